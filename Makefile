@@ -1,0 +1,48 @@
+PYTHON ?= python3
+VENV := .venv
+BIN := $(VENV)/bin
+INSTALL := $(BIN)/pip install --constraint constraints.txt
+# With a GPU, the CUDA kernels come too.
+CUDA := $(if $(shell nvidia-smi --list-gpus 2>/dev/null | grep ^GPU),cuda)
+comma := ,
+
+.PHONY: serve test test-stack test-long lint format generate
+
+serve: $(VENV)/.serve
+	$(BIN)/appliance serve $(ARGS)
+
+test: $(VENV)/.dev
+	$(BIN)/pytest $(ARGS)
+
+test-stack: $(VENV)/.dev
+	tests/stack/install-programs
+	$(BIN)/pytest -m stack $(ARGS)
+
+test-long: $(VENV)/.dev
+	$(BIN)/pytest -m long $(ARGS)
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+format: $(VENV)/.dev
+	$(BIN)/ruff format
+	$(BIN)/ruff check --fix
+
+generate: $(VENV)/.dev
+	$(BIN)/python ops/grafana/generate.py
+	$(BIN)/python -m appliance.cli.reference > docs/flags.md
+
+$(BIN)/pip:
+	$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed: make PYTHON=python3.12")'
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.serve: pyproject.toml constraints.txt | $(BIN)/pip
+	$(INSTALL) --editable '.$(if $(CUDA),[cuda])'
+	touch $@
+
+$(VENV)/.dev: pyproject.toml constraints.txt | $(BIN)/pip
+	$(INSTALL) --editable '.[dev$(if $(CUDA),$(comma)cuda)]'
+	touch $@ $(VENV)/.serve
