@@ -1,0 +1,167 @@
+"""The counters behind limits and budgets, in one table that outlives any front and admin."""
+
+import fcntl
+import math
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import msgspec
+import psutil
+from msgspec import Struct
+
+from appliance.access.keys import Key
+from appliance.access.periods import Period, current_starts
+
+_ROW_BYTES = 1024
+_RETRY_SPENT = 3600  # A budget for life does not renew, but an operator may raise it.
+
+
+class _Row(Struct, array_like=True):
+    key_id: str
+    epoch: str
+    spent: dict[Period, tuple[int, int]]  # Every period is counted, so a key may change its own.
+    # Each per-minute limit is a bucket that drains at its rate. These are its levels at `time`.
+    time: float = 0
+    requests: float = 0
+    tokens: float = 0
+    held: dict[int, tuple[int, int]] = {}  # (requests, tokens) reserved, by their front's pid.
+
+    def spent_since(self, period: Period, start: int) -> int:
+        counted_from, tokens = self.spent.get(period, (0, 0))
+        return tokens if counted_from == start else 0
+
+
+@dataclass(frozen=True, slots=True)
+class Reservation:
+    key: Key
+    tokens: int
+    headers: dict[str, str]
+
+
+class OverLimitError(Exception):
+    def __init__(self, limit: str, message: str, wait: float, headers: dict[str, str]) -> None:
+        super().__init__(message)
+        self.limit = limit
+        self.headers = headers | {"Retry-After": str(max(math.ceil(round(wait, 3)), 1))}
+
+
+class QuotaTable:
+    """A sparse file with a row for each key, shared through the page cache.
+
+    Its lock and its reservations die with their process, and it has no capacity to run out of.
+    """
+
+    def __init__(self, path: Path) -> None:
+        self._file = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
+        self._decode = msgspec.msgpack.Decoder(_Row).decode
+        self._pid = os.getpid()
+
+    def reserve(self, key: Key, least: int, most: int, now: float) -> Reservation:
+        """Takes `most` tokens, or what is left if that is at least `least`."""
+        with self._row(key, now) as row:
+            running, reserved = (sum(pair[i] for pair in row.held.values()) for i in (0, 1))
+            unspent = math.inf
+            if key.token_budget is not None:
+                unspent = key.token_budget - row.spent_since(
+                    key.budget_period, key.budget_period.start(now)
+                )
+            if refusal := _refusal(key, row, running, unspent, reserved, least, now):
+                raise OverLimitError(*refusal, _headers(key, row, unspent - reserved, now))
+            tokens = int(
+                min(most, unspent - reserved, (key.tokens_per_minute or math.inf) - row.tokens)
+            )
+            row.requests += 1
+            row.tokens += tokens
+            self._hold(row, 1, tokens)
+            return Reservation(key, tokens, _headers(key, row, unspent - reserved - tokens, now))
+
+    def settle(self, reservation: Reservation, used: int, now: float) -> None:
+        with self._row(reservation.key, now, reseed=False) as row:
+            self._hold(row, -1, -reservation.tokens)
+            row.tokens = max(row.tokens - (reservation.tokens - used), 0)
+            row.spent = {
+                p: (start, row.spent_since(p, start) + used) for p, start in current_starts(now)
+            }
+
+    def _hold(self, row: _Row, requests: int, tokens: int) -> None:
+        had_requests, had_tokens = row.held.pop(self._pid, (0, 0))
+        if had_requests + requests > 0:
+            row.held[self._pid] = had_requests + requests, had_tokens + tokens
+
+    @contextmanager
+    def _row(self, key: Key, now: float, reseed: bool = True) -> Iterator[_Row]:
+        fcntl.flock(self._file, fcntl.LOCK_EX)
+        try:
+            data = os.pread(self._file, _ROW_BYTES, key.number * _ROW_BYTES)
+            size = int.from_bytes(data[:2])
+            row = self._decode(data[2 : 2 + size]) if size else None
+            if row is None or (row.key_id != key.id and reseed):
+                row = _Row(key.id, key.epoch, key.spent, now)
+            elif row.epoch != key.epoch and reseed:
+                row.epoch, row.spent = key.epoch, key.spent
+            for pid in [pid for pid in row.held if pid != self._pid and not psutil.pid_exists(pid)]:
+                del row.held[pid]
+            minutes, row.time = max(now - row.time, 0) / 60, now
+            row.requests = _drained(row.requests, key.requests_per_minute, minutes)
+            row.tokens = _drained(row.tokens, key.tokens_per_minute, minutes)
+            yield row
+            if row.key_id == key.id:  # A restore may have given its number to another key.
+                data = msgspec.msgpack.encode(row)
+                os.pwrite(self._file, len(data).to_bytes(2) + data, key.number * _ROW_BYTES)
+        finally:
+            fcntl.flock(self._file, fcntl.LOCK_UN)
+
+
+def _drained(level: float, limit: int | None, minutes: float) -> float:
+    return max(min(level, limit) - limit * minutes, 0) if limit else 0
+
+
+def _refusal(
+    key: Key, row: _Row, running: int, unspent: float, reserved: int, tokens: int, now: float
+) -> tuple[str, str, float] | None:
+    """The limit that is in the way, a message, and the seconds to wait."""
+    needs = f"this request needs {tokens:,} tokens"
+    if tokens > unspent:
+        renews = key.budget_period is not Period.LIFE
+        message = f"{needs}, but {max(unspent, 0):,} of a budget of {key.token_budget:,} are left"
+        return "token_budget", message, key.budget_period.end(now) - now if renews else _RETRY_SPENT
+    if tokens > unspent - reserved:
+        message = f"{needs}, but running requests hold the rest of the budget: give them max_tokens"
+        return "token_budget_reserved", message, 1
+    if key.max_concurrent and running >= key.max_concurrent:
+        return "max_concurrent", f"this key may run {key.max_concurrent:,} requests at once", 1
+    if (limit := key.requests_per_minute) and row.requests + 1 > limit:
+        wait = (row.requests + 1 - limit) / limit * 60
+        return "requests_per_minute", f"this key may make {limit:,} requests a minute", wait
+    if (limit := key.tokens_per_minute) and row.tokens + tokens > limit:
+        message = f"{needs}, but {int(limit - row.tokens):,} of {limit:,} a minute are left"
+        if tokens > limit:
+            message = f"{needs}, more than the key's {limit:,} a minute: make it smaller"
+        return "tokens_per_minute", message, min((row.tokens + tokens - limit) / limit, 1) * 60
+    return None
+
+
+def _headers(key: Key, row: _Row, budget_left: float, now: float) -> dict[str, str]:
+    """OpenAI's. For tokens they describe whichever of the rate and the budget has less left."""
+    states: dict[str, tuple[int, float, float | None]] = {}
+    if limit := key.requests_per_minute:
+        states["requests"] = limit, limit - row.requests, row.requests / limit * 60
+    if limit := key.tokens_per_minute:
+        states["tokens"] = limit, limit - row.tokens, row.tokens / limit * 60
+    if key.token_budget is not None and (not limit or budget_left < limit - row.tokens):
+        renews = key.budget_period is not Period.LIFE
+        states["tokens"] = (
+            key.token_budget,
+            budget_left,
+            key.budget_period.end(now) - now if renews else None,
+        )
+    headers = {}
+    for unit, (limit, left, reset) in states.items():
+        headers[f"x-ratelimit-limit-{unit}"] = str(limit)
+        headers[f"x-ratelimit-remaining-{unit}"] = str(max(int(left), 0))
+        if reset is not None:
+            headers[f"x-ratelimit-reset-{unit}"] = f"{reset:.3f}s"
+    return headers

@@ -1,0 +1,1 @@
+"""Which KV page holds which tokens. No torch."""

@@ -1,0 +1,153 @@
+"""The pool of KV pages, which doubles as the prefix cache."""
+
+from collections import Counter, OrderedDict
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from appliance.cache.radix import Node, RadixTree
+from appliance.protocol.plan import NULL_PAGE, PAGE_SIZE, pages_for
+from appliance.protocol.request import Identity
+
+
+@dataclass(slots=True)
+class Lease:
+    """The pages of one running sequence."""
+
+    identity: Identity
+    pages: list[int]
+    # The nodes that it holds, from the root down. `path[i].page` is `pages[i]`, unless another
+    # sequence published the same tokens first.
+    path: list[Node]
+    reused: int  # Tokens that came from the cache.
+    copy: tuple[int, int] | None  # A partly matched page, and ours that it must be copied to.
+    flushed: bool = False  # Its nodes have left the tree, and it adds no more.
+
+    def private_pages(self) -> list[int]:
+        """The pages that no node owns."""
+        pairs = zip(self.pages, self.path, strict=False)
+        return [page for page, node in pairs if page != node.page] + self.pages[len(self.path) :]
+
+
+class PagePool:
+    """A page is free, private to a lease, or owned by a node; a node is held or evictable."""
+
+    def __init__(self, pages: int) -> None:
+        self.size = pages
+        self._free = list(range(pages, NULL_PAGE, -1))
+        self._tree = RadixTree()
+        # Least recently used first. Whoever holds a node holds its ancestors and lets go of them
+        # later, so the first entry is always a leaf.
+        self._evictable: OrderedDict[Node, None] = OrderedDict()
+
+    @property
+    def evictable(self) -> int:
+        return len(self._evictable)
+
+    @property
+    def available(self) -> int:
+        return len(self._free) + len(self._evictable)
+
+    def acquire(
+        self, identity: Identity, tokens: list[int], reusable: int, spare: int
+    ) -> Lease | None:
+        """Pages for all of `tokens`, the first `reusable` of which may come from the cache.
+
+        Returns None if that would leave fewer than `spare` pages available.
+        """
+        path: list[Node] = []
+        parent = self._tree.root(identity)
+        child, shared = None, 0
+        for start in range(0, reusable, PAGE_SIZE):
+            child, shared = parent.nearest(tuple(tokens[start : min(start + PAGE_SIZE, reusable)]))
+            if child is None or shared < PAGE_SIZE:
+                break
+            path.append(child)
+            parent, child, shared = child, None, 0
+
+        needed = pages_for(len(tokens)) - len(path)
+        if needed + sum(not node.holders for node in path) + spare > self.available:
+            return None
+        for node in path:
+            self._hold(node)
+        if child and not child.holders:
+            self._evictable.move_to_end(child)
+        fresh = [self._take() for _ in range(needed)]
+        # The copy's source needs no hold: a step makes its copies before it writes anything.
+        copy = (child.page, fresh[0]) if child else None
+        pages = [node.page for node in path] + fresh
+        return Lease(identity, pages, path, len(path) * PAGE_SIZE + shared, copy)
+
+    def extend(self, lease: Lease) -> bool:
+        """Adds one page, if there is one."""
+        if not self.available:
+            return False
+        lease.pages.append(self._take())
+        return True
+
+    def publish(self, lease: Lease, tokens: list[int], count: int) -> None:
+        """Lets others reuse the KV of the first `count` tokens, which a retired step wrote."""
+        if lease.flushed:
+            return
+        path = lease.path
+        if path and len(path[-1].tokens) < PAGE_SIZE:
+            self._tree.detach(path.pop())  # Our own last page, which has grown since.
+        parent = path[-1] if path else self._tree.root(lease.identity)
+        for index in range(len(path), pages_for(count)):
+            start = index * PAGE_SIZE
+            chunk = tuple(tokens[start : min(start + PAGE_SIZE, count)])
+            node, shared = parent.nearest(chunk) if parent.children else (None, 0)
+            if node is None or shared < len(chunk):
+                node = self._tree.attach(parent, chunk, lease.pages[index])
+            elif len(chunk) < PAGE_SIZE:
+                break
+            self._hold(node)
+            path.append(node)
+            parent = node
+
+    def release(self, lease: Lease) -> None:
+        self._free += lease.private_pages()
+        for node in reversed(lease.path):
+            node.holders -= 1
+            if not node.holders and lease.flushed:
+                self._free.append(node.page)
+            elif not node.holders:
+                self._evictable[node] = None
+
+    def flush(self, tenant: str | None, leases: Iterable[Lease]) -> int:
+        """Forgets one tenant's prefixes, or all. Returns their tokens.
+
+        Pages that `leases` hold are freed when the last of them ends.
+        """
+        nodes = self._tree.cut(tenant)
+        for node in nodes:
+            if not node.holders:
+                del self._evictable[node]
+                self._free.append(node.page)
+        for lease in leases:
+            lease.flushed |= tenant in (None, lease.identity.tenant)
+        return sum(len(node.tokens) for node in nodes)
+
+    def check(self, leases: Iterable[Lease]) -> None:
+        """Asserts that, given all live leases, each page has exactly one owner."""
+        owned = self._free[:]
+        holders: Counter[Node] = Counter()
+        for lease in leases:
+            owned += lease.private_pages()
+            holders.update(lease.path)
+        nodes = {*self._tree, *holders}
+        owned += [node.page for node in nodes]
+        assert sorted(owned) == list(range(1, self.size + 1)), "a page leaked or has two owners"
+        assert all(node.holders == holders[node] for node in nodes), "a hold leaked"
+        assert set(self._evictable) == {node for node in nodes if not node.holders}
+
+    def _hold(self, node: Node) -> None:
+        if not node.holders:
+            self._evictable.pop(node, None)
+        node.holders += 1
+
+    def _take(self) -> int:
+        if self._free:
+            return self._free.pop()
+        leaf, _ = self._evictable.popitem(last=False)
+        self._tree.detach(leaf)
+        return leaf.page

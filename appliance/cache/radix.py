@@ -1,0 +1,83 @@
+"""A radix tree of token prefixes whose edges are KV pages."""
+
+from bisect import bisect_left
+from collections.abc import Iterator
+from operator import attrgetter
+
+from appliance.protocol.plan import NULL_PAGE
+from appliance.protocol.request import Identity
+
+Tokens = tuple[int, ...]
+_by_tokens = attrgetter("tokens")
+
+
+class Node:
+    """A page and the tokens whose KV it holds. One that is not full is a leaf."""
+
+    __slots__ = ("children", "holders", "page", "parent", "tokens")
+
+    def __init__(self, parent: "Node | Identity", tokens: Tokens, page: int) -> None:
+        self.parent = parent  # A root has its identity here.
+        self.tokens = tokens
+        self.page = page
+        self.holders = 0
+        self.children: list[Node] = []  # Sorted, so that the closest match is a neighbour.
+
+    def nearest(self, tokens: Tokens) -> tuple["Node | None", int]:
+        """The child that shares the longest prefix with `tokens`, and that prefix's length."""
+        at = bisect_left(self.children, tokens, key=_by_tokens)
+        if at < len(self.children) and self.children[at].tokens == tokens:
+            return self.children[at], len(tokens)
+        best, longest = None, 0
+        for child in self.children[max(at - 1, 0) : at + 1]:
+            shared = _shared_length(child.tokens, tokens)
+            if shared > longest:
+                best, longest = child, shared
+        return best, longest
+
+
+def _shared_length(left: Tokens, right: Tokens) -> int:
+    for index, (a, b) in enumerate(zip(left, right, strict=False)):
+        if a != b:
+            return index
+    return min(len(left), len(right))
+
+
+class RadixTree:
+    """One root for each identity that has a page in the cache."""
+
+    def __init__(self) -> None:
+        self._roots: dict[Identity, Node] = {}
+
+    def root(self, identity: Identity) -> Node:
+        """The identity's root. A new one joins the tree only when it gets a child."""
+        return self._roots.get(identity) or Node(identity, (), NULL_PAGE)
+
+    def attach(self, parent: Node, tokens: Tokens, page: int) -> Node:
+        node = Node(parent, tokens, page)
+        parent.children.insert(bisect_left(parent.children, tokens, key=_by_tokens), node)
+        if isinstance(parent.parent, Identity):
+            self._roots[parent.parent] = parent
+        return node
+
+    def detach(self, leaf: Node) -> None:
+        parent = leaf.parent
+        assert isinstance(parent, Node) and not leaf.children
+        del parent.children[bisect_left(parent.children, leaf.tokens, key=_by_tokens)]
+        if isinstance(parent.parent, Identity) and not parent.children:
+            del self._roots[parent.parent]
+
+    def cut(self, tenant: str | None) -> list[Node]:
+        """Removes one tenant's nodes, or all, and returns them."""
+        identities = [identity for identity in self._roots if tenant in (None, identity.tenant)]
+        return list(_below([self._roots.pop(identity) for identity in identities]))
+
+    def __iter__(self) -> Iterator[Node]:
+        return _below(list(self._roots.values()))
+
+
+def _below(pending: list[Node]) -> Iterator[Node]:
+    while pending:
+        children = pending.pop().children
+        yield from children
+        pending += children

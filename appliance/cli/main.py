@@ -1,0 +1,39 @@
+import sys
+from typing import Annotated
+
+import typer
+
+from appliance import __version__
+from appliance.cli import bench, cache, chat, chores, doctor, keys, profiles, reports, serve
+from appliance.cli.chores import RAW_ARGS
+from appliance.cli.connection import CommandError
+from appliance.config.errors import StartError
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(__version__)
+        raise typer.Exit
+
+
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    """An LLM inference server with OpenAI's and SGLang's APIs."""
+
+
+def main() -> None:
+    app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+    app.callback()(_root)
+    app.command(context_settings=RAW_ARGS, add_help_option=False)(serve.serve)
+    app.command(context_settings=RAW_ARGS)(doctor.doctor)
+    for command in chat.chat, bench.bench, reports.status, reports.usage, reports.audit:
+        app.command()(command)
+    for name, group in ("keys", keys), ("profiles", profiles), ("cache", cache), ("db", chores):
+        app.add_typer(group.commands(), name=name)
+    try:
+        app(prog_name="appliance")
+    except (StartError, CommandError) as error:
+        sys.exit(f"appliance: {error}")

@@ -1,0 +1,125 @@
+"""`appliance profiles`"""
+
+import shutil
+import time
+from pathlib import Path
+from typing import Annotated, Any
+from urllib.parse import quote
+
+import typer
+
+from appliance.cli.admin_client import (
+    AdminClient,
+    AdminKey,
+    AdminUrl,
+    AsJson,
+    sent,
+    show_one,
+    show_rows,
+)
+from appliance.cli.connection import CommandError, DataDir
+
+
+def commands() -> typer.Typer:
+    app = typer.Typer(help="Profile the engine while it serves.", no_args_is_help=True)
+    app.command("list")(list_profiles)
+    for command in start, stop, show, trace, delete:
+        app.command()(command)
+    return app
+
+
+def start(
+    num_steps: Annotated[int | None, typer.Option()] = None,
+    duration_seconds: Annotated[float | None, typer.Option()] = None,
+    by_stage: Annotated[bool, typer.Option(help="Prompt and decode steps apart.")] = False,
+    activities: Annotated[str, typer.Option(help="Of CPU, GPU and MEM.")] = "CPU,GPU",
+    wait: Annotated[bool, typer.Option(help="Until it has ended.")] = False,
+    url: AdminUrl = None,
+    key: AdminKey = None,
+    data_dir: DataDir = None,
+    as_json: AsJson = False,
+) -> None:
+    """Start a session. With no steps or duration, it runs until it is stopped."""
+    client = AdminClient(url, key, data_dir)
+    body = sent(num_steps=num_steps, duration_seconds=duration_seconds, by_stage=by_stage)
+    profile = client.call("POST", "/profiles", body | {"activities": activities.split(",")})
+    while wait and profile["status"] == "running":
+        time.sleep(0.5)
+        profile = client.call("GET", _path(profile["id"]))
+    _show(profile, as_json)
+
+
+def stop(
+    profile_id: Annotated[str, typer.Argument()] = "current",
+    url: AdminUrl = None,
+    key: AdminKey = None,
+    data_dir: DataDir = None,
+    as_json: AsJson = False,
+) -> None:
+    """Stop the running session, and show its summary."""
+    _show(AdminClient(url, key, data_dir).call("POST", f"{_path(profile_id)}/stop"), as_json)
+
+
+def list_profiles(
+    url: AdminUrl = None, key: AdminKey = None, data_dir: DataDir = None, as_json: AsJson = False
+) -> None:
+    """List the sessions."""
+    rows = list(AdminClient(url, key, data_dir).pages("/profiles"))
+    show_rows(rows, "id status created_at num_steps duration_seconds by_stage", as_json)
+
+
+def show(
+    profile_id: str,
+    url: AdminUrl = None,
+    key: AdminKey = None,
+    data_dir: DataDir = None,
+    as_json: AsJson = False,
+) -> None:
+    """Show a session and its summary."""
+    _show(AdminClient(url, key, data_dir).call("GET", _path(profile_id)), as_json)
+
+
+def trace(
+    profile_id: str,
+    output: Annotated[Path | None, typer.Option(help="Default: ID.trace.json.gz.")] = None,
+    stage: Annotated[str | None, typer.Option(help="prompt or decode.")] = None,
+    url: AdminUrl = None,
+    key: AdminKey = None,
+    data_dir: DataDir = None,
+    as_json: AsJson = False,
+) -> None:
+    """Save a session's trace, for https://ui.perfetto.dev."""
+    client, output = AdminClient(url, key, data_dir), output or Path(f"{profile_id}.trace.json.gz")
+    with client.open("GET", f"{_path(profile_id)}/trace", stage=stage) as response:
+        try:
+            with output.open("wb") as file:
+                shutil.copyfileobj(response, file)
+        except OSError as error:
+            raise CommandError(f"cannot write {output}: {error.strerror}") from None
+    show_one({"saved": str(output)}, as_json)
+
+
+def delete(
+    profile_id: str,
+    url: AdminUrl = None,
+    key: AdminKey = None,
+    data_dir: DataDir = None,
+    as_json: AsJson = False,
+) -> None:
+    """Delete a session and its trace."""
+    AdminClient(url, key, data_dir).call("DELETE", _path(profile_id))
+    show_one({"deleted": profile_id}, as_json)
+
+
+def _path(profile_id: str) -> str:
+    return f"/profiles/{quote(profile_id, safe='')}"
+
+
+def _show(profile: dict[str, Any], as_json: bool) -> None:
+    summary = None if as_json else profile.pop("summary")
+    show_one(profile, as_json)
+    for stage, part in (summary["stages"] or {"all": summary}).items() if summary else ():
+        idle = f"{part['idle_share']:.0%} idle"
+        print(f"\n{stage}: {part['steps']} steps in {part['wall_ms']:.1f} ms, {idle}")
+        show_rows(part["top_kernels"][:10], "share total_ms calls name", as_json=False)
+    raise typer.Exit(profile["status"] == "failed")

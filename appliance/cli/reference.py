@@ -1,0 +1,57 @@
+"""The flags of `serve`, for its help and for the docs: python -m appliance.cli.reference"""
+
+from collections import defaultdict
+from typing import Literal, get_args, get_origin
+
+from appliance.config.settings import SECRETS, Settings
+from appliance.config.sglang_flags import ALIASES, SGLANG_FLAGS, Accepted, Refused
+from appliance.config.sources import flag
+
+SOURCES = """\
+Each flag is also a variable (`--admin-port` is `APPLIANCE_ADMIN_PORT`) and a key of
+`--config FILE.yaml`. A flag beats the environment, which beats `.env` (or `--env-file FILE`),
+which beats the config file. An empty variable counts as unset.
+"""
+
+
+def describe_settings() -> list[tuple[str, str]]:
+    rows = []
+    for name, field in Settings.model_fields.items():
+        meaning = field.description or ""
+        if get_origin(field.annotation) is Literal:
+            meaning += f" One of {', '.join(get_args(field.annotation))}."
+        if field.default and not field.default_factory:
+            meaning += f" Default: {field.default}."
+        if name in SECRETS:
+            meaning += f" `{flag(name)}-file` reads it from a file."
+        rows.append((flag(name), meaning))
+    return rows
+
+
+def flags_page() -> str:
+    groups: defaultdict[Accepted | Refused, list[str]] = defaultdict(list)
+    for name, rule in SGLANG_FLAGS.items():
+        groups[rule].append(f"`{flag(name)}`")
+    lines = [
+        "# Flags of `appliance serve`",
+        "",
+        "<!-- Written by `make generate`. -->",
+        "",
+        SOURCES,
+    ]
+    lines += ["| Flag | Meaning |", "|---|---|"]
+    lines += [f"| `{name}` | {meaning} |" for name, meaning in describe_settings()]
+    lines += ["", "## SGLang's other flags", "", "| Flags | What happens |", "|---|---|"]
+    for rule, names in groups.items():
+        if isinstance(rule, Accepted):
+            effect = f"Accepted with a note: {rule.note}"
+        else:
+            unless = f", unless {' or '.join(rule.harmless)}" if rule.harmless else ""
+            effect = f"Refused{unless}: {rule.reason}"
+        lines.append(f"| {', '.join(names)} | {effect}. |")
+    short = ", ".join(f"`{flag(name)}`" for name in ALIASES)
+    return "\n".join([*lines, "", f"These other spellings are understood: {short}.", ""])
+
+
+if __name__ == "__main__":
+    print(flags_page(), end="")

@@ -1,0 +1,27 @@
+import logging
+import os
+import textwrap
+
+import typer
+
+from appliance.cli.reference import SOURCES, describe_settings
+from appliance.config.sources import read_settings
+from appliance.telemetry.logs import configure_logs
+
+log = logging.getLogger(__name__)
+
+
+def serve(context: typer.Context) -> None:
+    """Start the server."""
+    if {"--help", "-h"} & set(context.args):
+        print(f"Usage: appliance serve [MODEL] [FLAGS]\n\n{SOURCES}")
+        for name, meaning in describe_settings():
+            print(f"  {name}\n{textwrap.indent(textwrap.fill(meaning, 90), ' ' * 6)}")
+        return
+    settings, notes = read_settings(context.args, os.environ)
+    configure_logs("serve", settings.telemetry())
+    for note in notes:
+        log.warning("%s", note)
+    from appliance.launch import supervisor
+
+    supervisor.serve(settings)

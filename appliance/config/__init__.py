@@ -1,0 +1,1 @@
+"""Settings, and the frozen configuration of each component. No torch."""

@@ -1,0 +1,25 @@
+"""The configuration of the admin process."""
+
+from msgspec import Struct
+
+ADMIN_KEY_NAME, API_KEY_NAME = "admin-api-key", "api-key"
+
+
+class LocalKey(Struct, frozen=True):
+    """A key from a flag or from the data folder. It opens only the appliances that have it."""
+
+    name: str
+    scope: str
+    digest: str | None = None  # Either this,
+    file: str | None = None  # or this, which a rotation or a restore may rewrite.
+
+
+class AdminConfig(Struct, frozen=True):
+    node: str
+    started_at: float
+    database_url: str
+    local_keys: list[LocalKey]
+    served_name: str
+    weight_version: str
+    watchdog_seconds: float
+    max_profiles: int

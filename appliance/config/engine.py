@@ -1,0 +1,40 @@
+"""The configuration of the engine and its parts."""
+
+from msgspec import Struct
+
+from appliance.config.model import ModelInfo
+
+
+class SchedulerConfig(Struct, frozen=True):
+    pages: int
+    slots: int
+    step_tokens: int  # A step holds at most this many tokens, plus one for each slot.
+    share_prefixes: bool = True
+
+
+class RunnerConfig(Struct, frozen=True):
+    pages: int
+    slots: int
+    max_tokens: int  # In one step.
+    max_length: int  # Of one sequence.
+    sampled_ids: int
+
+
+class EngineConfig(Struct, frozen=True):
+    """None means that the builder chooses, from the device."""
+
+    model: ModelInfo
+    device: str = "auto"
+    gpu_id: int = 0
+    dtype: str = "auto"
+    dummy_weights: bool = False
+    memory_fraction: float | None = None
+    max_total_tokens: int | None = None
+    slots: int | None = None
+    step_tokens: int | None = None
+    share_prefixes: bool = True
+    depth: int | None = None  # Steps in flight.
+    decode_graphs: bool = True
+    prompt_graphs: bool = True
+    max_graph_rows: int | None = None
+    warm_up: bool = True

@@ -1,0 +1,46 @@
+"""The configuration of a front and its parts."""
+
+from typing import Any
+
+from msgspec import Struct
+
+from appliance.config.model import ModelInfo
+
+
+class TextConfig(Struct, frozen=True):
+    folder: str
+    trust_remote_code: bool = False
+    chat_template: str | None = None  # The template's text.
+    allow_special_tokens: bool = False
+
+
+class RequestConfig(Struct, frozen=True):
+    """How requests are completed and replies are shaped."""
+
+    served_name: str
+    model_path: str
+    weight_version: str
+    preferred_sampling: dict[str, Any]
+    auto_truncate: bool
+    stream_interval: int
+    incremental_streaming: bool
+    random_seed: int | None
+
+
+class HttpConfig(Struct, frozen=True):
+    no_auth: bool
+    trusted_networks: list[str]  # Their peers need no key.
+    allowed_origins: list[str]
+    max_body_bytes: int
+
+
+class FrontConfig(Struct, frozen=True):
+    model: ModelInfo
+    text: TextConfig | None
+    requests: RequestConfig
+    http: HttpConfig
+    max_queued: int
+    watchdog_seconds: float
+    log_requests: bool
+    log_requests_level: int
+    public_settings: dict[str, Any]

@@ -1,0 +1,65 @@
+"""A model as data: the decoder's shape, and what its files say about generation."""
+
+from typing import Any, Literal, Self
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+
+class RopeSpec(Struct, frozen=True):
+    theta: float
+    kind: Literal["default", "linear", "llama3", "yarn"] = "default"
+    factor: float = 1.0
+    original_positions: int = 0
+    # Frequencies that turn more than `fast` times over the original positions are kept, those
+    # that turn fewer than `slow` times are divided by `factor`, and the rest are blended.
+    slow: float = 0.0
+    fast: float = 0.0
+    whole_dims: bool = True  # YaRN rounds the ends of the blend to whole dimensions.
+    magnitude: float = 1.0
+
+
+class AttentionSpec(Struct, frozen=True):
+    heads: int
+    kv_heads: int
+    head_dim: int
+    qkv_bias: bool = False
+    output_bias: bool = False
+    qk_norm: bool = False
+
+
+class MlpSpec(Struct, frozen=True):
+    width: int
+    bias: bool = False
+
+
+class DecoderSpec(Struct, frozen=True):
+    vocab_size: int
+    hidden_size: int
+    layers: int
+    attention: AttentionSpec
+    mlp: MlpSpec
+    rope: RopeSpec
+    norm_eps: float
+    tied_embeddings: bool
+    max_positions: int
+
+    def with_attention(self, **changes: bool) -> Self:
+        return replace(self, attention=replace(self.attention, **changes))
+
+    def with_mlp(self, **changes: bool) -> Self:
+        return replace(self, mlp=replace(self.mlp, **changes))
+
+
+class ModelInfo(Struct, frozen=True):
+    """Read once, by the supervisor, so that the engine never imports `transformers`."""
+
+    folder: str
+    spec: DecoderSpec
+    model_type: str
+    architectures: list[str]
+    checkpoint_dtype: str
+    context_length: int
+    sampled_ids: int  # Ids from here on pad the embedding table, and are never sampled.
+    end_ids: frozenset[int]
+    sampling_defaults: dict[str, Any]

@@ -1,0 +1,48 @@
+"""Where the appliance keeps things."""
+
+from pathlib import Path
+
+from msgspec import Struct
+
+
+class DataFolder:
+    """What lasts from one start to the next."""
+
+    def __init__(self, root: Path | str) -> None:
+        self.root = Path(root)
+        self.api_key = self.root / "api.key"
+        self.admin_key = self.root / "admin.key"
+        self.admin_url = self.root / "admin.url"
+        self.database = self.root / "appliance.db"
+        self.journal = self.root / "journal"
+        self.profiles = self.root / "profiles"
+        self.kernels = self.root / "kernels"
+
+
+class Places(Struct, frozen=True):
+    data_dir: str
+    links_dir: str  # Private to one start, with mode 0700.
+
+    @property
+    def data(self) -> DataFolder:
+        return DataFolder(self.data_dir)
+
+    @property
+    def keys(self) -> Path:
+        return Path(self.links_dir, "keys")
+
+    @property
+    def quotas(self) -> Path:
+        return Path(self.links_dir, "quotas")
+
+    @property
+    def metrics(self) -> Path:
+        return Path(self.links_dir, "metrics")
+
+    @property
+    def admin_socket(self) -> Path:
+        return Path(self.links_dir, "admin")
+
+    def engine_address(self, start: int) -> str:
+        """Each engine has its own, so that none gets what was queued for the one before."""
+        return f"ipc://{self.links_dir}/engine-{start}"

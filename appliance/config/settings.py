@@ -1,0 +1,227 @@
+"""The settings of `appliance serve`. Each is a flag, a variable and a key of the config file."""
+
+from ipaddress import ip_network
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from platformdirs import user_data_path
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, SecretStr
+from pydantic_core import from_json
+
+from appliance.config.places import DataFolder
+from appliance.config.telemetry import TelemetryConfig
+from appliance.protocol.plan import PAGE_SIZE
+
+DEFAULT_GPU_MODEL = "Qwen/Qwen3-4B-Instruct-2507"
+DEFAULT_CPU_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def _key(secret: SecretStr) -> SecretStr:
+    if not secret.get_secret_value() or not all("!" <= c <= "~" for c in secret.get_secret_value()):
+        raise ValueError("a key is printable ASCII with no spaces, since it travels in a header")
+    return secret
+
+
+def _database_url(secret: SecretStr) -> SecretStr:
+    scheme, _, rest = secret.get_secret_value().partition("://")
+    if scheme not in ("postgres", "postgresql", "postgresql+psycopg", "sqlite") or not rest:
+        raise ValueError("it must begin with postgresql:// or sqlite:///")
+    if scheme == "sqlite" and (not rest.startswith("/") or rest in ("/", "/:memory:")):
+        raise ValueError("name a file, as in sqlite:////var/lib/appliance.db")
+    return secret
+
+
+def _chunk_size(size: int) -> int:
+    if size < 1 and size != -1:
+        raise ValueError("it must be at least 1, or -1")
+    return size
+
+
+_lower = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
+_SPELLINGS = {"half": "float16", "fp16": "float16", "bf16": "bfloat16", "float": "float32"}
+
+Key = Annotated[SecretStr, AfterValidator(_key)]
+DatabaseUrl = Annotated[SecretStr, AfterValidator(_database_url)]
+Network = Annotated[str, AfterValidator(lambda text: str(ip_network(text, strict=False)))]
+Folder = Annotated[Path, AfterValidator(lambda path: path.expanduser().absolute())]
+Count = Annotated[int, Field(ge=1)]
+Port = Annotated[int, Field(ge=0, le=65535)]
+JsonObject = Annotated[
+    dict[str, Any], BeforeValidator(lambda v: from_json(v) if isinstance(v, str) else v)
+]
+LogLevel = Annotated[Literal["debug", "info", "warning", "error", "critical"], _lower]
+Dtype = Annotated[
+    Literal["auto", "bfloat16", "float16", "float32"],
+    BeforeValidator(lambda value: _SPELLINGS.get(str(value).lower(), str(value).lower())),
+]
+
+
+class Settings(BaseModel):
+    model_config = ConfigDict(
+        frozen=True,
+        extra="forbid",
+        allow_inf_nan=False,
+        protected_namespaces=(),
+        use_attribute_docstrings=True,
+    )
+
+    model_path: str | None = None
+    """Hub id or folder. Default: Qwen3-4B-Instruct-2507 on a GPU, SmolLM2-135M-Instruct without."""
+    tokenizer_path: str | None = None
+    """Hub id or folder of the tokenizer. Default: the model's."""
+    served_model_name: str | None = None
+    """The name that requests use. Default: the model path."""
+    revision: str | None = None
+    """Branch, tag or commit of a Hub model."""
+    download_dir: Folder | None = None
+    """Where Hub models are kept. Default: Hugging Face's cache."""
+    trust_remote_code: bool = False
+    """Let the model's config and tokenizer run their own code."""
+    load_format: Annotated[Literal["auto", "safetensors", "dummy"], _lower] = "auto"
+    """`dummy` makes random weights, for benchmarks."""
+    json_model_override_args: JsonObject = {}
+    """JSON that overrides keys of the model's config.json."""
+    context_length: Count | None = None
+    """Most tokens in a request, prompt and output together. Default: the model's."""
+    device: Annotated[Literal["auto", "cuda", "cpu"], _lower] = "auto"
+    """Where the model runs."""
+    base_gpu_id: Annotated[int, Field(ge=0)] = 0
+    """Which GPU."""
+    dtype: Dtype = "auto"
+    """`auto` is float32 on a CPU; on a GPU it is bfloat16, or float16 if the checkpoint is."""
+    weight_version: str = "default"
+    """The label of the weights, which replies repeat."""
+
+    host: str = "127.0.0.1"
+    """Address of the data port."""
+    port: Port = 30000
+    """The data port; 0 takes a free one."""
+    admin_host: str = "127.0.0.1"
+    """Address of the admin port."""
+    admin_port: Port = 30001
+    """The admin API's port; 0 takes a free one."""
+    database_url: DatabaseUrl | None = None
+    """`postgresql://...` or `sqlite:///...`. Default: SQLite in the data folder."""
+    data_dir: Folder = Field(default_factory=lambda: user_data_path("appliance"))
+    """Keys, the SQLite file, profiles and kernel caches. Default: the user's data folder."""
+    api_key: Key | None = None
+    """The key for inference. Default: made on first start and kept in `api.key`."""
+    admin_api_key: Key | None = None
+    """The key for the admin API. Default: made on first start and kept in `admin.key`."""
+    metrics_api_key: Key | None = None
+    """A key with the scope `metrics`, for Prometheus."""
+    no_auth: bool = False
+    """The data port needs no key, control routes included. The admin port still does."""
+    trusted_network: list[Network] = []
+    """A CIDR whose peers may call the data port with no key. Repeatable."""
+    allowed_origin: list[str] = []
+    """A browser origin that may call the data port. Repeatable."""
+    max_body_bytes: Count = 16 << 20
+    """Larger requests get 413."""
+    drain_timeout: Annotated[float, Field(ge=0)] = 30
+    """Seconds that running requests get to finish after SIGTERM."""
+    watchdog_timeout: Annotated[float, Field(ge=1)] = 20
+    """Seconds without progress until health fails. At thrice this, the engine is restarted."""
+    skip_server_warmup: bool = False
+    """Report ready before each kind of step has run once."""
+    log_level: LogLevel = "info"
+    """Level of our own logs."""
+    log_level_http: LogLevel | None = None
+    """`warning` drops the line for each call. Default: `--log-level`."""
+    log_format: Annotated[Literal["text", "json"], _lower] = "text"
+    """`json` writes an object on each line."""
+    decode_log_interval: Count = 40
+    """Steps between two `Decode batch.` lines, or two `Prefill batch.` lines."""
+    enable_trace: bool = False
+    """Send traces over OTLP. Naming an endpoint, here or in OTEL_* variables, does too."""
+    otlp_traces_endpoint: str | None = None
+    """The collector. Default: what OTEL_* says, or localhost:4317."""
+    trace_content: bool = False
+    """Put prompts and outputs in traces."""
+    max_running_requests_under_slo: Count | None = None
+    """The batch at which the `utilization` metric is 1. Default: `--max-running-requests`."""
+    log_requests: bool = False
+    """Add details to each request's log line."""
+    log_requests_level: Annotated[int, Field(ge=0, le=3)] = 0
+    """0 adds its `rid`, 1 its sampling, 2 the start of the text, and 3 all of it."""
+    max_profiles: Count = 20
+    """Profiling sessions that are kept; older ones are deleted."""
+
+    chat_template: str | None = None
+    """A Jinja file, or the name of one of the tokenizer's templates."""
+    skip_tokenizer_init: bool = False
+    """Load no tokenizer: /generate takes and gives token ids only."""
+    allow_special_tokens: bool = False
+    """Read special tokens typed in a chat message as control tokens, not as text."""
+    allow_auto_truncate: bool = False
+    """Cut a prompt's end and `max_tokens` to fit the context, instead of answering 400."""
+    stream_interval: Count = 1
+    """Least tokens in a streamed event, the first and last aside."""
+    incremental_streaming_output: bool = False
+    """/generate streams only what is new, not all so far."""
+    sampling_defaults: Annotated[Literal["model", "openai"], _lower] = "model"
+    """`openai` ignores the sampling defaults of the model's generation_config.json."""
+    preferred_sampling_params: JsonObject = {}
+    """JSON of sampling defaults, which beat the model's."""
+    random_seed: Annotated[int, Field(ge=-(2**63), lt=2**63)] | None = None
+    """Seeds the seeds of requests that bring none."""
+
+    mem_fraction_static: Annotated[float, Field(gt=0, le=1)] | None = None
+    """Weights and KV pool as a share of the device's memory. Default: from what is free."""
+    max_total_tokens: Annotated[int, Field(ge=PAGE_SIZE)] | None = None
+    """Size of the KV pool. Default: what fits."""
+    disable_radix_cache: bool = False
+    """Share no prefixes between requests."""
+    max_running_requests: Count | None = None
+    """Sequences in a batch. Default: 512 on a GPU, 64 on a CPU."""
+    max_queued_requests: Annotated[int, Field(ge=0)] = 16384
+    """Sequences that may wait; more get 503."""
+    chunked_prefill_size: Annotated[int, AfterValidator(_chunk_size)] | None = None
+    """Tokens in a step; -1 is `--max-prefill-tokens`. Default: 8,192 on a GPU, 512 on a CPU."""
+    max_prefill_tokens: Count = 16384
+    """Upper bound on the tokens in a step, where it is given or chunking is off."""
+    disable_overlap_schedule: bool = False
+    """Finish each step before planning the next."""
+    disable_cuda_graph: bool = False
+    """Capture no CUDA graphs."""
+    disable_decode_cuda_graph: bool = False
+    """Capture no whole-step graphs for decoding."""
+    disable_prefill_cuda_graph: bool = False
+    """Capture no graphs for steps with prompts."""
+    cuda_graph_max_bs: Count | None = None
+    """Largest decode batch that gets a graph. Default: `--max-running-requests`."""
+
+    @property
+    def step_tokens(self) -> int | None:
+        size = self.chunked_prefill_size
+        if size == -1:
+            return self.max_prefill_tokens
+        if "max_prefill_tokens" in self.model_fields_set:
+            return min(size or self.max_prefill_tokens, self.max_prefill_tokens)
+        return size
+
+    @property
+    def database(self) -> str:
+        if self.database_url:
+            return self.database_url.get_secret_value()
+        return f"sqlite:///{DataFolder(self.data_dir).database}"
+
+    def telemetry(self, model_name: str = "") -> TelemetryConfig:
+        return TelemetryConfig(
+            model_name=self.served_model_name or model_name,
+            log_level=self.log_level,
+            http_log_level=self.log_level_http or self.log_level,
+            json_logs=self.log_format == "json",
+            decode_log_interval=self.decode_log_interval,
+            slo_running_requests=self.max_running_requests_under_slo,
+            trace=self.enable_trace,
+            trace_endpoint=self.otlp_traces_endpoint,
+            trace_content=self.trace_content,
+        )
+
+    def public(self) -> dict[str, Any]:
+        """The settings as JSON, without the secrets."""
+        return self.model_dump(mode="json") | dict.fromkeys(SECRETS)
+
+
+SECRETS = ("api_key", "admin_api_key", "metrics_api_key", "database_url")

@@ -1,0 +1,116 @@
+"""SGLang's flags that are not settings of ours, and what becomes of each."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from types import MappingProxyType
+
+
+@dataclass(frozen=True)
+class Accepted:
+    """A switch for what is always on, or a tuning hint that means nothing here."""
+
+    note: str
+
+
+@dataclass(frozen=True)
+class Refused:
+    """Asks for behaviour that we lack, unless its value is one of `harmless`."""
+
+    reason: str
+    harmless: tuple[str, ...] = ()
+
+
+def _all(rule: Accepted | Refused, names: str) -> dict[str, Accepted | Refused]:
+    return dict.fromkeys(names.split(), rule)
+
+
+_OFF = ("false",)
+_ONE_GPU = "the engine runs on one device"
+
+ALIASES: Mapping[str, str] = MappingProxyType(
+    {
+        "model": "model_path",
+        "tp": "tp_size",
+        "tensor_parallel_size": "tp_size",
+        "dp": "dp_size",
+        "data_parallel_size": "dp_size",
+        "pp": "pp_size",
+        "pipeline_parallel_size": "pp_size",
+        "ep": "ep_size",
+        "expert_parallel_size": "ep_size",
+        "mem_fraction": "mem_fraction_static",
+        "oltp_traces_endpoint": "otlp_traces_endpoint",
+    }
+)
+
+SGLANG_FLAGS: Mapping[str, Accepted | Refused] = MappingProxyType(
+    _all(
+        Accepted("it is always on"),
+        "enable_metrics enable_cache_report enable_priority_scheduling enable_mixed_chunk",
+    )
+    | _all(Accepted("pages hold 16 tokens, and prefixes match to the token"), "page_size")
+    | _all(
+        Accepted("tenants take turns by weight, and their requests by priority"),
+        "schedule_policy schedule_conservativeness",
+    )
+    | _all(
+        Accepted("the engine chooses its own kernels"),
+        "attention_backend sampling_backend grammar_backend enable_torch_compile "
+        "disable_flashinfer enable_mla attention_reduce_in_fp32",
+    )
+    | _all(
+        Accepted("it tunes a part that this engine does not have"),
+        "tokenizer_worker_num load_balance_method enable_p2p_check show_time_cost "
+        "disable_disk_cache efficient_weight_load additional_ports",
+    )
+    | _all(Refused(_ONE_GPU, ("1",)), "tp_size dp_size pp_size ep_size attn_dp_size nnodes")
+    | _all(Refused(_ONE_GPU, ("0", *_OFF)), "node_rank dist_init_addr enable_dp_attention")
+    | _all(Refused("quantization is not supported", ("auto",)), "quantization kv_cache_dtype")
+    | _all(
+        Refused("weights stay on the device", ("0", *_OFF)), "cpu_offload_gb enable_memory_saver"
+    )
+    | _all(Refused("only generation models are served", _OFF), "is_embedding")
+    | _all(
+        Refused("a seed's output can change with the batch's rounding", _OFF),
+        "enable_deterministic_inference",
+    )
+    | _all(Refused("a higher priority goes first", _OFF), "schedule_low_priority_values_first")
+    | _all(
+        Refused("replies are plain text"), "tool_call_parser reasoning_parser completion_template"
+    )
+    | _all(
+        Refused("replies do not carry this", _OFF),
+        "enable_return_hidden_states enable_return_routed_experts",
+    )
+    | _all(Refused("requests never run code", _OFF), "enable_custom_logit_processor")
+    | _all(
+        Refused("LoRA is not supported", _OFF),
+        "enable_lora lora_paths max_lora_rank max_loras_per_batch max_device_loras "
+        "max_loaded_loras max_host_loras",
+    )
+    | _all(
+        Refused("speculative decoding is not supported"),
+        "speculative_algorithm speculative_draft_model_path speculative_num_steps "
+        "speculative_eagle_topk speculative_num_draft_tokens",
+    )
+    | _all(
+        Refused("the cache has one tier", _OFF),
+        "enable_hierarchical_cache hicache_ratio hicache_size hicache_write_policy "
+        "hicache_storage_backend",
+    )
+    | _all(
+        Refused("one engine does both prefill and decode", ("null", *_OFF)),
+        "disaggregation_mode disaggregation_bootstrap_port disaggregation_transfer_backend "
+        "disaggregation_decode_enable_offload_kvcache",
+    )
+    | _all(
+        Refused("mixtures of experts are not supported", _OFF),
+        "enable_eplb eplb_rebalance_num_iterations eplb_min_rebalancing_utilization_threshold "
+        "expert_distribution_recorder_mode",
+    )
+    | _all(
+        Refused("this report is not made", _OFF),
+        "kv_events_config tokenizer_metrics_allowed_custom_labels",
+    )
+    | _all(Refused("no files are stored"), "file_storage_path file_storage_pth")
+)

@@ -1,0 +1,109 @@
+"""Chooses the kernels, and puts an engine together."""
+
+import logging
+from importlib.util import find_spec
+from pathlib import Path
+
+import torch
+
+from appliance.config.engine import EngineConfig, SchedulerConfig
+from appliance.config.errors import StartError, first_line
+from appliance.engine.loop import Engine
+from appliance.engine.sizing import Sizes, size_engine
+from appliance.engine.warmup import warm_up
+from appliance.kernels import reference
+from appliance.kernels.interface import Kernels
+from appliance.models.checkpoint import load_checkpoint, load_dummy
+from appliance.models.decoder import Decoder
+from appliance.models.rope import rotary_table
+from appliance.models.weights import Weights
+from appliance.protocol.messages import EngineInfo
+from appliance.protocol.plan import PAGE_SIZE
+from appliance.runner import memory
+from appliance.runner.passes import row_buckets, token_buckets
+from appliance.runner.runner import Runner
+from appliance.scheduler.scheduler import Scheduler
+from appliance.telemetry.progress import Phases
+
+log = logging.getLogger(__name__)
+_CUDA_HEAD_DIMS = (64, 128, 256)
+
+
+def build_engine(config: EngineConfig, phases: Phases | None = None) -> Engine:
+    try:
+        return _build(config, phases or Phases())
+    except torch.OutOfMemoryError as error:
+        raise StartError(
+            f"too little memory ({first_line(error).split('. ')[0]}): "
+            "lower --mem-fraction-static or --chunked-prefill-size"
+        ) from None
+
+
+def _build(config: EngineConfig, phases: Phases) -> Engine:
+    spec, sizes = config.model.spec, size_engine(config)
+    device, dtype, limits = sizes.device, sizes.dtype, sizes.runner
+    on_gpu = device.type == "cuda"
+    kernels = _kernels(config, dtype) if on_gpu else reference
+    log.info("%s", sizes)
+
+    weights = Weights(spec, dtype, device)
+    if config.dummy_weights:
+        load_dummy(weights)
+    else:
+        load_checkpoint(weights, Path(config.model.folder))
+    phases.end("load_weights")
+    angles = rotary_table(spec.rope, spec.attention.head_dim, limits.max_length, device)
+    runner = Runner(limits, Decoder(spec, weights, angles, kernels), kernels, dtype, device)
+    graph_bytes = 0 if kernels is reference else _capture(config, runner, sizes)
+    phases.end("capture_graphs")
+
+    info = EngineInfo(
+        device=device.type,
+        dtype=sizes.dtype_name,
+        max_request_tokens=limits.max_length,
+        max_total_tokens=limits.pages * PAGE_SIZE,
+        max_running_requests=limits.slots,
+        chunked_prefill_size=sizes.step_tokens,
+        weight_bytes=sizes.weight_bytes,
+        kv_bytes=sizes.kv_bytes,
+        graph_bytes=graph_bytes,
+        free_bytes=memory.free_and_total(device)[0] if on_gpu else 0,
+        gpu_uuid=f"GPU-{torch.cuda.get_device_properties(device).uuid}" if on_gpu else None,
+    )
+    # The CPU does a step's work while launching it, so a second step in flight would only delay.
+    depth = config.depth or (2 if on_gpu else 1)
+    schedule = SchedulerConfig(limits.pages, limits.slots, sizes.step_tokens, config.share_prefixes)
+    if config.warm_up:
+        warm_up(Engine(Scheduler(schedule), runner, depth, info))
+    phases.end("warm_up")
+    return Engine(Scheduler(schedule), runner, depth, info)
+
+
+def _kernels(config: EngineConfig, dtype: torch.dtype) -> Kernels:
+    if dtype == torch.float32 or config.model.spec.attention.head_dim not in _CUDA_HEAD_DIMS:
+        log.warning(
+            "The fast kernels need a 16-bit dtype and heads of 64, 128 or 256: "
+            "using the reference kernels, which are much slower"
+        )
+        return reference
+    if not (find_spec("triton") and find_spec("flashinfer")):
+        raise StartError(
+            'the GPU needs Triton and FlashInfer: install the extra, as in pip install ".[cuda]", '
+            "or pass --device cpu"
+        )
+    from appliance.kernels import cuda
+
+    return cuda
+
+
+def _capture(config: EngineConfig, runner: Runner, sizes: Sizes) -> int:
+    """Returns the memory that the graphs took."""
+    before, _ = memory.free_and_total(sizes.device)
+    limits, parameters = sizes.runner, sizes.weight_bytes // sizes.dtype.itemsize
+    rows = min(config.max_graph_rows or limits.slots, limits.slots)
+    runner.passes.capture(
+        row_buckets(rows) if config.decode_graphs else [],
+        token_buckets(limits.max_tokens, parameters) if config.prompt_graphs else [],
+    )
+    torch.cuda.empty_cache()
+    return max(before - memory.free_and_total(sizes.device)[0], 0)

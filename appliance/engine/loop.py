@@ -1,0 +1,49 @@
+"""The engine's one loop."""
+
+import time
+from collections import deque
+from collections.abc import Callable
+
+from appliance.engine.monitor import Monitor
+from appliance.engine.profiler import Profiler
+from appliance.protocol.messages import EngineInfo
+from appliance.protocol.plan import Plan
+from appliance.runner.runner import PendingStep, Runner
+from appliance.scheduler.scheduler import Scheduler
+
+
+class Engine:
+    """With a depth of 2, the host plans and launches a step while the device runs the last."""
+
+    def __init__(self, scheduler: Scheduler, runner: Runner, depth: int, info: EngineInfo) -> None:
+        self.scheduler = scheduler
+        self.info = info
+        self.profiler = Profiler(on_gpu=info.device == "cuda")
+        self.monitor: Monitor | None = None  # None while it warms up.
+        self.planned_at = 0.0
+        self._runner = runner
+        self._depth = depth
+        self._in_flight: deque[tuple[Plan, float, PendingStep]] = deque()
+
+    def step(self, pulse: Callable[[], None] = lambda: None) -> None:
+        """`pulse` is called whenever a slow step makes progress."""
+        self.planned_at = time.monotonic()
+        plan = self.scheduler.plan()
+        if plan.preempted and self.monitor:
+            self.monitor.preempted()
+        if plan.slots:
+            with self.profiler.step(plan):
+                pending = self._runner.sample(self._runner.forward(plan, pulse))
+            self._in_flight.append((plan, self.planned_at, pending))
+            self._retire(keep=self._depth - 1)
+        else:
+            self._retire(keep=max(len(self._in_flight) - 1, 0))
+        self.profiler.tick(self.scheduler.idle)
+
+    def _retire(self, keep: int) -> None:
+        while len(self._in_flight) > keep:
+            plan, launched_at, pending = self._in_flight.popleft()
+            generated = self.scheduler.commit(pending.result())
+            if self.monitor:
+                load = self.scheduler.load()
+                self.monitor.retired(plan, launched_at, pending.graphed, generated, load)

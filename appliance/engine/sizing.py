@@ -1,0 +1,88 @@
+"""Chooses the device, the dtype, and the sizes of the pool and of a step."""
+
+import logging
+from dataclasses import dataclass
+
+import torch
+
+from appliance.config.engine import EngineConfig, RunnerConfig
+from appliance.config.errors import StartError
+from appliance.models.weights import Weights
+from appliance.protocol.plan import PAGE_SIZE, pages_for
+from appliance.runner import memory
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Sizes:
+    device: torch.device
+    dtype: torch.dtype
+    step_tokens: int
+    runner: RunnerConfig
+    weight_bytes: int
+    kv_bytes: int
+
+    @property
+    def dtype_name(self) -> str:
+        return str(self.dtype).removeprefix("torch.")
+
+    def __str__(self) -> str:
+        return (
+            f"{self.device}, {self.dtype_name}: weights {self.weight_bytes / memory.GIB:.2f} GiB, "
+            f"KV pool {self.runner.pages * PAGE_SIZE:,} tokens in {self.kv_bytes / memory.GIB:.2f} "
+            f"GiB, requests of up to {self.runner.max_length:,} tokens"
+        )
+
+
+def size_engine(config: EngineConfig) -> Sizes:
+    model, spec = config.model, config.model.spec
+    device = _device(config)
+    on_gpu = device.type == "cuda"
+    dtype = _dtype(config, on_gpu)
+    slots = config.slots or (512 if on_gpu else 64)
+    step_tokens = config.step_tokens or (8192 if on_gpu else 512)
+    max_tokens = step_tokens + slots
+    weight_bytes = Weights(spec, dtype, torch.device("meta")).bytes
+    working = memory.working_bytes(spec, dtype, max_tokens, slots, model.context_length)
+    budget = memory.kv_budget(device, weight_bytes, working, config.memory_fraction)
+    page_bytes = memory.page_bytes(spec, dtype)
+    pages = _pages(config, budget // page_bytes, slots, on_gpu)
+    max_length = min(model.context_length, pages * PAGE_SIZE)
+    runner = RunnerConfig(pages, slots, max_tokens, max_length, model.sampled_ids)
+    return Sizes(device, dtype, step_tokens, runner, weight_bytes, pages * page_bytes)
+
+
+def _device(config: EngineConfig) -> torch.device:
+    if config.device == "cpu" or (config.device == "auto" and not torch.cuda.is_available()):
+        return torch.device("cpu")
+    if config.gpu_id >= (count := torch.cuda.device_count()):
+        raise StartError(
+            f"GPU {config.gpu_id} was asked for, but torch {torch.__version__} sees {count} GPUs: "
+            "check the driver, or pass --device cpu"
+        )
+    torch.cuda.set_device(config.gpu_id)
+    torch.set_num_threads(1)  # The host's tensors are tiny, and idle workers spin.
+    return torch.device("cuda", config.gpu_id)
+
+
+def _dtype(config: EngineConfig, on_gpu: bool) -> torch.dtype:
+    name = config.dtype
+    if name == "auto" and not on_gpu:
+        name = "float32"  # Most CPUs emulate 16-bit matrix products, slowly.
+    elif name == "auto":
+        name = "float16" if config.model.checkpoint_dtype == "float16" else "bfloat16"
+    return {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}[name]
+
+
+def _pages(config: EngineConfig, affordable: int, slots: int, on_gpu: bool) -> int:
+    if affordable < 1:
+        raise StartError("too little memory for one KV page: raise --mem-fraction-static")
+    if config.max_total_tokens is None:
+        # On a GPU, what requests cannot fill still serves as cache.
+        useful = slots * pages_for(config.model.context_length)
+        return affordable if on_gpu else min(affordable, useful)
+    wanted = config.max_total_tokens // PAGE_SIZE
+    if wanted > affordable:
+        log.warning(f"--max-total-tokens is cut to the {affordable * PAGE_SIZE:,} that fit")
+    return min(wanted, affordable)

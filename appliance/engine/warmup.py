@@ -1,0 +1,33 @@
+"""Runs each kind of step once, so that no user's request waits for a compiler or an allocator."""
+
+import logging
+
+from msgspec.structs import replace
+
+from appliance.engine.loop import Engine
+from appliance.protocol.request import Request, Sampling, Scoring
+from appliance.telemetry.progress import progress
+
+log = logging.getLogger(__name__)
+
+
+def warm_up(engine: Engine) -> None:
+    info = engine.info
+    on_gpu = info.device == "cuda"
+    if on_gpu:
+        log.info("Warming up; a first start compiles attention, which takes a few minutes")
+    plain = Sampling(max_tokens=3)
+    shaped = replace(
+        plain, min_tokens=2, stop_ids=frozenset([0]), temperature=1.0, top_p=0.5,
+        repetition_penalty=1.1, logit_bias={0: 1.0},
+    )  # fmt: skip
+    room = max(info.max_request_tokens - plain.max_tokens, 0)
+    longest = min(info.chunked_prefill_size if on_gpu else 8, room)
+    requests = [
+        Request(0, [0] * longest, plain),
+        Request(1, [1] * min(8, room), shaped, n=2, scoring=Scoring(top=2, prompt_from=0)),
+    ]
+    for request in progress(requests if room else [], "Warming up"):
+        engine.scheduler.add(request)
+        while not engine.scheduler.idle:
+            engine.step()

@@ -1,0 +1,1 @@
+"""The HTTP data plane: authenticates, validates, tokenizes and streams."""

@@ -1,0 +1,74 @@
+"""The data port's application."""
+
+import time
+
+from fastapi.middleware.cors import CORSMiddleware
+
+from appliance.access.journal import Journal
+from appliance.access.keys import KeyRing
+from appliance.access.quotas import QuotaTable
+from appliance.config.front import FrontConfig
+from appliance.config.places import Places
+from appliance.config.telemetry import TelemetryConfig
+from appliance.frontend.context import FrontContext
+from appliance.frontend.jobs import JobBuilder
+from appliance.frontend.metering import Meter
+from appliance.frontend.native import control, generate, info
+from appliance.frontend.observer import Observer
+from appliance.frontend.openai import chat, completions, models
+from appliance.frontend.relay import AdminRelay
+from appliance.frontend.service import GenerationService
+from appliance.frontend.text.tokenizer import TextEncoder
+from appliance.protocol.client import EngineClient
+from appliance.telemetry.exposition import Exposition
+from appliance.web.app import GuardedApp
+from appliance.web.errors import ApiError
+from appliance.web.gate import Gate
+
+
+def build_front(config: FrontConfig, places: Places, telemetry: TelemetryConfig) -> FrontContext:
+    encoder = TextEncoder(config.text) if config.text else None
+    vocabulary = encoder.vocabulary if encoder else None
+    keys, journal = KeyRing(places.keys), Journal(places.data.journal)
+    observer = Observer(telemetry, vocabulary, config.log_requests, config.log_requests_level)
+    service = GenerationService(
+        EngineClient(config.watchdog_seconds),
+        keys,
+        Meter(QuotaTable(places.quotas), journal, config.requests.served_name),
+        vocabulary,
+        config.max_queued,
+        observer,
+    )
+    jobs = JobBuilder(config.requests, config.model, encoder)
+    exposition = Exposition(places.metrics, telemetry, service.engine)
+    relay = AdminRelay(places.admin_socket)
+    return FrontContext(
+        config, jobs, service, keys, journal, observer, exposition, relay, int(time.time())
+    )
+
+
+def create_app(front: FrontContext) -> GuardedApp:
+    http = front.config.http
+    app = GuardedApp(
+        "Appliance",
+        [module.router for module in (generate, chat, completions, models, info, control)],
+        Gate(
+            "data",
+            front.keys,
+            front.journal,
+            http.max_body_bytes,
+            http.trusted_networks,
+            http.no_auth,
+        ),
+        ApiError.body_for_both,
+    )
+    app.state.front = front
+    if http.allowed_origins:
+        app.add_middleware(
+            CORSMiddleware,
+            allow_origins=[origin.rstrip("/") for origin in http.allowed_origins],
+            allow_methods=["*"],
+            allow_headers=["*"],
+            expose_headers=["*"],
+        )
+    return app

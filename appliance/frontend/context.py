@@ -1,0 +1,36 @@
+"""What the routes of a front work with."""
+
+from dataclasses import dataclass
+from typing import Annotated
+
+from fastapi import Depends, Request
+
+from appliance.access.journal import Journal
+from appliance.access.keys import KeyRing
+from appliance.config.front import FrontConfig
+from appliance.frontend.jobs import JobBuilder
+from appliance.frontend.observer import Observer
+from appliance.frontend.relay import AdminRelay
+from appliance.frontend.service import GenerationService
+from appliance.telemetry.exposition import Exposition
+
+
+@dataclass(frozen=True, slots=True)
+class FrontContext:
+    config: FrontConfig
+    jobs: JobBuilder
+    service: GenerationService
+    keys: KeyRing
+    journal: Journal
+    observer: Observer
+    exposition: Exposition
+    admin: AdminRelay
+    started_at: int
+
+
+async def _context(request: Request) -> FrontContext:
+    context: FrontContext = request.app.state.front
+    return context
+
+
+Front = Annotated[FrontContext, Depends(_context)]

@@ -1,0 +1,168 @@
+"""A request's replies so far. Whole and streamed replies are both read from here."""
+
+import asyncio
+import time
+from collections.abc import Sequence
+from copy import copy
+from dataclasses import dataclass
+from itertools import pairwise
+
+from appliance.access.keys import Key
+from appliance.frontend.jobs import Job
+from appliance.frontend.text.stream import TextStream
+from appliance.frontend.text.vocabulary import Vocabulary
+from appliance.protocol.output import Finish, Output, Score
+from appliance.telemetry.metrics import STAGES
+from appliance.web.errors import ApiError
+from appliance.web.exchange import Exchange
+
+
+@dataclass(frozen=True, slots=True)
+class Call:
+    """One HTTP request's work."""
+
+    caller: Key
+    exchange: Exchange
+    jobs: list[Job]
+    interval: int | None  # Tokens between two wakings of the reader; None wakes it at the end.
+    # What /abort_request knows it by, and each of its choices:
+    name: str
+    choice_names: Sequence[tuple[str, ...]] = ()
+
+
+class Choice:
+    """One sequence. Its lists and text only grow."""
+
+    def __init__(
+        self, index: int, job: Job, vocabulary: Vocabulary | None, leader: "Choice | None"
+    ) -> None:
+        self.index = index
+        self.request = job.request
+        self.leader = leader or self  # The prompt's first choice, which computes and scores it.
+        self.stream = TextStream(vocabulary, job.text) if vocabulary else None
+        self.tokens: list[int] = []
+        self.scores: list[Score] = []
+        self.prompt_scores: list[Score] = []
+        self.last_token_at = 0.0
+        self.prompt_tokens = 0  # Computed or cached, so far.
+        self.cached_tokens = 0
+        self.preemptions = 0
+        self.finish: Finish | None = None
+        self.matched: int | str | None = None
+
+    @property
+    def text(self) -> str:
+        return self.stream.text if self.stream else ""
+
+    @property
+    def offsets(self) -> list[int]:
+        return self.stream.offsets if self.stream else []
+
+    def snapshot(self) -> "Choice":
+        """For another thread to read, while this one grows."""
+        twin = copy(self)
+        twin.stream, twin.tokens = copy(self.stream), self.tokens[:]
+        return twin
+
+    def absorb(self, output: Output) -> None:
+        self.cached_tokens, self.preemptions = output.cached_tokens, output.preemptions
+        if not self.tokens:
+            # If the leader is aborted on the way, the next choice computes and scores the prompt.
+            computed = len(self.request.prompt) if output.tokens else output.prompt_tokens
+            self.leader.prompt_tokens = max(self.leader.prompt_tokens, computed)
+        if output.prompt_scores:
+            self.prompt_scores += output.prompt_scores
+            self.leader.prompt_scores = self.prompt_scores
+        stream = self.stream
+        for index, token in enumerate(output.tokens):
+            self.tokens.append(token)
+            if output.scores:
+                self.scores.append(output.scores[index])
+            if stream:
+                stream.push(token, token in self.request.sampling.stop_ids)
+                if stream.matched is not None:
+                    self.finish, self.matched = Finish.STOP, stream.matched
+                    return
+        if output.finish:
+            self.finish = output.finish
+            self.matched = self.tokens[-1] if output.finish is Finish.STOP else None
+            if stream:
+                stream.close()
+
+
+class Generation:
+    """A reader that falls behind finds more tokens at once; none is lost, and none queues twice."""
+
+    def __init__(self, call: Call, vocabulary: Vocabulary | None, first_id: int) -> None:
+        self.call = call
+        self.first_id = first_id  # The engine's id of the first choice.
+        self.headers: dict[str, str] = {}
+        self.submitted_at = time.monotonic()
+        self.admitted_at = self.first_token_at = self.ended_at = 0.0  # 0 until they happen.
+        self.choices: list[Choice] = []
+        for job in call.jobs:
+            leader = Choice(len(self.choices), job, vocabulary, None)
+            self.choices.append(leader)
+            for _ in range(job.request.n - 1):
+                self.choices.append(Choice(len(self.choices), job, vocabulary, leader))
+        self.unfinished = len(self.choices)
+        self._changed: dict[Choice, None] = {}
+        self.error: ApiError | None = None
+        self._wake = asyncio.Event()
+
+    @property
+    def prompt_tokens(self) -> int:
+        return sum(c.prompt_tokens for c in self.choices if c.leader is c)
+
+    @property
+    def cached_tokens(self) -> int:
+        return sum(c.cached_tokens for c in self.choices if c.leader is c)
+
+    @property
+    def completion_tokens(self) -> int:
+        return sum(len(choice.tokens) for choice in self.choices)
+
+    def stages(self) -> dict[str, tuple[float, float]]:
+        """When each stage that it has reached began and ended."""
+        end = self.ended_at or time.monotonic()
+        moments = [self.call.exchange.arrived, self.submitted_at]
+        if self.admitted_at:
+            moments.append(max(self.admitted_at, self.submitted_at))
+        if self.admitted_at and (self.first_token_at or not self.unfinished):
+            moments.append(self.first_token_at or end)
+        return dict(zip(STAGES, pairwise([*moments, end]), strict=False))
+
+    def timings(self) -> dict[str, float]:
+        """Where the time went, for the reply."""
+        spans = [round(1e3 * (end - start), 2) for start, end in self.stages().values()]
+        names = "tokenize_ms", "queue_ms", "prefill_ms", "decode_ms"
+        return dict(zip(names, [*spans, 0.0, 0.0], strict=False))
+
+    def absorb(self, choice: Choice, output: Output) -> None:
+        if output.finish is Finish.ERROR:
+            self.fail(ApiError(500, "the model gave no finite logit for this request"))
+        choice.absorb(output)
+        if choice.finish:
+            self.unfinished -= 1
+        interval = self.call.interval
+        if interval and (
+            choice.finish or (output.tokens and not (len(choice.tokens) - 1) % interval)
+        ):
+            self._changed[choice] = None
+        if self._changed or not self.unfinished:
+            self._wake.set()
+
+    def fail(self, error: ApiError) -> None:
+        if self.unfinished and not self.error:
+            self.error = error
+            self._wake.set()
+
+    async def changes(self) -> list[Choice]:
+        """The choices that have news. Empty once all have finished and been read."""
+        while not self._changed and self.unfinished and not self.error:
+            self._wake.clear()
+            await self._wake.wait()
+        if self.error:
+            raise self.error
+        changed, self._changed = list(self._changed), {}
+        return changed

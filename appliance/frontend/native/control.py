@@ -1,0 +1,112 @@
+"""SGLang's control routes."""
+
+from typing import Annotated, Literal
+
+from fastapi import Request, Response
+from fastapi.responses import PlainTextResponse
+from msgspec.structs import replace
+from pydantic import Field
+
+from appliance.access.keys import Scope
+from appliance.config.settings import LogLevel
+from appliance.frontend.context import Front
+from appliance.frontend.fields import Body, Label, lacking
+from appliance.protocol.commands import SetLogLevel
+from appliance.telemetry.logs import set_log_level
+from appliance.web.errors import invalid
+from appliance.web.gate import require
+from appliance.web.routing import AuditEntry, caller_of, needs, new_router
+
+router = new_router()
+
+
+class AbortRequest(Body):
+    rid: Label = ""
+    abort_all: bool = False
+
+
+class StartProfileRequest(Body):
+    unsupported = lacking("output_dir profile_stages")  # No request names a path to write to.
+
+    start_step: int | None = None
+    num_steps: int | None = None
+    activities: Annotated[list[Literal["CPU", "GPU", "MEM"]], Field(max_length=3)] | None = None
+    profile_by_stage: bool = False
+    with_stack: bool = False
+    record_shapes: bool = False
+
+
+class LoggingRequest(Body):
+    unsupported = lacking("dump_requests_folder crash_dump_folder")
+
+    log_requests: bool | None = None
+    log_requests_level: Annotated[int, Field(ge=0, le=3)] | None = None
+    log_level: LogLevel | None = None
+
+
+@router.get("/flush_cache", openapi_extra=needs(Scope.WEIGHTS, action="cache.flush"))
+@router.post("/flush_cache", openapi_extra=needs(Scope.WEIGHTS, action="cache.flush"))
+async def flush_cache(request: Request, front: Front) -> PlainTextResponse:
+    flush = await front.admin.call(request, "/cache-flushes", {})
+    return PlainTextResponse(f"Cache flushed.\n{flush['tokens_freed']} tokens were freed.\n")
+
+
+@router.get("/start_profile", openapi_extra=needs(Scope.ADMIN, action="profile.start"))
+@router.post("/start_profile", openapi_extra=needs(Scope.ADMIN, action="profile.start"))
+async def start_profile(
+    request: Request, front: Front, body: StartProfileRequest | None = None
+) -> PlainTextResponse:
+    asked = body or StartProfileRequest()
+    fields = asked.model_dump(exclude_none=True)
+    fields["by_stage"] = fields.pop("profile_by_stage")
+    profile = await front.admin.call(request, "/profiles", fields)
+    return PlainTextResponse(f"Start profiling.\nThe session is {profile['id']}.\n")
+
+
+@router.get("/stop_profile", openapi_extra=needs(Scope.ADMIN, action="profile.stop"))
+@router.post("/stop_profile", openapi_extra=needs(Scope.ADMIN, action="profile.stop"))
+async def stop_profile(request: Request, front: Front) -> PlainTextResponse:
+    profile = await front.admin.call(request, "/profiles/current/stop", {})
+    return PlainTextResponse(f"Stop profiling.\nGet it: appliance profiles trace {profile['id']}\n")
+
+
+@router.post(
+    "/abort_request", openapi_extra=needs(Scope.INFERENCE, Scope.WEIGHTS, action="request.abort")
+)
+async def abort_request(
+    body: AbortRequest, request: Request, front: Front, entry: AuditEntry
+) -> Response:
+    """Ends one of the tenant's own requests; with the scope `weights`, anyone's, or all."""
+    caller = caller_of(request)
+    if body.abort_all:
+        require(caller, Scope.WEIGHTS)
+    elif not body.rid:
+        raise invalid("rid", "name a request, or pass abort_all")
+    tenant = None if caller.allows(Scope.WEIGHTS) else caller.tenant
+    count = await front.service.abort(None if body.abort_all else body.rid, tenant)
+    target = "all" if body.abort_all else body.rid
+    entry = replace(entry, target=target, detail=f"{count} sequences")
+    if count:
+        front.journal.write(entry)
+    else:  # These cost a caller nothing to repeat.
+        front.journal.write_folded(entry, entry.outcome)
+    return Response()
+
+
+@router.get("/configure_logging", openapi_extra=needs(Scope.ADMIN, action="logging.configure"))
+@router.post("/configure_logging", openapi_extra=needs(Scope.ADMIN, action="logging.configure"))
+async def configure_logging(
+    front: Front, entry: AuditEntry, body: LoggingRequest | None = None
+) -> Response:
+    asked = body or LoggingRequest()
+    if asked.log_requests is not None:
+        front.observer.log_requests = asked.log_requests
+    if asked.log_requests_level is not None:
+        front.observer.log_requests_level = asked.log_requests_level
+    if asked.log_level:
+        set_log_level(asked.log_level)
+        front.service.engine.notify(SetLogLevel(asked.log_level))
+    front.journal.write(
+        replace(entry, target="logging", detail=asked.model_dump_json(exclude_none=True))
+    )
+    return Response()

@@ -1,0 +1,134 @@
+"""/generate"""
+
+import time
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from fastapi import Request, Response
+
+from appliance.access.keys import Scope
+from appliance.config.front import RequestConfig
+from appliance.frontend.context import Front
+from appliance.frontend.generation import Call, Choice, Generation
+from appliance.frontend.native.request import GenerateRequest
+from appliance.frontend.replies import Cursor, GenerationResponse
+from appliance.frontend.text.vocabulary import Vocabulary
+from appliance.protocol.output import Finish, Score
+from appliance.web.exchange import exchange_of
+from appliance.web.routing import caller_of, needs, new_router
+
+router = new_router()
+
+
+@router.post("/generate", openapi_extra=needs(Scope.INFERENCE))
+@router.put("/generate", openapi_extra=needs(Scope.INFERENCE))
+async def generate(body: GenerateRequest, request: Request, front: Front) -> Response:
+    front.jobs.check_model("default", caller_of(request))
+    config, max_length = front.config.requests, front.service.info.max_request_tokens
+    size = len(await request.body())
+    # Ids are checked far faster than text is tokenized.
+    jobs = await front.jobs.off_loop(
+        size // 16 if body.text is None else size, lambda: body.jobs(front.jobs, max_length)
+    )
+    labels = front.jobs.encoder("text").vocabulary if body.return_text_in_logprobs else None
+    exchange = exchange_of(request.scope)
+    name = body.rid[0] if body.rid and len(body.rid) == 1 else exchange.id
+    ids = body.sample_ids(len(jobs), name)
+    renderer = _Renderer(
+        config, [names[-1] for names in ids], body.is_batch or len(ids) > 1, labels
+    )
+    interval = body.sampling_params[0].stream_interval or config.stream_interval
+    call = Call(caller_of(request), exchange, jobs, interval if body.stream else None, name, ids)
+    return GenerationResponse(front.service, call, renderer)
+
+
+class _Renderer:
+    def __init__(
+        self, config: RequestConfig, ids: list[str], is_list: bool, labels: Vocabulary | None
+    ) -> None:
+        self._config = config
+        self._ids = ids
+        self._is_list = is_list
+        self._labels = labels
+        self._cursors: defaultdict[int, Cursor] = defaultdict(Cursor)
+        self._logprobs: dict[int, dict[str, list[Any]]] = {}  # All so far, by key.
+
+    def whole(self, generation: Generation) -> object:
+        replies = [
+            self._reply(generation, choice, cumulative=True) for choice in generation.choices
+        ]
+        return replies if self._is_list else replies[0]
+
+    def events(self, generation: Generation, choice: Choice) -> Iterable[object]:
+        reply = self._reply(generation, choice, cumulative=not self._config.incremental_streaming)
+        if self._is_list:
+            reply["index"] = choice.index
+        return (reply,)
+
+    def closing(self, generation: Generation) -> Iterable[object]:
+        return ()
+
+    def _reply(self, generation: Generation, choice: Choice, cumulative: bool) -> dict[str, Any]:
+        first, text, new = self._cursors[choice.index].advance(choice)
+        meta: dict[str, Any] = {
+            "id": self._ids[choice.index],
+            "finish_reason": _finish_reason(choice) if choice.finish else None,
+            "prompt_tokens": len(choice.request.prompt),
+            "completion_tokens": len(choice.tokens),
+            "cached_tokens": choice.cached_tokens,
+            "weight_version": self._config.weight_version,
+        }
+        if choice.finish:
+            meta["e2e_latency"] = time.monotonic() - generation.call.exchange.arrived
+            meta["timings"] = generation.timings()
+            meta["num_retractions"] = choice.preemptions
+        if choice.request.scoring:
+            lists = self._new_logprobs(choice, first, new)
+            if cumulative:
+                earlier = self._logprobs.setdefault(choice.index, {key: [] for key in lists})
+                for key, entries in lists.items():
+                    earlier[key] += entries
+                lists = earlier
+            meta |= lists
+        reply = {
+            "output_ids": choice.tokens if cumulative else choice.tokens[new],
+            "meta_info": meta,
+        }
+        return {"text": choice.text if cumulative else text, **reply} if choice.stream else reply
+
+    def _new_logprobs(self, choice: Choice, first: bool, new: slice) -> dict[str, list[Any]]:
+        scoring = choice.request.scoring
+        assert scoring
+        prompt = (
+            []
+            if scoring.prompt_from is None or not first
+            else choice.request.prompt[scoring.prompt_from :]
+        )
+        sides: dict[str, tuple[list[int], Sequence[Score | None]]] = {
+            "input": (prompt, [None, *choice.leader.prompt_scores] if prompt else []),
+            "output": (choice.tokens[new], choice.scores[new]),
+        }
+        lists: dict[str, list[Any]] = {}
+        for side, (tokens, scores) in sides.items():
+            lists[f"{side}_token_logprobs"] = [
+                self._triple(score.logprob if score else None, token)
+                for token, score in zip(tokens, scores, strict=False)  # An abort cuts scores short.
+            ]
+            if scoring.top:
+                lists[f"{side}_top_logprobs"] = [
+                    [*map(self._triple, score.top_logprobs, score.top_ids)] if score else None
+                    for score in scores
+                ]
+        return lists
+
+    def _triple(self, logprob: float | None, token: int) -> tuple[float | None, int, str | None]:
+        return logprob, token, self._labels.label(token) if self._labels else None
+
+
+def _finish_reason(choice: Choice) -> dict[str, Any]:
+    if choice.finish is Finish.STOP:
+        return {"type": "stop", "matched": choice.matched}
+    if choice.finish is Finish.LENGTH:
+        return {"type": "length", "length": len(choice.tokens)}
+    return {"type": "abort", "message": "Aborted", "status_code": None, "err_type": None}

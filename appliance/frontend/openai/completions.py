@@ -1,0 +1,143 @@
+"""/v1/completions"""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+from fastapi import Request, Response
+
+from appliance.access.keys import Scope
+from appliance.frontend.context import Front, FrontContext
+from appliance.frontend.fields import AnyPrompts, TopCount, lacking
+from appliance.frontend.generation import Call, Choice, Generation
+from appliance.frontend.jobs import Ask, Job, Named
+from appliance.frontend.openai.common import LACKING, PLAIN_TEXT, Envelope, OpenAIRequest
+from appliance.frontend.replies import Cursor, GenerationResponse
+from appliance.frontend.text.stream import TextOptions, TextStream
+from appliance.frontend.text.vocabulary import Vocabulary
+from appliance.protocol.output import Score
+from appliance.protocol.request import Scoring
+from appliance.web.exchange import exchange_of
+from appliance.web.routing import caller_of, needs, new_router
+
+router = new_router()
+_KIND = "text_completion"
+
+
+class CompletionRequest(OpenAIRequest):
+    unsupported = lacking(f"{LACKING} suffix", response_format=PLAIN_TEXT)
+
+    prompt: AnyPrompts
+    echo: bool = False
+    logprobs: TopCount | None = None
+
+
+class _Echo(NamedTuple):
+    text: str
+    offsets: list[int]
+
+
+@router.post("/v1/completions", openapi_extra=needs(Scope.INFERENCE))
+async def completions(body: CompletionRequest, request: Request, front: Front) -> Response:
+    front.jobs.check_model(body.model, caller_of(request))
+    jobs, echoes = await front.jobs.off_loop(len(await request.body()), lambda: _jobs(body, front))
+    config, vocabulary = front.config.requests, front.jobs.encoder("prompt").vocabulary
+    exchange = exchange_of(request.scope)
+    envelope = Envelope(body, config, f"cmpl-{exchange.id}")
+    renderer = _Renderer(envelope, vocabulary, echoes)
+    interval = config.stream_interval if body.stream else None
+    call = Call(caller_of(request), exchange, jobs, interval, envelope.id)
+    return GenerationResponse(front.service, call, renderer)
+
+
+def _jobs(body: CompletionRequest, front: FrontContext) -> tuple[list[Job], list[_Echo]]:
+    vocabulary = front.jobs.encoder("prompt").vocabulary
+    given, prompts = front.jobs.prompts("prompt", body.prompt)
+    scoring = None if body.logprobs is None else Scoring(body.logprobs, 0 if body.echo else None)
+    asks = [
+        Ask(
+            prompt=Named("prompt", prompt),
+            fields=body,
+            max_tokens=body.length,
+            min_tokens=Named("min_tokens", body.min_tokens),
+            default_tokens=16,
+            seed=body.seed,
+            scoring=scoring,
+            echo=body.echo,
+            salt=(body.extra_key, body.cache_salt),
+            priority=body.priority,
+        )
+        for prompt in prompts
+    ]
+    jobs = front.jobs.build(asks, front.service.info.max_request_tokens)
+    if not body.echo:
+        return jobs, []
+    echoes = []
+    for source, prompt, job in zip(given, prompts, jobs, strict=True):
+        kept = job.request.prompt
+        text = source if isinstance(source, str) and len(kept) == len(prompt) else None
+        echoes.append(_echo(text, kept, vocabulary, body.skip_special_tokens))
+    return jobs, echoes
+
+
+def _echo(text: str | None, ids: list[int], vocabulary: Vocabulary, skip_special: bool) -> _Echo:
+    stream = TextStream(vocabulary, TextOptions(skip_special=skip_special and text is None))
+    for token in ids:
+        stream.push(token)
+    stream.close()
+    if text is None:
+        return _Echo(stream.text, stream.offsets)
+    added = max(stream.text.rfind(text), 0)  # A BOS or a space that the tokenizer put in front.
+    return _Echo(text, [min(max(offset - added, 0), len(text)) for offset in stream.offsets])
+
+
+class _Renderer:
+    def __init__(self, envelope: Envelope, vocabulary: Vocabulary, echoes: list[_Echo]) -> None:
+        self._envelope = envelope
+        self._vocabulary = vocabulary
+        self._echoes = echoes
+        self._cursors: defaultdict[int, Cursor] = defaultdict(Cursor)
+
+    def whole(self, generation: Generation) -> object:
+        return self._envelope.whole(_KIND, generation, [*map(self._news, generation.choices)])
+
+    def events(self, generation: Generation, choice: Choice) -> Iterable[object]:
+        news = self._news(choice)
+        if news["text"] or news["logprobs"] or choice.finish:
+            yield self._envelope.chunk(_KIND, generation, news)
+
+    def closing(self, generation: Generation) -> Iterable[object]:
+        return self._envelope.closing(_KIND, generation)
+
+    def _news(self, choice: Choice) -> dict[str, Any]:
+        first, text, new = self._cursors[choice.index].advance(choice)
+        echo = self._echoes[choice.index // choice.request.n] if self._echoes else None
+        logprobs = None
+        if choice.request.scoring:
+            tokens = choice.tokens[new]
+            scores: list[Score | None] = [*choice.scores[new]]
+            offsets = [offset + (len(echo.text) if echo else 0) for offset in choice.offsets[new]]
+            if echo and first:
+                scores = [None, *choice.leader.prompt_scores, *scores]
+                known = len(scores) - len(tokens)  # Fewer than the prompt has, if it was aborted.
+                tokens = choice.request.prompt[:known] + tokens
+                offsets = echo.offsets[:known] + offsets
+            logprobs = {
+                "tokens": [*map(self._vocabulary.label, tokens)],
+                "token_logprobs": [score.logprob if score else None for score in scores],
+                "top_logprobs": [self._top(score) if score else None for score in scores],
+                "text_offset": offsets,
+            }
+        return {
+            "index": choice.index,
+            "text": echo.text + text if echo and first else text,
+            "logprobs": logprobs,
+            "finish_reason": choice.finish,
+            "matched_stop": choice.matched,
+        }
+
+    def _top(self, score: Score) -> dict[str, float]:
+        top: dict[str, float] = {}
+        for token, logprob in zip(score.top_ids, score.top_logprobs, strict=True):
+            top.setdefault(self._vocabulary.label(token), logprob)  # Two tokens may read alike.
+        return top

@@ -1,0 +1,189 @@
+"""The generation service: the one way from a route to the engine and back."""
+
+import asyncio
+import dataclasses
+import logging
+import time
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import NoReturn
+
+from msgspec.structs import replace
+
+from appliance.access.keys import KeyRing
+from appliance.access.quotas import Reservation
+from appliance.frontend.generation import Call, Choice, Generation
+from appliance.frontend.metering import Meter
+from appliance.frontend.observer import Observer
+from appliance.frontend.text.vocabulary import Vocabulary
+from appliance.protocol.client import EngineClient
+from appliance.protocol.messages import Abort, EngineInfo, Report
+from appliance.web.errors import ApiError, invalid, unauthorized, unavailable
+
+log = logging.getLogger(__name__)
+_TICK_SECONDS = 0.05
+
+
+class GenerationService:
+    def __init__(
+        self,
+        engine: EngineClient,
+        keys: KeyRing,
+        meter: Meter,
+        vocabulary: Vocabulary | None,
+        max_queued: int,
+        observer: Observer,
+    ) -> None:
+        self.engine = engine
+        self._keys = keys
+        self._meter = meter
+        self._vocabulary = vocabulary
+        self._max_queued = max_queued
+        self._observer = observer
+        self._live: dict[Generation, Reservation] = {}  # Until settled.
+        self._open: dict[int, tuple[Generation, Choice]] = {}  # Unfinished, by sequence id.
+        self._draining = False
+        engine.on_report, engine.on_loss = self._dispatch, self._abandon_all
+
+    @property
+    def info(self) -> EngineInfo:
+        if self.engine.info is None:
+            raise unavailable("the server is starting")
+        return self.engine.info
+
+    @property
+    def obstacle(self) -> str | None:
+        """Why no request is taken now, if none is."""
+        if self._draining:
+            return "the server is shutting down"
+        return self.engine.obstacle or (None if self._keys.is_loaded else "the server is starting")
+
+    @contextmanager
+    def generate(self, call: Call) -> Iterator[Generation]:
+        """Whichever way the block is left, the engine stops working on what is unfinished."""
+        key = self._keys.current(call.caller.id)  # It may have changed while the body arrived.
+        if key is None:
+            raise unauthorized("the API key was revoked")
+        count = sum(job.request.n for job in call.jobs)
+        self._check_room(count, key.tenant)
+        reservation, jobs = self._meter.reserve(key, call.jobs)
+        call = dataclasses.replace(call, caller=key, jobs=jobs)
+        generation = Generation(call, self._vocabulary, self.engine.reserve_ids(count))
+        generation.headers |= reservation.headers
+        self._live[generation] = reservation
+        try:
+            for choice in generation.choices:
+                sequence_id, request = generation.first_id + choice.index, choice.request
+                self._open[sequence_id] = generation, choice
+                if choice.leader is choice:
+                    identity = replace(request.identity, tenant=key.tenant)
+                    owner = {"identity": identity, "weight": key.weight, "front": self.engine.front}
+                    self.engine.send(replace(request, id=sequence_id, **owner))
+            yield generation
+        finally:
+            # It is settled when the engine answers, for all that was computed until then.
+            self._abort(generation, generation.choices)
+            self._observer.leaving(generation)
+
+    async def abort(self, name: str | None, tenant: str | None) -> int:
+        """Ends the choices of that name and tenant, where None is any. Returns their number."""
+        ended: list[int] = []
+        for generation in list(self._live):
+            call = generation.call
+            if tenant not in (None, call.caller.tenant):
+                continue
+            choices = generation.choices
+            if name is not None and name != call.name:
+                choices = [
+                    c for c, names in zip(choices, call.choice_names, strict=False) if name in names
+                ]
+            ended += self._abort(generation, choices)
+        while any(i in self._open for i in ended):  # noqa: ASYNC110 (a step or two)
+            await asyncio.sleep(0.005)
+        return len(ended)
+
+    async def drain(self, seconds: float) -> None:
+        """Takes no more requests, and fails those that outlast `seconds`."""
+        self._draining = True
+        deadline = time.monotonic() + seconds
+        while self._live and time.monotonic() < deadline:  # noqa: ASYNC110 (runs once)
+            await asyncio.sleep(_TICK_SECONDS)
+        self._abandon_all("the server shut down")
+
+    async def run(self) -> NoReturn:
+        """Ends the requests of keys that have been revoked."""
+        while True:
+            await asyncio.sleep(_TICK_SECONDS)
+            key_ids = {generation.call.caller.id for generation in self._live}
+            if revoked := {key_id for key_id in key_ids if self._keys.current(key_id) is None}:
+                for generation in [g for g in self._live if g.call.caller.id in revoked]:
+                    self._fail(generation, unauthorized("the API key was revoked"))
+
+    def _check_room(self, count: int, tenant: str) -> None:
+        if obstacle := self.obstacle:
+            raise unavailable(obstacle)
+        slots, load = self.info.max_running_requests, self.engine.load
+        if count > slots + self._max_queued:
+            raise invalid(
+                "n", f"{count:,} sequences, but {slots:,} can run and {self._max_queued:,} can wait"
+            )
+        # When the engine has a queue, it is the pool that limits the batch, and not the slots.
+        room = self._max_queued + (load.running if load.waiting and self._open else slots)
+        if len(self._open) + count <= room:
+            return
+        # One tenant's flood must not shut the others out: each may still fill an equal share.
+        held = Counter({tenant: count})
+        for generation in self._live:
+            held[generation.call.caller.tenant] += generation.unfinished
+        if held[tenant] > room // len(held):
+            raise unavailable(f"the queue is full ({self._max_queued:,} may wait): try again")
+
+    def _dispatch(self, report: Report) -> None:
+        now, stopped, earlier = time.monotonic(), [], []
+        for output in report.outputs:
+            if entry := self._open.get(output.id):
+                generation, choice = entry
+                if output.tokens:
+                    if choice.last_token_at:
+                        earlier.append(choice.last_token_at)
+                    elif not generation.first_token_at:
+                        generation.first_token_at = now
+                        self._observer.first_token(generation, now)
+                    choice.last_token_at = now
+                elif output.admitted:
+                    generation.admitted_at = generation.admitted_at or report.planned_at
+                generation.absorb(choice, output)
+                if choice.finish:
+                    del self._open[output.id]
+                    if not output.finish:  # A stop string, which the engine cannot see.
+                        stopped.append(output.id)
+                    if not generation.unfinished:
+                        self._settle(generation)
+        self._observer.gaps(earlier, now)
+        if stopped:
+            self.engine.send(Abort(stopped))
+
+    def _abort(self, generation: Generation, choices: Iterable[Choice]) -> list[int]:
+        if ids := [i for c in choices if (i := generation.first_id + c.index) in self._open]:
+            self.engine.send(Abort(ids))
+        return ids
+
+    def _fail(self, generation: Generation, error: ApiError) -> list[int]:
+        generation.fail(error)
+        return self._abort(generation, generation.choices)
+
+    def _abandon_all(self, reason: str) -> None:
+        """For when the engine will not answer: each is settled for what has arrived."""
+        if self._live:
+            log.error("Failing %d requests: %s", len(self._live), reason)
+        for generation in list(self._live):
+            for sequence_id in self._fail(generation, unavailable(f"{reason} during this request")):
+                del self._open[sequence_id]
+            self._settle(generation)
+
+    def _settle(self, generation: Generation) -> None:
+        """Before the reply ends, so that a caller who has it finds it charged."""
+        generation.ended_at = time.monotonic()
+        usage = self._meter.settle(self._live.pop(generation), generation)
+        self._observer.settled(generation, usage)

@@ -1,0 +1,17 @@
+"""The kernels for NVIDIA GPUs, in Triton and FlashInfer. None of them waits for the device."""
+
+from appliance.kernels.cuda.attention import PagedAttention as attention
+from appliance.kernels.cuda.inputs import prepare
+from appliance.kernels.cuda.layers import add_norm, gated_silu, linear, logits, rotate_store
+from appliance.kernels.cuda.sampling import sample
+
+__all__ = [
+    "add_norm",
+    "attention",
+    "gated_silu",
+    "linear",
+    "logits",
+    "prepare",
+    "rotate_store",
+    "sample",
+]

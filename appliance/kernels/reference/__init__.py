@@ -1,0 +1,17 @@
+"""The kernels in plain torch: the CPU path, and the standard that the CUDA ones are tested by."""
+
+from appliance.kernels.reference.attention import PagedAttention as attention
+from appliance.kernels.reference.inputs import prepare
+from appliance.kernels.reference.layers import add_norm, gated_silu, linear, logits, rotate_store
+from appliance.kernels.reference.sampling import sample
+
+__all__ = [
+    "add_norm",
+    "attention",
+    "gated_silu",
+    "linear",
+    "logits",
+    "prepare",
+    "rotate_store",
+    "sample",
+]

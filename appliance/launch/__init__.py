@@ -1,0 +1,1 @@
+"""The supervisor and the entry points of its children."""

@@ -1,0 +1,82 @@
+"""The entry point of every child: `python -m appliance.launch.child MODULE CHANNEL`."""
+
+import asyncio
+import ctypes
+import gc
+import os
+import signal
+import socket
+import sys
+import threading
+import traceback
+from collections.abc import Callable
+from importlib import import_module
+from queue import SimpleQueue
+
+import msgspec
+
+from appliance.config.errors import StartError
+from appliance.launch.channel import Channel, Drain, Failed, Hung, Ready, ToChild
+from appliance.protocol.roster import Roster
+
+_PR_SET_PDEATHSIG = 1
+
+
+class Parent:
+    """A child's view of the supervisor. The child dies with it, whatever it is doing."""
+
+    def __init__(self, descriptor: int) -> None:
+        end = socket.socket(fileno=descriptor)
+        end.set_inheritable(False)
+        self._channel: Channel[ToChild] = Channel(end, msgspec.msgpack.Decoder(ToChild))
+        self.orders: SimpleQueue[ToChild] = SimpleQueue()
+        if sys.platform == "linux":  # Reaches even a process that is frozen.
+            ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        threading.Thread(target=self._listen, daemon=True).start()
+
+    async def until_drain(self, on_roster: Callable[[Roster], None]) -> Drain:
+        while True:
+            while self.orders.empty():  # noqa: ASYNC110 (a waiting thread would block the exit)
+                await asyncio.sleep(0.02)
+            match self.orders.get():
+                case Roster() as roster:
+                    on_roster(roster)
+                case Drain() as drain:
+                    return drain
+
+    def ready(self, phases: dict[str, float] | None = None) -> None:
+        # What exists now lives for ever, and a full collection over it would stall a step.
+        gc.collect()
+        gc.freeze()
+        gc.set_threshold(20_000, 20, 100)
+        self._channel.send(Ready(phases or {}))
+
+    def report_hung(self, engine_address: str) -> None:
+        self._channel.send(Hung(engine_address))
+
+    def fail(self, message: str) -> None:
+        self._channel.send(Failed(message))
+
+    def _listen(self) -> None:
+        while order := self._channel.receive():
+            self.orders.put(order)
+        os._exit(1)
+
+
+def main(module: str, descriptor: str) -> None:
+    for ignored in (signal.SIGINT, signal.SIGTERM):  # The supervisor decides when we end.
+        signal.signal(ignored, signal.SIG_IGN)
+    parent = Parent(int(descriptor))
+    try:
+        import_module(module).run(parent)
+    except StartError as error:
+        parent.fail(str(error))
+        os._exit(1)
+    except BaseException:
+        traceback.print_exc()
+        os._exit(1)  # No thread may keep a broken child alive.
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,73 @@
+"""Deals the settings out to the components, each of which gets only its own."""
+
+import socket
+import time
+
+from appliance.config.admin import AdminConfig, LocalKey
+from appliance.config.engine import EngineConfig
+from appliance.config.front import FrontConfig, HttpConfig, RequestConfig, TextConfig
+from appliance.config.model import ModelInfo
+from appliance.config.settings import Settings
+
+
+def engine_config(settings: Settings, model: ModelInfo) -> EngineConfig:
+    return EngineConfig(
+        model=model,
+        device=settings.device,
+        gpu_id=settings.base_gpu_id,
+        dtype=settings.dtype,
+        dummy_weights=settings.load_format == "dummy",
+        memory_fraction=settings.mem_fraction_static,
+        max_total_tokens=settings.max_total_tokens,
+        slots=settings.max_running_requests,
+        step_tokens=settings.step_tokens,
+        share_prefixes=not settings.disable_radix_cache,
+        depth=1 if settings.disable_overlap_schedule else None,
+        decode_graphs=not (settings.disable_cuda_graph or settings.disable_decode_cuda_graph),
+        prompt_graphs=not (settings.disable_cuda_graph or settings.disable_prefill_cuda_graph),
+        max_graph_rows=settings.cuda_graph_max_bs,
+        warm_up=not settings.skip_server_warmup,
+    )
+
+
+def front_config(
+    settings: Settings, name: str, model: ModelInfo, text: TextConfig | None
+) -> FrontConfig:
+    return FrontConfig(
+        model=model,
+        text=text,
+        requests=RequestConfig(
+            served_name=settings.served_model_name or name,
+            model_path=name,
+            weight_version=settings.weight_version,
+            preferred_sampling=settings.preferred_sampling_params,
+            auto_truncate=settings.allow_auto_truncate,
+            stream_interval=settings.stream_interval,
+            incremental_streaming=settings.incremental_streaming_output,
+            random_seed=settings.random_seed,
+        ),
+        http=HttpConfig(
+            no_auth=settings.no_auth,
+            trusted_networks=settings.trusted_network,
+            allowed_origins=settings.allowed_origin,
+            max_body_bytes=settings.max_body_bytes,
+        ),
+        max_queued=settings.max_queued_requests,
+        watchdog_seconds=settings.watchdog_timeout,
+        log_requests=settings.log_requests,
+        log_requests_level=settings.log_requests_level,
+        public_settings=settings.public(),
+    )
+
+
+def admin_config(settings: Settings, name: str, keys: list[LocalKey], port: int) -> AdminConfig:
+    return AdminConfig(
+        node=f"{socket.gethostname()}:{port}",
+        started_at=time.time(),
+        database_url=settings.database,
+        local_keys=keys,
+        served_name=settings.served_model_name or name,
+        weight_version=settings.weight_version,
+        watchdog_seconds=settings.watchdog_timeout,
+        max_profiles=settings.max_profiles,
+    )

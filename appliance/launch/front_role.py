@@ -1,0 +1,57 @@
+"""A front's process."""
+
+import asyncio
+import socket
+import time
+
+import uvloop
+
+from appliance.launch.channel import StartFront
+from appliance.launch.child import Parent
+from appliance.launch.without_torch import hide_torch
+from appliance.telemetry.logs import configure_logs
+from appliance.telemetry.traces import Tracing
+from appliance.web.app import Server
+
+
+def run(parent: Parent) -> None:
+    hide_torch()
+    uvloop.run(_serve(parent))
+
+
+async def _serve(parent: Parent) -> None:
+    from appliance.frontend.app import build_front, create_app
+
+    order = parent.orders.get()
+    assert isinstance(order, StartFront)
+    configure_logs("front", order.telemetry)
+    tracing = Tracing("front", order.telemetry)
+    front = build_front(order.config, order.places, order.telemetry)
+    service, server = front.service, Server(create_app(front).observed(tracing))
+
+    async def serve() -> None:
+        await service.engine.greeting(seconds=0.5)
+        await server.serve([socket.socket(fileno=order.listener)])
+
+    async def announce() -> None:
+        while service.obstacle:  # noqa: ASYNC110 (runs once)
+            await asyncio.sleep(0.02)
+        parent.ready()
+        while True:
+            await asyncio.sleep(1)
+            if service.engine.is_hung:
+                parent.report_hung(service.engine.address)
+
+    async with asyncio.TaskGroup() as tasks:
+        chores = service.run(), service.engine.run(), front.journal.run(), announce()
+        background, serving = [*map(tasks.create_task, chores)], tasks.create_task(serve())
+        drain = await parent.until_drain(service.engine.follow)
+        deadline = time.monotonic() + drain.seconds
+        await service.drain(drain.seconds)
+        # Replies that are complete may still be on their way to a slow reader.
+        server.config.timeout_graceful_shutdown = max(int(deadline - time.monotonic()), 1)
+        server.should_exit = True
+        await serving
+        for task in background:
+            task.cancel()
+    tracing.flush()

@@ -1,0 +1,101 @@
+"""What the appliance needs from its host: ports, open files and a data folder."""
+
+import contextlib
+import errno
+import fcntl
+import os
+import resource
+import shutil
+import socket
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+from appliance.config.errors import StartError
+
+_OPEN_FILES = 1 << 20
+_SHARED_BYTES = 32 << 20
+
+
+def raise_open_file_limit() -> None:
+    """Each stream is a socket, and the usual limit is 1,024."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = _OPEN_FILES if hard == resource.RLIM_INFINITY else min(hard, _OPEN_FILES)
+    with contextlib.suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
+
+
+class Port:
+    """Bound at once, so that a taken port fails first; but it refuses callers until `listen`."""
+
+    def __init__(self, host: str, port: int, flag: str) -> None:
+        self._host, self._port, self._flag = host, port, flag
+        with self._explained():
+            family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+            self.socket = socket.socket(family, socket.SOCK_STREAM, socket.IPPROTO_TCP)
+            self.socket.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            self.socket.bind(address)
+
+    @property
+    def url(self) -> str:
+        host, port = self.socket.getsockname()[:2]
+        host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+        return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+    def listen(self) -> None:
+        with self._explained():
+            self.socket.listen(socket.SOMAXCONN)
+
+    @contextlib.contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            if error.errno == errno.EADDRINUSE:
+                raise StartError(
+                    f"port {self._port} on {self._host} is in use: "
+                    f"stop what holds it, or choose another with {self._flag}"
+                ) from None
+            raise StartError(
+                f"cannot listen on {self._host}:{self._port} ({error.strerror}): "
+                f"check the host and {self._flag}"
+            ) from None
+
+
+def make_data_folder(folder: Path) -> None:
+    try:
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    except OSError as error:
+        raise StartError(f"cannot make {folder} ({error.strerror}): set --data-dir") from None
+    if not os.access(folder, os.W_OK):
+        raise StartError(f"cannot write to {folder}: mend its permissions, or set --data-dir")
+
+
+@contextlib.contextmanager
+def links_folder() -> Iterator[str]:
+    """A private folder for what the processes share: sockets, key hashes and counters."""
+    root = shared_memory_root()
+    check_shared_memory(root)
+    for left in root.glob("appliance-links-*"):  # By an appliance that was killed.
+        with contextlib.suppress(OSError), open(left / "lock") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            shutil.rmtree(left)
+    with (
+        tempfile.TemporaryDirectory(prefix="appliance-links-", dir=root) as folder,
+        open(Path(folder, "lock.draft"), "w") as lock,
+    ):
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        os.rename(lock.name, Path(folder, "lock"))
+        yield folder
+
+
+def shared_memory_root() -> Path:
+    return Path("/dev/shm" if os.access("/dev/shm", os.W_OK) else tempfile.gettempdir())
+
+
+def check_shared_memory(root: Path) -> None:
+    if (free := shutil.disk_usage(root).free) < _SHARED_BYTES:
+        raise StartError(
+            f"too little shared memory: {root} has {free >> 20} MiB free and needs "
+            f"{_SHARED_BYTES >> 20}; raise `shm_size` in Compose, or Docker's --shm-size"
+        )

@@ -1,0 +1,165 @@
+"""Reads a model's config, tokenizer and generation defaults, before any weight is fetched."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any
+
+from jinja2 import Environment, TemplateSyntaxError
+from pydantic import ValidationError
+from transformers import AutoConfig
+
+from appliance.config.errors import StartError, first_line
+from appliance.config.front import TextConfig
+from appliance.config.model import DecoderSpec, ModelInfo
+from appliance.config.settings import DEFAULT_CPU_MODEL, DEFAULT_GPU_MODEL, Settings
+from appliance.config.sources import read_text
+from appliance.frontend.fields import SamplingDefaults
+from appliance.frontend.text.tokenizer import TextEncoder
+from appliance.launch.hub import DESCRIPTION, WEIGHTS, fetch
+from appliance.models.families import family_of
+
+
+def choose_model(settings: Settings) -> str:
+    if settings.model_path:
+        return settings.model_path
+    on_gpu = settings.device == "cuda"
+    if settings.device == "auto":
+        probe = "import torch; raise SystemExit(not torch.cuda.is_available())"
+        on_gpu = not subprocess.run([sys.executable, "-P", "-c", probe], check=False).returncode
+    return DEFAULT_GPU_MODEL if on_gpu else DEFAULT_CPU_MODEL
+
+
+def read_model(name: str, settings: Settings) -> tuple[ModelInfo, TextConfig | None]:
+    folder = fetch(name, DESCRIPTION, settings.revision, settings.download_dir)
+    config, spec = _read_config(folder, settings)
+    context = settings.context_length or spec.max_positions
+    if context > spec.max_positions:
+        raise StartError(
+            f"--context-length is {context:,} but the model was made for {spec.max_positions:,}: "
+            "lower it, or add RoPE scaling with --json-model-override-args"
+        )
+    generation_file = folder / "generation_config.json"
+    generation = _read_json(generation_file) if generation_file.exists() else {}
+    end_ids = [*_ids(getattr(config, "eos_token_id", None)), *_ids(generation.get("eos_token_id"))]
+
+    text, sampled_ids = None, spec.vocab_size
+    if not settings.skip_tokenizer_init:
+        text, encoder = _read_tokenizer(folder, settings)
+        sampled_ids = min(encoder.size, spec.vocab_size)
+        end_ids += _ids(encoder.end_id)
+    info = ModelInfo(
+        folder=str(folder),
+        spec=spec,
+        model_type=config.model_type,
+        architectures=config.architectures,
+        checkpoint_dtype=str(config.dtype).removeprefix("torch."),
+        context_length=context,
+        sampled_ids=sampled_ids,
+        end_ids=frozenset(token for token in end_ids if 0 <= token < spec.vocab_size),
+        sampling_defaults=_sampling_defaults(generation, settings),
+    )
+    if settings.load_format != "dummy" and folder != Path(name).expanduser().absolute():
+        fetch(name, WEIGHTS, settings.revision, settings.download_dir)
+    return info, text
+
+
+def _read_json(path: Path) -> dict[str, Any]:
+    try:
+        value = json.loads(read_text(path, "the model's"))
+    except ValueError as error:
+        raise StartError(f"{path} is not valid JSON: {error}") from None
+    if not isinstance(value, dict):
+        raise StartError(f"{path} is not a JSON object: fetch it again")
+    return value
+
+
+def _override(values: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
+    """RoPE has an old and a new spelling, and a change to its scaling must keep its base."""
+    scaling: dict[str, Any] = {}
+    theta = None
+    for source in values, changes:
+        if source.keys() & {"rope_scaling", "rope_parameters"}:
+            scaling = source.get("rope_scaling") or source.get("rope_parameters") or {}
+            if not isinstance(scaling, dict):
+                raise StartError("rope_scaling must be a JSON object: check the model's config")
+            theta = scaling.get("rope_theta", theta)
+        theta = source.get("rope_theta", theta)
+    kept = {k: v for k, v in (values | changes).items() if k not in ("rope_scaling", "rope_theta")}
+    return kept | {"rope_parameters": scaling | ({"rope_theta": theta} if theta else {}) or None}
+
+
+def _read_config(folder: Path, settings: Settings) -> tuple[Any, DecoderSpec]:
+    path = folder / "config.json"
+    values = _override(_read_json(path), settings.json_model_override_args)
+    family = family_of(values.get("architectures") or [])
+    if values.get("quantization_config"):
+        raise StartError("quantized checkpoints are not supported: choose the model's 16-bit one")
+    try:
+        config = AutoConfig.for_model(**values)
+    except Exception as error:  # Configs validate themselves with errors of many kinds.
+        raise StartError(
+            f"{path} is not a valid config: {' '.join(str(error).split())[:200]}"
+        ) from None
+    return config, family(config)
+
+
+def _read_tokenizer(model_folder: Path, settings: Settings) -> tuple[TextConfig, TextEncoder]:
+    folder = model_folder
+    if settings.tokenizer_path and settings.tokenizer_path != settings.model_path:
+        folder = fetch(settings.tokenizer_path, DESCRIPTION, None, settings.download_dir)
+    if not any(
+        (folder / name).exists() for name in ("tokenizer.json", "tokenizer.model", "vocab.json")
+    ):
+        raise StartError(
+            f"{folder} has no tokenizer: pass --tokenizer-path or --skip-tokenizer-init"
+        )
+    encoder = TextEncoder(TextConfig(str(folder), settings.trust_remote_code))
+    template = encoder.templates.get(settings.chat_template or "default")
+    if settings.chat_template and not template:
+        template = _read_template(Path(settings.chat_template))
+    text = TextConfig(
+        str(folder), settings.trust_remote_code, template, settings.allow_special_tokens
+    )
+    return text, encoder
+
+
+def _read_template(path: Path) -> str:
+    if path.suffix == ".json":
+        template = _read_json(path).get("chat_template")
+    else:
+        template = read_text(path, "the --chat-template file")
+    if not template or not isinstance(template, str):
+        raise StartError(f"{path} holds no Jinja chat template: check --chat-template")
+    try:
+        Environment(extensions=["jinja2.ext.loopcontrols"]).parse(template)
+    except TemplateSyntaxError as error:
+        if "'generation'" not in str(error):  # A tag that `transformers` adds.
+            raise StartError(f"{path} line {error.lineno}: {first_line(error)}") from None
+    return template
+
+
+def _ids(value: int | list[int] | None) -> list[int]:
+    return [] if value is None else [value] if isinstance(value, int) else value
+
+
+def _sampling_defaults(generation: dict[str, Any], settings: Settings) -> dict[str, Any]:
+    known = SamplingDefaults.model_fields.keys()
+    if unknown := sorted(settings.preferred_sampling_params.keys() - known):
+        raise StartError(
+            f"--preferred-sampling-params cannot set {unknown[0]}: it takes {', '.join(known)}"
+        )
+    defaults = {}
+    if settings.sampling_defaults == "model":
+        defaults = {name: generation[name] for name in known if name in generation}
+        if generation.get("do_sample") is False:
+            defaults["temperature"] = 0.0
+    try:
+        return SamplingDefaults(**defaults | settings.preferred_sampling_params).model_dump()
+    except ValidationError as error:
+        fault = error.errors()[0]
+        raise StartError(
+            f"the default {fault['loc'][0]} is {fault['input']!r} ({fault['msg']}): "
+            "set it with --preferred-sampling-params"
+        ) from None

@@ -1,0 +1,66 @@
+"""A child process, as the supervisor sees it."""
+
+import contextlib
+import os
+import signal
+import socket
+import subprocess
+import sys
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import msgspec
+
+import appliance
+from appliance.launch.channel import Channel, ToSupervisor
+
+
+class Child:
+    def __init__(
+        self, module: str, environment: Mapping[str, str], sockets: Sequence[socket.socket] = ()
+    ) -> None:
+        ours, theirs = socket.socketpair()
+        with theirs:
+            self._process = subprocess.Popen(
+                python_command("appliance.launch.child", module, str(theirs.fileno())),
+                env=python_environment(environment),
+                stdin=subprocess.DEVNULL,
+                pass_fds=[theirs.fileno(), *(one.fileno() for one in sockets)],
+                start_new_session=True,
+            )
+        self.channel: Channel[ToSupervisor] = Channel(ours, msgspec.msgpack.Decoder(ToSupervisor))
+
+    @property
+    def pid(self) -> int:
+        return self._process.pid
+
+    def fileno(self) -> int:
+        return self.channel.fileno()
+
+    def kill(self) -> None:
+        self._process.kill()
+
+    def stop(self, grace: float = 0) -> int:
+        """Waits up to `grace` seconds, then ends it and any compiler that it started."""
+        if self._process.returncode is not None:
+            return self._process.returncode
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._process.wait(grace)
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(self._process.pid, signal.SIGKILL)
+        self.channel.close()
+        return self._process.wait()
+
+
+def python_command(module: str, *args: str) -> list[str]:
+    """-P keeps the working folder's packages from shadowing ours."""
+    return [sys.executable, "-P", "-m", module, *args]
+
+
+def python_environment(environment: Mapping[str, str]) -> dict[str, str]:
+    """`python -m appliance` in a checkout found us in the working folder, and so must children."""
+    root = str(Path(appliance.__file__).parents[1])
+    if sys.path[0] != root:
+        return dict(environment)
+    path = os.pathsep.join(filter(None, [root, environment.get("PYTHONPATH")]))
+    return {**environment, "PYTHONPATH": path}

@@ -1,0 +1,114 @@
+"""`appliance serve`: starts the children, and alone handles signals."""
+
+import logging
+import os
+import signal
+import sysconfig
+import time
+from types import FrameType
+
+from appliance.config.places import Places
+from appliance.config.private_files import write_private
+from appliance.config.settings import Settings
+from appliance.launch import configs, host, welcome
+from appliance.launch.channel import StartAdmin, StartEngine, StartFront
+from appliance.launch.crew import Crew
+from appliance.launch.without_torch import hide_torch
+from appliance.telemetry.logs import tell_operator
+
+log = logging.getLogger(__name__)
+
+
+class _Stop(BaseException):
+    """Raised by a signal, so that it ends a download as well as a wait."""
+
+
+def _raise_stop(number: int, frame: FrameType | None) -> None:
+    raise _Stop
+
+
+def serve(settings: Settings) -> None:
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, _raise_stop)
+    host.raise_open_file_limit()
+    if settings.log_format == "json":
+        os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
+    data_port = host.Port(settings.host, settings.port, "--port")
+    admin_port = host.Port(settings.admin_host, settings.admin_port, "--admin-port")
+    host.make_data_folder(settings.data_dir)
+    with host.links_folder() as links:
+        places = Places(str(settings.data_dir), links)
+        places.metrics.mkdir()
+        crew = Crew(places, _environment(places))
+        try:
+            _start(settings, places, crew, data_port, admin_port)
+            try:
+                crew.keep_running()
+            except _Stop:
+                log.info(
+                    "Draining for up to %g s; signal again to stop now", settings.drain_timeout
+                )
+                crew.drain(settings.drain_timeout)
+        except _Stop:
+            pass
+        finally:
+            for number in (signal.SIGINT, signal.SIGTERM):
+                signal.signal(number, signal.SIG_IGN)
+            crew.stop()
+    log.info("Stopped")
+
+
+def _start(
+    settings: Settings, places: Places, crew: Crew, data_port: host.Port, admin_port: host.Port
+) -> None:
+    started = time.monotonic()
+    crew.hire("engine", "appliance.launch.engine_role")
+    crew.hire("front", "appliance.launch.front_role", [data_port.socket])
+    crew.hire("admin", "admin.process", [admin_port.socket])
+
+    hide_torch()
+    from appliance.launch.model_files import choose_model, read_model
+    from appliance.telemetry.traces import find_collector
+
+    name = choose_model(settings)
+    model, text = read_model(name, settings)
+    crew.phases["read_model"] = round(time.monotonic() - started, 3)
+    engine = configs.engine_config(settings, model)
+    front = configs.front_config(settings, name, model, text)
+    keys, port = welcome.local_keys(settings), admin_port.socket.getsockname()[1]
+    admin = configs.admin_config(settings, name, keys, port)
+    telemetry = settings.telemetry(name)
+    find_collector(telemetry, os.environ)  # So that a bad variable is told once.
+    data_port.listen()
+    admin_port.listen()
+    crew.instruct("engine", lambda: StartEngine(engine, crew.engine_address, telemetry))
+    crew.instruct("front", lambda: StartFront(front, places, data_port.socket.fileno(), telemetry))
+    crew.instruct("admin", lambda: StartAdmin(admin, places, admin_port.socket.fileno(), telemetry))
+    write_private(places.data.admin_url, admin_port.url)
+    crew.await_ready()
+    tell_operator(
+        f"Ready in {time.monotonic() - started:.1f} s: {name} at {data_port.url}\n"
+        f"The admin API is at {admin_port.url}\n"
+        f"Try it:\n  {welcome.example(settings, data_port.url, text)}",
+        telemetry,
+    )
+
+
+def _environment(places: Places) -> dict[str, str]:
+    kernels = places.data.kernels
+    defaults = {
+        "TRITON_CACHE_DIR": str(kernels / "triton"),
+        "FLASHINFER_WORKSPACE_BASE": str(kernels),
+        # Otherwise glibc hands each of a CPU step's tensors back, and faults it in again.
+        "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
+        "MALLOC_TRIM_THRESHOLD_": str(256 << 20),
+    }
+    # An empty variable counts as unset, as Compose passes those that the user has not set.
+    inherited = {
+        name: value
+        for name, value in os.environ.items()
+        if not name.startswith("APPLIANCE_") and (value or not name.startswith(("OTEL_", "HF_")))
+    }
+    # FlashInfer runs `ninja` by name, and our environment may not have been activated.
+    path = os.pathsep.join([os.environ.get("PATH", os.defpath), sysconfig.get_path("scripts")])
+    return defaults | inherited | {"PATH": path, "PROMETHEUS_MULTIPROC_DIR": str(places.metrics)}

@@ -1,0 +1,64 @@
+"""The keys that a start brings, and the message that says it is ready."""
+
+import json
+import logging
+import shlex
+from pathlib import Path
+
+from pydantic import SecretStr
+
+from appliance.access.keys import Scope, digest, new_secret
+from appliance.config.admin import ADMIN_KEY_NAME, API_KEY_NAME, LocalKey
+from appliance.config.errors import StartError
+from appliance.config.front import TextConfig
+from appliance.config.places import DataFolder
+from appliance.config.private_files import write_private
+from appliance.config.settings import Settings
+from appliance.config.sources import read_text
+from appliance.telemetry.logs import tell_operator
+
+log = logging.getLogger(__name__)
+
+
+def local_keys(settings: Settings) -> list[LocalKey]:
+    data = DataFolder(settings.data_dir)
+    keys = [
+        _local_key(settings, ADMIN_KEY_NAME, Scope.ADMIN, settings.admin_api_key, data.admin_key)
+    ]
+    if settings.no_auth:
+        log.warning("--no-auth: anyone who can reach the data port can use and control it")
+    if settings.api_key or not settings.no_auth:
+        keys.append(
+            _local_key(settings, API_KEY_NAME, Scope.INFERENCE, settings.api_key, data.api_key)
+        )
+    if settings.metrics_api_key:
+        hashed = digest(settings.metrics_api_key.get_secret_value())
+        keys.append(LocalKey("metrics-api-key", Scope.METRICS, digest=hashed))
+    return keys
+
+
+def _local_key(
+    settings: Settings, name: str, scope: Scope, given: SecretStr | None, path: Path
+) -> LocalKey:
+    if given:
+        return LocalKey(name, scope, digest=digest(given.get_secret_value()))
+    if not path.exists() and write_private(path, secret := new_secret(), replace=False):
+        made = f"Made the {scope} key, shown once and kept in {path}:\n  {secret}"
+        tell_operator(made, settings.telemetry())
+    if not read_text(path, "the key").strip():
+        raise StartError(f"{path} is empty: delete it to have a new key made")
+    return LocalKey(name, scope, file=str(path))
+
+
+def example(settings: Settings, url: str, text: TextConfig | None) -> str:
+    """A `curl` line that works, and names its key without showing it."""
+    route, body = "/generate", json.dumps({"input_ids": [1, 2, 3]})
+    if text and not text.chat_template:
+        route, body = "/v1/completions", json.dumps({"prompt": "Once upon a time"})
+    elif text:
+        route = "/v1/chat/completions"
+        body = json.dumps({"messages": [{"role": "user", "content": "Hello!"}], "max_tokens": 64})
+    key_file = shlex.quote(str(DataFolder(settings.data_dir).api_key))
+    key = "$APPLIANCE_API_KEY" if settings.api_key else f"$(cat {key_file})"
+    header = "" if settings.no_auth else f' -H "Authorization: Bearer {key}"'
+    return f"curl {url}{route}{header} -H 'Content-Type: application/json' -d '{body}'"

@@ -1,0 +1,1 @@
+"""One decoder, the families that describe it, and its weights."""

@@ -1,0 +1,74 @@
+"""Fills the weight table from safetensors files, or with noise."""
+
+import json
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from appliance.config.errors import StartError, first_line
+from appliance.models.weights import Weights
+from appliance.telemetry.progress import progress
+
+_HEAD = "lm_head.weight"
+_DUMMY_RANGE = 1e-3  # As SGLang's, so that benchmarks multiply the same kind of numbers.
+
+
+def load_dummy(weights: Weights) -> None:
+    generator = torch.Generator(weights.norm.device).manual_seed(0)
+    for tensor in weights.table.values():
+        tensor.uniform_(-_DUMMY_RANGE, _DUMMY_RANGE, generator=generator)
+
+
+def load_checkpoint(weights: Weights, folder: Path) -> None:
+    missing = set(weights.table)
+    second_head = None
+    for shard in progress(find_shards(folder), "Loading weights"):
+        try:
+            with safe_open(shard, framework="pt") as file:
+                for name in file.keys():  # noqa: SIM118 (it is not iterable)
+                    if name == _HEAD and name not in weights.table:
+                        second_head = file.get_tensor(name)
+                    elif not name.endswith("rotary_emb.inv_freq"):  # Old files saved this cache.
+                        _assign(weights, name, file.get_tensor(name))
+                        missing.discard(name)
+        except (SafetensorError, OSError) as error:
+            raise StartError(f"cannot read {shard} ({first_line(error)}): fetch it again") from None
+    if missing:
+        raise StartError(
+            f"the checkpoint in {folder} lacks {len(missing)} tensors, {min(missing)} among them: "
+            "check that its files are complete and belong to its config.json"
+        )
+    if second_head is not None and not torch.equal(second_head.to(weights.head), weights.head):
+        raise StartError(
+            f"config.json ties the embeddings but the checkpoint's {_HEAD} differs from them: "
+            """pass --json-model-override-args '{"tie_word_embeddings": false}'"""
+        )
+
+
+def find_shards(folder: Path) -> list[Path]:
+    index, single = folder / "model.safetensors.index.json", folder / "model.safetensors"
+    if single.exists():
+        return [single]
+    if not index.exists():
+        raise StartError(
+            f"{folder} has no model.safetensors or shard index: convert the weights to "
+            "safetensors, or pass --load-format dummy for random ones"
+        )
+    try:
+        names = set(json.loads(index.read_bytes())["weight_map"].values())
+    except (ValueError, KeyError, TypeError, AttributeError):
+        raise StartError(f"{index} is not a shard index: fetch it again") from None
+    return [folder / name for name in sorted(names)]
+
+
+def _assign(weights: Weights, name: str, tensor: Tensor) -> None:
+    target = weights.table.get(name)
+    if target is None or target.shape != tensor.shape:
+        expected = "no such tensor" if target is None else list(target.shape)
+        raise StartError(
+            f"the checkpoint has {name} of shape {list(tensor.shape)} where config.json implies "
+            f"{expected}: check that the two belong together"
+        )
+    target.copy_(tensor)

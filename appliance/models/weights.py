@@ -1,0 +1,78 @@
+"""The decoder's parameters, and the table from checkpoint names to them."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from appliance.config.model import DecoderSpec
+
+
+@dataclass(frozen=True, slots=True)
+class Linear:
+    weight: Tensor  # [out, in]
+    bias: Tensor | None
+
+
+@dataclass(frozen=True, slots=True)
+class LayerWeights:
+    attention_norm: Tensor
+    qkv: Linear
+    qk_norms: tuple[Tensor, Tensor] | None
+    output: Linear
+    mlp_norm: Tensor
+    gate_up: Linear
+    down: Linear
+
+
+class Weights:
+    """Allocated once and never moved: loading copies into the views of `table`."""
+
+    def __init__(self, spec: DecoderSpec, dtype: torch.dtype, device: torch.device) -> None:
+        self._new: Callable[..., Tensor] = torch.empty(0, dtype=dtype, device=device).new_empty
+        self.table: dict[str, Tensor] = {}
+        vocabulary = spec.vocab_size, spec.hidden_size
+        self.embedding = self._tensor("model.embed_tokens", *vocabulary)
+        self.layers = [self._layer(f"model.layers.{i}.", spec) for i in range(spec.layers)]
+        self.norm = self._tensor("model.norm", spec.hidden_size)
+        self.head = self.embedding if spec.tied_embeddings else self._tensor("lm_head", *vocabulary)
+
+    @property
+    def bytes(self) -> int:
+        return sum(tensor.nbytes for tensor in self.table.values())
+
+    def _layer(self, prefix: str, spec: DecoderSpec) -> LayerWeights:
+        attention, mlp, hidden = spec.attention, spec.mlp, spec.hidden_size
+        dim, at = attention.head_dim, prefix + "self_attn."
+        q, kv = attention.heads * dim, attention.kv_heads * dim
+        qk_norms = None
+        if attention.qk_norm:
+            qk_norms = self._tensor(at + "q_norm", dim), self._tensor(at + "k_norm", dim)
+        return LayerWeights(
+            attention_norm=self._tensor(prefix + "input_layernorm", hidden),
+            qkv=self._linear(at, hidden, attention.qkv_bias, q_proj=q, k_proj=kv, v_proj=kv),
+            qk_norms=qk_norms,
+            output=self._linear(at, q, attention.output_bias, o_proj=hidden),
+            mlp_norm=self._tensor(prefix + "post_attention_layernorm", hidden),
+            gate_up=self._linear(
+                prefix + "mlp.", hidden, mlp.bias, gate_proj=mlp.width, up_proj=mlp.width
+            ),
+            down=self._linear(prefix + "mlp.", mlp.width, mlp.bias, down_proj=hidden),
+        )
+
+    def _tensor(self, module: str, *shape: int) -> Tensor:
+        tensor = self.table[f"{module}.weight"] = self._new(shape)
+        return tensor
+
+    def _linear(self, prefix: str, inputs: int, biased: bool, **parts: int) -> Linear:
+        """One matrix for several of the checkpoint's, each a slice of its rows."""
+        outputs = sum(parts.values())
+        linear = Linear(self._new(outputs, inputs), self._new(outputs) if biased else None)
+        start = 0
+        for name, rows in parts.items():
+            self.table[f"{prefix}{name}.weight"] = linear.weight[start : start + rows]
+            if linear.bias is not None:
+                self.table[f"{prefix}{name}.bias"] = linear.bias[start : start + rows]
+            start += rows
+        return linear

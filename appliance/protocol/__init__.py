@@ -1,0 +1,1 @@
+"""What processes and layers say to each other. No torch."""

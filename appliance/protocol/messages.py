@@ -1,0 +1,63 @@
+"""The messages on the socket between the engine and a front, or admin."""
+
+from msgspec import Struct
+
+from appliance.protocol.commands import Ack, Command
+from appliance.protocol.output import Output
+from appliance.protocol.request import Request
+
+HEARTBEAT_SECONDS = 0.25
+
+
+class Hello(Struct, frozen=True, tag=True):
+    """A front introduces itself, and is answered with `EngineInfo`."""
+
+    front: int
+
+
+class Abort(Struct, frozen=True, tag=True):
+    ids: list[int]
+
+
+class EngineInfo(Struct, frozen=True, tag=True):
+    """What the engine settled on at its start."""
+
+    device: str
+    dtype: str
+    max_request_tokens: int
+    max_total_tokens: int
+    max_running_requests: int
+    chunked_prefill_size: int
+    weight_bytes: int
+    kv_bytes: int
+    graph_bytes: int
+    free_bytes: int
+    gpu_uuid: str | None
+
+
+class Load(Struct, frozen=True, array_like=True):
+    running: int = 0
+    waiting: int = 0
+    kv_tokens_in_use: int = 0
+    kv_tokens_cached: int = 0  # Held by no request, and evicted when room is needed.
+
+
+class Rates(Struct, frozen=True, array_like=True):
+    """Over the last seconds."""
+
+    tokens_per_second: float = 0
+    cache_hit_rate: float = 0
+    preemptions: int = 0
+
+
+class Report(Struct, frozen=True, tag=True):
+    """One step's outputs for one front. A heartbeat is one that may have none."""
+
+    outputs: list[Output]
+    load: Load
+    planned_at: float  # On the host's monotonic clock: when those that were admitted were.
+    rates: Rates | None = None  # Only with a heartbeat.
+
+
+ToEngine = Hello | Request | Abort | Command
+ToFront = EngineInfo | Report | Ack

@@ -1,0 +1,35 @@
+"""What the engine reports about a sequence."""
+
+from enum import StrEnum
+
+from msgspec import Struct
+
+
+class Finish(StrEnum):
+    STOP = "stop"
+    LENGTH = "length"
+    ABORT = "abort"
+    ERROR = "error"  # The model gave no finite logit.
+
+
+class Score(Struct, frozen=True, array_like=True, gc=False):
+    """A token's logprob, and the likeliest tokens at its position, best first."""
+
+    logprob: float
+    top_ids: list[int]
+    top_logprobs: list[float]
+
+
+class Output(Struct, array_like=True, gc=False):
+    """What one step added to one sequence. The last output, and only that, has `finish`."""
+
+    id: int
+    tokens: list[int]
+    cached_tokens: int
+    finish: Finish | None = None
+    scores: list[Score] | None = None  # One for each of `tokens`.
+    prompt_scores: list[Score] | None = None  # Only a request's leader has these.
+    admitted: bool = False  # It has left the queue, for the first time.
+    # Set with `finish`:
+    preemptions: int = 0
+    prompt_tokens: int = 0  # Fewer than the prompt has, if it was aborted on the way.

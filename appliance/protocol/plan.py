@@ -1,0 +1,72 @@
+"""One step: what the scheduler hands the runner, and what comes back."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from appliance.protocol.output import Score
+from appliance.protocol.request import Request
+
+PAGE_SIZE = 16
+NULL_PAGE = 0  # Padding writes here, and nothing reads it.
+NO_TOKEN = -1  # Sampled from a row with no finite logit.
+
+
+def pages_for(tokens: int) -> int:
+    return -(-tokens // PAGE_SIZE)
+
+
+class Admission(NamedTuple):
+    """A sequence takes over a slot."""
+
+    slot: int
+    request: Request
+    seed: int
+    tokens: list[int]  # The prompt, and the output so far if it was preempted.
+    computed: int  # How many of them have their KV in place.
+    resumed: bool
+
+
+class PageGrant(NamedTuple):
+    slot: int
+    first: int  # Where `pages` begin in the slot's page table.
+    pages: list[int]
+
+
+class PromptSpan(NamedTuple):
+    """Positions `start` to `stop - 1` of a row each score the prompt token that follows."""
+
+    row: int
+    start: int
+    stop: int
+
+
+@dataclass(slots=True)
+class Plan:
+    """Rows of (slot, token count), the short ones of a single token first."""
+
+    slots: list[int] = field(default_factory=list)
+    counts: list[int] = field(default_factory=list)
+    ends: list[int] = field(default_factory=list)  # Each row's length after this step.
+    long_pages: list[list[int]] = field(default_factory=list)  # The pages of each long row.
+    spans: list[PromptSpan] = field(default_factory=list)
+    decode_rows: int = 0  # They come first.
+    preempted: bool = False
+    # Applied before the rows run:
+    admissions: list[Admission] = field(default_factory=list)
+    grants: list[PageGrant] = field(default_factory=list)
+    copies: list[tuple[int, int]] = field(default_factory=list)  # (from page, to page)
+
+    @property
+    def kind(self) -> str:
+        return "decode" if self.decode_rows == len(self.slots) else "prompt"
+
+    @property
+    def short_rows(self) -> int:
+        return len(self.slots) - len(self.long_pages)
+
+
+@dataclass(slots=True)
+class StepResult:
+    tokens: list[int]  # One for each row; meaningless where a row ends inside its prompt.
+    scores: dict[int, Score] = field(default_factory=dict)  # By row.
+    prompt_scores: dict[int, list[Score]] = field(default_factory=dict)  # By row.

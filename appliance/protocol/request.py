@@ -1,0 +1,52 @@
+"""What a front asks the engine to compute. Every value has been range-checked by then."""
+
+from msgspec import Struct
+
+
+class Sampling(Struct, frozen=True):
+    max_tokens: int
+    min_tokens: int = 0
+    temperature: float = 0.0  # 0 is greedy.
+    top_k: int = 0  # 0 is off.
+    top_p: float = 1.0
+    min_p: float = 0.0
+    frequency_penalty: float = 0.0
+    presence_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    logit_bias: dict[int, float] = {}
+    stop_ids: frozenset[int] = frozenset()  # Includes the model's end tokens.
+    seed: int = 0  # Unsigned, 64 bits.
+
+    @property
+    def has_penalties(self) -> bool:
+        return bool(
+            self.frequency_penalty or self.presence_penalty or self.repetition_penalty != 1.0
+        )
+
+
+class Scoring(Struct, frozen=True):
+    """Asks for the logprob of each output token."""
+
+    top: int = 0  # Alternatives at each position.
+    prompt_from: int | None = None  # Also score the prompt's tokens after this position.
+
+
+class Identity(Struct, frozen=True):
+    """Requests share cached KV only if their identities are equal."""
+
+    tenant: str = ""
+    salt: tuple[str, ...] = ()
+
+
+class Request(Struct, frozen=True, tag=True):
+    """One prompt and its `n` sequences, whose ids are `id` to `id + n - 1`."""
+
+    id: int
+    prompt: list[int]
+    sampling: Sampling
+    n: int = 1
+    scoring: Scoring | None = None
+    identity: Identity = Identity()
+    priority: int = 0  # Among its tenant's requests.
+    weight: float = 1.0  # Of its tenant's share.
+    front: int = 0  # Where the outputs go.

@@ -1,0 +1,145 @@
+"""Turns a plan into work on the device, without waiting for it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from appliance.config.engine import RunnerConfig
+from appliance.kernels.interface import Batch, Kernels
+from appliance.models.decoder import Decoder
+from appliance.protocol.plan import PAGE_SIZE, Plan, StepResult
+from appliance.protocol.request import Request
+from appliance.runner.memory import zeros
+from appliance.runner.passes import ForwardPasses
+from appliance.runner.scoring import PendingScores
+from appliance.runner.shaping import LogitShaper
+from appliance.runner.slots import SlotTable
+from appliance.runner.transfer import Fence, download, upload
+
+_COPY_PAGES = 32  # A copy passes through a buffer of this many pages, in all layers.
+
+
+@dataclass(frozen=True, slots=True)
+class Forward:
+    plan: Plan
+    logits: Tensor  # [rows, vocabulary]
+    prompt_scores: list[tuple[int, PendingScores]]  # By row, in order of position.
+    graphed: bool
+
+
+@dataclass(frozen=True, slots=True)
+class PendingStep:
+    fence: Fence
+    tokens: Tensor
+    prompt_scores: list[tuple[int, PendingScores]]
+    scored_rows: list[int]
+    scores: PendingScores | None
+    graphed: bool
+
+    def result(self) -> StepResult:
+        """The one place where the host waits for the device."""
+        self.fence.wait()
+        result = StepResult(self.tokens.tolist())
+        if self.scores:
+            result.scores = dict(zip(self.scored_rows, self.scores.read(), strict=True))
+        for row, scores in self.prompt_scores:
+            result.prompt_scores.setdefault(row, []).extend(scores.read())
+        return result
+
+
+class Runner:
+    def __init__(
+        self,
+        config: RunnerConfig,
+        decoder: Decoder,
+        kernels: Kernels,
+        dtype: torch.dtype,
+        device: torch.device,
+    ) -> None:
+        spec, attention = decoder.spec, decoder.spec.attention
+        self._config = config
+        self._decoder = decoder
+        self._kernels = kernels
+        self._device = device
+        page = PAGE_SIZE, attention.kv_heads, attention.head_dim
+        self._kv = zeros((spec.layers, 2, config.pages + 1, *page), dtype, device)
+        self._table = SlotTable(config.slots, config.max_length, device)
+        rows, tokens = (config.slots + 1,), (config.max_tokens,)  # One more row for padding.
+        heads = config.max_tokens, attention.heads, attention.head_dim
+        self._batch = Batch(
+            **{name: zeros(rows, torch.int32, device) for name in ("slots", "ends", "last")},
+            **{
+                name: zeros(tokens, torch.int32, device)
+                for name in ("ids", "positions", "locations")
+            },
+            queries=zeros(heads, dtype, device),
+            attended=zeros(heads, dtype, device),
+        )
+        paged = kernels.attention(self._table.slots, self._batch, attention.kv_heads)
+        self.passes = ForwardPasses(decoder, paged, self._batch, self._kv)
+        self._shaper = LogitShaper(self._table.slots, self._batch)
+        self._scored: dict[int, Request] = {}  # By slot: the requests that ask for logprobs.
+
+    def forward(self, plan: Plan, pulse: Callable[[], None]) -> Forward:
+        for slot, request, *_ in plan.admissions:
+            self._shaper.admit(slot, request)
+            self._scored.pop(slot, None)
+            if request.scoring:
+                self._scored[slot] = request
+        if plan.copies:
+            self._copy_pages(plan.copies)
+        rows, padding = len(plan.slots), self.passes.padding(plan)
+        layout = self._table.send(plan, padding)
+        self._kernels.prepare(layout, rows + len(padding), self._table.slots, self._batch)
+        tokens = sum(plan.counts) + sum(padding)
+        hidden = self.passes.run(plan, tokens, pulse)
+        prompt_scores = self._score_prompts(plan, hidden)
+        last = hidden.index_select(0, self._batch.last[:rows]) if plan.long_pages else hidden[:rows]
+        return Forward(
+            plan, self._decoder.logits(last), prompt_scores, self.passes.is_graphed(plan, tokens)
+        )
+
+    def sample(self, forward: Forward) -> PendingStep:
+        plan, logits, limit = forward.plan, forward.logits, self._config.sampled_ids
+        self._shaper.apply(logits, plan)
+        tokens = self._kernels.sample(logits[:, :limit], self._table.slots, self._batch)
+        rows, scores = [], None
+        if self._scored:
+            rows = [row for row, slot in enumerate(plan.slots) if slot in self._scored]
+        if rows:
+            requests = [self._scored[plan.slots[row]] for row in rows]
+            index = upload(rows, self._device)
+            scales = [[request.sampling.temperature or 1.0] for request in requests]
+            scaled = logits[index].div_(upload(scales, self._device, np.float32))
+            scores = PendingScores(scaled, tokens[index], [*map(_top, requests)], limit)
+        tokens = download(tokens)
+        return PendingStep(
+            Fence(self._device), tokens, forward.prompt_scores, rows, scores, forward.graphed
+        )
+
+    def _copy_pages(self, copies: list[tuple[int, int]]) -> None:
+        # In the plan's order: a page may be a source first, and then be evicted to be a target.
+        for start in range(0, len(copies), _COPY_PAGES):
+            sources, targets = upload(copies[start : start + _COPY_PAGES], self._device).T
+            self._kv[:, :, targets] = self._kv[:, :, sources]
+
+    def _score_prompts(self, plan: Plan, hidden: Tensor) -> list[tuple[int, PendingScores]]:
+        pending = []
+        size = max(self._config.slots, 64)  # As many logits at once as a full step has.
+        for row, start, stop in plan.spans:
+            slot = plan.slots[row]
+            shift = sum(plan.counts[: row + 1]) - plan.ends[row]  # From a position to its index.
+            for first in range(start, stop, size):
+                last = min(first + size, stop)
+                logits = self._decoder.logits(hidden[first + shift : last + shift])
+                chosen = self._table.slots.tokens[slot, first + 1 : last + 1]
+                tops = [_top(self._scored[slot])] * (last - first)
+                pending.append((row, PendingScores(logits, chosen, tops, self._config.sampled_ids)))
+        return pending
+
+
+def _top(request: Request) -> int:
+    return request.scoring.top if request.scoring else 0

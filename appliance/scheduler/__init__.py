@@ -1,0 +1,1 @@
+"""Which tokens each step computes. No torch, clock or socket."""

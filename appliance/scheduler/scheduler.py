@@ -1,0 +1,274 @@
+"""Continuous batching: `add`, `abort`, `plan`, `commit`."""
+
+from collections import defaultdict, deque
+from collections.abc import Iterable
+from itertools import count
+from math import isnan
+
+from msgspec.structs import replace
+
+from appliance.cache.pool import PagePool
+from appliance.config.engine import SchedulerConfig
+from appliance.protocol.messages import Load
+from appliance.protocol.output import Finish, Output
+from appliance.protocol.plan import (
+    NO_TOKEN,
+    PAGE_SIZE,
+    Admission,
+    PageGrant,
+    Plan,
+    PromptSpan,
+    StepResult,
+    pages_for,
+)
+from appliance.protocol.request import Request
+from appliance.scheduler.fairness import FairQueue, choose_victim
+from appliance.scheduler.sequence import Sequence
+
+
+class Scheduler:
+    """Plans may run ahead of commits by any number of steps. Commits come in the plans' order."""
+
+    def __init__(self, config: SchedulerConfig) -> None:
+        self._config = config
+        self._pool = PagePool(config.pages)
+        self._free_slots = list(reversed(range(config.slots)))
+        self._arrivals = count()
+        self._live: dict[int, Sequence] = {}
+        self._waiting = FairQueue()
+        self._running: dict[Sequence, None] = {}  # In order of admission.
+        self._leaving: set[Sequence] = set()  # Done or preempted, but part of a step in flight.
+        self._in_flight: deque[tuple[list[Sequence], list[int]]] = deque()
+        self._outputs: defaultdict[int, list[Output]] = defaultdict(list)
+
+    @property
+    def idle(self) -> bool:
+        return not self._live and not self._in_flight
+
+    def load(self) -> Load:
+        pool, running = self._pool, len(self._running)
+        in_use = (pool.size - pool.available) * PAGE_SIZE
+        return Load(running, len(self._live) - running, in_use, pool.evictable * PAGE_SIZE)
+
+    def add(self, request: Request) -> None:
+        identity = request.identity
+        if not self._config.share_prefixes:
+            # A salt of its own still lets its `n` sequences, and a resumed one, reuse its pages.
+            identity = replace(identity, salt=(str(next(self._arrivals)),))
+        account = self._waiting.account(identity.tenant)
+        group = [
+            Sequence(request, i, identity, next(self._arrivals), account) for i in range(request.n)
+        ]
+        self._live.update((sequence.id, sequence) for sequence in group)
+        group[0].lead(group[1:])
+        self._waiting.push(group[0])
+
+    def abort(self, sequence_id: int) -> None:
+        if sequence := self._live.get(sequence_id):
+            output = Output(sequence.id, [], sequence.cached_tokens, Finish.ABORT)
+            self._outputs[sequence.request.front].append(output)
+            self._finish(sequence, output)
+
+    def abort_all(self, ids: Iterable[int]) -> None:
+        for sequence_id in sorted(
+            ids, reverse=True
+        ):  # Followers first, or each would lead in turn.
+            self.abort(sequence_id)
+
+    def abort_front(self, front: int) -> None:
+        self.abort_all(s.id for s in self._live.values() if s.request.front == front)
+
+    def flush(self, tenant: str | None) -> int:
+        """Running sequences go on with their pages, but no later one reuses them."""
+        return self._pool.flush(tenant, (s.lease for s in [*self._running, *self._leaving]))
+
+    def plan(self) -> Plan:
+        """The next step: a token for each sequence that decodes, then chunks of prompts.
+
+        A plan with no rows needs no commit.
+        """
+        plan = Plan()
+        rows, prompts, starved = self._plan_decodes(plan)
+        # Prompts keep half of the budget however many sequences decode.
+        budget = max(self._config.step_tokens - len(rows), -(-self._config.step_tokens // 2))
+        chunks: list[tuple[int, Sequence]] = []
+        prompts.sort(key=lambda sequence: sequence.account.served)
+        while budget and (sequence := self._next_prompt(plan, prompts, may_admit=not starved)):
+            size = min(sequence.filled - sequence.scheduled, budget)
+            sequence.scheduled += size
+            if not sequence.preemptions:  # Nobody pays for being preempted.
+                sequence.account.served += size * sequence.cost
+            chunks.append((size, sequence))
+            budget -= size
+        for size, sequence in sorted(chunks, key=lambda chunk: chunk[0] > 1):
+            self._add_chunk(plan, sequence, size)
+            rows.append(sequence)
+        if rows:
+            self._in_flight.append((rows, plan.ends))
+        plan.preempted = self._make_room(starved, blocked=budget > 0)
+        return plan
+
+    def commit(self, result: StepResult) -> int:
+        """Takes in the result of the oldest plan in flight. Returns the tokens that it gave."""
+        rows, ends = self._in_flight.popleft()
+        generated = len(rows)
+        outputs, scored = self._outputs, bool(result.scores or result.prompt_scores)
+        for row, (sequence, end, token) in enumerate(zip(rows, ends, result.tokens, strict=True)):
+            sequence.computed = end
+            is_plain = sequence.filled < end < sequence.last_end and not (scored or sequence.done)
+            if is_plain and token != NO_TOKEN and token not in sequence.stop_ids:
+                # Nearly every row: `_commit_row` with nothing else to do, and no call.
+                sequence.tokens.append(token)
+                sequence.account.served += sequence.cost
+                output = Output(sequence.id, [token], sequence.cached_tokens)
+                outputs[sequence.request.front].append(output)
+            elif sequence.done or not self._commit_row(sequence, row, result):
+                generated -= 1
+        for sequence in [s for s in self._leaving if s.computed == s.scheduled]:
+            self._vacate(sequence)
+        return generated
+
+    def take_outputs(self) -> dict[int, list[Output]]:
+        """The outputs since the last call, by front."""
+        outputs, self._outputs = self._outputs, defaultdict(list)
+        return outputs
+
+    def check(self) -> None:
+        """Asserts that no page or slot has leaked."""
+        seated = [*self._running, *self._leaving]
+        self._pool.check(sequence.lease for sequence in seated)
+        slots = self._free_slots + [sequence.slot for sequence in seated]
+        assert sorted(slots) == list(range(self._config.slots)), "a slot leaked"
+
+    def _commit_row(self, sequence: Sequence, row: int, result: StepResult) -> list[int]:
+        output, end = Output(sequence.id, [], sequence.cached_tokens), sequence.computed
+        if end <= sequence.filled:
+            self._pool.publish(sequence.lease, sequence.tokens, end)
+        if end >= sequence.filled:
+            self._release_followers(sequence)
+            output.finish = sequence.accept(result.tokens[row], output.tokens)
+        output.prompt_scores = result.prompt_scores.get(row)
+        if output.tokens and row in result.scores:
+            output.scores = [result.scores[row]]
+        if any(isnan(s.logprob) for s in (output.scores or []) + (output.prompt_scores or [])):
+            output = Output(sequence.id, [], sequence.cached_tokens, Finish.ERROR)
+        if output.tokens or output.finish or output.prompt_scores:
+            self._outputs[sequence.request.front].append(output)
+        if output.finish:
+            self._finish(sequence, output)
+        return output.tokens
+
+    def _plan_decodes(self, plan: Plan) -> tuple[list[Sequence], list[Sequence], bool]:
+        """Returns the rows, the sequences still in their prompts, and whether pages ran out."""
+        rows, prompts, starved = [], [], False
+        for sequence in self._running:
+            position = sequence.scheduled
+            if position < sequence.filled:
+                prompts.append(sequence)
+            elif position < sequence.last_end:
+                if not position % PAGE_SIZE:
+                    lease = sequence.lease
+                    if not self._pool.extend(lease):
+                        starved = True
+                        continue
+                    grant = PageGrant(sequence.slot, position // PAGE_SIZE, lease.pages[-1:])
+                    plan.grants.append(grant)
+                sequence.scheduled = position + 1
+                rows.append(sequence)
+        plan.slots = [sequence.slot for sequence in rows]
+        plan.ends = [sequence.scheduled for sequence in rows]
+        plan.counts, plan.decode_rows = [1] * len(rows), len(rows)
+        return rows, prompts, starved
+
+    def _next_prompt(self, plan: Plan, begun: list[Sequence], may_admit: bool) -> Sequence | None:
+        """A prompt that has begun goes on, unless a tenant that has had less is waiting."""
+        head = self._waiting.head() if may_admit and self._free_slots else None
+        is_due = head and not (begun and begun[0].account.served <= head.account.served)
+        if head and is_due and self._admit(plan, head):
+            return head
+        return begun.pop(0) if begun else None
+
+    def _admit(self, plan: Plan, sequence: Sequence) -> bool:
+        # A spare page for each running sequence keeps a newcomer from being preempted at once.
+        lease = self._pool.acquire(
+            sequence.identity, sequence.tokens, sequence.reusable, spare=len(self._running)
+        )
+        if lease is None:
+            return False
+        self._waiting.take(sequence)
+        self._running[sequence] = None
+        slot = self._free_slots.pop()
+        sequence.seat(slot, lease)
+        request, resumed = sequence.request, bool(sequence.preemptions)
+        plan.admissions.append(
+            Admission(slot, request, sequence.seed, sequence.tokens[:], lease.reused, resumed)
+        )
+        if not resumed:
+            self._outputs[request.front].append(
+                Output(sequence.id, [], lease.reused, admitted=True)
+            )
+        plan.grants.append(PageGrant(slot, 0, lease.pages[:]))
+        if lease.copy:
+            plan.copies.append(lease.copy)
+        return True
+
+    @staticmethod
+    def _add_chunk(plan: Plan, sequence: Sequence, size: int) -> None:
+        end = sequence.scheduled
+        stop = min(end, sequence.score_stop)
+        if sequence.score_next < stop:
+            plan.spans.append(PromptSpan(len(plan.slots), sequence.score_next, stop))
+            sequence.score_next = stop
+        plan.slots.append(sequence.slot)
+        plan.counts.append(size)
+        plan.ends.append(end)
+        if size > 1:
+            plan.long_pages.append(sequence.lease.pages[: pages_for(end)])
+
+    def _make_room(self, starved: bool, blocked: bool) -> bool:
+        """Preempts a sequence if pages ran out, or if one that waits has a better claim."""
+        claimant = self._waiting.head() if blocked and not starved else None
+        if self._leaving or not self._running or not (starved or claimant):
+            return False
+        if victim := choose_victim(self._running, claimant):
+            victim.preemptions += 1
+            self._leave(victim)
+        return victim is not None
+
+    def _finish(self, sequence: Sequence, last: Output) -> None:
+        last.preemptions = sequence.preemptions
+        computed = max(sequence.computed, sequence.most_computed)
+        last.prompt_tokens = min(computed, len(sequence.request.prompt))
+        sequence.done = True
+        del self._live[sequence.id]
+        if heirs := [follower for follower in sequence.followers if not follower.done]:
+            heirs[0].lead(heirs[1:])
+            self._waiting.push(heirs[0])
+        if sequence in self._running:
+            self._leave(sequence)
+        else:
+            self._waiting.discard(sequence)
+
+    def _release_followers(self, leader: Sequence) -> None:
+        for follower in leader.followers:
+            if not follower.done:
+                self._waiting.push(follower)
+        leader.followers = []
+
+    def _leave(self, sequence: Sequence) -> None:
+        del self._running[sequence]
+        self._leaving.add(sequence)
+        if sequence.computed == sequence.scheduled:
+            self._vacate(sequence)
+
+    def _vacate(self, sequence: Sequence) -> None:
+        """The one place where a sequence gives up its slot and pages."""
+        self._leaving.remove(sequence)
+        sequence.most_computed = max(sequence.most_computed, sequence.computed)
+        committed = min(sequence.computed, len(sequence.tokens))
+        self._pool.publish(sequence.lease, sequence.tokens, committed)
+        self._pool.release(sequence.lease)
+        del sequence.lease
+        self._free_slots.append(sequence.slot)
+        if not sequence.done:
+            self._waiting.push(sequence)

@@ -1,0 +1,109 @@
+"""The scheduler's record of one sample of one request."""
+
+from dataclasses import dataclass, field
+
+from appliance.cache.pool import Lease
+from appliance.protocol.output import Finish
+from appliance.protocol.plan import NO_TOKEN
+from appliance.protocol.request import Identity, Request
+
+_SEED_STRIDE = 0x9E3779B97F4A7C15  # Odd, so no two of a request's sequences share a seed.
+
+
+@dataclass(slots=True, eq=False)
+class Account:
+    """One tenant's standing."""
+
+    served: float = 0.0  # Tokens, each divided by its request's weight.
+    waiting: list["Sequence"] = field(default_factory=list)  # By rank.
+
+
+class Sequence:
+    __slots__ = (
+        "account",
+        "cached_tokens",
+        "computed",
+        "cost",
+        "done",
+        "filled",
+        "followers",
+        "id",
+        "identity",
+        "last_end",
+        "lease",
+        "max_length",
+        "most_computed",
+        "preemptions",
+        "rank",
+        "request",
+        "scheduled",
+        "score_next",
+        "score_stop",
+        "seed",
+        "slot",
+        "stop_ids",
+        "tokens",
+    )
+
+    lease: Lease  # Only while it has a slot.
+
+    def __init__(
+        self, request: Request, index: int, identity: Identity, arrival: int, account: "Account"
+    ) -> None:
+        prompt = request.prompt
+        self.id = request.id + index
+        self.request = request
+        self.identity = identity
+        self.account = account
+        self.cost = 1 / request.weight  # Of one token.
+        self.rank = (-request.priority, arrival)  # Within a tenant, the lowest goes first.
+        self.seed = (request.sampling.seed + index * _SEED_STRIDE) % 2**64
+        self.stop_ids = request.sampling.stop_ids
+        self.max_length = len(prompt) + request.sampling.max_tokens
+        self.last_end = max(self.max_length - 1, len(prompt))  # The last token needs no KV.
+        # The prompt and the committed output. Shared with the request until the first admission,
+        # so that `n` waiting sequences hold one prompt.
+        self.tokens = prompt
+        self.followers: list[Sequence] = []  # They wait until our prompt is in the cache.
+        self.score_next = self.score_stop = 0  # Prompt positions still to be scored.
+
+        self.slot = -1
+        self.filled = 0  # Tokens that the slot was given. Rows beyond them decode.
+        self.scheduled = 0  # Positions in some plan.
+        self.computed = 0  # Positions whose step has retired.
+        self.most_computed = 0  # Before a preemption.
+        self.cached_tokens = 0
+        self.preemptions = 0
+        self.done = False
+
+    @property
+    def reusable(self) -> int:
+        """How much may come from the cache: a position that must give logits is computed."""
+        return self.score_next if self.score_next < self.score_stop else len(self.tokens) - 1
+
+    def lead(self, followers: list["Sequence"]) -> None:
+        """Makes this the one of its request that computes and scores the prompt."""
+        self.followers, scoring = followers, self.request.scoring
+        if scoring and scoring.prompt_from is not None:
+            self.score_next, self.score_stop = scoring.prompt_from, len(self.request.prompt) - 1
+
+    def seat(self, slot: int, lease: Lease) -> None:
+        if self.tokens is self.request.prompt:
+            self.tokens = list(self.tokens)
+            self.cached_tokens = lease.reused
+        self.slot, self.lease = slot, lease
+        self.filled = len(self.tokens)
+        self.scheduled = self.computed = lease.reused
+
+    def accept(self, token: int, into: list[int]) -> Finish | None:
+        """Appends a sampled token, here and to `into`. Says why the sequence ends, if it does."""
+        if len(self.tokens) == self.max_length:  # It asked for no output.
+            return Finish.LENGTH
+        if token == NO_TOKEN:
+            return Finish.ERROR
+        self.tokens.append(token)
+        into.append(token)
+        self.account.served += self.cost
+        if token in self.stop_ids:
+            return Finish.STOP
+        return Finish.LENGTH if len(self.tokens) == self.max_length else None

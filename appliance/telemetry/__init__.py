@@ -1,0 +1,1 @@
+"""Metrics, traces and logs. No torch."""

@@ -1,0 +1,1 @@
+"""What the data port and the admin port share."""

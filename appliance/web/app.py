@@ -1,0 +1,116 @@
+"""An application whose every error has one shape, and the server that runs it."""
+
+import contextlib
+import socket
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import uvicorn
+from fastapi import APIRouter, FastAPI, Request
+from fastapi.exceptions import RequestValidationError
+from fastapi.responses import JSONResponse
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+from starlette.types import ASGIApp
+
+from appliance import __version__
+from appliance.telemetry.metrics import HttpMetrics
+from appliance.telemetry.traces import Tracing
+from appliance.web.errors import ApiError, invalid
+from appliance.web.exchange import exchange_of, observed
+from appliance.web.gate import Gate
+from appliance.web.routing import GuardedRoute
+
+_KEEP_ALIVE_SECONDS = 120  # Longer than load balancers', so that they close first.
+
+
+class GuardedApp(FastAPI):
+    def __init__(
+        self,
+        title: str,
+        routers: Iterable[APIRouter],
+        gate: Gate,
+        error_body: Callable[[ApiError], object],
+    ) -> None:
+        super().__init__(
+            title=title,
+            version=__version__,
+            redoc_url=None,
+            redirect_slashes=False,
+            telemetry={"tracing": False, "metrics": False, "logs": False},  # See `observed`.
+        )
+        self._actions: set[str] = set()
+        self.state.gate = gate
+        self._error_body = error_body
+        for router in routers:
+            for route in router.routes:
+                if not isinstance(route, GuardedRoute):
+                    raise TypeError("a route declares no scope: make its router with new_router()")
+                self._actions |= {route.action} if route.action else set()
+            self.include_router(router)
+
+        for kind in (ApiError, RequestValidationError, HTTPException, ClientDisconnect, Exception):
+            self.add_exception_handler(kind, self.respond)
+
+    def observed(self, tracing: Tracing, counts_operations: bool = True) -> ASGIApp:
+        metrics = HttpMetrics(self.state.gate.port, self._actions if counts_operations else ())
+        return observed(self, metrics, tracing)
+
+    async def respond(self, request: Request, cause: Exception) -> JSONResponse:
+        error = _as_api_error(cause)
+        self.state.gate.refused(request, error)
+        reason = error.param if error.status == 429 else None
+        exchange_of(request.scope).refused(reason or str(error.status), error.message)
+        return JSONResponse(self._error_body(error), error.status, error.headers)
+
+    def openapi(self) -> dict[str, Any]:
+        schema = super().openapi()
+        schema["components"]["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}
+        for methods in schema["paths"].values():
+            for operation in methods.values():
+                if operation["responses"].pop("422", None):
+                    operation["responses"]["400"] = {"description": "Bad input"}
+        return schema
+
+
+def _as_api_error(cause: Exception) -> ApiError:
+    match cause:
+        case ApiError():
+            return cause
+        case RequestValidationError():
+            fault = cause.errors()[0]
+            place = [str(part)[:80] for part in fault["loc"][1:]]
+            # A single value that stands for a whole batch was wrapped in a list.
+            given = cause.body.get(place[0]) if place and isinstance(cause.body, dict) else []
+            if place[1:2] == ["0"] and not isinstance(given, list):
+                del place[1]
+            field = ".".join(place) or "body"
+            return invalid(field, fault["msg"].removeprefix("Value error, "))
+        case HTTPException():
+            return ApiError(cause.status_code, cause.detail, headers=cause.headers)
+        case ClientDisconnect():
+            return ApiError(400, "the client left before its body was complete")
+    return ApiError(500, "internal error: see the server's log")
+
+
+class Server(uvicorn.Server):
+    def __init__(self, app: ASGIApp) -> None:
+        config = uvicorn.Config(
+            app,
+            http="httptools",
+            ws="none",
+            lifespan="off",
+            log_config=None,
+            log_level="warning",
+            access_log=False,
+            proxy_headers=False,
+            server_header=False,
+            backlog=socket.SOMAXCONN,
+            timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+            timeout_graceful_shutdown=1,
+        )
+        super().__init__(config)
+
+    @contextlib.contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        yield  # Signals are the supervisor's.

@@ -1,0 +1,61 @@
+"""The errors that callers see."""
+
+from collections.abc import Mapping
+from types import MappingProxyType
+from typing import Any
+
+_TYPES = MappingProxyType(
+    {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+)
+
+
+class ApiError(Exception):
+    is_audited = False  # Set if admin has recorded it already.
+
+    def __init__(
+        self,
+        status: int,
+        message: str,
+        param: str | None = None,
+        code: str | None = None,
+        headers: Mapping[str, str] | None = None,
+    ) -> None:
+        super().__init__(message)
+        self.status = status
+        self.message = message
+        self.param = param
+        self.code = code
+        self.headers = headers
+
+    def body(self) -> dict[str, Any]:
+        """OpenAI's shape."""
+        kind = _TYPES.get(self.status) or (
+            "invalid_request_error" if self.status < 500 else "server_error"
+        )
+        code = self.code or self.status
+        return {"error": {"message": self.message, "type": kind, "param": self.param, "code": code}}
+
+    def body_for_both(self) -> dict[str, Any]:
+        """With SGLang's flat keys too, so that both kinds of client find the message."""
+        body = self.body()
+        return {"object": "error", **body["error"], "code": self.status, **body}
+
+
+def invalid(param: str, message: str) -> ApiError:
+    return ApiError(400, f"{param}: {message}", param)
+
+
+def unauthorized(message: str) -> ApiError:
+    return ApiError(401, message, code="invalid_api_key", headers={"WWW-Authenticate": "Bearer"})
+
+
+def not_found(kind: str, name: str) -> ApiError:
+    return ApiError(404, f"there is no {kind} {name[:80]!r}", code="not_found")
+
+
+def conflict(message: str, param: str | None = None) -> ApiError:
+    return ApiError(409, message, param, "conflict")
+
+
+def unavailable(message: str) -> ApiError:
+    return ApiError(503, message, headers={"Retry-After": "1"})

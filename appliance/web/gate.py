@@ -1,0 +1,92 @@
+"""Decides who a caller is, and records what it is refused."""
+
+import ipaddress
+import time
+from collections.abc import Sequence
+
+from starlette.requests import Request
+
+from appliance.access.journal import Audit, Journal
+from appliance.access.keys import ANONYMOUS, Key, KeyRing, Scope
+from appliance.web.errors import ApiError, unauthorized, unavailable
+
+# Only admin's Unix socket puts this in the ASGI scope: the key that a front has checked.
+RELAYED = "appliance.relayed"
+RELAY_HEADER = "x-relayed-key-id"
+_ALWAYS_AUDITED = (401, 403, 429)
+
+
+class Gate:
+    def __init__(
+        self,
+        port: str,
+        keys: KeyRing,
+        journal: Journal,
+        max_body_bytes: int,
+        trusted_networks: Sequence[str] = (),
+        is_open: bool = False,
+    ) -> None:
+        self.max_body_bytes = max_body_bytes
+        self.port = port
+        self._keys = keys
+        self._journal = journal
+        self._is_open = is_open
+        self._trusted = [ipaddress.ip_network(network) for network in trusted_networks]
+
+    def admit(self, request: Request, scopes: Sequence[Scope]) -> None:
+        key = request.state.caller = self._identify(request)
+        if not any(map(key.allows, scopes)):
+            require(key, scopes[0])
+
+    def entry(self, request: Request, target: str = "", detail: str = "") -> Audit:
+        """The audit record of this call, should it succeed."""
+        key: Key | None = getattr(request.state, "caller", None)
+        return Audit(
+            actor=key.id if key else "unknown",
+            actor_name=key.name if key else "",
+            action=request.state.action,
+            port="data" if RELAYED in request.scope else self.port,
+            target=target,
+            detail=detail,
+            time=time.time(),
+        )
+
+    def refused(self, request: Request, error: ApiError) -> None:
+        if error.is_audited or not hasattr(request.state, "action"):
+            return
+        if error.status in _ALWAYS_AUDITED or request.state.changes:
+            target = " ".join(map(str, request.path_params.values()))[:128]
+            entry = self.entry(request, target, f"{error.status}: {error.message[:300]}")
+            self._journal.write_folded(entry, "refused" if error.status < 500 else "failed")
+
+    def _identify(self, request: Request) -> Key:
+        if not self._keys.is_loaded:
+            raise unavailable("the server is starting")
+        if RELAYED in request.scope:
+            if key := self._keys.current(request.scope[RELAYED]):
+                return key
+            raise unauthorized("the API key was revoked")
+        scheme, _, bearer = request.headers.get("authorization", "").partition(" ")
+        offered = [bearer.strip()] if scheme.lower() == "bearer" else []
+        offered += request.headers.getlist("x-api-key")[:1]
+        for secret in offered:
+            if key := self._keys.find(secret, time.time()):
+                return key
+        # Even from a trusted peer a bad key fails, or revoking one would raise its rights.
+        if self._is_open or (not offered and self._is_trusted(request)):
+            return ANONYMOUS
+        fault = "the API key is wrong, expired or revoked" if offered else "an API key is needed"
+        raise unauthorized(f"{fault}: send one as `Authorization: Bearer KEY`")
+
+    def _is_trusted(self, request: Request) -> bool:
+        """By the socket's address. The server is told to believe no forwarding header."""
+        if not self._trusted or not request.client:
+            return False
+        address = ipaddress.ip_address(request.client.host)
+        address = getattr(address, "ipv4_mapped", None) or address
+        return any(address in network for network in self._trusted)
+
+
+def require(key: Key, scope: Scope) -> None:
+    if not key.allows(scope):
+        raise ApiError(403, f"this key lacks the scope `{scope}`", code="insufficient_scope")

@@ -1,0 +1,138 @@
+"""What stands before every route: the key check, then the body's limit, then the parse."""
+
+import asyncio
+from collections.abc import Callable, Coroutine
+from typing import Annotated, Any
+
+from fastapi import APIRouter, Depends, Request, Response
+from fastapi.dependencies.models import Dependant
+from fastapi.routing import APIRoute
+from opentelemetry.trace import use_span
+from pydantic_core import from_json
+
+from appliance.access.journal import Audit
+from appliance.access.keys import Key, Scope
+from appliance.web.errors import ApiError, invalid
+from appliance.web.exchange import exchange_of
+from appliance.web.gate import Gate
+
+MAX_FIELDS = 256  # Of an object. Each unknown one could cost an error of its own.
+_INLINE_BYTES = 256 << 10
+_BODY_SECONDS = 120
+
+
+def needs(scope: Scope, *others: Scope, action: str | None = None) -> dict[str, Any]:
+    """A route's `openapi_extra`. Any of the scopes will do; a change names its audited action."""
+    declared = {"x-scopes": [scope, *others], "security": [{"key": []}]}
+    return declared | ({"x-action": action} if action else {})
+
+
+def public() -> dict[str, Any]:
+    return {"x-scopes": []}
+
+
+def new_router(prefix: str = "") -> APIRouter:
+    return APIRouter(prefix=prefix, route_class=GuardedRoute, strict_content_type=False)
+
+
+def caller_of(request: Request) -> Key:
+    key: Key = request.state.caller
+    return key
+
+
+async def _entry(request: Request) -> Audit:
+    gate: Gate = request.app.state.gate
+    return gate.entry(request)
+
+
+AuditEntry = Annotated[Audit, Depends(_entry)]
+
+
+class GuardedRoute(APIRoute):
+    """The check hangs on the matched route, so no spelling of a path can get round it."""
+
+    @property
+    def action(self) -> str | None:
+        return (self.openapi_extra or {}).get("x-action")
+
+    def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
+        declared = self.openapi_extra or {}
+        if "x-scopes" not in declared:
+            raise TypeError(f"{self.path} declares no scope: pass openapi_extra=needs(...)")
+        scopes, action = declared["x-scopes"], self.action
+        handle, query_names = super().get_route_handler(), _query_names(self.dependant)
+
+        async def guarded(request: Request) -> Response:
+            gate: Gate = request.app.state.gate
+            request.state.action = action or f"{request.method} {self.path}"
+            request.state.changes = action is not None
+            exchange = exchange_of(request.scope)
+            exchange.matched(
+                self.path, request.method, action, not scopes or self.path == "/metrics"
+            )
+            if scopes:
+                try:
+                    gate.admit(request, scopes)
+                finally:
+                    exchange.caller = getattr(request.state, "caller", None)
+            if self.path.startswith("/admin/"):  # A misspelt filter must not pass for none.
+                for name in request.query_params.keys() - query_names - {"wait"}:
+                    raise invalid(
+                        name[:80], f"this call takes {', '.join(sorted(query_names)) or 'no query'}"
+                    )
+            if self.body_field:
+                request = await _ParsedRequest.read(request, gate.max_body_bytes)
+            # An error's text may repeat the caller's, so it stays out of the span.
+            with use_span(exchange.span, record_exception=False, set_status_on_exception=False):
+                return await handle(request)
+
+        return guarded
+
+
+def _query_names(dependant: Dependant) -> set[str]:
+    return {field.alias for field in dependant.query_params}.union(
+        *map(_query_names, dependant.dependencies)
+    )
+
+
+class _ParsedRequest(Request):
+    """Its parser refuses lone surrogates and deep nesting, which `json` lets through or dies of."""
+
+    _raw: bytes
+    _parsed: Any
+
+    @classmethod
+    async def read(cls, request: Request, limit: int) -> "_ParsedRequest":
+        too_large = f"the body is larger than the limit of {limit:,} bytes"
+        if int(request.headers.get("content-length", 0)) > limit:
+            raise ApiError(413, too_large)
+        media_type = request.headers.get("content-type", "application/json").partition(";")[0]
+        raw = bytearray()
+        try:
+            async with asyncio.timeout(_BODY_SECONDS):
+                async for chunk in request.stream():
+                    raw += chunk
+                    if len(raw) > limit:
+                        raise ApiError(413, too_large)
+        except TimeoutError:
+            raise ApiError(408, f"the body did not arrive within {_BODY_SECONDS} s") from None
+        if raw and media_type.strip().lower() != "application/json":
+            raise ApiError(400, "send the body as JSON, with `Content-Type: application/json`")
+        parsed = cls(request.scope, request.receive)
+        parsed._raw = bytes(raw).removeprefix(b"\xef\xbb\xbf")
+        try:
+            if len(raw) > _INLINE_BYTES:
+                parsed._parsed = await asyncio.to_thread(from_json, parsed._raw)
+            else:
+                parsed._parsed = from_json(parsed._raw or b"null")
+        except ValueError as error:
+            raise ApiError(400, f"the body is not valid JSON: {error}") from None
+        if isinstance(parsed._parsed, dict) and len(parsed._parsed) > MAX_FIELDS:
+            raise ApiError(400, f"the body has more fields than the limit of {MAX_FIELDS}")
+        return parsed
+
+    async def body(self) -> bytes:
+        return self._raw
+
+    async def json(self) -> Any:
+        return self._parsed
