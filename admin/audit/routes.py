@@ -1,0 +1,22 @@
+from admin.audit.models import AuditOut
+from admin.context import Admin
+from admin.fields import Page, PageOf, Text, Time
+from appliance.access.keys import Scope
+from appliance.web.routing import needs, new_router
+
+router = new_router("/admin/v1/audit")
+
+
+@router.get("", openapi_extra=needs(Scope.ADMIN))
+def list_audit(
+    admin: Admin,
+    paging: PageOf,
+    actor: Text | None = None,
+    action: Text | None = None,
+    target: Text | None = None,
+    outcome: Text | None = None,
+    since: Time | None = None,
+    until: Time | None = None,
+) -> Page[AuditOut]:
+    equal = {"actor": actor, "action": action, "target": target, "outcome": outcome}
+    return admin.audit.search(equal, since, until, paging)

@@ -1,0 +1,57 @@
+"""The services, put together."""
+
+from collections.abc import Iterator
+from typing import Annotated
+
+from fastapi import Depends, Request
+from prometheus_client import Metric
+
+from admin.audit.service import AuditLog
+from admin.db import Database
+from admin.flushes.service import Flushes
+from admin.ingest import Ingester
+from admin.keys.publisher import KeyPublisher
+from admin.keys.service import Keys
+from admin.nodes.service import Nodes
+from admin.profiles.service import Profiles
+from admin.usage.service import UsageReports
+from appliance.access.journal import Journal
+from appliance.access.keys import KeyRing
+from appliance.config.admin import AdminConfig
+from appliance.config.places import Places
+from appliance.config.telemetry import TelemetryConfig
+from appliance.protocol.client import EngineClient
+from appliance.telemetry.exposition import Exposition, gauge
+
+
+class Services:
+    def __init__(self, config: AdminConfig, places: Places, telemetry: TelemetryConfig) -> None:
+        self.database = database = Database(config.database_url)
+        self.engine = engine = EngineClient(config.watchdog_seconds)
+        self.ring = KeyRing(places.keys)
+        self.journal = Journal(places.data.journal)  # For refusals, which need no database then.
+        self.ingester = ingester = Ingester(database, places.data.journal)
+        self.publisher = KeyPublisher(database, places.keys, config.local_keys)
+        self.keys = Keys(database, self.publisher, ingester)
+        self.usage = UsageReports(database, ingester)
+        self.audit = AuditLog(database, ingester)
+        self.flushes = Flushes(database, engine, config.node)
+        self.profiles = Profiles(
+            database, engine, places.data.profiles, config.node, config.max_profiles
+        )
+        self.nodes = Nodes(database, engine, config)
+        self.exposition = Exposition(places.metrics, telemetry, engine, self._gauges)
+
+    def _gauges(self) -> Iterator[Metric]:
+        yield gauge("appliance_database_up", "1 while it answers.", self.nodes.database_is_up)
+        yield gauge(
+            "appliance_journal_lag_seconds", "Since all usage was last stored.", self.ingester.lag
+        )
+
+
+async def _services(request: Request) -> Services:
+    services: Services = request.app.state.services
+    return services
+
+
+Admin = Annotated[Services, Depends(_services)]

@@ -1,0 +1,102 @@
+"""Connections and transactions, the same on SQLite and Postgres."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import sqlalchemy as sa
+from sqlalchemy.dialects import postgresql, sqlite
+from sqlmodel import Session, SQLModel
+
+from appliance.config.errors import StartError, first_line
+
+_WAIT_SECONDS = 10
+
+
+class Table(SQLModel):
+    # Named constraints let migrations alter them on SQLite.
+    metadata = sa.MetaData(
+        naming_convention={
+            "ix": "ix_%(table_name)s_%(column_0_N_name)s",
+            "uq": "uq_%(table_name)s_%(column_0_N_name)s",
+            "fk": "fk_%(table_name)s_%(column_0_N_name)s",
+            "pk": "pk_%(table_name)s",
+        }
+    )
+
+
+class Database:
+    def __init__(self, url: str) -> None:
+        self.file: Path | None = None
+        if url.startswith("sqlite:///"):
+            self.file = Path(url.removeprefix("sqlite:///")).absolute()
+            self.engine = _sqlite(self.file)
+        else:
+            self.engine = _postgres(url)
+
+    def __str__(self) -> str:
+        url = self.engine.url  # Without its password, which may be in the query too.
+        return str(self.file or f"postgresql://{url.host or ''}:{url.port or 5432}/{url.database}")
+
+    @contextmanager
+    def read(self) -> Iterator[Session]:
+        with Session(self.engine, expire_on_commit=False) as session:
+            yield session
+
+    @contextmanager
+    def write(self) -> Iterator[Session]:
+        """Commits if the block ends well, and changes nothing otherwise."""
+        writer = self.engine.execution_options(writes=True)
+        with Session(writer, expire_on_commit=False) as session, session.begin():
+            yield session
+
+    def add(self, *rows: Table) -> None:
+        with self.write() as session:
+            session.add_all(rows)
+
+    def ping(self) -> None:
+        self.engine.connect().close()
+
+    def insert(self, table: type[Table]) -> postgresql.Insert | sqlite.Insert:
+        """An insert that has `on_conflict_do_update`."""
+        return sqlite.insert(table) if self.file else postgresql.insert(table)
+
+
+def cause(error: BaseException) -> str:
+    """The driver's words, without the statement and its values."""
+    return first_line(getattr(error, "orig", None) or error)
+
+
+def _sqlite(file: Path) -> sa.Engine:
+    try:
+        if not file.exists():
+            os.close(os.open(file, os.O_CREAT | os.O_WRONLY, 0o600))
+    except OSError as error:
+        raise StartError(f"cannot make {file} ({error.strerror}): check --database-url") from None
+    engine = sa.create_engine(
+        sa.URL.create("sqlite", database=str(file)), connect_args={"timeout": _WAIT_SECONDS}
+    )
+
+    @sa.event.listens_for(engine, "connect")
+    def configure(connection: Any, record: Any) -> None:
+        connection.isolation_level = None  # The driver would begin too late, and not for DDL.
+        connection.execute("PRAGMA journal_mode = WAL")
+
+    @sa.event.listens_for(engine, "begin")
+    def begin(connection: sa.Connection) -> None:
+        # A writer takes its lock first: one that upgrades from reading fails instead of waiting.
+        writes = connection.get_execution_options().get("writes")
+        connection.exec_driver_sql("BEGIN IMMEDIATE" if writes else "BEGIN")
+
+    return engine
+
+
+def _postgres(url: str) -> sa.Engine:
+    try:
+        parsed = sa.make_url(url).set(drivername="postgresql+psycopg")
+    except (sa.exc.ArgumentError, ValueError):
+        raise StartError("--database-url is not a URL: percent-encode its password") from None
+    defaults = {"connect_timeout": "5", "tcp_user_timeout": str(_WAIT_SECONDS * 1000)}
+    return sa.create_engine(parsed.set(query=defaults | parsed.query), pool_pre_ping=True)

@@ -1,0 +1,88 @@
+"""Types that the resources share. Times are stored as seconds since 1970."""
+
+import secrets
+from datetime import UTC, datetime
+from typing import Annotated, Any, Generic, TypeVar
+
+from fastapi import Depends, Path, Query
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, field_validator
+from sqlalchemy import BigInteger, literal
+from sqlmodel import Session, col
+from sqlmodel.sql.expression import SelectOfScalar
+
+from appliance.web.errors import invalid
+
+T = TypeVar("T")
+
+
+def _printable(text: str) -> str:
+    if not text.isprintable() or not text.strip():
+        raise ValueError("it must be printable text on one line")
+    return text
+
+
+def _in_range(time: datetime) -> datetime:
+    if not 1970 <= time.year <= 9000:
+        raise ValueError("the year must be from 1970 to 9000")
+    return time if time.tzinfo else time.replace(tzinfo=UTC)
+
+
+Text = Annotated[str, Field(min_length=1, max_length=256), AfterValidator(_printable)]
+Time = Annotated[datetime, AfterValidator(_in_range)]
+Id = Annotated[Text, Path()]
+
+
+def new_id(kind: str) -> str:
+    return f"{kind}_{secrets.token_hex(8)}"
+
+
+class Input(BaseModel):
+    """A misspelt limit must not pass for no limit."""
+
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
+
+
+class Output(BaseModel):
+    model_config = ConfigDict(from_attributes=True)
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _from_seconds(cls, value: Any, info: Any) -> Any:
+        is_time = info.field_name == "time" or info.field_name.endswith("_at")
+        return (
+            datetime.fromtimestamp(value, UTC)
+            if is_time and isinstance(value, int | float)
+            else value
+        )
+
+
+class Page(BaseModel, Generic[T]):
+    data: list[T]
+    next_cursor: str | None = None
+
+
+class Paging:
+    def __init__(self, limit: int, cursor: int | None) -> None:
+        self.limit = limit
+        self.cursor = cursor
+
+    def fetch(
+        self, session: Session, query: SelectOfScalar[T], number: Any
+    ) -> tuple[list[T], str | None]:
+        """Newest first, by the column `number`, so that new rows do not shift later pages."""
+        if self.cursor is not None:
+            query = query.where(col(number) < literal(self.cursor, BigInteger))
+        rows = list(session.exec(query.order_by(col(number).desc()).limit(self.limit + 1)))
+        more = len(rows) > self.limit
+        return rows[: self.limit], str(getattr(rows[-2], number.key)) if more else None
+
+
+async def _paging(
+    limit: Annotated[int, Query(ge=1, le=1000)] = 100, cursor: str | None = None
+) -> Paging:
+    if cursor and not (cursor.isascii() and cursor.isdigit() and len(cursor) < 19):
+        raise invalid("cursor", "pass the next_cursor of the page before")
+    return Paging(limit, int(cursor) if cursor else None)
+
+
+PageOf = Annotated[Paging, Depends(_paging)]

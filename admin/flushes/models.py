@@ -1,0 +1,42 @@
+from datetime import datetime
+from typing import Annotated, Literal
+
+import pydantic
+import sqlalchemy as sa
+from sqlmodel import Field
+
+from admin.db import Table
+from admin.fields import Input, Output, Text
+
+
+class FlushRow(Table, table=True):
+    __tablename__ = "cache_flushes"
+
+    number: int | None = Field(default=None, primary_key=True)
+    id: str = Field(unique=True)
+    node: str
+    tenant: str | None
+    adapter: str | None
+    tiers: list[str] | None = Field(sa_type=sa.JSON, nullable=True)
+    tokens_freed: int = Field(sa_type=sa.BigInteger)
+    created_at: float = Field(sa_type=sa.Double)
+
+
+class NewFlush(Input):
+    """With no field, everything is flushed."""
+
+    tenant: Text | None = None
+    adapter: Text | None = None
+    tiers: Annotated[list[Literal["device"]], pydantic.Field(min_length=1, max_length=8)] | None = (
+        None
+    )
+
+
+class FlushOut(Output):
+    id: str
+    node: str
+    tenant: str | None
+    adapter: str | None
+    tiers: list[str] | None
+    tokens_freed: int
+    created_at: datetime

@@ -1,0 +1,45 @@
+from admin.context import Admin
+from admin.fields import Id, Page, PageOf, Text
+from admin.keys.models import KeyChange, KeyOut, KeyWithSecret, NewKey, Rotation
+from appliance.access.keys import Scope
+from appliance.web.routing import AuditEntry, needs, new_router
+
+router = new_router("/admin/v1/keys")
+
+
+@router.post("", status_code=201, openapi_extra=needs(Scope.ADMIN, action="key.create"))
+def create_key(body: NewKey, admin: Admin, entry: AuditEntry) -> KeyWithSecret:
+    return admin.keys.create(body, entry)
+
+
+@router.get("", openapi_extra=needs(Scope.ADMIN))
+def list_keys(
+    admin: Admin,
+    paging: PageOf,
+    search: Text | None = None,
+    name: Text | None = None,
+    tenant: Text | None = None,
+) -> Page[KeyOut]:
+    return admin.keys.search(search, {"name": name, "tenant": tenant}, paging)
+
+
+@router.get("/{key_id}", openapi_extra=needs(Scope.ADMIN))
+def get_key(key_id: Id, admin: Admin) -> KeyOut:
+    return admin.keys.get(key_id)
+
+
+@router.patch("/{key_id}", openapi_extra=needs(Scope.ADMIN, action="key.update"))
+def update_key(key_id: Id, body: KeyChange, admin: Admin, entry: AuditEntry) -> KeyOut:
+    return admin.keys.update(key_id, body, entry)
+
+
+@router.post("/{key_id}/rotate", openapi_extra=needs(Scope.ADMIN, action="key.rotate"))
+def rotate_key(
+    key_id: Id, admin: Admin, entry: AuditEntry, body: Rotation | None = None
+) -> KeyWithSecret:
+    return admin.keys.rotate(key_id, (body or Rotation()).grace_seconds, entry)
+
+
+@router.delete("/{key_id}", status_code=204, openapi_extra=needs(Scope.ADMIN, action="key.revoke"))
+def revoke_key(key_id: Id, admin: Admin, entry: AuditEntry) -> None:
+    admin.keys.revoke(key_id, entry)

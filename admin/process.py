@@ -1,0 +1,72 @@
+"""The admin process."""
+
+import asyncio
+import contextlib
+import socket
+
+import sqlalchemy as sa
+import uvloop
+
+from admin import migrate
+from admin.app import create_app, for_fronts
+from admin.context import Services
+from admin.db import cause
+from admin.reconcile import catch_up, complete_profiles, reconcile
+from admin.sql_spans import trace_statements
+from appliance.config.errors import StartError
+from appliance.launch.channel import StartAdmin
+from appliance.launch.child import Parent
+from appliance.telemetry.logs import configure_logs
+from appliance.telemetry.traces import Tracing
+from appliance.web.app import Server
+
+
+def run(parent: Parent) -> None:
+    order = parent.orders.get()
+    assert isinstance(order, StartAdmin)
+    configure_logs("admin", order.telemetry)
+    uvloop.run(_serve(parent, order))
+
+
+async def _serve(parent: Parent, order: StartAdmin) -> None:
+    tracing = Tracing("admin", order.telemetry)
+    services = Services(order.config, order.places, order.telemetry)
+    trace_statements(services.database.engine, tracing.tracer)
+    if not services.ring.is_loaded:  # After a restart, status is served without the database.
+        migrate.upgrade(services.database)
+        try:
+            catch_up(services)
+        except (sa.exc.SQLAlchemyError, OSError) as error:
+            raise StartError(f"cannot use {services.database} ({cause(error)}): check it") from None
+    app = create_app(services)
+    private = socket.socket(socket.AF_UNIX)
+    order.places.admin_socket.unlink(missing_ok=True)
+    private.bind(str(order.places.admin_socket))
+    private.listen()
+    servers = {
+        Server(app.observed(tracing)): socket.socket(fileno=order.listener),
+        # The front counts what it relays.
+        Server(for_fronts(app.observed(tracing, counts_operations=False))): private,
+    }
+    async with asyncio.TaskGroup() as tasks:
+        draining = tasks.create_task(parent.until_drain(services.engine.follow))
+        chores = (
+            reconcile(services),
+            complete_profiles(services),
+            services.engine.run(),
+            services.journal.run(),
+        )
+        background = [*map(tasks.create_task, chores)]
+        await services.engine.greeting(seconds=0.5)
+        serving = [tasks.create_task(server.serve([end])) for server, end in servers.items()]
+        parent.ready()
+        await draining
+        for server in servers:
+            server.should_exit = True
+        await asyncio.wait(serving)
+        for task in background:
+            task.cancel()
+    with contextlib.suppress(sa.exc.SQLAlchemyError):  # Then the journal waits for the next start.
+        services.ingester.ingest()
+        services.nodes.leave()
+    tracing.flush()

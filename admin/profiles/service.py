@@ -1,0 +1,148 @@
+import asyncio
+import shutil
+import time
+from pathlib import Path
+
+import sqlalchemy as sa
+from sqlmodel import col, select
+
+from admin.audit.models import AuditRow
+from admin.db import Database
+from admin.fields import Page, Paging, new_id
+from admin.nodes.models import online_nodes
+from admin.profiles import traces
+from admin.profiles.models import NewProfile, ProfileOut, ProfileRow
+from appliance.access.journal import Audit
+from appliance.protocol.client import EngineClient, EngineUnavailableError
+from appliance.protocol.commands import PROFILE_DONE, StartProfile, StopProfile
+from appliance.web.errors import conflict, invalid, not_found
+
+CURRENT = "current"  # In place of an id: the session that is running on this appliance.
+
+
+class Profiles:
+    def __init__(
+        self, database: Database, engine: EngineClient, folder: Path, node: str, keep: int
+    ) -> None:
+        self._database = database
+        self._engine = engine
+        self._folder = folder
+        self._node = node
+        self._keep = keep
+        self._lock = asyncio.Lock()
+
+    async def start(self, body: NewProfile, entry: Audit) -> ProfileOut:
+        if set(body.activities) == {"MEM"}:
+            raise invalid("activities", "MEM needs CPU or GPU beside it")
+        async with self._lock:
+            if running := await asyncio.to_thread(self._settle_ended):
+                raise conflict(f"the session {running.id} is running: stop it first")
+            row = ProfileRow(
+                id=new_id("prof"),
+                node=self._node,
+                engine=self._engine.address,
+                status="running",
+                created_at=time.time(),
+                **body.model_dump(
+                    include={"num_steps", "duration_seconds", "activities", "by_stage"}
+                ),
+            )
+            folder = self._folder / row.id
+            await asyncio.to_thread(folder.mkdir, parents=True)
+            try:
+                await self._engine.command(StartProfile(str(folder), **body.model_dump()))
+                await asyncio.to_thread(self._database.add, row, AuditRow.of(entry, target=row.id))
+            except (EngineUnavailableError, sa.exc.SQLAlchemyError):
+                self._engine.notify(StopProfile(str(folder)))
+                await asyncio.to_thread(shutil.rmtree, folder, ignore_errors=True)
+                raise
+        return ProfileOut.model_validate(row)
+
+    async def stop(self, profile_id: str, entry: Audit) -> ProfileOut:
+        async with self._lock:
+            running = await asyncio.to_thread(self._settle_ended)
+            if profile_id != CURRENT:
+                await asyncio.to_thread(self._find, profile_id)
+            if running is None or profile_id not in (CURRENT, running.id):
+                raise conflict("no such session is running on this appliance")
+            await self._engine.command(StopProfile(str(self._folder / running.id)))
+            await asyncio.to_thread(self._database.add, AuditRow.of(entry, target=running.id))
+            await asyncio.to_thread(self._settle_ended)
+            return await asyncio.to_thread(self.get, running.id)
+
+    async def delete(self, profile_id: str, entry: Audit) -> None:
+        async with self._lock:
+            row = await asyncio.to_thread(self._find, profile_id)
+            if row.status == "running" and row.engine == self._engine.address:
+                await self._engine.command(StopProfile(str(self._folder / row.id)))
+            await asyncio.to_thread(self._remove, row, AuditRow.of(entry, target=row.id))
+
+    async def reconcile(self) -> None:
+        async with self._lock:
+            await asyncio.to_thread(self._settle_ended)
+
+    def get(self, profile_id: str) -> ProfileOut:
+        return ProfileOut.model_validate(self._find(profile_id))
+
+    def page(self, paging: Paging) -> Page[ProfileOut]:
+        with self._database.read() as session:
+            rows, cursor = paging.fetch(session, select(ProfileRow), ProfileRow.number)
+        return Page(data=[*map(ProfileOut.model_validate, rows)], next_cursor=cursor)
+
+    def trace(self, profile_id: str, stage: str | None) -> Path:
+        row = self._find(profile_id)
+        if row.status != "done":
+            raise conflict(f"the session is {row.status}, and has no trace")
+        if stage and not row.by_stage:
+            raise invalid("stage", "this session was not recorded by stage")
+        if not (path := traces.trace_file(self._folder / row.id, stage)).exists():
+            raise conflict(f"the trace is in the data folder of {row.node}")
+        return path
+
+    def _find(self, profile_id: str) -> ProfileRow:
+        with self._database.read() as session:
+            row = session.exec(select(ProfileRow).where(ProfileRow.id == profile_id)).first()
+        if row is None:
+            raise not_found("profile", profile_id)
+        return row
+
+    def _settle_ended(self) -> ProfileRow | None:
+        """Completes the sessions that have ended, and returns the one that still runs here."""
+        with self._database.read() as session:
+            rows = session.exec(select(ProfileRow).where(ProfileRow.status == "running")).all()
+            others = {node.id for node in online_nodes(session)} - {self._node} if rows else set()
+        running = None
+        for row in (row for row in rows if row.node not in others):
+            if (
+                row.engine == self._engine.address
+                and not (self._folder / row.id / PROFILE_DONE).exists()
+            ):
+                running = row
+            elif self._engine.address:
+                self._complete(row)
+        return running
+
+    def _complete(self, row: ProfileRow) -> None:
+        folder = self._folder / row.id
+        marker = folder / PROFILE_DONE
+        row.error = marker.read_text().strip() or None if marker.exists() else "its engine ended"
+        if not row.error:
+            try:
+                row.summary = traces.assemble(folder, row.by_stage).model_dump()
+            except (OSError, ValueError, KeyError) as error:
+                row.error = f"cannot read the recording: {error}"
+        row.status, row.ended_at = "failed" if row.error else "done", time.time()
+        self._database.add(row)
+        for part in traces.parts(folder):
+            part.unlink()
+        with self._database.read() as session:
+            ended = select(ProfileRow).where(ProfileRow.status != "running")
+            newest_first = session.exec(ended.order_by(col(ProfileRow.number).desc())).all()
+        for old in [row for row in newest_first if (self._folder / row.id).exists()][self._keep :]:
+            self._remove(old)
+
+    def _remove(self, row: ProfileRow, *audit: AuditRow) -> None:
+        with self._database.write() as session:
+            session.exec(sa.delete(ProfileRow).filter_by(id=row.id))
+            session.add_all(audit)
+        shutil.rmtree(self._folder / row.id, ignore_errors=True)

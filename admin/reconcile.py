@@ -1,0 +1,54 @@
+"""Admin's background work: usage into the database, and stored state out of it."""
+
+import asyncio
+import logging
+import time
+from typing import NoReturn
+
+import sqlalchemy as sa
+
+from admin.context import Services
+from admin.db import cause
+
+log = logging.getLogger(__name__)
+_TICK_SECONDS = 0.5
+_PRUNE_SECONDS = 3600
+
+
+def catch_up(services: Services) -> None:
+    try:
+        services.ingester.ingest()  # First, since published keys carry what they have spent.
+    finally:
+        services.publisher.sync()
+    services.nodes.report(services.publisher.revision)
+
+
+async def reconcile(services: Services) -> NoReturn:
+    next_prune = 0.0
+    while True:
+        try:
+            await asyncio.to_thread(catch_up, services)
+            if time.monotonic() > next_prune:
+                await asyncio.to_thread(services.ingester.prune)
+                next_prune = time.monotonic() + _PRUNE_SECONDS
+        except (sa.exc.SQLAlchemyError, OSError) as error:
+            if services.nodes.database_is_up:
+                log.error(
+                    "Cannot store (%s); inference goes on, and usage will catch up", cause(error)
+                )
+            services.nodes.database_is_up = False
+        else:
+            if not services.nodes.database_is_up:
+                log.info("The database is back")
+            services.nodes.database_is_up = True
+        await asyncio.sleep(_TICK_SECONDS)
+
+
+async def complete_profiles(services: Services) -> NoReturn:
+    """Apart from `reconcile`, which a large trace must not hold up."""
+    while True:
+        await asyncio.sleep(_TICK_SECONDS)
+        try:
+            await services.profiles.reconcile()
+        except (sa.exc.SQLAlchemyError, OSError) as error:
+            log.debug("Cannot complete profiles: %s", cause(error))

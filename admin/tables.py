@@ -1,0 +1,14 @@
+"""Importing this registers every table."""
+
+from admin.audit.models import AuditRow
+from admin.db import Table
+from admin.flushes.models import FlushRow
+from admin.keys.models import KeyRow, RevisionRow
+from admin.nodes.models import NodeRow
+from admin.profiles.models import ProfileRow
+from admin.usage.models import CursorRow, UsageRow
+
+METADATA = Table.metadata
+BACKED_UP = (KeyRow, UsageRow, AuditRow, ProfileRow, FlushRow)
+# These describe running processes and their files, so a restore leaves them alone.
+NOT_BACKED_UP = (RevisionRow, CursorRow, NodeRow)

@@ -1,0 +1,1 @@
+"""Tokens used, by key, model and time."""
