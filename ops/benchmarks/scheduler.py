@@ -1,0 +1,21 @@
+"""The host's time for one step's `plan` and `commit`, with 256 sequences decoding."""
+
+import random
+from statistics import median
+from time import perf_counter
+
+from appliance.config.engine import SchedulerConfig
+from appliance.protocol.plan import StepResult
+from appliance.protocol.request import Request, Sampling
+from appliance.scheduler.scheduler import Scheduler
+
+scheduler, spans = Scheduler(SchedulerConfig(pages=40_000, slots=256, step_tokens=8192)), []
+for number in range(256):
+    prompt = random.choices(range(32000), k=random.randint(900, 1100))
+    scheduler.add(Request(number, prompt, Sampling(max_tokens=600)))
+for _ in range(500):
+    start = perf_counter()
+    scheduler.commit(StepResult([1] * len(scheduler.plan().slots)))
+    scheduler.take_outputs()
+    spans.append(perf_counter() - start)
+print(f"{1e6 * median(spans[50:]):.0f} µs a step")

@@ -1,0 +1,79 @@
+"""What metrics, logs and full tracing cost: python ops/benchmarks/telemetry.py WORKLOAD FLAGS...
+
+Metrics have no switch, so the baseline is a server whose recording methods do nothing. The other
+traces every request to a collector, and is scraped every second. The two take turns.
+"""
+
+import contextlib
+import os
+import sys
+import tempfile
+import threading
+import time
+import urllib.request
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from statistics import median
+
+import grpc
+from serving import ADMIN_KEY, serving, tokens_per_second
+
+REPETITIONS = 6
+SILENCE = """
+from appliance.engine.monitor import Monitor
+from appliance.frontend.observer import Observer
+from appliance.web.exchange import Exchange
+for owner, names in (
+    (Monitor, "retired preempted"),
+    (Observer, "gaps first_token settled leaving"),
+    (Exchange, "matched close"),
+):
+    for name in names.split():
+        assert hasattr(owner, name)
+        setattr(owner, name, lambda *args: None)
+"""
+
+
+def scrape(admin_url: str) -> None:
+    headers = {"Authorization": f"Bearer {ADMIN_KEY}"}
+    request = urllib.request.Request(f"{admin_url}/metrics", headers=headers)
+    with contextlib.suppress(OSError):  # Until the server stops.
+        while urllib.request.urlopen(request).read():
+            time.sleep(1)
+
+
+def main(workload: str, *flags: str) -> None:
+    received: list[int] = []
+
+    def export(request: bytes, context: object) -> bytes:
+        received.append(len(request))
+        return b""
+
+    service = "opentelemetry.proto.collector.trace.v1.TraceService"
+    handlers = {"Export": grpc.unary_unary_rpc_method_handler(export)}
+    collector = grpc.server(
+        ThreadPoolExecutor(1), [grpc.method_handlers_generic_handler(service, handlers)]
+    )
+    endpoint = f"127.0.0.1:{collector.add_insecure_port('127.0.0.1:0')}"
+    collector.start()
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "sitecustomize.py").write_text(SILENCE)
+        path = os.pathsep.join([folder, os.environ.get("PYTHONPATH", "")])
+        with (
+            serving(*flags, env=os.environ | {"PYTHONPATH": path}) as (silent, _),
+            serving(*flags, "--otlp-traces-endpoint", endpoint) as (observed, admin_url),
+        ):
+            threading.Thread(target=scrape, args=[admin_url], daemon=True).start()
+            turns = [
+                [tokens_per_second(url, workload) for url in (silent, observed)]
+                for _ in range(REPETITIONS)
+            ]
+            for name, *runs in zip(("silent", "observed"), *turns, strict=True):
+                print(
+                    f"{name}: {median(runs):,.0f} tokens/s ({min(runs):,.0f} to {max(runs):,.0f})"
+                )
+            print(f"the collector got {sum(received):,} bytes")
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,1 @@
+"""Only in the image: lets manifests written for SGLang start Appliance."""

@@ -1,0 +1,7 @@
+apiVersion: 1
+providers:
+  - name: appliance
+    type: file
+    folder: Appliance
+    options:
+      path: /etc/appliance/dashboards

@@ -1,0 +1,153 @@
+# promtool test rules alerts.test.yml
+# In each test the instance `ill` must fire, and `well` must not.
+rule_files: [alerts.yml]
+evaluation_interval: 1m
+tests:
+  - interval: 1m
+    input_series:
+      - series: 'up{instance="ill", job="appliance"}'
+        values: 0x40
+      - series: 'up{instance="well", job="appliance"}'
+        values: 1x19 0 1x20
+    alert_rule_test:
+      - alertname: ApplianceDown
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: { instance: ill, severity: critical }
+            exp_annotations:
+              summary: Prometheus cannot scrape the appliance.
+              runbook: docs/monitoring.md#appliancedown
+  - interval: 1m
+    input_series:
+      - series: 'appliance_ready{instance="ill"}'
+        values: 0x40
+      - series: 'appliance_ready{instance="well"}'
+        values: 1x17 0 0 0 1x20
+    alert_rule_test:
+      - alertname: ApplianceNotReady
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: { instance: ill, severity: critical }
+            exp_annotations:
+              summary: The appliance takes no requests.
+              runbook: docs/monitoring.md#appliancenotready
+  - interval: 1m
+    input_series:
+      - series: 'appliance_restarts_total{instance="ill", role="engine"}'
+        values: 0+1x40
+      - series: 'appliance_restarts_total{instance="well", role="engine"}'
+        values: 0x10 1x30
+    alert_rule_test:
+      - alertname: ChildRestarting
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: { instance: ill, severity: critical }
+            exp_annotations:
+              summary: A process keeps dying.
+              runbook: docs/monitoring.md#childrestarting
+  - interval: 1m
+    input_series:
+      - series: 'sglang:http_responses_total{instance="ill", endpoint="/generate", status_code="500"}'
+        values: 0+10x40
+      - series: 'sglang:http_responses_total{instance="ill", endpoint="/generate", status_code="200"}'
+        values: 0+90x40
+      - series: 'sglang:http_responses_total{instance="well", endpoint="/generate", status_code="429"}'
+        values: 0+50x40
+      - series: 'sglang:http_responses_total{instance="well", endpoint="/generate", status_code="503"}'
+        values: 0+1x40
+      - series: 'sglang:http_responses_total{instance="well", endpoint="/generate", status_code="200"}'
+        values: 0+90x40
+    alert_rule_test:
+      - alertname: RequestsFailing
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: { instance: ill, severity: critical }
+            exp_annotations:
+              summary: Over 5% of inference calls get a 5xx.
+              runbook: docs/monitoring.md#requestsfailing
+  - interval: 1m
+    input_series:
+      - series: 'sglang:time_to_first_token_seconds_bucket{instance="ill", le="2"}'
+        values: 0x40
+      - series: 'sglang:time_to_first_token_seconds_bucket{instance="ill", le="4"}'
+        values: 0+10x40
+      - series: 'sglang:time_to_first_token_seconds_bucket{instance="ill", le="+Inf"}'
+        values: 0+10x40
+      - series: 'sglang:time_to_first_token_seconds_bucket{instance="well", le="2"}'
+        values: 0+10x40
+      - series: 'sglang:time_to_first_token_seconds_bucket{instance="well", le="4"}'
+        values: 0+10x40
+      - series: 'sglang:time_to_first_token_seconds_bucket{instance="well", le="+Inf"}'
+        values: 0+10x40
+    alert_rule_test:
+      - alertname: FirstTokenSlow
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: { instance: ill, severity: warning }
+            exp_annotations:
+              summary: The p95 time to first token is over 2 s.
+              runbook: docs/monitoring.md#firsttokenslow
+  - interval: 1m
+    input_series:
+      - series: 'sglang:inter_token_latency_seconds_bucket{instance="ill", le="0.2"}'
+        values: 0x40
+      - series: 'sglang:inter_token_latency_seconds_bucket{instance="ill", le="0.4"}'
+        values: 0+10x40
+      - series: 'sglang:inter_token_latency_seconds_bucket{instance="ill", le="+Inf"}'
+        values: 0+10x40
+      - series: 'sglang:inter_token_latency_seconds_bucket{instance="well", le="0.2"}'
+        values: 0+10x40
+      - series: 'sglang:inter_token_latency_seconds_bucket{instance="well", le="0.4"}'
+        values: 0+10x40
+      - series: 'sglang:inter_token_latency_seconds_bucket{instance="well", le="+Inf"}'
+        values: 0+10x40
+    alert_rule_test:
+      - alertname: TokensSlow
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: { instance: ill, severity: warning }
+            exp_annotations:
+              summary: The p95 gap between tokens is over 200 ms.
+              runbook: docs/monitoring.md#tokensslow
+  - interval: 1m
+    input_series:
+      - series: 'sglang:num_retracted_requests_total{instance="ill"}'
+        values: 0+120x40
+      - series: 'sglang:num_retracted_requests_total{instance="well"}'
+        values: 0+6x40
+    alert_rule_test:
+      - alertname: PoolThrashing
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: { instance: ill, severity: warning }
+            exp_annotations:
+              summary: Over one request a second is preempted.
+              runbook: docs/monitoring.md#poolthrashing
+  - interval: 1m
+    input_series:
+      - series: 'appliance_journal_lag_seconds{instance="ill"}'
+        values: 0+60x40
+      - series: 'appliance_journal_lag_seconds{instance="well"}'
+        values: 0.5x40
+    alert_rule_test:
+      - alertname: UsageNotStored
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: { instance: ill, severity: warning }
+            exp_annotations:
+              summary: Usage is not reaching the database.
+              runbook: docs/monitoring.md#usagenotstored
+  - interval: 1m
+    input_series:
+      - series: 'appliance_gpu_temperature_celsius{instance="ill"}'
+        values: 90x40
+      - series: 'appliance_gpu_temperature_celsius{instance="well"}'
+        values: 70x40
+    alert_rule_test:
+      - alertname: GpuHot
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: { instance: ill, severity: warning }
+            exp_annotations:
+              summary: The GPU is over 85 degrees.
+              runbook: docs/monitoring.md#gpuhot

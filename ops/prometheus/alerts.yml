@@ -1,0 +1,67 @@
+groups:
+  - name: appliance
+    rules:
+      - alert: ApplianceDown
+        expr: max by (instance) (up{job="appliance"}) == 0
+        for: 2m
+        labels: { severity: critical }
+        annotations:
+          summary: Prometheus cannot scrape the appliance.
+          runbook: docs/monitoring.md#appliancedown
+      - alert: ApplianceNotReady
+        expr: max by (instance) (appliance_ready) == 0
+        for: 5m
+        labels: { severity: critical }
+        annotations:
+          summary: The appliance takes no requests.
+          runbook: docs/monitoring.md#appliancenotready
+      - alert: ChildRestarting
+        expr: sum by (instance) (increase(appliance_restarts_total[15m])) > 2
+        labels: { severity: critical }
+        annotations:
+          summary: A process keeps dying.
+          runbook: docs/monitoring.md#childrestarting
+      - alert: RequestsFailing
+        expr: |
+          sum by (instance) (rate(sglang:http_responses_total{endpoint=~"/generate|/v1/.*", status_code=~"5.."}[5m]))
+            / sum by (instance) (rate(sglang:http_responses_total{endpoint=~"/generate|/v1/.*"}[5m])) > 0.05
+        for: 5m
+        labels: { severity: critical }
+        annotations:
+          summary: Over 5% of inference calls get a 5xx.
+          runbook: docs/monitoring.md#requestsfailing
+      - alert: FirstTokenSlow
+        expr: histogram_quantile(0.95, sum by (instance, le) (rate(sglang:time_to_first_token_seconds_bucket[5m]))) > 2
+        for: 10m
+        labels: { severity: warning }
+        annotations:
+          summary: The p95 time to first token is over 2 s.
+          runbook: docs/monitoring.md#firsttokenslow
+      - alert: TokensSlow
+        expr: histogram_quantile(0.95, sum by (instance, le) (rate(sglang:inter_token_latency_seconds_bucket[5m]))) > 0.2
+        for: 10m
+        labels: { severity: warning }
+        annotations:
+          summary: The p95 gap between tokens is over 200 ms.
+          runbook: docs/monitoring.md#tokensslow
+      - alert: PoolThrashing
+        expr: sum by (instance) (rate(sglang:num_retracted_requests_total[5m])) > 1
+        for: 10m
+        labels: { severity: warning }
+        annotations:
+          summary: Over one request a second is preempted.
+          runbook: docs/monitoring.md#poolthrashing
+      - alert: UsageNotStored
+        expr: max by (instance) (appliance_journal_lag_seconds) > 120
+        for: 2m
+        labels: { severity: warning }
+        annotations:
+          summary: Usage is not reaching the database.
+          runbook: docs/monitoring.md#usagenotstored
+      - alert: GpuHot
+        expr: max by (instance) (appliance_gpu_temperature_celsius) > 85
+        for: 5m
+        labels: { severity: warning }
+        annotations:
+          summary: The GPU is over 85 degrees.
+          runbook: docs/monitoring.md#gpuhot
