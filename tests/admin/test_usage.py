@@ -1,0 +1,132 @@
+import csv
+import io
+import random
+import time
+from collections import Counter
+from datetime import UTC, datetime
+
+import pytest
+import sqlalchemy as sa
+
+from admin.fields import Paging
+from admin.ingest import Ingester
+from admin.usage.service import Question, UsageReports
+from appliance.access.journal import Journal, Usage
+from appliance.access.periods import Period
+from tests.support.server import bearer
+
+
+def test_the_ledger_equals_the_replies(server):
+    key, expected = server.new_key(), Counter()
+    bodies = [
+        {"prompt": "The quick brown fox", "n": 3},
+        {"prompt": ["The quick brown fox", "A user"], "max_tokens": 5},
+        {"prompt": "A", "stop": "A", "logit_bias": {35: 100}, "max_tokens": 300},
+        {"prompt": "The dog", "max_tokens": 0, "echo": True, "logprobs": 1},
+    ]
+    for body in bodies:
+        usage = server.http.post(
+            "/v1/completions", json=body, headers=bearer(key["secret"])
+        ).json()["usage"]
+        expected.update(usage.pop("prompt_tokens_details") | usage, requests=1)
+    (row,) = server.get("/usage", key_id=key["id"])["data"]
+    assert (row["key_name"], row["model"], row["aborted_requests"]) == (key["name"], "tiny", 0)
+    for name in "requests", "prompt_tokens", "cached_tokens", "completion_tokens":
+        assert row[name] == expected[name] > 0
+    assert server.get("/usage", key_id=key["id"], model="other")["data"] == []
+    assert server.get("/usage", key_id=key["id"], until="2020-01-01")["data"] == []
+    for query in (
+        {"group_by": "colour"},
+        {"group_by": "day,hour"},
+        {"since": "2021-01-01", "until": "2020-01-01"},
+    ):
+        assert server.admin.get("/usage", params=query).status_code == 400
+
+
+def test_a_name_that_looks_like_a_formula_stays_text_in_csv(server):
+    key = server.new_key(name='=cmd|"a",b', tenant="@team")
+    server.ask(key)
+    query = {"format": "csv", "key_id": key["id"], "group_by": "key,tenant,day"}
+    (row,) = csv.DictReader(io.StringIO(server.admin.get("/usage", params=query).text))
+    assert (row["key_name"], row["tenant"], row["prompt_tokens"]) == ('\'=cmd|"a",b', "'@team", "5")
+    assert row["time"].endswith("T00:00:00Z")
+
+
+def test_any_range_and_grouping_equals_a_plain_sum(database, tmp_path):
+    rng, now, journal = random.Random(0), time.time(), Journal(tmp_path)
+    ages = [rng.uniform(0, rng.choice([3600, 86400, 400 * 86400])) for _ in range(1500)]
+    records = [
+        Usage(now - age, rng.choice("abc"), "t", rng.choice("xy"), rng.randint(1, 99), 0, 1)
+        for age in ages
+    ]
+    for record in records:
+        journal.write(record)
+    ingester = Ingester(database, tmp_path)
+    ingester.ingest()
+    ingester.prune()
+    reports = UsageReports(database, ingester)
+
+    def bound():
+        period, days = rng.choice([(Period.MINUTE, 1.5), (Period.HOUR, 80), (Period.DAY, 420)])
+        return period.start(now - rng.uniform(0, days) * 86400)
+
+    for _ in range(120):
+        since, until = sorted([bound(), bound()])
+        since, until = rng.choice([since, since, None]), rng.choice([until, until, None])
+        period = rng.choice([None, Period.DAY, Period.WEEK, Period.MONTH])
+        expected = Counter()
+        for record in records:
+            if (since or 0) <= record.time < (until or now + 1) and record.model == "x":
+                expected[record.key_id, period and period.start(record.time)] += (
+                    record.prompt_tokens
+                )
+        times = [moment and datetime.fromtimestamp(moment, UTC) for moment in (since, until)]
+        question, found, cursor = (
+            Question.parse({"model": "x"}, *times, ["key_id", period or ""]),
+            {},
+            0,
+        )
+        while cursor is not None:
+            page = reports.page(question, Paging(150, int(cursor)))
+            found |= {
+                (row.key_id, row.time and row.time.timestamp()): row.prompt_tokens
+                for row in page.data
+            }
+            cursor = page.next_cursor
+        assert found == expected, (since, until, period)
+        (total,) = reports.page(Question.parse({"model": "x"}, *times, []), Paging(1, 0)).data
+        assert total.prompt_tokens == expected.total()
+
+    def requests(*bounds):
+        return reports.page(Question.parse({}, *bounds, []), Paging(1, 0)).data[0].requests
+
+    for age in 1000.5, 300_000, 9_000_000:  # Ranges that meet at any moment share nothing.
+        moment = datetime.fromtimestamp(now - age, UTC)
+        assert requests(None, moment) + requests(moment, None) == len(records)
+    with database.engine.connect() as connection:
+        oldest = connection.scalar(sa.text("SELECT min(start) FROM usage WHERE period = 'minute'"))
+    assert oldest > now - 3 * 86400
+
+
+def test_a_record_counts_once_through_crashes_and_torn_lines(database, tmp_path, monkeypatch):
+    ingester, line = (
+        Ingester(database, tmp_path),
+        (
+            b'{"type":"usage","time":1800000000.5,"key_id":"k","tenant":"t","model":"m",'
+            b'"prompt_tokens":3,"cached_tokens":1,"completion_tokens":2}\n'
+        ),
+    )  # As the first release wrote it.
+    (tmp_path / "dead-front.jsonl").write_bytes(line + b"\xff damaged\n" + line + line[:30])
+
+    def crash(*_):
+        raise KeyboardInterrupt
+
+    for target in "sqlmodel.Session.merge", "pathlib.Path.unlink":  # Before the commit, and after.
+        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+            patch.setattr(target, crash)
+            ingester.ingest()
+    (total,) = (
+        UsageReports(database, ingester).page(Question.parse({}, None, None, []), Paging(1, 0)).data
+    )
+    assert (total.requests, total.prompt_tokens) == (2, 6)
+    assert not list(tmp_path.glob("*.jsonl"))

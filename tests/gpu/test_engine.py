@@ -1,0 +1,89 @@
+"""The tuned path against `transformers`, and against itself without graphs."""
+
+import os
+
+import pytest
+import torch
+
+from appliance.runner.transfer import Fence
+from tests.support.engine import ask, generate, random_prompt, start_engine
+from tests.support.models import Reference, save_model
+
+SHAPE = {"hidden_size": 512, "intermediate_size": 1024, "num_hidden_layers": 4, "head_dim": 128}
+SHAPE |= {"max_position_embeddings": 4096, "dtype": torch.bfloat16}
+FAST = {"device": "cuda", "slots": 48, "max_total_tokens": 65536}
+
+
+@pytest.fixture(scope="module", params=["llama", "qwen2", "qwen3", "real"])
+def model(request, tmp_path_factory):
+    if request.param != "real":
+        return save_model(tmp_path_factory.mktemp("model"), request.param, **SHAPE)
+    return os.environ.get("TEST_MODEL_FOLDER") or pytest.skip("TEST_MODEL_FOLDER is not set")
+
+
+def crowd():
+    stem = random_prompt(2500, 99)
+    asks = [
+        ask(stem[: 23 * i] + random_prompt(1 + 31 * i % 70, i), 40, prompt_from=[None, 0][i % 2])
+        for i in range(21)
+    ]
+    return [*asks, ask(stem, 30, prompt_from=0)]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"step_tokens": 100, "max_total_tokens": 2560},
+        {"decode_graphs": False, "prompt_graphs": False, "depth": 1},
+    ],
+    ids=["graphs", "chunks and preemption", "eager"],
+)
+def test_logprobs_are_as_near_float32_as_transformers_bfloat16_is(model, options):
+    engine, asks = start_engine(model, **FAST | options), crowd()
+    exact, rounded = (Reference(model, dtype, "cuda") for dtype in (torch.float32, torch.bfloat16))
+    replies = generate(engine, asks, steps_between=2) + generate(engine, asks)
+    assert any(reply.last.preemptions for reply in replies) == ("step_tokens" in options)
+    ours, theirs = [], []
+    for fields, reply in zip(asks * 2, replies, strict=True):
+        tokens, count = fields["prompt"] + reply.tokens, len(reply.logprobs)
+        truth = exact.logprobs(tokens)[-count:]
+        ours.append((torch.tensor(reply.logprobs) - truth).abs())
+        theirs.append((rounded.logprobs(tokens)[-count:] - truth).abs())
+        assert [score.logprob for score in reply.scores] == [
+            s.top_logprobs[0] for s in reply.scores
+        ]
+    ours, theirs = torch.cat(ours), torch.cat(theirs)
+    print(f"error: ours {ours.mean():.4f} (worst {ours.max():.3f}), ", end="")
+    print(f"transformers {theirs.mean():.4f} (worst {theirs.max():.3f})")
+    assert ours.mean() < 1.2 * theirs.mean()
+    assert ours.max() < 2 * theirs.max()
+
+
+def test_the_host_waits_for_the_device_only_to_retire_a_step(tmp_path, monkeypatch):
+    engine = start_engine(save_model(tmp_path, **SHAPE), **FAST, warm_up=True)
+    wait = Fence.wait
+
+    def allowed(fence):
+        torch.cuda.set_sync_debug_mode("default")
+        wait(fence)
+        torch.cuda.set_sync_debug_mode("error")
+
+    monkeypatch.setattr(Fence, "wait", allowed)
+    shaped = {"temperature": 1.0, "top_p": 0.9, "repetition_penalty": 1.2, "logit_bias": {5: 1.0}}
+    asks = [
+        ask(random_prompt(40, 0), 30, n=3, min_tokens=30, stop_ids=frozenset([2]), **shaped),
+        ask(random_prompt(300, 1), 30, prompt_from=0),
+    ]
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        replies = generate(engine, asks, steps_between=3)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert [len(reply.tokens) for reply in replies] == [30] * 4
+
+
+def test_float32_takes_the_reference_kernels_and_equals_transformers(tiny):
+    prompt = random_prompt(50, 0)
+    (reply,) = generate(start_engine(tiny, device="cuda", dtype="float32"), [ask(prompt, 20)])
+    assert reply.tokens == Reference(tiny).greedy(prompt, 20)

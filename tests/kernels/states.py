@@ -1,0 +1,63 @@
+"""Random device state for the kernels to work on."""
+
+from itertools import accumulate
+
+import torch
+
+from appliance.kernels.interface import PADDING_SLOT, Batch, Slots
+from appliance.protocol.plan import PAGE_SIZE, pages_for
+
+ON_GPU = torch.cuda.is_available()
+DEVICE = "cuda" if ON_GPU else "cpu"
+DTYPE = torch.bfloat16 if ON_GPU else torch.float32  # The interpreter is right only in float32.
+
+
+def noise(*shape, dtype=DTYPE):
+    return torch.randn(shape, device=DEVICE).to(dtype)
+
+
+class State:
+    """`rows` are (length after the step, tokens in the step). Equal arguments give equal states."""
+
+    def __init__(self, rows, shape=(2, 2, 16), padding=(), dtype=DTYPE):
+        torch.manual_seed(0)
+        heads, kv_heads, dim = shape
+        ends, counts = zip(*rows, strict=True)
+        count, tokens = len(rows), sum(counts) + sum(padding)
+
+        def whole(*size, low=0, high=1):
+            return torch.randint(low, high, size, dtype=torch.int32, device=DEVICE)
+
+        order = torch.randperm(count).tolist()
+        needs = [pages_for(end) for end in ends]
+        shuffled = (torch.randperm(sum(needs)) + 1).split(needs)
+        self.slots = Slots(
+            whole(count, max(ends) + 1, high=300),
+            whole(count, max(needs)),
+            whole(count),
+            whole(count),
+            whole(count, low=-(2**31), high=2**31 - 1),
+            whole(count, low=-(2**31), high=2**31 - 1),
+            whole(count),
+            *torch.zeros(3, count, device=DEVICE),
+        )
+        self.used = torch.zeros(sum(needs) + 1, PAGE_SIZE, dtype=torch.bool)
+        for slot, (end, size), pages in zip(order, rows, shuffled, strict=True):
+            self.slots.pages[slot, : len(pages)] = pages
+            self.slots.computed[slot] = end - size
+            self.used[pages] = (torch.arange(len(pages) * PAGE_SIZE) < end).view(-1, PAGE_SIZE)
+        self.rows = count + len(padding)
+        layout = order + [PADDING_SLOT] * len(padding) + [*accumulate([0, *counts, *padding])]
+        self.layout = torch.tensor(layout, dtype=torch.int32, device=DEVICE)
+        self.batch = Batch(
+            *(whole(size, low=7, high=8) for size in [self.rows] * 3 + [tokens] * 3),
+            noise(tokens, heads, dim, dtype=dtype),
+            torch.full((tokens, heads, dim), torch.nan, dtype=dtype, device=DEVICE),
+        )
+        self.kv = noise(2, sum(needs) + 1, PAGE_SIZE, kv_heads, dim, dtype=dtype)
+
+    def prepare(self, kernels):
+        kernels.prepare(self.layout, self.rows, self.slots, self.batch)
+
+    def poison_unused_kv(self):
+        self.kv[:, ~self.used] = torch.nan

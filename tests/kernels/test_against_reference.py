@@ -1,0 +1,141 @@
+"""Each CUDA kernel against its reference: in bfloat16 on a GPU, else in Triton's interpreter."""
+
+import pytest
+import torch
+
+from appliance.kernels import reference
+from appliance.kernels.interface import Rotary
+from appliance.protocol.plan import NO_TOKEN, pages_for
+from tests.kernels.states import ON_GPU, State, noise
+
+cuda = pytest.importorskip("appliance.kernels.cuda")
+from appliance.kernels.cuda.decode import attend_short  # noqa: E402
+
+SHAPES = (
+    [(32, 8, 128), (16, 8, 128), (9, 3, 64), (4, 4, 256)] if ON_GPU else [(9, 3, 64), (2, 2, 16)]
+)
+
+
+def assert_near(actual, expected):
+    error = (actual.float() - expected.float()).norm(dim=-1) / (
+        expected.float().norm(dim=-1) + 1e-9
+    )
+    assert error.max() < (1.5e-2 if ON_GPU else 1e-5)
+
+
+def twins(*args, **options):
+    return State(*args, **options), State(*args, **options)
+
+
+def test_prepare():
+    ours, theirs = twins([(1, 1), (17, 1), (300, 1), (40, 7), (600, 600)], padding=[1, 5])
+    for state, kernels in (ours, cuda), (theirs, reference):
+        state.prepare(kernels)
+    for name in "slots", "ends", "last", "ids", "positions", "locations":
+        assert torch.equal(getattr(ours.batch, name), getattr(theirs.batch, name)), name
+    assert torch.equal(ours.slots.computed, theirs.slots.computed)
+
+
+@pytest.mark.parametrize("width", [64, 576, 4096])
+def test_add_norm(width):
+    x, residual, weight = noise(5, width), noise(5, width), noise(width)
+    expected_residual = residual.clone()
+    expected = reference.add_norm(x, expected_residual, weight, 1e-5)
+    assert_near(cuda.add_norm(x, residual, weight, 1e-5), expected)
+    assert torch.equal(residual, expected_residual)
+
+
+@pytest.mark.parametrize("width", [96, 1536, 14336])
+def test_gated_silu(width):
+    gate_up = noise(3, 2 * width) * 4
+    assert_near(cuda.gated_silu(gate_up), reference.gated_silu(gate_up.float()))
+
+
+@pytest.mark.skipif(not ON_GPU, reason="needs a GPU")
+def test_logits():
+    hidden, head = noise(3, 256), noise(1000, 256)
+    logits = cuda.logits(hidden, head)
+    assert logits.dtype == torch.float32
+    assert_near(logits, reference.logits(hidden.float(), head.float()))
+
+
+@pytest.mark.parametrize("normed", [False, True])
+@pytest.mark.parametrize("shape", SHAPES)
+def test_rotate_store(shape, normed):
+    heads, kv_heads, dim = shape
+    ours, theirs = twins([(20, 1), (40, 19)], shape)
+    qkv = noise(20, (heads + 2 * kv_heads) * dim)
+    rotary = Rotary(noise(64, dim).float(), (noise(dim), noise(dim)) if normed else None, 1e-6)
+    for state, kernels in (ours, cuda), (theirs, reference):
+        state.prepare(reference)
+        kernels.rotate_store(qkv, rotary, state.batch, state.kv)
+    assert_near(ours.batch.queries, theirs.batch.queries)
+    assert_near(ours.kv, theirs.kv)
+
+
+@pytest.mark.parametrize(
+    "lengths",
+    [[1], [700], [15, 16, 17, 129], [1 + 37 * i % 90 for i in range(70)]]
+    + ([[20_000, 3], [1 + 997 * i % 1500 for i in range(300)]] if ON_GPU else []),
+    ids=lambda lengths: f"{len(lengths)} rows to {max(lengths)}",
+)
+@pytest.mark.parametrize("shape", SHAPES)
+def test_short_rows_attention(shape, lengths):
+    ours, theirs = twins([(length, 1) for length in lengths], shape, padding=[1])
+    rows = len(lengths)
+    for state in ours, theirs:
+        state.prepare(reference)
+        state.poison_unused_kv()
+    attend_short(rows + 1, ours.slots, ours.batch, ours.kv)
+    attention = reference.attention(theirs.slots, theirs.batch, shape[1])
+    attention.plan(rows, [], [], [])
+    attention.run(theirs.kv)
+    assert_near(ours.batch.attended[:rows], theirs.batch.attended[:rows])
+    assert ours.batch.attended[rows].isfinite().all()
+
+
+@pytest.mark.skipif(not ON_GPU, reason="needs a GPU")
+@pytest.mark.parametrize("shape", SHAPES[:3])
+def test_mixed_rows_attention(shape):
+    rows = [(33, 1), (500, 1), (2, 2), (1000, 1000), (777, 130), (64, 16)]
+    ours, theirs = twins(rows, shape)
+    ends, counts = zip(*rows[2:], strict=True)
+    for state, kernels in (ours, cuda), (theirs, reference):
+        state.prepare(reference)
+        state.poison_unused_kv()
+        tables = state.slots.pages[state.batch.slots[2:]].tolist()
+        pages = [table[: pages_for(end)] for table, end in zip(tables, ends, strict=True)]
+        attention = kernels.attention(state.slots, state.batch, shape[1])
+        attention.plan(2, list(counts), list(ends), pages)
+        attention.run(state.kv)
+    assert_near(ours.batch.attended, theirs.batch.attended)
+
+
+@pytest.mark.parametrize("vocab", [360, 151_669 if ON_GPU else 9000])
+def test_sample(vocab):
+    settings = [
+        {"temperature": 0.0},
+        {"temperature": 1.0},
+        {"temperature": 1e-6, "top_p": 0.9},
+        {"temperature": 3.0, "top_k": 1},
+        {"temperature": 1.5, "top_k": 20},
+        {"temperature": 0.8, "top_p": 0.3},
+        {"temperature": 2.0, "min_p": 0.3},
+        {"temperature": 1.2, "top_k": 50, "top_p": 0.9, "min_p": 0.01},
+    ] * (16 if ON_GPU else 2)
+    rows = len(settings)
+    ours, theirs = twins([(5 + row, 1) for row in range(rows)])
+    logits = (noise(rows, vocab + 24, dtype=torch.float32) * 3)[:, :vocab]
+    logits[:, 3:9], logits[:, 12] = -torch.inf, torch.nan
+    logits[-1], logits[-2], logits[-3, 5] = torch.nan, -torch.inf, torch.inf
+    results = []
+    for state, kernels in (ours, cuda), (theirs, reference):
+        state.prepare(reference)
+        for slot, fields in zip(state.batch.slots.tolist(), settings, strict=True):
+            for name, value in ({"top_p": 1.0} | fields).items():
+                getattr(state.slots, name)[slot] = value
+        state.slots.filled[state.batch.slots[0]] = 99  # Still in its prompt: nothing is stored.
+        results.append(kernels.sample(logits, state.slots, state.batch).tolist())
+    assert results[0] == results[1]
+    assert results[0][-3:] == [NO_TOKEN] * 3
+    assert torch.equal(ours.slots.tokens, theirs.slots.tokens)

@@ -1,0 +1,153 @@
+import json
+import os
+import re
+import resource
+import shutil
+import signal
+import socket
+import subprocess
+import sysconfig
+
+import psutil
+import pytest
+from safetensors.torch import load_file, save_file
+
+from tests.support.server import Server, command, endless_body, read_to_end, send_and_hold, wait_for
+
+
+def alive(process):
+    try:
+        return process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def test_first_start_kill_and_second_start(tiny, tmp_path):
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (512, limits[1]))
+    try:
+        first = Server(tiny, tmp_path, key=None)
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+    with first:
+        key_file, children = first.data / "api.key", first.children()
+        key = key_file.read_text().strip()
+        assert (first.log.count(key), key_file.stat().st_mode & 0o777) == (1, 0o600)
+        assert children["front"].rlimit(psutil.RLIMIT_NOFILE)[0] > 512
+        assert children["engine"].environ()["PATH"].endswith(sysconfig.get_path("scripts"))
+        example = subprocess.check_output(re.search("curl .*", first.log)[0], shell=True)
+        assert json.loads(example)["object"] == "chat.completion"
+        children["engine"].suspend()
+        first.process.kill()
+        wait_for(lambda: not any(map(alive, children.values())))
+    with Server(tiny, tmp_path, "--port", first.url.rpartition(":")[2], key=None) as second:
+        assert (second.url, key_file.read_text().strip()) == (first.url, key)
+        assert key not in second.log
+        assert second.openai.models.list().data
+
+
+def test_sigterm_drains_then_exits_with_zero(endless, tmp_path):
+    with Server(endless, tmp_path, "--drain-timeout", 6) as server:
+        finite = endless_body() | {"sampling_params": {"max_new_tokens": 600, "ignore_eos": True}}
+        slow = send_and_hold(server, endless_body())
+        wait_for(lambda: server.state()["num_running_reqs"] == 1)
+        quick = send_and_hold(server, finite)
+        wait_for(lambda: server.state()["num_running_reqs"] == 2)
+        children = server.children().values()
+        for pid in [server.process.pid, *(child.pid for child in children)]:  # As systemd does.
+            os.kill(pid, signal.SIGTERM)
+        wait_for(lambda: server.http.get("/ready").status_code == 503)
+        assert server.http.post("/generate", json=finite).status_code == 503
+        assert '"completion_tokens":600' in read_to_end(quick)
+        assert read_to_end(slow).startswith("HTTP/1.1 503")
+        assert server.process.wait(30) == 0
+        assert not any(map(alive, children))
+        assert "Traceback" not in server.log
+
+
+def edit_config(folder, **changes):
+    path = folder / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def edit_weights(folder, change):
+    tensors = load_file(folder / "model.safetensors")
+    save_file(change({k: v.clone() for k, v in tensors.items()}), folder / "model.safetensors")
+
+
+FAULTS = {
+    "architecture GPT2LMHeadModel is not supported": lambda f: edit_config(
+        f, architectures=["GPT2LMHeadModel"]
+    ),
+    "too little memory": lambda f: edit_config(f, vocab_size=10**10),
+    "config.json is not valid JSON": lambda f: (f / "config.json").write_text("{"),
+    "is not a folder": shutil.rmtree,
+    "has no tokenizer": lambda f: (f / "tokenizer.json").unlink(),
+    "fetch it again": lambda f: os.truncate(f / "model.safetensors", 5000),
+    "lacks 1 tensors, model.norm.weight": lambda f: edit_weights(
+        f, lambda t: {k: v for k, v in t.items() if k != "model.norm.weight"}
+    ),
+    "has extra of shape": lambda f: edit_weights(
+        f, lambda t: t | {"extra": t["lm_head.weight"] + 1}
+    ),
+}
+
+
+def assert_one_sentence(done, words):
+    assert done.returncode == 1
+    assert "Traceback" not in done.stderr
+    assert re.fullmatch(f"appliance: .*{re.escape(words)}.*", done.stderr.splitlines()[-1])
+
+
+@pytest.mark.parametrize("words", FAULTS)
+def test_a_bad_model_ends_the_start_with_one_sentence(tiny, tmp_path, words):
+    model = shutil.copytree(tiny, tmp_path / "model")
+    FAULTS[words](model)
+    done = command(
+        "serve",
+        "--model",
+        model,
+        "--port",
+        0,
+        "--admin-port",
+        0,
+        "--data-dir",
+        tmp_path,
+        "--device",
+        "cpu",
+    )
+    assert_one_sentence(done, words)
+
+
+def test_an_unknown_hub_id_and_a_taken_port_do_too(tmp_path, monkeypatch):
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    flags = [
+        "serve",
+        "--model",
+        "nobody/nothing",
+        "--data-dir",
+        tmp_path,
+        "--admin-port",
+        0,
+        "--port",
+    ]
+    assert_one_sentence(
+        command(*flags, 0), "nobody/nothing is not a folder and could not be fetched"
+    )
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        assert_one_sentence(command(*flags, taken.getsockname()[1]), "is in use")
+
+
+def test_the_drain_waits_for_a_slow_reader(tiny, tmp_path):
+    with Server(tiny, tmp_path) as server:
+        scored = {"return_logprob": True, "logprob_start_len": 0, "top_logprobs_num": 128}
+        key, params = server.new_key(), {"n": 10, "max_new_tokens": 1}
+        reader = send_and_hold(
+            server, endless_body(500, **scored) | {"sampling_params": params}, key["secret"]
+        )
+        wait_for(lambda: server.usage(key)["requests"])
+        server.process.terminate()
+        with pytest.raises(subprocess.TimeoutExpired):
+            server.process.wait(5)
+        assert len(json.loads(read_to_end(reader).partition("\r\n\r\n")[2])) == 10
+        assert server.process.wait(30) == 0

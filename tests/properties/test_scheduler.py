@@ -1,0 +1,166 @@
+"""The scheduler and the cache, on a fake device whose KV cell is a hash of its context."""
+
+import random
+from collections import Counter
+
+import pytest
+
+from appliance.config.engine import SchedulerConfig
+from appliance.protocol.output import Finish
+from appliance.protocol.plan import NO_TOKEN, PAGE_SIZE, StepResult
+from appliance.protocol.request import Identity, Request, Sampling, Scoring
+from appliance.scheduler.scheduler import Scheduler
+from tests.support.rig import VOCABULARY, Rig, cells, naive, request
+
+
+def random_request(rng, next_id, stems, capacity):
+    stem = rng.choice(stems)
+    prompt = stem[: rng.randint(0, len(stem))] + rng.choices(
+        range(VOCABULARY), k=rng.randint(0, 20)
+    )
+    prompt = prompt[: capacity - 1] or [0]
+    count = min(rng.choice([0, 1, 2, 17, 40]), capacity - len(prompt))
+    return Request(
+        next_id,
+        prompt,
+        Sampling(count, stop_ids=frozenset(rng.choice([[], [], [0]])), seed=rng.getrandbits(64)),
+        n=rng.choice([1, 1, 1, 3]),
+        scoring=rng.choice([None, None, Scoring(0, rng.randint(0, len(prompt)))]),
+        identity=Identity(rng.choice(["", "", "other"])),
+        priority=rng.choice([0, 0, 0, 1, -1]),
+        weight=rng.choice([1, 1, 3]),
+    )
+
+
+@pytest.mark.parametrize("batch", range(8))
+def test_outputs_equal_a_naive_loop_and_nothing_leaks(batch):
+    seen = Counter()
+    for seed in range(batch * 50, batch * 50 + 50):
+        rng = random.Random(seed)
+        rig = Rig(
+            pages=rng.choice([1, 3, 6, 10, 60]),
+            slots=rng.choice([1, 3, 8]),
+            step_tokens=rng.choice([1, 7, 32, 200]),
+            depth=rng.choice([1, 2, 3]),
+            share=rng.random() < 0.85,
+        )
+        stems = [rng.choices(range(VOCABULARY), k=70) for _ in range(2)]
+        requests, aborted, ids = [], set(), 0
+        for _ in range(14):
+            requests.append(random_request(rng, ids, stems, rig.config.pages * PAGE_SIZE))
+            rig.scheduler.add(requests[-1])
+            ids += requests[-1].n
+            for _ in range(rng.choice([0, 0, 1, 5, 30])):
+                rig.step()
+            if rng.random() < 0.1:
+                rig.scheduler.flush(rng.choice([None, "", "other"]))
+            if rng.random() < 0.25:
+                aborted.add(victim := rng.randrange(ids))
+                rig.scheduler.abort(victim)
+        rig.drain()
+
+        assert sorted(rig.finished) == list(range(ids))
+        for asked in requests:
+            for index in range(asked.n):
+                reply, expected = rig.replies[asked.id + index], naive(asked, index)
+                seen.update(preempted=reply.last.preemptions, cached=reply.last.cached_tokens)
+                if reply.last.finish is Finish.ABORT:
+                    assert asked.id + index in aborted
+                    assert reply.tokens == expected[: len(reply.tokens)], seed
+                    continue
+                assert reply.tokens == expected, seed
+                stopped = bool(expected) and expected[-1] in asked.sampling.stop_ids
+                assert reply.last.finish is (Finish.STOP if stopped else Finish.LENGTH)
+                scored = []
+                earlier = [rig.replies[asked.id + i].last for i in range(index)]
+                led = all(
+                    last.finish is Finish.ABORT and last.prompt_tokens < len(asked.prompt)
+                    for last in earlier
+                )
+                if asked.scoring and led:
+                    context = cells(asked.prompt, asked.identity.tenant)
+                    scored = context[asked.scoring.prompt_from : -1]
+                assert [score.logprob for score in reply.prompt_scores] == scored, seed
+        seen.update(copies=sum(len(plan.copies) for plan in rig.plans))
+    assert min(seen["preempted"], seen["cached"], seen["copies"]) > 0
+
+
+@pytest.mark.parametrize("share", [True, False])
+@pytest.mark.parametrize("length", [1, 37, 48])
+def test_n_samples_compute_the_prompt_once(length, share):
+    rig = Rig(depth=2, share=share)
+    rig.scheduler.add(request(0, range(length), count=1, n=6))
+    rig.drain()
+    assert sum(sum(plan.counts) for plan in rig.plans) == length + 5
+
+
+def test_a_prefix_is_reused_to_the_token_within_one_identity_only():
+    rig = Rig()
+    asked = [
+        request(0, range(50)),
+        request(1, [*range(41), 99]),
+        request(2, range(50)),
+        request(3, range(50), identity=Identity("other")),
+        request(4, range(50), identity=Identity(salt=("s",))),
+    ]
+    for one in asked:
+        rig.scheduler.add(one)
+        rig.drain()
+    assert [rig.replies[one.id].last.cached_tokens for one in asked] == [0, 41, 49, 0, 0]
+
+
+def test_the_least_recently_used_prefix_is_evicted_first():
+    rig = Rig(pages=7)
+    for id, first in enumerate([100, 200, 100, 300, 100, 200]):
+        rig.scheduler.add(request(id, range(first, first + 40), count=1))
+        rig.drain()
+    assert rig.replies[4].last.cached_tokens == 39
+    assert rig.replies[5].last.cached_tokens < 39
+
+
+def test_a_step_mixes_decodes_with_a_chunk_of_a_prompt():
+    rig = Rig(step_tokens=32)
+    rig.scheduler.add(request(0, range(5), count=20))
+    rig.step()
+    rig.scheduler.add(request(1, range(100, 170)))
+    rig.drain()
+    assert [plan.counts for plan in rig.plans[1:5]] == [[1, 31], [1, 31], [1, 8], [1, 1]]
+
+
+def test_a_higher_priority_takes_the_slot_of_a_lower_one():
+    rig = Rig(slots=1, depth=2)
+    rig.scheduler.add(request(0, range(5), count=50))
+    rig.step()
+    for id, priority in (1, 0), (2, 1), (3, 5):
+        rig.scheduler.add(request(id, range(5), priority=priority))
+    rig.drain()
+    assert rig.finished == [3, 2, 0, 1]
+
+
+def test_a_row_with_no_finite_logit_fails_alone():
+    scheduler = Scheduler(SchedulerConfig(8, 4, 64))
+    scheduler.add(request(0, [1, 2]))
+    scheduler.add(request(1, [3, 4]))
+    scheduler.plan()
+    scheduler.commit(StepResult([NO_TOKEN, 7]))
+    outputs = [output for output in scheduler.take_outputs()[0] if not output.admitted]
+    assert [(o.tokens, o.finish) for o in outputs] == [([], Finish.ERROR), ([7], None)]
+    scheduler.check()
+
+
+def test_a_flush_under_load_forgets_one_tenants_prefixes_and_harms_nobody():
+    rig, prompt = Rig(depth=2), range(40)
+    running = [request(0, prompt, 30, "a"), request(1, prompt, 30, "b")]
+    for one in running:
+        rig.scheduler.add(one)
+    for _ in range(5):
+        rig.step()
+    assert rig.scheduler.flush("a") == 40
+    rig.drain()
+    for id, tenant in (2, "a"), (3, "b"):
+        rig.scheduler.add(request(id, prompt, tenant=tenant))
+    rig.drain()
+    assert [rig.replies[id].last.cached_tokens for id in (2, 3)] == [0, 39]
+    assert [rig.replies[one.id].tokens for one in running] == [naive(one, 0) for one in running]
+    assert rig.scheduler.flush(None) > 0
+    assert rig.scheduler.load().kv_tokens_cached == 0

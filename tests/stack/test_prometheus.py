@@ -1,0 +1,107 @@
+"""Real Prometheus, on the shipped config and rules, answers every query of every dashboard."""
+
+import json
+import math
+import re
+import shutil
+import subprocess
+import threading
+
+import httpx
+import pytest
+
+from tests.support.server import ROOT, Server, bearer, free_port, wait_for
+
+pytestmark = pytest.mark.stack
+CONFIG = ROOT / "ops/prometheus"
+VARIABLES = {"$instance": ".*", "$__rate_interval": "1m", "$__range": "5m"}
+
+
+def queries():
+    for path in sorted((ROOT / "ops/grafana/dashboards").glob("*.json")):
+        board = json.loads(path.read_text())
+        targets = [target for panel in board["panels"] for target in panel["targets"]]
+        for target in targets + board["annotations"]["list"]:
+            query = target["expr"]
+            for variable, value in VARIABLES.items():
+                query = query.replace(variable, value)
+            yield query
+
+
+def test_the_alerts():
+    subprocess.run(["promtool", "test", "rules", "alerts.test.yml"], cwd=CONFIG, check=True)
+
+
+def test_every_panel_and_annotation_has_data(tiny, tmp_path):
+    (tmp_path / "key").write_text("scrape-key")
+    with Server(tiny, tmp_path, "--metrics-api-key-file", tmp_path / "key") as server:
+        config = shutil.copytree(CONFIG, tmp_path / "prometheus") / "prometheus.yml"
+        text = config.read_text().replace(
+            "appliance:30001", server.admin_url.removeprefix("http://")
+        )
+        config.write_text(text.replace("/secrets/key", str(tmp_path / "key")))
+        address, key, done = f"127.0.0.1:{free_port()}", server.new_key(), threading.Event()
+        flags = [
+            f"--config.file={config}",
+            f"--storage.tsdb.path={tmp_path}/db",
+            f"--web.listen-address={address}",
+        ]
+
+        def traffic():
+            while not done.wait(0.2):
+                server.ask(key, 40, 8)
+                server.ask(key, 40, 9999)
+                httpx.post(f"{server.url}/flush_cache", headers=bearer(server.admin_key))
+                httpx.post(
+                    f"{server.admin_url}/admin/v1/keys/{spare}/rotate",
+                    headers=bearer(server.admin_key),
+                )
+                server.ask(key, 40, 8)
+
+        def ask(path, **query):
+            try:
+                response = httpx.get(f"http://{address}/api/v1/{path}", params=query)
+            except httpx.TransportError:
+                return {}
+            assert response.status_code in (200, 503), (query, response.text)
+            return response.json()["data"] if response.is_success else {}
+
+        def has_data(query):
+            return any(
+                not math.isnan(float(row["value"][1]))
+                for row in ask("query", query=query).get("result", ())
+            )
+
+        spare, sender = server.new_key()["id"], threading.Thread(target=traffic)
+        prometheus = subprocess.Popen(["prometheus", *flags])
+        try:
+            wait_for(lambda: has_data("appliance_restarts_total"))
+            server.kill("engine")
+            wait_for(lambda: server.restarts("engine"))
+            sender.start()
+            empty = {query for query in queries() if "appliance_gpu_" not in query}  # No GPU here.
+
+            def all_answer():
+                empty.difference_update([query for query in empty if has_data(query)])
+                return not empty
+
+            try:
+                wait_for(all_answer, 90)
+            finally:
+                assert empty == set()
+            rules = ask("rules")["groups"][0]["rules"]
+            assert "err" not in {rule["health"] for rule in rules}
+            names = {
+                word
+                for rule in rules
+                for word in re.findall(r"(?:sglang:|appliance_)\w+", rule["query"])
+            }
+            assert {name for name in names if not has_data(name)} == {
+                "appliance_gpu_temperature_celsius"
+            }
+        finally:
+            done.set()
+            prometheus.terminate()
+            prometheus.wait()
+            if sender.is_alive():
+                sender.join()

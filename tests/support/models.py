@@ -1,0 +1,88 @@
+"""Small random checkpoints, and `transformers` as the reference."""
+
+import torch
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerFast
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+BOS, START, END = 0, 1, 2
+TOKENS, ROWS, CONTEXT = 360, 384, 512  # The last rows of the embedding table have no token.
+CORPUS = [
+    "The quick brown fox jumps over the lazy dog, and then the dog wakes up and runs.",
+    "A user asks a question and the assistant answers it; the system sets the rules.",
+    "Größe, naïveté, 東京 and 🙂 are written with more than one byte each.",
+]
+TEMPLATE = (
+    "{{ bos_token }}{% for m in messages %}"
+    "{% if m.role == 'tool' %}{{ raise_exception('no tools here') }}{% endif %}"
+    "<|start|>{{ m.role }}\n{{ m.content }}<|end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|start|>assistant\n{{ opening }}{% endif %}"
+)
+
+
+def byte_level_tokenizer():
+    tokenizer = Tokenizer(models.BPE())
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    trainer = trainers.BpeTrainer(
+        vocab_size=TOKENS,
+        special_tokens=["<|bos|>", "<|start|>", "<|end|>"],
+        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
+    )
+    tokenizer.train_from_iterator(CORPUS, trainer)
+    tokenizer.post_processor = processors.TemplateProcessing(
+        single="<|bos|> $A", special_tokens=[("<|bos|>", BOS)]
+    )
+    return tokenizer
+
+
+def save_model(folder, kind="llama", shard_size="1GB", dtype=torch.float32, **changes):
+    shape = {
+        "vocab_size": ROWS,
+        "hidden_size": 64,
+        "intermediate_size": 96,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "max_position_embeddings": CONTEXT,
+        "bos_token_id": BOS,
+        "eos_token_id": END,
+    }
+    torch.manual_seed(0)
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **shape | changes))
+    with torch.no_grad():  # The usual start has flat logits, unit norms and zero biases.
+        for name, parameter in model.named_parameters():
+            if parameter.ndim == 2:
+                parameter.normal_(0, 1.5 / parameter.shape[1] ** 0.5)
+            else:
+                parameter.normal_(1 if "norm" in name else 0, 0.2)
+    model.to(dtype).save_pretrained(folder, max_shard_size=shard_size)
+    PreTrainedTokenizerFast(
+        tokenizer_object=byte_level_tokenizer(),
+        bos_token="<|bos|>",
+        eos_token="<|end|>",
+        chat_template=TEMPLATE,
+    ).save_pretrained(folder)
+    return folder
+
+
+class Reference:
+    def __init__(self, folder, dtype=torch.float32, device="cpu"):
+        self.model = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype).to(device).eval()
+        self.sampled = len(AutoTokenizer.from_pretrained(folder))
+
+    @torch.no_grad()
+    def logits(self, tokens):
+        return self.model(torch.tensor([tokens], device=self.model.device)).logits[0].float().cpu()
+
+    def logprobs(self, tokens):
+        """Of each token but the first."""
+        table = self.logits(tokens)[:-1].log_softmax(-1)
+        return table.gather(1, torch.tensor(tokens[1:])[:, None])[:, 0]
+
+    def greedy(self, prompt, count, shape=lambda logits, tokens: logits):
+        tokens = list(prompt)
+        for _ in range(count):
+            tokens.append(int(shape(self.logits(tokens)[-1], tokens)[: self.sampled].argmax()))
+        return tokens[len(prompt) :]

@@ -1,0 +1,135 @@
+import re
+
+import httpx
+import pytest
+from prometheus_client.parser import text_string_to_metric_families
+
+from appliance.config.model import AttentionSpec, DecoderSpec, MlpSpec, RopeSpec
+from appliance.engine.monitor import StepCost, Window
+from appliance.protocol.messages import EngineInfo
+from appliance.protocol.plan import Plan
+from tests.support.server import Server, bearer, endless_body, send_and_hold, wait_for
+
+SGLANG = """
+num_running_reqs num_queue_reqs num_running_reqs_offline_batch num_used_tokens token_usage
+gen_throughput cache_hit_rate num_retracted_reqs num_paused_reqs num_retracted_requests_total
+utilization max_running_requests_under_SLO queue_time_seconds_sum per_stage_req_latency_seconds_sum
+max_total_num_tokens kv_used_tokens kv_available_tokens kv_evictable_tokens num_pages context_len
+startup_available_gpu_memory_gb cuda_graph_passes_total prompt_tokens_total generation_tokens_total
+cached_tokens_total num_requests_total num_aborted_requests_total time_to_first_token_seconds_sum
+e2e_request_latency_seconds_sum inter_token_latency_seconds_sum prompt_tokens_histogram_sum
+generation_tokens_histogram_sum uncached_prompt_tokens_histogram_sum http_requests_total
+http_responses_total http_requests_active"""
+
+
+@pytest.fixture(scope="module")
+def server(endless, tmp_path_factory):
+    flags = ["--max-running-requests-under-slo", 4, "--decode-log-interval", 10]
+    with Server(endless, tmp_path_factory.mktemp("metrics"), *flags) as server:
+        yield server
+
+
+def scrape(server, private=True):
+    url, headers = (server.admin_url, bearer(server.admin_key)) if private else (server.url, {})
+    text = httpx.get(f"{url}/metrics", headers=headers).text
+    return [sample for family in text_string_to_metric_families(text) for sample in family.samples]
+
+
+def value(samples, name, **labels):
+    return sum(s.value for s in samples if s.name == name and labels.items() <= s.labels.items())
+
+
+def test_counts_are_exact_through_a_restart_of_each_child(server):
+    key = server.new_key(tenant='a"b\\c', requests_per_minute=4)
+    for role in "front", "engine", "admin":
+        assert server.ask(key, 40, 12, n=3).status_code == 200
+        server.kill(role)
+        wait_for(lambda role=role: server.restarts(role) and server.http.get("/ready").is_success)
+    assert server.ask(key, 40, 10**6).status_code == 400
+    server.create("/cache-flushes")
+    server.http.post("/flush_cache", headers=bearer(server.admin_key))
+    samples, public, usage = scrape(server), scrape(server, private=False), server.usage(key)
+
+    assert (usage["prompt_tokens"], usage["completion_tokens"], usage["cached_tokens"]) == (
+        120,
+        108,
+        39,
+    )
+    for ours, theirs in ("prompt", "prompt"), ("completion", "generation"), ("cached", "cached"):
+        expected = usage[f"{ours}_tokens"]
+        assert value(public, f"sglang:{theirs}_tokens_total") == expected
+        assert (
+            value(samples, "appliance_tenant_tokens_total", tenant='a"b\\c', kind=ours) == expected
+        )
+    assert value(samples, "sglang:time_to_first_token_seconds_count") == 3
+    assert value(samples, "sglang:inter_token_latency_seconds_count") == 108 - 9
+    assert value(samples, "appliance_restarts_total") == 3
+    assert value(samples, "appliance_tenant_refusals_total", reason="400") == 1
+    assert value(samples, "appliance_admin_operations_total", action="cache.flush") == 2
+    assert value(samples, "sglang:http_requests_active", endpoint="/generate") == 0
+    assert not any({"tenant", "name", "key_id"} & sample.labels.keys() for sample in public)
+    assert {f"sglang:{name}" for name in SGLANG.split()} <= {sample.name for sample in public}
+
+
+def test_gauges_and_log_lines_follow_the_batch(server):
+    with send_and_hold(server, endless_body(33)):
+        wait_for(lambda: value(scrape(server), "sglang:gen_throughput") > 5)
+        samples = scrape(server, private=False)
+    assert value(samples, "sglang:num_running_reqs") == 1
+    assert value(samples, "sglang:utilization") == 0.25
+    pool = sum(
+        value(samples, f"sglang:kv_{part}_tokens") for part in ("used", "evictable", "available")
+    )
+    assert pool == value(samples, "sglang:max_total_num_tokens")
+    wait_for(lambda: value(scrape(server), "sglang:http_responses_total", status_code="499") == 1)
+    wait_for(lambda: value(scrape(server), "sglang:num_aborted_requests_total") == 1)
+    assert re.search(
+        r"Prefill batch\. #new-seq: 1, #new-token: \d+, #cached-token: \d+, ", server.log
+    )
+    decodes = value(scrape(server), "appliance_step_rows_count", kind="decode")
+    assert 0.6 * decodes / 10 <= server.log.count("Decode batch. #running-req: ") <= decodes / 10
+
+
+def test_no_caller_can_add_a_series(server):
+    def flood(numbers):
+        for n in numbers:
+            server.http.request(["GET", "PURGE", "PATCH"][n % 3], f"/no/{n}")
+            server.http.get(f"/v1/models/m{n}", headers={"x-custom-labels": f'{{"a": "{n}"}}'})
+            server.http.post("/v1/completions", json={"model": f"m{n}", "prompt": "a"})
+            server.http.post("/generate", headers=bearer(f"key{n}"))
+            server.admin.get(f"/keys/k{n}")
+        return len(scrape(server))
+
+    assert flood(range(1)) == flood(range(1, 200))
+
+
+def test_a_callers_request_id_is_kept_only_if_it_is_sane(server):
+    def returned(offered):
+        return server.http.get("/v1/models", headers={"x-request-id": offered}).headers[
+            "x-request-id"
+        ]
+
+    assert returned("gateway-1234") == "gateway-1234"
+    assert re.fullmatch("[0-9a-f]{32}", returned('evil" level=ERROR'))
+
+
+def test_a_window_forgets():
+    window = Window(10)
+    for second in range(100, 130):
+        window.add(7, second + 0.1)
+    assert (window.rate(129.999), window.total(135), window.total(139)) == (
+        pytest.approx(7, 0.01),
+        28,
+        0,
+    )
+
+
+def test_the_cost_of_a_step():
+    spec = DecoderSpec(10, 4, 2, AttentionSpec(2, 1, 2), MlpSpec(8), RopeSpec(1), 0, False, 99)
+    cost = StepCost(spec, EngineInfo("cpu", "float32", 0, 100, 0, 0, 0, 3200, 0, 0, None))
+    layers, head = 2 * (16 + 8 + 8 + 16 + 3 * 32), 40
+    pairs = 9 + (3 + 4 + 5)  # One token at the end of nine, and the last three of five.
+    assert cost.of(Plan([0, 1], [1, 3], [9, 5], [[1]]), 4) == (
+        4 * (layers + head) + 32 * (9 + 5),
+        2 * (4 * layers + 2 * head) + pairs * 2 * 2 * 2 * 2 * 2,
+    )

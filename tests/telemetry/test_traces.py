@@ -1,0 +1,97 @@
+import json
+import secrets
+from itertools import pairwise
+
+import pytest
+
+from appliance.config.errors import StartError
+from appliance.config.telemetry import TelemetryConfig
+from appliance.telemetry.traces import find_collector
+from tests.support.otlp import Collector, attributes
+from tests.support.server import Server, bearer, free_port, wait_for
+
+STAGES = ["tokenize", "prefill_waiting", "prefill_forward", "decode_loop"]
+QUICK = {"OTEL_BSP_SCHEDULE_DELAY": "50"}
+BODY = {"messages": "my private words", "max_tokens": 50, "ignore_eos": True, "temperature": 0.5}
+
+
+def traced():
+    trace_id = secrets.token_hex(16)
+    return trace_id, {"traceparent": f"00-{trace_id}-00f067aa0ba902b7-01"}
+
+
+@pytest.mark.parametrize(
+    "protocol", ["grpc", pytest.param("http/protobuf", marks=pytest.mark.stack)]
+)
+def test_one_id_and_one_trace_from_the_caller_to_the_engine_and_to_sql(tiny, tmp_path, protocol):
+    with Collector(protocol) as collector:
+        flags, env = ["--otlp-traces-endpoint", collector.url.removeprefix("http://")], QUICK
+        if protocol != "grpc":
+            flags = []
+            env = QUICK | {
+                "OTEL_EXPORTER_OTLP_ENDPOINT": collector.url,
+                "OTEL_EXPORTER_OTLP_PROTOCOL": protocol,
+            }
+        with Server(tiny, tmp_path, "--log-format", "json", *flags, env=env) as server:
+            (chat, chat_headers), (flush, flush_headers) = traced(), traced()
+            response = server.http.post("/v1/chat/completions", json=BODY, headers=chat_headers)
+            server.http.post("/flush_cache", headers=flush_headers | bearer(server.admin_key))
+            key = server.new_key()
+            wait_for(lambda: len(collector.trace(chat)) == 7)
+            wait_for(
+                lambda: {"POST /flush_cache", "INSERT"} <= {s.name for s in collector.trace(flush)}
+            )
+
+    request_id, reply = response.headers["x-request-id"], response.json()
+    spans = {span.name: span for span in collector.trace(chat)}
+    root, stages = spans[f"Req {request_id[:8]}"], [spans[name] for name in STAGES]
+    assert root.parent_span_id.hex() == "00f067aa0ba902b7"
+    assert {spans[name].parent_span_id for name in ("front", "engine")} == {root.span_id}
+    assert {stage.parent_span_id for stage in stages[1:]} == {spans["engine"].span_id}
+    assert all(a.end_time_unix_nano == b.start_time_unix_nano for a, b in pairwise(stages))
+    assert root.start_time_unix_nano <= stages[0].start_time_unix_nano
+    assert root.end_time_unix_nano >= stages[-1].end_time_unix_nano
+    lengths = [(stage.end_time_unix_nano - stage.start_time_unix_nano) / 1e6 for stage in stages]
+    assert list(reply["timings"].values()) == pytest.approx(lengths, abs=0.02)
+    assert 0 < reply["timings"]["prefill_ms"] < reply["timings"]["decode_ms"]
+    told = attributes(root)
+    assert (told["appliance.request_id"], reply["id"]) == (request_id, f"chatcmpl-{request_id}")
+    assert (told["gen_ai.usage.completion_tokens"], told["gen_ai.request.temperature"]) == (50, 0.5)
+    assert collector.services == {"appliance"}
+
+    lines = [json.loads(line) for line in server.log.splitlines()]
+    (line,) = (line for line in lines if line.get("request_id") == request_id)
+    assert (line["trace_id"], line["completion_tokens"], line["role"]) == (chat, 50, "front")
+    for private in "private words", "test-key", key["secret"], key["name"]:
+        assert private not in str(collector.spans) + server.log
+
+
+def test_text_is_traced_only_on_demand(tiny, tmp_path):
+    with (
+        Collector("grpc") as collector,
+        Server(
+            tiny, tmp_path, "--otlp-traces-endpoint", collector.url, "--trace-content"
+        ) as server,
+    ):
+        server.post("/v1/chat/completions", **BODY)
+    assert "private words" in str(collector.spans)  # Sent when it stopped.
+
+
+def test_a_dead_collector_harms_neither_replies_nor_the_log_nor_the_exit(tiny, tmp_path):
+    flags = ["--otlp-traces-endpoint", f"127.0.0.1:{free_port()}"]
+    with Server(tiny, tmp_path, *flags, env=QUICK) as server:
+        for _ in range(30):
+            assert server.post("/v1/chat/completions", **BODY)["usage"]["completion_tokens"] == 50
+    assert server.process.returncode == 0
+    assert server.log.count("WARNING") + server.log.count("ERROR") == 1
+
+
+def test_the_standard_variables():
+    def find(**variables):
+        return find_collector(TelemetryConfig(), {f"OTEL_{k}": v for k, v in variables.items()})
+
+    assert find() is find(EXPORTER_OTLP_ENDPOINT="http://a:4317", SDK_DISABLED="true") is None
+    assert find(EXPORTER_OTLP_ENDPOINT="http://a:4317").protocol == "grpc"
+    assert find(EXPORTER_OTLP_TRACES_ENDPOINT="http://a/v1/traces").protocol == "http/protobuf"
+    with pytest.raises(StartError, match="http/json"):
+        find(TRACES_EXPORTER="otlp", EXPORTER_OTLP_PROTOCOL="http/json")

@@ -1,0 +1,110 @@
+import asyncio
+import errno
+import os
+from datetime import UTC, datetime
+from types import SimpleNamespace
+
+import pytest
+from msgspec.structs import replace
+
+from appliance.access import journal
+from appliance.access.keys import Key, KeyRing, digest, publish_all, publish_changes
+from appliance.access.periods import Period
+from appliance.access.quotas import OverLimitError, QuotaTable
+from appliance.config.errors import StartError
+from appliance.launch import host
+
+KEY = Key("k", 3, "name", "tenant", frozenset(), {digest("secret"): None})
+
+
+def at(text):
+    return datetime.fromisoformat(text).replace(tzinfo=UTC).timestamp()
+
+
+@pytest.mark.parametrize(
+    ("period", "start", "end"),
+    [
+        (Period.MONTH, "2028-02-01", "2028-03-01"),
+        (Period.WEEK, "2028-02-28", "2028-03-06"),
+        (Period.DAY, "2028-02-29", "2028-03-01"),
+        (Period.HOUR, "2028-02-29 23:00", "2028-03-01"),
+    ],
+)
+def test_periods_follow_the_calendar(period, start, end):
+    now = at("2028-02-29 23:59:59.5")
+    assert (period.start(now), period.end(now)) == (at(start), at(end))
+
+
+def refusal(table, key, tokens, now):
+    with pytest.raises(OverLimitError) as caught:
+        table.reserve(key, tokens, tokens, now)
+    return caught.value.limit, int(caught.value.headers["Retry-After"])
+
+
+def test_a_budget_renews_with_its_period_and_may_change_it(tmp_path):
+    table, now = QuotaTable(tmp_path / "table"), at("2028-02-28 23:00")
+    key = replace(KEY, token_budget=100, budget_period=Period.DAY)
+    table.settle(table.reserve(key, 90, 90, now), 70, now)
+    assert refusal(table, key, 31, now) == ("token_budget", 3600)
+    table.settle(table.reserve(key, 1, 500, now + 3600), 100, now + 3600)
+    monthly = replace(key, token_budget=200, budget_period=Period.MONTH)
+    assert QuotaTable(tmp_path / "table").reserve(monthly, 1, 500, now + 3600).tokens == 30
+
+
+def test_rates_refill_evenly_and_a_refusal_takes_nothing(tmp_path):
+    table, key = (
+        QuotaTable(tmp_path / "table"),
+        replace(KEY, requests_per_minute=2, tokens_per_minute=120),
+    )
+    table.reserve(key, 100, 100, 1000)
+    assert refusal(table, key, 40, 1000) == ("tokens_per_minute", 10)
+    table.reserve(key, 40, 40, 1010)
+    assert refusal(table, key, 1, 1010) == ("requests_per_minute", 20)
+    assert table.reserve(key, 1, 999, 1031).tokens == 42
+
+
+def test_a_ring_follows_appends_rewrites_and_half_written_lines(tmp_path):
+    path = tmp_path / "keys"
+    ring = KeyRing(path)
+    assert not ring.is_loaded
+    publish_all(path, [KEY])
+    assert ring.find("secret", 0) == KEY
+    publish_changes(path, [replace(KEY, digests={})])
+    whole = path.read_bytes()
+    os.truncate(path, len(whole) - 5)
+    assert ring.find("secret", 0) == KEY
+    with path.open("ab") as file:
+        file.write(whole[-5:])
+    assert (ring.find("secret", 0), ring.current("k")) == (None, None)
+    publish_all(path, [replace(KEY, expires_at=5)])
+    assert (ring.find("secret", 4).id, ring.find("secret", 5)) == ("k", None)
+
+
+def test_the_journal_folds_a_flood_and_outlasts_a_full_disk(tmp_path, monkeypatch):
+    writer, write = journal.Journal(tmp_path), os.write
+
+    def full(file, data):
+        if not os.fstat(file).st_size:
+            return write(file, data[:10])
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    async def run():
+        with monkeypatch.context() as patch:
+            patch.setattr(os, "write", full)
+            for number in range(1000):
+                writer.write_folded(
+                    journal.Audit("unknown", "call", "data", f"{number}"), "refused"
+                )
+        with pytest.raises(TimeoutError):
+            await asyncio.wait_for(writer.run(), 1.5)
+
+    asyncio.run(run())
+    (segment,) = tmp_path.glob("*.jsonl")
+    records, _, is_closed = journal.read_segment(segment, 0)
+    assert (len(records), sum(record.count for record in records), is_closed) == (21, 1000, False)
+
+
+def test_too_little_shared_memory_names_the_setting(monkeypatch):
+    monkeypatch.setattr("shutil.disk_usage", lambda path: SimpleNamespace(free=1 << 20))
+    with pytest.raises(StartError, match="shm_size"), host.links_folder():
+        pass
