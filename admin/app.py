@@ -7,6 +7,7 @@ from fastapi import Request, Response
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from admin.adapters import routes as adapters
 from admin.audit import routes as audit
 from admin.context import Services
 from admin.db import cause
@@ -27,7 +28,7 @@ _MAX_BODY_BYTES = 1 << 20
 def create_app(services: Services) -> GuardedApp:
     app = GuardedApp(
         "Appliance admin",
-        [module.router for module in (keys, usage, profiles, flushes, audit, nodes)],
+        [module.router for module in (keys, usage, adapters, profiles, flushes, audit, nodes)],
         Gate("admin", services.ring, services.journal, _MAX_BODY_BYTES),
         ApiError.body,
     )

@@ -3,6 +3,7 @@
 An older backup is migrated like any database, and either kind restores into the other.
 """
 
+import contextlib
 import os
 import re
 import secrets
@@ -25,7 +26,7 @@ from appliance.config.errors import StartError, first_line
 from appliance.config.places import DataFolder
 
 _DATABASE = "database.sqlite"
-_FILES = re.compile(r"(api|admin)\.key|profiles/\w+/\w+\.trace\.json\.gz")
+_FILES = re.compile(r"(api|admin)\.key|profiles/\w+/\w+\.trace\.json\.gz|adapters/\w+\.safetensors")
 _TABLES = [METADATA.tables[str(row.__tablename__)] for row in BACKED_UP]
 
 
@@ -49,7 +50,9 @@ def back_up(database: Database, data: DataFolder, path: Path) -> None:
             with zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED) as archive:
                 archive.write(Path(scratch, _DATABASE), _DATABASE)
                 for name in _files(data):
-                    archive.write(data.root / name, name)
+                    kind = zipfile.ZIP_STORED if name.startswith("adapters/") else None
+                    with contextlib.suppress(FileNotFoundError):  # Deleted meanwhile.
+                        archive.write(data.root / name, name, kind)
             file.flush()
             os.fsync(file.fileno())
         draft.replace(path)
@@ -78,7 +81,7 @@ def restore(database: Database, data: DataFolder, path: Path, undo: Path, entry:
             session.flush()
             # Before the commit, so that an appliance that sees it finds the key files that belong.
             for name in set(_files(data)) - set(names):
-                if "/" in name:
+                if name.startswith("profiles/"):  # Admin sweeps adapters once none is in use.
                     shutil.rmtree((data.root / name).parent, ignore_errors=True)
             for name in names:
                 (data.root / name).parent.mkdir(parents=True, exist_ok=True)
@@ -88,7 +91,7 @@ def restore(database: Database, data: DataFolder, path: Path, undo: Path, entry:
 
 
 def _files(data: DataFolder) -> list[str]:
-    found = [data.api_key, data.admin_key, *data.profiles.glob("*/*")]
+    found = [data.api_key, data.admin_key, *data.profiles.glob("*/*"), *data.adapters.glob("*")]
     names = (path.relative_to(data.root).as_posix() for path in found if path.is_file())
     return [name for name in names if _FILES.fullmatch(name)]
 

@@ -6,7 +6,11 @@ from typing import Annotated
 from fastapi import Depends, Request
 from prometheus_client import Metric
 
+from admin.adapters.publisher import AdapterPublisher
+from admin.adapters.service import Adapters
+from admin.adapters.shelf import Shelf
 from admin.audit.service import AuditLog
+from admin.background import Background
 from admin.db import Database
 from admin.flushes.service import Flushes
 from admin.ingest import Ingester
@@ -35,6 +39,10 @@ class Services:
         self.keys = Keys(database, self.publisher, ingester)
         self.usage = UsageReports(database, ingester)
         self.audit = AuditLog(database, ingester)
+        shelf = Shelf(places.data.adapters, config.imports)
+        self.catalog = AdapterPublisher(database, engine, shelf, places.adapters)
+        self.adapters = Adapters(database, self.catalog, shelf, config.imports)
+        self.imports = Background(self.journal)
         self.flushes = Flushes(database, engine, config.node)
         self.profiles = Profiles(
             database, engine, places.data.profiles, config.node, config.max_profiles
@@ -43,6 +51,7 @@ class Services:
         self.exposition = Exposition(places.metrics, telemetry, engine, self._gauges)
 
     def _gauges(self) -> Iterator[Metric]:
+        yield gauge("appliance_adapters", "Registered adapters.", len(self.catalog.listings))
         yield gauge("appliance_database_up", "1 while it answers.", self.nodes.database_is_up)
         yield gauge(
             "appliance_journal_lag_seconds", "Since all usage was last stored.", self.ingester.lag

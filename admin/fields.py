@@ -28,6 +28,7 @@ def _in_range(time: datetime) -> datetime:
 
 
 Text = Annotated[str, Field(min_length=1, max_length=256), AfterValidator(_printable)]
+Source = Annotated[str, Field(min_length=1, max_length=1024), AfterValidator(_printable)]
 Time = Annotated[datetime, AfterValidator(_in_range)]
 Id = Annotated[Text, Path()]
 

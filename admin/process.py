@@ -11,7 +11,7 @@ from admin import migrate
 from admin.app import create_app, for_fronts
 from admin.context import Services
 from admin.db import cause
-from admin.reconcile import catch_up, complete_profiles, reconcile
+from admin.reconcile import catch_up, reconcile, repeat
 from admin.sql_spans import trace_statements
 from appliance.config.errors import StartError
 from appliance.launch.channel import StartAdmin
@@ -35,6 +35,7 @@ async def _serve(parent: Parent, order: StartAdmin) -> None:
     if not services.ring.is_loaded:  # After a restart, status is served without the database.
         migrate.upgrade(services.database)
         try:
+            services.adapters.register_from_flags()
             catch_up(services)
         except (sa.exc.SQLAlchemyError, OSError) as error:
             raise StartError(f"cannot use {services.database} ({cause(error)}): check it") from None
@@ -52,7 +53,8 @@ async def _serve(parent: Parent, order: StartAdmin) -> None:
         draining = tasks.create_task(parent.until_drain(services.engine.follow))
         chores = (
             reconcile(services),
-            complete_profiles(services),
+            repeat(services.profiles.reconcile),
+            repeat(services.catalog.reconcile),
             services.engine.run(),
             services.journal.run(),
         )

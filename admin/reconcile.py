@@ -3,12 +3,14 @@
 import asyncio
 import logging
 import time
+from collections.abc import Awaitable, Callable
 from typing import NoReturn
 
 import sqlalchemy as sa
 
 from admin.context import Services
 from admin.db import cause
+from appliance.protocol.client import EngineUnavailableError
 
 log = logging.getLogger(__name__)
 _TICK_SECONDS = 0.5
@@ -19,6 +21,7 @@ def catch_up(services: Services) -> None:
     try:
         services.ingester.ingest()  # First, since published keys carry what they have spent.
     finally:
+        services.catalog.sync()  # Before the keys, which make the appliance ready.
         services.publisher.sync()
     services.nodes.report(services.publisher.revision)
 
@@ -44,11 +47,11 @@ async def reconcile(services: Services) -> NoReturn:
         await asyncio.sleep(_TICK_SECONDS)
 
 
-async def complete_profiles(services: Services) -> NoReturn:
-    """Apart from `reconcile`, which a large trace must not hold up."""
+async def repeat(chore: Callable[[], Awaitable[None]]) -> NoReturn:
+    """Apart from `reconcile`, which a large trace or a busy engine must not hold up."""
     while True:
         await asyncio.sleep(_TICK_SECONDS)
         try:
-            await services.profiles.reconcile()
-        except (sa.exc.SQLAlchemyError, OSError) as error:
-            log.debug("Cannot complete profiles: %s", cause(error))
+            await chore()
+        except (sa.exc.SQLAlchemyError, OSError, EngineUnavailableError) as error:
+            log.debug("%s must wait: %s", chore.__qualname__, cause(error))

@@ -1,5 +1,6 @@
 """Importing this registers every table."""
 
+from admin.adapters.models import AdapterRow, AdapterVersionRow
 from admin.audit.models import AuditRow
 from admin.db import Table
 from admin.flushes.models import FlushRow
@@ -9,6 +10,6 @@ from admin.profiles.models import ProfileRow
 from admin.usage.models import CursorRow, UsageRow
 
 METADATA = Table.metadata
-BACKED_UP = (KeyRow, UsageRow, AuditRow, ProfileRow, FlushRow)
+BACKED_UP = (KeyRow, UsageRow, AuditRow, ProfileRow, FlushRow, AdapterRow, AdapterVersionRow)
 # These describe running processes and their files, so a restore leaves them alone.
 NOT_BACKED_UP = (RevisionRow, CursorRow, NodeRow)

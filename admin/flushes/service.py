@@ -3,6 +3,7 @@ import time
 
 from sqlmodel import select
 
+from admin.adapters.models import AdapterVersionRow
 from admin.audit.models import AuditRow
 from admin.db import Database
 from admin.fields import Page, Paging, new_id
@@ -20,10 +21,9 @@ class Flushes:
         self._node = node
 
     async def create(self, body: NewFlush, entry: Audit) -> FlushOut:
-        if body.adapter:
-            raise invalid("adapter", f"no adapter is named {body.adapter!r}")
+        digests = await asyncio.to_thread(self._digests, body.adapter) if body.adapter else None
         await asyncio.to_thread(self._database.ping)  # Do nothing that cannot be recorded.
-        ack = await self._engine.command(Flush(body.tenant))
+        ack = await self._engine.command(Flush(body.tenant, digests))
         row = FlushRow(
             id=new_id("flush"),
             node=self._node,
@@ -41,3 +41,11 @@ class Flushes:
         with self._database.read() as session:
             rows, cursor = paging.fetch(session, select(FlushRow), FlushRow.number)
         return Page(data=[*map(FlushOut.model_validate, rows)], next_cursor=cursor)
+
+    def _digests(self, adapter: str) -> frozenset[str]:
+        """Of all its versions."""
+        with self._database.read() as session:
+            found = session.exec(select(AdapterVersionRow.digest).filter_by(name=adapter)).all()
+        if not found:
+            raise invalid("adapter", f"no adapter is named {adapter!r}")
+        return frozenset(found)

@@ -50,7 +50,7 @@ class Target:
             return random.choices(_WORDS.split(), k=length)
         return random.choices(range(self.max_token_id // 32, self.max_token_id), k=length)
 
-    def body(self, prompt: list[Any], new_tokens: int) -> bytes:
+    def body(self, prompt: list[Any], new_tokens: int, adapter: str | None = None) -> bytes:
         greedy = {"temperature": 0, "ignore_eos": True}
         body: dict[str, Any]
         if self.api is Api.GENERATE:
@@ -62,7 +62,9 @@ class Target:
                 body["messages"] = [{"role": "user", "content": " ".join(prompt)}]
             else:
                 body["prompt"] = prompt
-        return json.dumps(body | {"stream": True}).encode()
+        return json.dumps(
+            body | {"stream": True} | ({"lora_path": adapter} if adapter else {})
+        ).encode()
 
 
 @dataclass(frozen=True)

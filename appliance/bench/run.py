@@ -103,12 +103,13 @@ async def _get(http: aiohttp.ClientSession, url: str) -> dict[str, Any]:
 async def _run(http: aiohttp.ClientSession, target: Target, workload: Workload) -> dict[str, float]:
     prefix = target.random_prompt(workload.shared_prefix)
 
-    def fresh_body(new_tokens: int) -> bytes:
-        return target.body(prefix + target.random_prompt(workload.input_tokens), new_tokens)
+    def fresh_body(new_tokens: int, index: int = 0) -> bytes:
+        prompt = prefix + target.random_prompt(workload.input_tokens)
+        return target.body(prompt, new_tokens, workload.adapter(index))
 
     if prefix:
         await timed_request(http, target, fresh_body(1), 1)
-    bodies = [fresh_body(workload.output_tokens) for _ in range(workload.requests)]
+    bodies = [fresh_body(workload.output_tokens, index) for index in range(workload.requests)]
     seats = asyncio.Semaphore(workload.concurrency or workload.requests)
 
     async def one(body: bytes) -> Timing:
@@ -122,6 +123,8 @@ async def _run(http: aiohttp.ClientSession, target: Target, workload: Workload) 
         "ttft_ms": 1e3 * median(timing.first_token for timing in timings),
         "client_cpu": (process_time() - cpu) / wall,  # Near 1, the client is the limit.
     }
+    if len(firsts := [timing.first_token for timing in timings]) >= 20:
+        result["ttft_p95_ms"] = 1e3 * quantiles(firsts, n=20, method="inclusive")[18]
     if workload.output_tokens > 1:
         result["tokens_per_s"] = workload.requests * workload.output_tokens / wall
     if len(gaps := [gap for timing in timings for gap in timing.gaps]) > 1:

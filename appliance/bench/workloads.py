@@ -1,5 +1,6 @@
 """The standard workloads."""
 
+import random
 from collections.abc import Mapping
 from dataclasses import dataclass
 from types import MappingProxyType
@@ -12,6 +13,16 @@ class Workload:
     output_tokens: int
     concurrency: int | None = None  # None: all at once.
     shared_prefix: int = 0  # Cached before the clock starts.
+    adapters: tuple[str, ...] = ()
+    zipf: float | None = None  # The exponent by which they are chosen. None: in turn.
+
+    def adapter(self, request: int) -> str | None:
+        if not self.adapters:
+            return None
+        if self.zipf is None:
+            return self.adapters[request % len(self.adapters)]
+        weights = [(rank + 1) ** -self.zipf for rank in range(len(self.adapters))]
+        return random.choices(self.adapters, weights)[0]
 
 
 WORKLOADS: Mapping[str, Workload] = MappingProxyType(

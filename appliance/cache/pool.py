@@ -1,7 +1,7 @@
 """The pool of KV pages, which doubles as the prefix cache."""
 
 from collections import Counter, OrderedDict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from appliance.cache.radix import Node, RadixTree
@@ -113,18 +113,18 @@ class PagePool:
             elif not node.holders:
                 self._evictable[node] = None
 
-    def flush(self, tenant: str | None, leases: Iterable[Lease]) -> int:
-        """Forgets one tenant's prefixes, or all. Returns their tokens.
+    def flush(self, chosen: Callable[[Identity], bool], leases: Iterable[Lease]) -> int:
+        """Forgets the prefixes of some identities. Returns their tokens.
 
         Pages that `leases` hold are freed when the last of them ends.
         """
-        nodes = self._tree.cut(tenant)
+        nodes = self._tree.cut(chosen)
         for node in nodes:
             if not node.holders:
                 del self._evictable[node]
                 self._free.append(node.page)
         for lease in leases:
-            lease.flushed |= tenant in (None, lease.identity.tenant)
+            lease.flushed |= chosen(lease.identity)
         return sum(len(node.tokens) for node in nodes)
 
     def check(self, leases: Iterable[Lease]) -> None:

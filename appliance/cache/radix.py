@@ -1,7 +1,7 @@
 """A radix tree of token prefixes whose edges are KV pages."""
 
 from bisect import bisect_left
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from operator import attrgetter
 
 from appliance.protocol.plan import NULL_PAGE
@@ -67,9 +67,9 @@ class RadixTree:
         if isinstance(parent.parent, Identity) and not parent.children:
             del self._roots[parent.parent]
 
-    def cut(self, tenant: str | None) -> list[Node]:
-        """Removes one tenant's nodes, or all, and returns them."""
-        identities = [identity for identity in self._roots if tenant in (None, identity.tenant)]
+    def cut(self, chosen: Callable[[Identity], bool]) -> list[Node]:
+        """Removes the nodes of some identities, and returns them."""
+        identities = list(filter(chosen, self._roots))
         return list(_below([self._roots.pop(identity) for identity in identities]))
 
     def __iter__(self) -> Iterator[Node]:

@@ -1,13 +1,15 @@
 """A plain HTTP client of the admin API, and how its answers are shown."""
 
 import json
+import secrets
 import urllib.error
 import urllib.request
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from functools import partial
 from http.client import HTTPResponse
 from pathlib import Path
 from typing import Annotated, Any
-from urllib.parse import urlencode
+from urllib.parse import quote, urlencode
 
 import typer
 from rich.console import Console
@@ -36,6 +38,26 @@ AdminKey = Annotated[
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, for scripts.")]
 
 
+class Form:
+    """An upload, which is read as it is sent."""
+
+    def __init__(self, fields: Mapping[str, object], files: list[Path]) -> None:
+        self.boundary = secrets.token_hex(16)
+        self._fields = fields
+        self._files = files
+
+    def __iter__(self) -> Iterator[bytes]:
+        head = f"--{self.boundary}\r\nContent-Disposition: form-data; name="
+        for name, value in self._fields.items():
+            yield f'{head}"{name}"\r\n\r\n{value}\r\n'.encode()
+        for path in self._files:
+            yield f'{head}"file"; filename="{quote(path.name)}"\r\n\r\n'.encode()
+            with path.open("rb") as file:
+                yield from iter(partial(file.read, 1 << 20), b"")
+            yield b"\r\n"
+        yield f"--{self.boundary}--\r\n".encode()
+
+
 class AdminClient:
     def __init__(self, url: str | None, key: str | None, data_dir: Path | None) -> None:
         settings = local_settings(data_dir)
@@ -49,16 +71,19 @@ class AdminClient:
 
     def open(self, method: str, path: str, body: object = None, **query: Any) -> HTTPResponse:
         given = urlencode({name: value for name, value in query.items() if value is not None})
+        data: Iterable[bytes] | bytes | None = None
+        kind = "application/json"
+        if isinstance(body, Form):
+            data, kind = body, f"multipart/form-data; boundary={body.boundary}"
+        elif body is not None:
+            data = json.dumps(body).encode()
         request = urllib.request.Request(
-            f"{self._url}/admin/v1{path}?{given}",
-            data=None if body is None else json.dumps(body).encode(),
-            headers={"Content-Type": "application/json"},
-            method=method,
+            f"{self._url}/admin/v1{path}?{given}", data, {"Content-Type": kind}, method=method
         )
         for name, value in self._headers.items():
             request.add_unredirected_header(name, value)
         try:
-            response: HTTPResponse = urllib.request.urlopen(request, timeout=600)
+            response: HTTPResponse = urllib.request.urlopen(request, timeout=3600)
         except urllib.error.HTTPError as error:
             raise CommandError(f"{error.code}: {error_message(error.read().decode())}") from None
         except (OSError, ValueError) as error:

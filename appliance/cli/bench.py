@@ -1,5 +1,6 @@
 import json
 import shlex
+from dataclasses import replace
 from pathlib import Path
 from statistics import median
 from typing import Annotated
@@ -25,6 +26,7 @@ from appliance.cli.connection import (
 _COLUMNS = (
     ("tokens_per_s", "tokens/s"),
     ("ttft_ms", "first token, ms"),
+    ("ttft_p95_ms", "its p95"),
     ("gap_p99_ms", "p99 gap, ms"),
     ("gap_max_ms", "worst gap, ms"),
     ("client_cpu", "client CPU"),
@@ -42,6 +44,9 @@ def bench(
     input_tokens: Annotated[int, typer.Option(min=1, help="With --requests.")] = 128,
     output_tokens: Annotated[int, typer.Option(min=1, help="With --requests.")] = 128,
     concurrency: Annotated[int | None, typer.Option(min=1, help="With --requests.")] = None,
+    adapters: Annotated[int, typer.Option(min=0, help="Spread requests over so many (W7).")] = 0,
+    adapter_name: Annotated[str, typer.Option(help="{} counts from 0.")] = "adapter{}",
+    zipf: Annotated[float | None, typer.Option(min=0, help="Choose them by this law.")] = None,
     repetitions: Annotated[int, typer.Option(min=0)] = 3,
     max_token_id: Annotated[int, typer.Option(min=2, help="Prompts use ids below it.")] = 32000,
     launch: Annotated[str | None, typer.Option(help="Start this server, and time it (W6).")] = None,
@@ -57,6 +62,8 @@ def bench(
                 f"no workload is called {unknown[0]}: choose from {', '.join(WORKLOADS)}"
             )
         workloads = {name: WORKLOADS[name] for name in names}
+    named = tuple(adapter_name.replace("{}", str(index)) for index in range(adapters))
+    workloads = {name: replace(w, adapters=named, zipf=zipf) for name, w in workloads.items()}
     headers = data_port_headers(url, api_key, data_dir)
     target = Target(base_url(url), headers, api, model, max_token_id)
     try:
@@ -74,7 +81,7 @@ def _show(results: Results) -> None:
         table.add_row(
             name, *(_spread([run[key] for run in runs if key in run]) for key, _ in _COLUMNS)
         )
-    console = Console(width=140)
+    console = Console(width=170)
     if table.rows:
         console.print(table)
     if results["start_s"] is not None:

@@ -25,15 +25,15 @@ def commands() -> typer.Typer:
 
 def flush(
     tenant: Annotated[str | None, typer.Option(help="Default: all.")] = None,
+    adapter: Annotated[str | None, typer.Option(help="Default: all, and the base model.")] = None,
     url: AdminUrl = None,
     key: AdminKey = None,
     data_dir: DataDir = None,
     as_json: AsJson = False,
 ) -> None:
     """Forget cached prefixes. Running requests go on."""
-    show_one(
-        AdminClient(url, key, data_dir).call("POST", "/cache-flushes", sent(tenant=tenant)), as_json
-    )
+    body = sent(tenant=tenant, adapter=adapter)
+    show_one(AdminClient(url, key, data_dir).call("POST", "/cache-flushes", body), as_json)
 
 
 def list_flushes(
@@ -41,4 +41,4 @@ def list_flushes(
 ) -> None:
     """List past flushes."""
     rows = list(AdminClient(url, key, data_dir).pages("/cache-flushes"))
-    show_rows(rows, "id created_at tenant tokens_freed", as_json)
+    show_rows(rows, "id created_at tenant adapter tokens_freed", as_json)

@@ -4,7 +4,18 @@ from typing import Annotated
 import typer
 
 from appliance import __version__
-from appliance.cli import bench, cache, chat, chores, doctor, keys, profiles, reports, serve
+from appliance.cli import (
+    adapters,
+    bench,
+    cache,
+    chat,
+    chores,
+    doctor,
+    keys,
+    profiles,
+    reports,
+    serve,
+)
 from appliance.cli.chores import RAW_ARGS
 from appliance.cli.connection import CommandError
 from appliance.config.errors import StartError
@@ -31,7 +42,14 @@ def main() -> None:
     app.command(context_settings=RAW_ARGS)(doctor.doctor)
     for command in chat.chat, bench.bench, reports.status, reports.usage, reports.audit:
         app.command()(command)
-    for name, group in ("keys", keys), ("profiles", profiles), ("cache", cache), ("db", chores):
+    groups = {
+        "keys": keys,
+        "adapters": adapters,
+        "profiles": profiles,
+        "cache": cache,
+        "db": chores,
+    }
+    for name, group in groups.items():
         app.add_typer(group.commands(), name=name)
     try:
         app(prog_name="appliance")

@@ -2,6 +2,8 @@
 
 from msgspec import Struct
 
+from appliance.config.model import ModelInfo
+
 ADMIN_KEY_NAME, API_KEY_NAME = "admin-api-key", "api-key"
 
 
@@ -14,6 +16,18 @@ class LocalKey(Struct, frozen=True):
     file: str | None = None  # or this, which a rotation or a restore may rewrite.
 
 
+class ImportConfig(Struct, frozen=True):
+    """What adapters are checked against, and where they may come from."""
+
+    model: ModelInfo
+    base_names: list[str]  # What requests call the base model.
+    roots: list[str]
+    at_start: list[tuple[str, str, bool]]  # Name, source, pinned.
+    max_rank: int  # 0 if the engine has no room for adapters.
+    max_bytes: int
+    max_versions: int
+
+
 class AdminConfig(Struct, frozen=True):
     node: str
     started_at: float
@@ -23,3 +37,4 @@ class AdminConfig(Struct, frozen=True):
     weight_version: str
     watchdog_seconds: float
     max_profiles: int
+    imports: ImportConfig

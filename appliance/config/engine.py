@@ -10,6 +10,18 @@ class SchedulerConfig(Struct, frozen=True):
     slots: int
     step_tokens: int  # A step holds at most this many tokens, plus one for each slot.
     share_prefixes: bool = True
+    adapter_slots: int = 0
+    adapter_space: int = 0  # Elements of the arena.
+
+
+class AdapterConfig(Struct, frozen=True):
+    """None means that the builder chooses."""
+
+    folder: str = ""
+    max_rank: int = 256
+    slots: int | None = None
+    usual_rank: int = 16  # The arena has room for `slots` of this rank on all linear layers.
+    max_on_host: int | None = None
 
 
 class RunnerConfig(Struct, frozen=True):
@@ -18,6 +30,9 @@ class RunnerConfig(Struct, frozen=True):
     max_tokens: int  # In one step.
     max_length: int  # Of one sequence.
     sampled_ids: int
+    adapter_slots: int
+    adapter_space: int
+    max_rank: int
 
 
 class EngineConfig(Struct, frozen=True):
@@ -38,3 +53,4 @@ class EngineConfig(Struct, frozen=True):
     prompt_graphs: bool = True
     max_graph_rows: int | None = None
     warm_up: bool = True
+    adapters: AdapterConfig = AdapterConfig()

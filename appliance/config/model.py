@@ -63,3 +63,30 @@ class ModelInfo(Struct, frozen=True):
     sampled_ids: int  # Ids from here on pad the embedding table, and are never sampled.
     end_ids: frozenset[int]
     sampling_defaults: dict[str, Any]
+
+
+EMBEDDING, HEAD = "model.embed_tokens", "lm_head"
+
+
+def adaptable_modules(spec: DecoderSpec) -> dict[str, tuple[int, int]]:
+    """The (inputs, outputs) of each module that LoRA can change. Fused ones are neighbours."""
+    attention, hidden, width = spec.attention, spec.hidden_size, spec.mlp.width
+    q, kv = attention.heads * attention.head_dim, attention.kv_heads * attention.head_dim
+    layer = {
+        "self_attn.q_proj": (hidden, q),
+        "self_attn.k_proj": (hidden, kv),
+        "self_attn.v_proj": (hidden, kv),
+        "self_attn.o_proj": (q, hidden),
+        "mlp.gate_proj": (hidden, width),
+        "mlp.up_proj": (hidden, width),
+        "mlp.down_proj": (width, hidden),
+    }
+    modules = {EMBEDDING: (spec.vocab_size, hidden), HEAD: (hidden, spec.vocab_size)}
+    for index in range(spec.layers):
+        modules |= {f"model.layers.{index}.{name}": shape for name, shape in layer.items()}
+    return modules
+
+
+def packed_size(rank: int, inputs: int, outputs: int) -> int:
+    """Elements that one module of an adapter takes, such that the next begins aligned."""
+    return -(-rank * (inputs + outputs) // 16) * 16

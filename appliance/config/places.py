@@ -16,7 +16,12 @@ class DataFolder:
         self.database = self.root / "appliance.db"
         self.journal = self.root / "journal"
         self.profiles = self.root / "profiles"
+        self.adapters = self.root / "adapters"
         self.kernels = self.root / "kernels"
+
+
+def adapter_file(folder: Path | str, digest: str) -> Path:
+    return Path(folder, f"{digest}.safetensors")
 
 
 class Places(Struct, frozen=True):
@@ -30,6 +35,10 @@ class Places(Struct, frozen=True):
     @property
     def keys(self) -> Path:
         return Path(self.links_dir, "keys")
+
+    @property
+    def adapters(self) -> Path:
+        return Path(self.links_dir, "adapters")
 
     @property
     def quotas(self) -> Path:

@@ -1,8 +1,10 @@
-"""Files that only their owner may read."""
+"""Files that only their owner may read, and folders that a live process holds."""
 
 import contextlib
+import fcntl
 import os
 import secrets
+from collections.abc import Iterator
 from pathlib import Path
 
 
@@ -24,3 +26,25 @@ def write_private(path: Path, text: str, replace: bool = True) -> bool:
     finally:
         draft.unlink(missing_ok=True)
     return True
+
+
+@contextlib.contextmanager
+def locked(folder: Path) -> Iterator[int]:
+    """Marks a folder as in use for as long as the block, or its process, lasts."""
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_SH)
+        yield descriptor
+    finally:
+        os.close(descriptor)
+
+
+def is_locked(folder: Path) -> bool:
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return True
+    finally:
+        os.close(descriptor)
+    return False

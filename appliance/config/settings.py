@@ -37,6 +37,16 @@ def _chunk_size(size: int) -> int:
     return size
 
 
+def _adapter_source(given: Any) -> Any:
+    """SGLang also takes JSON: {"lora_name": ..., "lora_path": ..., "pinned": ...}."""
+    if isinstance(given, str) and given.startswith("{"):
+        given = from_json(given)
+    if isinstance(given, dict):
+        return given.get("lora_name"), given.get("lora_path"), given.get("pinned", False)
+    name, _, source = str(given).partition("=")
+    return name, source or name, False
+
+
 _lower = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
 _SPELLINGS = {"half": "float16", "fp16": "float16", "bf16": "bfloat16", "float": "float32"}
 
@@ -44,6 +54,7 @@ Key = Annotated[SecretStr, AfterValidator(_key)]
 DatabaseUrl = Annotated[SecretStr, AfterValidator(_database_url)]
 Network = Annotated[str, AfterValidator(lambda text: str(ip_network(text, strict=False)))]
 Folder = Annotated[Path, AfterValidator(lambda path: path.expanduser().absolute())]
+AdapterSource = Annotated[tuple[str, str, bool], BeforeValidator(_adapter_source)]
 Count = Annotated[int, Field(ge=1)]
 Port = Annotated[int, Field(ge=0, le=65535)]
 JsonObject = Annotated[
@@ -165,6 +176,21 @@ class Settings(BaseModel):
     """JSON of sampling defaults, which beat the model's."""
     random_seed: Annotated[int, Field(ge=-(2**63), lt=2**63)] | None = None
     """Seeds the seeds of requests that bring none."""
+
+    import_root: list[Folder] = []
+    """A folder from which API calls may name files. Repeatable. Default: the data folder."""
+    lora_paths: list[AdapterSource] = []
+    """Adapters to register at the start, each as `NAME=SOURCE` or `SOURCE`."""
+    max_lora_rank: Annotated[int, Field(ge=1, le=4096)] | None = None
+    """Largest rank of an adapter. Default: 256."""
+    max_loras_per_batch: Annotated[int, Field(ge=0, le=4096)] | None = None
+    """Adapters on the device at once; 0 sets no memory aside. Default: 128, if they fit."""
+    max_loaded_loras: Count | None = None
+    """Adapters in host memory. Default: what fits a quarter of the free memory."""
+    max_adapter_bytes: Count = 4 << 30
+    """Largest adapter, uploaded or unpacked."""
+    max_adapter_versions: Count = 10
+    """Versions that are kept of each adapter."""
 
     mem_fraction_static: Annotated[float, Field(gt=0, le=1)] | None = None
     """Weights and KV pool as a share of the device's memory. Default: from what is free."""

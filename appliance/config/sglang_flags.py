@@ -39,6 +39,8 @@ ALIASES: Mapping[str, str] = MappingProxyType(
         "ep": "ep_size",
         "expert_parallel_size": "ep_size",
         "mem_fraction": "mem_fraction_static",
+        "max_device_loras": "max_loras_per_batch",
+        "max_host_loras": "max_loaded_loras",
         "oltp_traces_endpoint": "otlp_traces_endpoint",
     }
 )
@@ -46,7 +48,8 @@ ALIASES: Mapping[str, str] = MappingProxyType(
 SGLANG_FLAGS: Mapping[str, Accepted | Refused] = MappingProxyType(
     _all(
         Accepted("it is always on"),
-        "enable_metrics enable_cache_report enable_priority_scheduling enable_mixed_chunk",
+        "enable_metrics enable_cache_report enable_priority_scheduling enable_mixed_chunk "
+        "enable_lora",
     )
     | _all(Accepted("pages hold 16 tokens, and prefixes match to the token"), "page_size")
     | _all(
@@ -56,7 +59,7 @@ SGLANG_FLAGS: Mapping[str, Accepted | Refused] = MappingProxyType(
     | _all(
         Accepted("the engine chooses its own kernels"),
         "attention_backend sampling_backend grammar_backend enable_torch_compile "
-        "disable_flashinfer enable_mla attention_reduce_in_fp32",
+        "disable_flashinfer enable_mla attention_reduce_in_fp32 lora_backend",
     )
     | _all(
         Accepted("it tunes a part that this engine does not have"),
@@ -83,11 +86,7 @@ SGLANG_FLAGS: Mapping[str, Accepted | Refused] = MappingProxyType(
         "enable_return_hidden_states enable_return_routed_experts",
     )
     | _all(Refused("requests never run code", _OFF), "enable_custom_logit_processor")
-    | _all(
-        Refused("LoRA is not supported", _OFF),
-        "enable_lora lora_paths max_lora_rank max_loras_per_batch max_device_loras "
-        "max_loaded_loras max_host_loras",
-    )
+    | _all(Accepted("an adapter may change any linear layer"), "lora_target_modules")
     | _all(
         Refused("speculative decoding is not supported"),
         "speculative_algorithm speculative_draft_model_path speculative_num_steps "

@@ -83,9 +83,10 @@ def _layer(items: Iterator[Given]) -> dict[str, Given]:
             name, value = name.removesuffix("_file"), read_text(Path(str(value)), "the key").strip()
         field = Settings.model_fields.get(name)
         if field and get_origin(field.annotation) is list:
-            values = value if isinstance(value, list) else str(value).split(",")
+            is_one = isinstance(value, dict) or str(value).startswith("{")
+            values = value if isinstance(value, list) else [value] if is_one else value.split(",")
             earlier = layer[name].value if name in layer else []
-            value = earlier + [str(one).strip() for one in values]
+            value = earlier + [one if isinstance(one, dict) else str(one).strip() for one in values]
         layer[name] = Given(name, value, item.origin)
     return layer
 

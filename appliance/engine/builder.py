@@ -20,6 +20,7 @@ from appliance.models.weights import Weights
 from appliance.protocol.messages import EngineInfo
 from appliance.protocol.plan import PAGE_SIZE
 from appliance.runner import memory
+from appliance.runner.adapter_store import AdapterStore
 from appliance.runner.passes import row_buckets, token_buckets
 from appliance.runner.runner import Runner
 from appliance.scheduler.scheduler import Scheduler
@@ -69,14 +70,24 @@ def _build(config: EngineConfig, phases: Phases) -> Engine:
         graph_bytes=graph_bytes,
         free_bytes=memory.free_and_total(device)[0] if on_gpu else 0,
         gpu_uuid=f"GPU-{torch.cuda.get_device_properties(device).uuid}" if on_gpu else None,
+        adapter_slots=limits.adapter_slots,
+        adapter_bytes=limits.adapter_space * dtype.itemsize,
     )
     # The CPU does a step's work while launching it, so a second step in flight would only delay.
     depth = config.depth or (2 if on_gpu else 1)
-    schedule = SchedulerConfig(limits.pages, limits.slots, sizes.step_tokens, config.share_prefixes)
+    schedule = SchedulerConfig(
+        limits.pages,
+        limits.slots,
+        sizes.step_tokens,
+        config.share_prefixes,
+        limits.adapter_slots,
+        limits.adapter_space,
+    )
+    store = AdapterStore(config.adapters, spec, dtype, pinned=on_gpu)
     if config.warm_up:
-        warm_up(Engine(Scheduler(schedule), runner, depth, info))
+        warm_up(Engine(Scheduler(schedule, store.fetch), runner, store, depth, info))
     phases.end("warm_up")
-    return Engine(Scheduler(schedule), runner, depth, info)
+    return Engine(Scheduler(schedule, store.fetch), runner, store, depth, info)
 
 
 def _kernels(config: EngineConfig, dtype: torch.dtype) -> Kernels:

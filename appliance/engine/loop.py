@@ -8,6 +8,7 @@ from appliance.engine.monitor import Monitor
 from appliance.engine.profiler import Profiler
 from appliance.protocol.messages import EngineInfo
 from appliance.protocol.plan import Plan
+from appliance.runner.adapter_store import AdapterStore
 from appliance.runner.runner import PendingStep, Runner
 from appliance.scheduler.scheduler import Scheduler
 
@@ -15,8 +16,16 @@ from appliance.scheduler.scheduler import Scheduler
 class Engine:
     """With a depth of 2, the host plans and launches a step while the device runs the last."""
 
-    def __init__(self, scheduler: Scheduler, runner: Runner, depth: int, info: EngineInfo) -> None:
+    def __init__(
+        self,
+        scheduler: Scheduler,
+        runner: Runner,
+        store: AdapterStore,
+        depth: int,
+        info: EngineInfo,
+    ) -> None:
         self.scheduler = scheduler
+        self.store = store
         self.info = info
         self.profiler = Profiler(on_gpu=info.device == "cuda")
         self.monitor: Monitor | None = None  # None while it warms up.
@@ -25,12 +34,14 @@ class Engine:
         self._depth = depth
         self._in_flight: deque[tuple[Plan, float, PendingStep]] = deque()
 
-    def step(self, pulse: Callable[[], None] = lambda: None) -> None:
-        """`pulse` is called whenever a slow step makes progress."""
+    def step(self, pulse: Callable[[], None] = lambda: None) -> bool:
+        """Says whether there was work. `pulse` is called whenever a slow step makes progress."""
         self.planned_at = time.monotonic()
         plan = self.scheduler.plan()
-        if plan.preempted and self.monitor:
-            self.monitor.preempted()
+        is_busy = bool(plan.slots or plan.preempted or self._in_flight)
+        self._runner.adapters.load(plan.loads)
+        if self.monitor:
+            self.monitor.planned(plan)
         if plan.slots:
             with self.profiler.step(plan):
                 pending = self._runner.sample(self._runner.forward(plan, pulse))
@@ -39,6 +50,7 @@ class Engine:
         else:
             self._retire(keep=max(len(self._in_flight) - 1, 0))
         self.profiler.tick(self.scheduler.idle)
+        return is_busy
 
     def _retire(self, keep: int) -> None:
         while len(self._in_flight) > keep:

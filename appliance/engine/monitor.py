@@ -8,7 +8,7 @@ from appliance.config.model import DecoderSpec
 from appliance.config.telemetry import TelemetryConfig
 from appliance.protocol.messages import EngineInfo, Load, Rates
 from appliance.protocol.plan import Plan
-from appliance.telemetry.metrics import STEP_KINDS, StepMetrics, preemption_counter
+from appliance.telemetry.metrics import STEP_KINDS, AdapterMetrics, StepMetrics, preemption_counter
 
 log = logging.getLogger(__name__)
 
@@ -60,6 +60,7 @@ class StepCost:
 
 class Monitor:
     def __init__(self, config: TelemetryConfig, spec: DecoderSpec, info: EngineInfo) -> None:
+        self.adapters = AdapterMetrics(config.model_name)
         self._interval = config.decode_log_interval
         self._pool_tokens = info.max_total_tokens
         self._cost = StepCost(spec, info)
@@ -78,9 +79,12 @@ class Monitor:
         hit_rate = self._cached.total(now) / (self._prompted.total(now) or 1)
         return Rates(self._generated.rate(now), hit_rate, self._preempted.total(now))
 
-    def preempted(self) -> None:
-        self._preemption_counter.inc()
-        self._preempted.add(1, time.monotonic())
+    def planned(self, plan: Plan) -> None:
+        if plan.preempted:
+            self._preemption_counter.inc()
+            self._preempted.add(1, time.monotonic())
+        if plan.loads:
+            self.adapters.copies.inc(len(plan.loads))
 
     def retired(
         self, plan: Plan, launched_at: float, graphed: bool, generated: int, load: Load

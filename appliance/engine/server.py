@@ -12,6 +12,9 @@ from appliance.protocol.commands import (
     Action,
     Command,
     Flush,
+    LocateAdapters,
+    PinAdapters,
+    Residency,
     SetLogLevel,
     StartProfile,
     StopProfile,
@@ -20,6 +23,8 @@ from appliance.protocol.messages import HEARTBEAT_SECONDS, Abort, Hello, Rates, 
 from appliance.protocol.output import Output
 from appliance.protocol.request import Request
 from appliance.telemetry.logs import set_log_level
+
+_POLL_SECONDS = 0.001  # While all wait for other threads, which need the interpreter's lock.
 
 
 class EngineServer:
@@ -37,11 +42,13 @@ class EngineServer:
 
     def run(self) -> NoReturn:
         scheduler = self._engine.scheduler
+        is_busy = False
         while True:
-            self._receive(HEARTBEAT_SECONDS if scheduler.idle else 0)
+            at_rest = scheduler.idle and not scheduler.adapters.is_loading
+            self._receive(0 if is_busy else HEARTBEAT_SECONDS if at_rest else _POLL_SECONDS)
             while self._dead_fronts:
                 scheduler.abort_front(self._dead_fronts.pop())
-            self._engine.step(self._pulse)
+            is_busy = self._engine.step(self._pulse) and not scheduler.idle
             self._report(scheduler.take_outputs(), always=scheduler.idle)
 
     def _receive(self, timeout: float) -> None:
@@ -60,17 +67,23 @@ class EngineServer:
                 case Command(command_id, action):
                     self._send(peer, Ack(command_id, self._apply(action)))
 
-    def _apply(self, action: Action) -> int:
+    def _apply(self, action: Action) -> object:
+        scheduler = self._engine.scheduler
         match action:
-            case Flush(tenant):
-                return self._engine.scheduler.flush(tenant)
+            case Flush(tenant, adapters):
+                return scheduler.flush(tenant, adapters)
+            case PinAdapters(digests):
+                scheduler.adapters.pin(digests)
+            case LocateAdapters():
+                on_host, wanted = self._engine.store.digests, scheduler.wanted_adapters()
+                return Residency(list(scheduler.adapters), on_host, list(wanted))
             case StartProfile():
                 self._engine.profiler.start(action)
             case StopProfile(folder):
                 self._engine.profiler.stop(folder)
             case SetLogLevel(level):
                 set_log_level(level)
-        return 0
+        return None
 
     def _pulse(self) -> None:
         self._report({}, always=False)

@@ -7,11 +7,13 @@ import torch
 
 from appliance.config.engine import EngineConfig, RunnerConfig
 from appliance.config.errors import StartError
+from appliance.config.model import EMBEDDING, HEAD, adaptable_modules, packed_size
 from appliance.models.weights import Weights
 from appliance.protocol.plan import PAGE_SIZE, pages_for
 from appliance.runner import memory
 
 log = logging.getLogger(__name__)
+_ADAPTER_SLOTS = 128
 
 
 @dataclass(frozen=True)
@@ -46,10 +48,21 @@ def size_engine(config: EngineConfig) -> Sizes:
     weight_bytes = Weights(spec, dtype, torch.device("meta")).bytes
     working = memory.working_bytes(spec, dtype, max_tokens, slots, model.context_length)
     budget = memory.kv_budget(device, weight_bytes, working, config.memory_fraction)
+    adapter_slots, adapter_space = _adapter_room(config, budget // dtype.itemsize)
+    budget -= adapter_space * dtype.itemsize
     page_bytes = memory.page_bytes(spec, dtype)
     pages = _pages(config, budget // page_bytes, slots, on_gpu)
     max_length = min(model.context_length, pages * PAGE_SIZE)
-    runner = RunnerConfig(pages, slots, max_tokens, max_length, model.sampled_ids)
+    runner = RunnerConfig(
+        pages,
+        slots,
+        max_tokens,
+        max_length,
+        model.sampled_ids,
+        adapter_slots,
+        adapter_space,
+        config.adapters.max_rank,
+    )
     return Sizes(device, dtype, step_tokens, runner, weight_bytes, pages * page_bytes)
 
 
@@ -73,6 +86,23 @@ def _dtype(config: EngineConfig, on_gpu: bool) -> torch.dtype:
     elif name == "auto":
         name = "float16" if config.model.checkpoint_dtype == "float16" else "bfloat16"
     return {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}[name]
+
+
+def _adapter_room(config: EngineConfig, affordable: int) -> tuple[int, int]:
+    """Slots, and elements of the arena. Unless the slots are given, it takes a tenth at most."""
+    wanted, modules = config.adapters, adaptable_modules(config.model.spec)
+    largest = sum(packed_size(wanted.max_rank, *shape) for shape in modules.values())
+    del modules[EMBEDDING], modules[HEAD]
+    usual = sum(packed_size(wanted.usual_rank, *shape) for shape in modules.values())
+    if wanted.slots is None:
+        return _ADAPTER_SLOTS, min(max(_ADAPTER_SLOTS * usual, largest), affordable // 10)
+    space = max(wanted.slots * usual, largest) if wanted.slots else 0
+    if space >= affordable:
+        raise StartError(
+            f"too little memory for {wanted.slots} adapters: "
+            "lower --max-loras-per-batch or --max-lora-rank"
+        )
+    return wanted.slots, space
 
 
 def _pages(config: EngineConfig, affordable: int, slots: int, on_gpu: bool) -> int:

@@ -4,6 +4,7 @@ import time
 
 from fastapi.middleware.cors import CORSMiddleware
 
+from appliance.access.adapters import AdapterCatalog
 from appliance.access.journal import Journal
 from appliance.access.keys import KeyRing
 from appliance.access.quotas import QuotaTable
@@ -13,10 +14,12 @@ from appliance.config.telemetry import TelemetryConfig
 from appliance.frontend.context import FrontContext
 from appliance.frontend.jobs import JobBuilder
 from appliance.frontend.metering import Meter
-from appliance.frontend.native import control, generate, info
+from appliance.frontend.native import adapters, control, generate, info
 from appliance.frontend.observer import Observer
-from appliance.frontend.openai import chat, completions, models
+from appliance.frontend.openai import chat, completions
+from appliance.frontend.openai import models as cards
 from appliance.frontend.relay import AdminRelay
+from appliance.frontend.served import ServedModels
 from appliance.frontend.service import GenerationService
 from appliance.frontend.text.tokenizer import TextEncoder
 from appliance.protocol.client import EngineClient
@@ -24,6 +27,8 @@ from appliance.telemetry.exposition import Exposition
 from appliance.web.app import GuardedApp
 from appliance.web.errors import ApiError
 from appliance.web.gate import Gate
+
+_ROUTES = generate, chat, completions, cards, info, control, adapters
 
 
 def build_front(config: FrontConfig, places: Places, telemetry: TelemetryConfig) -> FrontContext:
@@ -34,16 +39,17 @@ def build_front(config: FrontConfig, places: Places, telemetry: TelemetryConfig)
     service = GenerationService(
         EngineClient(config.watchdog_seconds),
         keys,
-        Meter(QuotaTable(places.quotas), journal, config.requests.served_name),
+        Meter(QuotaTable(places.quotas), journal),
         vocabulary,
         config.max_queued,
         observer,
     )
+    models = ServedModels(config.requests, AdapterCatalog(places.adapters))
     jobs = JobBuilder(config.requests, config.model, encoder)
     exposition = Exposition(places.metrics, telemetry, service.engine)
     relay = AdminRelay(places.admin_socket)
     return FrontContext(
-        config, jobs, service, keys, journal, observer, exposition, relay, int(time.time())
+        config, models, jobs, service, keys, journal, observer, exposition, relay, int(time.time())
     )
 
 
@@ -51,7 +57,7 @@ def create_app(front: FrontContext) -> GuardedApp:
     http = front.config.http
     app = GuardedApp(
         "Appliance",
-        [module.router for module in (generate, chat, completions, models, info, control)],
+        [module.router for module in _ROUTES],
         Gate(
             "data",
             front.keys,

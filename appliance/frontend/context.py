@@ -11,6 +11,7 @@ from appliance.config.front import FrontConfig
 from appliance.frontend.jobs import JobBuilder
 from appliance.frontend.observer import Observer
 from appliance.frontend.relay import AdminRelay
+from appliance.frontend.served import ServedModels
 from appliance.frontend.service import GenerationService
 from appliance.telemetry.exposition import Exposition
 
@@ -18,6 +19,7 @@ from appliance.telemetry.exposition import Exposition
 @dataclass(frozen=True, slots=True)
 class FrontContext:
     config: FrontConfig
+    models: ServedModels
     jobs: JobBuilder
     service: GenerationService
     keys: KeyRing

@@ -38,6 +38,7 @@ class Choice:
     ) -> None:
         self.index = index
         self.request = job.request
+        self.model = job.model
         self.leader = leader or self  # The prompt's first choice, which computes and scores it.
         self.stream = TextStream(vocabulary, job.text) if vocabulary else None
         self.tokens: list[int] = []
@@ -140,7 +141,9 @@ class Generation:
 
     def absorb(self, choice: Choice, output: Output) -> None:
         if output.finish is Finish.ERROR:
-            self.fail(ApiError(500, "the model gave no finite logit for this request"))
+            self.fail(
+                ApiError(500, output.error or "the model gave no finite logit for this request")
+            )
         choice.absorb(output)
         if choice.finish:
             self.unfinished -= 1

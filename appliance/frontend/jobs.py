@@ -7,11 +7,11 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
-from appliance.access.keys import Key
 from appliance.config.front import RequestConfig
 from appliance.config.model import ModelInfo
 from appliance.frontend import limits
 from appliance.frontend.fields import SamplingDefaults, SamplingFields
+from appliance.frontend.served import Served
 from appliance.frontend.text.stream import TextOptions
 from appliance.frontend.text.tokenizer import TextEncoder
 from appliance.protocol.request import Identity, Request, Sampling, Scoring
@@ -34,6 +34,7 @@ class Named(NamedTuple):
 class Ask:
     """What a route wants for one prompt."""
 
+    model: Served
     prompt: Named  # Token ids.
     fields: SamplingFields
     max_tokens: Named  # None: `default_tokens`.
@@ -52,6 +53,7 @@ class Job:
 
     request: Request
     text: TextOptions
+    model: str
     elastic: bool = False  # It named no `max_tokens`, so a quota may shorten it.
 
 
@@ -76,17 +78,6 @@ class JobBuilder:
                 field, "there is no tokenizer (--skip-tokenizer-init): send input_ids to /generate"
             )
         return self._encoder
-
-    def may_use(self, caller: Key) -> bool:
-        return caller.models is None or self._config.served_name in caller.models
-
-    def check_model(self, name: str, caller: Key) -> None:
-        if name not in ("default", "", self._config.served_name, self._config.model_path):
-            message = f"model {name!r} is not served here: use {self._config.served_name!r}"
-            raise ApiError(404, message, "model", "model_not_found")
-        if not self.may_use(caller):
-            message = f"this key may not use the model {self._config.served_name!r}"
-            raise ApiError(403, message, "model", "model_not_allowed")
 
     def check_length(self, field: str, characters: int) -> None:
         """Refuses text that cannot fit, without the cost of tokenizing it."""
@@ -140,11 +131,11 @@ class JobBuilder:
                 )
             seed = self._seeds.getrandbits(64) if ask.seed is None else ask.seed % 2**64
             sampling = Sampling(max_tokens, ask.min_tokens.value, seed=seed, **settings)
-            identity = Identity(salt=ask.salt if any(ask.salt) else ())
+            identity = Identity(salt=ask.salt if any(ask.salt) else (), adapter=ask.model.adapter)
             request = Request(
                 0, prompt, sampling, ask.fields.n, ask.scoring, identity, ask.priority
             )
-            jobs.append(Job(request, text, elastic=ask.max_tokens.value is None))
+            jobs.append(Job(request, text, ask.model.name, elastic=ask.max_tokens.value is None))
         echoed = sum(_echoed(job.request) for job, ask in zip(jobs, asks, strict=True) if ask.echo)
         if echoed > limits.MAX_ECHOED:
             raise invalid(

@@ -3,23 +3,23 @@
 import dataclasses
 import time
 from bisect import bisect_right
+from collections import defaultdict
 
 from msgspec.structs import replace
 
 from appliance.access.journal import Journal, Usage
 from appliance.access.keys import Key
 from appliance.access.quotas import OverLimitError, QuotaTable, Reservation
-from appliance.frontend.generation import Generation
+from appliance.frontend.generation import Choice, Generation
 from appliance.frontend.jobs import Job
 from appliance.protocol.output import Finish
 from appliance.web.errors import ApiError
 
 
 class Meter:
-    def __init__(self, quotas: QuotaTable, journal: Journal, model: str) -> None:
+    def __init__(self, quotas: QuotaTable, journal: Journal) -> None:
         self._quotas = quotas
         self._journal = journal
-        self._model = model
 
     def reserve(self, key: Key, jobs: list[Job]) -> tuple[Reservation, list[Job]]:
         """Returns the jobs too, shortened to what is left if they named no length."""
@@ -36,20 +36,32 @@ class Meter:
         return reservation, [_shortened(job, cap) for job in jobs]
 
     def settle(self, reservation: Reservation, generation: Generation) -> Usage:
-        key = reservation.key
-        usage = Usage(
-            time=time.time(),
-            key_id=key.id,
-            tenant=key.tenant,
-            model=self._model,
-            prompt_tokens=generation.prompt_tokens,
-            cached_tokens=min(generation.cached_tokens, generation.prompt_tokens),
-            completion_tokens=generation.completion_tokens,
-            aborted=any(c.finish not in (Finish.STOP, Finish.LENGTH) for c in generation.choices),
-        )
-        self._journal.write(usage)
-        self._quotas.settle(reservation, usage.prompt_tokens + usage.completion_tokens, usage.time)
-        return usage
+        """Returns the total. A batch that names several models gets a record for each."""
+        key, now = reservation.key, time.time()
+        by_model: defaultdict[str, list[Choice]] = defaultdict(list)
+        for choice in generation.choices:
+            by_model[choice.model].append(choice)
+        for model, choices in by_model.items():
+            self._journal.write(total := _usage(key, model, choices, now))
+        if len(by_model) > 1:
+            total = _usage(key, "", generation.choices, now)
+        self._quotas.settle(reservation, total.prompt_tokens + total.completion_tokens, now)
+        return total
+
+
+def _usage(key: Key, model: str, choices: list[Choice], now: float) -> Usage:
+    leaders = [choice for choice in choices if choice.leader is choice]
+    prompt_tokens = sum(leader.prompt_tokens for leader in leaders)
+    return Usage(
+        time=now,
+        key_id=key.id,
+        tenant=key.tenant,
+        model=model,
+        prompt_tokens=prompt_tokens,
+        cached_tokens=min(sum(leader.cached_tokens for leader in leaders), prompt_tokens),
+        completion_tokens=sum(len(choice.tokens) for choice in choices),
+        aborted=any(choice.finish not in (Finish.STOP, Finish.LENGTH) for choice in choices),
+    )
 
 
 def _length(job: Job, cap: int | None) -> int:

@@ -45,6 +45,19 @@ class Rotary:
     eps: float
 
 
+@dataclass(frozen=True, slots=True)
+class Lora:
+    """The adapters on the device, and which tokens of a batch each one changes."""
+
+    # At a module's offset lie A as [rank, inputs], then B, scaled, as [rank, outputs].
+    arena: Tensor
+    table: Tensor  # [adapter slots, modules, 2] of int64: offset and rank, which may be 0.
+    max_rank: int
+    order: Tensor  # Indices of the tokens that have an adapter, grouped by it.
+    tiles: Tensor  # [tiles, 3]: adapter slot, first in `order`, and count, which may be 0.
+    tile_size: int  # Bounds the counts.
+
+
 class Attention(Protocol):
     """Causal attention from `batch.queries` to paged KV, into `batch.attended`."""
 
@@ -68,6 +81,16 @@ class Kernels(Protocol):
 
     def logits(self, hidden: Tensor, head: Tensor) -> Tensor:
         """As `linear`, with a float32 result."""
+
+    def add_lora(
+        self, out: Tensor, x: Tensor, lora: Lora, module: int, widths: tuple[int, ...], inputs: int
+    ) -> None:
+        """Adds x A B to `out`, whose columns belong to up to three modules, from `module` on.
+
+        An `x` of token ids stands for their one-hot rows, each `inputs` wide.
+        """
+
+    def lora_tile_size(self, tokens: int) -> int: ...
 
     def add_norm(self, x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
         """Adds `x` to `residual` in place, and returns the RMS norm of the sum."""

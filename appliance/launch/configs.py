@@ -3,10 +3,11 @@
 import socket
 import time
 
-from appliance.config.admin import AdminConfig, LocalKey
-from appliance.config.engine import EngineConfig
+from appliance.config.admin import AdminConfig, ImportConfig, LocalKey
+from appliance.config.engine import AdapterConfig, EngineConfig
 from appliance.config.front import FrontConfig, HttpConfig, RequestConfig, TextConfig
 from appliance.config.model import ModelInfo
+from appliance.config.places import DataFolder
 from appliance.config.settings import Settings
 
 
@@ -27,6 +28,18 @@ def engine_config(settings: Settings, model: ModelInfo) -> EngineConfig:
         prompt_graphs=not (settings.disable_cuda_graph or settings.disable_prefill_cuda_graph),
         max_graph_rows=settings.cuda_graph_max_bs,
         warm_up=not settings.skip_server_warmup,
+        adapters=_adapter_config(settings),
+    )
+
+
+def _adapter_config(settings: Settings) -> AdapterConfig:
+    default, slots, rank = AdapterConfig(), settings.max_loras_per_batch, settings.max_lora_rank
+    return AdapterConfig(
+        folder=str(DataFolder(settings.data_dir).adapters),
+        max_rank=rank or default.max_rank,
+        slots=slots,
+        usual_rank=rank if rank and slots else min(rank or default.max_rank, default.usual_rank),
+        max_on_host=settings.max_loaded_loras,
     )
 
 
@@ -60,7 +73,10 @@ def front_config(
     )
 
 
-def admin_config(settings: Settings, name: str, keys: list[LocalKey], port: int) -> AdminConfig:
+def admin_config(
+    settings: Settings, name: str, model: ModelInfo, keys: list[LocalKey], port: int
+) -> AdminConfig:
+    adapters = _adapter_config(settings)
     return AdminConfig(
         node=f"{socket.gethostname()}:{port}",
         started_at=time.time(),
@@ -70,4 +86,13 @@ def admin_config(settings: Settings, name: str, keys: list[LocalKey], port: int)
         weight_version=settings.weight_version,
         watchdog_seconds=settings.watchdog_timeout,
         max_profiles=settings.max_profiles,
+        imports=ImportConfig(
+            model=model,
+            base_names=["default", name, settings.served_model_name or name],
+            roots=list(map(str, settings.import_root or [settings.data_dir])),
+            at_start=settings.lora_paths,
+            max_rank=0 if adapters.slots == 0 else adapters.max_rank,
+            max_bytes=settings.max_adapter_bytes,
+            max_versions=settings.max_adapter_versions,
+        ),
     )

@@ -16,6 +16,7 @@ def run(parent: Parent) -> None:
     phases = Phases()
     engine = build_engine(order.config, phases)
     engine.monitor = Monitor(order.telemetry, order.config.model.spec, engine.info)
+    engine.store.on_read = engine.monitor.adapters.read
     server = EngineServer(engine, order.address)
     parent.ready(phases.seconds)
     server.run()

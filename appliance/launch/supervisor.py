@@ -76,7 +76,7 @@ def _start(
     engine = configs.engine_config(settings, model)
     front = configs.front_config(settings, name, model, text)
     keys, port = welcome.local_keys(settings), admin_port.socket.getsockname()[1]
-    admin = configs.admin_config(settings, name, keys, port)
+    admin = configs.admin_config(settings, name, model, keys, port)
     telemetry = settings.telemetry(name)
     find_collector(telemetry, os.environ)  # So that a bad variable is told once.
     data_port.listen()

@@ -5,8 +5,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from appliance.config.model import DecoderSpec
-from appliance.kernels.interface import Batch, Kernels, Rotary
+from appliance.config.model import EMBEDDING, HEAD, DecoderSpec, adaptable_modules
+from appliance.kernels.interface import Batch, Kernels, Lora, Rotary
 from appliance.models.weights import Linear, Weights
 
 
@@ -16,34 +16,46 @@ class Decoder:
         self._weights = weights
         self._kernels = kernels
         self._rotaries = [Rotary(angles, layer.qk_norms, spec.norm_eps) for layer in weights.layers]
+        self._modules = {name: index for index, name in enumerate(adaptable_modules(spec))}
 
-    def embed(self, ids: Tensor) -> Tensor:
-        return self._weights.embedding.index_select(0, ids)
+    def embed(self, ids: Tensor, lora: Lora | None) -> Tensor:
+        out = self._weights.embedding.index_select(0, ids)
+        if lora:
+            module, widths = self._modules[EMBEDDING], (self.spec.hidden_size,)
+            self._kernels.add_lora(out, ids, lora, module, widths, self.spec.vocab_size)
+        return out
 
-    def forward(self, x: Tensor, batch: Batch, kv: Tensor, attend: Callable[[int], None]) -> Tensor:
+    def forward(
+        self, x: Tensor, batch: Batch, kv: Tensor, lora: Lora | None, attend: Callable[[int], None]
+    ) -> Tensor:
         """From embeddings to final hidden states, both [tokens, hidden].
 
         `attend(layer)` turns `batch.queries` into `batch.attended`. It is the caller's because
         it is the one operation whose shape differs between steps of equal size.
         """
         kernels, eps = self._kernels, self.spec.norm_eps
+
+        def project(x: Tensor, linear: Linear) -> Tensor:
+            out = kernels.linear(x, linear.weight, linear.bias)
+            if lora:
+                module = self._modules[linear.name]
+                kernels.add_lora(out, x, lora, module, linear.widths, x.shape[1])
+            return out
+
         residual = torch.zeros_like(x)
         attended = batch.attended[: len(x)].flatten(1)
         for index, layer in enumerate(self._weights.layers):
             x = kernels.add_norm(x, residual, layer.attention_norm, eps)
-            kernels.rotate_store(
-                self._project(x, layer.qkv), self._rotaries[index], batch, kv[index]
-            )
+            kernels.rotate_store(project(x, layer.qkv), self._rotaries[index], batch, kv[index])
             attend(index)
-            x = kernels.add_norm(
-                self._project(attended, layer.output), residual, layer.mlp_norm, eps
-            )
-            x = self._project(kernels.gated_silu(self._project(x, layer.gate_up)), layer.down)
+            x = kernels.add_norm(project(attended, layer.output), residual, layer.mlp_norm, eps)
+            x = project(kernels.gated_silu(project(x, layer.gate_up)), layer.down)
         return kernels.add_norm(x, residual, self._weights.norm, eps)
 
-    def logits(self, hidden: Tensor) -> Tensor:
+    def logits(self, hidden: Tensor, lora: Lora | None) -> Tensor:
         """[rows, vocabulary] in float32."""
-        return self._kernels.logits(hidden, self._weights.head)
-
-    def _project(self, x: Tensor, linear: Linear) -> Tensor:
-        return self._kernels.linear(x, linear.weight, linear.bias)
+        out = self._kernels.logits(hidden, self._weights.head)
+        if lora:
+            module, widths = self._modules[HEAD], (self.spec.vocab_size,)
+            self._kernels.add_lora(out, hidden, lora, module, widths, self.spec.hidden_size)
+        return out

@@ -6,13 +6,15 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from appliance.config.model import DecoderSpec
+from appliance.config.model import EMBEDDING, HEAD, DecoderSpec
 
 
 @dataclass(frozen=True, slots=True)
 class Linear:
     weight: Tensor  # [out, in]
     bias: Tensor | None
+    name: str  # Of the first of the checkpoint's modules that it joins.
+    widths: tuple[int, ...]  # Of each of them.
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,10 +35,10 @@ class Weights:
         self._new: Callable[..., Tensor] = torch.empty(0, dtype=dtype, device=device).new_empty
         self.table: dict[str, Tensor] = {}
         vocabulary = spec.vocab_size, spec.hidden_size
-        self.embedding = self._tensor("model.embed_tokens", *vocabulary)
+        self.embedding = self._tensor(EMBEDDING, *vocabulary)
         self.layers = [self._layer(f"model.layers.{i}.", spec) for i in range(spec.layers)]
         self.norm = self._tensor("model.norm", spec.hidden_size)
-        self.head = self.embedding if spec.tied_embeddings else self._tensor("lm_head", *vocabulary)
+        self.head = self.embedding if spec.tied_embeddings else self._tensor(HEAD, *vocabulary)
 
     @property
     def bytes(self) -> int:
@@ -68,7 +70,8 @@ class Weights:
     def _linear(self, prefix: str, inputs: int, biased: bool, **parts: int) -> Linear:
         """One matrix for several of the checkpoint's, each a slice of its rows."""
         outputs = sum(parts.values())
-        linear = Linear(self._new(outputs, inputs), self._new(outputs) if biased else None)
+        weight, bias = self._new(outputs, inputs), self._new(outputs) if biased else None
+        linear = Linear(weight, bias, prefix + next(iter(parts)), tuple(parts.values()))
         start = 0
         for name, rows in parts.items():
             self.table[f"{prefix}{name}.weight"] = linear.weight[start : start + rows]

@@ -1,5 +1,7 @@
 """Control commands. The engine applies each between two steps, and then acknowledges it."""
 
+from typing import Any
+
 from msgspec import Struct
 
 PROFILE_DONE = "done"  # The file that the engine leaves when a session ends, with any error.
@@ -9,6 +11,23 @@ class Flush(Struct, frozen=True, tag=True):
     """Its acknowledgement carries the number of tokens."""
 
     tenant: str | None = None
+    adapters: frozenset[str] | None = None  # Digests.
+
+
+class PinAdapters(Struct, frozen=True, tag=True):
+    """All that are pinned, by digest."""
+
+    digests: list[str]
+
+
+class LocateAdapters(Struct, frozen=True, tag=True):
+    """Its acknowledgement carries a `Residency`."""
+
+
+class Residency(Struct, frozen=True):
+    device: list[str] = []
+    host: list[str] = []
+    in_use: list[str] = []  # By a request that runs or waits.
 
 
 class StartProfile(Struct, frozen=True, tag=True):
@@ -30,7 +49,7 @@ class SetLogLevel(Struct, frozen=True, tag=True):
     level: str
 
 
-Action = Flush | StartProfile | StopProfile | SetLogLevel
+Action = Flush | PinAdapters | LocateAdapters | StartProfile | StopProfile | SetLogLevel
 
 
 class Command(Struct, frozen=True, tag=True):
@@ -40,4 +59,4 @@ class Command(Struct, frozen=True, tag=True):
 
 class Ack(Struct, frozen=True, tag=True):
     id: int
-    value: int = 0
+    value: Any = None  # As plain data, which `msgspec.convert` gives its type again.

@@ -33,6 +33,8 @@ class EngineInfo(Struct, frozen=True, tag=True):
     graph_bytes: int
     free_bytes: int
     gpu_uuid: str | None
+    adapter_slots: int
+    adapter_bytes: int
 
 
 class Load(Struct, frozen=True, array_like=True):
@@ -40,6 +42,8 @@ class Load(Struct, frozen=True, array_like=True):
     waiting: int = 0
     kv_tokens_in_use: int = 0
     kv_tokens_cached: int = 0  # Held by no request, and evicted when room is needed.
+    adapters_on_device: int = 0
+    adapters_in_use: int = 0  # By a running sequence.
 
 
 class Rates(Struct, frozen=True, array_like=True):

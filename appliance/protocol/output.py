@@ -9,7 +9,7 @@ class Finish(StrEnum):
     STOP = "stop"
     LENGTH = "length"
     ABORT = "abort"
-    ERROR = "error"  # The model gave no finite logit.
+    ERROR = "error"
 
 
 class Score(Struct, frozen=True, array_like=True, gc=False):
@@ -33,3 +33,4 @@ class Output(Struct, array_like=True, gc=False):
     # Set with `finish`:
     preemptions: int = 0
     prompt_tokens: int = 0  # Fewer than the prompt has, if it was aborted on the way.
+    error: str = ""  # With `Finish.ERROR`. Empty means that the model gave no finite logit.

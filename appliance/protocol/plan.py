@@ -1,7 +1,7 @@
 """One step: what the scheduler hands the runner, and what comes back."""
 
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from appliance.protocol.output import Score
 from appliance.protocol.request import Request
@@ -9,10 +9,15 @@ from appliance.protocol.request import Request
 PAGE_SIZE = 16
 NULL_PAGE = 0  # Padding writes here, and nothing reads it.
 NO_TOKEN = -1  # Sampled from a row with no finite logit.
+NO_ADAPTER = -1  # In place of an adapter's slot.
 
 
 def pages_for(tokens: int) -> int:
     return -(-tokens // PAGE_SIZE)
+
+
+class PrerequisiteError(Exception):
+    """What a request waited for has failed. That ends the request alone."""
 
 
 class Admission(NamedTuple):
@@ -24,6 +29,21 @@ class Admission(NamedTuple):
     tokens: list[int]  # The prompt, and the output so far if it was preempted.
     computed: int  # How many of them have their KV in place.
     resumed: bool
+    adapter: int = NO_ADAPTER
+
+
+class HostAdapter(Protocol):
+    """An adapter in host memory, of which the scheduler knows only this."""
+
+    @property
+    def size(self) -> int:
+        """In elements of the device's arena."""
+
+
+class AdapterLoad(NamedTuple):
+    slot: int
+    offset: int
+    adapter: HostAdapter
 
 
 class PageGrant(NamedTuple):
@@ -52,6 +72,7 @@ class Plan:
     decode_rows: int = 0  # They come first.
     preempted: bool = False
     # Applied before the rows run:
+    loads: list[AdapterLoad] = field(default_factory=list)  # Even if there are no rows.
     admissions: list[Admission] = field(default_factory=list)
     grants: list[PageGrant] = field(default_factory=list)
     copies: list[tuple[int, int]] = field(default_factory=list)  # (from page, to page)

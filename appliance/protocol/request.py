@@ -36,6 +36,7 @@ class Identity(Struct, frozen=True):
 
     tenant: str = ""
     salt: tuple[str, ...] = ()
+    adapter: str = ""  # The digest of its content; empty for the base model.
 
 
 class Request(Struct, frozen=True, tag=True):

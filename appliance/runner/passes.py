@@ -3,11 +3,12 @@
 from bisect import bisect_left
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from appliance.kernels.interface import Attention, Batch
+from appliance.kernels.interface import Attention, Batch, Lora
 from appliance.models.decoder import Decoder
 from appliance.protocol.plan import Plan
 from appliance.telemetry.progress import progress
@@ -35,6 +36,12 @@ def token_buckets(limit: int, parameters: int) -> list[int]:
     return [size for size in _TOKEN_BUCKETS if size <= limit]
 
 
+class _Shape(NamedTuple):
+    tokens: int
+    segmented: bool
+    adapted: bool = False
+
+
 @dataclass(frozen=True, slots=True)
 class _Recording:
     graphs: list[torch.cuda.CUDAGraph]  # Layer i's attention runs between graphs i and i + 1.
@@ -42,15 +49,18 @@ class _Recording:
 
 
 class ForwardPasses:
-    """A step of short rows replays one graph; one with long rows, the graphs between attentions."""
+    """A step of short rows replays one graph; one with long rows, the graphs between attentions.
+
+    Steps with adapters have graphs of their own, each recorded when it is first needed, so that
+    neither the start nor a step without adapters pays for them.
+    """
 
     def __init__(self, decoder: Decoder, attention: Attention, batch: Batch, kv: Tensor) -> None:
         self._decoder = decoder
         self._attention = attention
         self._batch = batch
         self._kv = kv
-        self._whole: dict[int, _Recording] = {}
-        self._segmented: dict[int, _Recording] = {}
+        self._recordings: dict[_Shape, _Recording] = {}
         self._rows: list[int] = []
         self._tokens: list[int] = []
 
@@ -63,16 +73,17 @@ class ForwardPasses:
         return [missing] if plan.long_pages and missing else [1] * missing
 
     def is_graphed(self, plan: Plan, tokens: int) -> bool:
-        return tokens in self._segmented or (not plan.long_pages and tokens in self._whole)
+        return tokens in self._tokens or (not plan.long_pages and tokens in self._rows)
 
-    def run(self, plan: Plan, tokens: int, pulse: Callable[[], None]) -> Tensor:
+    def run(self, plan: Plan, tokens: int, lora: Lora | None, pulse: Callable[[], None]) -> Tensor:
         """Hidden states of the padded batch. They are valid until the next call."""
-        if not plan.long_pages and (recording := self._whole.get(tokens)):
-            recording.graphs[0].replay()
-            return recording.hidden
-        short = plan.short_rows
-        self._attention.plan(short, plan.counts[short:], plan.ends[short:], plan.long_pages)
-        if recording := self._segmented.get(tokens):
+        segmented = bool(plan.long_pages) or tokens not in self._rows
+        shape = _Shape(tokens, segmented, lora is not None)
+        recording = self._recordings.get(shape)
+        if segmented or not recording:
+            short = plan.short_rows if segmented else tokens
+            self._attention.plan(short, plan.counts[short:], plan.ends[short:], plan.long_pages)
+        if recording:
             for layer, graph in enumerate(recording.graphs[:-1]):
                 graph.replay()
                 self._attend(layer)
@@ -83,42 +94,47 @@ class ForwardPasses:
             pulse()  # A step on the CPU can outlast the watchdog.
             self._attend(layer)
 
-        return self._forward(tokens, attend)
+        hidden = self._forward(tokens, lora, attend)
+        if self.is_graphed(plan, tokens):
+            with torch.cuda.stream(self._stream):  # Recording runs nothing, and so waits for none.
+                self._record(shape, lora)
+        return hidden
 
     def capture(self, rows: list[int], tokens: list[int]) -> None:
         """Records a pass for each size. The batch must be as it was made: all padding."""
-        jobs = [(size, False) for size in rows] + [(size, True) for size in tokens]
-        pool, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
+        shapes = [_Shape(size, False) for size in rows] + [_Shape(size, True) for size in tokens]
+        self._pool, self._stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
         torch.cuda.synchronize()
-        with torch.cuda.stream(stream):
+        with torch.cuda.stream(self._stream):
             # Largest first, so that the others fit in the memory that it took.
-            for size, segmented in progress(sorted(jobs, reverse=True), "Capturing CUDA graphs"):
-                recordings = self._segmented if segmented else self._whole
-                recordings[size] = self._record(size, segmented, pool)
+            for shape in progress(sorted(shapes, reverse=True), "Capturing CUDA graphs"):
+                self._attention.plan(0 if shape.segmented else shape.tokens, [], [], [])
+                self._forward(shape.tokens, None, self._attend)
+                self._record(shape, None)
         torch.cuda.synchronize()
         self._rows, self._tokens = rows, tokens
 
-    def _record(self, size: int, segmented: bool, pool: "torch.cuda._POOL_HANDLE") -> _Recording:
+    def _record(self, shape: _Shape, lora: Lora | None) -> None:
+        """The pass must have run before: kernels compile and load then, which no capture allows."""
         graphs: list[torch.cuda.CUDAGraph] = []
 
         def begin() -> None:
             graphs.append(torch.cuda.CUDAGraph())
-            graphs[-1].capture_begin(pool)
+            # Other threads may pin memory meanwhile.
+            graphs[-1].capture_begin(self._pool, capture_error_mode="thread_local")
 
         def cut(_layer: int) -> None:
             graphs[-1].capture_end()
             begin()
 
-        self._attention.plan(0 if segmented else size, [], [], [])
-        self._forward(size, self._attend)  # Kernels compile and load here, outside the capture.
         begin()
-        hidden = self._forward(size, cut if segmented else self._attend)
+        hidden = self._forward(shape.tokens, lora, cut if shape.segmented else self._attend)
         graphs[-1].capture_end()
-        return _Recording(graphs, hidden)
+        self._recordings[shape] = _Recording(graphs, hidden)
 
-    def _forward(self, tokens: int, attend: Callable[[int], None]) -> Tensor:
-        embeddings = self._decoder.embed(self._batch.ids[:tokens])
-        return self._decoder.forward(embeddings, self._batch, self._kv, attend)
+    def _forward(self, tokens: int, lora: Lora | None, attend: Callable[[int], None]) -> Tensor:
+        embeddings = self._decoder.embed(self._batch.ids[:tokens], lora)
+        return self._decoder.forward(embeddings, self._batch, self._kv, lora, attend)
 
     def _attend(self, layer: int) -> None:
         self._attention.run(self._kv[layer])

@@ -12,6 +12,7 @@ from appliance.kernels.interface import Batch, Kernels
 from appliance.models.decoder import Decoder
 from appliance.protocol.plan import PAGE_SIZE, Plan, StepResult
 from appliance.protocol.request import Request
+from appliance.runner.adapters import DeviceAdapters
 from appliance.runner.memory import zeros
 from appliance.runner.passes import ForwardPasses
 from appliance.runner.scoring import PendingScores
@@ -81,9 +82,11 @@ class Runner:
         paged = kernels.attention(self._table.slots, self._batch, attention.kv_heads)
         self.passes = ForwardPasses(decoder, paged, self._batch, self._kv)
         self._shaper = LogitShaper(self._table.slots, self._batch)
+        self.adapters = DeviceAdapters(config, spec, kernels, dtype, device)
         self._scored: dict[int, Request] = {}  # By slot: the requests that ask for logprobs.
 
     def forward(self, plan: Plan, pulse: Callable[[], None]) -> Forward:
+        self.adapters.admit(plan.admissions)
         for slot, request, *_ in plan.admissions:
             self._shaper.admit(slot, request)
             self._scored.pop(slot, None)
@@ -95,12 +98,11 @@ class Runner:
         layout = self._table.send(plan, padding)
         self._kernels.prepare(layout, rows + len(padding), self._table.slots, self._batch)
         tokens = sum(plan.counts) + sum(padding)
-        hidden = self.passes.run(plan, tokens, pulse)
+        hidden = self.passes.run(plan, tokens, self.adapters.for_step(plan, tokens), pulse)
         prompt_scores = self._score_prompts(plan, hidden)
         last = hidden.index_select(0, self._batch.last[:rows]) if plan.long_pages else hidden[:rows]
-        return Forward(
-            plan, self._decoder.logits(last), prompt_scores, self.passes.is_graphed(plan, tokens)
-        )
+        logits = self._decoder.logits(last, self.adapters.for_head(plan.slots))
+        return Forward(plan, logits, prompt_scores, self.passes.is_graphed(plan, tokens))
 
     def sample(self, forward: Forward) -> PendingStep:
         plan, logits, limit = forward.plan, forward.logits, self._config.sampled_ids
@@ -134,7 +136,8 @@ class Runner:
             shift = sum(plan.counts[: row + 1]) - plan.ends[row]  # From a position to its index.
             for first in range(start, stop, size):
                 last = min(first + size, stop)
-                logits = self._decoder.logits(hidden[first + shift : last + shift])
+                lora = self.adapters.for_head([slot] * (last - first))
+                logits = self._decoder.logits(hidden[first + shift : last + shift], lora)
                 chosen = self._table.slots.tokens[slot, first + 1 : last + 1]
                 tops = [_top(self._scored[slot])] * (last - first)
                 pending.append((row, PendingScores(logits, chosen, tops, self._config.sampled_ids)))

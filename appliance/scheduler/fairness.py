@@ -2,11 +2,12 @@
 
 from bisect import bisect_left, insort
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from operator import attrgetter
 
 from appliance.scheduler.sequence import Account, Sequence
 
+_LOOKAHEAD = 32
 _by_rank = attrgetter("rank")
 _by_served = attrgetter("served")
 
@@ -17,7 +18,7 @@ class FairQueue:
     def __init__(self) -> None:
         self._accounts: defaultdict[str, Account] = defaultdict(Account)
         self._backlogged: dict[Account, None] = {}
-        self._clock = 0.0  # The counter of the last tenant to be admitted, at that moment.
+        self._clock = 0.0  # The least counter among those that waited, at the last admission.
 
     def account(self, tenant: str) -> Account:
         return self._accounts[tenant]
@@ -29,12 +30,15 @@ class FairQueue:
             self._backlogged[account] = None
         insort(account.waiting, sequence, key=_by_rank)
 
-    def head(self) -> Sequence | None:
-        return min(self._backlogged, key=_by_served).waiting[0] if self._backlogged else None
+    def in_turn(self) -> Iterator[Sequence]:
+        """The first few of each tenant: those who may pass one that waits for a prerequisite."""
+        for account in sorted(self._backlogged, key=_by_served):
+            yield from account.waiting[:_LOOKAHEAD]
 
-    def take(self, head: Sequence) -> None:
-        self._clock = max(self._clock, head.account.served)
-        self.discard(head)
+    def take(self, sequence: Sequence) -> None:
+        # One that passed others must not move the clock past them.
+        self._clock = max(self._clock, min(map(_by_served, self._backlogged)))
+        self.discard(sequence)
 
     def discard(self, sequence: Sequence) -> None:
         waiting = sequence.account.waiting

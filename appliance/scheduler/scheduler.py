@@ -1,7 +1,7 @@
 """Continuous batching: `add`, `abort`, `plan`, `commit`."""
 
 from collections import defaultdict, deque
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from itertools import count
 from math import isnan
 
@@ -17,11 +17,13 @@ from appliance.protocol.plan import (
     Admission,
     PageGrant,
     Plan,
+    PrerequisiteError,
     PromptSpan,
     StepResult,
     pages_for,
 )
-from appliance.protocol.request import Request
+from appliance.protocol.request import Identity, Request
+from appliance.scheduler.adapters import AdapterSlots, Fetch
 from appliance.scheduler.fairness import FairQueue, choose_victim
 from appliance.scheduler.sequence import Sequence
 
@@ -29,7 +31,8 @@ from appliance.scheduler.sequence import Sequence
 class Scheduler:
     """Plans may run ahead of commits by any number of steps. Commits come in the plans' order."""
 
-    def __init__(self, config: SchedulerConfig) -> None:
+    def __init__(self, config: SchedulerConfig, fetch: Fetch) -> None:
+        self.adapters = AdapterSlots(config.adapter_slots, config.adapter_space, fetch)
         self._config = config
         self._pool = PagePool(config.pages)
         self._free_slots = list(reversed(range(config.slots)))
@@ -48,7 +51,11 @@ class Scheduler:
     def load(self) -> Load:
         pool, running = self._pool, len(self._running)
         in_use = (pool.size - pool.available) * PAGE_SIZE
-        return Load(running, len(self._live) - running, in_use, pool.evictable * PAGE_SIZE)
+        waiting, cached = len(self._live) - running, pool.evictable * PAGE_SIZE
+        return Load(running, waiting, in_use, cached, len(self.adapters), self.adapters.held)
+
+    def wanted_adapters(self) -> set[str]:
+        return {s.identity.adapter for s in [*self._live.values(), *self._leaving]} - {""}
 
     def add(self, request: Request) -> None:
         identity = request.identity
@@ -63,24 +70,29 @@ class Scheduler:
         group[0].lead(group[1:])
         self._waiting.push(group[0])
 
-    def abort(self, sequence_id: int) -> None:
+    def abort(self, sequence_id: int, error: str = "") -> None:
         if sequence := self._live.get(sequence_id):
-            output = Output(sequence.id, [], sequence.cached_tokens, Finish.ABORT)
+            finish = Finish.ERROR if error else Finish.ABORT
+            output = Output(sequence.id, [], sequence.cached_tokens, finish, error=error)
             self._outputs[sequence.request.front].append(output)
             self._finish(sequence, output)
 
     def abort_all(self, ids: Iterable[int]) -> None:
-        for sequence_id in sorted(
-            ids, reverse=True
-        ):  # Followers first, or each would lead in turn.
+        # Followers first, or each would lead in turn.
+        for sequence_id in sorted(ids, reverse=True):
             self.abort(sequence_id)
 
     def abort_front(self, front: int) -> None:
         self.abort_all(s.id for s in self._live.values() if s.request.front == front)
 
-    def flush(self, tenant: str | None) -> int:
+    def flush(self, tenant: str | None, adapters: Container[str] | None = None) -> int:
         """Running sequences go on with their pages, but no later one reuses them."""
-        return self._pool.flush(tenant, (s.lease for s in [*self._running, *self._leaving]))
+
+        def chosen(identity: Identity) -> bool:
+            is_adapter = adapters is None or identity.adapter in adapters
+            return is_adapter and tenant in (None, identity.tenant)
+
+        return self._pool.flush(chosen, (s.lease for s in [*self._running, *self._leaving]))
 
     def plan(self) -> Plan:
         """The next step: a token for each sequence that decodes, then chunks of prompts.
@@ -88,6 +100,7 @@ class Scheduler:
         A plan with no rows needs no commit.
         """
         plan = Plan()
+        self.adapters.place_pinned(plan.loads)
         rows, prompts, starved = self._plan_decodes(plan)
         # Prompts keep half of the budget however many sequences decode.
         budget = max(self._config.step_tokens - len(rows), -(-self._config.step_tokens // 2))
@@ -139,6 +152,7 @@ class Scheduler:
         self._pool.check(sequence.lease for sequence in seated)
         slots = self._free_slots + [sequence.slot for sequence in seated]
         assert sorted(slots) == list(range(self._config.slots)), "a slot leaked"
+        self.adapters.check(sequence.identity.adapter for sequence in seated)
 
     def _commit_row(self, sequence: Sequence, row: int, result: StepResult) -> list[int]:
         output, end = Output(sequence.id, [], sequence.cached_tokens), sequence.computed
@@ -182,11 +196,22 @@ class Scheduler:
 
     def _next_prompt(self, plan: Plan, begun: list[Sequence], may_admit: bool) -> Sequence | None:
         """A prompt that has begun goes on, unless a tenant that has had less is waiting."""
-        head = self._waiting.head() if may_admit and self._free_slots else None
+        head = self._head() if may_admit and self._free_slots else None
         is_due = head and not (begun and begun[0].account.served <= head.account.served)
         if head and is_due and self._admit(plan, head):
             return head
         return begun.pop(0) if begun else None
+
+    def _head(self) -> Sequence | None:
+        """The first in turn whose prerequisites are met. Asking sets the others' in motion."""
+        draining: set[str] = set()
+        for sequence in self._waiting.in_turn():
+            try:
+                if not sequence.identity.adapter or self.adapters.is_ready(sequence, draining):
+                    return sequence
+            except PrerequisiteError as error:
+                self.abort(sequence.id, str(error))
+        return None
 
     def _admit(self, plan: Plan, sequence: Sequence) -> bool:
         # A spare page for each running sequence keeps a newcomer from being preempted at once.
@@ -198,10 +223,12 @@ class Scheduler:
         self._waiting.take(sequence)
         self._running[sequence] = None
         slot = self._free_slots.pop()
+        adapter = self.adapters.hold(sequence, plan.loads)
         sequence.seat(slot, lease)
         request, resumed = sequence.request, bool(sequence.preemptions)
+        tokens = sequence.tokens[:]
         plan.admissions.append(
-            Admission(slot, request, sequence.seed, sequence.tokens[:], lease.reused, resumed)
+            Admission(slot, request, sequence.seed, tokens, lease.reused, resumed, adapter)
         )
         if not resumed:
             self._outputs[request.front].append(
@@ -227,7 +254,7 @@ class Scheduler:
 
     def _make_room(self, starved: bool, blocked: bool) -> bool:
         """Preempts a sequence if pages ran out, or if one that waits has a better claim."""
-        claimant = self._waiting.head() if blocked and not starved else None
+        claimant = self._head() if blocked and not starved else None
         if self._leaving or not self._running or not (starved or claimant):
             return False
         if victim := choose_victim(self._running, claimant):
@@ -262,12 +289,13 @@ class Scheduler:
             self._vacate(sequence)
 
     def _vacate(self, sequence: Sequence) -> None:
-        """The one place where a sequence gives up its slot and pages."""
+        """The one place where a sequence gives up its slot, its pages and its adapter."""
         self._leaving.remove(sequence)
         sequence.most_computed = max(sequence.most_computed, sequence.computed)
         committed = min(sequence.computed, len(sequence.tokens))
         self._pool.publish(sequence.lease, sequence.tokens, committed)
         self._pool.release(sequence.lease)
+        self.adapters.release(sequence)
         del sequence.lease
         self._free_slots.append(sequence.slot)
         if not sequence.done:

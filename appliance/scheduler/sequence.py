@@ -1,10 +1,11 @@
 """The scheduler's record of one sample of one request."""
 
+from concurrent.futures import Future
 from dataclasses import dataclass, field
 
 from appliance.cache.pool import Lease
 from appliance.protocol.output import Finish
-from appliance.protocol.plan import NO_TOKEN
+from appliance.protocol.plan import NO_TOKEN, HostAdapter
 from appliance.protocol.request import Identity, Request
 
 _SEED_STRIDE = 0x9E3779B97F4A7C15  # Odd, so no two of a request's sequences share a seed.
@@ -42,6 +43,7 @@ class Sequence:
         "seed",
         "slot",
         "stop_ids",
+        "ticket",
         "tokens",
     )
 
@@ -66,6 +68,7 @@ class Sequence:
         self.tokens = prompt
         self.followers: list[Sequence] = []  # They wait until our prompt is in the cache.
         self.score_next = self.score_stop = 0  # Prompt positions still to be scored.
+        self.ticket: Future[HostAdapter] | None = None  # While it waits for its adapter.
 
         self.slot = -1
         self.filled = 0  # Tokens that the slot was given. Rows beyond them decode.
@@ -91,7 +94,7 @@ class Sequence:
         if self.tokens is self.request.prompt:
             self.tokens = list(self.tokens)
             self.cached_tokens = lease.reused
-        self.slot, self.lease = slot, lease
+        self.slot, self.lease, self.ticket = slot, lease, None
         self.filled = len(self.tokens)
         self.scheduled = self.computed = lease.reused
 

@@ -119,6 +119,12 @@ class Exposition:
             ("startup_available_gpu_memory_gb", "Free after the start.", info.free_bytes / 2**30),
         ]:
             yield gauge(f"sglang:{name}", meaning, value, **engine_labels(model))
+        for name, meaning, value in [
+            ("adapter_slots", "Adapters that the device can hold.", info.adapter_slots),
+            ("adapters_on_device", "Adapters that it holds.", load.adapters_on_device),
+            ("adapters_in_use", "Adapters that running sequences use.", load.adapters_in_use),
+        ]:
+            yield gauge(f"appliance_{name}", meaning, value, model_name=model)
         memory = GaugeMetricFamily(
             "appliance_memory_bytes", "The device's memory, by use.", labels=["use"]
         )
@@ -126,6 +132,7 @@ class Exposition:
             ("weights", info.weight_bytes),
             ("kv", info.kv_bytes),
             ("graphs", info.graph_bytes),
+            ("adapters", info.adapter_bytes),
         ):
             memory.add_metric([use], size)
         yield memory

@@ -69,6 +69,28 @@ class StepMetrics:
         }
 
 
+class AdapterMetrics:
+    """The engine's. No adapter is named, since any key with the scope could add names."""
+
+    def __init__(self, model: str) -> None:
+        self.copies = _counter(
+            "appliance_adapter_copies_total", "Adapters copied to the device.", model_name=model
+        )
+        self._reads = _histogram(
+            "appliance_adapter_read_seconds", "From disk to host memory.", _GAPS, model_name=model
+        )
+        self._on_host = Gauge(
+            "appliance_adapters_on_host",
+            "Adapters in host memory.",
+            registry=None,
+            multiprocess_mode="livesum",
+        )
+
+    def read(self, seconds: float, on_host: int) -> None:
+        self._reads.observe_many(seconds, 1)
+        self._on_host.set(on_host)
+
+
 def preemption_counter(model: str) -> Counter:
     return _counter("sglang:num_retracted_requests_total", "Preemptions.", **engine_labels(model))
 

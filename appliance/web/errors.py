@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from types import MappingProxyType
-from typing import Any
+from typing import Any, Self
 
 _TYPES = MappingProxyType(
     {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
@@ -26,6 +26,13 @@ class ApiError(Exception):
         self.param = param
         self.code = code
         self.headers = headers
+        self.extra: dict[str, Any] = {}
+
+    def as_result(self, **extra: Any) -> Self:
+        """For SGLang's control routes, which answer any fault of the caller's with 400."""
+        self.status = 400 if self.status in (404, 409) else self.status
+        self.extra = {"success": False, **extra}
+        return self
 
     def body(self) -> dict[str, Any]:
         """OpenAI's shape."""
@@ -38,7 +45,7 @@ class ApiError(Exception):
     def body_for_both(self) -> dict[str, Any]:
         """With SGLang's flat keys too, so that both kinds of client find the message."""
         body = self.body()
-        return {"object": "error", **body["error"], "code": self.status, **body}
+        return {"object": "error", **body["error"], "code": self.status, **body, **self.extra}
 
 
 def invalid(param: str, message: str) -> ApiError:

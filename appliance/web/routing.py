@@ -89,6 +89,11 @@ class GuardedRoute(APIRoute):
         return guarded
 
 
+async def read_json(request: Request) -> Any:
+    """For a route that also takes other kinds of body, and so declares none."""
+    return await (await _ParsedRequest.read(request, request.app.state.gate.max_body_bytes)).json()
+
+
 def _query_names(dependant: Dependant) -> set[str]:
     return {field.alias for field in dependant.query_params}.union(
         *map(_query_names, dependant.dependencies)

@@ -84,8 +84,8 @@ def request_overhead(database: Database, folder: Path) -> None:
     """All that a front does for a key: find it, reserve, settle and write the journal."""
     KeyPublisher(database, folder / "keys", []).sync()
     ring, journal = KeyRing(folder / "keys"), Journal(folder / "spare-journal")
-    gate, meter = Gate("data", ring, journal, 0), Meter(QuotaTable(folder / "quotas"), journal, "m")
-    jobs = [Job(EngineRequest(0, [1] * 128, Sampling(256)), TextOptions())]
+    gate, meter = Gate("data", ring, journal, 0), Meter(QuotaTable(folder / "quotas"), journal)
+    jobs = [Job(EngineRequest(0, [1] * 128, Sampling(256)), TextOptions(), "m")]
     exchange = Exchange(
         {"headers": []}, HttpMetrics("data", ()), Tracing("front", TelemetryConfig())
     )

@@ -1,6 +1,7 @@
 """The host's time for one step's `plan` and `commit`, with 256 sequences decoding."""
 
 import random
+from concurrent.futures import Future
 from statistics import median
 from time import perf_counter
 
@@ -9,7 +10,8 @@ from appliance.protocol.plan import StepResult
 from appliance.protocol.request import Request, Sampling
 from appliance.scheduler.scheduler import Scheduler
 
-scheduler, spans = Scheduler(SchedulerConfig(pages=40_000, slots=256, step_tokens=8192)), []
+config = SchedulerConfig(pages=40_000, slots=256, step_tokens=8192)
+scheduler, spans = Scheduler(config, lambda digest: Future()), []
 for number in range(256):
     prompt = random.choices(range(32000), k=random.randint(900, 1100))
     scheduler.add(Request(number, prompt, Sampling(max_tokens=600)))

@@ -12,11 +12,13 @@ API_KEY, ADMIN_KEY = "bench", "bench-admin"
 
 
 @contextmanager
-def serving(*flags: str, env: dict[str, str] | None = None) -> Iterator[tuple[str, str]]:
+def serving(
+    *flags: str, env: dict[str, str] | None = None, data: str | None = None
+) -> Iterator[tuple[str, str]]:
     """Yields the URLs of the data port and the admin port."""
     with tempfile.TemporaryDirectory() as folder:
         own = f"--port 0 --admin-port 0 --api-key {API_KEY} --admin-api-key {ADMIN_KEY}"
-        command = [*APPLIANCE, "serve", *flags, "--data-dir", folder, *own.split()]
+        command = [*APPLIANCE, "serve", *flags, "--data-dir", data or folder, *own.split()]
         with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=env) as server:
             try:
                 assert server.stdout

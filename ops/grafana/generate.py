@@ -136,6 +136,29 @@ def engine() -> Rows:
         ],
         [
             graph(
+                "Adapters",
+                {
+                    "registered": now("appliance_adapters"),
+                    "on the host": now("appliance_adapters_on_host"),
+                    "on the device": now("appliance_adapters_on_device"),
+                    "in use": now("appliance_adapters_in_use"),
+                    "slots": now("appliance_adapter_slots"),
+                },
+                "short",
+            ),
+            graph(
+                "Adapter loads",
+                {
+                    "from disk": rate("appliance_adapter_read_seconds_count"),
+                    "to the device": rate("appliance_adapter_copies_total"),
+                },
+                "ops",
+                "Steady loads mean that more are in use than fit.",
+            ),
+            graph("Time to read an adapter", {"mean": mean("appliance_adapter_read_seconds")}, "s"),
+        ],
+        [
+            graph(
                 "GPU memory",
                 {
                     "used": now("appliance_gpu_memory_used_bytes"),

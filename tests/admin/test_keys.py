@@ -52,7 +52,7 @@ def test_a_revoked_key_fails_at_once_and_its_requests_end(server):
         assert read_to_end(whole).startswith("HTTP/1.1 401")
         assert "revoked" in read_to_end(stream)[-300:]
         server.await_running(1)
-    assert server.usage(key)["aborted_requests"] == 2
+    wait_for(lambda: server.usage(key)["aborted_requests"] == 2)  # Once the engine has answered.
     assert server.admin.get(f"/keys/{key['id']}").status_code == 404
     assert server.new_key(name=key["name"])["tenant"] != key["tenant"]
 
@@ -161,7 +161,7 @@ SCOPES = {
     "/server_info /get_server_info /abort_request",
     "weights": "/flush_cache /admin/v1/cache-flushes /abort_request",
     "metrics": "/admin/v1/status /admin/v1/usage /admin/v1/nodes /metrics",
-    "adapters": "",
+    "adapters": "/admin/v1/adapters /load_lora_adapter /unload_lora_adapter",
 }
 
 

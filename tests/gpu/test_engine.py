@@ -5,7 +5,10 @@ import os
 import pytest
 import torch
 
+from appliance.config.engine import AdapterConfig
+from appliance.protocol.request import Identity
 from appliance.runner.transfer import Fence
+from tests.support.adapters import OPTIONS, adapted, save_adapter, shelve
 from tests.support.engine import ask, generate, random_prompt, start_engine
 from tests.support.models import Reference, save_model
 
@@ -87,3 +90,27 @@ def test_float32_takes_the_reference_kernels_and_equals_transformers(tiny):
     prompt = random_prompt(50, 0)
     (reply,) = generate(start_engine(tiny, device="cuda", dtype="float32"), [ask(prompt, 20)])
     assert reply.tokens == Reference(tiny).greedy(prompt, 20)
+
+
+@pytest.mark.parametrize("options", [{}, {"step_tokens": 100}], ids=["graphs", "chunks"])
+def test_adapters_are_as_near_float32_as_pefts_bfloat16_is(model, options, tmp_path):
+    names = ["everything", "all-linear", "patterns", "rslora", "head"]
+    folders = [save_adapter(model, tmp_path / n, strength=0.02, **OPTIONS[n]) for n in names]
+    digests = [shelve(model, folder, tmp_path / "shelf") for folder in folders] + [""]
+    adapters = AdapterConfig(str(tmp_path / "shelf"), slots=3)
+    engine = start_engine(model, adapters=adapters, **FAST | options)
+    asks = [a | {"identity": Identity(adapter=digests[i % 6])} for i, a in enumerate(crowd())]
+    # The second time, each size of step has its graph.
+    runs = [generate(engine, asks, steps_between=2) for _ in range(2)]
+    for index, folder in enumerate([*folders, None]):
+        exact, rounded = (
+            adapted(model, folder, dtype=d, device="cuda") for d in (torch.float32, torch.bfloat16)
+        )
+        ours, theirs = [], []
+        for replies in runs:
+            for fields, reply in list(zip(asks, replies, strict=True))[index::6]:
+                tokens, count = fields["prompt"] + reply.tokens, len(reply.logprobs)
+                truth = exact.logprobs(tokens)[-count:]
+                ours.append((torch.tensor(reply.logprobs) - truth).abs())
+                theirs.append((rounded.logprobs(tokens)[-count:] - truth).abs())
+        assert torch.cat(ours).mean() < 1.3 * torch.cat(theirs).mean(), folder

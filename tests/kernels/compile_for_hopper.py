@@ -9,7 +9,7 @@ from triton.backends.compiler import GPUTarget
 from appliance.kernels import cuda
 from appliance.kernels.cuda.decode import attend_short
 from appliance.kernels.interface import Rotary
-from tests.kernels.states import State, noise
+from tests.kernels.states import State, noise, random_lora
 
 launch = triton.JITFunction.run
 
@@ -37,3 +37,7 @@ for norms in None, (norm, norm):
 for rows in 1, 64:
     attend_short(rows, state.slots, state.batch, state.kv)
 cuda.sample(noise(2, 151_936, dtype=torch.float32), state.slots, state.batch)
+for tokens, widths, out_type in (64, (4096, 1024, 1024), x.dtype), (600, (4096,), torch.float32):
+    lora = random_lora([0], 4096, widths, [(1, 1, 1)], cuda.lora_tile_size(tokens), x.dtype)
+    for given in x.new_empty(tokens, 4096), lora.order.new_zeros(tokens):
+        cuda.add_lora(x.to(out_type), given, lora, 1, widths, 4096)

@@ -4,7 +4,7 @@ from itertools import accumulate
 
 import torch
 
-from appliance.kernels.interface import PADDING_SLOT, Batch, Slots
+from appliance.kernels.interface import PADDING_SLOT, Batch, Lora, Slots
 from appliance.protocol.plan import PAGE_SIZE, pages_for
 
 ON_GPU = torch.cuda.is_available()
@@ -61,3 +61,23 @@ class State:
 
     def poison_unused_kv(self):
         self.kv[:, ~self.used] = torch.nan
+
+
+def random_lora(owners, inputs, widths, ranks, tile_size, dtype=DTYPE):
+    """`owners` has each token's adapter, or None; `ranks` each adapter's, for modules 1 and on."""
+    torch.manual_seed(0)
+    table, size = torch.zeros(len(ranks), len(widths) + 2, 2, dtype=torch.int64), 16
+    for slot, own in enumerate(ranks):
+        for part, (width, rank) in enumerate(zip(widths, own, strict=False)):
+            table[slot, part + 1] = torch.tensor([size, rank])
+            size += -(-rank * (inputs + width) // 16) * 16
+    order, tiles = [], []
+    for slot in range(len(ranks)):
+        group = [token for token, owner in enumerate(owners) if owner == slot]
+        for first in range(0, len(group), tile_size):
+            tiles.append([slot, len(order) + first, min(tile_size, len(group) - first)])
+        order += group
+    whole = (
+        torch.tensor(v, dtype=torch.int32, device=DEVICE) for v in (order, [*tiles, [0, 0, 0]])
+    )
+    return Lora(noise(size, dtype=dtype) / 8, table.to(DEVICE), 40, *whole, tile_size)

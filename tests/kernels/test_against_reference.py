@@ -6,7 +6,7 @@ import torch
 from appliance.kernels import reference
 from appliance.kernels.interface import Rotary
 from appliance.protocol.plan import NO_TOKEN, pages_for
-from tests.kernels.states import ON_GPU, State, noise
+from tests.kernels.states import ON_GPU, State, noise, random_lora
 
 cuda = pytest.importorskip("appliance.kernels.cuda")
 from appliance.kernels.cuda.decode import attend_short  # noqa: E402
@@ -139,3 +139,22 @@ def test_sample(vocab):
     assert results[0] == results[1]
     assert results[0][-3:] == [NO_TOKEN] * 3
     assert torch.equal(ours.slots.tokens, theirs.slots.tokens)
+
+
+@pytest.mark.parametrize("tokens", [1, 50, 530])
+@pytest.mark.parametrize(
+    ("inputs", "widths"),
+    [(200, (300, 24, 40)), (72, (130, 130)), (1100, (64,))] + [(4096, (4096, 1024, 1024))] * ON_GPU,
+)
+def test_lora(tokens, inputs, widths):
+    owners = [[1, None, 1, 0, 2, 1][token % 6] if token < 140 else None for token in range(tokens)]
+    ranks = [(16, 0, 1), (37, 5, 16), (0, 0, 0)]
+    lora = random_lora(owners, inputs, widths, ranks, cuda.lora_tile_size(tokens))
+    ids = torch.randint(inputs, (tokens,), dtype=torch.int32, device=lora.arena.device)
+    for x in noise(tokens, inputs), ids:
+        before = noise(tokens, sum(widths))
+        ours, theirs = before.clone(), before.clone()
+        cuda.add_lora(ours, x, lora, 1, widths, inputs)
+        reference.add_lora(theirs, x, lora, 1, widths, inputs)
+        assert_near(ours, theirs)
+        assert (ours != before).any(dim=1).tolist() == [owner in (0, 1) for owner in owners]

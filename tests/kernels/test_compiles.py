@@ -17,5 +17,7 @@ def test_every_triton_kernel_compiles_for_hopper():
         text=True,
     )
     assert done.returncode == 0, done.stderr
-    expected = "_prepare _add_norm _gated_silu _rotate_store _attend _merge _scan _pick"
+    expected = (
+        "_prepare _add_norm _gated_silu _rotate_store _attend _merge _scan _pick _shrink _expand"
+    )
     assert set(done.stdout.split()) == set(expected.split())

@@ -48,17 +48,17 @@ def test_first_start_kill_and_second_start(tiny, tmp_path):
 
 def test_sigterm_drains_then_exits_with_zero(endless, tmp_path):
     with Server(endless, tmp_path, "--drain-timeout", 6) as server:
-        finite = endless_body() | {"sampling_params": {"max_new_tokens": 600, "ignore_eos": True}}
+        finite = endless_body() | {"sampling_params": {"max_new_tokens": 200, "ignore_eos": True}}
         slow = send_and_hold(server, endless_body())
         wait_for(lambda: server.state()["num_running_reqs"] == 1)
+        children = server.children().values()
         quick = send_and_hold(server, finite)
         wait_for(lambda: server.state()["num_running_reqs"] == 2)
-        children = server.children().values()
         for pid in [server.process.pid, *(child.pid for child in children)]:  # As systemd does.
             os.kill(pid, signal.SIGTERM)
         wait_for(lambda: server.http.get("/ready").status_code == 503)
         assert server.http.post("/generate", json=finite).status_code == 503
-        assert '"completion_tokens":600' in read_to_end(quick)
+        assert '"completion_tokens":200' in read_to_end(quick)
         assert read_to_end(slow).startswith("HTTP/1.1 503")
         assert server.process.wait(30) == 0
         assert not any(map(alive, children))

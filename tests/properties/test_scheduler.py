@@ -5,11 +5,9 @@ from collections import Counter
 
 import pytest
 
-from appliance.config.engine import SchedulerConfig
 from appliance.protocol.output import Finish
 from appliance.protocol.plan import NO_TOKEN, PAGE_SIZE, StepResult
 from appliance.protocol.request import Identity, Request, Sampling, Scoring
-from appliance.scheduler.scheduler import Scheduler
 from tests.support.rig import VOCABULARY, Rig, cells, naive, request
 
 
@@ -138,7 +136,7 @@ def test_a_higher_priority_takes_the_slot_of_a_lower_one():
 
 
 def test_a_row_with_no_finite_logit_fails_alone():
-    scheduler = Scheduler(SchedulerConfig(8, 4, 64))
+    scheduler = Rig().scheduler
     scheduler.add(request(0, [1, 2]))
     scheduler.add(request(1, [3, 4]))
     scheduler.plan()

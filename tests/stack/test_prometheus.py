@@ -10,6 +10,7 @@ import threading
 import httpx
 import pytest
 
+from tests.support.adapters import save_adapter
 from tests.support.server import ROOT, Server, bearer, free_port, wait_for
 
 pytestmark = pytest.mark.stack
@@ -34,7 +35,10 @@ def test_the_alerts():
 
 def test_every_panel_and_annotation_has_data(tiny, tmp_path):
     (tmp_path / "key").write_text("scrape-key")
-    with Server(tiny, tmp_path, "--metrics-api-key-file", tmp_path / "key") as server:
+    flags = ["--metrics-api-key-file", tmp_path / "key", "--max-loaded-loras", 1]
+    flags += ["--max-loras-per-batch", 1, "--lora-paths"]
+    flags += [f"{name}={save_adapter(tiny, tmp_path / name, ord(name))}" for name in "ab"]
+    with Server(tiny, tmp_path, *flags) as server:
         config = shutil.copytree(CONFIG, tmp_path / "prometheus") / "prometheus.yml"
         text = config.read_text().replace(
             "appliance:30001", server.admin_url.removeprefix("http://")
@@ -51,6 +55,8 @@ def test_every_panel_and_annotation_has_data(tiny, tmp_path):
             while not done.wait(0.2):
                 server.ask(key, 40, 8)
                 server.ask(key, 40, 9999)
+                for name in "ab":
+                    server.post("/generate", input_ids=[7], lora_path=name)
                 httpx.post(f"{server.url}/flush_cache", headers=bearer(server.admin_key))
                 httpx.post(
                     f"{server.admin_url}/admin/v1/keys/{spare}/rotate",

@@ -1,22 +1,28 @@
 """Drives a scheduler with a fake device, whose KV cell is a hash of its context."""
 
 from collections import defaultdict, deque
+from concurrent.futures import Future
+from types import SimpleNamespace
 
 import pytest
 
 from appliance.config.engine import SchedulerConfig
 from appliance.protocol.output import Score
-from appliance.protocol.plan import PAGE_SIZE, StepResult, pages_for
+from appliance.protocol.plan import NO_ADAPTER, PAGE_SIZE, PrerequisiteError, StepResult, pages_for
 from appliance.protocol.request import Identity, Request, Sampling
 from appliance.scheduler.scheduler import Scheduler
 from appliance.scheduler.sequence import Account, Sequence
 from tests.support.engine import Reply
 
-VOCABULARY = 5
+VOCABULARY, ARENA = 5, 12
 
 
-def cells(tokens, tenant):
-    chain = [len(tenant)]
+def origin(tenant, adapter):
+    return len(tenant) + sum(adapter.encode())
+
+
+def cells(tokens, tenant, adapter=""):
+    chain = [origin(tenant, adapter)]
     for token in tokens:
         chain.append(hash((chain[-1], token)))
     return chain[1:]
@@ -32,16 +38,22 @@ def naive(request, index):
         list(request.prompt),
     )
     for _ in range(request.sampling.max_tokens):
-        tokens.append(choose(cells(tokens, request.identity.tenant), seed))
+        tokens.append(
+            choose(cells(tokens, request.identity.tenant, request.identity.adapter), seed)
+        )
         if tokens[-1] in request.sampling.stop_ids:
             break
     return tokens[len(request.prompt) :]
 
 
 class Rig:
-    def __init__(self, pages=64, slots=8, step_tokens=64, depth=1, share=True):
-        self.config = SchedulerConfig(pages, slots, step_tokens, share)
-        self.scheduler = Scheduler(self.config)
+    def __init__(
+        self, pages=64, slots=8, step_tokens=64, depth=1, share=True, adapter_slots=4, read_steps=0
+    ):
+        self.config = SchedulerConfig(pages, slots, step_tokens, share, adapter_slots, ARENA)
+        self.scheduler = Scheduler(self.config, self.fetch)
+        self.arena, self.stretches = [""] * ARENA, {NO_ADAPTER: slice(0, 0)}
+        self.read_steps, self.reads, self.loads = read_steps, [], 0
         self.depth = depth
         self.kv = defaultdict(lambda: [None] * PAGE_SIZE)
         self.seats, self.tables = {}, {}
@@ -49,8 +61,23 @@ class Rig:
         self.replies = defaultdict(Reply)
         self.finished, self.plans = [], []
 
+    def fetch(self, name):
+        """An adapter's content is its name."""
+        self.reads.append([self.read_steps, name, Future()])
+        return self.reads[-1][2]
+
     def step(self):
+        for read in self.reads:
+            read[0] -= 1
+            if read[0] == -1 and read[1] == "unreadable":
+                read[2].set_exception(PrerequisiteError("unreadable"))
+            elif read[0] == -1:
+                read[2].set_result(SimpleNamespace(size=len(read[1]), values=read[1]))
         plan = self.scheduler.plan()
+        for slot, offset, adapter in plan.loads:
+            self.stretches[slot] = slice(offset, offset + adapter.size)
+            self.arena[self.stretches[slot]] = adapter.values
+            self.loads += 1
         if plan.slots:
             self.plans.append(plan)
             self.in_flight.append(self.run(plan))
@@ -90,8 +117,12 @@ class Rig:
             if row >= plan.short_rows:
                 assert plan.long_pages[row - plan.short_rows] == table[: pages_for(end)]
             context = [self.kv[table[i // PAGE_SIZE]][i % PAGE_SIZE] for i in range(start)]
+            adapter = "".join(self.arena[self.stretches[admission.adapter]])
+            assert adapter == admission.request.identity.adapter
             for i in range(start, end):
-                previous = context[-1] if context else len(admission.request.identity.tenant)
+                previous = (
+                    context[-1] if context else origin(admission.request.identity.tenant, adapter)
+                )
                 context.append(hash((previous, tokens[i])))
                 self.kv[table[i // PAGE_SIZE]][i % PAGE_SIZE] = context[-1]
             result.tokens.append(choose(context, admission.seed))

@@ -163,7 +163,7 @@ class Server:
         return self.http.get("/server_info").json()["internal_states"][0]
 
     def wait_until_idle(self, seconds=60):
-        counts = ("num_running_reqs", "num_waiting_reqs", "num_used_tokens")
+        counts = ("num_running_reqs", "num_waiting_reqs", "num_used_tokens", "num_adapters_in_use")
         wait_for(lambda: not any(map(self.state().get, counts)), seconds)
 
 

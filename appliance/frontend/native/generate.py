@@ -24,12 +24,13 @@ router = new_router()
 @router.post("/generate", openapi_extra=needs(Scope.INFERENCE))
 @router.put("/generate", openapi_extra=needs(Scope.INFERENCE))
 async def generate(body: GenerateRequest, request: Request, front: Front) -> Response:
-    front.jobs.check_model("default", caller_of(request))
+    named = {name: front.models.choose(caller_of(request), "", name) for name in {*body.lora_path}}
+    models = [named[name] for name in body.lora_path]
     config, max_length = front.config.requests, front.service.info.max_request_tokens
     size = len(await request.body())
     # Ids are checked far faster than text is tokenized.
     jobs = await front.jobs.off_loop(
-        size // 16 if body.text is None else size, lambda: body.jobs(front.jobs, max_length)
+        size // 16 if body.text is None else size, lambda: body.jobs(front.jobs, models, max_length)
     )
     labels = front.jobs.encoder("text").vocabulary if body.return_text_in_logprobs else None
     exchange = exchange_of(request.scope)

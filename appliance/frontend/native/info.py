@@ -70,6 +70,7 @@ async def server_info(front: Front) -> dict[str, Any]:
         "num_waiting_reqs": load.waiting,
         "num_used_tokens": load.kv_tokens_in_use,
         "num_cached_tokens": load.kv_tokens_cached,
+        "num_adapters_in_use": load.adapters_in_use,
         "memory_usage": {
             "weight": round(engine.weight_bytes / _GIB, 2),
             "kvcache": round(engine.kv_bytes / _GIB, 2),

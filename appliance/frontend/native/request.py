@@ -19,6 +19,7 @@ from appliance.frontend.fields import (
     lacking,
 )
 from appliance.frontend.jobs import Ask, Job, JobBuilder, Named
+from appliance.frontend.served import Served
 from appliance.protocol.request import Scoring
 from appliance.web.errors import invalid
 
@@ -45,7 +46,7 @@ class SamplingParams(SamplingFields):
 class GenerateRequest(Body):
     unsupported = lacking(
         "input_embeds token_ids_logprob return_hidden_states return_routed_experts image_data "
-        "video_data audio_data lora_path session_params custom_logit_processor background "
+        "video_data audio_data session_params custom_logit_processor background "
         "bootstrap_host bootstrap_port bootstrap_room",
         data_parallel_rank=(0,),
         routed_dp_rank=(0,),
@@ -55,6 +56,7 @@ class GenerateRequest(Body):
     input_ids: IdPrompts = None
     sampling_params: PerPrompt[SamplingParams] = [SamplingParams()]
     rid: PerPrompt[Label] | None = None
+    lora_path: PerPrompt[Label | None] = [None]
     stream: bool = False
     return_logprob: PerPrompt[bool] = [False]
     logprob_start_len: PerPrompt[Annotated[int, Field(ge=-1)]] = [-1]
@@ -68,7 +70,7 @@ class GenerateRequest(Body):
     def is_batch(self) -> bool:
         return isinstance(self.text, list) or isinstance((self.input_ids or [0])[0], list)
 
-    def jobs(self, builder: JobBuilder, max_length: int) -> list[Job]:
+    def jobs(self, builder: JobBuilder, models: list[Served], max_length: int) -> list[Job]:
         field, given = self._source()
         _, prompts = builder.prompts(field, given)
         if self.return_text_in_logprobs:
@@ -77,15 +79,17 @@ class GenerateRequest(Body):
             "sampling_params return_logprob logprob_start_len top_logprobs_num extra_key cache_salt"
         )
         columns = [_spread(name, getattr(self, name), len(prompts)) for name in names.split()]
+        columns.insert(0, _spread("lora_path", models, len(prompts)))
         if len({params.n for params in self.sampling_params}) > 1:
             raise invalid("sampling_params.n", "it must be equal across a batch")
         asks = []
-        for prompt, params, scored, start, top, *salt in zip(prompts, *columns, strict=True):
+        for prompt, model, params, scored, start, top, *salt in zip(prompts, *columns, strict=True):
             if scored and start > len(prompt):
                 raise invalid(
                     "logprob_start_len", f"it is past the prompt's {len(prompt):,} tokens"
                 )
             ask = Ask(
+                model=model,
                 prompt=Named(field, prompt),
                 fields=params,
                 max_tokens=Named("max_new_tokens", params.max_new_tokens),

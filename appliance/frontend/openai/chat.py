@@ -15,6 +15,7 @@ from appliance.frontend.generation import Call, Choice, Generation
 from appliance.frontend.jobs import Ask, Job, Named
 from appliance.frontend.openai.common import LACKING, PLAIN_TEXT, Envelope, OpenAIRequest
 from appliance.frontend.replies import Cursor, GenerationResponse
+from appliance.frontend.served import Served
 from appliance.frontend.text.vocabulary import Vocabulary
 from appliance.protocol.request import Scoring
 from appliance.web.errors import invalid
@@ -79,18 +80,18 @@ class ChatRequest(OpenAIRequest):
 
 @router.post("/v1/chat/completions", openapi_extra=needs(Scope.INFERENCE))
 async def chat_completions(body: ChatRequest, request: Request, front: Front) -> Response:
-    front.jobs.check_model(body.model, caller_of(request))
-    jobs = await front.jobs.off_loop(len(await request.body()), lambda: _jobs(body, front))
+    model = front.models.choose(caller_of(request), body.model, body.lora_path)
+    jobs = await front.jobs.off_loop(len(await request.body()), lambda: _jobs(body, model, front))
     config = front.config.requests
     exchange = exchange_of(request.scope)
-    envelope = Envelope(body, config, f"chatcmpl-{exchange.id}")
+    envelope = Envelope(body, config, model, f"chatcmpl-{exchange.id}")
     renderer = _Renderer(envelope, front.jobs.encoder("messages").vocabulary)
     interval = config.stream_interval if body.stream else None
     call = Call(caller_of(request), exchange, jobs, interval, envelope.id)
     return GenerationResponse(front.service, call, renderer)
 
 
-def _jobs(body: ChatRequest, front: FrontContext) -> list[Job]:
+def _jobs(body: ChatRequest, model: Served, front: FrontContext) -> list[Job]:
     if body.top_logprobs and not body.logprobs:
         raise invalid("top_logprobs", "it needs `logprobs: true`")
     if body.continue_final_message and body.messages[-1].role != "assistant":
@@ -102,6 +103,7 @@ def _jobs(body: ChatRequest, front: FrontContext) -> list[Job]:
         body.continue_final_message,
     )
     ask = Ask(
+        model=model,
         prompt=Named("messages", prompt),
         fields=body,
         max_tokens=body.length,

@@ -10,10 +10,11 @@ from appliance.config.front import RequestConfig
 from appliance.frontend.fields import Body, Label, Priority, SamplingFields, Seed, TokenCount
 from appliance.frontend.generation import Generation
 from appliance.frontend.jobs import Named
+from appliance.frontend.served import Served
 from appliance.web.errors import invalid
 
 LACKING = (
-    "regex ebnf json_schema structural_tag stop_regex lora_path session_params "
+    "regex ebnf json_schema structural_tag stop_regex session_params "
     "return_hidden_states return_token_ids return_routed_experts custom_logit_processor "
     "bootstrap_host bootstrap_port bootstrap_room"
 )
@@ -27,6 +28,7 @@ class StreamOptions(Body):
 
 class OpenAIRequest(SamplingFields):
     model: Label = "default"
+    lora_path: Label | None = None
     max_tokens: TokenCount | None = None
     max_completion_tokens: TokenCount | None = None
     min_tokens: TokenCount = 0
@@ -55,14 +57,16 @@ class OpenAIRequest(SamplingFields):
 class Envelope:
     """The keys around a reply's choices."""
 
-    def __init__(self, request: OpenAIRequest, config: RequestConfig, default_id: str) -> None:
+    def __init__(
+        self, request: OpenAIRequest, config: RequestConfig, model: Served, default_id: str
+    ) -> None:
         self._options = request.stream_options
         self._version = config.weight_version
         self.id = request.rid or default_id
         self._head = {
             "id": self.id,
             "created": int(time.time()),
-            "model": request.model if "model" in request.model_fields_set else config.served_name,
+            "model": request.model if "model" in request.model_fields_set else model.name,
         }
 
     def whole(self, kind: str, generation: Generation, choices: list[Any]) -> dict[str, Any]:

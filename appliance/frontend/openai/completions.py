@@ -13,6 +13,7 @@ from appliance.frontend.generation import Call, Choice, Generation
 from appliance.frontend.jobs import Ask, Job, Named
 from appliance.frontend.openai.common import LACKING, PLAIN_TEXT, Envelope, OpenAIRequest
 from appliance.frontend.replies import Cursor, GenerationResponse
+from appliance.frontend.served import Served
 from appliance.frontend.text.stream import TextOptions, TextStream
 from appliance.frontend.text.vocabulary import Vocabulary
 from appliance.protocol.output import Score
@@ -39,23 +40,28 @@ class _Echo(NamedTuple):
 
 @router.post("/v1/completions", openapi_extra=needs(Scope.INFERENCE))
 async def completions(body: CompletionRequest, request: Request, front: Front) -> Response:
-    front.jobs.check_model(body.model, caller_of(request))
-    jobs, echoes = await front.jobs.off_loop(len(await request.body()), lambda: _jobs(body, front))
+    model = front.models.choose(caller_of(request), body.model, body.lora_path)
+    jobs, echoes = await front.jobs.off_loop(
+        len(await request.body()), lambda: _jobs(body, model, front)
+    )
     config, vocabulary = front.config.requests, front.jobs.encoder("prompt").vocabulary
     exchange = exchange_of(request.scope)
-    envelope = Envelope(body, config, f"cmpl-{exchange.id}")
+    envelope = Envelope(body, config, model, f"cmpl-{exchange.id}")
     renderer = _Renderer(envelope, vocabulary, echoes)
     interval = config.stream_interval if body.stream else None
     call = Call(caller_of(request), exchange, jobs, interval, envelope.id)
     return GenerationResponse(front.service, call, renderer)
 
 
-def _jobs(body: CompletionRequest, front: FrontContext) -> tuple[list[Job], list[_Echo]]:
+def _jobs(
+    body: CompletionRequest, model: Served, front: FrontContext
+) -> tuple[list[Job], list[_Echo]]:
     vocabulary = front.jobs.encoder("prompt").vocabulary
     given, prompts = front.jobs.prompts("prompt", body.prompt)
     scoring = None if body.logprobs is None else Scoring(body.logprobs, 0 if body.echo else None)
     asks = [
         Ask(
+            model=model,
             prompt=Named("prompt", prompt),
             fields=body,
             max_tokens=body.length,

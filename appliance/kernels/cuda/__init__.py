@@ -3,14 +3,17 @@
 from appliance.kernels.cuda.attention import PagedAttention as attention
 from appliance.kernels.cuda.inputs import prepare
 from appliance.kernels.cuda.layers import add_norm, gated_silu, linear, logits, rotate_store
+from appliance.kernels.cuda.lora import add_lora, lora_tile_size
 from appliance.kernels.cuda.sampling import sample
 
 __all__ = [
+    "add_lora",
     "add_norm",
     "attention",
     "gated_silu",
     "linear",
     "logits",
+    "lora_tile_size",
     "prepare",
     "rotate_store",
     "sample",

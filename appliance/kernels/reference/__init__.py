@@ -3,14 +3,17 @@
 from appliance.kernels.reference.attention import PagedAttention as attention
 from appliance.kernels.reference.inputs import prepare
 from appliance.kernels.reference.layers import add_norm, gated_silu, linear, logits, rotate_store
+from appliance.kernels.reference.lora import add_lora, lora_tile_size
 from appliance.kernels.reference.sampling import sample
 
 __all__ = [
+    "add_lora",
     "add_norm",
     "attention",
     "gated_silu",
     "linear",
     "logits",
+    "lora_tile_size",
     "prepare",
     "rotate_store",
     "sample",

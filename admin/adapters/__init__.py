@@ -1,0 +1,1 @@
+"""LoRA adapters: their import, versions and stored copies."""

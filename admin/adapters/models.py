@@ -1,0 +1,79 @@
+from datetime import datetime
+from typing import Annotated, Literal
+
+import pydantic
+import sqlalchemy as sa
+from sqlmodel import Field
+
+from admin.db import Table
+from admin.fields import Input, Output, Source, Text
+
+
+class AdapterRow(Table, table=True):
+    __tablename__ = "adapters"
+
+    number: int | None = Field(default=None, primary_key=True)
+    name: str = Field(unique=True)
+    version: int  # The one that is served.
+    pinned: bool
+    created_at: float = Field(sa_type=sa.Double)
+
+
+class AdapterVersionRow(Table, table=True):
+    __tablename__ = "adapter_versions"
+
+    name: str = Field(primary_key=True)
+    version: int = Field(primary_key=True)
+    digest: str
+    source: str
+    rank: int
+    size: int = Field(sa_type=sa.BigInteger)  # Elements on the device.
+    base: str  # A hash of the shapes of the model that it was checked against.
+    created_at: float = Field(sa_type=sa.Double)
+
+
+def _addressable(name: str) -> str:
+    if name != name.strip() or {".", ".."} & set(name.split("/")[1:]) or name in (".", ".."):
+        raise ValueError("it cannot begin or end with a space, or be or hold a `..`")
+    return name
+
+
+Name = Annotated[Text, pydantic.AfterValidator(_addressable)]
+
+
+class AdapterChange(Input):
+    """With a source or an upload it makes a version."""
+
+    name: Name | None = None
+    source: Source | None = None
+    pinned: bool | None = None
+
+
+class NewAdapter(AdapterChange):
+    name: Name
+
+
+class Rollback(Input):
+    version: Annotated[int, pydantic.Field(ge=1, lt=2**31)] | None = None
+
+
+class VersionOut(Output):
+    version: int
+    digest: str
+    source: str
+    rank: int
+    created_at: datetime
+
+
+class AdapterOut(Output):
+    name: str
+    status: Literal["ready", "loading", "failed", "unavailable"]
+    error: str | None = None
+    pinned: bool = False
+    source: str | None = None
+    digest: str | None = None
+    version: int | None = None
+    rank: int | None = None
+    residency: Literal["device", "host", "disk"] | None = None
+    created_at: datetime | None = None
+    versions: list[VersionOut] = []

@@ -1,0 +1,244 @@
+import asyncio
+import logging
+import time
+from collections import defaultdict
+from collections.abc import Sequence
+from contextlib import ExitStack
+from pathlib import Path
+
+import sqlalchemy as sa
+from pydantic import ValidationError
+from sqlmodel import Session, col, select
+
+from admin.adapters.models import (
+    AdapterChange,
+    AdapterOut,
+    AdapterRow,
+    AdapterVersionRow,
+    NewAdapter,
+    VersionOut,
+)
+from admin.adapters.peft_config import AdapterError
+from admin.adapters.publisher import AdapterPublisher
+from admin.adapters.shelf import Draft, Shelf
+from admin.adapters.sources import Uploads
+from admin.audit.models import AuditRow
+from admin.db import Database
+from admin.fields import Page, Paging
+from admin.keys.store import next_revision
+from admin.locations import ImportRoots
+from appliance.access.journal import Audit
+from appliance.config.admin import ImportConfig
+from appliance.config.errors import StartError
+from appliance.web.errors import ApiError, conflict, invalid, not_found
+
+log = logging.getLogger(__name__)
+_IMPORTS_AT_ONCE = 4  # Each holds its adapter in memory.
+
+
+class Adapters:
+    def __init__(
+        self, database: Database, publisher: AdapterPublisher, shelf: Shelf, config: ImportConfig
+    ) -> None:
+        self.max_bytes = config.max_bytes
+        self._database = database
+        self._publisher = publisher
+        self._shelf = shelf
+        self._config = config
+        self._roots = ImportRoots(config.roots)
+        self._seats = asyncio.Semaphore(_IMPORTS_AT_ONCE)
+
+    async def check(self, name: str, change: AdapterChange, uploads: Uploads) -> None:
+        """What can be refused before anything is fetched."""
+        is_new = isinstance(change, NewAdapter)
+        if change.name not in (None, name):
+            raise invalid("name", "an adapter cannot be renamed")
+        if change.source and uploads:
+            raise invalid("source", "give either a source or files")
+        if not (change.source or uploads) and (is_new or change.pinned is None):
+            raise invalid("source", "give a Hub id or a folder, or upload the files")
+
+        def look() -> None:
+            with self._database.read() as session:
+                self._target(session, name, is_new)
+
+        await asyncio.to_thread(look)
+
+    async def save(self, name: str, change: AdapterChange, uploads: Uploads, entry: Audit) -> None:
+        async with self._seats:
+            await asyncio.to_thread(self._save, name, change, uploads, self._roots, entry)
+        await self._publisher.apply()
+
+    async def rollback(self, name: str, version: int | None, entry: Audit) -> None:
+        await asyncio.to_thread(self._rollback, name, version, entry)
+        await self._publisher.apply()
+
+    async def delete(self, name: str, entry: Audit) -> None:
+        await asyncio.to_thread(self._delete, name, entry)
+        await self._publisher.apply()
+
+    async def get(self, name: str) -> AdapterOut:
+        page = await self.page(Paging(1, None), name)
+        if not page.data:
+            raise not_found("adapter", name)
+        return page.data[0]
+
+    async def page(self, paging: Paging, name: str | None = None) -> Page[AdapterOut]:
+        page = await asyncio.to_thread(self._page, paging, name)
+        residency = await self._publisher.residency()
+        on_device, on_host = set(residency.device), set(residency.host)
+        for out in (out for out in page.data if out.status == "ready"):
+            out.residency = (
+                "device" if out.digest in on_device else "host" if out.digest in on_host else "disk"
+            )
+        return page
+
+    def register_from_flags(self) -> None:
+        """Content that the name has had before changes nothing, so later calls outlast a start."""
+        entry = Audit("host", "adapter.create", "host", actor_name="--lora-paths", time=time.time())
+        for name, source, pinned in self._config.at_start:
+            known = {version.digest for version in self._history(name)}
+            local, anywhere = Path(source).expanduser(), ImportRoots(["/"])
+            try:
+                source = str(local.absolute()) if local.exists() else source
+                kind = AdapterChange if known else NewAdapter
+                change = kind(name=name, source=source, pinned=pinned or None)
+                self._save(name, change, (), anywhere, entry, unless=known)
+            except (ApiError, ValidationError) as error:
+                reason = error if isinstance(error, ApiError) else error.errors()[0]["msg"]
+                if not known:
+                    raise StartError(f"--lora-paths: {name}: {reason}") from None
+                log.warning("--lora-paths: serving the stored copy of %s (%s)", name, reason)
+
+    def _save(
+        self,
+        name: str,
+        change: AdapterChange,
+        uploads: Uploads,
+        roots: ImportRoots,
+        entry: Audit,
+        unless: set[str] | None = None,
+    ) -> None:
+        with ExitStack() as stack:
+            source = change.source or uploads
+            draft = stack.enter_context(self._shelf.prepare(source, roots)) if source else None
+            if draft and draft.digest in (unless or ()):
+                self._shelf.keep(draft)  # This appliance may lack the copy.
+                return
+            session = stack.enter_context(self._database.write())
+            next_revision(session)
+            row = self._target(session, name, isinstance(change, NewAdapter))
+            row.pinned = row.pinned if change.pinned is None else change.pinned
+            session.add(row)
+            if draft:
+                self._add_version(session, row, draft, change.source or "upload")
+            self._check_room(session, row)
+            detail = f"version {row.version}{', pinned' if row.pinned else ''}"
+            session.add(AuditRow.of(entry, target=name, detail=detail))
+            session.flush()
+            if draft:
+                self._shelf.keep(draft)  # Before the commit, so that no row lacks its file.
+
+    def _target(self, session: Session, name: str, is_new: bool) -> AdapterRow:
+        row = session.exec(select(AdapterRow).filter_by(name=name)).first()
+        if is_new and (row or name in self._config.base_names):
+            taker = "an adapter: PUT makes a new version" if row else "the base model"
+            raise conflict(f"the name {name!r} is taken by {taker}", "name")
+        if not (is_new or row):
+            raise not_found("adapter", name)
+        return row or AdapterRow(name=name, version=0, pinned=False, created_at=time.time())
+
+    def _add_version(self, session: Session, row: AdapterRow, draft: Draft, source: str) -> None:
+        earlier = _versions(session, [row.name])
+        # The one that was served stays, however old, as the target of a rollback.
+        by_worth = sorted(earlier, key=lambda version: version.version != row.version)
+        for old in by_worth[self._config.max_versions - 1 :]:
+            session.delete(old)
+        row.version = earlier[0].version + 1 if earlier else 1
+        session.add(
+            AdapterVersionRow(
+                name=row.name,
+                version=row.version,
+                digest=draft.digest,
+                source=source,
+                rank=draft.rank,
+                size=draft.size,
+                base=self._shelf.base,
+                created_at=time.time(),
+            )
+        )
+
+    def _check_room(self, session: Session, row: AdapterRow) -> None:
+        if not (info := self._publisher.engine.info):
+            return
+        space = info.adapter_bytes // (4 if info.dtype == "float32" else 2)
+        mend = "or start with a higher --max-loras-per-batch"
+        if session.get_one(AdapterVersionRow, (row.name, row.version)).size > space:
+            room = f"{info.adapter_bytes:,} bytes that the device has for adapters"
+            raise AdapterError(f"it is larger than the {room}: lower its rank, {mend}")
+        if not row.pinned:
+            return
+        served = (col(AdapterVersionRow.name) == col(AdapterRow.name)) & (
+            col(AdapterVersionRow.version) == col(AdapterRow.version)
+        )
+        query = select(AdapterVersionRow.size).where(served, col(AdapterRow.pinned))
+        sizes = session.exec(query).all()
+        if len(sizes) >= info.adapter_slots or sum(sizes) >= space:
+            raise conflict(f"pinned adapters would fill the device: unpin one, {mend}", "pinned")
+
+    def _rollback(self, name: str, wanted: int | None, entry: Audit) -> None:
+        with self._database.write() as session:
+            next_revision(session)
+            row, versions = self._target(session, name, is_new=False), _versions(session, [name])
+            fits = [
+                v for v in versions if (v.version == wanted if wanted else v.version < row.version)
+            ]
+            if not fits:
+                kept = ", ".join(str(version.version) for version in versions)
+                which = f"version {wanted}" if wanted else "earlier version"
+                raise conflict(f"{name!r} has no {which}: it keeps {kept}", "version")
+            chosen, stored = fits[0], self._shelf.digests()
+            if obstacle := self._shelf.obstacle(chosen.digest, chosen.base, chosen.rank, stored):
+                raise conflict(f"version {chosen.version} cannot be served: {obstacle}", "version")
+            row.version = chosen.version
+            self._check_room(session, row)
+            session.add(AuditRow.of(entry, target=name, detail=f"version {row.version}"))
+
+    def _delete(self, name: str, entry: Audit) -> None:
+        with self._database.write() as session:
+            next_revision(session)
+            session.delete(self._target(session, name, is_new=False))
+            session.exec(sa.delete(AdapterVersionRow).filter_by(name=name))
+            session.add(AuditRow.of(entry, target=name))
+
+    def _history(self, name: str) -> Sequence[AdapterVersionRow]:
+        with self._database.read() as session:
+            return _versions(session, [name])
+
+    def _page(self, paging: Paging, name: str | None) -> Page[AdapterOut]:
+        query = select(AdapterRow).filter_by(**{"name": name} if name else {})
+        versions: defaultdict[str, dict[int, AdapterVersionRow]] = defaultdict(dict)
+        with self._database.read() as session:
+            rows, cursor = paging.fetch(session, query, AdapterRow.number)
+            for version in _versions(session, [row.name for row in rows]):
+                versions[version.name][version.version] = version
+        stored, adapters = self._shelf.digests(), []
+        for row in rows:
+            if not (served := versions[row.name].get(row.version)):  # Deleted between the queries.
+                continue
+            obstacle = self._shelf.obstacle(served.digest, served.base, served.rank, stored)
+            fields = {
+                "status": "unavailable" if obstacle else "ready",
+                "error": obstacle,
+                "versions": [*map(VersionOut.model_validate, versions[row.name].values())],
+            }
+            adapters.append(
+                AdapterOut.model_validate(served.model_dump() | row.model_dump() | fields)
+            )
+        return Page(data=adapters, next_cursor=cursor)
+
+
+def _versions(session: Session, names: list[str]) -> Sequence[AdapterVersionRow]:
+    """Newest first."""
+    query = select(AdapterVersionRow).where(col(AdapterVersionRow.name).in_(names))
+    return session.exec(query.order_by(col(AdapterVersionRow.version).desc())).all()

@@ -1,0 +1,92 @@
+"""The stored copies: one file for each content digest."""
+
+import hashlib
+import os
+import shutil
+import tempfile
+import time
+from collections.abc import Container, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from admin.adapters.convert import convert
+from admin.adapters.peft_config import AdapterError
+from admin.adapters.sources import Gatherer, Uploads
+from admin.locations import ImportRoots
+from appliance.config.admin import ImportConfig
+from appliance.config.model import adaptable_modules
+from appliance.config.places import adapter_file
+from appliance.config.private_files import is_locked, locked
+
+_SCRATCH = ".import-"
+_OFF = "the appliance was started with --max-loras-per-batch 0"
+
+
+class Draft(NamedTuple):
+    file: Path
+    digest: str
+    rank: int
+    size: int
+
+
+class Shelf:
+    def __init__(self, folder: Path, config: ImportConfig) -> None:
+        shapes = str(adaptable_modules(config.model.spec))
+        self.base = hashlib.sha256(shapes.encode()).hexdigest()[:16]
+        self._folder = folder
+        self._config = config
+        folder.mkdir(exist_ok=True)
+
+    @contextmanager
+    def prepare(self, source: str | Uploads, roots: ImportRoots) -> Iterator[Draft]:
+        """A checked copy, which vanishes with the block unless it is kept."""
+        if not self._config.max_rank:
+            raise AdapterError(_OFF)
+        with (
+            tempfile.TemporaryDirectory(prefix=_SCRATCH, dir=self._folder) as name,
+            locked(scratch := Path(name)),
+        ):
+            gatherer, file = Gatherer(scratch, self._config.max_bytes), scratch / "copy"
+            if isinstance(source, str):
+                gatherer.from_source(source, roots)
+            else:
+                gatherer.from_uploads(source)
+            measures = convert(scratch, file, self._config)
+            with file.open("rb") as copy:
+                os.fsync(copy.fileno())
+                digest = hashlib.file_digest(copy, "sha256").hexdigest()
+            yield Draft(file, digest, *measures)
+
+    def keep(self, draft: Draft) -> None:
+        os.utime(draft.file)
+        draft.file.replace(adapter_file(self._folder, draft.digest))
+        with locked(self._folder) as folder:
+            os.fsync(folder)
+
+    def digests(self) -> set[str]:
+        names = (name.rpartition(".") for name in os.listdir(self._folder))
+        return {digest for digest, _, ending in names if ending == "safetensors"}
+
+    def obstacle(self, digest: str, base: str, rank: int, stored: Container[str]) -> str | None:
+        """Why this appliance cannot serve a version that is on record."""
+        if not self._config.max_rank:
+            return _OFF
+        if base != self.base:
+            return "it was registered for a base model of another shape"
+        if rank > self._config.max_rank:
+            return f"its rank of {rank} is over --max-lora-rank"
+        return None if digest in stored else "its copy is not in this appliance's data folder"
+
+    def remove(self, digest: str, unless_newer: float) -> None:
+        """A file that was written since then may be about to get its row."""
+        with suppress(FileNotFoundError):
+            if (file := adapter_file(self._folder, digest)).stat().st_mtime < unless_newer:
+                file.unlink()
+
+    def clear_scratch(self) -> None:
+        """What an import left when its process died."""
+        for folder in self._folder.glob(f"{_SCRATCH}*"):
+            with suppress(FileNotFoundError):
+                if folder.stat().st_mtime < time.time() - 1 and not is_locked(folder):
+                    shutil.rmtree(folder, ignore_errors=True)

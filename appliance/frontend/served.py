@@ -1,0 +1,57 @@
+"""Which model a request names: the base model, or an adapter."""
+
+from typing import NamedTuple
+
+from appliance.access.adapters import AdapterCatalog, Listing
+from appliance.access.keys import Key
+from appliance.config.front import RequestConfig
+from appliance.web.errors import ApiError, conflict
+
+
+class Served(NamedTuple):
+    name: str  # What keys allow, and usage is counted under.
+    adapter: str = ""  # Its digest.
+
+
+class ServedModels:
+    def __init__(self, config: RequestConfig, catalog: AdapterCatalog) -> None:
+        self.base = Served(config.served_name)
+        self._base_names = (config.served_name, config.model_path, "default", "")
+        self._catalog = catalog
+
+    def adapters(self, caller: Key) -> dict[str, Listing]:
+        listings = self._catalog.listings.items()
+        return {name: a for name, a in listings if not a.obstacle and may_use(caller, name)}
+
+    def sources(self) -> dict[str, str]:
+        return {name: listing.source for name, listing in self._catalog.listings.items()}
+
+    def choose(self, caller: Key, model: str = "", lora_path: str | None = None) -> Served:
+        """An adapter in `model` beats one in `lora_path`, as in SGLang."""
+        if model not in self._base_names:
+            served = self._adapter("model", model)
+        else:
+            served = self._adapter("lora_path", lora_path) if lora_path else self.base
+        if not may_use(caller, served.name):
+            message = f"this key may not use the model {served.name!r}"
+            raise ApiError(403, message, "model", "model_not_allowed")
+        return served
+
+    def _adapter(self, field: str, given: str) -> Served:
+        listings, names = self._catalog.listings, [given]
+        if field == "model":  # A base model's name may hold a colon itself.
+            names += [given.removeprefix(f"{base}:") for base in self._base_names]
+        for name in names:
+            if listing := listings.get(name):
+                if listing.obstacle:
+                    raise conflict(f"the adapter {name!r} is not served: {listing.obstacle}", field)
+                return Served(name, listing.digest)
+        if field == "lora_path":
+            message = f"lora_path: no adapter is named {given!r}; /v1/models lists them"
+        else:
+            message = f"model {given!r} is not served here: use {self.base.name!r}, or an adapter"
+        raise ApiError(404 if field == "model" else 400, message, field, "model_not_found")
+
+
+def may_use(caller: Key, name: str) -> bool:
+    return caller.models is None or name in caller.models

@@ -1,0 +1,29 @@
+"""Converts a torch pickle: `python -m appliance.models.unpickle FILE.bin FILE.safetensors`.
+
+It is a process of its own, so that admin needs no torch and a hostile file can only end this.
+"""
+
+import sys
+
+import torch
+from safetensors.torch import save_file
+
+from appliance.config.errors import first_line
+
+
+def main(source: str, target: str) -> None:
+    try:
+        tensors = torch.load(source, map_location="cpu", weights_only=True)
+    except Exception as error:  # The unpickler raises whatever it meets.
+        is_code = "Unsupported global" in str(error)
+        sys.exit("it holds more than tensors" if is_code else first_line(error)[:120])
+    if not isinstance(tensors, dict) or not all(map(torch.is_tensor, tensors.values())):
+        sys.exit("it is not a mapping from names to tensors")
+    if any(tensor.nbytes > tensor.untyped_storage().nbytes() for tensor in tensors.values()):
+        sys.exit("a tensor is larger than its data")
+    copies = {str(k): v.clone(memory_format=torch.contiguous_format) for k, v in tensors.items()}
+    save_file(copies, target)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

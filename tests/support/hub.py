@@ -1,0 +1,69 @@
+"""A stand-in for the Hub, which serves folders."""
+
+import hashlib
+import json
+import threading
+from contextlib import contextmanager
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+COMMIT = "1" * 40
+
+
+@contextmanager
+def serve_hub(root):
+    """`root/owner/name` is a repository. Yields the variables that lead a client here."""
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_HEAD(self):
+            address = self.path.partition("?")[0]
+            repository, is_file, rest = (
+                address[1:].removeprefix("api/models/").partition("/resolve/")
+            )
+            folder = root.joinpath(*repository.split("/")[:2])
+            path = folder / rest.partition("/")[2]
+            if not path.exists():
+                self.send_response(404)
+                self.send_header(
+                    "X-Error-Code", "EntryNotFound" if folder.exists() else "RepoNotFound"
+                )
+                data = b""
+            else:
+                data = path.read_bytes() if is_file else self._listing(repository, folder)
+                self.send_response(200)
+                self.send_header("ETag", hashlib.sha256(data).hexdigest())
+            self.send_header("X-Repo-Commit", COMMIT)
+            self.send_header("Content-Length", str(len(data)))
+            self.end_headers()
+            return data
+
+        def do_GET(self):
+            self.wfile.write(self.do_HEAD())
+
+        def _listing(self, repository, folder):
+            files = {
+                str(p.relative_to(folder)): p.stat().st_size
+                for p in folder.rglob("*")
+                if p.is_file()
+            }
+            if "/tree/" in repository:
+                listing = [
+                    {"type": "file", "path": n, "size": s, "oid": COMMIT} for n, s in files.items()
+                ]
+            else:
+                listing = {
+                    "id": repository,
+                    "sha": COMMIT,
+                    "siblings": [{"rfilename": n} for n in files],
+                }
+            return json.dumps(listing).encode()
+
+        def log_message(self, *_):
+            pass
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield {
+            "HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}",
+            "HF_HOME": str(root / ".cache"),
+        }
+        server.shutdown()
