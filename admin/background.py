@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from admin.db import cause
 from appliance.access.journal import Audit, Journal
+from appliance.protocol.commands import RefusedError
 from appliance.web.errors import ApiError, conflict
 
 log = logging.getLogger(__name__)
@@ -38,7 +39,7 @@ class Background:
         try:
             await work
         except Exception as error:  # Nobody else is there to hear of it.
-            is_refusal = isinstance(error, ApiError) and error.status < 500
+            is_refusal = isinstance(error, ApiError | RefusedError)
             self.errors[name] = detail = str(error) if is_refusal else cause(error)
             if len(self.errors) > _MAX_REMEMBERED:
                 del self.errors[next(iter(self.errors))]

@@ -13,12 +13,14 @@ from admin.audit.service import AuditLog
 from admin.background import Background
 from admin.db import Database
 from admin.flushes.service import Flushes
+from admin.groups.service import Groups
 from admin.ingest import Ingester
 from admin.keys.publisher import KeyPublisher
 from admin.keys.service import Keys
 from admin.nodes.service import Nodes
 from admin.profiles.service import Profiles
 from admin.usage.service import UsageReports
+from admin.weights.service import WeightVersions
 from appliance.access.journal import Journal
 from appliance.access.keys import KeyRing
 from appliance.config.admin import AdminConfig
@@ -42,7 +44,9 @@ class Services:
         shelf = Shelf(places.data.adapters, config.imports)
         self.catalog = AdapterPublisher(database, engine, shelf, places.adapters)
         self.adapters = Adapters(database, self.catalog, shelf, config.imports)
-        self.imports = Background(self.journal)
+        self.groups = Groups(database, engine, self.journal, config)
+        self.weights = WeightVersions(database, engine, self.journal, config.imports)
+        self.imports, self.joins, self.loads = (Background(self.journal) for _ in range(3))
         self.flushes = Flushes(database, engine, config.node)
         self.profiles = Profiles(
             database, engine, places.data.profiles, config.node, config.max_profiles

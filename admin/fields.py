@@ -11,14 +11,16 @@ from sqlmodel import Session, col
 from sqlmodel.sql.expression import SelectOfScalar
 
 from appliance.web.errors import invalid
+from appliance.web.fields import Text as Text
+from appliance.web.fields import printable
 
 T = TypeVar("T")
 
 
-def _printable(text: str) -> str:
-    if not text.isprintable() or not text.strip():
-        raise ValueError("it must be printable text on one line")
-    return text
+def _addressable(name: str) -> str:
+    if name != name.strip() or {".", ".."} & set(name.split("/")[1:]) or name in (".", ".."):
+        raise ValueError("it cannot begin or end with a space, or be or hold a `..`")
+    return name
 
 
 def _in_range(time: datetime) -> datetime:
@@ -27,8 +29,8 @@ def _in_range(time: datetime) -> datetime:
     return time if time.tzinfo else time.replace(tzinfo=UTC)
 
 
-Text = Annotated[str, Field(min_length=1, max_length=256), AfterValidator(_printable)]
-Source = Annotated[str, Field(min_length=1, max_length=1024), AfterValidator(_printable)]
+Name = Annotated[Text, AfterValidator(_addressable)]
+Source = Annotated[str, Field(min_length=1, max_length=1024), AfterValidator(printable)]
 Time = Annotated[datetime, AfterValidator(_in_range)]
 Id = Annotated[Text, Path()]
 

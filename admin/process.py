@@ -55,6 +55,7 @@ async def _serve(parent: Parent, order: StartAdmin) -> None:
             reconcile(services),
             repeat(services.profiles.reconcile),
             repeat(services.catalog.reconcile),
+            repeat(services.weights.reconcile),
             services.engine.run(),
             services.journal.run(),
         )

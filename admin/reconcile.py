@@ -11,6 +11,7 @@ import sqlalchemy as sa
 from admin.context import Services
 from admin.db import cause
 from appliance.protocol.client import EngineUnavailableError
+from appliance.protocol.commands import RefusedError
 
 log = logging.getLogger(__name__)
 _TICK_SECONDS = 0.5
@@ -53,5 +54,5 @@ async def repeat(chore: Callable[[], Awaitable[None]]) -> NoReturn:
         await asyncio.sleep(_TICK_SECONDS)
         try:
             await chore()
-        except (sa.exc.SQLAlchemyError, OSError, EngineUnavailableError) as error:
+        except (sa.exc.SQLAlchemyError, OSError, EngineUnavailableError, RefusedError) as error:
             log.debug("%s must wait: %s", chore.__qualname__, cause(error))

@@ -6,7 +6,7 @@ import sqlalchemy as sa
 from sqlmodel import Field
 
 from admin.db import Table
-from admin.fields import Input, Output, Source, Text
+from admin.fields import Input, Name, Output, Source
 
 
 class AdapterRow(Table, table=True):
@@ -30,15 +30,6 @@ class AdapterVersionRow(Table, table=True):
     size: int = Field(sa_type=sa.BigInteger)  # Elements on the device.
     base: str  # A hash of the shapes of the model that it was checked against.
     created_at: float = Field(sa_type=sa.Double)
-
-
-def _addressable(name: str) -> str:
-    if name != name.strip() or {".", ".."} & set(name.split("/")[1:]) or name in (".", ".."):
-        raise ValueError("it cannot begin or end with a space, or be or hold a `..`")
-    return name
-
-
-Name = Annotated[Text, pydantic.AfterValidator(_addressable)]
 
 
 class AdapterChange(Input):

@@ -11,6 +11,7 @@ from admin.db import Table
 from admin.fields import Output
 
 ONLINE_SECONDS = 20
+ApplianceState = Literal["starting", "ready", "paused", "asleep", "draining", "failed"]
 
 
 class NodeRow(Table, table=True):
@@ -55,11 +56,12 @@ class Phase(BaseModel):
 
 
 class Status(BaseModel):
-    state: Literal["starting", "ready", "paused", "asleep", "draining", "failed"]
+    state: ApplianceState
     node: str
     version: str
     model: str
     weight_version: str
+    weights_warning: str | None
     database: Literal["up", "down"]
     phases: list[Phase]
     running_requests: int

@@ -35,6 +35,6 @@ async def health() -> Response:
 
 @router.get("/ready", openapi_extra=public())
 async def ready(admin: Admin) -> Response:
-    if (state := admin.nodes.status().state) != "ready":
+    if (state := admin.nodes.status().state) not in ("ready", "paused"):
         raise unavailable(f"the appliance's state is {state}")
     return Response()

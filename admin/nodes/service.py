@@ -6,7 +6,15 @@ from sqlmodel import col, select
 from admin.db import Database
 from admin.fields import Page, Paging
 from admin.keys.models import RevisionRow
-from admin.nodes.models import ONLINE_SECONDS, NodeOut, NodeRow, Phase, Process, Status
+from admin.nodes.models import (
+    ONLINE_SECONDS,
+    ApplianceState,
+    NodeOut,
+    NodeRow,
+    Phase,
+    Process,
+    Status,
+)
 from appliance import __version__
 from appliance.config.admin import AdminConfig
 from appliance.protocol.client import EngineClient
@@ -25,15 +33,19 @@ class Nodes:
 
     def status(self) -> Status:
         """Needs no database."""
-        roster, engine, state = self._engine.roster, self._engine, self._engine.roster.state
+        roster, engine = self._engine.roster, self._engine
+        state: ApplianceState = roster.state
         if state == "ready" and engine.obstacle:
             state = "failed" if engine.is_frozen else "starting"
+        elif state == "ready" and (engine.state.released or engine.state.paused):
+            state = "asleep" if engine.state.released else "paused"
         return Status(
             state=state,
             node=self._config.node,
             version=__version__,
             model=self._config.served_name,
-            weight_version=self._config.weight_version,
+            weight_version=engine.state.weight_version,
+            weights_warning=engine.state.warning,
             database="up" if self.database_is_up else "down",
             phases=[Phase(name=name, seconds=seconds) for name, seconds in roster.phases.items()],
             running_requests=engine.load.running,
@@ -50,7 +62,9 @@ class Nodes:
     def report(self, keys_revision: int) -> None:
         """Writes our row when it has changed, and every few seconds."""
         now, status = time.time(), self.status()
-        if (news := (now // _BEAT_SECONDS, keys_revision, status.state)) == self._reported:
+        if (
+            news := (now // _BEAT_SECONDS, keys_revision, status.state, status.weight_version)
+        ) == self._reported:
             return
         row = NodeRow(
             id=status.node,

@@ -29,11 +29,12 @@ class Lease:
 
 
 class PagePool:
-    """A page is free, private to a lease, or owned by a node; a node is held or evictable."""
+    """A page is free, lent, private to a lease, or owned by a node; a node is held or evictable."""
 
     def __init__(self, pages: int) -> None:
         self.size = pages
         self._free = list(range(pages, NULL_PAGE, -1))
+        self.lent: set[int] = set()
         self._tree = RadixTree()
         # Least recently used first. Whoever holds a node holds its ancestors and lets go of them
         # later, so the first entry is always a leaf.
@@ -84,6 +85,16 @@ class PagePool:
         lease.pages.append(self._take())
         return True
 
+    def lend(self, count: int) -> list[int]:
+        """All of them or none. A quarter of the pool stays available to requests."""
+        pages = [self._take() for _ in range(count * (self.available - count >= self.size // 4))]
+        self.lent.update(pages)
+        return pages
+
+    def take_back(self, pages: list[int]) -> None:
+        self.lent.difference_update(pages)
+        self._free += pages
+
     def publish(self, lease: Lease, tokens: list[int], count: int) -> None:
         """Lets others reuse the KV of the first `count` tokens, which a retired step wrote."""
         if lease.flushed:
@@ -129,7 +140,7 @@ class PagePool:
 
     def check(self, leases: Iterable[Lease]) -> None:
         """Asserts that, given all live leases, each page has exactly one owner."""
-        owned = self._free[:]
+        owned = [*self._free, *self.lent]
         holders: Counter[Node] = Counter()
         for lease in leases:
             owned += lease.private_pages()

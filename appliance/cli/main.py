@@ -15,6 +15,7 @@ from appliance.cli import (
     profiles,
     reports,
     serve,
+    weights,
 )
 from appliance.cli.chores import RAW_ARGS
 from appliance.cli.connection import CommandError
@@ -45,6 +46,7 @@ def main() -> None:
     groups = {
         "keys": keys,
         "adapters": adapters,
+        "weights": weights,
         "profiles": profiles,
         "cache": cache,
         "db": chores,

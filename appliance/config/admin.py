@@ -17,9 +17,10 @@ class LocalKey(Struct, frozen=True):
 
 
 class ImportConfig(Struct, frozen=True):
-    """What adapters are checked against, and where they may come from."""
+    """What adapters and checkpoints are checked against, and where they may come from."""
 
     model: ModelInfo
+    model_path: str
     base_names: list[str]  # What requests call the base model.
     roots: list[str]
     at_start: list[tuple[str, str, bool]]  # Name, source, pinned.
@@ -34,7 +35,8 @@ class AdminConfig(Struct, frozen=True):
     database_url: str
     local_keys: list[LocalKey]
     served_name: str
-    weight_version: str
+    home: str  # Like `node`, but the same from one start to the next whatever the port.
+    update_seconds: float
     watchdog_seconds: float
     max_profiles: int
     imports: ImportConfig

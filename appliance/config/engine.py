@@ -24,6 +24,13 @@ class AdapterConfig(Struct, frozen=True):
     max_on_host: int | None = None
 
 
+class UpdateConfig(Struct, frozen=True):
+    folder: str = ""
+    first_label: str = "default"
+    seconds: float = 300
+    snapshots: int = 0
+
+
 class RunnerConfig(Struct, frozen=True):
     pages: int
     slots: int
@@ -54,3 +61,4 @@ class EngineConfig(Struct, frozen=True):
     max_graph_rows: int | None = None
     warm_up: bool = True
     adapters: AdapterConfig = AdapterConfig()
+    updates: UpdateConfig = UpdateConfig()

@@ -19,7 +19,6 @@ class RequestConfig(Struct, frozen=True):
 
     served_name: str
     model_path: str
-    weight_version: str
     preferred_sampling: dict[str, Any]
     auto_truncate: bool
     stream_interval: int
@@ -43,4 +42,5 @@ class FrontConfig(Struct, frozen=True):
     watchdog_seconds: float
     log_requests: bool
     log_requests_level: int
+    allow_pickled_tensors: bool
     public_settings: dict[str, Any]

@@ -17,6 +17,7 @@ class DataFolder:
         self.journal = self.root / "journal"
         self.profiles = self.root / "profiles"
         self.adapters = self.root / "adapters"
+        self.weights = self.root / "weights"
         self.kernels = self.root / "kernels"
 
 

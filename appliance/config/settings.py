@@ -101,7 +101,7 @@ class Settings(BaseModel):
     dtype: Dtype = "auto"
     """`auto` is float32 on a CPU; on a GPU it is bfloat16, or float16 if the checkpoint is."""
     weight_version: str = "default"
-    """The label of the weights, which replies repeat."""
+    """The label of the weights that it starts with, which replies repeat."""
 
     host: str = "127.0.0.1"
     """Address of the data port."""
@@ -191,6 +191,15 @@ class Settings(BaseModel):
     """Largest adapter, uploaded or unpacked."""
     max_adapter_versions: Count = 10
     """Versions that are kept of each adapter."""
+
+    weight_update_timeout: Annotated[float, Field(gt=0, le=3000)] = 300
+    """Seconds for a join, a broadcast, a transaction's next call, running requests, or a hold."""
+    weight_snapshots: Annotated[int, Field(ge=0)] = 0
+    """How many versions that came over the network are kept on disk, and so can be restored."""
+    allow_pickled_tensors: bool = False
+    """Let admin keys send SGLang's pickles of CUDA handles to /update_weights_from_tensor."""
+    enable_memory_saver: bool = False
+    """Only repeated in /server_info, where slime looks. Memory can always be released."""
 
     mem_fraction_static: Annotated[float, Field(gt=0, le=1)] | None = None
     """Weights and KV pool as a share of the device's memory. Default: from what is free."""

@@ -69,9 +69,7 @@ SGLANG_FLAGS: Mapping[str, Accepted | Refused] = MappingProxyType(
     | _all(Refused(_ONE_GPU, ("1",)), "tp_size dp_size pp_size ep_size attn_dp_size nnodes")
     | _all(Refused(_ONE_GPU, ("0", *_OFF)), "node_rank dist_init_addr enable_dp_attention")
     | _all(Refused("quantization is not supported", ("auto",)), "quantization kv_cache_dtype")
-    | _all(
-        Refused("weights stay on the device", ("0", *_OFF)), "cpu_offload_gb enable_memory_saver"
-    )
+    | _all(Refused("weights stay on the device", ("0", *_OFF)), "cpu_offload_gb")
     | _all(Refused("only generation models are served", _OFF), "is_embedding")
     | _all(
         Refused("a seed's output can change with the batch's rounding", _OFF),

@@ -8,6 +8,7 @@ import torch
 
 from appliance.config.engine import EngineConfig, SchedulerConfig
 from appliance.config.errors import StartError, first_line
+from appliance.engine.ledger import Ledger
 from appliance.engine.loop import Engine
 from appliance.engine.sizing import Sizes, size_engine
 from appliance.engine.warmup import warm_up
@@ -52,6 +53,9 @@ def _build(config: EngineConfig, phases: Phases) -> Engine:
         load_dummy(weights)
     else:
         load_checkpoint(weights, Path(config.model.folder))
+    ledger = Ledger(config, weights.table)
+    if config.updates.folder:
+        ledger.restore()
     phases.end("load_weights")
     angles = rotary_table(spec.rope, spec.attention.head_dim, limits.max_length, device)
     runner = Runner(limits, Decoder(spec, weights, angles, kernels), kernels, dtype, device)
@@ -85,9 +89,9 @@ def _build(config: EngineConfig, phases: Phases) -> Engine:
     )
     store = AdapterStore(config.adapters, spec, dtype, pinned=on_gpu)
     if config.warm_up:
-        warm_up(Engine(Scheduler(schedule, store.fetch), runner, store, depth, info))
+        warm_up(Engine(Scheduler(schedule, store.fetch), runner, store, ledger, depth, info))
     phases.end("warm_up")
-    return Engine(Scheduler(schedule, store.fetch), runner, store, depth, info)
+    return Engine(Scheduler(schedule, store.fetch), runner, store, ledger, depth, info)
 
 
 def _kernels(config: EngineConfig, dtype: torch.dtype) -> Kernels:

@@ -4,12 +4,15 @@ import time
 from collections import deque
 from collections.abc import Callable
 
+from appliance.engine.ledger import Ledger
 from appliance.engine.monitor import Monitor
 from appliance.engine.profiler import Profiler
 from appliance.protocol.messages import EngineInfo
 from appliance.protocol.plan import Plan
+from appliance.protocol.weights import Memory
 from appliance.runner.adapter_store import AdapterStore
 from appliance.runner.runner import PendingStep, Runner
+from appliance.runner.sleep import Releasable
 from appliance.scheduler.scheduler import Scheduler
 
 
@@ -21,16 +24,25 @@ class Engine:
         scheduler: Scheduler,
         runner: Runner,
         store: AdapterStore,
+        ledger: Ledger,
         depth: int,
         info: EngineInfo,
     ) -> None:
         self.scheduler = scheduler
         self.store = store
+        self.ledger = ledger
+        self.table = ledger.table
+        self.memories: dict[Memory, Releasable] = {
+            "weights": Releasable(ledger.table.values(), keep=True),
+            "kv_cache": Releasable([runner.kv, runner.adapters.arena], keep=False),
+            "cuda_graph": Releasable([], keep=False),  # Graphs go with any of the three.
+        }
+        self.released: frozenset[Memory] = frozenset()
         self.info = info
         self.profiler = Profiler(on_gpu=info.device == "cuda")
         self.monitor: Monitor | None = None  # None while it warms up.
         self.planned_at = 0.0
-        self._runner = runner
+        self.runner = runner
         self._depth = depth
         self._in_flight: deque[tuple[Plan, float, PendingStep]] = deque()
 
@@ -39,18 +51,21 @@ class Engine:
         self.planned_at = time.monotonic()
         plan = self.scheduler.plan()
         is_busy = bool(plan.slots or plan.preempted or self._in_flight)
-        self._runner.adapters.load(plan.loads)
+        self.runner.adapters.load(plan.loads)
         if self.monitor:
             self.monitor.planned(plan)
         if plan.slots:
             with self.profiler.step(plan):
-                pending = self._runner.sample(self._runner.forward(plan, pulse))
+                pending = self.runner.sample(self.runner.forward(plan, pulse))
             self._in_flight.append((plan, self.planned_at, pending))
             self._retire(keep=self._depth - 1)
         else:
             self._retire(keep=max(len(self._in_flight) - 1, 0))
         self.profiler.tick(self.scheduler.idle)
         return is_busy
+
+    def settle(self) -> None:
+        self._retire(keep=0)
 
     def _retire(self, keep: int) -> None:
         while len(self._in_flight) > keep:

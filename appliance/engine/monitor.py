@@ -8,7 +8,13 @@ from appliance.config.model import DecoderSpec
 from appliance.config.telemetry import TelemetryConfig
 from appliance.protocol.messages import EngineInfo, Load, Rates
 from appliance.protocol.plan import Plan
-from appliance.telemetry.metrics import STEP_KINDS, AdapterMetrics, StepMetrics, preemption_counter
+from appliance.telemetry.metrics import (
+    STEP_KINDS,
+    AdapterMetrics,
+    StepMetrics,
+    WeightMetrics,
+    preemption_counter,
+)
 
 log = logging.getLogger(__name__)
 
@@ -61,6 +67,7 @@ class StepCost:
 class Monitor:
     def __init__(self, config: TelemetryConfig, spec: DecoderSpec, info: EngineInfo) -> None:
         self.adapters = AdapterMetrics(config.model_name)
+        self.weights = WeightMetrics(config.model_name)
         self._interval = config.decode_log_interval
         self._pool_tokens = info.max_total_tokens
         self._cost = StepCost(spec, info)

@@ -1,12 +1,16 @@
 """The engine's socket: requests in, one report for each front out."""
 
 import time
+from functools import partial
 from typing import NoReturn
 
 import msgspec
 import zmq
+from msgspec.structs import replace
 
+from appliance.engine.calls import LoopCalls
 from appliance.engine.loop import Engine
+from appliance.engine.trainers import Trainers
 from appliance.protocol.commands import (
     Ack,
     Action,
@@ -22,18 +26,24 @@ from appliance.protocol.commands import (
 from appliance.protocol.messages import HEARTBEAT_SECONDS, Abort, Hello, Rates, Report, ToEngine
 from appliance.protocol.output import Output
 from appliance.protocol.request import Request
+from appliance.protocol.weights import TrainerAction
 from appliance.telemetry.logs import set_log_level
 
 _POLL_SECONDS = 0.001  # While all wait for other threads, which need the interpreter's lock.
 
 
 class EngineServer:
-    def __init__(self, engine: Engine, address: str) -> None:
+    def __init__(self, engine: Engine, address: str, update_seconds: float) -> None:
         self._engine = engine
+        self._calls = LoopCalls()
+        self._trainers = Trainers(engine, self._calls, update_seconds)
         self._socket = zmq.Context().socket(zmq.ROUTER)
         self._socket.setsockopt(zmq.SNDHWM, 0)  # A ROUTER drops what passes its mark.
         self._socket.setsockopt(zmq.ROUTER_MANDATORY, 1)  # So that we learn of a front's death.
         self._socket.bind(address)
+        self._poller = zmq.Poller()
+        for source in self._socket, self._calls.bell:
+            self._poller.register(source, zmq.POLLIN)
         self._decode = msgspec.msgpack.Decoder(ToEngine).decode
         self._encode = msgspec.msgpack.Encoder().encode
         self._fronts: dict[int, bytes] = {}
@@ -44,17 +54,28 @@ class EngineServer:
         scheduler = self._engine.scheduler
         is_busy = False
         while True:
-            at_rest = scheduler.idle and not scheduler.adapters.is_loading
+            at_rest = scheduler.is_stopped or (
+                scheduler.is_drained and not scheduler.adapters.is_loading
+            )
             self._receive(0 if is_busy else HEARTBEAT_SECONDS if at_rest else _POLL_SECONDS)
             while self._dead_fronts:
                 scheduler.abort_front(self._dead_fronts.pop())
-            is_busy = self._engine.step(self._pulse) and not scheduler.idle
-            self._report(scheduler.take_outputs(), always=scheduler.idle)
+            self._calls.run_due(before=self._settle, after=self._announce)
+            is_busy = self._engine.step(self._pulse)
+            self._report(
+                scheduler.take_outputs(), always=scheduler.is_stopped or scheduler.is_drained
+            )
+
+    def _settle(self) -> None:
+        """All outputs so far are sent under the state that they were computed in."""
+        self._engine.settle()
+        self._report(self._engine.scheduler.take_outputs(), always=False)
 
     def _receive(self, timeout: float) -> None:
         scheduler = self._engine.scheduler
-        while self._socket.poll(int(timeout * 1000)):
-            timeout = 0
+        if timeout and self._calls.bell in dict(self._poller.poll(int(timeout * 1000))):
+            self._calls.silence()
+        while self._socket.poll(0):
             peer, data = self._socket.recv_multipart()
             match self._decode(data):
                 case Request() as request if request.front in self._fronts:
@@ -63,7 +84,10 @@ class EngineServer:
                     scheduler.abort_all(ids)
                 case Hello(front):
                     self._fronts[front] = peer
+                    self._report({}, always=True)
                     self._send(peer, self._engine.info)
+                case Command(command_id, action) if isinstance(action, TrainerAction):
+                    self._trainers.start(command_id, action, partial(self._send, peer))
                 case Command(command_id, action):
                     self._send(peer, Ack(command_id, self._apply(action)))
 
@@ -85,19 +109,24 @@ class EngineServer:
                 set_log_level(level)
         return None
 
+    def _announce(self) -> None:
+        self._report(self._engine.scheduler.take_outputs(), always=True)
+
     def _pulse(self) -> None:
         self._report({}, always=False)
 
     def _report(self, outputs: dict[int, list[Output]], always: bool) -> None:
         """Heartbeats come from the loop itself, so that they prove progress and not only life."""
-        engine, rates = self._engine, None
+        engine, rates, state = self._engine, None, None
         if (now := time.monotonic()) >= self._next_beat or always:
             self._next_beat = now + HEARTBEAT_SECONDS
             rates = engine.monitor.rates() if engine.monitor else Rates()
+            rates = replace(rates, waiting_tokens=engine.scheduler.waiting_tokens())
+            state = self._trainers.state()
         for front, peer in list(self._fronts.items()):
             if rates or front in outputs:
                 report = Report(
-                    outputs.get(front, []), engine.scheduler.load(), engine.planned_at, rates
+                    outputs.get(front, []), engine.scheduler.load(), engine.planned_at, rates, state
                 )
                 if not self._send(peer, report):
                     del self._fronts[front]

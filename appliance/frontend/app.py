@@ -14,7 +14,7 @@ from appliance.config.telemetry import TelemetryConfig
 from appliance.frontend.context import FrontContext
 from appliance.frontend.jobs import JobBuilder
 from appliance.frontend.metering import Meter
-from appliance.frontend.native import adapters, control, generate, info
+from appliance.frontend.native import adapters, control, generate, info, loads, pause, weights
 from appliance.frontend.observer import Observer
 from appliance.frontend.openai import chat, completions
 from appliance.frontend.openai import models as cards
@@ -28,7 +28,7 @@ from appliance.web.app import GuardedApp
 from appliance.web.errors import ApiError
 from appliance.web.gate import Gate
 
-_ROUTES = generate, chat, completions, cards, info, control, adapters
+_ROUTES = generate, chat, completions, cards, info, control, adapters, weights, pause, loads
 
 
 def build_front(config: FrontConfig, places: Places, telemetry: TelemetryConfig) -> FrontContext:
@@ -49,7 +49,17 @@ def build_front(config: FrontConfig, places: Places, telemetry: TelemetryConfig)
     exposition = Exposition(places.metrics, telemetry, service.engine)
     relay = AdminRelay(places.admin_socket)
     return FrontContext(
-        config, models, jobs, service, keys, journal, observer, exposition, relay, int(time.time())
+        config,
+        models,
+        jobs,
+        service,
+        keys,
+        journal,
+        observer,
+        exposition,
+        relay,
+        places.data.weights,
+        int(time.time()),
     )
 
 

@@ -1,6 +1,7 @@
 """What the routes of a front work with."""
 
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Annotated
 
 from fastapi import Depends, Request
@@ -27,6 +28,7 @@ class FrontContext:
     observer: Observer
     exposition: Exposition
     admin: AdminRelay
+    incoming: Path  # Where a request's tensors wait for the engine.
     started_at: int
 
 

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from copy import copy
 from dataclasses import dataclass
 from itertools import pairwise
+from typing import Any
 
 from appliance.access.keys import Key
 from appliance.frontend.jobs import Job
@@ -44,6 +45,7 @@ class Choice:
         self.tokens: list[int] = []
         self.scores: list[Score] = []
         self.prompt_scores: list[Score] = []
+        self.versions: dict[int, str] = {}  # Of the weights, by the first token that each gave.
         self.last_token_at = 0.0
         self.prompt_tokens = 0  # Computed or cached, so far.
         self.cached_tokens = 0
@@ -58,6 +60,19 @@ class Choice:
     @property
     def offsets(self) -> list[int]:
         return self.stream.offsets if self.stream else []
+
+    def weight_fields(self) -> dict[str, Any]:
+        """The version of the last token; and of each range of tokens, if there are several."""
+        versions, count = self.versions.copy(), len(self.tokens)
+        if len(versions) == 1:
+            return {"weight_version": versions[0]}
+        starts = [start for start in versions if start < max(count, 1)]
+        ranges = [
+            {"version": versions[a], "start": a, "end": b} for a, b in pairwise([*starts, count])
+        ]
+        return {"weight_version": versions[starts[-1]]} | (
+            {"weight_versions": ranges} if starts[1:] else {}
+        )
 
     def snapshot(self) -> "Choice":
         """For another thread to read, while this one grows."""

@@ -19,6 +19,7 @@ from appliance.frontend.observer import Observer
 from appliance.frontend.text.vocabulary import Vocabulary
 from appliance.protocol.client import EngineClient
 from appliance.protocol.messages import Abort, EngineInfo, Report
+from appliance.protocol.weights import State
 from appliance.web.errors import ApiError, invalid, unauthorized, unavailable
 
 log = logging.getLogger(__name__)
@@ -44,6 +45,7 @@ class GenerationService:
         self._live: dict[Generation, Reservation] = {}  # Until settled.
         self._open: dict[int, tuple[Generation, Choice]] = {}  # Unfinished, by sequence id.
         self._draining = False
+        self._version = ""
         engine.on_report, engine.on_loss = self._dispatch, self._abandon_all
 
     @property
@@ -51,6 +53,11 @@ class GenerationService:
         if self.engine.info is None:
             raise unavailable("the server is starting")
         return self.engine.info
+
+    @property
+    def state(self) -> State:
+        _ = self.info
+        return self.engine.state
 
     @property
     def obstacle(self) -> str | None:
@@ -76,6 +83,7 @@ class GenerationService:
             for choice in generation.choices:
                 sequence_id, request = generation.first_id + choice.index, choice.request
                 self._open[sequence_id] = generation, choice
+                choice.versions[0] = self._version
                 if choice.leader is choice:
                     identity = replace(request.identity, tenant=key.tenant)
                     owner = {"identity": identity, "weight": key.weight, "front": self.engine.front}
@@ -160,6 +168,10 @@ class GenerationService:
                         stopped.append(output.id)
                     if not generation.unfinished:
                         self._settle(generation)
+        if report.state and report.state.weight_version != self._version:
+            self._version = report.state.weight_version
+            for _, choice in self._open.values():
+                choice.versions[len(choice.tokens)] = self._version
         self._observer.gaps(earlier, now)
         if stopped:
             self.engine.send(Abort(stopped))

@@ -4,7 +4,7 @@ import socket
 import time
 
 from appliance.config.admin import AdminConfig, ImportConfig, LocalKey
-from appliance.config.engine import AdapterConfig, EngineConfig
+from appliance.config.engine import AdapterConfig, EngineConfig, UpdateConfig
 from appliance.config.front import FrontConfig, HttpConfig, RequestConfig, TextConfig
 from appliance.config.model import ModelInfo
 from appliance.config.places import DataFolder
@@ -29,6 +29,12 @@ def engine_config(settings: Settings, model: ModelInfo) -> EngineConfig:
         max_graph_rows=settings.cuda_graph_max_bs,
         warm_up=not settings.skip_server_warmup,
         adapters=_adapter_config(settings),
+        updates=UpdateConfig(
+            folder=str(DataFolder(settings.data_dir).weights),
+            first_label=settings.weight_version,
+            seconds=settings.weight_update_timeout,
+            snapshots=settings.weight_snapshots,
+        ),
     )
 
 
@@ -52,7 +58,6 @@ def front_config(
         requests=RequestConfig(
             served_name=settings.served_model_name or name,
             model_path=name,
-            weight_version=settings.weight_version,
             preferred_sampling=settings.preferred_sampling_params,
             auto_truncate=settings.allow_auto_truncate,
             stream_interval=settings.stream_interval,
@@ -69,6 +74,7 @@ def front_config(
         watchdog_seconds=settings.watchdog_timeout,
         log_requests=settings.log_requests,
         log_requests_level=settings.log_requests_level,
+        allow_pickled_tensors=settings.allow_pickled_tensors,
         public_settings=settings.public(),
     )
 
@@ -83,11 +89,13 @@ def admin_config(
         database_url=settings.database,
         local_keys=keys,
         served_name=settings.served_model_name or name,
-        weight_version=settings.weight_version,
+        home=f"{socket.gethostname()}:{settings.data_dir}",
+        update_seconds=settings.weight_update_timeout,
         watchdog_seconds=settings.watchdog_timeout,
         max_profiles=settings.max_profiles,
         imports=ImportConfig(
             model=model,
+            model_path=name,
             base_names=["default", name, settings.served_model_name or name],
             roots=list(map(str, settings.import_root or [settings.data_dir])),
             at_start=settings.lora_paths,

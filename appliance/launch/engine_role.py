@@ -17,6 +17,6 @@ def run(parent: Parent) -> None:
     engine = build_engine(order.config, phases)
     engine.monitor = Monitor(order.telemetry, order.config.model.spec, engine.info)
     engine.store.on_read = engine.monitor.adapters.read
-    server = EngineServer(engine, order.address)
+    server = EngineServer(engine, order.address, order.config.updates.seconds)
     parent.ready(phases.seconds)
     server.run()

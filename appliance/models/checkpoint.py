@@ -1,6 +1,7 @@
 """Fills the weight table from safetensors files, or with noise."""
 
 import json
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 import torch
@@ -16,9 +17,18 @@ _DUMMY_RANGE = 1e-3  # As SGLang's, so that benchmarks multiply the same kind of
 
 
 def load_dummy(weights: Weights) -> None:
-    generator = torch.Generator(weights.norm.device).manual_seed(0)
-    for tensor in weights.table.values():
-        tensor.uniform_(-_DUMMY_RANGE, _DUMMY_RANGE, generator=generator)
+    for _ in dummy_tensors(weights.table, in_place=True):
+        pass
+
+
+def dummy_tensors(
+    table: Mapping[str, Tensor], in_place: bool = False
+) -> Iterator[tuple[str, Tensor]]:
+    """The same at every call."""
+    generator = torch.Generator(next(iter(table.values())).device).manual_seed(0)
+    for name, like in table.items():
+        tensor = like if in_place else torch.empty_like(like)
+        yield name, tensor.uniform_(-_DUMMY_RANGE, _DUMMY_RANGE, generator=generator)
 
 
 def load_checkpoint(weights: Weights, folder: Path) -> None:

@@ -9,7 +9,7 @@ import msgspec
 import zmq
 import zmq.asyncio
 
-from appliance.protocol.commands import Ack, Action, Command
+from appliance.protocol.commands import Ack, Action, Command, RefusedError
 from appliance.protocol.messages import (
     HEARTBEAT_SECONDS,
     EngineInfo,
@@ -21,6 +21,7 @@ from appliance.protocol.messages import (
     ToFront,
 )
 from appliance.protocol.roster import Roster
+from appliance.protocol.weights import State
 
 
 class EngineUnavailableError(Exception):
@@ -35,6 +36,7 @@ class EngineClient:
         self.info: EngineInfo | None = None  # The last engine's.
         self.load = Load()
         self.rates = Rates()
+        self.state = State()
         self.roster = Roster()
         self.on_report: Callable[[Report], None] = lambda report: None
         self.on_loss: Callable[[str], None] = lambda reason: None
@@ -117,9 +119,12 @@ class EngineClient:
         self._acks[command.id] = asyncio.get_running_loop().create_future()
         try:
             self.send(command)
-            return await self._acks[command.id]
+            ack = await self._acks[command.id]
         finally:
             del self._acks[command.id]
+        if ack.refusal:
+            raise RefusedError(*ack.refusal)
+        return ack
 
     async def run(self) -> None:
         async with asyncio.TaskGroup() as tasks:
@@ -142,6 +147,7 @@ class EngineClient:
             self._silent_beats = 0
             if isinstance(message, Report):
                 self.load, self.rates = message.load, message.rates or self.rates
+                self.state = message.state or self.state
                 self.on_report(message)
             elif isinstance(message, EngineInfo):
                 self.info, self._greeted = message, True

@@ -1,8 +1,10 @@
 """Control commands. The engine applies each between two steps, and then acknowledges it."""
 
-from typing import Any
+from typing import Any, Literal
 
 from msgspec import Struct
+
+from appliance.protocol.weights import TrainerAction
 
 PROFILE_DONE = "done"  # The file that the engine leaves when a session ends, with any error.
 
@@ -49,7 +51,20 @@ class SetLogLevel(Struct, frozen=True, tag=True):
     level: str
 
 
-Action = Flush | PinAdapters | LocateAdapters | StartProfile | StopProfile | SetLogLevel
+Action = (
+    Flush | PinAdapters | LocateAdapters | StartProfile | StopProfile | SetLogLevel | TrainerAction
+)
+
+
+Fault = Literal["bad", "conflict", "late"]
+
+
+class RefusedError(Exception):
+    """The command has changed nothing."""
+
+    def __init__(self, message: str, kind: Fault = "bad") -> None:
+        super().__init__(message)
+        self.kind = kind
 
 
 class Command(Struct, frozen=True, tag=True):
@@ -60,3 +75,4 @@ class Command(Struct, frozen=True, tag=True):
 class Ack(Struct, frozen=True, tag=True):
     id: int
     value: Any = None  # As plain data, which `msgspec.convert` gives its type again.
+    refusal: tuple[str, Fault] | None = None

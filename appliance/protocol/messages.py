@@ -5,6 +5,7 @@ from msgspec import Struct
 from appliance.protocol.commands import Ack, Command
 from appliance.protocol.output import Output
 from appliance.protocol.request import Request
+from appliance.protocol.weights import State
 
 HEARTBEAT_SECONDS = 0.25
 
@@ -52,6 +53,7 @@ class Rates(Struct, frozen=True, array_like=True):
     tokens_per_second: float = 0
     cache_hit_rate: float = 0
     preemptions: int = 0
+    waiting_tokens: int = 0
 
 
 class Report(Struct, frozen=True, tag=True):
@@ -61,6 +63,7 @@ class Report(Struct, frozen=True, tag=True):
     load: Load
     planned_at: float  # On the host's monotonic clock: when those that were admitted were.
     rates: Rates | None = None  # Only with a heartbeat.
+    state: State | None = None  # Likewise. A change sends one before any output that it affects.
 
 
 ToEngine = Hello | Request | Abort | Command

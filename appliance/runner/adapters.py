@@ -27,7 +27,7 @@ class DeviceAdapters:
     ) -> None:
         self._config = config
         self._kernels = kernels
-        self._arena = zeros((config.adapter_space or 1,), dtype, device)
+        self.arena = zeros((config.adapter_space or 1,), dtype, device)
         modules = len(adaptable_modules(spec))
         self._table = zeros((config.adapter_slots or 1, modules, 2), torch.int64, device)
         self._routes = zeros((4 * config.max_tokens + 4,), torch.int32, device)
@@ -38,7 +38,7 @@ class DeviceAdapters:
         """The copies are queued before the step that needs them, so the host never waits."""
         for slot, offset, adapter in loads:
             assert isinstance(adapter, PackedAdapter)
-            self._arena[offset : offset + adapter.size].copy_(adapter.values, non_blocking=True)
+            self.arena[offset : offset + adapter.size].copy_(adapter.values, non_blocking=True)
             table = np.add(adapter.table.numpy(), [offset, 0])
             self._table[slot] = upload(table, self._table.device, np.int64)
             (self._change_head.add if adapter.changes_head else self._change_head.discard)(slot)
@@ -85,12 +85,12 @@ class DeviceAdapters:
         most_tiles = min(tokens // size + self._config.adapter_slots, tokens)
         words = np.zeros(_aligned(tokens) + 3 * most_tiles, np.int32)
         words[: len(order)], words[_aligned(tokens) :][: len(tiles)] = order, tiles
-        return upload(words, self._arena.device)
+        return upload(words, self.arena.device)
 
     def _lora(self, routes: Tensor, tokens: int) -> Lora:
         order, tiles = routes[:tokens], routes[_aligned(tokens) :].view(-1, 3)
         size = self._kernels.lora_tile_size(tokens)
-        return Lora(self._arena, self._table, self._config.max_rank, order, tiles, size)
+        return Lora(self.arena, self._table, self._config.max_rank, order, tiles, size)
 
 
 def _aligned(words: int) -> int:

@@ -103,7 +103,24 @@ class ForwardPasses:
     def capture(self, rows: list[int], tokens: list[int]) -> None:
         """Records a pass for each size. The batch must be as it was made: all padding."""
         shapes = [_Shape(size, False) for size in rows] + [_Shape(size, True) for size in tokens]
-        self._pool, self._stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
+        self._stream = torch.cuda.Stream()
+        self._capture(shapes)
+        self._rows, self._tokens = rows, tokens
+
+    def forget(self) -> None:
+        """Frees the graphs, whose addresses are about to change."""
+        self._recordings.clear()
+
+    def restart(self) -> None:
+        """After `forget`. The largest are recorded now, and the others when they are needed."""
+        shapes = [_Shape(size, False) for size in self._rows[-1:]]
+        if shapes := shapes + [_Shape(size, True) for size in self._tokens[-1:]]:
+            for padding in self._batch.ends, self._batch.locations:
+                padding.zero_()
+            self._capture(shapes)
+
+    def _capture(self, shapes: list[_Shape]) -> None:
+        self._pool = torch.cuda.graph_pool_handle()
         torch.cuda.synchronize()
         with torch.cuda.stream(self._stream):
             # Largest first, so that the others fit in the memory that it took.
@@ -112,7 +129,6 @@ class ForwardPasses:
                 self._forward(shape.tokens, None, self._attend)
                 self._record(shape, None)
         torch.cuda.synchronize()
-        self._rows, self._tokens = rows, tokens
 
     def _record(self, shape: _Shape, lora: Lora | None) -> None:
         """The pass must have run before: kernels compile and load then, which no capture allows."""

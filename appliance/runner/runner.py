@@ -66,7 +66,7 @@ class Runner:
         self._kernels = kernels
         self._device = device
         page = PAGE_SIZE, attention.kv_heads, attention.head_dim
-        self._kv = zeros((spec.layers, 2, config.pages + 1, *page), dtype, device)
+        self.kv = zeros((spec.layers, 2, config.pages + 1, *page), dtype, device)
         self._table = SlotTable(config.slots, config.max_length, device)
         rows, tokens = (config.slots + 1,), (config.max_tokens,)  # One more row for padding.
         heads = config.max_tokens, attention.heads, attention.head_dim
@@ -80,7 +80,7 @@ class Runner:
             attended=zeros(heads, dtype, device),
         )
         paged = kernels.attention(self._table.slots, self._batch, attention.kv_heads)
-        self.passes = ForwardPasses(decoder, paged, self._batch, self._kv)
+        self.passes = ForwardPasses(decoder, paged, self._batch, self.kv)
         self._shaper = LogitShaper(self._table.slots, self._batch)
         self.adapters = DeviceAdapters(config, spec, kernels, dtype, device)
         self._scored: dict[int, Request] = {}  # By slot: the requests that ask for logprobs.
@@ -126,7 +126,7 @@ class Runner:
         # In the plan's order: a page may be a source first, and then be evicted to be a target.
         for start in range(0, len(copies), _COPY_PAGES):
             sources, targets = upload(copies[start : start + _COPY_PAGES], self._device).T
-            self._kv[:, :, targets] = self._kv[:, :, sources]
+            self.kv[:, :, targets] = self.kv[:, :, sources]
 
     def _score_prompts(self, plan: Plan, hidden: Tensor) -> list[tuple[int, PendingScores]]:
         pending = []

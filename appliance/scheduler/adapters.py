@@ -49,6 +49,12 @@ class AdapterSlots:
         self._pinned = frozenset(digests)
         self._unplaced = {d: self._fetch(d) for d in sorted(self._pinned - self._residents.keys())}
 
+    def clear(self) -> None:
+        """The arena's content is lost. None may be held."""
+        self._free_slots += [resident.slot for resident in self._residents.values()]
+        self._residents.clear()
+        self.pin(self._pinned)
+
     def place_pinned(self, loads: list[AdapterLoad]) -> None:
         for digest in [digest for digest, ticket in self._unplaced.items() if ticket.done()]:
             try:

@@ -20,6 +20,12 @@ class FairQueue:
         self._backlogged: dict[Account, None] = {}
         self._clock = 0.0  # The least counter among those that waited, at the last admission.
 
+    def __bool__(self) -> bool:
+        return bool(self._backlogged)
+
+    def __iter__(self) -> Iterator[Sequence]:
+        return (sequence for account in self._backlogged for sequence in account.waiting)
+
     def account(self, tenant: str) -> Account:
         return self._accounts[tenant]
 

@@ -23,6 +23,7 @@ from appliance.protocol.plan import (
     pages_for,
 )
 from appliance.protocol.request import Identity, Request
+from appliance.protocol.weights import PauseMode, Running
 from appliance.scheduler.adapters import AdapterSlots, Fetch
 from appliance.scheduler.fairness import FairQueue, choose_victim
 from appliance.scheduler.sequence import Sequence
@@ -33,12 +34,15 @@ class Scheduler:
 
     def __init__(self, config: SchedulerConfig, fetch: Fetch) -> None:
         self.adapters = AdapterSlots(config.adapter_slots, config.adapter_space, fetch)
+        self.is_paused = self.is_asleep = False
         self._config = config
         self._pool = PagePool(config.pages)
         self._free_slots = list(reversed(range(config.slots)))
         self._arrivals = count()
         self._live: dict[int, Sequence] = {}
         self._waiting = FairQueue()
+        self._holds: set[str] = set()  # While there is any, new requests stay out of the queue.
+        self._held: dict[Sequence, None] = {}
         self._running: dict[Sequence, None] = {}  # In order of admission.
         self._leaving: set[Sequence] = set()  # Done or preempted, but part of a step in flight.
         self._in_flight: deque[tuple[list[Sequence], list[int]]] = deque()
@@ -47,6 +51,22 @@ class Scheduler:
     @property
     def idle(self) -> bool:
         return not self._live and not self._in_flight
+
+    @property
+    def is_stopped(self) -> bool:
+        return self.is_paused or self.is_asleep
+
+    @property
+    def is_drained(self) -> bool:
+        """No request is left but those that are held."""
+        return not (self._running or self._leaving or self._waiting)
+
+    @property
+    def lent_pages(self) -> int:
+        return len(self._pool.lent)
+
+    def waiting_tokens(self) -> int:
+        return sum(len(s.tokens) for s in [*self._waiting, *self._held])
 
     def load(self) -> Load:
         pool, running = self._pool, len(self._running)
@@ -68,7 +88,10 @@ class Scheduler:
         ]
         self._live.update((sequence.id, sequence) for sequence in group)
         group[0].lead(group[1:])
-        self._waiting.push(group[0])
+        if self._holds:
+            self._held[group[0]] = None
+        else:
+            self._waiting.push(group[0])
 
     def abort(self, sequence_id: int, error: str = "") -> None:
         if sequence := self._live.get(sequence_id):
@@ -94,12 +117,61 @@ class Scheduler:
 
         return self._pool.flush(chosen, (s.lease for s in [*self._running, *self._leaving]))
 
+    def hold(self, reason: str) -> None:
+        self._holds.add(reason)
+
+    def release(self, reason: str) -> None:
+        self._holds.discard(reason)
+        if not self._holds:
+            for sequence in self._held:
+                self._waiting.push(sequence)
+            self._held.clear()
+
+    def pause(self, mode: PauseMode) -> None:
+        """This and the methods down to `plan` need all steps to have retired."""
+        self.is_paused = True
+        self.hold("pause")
+        if mode == "abort":
+            self._abort_arrived()
+        elif mode == "retract":
+            self._retract()
+
+    def resume(self) -> None:
+        self.is_paused = False
+        self.release("pause")
+
+    def sleep(self) -> None:
+        """Nothing that is on the device is needed any more."""
+        self.is_asleep = True
+        self._retract()
+        self.flush(None)
+        self.adapters.clear()
+
+    def wake(self) -> None:
+        self.is_asleep = False
+
+    def change_weights(self, running: Running, is_same: bool) -> None:
+        if running == "abort":
+            self._abort_arrived()
+        elif running == "recompute":
+            self._retract()
+        if not is_same:
+            self.flush(None)
+
+    def lend(self, pages: int) -> list[int]:
+        return [] if self.is_asleep else self._pool.lend(pages)
+
+    def take_back(self, pages: list[int]) -> None:
+        self._pool.take_back(pages)
+
     def plan(self) -> Plan:
         """The next step: a token for each sequence that decodes, then chunks of prompts.
 
         A plan with no rows needs no commit.
         """
         plan = Plan()
+        if self.is_stopped:
+            return plan
         self.adapters.place_pinned(plan.loads)
         rows, prompts, starved = self._plan_decodes(plan)
         # Prompts keep half of the budget however many sequences decode.
@@ -153,6 +225,15 @@ class Scheduler:
         slots = self._free_slots + [sequence.slot for sequence in seated]
         assert sorted(slots) == list(range(self._config.slots)), "a slot leaked"
         self.adapters.check(sequence.identity.adapter for sequence in seated)
+
+    def _abort_arrived(self) -> None:
+        held = {sequence.request.id for sequence in self._held}
+        self.abort_all(s.id for s in self._live.values() if s.request.id not in held)
+
+    def _retract(self) -> None:
+        for sequence in list(self._running):
+            sequence.preemptions += 1
+            self._leave(sequence)
 
     def _commit_row(self, sequence: Sequence, row: int, result: StepResult) -> list[int]:
         output, end = Output(sequence.id, [], sequence.cached_tokens), sequence.computed
@@ -270,9 +351,14 @@ class Scheduler:
         del self._live[sequence.id]
         if heirs := [follower for follower in sequence.followers if not follower.done]:
             heirs[0].lead(heirs[1:])
-            self._waiting.push(heirs[0])
+            if sequence in self._held:
+                self._held[heirs[0]] = None
+            else:
+                self._waiting.push(heirs[0])
         if sequence in self._running:
             self._leave(sequence)
+        elif sequence in self._held:
+            del self._held[sequence]
         else:
             self._waiting.discard(sequence)
 

@@ -14,6 +14,7 @@ from prometheus_client.registry import Collector
 from appliance import __version__
 from appliance.config.telemetry import TelemetryConfig
 from appliance.protocol.client import EngineClient
+from appliance.protocol.messages import EngineInfo
 from appliance.protocol.plan import PAGE_SIZE
 from appliance.protocol.roster import Roster
 from appliance.telemetry.gpu import GpuReader
@@ -49,6 +50,13 @@ class Exposition:
         with self._lock:
             return generate_latest(cast(Collector, SimpleNamespace(collect=self._collect)))
 
+    def utilization(self, info: EngineInfo) -> float:
+        load, slo = (
+            self._engine.load,
+            self._config.slo_running_requests or info.max_running_requests,
+        )
+        return max(load.running / slo, load.kv_tokens_in_use / info.max_total_tokens / 0.9)
+
     def _collect(self) -> Iterator[Metric]:
         files = set(self._folder.glob("*.db"))
         tenants = set(self._folder.glob(f"gauge_{TENANT_MODE}_*.db"))
@@ -78,15 +86,17 @@ class Exposition:
         if not (info := engine.info):
             return
         load, rates, total = engine.load, engine.rates, info.max_total_tokens
-        usage, slo = (
-            load.kv_tokens_in_use / total,
-            self._config.slo_running_requests or info.max_running_requests,
-        )
+        usage, state = load.kv_tokens_in_use / total, engine.state
+        slo = self._config.slo_running_requests or info.max_running_requests
         for name, meaning, value in [
             ("num_running_reqs", "Sequences in the batch.", load.running),
             ("num_queue_reqs", "Sequences that wait.", load.waiting),
             ("num_running_reqs_offline_batch", "Offline sequences; all here are live.", 0),
-            ("num_paused_reqs", "Paused sequences; none here can be.", 0),
+            (
+                "num_paused_reqs",
+                "Sequences that a pause holds.",
+                (load.running + load.waiting) * state.paused,
+            ),
             ("num_retracted_reqs", "Preemptions in the last ten seconds.", rates.preemptions),
             (
                 "gen_throughput",
@@ -114,7 +124,7 @@ class Exposition:
             (
                 "utilization",
                 "1 when the batch or the pool is full.",
-                max(load.running / slo, usage / 0.9),
+                self.utilization(info),
             ),
             ("startup_available_gpu_memory_gb", "Free after the start.", info.free_bytes / 2**30),
         ]:
@@ -123,6 +133,9 @@ class Exposition:
             ("adapter_slots", "Adapters that the device can hold.", info.adapter_slots),
             ("adapters_on_device", "Adapters that it holds.", load.adapters_on_device),
             ("adapters_in_use", "Adapters that running sequences use.", load.adapters_in_use),
+            ("paused", "1 while generation is paused.", state.paused),
+            ("asleep", "1 while memory is released.", bool(state.released)),
+            ("weights_lost", "1 if a start could not restore the weights.", bool(state.warning)),
         ]:
             yield gauge(f"appliance_{name}", meaning, value, model_name=model)
         memory = GaugeMetricFamily(

@@ -91,6 +91,19 @@ class AdapterMetrics:
         self._on_host.set(on_host)
 
 
+class WeightMetrics:
+    def __init__(self, model: str) -> None:
+        self.failures = _counter(
+            "appliance_weight_update_failures_total", "Updates that were dropped.", model_name=model
+        )
+        self._commits = _histogram(
+            "appliance_weight_commit_seconds", "Decoding's pause.", _GAPS, model_name=model
+        )
+
+    def committed(self, seconds: float) -> None:
+        self._commits.observe_many(seconds, 1)
+
+
 def preemption_counter(model: str) -> Counter:
     return _counter("sglang:num_retracted_requests_total", "Preemptions.", **engine_labels(model))
 

@@ -30,7 +30,7 @@ class ApiError(Exception):
 
     def as_result(self, **extra: Any) -> Self:
         """For SGLang's control routes, which answer any fault of the caller's with 400."""
-        self.status = 400 if self.status in (404, 409) else self.status
+        self.status = 400 if self.status in (404, 409, 504) else self.status
         self.extra = {"success": False, **extra}
         return self
 

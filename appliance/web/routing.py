@@ -21,10 +21,13 @@ _INLINE_BYTES = 256 << 10
 _BODY_SECONDS = 120
 
 
-def needs(scope: Scope, *others: Scope, action: str | None = None) -> dict[str, Any]:
+def needs(
+    scope: Scope, *others: Scope, action: str | None = None, max_body: int = 0
+) -> dict[str, Any]:
     """A route's `openapi_extra`. Any of the scopes will do; a change names its audited action."""
     declared = {"x-scopes": [scope, *others], "security": [{"key": []}]}
-    return declared | ({"x-action": action} if action else {})
+    optional = {"x-action": action, "x-max-body-bytes": max_body}
+    return declared | {name: value for name, value in optional.items() if value}
 
 
 def public() -> dict[str, Any]:
@@ -81,7 +84,8 @@ class GuardedRoute(APIRoute):
                         name[:80], f"this call takes {', '.join(sorted(query_names)) or 'no query'}"
                     )
             if self.body_field:
-                request = await _ParsedRequest.read(request, gate.max_body_bytes)
+                limit = max(gate.max_body_bytes, declared.get("x-max-body-bytes", 0))
+                request = await _ParsedRequest.read(request, limit)
             # An error's text may repeat the caller's, so it stays out of the span.
             with use_span(exchange.span, record_exception=False, set_status_on_exception=False):
                 return await handle(request)

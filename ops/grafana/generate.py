@@ -11,6 +11,8 @@ FIRST_TOKEN_SLO, GAP_SLO = 2, 0.2  # As in the alerts.
 REPLIES, INFERENCE = "sglang:http_responses_total", 'endpoint=~"/generate|/v1/.*"'
 OPERATIONS, TENANT_TOKENS = "appliance_admin_operations_total", "appliance_tenant_tokens_total"
 DONE, BILLED = 'outcome="success"', 'kind!="cached"'
+COMMITS = "appliance_weight_commit_seconds"
+ROUTINE = "cache.flush|request.*|weights.*|engine.*|memory.*"  # A trainer does these at each step.
 Rows = list[list[Panel]]
 
 
@@ -236,6 +238,22 @@ def changes() -> Rows:
         ],
         [
             graph(
+                "Weight updates",
+                {
+                    "committed": rate(f"{COMMITS}_count"),
+                    "dropped": rate("appliance_weight_update_failures_total"),
+                },
+                "ops",
+            ),
+            graph("Pause at a commit", {"mean": mean(COMMITS)}, "s"),
+            graph(
+                "Stopped by a trainer",
+                {"paused": now("appliance_paused"), "memory released": now("appliance_asleep")},
+                "short",
+            ),
+        ],
+        [
+            graph(
                 "Restarts so far", {"{{role}}": now("appliance_restarts_total", "role")}, "short"
             ),
             graph(
@@ -257,8 +275,9 @@ def main(folder: Path) -> None:
     events = {
         "Restarts": (restarts, "The {{role}} restarted"),
         "Flushes": (happened(OPERATIONS, "action", DONE, 'action="cache.flush"'), "Cache flushed"),
+        "Weights": (happened(f"{COMMITS}_count", "instance"), "New weights"),
         "Other changes": (
-            happened(OPERATIONS, "action", DONE, 'action!~"cache.flush|request.abort"'),
+            happened(OPERATIONS, "action", DONE, f'action!~"{ROUTINE}"'),
             "{{action}}",
         ),
     }

@@ -139,7 +139,7 @@ def board(
         .link(others.tags(["appliance"]).keep_time(True).include_vars(True))
     )
     for (name, (query, label)), colour in zip(
-        events.items(), ("red", "blue", "purple"), strict=False
+        events.items(), ("red", "blue", "green", "purple"), strict=True
     ):
         note = dashboard.AnnotationQuery().name(name).datasource(PROMETHEUS).expr(query)
         built.annotation(note.title_format(label).step("10s").icon_color(colour).enable(True))

@@ -151,3 +151,17 @@ tests:
             exp_annotations:
               summary: The GPU is over 85 degrees.
               runbook: docs/monitoring.md#gpuhot
+  - interval: 1m
+    input_series:
+      - series: 'appliance_weights_lost{instance="ill"}'
+        values: 1x40
+      - series: 'appliance_weights_lost{instance="well"}'
+        values: 0x40
+    alert_rule_test:
+      - alertname: WeightsLost
+        eval_time: 1m
+        exp_alerts:
+          - exp_labels: { instance: ill, severity: critical }
+            exp_annotations:
+              summary: A restart could not restore the active weights.
+              runbook: docs/monitoring.md#weightslost

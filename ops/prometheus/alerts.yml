@@ -65,3 +65,9 @@ groups:
         annotations:
           summary: The GPU is over 85 degrees.
           runbook: docs/monitoring.md#gpuhot
+      - alert: WeightsLost
+        expr: max by (instance) (appliance_weights_lost) > 0
+        labels: { severity: critical }
+        annotations:
+          summary: A restart could not restore the active weights.
+          runbook: docs/monitoring.md#weightslost

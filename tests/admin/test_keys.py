@@ -158,9 +158,13 @@ def test_bad_input_has_the_contracts_shape_and_changes_nothing(server):
 PUBLIC = {"/health", "/health_generate", "/ready", "/liveness", "/ping"}
 SCOPES = {
     "inference": "/generate /v1/ /model_info /get_model_info "
-    "/server_info /get_server_info /abort_request",
-    "weights": "/flush_cache /admin/v1/cache-flushes /abort_request",
-    "metrics": "/admin/v1/status /admin/v1/usage /admin/v1/nodes /metrics",
+    "/server_info /get_server_info /abort_request /get_weight_version /get_load",
+    "weights": "/flush_cache /admin/v1/cache-flushes /abort_request /admin/v1/weight- "
+    "/update_weight "
+    "/init_weights /destroy_weights /begin_weight /end_weight /get_weight /weights_checker /pause_ "
+    "/continue_ /hold_ /release_ /resume_ /v1/loads /get_load /model_info /get_model_info "
+    "/server_info /get_server_info",
+    "metrics": "/admin/v1/status /admin/v1/usage /admin/v1/nodes /metrics /v1/loads /get_load",
     "adapters": "/admin/v1/adapters /load_lora_adapter /unload_lora_adapter",
 }
 

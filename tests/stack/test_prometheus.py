@@ -55,6 +55,12 @@ def test_every_panel_and_annotation_has_data(tiny, tmp_path):
             while not done.wait(0.2):
                 server.ask(key, 40, 8)
                 server.ask(key, 40, 9999)
+                label = {"new_version": "next", "abort_all_requests": False}
+                httpx.post(
+                    f"{server.url}/update_weight_version",
+                    json=label,
+                    headers=bearer(server.admin_key),
+                )
                 for name in "ab":
                     server.post("/generate", input_ids=[7], lora_path=name)
                 httpx.post(f"{server.url}/flush_cache", headers=bearer(server.admin_key))

@@ -13,7 +13,7 @@ CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 EVERYTHING = "q_proj k_proj v_proj o_proj gate_proj up_proj down_proj embed_tokens lm_head".split()  # noqa: SIM905
 # Each option of `LoraConfig` that we compute.
 OPTIONS = {
-    "default": {},
+    "plain": {},
     "all-linear": {"target_modules": "all-linear", "r": 16, "lora_alpha": 32, "lora_dropout": 0.5},
     "subset": {"target_modules": ["k_proj", "up_proj"], "r": 1, "lora_alpha": 1.5},
     "rslora": {"target_modules": ["o_proj", "gate_proj"], "r": 37, "use_rslora": True},
@@ -81,7 +81,7 @@ def shelve(base, source, folder):
     from appliance.launch.model_files import read_model
 
     model, _ = read_model(str(base), Settings())
-    shelf = Shelf(folder, ImportConfig(model, [], [], [], 256, 2**30, 10))
+    shelf = Shelf(folder, ImportConfig(model, "", [], [], [], 256, 2**30, 10))
     with shelf.prepare(str(source), ImportRoots([source])) as draft:
         shelf.keep(draft)
     return draft.digest

@@ -78,7 +78,7 @@ class _Renderer:
             "prompt_tokens": len(choice.request.prompt),
             "completion_tokens": len(choice.tokens),
             "cached_tokens": choice.cached_tokens,
-            "weight_version": self._config.weight_version,
+            **choice.weight_fields(),
         }
         if choice.finish:
             meta["e2e_latency"] = time.monotonic() - generation.call.exchange.arrived

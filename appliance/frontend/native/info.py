@@ -18,13 +18,20 @@ _GIB = 2**30
 
 @router.get("/health", openapi_extra=public())
 @router.get("/health_generate", openapi_extra=public())
-@router.get("/ready", openapi_extra=public())
 @router.get("/ping", openapi_extra=public())
 async def health(front: Front) -> Response:
     """200 once the engine is warm, while its loop makes progress and the server is not draining."""
     if obstacle := front.service.obstacle:
         raise unavailable(obstacle)
     return Response()
+
+
+@router.get("/ready", openapi_extra=public())
+async def ready(front: Front) -> Response:
+    """As /health, but 503 while memory is released."""
+    if front.service.engine.state.released:
+        raise unavailable("the engine's memory is released")
+    return await health(front)
 
 
 @router.get("/metrics", openapi_extra=public())
@@ -38,8 +45,8 @@ async def liveness() -> Response:
     return Response()
 
 
-@router.get("/model_info", openapi_extra=needs(Scope.INFERENCE))
-@router.get("/get_model_info", openapi_extra=needs(Scope.INFERENCE))
+@router.get("/model_info", openapi_extra=needs(Scope.INFERENCE, Scope.WEIGHTS))
+@router.get("/get_model_info", openapi_extra=needs(Scope.INFERENCE, Scope.WEIGHTS))
 async def model_info(front: Front) -> dict[str, Any]:
     config, settings = front.config.requests, front.config.public_settings
     return {
@@ -48,7 +55,7 @@ async def model_info(front: Front) -> dict[str, Any]:
         "served_model_name": config.served_name,
         "is_generation": True,
         "preferred_sampling_params": config.preferred_sampling or None,
-        "weight_version": config.weight_version,
+        "weight_version": front.service.state.weight_version,
         "model_type": front.config.model.model_type,
         "architectures": front.config.model.architectures,
         "has_image_understanding": False,
@@ -60,8 +67,8 @@ async def model_info(front: Front) -> dict[str, Any]:
     }
 
 
-@router.get("/server_info", openapi_extra=needs(Scope.INFERENCE))
-@router.get("/get_server_info", openapi_extra=needs(Scope.INFERENCE))
+@router.get("/server_info", openapi_extra=needs(Scope.INFERENCE, Scope.WEIGHTS))
+@router.get("/get_server_info", openapi_extra=needs(Scope.INFERENCE, Scope.WEIGHTS))
 async def server_info(front: Front) -> dict[str, Any]:
     engine, load = front.service.info, front.service.engine.load
     state = {
@@ -82,6 +89,8 @@ async def server_info(front: Front) -> dict[str, Any]:
         **front.config.public_settings,
         **await model_info(front),
         **dict.fromkeys(["tp_size", "dp_size", "pp_size", "ep_size"], 1),
+        "enable_return_routed_experts": False,
+        "disaggregation_bootstrap_port": None,
         "device": engine.device,
         "dtype": engine.dtype,
         "context_length": front.config.model.context_length,

@@ -10,7 +10,7 @@ from pydantic import BeforeValidator, Field
 from appliance.access.keys import Scope
 from appliance.frontend import limits
 from appliance.frontend.context import Front, FrontContext
-from appliance.frontend.fields import Body, Label, TopCount, lacking
+from appliance.frontend.fields import Body, IdPrompts, Label, TopCount, lacking
 from appliance.frontend.generation import Call, Choice, Generation
 from appliance.frontend.jobs import Ask, Job, Named
 from appliance.frontend.openai.common import LACKING, PLAIN_TEXT, Envelope, OpenAIRequest
@@ -71,7 +71,8 @@ class ChatRequest(OpenAIRequest):
             ),
             json_schema_input_type=str | list[Message],
         ),
-    ]
+    ] = []
+    input_ids: IdPrompts = None  # In place of the messages.
     logprobs: bool = False
     top_logprobs: TopCount = 0
     chat_template_kwargs: dict[str, Any] = {}
@@ -84,7 +85,7 @@ async def chat_completions(body: ChatRequest, request: Request, front: Front) ->
     jobs = await front.jobs.off_loop(len(await request.body()), lambda: _jobs(body, model, front))
     config = front.config.requests
     exchange = exchange_of(request.scope)
-    envelope = Envelope(body, config, model, f"chatcmpl-{exchange.id}")
+    envelope = Envelope(body, model, f"chatcmpl-{exchange.id}")
     renderer = _Renderer(envelope, front.jobs.encoder("messages").vocabulary)
     interval = config.stream_interval if body.stream else None
     call = Call(caller_of(request), exchange, jobs, interval, envelope.id)
@@ -94,17 +95,9 @@ async def chat_completions(body: ChatRequest, request: Request, front: Front) ->
 def _jobs(body: ChatRequest, model: Served, front: FrontContext) -> list[Job]:
     if body.top_logprobs and not body.logprobs:
         raise invalid("top_logprobs", "it needs `logprobs: true`")
-    if body.continue_final_message and body.messages[-1].role != "assistant":
-        raise invalid("continue_final_message", "the last message must be the assistant's")
-    front.jobs.check_length("messages", sum(len(message.content) for message in body.messages))
-    prompt = front.jobs.encoder("messages").encode_chat(
-        [message.model_dump(exclude_none=True) for message in body.messages],
-        body.chat_template_kwargs,
-        body.continue_final_message,
-    )
     ask = Ask(
         model=model,
-        prompt=Named("messages", prompt),
+        prompt=_prompt(body, front),
         fields=body,
         max_tokens=body.length,
         min_tokens=Named("min_tokens", body.min_tokens),
@@ -114,6 +107,24 @@ def _jobs(body: ChatRequest, model: Served, front: FrontContext) -> list[Job]:
         priority=body.priority,
     )
     return front.jobs.build([ask], front.service.info.max_request_tokens)
+
+
+def _prompt(body: ChatRequest, front: FrontContext) -> Named:
+    if body.input_ids is not None:
+        if not isinstance(body.input_ids, list):
+            raise invalid("input_ids", "give a list of token ids")
+        return Named("input_ids", body.input_ids)
+    if not body.messages:
+        raise invalid("messages", "Field required")
+    if body.continue_final_message and body.messages[-1].role != "assistant":
+        raise invalid("continue_final_message", "the last message must be the assistant's")
+    front.jobs.check_length("messages", sum(len(message.content) for message in body.messages))
+    prompt = front.jobs.encoder("messages").encode_chat(
+        [message.model_dump(exclude_none=True) for message in body.messages],
+        body.chat_template_kwargs,
+        body.continue_final_message,
+    )
+    return Named("messages", prompt)
 
 
 class _Renderer:
@@ -130,27 +141,29 @@ class _Renderer:
                 "logprobs": self._logprobs(choice, slice(None)),
                 "finish_reason": choice.finish,
                 "matched_stop": choice.matched,
+                **self._envelope.extras(choice, slice(None), True, True),
             }
             for choice in generation.choices
         ]
         return self._envelope.whole("chat.completion", generation, choices)
 
     def events(self, generation: Generation, choice: Choice) -> Iterable[object]:
-        def chunk(delta: dict[str, str], logprobs: object = None, last: bool = False) -> object:
+        def chunk(delta: dict[str, str], news: slice = slice(0), last: bool = False) -> object:
             entry = {
                 "index": choice.index,
                 "delta": delta,
-                "logprobs": logprobs,
+                "logprobs": self._logprobs(choice, news) if news.stop else None,
                 "finish_reason": choice.finish if last else None,
                 "matched_stop": choice.matched if last else None,
+                **self._envelope.extras(choice, news, "role" in delta, last),
             }
             return self._envelope.chunk(_CHUNK, generation, entry)
 
         first, text, tokens = self._cursors[choice.index].advance(choice)
         if first:
             yield chunk({"role": "assistant", "content": ""})
-        if text or choice.scores[tokens]:
-            yield chunk({"content": text}, self._logprobs(choice, tokens))
+        if text or choice.scores[tokens] or (self._envelope.with_ids and choice.tokens[tokens]):
+            yield chunk({"content": text}, tokens)
         if choice.finish:
             yield chunk({}, last=True)
 

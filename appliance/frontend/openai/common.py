@@ -2,20 +2,20 @@
 
 import time
 from collections.abc import Iterable
+from operator import attrgetter
 from typing import Any, Self
 
 from pydantic import model_validator
 
-from appliance.config.front import RequestConfig
 from appliance.frontend.fields import Body, Label, Priority, SamplingFields, Seed, TokenCount
-from appliance.frontend.generation import Generation
+from appliance.frontend.generation import Choice, Generation
 from appliance.frontend.jobs import Named
 from appliance.frontend.served import Served
 from appliance.web.errors import invalid
 
 LACKING = (
     "regex ebnf json_schema structural_tag stop_regex session_params "
-    "return_hidden_states return_token_ids return_routed_experts custom_logit_processor "
+    "return_hidden_states return_routed_experts custom_logit_processor "
     "bootstrap_host bootstrap_port bootstrap_room"
 )
 PLAIN_TEXT = ({"type": "text"},)
@@ -34,6 +34,7 @@ class OpenAIRequest(SamplingFields):
     min_tokens: TokenCount = 0
     seed: Seed | None = None
     best_of: int | None = None
+    return_token_ids: bool = False
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     rid: Label | None = None
@@ -57,11 +58,9 @@ class OpenAIRequest(SamplingFields):
 class Envelope:
     """The keys around a reply's choices."""
 
-    def __init__(
-        self, request: OpenAIRequest, config: RequestConfig, model: Served, default_id: str
-    ) -> None:
+    def __init__(self, request: OpenAIRequest, model: Served, default_id: str) -> None:
         self._options = request.stream_options
-        self._version = config.weight_version
+        self.with_ids = request.return_token_ids
         self.id = request.rid or default_id
         self._head = {
             "id": self.id,
@@ -76,12 +75,24 @@ class Envelope:
             "choices": choices,
             "usage": _usage(generation),
             "timings": generation.timings(),
-            "metadata": {"weight_version": self._version},
+            "metadata": _metadata(generation),
         }
 
     def chunk(self, kind: str, generation: Generation, choice: Any) -> dict[str, Any]:
         usage = _usage(generation) if self._options.continuous_usage_stats else None
-        return {**self._head, "object": kind, "choices": [choice], "usage": usage}
+        chunk = {**self._head, "object": kind, "choices": [choice], "usage": usage}
+        return chunk | {"metadata": _metadata(generation)} if choice["finish_reason"] else chunk
+
+    def extras(
+        self, choice: Choice, tokens: slice, is_first: bool, is_last: bool
+    ) -> dict[str, Any]:
+        """What a choice carries for trainers."""
+        extras = choice.weight_fields() if is_last else {}
+        if self.with_ids:
+            extras["token_ids"] = choice.tokens[tokens]
+        if self.with_ids and is_first:
+            extras["prompt_token_ids"] = choice.request.prompt
+        return extras
 
     def closing(self, kind: str, generation: Generation) -> Iterable[object]:
         if self._options.include_usage:
@@ -102,3 +113,7 @@ def _usage(generation: Generation) -> dict[str, Any]:
         "total_tokens": prompt + completion,
         "prompt_tokens_details": {"cached_tokens": generation.cached_tokens},
     }
+
+
+def _metadata(generation: Generation) -> dict[str, Any]:
+    return max(generation.choices, key=attrgetter("last_token_at")).weight_fields()

@@ -46,7 +46,7 @@ async def completions(body: CompletionRequest, request: Request, front: Front) -
     )
     config, vocabulary = front.config.requests, front.jobs.encoder("prompt").vocabulary
     exchange = exchange_of(request.scope)
-    envelope = Envelope(body, config, model, f"cmpl-{exchange.id}")
+    envelope = Envelope(body, model, f"cmpl-{exchange.id}")
     renderer = _Renderer(envelope, vocabulary, echoes)
     interval = config.stream_interval if body.stream else None
     call = Call(caller_of(request), exchange, jobs, interval, envelope.id)
@@ -109,7 +109,7 @@ class _Renderer:
 
     def events(self, generation: Generation, choice: Choice) -> Iterable[object]:
         news = self._news(choice)
-        if news["text"] or news["logprobs"] or choice.finish:
+        if news["text"] or news["logprobs"] or news.get("token_ids") or choice.finish:
             yield self._envelope.chunk(_KIND, generation, news)
 
     def closing(self, generation: Generation) -> Iterable[object]:
@@ -140,6 +140,7 @@ class _Renderer:
             "logprobs": logprobs,
             "finish_reason": choice.finish,
             "matched_stop": choice.matched,
+            **self._envelope.extras(choice, new, first, bool(choice.finish)),
         }
 
     def _top(self, score: Score) -> dict[str, float]:

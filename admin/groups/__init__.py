@@ -1,0 +1,1 @@
+"""The groups over which trainers broadcast weights."""

@@ -1,0 +1,65 @@
+"""Finds the files of a checkpoint that a call names."""
+
+import json
+from pathlib import Path
+
+from admin.locations import HubId, ImportRoots, hub_errors
+from appliance.config.admin import ImportConfig
+from appliance.config.model import ModelInfo
+from appliance.web.errors import invalid
+
+_FIELD, _INDEX = "model_path", "model.safetensors.index.json"
+
+
+def find_checkpoint(source: str, config: ImportConfig) -> list[str]:
+    """The model that the appliance started with needs no import root."""
+    roots = ImportRoots(config.roots)
+    is_first = source in (config.model_path, config.model.folder)
+    place = Path(config.model.folder) if is_first else roots.find(_FIELD, source)
+    if is_first or isinstance(place, HubId):
+        roots = ImportRoots(["/"])  # The Hub's cache is made of links.
+    folder = _download(place) if isinstance(place, HubId) else place
+    try:
+        if folder.is_file():
+            return [str(folder)]
+        if (folder / "config.json").exists():
+            _check_config(roots.confine(_FIELD, folder / "config.json"), config.model)
+        names = {path.name for path in folder.glob("*.safetensors")}
+        if "model.safetensors" in names:
+            names = {"model.safetensors"}
+        elif (folder / _INDEX).exists():
+            index = json.loads(roots.confine(_FIELD, folder / _INDEX).read_bytes())
+            listed = set(index["weight_map"].values())
+            if missing := sorted(listed - names):
+                raise invalid(_FIELD, f"the checkpoint lacks {missing[0][:200]!r}")
+            names = listed
+    except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+        raise invalid(_FIELD, f"its config or index cannot be read: {error!r:.200}") from None
+    if not names:
+        raise invalid(_FIELD, f"{source!r} has no safetensors files")
+    return [str(roots.confine(_FIELD, folder / name)) for name in sorted(names)]
+
+
+def _download(place: HubId) -> Path:
+    from huggingface_hub import snapshot_download
+
+    patterns = [place.folder + name for name in ("config.json", _INDEX, "model*.safetensors")]
+    with hub_errors(_FIELD, place):
+        path = snapshot_download(place.repository, revision=place.revision, allow_patterns=patterns)
+    return Path(str(path), place.folder)
+
+
+def _check_config(path: Path, model: ModelInfo) -> None:
+    """What the tensors' names and shapes would not give away."""
+    theirs, spec = json.loads(path.read_bytes()), model.spec
+    theirs = (theirs.get("rope_parameters") or {}) | theirs
+    for name, ours in [
+        ("model_type", model.model_type),
+        ("num_hidden_layers", spec.layers),
+        ("num_attention_heads", spec.attention.heads),
+        ("rms_norm_eps", spec.norm_eps),
+        ("rope_theta", spec.rope.theta),
+    ]:
+        if theirs.get(name, ours) != ours:
+            values = f"{theirs[name]!r:.80}, but the served model has {ours!r}"
+            raise invalid(_FIELD, f"its {name} is {values}: only the weights can change")

@@ -1,0 +1,54 @@
+from datetime import datetime
+from typing import Annotated, Literal
+
+import pydantic
+import sqlalchemy as sa
+from sqlmodel import Field
+
+from admin.db import Table
+from admin.fields import Input, Output, Source, Text
+from appliance.protocol.weights import Running
+from appliance.web.fields import Announced
+
+
+class VersionRow(Table, table=True):
+    __tablename__ = "weight_versions"
+
+    number: int | None = Field(default=None, primary_key=True)
+    id: str = Field(unique=True)
+    label: str
+    origin: str = Field(index=True)
+    source: str
+    checksum: str | None
+    recipe: list[list[str]] | None = Field(sa_type=sa.JSON, nullable=True)
+    created_at: float = Field(sa_type=sa.Double)
+
+
+class Activation(Input):
+    running_requests: Running = "wait"
+
+
+class NewVersion(Activation):
+    """Either `model_path`, or `group` with `names`, `dtypes` and `shapes`."""
+
+    version: Text | None = None  # By default, one is made from the checksum.
+    model_path: Source | None = None
+    group: Text | None = None
+    names: Announced[str] = []
+    dtypes: Announced[str] = []
+    shapes: Announced[list[Annotated[int, pydantic.Field(gt=-(2**63), lt=2**63)]]] = []
+    load_format: Literal["flattened_bucket"] | None = None
+    reuse_label: bool = False
+    keep_pause: bool = False
+
+
+class WeightsOut(Output):
+    id: str | None = None
+    version: str | None
+    status: Literal["stored", "staged", "loading", "failed"] = "stored"
+    error: str | None = None
+    active: bool = False
+    restorable: bool = False
+    checksum: str | None = None
+    source: str | None = None
+    created_at: datetime | None = None

@@ -1,0 +1,161 @@
+import asyncio
+import os
+import time
+
+import msgspec
+import sqlalchemy as sa
+from msgspec.structs import replace
+from sqlmodel import col, or_, select
+
+from admin.db import Database
+from admin.fields import Page, Paging
+from admin.weights.checkpoints import find_checkpoint
+from admin.weights.models import NewVersion, VersionRow, WeightsOut
+from appliance.access.journal import Audit, Journal
+from appliance.config.admin import ImportConfig
+from appliance.protocol.client import EngineClient
+from appliance.protocol.weights import (
+    Broadcast,
+    Files,
+    ListVersions,
+    Restore,
+    Running,
+    UpdateWeights,
+    Version,
+)
+from appliance.web.errors import conflict, invalid, not_found
+
+_KEPT = 10_000
+
+
+class WeightVersions:
+    """The engine makes the versions, whichever port asked. Their history is copied from it."""
+
+    def __init__(
+        self, database: Database, engine: EngineClient, journal: Journal, config: ImportConfig
+    ) -> None:
+        self._database = database
+        self._engine = engine
+        self._journal = journal
+        self._config = config
+        self._lock = asyncio.Lock()
+        self._origin = ""
+        self._copied = "", ""  # An engine's address, and its active version.
+
+    async def reconcile(self) -> None:
+        if (self._engine.address, self._engine.state.version_id) != self._copied:
+            await self._copy(with_checksum=False)
+
+    async def check(self, body: NewVersion) -> None:
+        if bool(body.model_path) == bool(body.group) or bool(body.group) != bool(body.names):
+            raise invalid("model_path", "give either it, or group with names, dtypes and shapes")
+        if (
+            body.version
+            and not body.reuse_label
+            and not body.group
+            and await self._is_taken(body.version)
+        ):
+            raise conflict(f"the version {body.version!r} exists: choose another", "version")
+
+    async def create(self, body: NewVersion, entry: Audit) -> WeightsOut:
+        source: Files | Broadcast
+        is_taken = False
+        if body.group:
+            source = Broadcast(body.group, body.names, body.dtypes, body.shapes, body.load_format)
+            is_taken = bool(
+                body.version and not body.reuse_label and await self._is_taken(body.version)
+            )
+        else:
+            name = body.model_path or ""
+            source = Files(name, await asyncio.to_thread(find_checkpoint, name, self._config))
+        refusal = f"the version {body.version!r} exists: choose another" if is_taken else None
+        order = UpdateWeights(source, body.version, body.running_requests, body.keep_pause, refusal)
+        return await self._update(order, entry)
+
+    async def activate(self, name: str, running: Running, entry: Audit) -> WeightsOut:
+        await self._copy(with_checksum=True)
+        if not (row := await asyncio.to_thread(self._find, name)):
+            raise not_found("version", name)
+        if row.id == self._engine.state.version_id and not self._engine.state.staged_version:
+            if not self._out(row).restorable:
+                return self._out(row)
+        elif not self._out(row).restorable:
+            cause = (
+                "its files have gone" if row.recipe else "it came over the network with no snapshot"
+            )
+            raise conflict(f"the version {name!r} cannot be restored: {cause}")
+        version = msgspec.convert(row.model_dump(), Version)
+        return await self._update(UpdateWeights(Restore(version), row.label, running), entry)
+
+    async def get(self, name: str) -> WeightsOut | None:
+        await self._copy(with_checksum=True)
+        row = await asyncio.to_thread(self._find, name)
+        return self._out(row) if row else None
+
+    async def page(self, paging: Paging) -> Page[WeightsOut]:
+        def fetch() -> Page[WeightsOut]:
+            with self._database.read() as session:
+                query = select(VersionRow).filter_by(origin=self._origin)
+                rows, cursor = paging.fetch(session, query, VersionRow.number)
+            return Page(data=[*map(self._out, rows)], next_cursor=cursor)
+
+        await self._copy(with_checksum=True)
+        return await asyncio.to_thread(fetch)
+
+    async def _is_taken(self, label: str) -> bool:
+        await self.reconcile()
+        return await asyncio.to_thread(self._find, label) is not None
+
+    async def _update(self, order: UpdateWeights, entry: Audit) -> WeightsOut:
+        version = msgspec.convert((await self._engine.command(order)).value, Version | None)
+        target = f"{version.label} {version.id}" if version else order.label or "engine"
+        self._journal.write(
+            replace(entry, target=target, detail=version.source if version else "staged")
+        )
+        if not version:
+            return WeightsOut(version=order.label, status="staged")
+        return self._out(VersionRow(**msgspec.to_builtins(version)))
+
+    async def _copy(self, with_checksum: bool) -> None:
+        state, address = self._engine.state, self._engine.address
+        ack = await self._engine.command(ListVersions(with_checksum))
+        async with self._lock:
+            await asyncio.to_thread(self._store, msgspec.convert(ack.value, list[Version]))
+            if state.warning and address != self._copied[0]:
+                lost = Audit("engine", "weights.restore", "host", detail=state.warning)
+                self._journal.write(replace(lost, outcome="failed", time=time.time()))
+            self._copied = address, state.version_id
+
+    def _store(self, versions: list[Version]) -> None:
+        first = versions[0]
+        with self._database.write() as session:
+            ids = select(VersionRow.id).where(col(VersionRow.id).in_([v.id for v in versions]))
+            known = set(session.exec(ids))
+            for version in {v.id: v for v in versions if v.id not in known}.values():
+                insert = self._database.insert(VersionRow).values(msgspec.to_builtins(version))
+                session.exec(insert.on_conflict_do_nothing())
+            if first.checksum:
+                session.exec(
+                    sa.update(VersionRow).filter_by(id=first.id).values(checksum=first.checksum)
+                )
+            number, own = col(VersionRow.number), col(VersionRow.origin) == first.origin
+            oldest = select(number).where(own).order_by(number.desc()).offset(_KEPT).limit(1)
+            is_old = number <= oldest.scalar_subquery()
+            session.exec(sa.delete(VersionRow).where(own, is_old, col(VersionRow.id) != first.id))
+        self._origin = first.origin
+
+    def _find(self, name: str) -> VersionRow | None:
+        """The newest with that label, since each run of a trainer counts from the start."""
+        named = or_(VersionRow.label == name, VersionRow.id == name)
+        query = select(VersionRow).filter_by(origin=self._origin).where(named)
+        with self._database.read() as session:
+            return session.exec(query.order_by(col(VersionRow.number).desc()).limit(1)).first()
+
+    def _out(self, row: VersionRow) -> WeightsOut:
+        files = [path for layer in row.recipe or () for path in layer]
+        fields = {
+            "version": row.label,
+            "active": row.id == self._engine.state.version_id,
+            "restorable": row.recipe is not None and all(map(os.path.exists, files)),
+        }
+        return WeightsOut.model_validate(row.model_dump() | fields)

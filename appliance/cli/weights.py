@@ -1,0 +1,75 @@
+"""`appliance weights`"""
+
+from pathlib import Path
+from typing import Annotated
+from urllib.parse import quote
+
+import typer
+
+from appliance.cli.admin_client import (
+    AdminClient,
+    AdminKey,
+    AdminUrl,
+    AsJson,
+    sent,
+    show_one,
+    show_rows,
+)
+from appliance.cli.connection import DataDir
+
+Running = Annotated[str, typer.Option(help="For requests: wait, abort, recompute or in_place.")]
+
+
+def commands() -> typer.Typer:
+    app = typer.Typer(help="Manage the weights' versions.", no_args_is_help=True)
+    app.command("list")(list_versions)
+    for command in load, activate, groups:
+        app.command()(command)
+    return app
+
+
+def list_versions(
+    url: AdminUrl = None, key: AdminKey = None, data_dir: DataDir = None, as_json: AsJson = False
+) -> None:
+    """List the versions."""
+    rows = list(AdminClient(url, key, data_dir).pages("/weight-versions"))
+    show_rows(rows, "version active restorable created_at id source", as_json)
+
+
+def load(
+    version: str,
+    model_path: Annotated[str, typer.Argument(help="A Hub id, or a folder under an import root.")],
+    running: Running = "wait",
+    url: AdminUrl = None,
+    key: AdminKey = None,
+    data_dir: DataDir = None,
+    as_json: AsJson = False,
+) -> None:
+    """Serve a checkpoint as a new version."""
+    path = str(Path(model_path).absolute()) if Path(model_path).exists() else model_path
+    body = sent(version=version, model_path=path, running_requests=running)
+    show_one(AdminClient(url, key, data_dir).call("POST", "/weight-versions", body), as_json)
+
+
+def activate(
+    version: Annotated[str, typer.Argument(help="A label, or an id.")],
+    running: Running = "wait",
+    url: AdminUrl = None,
+    key: AdminKey = None,
+    data_dir: DataDir = None,
+    as_json: AsJson = False,
+) -> None:
+    """Serve an earlier version again."""
+    path, body = (
+        f"/weight-versions/{quote(version, safe='')}/activate",
+        {"running_requests": running},
+    )
+    show_one(AdminClient(url, key, data_dir).call("POST", path, body), as_json)
+
+
+def groups(
+    url: AdminUrl = None, key: AdminKey = None, data_dir: DataDir = None, as_json: AsJson = False
+) -> None:
+    """List the trainers' groups."""
+    rows = list(AdminClient(url, key, data_dir).pages("/weight-groups"))
+    show_rows(rows, "name status backend master_address master_port error", as_json)

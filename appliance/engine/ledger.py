@@ -1,0 +1,159 @@
+"""Which weights the engine has, where they came from, and how they come back after a restart."""
+
+import hashlib
+import logging
+import secrets
+import shutil
+import time
+from collections import deque
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+import msgspec
+import torch
+from msgspec.structs import replace
+from torch import Tensor
+
+from appliance.config.engine import EngineConfig
+from appliance.config.errors import StartError, first_line
+from appliance.config.private_files import write_private
+from appliance.models.checkpoint import dummy_tensors, find_shards
+from appliance.protocol.commands import RefusedError
+from appliance.protocol.weights import Version
+from appliance.runner.updates.checksum import checksum, tensor_sum
+from appliance.runner.updates.files import Tensors, read_files, write_snapshot
+from appliance.runner.updates.staging import EMBEDDING_WEIGHT, HEAD_WEIGHT, Staged
+
+log = logging.getLogger(__name__)
+_RECENT = 256  # Admin stores them within a second, unless it or the database is down.
+_MAX_LAYERS = 64
+
+
+class Ledger:
+    """It keeps a file of its own, so that an engine restores its weights with no database."""
+
+    def __init__(self, config: EngineConfig, table: Mapping[str, Tensor]) -> None:
+        self._config = config
+        self.table = table
+        self._folder = Path(config.updates.folder)
+        label, dtype = config.updates.first_label, table[EMBEDDING_WEIGHT].dtype
+        start = config.model.folder, config.model.spec, config.dummy_weights, dtype, label
+        origin = hashlib.sha256(str(start).encode()).hexdigest()[:16]
+        self.first = self.active = Version(
+            f"wv_{origin}", label, origin, "start", time.time(), recipe=[]
+        )
+        self.recent: deque[Version] = deque(maxlen=_RECENT)
+        self.warning: str | None = None
+        self.unfinished = self._folder / f"{origin}.unfinished"
+        self._file = self._folder / f"{origin}.json"
+        self._sums: dict[str, int] = {}
+
+    def restore(self) -> None:
+        """At the start, over the first weights, to which it falls back."""
+        for litter in self._folder.glob("incoming-*"):
+            litter.unlink(missing_ok=True)
+        if not self._file.exists():
+            return
+        label, is_touched = "unknown", False
+        try:
+            version = msgspec.json.decode(self._file.read_bytes(), type=Version)
+            label = version.label
+            self.recent.append(version)
+            if version.id == self.first.id:
+                return
+            is_touched = bool(version.recipe)
+            for name, tensor in self.read(version, with_first=False):
+                self.table[name].copy_(tensor)
+            if (
+                checksum({name: tensor_sum(t) for name, t in self.table.items()})
+                != version.checksum
+            ):
+                raise RefusedError("its files have changed")
+            self.active = version
+            log.info("Serving the weight version %r", label)
+        except (RefusedError, OSError, ValueError, KeyError, RuntimeError) as error:
+            for name, tensor in self.read(self.first) if is_touched else ():
+                self.table[name].copy_(tensor)
+            self.warning = (
+                f"the weight version {label!r} was active, and cannot be restored "
+                f"({first_line(error)}): serving {self.first.label!r}, the first weights"
+            )
+            log.error("WEIGHTS LOST: %s", self.warning)
+
+    def read(self, version: Version, with_first: bool = True) -> Tensors:
+        if version.recipe is None:
+            raise RefusedError("it came over the network, and --weight-snapshots kept no copy")
+        if version.origin != self.first.origin:
+            raise RefusedError("it belongs to a start with another model or dtype")
+        seen: set[str] = set()
+        for layer in [*version.recipe, None] if with_first else version.recipe:
+            if len(seen) == len(self.table):
+                return
+            for name, tensor in (
+                self._first_tensors(seen) if layer is None else read_files(layer, seen)
+            ):
+                own = EMBEDDING_WEIGHT if name == HEAD_WEIGHT and name not in self.table else name
+                if own not in seen:
+                    seen.add(own)
+                    yield own, tensor
+
+    def sums(self, staged: Mapping[str, Staged]) -> dict[str, int]:
+        """Of each tensor, as it would be after a commit."""
+        if not self._sums:
+            self._sums = {name: tensor_sum(tensor) for name, tensor in self.table.items()}
+            if self.active is self.first:
+                self.first = self.active = replace(self.first, checksum=checksum(self._sums))
+        return self._sums | {name: tensor.checksum for name, tensor in staged.items()}
+
+    def value(self, name: str, staged: Mapping[str, Staged], rows: int | None = None) -> Tensor:
+        """A copy on the host, as it would be after a commit."""
+        live = self.table[name][:rows]
+        if name in staged:
+            staged[name].write(live := torch.empty_like(live))
+        return live.to("cpu", copy=True)
+
+    def draft(
+        self,
+        label: str | None,
+        source: str,
+        layers: list[list[str]] | None,
+        staged: Mapping[str, Staged],
+    ) -> Version:
+        """`layers` are the files that `staged` came from, newest first, if all of it did."""
+        total, under = checksum(self.sums(staged)), self.active.recipe
+        under = [] if len(staged) == len(self.table) else under
+        recipe = None if layers is None or under is None else layers + under
+        recipe = None if recipe and len(recipe) > _MAX_LAYERS else recipe
+        if recipe is None and self._config.updates.snapshots:
+            home = self._folder / "snapshots" / total
+            recipe = [write_snapshot(home, self.table, lambda name: self.value(name, staged))]
+        label = label or f"update-{total[:8]}"
+        number = f"wv_{secrets.token_hex(8)}"
+        return Version(number, label, self.first.origin, source, time.time(), total, recipe)
+
+    def record(self, version: Version) -> None:
+        self._folder.mkdir(exist_ok=True)
+        write_private(self._file, msgspec.json.encode(version).decode())
+
+    def commit(self, version: Version, staged: Mapping[str, Staged]) -> None:
+        for name, tensor in staged.items():
+            tensor.write(self.table[name])
+        self._sums = self.sums(staged)
+        self.active, self.warning = version, None
+        self.recent.append(version)
+
+    def prune(self) -> None:
+        """With snapshots off, those of an earlier start are left alone."""
+        if kept := self._config.updates.snapshots:
+            in_use = {Path(layer[0]).parent for layer in self.active.recipe or ()}
+            homes = sorted(self._folder.glob("snapshots/*"), key=lambda home: -home.stat().st_mtime)
+            for home in set(homes[kept:]) - in_use:
+                shutil.rmtree(home, ignore_errors=True)
+
+    def _first_tensors(self, skip: set[str]) -> Iterator[tuple[str, Tensor]]:
+        if self._config.dummy_weights:
+            return dummy_tensors(self.table)
+        try:
+            return read_files(map(str, find_shards(Path(self._config.model.folder))), skip)
+        except StartError:
+            raise RefusedError("the files that the appliance started with have gone") from None

@@ -1,0 +1,202 @@
+"""Carries out trainers' commands, each in a thread of its own."""
+
+import logging
+import threading
+from collections.abc import Callable
+from contextlib import nullcontext
+from functools import partial
+from typing import assert_never
+
+import torch
+
+from appliance.config.errors import first_line
+from appliance.engine.calls import LoopCalls
+from appliance.engine.loop import Engine
+from appliance.engine.updates import Updates
+from appliance.protocol import weights as orders
+from appliance.protocol.commands import Ack, RefusedError
+from appliance.protocol.weights import Memory, State, TrainerAction
+from appliance.runner.transfer import Fence
+from appliance.runner.updates.checksum import checksum
+from appliance.runner.updates.groups import Group
+from appliance.runner.updates.staging import EMBEDDING_WEIGHT, HEAD_WEIGHT
+
+log = logging.getLogger(__name__)
+_MAX_GROUPS = 64
+_MAX_READ = 1 << 22  # Values in a reply.
+
+
+class Trainers:
+    def __init__(self, engine: Engine, loop: LoopCalls, seconds: float) -> None:
+        self._engine = engine
+        self._loop = loop
+        self._seconds = seconds
+        self._device = engine.runner.kv.device
+        self._stream: torch.cuda.Stream | None = None
+        self._groups: dict[str, Group] = {}
+        self._groups_lock = threading.Lock()
+        self._updates = Updates(engine, loop, self._groups, seconds)
+        self._hold: threading.Timer | None = None
+        self._remembered: str | None = None
+
+    def state(self) -> State:
+        engine, active = self._engine, self._engine.ledger.active
+        return State(
+            active.label,
+            active.id,
+            self._updates.staged_label,
+            engine.ledger.warning,
+            engine.scheduler.is_paused,
+            frozenset(engine.released),
+        )
+
+    def start(self, command_id: int, action: TrainerAction, reply: Callable[[Ack], object]) -> None:
+        def work() -> None:
+            try:
+                if self._device.type == "cuda":  # Beside the steps, and not among them.
+                    torch.cuda.set_device(self._device)
+                    self._stream = self._stream or torch.cuda.Stream()
+                with torch.cuda.stream(self._stream) if self._stream else nullcontext():
+                    ack = Ack(command_id, self._apply(action))
+            except RefusedError as error:
+                ack = Ack(command_id, refusal=(str(error), error.kind))
+            except Exception as error:  # Out of memory or disk, most likely. Serving goes on.
+                log.exception("%s failed", type(action).__name__)
+                ack = Ack(command_id, refusal=(first_line(error)[:300], "bad"))
+            self._loop.call(lambda: None)  # All learn of the new state before the caller does.
+            self._loop.call(partial(reply, ack))
+
+        threading.Thread(target=work, daemon=True).start()
+
+    def _apply(self, action: TrainerAction) -> object:
+        updates = self._updates
+        match action:
+            case orders.UpdateWeights():
+                return updates.update(action)
+            case orders.BeginUpdate():
+                updates.begin()
+            case orders.EndUpdate():
+                return updates.leave("begin")
+            case orders.Pause(mode):
+                updates.pause(mode)
+            case orders.Continue():
+                return updates.leave("pause")
+            case orders.Hold(is_on):
+                self._set_hold(is_on)
+            case orders.ReleaseMemory(tags):
+                return self._release(tags)
+            case orders.ResumeMemory(tags):
+                self._resume(tags)
+            case orders.JoinGroup():
+                self._join(action)
+            case orders.LeaveGroup(name):
+                if group := self._groups.pop(name, None):
+                    group.close()
+            case orders.ListGroups():
+                return {name: group.state for name, group in self._groups.copy().items()}
+            case orders.ListVersions(with_checksum):
+                ledger = self._engine.ledger
+                if with_checksum and not ledger.active.checksum and not self._engine.released:
+                    self._checksum()
+                return [ledger.first, *ledger.recent.copy()]
+            case orders.ReadWeight(name, rows):
+                return self._read(name, rows)
+            case orders.CheckWeights(kind):
+                return self._check(kind)
+            case _:
+                assert_never(action)
+        return None
+
+    def _join(self, order: orders.JoinGroup) -> None:
+        if order.backend == "nccl" and self._device.type != "cuda":
+            raise RefusedError("the backend nccl needs a GPU: use gloo")
+        with self._groups_lock:
+            live = [name for name, g in self._groups.copy().items() if g.state.status != "failed"]
+            if order.name in live:
+                raise RefusedError(f"the group {order.name!r} exists: destroy it first", "conflict")
+            if len(live) >= _MAX_GROUPS:
+                raise RefusedError(f"there are {_MAX_GROUPS} groups: destroy one", "conflict")
+            group = self._groups[order.name] = Group(
+                order, self._device, self._updates.group_failed
+            )
+        group.join()
+
+    def _set_hold(self, is_on: bool) -> None:
+        scheduler = self._engine.scheduler
+        if self._hold:
+            self._hold.cancel()
+        self._loop.call(partial(scheduler.hold if is_on else scheduler.release, "caller"))
+        if is_on:
+            self._hold = threading.Timer(self._seconds, self._set_hold, [False])
+            self._hold.daemon = True
+            self._hold.start()
+
+    def _release(self, tags: frozenset[Memory]) -> int:
+        engine = self._engine
+
+        def stop() -> None:
+            if "kv_cache" in tags and engine.scheduler.lent_pages:
+                raise RefusedError("an update is staged in the KV pool: end it first", "conflict")
+            engine.scheduler.sleep()
+            engine.runner.passes.forget()
+
+        with self._updates.lock:
+            self._loop.call(stop)
+            size = 0
+            try:
+                for tag in sorted(tags - engine.released):
+                    size += engine.memories[tag].release()
+                    engine.released |= {tag}
+            finally:
+                self._wake_if_whole()
+            return size
+
+    def _resume(self, tags: frozenset[Memory]) -> None:
+        engine = self._engine
+        with self._updates.lock:
+            for tag in sorted(tags & engine.released, reverse=True):
+                try:
+                    engine.memories[tag].resume()
+                except torch.OutOfMemoryError:
+                    raise RefusedError(
+                        f"the device has no room for {tag}: free it", "conflict"
+                    ) from None
+                Fence(self._device).wait()
+                engine.released -= {tag}
+            self._wake_if_whole()
+
+    def _wake_if_whole(self) -> None:
+        def wake() -> None:
+            if self._engine.scheduler.is_asleep and not self._engine.released:
+                self._engine.runner.passes.restart()
+                self._engine.scheduler.wake()
+
+        self._loop.call(wake)
+
+    def _read(self, name: str, rows: int) -> object:
+        table = self._engine.table
+        name = EMBEDDING_WEIGHT if name == HEAD_WEIGHT and name not in table else name
+        if name not in table:
+            raise RefusedError(f"the model has no tensor named {name[:200]!r}")
+        if min(rows, len(table[name])) * (table[name].numel() // len(table[name])) > _MAX_READ:
+            raise RefusedError(f"that is more than {_MAX_READ:,} values: lower truncate_size")
+        with self._updates.lock:
+            self._need_weights()
+            return self._engine.ledger.value(name, self._updates.staged, rows).tolist()
+
+    def _check(self, kind: str) -> str:
+        found = self._checksum()
+        if kind == "snapshot":
+            self._remembered = found
+        if kind == "compare" and found != self._remembered:
+            raise RefusedError("the weights differ from the last snapshot, or none was taken")
+        return found
+
+    def _checksum(self) -> str:
+        with self._updates.lock:
+            self._need_weights()
+            return checksum(self._engine.ledger.sums(self._updates.staged))
+
+    def _need_weights(self) -> None:
+        if "weights" in self._engine.released:
+            raise RefusedError("the weights' memory is released: resume it first", "conflict")

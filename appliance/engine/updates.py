@@ -1,0 +1,288 @@
+"""Weight updates: stage, verify, commit between two steps, and only then report success."""
+
+import logging
+import threading
+import time
+from collections.abc import Iterable
+from functools import partial
+from pathlib import Path
+
+import torch
+
+from appliance.config.errors import first_line
+from appliance.engine.calls import LoopCalls
+from appliance.engine.loop import Engine
+from appliance.engine.transaction import Opener, Sender, Transaction
+from appliance.protocol.commands import RefusedError
+from appliance.protocol.weights import (
+    Broadcast,
+    Files,
+    PauseMode,
+    Payload,
+    Restore,
+    UpdateWeights,
+    Version,
+)
+from appliance.runner.transfer import Fence
+from appliance.runner.updates.checksum import checksum
+from appliance.runner.updates.files import names_in, read_files
+from appliance.runner.updates.groups import Group
+from appliance.runner.updates.pickles import open_on, read_pickle
+from appliance.runner.updates.staging import Staged, Staging
+
+log = logging.getLogger(__name__)
+
+
+class Updates:
+    """Each call has a thread. They receive side by side, and take `lock` for all else."""
+
+    def __init__(self, engine: Engine, loop: LoopCalls, groups: dict[str, Group], seconds: float):
+        self.lock = threading.RLock()
+        self.staged_label: str | None = None
+        self._engine = engine
+        self._ledger = engine.ledger
+        self._loop = loop
+        self._groups = groups
+        self._seconds = seconds
+        self._deadline: threading.Timer | None = None
+        self._open: Transaction | None = None
+        # After we have dropped a transaction, the rest of its calls must not be taken singly.
+        self._dropped: Transaction | None = None
+        if self._ledger.unfinished.exists():
+            self._dropped = Transaction(senders={"tensors"}, error="the engine restarted")
+
+    @property
+    def staged(self) -> dict[str, Staged]:
+        return self._open.staged if self._open else {}
+
+    def update(self, order: UpdateWeights) -> Version | None:
+        sender, staging = self._sender(order), Staging(self._engine.table, self._engine.runner.kv)
+        with self.lock:
+            dropped = self._dropped if self._dropped and sender in self._dropped.senders else None
+            transaction = self._open or dropped or Transaction()
+            transaction.senders.add(sender)
+            transaction.receiving += 1
+            if transaction.openers and sender == "tensors":
+                self._ledger.unfinished.parent.mkdir(exist_ok=True)
+                self._ledger.unfinished.touch()
+            is_alone = transaction is not self._open and not dropped
+        try:
+            self._receive(order, sender, staging)
+            if order.refusal:
+                raise RefusedError(order.refusal, "conflict")
+            with self.lock:
+                if transaction.error:
+                    raise _dropped(transaction)
+                transaction.calls.append((order, staging))
+                _ = transaction.staged  # Tied tensors must agree.
+        except Exception as error:
+            with self.lock:
+                self._give_back([staging])
+                self._fail(transaction, first_line(error))
+            raise
+        finally:
+            with self.lock:
+                transaction.receiving -= 1
+                if transaction is self._open:
+                    self.staged_label = transaction.label
+                    self._restart_deadline(transaction)
+        with self.lock:
+            return self._commit(transaction) if is_alone else None
+
+    def begin(self) -> None:
+        with self.lock:
+            if self._open and "begin" in self._open.openers and not self._open.error:
+                raise RefusedError("an update has begun already: end it first", "conflict")
+            self._restart_deadline(self._enter("begin"))
+
+    def pause(self, mode: PauseMode) -> None:
+        self._loop.call(partial(self._engine.scheduler.pause, mode))  # An update may wait for it.
+        with self.lock:
+            self._enter("pause")
+
+    def leave(self, opener: Opener) -> Version | None:
+        with self.lock:
+            transaction, version = self._open or self._dropped, None
+            is_ours = transaction and (opener in transaction.openers or not self._open)
+            try:
+                if not (transaction and is_ours):
+                    if opener == "begin":
+                        raise RefusedError("no update has begun", "conflict")
+                    return None
+                if transaction.receiving:
+                    self._fail(transaction, "it was ended while a call was still receiving")
+                transaction.openers.discard(opener)
+                if not transaction.openers:
+                    self._close()
+                if transaction.error and transaction.senders:
+                    raise _dropped(transaction)
+                if not transaction.openers and transaction.calls:
+                    version = self._commit(transaction)
+            finally:
+                if opener == "pause":
+                    self._loop.call(self._engine.scheduler.resume)
+            return version
+
+    def group_failed(self, group: Group) -> None:
+        """Its trainer will never continue what it paused."""
+        with self.lock:
+            if (transaction := self._open) and (
+                group in transaction.senders or not transaction.senders
+            ):
+                self._abandon(transaction, f"the group {group.name!r} failed")
+
+    def _sender(self, order: UpdateWeights) -> Sender:
+        if not isinstance(source := order.source, Broadcast):
+            return "tensors" if isinstance(source, Payload) else "files"
+        if source.group in self._groups:
+            return self._groups[source.group]
+        error = RefusedError(f"there is no group {source.group!r}: it must join first")
+        with self.lock:
+            if self._open:
+                self._open.senders.add("files")
+                self._fail(self._open, str(error))
+        raise error
+
+    def _receive(self, order: UpdateWeights, sender: Sender, staging: Staging) -> None:
+        def make_room(names: list[str]) -> None:
+            pages = staging.pages_for(names)
+            staging.borrow(self._loop.call(partial(self._engine.scheduler.lend, pages)))
+
+        tensors: Iterable[tuple[str, torch.Tensor]] = ()
+        match order.source:
+            case Broadcast() as call:
+                assert isinstance(sender, Group)
+                make_room(call.names)
+                sender.receive(call, 16 * self._engine.info.weight_bytes, staging.put)
+            case Payload(path, pickled=True):
+                opener = partial(open_on, self._engine.runner.kv.device)
+                tensors = read_pickle(Path(path).read_bytes(), opener)
+                make_room([name for name, _ in tensors])
+            case Payload(path):
+                make_room(names_in([path]))
+                tensors = read_files([path])
+            case Files(_, paths):
+                make_room(names_in(paths))
+                tensors = read_files(paths)
+            case Restore(version):
+                make_room(list(self._engine.table))
+                tensors = self._ledger.read(version)
+        for name, tensor in tensors:
+            staging.put(name, tensor)
+        if isinstance(order.source, Restore):
+            found = checksum({name: staged.checksum for name, staged in staging.tensors.items()})
+            if order.source.version.checksum not in (None, found):
+                raise RefusedError("its files have changed since it was made")
+
+    def _commit(self, transaction: Transaction) -> Version:
+        engine, ledger, staged = self._engine, self._ledger, transaction.staged
+        scheduler, last = engine.scheduler, transaction.calls[-1][0]
+        running = transaction.running if staged or transaction.running == "abort" else "in_place"
+
+        def is_due() -> bool:
+            return running != "wait" or scheduler.is_drained or scheduler.is_stopped
+
+        def commit() -> None:
+            ledger.record(version)  # First: it is all that can fail.
+            started = time.monotonic()
+            ledger.commit(version, staged)
+            Fence(engine.runner.kv.device).wait()
+            scheduler.change_weights(running, is_same=not staged)
+            if engine.monitor:
+                engine.monitor.weights.committed(time.monotonic() - started)
+
+        try:
+            if "weights" in engine.released:
+                raise RefusedError("the weights' memory is released: resume it first", "conflict")
+            if isinstance(last.source, Restore):
+                ledger.sums({})
+                version = last.source.version
+            else:
+                version = ledger.draft(
+                    transaction.label, transaction.source, transaction.layers, staged
+                )
+            if running == "wait":
+                self._loop.call(partial(scheduler.hold, "update"))
+            self._loop.call(commit, is_due, self._seconds)
+            if any(order.then_pause for order, _ in transaction.calls):
+                self.pause("in_place")
+        except Exception as error:
+            self._count_failure()
+            if isinstance(error, TimeoutError):
+                raise RefusedError(
+                    f"requests were still running after {self._seconds:g} s: "
+                    "abort them, or let them go on in place",
+                    "late",
+                ) from None
+            raise
+        finally:
+            self._give_back(staging for _, staging in transaction.calls)
+            self._loop.call(partial(scheduler.release, "update"))
+        log.info("Serving the weight version %r, from %s", version.label, version.source)
+        ledger.prune()
+        return version
+
+    def _enter(self, opener: Opener) -> Transaction:
+        if not self._open or (self._open.error and opener in self._open.openers):
+            openers = self._open.openers if self._open else set()
+            self._close()
+            self._open = Transaction(openers)
+        self._open.openers.add(opener)
+        return self._open
+
+    def _close(self) -> None:
+        if self._deadline:
+            self._deadline.cancel()
+        self._open = self._dropped = self._deadline = self.staged_label = None
+        self._ledger.unfinished.unlink(missing_ok=True)
+
+    def _fail(self, transaction: Transaction, reason: str) -> None:
+        if not transaction.error:
+            transaction.error = reason
+            self._count_failure()
+        self._give_back(staging for _, staging in transaction.calls)
+        transaction.calls, self.staged_label = [], None
+
+    def _abandon(self, transaction: Transaction, reason: str) -> None:
+        log.error("Dropping the weight update, and serving as before: %s", reason)
+        self._fail(transaction, reason)
+        transaction.senders |= {*self._groups.values()}
+        self._open, self._dropped = None, transaction
+        if "pause" in transaction.openers:
+            self._loop.call(self._engine.scheduler.resume)
+        transaction.openers.clear()
+
+    def _restart_deadline(self, transaction: Transaction) -> None:
+        def expire() -> None:
+            with self.lock:
+                if (
+                    timer is self._deadline
+                    and transaction is self._open
+                    and not transaction.receiving
+                ):
+                    self._abandon(transaction, f"no call came for {self._seconds:g} s")
+
+        if self._deadline:
+            self._deadline.cancel()
+        timer = self._deadline = threading.Timer(self._seconds, expire)
+        timer.daemon = True
+        timer.start()
+
+    def _give_back(self, stagings: Iterable[Staging]) -> None:
+        pages: list[int] = []
+        for staging in stagings:
+            pages, staging.pages = pages + staging.pages, []
+        if pages:
+            Fence(self._engine.runner.kv.device).wait()
+            self._loop.call(partial(self._engine.scheduler.take_back, pages))
+
+    def _count_failure(self) -> None:
+        if self._engine.monitor:
+            self._engine.monitor.weights.failures.inc()
+
+
+def _dropped(transaction: Transaction) -> RefusedError:
+    return RefusedError(
+        f"the whole update was dropped, and the weights are as before ({transaction.error}): "
+        "end it or continue, then send all of it again"
+    )

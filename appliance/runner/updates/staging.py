@@ -1,0 +1,107 @@
+"""Checked tensors that wait for their commit: in borrowed KV pages, or else in host memory."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from appliance.config.model import EMBEDDING, HEAD
+from appliance.protocol.commands import RefusedError
+from appliance.runner.transfer import Fence
+from appliance.runner.updates.checksum import CHUNK, chunk_sum
+
+HEAD_WEIGHT, EMBEDDING_WEIGHT = f"{HEAD}.weight", f"{EMBEDDING}.weight"
+_FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+
+
+@dataclass(frozen=True, slots=True)
+class Staged:
+    checksum: int
+    values: Tensor  # Flat on the host; or all cells of the KV pool,
+    cells: Tensor | None  # of which these are ours.
+
+    def write(self, target: Tensor) -> None:
+        """Fills `target` with as many of the first elements as it holds."""
+        flat = target.view(-1)
+        if self.cells is None:
+            flat.copy_(self.values[: len(flat)], non_blocking=flat.is_cuda)
+            return
+        width = self.values.shape[1]
+        whole, rest = divmod(len(flat), width)
+        rows = flat[: whole * width].view(whole, width)
+        if whole:
+            torch.index_select(self.values, 0, self.cells[:whole], out=rows)
+        if rest:
+            flat[-rest:] = self.values[self.cells[whole : whole + 1], :rest][0]
+
+
+class Staging:
+    """One call's. A cell is the keys, or the values, of one page in one layer."""
+
+    def __init__(self, table: Mapping[str, Tensor], kv: Tensor) -> None:
+        self.tensors: dict[str, Staged] = {}
+        self.pages: list[int] = []
+        self._table = table
+        self._kv = kv
+        self._width = math.prod(kv.shape[3:])
+        self._free_cells = torch.empty(0, dtype=torch.int64)
+
+    def pages_for(self, names: Sequence[str]) -> int:
+        targets = [self._table[own] for n in names if (own := self.own_name(n)) in self._table]
+        cells = sum(-(-target.numel() // self._width) for target in targets)
+        return -(-cells // (2 * len(self._kv)))
+
+    def borrow(self, pages: list[int]) -> None:
+        self.pages = pages
+        parts = torch.arange(2 * len(self._kv))[:, None] * self._kv.shape[2]
+        cells = parts + torch.tensor(pages, dtype=torch.int64)
+        self._free_cells = cells.flatten().to(self._kv.device)
+
+    def own_name(self, name: str) -> str:
+        """Trainers send a tied head under both of its names."""
+        return EMBEDDING_WEIGHT if name == HEAD_WEIGHT and name not in self._table else name
+
+    def put(self, name: str, tensor: Tensor) -> None:
+        target = self._table.get(self.own_name(name))
+        if target is None:
+            raise RefusedError(f"the model has no tensor named {name[:200]!r}")
+        if tensor.shape != target.shape:
+            shapes = f"{list(tensor.shape)}, but the model's is {list(target.shape)}"
+            raise RefusedError(f"{name} has shape {shapes}")
+        if tensor.dtype not in _FLOATS:
+            raise RefusedError(f"{name} is of type {tensor.dtype}: send 16- or 32-bit floats")
+        if name in self.tensors:
+            raise RefusedError(f"{name} is sent twice")
+        count, cells = -(-target.numel() // self._width), None
+        if count <= len(self._free_cells):
+            cells, self._free_cells = self._free_cells[:count], self._free_cells[count:]
+            values = self._kv.view(-1, self._width)
+        else:
+            values = torch.empty(target.numel(), dtype=target.dtype, pin_memory=target.is_cuda)
+        flat, total, size = tensor.reshape(-1), 0, max(CHUNK // self._width, 1) * self._width
+        for first in range(0, len(flat), size):
+            chunk = flat[first : first + size].to(target.device).to(target.dtype)
+            if not chunk.isfinite().all():  # Before it is stored: masks do not hide a NaN in KV.
+                raise RefusedError(f"{name} holds NaN or infinite values, as {target.dtype}")
+            total += chunk_sum(chunk, first)
+            if cells is None:
+                values[first : first + size].copy_(chunk)
+                continue
+            if missing := -len(chunk) % self._width:
+                chunk = torch.cat([chunk, chunk.new_zeros(missing)])
+            rows = chunk.view(-1, self._width)
+            values.index_copy_(0, cells[first // self._width :][: len(rows)], rows)
+        Fence(target.device).wait()  # Its sender may now reuse `tensor`.
+        self.tensors[name] = Staged(total % 2**64, values, cells)
+
+
+def combine(stagings: Sequence[Staging]) -> dict[str, Staged]:
+    """By the table's names. A later call's tensor replaces an earlier one's."""
+    tensors = {name: staged for staging in stagings for name, staged in staging.tensors.items()}
+    if HEAD_WEIGHT in tensors and stagings[0].own_name(HEAD_WEIGHT) != HEAD_WEIGHT:
+        head = tensors.pop(HEAD_WEIGHT)
+        if tensors.setdefault(EMBEDDING_WEIGHT, head).checksum != head.checksum:
+            raise RefusedError(f"{HEAD_WEIGHT} differs from {EMBEDDING_WEIGHT}, but they are tied")
+    return tensors

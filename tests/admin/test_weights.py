@@ -1,0 +1,57 @@
+"""What a restart makes of the active version."""
+
+import shutil
+
+from tests.support.models import Reference
+from tests.support.server import ADMIN_KEY, Server, bearer, free_port, wait_for
+from tests.support.weights import UP, assert_serves, payload, perturbed, tensors_of
+
+
+def test_the_active_version_outlasts_a_restart_or_its_loss_is_told(tiny, new_url, tmp_path):
+    folders = {name: perturbed(tiny, tmp_path / name, ord(name)) for name in "ab"} | {"": tiny}
+    truth = {name: Reference(folder).logprobs for name, folder in folders.items()}
+    flags = "--database-url", new_url(), "--import-root", tmp_path
+
+    def post(path, **body):
+        return server.http.post(path, json=body, headers=bearer(ADMIN_KEY)).status_code
+
+    def push(name, label, *names):
+        return post(
+            "/update_weights_from_tensor",
+            **payload(tensors_of(folders[name], *names), weight_version=label),
+        )
+
+    def restart_engine(count):
+        server.kill("engine")
+        wait_for(lambda: server.restarts("engine") == count)
+
+    with Server(tiny, tmp_path, *flags) as server:
+        server.create("/weight-versions", version="disk", model_path="a")
+        group = {"name": "g", "master_address": "127.0.0.1", "master_port": free_port()}
+        server.admin.post("/weight-groups?wait=false", json=group)
+        assert (post("/begin_weight_update"), push("b", "half", UP)) == (200, 200)
+        restart_engine(1)
+        assert server.get("/weight-groups/g")["status"] == "lost"
+        assert (push("b", "half", UP), post("/end_weight_update")) == (400, 400)
+        assert_serves(server, "disk", truth["a"])
+        assert push("b", "network") == 200
+    with Server(tiny, tmp_path, *flags, "--weight-snapshots", 2) as server:
+        assert_serves(server, "default", truth[""])
+        assert "WEIGHTS LOST" in server.log
+        assert "'network'" in server.get("/status")["weights_warning"]
+        assert "appliance_weights_lost{" in server.http.get("/metrics").text
+        wait_for(lambda: server.get("/audit", action="weights.restore")["data"])
+        assert [push("a", "s1", UP), push("a", "s2"), push("b", "s3")] == [200] * 3
+        assert server.get("/status")["weights_warning"] is None
+        restorable = {v["version"]: v["restorable"] for v in server.get("/weight-versions")["data"]}
+        assert [name for name, yes in restorable.items() if yes] == ["s3", "s2", "disk", "default"]
+        assert len(restorable) == 6
+        restart_engine(1)
+        assert_serves(server, "s3", truth["b"])
+        assert server.admin.post("/weight-versions/s2/activate").status_code == 200
+        assert_serves(server, "s2", truth["a"])
+        assert server.admin.post("/weight-versions/disk/activate").status_code == 200
+        shutil.copy(folders["b"] / "model.safetensors", folders["a"])
+        restart_engine(2)
+        assert_serves(server, "default", truth[""])
+        assert "changed" in server.get("/status")["weights_warning"]

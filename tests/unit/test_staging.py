@@ -1,0 +1,127 @@
+import os
+import pickle
+import sys
+from types import ModuleType
+
+import pytest
+import torch
+
+from appliance.protocol.commands import RefusedError
+from appliance.runner.sleep import Releasable
+from appliance.runner.updates import checksum, staging
+from appliance.runner.updates.pickles import Handle, read_pickle
+
+
+@pytest.mark.parametrize("pages", [[], [3], [4, 1, 2]])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_tensors_come_back_whole_from_pages_and_from_the_host(pages, dtype, monkeypatch):
+    monkeypatch.setattr(staging, "CHUNK", 70)
+    shapes = {"a": (5, 33), "b": (7,), "c": (4, 32), "d": (1,)}
+    table = {name: torch.zeros(shape, dtype=dtype) for name, shape in shapes.items()}
+    kv, sent = (
+        torch.zeros(2, 2, 6, 16, 1, 2, dtype=dtype),
+        {n: torch.randn(s) for n, s in shapes.items()},
+    )
+    stage = staging.Staging(table, kv)
+    assert stage.pages_for([*table, "unknown"]) == 3
+    stage.borrow(pages)
+    for name, tensor in sent.items():
+        stage.put(name, tensor)
+    assert kv.any(dim=(0, 1, 3, 4, 5)).nonzero().flatten().tolist() == sorted(pages)
+    for name, staged in stage.tensors.items():
+        staged.write(table[name])
+        assert torch.equal(table[name], sent[name].to(dtype))
+        assert staged.checksum == checksum.tensor_sum(table[name])
+
+
+def test_a_checksum_sees_each_bit_and_the_order():
+    tensor = torch.randn(6, 8).bfloat16()
+    variants = [tensor, tensor.flip(0), -tensor]
+    for bit in range(tensor.nbytes * 8):
+        variants.append(tensor.clone())
+        variants[-1].view(-1).view(torch.uint8)[bit // 8] ^= 1 << bit % 8
+    assert len(set(map(checksum.tensor_sum, variants))) == len(variants)
+
+
+def test_released_memory_is_freed_and_views_follow_it_back():
+    whole = torch.randn(6, 4)
+    views, before = [whole[:2], whole[2:]], whole.clone()
+    memory = Releasable(views, keep=True)
+    assert (memory.release(), whole.untyped_storage().nbytes()) == (96, 0)
+    memory.resume()
+    assert torch.equal(torch.cat(views), before)
+
+
+class Call:
+    def __init__(self, function, *arguments):
+        self.call = function, arguments
+
+    def __reduce__(self):
+        return self.call
+
+
+@pytest.fixture
+def sglang(monkeypatch):
+    """Its names, so that pickle writes them as a trainer's would."""
+
+    def define(module, name):
+        for end in range(1, module.count(".") + 2):
+            path = ".".join(module.split(".")[:end])
+            monkeypatch.setitem(sys.modules, path, sys.modules.get(path) or ModuleType(path))
+        made = type(name, (), {"__module__": module, "__init__": lambda s, **k: vars(s).update(k)})
+        setattr(sys.modules[module], name, made)
+        return made
+
+    return (
+        define("sglang.srt.utils.patch_torch", "_rebuild_cuda_tensor_modified"),
+        define("sglang.srt.weight_sync.tensor_bucket", "FlattenedTensorMetadata"),
+        define("sglang.srt.model_executor.model_runner", "LocalSerializedTensor"),
+    )
+
+
+def test_sglangs_pickles_are_read_through_the_allow_list_alone(sglang, tmp_path):
+    rebuild, metadata, local = sglang
+    a, b = torch.randn(3).bfloat16(), torch.randn(2, 2)
+    flat = torch.cat([a.view(torch.uint8), b.view(-1).view(torch.uint8)])
+
+    def handle(tensor, **changes):
+        fields = Handle(
+            torch.Tensor, tensor.shape, tensor.stride(), 0, torch.storage.TypedStorage,
+            tensor.dtype, "uuid", bytes(tensor.view(-1).view(torch.uint8)), tensor.nbytes, 0, False,
+            b"/torch_1_2_0", 0, b"", False,
+        )  # fmt: skip
+        return Call(rebuild, *fields._replace(**changes))
+
+    def bucket(end=22):
+        entries = [("a", a, 0, 6), ("b", b, 6, end)]
+        described = [
+            metadata(name=n, shape=t.shape, dtype=t.dtype, start_idx=i, end_idx=j)
+            for n, t, i, j in entries
+        ]
+        return {"flattened_tensor": handle(flat), "metadata": described}
+
+    def read(value):
+        def opener(found):
+            return torch.frombuffer(bytearray(found.memory), dtype=found.dtype).view(found.shape)
+
+        return {name: tensor.tolist() for name, tensor in read_pickle(pickle.dumps(value), opener)}
+
+    nested = [("a", handle(a)), ("b", local(values=[pickle.dumps(handle(b))]))]
+    assert read(bucket()) == read(nested) == {"a": a.tolist(), "b": b.tolist()}
+    assert read({"flattened_tensor": None, "metadata": []}) == {}
+    code = Call(os.mkdir, str(tmp_path / "ran"))
+    for cause, value in [
+        ("not allowed", code),
+        ("not allowed", [("a", local(values=[pickle.dumps(code)]))]),
+        ("not allowed", [("a", a)]),  # torch.storage._load_from_bytes
+        ("outside its bucket", bucket(end=99)),
+        ("do not make", bucket(end=18)),
+        ("outside its storage", [("a", handle(a, offset=1))]),
+        ("not a shape", [("a", handle(a, strides=(-1,)))]),
+        ("counter", [("a", handle(a, counter=b"/quotas"))]),
+        ("cannot be used", [("a", Call(torch.Tensor))]),
+        ("cannot be used", 5),
+    ]:
+        with pytest.raises(RefusedError, match=cause):
+            read(value)
+    assert not (tmp_path / "ran").exists()

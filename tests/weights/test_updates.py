@@ -1,0 +1,277 @@
+"""Updates from disk and from tensors, and what they mean for requests."""
+
+import json
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from safetensors.torch import save_file
+
+from tests.support.adapters import adapted, save_adapter
+from tests.support.models import Reference, save_model
+from tests.support.server import ADMIN_KEY, command, endless_body, send_and_hold, wait_for
+from tests.support.weights import NORM, PROMPT, UP, assert_serves, payload, probe, tensors_of
+
+TENSORS, DISK = "/update_weights_from_tensor", "/update_weights_from_disk"
+
+
+def rollout(http, count=10**5, **more):
+    params = {"max_new_tokens": count, "temperature": 0, "ignore_eos": True}
+    body = {"input_ids": PROMPT, "sampling_params": params, "return_logprob": True}
+    return http.post("/generate", json=body | more).json()
+
+
+def follows(reference, reply, start=0, end=None):
+    """Whether those tokens have the logprobs that the model gives them from a cold start."""
+    ours = torch.tensor([score for score, _, _ in reply["meta_info"]["output_token_logprobs"]])
+    end = min(end or len(ours), start + 20)
+    theirs = reference.logprobs(PROMPT + reply["output_ids"][:end])[len(PROMPT) - 1 :]
+    return bool((ours[:end] - theirs)[start:].abs().max() < 1e-3)
+
+
+def test_disk_and_hub_and_parts_and_rollback_with_a_warm_cache(server, keyless, base, root, truth):
+    folder = save_adapter(base, root / "adapter", target_modules="all-linear")
+    server.create("/adapters", name="kept", source="adapter")
+    for adapter in None, "kept":
+        probe(server, lora_path=adapter)
+    made = server.create("/weight-versions", version="v1", model_path="one")
+    assert (made["active"], made["restorable"]) == (True, True)
+    assert_serves(server, "v1", truth["one"].logprobs)
+    assert_serves(server, "v1", adapted(root / "one", folder).logprobs, lora_path="kept")
+    assert (
+        server.admin.post(
+            "/weight-versions", json={"version": "v1", "model_path": "two"}
+        ).status_code
+        == 409
+    )
+
+    reply = keyless.post(DISK, json={"model_path": "org/tuned"}).json()
+    assert (reply["success"], reply["num_paused_requests"]) == (True, 0)
+    label = keyless.get("/model_info").json()["weight_version"]
+    assert label.startswith("update-")
+    assert_serves(server, label, truth["two"].logprobs)
+
+    (root / "part").mkdir()
+    save_file(part := tensors_of(root / "one", UP, NORM), root / "part/some.safetensors")
+    mixed = Reference(root / "two")
+    mixed.model.load_state_dict(part, strict=False)
+    server.create("/weight-versions", version="mixed", model_path="part")
+    for name, reference in ("v1", truth["one"]), ("mixed", mixed), ("default", truth["default"]):
+        done = command("weights", "activate", name, "--url", server.admin_url, "--key", ADMIN_KEY)
+        assert done.returncode == 0, done.stderr
+        assert_serves(server, name, reference.logprobs)
+    listed = json.loads(
+        command("weights", "list", "--json", "--url", server.admin_url, "--key", ADMIN_KEY).stdout
+    )
+    assert [v["version"] for v in listed["data"] if v["active"]] == ["default"]
+
+    save_file(tensors_of(root / "two", UP, NORM), root / "part/some.safetensors")
+    changed = server.admin.post("/weight-versions/mixed/activate")
+    assert (changed.status_code, "changed" in changed.text) == (400, True)
+    shutil.rmtree(root / "part")
+    assert not server.get("/weight-versions/mixed")["restorable"]
+    assert (
+        keyless.post(DISK, json={"model_path": str(base), "weight_version": "again"}).status_code
+        == 200
+    )
+    assert (
+        server.get("/weight-versions/again")["checksum"]
+        == server.get("/weight-versions/default")["checksum"]
+    )
+    assert server.get("/audit", action="weights.update")["data"][0]["target"].startswith(
+        "again wv_"
+    )
+
+
+def test_bad_sources_change_nothing(server, keyless, root, truth, tmp_path):
+    cut = shutil.copytree(root / "one", root / "cut") / "model.safetensors"
+    cut.write_bytes(cut.read_bytes()[:-5])
+    save_model(root / "deeper", num_hidden_layers=3)
+    save_model(root / "narrow", hidden_size=32)
+    good = tensors_of(root / "one")
+    embedding = good["model.embed_tokens.weight"]
+    for cause, route, body in [
+        ("cannot read", DISK, {"model_path": "cut"}),
+        ("num_hidden_layers", DISK, {"model_path": "deeper"}),
+        ("has shape", DISK, {"model_path": "narrow"}),
+        ("outside the import roots", DISK, {"model_path": str(tmp_path)}),
+        ("Hub", DISK, {"model_path": "org/none"}),
+        ("load_format", DISK, {"model_path": "one", "load_format": "pt"}),
+        ("NaN", TENSORS, payload(good | {UP: good[UP] / 0})),
+        ("as torch.float32", TENSORS, payload({NORM: good[NORM].double() * 1e300})),
+        ("no tensor named", TENSORS, payload(good | {"z": good[NORM].clone()})),
+        ("they are tied", TENSORS, payload(good | {"lm_head.weight": embedding + 1})),
+        ("cannot read", TENSORS, {"serialized_named_tensors": ["%"]}),
+        ("--allow-pickled-tensors", TENSORS, {"serialized_named_tensors": ["gARdlC4="]}),
+        ("load_format", TENSORS, payload(good, load_format="os.system")),
+        ("no update has begun", "/end_weight_update", {}),
+        ("no tensor named", "/get_weights_by_name", {"name": "z"}),
+    ]:
+        response = keyless.post(route, json=body)
+        assert (response.status_code, cause in response.json()["message"]) == (400, True), (
+            response.text
+        )
+    assert_serves(server, "default", truth["default"].logprobs)
+    assert not list(server.data.glob("weights/incoming-*"))
+
+
+@pytest.mark.parametrize("running", ["wait", "abort", "recompute", "in_place"])
+def test_what_becomes_of_running_requests(server, keyless, root, truth, running):
+    with ThreadPoolExecutor() as pool:
+        old = pool.submit(rollout, keyless, rid="old")
+        server.await_running(1)
+        body = payload(tensors_of(root / "one"), weight_version="new", running_requests=running)
+        update = pool.submit(keyless.post, TENSORS, json=body)
+        if running == "wait":
+            # A request that comes while the update waits is held, and gets the new weights.
+            while True:
+                late = pool.submit(rollout, keyless, 5)
+                wait_for(lambda: late.done() or server.state()["num_waiting_reqs"])  # noqa: B023
+                with pytest.raises(TimeoutError):
+                    update.result(0.1)
+                if not late.done():
+                    break
+        else:
+            assert update.result().status_code == 200
+            late = pool.submit(rollout, keyless, 5)
+            late.result()
+        keyless.post("/abort_request", json={"rid": "old"})
+    reply, meta = old.result(), old.result()["meta_info"]
+    assert (late.result()["meta_info"]["weight_version"], follows(truth["one"], late.result())) == (
+        "new",
+        True,
+    )
+    if running in ("wait", "abort"):
+        assert (meta["weight_version"], "weight_versions" in meta) == ("default", False)
+        assert follows(truth["default"], reply, max(len(reply["output_ids"]) - 20, 0))
+        return
+    first, second = meta["weight_versions"]
+    assert (first["version"], first["start"], second["version"]) == ("default", 0, "new")
+    assert (first["end"], second["end"]) == (second["start"], len(reply["output_ids"]))
+    assert follows(truth["default"], reply, first["end"] - 1, first["end"])
+    assert not follows(truth["default"], reply, first["end"], first["end"] + 1)
+    assert follows(truth["one"], reply, first["end"]) == (running == "recompute")
+
+
+def test_a_transaction_is_seen_whole_or_not_at_all(server, keyless, root, truth):
+    new = tensors_of(root / "one")
+    halves = [dict(list(new.items())[start::2]) for start in range(2)]
+
+    def check(action="checksum"):
+        return keyless.post("/weights_checker", json={"action": action})
+
+    old = check("snapshot").json()["per_engine_checksum"]
+    assert [keyless.post("/begin_weight_update", json={}).status_code for _ in range(2)] == [
+        200,
+        400,
+    ]
+    for half in halves:
+        assert keyless.post(TENSORS, json=payload(half, weight_version="whole")).status_code == 200
+        assert_serves(server, "default", truth["default"].logprobs)
+    assert server.state()["num_used_tokens"] > 0  # It is staged in the KV pool.
+    assert keyless.post("/release_memory_occupation").status_code == 400
+    staged = check().json()["per_engine_checksum"]
+    assert (staged != old, check("compare").status_code) == (True, 400)
+    assert keyless.post("/end_weight_update", json={}).status_code == 200
+    assert_serves(server, "whole", truth["one"].logprobs)
+    assert server.get("/weight-versions/whole")["checksum"] == staged
+
+    keyless.post("/pause_generation")
+    other = tensors_of(root / "two", UP)
+    assert keyless.post(TENSORS, json=payload(other, weight_version="late")).status_code == 200
+    assert_serves(server, "whole", truth["one"].logprobs)  # It waits out the deadline.
+    assert keyless.post(TENSORS, json=payload(other, weight_version="late")).status_code == 400
+    assert keyless.post("/continue_generation").status_code == 400
+    relabelled = keyless.post("/update_weight_version", json={"new_version": "renamed"})
+    assert relabelled.json()["new_version"] == "renamed"
+    assert_serves(server, "renamed", truth["one"].logprobs)
+
+
+@pytest.mark.parametrize("mode", ["abort", "retract", "in_place"])
+def test_pausing(server, keyless, truth, mode):
+    with ThreadPoolExecutor() as pool:
+        old = pool.submit(rollout, keyless, rid="old")
+        server.await_running(1)
+        keyless.post("/pause_generation", json={"mode": mode})
+        state = server.state()
+        assert (state["num_running_reqs"], state["num_used_tokens"] > 0) == (
+            mode == "in_place",
+        ) * 2
+        new = pool.submit(rollout, keyless, 5)
+        wait_for(lambda: keyless.get("/get_load").json()[0]["num_reqs"] == 1 + (mode != "abort"))
+        assert (server.get("/status")["state"], keyless.get("/health").status_code) == (
+            "paused",
+            200,
+        )
+        assert not new.done()
+        keyless.post("/continue_generation")
+        assert follows(truth["default"], new.result())
+        keyless.post("/abort_request", json={"rid": "old"})
+    assert old.result()["meta_info"]["num_retractions"] == (mode == "retract")
+    assert follows(truth["default"], old.result(), max(len(old.result()["output_ids"]) - 20, 0))
+
+
+def test_held_requests_start_as_one_batch(server, keyless):
+    def prompt_steps():
+        lines = keyless.get("/metrics").text.splitlines()
+        (line,) = [x for x in lines if x.startswith("appliance_step_rows_count") and "prompt" in x]
+        return float(line.split()[-1])
+
+    keyless.post("/hold_requests")
+    before = prompt_steps()
+    with ThreadPoolExecutor(5) as pool, send_and_hold(server, endless_body()) as leaver:
+        replies = [pool.submit(rollout, keyless, 3) for _ in range(5)]
+        wait_for(lambda: server.state()["num_waiting_reqs"] == 6)
+        leaver.close()
+        wait_for(lambda: server.state()["num_waiting_reqs"] == 5)
+        keyless.post("/release_requests")
+    assert [len(reply.result()["output_ids"]) for reply in replies] == [3] * 5
+    assert prompt_steps() == before + 1
+
+
+def test_release_update_and_resume_as_verl_does(server, keyless, base, root, truth):
+    folder = save_adapter(base, root / "sleeper")
+    server.create("/adapters", name="sleeper", source="sleeper", pinned=True)
+    probe(server, lora_path="sleeper")
+    with ThreadPoolExecutor() as pool:
+        old = pool.submit(rollout, keyless, rid="old")
+        server.await_running(1)
+        assert keyless.post("/release_memory_occupation", json={}).text == "null"
+        assert (server.get("/status")["state"], keyless.get("/ready").status_code) == (
+            "asleep",
+            503,
+        )
+        assert keyless.post(TENSORS, json=payload(tensors_of(root / "one"))).status_code == 400
+        assert keyless.get("/resume_memory_occupation").text == "null"
+        assert_serves(server, "default", adapted(base, folder).logprobs, lora_path="sleeper")
+        keyless.post("/abort_request", json={"rid": "old"})
+    assert follows(truth["default"], old.result(), max(len(old.result()["output_ids"]) - 20, 0))
+    keyless.post("/release_memory_occupation", json={"tags": ["kv_cache", "weights"]})
+    keyless.post("/resume_memory_occupation", json={"tags": ["weights"]})
+    assert (
+        keyless.post(
+            TENSORS, json=payload(tensors_of(root / "two"), weight_version="2")
+        ).status_code
+        == 200
+    )
+    keyless.post("/resume_memory_occupation", json={"tags": ["kv_cache"]})
+    assert_serves(server, "2", truth["two"].logprobs)
+
+
+def test_token_ids_and_the_version_on_openais_routes(server):
+    _, tokens, _ = probe(server)
+    fields = {"max_tokens": 6, "temperature": 0, "ignore_eos": True, "return_token_ids": True}
+    for route, prompt in (
+        ("completions", {"prompt": PROMPT}),
+        ("chat/completions", {"input_ids": PROMPT}),
+    ):
+        whole = server.post(f"/v1/{route}", **prompt | fields)
+        assert (whole["choices"][0]["prompt_token_ids"], whole["choices"][0]["token_ids"]) == (
+            PROMPT,
+            tokens,
+        )
+        chunks = server.post(f"/v1/{route}", **prompt | fields, stream=True)
+        assert [t for chunk in chunks for t in chunk["choices"][0].get("token_ids", [])] == tokens
+        assert chunks[0]["choices"][0]["prompt_token_ids"] == PROMPT
+        assert chunks[-1]["metadata"] == whole["metadata"] == {"weight_version": "default"}
