@@ -152,6 +152,7 @@ def test_a_trainer_that_dies_leaves_the_old_weights_serving(
         assert_serves(server, "default", truth["default"].logprobs)  # Nobody has said continue.
         assert status(server, "mortal") == "failed"
         assert server.state()["num_running_reqs"] == 1
+    assert "dropped" in keyless.post("/continue_generation").json()["message"]
 
 
 def test_a_trainer_that_dies_before_joining_stalls_nothing(server, base, truth):
