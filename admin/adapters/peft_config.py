@@ -8,11 +8,11 @@ from pathlib import Path
 from types import MappingProxyType
 from typing import Annotated, Any
 
-import regex
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from appliance.config.model import EMBEDDING, HEAD
 from appliance.web.errors import ApiError
+from appliance.web.patterns import compile_pattern
 
 CONFIG = "adapter_config.json"
 _PATTERN_SECONDS = 5
@@ -100,6 +100,7 @@ class Targets:
 
     def __init__(self, config: PeftConfig) -> None:
         self._config = config
+        self._compiled: dict[str, Any] = {}
         self._deadline = time.monotonic() + _PATTERN_SECONDS
 
     def among(self, modules: Iterable[str]) -> list[str]:
@@ -143,8 +144,8 @@ class Targets:
         try:
             if (left := self._deadline - time.monotonic()) <= 0:
                 raise TimeoutError("it takes too long")
-            if regex.search(r"\{\s*\d*,?\s*\d{3}", pattern) or pattern.count("{") > 4:
-                raise TimeoutError("it repeats too much")  # Compiling unrolls, with no deadline.
-            return regex.fullmatch(pattern, module, timeout=left)
-        except (regex.error, TimeoutError, RecursionError) as error:
+            if pattern not in self._compiled:
+                self._compiled[pattern] = compile_pattern(pattern)
+            return self._compiled[pattern].fullmatch(module, timeout=left)
+        except (ValueError, TimeoutError, MemoryError) as error:
             raise AdapterError(f"{CONFIG}: cannot use {pattern[:80]!r} ({error})") from None

@@ -50,9 +50,16 @@ class Target:
             return random.choices(_WORDS.split(), k=length)
         return random.choices(range(self.max_token_id // 32, self.max_token_id), k=length)
 
-    def body(self, prompt: list[Any], new_tokens: int, adapter: str | None = None) -> bytes:
-        greedy = {"temperature": 0, "ignore_eos": True}
+    def body(
+        self, prompt: list[Any], new_tokens: int, adapter: str | None = None, schema: object = None
+    ) -> bytes:
+        greedy: dict[str, Any] = {"temperature": 0, "ignore_eos": True}
         body: dict[str, Any]
+        if schema and self.api is Api.GENERATE:
+            greedy["json_schema"] = json.dumps(schema)
+        elif schema:
+            named = {"name": "reply", "schema": schema}
+            greedy["response_format"] = {"type": "json_schema", "json_schema": named}
         if self.api is Api.GENERATE:
             body = {"input_ids": prompt, "sampling_params": greedy | {"max_new_tokens": new_tokens}}
         else:

@@ -105,7 +105,7 @@ async def _run(http: aiohttp.ClientSession, target: Target, workload: Workload) 
 
     def fresh_body(new_tokens: int, index: int = 0) -> bytes:
         prompt = prefix + target.random_prompt(workload.input_tokens)
-        return target.body(prompt, new_tokens, workload.adapter(index))
+        return target.body(prompt, new_tokens, workload.adapter(index), workload.schema(index))
 
     if prefix:
         await timed_request(http, target, fresh_body(1), 1)

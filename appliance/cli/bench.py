@@ -39,7 +39,9 @@ def bench(
     data_dir: DataDir = None,
     api: Annotated[Api, typer.Option(help="The route to load.")] = Api.GENERATE,
     model: Annotated[str | None, typer.Option(help="Default: the first that is listed.")] = None,
-    only: Annotated[str, typer.Option(help="Standard workloads.")] = ",".join(WORKLOADS),
+    only: Annotated[
+        str, typer.Option(help="Standard workloads. W9 needs a tokenizer.")
+    ] = "W1,W2,W3,W4,W5",
     requests: Annotated[int | None, typer.Option(min=1, help="Run your own workload.")] = None,
     input_tokens: Annotated[int, typer.Option(min=1, help="With --requests.")] = 128,
     output_tokens: Annotated[int, typer.Option(min=1, help="With --requests.")] = 128,

@@ -8,7 +8,7 @@ from typing import Any
 
 import typer
 
-from appliance.launch.process import python_command, python_environment
+from appliance.launch.python import python_command, python_environment
 
 # For commands whose flags are settings, which `config.sources` reads with their other sources.
 RAW_ARGS: Any = MappingProxyType({"allow_extra_args": True, "ignore_unknown_options": True})

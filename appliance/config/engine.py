@@ -24,6 +24,12 @@ class AdapterConfig(Struct, frozen=True):
     max_on_host: int | None = None
 
 
+class GrammarConfig(Struct, frozen=True):
+    vocabulary_file: str = ""
+    seconds: float = 10
+    cache_bytes: int = 512 << 20
+
+
 class UpdateConfig(Struct, frozen=True):
     folder: str = ""
     first_label: str = "default"
@@ -62,3 +68,4 @@ class EngineConfig(Struct, frozen=True):
     warm_up: bool = True
     adapters: AdapterConfig = AdapterConfig()
     updates: UpdateConfig = UpdateConfig()
+    grammars: GrammarConfig = GrammarConfig()

@@ -12,6 +12,11 @@ class TextConfig(Struct, frozen=True):
     trust_remote_code: bool = False
     chat_template: str | None = None  # The template's text.
     allow_special_tokens: bool = False
+    turn_end: str = ""  # Ends a reply to a conversation.
+    tool_template: str | None = None  # None if no template has a place for tools.
+    tool_format: str = "hermes"
+    thought_format: str | None = None
+    filling: tuple[str, str, str] | None = None  # Around and between a prompt and its suffix.
 
 
 class RequestConfig(Struct, frozen=True):
@@ -24,6 +29,8 @@ class RequestConfig(Struct, frozen=True):
     stream_interval: int
     incremental_streaming: bool
     random_seed: int | None
+    is_embedding: bool
+    returns_hidden_states: bool
 
 
 class HttpConfig(Struct, frozen=True):
@@ -31,6 +38,7 @@ class HttpConfig(Struct, frozen=True):
     trusted_networks: list[str]  # Their peers need no key.
     allowed_origins: list[str]
     max_body_bytes: int
+    vertex_path: str
 
 
 class FrontConfig(Struct, frozen=True):

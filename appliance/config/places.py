@@ -42,6 +42,10 @@ class Places(Struct, frozen=True):
         return Path(self.links_dir, "adapters")
 
     @property
+    def vocabulary(self) -> Path:
+        return Path(self.links_dir, "vocabulary")
+
+    @property
     def quotas(self) -> Path:
         return Path(self.links_dir, "quotas")
 

@@ -159,7 +159,21 @@ class Settings(BaseModel):
     """Profiling sessions that are kept; older ones are deleted."""
 
     chat_template: str | None = None
-    """A Jinja file, or the name of one of the tokenizer's templates."""
+    """A Jinja file, or the name of one of the tokenizer's templates or of a built-in one."""
+    completion_template: str | None = None
+    """How a `suffix` is set into a prompt. Default: chosen from the tokenizer."""
+    tool_call_parser: str | None = None
+    """The format of the model's tool calls. Default: chosen from its template."""
+    reasoning_parser: str | None = None
+    """The format of the model's thoughts, or `none`. Default: chosen from its template."""
+    grammar_timeout: Annotated[float, Field(gt=0, le=600)] = 10
+    """Seconds in which a schema, pattern or grammar must compile."""
+    grammar_cache_bytes: Count = 512 << 20
+    """Memory for compiled grammars that no request is using."""
+    is_embedding: bool = False
+    """Serve /encode, and no generation."""
+    enable_return_hidden_states: bool = False
+    """Let requests ask for the last layer's hidden states."""
     skip_tokenizer_init: bool = False
     """Load no tokenizer: /generate takes and gives token ids only."""
     allow_special_tokens: bool = False

@@ -58,7 +58,7 @@ SGLANG_FLAGS: Mapping[str, Accepted | Refused] = MappingProxyType(
     )
     | _all(
         Accepted("the engine chooses its own kernels"),
-        "attention_backend sampling_backend grammar_backend enable_torch_compile "
+        "attention_backend sampling_backend enable_torch_compile "
         "disable_flashinfer enable_mla attention_reduce_in_fp32 lora_backend",
     )
     | _all(
@@ -66,23 +66,16 @@ SGLANG_FLAGS: Mapping[str, Accepted | Refused] = MappingProxyType(
         "tokenizer_worker_num load_balance_method enable_p2p_check show_time_cost "
         "disable_disk_cache efficient_weight_load additional_ports",
     )
+    | _all(Accepted("constraints always use xgrammar"), "grammar_backend")
     | _all(Refused(_ONE_GPU, ("1",)), "tp_size dp_size pp_size ep_size attn_dp_size nnodes")
     | _all(Refused(_ONE_GPU, ("0", *_OFF)), "node_rank dist_init_addr enable_dp_attention")
     | _all(Refused("quantization is not supported", ("auto",)), "quantization kv_cache_dtype")
     | _all(Refused("weights stay on the device", ("0", *_OFF)), "cpu_offload_gb")
-    | _all(Refused("only generation models are served", _OFF), "is_embedding")
     | _all(
         Refused("a seed's output can change with the batch's rounding", _OFF),
         "enable_deterministic_inference",
     )
     | _all(Refused("a higher priority goes first", _OFF), "schedule_low_priority_values_first")
-    | _all(
-        Refused("replies are plain text"), "tool_call_parser reasoning_parser completion_template"
-    )
-    | _all(
-        Refused("replies do not carry this", _OFF),
-        "enable_return_hidden_states enable_return_routed_experts",
-    )
     | _all(Refused("requests never run code", _OFF), "enable_custom_logit_processor")
     | _all(Accepted("an adapter may change any linear layer"), "lora_target_modules")
     | _all(
@@ -103,7 +96,7 @@ SGLANG_FLAGS: Mapping[str, Accepted | Refused] = MappingProxyType(
     | _all(
         Refused("mixtures of experts are not supported", _OFF),
         "enable_eplb eplb_rebalance_num_iterations eplb_min_rebalancing_utilization_threshold "
-        "expert_distribution_recorder_mode",
+        "expert_distribution_recorder_mode enable_return_routed_experts",
     )
     | _all(
         Refused("this report is not made", _OFF),

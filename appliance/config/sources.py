@@ -1,5 +1,6 @@
 """Reads settings from flags, the environment and a file, remembering where each came from."""
 
+import json
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from difflib import get_close_matches
@@ -73,6 +74,16 @@ def read_text(path: Path, what: str) -> str:
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise StartError(f"{path} line {line} is not UTF-8: save the file as UTF-8") from None
+
+
+def read_json(path: Path, what: str) -> dict[str, Any]:
+    try:
+        value = json.loads(read_text(path, what))
+    except ValueError as error:
+        raise StartError(f"{path} is not valid JSON: {error}") from None
+    if not isinstance(value, dict):
+        raise StartError(f"{path} is not a JSON object: fetch it again")
+    return value
 
 
 def _layer(items: Iterator[Given]) -> dict[str, Given]:

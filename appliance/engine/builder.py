@@ -12,6 +12,7 @@ from appliance.engine.ledger import Ledger
 from appliance.engine.loop import Engine
 from appliance.engine.sizing import Sizes, size_engine
 from appliance.engine.warmup import warm_up
+from appliance.grammar.store import GrammarStore
 from appliance.kernels import reference
 from appliance.kernels.interface import Kernels
 from appliance.models.checkpoint import load_checkpoint, load_dummy
@@ -88,10 +89,16 @@ def _build(config: EngineConfig, phases: Phases) -> Engine:
         limits.adapter_space,
     )
     store = AdapterStore(config.adapters, spec, dtype, pinned=on_gpu)
+    grammars = GrammarStore(config.grammars)
+
+    def fresh_engine() -> Engine:
+        scheduler = Scheduler(schedule, store.fetch, grammars.fetch)
+        return Engine(scheduler, runner, store, grammars, ledger, depth, info)
+
     if config.warm_up:
-        warm_up(Engine(Scheduler(schedule, store.fetch), runner, store, ledger, depth, info))
+        warm_up(fresh_engine())
     phases.end("warm_up")
-    return Engine(Scheduler(schedule, store.fetch), runner, store, ledger, depth, info)
+    return fresh_engine()
 
 
 def _kernels(config: EngineConfig, dtype: torch.dtype) -> Kernels:

@@ -7,10 +7,12 @@ from collections.abc import Callable
 from appliance.engine.ledger import Ledger
 from appliance.engine.monitor import Monitor
 from appliance.engine.profiler import Profiler
+from appliance.grammar.store import GrammarStore
 from appliance.protocol.messages import EngineInfo
-from appliance.protocol.plan import Plan
+from appliance.protocol.plan import Plan, PrerequisiteError
 from appliance.protocol.weights import Memory
 from appliance.runner.adapter_store import AdapterStore
+from appliance.runner.masks import TokenMasks
 from appliance.runner.runner import PendingStep, Runner
 from appliance.runner.sleep import Releasable
 from appliance.scheduler.scheduler import Scheduler
@@ -24,12 +26,14 @@ class Engine:
         scheduler: Scheduler,
         runner: Runner,
         store: AdapterStore,
+        grammars: GrammarStore,
         ledger: Ledger,
         depth: int,
         info: EngineInfo,
     ) -> None:
         self.scheduler = scheduler
         self.store = store
+        self.grammars = grammars
         self.ledger = ledger
         self.table = ledger.table
         self.memories: dict[Memory, Releasable] = {
@@ -56,7 +60,8 @@ class Engine:
             self.monitor.planned(plan)
         if plan.slots:
             with self.profiler.step(plan):
-                pending = self.runner.sample(self.runner.forward(plan, pulse))
+                forward = self.runner.forward(plan, pulse)
+                pending = self.runner.sample(forward, self._masks(plan) if plan.guided else None)
             self._in_flight.append((plan, self.planned_at, pending))
             self._retire(keep=self._depth - 1)
         else:
@@ -66,6 +71,17 @@ class Engine:
 
     def settle(self) -> None:
         self._retire(keep=0)
+
+    def _masks(self, plan: Plan) -> TokenMasks:
+        """Masks need the latest tokens. The device runs the forward pass meanwhile."""
+        self._retire(keep=0)
+        masks = self.runner.masks([guided.row for guided in plan.guided])
+        for index, (_, sequence_id, guide) in enumerate(plan.guided):
+            try:
+                guide.fill(masks.words, index)
+            except PrerequisiteError as error:
+                self.scheduler.abort(sequence_id, error)
+        return masks
 
     def _retire(self, keep: int) -> None:
         while len(self._in_flight) > keep:

@@ -1,6 +1,7 @@
 """The engine's socket: requests in, one report for each front out."""
 
 import time
+from concurrent.futures import Future
 from functools import partial
 from typing import NoReturn
 
@@ -15,6 +16,7 @@ from appliance.protocol.commands import (
     Ack,
     Action,
     Command,
+    Compile,
     Flush,
     LocateAdapters,
     PinAdapters,
@@ -25,6 +27,7 @@ from appliance.protocol.commands import (
 )
 from appliance.protocol.messages import HEARTBEAT_SECONDS, Abort, Hello, Rates, Report, ToEngine
 from appliance.protocol.output import Output
+from appliance.protocol.plan import Grammar
 from appliance.protocol.request import Request
 from appliance.protocol.weights import TrainerAction
 from appliance.telemetry.logs import set_log_level
@@ -48,18 +51,20 @@ class EngineServer:
         self._encode = msgspec.msgpack.Encoder().encode
         self._fronts: dict[int, bytes] = {}
         self._dead_fronts: list[int] = []
+        self._compiling: list[tuple[bytes, int, Future[Grammar]]] = []  # (peer, command, ticket)
         self._next_beat = 0.0
 
     def run(self) -> NoReturn:
         scheduler = self._engine.scheduler
         is_busy = False
         while True:
-            at_rest = scheduler.is_stopped or (
-                scheduler.is_drained and not scheduler.adapters.is_loading
+            at_rest = not self._compiling and (
+                scheduler.is_stopped or (scheduler.is_drained and not scheduler.adapters.is_loading)
             )
             self._receive(0 if is_busy else HEARTBEAT_SECONDS if at_rest else _POLL_SECONDS)
             while self._dead_fronts:
                 scheduler.abort_front(self._dead_fronts.pop())
+            self._acknowledge_grammars()
             self._calls.run_due(before=self._settle, after=self._announce)
             is_busy = self._engine.step(self._pulse)
             self._report(
@@ -88,8 +93,17 @@ class EngineServer:
                     self._send(peer, self._engine.info)
                 case Command(command_id, action) if isinstance(action, TrainerAction):
                     self._trainers.start(command_id, action, partial(self._send, peer))
+                case Command(command_id, Compile(tag)):
+                    self._compiling.append((peer, command_id, self._engine.grammars.fetch(tag)))
                 case Command(command_id, action):
                     self._send(peer, Ack(command_id, self._apply(action)))
+
+    def _acknowledge_grammars(self) -> None:
+        for entry in [entry for entry in self._compiling if entry[2].done()]:
+            self._compiling.remove(entry)
+            peer, command_id, ticket = entry
+            error = ticket.exception()
+            self._send(peer, Ack(command_id, refusal=(str(error), "bad") if error else None))
 
     def _apply(self, action: Action) -> object:
         scheduler = self._engine.scheduler
@@ -121,7 +135,12 @@ class EngineServer:
         if (now := time.monotonic()) >= self._next_beat or always:
             self._next_beat = now + HEARTBEAT_SECONDS
             rates = engine.monitor.rates() if engine.monitor else Rates()
-            rates = replace(rates, waiting_tokens=engine.scheduler.waiting_tokens())
+            rates = replace(
+                rates,
+                waiting_tokens=engine.scheduler.waiting_tokens(),
+                compiling=len(self._compiling),
+                grammar_bytes=engine.grammars.bytes,
+            )
             state = self._trainers.state()
         for front, peer in list(self._fronts.items()):
             if rates or front in outputs:

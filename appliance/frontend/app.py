@@ -11,41 +11,56 @@ from appliance.access.quotas import QuotaTable
 from appliance.config.front import FrontConfig
 from appliance.config.places import Places
 from appliance.config.telemetry import TelemetryConfig
+from appliance.frontend.constraints.client import GrammarClient
 from appliance.frontend.context import FrontContext
 from appliance.frontend.jobs import JobBuilder
 from appliance.frontend.metering import Meter
-from appliance.frontend.native import adapters, control, generate, info, loads, pause, weights
+from appliance.frontend.native import (
+    adapters,
+    clouds,
+    control,
+    encode,
+    generate,
+    info,
+    loads,
+    pause,
+    score,
+    sessions,
+    text,
+    weights,
+)
 from appliance.frontend.observer import Observer
 from appliance.frontend.openai import chat, completions
 from appliance.frontend.openai import models as cards
 from appliance.frontend.relay import AdminRelay
 from appliance.frontend.served import ServedModels
 from appliance.frontend.service import GenerationService
-from appliance.frontend.text.tokenizer import TextEncoder
+from appliance.frontend.sessions import Sessions
 from appliance.protocol.client import EngineClient
 from appliance.telemetry.exposition import Exposition
 from appliance.web.app import GuardedApp
 from appliance.web.errors import ApiError
 from appliance.web.gate import Gate
 
-_ROUTES = generate, chat, completions, cards, info, control, adapters, weights, pause, loads
+_INFERENCE = generate, chat, completions, score, encode, sessions, text, cards
+_ROUTES = *_INFERENCE, info, control, adapters, weights, pause, loads
 
 
 def build_front(config: FrontConfig, places: Places, telemetry: TelemetryConfig) -> FrontContext:
-    encoder = TextEncoder(config.text) if config.text else None
-    vocabulary = encoder.vocabulary if encoder else None
+    jobs, engine = JobBuilder(config), EngineClient(config.watchdog_seconds)
+    vocabulary = jobs.encoder("text").vocabulary if config.text else None
     keys, journal = KeyRing(places.keys), Journal(places.data.journal)
     observer = Observer(telemetry, vocabulary, config.log_requests, config.log_requests_level)
     service = GenerationService(
-        EngineClient(config.watchdog_seconds),
+        engine,
         keys,
         Meter(QuotaTable(places.quotas), journal),
+        GrammarClient(engine, places.vocabulary, lambda: jobs.prompter("text").dialect.spellings()),
         vocabulary,
         config.max_queued,
         observer,
     )
     models = ServedModels(config.requests, AdapterCatalog(places.adapters))
-    jobs = JobBuilder(config.requests, config.model, encoder)
     exposition = Exposition(places.metrics, telemetry, service.engine)
     relay = AdminRelay(places.admin_socket)
     return FrontContext(
@@ -53,6 +68,7 @@ def build_front(config: FrontConfig, places: Places, telemetry: TelemetryConfig)
         models,
         jobs,
         service,
+        Sessions(),
         keys,
         journal,
         observer,
@@ -67,7 +83,7 @@ def create_app(front: FrontContext) -> GuardedApp:
     http = front.config.http
     app = GuardedApp(
         "Appliance",
-        [module.router for module in _ROUTES],
+        [*(module.router for module in _ROUTES), clouds.router_for(http.vertex_path)],
         Gate(
             "data",
             front.keys,

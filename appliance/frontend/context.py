@@ -14,6 +14,7 @@ from appliance.frontend.observer import Observer
 from appliance.frontend.relay import AdminRelay
 from appliance.frontend.served import ServedModels
 from appliance.frontend.service import GenerationService
+from appliance.frontend.sessions import Sessions
 from appliance.telemetry.exposition import Exposition
 
 
@@ -23,6 +24,7 @@ class FrontContext:
     models: ServedModels
     jobs: JobBuilder
     service: GenerationService
+    sessions: Sessions
     keys: KeyRing
     journal: Journal
     observer: Observer

@@ -1,22 +1,24 @@
 """The request fields that all generation routes share, with their ranges."""
 
-from collections.abc import Mapping
-from types import MappingProxyType
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any
 
 from pydantic import (
-    BaseModel,
     BeforeValidator,
-    ConfigDict,
     Field,
     StrictInt,
     WithJsonSchema,
-    model_validator,
 )
 
 from appliance.frontend import limits
+from appliance.frontend.body import Body
+from appliance.frontend.constraints.fields import (
+    EncodedJson,
+    GrammarSource,
+    ResponseFormat,
+    constraint_rule,
+)
+from appliance.frontend.constraints.tags import Rule
 from appliance.web.errors import invalid
-from appliance.web.routing import MAX_FIELDS
 
 
 def as_list(value: object) -> object:
@@ -35,9 +37,13 @@ TokenCount = Annotated[int, Field(ge=0, lt=2**63)]
 TopCount = Annotated[int, Field(ge=0, le=limits.MAX_TOP_LOGPROBS)]
 Seed = Annotated[int, Field(ge=-(2**63), lt=2**64)]
 Priority = Annotated[int, Field(ge=-(2**63), lt=2**63)]
+ThinkingBudget = Annotated[int, Field(ge=0, lt=2**31)]
 _Penalty = Annotated[float, Field(ge=-2, le=2)]
 _Stop = Annotated[str, Field(max_length=limits.MAX_STOP_LENGTH)]
 _Stops = Annotated[list[_Stop], Field(max_length=limits.MAX_STOP_STRINGS)]
+_Pattern = Annotated[str, Field(max_length=limits.MAX_STOP_PATTERN_LENGTH)]
+_Patterns = Annotated[list[_Pattern], Field(max_length=limits.MAX_STOP_PATTERNS)]
+_OneOrMore = BeforeValidator(as_list, json_schema_input_type=str | list[str])
 
 _IDS = {"type": "array", "items": {"type": "integer"}}
 _TEXTS = [{"type": "string"}, {"type": "array", "items": {"type": "string"}}]
@@ -46,43 +52,6 @@ _ID_LISTS = [_IDS, {"type": "array", "items": _IDS}]
 AnyPrompts = Annotated[Any, WithJsonSchema({"anyOf": _TEXTS + _ID_LISTS})]
 TextPrompts = Annotated[Any, WithJsonSchema({"anyOf": _TEXTS})]
 IdPrompts = Annotated[Any, WithJsonSchema({"anyOf": _ID_LISTS})]
-
-Lacking = Mapping[str, tuple[object, ...]]
-
-
-def lacking(names: str, **harmless: tuple[object, ...]) -> Lacking:
-    """Known fields that we cannot honour, each with the values that ask for nothing."""
-    return MappingProxyType(dict.fromkeys(names.split(), ("", [], {}, False)) | harmless)
-
-
-class Body(BaseModel):
-    """Null means the default. Unknown fields are ignored, since gateways add their own."""
-
-    model_config = ConfigDict(allow_inf_nan=False, protected_namespaces=())
-    unsupported: ClassVar[Lacking] = lacking("")
-    nullable: ClassVar[tuple[str, ...]] = ()
-
-    @model_validator(mode="before")
-    @classmethod
-    def _screen(cls, data: object) -> object:
-        if not isinstance(data, dict):
-            return data
-        if len(data) > MAX_FIELDS:
-            raise ValueError(f"{len(data):,} fields, but the limit is {MAX_FIELDS}")
-        for name, harmless in cls.unsupported.items():
-            value = data.get(name)
-            if isinstance(value, list) and value.count(None) == len(value):  # Unset for a batch.
-                continue
-            # Compared with its type, since 0 equals False but is a value.
-            if value is not None and not any(
-                type(value) is type(h) and value == h for h in harmless
-            ):
-                raise invalid(name, "this server does not support it; leave it out")
-        return {
-            name: value
-            for name, value in data.items()
-            if name not in cls.unsupported and (value is not None or name in cls.nullable)
-        }
 
 
 class SamplingDefaults(Body):
@@ -97,13 +66,57 @@ class SamplingDefaults(Body):
     repetition_penalty: Annotated[float, Field(gt=0, le=2)] = 1.0
 
 
+class CustomParams(Body):
+    """SGLang hands these to a request's own code. This one needs none."""
+
+    thinking_budget: ThinkingBudget | None = None
+
+
 class SamplingFields(SamplingDefaults):
     n: Annotated[int, Field(ge=1, le=limits.MAX_N)] = 1
     logit_bias: Annotated[dict[int, float], BeforeValidator(_few_biases)] = {}
-    stop: Annotated[_Stops, BeforeValidator(as_list, json_schema_input_type=str | list[str])] = []
+    stop: Annotated[_Stops, _OneOrMore] = []
+    stop_regex: Annotated[_Patterns, _OneOrMore] = []
     stop_token_ids: Annotated[list[StrictInt], Field(max_length=limits.MAX_STOP_IDS)] = []
     ignore_eos: bool = False
     no_stop_trim: bool = False
     skip_special_tokens: bool = True
     # As in `transformers`, a tokenizer with a Rust back end adds no spaces either way.
     spaces_between_special_tokens: bool = True
+    response_format: ResponseFormat | None = None
+    json_schema: EncodedJson = None
+    regex: GrammarSource = ""
+    ebnf: GrammarSource = ""
+    structural_tag: EncodedJson = None
+    thinking_budget: ThinkingBudget | None = None
+    custom_params: CustomParams = CustomParams()
+
+    @property
+    def budget(self) -> int | None:
+        """Of tokens in the thought."""
+        given = self.thinking_budget
+        return self.custom_params.thinking_budget if given is None else given
+
+    @property
+    def is_slow(self) -> bool:
+        """To prepare, however small its body is."""
+        return bool(self.constraints or self.stop_regex)
+
+    @property
+    def constraints(self) -> list[str]:
+        """The fields that name one."""
+        names = "json_schema", "regex", "ebnf", "structural_tag"
+        has_format = self.response_format and self.response_format.type != "text"
+        named = [name for name in names if getattr(self, name) not in (None, "")]
+        return ["response_format"] * bool(has_format) + named
+
+    @property
+    def is_closed(self) -> bool:
+        """A constraint allows no free text."""
+        is_tagged = self.response_format and self.response_format.type == "structural_tag"
+        return bool(self.constraints and not (is_tagged or self.structural_tag))
+
+    def rule(self) -> Rule | None:
+        if len(named := self.constraints) > 1:
+            raise invalid(named[1], f"give one constraint, but there is {named[0]} too")
+        return constraint_rule(named[0], getattr(self, named[0])) if named else None

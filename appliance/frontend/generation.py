@@ -8,13 +8,18 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
 from appliance.access.keys import Key
-from appliance.frontend.jobs import Job
+from appliance.frontend.asks import Job
+from appliance.frontend.parsers.message import MessageParser
+from appliance.frontend.parsers.parts import Part
 from appliance.frontend.text.stream import TextStream
 from appliance.frontend.text.vocabulary import Vocabulary
 from appliance.protocol.output import Finish, Output, Score
 from appliance.telemetry.metrics import STAGES
-from appliance.web.errors import ApiError
+from appliance.web.errors import ApiError, invalid
 from appliance.web.exchange import Exchange
 
 
@@ -38,12 +43,17 @@ class Choice:
         self, index: int, job: Job, vocabulary: Vocabulary | None, leader: "Choice | None"
     ) -> None:
         self.index = index
+        self.job = job
         self.request = job.request
         self.model = job.model
         self.leader = leader or self  # The prompt's first choice, which computes and scores it.
         self.stream = TextStream(vocabulary, job.text) if vocabulary else None
+        self.parser = MessageParser(job.reading) if job.reading else None
+        self.parts: list[Part] = self.parser.parts if self.parser else []
         self.tokens: list[int] = []
         self.scores: list[Score] = []
+        self.next_score: Score | None = None  # Of the position after a prompt that has no output.
+        self.hidden = bytearray()
         self.prompt_scores: list[Score] = []
         self.versions: dict[int, str] = {}  # Of the weights, by the first token that each gave.
         self.last_token_at = 0.0
@@ -61,6 +71,14 @@ class Choice:
     def offsets(self) -> list[int]:
         return self.stream.offsets if self.stream else []
 
+    @property
+    def thought_tokens(self) -> int:
+        return self.parser.thought_tokens(self.offsets) if self.parser else 0
+
+    def hidden_states(self) -> NDArray[np.float32]:
+        """[positions, hidden]"""
+        return np.frombuffer(self.hidden, np.float32).reshape(-1, self.job.hidden_size)
+
     def weight_fields(self) -> dict[str, Any]:
         """The version of the last token; and of each range of tokens, if there are several."""
         versions, count = self.versions.copy(), len(self.tokens)
@@ -77,7 +95,7 @@ class Choice:
     def snapshot(self) -> "Choice":
         """For another thread to read, while this one grows."""
         twin = copy(self)
-        twin.stream, twin.tokens = copy(self.stream), self.tokens[:]
+        twin.stream, twin.tokens, twin.parts = copy(self.stream), self.tokens[:], self.parts[:]
         return twin
 
     def absorb(self, output: Output) -> None:
@@ -89,7 +107,18 @@ class Choice:
         if output.prompt_scores:
             self.prompt_scores += output.prompt_scores
             self.leader.prompt_scores = self.prompt_scores
-        stream = self.stream
+        if output.hidden:
+            if self.job.hidden == "last":
+                self.hidden.clear()
+            self.hidden += output.hidden
+        if output.scores and not output.tokens:
+            self.next_score = output.scores[0]
+        self._absorb_tokens(output)
+        if self.parser:
+            self.parser.advance(self.text, ended=self.finish is not None)
+
+    def _absorb_tokens(self, output: Output) -> None:
+        stream, rule = self.stream, self.job.rule
         for index, token in enumerate(output.tokens):
             self.tokens.append(token)
             if output.scores:
@@ -98,6 +127,8 @@ class Choice:
                 stream.push(token, token in self.request.sampling.stop_ids)
                 if stream.matched is not None:
                     self.finish, self.matched = Finish.STOP, stream.matched
+                    if rule and not rule.is_free:  # `stop` would promise a valid output.
+                        self.finish, self.matched = Finish.LENGTH, None
                     return
         if output.finish:
             self.finish = output.finish
@@ -155,12 +186,18 @@ class Generation:
         return dict(zip(names, [*spans, 0.0, 0.0], strict=False))
 
     def absorb(self, choice: Choice, output: Output) -> None:
-        if output.finish is Finish.ERROR:
+        if output.is_refusal and choice.job.rule:
+            self.fail(invalid(choice.job.rule.field, output.error))
+        elif output.finish is Finish.ERROR:
             self.fail(
                 ApiError(500, output.error or "the model gave no finite logit for this request")
             )
         choice.absorb(output)
+        if (patterns := choice.job.text.patterns) and patterns.is_spent:
+            self.fail(invalid("stop_regex", "it takes too long to match: simplify it"))
         if choice.finish:
+            if choice.job.turn and choice.finish in (Finish.STOP, Finish.LENGTH):
+                choice.job.turn.record(self.call.name, choice.request.prompt, choice.tokens)
             self.unfinished -= 1
         interval = self.call.interval
         if interval and (

@@ -1,20 +1,28 @@
 """From a route's fields to a checked job: nothing else reaches the engine."""
 
 import asyncio
+import hashlib
 import random
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
-from appliance.config.front import RequestConfig
-from appliance.config.model import ModelInfo
+from msgspec.json import encode
+
+from appliance.config.front import FrontConfig
 from appliance.frontend import limits
+from appliance.frontend.asks import Ask, Job
+from appliance.frontend.constraints.reply import reply_rule
+from appliance.frontend.constraints.tags import Rule
+from appliance.frontend.conversation import Prompter
+from appliance.frontend.dialect import Dialect
 from appliance.frontend.fields import SamplingDefaults, SamplingFields
-from appliance.frontend.served import Served
+from appliance.frontend.parsers.message import Reading, Start
+from appliance.frontend.sizes import check_sizes
+from appliance.frontend.text.patterns import StopPatterns
 from appliance.frontend.text.stream import TextOptions
 from appliance.frontend.text.tokenizer import TextEncoder
-from appliance.protocol.request import Identity, Request, Sampling, Scoring
+from appliance.protocol.request import Constraint, Identity, Request, Sampling
 from appliance.web.errors import ApiError, invalid
 
 T = TypeVar("T")
@@ -23,52 +31,33 @@ _LARGEST = 1e9  # Of a bias, a temperature or a penalty's inverse: float32 stays
 _INLINE_BYTES = 8 << 10  # A body up to this size is prepared faster than a thread wakes.
 
 
-class Named(NamedTuple):
-    """A value with the field that it came from, for errors."""
+class _Shared(NamedTuple):
+    """What the prompts of a batch often have in common."""
 
-    field: str
-    value: Any
-
-
-@dataclass(frozen=True, slots=True)
-class Ask:
-    """What a route wants for one prompt."""
-
-    model: Served
-    prompt: Named  # Token ids.
-    fields: SamplingFields
-    max_tokens: Named  # None: `default_tokens`.
-    min_tokens: Named
-    default_tokens: int | None = None  # None: until the context is full.
-    seed: int | None = None
-    scoring: Scoring | None = None
-    echo: bool = False
-    salt: tuple[str, ...] = ()
-    priority: int = 0
-
-
-@dataclass(frozen=True, slots=True)
-class Job:
-    """One prompt, ready for the engine but for its id."""
-
-    request: Request
+    settings: dict[str, Any]
     text: TextOptions
-    model: str
-    elastic: bool = False  # It named no `max_tokens`, so a quota may shorten it.
+    rule: Rule | None
+    tag: str
 
 
 class JobBuilder:
-    def __init__(self, config: RequestConfig, model: ModelInfo, encoder: TextEncoder | None):
-        self._config = config
-        self._model = model
-        self._encoder = encoder
-        self._defaults = SamplingDefaults(**model.sampling_defaults)
-        self._seeds = random.Random(config.random_seed)
+    def __init__(self, config: FrontConfig) -> None:
+        self._config = config.requests
+        self._model = config.model
+        self.hidden_size = config.model.spec.hidden_size
+        self._turn_end = config.text.turn_end if config.text else ""
+        self._encoder = self._prompter = None
+        if config.text:
+            self._encoder = TextEncoder(config.text)
+            dialect = Dialect(config.text, config.model, self._encoder.vocabulary)
+            self._prompter = Prompter(config.text, self._encoder, dialect)
+        self._defaults = SamplingDefaults(**config.model.sampling_defaults)
+        self._seeds = random.Random(config.requests.random_seed)
         self._workers = ThreadPoolExecutor(max_workers=2, thread_name_prefix="prepare")
 
-    async def off_loop(self, body_bytes: int, work: Callable[[], T]) -> T:
+    async def off_loop(self, body_bytes: int, work: Callable[[], T], is_slow: bool = False) -> T:
         """Small bodies skip the threads, so that they never queue behind large ones."""
-        if body_bytes <= _INLINE_BYTES:
+        if body_bytes <= _INLINE_BYTES and not is_slow:
             return work()
         return await asyncio.get_running_loop().run_in_executor(self._workers, work)
 
@@ -78,6 +67,11 @@ class JobBuilder:
                 field, "there is no tokenizer (--skip-tokenizer-init): send input_ids to /generate"
             )
         return self._encoder
+
+    def prompter(self, field: str) -> Prompter:
+        self.encoder(field)
+        assert self._prompter
+        return self._prompter
 
     def check_length(self, field: str, characters: int) -> None:
         """Refuses text that cannot fit, without the cost of tokenizing it."""
@@ -113,46 +107,125 @@ class JobBuilder:
     def build(self, asks: list[Ask], max_length: int) -> list[Job]:
         if (total := sum(ask.fields.n for ask in asks)) > limits.MAX_SEQUENCES:
             raise invalid("n", f"{total:,} sequences, but the limit is {limits.MAX_SEQUENCES:,}")
-        shared: dict[int, tuple[dict[str, Any], TextOptions]] = {}  # Prompts often share fields.
+        if total > 1 and asks[0].turn:
+            raise invalid("session_params", "a session takes one prompt at a time, with n = 1")
+        self._check_purpose(asks[0])
+        shared: dict[tuple[int, Start], _Shared] = {}
+        patterns: dict[tuple[str, ...], StopPatterns] = {}
         jobs = []
         for ask in asks:
-            if id(ask.fields) not in shared:
-                shared[id(ask.fields)] = self._sampling(ask.fields), self._text_options(ask)
-            settings, text = shared[id(ask.fields)]
             prompt, max_tokens = self._fit(ask, max_length)
-            self._check_ids(ask.prompt.field, prompt)
-            if ask.min_tokens.value > max_tokens:
-                raise invalid(
-                    ask.min_tokens.field, f"it is above the {max_tokens:,} tokens allowed"
-                )
-            if ask.min_tokens.value and len(settings["stop_ids"]) >= self._model.sampled_ids:
-                raise invalid(
-                    ask.min_tokens.field, "stop_token_ids leave no token to reach it with"
-                )
-            seed = self._seeds.getrandbits(64) if ask.seed is None else ask.seed % 2**64
-            sampling = Sampling(max_tokens, ask.min_tokens.value, seed=seed, **settings)
-            identity = Identity(salt=ask.salt if any(ask.salt) else (), adapter=ask.model.adapter)
-            request = Request(
-                0, prompt, sampling, ask.fields.n, ask.scoring, identity, ask.priority
-            )
-            jobs.append(Job(request, text, ask.model.name, elastic=ask.max_tokens.value is None))
-        echoed = sum(_echoed(job.request) for job, ask in zip(jobs, asks, strict=True) if ask.echo)
-        if echoed > limits.MAX_ECHOED:
-            raise invalid(
-                asks[0].prompt.field,
-                f"the reply would repeat {echoed:,} prompt tokens and logprobs, but the limit is "
-                f"{limits.MAX_ECHOED:,}: send fewer prompts at once",
-            )
-        scored = [(job.request, job.request.scoring.top) for job in jobs if job.request.scoring]
-        if (
-            count := sum(r.sampling.max_tokens * r.n * top for r, top in scored)
-        ) > limits.MAX_OUTPUT_LOGPROBS:
-            limit = limits.MAX_OUTPUT_LOGPROBS
-            raise invalid(
-                asks[0].max_tokens.field,
-                f"{count:,} logprobs, but the limit is {limit:,}: lower it",
-            )
+            self.check_ids(ask.prompt.field, prompt)
+            reading = ask.reading or self._raw_reading(ask, prompt)
+            if (key := (id(ask.fields), reading.start)) not in shared:
+                shared[key] = self._share(ask, reading, patterns)
+            jobs.append(self._job(ask, prompt, max_tokens, shared[key]))
+        check_sizes(asks, jobs)
         return jobs
+
+    def check_ids(self, field: str, ids: list[Any]) -> None:
+        size = self._model.spec.vocab_size
+        if ids and (set(map(type, ids)) != {int} or min(ids) < 0 or max(ids) >= size):
+            wrong = next(i for i in ids if type(i) is not int or not 0 <= i < size)
+            raise invalid(field, f"{repr(wrong)[:40]} is not a token id from 0 to {size - 1:,}")
+
+    def _check_purpose(self, ask: Ask) -> None:
+        if ask.is_embedding != self._config.is_embedding:
+            raise invalid(
+                "model",
+                "it generates text: to embed with it, start with --is-embedding"
+                if ask.is_embedding
+                else "it was started with --is-embedding, and so answers only /encode",
+            )
+        if ask.hidden != "none" and not (ask.is_embedding or self._config.returns_hidden_states):
+            raise invalid("return_hidden_states", "start with --enable-return-hidden-states")
+
+    def _job(self, ask: Ask, prompt: list[int], max_tokens: int, shared: _Shared) -> Job:
+        least, constraint = ask.min_tokens.value, None
+        if ask.scoring and (ask.scoring.prompt_from or 0) > len(prompt):
+            raise invalid("logprob_start_len", f"it is past the prompt's {len(prompt):,} tokens")
+        if least > max_tokens:
+            raise invalid(ask.min_tokens.field, f"it is above the {max_tokens:,} tokens allowed")
+        if least and len(shared.settings["stop_ids"]) >= self._model.sampled_ids:
+            raise invalid(ask.min_tokens.field, "stop_token_ids leave no token to reach it with")
+        if shared.rule:  # Its mask alone decides, so that some token is always allowed.
+            least, constraint = (
+                0,
+                Constraint(shared.tag, max_tokens if ask.fields.ignore_eos else least),
+            )
+        seed = self._seeds.getrandbits(64) if ask.seed is None else ask.seed % 2**64
+        salt = ask.salt if any(ask.salt) else ()
+        if embeddings := ask.embeddings[: 4 * self.hidden_size * len(prompt)]:
+            salt = (*ask.salt, hashlib.sha256(embeddings).hexdigest())
+        request = Request(
+            0,
+            prompt,
+            Sampling(max_tokens, least, seed=seed, **shared.settings),
+            ask.fields.n,
+            ask.scoring,
+            Identity(salt=salt, adapter=ask.model.adapter),
+            ask.priority,
+            constraint=constraint,
+            embeddings=embeddings,
+            hidden_from={"all": 0, "last": len(prompt) - 1}.get(ask.hidden),
+        )
+        reading = ask.reading if ask.reading and ask.reading.is_needed else None
+        elastic = ask.max_tokens.value is None
+        return Job(
+            request,
+            shared.text,
+            ask.model.name,
+            elastic,
+            shared.rule,
+            reading,
+            ask.turn,
+            ask.hidden,
+            self.hidden_size,
+        )
+
+    def _raw_reading(self, ask: Ask, prompt: list[int]) -> Reading:
+        """A raw prompt is taken to have a thought to come only if it, or a budget, says so."""
+        has_budget = ask.fields.budget is not None
+        if not (has_budget or ask.fields.constraints):
+            return Reading()
+        dialect = self.prompter([*ask.fields.constraints, "thinking_budget"][0]).dialect
+        start = dialect.start_after(prompt) or ("before" if has_budget else "after")
+        return Reading(dialect.thoughts, start)
+
+    def _share(
+        self, ask: Ask, reading: Reading, patterns: dict[tuple[str, ...], StopPatterns]
+    ) -> _Shared:
+        fields, tag = ask.fields, ""
+        settings = self._sampling(fields)
+        if rule := reply_rule(fields.rule(), reading, fields.budget):
+            tag = encode({"type": "structural_tag", "format": rule.tag}).decode()
+            if len(tag) > limits.MAX_GRAMMAR_BYTES:
+                limit = limits.MAX_GRAMMAR_BYTES
+                raise invalid(
+                    rule.field, f"its grammar has {len(tag):,} bytes; the limit is {limit:,}"
+                )
+            stop_ids = settings["stop_ids"] | self._model.end_ids
+            settings["stop_ids"] = frozenset(i for i in stop_ids if i < self._model.sampled_ids)
+            if not settings["stop_ids"]:
+                raise invalid(rule.field, "the model has no end token: give stop_token_ids")
+        stops = sorted(filter(None, [*fields.stop, self._turn_end if ask.reading else ""]))
+        if sources := tuple(filter(None, fields.stop_regex)):
+            try:
+                patterns[sources] = patterns.get(sources) or StopPatterns([*sources])
+            except ValueError as error:
+                raise invalid("stop_regex", str(error)[:200]) from None
+        if stops or sources:
+            self.encoder("stop")
+        is_marked = rule or (ask.reading and reading.is_needed)
+        text = TextOptions(
+            tuple(stops),
+            fields.no_stop_trim,
+            fields.skip_special_tokens,
+            ask.min_tokens.value,
+            patterns.get(sources),
+            self.prompter("messages").dialect.marker_ids if is_marked else frozenset(),
+        )
+        return _Shared(settings, text, rule, tag)
 
     def _fit(self, ask: Ask, max_length: int) -> tuple[list[int], int]:
         prompt, wanted = ask.prompt.value, ask.max_tokens.value
@@ -160,6 +233,9 @@ class JobBuilder:
         mend = "or start with --allow-auto-truncate"
         if not prompt:
             raise invalid(ask.prompt.field, "a prompt is empty")
+        if ask.turn and ask.turn.history:
+            has_start = self._encoder is not None and prompt[0] == self._encoder.start_id
+            prompt = ask.turn.history + prompt[has_start:]
         longest = max_length if wanted == 0 else max_length - 1
         if len(prompt) > longest and not (self._config.auto_truncate and longest):
             message = (
@@ -179,15 +255,9 @@ class JobBuilder:
             raise ApiError(400, message, ask.max_tokens.field, "context_length_exceeded")
         return prompt, min(wanted, room)
 
-    def _check_ids(self, field: str, ids: list[Any]) -> None:
-        size = self._model.spec.vocab_size
-        if ids and (set(map(type, ids)) != {int} or min(ids) < 0 or max(ids) >= size):
-            wrong = next(i for i in ids if type(i) is not int or not 0 <= i < size)
-            raise invalid(field, f"{repr(wrong)[:40]} is not a token id from 0 to {size - 1:,}")
-
     def _sampling(self, fields: SamplingFields) -> dict[str, Any]:
-        self._check_ids("logit_bias", list(fields.logit_bias))
-        self._check_ids("stop_token_ids", fields.stop_token_ids)
+        self.check_ids("logit_bias", list(fields.logit_bias))
+        self.check_ids("stop_token_ids", fields.stop_token_ids)
         values = {
             name: getattr(fields if name in fields.model_fields_set else self._defaults, name)
             for name in SamplingDefaults.model_fields
@@ -205,16 +275,3 @@ class JobBuilder:
             },
             "stop_ids": frozenset(stop_ids),
         }
-
-    def _text_options(self, ask: Ask) -> TextOptions:
-        fields = ask.fields
-        if stops := tuple(sorted(filter(None, fields.stop))):
-            self.encoder("stop")
-        return TextOptions(
-            stops, fields.no_stop_trim, fields.skip_special_tokens, ask.min_tokens.value
-        )
-
-
-def _echoed(request: Request) -> int:
-    start, top = (request.scoring.prompt_from, request.scoring.top) if request.scoring else (0, 0)
-    return (len(request.prompt) - (start or 0)) * request.n * (1 + top)

@@ -10,8 +10,8 @@ from msgspec.structs import replace
 from appliance.access.journal import Journal, Usage
 from appliance.access.keys import Key
 from appliance.access.quotas import OverLimitError, QuotaTable, Reservation
+from appliance.frontend.asks import Job
 from appliance.frontend.generation import Choice, Generation
-from appliance.frontend.jobs import Job
 from appliance.protocol.output import Finish
 from appliance.web.errors import ApiError
 

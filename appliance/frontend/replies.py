@@ -2,7 +2,8 @@
 
 import asyncio
 from collections import Counter
-from collections.abc import Coroutine, Iterable
+from collections.abc import Callable, Coroutine, Iterable
+from dataclasses import dataclass
 from typing import Any, Protocol
 
 from msgspec.json import encode
@@ -11,7 +12,8 @@ from starlette.types import Receive, Scope, Send
 
 from appliance.frontend.generation import Call, Choice, Generation
 from appliance.frontend.service import GenerationService
-from appliance.web.errors import ApiError
+from appliance.protocol.output import Finish
+from appliance.web.errors import ApiError, conflict
 
 _STREAM_HEADERS = (
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -30,6 +32,28 @@ class Renderer(Protocol):
         """What the choice has gained since the last call."""
 
     def closing(self, generation: Generation) -> Iterable[object]: ...
+
+
+@dataclass(frozen=True, slots=True)
+class WholeReply:
+    """The renderer of a route that does not stream."""
+
+    render: Callable[[Generation], object]
+
+    def whole(self, generation: Generation) -> object:
+        return self.render(generation)
+
+    def events(self, generation: Generation, choice: Choice) -> Iterable[object]:
+        return ()
+
+    def closing(self, generation: Generation) -> Iterable[object]:
+        return ()
+
+
+def require_finished(generation: Generation) -> None:
+    """For a reply that has no partial form."""
+    if any(choice.finish is Finish.ABORT for choice in generation.choices):
+        raise conflict("the request was aborted")
 
 
 class Cursor:
@@ -59,6 +83,7 @@ class GenerationResponse(Response):
         self._renderer = renderer
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await self._service.compile(self._call)
         with self._service.generate(self._call) as generation:
             if self._call.interval:
                 await _unless_disconnected(receive, self._stream(generation, send))
@@ -93,7 +118,7 @@ class GenerationResponse(Response):
             while changed := await generation.changes():
                 news = 0
                 for choice in changed:
-                    if choice.request.scoring:
+                    if choice.request.scoring or choice.hidden:
                         news += _scores(choice) - sent[choice.index]
                         sent[choice.index] = _scores(choice)
                 if news > _INLINE_SCORES:
@@ -115,12 +140,10 @@ def _frames(events: Iterable[object]) -> bytes:
 
 
 def _scores(choice: Choice) -> int:
-    scoring = choice.request.scoring
-    return (
-        (len(choice.scores) + len(choice.leader.prompt_scores)) * (1 + scoring.top)
-        if scoring
-        else 0
-    )
+    """The numbers that its reply holds."""
+    scoring, hidden = choice.request.scoring, len(choice.hidden) // 4 if choice.finish else 0
+    positions = len(choice.scores) + len(choice.leader.prompt_scores) + bool(choice.next_score)
+    return hidden + (positions * (1 + scoring.width) if scoring else 0)
 
 
 async def _unless_disconnected(receive: Receive, reply: Coroutine[Any, Any, None]) -> None:

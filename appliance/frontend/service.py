@@ -13,11 +13,12 @@ from msgspec.structs import replace
 
 from appliance.access.keys import KeyRing
 from appliance.access.quotas import Reservation
+from appliance.frontend.constraints.client import GrammarClient
 from appliance.frontend.generation import Call, Choice, Generation
 from appliance.frontend.metering import Meter
 from appliance.frontend.observer import Observer
 from appliance.frontend.text.vocabulary import Vocabulary
-from appliance.protocol.client import EngineClient
+from appliance.protocol.client import EngineClient, EngineUnavailableError
 from appliance.protocol.messages import Abort, EngineInfo, Report
 from appliance.protocol.weights import State
 from appliance.web.errors import ApiError, invalid, unauthorized, unavailable
@@ -32,6 +33,7 @@ class GenerationService:
         engine: EngineClient,
         keys: KeyRing,
         meter: Meter,
+        grammars: GrammarClient,
         vocabulary: Vocabulary | None,
         max_queued: int,
         observer: Observer,
@@ -39,6 +41,7 @@ class GenerationService:
         self.engine = engine
         self._keys = keys
         self._meter = meter
+        self._grammars = grammars
         self._vocabulary = vocabulary
         self._max_queued = max_queued
         self._observer = observer
@@ -66,6 +69,19 @@ class GenerationService:
             return "the server is shutting down"
         return self.engine.obstacle or (None if self._keys.is_loaded else "the server is starting")
 
+    async def compile(self, call: Call) -> None:
+        """Comes before `generate`."""
+        fields = {
+            j.request.constraint.tag: j.rule.field
+            for j in call.jobs
+            if j.rule and j.request.constraint
+        }
+        try:
+            for tag, field in fields.items():
+                await self._grammars.check(field, tag, call.caller.tenant)
+        except EngineUnavailableError as error:
+            raise unavailable(str(error)) from None
+
     @contextmanager
     def generate(self, call: Call) -> Iterator[Generation]:
         """Whichever way the block is left, the engine stops working on what is unfinished."""
@@ -78,6 +94,8 @@ class GenerationService:
         call = dataclasses.replace(call, caller=key, jobs=jobs)
         generation = Generation(call, self._vocabulary, self.engine.reserve_ids(count))
         generation.headers |= reservation.headers
+        if unenforced := {name for job in jobs if job.rule for name in job.rule.unenforced}:
+            generation.headers["x-unenforced-keywords"] = ", ".join(sorted(unenforced))
         self._live[generation] = reservation
         try:
             for choice in generation.choices:

@@ -1,17 +1,18 @@
 """Deals the settings out to the components, each of which gets only its own."""
 
+import os
 import socket
 import time
 
 from appliance.config.admin import AdminConfig, ImportConfig, LocalKey
-from appliance.config.engine import AdapterConfig, EngineConfig, UpdateConfig
+from appliance.config.engine import AdapterConfig, EngineConfig, GrammarConfig, UpdateConfig
 from appliance.config.front import FrontConfig, HttpConfig, RequestConfig, TextConfig
 from appliance.config.model import ModelInfo
 from appliance.config.places import DataFolder
 from appliance.config.settings import Settings
 
 
-def engine_config(settings: Settings, model: ModelInfo) -> EngineConfig:
+def engine_config(settings: Settings, model: ModelInfo, vocabulary_file: str = "") -> EngineConfig:
     return EngineConfig(
         model=model,
         device=settings.device,
@@ -34,6 +35,9 @@ def engine_config(settings: Settings, model: ModelInfo) -> EngineConfig:
             first_label=settings.weight_version,
             seconds=settings.weight_update_timeout,
             snapshots=settings.weight_snapshots,
+        ),
+        grammars=GrammarConfig(
+            vocabulary_file, settings.grammar_timeout, settings.grammar_cache_bytes
         ),
     )
 
@@ -63,12 +67,16 @@ def front_config(
             stream_interval=settings.stream_interval,
             incremental_streaming=settings.incremental_streaming_output,
             random_seed=settings.random_seed,
+            is_embedding=settings.is_embedding,
+            returns_hidden_states=settings.enable_return_hidden_states,
         ),
         http=HttpConfig(
             no_auth=settings.no_auth,
             trusted_networks=settings.trusted_network,
             allowed_origins=settings.allowed_origin,
             max_body_bytes=settings.max_body_bytes,
+            vertex_path="/"
+            + (os.environ.get("AIP_PREDICT_ROUTE") or "vertex_generate").lstrip("/"),
         ),
         max_queued=settings.max_queued_requests,
         watchdog_seconds=settings.watchdog_timeout,

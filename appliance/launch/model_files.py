@@ -1,23 +1,22 @@
 """Reads a model's config, tokenizer and generation defaults, before any weight is fetched."""
 
-import json
 import subprocess
 import sys
 from pathlib import Path
 from typing import Any
 
-from jinja2 import Environment, TemplateSyntaxError
+from msgspec.structs import replace
 from pydantic import ValidationError
 from transformers import AutoConfig
 
-from appliance.config.errors import StartError, first_line
+from appliance.config.errors import StartError
 from appliance.config.front import TextConfig
 from appliance.config.model import DecoderSpec, ModelInfo
 from appliance.config.settings import DEFAULT_CPU_MODEL, DEFAULT_GPU_MODEL, Settings
-from appliance.config.sources import read_text
+from appliance.config.sources import read_json
 from appliance.frontend.fields import SamplingDefaults
-from appliance.frontend.text.tokenizer import TextEncoder
 from appliance.launch.hub import DESCRIPTION, WEIGHTS, fetch
+from appliance.launch.text_files import read_tokenizer
 from appliance.models.families import family_of
 
 
@@ -41,14 +40,16 @@ def read_model(name: str, settings: Settings) -> tuple[ModelInfo, TextConfig | N
             "lower it, or add RoPE scaling with --json-model-override-args"
         )
     generation_file = folder / "generation_config.json"
-    generation = _read_json(generation_file) if generation_file.exists() else {}
+    generation = read_json(generation_file, "the model's") if generation_file.exists() else {}
     end_ids = [*_ids(getattr(config, "eos_token_id", None)), *_ids(generation.get("eos_token_id"))]
 
     text, sampled_ids = None, spec.vocab_size
     if not settings.skip_tokenizer_init:
-        text, encoder = _read_tokenizer(folder, settings)
+        text, encoder = read_tokenizer(folder, settings)
         sampled_ids = min(encoder.size, spec.vocab_size)
         end_ids += _ids(encoder.end_id)
+        if text.turn_end and (turn_end := encoder.id_of(text.turn_end)) is not None:
+            text, end_ids = replace(text, turn_end=""), [*end_ids, turn_end]
     info = ModelInfo(
         folder=str(folder),
         spec=spec,
@@ -63,16 +64,6 @@ def read_model(name: str, settings: Settings) -> tuple[ModelInfo, TextConfig | N
     if settings.load_format != "dummy" and folder != Path(name).expanduser().absolute():
         fetch(name, WEIGHTS, settings.revision, settings.download_dir)
     return info, text
-
-
-def _read_json(path: Path) -> dict[str, Any]:
-    try:
-        value = json.loads(read_text(path, "the model's"))
-    except ValueError as error:
-        raise StartError(f"{path} is not valid JSON: {error}") from None
-    if not isinstance(value, dict):
-        raise StartError(f"{path} is not a JSON object: fetch it again")
-    return value
 
 
 def _override(values: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
@@ -92,7 +83,7 @@ def _override(values: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]
 
 def _read_config(folder: Path, settings: Settings) -> tuple[Any, DecoderSpec]:
     path = folder / "config.json"
-    values = _override(_read_json(path), settings.json_model_override_args)
+    values = _override(read_json(path, "the model's"), settings.json_model_override_args)
     family = family_of(values.get("architectures") or [])
     if values.get("quantization_config"):
         raise StartError("quantized checkpoints are not supported: choose the model's 16-bit one")
@@ -103,41 +94,6 @@ def _read_config(folder: Path, settings: Settings) -> tuple[Any, DecoderSpec]:
             f"{path} is not a valid config: {' '.join(str(error).split())[:200]}"
         ) from None
     return config, family(config)
-
-
-def _read_tokenizer(model_folder: Path, settings: Settings) -> tuple[TextConfig, TextEncoder]:
-    folder = model_folder
-    if settings.tokenizer_path and settings.tokenizer_path != settings.model_path:
-        folder = fetch(settings.tokenizer_path, DESCRIPTION, None, settings.download_dir)
-    if not any(
-        (folder / name).exists() for name in ("tokenizer.json", "tokenizer.model", "vocab.json")
-    ):
-        raise StartError(
-            f"{folder} has no tokenizer: pass --tokenizer-path or --skip-tokenizer-init"
-        )
-    encoder = TextEncoder(TextConfig(str(folder), settings.trust_remote_code))
-    template = encoder.templates.get(settings.chat_template or "default")
-    if settings.chat_template and not template:
-        template = _read_template(Path(settings.chat_template))
-    text = TextConfig(
-        str(folder), settings.trust_remote_code, template, settings.allow_special_tokens
-    )
-    return text, encoder
-
-
-def _read_template(path: Path) -> str:
-    if path.suffix == ".json":
-        template = _read_json(path).get("chat_template")
-    else:
-        template = read_text(path, "the --chat-template file")
-    if not template or not isinstance(template, str):
-        raise StartError(f"{path} holds no Jinja chat template: check --chat-template")
-    try:
-        Environment(extensions=["jinja2.ext.loopcontrols"]).parse(template)
-    except TemplateSyntaxError as error:
-        if "'generation'" not in str(error):  # A tag that `transformers` adds.
-            raise StartError(f"{path} line {error.lineno}: {first_line(error)}") from None
-    return template
 
 
 def _ids(value: int | list[int] | None) -> list[int]:

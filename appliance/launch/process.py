@@ -5,14 +5,12 @@ import os
 import signal
 import socket
 import subprocess
-import sys
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 
 import msgspec
 
-import appliance
 from appliance.launch.channel import Channel, ToSupervisor
+from appliance.launch.python import python_command, python_environment
 
 
 class Child:
@@ -50,17 +48,3 @@ class Child:
             os.killpg(self._process.pid, signal.SIGKILL)
         self.channel.close()
         return self._process.wait()
-
-
-def python_command(module: str, *args: str) -> list[str]:
-    """-P keeps the working folder's packages from shadowing ours."""
-    return [sys.executable, "-P", "-m", module, *args]
-
-
-def python_environment(environment: Mapping[str, str]) -> dict[str, str]:
-    """`python -m appliance` in a checkout found us in the working folder, and so must children."""
-    root = str(Path(appliance.__file__).parents[1])
-    if sys.path[0] != root:
-        return dict(environment)
-    path = os.pathsep.join(filter(None, [root, environment.get("PYTHONPATH")]))
-    return {**environment, "PYTHONPATH": path}

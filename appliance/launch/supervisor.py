@@ -5,6 +5,7 @@ import os
 import signal
 import sysconfig
 import time
+from collections.abc import Callable
 from types import FrameType
 
 from appliance.config.places import Places
@@ -27,7 +28,8 @@ def _raise_stop(number: int, frame: FrameType | None) -> None:
     raise _Stop
 
 
-def serve(settings: Settings) -> None:
+def serve(settings: Settings, on_ready: Callable[[str, str], None] | None = None) -> None:
+    """`on_ready` gets the two ports' URLs, in place of the welcome."""
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, _raise_stop)
     host.raise_open_file_limit()
@@ -41,7 +43,11 @@ def serve(settings: Settings) -> None:
         places.metrics.mkdir()
         crew = Crew(places, _environment(places))
         try:
-            _start(settings, places, crew, data_port, admin_port)
+            greeting = _start(settings, places, crew, data_port, admin_port)
+            if on_ready:
+                on_ready(data_port.url, admin_port.url)
+            else:
+                tell_operator(greeting, settings.telemetry())
             try:
                 crew.keep_running()
             except _Stop:
@@ -60,7 +66,7 @@ def serve(settings: Settings) -> None:
 
 def _start(
     settings: Settings, places: Places, crew: Crew, data_port: host.Port, admin_port: host.Port
-) -> None:
+) -> str:
     started = time.monotonic()
     crew.hire("engine", "appliance.launch.engine_role")
     crew.hire("front", "appliance.launch.front_role", [data_port.socket])
@@ -73,7 +79,7 @@ def _start(
     name = choose_model(settings)
     model, text = read_model(name, settings)
     crew.phases["read_model"] = round(time.monotonic() - started, 3)
-    engine = configs.engine_config(settings, model)
+    engine = configs.engine_config(settings, model, str(places.vocabulary))
     front = configs.front_config(settings, name, model, text)
     keys, port = welcome.local_keys(settings), admin_port.socket.getsockname()[1]
     admin = configs.admin_config(settings, name, model, keys, port)
@@ -86,11 +92,10 @@ def _start(
     crew.instruct("admin", lambda: StartAdmin(admin, places, admin_port.socket.fileno(), telemetry))
     write_private(places.data.admin_url, admin_port.url)
     crew.await_ready()
-    tell_operator(
+    return (
         f"Ready in {time.monotonic() - started:.1f} s: {name} at {data_port.url}\n"
         f"The admin API is at {admin_port.url}\n"
-        f"Try it:\n  {welcome.example(settings, data_port.url, text)}",
-        telemetry,
+        f"Try it:\n  {welcome.example(settings, data_port.url, text)}"
     )
 
 

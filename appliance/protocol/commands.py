@@ -32,6 +32,12 @@ class Residency(Struct, frozen=True):
     in_use: list[str] = []  # By a request that runs or waits.
 
 
+class Compile(Struct, frozen=True, tag=True):
+    """It is acknowledged once the grammar is in the cache."""
+
+    tag: str
+
+
 class StartProfile(Struct, frozen=True, tag=True):
     folder: str
     activities: list[str]
@@ -52,7 +58,14 @@ class SetLogLevel(Struct, frozen=True, tag=True):
 
 
 Action = (
-    Flush | PinAdapters | LocateAdapters | StartProfile | StopProfile | SetLogLevel | TrainerAction
+    Flush
+    | PinAdapters
+    | LocateAdapters
+    | Compile
+    | StartProfile
+    | StopProfile
+    | SetLogLevel
+    | TrainerAction
 )
 
 

@@ -54,6 +54,8 @@ class Rates(Struct, frozen=True, array_like=True):
     cache_hit_rate: float = 0
     preemptions: int = 0
     waiting_tokens: int = 0
+    compiling: int = 0  # Requests that wait for a grammar.
+    grammar_bytes: int = 0
 
 
 class Report(Struct, frozen=True, tag=True):

@@ -18,6 +18,7 @@ class Score(Struct, frozen=True, array_like=True, gc=False):
     logprob: float
     top_ids: list[int]
     top_logprobs: list[float]
+    asked: list[float]  # Of the ids that the request names.
 
 
 class Output(Struct, array_like=True, gc=False):
@@ -27,10 +28,12 @@ class Output(Struct, array_like=True, gc=False):
     tokens: list[int]
     cached_tokens: int
     finish: Finish | None = None
-    scores: list[Score] | None = None  # One for each of `tokens`.
+    scores: list[Score] | None = None  # One for each of `tokens`; just one if `max_tokens` is 0.
     prompt_scores: list[Score] | None = None  # Only a request's leader has these.
+    hidden: bytes = b""  # [positions, hidden] in float32.
     admitted: bool = False  # It has left the queue, for the first time.
     # Set with `finish`:
     preemptions: int = 0
     prompt_tokens: int = 0  # Fewer than the prompt has, if it was aborted on the way.
     error: str = ""  # With `Finish.ERROR`. Empty means that the model gave no finite logit.
+    is_refusal: bool = False  # The error lies in the request.

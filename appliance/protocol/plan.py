@@ -1,10 +1,14 @@
 """One step: what the scheduler hands the runner, and what comes back."""
 
 from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from appliance.protocol.output import Score
 from appliance.protocol.request import Request
+
+if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
 
 PAGE_SIZE = 16
 NULL_PAGE = 0  # Padding writes here, and nothing reads it.
@@ -17,7 +21,11 @@ def pages_for(tokens: int) -> int:
 
 
 class PrerequisiteError(Exception):
-    """What a request waited for has failed. That ends the request alone."""
+    """What a request depends on has failed. That ends the request alone."""
+
+    def __init__(self, message: str, is_refusal: bool = False) -> None:
+        super().__init__(message)
+        self.is_refusal = is_refusal  # The fault lies in the request.
 
 
 class Admission(NamedTuple):
@@ -40,6 +48,21 @@ class HostAdapter(Protocol):
         """In elements of the device's arena."""
 
 
+class Guide(Protocol):
+    def fill(self, masks: "NDArray[np.int32]", index: int) -> None:
+        """Sets a bit for each token that may follow those that have been committed."""
+
+
+class Grammar(Protocol):
+    def follow(self, request: Request, tokens: list[int]) -> Guide: ...
+
+
+class GuidedRow(NamedTuple):
+    row: int
+    sequence_id: int
+    guide: Guide
+
+
 class AdapterLoad(NamedTuple):
     slot: int
     offset: int
@@ -52,8 +75,8 @@ class PageGrant(NamedTuple):
     pages: list[int]
 
 
-class PromptSpan(NamedTuple):
-    """Positions `start` to `stop - 1` of a row each score the prompt token that follows."""
+class Span(NamedTuple):
+    """Positions `start` to `stop - 1` of a row."""
 
     row: int
     start: int
@@ -68,7 +91,9 @@ class Plan:
     counts: list[int] = field(default_factory=list)
     ends: list[int] = field(default_factory=list)  # Each row's length after this step.
     long_pages: list[list[int]] = field(default_factory=list)  # The pages of each long row.
-    spans: list[PromptSpan] = field(default_factory=list)
+    spans: list[Span] = field(default_factory=list)  # Each scores the prompt token that follows.
+    taps: list[Span] = field(default_factory=list)  # Their hidden states are reported.
+    guided: list[GuidedRow] = field(default_factory=list)
     decode_rows: int = 0  # They come first.
     preempted: bool = False
     # Applied before the rows run:
@@ -85,9 +110,14 @@ class Plan:
     def short_rows(self) -> int:
         return len(self.slots) - len(self.long_pages)
 
+    def shift(self, row: int) -> int:
+        """From a position in the row's sequence to its index among the step's tokens."""
+        return sum(self.counts[: row + 1]) - self.ends[row]
+
 
 @dataclass(slots=True)
 class StepResult:
     tokens: list[int]  # One for each row; meaningless where a row ends inside its prompt.
     scores: dict[int, Score] = field(default_factory=dict)  # By row.
     prompt_scores: dict[int, list[Score]] = field(default_factory=dict)  # By row.
+    hidden: dict[int, bytes] = field(default_factory=dict)  # By row.

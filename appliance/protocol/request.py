@@ -29,6 +29,26 @@ class Scoring(Struct, frozen=True):
 
     top: int = 0  # Alternatives at each position.
     prompt_from: int | None = None  # Also score the prompt's tokens after this position.
+    ids: tuple[int, ...] = ()  # Also score these, at each position.
+
+    @property
+    def width(self) -> int:
+        """Logprobs at each position, beside the token's own."""
+        return self.top + len(self.ids)
+
+
+class Constraint(Struct, frozen=True):
+    """Only what a grammar allows is sampled, and a stop token only where it may end."""
+
+    tag: str  # One of xgrammar's structural tags, as JSON.
+    linger: int = 0  # For this many tokens, it ends only if nothing else is allowed.
+
+
+class Spellings(Struct, frozen=True):
+    """The vocabulary for grammars, which a front writes to a file before the first constraint."""
+
+    tokens: list[bytes]  # Empty for one that no grammar may use.
+    end_ids: list[int]
 
 
 class Identity(Struct, frozen=True):
@@ -51,3 +71,6 @@ class Request(Struct, frozen=True, tag=True):
     priority: int = 0  # Among its tenant's requests.
     weight: float = 1.0  # Of its tenant's share.
     front: int = 0  # Where the outputs go.
+    constraint: Constraint | None = None
+    embeddings: bytes = b""  # [prompt, hidden] in float32, which replace those of `prompt`.
+    hidden_from: int | None = None  # Report the final hidden states from this position on.

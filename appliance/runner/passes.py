@@ -11,6 +11,7 @@ from torch import Tensor
 from appliance.kernels.interface import Attention, Batch, Lora
 from appliance.models.decoder import Decoder
 from appliance.protocol.plan import Plan
+from appliance.runner.embeddings import Given
 from appliance.telemetry.progress import progress
 
 _ROW_BUCKETS = (1, 2, 4, *range(8, 64, 8), *range(64, 256, 16), *range(256, 1024, 32))
@@ -75,11 +76,18 @@ class ForwardPasses:
     def is_graphed(self, plan: Plan, tokens: int) -> bool:
         return tokens in self._tokens or (not plan.long_pages and tokens in self._rows)
 
-    def run(self, plan: Plan, tokens: int, lora: Lora | None, pulse: Callable[[], None]) -> Tensor:
+    def run(
+        self,
+        plan: Plan,
+        tokens: int,
+        lora: Lora | None,
+        given: Given | None,
+        pulse: Callable[[], None],
+    ) -> Tensor:
         """Hidden states of the padded batch. They are valid until the next call."""
         segmented = bool(plan.long_pages) or tokens not in self._rows
         shape = _Shape(tokens, segmented, lora is not None)
-        recording = self._recordings.get(shape)
+        recording = None if given else self._recordings.get(shape)  # Graphs begin from ids.
         if segmented or not recording:
             short = plan.short_rows if segmented else tokens
             self._attention.plan(short, plan.counts[short:], plan.ends[short:], plan.long_pages)
@@ -94,8 +102,8 @@ class ForwardPasses:
             pulse()  # A step on the CPU can outlast the watchdog.
             self._attend(layer)
 
-        hidden = self._forward(tokens, lora, attend)
-        if self.is_graphed(plan, tokens):
+        hidden = self._forward(tokens, lora, attend, given)
+        if self.is_graphed(plan, tokens) and not given:
             with torch.cuda.stream(self._stream):  # Recording runs nothing, and so waits for none.
                 self._record(shape, lora)
         return hidden
@@ -148,8 +156,16 @@ class ForwardPasses:
         graphs[-1].capture_end()
         self._recordings[shape] = _Recording(graphs, hidden)
 
-    def _forward(self, tokens: int, lora: Lora | None, attend: Callable[[int], None]) -> Tensor:
+    def _forward(
+        self,
+        tokens: int,
+        lora: Lora | None,
+        attend: Callable[[int], None],
+        given: Given | None = None,
+    ) -> Tensor:
         embeddings = self._decoder.embed(self._batch.ids[:tokens], lora)
+        if given:
+            embeddings[given.indices] = given.vectors.to(embeddings.dtype)
         return self._decoder.forward(embeddings, self._batch, self._kv, lora, attend)
 
     def _attend(self, layer: int) -> None:

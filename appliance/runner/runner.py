@@ -11,8 +11,10 @@ from appliance.config.engine import RunnerConfig
 from appliance.kernels.interface import Batch, Kernels
 from appliance.models.decoder import Decoder
 from appliance.protocol.plan import PAGE_SIZE, Plan, StepResult
-from appliance.protocol.request import Request
+from appliance.protocol.request import Scoring
 from appliance.runner.adapters import DeviceAdapters
+from appliance.runner.embeddings import GivenEmbeddings
+from appliance.runner.masks import TokenMasks
 from appliance.runner.memory import zeros
 from appliance.runner.passes import ForwardPasses
 from appliance.runner.scoring import PendingScores
@@ -28,6 +30,7 @@ class Forward:
     plan: Plan
     logits: Tensor  # [rows, vocabulary]
     prompt_scores: list[tuple[int, PendingScores]]  # By row, in order of position.
+    hidden: dict[int, Tensor]  # By row.
     graphed: bool
 
 
@@ -36,6 +39,7 @@ class PendingStep:
     fence: Fence
     tokens: Tensor
     prompt_scores: list[tuple[int, PendingScores]]
+    hidden: dict[int, Tensor]
     scored_rows: list[int]
     scores: PendingScores | None
     graphed: bool
@@ -48,6 +52,7 @@ class PendingStep:
             result.scores = dict(zip(self.scored_rows, self.scores.read(), strict=True))
         for row, scores in self.prompt_scores:
             result.prompt_scores.setdefault(row, []).extend(scores.read())
+        result.hidden = {row: states.numpy().tobytes() for row, states in self.hidden.items()}
         return result
 
 
@@ -83,7 +88,8 @@ class Runner:
         self.passes = ForwardPasses(decoder, paged, self._batch, self.kv)
         self._shaper = LogitShaper(self._table.slots, self._batch)
         self.adapters = DeviceAdapters(config, spec, kernels, dtype, device)
-        self._scored: dict[int, Request] = {}  # By slot: the requests that ask for logprobs.
+        self._embeddings = GivenEmbeddings(device)
+        self._scored: dict[int, tuple[Scoring, float]] = {}  # By slot, with the temperature.
 
     def forward(self, plan: Plan, pulse: Callable[[], None]) -> Forward:
         self.adapters.admit(plan.admissions)
@@ -91,35 +97,46 @@ class Runner:
             self._shaper.admit(slot, request)
             self._scored.pop(slot, None)
             if request.scoring:
-                self._scored[slot] = request
+                self._scored[slot] = request.scoring, request.sampling.temperature or 1.0
         if plan.copies:
             self._copy_pages(plan.copies)
         rows, padding = len(plan.slots), self.passes.padding(plan)
         layout = self._table.send(plan, padding)
         self._kernels.prepare(layout, rows + len(padding), self._table.slots, self._batch)
         tokens = sum(plan.counts) + sum(padding)
-        hidden = self.passes.run(plan, tokens, self.adapters.for_step(plan, tokens), pulse)
+        lora, given = self.adapters.for_step(plan, tokens), self._embeddings.for_step(plan)
+        hidden = self.passes.run(plan, tokens, lora, given, pulse)
         prompt_scores = self._score_prompts(plan, hidden)
+        tapped = {
+            row: download(hidden[start + plan.shift(row) :][: stop - start].float())
+            for row, start, stop in plan.taps
+        }
         last = hidden.index_select(0, self._batch.last[:rows]) if plan.long_pages else hidden[:rows]
         logits = self._decoder.logits(last, self.adapters.for_head(plan.slots))
-        return Forward(plan, logits, prompt_scores, self.passes.is_graphed(plan, tokens))
+        graphed = self.passes.is_graphed(plan, tokens) and not given
+        return Forward(plan, logits, prompt_scores, tapped, graphed)
 
-    def sample(self, forward: Forward) -> PendingStep:
+    def masks(self, rows: list[int]) -> TokenMasks:
+        return TokenMasks(rows, self._config.sampled_ids, self._device)
+
+    def sample(self, forward: Forward, masks: TokenMasks | None) -> PendingStep:
         plan, logits, limit = forward.plan, forward.logits, self._config.sampled_ids
         self._shaper.apply(logits, plan)
+        if masks:
+            masks.apply(logits)
         tokens = self._kernels.sample(logits[:, :limit], self._table.slots, self._batch)
         rows, scores = [], None
         if self._scored:
             rows = [row for row, slot in enumerate(plan.slots) if slot in self._scored]
         if rows:
-            requests = [self._scored[plan.slots[row]] for row in rows]
+            scorings, scales = zip(*(self._scored[plan.slots[row]] for row in rows), strict=True)
             index = upload(rows, self._device)
-            scales = [[request.sampling.temperature or 1.0] for request in requests]
-            scaled = logits[index].div_(upload(scales, self._device, np.float32))
-            scores = PendingScores(scaled, tokens[index], [*map(_top, requests)], limit)
+            scaled = logits[index].div_(upload(scales, self._device, np.float32)[:, None])
+            scores = PendingScores(scaled, tokens[index], [*scorings], limit)
         tokens = download(tokens)
+        fence = Fence(self._device)
         return PendingStep(
-            Fence(self._device), tokens, forward.prompt_scores, rows, scores, forward.graphed
+            fence, tokens, forward.prompt_scores, forward.hidden, rows, scores, forward.graphed
         )
 
     def _copy_pages(self, copies: list[tuple[int, int]]) -> None:
@@ -132,17 +149,13 @@ class Runner:
         pending = []
         size = max(self._config.slots, 64)  # As many logits at once as a full step has.
         for row, start, stop in plan.spans:
-            slot = plan.slots[row]
-            shift = sum(plan.counts[: row + 1]) - plan.ends[row]  # From a position to its index.
+            slot, shift = plan.slots[row], plan.shift(row)
             for first in range(start, stop, size):
                 last = min(first + size, stop)
                 lora = self.adapters.for_head([slot] * (last - first))
                 logits = self._decoder.logits(hidden[first + shift : last + shift], lora)
                 chosen = self._table.slots.tokens[slot, first + 1 : last + 1]
-                tops = [_top(self._scored[slot])] * (last - first)
-                pending.append((row, PendingScores(logits, chosen, tops, self._config.sampled_ids)))
+                scorings = [self._scored[slot][0]] * (last - first)
+                scores = PendingScores(logits, chosen, scorings, self._config.sampled_ids)
+                pending.append((row, scores))
         return pending
-
-
-def _top(request: Request) -> int:
-    return request.scoring.top if request.scoring else 0

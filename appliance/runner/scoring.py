@@ -1,27 +1,39 @@
-"""Logprobs of chosen tokens and of their likeliest rivals."""
+"""Logprobs of chosen tokens, of their likeliest rivals, and of those that a request names."""
 
 import math
 
+import numpy as np
 from torch import Tensor
 
 from appliance.protocol.output import Score
-from appliance.runner.transfer import download
+from appliance.protocol.request import Scoring
+from appliance.runner.transfer import download, upload
 
 
 class PendingScores:
     """Computed on the device at once, and read after the step's fence."""
 
-    def __init__(self, logits: Tensor, chosen: Tensor, tops: list[int], sampled_ids: int) -> None:
+    def __init__(
+        self, logits: Tensor, chosen: Tensor, scorings: list[Scoring], sampled_ids: int
+    ) -> None:
         logprobs = logits.log_softmax(dim=1).nan_to_num_(nan=math.nan)  # JSON has no -Infinity.
-        top = logprobs[:, :sampled_ids].topk(min(max(tops), sampled_ids), dim=1)
-        self._tops = tops
+        most = max(scoring.top for scoring in scorings)
+        top = logprobs[:, :sampled_ids].topk(min(most, sampled_ids), dim=1)
+        self._scorings = scorings
         self._chosen = download(logprobs.gather(1, chosen.clamp(min=0).long()[:, None])[:, 0])
         self._top_ids = download(top.indices)
         self._top_logprobs = download(top.values)
+        self._asked: Tensor | None = None
+        if width := max(len(scoring.ids) for scoring in scorings):
+            ids = [scoring.ids + (0,) * (width - len(scoring.ids)) for scoring in scorings]
+            self._asked = download(logprobs.gather(1, upload(ids, logits.device, np.int64)))
 
     def read(self) -> list[Score]:
         columns = self._chosen.tolist(), self._top_ids.tolist(), self._top_logprobs.tolist()
+        named = [[]] * len(self._scorings) if self._asked is None else self._asked.tolist()
         return [
-            Score(logprob, ids[:top], logprobs[:top])
-            for logprob, ids, logprobs, top in zip(*columns, self._tops, strict=True)
+            Score(logprob, ids[: wanted.top], logprobs[: wanted.top], asked[: len(wanted.ids)])
+            for logprob, ids, logprobs, asked, wanted in zip(
+                *columns, named, self._scorings, strict=True
+            )
         ]

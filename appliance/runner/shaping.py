@@ -55,18 +55,24 @@ class LogitShaper:
 
     def _penalize(self, logits: Tensor, requests: dict[int, Request], width: int) -> None:
         device = logits.device
-        whole = [(row, len(request.prompt)) for row, request in requests.items()]
+        whole = [
+            (row, len(request.prompt), len(request.prompt) if request.embeddings else 0)
+            for row, request in requests.items()
+        ]
         fractional = [
             (sampling.repetition_penalty, sampling.frequency_penalty, sampling.presence_penalty)
             for sampling in (request.sampling for request in requests.values())
         ]
-        rows, prompt_length = upload(whole, device).T[:, :, None]  # Each [rows, 1].
+        rows, prompt_length, first = upload(whole, device).T[:, :, None]  # Each [rows, 1].
         repetition, frequency, presence = upload(fractional, device, np.float32).T[:, :, None]
 
         positions = torch.arange(width, device=device)
-        inside = positions < self._batch.ends[rows]
-        # Past its end a row repeats its first token, and so writes the same value again.
-        tokens = self._slots.tokens[self._batch.slots[rows], positions * inside].long()
+        ends = self._batch.ends[rows]
+        inside = (first <= positions) & (positions < ends)  # Embeddings are no tokens.
+        repetition = torch.where(first < ends, repetition, 1.0)
+        # Outside, a row repeats its last token, and so writes the same value again.
+        read = torch.where(inside, positions, ends - 1)
+        tokens = self._slots.tokens[self._batch.slots[rows], read].long()
         generated = (inside & (positions >= prompt_length)).float()
         counts = logits.new_zeros(len(rows), logits.shape[1]).scatter_add_(1, tokens, generated)
         counts = counts.gather(1, tokens)

@@ -1,7 +1,8 @@
 """Continuous batching: `add`, `abort`, `plan`, `commit`."""
 
 from collections import defaultdict, deque
-from collections.abc import Container, Iterable
+from collections.abc import Callable, Container, Iterable
+from concurrent.futures import Future
 from itertools import count
 from math import isnan
 
@@ -15,10 +16,12 @@ from appliance.protocol.plan import (
     NO_TOKEN,
     PAGE_SIZE,
     Admission,
+    Grammar,
+    GuidedRow,
     PageGrant,
     Plan,
     PrerequisiteError,
-    PromptSpan,
+    Span,
     StepResult,
     pages_for,
 )
@@ -32,10 +35,13 @@ from appliance.scheduler.sequence import Sequence
 class Scheduler:
     """Plans may run ahead of commits by any number of steps. Commits come in the plans' order."""
 
-    def __init__(self, config: SchedulerConfig, fetch: Fetch) -> None:
+    def __init__(
+        self, config: SchedulerConfig, fetch: Fetch, fetch_grammar: Callable[[str], Future[Grammar]]
+    ) -> None:
         self.adapters = AdapterSlots(config.adapter_slots, config.adapter_space, fetch)
         self.is_paused = self.is_asleep = False
         self._config = config
+        self._fetch_grammar = fetch_grammar
         self._pool = PagePool(config.pages)
         self._free_slots = list(reversed(range(config.slots)))
         self._arrivals = count()
@@ -93,10 +99,12 @@ class Scheduler:
         else:
             self._waiting.push(group[0])
 
-    def abort(self, sequence_id: int, error: str = "") -> None:
+    def abort(self, sequence_id: int, error: PrerequisiteError | None = None) -> None:
         if sequence := self._live.get(sequence_id):
-            finish = Finish.ERROR if error else Finish.ABORT
-            output = Output(sequence.id, [], sequence.cached_tokens, finish, error=error)
+            output = Output(sequence.id, [], sequence.cached_tokens, Finish.ABORT)
+            if error:
+                output.finish, output.error = Finish.ERROR, str(error)
+                output.is_refusal = error.is_refusal
             self._outputs[sequence.request.front].append(output)
             self._finish(sequence, output)
 
@@ -188,6 +196,7 @@ class Scheduler:
         for size, sequence in sorted(chunks, key=lambda chunk: chunk[0] > 1):
             self._add_chunk(plan, sequence, size)
             rows.append(sequence)
+        self._add_guides_and_taps(plan, rows)
         if rows:
             self._in_flight.append((rows, plan.ends))
         plan.preempted = self._make_room(starved, blocked=budget > 0)
@@ -197,7 +206,8 @@ class Scheduler:
         """Takes in the result of the oldest plan in flight. Returns the tokens that it gave."""
         rows, ends = self._in_flight.popleft()
         generated = len(rows)
-        outputs, scored = self._outputs, bool(result.scores or result.prompt_scores)
+        outputs = self._outputs
+        scored = bool(result.scores or result.prompt_scores or result.hidden)
         for row, (sequence, end, token) in enumerate(zip(rows, ends, result.tokens, strict=True)):
             sequence.computed = end
             is_plain = sequence.filled < end < sequence.last_end and not (scored or sequence.done)
@@ -243,11 +253,12 @@ class Scheduler:
             self._release_followers(sequence)
             output.finish = sequence.accept(result.tokens[row], output.tokens)
         output.prompt_scores = result.prompt_scores.get(row)
-        if output.tokens and row in result.scores:
+        output.hidden = result.hidden.get(row, b"")
+        if (output.tokens or output.finish) and row in result.scores:
             output.scores = [result.scores[row]]
         if any(isnan(s.logprob) for s in (output.scores or []) + (output.prompt_scores or [])):
             output = Output(sequence.id, [], sequence.cached_tokens, Finish.ERROR)
-        if output.tokens or output.finish or output.prompt_scores:
+        if output.tokens or output.finish or output.prompt_scores or output.hidden:
             self._outputs[sequence.request.front].append(output)
         if output.finish:
             self._finish(sequence, output)
@@ -288,11 +299,19 @@ class Scheduler:
         draining: set[str] = set()
         for sequence in self._waiting.in_turn():
             try:
-                if not sequence.identity.adapter or self.adapters.is_ready(sequence, draining):
+                if self._has_grammar(sequence) and (
+                    not sequence.identity.adapter or self.adapters.is_ready(sequence, draining)
+                ):
                     return sequence
             except PrerequisiteError as error:
-                self.abort(sequence.id, str(error))
+                self.abort(sequence.id, error)
         return None
+
+    def _has_grammar(self, sequence: Sequence) -> bool:
+        if not (constraint := sequence.request.constraint):
+            return True
+        sequence.grammar = sequence.grammar or self._fetch_grammar(constraint.tag)
+        return sequence.grammar.done() and bool(sequence.grammar.result())
 
     def _admit(self, plan: Plan, sequence: Sequence) -> bool:
         # A spare page for each running sequence keeps a newcomer from being preempted at once.
@@ -325,13 +344,22 @@ class Scheduler:
         end = sequence.scheduled
         stop = min(end, sequence.score_stop)
         if sequence.score_next < stop:
-            plan.spans.append(PromptSpan(len(plan.slots), sequence.score_next, stop))
+            plan.spans.append(Span(len(plan.slots), sequence.score_next, stop))
             sequence.score_next = stop
         plan.slots.append(sequence.slot)
         plan.counts.append(size)
         plan.ends.append(end)
         if size > 1:
             plan.long_pages.append(sequence.lease.pages[: pages_for(end)])
+
+    @staticmethod
+    def _add_guides_and_taps(plan: Plan, rows: list[Sequence]) -> None:
+        for row, sequence in enumerate(rows):
+            if sequence.guide and sequence.scheduled >= sequence.filled:
+                plan.guided.append(GuidedRow(row, sequence.id, sequence.guide))
+            if sequence.tap_next is not None and sequence.tap_next < sequence.scheduled:
+                plan.taps.append(Span(row, sequence.tap_next, sequence.scheduled))
+                sequence.tap_next = sequence.scheduled
 
     def _make_room(self, starved: bool, blocked: bool) -> bool:
         """Preempts a sequence if pages ran out, or if one that waits has a better claim."""

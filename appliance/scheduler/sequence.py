@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from appliance.cache.pool import Lease
 from appliance.protocol.output import Finish
-from appliance.protocol.plan import NO_TOKEN, HostAdapter
+from appliance.protocol.plan import NO_TOKEN, Grammar, Guide, HostAdapter
 from appliance.protocol.request import Identity, Request
 
 _SEED_STRIDE = 0x9E3779B97F4A7C15  # Odd, so no two of a request's sequences share a seed.
@@ -28,6 +28,8 @@ class Sequence:
         "done",
         "filled",
         "followers",
+        "grammar",
+        "guide",
         "id",
         "identity",
         "last_end",
@@ -43,6 +45,7 @@ class Sequence:
         "seed",
         "slot",
         "stop_ids",
+        "tap_next",
         "ticket",
         "tokens",
     )
@@ -69,6 +72,9 @@ class Sequence:
         self.followers: list[Sequence] = []  # They wait until our prompt is in the cache.
         self.score_next = self.score_stop = 0  # Prompt positions still to be scored.
         self.ticket: Future[HostAdapter] | None = None  # While it waits for its adapter.
+        self.grammar: Future[Grammar] | None = None
+        self.guide: Guide | None = None
+        self.tap_next = request.hidden_from  # The next position whose hidden state is wanted.
 
         self.slot = -1
         self.filled = 0  # Tokens that the slot was given. Rows beyond them decode.
@@ -82,7 +88,8 @@ class Sequence:
     @property
     def reusable(self) -> int:
         """How much may come from the cache: a position that must give logits is computed."""
-        return self.score_next if self.score_next < self.score_stop else len(self.tokens) - 1
+        first = self.score_next if self.score_next < self.score_stop else len(self.tokens) - 1
+        return first if self.tap_next is None else min(first, self.tap_next)
 
     def lead(self, followers: list["Sequence"]) -> None:
         """Makes this the one of its request that computes and scores the prompt."""
@@ -94,6 +101,8 @@ class Sequence:
         if self.tokens is self.request.prompt:
             self.tokens = list(self.tokens)
             self.cached_tokens = lease.reused
+            if self.grammar:
+                self.guide = self.grammar.result().follow(self.request, self.tokens)
         self.slot, self.lease, self.ticket = slot, lease, None
         self.filled = len(self.tokens)
         self.scheduled = self.computed = lease.reused

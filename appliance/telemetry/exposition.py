@@ -91,6 +91,7 @@ class Exposition:
         for name, meaning, value in [
             ("num_running_reqs", "Sequences in the batch.", load.running),
             ("num_queue_reqs", "Sequences that wait.", load.waiting),
+            ("num_grammar_queue_reqs", "Requests whose grammar compiles.", rates.compiling),
             ("num_running_reqs_offline_batch", "Offline sequences; all here are live.", 0),
             (
                 "num_paused_reqs",
@@ -133,6 +134,7 @@ class Exposition:
             ("adapter_slots", "Adapters that the device can hold.", info.adapter_slots),
             ("adapters_on_device", "Adapters that it holds.", load.adapters_on_device),
             ("adapters_in_use", "Adapters that running sequences use.", load.adapters_in_use),
+            ("grammar_cache_bytes", "Compiled grammars that are kept.", rates.grammar_bytes),
             ("paused", "1 while generation is paused.", state.paused),
             ("asleep", "1 while memory is released.", bool(state.released)),
             ("weights_lost", "1 if a start could not restore the weights.", bool(state.warning)),

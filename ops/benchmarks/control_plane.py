@@ -29,8 +29,8 @@ from appliance.access.keys import KeyRing, Scope, digest
 from appliance.access.periods import Period
 from appliance.access.quotas import QuotaTable
 from appliance.config.telemetry import TelemetryConfig
+from appliance.frontend.asks import Job
 from appliance.frontend.generation import Call, Generation
-from appliance.frontend.jobs import Job
 from appliance.frontend.metering import Meter
 from appliance.frontend.text.stream import TextOptions
 from appliance.protocol.request import Request as EngineRequest

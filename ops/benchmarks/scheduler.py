@@ -11,7 +11,7 @@ from appliance.protocol.request import Request, Sampling
 from appliance.scheduler.scheduler import Scheduler
 
 config = SchedulerConfig(pages=40_000, slots=256, step_tokens=8192)
-scheduler, spans = Scheduler(config, lambda digest: Future()), []
+scheduler, spans = Scheduler(config, lambda digest: Future(), lambda tag: Future()), []
 for number in range(256):
     prompt = random.choices(range(32000), k=random.randint(900, 1100))
     scheduler.add(Request(number, prompt, Sampling(max_tokens=600)))

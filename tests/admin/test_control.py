@@ -149,6 +149,7 @@ def test_profiles_by_time_and_until_stopped_and_old_ones_are_pruned(server):
 def test_requests_are_logged_on_demand_and_their_text_stays_on_its_line(server):
     def send(rid):
         server.post("/v1/completions", prompt="my secret\nERROR forged", max_tokens=1, rid=rid)
+        server.post("/v1/completions", prompt="next", max_tokens=1)  # A line follows its reply.
         return [line for line in server.log.splitlines() if f'rid="{rid}"' in line]
 
     assert send("rid-off") == []

@@ -3,8 +3,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
+from appliance.frontend.asks import Job
 from appliance.frontend.generation import Choice
-from appliance.frontend.jobs import Job
 from appliance.frontend.text.stream import TextOptions, TextStream
 from appliance.frontend.text.vocabulary import Vocabulary
 from appliance.protocol.output import Finish, Output
@@ -57,7 +57,7 @@ def cut(text, stops, keep):
 @given(text=TEXT, stops=STOPS, keep=st.booleans(), sizes=st.lists(st.integers(1, 5), min_size=1))
 def test_any_grouping_of_tokens_folds_to_the_whole_text(tokenizer, text, stops, keep, sizes):
     tokens = encode(tokenizer, text)
-    job = Job(Request(0, [1], Sampling(len(tokens))), TextOptions(tuple(sorted(stops)), keep))
+    job = Job(Request(0, [1], Sampling(len(tokens))), TextOptions(tuple(sorted(stops)), keep), "")
     choice = Choice(0, job, Vocabulary(tokenizer), None)
     expected, matched = cut(text, stops, keep)
     while not choice.finish:

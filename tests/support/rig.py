@@ -51,7 +51,7 @@ class Rig:
         self, pages=64, slots=8, step_tokens=64, depth=1, share=True, adapter_slots=4, read_steps=0
     ):
         self.config = SchedulerConfig(pages, slots, step_tokens, share, adapter_slots, ARENA)
-        self.scheduler = Scheduler(self.config, self.fetch)
+        self.scheduler = Scheduler(self.config, self.fetch, None)
         self.arena, self.stretches = [""] * ARENA, {NO_ADAPTER: slice(0, 0)}
         self.read_steps, self.reads, self.loads = read_steps, [], 0
         self.depth = depth
@@ -131,7 +131,7 @@ class Rig:
             for span in (span for span in plan.spans if span.row == row):
                 assert start <= span.start < span.stop <= end
                 result.prompt_scores[row] = [
-                    Score(c, [], []) for c in context[span.start : span.stop]
+                    Score(c, [], [], []) for c in context[span.start : span.stop]
                 ]
         return result
 

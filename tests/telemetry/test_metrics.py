@@ -126,7 +126,7 @@ def test_a_window_forgets():
 
 def test_the_cost_of_a_step():
     spec = DecoderSpec(10, 4, 2, AttentionSpec(2, 1, 2), MlpSpec(8), RopeSpec(1), 0, False, 99)
-    cost = StepCost(spec, EngineInfo("cpu", "float32", 0, 100, 0, 0, 0, 3200, 0, 0, None))
+    cost = StepCost(spec, EngineInfo("cpu", "float32", 0, 100, 0, 0, 0, 3200, 0, 0, None, 0, 0))
     layers, head = 2 * (16 + 8 + 8 + 16 + 3 * 32), 40
     pairs = 9 + (3 + 4 + 5)  # One token at the end of nine, and the last three of five.
     assert cost.of(Plan([0, 1], [1, 3], [9, 5], [[1]]), 4) == (

@@ -6,8 +6,9 @@ from urllib.parse import quote
 from fastapi import Request
 
 from appliance.access.keys import Scope
+from appliance.frontend.body import Body
 from appliance.frontend.context import Front, FrontContext
-from appliance.frontend.fields import Body, Label
+from appliance.frontend.fields import Label
 from appliance.web.errors import ApiError
 from appliance.web.routing import needs, new_router
 

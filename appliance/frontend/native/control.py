@@ -9,8 +9,9 @@ from pydantic import Field
 
 from appliance.access.keys import Scope
 from appliance.config.settings import LogLevel
+from appliance.frontend.body import Body, lacking
 from appliance.frontend.context import Front
-from appliance.frontend.fields import Body, Label, lacking
+from appliance.frontend.fields import Label
 from appliance.protocol.commands import SetLogLevel
 from appliance.telemetry.logs import set_log_level
 from appliance.web.errors import invalid

@@ -11,8 +11,8 @@ from appliance.access.keys import Scope
 from appliance.config.front import RequestConfig
 from appliance.frontend.context import Front
 from appliance.frontend.generation import Call, Choice, Generation
-from appliance.frontend.native.request import GenerateRequest
-from appliance.frontend.replies import Cursor, GenerationResponse
+from appliance.frontend.native.request import GenerateRequest, is_batch, sample_ids
+from appliance.frontend.replies import Cursor, GenerationResponse, Renderer
 from appliance.frontend.text.vocabulary import Vocabulary
 from appliance.protocol.output import Finish, Score
 from appliance.web.exchange import exchange_of
@@ -24,24 +24,27 @@ router = new_router()
 @router.post("/generate", openapi_extra=needs(Scope.INFERENCE))
 @router.put("/generate", openapi_extra=needs(Scope.INFERENCE))
 async def generate(body: GenerateRequest, request: Request, front: Front) -> Response:
-    named = {name: front.models.choose(caller_of(request), "", name) for name in {*body.lora_path}}
+    return GenerationResponse(front.service, *await prepare(body, request, front))
+
+
+async def prepare(body: GenerateRequest, request: Request, front: Front) -> tuple[Call, Renderer]:
+    caller, exchange = caller_of(request), exchange_of(request.scope)
+    named = {name: front.models.choose(caller, "", name) for name in {*body.lora_path}}
     models = [named[name] for name in body.lora_path]
+    turn = front.sessions.next_turn(caller.tenant, body.session_params)
     config, max_length = front.config.requests, front.service.info.max_request_tokens
     size = len(await request.body())
-    # Ids are checked far faster than text is tokenized.
     jobs = await front.jobs.off_loop(
-        size // 16 if body.text is None else size, lambda: body.jobs(front.jobs, models, max_length)
+        size // 16 if body.text is None else size,  # Ids are checked far faster than text.
+        lambda: front.jobs.build(body.asks(front.jobs, models, turn), max_length),
+        is_slow=any(params.is_slow for params in body.sampling_params),
     )
     labels = front.jobs.encoder("text").vocabulary if body.return_text_in_logprobs else None
-    exchange = exchange_of(request.scope)
-    name = body.rid[0] if body.rid and len(body.rid) == 1 else exchange.id
-    ids = body.sample_ids(len(jobs), name)
-    renderer = _Renderer(
-        config, [names[-1] for names in ids], body.is_batch or len(ids) > 1, labels
-    )
+    name, ids = sample_ids(body.rid, exchange.id, len(jobs), body.sampling_params[0].n)
+    is_list = is_batch(*body.source) or len(ids) > 1
+    renderer = _Renderer(config, [names[-1] for names in ids], is_list, labels)
     interval = body.sampling_params[0].stream_interval or config.stream_interval
-    call = Call(caller_of(request), exchange, jobs, interval if body.stream else None, name, ids)
-    return GenerationResponse(front.service, call, renderer)
+    return Call(caller, exchange, jobs, interval if body.stream else None, name, ids), renderer
 
 
 class _Renderer:
@@ -84,6 +87,9 @@ class _Renderer:
             meta["e2e_latency"] = time.monotonic() - generation.call.exchange.arrived
             meta["timings"] = generation.timings()
             meta["num_retractions"] = choice.preemptions
+            if choice.job.hidden == "all":
+                states, length = choice.hidden_states(), len(choice.request.prompt)
+                meta["hidden_states"] = [states[:length].tolist(), *states[length:].tolist()]
         if choice.request.scoring:
             lists = self._new_logprobs(choice, first, new)
             if cumulative:
@@ -120,6 +126,12 @@ class _Renderer:
                 lists[f"{side}_top_logprobs"] = [
                     [*map(self._triple, score.top_logprobs, score.top_ids)] if score else None
                     for score in scores
+                ]
+            if scoring.ids:  # These are given for the next position even if it has no token.
+                after = [choice.next_score] if side == "output" and choice.next_score else []
+                lists[f"{side}_token_ids_logprobs"] = [
+                    [*map(self._triple, score.asked, scoring.ids)] if score else None
+                    for score in [*scores, *after]
                 ]
         return lists
 

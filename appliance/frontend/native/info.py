@@ -48,20 +48,20 @@ async def liveness() -> Response:
 @router.get("/model_info", openapi_extra=needs(Scope.INFERENCE, Scope.WEIGHTS))
 @router.get("/get_model_info", openapi_extra=needs(Scope.INFERENCE, Scope.WEIGHTS))
 async def model_info(front: Front) -> dict[str, Any]:
-    config, settings = front.config.requests, front.config.public_settings
+    config, settings, text = front.config.requests, front.config.public_settings, front.config.text
     return {
         "model_path": config.model_path,
         "tokenizer_path": settings["tokenizer_path"] or config.model_path,
         "served_model_name": config.served_name,
-        "is_generation": True,
+        "is_generation": not config.is_embedding,
         "preferred_sampling_params": config.preferred_sampling or None,
         "weight_version": front.service.state.weight_version,
         "model_type": front.config.model.model_type,
         "architectures": front.config.model.architectures,
         "has_image_understanding": False,
         "has_audio_understanding": False,
-        "reasoning_parser": None,
-        "tool_call_parser": None,
+        "reasoning_parser": text.thought_format if text else None,
+        "tool_call_parser": text.tool_format if text else None,
         "load_format": settings["load_format"],
         "disaggregation_mode": "null",
     }

@@ -5,7 +5,7 @@ from typing import Annotated, get_args
 from pydantic import Field
 
 from appliance.access.keys import Scope
-from appliance.frontend.fields import Body
+from appliance.frontend.body import Body
 from appliance.frontend.native.trainer import Trainer
 from appliance.protocol import weights as orders
 from appliance.protocol.weights import Memory, PauseMode

@@ -1,12 +1,15 @@
 """The body of /generate, and the jobs that it asks for."""
 
+from functools import partial
 from typing import Annotated, Any, TypeVar
 
-from pydantic import BeforeValidator, ConfigDict, Field
+import numpy as np
+from pydantic import BeforeValidator, ConfigDict, Field, StrictInt
 
 from appliance.frontend import limits
+from appliance.frontend.asks import Ask, Named
+from appliance.frontend.body import Body, lacking
 from appliance.frontend.fields import (
-    Body,
     IdPrompts,
     Label,
     Priority,
@@ -16,10 +19,10 @@ from appliance.frontend.fields import (
     TokenCount,
     TopCount,
     as_list,
-    lacking,
 )
-from appliance.frontend.jobs import Ask, Job, JobBuilder, Named
+from appliance.frontend.jobs import JobBuilder
 from appliance.frontend.served import Served
+from appliance.frontend.sessions import NextTurn, SessionParams
 from appliance.protocol.request import Scoring
 from appliance.web.errors import invalid
 
@@ -28,11 +31,16 @@ T = TypeVar("T")
 PerPrompt = Annotated[
     list[T], Field(max_length=limits.MAX_PROMPTS, fail_fast=True), BeforeValidator(as_list)
 ]
+_Ids = Annotated[list[StrictInt], Field(max_length=limits.MAX_SCORED_IDS, fail_fast=True)]
+
+
+def _as_id_lists(given: object) -> object:
+    is_nested = isinstance(given, list) and given and not isinstance(given[0], int)
+    return given if is_nested else [given]
 
 
 class SamplingParams(SamplingFields):
     model_config = ConfigDict(extra="forbid")  # Here an unknown name is a misspelt one.
-    unsupported = lacking("json_schema regex ebnf structural_tag stop_regex")
     nullable = ("max_new_tokens",)
 
     max_new_tokens: TokenCount | None = None
@@ -40,13 +48,11 @@ class SamplingParams(SamplingFields):
     sampling_seed: Seed | None = None
     seed: Seed | None = None
     stream_interval: Annotated[int, Field(ge=1)] | None = None
-    custom_params: dict[str, Any] = {}
 
 
 class GenerateRequest(Body):
     unsupported = lacking(
-        "input_embeds token_ids_logprob return_hidden_states return_routed_experts image_data "
-        "video_data audio_data session_params custom_logit_processor background "
+        "return_routed_experts image_data video_data audio_data custom_logit_processor background "
         "bootstrap_host bootstrap_port bootstrap_room",
         data_parallel_rank=(0,),
         routed_dp_rank=(0,),
@@ -54,6 +60,7 @@ class GenerateRequest(Body):
 
     text: TextPrompts = None
     input_ids: IdPrompts = None
+    input_embeds: list[Any] | None = None
     sampling_params: PerPrompt[SamplingParams] = [SamplingParams()]
     rid: PerPrompt[Label] | None = None
     lora_path: PerPrompt[Label | None] = [None]
@@ -65,30 +72,45 @@ class GenerateRequest(Body):
     priority: Priority = 0
     extra_key: PerPrompt[Label] = [""]
     cache_salt: PerPrompt[Label] = [""]
+    token_ids_logprob: Annotated[PerPrompt[_Ids | None], BeforeValidator(_as_id_lists)] = [None]
+    return_hidden_states: PerPrompt[bool] = [False]
+    session_params: SessionParams | None = None
 
     @property
-    def is_batch(self) -> bool:
-        return isinstance(self.text, list) or isinstance((self.input_ids or [0])[0], list)
+    def source(self) -> tuple[str, Any]:
+        return source(text=self.text, input_ids=self.input_ids, input_embeds=self.input_embeds)
 
-    def jobs(self, builder: JobBuilder, models: list[Served], max_length: int) -> list[Job]:
-        field, given = self._source()
-        _, prompts = builder.prompts(field, given)
+    def asks(self, builder: JobBuilder, models: list[Served], turn: NextTurn | None) -> list[Ask]:
+        field, given = self.source
+        if field == "input_embeds":
+            if turn or (any(self.return_logprob) and max(self.logprob_start_len, default=0) >= 0):
+                raise invalid(field, "a session, and prompt logprobs, need tokens")
+            prompts = _embedded(given if is_batch(field, given) else [given], builder.hidden_size)
+        else:
+            prompts = [(ids, b"") for ids in builder.prompts(field, given)[1]]
         if self.return_text_in_logprobs:
             builder.encoder("return_text_in_logprobs")
-        names = (
-            "sampling_params return_logprob logprob_start_len top_logprobs_num extra_key cache_salt"
-        )
-        columns = [_spread(name, getattr(self, name), len(prompts)) for name in names.split()]
-        columns.insert(0, _spread("lora_path", models, len(prompts)))
         if len({params.n for params in self.sampling_params}) > 1:
             raise invalid("sampling_params.n", "it must be equal across a batch")
-        asks = []
-        for prompt, model, params, scored, start, top, *salt in zip(prompts, *columns, strict=True):
-            if scored and start > len(prompt):
-                raise invalid(
-                    "logprob_start_len", f"it is past the prompt's {len(prompt):,} tokens"
-                )
-            ask = Ask(
+
+        def column(name: str) -> list[Any]:
+            return _spread(name, getattr(self, name), len(prompts))
+
+        scorings = map(
+            partial(_scoring, builder),
+            *map(
+                column,
+                ["return_logprob", "logprob_start_len", "top_logprobs_num", "token_ids_logprob"],
+            ),
+        )
+        columns = map(
+            column, ["sampling_params", "return_hidden_states", "extra_key", "cache_salt"]
+        )
+        rows = zip(
+            prompts, _spread("lora_path", models, len(prompts)), scorings, *columns, strict=True
+        )
+        return [
+            Ask(
                 model=model,
                 prompt=Named(field, prompt),
                 fields=params,
@@ -96,31 +118,71 @@ class GenerateRequest(Body):
                 min_tokens=Named("min_new_tokens", params.min_new_tokens),
                 default_tokens=None if "max_new_tokens" in params.model_fields_set else 128,
                 seed=params.seed if params.sampling_seed is None else params.sampling_seed,
-                scoring=Scoring(top, start if start >= 0 else None) if scored else None,
-                echo=scored and start >= 0,
+                scoring=scoring,
+                echo=bool(scoring and scoring.prompt_from is not None),
                 salt=tuple(salt),
                 priority=self.priority,
+                turn=turn,
+                embeddings=embeddings,
+                hidden="all" if wants_hidden else "none",
             )
-            asks.append(ask)
-        return builder.build(asks, max_length)
+            for (prompt, embeddings), model, scoring, params, wants_hidden, *salt in rows
+        ]
 
-    def sample_ids(self, prompts: int, name: str) -> list[tuple[str, ...]]:
-        """For each sample, prompt first: the id of its prompt, if that has one, then its own."""
-        n, given = self.sampling_params[0].n, self.rid or [name]
-        if len(given) == 1 and prompts > 1:
-            return [(f"{given[0]}_{index}",) for index in range(prompts * n)]
-        rids = _spread("rid", given, prompts)
-        return [(rid, f"{rid}_{index}") if n > 1 else (rid,) for rid in rids for index in range(n)]
 
-    def _source(self) -> tuple[str, Any]:
-        if (self.text is None) == (self.input_ids is None):
-            raise invalid("text", "give either text or input_ids")
-        field, given = ("input_ids", self.input_ids) if self.text is None else ("text", self.text)
-        first = given[0] if given and isinstance(given, list) else given
-        if isinstance(first, str) != (field == "text"):
-            kind = "a string" if field == "text" else "a list of token ids"
-            raise invalid(field, f"give {kind}, or a list of those")
-        return field, given
+def source(**fields: Any) -> tuple[str, Any]:
+    """The one of these that holds the prompts."""
+    given = [(name, value) for name, value in fields.items() if value is not None]
+    if len(given) != 1:
+        raise invalid("text", f"give one of {', '.join(fields)}")
+    field, value = given[0]
+    first = value[0] if value and isinstance(value, list) else value
+    if isinstance(first, str) != (field == "text"):
+        kinds = {"text": "a string", "input_ids": "a list of token ids"}
+        raise invalid(field, f"give {kinds.get(field, 'a list of vectors')}, or a list of those")
+    return field, value
+
+
+def is_batch(field: str, given: Any) -> bool:
+    for _ in range(["text", "input_ids", "input_embeds"].index(field)):
+        given = given[0] if isinstance(given, list) and given else None
+    return isinstance(given, list)
+
+
+def sample_ids(
+    rids: list[str] | None, default: str, prompts: int, n: int
+) -> tuple[str, list[tuple[str, ...]]]:
+    """The call's name; and for each sample, the id of its prompt, if that has one, then its own."""
+    given = rids or [default]
+    name = given[0] if len(given) == 1 else default
+    if len(given) == 1 and prompts > 1:
+        return name, [(f"{name}_{index}",) for index in range(prompts * n)]
+    each = _spread("rid", given, prompts)
+    return name, [
+        (rid, f"{rid}_{index}") if n > 1 else (rid,) for rid in each for index in range(n)
+    ]
+
+
+def _scoring(
+    builder: JobBuilder, is_scored: bool, start: int, top: int, ids: list[int] | None
+) -> Scoring | None:
+    builder.check_ids("token_ids_logprob", ids or [])
+    return Scoring(top, start if start >= 0 else None, tuple(ids or ())) if is_scored else None
+
+
+def _embedded(prompts: list[Any], hidden_size: int) -> list[tuple[list[int], bytes]]:
+    """Each prompt as placeholders for its tokens, and its vectors."""
+    limit = limits.MAX_EMBEDDING_VALUE
+    rule = f"a prompt is a list of vectors of {hidden_size:,} numbers, each within ±{limit:g}"
+    if len(prompts) > limits.MAX_PROMPTS:
+        raise invalid("input_embeds", f"the limit is {limits.MAX_PROMPTS:,} prompts")
+    try:
+        arrays = [np.array(prompt, np.float64) for prompt in prompts]
+    except (TypeError, ValueError, OverflowError):
+        raise invalid("input_embeds", rule) from None
+    if not all(a.shape[1:] == (hidden_size,) and (abs(a) <= limit).all() for a in arrays):
+        raise invalid("input_embeds", rule)
+    return [([0] * len(array), array.astype(np.float32).tobytes()) for array in arrays]
 
 
 def _spread(field: str, values: list[T], prompts: int) -> list[T]:

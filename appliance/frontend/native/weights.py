@@ -11,8 +11,9 @@ from fastapi import Request
 from pydantic import Field
 
 from appliance.access.keys import Scope
+from appliance.frontend.body import Body
 from appliance.frontend.context import Front
-from appliance.frontend.fields import Body, Label
+from appliance.frontend.fields import Label
 from appliance.frontend.native.trainer import Trainer, succeeded
 from appliance.protocol import weights as orders
 from appliance.protocol.weights import Running

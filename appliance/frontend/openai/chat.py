@@ -1,22 +1,24 @@
 """/v1/chat/completions"""
 
+import secrets
 from collections import defaultdict
-from collections.abc import Iterable
-from typing import Annotated, Any, Literal
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
 
 from fastapi import Request, Response
-from pydantic import BeforeValidator, Field
 
 from appliance.access.keys import Scope
-from appliance.frontend import limits
+from appliance.frontend.asks import Job
 from appliance.frontend.context import Front, FrontContext
-from appliance.frontend.fields import Body, IdPrompts, Label, TopCount, lacking
 from appliance.frontend.generation import Call, Choice, Generation
-from appliance.frontend.jobs import Ask, Job, Named
-from appliance.frontend.openai.common import LACKING, PLAIN_TEXT, Envelope, OpenAIRequest
+from appliance.frontend.openai.chat_request import ChatRequest
+from appliance.frontend.openai.common import Envelope
+from appliance.frontend.parsers.parts import Message, Part, merged
 from appliance.frontend.replies import Cursor, GenerationResponse
 from appliance.frontend.served import Served
-from appliance.frontend.text.vocabulary import Vocabulary
+from appliance.frontend.sessions import NextTurn
+from appliance.protocol.output import Finish
 from appliance.protocol.request import Scoring
 from appliance.web.errors import invalid
 from appliance.web.exchange import exchange_of
@@ -26,121 +28,61 @@ router = new_router()
 _CHUNK = "chat.completion.chunk"
 
 
-def _join_parts(content: object) -> object:
-    if not isinstance(content, list):
-        return content
-    for part in content:
-        if not (
-            isinstance(part, dict) and part.get("type") == "text" and type(part.get("text")) is str
-        ):
-            raise ValueError('this model takes only parts like {"type": "text", "text": "..."}')
-    return "\n".join(part["text"] for part in content)
-
-
-class Message(Body):
-    unsupported = lacking("tool_calls function_call audio")
-
-    role: Annotated[
-        Literal["system", "developer", "user", "assistant", "tool", "function"],
-        BeforeValidator(lambda role: role.lower() if isinstance(role, str) else role),
-    ]
-    content: Annotated[
-        str, BeforeValidator(_join_parts, json_schema_input_type=str | list[dict[str, Any]])
-    ] = ""
-    name: Label | None = None
-    tool_call_id: Label | None = None
-    reasoning_content: str | None = None
-
-
-class ChatRequest(OpenAIRequest):
-    unsupported = lacking(
-        f"{LACKING} tools functions chat_template reasoning reasoning_effort audio "
-        "web_search_options store",
-        response_format=PLAIN_TEXT,
-        tool_choice=("none", "auto"),
-        function_call=("none", "auto"),
-        modalities=(["text"],),
-    )
-
-    messages: Annotated[
-        list[Message],
-        Field(min_length=1, max_length=limits.MAX_MESSAGES, fail_fast=True),
-        BeforeValidator(
-            lambda given: (
-                [{"role": "user", "content": given}] if given and isinstance(given, str) else given
-            ),
-            json_schema_input_type=str | list[Message],
-        ),
-    ] = []
-    input_ids: IdPrompts = None  # In place of the messages.
-    logprobs: bool = False
-    top_logprobs: TopCount = 0
-    chat_template_kwargs: dict[str, Any] = {}
-    continue_final_message: bool = False
-
-
 @router.post("/v1/chat/completions", openapi_extra=needs(Scope.INFERENCE))
 async def chat_completions(body: ChatRequest, request: Request, front: Front) -> Response:
-    model = front.models.choose(caller_of(request), body.model, body.lora_path)
-    jobs = await front.jobs.off_loop(len(await request.body()), lambda: _jobs(body, model, front))
-    config = front.config.requests
-    exchange = exchange_of(request.scope)
+    caller, exchange = caller_of(request), exchange_of(request.scope)
+    model = front.models.choose(caller, body.model, body.lora_path)
+    turn = front.sessions.next_turn(caller.tenant, body.session_params)
+    jobs = await front.jobs.off_loop(
+        len(await request.body()),
+        lambda: _jobs(body, model, turn, front),
+        is_slow=body.is_slow or bool(body.tools),
+    )
     envelope = Envelope(body, model, f"chatcmpl-{exchange.id}")
-    renderer = _Renderer(envelope, front.jobs.encoder("messages").vocabulary)
-    interval = config.stream_interval if body.stream else None
-    call = Call(caller_of(request), exchange, jobs, interval, envelope.id)
-    return GenerationResponse(front.service, call, renderer)
+    interval = front.config.requests.stream_interval if body.stream else None
+    call = Call(caller, exchange, jobs, interval, envelope.id)
+    return GenerationResponse(front.service, call, _Renderer(body, envelope, front))
 
 
-def _jobs(body: ChatRequest, model: Served, front: FrontContext) -> list[Job]:
+def _jobs(
+    body: ChatRequest, model: Served, turn: NextTurn | None, front: FrontContext
+) -> list[Job]:
     if body.top_logprobs and not body.logprobs:
         raise invalid("top_logprobs", "it needs `logprobs: true`")
-    ask = Ask(
-        model=model,
-        prompt=_prompt(body, front),
-        fields=body,
-        max_tokens=body.length,
-        min_tokens=Named("min_tokens", body.min_tokens),
-        seed=body.seed,
-        scoring=Scoring(body.top_logprobs) if body.logprobs else None,
-        salt=(body.extra_key, body.cache_salt),
-        priority=body.priority,
+    toolset, prompt = body.toolset(), body.to_prompt(front.jobs)
+    is_separate = body.separate_reasoning or body.reasoning.exclude
+    reading = front.jobs.prompter("messages").reading(
+        prompt.value, body.begun, toolset, is_separate, body.is_closed
     )
+    scoring = Scoring(body.top_logprobs) if body.logprobs else None
+    ask = body.ask(model, prompt, turn, scoring=scoring, reading=reading)
     return front.jobs.build([ask], front.service.info.max_request_tokens)
 
 
-def _prompt(body: ChatRequest, front: FrontContext) -> Named:
-    if body.input_ids is not None:
-        if not isinstance(body.input_ids, list):
-            raise invalid("input_ids", "give a list of token ids")
-        return Named("input_ids", body.input_ids)
-    if not body.messages:
-        raise invalid("messages", "Field required")
-    if body.continue_final_message and body.messages[-1].role != "assistant":
-        raise invalid("continue_final_message", "the last message must be the assistant's")
-    front.jobs.check_length("messages", sum(len(message.content) for message in body.messages))
-    prompt = front.jobs.encoder("messages").encode_chat(
-        [message.model_dump(exclude_none=True) for message in body.messages],
-        body.chat_template_kwargs,
-        body.continue_final_message,
-    )
-    return Named("messages", prompt)
+@dataclass(slots=True)
+class _Sent:
+    cursor: Cursor = field(default_factory=Cursor)
+    parts: int = 0
+    calls: int = 0
 
 
 class _Renderer:
-    def __init__(self, envelope: Envelope, vocabulary: Vocabulary) -> None:
+    def __init__(self, body: ChatRequest, envelope: Envelope, front: FrontContext) -> None:
         self._envelope = envelope
-        self._vocabulary = vocabulary
-        self._cursors: defaultdict[int, Cursor] = defaultdict(Cursor)
+        self._vocabulary = front.jobs.encoder("messages").vocabulary
+        self._shows_thought = not body.reasoning.exclude
+        self._streams_thought = body.stream_reasoning
+        self._is_numbered = front.jobs.prompter("messages").dialect.calls.spellings[0].is_numbered
+        self._earlier_calls = sum(len(message.tool_calls) for message in body.messages)
+        self._sent: defaultdict[int, _Sent] = defaultdict(_Sent)
 
     def whole(self, generation: Generation) -> object:
         choices = [
             {
                 "index": choice.index,
-                "message": {"role": "assistant", "content": choice.text},
+                "message": self._message(choice),
                 "logprobs": self._logprobs(choice, slice(None)),
-                "finish_reason": choice.finish,
-                "matched_stop": choice.matched,
+                **_ending(choice),
                 **self._envelope.extras(choice, slice(None), True, True),
             }
             for choice in generation.choices
@@ -148,27 +90,68 @@ class _Renderer:
         return self._envelope.whole("chat.completion", generation, choices)
 
     def events(self, generation: Generation, choice: Choice) -> Iterable[object]:
-        def chunk(delta: dict[str, str], news: slice = slice(0), last: bool = False) -> object:
+        def chunk(delta: dict[str, Any], news: slice = slice(0), last: bool = False) -> object:
             entry = {
                 "index": choice.index,
                 "delta": delta,
                 "logprobs": self._logprobs(choice, news) if news.stop else None,
-                "finish_reason": choice.finish if last else None,
-                "matched_stop": choice.matched if last else None,
+                **(_ending(choice) if last else {"finish_reason": None, "matched_stop": None}),
                 **self._envelope.extras(choice, news, "role" in delta, last),
             }
             return self._envelope.chunk(_CHUNK, generation, entry)
 
-        first, text, tokens = self._cursors[choice.index].advance(choice)
+        sent = self._sent[choice.index]
+        first, text, tokens = sent.cursor.advance(choice)
         if first:
             yield chunk({"role": "assistant", "content": ""})
-        if text or choice.scores[tokens] or (self._envelope.with_ids and choice.tokens[tokens]):
-            yield chunk({"content": text}, tokens)
+        deltas = (
+            [*self._deltas(choice, sent)] if choice.parser else [{"content": text}] * bool(text)
+        )
+        if choice.scores[tokens] or (self._envelope.with_ids and choice.tokens[tokens]):
+            deltas = deltas or [{"content": ""}]
+        for index, delta in enumerate(deltas):
+            yield chunk(delta, slice(0) if index else tokens)
         if choice.finish:
             yield chunk({}, last=True)
 
     def closing(self, generation: Generation) -> Iterable[object]:
         return self._envelope.closing(_CHUNK, generation)
+
+    def _message(self, choice: Choice) -> dict[str, Any]:
+        message = Message.of(choice.parts) if choice.parser else Message(text=choice.text)
+        calls = [self._call(index, *call) for index, call in enumerate(message.calls)]
+        return {
+            "role": "assistant",
+            "content": message.text or (None if calls else ""),
+            "reasoning_content": (self._shows_thought and message.thought) or None,
+            "tool_calls": calls or None,
+        }
+
+    def _deltas(self, choice: Choice, sent: _Sent) -> Iterator[dict[str, Any]]:
+        parts: list[Part] = choice.parts[sent.parts :]
+        if not (self._streams_thought or choice.finish):
+            while parts and parts[-1].kind == "thought":
+                parts.pop()
+        sent.parts += len(parts)
+        for kind, text in merged(parts):
+            if kind == "call":
+                yield {"tool_calls": [self._call(sent.calls, text, "")]}
+                sent.calls += 1
+            elif kind == "arguments":
+                yield {"tool_calls": [{"index": sent.calls - 1, "function": {"arguments": text}}]}
+            elif kind == "text":
+                yield {"content": text}
+            elif self._shows_thought:
+                yield {"reasoning_content": text}
+
+    def _call(self, index: int, name: str, arguments: str) -> dict[str, Any]:
+        numbered = f"functions.{name}:{self._earlier_calls + index}"
+        return {
+            "index": index,
+            "id": numbered if self._is_numbered else f"call_{secrets.token_hex(12)}",
+            "type": "function",
+            "function": {"name": name, "arguments": arguments},
+        }
 
     def _logprobs(self, choice: Choice, tokens: slice) -> object:
         if not choice.request.scoring:
@@ -183,3 +166,9 @@ class _Renderer:
     def _entry(self, token: int, logprob: float) -> dict[str, Any]:
         data = list(self._vocabulary.bytes_of(token))
         return {"token": self._vocabulary.label(token), "logprob": logprob, "bytes": data}
+
+
+def _ending(choice: Choice) -> dict[str, Any]:
+    if choice.finish is Finish.STOP and choice.parser and choice.parser.called_tools:
+        return {"finish_reason": "tool_calls", "matched_stop": None}
+    return {"finish_reason": choice.finish, "matched_stop": choice.matched}

@@ -7,18 +7,17 @@ from typing import Any, Self
 
 from pydantic import model_validator
 
-from appliance.frontend.fields import Body, Label, Priority, SamplingFields, Seed, TokenCount
+from appliance.frontend.asks import Ask, Named
+from appliance.frontend.body import Body
+from appliance.frontend.fields import Label, Priority, SamplingFields, Seed, TokenCount
 from appliance.frontend.generation import Choice, Generation
-from appliance.frontend.jobs import Named
 from appliance.frontend.served import Served
+from appliance.frontend.sessions import NextTurn, SessionParams
 from appliance.web.errors import invalid
 
 LACKING = (
-    "regex ebnf json_schema structural_tag stop_regex session_params "
-    "return_hidden_states return_routed_experts custom_logit_processor "
-    "bootstrap_host bootstrap_port bootstrap_room"
+    "return_routed_experts custom_logit_processor bootstrap_host bootstrap_port bootstrap_room"
 )
-PLAIN_TEXT = ({"type": "text"},)
 
 
 class StreamOptions(Body):
@@ -41,12 +40,24 @@ class OpenAIRequest(SamplingFields):
     priority: Priority = 0
     extra_key: Label = ""
     cache_salt: Label = ""
+    session_params: SessionParams | None = None
+    return_hidden_states: bool = False
 
-    @property
-    def length(self) -> Named:
-        if self.max_completion_tokens is None:
-            return Named("max_tokens", self.max_tokens)
-        return Named("max_completion_tokens", self.max_completion_tokens)
+    def ask(self, model: Served, prompt: Named, turn: NextTurn | None, **more: Any) -> Ask:
+        length = "max_tokens" if self.max_completion_tokens is None else "max_completion_tokens"
+        return Ask(
+            model=model,
+            prompt=prompt,
+            fields=self,
+            max_tokens=Named(length, getattr(self, length)),
+            min_tokens=Named("min_tokens", self.min_tokens),
+            seed=self.seed,
+            salt=(self.extra_key, self.cache_salt),
+            priority=self.priority,
+            turn=turn,
+            hidden="last" if self.return_hidden_states else "none",
+            **more,
+        )
 
     @model_validator(mode="after")
     def _check_best_of(self) -> Self:
@@ -73,14 +84,14 @@ class Envelope:
             **self._head,
             "object": kind,
             "choices": choices,
-            "usage": _usage(generation),
+            "usage": usage(generation),
             "timings": generation.timings(),
             "metadata": _metadata(generation),
         }
 
     def chunk(self, kind: str, generation: Generation, choice: Any) -> dict[str, Any]:
-        usage = _usage(generation) if self._options.continuous_usage_stats else None
-        chunk = {**self._head, "object": kind, "choices": [choice], "usage": usage}
+        so_far = usage(generation) if self._options.continuous_usage_stats else None
+        chunk = {**self._head, "object": kind, "choices": [choice], "usage": so_far}
         return chunk | {"metadata": _metadata(generation)} if choice["finish_reason"] else chunk
 
     def extras(
@@ -88,6 +99,8 @@ class Envelope:
     ) -> dict[str, Any]:
         """What a choice carries for trainers."""
         extras = choice.weight_fields() if is_last else {}
+        if is_last and choice.hidden:
+            extras["hidden_states"] = choice.hidden_states()[-1].tolist()
         if self.with_ids:
             extras["token_ids"] = choice.tokens[tokens]
         if self.with_ids and is_first:
@@ -100,18 +113,21 @@ class Envelope:
                 **self._head,
                 "object": kind,
                 "choices": [],
-                "usage": _usage(generation),
+                "usage": usage(generation),
                 "timings": generation.timings(),
             }
 
 
-def _usage(generation: Generation) -> dict[str, Any]:
+def usage(generation: Generation) -> dict[str, Any]:
     prompt, completion = generation.prompt_tokens, generation.completion_tokens
+    thought = sum(choice.thought_tokens for choice in generation.choices)
     return {
         "prompt_tokens": prompt,
         "completion_tokens": completion,
         "total_tokens": prompt + completion,
         "prompt_tokens_details": {"cached_tokens": generation.cached_tokens},
+        "completion_tokens_details": {"reasoning_tokens": thought},
+        "reasoning_tokens": thought,
     }
 
 

@@ -7,17 +7,21 @@ from typing import Any, NamedTuple
 from fastapi import Request, Response
 
 from appliance.access.keys import Scope
+from appliance.frontend import limits
+from appliance.frontend.asks import Job, Named
+from appliance.frontend.body import lacking
 from appliance.frontend.context import Front, FrontContext
-from appliance.frontend.fields import AnyPrompts, TopCount, lacking
+from appliance.frontend.fields import AnyPrompts, TopCount
 from appliance.frontend.generation import Call, Choice, Generation
-from appliance.frontend.jobs import Ask, Job, Named
-from appliance.frontend.openai.common import LACKING, PLAIN_TEXT, Envelope, OpenAIRequest
+from appliance.frontend.openai.common import LACKING, Envelope, OpenAIRequest
 from appliance.frontend.replies import Cursor, GenerationResponse
 from appliance.frontend.served import Served
+from appliance.frontend.sessions import NextTurn
 from appliance.frontend.text.stream import TextOptions, TextStream
 from appliance.frontend.text.vocabulary import Vocabulary
 from appliance.protocol.output import Score
 from appliance.protocol.request import Scoring
+from appliance.web.errors import invalid
 from appliance.web.exchange import exchange_of
 from appliance.web.routing import caller_of, needs, new_router
 
@@ -26,9 +30,10 @@ _KIND = "text_completion"
 
 
 class CompletionRequest(OpenAIRequest):
-    unsupported = lacking(f"{LACKING} suffix", response_format=PLAIN_TEXT)
+    unsupported = lacking(LACKING)
 
     prompt: AnyPrompts
+    suffix: str = ""
     echo: bool = False
     logprobs: TopCount | None = None
 
@@ -41,8 +46,11 @@ class _Echo(NamedTuple):
 @router.post("/v1/completions", openapi_extra=needs(Scope.INFERENCE))
 async def completions(body: CompletionRequest, request: Request, front: Front) -> Response:
     model = front.models.choose(caller_of(request), body.model, body.lora_path)
+    turn = front.sessions.next_turn(caller_of(request).tenant, body.session_params)
     jobs, echoes = await front.jobs.off_loop(
-        len(await request.body()), lambda: _jobs(body, model, front)
+        len(await request.body()),
+        lambda: _jobs(body, model, turn, front),
+        body.is_slow or bool(body.suffix),
     )
     config, vocabulary = front.config.requests, front.jobs.encoder("prompt").vocabulary
     exchange = exchange_of(request.scope)
@@ -54,24 +62,14 @@ async def completions(body: CompletionRequest, request: Request, front: Front) -
 
 
 def _jobs(
-    body: CompletionRequest, model: Served, front: FrontContext
+    body: CompletionRequest, model: Served, turn: NextTurn | None, front: FrontContext
 ) -> tuple[list[Job], list[_Echo]]:
     vocabulary = front.jobs.encoder("prompt").vocabulary
-    given, prompts = front.jobs.prompts("prompt", body.prompt)
+    given, prompts = front.jobs.prompts("prompt", _filled(body, front))
     scoring = None if body.logprobs is None else Scoring(body.logprobs, 0 if body.echo else None)
     asks = [
-        Ask(
-            model=model,
-            prompt=Named("prompt", prompt),
-            fields=body,
-            max_tokens=body.length,
-            min_tokens=Named("min_tokens", body.min_tokens),
-            default_tokens=16,
-            seed=body.seed,
-            scoring=scoring,
-            echo=body.echo,
-            salt=(body.extra_key, body.cache_salt),
-            priority=body.priority,
+        body.ask(
+            model, Named("prompt", prompt), turn, default_tokens=16, scoring=scoring, echo=body.echo
         )
         for prompt in prompts
     ]
@@ -84,6 +82,21 @@ def _jobs(
         text = source if isinstance(source, str) and len(kept) == len(prompt) else None
         echoes.append(_echo(text, kept, vocabulary, body.skip_special_tokens))
     return jobs, echoes
+
+
+def _filled(body: CompletionRequest, front: FrontContext) -> Any:
+    """The prompts, with the suffix set into each."""
+    if not body.suffix:
+        return body.prompt
+    if not (front.config.text and (filling := front.config.text.filling)):
+        raise invalid("suffix", "the model has no tokens for it: start with --completion-template")
+    texts = body.prompt if isinstance(body.prompt, list) else [body.prompt]
+    if body.echo or set(map(type, texts)) != {str}:
+        raise invalid("suffix", "it needs prompts that are text, and no echo")
+    if len(body.suffix) * len(texts) > limits.MAX_REPEATED_TEXT:
+        raise invalid("suffix", "it would be repeated too often: send fewer prompts at once")
+    before, between, after = filling
+    return [f"{before}{text}{between}{body.suffix}{after}" for text in texts]
 
 
 def _echo(text: str | None, ids: list[int], vocabulary: Vocabulary, skip_special: bool) -> _Echo:

@@ -4,6 +4,7 @@ import codecs
 from bisect import bisect_left
 from dataclasses import dataclass
 
+from appliance.frontend.text.patterns import REACH, StopPatterns
 from appliance.frontend.text.vocabulary import Vocabulary
 
 
@@ -13,6 +14,8 @@ class TextOptions:
     keep_stop: bool = False
     skip_special: bool = True
     min_tokens: int = 0  # No stop string ends the text before this many tokens.
+    patterns: StopPatterns | None = None
+    marker_ids: frozenset[int] = frozenset()  # Special tokens that are never skipped.
 
 
 class TextStream:
@@ -31,10 +34,10 @@ class TextStream:
         options = self._options
         self.offsets.append(len(self.text) + len(self._held))
         hidden = options.skip_special and token in self._vocabulary.special_ids
-        if hidden or (is_stop and not options.keep_stop):
+        if (hidden and token not in options.marker_ids) or (is_stop and not options.keep_stop):
             return
         piece = self._decoder.decode(self._vocabulary.bytes_of(token))
-        if options.stops:
+        if options.stops or options.patterns:
             self._scan(piece)
         else:
             self.text += piece
@@ -47,18 +50,23 @@ class TextStream:
     def _scan(self, piece: str) -> None:
         options, seen = self._options, len(self._held)
         window = self._held + piece
-        if len(self.offsets) >= options.min_tokens:
-            # The stop string that is complete first wins, wherever the tokens were cut.
-            found = [
-                (start + len(stop), start, stop)
-                for stop in options.stops
-                if (start := window.find(stop, max(seen - len(stop) + 1, 0))) >= 0
-            ]
-            if found:
-                end, start, self.matched = min(found)
-                self.text += window[: end if options.keep_stop else start]
-                return
+        found = [
+            (start + len(stop), start, stop)
+            for stop in options.stops
+            if (start := window.find(stop, max(seen - len(stop) + 1, 0))) >= 0
+        ]
         safe = next((i for i in range(len(window)) if self._begins_stop(window[i:])), len(window))
+        if options.patterns:
+            before = self.text[-REACH:]
+            open_at, spans = options.patterns.search(before + window, len(before))
+            spans = [(start - len(before), end - len(before)) for start, end in spans]
+            found += [(end, start, window[start:end]) for start, end in spans]
+            safe = len(window) if spans else min(safe, max(open_at - len(before), 0))
+        if found and len(self.offsets) >= options.min_tokens:
+            # The stop that is complete first wins, wherever the tokens were cut.
+            end, start, self.matched = min(found)
+            self.text += window[: end if options.keep_stop else start]
+            return
         self.text += window[:safe]
         self._held = window[safe:]
 

@@ -41,6 +41,7 @@ class TextEncoder:
         self.size = max(pieces.values()) + 1
         self.longest_token = max(map(len, pieces))
         self.end_id: int | None = self._source.eos_token_id
+        self.start_id: int | None = self._source.bos_token_id
         self._specials = {self.vocabulary.label(i): i for i in self.vocabulary.special_ids}
         longest_first = sorted(self._specials, key=len, reverse=True)
         self._special = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
@@ -55,15 +56,29 @@ class TextEncoder:
         templates = self._source.chat_template
         return templates if isinstance(templates, dict) else {"default": templates}
 
-    def encode(self, texts: list[str]) -> list[list[int]]:
-        return [encoding.ids for encoding in self._backend.encode_batch_fast(texts)]
+    def id_of(self, piece: str) -> int | None:
+        token: int | None = self._backend.token_to_id(piece)
+        return token
+
+    def encode(self, texts: list[str], add_special: bool = True) -> list[list[int]]:
+        encodings = self._backend.encode_batch_fast(texts, add_special_tokens=add_special)
+        return [encoding.ids for encoding in encodings]
+
+    def decode(self, lists: list[list[int]], skip_special: bool) -> list[str]:
+        texts: list[str] = self._backend.decode_batch(lists, skip_special_tokens=skip_special)
+        return texts
 
     def encode_chat(
-        self, messages: list[dict[str, Any]], variables: dict[str, Any], continue_last: bool
+        self,
+        messages: list[dict[str, Any]],
+        tools: list[Any],
+        variables: dict[str, Any],
+        continue_last: bool,
     ) -> list[int]:
         """The template's own ids, except that special tokens typed by the caller stay text."""
         if reserved := sorted(self._reserved & variables.keys()):
             raise invalid("chat_template_kwargs", f"{reserved[0]!r} is not for a request to set")
+        variables = variables | {"tools": tools} if tools else variables
         marker, disguised = secrets.token_hex(8), False
 
         def disguise(match: re.Match[str]) -> str:
@@ -98,7 +113,9 @@ class TextEncoder:
     def _render(
         self, messages: list[dict[str, Any]], variables: dict[str, Any], continue_last: bool
     ) -> str:
-        template = self._config.chat_template
+        template = (
+            self._config.tool_template if "tools" in variables else self._config.chat_template
+        )
         if not template:
             raise invalid(
                 "messages",
@@ -116,7 +133,14 @@ class TextEncoder:
                 continue_final_message=continue_last,
                 **variables,
             )
-        except (TemplateError, TypeError, ValueError) as error:
+        except (
+            TemplateError,
+            TypeError,
+            ValueError,
+            LookupError,
+            AttributeError,
+            RecursionError,
+        ) as error:
             raise invalid(
                 "messages", f"the chat template refuses them: {first_line(error)}"
             ) from None

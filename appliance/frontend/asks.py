@@ -1,0 +1,61 @@
+"""What a route asks for, and the checked job that it becomes."""
+
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+
+from appliance.frontend.constraints.tags import Rule
+from appliance.frontend.fields import SamplingFields
+from appliance.frontend.parsers.message import Reading
+from appliance.frontend.served import Served
+from appliance.frontend.sessions import NextTurn
+from appliance.frontend.text.stream import TextOptions
+from appliance.protocol.request import Request, Scoring
+
+Hidden = Literal["none", "last", "all"]  # Which positions' hidden states a reply carries.
+
+
+class Named(NamedTuple):
+    """A value with the field that it came from, for errors."""
+
+    field: str
+    value: Any
+
+
+_NO_MINIMUM = Named("min_tokens", 0)
+
+
+@dataclass(frozen=True, slots=True)
+class Ask:
+    """What a route wants for one prompt."""
+
+    model: Served
+    prompt: Named  # Token ids.
+    fields: SamplingFields
+    max_tokens: Named  # None: `default_tokens`.
+    min_tokens: Named = _NO_MINIMUM
+    default_tokens: int | None = None  # None: until the context is full.
+    seed: int | None = None
+    scoring: Scoring | None = None
+    echo: bool = False
+    salt: tuple[str, ...] = ()
+    priority: int = 0
+    reading: Reading | None = None  # Only a reply to a conversation is parsed.
+    turn: NextTurn | None = None
+    embeddings: bytes = b""
+    hidden: Hidden = "none"
+    is_embedding: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Job:
+    """One prompt, ready for the engine but for its id."""
+
+    request: Request
+    text: TextOptions
+    model: str
+    elastic: bool = False  # It named no `max_tokens`, so a quota may shorten it.
+    rule: Rule | None = None
+    reading: Reading | None = None
+    turn: NextTurn | None = None
+    hidden: Hidden = "none"
+    hidden_size: int = 0

@@ -1,0 +1,1 @@
+"""From a request's schema, pattern or tools to one of xgrammar's structural tags."""

@@ -1,0 +1,89 @@
+"""The fields in which a request names a constraint."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field, ValidationError
+from pydantic_core import from_json
+
+from appliance.frontend import limits
+from appliance.frontend.body import Body
+from appliance.frontend.constraints import tags
+from appliance.frontend.constraints.tags import Rule
+from appliance.web.errors import invalid
+
+_Marker = Annotated[str, Field(max_length=limits.MAX_LABEL_LENGTH)]
+GrammarSource = Annotated[str, Field(max_length=limits.MAX_GRAMMAR_BYTES)]
+JsonSchema = dict[str, Any] | bool
+
+
+def _decoded(value: object) -> object:
+    """SGLang sends JSON inside a string, and an empty one for none."""
+    return (from_json(value) if value else None) if isinstance(value, str) else value
+
+
+EncodedJson = Annotated[Any, BeforeValidator(_decoded, json_schema_input_type=str | dict[str, Any])]
+
+
+class NamedSchema(Body):
+    name: str = ""
+    description: str = ""
+    schema_: JsonSchema = Field(alias="schema")
+    strict: bool = False
+
+
+class Structure(Body):
+    begin: _Marker
+    schema_: JsonSchema = Field(True, alias="schema")
+    end: _Marker
+
+
+class ResponseFormat(Body):
+    type: Literal["text", "json_object", "json_schema", "structural_tag"]
+    json_schema: NamedSchema | None = None
+    schema_: JsonSchema | None = Field(None, alias="schema")
+    strict: bool = False
+    structures: Annotated[list[Structure], Field(max_length=limits.MAX_TOOLS, fail_fast=True)] = []
+    triggers: Annotated[list[_Marker], Field(max_length=limits.MAX_TOOLS, fail_fast=True)] = []
+
+    def rule(self, field: str) -> Rule | None:
+        if self.type == "json_object":
+            return tags.schema_rule(field, {"type": "object"})
+        if self.type == "json_schema":
+            source = self.json_schema or self
+            if source.schema_ is None:
+                raise invalid(field, "it needs json_schema.schema")
+            return tags.schema_rule(field, source.schema_, source.strict)
+        return self._structures(field) if self.type == "structural_tag" else None
+
+    def _structures(self, field: str) -> Rule:
+        if not self.structures or not self.triggers:
+            raise invalid(field, "a structural tag needs structures and triggers")
+        rules = [tags.schema_rule(field, one.schema_, self.strict) for one in self.structures]
+        listed = [
+            {"type": "tag", "begin": one.begin, "content": rule.tag, "end": one.end}
+            for one, rule in zip(self.structures, rules, strict=True)
+        ]
+        tag = {"type": "triggered_tags", "triggers": self.triggers, "tags": listed}
+        return Rule(field, tag, frozenset().union(*(r.unenforced for r in rules)), is_free=True)
+
+
+def constraint_rule(field: str, given: Any) -> Rule | None:
+    match field:
+        case "json_schema":
+            return tags.schema_rule(field, given)
+        case "regex":
+            try:
+                return Rule(field, tags.pattern(given))
+            except ValueError as error:
+                raise invalid(field, str(error)) from None
+        case "ebnf":
+            return Rule(field, {"type": "grammar", "grammar": given})
+        case "structural_tag":
+            try:
+                given = ResponseFormat.model_validate(given | {"type": field})
+            except (ValidationError, TypeError):
+                raise invalid(
+                    field, "it needs triggers, and structures of {begin, schema, end}"
+                ) from None
+    rule: Rule | None = given.rule(field)
+    return rule

@@ -1,0 +1,52 @@
+"""The routes that Vertex AI and SageMaker call."""
+
+from typing import Annotated, Any
+
+from fastapi import APIRouter, Request, Response
+from pydantic import Field
+
+from appliance.access.keys import Scope
+from appliance.frontend import limits
+from appliance.frontend.body import Body
+from appliance.frontend.context import Front
+from appliance.frontend.native.generate import prepare
+from appliance.frontend.native.request import GenerateRequest
+from appliance.frontend.openai.chat import chat_completions
+from appliance.frontend.openai.chat_request import ChatRequest
+from appliance.frontend.openai.completions import CompletionRequest, completions
+from appliance.frontend.replies import GenerationResponse, WholeReply
+from appliance.web.errors import invalid
+from appliance.web.routing import needs, new_router
+
+
+class VertexRequest(Body):
+    instances: Annotated[list[dict[str, Any]], Field(max_length=limits.MAX_PROMPTS, fail_fast=True)]
+    parameters: dict[str, Any] = {}
+
+
+def router_for(vertex_path: str) -> APIRouter:
+    router = new_router()
+    router.post(vertex_path, openapi_extra=needs(Scope.INFERENCE))(vertex_generate)
+    router.post("/invocations", openapi_extra=needs(Scope.INFERENCE))(invocations)
+    return router
+
+
+async def vertex_generate(body: VertexRequest, request: Request, front: Front) -> Response:
+    if not body.instances:
+        return Response("[]", media_type="application/json")
+    names = "text", "input_ids", "input_embeds", "image_data"
+    columns = {name: [instance.get(name) for instance in body.instances] for name in names}
+    given = {name: column for name, column in columns.items() if any(column)}
+    if body.parameters.get("stream"):
+        raise invalid("parameters.stream", "this route does not stream: use /generate")
+    call, renderer = await prepare(GenerateRequest.read(body.parameters | given), request, front)
+    reply = WholeReply(lambda generation: {"predictions": renderer.whole(generation)})
+    return GenerationResponse(front.service, call, reply)
+
+
+async def invocations(body: dict[str, Any], request: Request, front: Front) -> Response:
+    if "messages" in body:
+        return await chat_completions(ChatRequest.read(body), request, front)
+    if "prompt" in body:
+        return await completions(CompletionRequest.read(body), request, front)
+    raise invalid("messages", "give messages for a chat, or a prompt to complete")

@@ -1,0 +1,82 @@
+"""/v1/score: how likely each label is, after a query and each of some items."""
+
+import math
+from typing import Annotated, Any
+
+from fastapi import Request, Response
+from pydantic import Field, StrictInt
+
+from appliance.access.keys import Scope
+from appliance.frontend import limits
+from appliance.frontend.asks import Ask, Job, Named
+from appliance.frontend.body import Body
+from appliance.frontend.context import Front, FrontContext
+from appliance.frontend.fields import AnyPrompts, Label, SamplingDefaults, SamplingFields
+from appliance.frontend.generation import Call, Generation
+from appliance.frontend.openai.common import usage
+from appliance.frontend.replies import GenerationResponse, WholeReply, require_finished
+from appliance.frontend.served import Served
+from appliance.protocol.request import Scoring
+from appliance.web.errors import invalid
+from appliance.web.exchange import exchange_of
+from appliance.web.routing import caller_of, needs, new_router
+
+router = new_router()
+
+
+class ScoreRequest(Body):
+    model: Label = "default"
+    query: AnyPrompts = ""
+    items: AnyPrompts
+    label_token_ids: Annotated[
+        list[StrictInt], Field(min_length=1, max_length=limits.MAX_SCORED_IDS, fail_fast=True)
+    ]
+    apply_softmax: bool = False
+    item_first: bool = False
+
+
+@router.post("/v1/score", openapi_extra=needs(Scope.INFERENCE))
+async def score(body: ScoreRequest, request: Request, front: Front) -> Response:
+    caller, exchange = caller_of(request), exchange_of(request.scope)
+    model = front.models.choose(caller, body.model)
+    size = len(await request.body())
+    jobs = await front.jobs.off_loop(size, lambda: _jobs(body, model, front), is_slow=True)
+
+    def render(generation: Generation) -> dict[str, Any]:
+        require_finished(generation)
+        rows = [choice.next_score.asked for choice in generation.choices if choice.next_score]
+        scores = [_probabilities(row, body.apply_softmax) for row in rows]
+        name = body.model if "model" in body.model_fields_set else model.name
+        return {"object": "scoring", "model": name, "scores": scores, "usage": usage(generation)}
+
+    call = Call(caller, exchange, jobs, None, exchange.id)
+    return GenerationResponse(front.service, call, WholeReply(render))
+
+
+def _jobs(body: ScoreRequest, model: Served, front: FrontContext) -> list[Job]:
+    given = body.items
+    is_batch = isinstance(given, list) and given and isinstance(given[0], str | list)
+    items = given if is_batch else [given]
+    query = body.query or (items[0][:0] if isinstance(items[0], str | list) else "")
+    if not isinstance(query, str | list) or set(map(type, items)) != {type(query)}:
+        raise invalid("items", "give the query and the items both as text, or both as token ids")
+    if len(query) * len(items) > limits.MAX_REPEATED_TEXT:
+        raise invalid("items", "the query would be repeated too often: send fewer at once")
+    joined = [item + query if body.item_first else query + item for item in items]
+    front.jobs.check_ids("label_token_ids", body.label_token_ids)
+    plain = SamplingFields(**SamplingDefaults().model_dump())  # Whatever the model's defaults are.
+    scoring, nothing = Scoring(ids=tuple(body.label_token_ids)), Named("max_tokens", 0)
+    asks = [
+        Ask(model, Named("items", prompt), plain, nothing, scoring=scoring)
+        for prompt in front.jobs.prompts("items", joined)[1]
+    ]
+    return front.jobs.build(asks, front.service.info.max_request_tokens)
+
+
+def _probabilities(logprobs: list[float], among_themselves: bool) -> list[float]:
+    if not among_themselves:
+        return [*map(math.exp, logprobs)]
+    best = max(logprobs)
+    weights = [math.exp(logprob - best) for logprob in logprobs]
+    total = sum(weights)
+    return [weight / total for weight in weights]

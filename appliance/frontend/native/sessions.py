@@ -1,0 +1,38 @@
+"""/open_session and /close_session"""
+
+from typing import Annotated
+
+from fastapi import Request, Response
+from pydantic import Field
+
+from appliance.access.keys import Scope
+from appliance.frontend.body import Body
+from appliance.frontend.context import Front
+from appliance.frontend.fields import Label
+from appliance.web.routing import caller_of, needs, new_router
+
+router = new_router()
+
+
+class OpenRequest(Body):
+    """`capacity_of_str_len` and `streaming` are hints, which the prefix cache makes needless."""
+
+    session_id: Label | None = None
+    timeout: Annotated[float, Field(gt=0, le=86400)] = 3600
+
+
+class CloseRequest(Body):
+    session_id: Label
+
+
+@router.get("/open_session", openapi_extra=needs(Scope.INFERENCE))
+@router.post("/open_session", openapi_extra=needs(Scope.INFERENCE))
+async def open_session(body: OpenRequest, request: Request, front: Front) -> str:
+    return front.sessions.open(caller_of(request).tenant, body.session_id, body.timeout)
+
+
+@router.get("/close_session", openapi_extra=needs(Scope.INFERENCE))
+@router.post("/close_session", openapi_extra=needs(Scope.INFERENCE))
+async def close_session(body: CloseRequest, request: Request, front: Front) -> Response:
+    front.sessions.close(caller_of(request).tenant, body.session_id)
+    return Response()

@@ -1,0 +1,129 @@
+"""Routes that work on text alone: the tokenizer and the parsers."""
+
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+from fastapi import Request, Response
+from msgspec.json import encode
+
+from appliance.access.keys import Scope
+from appliance.frontend.body import Body
+from appliance.frontend.context import Front
+from appliance.frontend.fields import IdPrompts, Label, TextPrompts
+from appliance.frontend.openai.chat_request import ChatRequest
+from appliance.frontend.openai.tools import Tools, by_name
+from appliance.frontend.parsers.formats import THOUGHT_FORMATS, TOOL_FORMATS
+from appliance.frontend.parsers.message import Reading, parse
+from appliance.frontend.parsers.tools import Toolset
+from appliance.web.errors import invalid
+from appliance.web.routing import needs, new_router
+
+T = TypeVar("T")
+router = new_router()
+_INFERENCE = needs(Scope.INFERENCE)
+_MAX_PARSED = 1 << 20  # Characters.
+
+
+class TokenizeRequest(ChatRequest):
+    """`prompt`, or the fields of a chat request."""
+
+    prompt: TextPrompts = None
+    add_special_tokens: bool = True
+
+
+class DetokenizeRequest(Body):
+    tokens: IdPrompts
+    skip_special_tokens: bool = True
+
+
+class ParseCallsRequest(Body):
+    text: str
+    tools: Tools = []
+    tool_call_parser: Label | None = None
+
+
+class SeparateRequest(Body):
+    text: str
+    reasoning_parser: Label | None = None
+
+
+@router.post("/tokenize", openapi_extra=_INFERENCE)
+@router.post("/v1/tokenize", openapi_extra=_INFERENCE)
+async def tokenize(body: TokenizeRequest, request: Request, front: Front) -> Response:
+    def work() -> Response:
+        given, limit = body.prompt, front.config.model.context_length
+        if given is None:
+            body.toolset()
+            tokens = [body.to_prompt(front.jobs).value]
+        else:
+            texts = given if isinstance(given, list) else [given]
+            if not set(map(type, texts)) <= {str}:
+                raise invalid("prompt", "give a string, or a list of those")
+            tokens = front.jobs.encoder("prompt").encode(texts, body.add_special_tokens)
+        if isinstance(given, list):
+            return _json(tokens=tokens, count=[*map(len, tokens)], max_model_len=limit)
+        return _json(tokens=tokens[0], count=len(tokens[0]), max_model_len=limit)
+
+    return await front.jobs.off_loop(len(await request.body()), work)
+
+
+@router.post("/detokenize", openapi_extra=_INFERENCE)
+@router.post("/v1/detokenize", openapi_extra=_INFERENCE)
+async def detokenize(body: DetokenizeRequest, request: Request, front: Front) -> Response:
+    def work() -> Response:
+        given = body.tokens
+        is_batch = isinstance(given, list) and bool(given) and isinstance(given[0], list)
+        lists = given if is_batch else [given]
+        for ids in lists:
+            if not isinstance(ids, list):
+                raise invalid("tokens", "give a list of token ids, or a list of those")
+            front.jobs.check_ids("tokens", ids)
+        texts = front.jobs.encoder("tokens").decode(lists, body.skip_special_tokens)
+        return _json(text=texts if is_batch else texts[0])
+
+    return await front.jobs.off_loop(len(await request.body()), work)
+
+
+@router.post("/parse_function_call", openapi_extra=_INFERENCE)
+async def parse_function_call(body: ParseCallsRequest, request: Request, front: Front) -> Response:
+    own = front.config.text.tool_format if front.config.text else None
+    calls = _known("tool_call_parser", body.tool_call_parser or own, TOOL_FORMATS)
+
+    def work() -> Response:
+        tools = by_name(body.tools)
+        reading = Reading(calls=calls, toolset=Toolset(tools), streams_arguments=False)
+        message, names = parse(_bounded(body.text), reading), [*tools]
+        listed = [
+            {"tool_index": names.index(name), "name": name, "parameters": arguments}
+            for name, arguments in message.calls
+        ]
+        return _json(normal_text=message.text, calls=listed)
+
+    return await front.jobs.off_loop(len(await request.body()), work)
+
+
+@router.post("/separate_reasoning", openapi_extra=_INFERENCE)
+async def separate_reasoning(body: SeparateRequest, request: Request, front: Front) -> Response:
+    own = front.config.text.thought_format if front.config.text else None
+    thoughts = _known("reasoning_parser", body.reasoning_parser or own, THOUGHT_FORMATS)
+    reading = Reading(thoughts, "inside" if thoughts.starts_inside else "before")
+    message = await front.jobs.off_loop(
+        len(await request.body()), lambda: parse(_bounded(body.text), reading)
+    )
+    return _json(reasoning_text=message.thought, text=message.text)
+
+
+def _known(field: str, name: str | None, formats: Mapping[str, T]) -> T:
+    if name is None or name not in formats:
+        raise invalid(field, f"choose from {', '.join(sorted(formats))}")
+    return formats[name]
+
+
+def _bounded(text: str) -> str:
+    if len(text) > _MAX_PARSED:
+        raise invalid("text", f"{len(text):,} characters, but the limit is {_MAX_PARSED:,}")
+    return text
+
+
+def _json(**fields: Any) -> Response:
+    return Response(encode(fields), media_type="application/json")

@@ -1,0 +1,1 @@
+"""From a reply's text to its thought, its answer and its tool calls."""

@@ -1,0 +1,37 @@
+"""Refuses a call whose reply, or whose message to the engine, would be too large."""
+
+from appliance.frontend import limits
+from appliance.frontend.asks import Ask, Job
+from appliance.protocol.request import Request
+from appliance.web.errors import invalid
+
+
+def check_sizes(asks: list[Ask], jobs: list[Job]) -> None:
+    requests, first = [job.request for job in jobs], asks[0]
+    echoed = sum(_echoed(r) for r, ask in zip(requests, asks, strict=True) if ask.echo)
+    what = "prompt tokens and logprobs"
+    _check(first.prompt.field, echoed, what, limits.MAX_ECHOED, "send fewer prompts at once")
+    scored = sum(r.sampling.max_tokens * r.n * r.scoring.width for r in requests if r.scoring)
+    _check(first.max_tokens.field, scored, "logprobs", limits.MAX_OUTPUT_LOGPROBS, "lower it")
+    positions = sum(
+        r.n * (len(r.prompt) + r.sampling.max_tokens if job.hidden == "all" else 1)
+        for r, job in zip(requests, jobs, strict=True)
+        if job.hidden != "none"
+    )
+    values, mend = positions * jobs[0].hidden_size, "ask for fewer tokens"
+    _check("return_hidden_states", values, "numbers", limits.MAX_HIDDEN_VALUES, mend)
+    if rule := next((job.rule for job in jobs if job.rule), None):
+        size = sum(len(r.constraint.tag) for r in requests if r.constraint)
+        what, mend = "bytes of grammar in all", "send fewer prompts at once"
+        _check(rule.field, size, what, limits.MAX_CALL_GRAMMAR_BYTES, mend)
+
+
+def _check(field: str, count: int, what: str, limit: int, mend: str) -> None:
+    if count > limit:
+        raise invalid(field, f"that makes {count:,} {what}, but the limit is {limit:,}: {mend}")
+
+
+def _echoed(request: Request) -> int:
+    scoring = request.scoring
+    start, width = (scoring.prompt_from, scoring.width) if scoring else (0, 0)
+    return (len(request.prompt) - (start or 0)) * request.n * (1 + width)

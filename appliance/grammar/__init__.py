@@ -1,0 +1,1 @@
+"""Constrained output: compiling grammars, and following them token by token."""

@@ -1,0 +1,121 @@
+"""Compiles each grammar in a forked process, since only a process can be stopped or run dry."""
+
+import os
+import re
+import resource
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import threading
+from contextlib import suppress
+from typing import Any
+
+import psutil
+
+from appliance.config.engine import GrammarConfig
+from appliance.grammar.library import load_xgrammar, read_vocabulary
+from appliance.protocol.plan import PrerequisiteError
+
+_MEMORY_BYTES = 2 << 30
+_COMPILED, _REFUSED = b"+", b"-"
+_LOG_PREFIX = re.compile(r"\[[\d:]+\] \S+:\d+: (?:Warning: |Check failed: .*? is false: )?")
+# In a string of bounded length xgrammar allows [^"\\\r\n], but JSON allows no control character,
+# and UTF-8 no surrogate. These are the two classes in a serialized grammar.
+_LAX_CLASS = ",1,9,1,34,34,92,92,13,13,10,10,"
+_JSON_CLASS = ",1,9,1,34,34,92,92,0,31,55296,57343,"
+
+
+class Worker:
+    """The engine's end. The process starts when it is first needed, and again if it has died."""
+
+    def __init__(self, config: GrammarConfig) -> None:
+        self._config = config
+        self._lock = threading.Lock()
+        self._process: subprocess.Popen[bytes] | None = None
+
+    def compile(self, tag: str) -> str:
+        """From a structural tag to a serialized grammar. Safe to call from several threads."""
+        ours, theirs = socket.socketpair()
+        answer = b""
+        with ours, ours.makefile("rb") as replies, suppress(ConnectionError):
+            with theirs, self._lock:
+                socket.send_fds(self._door(), [b"\0"], [theirs.fileno()])
+            ours.sendall(tag.encode())
+            ours.shutdown(socket.SHUT_WR)
+            answer = replies.read()
+        if answer.startswith(_COMPILED):
+            return answer[1:].decode()
+        reason = answer[1:].decode() or (
+            f"it did not compile within {self._config.seconds:g} s and "
+            f"{_MEMORY_BYTES >> 30} GiB: simplify it"
+        )
+        raise PrerequisiteError(reason, is_refusal=True)
+
+    def _door(self) -> socket.socket:
+        if self._process is None or self._process.poll() is not None:
+            self._socket, far = socket.socketpair()
+            arguments = str(far.fileno()), self._config.vocabulary_file, str(self._config.seconds)
+            with far:
+                self._process = subprocess.Popen(
+                    [sys.executable, "-P", "-m", __name__, *arguments],
+                    pass_fds=[far.fileno()],
+                    env=os.environ | {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""},
+                )
+        return self._socket
+
+
+def _serve(door: socket.socket, vocabulary_file: str, seconds: float) -> None:
+    """Ends when the engine does, since that closes the door."""
+    xgrammar = load_xgrammar()
+    vocabulary = read_vocabulary(xgrammar, vocabulary_file)
+    compiler = xgrammar.GrammarCompiler(vocabulary, max_threads=1, cache_enabled=False)
+    room = psutil.Process().memory_info().vms + _MEMORY_BYTES
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+    while descriptors := socket.recv_fds(door, 1, 1)[1]:
+        with socket.socket(fileno=descriptors[0]) as caller:
+            if os.fork():
+                continue
+            try:
+                signal.setitimer(signal.ITIMER_REAL, seconds)
+                resource.setrlimit(resource.RLIMIT_AS, (room, room))
+                resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+                tag = caller.makefile("rb").read().decode()
+                answer = _answer(xgrammar, compiler, tag)
+                signal.setitimer(signal.ITIMER_REAL, 0)
+                caller.sendall(answer)
+            finally:
+                os._exit(0)
+
+
+def compile_tag(xgrammar: Any, compiler: Any, tag: str) -> Any:
+    parsed = xgrammar.Grammar.from_structural_tag(tag).serialize_json()
+    grammar = xgrammar.Grammar.deserialize_json(parsed.replace(_LAX_CLASS, _JSON_CLASS))
+    return compiler.compile_grammar(grammar)
+
+
+def _answer(xgrammar: Any, compiler: Any, tag: str) -> bytes:
+    with tempfile.TemporaryFile() as warnings:
+        os.dup2(warnings.fileno(), 2)  # It tells only there what it leaves out.
+        try:
+            compiled = compile_tag(xgrammar, compiler, tag)
+            warnings.seek(0)
+            fault = warnings.read(2000).decode(errors="replace") or _dead_start(xgrammar, compiled)
+        except (RuntimeError, ValueError, TypeError) as error:
+            fault = str(error) or type(error).__name__
+    if fault:
+        return _REFUSED + " ".join(_LOG_PREFIX.sub("", fault).split())[:300].encode()
+    serialized: str = compiled.serialize_json()
+    return _COMPILED + serialized.encode()
+
+
+def _dead_start(xgrammar: Any, compiled: Any) -> str:
+    mask = xgrammar.allocate_token_bitmask(1, compiled.tokenizer_info.vocab_size)
+    xgrammar.GrammarMatcher(compiled).fill_next_token_bitmask(mask)
+    return "" if mask.any() else "no output can satisfy it"
+
+
+if __name__ == "__main__":
+    _serve(socket.socket(fileno=int(sys.argv[1])), sys.argv[2], float(sys.argv[3]))
+    os._exit(0)

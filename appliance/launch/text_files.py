@@ -1,0 +1,90 @@
+"""Reads the tokenizer, and chooses the templates and parsers that go with it."""
+
+from collections.abc import Collection
+from itertools import pairwise
+from pathlib import Path
+
+from jinja2 import Environment, TemplateSyntaxError
+
+from appliance.config.errors import StartError, first_line
+from appliance.config.front import TextConfig
+from appliance.config.settings import Settings
+from appliance.config.sources import flag, read_json, read_text
+from appliance.frontend.parsers import formats
+from appliance.frontend.text.templates import CHAT_TEMPLATES, COMPLETION_TEMPLATES
+from appliance.frontend.text.tokenizer import TextEncoder
+from appliance.launch.hub import DESCRIPTION, fetch
+
+
+def read_tokenizer(model_folder: Path, settings: Settings) -> tuple[TextConfig, TextEncoder]:
+    folder = model_folder
+    if settings.tokenizer_path and settings.tokenizer_path != settings.model_path:
+        folder = fetch(settings.tokenizer_path, DESCRIPTION, None, settings.download_dir)
+    if not any(
+        (folder / name).exists() for name in ("tokenizer.json", "tokenizer.model", "vocab.json")
+    ):
+        raise StartError(
+            f"{folder} has no tokenizer: pass --tokenizer-path or --skip-tokenizer-init"
+        )
+    encoder = TextEncoder(TextConfig(str(folder), settings.trust_remote_code))
+    name = settings.chat_template
+    template, turn_end = encoder.templates.get(name or "default"), ""
+    if name and not template:
+        template, turn_end = CHAT_TEMPLATES.get(name) or (_read_template(Path(name)), "")
+    for_tools = (None if name else encoder.templates.get("tool_use")) or template or ""
+    tools = _chosen(settings, "tool_call_parser", formats.TOOL_FORMATS)
+    if not _takes_tools(for_tools) or not (tools := tools or formats.detect_tools(for_tools)):
+        for_tools = ""
+    thoughts = _chosen(settings, "reasoning_parser", [*formats.THOUGHT_FORMATS, "none"])
+    filling = _chosen(settings, "completion_template", COMPLETION_TEMPLATES) or next(
+        (n for n, marks in COMPLETION_TEMPLATES.items() if None not in map(encoder.id_of, marks)),
+        None,
+    )
+    text = TextConfig(
+        folder=str(folder),
+        trust_remote_code=settings.trust_remote_code,
+        chat_template=template,
+        allow_special_tokens=settings.allow_special_tokens,
+        turn_end=turn_end,
+        tool_template=for_tools or None,
+        tool_format=tools or "hermes",
+        thought_format=None
+        if thoughts == "none"
+        else thoughts or formats.detect_thoughts(template or ""),
+        filling=COMPLETION_TEMPLATES[filling] if filling else None,
+    )
+    return text, encoder
+
+
+def _chosen(settings: Settings, name: str, known: Collection[str]) -> str | None:
+    given: str | None = getattr(settings, name)
+    if given not in (None, "auto", *known):
+        raise StartError(f"{flag(name)} is {given!r}: choose from {', '.join(sorted(known))}")
+    return None if given == "auto" else given
+
+
+def _takes_tools(template: str) -> bool:
+    try:
+        tokens = [token[1:] for token in Environment().lex(template)]
+    except TemplateSyntaxError:  # Each chat request will say so.
+        return False
+    return any(b == ("name", "tools") and a != ("operator", ".") for a, b in pairwise(tokens))
+
+
+def _read_template(path: Path) -> str:
+    if not path.expanduser().exists():
+        raise StartError(
+            f"--chat-template {path} is no file, and no built-in one: {', '.join(CHAT_TEMPLATES)}"
+        )
+    if path.suffix == ".json":
+        template = read_json(path, "the --chat-template file").get("chat_template")
+    else:
+        template = read_text(path, "the --chat-template file")
+    if not template or not isinstance(template, str):
+        raise StartError(f"{path} holds no Jinja chat template: check --chat-template")
+    try:
+        Environment(extensions=["jinja2.ext.loopcontrols"]).parse(template)
+    except TemplateSyntaxError as error:
+        if "'generation'" not in str(error):  # A tag that `transformers` adds.
+            raise StartError(f"{path} line {error.lineno}: {first_line(error)}") from None
+    return template
