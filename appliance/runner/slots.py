@@ -1,5 +1,6 @@
 """The sequences' state on the device, and the one upload a step that keeps it current."""
 
+import hashlib
 from itertools import accumulate
 
 import numpy as np
@@ -69,7 +70,9 @@ class SlotTable:
 
 
 def _record(admission: Admission) -> NDArray[np.int32]:
-    sampling, (high, low) = admission.request.sampling, divmod(admission.seed, 2**32)
+    # The sampler's own hash needs random words: with a high word of 0, token 0 would always win.
+    key = hashlib.blake2b(admission.seed.to_bytes(8), digest_size=8).digest()
+    sampling, (high, low) = admission.request.sampling, divmod(int.from_bytes(key), 2**32)
     values = (
         *(admission.computed, len(admission.tokens), low, high, sampling.top_k),
         *(sampling.temperature, sampling.top_p, sampling.min_p),

@@ -46,6 +46,15 @@ def test_samples_follow_the_cut_distribution(engine, reference, cut):
     assert chi_square < common.sum() + 4 * (2 * common.sum()) ** 0.5
 
 
+@pytest.mark.parametrize("stride", [1, 2**32], ids=["small", "round"])
+def test_the_seeds_that_people_type_draw_as_fairly_as_any(engine, reference, stride):
+    draws = 600
+    expected = reference.logits(PROMPT)[-1, :TOKENS].softmax(-1) * draws
+    asks = [ask(PROMPT, 1, temperature=1.0, seed=seed * stride) for seed in range(draws)]
+    tokens = torch.tensor([reply.tokens[0] for reply in generate(engine, asks)])
+    assert (tokens.bincount(minlength=TOKENS) < expected + 5 * expected.sqrt() + 3).all()
+
+
 def test_a_seed_fixes_the_output_through_crowds_and_preemption(engine, tiny):
     def asks():
         fields = {"temperature": 1.0, "top_p": 0.9, "frequency_penalty": 0.5}
