@@ -14,7 +14,7 @@ serve: $(VENV)/.serve
 test: $(VENV)/.dev
 	$(BIN)/pytest $(ARGS)
 
-test-stack: $(VENV)/.dev
+test-stack: $(VENV)/.clients
 	tests/stack/install-programs
 	$(BIN)/pytest -m stack $(ARGS)
 
@@ -46,3 +46,7 @@ $(VENV)/.serve: pyproject.toml constraints.txt | $(BIN)/pip
 $(VENV)/.dev: pyproject.toml constraints.txt | $(BIN)/pip
 	$(INSTALL) --editable '.[dev$(if $(CUDA),$(comma)cuda)]'
 	touch $@ $(VENV)/.serve
+
+$(VENV)/.clients: $(VENV)/.dev
+	$(INSTALL) --editable '.[clients]'
+	touch $@

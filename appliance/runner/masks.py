@@ -4,6 +4,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+from torch.nn.functional import pad
 
 from appliance.runner.transfer import upload
 
@@ -19,10 +20,11 @@ class TokenMasks:
         self.words: NDArray[np.int32] = self._host.numpy()
 
     def apply(self, logits: Tensor) -> None:
-        device, logits = logits.device, logits[:, : self._tokens]
+        device = logits.device
         octets = self._host.to(device, non_blocking=True).view(torch.uint8)
         bits = upload(1 << np.arange(8), device, np.uint8)
         forbidden = ((octets[:, :, None] & bits) == 0).flatten(1)[:, : self._tokens]
+        forbidden = pad(forbidden, (0, logits.shape[1] - self._tokens), value=True)
         if len(self._rows) == len(logits):
             logits.masked_fill_(forbidden, -torch.inf)
         else:

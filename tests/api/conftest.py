@@ -8,6 +8,13 @@ from tests.support.server import Server
 @pytest.fixture(scope="package")
 def shared_server(tiny, tmp_path_factory):
     flags = ["--served-model-name", "org/tiny", "--allowed-origin", "https://app.example"]
+    flags += [
+        "--enable-return-hidden-states",
+        "--grammar-timeout",
+        3,
+        "--grammar-cache-bytes",
+        100_000,
+    ]
     with Server(tiny, tmp_path_factory.mktemp("api"), *flags, "--max-body-bytes", 2**20) as server:
         yield server
 

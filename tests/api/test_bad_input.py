@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from appliance.frontend.native.request import GenerateRequest, SamplingParams
-from appliance.frontend.openai.chat import ChatRequest
+from appliance.frontend.openai.chat_request import ChatRequest
 from appliance.frontend.openai.completions import CompletionRequest
 
 CHAT, TEXT, NATIVE = "/v1/chat/completions", "/v1/completions", "/generate"
@@ -37,8 +37,17 @@ SAMPLING = {
     ],
     "stop": [["x"] * 257, "x" * 1025, [5]],
     "stop_token_ids": [[384], [-1], [True], 5],
-    "regex": ["[z-a"],
-    "json_schema": ['{"properties":{"k":7}}'],
+    "regex": ["[z-a", "a(?=b)", "(" * 5000],
+    "json_schema": ['{"properties":{"k":7}}', "{", "5", "false", {"$ref": "file:///schema.json"}],
+    "ebnf": ["root ::= (", "start ::= 'a'", "root ::= root"],
+    "structural_tag": ["{}", "[]", {"structures": [{"begin": "a", "end": "b"}], "triggers": ["x"]}],
+    "response_format": [
+        {"type": "yaml"},
+        {"type": "json_schema"},
+        {"type": "json_schema", "json_schema": {"name": "s"}},
+    ],
+    "stop_regex": ["(", "a*", "((a{999}){999}){999}", ["a"] * 33, "a" * 257],
+    "thinking_budget": [-1],
 }
 OWN = {
     CHAT: {
@@ -49,6 +58,10 @@ OWN = {
             [{"role": "wizard", "content": "x"}],
             [{"role": "tool", "content": "x"}],
             [{"role": "user", "content": 5}],
+            *(
+                [{"role": role, "tool_calls": [{"function": {"name": "f", "arguments": text}}]}]
+                for role, text in [("assistant", "{"), ("assistant", "[]"), ("user", "{}")]
+            ),
             [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "x"}}]}],
         ],
         "max_tokens": [-1, 600],
@@ -59,9 +72,16 @@ OWN = {
         "continue_final_message": [True],
         "chat_template": ["{{ 1 }}"],
         "chat_template_kwargs": [{"chat_template": "x"}, {"tokenize": True}, {"messages": []}],
-        "tools": [[{"type": "function", "function": {"name": "f"}}]],
-        "tool_choice": ["required"],
-        "response_format": [{"type": "json_object"}],
+        "tools": [
+            [{"type": "web_search"}],
+            [{"function": {"name": "a b"}}],
+            [{"function": {"name": "f"}}] * 2,
+            [{"function": {"name": "f", "parameters": {"required": "a"}}}],
+            [{"function": {"name": "f", "parameters": {"not": {"const": 1}}, "strict": True}}],
+        ],
+        "tool_choice": ["required", "any", {"type": "function", "function": {"name": "f"}}],
+        "reasoning_effort": ["some"],
+        "session_params": [{"id": "none"}],
         "priority": [2**63],
     },
     TEXT: {
@@ -95,7 +115,7 @@ OWN = {
             5,
         ],
         "rid": [["a", "b"]],
-        "return_hidden_states": [True],
+        "return_routed_experts": [True],
         "bootstrap_room": [0],
         "custom_logit_processor": ["gASV"],
     },
@@ -113,6 +133,12 @@ def cases():
         yield NATIVE, {"input_ids": ids}, "input_ids"
     yield NATIVE, {"text": "a", "input_ids": [1]}, "text"
     yield NATIVE, {"text": "a", "return_logprob": True, "logprob_start_len": 9}, "logprob_start_len"
+    yield TEXT, {"prompt": "a", "regex": "a", "ebnf": 'root ::= "a"'}, "one constraint"
+    yield (
+        NATIVE,
+        {"text": "a", "sampling_params": {"n": 4096}, "return_hidden_states": True},
+        "hidden",
+    )
     yield TEXT, {"prompt": "a", "n": 4096, "max_tokens": 400, "logprobs": 128}, "max_tokens"
     yield TEXT, {"prompt": "a", "min_tokens": 1, "stop_token_ids": [*range(384)]}, "min_tokens"
     yield TEXT, {"prompt": "a"} | dict.fromkeys(map(str, range(300))), "fields"

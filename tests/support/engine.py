@@ -17,6 +17,7 @@ class Reply:
     tokens: list = field(default_factory=list)
     scores: list = field(default_factory=list)
     prompt_scores: list = field(default_factory=list)
+    hidden: bytes = b""
     last: object = None
 
     def add(self, output):
@@ -24,6 +25,7 @@ class Reply:
         self.tokens += output.tokens
         self.scores += output.scores or []
         self.prompt_scores += output.prompt_scores or []
+        self.hidden += output.hidden
         self.last = output
 
     @property

@@ -26,12 +26,13 @@ def accepts(grammar, text):
     return matcher.accept_string(text) and matcher.accept_token(END)
 
 
-def walk(grammar, seed, begun="", limit=1500):
-    """A text that the grammar allows, or None if it grew too long."""
+def walk(grammar, seed, phrases=(), limit=1500):
+    """A text that the grammar allows, or None if it grew too long. Phrases are tried whole."""
     rng, matcher = random.Random(seed), xgrammar.GrammarMatcher(grammar)
-    assert matcher.accept_string(begun)
-    mask, data = np.zeros((1, 9), np.int32), bytearray(begun.encode())
+    mask, data = np.zeros((1, 9), np.int32), bytearray()
     while len(data) < limit:
+        if phrases and matcher.accept_string(phrase := rng.choice(phrases)):
+            data += phrase.encode()
         matcher.fill_next_token_bitmask(mask)
         allowed = np.unpackbits(mask.view(np.uint8), bitorder="little")[:257].nonzero()[0].tolist()
         assert allowed, f"no token can follow {data}"

@@ -76,6 +76,11 @@ class Reference:
     def logits(self, tokens):
         return self.model(torch.tensor([tokens], device=self.model.device)).logits[0].float().cpu()
 
+    @torch.no_grad()
+    def hidden_states(self, tokens):
+        ids = torch.tensor([tokens], device=self.model.device)
+        return self.model.model(ids).last_hidden_state[0].float().cpu()
+
     def logprobs(self, tokens):
         """Of each token but the first."""
         table = self.logits(tokens)[:-1].log_softmax(-1)

@@ -3,6 +3,7 @@
 import json
 import random
 import re
+from concurrent.futures import ThreadPoolExecutor
 
 import jsonschema
 import jsonschema_rs
@@ -121,3 +122,22 @@ def assert_valid(text, schema):
     jsonschema.Draft202012Validator(schema).validate(value)
     jsonschema_rs.Draft202012Validator(schema, validate_formats=True, formats=NAMES).validate(value)
     return value
+
+
+def replies_validate(server, count, max_tokens):
+    """Asks for one reply to each of so many schemas. Returns how many ended in `stop`."""
+
+    def stops(seed):
+        schema = varied_schema(seed)
+        form = {
+            "type": "json_schema",
+            "json_schema": {"name": "s", "schema": schema, "strict": True},
+        }
+        fields = {"temperature": 1, "seed": seed, "max_tokens": max_tokens, "response_format": form}
+        (choice,) = server.post("/v1/chat/completions", messages="Some JSON.", **fields)["choices"]
+        if choice["finish_reason"] == "stop":
+            assert_valid(choice["message"]["content"], schema)
+        return choice["finish_reason"] == "stop"
+
+    with ThreadPoolExecutor(32) as pool:
+        return sum(pool.map(stops, range(count)))

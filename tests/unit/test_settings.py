@@ -126,3 +126,40 @@ def test_a_variables_file_as_people_save_it(tmp_path, monkeypatch):
         (tmp_path / "b.env").write_text(f"A=1\n\n{bad}\n")
         with pytest.raises(StartError, match=r"b\.env line 3"):
             read("--env-file b.env")
+
+
+SGLANG_LINE = """
+model tokenizer-path served-model-name revision trust-remote-code load-format download-dir
+json-model-override-args context-length dtype quantization kv-cache-dtype is-embedding device host
+port api-key admin-api-key config skip-server-warmup watchdog-timeout random-seed chat-template
+completion-template tool-call-parser reasoning-parser skip-tokenizer-init tokenizer-worker-num
+stream-interval allow-auto-truncate preferred-sampling-params sampling-defaults grammar-backend
+enable-deterministic-inference mem-fraction-static max-total-tokens page-size disable-radix-cache
+cpu-offload-gb enable-memory-saver max-running-requests max-queued-requests chunked-prefill-size
+max-prefill-tokens schedule-policy schedule-conservativeness enable-priority-scheduling tp tp-size
+tensor-parallel-size dp dp-size pp-size ep-size load-balance-method nnodes node-rank dist-init-addr
+base-gpu-id enable-dp-attention attn-dp-size attention-backend disable-cuda-graph
+disable-decode-cuda-graph disable-prefill-cuda-graph cuda-graph-max-bs enable-torch-compile
+disable-overlap-schedule enable-lora lora-paths max-lora-rank max-loras-per-batch max-device-loras
+max-loaded-loras max-host-loras speculative-algorithm speculative-draft-model-path
+speculative-num-steps speculative-eagle-topk speculative-num-draft-tokens enable-hierarchical-cache
+hicache-ratio hicache-size hicache-write-policy hicache-storage-backend disaggregation-mode
+disaggregation-bootstrap-port disaggregation-transfer-backend
+disaggregation-decode-enable-offload-kvcache enable-eplb eplb-rebalance-num-iterations
+eplb-min-rebalancing-utilization-threshold expert-distribution-recorder-mode log-level
+log-level-http log-requests decode-log-interval enable-metrics enable-cache-report weight-version
+kv-events-config enable-trace otlp-traces-endpoint oltp-traces-endpoint file-storage-path
+file-storage-pth enable-mla disable-flashinfer enable-p2p-check attention-reduce-in-fp32
+show-time-cost disable-disk-cache efficient-weight-load additional-ports
+enable-return-hidden-states enable-return-routed-experts enable-custom-logit-processor
+"""
+
+
+def test_each_of_sglangs_flags_is_a_setting_or_noted_or_refused_with_a_reason():
+    for name in SGLANG_LINE.split():
+        try:
+            settings, notes = read_settings([f"--{name}", "16"], {})
+        except StartError as error:
+            assert "is not a setting" not in str(error)
+        else:
+            assert settings.model_fields_set or "has no effect: " in notes[0], name

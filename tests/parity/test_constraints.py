@@ -1,0 +1,106 @@
+"""Grammars, given embeddings and hidden states, with steps in flight and a pool that preempts."""
+
+import json
+
+import msgspec
+import numpy as np
+import pytest
+import torch
+from tokenizers import Tokenizer
+
+from appliance.config.engine import GrammarConfig
+from appliance.frontend.text.vocabulary import Vocabulary
+from appliance.protocol.output import Finish
+from appliance.protocol.request import Constraint, Identity, Spellings
+from tests.support.engine import ask, generate, random_prompt, start_engine
+from tests.support.models import END, TOKENS, Reference
+
+ENDS = frozenset([END])
+
+
+def constrained(kind, **source):
+    return {
+        "constraint": Constraint(
+            json.dumps({"type": "structural_tag", "format": {"type": kind, **source}})
+        )
+    }
+
+
+@pytest.fixture(scope="module")
+def engine(tiny, tmp_path_factory):
+    vocabulary = Vocabulary(Tokenizer.from_file(str(tiny / "tokenizer.json")))
+    tokens = [b"" if i <= END else vocabulary.bytes_of(i) for i in range(TOKENS)]
+    file = tmp_path_factory.mktemp("grammars") / "vocabulary"
+    file.write_bytes(msgspec.msgpack.encode(Spellings(tokens, [END])))
+    grammars = GrammarConfig(str(file))
+    return start_engine(
+        tiny, depth=2, step_tokens=16, max_total_tokens=160, grammars=grammars
+    ), tokens
+
+
+def test_all_at_once_equals_the_reference(tiny, engine):
+    (engine, spelt), reference = engine, Reference(tiny)
+    digits = torch.tensor([not token.isdigit() for token in spelt])
+    prompts, asks = [random_prompt(30 + seed, seed) for seed in range(9)], []
+    for index, prompt in enumerate(prompts):
+        fields = ask(prompt, 45, stop_ids=ENDS if index % 3 == 0 else frozenset()) | {
+            "hidden_from": 0
+        }
+        if index % 3 == 0:
+            fields |= constrained("regex", pattern="[0-9]{40}")
+        elif index % 3 == 1:
+            vectors = reference.model.get_input_embeddings().weight[prompt].detach().numpy()
+            fields |= {
+                "prompt": [0] * len(prompt),
+                "embeddings": vectors.tobytes(),
+                "identity": Identity(salt=(str(index),)),
+            }
+        asks.append(fields | {"priority": index})  # Each newcomer preempts.
+    generate(engine, asks[:1])  # So that the others do not finish while it compiles.
+    replies = generate(engine, asks, steps_between=9)
+    for index, (prompt, reply) in enumerate(zip(prompts, replies, strict=True)):
+        if index % 3:
+            assert reply.tokens == reference.greedy(prompt, 45)
+        else:
+            only_digits = reference.greedy(
+                prompt, 40, lambda logits, _: logits[:TOKENS].masked_fill(digits, -torch.inf)
+            )
+            assert reply.tokens == [*only_digits, END]
+        states = torch.tensor(np.frombuffer(reply.hidden, np.float32)).view(-1, 64)
+        torch.testing.assert_close(
+            states, reference.hidden_states(prompt + reply.tokens[:-1]), atol=2e-4, rtol=1e-4
+        )
+    for kind in range(3):
+        assert any(reply.last.preemptions for reply in replies[kind::3])
+
+
+def test_penalties_count_no_placeholder_of_an_embedding(tiny, engine):
+    reference, prompt = Reference(tiny), random_prompt(8, 0)
+    vectors = reference.model.get_input_embeddings().weight[prompt].detach().numpy()
+    first = reference.greedy(prompt, 1)
+
+    def penalized(logits, tokens):
+        seen = tokens[len(prompt) :]
+        logits[seen] = torch.where(logits[seen] > 0, logits[seen] / 2, logits[seen] * 2)
+        return logits
+
+    fields = ask(first * 8, 12, repetition_penalty=2.0) | {"embeddings": vectors.tobytes()}
+    assert generate(engine[0], [fields])[0].tokens == reference.greedy(prompt, 12, penalized)
+
+
+def test_a_bad_or_a_slow_grammar_ends_its_request_alone(engine):
+    ambiguous = 'root ::= x "!"\nx ::= x x x | x x | [a-z]'
+    asks = [
+        ask([5], 150, stop_ids=ENDS) | constrained("grammar", grammar="root ::= missing"),
+        ask([5], 150, stop_ids=ENDS, logit_bias={3: -1e9})
+        | constrained("grammar", grammar=ambiguous),
+        ask([5], 20),
+    ]
+    bad, slow, plain = generate(engine[0], asks)
+    assert (bad.last.finish, bad.last.is_refusal, "missing" in bad.last.error) == (
+        Finish.ERROR,
+        True,
+        True,
+    )
+    assert (slow.last.is_refusal, "too long for each token" in slow.last.error) == (True, True)
+    assert len(plain.tokens) == 20

@@ -1,0 +1,276 @@
+"""Every format: its example, any cut of the text, and the grammar that goes with it."""
+
+import json
+from itertools import accumulate
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from appliance.frontend.constraints.reply import reply_rule
+from appliance.frontend.constraints.tags import schema_rule
+from appliance.frontend.parsers.formats import (
+    THOUGHT_FORMATS,
+    TOOL_FORMATS,
+    detect_thoughts,
+    detect_tools,
+    markers,
+)
+from appliance.frontend.parsers.message import MessageParser, Reading, parse
+from appliance.frontend.parsers.parts import Message
+from appliance.frontend.parsers.tools import Tool, Toolset
+from appliance.web.errors import ApiError
+from tests.support.grammars import accepts, compiled, walk
+from tests.support.schemas import assert_valid
+
+
+def wide(text):
+    return text.replace("|", "\uff5c").replace("~", "\u2581")
+
+
+CALLS = [
+    ("qwen25", '<tool_call>\n{"name":"add","arguments":{"a":1}}\n</tool_call>'),
+    ("hermes", '<tool_call>{"name":"add","arguments":{"a":1}}</tool_call>'),
+    ("hermes", '<tool_call>{"arguments":{"a":1},"name":"add"}</tool_call>'),
+    ("hermes", '<tool_call>{"name":"add","arguments":"{\\"a\\":1}"}</tool_call>'),
+    ("llama3", '<|python_tag|>{"name":"add","parameters":{"a":1}}'),
+    ("llama3", '{"type": "function", "name":"add","parameters":{"a":1}}'),
+    ("mistral", '[TOOL_CALLS] [{"name":"add","arguments":{"a":1}}]'),
+    ("mistral", '[TOOL_CALLS]add[ARGS]{"a":1}'),
+    ("pythonic", "[add(a=1)]"),
+    ("deepseekv3", wide('<|tool~calls~begin|><|tool~call~begin|>function<|tool~sep|>add\n```json\n'
+        '{"a":1}\n```<|tool~call~end|><|tool~calls~end|>')),
+    ("deepseekv31", wide('<|tool~calls~begin|><|tool~call~begin|>add<|tool~sep|>{"a":1}'
+        "<|tool~call~end|><|tool~calls~end|>")),
+    ("kimi_k2", "<|tool_calls_section_begin|><|tool_call_begin|>functions.add:0"
+        '<|tool_call_argument_begin|>{"a":1}<|tool_call_end|><|tool_calls_section_end|>'),
+    ("qwen3_coder",
+        "<tool_call>\n<function=add>\n<parameter=a>\n1\n</parameter>\n</function>\n</tool_call>"),
+    ("glm45", "<tool_call>add\n<arg_key>a</arg_key>\n<arg_value>1</arg_value>\n</tool_call>"),
+    ("step3", wide('<|tool_calls_begin|><|tool_call_begin|>function<|tool_sep|>'
+        '<steptml:invoke name="add"><steptml:parameter name="a">1</steptml:parameter>'
+        "</steptml:invoke><|tool_call_end|><|tool_calls_end|>")),
+    ("gpt-oss", "<|start|>assistant<|channel|>commentary to=functions.add <|constrain|>json"
+        '<|message|>{"a":1}<|call|>'),
+    ("gpt-oss", ' to=functions.add<|channel|>commentary json<|message|>{"a":1}'),
+    ("deepseekv32", wide('<|DSML|function_calls><|DSML|invoke name="add"><|DSML|parameter name="a" '
+        'string="false">1</|DSML|parameter></|DSML|invoke></|DSML|function_calls>')),
+    ("minimax-m2", '<minimax:tool_call><invoke name="add"><parameter name="a">1</parameter>'
+        "</invoke></minimax:tool_call>"),
+    ("gemma4", "<|tool_call>call:add{a:1}<tool_call|>"),
+]  # fmt: skip
+THOUGHTS = [
+    ("deepseek-r1", "two and two</think>Four"),
+    ("qwen3-thinking", "<think>\ntwo and two\n</think>\n\nFour"),
+    ("qwen3", "<think>two and two</think>Four"),
+    ("kimi", "◁think▷two and two◁/think▷Four"),
+    ("kimi_k2", "<think>two and two</think>Four"),
+    ("mistral", "[THINK]two and two[/THINK]Four"),
+    ("gemma4", "<|channel>thought\ntwo and two<channel|>Four"),
+    ("gpt-oss", "<|channel|>analysis<|message|>two and two<|end|><|start|>assistant"
+        "<|channel|>final<|message|>Four<|return|>"),
+]  # fmt: skip
+FORMATS = sorted({name for name, _ in CALLS} - {"qwen25"})
+NOTE = {
+    "type": "object",
+    "properties": {
+        "tag": {"anyOf": [{"type": "string", "minLength": 2, "maxLength": 6}, {"type": "null"}]},
+        "text": {"type": "string"},
+        "mood": {"$ref": "#/$defs/mood"},
+        "rows": {"type": "array", "items": {"type": "integer"}, "maxItems": 2},
+        "meta": {"type": "object", "properties": {"on": {"type": "boolean"}}},
+        "day": {"type": "string", "format": "date"},
+    },
+    "required": ["text", "rows"],
+    "$defs": {"mood": {"enum": ["1", "glad"]}},
+}
+SCHEMAS = {
+    "add": {"properties": {"a": {"type": "integer"}}},
+    "add_note": NOTE,
+    "now": {"properties": {}},
+}
+TOOLS = {name: Tool(name, schema, is_strict=True) for name, schema in SCHEMAS.items()}
+
+
+def reading(calls=None, thoughts=None, **choice):
+    known = THOUGHT_FORMATS.get(thoughts)
+    start = "inside" if known and known.starts_inside else "before"
+    return Reading(known, start, TOOL_FORMATS.get(calls), calls and Toolset(TOOLS, **choice))
+
+
+def calls_of(message):
+    return [(name, json.loads(arguments)) for name, arguments in message.calls]
+
+
+def fed(text, how, sizes):
+    parser = MessageParser(how)
+    for end in accumulate(sizes):
+        parser.advance(text[:end], ended=False)
+    parser.advance(text, ended=True)
+    return Message.of(parser.parts), parser.called_tools, parser.thought_tokens(range(len(text)))
+
+
+def test_every_format_has_an_example():
+    assert {*map(id, TOOL_FORMATS.values())} == {id(TOOL_FORMATS[name]) for name, _ in CALLS}
+    assert {*THOUGHT_FORMATS.values()} == {THOUGHT_FORMATS[name] for name, _ in THOUGHTS}
+
+
+@pytest.mark.parametrize(("name", "text"), CALLS)
+def test_a_call(name, text):
+    for sizes in [], [1] * len(text):
+        message, called, _ = fed(text, reading(name), sizes)
+        assert (calls_of(message), message.text, called) == ([("add", {"a": 1})], "", True)
+    unknown = text.replace("add", "sub")
+    assert parse(unknown, reading(name)) == Message(
+        text='{"a":1}' if name == "gpt-oss" else unknown
+    )
+
+
+@pytest.mark.parametrize(("name", "text"), THOUGHTS)
+def test_a_thought(name, text):
+    for sizes in [], [1] * len(text):
+        assert fed(text, reading(thoughts=name), sizes)[0] == Message("two and two", "Four")
+    unclosed = text[: text.index("two and") + 7]
+    assert fed(unclosed, reading(thoughts=name), []) == (Message("two and"), False, len(unclosed))
+    plain = Message("Four") if THOUGHT_FORMATS[name].starts_inside else Message(text=" Four\n")
+    assert parse(" Four\n", reading(thoughts=name)) == plain
+
+
+@pytest.mark.parametrize(
+    ("calls", "thoughts"),
+    [(name, None) for name in FORMATS]
+    + [(name if name in TOOL_FORMATS else "hermes", name) for name, _ in THOUGHTS],
+)
+@settings(max_examples=40)
+@given(data=st.data(), sizes=st.lists(st.integers(1, 9), max_size=80))
+def test_any_cut_gives_what_the_whole_gives(calls, thoughts, data, sizes):
+    how = reading(calls, thoughts)
+    examples = [text for name, text in CALLS + THOUGHTS if name in (calls, thoughts)]
+    words = [*markers(how.calls).split(), *'{}[]()",:=\\ \n', "add", "now", "é", "1", "<"]
+    cuts = st.builds(
+        lambda t, a, b: t[a:][:b], st.sampled_from(examples), *[st.integers(0, 99)] * 2
+    )
+    pieces = st.sampled_from(examples) | cuts | st.sampled_from(words)
+    text = "".join(data.draw(st.lists(pieces, max_size=6)))
+    whole = fed(text, how, [])
+    assert fed(text, how, sizes) == whole == fed(text, how, [1] * len(text))
+    if not (whole[0].calls or thoughts or how.has_channels):
+        assert whole[0].text == text
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_parallel_calls_keep_their_values_and_their_types(name):
+    note = {
+        "text": ' 12 "q" \\ <b>\n東 ',
+        "tag": None,
+        "mood": "1",
+        "rows": [1],
+        "meta": {"on": True},
+    }
+    calls = [("add_note", note), ("now", {}), ("add_note", {"text": "5", "tag": "null ish"})]
+    for spelling in TOOL_FORMATS[name].spellings:
+        wanted = calls[:1] if TOOL_FORMATS[name].is_single else calls
+        before = "" if spelling.is_bare or name == "gpt-oss" else "Let me see."
+        message = parse(f"{before}\n{spelling.spell(wanted)}\n", reading(name))
+        assert (calls_of(message), message.text) == (wanted, before)
+
+
+@pytest.mark.parametrize("name", sorted({*FORMATS} - {"pythonic", "gemma4"}))
+def test_arguments_are_sent_as_they_come(name):
+    text = TOOL_FORMATS[name].spellings[0].spell([("add_note", {"text": "first second"})])
+    parser = MessageParser(reading(name))
+    parser.advance(cut := text[: text.index("second")], ended=False)
+    assert Message.of(parser.parts).calls == [("add_note", '{"text": "first ')]
+    parser.advance(cut, ended=True)
+    assert not parser.called_tools
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("hermes", "Write <tool_call> and then JSON, then </tool_call>."),
+        ("hermes", '<tool_call>{"name": "add", "arguments": 5}</tool_call>'),
+        ("hermes", '<tool_call>{"name": "add", "arguments": {a: 1}}</tool_call>'),
+        ("hermes", '<tool_call>{"name": "add'),
+        ("llama3", '{"name": "add", "age": 5}'),
+        ("llama3", 'Like so: {"name": "add", "parameters": {"a": 1}}'),
+        ("glm45", "<tool_call>add these up"),
+        ("pythonic", "[1, 2, 3] is a list"),
+        ("pythonic", "[add(1)]"),
+        ("pythonic", "[add(a=x)]"),
+        ("pythonic", "[add(a=__import__('os').getpid())]"),
+        ("pythonic", "[add(a=1+1)]"),
+        ("pythonic", "[add(a=" + "[" * 5000),
+        ("mistral", "[TOOL_CALLS] [1]"),
+    ],
+    ids=lambda value: value[:40],
+)
+def test_what_only_looks_like_a_call_is_text(name, text):
+    assert parse(text, reading(name)) == Message(text=text)
+
+
+def test_odd_but_clear_calls():
+    python = r"[add_note(text='it\'s\x41', tag=None, rows=(1, -2,), meta={'on': False}), now()]"
+    note = {"text": "it'sA", "tag": None, "rows": [1, -2], "meta": {"on": False}}
+    assert calls_of(parse(python, reading("pythonic"))) == [("add_note", note), ("now", {})]
+    for rest in "}", ', "arguments": null}', ', "arguments": {}':
+        message = parse(f'<tool_call>{{"name": "now"{rest}</tool_call>', reading("hermes"))
+        assert message == Message(calls=[("now", "{}")])
+    (_, call), how = CALLS[11], reading("kimi_k2", "kimi_k2")
+    assert parse(f"<think>hm{call}", how) == Message("hm", "", [("add", '{"a":1}')])
+    inside = parse(f"<think>{CALLS[1][1]}</think>No.", reading("hermes", "qwen3"))
+    assert inside == Message(CALLS[1][1], "No.")
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_what_the_grammar_allows_parses_and_validates(name):
+    how = reading(name, "qwen3", is_required=True)
+    grammar, seen = compiled(reply_rule(None, how, 3)), set()
+    phrases = [*markers(how.calls).split(), "_note"]
+    for text in filter(None, (walk(grammar, seed, phrases, 3000) for seed in range(40))):
+        message, called, _ = fed(text, how, [])
+        assert (called, message.text) == (True, ""), text
+        for tool, arguments in message.calls:
+            seen.add(tool)
+            assert_valid(arguments, SCHEMAS[tool])
+    assert seen == TOOLS.keys()
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_auto_leaves_text_free_and_holds_calls_to_their_schemas(name):
+    how, spelling = reading(name, is_parallel=False), TOOL_FORMATS[name].spellings[0]
+    heading = "<|channel|>final<|message|>" * (name == "gpt-oss")
+    grammar, good = compiled(reply_rule(None, how, None)), ("add", {"a": 1})
+    assert accepts(grammar, f"{heading}Some <b>text</b>.")
+    assert accepts(grammar, spelling.spell([good]))
+    for calls in [("add", {"a": "x"})], [("sub", {})], [good, good]:
+        assert not accepts(grammar, spelling.spell(calls))
+    grammar = compiled(reply_rule(schema_rule("response_format", {"type": "null"}), how, None))
+    assert accepts(grammar, f"{heading}null") and accepts(grammar, spelling.spell([good]))
+    assert not accepts(grammar, f"{heading}Some text.")
+
+
+def test_a_tag_format_refuses_what_it_cannot_spell_only_under_strict():
+    def rule(is_strict):
+        tool = Tool("f", {"properties": {"a": {"type": "string", "minLength": 99}}}, is_strict)
+        toolset = Toolset({"f": tool}, is_required=True)
+        return reply_rule(None, Reading(calls=TOOL_FORMATS["glm"], toolset=toolset), None)
+
+    assert rule(False).unenforced == {"minLength"}
+    with pytest.raises(ApiError, match="minLength cannot be enforced"):
+        rule(True)
+
+
+@pytest.mark.parametrize("name", sorted({*FORMATS} - {"pythonic", "llama3"}))
+def test_a_template_that_writes_a_format_is_known_by_it(name):
+    written = TOOL_FORMATS[name].spellings[0].spell([("f", {"a": 1})])
+    assert TOOL_FORMATS[detect_tools(written)] is TOOL_FORMATS[name]
+
+
+def test_other_templates():
+    assert detect_tools("""{{ '{"name": "' + call.name + '", "parameters": ' }}""") == "llama3"
+    assert detect_tools("in the format of [func_name1(params_name1=") == "pythonic"
+    assert (detect_tools("{{ m.content }}"), detect_thoughts("{{ m.content }}")) == (None, None)
+    for name, text in THOUGHTS[2:]:
+        section = "<|tool_calls_section_begin|>" * (name == "kimi_k2")
+        assert detect_thoughts(text + section) == name

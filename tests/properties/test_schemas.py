@@ -1,0 +1,134 @@
+"""Whatever a grammar allows is valid, and what it cannot enforce is named."""
+
+import json
+import re
+from copy import deepcopy
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from appliance.frontend.constraints.schemas import SchemaError, narrow_schema
+from appliance.frontend.constraints.tags import Rule, pattern, schema_rule
+from tests.support.grammars import accepts, compiled, walk
+from tests.support.schemas import FORMATS, assert_valid, varied_schema
+
+
+def test_random_walks_validate_and_no_schema_is_edited():
+    for seed in range(300):
+        schema = varied_schema(seed)
+        grammar = compiled(schema_rule("schema", copy := deepcopy(schema), is_strict=True))
+        assert copy == schema
+        for turn in range(4):
+            assert_valid(walk(grammar, 4 * seed + turn, limit=20_000), schema)
+
+
+ATOMS = [*'ab."é-', r"\d", r"\.", r"\\", r"\n", r"\s", r"\S", r"\w", "[^a]", "[東-杲]", r'["\\]']
+COUNTS = st.sampled_from(["?", "*", "+", "{2}", "{1,3}", "{,2}", "{2,}", "+?"])
+PATTERNS = st.recursive(
+    st.sampled_from(ATOMS),
+    lambda inner: (
+        st.builds("{}{}".format, inner, inner)
+        | st.builds("({}|{})".format, inner, inner | st.just(""))
+        | st.builds("({}){}".format, inner, COUNTS)
+    ),
+    max_leaves=6,
+)
+
+
+@settings(max_examples=200)
+@given(source=PATTERNS | st.just(r"a(\.\d+)?Z"))
+def test_patterns_mean_what_they_mean_in_python(source):
+    plain = compiled(Rule("", pattern(source)))
+    quoted = compiled(schema_rule("", {"type": "string", "pattern": source}, is_strict=True))
+    for seed in range(5):
+        if (text := walk(plain, seed, limit=16)) is not None:
+            assert re.fullmatch(source, text)
+        if (text := walk(quoted, seed, limit=16)) is not None:
+            assert re.fullmatch(source, json.loads(text))
+
+
+@pytest.mark.parametrize(
+    ("schema", "good", "bad"),
+    [
+        ({"type": "string", "maxLength": 3}, "é東🙂", "abcd"),
+        ({"pattern": "^https://"}, "https://a.b/c", "http://a"),
+        ({"pattern": r"^(?<host>[\w-.]+)$"}, "a-b.c", "a b"),
+        ({"format": "date"}, "2024-02-29", "2023-02-29"),
+        ({"format": "email"}, "a.b+c@mail.example.org", "a@b"),
+        ({"format": "uri"}, "https://example.org/a%20b?x=1#top", "example"),
+        ({"type": "object"}, {"any": [1, {"thing": None}]}, []),
+        ({"properties": {"a": {}}, "additionalProperties": True}, {"a": [1], "b": 2}, 5),
+        ({"properties": {"a": False, "b": True}}, {"b": 1}, {"a": 1}),
+        ({"type": "integer", "multipleOf": 5}, 125, 126),
+        ({"type": "number", "multipleOf": 5}, 10, 2.5),
+        ({"type": "number", "minimum": 0, "maximum": 1e308}, 1234.5, -1),
+        ({"type": "integer", "minimum": -(2**70), "maximum": 2**70}, -(2**53), 1.5),
+        ({"items": {"$ref": "#"}, "maxItems": 1}, [[[]]], [[], []]),
+        (True, [None], None),
+    ],
+)
+def test_a_schema_is_not_narrowed_too_far(schema, good, bad):
+    grammar = compiled(schema_rule("", schema, is_strict=True))
+    assert accepts(grammar, json.dumps(good, ensure_ascii=False))
+    assert accepts(grammar, json.dumps(good, ensure_ascii=False, indent=2))
+    assert schema is True or not accepts(grammar, json.dumps(bad))
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_formats(name):
+    schema = {"type": "string", "format": name}
+    grammar = compiled(schema_rule("", schema, is_strict=True))
+    for seed in range(40):
+        assert_valid(walk(grammar, seed, limit=20_000), schema)
+
+
+@pytest.mark.parametrize(
+    ("schema", "keywords"),
+    [
+        ({"type": "array", "uniqueItems": True, "contains": {}}, "contains uniqueItems"),
+        ({"properties": {"a": {"not": {"type": "null"}}}}, "not"),
+        ({"if": {"type": "string"}, "then": {"maxLength": 1}}, "if"),
+        ({"oneOf": [{"type": "integer"}, {"type": "number"}]}, "oneOf"),
+        ({"oneOf": [{"properties": {"k": {"const": k}}} for k in "ab"]}, "oneOf"),
+        ({"type": "number", "multipleOf": 0.3}, "multipleOf"),
+        ({"type": "integer", "minimum": 0, "multipleOf": 3}, "multipleOf"),
+        ({"pattern": "a+", "maxLength": 3, "format": "date"}, "format maxLength"),
+        ({"pattern": r"^(?!no)\p{L}+$"}, "pattern"),
+        ({"pattern": r"(a)\1"}, "pattern"),
+        ({"format": "phone"}, "format"),
+        ({"enum": ["a", "bcd"], "minLength": 2}, "minLength"),
+        ({"type": "object", "minProperties": 2}, "minProperties"),
+        ({"properties": {"a": {}}, "dependentRequired": {"a": ["b"]}}, "dependentRequired"),
+        ({"properties": {"a": {}}, "patternProperties": {"a": False}}, "patternProperties"),
+        (
+            {"allOf": [{"additionalProperties": False}, {"properties": {"a": {}}}]},
+            "additionalProperties",
+        ),
+        ({"$ref": "#/$defs/a", "pattern": "b", "$defs": {"a": {"pattern": "a"}}}, "pattern"),
+    ],
+)
+def test_what_cannot_be_enforced_is_named(schema, keywords):
+    rule = schema_rule("", schema)
+    assert sorted(rule.unenforced) == keywords.split()
+    json.loads(walk(compiled(rule), 0, limit=20_000))
+
+
+@pytest.mark.parametrize(
+    ("schema", "words"),
+    [
+        ({"properties": {"k": 7}}, "/properties/k"),
+        ({"type": "strng"}, "/type"),
+        ({"pattern": "[z-a"}, "cannot read the pattern"),
+        ({"$ref": "https://schemas.example/a.json"}, "points to nothing"),
+        ({"$ref": "#/elsewhere", "elsewhere": {"type": 5}}, "not valid JSON Schema"),
+        ({"$ref": "#"}, "nested too deeply"),
+        ({"type": "integer", "minimum": 2, "maximum": 1}, "no value"),
+        ({"required": ["a"], "additionalProperties": False}, "no value"),
+        ({"maximum": float("inf")}, "not valid"),
+        ({"properties": dict.fromkeys(map(str, range(30_000)), True)}, "unfolds"),
+    ],
+)
+def test_bad_schemas(schema, words):
+    with pytest.raises(SchemaError, match=words):
+        narrow_schema(schema)

@@ -1,0 +1,92 @@
+import shutil
+
+import pytest
+from transformers import AutoTokenizer
+
+from appliance.config.errors import StartError
+from appliance.config.settings import Settings
+from appliance.frontend.conversation import Conversation, Prompter
+from appliance.frontend.dialect import Dialect
+from appliance.frontend.text.templates import CHAT_TEMPLATES
+from appliance.frontend.text.tokenizer import TextEncoder
+from appliance.launch.model_files import read_model
+
+TALK = [
+    {"role": role, "content": text}
+    for role, text in zip(["system", "user", "assistant", "user"], "SUAV", strict=True)
+]
+HEADER = "<|start_header_id|>{}<|end_header_id|>\n\n".format
+EXPECTED = {
+    "chatml": "<|im_start|>system\nS<|im_end|>\n<|im_start|>user\nU<|im_end|>\n"
+    "<|im_start|>assistant\nA<|im_end|>\n<|im_start|>user\nV<|im_end|>\n<|im_start|>assistant\n",
+    "llama-2": "<|bos|>[INST] <<SYS>>\nS\n<</SYS>>\n\nU [/INST] A<|end|><|bos|>[INST] V [/INST]",
+    "mistral": "<|bos|>[INST] S\n\nU [/INST] A<|end|>[INST] V [/INST]",
+    "llama-3-instruct": f"<|bos|>{HEADER('system')}S<|eot_id|>{HEADER('user')}U<|eot_id|>"
+    f"{HEADER('assistant')}A<|eot_id|>{HEADER('user')}V<|eot_id|>{HEADER('assistant')}",
+    "gemma-it": "<|bos|><start_of_turn>user\nS<end_of_turn>\n<start_of_turn>user\nU<end_of_turn>\n"
+    "<start_of_turn>model\nA<end_of_turn>\n<start_of_turn>user\nV<end_of_turn>\n"
+    "<start_of_turn>model\n",
+    "vicuna_v1.1": "<|bos|>S USER: U ASSISTANT: A<|end|>USER: V ASSISTANT:",
+    "alpaca": "<|bos|>S\n\n### Instruction:\nU\n\n### Response:\nA\n\n"
+    "### Instruction:\nV\n\n### Response:\n",
+}
+CALL = {"id": "call_0123456789", "function": {"name": "f", "arguments": {"a": 1}}}
+HISTORY = [
+    {"role": "user", "content": "U"},
+    {"role": "assistant", "content": "", "tool_calls": [CALL]},
+    {"role": "tool", "content": "R", "tool_call_id": CALL["id"]},
+]
+TOOLS = [{"type": "function", "function": {"name": "f"}}]
+
+
+def render(folder, conversation, **flags):
+    model, text = read_model(str(folder), Settings(**flags))
+    encoder = TextEncoder(text)
+    ids = Prompter(text, encoder, Dialect(text, model, encoder.vocabulary)).prompt(conversation)
+    return encoder.decode([ids], skip_special=False)[0]
+
+
+@pytest.mark.parametrize("name", CHAT_TEMPLATES)
+def test_built_in_templates(tiny, name):
+    assert render(tiny, Conversation(TALK), chat_template=name) == EXPECTED[name]
+
+
+def test_an_unknown_name_lists_the_known_ones(tiny):
+    with pytest.raises(StartError, match="chatml, llama-2"):
+        read_model(str(tiny), Settings(chat_template="chat-ml"))
+
+
+def test_tokens_of_a_template_end_replies_and_choose_the_filling(tiny, tmp_path):
+    folder = shutil.copytree(tiny, tmp_path / "model")
+    tokenizer = AutoTokenizer.from_pretrained(folder)
+    marks = "<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>"
+    tokenizer.add_tokens([*marks, "<|im_end|>"])
+    tokenizer.save_pretrained(folder)
+    model, text = read_model(str(folder), Settings(chat_template="chatml"))
+    assert (text.filling, text.turn_end) == (marks, "")
+    assert tokenizer.convert_tokens_to_ids("<|im_end|>") in model.end_ids
+
+
+@pytest.mark.parametrize(
+    ("template", "expected"),
+    [
+        (  # Its ids have nine characters.
+            "{{ tools | length }}[TOOL_CALLS]{{ messages[1].tool_calls[0].id | length }}"
+            "{{ messages[1].tool_calls[0].id == messages[2].tool_call_id }}",
+            "1[TOOL_CALLS]9True",
+        ),
+        (  # It joins the arguments as text.
+            "{{ tools | length }}"
+            "{{ '<tool_call>' + messages[1].tool_calls[0].function.arguments }}",
+            '1<tool_call>{"a": 1}',
+        ),
+        (  # It has no system role, and no place for tools.
+            "{% if messages[0].role == 'system' %}{{ raise_exception('no') }}{% endif %}"
+            "{{ messages[0].content[:18] }} {{ messages[0].content[-1] }} {{ messages[2].role }}",
+            "You can call the t U user",
+        ),
+    ],
+)
+def test_templates_with_their_own_ways(tiny, tmp_path, template, expected):
+    (file := tmp_path / "template.jinja").write_text(template)
+    assert render(tiny, Conversation(HISTORY, TOOLS), chat_template=str(file)) == expected
