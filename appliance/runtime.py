@@ -160,7 +160,7 @@ class Runtime:
     add_request = async_generate
 
     def encode(self, prompt: Prompt | Sequence[Prompt]) -> Reply:
-        """Needs `is_embedding=True`."""
+        """With a model that could generate, it needs `is_embedding=True`."""
         with self._call("/encode", _source(prompt)) as response:
             return Reply(response.read().decode())
 

@@ -2,14 +2,15 @@ from fastapi import Request, Response
 
 from admin.adapters.models import AdapterChange, AdapterOut, NewAdapter, Rollback
 from admin.adapters.sources import Uploads
-from admin.adapters.uploads import body_schema, read_body
 from admin.context import Admin, Services
 from admin.fields import Id, Page, PageOf
+from admin.uploads import body_schema, read_body
 from appliance.access.journal import Audit
 from appliance.access.keys import Scope
 from appliance.web.errors import ApiError
 from appliance.web.routing import AuditEntry, needs, new_router
 
+_MEND = "start with a higher --max-adapter-bytes"
 router = new_router("/admin/v1/adapters")
 
 
@@ -21,7 +22,7 @@ router = new_router("/admin/v1/adapters")
 async def create_adapter(
     request: Request, response: Response, admin: Admin, entry: AuditEntry, wait: bool = True
 ) -> AdapterOut:
-    body, uploads = await read_body(request, NewAdapter, admin.adapters.max_bytes)
+    body, uploads = await read_body(request, NewAdapter, admin.adapters.max_bytes, _MEND)
     return await _save(body.name, body, uploads, admin, entry, None if wait else response)
 
 
@@ -57,7 +58,7 @@ async def update_adapter(
     entry: AuditEntry,
     wait: bool = True,
 ) -> AdapterOut:
-    body, uploads = await read_body(request, AdapterChange, admin.adapters.max_bytes)
+    body, uploads = await read_body(request, AdapterChange, admin.adapters.max_bytes, _MEND)
     return await _save(name, body, uploads, admin, entry, None if wait else response)
 
 

@@ -20,7 +20,7 @@ from appliance.config.places import adapter_file
 from appliance.config.private_files import is_locked, locked
 
 _SCRATCH = ".import-"
-_OFF = "the appliance was started with --max-loras-per-batch 0"
+_OFF = "the model is an encoder, or the appliance has --max-loras-per-batch 0"
 
 
 class Draft(NamedTuple):

@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-from appliance.config.model import ModelInfo
+from appliance.config.model import ModelInfo, PoolingMode
 
 
 class SchedulerConfig(Struct, frozen=True):
@@ -12,6 +12,7 @@ class SchedulerConfig(Struct, frozen=True):
     share_prefixes: bool = True
     adapter_slots: int = 0
     adapter_space: int = 0  # Elements of the arena.
+    has_kv: bool = True  # An encoder has none, and so takes each prompt in one step.
 
 
 class AdapterConfig(Struct, frozen=True):
@@ -46,6 +47,7 @@ class RunnerConfig(Struct, frozen=True):
     adapter_slots: int
     adapter_space: int
     max_rank: int
+    pooling: PoolingMode | None = None
 
 
 class EngineConfig(Struct, frozen=True):

@@ -29,7 +29,6 @@ class RequestConfig(Struct, frozen=True):
     stream_interval: int
     incremental_streaming: bool
     random_seed: int | None
-    is_embedding: bool
     returns_hidden_states: bool
 
 

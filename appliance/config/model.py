@@ -33,6 +33,13 @@ class MlpSpec(Struct, frozen=True):
     bias: bool = False
 
 
+class EncoderSpec(Struct, frozen=True):
+    segments: int
+    first_position: int
+    gelu: Literal["none", "tanh"]  # Its approximation.
+    head: tuple[str, str]  # The names of the two layers that give scores.
+
+
 class DecoderSpec(Struct, frozen=True):
     vocab_size: int
     hidden_size: int
@@ -43,12 +50,33 @@ class DecoderSpec(Struct, frozen=True):
     norm_eps: float
     tied_embeddings: bool
     max_positions: int
+    labels: int = 0  # Of a score head.
+    encoder: EncoderSpec | None = None  # Set for BERT's kind, which has the same sizes.
 
     def with_attention(self, **changes: bool) -> Self:
         return replace(self, attention=replace(self.attention, **changes))
 
     def with_mlp(self, **changes: bool) -> Self:
         return replace(self, mlp=replace(self.mlp, **changes))
+
+
+PoolingMode = Literal["cls", "mean", "max", "mean_sqrt_len_tokens", "lasttoken"]
+
+
+class Pooling(Struct, frozen=True):
+    """How a model that does not generate turns a prompt into an embedding, or into scores."""
+
+    mode: PoolingMode
+    normalizes: bool
+    labels: tuple[str, ...] = ()
+    is_sigmoid: bool = False  # Of a reranker's score.
+    prefix: str = ""  # Of each text.
+    lowercases: bool = False
+    length: int | None = None  # The most tokens that it was tuned for.
+
+    @property
+    def purposes(self) -> tuple[str, ...]:
+        return {0: ("embed",), 1: ("rerank", "classify")}.get(len(self.labels), ("classify",))
 
 
 class ModelInfo(Struct, frozen=True):
@@ -63,6 +91,15 @@ class ModelInfo(Struct, frozen=True):
     sampled_ids: int  # Ids from here on pad the embedding table, and are never sampled.
     end_ids: frozenset[int]
     sampling_defaults: dict[str, Any]
+    pooling: Pooling | None = None
+
+    @property
+    def ability(self) -> str:
+        """For a caller who asks for something else."""
+        routes = {"embed": "/v1/embeddings", "rerank": "/v1/rerank", "classify": "/v1/classify"}
+        if not self.pooling:
+            return "It can generate text (/v1/chat/completions)"
+        return "It can " + " and ".join(f"{p} ({routes[p]})" for p in self.pooling.purposes)
 
 
 EMBEDDING, HEAD = "model.embed_tokens", "lm_head"

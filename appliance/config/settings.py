@@ -171,7 +171,7 @@ class Settings(BaseModel):
     grammar_cache_bytes: Count = 512 << 20
     """Memory for compiled grammars that no request is using."""
     is_embedding: bool = False
-    """Serve /encode, and no generation."""
+    """Embed with a model that could generate. Others are known by their files."""
     enable_return_hidden_states: bool = False
     """Let requests ask for the last layer's hidden states."""
     skip_tokenizer_init: bool = False

@@ -10,19 +10,20 @@ from appliance.config.engine import EngineConfig, SchedulerConfig
 from appliance.config.errors import StartError, first_line
 from appliance.engine.ledger import Ledger
 from appliance.engine.loop import Engine
-from appliance.engine.sizing import Sizes, size_engine
+from appliance.engine.sizing import Sizes, new_weights, size_engine
 from appliance.engine.warmup import warm_up
 from appliance.grammar.store import GrammarStore
 from appliance.kernels import reference
 from appliance.kernels.interface import Kernels
 from appliance.models.checkpoint import load_checkpoint, load_dummy
 from appliance.models.decoder import Decoder
+from appliance.models.encoder import Encoder
 from appliance.models.rope import rotary_table
-from appliance.models.weights import Weights
 from appliance.protocol.messages import EngineInfo
 from appliance.protocol.plan import PAGE_SIZE
 from appliance.runner import memory
 from appliance.runner.adapter_store import AdapterStore
+from appliance.runner.encoders import EncoderRunner
 from appliance.runner.passes import row_buckets, token_buckets
 from appliance.runner.runner import Runner
 from appliance.scheduler.scheduler import Scheduler
@@ -46,10 +47,10 @@ def _build(config: EngineConfig, phases: Phases) -> Engine:
     spec, sizes = config.model.spec, size_engine(config)
     device, dtype, limits = sizes.device, sizes.dtype, sizes.runner
     on_gpu = device.type == "cuda"
-    kernels = _kernels(config, dtype) if on_gpu else reference
+    kernels = _kernels(config, dtype) if on_gpu and not spec.encoder else reference
     log.info("%s", sizes)
 
-    weights = Weights(spec, dtype, device)
+    weights = new_weights(config.model, dtype, device)
     if config.dummy_weights:
         load_dummy(weights)
     else:
@@ -58,9 +59,13 @@ def _build(config: EngineConfig, phases: Phases) -> Engine:
     if config.updates.folder:
         ledger.restore()
     phases.end("load_weights")
-    angles = rotary_table(spec.rope, spec.attention.head_dim, limits.max_length, device)
-    runner = Runner(limits, Decoder(spec, weights, angles, kernels), kernels, dtype, device)
-    graph_bytes = 0 if kernels is reference else _capture(config, runner, sizes)
+    runner: Runner | EncoderRunner
+    if isinstance(weights, Encoder):
+        runner, graph_bytes = EncoderRunner(weights, limits.pooling or "cls", device), 0
+    else:
+        angles = rotary_table(spec.rope, spec.attention.head_dim, limits.max_length, device)
+        runner = Runner(limits, Decoder(spec, weights, angles, kernels), kernels, dtype, device)
+        graph_bytes = 0 if kernels is reference else _capture(config, runner, sizes)
     phases.end("capture_graphs")
 
     info = EngineInfo(
@@ -77,6 +82,7 @@ def _build(config: EngineConfig, phases: Phases) -> Engine:
         gpu_uuid=f"GPU-{torch.cuda.get_device_properties(device).uuid}" if on_gpu else None,
         adapter_slots=limits.adapter_slots,
         adapter_bytes=limits.adapter_space * dtype.itemsize,
+        sampled_ids=limits.sampled_ids,
     )
     # The CPU does a step's work while launching it, so a second step in flight would only delay.
     depth = config.depth or (2 if on_gpu else 1)
@@ -87,6 +93,7 @@ def _build(config: EngineConfig, phases: Phases) -> Engine:
         config.share_prefixes,
         limits.adapter_slots,
         limits.adapter_space,
+        has_kv=not spec.encoder,
     )
     store = AdapterStore(config.adapters, spec, dtype, pinned=on_gpu)
     grammars = GrammarStore(config.grammars)
@@ -96,7 +103,7 @@ def _build(config: EngineConfig, phases: Phases) -> Engine:
         return Engine(scheduler, runner, store, grammars, ledger, depth, info)
 
     if config.warm_up:
-        warm_up(fresh_engine())
+        warm_up(fresh_engine(), generates=not config.model.pooling)
     phases.end("warm_up")
     return fresh_engine()
 

@@ -36,8 +36,9 @@ class Ledger:
         self._config = config
         self.table = table
         self._folder = Path(config.updates.folder)
-        label, dtype = config.updates.first_label, table[EMBEDDING_WEIGHT].dtype
-        start = config.model.folder, config.model.spec, config.dummy_weights, dtype, label
+        label, dtype = config.updates.first_label, next(iter(table.values())).dtype
+        shapes = sorted((name, *tensor.shape) for name, tensor in table.items())
+        start = config.model.folder, shapes, config.dummy_weights, dtype, label
         origin = hashlib.sha256(str(start).encode()).hexdigest()[:16]
         self.first = self.active = Version(
             f"wv_{origin}", label, origin, "start", time.time(), recipe=[]

@@ -12,6 +12,7 @@ from appliance.protocol.messages import EngineInfo
 from appliance.protocol.plan import Plan, PrerequisiteError
 from appliance.protocol.weights import Memory
 from appliance.runner.adapter_store import AdapterStore
+from appliance.runner.encoders import EncoderRunner
 from appliance.runner.masks import TokenMasks
 from appliance.runner.runner import PendingStep, Runner
 from appliance.runner.sleep import Releasable
@@ -24,7 +25,7 @@ class Engine:
     def __init__(
         self,
         scheduler: Scheduler,
-        runner: Runner,
+        runner: Runner | EncoderRunner,
         store: AdapterStore,
         grammars: GrammarStore,
         ledger: Ledger,
@@ -38,7 +39,7 @@ class Engine:
         self.table = ledger.table
         self.memories: dict[Memory, Releasable] = {
             "weights": Releasable(ledger.table.values(), keep=True),
-            "kv_cache": Releasable([runner.kv, runner.adapters.arena], keep=False),
+            "kv_cache": Releasable(runner.scratch, keep=False),
             "cuda_graph": Releasable([], keep=False),  # Graphs go with any of the three.
         }
         self.released: frozenset[Memory] = frozenset()
@@ -55,7 +56,7 @@ class Engine:
         self.planned_at = time.monotonic()
         plan = self.scheduler.plan()
         is_busy = bool(plan.slots or plan.preempted or self._in_flight)
-        self.runner.adapters.load(plan.loads)
+        self.runner.load_adapters(plan.loads)
         if self.monitor:
             self.monitor.planned(plan)
         if plan.slots:
@@ -75,7 +76,8 @@ class Engine:
     def _masks(self, plan: Plan) -> TokenMasks:
         """Masks need the latest tokens. The device runs the forward pass meanwhile."""
         self._retire(keep=0)
-        masks = self.runner.masks([guided.row for guided in plan.guided])
+        rows = [guided.row for guided in plan.guided]
+        masks = TokenMasks(rows, self.info.sampled_ids, self.runner.kv.device)
         for index, (_, sequence_id, guide) in enumerate(plan.guided):
             try:
                 guide.fill(masks.words, index)

@@ -7,7 +7,8 @@ import torch
 
 from appliance.config.engine import EngineConfig, RunnerConfig
 from appliance.config.errors import StartError
-from appliance.config.model import EMBEDDING, HEAD, adaptable_modules, packed_size
+from appliance.config.model import EMBEDDING, HEAD, ModelInfo, adaptable_modules, packed_size
+from appliance.models.encoder import Encoder
 from appliance.models.weights import Weights
 from appliance.protocol.plan import PAGE_SIZE, pages_for
 from appliance.runner import memory
@@ -37,6 +38,12 @@ class Sizes:
         )
 
 
+def new_weights(model: ModelInfo, dtype: torch.dtype, device: torch.device) -> Weights | Encoder:
+    if model.spec.encoder:
+        return Encoder(model.spec, dtype, device)
+    return Weights(model.spec, dtype, device, generates=not model.pooling)
+
+
 def size_engine(config: EngineConfig) -> Sizes:
     model, spec = config.model, config.model.spec
     device = _device(config)
@@ -45,13 +52,16 @@ def size_engine(config: EngineConfig) -> Sizes:
     slots = config.slots or (512 if on_gpu else 64)
     step_tokens = config.step_tokens or (8192 if on_gpu else 512)
     max_tokens = step_tokens + slots
-    weight_bytes = Weights(spec, dtype, torch.device("meta")).bytes
+    weight_bytes = new_weights(model, dtype, torch.device("meta")).bytes
     working = memory.working_bytes(spec, dtype, max_tokens, slots, model.context_length)
     budget = memory.kv_budget(device, weight_bytes, working, config.memory_fraction)
     adapter_slots, adapter_space = _adapter_room(config, budget // dtype.itemsize)
     budget -= adapter_space * dtype.itemsize
     page_bytes = memory.page_bytes(spec, dtype)
-    pages = _pages(config, budget // page_bytes, slots, on_gpu)
+    if spec.encoder:  # Its pages only count tokens.
+        pages, page_bytes = slots * (pages_for(model.context_length) + 1), 0
+    else:
+        pages = _pages(config, budget // page_bytes, slots, on_gpu)
     max_length = min(model.context_length, pages * PAGE_SIZE)
     runner = RunnerConfig(
         pages,
@@ -62,6 +72,7 @@ def size_engine(config: EngineConfig) -> Sizes:
         adapter_slots,
         adapter_space,
         config.adapters.max_rank,
+        model.pooling.mode if model.pooling else None,
     )
     return Sizes(device, dtype, step_tokens, runner, weight_bytes, pages * page_bytes)
 

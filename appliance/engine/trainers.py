@@ -138,7 +138,7 @@ class Trainers:
             if "kv_cache" in tags and engine.scheduler.lent_pages:
                 raise RefusedError("an update is staged in the KV pool: end it first", "conflict")
             engine.scheduler.sleep()
-            engine.runner.passes.forget()
+            engine.runner.forget_graphs()
 
         with self._updates.lock:
             self._loop.call(stop)
@@ -168,7 +168,7 @@ class Trainers:
     def _wake_if_whole(self) -> None:
         def wake() -> None:
             if self._engine.scheduler.is_asleep and not self._engine.released:
-                self._engine.runner.passes.restart()
+                self._engine.runner.record_graphs()
                 self._engine.scheduler.wake()
 
         self._loop.call(wake)

@@ -11,7 +11,7 @@ from appliance.telemetry.progress import progress
 log = logging.getLogger(__name__)
 
 
-def warm_up(engine: Engine) -> None:
+def warm_up(engine: Engine, generates: bool) -> None:
     info = engine.info
     on_gpu = info.device == "cuda"
     if on_gpu:
@@ -27,6 +27,8 @@ def warm_up(engine: Engine) -> None:
         Request(0, [0] * longest, plain),
         Request(1, [1] * min(8, room), shaped, n=2, scoring=Scoring(top=2, prompt_from=0)),
     ]
+    if not generates:
+        requests = [Request(0, [0] * longest, Sampling(max_tokens=0), hidden_from=0)]
     for request in progress(requests if room else [], "Warming up"):
         engine.scheduler.add(request)
         while not engine.scheduler.idle:

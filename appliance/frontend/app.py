@@ -19,7 +19,6 @@ from appliance.frontend.native import (
     adapters,
     clouds,
     control,
-    encode,
     generate,
     info,
     loads,
@@ -32,6 +31,8 @@ from appliance.frontend.native import (
 from appliance.frontend.observer import Observer
 from appliance.frontend.openai import chat, completions
 from appliance.frontend.openai import models as cards
+from appliance.frontend.pooling import routes as pooling
+from appliance.frontend.pooling.jobs import PoolingJobs
 from appliance.frontend.relay import AdminRelay
 from appliance.frontend.served import ServedModels
 from appliance.frontend.service import GenerationService
@@ -42,7 +43,7 @@ from appliance.web.app import GuardedApp
 from appliance.web.errors import ApiError
 from appliance.web.gate import Gate
 
-_INFERENCE = generate, chat, completions, score, encode, sessions, text, cards
+_INFERENCE = generate, chat, completions, score, pooling, sessions, text, cards
 _ROUTES = *_INFERENCE, info, control, adapters, weights, pause, loads
 
 
@@ -67,6 +68,7 @@ def build_front(config: FrontConfig, places: Places, telemetry: TelemetryConfig)
         config,
         models,
         jobs,
+        PoolingJobs(config, jobs),
         service,
         Sessions(),
         keys,

@@ -43,7 +43,6 @@ class Ask:
     turn: NextTurn | None = None
     embeddings: bytes = b""
     hidden: Hidden = "none"
-    is_embedding: bool = False
 
 
 @dataclass(frozen=True, slots=True)

@@ -11,6 +11,7 @@ from appliance.access.keys import KeyRing
 from appliance.config.front import FrontConfig
 from appliance.frontend.jobs import JobBuilder
 from appliance.frontend.observer import Observer
+from appliance.frontend.pooling.jobs import PoolingJobs
 from appliance.frontend.relay import AdminRelay
 from appliance.frontend.served import ServedModels
 from appliance.frontend.service import GenerationService
@@ -23,6 +24,7 @@ class FrontContext:
     config: FrontConfig
     models: ServedModels
     jobs: JobBuilder
+    pooling: PoolingJobs
     service: GenerationService
     sessions: Sessions
     keys: KeyRing

@@ -69,6 +69,7 @@ class JobBuilder:
         return self._encoder
 
     def prompter(self, field: str) -> Prompter:
+        self._check_generates()
         self.encoder(field)
         assert self._prompter
         return self._prompter
@@ -87,7 +88,15 @@ class JobBuilder:
             )
 
     def prompts(self, field: str, given: Any) -> tuple[list[Any], list[list[int]]]:
-        """Takes text, ids, or a list of either. Returns the prompts as given, and as ids."""
+        """Returns the prompts as given, and as ids."""
+        prompts = self.listed(field, given)
+        if isinstance(prompts[0], list):
+            return prompts, prompts
+        self.check_length(field, max(map(len, prompts)))
+        return prompts, self.encoder(field).encode(prompts)
+
+    def listed(self, field: str, given: Any) -> list[Any]:
+        """Takes text, ids, or a list of either."""
         is_batch = isinstance(given, list) and given and isinstance(given[0], str | list)
         prompts = given if is_batch else [given]
         if len(prompts) > limits.MAX_PROMPTS:
@@ -99,17 +108,16 @@ class JobBuilder:
             raise invalid(field, "give text, token ids, or a list of one of the two")
         if not all(prompts):
             raise invalid(field, "a prompt is empty")
-        if kinds == {list}:
-            return prompts, prompts
-        self.check_length(field, max(map(len, prompts)))
-        return prompts, self.encoder(field).encode(prompts)
+        return prompts
 
     def build(self, asks: list[Ask], max_length: int) -> list[Job]:
         if (total := sum(ask.fields.n for ask in asks)) > limits.MAX_SEQUENCES:
             raise invalid("n", f"{total:,} sequences, but the limit is {limits.MAX_SEQUENCES:,}")
         if total > 1 and asks[0].turn:
             raise invalid("session_params", "a session takes one prompt at a time, with n = 1")
-        self._check_purpose(asks[0])
+        self._check_generates()
+        if not self._config.returns_hidden_states and any(ask.hidden != "none" for ask in asks):
+            raise invalid("return_hidden_states", "start with --enable-return-hidden-states")
         shared: dict[tuple[int, Start], _Shared] = {}
         patterns: dict[tuple[str, ...], StopPatterns] = {}
         jobs = []
@@ -129,16 +137,9 @@ class JobBuilder:
             wrong = next(i for i in ids if type(i) is not int or not 0 <= i < size)
             raise invalid(field, f"{repr(wrong)[:40]} is not a token id from 0 to {size - 1:,}")
 
-    def _check_purpose(self, ask: Ask) -> None:
-        if ask.is_embedding != self._config.is_embedding:
-            raise invalid(
-                "model",
-                "it generates text: to embed with it, start with --is-embedding"
-                if ask.is_embedding
-                else "it was started with --is-embedding, and so answers only /encode",
-            )
-        if ask.hidden != "none" and not (ask.is_embedding or self._config.returns_hidden_states):
-            raise invalid("return_hidden_states", "start with --enable-return-hidden-states")
+    def _check_generates(self) -> None:
+        if self._model.pooling:
+            raise invalid("model", f"it cannot generate text. {self._model.ability}")
 
     def _job(self, ask: Ask, prompt: list[int], max_tokens: int, shared: _Shared) -> Job:
         least, constraint = ask.min_tokens.value, None
@@ -149,10 +150,8 @@ class JobBuilder:
         if least and len(shared.settings["stop_ids"]) >= self._model.sampled_ids:
             raise invalid(ask.min_tokens.field, "stop_token_ids leave no token to reach it with")
         if shared.rule:  # Its mask alone decides, so that some token is always allowed.
-            least, constraint = (
-                0,
-                Constraint(shared.tag, max_tokens if ask.fields.ignore_eos else least),
-            )
+            constraint = Constraint(shared.tag, max_tokens if ask.fields.ignore_eos else least)
+            least = 0
         seed = self._seeds.getrandbits(64) if ask.seed is None else ask.seed % 2**64
         salt = ask.salt if any(ask.salt) else ()
         if embeddings := ask.embeddings[: 4 * self.hidden_size * len(prompt)]:

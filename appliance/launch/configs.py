@@ -29,7 +29,7 @@ def engine_config(settings: Settings, model: ModelInfo, vocabulary_file: str = "
         prompt_graphs=not (settings.disable_cuda_graph or settings.disable_prefill_cuda_graph),
         max_graph_rows=settings.cuda_graph_max_bs,
         warm_up=not settings.skip_server_warmup,
-        adapters=_adapter_config(settings),
+        adapters=_adapter_config(settings, model),
         updates=UpdateConfig(
             folder=str(DataFolder(settings.data_dir).weights),
             first_label=settings.weight_version,
@@ -42,12 +42,12 @@ def engine_config(settings: Settings, model: ModelInfo, vocabulary_file: str = "
     )
 
 
-def _adapter_config(settings: Settings) -> AdapterConfig:
+def _adapter_config(settings: Settings, model: ModelInfo) -> AdapterConfig:
     default, slots, rank = AdapterConfig(), settings.max_loras_per_batch, settings.max_lora_rank
     return AdapterConfig(
         folder=str(DataFolder(settings.data_dir).adapters),
         max_rank=rank or default.max_rank,
-        slots=slots,
+        slots=0 if model.spec.encoder else slots,
         usual_rank=rank if rank and slots else min(rank or default.max_rank, default.usual_rank),
         max_on_host=settings.max_loaded_loras,
     )
@@ -67,7 +67,6 @@ def front_config(
             stream_interval=settings.stream_interval,
             incremental_streaming=settings.incremental_streaming_output,
             random_seed=settings.random_seed,
-            is_embedding=settings.is_embedding,
             returns_hidden_states=settings.enable_return_hidden_states,
         ),
         http=HttpConfig(
@@ -90,7 +89,7 @@ def front_config(
 def admin_config(
     settings: Settings, name: str, model: ModelInfo, keys: list[LocalKey], port: int
 ) -> AdminConfig:
-    adapters = _adapter_config(settings)
+    adapters = _adapter_config(settings, model)
     return AdminConfig(
         node=f"{socket.gethostname()}:{port}",
         started_at=time.time(),

@@ -26,7 +26,7 @@ def fetch(name: str, files: tuple[str, ...], revision: str | None, cache: Path |
             revision=revision,
             cache_dir=cache,
             allow_patterns=list(files),
-            ignore_patterns=["original/*", "onnx/*", "runs/*"],
+            ignore_patterns=["original/*", "onnx/*", "openvino/*", "runs/*"],
         )
     except HFValidationError:
         raise StartError(f"{name!r} is neither a folder nor a Hub id: check its spelling") from None

@@ -16,6 +16,7 @@ from appliance.config.settings import DEFAULT_CPU_MODEL, DEFAULT_GPU_MODEL, Sett
 from appliance.config.sources import read_json
 from appliance.frontend.fields import SamplingDefaults
 from appliance.launch.hub import DESCRIPTION, WEIGHTS, fetch
+from appliance.launch.pooling_files import read_pooling
 from appliance.launch.text_files import read_tokenizer
 from appliance.models.families import family_of
 
@@ -33,7 +34,9 @@ def choose_model(settings: Settings) -> str:
 def read_model(name: str, settings: Settings) -> tuple[ModelInfo, TextConfig | None]:
     folder = fetch(name, DESCRIPTION, settings.revision, settings.download_dir)
     config, spec = _read_config(folder, settings)
-    context = settings.context_length or spec.max_positions
+    pooling = read_pooling(folder, config, spec, settings.is_embedding)
+    usual = min(spec.max_positions, (pooling and pooling.length) or spec.max_positions)
+    context = settings.context_length or usual
     if context > spec.max_positions:
         raise StartError(
             f"--context-length is {context:,} but the model was made for {spec.max_positions:,}: "
@@ -60,6 +63,7 @@ def read_model(name: str, settings: Settings) -> tuple[ModelInfo, TextConfig | N
         sampled_ids=sampled_ids,
         end_ids=frozenset(token for token in end_ids if 0 <= token < spec.vocab_size),
         sampling_defaults=_sampling_defaults(generation, settings),
+        pooling=pooling,
     )
     if settings.load_format != "dummy" and folder != Path(name).expanduser().absolute():
         fetch(name, WEIGHTS, settings.revision, settings.download_dir)

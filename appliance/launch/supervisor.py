@@ -95,7 +95,7 @@ def _start(
     return (
         f"Ready in {time.monotonic() - started:.1f} s: {name} at {data_port.url}\n"
         f"The admin API is at {admin_port.url}\n"
-        f"Try it:\n  {welcome.example(settings, data_port.url, text)}"
+        f"Try it:\n  {welcome.example(settings, data_port.url, text, model.pooling)}"
     )
 
 

@@ -21,7 +21,8 @@ def read_tokenizer(model_folder: Path, settings: Settings) -> tuple[TextConfig, 
     if settings.tokenizer_path and settings.tokenizer_path != settings.model_path:
         folder = fetch(settings.tokenizer_path, DESCRIPTION, None, settings.download_dir)
     if not any(
-        (folder / name).exists() for name in ("tokenizer.json", "tokenizer.model", "vocab.json")
+        (folder / name).exists()
+        for name in ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt")
     ):
         raise StartError(
             f"{folder} has no tokenizer: pass --tokenizer-path or --skip-tokenizer-init"

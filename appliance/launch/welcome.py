@@ -11,6 +11,7 @@ from appliance.access.keys import Scope, digest, new_secret
 from appliance.config.admin import ADMIN_KEY_NAME, API_KEY_NAME, LocalKey
 from appliance.config.errors import StartError
 from appliance.config.front import TextConfig
+from appliance.config.model import Pooling
 from appliance.config.places import DataFolder
 from appliance.config.private_files import write_private
 from appliance.config.settings import Settings
@@ -50,10 +51,13 @@ def _local_key(
     return LocalKey(name, scope, file=str(path))
 
 
-def example(settings: Settings, url: str, text: TextConfig | None) -> str:
+def example(settings: Settings, url: str, text: TextConfig | None, pooling: Pooling | None) -> str:
     """A `curl` line that works, and names its key without showing it."""
     route, body = "/generate", json.dumps({"input_ids": [1, 2, 3]})
-    if text and not text.chat_template:
+    if pooling:
+        route = "/v1/classify" if pooling.labels else "/v1/embeddings"
+        body = json.dumps({"input": "Hello!" if text else [1, 2, 3]})
+    elif text and not text.chat_template:
         route, body = "/v1/completions", json.dumps({"prompt": "Once upon a time"})
     elif text:
         route = "/v1/chat/completions"

@@ -9,14 +9,15 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from appliance.config.errors import StartError, first_line
-from appliance.models.weights import Weights
+from appliance.config.model import EMBEDDING, HEAD
+from appliance.models.weights import WeightTable
 from appliance.telemetry.progress import progress
 
-_HEAD = "lm_head.weight"
+_HEAD, _EMBEDDING = f"{HEAD}.weight", f"{EMBEDDING}.weight"
 _DUMMY_RANGE = 1e-3  # As SGLang's, so that benchmarks multiply the same kind of numbers.
 
 
-def load_dummy(weights: Weights) -> None:
+def load_dummy(weights: WeightTable) -> None:
     for _ in dummy_tensors(weights.table, in_place=True):
         pass
 
@@ -31,18 +32,19 @@ def dummy_tensors(
         yield name, tensor.uniform_(-_DUMMY_RANGE, _DUMMY_RANGE, generator=generator)
 
 
-def load_checkpoint(weights: Weights, folder: Path) -> None:
+def load_checkpoint(weights: WeightTable, folder: Path) -> None:
     missing = set(weights.table)
     second_head = None
     for shard in progress(find_shards(folder), "Loading weights"):
         try:
             with safe_open(shard, framework="pt") as file:
                 for name in file.keys():  # noqa: SIM118 (it is not iterable)
-                    if name == _HEAD and name not in weights.table:
+                    own = weights.own_name(name)
+                    if own == _HEAD and own not in weights.table:
                         second_head = file.get_tensor(name)
-                    elif not name.endswith("rotary_emb.inv_freq"):  # Old files saved this cache.
-                        _assign(weights, name, file.get_tensor(name))
-                        missing.discard(name)
+                    elif own:
+                        _assign(weights, own, file.get_tensor(name))
+                        missing.discard(own)
         except (SafetensorError, OSError) as error:
             raise StartError(f"cannot read {shard} ({first_line(error)}): fetch it again") from None
     if missing:
@@ -50,7 +52,9 @@ def load_checkpoint(weights: Weights, folder: Path) -> None:
             f"the checkpoint in {folder} lacks {len(missing)} tensors, {min(missing)} among them: "
             "check that its files are complete and belong to its config.json"
         )
-    if second_head is not None and not torch.equal(second_head.to(weights.head), weights.head):
+    if second_head is not None and not torch.equal(
+        second_head.to(tied := weights.table[_EMBEDDING]), tied
+    ):
         raise StartError(
             f"config.json ties the embeddings but the checkpoint's {_HEAD} differs from them: "
             """pass --json-model-override-args '{"tie_word_embeddings": false}'"""
@@ -73,7 +77,7 @@ def find_shards(folder: Path) -> list[Path]:
     return [folder / name for name in sorted(names)]
 
 
-def _assign(weights: Weights, name: str, tensor: Tensor) -> None:
+def _assign(weights: WeightTable, name: str, tensor: Tensor) -> None:
     target = weights.table.get(name)
     if target is None or target.shape != tensor.shape:
         expected = "no such tensor" if target is None else list(target.shape)

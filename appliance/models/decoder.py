@@ -59,3 +59,8 @@ class Decoder:
             module, widths = self._modules[HEAD], (self.spec.vocab_size,)
             self._kernels.add_lora(out, hidden, lora, module, widths, self.spec.hidden_size)
         return out
+
+    def score(self, pooled: Tensor) -> Tensor:
+        """Unchanged if there is no score head."""
+        weight = self._weights.score
+        return pooled if weight is None else weight.float() @ pooled.float()

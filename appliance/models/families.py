@@ -3,10 +3,12 @@
 import math
 from collections.abc import Callable, Mapping
 from types import MappingProxyType
-from typing import Any
+from typing import Any, cast
+
+from msgspec.structs import replace
 
 from appliance.config.errors import StartError
-from appliance.config.model import AttentionSpec, DecoderSpec, MlpSpec, RopeSpec
+from appliance.config.model import AttentionSpec, DecoderSpec, EncoderSpec, MlpSpec, RopeSpec
 
 Config = Any  # A `transformers.PretrainedConfig`, whose attributes differ by family.
 
@@ -51,18 +53,58 @@ def qwen3(config: Config) -> DecoderSpec:
     return llama(config).with_attention(qk_norm=True).with_mlp(bias=False)
 
 
-FAMILIES: Mapping[str, Callable[[Config], DecoderSpec]] = MappingProxyType(
-    {"LlamaForCausalLM": llama, "Qwen2ForCausalLM": qwen2, "Qwen3ForCausalLM": qwen3}
+def bert(config: Config) -> DecoderSpec:
+    gelus = {"gelu": "none", "gelu_new": "tanh", "gelu_pytorch_tanh": "tanh"}
+    positions = getattr(config, "position_embedding_type", "absolute")
+    if config.hidden_act not in gelus or positions != "absolute" or config.is_decoder:
+        raise StartError("an encoder needs GELU and absolute positions: choose another model")
+    heads, gelu = config.num_attention_heads, cast(Any, gelus[config.hidden_act])
+    return DecoderSpec(
+        vocab_size=config.vocab_size,
+        hidden_size=config.hidden_size,
+        layers=config.num_hidden_layers,
+        attention=AttentionSpec(heads, heads, config.hidden_size // heads),
+        mlp=MlpSpec(config.intermediate_size),
+        rope=RopeSpec(0),
+        norm_eps=config.layer_norm_eps,
+        tied_embeddings=True,
+        max_positions=config.max_position_embeddings,
+        encoder=EncoderSpec(config.type_vocab_size, 0, gelu, ("pooler.dense", "classifier")),
+    )
+
+
+def roberta(config: Config) -> DecoderSpec:
+    spec, first = bert(config), config.pad_token_id + 1
+    assert spec.encoder
+    head = "classifier.dense", "classifier.out_proj"
+    own = replace(spec.encoder, first_position=first, head=head)
+    return replace(spec, encoder=own, max_positions=spec.max_positions - first)
+
+
+Family = Callable[[Config], DecoderSpec]
+_DECODERS = {"Llama": llama, "Qwen2": qwen2, "Qwen3": qwen3}
+_ENCODERS = {"Bert": bert, "XLMRoberta": roberta, "Roberta": roberta}
+
+
+def _scoring(family: Family) -> Family:
+    return lambda config: replace(family(config), labels=config.num_labels)
+
+
+FAMILIES: Mapping[str, Family] = MappingProxyType(
+    {f"{name}ForCausalLM": family for name, family in _DECODERS.items()}
+    | {f"{name}ForMaskedLM": family for name, family in _ENCODERS.items()}
+    | {f"{name}Model": family for name, family in (_DECODERS | _ENCODERS).items()}
+    | {f"{n}ForSequenceClassification": _scoring(f) for n, f in (_DECODERS | _ENCODERS).items()}
 )
 
 
-def family_of(architectures: list[str]) -> Callable[[Config], DecoderSpec]:
+def family_of(architectures: list[str]) -> Family:
     for name in architectures:
         if name in FAMILIES:
             return FAMILIES[name]
     raise StartError(
         f"the architecture {', '.join(architectures) or '(none named)'} is not supported: "
-        f"choose a model of {', '.join(FAMILIES)}"
+        f"choose a model of the families {', '.join(_DECODERS | _ENCODERS)}"
     )
 
 

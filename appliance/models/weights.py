@@ -1,5 +1,6 @@
 """The decoder's parameters, and the table from checkpoint names to them."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -28,21 +29,57 @@ class LayerWeights:
     down: Linear
 
 
-class Weights:
+class WeightTable(ABC):
     """Allocated once and never moved: loading copies into the views of `table`."""
 
-    def __init__(self, spec: DecoderSpec, dtype: torch.dtype, device: torch.device) -> None:
+    def __init__(self, dtype: torch.dtype, device: torch.device) -> None:
         self._new: Callable[..., Tensor] = torch.empty(0, dtype=dtype, device=device).new_empty
         self.table: dict[str, Tensor] = {}
-        vocabulary = spec.vocab_size, spec.hidden_size
-        self.embedding = self._tensor(EMBEDDING, *vocabulary)
-        self.layers = [self._layer(f"model.layers.{i}.", spec) for i in range(spec.layers)]
-        self.norm = self._tensor("model.norm", spec.hidden_size)
-        self.head = self.embedding if spec.tied_embeddings else self._tensor(HEAD, *vocabulary)
 
     @property
     def bytes(self) -> int:
         return sum(tensor.nbytes for tensor in self.table.values())
+
+    @abstractmethod
+    def own_name(self, name: str) -> str | None:
+        """What the table calls a checkpoint's tensor. None if the model has no use for it."""
+
+    def _tensor(self, module: str, *shape: int) -> Tensor:
+        tensor = self.table[f"{module}.weight"] = self._new(shape)
+        return tensor
+
+    def _linear(self, prefix: str, inputs: int, biased: bool, **parts: int) -> Linear:
+        """One matrix for several of the checkpoint's, each a slice of its rows."""
+        outputs = sum(parts.values())
+        weight, bias = self._new(outputs, inputs), self._new(outputs) if biased else None
+        linear = Linear(weight, bias, prefix + next(iter(parts)), tuple(parts.values()))
+        start = 0
+        for name, rows in parts.items():
+            self.table[f"{prefix}{name}.weight"] = linear.weight[start : start + rows]
+            if linear.bias is not None:
+                self.table[f"{prefix}{name}.bias"] = linear.bias[start : start + rows]
+            start += rows
+        return linear
+
+
+class Weights(WeightTable):
+    def __init__(
+        self, spec: DecoderSpec, dtype: torch.dtype, device: torch.device, generates: bool = True
+    ) -> None:
+        super().__init__(dtype, device)
+        vocabulary, self._generates = (spec.vocab_size, spec.hidden_size), generates
+        self.embedding = self.head = self._tensor(EMBEDDING, *vocabulary)
+        self.layers = [self._layer(f"model.layers.{i}.", spec) for i in range(spec.layers)]
+        self.norm = self._tensor("model.norm", spec.hidden_size)
+        if generates and not spec.tied_embeddings:
+            self.head = self._tensor(HEAD, *vocabulary)
+        self.score = self._tensor("score", spec.labels, spec.hidden_size) if spec.labels else None
+
+    def own_name(self, name: str) -> str | None:
+        is_cache = name.endswith("rotary_emb.inv_freq")  # Old files saved it.
+        if is_cache or (name == f"{HEAD}.weight" and not self._generates):
+            return None
+        return f"model.{name}" if f"model.{name}" in self.table else name
 
     def _layer(self, prefix: str, spec: DecoderSpec) -> LayerWeights:
         attention, mlp, hidden = spec.attention, spec.mlp, spec.hidden_size
@@ -62,20 +99,3 @@ class Weights:
             ),
             down=self._linear(prefix + "mlp.", mlp.width, mlp.bias, down_proj=hidden),
         )
-
-    def _tensor(self, module: str, *shape: int) -> Tensor:
-        tensor = self.table[f"{module}.weight"] = self._new(shape)
-        return tensor
-
-    def _linear(self, prefix: str, inputs: int, biased: bool, **parts: int) -> Linear:
-        """One matrix for several of the checkpoint's, each a slice of its rows."""
-        outputs = sum(parts.values())
-        weight, bias = self._new(outputs, inputs), self._new(outputs) if biased else None
-        linear = Linear(weight, bias, prefix + next(iter(parts)), tuple(parts.values()))
-        start = 0
-        for name, rows in parts.items():
-            self.table[f"{prefix}{name}.weight"] = linear.weight[start : start + rows]
-            if linear.bias is not None:
-                self.table[f"{prefix}{name}.bias"] = linear.bias[start : start + rows]
-            start += rows
-        return linear

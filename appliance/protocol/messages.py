@@ -36,6 +36,7 @@ class EngineInfo(Struct, frozen=True, tag=True):
     gpu_uuid: str | None
     adapter_slots: int
     adapter_bytes: int
+    sampled_ids: int = 0
 
 
 class Load(Struct, frozen=True, array_like=True):
@@ -45,6 +46,7 @@ class Load(Struct, frozen=True, array_like=True):
     kv_tokens_cached: int = 0  # Held by no request, and evicted when room is needed.
     adapters_on_device: int = 0
     adapters_in_use: int = 0  # By a running sequence.
+    offline: int = 0  # Of those that run. Those that wait count nowhere.
 
 
 class Rates(Struct, frozen=True, array_like=True):

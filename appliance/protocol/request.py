@@ -2,6 +2,8 @@
 
 from msgspec import Struct
 
+NO_SECOND_SEGMENT = 2**31 - 1
+
 
 class Sampling(Struct, frozen=True):
     max_tokens: int
@@ -74,3 +76,5 @@ class Request(Struct, frozen=True, tag=True):
     constraint: Constraint | None = None
     embeddings: bytes = b""  # [prompt, hidden] in float32, which replace those of `prompt`.
     hidden_from: int | None = None  # Report the final hidden states from this position on.
+    second_segment: int = NO_SECOND_SEGMENT  # Where the second text of an encoder's pair begins.
+    is_offline: bool = False  # It gets only the capacity that others leave.

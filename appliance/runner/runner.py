@@ -10,13 +10,14 @@ from torch import Tensor
 from appliance.config.engine import RunnerConfig
 from appliance.kernels.interface import Batch, Kernels
 from appliance.models.decoder import Decoder
-from appliance.protocol.plan import PAGE_SIZE, Plan, StepResult
+from appliance.protocol.plan import PAGE_SIZE, AdapterLoad, Plan, StepResult
 from appliance.protocol.request import Scoring
 from appliance.runner.adapters import DeviceAdapters
 from appliance.runner.embeddings import GivenEmbeddings
 from appliance.runner.masks import TokenMasks
 from appliance.runner.memory import zeros
 from appliance.runner.passes import ForwardPasses
+from appliance.runner.pooling import pool
 from appliance.runner.scoring import PendingScores
 from appliance.runner.shaping import LogitShaper
 from appliance.runner.slots import SlotTable
@@ -88,8 +89,18 @@ class Runner:
         self.passes = ForwardPasses(decoder, paged, self._batch, self.kv)
         self._shaper = LogitShaper(self._table.slots, self._batch)
         self.adapters = DeviceAdapters(config, spec, kernels, dtype, device)
+        self.scratch = [self.kv, self.adapters.arena]  # What a release need not keep.
         self._embeddings = GivenEmbeddings(device)
         self._scored: dict[int, tuple[Scoring, float]] = {}  # By slot, with the temperature.
+
+    def load_adapters(self, loads: list[AdapterLoad]) -> None:
+        self.adapters.load(loads)
+
+    def forget_graphs(self) -> None:
+        self.passes.forget()
+
+    def record_graphs(self) -> None:
+        self.passes.restart()
 
     def forward(self, plan: Plan, pulse: Callable[[], None]) -> Forward:
         self.adapters.admit(plan.admissions)
@@ -108,16 +119,13 @@ class Runner:
         hidden = self.passes.run(plan, tokens, lora, given, pulse)
         prompt_scores = self._score_prompts(plan, hidden)
         tapped = {
-            row: download(hidden[start + plan.shift(row) :][: stop - start].float())
+            row: download(self._pooled(hidden[start + plan.shift(row) :][: stop - start]).float())
             for row, start, stop in plan.taps
         }
         last = hidden.index_select(0, self._batch.last[:rows]) if plan.long_pages else hidden[:rows]
         logits = self._decoder.logits(last, self.adapters.for_head(plan.slots))
         graphed = self.passes.is_graphed(plan, tokens) and not given
         return Forward(plan, logits, prompt_scores, tapped, graphed)
-
-    def masks(self, rows: list[int]) -> TokenMasks:
-        return TokenMasks(rows, self._config.sampled_ids, self._device)
 
     def sample(self, forward: Forward, masks: TokenMasks | None) -> PendingStep:
         plan, logits, limit = forward.plan, forward.logits, self._config.sampled_ids
@@ -138,6 +146,10 @@ class Runner:
         return PendingStep(
             fence, tokens, forward.prompt_scores, forward.hidden, rows, scores, forward.graphed
         )
+
+    def _pooled(self, states: Tensor) -> Tensor:
+        mode = self._config.pooling
+        return self._decoder.score(pool(states, mode)) if mode else states
 
     def _copy_pages(self, copies: list[tuple[int, int]]) -> None:
         # In the plan's order: a page may be a source first, and then be evicted to be a target.

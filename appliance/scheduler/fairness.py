@@ -16,9 +16,10 @@ class FairQueue:
     """The tenant that has been served least goes first; within it, priority and then age decide."""
 
     def __init__(self) -> None:
-        self._accounts: defaultdict[str, Account] = defaultdict(Account)
+        self._accounts: dict[tuple[str, bool], Account] = {}
         self._backlogged: dict[Account, None] = {}
-        self._clock = 0.0  # The least counter among those that waited, at the last admission.
+        # For live and for offline work: the least counter that waited, at the last admission.
+        self._clocks = [0.0, 0.0]
 
     def __bool__(self) -> bool:
         return bool(self._backlogged)
@@ -26,24 +27,32 @@ class FairQueue:
     def __iter__(self) -> Iterator[Sequence]:
         return (sequence for account in self._backlogged for sequence in account.waiting)
 
-    def account(self, tenant: str) -> Account:
-        return self._accounts[tenant]
+    @property
+    def has_live(self) -> bool:
+        return not all(account.is_offline for account in self._backlogged)
+
+    def account(self, tenant: str, is_offline: bool) -> Account:
+        return self._accounts.setdefault((tenant, is_offline), Account(is_offline))
 
     def push(self, sequence: Sequence) -> None:
         account = sequence.account
         if not account.waiting:
-            account.served = max(account.served, self._clock)  # Absence earns no credit.
+            # Absence earns no credit.
+            account.served = max(account.served, self._clocks[account.is_offline])
             self._backlogged[account] = None
         insort(account.waiting, sequence, key=_by_rank)
 
-    def in_turn(self) -> Iterator[Sequence]:
+    def in_turn(self, is_offline: bool) -> Iterator[Sequence]:
         """The first few of each tenant: those who may pass one that waits for a prerequisite."""
         for account in sorted(self._backlogged, key=_by_served):
-            yield from account.waiting[:_LOOKAHEAD]
+            if account.is_offline is is_offline:
+                yield from account.waiting[:_LOOKAHEAD]
 
     def take(self, sequence: Sequence) -> None:
         # One that passed others must not move the clock past them.
-        self._clock = max(self._clock, min(map(_by_served, self._backlogged)))
+        kind = sequence.is_offline
+        least = min(account.served for account in self._backlogged if account.is_offline is kind)
+        self._clocks[kind] = max(self._clocks[kind], least)
         self.discard(sequence)
 
     def discard(self, sequence: Sequence) -> None:
@@ -59,8 +68,11 @@ def choose_victim(running: Collection[Sequence], claimant: Sequence | None) -> S
     """The last in rank of the tenant that has most of the batch, for its weight.
 
     For a `claimant` that waits, only if that tenant has had more and would still have more of the
-    batch; failing that, one of the claimant's own tenant with a lower priority.
+    batch; failing that, one of the claimant's own tenant with a lower priority. Any offline
+    sequence goes before these.
     """
+    if offline := [sequence for sequence in running if sequence.is_offline]:
+        return offline[-1]
     seats: defaultdict[Account, float] = defaultdict(float)
     for sequence in running:
         seats[sequence.account] += sequence.cost

@@ -31,6 +31,10 @@ from appliance.scheduler.adapters import AdapterSlots, Fetch
 from appliance.scheduler.fairness import FairQueue, choose_victim
 from appliance.scheduler.sequence import Sequence
 
+# Offline work gets this part of a step's tokens, so that a live request never waits long for the
+# step in flight; and the second part once no live request has come for so many steps.
+_BUSY_SHARE, _QUIET_SHARE, _QUIET_STEPS = 1 / 32, 1 / 2, 1000
+
 
 class Scheduler:
     """Plans may run ahead of commits by any number of steps. Commits come in the plans' order."""
@@ -46,6 +50,8 @@ class Scheduler:
         self._free_slots = list(reversed(range(config.slots)))
         self._arrivals = count()
         self._live: dict[int, Sequence] = {}
+        self._offline: set[Sequence] = set()  # Those of `_live` that are.
+        self._quiet_steps = _QUIET_STEPS
         self._waiting = FairQueue()
         self._holds: set[str] = set()  # While there is any, new requests stay out of the queue.
         self._held: dict[Sequence, None] = {}
@@ -77,8 +83,10 @@ class Scheduler:
     def load(self) -> Load:
         pool, running = self._pool, len(self._running)
         in_use = (pool.size - pool.available) * PAGE_SIZE
-        waiting, cached = len(self._live) - running, pool.evictable * PAGE_SIZE
-        return Load(running, waiting, in_use, cached, len(self.adapters), self.adapters.held)
+        offline = len(self._offline & self._running.keys()) if self._offline else 0
+        waiting = len(self._live) - len(self._offline) - (running - offline)
+        cached, adapters = pool.evictable * PAGE_SIZE, self.adapters
+        return Load(running, waiting, in_use, cached, len(adapters), adapters.held, offline)
 
     def wanted_adapters(self) -> set[str]:
         return {s.identity.adapter for s in [*self._live.values(), *self._leaving]} - {""}
@@ -88,11 +96,15 @@ class Scheduler:
         if not self._config.share_prefixes:
             # A salt of its own still lets its `n` sequences, and a resumed one, reuse its pages.
             identity = replace(identity, salt=(str(next(self._arrivals)),))
-        account = self._waiting.account(identity.tenant)
+        account = self._waiting.account(identity.tenant, request.is_offline)
         group = [
             Sequence(request, i, identity, next(self._arrivals), account) for i in range(request.n)
         ]
         self._live.update((sequence.id, sequence) for sequence in group)
+        if request.is_offline:
+            self._offline.update(group)
+        else:
+            self._quiet_steps = 0
         group[0].lead(group[1:])
         if self._holds:
             self._held[group[0]] = None
@@ -167,7 +179,7 @@ class Scheduler:
             self.flush(None)
 
     def lend(self, pages: int) -> list[int]:
-        return [] if self.is_asleep else self._pool.lend(pages)
+        return [] if self.is_asleep or not self._config.has_kv else self._pool.lend(pages)
 
     def take_back(self, pages: list[int]) -> None:
         self._pool.take_back(pages)
@@ -181,25 +193,30 @@ class Scheduler:
         if self.is_stopped:
             return plan
         self.adapters.place_pinned(plan.loads)
-        rows, prompts, starved = self._plan_decodes(plan)
+        step_tokens = self._config.step_tokens
+        rows, prompts, starved = self._plan_decodes(plan, False, self._config.slots)
         # Prompts keep half of the budget however many sequences decode.
-        budget = max(self._config.step_tokens - len(rows), -(-self._config.step_tokens // 2))
-        chunks: list[tuple[int, Sequence]] = []
-        prompts.sort(key=lambda sequence: sequence.account.served)
-        while budget and (sequence := self._next_prompt(plan, prompts, may_admit=not starved)):
-            size = min(sequence.filled - sequence.scheduled, budget)
-            sequence.scheduled += size
-            if not sequence.preemptions:  # Nobody pays for being preempted.
-                sequence.account.served += size * sequence.cost
-            chunks.append((size, sequence))
-            budget -= size
+        budget = max(step_tokens - len(rows), -(-step_tokens // 2))
+        chunks = self._plan_chunks(plan, prompts, budget, None if starved else False)
+        is_blocked = sum(size for size, _ in chunks) < budget
+        if self._offline and not chunks:
+            share = _BUSY_SHARE if rows or self._quiet_steps < _QUIET_STEPS else _QUIET_SHARE
+            spare = max(int(step_tokens * share), 1)
+            more, prompts, is_short = self._plan_decodes(plan, True, spare)
+            rows, starved = rows + more, starved or is_short
+            admits = None if starved or self._waiting.has_live else True
+            chunks = self._plan_chunks(plan, prompts, spare - len(more), admits)
+        self._quiet_steps += bool(rows or chunks)
+        plan.slots = [sequence.slot for sequence in rows]
+        plan.ends = [sequence.scheduled for sequence in rows]
+        plan.counts, plan.decode_rows = [1] * len(rows), len(rows)
         for size, sequence in sorted(chunks, key=lambda chunk: chunk[0] > 1):
             self._add_chunk(plan, sequence, size)
             rows.append(sequence)
         self._add_guides_and_taps(plan, rows)
         if rows:
             self._in_flight.append((rows, plan.ends))
-        plan.preempted = self._make_room(starved, blocked=budget > 0)
+        plan.preempted = self._make_room(starved, is_blocked)
         return plan
 
     def commit(self, result: StepResult) -> int:
@@ -264,10 +281,16 @@ class Scheduler:
             self._finish(sequence, output)
         return output.tokens
 
-    def _plan_decodes(self, plan: Plan) -> tuple[list[Sequence], list[Sequence], bool]:
+    def _plan_decodes(
+        self, plan: Plan, is_offline: bool, most: int
+    ) -> tuple[list[Sequence], list[Sequence], bool]:
         """Returns the rows, the sequences still in their prompts, and whether pages ran out."""
-        rows, prompts, starved = [], [], False
-        for sequence in self._running:
+        rows: list[Sequence] = []
+        prompts, starved = [], False
+        running: Iterable[Sequence] = self._running
+        if self._offline:
+            running = [sequence for sequence in running if sequence.is_offline is is_offline][:most]
+        for sequence in running:
             position = sequence.scheduled
             if position < sequence.filled:
                 prompts.append(sequence)
@@ -281,23 +304,36 @@ class Scheduler:
                     plan.grants.append(grant)
                 sequence.scheduled = position + 1
                 rows.append(sequence)
-        plan.slots = [sequence.slot for sequence in rows]
-        plan.ends = [sequence.scheduled for sequence in rows]
-        plan.counts, plan.decode_rows = [1] * len(rows), len(rows)
         return rows, prompts, starved
 
-    def _next_prompt(self, plan: Plan, begun: list[Sequence], may_admit: bool) -> Sequence | None:
+    def _plan_chunks(
+        self, plan: Plan, begun: list[Sequence], budget: int, admits_offline: bool | None
+    ) -> list[tuple[int, Sequence]]:
+        """It admits offline sequences, live ones, or with None, neither."""
+        chunks = []
+        begun.sort(key=lambda sequence: sequence.account.served)
+        while budget > 0 and (sequence := self._next_prompt(plan, begun, admits_offline)):
+            size = sequence.filled - sequence.scheduled
+            size = min(size, budget) if self._config.has_kv else size
+            sequence.scheduled += size
+            if not sequence.preemptions:  # Nobody pays for being preempted.
+                sequence.account.served += size * sequence.cost
+            chunks.append((size, sequence))
+            budget -= size
+        return chunks
+
+    def _next_prompt(self, plan: Plan, begun: list[Sequence], kind: bool | None) -> Sequence | None:
         """A prompt that has begun goes on, unless a tenant that has had less is waiting."""
-        head = self._head() if may_admit and self._free_slots else None
+        head = self._head(kind) if kind is not None and self._free_slots else None
         is_due = head and not (begun and begun[0].account.served <= head.account.served)
         if head and is_due and self._admit(plan, head):
             return head
         return begun.pop(0) if begun else None
 
-    def _head(self) -> Sequence | None:
+    def _head(self, is_offline: bool = False) -> Sequence | None:
         """The first in turn whose prerequisites are met. Asking sets the others' in motion."""
         draining: set[str] = set()
-        for sequence in self._waiting.in_turn():
+        for sequence in self._waiting.in_turn(is_offline):
             try:
                 if self._has_grammar(sequence) and (
                     not sequence.identity.adapter or self.adapters.is_ready(sequence, draining)
@@ -377,6 +413,7 @@ class Scheduler:
         last.prompt_tokens = min(computed, len(sequence.request.prompt))
         sequence.done = True
         del self._live[sequence.id]
+        self._offline.discard(sequence)
         if heirs := [follower for follower in sequence.followers if not follower.done]:
             heirs[0].lead(heirs[1:])
             if sequence in self._held:

@@ -15,6 +15,7 @@ _SEED_STRIDE = 0x9E3779B97F4A7C15  # Odd, so no two of a request's sequences sha
 class Account:
     """One tenant's standing."""
 
+    is_offline: bool = False  # Its offline requests have an account of their own.
     served: float = 0.0  # Tokens, each divided by its request's weight.
     waiting: list["Sequence"] = field(default_factory=list)  # By rank.
 
@@ -32,6 +33,7 @@ class Sequence:
         "guide",
         "id",
         "identity",
+        "is_offline",
         "last_end",
         "lease",
         "max_length",
@@ -60,6 +62,7 @@ class Sequence:
         self.request = request
         self.identity = identity
         self.account = account
+        self.is_offline = request.is_offline
         self.cost = 1 / request.weight  # Of one token.
         self.rank = (-request.priority, arrival)  # Within a tenant, the lowest goes first.
         self.seed = (request.sampling.seed + index * _SEED_STRIDE) % 2**64

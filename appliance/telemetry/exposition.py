@@ -92,7 +92,7 @@ class Exposition:
             ("num_running_reqs", "Sequences in the batch.", load.running),
             ("num_queue_reqs", "Sequences that wait.", load.waiting),
             ("num_grammar_queue_reqs", "Requests whose grammar compiles.", rates.compiling),
-            ("num_running_reqs_offline_batch", "Offline sequences; all here are live.", 0),
+            ("num_running_reqs_offline_batch", "Those that are rows of a batch.", load.offline),
             (
                 "num_paused_reqs",
                 "Sequences that a pause holds.",

@@ -157,7 +157,8 @@ def test_bad_input_has_the_contracts_shape_and_changes_nothing(server):
 
 PUBLIC = {"/health", "/health_generate", "/ready", "/liveness", "/ping"}
 SCOPES = {
-    "inference": "/generate /v1/ /model_info /get_model_info /encode /open_session /close_session "
+    "inference": "/generate /v1/ /model_info /get_model_info /encode /classify "
+    "/open_session /close_session "
     "/tokenize /detokenize /parse_function_call /separate_reasoning /vertex_generate /invocations "
     "/server_info /get_server_info /abort_request /get_weight_version /get_load",
     "weights": "/flush_cache /admin/v1/cache-flushes /abort_request /admin/v1/weight- "

@@ -98,7 +98,7 @@ time.sleep(600)
             child.kill()
     expected = torch.nn.functional.normalize(Reference(tiny).hidden_states([5, 6, 7])[-1], dim=0)
     torch.testing.assert_close(torch.tensor(json.loads(embedding)), expected)
-    assert "answers only /encode" in refusal
+    assert "It can embed" in refusal
     wait_for(lambda: are_gone(processes))
 
 

@@ -37,7 +37,14 @@ def byte_level_tokenizer():
     return tokenizer
 
 
-def save_model(folder, kind="llama", shard_size="1GB", dtype=torch.float32, **changes):
+def save_model(
+    folder,
+    kind="llama",
+    shard_size="1GB",
+    dtype=torch.float32,
+    auto=AutoModelForCausalLM,
+    **changes,
+):
     shape = {
         "vocab_size": ROWS,
         "hidden_size": 64,
@@ -50,13 +57,13 @@ def save_model(folder, kind="llama", shard_size="1GB", dtype=torch.float32, **ch
         "eos_token_id": END,
     }
     torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **shape | changes))
+    model = auto.from_config(AutoConfig.for_model(kind, **shape | changes))
     with torch.no_grad():  # The usual start has flat logits, unit norms and zero biases.
         for name, parameter in model.named_parameters():
             if parameter.ndim == 2:
                 parameter.normal_(0, 1.5 / parameter.shape[1] ** 0.5)
             else:
-                parameter.normal_(1 if "norm" in name else 0, 0.2)
+                parameter.normal_(1 if "norm" in name.lower() else 0, 0.2)
     model.to(dtype).save_pretrained(folder, max_shard_size=shard_size)
     PreTrainedTokenizerFast(
         tokenizer_object=byte_level_tokenizer(),

@@ -53,7 +53,7 @@ async def model_info(front: Front) -> dict[str, Any]:
         "model_path": config.model_path,
         "tokenizer_path": settings["tokenizer_path"] or config.model_path,
         "served_model_name": config.served_name,
-        "is_generation": not config.is_embedding,
+        "is_generation": not front.config.model.pooling,
         "preferred_sampling_params": config.preferred_sampling or None,
         "weight_version": front.service.state.weight_version,
         "model_type": front.config.model.model_type,

@@ -36,6 +36,7 @@ class TextEncoder:
             ) from None
         self._backend.no_truncation()
         self._backend.no_padding()
+        self._cutting: dict[int, Tokenizer] = {}  # Copies, by the length that they cut to.
         self.vocabulary = Vocabulary(self._backend)
         pieces = self._backend.get_vocab()
         self.size = max(pieces.values()) + 1
@@ -63,6 +64,15 @@ class TextEncoder:
     def encode(self, texts: list[str], add_special: bool = True) -> list[list[int]]:
         encodings = self._backend.encode_batch_fast(texts, add_special_tokens=add_special)
         return [encoding.ids for encoding in encodings]
+
+    def encode_segments(self, inputs: list[Any], cut: int | None) -> list[tuple[list[int], int]]:
+        """Of texts or pairs: ids, and where a second segment begins. A cut keeps the markers."""
+        if cut and cut not in self._cutting:
+            cutting = Tokenizer.from_str(self._backend.to_str())
+            cutting.enable_truncation(cut)
+            self._cutting[cut] = cutting
+        encodings = (self._cutting[cut] if cut else self._backend).encode_batch_fast(inputs)
+        return [(one.ids, [*one.type_ids, 1].index(1)) for one in encodings]
 
     def decode(self, lists: list[list[int]], skip_special: bool) -> list[str]:
         texts: list[str] = self._backend.decode_batch(lists, skip_special_tokens=skip_special)

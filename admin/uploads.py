@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncGenerator
-from typing import Any, TypeVar
+from typing import Any, BinaryIO, TypeVar
 
 from fastapi import Request
 from fastapi.exceptions import RequestValidationError
@@ -11,10 +11,10 @@ from python_multipart.exceptions import FormParserError
 from starlette.datastructures import UploadFile
 from starlette.formparsers import MultiPartException, MultiPartParser
 
-from admin.adapters.sources import Uploads
 from appliance.web.errors import ApiError
 from appliance.web.routing import read_json
 
+Uploads = list[tuple[str, BinaryIO]]  # With their names.
 Fields = TypeVar("Fields", bound=BaseModel)
 _SILENT_SECONDS = 120
 
@@ -28,11 +28,13 @@ def body_schema(fields: type[BaseModel]) -> dict[str, Any]:
     return {"requestBody": {"required": True, "content": content}}
 
 
-async def read_body(request: Request, kind: type[Fields], max_bytes: int) -> tuple[Fields, Uploads]:
+async def read_body(
+    request: Request, kind: type[Fields], max_bytes: int, mend: str
+) -> tuple[Fields, Uploads]:
     """The files are nameless and temporary, so they go with the last reference to them."""
     uploads = []
     if request.headers.get("content-type", "").lower().startswith("multipart/form-data"):
-        parser = MultiPartParser(request.headers, _limited(request, max_bytes), max_files=64)
+        parser = MultiPartParser(request.headers, _limited(request, max_bytes, mend), max_files=64)
         try:
             items = (await parser.parse()).multi_items()
         except (MultiPartException, FormParserError) as error:
@@ -48,10 +50,8 @@ async def read_body(request: Request, kind: type[Fields], max_bytes: int) -> tup
         raise RequestValidationError(faults) from None
 
 
-async def _limited(request: Request, max_bytes: int) -> AsyncGenerator[bytes]:
-    too_large = ApiError(
-        413, f"the upload is over {max_bytes:,} bytes: start with a higher --max-adapter-bytes"
-    )
+async def _limited(request: Request, max_bytes: int, mend: str) -> AsyncGenerator[bytes]:
+    too_large = ApiError(413, f"the upload is over {max_bytes:,} bytes: {mend}")
     if int(request.headers.get("content-length", 0)) > max_bytes:
         raise too_large
     size, stream = 0, request.stream()

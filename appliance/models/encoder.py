@@ -1,0 +1,106 @@
+"""BERT and XLM-RoBERTa: parameters and forward pass. Rows are packed, with no padding."""
+
+from dataclasses import dataclass
+from itertools import accumulate
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from appliance.config.model import DecoderSpec
+from appliance.models.weights import Linear, WeightTable
+
+Norm = tuple[Tensor, Tensor]  # Weight and bias.
+
+
+@dataclass(frozen=True, slots=True)
+class _Layer:
+    qkv: Linear
+    output: Linear
+    attention_norm: Norm
+    up: Linear
+    down: Linear
+    mlp_norm: Norm
+
+
+class Encoder(WeightTable):
+    def __init__(self, spec: DecoderSpec, dtype: torch.dtype, device: torch.device) -> None:
+        super().__init__(dtype, device)
+        assert spec.encoder
+        self.spec, self._own, hidden = spec, spec.encoder, spec.hidden_size
+        positions = spec.max_positions + self._own.first_position
+        self._words = self._tensor("embeddings.word_embeddings", spec.vocab_size, hidden)
+        self._positions = self._tensor("embeddings.position_embeddings", positions, hidden)
+        self._segments = self._tensor(
+            "embeddings.token_type_embeddings", self._own.segments, hidden
+        )
+        self._first_norm = self._norm("embeddings.LayerNorm")
+        self._layers = [self._layer(f"encoder.layer.{index}.") for index in range(spec.layers)]
+        self._head: list[Linear] = []
+        if spec.labels:
+            dense, out = self._own.head
+            self._head = [
+                self._linear("", hidden, True, **{dense: hidden}),
+                self._linear("", hidden, True, **{out: spec.labels}),
+            ]
+
+    def own_name(self, name: str) -> str | None:
+        own = name.removeprefix("bert.").removeprefix("roberta.")
+        own = own.replace("LayerNorm.gamma", "LayerNorm.weight").replace(".beta", ".bias")
+        is_spare = own.startswith(("pooler.", "cls.", "lm_head.")) or own.endswith("_ids")
+        return None if is_spare and own not in self.table else own
+
+    def forward(self, inputs: Tensor, lengths: list[int], firsts_only: bool) -> Tensor:
+        """`inputs` is [3, tokens]: ids, positions and segments. Gives [tokens or rows, hidden]."""
+        ids, positions, segments = inputs
+        x = self._words[ids] + self._segments[segments]
+        x = self._normed(
+            x + self._positions[positions + self._own.first_position], self._first_norm
+        )
+        for layer in self._layers:
+            queries = lengths
+            q, k, v = (
+                _project(x, layer.qkv).unflatten(1, (3, self.spec.attention.heads, -1)).unbind(1)
+            )
+            if firsts_only and layer is self._layers[-1]:
+                starts = torch.tensor([0, *accumulate(lengths[:-1])]).to(
+                    x.device, non_blocking=True
+                )
+                x, q, queries = x[starts], q[starts], [1] * len(lengths)
+            rows = zip(*map(_by_row, (q, k, v), (queries, lengths, lengths)), strict=True)
+            attended = [F.scaled_dot_product_attention(*row)[0].transpose(0, 1) for row in rows]
+            x = _project(torch.cat(attended).flatten(1), layer.output).add_(x)
+            x = self._normed(x, layer.attention_norm)
+            inner = F.gelu(_project(x, layer.up), approximate=self._own.gelu)
+            x = self._normed(_project(inner, layer.down).add_(x), layer.mlp_norm)
+        return x
+
+    def score(self, pooled: Tensor) -> Tensor:
+        return _project(_project(pooled, self._head[0]).tanh(), self._head[1])
+
+    def _layer(self, prefix: str) -> _Layer:
+        hidden, width, at = self.spec.hidden_size, self.spec.mlp.width, prefix + "attention."
+        return _Layer(
+            qkv=self._linear(at + "self.", hidden, True, query=hidden, key=hidden, value=hidden),
+            output=self._linear(at + "output.", hidden, True, dense=hidden),
+            attention_norm=self._norm(at + "output.LayerNorm"),
+            up=self._linear(prefix + "intermediate.", hidden, True, dense=width),
+            down=self._linear(prefix + "output.", width, True, dense=hidden),
+            mlp_norm=self._norm(prefix + "output.LayerNorm"),
+        )
+
+    def _norm(self, module: str) -> Norm:
+        bias = self.table[f"{module}.bias"] = self._new(self.spec.hidden_size)
+        return self._tensor(module, self.spec.hidden_size), bias
+
+    def _normed(self, x: Tensor, norm: Norm) -> Tensor:
+        return F.layer_norm(x, x.shape[1:], *norm, self.spec.norm_eps)
+
+
+def _project(x: Tensor, linear: Linear) -> Tensor:
+    return F.linear(x, linear.weight, linear.bias)
+
+
+def _by_row(heads: Tensor, lengths: list[int]) -> tuple[Tensor, ...]:
+    """From [tokens, heads, head_dim] to a [1, heads, length, head_dim] for each row."""
+    return tuple(heads.transpose(0, 1)[None].split_with_sizes(lengths, dim=2))

@@ -1,0 +1,98 @@
+"""Embeddings and scores against `transformers`, through the engine and the front's pooling."""
+
+import json
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+from transformers import AutoConfig, AutoModel, AutoModelForSequenceClassification
+
+from appliance.config.engine import AdapterConfig
+from appliance.config.errors import StartError
+from appliance.config.settings import Settings
+from appliance.frontend.asks import Job
+from appliance.frontend.generation import Choice
+from appliance.frontend.pooling.jobs import vectors
+from appliance.frontend.text.stream import TextOptions
+from appliance.launch.model_files import read_model
+from appliance.protocol.request import Request, Sampling
+from tests.support.engine import generate, random_prompt, start_engine
+from tests.support.models import save_model
+
+PROMPTS = [random_prompt(length, length) for length in (1, 2, 40, 7, 90, 33)]
+POOLS = {
+    "cls": lambda states: states[0],
+    "mean": lambda states: states.mean(0),
+    "max": lambda states: states.amax(0),
+    "mean_sqrt_len_tokens": lambda states: states.sum(0) / len(states) ** 0.5,
+    "lasttoken": lambda states: states[-1],
+}
+
+
+def name_modules(folder, pooling, *more):
+    kinds = ["Transformer", "Pooling", *more]
+    modules = [{"type": f"sentence_transformers.models.{kind}", "path": kind} for kind in kinds]
+    (folder / "modules.json").write_text(json.dumps(modules))
+    (folder / "Pooling").mkdir(exist_ok=True)
+    (folder / "Pooling/config.json").write_text(json.dumps(pooling))
+
+
+def ours(folder, **fields):
+    model, _ = read_model(str(folder), Settings())
+    engine = start_engine(
+        folder, step_tokens=32, depth=2, warm_up=True, adapters=AdapterConfig(slots=0)
+    )
+    asks = [
+        {"prompt": p, "sampling": Sampling(0), "n": 1, "hidden_from": 0} | fields for p in PROMPTS
+    ]
+    choices = []
+    for asked, reply in zip(asks * 2, generate(engine, asks) + generate(engine, asks), strict=True):
+        size = model.spec.labels or model.spec.hidden_size
+        job = Job(Request(0, **asked), TextOptions(), "", hidden_size=size)
+        choices.append(choice := Choice(0, job, None, None))
+        choice.hidden += reply.hidden
+    return vectors(SimpleNamespace(choices=choices), model.pooling)
+
+
+@pytest.mark.parametrize(
+    ("kind", "mode"),
+    [("bert", "mean"), ("bert", "cls"), ("xlm-roberta", "max"), ("xlm-roberta", "lasttoken")]
+    + [("qwen3", mode) for mode in POOLS],
+)
+@torch.no_grad()
+def test_embeddings(tmp_path, kind, mode):
+    folder, normalizes = save_model(tmp_path, kind, auto=AutoModel), mode != "mean_sqrt_len_tokens"
+    name_modules(folder, {"pooling_mode": mode}, *["Normalize"] * normalizes)
+    model = AutoModel.from_pretrained(folder).eval()
+    theirs = torch.stack([POOLS[mode](model(torch.tensor([p]))[0][0]) for p in PROMPTS * 2])
+    theirs = torch.nn.functional.normalize(theirs) if normalizes else theirs
+    np.testing.assert_allclose(ours(folder), theirs, atol=1e-4)
+
+
+@pytest.mark.parametrize("kind", ["bert", "xlm-roberta", "llama", "qwen2"])
+@torch.no_grad()
+def test_scores(tmp_path, kind):
+    auto = AutoModelForSequenceClassification
+    folder = save_model(tmp_path, kind, auto=auto, num_labels=3, pad_token_id=1)
+    model, theirs = auto.from_pretrained(folder).eval(), []
+    for prompt in PROMPTS * 2:
+        ids = torch.tensor([prompt])
+        segments = {"token_type_ids": (torch.arange(len(prompt)) >= 5).long()[None]}
+        theirs.append(model(ids, **segments if "bert" in kind else {}).logits[0])
+    np.testing.assert_allclose(ours(folder, second_segment=5), torch.stack(theirs), atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("pooling", "more", "words"),
+    [
+        ({"pooling_mode_mean_tokens": True}, ["Dense"], "Dense module"),
+        ({"pooling_mode_weightedmean_tokens": True}, [], "weightedmean"),
+        ({"pooling_mode_cls_token": True, "pooling_mode_max_tokens": True}, [], "cls and max"),
+    ],
+)
+def test_what_is_not_computed_is_refused_by_name(tmp_path, pooling, more, words):
+    AutoConfig.for_model("bert", architectures=["BertModel"]).save_pretrained(tmp_path)
+    name_modules(tmp_path, pooling, *more)
+    with pytest.raises(StartError, match=words):
+        read_model(str(tmp_path), Settings(skip_tokenizer_init=True))
