@@ -6,19 +6,19 @@ INSTALL := $(BIN)/pip install --constraint constraints.txt
 CUDA := $(if $(shell nvidia-smi --list-gpus 2>/dev/null | grep ^GPU),cuda)
 comma := ,
 
-.PHONY: serve test test-stack test-long lint format generate
+.PHONY: serve test test-stack test-long lint format generate bytecode
 
 serve: $(VENV)/.serve
 	$(BIN)/appliance serve $(ARGS)
 
-test: $(VENV)/.dev
+test: bytecode
 	$(BIN)/pytest $(ARGS)
 
-test-stack: $(VENV)/.clients
+test-stack: $(VENV)/.clients bytecode
 	tests/stack/install-programs
 	$(BIN)/pytest -m stack $(ARGS)
 
-test-long: $(VENV)/.dev
+test-long: $(VENV)/.clients bytecode
 	$(BIN)/pytest -m long $(ARGS)
 
 lint: $(VENV)/.dev
@@ -34,6 +34,10 @@ format: $(VENV)/.dev
 generate: $(VENV)/.dev
 	$(BIN)/python ops/grafana/generate.py
 	$(BIN)/python -m appliance.cli.reference > docs/flags.md
+
+# Tests start hundreds of processes, and Python may have been told to keep no bytecode itself.
+bytecode: $(VENV)/.dev
+	$(BIN)/python -m compileall -q appliance admin migrations
 
 $(BIN)/pip:
 	$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed: make PYTHON=python3.12")'

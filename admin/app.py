@@ -1,32 +1,36 @@
 """The admin port's application."""
 
+import errno
 import logging
 
 import sqlalchemy as sa
 from fastapi import Request, Response
-from starlette.datastructures import Headers
-from starlette.types import ASGIApp, Receive, Scope, Send
 
 from admin.adapters import routes as adapters
 from admin.audit import routes as audit
+from admin.batches import routes as batches
 from admin.context import Services
 from admin.db import cause
+from admin.files import routes as files
 from admin.flushes import routes as flushes
 from admin.groups import routes as groups
 from admin.keys import routes as keys
 from admin.nodes import routes as nodes
 from admin.profiles import routes as profiles
+from admin.responses import routes as responses
 from admin.usage import routes as usage
 from admin.weights import routes as weights
 from appliance.protocol.client import EngineUnavailableError
 from appliance.protocol.commands import RefusedError
 from appliance.web.app import GuardedApp
 from appliance.web.errors import ApiError, unavailable
-from appliance.web.gate import RELAY_HEADER, RELAYED, Gate
+from appliance.web.gate import Gate
 
 log = logging.getLogger(__name__)
+_NO_ROOM = errno.ENOSPC, errno.EDQUOT, errno.EFBIG
 _MAX_BODY_BYTES = 1 << 20
-_ROUTES = keys, usage, adapters, groups, weights, profiles, flushes, audit, nodes
+_STORED = files, batches, responses
+_ROUTES = keys, usage, adapters, groups, weights, profiles, flushes, audit, nodes, *_STORED
 
 
 def create_app(services: Services) -> GuardedApp:
@@ -34,7 +38,7 @@ def create_app(services: Services) -> GuardedApp:
         "Appliance admin",
         [module.router for module in _ROUTES],
         Gate("admin", services.ring, services.journal, _MAX_BODY_BYTES),
-        ApiError.body,
+        lambda path, error: error.body(),
     )
     app.state.services = services
 
@@ -48,20 +52,23 @@ def create_app(services: Services) -> GuardedApp:
 
     async def database_down(request: Request, error: Exception) -> Response:
         log.warning("A call met a database fault: %s", cause(error))
+        if "full" in cause(error) or "No space" in cause(error):
+            return await app.respond(request, _disk_full())
         return await app.respond(request, unavailable("the database is not answering: try again"))
 
+    async def disk_fault(request: Request, error: Exception) -> Response:
+        if not isinstance(error, OSError) or error.errno not in _NO_ROOM:
+            raise error
+        return await app.respond(request, _disk_full())
+
     app.add_exception_handler(EngineUnavailableError, engine_down)
+    app.add_exception_handler(OSError, disk_fault)
     app.add_exception_handler(RefusedError, refused)
     for kind in (sa.exc.OperationalError, sa.exc.InterfaceError, sa.exc.TimeoutError):
         app.add_exception_handler(kind, database_down)
     return app
 
 
-def for_fronts(app: ASGIApp) -> ASGIApp:
-    """For the private socket alone, where a front names the key that it has checked."""
-
-    async def relayed(scope: Scope, receive: Receive, send: Send) -> None:
-        scope[RELAYED] = Headers(scope=scope).get(RELAY_HEADER, "")
-        await app(scope, receive, send)
-
-    return relayed
+def _disk_full() -> ApiError:
+    message = "the server's disk is full, so nothing was stored: free some room, and try again"
+    return ApiError(507, message, code="insufficient_storage")

@@ -26,7 +26,9 @@ from appliance.config.errors import StartError, first_line
 from appliance.config.places import DataFolder
 
 _DATABASE = "database.sqlite"
-_FILES = re.compile(r"(api|admin)\.key|profiles/\w+/\w+\.trace\.json\.gz|adapters/\w+\.safetensors")
+_FILES = re.compile(
+    r"(api|admin)\.key|profiles/\w+/\w+\.trace\.json\.gz|adapters/\w+\.safetensors|files/file-\w+"
+)
 _TABLES = [METADATA.tables[str(row.__tablename__)] for row in BACKED_UP]
 
 
@@ -92,6 +94,7 @@ def restore(database: Database, data: DataFolder, path: Path, undo: Path, entry:
 
 def _files(data: DataFolder) -> list[str]:
     found = [data.api_key, data.admin_key, *data.profiles.glob("*/*"), *data.adapters.glob("*")]
+    found += data.files.glob("*")
     names = (path.relative_to(data.root).as_posix() for path in found if path.is_file())
     return [name for name in names if _FILES.fullmatch(name)]
 
@@ -123,7 +126,7 @@ def _copy_tables(source: sa.Connection, target: sa.Connection) -> None:
         target.exec_driver_sql(f"LOCK TABLE {names} IN EXCLUSIVE MODE")
     for table in _TABLES:
         target.execute(table.delete())
-        rows = source.execute(table.select().execution_options(yield_per=5000)).mappings()
+        rows = source.execute(table.select().execution_options(yield_per=500)).mappings()
         for some in rows.partitions():
             target.execute(table.insert(), [dict(row) for row in some])
         if on_postgres and (counter := table.autoincrement_column) is not None:

@@ -11,7 +11,10 @@ from admin.adapters.service import Adapters
 from admin.adapters.shelf import Shelf
 from admin.audit.service import AuditLog
 from admin.background import Background
+from admin.batches.runner import BatchRunner
+from admin.batches.service import Batches
 from admin.db import Database
+from admin.files.service import Files
 from admin.flushes.service import Flushes
 from admin.groups.service import Groups
 from admin.ingest import Ingester
@@ -19,6 +22,7 @@ from admin.keys.publisher import KeyPublisher
 from admin.keys.service import Keys
 from admin.nodes.service import Nodes
 from admin.profiles.service import Profiles
+from admin.responses.service import Responses
 from admin.usage.service import UsageReports
 from admin.weights.service import WeightVersions
 from appliance.access.journal import Journal
@@ -51,6 +55,10 @@ class Services:
         self.profiles = Profiles(
             database, engine, places.data.profiles, config.node, config.max_profiles
         )
+        self.responses = Responses(database, config.response_seconds)
+        self.files = Files(database, places.data.files, config.tenant_file_bytes)
+        self.batches = Batches(database, self.files)
+        self.batch_runner = BatchRunner(self.batches, self.files, engine, places.front_socket)
         self.nodes = Nodes(database, engine, config)
         self.exposition = Exposition(places.metrics, telemetry, engine, self._gauges)
 

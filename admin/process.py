@@ -8,7 +8,7 @@ import sqlalchemy as sa
 import uvloop
 
 from admin import migrate
-from admin.app import create_app, for_fronts
+from admin.app import create_app
 from admin.context import Services
 from admin.db import cause
 from admin.reconcile import catch_up, reconcile, repeat
@@ -19,6 +19,7 @@ from appliance.launch.child import Parent
 from appliance.telemetry.logs import configure_logs
 from appliance.telemetry.traces import Tracing
 from appliance.web.app import Server
+from appliance.web.gate import for_relays, private_listener
 
 
 def run(parent: Parent) -> None:
@@ -40,14 +41,11 @@ async def _serve(parent: Parent, order: StartAdmin) -> None:
         except (sa.exc.SQLAlchemyError, OSError) as error:
             raise StartError(f"cannot use {services.database} ({cause(error)}): check it") from None
     app = create_app(services)
-    private = socket.socket(socket.AF_UNIX)
-    order.places.admin_socket.unlink(missing_ok=True)
-    private.bind(str(order.places.admin_socket))
-    private.listen()
+    private = private_listener(order.places.admin_socket)
     servers = {
         Server(app.observed(tracing)): socket.socket(fileno=order.listener),
         # The front counts what it relays.
-        Server(for_fronts(app.observed(tracing, counts_operations=False))): private,
+        Server(for_relays(app.observed(tracing, counts_operations=False))): private,
     }
     async with asyncio.TaskGroup() as tasks:
         draining = tasks.create_task(parent.until_drain(services.engine.follow))
@@ -56,6 +54,7 @@ async def _serve(parent: Parent, order: StartAdmin) -> None:
             repeat(services.profiles.reconcile),
             repeat(services.catalog.reconcile),
             repeat(services.weights.reconcile),
+            repeat(services.batch_runner.reconcile),
             services.engine.run(),
             services.journal.run(),
         )

@@ -27,13 +27,19 @@ def catch_up(services: Services) -> None:
     services.nodes.report(services.publisher.revision)
 
 
+def _prune(services: Services) -> None:
+    services.files.prune(services.batches.files_in_use())
+    for service in services.ingester, services.responses, services.batches:
+        service.prune()
+
+
 async def reconcile(services: Services) -> NoReturn:
     next_prune = 0.0
     while True:
         try:
             await asyncio.to_thread(catch_up, services)
             if time.monotonic() > next_prune:
-                await asyncio.to_thread(services.ingester.prune)
+                await asyncio.to_thread(_prune, services)
                 next_prune = time.monotonic() + _PRUNE_SECONDS
         except (sa.exc.SQLAlchemyError, OSError) as error:
             if services.nodes.database_is_up:

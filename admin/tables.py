@@ -2,12 +2,15 @@
 
 from admin.adapters.models import AdapterRow, AdapterVersionRow
 from admin.audit.models import AuditRow
+from admin.batches.models import BatchRow, LineRow
 from admin.db import Table
+from admin.files.models import FileRow
 from admin.flushes.models import FlushRow
 from admin.groups.models import GroupRow
 from admin.keys.models import KeyRow, RevisionRow
 from admin.nodes.models import NodeRow
 from admin.profiles.models import ProfileRow
+from admin.responses.models import ResponseRow
 from admin.usage.models import CursorRow, UsageRow
 from admin.weights.models import VersionRow
 
@@ -21,6 +24,10 @@ BACKED_UP = (
     AdapterRow,
     AdapterVersionRow,
     VersionRow,
+    ResponseRow,
+    FileRow,
+    BatchRow,
+    LineRow,
 )
 # These describe running processes and their files, so a restore leaves them alone.
 NOT_BACKED_UP = (RevisionRow, CursorRow, NodeRow, GroupRow)

@@ -11,6 +11,7 @@ from pathlib import Path
 import msgspec
 import psutil
 from msgspec import Struct
+from msgspec.structs import replace
 
 from appliance.access.keys import Key
 from appliance.access.periods import Period, current_starts
@@ -39,6 +40,7 @@ class Reservation:
     key: Key
     tokens: int
     headers: dict[str, str]
+    is_offline: bool = False
 
 
 class OverLimitError(Exception):
@@ -59,9 +61,17 @@ class QuotaTable:
         self._decode = msgspec.msgpack.Decoder(_Row).decode
         self._pid = os.getpid()
 
-    def reserve(self, key: Key, least: int, most: int, now: float) -> Reservation:
-        """Takes `most` tokens, or what is left if that is at least `least`."""
-        with self._row(key, now) as row:
+    def reserve(
+        self, key: Key, least: int, most: int, now: float, is_offline: bool = False
+    ) -> Reservation:
+        """Takes `most` tokens, or what is left if that is at least `least`.
+
+        Offline work counts against the budget alone, and leaves the other limits to live requests.
+        """
+        with self._row(given := key, now) as row:
+            if is_offline:
+                limits = "requests_per_minute", "tokens_per_minute", "max_concurrent"
+                key = replace(key, **dict.fromkeys(limits))
             running, reserved = (sum(pair[i] for pair in row.held.values()) for i in (0, 1))
             unspent = math.inf
             if key.token_budget is not None:
@@ -73,22 +83,25 @@ class QuotaTable:
             tokens = int(
                 min(most, unspent - reserved, (key.tokens_per_minute or math.inf) - row.tokens)
             )
-            row.requests += 1
-            row.tokens += tokens
-            self._hold(row, 1, tokens)
-            return Reservation(key, tokens, _headers(key, row, unspent - reserved - tokens, now))
+            is_live = not is_offline
+            row.requests += is_live
+            row.tokens += tokens * is_live
+            self._hold(row, is_live, tokens)
+            headers = _headers(key, row, unspent - reserved - tokens, now)
+            return Reservation(given, tokens, headers, is_offline)
 
     def settle(self, reservation: Reservation, used: int, now: float) -> None:
         with self._row(reservation.key, now, reseed=False) as row:
-            self._hold(row, -1, -reservation.tokens)
-            row.tokens = max(row.tokens - (reservation.tokens - used), 0)
+            is_live = not reservation.is_offline
+            self._hold(row, -is_live, -reservation.tokens)
+            row.tokens = max(row.tokens - (reservation.tokens - used) * is_live, 0)
             row.spent = {
                 p: (start, row.spent_since(p, start) + used) for p, start in current_starts(now)
             }
 
     def _hold(self, row: _Row, requests: int, tokens: int) -> None:
         had_requests, had_tokens = row.held.pop(self._pid, (0, 0))
-        if had_requests + requests > 0:
+        if had_tokens + tokens > 0:
             row.held[self._pid] = had_requests + requests, had_tokens + tokens
 
     @contextmanager

@@ -1,4 +1,4 @@
-"""A plain HTTP client of the admin API, and how its answers are shown."""
+"""A plain HTTP client of our APIs, and how its answers are shown."""
 
 import json
 import secrets
@@ -58,16 +58,11 @@ class Form:
         yield f"--{self.boundary}--\r\n".encode()
 
 
-class AdminClient:
-    def __init__(self, url: str | None, key: str | None, data_dir: Path | None) -> None:
-        settings = local_settings(data_dir)
-        data = DataFolder(settings.data_dir)
-        own = f"http://127.0.0.1:{settings.admin_port}"
-        if "admin_port" not in settings.model_fields_set or not settings.admin_port:
-            own = data.admin_url.read_text().strip() if data.admin_url.exists() else own
-        self._url = base_url(url or own).removesuffix("/admin")
-        key = key or (settings.admin_api_key.get_secret_value() if settings.admin_api_key else None)
-        self._headers = auth_headers(self._url, key, data.admin_key, is_ours=url is None)
+class HttpClient:
+    def __init__(self, url: str, prefix: str, headers: dict[str, str]) -> None:
+        self._url = url
+        self._prefix = prefix
+        self._headers = headers
 
     def open(self, method: str, path: str, body: object = None, **query: Any) -> HTTPResponse:
         given = urlencode({name: value for name, value in query.items() if value is not None})
@@ -78,7 +73,7 @@ class AdminClient:
         elif body is not None:
             data = json.dumps(body).encode()
         request = urllib.request.Request(
-            f"{self._url}/admin/v1{path}?{given}", data, {"Content-Type": kind}, method=method
+            f"{self._url}{self._prefix}{path}?{given}", data, {"Content-Type": kind}, method=method
         )
         for name, value in self._headers.items():
             request.add_unredirected_header(name, value)
@@ -94,6 +89,20 @@ class AdminClient:
     def call(self, method: str, path: str, body: object = None, **query: Any) -> Any:
         with self.open(method, path, body, **query) as response:
             return json.loads(response.read() or "null")
+
+
+class AdminClient(HttpClient):
+    def __init__(self, url: str | None, key: str | None, data_dir: Path | None) -> None:
+        settings = local_settings(data_dir)
+        data = DataFolder(settings.data_dir)
+        own = f"http://127.0.0.1:{settings.admin_port}"
+        if "admin_port" not in settings.model_fields_set or not settings.admin_port:
+            own = data.admin_url.read_text().strip() if data.admin_url.exists() else own
+        base = base_url(url or own).removesuffix("/admin")
+        key = key or (settings.admin_api_key.get_secret_value() if settings.admin_api_key else None)
+        super().__init__(
+            base, "/admin/v1", auth_headers(base, key, data.admin_key, is_ours=url is None)
+        )
 
     def pages(self, path: str, **query: Any) -> Iterator[dict[str, Any]]:
         cursor = None

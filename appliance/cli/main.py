@@ -6,6 +6,7 @@ import typer
 from appliance import __version__
 from appliance.cli import (
     adapters,
+    batches,
     bench,
     cache,
     chat,
@@ -47,6 +48,7 @@ def main() -> None:
         "keys": keys,
         "adapters": adapters,
         "weights": weights,
+        "batch": batches,
         "profiles": profiles,
         "cache": cache,
         "db": chores,

@@ -39,4 +39,6 @@ class AdminConfig(Struct, frozen=True):
     update_seconds: float
     watchdog_seconds: float
     max_profiles: int
+    response_seconds: float
+    tenant_file_bytes: int
     imports: ImportConfig

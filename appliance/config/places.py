@@ -18,6 +18,7 @@ class DataFolder:
         self.profiles = self.root / "profiles"
         self.adapters = self.root / "adapters"
         self.weights = self.root / "weights"
+        self.files = self.root / "files"
         self.kernels = self.root / "kernels"
 
 
@@ -56,6 +57,10 @@ class Places(Struct, frozen=True):
     @property
     def admin_socket(self) -> Path:
         return Path(self.links_dir, "admin")
+
+    @property
+    def front_socket(self) -> Path:
+        return Path(self.links_dir, "front")
 
     def engine_address(self, start: int) -> str:
         """Each engine has its own, so that none gets what was queued for the one before."""

@@ -157,6 +157,10 @@ class Settings(BaseModel):
     """0 adds its `rid`, 1 its sampling, 2 the start of the text, and 3 all of it."""
     max_profiles: Count = 20
     """Profiling sessions that are kept; older ones are deleted."""
+    response_ttl: Annotated[float, Field(gt=0, le=1e9)] = 30 * 86400
+    """Seconds for which a stored response is kept."""
+    max_tenant_file_bytes: Count = 20 << 30
+    """A tenant whose files hold this much can upload no more, and start no batch."""
 
     chat_template: str | None = None
     """A Jinja file, or the name of one of the tokenizer's templates or of a built-in one."""

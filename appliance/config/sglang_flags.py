@@ -102,5 +102,5 @@ SGLANG_FLAGS: Mapping[str, Accepted | Refused] = MappingProxyType(
         Refused("this report is not made", _OFF),
         "kv_events_config tokenizer_metrics_allowed_custom_labels",
     )
-    | _all(Refused("no files are stored"), "file_storage_path file_storage_pth")
+    | _all(Refused("files are kept in --data-dir"), "file_storage_path file_storage_pth")
 )

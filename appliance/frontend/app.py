@@ -11,6 +11,7 @@ from appliance.access.quotas import QuotaTable
 from appliance.config.front import FrontConfig
 from appliance.config.places import Places
 from appliance.config.telemetry import TelemetryConfig
+from appliance.frontend.anthropic import routes as anthropic
 from appliance.frontend.constraints.client import GrammarClient
 from appliance.frontend.context import FrontContext
 from appliance.frontend.jobs import JobBuilder
@@ -29,11 +30,13 @@ from appliance.frontend.native import (
     weights,
 )
 from appliance.frontend.observer import Observer
-from appliance.frontend.openai import chat, completions
+from appliance.frontend.openai import chat, completions, stored
 from appliance.frontend.openai import models as cards
 from appliance.frontend.pooling import routes as pooling
 from appliance.frontend.pooling.jobs import PoolingJobs
 from appliance.frontend.relay import AdminRelay
+from appliance.frontend.responses import routes as responses
+from appliance.frontend.responses.background import Runs
 from appliance.frontend.served import ServedModels
 from appliance.frontend.service import GenerationService
 from appliance.frontend.sessions import Sessions
@@ -43,8 +46,8 @@ from appliance.web.app import GuardedApp
 from appliance.web.errors import ApiError
 from appliance.web.gate import Gate
 
-_INFERENCE = generate, chat, completions, score, pooling, sessions, text, cards
-_ROUTES = *_INFERENCE, info, control, adapters, weights, pause, loads
+_INFERENCE = generate, chat, completions, responses, anthropic, score, pooling, sessions, text
+_ROUTES = *_INFERENCE, stored, cards, info, control, adapters, weights, pause, loads
 
 
 def build_front(config: FrontConfig, places: Places, telemetry: TelemetryConfig) -> FrontContext:
@@ -71,6 +74,7 @@ def build_front(config: FrontConfig, places: Places, telemetry: TelemetryConfig)
         PoolingJobs(config, jobs),
         service,
         Sessions(),
+        Runs(),
         keys,
         journal,
         observer,
@@ -94,7 +98,7 @@ def create_app(front: FrontContext) -> GuardedApp:
             http.trusted_networks,
             http.no_auth,
         ),
-        ApiError.body_for_both,
+        _error_body,
     )
     app.state.front = front
     if http.allowed_origins:
@@ -106,3 +110,9 @@ def create_app(front: FrontContext) -> GuardedApp:
             expose_headers=["*"],
         )
     return app
+
+
+def _error_body(path: str, error: ApiError) -> object:
+    return (
+        anthropic.error_body(error) if path.startswith(anthropic.PREFIX) else error.body_for_both()
+    )

@@ -13,6 +13,7 @@ from appliance.frontend.jobs import JobBuilder
 from appliance.frontend.observer import Observer
 from appliance.frontend.pooling.jobs import PoolingJobs
 from appliance.frontend.relay import AdminRelay
+from appliance.frontend.responses.background import Runs
 from appliance.frontend.served import ServedModels
 from appliance.frontend.service import GenerationService
 from appliance.frontend.sessions import Sessions
@@ -27,6 +28,7 @@ class FrontContext:
     pooling: PoolingJobs
     service: GenerationService
     sessions: Sessions
+    runs: Runs
     keys: KeyRing
     journal: Journal
     observer: Observer

@@ -57,14 +57,14 @@ class Prompter:
         )
 
     def _forms(self, conversation: Conversation) -> list[tuple[list[Message], list[Any]]]:
-        """The usual form, then one for the templates that are known to refuse it."""
+        """The usual form, then those for the templates that are known to refuse it."""
         messages, tools, calls = conversation.messages, conversation.tools, self.dialect.calls
         has_calls = any(message.get("tool_calls") for message in messages)
         if self._config.tool_template:
             if calls.id_length:
                 messages = [_with_short_ids(message, calls.id_length) for message in messages]
-            encoded = [([*map(_with_encoded_arguments, messages)], tools)] if has_calls else []
-            return [(messages, tools), *encoded]
+            others = [[*map(_with_encoded_arguments, messages)], _one_call_a_turn(messages)]
+            return [(form, tools) for form in [messages, *others * has_calls]]
         messages = _as_plain_turns(messages, calls.spellings[0]) if has_calls else messages
         if not tools:
             return [(messages, [])]
@@ -90,6 +90,21 @@ def _with_encoded_arguments(message: Message) -> Message:
         for call in message.get("tool_calls", [])
     ]
     return message | {"tool_calls": calls} if calls else message
+
+
+def _one_call_a_turn(messages: list[Message]) -> list[Message]:
+    turns: list[Message] = []
+    later: list[Message] = []  # Each follows the result of the call before it.
+    for message in messages:
+        if message["role"] != "tool":
+            turns += later
+            later.clear()
+        calls = message.get("tool_calls", [])
+        turns.append(message | {"tool_calls": calls[:1]} if calls else message)
+        if message["role"] == "tool" and later:
+            turns.append(later.pop(0))
+        later += [{"role": "assistant", "content": "", "tool_calls": [call]} for call in calls[1:]]
+    return turns + later
 
 
 def _as_plain_turns(messages: list[Message], spelling: Spelling) -> list[Message]:

@@ -30,6 +30,7 @@ class Dialect:
         self.marker_ids = frozenset(
             token for token in vocabulary.special_ids if vocabulary.label(token) in spelt
         )
+        self.textless_ids = (vocabulary.special_ids - self.marker_ids) | model.end_ids
 
     def start_after(self, prompt: list[int]) -> Start | None:
         """None if the prompt's end does not say."""
@@ -49,8 +50,7 @@ class Dialect:
         return "inside" if is_open else "after"
 
     def spellings(self) -> Spellings:
-        vocabulary, end_ids = self._vocabulary, self._model.end_ids
-        unusable = (vocabulary.special_ids - self.marker_ids) | end_ids
+        vocabulary, end_ids, unusable = self._vocabulary, self._model.end_ids, self.textless_ids
         count = self._model.sampled_ids
         tokens = [b"" if i in unusable else vocabulary.bytes_of(i) for i in range(count)]
         return Spellings(tokens, sorted(i for i in end_ids if i < count))

@@ -1,6 +1,7 @@
 """A request's replies so far. Whole and streamed replies are both read from here."""
 
 import asyncio
+import logging
 import time
 from collections.abc import Sequence
 from copy import copy
@@ -22,6 +23,8 @@ from appliance.telemetry.metrics import STAGES
 from appliance.web.errors import ApiError, invalid
 from appliance.web.exchange import Exchange
 
+log = logging.getLogger(__name__)
+
 
 @dataclass(frozen=True, slots=True)
 class Call:
@@ -34,6 +37,11 @@ class Call:
     # What /abort_request knows it by, and each of its choices:
     name: str
     choice_names: Sequence[tuple[str, ...]] = ()
+
+    @property
+    def is_offline(self) -> bool:
+        """Only the rows of batches are relayed to a front."""
+        return self.exchange.is_relayed
 
 
 class Choice:
@@ -116,9 +124,21 @@ class Choice:
         self._absorb_tokens(output)
         if self.parser:
             self.parser.advance(self.text, ended=self.finish is not None)
+        if self.finish is Finish.STOP and self._is_cut_short():
+            self.finish, self.matched = Finish.LENGTH, None  # `stop` promises a valid output.
+
+    def _is_cut_short(self) -> bool:
+        """By a stop of the caller's, where the grammar wanted more."""
+        rule, constraint = self.job.rule, self.request.constraint
+        if not (rule and constraint) or self.matched in constraint.end_ids:
+            return False
+        text, has_calls = self.text, any(part.kind == "call" for part in self.parts)
+        is_open = any(text.rfind(begin) > text.rfind(end) for begin, end in rule.structures)
+        is_in_call = has_calls and self.parser and not self.parser.called_tools
+        return not rule.is_free or is_open or bool(is_in_call)
 
     def _absorb_tokens(self, output: Output) -> None:
-        stream, rule = self.stream, self.job.rule
+        stream = self.stream
         for index, token in enumerate(output.tokens):
             self.tokens.append(token)
             if output.scores:
@@ -127,8 +147,6 @@ class Choice:
                 stream.push(token, token in self.request.sampling.stop_ids)
                 if stream.matched is not None:
                     self.finish, self.matched = Finish.STOP, stream.matched
-                    if rule and not rule.is_free:  # `stop` would promise a valid output.
-                        self.finish, self.matched = Finish.LENGTH, None
                     return
         if output.finish:
             self.finish = output.finish
@@ -192,7 +210,11 @@ class Generation:
             self.fail(
                 ApiError(500, output.error or "the model gave no finite logit for this request")
             )
-        choice.absorb(output)
+        try:
+            choice.absorb(output)
+        except Exception:  # All requests share the caller's loop, and must not share this fault.
+            log.exception("A reply could not be read")
+            self.fail(ApiError(500, "internal error: see the server's log"))
         if (patterns := choice.job.text.patterns) and patterns.is_spent:
             self.fail(invalid("stop_regex", "it takes too long to match: simplify it"))
         if choice.finish:

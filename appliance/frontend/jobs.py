@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple, TypeVar
 
 from msgspec.json import encode
+from msgspec.structs import replace
 
 from appliance.config.front import FrontConfig
 from appliance.frontend import limits
@@ -37,7 +38,7 @@ class _Shared(NamedTuple):
     settings: dict[str, Any]
     text: TextOptions
     rule: Rule | None
-    tag: str
+    constraint: Constraint | None
 
 
 class JobBuilder:
@@ -149,9 +150,9 @@ class JobBuilder:
             raise invalid(ask.min_tokens.field, f"it is above the {max_tokens:,} tokens allowed")
         if least and len(shared.settings["stop_ids"]) >= self._model.sampled_ids:
             raise invalid(ask.min_tokens.field, "stop_token_ids leave no token to reach it with")
-        if shared.rule:  # Its mask alone decides, so that some token is always allowed.
-            constraint = Constraint(shared.tag, max_tokens if ask.fields.ignore_eos else least)
-            least = 0
+        if shared.constraint:  # Its mask alone decides, so that some token is always allowed.
+            linger = max_tokens if ask.fields.ignore_eos else least
+            least, constraint = 0, replace(shared.constraint, linger=linger)
         seed = self._seeds.getrandbits(64) if ask.seed is None else ask.seed % 2**64
         salt = ask.salt if any(ask.salt) else ()
         if embeddings := ask.embeddings[: 4 * self.hidden_size * len(prompt)]:
@@ -194,19 +195,12 @@ class JobBuilder:
     def _share(
         self, ask: Ask, reading: Reading, patterns: dict[tuple[str, ...], StopPatterns]
     ) -> _Shared:
-        fields, tag = ask.fields, ""
+        fields, constraint = ask.fields, None
         settings = self._sampling(fields)
         if rule := reply_rule(fields.rule(), reading, fields.budget):
-            tag = encode({"type": "structural_tag", "format": rule.tag}).decode()
-            if len(tag) > limits.MAX_GRAMMAR_BYTES:
-                limit = limits.MAX_GRAMMAR_BYTES
-                raise invalid(
-                    rule.field, f"its grammar has {len(tag):,} bytes; the limit is {limit:,}"
-                )
             stop_ids = settings["stop_ids"] | self._model.end_ids
             settings["stop_ids"] = frozenset(i for i in stop_ids if i < self._model.sampled_ids)
-            if not settings["stop_ids"]:
-                raise invalid(rule.field, "the model has no end token: give stop_token_ids")
+            constraint = self._constraint(rule, settings["stop_ids"])
         stops = sorted(filter(None, [*fields.stop, self._turn_end if ask.reading else ""]))
         if sources := tuple(filter(None, fields.stop_regex)):
             try:
@@ -224,7 +218,18 @@ class JobBuilder:
             patterns.get(sources),
             self.prompter("messages").dialect.marker_ids if is_marked else frozenset(),
         )
-        return _Shared(settings, text, rule, tag)
+        return _Shared(settings, text, rule, constraint)
+
+    def _constraint(self, rule: Rule, stop_ids: frozenset[int]) -> Constraint:
+        tag, limit = (
+            encode({"type": "structural_tag", "format": rule.tag}),
+            limits.MAX_GRAMMAR_BYTES,
+        )
+        if len(tag) > limit:
+            raise invalid(rule.field, f"its grammar has {len(tag):,} bytes; the limit is {limit:,}")
+        if not (end_ids := stop_ids & self.prompter(rule.field).dialect.textless_ids):
+            raise invalid(rule.field, "the model has no end token: name one in stop_token_ids")
+        return Constraint(tag.decode(), end_ids)
 
     def _fit(self, ask: Ask, max_length: int) -> tuple[list[int], int]:
         prompt, wanted = ask.prompt.value, ask.max_tokens.value

@@ -21,11 +21,13 @@ class Meter:
         self._quotas = quotas
         self._journal = journal
 
-    def reserve(self, key: Key, jobs: list[Job]) -> tuple[Reservation, list[Job]]:
+    def reserve(
+        self, key: Key, jobs: list[Job], is_offline: bool = False
+    ) -> tuple[Reservation, list[Job]]:
         """Returns the jobs too, shortened to what is left if they named no length."""
         least, most = (sum(_tokens(job, cap) for job in jobs) for cap in (1, None))
         try:
-            reservation = self._quotas.reserve(key, least, most, time.time())
+            reservation = self._quotas.reserve(key, least, most, time.time(), is_offline)
         except OverLimitError as over:
             code = "insufficient_quota" if over.limit == "token_budget" else "rate_limit_exceeded"
             raise ApiError(429, str(over), over.limit, code, over.headers) from None

@@ -32,7 +32,8 @@ class Observer:
             self._metrics.gap.observe_many(now - then, count)
 
     def first_token(self, generation: Generation, now: float) -> None:
-        self._metrics.first_token.observe_many(now - generation.call.exchange.arrived, 1)
+        if not generation.call.is_offline:
+            self._metrics.first_token.observe_many(now - generation.call.exchange.arrived, 1)
 
     def settled(self, generation: Generation, usage: Usage) -> None:
         metrics, call = self._metrics, generation.call
@@ -50,6 +51,8 @@ class Observer:
         metrics.prompt_length.observe_many(usage.prompt_tokens, 1)
         metrics.uncached_length.observe_many(usage.prompt_tokens - usage.cached_tokens, 1)
         metrics.output_length.observe_many(usage.completion_tokens, 1)
+        if call.is_offline:  # Its waits are by design, and must raise no alert.
+            return
         stages = generation.stages()
         for stage, (start, end) in stages.items():
             metrics.stages[stage].observe_many(end - start, 1)

@@ -1,10 +1,11 @@
 """Sends a generation, whole or as events, and ends it when the client leaves."""
 
 import asyncio
+from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Coroutine, Iterable
-from dataclasses import dataclass
-from typing import Any, Protocol
+from contextlib import suppress
+from typing import Any
 
 from msgspec.json import encode
 from starlette.responses import Response
@@ -23,31 +24,52 @@ _STREAM_HEADERS = (
 _INLINE_SCORES = 2048  # A reply with more logprobs than this is put together in a thread.
 
 
-class Renderer(Protocol):
-    """A route's wire format."""
+class Renderer(ABC):
+    """A route's wire format. One that does not stream needs only `whole`."""
 
+    ending = b"data: [DONE]\n\n"
+
+    @abstractmethod
     def whole(self, generation: Generation) -> object: ...
+
+    def opening(self, generation: Generation) -> Iterable[object]:
+        return ()
 
     def events(self, generation: Generation, choice: Choice) -> Iterable[object]:
         """What the choice has gained since the last call."""
-
-    def closing(self, generation: Generation) -> Iterable[object]: ...
-
-
-@dataclass(frozen=True, slots=True)
-class WholeReply:
-    """The renderer of a route that does not stream."""
-
-    render: Callable[[Generation], object]
-
-    def whole(self, generation: Generation) -> object:
-        return self.render(generation)
-
-    def events(self, generation: Generation, choice: Choice) -> Iterable[object]:
         return ()
+
+    async def conclude(self, generation: Generation) -> None:
+        """Comes before `whole`, `closing` or `failure`."""
+        return
 
     def closing(self, generation: Generation) -> Iterable[object]:
         return ()
+
+    def failure(self, error: ApiError) -> Iterable[object]:
+        return [{"error": error.body()["error"] | {"object": "error"}}]
+
+    def frames(self, events: Iterable[Any]) -> bytes:
+        return b"".join([b"data: %b\n\n" % encode(event) for event in events])
+
+
+class NamedEvents(Renderer):
+    """Each event is sent under its `type`, and the last needs no marker after it."""
+
+    ending = b""
+
+    def frames(self, events: Iterable[Any]) -> bytes:
+        return b"".join(
+            [b"event: %b\ndata: %b\n\n" % (e["type"].encode(), encode(e)) for e in events]
+        )
+
+
+class WholeReply(Renderer):
+    def __init__(self, render: Callable[[Generation], object]) -> None:
+        self._render = render
+
+    def whole(self, generation: Generation) -> object:
+        return self._render(generation)
 
 
 def require_finished(generation: Generation) -> None:
@@ -94,6 +116,7 @@ class GenerationResponse(Response):
         self, generation: Generation, scope: Scope, receive: Receive, send: Send
     ) -> None:
         await generation.changes()
+        await self._renderer.conclude(generation)
 
         def render() -> bytes:
             return encode(self._renderer.whole(generation))
@@ -107,14 +130,16 @@ class GenerationResponse(Response):
         await send(
             {"type": "http.response.start", "status": 200, "headers": [*_STREAM_HEADERS, *headers]}
         )
-        sent: Counter[int] = Counter()  # Logprobs, by choice.
+        renderer, sent = self._renderer, Counter[int]()  # Logprobs, by choice.
+        if body := renderer.frames(renderer.opening(generation)):
+            await send({"type": "http.response.body", "body": body, "more_body": True})
 
         def render(choices: list[Choice]) -> bytes:
-            return _frames(
-                e for choice in choices for e in self._renderer.events(generation, choice)
+            return renderer.frames(
+                e for choice in choices for e in renderer.events(generation, choice)
             )
 
-        try:
+        with suppress(ApiError):  # It is the generation's own.
             while changed := await generation.changes():
                 news = 0
                 for choice in changed:
@@ -129,14 +154,10 @@ class GenerationResponse(Response):
                     body = render(changed)
                 if body:
                     await send({"type": "http.response.body", "body": body, "more_body": True})
-            last = _frames(self._renderer.closing(generation))
-        except ApiError as error:
-            last = _frames([{"error": error.body()["error"] | {"object": "error"}}])
-        await send({"type": "http.response.body", "body": last + b"data: [DONE]\n\n"})
-
-
-def _frames(events: Iterable[object]) -> bytes:
-    return b"".join([b"data: %b\n\n" % encode(event) for event in events])
+        await renderer.conclude(generation)
+        error = generation.error
+        last = renderer.frames(renderer.failure(error) if error else renderer.closing(generation))
+        await send({"type": "http.response.body", "body": last + renderer.ending})
 
 
 def _scores(choice: Choice) -> int:

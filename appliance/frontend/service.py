@@ -90,7 +90,7 @@ class GenerationService:
             raise unauthorized("the API key was revoked")
         count = sum(job.request.n for job in call.jobs)
         self._check_room(count, key.tenant)
-        reservation, jobs = self._meter.reserve(key, call.jobs)
+        reservation, jobs = self._meter.reserve(key, call.jobs, call.is_offline)
         call = dataclasses.replace(call, caller=key, jobs=jobs)
         generation = Generation(call, self._vocabulary, self.engine.reserve_ids(count))
         generation.headers |= reservation.headers
@@ -105,7 +105,9 @@ class GenerationService:
                 if choice.leader is choice:
                     identity = replace(request.identity, tenant=key.tenant)
                     owner = {"identity": identity, "weight": key.weight, "front": self.engine.front}
-                    self.engine.send(replace(request, id=sequence_id, **owner))
+                    self.engine.send(
+                        replace(request, id=sequence_id, is_offline=call.is_offline, **owner)
+                    )
             yield generation
         finally:
             # It is settled when the engine answers, for all that was computed until then.
@@ -132,6 +134,8 @@ class GenerationService:
     async def drain(self, seconds: float) -> None:
         """Takes no more requests, and fails those that outlast `seconds`."""
         self._draining = True
+        for generation in [g for g in self._live if g.call.is_offline]:  # It is sent again later.
+            self._fail(generation, unavailable("the server is shutting down"))
         deadline = time.monotonic() + seconds
         while self._live and time.monotonic() < deadline:  # noqa: ASYNC110 (runs once)
             await asyncio.sleep(_TICK_SECONDS)
@@ -172,7 +176,8 @@ class GenerationService:
                 generation, choice = entry
                 if output.tokens:
                     if choice.last_token_at:
-                        earlier.append(choice.last_token_at)
+                        if not generation.call.is_offline:
+                            earlier.append(choice.last_token_at)
                     elif not generation.first_token_at:
                         generation.first_token_at = now
                         self._observer.first_token(generation, now)

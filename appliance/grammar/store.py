@@ -2,13 +2,13 @@
 
 import os
 import threading
-from collections import OrderedDict
+from collections import OrderedDict, defaultdict
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 from appliance.config.engine import GrammarConfig
 from appliance.config.errors import first_line
-from appliance.grammar.guide import CompiledGrammar
+from appliance.grammar.guide import Allowance, CompiledGrammar
 from appliance.grammar.library import load_xgrammar, read_vocabulary
 from appliance.grammar.worker import Worker
 from appliance.protocol.plan import Grammar, PrerequisiteError
@@ -27,6 +27,7 @@ class GrammarStore:
         self._lock, self._loading = threading.Lock(), threading.Lock()
         self._tickets: dict[str, Future[Grammar]] = {}
         self._sizes: OrderedDict[str, int] = OrderedDict()  # Least recently used first.
+        self._allowances: defaultdict[str, Allowance] = defaultdict(Allowance)
         self._loaded: tuple[Any, Any] | None = None
 
     def fetch(self, tag: str) -> Future[Grammar]:
@@ -55,7 +56,7 @@ class GrammarStore:
                 oldest, size = self._sizes.popitem(last=False)
                 del self._tickets[oldest]
                 self.bytes -= size
-        return CompiledGrammar(xgrammar.GrammarMatcher, compiled)
+        return CompiledGrammar(xgrammar.GrammarMatcher, compiled, self._allowances)
 
     def _library(self) -> tuple[Any, Any]:
         with self._loading:

@@ -100,6 +100,8 @@ def admin_config(
         update_seconds=settings.weight_update_timeout,
         watchdog_seconds=settings.watchdog_timeout,
         max_profiles=settings.max_profiles,
+        response_seconds=settings.response_ttl,
+        tenant_file_bytes=settings.max_tenant_file_bytes,
         imports=ImportConfig(
             model=model,
             model_path=name,

@@ -12,6 +12,7 @@ from appliance.launch.without_torch import hide_torch
 from appliance.telemetry.logs import configure_logs
 from appliance.telemetry.traces import Tracing
 from appliance.web.app import Server
+from appliance.web.gate import for_relays, private_listener
 
 
 def run(parent: Parent) -> None:
@@ -27,11 +28,15 @@ async def _serve(parent: Parent) -> None:
     configure_logs("front", order.telemetry)
     tracing = Tracing("front", order.telemetry)
     front = build_front(order.config, order.places, order.telemetry)
-    service, server = front.service, Server(create_app(front).observed(tracing))
+    service, app = front.service, create_app(front).observed(tracing)
+    servers = {
+        Server(app): socket.socket(fileno=order.listener),
+        Server(for_relays(app)): private_listener(order.places.front_socket),  # For batches.
+    }
 
     async def serve() -> None:
         await service.engine.greeting(seconds=0.5)
-        await server.serve([socket.socket(fileno=order.listener)])
+        await asyncio.gather(*(server.serve([end]) for server, end in servers.items()))
 
     async def announce() -> None:
         while service.obstacle:  # noqa: ASYNC110 (runs once)
@@ -49,8 +54,9 @@ async def _serve(parent: Parent) -> None:
         deadline = time.monotonic() + drain.seconds
         await service.drain(drain.seconds)
         # Replies that are complete may still be on their way to a slow reader.
-        server.config.timeout_graceful_shutdown = max(int(deadline - time.monotonic()), 1)
-        server.should_exit = True
+        for server in servers:
+            server.config.timeout_graceful_shutdown = max(int(deadline - time.monotonic()), 1)
+            server.should_exit = True
         await serving
         for task in background:
             task.cancel()

@@ -40,9 +40,10 @@ class Scoring(Struct, frozen=True):
 
 
 class Constraint(Struct, frozen=True):
-    """Only what a grammar allows is sampled, and a stop token only where it may end."""
+    """Only what a grammar allows is sampled."""
 
     tag: str  # One of xgrammar's structural tags, as JSON.
+    end_ids: frozenset[int]  # The stop ids that have no text. They come only where it may end.
     linger: int = 0  # For this many tokens, it ends only if nothing else is allowed.
 
 

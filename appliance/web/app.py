@@ -30,8 +30,9 @@ class GuardedApp(FastAPI):
         title: str,
         routers: Iterable[APIRouter],
         gate: Gate,
-        error_body: Callable[[ApiError], object],
+        error_body: Callable[[str, ApiError], object],
     ) -> None:
+        """`error_body` is given the request's path."""
         super().__init__(
             title=title,
             version=__version__,
@@ -57,11 +58,13 @@ class GuardedApp(FastAPI):
         return observed(self, metrics, tracing)
 
     async def respond(self, request: Request, cause: Exception) -> JSONResponse:
-        error = _as_api_error(cause)
+        error = as_api_error(cause)
         self.state.gate.refused(request, error)
         reason = error.param if error.status == 429 else None
         exchange_of(request.scope).refused(reason or str(error.status), error.message)
-        return JSONResponse(self._error_body(error), error.status, error.headers)
+        return JSONResponse(
+            self._error_body(request.scope["path"], error), error.status, error.headers
+        )
 
     def openapi(self) -> dict[str, Any]:
         schema = super().openapi()
@@ -73,7 +76,7 @@ class GuardedApp(FastAPI):
         return schema
 
 
-def _as_api_error(cause: Exception) -> ApiError:
+def as_api_error(cause: Exception) -> ApiError:
     match cause:
         case ApiError():
             return cause

@@ -1,16 +1,21 @@
 """Decides who a caller is, and records what it is refused."""
 
 import ipaddress
+import socket
 import time
 from collections.abc import Sequence
+from pathlib import Path
 
+from starlette.datastructures import Headers
 from starlette.requests import Request
+from starlette.types import ASGIApp, Receive, Send
+from starlette.types import Scope as AsgiScope
 
 from appliance.access.journal import Audit, Journal
 from appliance.access.keys import ANONYMOUS, Key, KeyRing, Scope
 from appliance.web.errors import ApiError, unauthorized, unavailable
 
-# Only admin's Unix socket puts this in the ASGI scope: the key that a front has checked.
+# Only a private Unix socket puts this in the ASGI scope: the key that another process has checked.
 RELAYED = "appliance.relayed"
 RELAY_HEADER = "x-relayed-key-id"
 _ALWAYS_AUDITED = (401, 403, 429)
@@ -63,9 +68,10 @@ class Gate:
         if not self._keys.is_loaded:
             raise unavailable("the server is starting")
         if RELAYED in request.scope:
-            if key := self._keys.current(request.scope[RELAYED]):
+            key = self._keys.current(request.scope[RELAYED])
+            if key and not (key.expires_at and key.expires_at <= time.time()):
                 return key
-            raise unauthorized("the API key was revoked")
+            raise unauthorized("the API key has expired, or was revoked")
         scheme, _, bearer = request.headers.get("authorization", "").partition(" ")
         offered = [bearer.strip()] if scheme.lower() == "bearer" else []
         offered += request.headers.getlist("x-api-key")[:1]
@@ -90,3 +96,21 @@ class Gate:
 def require(key: Key, scope: Scope) -> None:
     if not key.allows(scope):
         raise ApiError(403, f"this key lacks the scope `{scope}`", code="insufficient_scope")
+
+
+def for_relays(app: ASGIApp) -> ASGIApp:
+    """For a private socket alone, where our other process names the key that it has checked."""
+
+    async def relayed(scope: AsgiScope, receive: Receive, send: Send) -> None:
+        scope[RELAYED] = Headers(scope=scope).get(RELAY_HEADER, "")
+        await app(scope, receive, send)
+
+    return relayed
+
+
+def private_listener(path: Path) -> socket.socket:
+    listener = socket.socket(socket.AF_UNIX)
+    path.unlink(missing_ok=True)
+    listener.bind(str(path))
+    listener.listen()
+    return listener

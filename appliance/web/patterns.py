@@ -12,7 +12,10 @@ def compile_pattern(text: str) -> Any:
     """Raises ValueError."""
     if regex.search(r"\(\?[\w-]*x", text):  # It could hide a count from the check below.
         raise ValueError("the verbose flag is not supported")
-    if math.prod(int(count[:9]) or 1 for count in regex.findall(r"\{0*(\d+)", text)) > _MAX_REPEATS:
+    counts = [(end, int(count[:9]) or 1) for end, count in regex.findall(r"(\)?)\{0*(\d+)", text)]
+    # Only a group can hold another repeat.
+    groups = math.prod(count for end, count in counts if end)
+    if groups * sum([count for end, count in counts if not end] or [1]) > _MAX_REPEATS:
         raise ValueError("it repeats too much")
     try:
         return regex.compile(text, cache_pattern=False)

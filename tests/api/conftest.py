@@ -2,6 +2,7 @@ import pytest
 from transformers import AutoTokenizer
 
 from tests.support.models import Reference
+from tests.support.scripted import serve_scripts
 from tests.support.server import Server
 
 
@@ -35,3 +36,11 @@ def reference(tiny):
 @pytest.fixture(scope="package")
 def tokenizer(tiny):
     return AutoTokenizer.from_pretrained(tiny)
+
+
+@pytest.fixture(scope="package")
+def scripted(tmp_path_factory):
+    with serve_scripts(tmp_path_factory.mktemp("scripted")) as server:
+        yield server
+        server.wait_until_idle()
+        assert "Traceback" not in server.log

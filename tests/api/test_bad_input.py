@@ -77,6 +77,7 @@ OWN = {
             [{"function": {"name": "a b"}}],
             [{"function": {"name": "f"}}] * 2,
             [{"function": {"name": "f", "parameters": {"required": "a"}}}],
+            [{"function": {"name": "f", "parameters": {"$ref": "#/x", "x": {"type": 5}}}}],
             [{"function": {"name": "f", "parameters": {"not": {"const": 1}}, "strict": True}}],
         ],
         "tool_choice": ["required", "any", {"type": "function", "function": {"name": "f"}}],

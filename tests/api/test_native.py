@@ -100,7 +100,10 @@ def test_stop_patterns(server):
         assert all(streamed[-1]["text"].startswith(event["text"]) for event in streamed)
         return streamed[-1]["text"]
 
-    assert say("no 12 or 345 here", stop_regex=[r"\d{3}", "never"]) == "no 12 or "
+    assert (
+        say("no 12 or 345 here", stop_regex=[r"\d{3}", "[a-f]{8}-[a-f]{40}-[a-f]{40}-(x{12}){2}"])
+        == "no 12 or "
+    )
     assert say("no 12 or 345 here", stop_regex=r"(?<=or )\d\d", no_stop_trim=True) == "no 12 or 34"
     whole = server.post("/v1/completions", prompt="A", seed=5, max_tokens=40)["choices"][0]["text"]
     (cut,) = server.post(

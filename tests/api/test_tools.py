@@ -6,8 +6,7 @@ import re
 import pytest
 
 from tests.support.schemas import assert_valid
-from tests.support.scripted import save_scripted_model
-from tests.support.server import Server
+from tests.support.scripted import serve_scripts
 
 CHAT = "/v1/chat/completions"
 ADD = {
@@ -19,39 +18,10 @@ TOOLS = [
     {"type": "function", "function": {"name": "add", "description": "Adds.", "parameters": ADD}},
     {"type": "function", "function": {"name": "now"}},
 ]
-TEMPLATE = (
-    "{% for tool in tools or [] %}{{ tool | tojson }}\n{% endfor %}{% for m in messages %}"
-    "<|start|>{{ m.role }}\n{{ m.content }}{% for call in m.tool_calls or [] %}MARK"
-    "{{ call.id }} {{ call.function.arguments.a }}{% endfor %}<|end|>{% endfor %}"
-    "{% if add_generation_prompt %}<|start|>assistant\n{{ reasoning_effort }}{{ cue }}"
-    "{% if enable_thinking is false %}<think></think>\n{% endif %}{% endif %}"
-)
-SCRIPTS = [
-    ["@calls", "<thi", "nk>\nTwo of", " them.\n</th", "ink>\n\nOne moment.\n<tool",
-     '_call>\n{"name": "ad',
-     'd", "arguments": {"a"', ': 1}}\n</tool_call>\n<tool_call>{"name": "now"}</tool', "_call>\n"],
-    ["@opened<think>", "Still thinking", ".</think>Four"],
-    ["@mention", "Write <tool_call>", " to call one."],
-    ["@broken", '<tool_call>{"name": "add", "arguments": {"a": '],
-    ["@endless", "<think>Well", ", well"],
-]  # fmt: skip
 KIMI = [
     "@kimi", "<|tool_calls_section_begin|>", "<|tool_call_begin|>", "functions.add:0",
     "<|tool_call_argument_begin|>", '{"a": 2}', "<|tool_call_end|>", "<|tool_calls_section_end|>",
 ]  # fmt: skip
-
-
-def serve(folder, mark, scripts, special=()):
-    model = save_scripted_model(folder / "model", TEMPLATE.replace("MARK", mark), scripts, special)
-    return Server(model, folder)
-
-
-@pytest.fixture(scope="module")
-def scripted(tmp_path_factory):
-    with serve(tmp_path_factory.mktemp("scripted"), "<tool_call>", SCRIPTS) as server:
-        yield server
-        server.wait_until_idle()
-        assert "Traceback" not in server.log
 
 
 def body(cue, **more):
@@ -147,6 +117,16 @@ def test_the_thought_starts_where_the_prompt_left_it(scripted):
     assert (kept["reasoning_content"], kept["content"]) == (None, "Still thinking.</think>Four")
     hidden = both_ways(scripted, body("@opened<think>", reasoning={"exclude": True}))
     assert (hidden["reasoning_content"], hidden["usage"]["reasoning_tokens"]) == (None, 2)
+    off = both_ways(
+        scripted,
+        body("", tools=None, messages="hi", reasoning_effort="none", max_tokens=9)
+        | {"chat_template_kwargs": {"last": "@opened<think>"}},
+    )
+    assert (off["reasoning_content"], bool(off["content"])) == (None, True)
+    cut = both_ways(
+        scripted, body("", tool_choice="required", reasoning={"enabled": False}, max_tokens=2)
+    )
+    assert (cut["content"], cut["tool_calls"], cut["finish_reason"]) == ("", None, "length")
     begun = [
         {"role": "user", "content": "hi"},
         {"role": "assistant", "content": "<think>Still thinking"},
@@ -215,8 +195,11 @@ def test_a_template_with_no_place_for_tools_gets_them_as_text(server):
     assert "user\n<tool_response>\n8\n</tool_response>" in prompt
 
 
+@pytest.mark.stack
 def test_markers_that_are_special_tokens_and_ids_that_count_the_conversation(tmp_path):
-    with serve(tmp_path, KIMI[1], [KIMI], special=[p for p in KIMI if p[0] == "<"]) as server:
+    with serve_scripts(
+        tmp_path, KIMI[1], [KIMI], special=[p for p in KIMI if p[0] == "<"]
+    ) as server:
         for choice in "auto", "required":
             reply = both_ways(server, body("@kimi", messages=history(2), tool_choice=choice))
             assert [call["id"] for call in reply["tool_calls"]] == ["functions.add:2"]

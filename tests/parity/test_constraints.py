@@ -10,6 +10,7 @@ from tokenizers import Tokenizer
 
 from appliance.config.engine import GrammarConfig
 from appliance.frontend.text.vocabulary import Vocabulary
+from appliance.grammar.guide import Allowance
 from appliance.protocol.output import Finish
 from appliance.protocol.request import Constraint, Identity, Spellings
 from tests.support.engine import ask, generate, random_prompt, start_engine
@@ -21,7 +22,7 @@ ENDS = frozenset([END])
 def constrained(kind, **source):
     return {
         "constraint": Constraint(
-            json.dumps({"type": "structural_tag", "format": {"type": kind, **source}})
+            json.dumps({"type": "structural_tag", "format": {"type": kind, **source}}), ENDS
         )
     }
 
@@ -92,15 +93,28 @@ def test_a_bad_or_a_slow_grammar_ends_its_request_alone(engine):
     ambiguous = 'root ::= x "!"\nx ::= x x x | x x | [a-z]'
     asks = [
         ask([5], 150, stop_ids=ENDS) | constrained("grammar", grammar="root ::= missing"),
-        ask([5], 150, stop_ids=ENDS, logit_bias={3: -1e9})
+        ask([5], 9, stop_ids=ENDS) | constrained("grammar", grammar='root ::= "a" x\nx ::= x'),
+        ask([5], 150, n=4, stop_ids=ENDS, logit_bias={3: -1e9})
+        | {"identity": Identity("slow")}
         | constrained("grammar", grammar=ambiguous),
         ask([5], 20),
     ]
-    bad, slow, plain = generate(engine[0], asks)
+    bad, dead, *slow, plain = generate(engine[0], asks)
+    assert (dead.last.is_refusal, "dead end" in dead.last.error) == (True, True)
     assert (bad.last.finish, bad.last.is_refusal, "missing" in bad.last.error) == (
         Finish.ERROR,
         True,
         True,
     )
-    assert (slow.last.is_refusal, "too long for each token" in slow.last.error) == (True, True)
+    assert all("too long for each token" in reply.last.error for reply in slow)
     assert len(plain.tokens) == 20
+
+
+def test_a_tenants_slow_masks_share_one_allowance():
+    allowance = Allowance()
+    allowance.spend("ambiguous", 1.5)
+    assert (allowance.permits("ambiguous"), allowance.permits("plain")) == (False, True)
+    allowance.spend("another", 50)
+    assert not allowance.permits("plain")
+    allowance.counted_at -= 300
+    assert allowance.permits("another")

@@ -40,7 +40,9 @@ PATTERNS = st.recursive(
 @given(source=PATTERNS | st.just(r"a(\.\d+)?Z"))
 def test_patterns_mean_what_they_mean_in_python(source):
     plain = compiled(Rule("", pattern(source)))
-    quoted = compiled(schema_rule("", {"type": "string", "pattern": source}, is_strict=True))
+    quoted = compiled(
+        schema_rule("", {"type": "string", "pattern": f"^({source})$"}, is_strict=True)
+    )
     for seed in range(5):
         if (text := walk(plain, seed, limit=16)) is not None:
             assert re.fullmatch(source, text)
@@ -57,6 +59,24 @@ def test_patterns_mean_what_they_mean_in_python(source):
         ({"format": "date"}, "2024-02-29", "2023-02-29"),
         ({"format": "email"}, "a.b+c@mail.example.org", "a@b"),
         ({"format": "uri"}, "https://example.org/a%20b?x=1#top", "example"),
+        ({"format": "uri", "minLength": 1}, "http://localhost:30000?a=%2f", "a b"),
+        ({"format": "uri"}, "mailto:a@b.c", "//a"),
+        ({"type": "string", "minLength": 1}, '"a"\nC:\\b', ""),
+        ({"pattern": r"\S"}, " two words\n", " "),
+        ({"pattern": "^[a-z]{2,3}$", "maxLength": 3, "minLength": 2}, "abc", "abcd"),
+        ({"enum": ["a", "bcd"], "minLength": 2}, "bcd", "a"),
+        ({"items": [{"type": "null"}, {"type": "boolean"}]}, [None, True], [True]),
+        ({"type": "integer", "minimum": 0, "exclusiveMinimum": True}, 1, 0),
+        (
+            {"properties": {"items": {"const": {"items": []}}}},
+            {"items": {"items": []}},
+            {"items": {}},
+        ),
+        (
+            {"properties": {"größe": {"const": 1}}, "additionalProperties": True},
+            {"größe": 1},
+            {"größe": 2},
+        ),
         ({"type": "object"}, {"any": [1, {"thing": None}]}, []),
         ({"properties": {"a": {}}, "additionalProperties": True}, {"a": [1], "b": 2}, 5),
         ({"properties": {"a": False, "b": True}}, {"b": 1}, {"a": 1}),
@@ -70,9 +90,10 @@ def test_patterns_mean_what_they_mean_in_python(source):
 )
 def test_a_schema_is_not_narrowed_too_far(schema, good, bad):
     grammar = compiled(schema_rule("", schema, is_strict=True))
-    assert accepts(grammar, json.dumps(good, ensure_ascii=False))
-    assert accepts(grammar, json.dumps(good, ensure_ascii=False, indent=2))
-    assert schema is True or not accepts(grammar, json.dumps(bad))
+    spaced = "const" not in str(schema)  # xgrammar writes a constant in one way.
+    for style in [{}, {"indent": 2}] if spaced else [{"separators": (",", ":")}]:
+        assert accepts(grammar, json.dumps(good, ensure_ascii=False, **style))
+    assert schema is True or not accepts(grammar, json.dumps(bad, ensure_ascii=False))
 
 
 @pytest.mark.parametrize("name", FORMATS)
@@ -97,7 +118,11 @@ def test_formats(name):
         ({"pattern": r"^(?!no)\p{L}+$"}, "pattern"),
         ({"pattern": r"(a)\1"}, "pattern"),
         ({"format": "phone"}, "format"),
-        ({"enum": ["a", "bcd"], "minLength": 2}, "minLength"),
+        ({"enum": ["a", "bcd"], "pattern": "b"}, "pattern"),
+        (
+            {"allOf": [{"unevaluatedProperties": False}, {"properties": {"a": {}}}]},
+            "unevaluatedProperties",
+        ),
         ({"type": "object", "minProperties": 2}, "minProperties"),
         ({"properties": {"a": {}}, "dependentRequired": {"a": ["b"]}}, "dependentRequired"),
         ({"properties": {"a": {}}, "patternProperties": {"a": False}}, "patternProperties"),
@@ -122,6 +147,7 @@ def test_what_cannot_be_enforced_is_named(schema, keywords):
         ({"pattern": "[z-a"}, "cannot read the pattern"),
         ({"$ref": "https://schemas.example/a.json"}, "points to nothing"),
         ({"$ref": "#/elsewhere", "elsewhere": {"type": 5}}, "not valid JSON Schema"),
+        ({"enum": [2**64 - 1]}, "64 bits"),
         ({"$ref": "#"}, "nested too deeply"),
         ({"type": "integer", "minimum": 2, "maximum": 1}, "no value"),
         ({"required": ["a"], "additionalProperties": False}, "no value"),

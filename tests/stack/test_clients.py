@@ -1,5 +1,6 @@
 """The clients that people use, against SmolLM2, with only the URL changed."""
 
+import asyncio
 import json
 import subprocess
 import sys
@@ -135,3 +136,85 @@ def test_every_reply_of_a_real_model_that_stops_validates(server):
     stopped = replies_validate(server, count=220, max_tokens=300)
     print(f"{stopped} replies stopped")
     assert stopped >= 200
+
+
+@pytest.mark.stack
+def test_openais_responses(server):
+    api, quick = (
+        server.openai.responses,
+        {"model": "default", "temperature": 0, "max_output_tokens": 100},
+    )
+    first = api.parse(input=ABOUT, text_format=City, **quick)
+    assert isinstance(first.output_parsed, City)
+    with api.stream(
+        input="Thanks!", previous_response_id=first.id, **quick | {"max_output_tokens": 12}
+    ) as stream:
+        events = [*stream]
+    deltas = [event.delta for event in events if event.type == "response.output_text.delta"]
+    assert "".join(deltas) == api.retrieve(events[0].response.id).output_text != ""
+
+
+@pytest.mark.stack
+def test_anthropics_client(server):
+    import anthropic
+
+    client = anthropic.Anthropic(base_url=server.url, api_key=KEY, max_retries=0)
+    quick = {"model": "default", "max_tokens": 100, "extra_body": {"top_k": 1}}
+    tool = {
+        "name": "weather",
+        "description": "Gets the weather.",
+        "input_schema": Weather.model_json_schema(),
+    }
+    forced = {
+        "messages": WEATHER,
+        "tools": [tool],
+        "tool_choice": {"type": "tool", "name": "weather"},
+    }
+    whole = client.messages.create(**forced, **quick)
+    with client.messages.stream(**forced, **quick) as stream:
+        streamed = stream.get_final_message()
+    (use,) = whole.content
+    assert (whole.stop_reason, Weather(**use.input).city) == ("tool_use", "Paris")
+    assert (streamed.content[0].input, streamed.usage.output_tokens) == (
+        use.input,
+        whole.usage.output_tokens,
+    )
+    counted = client.messages.count_tokens(model="default", **forced).input_tokens
+    assert counted == whole.usage.input_tokens + whole.usage.cache_read_input_tokens
+    result = {"type": "tool_result", "tool_use_id": use.id, "content": "18 degrees"}
+    turns = [
+        *WEATHER,
+        {"role": "assistant", "content": whole.content},
+        {"role": "user", "content": [result]},
+    ]
+    assert client.messages.create(messages=turns, **quick | {"max_tokens": 8}).content[0].text
+    with pytest.raises(anthropic.NotFoundError, match="not served here"):
+        client.messages.create(messages=WEATHER, **quick | {"model": "other"})
+
+
+@pytest.mark.stack
+def test_the_agents_sdk_runs_a_function_tool(server):
+    import agents
+
+    agents.set_tracing_disabled(True)
+    asked = []
+
+    @agents.function_tool
+    def weather(city: Literal["Paris", "Rome"]) -> str:
+        """Gets the weather in a city."""
+        asked.append(city)
+        return "It is 18 degrees."
+
+    async def talk():
+        async with openai.AsyncOpenAI(base_url=f"{server.url}/v1", api_key=KEY) as client:
+            settings = agents.ModelSettings(temperature=0, tool_choice="weather", max_tokens=200)
+            model = agents.OpenAIResponsesModel("default", client)
+            agent = agents.Agent("Guide", model=model, tools=[weather], model_settings=settings)
+            whole = await agents.Runner.run(agent, WEATHER[0]["content"])
+            streamed = agents.Runner.run_streamed(agent, WEATHER[0]["content"])
+            async for _ in streamed.stream_events():
+                pass
+            return whole.final_output, streamed.final_output
+
+    whole, streamed = asyncio.run(talk())
+    assert (asked, whole) == (["Paris", "Paris"], streamed) and whole

@@ -7,6 +7,24 @@ from tokenizers import AddedToken
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tests.support.models import END, save_model
+from tests.support.server import Server
+
+TEMPLATE = (
+    "{% for tool in tools or [] %}{{ tool | tojson }}\n{% endfor %}{% for m in messages %}"
+    "<|start|>{{ m.role }}\n{{ m.content }}{% for call in m.tool_calls or [] %}MARK"
+    "{{ call.id }} {{ call.function.arguments.a }}{% endfor %}<|end|>{% endfor %}"
+    "{% if add_generation_prompt %}<|start|>assistant\n{{ reasoning_effort }}{{ cue }}"
+    "{% if enable_thinking is false %}<think></think>\n{% endif %}{{ last }}{% endif %}"
+)
+SCRIPTS = [
+    ["@calls", "<thi", "nk>\nTwo of", " them.\n</th", "ink>\n\nOne moment.\n<tool",
+     '_call>\n{"name": "ad',
+     'd", "arguments": {"a"', ': 1}}\n</tool_call>\n<tool_call>{"name": "now"}</tool', "_call>\n"],
+    ["@opened<think>", "Still thinking", ".</think>Four"],
+    ["@mention", "Write <tool_call>", " to call one."],
+    ["@broken", '<tool_call>{"name": "add", "arguments": {"a": '],
+    ["@endless", "<think>Well", ", well"],
+]  # fmt: skip
 
 
 def save_scripted_model(folder, template, scripts, special=()):
@@ -30,3 +48,8 @@ def save_scripted_model(folder, template, scripts, special=()):
                 model.lm_head.weight[successor] += 10 * vectors[token]
     model.save_pretrained(folder)
     return folder
+
+
+def serve_scripts(folder, mark="<tool_call>", scripts=SCRIPTS, special=()):
+    model = save_scripted_model(folder / "model", TEMPLATE.replace("MARK", mark), scripts, special)
+    return Server(model, folder)

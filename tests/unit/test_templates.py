@@ -51,6 +51,16 @@ def test_built_in_templates(tiny, name):
     assert render(tiny, Conversation(TALK), chat_template=name) == EXPECTED[name]
 
 
+def test_parallel_calls_are_split_for_a_template_that_takes_one_a_turn(tiny, tmp_path):
+    (file := tmp_path / "template.jinja").write_text(
+        "{{ tools | length }}<tool_call>{% for m in messages %} {{ m.role }}"
+        "{% if m.tool_calls | length > 1 %}{{ raise_exception('one') }}{% endif %}{% endfor %}"
+    )
+    history = [HISTORY[0], HISTORY[1] | {"tool_calls": [CALL] * 2}, *HISTORY[2:] * 2]
+    prompt = render(tiny, Conversation(history, TOOLS), chat_template=str(file))
+    assert prompt == "1<tool_call> user assistant tool assistant tool"
+
+
 def test_an_unknown_name_lists_the_known_ones(tiny):
     with pytest.raises(StartError, match="chatml, llama-2"):
         read_model(str(tiny), Settings(chat_template="chat-ml"))

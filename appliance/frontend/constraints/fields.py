@@ -64,7 +64,8 @@ class ResponseFormat(Body):
             for one, rule in zip(self.structures, rules, strict=True)
         ]
         tag = {"type": "triggered_tags", "triggers": self.triggers, "tags": listed}
-        return Rule(field, tag, frozenset().union(*(r.unenforced for r in rules)), is_free=True)
+        pairs = tuple((one.begin, one.end) for one in self.structures if one.end)
+        return Rule(field, tag, frozenset().union(*(r.unenforced for r in rules)), True, pairs)
 
 
 def constraint_rule(field: str, given: Any) -> Rule | None:

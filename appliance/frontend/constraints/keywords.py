@@ -5,10 +5,11 @@ Each function takes the keywords that it has dealt with out of `left`.
 
 import math
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from types import MappingProxyType
 from typing import Any
 
-from appliance.frontend.constraints.patterns import NotRegularError, respell
+from appliance.frontend.constraints.patterns import NotRegularError, respell, width
 
 Schema = dict[str, Any]
 Narrow = Callable[[Any], Schema | None]  # None: no value satisfies it.
@@ -34,9 +35,10 @@ _DATE = rf"(([1-9]\d\d\d|0[1-9]\d\d)-{_DAY}|{_LEAP_YEAR}-02-29)"
 _CLOCK = r"([01]\d|2[0-3]):[0-5]\d"
 _TIME = rf"{_CLOCK}:[0-5]\d(\.\d{{1,6}})?(Z|[+-]{_CLOCK})"
 _LABEL = r"[a-zA-Z0-9]+(-[a-zA-Z0-9]+)*"  # Counting its length would make each mask slow.
+_HOST = rf"{_LABEL}(\.{_LABEL})*"
 _GROUP = r"[0-9a-f]{1,4}"
 _OCTET = r"(25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)"
-_URI_TEXT = r"[\w.~!$&'()*+,;=:@/?-]*(%[0-9A-F]{2}[\w.~!$&'()*+,;=:@/?-]*)*"
+_URI_TEXT = r"[\w.~!$&'()*+,;=:@/?-]*(%[0-9A-Fa-f]{2}[\w.~!$&'()*+,;=:@/?-]*)*"
 _FORMATS = MappingProxyType(
     {
         "date": _DATE,
@@ -45,11 +47,13 @@ _FORMATS = MappingProxyType(
         "duration": r"P(\d{1,9}W|\d{1,9}[YMD]|(\d{1,9}D)?T(\d{1,9}H(\d{1,2}M(\d{1,2}S)?)?"
         r"|\d{1,9}M(\d{1,2}S)?|\d{1,9}S))",
         "email": rf"[\w+-]+(\.[\w+-]+)*@{_LABEL}(\.{_LABEL})+",
-        "hostname": rf"{_LABEL}(\.{_LABEL})*",
+        "hostname": _HOST,
         "ipv4": rf"{_OCTET}(\.{_OCTET}){{3}}",
         "ipv6": rf"{_GROUP}((:{_GROUP}){{7}}|(:{_GROUP}){{0,3}}:(:{_GROUP}){{1,3}})|::1",
         "uuid": r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}",
-        "uri": rf"[a-z][a-z0-9+.-]*://{_LABEL}(\.{_LABEL})*(:\d{{1,4}})?(/{_URI_TEXT}(#{_URI_TEXT})?)?",
+        "uuid4": r"[0-9a-f]{8}-[0-9a-f]{4}-4[0-9a-f]{3}-[89ab][0-9a-f]{3}-[0-9a-f]{12}",
+        "uri": rf"[a-z][a-z0-9+.-]*:(//({_HOST}(:\d{{1,5}})?)?([/?]{_URI_TEXT})?|\w{_URI_TEXT})"
+        rf"(#{_URI_TEXT})?",
     }
 )
 _LARGEST = 2**63 - 1
@@ -58,23 +62,35 @@ _LARGEST_FLOAT = 1e15
 
 def for_string(left: Schema, _: Narrow) -> Schema | None:
     """A pattern stays as it is, until `tags.json_value` respells it."""
-    if (pattern := left.get("pattern")) is not None:
-        # xgrammar matches the whole string, which is too narrow for a pattern with one anchor.
-        has_start, has_end = pattern.startswith("^"), pattern.endswith("$")
-        whole = ".*" * (has_end > has_start) + pattern + ".*" * (has_start > has_end)
-        try:
-            respell(pattern)
-            respell(whole)
-        except NotRegularError:
-            pass
-        else:
+    whole = None
+    with suppress(NotRegularError):
+        if "pattern" in left:
+            whole = _whole(left["pattern"])
             del left["pattern"]
-            if left.get("minLength") == 0:
-                del left["minLength"]
-            return {"pattern": whole}
-    if left.get("format") in _FORMATS:
-        return {"pattern": _FORMATS[left.pop("format")]}
+    if whole is None and left.get("format") in _FORMATS:
+        whole = _FORMATS[left.pop("format")]
+    if whole is not None:
+        least, most = width(whole)
+        for name, holds in ("minLength", least.__ge__), ("maxLength", most.__le__):
+            if name in left and holds(int(left[name])):
+                del left[name]
+        return {"pattern": whole}
     return _counts(left, "minLength", "maxLength")
+
+
+def _whole(pattern: str) -> str:
+    """xgrammar matches whole strings. One anchor, or one character, clearly asks for less."""
+    respell(pattern)
+    has_start, has_end = pattern.startswith("^"), pattern.endswith("$")
+    if not (has_start or has_end) and width(pattern)[1] <= 1:
+        whole = rf"[\s\S]*({pattern})[\s\S]*"
+    else:
+        whole = ".*" * (has_end > has_start) + pattern + ".*" * (has_start > has_end)
+    try:
+        respell(whole)
+    except ValueError:  # It has flags, or anchors in a group.
+        return pattern
+    return whole
 
 
 def for_integer(left: Schema, _: Narrow) -> Schema | None:
@@ -144,6 +160,10 @@ def for_object(left: Schema, narrow: Narrow) -> Schema | None:
             return None
         else:
             others = False
+    if not all(
+        key.isascii() for key in properties
+    ):  # xgrammar would let an unlisted one repeat it.
+        others = False
     rest = narrow(not listed and (is_map or bool(required)) if others is None else others)
     keyed: Schema = {}
     if is_map and len(left.get("patternProperties", {})) == 1 and "propertyNames" not in left:

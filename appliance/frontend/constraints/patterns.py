@@ -28,6 +28,7 @@ _OTHER_SPACES += [(0x2028, 0x202F), (0x205F, 0x205F), (0x3000, 0x3000), (0xFEFF,
 _LINE_ENDS = [(10, 10), (13, 13), (0x2028, 0x2029)]
 _JAVASCRIPT = re.compile(r"\\\\|(\(\?<\w+>)|(\\[wds])-")
 _UNREADABLE = re.compile(r"\\(?:[pPkc]|u\{)")
+_MAX_COPIES = 4  # Of a class with escapes, which make a longer repeat slow.
 _MAX_LENGTH = 1 << 16
 
 
@@ -39,22 +40,33 @@ def respell(pattern: str, in_json: bool = False) -> str:
     """For a whole string, or for what stands between JSON's quotes. Raises ValueError."""
     if len(pattern) > _MAX_LENGTH:
         raise ValueError(f"the pattern is longer than {_MAX_LENGTH:,} characters")
-    source = _JAVASCRIPT.sub(lambda m: "(" if m[1] else rf"{m[2]}\-" if m[2] else m[0], pattern)
     try:
-        with warnings.catch_warnings(action="ignore"):
-            parsed = _PARSER.parse(source)
+        parsed = _parse(pattern)
         speller = _Speller(in_json, parsed.state.flags)
         spelt = speller.sequence(parsed, True, True)
     except (re.error, RecursionError, OverflowError) as error:
-        kind = NotRegularError if _UNREADABLE.search(source) else ValueError
+        kind = NotRegularError if _UNREADABLE.search(pattern) else ValueError
         raise kind(f"cannot read the pattern {pattern[:80]!r}: {error}") from None
     # The tail matches nothing. With a character beyond ASCII, xgrammar takes a pattern literally.
     return f"({spelt})(é){{0}}"
 
 
+def width(pattern: str) -> tuple[int, int]:
+    """The least and the most characters in a match, of one that `respell` takes."""
+    least, most = _parse(pattern).getwidth()
+    return least, most
+
+
+def _parse(pattern: str) -> Any:
+    source = _JAVASCRIPT.sub(lambda m: "(" if m[1] else rf"{m[2]}\-" if m[2] else m[0], pattern)
+    with warnings.catch_warnings(action="ignore"):
+        return _PARSER.parse(source)
+
+
 class _Speller:
     def __init__(self, in_json: bool, flags: int) -> None:
         self._in_json = in_json
+        self._is_counted = False  # Within a long counted repeat.
         self._ignores_case = bool(flags & re.IGNORECASE)
         self._any = _without([(0, _LAST)], [] if flags & re.DOTALL else _LINE_ENDS)
 
@@ -83,7 +95,9 @@ class _Speller:
             case "MAX_REPEAT" | "MIN_REPEAT":
                 least, most, items = value
                 count = f"{{{least},{'' if most == _PARSER.MAXREPEAT else most}}}"
-                inner = self.sequence(items, False, False)
+                was_counted, copies = self._is_counted, least if most == _PARSER.MAXREPEAT else most
+                self._is_counted |= copies > _MAX_COPIES
+                inner, self._is_counted = self.sequence(items, False, False), was_counted
                 return inner and f"({inner})" + {"{0,}": "*", "{1,}": "+"}.get(count, count)
             case "AT" if (is_first and "BEGINNING" in str(value)) or (
                 is_last and "END" in str(value)
@@ -114,10 +128,14 @@ class _Speller:
             raise NotRegularError("a class holds no character")
         if not self._in_json:
             return _spell_class(ranges)
-        if plain := _without(ranges, _ESCAPED):  # Escapes would make each mask far slower.
-            return _spell_class(plain)
-        escapes = [json.dumps(chr(c))[1:-1] for low, high in ranges for c in range(low, high + 1)]
-        return f"({'|'.join(''.join(map(_character, map(ord, e))) for e in escapes)})"
+        plain = _without(ranges, _ESCAPED)
+        codes = [code for code in range(93) if not _without([(code, code)], ranges)]
+        escapes = [json.dumps(chr(code))[1:-1] for code in codes if code < 32 or chr(code) in '"\\']
+        if plain:
+            escapes = [] if self._is_counted else [short for short in escapes if len(short) == 2]
+        forms = [_spell_class(plain)] if plain else []
+        forms += ["".join(map(_character, map(ord, escape))) for escape in escapes]
+        return f"({'|'.join(forms)})" if escapes else forms[0]
 
 
 def _without(ranges: Iterable[tuple[int, int]], holes: Ranges) -> Ranges:

@@ -1,6 +1,7 @@
 """The grammar of a whole reply: a thought, and then an answer or tool calls."""
 
 import re
+from dataclasses import replace
 
 from appliance.frontend.constraints import tags
 from appliance.frontend.constraints.calls import calls_rule
@@ -35,14 +36,12 @@ def reply_rule(answer: Rule | None, reading: Reading, thinking_budget: int | Non
         else:
             if not (answer or heading):
                 tag = _text_and_calls(reading, calls.tag, opening)
-            unenforced = rule.unenforced | calls.unenforced
-            rule = Rule(
-                f"{answer.field} or tools" if answer else "tools", {}, unenforced, rule.is_free
-            )
+            field = f"{answer.field} or tools" if answer else "tools"
+            rule = replace(rule, field=field, unenforced=rule.unenforced | calls.unenforced)
             tag = either(calls.tag, tag)
     if thoughts and may_think:
         tag = sequence(_thought(thoughts, reading.start == "inside", thinking_budget), tag)
-    return Rule(rule.field, tag, rule.unenforced, rule.is_free)
+    return replace(rule, tag=tag)
 
 
 def _text_and_calls(reading: Reading, calls: Tag, thought_opening: str) -> Tag:

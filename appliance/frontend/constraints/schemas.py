@@ -5,8 +5,9 @@ into `$defs`, an `anyOf`, an `enum`, or one `type` with its keywords; `{}` is an
 """
 
 import json
+import re
 from collections.abc import Mapping
-from itertools import combinations
+from itertools import combinations, product
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
@@ -32,7 +33,16 @@ _TIGHTER: Mapping[str, Any] = MappingProxyType(
 _METASCHEMA = jsonschema_rs.validator_for(  # The library holds a copy, and fetches nothing.
     {"$ref": "https://json-schema.org/draft/2020-12/schema"}, validate_formats=False
 )
-_CLOSING = {"additionalProperties": "properties", "items": "prefixItems"}
+_CHECKED_PLACE = re.compile(r"#(/(\$defs|definitions)/[^/%]+)?")
+_MAX_STRAY_REFERENCES = 256
+# Each of these holds for what its own schema does not list in the other.
+_CLOSING = (
+    *product(
+        ["additionalProperties", "unevaluatedProperties"], ["properties", "patternProperties"]
+    ),
+    *product(["items", "unevaluatedItems"], ["prefixItems"]),
+)
+_BOUNDS = frozenset([*_TIGHTER, "multipleOf"])
 
 
 class SchemaError(ValueError):
@@ -45,19 +55,51 @@ class Narrowed(NamedTuple):
     unenforced: set[str]
 
 
-def check_schema(schema: Any) -> None:
+def checked(given: Any) -> Any:
+    """A copy in the words of draft 2020-12. Raises SchemaError."""
+    references: set[str] = set()
+    schema = _modernized(given, references)
+    # A target may lie under a keyword that nothing checks.
+    elsewhere = [name for name in references if not _CHECKED_PLACE.fullmatch(name)]
+    if len(elsewhere) > _MAX_STRAY_REFERENCES:
+        raise SchemaError("too many references point outside $defs: move their targets there")
     try:
-        _METASCHEMA.validate(schema)
+        for target in schema, *(resolve(name, schema) or True for name in elsewhere):
+            _METASCHEMA.validate(target)
         json.dumps(schema, allow_nan=False)
     except jsonschema_rs.ValidationError as error:
         where = "/".join(map(str, error.instance_path))[:200]
         raise SchemaError(f"not valid JSON Schema at /{where}: {error.message[:200]}") from None
     except ValueError as error:
         raise SchemaError(f"not valid JSON Schema: {error}") from None
+    return schema
 
 
-def narrow_schema(schema: Any) -> Narrowed:
-    check_schema(schema)
+def _modernized(node: Any, references: set[str], holds_names: bool = False) -> Any:
+    """Earlier drafts spell tuples and exclusive bounds in other ways."""
+    if isinstance(node, list):
+        return [_modernized(item, references) for item in node]
+    if not isinstance(node, dict):
+        return node
+    copy = {}
+    for key, value in node.items():
+        is_named = not holds_names and key in ("properties", "$defs", "definitions")
+        changed = _modernized(value, references, is_named)
+        copy[key] = value if key in ("const", "enum") and not holds_names else changed
+    if holds_names:
+        return copy
+    if isinstance(copy.get("$ref"), str):
+        references.add(copy["$ref"])
+    if isinstance(copy.get("items"), list):
+        copy["prefixItems"], copy["items"] = copy["items"], copy.pop("additionalItems", False)
+    for bound, flag in ("minimum", "exclusiveMinimum"), ("maximum", "exclusiveMaximum"):
+        if isinstance(copy.get(flag), bool) and copy.pop(flag) and bound in copy:
+            copy[flag] = copy.pop(bound)
+    return copy
+
+
+def narrow_schema(given: Any) -> Narrowed:
+    schema = checked(given)
     narrower = _Narrower(schema)
     try:
         narrowed = narrower.narrow(schema)
@@ -78,7 +120,6 @@ class _Narrower:
         self.unenforced: set[str] = set()
         self._root = root
         self._names: dict[str, str] = {}
-        self._checked: set[str] = set()
         self._work = 0
 
     def narrow(self, given: Any) -> Schema | None:
@@ -130,9 +171,6 @@ class _Narrower:
         if (reference := schema.pop("$ref", None)) is not None:
             if (target := resolve(reference, self._root)) is None:
                 raise SchemaError(f"the $ref {reference[:80]!r} points to nothing in this schema")
-            if reference not in self._checked:  # It may lie under a keyword that nothing checks.
-                check_schema(target)
-                self._checked.add(reference)
             parts = [target, *parts]
         for part in parts:
             schema = self._merge(schema, part)
@@ -144,7 +182,7 @@ class _Narrower:
         if a is None or b is None:
             return None
         for one, other in (a, b), (b, a):
-            for closing, listing in _CLOSING.items():
+            for closing, listing in _CLOSING:
                 listed = one.get(listing, [])
                 is_wider = any(item not in listed for item in other.get(listing, []))
                 if one.get(closing, True) is not True and is_wider:
@@ -172,6 +210,10 @@ class _Narrower:
         if "const" in schema and "enum" in schema and schema["const"] not in schema["enum"]:
             return None
         values = [value for value in values if _allows(schema, kind_of(value))]
+        if any(type(value) is int and abs(value) >= 2**63 for value in values):
+            raise SchemaError("an integer in an enum must fit in 64 bits")
+        if bounds := {name: schema.pop(name) for name in schema.keys() & _BOUNDS}:
+            values = [*filter(jsonschema_rs.Draft202012Validator(bounds).is_valid, values)]
         for kind in {kind_of(value).replace("integer", "number") for value in values}:
             self.unenforced |= schema.keys() & BY_TYPE.get(kind, ())
         return {"enum": values} if values else None

@@ -19,7 +19,8 @@ class Rule:
     field: str  # That asked for it.
     tag: Tag
     unenforced: frozenset[str] = frozenset()  # Keywords of its schemas.
-    is_free: bool = False  # Text that is cut short still keeps to it.
+    is_free: bool = False  # Text that is cut short still keeps to it,
+    structures: tuple[tuple[str, str], ...] = ()  # unless the cut is between one of these pairs.
 
 
 def screened(field: str, schema: Any, is_strict: bool) -> Narrowed:
@@ -58,6 +59,9 @@ def _respelt(node: Any) -> Any:
         return node
     if isinstance(node.get("pattern"), str):
         return node | {"pattern": respell(node["pattern"], in_json=True)}
+    if node.get("type") == "string" and "maxLength" not in node and node.get("minLength", 99) <= 4:
+        # xgrammar's own string of bounded length can hold no escape.
+        return _respelt({"type": "string", "pattern": f"(?s).{{{node['minLength']},}}"})
     return {name: _respelt(value) for name, value in node.items()}
 
 

@@ -47,7 +47,7 @@ async def prepare(body: GenerateRequest, request: Request, front: Front) -> tupl
     return Call(caller, exchange, jobs, interval if body.stream else None, name, ids), renderer
 
 
-class _Renderer:
+class _Renderer(Renderer):
     def __init__(
         self, config: RequestConfig, ids: list[str], is_list: bool, labels: Vocabulary | None
     ) -> None:
@@ -69,9 +69,6 @@ class _Renderer:
         if self._is_list:
             reply["index"] = choice.index
         return (reply,)
-
-    def closing(self, generation: Generation) -> Iterable[object]:
-        return ()
 
     def _reply(self, generation: Generation, choice: Choice, cumulative: bool) -> dict[str, Any]:
         first, text, new = self._cursors[choice.index].advance(choice)

@@ -15,7 +15,7 @@ from appliance.frontend.generation import Call, Choice, Generation
 from appliance.frontend.openai.chat_request import ChatRequest
 from appliance.frontend.openai.common import Envelope
 from appliance.frontend.parsers.parts import Message, Part, merged
-from appliance.frontend.replies import Cursor, GenerationResponse
+from appliance.frontend.replies import Cursor, GenerationResponse, Renderer
 from appliance.frontend.served import Served
 from appliance.frontend.sessions import NextTurn
 from appliance.protocol.output import Finish
@@ -30,18 +30,25 @@ _CHUNK = "chat.completion.chunk"
 
 @router.post("/v1/chat/completions", openapi_extra=needs(Scope.INFERENCE))
 async def chat_completions(body: ChatRequest, request: Request, front: Front) -> Response:
-    caller, exchange = caller_of(request), exchange_of(request.scope)
+    call = await prepare_chat(body, request, front, f"chatcmpl-{exchange_of(request.scope).id}")
+    envelope = Envelope(body, call.jobs[0].model, call.name)
+    return GenerationResponse(front.service, call, _Renderer(body, envelope, front))
+
+
+async def prepare_chat(
+    body: ChatRequest, request: Request, front: FrontContext, name: str, has_history: bool = False
+) -> Call:
+    """With `has_history`, the conversation is longer than the request's body."""
+    caller = caller_of(request)
     model = front.models.choose(caller, body.model, body.lora_path)
     turn = front.sessions.next_turn(caller.tenant, body.session_params)
     jobs = await front.jobs.off_loop(
         len(await request.body()),
         lambda: _jobs(body, model, turn, front),
-        is_slow=body.is_slow or bool(body.tools),
+        is_slow=body.is_slow or bool(body.tools) or has_history,
     )
-    envelope = Envelope(body, model, f"chatcmpl-{exchange.id}")
     interval = front.config.requests.stream_interval if body.stream else None
-    call = Call(caller, exchange, jobs, interval, envelope.id)
-    return GenerationResponse(front.service, call, _Renderer(body, envelope, front))
+    return Call(caller, exchange_of(request.scope), jobs, interval, body.rid or name)
 
 
 def _jobs(
@@ -66,7 +73,7 @@ class _Sent:
     calls: int = 0
 
 
-class _Renderer:
+class _Renderer(Renderer):
     def __init__(self, body: ChatRequest, envelope: Envelope, front: FrontContext) -> None:
         self._envelope = envelope
         self._vocabulary = front.jobs.encoder("messages").vocabulary

@@ -44,7 +44,9 @@ class ChatRequest(ToolRequest):
 
     @property
     def budget(self) -> int | None:
-        given = self.reasoning.max_tokens
+        """Some templates open a thought whatever they are told."""
+        is_off = self._thinking_variables().get("thinking") is False
+        given = 0 if is_off else self.reasoning.max_tokens
         return super().budget if given is None else given
 
     @property

@@ -69,14 +69,14 @@ class OpenAIRequest(SamplingFields):
 class Envelope:
     """The keys around a reply's choices."""
 
-    def __init__(self, request: OpenAIRequest, model: Served, default_id: str) -> None:
+    def __init__(self, request: OpenAIRequest, model: str, default_id: str) -> None:
         self._options = request.stream_options
         self.with_ids = request.return_token_ids
         self.id = request.rid or default_id
         self._head = {
             "id": self.id,
             "created": int(time.time()),
-            "model": request.model if "model" in request.model_fields_set else model.name,
+            "model": request.model if "model" in request.model_fields_set else model,
         }
 
     def whole(self, kind: str, generation: Generation, choices: list[Any]) -> dict[str, Any]:

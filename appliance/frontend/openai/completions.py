@@ -14,7 +14,7 @@ from appliance.frontend.context import Front, FrontContext
 from appliance.frontend.fields import AnyPrompts, TopCount
 from appliance.frontend.generation import Call, Choice, Generation
 from appliance.frontend.openai.common import LACKING, Envelope, OpenAIRequest
-from appliance.frontend.replies import Cursor, GenerationResponse
+from appliance.frontend.replies import Cursor, GenerationResponse, Renderer
 from appliance.frontend.served import Served
 from appliance.frontend.sessions import NextTurn
 from appliance.frontend.text.stream import TextOptions, TextStream
@@ -54,7 +54,7 @@ async def completions(body: CompletionRequest, request: Request, front: Front) -
     )
     config, vocabulary = front.config.requests, front.jobs.encoder("prompt").vocabulary
     exchange = exchange_of(request.scope)
-    envelope = Envelope(body, model, f"cmpl-{exchange.id}")
+    envelope = Envelope(body, model.name, f"cmpl-{exchange.id}")
     renderer = _Renderer(envelope, vocabulary, echoes)
     interval = config.stream_interval if body.stream else None
     call = Call(caller_of(request), exchange, jobs, interval, envelope.id)
@@ -110,7 +110,7 @@ def _echo(text: str | None, ids: list[int], vocabulary: Vocabulary, skip_special
     return _Echo(text, [min(max(offset - added, 0), len(text)) for offset in stream.offsets])
 
 
-class _Renderer:
+class _Renderer(Renderer):
     def __init__(self, envelope: Envelope, vocabulary: Vocabulary, echoes: list[_Echo]) -> None:
         self._envelope = envelope
         self._vocabulary = vocabulary

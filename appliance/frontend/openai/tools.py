@@ -6,7 +6,7 @@ from pydantic import BeforeValidator, Field
 
 from appliance.frontend import limits
 from appliance.frontend.body import Body
-from appliance.frontend.constraints.schemas import SchemaError, check_schema
+from appliance.frontend.constraints.schemas import SchemaError, checked
 from appliance.frontend.openai.common import OpenAIRequest
 from appliance.frontend.parsers.tools import Tool, Toolset
 from appliance.web.errors import invalid
@@ -16,7 +16,7 @@ _Name = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.-]{1,256}$")]
 
 class Function(Body):
     name: _Name
-    description: str | None = None
+    description: str = ""
     parameters: dict[str, Any] = {"type": "object", "properties": {}}
     strict: bool = False
 
@@ -78,8 +78,8 @@ def by_name(listed: list[FunctionTool]) -> dict[str, Tool]:
         if function.name in tools:
             raise invalid("tools", f"two are named {function.name!r}")
         try:
-            check_schema(function.parameters)
+            parameters = checked(function.parameters)
         except SchemaError as error:
             raise invalid(f"tools.{index}.function.parameters", str(error)) from None
-        tools[function.name] = Tool(function.name, function.parameters, function.strict)
+        tools[function.name] = Tool(function.name, parameters, function.strict)
     return tools

@@ -14,7 +14,7 @@ from appliance.frontend.parsers.formats import (
     ToolFormat,
 )
 from appliance.frontend.parsers.parts import Message, Part, Prose
-from appliance.frontend.parsers.reader import Reader, Step
+from appliance.frontend.parsers.reader import Reader, Sink, Step
 from appliance.frontend.parsers.tools import Toolset
 
 Start = Literal["before", "inside", "after"]  # Where the prompt left off, against the thought.
@@ -88,10 +88,12 @@ class MessageParser:
             reader.at = start
         marked = [] if reading.calls_come_first else [s for s in spellings if not s.is_bare]
         triggers = {spelling.trigger for spelling in marked}
-        while (yield from reader.until(triggers, self._text)):
+        # Where a call is forced, text can only be the start of one that was cut short.
+        text: Sink = len if reading.toolset and reading.toolset.is_required else self._text
+        while (yield from reader.until(triggers, text)):
             start = reader.at
             if not (yield from self._section(tuple(marked))):
-                self._text(reader.text[start : reader.at])
+                text(reader.text[start : reader.at])
 
     def _think(self, start: int, closings: list[str], ended_by: str = "") -> Step[None]:
         reader, is_separate = self._reader, self._reading.separates_thought

@@ -1,0 +1,85 @@
+from typing import Annotated, Any, Literal
+
+import pydantic
+import sqlalchemy as sa
+from sqlmodel import Field
+
+from admin.db import Table
+from admin.fields import Input, Text
+from admin.files.models import KEPT_SECONDS, Lifetime
+from appliance.web.fields import Metadata
+
+Endpoint = Literal["/v1/chat/completions", "/v1/completions", "/v1/embeddings", "/v1/responses"]
+UNFINISHED = ("validating", "in_progress", "finalizing", "cancelling")
+_STATES = (*UNFINISHED[1:], "completed", "failed", "expired", "cancelled")
+TOKENS = ("input_tokens", "cached_tokens", "output_tokens", "reasoning_tokens")
+
+
+class BatchRow(Table, table=True):
+    __tablename__ = "batches"
+
+    number: int | None = Field(default=None, primary_key=True)
+    id: str = Field(unique=True)
+    tenant: str = Field(index=True)
+    key_id: str
+    endpoint: str
+    input_file_id: str
+    output_file_id: str | None = None
+    error_file_id: str | None = None
+    output_seconds: int
+    status: str = Field(index=True)
+    created_at: float = Field(sa_type=sa.Double)
+    expires_at: float = Field(sa_type=sa.Double)
+    reached: dict[str, int] = Field(sa_type=sa.JSON)  # When, by status.
+    counts: dict[str, int] = Field(sa_type=sa.JSON)  # Of rows, and of `TOKENS`.
+    errors: list[dict[str, Any]] = Field(sa_type=sa.JSON)
+    labels: dict[str, str] = Field(sa_type=sa.JSON)
+
+    def out(self) -> dict[str, Any]:
+        names = {"id", "endpoint", "input_file_id", "output_file_id", "error_file_id", "status"}
+        prompt, cached, output, thought = (self.counts.get(name, 0) for name in TOKENS)
+        return {
+            **self.model_dump(include=names),
+            **{f"{state}_at": self.reached.get(state) for state in _STATES},
+            "object": "batch",
+            "completion_window": "24h",
+            "created_at": int(self.created_at),
+            "expires_at": int(self.expires_at),
+            "errors": {"object": "list", "data": self.errors} if self.errors else None,
+            "metadata": self.labels or None,
+            "request_counts": {n: self.counts.get(n, 0) for n in ("total", "completed", "failed")},
+            "usage": {
+                "input_tokens": prompt,
+                "input_tokens_details": {"cached_tokens": cached},
+                "output_tokens": output,
+                "output_tokens_details": {"reasoning_tokens": thought},
+                "total_tokens": prompt + output,
+            },
+        }
+
+
+class LineRow(Table, table=True):
+    """One request of a batch that has not finished."""
+
+    __tablename__ = "batch_lines"
+    __table_args__ = (sa.Index("ix_batch_lines_turn", "batch_id", "outcome", "turn", "line"),)
+
+    batch_id: str = Field(primary_key=True)
+    line: int = Field(primary_key=True)
+    turn: str  # Lines that begin alike sort together.
+    outcome: str  # Empty, `completed` or `failed`.
+    custom_id: bytes  # As JSON, like the next.
+    data: bytes  # The request's body; and once there is an outcome, the line to write.
+
+
+class Expiry(Input):
+    anchor: Literal["created_at"] = "created_at"
+    seconds: Lifetime = KEPT_SECONDS
+
+
+class NewBatch(Input):
+    input_file_id: Text
+    endpoint: Endpoint
+    completion_window: Literal["24h"] = "24h"
+    metadata: Metadata | None = None
+    output_expires_after: Annotated[Expiry, pydantic.BeforeValidator(lambda v: v or {})] = Expiry()

@@ -1,0 +1,33 @@
+from typing import Any
+
+from fastapi import Request
+
+from admin.batches.models import NewBatch
+from admin.context import Admin
+from admin.fields import Id
+from admin.stored import ListOf, Tenant, stored_router
+from appliance.access.keys import Scope
+from appliance.web.routing import caller_of, needs
+
+router = stored_router("batches")
+_INFERENCE = needs(Scope.INFERENCE)
+
+
+@router.post("", openapi_extra=_INFERENCE)
+def create_batch(body: NewBatch, request: Request, admin: Admin) -> dict[str, Any]:
+    return admin.batches.create(caller_of(request), body)
+
+
+@router.get("", openapi_extra=_INFERENCE)
+def list_batches(listing: ListOf, admin: Admin) -> dict[str, Any]:
+    return admin.batches.page(listing)
+
+
+@router.get("/{name}", openapi_extra=_INFERENCE)
+def get_batch(name: Id, tenant: Tenant, admin: Admin) -> dict[str, Any]:
+    return admin.batches.get(tenant, name).out()
+
+
+@router.post("/{name}/cancel", openapi_extra=_INFERENCE)
+def cancel_batch(name: Id, tenant: Tenant, admin: Admin) -> dict[str, Any]:
+    return admin.batches.cancel(tenant, name)

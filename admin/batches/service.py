@@ -1,0 +1,208 @@
+"""A batch's states. Each change is one transaction, so a crash can repeat work but no result."""
+
+import secrets
+import time
+from collections import Counter
+from collections.abc import Iterator
+from itertools import islice
+from typing import Any
+
+import sqlalchemy as sa
+from sqlmodel import Session, col, select
+
+from admin.batches.lines import BadFileError, Result, read_requests, unanswered
+from admin.batches.models import UNFINISHED, BatchRow, LineRow, NewBatch
+from admin.db import Database
+from admin.files.models import FileRow
+from admin.files.service import Files
+from admin.stored import Listing
+from appliance.access.keys import Key
+from appliance.web.errors import ApiError, conflict, invalid, not_found
+
+_WINDOW_SECONDS = 86400
+_MAX_UNFINISHED = 100  # Of a tenant.
+_PAGE = 128
+
+
+class Batches:
+    def __init__(self, database: Database, files: Files) -> None:
+        self._database = database
+        self._files = files
+
+    def create(self, key: Key, new: NewBatch) -> dict[str, Any]:
+        if self._files.local(key.tenant, new.input_file_id).purpose != "batch":
+            raise invalid("input_file_id", "upload the file with the purpose `batch`")
+        self._files.check_room(key.tenant, 0)
+        if sum(batch.tenant == key.tenant for batch in self.unfinished()) >= _MAX_UNFINISHED:
+            raise ApiError(429, f"{_MAX_UNFINISHED} of your batches are unfinished: wait for some")
+        now = time.time()
+        row = BatchRow(
+            id=f"batch_{secrets.token_hex(12)}",
+            tenant=key.tenant,
+            key_id=key.id,
+            endpoint=new.endpoint,
+            input_file_id=new.input_file_id,
+            output_seconds=new.output_expires_after.seconds,
+            status="validating",
+            created_at=now,
+            expires_at=now + _WINDOW_SECONDS,
+            reached={},
+            counts={},
+            errors=[],
+            labels=new.metadata or {},
+        )
+        self._database.add(row)
+        return row.out()
+
+    def page(self, listing: Listing) -> dict[str, Any]:
+        with self._database.read() as session:
+            return listing.fetch(session, BatchRow, select(BatchRow))
+
+    def get(self, tenant: str, name: str) -> BatchRow:
+        with self._database.read() as session:
+            return _find(session, tenant, name)
+
+    def cancel(self, tenant: str, name: str) -> dict[str, Any]:
+        with self._database.write() as session:
+            row = _find(session, tenant, name, lock=True)
+            if row.status in ("validating", "in_progress"):
+                _reach(row, "cancelling")
+            elif not row.status.startswith("cancel"):
+                raise conflict(f"the batch is {row.status} already")
+        return row.out()
+
+    def unfinished(self) -> list[BatchRow]:
+        with self._database.read() as session:
+            query = select(BatchRow).where(col(BatchRow.status).in_(UNFINISHED))
+            return list(session.exec(query.order_by(col(BatchRow.number))))
+
+    def files_in_use(self) -> set[str]:
+        return {batch.input_file_id for batch in self.unfinished()}
+
+    def validate(self, batch: BatchRow) -> None:
+        """Stores the lines in short transactions, so that other writers are not held up."""
+        lines = read_requests(self._files.path(batch.input_file_id), batch.endpoint)
+        counts, errors = Counter[str](), []
+        self._drop_lines(batch)
+        try:
+            while page := [*islice(lines, _PAGE)]:
+                counts.update(total=len(page), failed=sum(bool(line["outcome"]) for line in page))
+                with self._database.write() as session:
+                    rows = [line | {"batch_id": batch.id} for line in page]
+                    session.connection().execute(sa.insert(LineRow), rows)
+        except BadFileError as error:
+            counts, errors = Counter(), [error.entry]
+            self._drop_lines(batch)
+        with self._database.write() as session:
+            row = _find(session, batch.tenant, batch.id, lock=True)
+            row.counts, row.errors = dict(counts), errors
+            if errors or row.status == "validating":
+                _reach(row, "failed" if errors else "in_progress")
+
+    def waiting(self, batch: BatchRow, after: tuple[str, int]) -> list[tuple[str, int]]:
+        """The next few that have no outcome, as (turn, line)."""
+        place = col(LineRow.turn), col(LineRow.line)
+        query = select(*place).filter_by(batch_id=batch.id, outcome="").order_by(*place)
+        with self._database.read() as session:
+            later = sa.tuple_(*place) > sa.tuple_(*map(sa.literal, after))
+            return [(turn, line) for turn, line in session.exec(query.where(later).limit(_PAGE))]
+
+    def request(self, batch: BatchRow, line: int) -> LineRow | None:
+        with self._database.read() as session:
+            row = session.get(LineRow, (batch.id, line))
+        return None if row is None or row.outcome else row
+
+    def record(self, batch: BatchRow, results: list[Result]) -> BatchRow:
+        """A line keeps its first result. Returns the batch as it is now."""
+        if not results:
+            return self.get(batch.tenant, batch.id)
+        with self._database.write() as session:
+            row = _find(session, batch.tenant, batch.id, lock=True)
+            counts = Counter(row.counts)
+            for line, outcome, data, tokens in results:
+                update = sa.update(LineRow).filter_by(batch_id=batch.id, line=line, outcome="")
+                if session.exec(update.values(outcome=outcome, data=data)).rowcount:
+                    counts.update(tokens | {outcome: 1})
+            row.counts = dict(counts)
+        return row
+
+    def conclude(self, batch: BatchRow) -> None:
+        """Writes the files, unless lines are left that may still run."""
+        is_late = batch.status == "in_progress" and time.time() > batch.expires_at
+        state = "cancelled" if batch.status == "cancelling" else "expired" if is_late else ""
+        if self.waiting(batch, ("", 0)):
+            if not state:
+                return
+        elif batch.status == "in_progress":
+            state = ""
+            with self._database.write() as session:
+                batch = _find(session, batch.tenant, batch.id, lock=True)
+                if batch.status != "in_progress":
+                    return
+                _reach(batch, "finalizing")
+        outputs = self._write(batch, "output", self._results(batch, ["completed"], state))
+        errors = self._write(batch, "errors", self._results(batch, ["failed", ""], state))
+        with self._database.write() as session:
+            row = _find(session, batch.tenant, batch.id, lock=True)
+            if row.status in UNFINISHED:
+                session.add_all(file for file in (outputs, errors) if file)
+                row.output_file_id = outputs.id if outputs else None
+                row.error_file_id = errors.id if errors else None
+                _reach(row, state or "completed")
+        self._drop_lines(batch)
+
+    def prune(self) -> None:
+        """What a crash left between a batch's end and the dropping of its lines."""
+        with self._database.write() as session:
+            ended = select(BatchRow.id).where(col(BatchRow.status).not_in(UNFINISHED))
+            session.exec(sa.delete(LineRow).where(col(LineRow.batch_id).in_(ended)))
+
+    def _results(self, batch: BatchRow, outcomes: list[str], state: str) -> Iterator[bytes]:
+        query = select(LineRow).filter_by(batch_id=batch.id).order_by(col(LineRow.line))
+        last = 0
+        while True:
+            with self._database.read() as session:
+                page = session.exec(query.where(col(LineRow.line) > last).limit(_PAGE)).all()
+            if not page:
+                return
+            last = page[-1].line
+            for row in (row for row in page if row.outcome in outcomes):
+                why = f"batch_{state}", f"the batch was {state} before this row had run"
+                yield row.data if row.outcome else unanswered(row.line, row.custom_id, *why).data
+
+    def _write(self, batch: BatchRow, kind: str, lines: Iterator[bytes]) -> FileRow | None:
+        if (first := next(lines, None)) is None:
+            return None
+        name, now = f"file-{batch.id.removeprefix('batch_')}{kind[0]}", time.time()
+        with self._files.writing(name) as file:
+            file.write(first)
+            file.writelines(lines)
+            size = file.tell()
+        return FileRow(
+            id=name,
+            tenant=batch.tenant,
+            filename=f"{batch.id}_{kind}.jsonl",
+            purpose="batch_output",
+            bytes=size,
+            created_at=now,
+            expires_at=now + batch.output_seconds,
+        )
+
+    def _drop_lines(self, batch: BatchRow) -> None:
+        own = col(LineRow.batch_id) == batch.id
+        some = col(LineRow.line).in_(select(LineRow.line).where(own).limit(8 * _PAGE))
+        while True:
+            with self._database.write() as session:
+                if not session.exec(sa.delete(LineRow).where(own, some)).rowcount:
+                    return
+
+
+def _find(session: Session, tenant: str, name: str, lock: bool = False) -> BatchRow:
+    query = select(BatchRow).filter_by(id=name, tenant=tenant)
+    if (row := session.exec(query.with_for_update() if lock else query).first()) is None:
+        raise not_found("batch", name)
+    return row
+
+
+def _reach(row: BatchRow, status: str) -> None:
+    row.status, row.reached = status, row.reached | {status: int(time.time())}

@@ -1,0 +1,1 @@
+"""Files that tenants upload, and that batches write."""

@@ -1,0 +1,1 @@
+"""Stored responses, which admin keeps for the fronts without reading them."""

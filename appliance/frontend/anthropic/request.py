@@ -1,0 +1,157 @@
+"""The body of /v1/messages, and the chat request that it stands for."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Discriminator, Field
+
+from appliance.frontend import limits
+from appliance.frontend.body import Body, lacking
+from appliance.frontend.fields import Label, ThinkingBudget, TokenCount
+from appliance.frontend.openai.chat_request import Effort
+from appliance.web.errors import invalid
+
+_AS_BLOCKS = BeforeValidator(
+    lambda given: [{"type": "text", "text": given}] if isinstance(given, str) else given,
+    json_schema_input_type=str | list[dict[str, Any]],
+)
+
+
+class _Text(Body):
+    type: Literal["text"]
+    text: str
+
+
+_Texts = Annotated[list[Annotated[_Text, Discriminator("type")]], Field(fail_fast=True), _AS_BLOCKS]
+
+
+class _Thinking(Body):
+    type: Literal["thinking", "redacted_thinking"]
+    thinking: str = ""
+
+
+class _ToolUse(Body):
+    type: Literal["tool_use"]
+    id: Label
+    name: Label
+    input: dict[str, Any]
+
+
+class _ToolResult(Body):
+    type: Literal["tool_result"]
+    tool_use_id: Label
+    content: _Texts = []
+    is_error: bool = False
+
+
+class Turn(Body):
+    role: Literal["user", "assistant", "system"]
+    content: Annotated[
+        list[Annotated[_Text | _Thinking | _ToolUse | _ToolResult, Discriminator("type")]],
+        Field(fail_fast=True),
+        _AS_BLOCKS,
+    ]
+
+    def as_messages(self) -> list[dict[str, Any]]:
+        blocks = self.content
+        results = [
+            {
+                "role": "tool",
+                "tool_call_id": block.tool_use_id,
+                "content": "Error: " * block.is_error + _joined(block.content),
+            }
+            for block in blocks
+            if isinstance(block, _ToolResult)
+        ]
+        uses = [block for block in blocks if isinstance(block, _ToolUse)]
+        thoughts = [block.thinking for block in blocks if isinstance(block, _Thinking)]
+        own = {
+            "role": self.role,
+            "content": _joined([block for block in blocks if isinstance(block, _Text)]),
+            "reasoning_content": "\n".join(thoughts) or None,
+            "tool_calls": [
+                {"id": use.id, "function": {"name": use.name, "arguments": use.input}}
+                for use in uses
+            ],
+        }
+        return results if results and len(results) == len(blocks) else [*results, own]
+
+
+def _only_custom(tool: object) -> object:
+    if isinstance(tool, dict) and (kind := tool.get("type") or "custom") != "custom":
+        raise ValueError(f"the tool type {str(kind)[:40]} is not supported: give an input_schema")
+    return tool
+
+
+class Tool(Body):
+    name: str
+    description: str | None = None
+    input_schema: dict[str, Any]
+    strict: bool = False
+
+
+class ToolChoice(Body):
+    type: Literal["auto", "any", "tool", "none"] = "auto"
+    name: str = ""
+    disable_parallel_tool_use: bool = False
+
+
+class Thinking(Body):
+    type: Literal["enabled", "disabled", "adaptive"] = "disabled"
+    budget_tokens: ThinkingBudget | None = None
+
+
+class OutputConfig(Body):
+    format: dict[str, Any] | None = None
+    effort: Effort | None = None
+
+
+class MessagesRequest(Body):
+    unsupported = lacking("container mcp_servers")
+
+    model: Label = "default"
+    messages: Annotated[
+        list[Turn], Field(min_length=1, max_length=limits.MAX_MESSAGES, fail_fast=True)
+    ]
+    system: _Texts = []
+    max_tokens: TokenCount | None = None
+    temperature: float | None = None
+    top_p: float | None = None
+    stop_sequences: list[Any] | None = None
+    stream: bool = False
+    tools: Annotated[
+        list[Annotated[Tool, BeforeValidator(_only_custom)]],
+        Field(max_length=limits.MAX_TOOLS, fail_fast=True),
+    ] = []
+    tool_choice: ToolChoice = ToolChoice()
+    thinking: Thinking = Thinking()
+    output_config: OutputConfig = OutputConfig()
+    output_format: dict[str, Any] | None = None  # Its earlier place.
+
+    @property
+    def thinks(self) -> bool:
+        return self.thinking.type != "disabled"
+
+    def as_chat(self) -> dict[str, Any]:
+        system = [{"role": "system", "content": _joined(self.system)}] if self.system else []
+        messages = system + [message for turn in self.messages for message in turn.as_messages()]
+        if messages[-1].get("tool_calls"):
+            raise invalid("messages", "the last tool_use has no tool_result after it")
+        choice, form = self.tool_choice, self.output_config.format or self.output_format
+        modes = {"any": "required", "tool": {"function": {"name": choice.name}}}
+        functions = [tool.model_dump() | {"parameters": tool.input_schema} for tool in self.tools]
+        reasoning = {"enabled": self.thinks, "max_tokens": self.thinking.budget_tokens}
+        return {
+            **self.model_dump(include={"model", "max_tokens", "temperature", "top_p", "stream"}),
+            "messages": messages,
+            "continue_final_message": messages[-1]["role"] == "assistant",
+            "stop": self.stop_sequences,
+            "tools": [{"function": function} for function in functions],
+            "tool_choice": modes.get(choice.type, choice.type),
+            "parallel_tool_calls": not choice.disable_parallel_tool_use,
+            "response_format": form and form | {"strict": True},
+            "reasoning": reasoning | {"effort": self.output_config.effort},
+        }
+
+
+def _joined(blocks: list[_Text]) -> str:
+    return "\n".join(block.text for block in blocks)

@@ -1,0 +1,111 @@
+"""Responses that go on without their caller."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import suppress
+from typing import Any
+
+from starlette.types import Message, Scope
+
+from appliance.frontend.replies import GenerationResponse
+from appliance.frontend.responses.events import ResponseEvents
+from appliance.frontend.responses.records import Record
+from appliance.web.errors import ApiError
+
+_SAVE_SECONDS = 5  # It shows that the run lives, and learns of a cancel from another appliance.
+_KEPT_BYTES = 64 << 20  # Of the events of runs that have ended.
+
+
+class Run:
+    """It plays the client of its own stream, and keeps the events for any real one."""
+
+    def __init__(self, events: ResponseEvents, record: Record) -> None:
+        self.size = 0
+        self.task: asyncio.Task[None] | None = None
+        self._events = events
+        self._record = record
+        self._frames: list[bytes] = []  # By sequence number.
+        self._news, self._cancelled = asyncio.Event(), asyncio.Event()
+        self._saving = asyncio.Lock()
+        self._is_saved = self._is_over = False
+
+    async def start(self, stream: GenerationResponse, scope: Scope) -> None:
+        """Raises what a plain request would have been refused with."""
+        await self._record.save(self._events.response("queued"))
+        news, self.task = self._news, asyncio.create_task(self._run(stream, scope))
+        await news.wait()
+        if not self._frames:
+            with suppress(ApiError):
+                await self._record.delete()
+            await self.task
+
+    async def cancel(self) -> None:
+        self._cancelled.set()
+        if self.task:
+            await asyncio.wait([self.task])
+
+    async def save_last(self, response: dict[str, Any]) -> bool:
+        async with self._saving:
+            self._is_saved = await self._record.try_to_save(response)
+        return True
+
+    async def follow(self, start: int) -> AsyncIterator[bytes]:
+        while start < len(self._frames) or not self._is_over:
+            news, frames = self._news, self._frames[start:]
+            start += len(frames)
+            if frames:
+                yield b"".join(frames)
+            else:
+                await news.wait()
+
+    async def _run(self, stream: GenerationResponse, scope: Scope) -> None:
+        try:
+            await stream(scope, self._receive, self._send)
+            if not self._is_saved:
+                await self.save_last(self._events.response("cancelled" * self._cancelled.is_set()))
+        finally:
+            self._is_over = True
+            self._news.set()
+
+    async def _receive(self) -> Message:
+        while not self._cancelled.is_set():
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._cancelled.wait(), _SAVE_SECONDS)
+            await asyncio.shield(self._save_progress())
+        return {"type": "http.disconnect"}
+
+    async def _save_progress(self) -> None:
+        async with self._saving:
+            if self._is_saved:
+                return
+            try:
+                status = await self._record.save(self._events.response("in_progress"))
+            except ApiError as error:
+                status = "cancelled" if error.status == 404 else ""
+        if status == "cancelled":
+            self._cancelled.set()
+
+    async def _send(self, message: Message) -> None:
+        if body := message.get("body"):
+            self._frames += [frame + b"\n\n" for frame in body.split(b"\n\n")[:-1]]
+            self.size += len(body)
+            self._news.set()
+            self._news = asyncio.Event()
+
+
+class Runs:
+    def __init__(self) -> None:
+        self._runs: dict[str, Run] = {}
+
+    def get(self, name: str) -> Run | None:
+        return self._runs.get(name)
+
+    def add(self, name: str, run: Run) -> None:
+        room = _KEPT_BYTES
+        for other, earlier in reversed([*self._runs.items()]):
+            if earlier.task and earlier.task.done() and (room := room - earlier.size) < 0:
+                del self._runs[other]
+        self._runs[name] = run
+
+    def forget(self, name: str) -> None:
+        self._runs.pop(name, None)

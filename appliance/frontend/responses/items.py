@@ -1,0 +1,131 @@
+"""The items of a conversation, and the chat messages that they stand for."""
+
+import secrets
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Discriminator, Field, Tag
+
+from appliance.frontend import limits
+from appliance.frontend.body import Body
+from appliance.frontend.fields import Label
+
+Item = dict[str, Any]
+_TEXT_PARTS = ("input_text", "output_text", "text", "reasoning_text", "summary_text", "refusal")
+
+
+def _texts(content: object) -> object:
+    if not isinstance(content, list):
+        return [content]
+    for part in content:
+        if (kind := part.get("type") if isinstance(part, dict) else None) not in _TEXT_PARTS:
+            raise ValueError(f"parts of type {str(kind)[:40]} are not supported: send text")
+    return [part.get("text", part.get("refusal")) for part in content]
+
+
+_Texts = Annotated[
+    list[str],
+    Field(fail_fast=True),
+    BeforeValidator(_texts, json_schema_input_type=str | list[dict[str, Any]]),
+]
+
+
+class _Message(Body):
+    id: Label = ""
+    role: Literal["user", "assistant", "system", "developer"]
+    content: _Texts
+
+    def item(self) -> Item:
+        parts = [
+            output_text(text) if self.role == "assistant" else {"type": "input_text", "text": text}
+            for text in self.content
+        ]
+        return _item("message", self.id, "msg", role=self.role, content=parts)
+
+
+class _Call(Body):
+    id: Label = ""
+    call_id: Label
+    name: Label
+    arguments: str
+
+    def item(self) -> Item:
+        return _item("function_call", self.id, "fc", **self.model_dump(exclude={"id"}))
+
+
+class _Output(Body):
+    id: Label = ""
+    call_id: Label
+    output: _Texts
+
+    def item(self) -> Item:
+        fields = {"call_id": self.call_id, "output": "\n".join(self.output)}
+        return _item("function_call_output", self.id, "fco", **fields)
+
+
+class _Reasoning(Body):
+    id: Label = ""
+    content: _Texts = []
+
+    def item(self) -> Item:
+        return _item(
+            "reasoning", self.id, "rs", summary=[], content=[*map(reasoning_text, self.content)]
+        )
+
+
+def _kind(item: object) -> str:
+    return str(item.get("type") or "message")[:40] if isinstance(item, dict) else "message"
+
+
+Input = Annotated[
+    list[
+        Annotated[
+            Annotated[_Message, Tag("message")]
+            | Annotated[_Call, Tag("function_call")]
+            | Annotated[_Output, Tag("function_call_output")]
+            | Annotated[_Reasoning, Tag("reasoning")],
+            Discriminator(_kind),
+        ]
+    ],
+    Field(max_length=limits.MAX_MESSAGES, fail_fast=True),
+    BeforeValidator(
+        lambda given: [{"role": "user", "content": given}] if isinstance(given, str) else given,
+        json_schema_input_type=str | list[dict[str, Any]],
+    ),
+]
+
+
+def output_text(text: str) -> Item:
+    return {"type": "output_text", "text": text, "annotations": [], "logprobs": []}
+
+
+def reasoning_text(text: str) -> Item:
+    return {"type": "reasoning_text", "text": text}
+
+
+def as_messages(items: list[Item]) -> list[dict[str, Any]]:
+    """An assistant's thought, text and calls are several items, and one message."""
+    messages: list[dict[str, Any]] = []
+    for item in items:
+        text = "\n".join(part["text"] for part in item.get("content", []))
+        if item["type"] == "function_call_output":
+            messages.append(
+                {"role": "tool", "tool_call_id": item["call_id"], "content": item["output"]}
+            )
+            continue
+        if item.get("role", "assistant") != "assistant":
+            messages.append({"role": item["role"], "content": text})
+            continue
+        if not messages or messages[-1]["role"] != "assistant":
+            messages.append({"role": "assistant", "content": "", "tool_calls": []})
+        if item["type"] == "function_call":
+            function = {"name": item["name"], "arguments": item["arguments"]}
+            messages[-1]["tool_calls"].append({"id": item["call_id"], "function": function})
+        elif text:
+            key = "content" if item["type"] == "message" else "reasoning_content"
+            messages[-1][key] = "\n".join(filter(None, [messages[-1].get(key), text]))
+    return messages
+
+
+def _item(kind: str, given_id: str, prefix: str, **fields: Any) -> Item:
+    name = given_id or f"{prefix}_{secrets.token_hex(12)}"
+    return {"type": kind, "id": name, "status": "completed", **fields}

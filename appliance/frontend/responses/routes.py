@@ -1,0 +1,157 @@
+"""/v1/responses"""
+
+import dataclasses
+import secrets
+from typing import Annotated, Any, Literal
+
+from fastapi import Depends, Query, Request, Response
+from fastapi.responses import JSONResponse, StreamingResponse
+
+from appliance.access.keys import Scope
+from appliance.frontend.context import Front
+from appliance.frontend.openai.chat import prepare_chat
+from appliance.frontend.openai.chat_request import ChatRequest
+from appliance.frontend.openai.stored import checked_id
+from appliance.frontend.replies import GenerationResponse
+from appliance.frontend.responses.background import Run
+from appliance.frontend.responses.events import ResponseEvents
+from appliance.frontend.responses.items import Item
+from appliance.frontend.responses.records import Record
+from appliance.frontend.responses.request import ResponsesRequest
+from appliance.frontend.translation import extras, renamed
+from appliance.web.errors import ApiError, invalid
+from appliance.web.routing import needs, new_router
+
+router = new_router("/v1/responses")
+_INFERENCE = needs(Scope.INFERENCE)
+_NAMES = {"messages": "input", "max_tokens": "max_output_tokens", "response_format": "text.format"}
+
+
+async def _record(response_id: str, request: Request, front: Front) -> Record:
+    return Record(front.admin, request, checked_id("response", response_id))
+
+
+Stored = Annotated[Record, Depends(_record)]
+
+
+@router.post("", openapi_extra=_INFERENCE)
+async def create_response(body: ResponsesRequest, request: Request, front: Front) -> Response:
+    if body.background and not body.store:
+        raise invalid("background", "it needs `store: true`")
+    items, name = await _items(body, request, front), f"resp_{secrets.token_hex(16)}"
+    with renamed(_NAMES):
+        chat = ChatRequest.read(extras(await request.json()) | body.as_chat(items))
+        call = await prepare_chat(
+            chat, request, front, name, has_history=len(items) > len(body.input)
+        )
+    if body.stream or body.background:
+        call = dataclasses.replace(call, interval=front.config.requests.stream_interval)
+    record = Record(front.admin, request, name)
+    record.items = items
+
+    async def save(response: dict[str, Any]) -> bool:
+        if body.background:
+            return await run.save_last(response)
+        return body.store and await record.try_to_save(response)
+
+    model = body.model if "model" in body.model_fields_set else call.jobs[0].model
+    events = ResponseEvents(body.echo() | {"id": name, "model": model}, save)
+    response = GenerationResponse(front.service, call, events)
+    if not body.background:
+        return response
+    run, queued = Run(events, record), events.response("queued")
+    await run.start(response, request.scope)
+    front.runs.add(name, run)
+    return _followed(run, 0) if body.stream else JSONResponse(queued)
+
+
+@router.post("/input_tokens", openapi_extra=_INFERENCE)
+async def count_input_tokens(
+    body: ResponsesRequest, request: Request, front: Front
+) -> dict[str, Any]:
+    items = await _items(body, request, front)
+    with renamed(_NAMES):
+        chat = ChatRequest.read(extras(await request.json()) | body.as_chat(items))
+        prompt = await front.jobs.off_loop(0, lambda: chat.to_prompt(front.jobs), is_slow=True)
+    return {"object": "response.input_tokens", "input_tokens": len(prompt.value)}
+
+
+@router.get("/{response_id}", openapi_extra=_INFERENCE)
+async def get_response(
+    record: Stored,
+    front: Front,
+    stream: bool = False,
+    starting_after: Annotated[int, Query(ge=-1)] = -1,
+) -> Response:
+    response, _ = await record.load()
+    if not stream:
+        return JSONResponse(response)
+    if not (run := front.runs.get(response["id"])):
+        raise invalid("stream", "only a recent response that ran here in the background has events")
+    return _followed(run, starting_after + 1)
+
+
+@router.delete("/{response_id}", openapi_extra=_INFERENCE)
+async def delete_response(response_id: str, record: Stored, front: Front) -> dict[str, Any]:
+    await record.delete()
+    if run := front.runs.get(response_id):
+        await run.cancel()
+        front.runs.forget(response_id)
+    return {"id": response_id, "object": "response.deleted", "deleted": True}
+
+
+@router.post("/{response_id}/cancel", openapi_extra=_INFERENCE)
+async def cancel_response(record: Stored, front: Front) -> dict[str, Any]:
+    response = await record.cancel()
+    if not response["background"]:
+        raise invalid("response_id", "only a response in the background can be cancelled")
+    if run := front.runs.get(response["id"]):
+        await run.cancel()
+        response, _ = await record.load()
+    return response
+
+
+@router.get("/{response_id}/input_items", openapi_extra=_INFERENCE)
+async def input_items(
+    record: Stored,
+    after: str | None = None,
+    limit: Annotated[int, Query(ge=1, le=100)] = 20,
+    order: Literal["asc", "desc"] = "desc",
+) -> dict[str, Any]:
+    items = (await record.load())[1][:: 1 if order == "asc" else -1]
+    names = [None, *(item["id"] for item in items)]
+    if after not in names:
+        raise invalid("after", "no input item has this id")
+    rest = items[len(names) - 1 - names[::-1].index(after) :]
+    data, ends = rest[:limit], [item["id"] for item in rest[:limit]] or [None]
+    more = len(rest) > limit
+    return {
+        "object": "list",
+        "data": data,
+        "first_id": ends[0],
+        "last_id": ends[-1],
+        "has_more": more,
+    }
+
+
+async def _items(body: ResponsesRequest, request: Request, front: Front) -> list[Item]:
+    own = [given.item() for given in body.input]
+    if (name := body.previous_response_id) is None:
+        return own
+    try:
+        earlier, items = await (await _record(name, request, front)).load()
+    except ApiError as error:
+        error.param = "previous_response_id"
+        error.message = f"{error.param}: {error.message}"
+        raise
+    if earlier["status"] in ("queued", "in_progress"):
+        raise invalid("previous_response_id", "that response has not finished")
+    whole = [
+        i for i in earlier["output"] if i["type"] != "function_call" or i["status"] == "completed"
+    ]
+    return items + whole + own
+
+
+def _followed(run: Run, start: int) -> Response:
+    headers = {"cache-control": "no-cache", "x-accel-buffering": "no"}
+    return StreamingResponse(run.follow(start), headers=headers, media_type="text/event-stream")

@@ -1,0 +1,32 @@
+"""Asks for a chat reply on behalf of another API, whose own names then stand in any error."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+from fastapi.exceptions import RequestValidationError
+
+from appliance.web.app import as_api_error
+from appliance.web.errors import ApiError
+
+# Ours and SGLang's, which these APIs take beside their own fields.
+_EXTRAS = (
+    "top_k min_p seed stop stop_regex stop_token_ids min_tokens ignore_eos logit_bias "
+    "frequency_penalty presence_penalty repetition_penalty chat_template_kwargs thinking_budget "
+    "regex ebnf lora_path priority cache_salt extra_key rid"
+)
+
+
+def extras(raw: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: raw[name] for name in _EXTRAS.split() if name in raw}
+
+
+@contextmanager
+def renamed(names: Mapping[str, str]) -> Iterator[None]:
+    try:
+        yield
+    except (ApiError, RequestValidationError) as cause:
+        error = as_api_error(cause)
+        if (own := names.get((error.param or "").partition(".")[0])) and error.param:
+            error.message, error.param = error.message.replace(error.param, own, 1), own
+        raise error from None

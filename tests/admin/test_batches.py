@@ -1,0 +1,227 @@
+"""Files and batches, through the `openai` client."""
+
+import json
+import resource
+
+import openai
+import psutil
+import pytest
+
+from tests.support.server import Server, command, environment, wait_for
+
+TEXT = "/v1/completions"
+ENDED = ("completed", "failed", "cancelled")
+
+
+def row(name, url=TEXT, **body):
+    body = body or {
+        "prompt": f"Größe {name}",
+        "max_tokens": 3,
+        "temperature": 0,
+        "ignore_eos": True,
+    }
+    fields = {"custom_id": str(name), "method": "POST", "url": url, "body": body}
+    return json.dumps(fields, ensure_ascii=False)
+
+
+def submit(client, lines, endpoint=TEXT):
+    data = lines if isinstance(lines, bytes) else "\n".join(lines).encode()
+    file = client.files.create(file=("rows.jsonl", data), purpose="batch")
+    return client.batches.create(input_file_id=file.id, endpoint=endpoint, completion_window="24h")
+
+
+def finish(client, batch, seconds=120):
+    """The batch, its results and its errors."""
+    batch = wait_for(
+        lambda: (now := client.batches.retrieve(batch.id)).status in ENDED and now, seconds
+    )
+    files = batch.output_file_id, batch.error_file_id
+    texts = [client.files.content(name).text if name else "" for name in files]
+    return batch, *([json.loads(line) for line in text.split("\n")[:-1]] for text in texts)
+
+
+def client_of(server, **limits):
+    key = server.new_key(**limits)
+    return key, server.openai.with_options(api_key=key["secret"])
+
+
+def test_files(server):
+    (_, client), (_, stranger), data = (
+        client_of(server),
+        client_of(server),
+        bytes(range(256)) * 9000,
+    )
+    names = ["plain.bin", 'Größe "1"\r\n../x.bin', "c"]
+    files = [client.files.create(file=(name, data), purpose="user_data") for name in names]
+    expiring = {"anchor": "created_at", "seconds": 3600}
+    last = client.files.create(file=("e", b""), purpose="batch", expires_after=expiring)
+    assert (files[0].bytes, files[0].expires_at, last.expires_at - last.created_at) == (
+        len(data),
+        None,
+        3600,
+    )
+    assert client.files.content(files[1].id).content == data
+    assert [*client.files.list(limit=2, order="asc")] == [*files, last]
+    assert [*client.files.list(purpose="batch")] == [client.files.retrieve(last.id)]
+    assert [*stranger.files.list()] == []
+    for file in client.files.list(limit=1, purpose="user_data"):
+        assert client.files.delete(file.id).deleted
+        assert not (server.data / "files" / file.id).exists()
+    for who, name in (stranger, last.id), (client, files[0].id), (client, "..%2f"):
+        for call in who.files.retrieve, who.files.content, who.files.delete:
+            with pytest.raises(openai.NotFoundError):
+                call(name)
+    with pytest.raises(openai.NotFoundError):
+        stranger.batches.create(input_file_id=last.id, endpoint=TEXT, completion_window="24h")
+    for form in (
+        {"data": {"purpose": "batch"}},
+        {"files": {"file": b"x"}, "data": {"purpose": "other"}},
+    ):
+        assert server.http.post("/v1/files", **form).status_code == 400
+
+
+def test_good_rows_run_beside_bad_ones_and_count_against_the_budget_alone(server):
+    key, client = client_of(server, requests_per_minute=1, max_concurrent=1, token_budget=10**6)
+    bad = [
+        "{oops",
+        "[]",
+        row("get", "/v1/embeddings"),
+        row("live", prompt="a", stream=True),
+        row("hot", prompt="a", top_p=9),
+    ]
+    batch, results, errors = finish(client, submit(client, [*map(row, range(20)), "", *bad]))
+    assert (batch.status, batch.request_counts.to_dict()) == (
+        "completed",
+        {"total": 25, "completed": 20, "failed": 5},
+    )
+    assert [result["custom_id"] for result in results] == [*map(str, range(20))]
+    direct = client.completions.create(
+        model="tiny", prompt="Größe 7", max_tokens=3, temperature=0, extra_body={"ignore_eos": True}
+    )
+    assert results[7]["response"]["body"]["choices"][0]["text"] == direct.choices[0].text
+    assert [(e["line"], e["custom_id"]) for e in errors] == [
+        (22, None),
+        (23, None),
+        (24, "get"),
+        (25, "live"),
+        (26, "hot"),
+    ]
+    assert errors[0]["error"]["message"].startswith("line 22: it is not valid JSON")
+    assert (errors[4]["response"]["status_code"], errors[4]["response"]["body"]["param"]) == (
+        400,
+        "top_p",
+    )
+    usage = server.usage(key)
+    assert (usage["completion_tokens"], batch.usage.output_tokens) == (63, 60)
+    assert usage["prompt_tokens"] == batch.usage.input_tokens + direct.usage.prompt_tokens
+    assert [*client.batches.list()] == [batch]
+    with pytest.raises(openai.NotFoundError):
+        server.openai.batches.retrieve(batch.id)
+    with pytest.raises(openai.ConflictError):
+        client.batches.cancel(batch.id)
+
+    _, poor = client_of(server, token_budget=100)
+    _, results, errors = finish(
+        poor,
+        submit(poor, [row(i, prompt=[5] * 7, max_tokens=3, ignore_eos=True) for i in range(14)]),
+    )
+    assert (len(results), {e["response"]["status_code"] for e in errors}) == (10, {429})
+
+
+@pytest.mark.parametrize(
+    ("url", "body", "kind"),
+    [
+        ("/v1/chat/completions", {"messages": "hi", "max_tokens": 2}, "chat.completion"),
+        ("/v1/responses", {"input": "hi", "max_output_tokens": 2}, "response"),
+    ],
+)
+def test_other_endpoints(server, url, body, kind):
+    batch, (result,), _ = finish(server.openai, submit(server.openai, [row("a", url, **body)], url))
+    assert result["response"]["body"]["object"] == kind
+    assert batch.usage.total_tokens == result["response"]["body"]["usage"]["total_tokens"]
+
+
+def test_a_cancel_keeps_what_is_done_even_if_the_file_is_deleted(server):
+    client, endless = server.openai, row("endless", prompt="a", max_tokens=100_000, ignore_eos=True)
+    batch = submit(client, [row(0), endless, row(1)])
+    client.files.delete(batch.input_file_id)
+    wait_for(lambda: client.batches.retrieve(batch.id).request_counts.completed == 2)
+    wait_for(
+        lambda: (
+            'offline_batch{engine_type="unified",model_name="tiny",pp_rank="0",tp_rank="0"} 1.0'
+            in server.http.get("/metrics").text
+        )
+    )
+    assert client.batches.cancel(batch.id).status == "cancelling"
+    batch, results, (error,) = finish(client, batch)
+    assert (batch.status, len(results), error["error"]["code"]) == (
+        "cancelled",
+        2,
+        "batch_cancelled",
+    )
+    failed, _, _ = finish(client, submit(client, [row(0), row(1), row(0)]))
+    (error,) = failed.errors.data
+    assert (failed.status, error.line, "duplicate of line 1" in error.message) == (
+        "failed",
+        3,
+        True,
+    )
+
+
+def test_a_full_disk_refuses_an_upload_and_delays_a_batch(server):
+    client, admin = server.openai, server.children()["admin"]
+    file = client.files.create(
+        file=(
+            "rows.jsonl",
+            row(0, prompt="a" * 1500, max_tokens=1, echo=True, logprobs=128).encode(),
+        ),
+        purpose="batch",
+    )
+    unlimited = admin.rlimit(resource.RLIMIT_FSIZE)
+    admin.rlimit(resource.RLIMIT_FSIZE, (3 << 20, unlimited[1]))
+    try:
+        with pytest.raises(openai.APIStatusError, match="disk is full") as caught:
+            client.files.create(file=("big", bytes(4 << 20)), purpose="batch")
+        admin.rlimit(resource.RLIMIT_FSIZE, unlimited)
+        batch = client.batches.create(input_file_id=file.id, endpoint=TEXT, completion_window="24h")
+        admin.rlimit(resource.RLIMIT_FSIZE, (3 << 20, unlimited[1]))
+        wait_for(lambda: "A batch waits until it can be stored" in server.log)
+    finally:
+        admin.rlimit(resource.RLIMIT_FSIZE, unlimited)
+    assert (caught.value.status_code, [*(server.data / "files").glob("*.draft")]) == (507, [])
+    assert len(finish(client, batch)[1]) == 1
+
+
+def test_the_command(server, tmp_path):
+    (file := tmp_path / "rows.jsonl").write_text(f"{row(0)}\r\n{{\r\n{row(1)}", "utf-16")
+    options = {"env": environment(APPLIANCE_URL=server.url, APPLIANCE_API_KEY="test-key")}
+    done = command("batch", "run", file, **options)
+    assert (done.returncode, "Saved 2 results" in done.stdout) == (1, True), done.stderr
+    assert len((tmp_path / "rows.results.jsonl").read_text().splitlines()) == 2
+    assert json.loads((tmp_path / "rows.errors.jsonl").read_text())["line"] == 2
+    assert "choose another with --output" in command("batch", "run", file, **options).stderr
+
+
+@pytest.mark.heavy
+def test_three_kills_lose_and_repeat_no_row(tiny, new_url, tmp_path):
+    flags, batch, done = ["--database-url", new_url()], None, 0
+    for turn in range(4):
+        with Server(tiny, tmp_path, *flags) as server:
+            client = server.openai
+            batch = batch or submit(
+                client, [row(i, prompt=str(i), max_tokens=8) for i in range(2500)]
+            )
+            if turn == 3:
+                batch, results, errors = finish(client, batch)
+                break
+
+            def progress(client=client, name=batch.id, before=done):
+                count = client.batches.retrieve(name).request_counts.completed
+                return count > before + 50 and count
+
+            done = wait_for(progress)
+            for process in psutil.Process(server.process.pid), *server.children().values():
+                process.kill()
+            assert done < 2400
+    assert ([int(result["custom_id"]) for result in results], errors) == ([*range(2500)], [])
+    assert batch.request_counts.completed == 2500
