@@ -57,9 +57,11 @@ def test_a_response_and_its_typed_events(scripted):
     assert (whole["status"], whole["metadata"], whole["store"]) == ("completed", {"k": "v"}, True)
     assert [EVENT.validate_python(e).sequence_number for e in events] == [*range(len(events))]
     kinds = [event["type"].removeprefix("response.") for event in events]
-    prose = "output_item.added content_part.added {0}.delta {0}.done content_part.done output_item.done "
-    call = "output_item.added function_call_arguments.delta function_call_arguments.done output_item.done "
-    expected = f"created in_progress {prose.format('reasoning_text')}{prose.format('output_text')}{call * 2}completed"
+    prose = "content_part.added {0}.delta {0}.done content_part.done".format
+    call = "function_call_arguments.delta function_call_arguments.done"
+    insides = prose("reasoning_text"), prose("output_text"), call, call
+    items = " ".join(f"output_item.added {inside} output_item.done" for inside in insides)
+    expected = f"created in_progress {items} completed"
     assert [
         kind for kind, after in zip(kinds, [*kinds[1:], ""], strict=True) if kind != after
     ] == expected.split()

@@ -1,12 +1,13 @@
 """Real encoders against sentence-transformers, through the `openai` client."""
 
+import json
 import random
 
 import numpy as np
 import openai
 import pytest
 
-from tests.support.server import Server
+from tests.support.server import Server, wait_for
 
 pytestmark = pytest.mark.stack
 EMBEDDER, RERANKER = "sentence-transformers/all-MiniLM-L6-v2", "cross-encoder/ms-marco-MiniLM-L6-v2"
@@ -46,6 +47,12 @@ def test_embeddings(tmp_path):
             assert "It can embed (/v1/embeddings)" in server.http.post(path, json=body).text
         for bad in "", [], [""], [[30522]], ["a", [1]], 5:
             assert server.http.post("/v1/embeddings", json={"input": bad}).status_code == 400
+        rows = json.dumps({"custom_id": "a", "body": {"input": TEXTS[1]}}).encode()
+        file = server.openai.files.create(file=("rows", rows), purpose="batch")
+        name = server.post("/v1/batches", input_file_id=file.id, endpoint="/v1/embeddings")["id"]
+        output = wait_for(lambda: server.openai.batches.retrieve(name).output_file_id)
+        (item,) = server.openai.files.content(output).json()["response"]["body"]["data"]
+        np.testing.assert_allclose(item["embedding"], theirs[1], atol=1e-4)
         assert "Traceback" not in server.log
 
 

@@ -124,7 +124,8 @@ class _Speller:
         return _without([(0, _LAST)], ranges)
 
     def _one_of(self, ranges: Ranges) -> str:
-        if not (ranges := _without(ranges, _SURROGATES)):
+        # Taken from the whole, so that they are sorted and joined: many make each mask slow.
+        if not (ranges := _without([(0, _LAST)], _without([(0, _LAST)], ranges) + _SURROGATES)):
             raise NotRegularError("a class holds no character")
         if not self._in_json:
             return _spell_class(ranges)
