@@ -1,13 +1,21 @@
-from fastapi import Response
+from fastapi import Request, Response
 
-from admin.context import Admin
+from admin.context import Admin, Services
 from admin.fields import Id, Page, PageOf
 from admin.weights.models import Activation, NewVersion, WeightsOut
 from appliance.access.keys import Scope
 from appliance.web.errors import invalid, not_found
-from appliance.web.routing import AuditEntry, needs, new_router
+from appliance.web.routing import AuditEntry, GuardedRoute, needs, new_router
 
-router = new_router("/admin/v1/weight-versions")
+
+class VersionRoute(GuardedRoute):
+    async def failed(self, request: Request, error: Exception) -> None:
+        if self.action:
+            admin: Services = request.app.state.services
+            await admin.weights.fail(error)
+
+
+router = new_router("/admin/v1/weight-versions", VersionRoute)
 
 
 @router.post("", status_code=201, openapi_extra=needs(Scope.WEIGHTS, action="weights.update"))
@@ -22,7 +30,7 @@ async def create_version(
     if not body.version:
         raise invalid("version", "it is needed to poll by")
     admin.loads.claim(body.version)
-    admin.loads.start(body.version, admin.weights.create(body, entry), entry)
+    admin.loads.start(body.version, admin.weights.watch(admin.weights.create(body, entry)), entry)
     response.status_code = 202
     return WeightsOut(version=body.version, status="loading")
 
@@ -57,6 +65,6 @@ async def activate_version(
     work = admin.weights.activate(version, (body or Activation()).running_requests, entry)
     if wait:
         return await work
-    admin.loads.start(version, work, entry)
+    admin.loads.start(version, admin.weights.watch(work), entry)
     response.status_code = 202
     return WeightsOut(version=version, status="loading")

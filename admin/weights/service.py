@@ -1,6 +1,7 @@
 import asyncio
 import os
 import time
+from collections.abc import Awaitable
 
 import msgspec
 import sqlalchemy as sa
@@ -13,9 +14,10 @@ from admin.weights.checkpoints import find_checkpoint
 from admin.weights.models import NewVersion, VersionRow, WeightsOut
 from appliance.access.journal import Audit, Journal
 from appliance.config.admin import ImportConfig
-from appliance.protocol.client import EngineClient
+from appliance.protocol.client import EngineClient, EngineUnavailableError
 from appliance.protocol.weights import (
     Broadcast,
+    FailUpdate,
     Files,
     ListVersions,
     Restore,
@@ -24,6 +26,7 @@ from appliance.protocol.weights import (
     Version,
 )
 from appliance.web.errors import conflict, invalid, not_found
+from appliance.web.routing import cause_of
 
 _KEPT = 10_000
 
@@ -86,6 +89,22 @@ class WeightVersions:
             raise conflict(f"the version {name!r} cannot be restored: {cause}")
         version = msgspec.convert(row.model_dump(), Version)
         return await self._update(UpdateWeights(Restore(version), row.label, running), entry)
+
+    async def fail(self, error: Exception) -> None:
+        """Wherever an update fails, the engine must not commit the rest of its transaction."""
+        order = FailUpdate(cause_of(error))
+        try:
+            await self._engine.command(order)
+        except EngineUnavailableError:  # One that is only stalled reads it later.
+            self._engine.notify(order)
+
+    async def watch(self, update: Awaitable[WeightsOut]) -> None:
+        """For one that goes on after its call has been answered."""
+        try:
+            await update
+        except Exception as error:
+            await self.fail(error)
+            raise
 
     async def get(self, name: str) -> WeightsOut | None:
         await self._copy(with_checksum=True)

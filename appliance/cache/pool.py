@@ -85,9 +85,11 @@ class PagePool:
         lease.pages.append(self._take())
         return True
 
-    def lend(self, count: int) -> list[int]:
-        """All of them or none. A quarter of the pool stays available to requests."""
-        pages = [self._take() for _ in range(count * (self.available - count >= self.size // 4))]
+    def lend(self, count: int, kept: int) -> list[int]:
+        """All of them or none. A quarter of the pool stays available, and `kept` pages unlent."""
+        if self.available - count < self.size // 4 or self.size - len(self.lent) - count < kept:
+            return []
+        pages = [self._take() for _ in range(count)]
         self.lent.update(pages)
         return pages
 

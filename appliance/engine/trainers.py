@@ -73,6 +73,8 @@ class Trainers:
         match action:
             case orders.UpdateWeights():
                 return updates.update(action)
+            case orders.FailUpdate(reason):
+                updates.fail(reason)
             case orders.BeginUpdate():
                 updates.begin()
             case orders.EndUpdate():
@@ -92,6 +94,7 @@ class Trainers:
             case orders.LeaveGroup(name):
                 if group := self._groups.pop(name, None):
                     group.close()
+                    updates.group_left(group)
             case orders.ListGroups():
                 return {name: group.state for name, group in self._groups.copy().items()}
             case orders.ListVersions(with_checksum):

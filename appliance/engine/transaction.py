@@ -8,7 +8,7 @@ from appliance.runner.updates.groups import Group
 from appliance.runner.updates.staging import Staged, Staging, combine
 
 Opener = Literal["begin", "pause"]
-Sender = Group | Literal["tensors", "files"]
+Sender = Group | Literal["tensors", "files", "anyone"]  # The last, if we cannot know who it was.
 _BY_STRENGTH: tuple[Running, ...] = ("wait", "in_place", "recompute", "abort")
 
 
@@ -19,6 +19,9 @@ class Transaction:
     calls: list[tuple[UpdateWeights, Staging]] = field(default_factory=list)
     receiving: int = 0
     error: str | None = None
+
+    def involves(self, sender: Sender) -> bool:
+        return sender in self.senders or "anyone" in self.senders
 
     @property
     def staged(self) -> dict[str, Staged]:

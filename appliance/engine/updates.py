@@ -31,6 +31,7 @@ from appliance.runner.updates.pickles import open_on, read_pickle
 from appliance.runner.updates.staging import Staged, Staging
 
 log = logging.getLogger(__name__)
+_PARTING_SECONDS = 10  # For a trainer that has destroyed its groups to end what it began.
 
 
 class Updates:
@@ -49,7 +50,7 @@ class Updates:
         # After we have dropped a transaction, the rest of its calls must not be taken singly.
         self._dropped: Transaction | None = None
         if self._ledger.unfinished.exists():
-            self._dropped = Transaction(senders={"tensors"}, error="the engine restarted")
+            self._dropped = Transaction(senders={"anyone"}, error="the engine restarted")
 
     @property
     def staged(self) -> dict[str, Staged]:
@@ -58,13 +59,12 @@ class Updates:
     def update(self, order: UpdateWeights) -> Version | None:
         sender, staging = self._sender(order), Staging(self._engine.table, self._engine.runner.kv)
         with self.lock:
-            dropped = self._dropped if self._dropped and sender in self._dropped.senders else None
+            dropped = self._dropped if self._dropped and self._dropped.involves(sender) else None
+            if isinstance(order.source, Restore):  # It is whole, and so the rest of nothing.
+                dropped = None
             transaction = self._open or dropped or Transaction()
             transaction.senders.add(sender)
             transaction.receiving += 1
-            if transaction.openers and sender == "tensors":
-                self._ledger.unfinished.parent.mkdir(exist_ok=True)
-                self._ledger.unfinished.touch()
             is_alone = transaction is not self._open and not dropped
         try:
             self._receive(order, sender, staging)
@@ -88,6 +88,15 @@ class Updates:
                     self._restart_deadline(transaction)
         with self.lock:
             return self._commit(transaction) if is_alone else None
+
+    def fail(self, reason: str) -> None:
+        if not self._open:  # A lone update may hold the lock until its deadline.
+            return
+        with self.lock:
+            if (transaction := self._open) and not transaction.error:
+                transaction.senders.add("anyone")
+                self._fail(transaction, reason)
+                self._restart_deadline(transaction)
 
     def begin(self) -> None:
         with self.lock:
@@ -127,9 +136,17 @@ class Updates:
         """Its trainer will never continue what it paused."""
         with self.lock:
             if (transaction := self._open) and (
-                group in transaction.senders or not transaction.senders
+                transaction.involves(group) or not transaction.senders
             ):
                 self._abandon(transaction, f"the group {group.name!r} failed")
+
+    def group_left(self, group: Group) -> None:
+        """Nothing tells us any more whether its trainer lives."""
+        if not self._open:
+            return
+        with self.lock:
+            if self._open and group in self._open.senders:
+                self._restart_deadline(self._open)
 
     def _sender(self, order: UpdateWeights) -> Sender:
         if not isinstance(source := order.source, Broadcast):
@@ -137,16 +154,13 @@ class Updates:
         if source.group in self._groups:
             return self._groups[source.group]
         error = RefusedError(f"there is no group {source.group!r}: it must join first")
-        with self.lock:
-            if self._open:
-                self._open.senders.add("files")
-                self._fail(self._open, str(error))
+        self.fail(str(error))
         raise error
 
     def _receive(self, order: UpdateWeights, sender: Sender, staging: Staging) -> None:
         def make_room(names: list[str]) -> None:
-            pages = staging.pages_for(names)
-            staging.borrow(self._loop.call(partial(self._engine.scheduler.lend, pages)))
+            pages, longest = staging.pages_for(names), self._engine.info.max_request_tokens
+            staging.borrow(self._loop.call(partial(self._engine.scheduler.lend, pages, longest)))
 
         tensors: Iterable[tuple[str, torch.Tensor]] = ()
         match order.source:
@@ -223,11 +237,16 @@ class Updates:
         return version
 
     def _enter(self, opener: Opener) -> Transaction:
-        if not self._open or (self._open.error and opener in self._open.openers):
+        if not self._open or (self._open.error and opener in {"begin", *self._open.openers}):
             openers = self._open.openers if self._open else set()
             self._close()
             self._open = Transaction(openers)
         self._open.openers.add(opener)
+        try:
+            self._ledger.unfinished.parent.mkdir(exist_ok=True)
+            self._ledger.unfinished.touch()
+        except OSError as error:  # A full disk must not prevent a pause.
+            log.warning("A restart would forget the open transaction: %s", first_line(error))
         return self._open
 
     def _close(self) -> None:
@@ -246,13 +265,18 @@ class Updates:
     def _abandon(self, transaction: Transaction, reason: str) -> None:
         log.error("Dropping the weight update, and serving as before: %s", reason)
         self._fail(transaction, reason)
-        transaction.senders |= {*self._groups.values()}
+        transaction.senders |= {*self._groups.values()} if transaction.senders else {"anyone"}
         self._open, self._dropped = None, transaction
         if "pause" in transaction.openers:
             self._loop.call(self._engine.scheduler.resume)
         transaction.openers.clear()
 
     def _restart_deadline(self, transaction: Transaction) -> None:
+        seconds, since = self._seconds, ""
+        groups = {sender for sender in transaction.senders if isinstance(sender, Group)}
+        if groups and groups.isdisjoint(self._groups.copy().values()):
+            seconds, since = min(_PARTING_SECONDS, seconds / 2), " after its group was destroyed"
+
         def expire() -> None:
             with self.lock:
                 if (
@@ -260,11 +284,11 @@ class Updates:
                     and transaction is self._open
                     and not transaction.receiving
                 ):
-                    self._abandon(transaction, f"no call came for {self._seconds:g} s")
+                    self._abandon(transaction, f"no call came for {seconds:g} s{since}")
 
         if self._deadline:
             self._deadline.cancel()
-        timer = self._deadline = threading.Timer(self._seconds, expire)
+        timer = self._deadline = threading.Timer(seconds, expire)
         timer.daemon = True
         timer.start()
 

@@ -58,6 +58,12 @@ class UpdateWeights(Struct, frozen=True, tag=True):
     refusal: str | None = None  # It fails for this reason, once its broadcasts have been received.
 
 
+class FailUpdate(Struct, frozen=True, tag=True):
+    """A call has failed, perhaps before it got here. That fails the open transaction, if any."""
+
+    reason: str
+
+
 class BeginUpdate(Struct, frozen=True, tag=True):
     pass
 
@@ -141,6 +147,7 @@ class State(Struct, frozen=True):
 
 TrainerAction = (
     UpdateWeights
+    | FailUpdate
     | BeginUpdate
     | EndUpdate
     | Pause

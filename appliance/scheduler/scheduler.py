@@ -178,8 +178,11 @@ class Scheduler:
         if not is_same:
             self.flush(None)
 
-    def lend(self, pages: int) -> list[int]:
-        return [] if self.is_asleep or not self._config.has_kv else self._pool.lend(pages)
+    def lend(self, pages: int, longest: int) -> list[int]:
+        """A request of `longest` tokens must still fit, since the borrower may wait for its end."""
+        if self.is_asleep or not self._config.has_kv:
+            return []
+        return self._pool.lend(pages, pages_for(longest))
 
     def take_back(self, pages: list[int]) -> None:
         self._pool.take_back(pages)

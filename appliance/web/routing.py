@@ -6,6 +6,7 @@ from typing import Annotated, Any
 
 from fastapi import APIRouter, Depends, Request, Response
 from fastapi.dependencies.models import Dependant
+from fastapi.exceptions import RequestValidationError
 from fastapi.routing import APIRoute
 from opentelemetry.trace import use_span
 from pydantic_core import from_json
@@ -34,8 +35,17 @@ def public() -> dict[str, Any]:
     return {"x-scopes": []}
 
 
-def new_router(prefix: str = "") -> APIRouter:
-    return APIRouter(prefix=prefix, route_class=GuardedRoute, strict_content_type=False)
+def new_router(prefix: str = "", kind: "type[GuardedRoute] | None" = None) -> APIRouter:
+    return APIRouter(prefix=prefix, route_class=kind or GuardedRoute, strict_content_type=False)
+
+
+def cause_of(error: Exception) -> str:
+    """In a few words, which other callers may see."""
+    if isinstance(error, ApiError):
+        return error.message[:300]
+    if isinstance(error, RequestValidationError):
+        return "a call's body was not valid"
+    return "a call could not be carried out"
 
 
 def caller_of(request: Request) -> Key:
@@ -58,6 +68,9 @@ class GuardedRoute(APIRoute):
     def action(self) -> str | None:
         return (self.openapi_extra or {}).get("x-action")
 
+    async def failed(self, request: Request, error: Exception) -> None:
+        """Runs before the reply to any call that has passed the key check and then failed."""
+
     def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
         declared = self.openapi_extra or {}
         if "x-scopes" not in declared:
@@ -78,6 +91,13 @@ class GuardedRoute(APIRoute):
                     gate.admit(request, scopes)
                 finally:
                     exchange.caller = getattr(request.state, "caller", None)
+            try:
+                return await admitted(request, gate)
+            except Exception as error:
+                await self.failed(request, error)
+                raise
+
+        async def admitted(request: Request, gate: Gate) -> Response:
             if self.path.startswith("/admin/"):  # A misspelt filter must not pass for none.
                 for name in request.query_params.keys() - query_names - {"wait"}:
                     raise invalid(
@@ -87,7 +107,8 @@ class GuardedRoute(APIRoute):
                 limit = max(gate.max_body_bytes, declared.get("x-max-body-bytes", 0))
                 request = await _ParsedRequest.read(request, limit)
             # An error's text may repeat the caller's, so it stays out of the span.
-            with use_span(exchange.span, record_exception=False, set_status_on_exception=False):
+            span = exchange_of(request.scope).span
+            with use_span(span, record_exception=False, set_status_on_exception=False):
                 return await handle(request)
 
         return guarded

@@ -2,6 +2,9 @@
 
 import shutil
 
+import pytest
+from safetensors.torch import save_file
+
 from tests.support.models import Reference
 from tests.support.server import ADMIN_KEY, Server, bearer, free_port, wait_for
 from tests.support.weights import UP, assert_serves, payload, perturbed, tensors_of
@@ -55,3 +58,35 @@ def test_the_active_version_outlasts_a_restart_or_its_loss_is_told(tiny, new_url
         restart_engine(2)
         assert_serves(server, "default", truth[""])
         assert "changed" in server.get("/status")["weights_warning"]
+
+
+def kill_engine(server):
+    before = server.restarts("engine")
+    server.kill("engine")
+    wait_for(lambda: server.restarts("engine") > before)
+
+
+@pytest.mark.long
+def test_a_restart_never_takes_the_rest_of_a_transaction_for_a_whole(tiny, new_url, tmp_path):
+    whole = perturbed(tiny, tmp_path / "whole", 0)
+    save_file(part := tensors_of(whole, UP), tmp_path / "part.safetensors")
+    disk = "/update_weights_from_disk", {"model_path": str(tmp_path / "part.safetensors")}
+    tensors = "/update_weights_from_tensor", payload(part)
+
+    def post(path, body=None):
+        return server.http.post(path, json=body, headers=bearer(ADMIN_KEY)).status_code
+
+    with Server(tiny, tmp_path, "--database-url", new_url(), "--import-root", tmp_path) as server:
+        for before, end in [
+            ([("/begin_weight_update",), disk], "/end_weight_update"),
+            ([("/pause_generation",)], "/continue_generation"),
+        ]:
+            server.create("/weight-versions", version=end[1:], model_path="whole")
+            assert {post(*call) for call in before} == {200}
+            kill_engine(server)
+            assert (post(*disk), post(*tensors)) == (400, 400)
+            assert_serves(server, end[1:], Reference(whole).logprobs)
+            assert server.admin.post("/weight-versions/default/activate").status_code == 200
+            assert (post(*tensors), post(end)) == (400, 400)
+            assert_serves(server, "default", Reference(tiny).logprobs)
+            assert post(*tensors) == 200

@@ -6,6 +6,7 @@ from types import ModuleType
 import pytest
 import torch
 
+from appliance.cache.pool import PagePool
 from appliance.protocol.commands import RefusedError
 from appliance.runner.sleep import Releasable
 from appliance.runner.updates import checksum, staging
@@ -32,6 +33,13 @@ def test_tensors_come_back_whole_from_pages_and_from_the_host(pages, dtype, monk
         staged.write(table[name])
         assert torch.equal(table[name], sent[name].to(dtype))
         assert staged.checksum == checksum.tensor_sum(table[name])
+
+
+def test_all_loans_together_leave_the_pages_of_the_longest_request():
+    pool = PagePool(100)
+    assert [len(pool.lend(count, kept=40)) for count in (61, 50, 11, 10, 1)] == [0, 50, 0, 10, 0]
+    assert [len(pool.lend(count, kept=1)) for count in (16, 15)] == [0, 15]
+    pool.check([])
 
 
 def test_a_checksum_sees_each_bit_and_the_order():

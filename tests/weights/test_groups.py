@@ -155,6 +155,23 @@ def test_a_trainer_that_dies_leaves_the_old_weights_serving(
     assert "dropped" in keyless.post("/continue_generation").json()["message"]
 
 
+def test_a_trainer_that_destroys_its_group_must_continue_soon(server, keyless, trainer, truth):
+    def push_and_destroy(group, names):
+        trainer.join(keyless, group)
+        keyless.post("/pause_generation")
+        assert trainer.push(keyless, group, names, weight_version=group).status_code == 200
+        destroyed = keyless.post("/destroy_weights_update_group", json={"group_name": group})
+        assert destroyed.status_code == 200
+
+    trainer.do("train", seed=0)
+    push_and_destroy("gone", [UP])
+    assert_serves(server, "default", truth["default"].logprobs)  # Nobody has said continue.
+    assert "for 3 s after its group" in keyless.post("/continue_generation").json()["message"]
+    push_and_destroy("prompt", list(trainer.do("describe")))
+    assert keyless.post("/continue_generation").status_code == 200
+    assert_serves(server, "prompt", of(trainer))
+
+
 def test_a_trainer_that_dies_before_joining_stalls_nothing(server, base, truth):
     with Trainer(base) as trainer:
         trainer.kill()

@@ -10,8 +10,25 @@ from safetensors.torch import save_file
 
 from tests.support.adapters import adapted, save_adapter
 from tests.support.models import Reference, save_model
-from tests.support.server import ADMIN_KEY, command, endless_body, send_and_hold, wait_for
-from tests.support.weights import NORM, PROMPT, UP, assert_serves, payload, probe, tensors_of
+from tests.support.server import (
+    ADMIN_KEY,
+    Server,
+    bearer,
+    command,
+    endless_body,
+    send_and_hold,
+    wait_for,
+)
+from tests.support.weights import (
+    NORM,
+    PROMPT,
+    UP,
+    assert_serves,
+    payload,
+    perturbed,
+    probe,
+    tensors_of,
+)
 
 TENSORS, DISK = "/update_weights_from_tensor", "/update_weights_from_disk"
 
@@ -186,6 +203,76 @@ def test_a_transaction_is_seen_whole_or_not_at_all(server, keyless, root, truth)
     relabelled = keyless.post("/update_weight_version", json={"new_version": "renamed"})
     assert relabelled.json()["new_version"] == "renamed"
     assert_serves(server, "renamed", truth["one"].logprobs)
+
+
+def test_a_call_that_fails_before_the_engine_drops_its_transaction(server, keyless, root, truth):
+    part = payload(tensors_of(root / "one", UP), weight_version="part")
+    shapes = {"names": [UP], "dtypes": ["float32"], "shapes": [["x"]]}
+
+    def unawaited():
+        body = {"version": "unawaited", "model_path": str(root / "none")}
+        response = server.admin.post("/weight-versions?wait=false", json=body)
+        wait_for(lambda: server.get("/weight-versions/unawaited")["status"] == "failed")
+        return response
+
+    for status, call in [
+        (400, lambda: keyless.post(DISK, json={"model_path": str(root / "none")})),
+        (400, lambda: keyless.post(TENSORS, json=part | {"load_format": "direct"})),
+        (400, lambda: keyless.post(TENSORS, content=b"{")),
+        (400, lambda: keyless.post("/update_weights_from_distributed", json=shapes)),
+        (400, lambda: keyless.post("/update_weight_version", json={})),
+        (413, lambda: server.admin.post("/weight-versions", content=bytes(1 << 25))),
+        (404, lambda: server.admin.post("/weight-versions/none/activate")),
+        (202, unawaited),
+    ]:
+        keyless.post("/pause_generation")
+        assert keyless.post(TENSORS, json=part).status_code == 200
+        assert call().status_code == status
+        assert "dropped" in keyless.post("/continue_generation").json()["message"]
+        assert_serves(server, "default", truth["default"].logprobs)
+
+    keyless.post("/pause_generation")
+    assert keyless.post(TENSORS, json=part).status_code == 200
+    assert keyless.post(TENSORS, json=part, headers=bearer("wrong")).status_code == 401
+    assert server.http.post(TENSORS, json=part).status_code == 403
+    assert keyless.post("/get_weights_by_name", json={}).status_code == 400
+    assert keyless.post("/continue_generation").status_code == 200
+    assert probe(server)[0] == "part"
+
+
+def test_a_new_begin_inside_a_pause_starts_afresh(server, keyless, root, truth):
+    keyless.post("/pause_generation")
+    for tensors, status in ({"z": torch.zeros(1)}, 400), (tensors_of(root / "one"), 200):
+        assert keyless.post("/begin_weight_update").status_code == 200
+        body = payload(tensors, weight_version="retried")
+        assert keyless.post(TENSORS, json=body).status_code == status
+        assert keyless.post("/end_weight_update").status_code == status
+    assert keyless.post("/continue_generation").status_code == 200
+    assert_serves(server, "retried", truth["one"].logprobs)
+
+
+def test_an_abandoned_transaction_does_not_block_a_rollback(server, keyless, truth):
+    server.create("/weight-versions", version="regretted", model_path="one")
+    keyless.post("/pause_generation")
+    assert keyless.post(DISK, json={"model_path": "two"}).status_code == 200
+    assert_serves(server, "regretted", truth["one"].logprobs)  # It waits out the deadline.
+    assert server.admin.post("/weight-versions/default/activate").status_code == 200
+    assert keyless.post(DISK, json={"model_path": "two"}).status_code == 400
+    assert keyless.post("/continue_generation").status_code == 400
+    assert_serves(server, "default", truth["default"].logprobs)
+
+
+@pytest.mark.long
+def test_staging_leaves_room_for_the_request_that_it_waits_for(tiny, tmp_path):
+    changed = perturbed(tiny, tmp_path / "changed", 0)
+    flags = "--import-root", changed, "--max-total-tokens", 1376, "--weight-update-timeout", 20
+    with Server(tiny, tmp_path, *flags) as server:
+        admin = bearer(ADMIN_KEY)
+        assert server.http.post("/begin_weight_update", headers=admin).status_code == 200
+        server.create("/weight-versions", version="new", model_path=str(changed))
+        assert len(rollout(server.http, 460)["output_ids"]) == 460
+        assert server.http.post("/end_weight_update", headers=admin).status_code == 200
+        assert_serves(server, "new", Reference(changed).logprobs)
 
 
 @pytest.mark.parametrize("mode", ["abort", "retract", "in_place"])

@@ -7,12 +7,25 @@ import msgspec
 from fastapi import Depends, Request, Response
 from msgspec.structs import replace
 
-from appliance.frontend.context import Front
+from appliance.frontend.context import Front, FrontContext
 from appliance.protocol.client import EngineUnavailableError
 from appliance.protocol.commands import RefusedError
-from appliance.protocol.weights import TrainerAction, Version
+from appliance.protocol.weights import FailUpdate, TrainerAction, Version
 from appliance.web.errors import ApiError, unavailable
-from appliance.web.routing import AuditEntry
+from appliance.web.routing import AuditEntry, GuardedRoute, cause_of
+
+
+class UpdateRoute(GuardedRoute):
+    """Wherever an update fails, the engine must not commit the rest of its transaction."""
+
+    async def failed(self, request: Request, error: Exception) -> None:
+        if self.action in ("weights.update", "weights.label"):
+            front: FrontContext = request.app.state.front
+            order = FailUpdate(cause_of(error))
+            try:
+                await front.service.engine.command(order)
+            except EngineUnavailableError:  # One that is only stalled reads it later.
+                front.service.engine.notify(order)
 
 
 class TrainerCall:

@@ -14,14 +14,14 @@ from appliance.access.keys import Scope
 from appliance.frontend.body import Body
 from appliance.frontend.context import Front
 from appliance.frontend.fields import Label
-from appliance.frontend.native.trainer import Trainer, succeeded
+from appliance.frontend.native.trainer import Trainer, UpdateRoute, succeeded
 from appliance.protocol import weights as orders
 from appliance.protocol.weights import Running
 from appliance.web.fields import Announced, Text
 from appliance.web.gate import require
 from appliance.web.routing import caller_of, needs, new_router
 
-router = new_router()
+router = new_router(kind=UpdateRoute)
 _MAX_PAYLOAD_BYTES = 1 << 30
 Result = dict[str, Any]
 
