@@ -1,17 +1,28 @@
 """Finds the files of a checkpoint that a call names."""
 
 import json
+from collections.abc import Sequence
 from pathlib import Path
 
 from admin.locations import HubId, ImportRoots, hub_errors
+from admin.weights.computation import Traits, traits_of_config, traits_of_model
 from appliance.config.admin import ImportConfig
 from appliance.config.model import ModelInfo
 from appliance.web.errors import invalid
 
 _FIELD, _INDEX = "model_path", "model.safetensors.index.json"
+_UNREADABLE = OSError, ValueError, KeyError, TypeError, AttributeError, ArithmeticError
 
 
-def find_checkpoint(source: str, config: ImportConfig) -> list[str]:
+def accepted_traits(model: ModelInfo) -> list[Traits]:
+    """A checkpoint may have been saved with the start's overrides, or without them."""
+    try:
+        return [traits_of_model(model), _read_traits(Path(model.folder, "config.json"), model)]
+    except _UNREADABLE:
+        return [traits_of_model(model)]
+
+
+def find_checkpoint(source: str, config: ImportConfig, accepted: Sequence[Traits]) -> list[str]:
     """The model that the appliance started with needs no import root."""
     roots = ImportRoots(config.roots)
     is_first = source in (config.model_path, config.model.folder)
@@ -23,7 +34,7 @@ def find_checkpoint(source: str, config: ImportConfig) -> list[str]:
         if folder.is_file():
             return [str(folder)]
         if (folder / "config.json").exists():
-            _check_config(roots.confine(_FIELD, folder / "config.json"), config.model)
+            _check_config(roots.confine(_FIELD, folder / "config.json"), config.model, accepted)
         names = {path.name for path in folder.glob("*.safetensors")}
         if "model.safetensors" in names:
             names = {"model.safetensors"}
@@ -33,7 +44,7 @@ def find_checkpoint(source: str, config: ImportConfig) -> list[str]:
             if missing := sorted(listed - names):
                 raise invalid(_FIELD, f"the checkpoint lacks {missing[0][:200]!r}")
             names = listed
-    except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+    except _UNREADABLE as error:
         raise invalid(_FIELD, f"its config or index cannot be read: {error!r:.200}") from None
     if not names:
         raise invalid(_FIELD, f"{source!r} has no safetensors files")
@@ -49,17 +60,12 @@ def _download(place: HubId) -> Path:
     return Path(str(path), place.folder)
 
 
-def _check_config(path: Path, model: ModelInfo) -> None:
-    """What the tensors' names and shapes would not give away."""
-    theirs, spec = json.loads(path.read_bytes()), model.spec
-    theirs = (theirs.get("rope_parameters") or {}) | theirs
-    for name, ours in [
-        ("model_type", model.model_type),
-        ("num_hidden_layers", spec.layers),
-        ("num_attention_heads", spec.attention.heads),
-        ("rms_norm_eps", spec.norm_eps),
-        ("rope_theta", spec.rope.theta),
-    ]:
-        if theirs.get(name, ours) != ours:
-            values = f"{theirs[name]!r:.80}, but the served model has {ours!r}"
+def _check_config(path: Path, model: ModelInfo, accepted: Sequence[Traits]) -> None:
+    for name, value in _read_traits(path, model).items():
+        if all(traits[name] != value for traits in accepted):
+            values = f"{value!r:.240}, but the served model has {accepted[0][name]!r}"
             raise invalid(_FIELD, f"its {name} is {values}: only the weights can change")
+
+
+def _read_traits(path: Path, model: ModelInfo) -> Traits:
+    return traits_of_config(json.loads(path.read_bytes()), bool(model.spec.encoder))

@@ -10,7 +10,7 @@ from sqlmodel import col, or_, select
 
 from admin.db import Database
 from admin.fields import Page, Paging
-from admin.weights.checkpoints import find_checkpoint
+from admin.weights.checkpoints import accepted_traits, find_checkpoint
 from admin.weights.models import NewVersion, VersionRow, WeightsOut
 from appliance.access.journal import Audit, Journal
 from appliance.config.admin import ImportConfig
@@ -41,8 +41,9 @@ class WeightVersions:
         self._engine = engine
         self._journal = journal
         self._config = config
+        self._traits = accepted_traits(config.model)  # Now, since its folder may be overwritten.
         self._lock = asyncio.Lock()
-        self._origin = ""
+        self._origin = self._first_id = ""
         self._copied = "", ""  # An engine's address, and its active version.
 
     async def reconcile(self) -> None:
@@ -70,7 +71,8 @@ class WeightVersions:
             )
         else:
             name = body.model_path or ""
-            source = Files(name, await asyncio.to_thread(find_checkpoint, name, self._config))
+            paths = await asyncio.to_thread(find_checkpoint, name, self._config, self._traits)
+            source = Files(name, paths)
         refusal = f"the version {body.version!r} exists: choose another" if is_taken else None
         order = UpdateWeights(source, body.version, body.running_requests, body.keep_pause, refusal)
         return await self._update(order, entry)
@@ -83,9 +85,9 @@ class WeightVersions:
             if not self._out(row).restorable:
                 return self._out(row)
         elif not self._out(row).restorable:
-            cause = (
-                "its files have gone" if row.recipe else "it came over the network with no snapshot"
-            )
+            cause = "its files have gone or changed"
+            if row.recipe is None:
+                cause = "it came over the network with no snapshot"
             raise conflict(f"the version {name!r} cannot be restored: {cause}")
         version = msgspec.convert(row.model_dump(), Version)
         return await self._update(UpdateWeights(Restore(version), row.label, running), entry)
@@ -154,14 +156,13 @@ class WeightVersions:
                 insert = self._database.insert(VersionRow).values(msgspec.to_builtins(version))
                 session.exec(insert.on_conflict_do_nothing())
             if first.checksum:
-                session.exec(
-                    sa.update(VersionRow).filter_by(id=first.id).values(checksum=first.checksum)
-                )
+                blank = sa.update(VersionRow).filter_by(id=first.id, checksum=None)
+                session.exec(blank.values(checksum=first.checksum))
             number, own = col(VersionRow.number), col(VersionRow.origin) == first.origin
             oldest = select(number).where(own).order_by(number.desc()).offset(_KEPT).limit(1)
             is_old = number <= oldest.scalar_subquery()
             session.exec(sa.delete(VersionRow).where(own, is_old, col(VersionRow.id) != first.id))
-        self._origin = first.origin
+        self._origin, self._first_id = first.origin, first.id
 
     def _find(self, name: str) -> VersionRow | None:
         """The newest with that label, since each run of a trainer counts from the start."""
@@ -172,9 +173,12 @@ class WeightVersions:
 
     def _out(self, row: VersionRow) -> WeightsOut:
         files = [path for layer in row.recipe or () for path in layer]
+        is_overwritten = row.source == "start" and row.recipe == [] and row.id != self._first_id
         fields = {
             "version": row.label,
             "active": row.id == self._engine.state.version_id,
-            "restorable": row.recipe is not None and all(map(os.path.exists, files)),
+            "restorable": row.recipe is not None
+            and not is_overwritten
+            and all(map(os.path.exists, files)),
         }
         return WeightsOut.model_validate(row.model_dump() | fields)

@@ -22,6 +22,7 @@ from appliance.protocol.commands import RefusedError
 from appliance.protocol.weights import Version
 from appliance.runner.updates.checksum import checksum, tensor_sum
 from appliance.runner.updates.files import Tensors, read_files, write_snapshot
+from appliance.runner.updates.first_weights import sight
 from appliance.runner.updates.staging import EMBEDDING_WEIGHT, HEAD_WEIGHT, Staged
 
 log = logging.getLogger(__name__)
@@ -53,7 +54,11 @@ class Ledger:
         """At the start, over the first weights, to which it falls back."""
         for litter in self._folder.glob("incoming-*"):
             litter.unlink(missing_ok=True)
+        change = None if self._config.dummy_weights else self._identify_first()
+        if change:
+            log.warning("WEIGHTS CHANGED: %s", change)
         if not self._file.exists():
+            self.warning = change
             return
         label, is_touched = "unknown", False
         try:
@@ -150,6 +155,20 @@ class Ledger:
             homes = sorted(self._folder.glob("snapshots/*"), key=lambda home: -home.stat().st_mtime)
             for home in set(homes[kept:]) - in_use:
                 shutil.rmtree(home, ignore_errors=True)
+
+    def _identify_first(self) -> str | None:
+        """Other weights in the same files are another version. Returns the warning of that."""
+        first, folder = self.first, Path(self._config.model.folder)
+        found = sight(self._folder / f"{first.origin}.first", find_shards(folder), self.table)
+        number = hashlib.sha256(f"{first.origin} {found.current}".encode()).hexdigest()[:16]
+        is_same = found.current == found.original
+        label = first.label if is_same else f"{first.label}-{found.current[:8]}"
+        self.first = self.active = replace(
+            first, id=f"wv_{number}", label=label, checksum=found.current
+        )
+        if is_same:
+            return None
+        return f"the files in {folder} no longer hold {first.label!r}: their weights are {label!r}"
 
     def _first_tensors(self, skip: set[str]) -> Iterator[tuple[str, Tensor]]:
         if self._config.dummy_weights:

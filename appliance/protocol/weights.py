@@ -17,7 +17,7 @@ class Version(Struct, frozen=True):
     origin: str  # A hash of what the appliance started with.
     source: str
     created_at: float
-    checksum: str | None = None  # That of the first weights is computed only on demand.
+    checksum: str | None = None  # That of dummy weights is computed only on demand.
     # Sets of files, newest first, over the first weights. None if it cannot be read again.
     recipe: list[list[str]] | None = None
 

@@ -90,3 +90,28 @@ def test_a_restart_never_takes_the_rest_of_a_transaction_for_a_whole(tiny, new_u
             assert (post(*tensors), post(end)) == (400, 400)
             assert_serves(server, "default", Reference(tiny).logprobs)
             assert post(*tensors) == 200
+
+
+@pytest.mark.long
+def test_other_weights_in_the_first_files_are_another_version(tiny, new_url, tmp_path):
+    model, other = shutil.copytree(tiny, tmp_path / "model"), perturbed(tiny, tmp_path / "other", 0)
+
+    def restart_with(folder):
+        shutil.copy(folder / "model.safetensors", model / "draft")
+        (model / "draft").replace(model / "model.safetensors")
+        kill_engine(server)
+        return server.get("/status")["weights_warning"]
+
+    with Server(model, tmp_path, "--database-url", new_url(), "--import-root", other) as server:
+        first = server.get("/weight-versions/default")
+        assert (restart_with(tiny), server.get("/weight-versions")["data"]) == (None, [first])
+        assert "no longer hold 'default'" in restart_with(other)
+        new, old = server.get("/weight-versions")["data"]
+        assert old == first | {"active": False, "restorable": False}
+        assert_serves(server, f"default-{new['checksum'][:8]}", Reference(other).logprobs)
+        assert server.admin.post("/weight-versions/default/activate").status_code == 409
+        assert restart_with(tiny) is None
+        assert server.get("/weight-versions/default") == first
+        server.create("/weight-versions", version="tuned", model_path=str(other))
+        assert restart_with(tiny) is None
+        assert_serves(server, "tuned", Reference(other).logprobs)
