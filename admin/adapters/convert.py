@@ -44,7 +44,8 @@ class Measures(NamedTuple):
     size: int
 
 
-def convert(folder: Path, target: Path, limits: ImportConfig) -> Measures:
+def convert(folder: Path, target: Path, limits: ImportConfig, dtype: str) -> Measures:
+    """`dtype` is the engine's."""
     config, shapes = read_config(folder / CONFIG), adaptable_modules(limits.model.spec)
     found = _sort(_read(folder), limits.model)
     targets = Targets(config)
@@ -71,6 +72,10 @@ def convert(folder: Path, target: Path, limits: ImportConfig) -> Measures:
             )
         _check(f"{module}.lora_A", found[f"{module}.A"], (rank, inputs))
         _check(f"{module}.lora_B", found[f"{module}.B"], (outputs, rank))
+        _check_range(f"{module}.lora_A", found[f"{module}.A"], 1, dtype)
+        _check_range(
+            f"{module}.lora_B times its scale", found[f"{module}.B"], scales[module], dtype
+        )
     tensors = {k: np.ascontiguousarray(v.T if k[-1] == "B" else v) for k, v in found.items()}
     save_file(tensors, target, {"scales": json.dumps(scales)})
     size = sum(packed_size(rank, *shapes[module]) for module, rank in ranks.items())
@@ -146,6 +151,14 @@ def _check(name: str, tensor: Array, shape: tuple[int, int]) -> None:
             raise AdapterError(f"{name} holds NaN or infinite values")
 
 
+def _check_range(name: str, tensor: Array, scale: float, dtype: str) -> None:
+    """The engine scales in float32, and then converts."""
+    with np.errstate(over="ignore"):
+        largest = np.abs(tensor.astype(np.float32)).max() * np.float32(scale)
+        if not np.isfinite(largest.astype(ml_dtypes.bfloat16 if dtype == "bfloat16" else dtype)):
+            raise AdapterError(f"{name} holds values too large for {dtype}, the engine's --dtype")
+
+
 def _check_copy(name: str, tensor: Array, module: str, model: ModelInfo) -> None:
     """PEFT saves the base model's embeddings beside their adapter. They must be unchanged."""
     _check(name, tensor, (model.spec.vocab_size, model.spec.hidden_size))
@@ -161,8 +174,10 @@ def _check_copy(name: str, tensor: Array, module: str, model: ModelInfo) -> None
             )
             if not np.allclose(ours, theirs, rtol=2**-7, atol=1e-6):  # Either may be rounded.
                 raise AdapterError(
-                    f"{name} differs from this model's {own}: whole modules are not supported, "
-                    "so merge the adapter into its model, and serve that"
+                    f"{name} differs from {own} in the files that the appliance started with, "
+                    "which count even after a weight update: whole modules are not supported, "
+                    "so merge the adapter into its model, and serve that; or, if the copy was not "
+                    "trained, save the adapter with save_embedding_layers=False"
                 )
 
 

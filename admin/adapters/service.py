@@ -120,8 +120,11 @@ class Adapters:
         unless: set[str] | None = None,
     ) -> None:
         with ExitStack() as stack:
-            source = change.source or uploads
-            draft = stack.enter_context(self._shelf.prepare(source, roots)) if source else None
+            source, info = change.source or uploads, self._publisher.engine.info
+            dtype = info.dtype if info else "float32"  # Only the engine knows, once it is up.
+            draft = (
+                stack.enter_context(self._shelf.prepare(source, roots, dtype)) if source else None
+            )
             if draft and draft.digest in (unless or ()):
                 self._shelf.keep(draft)  # This appliance may lack the copy.
                 return

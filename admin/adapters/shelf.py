@@ -39,7 +39,9 @@ class Shelf:
         folder.mkdir(exist_ok=True)
 
     @contextmanager
-    def prepare(self, source: str | Uploads, roots: ImportRoots) -> Iterator[Draft]:
+    def prepare(
+        self, source: str | Uploads, roots: ImportRoots, dtype: str = "float32"
+    ) -> Iterator[Draft]:
         """A checked copy, which vanishes with the block unless it is kept."""
         if not self._config.max_rank:
             raise AdapterError(_OFF)
@@ -52,7 +54,7 @@ class Shelf:
                 gatherer.from_source(source, roots)
             else:
                 gatherer.from_uploads(source)
-            measures = convert(scratch, file, self._config)
+            measures = convert(scratch, file, self._config, dtype)
             with file.open("rb") as copy:
                 os.fsync(copy.fileno())
                 digest = hashlib.file_digest(copy, "sha256").hexdigest()

@@ -100,7 +100,7 @@ def _dtype(config: EngineConfig, on_gpu: bool) -> torch.dtype:
 
 
 def _adapter_room(config: EngineConfig, affordable: int) -> tuple[int, int]:
-    """Slots, and elements of the arena. Unless the slots are given, it takes a tenth at most."""
+    """Slots, and elements of the arena. By default, a tenth of `affordable` at most."""
     wanted, modules = config.adapters, adaptable_modules(config.model.spec)
     largest = sum(packed_size(wanted.max_rank, *shape) for shape in modules.values())
     del modules[EMBEDDING], modules[HEAD]

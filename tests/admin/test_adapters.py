@@ -290,6 +290,10 @@ def test_a_bad_adapter_gets_its_cause_and_leaves_nothing(server, endless, root, 
         ("not valid JSON", zipped(good | {CONFIG: b"{"})),
         ("another base model", files(save_adapter(other, tmp_path / "narrow"))),
         ("NaN", changed(lambda t: t[first].view(-1)[3:4].fill_(torch.nan))),
+        (
+            "too large for float32",
+            changed(lambda t: t[first.replace("_A", "_B")].fill_(-1e38), lora_alpha=80),
+        ),
         ("--max-lora-rank", files(save_adapter(endless, tmp_path / "wide", r=17))),
         ("'stray'", changed(lambda t: t.update(stray=torch.ones(1)))),
         ("no tensors: 'model.layers.0.mlp.up_proj.A", changed(lambda t: t.pop(first))),
@@ -300,6 +304,7 @@ def test_a_bad_adapter_gets_its_cause_and_leaves_nothing(server, endless, root, 
         ("repeats too much", changed(target_modules="((a{999}){999}){999}")),
         ("lora_alpha", changed(lora_alpha="high")),
         ("whole modules", files(edit(head, trained_head))),
+        ("files that the appliance started with", files(head)),
         ("escapes", zipped(good | {"../evil": b""})),
         ("--max-adapter-bytes", zipped(good | {WEIGHTS: bytes(LIMIT + 1)})),
         ("send one", zipped(members(root / "one", "a/") | members(root / "one", "b/"))),
@@ -350,6 +355,22 @@ def test_a_bad_adapter_gets_its_cause_and_leaves_nothing(server, endless, root, 
     assert not (tmp_path / "ran").exists()
     assert [(a["name"], a["version"]) for a in server.get("/adapters")["data"]] == [("kept", 1)]
     assert output(server, "kept") == truth["two"]
+
+
+@pytest.mark.long
+def test_an_adapter_must_fit_the_engines_dtype(endless, root, new_url, tmp_path):
+    def register(side, value, alpha):
+        name = f"base_model.model.model.layers.0.mlp.up_proj.lora_{side}.weight"
+        copy = shutil.copytree(root / "one", tmp_path / "x", dirs_exist_ok=True)
+        edit(copy, lambda tensors: tensors[name].view(-1)[:1].fill_(value), lora_alpha=alpha)
+        return server.admin.post("/adapters", data={"name": "x"}, files=files(copy))
+
+    with Server(endless, tmp_path, "--database-url", new_url(), "--dtype", "float16") as server:
+        for case in ("A", 1e5, 8), ("B", -1e5, 8), ("B", 1e4, 80):
+            refused = register(*case)
+            assert (refused.status_code, "too large for float16" in refused.text) == (400, True)
+        assert register("B", 1e5, 1e-4).status_code == 201
+        assert len(output(server, "x")) == 12
 
 
 def test_the_command(server, root, truth):
