@@ -111,7 +111,9 @@ class ForwardPasses:
     def capture(self, rows: list[int], tokens: list[int]) -> None:
         """Records a pass for each size. The batch must be as it was made: all padding."""
         shapes = [_Shape(size, False) for size in rows] + [_Shape(size, True) for size in tokens]
-        self._stream = torch.cuda.Stream()
+        # Torch deals out the same few streams of each priority in turn. On one that a trainer's
+        # thread also had, that thread's work would be recorded.
+        self._stream = torch.cuda.Stream(priority=-1)
         self._capture(shapes)
         self._rows, self._tokens = rows, tokens
 
