@@ -105,7 +105,7 @@ def test_bad_sources_change_nothing(server, keyless, root, truth, tmp_path):
     cut = shutil.copytree(root / "one", root / "cut") / "model.safetensors"
     cut.write_bytes(cut.read_bytes()[:-5])
     save_model(root / "deeper", num_hidden_layers=3)
-    save_model(root / "narrow", hidden_size=32)
+    save_model(root / "narrow", hidden_size=32, tie_word_embeddings=True)
     good = tensors_of(root / "one")
     embedding = good["model.embed_tokens.weight"]
     for cause, route, body in [
