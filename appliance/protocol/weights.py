@@ -17,7 +17,7 @@ class Version(Struct, frozen=True):
     origin: str  # A hash of what the appliance started with.
     source: str
     created_at: float
-    checksum: str | None = None  # That of the first weights is computed only on demand.
+    checksum: str | None = None  # That of dummy weights is computed only on demand.
     # Sets of files, newest first, over the first weights. None if it cannot be read again.
     recipe: list[list[str]] | None = None
 
@@ -56,6 +56,12 @@ class UpdateWeights(Struct, frozen=True, tag=True):
     running: Running = "wait"
     then_pause: bool = False
     refusal: str | None = None  # It fails for this reason, once its broadcasts have been received.
+
+
+class FailUpdate(Struct, frozen=True, tag=True):
+    """A call has failed, perhaps before it got here. That fails the open transaction, if any."""
+
+    reason: str
 
 
 class BeginUpdate(Struct, frozen=True, tag=True):
@@ -141,6 +147,7 @@ class State(Struct, frozen=True):
 
 TrainerAction = (
     UpdateWeights
+    | FailUpdate
     | BeginUpdate
     | EndUpdate
     | Pause
