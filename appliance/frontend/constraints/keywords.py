@@ -9,7 +9,7 @@ from contextlib import suppress
 from types import MappingProxyType
 from typing import Any
 
-from appliance.frontend.constraints.patterns import NotRegularError, respell, width
+from appliance.frontend.constraints.patterns import NotRegularError, containing, respell, width
 
 Schema = dict[str, Any]
 Narrow = Callable[[Any], Schema | None]  # None: no value satisfies it.
@@ -82,10 +82,9 @@ def _whole(pattern: str) -> str:
     """xgrammar matches whole strings. One anchor, or one character, clearly asks for less."""
     respell(pattern)
     has_start, has_end = pattern.startswith("^"), pattern.endswith("$")
-    if not (has_start or has_end) and width(pattern)[1] <= 1:
-        whole = rf"[\s\S]*({pattern})[\s\S]*"
-    else:
-        whole = ".*" * (has_end > has_start) + pattern + ".*" * (has_start > has_end)
+    whole = containing(pattern) or (
+        ".*" * (has_end > has_start) + pattern + ".*" * (has_start > has_end)
+    )
     try:
         respell(whole)
     except ValueError:  # It has flags, or anchors in a group.

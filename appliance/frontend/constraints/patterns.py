@@ -57,6 +57,16 @@ def width(pattern: str) -> tuple[int, int]:
     return least, most
 
 
+def containing(pattern: str) -> str | None:
+    """If it is one character or class: a pattern for any text that holds it, with one reading."""
+    parsed = _parse(pattern)
+    speller = _Speller(False, parsed.state.flags)
+    if len(parsed) != 1 or not (ranges := speller.ranges(str(parsed[0][0]), parsed[0][1])):
+        return None
+    own = "".join(f"{_character(low)}-{_character(high)}" for low, high in ranges)
+    return rf"[^{own}]*[{own}][\s\S]*"
+
+
 def _parse(pattern: str) -> Any:
     source = _JAVASCRIPT.sub(lambda m: "(" if m[1] else rf"{m[2]}\-" if m[2] else m[0], pattern)
     with warnings.catch_warnings(action="ignore"):
@@ -78,16 +88,21 @@ class _Speller:
             for index, (kind, value) in enumerate(items)
         )
 
-    def _item(self, kind: str, value: Any, is_first: bool, is_last: bool) -> str:
+    def ranges(self, kind: str, value: Any) -> Ranges | None:
+        """Of an item that is one character."""
         match kind:
             case "LITERAL":
-                return self._one_of([(value, value)])
+                return [(value, value)]
             case "NOT_LITERAL":
-                return self._one_of(self._all_but([(value, value)]))
+                return self._all_but([(value, value)])
             case "ANY":
-                return self._one_of(self._any)
-            case "IN":
-                return self._one_of(self._class(value))
+                return self._any
+        return self._class(value) if kind == "IN" else None
+
+    def _item(self, kind: str, value: Any, is_first: bool, is_last: bool) -> str:
+        if (ranges := self.ranges(kind, value)) is not None:
+            return self._one_of(ranges)
+        match kind:
             case "BRANCH":
                 return f"({'|'.join(self.sequence(s, is_first, is_last) for s in value[1])})"
             case "SUBPATTERN" if not (value[1] or value[2]):
