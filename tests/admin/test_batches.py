@@ -203,25 +203,32 @@ def test_the_command(server, tmp_path):
 
 
 @pytest.mark.heavy
-def test_three_kills_lose_and_repeat_no_row(tiny, new_url, tmp_path):
-    flags, batch, done = ["--database-url", new_url()], None, 0
-    for turn in range(4):
-        with Server(tiny, tmp_path, *flags) as server:
-            client = server.openai
-            batch = batch or submit(
-                client, [row(i, prompt=str(i), max_tokens=8) for i in range(2500)]
-            )
-            if turn == 3:
-                batch, results, errors = finish(client, batch)
-                break
+def test_three_kills_and_a_restore_lose_and_repeat_no_row(tiny, new_url, tmp_path):
+    flags, batch, done, count = ["--database-url", new_url()], None, 0, 1500
+    chore = [tmp_path / "backup.zip", "--data-dir", tmp_path / "data", *flags]
 
-            def progress(client=client, name=batch.id, before=done):
-                count = client.batches.retrieve(name).request_counts.completed
-                return count > before + 50 and count
+    def progress():
+        now = server.openai.batches.retrieve(batch.id).request_counts.completed
+        return now > done + 20 and now
 
+    for _ in range(3):
+        with Server(tiny, tmp_path, *flags, "--max-running-requests", 8) as server:
+            rows = [row(i, prompt=str(i), max_tokens=8) for i in range(count)]
+            batch = batch or submit(server.openai, rows)
             done = wait_for(progress)
             for process in psutil.Process(server.process.pid), *server.children().values():
                 process.kill()
-            assert done < 2400
-    assert ([int(result["custom_id"]) for result in results], errors) == ([*range(2500)], [])
-    assert batch.request_counts.completed == 2500
+    assert done < count / 2
+    assert command("db", "backup", *chore).returncode == 0
+    with Server(tiny, tmp_path, *flags) as server:
+        for is_restored in False, True:
+            if is_restored:
+                server.openai.files.delete(batch.input_file_id)
+                assert command("db", "restore", *chore).returncode == 0
+            ended, results, errors = finish(server.openai, batch)
+            assert ([int(result["custom_id"]) for result in results], errors) == (
+                [*range(count)],
+                [],
+            )
+            assert ended.request_counts.completed == count
+        assert server.openai.files.content(batch.input_file_id).text == "\n".join(rows)

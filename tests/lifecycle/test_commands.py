@@ -4,6 +4,7 @@ import gzip
 import json
 
 import httpx
+import pytest
 
 from tests.support.server import Server, command, environment
 
@@ -46,6 +47,7 @@ def test_a_day_at_the_command_line(tiny, tmp_path):
     assert "is it running?" in run("status", status=1)
 
 
+@pytest.mark.long
 def test_doctor_names_each_fault(tiny, tmp_path):
     well = command("doctor", "--model", tiny, "--data-dir", tmp_path, "--device", "cpu")
     assert (well.returncode, well.stdout.count("ok  ")) == (0, 7)

@@ -138,6 +138,7 @@ def test_an_unknown_hub_id_and_a_taken_port_do_too(tmp_path, monkeypatch):
         assert_one_sentence(command(*flags, taken.getsockname()[1]), "is in use")
 
 
+@pytest.mark.long
 def test_the_drain_waits_for_a_slow_reader(tiny, tmp_path):
     with Server(tiny, tmp_path) as server:
         scored = {"return_logprob": True, "logprob_start_len": 0, "top_logprobs_num": 128}

@@ -87,12 +87,9 @@ def test_every_other_option_is_refused_by_name(tiny, tmp_path):
     assert not list((tmp_path / "shelf").iterdir())
 
 
-@pytest.mark.parametrize(
-    "names",
-    [["all-linear", "everything", "rslora"], pytest.param(list(OPTIONS), marks=pytest.mark.long)],
-    ids=["some", "all"],
-)
-def test_a_real_model_equals_peft_beside_aborts_and_after_a_restart(tmp_path, names):
+@pytest.mark.long
+def test_a_real_model_equals_peft_beside_aborts_and_after_a_restart(tmp_path):
+    names = list(OPTIONS)
     prompt, expected = random_prompt(24, 0), {}
     for seed, name in enumerate(names):
         save_adapter(SMOL, tmp_path / name, seed, strength=0.02, **OPTIONS[name])

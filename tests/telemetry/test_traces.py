@@ -77,6 +77,7 @@ def test_text_is_traced_only_on_demand(tiny, tmp_path):
     assert "private words" in str(collector.spans)  # Sent when it stopped.
 
 
+@pytest.mark.long
 def test_a_dead_collector_harms_neither_replies_nor_the_log_nor_the_exit(tiny, tmp_path):
     flags = ["--otlp-traces-endpoint", f"127.0.0.1:{free_port()}"]
     with Server(tiny, tmp_path, *flags, env=QUICK) as server:
