@@ -54,7 +54,8 @@ def read_requests(path: Path, endpoint: str) -> Iterator[dict[str, Any]]:
                 yield columns | {"turn": "", "outcome": "failed", "data": data}
             else:
                 has_good, body = True, line.value["body"]
-                yield columns | {"turn": _turn(body), "outcome": "", "data": encode(body)}
+                data = bytes(decode(line.text, type=dict[str, Raw])["body"])  # As it was written.
+                yield columns | {"turn": _turn(body), "outcome": "", "data": data}
     except NotJsonLinesError as error:
         raise BadFileError("invalid_file_format", str(error)) from None
     if not has_good:

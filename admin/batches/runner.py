@@ -25,6 +25,7 @@ T = TypeVar("T")
 log = logging.getLogger(__name__)
 _SAVE_SECONDS = 0.25
 _RETRY_SECONDS = 1
+_ORPHAN_SECONDS = 600
 _MAX_UNSAVED = 1024
 _MAX_CRASHES = 8  # With a line in flight. It may be what brings the engine down.
 
@@ -42,8 +43,12 @@ class BatchRunner:
     async def reconcile(self) -> None:
         self._tasks = {name: task for name, task in self._tasks.items() if not task.done()}
         for batch in await asyncio.to_thread(self._batches.unfinished):
-            if batch.id not in self._tasks and self._files.path(batch.input_file_id).exists():
+            if batch.id in self._tasks:
+                continue
+            if self._files.path(batch.input_file_id).exists():
                 self._tasks[batch.id] = asyncio.create_task(self._advance(batch))
+            elif time.time() > batch.reached.get("cancelling", batch.expires_at) + _ORPHAN_SECONDS:
+                await asyncio.to_thread(self._batches.conclude, batch)  # No appliance has ended it.
 
     async def _advance(self, batch: BatchRow) -> None:
         """By one state or more. `reconcile` starts it again for what is left."""

@@ -128,7 +128,7 @@ class Batches:
 
     def conclude(self, batch: BatchRow) -> None:
         """Writes the files, unless lines are left that may still run."""
-        is_late = batch.status == "in_progress" and time.time() > batch.expires_at
+        is_late = batch.status != "finalizing" and time.time() > batch.expires_at
         state = "cancelled" if batch.status == "cancelling" else "expired" if is_late else ""
         if self.waiting(batch, ("", 0)):
             if not state:

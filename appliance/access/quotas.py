@@ -78,6 +78,10 @@ class QuotaTable:
                 unspent = key.token_budget - row.spent_since(
                     key.budget_period, key.budget_period.start(now)
                 )
+            if is_offline and reserved and least <= unspent < 2 * (reserved + most):
+                # It can wait, and so need not be shortened, nor hold what live requests need.
+                message = "running requests hold half of the budget"
+                raise OverLimitError("token_budget_reserved", message, 1, {})
             if refusal := _refusal(key, row, running, unspent, reserved, least, now):
                 raise OverLimitError(*refusal, _headers(key, row, unspent - reserved, now))
             tokens = int(

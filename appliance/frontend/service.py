@@ -89,7 +89,7 @@ class GenerationService:
         if key is None:
             raise unauthorized("the API key was revoked")
         count = sum(job.request.n for job in call.jobs)
-        self._check_room(count, key.tenant)
+        self._check_room(count, key.tenant, call.is_offline)
         reservation, jobs = self._meter.reserve(key, call.jobs, call.is_offline)
         call = dataclasses.replace(call, caller=key, jobs=jobs)
         generation = Generation(call, self._vocabulary, self.engine.reserve_ids(count))
@@ -150,7 +150,7 @@ class GenerationService:
                 for generation in [g for g in self._live if g.call.caller.id in revoked]:
                     self._fail(generation, unauthorized("the API key was revoked"))
 
-    def _check_room(self, count: int, tenant: str) -> None:
+    def _check_room(self, count: int, tenant: str, is_offline: bool) -> None:
         if obstacle := self.obstacle:
             raise unavailable(obstacle)
         slots, load = self.info.max_running_requests, self.engine.load
@@ -159,14 +159,16 @@ class GenerationService:
                 "n", f"{count:,} sequences, but {slots:,} can run and {self._max_queued:,} can wait"
             )
         # When the engine has a queue, it is the pool that limits the batch, and not the slots.
-        room = self._max_queued + (load.running if load.waiting and self._open else slots)
+        is_full = load.waiting and self._open
+        room = self._max_queued + (load.running - load.offline if is_full else slots)
         if len(self._open) + count <= room:
             return
         # One tenant's flood must not shut the others out: each may still fill an equal share.
         held = Counter({tenant: count})
         for generation in self._live:
-            held[generation.call.caller.tenant] += generation.unfinished
-        if held[tenant] > room // len(held):
+            if generation.call.is_offline == is_offline:  # Each kind has a queue of its own.
+                held[generation.call.caller.tenant] += generation.unfinished
+        if held.total() > room and held[tenant] > room // len(held):
             raise unavailable(f"the queue is full ({self._max_queued:,} may wait): try again")
 
     def _dispatch(self, report: Report) -> None:

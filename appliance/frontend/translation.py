@@ -28,5 +28,7 @@ def renamed(names: Mapping[str, str]) -> Iterator[None]:
     except (ApiError, RequestValidationError) as cause:
         error = as_api_error(cause)
         if (own := names.get((error.param or "").partition(".")[0])) and error.param:
-            error.message, error.param = error.message.replace(error.param, own, 1), own
+            last = error.param.rpartition(".")[2]
+            shown = f"{own}, in {last}" if "." in error.param and not last.isdigit() else own
+            error.message, error.param = error.message.replace(error.param, shown, 1), own
         raise error from None

@@ -15,7 +15,7 @@ from typing import Any
 import psutil
 
 from appliance.config.engine import GrammarConfig
-from appliance.grammar.library import load_xgrammar, read_vocabulary
+from appliance.grammar.loading import load_xgrammar, read_vocabulary
 from appliance.protocol.plan import PrerequisiteError
 
 _MEMORY_BYTES = 2 << 30

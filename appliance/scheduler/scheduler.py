@@ -327,15 +327,14 @@ class Scheduler:
 
     def _next_prompt(self, plan: Plan, begun: list[Sequence], kind: bool | None) -> Sequence | None:
         """A prompt that has begun goes on, unless a tenant that has had less is waiting."""
-        head = self._head(kind) if kind is not None and self._free_slots else None
+        head = self._head(kind, set()) if kind is not None and self._free_slots else None
         is_due = head and not (begun and begun[0].account.served <= head.account.served)
         if head and is_due and self._admit(plan, head):
             return head
         return begun.pop(0) if begun else None
 
-    def _head(self, is_offline: bool = False) -> Sequence | None:
+    def _head(self, is_offline: bool, draining: set[str]) -> Sequence | None:
         """The first in turn whose prerequisites are met. Asking sets the others' in motion."""
-        draining: set[str] = set()
         for sequence in self._waiting.in_turn(is_offline):
             try:
                 if self._has_grammar(sequence) and (
@@ -402,10 +401,18 @@ class Scheduler:
 
     def _make_room(self, starved: bool, blocked: bool) -> bool:
         """Preempts a sequence if pages ran out, or if one that waits has a better claim."""
-        claimant = self._head() if blocked and not starved else None
-        if self._leaving or not self._running or not (starved or claimant):
+        draining: set[str] = set()  # The adapters that are in a live sequence's way.
+        claimant = self._head(False, draining) if blocked and not starved else None
+        if self._leaving or not self._running:
             return False
-        if victim := choose_victim(self._running, claimant):
+        if starved or claimant:
+            victim = choose_victim(self._running, claimant)
+        else:
+            in_the_way = (
+                s for s in self._running if s.is_offline and s.identity.adapter in draining
+            )
+            victim = next(in_the_way, None) if draining else None
+        if victim:
             victim.preemptions += 1
             self._leave(victim)
         return victim is not None

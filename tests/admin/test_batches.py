@@ -1,12 +1,21 @@
 """Files and batches, through the `openai` client."""
 
+import asyncio
+import io
 import json
 import resource
+import time
 
 import openai
 import psutil
 import pytest
 
+from admin.batches.models import NewBatch
+from admin.batches.runner import BatchRunner
+from admin.batches.service import Batches
+from admin.files.models import NewFile
+from admin.files.service import Files
+from appliance.access.keys import ANONYMOUS
 from tests.support.server import Server, command, environment, wait_for
 
 TEXT = "/v1/completions"
@@ -190,6 +199,21 @@ def test_a_full_disk_refuses_an_upload_and_delays_a_batch(server):
         admin.rlimit(resource.RLIMIT_FSIZE, unlimited)
     assert (caught.value.status_code, [*(server.data / "files").glob("*.draft")]) == (507, [])
     assert len(finish(client, batch)[1]) == 1
+
+
+def test_a_batch_whose_appliance_is_gone_is_closed_by_another(database, tmp_path, monkeypatch):
+    key, (own, other) = ANONYMOUS, (Files(database, tmp_path / name, 10**6) for name in "ab")
+    file = own.create(key.tenant, NewFile(purpose="batch"), "rows", io.BytesIO(row(0).encode()))
+    name = Batches(database, own).create(key, NewBatch(input_file_id=file["id"], endpoint=TEXT))[
+        "id"
+    ]
+    Batches(database, own).validate(Batches(database, own).get(key.tenant, name))
+    batches, now = Batches(database, other), time.time()
+    for hours, status in (23, "in_progress"), (25, "expired"):
+        monkeypatch.setattr(time, "time", lambda later=now + 3600 * hours: later)
+        asyncio.run(BatchRunner(batches, other, None, None).reconcile())
+        assert batches.get(key.tenant, name).status == status
+    assert b"batch_expired" in other.path(batches.get(key.tenant, name).error_file_id).read_bytes()
 
 
 def test_the_command(server, tmp_path):

@@ -92,6 +92,13 @@ def test_items_and_blocks_make_the_prompt_that_messages_do(scripted):
     items = [
         {"role": "user", "content": [{"type": "input_text", "text": "hi"}]},
         {"type": "reasoning", "summary": []},
+        {
+            "type": "function_call",
+            "status": "incomplete",
+            "call_id": "c0",
+            "name": "add",
+            "arguments": "{",
+        },
         {"type": "message", "role": "assistant", "content": "Wait."},
         {"type": "function_call", "call_id": "c1", **call["function"]},
         {"type": "function_call_output", "call_id": "c1", "output": "8"},
@@ -119,6 +126,11 @@ def test_items_and_blocks_make_the_prompt_that_messages_do(scripted):
     assert scripted.post(f"{MESSAGES}/count_tokens", **body) == {"input_tokens": count}
     usage = scripted.post(MESSAGES, **body, max_tokens=1)["usage"]
     assert (usage["input_tokens"], usage["cache_read_input_tokens"]) == (1, count - 1)
+
+
+def test_a_prompt_that_cannot_fit_is_still_counted(server):
+    turns = [{"role": "user", "content": "word " * 9000}]
+    assert server.post(f"{MESSAGES}/count_tokens", messages=turns)["input_tokens"] > 9000
 
 
 def test_a_message_and_its_events(scripted):

@@ -3,6 +3,7 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from appliance.protocol.request import Identity
 from tests.support.rig import Rig, naive, request
 
 ARRIVALS = st.lists(
@@ -43,4 +44,19 @@ def test_a_live_request_passes_a_full_batch_and_then_steps_stay_short():
     for _ in range(50):
         rig.step()
     assert max(sum(plan.counts) for plan in rig.plans[before:]) == 2
+    rig.drain()
+
+
+def test_offline_rows_give_up_the_adapter_slot_that_a_live_request_needs():
+    rig = Rig(adapter_slots=1)
+    for number in range(3):
+        rig.scheduler.add(
+            request(number, [number] * 4, 200, identity=Identity(adapter="a"), is_offline=True)
+        )
+    for _ in range(5):
+        rig.step()
+    rig.scheduler.add(request(9, [1] * 4, 1, identity=Identity(adapter="b")))
+    for _ in range(8):
+        rig.step()
+    assert rig.finished == [9]
     rig.drain()

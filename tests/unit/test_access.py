@@ -108,3 +108,16 @@ def test_too_little_shared_memory_names_the_setting(monkeypatch):
     monkeypatch.setattr("shutil.disk_usage", lambda path: SimpleNamespace(free=1 << 20))
     with pytest.raises(StartError, match="shm_size"), host.links_folder():
         pass
+
+
+def test_offline_work_is_never_shortened_by_reservations_and_leaves_half_of_the_budget(tmp_path):
+    table = QuotaTable(tmp_path / "quotas")
+    key = Key("k", 1, "k", "k", frozenset(), token_budget=1000, max_concurrent=1)
+    first, second = (table.reserve(key, 10, 250, 0, is_offline=True) for _ in range(2))
+    with pytest.raises(OverLimitError) as caught:
+        table.reserve(key, 10, 250, 0, is_offline=True)
+    assert caught.value.limit == "token_budget_reserved"
+    live = table.reserve(key, 500, 500, 0)
+    for reservation in first, second, live:
+        table.settle(reservation, reservation.tokens - 20, 0)
+    assert table.reserve(key, 10, 250, 0, is_offline=True).tokens == 60

@@ -38,7 +38,7 @@ def test_a_file_as_people_save_it_reads_as_a_clean_one(tmp_path, encoding, newli
         (b"PK\x03\x04", "spreadsheet"),
         (b"\n\n", "empty"),
         (b"{}", "needs a custom_id"),
-        (row(0).encode("utf-16")[:-1], "ends inside"),
+        (f"[\n{row(0)},\n{row(1)}\n]".encode(), "JSON array"),
         ("\n".join(row(i, "") for i in range(50_001)).encode(), "50,000 rows"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -68,3 +68,14 @@ def test_rows_that_begin_alike_take_their_turns_together(tmp_path):
     lines = sorted(read(tmp_path, "\n".join(rows).encode()), key=lambda line: line["turn"])
     groups = [(line["line"] - 1) % 5 for line in lines]
     assert groups == sorted(groups, key=groups.index)
+
+
+@pytest.mark.parametrize("first", ['"custom_id": "a", "body": {}}', "[1]", "{"])
+def test_a_bad_first_line_or_a_torn_last_one_costs_no_other_row(tmp_path, first):
+    lines = read(tmp_path, "\n".join([first, row(0), row(1)]).encode("utf-16")[:-1])
+    assert [line["outcome"] for line in lines] == ["failed", "", "failed"]
+
+
+def test_a_body_reaches_its_route_as_it_was_written(tmp_path):
+    (line,) = read(tmp_path, b'{"custom_id": "a", "body": {"temperature": 1e999}}')
+    assert line["data"] == b'{"temperature": 1e999}'

@@ -58,7 +58,9 @@ async def count_tokens(body: MessagesRequest, request: Request, front: Front) ->
     front.models.choose(caller_of(request), body.model)
     with renamed(_NAMES):
         chat = ChatRequest.read(extras(await request.json()) | body.as_chat())
-        prompt = await front.jobs.off_loop(0, lambda: chat.to_prompt(front.jobs), is_slow=True)
+        prompt = await front.jobs.off_loop(
+            0, lambda: chat.to_prompt(front.jobs, must_fit=False), is_slow=True
+        )
     return {"input_tokens": len(prompt.value)}
 
 

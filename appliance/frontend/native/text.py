@@ -54,7 +54,7 @@ async def tokenize(body: TokenizeRequest, request: Request, front: Front) -> Res
         given, limit = body.prompt, front.config.model.context_length
         if given is None:
             body.toolset()
-            tokens = [body.to_prompt(front.jobs).value]
+            tokens = [body.to_prompt(front.jobs, must_fit=False).value]
         else:
             texts = given if isinstance(given, list) else [given]
             if not set(map(type, texts)) <= {str}:

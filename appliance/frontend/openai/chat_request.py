@@ -53,7 +53,7 @@ class ChatRequest(ToolRequest):
     def begun(self) -> str | None:
         return self.messages[-1].content if self.continue_final_message and self.messages else None
 
-    def to_prompt(self, builder: JobBuilder) -> Named:
+    def to_prompt(self, builder: JobBuilder, must_fit: bool = True) -> Named:
         if self.input_ids is not None:
             if not isinstance(self.input_ids, list):
                 raise invalid("input_ids", "give a list of token ids")
@@ -66,7 +66,8 @@ class ChatRequest(ToolRequest):
         for index, message in enumerate(self.messages):
             if message.tool_calls and message.role != "assistant":
                 raise invalid(f"messages.{index}.tool_calls", "only the assistant calls tools")
-        builder.check_length("messages", sum(len(message.content) for message in self.messages))
+        if must_fit:
+            builder.check_length("messages", sum(len(message.content) for message in self.messages))
         conversation = Conversation(
             [message.for_template() for message in self.messages],
             self.shown_tools(),

@@ -47,6 +47,7 @@ class _Call(Body):
     call_id: Label
     name: Label
     arguments: str
+    status: Literal["completed", "in_progress", "incomplete"] = "completed"
 
     def item(self) -> Item:
         return _item("function_call", self.id, "fc", **self.model_dump(exclude={"id"}))
@@ -76,6 +77,18 @@ def _kind(item: object) -> str:
     return str(item.get("type") or "message")[:40] if isinstance(item, dict) else "message"
 
 
+def _supported(item: object) -> object:
+    if (kind := _kind(item)) not in (
+        "message",
+        "function_call",
+        "function_call_output",
+        "reasoning",
+    ):
+        mend = ": send the item itself, or previous_response_id" * (kind == "item_reference")
+        raise ValueError(f"items of type {kind} are not supported{mend}")
+    return item
+
+
 Input = Annotated[
     list[
         Annotated[
@@ -84,6 +97,7 @@ Input = Annotated[
             | Annotated[_Output, Tag("function_call_output")]
             | Annotated[_Reasoning, Tag("reasoning")],
             Discriminator(_kind),
+            BeforeValidator(_supported),
         ]
     ],
     Field(max_length=limits.MAX_MESSAGES, fail_fast=True),
@@ -105,7 +119,12 @@ def reasoning_text(text: str) -> Item:
 def as_messages(items: list[Item]) -> list[dict[str, Any]]:
     """An assistant's thought, text and calls are several items, and one message."""
     messages: list[dict[str, Any]] = []
+    answered = {item["call_id"] for item in items if item["type"] == "function_call_output"}
     for item in items:
+        if item["type"] == "function_call" and item["status"] != "completed":  # It was cut short.
+            if item["call_id"] not in answered:
+                continue
+            item = item | {"arguments": "{}"}
         text = "\n".join(part["text"] for part in item.get("content", []))
         if item["type"] == "function_call_output":
             messages.append(

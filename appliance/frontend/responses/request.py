@@ -28,6 +28,7 @@ class Function(Body):
 
 class Text(Body):
     format: dict[str, Any] = {"type": "text"}
+    verbosity: Literal["low", "medium", "high"] | None = None  # A hint, with no effect.
 
 
 class Reasoning(Body):

@@ -20,7 +20,7 @@ from appliance.frontend.responses.records import Record
 from appliance.frontend.responses.request import ResponsesRequest
 from appliance.frontend.translation import extras, renamed
 from appliance.web.errors import ApiError, invalid
-from appliance.web.routing import needs, new_router
+from appliance.web.routing import caller_of, needs, new_router
 
 router = new_router("/v1/responses")
 _INFERENCE = needs(Scope.INFERENCE)
@@ -69,10 +69,13 @@ async def create_response(body: ResponsesRequest, request: Request, front: Front
 async def count_input_tokens(
     body: ResponsesRequest, request: Request, front: Front
 ) -> dict[str, Any]:
+    front.models.choose(caller_of(request), body.model)
     items = await _items(body, request, front)
     with renamed(_NAMES):
         chat = ChatRequest.read(extras(await request.json()) | body.as_chat(items))
-        prompt = await front.jobs.off_loop(0, lambda: chat.to_prompt(front.jobs), is_slow=True)
+        prompt = await front.jobs.off_loop(
+            0, lambda: chat.to_prompt(front.jobs, must_fit=False), is_slow=True
+        )
     return {"object": "response.input_tokens", "input_tokens": len(prompt.value)}
 
 
@@ -146,10 +149,7 @@ async def _items(body: ResponsesRequest, request: Request, front: Front) -> list
         raise
     if earlier["status"] in ("queued", "in_progress"):
         raise invalid("previous_response_id", "that response has not finished")
-    whole = [
-        i for i in earlier["output"] if i["type"] != "function_call" or i["status"] == "completed"
-    ]
-    return items + whole + own
+    return [*items, *earlier["output"], *own]
 
 
 def _followed(run: Run, start: int) -> Response:
