@@ -28,7 +28,7 @@ class Output(Struct, array_like=True, gc=False):
     tokens: list[int]
     cached_tokens: int
     finish: Finish | None = None
-    scores: list[Score] | None = None  # One for each of `tokens`; just one if `max_tokens` is 0.
+    scores: list[Score] | None = None  # One for each of `tokens`. Named ids get one even with none.
     prompt_scores: list[Score] | None = None  # Only a request's leader has these.
     hidden: bytes = b""  # [positions, hidden] in float32.
     admitted: bool = False  # It has left the queue, for the first time.

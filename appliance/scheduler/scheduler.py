@@ -274,8 +274,9 @@ class Scheduler:
             output.finish = sequence.accept(result.tokens[row], output.tokens)
         output.prompt_scores = result.prompt_scores.get(row)
         output.hidden = result.hidden.get(row, b"")
-        if (output.tokens or output.finish) and row in result.scores:
-            output.scores = [result.scores[row]]
+        score = result.scores.get(row)
+        if score and (output.tokens or (output.finish and score.asked)):
+            output.scores = [score]
         if any(isnan(s.logprob) for s in (output.scores or []) + (output.prompt_scores or [])):
             output = Output(sequence.id, [], sequence.cached_tokens, Finish.ERROR)
         if output.tokens or output.finish or output.prompt_scores or output.hidden:

@@ -28,6 +28,7 @@ def test_the_ledger_equals_the_replies(server):
         usage = server.http.post(
             "/v1/completions", json=body, headers=bearer(key["secret"])
         ).json()["usage"]
+        del usage["completion_tokens_details"]
         expected.update(usage.pop("prompt_tokens_details") | usage, requests=1)
     (row,) = server.get("/usage", key_id=key["id"])["data"]
     assert (row["key_name"], row["model"], row["aborted_requests"]) == (key["name"], "tiny", 0)

@@ -155,6 +155,7 @@ def test_deep_alternatives_are_compiled_or_refused(server):
         assert_valid(text, schema)
 
 
+@pytest.mark.long
 def test_the_cache_keeps_to_its_bytes_and_an_evicted_grammar_returns(server):
     for word in [*map(str, range(60)), "0"]:
         assert ask(server, TEXT, regex=f"{word}x{{20}}")[0] == (word + "x" * 20, "stop")

@@ -9,6 +9,7 @@ import pytest
 from tests.support.server import Server, command, environment
 
 
+@pytest.mark.long
 def test_a_day_at_the_command_line(tiny, tmp_path):
     with Server(tiny, tmp_path, "--trusted-network", "127.0.0.0/8", key=None) as server:
         env = environment(APPLIANCE_DATA_DIR=str(server.data))

@@ -100,6 +100,7 @@ def assert_one_sentence(done, words):
 
 
 @pytest.mark.parametrize("words", FAULTS)
+@pytest.mark.long
 def test_a_bad_model_ends_the_start_with_one_sentence(tiny, tmp_path, words):
     model = shutil.copytree(tiny, tmp_path / "model")
     FAULTS[words](model)

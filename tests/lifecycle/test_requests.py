@@ -63,6 +63,7 @@ def test_a_frozen_engine_fails_health_and_its_callers(server):
     server.wait_until_idle()
 
 
+@pytest.mark.long
 def test_an_engine_that_stays_frozen_is_replaced(server):
     frozen = server.children()["engine"]
     frozen.suspend()

@@ -47,6 +47,7 @@ def test_inference_and_limits_go_on_while_admin_is_down(server):
     assert server.http.post("/flush_cache", headers=bearer(server.admin_key)).status_code == 200
 
 
+@pytest.mark.long
 def test_keys_budgets_and_unstored_usage_outlive_the_whole_tree(tiny, tmp_path):
     with Server(tiny, tmp_path) as first:
         key = first.new_key(token_budget=60, budget_period="month")

@@ -77,6 +77,7 @@ def test_a_runtime_does_it_all_and_leaves_nothing(tiny, monkeypatch):
         runtime.generate("A")
 
 
+@pytest.mark.long
 def test_embeddings_and_a_program_that_is_killed(tiny):
     program = f"""
 import appliance, sys, time

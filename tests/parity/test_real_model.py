@@ -61,6 +61,7 @@ def test_the_default_model_alone_in_a_crowd_and_warm(tmp_path, expected):
         assert min(check_crowd(server, expected)) > 30
 
 
+@pytest.mark.long
 def test_tiny_chunks_and_a_pool_that_preempts(tmp_path, expected):
     with Server(SMOL, tmp_path, "--chunked-prefill-size", 7, "--max-total-tokens", 144) as server:
         tokenizer = AutoTokenizer.from_pretrained(SMOL)

@@ -69,6 +69,8 @@ class Server:
         ]
         flags += ["--model-path", model] if model else []
         flags += ["--api-key", key, "--admin-api-key", ADMIN_KEY] if key else []
+        if isinstance(model, Path):  # Tiny, and so only slowed by threads that spin.
+            env = {"OMP_NUM_THREADS": "1"} | (env or {})
         with self._log.open("w") as log:
             self.process = subprocess.Popen(
                 [*(program or [sys.executable, "-m", "appliance"]), "serve", *map(str, flags)],

@@ -66,6 +66,7 @@ def test_one_id_and_one_trace_from_the_caller_to_the_engine_and_to_sql(tiny, tmp
         assert private not in str(collector.spans) + server.log
 
 
+@pytest.mark.long
 def test_text_is_traced_only_on_demand(tiny, tmp_path):
     with (
         Collector("grpc") as collector,

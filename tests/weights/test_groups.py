@@ -132,7 +132,13 @@ def test_a_wrong_name_or_shape_or_a_nan_changes_nothing_and_hangs_nobody(
     assert keyless.post("/weights_checker").json()["per_engine_checksum"] == before
 
 
-@pytest.mark.parametrize("moment", ["between buckets", "between tensors", "inside a tensor"])
+@pytest.mark.parametrize(
+    "moment",
+    [
+        "between buckets",
+        *(pytest.param(m, marks=pytest.mark.long) for m in ("between tensors", "inside a tensor")),
+    ],
+)
 def test_a_trainer_that_dies_leaves_the_old_weights_serving(
     server, keyless, trainer, truth, moment
 ):
@@ -155,6 +161,7 @@ def test_a_trainer_that_dies_leaves_the_old_weights_serving(
     assert "dropped" in keyless.post("/continue_generation").json()["message"]
 
 
+@pytest.mark.long
 def test_a_trainer_that_destroys_its_group_must_continue_soon(server, keyless, trainer, truth):
     def push_and_destroy(group, names):
         trainer.join(keyless, group)
