@@ -4,9 +4,10 @@ BIN := $(VENV)/bin
 INSTALL := $(BIN)/pip install --constraint constraints.txt
 # With a GPU, the CUDA kernels come too.
 CUDA := $(if $(shell nvidia-smi --list-gpus 2>/dev/null | grep ^GPU),cuda)
+STACK := $(BIN)/pytest -m 'stack and not long'
 comma := ,
 
-.PHONY: serve test test-stack test-long lint format generate bytecode
+.PHONY: serve test test-stack stack-image stack-rest test-long lint format generate bytecode
 
 serve: $(VENV)/.serve
 	$(BIN)/appliance serve $(ARGS)
@@ -16,9 +17,21 @@ test: bytecode
 
 test-stack: $(VENV)/.clients bytecode
 	tests/stack/install-programs
-	$(BIN)/pytest -m stack $(ARGS)
+ifdef ARGS
+	$(STACK) $(ARGS)
+else
+	$(MAKE) --jobs=2 --output-sync=target stack-image stack-rest
+endif
+
+# Building the image mostly waits for the disk, so the others run meanwhile.
+stack-image:
+	$(STACK) tests/stack/test_image.py
+
+stack-rest:
+	$(STACK) --ignore=tests/stack/test_image.py
 
 test-long: $(VENV)/.clients bytecode
+	tests/stack/install-programs
 	$(BIN)/pytest -m long $(ARGS)
 
 lint: $(VENV)/.dev

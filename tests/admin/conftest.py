@@ -36,11 +36,3 @@ def server(shared_server):
     yield shared_server
     shared_server.wait_until_idle()
     assert "Traceback" not in shared_server.log
-
-
-@pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
-    """CI runs a heavy test once, on Postgres."""
-    for item in items:
-        if item.get_closest_marker("heavy") and not item.get_closest_marker("stack"):
-            item.add_marker(pytest.mark.long)

@@ -388,7 +388,7 @@ def test_the_command(server, root, truth):
     assert server.get("/adapters")["data"] == []
 
 
-@pytest.mark.heavy
+@pytest.mark.long
 def test_crashes_restarts_flags_and_backups(endless, root, truth, new_url, tmp_path):
     flagged = shutil.copytree(root / "three", tmp_path / "flagged")
     flags = "--database-url", new_url(), "--import-root", root, "--lora-paths", f"flag={flagged}"

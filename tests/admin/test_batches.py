@@ -226,7 +226,7 @@ def test_the_command(server, tmp_path):
     assert "choose another with --output" in command("batch", "run", file, **options).stderr
 
 
-@pytest.mark.heavy
+@pytest.mark.long
 def test_three_kills_and_a_restore_lose_and_repeat_no_row(tiny, new_url, tmp_path):
     flags, batch, done, count = ["--database-url", new_url()], None, 0, 1500
     chore = [tmp_path / "backup.zip", "--data-dir", tmp_path / "data", *flags]

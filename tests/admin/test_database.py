@@ -68,7 +68,7 @@ def test_a_migration_that_fails_changes_nothing(database, tmp_path):
     assert sa.inspect(database.engine).has_table("audit")
 
 
-@pytest.mark.heavy
+@pytest.mark.stack
 def test_backup_restore_and_recovery_while_serving(tiny, new_url, tmp_path):
     url, saved = new_url(), tmp_path / "saved.zip"
     with Server(tiny, tmp_path, "--database-url", url, key=None) as server:
@@ -119,7 +119,7 @@ def test_backup_restore_and_recovery_while_serving(tiny, new_url, tmp_path):
         assert restored.ask(kept).headers["x-ratelimit-remaining-tokens"] == "84"
 
 
-@pytest.mark.heavy
+@pytest.mark.long
 def test_appliances_that_share_a_database_share_its_keys(server, tiny, tmp_path):
     url = server.process.args[server.process.args.index("--database-url") + 1]
     with Server(tiny, tmp_path, "--database-url", url, key=None) as second:

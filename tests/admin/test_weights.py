@@ -10,7 +10,7 @@ from tests.support.server import ADMIN_KEY, Server, bearer, free_port, wait_for
 from tests.support.weights import UP, assert_serves, payload, perturbed, tensors_of
 
 
-@pytest.mark.heavy
+@pytest.mark.long
 def test_the_active_version_outlasts_a_restart_or_its_loss_is_told(tiny, new_url, tmp_path):
     folders = {name: perturbed(tiny, tmp_path / name, ord(name)) for name in "ab"} | {"": tiny}
     truth = {name: Reference(folder).logprobs for name, folder in folders.items()}
