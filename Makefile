@@ -27,8 +27,9 @@ endif
 stack-image:
 	$(STACK) tests/stack/test_image.py
 
+# Threads that spin are many times slower on a core that they share.
 stack-rest:
-	$(STACK) --ignore=tests/stack/test_image.py
+	OMP_NUM_THREADS=1 $(STACK) --ignore=tests/stack/test_image.py
 
 test-long: $(VENV)/.clients bytecode
 	tests/stack/install-programs
