@@ -2,17 +2,39 @@
 
 from msgspec import Struct
 
-from appliance.config.model import ModelInfo, PoolingMode
+from appliance.config.model import DraftModel, ModelInfo, PoolingMode
+
+
+class DraftCosts(Struct, frozen=True):
+    """In seconds. The lists go by rows, up to the most that a step with drafts may have."""
+
+    step: list[float]
+    feed: list[float]  # Of keeping the draft model's KV current.
+    level: list[float]  # Of one more draft from the model, for each row.
+    context: float  # Of reading one token's KV.
+
+
+class DraftingConfig(Struct, frozen=True):
+    length: int  # Most drafts of one sequence in one step.
+    has_model: bool
+    costs: DraftCosts
 
 
 class SchedulerConfig(Struct, frozen=True):
     pages: int
     slots: int
-    step_tokens: int  # A step holds at most this many tokens, plus one for each slot.
+    step_tokens: int  # A step holds at most this many tokens, plus one for each short row.
     share_prefixes: bool = True
     adapter_slots: int = 0
     adapter_space: int = 0  # Elements of the arena.
     has_kv: bool = True  # An encoder has none, and so takes each prompt in one step.
+    drafting: DraftingConfig | None = None
+
+
+class SpeculationConfig(Struct, frozen=True):
+    length: int
+    model: DraftModel | None = None  # With none, drafts are looked up in the sequence itself.
+    costs: DraftCosts | None = None  # Default: measured at the start.
 
 
 class AdapterConfig(Struct, frozen=True):
@@ -41,6 +63,7 @@ class UpdateConfig(Struct, frozen=True):
 class RunnerConfig(Struct, frozen=True):
     pages: int
     slots: int
+    max_rows: int  # In one step: one for each slot, or more with drafts.
     max_tokens: int  # In one step.
     max_length: int  # Of one sequence.
     sampled_ids: int
@@ -71,3 +94,4 @@ class EngineConfig(Struct, frozen=True):
     adapters: AdapterConfig = AdapterConfig()
     updates: UpdateConfig = UpdateConfig()
     grammars: GrammarConfig = GrammarConfig()
+    speculation: SpeculationConfig | None = None

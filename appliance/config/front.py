@@ -30,6 +30,7 @@ class RequestConfig(Struct, frozen=True):
     incremental_streaming: bool
     random_seed: int | None
     returns_hidden_states: bool
+    speculates: bool = False
 
 
 class HttpConfig(Struct, frozen=True):

@@ -40,6 +40,11 @@ class EncoderSpec(Struct, frozen=True):
     head: tuple[str, str]  # The names of the two layers that give scores.
 
 
+class EagleSpec(Struct, frozen=True):
+    layers: tuple[int, ...]  # Of the main model, whose inputs the head reads.
+    vocab_size: int  # The tokens that it can draft.
+
+
 class DecoderSpec(Struct, frozen=True):
     vocab_size: int
     hidden_size: int
@@ -52,12 +57,18 @@ class DecoderSpec(Struct, frozen=True):
     max_positions: int
     labels: int = 0  # Of a score head.
     encoder: EncoderSpec | None = None  # Set for BERT's kind, which has the same sizes.
+    eagle: EagleSpec | None = None  # Set for an EAGLE-3 head.
 
     def with_attention(self, **changes: bool) -> Self:
         return replace(self, attention=replace(self.attention, **changes))
 
     def with_mlp(self, **changes: bool) -> Self:
         return replace(self, mlp=replace(self.mlp, **changes))
+
+
+class DraftModel(Struct, frozen=True):
+    folder: str
+    spec: DecoderSpec
 
 
 PoolingMode = Literal["cls", "mean", "max", "mean_sqrt_len_tokens", "lasttoken"]

@@ -61,6 +61,9 @@ JsonObject = Annotated[
     dict[str, Any], BeforeValidator(lambda v: from_json(v) if isinstance(v, str) else v)
 ]
 LogLevel = Annotated[Literal["debug", "info", "warning", "error", "critical"], _lower]
+Algorithm = Annotated[
+    Literal["NGRAM", "STANDALONE", "EAGLE3"], BeforeValidator(lambda value: str(value).upper())
+]
 Dtype = Annotated[
     Literal["auto", "bfloat16", "float16", "float32"],
     BeforeValidator(lambda value: _SPELLINGS.get(str(value).lower(), str(value).lower())),
@@ -243,6 +246,24 @@ class Settings(BaseModel):
     """Capture no graphs for steps with prompts."""
     cuda_graph_max_bs: Count | None = None
     """Largest decode batch that gets a graph. Default: `--max-running-requests`."""
+
+    speculative_algorithm: Algorithm | None = None
+    """Where drafts come from: the sequence's own text, a smaller model, or an EAGLE-3 head."""
+    speculative_draft_model_path: str | None = None
+    """Hub id or folder of the smaller model, or of the head."""
+    speculative_draft_model_revision: str | None = None
+    """Branch, tag or commit of a draft model on the Hub."""
+    speculative_num_steps: Annotated[int, Field(ge=1, le=64)] | None = None
+    """Most drafts of a sequence in a step. Default: 8 for NGRAM, and otherwise 4."""
+    speculative_num_draft_tokens: Annotated[int, Field(ge=2, le=1024)] | None = None
+    """The same limit, plus one. The lower of the two holds."""
+
+    @property
+    def draft_length(self) -> int:
+        steps, tokens = self.speculative_num_steps, self.speculative_num_draft_tokens
+        if tokens:
+            return min(steps or 64, tokens - 1)
+        return steps or (8 if self.speculative_algorithm == "NGRAM" else 4)
 
     @property
     def step_tokens(self) -> int | None:

@@ -79,9 +79,15 @@ SGLANG_FLAGS: Mapping[str, Accepted | Refused] = MappingProxyType(
     | _all(Refused("requests never run code", _OFF), "enable_custom_logit_processor")
     | _all(Accepted("an adapter may change any linear layer"), "lora_target_modules")
     | _all(
-        Refused("speculative decoding is not supported"),
-        "speculative_algorithm speculative_draft_model_path speculative_num_steps "
-        "speculative_eagle_topk speculative_num_draft_tokens",
+        Accepted("drafts are chains, whose length adapts"),
+        "speculative_eagle_topk speculative_attention_mode speculative_ngram_match_type "
+        "speculative_ngram_min_match_window_size speculative_ngram_max_match_window_size "
+        "speculative_ngram_min_bfs_breadth speculative_ngram_max_bfs_breadth "
+        "speculative_ngram_branch_length speculative_ngram_capacity",
+    )
+    | _all(
+        Refused("a draft stands only if it equals the sample", ("1", "1.0")),
+        "speculative_accept_threshold_single speculative_accept_threshold_acc",
     )
     | _all(
         Refused("the cache has one tier", _OFF),

@@ -5,20 +5,25 @@ from importlib.util import find_spec
 from pathlib import Path
 
 import torch
+from torch import Tensor
 
-from appliance.config.engine import EngineConfig, SchedulerConfig
+from appliance.config.engine import DraftingConfig, EngineConfig, SchedulerConfig
 from appliance.config.errors import StartError, first_line
+from appliance.config.model import DecoderSpec
+from appliance.engine.calibration import measure_costs
 from appliance.engine.ledger import Ledger
 from appliance.engine.loop import Engine
-from appliance.engine.sizing import Sizes, new_weights, size_engine
+from appliance.engine.sizing import Sizes, new_draft_weights, new_weights, size_engine
 from appliance.engine.warmup import warm_up
 from appliance.grammar.store import GrammarStore
 from appliance.kernels import reference
 from appliance.kernels.interface import Kernels
 from appliance.models.checkpoint import load_checkpoint, load_dummy
 from appliance.models.decoder import Decoder
+from appliance.models.eagle import EagleHead, EagleWeights
 from appliance.models.encoder import Encoder
 from appliance.models.rope import rotary_table
+from appliance.models.weights import Weights, WeightTable
 from appliance.protocol.messages import EngineInfo
 from appliance.protocol.plan import PAGE_SIZE
 from appliance.runner import memory
@@ -30,7 +35,7 @@ from appliance.scheduler.scheduler import Scheduler
 from appliance.telemetry.progress import Phases
 
 log = logging.getLogger(__name__)
-_CUDA_HEAD_DIMS = (64, 128, 256)
+_CUDA_HEAD_DIMS = frozenset([64, 128, 256])
 
 
 def build_engine(config: EngineConfig, phases: Phases | None = None) -> Engine:
@@ -51,21 +56,21 @@ def _build(config: EngineConfig, phases: Phases) -> Engine:
     log.info("%s", sizes)
 
     weights = new_weights(config.model, dtype, device)
-    if config.dummy_weights:
-        load_dummy(weights)
-    else:
-        load_checkpoint(weights, Path(config.model.folder))
+    _load(weights, config.model.folder, config.dummy_weights)
     ledger = Ledger(config, weights.table)
     if config.updates.folder:
         ledger.restore()
     phases.end("load_weights")
     runner: Runner | EncoderRunner
+    drafting, draft_weights = None, list[Tensor]()
     if isinstance(weights, Encoder):
         runner, graph_bytes = EncoderRunner(weights, limits.pooling or "cls", device), 0
     else:
-        angles = rotary_table(spec.rope, spec.attention.head_dim, limits.max_length, device)
-        runner = Runner(limits, Decoder(spec, weights, angles, kernels), kernels, dtype, device)
+        decoder = Decoder(spec, weights, _angles(spec, sizes), kernels)
+        draft_model, draft_weights = _draft_model(config, weights, kernels, sizes)
+        runner = Runner(limits, decoder, kernels, dtype, device, draft_model)
         graph_bytes = 0 if kernels is reference else _capture(config, runner, sizes)
+        drafting = _drafting(config, runner, sizes)
     phases.end("capture_graphs")
 
     info = EngineInfo(
@@ -94,13 +99,14 @@ def _build(config: EngineConfig, phases: Phases) -> Engine:
         limits.adapter_slots,
         limits.adapter_space,
         has_kv=not spec.encoder,
+        drafting=drafting,
     )
     store = AdapterStore(config.adapters, spec, dtype, pinned=on_gpu)
     grammars = GrammarStore(config.grammars)
 
     def fresh_engine() -> Engine:
         scheduler = Scheduler(schedule, store.fetch, grammars.fetch)
-        return Engine(scheduler, runner, store, grammars, ledger, depth, info)
+        return Engine(scheduler, runner, store, grammars, ledger, depth, info, draft_weights)
 
     if config.warm_up:
         warm_up(fresh_engine(), generates=not config.model.pooling)
@@ -108,8 +114,43 @@ def _build(config: EngineConfig, phases: Phases) -> Engine:
     return fresh_engine()
 
 
+def _load(weights: WeightTable, folder: str, is_dummy: bool, is_draft: bool = False) -> None:
+    if is_dummy:
+        load_dummy(weights)
+    else:
+        load_checkpoint(weights, Path(folder), allows_pickle=is_draft)
+
+
+def _angles(spec: DecoderSpec, sizes: Sizes) -> Tensor:
+    return rotary_table(spec.rope, spec.attention.head_dim, sizes.runner.max_length, sizes.device)
+
+
+def _draft_model(
+    config: EngineConfig, main: Weights, kernels: Kernels, sizes: Sizes
+) -> tuple[Decoder | EagleHead | None, list[Tensor]]:
+    if not (config.speculation and (model := config.speculation.model)):
+        return None, []
+    spec, weights = model.spec, new_draft_weights(model.spec, sizes.dtype, sizes.device)
+    _load(weights, model.folder, config.dummy_weights, is_draft=True)
+    angles, tensors = _angles(spec, sizes), list(weights.table.values())
+    if isinstance(weights, EagleWeights):
+        max_tokens = sizes.runner.max_tokens
+        return EagleHead(spec, weights, main.embedding, angles, kernels, max_tokens), tensors
+    return Decoder(spec, weights, angles, kernels), tensors
+
+
+def _drafting(config: EngineConfig, runner: Runner, sizes: Sizes) -> DraftingConfig | None:
+    if not (wanted := config.speculation):
+        return None
+    kv_share = sizes.kv_bytes / (sizes.runner.pages * PAGE_SIZE) / sizes.weight_bytes
+    costs = wanted.costs or measure_costs(runner, sizes.draft_rows, wanted.length, kv_share)
+    return DraftingConfig(wanted.length, bool(wanted.model), costs)
+
+
 def _kernels(config: EngineConfig, dtype: torch.dtype) -> Kernels:
-    if dtype == torch.float32 or config.model.spec.attention.head_dim not in _CUDA_HEAD_DIMS:
+    models = config.model, config.speculation and config.speculation.model
+    dims = {model.spec.attention.head_dim for model in models if model}
+    if dtype == torch.float32 or not dims <= _CUDA_HEAD_DIMS:
         log.warning(
             "The fast kernels need a 16-bit dtype and heads of 64, 128 or 256: "
             "using the reference kernels, which are much slower"
@@ -129,10 +170,11 @@ def _capture(config: EngineConfig, runner: Runner, sizes: Sizes) -> int:
     """Returns the memory that the graphs took."""
     before, _ = memory.free_and_total(sizes.device)
     limits, parameters = sizes.runner, sizes.weight_bytes // sizes.dtype.itemsize
-    rows = min(config.max_graph_rows or limits.slots, limits.slots)
-    runner.passes.capture(
-        row_buckets(rows) if config.decode_graphs else [],
-        token_buckets(limits.max_tokens, parameters) if config.prompt_graphs else [],
-    )
+    rows = min(config.max_graph_rows or limits.max_rows, limits.max_rows)
+    for passes in runner.all_passes:
+        passes.capture(
+            row_buckets(rows) if config.decode_graphs else [],
+            token_buckets(limits.max_tokens, parameters) if config.prompt_graphs else [],
+        )
     torch.cuda.empty_cache()
     return max(before - memory.free_and_total(sizes.device)[0], 0)

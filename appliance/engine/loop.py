@@ -2,7 +2,9 @@
 
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+
+from torch import Tensor
 
 from appliance.engine.ledger import Ledger
 from appliance.engine.monitor import Monitor
@@ -14,7 +16,7 @@ from appliance.protocol.weights import Memory
 from appliance.runner.adapter_store import AdapterStore
 from appliance.runner.encoders import EncoderRunner
 from appliance.runner.masks import TokenMasks
-from appliance.runner.runner import PendingStep, Runner
+from appliance.runner.runner import Forward, PendingStep, Runner
 from appliance.runner.sleep import Releasable
 from appliance.scheduler.scheduler import Scheduler
 
@@ -31,6 +33,7 @@ class Engine:
         ledger: Ledger,
         depth: int,
         info: EngineInfo,
+        draft_weights: Iterable[Tensor] = (),
     ) -> None:
         self.scheduler = scheduler
         self.store = store
@@ -38,7 +41,7 @@ class Engine:
         self.ledger = ledger
         self.table = ledger.table
         self.memories: dict[Memory, Releasable] = {
-            "weights": Releasable(ledger.table.values(), keep=True),
+            "weights": Releasable([*ledger.table.values(), *draft_weights], keep=True),
             "kv_cache": Releasable(runner.scratch, keep=False),
             "cuda_graph": Releasable([], keep=False),  # Graphs go with any of the three.
         }
@@ -62,7 +65,7 @@ class Engine:
         if plan.slots:
             with self.profiler.step(plan):
                 forward = self.runner.forward(plan, pulse)
-                pending = self.runner.sample(forward, self._masks(plan) if plan.guided else None)
+                pending = self.runner.sample(forward, self._masks(forward) if plan.guided else None)
             self._in_flight.append((plan, self.planned_at, pending))
             self._retire(keep=self._depth - 1)
         else:
@@ -73,22 +76,25 @@ class Engine:
     def settle(self) -> None:
         self._retire(keep=0)
 
-    def _masks(self, plan: Plan) -> TokenMasks:
+    def _masks(self, forward: Forward) -> TokenMasks:
         """Masks need the latest tokens. The device runs the forward pass meanwhile."""
         self._retire(keep=0)
-        rows = [guided.row for guided in plan.guided]
+        guided, drafts, index = forward.plan.guided, forward.drafts(), 0
+        rows = [row + i for row, *_ in guided for i in range(1 + len(drafts.get(row, ())))]
         masks = TokenMasks(rows, self.info.sampled_ids, self.runner.kv.device)
-        for index, (_, sequence_id, guide) in enumerate(plan.guided):
+        for row, sequence_id, guide in guided:
             try:
-                guide.fill(masks.words, index)
+                guide.fill(masks.words, index, drafts.get(row, []))
             except PrerequisiteError as error:
                 self.scheduler.abort(sequence_id, error)
+            index += 1 + len(drafts.get(row, ()))
         return masks
 
     def _retire(self, keep: int) -> None:
         while len(self._in_flight) > keep:
             plan, launched_at, pending = self._in_flight.popleft()
-            generated = self.scheduler.commit(pending.result())
+            generated = self.scheduler.commit(result := pending.result())
             if self.monitor:
                 load = self.scheduler.load()
                 self.monitor.retired(plan, launched_at, pending.graphed, generated, load)
+                self.monitor.verified(plan, result)

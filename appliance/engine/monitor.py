@@ -7,10 +7,11 @@ from collections import Counter, deque
 from appliance.config.model import DecoderSpec
 from appliance.config.telemetry import TelemetryConfig
 from appliance.protocol.messages import EngineInfo, Load, Rates
-from appliance.protocol.plan import Plan
+from appliance.protocol.plan import REJECTED, Plan, StepResult
 from appliance.telemetry.metrics import (
     STEP_KINDS,
     AdapterMetrics,
+    DraftMetrics,
     StepMetrics,
     WeightMetrics,
     preemption_counter,
@@ -54,6 +55,8 @@ class StepCost:
     def of(self, plan: Plan, tokens: int) -> tuple[int, int]:
         """Bytes and floating-point operations."""
         pairs = context = sum(plan.ends)
+        for row, chain in plan.chains.items():  # Drafts share their sequence's KV.
+            context -= sum(plan.ends[row : row + len(chain)])
         short = plan.short_rows
         for count, end in zip(plan.counts[short:], plan.ends[short:], strict=True):
             pairs += (count - 1) * (2 * end - count) // 2
@@ -75,6 +78,9 @@ class Monitor:
         self._preemption_counter = preemption_counter(config.model_name)
         self._generated, self._preempted = Window(10), Window(10)
         self._prompted, self._cached = Window(60), Window(60)
+        self._drafts = DraftMetrics(config.model_name)
+        self._decodes, self._accepted = Window(60), Window(60)
+        self._all_decodes = self._all_accepted = 0
         self._retired_at = 0.0
         self._steps = 0
         self._unlogged: Counter[str] = Counter()
@@ -84,7 +90,13 @@ class Monitor:
     def rates(self) -> Rates:
         now = time.monotonic()
         hit_rate = self._cached.total(now) / (self._prompted.total(now) or 1)
-        return Rates(self._generated.rate(now), hit_rate, self._preempted.total(now))
+        return Rates(
+            self._generated.rate(now),
+            hit_rate,
+            self._preempted.total(now),
+            1 + self._accepted.total(now) / (self._decodes.total(now) or 1),
+            1 + self._all_accepted / (self._all_decodes or 1),
+        )
 
     def planned(self, plan: Plan) -> None:
         if plan.preempted:
@@ -100,7 +112,7 @@ class Monitor:
         if launched_at - self._retired_at > 1:  # After a rest, lines start afresh.
             self._prefill_due, self._decode_since, self._unlogged["generated"] = 0, launched_at, 0
         metrics.seconds.observe_many(now - max(launched_at, self._retired_at), 1)
-        metrics.rows.observe_many(len(plan.slots), 1)
+        metrics.rows.observe_many(len(plan.slots) - plan.drafts, 1)
         metrics.tokens.observe_many(tokens, 1)
         size, flops = self._cost.of(plan, tokens)
         metrics.bytes.inc(size)
@@ -119,6 +131,17 @@ class Monitor:
             self._cached.add(cached, now)
             unlogged.update(sequences=len(fresh), new=tokens - plan.decode_rows, cached=cached)
         self._log(graphed, load, now)
+
+    def verified(self, plan: Plan, result: StepResult) -> None:
+        drafts = plan.drafts
+        self._decodes.add(plan.decode_rows - drafts, self._retired_at)
+        self._all_decodes += plan.decode_rows - drafts
+        if drafts:
+            accepted = drafts - result.tokens.count(REJECTED)
+            self._accepted.add(accepted, self._retired_at)
+            self._all_accepted += accepted
+            self._drafts.proposed.inc(drafts)
+            self._drafts.accepted.inc(accepted)
 
     def _log(self, graphed: bool, load: Load, now: float) -> None:
         """Each kind of line at most once in an interval, for all the steps since the last."""

@@ -7,7 +7,15 @@ import torch
 
 from appliance.config.engine import EngineConfig, RunnerConfig
 from appliance.config.errors import StartError
-from appliance.config.model import EMBEDDING, HEAD, ModelInfo, adaptable_modules, packed_size
+from appliance.config.model import (
+    EMBEDDING,
+    HEAD,
+    DecoderSpec,
+    ModelInfo,
+    adaptable_modules,
+    packed_size,
+)
+from appliance.models.eagle import EagleWeights
 from appliance.models.encoder import Encoder
 from appliance.models.weights import Weights
 from appliance.protocol.plan import PAGE_SIZE, pages_for
@@ -15,6 +23,7 @@ from appliance.runner import memory
 
 log = logging.getLogger(__name__)
 _ADAPTER_SLOTS = 128
+_GPU_DRAFT_ROWS, _CPU_DRAFT_ROWS = 256, 32  # Past these, a row costs what its token is worth.
 
 
 @dataclass(frozen=True)
@@ -25,6 +34,7 @@ class Sizes:
     runner: RunnerConfig
     weight_bytes: int
     kv_bytes: int
+    draft_rows: int  # A step with drafts has at most this many rows.
 
     @property
     def dtype_name(self) -> str:
@@ -44,6 +54,12 @@ def new_weights(model: ModelInfo, dtype: torch.dtype, device: torch.device) -> W
     return Weights(model.spec, dtype, device, generates=not model.pooling)
 
 
+def new_draft_weights(
+    spec: DecoderSpec, dtype: torch.dtype, device: torch.device
+) -> Weights | EagleWeights:
+    return (EagleWeights if spec.eagle else Weights)(spec, dtype, device)
+
+
 def size_engine(config: EngineConfig) -> Sizes:
     model, spec = config.model, config.model.spec
     device = _device(config)
@@ -51,13 +67,23 @@ def size_engine(config: EngineConfig) -> Sizes:
     dtype = _dtype(config, on_gpu)
     slots = config.slots or (512 if on_gpu else 64)
     step_tokens = config.step_tokens or (8192 if on_gpu else 512)
-    max_tokens = step_tokens + slots
-    weight_bytes = new_weights(model, dtype, torch.device("meta")).bytes
-    working = memory.working_bytes(spec, dtype, max_tokens, slots, model.context_length)
+    speculation, meta = config.speculation, torch.device("meta")
+    draft_rows = slots * (1 + speculation.length) if speculation else 0
+    draft_rows = min(draft_rows, _GPU_DRAFT_ROWS if on_gpu else _CPU_DRAFT_ROWS)
+    max_rows = max(slots, draft_rows)
+    max_tokens = step_tokens + max_rows
+    weight_bytes, specs = new_weights(model, dtype, meta).bytes, [spec]
+    if speculation and speculation.model:
+        specs.append(speculation.model.spec)
+        weight_bytes += new_draft_weights(specs[-1], dtype, meta).bytes
+    working = sum(
+        memory.working_bytes(each, dtype, max_tokens, max_rows, model.context_length)
+        for each in specs
+    )
     budget = memory.kv_budget(device, weight_bytes, working, config.memory_fraction)
     adapter_slots, adapter_space = _adapter_room(config, budget // dtype.itemsize)
     budget -= adapter_space * dtype.itemsize
-    page_bytes = memory.page_bytes(spec, dtype)
+    page_bytes = sum(memory.page_bytes(each, dtype) for each in specs)
     if spec.encoder:  # Its pages only count tokens.
         pages, page_bytes = slots * (pages_for(model.context_length) + 1), 0
     else:
@@ -66,6 +92,7 @@ def size_engine(config: EngineConfig) -> Sizes:
     runner = RunnerConfig(
         pages,
         slots,
+        max_rows,
         max_tokens,
         max_length,
         model.sampled_ids,
@@ -74,7 +101,7 @@ def size_engine(config: EngineConfig) -> Sizes:
         config.adapters.max_rank,
         model.pooling.mode if model.pooling else None,
     )
-    return Sizes(device, dtype, step_tokens, runner, weight_bytes, pages * page_bytes)
+    return Sizes(device, dtype, step_tokens, runner, weight_bytes, pages * page_bytes, draft_rows)
 
 
 def _device(config: EngineConfig) -> torch.device:

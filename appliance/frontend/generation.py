@@ -68,6 +68,7 @@ class Choice:
         self.prompt_tokens = 0  # Computed or cached, so far.
         self.cached_tokens = 0
         self.preemptions = 0
+        self.drafts = self.accepted_drafts = 0
         self.finish: Finish | None = None
         self.matched: int | str | None = None
 
@@ -121,7 +122,11 @@ class Choice:
             self.hidden += output.hidden
         if output.scores and not output.tokens:
             self.next_score = output.scores[0]
+        before = len(self.tokens)
         self._absorb_tokens(output)
+        if output.drafts:
+            self.drafts += output.drafts
+            self.accepted_drafts += len(self.tokens) - before - 1
         if self.parser:
             self.parser.advance(self.text, ended=self.finish is not None)
         if self.finish is Finish.STOP and self._is_cut_short():
@@ -222,9 +227,7 @@ class Generation:
                 choice.job.turn.record(self.call.name, choice.request.prompt, choice.tokens)
             self.unfinished -= 1
         interval = self.call.interval
-        if interval and (
-            choice.finish or (output.tokens and not (len(choice.tokens) - 1) % interval)
-        ):
+        if interval and (choice.finish or (len(choice.tokens) - 1) % interval < len(output.tokens)):
             self._changed[choice] = None
         if self._changed or not self.unfinished:
             self._wake.set()

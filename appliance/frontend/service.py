@@ -179,7 +179,9 @@ class GenerationService:
                 if output.tokens:
                     if choice.last_token_at:
                         if not generation.call.is_offline:
-                            earlier.append(choice.last_token_at)
+                            then, count = choice.last_token_at, len(output.tokens)
+                            # Tokens that come together share their wait.
+                            earlier += [then + (now - then) * (1 - 1 / count)] * count
                     elif not generation.first_token_at:
                         generation.first_token_at = now
                         self._observer.first_token(generation, now)

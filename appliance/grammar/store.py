@@ -28,7 +28,7 @@ class GrammarStore:
         self._tickets: dict[str, Future[Grammar]] = {}
         self._sizes: OrderedDict[str, int] = OrderedDict()  # Least recently used first.
         self._allowances: defaultdict[str, Allowance] = defaultdict(Allowance)
-        self._loaded: tuple[Any, Any] | None = None
+        self._loaded: tuple[Any, Any, list[bytes]] | None = None
 
     def fetch(self, tag: str) -> Future[Grammar]:
         with self._lock:
@@ -41,7 +41,7 @@ class GrammarStore:
     def _make(self, tag: str) -> Grammar:
         try:
             serialized = self._worker.compile(tag)
-            xgrammar, vocabulary = self._library()
+            xgrammar, vocabulary, spellings = self._library()
             compiled = xgrammar.CompiledGrammar.deserialize_json(serialized, vocabulary)
         except Exception as error:  # Whatever it is, it must end only the requests that wait.
             with self._lock:
@@ -56,11 +56,12 @@ class GrammarStore:
                 oldest, size = self._sizes.popitem(last=False)
                 del self._tickets[oldest]
                 self.bytes -= size
-        return CompiledGrammar(xgrammar.GrammarMatcher, compiled, self._allowances)
+        return CompiledGrammar(xgrammar.GrammarMatcher, compiled, spellings, self._allowances)
 
-    def _library(self) -> tuple[Any, Any]:
+    def _library(self) -> tuple[Any, Any, list[bytes]]:
         with self._loading:
             if not self._loaded:
                 xgrammar = load_xgrammar()
-                self._loaded = xgrammar, read_vocabulary(xgrammar, self._config.vocabulary_file)
+                vocabulary = read_vocabulary(xgrammar, self._config.vocabulary_file)
+                self._loaded = xgrammar, vocabulary, vocabulary.decoded_vocab
             return self._loaded

@@ -5,6 +5,8 @@ from typing import Protocol
 
 from torch import Tensor
 
+from appliance.protocol.plan import PAGE_SIZE
+
 PADDING_SLOT = -1
 
 
@@ -22,6 +24,11 @@ class Slots:
     temperature: Tensor  # This and the next two are float32; all others int32.
     top_p: Tensor
     min_p: Tensor
+
+
+def locate(slots: Slots, slot: Tensor, positions: Tensor) -> Tensor:
+    """Where the KV of these positions lies."""
+    return slots.pages[slot, positions // PAGE_SIZE] * PAGE_SIZE + positions % PAGE_SIZE
 
 
 @dataclass(frozen=True, slots=True)

@@ -5,14 +5,23 @@ import socket
 import time
 
 from appliance.config.admin import AdminConfig, ImportConfig, LocalKey
-from appliance.config.engine import AdapterConfig, EngineConfig, GrammarConfig, UpdateConfig
+from appliance.config.engine import (
+    AdapterConfig,
+    EngineConfig,
+    GrammarConfig,
+    SpeculationConfig,
+    UpdateConfig,
+)
 from appliance.config.front import FrontConfig, HttpConfig, RequestConfig, TextConfig
-from appliance.config.model import ModelInfo
+from appliance.config.model import DraftModel, ModelInfo
 from appliance.config.places import DataFolder
 from appliance.config.settings import Settings
 
 
-def engine_config(settings: Settings, model: ModelInfo, vocabulary_file: str = "") -> EngineConfig:
+def engine_config(
+    settings: Settings, model: ModelInfo, vocabulary_file: str = "", draft: DraftModel | None = None
+) -> EngineConfig:
+    speculation = SpeculationConfig(settings.draft_length, draft)
     return EngineConfig(
         model=model,
         device=settings.device,
@@ -39,6 +48,7 @@ def engine_config(settings: Settings, model: ModelInfo, vocabulary_file: str = "
         grammars=GrammarConfig(
             vocabulary_file, settings.grammar_timeout, settings.grammar_cache_bytes
         ),
+        speculation=speculation if settings.speculative_algorithm else None,
     )
 
 
@@ -68,6 +78,7 @@ def front_config(
             incremental_streaming=settings.incremental_streaming_output,
             random_seed=settings.random_seed,
             returns_hidden_states=settings.enable_return_hidden_states,
+            speculates=bool(settings.speculative_algorithm),
         ),
         http=HttpConfig(
             no_auth=settings.no_auth,

@@ -19,7 +19,7 @@ def fetch(name: str, files: tuple[str, ...], revision: str | None, cache: Path |
         return folder.absolute()
     if folder.exists() or name.startswith(("/", ".", "~")):
         raise StartError(f"{name} is not a folder: give a model's folder, or a Hub id")
-    log.info("Fetching the %s of %s", "weights" if files == WEIGHTS else "description", name)
+    log.info("Fetching the %s of %s", "description" if files == DESCRIPTION else "weights", name)
     try:
         path = snapshot_download(
             name,

@@ -11,7 +11,7 @@ from transformers import AutoConfig
 
 from appliance.config.errors import StartError
 from appliance.config.front import TextConfig
-from appliance.config.model import DecoderSpec, ModelInfo
+from appliance.config.model import ModelInfo
 from appliance.config.settings import DEFAULT_CPU_MODEL, DEFAULT_GPU_MODEL, Settings
 from appliance.config.sources import read_json
 from appliance.frontend.fields import SamplingDefaults
@@ -33,7 +33,9 @@ def choose_model(settings: Settings) -> str:
 
 def read_model(name: str, settings: Settings) -> tuple[ModelInfo, TextConfig | None]:
     folder = fetch(name, DESCRIPTION, settings.revision, settings.download_dir)
-    config, spec = _read_config(folder, settings)
+    values = read_values(folder, settings.json_model_override_args)
+    family, config = family_of(values.get("architectures") or []), build_config(folder, values)
+    spec = family(config)
     pooling = read_pooling(folder, config, spec, settings.is_embedding)
     usual = min(spec.max_positions, (pooling and pooling.length) or spec.max_positions)
     context = settings.context_length or usual
@@ -85,19 +87,18 @@ def _override(values: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]
     return kept | {"rope_parameters": scaling | ({"rope_theta": theta} if theta else {}) or None}
 
 
-def _read_config(folder: Path, settings: Settings) -> tuple[Any, DecoderSpec]:
-    path = folder / "config.json"
-    values = _override(read_json(path, "the model's"), settings.json_model_override_args)
-    family = family_of(values.get("architectures") or [])
+def read_values(folder: Path, changes: dict[str, Any]) -> dict[str, Any]:
+    return _override(read_json(folder / "config.json", "the model's"), changes)
+
+
+def build_config(folder: Path, values: dict[str, Any]) -> Any:
     if values.get("quantization_config"):
         raise StartError("quantized checkpoints are not supported: choose the model's 16-bit one")
     try:
-        config = AutoConfig.for_model(**values)
+        return AutoConfig.for_model(**values)
     except Exception as error:  # Configs validate themselves with errors of many kinds.
-        raise StartError(
-            f"{path} is not a valid config: {' '.join(str(error).split())[:200]}"
-        ) from None
-    return config, family(config)
+        reason = " ".join(str(error).split())[:200]
+        raise StartError(f"{folder / 'config.json'} is not a valid config: {reason}") from None
 
 
 def _ids(value: int | list[int] | None) -> list[int]:

@@ -73,13 +73,15 @@ def _start(
     crew.hire("admin", "admin.process", [admin_port.socket])
 
     hide_torch()
+    from appliance.launch.draft_files import read_draft_model
     from appliance.launch.model_files import choose_model, read_model
     from appliance.telemetry.traces import find_collector
 
     name = choose_model(settings)
     model, text = read_model(name, settings)
+    draft = read_draft_model(model, settings)
     crew.phases["read_model"] = round(time.monotonic() - started, 3)
-    engine = configs.engine_config(settings, model, str(places.vocabulary))
+    engine = configs.engine_config(settings, model, str(places.vocabulary), draft)
     front = configs.front_config(settings, name, model, text)
     keys, port = welcome.local_keys(settings), admin_port.socket.getsockname()[1]
     admin = configs.admin_config(settings, name, model, keys, port)

@@ -29,24 +29,22 @@ def dummy_tensors(
     generator = torch.Generator(next(iter(table.values())).device).manual_seed(0)
     for name, like in table.items():
         tensor = like if in_place else torch.empty_like(like)
-        yield name, tensor.uniform_(-_DUMMY_RANGE, _DUMMY_RANGE, generator=generator)
+        if tensor.is_floating_point():
+            yield name, tensor.uniform_(-_DUMMY_RANGE, _DUMMY_RANGE, generator=generator)
+        else:
+            yield name, tensor.zero_()
 
 
-def load_checkpoint(weights: WeightTable, folder: Path) -> None:
+def load_checkpoint(weights: WeightTable, folder: Path, allows_pickle: bool = False) -> None:
     missing = set(weights.table)
     second_head = None
-    for shard in progress(find_shards(folder), "Loading weights"):
-        try:
-            with safe_open(shard, framework="pt") as file:
-                for name in file.keys():  # noqa: SIM118 (it is not iterable)
-                    own = weights.own_name(name)
-                    if own == _HEAD and own not in weights.table:
-                        second_head = file.get_tensor(name)
-                    elif own:
-                        _assign(weights, own, file.get_tensor(name))
-                        missing.discard(own)
-        except (SafetensorError, OSError) as error:
-            raise StartError(f"cannot read {shard} ({first_line(error)}): fetch it again") from None
+    for name, tensor in _read(folder, allows_pickle):
+        own = weights.own_name(name)
+        if own == _HEAD and own not in weights.table:
+            second_head = tensor
+        elif own:
+            _assign(weights, own, tensor)
+            missing.discard(own)
     if missing:
         raise StartError(
             f"the checkpoint in {folder} lacks {len(missing)} tensors, {min(missing)} among them: "
@@ -75,6 +73,24 @@ def find_shards(folder: Path) -> list[Path]:
     except (ValueError, KeyError, TypeError, AttributeError):
         raise StartError(f"{index} is not a shard index: fetch it again") from None
     return [folder / name for name in sorted(names)]
+
+
+def _read(folder: Path, allows_pickle: bool) -> Iterator[tuple[str, Tensor]]:
+    pickled = folder / "pytorch_model.bin"
+    if allows_pickle and pickled.exists() and not any(folder.glob("model*.safetensors")):
+        try:  # Most EAGLE heads are published so.
+            tensors = torch.load(pickled, map_location="cpu", weights_only=True).items()
+        except Exception as error:  # The unpickler raises whatever it meets.
+            raise StartError(f"cannot read {pickled} as tensors: {first_line(error)}") from None
+        yield from tensors
+        return
+    for shard in progress(find_shards(folder), "Loading weights"):
+        try:
+            with safe_open(shard, framework="pt") as file:
+                for name in file.keys():  # noqa: SIM118 (it is not iterable)
+                    yield name, file.get_tensor(name)
+        except (SafetensorError, OSError) as error:
+            raise StartError(f"cannot read {shard} ({first_line(error)}): fetch it again") from None
 
 
 def _assign(weights: WeightTable, name: str, tensor: Tensor) -> None:

@@ -17,6 +17,13 @@ class Decoder:
         self._kernels = kernels
         self._rotaries = [Rotary(angles, layer.qk_norms, spec.norm_eps) for layer in weights.layers]
         self._modules = {name: index for index, name in enumerate(adaptable_modules(spec))}
+        self._taps: list[tuple[int, Tensor]] = []
+
+    def tap(self, layers: tuple[int, ...], max_tokens: int) -> Tensor:
+        """A buffer in which each later pass leaves the inputs of these layers, side by side."""
+        features = self._weights.norm.new_zeros(max_tokens, len(layers), self.spec.hidden_size)
+        self._taps = list(zip(layers, features.unbind(1), strict=True))
+        return features.flatten(1)
 
     def embed(self, ids: Tensor, lora: Lora | None) -> Tensor:
         out = self._weights.embedding.index_select(0, ids)
@@ -46,6 +53,9 @@ class Decoder:
         attended = batch.attended[: len(x)].flatten(1)
         for index, layer in enumerate(self._weights.layers):
             x = kernels.add_norm(x, residual, layer.attention_norm, eps)
+            for tapped, features in self._taps:
+                if tapped == index:
+                    features[: len(x)] = residual
             kernels.rotate_store(project(x, layer.qkv), self._rotaries[index], batch, kv[index])
             attend(index)
             x = kernels.add_norm(project(attended, layer.output), residual, layer.mlp_norm, eps)

@@ -8,7 +8,14 @@ from typing import Any, cast
 from msgspec.structs import replace
 
 from appliance.config.errors import StartError
-from appliance.config.model import AttentionSpec, DecoderSpec, EncoderSpec, MlpSpec, RopeSpec
+from appliance.config.model import (
+    AttentionSpec,
+    DecoderSpec,
+    EagleSpec,
+    EncoderSpec,
+    MlpSpec,
+    RopeSpec,
+)
 
 Config = Any  # A `transformers.PretrainedConfig`, whose attributes differ by family.
 
@@ -51,6 +58,23 @@ def qwen2(config: Config) -> DecoderSpec:
 
 def qwen3(config: Config) -> DecoderSpec:
     return llama(config).with_attention(qk_norm=True).with_mlp(bias=False)
+
+
+def eagle3(config: Config, main: DecoderSpec) -> DecoderSpec:
+    spec, options = llama(config), getattr(config, "eagle_config", None) or {}
+    after = options.get("eagle_aux_hidden_state_layer_ids")  # These name layers by their outputs.
+    layers = tuple(i + 1 for i in after) if after else (2, main.layers // 2, main.layers - 3)
+    sizes = [(each.hidden_size, each.vocab_size) for each in (spec, main)]
+    if spec.layers != 1 or sizes[0] != sizes[1] or not set(layers) <= set(range(main.layers)):
+        raise StartError(
+            "the draft model is not an EAGLE-3 head for this model: it must have one layer, a "
+            f"width of {main.hidden_size:,} and a vocabulary of {main.vocab_size:,}, and read "
+            f"from the model's {main.layers} layers"
+        )
+    if not options.get("use_aux_hidden_state", True):
+        raise StartError("use_aux_hidden_state is off: choose a head that reads three layers")
+    known = getattr(config, "draft_vocab_size", None) or spec.vocab_size
+    return replace(spec, eagle=EagleSpec(layers, known))
 
 
 def bert(config: Config) -> DecoderSpec:

@@ -61,6 +61,25 @@ class WeightTable(ABC):
             start += rows
         return linear
 
+    def _decoder_layer(self, prefix: str, spec: DecoderSpec, inputs: int) -> LayerWeights:
+        attention, mlp, hidden = spec.attention, spec.mlp, spec.hidden_size
+        dim, at = attention.head_dim, prefix + "self_attn."
+        q, kv = attention.heads * dim, attention.kv_heads * dim
+        qk_norms = None
+        if attention.qk_norm:
+            qk_norms = self._tensor(at + "q_norm", dim), self._tensor(at + "k_norm", dim)
+        return LayerWeights(
+            attention_norm=self._tensor(prefix + "input_layernorm", hidden),
+            qkv=self._linear(at, inputs, attention.qkv_bias, q_proj=q, k_proj=kv, v_proj=kv),
+            qk_norms=qk_norms,
+            output=self._linear(at, q, attention.output_bias, o_proj=hidden),
+            mlp_norm=self._tensor(prefix + "post_attention_layernorm", hidden),
+            gate_up=self._linear(
+                prefix + "mlp.", hidden, mlp.bias, gate_proj=mlp.width, up_proj=mlp.width
+            ),
+            down=self._linear(prefix + "mlp.", mlp.width, mlp.bias, down_proj=hidden),
+        )
+
 
 class Weights(WeightTable):
     def __init__(
@@ -69,7 +88,10 @@ class Weights(WeightTable):
         super().__init__(dtype, device)
         vocabulary, self._generates = (spec.vocab_size, spec.hidden_size), generates
         self.embedding = self.head = self._tensor(EMBEDDING, *vocabulary)
-        self.layers = [self._layer(f"model.layers.{i}.", spec) for i in range(spec.layers)]
+        self.layers = [
+            self._decoder_layer(f"model.layers.{i}.", spec, spec.hidden_size)
+            for i in range(spec.layers)
+        ]
         self.norm = self._tensor("model.norm", spec.hidden_size)
         if generates and not spec.tied_embeddings:
             self.head = self._tensor(HEAD, *vocabulary)
@@ -80,22 +102,3 @@ class Weights(WeightTable):
         if is_cache or (name == f"{HEAD}.weight" and not self._generates):
             return None
         return f"model.{name}" if f"model.{name}" in self.table else name
-
-    def _layer(self, prefix: str, spec: DecoderSpec) -> LayerWeights:
-        attention, mlp, hidden = spec.attention, spec.mlp, spec.hidden_size
-        dim, at = attention.head_dim, prefix + "self_attn."
-        q, kv = attention.heads * dim, attention.kv_heads * dim
-        qk_norms = None
-        if attention.qk_norm:
-            qk_norms = self._tensor(at + "q_norm", dim), self._tensor(at + "k_norm", dim)
-        return LayerWeights(
-            attention_norm=self._tensor(prefix + "input_layernorm", hidden),
-            qkv=self._linear(at, hidden, attention.qkv_bias, q_proj=q, k_proj=kv, v_proj=kv),
-            qk_norms=qk_norms,
-            output=self._linear(at, q, attention.output_bias, o_proj=hidden),
-            mlp_norm=self._tensor(prefix + "post_attention_layernorm", hidden),
-            gate_up=self._linear(
-                prefix + "mlp.", hidden, mlp.bias, gate_proj=mlp.width, up_proj=mlp.width
-            ),
-            down=self._linear(prefix + "mlp.", mlp.width, mlp.bias, down_proj=hidden),
-        )

@@ -55,6 +55,8 @@ class Rates(Struct, frozen=True, array_like=True):
     tokens_per_second: float = 0
     cache_hit_rate: float = 0
     preemptions: int = 0
+    accept_length: float = 0  # Tokens that a step gives a decoding sequence,
+    overall_accept_length: float = 0  # and the same since the engine's start.
     waiting_tokens: int = 0
     compiling: int = 0  # Requests that wait for a grammar.
     grammar_bytes: int = 0

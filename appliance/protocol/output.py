@@ -32,6 +32,7 @@ class Output(Struct, array_like=True, gc=False):
     prompt_scores: list[Score] | None = None  # Only a request's leader has these.
     hidden: bytes = b""  # [positions, hidden] in float32.
     admitted: bool = False  # It has left the queue, for the first time.
+    drafts: int = 0  # That the step verified. Each token but the first is one that stood.
     # Set with `finish`:
     preemptions: int = 0
     prompt_tokens: int = 0  # Fewer than the prompt has, if it was aborted on the way.

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
 PAGE_SIZE = 16
 NULL_PAGE = 0  # Padding writes here, and nothing reads it.
 NO_TOKEN = -1  # Sampled from a row with no finite logit.
+REJECTED = -2  # In place of the sample of a row whose draft was wrong.
 NO_ADAPTER = -1  # In place of an adapter's slot.
 
 
@@ -49,8 +50,14 @@ class HostAdapter(Protocol):
 
 
 class Guide(Protocol):
-    def fill(self, masks: "NDArray[np.int32]", index: int) -> None:
-        """Sets a bit for each token that may follow those that have been committed."""
+    def fill(self, masks: "NDArray[np.int32]", index: int, drafts: list[int]) -> None:
+        """Sets a bit for each token that may follow those that have been committed.
+
+        The masks after `index` are for what may follow each of `drafts`.
+        """
+
+    def forced(self, most: int) -> list[int]:
+        """The next tokens, for as long as the grammar leaves no choice of text."""
 
 
 class Grammar(Protocol):
@@ -89,12 +96,15 @@ class Plan:
 
     slots: list[int] = field(default_factory=list)
     counts: list[int] = field(default_factory=list)
-    ends: list[int] = field(default_factory=list)  # Each row's length after this step.
+    ends: list[int] = field(default_factory=list)  # Lengths after it, if all drafts stand.
     long_pages: list[list[int]] = field(default_factory=list)  # The pages of each long row.
     spans: list[Span] = field(default_factory=list)  # Each scores the prompt token that follows.
     taps: list[Span] = field(default_factory=list)  # Their hidden states are reported.
     guided: list[GuidedRow] = field(default_factory=list)
-    decode_rows: int = 0  # They come first.
+    # By row, the drafts that have the rows after it. NO_TOKEN leaves one to the draft model.
+    chains: dict[int, list[int]] = field(default_factory=dict)
+    feeds_drafter: bool = False
+    decode_rows: int = 0  # They come first, drafts' included.
     preempted: bool = False
     # Applied before the rows run:
     loads: list[AdapterLoad] = field(default_factory=list)  # Even if there are no rows.
@@ -109,6 +119,10 @@ class Plan:
     @property
     def short_rows(self) -> int:
         return len(self.slots) - len(self.long_pages)
+
+    @property
+    def drafts(self) -> int:
+        return sum(map(len, self.chains.values()))
 
     def shift(self, row: int) -> int:
         """From a position in the row's sequence to its index among the step's tokens."""

@@ -27,6 +27,14 @@ def zeros(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> t
     return torch.frombuffer(pages, dtype=dtype).view(shape)
 
 
+def new_pool(
+    spec: DecoderSpec, pages: int, dtype: torch.dtype, device: torch.device
+) -> torch.Tensor:
+    """KV, as [layers, 2, the null page and the others, PAGE_SIZE, kv_heads, head_dim]."""
+    page = PAGE_SIZE, spec.attention.kv_heads, spec.attention.head_dim
+    return zeros((spec.layers, 2, pages + 1, *page), dtype, device)
+
+
 def free_and_total(device: torch.device) -> tuple[int, int]:
     if device.type == "cuda":
         return torch.cuda.mem_get_info(device)

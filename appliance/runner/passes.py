@@ -10,6 +10,7 @@ from torch import Tensor
 
 from appliance.kernels.interface import Attention, Batch, Lora
 from appliance.models.decoder import Decoder
+from appliance.models.eagle import EagleHead
 from appliance.protocol.plan import Plan
 from appliance.runner.embeddings import Given
 from appliance.telemetry.progress import progress
@@ -56,7 +57,9 @@ class ForwardPasses:
     neither the start nor a step without adapters pays for them.
     """
 
-    def __init__(self, decoder: Decoder, attention: Attention, batch: Batch, kv: Tensor) -> None:
+    def __init__(
+        self, decoder: Decoder | EagleHead, attention: Attention, batch: Batch, kv: Tensor
+    ) -> None:
         self._decoder = decoder
         self._attention = attention
         self._batch = batch

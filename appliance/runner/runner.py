@@ -10,12 +10,15 @@ from torch import Tensor
 from appliance.config.engine import RunnerConfig
 from appliance.kernels.interface import Batch, Kernels
 from appliance.models.decoder import Decoder
-from appliance.protocol.plan import PAGE_SIZE, AdapterLoad, Plan, StepResult
+from appliance.models.eagle import EagleHead
+from appliance.protocol.plan import AdapterLoad, Plan, StepResult
 from appliance.protocol.request import Scoring
 from appliance.runner.adapters import DeviceAdapters
+from appliance.runner.chains import Chains
+from appliance.runner.drafters import Drafter, EagleDrafter, StandaloneDrafter
 from appliance.runner.embeddings import GivenEmbeddings
 from appliance.runner.masks import TokenMasks
-from appliance.runner.memory import zeros
+from appliance.runner.memory import new_pool, zeros
 from appliance.runner.passes import ForwardPasses
 from appliance.runner.pooling import pool
 from appliance.runner.scoring import PendingScores
@@ -33,6 +36,17 @@ class Forward:
     prompt_scores: list[tuple[int, PendingScores]]  # By row, in order of position.
     hidden: dict[int, Tensor]  # By row.
     graphed: bool
+    tokens: int = 0  # With padding.
+    chains: Chains | None = None
+    ids: tuple[Fence, Tensor] | None = None  # Of the rows, if a grammar must see drafts.
+
+    def drafts(self) -> dict[int, list[int]]:
+        """By the row that they follow. It waits for the draft model, and not for the main one."""
+        if not self.ids:
+            return {}
+        self.ids[0].wait()
+        ids = self.ids[1].tolist()
+        return {row: ids[row + 1 :][: len(chain)] for row, chain in self.plan.chains.items()}
 
 
 @dataclass(frozen=True, slots=True)
@@ -65,16 +79,16 @@ class Runner:
         kernels: Kernels,
         dtype: torch.dtype,
         device: torch.device,
+        draft_model: Decoder | EagleHead | None = None,
     ) -> None:
         spec, attention = decoder.spec, decoder.spec.attention
         self._config = config
         self._decoder = decoder
         self._kernels = kernels
         self._device = device
-        page = PAGE_SIZE, attention.kv_heads, attention.head_dim
-        self.kv = zeros((spec.layers, 2, config.pages + 1, *page), dtype, device)
+        self.kv = new_pool(spec, config.pages, dtype, device)
         self._table = SlotTable(config.slots, config.max_length, device)
-        rows, tokens = (config.slots + 1,), (config.max_tokens,)  # One more row for padding.
+        rows, tokens = (config.max_rows + 1,), (config.max_tokens,)  # One more row for padding.
         heads = config.max_tokens, attention.heads, attention.head_dim
         self._batch = Batch(
             **{name: zeros(rows, torch.int32, device) for name in ("slots", "ends", "last")},
@@ -89,7 +103,10 @@ class Runner:
         self.passes = ForwardPasses(decoder, paged, self._batch, self.kv)
         self._shaper = LogitShaper(self._table.slots, self._batch)
         self.adapters = DeviceAdapters(config, spec, kernels, dtype, device)
-        self.scratch = [self.kv, self.adapters.arena]  # What a release need not keep.
+        self.drafter = self._new_drafter(draft_model) if draft_model else None
+        parts: list[Runner | Drafter] = [self, self.drafter] if self.drafter else [self]
+        self.all_passes, self._pools = [p.passes for p in parts], [p.kv for p in parts]
+        self.scratch = [*self._pools, self.adapters.arena]  # What a release need not keep.
         self._embeddings = GivenEmbeddings(device)
         self._scored: dict[int, tuple[Scoring, float]] = {}  # By slot, with the temperature.
 
@@ -97,10 +114,12 @@ class Runner:
         self.adapters.load(loads)
 
     def forget_graphs(self) -> None:
-        self.passes.forget()
+        for passes in self.all_passes:
+            passes.forget()
 
     def record_graphs(self) -> None:
-        self.passes.restart()
+        for passes in self.all_passes:
+            passes.restart()
 
     def forward(self, plan: Plan, pulse: Callable[[], None]) -> Forward:
         self.adapters.admit(plan.admissions)
@@ -113,7 +132,15 @@ class Runner:
             self._copy_pages(plan.copies)
         rows, padding = len(plan.slots), self.passes.padding(plan)
         layout = self._table.send(plan, padding)
+        if self.drafter and plan.chains:
+            self.drafter.propose(plan)
         self._kernels.prepare(layout, rows + len(padding), self._table.slots, self._batch)
+        chains, ids = Chains(plan, self._table.slots, self._batch) if plan.chains else None, None
+        if chains:
+            chains.place()
+        if chains and plan.guided:
+            copy = download(self._batch.ids[:rows])
+            ids = Fence(self._device), copy
         tokens = sum(plan.counts) + sum(padding)
         lora, given = self.adapters.for_step(plan, tokens), self._embeddings.for_step(plan)
         hidden = self.passes.run(plan, tokens, lora, given, pulse)
@@ -125,7 +152,7 @@ class Runner:
         last = hidden.index_select(0, self._batch.last[:rows]) if plan.long_pages else hidden[:rows]
         logits = self._decoder.logits(last, self.adapters.for_head(plan.slots))
         graphed = self.passes.is_graphed(plan, tokens) and not given
-        return Forward(plan, logits, prompt_scores, tapped, graphed)
+        return Forward(plan, logits, prompt_scores, tapped, graphed, tokens, chains, ids)
 
     def sample(self, forward: Forward, masks: TokenMasks | None) -> PendingStep:
         plan, logits, limit = forward.plan, forward.logits, self._config.sampled_ids
@@ -133,6 +160,8 @@ class Runner:
         if masks:
             masks.apply(logits)
         tokens = self._kernels.sample(logits[:, :limit], self._table.slots, self._batch)
+        if forward.chains:
+            forward.chains.accept(tokens)
         rows, scores = [], None
         if self._scored:
             rows = [row for row, slot in enumerate(plan.slots) if slot in self._scored]
@@ -143,9 +172,21 @@ class Runner:
             scores = PendingScores(scaled, tokens[index], [*scorings], limit)
         tokens = download(tokens)
         fence = Fence(self._device)
+        if self.drafter and plan.feeds_drafter:
+            self.drafter.feed(plan, forward.tokens)
+        elif self.drafter:
+            self.drafter.skip(forward.tokens)
         return PendingStep(
             fence, tokens, forward.prompt_scores, forward.hidden, rows, scores, forward.graphed
         )
+
+    def _new_drafter(self, model: Decoder | EagleHead) -> Drafter:
+        shared = self._kernels, self._table.slots, self._batch
+        if isinstance(model, Decoder):
+            return StandaloneDrafter(self._config, model, *shared)
+        assert model.spec.eagle
+        features = self._decoder.tap(model.spec.eagle.layers, self._config.max_tokens)
+        return EagleDrafter(self._config, model, *shared, features)
 
     def _pooled(self, states: Tensor) -> Tensor:
         mode = self._config.pooling
@@ -155,7 +196,8 @@ class Runner:
         # In the plan's order: a page may be a source first, and then be evicted to be a target.
         for start in range(0, len(copies), _COPY_PAGES):
             sources, targets = upload(copies[start : start + _COPY_PAGES], self._device).T
-            self.kv[:, :, targets] = self.kv[:, :, sources]
+            for kv in self._pools:
+                kv[:, :, targets] = kv[:, :, sources]
 
     def _score_prompts(self, plan: Plan, hidden: Tensor) -> list[tuple[int, PendingScores]]:
         pending = []

@@ -45,13 +45,15 @@ class LogitShaper:
             owners = upload(np.repeat(biased, [len(some) for some in ids]), logits.device)
             logits[owners, torch.cat(ids)] += torch.cat(values)
         early_stops = [
-            row * logits.shape[1] + token
+            (row, token, len(request.prompt) + request.sampling.min_tokens)
             for row, request in rows.items()
-            if plan.ends[row] - len(request.prompt) < request.sampling.min_tokens
+            if request.sampling.min_tokens
             for token in request.sampling.stop_ids
         ]
-        if early_stops:
-            logits.view(-1).index_fill_(0, upload(early_stops, logits.device, np.int64), -torch.inf)
+        if early_stops:  # With drafts in flight, only the device knows the lengths.
+            owners, stops, least = upload(early_stops, logits.device).T
+            is_early = self._batch.ends[owners] < least
+            logits[owners, stops] = logits[owners, stops].masked_fill_(is_early, -torch.inf)
 
     def _penalize(self, logits: Tensor, requests: dict[int, Request], width: int) -> None:
         device = logits.device

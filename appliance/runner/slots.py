@@ -41,14 +41,10 @@ class SlotTable:
         )
 
     def send(self, plan: Plan, padding: list[int]) -> torch.Tensor:
-        """Applies the plan's changes, and returns its layout for `prepare`.
-
-        `padding` is the token count of each row to be added after the plan's.
-        """
-        layout = plan.slots + [PADDING_SLOT] * len(padding)
-        layout += accumulate(plan.counts + padding, initial=0)
+        """Applies the plan's changes, and returns its layout."""
+        rows = layout(plan, padding)
         if not plan.grants:  # Every admission has a grant.
-            return upload(layout, self._words.device)
+            return upload(rows, self._words.device)
 
         page_addresses: list[int] = []
         pages: list[int] = []
@@ -63,10 +59,18 @@ class SlotTable:
             addresses.append(np.arange(start, start + len(admission.tokens)))
             addresses.append(self._field_addresses + admission.slot)
             words += [admission.tokens, _record(admission)]
-        sent = upload(np.concatenate([layout, *addresses, *words]), self._words.device)
-        where, what = sent[len(layout) :].chunk(2)
+        sent = upload(np.concatenate([rows, *addresses, *words]), self._words.device)
+        where, what = sent[len(rows) :].chunk(2)
         self._words[where] = what
         return sent
+
+
+def layout(plan: Plan, padding: list[int]) -> list[int]:
+    """For `prepare`. `padding` is the token count of each row to be added after the plan's."""
+    slots = plan.slots + [PADDING_SLOT] * len(padding)
+    for row, chain in plan.chains.items():  # `Chains` fills these in.
+        slots[row + 1 : row + 1 + len(chain)] = [PADDING_SLOT] * len(chain)
+    return [*slots, *accumulate(plan.counts + padding, initial=0)]
 
 
 def _record(admission: Admission) -> NDArray[np.int32]:

@@ -15,20 +15,21 @@ from appliance.protocol.output import Finish, Output
 from appliance.protocol.plan import (
     NO_TOKEN,
     PAGE_SIZE,
+    REJECTED,
     Admission,
     Grammar,
-    GuidedRow,
     PageGrant,
     Plan,
     PrerequisiteError,
-    Span,
     StepResult,
     pages_for,
 )
 from appliance.protocol.request import Identity, Request
 from appliance.protocol.weights import PauseMode, Running
 from appliance.scheduler.adapters import AdapterSlots, Fetch
+from appliance.scheduler.drafts import DraftPlanner
 from appliance.scheduler.fairness import FairQueue, choose_victim
+from appliance.scheduler.rows import Rows, lay_out
 from appliance.scheduler.sequence import Sequence
 
 # Offline work gets this part of a step's tokens, so that a live request never waits long for the
@@ -47,6 +48,7 @@ class Scheduler:
         self._config = config
         self._fetch_grammar = fetch_grammar
         self._pool = PagePool(config.pages)
+        self._drafts = DraftPlanner(config.drafting) if config.drafting else None
         self._free_slots = list(reversed(range(config.slots)))
         self._arrivals = count()
         self._live: dict[int, Sequence] = {}
@@ -57,7 +59,7 @@ class Scheduler:
         self._held: dict[Sequence, None] = {}
         self._running: dict[Sequence, None] = {}  # In order of admission.
         self._leaving: set[Sequence] = set()  # Done or preempted, but part of a step in flight.
-        self._in_flight: deque[tuple[list[Sequence], list[int]]] = deque()
+        self._in_flight: deque[tuple[Rows, Plan]] = deque()
         self._outputs: defaultdict[int, list[Output]] = defaultdict(list)
 
     @property
@@ -188,7 +190,7 @@ class Scheduler:
         self._pool.take_back(pages)
 
     def plan(self) -> Plan:
-        """The next step: a token for each sequence that decodes, then chunks of prompts.
+        """The next step: a token for each sequence that decodes, then prompts or else drafts.
 
         A plan with no rows needs no commit.
         """
@@ -210,35 +212,34 @@ class Scheduler:
             admits = None if starved or self._waiting.has_live else True
             chunks = self._plan_chunks(plan, prompts, spare - len(more), admits)
         self._quiet_steps += bool(rows or chunks)
-        plan.slots = [sequence.slot for sequence in rows]
-        plan.ends = [sequence.scheduled for sequence in rows]
-        plan.counts, plan.decode_rows = [1] * len(rows), len(rows)
-        for size, sequence in sorted(chunks, key=lambda chunk: chunk[0] > 1):
-            self._add_chunk(plan, sequence, size)
-            rows.append(sequence)
-        self._add_guides_and_taps(plan, rows)
-        if rows:
-            self._in_flight.append((rows, plan.ends))
+        # A draft model reads every prompt, since any later request may share its pages.
+        plan.feeds_drafter = bool(chunks or starved)
+        drafts = self._plan_drafts(plan, rows) if rows and not plan.feeds_drafter else {}
+        if rows or chunks:
+            self._in_flight.append((lay_out(plan, rows, drafts, chunks), plan))
         plan.preempted = self._make_room(starved, is_blocked)
         return plan
 
     def commit(self, result: StepResult) -> int:
         """Takes in the result of the oldest plan in flight. Returns the tokens that it gave."""
-        rows, ends = self._in_flight.popleft()
-        generated = len(rows)
-        outputs = self._outputs
-        scored = bool(result.scores or result.prompt_scores or result.hidden)
-        for row, (sequence, end, token) in enumerate(zip(rows, ends, result.tokens, strict=True)):
-            sequence.computed = end
-            is_plain = sequence.filled < end < sequence.last_end and not (scored or sequence.done)
+        rows, plan = self._in_flight.popleft()
+        generated, outputs = 0, self._outputs
+        has_more = bool(result.scores or result.prompt_scores or result.hidden or plan.chains)
+        columns = zip(rows, plan.counts, result.tokens, strict=True)
+        for row, (sequence, size, token) in enumerate(columns):
+            if sequence is None:
+                continue
+            end = sequence.computed = sequence.computed + size
+            is_plain = sequence.filled < end < sequence.last_end and not (has_more or sequence.done)
             if is_plain and token != NO_TOKEN and token not in sequence.stop_ids:
                 # Nearly every row: `_commit_row` with nothing else to do, and no call.
                 sequence.tokens.append(token)
                 sequence.account.served += sequence.cost
                 output = Output(sequence.id, [token], sequence.cached_tokens)
                 outputs[sequence.request.front].append(output)
-            elif sequence.done or not self._commit_row(sequence, row, result):
-                generated -= 1
+                generated += 1
+            else:
+                generated += self._commit_row(sequence, row, plan.chains.get(row, []), result)
         for sequence in [s for s in self._leaving if s.computed == s.scheduled]:
             self._vacate(sequence)
         return generated
@@ -265,25 +266,36 @@ class Scheduler:
             sequence.preemptions += 1
             self._leave(sequence)
 
-    def _commit_row(self, sequence: Sequence, row: int, result: StepResult) -> list[int]:
-        output, end = Output(sequence.id, [], sequence.cached_tokens), sequence.computed
-        if end <= sequence.filled:
-            self._pool.publish(sequence.lease, sequence.tokens, end)
-        if end >= sequence.filled:
+    def _commit_row(
+        self, sequence: Sequence, row: int, drafts: list[int], result: StepResult
+    ) -> int:
+        rejected = result.tokens[row + 1 : row + 1 + len(drafts)].count(REJECTED)
+        accepted = len(drafts) - rejected
+        sequence.scheduled -= rejected
+        sequence.computed += accepted
+        if drafts and self._drafts:
+            self._drafts.settle(sequence, drafts, accepted)
+        if sequence.done:
+            return 0
+        output = Output(sequence.id, [], sequence.cached_tokens, drafts=len(drafts))
+        if sequence.computed <= sequence.filled:
+            self._pool.publish(sequence.lease, sequence.tokens, sequence.computed)
+        if sequence.computed >= sequence.filled:
             self._release_followers(sequence)
-            output.finish = sequence.accept(result.tokens[row], output.tokens)
+            for token in result.tokens[row : row + 1 + accepted]:
+                output.finish = output.finish or sequence.accept(token, output.tokens)
         output.prompt_scores = result.prompt_scores.get(row)
         output.hidden = result.hidden.get(row, b"")
         score = result.scores.get(row)
         if score and (output.tokens or (output.finish and score.asked)):
-            output.scores = [score]
+            output.scores = [result.scores[row + i] for i in range(len(output.tokens) or 1)]
         if any(isnan(s.logprob) for s in (output.scores or []) + (output.prompt_scores or [])):
             output = Output(sequence.id, [], sequence.cached_tokens, Finish.ERROR)
         if output.tokens or output.finish or output.prompt_scores or output.hidden:
             self._outputs[sequence.request.front].append(output)
         if output.finish:
             self._finish(sequence, output)
-        return output.tokens
+        return len(output.tokens)
 
     def _plan_decodes(
         self, plan: Plan, is_offline: bool, most: int
@@ -299,16 +311,33 @@ class Scheduler:
             if position < sequence.filled:
                 prompts.append(sequence)
             elif position < sequence.last_end:
-                if not position % PAGE_SIZE:
-                    lease = sequence.lease
-                    if not self._pool.extend(lease):
-                        starved = True
-                        continue
-                    grant = PageGrant(sequence.slot, position // PAGE_SIZE, lease.pages[-1:])
-                    plan.grants.append(grant)
+                if not position % PAGE_SIZE and not self._find_page(plan, sequence):
+                    starved = True
+                    continue
                 sequence.scheduled = position + 1
                 rows.append(sequence)
         return rows, prompts, starved
+
+    def _find_page(self, plan: Plan, sequence: Sequence) -> bool:
+        """For the next position. A rejected draft may have left one."""
+        lease, index = sequence.lease, sequence.scheduled // PAGE_SIZE
+        if index == len(lease.pages):
+            if not self._pool.extend(lease):
+                return False
+            plan.grants.append(PageGrant(sequence.slot, index, lease.pages[-1:]))
+        return True
+
+    def _plan_drafts(self, plan: Plan, rows: list[Sequence]) -> dict[Sequence, list[int]]:
+        if not self._drafts:
+            return {}
+        chains, plan.feeds_drafter = self._drafts.choose(rows)
+        for sequence, chain in chains.items():
+            for depth in range(len(chain)):
+                if not self._find_page(plan, sequence):
+                    del chain[depth:]
+                    break
+                sequence.scheduled += 1
+        return chains
 
     def _plan_chunks(
         self, plan: Plan, begun: list[Sequence], budget: int, admits_offline: bool | None
@@ -364,6 +393,8 @@ class Scheduler:
         slot = self._free_slots.pop()
         adapter = self.adapters.hold(sequence, plan.loads)
         sequence.seat(slot, lease)
+        if self._drafts:
+            self._drafts.seat(sequence)
         request, resumed = sequence.request, bool(sequence.preemptions)
         tokens = sequence.tokens[:]
         plan.admissions.append(
@@ -377,28 +408,6 @@ class Scheduler:
         if lease.copy:
             plan.copies.append(lease.copy)
         return True
-
-    @staticmethod
-    def _add_chunk(plan: Plan, sequence: Sequence, size: int) -> None:
-        end = sequence.scheduled
-        stop = min(end, sequence.score_stop)
-        if sequence.score_next < stop:
-            plan.spans.append(Span(len(plan.slots), sequence.score_next, stop))
-            sequence.score_next = stop
-        plan.slots.append(sequence.slot)
-        plan.counts.append(size)
-        plan.ends.append(end)
-        if size > 1:
-            plan.long_pages.append(sequence.lease.pages[: pages_for(end)])
-
-    @staticmethod
-    def _add_guides_and_taps(plan: Plan, rows: list[Sequence]) -> None:
-        for row, sequence in enumerate(rows):
-            if sequence.guide and sequence.scheduled >= sequence.filled:
-                plan.guided.append(GuidedRow(row, sequence.id, sequence.guide))
-            if sequence.tap_next is not None and sequence.tap_next < sequence.scheduled:
-                plan.taps.append(Span(row, sequence.tap_next, sequence.scheduled))
-                sequence.tap_next = sequence.scheduled
 
     def _make_room(self, starved: bool, blocked: bool) -> bool:
         """Preempts a sequence if pages ran out, or if one that waits has a better claim."""

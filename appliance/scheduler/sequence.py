@@ -81,7 +81,7 @@ class Sequence:
 
         self.slot = -1
         self.filled = 0  # Tokens that the slot was given. Rows beyond them decode.
-        self.scheduled = 0  # Positions in some plan.
+        self.scheduled = 0  # Positions in some plan, drafts that may yet be rejected included.
         self.computed = 0  # Positions whose step has retired.
         self.most_computed = 0  # Before a preemption.
         self.cached_tokens = 0

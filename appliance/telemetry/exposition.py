@@ -109,6 +109,11 @@ class Exposition:
                 "Cached share of prompt tokens, over a minute.",
                 rates.cache_hit_rate,
             ),
+            (
+                "spec_accept_length",
+                "Tokens that a step gives a sequence, over a minute.",
+                rates.accept_length,
+            ),
             ("num_used_tokens", "KV that requests hold.", load.kv_tokens_in_use),
             ("kv_used_tokens", "KV that requests hold.", load.kv_tokens_in_use),
             ("kv_evictable_tokens", "KV that only the cache holds.", load.kv_tokens_cached),

@@ -91,6 +91,16 @@ class AdapterMetrics:
         self._on_host.set(on_host)
 
 
+class DraftMetrics:
+    def __init__(self, model: str) -> None:
+        self.proposed = _counter(
+            "appliance_drafts_proposed_total", "Draft tokens that were verified.", model_name=model
+        )
+        self.accepted = _counter(
+            "appliance_drafts_accepted_total", "Draft tokens that stood.", model_name=model
+        )
+
+
 class WeightMetrics:
     def __init__(self, model: str) -> None:
         self.failures = _counter(

@@ -1,12 +1,13 @@
 """Flags that change what a request means."""
 
 import json
+import re
 import shutil
 
 import httpx
 
 from tests.support.models import END, Reference
-from tests.support.server import Server, command
+from tests.support.server import Server, command, wait_for
 
 
 def test_token_ids_only_with_no_key_and_a_pool_smaller_than_the_context(tiny, tmp_path):
@@ -74,3 +75,28 @@ def test_template_defaults_truncation_and_the_other_commands(tiny, tmp_path):
             assert done.returncode == 0, done.stderr
             runs = json.loads((tmp_path / api).read_text())["workloads"]["custom"]
             assert [run["tokens_per_s"] > 0 for run in runs] == [True, True]
+
+
+def test_speculation_is_reported_and_changes_no_stream(tiny, tmp_path):
+    flags = "--speculative-algorithm ngram --speculative-num-draft-tokens 4 --stream-interval 3"
+    with Server(tiny, tmp_path, *flags.split()) as server:
+        params = {"max_new_tokens": 60, "temperature": 0, "logit_bias": {"70": 100}}
+        body = {"input_ids": [70] * 20, "sampling_params": params}
+        *_, last = server.post("/generate", stream=True, **body)
+        meta = last["meta_info"]
+        assert last["output_ids"] == [70] * 60
+        assert meta["spec_verify_ct"] + meta["spec_num_correct_drafts"] == 59
+        assert (meta["spec_accept_rate"], 1 < meta["spec_accept_length"] <= 4) == (1, True)
+
+        def state():
+            return server.http.get("/server_info").json()["internal_states"][0]
+
+        wait_for(lambda: state()["avg_spec_accept_length"] == meta["spec_accept_length"])
+        metrics = server.http.get("/metrics").text
+        accepted = re.search(r"^appliance_drafts_accepted_total\S+ (\S+)", metrics, re.M)[1]
+        assert float(accepted) == meta["spec_num_correct_drafts"]
+        assert float(re.search(r"^sglang:spec_accept_length\S+ (\S+)", metrics, re.M)[1]) > 1
+
+        params["stop"] = last["text"][:30]  # It is met among a step's several tokens.
+        stopped = server.post("/generate", **body)
+        assert (stopped["text"], stopped["meta_info"]["completion_tokens"]) == ("", 30)

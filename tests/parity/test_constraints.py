@@ -1,42 +1,29 @@
 """Grammars, given embeddings and hidden states, with steps in flight and a pool that preempts."""
 
-import json
-
-import msgspec
 import numpy as np
 import pytest
 import torch
-from tokenizers import Tokenizer
 
-from appliance.config.engine import GrammarConfig
-from appliance.frontend.text.vocabulary import Vocabulary
 from appliance.grammar.guide import Allowance
 from appliance.protocol.output import Finish
-from appliance.protocol.request import Constraint, Identity, Spellings
-from tests.support.engine import ask, generate, random_prompt, start_engine
+from appliance.protocol.request import Identity
+from tests.support.engine import (
+    ENDS,
+    ask,
+    constrained,
+    generate,
+    grammar_config,
+    random_prompt,
+    start_engine,
+)
 from tests.support.models import END, TOKENS, Reference
-
-ENDS = frozenset([END])
-
-
-def constrained(kind, **source):
-    return {
-        "constraint": Constraint(
-            json.dumps({"type": "structural_tag", "format": {"type": kind, **source}}), ENDS
-        )
-    }
 
 
 @pytest.fixture(scope="module")
 def engine(tiny, tmp_path_factory):
-    vocabulary = Vocabulary(Tokenizer.from_file(str(tiny / "tokenizer.json")))
-    tokens = [b"" if i <= END else vocabulary.bytes_of(i) for i in range(TOKENS)]
-    file = tmp_path_factory.mktemp("grammars") / "vocabulary"
-    file.write_bytes(msgspec.msgpack.encode(Spellings(tokens, [END])))
-    grammars = GrammarConfig(str(file))
-    return start_engine(
-        tiny, depth=2, step_tokens=16, max_total_tokens=160, grammars=grammars
-    ), tokens
+    grammars, tokens = grammar_config(tiny, tmp_path_factory.mktemp("grammars"))
+    engine = start_engine(tiny, depth=2, step_tokens=16, max_total_tokens=160, grammars=grammars)
+    return engine, tokens
 
 
 def test_all_at_once_equals_the_reference(tiny, engine):

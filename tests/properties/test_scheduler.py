@@ -41,6 +41,7 @@ def test_outputs_equal_a_naive_loop_and_nothing_leaks(batch):
             step_tokens=rng.choice([1, 7, 32, 200]),
             depth=rng.choice([1, 2, 3]),
             share=rng.random() < 0.85,
+            drafter=[None, "lookup", None, 0.8][seed % 4],
         )
         stems = [rng.choices(range(VOCABULARY), k=70) for _ in range(2)]
         requests, aborted, ids = [], set(), 0
@@ -62,6 +63,7 @@ def test_outputs_equal_a_naive_loop_and_nothing_leaks(batch):
             for index in range(asked.n):
                 reply, expected = rig.replies[asked.id + index], naive(asked, index)
                 seen.update(preempted=reply.last.preemptions, cached=reply.last.cached_tokens)
+                seen.update(accepted=reply.accepted, rejected=reply.drafts - reply.accepted)
                 if reply.last.finish is Finish.ABORT:
                     assert asked.id + index in aborted
                     assert reply.tokens == expected[: len(reply.tokens)], seed
@@ -80,7 +82,7 @@ def test_outputs_equal_a_naive_loop_and_nothing_leaks(batch):
                     scored = context[asked.scoring.prompt_from : -1]
                 assert [score.logprob for score in reply.prompt_scores] == scored, seed
         seen.update(copies=sum(len(plan.copies) for plan in rig.plans))
-    assert min(seen["preempted"], seen["cached"], seen["copies"]) > 0
+    assert min(seen[k] for k in ("preempted", "cached", "copies", "accepted", "rejected")) > 0
 
 
 @pytest.mark.parametrize("share", [True, False])

@@ -1,15 +1,24 @@
 """Drives an engine in the test's own process."""
 
+import json
 import random
 from collections import defaultdict
 from dataclasses import dataclass, field
 
-from appliance.config.engine import EngineConfig
+import msgspec
+from tokenizers import Tokenizer
+
+from appliance.config.engine import DraftCosts, EngineConfig, GrammarConfig, SpeculationConfig
 from appliance.config.settings import Settings
 from appliance.engine.builder import build_engine
+from appliance.frontend.text.vocabulary import Vocabulary
+from appliance.launch.draft_files import read_draft_model
 from appliance.launch.model_files import read_model
-from appliance.protocol.request import Request, Sampling, Scoring
-from tests.support.models import TOKENS
+from appliance.protocol.request import Constraint, Request, Sampling, Scoring, Spellings
+from tests.support.models import END, TOKENS
+
+ENDS = frozenset([END])
+FREE_DRAFTS = DraftCosts([1.0] * 33, [0.0] * 33, [0.0] * 33, 0.0)
 
 
 @dataclass
@@ -18,6 +27,8 @@ class Reply:
     scores: list = field(default_factory=list)
     prompt_scores: list = field(default_factory=list)
     hidden: bytes = b""
+    drafts: int = 0
+    accepted: int = 0
     last: object = None
 
     def add(self, output):
@@ -26,6 +37,8 @@ class Reply:
         self.scores += output.scores or []
         self.prompt_scores += output.prompt_scores or []
         self.hidden += output.hidden
+        self.drafts += output.drafts
+        self.accepted += max(len(output.tokens) - 1, 0)
         self.last = output
 
     @property
@@ -33,8 +46,15 @@ class Reply:
         return [score.logprob for score in self.prompt_scores + self.scores]
 
 
-def start_engine(folder, **options):
+def start_engine(folder, algorithm=None, draft_folder=None, **options):
+    """With an algorithm of speculation, it verifies as many drafts as it can."""
     model, _ = read_model(str(folder), Settings())
+    if algorithm:
+        path = draft_folder and str(draft_folder)
+        settings = Settings(speculative_algorithm=algorithm, speculative_draft_model_path=path)
+        options["speculation"] = SpeculationConfig(
+            3, read_draft_model(model, settings), FREE_DRAFTS
+        )
     defaults = {"device": "cpu", "max_total_tokens": 8192, "warm_up": False}
     return build_engine(EngineConfig(model, **defaults | options))
 
@@ -50,6 +70,19 @@ def ask(prompt, count, n=1, prompt_from=None, **sampling):
         "n": n,
         "scoring": Scoring(3, prompt_from),
     }
+
+
+def constrained(kind, linger=0, **source):
+    tag = json.dumps({"type": "structural_tag", "format": {"type": kind, **source}})
+    return {"constraint": Constraint(tag, ENDS, linger)}
+
+
+def grammar_config(model, folder):
+    """And the bytes of each token."""
+    vocabulary = Vocabulary(Tokenizer.from_file(str(model / "tokenizer.json")))
+    tokens = [b"" if i <= END else vocabulary.bytes_of(i) for i in range(TOKENS)]
+    (folder / "vocabulary").write_bytes(msgspec.msgpack.encode(Spellings(tokens, [END])))
+    return GrammarConfig(str(folder / "vocabulary")), tokens
 
 
 def generate(engine, asks, steps_between=0):

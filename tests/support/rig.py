@@ -1,18 +1,27 @@
 """Drives a scheduler with a fake device, whose KV cell is a hash of its context."""
 
+import random
 from collections import defaultdict, deque
 from concurrent.futures import Future
 from types import SimpleNamespace
 
 import pytest
 
-from appliance.config.engine import SchedulerConfig
+from appliance.config.engine import DraftingConfig, SchedulerConfig
 from appliance.protocol.output import Score
-from appliance.protocol.plan import NO_ADAPTER, PAGE_SIZE, PrerequisiteError, StepResult, pages_for
+from appliance.protocol.plan import (
+    NO_ADAPTER,
+    NO_TOKEN,
+    PAGE_SIZE,
+    REJECTED,
+    PrerequisiteError,
+    StepResult,
+    pages_for,
+)
 from appliance.protocol.request import Identity, Request, Sampling
 from appliance.scheduler.scheduler import Scheduler
 from appliance.scheduler.sequence import Account, Sequence
-from tests.support.engine import Reply
+from tests.support.engine import FREE_DRAFTS, Reply
 
 VOCABULARY, ARENA = 5, 12
 
@@ -48,9 +57,23 @@ def naive(request, index):
 
 class Rig:
     def __init__(
-        self, pages=64, slots=8, step_tokens=64, depth=1, share=True, adapter_slots=4, read_steps=0
+        self,
+        pages=64,
+        slots=8,
+        step_tokens=64,
+        depth=1,
+        share=True,
+        adapter_slots=4,
+        read_steps=0,
+        drafter=None,
+        costs=FREE_DRAFTS,
     ):
-        self.config = SchedulerConfig(pages, slots, step_tokens, share, adapter_slots, ARENA)
+        """`drafter` is "lookup", or the share of a draft model's tokens that are right."""
+        drafting = None if drafter is None else DraftingConfig(5, drafter != "lookup", costs)
+        self.config = SchedulerConfig(
+            pages, slots, step_tokens, share, adapter_slots, ARENA, drafting=drafting
+        )
+        self.drafter, self.rng = drafter, random.Random(0)
         self.scheduler = Scheduler(self.config, self.fetch, None)
         self.arena, self.stretches = [""] * ARENA, {NO_ADAPTER: slice(0, 0)}
         self.read_steps, self.reads, self.loads = read_steps, [], 0
@@ -98,7 +121,7 @@ class Rig:
         pytest.fail("the scheduler made no progress")
 
     def run(self, plan):
-        assert sum(plan.counts) <= self.config.step_tokens + self.config.slots
+        assert sum(plan.counts) - plan.drafts <= self.config.step_tokens + self.config.slots
         assert [count > 1 for count in plan.counts] == [
             row >= plan.short_rows for row in range(len(plan.slots))
         ]
@@ -108,12 +131,19 @@ class Rig:
             self.tables[slot] = (self.tables[slot][:first] if first else []) + pages
         for source, target in plan.copies:
             self.kv[target] = list(self.kv[source])
-        result = StepResult([])
+        result, drafts = StepResult([]), {}
+        for row, chain in plan.chains.items():
+            drafts |= dict(enumerate(chain, row + 1))
         for row, (slot, count) in enumerate(zip(plan.slots, plan.counts, strict=True)):
             admission, tokens, start = self.seats[slot]
-            end = self.seats[slot][2] = start + count
             table = self.tables[slot]
-            assert end == plan.ends[row]
+            if row in drafts and not self.stands(drafts[row], result.tokens[-1]):
+                page, offset = divmod(plan.ends[row] - 1, PAGE_SIZE)
+                self.kv[table[page]][offset] = "rejected"
+                result.tokens.append(REJECTED)
+                continue
+            end = self.seats[slot][2] = start + count
+            assert end == plan.ends[row] or (self.config.drafting and end < plan.ends[row])
             if row >= plan.short_rows:
                 assert plan.long_pages[row - plan.short_rows] == table[: pages_for(end)]
             context = [self.kv[table[i // PAGE_SIZE]][i % PAGE_SIZE] for i in range(start)]
@@ -134,6 +164,11 @@ class Rig:
                     Score(c, [], [], []) for c in context[span.start : span.stop]
                 ]
         return result
+
+    def stands(self, draft, sample):
+        if sample == REJECTED:
+            return False
+        return self.rng.random() < self.drafter if draft == NO_TOKEN else draft == sample
 
 
 def request(id, prompt, count=4, tenant="", **fields):

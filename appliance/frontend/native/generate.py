@@ -84,6 +84,8 @@ class _Renderer(Renderer):
             meta["e2e_latency"] = time.monotonic() - generation.call.exchange.arrived
             meta["timings"] = generation.timings()
             meta["num_retractions"] = choice.preemptions
+            if self._config.speculates:
+                meta |= _draft_counts(choice)
             if choice.job.hidden == "all":
                 states, length = choice.hidden_states(), len(choice.request.prompt)
                 meta["hidden_states"] = [states[:length].tolist(), *states[length:].tolist()]
@@ -134,6 +136,19 @@ class _Renderer(Renderer):
 
     def _triple(self, logprob: float | None, token: int) -> tuple[float | None, int, str | None]:
         return logprob, token, self._labels.label(token) if self._labels else None
+
+
+def _draft_counts(choice: Choice) -> dict[str, float]:
+    """Every step after the first token counts as one that verifies, with drafts or without."""
+    accepted = choice.accepted_drafts
+    steps = max(len(choice.tokens) - 1 - accepted, 0)
+    return {
+        "spec_verify_ct": steps,
+        "spec_accept_length": 1 + accepted / (steps or 1),
+        "spec_accept_rate": accepted / (choice.drafts or 1),
+        "spec_num_correct_drafts": accepted,
+        "spec_num_proposed_drafts": choice.drafts,
+    }
 
 
 def _finish_reason(choice: Choice) -> dict[str, Any]:

@@ -85,6 +85,8 @@ async def server_info(front: Front) -> dict[str, Any]:
             "token_capacity": engine.max_total_tokens,
         },
     }
+    if front.config.requests.speculates:
+        state["avg_spec_accept_length"] = front.service.engine.rates.overall_accept_length
     return {
         **front.config.public_settings,
         **await model_info(front),

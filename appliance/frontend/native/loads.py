@@ -44,6 +44,9 @@ async def loads(
         "lora": {"slots_used": load.adapters_in_use, "slots_total": info.adapter_slots},
         "queues": {"waiting": load.waiting},
     }
+    if front.config.requests.speculates:
+        sections["speculative"] = {"accept_length": front.service.engine.rates.accept_length}
+        wanted |= {"speculative"} if "spec" in wanted else set()
     chosen = {name: values for name, values in sections.items() if wanted & {name, "all"}}
     now = datetime.now(UTC).isoformat()
     return {"timestamp": now, "version": __version__, "loads": [{"dp_rank": 0} | core | chosen]}

@@ -1,12 +1,12 @@
 from collections import defaultdict
+from itertools import groupby
 from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from appliance.kernels.interface import Batch, Slots
-from appliance.kernels.reference.inputs import locate
+from appliance.kernels.interface import Batch, Slots, locate
 
 _GROUP_TOKENS = 8192  # Bounds the KV that is gathered at once, except for a single longer row.
 
@@ -29,14 +29,18 @@ class PagedAttention:
     def plan(
         self, short_rows: int, counts: list[int], ends: list[int], pages: list[list[int]]
     ) -> None:
-        alike = defaultdict(list)  # Within a factor of two in length, so that padding is cheap.
-        for row, end in enumerate(self._batch.ends[:short_rows].tolist()):
-            if end:
-                alike[1 << max(end, 64).bit_length()].append(row)
+        batch, alike = self._batch, defaultdict(list)
+        lengths, slots = batch.ends[:short_rows].tolist(), batch.slots[:short_rows].tolist()
+        real = (row for row in range(short_rows) if lengths[row])
+        for _, neighbours in groupby(real, key=slots.__getitem__):  # A row and its drafts.
+            *earlier, row = neighbours
+            # Within a factor of two in length, so that padding is cheap.
+            alike[1 << max(lengths[row], 64).bit_length(), len(earlier) + 1].append(row)
         self._groups = [self._group([short_rows + i], count) for i, count in enumerate(counts)]
-        for bound, rows in alike.items():
+        for (bound, count), rows in alike.items():
             size = max(_GROUP_TOKENS // bound, 1)
-            self._groups += [self._group(rows[i : i + size], 1) for i in range(0, len(rows), size)]
+            for first in range(0, len(rows), size):
+                self._groups.append(self._group(rows[first : first + size], count))
 
     def run(self, kv: Tensor) -> None:
         batch = self._batch

@@ -1,8 +1,7 @@
 import torch
 from torch import Tensor
 
-from appliance.kernels.interface import PADDING_SLOT, Batch, Slots
-from appliance.protocol.plan import PAGE_SIZE
+from appliance.kernels.interface import PADDING_SLOT, Batch, Slots, locate
 
 
 def prepare(layout: Tensor, rows: int, slots: Slots, batch: Batch) -> None:
@@ -22,7 +21,3 @@ def prepare(layout: Tensor, rows: int, slots: Slots, batch: Batch) -> None:
     batch.positions[:tokens] = positions
     batch.ids[:tokens] = slots.tokens[slot, positions] * real
     batch.locations[:tokens] = locate(slots, slot, positions) * real
-
-
-def locate(slots: Slots, slot: Tensor, positions: Tensor) -> Tensor:
-    return slots.pages[slot, positions // PAGE_SIZE] * PAGE_SIZE + positions % PAGE_SIZE

@@ -1,0 +1,53 @@
+"""Finds the draft model, and checks that it suits the main one."""
+
+from pathlib import Path
+
+from appliance.config.errors import StartError
+from appliance.config.model import DraftModel, ModelInfo
+from appliance.config.settings import Settings
+from appliance.config.sources import read_json
+from appliance.launch.hub import DESCRIPTION, WEIGHTS, fetch
+from appliance.launch.model_files import build_config, read_values
+from appliance.models.families import eagle3, family_of
+
+_PICKLED = ("pytorch_model.bin",)
+
+
+def read_draft_model(main: ModelInfo, settings: Settings) -> DraftModel | None:
+    algorithm, name = settings.speculative_algorithm, settings.speculative_draft_model_path
+    if algorithm and main.pooling:
+        raise StartError("the model does not generate: leave --speculative-algorithm out")
+    if not algorithm and (settings.speculative_num_steps or settings.speculative_num_draft_tokens):
+        raise StartError("a number of drafts is given: choose a --speculative-algorithm too")
+    if bool(name) != (algorithm in ("STANDALONE", "EAGLE3")):
+        raise StartError(
+            "--speculative-draft-model-path goes with --speculative-algorithm STANDALONE or "
+            "EAGLE3: give both, or neither"
+        )
+    if not name:
+        return None
+    source = settings.speculative_draft_model_revision, settings.download_dir
+    folder = fetch(name, DESCRIPTION, *source)
+    values = read_values(folder, {})
+    if algorithm == "EAGLE3":
+        spec = eagle3(build_config(folder, values | {"model_type": "llama"}), main.spec)
+    else:
+        spec = family_of(values.get("architectures") or [])(build_config(folder, values))
+        if spec.encoder or spec.labels or spec.vocab_size < main.sampled_ids:
+            raise StartError(f"{name} cannot generate the model's {main.sampled_ids:,} tokens")
+        if _tokens_differ(Path(main.folder), folder):
+            raise StartError(f"{name} has other tokens than the model: choose one of its family")
+    if settings.load_format != "dummy" and not any(fetch(name, WEIGHTS, *source).glob(WEIGHTS[0])):
+        fetch(name, _PICKLED, *source)
+    return DraftModel(str(folder), spec)
+
+
+def _tokens_differ(*folders: Path) -> bool:
+    """Such a draft model would change no output, but none of its drafts would stand."""
+    files = [folder / "tokenizer.json" for folder in folders]
+    if not all(file.exists() for file in files):
+        return False
+    ours, theirs = (read_json(file, "the model's").get("model", {}).get("vocab") for file in files)
+    if isinstance(ours, dict) and isinstance(theirs, dict):
+        return any(theirs.get(text, token) != token for text, token in ours.items())
+    return bool(ours != theirs)

@@ -1,0 +1,205 @@
+"""Drafts change no output, and each draft model computes what a plain reference does."""
+
+import pytest
+import torch
+from msgspec.structs import replace
+
+from appliance.config.engine import AdapterConfig
+from appliance.config.errors import StartError
+from appliance.config.settings import Settings
+from appliance.grammar.store import GrammarStore
+from appliance.launch.draft_files import read_draft_model
+from appliance.launch.model_files import read_model
+from appliance.protocol.output import Finish
+from appliance.protocol.request import Identity
+from tests.support.adapters import OPTIONS, save_adapter, shelve
+from tests.support.drafters import eagle_logits, save_eagle, save_lookalike
+from tests.support.engine import (
+    ENDS,
+    ask,
+    constrained,
+    generate,
+    grammar_config,
+    random_prompt,
+    start_engine,
+)
+from tests.support.models import TOKENS, Reference, save_model
+
+FORM = "The quick brown fox [a-z]{3} over the lazy dog, [0-9]{2} and the assistant answers"
+
+
+@pytest.fixture(scope="module")
+def home(tmp_path_factory):
+    home = tmp_path_factory.mktemp("speculation")
+    model = save_model(home / "main", num_hidden_layers=8)
+    save_lookalike(model, home / "STANDALONE", noise=0.03)
+    save_eagle(home / "EAGLE3")
+    return home
+
+
+@pytest.fixture(scope="module")
+def grammars(home):
+    """All engines share one store, whose compiler takes seconds to start."""
+    store = GrammarStore(grammar_config(home / "main", home)[0])
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("appliance.engine.builder.GrammarStore", lambda config: store)
+        yield
+
+
+@pytest.fixture(scope="module")
+def mix(home, grammars):
+    """Options for an engine, requests with every feature, and their replies with no drafts."""
+    model, stem = home / "main", random_prompt(6, 99) * 7
+    adapter = save_adapter(model, home / "adapter", **OPTIONS["everything"])
+    adapted = {"identity": Identity(adapter=shelve(model, adapter, home / "shelf"))}
+    options = {"adapters": AdapterConfig(str(home / "shelf"), slots=1)}
+    few = {"logit_bias": dict.fromkeys([2, 7, 8], 30.0), "stop_ids": ENDS}
+    kinds = [
+        lambda p: ask(p, 40, prompt_from=0),
+        lambda p: ask(p, 37, n=2, temperature=4.0, top_p=0.95, seed=5),
+        lambda p: ask(p, 40, temperature=0.7, top_k=5, seed=6) | adapted,
+        lambda p: ask(p, 33, repetition_penalty=1.3, frequency_penalty=0.1, temperature=3.0),
+        lambda p: ask(p, 40, min_tokens=21, temperature=9.0, **few),
+        lambda p: ask(p, 90, stop_ids=ENDS, temperature=3.0) | constrained("regex", pattern=FORM),
+        lambda p: ask(p, 40, stop_ids=ENDS) | constrained("regex", 19, pattern="[0-9]+") | adapted,
+        lambda p: ask(p, 50, logit_bias={9: 3.5}),
+        lambda p: ask(p, 9) | {"hidden_from": 0},
+        lambda p: ask(p, 2) | {"scoring": None},
+    ]
+    prompts = [stem[: 5 * i] + random_prompt(1 + i % 3, i) for i in range(len(kinds))]
+    asks = [kinds[i](prompt) | {"priority": i} for i, prompt in enumerate(prompts)]
+    return options, asks, generate(start_engine(model, **options), asks)
+
+
+def speculating(home, algorithm, **options):
+    draft = home / algorithm if algorithm != "NGRAM" else None
+    return start_engine(home / "main", algorithm, draft, **options)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        pytest.param({"depth": 1}, id="plain", marks=pytest.mark.long),
+        pytest.param({"depth": 3}, id="deep", marks=pytest.mark.long),
+        pytest.param({"depth": 2, "max_total_tokens": 160, "step_tokens": 16}, id="tiny pool"),
+    ],
+)
+@pytest.mark.parametrize("algorithm", ["NGRAM", "STANDALONE", "EAGLE3"])
+def test_replies_are_those_without_drafts(home, mix, algorithm, options):
+    common, asks, expected = mix
+    replies = generate(speculating(home, algorithm, **common | options), asks, steps_between=4)
+    for reply, plain in zip(replies, expected, strict=True):
+        assert (reply.tokens, reply.last.finish) == (plain.tokens, plain.last.finish)
+        assert reply.logprobs == pytest.approx(plain.logprobs, abs=1e-3)
+        assert len(reply.hidden) == len(plain.hidden)
+    assert 10 < sum(r.accepted for r in replies) < sum(r.drafts for r in replies)
+    assert any(r.last.preemptions for r in replies) == ("max_total_tokens" in options)
+
+
+def watch_drafts(engine, monkeypatch):
+    """Collects (settled tokens, drafts so far, logits) of every draft that the model makes."""
+    drafter, seen = engine.runner.drafter, []
+    logits = drafter._network.logits
+
+    def watched(hidden, lora):
+        out = logits(hidden, lora)
+        for slot, end, row in zip(drafter._batch.slots, drafter._batch.ends, out, strict=False):
+            tokens = drafter._slots.tokens[slot, :end].tolist()
+            settled = int(drafter._slots.computed[slot]) + 1
+            seen.append((tokens[:settled], tokens[settled:], row.clone()))
+        return out
+
+    monkeypatch.setattr(drafter._network, "logits", watched)
+    return seen
+
+
+def hot_crowd(stem):
+    """The noise decides, so that even a random head's drafts often stand."""
+    prompts = stem + random_prompt(20, 0), random_prompt(1, 1), stem + random_prompt(3, 2)
+    return [ask(prompt, 24, temperature=5.0, seed=i) for i, prompt in enumerate(prompts)]
+
+
+def test_a_standalone_drafters_logits_are_transformers(home, tmp_path, monkeypatch):
+    draft = save_model(tmp_path, "qwen3", head_dim=8, hidden_size=48, vocab_size=TOKENS + 1)
+    engine = start_engine(home / "main", "STANDALONE", draft, step_tokens=16, depth=2)
+    seen, reference = watch_drafts(engine, monkeypatch), Reference(draft)
+    replies = generate(engine, hot_crowd(random_prompt(21, 9)), steps_between=5)
+    assert replies[2].last.cached_tokens == 21
+    assert all(0 < reply.accepted < reply.drafts for reply in replies)
+    for tokens, drafts, logits in seen:
+        expected = reference.logits(tokens + drafts)[-1]
+        torch.testing.assert_close(logits, expected, atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("changes", "layers"),
+    [
+        ({}, (2, 4, 5)),
+        (
+            {"pickled": True, "eagle_config": {"eagle_aux_hidden_state_layer_ids": [0, 2, 6]}},
+            (1, 3, 7),
+        ),
+    ],
+)
+def test_an_eagle_heads_logits_are_the_references(home, tmp_path, monkeypatch, changes, layers):
+    tensors = save_eagle(tmp_path / "head", **changes)
+    engine = start_engine(home / "main", "EAGLE3", tmp_path / "head", step_tokens=16, depth=2)
+    seen, model = watch_drafts(engine, monkeypatch), Reference(home / "main").model
+    replies = generate(engine, hot_crowd([]), steps_between=5)
+    assert all(0 < reply.accepted < reply.drafts for reply in replies)
+    assert {len(drafts) for _, drafts, _ in seen} == {0, 1, 2}
+    for tokens, drafts, logits in seen:
+        expected = eagle_logits(tensors, model, layers, tokens, drafts)
+        torch.testing.assert_close(logits, expected, atol=1e-3, rtol=0)
+
+
+def test_what_a_grammar_forces_is_drafted(home, grammars):
+    engine = speculating(home, "NGRAM")
+    longest_first = {"logit_bias": {token: 20.0 + token for token in range(259, TOKENS)}}
+    fields = ask([5], 90, stop_ids=ENDS, **longest_first)
+    endless = constrained("grammar", grammar='root ::= "a" root')
+    dead_end = constrained("grammar", grammar='root ::= "012" x\nx ::= x')
+    form, looping, stuck = generate(
+        engine, [fields | rule for rule in (constrained("regex", pattern=FORM), endless, dead_end)]
+    )
+    assert form.last.finish is Finish.STOP
+    assert form.accepted > len(form.tokens) / 3
+    assert (looping.last.finish, looping.accepted) == (Finish.LENGTH, 66)
+    assert (len(stuck.tokens), "dead end" in stuck.last.error) == (3, True)
+
+
+def test_a_stop_among_accepted_drafts_ends_the_reply_there(tiny):
+    fields, engine = ask([5, 6], 12, temperature=2.0), start_engine(tiny, "STANDALONE", tiny)
+    (whole,) = generate(engine, [fields])
+    assert whole.accepted == whole.drafts == 8
+    for length in range(1, 7):
+        sampling = replace(fields["sampling"], stop_ids=frozenset([whole.tokens[length - 1]]))
+        (cut,) = generate(engine, [fields | {"sampling": sampling}])
+        assert (cut.tokens, len(cut.scores)) == (whole.tokens[:length], length)
+
+
+def test_a_draft_model_that_does_not_suit_is_refused(home, tiny, tmp_path):
+    def read(main, algorithm, draft=None, **flags):
+        path = draft and str(draft)
+        settings = Settings(
+            speculative_algorithm=algorithm, speculative_draft_model_path=path, **flags
+        )
+        return read_draft_model(read_model(str(main), settings)[0], settings)
+
+    other = save_model(tmp_path / "other")
+    words = (other / "tokenizer.json").read_text()
+    (other / "tokenizer.json").write_text(words.replace('"a": ', '"a": 1'))
+    save_eagle(tmp_path / "narrow", hidden=32)
+    for arguments, flags, message in [
+        (("STANDALONE",), {}, "give both"),
+        (("ngram", tiny), {}, "give both"),
+        ((None,), {"speculative_num_steps": 3}, "choose a --speculative-algorithm"),
+        (("NGRAM",), {"is_embedding": True}, "does not generate"),
+        (("STANDALONE", other), {}, "other tokens"),
+        (("STANDALONE", save_model(tmp_path / "few", vocab_size=300)), {}, "cannot generate"),
+        (("STANDALONE", home / "EAGLE3"), {}, "is not supported"),
+        (("EAGLE3", tiny), {}, "not an EAGLE-3 head"),
+        (("EAGLE3", tmp_path / "narrow"), {}, "width of 64"),
+    ]:
+        with pytest.raises(StartError, match=message):
+            read(home / "main", *arguments, **flags)

@@ -1,0 +1,62 @@
+"""Which drafts are verified, with a clock that is made of the costs that the planner is told."""
+
+import random
+
+import pytest
+
+from appliance.config.engine import DraftCosts
+from appliance.scheduler.lookup import Lookup, first_odds
+from tests.support.rig import Rig, request
+
+ROWS = range(33)
+COSTS = DraftCosts([1 + max(n - 16, 0) / 16 for n in ROWS], [0.1] * 33, [0.15] * 33, 1e-4)
+
+
+def decoding_time(streams, drafter, depth):
+    rig = Rig(pages=400, slots=streams, step_tokens=400, depth=depth, drafter=drafter, costs=COSTS)
+    for index in range({1: 20, 6: 120, 32: 96}[streams]):
+        rig.scheduler.add(request(index, [index % 5, 1, 2], count=60))
+    rig.drain()
+    total = 0
+    for plan in rig.plans:
+        total += COSTS.step[len(plan.slots)] + COSTS.context * sum(plan.ends)
+        if plan.kind == "decode" and drafter not in (None, "lookup"):
+            levels = max(map(len, plan.chains.values()), default=0)
+            total += COSTS.feed[0] * plan.feeds_drafter + COSTS.level[0] * levels
+    return total
+
+
+@pytest.mark.parametrize("depth", [1, 2])
+@pytest.mark.parametrize("streams", [1, 6, 32])
+def test_drafts_that_fail_cost_under_two_percent_and_good_ones_pay(streams, depth):
+    plain = decoding_time(streams, None, depth)
+    for drafter in "lookup", 0.0, 0.3:  # The fake device's text is random.
+        assert decoding_time(streams, drafter, depth) < 1.02 * plain, drafter
+    assert decoding_time(streams, 0.9, depth) < {1: 0.55, 6: 0.75, 32: 1.02}[streams] * plain
+
+
+def test_a_lookup_goes_on_from_the_latest_of_the_longest_matches():
+    rng = random.Random(0)
+    for _ in range(300):
+        tokens = rng.choices([0, 1, 0xD800, 200_000], k=rng.randint(1, 60))
+        guessed = [token for token, _ in Lookup(tokens, first_odds()).guess(70)]
+        matches = [
+            (size, end)
+            for size in range(1, 9)
+            for end in range(size, len(tokens))
+            if tokens[end - size : end] == tokens[-size:]
+        ]
+        assert guessed == ((tokens[max(matches)[1] :] * 70)[:70] if matches else [])
+
+
+def test_a_lookup_learns_its_odds_from_the_text():
+    chances = []
+    for text in list(range(50)) * 8, random.Random(0).choices(range(20), k=400):
+        tokens, odds = [], first_odds()
+        lookup = Lookup(tokens, odds)
+        for token in text:
+            tokens.append(token)
+            guesses = lookup.guess(1)
+        chances.append(guesses[0][1])
+    assert chances[0] > 0.98
+    assert chances[1] < 0.2
