@@ -1,5 +1,6 @@
 """A model as data: the decoder's shape, and what its files say about generation."""
 
+import re
 from typing import Any, Literal, Self
 
 from msgspec import Struct
@@ -45,6 +46,28 @@ class EagleSpec(Struct, frozen=True):
     vocab_size: int  # The tokens that it can draft.
 
 
+class QuantSpec(Struct, frozen=True):
+    """Of the linear layers between the embeddings and the output head."""
+
+    method: Literal["fp8", "awq", "gptq"]
+    group: int = 0  # Inputs that share a scale; 0 is all.
+    block_rows: int = 1  # Outputs that share it, in the checkpoint.
+    kept: tuple[str, ...] = ()  # Modules that are not quantized: parts of names, or "re:PATTERN".
+    converts: bool = False  # The checkpoint is in 16 bits.
+    is_reordered: bool = False  # GPTQ's `g_idx` says which inputs make a group.
+    zero_shift: int = 0  # GPTQ's first format stores each zero point less one.
+
+    @property
+    def bits(self) -> int:
+        return 8 if self.method == "fp8" else 4
+
+    def covers(self, module: str) -> bool:
+        return not any(
+            re.match(name[3:], module) if name.startswith("re:") else f".{name}." in f".{module}."
+            for name in self.kept
+        )
+
+
 class DecoderSpec(Struct, frozen=True):
     vocab_size: int
     hidden_size: int
@@ -58,6 +81,7 @@ class DecoderSpec(Struct, frozen=True):
     labels: int = 0  # Of a score head.
     encoder: EncoderSpec | None = None  # Set for BERT's kind, which has the same sizes.
     eagle: EagleSpec | None = None  # Set for an EAGLE-3 head.
+    quantization: QuantSpec | None = None
 
     def with_attention(self, **changes: bool) -> Self:
         return replace(self, attention=replace(self.attention, **changes))

@@ -61,6 +61,17 @@ JsonObject = Annotated[
     dict[str, Any], BeforeValidator(lambda v: from_json(v) if isinstance(v, str) else v)
 ]
 LogLevel = Annotated[Literal["debug", "info", "warning", "error", "critical"], _lower]
+_METHODS = {"auto": None, "w8a8_fp8": "fp8", "awq_marlin": "awq", "gptq_marlin": "gptq"}
+Quantization = Annotated[
+    Literal["fp8", "awq", "gptq"] | None,
+    BeforeValidator(lambda value: _METHODS.get(str(value), value)),
+    _lower,
+]
+KvDtype = Annotated[
+    Literal["auto", "fp8_e4m3", "fp8_e5m2"],
+    BeforeValidator(lambda value: "fp8_e4m3" if value == "fp8" else value),
+    _lower,
+]
 Algorithm = Annotated[
     Literal["NGRAM", "STANDALONE", "EAGLE3"], BeforeValidator(lambda value: str(value).upper())
 ]
@@ -103,6 +114,10 @@ class Settings(BaseModel):
     """Which GPU."""
     dtype: Dtype = "auto"
     """`auto` is float32 on a CPU; on a GPU it is bfloat16, or float16 if the checkpoint is."""
+    quantization: Quantization = None
+    """`fp8` converts a 16-bit checkpoint as it loads. A quantized one is known by its config."""
+    kv_cache_dtype: KvDtype = "auto"
+    """An FP8 holds twice the tokens of 16 bits. `auto` is `--dtype`."""
     weight_version: str = "default"
     """The label of the weights that it starts with, which replies repeat."""
 
@@ -246,6 +261,8 @@ class Settings(BaseModel):
     """Capture no graphs for steps with prompts."""
     cuda_graph_max_bs: Count | None = None
     """Largest decode batch that gets a graph. Default: `--max-running-requests`."""
+    enable_torch_compile: bool = False
+    """Compile the CPU's small kernels at the start, which needs a C++ compiler."""
 
     speculative_algorithm: Algorithm | None = None
     """Where drafts come from: the sequence's own text, a smaller model, or an EAGLE-3 head."""

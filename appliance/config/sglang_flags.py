@@ -58,7 +58,7 @@ SGLANG_FLAGS: Mapping[str, Accepted | Refused] = MappingProxyType(
     )
     | _all(
         Accepted("the engine chooses its own kernels"),
-        "attention_backend sampling_backend enable_torch_compile "
+        "attention_backend sampling_backend torch_compile_max_bs "
         "disable_flashinfer enable_mla attention_reduce_in_fp32 lora_backend",
     )
     | _all(
@@ -69,7 +69,7 @@ SGLANG_FLAGS: Mapping[str, Accepted | Refused] = MappingProxyType(
     | _all(Accepted("constraints always use xgrammar"), "grammar_backend")
     | _all(Refused(_ONE_GPU, ("1",)), "tp_size dp_size pp_size ep_size attn_dp_size nnodes")
     | _all(Refused(_ONE_GPU, ("0", *_OFF)), "node_rank dist_init_addr enable_dp_attention")
-    | _all(Refused("quantization is not supported", ("auto",)), "quantization kv_cache_dtype")
+    | _all(Refused("FP8 KV has no scales"), "quantization_param_path")
     | _all(Refused("weights stay on the device", ("0", *_OFF)), "cpu_offload_gb")
     | _all(
         Refused("a seed's output can change with the batch's rounding", _OFF),

@@ -1,6 +1,8 @@
 """Chooses the kernels, and puts an engine together."""
 
 import logging
+import os
+import shutil
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -18,6 +20,7 @@ from appliance.engine.warmup import warm_up
 from appliance.grammar.store import GrammarStore
 from appliance.kernels import reference
 from appliance.kernels.interface import Kernels
+from appliance.kernels.reference.compiled import compiled_kernels
 from appliance.models.checkpoint import load_checkpoint, load_dummy
 from appliance.models.decoder import Decoder
 from appliance.models.eagle import EagleHead, EagleWeights
@@ -53,6 +56,11 @@ def _build(config: EngineConfig, phases: Phases) -> Engine:
     device, dtype, limits = sizes.device, sizes.dtype, sizes.runner
     on_gpu = device.type == "cuda"
     kernels = _kernels(config, dtype) if on_gpu and not spec.encoder else reference
+    has_graphs = kernels is not reference
+    if config.compiles and not (on_gpu or spec.encoder):
+        kernels = _compiled()
+    elif config.compiles:
+        log.warning("--enable-torch-compile has no effect: it is for decoders on the CPU")
     log.info("%s", sizes)
 
     weights = new_weights(config.model, dtype, device)
@@ -68,8 +76,8 @@ def _build(config: EngineConfig, phases: Phases) -> Engine:
     else:
         decoder = Decoder(spec, weights, _angles(spec, sizes), kernels)
         draft_model, draft_weights = _draft_model(config, weights, kernels, sizes)
-        runner = Runner(limits, decoder, kernels, dtype, device, draft_model)
-        graph_bytes = 0 if kernels is reference else _capture(config, runner, sizes)
+        runner = Runner(limits, decoder, kernels, dtype, sizes.kv_dtype, device, draft_model)
+        graph_bytes = _capture(config, runner, sizes) if has_graphs else 0
         drafting = _drafting(config, runner, sizes)
     phases.end("capture_graphs")
 
@@ -164,6 +172,13 @@ def _kernels(config: EngineConfig, dtype: torch.dtype) -> Kernels:
     from appliance.kernels import cuda
 
     return cuda
+
+
+def _compiled() -> Kernels:
+    if not shutil.which(os.environ.get("CXX", "g++")):
+        raise StartError("--enable-torch-compile needs a C++ compiler: install g++, or set CXX")
+    log.info("Compiling kernels; a first start takes a minute or two")
+    return compiled_kernels()
 
 
 def _capture(config: EngineConfig, runner: Runner, sizes: Sizes) -> int:

@@ -50,7 +50,8 @@ class StepCost:
         self._pair_flops = 4 * spec.layers * attention.heads * attention.head_dim
         self._token_bytes = info.kv_bytes // info.max_total_tokens
         item_bytes = 4 if info.dtype == "float32" else 2
-        self._weight_bytes = (self._layer_weights + self._head_weights) * item_bytes
+        layer_bits = spec.quantization.bits if spec.quantization else 8 * item_bytes
+        self._weight_bytes = self._layer_weights * layer_bits // 8 + self._head_weights * item_bytes
 
     def of(self, plan: Plan, tokens: int) -> tuple[int, int]:
         """Bytes and floating-point operations."""

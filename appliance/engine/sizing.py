@@ -15,6 +15,7 @@ from appliance.config.model import (
     adaptable_modules,
     packed_size,
 )
+from appliance.kernels.interface import FP8
 from appliance.models.eagle import EagleWeights
 from appliance.models.encoder import Encoder
 from appliance.models.weights import Weights
@@ -30,6 +31,7 @@ _GPU_DRAFT_ROWS, _CPU_DRAFT_ROWS = 256, 32  # Past these, a row costs what its t
 class Sizes:
     device: torch.device
     dtype: torch.dtype
+    kv_dtype: torch.dtype
     step_tokens: int
     runner: RunnerConfig
     weight_bytes: int
@@ -65,6 +67,10 @@ def size_engine(config: EngineConfig) -> Sizes:
     device = _device(config)
     on_gpu = device.type == "cuda"
     dtype = _dtype(config, on_gpu)
+    kv_dtype = {"auto": dtype, "fp8_e4m3": FP8, "fp8_e5m2": torch.float8_e5m2}[config.kv_dtype]
+    has_fp8 = kv_dtype != dtype or (spec.quantization and spec.quantization.method == "fp8")
+    if has_fp8 and on_gpu and torch.cuda.get_device_capability(device) < (8, 9):
+        raise StartError("FP8 needs a GPU of compute capability 8.9 or more: use 16 bits, or AWQ")
     slots = config.slots or (512 if on_gpu else 64)
     step_tokens = config.step_tokens or (8192 if on_gpu else 512)
     speculation, meta = config.speculation, torch.device("meta")
@@ -83,7 +89,7 @@ def size_engine(config: EngineConfig) -> Sizes:
     budget = memory.kv_budget(device, weight_bytes, working, config.memory_fraction)
     adapter_slots, adapter_space = _adapter_room(config, budget // dtype.itemsize)
     budget -= adapter_space * dtype.itemsize
-    page_bytes = sum(memory.page_bytes(each, dtype) for each in specs)
+    page_bytes = sum(map(memory.page_bytes, specs, (kv_dtype, dtype)))
     if spec.encoder:  # Its pages only count tokens.
         pages, page_bytes = slots * (pages_for(model.context_length) + 1), 0
     else:
@@ -101,7 +107,8 @@ def size_engine(config: EngineConfig) -> Sizes:
         config.adapters.max_rank,
         model.pooling.mode if model.pooling else None,
     )
-    return Sizes(device, dtype, step_tokens, runner, weight_bytes, pages * page_bytes, draft_rows)
+    kv_bytes = pages * page_bytes
+    return Sizes(device, dtype, kv_dtype, step_tokens, runner, weight_bytes, kv_bytes, draft_rows)
 
 
 def _device(config: EngineConfig) -> torch.device:

@@ -181,6 +181,8 @@ class Trainers:
         name = EMBEDDING_WEIGHT if name == HEAD_WEIGHT and name not in table else name
         if name not in table:
             raise RefusedError(f"the model has no tensor named {name[:200]!r}")
+        if not table[name].is_floating_point():
+            raise RefusedError(f"{name} is quantized, and cannot be read")
         if min(rows, len(table[name])) * (table[name].numel() // len(table[name])) > _MAX_READ:
             raise RefusedError(f"that is more than {_MAX_READ:,} values: lower truncate_size")
         with self._updates.lock:

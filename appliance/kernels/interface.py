@@ -3,11 +3,13 @@
 from dataclasses import dataclass
 from typing import Protocol
 
+import torch
 from torch import Tensor
 
 from appliance.protocol.plan import PAGE_SIZE
 
 PADDING_SLOT = -1
+FP8 = torch.float8_e4m3fn
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,6 +55,18 @@ class Rotary:
 
 
 @dataclass(frozen=True, slots=True)
+class Quantized:
+    """A matrix of [outputs, inputs], whose values are (code - zero) * scale."""
+
+    codes: Tensor  # Bytes: each an FP8, or with `zeros` two integers, the first in the low half.
+    scales: Tensor  # [outputs, groups]
+    zeros: Tensor | None  # [outputs, groups]
+    order: Tensor | None  # The input that each column multiplies.
+    inputs: int
+    group: int  # Columns that share a scale; 0 is all.
+
+
+@dataclass(frozen=True, slots=True)
 class Lora:
     """The adapters on the device, and which tokens of a batch each one changes."""
 
@@ -86,6 +100,8 @@ class Kernels(Protocol):
 
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor: ...
 
+    def quantized_linear(self, x: Tensor, weight: Quantized, bias: Tensor | None) -> Tensor: ...
+
     def logits(self, hidden: Tensor, head: Tensor) -> Tensor:
         """As `linear`, with a float32 result."""
 
@@ -108,7 +124,8 @@ class Kernels(Protocol):
     def gated_silu(self, gate_up: Tensor) -> Tensor:
         """silu(first half) * second half."""
 
-    def attention(self, slots: Slots, batch: Batch, kv_heads: int) -> Attention: ...
+    def attention(self, slots: Slots, batch: Batch, kv: Tensor) -> Attention:
+        """For layers whose KV has the shape and the type of `kv`, which may be an FP8."""
 
     def sample(self, logits: Tensor, slots: Slots, batch: Batch) -> Tensor:
         """One token for each row, or NO_TOKEN; also stored in `slots.tokens`.

@@ -27,6 +27,8 @@ def engine_config(
         device=settings.device,
         gpu_id=settings.base_gpu_id,
         dtype=settings.dtype,
+        kv_dtype=settings.kv_cache_dtype,
+        compiles=settings.enable_torch_compile,
         dummy_weights=settings.load_format == "dummy",
         memory_fraction=settings.mem_fraction_static,
         max_total_tokens=settings.max_total_tokens,

@@ -8,6 +8,7 @@ from appliance.config.settings import Settings
 from appliance.config.sources import read_json
 from appliance.launch.hub import DESCRIPTION, WEIGHTS, fetch
 from appliance.launch.model_files import build_config, read_values
+from appliance.launch.quantization import QUANTIZED, with_quantization
 from appliance.models.families import eagle3, family_of
 
 _PICKLED = ("pytorch_model.bin",)
@@ -37,6 +38,7 @@ def read_draft_model(main: ModelInfo, settings: Settings) -> DraftModel | None:
             raise StartError(f"{name} cannot generate the model's {main.sampled_ids:,} tokens")
         if _tokens_differ(Path(main.folder), folder):
             raise StartError(f"{name} has other tokens than the model: choose one of its family")
+    spec = with_quantization(spec, values.get(QUANTIZED), None)
     if settings.load_format != "dummy" and not any(fetch(name, WEIGHTS, *source).glob(WEIGHTS[0])):
         fetch(name, _PICKLED, *source)
     return DraftModel(str(folder), spec)

@@ -17,6 +17,7 @@ from appliance.config.sources import read_json
 from appliance.frontend.fields import SamplingDefaults
 from appliance.launch.hub import DESCRIPTION, WEIGHTS, fetch
 from appliance.launch.pooling_files import read_pooling
+from appliance.launch.quantization import QUANTIZED, with_quantization
 from appliance.launch.text_files import read_tokenizer
 from appliance.models.families import family_of
 
@@ -35,7 +36,7 @@ def read_model(name: str, settings: Settings) -> tuple[ModelInfo, TextConfig | N
     folder = fetch(name, DESCRIPTION, settings.revision, settings.download_dir)
     values = read_values(folder, settings.json_model_override_args)
     family, config = family_of(values.get("architectures") or []), build_config(folder, values)
-    spec = family(config)
+    spec = with_quantization(family(config), values.get(QUANTIZED), settings.quantization)
     pooling = read_pooling(folder, config, spec, settings.is_embedding)
     usual = min(spec.max_positions, (pooling and pooling.length) or spec.max_positions)
     context = settings.context_length or usual
@@ -92,8 +93,6 @@ def read_values(folder: Path, changes: dict[str, Any]) -> dict[str, Any]:
 
 
 def build_config(folder: Path, values: dict[str, Any]) -> Any:
-    if values.get("quantization_config"):
-        raise StartError("quantized checkpoints are not supported: choose the model's 16-bit one")
     try:
         return AutoConfig.for_model(**values)
     except Exception as error:  # Configs validate themselves with errors of many kinds.

@@ -105,6 +105,7 @@ def _environment(places: Places) -> dict[str, str]:
     kernels = places.data.kernels
     defaults = {
         "TRITON_CACHE_DIR": str(kernels / "triton"),
+        "TORCHINDUCTOR_CACHE_DIR": str(kernels / "inductor"),
         "FLASHINFER_WORKSPACE_BASE": str(kernels),
         # Otherwise glibc hands each of a CPU step's tensors back, and faults it in again.
         "MALLOC_MMAP_THRESHOLD_": str(32 << 20),

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from appliance.config.errors import StartError, first_line
 from appliance.config.model import EMBEDDING, HEAD
+from appliance.models.quantized import quantize
 from appliance.models.weights import WeightTable
 from appliance.telemetry.progress import progress
 
@@ -31,6 +32,11 @@ def dummy_tensors(
         tensor = like if in_place else torch.empty_like(like)
         if tensor.is_floating_point():
             yield name, tensor.uniform_(-_DUMMY_RANGE, _DUMMY_RANGE, generator=generator)
+        elif tensor.dtype == torch.uint8:  # As an FP8, 127 is NaN.
+            yield (
+                name,
+                tensor.random_(0, 16 if name.endswith("zeros") else 127, generator=generator),
+            )
         else:
             yield name, tensor.zero_()
 
@@ -38,13 +44,15 @@ def dummy_tensors(
 def load_checkpoint(weights: WeightTable, folder: Path, allows_pickle: bool = False) -> None:
     missing = set(weights.table)
     second_head = None
-    for name, tensor in _read(folder, allows_pickle):
-        own = weights.own_name(name)
-        if own == _HEAD and own not in weights.table:
+    read = _read(folder, allows_pickle)
+    tensors = ((own, tensor) for name, tensor in read if (own := weights.own_name(name)))
+    spec = weights.quantization
+    for name, tensor in quantize(tensors, spec, weights.table) if spec else tensors:
+        if name == _HEAD and name not in weights.table:
             second_head = tensor
-        elif own:
-            _assign(weights, own, tensor)
-            missing.discard(own)
+        else:
+            _assign(weights, name, tensor)
+            missing.discard(name)
     if missing:
         raise StartError(
             f"the checkpoint in {folder} lacks {len(missing)} tensors, {min(missing)} among them: "
@@ -101,4 +109,6 @@ def _assign(weights: WeightTable, name: str, tensor: Tensor) -> None:
             f"the checkpoint has {name} of shape {list(tensor.shape)} where config.json implies "
             f"{expected}: check that the two belong together"
         )
+    if target.is_floating_point() and tensor.itemsize == 1:
+        raise StartError(f"{name} is quantized, but config.json does not say so: check the two")
     target.copy_(tensor)

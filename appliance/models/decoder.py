@@ -43,7 +43,7 @@ class Decoder:
         kernels, eps = self._kernels, self.spec.norm_eps
 
         def project(x: Tensor, linear: Linear) -> Tensor:
-            out = kernels.linear(x, linear.weight, linear.bias)
+            out = linear.apply(x, kernels)
             if lora:
                 module = self._modules[linear.name]
                 kernels.add_lora(out, x, lora, module, linear.widths, x.shape[1])

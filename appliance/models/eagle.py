@@ -80,7 +80,7 @@ class EagleHead:
         return out.index_copy_(1, self._ids, known)
 
     def _project(self, x: Tensor, linear: Linear) -> Tensor:
-        return self._kernels.linear(x, linear.weight, linear.bias)
+        return linear.apply(x, self._kernels)
 
     def _norm(self, x: Tensor, weight: Tensor) -> Tensor:
         return self._kernels.add_norm(x, torch.zeros_like(x), weight, self.spec.norm_eps)

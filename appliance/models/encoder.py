@@ -98,6 +98,7 @@ class Encoder(WeightTable):
 
 
 def _project(x: Tensor, linear: Linear) -> Tensor:
+    assert isinstance(linear.weight, Tensor)
     return F.linear(x, linear.weight, linear.bias)
 
 

@@ -7,15 +7,22 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from appliance.config.model import EMBEDDING, HEAD, DecoderSpec
+from appliance.config.errors import StartError
+from appliance.config.model import EMBEDDING, HEAD, DecoderSpec, QuantSpec
+from appliance.kernels.interface import Kernels, Quantized
 
 
 @dataclass(frozen=True, slots=True)
 class Linear:
-    weight: Tensor  # [out, in]
+    weight: Tensor | Quantized  # [out, in]
     bias: Tensor | None
     name: str  # Of the first of the checkpoint's modules that it joins.
     widths: tuple[int, ...]  # Of each of them.
+
+    def apply(self, x: Tensor, kernels: Kernels) -> Tensor:
+        if isinstance(self.weight, Quantized):
+            return kernels.quantized_linear(x, self.weight, self.bias)
+        return kernels.linear(x, self.weight, self.bias)
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,7 +39,10 @@ class LayerWeights:
 class WeightTable(ABC):
     """Allocated once and never moved: loading copies into the views of `table`."""
 
-    def __init__(self, dtype: torch.dtype, device: torch.device) -> None:
+    def __init__(
+        self, dtype: torch.dtype, device: torch.device, quantization: QuantSpec | None = None
+    ) -> None:
+        self.quantization = quantization
         self._new: Callable[..., Tensor] = torch.empty(0, dtype=dtype, device=device).new_empty
         self.table: dict[str, Tensor] = {}
 
@@ -51,15 +61,36 @@ class WeightTable(ABC):
     def _linear(self, prefix: str, inputs: int, biased: bool, **parts: int) -> Linear:
         """One matrix for several of the checkpoint's, each a slice of its rows."""
         outputs = sum(parts.values())
-        weight, bias = self._new(outputs, inputs), self._new(outputs) if biased else None
-        linear = Linear(weight, bias, prefix + next(iter(parts)), tuple(parts.values()))
-        start = 0
-        for name, rows in parts.items():
-            self.table[f"{prefix}{name}.weight"] = linear.weight[start : start + rows]
-            if linear.bias is not None:
-                self.table[f"{prefix}{name}.bias"] = linear.bias[start : start + rows]
-            start += rows
-        return linear
+        modules, rows = [prefix + name for name in parts], [*parts.values()]
+        weight = self._quantized(modules, outputs, inputs) or self._new(outputs, inputs)
+        bias = self._new(outputs) if biased else None
+        stacked: dict[str, Tensor | None]
+        if isinstance(weight, Quantized):
+            stacked = {"weight": weight.codes, "scales": weight.scales, "zeros": weight.zeros}
+            if weight.order is not None:
+                self.table |= {f"{module}.order": weight.order for module in modules}
+        else:
+            stacked = {"weight": weight}
+        for index, module in enumerate(modules):
+            for name, whole in (stacked | {"bias": bias}).items():
+                if whole is not None:
+                    self.table[f"{module}.{name}"] = whole.split_with_sizes(rows)[index]
+        return Linear(weight, bias, modules[0], tuple(rows))
+
+    def _quantized(self, modules: list[str], outputs: int, inputs: int) -> Quantized | None:
+        if not (spec := self.quantization) or not any(map(spec.covers, modules)):
+            return None
+        if not all(map(spec.covers, modules)):
+            raise StartError(f"{' and '.join(modules)} must all be quantized, or none of them")
+        groups = outputs, -(-inputs // (spec.group or inputs))
+        return Quantized(
+            self._new(outputs, inputs * spec.bits // 8, dtype=torch.uint8),
+            self._new(groups, dtype=torch.float32 if spec.bits == 8 else torch.float16),
+            self._new(groups, dtype=torch.uint8) if spec.bits == 4 else None,
+            self._new(inputs, dtype=torch.int32) if spec.is_reordered else None,
+            inputs,
+            spec.group,
+        )
 
     def _decoder_layer(self, prefix: str, spec: DecoderSpec, inputs: int) -> LayerWeights:
         attention, mlp, hidden = spec.attention, spec.mlp, spec.hidden_size
@@ -85,7 +116,7 @@ class Weights(WeightTable):
     def __init__(
         self, spec: DecoderSpec, dtype: torch.dtype, device: torch.device, generates: bool = True
     ) -> None:
-        super().__init__(dtype, device)
+        super().__init__(dtype, device, spec.quantization)
         vocabulary, self._generates = (spec.vocab_size, spec.hidden_size), generates
         self.embedding = self.head = self._tensor(EMBEDDING, *vocabulary)
         self.layers = [
@@ -101,4 +132,5 @@ class Weights(WeightTable):
         is_cache = name.endswith("rotary_emb.inv_freq")  # Old files saved it.
         if is_cache or (name == f"{HEAD}.weight" and not self._generates):
             return None
-        return f"model.{name}" if f"model.{name}" in self.table else name
+        is_bare = f"model.{name.rpartition('.')[0]}.weight" in self.table
+        return f"model.{name}" if is_bare else name

@@ -42,7 +42,7 @@ class Drafter(ABC):
             queries=zeros(heads, dtype, device),
             attended=zeros(heads, dtype, device),
         )
-        paged = kernels.attention(slots, self._batch, attention.kv_heads)
+        paged = kernels.attention(slots, self._batch, self.kv[0])
         self.passes = ForwardPasses(network, paged, self._batch, self.kv)
 
     def propose(self, plan: Plan) -> None:

@@ -78,6 +78,7 @@ class Runner:
         decoder: Decoder,
         kernels: Kernels,
         dtype: torch.dtype,
+        kv_dtype: torch.dtype,
         device: torch.device,
         draft_model: Decoder | EagleHead | None = None,
     ) -> None:
@@ -86,7 +87,7 @@ class Runner:
         self._decoder = decoder
         self._kernels = kernels
         self._device = device
-        self.kv = new_pool(spec, config.pages, dtype, device)
+        self.kv = new_pool(spec, config.pages, kv_dtype, device)
         self._table = SlotTable(config.slots, config.max_length, device)
         rows, tokens = (config.max_rows + 1,), (config.max_tokens,)  # One more row for padding.
         heads = config.max_tokens, attention.heads, attention.head_dim
@@ -99,7 +100,7 @@ class Runner:
             queries=zeros(heads, dtype, device),
             attended=zeros(heads, dtype, device),
         )
-        paged = kernels.attention(self._table.slots, self._batch, attention.kv_heads)
+        paged = kernels.attention(self._table.slots, self._batch, self.kv[0])
         self.passes = ForwardPasses(decoder, paged, self._batch, self.kv)
         self._shaper = LogitShaper(self._table.slots, self._batch)
         self.adapters = DeviceAdapters(config, spec, kernels, dtype, device)

@@ -8,7 +8,7 @@ from appliance.protocol.plan import NO_TOKEN
 from appliance.scheduler.lookup import Lookup, Odds, first_odds
 from appliance.scheduler.sequence import Sequence
 
-_TOLERANCE = 0.01  # The share of decoding's time that may be lost on drafts.
+_TOLERANCE = 0.005  # The share of decoding's time that may be lost on drafts.
 _SAVINGS = 8  # The most that earlier gains can pay for, in steps.
 # A draft model's odds are learnt only from its drafts. So they start high, and creep back there.
 _HOPE, _CREEP = 0.9, 0.02
@@ -90,8 +90,10 @@ class DraftPlanner:
 
     def _offers(self, sequence: Sequence, seat: _Seat) -> list[_Offer]:
         """The host knows only committed tokens, so its guesses must also cover those in flight."""
-        length = min(self._config.length, sequence.last_end - sequence.scheduled)
         unseen = sequence.scheduled - len(sequence.tokens)
+        # With overlap, drafts that reached the end would keep the sequence out of the next step.
+        room = max(sequence.last_end - sequence.scheduled - bool(unseen), 0)
+        length = min(self._config.length, room)
         forced = sequence.guide.forced(unseen + length) if sequence.guide and length else []
         if len(forced) > unseen:
             guesses = [(token, _FORCED_CHANCE) for token in forced]

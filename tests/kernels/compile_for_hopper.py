@@ -8,8 +8,8 @@ from triton.backends.compiler import GPUTarget
 
 from appliance.kernels import cuda
 from appliance.kernels.cuda.decode import attend_short
-from appliance.kernels.interface import Rotary
-from tests.kernels.states import State, noise, random_lora
+from appliance.kernels.interface import FP8, Rotary
+from tests.kernels.states import State, noise, random_lora, random_quantized
 
 launch = triton.JITFunction.run
 
@@ -41,3 +41,7 @@ for tokens, widths, out_type in (64, (4096, 1024, 1024), x.dtype), (600, (4096,)
     lora = random_lora([0], 4096, widths, [(1, 1, 1)], cuda.lora_tile_size(tokens), x.dtype)
     for given in x.new_empty(tokens, 4096), lora.order.new_zeros(tokens):
         cuda.add_lora(x.to(out_type), given, lora, 1, widths, 4096)
+cuda.rotate_store(x, Rotary(x.float(), None, 1e-6), state.batch, state.kv.to(FP8))
+attend_short(64, state.slots, state.batch, state.kv.to(FP8))
+for rows, bits in (1, 8), (64, 4), (65, 4):
+    cuda.quantized_linear(x.new_zeros(rows, 256), random_quantized(64, 256, bits, 128), x[0, :64])

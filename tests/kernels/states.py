@@ -4,7 +4,7 @@ from itertools import accumulate
 
 import torch
 
-from appliance.kernels.interface import PADDING_SLOT, Batch, Lora, Slots
+from appliance.kernels.interface import FP8, PADDING_SLOT, Batch, Lora, Quantized, Slots
 from appliance.protocol.plan import PAGE_SIZE, pages_for
 
 ON_GPU = torch.cuda.is_available()
@@ -81,3 +81,16 @@ def random_lora(owners, inputs, widths, ranks, tile_size, dtype=DTYPE):
         torch.tensor(v, dtype=torch.int32, device=DEVICE) for v in (order, [*tiles, [0, 0, 0]])
     )
     return Lora(noise(size, dtype=dtype) / 8, table.to(DEVICE), 40, *whole, tile_size)
+
+
+def random_quantized(outputs, inputs, bits, group, is_reordered=False):
+    torch.manual_seed(0)
+    groups = outputs, -(-inputs // (group or inputs))
+    if bits == 8:
+        codes, zeros = (noise(outputs, inputs) * 50).to(FP8).view(torch.uint8), None
+    else:
+        codes = torch.randint(256, (outputs, inputs // 2), dtype=torch.uint8, device=DEVICE)
+        zeros = torch.randint(16, groups, dtype=torch.uint8, device=DEVICE)
+    order = torch.randperm(inputs, dtype=torch.int32, device=DEVICE) if is_reordered else None
+    scales = noise(*groups, dtype=torch.float32 if bits == 8 else torch.float16)
+    return Quantized(codes, scales, zeros, order, inputs, group)

@@ -4,9 +4,9 @@ import pytest
 import torch
 
 from appliance.kernels import reference
-from appliance.kernels.interface import Rotary
+from appliance.kernels.interface import FP8, Rotary
 from appliance.protocol.plan import NO_TOKEN, pages_for
-from tests.kernels.states import ON_GPU, State, noise, random_lora
+from tests.kernels.states import ON_GPU, State, noise, random_lora, random_quantized
 
 cuda = pytest.importorskip("appliance.kernels.cuda")
 from appliance.kernels.cuda.decode import attend_short  # noqa: E402
@@ -87,7 +87,7 @@ def test_short_rows_attention(shape, lengths):
         state.prepare(reference)
         state.poison_unused_kv()
     attend_short(rows + 1, ours.slots, ours.batch, ours.kv)
-    attention = reference.attention(theirs.slots, theirs.batch, shape[1])
+    attention = reference.attention(theirs.slots, theirs.batch, theirs.kv)
     attention.plan(rows, [], [], [])
     attention.run(theirs.kv)
     assert_near(ours.batch.attended[:rows], theirs.batch.attended[:rows])
@@ -95,17 +95,20 @@ def test_short_rows_attention(shape, lengths):
 
 
 @pytest.mark.skipif(not ON_GPU, reason="needs a GPU")
-@pytest.mark.parametrize("shape", SHAPES[:3])
-def test_mixed_rows_attention(shape):
+@pytest.mark.parametrize(
+    ("shape", "is_fp8"), [*((s, False) for s in SHAPES[:3]), (SHAPES[0], True)]
+)
+def test_mixed_rows_attention(shape, is_fp8):
     rows = [(33, 1), (500, 1), (2, 2), (1000, 1000), (777, 130), (64, 16)]
     ours, theirs = twins(rows, shape)
     ends, counts = zip(*rows[2:], strict=True)
     for state, kernels in (ours, cuda), (theirs, reference):
         state.prepare(reference)
         state.poison_unused_kv()
+        state.kv = state.kv.to(FP8) if is_fp8 else state.kv
         tables = state.slots.pages[state.batch.slots[2:]].tolist()
         pages = [table[: pages_for(end)] for table, end in zip(tables, ends, strict=True)]
-        attention = kernels.attention(state.slots, state.batch, shape[1])
+        attention = kernels.attention(state.slots, state.batch, state.kv)
         attention.plan(2, list(counts), list(ends), pages)
         attention.run(state.kv)
     assert_near(ours.batch.attended, theirs.batch.attended)
@@ -158,3 +161,41 @@ def test_lora(tokens, inputs, widths):
         reference.add_lora(theirs, x, lora, 1, widths, inputs)
         assert_near(ours, theirs)
         assert (ours != before).any(dim=1).tolist() == [owner in (0, 1) for owner in owners]
+
+
+@pytest.mark.parametrize("rows", [1, 17, 70])
+@pytest.mark.parametrize(
+    ("bits", "group", "shape"),
+    [(8, 0, (40, 200)), (8, 128, (70, 320)), (4, 32, (24, 96)), (4, 0, (8, 136))]
+    + [(8, 0, (6144, 4096)), (4, 128, (4096, 14336))] * ON_GPU,
+)
+def test_quantized_linear(rows, bits, group, shape):
+    weight = random_quantized(*shape, bits, group, is_reordered=group == 32)
+    x, bias = noise(rows, shape[1]), noise(shape[0]) if group else None
+    expected = reference.quantized_linear(x.float(), weight, bias)
+    assert_near(cuda.quantized_linear(x, weight, bias), expected)
+
+
+@pytest.mark.parametrize("dtype", [FP8, torch.float8_e5m2])
+def test_attention_reads_fp8(dtype):
+    ours, theirs = twins([(70, 1), (3, 1)], SHAPES[0])
+    for state in ours, theirs:
+        state.prepare(reference)
+        state.kv = state.kv.to(dtype)
+    attend_short(2, ours.slots, ours.batch, ours.kv)
+    attention = reference.attention(theirs.slots, theirs.batch, theirs.kv)
+    attention.plan(2, [], [], [])
+    attention.run(theirs.kv)
+    assert_near(ours.batch.attended, theirs.batch.attended)
+
+
+@pytest.mark.skipif(not ON_GPU, reason="the interpreter rounds to FP8 in a way of its own")
+def test_values_are_stored_in_fp8_and_saturate():
+    ours, theirs = twins([(40, 20)], (4, 4, 64))
+    qkv, rotary = noise(20, 12 * 64) * 200, Rotary(noise(64, 64).float(), None, 1e-6)
+    for state, kernels in (ours, cuda), (theirs, reference):
+        state.prepare(reference)
+        state.kv = state.kv.to(FP8)
+        kernels.rotate_store(qkv, rotary, state.batch, state.kv)
+    assert torch.equal(ours.kv[1].float(), theirs.kv[1].float())
+    torch.testing.assert_close(ours.kv[0].float(), theirs.kv[0].float(), rtol=0.13, atol=0.01)

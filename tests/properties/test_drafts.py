@@ -14,8 +14,9 @@ COSTS = DraftCosts([1 + max(n - 16, 0) / 16 for n in ROWS], [0.1] * 33, [0.15] *
 
 def decoding_time(streams, drafter, depth):
     rig = Rig(pages=400, slots=streams, step_tokens=400, depth=depth, drafter=drafter, costs=COSTS)
+    # Equal lengths would keep the plain run in lockstep, where no slot is ever empty.
     for index in range({1: 20, 6: 120, 32: 96}[streams]):
-        rig.scheduler.add(request(index, [index % 5, 1, 2], count=60))
+        rig.scheduler.add(request(index, [index % 5, 1, 2], count=40 + index * 7 % 41))
     rig.drain()
     total = 0
     for plan in rig.plans:

@@ -46,9 +46,9 @@ class Reply:
         return [score.logprob for score in self.prompt_scores + self.scores]
 
 
-def start_engine(folder, algorithm=None, draft_folder=None, **options):
+def start_engine(folder, algorithm=None, draft_folder=None, flags=(), **options):
     """With an algorithm of speculation, it verifies as many drafts as it can."""
-    model, _ = read_model(str(folder), Settings())
+    model, _ = read_model(str(folder), Settings(**dict(flags)))
     if algorithm:
         path = draft_folder and str(draft_folder)
         settings = Settings(speculative_algorithm=algorithm, speculative_draft_model_path=path)

@@ -4,6 +4,7 @@ from appliance.kernels.cuda.attention import PagedAttention as attention
 from appliance.kernels.cuda.inputs import prepare
 from appliance.kernels.cuda.layers import add_norm, gated_silu, linear, logits, rotate_store
 from appliance.kernels.cuda.lora import add_lora, lora_tile_size
+from appliance.kernels.cuda.quantized import quantized_linear
 from appliance.kernels.cuda.sampling import sample
 
 __all__ = [
@@ -15,6 +16,7 @@ __all__ = [
     "logits",
     "lora_tile_size",
     "prepare",
+    "quantized_linear",
     "rotate_store",
     "sample",
 ]

@@ -13,21 +13,23 @@ _WORKSPACE_BYTES = 256 << 20
 class PagedAttention:
     """Short rows go to our Triton kernel, and long ones to FlashInfer."""
 
-    def __init__(self, slots: Slots, batch: Batch, kv_heads: int) -> None:
+    def __init__(self, slots: Slots, batch: Batch, kv: Tensor) -> None:
         # Imported late, so that the Triton kernels can be tested where FlashInfer is missing.
         from flashinfer import BatchPrefillWithPagedKVCacheWrapper
 
         device = batch.queries.device
         self._slots = slots
         self._batch = batch
-        self._kv_heads = kv_heads
+        self._kv_heads = kv.shape[-2]
+        self._kv_dtype = kv.dtype
         self._short_rows = 0
         self._long: tuple[Tensor, Tensor] | None = None  # Their queries, and their output.
+        is_hopper = torch.cuda.get_device_capability(device)[0] == 9
         # "auto" switches back end with the batch, and would compile one in the midst of serving.
         self._prompts = BatchPrefillWithPagedKVCacheWrapper(
             torch.zeros(_WORKSPACE_BYTES, dtype=torch.uint8, device=device),
             kv_layout="NHD",
-            backend="fa3" if torch.cuda.get_device_capability(device)[0] == 9 else "fa2",
+            backend="fa3" if is_hopper and kv.dtype == batch.queries.dtype else "fa2",
         )
 
     def plan(
@@ -49,6 +51,7 @@ class PagedAttention:
             page_size=PAGE_SIZE,
             causal=True,
             q_data_type=queries.dtype,
+            kv_data_type=self._kv_dtype,
         )
 
     def run(self, kv: Tensor) -> None:

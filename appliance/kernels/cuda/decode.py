@@ -58,8 +58,8 @@ def _attend(
         inside = position < stop
         page = tl.load(table + position // PAGE, mask=inside, other=0).to(tl.int64)
         at = (((page * PAGE + position % PAGE) * KV_HEADS + kv_head) * DIM)[:, None] + column
-        key = tl.load(keys + at, mask=inside[:, None], other=0)
-        value = tl.load(values + at, mask=inside[:, None], other=0)
+        key = tl.load(keys + at, mask=inside[:, None], other=0.0).to(query.dtype)
+        value = tl.load(values + at, mask=inside[:, None], other=0.0).to(query.dtype)
         score = tl.where(inside[None, :], tl.dot(query, tl.trans(key)) * scale, -float("inf"))
         new_peak = tl.maximum(peak, tl.max(score, axis=1))
         weight, decay = tl.exp2(score - new_peak[:, None]), tl.exp2(peak - new_peak)

@@ -66,7 +66,7 @@ def _rotate_store(
     cos, sin = tl.load(angle), tl.load(angle + DIM // 2)
     _store_heads(queries + token * HEADS * DIM, q_first, q_second, cos, sin, HEADS, HEAD_BLOCK, DIM)
     _store_heads(keys + target, k_first, k_second, cos, sin, KV_HEADS, KV_BLOCK, DIM)
-    tl.store(values + target + column, value, mask=inside)
+    tl.store(values + target + column, value, mask=inside)  # To FP8, a cast saturates.
 
 
 @triton.jit

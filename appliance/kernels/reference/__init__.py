@@ -4,6 +4,7 @@ from appliance.kernels.reference.attention import PagedAttention as attention
 from appliance.kernels.reference.inputs import prepare
 from appliance.kernels.reference.layers import add_norm, gated_silu, linear, logits, rotate_store
 from appliance.kernels.reference.lora import add_lora, lora_tile_size
+from appliance.kernels.reference.quantized import quantized_linear
 from appliance.kernels.reference.sampling import sample
 
 __all__ = [
@@ -15,6 +16,7 @@ __all__ = [
     "logits",
     "lora_tile_size",
     "prepare",
+    "quantized_linear",
     "rotate_store",
     "sample",
 ]

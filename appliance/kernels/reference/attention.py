@@ -20,10 +20,10 @@ class _Group(NamedTuple):
 
 
 class PagedAttention:
-    def __init__(self, slots: Slots, batch: Batch, kv_heads: int) -> None:
+    def __init__(self, slots: Slots, batch: Batch, kv: Tensor) -> None:
         self._slots = slots
         self._batch = batch
-        self._kv_heads = kv_heads
+        self._kv_heads = kv.shape[-2]
         self._groups: list[_Group] = []
 
     def plan(
@@ -50,6 +50,7 @@ class PagedAttention:
                 part.flatten(0, 1)
                 .index_select(0, locations.flatten())
                 .unflatten(0, locations.shape)
+                .to(batch.queries.dtype)
                 for part in kv.unbind()
             )  # [rows, length, kv_heads, head_dim]
             keys, values, queries = (

@@ -1,4 +1,5 @@
 import math
+from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
@@ -29,19 +30,35 @@ def add_norm(x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
     return _rms_norm(residual.float(), weight, eps).to(x.dtype)
 
 
-def rotate_store(qkv: Tensor, rotary: Rotary, batch: Batch, kv: Tensor) -> None:
-    tokens, (_, heads, dim), kv_heads = len(qkv), batch.queries.shape, kv.shape[-2]
-    qk, values = qkv.view(tokens, -1, dim).split_with_sizes([heads + kv_heads, kv_heads], dim=1)
-    qk = qk.float()
+def rotate(
+    qkv: Tensor, rotary: Rotary, positions: Tensor, heads: int, kv_heads: int
+) -> tuple[Tensor, Tensor]:
+    """The queries; and the keys and values, stacked."""
+    qkv = qkv.unflatten(1, (heads + 2 * kv_heads, -1))
+    qk, values = qkv[:, :-kv_heads].float(), qkv[:, -kv_heads:]
     if rotary.qk_norms:
         q_norm, k_norm = rotary.qk_norms
-        norms = torch.cat([q_norm.expand(heads, dim), k_norm.expand(kv_heads, dim)])
+        norms = torch.cat([q_norm.expand(heads, -1), k_norm.expand(kv_heads, -1)])
         qk = _rms_norm(qk, norms, rotary.eps)
-    cos, sin = rotary.angles.index_select(0, batch.positions[:tokens])[:, None].chunk(2, dim=-1)
+    cos, sin = rotary.angles.index_select(0, positions)[:, None].chunk(2, dim=-1)
     a, b = qk.chunk(2, dim=-1)
     qk = torch.cat([a * cos - b * sin, b * cos + a * sin], dim=-1).to(qkv.dtype)
-    batch.queries[:tokens] = qk[:, :heads]
-    kv.flatten(1, 2)[:, batch.locations[:tokens]] = torch.stack([qk[:, heads:], values])
+    return qk[:, :heads], torch.stack([qk[:, heads:], values])
+
+
+def rotate_store(
+    qkv: Tensor,
+    rotary: Rotary,
+    batch: Batch,
+    kv: Tensor,
+    rotate: Callable[..., tuple[Tensor, Tensor]] = rotate,
+) -> None:
+    tokens, heads = len(qkv), batch.queries.shape[1]
+    batch.queries[:tokens], new = rotate(qkv, rotary, batch.positions[:tokens], heads, kv.shape[-2])
+    if kv.dtype != new.dtype:
+        limit = torch.finfo(kv.dtype).max
+        new = new.clamp(-limit, limit).to(kv.dtype)
+    kv.flatten(1, 2)[:, batch.locations[:tokens]] = new
 
 
 def gated_silu(gate_up: Tensor) -> Tensor:

@@ -44,12 +44,14 @@ class Staging:
         self.tensors: dict[str, Staged] = {}
         self.pages: list[int] = []
         self._table = table
+        self._is_quantized = not all(map(torch.is_floating_point, table.values()))
         self._kv = kv
         self._width = math.prod(kv.shape[3:])
         self._free_cells = torch.empty(0, dtype=torch.int64)
 
     def pages_for(self, names: Sequence[str]) -> int:
         targets = [self._table[own] for n in names if (own := self.own_name(n)) in self._table]
+        targets = [target for target in targets if target.dtype == self._kv.dtype]
         cells = sum(-(-target.numel() // self._width) for target in targets)
         return -(-cells // (2 * len(self._kv)))
 
@@ -64,6 +66,8 @@ class Staging:
         return EMBEDDING_WEIGHT if name == HEAD_WEIGHT and name not in self._table else name
 
     def put(self, name: str, tensor: Tensor) -> None:
+        if self._is_quantized:
+            raise RefusedError("the model is quantized, and its weights cannot be changed")
         target = self._table.get(self.own_name(name))
         if target is None:
             raise RefusedError(f"the model has no tensor named {name[:200]!r}")

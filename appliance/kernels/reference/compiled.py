@@ -1,0 +1,22 @@
+"""The reference kernels, with each chain of small operations fused by `torch.compile`."""
+
+from functools import partial
+from types import SimpleNamespace
+from typing import cast
+
+import torch
+
+from appliance.kernels import reference
+from appliance.kernels.interface import Kernels
+from appliance.kernels.reference.layers import rotate, rotate_store
+
+
+def compiled_kernels() -> Kernels:
+    """Matrix products and attention stay with the libraries, and the KV pool out of any graph."""
+    fuse = partial(torch.compile, dynamic=True)
+    changed = {
+        "add_norm": fuse(reference.add_norm),
+        "gated_silu": fuse(reference.gated_silu),
+        "rotate_store": partial(rotate_store, rotate=fuse(rotate)),
+    }
+    return cast(Kernels, SimpleNamespace(**vars(reference) | changed))

@@ -1,0 +1,97 @@
+"""Each quantized format against `transformers` on the weights that it stands for."""
+
+import json
+import warnings
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from transformers import DynamicCache
+
+from appliance.config.errors import StartError
+from appliance.protocol.commands import RefusedError
+from appliance.runner.updates.staging import Staging
+from tests.support.engine import ask, generate, random_prompt, start_engine
+from tests.support.models import Reference, save_model
+from tests.support.quantized import FORMATS, save_quantized
+
+PROMPT = random_prompt(40, 0)
+
+
+@pytest.fixture(scope="module")
+def biased(tmp_path_factory):
+    return save_model(tmp_path_factory.mktemp("biased"), "qwen2")
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_each_format_equals_its_dequantized_weights(biased, tmp_path, name):
+    packed, plain = save_quantized(biased, tmp_path, FORMATS[name])
+    engine = start_engine(packed, flags={"quantization": name.split()[0]})
+    (reply,) = generate(engine, [ask(PROMPT, 10, prompt_from=0)])
+    expected = Reference(plain).logprobs(PROMPT + reply.tokens).tolist()
+    assert reply.logprobs == pytest.approx(expected, abs=1e-3)
+    down = engine.table["model.layers.0.mlp.down_proj.weight"]
+    assert down.nbytes == 64 * 96 // (1 if "fp8" in name else 2)
+    with pytest.raises(RefusedError, match="quantized"):
+        Staging(engine.table, engine.runner.kv).put("model.norm.weight", torch.ones(64))
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype"), [("fp8_e4m3", torch.float8_e4m3fn), ("fp8_e5m2", torch.float8_e5m2)]
+)
+def test_fp8_kv_equals_a_reference_that_rounds_its_cache(tiny, name, dtype):
+    class Rounding(DynamicCache):
+        def update(self, keys, values, *args, **options):
+            return super().update(
+                keys.to(dtype).float(), values.to(dtype).float(), *args, **options
+            )
+
+    engine = start_engine(tiny, kv_dtype=name, step_tokens=16)
+    assert engine.info.kv_bytes * 4 == start_engine(tiny).info.kv_bytes
+    generate(engine, [ask([*PROMPT[:21], 5], 1)])
+    (reply,) = generate(engine, [ask(PROMPT, 10)])
+    ids = torch.tensor([PROMPT + reply.tokens])
+    with warnings.catch_warnings(action="ignore"):  # Newer releases rename the argument.
+        logits = Reference(tiny).model(ids, past_key_values=Rounding()).logits
+    logits = logits[0, len(PROMPT) - 1 : -1]
+    expected = logits.log_softmax(1)[range(10), reply.tokens].tolist()
+    assert (reply.logprobs, reply.last.cached_tokens) == (pytest.approx(expected, abs=1e-3), 21)
+
+    staging = Staging(engine.table, engine.runner.kv)  # Weights cannot wait in such pages.
+    assert staging.pages_for(list(engine.table)) == 0
+
+
+@pytest.mark.parametrize(
+    ("changes", "flag", "message"),
+    [
+        ({"bits": 8}, None, "bits 8"),
+        ({"group_size": 24}, None, "groups of 24"),
+        ({"group_size": 64}, None, "groups differ in size"),
+        ({"dynamic": {"-:.*down.*": {}}}, None, "has dynamic"),
+        ({"checkpoint_format": "marlin"}, None, "checkpoint_format 'marlin'"),
+        ({"quant_method": "bitsandbytes"}, None, "'bitsandbytes' is not supported"),
+        ({"quant_method": "awq", "version": "gemv"}, None, "version 'gemv'"),
+        ({"quant_method": "awq"}, None, "config.json"),
+        ({"quant_method": "fp8"}, None, "config.json"),
+        ({"quant_method": "compressed-tensors"}, None, "incomplete"),
+        ({}, "fp8", "the checkpoint is gptq"),
+    ],
+)
+def test_what_is_not_implemented_is_refused_by_name(biased, tmp_path, changes, flag, message):
+    packed, _ = save_quantized(biased, tmp_path, FORMATS["gptq reordered"])
+    values = json.loads((packed / "config.json").read_text())
+    values["quantization_config"] |= changes
+    (packed / "config.json").write_text(json.dumps(values))
+    with pytest.raises(StartError, match=message):
+        start_engine(packed, flags={"quantization": flag})
+
+
+def test_tensors_that_disagree_with_the_config_are_refused(biased, tmp_path):
+    packed, _ = save_quantized(biased, tmp_path, FORMATS["gptq reordered"])
+    tensors = {name: t.clone() for name, t in load_file(packed / "model.safetensors").items()}
+    name = "model.layers.0.self_attn.k_proj.g_idx"
+    save_file(tensors | {name: tensors[name].flip(0)}, packed / "model.safetensors")
+    with pytest.raises(StartError, match="another g_idx"):
+        start_engine(packed)
+    with pytest.raises(StartError, match="is not quantized"):
+        start_engine(biased, flags={"quantization": "awq"})
