@@ -20,7 +20,8 @@ from safetensors.numpy import save_file
 from admin.adapters.peft_config import CONFIG, AdapterError, PeftConfig, Targets, read_config
 from appliance.config.admin import ImportConfig
 from appliance.config.errors import first_line
-from appliance.config.model import EMBEDDING, HEAD, ModelInfo, adaptable_modules, packed_size
+from appliance.config.layout import adaptable_modules, packed_size
+from appliance.config.model import EMBEDDING, HEAD, ModelInfo
 
 Array = NDArray[Any]
 WEIGHTS, PICKLE = "adapter_model.safetensors", "adapter_model.bin"

@@ -15,7 +15,7 @@ from admin.adapters.peft_config import AdapterError
 from admin.adapters.sources import Gatherer, Uploads
 from admin.locations import ImportRoots
 from appliance.config.admin import ImportConfig
-from appliance.config.model import adaptable_modules
+from appliance.config.layout import adaptable_modules
 from appliance.config.places import adapter_file
 from appliance.config.private_files import is_locked, locked
 

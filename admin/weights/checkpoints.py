@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from admin.locations import HubId, ImportRoots, hub_errors
-from admin.weights.computation import Traits, traits_of_config, traits_of_model
+from admin.weights.computation import Traits, traits_of_config
 from appliance.config.admin import ImportConfig
 from appliance.config.model import ModelInfo
 from appliance.web.errors import invalid
@@ -16,10 +16,11 @@ _UNREADABLE = OSError, ValueError, KeyError, TypeError, AttributeError, Arithmet
 
 def accepted_traits(model: ModelInfo) -> list[Traits]:
     """A checkpoint may have been saved with the start's overrides, or without them."""
+    served = traits_of_config(model.config, bool(model.spec.encoder))
     try:
-        return [traits_of_model(model), _read_traits(Path(model.folder, "config.json"), model)]
+        return [served, _read_traits(Path(model.folder, "config.json"), model)]
     except _UNREADABLE:
-        return [traits_of_model(model)]
+        return [served]
 
 
 def find_checkpoint(source: str, config: ImportConfig, accepted: Sequence[Traits]) -> list[str]:

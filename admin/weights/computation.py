@@ -3,15 +3,22 @@
 import math
 from typing import Any
 
-from appliance.config.model import ModelInfo, RopeSpec
-
 Traits = dict[str, Any]
 _ROBERTAS = ("roberta", "xlm-roberta")
+# Compared as they are given.
+_OPTIONS = """
+    hidden_activation activation_function layer_norm_epsilon layer_norm_eps num_experts_per_tok
+    moe_top_k norm_topk_prob routed_scaling_factor n_group topk_group topk_method scoring_func
+    embedding_multiplier residual_multiplier attention_multiplier logits_scaling logit_scale
+    query_pre_attn_scalar attn_logit_softcapping final_logit_softcapping swiglu_limit
+    rope_interleave use_parallel_residual vision_feature_layer vision_feature_select_strategy
+"""
 
 
 def traits_of_config(config: dict[str, Any], is_encoder: bool) -> Traits:
     """In one spelling, and with the defaults that `transformers` gives to what is left out."""
-    given = {name: value for name, value in config.items() if value is not None}
+    parts = (config.get("text_config") or {}), config
+    given = {name: value for part in parts for name, value in part.items() if value is not None}
     names = "model_type", "num_hidden_layers", "num_attention_heads", "quantization_config"
     traits = {name: given.get(name) for name in names}
     activation = given.get("hidden_act", "gelu" if is_encoder else "silu")
@@ -28,58 +35,33 @@ def traits_of_config(config: dict[str, Any], is_encoder: bool) -> Traits:
             else None,
         }
     rope = given.get("rope_scaling") or given.get("rope_parameters") or {}
-    return traits | {
-        "rms_norm_eps": given.get("rms_norm_eps", 1e-6),
-        "tie_word_embeddings": given.get("tie_word_embeddings", False),
-        "attention_bias": given.get("attention_bias", False),
-        "mlp_bias": given.get("mlp_bias", False),
-        "use_sliding_window": _slides(given),
-        "rope_theta": given.get("rope_theta", rope.get("rope_theta", 10_000)),
-        "partial_rotary_factor": (given | rope).get("partial_rotary_factor", 1),
-        "rope_scaling": _scaling(rope, given.get("max_position_embeddings")),
-    }
-
-
-def traits_of_model(model: ModelInfo) -> Traits:
-    """As it is served, and so after `--json-model-override-args`."""
-    spec = model.spec
-    config: dict[str, Any] = {
-        "model_type": model.model_type,
-        "num_hidden_layers": spec.layers,
-        "num_attention_heads": spec.attention.heads,
-        "rms_norm_eps": spec.norm_eps,
-        "layer_norm_eps": spec.norm_eps,
-        "tie_word_embeddings": spec.tied_embeddings,
-        "attention_bias": spec.attention.output_bias,
-        "mlp_bias": spec.mlp.bias,
-        "rope_parameters": _parameters(spec.rope),
-    }
-    if encoder := spec.encoder:
-        config["hidden_act"] = "gelu" if encoder.gelu == "none" else "gelu_new"
-        config["pad_token_id"] = encoder.first_position - 1
-    return traits_of_config(config, bool(encoder))
+    local, rope = rope.get("sliding_attention", {}), rope.get("full_attention", rope)
+    windowed = [i for i, kind in enumerate(given.get("layer_types", ())) if "sliding" in kind]
+    has_window = bool(windowed) if "layer_types" in given else _slides(given)
+    return (
+        traits
+        | {name: given.get(name) for name in _OPTIONS.split()}
+        | {
+            "rms_norm_eps": given.get("rms_norm_eps", 1e-6),
+            "tie_word_embeddings": given.get("tie_word_embeddings", False),
+            "attention_bias": given.get("attention_bias", False),
+            "mlp_bias": given.get("mlp_bias", False),
+            "use_sliding_window": has_window,
+            "sliding_window": given.get("sliding_window") if has_window else None,
+            "layer_types": windowed,
+            "rope_local_base_freq": given.get("rope_local_base_freq", local.get("rope_theta")),
+            "rope_theta": given.get("rope_theta", rope.get("rope_theta", 10_000)),
+            "partial_rotary_factor": (given | rope).get("partial_rotary_factor", 1),
+            "rope_scaling": _scaling(rope, given.get("max_position_embeddings")),
+        }
+    )
 
 
 def _slides(config: dict[str, Any]) -> bool:
-    if "layer_types" in config:
-        return "sliding_attention" in config["layer_types"]
+    if "use_sliding_window" not in config:
+        return "sliding_window" in config
     has_window_layers = config.get("max_window_layers", 28) < config.get("num_hidden_layers", 0)
-    return bool(config.get("use_sliding_window") and has_window_layers)
-
-
-def _parameters(rope: RopeSpec) -> dict[str, Any]:
-    return {
-        "rope_type": rope.kind,
-        "rope_theta": rope.theta,
-        "factor": rope.factor,
-        "original_max_position_embeddings": rope.original_positions,
-        "low_freq_factor": rope.slow,
-        "high_freq_factor": rope.fast,
-        "beta_slow": rope.slow,
-        "beta_fast": rope.fast,
-        "truncate": rope.whole_dims,
-        "attention_factor": rope.magnitude,
-    }
+    return bool(config["use_sliding_window"] and has_window_layers)
 
 
 def _scaling(rope: dict[str, Any], positions: Any) -> dict[str, Any] | None:
@@ -89,6 +71,8 @@ def _scaling(rope: dict[str, Any], positions: Any) -> dict[str, Any] | None:
     scaling = {"rope_type": kind, "factor": rope.get("factor")}
     if kind == "llama3":
         scaling |= {name: rope.get(name) for name in ("low_freq_factor", "high_freq_factor")}
+    if kind == "longrope":
+        scaling |= {name: rope.get(name) for name in ("short_factor", "long_factor")}
     if kind == "yarn":
         scaling["factor"] = factor = rope.get("factor") or positions / original
         growth = 0.1 * math.log(max(factor, 1.0))
@@ -103,4 +87,4 @@ def _scaling(rope: dict[str, Any], positions: Any) -> dict[str, Any] | None:
         }
     if kind in ("llama3", "yarn"):
         scaling["original_max_position_embeddings"] = original
-    return None if kind == "default" else scaling
+    return None if kind in ("default", "mrope") else scaling

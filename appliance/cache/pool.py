@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from appliance.cache.radix import Node, RadixTree
+from appliance.cache.windows import WindowLease, WindowPool
 from appliance.protocol.plan import NULL_PAGE, PAGE_SIZE, pages_for
 from appliance.protocol.request import Identity
 
@@ -20,6 +21,7 @@ class Lease:
     path: list[Node]
     reused: int  # Tokens that came from the cache.
     copy: tuple[int, int] | None  # A partly matched page, and ours that it must be copied to.
+    window: WindowLease | None = None
     flushed: bool = False  # Its nodes have left the tree, and it adds no more.
 
     def private_pages(self) -> list[int]:
@@ -31,8 +33,9 @@ class Lease:
 class PagePool:
     """A page is free, lent, private to a lease, or owned by a node; a node is held or evictable."""
 
-    def __init__(self, pages: int) -> None:
+    def __init__(self, pages: int, windows: WindowPool | None = None) -> None:
         self.size = pages
+        self._windows = windows
         self._free = list(range(pages, NULL_PAGE, -1))
         self.lent: set[int] = set()
         self._tree = RadixTree()
@@ -55,18 +58,17 @@ class PagePool:
 
         Returns None if that would leave fewer than `spare` pages available.
         """
-        path: list[Node] = []
-        parent = self._tree.root(identity)
-        child, shared = None, 0
-        for start in range(0, reusable, PAGE_SIZE):
-            child, shared = parent.nearest(tuple(tokens[start : min(start + PAGE_SIZE, reusable)]))
-            if child is None or shared < PAGE_SIZE:
-                break
-            path.append(child)
-            parent, child, shared = child, None, 0
-
+        nodes, reused = self._match(identity, tokens, reusable)
+        if self._windows:
+            reused = self._windows.usable(nodes, reused)
+        path = nodes[: reused // PAGE_SIZE]
+        child, window = nodes[len(path)] if reused % PAGE_SIZE else None, None
         needed = pages_for(len(tokens)) - len(path)
         if needed + sum(not node.holders for node in path) + spare > self.available:
+            return None
+        if self._windows and not (
+            window := self._windows.acquire(nodes, reused, len(tokens), spare)
+        ):
             return None
         for node in path:
             self._hold(node)
@@ -76,7 +78,7 @@ class PagePool:
         # The copy's source needs no hold: a step makes its copies before it writes anything.
         copy = (child.page, fresh[0]) if child else None
         pages = [node.page for node in path] + fresh
-        return Lease(identity, pages, path, len(path) * PAGE_SIZE + shared, copy)
+        return Lease(identity, pages, path, reused, copy, window)
 
     def extend(self, lease: Lease) -> bool:
         """Adds one page, if there is one."""
@@ -103,7 +105,7 @@ class PagePool:
             return
         path = lease.path
         if path and len(path[-1].tokens) < PAGE_SIZE:
-            self._tree.detach(path.pop())  # Our own last page, which has grown since.
+            self._detach(path.pop())  # Our own last page, which has grown since.
         parent = path[-1] if path else self._tree.root(lease.identity)
         for index in range(len(path), pages_for(count)):
             start = index * PAGE_SIZE
@@ -113,12 +115,16 @@ class PagePool:
                 node = self._tree.attach(parent, chunk, lease.pages[index])
             elif len(chunk) < PAGE_SIZE:
                 break
+            if self._windows and lease.window:
+                self._windows.publish(lease.window, index, node)
             self._hold(node)
             path.append(node)
             parent = node
 
     def release(self, lease: Lease) -> None:
         self._free += lease.private_pages()
+        if self._windows and lease.window:
+            self._windows.release(lease.window)
         for node in reversed(lease.path):
             node.holders -= 1
             if not node.holders and lease.flushed:
@@ -133,6 +139,8 @@ class PagePool:
         """
         nodes = self._tree.cut(chosen)
         for node in nodes:
+            if self._windows:
+                self._windows.forget(node)
             if not node.holders:
                 del self._evictable[node]
                 self._free.append(node.page)
@@ -140,7 +148,7 @@ class PagePool:
             lease.flushed |= chosen(lease.identity)
         return sum(len(node.tokens) for node in nodes)
 
-    def check(self, leases: Iterable[Lease]) -> None:
+    def check(self, leases: list[Lease]) -> None:
         """Asserts that, given all live leases, each page has exactly one owner."""
         owned = [*self._free, *self.lent]
         holders: Counter[Node] = Counter()
@@ -152,6 +160,25 @@ class PagePool:
         assert sorted(owned) == list(range(1, self.size + 1)), "a page leaked or has two owners"
         assert all(node.holders == holders[node] for node in nodes), "a hold leaked"
         assert set(self._evictable) == {node for node in nodes if not node.holders}
+        if self._windows:
+            self._windows.check((lease.window for lease in leases if lease.window), self._tree)
+
+    def _match(self, identity: Identity, tokens: list[int], most: int) -> tuple[list[Node], int]:
+        """The nodes of the longest cached prefix, and its length, which may end inside the last."""
+        nodes, length, parent = [], 0, self._tree.root(identity)
+        for start in range(0, most, PAGE_SIZE):
+            child, shared = parent.nearest(tuple(tokens[start : min(start + PAGE_SIZE, most)]))
+            if child:
+                nodes.append(parent := child)
+                length += shared
+            if shared < PAGE_SIZE:
+                break
+        return nodes, length
+
+    def _detach(self, leaf: Node) -> None:
+        self._tree.detach(leaf)
+        if self._windows:
+            self._windows.forget(leaf)
 
     def _hold(self, node: Node) -> None:
         if not node.holders:
@@ -162,5 +189,5 @@ class PagePool:
         if self._free:
             return self._free.pop()
         leaf, _ = self._evictable.popitem(last=False)
-        self._tree.detach(leaf)
+        self._detach(leaf)
         return leaf.page

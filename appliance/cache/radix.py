@@ -14,12 +14,13 @@ _by_tokens = attrgetter("tokens")
 class Node:
     """A page and the tokens whose KV it holds. One that is not full is a leaf."""
 
-    __slots__ = ("children", "holders", "page", "parent", "tokens")
+    __slots__ = ("children", "holders", "page", "parent", "tokens", "window_page")
 
     def __init__(self, parent: "Node | Identity", tokens: Tokens, page: int) -> None:
         self.parent = parent  # A root has its identity here.
         self.tokens = tokens
         self.page = page
+        self.window_page = NULL_PAGE  # Of windowed layers, while it lasts.
         self.holders = 0
         self.children: list[Node] = []  # Sorted, so that the closest match is a neighbour.
 

@@ -29,6 +29,8 @@ class SchedulerConfig(Struct, frozen=True):
     adapter_space: int = 0  # Elements of the arena.
     has_kv: bool = True  # An encoder has none, and so takes each prompt in one step.
     drafting: DraftingConfig | None = None
+    window: int = 0
+    window_pages: int = 0
 
 
 class SpeculationConfig(Struct, frozen=True):
@@ -71,6 +73,8 @@ class RunnerConfig(Struct, frozen=True):
     adapter_space: int
     max_rank: int
     pooling: PoolingMode | None = None
+    window_pages: int = 0
+    logs_routes: bool = False
 
 
 class EngineConfig(Struct, frozen=True):
@@ -97,3 +101,5 @@ class EngineConfig(Struct, frozen=True):
     updates: UpdateConfig = UpdateConfig()
     grammars: GrammarConfig = GrammarConfig()
     speculation: SpeculationConfig | None = None
+    window_ratio: float | None = None  # Of the windowed layers' pool to the main one.
+    logs_routes: bool = False

@@ -31,6 +31,7 @@ class RequestConfig(Struct, frozen=True):
     random_seed: int | None
     returns_hidden_states: bool
     speculates: bool = False
+    returns_routes: bool = False
 
 
 class HttpConfig(Struct, frozen=True):

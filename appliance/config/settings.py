@@ -63,7 +63,7 @@ JsonObject = Annotated[
 LogLevel = Annotated[Literal["debug", "info", "warning", "error", "critical"], _lower]
 _METHODS = {"auto": None, "w8a8_fp8": "fp8", "awq_marlin": "awq", "gptq_marlin": "gptq"}
 Quantization = Annotated[
-    Literal["fp8", "awq", "gptq"] | None,
+    Literal["fp8", "mxfp4", "awq", "gptq"] | None,
     BeforeValidator(lambda value: _METHODS.get(str(value), value)),
     _lower,
 ]
@@ -73,7 +73,8 @@ KvDtype = Annotated[
     _lower,
 ]
 Algorithm = Annotated[
-    Literal["NGRAM", "STANDALONE", "EAGLE3"], BeforeValidator(lambda value: str(value).upper())
+    Literal["NGRAM", "STANDALONE", "EAGLE3", "NEXTN"],
+    BeforeValidator(lambda value: str(value).upper()),
 ]
 Dtype = Annotated[
     Literal["auto", "bfloat16", "float16", "float32"],
@@ -196,6 +197,8 @@ class Settings(BaseModel):
     """Embed with a model that could generate. Others are known by their files."""
     enable_return_hidden_states: bool = False
     """Let requests ask for the last layer's hidden states."""
+    enable_return_routed_experts: bool = False
+    """Let requests ask which experts each token went to."""
     skip_tokenizer_init: bool = False
     """Load no tokenizer: /generate takes and gives token ids only."""
     allow_special_tokens: bool = False
@@ -241,6 +244,8 @@ class Settings(BaseModel):
     """Weights and KV pool as a share of the device's memory. Default: from what is free."""
     max_total_tokens: Annotated[int, Field(ge=PAGE_SIZE)] | None = None
     """Size of the KV pool. Default: what fits."""
+    swa_full_tokens_ratio: Annotated[float, Field(gt=0, le=1)] | None = None
+    """The pool of sliding-window layers, as a share of that size. Default: up to a half."""
     disable_radix_cache: bool = False
     """Share no prefixes between requests."""
     max_running_requests: Count | None = None
@@ -265,7 +270,7 @@ class Settings(BaseModel):
     """Compile the CPU's small kernels at the start, which needs a C++ compiler."""
 
     speculative_algorithm: Algorithm | None = None
-    """Where drafts come from: the sequence's own text, a smaller model, or an EAGLE-3 head."""
+    """Where drafts come from: the sequence's own text, a smaller model, EAGLE-3, or an MTP head."""
     speculative_draft_model_path: str | None = None
     """Hub id or folder of the smaller model, or of the head."""
     speculative_draft_model_revision: str | None = None

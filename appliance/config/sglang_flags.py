@@ -100,9 +100,9 @@ SGLANG_FLAGS: Mapping[str, Accepted | Refused] = MappingProxyType(
         "disaggregation_decode_enable_offload_kvcache",
     )
     | _all(
-        Refused("mixtures of experts are not supported", _OFF),
+        Refused(_ONE_GPU, _OFF),
         "enable_eplb eplb_rebalance_num_iterations eplb_min_rebalancing_utilization_threshold "
-        "expert_distribution_recorder_mode enable_return_routed_experts",
+        "expert_distribution_recorder_mode",
     )
     | _all(
         Refused("this report is not made", _OFF),

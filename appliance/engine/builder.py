@@ -4,29 +4,25 @@ import logging
 import os
 import shutil
 from importlib.util import find_spec
-from pathlib import Path
 
 import torch
 from torch import Tensor
 
 from appliance.config.engine import DraftingConfig, EngineConfig, SchedulerConfig
 from appliance.config.errors import StartError, first_line
-from appliance.config.model import DecoderSpec
+from appliance.config.model import AttentionSpec
 from appliance.engine.calibration import measure_costs
 from appliance.engine.ledger import Ledger
 from appliance.engine.loop import Engine
-from appliance.engine.sizing import Sizes, new_draft_weights, new_weights, size_engine
+from appliance.engine.networks import new_networks, new_weights
+from appliance.engine.sizing import Sizes, size_engine
 from appliance.engine.warmup import warm_up
 from appliance.grammar.store import GrammarStore
 from appliance.kernels import reference
 from appliance.kernels.interface import Kernels
 from appliance.kernels.reference.compiled import compiled_kernels
-from appliance.models.checkpoint import load_checkpoint, load_dummy
-from appliance.models.decoder import Decoder
-from appliance.models.eagle import EagleHead, EagleWeights
+from appliance.models.checkpoint import load_dummy
 from appliance.models.encoder import Encoder
-from appliance.models.rope import rotary_table
-from appliance.models.weights import Weights, WeightTable
 from appliance.protocol.messages import EngineInfo
 from appliance.protocol.plan import PAGE_SIZE
 from appliance.runner import memory
@@ -38,7 +34,6 @@ from appliance.scheduler.scheduler import Scheduler
 from appliance.telemetry.progress import Phases
 
 log = logging.getLogger(__name__)
-_CUDA_HEAD_DIMS = frozenset([64, 128, 256])
 
 
 def build_engine(config: EngineConfig, phases: Phases | None = None) -> Engine:
@@ -56,16 +51,17 @@ def _build(config: EngineConfig, phases: Phases) -> Engine:
     device, dtype, limits = sizes.device, sizes.dtype, sizes.runner
     on_gpu = device.type == "cuda"
     kernels = _kernels(config, dtype) if on_gpu and not spec.encoder else reference
-    has_graphs = kernels is not reference
+    has_graphs = kernels is not reference and not spec.is_foreign  # Its code may wait for the GPU.
     if config.compiles and not (on_gpu or spec.encoder):
         kernels = _compiled()
     elif config.compiles:
         log.warning("--enable-torch-compile has no effect: it is for decoders on the CPU")
     log.info("%s", sizes)
 
-    weights = new_weights(config.model, dtype, device)
-    _load(weights, config.model.folder, config.dummy_weights)
-    ledger = Ledger(config, weights.table)
+    weights = new_weights(config.model, dtype, device, is_read=not config.dummy_weights)
+    if config.dummy_weights:
+        load_dummy(weights)
+    ledger = Ledger(config, weights)
     if config.updates.folder:
         ledger.restore()
     phases.end("load_weights")
@@ -74,8 +70,7 @@ def _build(config: EngineConfig, phases: Phases) -> Engine:
     if isinstance(weights, Encoder):
         runner, graph_bytes = EncoderRunner(weights, limits.pooling or "cls", device), 0
     else:
-        decoder = Decoder(spec, weights, _angles(spec, sizes), kernels)
-        draft_model, draft_weights = _draft_model(config, weights, kernels, sizes)
+        decoder, draft_model, draft_weights = new_networks(config, weights, kernels, limits)
         runner = Runner(limits, decoder, kernels, dtype, sizes.kv_dtype, device, draft_model)
         graph_bytes = _capture(config, runner, sizes) if has_graphs else 0
         drafting = _drafting(config, runner, sizes)
@@ -96,6 +91,7 @@ def _build(config: EngineConfig, phases: Phases) -> Engine:
         adapter_slots=limits.adapter_slots,
         adapter_bytes=limits.adapter_space * dtype.itemsize,
         sampled_ids=limits.sampled_ids,
+        window_tokens=limits.window_pages * PAGE_SIZE,
     )
     # The CPU does a step's work while launching it, so a second step in flight would only delay.
     depth = config.depth or (2 if on_gpu else 1)
@@ -108,6 +104,8 @@ def _build(config: EngineConfig, phases: Phases) -> Engine:
         limits.adapter_space,
         has_kv=not spec.encoder,
         drafting=drafting,
+        window=spec.window,
+        window_pages=limits.window_pages,
     )
     store = AdapterStore(config.adapters, spec, dtype, pinned=on_gpu)
     grammars = GrammarStore(config.grammars)
@@ -122,31 +120,6 @@ def _build(config: EngineConfig, phases: Phases) -> Engine:
     return fresh_engine()
 
 
-def _load(weights: WeightTable, folder: str, is_dummy: bool, is_draft: bool = False) -> None:
-    if is_dummy:
-        load_dummy(weights)
-    else:
-        load_checkpoint(weights, Path(folder), allows_pickle=is_draft)
-
-
-def _angles(spec: DecoderSpec, sizes: Sizes) -> Tensor:
-    return rotary_table(spec.rope, spec.attention.head_dim, sizes.runner.max_length, sizes.device)
-
-
-def _draft_model(
-    config: EngineConfig, main: Weights, kernels: Kernels, sizes: Sizes
-) -> tuple[Decoder | EagleHead | None, list[Tensor]]:
-    if not (config.speculation and (model := config.speculation.model)):
-        return None, []
-    spec, weights = model.spec, new_draft_weights(model.spec, sizes.dtype, sizes.device)
-    _load(weights, model.folder, config.dummy_weights, is_draft=True)
-    angles, tensors = _angles(spec, sizes), list(weights.table.values())
-    if isinstance(weights, EagleWeights):
-        max_tokens = sizes.runner.max_tokens
-        return EagleHead(spec, weights, main.embedding, angles, kernels, max_tokens), tensors
-    return Decoder(spec, weights, angles, kernels), tensors
-
-
 def _drafting(config: EngineConfig, runner: Runner, sizes: Sizes) -> DraftingConfig | None:
     if not (wanted := config.speculation):
         return None
@@ -157,10 +130,10 @@ def _drafting(config: EngineConfig, runner: Runner, sizes: Sizes) -> DraftingCon
 
 def _kernels(config: EngineConfig, dtype: torch.dtype) -> Kernels:
     models = config.model, config.speculation and config.speculation.model
-    dims = {model.spec.attention.head_dim for model in models if model}
-    if dtype == torch.float32 or not dims <= _CUDA_HEAD_DIMS:
+    attentions = [model.spec.attention for model in models if model]
+    if dtype == torch.float32 or not all(map(_suits_cuda, attentions)):
         log.warning(
-            "The fast kernels need a 16-bit dtype and heads of 64, 128 or 256: "
+            "The fast kernels need a 16-bit dtype and heads of 16 to 256 dimensions: "
             "using the reference kernels, which are much slower"
         )
         return reference
@@ -172,6 +145,16 @@ def _kernels(config: EngineConfig, dtype: torch.dtype) -> Kernels:
     from appliance.kernels import cuda
 
     return cuda
+
+
+def _suits_cuda(attention: AttentionSpec) -> bool:
+    if not attention.latent:
+        return 16 <= attention.head_dim <= 256
+    return 16 <= attention.value_dim <= 512 and attention.head_dim - attention.value_dim in (
+        16,
+        32,
+        64,
+    )
 
 
 def _compiled() -> Kernels:

@@ -18,12 +18,13 @@ from appliance.config.engine import EngineConfig
 from appliance.config.errors import StartError, first_line
 from appliance.config.private_files import write_private
 from appliance.models.checkpoint import dummy_tensors, find_shards
+from appliance.models.table import WeightTable
 from appliance.protocol.commands import RefusedError
 from appliance.protocol.weights import Version
 from appliance.runner.updates.checksum import checksum, tensor_sum
 from appliance.runner.updates.files import Tensors, read_files, write_snapshot
 from appliance.runner.updates.first_weights import sight
-from appliance.runner.updates.staging import EMBEDDING_WEIGHT, HEAD_WEIGHT, Staged
+from appliance.runner.updates.staging import Staged
 
 log = logging.getLogger(__name__)
 _RECENT = 256  # Admin stores them within a second, unless it or the database is down.
@@ -33,9 +34,10 @@ _MAX_LAYERS = 64
 class Ledger:
     """It keeps a file of its own, so that an engine restores its weights with no database."""
 
-    def __init__(self, config: EngineConfig, table: Mapping[str, Tensor]) -> None:
+    def __init__(self, config: EngineConfig, weights: WeightTable) -> None:
         self._config = config
-        self.table = table
+        self.weights = weights
+        self.table = table = weights.table
         self._folder = Path(config.updates.folder)
         label, dtype = config.updates.first_label, next(iter(table.values())).dtype
         shapes = sorted((name, *tensor.shape) for name, tensor in table.items())
@@ -98,10 +100,10 @@ class Ledger:
             for name, tensor in (
                 self._first_tensors(seen) if layer is None else read_files(layer, seen)
             ):
-                own = EMBEDDING_WEIGHT if name == HEAD_WEIGHT and name not in self.table else name
-                if own not in seen:
-                    seen.add(own)
-                    yield own, tensor
+                for called, part in self.weights.own_tensors(name, tensor):
+                    if (own := self.weights.ties.get(called, called)) not in seen:
+                        seen.add(own)
+                        yield own, part
 
     def sums(self, staged: Mapping[str, Staged]) -> dict[str, int]:
         """Of each tensor, as it would be after a commit."""

@@ -6,6 +6,7 @@ from collections import Counter, deque
 
 from appliance.config.model import DecoderSpec
 from appliance.config.telemetry import TelemetryConfig
+from appliance.engine.costs import StepCost
 from appliance.protocol.messages import EngineInfo, Load, Rates
 from appliance.protocol.plan import REJECTED, Plan, StepResult
 from appliance.telemetry.metrics import (
@@ -39,41 +40,12 @@ class Window:
         return self.total(now) / (self._seconds - 1 + now % 1)
 
 
-class StepCost:
-    """The least that a step must read and compute: its weights once, and each row's KV."""
-
-    def __init__(self, spec: DecoderSpec, info: EngineInfo) -> None:
-        attention, hidden = spec.attention, spec.hidden_size
-        projections = 2 * (attention.heads + attention.kv_heads) * attention.head_dim
-        self._layer_weights = spec.layers * hidden * (projections + 3 * spec.mlp.width)
-        self._head_weights = spec.vocab_size * hidden
-        self._pair_flops = 4 * spec.layers * attention.heads * attention.head_dim
-        self._token_bytes = info.kv_bytes // info.max_total_tokens
-        item_bytes = 4 if info.dtype == "float32" else 2
-        layer_bits = spec.quantization.bits if spec.quantization else 8 * item_bytes
-        self._weight_bytes = self._layer_weights * layer_bits // 8 + self._head_weights * item_bytes
-
-    def of(self, plan: Plan, tokens: int) -> tuple[int, int]:
-        """Bytes and floating-point operations."""
-        pairs = context = sum(plan.ends)
-        for row, chain in plan.chains.items():  # Drafts share their sequence's KV.
-            context -= sum(plan.ends[row : row + len(chain)])
-        short = plan.short_rows
-        for count, end in zip(plan.counts[short:], plan.ends[short:], strict=True):
-            pairs += (count - 1) * (2 * end - count) // 2
-        products = tokens * self._layer_weights + len(plan.slots) * self._head_weights
-        return (
-            self._weight_bytes + context * self._token_bytes,
-            2 * products + pairs * self._pair_flops,
-        )
-
-
 class Monitor:
     def __init__(self, config: TelemetryConfig, spec: DecoderSpec, info: EngineInfo) -> None:
         self.adapters = AdapterMetrics(config.model_name)
         self.weights = WeightMetrics(config.model_name)
         self._interval = config.decode_log_interval
-        self._pool_tokens = info.max_total_tokens
+        self._info = info
         self._cost = StepCost(spec, info)
         self._metrics = {kind: StepMetrics(config.model_name, kind) for kind in STEP_KINDS}
         self._preemption_counter = preemption_counter(config.model_name)
@@ -146,7 +118,7 @@ class Monitor:
 
     def _log(self, graphed: bool, load: Load, now: float) -> None:
         """Each kind of line at most once in an interval, for all the steps since the last."""
-        unlogged, usage = self._unlogged, load.kv_tokens_in_use / self._pool_tokens
+        unlogged, usage = self._unlogged, load.usage(self._info)
         if unlogged["new"] and self._steps >= self._prefill_due:
             self._prefill_due = self._steps + self._interval
             counts = [unlogged.pop(name) for name in ("sequences", "new", "cached")]

@@ -5,25 +5,19 @@ from dataclasses import dataclass
 
 import torch
 
+from appliance.cache.windows import least_pages
 from appliance.config.engine import EngineConfig, RunnerConfig
 from appliance.config.errors import StartError
-from appliance.config.model import (
-    EMBEDDING,
-    HEAD,
-    DecoderSpec,
-    ModelInfo,
-    adaptable_modules,
-    packed_size,
-)
+from appliance.config.layout import adaptable_modules, packed_size
+from appliance.config.model import EMBEDDING, HEAD
+from appliance.engine.networks import new_draft_weights, new_weights
 from appliance.kernels.interface import FP8
-from appliance.models.eagle import EagleWeights
-from appliance.models.encoder import Encoder
-from appliance.models.weights import Weights
 from appliance.protocol.plan import PAGE_SIZE, pages_for
 from appliance.runner import memory
 
 log = logging.getLogger(__name__)
 _ADAPTER_SLOTS = 128
+_WINDOW_RATIO = 0.5
 _GPU_DRAFT_ROWS, _CPU_DRAFT_ROWS = 256, 32  # Past these, a row costs what its token is worth.
 
 
@@ -48,18 +42,6 @@ class Sizes:
             f"KV pool {self.runner.pages * PAGE_SIZE:,} tokens in {self.kv_bytes / memory.GIB:.2f} "
             f"GiB, requests of up to {self.runner.max_length:,} tokens"
         )
-
-
-def new_weights(model: ModelInfo, dtype: torch.dtype, device: torch.device) -> Weights | Encoder:
-    if model.spec.encoder:
-        return Encoder(model.spec, dtype, device)
-    return Weights(model.spec, dtype, device, generates=not model.pooling)
-
-
-def new_draft_weights(
-    spec: DecoderSpec, dtype: torch.dtype, device: torch.device
-) -> Weights | EagleWeights:
-    return (EagleWeights if spec.eagle else Weights)(spec, dtype, device)
 
 
 def size_engine(config: EngineConfig) -> Sizes:
@@ -89,11 +71,18 @@ def size_engine(config: EngineConfig) -> Sizes:
     budget = memory.kv_budget(device, weight_bytes, working, config.memory_fraction)
     adapter_slots, adapter_space = _adapter_room(config, budget // dtype.itemsize)
     budget -= adapter_space * dtype.itemsize
-    page_bytes = sum(map(memory.page_bytes, specs, (kv_dtype, dtype)))
+    window_bytes = memory.page_bytes(spec, kv_dtype, len(spec.windowed))
+    page_bytes = memory.page_bytes(spec, kv_dtype, spec.layers) - window_bytes
+    page_bytes += sum(memory.page_bytes(draft, dtype, draft.layers) for draft in specs[1:])
+    if config.logs_routes and spec.experts:
+        page_bytes += PAGE_SIZE * spec.layers * spec.experts.chosen * 2
     if spec.encoder:  # Its pages only count tokens.
-        pages, page_bytes = slots * (pages_for(model.context_length) + 1), 0
+        pages, window_pages, page_bytes = slots * (pages_for(model.context_length) + 1), 0, 0
+    elif spec.windowed:
+        costs = page_bytes, window_bytes
+        pages, window_pages = _two_pools(config, budget, costs, slots, step_tokens, on_gpu)
     else:
-        pages = _pages(config, budget // page_bytes, slots, on_gpu)
+        pages, window_pages = _pages(config, budget // page_bytes, slots, on_gpu), 0
     max_length = min(model.context_length, pages * PAGE_SIZE)
     runner = RunnerConfig(
         pages,
@@ -106,8 +95,10 @@ def size_engine(config: EngineConfig) -> Sizes:
         adapter_space,
         config.adapters.max_rank,
         model.pooling.mode if model.pooling else None,
+        window_pages,
+        config.logs_routes,
     )
-    kv_bytes = pages * page_bytes
+    kv_bytes = pages * page_bytes + window_pages * window_bytes
     return Sizes(device, dtype, kv_dtype, step_tokens, runner, weight_bytes, kv_bytes, draft_rows)
 
 
@@ -161,3 +152,30 @@ def _pages(config: EngineConfig, affordable: int, slots: int, on_gpu: bool) -> i
     if wanted > affordable:
         log.warning(f"--max-total-tokens is cut to the {affordable * PAGE_SIZE:,} that fit")
     return min(wanted, affordable)
+
+
+def _two_pools(
+    config: EngineConfig,
+    budget: int,
+    costs: tuple[int, int],
+    slots: int,
+    step_tokens: int,
+    on_gpu: bool,
+) -> tuple[int, int]:
+    """Pages of the main pool and of the windowed layers', given the bytes of one of each."""
+    (main, windowed), ratio = costs, config.window_ratio or _WINDOW_RATIO
+    least = least_pages(config.model.spec.window)
+    windows = int(budget * ratio / (main + ratio * windowed))
+    if not config.window_ratio:  # A window for each slot, as much for the cache, and a step.
+        windows = min(windows, slots * least + pages_for(step_tokens))
+    windows = max(windows, least)
+    if windows * (main + windowed) <= budget or not main:
+        windows = min(windows, budget // windowed)
+        # If all layers slide, main pages cost nothing. One sequence must still fit the windows'.
+        free = max(8 * windows, pages_for(config.model.context_length))
+        affordable = (budget - windows * windowed) // main if main else free
+        affordable = affordable if windows >= least else windows
+    else:
+        affordable = windows = budget // (main + windowed)
+    pages = _pages(config, affordable, slots, on_gpu)
+    return pages, min(windows, max(int(pages * (config.window_ratio or 1)), least), pages)

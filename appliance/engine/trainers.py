@@ -19,7 +19,6 @@ from appliance.protocol.weights import Memory, State, TrainerAction
 from appliance.runner.transfer import Fence
 from appliance.runner.updates.checksum import checksum
 from appliance.runner.updates.groups import Group
-from appliance.runner.updates.staging import EMBEDDING_WEIGHT, HEAD_WEIGHT
 
 log = logging.getLogger(__name__)
 _MAX_GROUPS = 64
@@ -177,8 +176,9 @@ class Trainers:
         self._loop.call(wake)
 
     def _read(self, name: str, rows: int) -> object:
-        table = self._engine.table
-        name = EMBEDDING_WEIGHT if name == HEAD_WEIGHT and name not in table else name
+        table, weights = self._engine.table, self._engine.ledger.weights
+        name = weights.own_name(name) or name
+        name = weights.ties.get(name, name)
         if name not in table:
             raise RefusedError(f"the model has no tensor named {name[:200]!r}")
         if not table[name].is_floating_point():

@@ -57,7 +57,7 @@ class Updates:
         return self._open.staged if self._open else {}
 
     def update(self, order: UpdateWeights) -> Version | None:
-        sender, staging = self._sender(order), Staging(self._engine.table, self._engine.runner.kv)
+        sender, staging = self._sender(order), Staging(self._ledger.weights, self._engine.runner.kv)
         with self.lock:
             dropped = self._dropped if self._dropped and self._dropped.involves(sender) else None
             if isinstance(order.source, Restore):  # It is whole, and so the rest of nothing.

@@ -43,6 +43,7 @@ class Ask:
     turn: NextTurn | None = None
     embeddings: bytes = b""
     hidden: Hidden = "none"
+    wants_routes: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,3 +59,4 @@ class Job:
     turn: NextTurn | None = None
     hidden: Hidden = "none"
     hidden_size: int = 0
+    route_size: int = 0  # The experts that one position has, in all layers.

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import time
+from base64 import b64encode
 from collections.abc import Sequence
 from copy import copy
 from dataclasses import dataclass
@@ -61,7 +62,7 @@ class Choice:
         self.tokens: list[int] = []
         self.scores: list[Score] = []
         self.next_score: Score | None = None  # Of the position after a prompt that has no output.
-        self.hidden = bytearray()
+        self.hidden, self.routes = bytearray(), bytearray()
         self.prompt_scores: list[Score] = []
         self.versions: dict[int, str] = {}  # Of the weights, by the first token that each gave.
         self.last_token_at = 0.0
@@ -87,6 +88,12 @@ class Choice:
     def hidden_states(self) -> NDArray[np.float32]:
         """[positions, hidden]"""
         return np.frombuffer(self.hidden, np.float32).reshape(-1, self.job.hidden_size)
+
+    def route_fields(self) -> dict[str, str]:
+        if not self.request.wants_routes:
+            return {}
+        size = 4 * self.job.route_size * (len(self.request.prompt) + max(len(self.tokens) - 1, 0))
+        return {"routed_experts": b64encode(self.routes[:size]).decode()}
 
     def weight_fields(self) -> dict[str, Any]:
         """The version of the last token; and of each range of tokens, if there are several."""
@@ -120,6 +127,8 @@ class Choice:
             if self.job.hidden == "last":
                 self.hidden.clear()
             self.hidden += output.hidden
+        if output.routes:
+            self.routes += output.routes
         if output.scores and not output.tokens:
             self.next_score = output.scores[0]
         before = len(self.tokens)

@@ -46,6 +46,8 @@ class JobBuilder:
         self._config = config.requests
         self._model = config.model
         self.hidden_size = config.model.spec.hidden_size
+        spec = config.model.spec
+        self._route_size = spec.layers * spec.experts.chosen if spec.experts else 0
         self._turn_end = config.text.turn_end if config.text else ""
         self._encoder = self._prompter = None
         if config.text:
@@ -119,6 +121,8 @@ class JobBuilder:
         self._check_generates()
         if not self._config.returns_hidden_states and any(ask.hidden != "none" for ask in asks):
             raise invalid("return_hidden_states", "start with --enable-return-hidden-states")
+        if not self._config.returns_routes and any(ask.wants_routes for ask in asks):
+            raise invalid("return_routed_experts", "start with --enable-return-routed-experts")
         shared: dict[tuple[int, Start], _Shared] = {}
         patterns: dict[tuple[str, ...], StopPatterns] = {}
         jobs = []
@@ -168,6 +172,7 @@ class JobBuilder:
             constraint=constraint,
             embeddings=embeddings,
             hidden_from={"all": 0, "last": len(prompt) - 1}.get(ask.hidden),
+            wants_routes=ask.wants_routes,
         )
         reading = ask.reading if ask.reading and ask.reading.is_needed else None
         elastic = ask.max_tokens.value is None
@@ -181,6 +186,7 @@ class JobBuilder:
             ask.turn,
             ask.hidden,
             self.hidden_size,
+            self._route_size,
         )
 
     def _raw_reading(self, ask: Ask, prompt: list[int]) -> Reading:

@@ -17,6 +17,7 @@ MAX_STOP_PATTERN_LENGTH = 256
 MAX_SCORED_IDS = 1024
 MAX_REPEATED_TEXT = 1 << 25  # A query or a suffix, times the prompts that it goes into.
 MAX_HIDDEN_VALUES = 1 << 24
+MAX_ROUTES = 1 << 28
 MAX_EMBEDDING_VALUE = 1e4  # Stays finite in float16.
 MAX_TOOLS = 1024
 MAX_SCHEMA_PARTS = 20_000

@@ -143,7 +143,7 @@ class GenerationResponse(Response):
             while changed := await generation.changes():
                 news = 0
                 for choice in changed:
-                    if choice.request.scoring or choice.hidden:
+                    if choice.request.scoring or choice.hidden or choice.routes:
                         news += _scores(choice) - sent[choice.index]
                         sent[choice.index] = _scores(choice)
                 if news > _INLINE_SCORES:
@@ -162,7 +162,8 @@ class GenerationResponse(Response):
 
 def _scores(choice: Choice) -> int:
     """The numbers that its reply holds."""
-    scoring, hidden = choice.request.scoring, len(choice.hidden) // 4 if choice.finish else 0
+    scoring = choice.request.scoring
+    hidden = len(choice.hidden) // 4 + len(choice.routes) // 256 if choice.finish else 0
     positions = len(choice.scores) + len(choice.leader.prompt_scores) + bool(choice.next_score)
     return hidden + (positions * (1 + scoring.width) if scoring else 0)
 

@@ -20,6 +20,8 @@ def check_sizes(asks: list[Ask], jobs: list[Job]) -> None:
     )
     values, mend = positions * jobs[0].hidden_size, "ask for fewer tokens"
     _check("return_hidden_states", values, "numbers", limits.MAX_HIDDEN_VALUES, mend)
+    routed = sum(r.n * (len(r.prompt) + r.sampling.max_tokens) for r in requests if r.wants_routes)
+    _check("return_routed_experts", routed * jobs[0].route_size, "numbers", limits.MAX_ROUTES, mend)
     if rule := next((job.rule for job in jobs if job.rule), None):
         size = sum(len(r.constraint.tag) for r in requests if r.constraint)
         what, mend = "bytes of grammar in all", "send fewer prompts at once"

@@ -1,11 +1,12 @@
 """What a set of kernels provides, and the tensors that they work on."""
 
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
+from appliance.config.model import Activation, AttentionSpec
 from appliance.protocol.plan import PAGE_SIZE
 
 PADDING_SLOT = -1
@@ -44,26 +45,57 @@ class Batch:
     positions: Tensor  # [tokens]
     locations: Tensor  # [tokens]: page * PAGE_SIZE + offset, where the token's KV goes.
     queries: Tensor  # [tokens, heads, head_dim]
-    attended: Tensor  # [tokens, heads, head_dim]
+    attended: Tensor  # [tokens, heads, value_dim]
+
+
+class Site(NamedTuple):
+    """Where one layer's KV goes."""
+
+    batch: Batch
+    kv: Tensor  # [parts, pages, PAGE_SIZE, kv_heads, head_dim]. With one part, keys end in values.
+
+
+@dataclass(frozen=True, slots=True)
+class Norm:
+    """An RMS norm, or with a bias a layer norm."""
+
+    weight: Tensor
+    eps: float
+    bias: Tensor | None = None
+    offset: float = 0.0  # Added to the weight.
 
 
 @dataclass(frozen=True, slots=True)
 class Rotary:
-    angles: Tensor  # [positions, head_dim]: cosines, then sines.
-    qk_norms: tuple[Tensor, Tensor] | None  # RMS norms of each head, applied first.
-    eps: float
+    angles: Tensor  # [positions, the dimensions that turn]: cosines, then sines.
+    qk_norms: tuple[Norm, Norm] | None = None  # RMS norms of each head, applied first.
+    is_interleaved: bool = False
 
 
 @dataclass(frozen=True, slots=True)
 class Quantized:
     """A matrix of [outputs, inputs], whose values are (code - zero) * scale."""
 
-    codes: Tensor  # Bytes: each an FP8, or with `zeros` two integers, the first in the low half.
+    codes: Tensor  # Bytes. Of two codes in one, the first is in the low half.
     scales: Tensor  # [outputs, groups]
-    zeros: Tensor | None  # [outputs, groups]
+    zeros: Tensor | None  # Likewise. Without them, the codes are floats: E4M3 or E2M1.
     order: Tensor | None  # The input that each column multiplies.
     inputs: int
     group: int  # Columns that share a scale; 0 is all.
+
+    @property
+    def bits(self) -> int:
+        return 8 * self.codes.shape[1] // self.inputs
+
+
+@dataclass(frozen=True, slots=True)
+class ExpertWeights:
+    count: int
+    width: int
+    up: Tensor | Quantized  # [experts * 2 * width, hidden]: each one's gate, then its up.
+    up_bias: Tensor | None
+    down: Tensor | Quantized  # [experts * hidden, width]
+    down_bias: Tensor | None
 
 
 @dataclass(frozen=True, slots=True)
@@ -87,8 +119,8 @@ class Attention(Protocol):
     ) -> None:
         """Once a step. The lists describe the long rows, which follow the short ones."""
 
-    def run(self, kv: Tensor) -> None:
-        """Once a layer. `kv` is [2, pages, PAGE_SIZE, kv_heads, head_dim]."""
+    def run(self, kv: Tensor, sinks: Tensor | None) -> None:
+        """Once a layer."""
 
 
 class Kernels(Protocol):
@@ -115,17 +147,29 @@ class Kernels(Protocol):
 
     def lora_tile_size(self, tokens: int) -> int: ...
 
-    def add_norm(self, x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
-        """Adds `x` to `residual` in place, and returns the RMS norm of the sum."""
+    def add_norm(self, x: Tensor, residual: Tensor | None, norm: Norm, scale: float) -> Tensor:
+        """Adds `x` times `scale` to `residual` in place, and returns the norm of the sum."""
 
     def rotate_store(self, qkv: Tensor, rotary: Rotary, batch: Batch, kv: Tensor) -> None:
         """Rotates queries into `batch.queries`, and rotated keys and plain values into `kv`."""
 
-    def gated_silu(self, gate_up: Tensor) -> Tensor:
-        """silu(first half) * second half."""
+    def gated(self, gate_up: Tensor, activation: Activation) -> Tensor:
+        """The activation of the first half, times the second half."""
 
-    def attention(self, slots: Slots, batch: Batch, kv: Tensor) -> Attention:
-        """For layers whose KV has the shape and the type of `kv`, which may be an FP8."""
+    def experts(
+        self,
+        x: Tensor,
+        chosen: Tensor,
+        shares: Tensor,
+        weights: ExpertWeights,
+        activation: Activation,
+    ) -> Tensor:
+        """For each token, the sum of its chosen experts' outputs, each times its share."""
+
+    def attention(
+        self, slots: Slots, batch: Batch, spec: AttentionSpec, window: int, dtype: torch.dtype
+    ) -> Attention:
+        """`dtype` is the KV's, which may be an FP8. Pages behind a window are never read."""
 
     def sample(self, logits: Tensor, slots: Slots, batch: Batch) -> Tensor:
         """One token for each row, or NO_TOKEN; also stored in `slots.tokens`.

@@ -10,6 +10,7 @@ from pathlib import Path
 import torch
 
 from appliance.config.errors import StartError, first_line
+from appliance.config.model import Activation
 from appliance.config.settings import Settings
 from appliance.engine.sizing import size_engine
 from appliance.launch import host
@@ -79,7 +80,7 @@ def kernels(settings: Settings) -> str:
         ones = torch.ones(1, 256, dtype=torch.bfloat16, device=f"cuda:{settings.base_gpu_id}")
         try:
             with torch.cuda.device(ones.device):
-                cuda.gated_silu(ones).cpu()
+                cuda.gated(ones, Activation()).cpu()
         except Exception as error:  # Compilers fail in many ways.
             raise StartError(
                 f"a Triton kernel failed ({first_line(error)}): reinstall it"

@@ -51,6 +51,8 @@ def engine_config(
             vocabulary_file, settings.grammar_timeout, settings.grammar_cache_bytes
         ),
         speculation=speculation if settings.speculative_algorithm else None,
+        window_ratio=settings.swa_full_tokens_ratio,
+        logs_routes=settings.enable_return_routed_experts,
     )
 
 
@@ -59,7 +61,7 @@ def _adapter_config(settings: Settings, model: ModelInfo) -> AdapterConfig:
     return AdapterConfig(
         folder=str(DataFolder(settings.data_dir).adapters),
         max_rank=rank or default.max_rank,
-        slots=0 if model.spec.encoder else slots,
+        slots=0 if model.spec.encoder or model.spec.is_foreign else slots,
         usual_rank=rank if rank and slots else min(rank or default.max_rank, default.usual_rank),
         max_on_host=settings.max_loaded_loras,
     )
@@ -80,6 +82,7 @@ def front_config(
             incremental_streaming=settings.incremental_streaming_output,
             random_seed=settings.random_seed,
             returns_hidden_states=settings.enable_return_hidden_states,
+            returns_routes=settings.enable_return_routed_experts,
             speculates=bool(settings.speculative_algorithm),
         ),
         http=HttpConfig(

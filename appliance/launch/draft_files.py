@@ -1,5 +1,6 @@
 """Finds the draft model, and checks that it suits the main one."""
 
+from functools import partial
 from pathlib import Path
 
 from appliance.config.errors import StartError
@@ -7,9 +8,11 @@ from appliance.config.model import DraftModel, ModelInfo
 from appliance.config.settings import Settings
 from appliance.config.sources import read_json
 from appliance.launch.hub import DESCRIPTION, WEIGHTS, fetch
-from appliance.launch.model_files import build_config, read_values
+from appliance.launch.model_files import describe, read_values
 from appliance.launch.quantization import QUANTIZED, with_quantization
-from appliance.models.families import eagle3, family_of
+from appliance.models.families import Family, family_of
+from appliance.models.families.dense import eagle3
+from appliance.models.families.mixtures import mtp
 
 _PICKLED = ("pytorch_model.bin",)
 
@@ -25,15 +28,21 @@ def read_draft_model(main: ModelInfo, settings: Settings) -> DraftModel | None:
             "--speculative-draft-model-path goes with --speculative-algorithm STANDALONE or "
             "EAGLE3: give both, or neither"
         )
+    if algorithm == "EAGLE3" and main.spec.is_foreign:
+        raise StartError("EAGLE3 needs one of our own families: choose NGRAM or STANDALONE")
+    if algorithm == "NEXTN":
+        return DraftModel(main.folder, mtp(main.spec))
     if not name:
         return None
     source = settings.speculative_draft_model_revision, settings.download_dir
     folder = fetch(name, DESCRIPTION, *source)
     values = read_values(folder, {})
     if algorithm == "EAGLE3":
-        spec = eagle3(build_config(folder, values | {"model_type": "llama"}), main.spec)
+        _, spec = describe(folder, values, Family("llama", partial(eagle3, main=main.spec)))
     else:
-        spec = family_of(values.get("architectures") or [])(build_config(folder, values))
+        _, spec = describe(folder, values, family_of(values))
+        if spec.is_foreign:
+            raise StartError(f"{name} is not of our own families, and so cannot draft")
         if spec.encoder or spec.labels or spec.vocab_size < main.sampled_ids:
             raise StartError(f"{name} cannot generate the model's {main.sampled_ids:,} tokens")
         if _tokens_differ(Path(main.folder), folder):

@@ -1,5 +1,7 @@
 """Reads a model's config, tokenizer and generation defaults, before any weight is fetched."""
 
+import json
+import logging
 import subprocess
 import sys
 from pathlib import Path
@@ -11,7 +13,7 @@ from transformers import AutoConfig
 
 from appliance.config.errors import StartError
 from appliance.config.front import TextConfig
-from appliance.config.model import ModelInfo
+from appliance.config.model import DecoderSpec, ModelInfo
 from appliance.config.settings import DEFAULT_CPU_MODEL, DEFAULT_GPU_MODEL, Settings
 from appliance.config.sources import read_json
 from appliance.frontend.fields import SamplingDefaults
@@ -19,7 +21,10 @@ from appliance.launch.hub import DESCRIPTION, WEIGHTS, fetch
 from appliance.launch.pooling_files import read_pooling
 from appliance.launch.quantization import QUANTIZED, with_quantization
 from appliance.launch.text_files import read_tokenizer
-from appliance.models.families import family_of
+from appliance.models.families import Family, family_of
+
+log = logging.getLogger(__name__)
+_ROPE_KEYS = ("rope_scaling", "rope_parameters", "rope_theta")
 
 
 def choose_model(settings: Settings) -> str:
@@ -35,8 +40,16 @@ def choose_model(settings: Settings) -> str:
 def read_model(name: str, settings: Settings) -> tuple[ModelInfo, TextConfig | None]:
     folder = fetch(name, DESCRIPTION, settings.revision, settings.download_dir)
     values = read_values(folder, settings.json_model_override_args)
-    family, config = family_of(values.get("architectures") or []), build_config(folder, values)
-    spec = with_quantization(family(config), values.get(QUANTIZED), settings.quantization)
+    config, spec = describe(folder, values, family_of(values))
+    spec = with_quantization(spec, values.get(QUANTIZED), settings.quantization)
+    if spec.is_foreign:
+        log.warning(
+            "%s is not among our families: running `transformers`' code for it on our paged "
+            "attention, which is slower, and takes no adapters",
+            config.architectures[0],
+        )
+    if settings.enable_return_routed_experts and not spec.experts:
+        raise StartError("--enable-return-routed-experts needs one of our mixtures: leave it out")
     pooling = read_pooling(folder, config, spec, settings.is_embedding)
     usual = min(spec.max_positions, (pooling and pooling.length) or spec.max_positions)
     context = settings.context_length or usual
@@ -45,9 +58,13 @@ def read_model(name: str, settings: Settings) -> tuple[ModelInfo, TextConfig | N
             f"--context-length is {context:,} but the model was made for {spec.max_positions:,}: "
             "lower it, or add RoPE scaling with --json-model-override-args"
         )
+    if spec.window >= context and not spec.window_rope:  # No request reaches past it.
+        spec = replace(spec, window=0, windowed=frozenset())
     generation_file = folder / "generation_config.json"
     generation = read_json(generation_file, "the model's") if generation_file.exists() else {}
-    end_ids = [*_ids(getattr(config, "eos_token_id", None)), *_ids(generation.get("eos_token_id"))]
+    end_ids = _ids(generation.get("eos_token_id"))
+    for part in config, config.get_text_config():
+        end_ids += _ids(getattr(part, "eos_token_id", None))
 
     text, sampled_ids = None, spec.vocab_size
     if not settings.skip_tokenizer_init:
@@ -59,7 +76,7 @@ def read_model(name: str, settings: Settings) -> tuple[ModelInfo, TextConfig | N
     info = ModelInfo(
         folder=str(folder),
         spec=spec,
-        model_type=config.model_type,
+        model_type=values.get("model_type", config.model_type),
         architectures=config.architectures,
         checkpoint_dtype=str(config.dtype).removeprefix("torch."),
         context_length=context,
@@ -67,6 +84,7 @@ def read_model(name: str, settings: Settings) -> tuple[ModelInfo, TextConfig | N
         end_ids=frozenset(token for token in end_ids if 0 <= token < spec.vocab_size),
         sampling_defaults=_sampling_defaults(generation, settings),
         pooling=pooling,
+        config=json.loads(config.to_json_string(use_diff=False)),
     )
     if settings.load_format != "dummy" and folder != Path(name).expanduser().absolute():
         fetch(name, WEIGHTS, settings.revision, settings.download_dir)
@@ -74,34 +92,58 @@ def read_model(name: str, settings: Settings) -> tuple[ModelInfo, TextConfig | N
 
 
 def _override(values: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
+    """The changes reach a nested text config too."""
+    merged = values | {key: value for key, value in changes.items() if key not in _ROPE_KEYS}
+    if isinstance(text := values.get("text_config"), dict):
+        plain = {key: value for key, value in changes.items() if key != "text_config"}
+        return merged | {"text_config": _override(text, plain | changes.get("text_config", {}))}
+    if not changes.keys() & _ROPE_KEYS:
+        return merged
+    by_layer = values.get("rope_parameters")
+    if isinstance(by_layer, dict) and "full_attention" in by_layer:
+        rope = _changed_rope({"rope_parameters": by_layer["full_attention"]}, changes)
+        return merged | {"rope_parameters": by_layer | {"full_attention": rope}}
+    rope = _changed_rope(values, changes)
+    kept = {key: value for key, value in merged.items() if key not in _ROPE_KEYS}
+    theta = {"rope_theta": rope["rope_theta"]} if "rope_theta" in rope else {}
+    return kept | theta | {"rope_scaling": rope}
+
+
+def _changed_rope(values: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
     """RoPE has an old and a new spelling, and a change to its scaling must keep its base."""
     scaling: dict[str, Any] = {}
-    theta = None
+    lasting: dict[str, Any] = {}
     for source in values, changes:
         if source.keys() & {"rope_scaling", "rope_parameters"}:
             scaling = source.get("rope_scaling") or source.get("rope_parameters") or {}
             if not isinstance(scaling, dict):
                 raise StartError("rope_scaling must be a JSON object: check the model's config")
-            theta = scaling.get("rope_theta", theta)
-        theta = source.get("rope_theta", theta)
-    kept = {k: v for k, v in (values | changes).items() if k not in ("rope_scaling", "rope_theta")}
-    return kept | {"rope_parameters": scaling | ({"rope_theta": theta} if theta else {}) or None}
+        for given in scaling, source:
+            lasting |= {
+                k: given[k] for k in ("rope_theta", "partial_rotary_factor") if given.get(k)
+            }
+        scaling = scaling | lasting
+    return {"rope_type": scaling.get("type", "default")} | scaling
 
 
 def read_values(folder: Path, changes: dict[str, Any]) -> dict[str, Any]:
     return _override(read_json(folder / "config.json", "the model's"), changes)
 
 
-def build_config(folder: Path, values: dict[str, Any]) -> Any:
+def describe(folder: Path, values: dict[str, Any], family: Family) -> tuple[Any, DecoderSpec]:
+    """The config as `transformers` reads it, and as we do."""
     try:
-        return AutoConfig.for_model(**values)
+        config = AutoConfig.for_model(**family.adapt(values) | {"model_type": family.model_type})
+        return config, family.describe(config)
+    except StartError:
+        raise
     except Exception as error:  # Configs validate themselves with errors of many kinds.
         reason = " ".join(str(error).split())[:200]
         raise StartError(f"{folder / 'config.json'} is not a valid config: {reason}") from None
 
 
 def _ids(value: int | list[int] | None) -> list[int]:
-    return [] if value is None else [value] if isinstance(value, int) else value
+    return [] if value is None else [value] if isinstance(value, int) else [*value]
 
 
 def _sampling_defaults(generation: dict[str, Any], settings: Settings) -> dict[str, Any]:

@@ -16,6 +16,8 @@ def with_quantization(spec: DecoderSpec, given: Any, asked: str | None) -> Decod
         return spec
     if spec.encoder or spec.eagle:
         raise StartError("an encoder or an EAGLE head cannot be quantized: choose a 16-bit one")
+    if spec.is_foreign:
+        raise StartError("only our own families can be quantized: choose a 16-bit checkpoint")
     try:
         found = _read(given) if given else QuantSpec("fp8", converts=True)
     except (KeyError, TypeError, ValueError, AttributeError):
@@ -23,6 +25,8 @@ def with_quantization(spec: DecoderSpec, given: Any, asked: str | None) -> Decod
     if asked and asked != found.method:
         actual = f"is {found.method}" if given else "is not quantized"
         raise StartError(f"--quantization is {asked}, but the checkpoint {actual}: leave it out")
+    if found.is_reordered and spec.experts:
+        raise StartError("desc_act is not supported with experts: choose a checkpoint without it")
     return replace(spec, quantization=found)
 
 
@@ -41,6 +45,8 @@ def _read(given: dict[str, Any]) -> QuantSpec:
         is_blocked = weights["strategy"] == "block"
         rows, columns = weights["block_structure"] if is_blocked else (1, weights.get("group_size"))
         return QuantSpec("fp8", _group(columns), rows, kept)
+    if method == "mxfp4":
+        return QuantSpec("mxfp4", 32)
     if method == "awq":
         _require(given, bits=4, w_bit=4, version="gemm", zero_point=True)
         return QuantSpec("awq", _group(given["group_size"]), kept=kept)
@@ -54,7 +60,7 @@ def _read(given: dict[str, Any]) -> QuantSpec:
             is_reordered=bool(given.get("desc_act")),
             zero_shift=int(layout == "gptq"),
         )
-    raise StartError(f"the quantization {method!r} is not supported: FP8, AWQ and GPTQ are")
+    raise StartError(f"the quantization {method!r} is not supported: FP8, MXFP4, AWQ and GPTQ are")
 
 
 def _require(given: dict[str, Any], **values: object) -> None:

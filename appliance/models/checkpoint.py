@@ -9,12 +9,10 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from appliance.config.errors import StartError, first_line
-from appliance.config.model import EMBEDDING, HEAD
 from appliance.models.quantized import quantize
-from appliance.models.weights import WeightTable
+from appliance.models.table import Named, WeightTable
 from appliance.telemetry.progress import progress
 
-_HEAD, _EMBEDDING = f"{HEAD}.weight", f"{EMBEDDING}.weight"
 _DUMMY_RANGE = 1e-3  # As SGLang's, so that benchmarks multiply the same kind of numbers.
 
 
@@ -43,13 +41,14 @@ def dummy_tensors(
 
 def load_checkpoint(weights: WeightTable, folder: Path, allows_pickle: bool = False) -> None:
     missing = set(weights.table)
-    second_head = None
-    read = _read(folder, allows_pickle)
-    tensors = ((own, tensor) for name, tensor in read if (own := weights.own_name(name)))
-    spec = weights.quantization
-    for name, tensor in quantize(tensors, spec, weights.table) if spec else tensors:
-        if name == _HEAD and name not in weights.table:
-            second_head = tensor
+    seconds = {}
+    read = _read(folder, allows_pickle, weights)
+    tensors: Named = (own for name, tensor in read for own in weights.own_tensors(name, tensor))
+    if (spec := weights.quantization) and spec.method != "mxfp4":  # That comes in our own form.
+        tensors = quantize(tensors, spec, weights.table)
+    for name, tensor in tensors:
+        if name in weights.ties:
+            seconds[name] = tensor
         else:
             _assign(weights, name, tensor)
             missing.discard(name)
@@ -58,13 +57,12 @@ def load_checkpoint(weights: WeightTable, folder: Path, allows_pickle: bool = Fa
             f"the checkpoint in {folder} lacks {len(missing)} tensors, {min(missing)} among them: "
             "check that its files are complete and belong to its config.json"
         )
-    if second_head is not None and not torch.equal(
-        second_head.to(tied := weights.table[_EMBEDDING]), tied
-    ):
-        raise StartError(
-            f"config.json ties the embeddings but the checkpoint's {_HEAD} differs from them: "
-            """pass --json-model-override-args '{"tie_word_embeddings": false}'"""
-        )
+    for name, tensor in seconds.items():
+        if not torch.equal(tensor.to(tied := weights.table[weights.ties[name]]), tied):
+            raise StartError(
+                f"config.json ties the embeddings but the checkpoint's {name} differs from them: "
+                """pass --json-model-override-args '{"tie_word_embeddings": false}'"""
+            )
 
 
 def find_shards(folder: Path) -> list[Path]:
@@ -83,7 +81,7 @@ def find_shards(folder: Path) -> list[Path]:
     return [folder / name for name in sorted(names)]
 
 
-def _read(folder: Path, allows_pickle: bool) -> Iterator[tuple[str, Tensor]]:
+def _read(folder: Path, allows_pickle: bool, weights: WeightTable) -> Named:
     pickled = folder / "pytorch_model.bin"
     if allows_pickle and pickled.exists() and not any(folder.glob("model*.safetensors")):
         try:  # Most EAGLE heads are published so.
@@ -95,7 +93,7 @@ def _read(folder: Path, allows_pickle: bool) -> Iterator[tuple[str, Tensor]]:
     for shard in progress(find_shards(folder), "Loading weights"):
         try:
             with safe_open(shard, framework="pt") as file:
-                for name in file.keys():  # noqa: SIM118 (it is not iterable)
+                for name in filter(weights.own_name, file.keys()):
                     yield name, file.get_tensor(name)
         except (SafetensorError, OSError) as error:
             raise StartError(f"cannot read {shard} ({first_line(error)}): fetch it again") from None

@@ -1,46 +1,62 @@
 """The forward pass, for every family."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from appliance.config.model import EMBEDDING, HEAD, DecoderSpec, adaptable_modules
-from appliance.kernels.interface import Batch, Kernels, Lora, Rotary
-from appliance.models.weights import Linear, Weights
+from appliance.config.layout import adaptable_modules
+from appliance.config.model import EMBEDDING, HEAD, DecoderSpec
+from appliance.kernels.interface import Kernels, Lora, Rotary, Site
+from appliance.models.rope import Angles
+from appliance.models.table import Linear
+from appliance.models.weights import LayerWeights, Stack
+
+Project = Callable[[Tensor, Linear], Tensor]
 
 
 class Decoder:
-    def __init__(self, spec: DecoderSpec, weights: Weights, angles: Tensor, kernels: Kernels):
+    def __init__(self, spec: DecoderSpec, weights: Stack, angles: Angles, kernels: Kernels):
         self.spec = spec
+        self.sinks = [layer.sinks for layer in weights.layers]
         self._weights = weights
         self._kernels = kernels
-        self._rotaries = [Rotary(angles, layer.qk_norms, spec.norm_eps) for layer in weights.layers]
+        self._rotaries = [
+            Rotary(angles(spec.rope_of(index)), layer.qk_norms, spec.rope.is_interleaved)
+            for index, layer in enumerate(weights.layers)
+        ]
         self._modules = {name: index for index, name in enumerate(adaptable_modules(spec))}
         self._taps: list[tuple[int, Tensor]] = []
+        self._routes: Tensor | None = None
 
     def tap(self, layers: tuple[int, ...], max_tokens: int) -> Tensor:
-        """A buffer in which each later pass leaves the inputs of these layers, side by side."""
-        features = self._weights.norm.new_zeros(max_tokens, len(layers), self.spec.hidden_size)
+        """A buffer in which each later pass leaves the inputs of these layers, side by side.
+
+        The layer after the last stands for the final hidden states.
+        """
+        features = self._weights.embedding.new_zeros(max_tokens, len(layers), self.spec.hidden_size)
         self._taps = list(zip(layers, features.unbind(1), strict=True))
         return features.flatten(1)
 
+    def tap_routes(self, max_tokens: int) -> Tensor:
+        """A buffer of [tokens, layers, chosen] in which each later pass leaves its experts."""
+        assert self.spec.experts
+        shape = max_tokens, self.spec.layers, self.spec.experts.chosen
+        self._routes = self._weights.embedding.new_zeros(shape, dtype=torch.int16)
+        return self._routes
+
     def embed(self, ids: Tensor, lora: Lora | None) -> Tensor:
-        out = self._weights.embedding.index_select(0, ids)
+        out, scale = self._weights.embedding.index_select(0, ids), self.spec.scales.embedding
         if lora:
             module, widths = self._modules[EMBEDDING], (self.spec.hidden_size,)
             self._kernels.add_lora(out, ids, lora, module, widths, self.spec.vocab_size)
-        return out
+        return out if scale == 1 else out * scale
 
     def forward(
-        self, x: Tensor, batch: Batch, kv: Tensor, lora: Lora | None, attend: Callable[[int], None]
+        self, x: Tensor, sites: Sequence[Site], lora: Lora | None, attend: Callable[[int], None]
     ) -> Tensor:
-        """From embeddings to final hidden states, both [tokens, hidden].
-
-        `attend(layer)` turns `batch.queries` into `batch.attended`. It is the caller's because
-        it is the one operation whose shape differs between steps of equal size.
-        """
-        kernels, eps = self._kernels, self.spec.norm_eps
+        kernels, scales = self._kernels, self.spec.scales
 
         def project(x: Tensor, linear: Linear) -> Tensor:
             out = linear.apply(x, kernels)
@@ -50,27 +66,82 @@ class Decoder:
             return out
 
         residual = torch.zeros_like(x)
-        attended = batch.attended[: len(x)].flatten(1)
-        for index, layer in enumerate(self._weights.layers):
-            x = kernels.add_norm(x, residual, layer.attention_norm, eps)
-            for tapped, features in self._taps:
-                if tapped == index:
-                    features[: len(x)] = residual
-            kernels.rotate_store(project(x, layer.qkv), self._rotaries[index], batch, kv[index])
+        for index, (layer, (batch, kv)) in enumerate(zip(self._weights.layers, sites, strict=True)):
+            scale = scales.residual if index else scales.input
+            normed = kernels.add_norm(x, residual, layer.attention_norm, scale)
+            self._leave(index, residual)
+            heads = self._heads(normed, layer, project)
+            kernels.rotate_store(heads, self._rotaries[index], batch, kv)
             attend(index)
-            x = kernels.add_norm(project(attended, layer.output), residual, layer.mlp_norm, eps)
-            x = project(kernels.gated_silu(project(x, layer.gate_up)), layer.down)
-        return kernels.add_norm(x, residual, self._weights.norm, eps)
+            x = self._output(batch.attended[: len(x)], layer, project)
+            if layer.after_norms:
+                x = kernels.add_norm(x, None, layer.after_norms[0], 1.0)
+            if layer.mlp_norm:
+                normed = kernels.add_norm(x, residual, layer.mlp_norm, scales.residual)
+            else:
+                residual.add_(x, alpha=scales.residual)
+            x = self._mlp(normed, index, layer, project)
+            if layer.after_norms:
+                x = kernels.add_norm(x, None, layer.after_norms[1], 1.0)
+        hidden = kernels.add_norm(x, residual, self._weights.norm, scales.residual)
+        self._leave(len(sites), hidden)
+        return hidden
 
     def logits(self, hidden: Tensor, lora: Lora | None) -> Tensor:
-        """[rows, vocabulary] in float32."""
-        out = self._kernels.logits(hidden, self._weights.head)
+        out, scales = self._kernels.logits(hidden, self._weights.head), self.spec.scales
         if lora:
             module, widths = self._modules[HEAD], (self.spec.vocab_size,)
             self._kernels.add_lora(out, hidden, lora, module, widths, self.spec.hidden_size)
-        return out
+        if scales.logits != 1:
+            out *= scales.logits
+        return out.div_(cap).tanh_().mul_(cap) if (cap := scales.logit_cap) else out
 
     def score(self, pooled: Tensor) -> Tensor:
         """Unchanged if there is no score head."""
         weight = self._weights.score
         return pooled if weight is None else weight.float() @ pooled.float()
+
+    def _leave(self, index: int, states: Tensor) -> None:
+        for tapped, features in self._taps:
+            if tapped == index:
+                features[: len(states)] = states
+
+    def _heads(self, x: Tensor, layer: LayerWeights, project: Project) -> Tensor:
+        """Queries, keys and values side by side, not yet rotated."""
+        attention, out = self.spec.attention, project(x, layer.linears["qkv"])
+        if layer.head_norms is not None:
+            qk = out.unflatten(1, (-1, attention.head_dim))[:, : len(layer.head_norms)]
+            qk.copy_(F.layer_norm(qk, qk.shape[2:], eps=self.spec.norm_eps) * layer.head_norms)
+        if not (layer.latent and (sizes := attention.latent)):
+            return out
+        # The queries take in the keys' projection, so that all heads attend to the latent itself.
+        norm, turned = self._kernels.add_norm, attention.head_dim - sizes.rank
+        q, latent, key = out.tensor_split([-attention.head_dim, -turned], dim=1)
+        if layer.latent.query_norm:
+            q = norm(q.contiguous(), None, layer.latent.query_norm, 1.0)
+            q = project(q, layer.linears["query"])
+        plain, q = q.unflatten(1, (attention.heads, -1)).tensor_split([sizes.plain_dim], dim=2)
+        absorbed = torch.einsum("thd,hdr->thr", plain, layer.latent.up[:, : sizes.plain_dim])
+        latent = norm(latent.contiguous(), None, layer.latent.norm, 1.0)
+        return torch.cat([torch.cat([q, absorbed], 2).flatten(1), key, latent], 1)
+
+    def _output(self, attended: Tensor, layer: LayerWeights, project: Project) -> Tensor:
+        if layer.latent and (sizes := self.spec.attention.latent):
+            attended = torch.einsum("thr,hvr->thv", attended, layer.latent.up[:, sizes.plain_dim :])
+        return project(attended.flatten(1).contiguous(), layer.linears["output"])
+
+    def _mlp(self, x: Tensor, index: int, layer: LayerWeights, project: Project) -> Tensor:
+        kernels, activation, dense = self._kernels, self.spec.mlp.activation, None
+        if "gate_up" in layer.linears:
+            inner = kernels.gated(project(x, layer.linears["gate_up"]), activation)
+            dense = project(inner, layer.linears["down"])
+        if not (experts := layer.experts):
+            assert dense is not None
+            return dense
+        chosen, shares = experts.choose(x, kernels)
+        if self._routes is not None:
+            self._routes[: len(x), index] = chosen
+        mixed = kernels.experts(x, experts.places[chosen], shares, experts.weights, activation)
+        if dense is not None and experts.shared_gate is not None:
+            dense *= F.linear(x, experts.shared_gate).sigmoid()
+        return mixed if dense is None else mixed + dense

@@ -1,13 +1,15 @@
 """An EAGLE-3 head: one layer, which predicts from a hidden state and the token that followed it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
 from appliance.config.model import DecoderSpec
-from appliance.kernels.interface import Batch, Kernels, Lora, Rotary
-from appliance.models.weights import Linear, WeightTable
+from appliance.kernels.interface import Kernels, Lora, Norm, Rotary, Site
+from appliance.models.rope import Angles
+from appliance.models.table import Linear, WeightTable
+from appliance.models.weights import new_layer, new_norm
 
 
 class EagleWeights(WeightTable):
@@ -17,11 +19,11 @@ class EagleWeights(WeightTable):
         super().__init__(dtype, device)
         assert spec.eagle
         hidden, known = spec.hidden_size, spec.eagle.vocab_size
-        self.fuse = self._linear("", len(spec.eagle.layers) * hidden, False, fc=hidden)
-        self.state_norm = self._tensor("midlayer.hidden_norm", hidden)
-        self.layer = self._decoder_layer("midlayer.", spec, inputs=2 * hidden)
-        self.norm = self._tensor("norm", hidden)
-        self.head = self._tensor("lm_head", known, hidden)
+        self.fuse = self.linear("", len(spec.eagle.layers) * hidden, {"fc": hidden}, False)
+        self.state_norm = new_norm(self, "midlayer.hidden_norm", spec)
+        self.layer = new_layer(self, "midlayer.", spec, 0, inputs=2 * hidden)
+        self.norm = new_norm(self, "norm", spec)
+        self.head = self.weight("lm_head", known, hidden)
         self.shifts = torch.zeros(known, dtype=torch.int64, device=device)  # From row to token id.
         if known < spec.vocab_size:
             self.table["d2t"] = self.shifts
@@ -33,22 +35,23 @@ class EagleWeights(WeightTable):
 
 
 class EagleHead:
-    """Has `Decoder`'s methods. Each token's state must be in `states` before `forward`."""
+    """A `Network`. Each token's state must be in `states` before `forward`."""
 
     def __init__(
         self,
         spec: DecoderSpec,
         weights: EagleWeights,
         embedding: Tensor,
-        angles: Tensor,
+        angles: Angles,
         kernels: Kernels,
         max_tokens: int,
     ) -> None:
         self.spec = spec
+        self.sinks: list[Tensor | None] = [None]
         self.states = embedding.new_zeros(max_tokens, spec.hidden_size)
         self._weights = weights
         self._embedding = embedding
-        self._rotary = Rotary(angles, None, spec.norm_eps)
+        self._rotary = Rotary(angles(spec.rope))
         self._kernels = kernels
         rows = torch.arange(len(weights.shifts), device=embedding.device)
         self._ids = (rows + weights.shifts).clamp(0, spec.vocab_size - 1)
@@ -61,17 +64,18 @@ class EagleHead:
         return self._embedding.index_select(0, ids)
 
     def forward(
-        self, x: Tensor, batch: Batch, kv: Tensor, lora: Lora | None, attend: Callable[[int], None]
+        self, x: Tensor, sites: Sequence[Site], lora: Lora | None, attend: Callable[[int], None]
     ) -> Tensor:
         """The next states, which are not normed."""
         kernels, layer, project = self._kernels, self._weights.layer, self._project
-        residual = self.states[: len(x)].clone()
+        linears, residual = layer.linears, self.states[: len(x)].clone()
         both = self._norm(x, layer.attention_norm), self._norm(residual, self._weights.state_norm)
-        kernels.rotate_store(project(torch.cat(both, 1), layer.qkv), self._rotary, batch, kv[0])
+        kernels.rotate_store(project(torch.cat(both, 1), linears["qkv"]), self._rotary, *sites[0])
         attend(0)
-        x = project(batch.attended[: len(x)].flatten(1), layer.output)
-        x = kernels.add_norm(x, residual, layer.mlp_norm, self.spec.norm_eps)
-        return residual + project(kernels.gated_silu(project(x, layer.gate_up)), layer.down)
+        x = project(sites[0].batch.attended[: len(x)].flatten(1), linears["output"])
+        assert layer.mlp_norm
+        x = project(kernels.add_norm(x, residual, layer.mlp_norm, 1.0), linears["gate_up"])
+        return residual + project(kernels.gated(x, self.spec.mlp.activation), linears["down"])
 
     def logits(self, hidden: Tensor, lora: Lora | None) -> Tensor:
         """Over the main model's vocabulary."""
@@ -82,5 +86,5 @@ class EagleHead:
     def _project(self, x: Tensor, linear: Linear) -> Tensor:
         return linear.apply(x, self._kernels)
 
-    def _norm(self, x: Tensor, weight: Tensor) -> Tensor:
-        return self._kernels.add_norm(x, torch.zeros_like(x), weight, self.spec.norm_eps)
+    def _norm(self, x: Tensor, norm: Norm) -> Tensor:
+        return self._kernels.add_norm(x, None, norm, 1.0)

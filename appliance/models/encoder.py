@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from appliance.config.model import DecoderSpec
-from appliance.models.weights import Linear, WeightTable
+from appliance.models.table import Linear, WeightTable
 
 Norm = tuple[Tensor, Tensor]  # Weight and bias.
 
@@ -29,19 +29,17 @@ class Encoder(WeightTable):
         assert spec.encoder
         self.spec, self._own, hidden = spec, spec.encoder, spec.hidden_size
         positions = spec.max_positions + self._own.first_position
-        self._words = self._tensor("embeddings.word_embeddings", spec.vocab_size, hidden)
-        self._positions = self._tensor("embeddings.position_embeddings", positions, hidden)
-        self._segments = self._tensor(
-            "embeddings.token_type_embeddings", self._own.segments, hidden
-        )
+        self._words = self.weight("embeddings.word_embeddings", spec.vocab_size, hidden)
+        self._positions = self.weight("embeddings.position_embeddings", positions, hidden)
+        self._segments = self.weight("embeddings.token_type_embeddings", self._own.segments, hidden)
         self._first_norm = self._norm("embeddings.LayerNorm")
         self._layers = [self._layer(f"encoder.layer.{index}.") for index in range(spec.layers)]
         self._head: list[Linear] = []
         if spec.labels:
             dense, out = self._own.head
             self._head = [
-                self._linear("", hidden, True, **{dense: hidden}),
-                self._linear("", hidden, True, **{out: spec.labels}),
+                self.linear("", hidden, {dense: hidden}, True),
+                self.linear("", hidden, {out: spec.labels}, True),
             ]
 
     def own_name(self, name: str) -> str | None:
@@ -81,17 +79,19 @@ class Encoder(WeightTable):
     def _layer(self, prefix: str) -> _Layer:
         hidden, width, at = self.spec.hidden_size, self.spec.mlp.width, prefix + "attention."
         return _Layer(
-            qkv=self._linear(at + "self.", hidden, True, query=hidden, key=hidden, value=hidden),
-            output=self._linear(at + "output.", hidden, True, dense=hidden),
+            qkv=self.linear(
+                at + "self.", hidden, dict.fromkeys(("query", "key", "value"), hidden), True
+            ),
+            output=self.linear(at + "output.", hidden, {"dense": hidden}, True),
             attention_norm=self._norm(at + "output.LayerNorm"),
-            up=self._linear(prefix + "intermediate.", hidden, True, dense=width),
-            down=self._linear(prefix + "output.", width, True, dense=hidden),
+            up=self.linear(prefix + "intermediate.", hidden, {"dense": width}, True),
+            down=self.linear(prefix + "output.", width, {"dense": hidden}, True),
             mlp_norm=self._norm(prefix + "output.LayerNorm"),
         )
 
     def _norm(self, module: str) -> Norm:
-        bias = self.table[f"{module}.bias"] = self._new(self.spec.hidden_size)
-        return self._tensor(module, self.spec.hidden_size), bias
+        bias = self.table[f"{module}.bias"] = self.new(self.spec.hidden_size)
+        return self.weight(module, self.spec.hidden_size), bias
 
     def _normed(self, x: Tensor, norm: Norm) -> Tensor:
         return F.layer_norm(x, x.shape[1:], *norm, self.spec.norm_eps)

@@ -1,16 +1,17 @@
 """From the tensors of a checkpoint to those of `Quantized` matrices."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 
 import torch
 from torch import Tensor
 
 from appliance.config.errors import StartError, first_line
 from appliance.config.model import QuantSpec
-from appliance.kernels.interface import FP8
+from appliance.kernels.interface import FP8, Quantized
+from appliance.kernels.reference.quantized import restore
+from appliance.models.table import Named
 
-Named = Iterator[tuple[str, Tensor]]
 _SCALES = ("weight_scale", "weight_scale_inv")  # Two names for the same factor.
 _PACKED = ("qweight", "qzeros", "scales")
 # Activations stay in 16 bits, and KV has no scales.
@@ -33,13 +34,16 @@ def quantize(
             continue
         if part == "bias" and name not in table and not tensor.any():
             continue  # AutoGPTQ saved zeros for layers without one.
-        if f"{module}.scales" not in table or part not in needed:
+        # MLA multiplies by this one head by head, and so keeps it in 16 bits.
+        is_restored = module.endswith("kv_b_proj") and spec.covers(module) and not spec.converts
+        is_restored &= f"{module}.weight" in table
+        if not (is_restored or f"{module}.scales" in table) or part not in needed:
             yield name, tensor
             continue
         parts, codes = waiting[module], table[f"{module}.weight"]
         parts[part] = tensor.to(codes.device)
         if spec.converts or parts.keys() == needed:
-            shape = len(codes), codes.shape[1] * 8 // spec.bits
+            shape = len(codes), codes.shape[1] * (1 if is_restored else 8 // spec.bits)
             try:
                 made = _convert(waiting.pop(module), spec, shape)
             except (RuntimeError, IndexError, ValueError) as error:
@@ -47,6 +51,9 @@ def quantize(
                     f"{module} is not in the {spec.method} format that config.json names "
                     f"({first_line(error)[:120]}): check that the two belong together"
                 ) from None
+            if is_restored:
+                matrix = made["weight"], made["scales"], made.get("zeros"), None
+                made = {"weight": restore(Quantized(*matrix, shape[1], spec.group), slice(None))}
             if (order := made.get("order")) is not None:
                 first = orders.setdefault(table[f"{module}.order"].data_ptr(), order)
                 if not torch.equal(first, order):

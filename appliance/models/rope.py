@@ -1,4 +1,4 @@
-"""The table of rotary position angles."""
+"""The tables of rotary position angles."""
 
 import math
 
@@ -8,13 +8,27 @@ from torch import Tensor
 from appliance.config.model import RopeSpec
 
 
-def rotary_table(spec: RopeSpec, head_dim: int, positions: int, device: torch.device) -> Tensor:
-    """[positions, head_dim] in float32: the cosines, then the sines."""
-    frequencies = 1.0 / spec.theta ** (torch.arange(0, head_dim, 2).float() / head_dim)
-    stretched = _stretched_share(spec, frequencies)
-    frequencies = frequencies / spec.factor * stretched + frequencies * (1 - stretched)
-    angles = torch.outer(torch.arange(positions, device=device).float(), frequencies.to(device))
-    return torch.cat([angles.cos(), angles.sin()], dim=1) * spec.magnitude
+class Angles:
+    """Makes each table once. `context` is the server's; `positions` may be fewer."""
+
+    def __init__(self, positions: int, context: int, device: torch.device) -> None:
+        self._positions = torch.arange(positions, device=device).float()
+        self._context = context
+        self._tables: dict[RopeSpec, Tensor] = {}
+
+    def __call__(self, spec: RopeSpec) -> Tensor:
+        """[positions, rotated dimensions] in float32: the cosines, then the sines."""
+        if spec not in self._tables:
+            angles = torch.outer(self._positions, self._frequencies(spec).to(self._positions))
+            self._tables[spec] = torch.cat([angles.cos(), angles.sin()], dim=1) * spec.magnitude
+        return self._tables[spec]
+
+    def _frequencies(self, spec: RopeSpec) -> Tensor:
+        frequencies = 1.0 / spec.theta ** (torch.arange(0, spec.dims, 2).float() / spec.dims)
+        if spec.kind == "longrope":  # Cached keys cannot change their factors as a text grows.
+            return frequencies / torch.tensor(spec.factors[self._context > spec.original_positions])
+        stretched = _stretched_share(spec, frequencies)
+        return frequencies / spec.factor * stretched + frequencies * (1 - stretched)
 
 
 def _stretched_share(spec: RopeSpec, frequencies: Tensor) -> Tensor:

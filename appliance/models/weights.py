@@ -1,115 +1,55 @@
-"""The decoder's parameters, and the table from checkpoint names to them."""
+"""The decoder's parameters, under their names in a checkpoint."""
 
-from abc import ABC, abstractmethod
-from collections.abc import Callable
+import re
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from appliance.config.errors import StartError
-from appliance.config.model import EMBEDDING, HEAD, DecoderSpec, QuantSpec
-from appliance.kernels.interface import Kernels, Quantized
+from appliance.config.layout import Role, projections
+from appliance.config.model import EMBEDDING, HEAD, DecoderSpec
+from appliance.kernels.interface import Norm
+from appliance.models.experts import (
+    Experts,
+    expert_names,
+    new_experts,
+    rename_experts,
+    unstack_experts,
+)
+from appliance.models.table import Linear, Named, WeightTable
+
+_LATENT_EPS = 1e-6  # Whatever the config says of the other norms.
+_WRAPPER = re.compile(r"^(model\.)?(language_model\.(model\.)?|text_model\.)")
+_LAYER = re.compile(r"model\.layers\.(\d+)\.")
 
 
 @dataclass(frozen=True, slots=True)
-class Linear:
-    weight: Tensor | Quantized  # [out, in]
-    bias: Tensor | None
-    name: str  # Of the first of the checkpoint's modules that it joins.
-    widths: tuple[int, ...]  # Of each of them.
-
-    def apply(self, x: Tensor, kernels: Kernels) -> Tensor:
-        if isinstance(self.weight, Quantized):
-            return kernels.quantized_linear(x, self.weight, self.bias)
-        return kernels.linear(x, self.weight, self.bias)
+class Latent:
+    query_norm: Norm | None
+    norm: Norm
+    up: Tensor  # [heads, plain_dim + value_dim, rank]: from the latent to a key and a value.
 
 
 @dataclass(frozen=True, slots=True)
 class LayerWeights:
-    attention_norm: Tensor
-    qkv: Linear
-    qk_norms: tuple[Tensor, Tensor] | None
-    output: Linear
-    mlp_norm: Tensor
-    gate_up: Linear
-    down: Linear
+    linears: dict[Role, Linear]
+    attention_norm: Norm
+    mlp_norm: Norm | None  # None if the MLP runs beside attention, on the same input.
+    after_norms: tuple[Norm, Norm] | None  # Of what attention and the MLP give.
+    qk_norms: tuple[Norm, Norm] | None
+    head_norms: Tensor | None  # [heads + kv_heads, head_dim], of layer norms.
+    sinks: Tensor | None
+    latent: Latent | None
+    experts: Experts | None
 
 
-class WeightTable(ABC):
-    """Allocated once and never moved: loading copies into the views of `table`."""
-
-    def __init__(
-        self, dtype: torch.dtype, device: torch.device, quantization: QuantSpec | None = None
-    ) -> None:
-        self.quantization = quantization
-        self._new: Callable[..., Tensor] = torch.empty(0, dtype=dtype, device=device).new_empty
-        self.table: dict[str, Tensor] = {}
-
-    @property
-    def bytes(self) -> int:
-        return sum(tensor.nbytes for tensor in self.table.values())
-
-    @abstractmethod
-    def own_name(self, name: str) -> str | None:
-        """What the table calls a checkpoint's tensor. None if the model has no use for it."""
-
-    def _tensor(self, module: str, *shape: int) -> Tensor:
-        tensor = self.table[f"{module}.weight"] = self._new(shape)
-        return tensor
-
-    def _linear(self, prefix: str, inputs: int, biased: bool, **parts: int) -> Linear:
-        """One matrix for several of the checkpoint's, each a slice of its rows."""
-        outputs = sum(parts.values())
-        modules, rows = [prefix + name for name in parts], [*parts.values()]
-        weight = self._quantized(modules, outputs, inputs) or self._new(outputs, inputs)
-        bias = self._new(outputs) if biased else None
-        stacked: dict[str, Tensor | None]
-        if isinstance(weight, Quantized):
-            stacked = {"weight": weight.codes, "scales": weight.scales, "zeros": weight.zeros}
-            if weight.order is not None:
-                self.table |= {f"{module}.order": weight.order for module in modules}
-        else:
-            stacked = {"weight": weight}
-        for index, module in enumerate(modules):
-            for name, whole in (stacked | {"bias": bias}).items():
-                if whole is not None:
-                    self.table[f"{module}.{name}"] = whole.split_with_sizes(rows)[index]
-        return Linear(weight, bias, modules[0], tuple(rows))
-
-    def _quantized(self, modules: list[str], outputs: int, inputs: int) -> Quantized | None:
-        if not (spec := self.quantization) or not any(map(spec.covers, modules)):
-            return None
-        if not all(map(spec.covers, modules)):
-            raise StartError(f"{' and '.join(modules)} must all be quantized, or none of them")
-        groups = outputs, -(-inputs // (spec.group or inputs))
-        return Quantized(
-            self._new(outputs, inputs * spec.bits // 8, dtype=torch.uint8),
-            self._new(groups, dtype=torch.float32 if spec.bits == 8 else torch.float16),
-            self._new(groups, dtype=torch.uint8) if spec.bits == 4 else None,
-            self._new(inputs, dtype=torch.int32) if spec.is_reordered else None,
-            inputs,
-            spec.group,
-        )
-
-    def _decoder_layer(self, prefix: str, spec: DecoderSpec, inputs: int) -> LayerWeights:
-        attention, mlp, hidden = spec.attention, spec.mlp, spec.hidden_size
-        dim, at = attention.head_dim, prefix + "self_attn."
-        q, kv = attention.heads * dim, attention.kv_heads * dim
-        qk_norms = None
-        if attention.qk_norm:
-            qk_norms = self._tensor(at + "q_norm", dim), self._tensor(at + "k_norm", dim)
-        return LayerWeights(
-            attention_norm=self._tensor(prefix + "input_layernorm", hidden),
-            qkv=self._linear(at, inputs, attention.qkv_bias, q_proj=q, k_proj=kv, v_proj=kv),
-            qk_norms=qk_norms,
-            output=self._linear(at, q, attention.output_bias, o_proj=hidden),
-            mlp_norm=self._tensor(prefix + "post_attention_layernorm", hidden),
-            gate_up=self._linear(
-                prefix + "mlp.", hidden, mlp.bias, gate_proj=mlp.width, up_proj=mlp.width
-            ),
-            down=self._linear(prefix + "mlp.", mlp.width, mlp.bias, down_proj=hidden),
-        )
+class Stack(NamedTuple):
+    embedding: Tensor
+    layers: list[LayerWeights]
+    norm: Norm
+    head: Tensor
+    score: Tensor | None
 
 
 class Weights(WeightTable):
@@ -117,20 +57,93 @@ class Weights(WeightTable):
         self, spec: DecoderSpec, dtype: torch.dtype, device: torch.device, generates: bool = True
     ) -> None:
         super().__init__(dtype, device, spec.quantization)
-        vocabulary, self._generates = (spec.vocab_size, spec.hidden_size), generates
-        self.embedding = self.head = self._tensor(EMBEDDING, *vocabulary)
-        self.layers = [
-            self._decoder_layer(f"model.layers.{i}.", spec, spec.hidden_size)
-            for i in range(spec.layers)
-        ]
-        self.norm = self._tensor("model.norm", spec.hidden_size)
+        self._spec, self._generates = spec, generates
+        vocabulary = spec.vocab_size, spec.hidden_size
+        embedding = head = self.weight(EMBEDDING, *vocabulary)
+        layers = [new_layer(self, f"model.layers.{i}.", spec, i) for i in range(spec.layers)]
+        norm = new_norm(self, "model.norm", spec)
         if generates and not spec.tied_embeddings:
-            self.head = self._tensor(HEAD, *vocabulary)
-        self.score = self._tensor("score", spec.labels, spec.hidden_size) if spec.labels else None
+            head = self.weight(HEAD, *vocabulary)
+        else:
+            self.ties[f"{HEAD}.weight"] = f"{EMBEDDING}.weight"
+        score = self.weight("score", spec.labels, spec.hidden_size) if spec.labels else None
+        self.stack = Stack(embedding, layers, norm, head, score)
 
     def own_name(self, name: str) -> str | None:
-        is_cache = name.endswith("rotary_emb.inv_freq")  # Old files saved it.
-        if is_cache or (name == f"{HEAD}.weight" and not self._generates):
+        spec, name = self._spec, _WRAPPER.sub("model.", name).replace(f"model.{HEAD}", HEAD)
+        if name.startswith(("layers.", "embed_tokens.", "norm.")):  # Saved with no head.
+            name = f"model.{name}"
+        layer = _LAYER.match(name)
+        if (
+            name.endswith("rotary_emb.inv_freq")  # Old files saved it.
+            or name.removeprefix("model.").startswith(spec.unused)
+            or (name == f"{HEAD}.weight" and not self._generates)
+            or (layer and spec.layers <= int(layer[1]) < spec.layers + spec.draft_layers)
+        ):
             return None
-        is_bare = f"model.{name.rpartition('.')[0]}.weight" in self.table
-        return f"model.{name}" if is_bare else name
+        return rename_experts(name) if spec.experts else name
+
+    def own_names(self, name: str) -> list[str]:
+        return [n for own in super().own_names(name) for n in expert_names(own, self._spec.experts)]
+
+    def own_tensors(self, name: str, tensor: Tensor) -> Named:
+        for own, whole in super().own_tensors(name, tensor):
+            yield from unstack_experts(own, whole, self._spec.experts)
+
+
+def new_norm(table: WeightTable, module: str, spec: DecoderSpec, width: int = 0) -> Norm:
+    width = width or spec.hidden_size
+    bias = table.named(f"{module}.bias", width) if spec.norm == "layer" else None
+    return Norm(table.weight(module, width), spec.norm_eps, bias, float(spec.norm == "rms + 1"))
+
+
+def new_layer(
+    table: WeightTable, prefix: str, spec: DecoderSpec, index: int, inputs: int = 0
+) -> LayerWeights:
+    """`inputs` is the width that attention reads, if that is not the hidden size."""
+    attention, at, roles = spec.attention, prefix + "self_attn.", projections(spec, index)
+    roles["qkv"] = roles["qkv"]._replace(inputs=inputs or spec.hidden_size)
+
+    def norm(name: str, width: int = 0) -> Norm:
+        return new_norm(table, prefix + name, spec, width)
+
+    mlp_norm = None if spec.block == "parallel" else norm("post_attention_layernorm")
+    after_norms = qk_norms = head_norms = None
+    if mlp_norm and spec.block == "sandwich":
+        after_norms = mlp_norm, norm("post_feedforward_layernorm")
+        mlp_norm = norm("pre_feedforward_layernorm")
+    if attention.qk_norm:
+        dim = attention.head_dim
+        qk_norms = norm("self_attn.q_norm", dim), norm("self_attn.k_norm", dim)
+    if attention.head_norms:
+        counts = {"q": attention.heads, "k": attention.kv_heads}
+        names = [f"{at}{x}_layernorm.norms.{i}.weight" for x in counts for i in range(counts[x])]
+        head_norms = table.new(len(names), attention.head_dim)
+        table.table.update(zip(names, head_norms, strict=True))
+    experts = spec.experts_of(index)
+    return LayerWeights(
+        linears={role: table.linear(prefix, *joined) for role, joined in roles.items()},
+        attention_norm=norm("input_layernorm"),
+        mlp_norm=mlp_norm,
+        after_norms=after_norms,
+        qk_norms=qk_norms,
+        head_norms=head_norms,
+        sinks=table.named(at + "sinks", attention.heads) if attention.sinks else None,
+        latent=_new_latent(table, at, spec),
+        experts=new_experts(table, prefix + "mlp.", experts, spec.hidden_size) if experts else None,
+    )
+
+
+def _new_latent(table: WeightTable, at: str, spec: DecoderSpec) -> Latent | None:
+    if not (latent := spec.attention.latent):
+        return None
+
+    def norm(name: str, width: int) -> Norm:
+        return Norm(table.weight(at + name, width), _LATENT_EPS)
+
+    heads, width = spec.attention.heads, latent.plain_dim + latent.value_dim
+    return Latent(
+        norm("q_a_layernorm", latent.query_rank) if latent.query_rank else None,
+        norm("kv_a_layernorm", latent.rank),
+        table.weight(at + "kv_b_proj", heads * width, latent.rank).view(heads, width, -1),
+    )

@@ -37,6 +37,7 @@ class EngineInfo(Struct, frozen=True, tag=True):
     adapter_slots: int
     adapter_bytes: int
     sampled_ids: int = 0
+    window_tokens: int = 0  # The size of the windowed layers' pool.
 
 
 class Load(Struct, frozen=True, array_like=True):
@@ -47,6 +48,14 @@ class Load(Struct, frozen=True, array_like=True):
     adapters_on_device: int = 0
     adapters_in_use: int = 0  # By a running sequence.
     offline: int = 0  # Of those that run. Those that wait count nowhere.
+    window_tokens_in_use: int = 0
+
+    def window_usage(self, info: EngineInfo) -> float:
+        return self.window_tokens_in_use / (info.window_tokens or 1)
+
+    def usage(self, info: EngineInfo) -> float:
+        """Of the fuller pool."""
+        return max(self.kv_tokens_in_use / info.max_total_tokens, self.window_usage(info))
 
 
 class Rates(Struct, frozen=True, array_like=True):

@@ -80,6 +80,7 @@ class PageGrant(NamedTuple):
     slot: int
     first: int  # Where `pages` begin in the slot's page table.
     pages: list[int]
+    is_window: bool = False  # They are of the windowed layers' pool.
 
 
 class Span(NamedTuple):
@@ -100,6 +101,7 @@ class Plan:
     long_pages: list[list[int]] = field(default_factory=list)  # The pages of each long row.
     spans: list[Span] = field(default_factory=list)  # Each scores the prompt token that follows.
     taps: list[Span] = field(default_factory=list)  # Their hidden states are reported.
+    routes: list[Span] = field(default_factory=list)  # Their experts are, cached ones' too.
     guided: list[GuidedRow] = field(default_factory=list)
     # By row, the drafts that have the rows after it. NO_TOKEN leaves one to the draft model.
     chains: dict[int, list[int]] = field(default_factory=dict)
@@ -111,6 +113,7 @@ class Plan:
     admissions: list[Admission] = field(default_factory=list)
     grants: list[PageGrant] = field(default_factory=list)
     copies: list[tuple[int, int]] = field(default_factory=list)  # (from page, to page)
+    window_copies: list[tuple[int, int]] = field(default_factory=list)
 
     @property
     def kind(self) -> str:
@@ -135,3 +138,4 @@ class StepResult:
     scores: dict[int, Score] = field(default_factory=dict)  # By row.
     prompt_scores: dict[int, list[Score]] = field(default_factory=dict)  # By row.
     hidden: dict[int, bytes] = field(default_factory=dict)  # By row.
+    routes: dict[int, bytes] = field(default_factory=dict)  # By row.

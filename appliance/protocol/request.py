@@ -79,3 +79,4 @@ class Request(Struct, frozen=True, tag=True):
     hidden_from: int | None = None  # Report the final hidden states from this position on.
     second_segment: int = NO_SECOND_SEGMENT  # Where the second text of an encoder's pair begins.
     is_offline: bool = False  # It gets only the capacity that others leave.
+    wants_routes: bool = False  # Report the experts of each position.

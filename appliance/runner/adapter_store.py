@@ -14,7 +14,8 @@ from torch import Tensor
 
 from appliance.config.engine import AdapterConfig
 from appliance.config.errors import first_line
-from appliance.config.model import HEAD, DecoderSpec, adaptable_modules, packed_size
+from appliance.config.layout import adaptable_modules, packed_size
+from appliance.config.model import HEAD, DecoderSpec
 from appliance.config.places import adapter_file
 from appliance.protocol.plan import HostAdapter, PrerequisiteError
 from appliance.runner.memory import free_and_total

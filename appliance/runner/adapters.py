@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from appliance.config.engine import RunnerConfig
-from appliance.config.model import DecoderSpec, adaptable_modules
+from appliance.config.layout import adaptable_modules
+from appliance.config.model import DecoderSpec
 from appliance.kernels.interface import Kernels, Lora
 from appliance.protocol.plan import NO_ADAPTER, AdapterLoad, Admission, Plan
 from appliance.runner.adapter_store import PackedAdapter

@@ -3,23 +3,25 @@
 import torch
 from torch import Tensor
 
-from appliance.kernels.interface import Batch, Slots, locate
+from appliance.kernels.interface import locate
 from appliance.protocol.plan import NO_TOKEN, REJECTED, Plan
+from appliance.runner.kv import Paging
 from appliance.runner.transfer import upload
 
 
 class Chains:
     """Only the device knows how long a sequence is while a step with drafts is in flight."""
 
-    def __init__(self, plan: Plan, slots: Slots, batch: Batch) -> None:
-        self._slots = slots
-        self._batch = batch
+    def __init__(self, plan: Plan, pagings: list[Paging]) -> None:
+        self._pagings = pagings
+        self._slots, self._batch, _ = pagings[0]
+        device = self._batch.ids.device
         columns = [
             (head + depth, head, plan.slots[head], token)
             for head, chain in plan.chains.items()
             for depth, token in enumerate(chain, 1)
         ]
-        self._rows, self._heads, self._owners, self._given = upload(columns, batch.ids.device).T
+        self._rows, self._heads, self._owners, self._given = upload(columns, device).T
 
     def place(self) -> None:
         """After `prepare`, which has taken these rows for padding."""
@@ -32,7 +34,8 @@ class Chains:
             positions + 1,
             positions,
         )
-        batch.locations[rows] = locate(slots, owners, positions)
+        for paging in self._pagings:
+            paging.batch.locations[rows] = locate(paging.slots, owners, positions)
 
     def accept(self, tokens: Tensor) -> None:
         """A draft stands while it equals the sample before it. Marks the other rows' `tokens`.

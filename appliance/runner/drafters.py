@@ -6,11 +6,12 @@ from dataclasses import replace
 from torch import Tensor
 
 from appliance.config.engine import RunnerConfig
-from appliance.kernels.interface import Batch, Kernels, Slots
-from appliance.models.decoder import Decoder
+from appliance.kernels.interface import Kernels
 from appliance.models.eagle import EagleHead
+from appliance.models.mtp import MtpHead
+from appliance.models.network import Network
 from appliance.protocol.plan import NO_TOKEN, Plan
-from appliance.runner.memory import new_pool, zeros
+from appliance.runner.kv import KvCache, Paging, head_buffers
 from appliance.runner.passes import ForwardPasses
 from appliance.runner.slots import layout
 from appliance.runner.transfer import upload
@@ -20,30 +21,21 @@ class Drafter(ABC):
     """It samples with the sequence's own settings and noise, and so agrees as often as it can."""
 
     def __init__(
-        self,
-        config: RunnerConfig,
-        network: Decoder | EagleHead,
-        kernels: Kernels,
-        slots: Slots,
-        batch: Batch,
+        self, config: RunnerConfig, network: Network, kernels: Kernels, paging: Paging
     ) -> None:
-        attention, dtype, device = network.spec.attention, batch.queries.dtype, batch.ids.device
-        self.kv = new_pool(network.spec, config.pages, dtype, device)
+        slots, batch, _ = paging
+        dtype, self._device = batch.queries.dtype, batch.ids.device
         self._network = network
         self._kernels = kernels
         self._sampled_ids = config.sampled_ids
         self._slots = slots
         self._ahead = replace(slots, computed=slots.computed.clone())  # Where drafting has got to.
-        heads = len(batch.ids), attention.heads, attention.head_dim
         self._main_ids = batch.ids
-        self._batch = replace(
-            batch,
-            ids=batch.ids.clone(),
-            queries=zeros(heads, dtype, device),
-            attended=zeros(heads, dtype, device),
-        )
-        paged = kernels.attention(slots, self._batch, self.kv[0])
-        self.passes = ForwardPasses(network, paged, self._batch, self.kv)
+        heads = head_buffers(network.spec, len(batch.ids), dtype, self._device)
+        self._batch = replace(batch, ids=batch.ids.clone(), **heads)
+        own = paging._replace(batch=self._batch)
+        self.cache = KvCache(network.spec, network.sinks, kernels, dtype, [own])
+        self.passes = ForwardPasses(network, self.cache)
 
     def propose(self, plan: Plan) -> None:
         """Before the step is prepared: stores in the slots the drafts that the plan leaves open."""
@@ -57,12 +49,13 @@ class Drafter(ABC):
             level = Plan(slots, [1] * len(slots))
             padding = self.passes.padding(level)
             rows, words = len(slots) + len(padding), layout(level, padding)
-            self._kernels.prepare(upload(words, self.kv.device), rows, self._ahead, self._batch)
+            self._kernels.prepare(upload(words, self._device), rows, self._ahead, self._batch)
             self._draft(level, rows, depth == 1, depth == deepest)
 
     def skip(self, tokens: int) -> None:
         """In place of `feed`. What an earlier owner left in these places must not be read."""
-        self.kv.flatten(2, 3).index_fill_(2, self._batch.locations[:tokens].long(), 0)
+        for pool in self.cache.pools:
+            pool.flatten(2, 3).index_fill_(2, self._batch.locations[:tokens].long(), 0)
 
     @abstractmethod
     def feed(self, plan: Plan, tokens: int) -> None:
@@ -98,13 +91,12 @@ class EagleDrafter(Drafter):
     def __init__(
         self,
         config: RunnerConfig,
-        head: EagleHead,
+        head: EagleHead | MtpHead,
         kernels: Kernels,
-        slots: Slots,
-        batch: Batch,
+        paging: Paging,
         features: Tensor,
     ) -> None:
-        super().__init__(config, head, kernels, slots, batch)
+        super().__init__(config, head, kernels, paging)
         self._head = head
         self._features = features  # Each pass of the main model fills them.
         # By slot: the head's state at the last position that stands, and at the last one drafted.

@@ -21,18 +21,10 @@ _CGROUP_FILES = (
 
 def zeros(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
     """On the CPU, the memory is taken only as it is written to."""
-    if device.type != "cpu":
+    if device.type != "cpu" or not all(shape):
         return torch.zeros(shape, dtype=dtype, device=device)
     pages = mmap.mmap(-1, math.prod(shape) * dtype.itemsize, flags=mmap.MAP_PRIVATE)
     return torch.frombuffer(pages, dtype=dtype).view(shape)
-
-
-def new_pool(
-    spec: DecoderSpec, pages: int, dtype: torch.dtype, device: torch.device
-) -> torch.Tensor:
-    """KV, as [layers, 2, the null page and the others, PAGE_SIZE, kv_heads, head_dim]."""
-    page = PAGE_SIZE, spec.attention.kv_heads, spec.attention.head_dim
-    return zeros((spec.layers, 2, pages + 1, *page), dtype, device)
 
 
 def free_and_total(device: torch.device) -> tuple[int, int]:
@@ -54,20 +46,24 @@ def cgroup_memory(root: Path) -> tuple[int, int] | None:
     return None
 
 
-def page_bytes(spec: DecoderSpec, dtype: torch.dtype) -> int:
+def page_bytes(spec: DecoderSpec, dtype: torch.dtype, layers: int) -> int:
     attention = spec.attention
-    return spec.layers * 2 * PAGE_SIZE * attention.kv_heads * attention.head_dim * dtype.itemsize
+    token = attention.kv_parts * attention.kv_heads * attention.head_dim
+    return layers * PAGE_SIZE * token * dtype.itemsize
 
 
 def working_bytes(
     spec: DecoderSpec, dtype: torch.dtype, tokens: int, slots: int, context: int
 ) -> int:
     """A bound on what the largest step needs beside weights and KV."""
-    attention = spec.attention
+    attention, mlp = spec.attention, 3 * spec.mlp.width
+    if experts := spec.experts:
+        routed = experts.chosen * (experts.width + spec.hidden_size) + 8 * experts.count
+        mlp = max(mlp * bool(experts.dense_layers), 3 * experts.shared_width + routed)
     qkv = (3 * attention.heads + 2 * attention.kv_heads) * attention.head_dim
-    activations = tokens * (3 * spec.mlp.width + qkv + 4 * spec.hidden_size) * dtype.itemsize
+    activations = tokens * (mlp + qkv + 4 * spec.hidden_size) * dtype.itemsize
     logits = slots * spec.vocab_size * 4  # Penalties and logprobs work on copies of them.
-    tables = context * (slots * 5 + attention.head_dim * 4)
+    tables = context * (slots * 5 + spec.rope.dims * (8 if spec.window_rope else 4))
     return 2 * activations + 4 * logits + tables
 
 

@@ -8,11 +8,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from appliance.kernels.interface import Attention, Batch, Lora
-from appliance.models.decoder import Decoder
-from appliance.models.eagle import EagleHead
+from appliance.kernels.interface import Lora
+from appliance.models.network import Network
 from appliance.protocol.plan import Plan
 from appliance.runner.embeddings import Given
+from appliance.runner.kv import KvCache
 from appliance.telemetry.progress import progress
 
 _ROW_BUCKETS = (1, 2, 4, *range(8, 64, 8), *range(64, 256, 16), *range(256, 1024, 32))
@@ -57,13 +57,9 @@ class ForwardPasses:
     neither the start nor a step without adapters pays for them.
     """
 
-    def __init__(
-        self, decoder: Decoder | EagleHead, attention: Attention, batch: Batch, kv: Tensor
-    ) -> None:
-        self._decoder = decoder
-        self._attention = attention
-        self._batch = batch
-        self._kv = kv
+    def __init__(self, network: Network, cache: KvCache) -> None:
+        self._network = network
+        self._cache = cache
         self._recordings: dict[_Shape, _Recording] = {}
         self._rows: list[int] = []
         self._tokens: list[int] = []
@@ -93,17 +89,17 @@ class ForwardPasses:
         recording = None if given else self._recordings.get(shape)  # Graphs begin from ids.
         if segmented or not recording:
             short = plan.short_rows if segmented else tokens
-            self._attention.plan(short, plan.counts[short:], plan.ends[short:], plan.long_pages)
+            self._cache.plan(short, plan.counts[short:], plan.ends[short:], plan.long_pages)
         if recording:
             for layer, graph in enumerate(recording.graphs[:-1]):
                 graph.replay()
-                self._attend(layer)
+                self._cache.attend(layer)
             recording.graphs[-1].replay()
             return recording.hidden
 
         def attend(layer: int) -> None:
             pulse()  # A step on the CPU can outlast the watchdog.
-            self._attend(layer)
+            self._cache.attend(layer)
 
         hidden = self._forward(tokens, lora, attend, given)
         if self.is_graphed(plan, tokens) and not given:
@@ -128,8 +124,9 @@ class ForwardPasses:
         """After `forget`. The largest are recorded now, and the others when they are needed."""
         shapes = [_Shape(size, False) for size in self._rows[-1:]]
         if shapes := shapes + [_Shape(size, True) for size in self._tokens[-1:]]:
-            for padding in self._batch.ends, self._batch.locations:
-                padding.zero_()
+            for batch, _ in self._cache.sites:  # All padding again.
+                batch.ends.zero_()
+                batch.locations.zero_()
             self._capture(shapes)
 
     def _capture(self, shapes: list[_Shape]) -> None:
@@ -138,8 +135,8 @@ class ForwardPasses:
         with torch.cuda.stream(self._stream):
             # Largest first, so that the others fit in the memory that it took.
             for shape in progress(sorted(shapes, reverse=True), "Capturing CUDA graphs"):
-                self._attention.plan(0 if shape.segmented else shape.tokens, [], [], [])
-                self._forward(shape.tokens, None, self._attend)
+                self._cache.plan(0 if shape.segmented else shape.tokens, [], [], [])
+                self._forward(shape.tokens, None, self._cache.attend)
                 self._record(shape, None)
         torch.cuda.synchronize()
 
@@ -157,7 +154,7 @@ class ForwardPasses:
             begin()
 
         begin()
-        hidden = self._forward(shape.tokens, lora, cut if shape.segmented else self._attend)
+        hidden = self._forward(shape.tokens, lora, cut if shape.segmented else self._cache.attend)
         graphs[-1].capture_end()
         self._recordings[shape] = _Recording(graphs, hidden)
 
@@ -168,10 +165,7 @@ class ForwardPasses:
         attend: Callable[[int], None],
         given: Given | None = None,
     ) -> Tensor:
-        embeddings = self._decoder.embed(self._batch.ids[:tokens], lora)
+        embeddings = self._network.embed(self._cache.batch.ids[:tokens], lora)
         if given:
             embeddings[given.indices] = given.vectors.to(embeddings.dtype)
-        return self._decoder.forward(embeddings, self._batch, self._kv, lora, attend)
-
-    def _attend(self, layer: int) -> None:
-        self._attention.run(self._kv[layer])
+        return self._network.forward(embeddings, self._cache.sites, lora, attend)

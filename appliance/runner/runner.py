@@ -1,7 +1,7 @@
 """Turns a plan into work on the device, without waiting for it."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import torch
@@ -11,22 +11,24 @@ from appliance.config.engine import RunnerConfig
 from appliance.kernels.interface import Batch, Kernels
 from appliance.models.decoder import Decoder
 from appliance.models.eagle import EagleHead
+from appliance.models.mtp import MtpHead
+from appliance.models.network import Network
 from appliance.protocol.plan import AdapterLoad, Plan, StepResult
 from appliance.protocol.request import Scoring
 from appliance.runner.adapters import DeviceAdapters
 from appliance.runner.chains import Chains
 from appliance.runner.drafters import Drafter, EagleDrafter, StandaloneDrafter
 from appliance.runner.embeddings import GivenEmbeddings
+from appliance.runner.kv import KvCache, Paging, copy_pages, head_buffers
 from appliance.runner.masks import TokenMasks
-from appliance.runner.memory import new_pool, zeros
+from appliance.runner.memory import zeros
 from appliance.runner.passes import ForwardPasses
 from appliance.runner.pooling import pool
+from appliance.runner.routes import RouteLog
 from appliance.runner.scoring import PendingScores
 from appliance.runner.shaping import LogitShaper
 from appliance.runner.slots import SlotTable
 from appliance.runner.transfer import Fence, download, upload
-
-_COPY_PAGES = 32  # A copy passes through a buffer of this many pages, in all layers.
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,6 +41,7 @@ class Forward:
     tokens: int = 0  # With padding.
     chains: Chains | None = None
     ids: tuple[Fence, Tensor] | None = None  # Of the rows, if a grammar must see drafts.
+    routes: dict[int, Tensor] = field(default_factory=dict)  # By row.
 
     def drafts(self) -> dict[int, list[int]]:
         """By the row that they follow. It waits for the draft model, and not for the main one."""
@@ -58,6 +61,7 @@ class PendingStep:
     scored_rows: list[int]
     scores: PendingScores | None
     graphed: bool
+    routes: dict[int, Tensor] = field(default_factory=dict)
 
     def result(self) -> StepResult:
         """The one place where the host waits for the device."""
@@ -68,6 +72,7 @@ class PendingStep:
         for row, scores in self.prompt_scores:
             result.prompt_scores.setdefault(row, []).extend(scores.read())
         result.hidden = {row: states.numpy().tobytes() for row, states in self.hidden.items()}
+        result.routes = {row: experts.numpy().tobytes() for row, experts in self.routes.items()}
         return result
 
 
@@ -75,39 +80,49 @@ class Runner:
     def __init__(
         self,
         config: RunnerConfig,
-        decoder: Decoder,
+        decoder: Network,
         kernels: Kernels,
         dtype: torch.dtype,
         kv_dtype: torch.dtype,
         device: torch.device,
-        draft_model: Decoder | EagleHead | None = None,
+        draft_model: Network | None = None,
     ) -> None:
-        spec, attention = decoder.spec, decoder.spec.attention
+        spec = decoder.spec
         self._config = config
         self._decoder = decoder
         self._kernels = kernels
         self._device = device
-        self.kv = new_pool(spec, config.pages, kv_dtype, device)
-        self._table = SlotTable(config.slots, config.max_length, device)
+        self._table = SlotTable(config.slots, config.max_length, 1 + bool(spec.windowed), device)
         rows, tokens = (config.max_rows + 1,), (config.max_tokens,)  # One more row for padding.
-        heads = config.max_tokens, attention.heads, attention.head_dim
         self._batch = Batch(
             **{name: zeros(rows, torch.int32, device) for name in ("slots", "ends", "last")},
             **{
                 name: zeros(tokens, torch.int32, device)
                 for name in ("ids", "positions", "locations")
             },
-            queries=zeros(heads, dtype, device),
-            attended=zeros(heads, dtype, device),
+            **head_buffers(spec, config.max_tokens, dtype, device),
         )
-        paged = kernels.attention(self._table.slots, self._batch, self.kv[0])
-        self.passes = ForwardPasses(decoder, paged, self._batch, self.kv)
+        self._pagings = [Paging(self._table.slots, self._batch, config.pages)]
+        for twin in self._table.twins:
+            batch = replace(self._batch, locations=self._batch.locations.clone())
+            self._pagings.append(Paging(twin, batch, config.window_pages))
+        cache = KvCache(spec, decoder.sinks, kernels, kv_dtype, self._pagings)
+        self.kv, self._window_kv = cache.pools
+        self.passes = ForwardPasses(decoder, cache)
         self._shaper = LogitShaper(self._table.slots, self._batch)
         self.adapters = DeviceAdapters(config, spec, kernels, dtype, device)
         self.drafter = self._new_drafter(draft_model) if draft_model else None
-        parts: list[Runner | Drafter] = [self, self.drafter] if self.drafter else [self]
-        self.all_passes, self._pools = [p.passes for p in parts], [p.kv for p in parts]
-        self.scratch = [*self._pools, self.adapters.arena]  # What a release need not keep.
+        self.all_passes, self._pools = [self.passes], [self.kv]  # These share page numbers.
+        if self.drafter:
+            self.all_passes.append(self.drafter.passes)
+            self._pools += self.drafter.cache.pools
+        self._routes = None
+        if config.logs_routes:
+            assert isinstance(decoder, Decoder)
+            self._routes = RouteLog(decoder.tap_routes(config.max_tokens), self._pagings[0])
+            self._pools.append(self._routes.pool)
+        # What a release need not keep.
+        self.scratch = [*self._pools, self._window_kv, self.adapters.arena]
         self._embeddings = GivenEmbeddings(device)
         self._scored: dict[int, tuple[Scoring, float]] = {}  # By slot, with the temperature.
 
@@ -129,14 +144,17 @@ class Runner:
             self._scored.pop(slot, None)
             if request.scoring:
                 self._scored[slot] = request.scoring, request.sampling.temperature or 1.0
-        if plan.copies:
-            self._copy_pages(plan.copies)
+        copy_pages(self._pools, plan.copies)
+        copy_pages([self._window_kv], plan.window_copies)
         rows, padding = len(plan.slots), self.passes.padding(plan)
         layout = self._table.send(plan, padding)
         if self.drafter and plan.chains:
             self.drafter.propose(plan)
-        self._kernels.prepare(layout, rows + len(padding), self._table.slots, self._batch)
-        chains, ids = Chains(plan, self._table.slots, self._batch) if plan.chains else None, None
+        for twin in self._table.twins:
+            twin.computed.copy_(self._table.slots.computed)
+        for slots, batch, _ in self._pagings:
+            self._kernels.prepare(layout, rows + len(padding), slots, batch)
+        chains, ids = Chains(plan, self._pagings) if plan.chains else None, None
         if chains:
             chains.place()
         if chains and plan.guided:
@@ -145,6 +163,7 @@ class Runner:
         tokens = sum(plan.counts) + sum(padding)
         lora, given = self.adapters.for_step(plan, tokens), self._embeddings.for_step(plan)
         hidden = self.passes.run(plan, tokens, lora, given, pulse)
+        routes = self._routes.record(plan, tokens) if self._routes else {}
         prompt_scores = self._score_prompts(plan, hidden)
         tapped = {
             row: download(self._pooled(hidden[start + plan.shift(row) :][: stop - start]).float())
@@ -153,7 +172,7 @@ class Runner:
         last = hidden.index_select(0, self._batch.last[:rows]) if plan.long_pages else hidden[:rows]
         logits = self._decoder.logits(last, self.adapters.for_head(plan.slots))
         graphed = self.passes.is_graphed(plan, tokens) and not given
-        return Forward(plan, logits, prompt_scores, tapped, graphed, tokens, chains, ids)
+        return Forward(plan, logits, prompt_scores, tapped, graphed, tokens, chains, ids, routes)
 
     def sample(self, forward: Forward, masks: TokenMasks | None) -> PendingStep:
         plan, logits, limit = forward.plan, forward.logits, self._config.sampled_ids
@@ -177,28 +196,22 @@ class Runner:
             self.drafter.feed(plan, forward.tokens)
         elif self.drafter:
             self.drafter.skip(forward.tokens)
-        return PendingStep(
-            fence, tokens, forward.prompt_scores, forward.hidden, rows, scores, forward.graphed
-        )
+        reports = forward.prompt_scores, forward.hidden
+        return PendingStep(fence, tokens, *reports, rows, scores, forward.graphed, forward.routes)
 
-    def _new_drafter(self, model: Decoder | EagleHead) -> Drafter:
-        shared = self._kernels, self._table.slots, self._batch
-        if isinstance(model, Decoder):
+    def _new_drafter(self, model: Network) -> Drafter:
+        shared = self._kernels, self._pagings[0]
+        if not isinstance(model, EagleHead | MtpHead):
             return StandaloneDrafter(self._config, model, *shared)
-        assert model.spec.eagle
+        assert model.spec.eagle and isinstance(self._decoder, Decoder)
         features = self._decoder.tap(model.spec.eagle.layers, self._config.max_tokens)
         return EagleDrafter(self._config, model, *shared, features)
 
     def _pooled(self, states: Tensor) -> Tensor:
-        mode = self._config.pooling
-        return self._decoder.score(pool(states, mode)) if mode else states
-
-    def _copy_pages(self, copies: list[tuple[int, int]]) -> None:
-        # In the plan's order: a page may be a source first, and then be evicted to be a target.
-        for start in range(0, len(copies), _COPY_PAGES):
-            sources, targets = upload(copies[start : start + _COPY_PAGES], self._device).T
-            for kv in self._pools:
-                kv[:, :, targets] = kv[:, :, sources]
+        if not (mode := self._config.pooling):
+            return states
+        pooled = pool(states, mode)
+        return self._decoder.score(pooled) if isinstance(self._decoder, Decoder) else pooled
 
     def _score_prompts(self, plan: Plan, hidden: Tensor) -> list[tuple[int, PendingScores]]:
         pending = []

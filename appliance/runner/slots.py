@@ -1,6 +1,7 @@
 """The sequences' state on the device, and the one upload a step that keeps it current."""
 
 import hashlib
+from dataclasses import replace
 from itertools import accumulate
 
 import numpy as np
@@ -23,9 +24,11 @@ _FIELDS = _RECORD.itemsize // 4
 class SlotTable:
     """All of `Slots` is one tensor of words, so any change is a list of (address, word)."""
 
-    def __init__(self, slots: int, max_length: int, device: torch.device) -> None:
+    def __init__(self, slots: int, max_length: int, tables: int, device: torch.device) -> None:
+        """Each slot has `tables` page tables: its windowed layers take a second."""
         self._token_stride, self._page_stride = max_length + 1, pages_for(max_length)
-        sizes = [_FIELDS * slots, slots * self._page_stride, slots * self._token_stride]
+        self._table_size = slots * self._page_stride
+        sizes = [_FIELDS * slots, tables * self._table_size, slots * self._token_stride]
         if sum(sizes) >= 2**31:
             raise StartError(
                 f"{slots:,} requests of {max_length:,} tokens are more than the slot table holds: "
@@ -36,9 +39,12 @@ class SlotTable:
         self._pages_at, self._tokens_at = sizes[0], sizes[0] + sizes[1]
         fields, pages, tokens = self._words.split_with_sizes(sizes)
         whole, fractional = fields.view(_FIELDS, slots).tensor_split([5])
-        self.slots = Slots(
-            tokens.view(slots, -1), pages.view(slots, -1), *whole, *fractional.view(torch.float32)
-        )
+        first, *others = pages.view(tables, slots, -1)
+        self.slots = Slots(tokens.view(slots, -1), first, *whole, *fractional.view(torch.float32))
+        # `prepare` advances `computed`, so each of these has a copy.
+        self.twins = [
+            replace(self.slots, pages=table, computed=whole[0].clone()) for table in others
+        ]
 
     def send(self, plan: Plan, padding: list[int]) -> torch.Tensor:
         """Applies the plan's changes, and returns its layout."""
@@ -48,8 +54,8 @@ class SlotTable:
 
         page_addresses: list[int] = []
         pages: list[int] = []
-        for slot, first, granted in plan.grants:
-            start = self._pages_at + slot * self._page_stride + first
+        for slot, first, granted, is_window in plan.grants:
+            start = self._pages_at + is_window * self._table_size + slot * self._page_stride + first
             page_addresses += range(start, start + len(granted))
             pages += granted
         addresses: list[list[int] | NDArray[np.integer]] = [page_addresses]

@@ -40,9 +40,9 @@ class DraftPlanner:
         self._token_worth = 0.0
 
     def seat(self, sequence: Sequence) -> None:
-        """Rows of batches get no drafts, nor do sequences whose hidden states are reported."""
+        """Rows of batches get no drafts, nor do sequences that report states or experts."""
         self._seats.pop(sequence.slot, None)
-        if not sequence.is_offline and sequence.tap_next is None:
+        if not sequence.is_offline and sequence.tap_next is None and sequence.route_next is None:
             has_model = self._config.has_model
             self._seats[sequence.slot] = _Seat(
                 None if has_model else Lookup(sequence.tokens, self._match_odds),

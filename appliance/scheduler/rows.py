@@ -31,6 +31,9 @@ def lay_out(
         if owner and owner.tap_next is not None and owner.tap_next < owner.scheduled:
             plan.taps.append(Span(row, owner.tap_next, owner.scheduled))
             owner.tap_next = owner.scheduled
+        if owner and owner.route_next is not None and owner.route_next < owner.scheduled:
+            plan.routes.append(Span(row, owner.route_next, owner.scheduled))
+            owner.route_next = owner.scheduled
     return rows
 
 

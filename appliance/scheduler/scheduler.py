@@ -8,7 +8,6 @@ from math import isnan
 
 from msgspec.structs import replace
 
-from appliance.cache.pool import PagePool
 from appliance.config.engine import SchedulerConfig
 from appliance.protocol.messages import Load
 from appliance.protocol.output import Finish, Output
@@ -18,7 +17,6 @@ from appliance.protocol.plan import (
     REJECTED,
     Admission,
     Grammar,
-    PageGrant,
     Plan,
     PrerequisiteError,
     StepResult,
@@ -29,6 +27,7 @@ from appliance.protocol.weights import PauseMode, Running
 from appliance.scheduler.adapters import AdapterSlots, Fetch
 from appliance.scheduler.drafts import DraftPlanner
 from appliance.scheduler.fairness import FairQueue, choose_victim
+from appliance.scheduler.pages import Pages
 from appliance.scheduler.rows import Rows, lay_out
 from appliance.scheduler.sequence import Sequence
 
@@ -47,7 +46,8 @@ class Scheduler:
         self.is_paused = self.is_asleep = False
         self._config = config
         self._fetch_grammar = fetch_grammar
-        self._pool = PagePool(config.pages)
+        self._pages = Pages(config)
+        self._pool = self._pages.pool
         self._drafts = DraftPlanner(config.drafting) if config.drafting else None
         self._free_slots = list(reversed(range(config.slots)))
         self._arrivals = count()
@@ -83,12 +83,14 @@ class Scheduler:
         return sum(len(s.tokens) for s in [*self._waiting, *self._held])
 
     def load(self) -> Load:
-        pool, running = self._pool, len(self._running)
-        in_use = (pool.size - pool.available) * PAGE_SIZE
+        running, (in_use, in_windows) = len(self._running), self._pages.tokens_in_use
         offline = len(self._offline & self._running.keys()) if self._offline else 0
         waiting = len(self._live) - len(self._offline) - (running - offline)
-        cached, adapters = pool.evictable * PAGE_SIZE, self.adapters
-        return Load(running, waiting, in_use, cached, len(adapters), adapters.held, offline)
+        cached, adapters = (
+            self._pool.evictable * PAGE_SIZE,
+            (len(self.adapters), self.adapters.held),
+        )
+        return Load(running, waiting, in_use, cached, *adapters, offline, in_windows)
 
     def wanted_adapters(self) -> set[str]:
         return {s.identity.adapter for s in [*self._live.values(), *self._leaving]} - {""}
@@ -207,16 +209,18 @@ class Scheduler:
         if self._offline and not chunks:
             share = _BUSY_SHARE if rows or self._quiet_steps < _QUIET_STEPS else _QUIET_SHARE
             spare = max(int(step_tokens * share), 1)
-            more, prompts, is_short = self._plan_decodes(plan, True, spare)
-            rows, starved = rows + more, starved or is_short
+            more, begun, is_short = self._plan_decodes(plan, True, spare)
+            rows, prompts, starved = rows + more, prompts + begun, starved or is_short
             admits = None if starved or self._waiting.has_live else True
-            chunks = self._plan_chunks(plan, prompts, spare - len(more), admits)
+            chunks = self._plan_chunks(plan, begun, spare - len(more), admits)
         self._quiet_steps += bool(rows or chunks)
         # A draft model reads every prompt, since any later request may share its pages.
         plan.feeds_drafter = bool(chunks or starved)
         drafts = self._plan_drafts(plan, rows) if rows and not plan.feeds_drafter else {}
         if rows or chunks:
             self._in_flight.append((lay_out(plan, rows, drafts, chunks), plan))
+        elif prompts and not self._in_flight:  # They have used up the windows' pages.
+            starved = True
         plan.preempted = self._make_room(starved, is_blocked)
         return plan
 
@@ -224,7 +228,7 @@ class Scheduler:
         """Takes in the result of the oldest plan in flight. Returns the tokens that it gave."""
         rows, plan = self._in_flight.popleft()
         generated, outputs = 0, self._outputs
-        has_more = bool(result.scores or result.prompt_scores or result.hidden or plan.chains)
+        has_more = any([result.scores, result.prompt_scores, plan.taps, plan.routes, plan.chains])
         columns = zip(rows, plan.counts, result.tokens, strict=True)
         for row, (sequence, size, token) in enumerate(columns):
             if sequence is None:
@@ -252,7 +256,7 @@ class Scheduler:
     def check(self) -> None:
         """Asserts that no page or slot has leaked."""
         seated = [*self._running, *self._leaving]
-        self._pool.check(sequence.lease for sequence in seated)
+        self._pool.check([sequence.lease for sequence in seated])
         slots = self._free_slots + [sequence.slot for sequence in seated]
         assert sorted(slots) == list(range(self._config.slots)), "a slot leaked"
         self.adapters.check(sequence.identity.adapter for sequence in seated)
@@ -280,18 +284,19 @@ class Scheduler:
         output = Output(sequence.id, [], sequence.cached_tokens, drafts=len(drafts))
         if sequence.computed <= sequence.filled:
             self._pool.publish(sequence.lease, sequence.tokens, sequence.computed)
+            self._pages.slide(sequence)
         if sequence.computed >= sequence.filled:
             self._release_followers(sequence)
             for token in result.tokens[row : row + 1 + accepted]:
                 output.finish = output.finish or sequence.accept(token, output.tokens)
         output.prompt_scores = result.prompt_scores.get(row)
-        output.hidden = result.hidden.get(row, b"")
+        output.hidden, output.routes = result.hidden.get(row, b""), result.routes.get(row, b"")
         score = result.scores.get(row)
         if score and (output.tokens or (output.finish and score.asked)):
             output.scores = [result.scores[row + i] for i in range(len(output.tokens) or 1)]
         if any(isnan(s.logprob) for s in (output.scores or []) + (output.prompt_scores or [])):
             output = Output(sequence.id, [], sequence.cached_tokens, Finish.ERROR)
-        if output.tokens or output.finish or output.prompt_scores or output.hidden:
+        if output.tokens or output.finish or output.prompt_scores or output.hidden or output.routes:
             self._outputs[sequence.request.front].append(output)
         if output.finish:
             self._finish(sequence, output)
@@ -311,21 +316,14 @@ class Scheduler:
             if position < sequence.filled:
                 prompts.append(sequence)
             elif position < sequence.last_end:
-                if not position % PAGE_SIZE and not self._find_page(plan, sequence):
+                if not position % PAGE_SIZE and not self._pages.find_one(plan, sequence):
                     starved = True
                     continue
                 sequence.scheduled = position + 1
                 rows.append(sequence)
+        if starved and self._pool.available:  # A chunk in flight may free a window's pages.
+            starved = all(earlier.kind == "decode" for _, earlier in self._in_flight)
         return rows, prompts, starved
-
-    def _find_page(self, plan: Plan, sequence: Sequence) -> bool:
-        """For the next position. A rejected draft may have left one."""
-        lease, index = sequence.lease, sequence.scheduled // PAGE_SIZE
-        if index == len(lease.pages):
-            if not self._pool.extend(lease):
-                return False
-            plan.grants.append(PageGrant(sequence.slot, index, lease.pages[-1:]))
-        return True
 
     def _plan_drafts(self, plan: Plan, rows: list[Sequence]) -> dict[Sequence, list[int]]:
         if not self._drafts:
@@ -333,7 +331,7 @@ class Scheduler:
         chains, plan.feeds_drafter = self._drafts.choose(rows)
         for sequence, chain in chains.items():
             for depth in range(len(chain)):
-                if not self._find_page(plan, sequence):
+                if not self._pages.find_one(plan, sequence):
                     del chain[depth:]
                     break
                 sequence.scheduled += 1
@@ -344,10 +342,13 @@ class Scheduler:
     ) -> list[tuple[int, Sequence]]:
         """It admits offline sequences, live ones, or with None, neither."""
         chunks = []
-        begun.sort(key=lambda sequence: sequence.account.served)
+        begun = sorted(begun, key=lambda sequence: sequence.account.served)
         while budget > 0 and (sequence := self._next_prompt(plan, begun, admits_offline)):
             size = sequence.filled - sequence.scheduled
             size = min(size, budget) if self._config.has_kv else size
+            if not (size := self._pages.fit(plan, sequence, size)):
+                admits_offline = None  # Nobody may take the pages that it waits for.
+                continue
             sequence.scheduled += size
             if not sequence.preemptions:  # Nobody pays for being preempted.
                 sequence.account.served += size * sequence.cost
@@ -404,9 +405,7 @@ class Scheduler:
             self._outputs[request.front].append(
                 Output(sequence.id, [], lease.reused, admitted=True)
             )
-        plan.grants.append(PageGrant(slot, 0, lease.pages[:]))
-        if lease.copy:
-            plan.copies.append(lease.copy)
+        self._pages.announce(plan, sequence)
         return True
 
     def _make_room(self, starved: bool, blocked: bool) -> bool:

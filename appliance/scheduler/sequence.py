@@ -41,6 +41,7 @@ class Sequence:
         "preemptions",
         "rank",
         "request",
+        "route_next",
         "scheduled",
         "score_next",
         "score_stop",
@@ -78,6 +79,7 @@ class Sequence:
         self.grammar: Future[Grammar] | None = None
         self.guide: Guide | None = None
         self.tap_next = request.hidden_from  # The next position whose hidden state is wanted.
+        self.route_next = 0 if request.wants_routes else None  # Likewise, of its experts.
 
         self.slot = -1
         self.filled = 0  # Tokens that the slot was given. Rows beyond them decode.

@@ -55,7 +55,7 @@ class Exposition:
             self._engine.load,
             self._config.slo_running_requests or info.max_running_requests,
         )
-        return max(load.running / slo, load.kv_tokens_in_use / info.max_total_tokens / 0.9)
+        return max(load.running / slo, load.usage(info) / 0.9)
 
     def _collect(self) -> Iterator[Metric]:
         files = set(self._folder.glob("*.db"))
@@ -86,7 +86,7 @@ class Exposition:
         if not (info := engine.info):
             return
         load, rates, total = engine.load, engine.rates, info.max_total_tokens
-        usage, state = load.kv_tokens_in_use / total, engine.state
+        usage, state = load.usage(info), engine.state
         slo = self._config.slo_running_requests or info.max_running_requests
         for name, meaning, value in [
             ("num_running_reqs", "Sequences in the batch.", load.running),
@@ -122,7 +122,10 @@ class Exposition:
                 "Free KV.",
                 total - load.kv_tokens_in_use - load.kv_tokens_cached,
             ),
-            ("token_usage", "Share of the KV pool that requests hold.", usage),
+            ("token_usage", "Share of the fuller KV pool that requests hold.", usage),
+            ("full_token_usage", "The same, of the main pool.", load.kv_tokens_in_use / total),
+            ("swa_token_usage", "The same, of the windowed layers'.", load.window_usage(info)),
+            ("swa_used_tokens", "KV that requests hold there.", load.window_tokens_in_use),
             ("max_total_num_tokens", "Size of the KV pool.", total),
             ("num_pages", "Pages in the KV pool.", total // PAGE_SIZE),
             ("context_len", "Most tokens in a request.", info.max_request_tokens),

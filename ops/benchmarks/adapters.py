@@ -20,7 +20,7 @@ from safetensors.numpy import save_file
 from serving import ADMIN_KEY, API_KEY, APPLIANCE, serving
 
 from appliance.cli.admin_client import AdminClient
-from appliance.config.model import adaptable_modules
+from appliance.config.layout import adaptable_modules
 from appliance.config.settings import Settings
 from appliance.launch.model_files import read_model
 

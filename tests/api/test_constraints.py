@@ -94,8 +94,8 @@ def test_no_bias_or_stop_rule_breaks_a_constraint(server, tokenizer):
     second_end = {"regex": "bbb", "stop_token_ids": [letter], "logit_bias": {letter: 100, END: 90}}
     assert ask(server, TEXT, **second_end)[0] == ("bbb", "stop")
     assert ask(server, TEXT, regex="abc", stop="b")[0] == ("a", "length")
-    assert ask(server, TEXT, regex="cac", stop_token_ids=[letter])[0] == ("c", "length")
-    assert ask(server, TEXT, regex="ca", stop_token_ids=[letter])[0] == ("c", "length")
+    for regex in "7a7", "7a":  # No longer token holds the letter.
+        assert ask(server, TEXT, regex=regex, stop_token_ids=[letter])[0] == ("7", "length")
     inside = {"structural_tag": TAGGED, "logit_bias": {tokenizer.convert_tokens_to_ids("e"): 50}}
     assert ask(server, TEXT, **inside, stop=":")[0][1] == "length"
     assert ask(server, TEXT, **inside, stop=";", no_stop_trim=True)[0][1] == "stop"

@@ -1,10 +1,20 @@
 """Random device state for the kernels to work on."""
 
+from dataclasses import replace
 from itertools import accumulate
 
 import torch
 
-from appliance.kernels.interface import FP8, PADDING_SLOT, Batch, Lora, Quantized, Slots
+from appliance.config.model import AttentionSpec
+from appliance.kernels.interface import (
+    FP8,
+    PADDING_SLOT,
+    Batch,
+    ExpertWeights,
+    Lora,
+    Quantized,
+    Slots,
+)
 from appliance.protocol.plan import PAGE_SIZE, pages_for
 
 ON_GPU = torch.cuda.is_available()
@@ -19,9 +29,10 @@ def noise(*shape, dtype=DTYPE):
 class State:
     """`rows` are (length after the step, tokens in the step). Equal arguments give equal states."""
 
-    def __init__(self, rows, shape=(2, 2, 16), padding=(), dtype=DTYPE):
+    def __init__(self, rows, shape=(2, 2, 16), padding=(), dtype=DTYPE, **options):
         torch.manual_seed(0)
         heads, kv_heads, dim = shape
+        self.spec = spec = AttentionSpec(*shape, **options)
         ends, counts = zip(*rows, strict=True)
         count, tokens = len(rows), sum(counts) + sum(padding)
 
@@ -52,12 +63,29 @@ class State:
         self.batch = Batch(
             *(whole(size, low=7, high=8) for size in [self.rows] * 3 + [tokens] * 3),
             noise(tokens, heads, dim, dtype=dtype),
-            torch.full((tokens, heads, dim), torch.nan, dtype=dtype, device=DEVICE),
+            torch.full((tokens, heads, spec.value_dim), torch.nan, dtype=dtype, device=DEVICE),
         )
-        self.kv = noise(2, sum(needs) + 1, PAGE_SIZE, kv_heads, dim, dtype=dtype)
+        self.kv = noise(spec.kv_parts, sum(needs) + 1, PAGE_SIZE, kv_heads, dim, dtype=dtype)
+        self.sinks = noise(heads, dtype=dtype) * 3 if spec.sinks else None
+        self._rows = rows
 
     def prepare(self, kernels):
         kernels.prepare(self.layout, self.rows, self.slots, self.batch)
+
+    def attend(self, kernels, window=0):
+        """Padding must come last, and only after short rows."""
+        long = [row for row in self._rows if row[1] > 1]
+        short = len(self._rows) - len(long) if long else self.rows
+        tables = self.slots.pages[self.batch.slots[short:]].tolist()
+        pages = [table[: pages_for(end)] for table, (end, _) in zip(tables, long, strict=True)]
+        attention = kernels.attention(self.slots, self.batch, self.spec, window, self.kv.dtype)
+        attention.plan(short, [count for _, count in long], [end for end, _ in long], pages)
+        attention.run(self.kv, self.sinks)
+
+    def poison_behind(self, window):
+        for slot, (end, count) in zip(self.batch.slots.tolist(), self._rows, strict=False):
+            gone = max(end - count + 1 - window, 0) // PAGE_SIZE
+            self.kv[:, self.slots.pages[slot, :gone]] = torch.nan
 
     def poison_unused_kv(self):
         self.kv[:, ~self.used] = torch.nan
@@ -94,3 +122,19 @@ def random_quantized(outputs, inputs, bits, group, is_reordered=False):
     order = torch.randperm(inputs, dtype=torch.int32, device=DEVICE) if is_reordered else None
     scales = noise(*groups, dtype=torch.float32 if bits == 8 else torch.float16)
     return Quantized(codes, scales, zeros, order, inputs, group)
+
+
+def random_experts(count, hidden, width, form, dtype=DTYPE):
+    """`form` is "plain", "biased", "fp8", "int4" or "mxfp4"."""
+    parts = []
+    for outputs, inputs in (count * 2 * width, hidden), (count * hidden, width):
+        if form in ("plain", "biased"):
+            weight = noise(outputs, inputs, dtype=dtype) / inputs**0.5
+        else:
+            weight = random_quantized(outputs, inputs, 8 if form == "fp8" else 4, 32)
+            scales = weight.scales / (50 if form == "fp8" else 5) / inputs**0.5
+            weight = replace(weight, scales=scales)
+            if form == "mxfp4":
+                weight = replace(weight, scales=scales.bfloat16(), zeros=None)
+        parts += [weight, noise(outputs, dtype=dtype) if form in ("biased", "mxfp4") else None]
+    return ExpertWeights(count, width, *parts)

@@ -3,17 +3,32 @@
 import pytest
 import torch
 
+from appliance.config.model import Activation, LatentSpec
 from appliance.kernels import reference
-from appliance.kernels.interface import FP8, Rotary
-from appliance.protocol.plan import NO_TOKEN, pages_for
-from tests.kernels.states import ON_GPU, State, noise, random_lora, random_quantized
+from appliance.kernels.interface import FP8, Norm, Rotary
+from appliance.protocol.plan import NO_TOKEN
+from tests.kernels.states import ON_GPU, State, noise, random_experts, random_lora, random_quantized
 
 cuda = pytest.importorskip("appliance.kernels.cuda")
-from appliance.kernels.cuda.decode import attend_short  # noqa: E402
 
 SHAPES = (
     [(32, 8, 128), (16, 8, 128), (9, 3, 64), (4, 4, 256)] if ON_GPU else [(9, 3, 64), (2, 2, 16)]
 )
+ACTIVATIONS = [Activation(), Activation("gelu"), Activation("clamped", 1.702, 1.5)]
+RANK = 512 if ON_GPU else 24
+# Each is a shape, options of its spec, and a window.
+ATTENTIONS = {
+    "window": ((8, 2, 128 if ON_GPU else 16), {}, 37),
+    "sinks": ((16, 2, 64 if ON_GPU else 16), {"sinks": True}, 0),
+    "sinks and window": ((16, 2, 64 if ON_GPU else 16), {"sinks": True}, 128),
+    "cap": ((4, 2, 256 if ON_GPU else 16), {"cap": 2.0, "scale": 0.2}, 0),
+    "odd heads": ((3, 3, 96 if ON_GPU else 20), {}, 0),
+    "latent": (
+        (20, 1, RANK + (64 if ON_GPU else 16)),
+        {"latent": LatentSpec(RANK, 0, 128, 128), "scale": 0.07},
+        0,
+    ),
+}
 
 
 def assert_near(actual, expected):
@@ -36,19 +51,38 @@ def test_prepare():
     assert torch.equal(ours.slots.computed, theirs.slots.computed)
 
 
+@pytest.mark.parametrize("kind", ["rms", "rms + 1", "layer"])
 @pytest.mark.parametrize("width", [64, 576, 4096])
-def test_add_norm(width):
-    x, residual, weight = noise(5, width), noise(5, width), noise(width)
+def test_add_norm(width, kind):
+    x, residual, scale = noise(5, width), noise(5, width), 0.25 if kind == "layer" else 1.0
+    norm = Norm(noise(width), 1e-5, noise(width) if kind == "layer" else None, kind == "rms + 1")
     expected_residual = residual.clone()
-    expected = reference.add_norm(x, expected_residual, weight, 1e-5)
-    assert_near(cuda.add_norm(x, residual, weight, 1e-5), expected)
+    expected = reference.add_norm(x, expected_residual, norm, scale)
+    assert_near(cuda.add_norm(x, residual, norm, scale), expected)
     assert torch.equal(residual, expected_residual)
+    assert_near(cuda.add_norm(x, None, norm, 1.0), reference.add_norm(x, None, norm, 1.0))
 
 
+@pytest.mark.parametrize("activation", ACTIVATIONS, ids=lambda activation: activation.kind)
 @pytest.mark.parametrize("width", [96, 1536, 14336])
-def test_gated_silu(width):
+def test_gated(width, activation):
     gate_up = noise(3, 2 * width) * 4
-    assert_near(cuda.gated_silu(gate_up), reference.gated_silu(gate_up.float()))
+    assert_near(cuda.gated(gate_up, activation), reference.gated(gate_up.float(), activation))
+
+
+@pytest.mark.parametrize(
+    ("tokens", "sizes", "form"),
+    [(1, (5, 72, 22), "plain"), (90, (3, 72, 70), "biased")]
+    + [(7, (4, 64, 96), form) for form in ("fp8", "int4", "mxfp4")]
+    + [(n, (128, 2048, 768), "plain") for n in (1, 64, 2000)] * ON_GPU,
+)
+def test_experts(tokens, sizes, form):
+    count, hidden, _ = sizes
+    weights, x = random_experts(*sizes, form), noise(tokens, hidden)
+    shares, chosen = noise(tokens, count, dtype=torch.float32).softmax(1).topk(min(count - 1, 8))
+    activation = ACTIVATIONS[2 * (weights.up_bias is not None)]
+    expected = reference.experts(x, chosen, shares, weights, activation)
+    assert_near(cuda.experts(x, chosen, shares, weights, activation), expected)
 
 
 @pytest.mark.skipif(not ON_GPU, reason="needs a GPU")
@@ -59,13 +93,16 @@ def test_logits():
     assert_near(logits, reference.logits(hidden.float(), head.float()))
 
 
-@pytest.mark.parametrize("normed", [False, True])
-@pytest.mark.parametrize("shape", SHAPES)
-def test_rotate_store(shape, normed):
+@pytest.mark.parametrize("kind", ["plain", "normed", "partial", "latent"])
+@pytest.mark.parametrize("shape", [*SHAPES, (3, 1, 80)])
+def test_rotate_store(shape, kind):
     heads, kv_heads, dim = shape
-    ours, theirs = twins([(20, 1), (40, 19)], shape)
-    qkv = noise(20, (heads + 2 * kv_heads) * dim)
-    rotary = Rotary(noise(64, dim).float(), (noise(dim), noise(dim)) if normed else None, 1e-6)
+    latent = LatentSpec(dim // 2, 0, 1, 1) if kind == "latent" else None
+    ours, theirs = twins([(20, 1), (40, 19)], shape, latent=latent)
+    qkv = noise(20, (heads + len(ours.kv) * kv_heads) * dim)
+    norms = tuple(Norm(noise(dim), 1e-6, offset=1.0) for _ in "qk") if kind == "normed" else None
+    turned = dim if kind in ("plain", "normed") else dim // 2
+    rotary = Rotary(noise(64, turned).float(), norms, is_interleaved=bool(latent))
     for state, kernels in (ours, cuda), (theirs, reference):
         state.prepare(reference)
         kernels.rotate_store(qkv, rotary, state.batch, state.kv)
@@ -86,10 +123,8 @@ def test_short_rows_attention(shape, lengths):
     for state in ours, theirs:
         state.prepare(reference)
         state.poison_unused_kv()
-    attend_short(rows + 1, ours.slots, ours.batch, ours.kv)
-    attention = reference.attention(theirs.slots, theirs.batch, theirs.kv)
-    attention.plan(rows, [], [], [])
-    attention.run(theirs.kv)
+    ours.attend(cuda)
+    theirs.attend(reference)
     assert_near(ours.batch.attended[:rows], theirs.batch.attended[:rows])
     assert ours.batch.attended[rows].isfinite().all()
 
@@ -101,16 +136,24 @@ def test_short_rows_attention(shape, lengths):
 def test_mixed_rows_attention(shape, is_fp8):
     rows = [(33, 1), (500, 1), (2, 2), (1000, 1000), (777, 130), (64, 16)]
     ours, theirs = twins(rows, shape)
-    ends, counts = zip(*rows[2:], strict=True)
     for state, kernels in (ours, cuda), (theirs, reference):
         state.prepare(reference)
         state.poison_unused_kv()
         state.kv = state.kv.to(FP8) if is_fp8 else state.kv
-        tables = state.slots.pages[state.batch.slots[2:]].tolist()
-        pages = [table[: pages_for(end)] for table, end in zip(tables, ends, strict=True)]
-        attention = kernels.attention(state.slots, state.batch, state.kv)
-        attention.plan(2, list(counts), list(ends), pages)
-        attention.run(state.kv)
+        state.attend(kernels)
+    assert_near(ours.batch.attended, theirs.batch.attended)
+
+
+@pytest.mark.parametrize("name", ATTENTIONS)
+def test_other_kinds_of_attention(name):
+    shape, options, window = ATTENTIONS[name]
+    rows = [(1, 1), (300, 1), (2, 2), (200, 19)] + [(3000, 700), (500, 500)] * ON_GPU
+    ours, theirs = twins(rows, shape, **options)
+    for state, kernels in (ours, cuda), (theirs, reference):
+        state.prepare(reference)
+        state.poison_unused_kv()
+        state.poison_behind(window or 10**6)
+        state.attend(kernels, window)
     assert_near(ours.batch.attended, theirs.batch.attended)
 
 
@@ -182,17 +225,15 @@ def test_attention_reads_fp8(dtype):
     for state in ours, theirs:
         state.prepare(reference)
         state.kv = state.kv.to(dtype)
-    attend_short(2, ours.slots, ours.batch, ours.kv)
-    attention = reference.attention(theirs.slots, theirs.batch, theirs.kv)
-    attention.plan(2, [], [], [])
-    attention.run(theirs.kv)
+    ours.attend(cuda)
+    theirs.attend(reference)
     assert_near(ours.batch.attended, theirs.batch.attended)
 
 
 @pytest.mark.skipif(not ON_GPU, reason="the interpreter rounds to FP8 in a way of its own")
 def test_values_are_stored_in_fp8_and_saturate():
     ours, theirs = twins([(40, 20)], (4, 4, 64))
-    qkv, rotary = noise(20, 12 * 64) * 200, Rotary(noise(64, 64).float(), None, 1e-6)
+    qkv, rotary = noise(20, 12 * 64) * 200, Rotary(noise(64, 64).float())
     for state, kernels in (ours, cuda), (theirs, reference):
         state.prepare(reference)
         state.kv = state.kv.to(FP8)

@@ -12,6 +12,7 @@ import psutil
 import pytest
 from safetensors.torch import load_file, save_file
 
+from tests.support.families import edit_config
 from tests.support.server import Server, command, endless_body, read_to_end, send_and_hold, wait_for
 
 
@@ -65,20 +66,13 @@ def test_sigterm_drains_then_exits_with_zero(endless, tmp_path):
         assert "Traceback" not in server.log
 
 
-def edit_config(folder, **changes):
-    path = folder / "config.json"
-    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
-
-
 def edit_weights(folder, change):
     tensors = load_file(folder / "model.safetensors")
     save_file(change({k: v.clone() for k, v in tensors.items()}), folder / "model.safetensors")
 
 
 FAULTS = {
-    "architecture GPT2LMHeadModel is not supported": lambda f: edit_config(
-        f, architectures=["GPT2LMHeadModel"]
-    ),
+    "architecture T5Model is not supported": lambda f: edit_config(f, architectures=["T5Model"]),
     "too little memory": lambda f: edit_config(f, vocab_size=10**10),
     "config.json is not valid JSON": lambda f: (f / "config.json").write_text("{"),
     "is not a folder": shutil.rmtree,

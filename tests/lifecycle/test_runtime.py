@@ -53,7 +53,7 @@ def test_a_runtime_does_it_all_and_leaves_nothing(tiny, monkeypatch):
 
         def post(path, **body):
             headers = {"X-API-Key": runtime.api_key}
-            return httpx.post(runtime.url + path, json=body, headers=headers).json()
+            return httpx.post(runtime.url + path, json=body, headers=headers, timeout=120).json()
 
         fields = {"max_tokens": 40, "return_token_ids": True}
         (filled,) = post("/v1/completions", prompt="a", suffix="c", **fields)["choices"]

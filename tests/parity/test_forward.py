@@ -10,7 +10,13 @@ from safetensors.torch import load_file, save_file
 from appliance.config.settings import Settings
 from appliance.launch.model_files import read_model
 from appliance.protocol.output import Finish
-from tests.support.engine import ask, generate, random_prompt, start_engine
+from tests.support.engine import (
+    ask,
+    assert_equal_to_reference,
+    generate,
+    random_prompt,
+    start_engine,
+)
 from tests.support.models import Reference, save_model
 
 ORIGINAL = {"original_max_position_embeddings": 64, "rope_theta": 10000.0}
@@ -34,21 +40,6 @@ MODELS = {
     "qwen2": {"kind": "qwen2"},
     "qwen3": {"kind": "qwen3", "head_dim": 32, "tie_word_embeddings": True},
 }
-
-
-def assert_equal_to_reference(reference, asks, replies):
-    for fields, reply in zip(asks, replies, strict=True):
-        tokens, count = fields["prompt"] + reply.tokens, fields["sampling"].max_tokens
-        table = reference.logits(tokens)[:-1].log_softmax(-1)
-        best = table[:, : reference.sampled].topk(3)
-        assert reply.tokens == best.indices[len(table) - count :, 0].tolist()
-        first = fields["scoring"].prompt_from
-        first = len(fields["prompt"]) - 1 if first is None else first
-        assert reply.logprobs == pytest.approx(
-            reference.logprobs(tokens)[first:].tolist(), abs=1e-3
-        )
-        tops = torch.tensor([score.top_logprobs for score in reply.prompt_scores + reply.scores])
-        torch.testing.assert_close(tops, best.values[first:], atol=1e-3, rtol=0)
 
 
 @pytest.mark.parametrize("name", MODELS)

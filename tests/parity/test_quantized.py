@@ -33,7 +33,7 @@ def test_each_format_equals_its_dequantized_weights(biased, tmp_path, name):
     down = engine.table["model.layers.0.mlp.down_proj.weight"]
     assert down.nbytes == 64 * 96 // (1 if "fp8" in name else 2)
     with pytest.raises(RefusedError, match="quantized"):
-        Staging(engine.table, engine.runner.kv).put("model.norm.weight", torch.ones(64))
+        Staging(engine.ledger.weights, engine.runner.kv).put("model.norm.weight", torch.ones(64))
 
 
 @pytest.mark.parametrize(
@@ -57,7 +57,7 @@ def test_fp8_kv_equals_a_reference_that_rounds_its_cache(tiny, name, dtype):
     expected = logits.log_softmax(1)[range(10), reply.tokens].tolist()
     assert (reply.logprobs, reply.last.cached_tokens) == (pytest.approx(expected, abs=1e-3), 21)
 
-    staging = Staging(engine.table, engine.runner.kv)  # Weights cannot wait in such pages.
+    staging = Staging(engine.ledger.weights, engine.runner.kv)  # Weights cannot wait in such pages.
     assert staging.pages_for(list(engine.table)) == 0
 
 

@@ -13,7 +13,7 @@ from appliance.launch.model_files import read_model
 from appliance.protocol.output import Finish
 from appliance.protocol.request import Identity
 from tests.support.adapters import OPTIONS, save_adapter, shelve
-from tests.support.drafters import eagle_logits, save_eagle, save_lookalike
+from tests.support.drafters import eagle_logits, hot_crowd, save_eagle, save_lookalike, watch_drafts
 from tests.support.engine import (
     ENDS,
     ask,
@@ -94,29 +94,6 @@ def test_replies_are_those_without_drafts(home, mix, algorithm, options):
         assert len(reply.hidden) == len(plain.hidden)
     assert 10 < sum(r.accepted for r in replies) < sum(r.drafts for r in replies)
     assert any(r.last.preemptions for r in replies) == ("max_total_tokens" in options)
-
-
-def watch_drafts(engine, monkeypatch):
-    """Collects (settled tokens, drafts so far, logits) of every draft that the model makes."""
-    drafter, seen = engine.runner.drafter, []
-    logits = drafter._network.logits
-
-    def watched(hidden, lora):
-        out = logits(hidden, lora)
-        for slot, end, row in zip(drafter._batch.slots, drafter._batch.ends, out, strict=False):
-            tokens = drafter._slots.tokens[slot, :end].tolist()
-            settled = int(drafter._slots.computed[slot]) + 1
-            seen.append((tokens[:settled], tokens[settled:], row.clone()))
-        return out
-
-    monkeypatch.setattr(drafter._network, "logits", watched)
-    return seen
-
-
-def hot_crowd(stem):
-    """The noise decides, so that even a random head's drafts often stand."""
-    prompts = stem + random_prompt(20, 0), random_prompt(1, 1), stem + random_prompt(3, 2)
-    return [ask(prompt, 24, temperature=5.0, seed=i) for i, prompt in enumerate(prompts)]
 
 
 def test_a_standalone_drafters_logits_are_transformers(home, tmp_path, monkeypatch):

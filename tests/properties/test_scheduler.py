@@ -5,6 +5,7 @@ from collections import Counter
 
 import pytest
 
+from appliance.cache.windows import least_pages
 from appliance.protocol.output import Finish
 from appliance.protocol.plan import NO_TOKEN, PAGE_SIZE, StepResult
 from appliance.protocol.request import Identity, Request, Sampling, Scoring
@@ -30,18 +31,20 @@ def random_request(rng, next_id, stems, capacity):
     )
 
 
-@pytest.mark.parametrize("batch", range(8))
-def test_outputs_equal_a_naive_loop_and_nothing_leaks(batch):
+@pytest.mark.parametrize(("batch", "window"), [*enumerate([0] * 8 + [1, 5, 16, 17, 40])])
+def test_outputs_equal_a_naive_loop_and_nothing_leaks(batch, window):
     seen = Counter()
     for seed in range(batch * 50, batch * 50 + 50):
         rng = random.Random(seed)
         rig = Rig(
-            pages=rng.choice([1, 3, 6, 10, 60]),
+            pages=(pages := rng.choice([1, 3, 6, 10, 60])),
             slots=rng.choice([1, 3, 8]),
             step_tokens=rng.choice([1, 7, 32, 200]),
             depth=rng.choice([1, 2, 3]),
             share=rng.random() < 0.85,
             drafter=[None, "lookup", None, 0.8][seed % 4],
+            window=window,
+            window_pages=window and min(pages, least_pages(window) + seed % 3 * 4),
         )
         stems = [rng.choices(range(VOCABULARY), k=70) for _ in range(2)]
         requests, aborted, ids = [], set(), 0
@@ -164,3 +167,19 @@ def test_a_flush_under_load_forgets_one_tenants_prefixes_and_harms_nobody():
     assert [rig.replies[one.id].tokens for one in running] == [naive(one, 0) for one in running]
     assert rig.scheduler.flush(None) > 0
     assert rig.scheduler.load().kv_tokens_cached == 0
+
+
+def test_a_long_request_holds_a_window_and_its_next_turn_is_cached():
+    rig, held = Rig(pages=400, depth=2, window=100, window_pages=40), []
+    rig.scheduler.add(first := request(0, range(3000), count=500))
+    while not rig.scheduler.idle:
+        rig.step()
+        held.append(rig.scheduler.load().window_tokens_in_use)
+    assert max(held) <= 100 + 2 * 64 + 3 * PAGE_SIZE
+    assert max(held[-400:]) <= 100 + 3 * PAGE_SIZE
+    turn = first.prompt + rig.replies[0].tokens[:-3] + [7, 7]
+    for id, prompt in enumerate([turn, range(1500), range(1500)], 1):
+        rig.scheduler.add(request(id, prompt))
+        rig.drain()
+    # The window before position 1,500 had been evicted, and computing it again restores it.
+    assert [rig.replies[id].last.cached_tokens for id in (1, 2, 3)] == [3497, 0, 1499]

@@ -2,11 +2,14 @@
 
 import json
 import shutil
+from copy import deepcopy
 
 import torch
 import torch.nn.functional as F
 from safetensors.torch import load_file, save_file
 
+from tests.support.engine import ask, random_prompt
+from tests.support.families import edit_config, edit_tensors
 from tests.support.models import ROWS
 
 HIDDEN, WIDTH, KNOWN, THETA = 64, 80, 330, 500.0
@@ -99,4 +102,64 @@ def eagle_logits(tensors, model, layers, tokens, drafts):
         states = torch.cat([states, layer(states, tokens[1:] + drafts[:count])[-1:]])
     logits = torch.full([ROWS], -torch.inf)
     logits[tensors["t2d"]] = norm(states[-1], "norm") @ weight("lm_head").T
+    return logits
+
+
+def watch_drafts(engine, monkeypatch):
+    """Collects (settled tokens, drafts so far, logits) of every draft that the model makes."""
+    drafter, seen = engine.runner.drafter, []
+    logits = drafter._network.logits
+
+    def watched(hidden, lora):
+        out = logits(hidden, lora)
+        for slot, end, row in zip(drafter._batch.slots, drafter._batch.ends, out, strict=False):
+            tokens = drafter._slots.tokens[slot, :end].tolist()
+            settled = int(drafter._slots.computed[slot]) + 1
+            seen.append((tokens[:settled], tokens[settled:], row.clone()))
+        return out
+
+    monkeypatch.setattr(drafter._network, "logits", watched)
+    return seen
+
+
+def hot_crowd(stem):
+    """The noise decides, so that even a random head's drafts often stand."""
+    prompts = stem + random_prompt(20, 0), random_prompt(1, 1), stem + random_prompt(3, 2)
+    return [ask(prompt, 24, temperature=5.0, seed=i) for i, prompt in enumerate(prompts)]
+
+
+def add_mtp(folder, model):
+    """Gives a DeepSeek checkpoint a head, whose layer copies its last. Returns the reference."""
+    count, hidden = model.config.num_hidden_layers, model.config.hidden_size
+    last, at = f"model.layers.{count - 1}.", f"model.layers.{count}."
+    own = {name: 1 + torch.randn(hidden) / 5 for name in ("enorm", "hnorm", "shared_head.norm")}
+    own["eh_proj"] = torch.randn(hidden, 2 * hidden) / hidden**0.5
+    own["embed_tokens"] = own["shared_head.head"] = model.lm_head.weight.data
+
+    def add(tensors):
+        tensors |= {k.replace(last, at): v.clone() for k, v in tensors.items() if last in k}
+        tensors |= {f"{at}{name}.weight": tensor.clone() for name, tensor in own.items()}
+
+    edit_tensors(folder, add)
+    edit_config(folder, num_nextn_predict_layers=1)
+    head = deepcopy(model.model)
+    head.layers, head.norm.weight.data = head.layers[-1:], own["shared_head.norm"]
+
+    @torch.no_grad()
+    def logits(tokens, drafts):
+        states = model.model(torch.tensor([tokens[:-1]])).last_hidden_state[0]
+        for length in range(len(drafts) + 1):
+            inputs = {
+                "enorm": head.embed_tokens.weight[tokens[1:] + drafts[:length]],
+                "hnorm": states,
+            }
+            both = [
+                F.rms_norm(x, [hidden], own[n], model.config.rms_norm_eps)
+                for n, x in inputs.items()
+            ]
+            x = torch.cat(both, 1) @ own["eh_proj"].T
+            out = head(inputs_embeds=x[None], use_cache=False).last_hidden_state[0]
+            states = torch.cat([states, out[-1:]])
+        return model.lm_head(states[-1])
+
     return logits

@@ -6,6 +6,8 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 
 import msgspec
+import pytest
+import torch
 from tokenizers import Tokenizer
 
 from appliance.config.engine import DraftCosts, EngineConfig, GrammarConfig, SpeculationConfig
@@ -27,6 +29,7 @@ class Reply:
     scores: list = field(default_factory=list)
     prompt_scores: list = field(default_factory=list)
     hidden: bytes = b""
+    routes: bytes = b""
     drafts: int = 0
     accepted: int = 0
     last: object = None
@@ -37,6 +40,7 @@ class Reply:
         self.scores += output.scores or []
         self.prompt_scores += output.prompt_scores or []
         self.hidden += output.hidden
+        self.routes += output.routes
         self.drafts += output.drafts
         self.accepted += max(len(output.tokens) - 1, 0)
         self.last = output
@@ -104,3 +108,18 @@ def generate(engine, asks, steps_between=0):
     engine.scheduler.check()
     assert engine.scheduler.load().kv_tokens_in_use == 0
     return [replies[index] for index in range(total)]
+
+
+def assert_equal_to_reference(reference, asks, replies):
+    for fields, reply in zip(asks, replies, strict=True):
+        tokens, count = fields["prompt"] + reply.tokens, fields["sampling"].max_tokens
+        table = reference.logits(tokens)[:-1].log_softmax(-1)
+        best = table[:, : reference.sampled].topk(3)
+        assert reply.tokens == best.indices[len(table) - count :, 0].tolist()
+        first = fields["scoring"].prompt_from
+        first = len(fields["prompt"]) - 1 if first is None else first
+        assert reply.logprobs == pytest.approx(
+            reference.logprobs(tokens)[first:].tolist(), abs=1e-3
+        )
+        tops = torch.tensor([score.top_logprobs for score in reply.prompt_scores + reply.scores])
+        torch.testing.assert_close(tops, best.values[first:], atol=1e-3, rtol=0)

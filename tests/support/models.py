@@ -1,5 +1,7 @@
 """Small random checkpoints, and `transformers` as the reference."""
 
+from copy import deepcopy
+
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerFast
@@ -43,6 +45,7 @@ def save_model(
     shard_size="1GB",
     dtype=torch.float32,
     auto=AutoModelForCausalLM,
+    is_stacked=False,
     **changes,
 ):
     shape = {
@@ -57,14 +60,20 @@ def save_model(
         "eos_token_id": END,
     }
     torch.manual_seed(0)
-    model = auto.from_config(AutoConfig.for_model(kind, **shape | changes))
+    model = auto.from_config(AutoConfig.for_model(kind, **deepcopy(shape | changes)))
     with torch.no_grad():  # The usual start has flat logits, unit norms and zero biases.
         for name, parameter in model.named_parameters():
-            if parameter.ndim == 2:
-                parameter.normal_(0, 1.5 / parameter.shape[1] ** 0.5)
+            if parameter.ndim >= 2:
+                inputs = parameter.shape[-1] if parameter.ndim == 3 else parameter[0].numel()
+                parameter.normal_(0, 1.5 / inputs**0.5)
             else:
                 parameter.normal_(1 if "norm" in name.lower() else 0, 0.2)
-    model.to(dtype).save_pretrained(folder, max_shard_size=shard_size)
+        for name, buffer in model.named_buffers():
+            if name.endswith("correction_bias"):
+                buffer.normal_(0, 0.2)
+    model.to(dtype).save_pretrained(
+        folder, max_shard_size=shard_size, save_original_format=not is_stacked
+    )
     PreTrainedTokenizerFast(
         tokenizer_object=byte_level_tokenizer(),
         bos_token="<|bos|>",
@@ -76,7 +85,16 @@ def save_model(
 
 class Reference:
     def __init__(self, folder, dtype=torch.float32, device="cpu"):
-        self.model = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype).to(device).eval()
+        # Only the eager one caps scores.
+        caps = getattr(AutoConfig.from_pretrained(folder), "attn_logit_softcapping", None)
+        attention = "eager" if caps else None
+        self.model = (
+            AutoModelForCausalLM.from_pretrained(
+                folder, dtype=dtype, attn_implementation=attention, experts_implementation="eager"
+            )
+            .to(device)
+            .eval()
+        )
         self.sampled = len(AutoTokenizer.from_pretrained(folder))
 
     @torch.no_grad()

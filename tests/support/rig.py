@@ -67,11 +67,22 @@ class Rig:
         read_steps=0,
         drafter=None,
         costs=FREE_DRAFTS,
+        window=0,
+        window_pages=0,
     ):
         """`drafter` is "lookup", or the share of a draft model's tokens that are right."""
         drafting = None if drafter is None else DraftingConfig(5, drafter != "lookup", costs)
         self.config = SchedulerConfig(
-            pages, slots, step_tokens, share, adapter_slots, ARENA, drafting=drafting
+            pages,
+            slots,
+            step_tokens,
+            share,
+            adapter_slots,
+            ARENA,
+            True,
+            drafting,
+            window,
+            window_pages,
         )
         self.drafter, self.rng = drafter, random.Random(0)
         self.scheduler = Scheduler(self.config, self.fetch, None)
@@ -79,7 +90,8 @@ class Rig:
         self.read_steps, self.reads, self.loads = read_steps, [], 0
         self.depth = depth
         self.kv = defaultdict(lambda: [None] * PAGE_SIZE)
-        self.seats, self.tables = {}, {}
+        self.window_kv = defaultdict(lambda: [None] * PAGE_SIZE)
+        self.seats, self.tables, self.window_tables = {}, {}, defaultdict(dict)
         self.in_flight = deque()
         self.replies = defaultdict(Reply)
         self.finished, self.plans = [], []
@@ -116,7 +128,8 @@ class Rig:
             self.step()
             if self.scheduler.idle:
                 load = self.scheduler.load()
-                assert (load.running, load.waiting, load.kv_tokens_in_use) == (0, 0, 0)
+                assert (load.running, load.waiting) == (0, 0)
+                assert (load.kv_tokens_in_use, load.window_tokens_in_use) == (0, 0)
                 return
         pytest.fail("the scheduler made no progress")
 
@@ -127,10 +140,15 @@ class Rig:
         ]
         for admission in plan.admissions:
             self.seats[admission.slot] = [admission, list(admission.tokens), admission.computed]
-        for slot, first, pages in plan.grants:
-            self.tables[slot] = (self.tables[slot][:first] if first else []) + pages
+        for slot, first, pages, is_window in plan.grants:
+            if is_window:
+                self.window_tables[slot] |= dict(enumerate(pages, first))
+            else:
+                self.tables[slot] = (self.tables[slot][:first] if first else []) + pages
         for source, target in plan.copies:
             self.kv[target] = list(self.kv[source])
+        for source, target in plan.window_copies:
+            self.window_kv[target] = list(self.window_kv[source])
         result, drafts = StepResult([]), {}
         for row, chain in plan.chains.items():
             drafts |= dict(enumerate(chain, row + 1))
@@ -140,6 +158,8 @@ class Rig:
             if row in drafts and not self.stands(drafts[row], result.tokens[-1]):
                 page, offset = divmod(plan.ends[row] - 1, PAGE_SIZE)
                 self.kv[table[page]][offset] = "rejected"
+                if self.config.window:
+                    self.window_kv[self.window_tables[slot][page]][offset] = "rejected"
                 result.tokens.append(REJECTED)
                 continue
             end = self.seats[slot][2] = start + count
@@ -155,6 +175,8 @@ class Rig:
                 )
                 context.append(hash((previous, tokens[i])))
                 self.kv[table[i // PAGE_SIZE]][i % PAGE_SIZE] = context[-1]
+            if self.config.window:
+                self.slide(self.window_tables[slot], context, start)
             result.tokens.append(choose(context, admission.seed))
             if end >= len(admission.tokens):
                 tokens.append(result.tokens[-1])
@@ -164,6 +186,13 @@ class Rig:
                     Score(c, [], [], []) for c in context[span.start : span.stop]
                 ]
         return result
+
+    def slide(self, table, context, start):
+        """A windowed layer writes all its new cells, and only then reads."""
+        for i in range(start, len(context)):
+            self.window_kv[table[i // PAGE_SIZE]][i % PAGE_SIZE] = context[i]
+        for i in range(max(start + 1 - self.config.window, 0), len(context)):
+            assert self.window_kv[table[i // PAGE_SIZE]][i % PAGE_SIZE] == context[i]
 
     def stands(self, draft, sample):
         if sample == REJECTED:

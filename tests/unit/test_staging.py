@@ -7,10 +7,20 @@ import pytest
 import torch
 
 from appliance.cache.pool import PagePool
+from appliance.models.table import WeightTable
 from appliance.protocol.commands import RefusedError
 from appliance.runner.sleep import Releasable
 from appliance.runner.updates import checksum, staging
 from appliance.runner.updates.pickles import Handle, read_pickle
+
+
+class Table(WeightTable):
+    def __init__(self, table):
+        super().__init__(torch.float32, "cpu")
+        self.table = table
+
+    def own_name(self, name):
+        return name
 
 
 @pytest.mark.parametrize("pages", [[], [3], [4, 1, 2]])
@@ -23,7 +33,7 @@ def test_tensors_come_back_whole_from_pages_and_from_the_host(pages, dtype, monk
         torch.zeros(2, 2, 6, 16, 1, 2, dtype=dtype),
         {n: torch.randn(s) for n, s in shapes.items()},
     )
-    stage = staging.Staging(table, kv)
+    stage = staging.Staging(Table(table), kv)
     assert stage.pages_for([*table, "unknown"]) == 3
     stage.borrow(pages)
     for name, tensor in sent.items():

@@ -84,6 +84,7 @@ class _Renderer(Renderer):
             meta["e2e_latency"] = time.monotonic() - generation.call.exchange.arrived
             meta["timings"] = generation.timings()
             meta["num_retractions"] = choice.preemptions
+            meta |= choice.route_fields()
             if self._config.speculates:
                 meta |= _draft_counts(choice)
             if choice.job.hidden == "all":

@@ -91,7 +91,6 @@ async def server_info(front: Front) -> dict[str, Any]:
         **front.config.public_settings,
         **await model_info(front),
         **dict.fromkeys(["tp_size", "dp_size", "pp_size", "ep_size"], 1),
-        "enable_return_routed_experts": False,
         "disaggregation_bootstrap_port": None,
         "device": engine.device,
         "dtype": engine.dtype,

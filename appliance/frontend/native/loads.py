@@ -62,7 +62,7 @@ async def get_load(front: Front) -> list[dict[str, float]]:
 
 def _core(front: FrontContext) -> dict[str, float]:
     info, engine = front.service.info, front.service.engine
-    load, usage = engine.load, engine.load.kv_tokens_in_use / info.max_total_tokens
+    load, usage = engine.load, engine.load.usage(info)
     waiting_tokens = engine.rates.waiting_tokens if load.waiting else 0
     return {
         "num_running_reqs": load.running,

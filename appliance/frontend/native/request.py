@@ -52,7 +52,7 @@ class SamplingParams(SamplingFields):
 
 class GenerateRequest(Body):
     unsupported = lacking(
-        "return_routed_experts image_data video_data audio_data custom_logit_processor background "
+        "image_data video_data audio_data custom_logit_processor background "
         "bootstrap_host bootstrap_port bootstrap_room",
         data_parallel_rank=(0,),
         routed_dp_rank=(0,),
@@ -74,6 +74,7 @@ class GenerateRequest(Body):
     cache_salt: PerPrompt[Label] = [""]
     token_ids_logprob: Annotated[PerPrompt[_Ids | None], BeforeValidator(_as_id_lists)] = [None]
     return_hidden_states: PerPrompt[bool] = [False]
+    return_routed_experts: PerPrompt[bool] = [False]
     session_params: SessionParams | None = None
 
     @property
@@ -104,7 +105,14 @@ class GenerateRequest(Body):
             ),
         )
         columns = map(
-            column, ["sampling_params", "return_hidden_states", "extra_key", "cache_salt"]
+            column,
+            [
+                "sampling_params",
+                "return_hidden_states",
+                "return_routed_experts",
+                "extra_key",
+                "cache_salt",
+            ],
         )
         rows = zip(
             prompts, _spread("lora_path", models, len(prompts)), scorings, *columns, strict=True
@@ -125,8 +133,9 @@ class GenerateRequest(Body):
                 turn=turn,
                 embeddings=embeddings,
                 hidden="all" if wants_hidden else "none",
+                wants_routes=routes,
             )
-            for (prompt, embeddings), model, scoring, params, wants_hidden, *salt in rows
+            for (prompt, embeddings), model, scoring, params, wants_hidden, routes, *salt in rows
         ]
 
 

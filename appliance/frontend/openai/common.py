@@ -15,9 +15,7 @@ from appliance.frontend.served import Served
 from appliance.frontend.sessions import NextTurn, SessionParams
 from appliance.web.errors import invalid
 
-LACKING = (
-    "return_routed_experts custom_logit_processor bootstrap_host bootstrap_port bootstrap_room"
-)
+LACKING = "custom_logit_processor bootstrap_host bootstrap_port bootstrap_room"
 
 
 class StreamOptions(Body):
@@ -42,6 +40,7 @@ class OpenAIRequest(SamplingFields):
     cache_salt: Label = ""
     session_params: SessionParams | None = None
     return_hidden_states: bool = False
+    return_routed_experts: bool = False
 
     def ask(self, model: Served, prompt: Named, turn: NextTurn | None, **more: Any) -> Ask:
         length = "max_tokens" if self.max_completion_tokens is None else "max_completion_tokens"
@@ -56,6 +55,7 @@ class OpenAIRequest(SamplingFields):
             priority=self.priority,
             turn=turn,
             hidden="last" if self.return_hidden_states else "none",
+            wants_routes=self.return_routed_experts,
             **more,
         )
 
@@ -98,7 +98,7 @@ class Envelope:
         self, choice: Choice, tokens: slice, is_first: bool, is_last: bool
     ) -> dict[str, Any]:
         """What a choice carries for trainers."""
-        extras = choice.weight_fields() if is_last else {}
+        extras = choice.weight_fields() | choice.route_fields() if is_last else {}
         if is_last and choice.hidden:
             extras["hidden_states"] = choice.hidden_states()[-1].tolist()
         if self.with_ids:

@@ -2,8 +2,9 @@
 
 from appliance.kernels.cuda.attention import PagedAttention as attention
 from appliance.kernels.cuda.inputs import prepare
-from appliance.kernels.cuda.layers import add_norm, gated_silu, linear, logits, rotate_store
+from appliance.kernels.cuda.layers import add_norm, gated, linear, logits, rotate_store
 from appliance.kernels.cuda.lora import add_lora, lora_tile_size
+from appliance.kernels.cuda.mixtures import experts
 from appliance.kernels.cuda.quantized import quantized_linear
 from appliance.kernels.cuda.sampling import sample
 
@@ -11,7 +12,8 @@ __all__ = [
     "add_lora",
     "add_norm",
     "attention",
-    "gated_silu",
+    "experts",
+    "gated",
     "linear",
     "logits",
     "lora_tile_size",

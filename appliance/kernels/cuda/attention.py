@@ -1,9 +1,11 @@
 from itertools import accumulate, chain
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from appliance.kernels.cuda.decode import attend_short
+from appliance.config.model import AttentionSpec
+from appliance.kernels.cuda.paged import TritonAttention
 from appliance.kernels.interface import Batch, Slots
 from appliance.protocol.plan import PAGE_SIZE
 
@@ -11,55 +13,74 @@ _WORKSPACE_BYTES = 256 << 20
 
 
 class PagedAttention:
-    """Short rows go to our Triton kernel, and long ones to FlashInfer."""
+    """Long rows of plain attention go to FlashInfer, and all others to our Triton kernel."""
 
-    def __init__(self, slots: Slots, batch: Batch, kv: Tensor) -> None:
-        # Imported late, so that the Triton kernels can be tested where FlashInfer is missing.
-        from flashinfer import BatchPrefillWithPagedKVCacheWrapper
-
-        device = batch.queries.device
-        self._slots = slots
+    def __init__(
+        self, slots: Slots, batch: Batch, spec: AttentionSpec, window: int, dtype: torch.dtype
+    ) -> None:
+        self._ours = TritonAttention(slots, batch, spec, window)
         self._batch = batch
-        self._kv_heads = kv.shape[-2]
-        self._kv_dtype = kv.dtype
+        self._spec = spec
+        self._kv_dtype = dtype
         self._short_rows = 0
-        self._long: tuple[Tensor, Tensor] | None = None  # Their queries, and their output.
-        is_hopper = torch.cuda.get_device_capability(device)[0] == 9
-        # "auto" switches back end with the batch, and would compile one in the midst of serving.
-        self._prompts = BatchPrefillWithPagedKVCacheWrapper(
-            torch.zeros(_WORKSPACE_BYTES, dtype=torch.uint8, device=device),
-            kv_layout="NHD",
-            backend="fa3" if is_hopper and kv.dtype == batch.queries.dtype else "fa2",
-        )
+        self._tiles: Tensor | None = None
+        self._long: tuple[Tensor, Tensor] | None = None  # FlashInfer's queries, and its output.
+        is_plain = spec.head_dim in (64, 128, 256) and not (window or spec.cap or spec.sinks)
+        is_plain &= batch.queries.is_cuda and not spec.latent
+        self._prompts = _flashinfer(batch.queries, dtype) if is_plain else None
 
     def plan(
         self, short_rows: int, counts: list[int], ends: list[int], pages: list[list[int]]
     ) -> None:
-        self._short_rows, self._long = short_rows, None
-        if not counts:
-            return
+        self._short_rows, self._long, self._tiles = short_rows, None, None
         queries, tokens = self._batch.queries, slice(short_rows, short_rows + sum(counts))
-        self._long = queries[tokens], self._batch.attended[tokens]
-        self._prompts.plan(
-            _pinned([0, *accumulate(counts)]),
-            _pinned([0, *accumulate(map(len, pages))]),
-            _pinned(list(chain.from_iterable(pages))),
-            _pinned([(end - 1) % PAGE_SIZE + 1 for end in ends]),
-            num_qo_heads=queries.shape[1],
-            num_kv_heads=self._kv_heads,
-            head_dim_qk=queries.shape[2],
-            page_size=PAGE_SIZE,
-            causal=True,
-            q_data_type=queries.dtype,
-            kv_data_type=self._kv_dtype,
-        )
+        if counts and self._prompts:
+            self._long = queries[tokens], self._batch.attended[tokens]
+            self._prompts.plan(
+                _pinned([0, *accumulate(counts)]),
+                _pinned([0, *accumulate(map(len, pages))]),
+                _pinned(list(chain.from_iterable(pages))),
+                _pinned([(end - 1) % PAGE_SIZE + 1 for end in ends]),
+                num_qo_heads=self._spec.heads,
+                num_kv_heads=self._spec.kv_heads,
+                head_dim_qk=self._spec.head_dim,
+                page_size=PAGE_SIZE,
+                causal=True,
+                sm_scale=self._spec.scale,
+                q_data_type=queries.dtype,
+                kv_data_type=self._kv_dtype,
+            )
+        elif counts:
+            size = self._ours.tile_tokens
+            tiles = [
+                (row, skip, min(size, count - skip))
+                for row, count in enumerate(counts, short_rows)
+                for skip in range(0, count, size)
+            ]
+            host = torch.tensor(tiles, dtype=torch.int32, pin_memory=queries.is_cuda)
+            self._tiles = host.to(queries.device, non_blocking=True)
 
-    def run(self, kv: Tensor) -> None:
+    def run(self, kv: Tensor, sinks: Tensor | None) -> None:
         if self._short_rows:
-            attend_short(self._short_rows, self._slots, self._batch, kv)
-        if self._long:
+            self._ours.short(self._short_rows, kv, sinks)
+        if self._tiles is not None:
+            self._ours.long(self._tiles, kv, sinks)
+        if self._long and self._prompts:
             queries, out = self._long
             self._prompts.run(queries, kv.unbind(), out=out)
+
+
+def _flashinfer(queries: Tensor, kv_dtype: torch.dtype) -> Any:
+    # Imported late, so that the Triton kernels can be tested where FlashInfer is missing.
+    from flashinfer import BatchPrefillWithPagedKVCacheWrapper
+
+    is_hopper = torch.cuda.get_device_capability(queries.device)[0] == 9
+    # "auto" switches back end with the batch, and would compile one in the midst of serving.
+    return BatchPrefillWithPagedKVCacheWrapper(
+        torch.zeros(_WORKSPACE_BYTES, dtype=torch.uint8, device=queries.device),
+        kv_layout="NHD",
+        backend="fa3" if is_hopper and kv_dtype == queries.dtype else "fa2",
+    )
 
 
 def _pinned(values: list[int]) -> Tensor:

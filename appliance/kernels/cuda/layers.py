@@ -2,9 +2,11 @@ import torch
 import torch.nn.functional as F
 import triton
 import triton.language as tl
+from msgspec.structs import astuple
 from torch import Tensor
 
-from appliance.kernels.interface import Batch, Rotary
+from appliance.config.model import Activation
+from appliance.kernels.interface import Batch, Norm, Rotary
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -15,97 +17,120 @@ def logits(hidden: Tensor, head: Tensor) -> Tensor:
     return torch.mm(hidden, head.t(), out_dtype=torch.float32)
 
 
-def add_norm(x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
+def add_norm(x: Tensor, residual: Tensor | None, norm: Norm, scale: float) -> Tensor:
     tokens, width = x.shape
-    out = torch.empty_like(x)
-    block = triton.next_power_of_2(width)
+    out, block = torch.empty_like(x), triton.next_power_of_2(width)
     _add_norm[(tokens,)](
-        x, residual, weight, out, eps, width, block, num_warps=min(max(block // 512, 4), 16)
-    )
+        x, residual, norm.weight, norm.bias, out, norm.eps, scale, norm.offset, width, block,
+        num_warps=min(max(block // 512, 4), 16),
+    )  # fmt: skip
     return out
 
 
 @triton.jit
-def _add_norm(x, residual, weight, out, eps, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
+def _add_norm(
+    x, residual, weight, bias, out, eps,
+    SCALE: tl.constexpr, OFFSET: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
     column = tl.arange(0, BLOCK)
     inside = column < WIDTH
     at = tl.program_id(0).to(tl.int64) * WIDTH + column
-    scale = tl.load(weight + column, mask=inside).to(tl.float32)
-    total = tl.load(x + at, mask=inside, other=0) + tl.load(residual + at, mask=inside, other=0)
-    tl.store(residual + at, total, mask=inside)
+    gain = tl.load(weight + column, mask=inside).to(tl.float32) + OFFSET
+    total = tl.load(x + at, mask=inside, other=0)
+    if residual is not None:
+        earlier = tl.load(residual + at, mask=inside, other=0)
+        total = (total.to(tl.float32) * SCALE + earlier).to(earlier.dtype)
+        tl.store(residual + at, total, mask=inside)
     total = total.to(tl.float32)
-    tl.store(out + at, total * tl.rsqrt(tl.sum(total * total) / WIDTH + eps) * scale, mask=inside)
+    if bias is not None:
+        total = tl.where(inside, total - tl.sum(total) / WIDTH, 0)
+    total *= tl.rsqrt(tl.sum(total * total) / WIDTH + eps) * gain
+    if bias is not None:
+        total += tl.load(bias + column, mask=inside)
+    tl.store(out + at, total, mask=inside)
 
 
 def rotate_store(qkv: Tensor, rotary: Rotary, batch: Batch, kv: Tensor) -> None:
-    (_, heads, dim), kv_heads = batch.queries.shape, kv.shape[-2]
-    q_norm, k_norm = rotary.qk_norms or (None, None)
-    _rotate_store[(len(qkv),)](
+    (_, heads, dim), kv_heads, norms = batch.queries.shape, kv.shape[-2], rotary.qk_norms
+    q_norm, k_norm = (norm.weight for norm in norms) if norms else (None, None)
+    eps, offset = (norms[0].eps, norms[0].offset) if norms else (0.0, 0.0)
+    all_heads, width = qkv.shape[1] // dim, triton.next_power_of_2(dim)
+    block = max(2048 // width, 1)
+    _rotate_store[(len(qkv), triton.cdiv(all_heads, block))](
         qkv, rotary.angles, q_norm, k_norm, batch.positions, batch.locations,
-        batch.queries, kv[0], kv[1], rotary.eps, heads, kv_heads, dim,
-        triton.next_power_of_2(heads), triton.next_power_of_2(kv_heads),
+        batch.queries, kv[0], kv[-1], eps, offset, heads, kv_heads, all_heads, dim,
+        rotary.angles.shape[1] // 2, rotary.is_interleaved, block, width,
     )  # fmt: skip
 
 
 @triton.jit
 def _rotate_store(
     qkv, angles, q_norm, k_norm, positions, locations, queries, keys, values, eps,
-    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr,
-    HEAD_BLOCK: tl.constexpr, KV_BLOCK: tl.constexpr,
+    OFFSET: tl.constexpr, HEADS: tl.constexpr, KV_HEADS: tl.constexpr, ALL_HEADS: tl.constexpr,
+    DIM: tl.constexpr, PAIRS: tl.constexpr, IS_INTERLEAVED: tl.constexpr,
+    HEAD_BLOCK: tl.constexpr, DIM_BLOCK: tl.constexpr,
 ):  # fmt: skip
-    token = tl.program_id(0).to(tl.int64)
-    source = qkv + token * (HEADS + 2 * KV_HEADS) * DIM
-    angle = angles + tl.load(positions + token).to(tl.int64) * DIM + tl.arange(0, DIM // 2)[None, :]
-    target = tl.load(locations + token).to(tl.int64) * KV_HEADS * DIM
-    column = tl.arange(0, KV_BLOCK * DIM)
-    inside = column < KV_HEADS * DIM
-    # Every load comes before the first store, so that all of them are in flight together.
-    value = tl.load(source + (HEADS + KV_HEADS) * DIM + column, mask=inside)
-    q_first, q_second = _load_heads(source, q_norm, eps, HEADS, HEAD_BLOCK, DIM)
-    k_first, k_second = _load_heads(source + HEADS * DIM, k_norm, eps, KV_HEADS, KV_BLOCK, DIM)
-    cos, sin = tl.load(angle), tl.load(angle + DIM // 2)
-    _store_heads(queries + token * HEADS * DIM, q_first, q_second, cos, sin, HEADS, HEAD_BLOCK, DIM)
-    _store_heads(keys + target, k_first, k_second, cos, sin, KV_HEADS, KV_BLOCK, DIM)
-    tl.store(values + target + column, value, mask=inside)  # To FP8, a cast saturates.
+    token, column = tl.program_id(0).to(tl.int64), tl.arange(0, DIM_BLOCK)[None, :]
+    head = tl.program_id(1) * HEAD_BLOCK + tl.arange(0, HEAD_BLOCK)[:, None]
+    if IS_INTERLEAVED:
+        pair, is_first, partner = column // 2, column % 2 == 0, column ^ 1
+    else:
+        pair, is_first, partner = column % PAIRS, column < PAIRS, (column + PAIRS) % (2 * PAIRS)
+    real, turns = (head < ALL_HEADS) & (column < DIM), column < 2 * PAIRS
+    is_query, is_value = head < HEADS, head >= HEADS + KV_HEADS
+
+    source = qkv + (token * ALL_HEADS + head) * DIM
+    given = tl.load(source + column, mask=real, other=0).to(tl.float32)
+    own, other = given, tl.load(source + partner, mask=real & turns, other=0).to(tl.float32)
+    angle = angles + tl.load(positions + token).to(tl.int64) * 2 * PAIRS + pair
+    cos, sin = tl.load(angle, mask=turns, other=1), tl.load(angle + PAIRS, mask=turns, other=0)
+    if q_norm is not None:
+        scale = tl.rsqrt(tl.sum(own * own, axis=1) / DIM + eps)[:, None]
+        own *= scale * (_gain(q_norm, k_norm, is_query, column, DIM) + OFFSET)
+        other *= scale * (_gain(q_norm, k_norm, is_query, partner, DIM) + OFFSET)
+    turned = own * cos + other * tl.where(is_first, -sin, sin)
+
+    tl.store(queries + (token * HEADS + head) * DIM + column, turned, mask=real & is_query)
+    # To an FP8, a cast saturates.
+    at = (tl.load(locations + token).to(tl.int64) * KV_HEADS + head - HEADS) * DIM + column
+    tl.store(keys + at, turned, mask=real & ~is_query & ~is_value)
+    tl.store(values + at - KV_HEADS * DIM, given, mask=real & is_value)
 
 
 @triton.jit
-def _load_heads(source, norm, eps, HEADS: tl.constexpr, BLOCK: tl.constexpr, DIM: tl.constexpr):
-    head, column = tl.arange(0, BLOCK)[:, None], tl.arange(0, DIM // 2)[None, :]
-    at = source + head * DIM + column
-    first = tl.load(at, mask=head < HEADS, other=0).to(tl.float32)
-    second = tl.load(at + DIM // 2, mask=head < HEADS, other=0).to(tl.float32)
-    if norm is not None:
-        scale = tl.rsqrt(tl.sum(first * first + second * second, axis=1) / DIM + eps)[:, None]
-        first *= scale * tl.load(norm + column).to(tl.float32)
-        second *= scale * tl.load(norm + DIM // 2 + column).to(tl.float32)
-    return first, second
+def _gain(q_norm, k_norm, is_query, column, DIM: tl.constexpr):
+    for_keys = tl.load(k_norm + column, mask=column < DIM, other=0)
+    for_queries = tl.load(q_norm + column, mask=column < DIM, other=0)
+    return tl.where(is_query, for_queries, for_keys).to(tl.float32)
 
 
-@triton.jit
-def _store_heads(
-    target, first, second, cos, sin, HEADS: tl.constexpr, BLOCK: tl.constexpr, DIM: tl.constexpr
-):
-    head = tl.arange(0, BLOCK)[:, None]
-    at = target + head * DIM + tl.arange(0, DIM // 2)[None, :]
-    tl.store(at, first * cos - second * sin, mask=head < HEADS)
-    tl.store(at + DIM // 2, second * cos + first * sin, mask=head < HEADS)
-
-
-def gated_silu(gate_up: Tensor) -> Tensor:
+def gated(gate_up: Tensor, activation: Activation) -> Tensor:
     tokens, width, block = len(gate_up), gate_up.shape[1] // 2, 1024
-    out = gate_up.new_empty(tokens, width)
-    blocks = triton.cdiv(width, block)
-    _gated_silu[(tokens * blocks,)](gate_up, out, width, blocks, block)
+    out, blocks = gate_up.new_empty(tokens, width), triton.cdiv(width, block)
+    _gated[(tokens * blocks,)](gate_up, out, width, blocks, block, *astuple(activation))
     return out
 
 
 @triton.jit
-def _gated_silu(gate_up, out, WIDTH: tl.constexpr, BLOCKS: tl.constexpr, BLOCK: tl.constexpr):
+def _gated(
+    gate_up, out, WIDTH: tl.constexpr, BLOCKS: tl.constexpr, BLOCK: tl.constexpr,
+    KIND: tl.constexpr, SLOPE: tl.constexpr, LIMIT: tl.constexpr,
+):  # fmt: skip
     token = (tl.program_id(0) // BLOCKS).to(tl.int64)
     column = tl.program_id(0) % BLOCKS * BLOCK + tl.arange(0, BLOCK)
     inside = column < WIDTH
     at = gate_up + token * 2 * WIDTH + column
     gate = tl.load(at, mask=inside, other=0).to(tl.float32)
     up = tl.load(at + WIDTH, mask=inside, other=0).to(tl.float32)
-    tl.store(out + token * WIDTH + column, gate * tl.sigmoid(gate) * up, mask=inside)
+    tl.store(out + token * WIDTH + column, activate(gate, up, KIND, SLOPE, LIMIT), mask=inside)
+
+
+@triton.jit
+def activate(gate, up, KIND: tl.constexpr, SLOPE: tl.constexpr, LIMIT: tl.constexpr):
+    steep = gate
+    if KIND == "gelu":  # (1 + tanh(x)) / 2 is sigmoid(2x).
+        steep = 1.5957691216 * (gate + 0.044715 * gate * gate * gate)
+    if KIND == "clamped":
+        gate, up = tl.minimum(gate, LIMIT), tl.clamp(up, -LIMIT, LIMIT) + 1
+        steep = gate * SLOPE
+    return gate * tl.sigmoid(steep) * up

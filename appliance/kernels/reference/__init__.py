@@ -2,8 +2,9 @@
 
 from appliance.kernels.reference.attention import PagedAttention as attention
 from appliance.kernels.reference.inputs import prepare
-from appliance.kernels.reference.layers import add_norm, gated_silu, linear, logits, rotate_store
+from appliance.kernels.reference.layers import add_norm, gated, linear, logits, rotate_store
 from appliance.kernels.reference.lora import add_lora, lora_tile_size
+from appliance.kernels.reference.mixtures import experts
 from appliance.kernels.reference.quantized import quantized_linear
 from appliance.kernels.reference.sampling import sample
 
@@ -11,7 +12,8 @@ __all__ = [
     "add_lora",
     "add_norm",
     "attention",
-    "gated_silu",
+    "experts",
+    "gated",
     "linear",
     "logits",
     "lora_tile_size",

@@ -16,7 +16,7 @@ def compiled_kernels() -> Kernels:
     fuse = partial(torch.compile, dynamic=True)
     changed = {
         "add_norm": fuse(reference.add_norm),
-        "gated_silu": fuse(reference.gated_silu),
+        "gated": fuse(reference.gated),
         "rotate_store": partial(rotate_store, rotate=fuse(rotate)),
     }
     return cast(Kernels, SimpleNamespace(**vars(reference) | changed))

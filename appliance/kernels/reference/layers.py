@@ -5,7 +5,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from appliance.kernels.interface import Batch, Rotary
+from appliance.config.model import Activation
+from appliance.kernels.interface import Batch, Norm, Rotary
 
 _FEW_ROWS = 128
 
@@ -25,25 +26,31 @@ def logits(hidden: Tensor, head: Tensor) -> Tensor:
     return linear(hidden, head, None).float()
 
 
-def add_norm(x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
-    residual += x
-    return _rms_norm(residual.float(), weight, eps).to(x.dtype)
+def add_norm(x: Tensor, residual: Tensor | None, norm: Norm, scale: float) -> Tensor:
+    total = x if residual is None else residual.add_(x, alpha=scale)
+    return _normed(total.float(), norm).to(x.dtype)
 
 
 def rotate(
-    qkv: Tensor, rotary: Rotary, positions: Tensor, heads: int, kv_heads: int
+    qkv: Tensor, rotary: Rotary, positions: Tensor, heads: int, kv_heads: int, dim: int
 ) -> tuple[Tensor, Tensor]:
-    """The queries; and the keys and values, stacked."""
-    qkv = qkv.unflatten(1, (heads + 2 * kv_heads, -1))
-    qk, values = qkv[:, :-kv_heads].float(), qkv[:, -kv_heads:]
+    """The queries; and the keys and any values, stacked."""
+    qk, values = qkv.unflatten(1, (-1, dim)).tensor_split([heads + kv_heads], dim=1)
+    qk = qk.float()
     if rotary.qk_norms:
-        q_norm, k_norm = rotary.qk_norms
-        norms = torch.cat([q_norm.expand(heads, -1), k_norm.expand(kv_heads, -1)])
-        qk = _rms_norm(qk, norms, rotary.eps)
+        parts = zip(qk.tensor_split([heads], dim=1), rotary.qk_norms, strict=True)
+        qk = torch.cat([_normed(part, norm) for part, norm in parts], dim=1)
     cos, sin = rotary.angles.index_select(0, positions)[:, None].chunk(2, dim=-1)
-    a, b = qk.chunk(2, dim=-1)
-    qk = torch.cat([a * cos - b * sin, b * cos + a * sin], dim=-1).to(qkv.dtype)
-    return qk[:, :heads], torch.stack([qk[:, heads:], values])
+    turned, rest = qk.tensor_split([rotary.angles.shape[1]], dim=2)
+    if rotary.is_interleaved:
+        a, b = turned[..., ::2], turned[..., 1::2]
+        halves = [torch.stack([a * cos - b * sin, b * cos + a * sin], dim=3).flatten(2)]
+    else:
+        a, b = turned.chunk(2, dim=2)
+        halves = [a * cos - b * sin, b * cos + a * sin]
+    qk = torch.cat([*halves, rest], dim=2).to(qkv.dtype)
+    new = torch.cat([qk[:, heads:], values], dim=1).unflatten(1, (-1, kv_heads))
+    return qk[:, :heads], new.transpose(0, 1)
 
 
 def rotate_store(
@@ -54,17 +61,25 @@ def rotate_store(
     rotate: Callable[..., tuple[Tensor, Tensor]] = rotate,
 ) -> None:
     tokens, heads = len(qkv), batch.queries.shape[1]
-    batch.queries[:tokens], new = rotate(qkv, rotary, batch.positions[:tokens], heads, kv.shape[-2])
+    positions = batch.positions[:tokens]
+    batch.queries[:tokens], new = rotate(qkv, rotary, positions, heads, *kv.shape[-2:])
     if kv.dtype != new.dtype:
         limit = torch.finfo(kv.dtype).max
         new = new.clamp(-limit, limit).to(kv.dtype)
     kv.flatten(1, 2)[:, batch.locations[:tokens]] = new
 
 
-def gated_silu(gate_up: Tensor) -> Tensor:
+def gated(gate_up: Tensor, activation: Activation) -> Tensor:
     gate, up = gate_up.chunk(2, dim=-1)
-    return F.silu(gate).mul_(up)
+    if activation.kind == "clamped":
+        gate, up = gate.clamp(max=activation.limit), up.clamp(-activation.limit, activation.limit)
+        return gate * torch.sigmoid(gate * activation.slope) * (up + 1)
+    gate = F.silu(gate) if activation.kind == "silu" else F.gelu(gate, approximate="tanh")
+    return gate.mul_(up)
 
 
-def _rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + eps) * weight
+def _normed(x: Tensor, norm: Norm) -> Tensor:
+    if norm.bias is not None:
+        return F.layer_norm(x, x.shape[-1:], norm.weight.float(), norm.bias.float(), norm.eps)
+    weight = norm.weight.float() + norm.offset if norm.offset else norm.weight
+    return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + norm.eps) * weight

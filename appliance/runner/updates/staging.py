@@ -1,18 +1,17 @@
 """Checked tensors that wait for their commit: in borrowed KV pages, or else in host memory."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from appliance.config.model import EMBEDDING, HEAD
+from appliance.models.table import WeightTable
 from appliance.protocol.commands import RefusedError
 from appliance.runner.transfer import Fence
 from appliance.runner.updates.checksum import CHUNK, chunk_sum
 
-HEAD_WEIGHT, EMBEDDING_WEIGHT = f"{HEAD}.weight", f"{EMBEDDING}.weight"
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
@@ -40,34 +39,41 @@ class Staged:
 class Staging:
     """One call's. A cell is the keys, or the values, of one page in one layer."""
 
-    def __init__(self, table: Mapping[str, Tensor], kv: Tensor) -> None:
+    def __init__(self, weights: WeightTable, kv: Tensor) -> None:
         self.tensors: dict[str, Staged] = {}
         self.pages: list[int] = []
-        self._table = table
+        self._weights = weights
+        self._table = table = weights.table
         self._is_quantized = not all(map(torch.is_floating_point, table.values()))
         self._kv = kv
         self._width = math.prod(kv.shape[3:])
+        self._page_cells = math.prod(kv.shape[:2])
         self._free_cells = torch.empty(0, dtype=torch.int64)
 
     def pages_for(self, names: Sequence[str]) -> int:
-        targets = [self._table[own] for n in names if (own := self.own_name(n)) in self._table]
+        owns = [own for name in names for own in self._weights.own_names(name)]
+        targets = [self._table[own] for n in owns if (own := self.own_name(n)) in self._table]
         targets = [target for target in targets if target.dtype == self._kv.dtype]
         cells = sum(-(-target.numel() // self._width) for target in targets)
-        return -(-cells // (2 * len(self._kv)))
+        return -(-cells // self._page_cells) if self._page_cells else 0
 
     def borrow(self, pages: list[int]) -> None:
         self.pages = pages
-        parts = torch.arange(2 * len(self._kv))[:, None] * self._kv.shape[2]
+        parts = torch.arange(self._page_cells)[:, None] * self._kv.shape[2]
         cells = parts + torch.tensor(pages, dtype=torch.int64)
         self._free_cells = cells.flatten().to(self._kv.device)
 
     def own_name(self, name: str) -> str:
         """Trainers send a tied head under both of its names."""
-        return EMBEDDING_WEIGHT if name == HEAD_WEIGHT and name not in self._table else name
+        return self._weights.ties.get(name, name)
 
     def put(self, name: str, tensor: Tensor) -> None:
         if self._is_quantized:
             raise RefusedError("the model is quantized, and its weights cannot be changed")
+        for own, part in self._weights.own_tensors(name, tensor):
+            self._put(own, part)
+
+    def _put(self, name: str, tensor: Tensor) -> None:
         target = self._table.get(self.own_name(name))
         if target is None:
             raise RefusedError(f"the model has no tensor named {name[:200]!r}")
@@ -79,12 +85,16 @@ class Staging:
         if name in self.tensors:
             raise RefusedError(f"{name} is sent twice")
         count, cells = -(-target.numel() // self._width), None
-        if count <= len(self._free_cells):
+        if count <= len(self._free_cells) and target.dtype == self._kv.dtype:
             cells, self._free_cells = self._free_cells[:count], self._free_cells[count:]
             values = self._kv.view(-1, self._width)
         else:
             values = torch.empty(target.numel(), dtype=target.dtype, pin_memory=target.is_cuda)
-        flat, total, size = tensor.reshape(-1), 0, max(CHUNK // self._width, 1) * self._width
+        flat, total, size = (
+            tensor.contiguous().view(-1),
+            0,
+            max(CHUNK // self._width, 1) * self._width,
+        )
         for first in range(0, len(flat), size):
             chunk = flat[first : first + size].to(target.device).to(target.dtype)
             if not chunk.isfinite().all():  # Before it is stored: masks do not hide a NaN in KV.
@@ -104,8 +114,9 @@ class Staging:
 def combine(stagings: Sequence[Staging]) -> dict[str, Staged]:
     """By the table's names. A later call's tensor replaces an earlier one's."""
     tensors = {name: staged for staging in stagings for name, staged in staging.tensors.items()}
-    if HEAD_WEIGHT in tensors and stagings[0].own_name(HEAD_WEIGHT) != HEAD_WEIGHT:
-        head = tensors.pop(HEAD_WEIGHT)
-        if tensors.setdefault(EMBEDDING_WEIGHT, head).checksum != head.checksum:
-            raise RefusedError(f"{HEAD_WEIGHT} differs from {EMBEDDING_WEIGHT}, but they are tied")
+    for name in list(tensors):
+        if (own := stagings[0].own_name(name)) != name:
+            second = tensors.pop(name)
+            if tensors.setdefault(own, second).checksum != second.checksum:
+                raise RefusedError(f"{name} differs from {own}, but they are tied")
     return tensors

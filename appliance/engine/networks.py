@@ -1,0 +1,76 @@
+"""Makes a model's weights, and the network that runs them."""
+
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from appliance.config.engine import EngineConfig, RunnerConfig
+from appliance.config.model import DecoderSpec, ModelInfo
+from appliance.kernels.interface import Kernels
+from appliance.models.checkpoint import load_checkpoint, load_dummy
+from appliance.models.decoder import Decoder
+from appliance.models.eagle import EagleHead, EagleWeights
+from appliance.models.encoder import Encoder
+from appliance.models.mtp import MtpHead, MtpWeights
+from appliance.models.network import Network
+from appliance.models.rope import Angles
+from appliance.models.table import WeightTable
+from appliance.models.weights import Weights
+
+
+def new_weights(
+    model: ModelInfo, dtype: torch.dtype, device: torch.device, is_read: bool = False
+) -> WeightTable:
+    """With `is_read`, they hold the checkpoint's values."""
+    if model.spec.is_foreign:
+        from appliance.models.foreign import ForeignWeights
+
+        return ForeignWeights(model, dtype, device, is_read)
+    weights: WeightTable
+    if model.spec.encoder:
+        weights = Encoder(model.spec, dtype, device)
+    else:
+        weights = Weights(model.spec, dtype, device, generates=not model.pooling)
+    if is_read:
+        load_checkpoint(weights, Path(model.folder))
+    return weights
+
+
+def new_draft_weights(
+    spec: DecoderSpec, dtype: torch.dtype, device: torch.device
+) -> Weights | EagleWeights | MtpWeights:
+    if not spec.eagle:
+        return Weights(spec, dtype, device)
+    return (MtpWeights if spec.eagle.is_mtp else EagleWeights)(spec, dtype, device)
+
+
+def new_networks(
+    config: EngineConfig, main: WeightTable, kernels: Kernels, limits: RunnerConfig
+) -> tuple[Network, Network | None, list[Tensor]]:
+    """The main one; and the one that drafts, with its weights."""
+    like, spec = main.new(0), config.model.spec
+    angles = Angles(limits.max_length, config.model.context_length, like.device)
+    network: Network
+    if isinstance(main, Weights):
+        network = Decoder(spec, main.stack, angles, kernels)
+    else:
+        from appliance.models.foreign import ForeignDecoder, ForeignWeights
+
+        assert isinstance(main, ForeignWeights)
+        network = ForeignDecoder(spec, main, kernels, limits.max_length)
+    if not (config.speculation and (model := config.speculation.model)):
+        return network, None, []
+    weights = new_draft_weights(model.spec, like.dtype, like.device)
+    if config.dummy_weights:
+        load_dummy(weights)
+    else:
+        load_checkpoint(weights, Path(model.folder), allows_pickle=True)
+    tensors = list(weights.table.values())
+    if isinstance(weights, Weights):
+        return network, Decoder(model.spec, weights.stack, angles, kernels), tensors
+    assert isinstance(main, Weights)
+    shared = angles, kernels, limits.max_tokens
+    if isinstance(weights, MtpWeights):
+        return network, MtpHead(model.spec, weights, main.stack, *shared), tensors
+    return network, EagleHead(model.spec, weights, main.stack.embedding, *shared), tensors

@@ -1,0 +1,81 @@
+"""Each family maps its Hugging Face config to a `DecoderSpec`. No torch."""
+
+from collections.abc import Callable, Mapping
+from types import MappingProxyType
+from typing import Any, NamedTuple
+
+from msgspec.structs import replace
+
+from appliance.config.errors import StartError
+from appliance.config.model import DecoderSpec
+from appliance.models.families import dense, encoders, foreign, mixtures
+from appliance.models.families.dense import Config
+
+
+class Family(NamedTuple):
+    model_type: str  # Of the class in `transformers` that reads its config.
+    describe: Callable[[Config], DecoderSpec]
+    adapt: Callable[[dict[str, Any]], dict[str, Any]] = dict  # Makes config.json fit that class.
+
+
+_DECODERS = {
+    "Llama": Family("llama", dense.llama),
+    "TorchNativeLlama": Family("llama", dense.llama),
+    "Mistral": Family("mistral", dense.mistral),
+    "Qwen2": Family("qwen2", dense.qwen2),
+    "Qwen3": Family("qwen3", dense.qwen3),
+    "Gemma2": Family("gemma2", dense.gemma2),
+    "Gemma3": Family("gemma3_text", dense.gemma3),
+    "Phi3": Family("phi3", dense.phi3),
+    "Granite": Family("granite", dense.granite),
+    "StableLm": Family("stablelm", dense.stablelm),
+    "Xverse": Family("llama", mixtures.xverse),
+    "XverseMoe": Family("llama", mixtures.xverse),
+    "Mixtral": Family("mixtral", mixtures.mixtral),
+    "Qwen2Moe": Family("qwen2_moe", mixtures.qwen2_moe),
+    "Qwen3Moe": Family("qwen3_moe", mixtures.qwen3_moe),
+    "GraniteMoe": Family("granitemoe", mixtures.granite_moe),
+    "DeepseekV2": Family("deepseek_v2", mixtures.deepseek_v2),
+    "DeepseekV3": Family("deepseek_v3", mixtures.deepseek_v3),
+    "GptOss": Family("gpt_oss", mixtures.gpt_oss),
+}
+_ENCODERS = {
+    "Bert": Family("bert", encoders.bert),
+    "XLMRoberta": Family("xlm-roberta", encoders.roberta),
+    "Roberta": Family("roberta", encoders.roberta),
+}
+
+
+def _scoring(family: Family) -> Family:
+    return family._replace(
+        describe=lambda config: replace(family.describe(config), labels=config.num_labels)
+    )
+
+
+def _gemma3_text(config: Config) -> DecoderSpec:
+    """The larger checkpoints come with a vision tower, which is not served."""
+    unused = "vision_tower.", "multi_modal_projector."
+    return replace(dense.gemma3(config.text_config), unused=unused)
+
+
+FAMILIES: Mapping[str, Family] = MappingProxyType(
+    {f"{name}ForCausalLM": family for name, family in _DECODERS.items()}
+    | {f"{name}ForMaskedLM": family for name, family in _ENCODERS.items()}
+    | {f"{name}Model": family for name, family in (_DECODERS | _ENCODERS).items()}
+    | {f"{n}ForSequenceClassification": _scoring(f) for n, f in (_DECODERS | _ENCODERS).items()}
+    | {"Gemma3ForConditionalGeneration": Family("gemma3", _gemma3_text)}
+)
+
+
+def family_of(values: dict[str, Any]) -> Family:
+    """From a config.json."""
+    architectures, model_type = values.get("architectures") or [], values.get("model_type")
+    for name in architectures:
+        if name in FAMILIES:
+            return FAMILIES[name]
+    if isinstance(model_type, str) and foreign.architecture_of(model_type) in architectures:
+        return Family(model_type, foreign.describe)
+    raise StartError(
+        f"the architecture {', '.join(architectures) or '(none named)'} is not supported: choose "
+        f"a decoder of `transformers`, or one of the families {', '.join(_DECODERS | _ENCODERS)}"
+    )

@@ -1,0 +1,81 @@
+"""A model's KV on the device: a pool for the layers that keep all, and one for those that slide."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from appliance.config.model import DecoderSpec
+from appliance.kernels.interface import Attention, Batch, Kernels, Site, Slots
+from appliance.protocol.plan import PAGE_SIZE
+from appliance.runner.memory import zeros
+from appliance.runner.transfer import upload
+
+_COPY_PAGES = 32  # A copy passes through a buffer of this many pages, in all layers.
+
+
+class Paging(NamedTuple):
+    """One numbering of pages: its page tables, and where the step's tokens lie in them."""
+
+    slots: Slots
+    batch: Batch
+    pages: int
+
+
+class KvCache:
+    """A pool is [layers, parts, the null page and the others, PAGE_SIZE, kv_heads, head_dim]."""
+
+    def __init__(
+        self,
+        spec: DecoderSpec,
+        sinks: Sequence[Tensor | None],
+        kernels: Kernels,
+        dtype: torch.dtype,
+        pagings: Sequence[Paging],
+    ) -> None:
+        """Windowed layers take the last of `pagings`, and the others the first."""
+        attention, places = spec.attention, dict[int, tuple[Site, Attention]]()
+        self.batch, self.pools = pagings[0].batch, list[Tensor]()
+        self._sinks = sinks
+        self._attentions: list[Attention] = []
+        for (slots, batch, pages), slides in (pagings[0], False), (pagings[-1], True):
+            layers = [i for i in range(spec.layers) if (i in spec.windowed) == slides]
+            page = PAGE_SIZE, attention.kv_heads, attention.head_dim
+            shape = len(layers), attention.kv_parts, pages + 1, *page
+            self.pools.append(pool := zeros(shape, dtype, batch.ids.device))
+            if layers:
+                own = kernels.attention(slots, batch, attention, spec.window * slides, dtype)
+                self._attentions.append(own)
+                places |= {layer: (Site(batch, pool[i]), own) for i, layer in enumerate(layers)}
+        self._places = [places[layer] for layer in range(spec.layers)]
+        self.sites = [site for site, _ in self._places]
+
+    def plan(
+        self, short_rows: int, counts: list[int], ends: list[int], pages: list[list[int]]
+    ) -> None:
+        for attention in self._attentions:
+            attention.plan(short_rows, counts, ends, pages)
+
+    def attend(self, layer: int) -> None:
+        site, attention = self._places[layer]
+        attention.run(site.kv, self._sinks[layer])
+
+
+def copy_pages(pools: Sequence[Tensor], copies: list[tuple[int, int]]) -> None:
+    """In the plan's order: a page may be a source first, and then be evicted to be a target."""
+    for start in range(0, len(copies), _COPY_PAGES):
+        sources, targets = upload(copies[start : start + _COPY_PAGES], pools[0].device).T
+        for pool in pools:
+            pool[:, :, targets] = pool[:, :, sources]
+
+
+def head_buffers(
+    spec: DecoderSpec, tokens: int, dtype: torch.dtype, device: torch.device
+) -> dict[str, Tensor]:
+    """Those of a `Batch`."""
+    heads, attention = (tokens, spec.attention.heads), spec.attention
+    return {
+        "queries": zeros((*heads, attention.head_dim), dtype, device),
+        "attended": zeros((*heads, attention.value_dim), dtype, device),
+    }

@@ -1,0 +1,183 @@
+"""Every family against `transformers`: in chunks, past the window, and with a warm cache."""
+
+import numpy as np
+import pytest
+import torch
+from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
+from appliance.config.engine import AdapterConfig
+from appliance.config.errors import StartError
+from appliance.protocol.request import Identity
+from appliance.runner.updates.staging import Staging, combine
+from tests.support.adapters import adapted, save_adapter, shelve
+from tests.support.drafters import add_mtp, hot_crowd, watch_drafts
+from tests.support.engine import (
+    ask,
+    assert_equal_to_reference,
+    generate,
+    random_prompt,
+    start_engine,
+)
+from tests.support.families import (
+    AWKWARD,
+    FAMILIES,
+    FOREIGN,
+    edit_config,
+    edit_tensors,
+    save_family,
+)
+from tests.support.models import save_model
+
+
+def chat():
+    stem = random_prompt(90, 0)
+    return [ask(stem, 30, prompt_from=0), ask([*stem[:70], 5], 6), ask([7], 30)]
+
+
+@pytest.mark.parametrize("name", FAMILIES | FOREIGN)
+def test_each_family(name, tmp_path):
+    reference, asks = save_family(tmp_path, name), chat()
+    engine = start_engine(tmp_path, step_tokens=27, depth=2)
+    cold = generate(engine, asks)
+    assert_equal_to_reference(reference, asks, cold)
+    asks = [ask(fields["prompt"] + r.tokens, 5) for fields, r in zip(asks, cold, strict=True)]
+    warm = generate(engine, asks)
+    assert_equal_to_reference(reference, asks, warm)
+    assert [reply.last.cached_tokens for reply in warm] == [119, 76, 30]
+
+
+@pytest.mark.parametrize("context", [100, 512])
+def test_longrope_takes_the_factors_for_the_servers_context(context, tmp_path):
+    factors = {"short_factor": [1.0, 1.1, 1.3], "long_factor": [1.5, 3.0, 5.0]}
+    rope = {"rope_type": "longrope", "rope_theta": 1e4, "partial_rotary_factor": 0.5} | factors
+    reference = save_family(
+        tmp_path, "phi3", rope_parameters=rope, original_max_position_embeddings=100
+    )
+    asks = [ask(random_prompt(context - 20, 0), 9, prompt_from=0)]
+    engine = start_engine(tmp_path, flags={"context_length": context})
+    assert_equal_to_reference(reference, asks, generate(engine, asks))
+
+
+def test_mxfp4_experts(tmp_path):
+    reference = save_family(tmp_path, "gpt-oss", hidden_size=64, intermediate_size=96)
+
+    def pack(tensors):
+        for name in [name for name in tensors if name.endswith("_proj")]:
+            count, inputs, outputs = tensors.pop(name).shape
+            groups = count, outputs, inputs // 32
+            blocks = tensors[f"{name}_blocks"] = torch.randint(
+                256, (*groups, 16), dtype=torch.uint8
+            )
+            scales = tensors[f"{name}_scales"] = torch.randint(121, 124, groups, dtype=torch.uint8)
+            reference.model.get_parameter(name).data = convert_moe_packed_tensors(
+                blocks, scales
+            ).float()
+
+    edit_tensors(tmp_path, pack)
+    edit_config(tmp_path, quantization_config={"quant_method": "mxfp4"})
+    assert_equal_to_reference(reference, chat(), generate(start_engine(tmp_path), chat()))
+
+
+def test_a_hybrid_model_with_drafts_and_too_few_window_pages(tmp_path):
+    reference, stem = save_family(tmp_path, "gemma3"), random_prompt(5, 0) * 30
+    asks = [ask([*stem[: 19 * i], i], 30) for i in range(8)]
+    engine = start_engine(
+        tmp_path, "STANDALONE", tmp_path, window_ratio=0.02, step_tokens=40, depth=2
+    )
+    replies = generate(engine, asks, steps_between=2)
+    assert_equal_to_reference(reference, asks, replies)
+    assert engine.info.window_tokens == 160
+    assert any(r.accepted for r in replies) and any(r.last.cached_tokens for r in replies)
+
+
+def test_an_mtp_heads_logits_are_the_references(tmp_path, monkeypatch):
+    reference = add_mtp(tmp_path, save_family(tmp_path, "deepseek v3").model)
+    engine, asks = start_engine(tmp_path, "NEXTN", step_tokens=16, depth=2), hot_crowd([])
+    seen, replies = watch_drafts(engine, monkeypatch), generate(engine, asks, steps_between=5)
+    assert [r.tokens for r in replies] == [r.tokens for r in generate(start_engine(tmp_path), asks)]
+    assert all(0 < reply.accepted < reply.drafts for reply in replies)
+    for tokens, drafts, logits in seen[::3]:
+        torch.testing.assert_close(logits, reference(tokens, drafts), atol=1e-3, rtol=0)
+
+
+def test_routed_experts_are_reported_for_cached_and_preempted_positions_too(tmp_path):
+    model = save_family(tmp_path, "qwen3 moe").model
+    engine = start_engine(tmp_path, logs_routes=True, step_tokens=16, max_total_tokens=144, depth=2)
+    generate(engine, chat()[:1])
+    asks = [ask(random_prompt(41, 0), 30, n=3, temperature=1.0) | {"wants_routes": True}]
+    replies = generate(engine, asks)
+    assert replies[0].last.cached_tokens == 40 and any(r.last.preemptions for r in replies)
+    for reply in replies:
+        out = model(
+            torch.tensor([asks[0]["prompt"] + reply.tokens[:-1]]), output_router_logits=True
+        )
+        expected = torch.stack(out.router_logits, 1).topk(3).indices
+        assert np.frombuffer(reply.routes, np.int32).tolist() == expected.flatten().tolist()
+
+
+@pytest.mark.parametrize(
+    ("name", "modules"),
+    [
+        ("phi3", ["qkv_proj", "gate_up_proj", "down_proj"]),
+        ("gemma2", ["embed_tokens", "k_proj", "lm_head"]),
+        ("qwen2 moe", ["q_proj", "o_proj"]),
+        ("deepseek v2", ["q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "o_proj"]),
+    ],
+)
+def test_adapters_of_the_dense_layers_equal_peft(name, modules, tmp_path):
+    base, shelf = tmp_path / "base", tmp_path / "shelf"
+    save_family(base, name)
+    folder = save_adapter(base, tmp_path / "adapter", target_modules=modules)
+    asks = [
+        fields | {"identity": Identity(adapter=shelve(base, folder, shelf))} for fields in chat()
+    ]
+    replies = generate(start_engine(base, adapters=AdapterConfig(str(shelf), slots=1)), asks)
+    assert_equal_to_reference(adapted(base, folder), asks, replies)
+
+
+@pytest.mark.parametrize("name", ["mistral", "granite moe", "deepseek v3", "gpt-oss", "gpt2"])
+def test_a_trainers_state_dict_replaces_the_weights(name, tmp_path):
+    reference, engine = save_family(tmp_path, name), start_engine(tmp_path)
+    for parameter in reference.model.parameters():
+        parameter.data += torch.randn_like(parameter) / 30
+    tensors, staging = (
+        reference.model.state_dict(),
+        Staging(engine.ledger.weights, engine.runner.kv),
+    )
+    staging.borrow(pages := engine.scheduler.lend(staging.pages_for(list(tensors)), 0))
+    for item in tensors.items():
+        staging.put(*item)
+    staged = combine([staging])
+    assert staged.keys() == engine.table.keys()
+    assert {each.cells is None for each in staged.values()} == {
+        name == "mistral"
+    }  # It has no pages.
+    engine.ledger.commit(engine.ledger.first, staged)
+    engine.scheduler.take_back(pages)
+    assert_equal_to_reference(reference, chat(), generate(engine, chat()))
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "words"),
+    [
+        ("mistral", {"hidden_act": "relu"}, "the activation 'relu'"),
+        ("mistral", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, "'dynamic'"),
+        ("deepseek v3", {"moe_layer_freq": 2}, "moe_layer_freq is 2"),
+        ("mixtral", {"num_local_experts": 6}, "config.json implies"),
+        ("gpt2", {"n_layer": 4}, "lacks transformer.h.3"),
+        ("gpt2", {"add_cross_attention": True}, "add_cross_attention"),
+    ],
+)
+def test_what_is_not_implemented_is_named(name, changes, words, tmp_path):
+    save_family(tmp_path, name)
+    edit_config(tmp_path, **changes)
+    with pytest.raises(StartError, match=words):
+        start_engine(tmp_path)
+
+
+@pytest.mark.parametrize("kind", ["bloom", "gptj", "mamba", "lfm2"])
+def test_a_decoder_that_cannot_use_our_attention_is_refused(kind, tmp_path):
+    more = {"lfm2": {"full_attn_idxs": [1]}, "gptj": {"rotary_dim": 4}}.get(kind, {})
+    save_model(tmp_path, kind, **AWKWARD | more)
+    with pytest.raises(StartError, match="not supported"):
+        start_engine(tmp_path)
