@@ -21,7 +21,8 @@ class Lease:
     path: list[Node]
     reused: int  # Tokens that came from the cache.
     copy: tuple[int, int] | None  # A partly matched page, and ours that it must be copied to.
-    window: WindowLease | None = None
+    window: WindowLease | None
+    marks: dict[int, int]
     flushed: bool = False  # Its nodes have left the tree, and it adds no more.
 
     def private_pages(self) -> list[int]:
@@ -52,13 +53,19 @@ class PagePool:
         return len(self._free) + len(self._evictable)
 
     def acquire(
-        self, identity: Identity, tokens: list[int], reusable: int, spare: int
+        self,
+        identity: Identity,
+        tokens: list[int],
+        marks: dict[int, int],
+        reusable: int,
+        spare: int,
     ) -> Lease | None:
         """Pages for all of `tokens`, the first `reusable` of which may come from the cache.
 
-        Returns None if that would leave fewer than `spare` pages available.
+        `marks` replace the tokens at some positions. Returns None if that would leave fewer than
+        `spare` pages available.
         """
-        nodes, reused = self._match(identity, tokens, reusable)
+        nodes, reused = self._match(identity, tokens, marks, reusable)
         if self._windows:
             reused = self._windows.usable(nodes, reused)
         path = nodes[: reused // PAGE_SIZE]
@@ -78,7 +85,7 @@ class PagePool:
         # The copy's source needs no hold: a step makes its copies before it writes anything.
         copy = (child.page, fresh[0]) if child else None
         pages = [node.page for node in path] + fresh
-        return Lease(identity, pages, path, reused, copy, window)
+        return Lease(identity, pages, path, reused, copy, window, marks)
 
     def extend(self, lease: Lease) -> bool:
         """Adds one page, if there is one."""
@@ -108,8 +115,7 @@ class PagePool:
             self._detach(path.pop())  # Our own last page, which has grown since.
         parent = path[-1] if path else self._tree.root(lease.identity)
         for index in range(len(path), pages_for(count)):
-            start = index * PAGE_SIZE
-            chunk = tuple(tokens[start : min(start + PAGE_SIZE, count)])
+            chunk = _chunk(tokens, lease.marks, index * PAGE_SIZE, count)
             node, shared = parent.nearest(chunk) if parent.children else (None, 0)
             if node is None or shared < len(chunk):
                 node = self._tree.attach(parent, chunk, lease.pages[index])
@@ -163,11 +169,13 @@ class PagePool:
         if self._windows:
             self._windows.check((lease.window for lease in leases if lease.window), self._tree)
 
-    def _match(self, identity: Identity, tokens: list[int], most: int) -> tuple[list[Node], int]:
+    def _match(
+        self, identity: Identity, tokens: list[int], marks: dict[int, int], most: int
+    ) -> tuple[list[Node], int]:
         """The nodes of the longest cached prefix, and its length, which may end inside the last."""
         nodes, length, parent = [], 0, self._tree.root(identity)
         for start in range(0, most, PAGE_SIZE):
-            child, shared = parent.nearest(tuple(tokens[start : min(start + PAGE_SIZE, most)]))
+            child, shared = parent.nearest(_chunk(tokens, marks, start, most))
             if child:
                 nodes.append(parent := child)
                 length += shared
@@ -191,3 +199,8 @@ class PagePool:
         leaf, _ = self._evictable.popitem(last=False)
         self._detach(leaf)
         return leaf.page
+
+
+def _chunk(tokens: list[int], marks: dict[int, int], start: int, end: int) -> tuple[int, ...]:
+    chunk = tokens[start : min(start + PAGE_SIZE, end)]
+    return tuple(map(marks.get, range(start, end), chunk) if marks else chunk)

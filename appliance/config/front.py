@@ -4,6 +4,7 @@ from typing import Any
 
 from msgspec import Struct
 
+from appliance.config.media import Modality
 from appliance.config.model import ModelInfo
 
 
@@ -17,6 +18,8 @@ class TextConfig(Struct, frozen=True):
     tool_format: str = "hermes"
     thought_format: str | None = None
     filling: tuple[str, str, str] | None = None  # Around and between a prompt and its suffix.
+    placeholders: dict[Modality, str] = {}
+    takes_parts: bool = False  # The chat template wants each content as a list.
 
 
 class RequestConfig(Struct, frozen=True):
@@ -53,3 +56,4 @@ class FrontConfig(Struct, frozen=True):
     log_requests_level: int
     allow_pickled_tensors: bool
     public_settings: dict[str, Any]
+    media_hosts: list[str] = []

@@ -6,6 +6,8 @@ from typing import Any, Literal, Self
 from msgspec import Struct
 from msgspec.structs import replace
 
+from appliance.config.media import MediaSpec
+
 
 class RopeSpec(Struct, frozen=True):
     theta: float
@@ -21,6 +23,7 @@ class RopeSpec(Struct, frozen=True):
     magnitude: float = 1.0
     factors: tuple[tuple[float, ...], ...] = ()  # LongRoPE's, for short and for long contexts.
     is_interleaved: bool = False  # Neighbours turn together, and not the two halves.
+    sections: tuple[int, ...] = ()  # Frequencies that follow a medium's time, rows and columns.
 
 
 class LatentSpec(Struct, frozen=True):
@@ -210,6 +213,7 @@ class ModelInfo(Struct, frozen=True):
     sampling_defaults: dict[str, Any]
     pooling: Pooling | None = None
     config: dict[str, Any] = {}  # As it is served: with defaults and overrides.
+    media: MediaSpec | None = None
 
     @property
     def ability(self) -> str:

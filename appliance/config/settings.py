@@ -53,6 +53,7 @@ _SPELLINGS = {"half": "float16", "fp16": "float16", "bf16": "bfloat16", "float":
 Key = Annotated[SecretStr, AfterValidator(_key)]
 DatabaseUrl = Annotated[SecretStr, AfterValidator(_database_url)]
 Network = Annotated[str, AfterValidator(lambda text: str(ip_network(text, strict=False)))]
+Host = Annotated[str, Field(pattern=r"^((\*\.)?[\w.-]+|\[[0-9a-f:]+\])(:\d{1,5})?$"), _lower]
 Folder = Annotated[Path, AfterValidator(lambda path: path.expanduser().absolute())]
 AdapterSource = Annotated[tuple[str, str, bool], BeforeValidator(_adapter_source)]
 Count = Annotated[int, Field(ge=1)]
@@ -146,6 +147,8 @@ class Settings(BaseModel):
     """A CIDR whose peers may call the data port with no key. Repeatable."""
     allowed_origin: list[str] = []
     """A browser origin that may call the data port. Repeatable."""
+    allowed_media_host: list[Host] = []
+    """A host whose URLs requests may name as media: `NAME`, `NAME:PORT` or `*.NAME`. Repeatable."""
     max_body_bytes: Count = 16 << 20
     """Larger requests get 413."""
     drain_timeout: Annotated[float, Field(ge=0)] = 30

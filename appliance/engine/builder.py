@@ -23,6 +23,8 @@ from appliance.kernels.interface import Kernels
 from appliance.kernels.reference.compiled import compiled_kernels
 from appliance.models.checkpoint import load_dummy
 from appliance.models.encoder import Encoder
+from appliance.models.network import MediaEncoder
+from appliance.models.weights import Weights
 from appliance.protocol.messages import EngineInfo
 from appliance.protocol.plan import PAGE_SIZE
 from appliance.runner import memory
@@ -71,7 +73,9 @@ def _build(config: EngineConfig, phases: Phases) -> Engine:
         runner, graph_bytes = EncoderRunner(weights, limits.pooling or "cls", device), 0
     else:
         decoder, draft_model, draft_weights = new_networks(config, weights, kernels, limits)
-        runner = Runner(limits, decoder, kernels, dtype, sizes.kv_dtype, device, draft_model)
+        tower = weights.tower if isinstance(weights, Weights) else None
+        assert tower is None or isinstance(tower, MediaEncoder)
+        runner = Runner(limits, decoder, kernels, dtype, sizes.kv_dtype, device, draft_model, tower)
         graph_bytes = _capture(config, runner, sizes) if has_graphs else 0
         drafting = _drafting(config, runner, sizes)
     phases.end("capture_graphs")

@@ -31,10 +31,22 @@ def new_weights(
     if model.spec.encoder:
         weights = Encoder(model.spec, dtype, device)
     else:
-        weights = Weights(model.spec, dtype, device, generates=not model.pooling)
+        tower = _new_tower(model, dtype, device, is_read) if model.media else None
+        weights = Weights(model.spec, dtype, device, not model.pooling, tower)
     if is_read:
         load_checkpoint(weights, Path(model.folder))
     return weights
+
+
+def _new_tower(
+    model: ModelInfo, dtype: torch.dtype, device: torch.device, is_read: bool
+) -> WeightTable:
+    from appliance.models.towers import Tower, VisionCheckpoint
+
+    tower = Tower(model, dtype, device)
+    if is_read and model.media and not model.media.has_own_weights:
+        load_checkpoint(VisionCheckpoint(tower), Path(model.media.folder), allows_pickle=True)
+    return tower
 
 
 def new_draft_weights(

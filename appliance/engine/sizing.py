@@ -18,6 +18,7 @@ from appliance.runner import memory
 log = logging.getLogger(__name__)
 _ADAPTER_SLOTS = 128
 _WINDOW_RATIO = 0.5
+_TOWER_BYTES = 3 * memory.GIB  # For its largest input, and the cache of its results.
 _GPU_DRAFT_ROWS, _CPU_DRAFT_ROWS = 256, 32  # Past these, a row costs what its token is worth.
 
 
@@ -68,6 +69,7 @@ def size_engine(config: EngineConfig) -> Sizes:
         memory.working_bytes(each, dtype, max_tokens, max_rows, model.context_length)
         for each in specs
     )
+    working += _TOWER_BYTES if model.media and on_gpu else 0
     budget = memory.kv_budget(device, weight_bytes, working, config.memory_fraction)
     adapter_slots, adapter_space = _adapter_room(config, budget // dtype.itemsize)
     budget -= adapter_space * dtype.itemsize

@@ -15,6 +15,7 @@ from appliance.frontend.anthropic import routes as anthropic
 from appliance.frontend.constraints.client import GrammarClient
 from appliance.frontend.context import FrontContext
 from appliance.frontend.jobs import JobBuilder
+from appliance.frontend.media.loader import MediaLoader
 from appliance.frontend.metering import Meter
 from appliance.frontend.native import (
     adapters,
@@ -71,6 +72,7 @@ def build_front(config: FrontConfig, places: Places, telemetry: TelemetryConfig)
         config,
         models,
         jobs,
+        MediaLoader(config),
         PoolingJobs(config, jobs),
         service,
         Sessions(),

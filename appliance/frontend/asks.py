@@ -1,10 +1,12 @@
 """What a route asks for, and the checked job that it becomes."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
 from appliance.frontend.constraints.tags import Rule
 from appliance.frontend.fields import SamplingFields
+from appliance.frontend.media.preparers import Prepared
 from appliance.frontend.parsers.message import Reading
 from appliance.frontend.served import Served
 from appliance.frontend.sessions import NextTurn
@@ -44,6 +46,7 @@ class Ask:
     embeddings: bytes = b""
     hidden: Hidden = "none"
     wants_routes: bool = False
+    media: Sequence[Prepared] = ()
 
 
 @dataclass(frozen=True, slots=True)

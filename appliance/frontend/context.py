@@ -10,6 +10,7 @@ from appliance.access.journal import Journal
 from appliance.access.keys import KeyRing
 from appliance.config.front import FrontConfig
 from appliance.frontend.jobs import JobBuilder
+from appliance.frontend.media.loader import MediaLoader
 from appliance.frontend.observer import Observer
 from appliance.frontend.pooling.jobs import PoolingJobs
 from appliance.frontend.relay import AdminRelay
@@ -25,6 +26,7 @@ class FrontContext:
     config: FrontConfig
     models: ServedModels
     jobs: JobBuilder
+    media: MediaLoader
     pooling: PoolingJobs
     service: GenerationService
     sessions: Sessions

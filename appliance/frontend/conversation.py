@@ -61,6 +61,8 @@ class Prompter:
         messages, tools, calls = conversation.messages, conversation.tools, self.dialect.calls
         has_calls = any(message.get("tool_calls") for message in messages)
         if self._config.tool_template:
+            if "tool_calls" not in self._config.tool_template:  # It would drop them in silence.
+                return [([_with_spelt_calls(m, calls.spellings[0]) for m in messages], tools)]
             if calls.id_length:
                 messages = [_with_short_ids(message, calls.id_length) for message in messages]
             others = [[*map(_with_encoded_arguments, messages)], _one_call_a_turn(messages)]
@@ -118,12 +120,16 @@ def _as_plain_turns(messages: list[Message], spelling: Spelling) -> list[Message
         if results:
             turns.append({"role": "user", "content": "\n".join(results)})
             results = []
-        turn = dict(message)
-        if functions := [call["function"] for call in turn.pop("tool_calls", [])]:
-            spelt = spelling.spell([(f["name"], f["arguments"]) for f in functions])
-            turn["content"] = f"{turn['content']}\n{spelt}".lstrip()
-        turns.append(turn)
+        turns.append(_with_spelt_calls(message, spelling))
     return turns[:-1]
+
+
+def _with_spelt_calls(message: Message, spelling: Spelling) -> Message:
+    turn = dict(message)
+    if functions := [call["function"] for call in turn.pop("tool_calls", [])]:
+        spelt = spelling.spell([(f["name"], f["arguments"]) for f in functions])
+        turn["content"] = f"{turn['content']}\n{spelt}".lstrip()
+    return turn
 
 
 def _description(tools: list[dict[str, Any]], spelling: Spelling) -> str:

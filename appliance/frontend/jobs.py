@@ -3,7 +3,7 @@
 import asyncio
 import hashlib
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple, TypeVar
 
@@ -12,12 +12,14 @@ from msgspec.structs import replace
 
 from appliance.config.front import FrontConfig
 from appliance.frontend import limits
-from appliance.frontend.asks import Ask, Job
+from appliance.frontend.asks import Ask, Job, Named
 from appliance.frontend.constraints.reply import reply_rule
 from appliance.frontend.constraints.tags import Rule
 from appliance.frontend.conversation import Prompter
 from appliance.frontend.dialect import Dialect
 from appliance.frontend.fields import SamplingDefaults, SamplingFields
+from appliance.frontend.media.preparers import Prepared
+from appliance.frontend.media.prompts import Filled, fill
 from appliance.frontend.parsers.message import Reading, Start
 from appliance.frontend.sizes import check_sizes
 from appliance.frontend.text.patterns import StopPatterns
@@ -127,14 +129,20 @@ class JobBuilder:
         patterns: dict[tuple[str, ...], StopPatterns] = {}
         jobs = []
         for ask in asks:
-            prompt, max_tokens = self._fit(ask, max_length)
+            filled = self.fill(ask.prompt, ask.media)
+            prompt, max_tokens = self._fit(ask, filled, max_length)
             self.check_ids(ask.prompt.field, prompt)
             reading = ask.reading or self._raw_reading(ask, prompt)
             if (key := (id(ask.fields), reading.start)) not in shared:
                 shared[key] = self._share(ask, reading, patterns)
-            jobs.append(self._job(ask, prompt, max_tokens, shared[key]))
+            jobs.append(self._job(ask, filled._replace(tokens=prompt), max_tokens, shared[key]))
         check_sizes(asks, jobs)
         return jobs
+
+    def fill(self, prompt: Named, media: Sequence[Prepared]) -> Filled:
+        if not self._model.media:
+            return Filled(prompt.value)
+        return fill(*prompt, media, self.encoder(prompt.field), self._model.spec.vocab_size)
 
     def check_ids(self, field: str, ids: list[Any]) -> None:
         size = self._model.spec.vocab_size
@@ -146,8 +154,8 @@ class JobBuilder:
         if self._model.pooling:
             raise invalid("model", f"it cannot generate text. {self._model.ability}")
 
-    def _job(self, ask: Ask, prompt: list[int], max_tokens: int, shared: _Shared) -> Job:
-        least, constraint = ask.min_tokens.value, None
+    def _job(self, ask: Ask, filled: Filled, max_tokens: int, shared: _Shared) -> Job:
+        prompt, least, constraint = filled.tokens, ask.min_tokens.value, None
         if ask.scoring and (ask.scoring.prompt_from or 0) > len(prompt):
             raise invalid("logprob_start_len", f"it is past the prompt's {len(prompt):,} tokens")
         if least > max_tokens:
@@ -173,6 +181,8 @@ class JobBuilder:
             embeddings=embeddings,
             hidden_from={"all": 0, "last": len(prompt) - 1}.get(ask.hidden),
             wants_routes=ask.wants_routes,
+            media=filled.media,
+            shifts=filled.shifts,
         )
         reading = ask.reading if ask.reading and ask.reading.is_needed else None
         elastic = ask.max_tokens.value is None
@@ -237,20 +247,22 @@ class JobBuilder:
             raise invalid(rule.field, "the model has no end token: name one in stop_token_ids")
         return Constraint(tag.decode(), end_ids)
 
-    def _fit(self, ask: Ask, max_length: int) -> tuple[list[int], int]:
-        prompt, wanted = ask.prompt.value, ask.max_tokens.value
+    def _fit(self, ask: Ask, filled: Filled, max_length: int) -> tuple[list[int], int]:
+        prompt, wanted = filled.tokens, ask.max_tokens.value
         holds = f"the {'context' if max_length == self._model.context_length else 'KV pool'} holds"
         mend = "or start with --allow-auto-truncate"
         if not prompt:
             raise invalid(ask.prompt.field, "a prompt is empty")
+        if ask.turn and filled.media:
+            raise invalid("session_params", "a session keeps no media: send the whole conversation")
         if ask.turn and ask.turn.history:
             has_start = self._encoder is not None and prompt[0] == self._encoder.start_id
             prompt = ask.turn.history + prompt[has_start:]
         longest = max_length if wanted == 0 else max_length - 1
-        if len(prompt) > longest and not (self._config.auto_truncate and longest):
+        if len(prompt) > longest and (filled.media or not (self._config.auto_truncate and longest)):
             message = (
                 f"{ask.prompt.field} has {len(prompt):,} tokens but {holds} {max_length:,}, "
-                f"output included: shorten it, {mend}"
+                f"output included: shorten it, {'or send less media' if filled.media else mend}"
             )
             raise ApiError(400, message, ask.prompt.field, "context_length_exceeded")
         prompt = prompt[:longest]

@@ -13,6 +13,7 @@ from msgspec.structs import replace
 
 from appliance.access.keys import KeyRing
 from appliance.access.quotas import Reservation
+from appliance.frontend import limits
 from appliance.frontend.constraints.client import GrammarClient
 from appliance.frontend.generation import Call, Choice, Generation
 from appliance.frontend.metering import Meter
@@ -90,6 +91,8 @@ class GenerationService:
             raise unauthorized("the API key was revoked")
         count = sum(job.request.n for job in call.jobs)
         self._check_room(count, key.tenant, call.is_offline)
+        if size := _media_bytes(call):
+            self._check_media_room(size, key.tenant)
         reservation, jobs = self._meter.reserve(key, call.jobs, call.is_offline)
         call = dataclasses.replace(call, caller=key, jobs=jobs)
         generation = Generation(call, self._vocabulary, self.engine.reserve_ids(count))
@@ -171,6 +174,14 @@ class GenerationService:
         if held.total() > room and held[tenant] > room // len(held):
             raise unavailable(f"the queue is full ({self._max_queued:,} may wait): try again")
 
+    def _check_media_room(self, size: int, tenant: str) -> None:
+        """A small file can become many megabytes. As with the queue, each tenant has its share."""
+        held, room = Counter({tenant: size}), limits.MAX_OPEN_MEDIA_BYTES
+        for generation in self._live:
+            held[generation.call.caller.tenant] += _media_bytes(generation.call)
+        if held.total() > room and held[tenant] > room // len(held):
+            raise unavailable("too many media are waiting: try again")
+
     def _dispatch(self, report: Report) -> None:
         now, stopped, earlier = time.monotonic(), [], []
         for output in report.outputs:
@@ -226,3 +237,7 @@ class GenerationService:
         generation.ended_at = time.monotonic()
         usage = self._meter.settle(self._live.pop(generation), generation)
         self._observer.settled(generation, usage)
+
+
+def _media_bytes(call: Call) -> int:
+    return sum(len(item.data) for job in call.jobs for item in job.request.media)

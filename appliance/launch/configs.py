@@ -99,6 +99,7 @@ def front_config(
         log_requests_level=settings.log_requests_level,
         allow_pickled_tensors=settings.allow_pickled_tensors,
         public_settings=settings.public(),
+        media_hosts=settings.allowed_media_host,
     )
 
 

@@ -7,14 +7,12 @@ from appliance.config.errors import StartError
 from appliance.config.model import DraftModel, ModelInfo
 from appliance.config.settings import Settings
 from appliance.config.sources import read_json
-from appliance.launch.hub import DESCRIPTION, WEIGHTS, fetch
+from appliance.launch.hub import DESCRIPTION, fetch, fetch_weights
 from appliance.launch.model_files import describe, read_values
 from appliance.launch.quantization import QUANTIZED, with_quantization
 from appliance.models.families import Family, family_of
 from appliance.models.families.dense import eagle3
 from appliance.models.families.mixtures import mtp
-
-_PICKLED = ("pytorch_model.bin",)
 
 
 def read_draft_model(main: ModelInfo, settings: Settings) -> DraftModel | None:
@@ -40,16 +38,16 @@ def read_draft_model(main: ModelInfo, settings: Settings) -> DraftModel | None:
     if algorithm == "EAGLE3":
         _, spec = describe(folder, values, Family("llama", partial(eagle3, main=main.spec)))
     else:
-        _, spec = describe(folder, values, family_of(values))
-        if spec.is_foreign:
-            raise StartError(f"{name} is not of our own families, and so cannot draft")
+        family = family_of(values)
+        if family.media or (spec := describe(folder, values, family)[1]).is_foreign:
+            raise StartError(f"{name} cannot draft: choose a text model of our own families")
         if spec.encoder or spec.labels or spec.vocab_size < main.sampled_ids:
             raise StartError(f"{name} cannot generate the model's {main.sampled_ids:,} tokens")
         if _tokens_differ(Path(main.folder), folder):
             raise StartError(f"{name} has other tokens than the model: choose one of its family")
     spec = with_quantization(spec, values.get(QUANTIZED), None)
-    if settings.load_format != "dummy" and not any(fetch(name, WEIGHTS, *source).glob(WEIGHTS[0])):
-        fetch(name, _PICKLED, *source)
+    if settings.load_format != "dummy":
+        fetch_weights(name, *source)
     return DraftModel(str(folder), spec)
 
 

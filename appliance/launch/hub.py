@@ -42,3 +42,9 @@ def fetch(name: str, files: tuple[str, ...], revision: str | None, cache: Path |
             f"({first_line(error)[:120]}): check its spelling, the network, and HF_TOKEN"
         ) from None
     return Path(str(path))
+
+
+def fetch_weights(name: str, revision: str | None, cache: Path | None) -> None:
+    """Of a draft model or a vision tower, which are often published only as a pickle."""
+    if not any(fetch(name, WEIGHTS, revision, cache).glob(WEIGHTS[0])):
+        fetch(name, ("pytorch_model.bin",), revision, cache)

@@ -18,6 +18,7 @@ from appliance.config.settings import DEFAULT_CPU_MODEL, DEFAULT_GPU_MODEL, Sett
 from appliance.config.sources import read_json
 from appliance.frontend.fields import SamplingDefaults
 from appliance.launch.hub import DESCRIPTION, WEIGHTS, fetch
+from appliance.launch.media_files import find_tower, read_media
 from appliance.launch.pooling_files import read_pooling
 from appliance.launch.quantization import QUANTIZED, with_quantization
 from appliance.launch.text_files import read_tokenizer
@@ -40,7 +41,11 @@ def choose_model(settings: Settings) -> str:
 def read_model(name: str, settings: Settings) -> tuple[ModelInfo, TextConfig | None]:
     folder = fetch(name, DESCRIPTION, settings.revision, settings.download_dir)
     values = read_values(folder, settings.json_model_override_args)
-    config, spec = describe(folder, values, family_of(values))
+    family, media = family_of(values), None
+    if family.media:
+        media, more = read_media(family.media, folder, values, settings)
+        values |= more
+    config, spec = describe(folder, values, family)
     spec = with_quantization(spec, values.get(QUANTIZED), settings.quantization)
     if spec.is_foreign:
         log.warning(
@@ -51,6 +56,8 @@ def read_model(name: str, settings: Settings) -> tuple[ModelInfo, TextConfig | N
     if settings.enable_return_routed_experts and not spec.experts:
         raise StartError("--enable-return-routed-experts needs one of our mixtures: leave it out")
     pooling = read_pooling(folder, config, spec, settings.is_embedding)
+    if pooling and media:
+        raise StartError("a model that takes media cannot embed: leave --is-embedding out")
     usual = min(spec.max_positions, (pooling and pooling.length) or spec.max_positions)
     context = settings.context_length or usual
     if context > spec.max_positions:
@@ -68,7 +75,7 @@ def read_model(name: str, settings: Settings) -> tuple[ModelInfo, TextConfig | N
 
     text, sampled_ids = None, spec.vocab_size
     if not settings.skip_tokenizer_init:
-        text, encoder = read_tokenizer(folder, settings)
+        text, encoder = read_tokenizer(folder, settings, media)
         sampled_ids = min(encoder.size, spec.vocab_size)
         end_ids += _ids(encoder.end_id)
         if text.turn_end and (turn_end := encoder.id_of(text.turn_end)) is not None:
@@ -85,9 +92,12 @@ def read_model(name: str, settings: Settings) -> tuple[ModelInfo, TextConfig | N
         sampling_defaults=_sampling_defaults(generation, settings),
         pooling=pooling,
         config=json.loads(config.to_json_string(use_diff=False)),
+        media=media,
     )
     if settings.load_format != "dummy" and folder != Path(name).expanduser().absolute():
         fetch(name, WEIGHTS, settings.revision, settings.download_dir)
+    if media and settings.load_format != "dummy":
+        info = replace(info, media=find_tower(media, folder, values, settings))
     return info, text
 
 

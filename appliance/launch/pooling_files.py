@@ -32,7 +32,8 @@ def read_pooling(folder: Path, config: Any, spec: DecoderSpec, is_asked: bool) -
         return Pooling("cls" if spec.encoder else "lasttoken", False, labels, is_sigmoid, **shared)
     modules = _modules(folder)
     if "Pooling" not in modules:
-        generates = any(name.endswith("ForCausalLM") for name in config.architectures)
+        endings = "ForCausalLM", "ForConditionalGeneration"
+        generates = spec.is_foreign or any(name.endswith(endings) for name in config.architectures)
         if generates and not is_asked:
             return None
         return Pooling("mean", False) if spec.encoder else Pooling("lasttoken", True)

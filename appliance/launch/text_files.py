@@ -8,6 +8,7 @@ from jinja2 import Environment, TemplateSyntaxError
 
 from appliance.config.errors import StartError, first_line
 from appliance.config.front import TextConfig
+from appliance.config.media import MediaSpec
 from appliance.config.settings import Settings
 from appliance.config.sources import flag, read_json, read_text
 from appliance.frontend.parsers import formats
@@ -16,7 +17,9 @@ from appliance.frontend.text.tokenizer import TextEncoder
 from appliance.launch.hub import DESCRIPTION, fetch
 
 
-def read_tokenizer(model_folder: Path, settings: Settings) -> tuple[TextConfig, TextEncoder]:
+def read_tokenizer(
+    model_folder: Path, settings: Settings, media: MediaSpec | None = None
+) -> tuple[TextConfig, TextEncoder]:
     folder = model_folder
     if settings.tokenizer_path and settings.tokenizer_path != settings.model_path:
         folder = fetch(settings.tokenizer_path, DESCRIPTION, None, settings.download_dir)
@@ -30,6 +33,9 @@ def read_tokenizer(model_folder: Path, settings: Settings) -> tuple[TextConfig, 
     encoder = TextEncoder(TextConfig(str(folder), settings.trust_remote_code))
     name = settings.chat_template
     template, turn_end = encoder.templates.get(name or "default"), ""
+    if media and not name and (folder / "chat_template.json").exists():  # The processor's.
+        template = _read_template(folder / "chat_template.json")
+    name = name or (media.template if media and not template else None)
     if name and not template:
         template, turn_end = CHAT_TEMPLATES.get(name) or (_read_template(Path(name)), "")
     for_tools = (None if name else encoder.templates.get("tool_use")) or template or ""
@@ -53,6 +59,8 @@ def read_tokenizer(model_folder: Path, settings: Settings) -> tuple[TextConfig, 
         if thoughts == "none"
         else thoughts or formats.detect_thoughts(template or ""),
         filling=COMPLETION_TEMPLATES[filling] if filling else None,
+        placeholders=media.placeholders if media else {},
+        takes_parts=bool(media and template and encoder.takes_parts(template, media.placeholders)),
     )
     return text, encoder
 

@@ -84,7 +84,7 @@ def find_shards(folder: Path) -> list[Path]:
 def _read(folder: Path, allows_pickle: bool, weights: WeightTable) -> Named:
     pickled = folder / "pytorch_model.bin"
     if allows_pickle and pickled.exists() and not any(folder.glob("model*.safetensors")):
-        try:  # Most EAGLE heads are published so.
+        try:
             tensors = torch.load(pickled, map_location="cpu", weights_only=True).items()
         except Exception as error:  # The unpickler raises whatever it meets.
             raise StartError(f"cannot read {pickled} as tensors: {first_line(error)}") from None

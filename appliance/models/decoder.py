@@ -1,6 +1,7 @@
 """The forward pass, for every family."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import torch
 import torch.nn.functional as F
@@ -29,6 +30,8 @@ class Decoder:
         self._modules = {name: index for index, name in enumerate(adaptable_modules(spec))}
         self._taps: list[tuple[int, Tensor]] = []
         self._routes: Tensor | None = None
+        self._shifts: Tensor | None = None
+        self._by_axis = angles.by_axis(spec.rope) if spec.rope.sections else None
 
     def tap(self, layers: tuple[int, ...], max_tokens: int) -> Tensor:
         """A buffer in which each later pass leaves the inputs of these layers, side by side.
@@ -45,6 +48,11 @@ class Decoder:
         shape = max_tokens, self.spec.layers, self.spec.experts.chosen
         self._routes = self._weights.embedding.new_zeros(shape, dtype=torch.int16)
         return self._routes
+
+    def shift_positions(self, max_tokens: int) -> Tensor:
+        """A buffer of [3, tokens], which each later pass adds to its rotary positions."""
+        self._shifts = self._weights.embedding.new_zeros(3, max_tokens, dtype=torch.int32)
+        return self._shifts
 
     def embed(self, ids: Tensor, lora: Lora | None) -> Tensor:
         out, scale = self._weights.embedding.index_select(0, ids), self.spec.scales.embedding
@@ -65,13 +73,13 @@ class Decoder:
                 kernels.add_lora(out, x, lora, module, linear.widths, x.shape[1])
             return out
 
-        residual = torch.zeros_like(x)
+        residual, (rotaries, sites) = torch.zeros_like(x), self._rotation(sites, len(x))
         for index, (layer, (batch, kv)) in enumerate(zip(self._weights.layers, sites, strict=True)):
             scale = scales.residual if index else scales.input
             normed = kernels.add_norm(x, residual, layer.attention_norm, scale)
             self._leave(index, residual)
             heads = self._heads(normed, layer, project)
-            kernels.rotate_store(heads, self._rotaries[index], batch, kv)
+            kernels.rotate_store(heads, rotaries[index], batch, kv)
             attend(index)
             x = self._output(batch.attended[: len(x)], layer, project)
             if layer.after_norms:
@@ -100,6 +108,18 @@ class Decoder:
         """Unchanged if there is no score head."""
         weight = self._weights.score
         return pooled if weight is None else weight.float() @ pooled.float()
+
+    def _rotation(self, sites: Sequence[Site], tokens: int) -> tuple[list[Rotary], Sequence[Site]]:
+        """With shifts, the step has a table of its own, in which each token's row is its index."""
+        if not self._by_axis or self._shifts is None:
+            return self._rotaries, sites
+        positions = sites[0].batch.positions[:tokens]
+        angles = self._by_axis(positions + self._shifts[:, :tokens])
+        rows = torch.arange(tokens, dtype=positions.dtype, device=positions.device)
+        return (
+            [replace(rotary, angles=angles) for rotary in self._rotaries],
+            [Site(replace(batch, positions=rows), kv) for batch, kv in sites],
+        )
 
     def _leave(self, index: int, states: Tensor) -> None:
         for tapped, features in self._taps:

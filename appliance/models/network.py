@@ -1,12 +1,13 @@
 """What the runner needs of a model: ours, one of `transformers`, or a head that drafts."""
 
 from collections.abc import Callable, Sequence
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 from torch import Tensor
 
 from appliance.config.model import DecoderSpec
 from appliance.kernels.interface import Lora, Site
+from appliance.protocol.request import Media
 
 
 class Network(Protocol):
@@ -26,3 +27,9 @@ class Network(Protocol):
 
     def logits(self, hidden: Tensor, lora: Lora | None) -> Tensor:
         """[rows, vocabulary] in float32."""
+
+
+@runtime_checkable
+class MediaEncoder(Protocol):
+    def encode(self, item: Media, pulse: Callable[[], None]) -> Tensor:
+        """[positions, hidden]. `pulse` is called as it makes progress."""

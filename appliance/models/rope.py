@@ -1,6 +1,7 @@
 """The tables of rotary position angles."""
 
 import math
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -20,8 +21,14 @@ class Angles:
         """[positions, rotated dimensions] in float32: the cosines, then the sines."""
         if spec not in self._tables:
             angles = torch.outer(self._positions, self._frequencies(spec).to(self._positions))
-            self._tables[spec] = torch.cat([angles.cos(), angles.sin()], dim=1) * spec.magnitude
+            self._tables[spec] = _table(angles, spec)
         return self._tables[spec]
+
+    def by_axis(self, spec: RopeSpec) -> Callable[[Tensor], Tensor]:
+        """From [3, tokens] times, rows and columns to a table with a row for each token."""
+        frequencies = self._frequencies(spec).to(self._positions)
+        axes = torch.arange(3).repeat_interleave(torch.tensor(spec.sections)).to(frequencies.device)
+        return lambda positions: _table(positions[axes].T * frequencies, spec)
 
     def _frequencies(self, spec: RopeSpec) -> Tensor:
         frequencies = 1.0 / spec.theta ** (torch.arange(0, spec.dims, 2).float() / spec.dims)
@@ -29,6 +36,10 @@ class Angles:
             return frequencies / torch.tensor(spec.factors[self._context > spec.original_positions])
         stretched = _stretched_share(spec, frequencies)
         return frequencies / spec.factor * stretched + frequencies * (1 - stretched)
+
+
+def _table(angles: Tensor, spec: RopeSpec) -> Tensor:
+    return torch.cat([angles.cos(), angles.sin()], dim=1).contiguous() * spec.magnitude
 
 
 def _stretched_share(spec: RopeSpec, frequencies: Tensor) -> Tensor:

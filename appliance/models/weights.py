@@ -20,7 +20,8 @@ from appliance.models.experts import (
 from appliance.models.table import Linear, Named, WeightTable
 
 _LATENT_EPS = 1e-6  # Whatever the config says of the other norms.
-_WRAPPER = re.compile(r"^(model\.)?(language_model\.(model\.)?|text_model\.)")
+_WRAPPER = re.compile(r"^(model\.)?(language_model\.(model\.)*|text_model\.)")
+_UNLEARNT = "rotary_emb.inv_freq", "embeddings.position_ids"  # Old files saved them.
 _LAYER = re.compile(r"model\.layers\.(\d+)\.")
 
 
@@ -54,7 +55,12 @@ class Stack(NamedTuple):
 
 class Weights(WeightTable):
     def __init__(
-        self, spec: DecoderSpec, dtype: torch.dtype, device: torch.device, generates: bool = True
+        self,
+        spec: DecoderSpec,
+        dtype: torch.dtype,
+        device: torch.device,
+        generates: bool = True,
+        tower: WeightTable | None = None,
     ) -> None:
         super().__init__(dtype, device, spec.quantization)
         self._spec, self._generates = spec, generates
@@ -68,14 +74,18 @@ class Weights(WeightTable):
             self.ties[f"{HEAD}.weight"] = f"{EMBEDDING}.weight"
         score = self.weight("score", spec.labels, spec.hidden_size) if spec.labels else None
         self.stack = Stack(embedding, layers, norm, head, score)
+        self.tower = tower
+        self.table |= tower.table if tower else {}
 
     def own_name(self, name: str) -> str | None:
+        if self.tower and (own := self.tower.own_name(name)):
+            return None if own.endswith(_UNLEARNT) else own
         spec, name = self._spec, _WRAPPER.sub("model.", name).replace(f"model.{HEAD}", HEAD)
         if name.startswith(("layers.", "embed_tokens.", "norm.")):  # Saved with no head.
             name = f"model.{name}"
         layer = _LAYER.match(name)
         if (
-            name.endswith("rotary_emb.inv_freq")  # Old files saved it.
+            name.endswith(_UNLEARNT)
             or name.removeprefix("model.").startswith(spec.unused)
             or (name == f"{HEAD}.weight" and not self._generates)
             or (layer and spec.layers <= int(layer[1]) < spec.layers + spec.draft_layers)

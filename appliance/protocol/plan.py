@@ -108,6 +108,7 @@ class Plan:
     feeds_drafter: bool = False
     decode_rows: int = 0  # They come first, drafts' included.
     preempted: bool = False
+    flushes: int = 0  # So far. After one, no encoded medium may be reused either.
     # Applied before the rows run:
     loads: list[AdapterLoad] = field(default_factory=list)  # Even if there are no rows.
     admissions: list[Admission] = field(default_factory=list)

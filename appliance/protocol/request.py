@@ -62,6 +62,17 @@ class Identity(Struct, frozen=True):
     adapter: str = ""  # The digest of its content; empty for the base model.
 
 
+class Media(Struct, frozen=True):
+    """A picture or a clip, ready for the model's tower."""
+
+    digest: bytes
+    data: bytes
+    dtype: str
+    shape: tuple[int, ...]
+    layout: tuple[int, ...] = ()  # What else the tower must know of it.
+    spans: tuple[tuple[int, int], ...] = ()  # The prompt's positions that take its embeddings.
+
+
 class Request(Struct, frozen=True, tag=True):
     """One prompt and its `n` sequences, whose ids are `id` to `id + n - 1`."""
 
@@ -80,3 +91,12 @@ class Request(Struct, frozen=True, tag=True):
     second_segment: int = NO_SECOND_SEGMENT  # Where the second text of an encoder's pair begins.
     is_offline: bool = False  # It gets only the capacity that others leave.
     wants_routes: bool = False  # Report the experts of each position.
+    media: tuple[Media, ...] = ()
+    # [3, prompt + 1] in int32: from each position to its time, row and column. The output's
+    # positions all take the last.
+    shifts: bytes = b""
+
+    @property
+    def marks(self) -> dict[int, int]:
+        """What the cache takes for the first token of each medium: its digest, made negative."""
+        return {item.spans[0][0]: -1 - int.from_bytes(item.digest) for item in self.media}

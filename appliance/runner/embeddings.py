@@ -1,14 +1,20 @@
-"""Prompts that come as embeddings, and not as tokens."""
+"""Positions whose embeddings are not a token's: a request gives them, or its media do."""
 
+from collections import OrderedDict
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
+from appliance.models.network import MediaEncoder
 from appliance.protocol.plan import Plan
+from appliance.protocol.request import Media, Request
 from appliance.runner.transfer import upload
+
+_CACHE_BYTES = 256 << 20
 
 
 class Given(NamedTuple):
@@ -16,30 +22,82 @@ class Given(NamedTuple):
     vectors: Tensor  # [indices, hidden]
 
 
-class GivenEmbeddings:
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
-        self._pending: dict[int, NDArray[np.float32]] = {}  # By slot, until they are all computed.
+class EncodedMedia:
+    """The tower's latest results. As with KV, tenants and salts share none."""
 
-    def for_step(self, plan: Plan) -> Given | None:
+    def __init__(self, tower: MediaEncoder) -> None:
+        self._tower = tower
+        self._results: OrderedDict[tuple[object, ...], Tensor] = OrderedDict()
+        self._bytes = 0
+
+    def clear(self) -> None:
+        self._results.clear()
+        self._bytes = 0
+
+    def of(self, item: Media, request: Request, pulse: Callable[[], None]) -> Tensor:
+        key = request.identity.tenant, request.identity.salt, item.digest
+        if key not in self._results:
+            self._results[key] = self._tower.encode(item, pulse)
+            self._bytes += self._results[key].nbytes
+        self._results.move_to_end(key)
+        while self._bytes > _CACHE_BYTES and len(self._results) > 1:
+            self._bytes -= self._results.popitem(last=False)[1].nbytes
+        return self._results[key]
+
+
+@dataclass(frozen=True, slots=True)
+class _Piece:
+    start: int  # In the prompt.
+    stop: int
+    item: Media | None = None
+    offset: int = 0  # Where it begins among the item's embeddings.
+
+
+class GivenEmbeddings:
+    def __init__(self, device: torch.device, tower: MediaEncoder | None) -> None:
+        self.media = EncodedMedia(tower) if tower else None
+        self._device = device
+        self._flushes = 0
+        self._pending: dict[int, tuple[Request, list[_Piece]]] = {}  # By slot, until computed.
+
+    def for_step(self, plan: Plan, pulse: Callable[[], None]) -> Given | None:
+        if self.media and plan.flushes != self._flushes:
+            self._flushes = plan.flushes
+            self.media.clear()
         for slot, request, *_ in plan.admissions:
             self._pending.pop(slot, None)
-            if request.embeddings:
-                vectors = np.frombuffer(request.embeddings, np.float32)
-                self._pending[slot] = vectors.reshape(len(request.prompt), -1)
-        if not self._pending:
-            return None
+            if request.embeddings or request.media:
+                self._pending[slot] = request, _pieces(request)
         indices: list[int] = []
         parts = []
-        for row, slot in enumerate(plan.slots):
+        for row, slot in enumerate(plan.slots if self._pending else ()):
             if slot in self._pending:
-                vectors, end = self._pending[slot], plan.ends[row]
-                start, shift = end - plan.counts[row], plan.shift(row)
-                parts.append(vectors[start:end])
-                indices += range(start + shift, start + shift + len(parts[-1]))
-                if end >= len(vectors):
+                (request, pieces), end, shift = self._pending[slot], plan.ends[row], plan.shift(row)
+                for piece in pieces:
+                    start, stop = max(piece.start, end - plan.counts[row]), min(piece.stop, end)
+                    if start < stop:
+                        indices += range(start + shift, stop + shift)
+                        first = piece.offset + start - piece.start
+                        wanted = slice(first, first + stop - start)
+                        parts.append(self._vectors(request, piece.item, wanted, pulse))
+                if end >= len(request.prompt):
                     del self._pending[slot]
-        if not indices:
-            return None
-        joined = upload(np.concatenate(parts), self._device, np.float32)
-        return Given(upload(indices, self._device), joined)
+        return Given(upload(indices, self._device), torch.cat(parts)) if indices else None
+
+    def _vectors(
+        self, request: Request, item: Media | None, wanted: slice, pulse: Callable[[], None]
+    ) -> Tensor:
+        if item and self.media:
+            return self.media.of(item, request, pulse)[wanted].float()
+        vectors = np.frombuffer(request.embeddings, np.float32).reshape(len(request.prompt), -1)
+        return upload(vectors[wanted].copy(), self._device, np.float32)
+
+
+def _pieces(request: Request) -> list[_Piece]:
+    pieces = [_Piece(0, len(request.prompt))] if request.embeddings else []
+    for item in request.media:
+        offset = 0
+        for start, stop in item.spans:
+            pieces.append(_Piece(start, stop, item, offset))
+            offset += stop - start
+    return pieces

@@ -12,7 +12,7 @@ from appliance.kernels.interface import Batch, Kernels
 from appliance.models.decoder import Decoder
 from appliance.models.eagle import EagleHead
 from appliance.models.mtp import MtpHead
-from appliance.models.network import Network
+from appliance.models.network import MediaEncoder, Network
 from appliance.protocol.plan import AdapterLoad, Plan, StepResult
 from appliance.protocol.request import Scoring
 from appliance.runner.adapters import DeviceAdapters
@@ -24,6 +24,7 @@ from appliance.runner.masks import TokenMasks
 from appliance.runner.memory import zeros
 from appliance.runner.passes import ForwardPasses
 from appliance.runner.pooling import pool
+from appliance.runner.positions import PositionShifts
 from appliance.runner.routes import RouteLog
 from appliance.runner.scoring import PendingScores
 from appliance.runner.shaping import LogitShaper
@@ -86,6 +87,7 @@ class Runner:
         kv_dtype: torch.dtype,
         device: torch.device,
         draft_model: Network | None = None,
+        tower: MediaEncoder | None = None,
     ) -> None:
         spec = decoder.spec
         self._config = config
@@ -123,7 +125,10 @@ class Runner:
             self._pools.append(self._routes.pool)
         # What a release need not keep.
         self.scratch = [*self._pools, self._window_kv, self.adapters.arena]
-        self._embeddings = GivenEmbeddings(device)
+        self._embeddings = GivenEmbeddings(device, tower)
+        self._shifts = None
+        if isinstance(decoder, Decoder) and spec.rope.sections:
+            self._shifts = PositionShifts(decoder.shift_positions(config.max_tokens))
         self._scored: dict[int, tuple[Scoring, float]] = {}  # By slot, with the temperature.
 
     def load_adapters(self, loads: list[AdapterLoad]) -> None:
@@ -132,6 +137,8 @@ class Runner:
     def forget_graphs(self) -> None:
         for passes in self.all_passes:
             passes.forget()
+        if self._embeddings.media:
+            self._embeddings.media.clear()
 
     def record_graphs(self) -> None:
         for passes in self.all_passes:
@@ -161,7 +168,9 @@ class Runner:
             copy = download(self._batch.ids[:rows])
             ids = Fence(self._device), copy
         tokens = sum(plan.counts) + sum(padding)
-        lora, given = self.adapters.for_step(plan, tokens), self._embeddings.for_step(plan)
+        lora, given = self.adapters.for_step(plan, tokens), self._embeddings.for_step(plan, pulse)
+        if self._shifts:
+            self._shifts.send(plan)
         hidden = self.passes.run(plan, tokens, lora, given, pulse)
         routes = self._routes.record(plan, tokens) if self._routes else {}
         prompt_scores = self._score_prompts(plan, hidden)

@@ -51,6 +51,7 @@ class Scheduler:
         self._drafts = DraftPlanner(config.drafting) if config.drafting else None
         self._free_slots = list(reversed(range(config.slots)))
         self._arrivals = count()
+        self._flushes = 0
         self._live: dict[int, Sequence] = {}
         self._offline: set[Sequence] = set()  # Those of `_live` that are.
         self._quiet_steps = _QUIET_STEPS
@@ -139,6 +140,7 @@ class Scheduler:
             is_adapter = adapters is None or identity.adapter in adapters
             return is_adapter and tenant in (None, identity.tenant)
 
+        self._flushes += 1
         return self._pool.flush(chosen, (s.lease for s in [*self._running, *self._leaving]))
 
     def hold(self, reason: str) -> None:
@@ -196,7 +198,7 @@ class Scheduler:
 
         A plan with no rows needs no commit.
         """
-        plan = Plan()
+        plan = Plan(flushes=self._flushes)
         if self.is_stopped:
             return plan
         self.adapters.place_pinned(plan.loads)
@@ -384,9 +386,8 @@ class Scheduler:
 
     def _admit(self, plan: Plan, sequence: Sequence) -> bool:
         # A spare page for each running sequence keeps a newcomer from being preempted at once.
-        lease = self._pool.acquire(
-            sequence.identity, sequence.tokens, sequence.reusable, spare=len(self._running)
-        )
+        key = sequence.identity, sequence.tokens, sequence.request.marks
+        lease = self._pool.acquire(*key, sequence.reusable, spare=len(self._running))
         if lease is None:
             return False
         self._waiting.take(sequence)

@@ -7,6 +7,8 @@ from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from appliance.config.engine import AdapterConfig
 from appliance.config.errors import StartError
+from appliance.config.settings import Settings
+from appliance.launch.model_files import read_model
 from appliance.protocol.request import Identity
 from appliance.runner.updates.staging import Staging, combine
 from tests.support.adapters import adapted, save_adapter, shelve
@@ -38,6 +40,7 @@ def chat():
 def test_each_family(name, tmp_path):
     reference, asks = save_family(tmp_path, name), chat()
     engine = start_engine(tmp_path, step_tokens=27, depth=2)
+    assert not read_model(str(tmp_path), Settings())[0].pooling
     cold = generate(engine, asks)
     assert_equal_to_reference(reference, asks, cold)
     asks = [ask(fields["prompt"] + r.tokens, 5) for fields, r in zip(asks, cold, strict=True)]

@@ -37,6 +37,7 @@ CALLS = [
     ("llama3", '{"type": "function", "name":"add","parameters":{"a":1}}'),
     ("mistral", '[TOOL_CALLS] [{"name":"add","arguments":{"a":1}}]'),
     ("mistral", '[TOOL_CALLS]add[ARGS]{"a":1}'),
+    ("granite", '<|tool_call|>[{"name": "add", "arguments": {"a":1}}]'),
     ("pythonic", "[add(a=1)]"),
     ("deepseekv3", wide('<|tool~calls~begin|><|tool~call~begin|>function<|tool~sep|>add\n```json\n'
         '{"a":1}\n```<|tool~call~end|><|tool~calls~end|>')),

@@ -61,26 +61,35 @@ def save_model(
     }
     torch.manual_seed(0)
     model = auto.from_config(AutoConfig.for_model(kind, **deepcopy(shape | changes)))
-    with torch.no_grad():  # The usual start has flat logits, unit norms and zero biases.
-        for name, parameter in model.named_parameters():
-            if parameter.ndim >= 2:
-                inputs = parameter.shape[-1] if parameter.ndim == 3 else parameter[0].numel()
-                parameter.normal_(0, 1.5 / inputs**0.5)
-            else:
-                parameter.normal_(1 if "norm" in name.lower() else 0, 0.2)
-        for name, buffer in model.named_buffers():
-            if name.endswith("correction_bias"):
-                buffer.normal_(0, 0.2)
-    model.to(dtype).save_pretrained(
+    randomize(model).to(dtype).save_pretrained(
         folder, max_shard_size=shard_size, save_original_format=not is_stacked
     )
-    PreTrainedTokenizerFast(
+    new_tokenizer().save_pretrained(folder)
+    return folder
+
+
+@torch.no_grad()
+def randomize(model):
+    """The usual start has flat logits, unit norms and zero biases."""
+    for name, parameter in model.named_parameters():
+        if parameter.ndim >= 2:
+            inputs = parameter.shape[-1] if parameter.ndim == 3 else parameter[0].numel()
+            parameter.normal_(0, 1.5 / inputs**0.5)
+        else:
+            parameter.normal_(1 if "norm" in name.lower() else 0, 0.2)
+    for name, buffer in model.named_buffers():
+        if name.endswith("correction_bias"):
+            buffer.normal_(0, 0.2)
+    return model
+
+
+def new_tokenizer(template=TEMPLATE):
+    return PreTrainedTokenizerFast(
         tokenizer_object=byte_level_tokenizer(),
         bos_token="<|bos|>",
         eos_token="<|end|>",
-        chat_template=TEMPLATE,
-    ).save_pretrained(folder)
-    return folder
+        chat_template=template,
+    )
 
 
 class Reference:

@@ -24,6 +24,23 @@ class _Text(Body):
 _Texts = Annotated[list[Annotated[_Text, Discriminator("type")]], Field(fail_fast=True), _AS_BLOCKS]
 
 
+class _Source(Body):
+    type: Literal["base64", "url"]
+    data: str = ""
+    url: str = ""
+
+
+class _Image(Body):
+    type: Literal["image"]
+    source: _Source
+
+
+def _part(block: _Text | _Image) -> dict[str, Any]:
+    if isinstance(block, _Text):
+        return block.model_dump()
+    return {"type": "image_url", "image_url": block.source.url or block.source.data}
+
+
 class _Thinking(Body):
     type: Literal["thinking", "redacted_thinking"]
     thinking: str = ""
@@ -46,7 +63,7 @@ class _ToolResult(Body):
 class Turn(Body):
     role: Literal["user", "assistant", "system"]
     content: Annotated[
-        list[Annotated[_Text | _Thinking | _ToolUse | _ToolResult, Discriminator("type")]],
+        list[Annotated[_Text | _Image | _Thinking | _ToolUse | _ToolResult, Discriminator("type")]],
         Field(fail_fast=True),
         _AS_BLOCKS,
     ]
@@ -66,7 +83,7 @@ class Turn(Body):
         thoughts = [block.thinking for block in blocks if isinstance(block, _Thinking)]
         own = {
             "role": self.role,
-            "content": _joined([block for block in blocks if isinstance(block, _Text)]),
+            "content": [_part(block) for block in blocks if isinstance(block, _Text | _Image)],
             "reasoning_content": "\n".join(thoughts) or None,
             "tool_calls": [
                 {"id": use.id, "function": {"name": use.name, "arguments": use.input}}

@@ -13,7 +13,7 @@ from appliance.frontend.anthropic.request import MessagesRequest
 from appliance.frontend.blocks import Block, Blocks
 from appliance.frontend.context import Front
 from appliance.frontend.generation import Choice, Generation
-from appliance.frontend.openai.chat import prepare_chat
+from appliance.frontend.openai.chat import prepare_chat, prompt_tokens
 from appliance.frontend.openai.chat_request import ChatRequest
 from appliance.frontend.replies import GenerationResponse, NamedEvents
 from appliance.frontend.translation import extras, renamed
@@ -58,10 +58,8 @@ async def count_tokens(body: MessagesRequest, request: Request, front: Front) ->
     front.models.choose(caller_of(request), body.model)
     with renamed(_NAMES):
         chat = ChatRequest.read(extras(await request.json()) | body.as_chat())
-        prompt = await front.jobs.off_loop(
-            0, lambda: chat.to_prompt(front.jobs, must_fit=False), is_slow=True
-        )
-    return {"input_tokens": len(prompt.value)}
+        prompt = await prompt_tokens(chat, front)
+    return {"input_tokens": len(prompt)}
 
 
 class _Events(NamedEvents):

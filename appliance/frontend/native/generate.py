@@ -3,6 +3,7 @@
 import time
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from itertools import chain
 from typing import Any
 
 from fastapi import Request, Response
@@ -33,11 +34,14 @@ async def prepare(body: GenerateRequest, request: Request, front: Front) -> tupl
     models = [named[name] for name in body.lora_path]
     turn = front.sessions.next_turn(caller.tenant, body.session_params)
     config, max_length = front.config.requests, front.service.info.max_request_tokens
+    attachments = body.attachments()
+    loaded = iter(await front.media.load([*chain.from_iterable(attachments)]))
+    media = [[next(loaded) for _ in own] for own in attachments]
     size = len(await request.body())
     jobs = await front.jobs.off_loop(
         size // 16 if body.text is None else size,  # Ids are checked far faster than text.
-        lambda: front.jobs.build(body.asks(front.jobs, models, turn), max_length),
-        is_slow=any(params.is_slow for params in body.sampling_params),
+        lambda: front.jobs.build(body.asks(front.jobs, models, turn, media), max_length),
+        is_slow=any(media) or any(params.is_slow for params in body.sampling_params),
     )
     labels = front.jobs.encoder("text").vocabulary if body.return_text_in_logprobs else None
     name, ids = sample_ids(body.rid, exchange.id, len(jobs), body.sampling_params[0].n)

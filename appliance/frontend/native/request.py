@@ -1,11 +1,12 @@
 """The body of /generate, and the jobs that it asks for."""
 
 from functools import partial
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, TypeVar, get_args
 
 import numpy as np
 from pydantic import BeforeValidator, ConfigDict, Field, StrictInt
 
+from appliance.config.media import Modality
 from appliance.frontend import limits
 from appliance.frontend.asks import Ask, Named
 from appliance.frontend.body import Body, lacking
@@ -21,6 +22,8 @@ from appliance.frontend.fields import (
     as_list,
 )
 from appliance.frontend.jobs import JobBuilder
+from appliance.frontend.media.preparers import Prepared
+from appliance.frontend.media.sources import Attachment
 from appliance.frontend.served import Served
 from appliance.frontend.sessions import NextTurn, SessionParams
 from appliance.protocol.request import Scoring
@@ -32,6 +35,7 @@ PerPrompt = Annotated[
     list[T], Field(max_length=limits.MAX_PROMPTS, fail_fast=True), BeforeValidator(as_list)
 ]
 _Ids = Annotated[list[StrictInt], Field(max_length=limits.MAX_SCORED_IDS, fail_fast=True)]
+_Sources = str | Annotated[list[Any], Field(max_length=limits.MAX_PROMPTS)]
 
 
 def _as_id_lists(given: object) -> object:
@@ -52,8 +56,7 @@ class SamplingParams(SamplingFields):
 
 class GenerateRequest(Body):
     unsupported = lacking(
-        "image_data video_data audio_data custom_logit_processor background "
-        "bootstrap_host bootstrap_port bootstrap_room",
+        "custom_logit_processor background bootstrap_host bootstrap_port bootstrap_room",
         data_parallel_rank=(0,),
         routed_dp_rank=(0,),
     )
@@ -61,6 +64,9 @@ class GenerateRequest(Body):
     text: TextPrompts = None
     input_ids: IdPrompts = None
     input_embeds: list[Any] | None = None
+    image_data: _Sources = []
+    video_data: _Sources = []
+    audio_data: _Sources = []
     sampling_params: PerPrompt[SamplingParams] = [SamplingParams()]
     rid: PerPrompt[Label] | None = None
     lora_path: PerPrompt[Label | None] = [None]
@@ -81,9 +87,35 @@ class GenerateRequest(Body):
     def source(self) -> tuple[str, Any]:
         return source(text=self.text, input_ids=self.input_ids, input_embeds=self.input_embeds)
 
-    def asks(self, builder: JobBuilder, models: list[Served], turn: NextTurn | None) -> list[Ask]:
+    def attachments(self) -> list[list[Attachment]]:
+        """Of each prompt. In a batch, a list has an entry for each; a lone medium goes to all."""
+        field, given = self.source
+        is_many = is_batch(field, given)
+        each: list[list[Attachment]] = [
+            [] for _ in range(min(len(given), limits.MAX_PROMPTS) if is_many else 1)
+        ]
+        for modality in get_args(Modality):
+            if not (sources := getattr(self, name := f"{modality}_data")):
+                continue
+            is_nested = isinstance(sources, list) and (is_many or isinstance(sources[0], list))
+            for own, entry in zip(
+                each, _spread(name, sources if is_nested else [sources], len(each)), strict=True
+            ):
+                listed = entry if isinstance(entry, list) else [entry]
+                own += [_attachment(modality, one) for one in listed if one is not None]
+        return each
+
+    def asks(
+        self,
+        builder: JobBuilder,
+        models: list[Served],
+        turn: NextTurn | None,
+        media: list[list[Prepared]],
+    ) -> list[Ask]:
         field, given = self.source
         if field == "input_embeds":
+            if any(media):
+                raise invalid(field, "media need a prompt of text or ids")
             if turn or (any(self.return_logprob) and max(self.logprob_start_len, default=0) >= 0):
                 raise invalid(field, "a session, and prompt logprobs, need tokens")
             prompts = _embedded(given if is_batch(field, given) else [given], builder.hidden_size)
@@ -115,7 +147,12 @@ class GenerateRequest(Body):
             ],
         )
         rows = zip(
-            prompts, _spread("lora_path", models, len(prompts)), scorings, *columns, strict=True
+            prompts,
+            media,
+            _spread("lora_path", models, len(prompts)),
+            scorings,
+            *columns,
+            strict=True,
         )
         return [
             Ask(
@@ -134,9 +171,20 @@ class GenerateRequest(Body):
                 embeddings=embeddings,
                 hidden="all" if wants_hidden else "none",
                 wants_routes=routes,
+                media=items,
             )
-            for (prompt, embeddings), model, scoring, params, wants_hidden, routes, *salt in rows
+            for (
+                prompt,
+                embeddings,
+            ), items, model, scoring, params, wants_hidden, routes, *salt in rows
         ]
+
+
+def _attachment(modality: Modality, given: object) -> Attachment:
+    field, url = f"{modality}_data", given.get("url") if isinstance(given, dict) else given
+    if not isinstance(url, str):
+        raise invalid(field, "give a data URL, base64 or a URL; or lists of those")
+    return Attachment(modality, url, field)
 
 
 def source(**fields: Any) -> tuple[str, Any]:

@@ -50,11 +50,13 @@ class SeparateRequest(Body):
 @router.post("/tokenize", openapi_extra=_INFERENCE)
 @router.post("/v1/tokenize", openapi_extra=_INFERENCE)
 async def tokenize(body: TokenizeRequest, request: Request, front: Front) -> Response:
+    media = await front.media.load(body.attachments)
+
     def work() -> Response:
         given, limit = body.prompt, front.config.model.context_length
         if given is None:
             body.toolset()
-            tokens = [body.to_prompt(front.jobs, must_fit=False).value]
+            tokens = [front.jobs.fill(body.to_prompt(front.jobs, must_fit=False), media).tokens]
         else:
             texts = given if isinstance(given, list) else [given]
             if not set(map(type, texts)) <= {str}:

@@ -12,6 +12,7 @@ from appliance.access.keys import Scope
 from appliance.frontend.asks import Job
 from appliance.frontend.context import Front, FrontContext
 from appliance.frontend.generation import Call, Choice, Generation
+from appliance.frontend.media.preparers import Prepared
 from appliance.frontend.openai.chat_request import ChatRequest
 from appliance.frontend.openai.common import Envelope
 from appliance.frontend.parsers.parts import Message, Part, merged
@@ -42,17 +43,32 @@ async def prepare_chat(
     caller = caller_of(request)
     model = front.models.choose(caller, body.model, body.lora_path)
     turn = front.sessions.next_turn(caller.tenant, body.session_params)
+    media = await front.media.load(body.attachments)
     jobs = await front.jobs.off_loop(
         len(await request.body()),
-        lambda: _jobs(body, model, turn, front),
-        is_slow=body.is_slow or bool(body.tools) or has_history,
+        lambda: _jobs(body, model, turn, media, front),
+        is_slow=body.is_slow or bool(body.tools) or has_history or bool(media),
     )
     interval = front.config.requests.stream_interval if body.stream else None
     return Call(caller, exchange_of(request.scope), jobs, interval, body.rid or name)
 
 
+async def prompt_tokens(body: ChatRequest, front: FrontContext) -> list[int]:
+    """Even if they would not fit the context."""
+    media = await front.media.load(body.attachments)
+
+    def work() -> list[int]:
+        return front.jobs.fill(body.to_prompt(front.jobs, must_fit=False), media).tokens
+
+    return await front.jobs.off_loop(0, work, is_slow=True)
+
+
 def _jobs(
-    body: ChatRequest, model: Served, turn: NextTurn | None, front: FrontContext
+    body: ChatRequest,
+    model: Served,
+    turn: NextTurn | None,
+    media: list[Prepared],
+    front: FrontContext,
 ) -> list[Job]:
     if body.top_logprobs and not body.logprobs:
         raise invalid("top_logprobs", "it needs `logprobs: true`")
@@ -62,7 +78,7 @@ def _jobs(
         prompt.value, body.begun, toolset, is_separate, body.is_closed
     )
     scoring = Scoring(body.top_logprobs) if body.logprobs else None
-    ask = body.ask(model, prompt, turn, scoring=scoring, reading=reading)
+    ask = body.ask(model, prompt, turn, scoring=scoring, reading=reading, media=media)
     return front.jobs.build([ask], front.service.info.max_request_tokens)
 
 

@@ -9,6 +9,7 @@ from appliance.frontend.body import Body, lacking
 from appliance.frontend.conversation import Conversation
 from appliance.frontend.fields import IdPrompts, ThinkingBudget, TopCount
 from appliance.frontend.jobs import JobBuilder
+from appliance.frontend.media.sources import Attachment
 from appliance.frontend.openai.common import LACKING
 from appliance.frontend.openai.messages import Messages
 from appliance.frontend.openai.tools import ToolRequest
@@ -51,7 +52,16 @@ class ChatRequest(ToolRequest):
 
     @property
     def begun(self) -> str | None:
-        return self.messages[-1].content if self.continue_final_message and self.messages else None
+        return self.messages[-1].text() if self.continue_final_message and self.messages else None
+
+    @property
+    def attachments(self) -> list[Attachment]:
+        return [
+            part._replace(field=f"messages.{index}.content")
+            for index, message in enumerate(self.messages)
+            for part in message.content
+            if isinstance(part, Attachment)
+        ]
 
     def to_prompt(self, builder: JobBuilder, must_fit: bool = True) -> Named:
         if self.input_ids is not None:
@@ -67,9 +77,10 @@ class ChatRequest(ToolRequest):
             if message.tool_calls and message.role != "assistant":
                 raise invalid(f"messages.{index}.tool_calls", "only the assistant calls tools")
         if must_fit:
-            builder.check_length("messages", sum(len(message.content) for message in self.messages))
+            builder.check_length("messages", sum(len(message.text()) for message in self.messages))
+        stand_in = builder.encoder("messages").stand_in
         conversation = Conversation(
-            [message.for_template() for message in self.messages],
+            [message.for_template(stand_in) for message in self.messages],
             self.shown_tools(),
             self._thinking_variables() | self.chat_template_kwargs,
             self.continue_final_message,

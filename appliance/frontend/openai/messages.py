@@ -1,24 +1,39 @@
 """The messages of a chat request."""
 
-from typing import Annotated, Any, Literal
+from collections.abc import Callable
+from itertools import groupby
+from typing import Annotated, Any, Literal, cast
 
 from pydantic import BeforeValidator, Field
 from pydantic_core import from_json
 
+from appliance.config.media import Modality
 from appliance.frontend import limits
 from appliance.frontend.body import Body, lacking
 from appliance.frontend.fields import Label
+from appliance.frontend.media.sources import Attachment
 
 
-def _join_parts(content: object) -> object:
-    if not isinstance(content, list):
-        return content
-    for part in content:
-        if not (
-            isinstance(part, dict) and part.get("type") == "text" and type(part.get("text")) is str
-        ):
-            raise ValueError('this model takes only parts like {"type": "text", "text": "..."}')
-    return "\n".join(part["text"] for part in content)
+def _parts(content: object) -> list[str | Attachment]:
+    if not isinstance(content, str | list):
+        raise ValueError("give a string, or a list of parts")
+    return [content] if isinstance(content, str) else [*map(_part, content)]
+
+
+def _part(part: object) -> str | Attachment:
+    match part:
+        case {"type": "text", "text": str(text)}:
+            return text
+        case {"type": "input_audio", "input_audio": {"data": str(source)}}:
+            return Attachment("audio", source)
+        case {"type": "image_url" | "video_url" | "audio_url" as kind, **rest}:
+            given = rest.get(kind)
+            if isinstance(url := given.get("url") if isinstance(given, dict) else given, str):
+                return Attachment(cast(Modality, kind.removesuffix("_url")), url)
+    raise ValueError(
+        'a part is {"type": "text", "text": "..."}, {"type": "image_url", "image_url": '
+        '{"url": "..."}}, the same with video_url or audio_url, or an input_audio'
+    )
 
 
 def _decoded(arguments: object) -> object:
@@ -51,18 +66,24 @@ class Message(Body):
         BeforeValidator(lambda role: role.lower() if isinstance(role, str) else role),
     ]
     content: Annotated[
-        str, BeforeValidator(_join_parts, json_schema_input_type=str | list[dict[str, Any]])
-    ] = ""
+        list[Any], BeforeValidator(_parts, json_schema_input_type=str | list[dict[str, Any]])
+    ] = []  # Of strings and attachments.
     name: Label | None = None
     tool_calls: Annotated[list[ToolCall], Field(max_length=limits.MAX_TOOLS, fail_fast=True)] = []
     tool_call_id: Label | None = None
     reasoning_content: str | None = None
 
-    def for_template(self) -> dict[str, Any]:
-        """Templates test for a key's presence."""
-        return self.model_dump(
-            exclude_none=True, exclude=None if self.tool_calls else {"tool_calls"}
+    def text(self, stand_in: Callable[[Modality], str] = lambda modality: "") -> str:
+        return "".join(
+            "\n".join(parts) if is_text else "".join(stand_in(part.modality) for part in parts)
+            for is_text, parts in groupby(self.content, lambda part: isinstance(part, str))
         )
+
+    def for_template(self, stand_in: Callable[[Modality], str]) -> dict[str, Any]:
+        """Templates test for a key's presence."""
+        left_out = {"content"} if self.tool_calls else {"content", "tool_calls"}
+        fields = self.model_dump(exclude_none=True, exclude=left_out)
+        return {"role": self.role, "content": self.text(stand_in)} | fields
 
 
 Messages = Annotated[

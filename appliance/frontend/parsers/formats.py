@@ -245,6 +245,13 @@ TOOL_FORMATS: Mapping[str, ToolFormat] = _named(
             sign="[TOOL_CALLS]",
             id_length=9,
         ),
+        "granite": _format(
+            "<|tool_call|>",
+            opening="<|tool_call|>[",
+            envelope="arguments",
+            separator=", ",
+            closing="]",
+        ),
         "hermes qwen25 qwen": _format(
             "<tool_call>",
             before="<tool_call>\n",

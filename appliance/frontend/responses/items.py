@@ -1,9 +1,9 @@
 """The items of a conversation, and the chat messages that they stand for."""
 
 import secrets
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Discriminator, Field, Tag
+from pydantic import BeforeValidator, Discriminator, Field, Tag, model_validator
 
 from appliance.frontend import limits
 from appliance.frontend.body import Body
@@ -13,7 +13,7 @@ Item = dict[str, Any]
 _TEXT_PARTS = ("input_text", "output_text", "text", "reasoning_text", "summary_text", "refusal")
 
 
-def _texts(content: object) -> object:
+def _texts(content: object) -> list[Any]:
     if not isinstance(content, list):
         return [content]
     for part in content:
@@ -29,16 +29,44 @@ _Texts = Annotated[
 ]
 
 
+class _Image(Body):
+    type: Literal["input_image"]
+    image_url: str
+    detail: Literal["auto", "low", "high", "original"] = "auto"
+
+
+def _content(content: object) -> object:
+    if not isinstance(content, list):
+        return [content]
+    return [part if _kind(part) == "input_image" else _texts([part])[0] for part in content]
+
+
 class _Message(Body):
     id: Label = ""
     role: Literal["user", "assistant", "system", "developer"]
-    content: _Texts
+    content: Annotated[
+        list[
+            Annotated[
+                Annotated[str, Tag("text")] | Annotated[_Image, Tag("input_image")],
+                Discriminator(lambda part: "input_image" if isinstance(part, dict) else "text"),
+            ]
+        ],
+        Field(fail_fast=True),
+        BeforeValidator(_content, json_schema_input_type=str | list[dict[str, Any]]),
+    ]
+
+    @model_validator(mode="after")
+    def _check_images(self) -> Self:
+        if self.role == "assistant" and not all(isinstance(part, str) for part in self.content):
+            raise ValueError("an assistant's message has no input_image")
+        return self
 
     def item(self) -> Item:
-        parts = [
-            output_text(text) if self.role == "assistant" else {"type": "input_text", "text": text}
-            for text in self.content
-        ]
+        def text(given: str) -> Item:
+            is_own = self.role == "assistant"
+            return output_text(given) if is_own else {"type": "input_text", "text": given}
+
+        parts = [text(p) if isinstance(p, str) else p.model_dump() for p in self.content]
         return _item("message", self.id, "msg", role=self.role, content=parts)
 
 
@@ -125,15 +153,15 @@ def as_messages(items: list[Item]) -> list[dict[str, Any]]:
             if item["call_id"] not in answered:
                 continue
             item = item | {"arguments": "{}"}
-        text = "\n".join(part["text"] for part in item.get("content", []))
         if item["type"] == "function_call_output":
             messages.append(
                 {"role": "tool", "tool_call_id": item["call_id"], "content": item["output"]}
             )
             continue
         if item.get("role", "assistant") != "assistant":
-            messages.append({"role": item["role"], "content": text})
+            messages.append({"role": item["role"], "content": [*map(_chat_part, item["content"])]})
             continue
+        text = "\n".join(part["text"] for part in item.get("content", []))
         if not messages or messages[-1]["role"] != "assistant":
             messages.append({"role": "assistant", "content": "", "tool_calls": []})
         if item["type"] == "function_call":
@@ -143,6 +171,10 @@ def as_messages(items: list[Item]) -> list[dict[str, Any]]:
             key = "content" if item["type"] == "message" else "reasoning_content"
             messages[-1][key] = "\n".join(filter(None, [messages[-1].get(key), text]))
     return messages
+
+
+def _chat_part(part: Item) -> dict[str, Any]:
+    return part | {"type": "image_url" if part["type"] == "input_image" else "text"}
 
 
 def _item(kind: str, given_id: str, prefix: str, **fields: Any) -> Item:

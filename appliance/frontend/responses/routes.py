@@ -9,7 +9,7 @@ from fastapi.responses import JSONResponse, StreamingResponse
 
 from appliance.access.keys import Scope
 from appliance.frontend.context import Front
-from appliance.frontend.openai.chat import prepare_chat
+from appliance.frontend.openai.chat import prepare_chat, prompt_tokens
 from appliance.frontend.openai.chat_request import ChatRequest
 from appliance.frontend.openai.stored import checked_id
 from appliance.frontend.replies import GenerationResponse
@@ -73,10 +73,8 @@ async def count_input_tokens(
     items = await _items(body, request, front)
     with renamed(_NAMES):
         chat = ChatRequest.read(extras(await request.json()) | body.as_chat(items))
-        prompt = await front.jobs.off_loop(
-            0, lambda: chat.to_prompt(front.jobs, must_fit=False), is_slow=True
-        )
-    return {"object": "response.input_tokens", "input_tokens": len(prompt.value)}
+        prompt = await prompt_tokens(chat, front)
+    return {"object": "response.input_tokens", "input_tokens": len(prompt)}
 
 
 @router.get("/{response_id}", openapi_extra=_INFERENCE)

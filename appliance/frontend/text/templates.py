@@ -67,6 +67,9 @@ CHAT_TEMPLATES: Mapping[str, ChatTemplate] = MappingProxyType(
             "<end_of_turn>",
         ),
         "vicuna_v1.1": ChatTemplate(_turns("@ ", "USER: @ ", "ASSISTANT: @$"), "USER:"),
+        "yi-vl": ChatTemplate(
+            _turns("@\n\n", "### Human: @\n", "### Assistant: @\n", False), "\n###"
+        ),
         "alpaca": ChatTemplate(
             _turns("@\n\n", "### Instruction:\n@\n\n", "### Response:\n@\n\n"),
             "\n\n### Instruction:",

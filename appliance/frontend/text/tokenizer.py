@@ -13,10 +13,12 @@ from transformers import AutoTokenizer
 
 from appliance.config.errors import StartError, first_line
 from appliance.config.front import TextConfig
+from appliance.config.media import Modality
 from appliance.frontend.text.vocabulary import Vocabulary
 from appliance.web.errors import invalid
 
 _RESERVED = frozenset(["messages", "conversations", "raise_exception", "strftime_now"])
+_TEMPLATE_ERRORS = TemplateError, TypeError, ValueError, LookupError, AttributeError, RecursionError
 
 
 class TextEncoder:
@@ -37,8 +39,15 @@ class TextEncoder:
         self._backend.no_truncation()
         self._backend.no_padding()
         self._cutting: dict[int, Tokenizer] = {}  # Copies, by the length that they cut to.
-        self.vocabulary = Vocabulary(self._backend)
         pieces = self._backend.get_vocab()
+        self._backend.add_special_tokens([*config.placeholders.values()])  # If they are not yet.
+        self.placeholders: dict[Modality, int] = {
+            kind: self.encode([text], add_special=False)[0][-1]
+            for kind, text in config.placeholders.items()
+        }
+        # Stands for a medium inside a message's text. No caller can know it.
+        self._stand_in = secrets.token_hex(16)
+        self.vocabulary = Vocabulary(self._backend)
         self.size = max(pieces.values()) + 1
         self.longest_token = max(map(len, pieces))
         self.end_id: int | None = self._source.eos_token_id
@@ -56,6 +65,19 @@ class TextEncoder:
         """The chat templates that came with the tokenizer, by name."""
         templates = self._source.chat_template
         return templates if isinstance(templates, dict) else {"default": templates}
+
+    def stand_in(self, modality: Modality) -> str:
+        return f"{self._stand_in}{modality}{self._stand_in}"
+
+    def takes_parts(self, template: str, placeholders: dict[Modality, str]) -> bool:
+        modality, placeholder = next(iter(placeholders.items()))
+        message = {"role": "user", "content": self._parts(self.stand_in(modality))}
+        try:
+            return placeholder in self._source.apply_chat_template(
+                [message], chat_template=template, tokenize=False
+            )
+        except _TEMPLATE_ERRORS:
+            return False
 
     def id_of(self, piece: str) -> int | None:
         token: int | None = self._backend.token_to_id(piece)
@@ -120,6 +142,18 @@ class TextEncoder:
         plain.encode_special_tokens = True
         return plain
 
+    def _parts(self, content: str) -> list[dict[str, str]]:
+        pieces = enumerate(content.split(self._stand_in))  # Text and modalities, in turn.
+        parts = [{"type": p, p: ""} if i % 2 else {"type": "text", "text": p} for i, p in pieces]
+        return [part for part in parts if part.get("text") != ""] or parts
+
+    def _with_media(self, content: str) -> str | list[dict[str, str]]:
+        if self._config.takes_parts:
+            return self._parts(content)
+        for modality, placeholder in self._config.placeholders.items():
+            content = content.replace(self.stand_in(modality), f"{placeholder}\n")
+        return content
+
     def _render(
         self, messages: list[dict[str, Any]], variables: dict[str, Any], continue_last: bool
     ) -> str:
@@ -134,6 +168,8 @@ class TextEncoder:
             )
         if "developer" not in template:
             messages = [m | {"role": "system"} if m["role"] == "developer" else m for m in messages]
+        if self._config.placeholders:
+            messages = [m | {"content": self._with_media(m["content"])} for m in messages]
         try:
             prompt: str = self._source.apply_chat_template(
                 messages,
@@ -143,14 +179,7 @@ class TextEncoder:
                 continue_final_message=continue_last,
                 **variables,
             )
-        except (
-            TemplateError,
-            TypeError,
-            ValueError,
-            LookupError,
-            AttributeError,
-            RecursionError,
-        ) as error:
+        except _TEMPLATE_ERRORS as error:
             raise invalid(
                 "messages", f"the chat template refuses them: {first_line(error)}"
             ) from None

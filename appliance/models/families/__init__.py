@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 from msgspec.structs import replace
 
 from appliance.config.errors import StartError
+from appliance.config.media import MediaSpec
 from appliance.config.model import DecoderSpec
-from appliance.models.families import dense, encoders, foreign, mixtures
+from appliance.models.families import dense, encoders, foreign, mixtures, multimodal
 from appliance.models.families.dense import Config
 
 
@@ -16,6 +17,7 @@ class Family(NamedTuple):
     model_type: str  # Of the class in `transformers` that reads its config.
     describe: Callable[[Config], DecoderSpec]
     adapt: Callable[[dict[str, Any]], dict[str, Any]] = dict  # Makes config.json fit that class.
+    media: MediaSpec | None = None
 
 
 _DECODERS = {
@@ -44,6 +46,16 @@ _ENCODERS = {
     "XLMRoberta": Family("xlm-roberta", encoders.roberta),
     "Roberta": Family("roberta", encoders.roberta),
 }
+_WITH_TOWERS = {
+    "Llava": Family("llava", multimodal.llava, media=multimodal.LLAVA),
+    "LlavaNext": Family("llava_next", multimodal.llava, media=multimodal.LLAVA),
+    "Idefics3": Family("idefics3", multimodal.text_part, media=multimodal.SMOLVLM),
+    "SmolVLM": Family("smolvlm", multimodal.text_part, media=multimodal.SMOLVLM),
+    "Qwen2_5_VL": Family("qwen2_5_vl", multimodal.qwen_vl, media=multimodal.QWEN_VL),
+    "Qwen2Audio": Family("qwen2_audio", multimodal.text_part, media=multimodal.QWEN_AUDIO),
+}
+_LLAVA = Family("llava", multimodal.llava, multimodal.from_original_llava, multimodal.LLAVA)
+_YI_VL = _LLAVA._replace(media=multimodal.YI_VL)
 
 
 def _scoring(family: Family) -> Family:
@@ -63,6 +75,8 @@ FAMILIES: Mapping[str, Family] = MappingProxyType(
     | {f"{name}ForMaskedLM": family for name, family in _ENCODERS.items()}
     | {f"{name}Model": family for name, family in (_DECODERS | _ENCODERS).items()}
     | {f"{n}ForSequenceClassification": _scoring(f) for n, f in (_DECODERS | _ENCODERS).items()}
+    | {f"{name}ForConditionalGeneration": family for name, family in _WITH_TOWERS.items()}
+    | {"LlavaLlamaForCausalLM": _LLAVA, "YiVLForCausalLM": _YI_VL}
     | {"Gemma3ForConditionalGeneration": Family("gemma3", _gemma3_text)}
 )
 
@@ -70,6 +84,8 @@ FAMILIES: Mapping[str, Family] = MappingProxyType(
 def family_of(values: dict[str, Any]) -> Family:
     """From a config.json."""
     architectures, model_type = values.get("architectures") or [], values.get("model_type")
+    if values.get("mm_projector_type") == "mlp2x_gelu_Norm":  # It calls itself a LLaVA.
+        return _YI_VL
     for name in architectures:
         if name in FAMILIES:
             return FAMILIES[name]
@@ -77,5 +93,6 @@ def family_of(values: dict[str, Any]) -> Family:
         return Family(model_type, foreign.describe)
     raise StartError(
         f"the architecture {', '.join(architectures) or '(none named)'} is not supported: choose "
-        f"a decoder of `transformers`, or one of the families {', '.join(_DECODERS | _ENCODERS)}"
+        "a decoder of `transformers`, or one of the families "
+        f"{', '.join(_DECODERS | _WITH_TOWERS | _ENCODERS)}"
     )

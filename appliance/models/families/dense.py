@@ -36,7 +36,7 @@ def llama(config: Config) -> DecoderSpec:
         mlp=MlpSpec(config.intermediate_size, getattr(config, "mlp_bias", False), activation),
         rope=rope,
         norm_eps=getattr(config, "rms_norm_eps", 1e-6),
-        tied_embeddings=config.tie_word_embeddings,
+        tied_embeddings=getattr(config, "tie_word_embeddings", False),
         max_positions=positions,
     )
 

@@ -1,0 +1,56 @@
+"""Fetches and prepares a call's media, off the event loop."""
+
+import asyncio
+from concurrent.futures import ThreadPoolExecutor
+
+from appliance.config.front import FrontConfig
+from appliance.frontend import limits
+from appliance.frontend.media.decoding import MediaError
+from appliance.frontend.media.preparers import Prepared, Preparer
+from appliance.frontend.media.sources import Attachment, Downloader
+from appliance.web.errors import invalid
+
+_THREADS = 2
+_CALLS_AT_ONCE = 8  # The others wait, holding no more than their bodies.
+
+
+class MediaLoader:
+    def __init__(self, config: FrontConfig) -> None:
+        media = config.model.media
+        self.modalities = set(media.placeholders if media else ())
+        self._preparer = Preparer(config.model) if media else None
+        self._downloader = Downloader(config.media_hosts, config.http.max_body_bytes)
+        self._workers = ThreadPoolExecutor(_THREADS, thread_name_prefix="media")
+        self._turns = asyncio.Semaphore(_CALLS_AT_ONCE)
+
+    async def load(self, attachments: list[Attachment]) -> list[Prepared]:
+        if not attachments:
+            return []
+        for modality, _, field in attachments:
+            if modality not in self.modalities:
+                raise invalid(field, f"this model takes no {modality}")
+        if len(attachments) > limits.MAX_MEDIA:
+            field = attachments[-1].field
+            raise invalid(field, f"{len(attachments):,} media, but the limit is {limits.MAX_MEDIA}")
+        loop, size = asyncio.get_running_loop(), 0
+        known: dict[tuple[str, str], Prepared] = {}
+        async with self._turns:
+            for one in attachments:
+                if one[:2] not in known:
+                    data = await self._downloader.fetch(one) if one.is_remote else None
+                    known[one[:2]] = await loop.run_in_executor(
+                        self._workers, self._prepare, one, data
+                    )
+                size += len(known[one[:2]].media.data)
+                if size > limits.MAX_CALL_MEDIA_BYTES:
+                    limit = f"{limits.MAX_CALL_MEDIA_BYTES:,} bytes"
+                    raise invalid(one.field, f"the call's media, once scaled, pass {limit}")
+        return [known[one[:2]] for one in attachments]
+
+    def _prepare(self, attachment: Attachment, data: bytes | None) -> Prepared:
+        assert self._preparer
+        try:
+            data = attachment.inline_bytes() if data is None else data
+            return self._preparer.prepare(attachment.modality, data)
+        except MediaError as error:
+            raise invalid(attachment.field, str(error)) from None

@@ -1,0 +1,180 @@
+"""Pictures and clips through each API, and from where."""
+
+from base64 import b64encode
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from threading import Thread
+
+import pytest
+
+from tests.support.media import MediaModel, clip, data_url, picture, saved, sound, tone
+from tests.support.server import Server
+
+CHAT, IMAGE, MARK = "/v1/chat/completions", picture(50, 40), "<|image_pad|>"
+PNG, FRAMES = saved(IMAGE), [picture(40, 24, seed) for seed in range(4)]
+GREEDY = {"temperature": 0, "ignore_eos": True, "logit_bias": {360: -1e4, 361: -1e4}}
+
+
+class Files(BaseHTTPRequestHandler):
+    def do_GET(self):
+        self.server.visits += 1
+        target = self.path.partition("?to=")[2] or ("/loop" if self.path == "/loop" else None)
+        self.send_response(302 if target else 404 if self.path == "/gone" else 200)
+        self.send_header("Location", target or "")
+        self.end_headers()
+        self.wfile.write(b"" if target else PNG + bytes(2**20 * (self.path == "/large")))
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture(scope="module")
+def hosts():
+    """The first is allowed, and the second is not."""
+    servers = [ThreadingHTTPServer(("127.0.0.1", 0), Files) for _ in range(2)]
+    for one in servers:
+        one.visits, one.url = 0, f"http://127.0.0.1:{one.server_port}"
+        Thread(target=one.serve_forever, daemon=True).start()
+    yield servers
+    for one in servers:
+        one.shutdown()
+        one.server_close()
+
+
+@pytest.fixture(scope="module")
+def seeing(tmp_path_factory, hosts):
+    home = tmp_path_factory.mktemp("media")
+    model = MediaModel(home / "model", "qwen vl")
+    flags = "--allowed-media-host", hosts[0].url.removeprefix("http://"), "--max-body-bytes", 2**20
+    with Server(home / "model", home, *flags, "--allow-auto-truncate") as server:
+        server.model = model
+        yield server
+        server.wait_until_idle()
+        assert "Traceback" not in server.log
+
+
+def part(source, kind="image_url"):
+    return {"type": kind, kind: {"url": source if isinstance(source, str) else data_url(source)}}
+
+
+def chat(server, *parts, **more):
+    messages = [{"role": "user", "content": [*parts, {"type": "text", "text": "Who?"}]}]
+    body = {"messages": messages, "max_tokens": 6, "return_token_ids": True}
+    return server.http.post(CHAT, json=GREEDY | body | more)
+
+
+def assert_greedy(model, text, items, tokens):
+    logits = model.logits(model.inputs(text, items), tokens)[:, : model.sampled]
+    logits[:, 360:362] -= 1e4
+    assert tokens == logits.argmax(1).tolist()
+
+
+def test_every_api_sees_the_same_picture(seeing, hosts):
+    text, encoded = (
+        f"<|start|>user\n({MARK})Who?<|end|>\n<|start|>assistant\n",
+        b64encode(PNG).decode(),
+    )
+    first = chat(seeing, part(PNG)).json()
+    (choice,), count = first["choices"], first["usage"]["prompt_tokens"]
+    inputs = seeing.model.inputs(text, [IMAGE])
+    assert choice["prompt_token_ids"] == inputs["input_ids"][0, 1:].tolist()
+    for url in f"{hosts[0].url}/a", f"{hosts[0].url}/?to=/a":
+        reply = chat(seeing, part(url)).json()
+        assert reply["choices"][0]["token_ids"] == choice["token_ids"]
+        assert reply["usage"]["prompt_tokens_details"]["cached_tokens"] == count - 1
+
+    block = {"type": "image", "source": {"type": "base64", "data": encoded}}
+    messages = [{"role": "user", "content": [block, {"type": "text", "text": "Who?"}]}]
+    assert seeing.post("/v1/messages/count_tokens", messages=messages)["input_tokens"] == count
+    usage = seeing.post("/v1/messages", messages=messages, max_tokens=1)["usage"]
+    assert usage["cache_read_input_tokens"] == count - 1
+    parts = [
+        {"type": "input_image", "image_url": data_url(PNG)},
+        {"type": "input_text", "text": "Who?"},
+    ]
+    stored = seeing.openai.responses.create(
+        input=[{"role": "user", "content": parts}], max_output_tokens=1
+    )
+    again = seeing.openai.responses.create(
+        input="So?", previous_response_id=stored.id, max_output_tokens=1
+    )
+    assert again.usage.input_tokens_details.cached_tokens >= count
+    assert stored.usage.input_tokens_details.cached_tokens == count - 1
+
+
+def test_each_prompt_of_a_batch_has_its_own_media(seeing):
+    other = picture(30, 30, 7)
+    texts = [f"A {MARK} b", "None", f"A {MARK} <|video_pad|> {MARK} c"]
+    replies = seeing.post(
+        "/generate",
+        text=texts,
+        image_data=[
+            b64encode(PNG).decode(),
+            None,
+            [data_url(saved(other)), {"url": data_url(PNG)}],
+        ],
+        video_data=[None, None, data_url(clip(FRAMES, 2))],
+        sampling_params=GREEDY | {"max_new_tokens": 6},
+    )
+    each = [[IMAGE], [], [other, (FRAMES, 2), IMAGE]]
+    for text, items, reply in zip(texts, each, replies, strict=True):
+        assert_greedy(seeing.model, text, items, reply["output_ids"])
+
+
+def test_a_placeholder_that_is_typed_stays_text(seeing):
+    reply = chat(seeing, {"type": "text", "text": MARK}, part(clip(FRAMES, 2), "video_url")).json()
+    assert {360, 361} & {*reply["choices"][0]["prompt_token_ids"]} == {361}
+
+
+def test_bad_media_get_a_400_that_says_why(seeing, hosts, tmp_path):
+    (tmp_path / "own.png").write_bytes(PNG)
+    allowed, other = (host.url for host in hosts)
+    for words, parts in [
+        ("not a whole PNG", [part(PNG[:200])]),
+        ("not a whole PNG", [part(b"")]),
+        ("not a whole video", [part(b"text", "video_url")]),
+        ("holds no video", [part(sound(tone(1)), "video_url")]),
+        ("takes no audio", [part(sound(tone(1)), "audio_url")]),
+        ("base64", [part(f"file://{tmp_path}/own.png")]),
+        ("base64", [part(f"{tmp_path}/own.png")]),
+        ("is not allowed", [part(other)]),
+        ("is not allowed", [part(f"{allowed}/?to={other}")]),
+        ("is not allowed", [part(f"{allowed}@{other.removeprefix('http://')}/")]),
+        ("redirects more", [part(f"{allowed}/loop")]),
+        ("answers with 404", [part(f"{allowed}/gone")]),
+        ("more than 1,048,576 bytes", [part(f"{allowed}/large")]),
+        ("send less media", [part(PNG)] * 40),
+        ("the limit is 256", [part("")] * 257),
+        ("a part is", [{"type": "image_url"}]),
+    ]:
+        response = chat(seeing, *parts)
+        assert (response.status_code, words in response.text) == (400, True), response.text
+    assert hosts[1].visits == 0
+    for words, body in [
+        ("1 of <|image_pad|>, but 0", {"text": MARK}),
+        ("1 of <|image_pad|>, but 2", {"text": MARK, "image_data": [data_url(PNG)] * 2}),
+        ("0 of <|image_pad|>, but 1", {"input_ids": [5], "image_data": data_url(PNG)}),
+        ("3 values for 2", {"text": [MARK] * 2, "image_data": [data_url(PNG)] * 3}),
+        ("image_data", {"text": MARK, "image_data": [5]}),
+        ("not a token id", {"input_ids": [360, [1], 360.0], "image_data": data_url(PNG)}),
+    ]:
+        response = seeing.http.post("/generate", json=body)
+        assert (response.status_code, words in response.text) == (400, True), response.text
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("kind", ["qwen audio", "yi-vl"])
+def test_sound_and_a_template_that_takes_only_text(kind, tmp_path):
+    model = MediaModel(tmp_path / "model", kind)
+    audio = {"data": b64encode(sound(tone(1))).decode(), "format": "wav"}
+    given, item, text = {
+        "yi-vl": (part(PNG), IMAGE, "### Human: <image_placeholder>\nWho?\n### Assistant:"),
+        "qwen audio": (
+            {"type": "input_audio", "input_audio": audio},
+            tone(1),
+            "<|start|>user\n(<|AUDIO|>)Who?<|end|>\n<|start|>assistant\n",
+        ),
+    }[kind]
+    with Server(tmp_path / "model", tmp_path) as server:
+        (choice,) = chat(server, given).json()["choices"]
+    model.tokenizer.backend_tokenizer.post_processor = None  # The templates have no start token.
+    assert_greedy(model, text, [item], choice["token_ids"])

@@ -1,0 +1,288 @@
+"""Pictures and clips, small checkpoints that take them, and `transformers` as the reference."""
+
+import json
+from base64 import b64encode
+from copy import deepcopy
+from io import BytesIO
+
+import av
+import numpy as np
+import torch
+import transformers as hf
+from PIL import Image
+from safetensors.torch import save_file
+from torch import nn
+
+from appliance.config.settings import Settings
+from appliance.frontend.media.preparers import Preparer
+from appliance.frontend.media.prompts import fill
+from appliance.frontend.text.tokenizer import TextEncoder
+from appliance.launch.model_files import read_model
+from tests.support.engine import ask
+from tests.support.models import BOS, END, ROWS, TOKENS, new_tokenizer, randomize
+
+TEXT = {
+    "vocab_size": ROWS,
+    "hidden_size": 64,
+    "intermediate_size": 50,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 1024,
+    "bos_token_id": BOS,
+    "eos_token_id": END,
+    "pad_token_id": None,
+}
+VISION = {
+    "hidden_size": 24,
+    "intermediate_size": 30,
+    "num_hidden_layers": 3,
+    "num_attention_heads": 2,
+    "image_size": 24,
+    "patch_size": 6,
+}
+GRIDS = [[24, 48], [48, 24], [48, 48], [72, 24]]
+PARTS_TEMPLATE = (
+    "{% for m in messages %}<|start|>{{ m.role }}\n{% for p in m.content %}"
+    "{{ p.text if p.type == 'text' else '(' + MARKS[p.type] + ')' }}{% endfor %}<|end|>\n"
+    "{% endfor %}{% if add_generation_prompt %}<|start|>assistant\n{% endif %}"
+)
+KINDS = [
+    *("llava", "llava next", "smolvlm", "smolvlm2", "qwen vl", "qwen audio"),
+    *("original llava", "original llava with tiles", "yi-vl"),
+]
+
+
+def picture(width, height, seed=0):
+    coarse = np.random.default_rng(seed).integers(256, size=(5, 5, 3), dtype=np.uint8)
+    return Image.fromarray(coarse).resize((width, height), Image.BILINEAR)
+
+
+def saved(image, kind="PNG", **options):
+    image.save(file := BytesIO(), kind, **options)
+    return file.getvalue()
+
+
+def data_url(data):
+    return f"data:application/octet-stream;base64,{b64encode(data).decode()}"
+
+
+def clip(frames, rate, kind="mov", codec="png", pixels="rgb24"):
+    with av.open(file := BytesIO(), "w", kind) as container:
+        stream = container.add_stream(codec, rate)
+        stream.width, stream.height, stream.pix_fmt = *frames[0].size, pixels
+        for frame in [*map(av.VideoFrame.from_image, frames), None]:
+            container.mux(stream.encode(frame))
+    return file.getvalue()
+
+
+def tone(seconds, rate=16_000, pitch=440):
+    times = np.arange(int(seconds * rate)) / rate
+    return (np.sin(2 * np.pi * pitch * times * (1 + times)) / 2).astype(np.float32)
+
+
+def sound(samples, rate=16_000, kind="wav", codec="pcm_f32le", channels=1):
+    layout = ["mono", "stereo"][channels - 1]
+    with av.open(file := BytesIO(), "w", kind) as container:
+        stream = container.add_stream(codec, rate, layout=layout)
+        frame = av.AudioFrame.from_ndarray(np.tile(samples, (channels, 1)), "fltp", layout)
+        frame.sample_rate = rate
+        for each in frame, None:
+            container.mux(stream.encode(each))
+    return file.getvalue()
+
+
+class MediaModel:
+    """Saves a checkpoint. `inputs` does with `transformers` what a server does with a prompt."""
+
+    def __init__(self, folder, kind, text=()):
+        torch.manual_seed(0)
+        self.kind, self.is_original = kind, kind.startswith(("original", "yi"))
+        self.marks = {
+            "qwen vl": {"image": "<|image_pad|>", "video": "<|video_pad|>"},
+            "qwen audio": {"audio": "<|AUDIO|>"},
+            "yi-vl": {"image": "<image_placeholder>"},
+        }.get(kind, {"image": "<image>"})
+        template = PARTS_TEMPLATE.replace("MARKS", repr(self.marks))
+        self.tokenizer = new_tokenizer(None if self.is_original else template)
+        if self.is_original:  # Theirs do not know the placeholder.
+            self.tokenizer.save_pretrained(folder)
+        tags = [f"<row_{row}_col_{column}>" for row in "123" for column in "123"]
+        tags += ["<fake_token_around_image>", "<global-img>", "<end_of_utterance>"]
+        self.tokenizer.add_tokens([*self.marks.values(), *tags * ("smol" in kind)], True)
+        self.sampled = TOKENS if self.is_original else len(self.tokenizer)
+        self.text = TEXT | dict(text)
+        config, self.processor = self._describe()
+        auto = hf.AutoModelForSeq2SeqLM if "audio" in kind else hf.AutoModelForImageTextToText
+        self.model = randomize(auto.from_config(config)).eval()
+        if self.is_original:
+            self._save_original(folder)
+        else:
+            for part in self.model, self.tokenizer, self.processor:
+                part.save_pretrained(folder)
+
+    def inputs(self, text, items):
+        """`items` are pictures, (frames, their rate) or samples."""
+        if self.kind == "qwen vl":
+            return self._qwen_inputs(text, items)
+        if self.kind == "qwen audio":
+            whole = hf.Qwen2AudioProcessor(self.processor, self.tokenizer)
+            return dict(whole(text=text, audio=items, sampling_rate=16_000, return_tensors="pt"))
+        if "smol" in self.kind:
+            whole = hf.Idefics3Processor(self.processor, self.tokenizer, image_seq_len=4)
+        else:
+            if self.kind in ("original llava", "yi-vl"):
+                items = [self._padded(item) for item in items]
+            make = hf.LlavaNextProcessor if self._is_tiled else hf.LlavaProcessor
+            whole = make(
+                *(self.processor, self.tokenizer, 6, "default"),
+                image_token=self.marks["image"],
+                num_additional_image_tokens=1,
+            )
+        return dict(whole(text=text, images=items, return_tensors="pt"))
+
+    @torch.no_grad()
+    def logits(self, inputs, more):
+        """Of the position before each of the tokens `more`."""
+        ids = torch.cat([inputs["input_ids"], torch.tensor([more[:-1]]).long()], 1)
+        given = inputs | {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
+        if "mm_token_type_ids" in inputs:
+            given["mm_token_type_ids"] = nn.functional.pad(
+                inputs["mm_token_type_ids"], (0, len(more) - 1)
+            )
+        return self.model(**given, use_cache=False).logits[0, -len(more) :]
+
+    @property
+    def _is_tiled(self):
+        return self.kind.endswith(("next", "tiles"))
+
+    def _describe(self):
+        text, vision = deepcopy(self.text), dict(VISION)
+        if self.kind == "qwen audio":
+            audio = {"d_model": 24, "encoder_layers": 2, "encoder_attention_heads": 2}
+            audio |= {"encoder_ffn_dim": 30, "num_mel_bins": 20, "max_source_positions": 100}
+            config = hf.Qwen2AudioConfig(
+                audio_config=audio, text_config=text, audio_token_index=TOKENS
+            )
+            return config, hf.WhisperFeatureExtractor(feature_size=20, chunk_length=2)
+        if self.kind == "qwen vl":
+            pairs = text["hidden_size"] // 8
+            sections = [pairs // 4, 3 * pairs // 8, 3 * pairs // 8]
+            text["rope_parameters"] = {"rope_theta": 100.0, "mrope_section": sections}
+            vision = {"depth": 2, "hidden_size": 32, "intermediate_size": 30, "num_heads": 2}
+            vision |= {"patch_size": 4, "window_size": 16, "fullatt_block_indexes": [1]}
+            vision |= {"out_hidden_size": text["hidden_size"], "tokens_per_second": 3}
+            ids = {"image_token_id": TOKENS, "video_token_id": TOKENS + 1}
+            size = {"shortest_edge": 256, "longest_edge": 2560}
+            config = hf.Qwen2_5_VLConfig(text_config=text, vision_config=vision, **ids)
+            return config, hf.Qwen2VLImageProcessorPil(patch_size=4, size=size)
+        text["model_type"] = "llama"
+        if "smol" in self.kind:
+            make = hf.SmolVLMConfig if self.kind == "smolvlm2" else hf.Idefics3Config
+            config = make(
+                text_config=text, vision_config=vision, image_token_id=TOKENS, pad_token_id=0
+            )
+            sizes = {"size": {"longest_edge": 72}, "max_image_size": {"longest_edge": 24}}
+            return config, hf.Idefics3ImageProcessorPil(**sizes)
+        parts = {"text_config": text, "vision_config": hf.CLIPVisionConfig(**vision)}
+        sizes = {"size": {"shortest_edge": 24}, "crop_size": {"height": 24, "width": 24}}
+        if self._is_tiled:
+            config = hf.LlavaNextConfig(
+                **parts, image_token_index=TOKENS, image_grid_pinpoints=GRIDS
+            )
+            return config, hf.LlavaNextImageProcessorPil(**sizes, image_grid_pinpoints=GRIDS)
+        return hf.LlavaConfig(**parts, image_token_index=TOKENS), hf.CLIPImageProcessorPil(**sizes)
+
+    def _padded(self, image):
+        side, mean = max(image.size), tuple(int(255 * x) for x in self.processor.image_mean)
+        square = Image.new("RGB", (side, side), mean)
+        square.paste(image, ((side - image.width) // 2, (side - image.height) // 2))
+        return square
+
+    def _save_original(self, folder):
+        """As published: Yi-VL is a LLaVA whose projector has a layer norm after each layer."""
+        inner, tower = self.model.model, folder / "vit"
+        first, second = inner.multi_modal_projector.linear_1, inner.multi_modal_projector.linear_2
+        layers = [first, nn.GELU(), second]
+        if self.kind == "yi-vl":
+            norms = [randomize(nn.LayerNorm(second.out_features)) for _ in range(2)]
+            layers = [first, norms[0], nn.GELU(), second, norms[1]]
+        inner.multi_modal_projector = nn.Sequential(*layers)
+        seeing = {
+            f"vision_model.{name.removeprefix('vision_model.')}": tensor
+            for name, tensor in inner.vision_tower.state_dict().items()
+        }
+        tensors = inner.language_model.state_dict(prefix="model.")
+        tensors |= inner.multi_modal_projector.state_dict(prefix="model.mm_projector.")
+        tensors["lm_head.weight"] = self.model.lm_head.weight.data
+        hf.CLIPConfig(vision_config=dict(VISION)).save_pretrained(tower)
+        sizes = {"size": self.processor.size, "crop_size": self.processor.crop_size}
+        hf.CLIPImageProcessorPil(**sizes).save_pretrained(tower)
+        config = self.text | {"architectures": ["LlavaLlamaForCausalLM"], "model_type": "llava"}
+        config |= {"mm_vision_tower": "./vit", "image_aspect_ratio": "pad"}
+        config["mm_projector_type"] = "mlp2x_gelu" + "_Norm" * (self.kind == "yi-vl")
+        if self._is_tiled:
+            config |= {"image_aspect_ratio": "anyres", "image_grid_pinpoints": GRIDS}
+            config["mm_patch_merge_type"] = "spatial_unpad"
+            tensors["model.image_newline"] = inner.image_newline.data
+        if self.kind == "original llava":  # It leaves the tower to a checkpoint of its own.
+            torch.save(seeing | {"logit_scale": torch.ones(())}, tower / "pytorch_model.bin")
+        else:
+            tensors |= {f"model.vision_tower.vision_tower.{k}": v for k, v in seeing.items()}
+        save_file(dict(tensors), folder / "model.safetensors")
+        (folder / "config.json").write_text(json.dumps(config))
+
+    def _qwen_inputs(self, text, items):
+        """Its processor for video needs torchvision, so frames go through the one for pictures."""
+        inputs, counts = {}, {"image": [], "video": []}
+        for item in items:
+            kind = "video" if isinstance(item, tuple) else "image"
+            out = self.processor(item[0] if kind == "video" else item, return_tensors="pt")
+            pixels, grid = out["pixel_values"], out["image_grid_thw"][:1]
+            if kind == "video":
+                grid[0, 0] = len(item[0]) // 2
+                stills = pixels.view(grid[0, 0], 2, -1, 3, 2, 16)[..., 0, :]
+                pixels = stills.permute(0, 2, 3, 1, 4).flatten(2).flatten(0, 1)
+                inputs.setdefault("second_per_grid_ts", []).append(torch.tensor([2 / item[1]]))
+            inputs.setdefault("pixel_values" + "_videos" * (kind == "video"), []).append(pixels)
+            inputs.setdefault(f"{kind}_grid_thw", []).append(grid)
+            counts[kind].append(len(pixels) // 4)
+        for kind, mark in self.marks.items():
+            first, *rest = text.split(mark)
+            text = first + "".join(mark * n + r for n, r in zip(counts[kind], rest, strict=True))
+        ids = self.tokenizer(text, return_tensors="pt")["input_ids"]
+        kinds = (ids == TOKENS) + 2 * (ids == TOKENS + 1)
+        return {k: torch.cat(v) for k, v in inputs.items()} | {
+            "input_ids": ids,
+            "mm_token_type_ids": kinds,
+        }
+
+
+def prompts(model):
+    """The second differs from the first only in the content of its last item."""
+    if "audio" in model.marks:
+        items = [tone(0.73), tone(2), tone(2, pitch=300)]
+    else:
+        items = [picture(70, 31), picture(33, 58, 1), picture(33, 58, 2)]
+    mark = next(iter(model.marks.values()))
+    text = f"The quick {mark} brown fox jumps{mark} over the dog"
+    yield from [(text, items[:2]), (text, items[::2]), (text, items[:2])]
+    if "video" in model.marks:
+        frames = [picture(40, 24, seed) for seed in range(6)]
+        yield f"A {model.marks['video']} and {mark}?", [(frames, 2), items[0]]
+
+
+def as_file(item):
+    if isinstance(item, tuple):
+        return "video", clip(*item)
+    return ("image", saved(item)) if hasattr(item, "mode") else ("audio", sound(item))
+
+
+def asks_of(folder, model):
+    info, text = read_model(str(folder), Settings())
+    preparer, encoder = Preparer(info), TextEncoder(text)
+    for prompt, items in prompts(model):
+        prepared = [preparer.prepare(*as_file(item)) for item in items]
+        filled = fill("text", encoder.encode([prompt])[0], prepared, encoder, info.spec.vocab_size)
+        banned = {"logit_bias": dict.fromkeys(encoder.placeholders.values(), -1e4)}
+        yield ask(filled.tokens, 8, **banned) | {"media": filled.media, "shifts": filled.shifts}

@@ -1,0 +1,98 @@
+"""Files as people save them, and as they should not."""
+
+import random
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from appliance.frontend import limits
+from appliance.frontend.media.decoding import MediaError, decode_audio, decode_image, decode_video
+from tests.support.media import clip, picture, saved, sound, tone
+
+FRAMES = [picture(48, 32, seed) for seed in range(10)]
+
+
+def distance(left, right):
+    return abs(np.asarray(left, float) - np.asarray(right, float)).mean()
+
+
+def frames_of(data):
+    return list(decode_video(data, lambda count, rate: [0, count - 1]))
+
+
+@pytest.mark.parametrize(
+    ("kind", "modes"),
+    [("PNG", "RGB RGBA L LA P 1"), ("JPEG", "RGB L CMYK"), ("WEBP", "RGB RGBA"), ("GIF", "P")],
+)
+def test_each_colour_mode(kind, modes):
+    for image in map(picture(80, 60).convert, modes.split()):
+        assert distance(decode_image(saved(image, kind)), image.convert("RGB")) < 6, image.mode
+
+
+def test_sixteen_bits_transparency_and_rotation():
+    grey = picture(30, 20).convert("L")
+    deep = Image.fromarray(np.asarray(grey).astype(np.uint16) * 257)
+    assert distance(decode_image(saved(deep)), grey.convert("RGB")) == 0
+    assert decode_image(saved(Image.new("RGBA", (2, 2)))).getpixel((0, 0)) == (255, 255, 255)
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    for kind in "JPEG", "PNG", "WEBP":
+        turned = saved(picture(80, 60).rotate(90, expand=True), kind, exif=exif)
+        assert distance(decode_image(turned), picture(80, 60)) < 6
+
+
+@pytest.mark.parametrize(
+    "form",
+    [("mp4", "mpeg4", "yuv420p"), ("mp4", "libx264", "yuv420p"), ("webm", "libvpx", "yuv420p")],
+)
+def test_clips(form):
+    chosen = frames_of(clip(FRAMES, 5, *form))
+    assert [np.argmin([distance(frame, given) for given in FRAMES]) for frame in chosen] == [0, 9]
+
+
+@pytest.mark.parametrize("form", [("wav", "pcm_s16le"), ("flac", "flac"), ("mp3", "libmp3lame")])
+def test_sound_is_mixed_down_and_resampled(form):
+    samples = decode_audio(sound(tone(1, 44_100), 44_100, *form, channels=2), 16_000, 32_000)
+    assert len(samples) == pytest.approx(16_000, abs=50)
+    assert distance(samples[:15_000], tone(1)[:15_000]) < 0.03
+
+
+def test_caps(monkeypatch):
+    with pytest.raises(MediaError, match="pixels"):
+        decode_image(saved(Image.new("1", (9000, 9000))))
+    with pytest.raises(MediaError, match="one side"):
+        decode_image(saved(Image.new("1", (1, 300))))
+    with pytest.raises(MediaError, match="longer than 2 s"):
+        decode_audio(sound(tone(2.1)), 16_000, 32_000)
+    with pytest.raises(MediaError, match="not finite"):
+        decode_audio(sound(tone(1) * np.nan), 16_000, 32_000)
+    for name, value in ("VIDEO_SECONDS", 1), ("VIDEO_PIXELS", 10_000), ("FRAME_PIXELS", 1000):
+        with monkeypatch.context() as patch, pytest.raises(MediaError):
+            patch.setattr(limits, f"MAX_{name}", value)
+            frames_of(clip(FRAMES, 5))
+
+
+def test_a_playlist_opens_no_file(tmp_path, monkeypatch):
+    (tmp_path / "own.wav").write_bytes(sound(tone(1)))
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(MediaError, match="known format"):
+        decode_audio(b"ffconcat version 1.0\nfile own.wav\n", 16_000, 32_000)
+
+
+def test_a_damaged_file_is_read_or_refused():
+    rng, refused = random.Random(0), 0
+    for decode, whole in [
+        *((decode_image, saved(FRAMES[0], kind)) for kind in ("PNG", "JPEG", "WEBP")),
+        (frames_of, clip(FRAMES, 5, "mp4", "mpeg4", "yuv420p")),
+        (lambda data: decode_audio(data, 16_000, 32_000), sound(tone(0.02))),
+    ]:
+        for _ in range(60):
+            data = bytearray(whole[: rng.choice([len(whole), rng.randrange(1, len(whole))])])
+            for _ in range(5):
+                data[rng.randrange(-min(len(data), 900), min(len(data), 60))] = rng.randrange(256)
+            try:
+                decode(bytes(data))
+            except MediaError:
+                refused += 1
+    assert refused > 100
