@@ -87,12 +87,10 @@ class PagePool:
         pages = [node.page for node in path] + fresh
         return Lease(identity, pages, path, reused, copy, window, marks)
 
-    def extend(self, lease: Lease) -> bool:
-        """Adds one page, if there is one."""
-        if not self.available:
-            return False
-        lease.pages.append(self._take())
-        return True
+    def extend(self, lease: Lease) -> int:
+        """Adds one of the available pages."""
+        lease.pages.append(page := self._take())
+        return page
 
     def lend(self, count: int, kept: int) -> list[int]:
         """All of them or none. A quarter of the pool stays available, and `kept` pages unlent."""

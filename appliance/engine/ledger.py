@@ -6,7 +6,7 @@ import secrets
 import shutil
 import time
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 import msgspec
@@ -94,11 +94,15 @@ class Ledger:
         if version.origin != self.first.origin:
             raise RefusedError("it belongs to a start with another model or dtype")
         seen: set[str] = set()
+
+        def is_wanted(name: str) -> bool:
+            return not seen.issuperset(self.weights.own_names(name))
+
         for layer in [*version.recipe, None] if with_first else version.recipe:
             if len(seen) == len(self.table):
                 return
             for name, tensor in (
-                self._first_tensors(seen) if layer is None else read_files(layer, seen)
+                self._first_tensors(is_wanted) if layer is None else read_files(layer, is_wanted)
             ):
                 for called, part in self.weights.own_tensors(name, tensor):
                     if (own := self.weights.ties.get(called, called)) not in seen:
@@ -172,10 +176,12 @@ class Ledger:
             return None
         return f"the files in {folder} no longer hold {first.label!r}: their weights are {label!r}"
 
-    def _first_tensors(self, skip: set[str]) -> Iterator[tuple[str, Tensor]]:
+    def _first_tensors(self, is_wanted: Callable[[str], bool]) -> Tensors:
         if self._config.dummy_weights:
-            return dummy_tensors(self.table)
+            yield from dummy_tensors(self.table)
+            return
         try:
-            return read_files(map(str, find_shards(Path(self._config.model.folder))), skip)
+            shards = find_shards(Path(self._config.model.folder))
+            yield from self.weights.reread() or read_files(map(str, shards), is_wanted)
         except StartError:
             raise RefusedError("the files that the appliance started with have gone") from None

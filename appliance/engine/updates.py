@@ -174,10 +174,10 @@ class Updates:
                 make_room([name for name, _ in tensors])
             case Payload(path):
                 make_room(names_in([path]))
-                tensors = read_files([path])
+                tensors = read_files([path], self._ledger.weights.own_name)
             case Files(_, paths):
                 make_room(names_in(paths))
-                tensors = read_files(paths)
+                tensors = read_files(paths, self._ledger.weights.own_name)
             case Restore(version):
                 make_room(list(self._engine.table))
                 tensors = self._ledger.read(version)

@@ -33,4 +33,6 @@ MAX_ASPECT = 200
 MAX_FRAME_PIXELS = 4096 * 2304
 MAX_VIDEO_SECONDS = 600
 MAX_VIDEO_FRAMES = 36_000
-MAX_VIDEO_PIXELS = 1 << 33  # Of all frames, since each must be decoded.
+MAX_CALL_IMAGE_PIXELS = 1 << 29
+MAX_CALL_VIDEO_PIXELS = 1 << 33  # Of all frames, since each must be decoded.
+MAX_SAMPLE_RATE = 384_000

@@ -65,6 +65,10 @@ def read_model(name: str, settings: Settings) -> tuple[ModelInfo, TextConfig | N
             f"--context-length is {context:,} but the model was made for {spec.max_positions:,}: "
             "lower it, or add RoPE scaling with --json-model-override-args"
         )
+    if spec.rope.kind == "longrope" and context > (original := spec.rope.original_positions):
+        log.info(
+            "LongRoPE has its long factors: --context-length %d gives the short ones", original
+        )
     if spec.window >= context and not spec.window_rope:  # No request reaches past it.
         spec = replace(spec, window=0, windowed=frozenset())
     generation_file = folder / "generation_config.json"

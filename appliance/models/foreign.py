@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from copy import copy, deepcopy
+from functools import partial
 from typing import Any
 
 import torch
@@ -16,15 +17,18 @@ from transformers import (
 from appliance.config.errors import StartError, first_line
 from appliance.config.model import DecoderSpec, ModelInfo
 from appliance.kernels.interface import Kernels, Lora, Rotary, Site
-from appliance.models.table import WeightTable
+from appliance.models.table import Named, WeightTable
 
 _ATTENTION = "appliance"
+_UNLEARNT = ".attn.bias", ".attention.bias", "masked_bias", "inv_freq", "position_ids"
 _UNKNOWN_TO_US = "s_aux", "position_bias", "alibi", "attention_mask"
 
 
 def _attention(
     module: nn.Module, q: Tensor, k: Tensor, v: Tensor, attention_mask: Any = None, **options: Any
 ) -> tuple[Tensor, None]:
+    if options.get("is_causal") is None:
+        options["is_causal"] = getattr(module, "is_causal", True)
     return options.pop("paged")(q, k, v, attention_mask=attention_mask, **options), None
 
 
@@ -41,8 +45,9 @@ class ForeignWeights(WeightTable):
             raise StartError(f"{kind.__name__} is not supported: its attention cannot be replaced")
         AttentionInterface.register(_ATTENTION, _attention)
         options = {"dtype": dtype, "attn_implementation": _ATTENTION}
+        self._load = partial(_read, kind, model.folder, config=config, **options)
         if is_read:
-            self.module = _read(kind, model.folder, config=config, **options)
+            self.module = self._load()
             for parameter in self.module.parameters():  # They may be mapped from the files.
                 parameter.data = parameter.data.to(device, copy=True).contiguous()
             self.module.to(device)
@@ -59,9 +64,12 @@ class ForeignWeights(WeightTable):
 
     def own_name(self, name: str) -> str | None:
         whole = f"{self.module.base_model_prefix}.{name}"
-        if name.endswith((".attn.bias", ".attention.bias", "masked_bias", "inv_freq")):
-            return None  # Old files saved masks and angles.
-        return whole if whole in self.table else name
+        own = whole if whole in self.table else name
+        return None if own not in self.table and name.endswith(_UNLEARNT) else own
+
+    def reread(self) -> Named:
+        """`transformers` may rename and stack the tensors of its files."""
+        yield from self._load().state_dict().items()
 
 
 def _read(kind: Any, folder: str, **options: Any) -> Any:
@@ -72,9 +80,9 @@ def _read(kind: Any, folder: str, **options: Any) -> Any:
     except Exception as error:  # Its loaders raise errors of many kinds.
         raise StartError(f"cannot read the weights in {folder}: {first_line(error)}") from None
     for key, fault in ("missing_keys", "lacks"), ("unexpected_keys", "has an unexpected"):
-        if found[key]:
+        if names := [name for name in found[key] if not name.endswith(_UNLEARNT)]:
             raise StartError(
-                f"the checkpoint in {folder} {fault} {min(found[key])}: "
+                f"the checkpoint in {folder} {fault} {min(names)}: "
                 "check that its files are complete and belong to its config.json"
             )
     return module
@@ -150,6 +158,7 @@ class ForeignDecoder:
 
         def record(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
             unknown = [name for name in _UNKNOWN_TO_US if options.get(name) is not None]
+            unknown += [] if options["is_causal"] else ["is_causal"]
             window, cap = (options.get(name) or 0 for name in ("sliding_window", "softcap"))
             is_reached = spec.window or window < len(self._rotary.angles)
             calls.append(
@@ -160,6 +169,9 @@ class ForeignDecoder:
         ids = torch.tensor([0, 1, 2, 2, 2, 1, 2, 0], device=self._model.device)
         try:
             hidden = self._run(self.embed(ids, None), ids, record).float()
+            embeddings, in_order = self.embed(ids, None), torch.arange(len(ids), device=ids.device)
+            ours = self._run(embeddings, in_order, record).float()
+            theirs = self._model.base_model(ids[None], use_cache=False, paged=record)[0][0]
             self.logits(hidden.to(self._model.dtype), None)
         except Exception as error:  # Whatever its code does with what it did not expect.
             raise self._refusal(f"it fails on our attention ({first_line(error)[:120]})") from None
@@ -167,10 +179,14 @@ class ForeignDecoder:
         expected = [
             (*shape, spec.window * (i in spec.windowed), attention.cap) for i in range(spec.layers)
         ]
-        if calls != expected:
+        if calls != 3 * expected:
             raise self._refusal("its layers do not attend as its config implies")
         if (hidden[:3] - hidden[[7, 5, 6]]).norm() > 0.02 * hidden[:3].norm():
             raise self._refusal("its tokens meet outside attention, or ignore their positions")
+        if (ours - theirs).norm() > 0.02 * ours.norm():
+            raise self._refusal(
+                "it numbers its positions, or embeds its tokens, in a way of its own"
+            )
 
     def _refusal(self, reason: str) -> StartError:
         return StartError(f"{type(self._model).__name__} is not supported: {reason}")

@@ -55,6 +55,10 @@ class WeightTable(ABC):
         if own := self.own_name(name):
             yield own, tensor
 
+    def reread(self) -> Named | None:
+        """The tensors that it was loaded with, if `own_tensors` cannot make them from the files."""
+        return None
+
     def named(self, name: str, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
         tensor = self.table[name] = self.new(shape, dtype=dtype)
         return tensor

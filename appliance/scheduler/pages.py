@@ -28,14 +28,18 @@ class Pages:
             plan.window_copies += [window.copy] if window.copy else []
 
     def find_one(self, plan: Plan, sequence: Sequence) -> bool:
-        """For the next position. A rejected draft may have left one."""
+        """For the next position; a rejected draft may have left one.
+
+        In both pools or in neither, since the grants of a plan with no rows reach no device.
+        """
         lease, index = sequence.lease, sequence.scheduled // PAGE_SIZE
-        if index == len(lease.pages):
-            if not self.pool.extend(lease):
-                return False
-            plan.grants.append(PageGrant(sequence.slot, index, lease.pages[-1:]))
         self.slide(sequence)
-        return bool(self.fit(plan, sequence, 1))
+        is_lacking = index == len(lease.pages)
+        if (is_lacking and not self.pool.available) or not self.fit(plan, sequence, 1):
+            return False
+        if is_lacking:
+            plan.grants.append(PageGrant(sequence.slot, index, [self.pool.extend(lease)]))
+        return True
 
     def fit(self, plan: Plan, sequence: Sequence, size: int) -> int:
         """How many of the next `size` positions the windowed layers have room for."""

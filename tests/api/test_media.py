@@ -77,7 +77,7 @@ def test_every_api_sees_the_same_picture(seeing, hosts):
     (choice,), count = first["choices"], first["usage"]["prompt_tokens"]
     inputs = seeing.model.inputs(text, [IMAGE])
     assert choice["prompt_token_ids"] == inputs["input_ids"][0, 1:].tolist()
-    for url in f"{hosts[0].url}/a", f"{hosts[0].url}/?to=/a":
+    for url in f"{hosts[0].url}/a", f"{hosts[0].url}/?to=/a", f"DATA:;base64,{encoded.rstrip('=')}":
         reply = chat(seeing, part(url)).json()
         assert reply["choices"][0]["token_ids"] == choice["token_ids"]
         assert reply["usage"]["prompt_tokens_details"]["cached_tokens"] == count - 1
@@ -85,6 +85,11 @@ def test_every_api_sees_the_same_picture(seeing, hosts):
     block = {"type": "image", "source": {"type": "base64", "data": encoded}}
     messages = [{"role": "user", "content": [block, {"type": "text", "text": "Who?"}]}]
     assert seeing.post("/v1/messages/count_tokens", messages=messages)["input_tokens"] == count
+    result = {"type": "tool_result", "tool_use_id": "a", "content": [block]}
+    shown = seeing.post(
+        "/v1/messages/count_tokens", messages=[{"role": "user", "content": [result]}]
+    )
+    assert shown["input_tokens"] > choice["prompt_token_ids"].count(360)
     usage = seeing.post("/v1/messages", messages=messages, max_tokens=1)["usage"]
     assert usage["cache_read_input_tokens"] == count - 1
     parts = [
@@ -154,6 +159,7 @@ def test_bad_media_get_a_400_that_says_why(seeing, hosts, tmp_path):
         ("1 of <|image_pad|>, but 2", {"text": MARK, "image_data": [data_url(PNG)] * 2}),
         ("0 of <|image_pad|>, but 1", {"input_ids": [5], "image_data": data_url(PNG)}),
         ("3 values for 2", {"text": [MARK] * 2, "image_data": [data_url(PNG)] * 3}),
+        ("the limit is 256", {"text": ["a"] * 4096, "image_data": [[None] * 2000]}),
         ("image_data", {"text": MARK, "image_data": [5]}),
         ("not a token id", {"input_ids": [360, [1], 360.0], "image_data": data_url(PNG)}),
     ]:

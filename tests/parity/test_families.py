@@ -10,6 +10,7 @@ from appliance.config.errors import StartError
 from appliance.config.settings import Settings
 from appliance.launch.model_files import read_model
 from appliance.protocol.request import Identity
+from appliance.runner.updates.files import read_files
 from appliance.runner.updates.staging import Staging, combine
 from tests.support.adapters import adapted, save_adapter, shelve
 from tests.support.drafters import add_mtp, hot_crowd, watch_drafts
@@ -40,6 +41,9 @@ def chat():
 def test_each_family(name, tmp_path):
     reference, asks = save_family(tmp_path, name), chat()
     engine = start_engine(tmp_path, step_tokens=27, depth=2)
+    assert {name: t.tolist() for name, t in engine.ledger.read(engine.ledger.first)} == {
+        name: t.tolist() for name, t in engine.table.items()
+    }
     assert not read_model(str(tmp_path), Settings())[0].pooling
     cold = generate(engine, asks)
     assert_equal_to_reference(reference, asks, cold)
@@ -178,9 +182,30 @@ def test_what_is_not_implemented_is_named(name, changes, words, tmp_path):
         start_engine(tmp_path)
 
 
-@pytest.mark.parametrize("kind", ["bloom", "gptj", "mamba", "lfm2"])
-def test_a_decoder_that_cannot_use_our_attention_is_refused(kind, tmp_path):
-    more = {"lfm2": {"full_attn_idxs": [1]}, "gptj": {"rotary_dim": 4}}.get(kind, {})
+def test_buffers_that_old_files_saved_are_passed_over(tmp_path):
+    reference = save_family(tmp_path, "gpt2")
+    old = {"bias": torch.ones(1, 1, 4, 4).bool(), "masked_bias": torch.tensor(-1e4)}
+    edit_tensors(tmp_path, lambda t: t.update({f"transformer.h.0.attn.{k}": old[k] for k in old}))
+    engine = start_engine(tmp_path)
+    read = read_files([str(tmp_path / "model.safetensors")], engine.ledger.weights.own_name)
+    assert dict(read).keys() == engine.table.keys()
+    assert_equal_to_reference(reference, chat(), generate(engine, chat()))
+
+
+LONGROPE = {"rope_type": "longrope", "short_factor": [1.0] * 6, "long_factor": [2.0] * 6}
+UNFIT = {
+    "bloom": {},
+    "gptj": {"rotary_dim": 4},
+    "mamba": {},
+    "lfm2": {"full_attn_idxs": [1]},
+    "gemma": {"use_bidirectional_attention": True},
+    "roberta": {"is_decoder": True, "num_key_value_heads": 6, "pad_token_id": 1},
+    "olmo2": {"rope_parameters": LONGROPE | {"original_max_position_embeddings": 64}},
+}
+
+
+@pytest.mark.parametrize(("kind", "more"), UNFIT.items(), ids=list(UNFIT))
+def test_a_decoder_that_cannot_use_our_attention_is_refused(kind, more, tmp_path):
     save_model(tmp_path, kind, **AWKWARD | more)
     with pytest.raises(StartError, match="not supported"):
         start_engine(tmp_path)

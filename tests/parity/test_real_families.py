@@ -73,7 +73,7 @@ def test_smolvlm_on_a_picture(tmp_path):
     messages[0]["content"][0] = {"type": "image_url", "image_url": {"url": data_url(saved(image))}}
     with Server(name, tmp_path) as server:
         assert [reply(server, messages, 24).message.content for _ in range(2)] == [expected] * 2
-    assert "red" in expected.lower()
+    assert "circle" in expected
 
 
 def test_gpt2_through_the_fallback(tmp_path):

@@ -38,6 +38,7 @@ CALLS = [
     ("mistral", '[TOOL_CALLS] [{"name":"add","arguments":{"a":1}}]'),
     ("mistral", '[TOOL_CALLS]add[ARGS]{"a":1}'),
     ("granite", '<|tool_call|>[{"name": "add", "arguments": {"a":1}}]'),
+    ("granite", '<tool_call>[{"arguments": {"a":1}, "name": "add"}]'),
     ("pythonic", "[add(a=1)]"),
     ("deepseekv3", wide('<|tool~calls~begin|><|tool~call~begin|>function<|tool~sep|>add\n```json\n'
         '{"a":1}\n```<|tool~call~end|><|tool~calls~end|>')),
@@ -217,7 +218,7 @@ def test_odd_but_clear_calls():
     for rest in "}", ', "arguments": null}', ', "arguments": {}':
         message = parse(f'<tool_call>{{"name": "now"{rest}</tool_call>', reading("hermes"))
         assert message == Message(calls=[("now", "{}")])
-    (_, call), how = CALLS[11], reading("kimi_k2", "kimi_k2")
+    call, how = dict(CALLS)["kimi_k2"], reading("kimi_k2", "kimi_k2")
     assert parse(f"<think>hm{call}", how) == Message("hm", "", [("add", '{"a":1}')])
     inside = parse(f"<think>{CALLS[1][1]}</think>No.", reading("hermes", "qwen3"))
     assert inside == Message(CALLS[1][1], "No.")

@@ -183,3 +183,14 @@ def test_a_long_request_holds_a_window_and_its_next_turn_is_cached():
         rig.drain()
     # The window before position 1,500 had been evicted, and computing it again restores it.
     assert [rig.replies[id].last.cached_tokens for id in (1, 2, 3)] == [3497, 0, 1499]
+
+
+@pytest.mark.parametrize(("pages", "window_pages"), [(64, 16), (16, 16)])
+def test_sequences_that_all_run_out_of_pages_at_once(pages, window_pages):
+    rig = Rig(pages=pages, window=64, window_pages=window_pages)
+    asked = [request(id, [id] * 10, count=100) for id in range(4)]
+    for one in asked:
+        rig.scheduler.add(one)
+    rig.drain()
+    assert [rig.replies[one.id].tokens for one in asked] == [naive(one, 0) for one in asked]
+    assert any(reply.last.preemptions for reply in rig.replies.values())

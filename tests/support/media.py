@@ -14,6 +14,7 @@ from safetensors.torch import save_file
 from torch import nn
 
 from appliance.config.settings import Settings
+from appliance.frontend.media.decoding import Budget
 from appliance.frontend.media.preparers import Preparer
 from appliance.frontend.media.prompts import fill
 from appliance.frontend.text.tokenizer import TextEncoder
@@ -282,7 +283,7 @@ def asks_of(folder, model):
     info, text = read_model(str(folder), Settings())
     preparer, encoder = Preparer(info), TextEncoder(text)
     for prompt, items in prompts(model):
-        prepared = [preparer.prepare(*as_file(item)) for item in items]
+        prepared = [preparer.prepare(*as_file(item), Budget()) for item in items]
         filled = fill("text", encoder.encode([prompt])[0], prepared, encoder, info.spec.vocab_size)
         banned = {"logit_bias": dict.fromkeys(encoder.placeholders.values(), -1e4)}
         yield ask(filled.tokens, 8, **banned) | {"media": filled.media, "shifts": filled.shifts}

@@ -113,6 +113,7 @@ class Rig:
             self.stretches[slot] = slice(offset, offset + adapter.size)
             self.arena[self.stretches[slot]] = adapter.values
             self.loads += 1
+        assert plan.slots or not (plan.admissions or plan.grants)
         if plan.slots:
             self.plans.append(plan)
             self.in_flight.append(self.run(plan))

@@ -7,7 +7,8 @@ import pytest
 from PIL import Image
 
 from appliance.frontend import limits
-from appliance.frontend.media.decoding import MediaError, decode_audio, decode_image, decode_video
+from appliance.frontend.media import decoding
+from appliance.frontend.media.decoding import Budget, MediaError, decode_audio, decode_video
 from tests.support.media import clip, picture, saved, sound, tone
 
 FRAMES = [picture(48, 32, seed) for seed in range(10)]
@@ -17,8 +18,12 @@ def distance(left, right):
     return abs(np.asarray(left, float) - np.asarray(right, float)).mean()
 
 
+def decode_image(data, budget=None):
+    return decoding.decode_image(data, budget or Budget())
+
+
 def frames_of(data):
-    return list(decode_video(data, lambda count, rate: [0, count - 1]))
+    return list(decode_video(data, Budget(), lambda count, rate: [0, count - 1]))
 
 
 @pytest.mark.parametrize(
@@ -67,7 +72,13 @@ def test_caps(monkeypatch):
         decode_audio(sound(tone(2.1)), 16_000, 32_000)
     with pytest.raises(MediaError, match="not finite"):
         decode_audio(sound(tone(1) * np.nan), 16_000, 32_000)
-    for name, value in ("VIDEO_SECONDS", 1), ("VIDEO_PIXELS", 10_000), ("FRAME_PIXELS", 1000):
+    with pytest.raises(MediaError, match="sample rate"):
+        decode_audio(sound(tone(0.01), 50_000_017), 16_000, 32_000)
+    monkeypatch.setattr(limits, "MAX_CALL_IMAGE_PIXELS", 2000)
+    decode_image(saved(FRAMES[0]), budget := Budget())
+    with pytest.raises(MediaError, match="in all"):
+        decode_image(saved(FRAMES[0]), budget)
+    for name, value in ("VIDEO_SECONDS", 1), ("CALL_VIDEO_PIXELS", 10_000), ("FRAME_PIXELS", 1000):
         with monkeypatch.context() as patch, pytest.raises(MediaError):
             patch.setattr(limits, f"MAX_{name}", value)
             frames_of(clip(FRAMES, 5))

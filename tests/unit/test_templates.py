@@ -27,6 +27,7 @@ EXPECTED = {
     "<start_of_turn>model\nA<end_of_turn>\n<start_of_turn>user\nV<end_of_turn>\n"
     "<start_of_turn>model\n",
     "vicuna_v1.1": "<|bos|>S USER: U ASSISTANT: A<|end|>USER: V ASSISTANT:",
+    "yi-vl": "S\n\n### Human: U\n### Assistant: A\n### Human: V\n### Assistant:",
     "alpaca": "<|bos|>S\n\n### Instruction:\nU\n\n### Response:\nA\n\n"
     "### Instruction:\nV\n\n### Response:\n",
 }

@@ -56,8 +56,17 @@ class _ToolUse(Body):
 class _ToolResult(Body):
     type: Literal["tool_result"]
     tool_use_id: Label
-    content: _Texts = []
+    content: Annotated[
+        list[Annotated[_Text | _Image, Discriminator("type")]], Field(fail_fast=True), _AS_BLOCKS
+    ] = []
     is_error: bool = False
+
+    def parts(self) -> list[dict[str, Any]]:
+        parts = [*map(_part, self.content)]
+        if self.is_error:
+            text = parts.pop(0)["text"] if parts and "text" in parts[0] else ""
+            parts.insert(0, {"type": "text", "text": f"Error: {text}"})
+        return parts
 
 
 class Turn(Body):
@@ -74,7 +83,7 @@ class Turn(Body):
             {
                 "role": "tool",
                 "tool_call_id": block.tool_use_id,
-                "content": "Error: " * block.is_error + _joined(block.content),
+                "content": block.parts(),
             }
             for block in blocks
             if isinstance(block, _ToolResult)

@@ -19,18 +19,35 @@ class MediaError(Exception):
     """The fault lies in the file."""
 
 
-def decode_image(data: bytes) -> Image.Image:
+class Budget:
+    """The decoding that one call may ask for. A small file can hold many pixels."""
+
+    def __init__(self) -> None:
+        self._left = 1.0
+
+    def check(self, share: float) -> None:
+        if share > self._left:
+            raise MediaError("the call's media have too many pixels in all: send fewer or smaller")
+
+    def spend(self, share: float) -> None:
+        self.check(share)
+        self._left -= share
+
+
+def decode_image(data: bytes, budget: Budget) -> Image.Image:
     """Upright, in RGB, and on white where it was transparent."""
     try:
         with Image.open(BytesIO(data), formats=("PNG", "JPEG", "WEBP", "GIF")) as opened:
             _check_size(*opened.size, limits.MAX_IMAGE_PIXELS)
+            budget.spend(opened.width * opened.height / limits.MAX_CALL_IMAGE_PIXELS)
             image = ImageOps.exif_transpose(opened)
         if image.mode.startswith("I"):  # Of 16 bits, which `convert` would clip.
             image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-        if image.has_transparency_data:
-            white = Image.new("RGBA", image.size, "white")
-            image = Image.alpha_composite(white, image.convert("RGBA"))
-        return image.convert("RGB")
+        if not image.has_transparency_data:
+            return image.convert("RGB")
+        white, image = Image.new("RGB", image.size, "white"), image.convert("RGBA")
+        white.paste(image, mask=image)
+        return white
     except MediaError:
         raise
     except Image.DecompressionBombError:
@@ -39,7 +56,9 @@ def decode_image(data: bytes) -> Image.Image:
         raise MediaError("it is not a whole PNG, JPEG, WebP or GIF") from None
 
 
-def decode_video(data: bytes, choose: Callable[[int, float], list[int]]) -> Iterator[Image.Image]:
+def decode_video(
+    data: bytes, budget: Budget, choose: Callable[[int, float], list[int]]
+) -> Iterator[Image.Image]:
     """`choose` picks frames, in order, given their number and their rate."""
     with _opened(data, "video") as (container, stream):
         rate, count = float(stream.average_rate or stream.guessed_rate or 1), 0
@@ -48,14 +67,15 @@ def decode_video(data: bytes, choose: Callable[[int, float], list[int]]) -> Iter
             if count > rate * limits.MAX_VIDEO_SECONDS or count > limits.MAX_VIDEO_FRAMES:
                 most = f"{limits.MAX_VIDEO_SECONDS} s, or {limits.MAX_VIDEO_FRAMES:,} frames"
                 raise MediaError(f"it is longer than {most}")
-    wanted, work, frame = choose(count, rate)[::-1], 0, None
+    wanted, frame = choose(count, rate)[::-1], None
     with _opened(data, "video") as (container, stream):
         stream.codec_context.options = {"max_pixels": str(limits.MAX_FRAME_PIXELS)}
-        _check_size(stream.width, stream.height, limits.MAX_FRAME_PIXELS)
+        if not stream.width:
+            raise MediaError(f"its frames are damaged, or past {limits.MAX_FRAME_PIXELS:,} pixels")
+        budget.check(count * stream.width * stream.height / limits.MAX_CALL_VIDEO_PIXELS)
         for index, frame in enumerate(container.decode(stream)):
-            work += frame.width * frame.height
-            if max(work, count * frame.width * frame.height) > limits.MAX_VIDEO_PIXELS:
-                raise MediaError(f"its frames have more than {limits.MAX_VIDEO_PIXELS:,} pixels")
+            _check_size(frame.width, frame.height, limits.MAX_FRAME_PIXELS)
+            budget.spend(frame.width * frame.height / limits.MAX_CALL_VIDEO_PIXELS)
             while wanted and wanted[-1] == index:
                 wanted.pop()
                 yield _upright(frame)
@@ -73,6 +93,8 @@ def decode_audio(data: bytes, rate: int, most: int) -> NDArray[np.float32]:
     with _opened(data, "audio") as (container, stream):
         resampler = av.AudioResampler("fltp", rate=rate)
         for frame in _ended(container.decode(stream)):
+            if frame and not 0 < frame.sample_rate <= limits.MAX_SAMPLE_RATE:
+                raise MediaError(f"its sample rate is past {limits.MAX_SAMPLE_RATE:,} Hz")
             if frame and frame.samples > most * frame.sample_rate / rate + 1:
                 count += most + 1
             for out in resampler.resample(frame) if count <= most else ():
@@ -101,6 +123,8 @@ def _opened(data: bytes, kind: str) -> Iterator[tuple[Any, Any]]:
 
     try:
         options = {"format_whitelist": _CONTAINERS, "protocol_whitelist": "none"}
+        # Opening decodes a frame of each stream.
+        options |= {"max_pixels": str(limits.MAX_FRAME_PIXELS), "max_streams": "16"}
         with av.open(BytesIO(data), "r", options=options, metadata_errors="ignore") as container:
             if not (streams := getattr(container.streams, kind)) or not streams[0].codec_context:
                 raise MediaError(f"it holds no {kind} that can be read")

@@ -2,16 +2,17 @@
 
 import asyncio
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 from appliance.config.front import FrontConfig
 from appliance.frontend import limits
-from appliance.frontend.media.decoding import MediaError
+from appliance.frontend.media.decoding import Budget, MediaError
 from appliance.frontend.media.preparers import Prepared, Preparer
 from appliance.frontend.media.sources import Attachment, Downloader
 from appliance.web.errors import invalid
 
 _THREADS = 2
-_CALLS_AT_ONCE = 8  # The others wait, holding no more than their bodies.
+_CALLS_AT_ONCE = 8  # The others wait, holding no more than their files.
 
 
 class MediaLoader:
@@ -32,25 +33,24 @@ class MediaLoader:
         if len(attachments) > limits.MAX_MEDIA:
             field = attachments[-1].field
             raise invalid(field, f"{len(attachments):,} media, but the limit is {limits.MAX_MEDIA}")
-        loop, size = asyncio.get_running_loop(), 0
+        files = await self._downloader.fetch([one for one in attachments if one.is_remote])
+        loop, budget, size = asyncio.get_running_loop(), Budget(), 0
         known: dict[tuple[str, str], Prepared] = {}
         async with self._turns:
             for one in attachments:
                 if one[:2] not in known:
-                    data = await self._downloader.fetch(one) if one.is_remote else None
-                    known[one[:2]] = await loop.run_in_executor(
-                        self._workers, self._prepare, one, data
-                    )
+                    work = partial(self._prepare, one, files.get(one.source), budget)
+                    known[one[:2]] = await loop.run_in_executor(self._workers, work)
                 size += len(known[one[:2]].media.data)
                 if size > limits.MAX_CALL_MEDIA_BYTES:
                     limit = f"{limits.MAX_CALL_MEDIA_BYTES:,} bytes"
                     raise invalid(one.field, f"the call's media, once scaled, pass {limit}")
         return [known[one[:2]] for one in attachments]
 
-    def _prepare(self, attachment: Attachment, data: bytes | None) -> Prepared:
+    def _prepare(self, attachment: Attachment, data: bytes | None, budget: Budget) -> Prepared:
         assert self._preparer
         try:
             data = attachment.inline_bytes() if data is None else data
-            return self._preparer.prepare(attachment.modality, data)
+            return self._preparer.prepare(attachment.modality, data, budget)
         except MediaError as error:
             raise invalid(attachment.field, str(error)) from None

@@ -12,7 +12,13 @@ from PIL import Image, ImageOps
 from appliance.config.errors import StartError, first_line
 from appliance.config.media import MediaSpec, Modality
 from appliance.config.model import ModelInfo
-from appliance.frontend.media.decoding import MediaError, decode_audio, decode_image, decode_video
+from appliance.frontend.media.decoding import (
+    Budget,
+    MediaError,
+    decode_audio,
+    decode_image,
+    decode_video,
+)
 from appliance.protocol.request import Media
 
 # Pixels travel as bytes, and the engine scales them.
@@ -53,15 +59,15 @@ class Preparer:
         self._processor = read_processor(model.media)
         self._video_tokens = min(_VIDEO_TOKENS, model.context_length // 2)
 
-    def prepare(self, modality: Modality, data: bytes) -> Prepared:
+    def prepare(self, modality: Modality, data: bytes, budget: Budget) -> Prepared:
         if modality != "image":
-            return self._video(data) if modality == "video" else self._audio(data)
+            return self._video(data, budget) if modality == "video" else self._audio(data)
         kinds: dict[str, Callable[[Image.Image], Prepared]] = {
             "llava": self._llava,
             "smolvlm": self._smolvlm,
             "qwen_vl": self._qwen_image,
         }
-        return kinds[self._spec.kind](decode_image(data))
+        return kinds[self._spec.kind](decode_image(data, budget))
 
     def _llava(self, image: Image.Image) -> Prepared:
         config, vision = self._config, self._config["vision_config"]
@@ -117,7 +123,7 @@ class Preparer:
         size = self._qwen_size(image, self._processor.size["longest_edge"])
         return self._qwen("image", [image.resize(size, self._processor.resample)], 0)
 
-    def _video(self, data: bytes) -> Prepared:
+    def _video(self, data: bytes, budget: Budget) -> Prepared:
         vision, frames = self._config["vision_config"], list[Image.Image]()
         together, count, seconds = vision["temporal_patch_size"], 0, 0.0
 
@@ -128,7 +134,7 @@ class Preparer:
             count = max(count // together, 1) * together
             return [*np.linspace(0, total - 1, count).round().astype(int).tolist()]
 
-        for frame in decode_video(data, choose):
+        for frame in decode_video(data, budget, choose):
             if not frames:
                 tokens = min(_FRAME_TOKENS, max(self._video_tokens * together // count, 4))
                 size = self._qwen_size(frame, tokens * self._token_side**2)

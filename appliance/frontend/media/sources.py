@@ -1,5 +1,6 @@
 """Where a medium's bytes come from: the request itself, or a host that the operator allows."""
 
+import asyncio
 import binascii
 from base64 import b64decode
 from typing import NamedTuple
@@ -10,7 +11,7 @@ from yarl import URL
 from appliance.config.media import Modality
 from appliance.web.errors import invalid
 
-_SECONDS = 20
+_SECONDS = 30
 _REDIRECTS = 4
 
 
@@ -24,9 +25,10 @@ class Attachment(NamedTuple):
         return self.source[:8].lower().startswith(("http://", "https://"))
 
     def inline_bytes(self) -> bytes:
-        text = self.source.partition(",")[2] if self.source.startswith("data:") else self.source
+        is_url = self.source[:5].lower() == "data:"
+        text = "".join((self.source.partition(",")[2] if is_url else self.source).split())
         try:
-            return b64decode("".join(text.split()), validate=True)
+            return b64decode(text + "=" * (-len(text) % 4), validate=True)
         except (binascii.Error, ValueError):
             raise invalid(self.field, "give a base64 data URL, or an http(s) URL") from None
 
@@ -36,20 +38,34 @@ class Downloader:
         self._hosts = hosts
         self._max_bytes = max_bytes
 
-    async def fetch(self, attachment: Attachment) -> bytes:
-        field, timeout = attachment.field, aiohttp.ClientTimeout(_SECONDS)
+    async def fetch(self, attachments: list[Attachment]) -> dict[str, bytes]:
+        """By URL. They share one deadline, and one limit on their size."""
+        files: dict[str, bytes] = {}
+        if not attachments:
+            return files
+        field, headers = attachments[0].field, {"Accept-Encoding": "identity"}
         try:
-            url = URL(attachment.source)
-            async with aiohttp.ClientSession(timeout=timeout, auto_decompress=False) as session:
-                for _ in range(1 + _REDIRECTS):
-                    self._check(field, url)
-                    headers = {"Accept-Encoding": "identity"}
-                    async with session.get(url, allow_redirects=False, headers=headers) as reply:
-                        if reply.status // 100 != 3 or "Location" not in reply.headers:
-                            return await self._read(field, reply)
-                        url = url.join(URL(reply.headers["Location"]))
+            async with (
+                asyncio.timeout(_SECONDS),
+                aiohttp.ClientSession(headers=headers, auto_decompress=False) as session,
+            ):
+                for _, source, field in attachments:
+                    if source not in files:
+                        room = self._max_bytes - sum(map(len, files.values()))
+                        files[source] = await self._follow(session, field, URL(source), room)
         except (aiohttp.ClientError, TimeoutError, ValueError) as error:
             raise invalid(field, f"its URL cannot be fetched ({type(error).__name__})") from None
+        return files
+
+    async def _follow(
+        self, session: aiohttp.ClientSession, field: str, url: URL, room: int
+    ) -> bytes:
+        for _ in range(1 + _REDIRECTS):
+            self._check(field, url)
+            async with session.get(url, allow_redirects=False) as reply:
+                if reply.status // 100 != 3 or "Location" not in reply.headers:
+                    return await self._read(field, reply, room)
+                url = url.join(URL(reply.headers["Location"]))
         raise invalid(field, f"its URL redirects more than {_REDIRECTS} times")
 
     def _check(self, field: str, url: URL) -> None:
@@ -65,12 +81,12 @@ class Downloader:
             mend = "send a data URL, or start with --allowed-media-host"
             raise invalid(field, f"the host {names[-1][:200]!r} is not allowed: {mend}")
 
-    async def _read(self, field: str, reply: aiohttp.ClientResponse) -> bytes:
+    async def _read(self, field: str, reply: aiohttp.ClientResponse, room: int) -> bytes:
         if reply.status != 200:
             raise invalid(field, f"its URL answers with {reply.status}")
         data = bytearray()
         async for chunk in reply.content.iter_any():
             data += chunk
-            if len(data) > self._max_bytes:
-                raise invalid(field, f"it has more than {self._max_bytes:,} bytes")
+            if len(data) > room:
+                raise invalid(field, f"the call's files have more than {self._max_bytes:,} bytes")
         return bytes(data)

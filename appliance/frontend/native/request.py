@@ -94,6 +94,7 @@ class GenerateRequest(Body):
         each: list[list[Attachment]] = [
             [] for _ in range(min(len(given), limits.MAX_PROMPTS) if is_many else 1)
         ]
+        total = 0
         for modality in get_args(Modality):
             if not (sources := getattr(self, name := f"{modality}_data")):
                 continue
@@ -102,6 +103,9 @@ class GenerateRequest(Body):
                 each, _spread(name, sources if is_nested else [sources], len(each)), strict=True
             ):
                 listed = entry if isinstance(entry, list) else [entry]
+                total += len(listed) if entry is not None else 0
+                if total > limits.MAX_MEDIA:
+                    raise invalid(name, f"too many media: the limit is {limits.MAX_MEDIA}")
                 own += [_attachment(modality, one) for one in listed if one is not None]
         return each
 

@@ -146,6 +146,7 @@ _DEEPSEEK = Spelling(
     after=_deepseek("<|tool~call~end|>"),
     closing=_deepseek("<|tool~calls~end|>"),
 )
+_GRANITE = Spelling("<|tool_call|> [", envelope="arguments", separator=", ", closing="]")
 _KIMI_SECTION = "<|tool_calls_section_begin|>"
 
 # A template is given the first format whose sign it holds.
@@ -245,12 +246,8 @@ TOOL_FORMATS: Mapping[str, ToolFormat] = _named(
             sign="[TOOL_CALLS]",
             id_length=9,
         ),
-        "granite": _format(
-            "<|tool_call|>",
-            opening="<|tool_call|>[",
-            envelope="arguments",
-            separator=", ",
-            closing="]",
+        "granite": ToolFormat(  # The small models leave the bars out.
+            (_GRANITE, replace(_GRANITE, opening="<tool_call> [")), sign="<|tool_call|>"
         ),
         "hermes qwen25 qwen": _format(
             "<tool_call>",

@@ -19,6 +19,8 @@ def describe(config: Config) -> DecoderSpec:
     for name in "is_encoder_decoder", "add_cross_attention", "kv_lora_rank", "alibi":
         if getattr(config, name, None):
             raise StartError(f"{config.architectures[0]} is not supported with {name}")
+    if "longrope" in str(getattr(config, "rope_parameters", "")):  # It goes by the batch's longest.
+        raise StartError(f"{config.architectures[0]} is not supported with longrope")
     heads, hidden, layers, positions = (getattr(config, name) for name in names)
     attention = AttentionSpec(
         heads,

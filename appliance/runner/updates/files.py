@@ -3,7 +3,7 @@
 import json
 import os
 import shutil
-from collections.abc import Callable, Container, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 import torch
@@ -33,17 +33,17 @@ def names_in(paths: Iterable[str]) -> list[str]:
                 names += file.keys()
         except (SafetensorError, OSError) as error:
             raise RefusedError(f"cannot read {Path(path).name}: {first_line(error)}") from None
-    return [name for name in names if not name.endswith("rotary_emb.inv_freq")]
+    return names
 
 
-def read_files(paths: Iterable[str], skip: Container[str] = ()) -> Tensors:
+def read_files(paths: Iterable[str], is_wanted: Callable[[str], object]) -> Tensors:
     """Reads, and maps nothing: a trainer that rewrote a mapped file would kill the engine."""
     for path in paths:
         names = names_in([path])
         with open(path, "rb") as file:
             size = int.from_bytes(file.read(8), "little")
             header = json.loads(file.read(size))
-            for name in (name for name in names if name not in skip):
+            for name in filter(is_wanted, names):
                 entry, (start, stop) = header[name], header[name]["data_offsets"]
                 if not (dtype := dict(_TYPES).get(entry["dtype"])):
                     raise RefusedError(f"{name[:200]} is of type {entry['dtype']}: send floats")
