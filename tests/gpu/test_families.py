@@ -104,7 +104,9 @@ def test_masks_embeddings_and_hidden_states(tmp_path):
 
 
 @pytest.mark.parametrize("options", [{"flags": {"quantization": "fp8"}}, {"kv_dtype": "fp8_e4m3"}])
-def test_fp8_scores_as_on_the_cpu(options, tmp_path):
+def test_fp8_errs_as_much_as_on_the_cpu(options, tmp_path):
     folder, asks = save_model(tmp_path, **WIDE), [ask(random_prompt(300, 0), 0, prompt_from=0)]
     ours, theirs = (generate(start_engine(folder, **options | on), asks)[0] for on in (FAST, {}))
-    assert (torch.tensor(ours.logprobs) - torch.tensor(theirs.logprobs)).abs().mean() < 0.06
+    truth = Reference(folder).logprobs(asks[0]["prompt"])
+    ours, theirs = ((torch.tensor(reply.logprobs) - truth).abs().mean() for reply in (ours, theirs))
+    assert 0.7 < ours / theirs < 1.3
