@@ -4,8 +4,9 @@ import httpx
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from appliance.config.model import AttentionSpec, DecoderSpec, MlpSpec, RopeSpec
-from appliance.engine.monitor import StepCost, Window
+from appliance.config.model import AttentionSpec, DecoderSpec, ExpertsSpec, MlpSpec, RopeSpec
+from appliance.engine.costs import StepCost
+from appliance.engine.monitor import Window
 from appliance.protocol.messages import EngineInfo
 from appliance.protocol.plan import Plan
 from tests.support.server import Server, bearer, endless_body, send_and_hold, wait_for
@@ -125,11 +126,25 @@ def test_a_window_forgets():
 
 
 def test_the_cost_of_a_step():
-    spec = DecoderSpec(10, 4, 2, AttentionSpec(2, 1, 2), MlpSpec(8), RopeSpec(1), 0, False, 99)
+    spec = DecoderSpec(10, 4, 2, AttentionSpec(2, 1, 2), MlpSpec(8), RopeSpec(1, 2), 0, False, 99)
     cost = StepCost(spec, EngineInfo("cpu", "float32", 0, 100, 0, 0, 0, 3200, 0, 0, None, 0, 0))
     layers, head = 2 * (16 + 8 + 8 + 16 + 3 * 32), 40
     pairs = 9 + (3 + 4 + 5)  # One token at the end of nine, and the last three of five.
     assert cost.of(Plan([0, 1], [1, 3], [9, 5], [[1]]), 4) == (
         4 * (layers + head) + 32 * (9 + 5),
         2 * (4 * layers + 2 * head) + pairs * 2 * 2 * 2 * 2 * 2,
+    )
+
+
+def test_the_cost_of_a_step_with_experts_and_a_window():
+    more = {"window": 4, "windowed": frozenset([0]), "experts": ExpertsSpec(4, 2, 8)}
+    spec = DecoderSpec(
+        10, 4, 2, AttentionSpec(2, 1, 2), MlpSpec(8), RopeSpec(1, 2), 0, False, 99, **more
+    )
+    info = EngineInfo("cpu", "float32", 0, 100, 0, 0, 0, 2400, 0, 0, None, 0, 0, window_tokens=50)
+    dense, experts, head = 2 * 48, 2 * 4 * 3 * 32, 40
+    pairs = 9 + (3 + 4 + 5) + 4 + (3 + 4 + 4)
+    assert StepCost(spec, info).of(Plan([0, 1], [1, 3], [9, 5], [[1]]), 4) == (
+        4 * (dense + experts * 15 // 16 + head) + 16 * (9 + 5 + 4 + 5),
+        2 * (4 * (dense + experts // 2) + 2 * head) + pairs * 16,
     )
