@@ -65,6 +65,7 @@ def mix(home, grammars):
         lambda p: ask(p, 50, logit_bias={9: 3.5}),
         lambda p: ask(p, 9) | {"hidden_from": 0},
         lambda p: ask(p, 2) | {"scoring": None},
+        lambda p: ask(p, 40, logit_bias={7: 30.0}),  # Lookups foresee it, whatever the timing.
     ]
     prompts = [stem[: 5 * i] + random_prompt(1 + i % 3, i) for i in range(len(kinds))]
     asks = [kinds[i](prompt) | {"priority": i} for i, prompt in enumerate(prompts)]

@@ -134,7 +134,11 @@ def replies_validate(server, count, max_tokens):
             "json_schema": {"name": "s", "schema": schema, "strict": True},
         }
         fields = {"temperature": 1, "seed": seed, "max_tokens": max_tokens, "response_format": form}
-        (choice,) = server.post("/v1/chat/completions", messages="Some JSON.", **fields)["choices"]
+        body = fields | {"messages": "Some JSON."}
+        # On a CPU, a long reply in this crowd takes minutes.
+        response = server.http.post("/v1/chat/completions", json=body, timeout=500)
+        assert response.status_code == 200, response.text
+        (choice,) = response.json()["choices"]
         if choice["finish_reason"] == "stop":
             assert_valid(choice["message"]["content"], schema)
         return choice["finish_reason"] == "stop"
