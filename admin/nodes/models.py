@@ -46,6 +46,7 @@ class NodeOut(Output):
 
 class Process(BaseModel):
     role: str
+    name: str
     pid: int
     restarts: int
 

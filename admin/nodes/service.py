@@ -54,8 +54,8 @@ class Nodes:
             kv_tokens_cached=engine.load.kv_tokens_cached,
             kv_tokens_total=engine.info.max_total_tokens if engine.info else 0,
             processes=[
-                Process(role=role, pid=pid, restarts=roster.restarts[role])
-                for role, pid in roster.pids.items()
+                Process(role=name.split("-")[0], name=name, pid=pid, restarts=roster.restarts[name])
+                for name, pid in roster.pids.items()
             ],
         )
 

@@ -20,7 +20,7 @@ def describe_settings() -> list[tuple[str, str]]:
         meaning = field.description or ""
         if get_origin(field.annotation) is Literal:
             meaning += f" One of {', '.join(get_args(field.annotation))}."
-        if field.default and not field.default_factory:
+        if field.default and isinstance(field.default, str | int | float):
             meaning += f" Default: {field.default}."
         if name in SECRETS:
             meaning += f" `{flag(name)}-file` reads it from a file."

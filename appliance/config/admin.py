@@ -42,3 +42,4 @@ class AdminConfig(Struct, frozen=True):
     response_seconds: float
     tenant_file_bytes: int
     imports: ImportConfig
+    is_in_fleet: bool = False  # It has a --shared-dir.

@@ -3,6 +3,8 @@
 from msgspec import Struct
 
 from appliance.config.model import DraftModel, ModelInfo, PoolingMode
+from appliance.config.parallel import BalanceConfig, Meeting, Place
+from appliance.config.sharing import EventsConfig, HandoverConfig, TierConfig
 
 
 class DraftCosts(Struct, frozen=True):
@@ -60,6 +62,7 @@ class UpdateConfig(Struct, frozen=True):
     first_label: str = "default"
     seconds: float = 300
     snapshots: int = 0
+    snapshot_folder: str = ""  # Default: in `folder`.
 
 
 class RunnerConfig(Struct, frozen=True):
@@ -103,3 +106,10 @@ class EngineConfig(Struct, frozen=True):
     speculation: SpeculationConfig | None = None
     window_ratio: float | None = None  # Of the windowed layers' pool to the main one.
     logs_routes: bool = False
+    replica: int = 0
+    place: Place = Place()
+    meeting: Meeting = Meeting()
+    balance: BalanceConfig | None = None
+    tiers: TierConfig | None = None
+    handover: HandoverConfig | None = None
+    events: EventsConfig | None = None

@@ -1,11 +1,12 @@
 """The configuration of a front and its parts."""
 
-from typing import Any
+from typing import Any, Literal
 
 from msgspec import Struct
 
 from appliance.config.media import Modality
 from appliance.config.model import ModelInfo
+from appliance.protocol.routing import Routing
 
 
 class TextConfig(Struct, frozen=True):
@@ -57,3 +58,8 @@ class FrontConfig(Struct, frozen=True):
     allow_pickled_tensors: bool
     public_settings: dict[str, Any]
     media_hosts: list[str] = []
+    fronts: int = 1
+    grpc_address: str = ""  # HOST:PORT, which all fronts share.
+    routing: Routing = Routing()
+    disaggregation_mode: Literal["null", "prefill", "decode"] = "null"
+    peers: list[str] = []  # HOST:PORT of each prefill worker that a decode worker may dial.

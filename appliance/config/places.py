@@ -8,17 +8,21 @@ from msgspec import Struct
 class DataFolder:
     """What lasts from one start to the next."""
 
-    def __init__(self, root: Path | str) -> None:
+    def __init__(self, root: Path | str, shared: Path | str | None = None) -> None:
         self.root = Path(root)
+        self.shared = Path(shared or root)  # What all appliances of a fleet see.
         self.api_key = self.root / "api.key"
         self.admin_key = self.root / "admin.key"
         self.admin_url = self.root / "admin.url"
         self.database = self.root / "appliance.db"
         self.journal = self.root / "journal"
         self.profiles = self.root / "profiles"
-        self.adapters = self.root / "adapters"
+        self.adapters = self.shared / "adapters"
         self.weights = self.root / "weights"
-        self.files = self.root / "files"
+        self.files = self.shared / "files"
+        self.snapshots = self.shared / "weights" / "snapshots"
+        self.cache = self.root / "cache"
+        self.experts = self.root / "experts"
         self.kernels = self.root / "kernels"
 
 
@@ -29,10 +33,11 @@ def adapter_file(folder: Path | str, digest: str) -> Path:
 class Places(Struct, frozen=True):
     data_dir: str
     links_dir: str  # Private to one start, with mode 0700.
+    shared_dir: str | None = None
 
     @property
     def data(self) -> DataFolder:
-        return DataFolder(self.data_dir)
+        return DataFolder(self.data_dir, self.shared_dir)
 
     @property
     def keys(self) -> Path:
@@ -62,6 +67,13 @@ class Places(Struct, frozen=True):
     def front_socket(self) -> Path:
         return Path(self.links_dir, "front")
 
-    def engine_address(self, start: int) -> str:
+    def peer_socket(self, front: int) -> Path:
+        """Where the other fronts reach that one."""
+        return Path(self.links_dir, f"peer-{front}")
+
+    def engine_address(self, replica: int, start: int) -> str:
         """Each engine has its own, so that none gets what was queued for the one before."""
-        return f"ipc://{self.links_dir}/engine-{start}"
+        return f"ipc://{self.links_dir}/engine-{replica}-{start}"
+
+    def meeting(self, replica: int) -> str:
+        return f"{self.links_dir}/ranks-{replica}"

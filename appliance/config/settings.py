@@ -1,86 +1,39 @@
 """The settings of `appliance serve`. Each is a flag, a variable and a key of the config file."""
 
-from ipaddress import ip_network
-from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from platformdirs import user_data_path
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, SecretStr
-from pydantic_core import from_json
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field
 
+from appliance.config.kinds import (
+    AdapterSource,
+    Address,
+    Algorithm,
+    Balancer,
+    Count,
+    DatabaseUrl,
+    Dtype,
+    Folder,
+    Host,
+    JsonObject,
+    Key,
+    KvDtype,
+    KvEvents,
+    KvEventsJson,
+    LogLevel,
+    Network,
+    Port,
+    Quantization,
+    Size,
+    chunk_size,
+    lower,
+)
 from appliance.config.places import DataFolder
 from appliance.config.telemetry import TelemetryConfig
 from appliance.protocol.plan import PAGE_SIZE
 
 DEFAULT_GPU_MODEL = "Qwen/Qwen3-4B-Instruct-2507"
 DEFAULT_CPU_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-
-
-def _key(secret: SecretStr) -> SecretStr:
-    if not secret.get_secret_value() or not all("!" <= c <= "~" for c in secret.get_secret_value()):
-        raise ValueError("a key is printable ASCII with no spaces, since it travels in a header")
-    return secret
-
-
-def _database_url(secret: SecretStr) -> SecretStr:
-    scheme, _, rest = secret.get_secret_value().partition("://")
-    if scheme not in ("postgres", "postgresql", "postgresql+psycopg", "sqlite") or not rest:
-        raise ValueError("it must begin with postgresql:// or sqlite:///")
-    if scheme == "sqlite" and (not rest.startswith("/") or rest in ("/", "/:memory:")):
-        raise ValueError("name a file, as in sqlite:////var/lib/appliance.db")
-    return secret
-
-
-def _chunk_size(size: int) -> int:
-    if size < 1 and size != -1:
-        raise ValueError("it must be at least 1, or -1")
-    return size
-
-
-def _adapter_source(given: Any) -> Any:
-    """SGLang also takes JSON: {"lora_name": ..., "lora_path": ..., "pinned": ...}."""
-    if isinstance(given, str) and given.startswith("{"):
-        given = from_json(given)
-    if isinstance(given, dict):
-        return given.get("lora_name"), given.get("lora_path"), given.get("pinned", False)
-    name, _, source = str(given).partition("=")
-    return name, source or name, False
-
-
-_lower = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
-_SPELLINGS = {"half": "float16", "fp16": "float16", "bf16": "bfloat16", "float": "float32"}
-
-Key = Annotated[SecretStr, AfterValidator(_key)]
-DatabaseUrl = Annotated[SecretStr, AfterValidator(_database_url)]
-Network = Annotated[str, AfterValidator(lambda text: str(ip_network(text, strict=False)))]
-Host = Annotated[str, Field(pattern=r"^((\*\.)?[\w.-]+|\[[0-9a-f:]+\])(:\d{1,5})?$"), _lower]
-Folder = Annotated[Path, AfterValidator(lambda path: path.expanduser().absolute())]
-AdapterSource = Annotated[tuple[str, str, bool], BeforeValidator(_adapter_source)]
-Count = Annotated[int, Field(ge=1)]
-Port = Annotated[int, Field(ge=0, le=65535)]
-JsonObject = Annotated[
-    dict[str, Any], BeforeValidator(lambda v: from_json(v) if isinstance(v, str) else v)
-]
-LogLevel = Annotated[Literal["debug", "info", "warning", "error", "critical"], _lower]
-_METHODS = {"auto": None, "w8a8_fp8": "fp8", "awq_marlin": "awq", "gptq_marlin": "gptq"}
-Quantization = Annotated[
-    Literal["fp8", "mxfp4", "awq", "gptq"] | None,
-    BeforeValidator(lambda value: _METHODS.get(str(value), value)),
-    _lower,
-]
-KvDtype = Annotated[
-    Literal["auto", "fp8_e4m3", "fp8_e5m2"],
-    BeforeValidator(lambda value: "fp8_e4m3" if value == "fp8" else value),
-    _lower,
-]
-Algorithm = Annotated[
-    Literal["NGRAM", "STANDALONE", "EAGLE3", "NEXTN"],
-    BeforeValidator(lambda value: str(value).upper()),
-]
-Dtype = Annotated[
-    Literal["auto", "bfloat16", "float16", "float32"],
-    BeforeValidator(lambda value: _SPELLINGS.get(str(value).lower(), str(value).lower())),
-]
 
 
 class Settings(BaseModel):
@@ -104,16 +57,16 @@ class Settings(BaseModel):
     """Where Hub models are kept. Default: Hugging Face's cache."""
     trust_remote_code: bool = False
     """Let the model's config and tokenizer run their own code."""
-    load_format: Annotated[Literal["auto", "safetensors", "dummy"], _lower] = "auto"
+    load_format: Annotated[Literal["auto", "safetensors", "dummy"], lower] = "auto"
     """`dummy` makes random weights, for benchmarks."""
     json_model_override_args: JsonObject = {}
     """JSON that overrides keys of the model's config.json."""
     context_length: Count | None = None
     """Most tokens in a request, prompt and output together. Default: the model's."""
-    device: Annotated[Literal["auto", "cuda", "cpu"], _lower] = "auto"
+    device: Annotated[Literal["auto", "cuda", "cpu"], lower] = "auto"
     """Where the model runs."""
     base_gpu_id: Annotated[int, Field(ge=0)] = 0
-    """Which GPU."""
+    """The first GPU."""
     dtype: Dtype = "auto"
     """`auto` is float32 on a CPU; on a GPU it is bfloat16, or float16 if the checkpoint is."""
     quantization: Quantization = None
@@ -131,10 +84,14 @@ class Settings(BaseModel):
     """Address of the admin port."""
     admin_port: Port = 30001
     """The admin API's port; 0 takes a free one."""
+    grpc_port: Port | None = None
+    """The gRPC data port, on `--host`; 0 takes a free one. Default: off."""
     database_url: DatabaseUrl | None = None
     """`postgresql://...` or `sqlite:///...`. Default: SQLite in the data folder."""
     data_dir: Folder = Field(default_factory=lambda: user_data_path("appliance"))
     """Keys, the SQLite file, profiles and kernel caches. Default: the user's data folder."""
+    shared_dir: Folder | None = None
+    """A fleet's one folder of adapters, files and snapshots. Default: they lie in `--data-dir`."""
     api_key: Key | None = None
     """The key for inference. Default: made on first start and kept in `api.key`."""
     admin_api_key: Key | None = None
@@ -161,7 +118,7 @@ class Settings(BaseModel):
     """Level of our own logs."""
     log_level_http: LogLevel | None = None
     """`warning` drops the line for each call. Default: `--log-level`."""
-    log_format: Annotated[Literal["text", "json"], _lower] = "text"
+    log_format: Annotated[Literal["text", "json"], lower] = "text"
     """`json` writes an object on each line."""
     decode_log_interval: Count = 40
     """Steps between two `Decode batch.` lines, or two `Prefill batch.` lines."""
@@ -212,7 +169,7 @@ class Settings(BaseModel):
     """Least tokens in a streamed event, the first and last aside."""
     incremental_streaming_output: bool = False
     """/generate streams only what is new, not all so far."""
-    sampling_defaults: Annotated[Literal["model", "openai"], _lower] = "model"
+    sampling_defaults: Annotated[Literal["model", "openai"], lower] = "model"
     """`openai` ignores the sampling defaults of the model's generation_config.json."""
     preferred_sampling_params: JsonObject = {}
     """JSON of sampling defaults, which beat the model's."""
@@ -220,7 +177,7 @@ class Settings(BaseModel):
     """Seeds the seeds of requests that bring none."""
 
     import_root: list[Folder] = []
-    """A folder from which API calls may name files. Repeatable. Default: the data folder."""
+    """A folder from which API calls may name files. Repeatable. Default: our two folders."""
     lora_paths: list[AdapterSource] = []
     """Adapters to register at the start, each as `NAME=SOURCE` or `SOURCE`."""
     max_lora_rank: Annotated[int, Field(ge=1, le=4096)] | None = None
@@ -255,7 +212,7 @@ class Settings(BaseModel):
     """Sequences in a batch. Default: 512 on a GPU, 64 on a CPU."""
     max_queued_requests: Annotated[int, Field(ge=0)] = 16384
     """Sequences that may wait; more get 503."""
-    chunked_prefill_size: Annotated[int, AfterValidator(_chunk_size)] | None = None
+    chunked_prefill_size: Annotated[int, AfterValidator(chunk_size)] | None = None
     """Tokens in a step; -1 is `--max-prefill-tokens`. Default: 8,192 on a GPU, 512 on a CPU."""
     max_prefill_tokens: Count = 16384
     """Upper bound on the tokens in a step, where it is given or chunking is off."""
@@ -283,6 +240,80 @@ class Settings(BaseModel):
     speculative_num_draft_tokens: Annotated[int, Field(ge=2, le=1024)] | None = None
     """The same limit, plus one. The lower of the two holds."""
 
+    tp_size: Size = 1
+    """GPUs among which each layer is divided."""
+    pp_size: Size = 1
+    """Stages, each with some of the layers and `--tp-size` GPUs."""
+    ep_size: Size | None = None
+    """Parts of `--tp-size` with experts of their own. Default: 1, or all with `--enable-eplb`."""
+    dp_size: Size = 1
+    """Whole engines, each with GPUs of its own."""
+    enable_dp_attention: bool = False
+    """Read `--dp-size` as `--attn-dp-size`."""
+    attn_dp_size: Size | None = None
+    """Parts of `--tp-size` that attend to sequences of their own. Default: 1."""
+    load_balance_method: Balancer = "cache_aware"
+    """How a request finds its engine."""
+    tokenizer_worker_num: Annotated[int, Field(ge=1, le=64)] = 1
+    """Fronts: the processes that parse, tokenize and stream."""
+    gpu_id_step: Annotated[int, Field(ge=0)] = 1
+    """From one rank's GPU to the next. With 0 they share one, over gloo, which suits tests."""
+    nnodes: Size = 1
+    """Machines that share the ranks of one engine."""
+    node_rank: Annotated[int, Field(ge=0)] = 0
+    """Which of them this is. Only 0 serves requests."""
+    dist_init_addr: Address | None = None
+    """`HOST:PORT` at which node 0 waits for the others."""
+    dist_timeout: Annotated[float, Field(gt=0, le=86400)] = 1800
+    """Seconds for which ranks wait for one another at the start."""
+
+    enable_eplb: bool = False
+    """Move experts among the ranks, to even their load."""
+    ep_num_redundant_experts: Annotated[int, Field(ge=0)] = 0
+    """Room in each layer for copies of its busiest experts."""
+    eplb_rebalance_num_iterations: Count = 1000
+    """Steps between two rounds of moves."""
+    eplb_min_rebalancing_utilization_threshold: Annotated[float, Field(ge=0, le=1)] = 1.0
+    """Skip a round if the last 1,000 steps' mean load over the highest is above this."""
+    expert_distribution_recorder_mode: Literal["stat", "stat_approx"] | None = None
+    """Count each expert's tokens, for the metrics and the recorder's routes. Both are exact."""
+
+    enable_hierarchical_cache: bool = False
+    """Keep prefixes in host memory too."""
+    hicache_ratio: Annotated[float, Field(gt=0, le=1000)] = 2.0
+    """That memory, as a multiple of the KV pool."""
+    hicache_size: Annotated[float, Field(ge=0)] = 0
+    """The same in GB for each rank, which beats the ratio."""
+    hicache_storage_backend: Annotated[Literal["file"] | None, lower] = None
+    """`file` keeps prefixes on disk as well, from one start to the next."""
+    hicache_storage_dir: Folder | None = None
+    """Where. Workers may share it. Default: `cache` in the data folder."""
+    hicache_storage_size: Annotated[float, Field(gt=0)] = 50
+    """Most GB there."""
+    kv_events_config: KvEventsJson = KvEvents()
+    """SGLang's JSON, to publish on ZMQ what the cache stores and evicts."""
+
+    disaggregation_mode: Annotated[Literal["null", "prefill", "decode"], lower] = "null"
+    """Do one half of each request, behind a gateway."""
+    disaggregation_bootstrap_port: Annotated[int, Field(ge=1, le=65535)] = 8998
+    """Where a prefill worker hands KV over, on `--host`. Each further engine takes the next."""
+    disaggregation_peer: list[Address] = []
+    """`HOST:PORT` of a prefill worker that this decode worker may dial. Repeatable."""
+    disaggregation_secret: Key | None = None
+    """What both workers must know. It never travels."""
+    disaggregation_timeout: Annotated[float, Field(gt=0, le=3600)] = 120
+    """Seconds in which a request's partner must come, and for which it may be silent."""
+    disaggregation_decode_enable_offload_kvcache: bool = False
+    """A decode worker writes its KV to the disk tier, where a next turn's prefill finds it."""
+
+    @property
+    def folders(self) -> DataFolder:
+        return DataFolder(self.data_dir, self.shared_dir)
+
+    @property
+    def replicas(self) -> int:
+        return 1 if self.enable_dp_attention else self.dp_size
+
     @property
     def draft_length(self) -> int:
         steps, tokens = self.speculative_num_steps, self.speculative_num_draft_tokens
@@ -303,7 +334,7 @@ class Settings(BaseModel):
     def database(self) -> str:
         if self.database_url:
             return self.database_url.get_secret_value()
-        return f"sqlite:///{DataFolder(self.data_dir).database}"
+        return f"sqlite:///{self.folders.database}"
 
     def telemetry(self, model_name: str = "") -> TelemetryConfig:
         return TelemetryConfig(
@@ -316,6 +347,10 @@ class Settings(BaseModel):
             trace=self.enable_trace,
             trace_endpoint=self.otlp_traces_endpoint,
             trace_content=self.trace_content,
+            engine_type="unified"
+            if self.disaggregation_mode == "null"
+            else self.disaggregation_mode,
+            replicas=self.replicas,
         )
 
     def public(self) -> dict[str, Any]:
@@ -323,4 +358,4 @@ class Settings(BaseModel):
         return self.model_dump(mode="json") | dict.fromkeys(SECRETS)
 
 
-SECRETS = ("api_key", "admin_api_key", "metrics_api_key", "database_url")
+SECRETS = ("api_key", "admin_api_key", "metrics_api_key", "database_url", "disaggregation_secret")

@@ -25,7 +25,6 @@ def _all(rule: Accepted | Refused, names: str) -> dict[str, Accepted | Refused]:
 
 
 _OFF = ("false",)
-_ONE_GPU = "the engine runs on one device"
 
 ALIASES: Mapping[str, str] = MappingProxyType(
     {
@@ -38,6 +37,7 @@ ALIASES: Mapping[str, str] = MappingProxyType(
         "pipeline_parallel_size": "pp_size",
         "ep": "ep_size",
         "expert_parallel_size": "ep_size",
+        "nccl_init_addr": "dist_init_addr",
         "mem_fraction": "mem_fraction_static",
         "max_device_loras": "max_loras_per_batch",
         "max_host_loras": "max_loaded_loras",
@@ -63,12 +63,10 @@ SGLANG_FLAGS: Mapping[str, Accepted | Refused] = MappingProxyType(
     )
     | _all(
         Accepted("it tunes a part that this engine does not have"),
-        "tokenizer_worker_num load_balance_method enable_p2p_check show_time_cost "
+        "enable_p2p_check disable_custom_all_reduce show_time_cost "
         "disable_disk_cache efficient_weight_load additional_ports",
     )
     | _all(Accepted("constraints always use xgrammar"), "grammar_backend")
-    | _all(Refused(_ONE_GPU, ("1",)), "tp_size dp_size pp_size ep_size attn_dp_size nnodes")
-    | _all(Refused(_ONE_GPU, ("0", *_OFF)), "node_rank dist_init_addr enable_dp_attention")
     | _all(Refused("FP8 KV has no scales"), "quantization_param_path")
     | _all(Refused("weights stay on the device", ("0", *_OFF)), "cpu_offload_gb")
     | _all(
@@ -90,23 +88,18 @@ SGLANG_FLAGS: Mapping[str, Accepted | Refused] = MappingProxyType(
         "speculative_accept_threshold_single speculative_accept_threshold_acc",
     )
     | _all(
-        Refused("the cache has one tier", _OFF),
-        "enable_hierarchical_cache hicache_ratio hicache_size hicache_write_policy "
-        "hicache_storage_backend",
+        Accepted("each full page is copied to the lower tiers as soon as it is computed"),
+        "hicache_write_policy hicache_io_backend hicache_mem_layout "
+        "hicache_storage_prefetch_policy",
     )
     | _all(
-        Refused("one engine does both prefill and decode", ("null", *_OFF)),
-        "disaggregation_mode disaggregation_bootstrap_port disaggregation_transfer_backend "
-        "disaggregation_decode_enable_offload_kvcache",
+        Accepted("KV travels over TCP, between two appliances"),
+        "disaggregation_transfer_backend disaggregation_ib_device",
     )
     | _all(
-        Refused(_ONE_GPU, _OFF),
-        "enable_eplb eplb_rebalance_num_iterations eplb_min_rebalancing_utilization_threshold "
-        "expert_distribution_recorder_mode",
+        Accepted("experts are moved a layer at a time, and counted whenever they are recorded"),
+        "eplb_rebalance_layers_per_chunk eplb_algorithm enable_expert_distribution_metrics",
     )
-    | _all(
-        Refused("this report is not made", _OFF),
-        "kv_events_config tokenizer_metrics_allowed_custom_labels",
-    )
+    | _all(Refused("this report is not made", _OFF), "tokenizer_metrics_allowed_custom_labels")
     | _all(Refused("files are kept in --data-dir"), "file_storage_path file_storage_pth")
 )

@@ -13,3 +13,5 @@ class TelemetryConfig(Struct, frozen=True):
     trace: bool = False  # Besides this, the standard OTEL_* variables switch it on.
     trace_endpoint: str | None = None
     trace_content: bool = False
+    engine_type: str = "unified"
+    replicas: int = 1

@@ -39,6 +39,7 @@ class Ledger:
         self.weights = weights
         self.table = table = weights.table
         self._folder = Path(config.updates.folder)
+        self._snapshots = Path(config.updates.snapshot_folder or self._folder / "snapshots")
         label, dtype = config.updates.first_label, next(iter(table.values())).dtype
         shapes = sorted((name, *tensor.shape) for name, tensor in table.items())
         start = config.model.folder, shapes, config.dummy_weights, dtype, label
@@ -137,7 +138,7 @@ class Ledger:
         recipe = None if layers is None or under is None else layers + under
         recipe = None if recipe and len(recipe) > _MAX_LAYERS else recipe
         if recipe is None and self._config.updates.snapshots:
-            home = self._folder / "snapshots" / total
+            home = self._snapshots / total
             recipe = [write_snapshot(home, self.table, lambda name: self.value(name, staged))]
         label = label or f"update-{total[:8]}"
         number = f"wv_{secrets.token_hex(8)}"
@@ -158,7 +159,7 @@ class Ledger:
         """With snapshots off, those of an earlier start are left alone."""
         if kept := self._config.updates.snapshots:
             in_use = {Path(layer[0]).parent for layer in self.active.recipe or ()}
-            homes = sorted(self._folder.glob("snapshots/*"), key=lambda home: -home.stat().st_mtime)
+            homes = sorted(self._snapshots.glob("[!.]*"), key=lambda home: -home.stat().st_mtime)
             for home in set(homes[kept:]) - in_use:
                 shutil.rmtree(home, ignore_errors=True)
 

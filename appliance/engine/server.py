@@ -50,6 +50,7 @@ class EngineServer:
         self._decode = msgspec.msgpack.Decoder(ToEngine).decode
         self._encode = msgspec.msgpack.Encoder().encode
         self._fronts: dict[int, bytes] = {}
+        self._seen: dict[int, int] = {}
         self._dead_fronts: list[int] = []
         self._compiling: list[tuple[bytes, int, Future[Grammar]]] = []  # (peer, command, ticket)
         self._next_beat = 0.0
@@ -84,6 +85,7 @@ class EngineServer:
             peer, data = self._socket.recv_multipart()
             match self._decode(data):
                 case Request() as request if request.front in self._fronts:
+                    self._seen[request.front] = request.id
                     scheduler.add(request)
                 case Abort(ids):
                     scheduler.abort_all(ids)
@@ -144,9 +146,8 @@ class EngineServer:
             state = self._trainers.state()
         for front, peer in list(self._fronts.items()):
             if rates or front in outputs:
-                report = Report(
-                    outputs.get(front, []), engine.scheduler.load(), engine.planned_at, rates, state
-                )
+                load, seen = engine.scheduler.load(), self._seen.get(front, -1)
+                report = Report(outputs.get(front, []), load, engine.planned_at, rates, state, seen)
                 if not self._send(peer, report):
                     del self._fronts[front]
                     self._dead_fronts.append(front)

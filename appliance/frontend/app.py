@@ -52,7 +52,7 @@ _ROUTES = *_INFERENCE, stored, cards, info, control, adapters, weights, pause, l
 
 
 def build_front(config: FrontConfig, places: Places, telemetry: TelemetryConfig) -> FrontContext:
-    jobs, engine = JobBuilder(config), EngineClient(config.watchdog_seconds)
+    jobs, engine = JobBuilder(config), EngineClient(config.watchdog_seconds, config.routing)
     vocabulary = jobs.encoder("text").vocabulary if config.text else None
     keys, journal = KeyRing(places.keys), Journal(places.data.journal)
     observer = Observer(telemetry, vocabulary, config.log_requests, config.log_requests_level)

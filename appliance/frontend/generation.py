@@ -65,6 +65,7 @@ class Choice:
         self.hidden, self.routes = bytearray(), bytearray()
         self.prompt_scores: list[Score] = []
         self.versions: dict[int, str] = {}  # Of the weights, by the first token that each gave.
+        self.replica = 0
         self.last_token_at = 0.0
         self.prompt_tokens = 0  # Computed or cached, so far.
         self.cached_tokens = 0
@@ -220,6 +221,8 @@ class Generation:
     def absorb(self, choice: Choice, output: Output) -> None:
         if output.is_refusal and choice.job.rule:
             self.fail(invalid(choice.job.rule.field, output.error))
+        elif output.is_partners:
+            self.fail(ApiError(502, output.error))
         elif output.finish is Finish.ERROR:
             self.fail(
                 ApiError(500, output.error or "the model gave no finite logit for this request")

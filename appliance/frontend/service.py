@@ -20,7 +20,8 @@ from appliance.frontend.metering import Meter
 from appliance.frontend.observer import Observer
 from appliance.frontend.text.vocabulary import Vocabulary
 from appliance.protocol.client import EngineClient, EngineUnavailableError
-from appliance.protocol.messages import Abort, EngineInfo, Report
+from appliance.protocol.messages import EngineInfo, Report
+from appliance.protocol.replica import Replica
 from appliance.protocol.weights import State
 from appliance.web.errors import ApiError, invalid, unauthorized, unavailable
 
@@ -48,9 +49,9 @@ class GenerationService:
         self._observer = observer
         self._live: dict[Generation, Reservation] = {}  # Until settled.
         self._open: dict[int, tuple[Generation, Choice]] = {}  # Unfinished, by sequence id.
+        self._labels: dict[Replica, str] = {}  # Of the weights.
         self._draining = False
-        self._version = ""
-        engine.on_report, engine.on_loss = self._dispatch, self._abandon_all
+        engine.on_report, engine.on_loss = self._dispatch, self._lose
 
     @property
     def info(self) -> EngineInfo:
@@ -104,13 +105,13 @@ class GenerationService:
             for choice in generation.choices:
                 sequence_id, request = generation.first_id + choice.index, choice.request
                 self._open[sequence_id] = generation, choice
-                choice.versions[0] = self._version
                 if choice.leader is choice:
                     identity = replace(request.identity, tenant=key.tenant)
                     owner = {"identity": identity, "weight": key.weight, "front": self.engine.front}
-                    self.engine.send(
+                    replica = self.engine.submit(
                         replace(request, id=sequence_id, is_offline=call.is_offline, **owner)
                     )
+                choice.replica, choice.versions[0] = replica.number, replica.state.weight_version
             yield generation
         finally:
             # It is settled when the engine answers, for all that was computed until then.
@@ -142,7 +143,7 @@ class GenerationService:
         deadline = time.monotonic() + seconds
         while self._live and time.monotonic() < deadline:  # noqa: ASYNC110 (runs once)
             await asyncio.sleep(_TICK_SECONDS)
-        self._abandon_all("the server shut down")
+        self._abandon(list(self._live), "the server shut down")
 
     async def run(self) -> NoReturn:
         """Ends the requests of keys that have been revoked."""
@@ -182,7 +183,7 @@ class GenerationService:
         if held.total() > room and held[tenant] > room // len(held):
             raise unavailable("too many media are waiting: try again")
 
-    def _dispatch(self, report: Report) -> None:
+    def _dispatch(self, replica: Replica, report: Report) -> None:
         now, stopped, earlier = time.monotonic(), [], []
         for output in report.outputs:
             if entry := self._open.get(output.id):
@@ -206,28 +207,33 @@ class GenerationService:
                         stopped.append(output.id)
                     if not generation.unfinished:
                         self._settle(generation)
-        if report.state and report.state.weight_version != self._version:
-            self._version = report.state.weight_version
+        if report.state and (label := report.state.weight_version) != self._labels.get(replica):
+            self._labels[replica] = label
             for _, choice in self._open.values():
-                choice.versions[len(choice.tokens)] = self._version
+                if choice.replica == replica.number:
+                    choice.versions[len(choice.tokens)] = label
         self._observer.gaps(earlier, now)
         if stopped:
-            self.engine.send(Abort(stopped))
+            self.engine.abort(stopped)
 
     def _abort(self, generation: Generation, choices: Iterable[Choice]) -> list[int]:
         if ids := [i for c in choices if (i := generation.first_id + c.index) in self._open]:
-            self.engine.send(Abort(ids))
+            self.engine.abort(ids)
         return ids
 
     def _fail(self, generation: Generation, error: ApiError) -> list[int]:
         generation.fail(error)
         return self._abort(generation, generation.choices)
 
-    def _abandon_all(self, reason: str) -> None:
+    def _lose(self, replica: Replica, reason: str) -> None:
+        lost = {g: None for g, choice in self._open.values() if choice.replica == replica.number}
+        self._abandon(list(lost), reason)
+
+    def _abandon(self, generations: list[Generation], reason: str) -> None:
         """For when the engine will not answer: each is settled for what has arrived."""
-        if self._live:
-            log.error("Failing %d requests: %s", len(self._live), reason)
-        for generation in list(self._live):
+        if generations:
+            log.error("Failing %d requests: %s", len(generations), reason)
+        for generation in generations:
             for sequence_id in self._fail(generation, unavailable(f"{reason} during this request")):
                 del self._open[sequence_id]
             self._settle(generation)

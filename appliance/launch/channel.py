@@ -1,9 +1,5 @@
-"""The line between the supervisor and a child. Its closing tells each that the other is gone."""
+"""What the supervisor and a child tell each other."""
 
-import socket
-from typing import Generic, TypeVar
-
-import msgspec
 from msgspec import Struct
 
 from appliance.config.admin import AdminConfig
@@ -18,6 +14,7 @@ class StartEngine(Struct, tag=True):
     config: EngineConfig
     address: str
     telemetry: TelemetryConfig
+    name: str
 
 
 class StartFront(Struct, tag=True):
@@ -25,6 +22,7 @@ class StartFront(Struct, tag=True):
     places: Places
     listener: int  # An inherited, listening socket.
     telemetry: TelemetryConfig
+    number: int = 0  # Among the fronts.
 
 
 class StartAdmin(Struct, tag=True):
@@ -48,40 +46,9 @@ class Hung(Struct, tag=True):
 
 class Failed(Struct, tag=True):
     message: str
+    is_echo: bool = False  # It only follows from another's fault.
 
 
 Start = StartEngine | StartFront | StartAdmin
 ToChild = Start | Roster | Drain
 ToSupervisor = Ready | Hung | Failed
-Incoming = TypeVar("Incoming")
-
-
-class Channel(Generic[Incoming]):
-    """Unbuffered, so that a socket that is not readable holds no message."""
-
-    def __init__(self, end: socket.socket, decoder: msgspec.msgpack.Decoder[Incoming]) -> None:
-        self._socket = end
-        self._decoder = decoder
-
-    def fileno(self) -> int:
-        return self._socket.fileno()
-
-    def send(self, message: ToChild | ToSupervisor) -> None:
-        """A peer that has gone is noticed by `receive`."""
-        data = msgspec.msgpack.encode(message)
-        try:
-            self._socket.sendall(len(data).to_bytes(4) + data)
-        except ConnectionError:
-            return
-
-    def receive(self) -> Incoming | None:
-        """None once the other end has closed."""
-        try:
-            size = int.from_bytes(self._socket.recv(4, socket.MSG_WAITALL))
-            data = self._socket.recv(size, socket.MSG_WAITALL) if size else b""
-        except ConnectionError:
-            return None
-        return self._decoder.decode(data) if size and len(data) == size else None
-
-    def close(self) -> None:
-        self._socket.close()

@@ -16,7 +16,8 @@ from queue import SimpleQueue
 import msgspec
 
 from appliance.config.errors import StartError
-from appliance.launch.channel import Channel, Drain, Failed, Hung, Ready, ToChild
+from appliance.launch.channel import Drain, Failed, Hung, Ready, ToChild
+from appliance.protocol.channel import Channel
 from appliance.protocol.roster import Roster
 
 _PR_SET_PDEATHSIG = 1
@@ -54,8 +55,8 @@ class Parent:
     def report_hung(self, engine_address: str) -> None:
         self._channel.send(Hung(engine_address))
 
-    def fail(self, message: str) -> None:
-        self._channel.send(Failed(message))
+    def fail(self, message: str, is_echo: bool = False) -> None:
+        self._channel.send(Failed(message, is_echo))
 
     def _listen(self) -> None:
         while order := self._channel.receive():

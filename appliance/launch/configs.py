@@ -4,6 +4,8 @@ import os
 import socket
 import time
 
+from msgspec.structs import replace
+
 from appliance.config.admin import AdminConfig, ImportConfig, LocalKey
 from appliance.config.engine import (
     AdapterConfig,
@@ -14,8 +16,12 @@ from appliance.config.engine import (
 )
 from appliance.config.front import FrontConfig, HttpConfig, RequestConfig, TextConfig
 from appliance.config.model import DraftModel, ModelInfo
-from appliance.config.places import DataFolder
+from appliance.config.parallel import BalanceConfig, Meeting
+from appliance.config.places import Places
 from appliance.config.settings import Settings
+from appliance.config.sharing import EventsConfig, HandoverConfig, TierConfig
+from appliance.launch.ranks import Rank
+from appliance.protocol.routing import Routing
 
 
 def engine_config(
@@ -42,10 +48,11 @@ def engine_config(
         warm_up=not settings.skip_server_warmup,
         adapters=_adapter_config(settings, model),
         updates=UpdateConfig(
-            folder=str(DataFolder(settings.data_dir).weights),
+            folder=str(settings.folders.weights),
             first_label=settings.weight_version,
             seconds=settings.weight_update_timeout,
             snapshots=settings.weight_snapshots,
+            snapshot_folder=str(settings.folders.snapshots),
         ),
         grammars=GrammarConfig(
             vocabulary_file, settings.grammar_timeout, settings.grammar_cache_bytes
@@ -53,13 +60,87 @@ def engine_config(
         speculation=speculation if settings.speculative_algorithm else None,
         window_ratio=settings.swa_full_tokens_ratio,
         logs_routes=settings.enable_return_routed_experts,
+        balance=_balance_config(settings),
+        tiers=_tier_config(settings),
+        handover=_handover_config(settings),
+        events=_events_config(settings),
+    )
+
+
+def rank_config(
+    engine: EngineConfig, settings: Settings, places: Places, rank: Rank, neighbours: int
+) -> EngineConfig:
+    remote = settings.dist_init_addr if settings.nnodes > 1 else None
+    meeting = Meeting(
+        remote or places.meeting(rank.replica),
+        bool(remote),
+        settings.dist_timeout,
+        3 * settings.watchdog_timeout,
+        not settings.gpu_id_step,
+        neighbours,
+    )
+    return replace(
+        engine, gpu_id=rank.gpu_id, replica=rank.replica, place=rank.place, meeting=meeting
+    )
+
+
+def _balance_config(settings: Settings) -> BalanceConfig | None:
+    if not (settings.enable_eplb or settings.expert_distribution_recorder_mode):
+        return None
+    return BalanceConfig(
+        os.environ.get("SGLANG_EXPERT_DISTRIBUTION_RECORDER_DIR") or str(settings.folders.experts),
+        settings.eplb_rebalance_num_iterations * settings.enable_eplb,
+        settings.eplb_min_rebalancing_utilization_threshold,
+    )
+
+
+def _tier_config(settings: Settings) -> TierConfig | None:
+    mode, folder = settings.disaggregation_mode, settings.hicache_storage_dir
+    if not settings.enable_hierarchical_cache and mode == "null":
+        return None
+    return TierConfig(
+        settings.hicache_ratio if settings.enable_hierarchical_cache else None,
+        int(settings.hicache_size * 1e9),
+        str(folder or settings.folders.cache) if settings.hicache_storage_backend else "",
+        int(settings.hicache_storage_size * 1e9),
+        mode != "decode" or settings.disaggregation_decode_enable_offload_kvcache,
+    )
+
+
+def _handover_config(settings: Settings) -> HandoverConfig | None:
+    if settings.disaggregation_mode == "null":
+        return None
+    secret = settings.disaggregation_secret
+    return HandoverConfig(
+        settings.disaggregation_mode,
+        settings.host,
+        settings.disaggregation_bootstrap_port,
+        settings.disaggregation_peer,
+        secret.get_secret_value() if secret else "",
+        settings.disaggregation_timeout,
+        settings.replicas,
+    )
+
+
+def _events_config(settings: Settings) -> EventsConfig | None:
+    if (given := settings.kv_events_config).publisher == "null":
+        return None if settings.grpc_port is None else EventsConfig()
+    return EventsConfig(
+        given.endpoint,
+        given.replay_endpoint or "",
+        given.load_endpoint or "",
+        given.bind,
+        given.topic,
+        given.buffer_steps,
+        given.hwm,
+        given.encoding == "arrays",
     )
 
 
 def _adapter_config(settings: Settings, model: ModelInfo) -> AdapterConfig:
     default, slots, rank = AdapterConfig(), settings.max_loras_per_batch, settings.max_lora_rank
     return AdapterConfig(
-        folder=str(DataFolder(settings.data_dir).adapters),
+        folder=str(settings.folders.adapters),
         max_rank=rank or default.max_rank,
         slots=0 if model.spec.encoder or model.spec.is_foreign else slots,
         usual_rank=rank if rank and slots else min(rank or default.max_rank, default.usual_rank),
@@ -68,7 +149,7 @@ def _adapter_config(settings: Settings, model: ModelInfo) -> AdapterConfig:
 
 
 def front_config(
-    settings: Settings, name: str, model: ModelInfo, text: TextConfig | None
+    settings: Settings, name: str, model: ModelInfo, text: TextConfig | None, grpc: str = ""
 ) -> FrontConfig:
     return FrontConfig(
         model=model,
@@ -100,6 +181,11 @@ def front_config(
         allow_pickled_tensors=settings.allow_pickled_tensors,
         public_settings=settings.public(),
         media_hosts=settings.allowed_media_host,
+        fronts=settings.tokenizer_worker_num,
+        grpc_address=grpc,
+        routing=Routing(settings.load_balance_method, settings.tokenizer_worker_num > 1),
+        disaggregation_mode=settings.disaggregation_mode,
+        peers=settings.disaggregation_peer,
     )
 
 
@@ -107,6 +193,7 @@ def admin_config(
     settings: Settings, name: str, model: ModelInfo, keys: list[LocalKey], port: int
 ) -> AdminConfig:
     adapters = _adapter_config(settings, model)
+    folders = dict.fromkeys([settings.data_dir, settings.folders.shared])
     return AdminConfig(
         node=f"{socket.gethostname()}:{port}",
         started_at=time.time(),
@@ -123,10 +210,11 @@ def admin_config(
             model=model,
             model_path=name,
             base_names=["default", name, settings.served_model_name or name],
-            roots=list(map(str, settings.import_root or [settings.data_dir])),
+            roots=list(map(str, settings.import_root or folders)),
             at_start=settings.lora_paths,
             max_rank=0 if adapters.slots == 0 else adapters.max_rank,
             max_bytes=settings.max_adapter_bytes,
             max_versions=settings.max_adapter_versions,
         ),
+        is_in_fleet=settings.shared_dir is not None,
     )

@@ -25,6 +25,7 @@ _FAILED_AFTER = 3  # Restarts in a row that never became ready.
 class _Seat:
     module: str
     sockets: Sequence[socket.socket]
+    replica: int | None  # Set for a rank. An engine's ranks die together.
     child: Child | None = None
     order: Callable[[], Start] | None = None
     ready_at: float | None = None
@@ -37,21 +38,28 @@ class _Seat:
 class Crew:
     def __init__(self, places: Places, environment: Mapping[str, str]) -> None:
         self.phases: dict[str, float] = {}
+        self.roster = Roster()
         self._places = places
         self._environment = environment
         self._seats: dict[str, _Seat] = {}
         self._draining = False
 
-    @property
-    def engine_address(self) -> str:
-        return self._places.engine_address(self._seats["engine"].deaths)
+    def engine_address(self, replica: int) -> str:
+        return self._places.engine_address(replica, self._ranks(replica)[0].deaths)
 
-    def hire(self, role: str, module: str, sockets: Sequence[socket.socket] = ()) -> None:
+    def hire(
+        self,
+        name: str,
+        module: str,
+        sockets: Sequence[socket.socket] = (),
+        replica: int | None = None,
+    ) -> None:
         """The child starts on its imports at once, and then waits for `instruct`."""
-        self._seats[role] = _Seat(module, sockets, Child(module, self._environment, sockets))
+        child = Child(module, self._environment, sockets)
+        self._seats[name] = _Seat(module, sockets, replica, child)
 
-    def instruct(self, role: str, order: Callable[[], Start]) -> None:
-        seat = self._seats[role]
+    def instruct(self, name: str, order: Callable[[], Start]) -> None:
+        seat = self._seats[name]
         assert seat.child
         seat.order = order
         seat.child.channel.send(order())
@@ -66,67 +74,90 @@ class Crew:
     def keep_running(self) -> None:
         while True:
             dues = [seat.due for seat in self._seats.values() if seat.child is None]
-            for role, fault in self._poll(max(min(dues) - time.monotonic(), 0) if dues else None):
-                log.error("Restarting the %s in %g s: %s", role, self._seats[role].delay, fault)
-            for role, seat in self._seats.items():
+            for name, fault in self._poll(max(min(dues) - time.monotonic(), 0) if dues else None):
+                log.error("Restarting the %s in %g s: %s", name, self._seats[name].delay, fault)
+            for name, seat in self._seats.items():
                 if seat.child is None and seat.order and seat.due <= time.monotonic():
                     seat.child = Child(seat.module, self._environment, seat.sockets)
-                    self.instruct(role, seat.order)
+                    self.instruct(name, seat.order)
 
     def drain(self, seconds: float) -> None:
-        """The front first, so that admin can still store its last usage."""
+        """The fronts first, so that admin can still store their last usage."""
         self._draining = True
         self._announce()
         for role, grace in ("front", seconds), ("admin", 0):
-            if child := self._seats[role].child:
+            children = [s.child for n, s in self._seats.items() if s.child and n.startswith(role)]
+            deadline = time.monotonic() + grace + _EXIT_SECONDS
+            for child in children:
                 child.channel.send(Drain(grace))
-                child.stop(grace + _EXIT_SECONDS)
+            for child in children:
+                child.stop(max(deadline - time.monotonic(), 0))
 
     def stop(self) -> None:
         for seat in self._seats.values():
             if seat.child:
                 seat.child.stop()
 
+    def _ranks(self, replica: int) -> list[_Seat]:
+        return [seat for seat in self._seats.values() if seat.replica == replica]
+
     def _poll(self, timeout: float | None) -> list[tuple[str, str]]:
         """Handles what children have to say. Returns those that died, and why."""
-        roles = {seat.child: role for role, seat in self._seats.items() if seat.child}
+        names = {seat.child: name for name, seat in self._seats.items() if seat.child}
+        children = select.select(list(names), [], [], timeout)[0]
+        news = [(child, child.channel.receive()) for child in children]
+        news.sort(key=lambda item: isinstance(item[1], Failed) and item[1].is_echo)
         deaths = []
-        for child in select.select(list(roles), [], [], timeout)[0]:
-            role, message = roles[child], child.channel.receive()
-            seat = self._seats[role]
+        for child, message in news:
+            seat = self._seats[name := names[child]]
+            if seat.child is not child:  # It was ended with another rank.
+                continue
             if isinstance(message, Ready):
                 seat.ready_at, seat.failed_starts = time.monotonic(), 0
                 self.phases |= message.phases
             elif isinstance(message, Hung):
-                engine = self._seats["engine"].child
-                if engine and message.engine_address == self.engine_address:
-                    log.error("Killing the engine, which hangs")
-                    engine.kill()
+                self._kill_hung(message.engine_address)
             else:
-                deaths.append((role, _cause(role, message, child.stop(_EXIT_SECONDS))))
-                _schedule_restart(seat)
-                for gauges in self._places.metrics.glob(f"gauge_live*_{child.pid}.db"):
-                    gauges.unlink()  # Its calls are no longer open.
+                deaths.append((name, _cause(name, message, child.stop(_EXIT_SECONDS))))
+                for other in [seat] if seat.replica is None else self._ranks(seat.replica):
+                    self._vacate(other)
             self._announce()
         return deaths
 
+    def _kill_hung(self, address: str) -> None:
+        if address in self.roster.engines:
+            engine = self._ranks(self.roster.engines.index(address))[0].child
+            if engine:
+                log.error("Killing the engine, which hangs")
+                engine.kill()
+
+    def _vacate(self, seat: _Seat) -> None:
+        if child := seat.child:
+            child.stop()
+            _schedule_restart(seat)
+            for gauges in self._places.metrics.glob(f"gauge_live*_{child.pid}.db"):
+                gauges.unlink()  # Its calls are no longer open.
+
     def _announce(self) -> None:
         seats = self._seats
-        roster = Roster(
+        replicas = {seat.replica for seat in seats.values() if seat.replica is not None}
+        roster = self.roster = Roster(
             "starting",
-            self.engine_address,
-            {role: seat.child.pid for role, seat in seats.items() if seat.child},
-            {role: seat.deaths for role, seat in seats.items()},
+            [*map(self.engine_address, sorted(replicas))],
+            {name: seat.child.pid for name, seat in seats.items() if seat.child},
+            {name: seat.deaths for name, seat in seats.items()},
             self.phases,
         )
+        fronts = [seat for name, seat in seats.items() if name.startswith("front")]
+        has_engine = any(all(seat.ready_at for seat in self._ranks(r)) for r in replicas)
         if self._draining:
             roster.state = "draining"
         elif any(seat.failed_starts >= _FAILED_AFTER for seat in seats.values()):
             roster.state = "failed"
-        elif all(seats[role].ready_at for role in ("engine", "front")):
+        elif has_engine and (not fronts or any(seat.ready_at for seat in fronts)):
             roster.state = "ready"
-        for seat in seats["front"], seats["admin"]:
-            if seat.child and seat.order:
+        for seat in seats.values():
+            if seat.child and seat.order and seat.replica is None:
                 seat.child.channel.send(roster)
 
 
@@ -141,9 +172,9 @@ def _schedule_restart(seat: _Seat) -> None:
     seat.deaths += 1
 
 
-def _cause(role: str, message: Failed | None, status: int) -> str:
+def _cause(name: str, message: Failed | None, status: int) -> str:
     if message:
         return message.message
     if status == -signal.SIGKILL:
-        return f"the {role} was killed: if not by you, check that the host has enough memory"
-    return f"the {role} ended with status {status}: see its log above"
+        return f"the {name} was killed: if not by you, check that the host has enough memory"
+    return f"the {name} ended with status {status}: see its log above"

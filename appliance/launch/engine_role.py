@@ -12,7 +12,7 @@ from appliance.telemetry.progress import Phases
 def run(parent: Parent) -> None:
     order = parent.orders.get()
     assert isinstance(order, StartEngine)
-    configure_logs("engine", order.telemetry)
+    configure_logs(order.name, order.telemetry)
     phases = Phases()
     engine = build_engine(order.config, phases)
     engine.monitor = Monitor(order.telemetry, order.config.model.spec, engine.info)

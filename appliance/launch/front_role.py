@@ -39,13 +39,14 @@ async def _serve(parent: Parent) -> None:
         await asyncio.gather(*(server.serve([end]) for server, end in servers.items()))
 
     async def announce() -> None:
-        while service.obstacle:  # noqa: ASYNC110 (runs once)
+        while service.obstacle or any(r.obstacle for r in service.engine.replicas):  # noqa: ASYNC110 (runs once)
             await asyncio.sleep(0.02)
         parent.ready()
         while True:
             await asyncio.sleep(1)
-            if service.engine.is_hung:
-                parent.report_hung(service.engine.address)
+            for replica in service.engine.replicas:
+                if replica.is_hung:
+                    parent.report_hung(replica.address)
 
     async with asyncio.TaskGroup() as tasks:
         chores = service.run(), service.engine.run(), front.journal.run(), announce()

@@ -28,13 +28,21 @@ def raise_open_file_limit() -> None:
 class Port:
     """Bound at once, so that a taken port fails first; but it refuses callers until `listen`."""
 
-    def __init__(self, host: str, port: int, flag: str) -> None:
+    def __init__(self, host: str, port: int, flag: str, is_shared: bool = False) -> None:
+        """With `is_shared` it only keeps the port, for children that bind it themselves."""
         self._host, self._port, self._flag = host, port, flag
         with self._explained():
             family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
             self.socket = socket.socket(family, socket.SOCK_STREAM, socket.IPPROTO_TCP)
             self.socket.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
             self.socket.bind(address)
+            # Only now, so that the port of another appliance has counted as taken.
+            self.socket.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, is_shared)
+
+    @property
+    def address(self) -> str:
+        host, port = self.socket.getsockname()[:2]
+        return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
     @property
     def url(self) -> str:
@@ -62,13 +70,13 @@ class Port:
             ) from None
 
 
-def make_data_folder(folder: Path) -> None:
+def make_data_folder(folder: Path, flag: str = "--data-dir") -> None:
     try:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     except OSError as error:
-        raise StartError(f"cannot make {folder} ({error.strerror}): set --data-dir") from None
+        raise StartError(f"cannot make {folder} ({error.strerror}): set {flag}") from None
     if not os.access(folder, os.W_OK):
-        raise StartError(f"cannot write to {folder}: mend its permissions, or set --data-dir")
+        raise StartError(f"cannot write to {folder}: mend its permissions, or set {flag}")
 
 
 @contextlib.contextmanager

@@ -9,8 +9,9 @@ from collections.abc import Mapping, Sequence
 
 import msgspec
 
-from appliance.launch.channel import Channel, ToSupervisor
+from appliance.launch.channel import ToSupervisor
 from appliance.launch.python import python_command, python_environment
+from appliance.protocol.channel import Channel
 
 
 class Child:

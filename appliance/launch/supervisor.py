@@ -6,6 +6,7 @@ import signal
 import sysconfig
 import time
 from collections.abc import Callable
+from functools import partial
 from types import FrameType
 
 from appliance.config.places import Places
@@ -14,6 +15,8 @@ from appliance.config.settings import Settings
 from appliance.launch import configs, host, welcome
 from appliance.launch.channel import StartAdmin, StartEngine, StartFront
 from appliance.launch.crew import Crew
+from appliance.launch.follower_node import answer_probes
+from appliance.launch.ranks import Rank, check_model, local_ranks
 from appliance.launch.without_torch import hide_torch
 from appliance.telemetry.logs import tell_operator
 
@@ -22,6 +25,16 @@ log = logging.getLogger(__name__)
 
 class _Stop(BaseException):
     """Raised by a signal, so that it ends a download as well as a wait."""
+
+
+class _Ports:
+    def __init__(self, settings: Settings) -> None:
+        self.data = host.Port(settings.host, settings.port, "--port")
+        self.admin = self.grpc = None
+        if not settings.node_rank:
+            self.admin = host.Port(settings.admin_host, settings.admin_port, "--admin-port")
+        if not settings.node_rank and settings.grpc_port is not None:
+            self.grpc = host.Port(settings.host, settings.grpc_port, "--grpc-port", is_shared=True)
 
 
 def _raise_stop(number: int, frame: FrameType | None) -> None:
@@ -35,17 +48,18 @@ def serve(settings: Settings, on_ready: Callable[[str, str], None] | None = None
     host.raise_open_file_limit()
     if settings.log_format == "json":
         os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
-    data_port = host.Port(settings.host, settings.port, "--port")
-    admin_port = host.Port(settings.admin_host, settings.admin_port, "--admin-port")
+    ranks = local_ranks(settings)
+    ports = _Ports(settings)
     host.make_data_folder(settings.data_dir)
+    host.make_data_folder(settings.folders.shared, "--shared-dir")
     with host.links_folder() as links:
-        places = Places(str(settings.data_dir), links)
+        places = Places(str(settings.data_dir), links, str(settings.folders.shared))
         places.metrics.mkdir()
         crew = Crew(places, _environment(places))
         try:
-            greeting = _start(settings, places, crew, data_port, admin_port)
-            if on_ready:
-                on_ready(data_port.url, admin_port.url)
+            greeting = _start(settings, places, crew, ranks, ports)
+            if on_ready and ports.admin:
+                on_ready(ports.data.url, ports.admin.url)
             else:
                 tell_operator(greeting, settings.telemetry())
             try:
@@ -64,13 +78,15 @@ def serve(settings: Settings, on_ready: Callable[[str, str], None] | None = None
     log.info("Stopped")
 
 
-def _start(
-    settings: Settings, places: Places, crew: Crew, data_port: host.Port, admin_port: host.Port
-) -> str:
-    started = time.monotonic()
-    crew.hire("engine", "appliance.launch.engine_role")
-    crew.hire("front", "appliance.launch.front_role", [data_port.socket])
-    crew.hire("admin", "admin.process", [admin_port.socket])
+def _start(settings: Settings, places: Places, crew: Crew, ranks: list[Rank], ports: _Ports) -> str:
+    started, data_port, admin_port = time.monotonic(), ports.data, ports.admin
+    for rank in ranks:
+        crew.hire(rank.name, "appliance.launch.engine_role", replica=rank.replica)
+    fronts = ["front", *(f"front-{i}" for i in range(1, settings.tokenizer_worker_num))]
+    if admin_port:
+        for front_name in fronts:
+            crew.hire(front_name, "appliance.launch.front_role", [data_port.socket])
+        crew.hire("admin", "admin.process", [admin_port.socket])
 
     hide_torch()
     from appliance.launch.draft_files import read_draft_model
@@ -79,24 +95,40 @@ def _start(
 
     name = choose_model(settings)
     model, text = read_model(name, settings)
+    check_model(model.spec, ranks[0].place, settings)
     draft = read_draft_model(model, settings)
     crew.phases["read_model"] = round(time.monotonic() - started, 3)
     engine = configs.engine_config(settings, model, str(places.vocabulary), draft)
-    front = configs.front_config(settings, name, model, text)
-    keys, port = welcome.local_keys(settings), admin_port.socket.getsockname()[1]
-    admin = configs.admin_config(settings, name, model, keys, port)
     telemetry = settings.telemetry(name)
     find_collector(telemetry, os.environ)  # So that a bad variable is told once.
+
+    def start_rank(rank: Rank) -> StartEngine:
+        own = configs.rank_config(engine, settings, places, rank, len(ranks))
+        return StartEngine(own, crew.engine_address(rank.replica), telemetry, rank.name)
+
+    for rank in ranks:
+        crew.instruct(rank.name, partial(start_rank, rank))
+    if not admin_port:
+        answer_probes(data_port, crew)
+        crew.await_ready()
+        return f"Ready in {time.monotonic() - started:.1f} s: node {settings.node_rank} of {name}"
+
+    grpc = ports.grpc.address if ports.grpc else ""
+    front = configs.front_config(settings, name, model, text, grpc)
+    keys, port = welcome.local_keys(settings), admin_port.socket.getsockname()[1]
+    admin = configs.admin_config(settings, name, model, keys, port)
     data_port.listen()
     admin_port.listen()
-    crew.instruct("engine", lambda: StartEngine(engine, crew.engine_address, telemetry))
-    crew.instruct("front", lambda: StartFront(front, places, data_port.socket.fileno(), telemetry))
+    for number, front_name in enumerate(fronts):
+        listener = data_port.socket.fileno()
+        crew.instruct(front_name, partial(StartFront, front, places, listener, telemetry, number))
     crew.instruct("admin", lambda: StartAdmin(admin, places, admin_port.socket.fileno(), telemetry))
     write_private(places.data.admin_url, admin_port.url)
     crew.await_ready()
     return (
         f"Ready in {time.monotonic() - started:.1f} s: {name} at {data_port.url}\n"
-        f"The admin API is at {admin_port.url}\n"
+        + f"gRPC is at {grpc}\n" * bool(grpc)
+        + f"The admin API is at {admin_port.url}\n"
         f"Try it:\n  {welcome.example(settings, data_port.url, text, model.pooling)}"
     )
 

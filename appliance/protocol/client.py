@@ -1,169 +1,160 @@
-"""A front's, or admin's, end of the socket to the engine."""
+"""The engines of one appliance, as if they were one."""
 
 import asyncio
 import secrets
 from collections.abc import Callable
-from typing import NoReturn
 
-import msgspec
-import zmq
 import zmq.asyncio
+from msgspec.structs import replace
 
-from appliance.protocol.commands import Ack, Action, Command, RefusedError
-from appliance.protocol.messages import (
-    HEARTBEAT_SECONDS,
-    EngineInfo,
-    Hello,
-    Load,
-    Rates,
-    Report,
-    ToEngine,
-    ToFront,
-)
+from appliance.protocol.commands import Ack, Action, Command, Compile, RefusedError
+from appliance.protocol.merging import whole_info, whole_load, whole_rates, whole_value
+from appliance.protocol.messages import Abort, EngineInfo, Load, Rates, Report
+from appliance.protocol.replica import EngineUnavailableError as EngineUnavailableError
+from appliance.protocol.replica import Replica
+from appliance.protocol.request import Request
 from appliance.protocol.roster import Roster
-from appliance.protocol.weights import State
+from appliance.protocol.routing import Router, Routing
+from appliance.protocol.weights import Change, JoinGroup, ListVersions, ReadWeight, State
 
-
-class EngineUnavailableError(Exception):
-    pass
+_ROUTING = Routing()
 
 
 class EngineClient:
-    """Follows the engine through its restarts, and knows whether it makes progress."""
+    """Requests go to one replica, and commands to all."""
 
-    def __init__(self, watchdog_seconds: float) -> None:
+    def __init__(self, watchdog_seconds: float, routing: Routing = _ROUTING) -> None:
         self.front = secrets.randbits(22)
-        self.info: EngineInfo | None = None  # The last engine's.
-        self.load = Load()
-        self.rates = Rates()
-        self.state = State()
         self.roster = Roster()
-        self.on_report: Callable[[Report], None] = lambda report: None
-        self.on_loss: Callable[[str], None] = lambda reason: None
+        self.replicas: list[Replica] = []
+        self.on_report: Callable[[Replica, Report], None] = lambda replica, report: None
+        self.on_loss: Callable[[Replica, str], None] = lambda replica, reason: None
         self._watchdog_seconds = watchdog_seconds
+        self._router = Router(routing)
         self._next_id = self.front << 40  # Ids are unique among all of an engine's fronts.
         self._context = zmq.asyncio.Context()
-        self._socket: zmq.asyncio.Socket | None = None
-        self._connected = asyncio.Event()
-        self._greeted = False
-        self._silent_beats = 0
-        self._acks: dict[int, asyncio.Future[Ack]] = {}
-        self._encode = msgspec.msgpack.Encoder().encode
-        self._decode = msgspec.msgpack.Decoder(ToFront).decode
+        self._known = asyncio.Event()
+
+    @property
+    def info(self) -> EngineInfo | None:
+        infos = [replica.info for replica in self.replicas if replica.info]
+        return whole_info(infos) if infos[1:] else next(iter(infos), None)
+
+    @property
+    def load(self) -> Load:
+        loads = [replica.load for replica in self.replicas] or [Load()]
+        return whole_load(loads) if loads[1:] else loads[0]
+
+    @property
+    def rates(self) -> Rates:
+        rates = [replica.rates for replica in self.replicas] or [Rates()]
+        return whole_rates(rates) if rates[1:] else rates[0]
+
+    @property
+    def state(self) -> State:
+        return self._ahead_first()[0].state if self.replicas else State()
 
     @property
     def is_frozen(self) -> bool:
-        return self._greeted and self._silent_beats * HEARTBEAT_SECONDS >= self._watchdog_seconds
-
-    @property
-    def is_hung(self) -> bool:
-        """Frozen for so long that waiting costs more than a restart."""
-        return (
-            self._greeted and self._silent_beats * HEARTBEAT_SECONDS >= 3 * self._watchdog_seconds
-        )
+        return any(replica.is_frozen for replica in self.replicas)
 
     @property
     def obstacle(self) -> str | None:
-        """Why the engine takes no work now, if it takes none."""
-        if not self._greeted:
-            return "the engine is restarting" if self.info else "the server is starting"
-        if self.is_frozen:
-            return f"the engine has made no progress for {self._watchdog_seconds:g} s"
-        return None
+        """Why no engine takes work now, if none does."""
+        return self._ahead_first()[0].obstacle if self.replicas else "the server is starting"
 
     @property
     def address(self) -> str:
-        return self.roster.engine_address
+        """It changes whenever an engine dies."""
+        return " ".join(self.roster.engines)
 
     def follow(self, roster: Roster) -> None:
-        """A new address means that the engine at the old one has died."""
-        earlier, self.roster = self.address, roster
-        if earlier == self.address:
-            return
-        if self._socket:
-            self._socket.close()
-        self._greeted, self.load, self.rates = False, Load(), Rates()
-        self._socket = self._context.socket(zmq.DEALER)
-        self._socket.setsockopt(zmq.SNDHWM, 0)  # The queue limit bounds this, so sends never wait.
-        self._socket.setsockopt(zmq.LINGER, 0)
-        self._socket.setsockopt(zmq.RECONNECT_IVL, 20)
-        self._socket.connect(self.address)
-        self._connected.set()
-        self.send(Hello(self.front))
-        self._lose("the engine died")
+        self.roster = roster
+        self.replicas = self.replicas or [
+            Replica(number, self._watchdog_seconds, self._report, self._lose)
+            for number in range(len(roster.engines))
+        ]
+        for replica, address in zip(self.replicas, roster.engines, strict=True):
+            replica.follow(address, self.front, self._context)
+        self._known.set()
 
     def reserve_ids(self, count: int) -> int:
         """The first of `count` ids in a row."""
         self._next_id += count
         return self._next_id - count
 
-    def send(self, message: ToEngine) -> None:
-        if self._socket:
-            self._socket.send(self._encode(message))
+    def submit(self, request: Request) -> Replica:
+        """Only replicas with the newest weights serve, so that no two replies mix versions."""
+        chosen = request.replica or 0
+        if request.replica is None and len(self.replicas) > 1:
+            ahead, *others = self._ahead_first()
+            fit = [r for r in others if not r.obstacle and _is_level(r.state, ahead.state)]
+            loads = {r.number: r.sequences for r in self.replicas if r is ahead or r in fit}
+            chosen = self._router.choose(request, loads)
+        self.replicas[chosen].send(request)
+        return self.replicas[chosen]
+
+    def abort(self, ids: list[int]) -> None:
+        for replica in self.replicas:
+            replica.send(Abort(ids))
 
     async def greeting(self, seconds: float) -> None:
         """A restarted child waits a moment for the engine, so that queued calls meet no 503."""
         for _ in range(int(seconds / 0.01)):
-            if self._greeted:
+            if not self.obstacle:
                 return
             await asyncio.sleep(0.01)
 
     def notify(self, action: Action) -> None:
         """A command whose acknowledgement nobody awaits."""
-        self.send(Command(self.reserve_ids(1), action))
+        command = Command(self.reserve_ids(1), action)
+        for replica in self.replicas:
+            replica.send(command)
 
     async def command(self, action: Action) -> Ack:
+        """A change needs every replica. Anything else goes to those that are up."""
         if obstacle := self.obstacle:
             raise EngineUnavailableError(obstacle)
-        command = Command(self.reserve_ids(1), action)
-        self._acks[command.id] = asyncio.get_running_loop().create_future()
-        try:
-            self.send(command)
-            ack = await self._acks[command.id]
-        finally:
-            del self._acks[command.id]
-        if ack.refusal:
-            raise RefusedError(*ack.refusal)
-        return ack
+        up = [replica for replica in self._ahead_first() if not replica.obstacle]
+        if isinstance(action, Change) and (down := [r for r in self.replicas if r not in up]):
+            raise EngineUnavailableError(f"replica {down[0].number}: {down[0].obstacle}")
+        asked = up[:1] if isinstance(action, Compile | ListVersions | ReadWeight) else up
+        command = Command(self.reserve_ids(1), action, secrets.token_hex(8))
+        calls = (replica.command(_own(command, replica)) for replica in asked)
+        acks = await asyncio.gather(*calls)
+        if refused := [(r, ack.refusal) for r, ack in zip(asked, acks, strict=True) if ack.refusal]:
+            replica, (message, kind) = refused[0]
+            if len(refused) < len(asked):
+                message = f"replica {replica.number} refused, and others did not: {message}"
+            raise RefusedError(message, kind)
+        return Ack(command.id, whole_value(action, [ack.value for ack in acks]))
 
     async def run(self) -> None:
+        await self._known.wait()
         async with asyncio.TaskGroup() as tasks:
-            tasks.create_task(self._listen())
-            tasks.create_task(self._watch())
+            for replica in self.replicas:
+                tasks.create_task(replica.listen())
+                tasks.create_task(replica.watch())
 
-    async def _listen(self) -> NoReturn:
-        await self._connected.wait()
-        while True:
-            socket = self._socket
-            assert socket
-            try:
-                message = self._decode(await socket.recv())
-            except asyncio.CancelledError:
-                if socket is self._socket:  # Otherwise `follow` closed it under us.
-                    raise
-                continue
-            if socket is not self._socket:
-                continue
-            self._silent_beats = 0
-            if isinstance(message, Report):
-                self.load, self.rates = message.load, message.rates or self.rates
-                self.state = message.state or self.state
-                self.on_report(message)
-            elif isinstance(message, EngineInfo):
-                self.info, self._greeted = message, True
-            elif (waiter := self._acks.get(message.id)) and not waiter.done():
-                waiter.set_result(message)
+    def _ahead_first(self) -> list[Replica]:
+        if len(self.replicas) == 1:
+            return self.replicas
+        return sorted(self.replicas, key=lambda r: (bool(r.obstacle), -r.state.changed_at))
 
-    async def _watch(self) -> NoReturn:
-        """Counts beats, not seconds, so that a stall of our own does not blame the engine."""
-        while True:
-            await asyncio.sleep(HEARTBEAT_SECONDS)
-            self._silent_beats += 1
-            if self.is_frozen:
-                self._lose("the engine stopped making progress")
+    def _report(self, replica: Replica, report: Report) -> None:
+        self.on_report(replica, report)
 
-    def _lose(self, reason: str) -> None:
-        for waiter in self._acks.values():
-            if not waiter.done():
-                waiter.set_exception(EngineUnavailableError(reason))
-        self.on_loss(reason)
+    def _lose(self, replica: Replica, reason: str) -> None:
+        self.on_loss(replica, reason)
+
+
+def _is_level(state: State, ahead: State) -> bool:
+    return state.version_id == ahead.version_id
+
+
+def _own(command: Command, replica: Replica) -> Command:
+    """In a trainer's group, each rank of each replica is a member."""
+    if not (isinstance(order := command.action, JoinGroup) and replica.info):
+        return command
+    offset = order.rank_offset + replica.number * replica.info.ranks
+    return replace(command, action=replace(order, rank_offset=offset))

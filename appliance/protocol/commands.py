@@ -6,6 +6,7 @@ from msgspec import Struct
 
 from appliance.protocol.weights import TrainerAction
 
+Tier = Literal["device", "host", "disk"]
 PROFILE_DONE = "done"  # The file that the engine leaves when a session ends, with any error.
 
 
@@ -14,6 +15,7 @@ class Flush(Struct, frozen=True, tag=True):
 
     tenant: str | None = None
     adapters: frozenset[str] | None = None  # Digests.
+    tiers: frozenset[Tier] | None = None
 
 
 class PinAdapters(Struct, frozen=True, tag=True):
@@ -57,6 +59,12 @@ class SetLogLevel(Struct, frozen=True, tag=True):
     level: str
 
 
+class RecordExperts(Struct, frozen=True, tag=True):
+    """Its acknowledgement carries the names of the files that a dump wrote."""
+
+    action: Literal["start", "stop", "dump"]
+
+
 Action = (
     Flush
     | PinAdapters
@@ -65,6 +73,7 @@ Action = (
     | StartProfile
     | StopProfile
     | SetLogLevel
+    | RecordExperts
     | TrainerAction
 )
 
@@ -83,6 +92,7 @@ class RefusedError(Exception):
 class Command(Struct, frozen=True, tag=True):
     id: int
     action: Action
+    nonce: str = ""  # So that all replicas give a weight version the same id.
 
 
 class Ack(Struct, frozen=True, tag=True):

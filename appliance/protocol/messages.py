@@ -8,6 +8,7 @@ from appliance.protocol.request import Request
 from appliance.protocol.weights import State
 
 HEARTBEAT_SECONDS = 0.25
+BALANCE_WINDOWS = 10, 100, 1000
 
 
 class Hello(Struct, frozen=True, tag=True):
@@ -38,6 +39,8 @@ class EngineInfo(Struct, frozen=True, tag=True):
     adapter_bytes: int
     sampled_ids: int = 0
     window_tokens: int = 0  # The size of the windowed layers' pool.
+    ranks: int = 1
+    host_tokens: int = 0  # The size of the cache's tier in host memory.
 
 
 class Load(Struct, frozen=True, array_like=True):
@@ -69,6 +72,12 @@ class Rates(Struct, frozen=True, array_like=True):
     waiting_tokens: int = 0
     compiling: int = 0  # Requests that wait for a grammar.
     grammar_bytes: int = 0
+    host_tokens: int = 0  # In the cache's lower tiers.
+    disk_bytes: int = 0
+    # Requests of a prefill or a decode worker that wait for their partner, and for the transfer.
+    awaiting_partner: int = 0
+    transferring: int = 0
+    balance: tuple[float, ...] = ()  # Of the ranks' experts, over each of BALANCE_WINDOWS steps.
 
 
 class Report(Struct, frozen=True, tag=True):
@@ -79,6 +88,7 @@ class Report(Struct, frozen=True, tag=True):
     planned_at: float  # On the host's monotonic clock: when those that were admitted were.
     rates: Rates | None = None  # Only with a heartbeat.
     state: State | None = None  # Likewise. A change sends one before any output that it affects.
+    seen: int = -1  # The id of this front's last request that `load` includes.
 
 
 ToEngine = Hello | Request | Abort | Command

@@ -38,4 +38,5 @@ class Output(Struct, array_like=True, gc=False):
     prompt_tokens: int = 0  # Fewer than the prompt has, if it was aborted on the way.
     error: str = ""  # With `Finish.ERROR`. Empty means that the model gave no finite logit.
     is_refusal: bool = False  # The error lies in the request.
+    is_partners: bool = False  # The error lies with the other worker, or on the way to it.
     routes: bytes = b""  # Not only with `finish`: [positions, layers, chosen] in int32.

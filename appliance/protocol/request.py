@@ -73,6 +73,13 @@ class Media(Struct, frozen=True):
     spans: tuple[tuple[int, int], ...] = ()  # The prompt's positions that take its embeddings.
 
 
+class Room(Struct, frozen=True):
+    """Where a request's two halves meet: one on a prefill worker, and one on a decode worker."""
+
+    number: int  # Unsigned, 64 bits.
+    peer: str = ""  # For the decode worker: the other's HOST:PORT.
+
+
 class Request(Struct, frozen=True, tag=True):
     """One prompt and its `n` sequences, whose ids are `id` to `id + n - 1`."""
 
@@ -95,6 +102,8 @@ class Request(Struct, frozen=True, tag=True):
     # [3, prompt + 1] in int32: from each position to its time, row and column. The output's
     # positions all take the last.
     shifts: bytes = b""
+    room: Room | None = None
+    replica: int | None = None  # The engine that must serve it.
 
     @property
     def marks(self) -> dict[int, int]:

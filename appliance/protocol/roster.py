@@ -7,7 +7,7 @@ class Roster(Struct, tag=True):
     """What only the supervisor knows. It tells the front and admin whenever it changes."""
 
     state: Literal["starting", "ready", "draining", "failed"] = "starting"
-    engine_address: str = ""
-    pids: dict[str, int] = {}
+    engines: list[str] = []  # The address of each replica.
+    pids: dict[str, int] = {}  # By name, which begins with the role: engine-dp1-rank3, front-1.
     restarts: dict[str, int] = {}
     phases: dict[str, float] = {}  # Of the start, in seconds.

@@ -143,8 +143,12 @@ class State(Struct, frozen=True):
     warning: str | None = None  # Set while it serves other weights than were active at its start.
     paused: bool = False
     released: frozenset[Memory] = frozenset()
+    changed_at: float = 0  # When this version became the active one.
 
 
+Change = (
+    UpdateWeights | BeginUpdate | Pause | ReleaseMemory | JoinGroup
+)  # For all replicas, or none.
 TrainerAction = (
     UpdateWeights
     | FailUpdate

@@ -115,7 +115,7 @@ class Server:
         return self._log.read_text()
 
     def children(self):
-        return {p["role"]: psutil.Process(p["pid"]) for p in self.get("/status")["processes"]}
+        return {p["name"]: psutil.Process(p["pid"]) for p in self.get("/status")["processes"]}
 
     def kill(self, role, process=None):
         process = process or self.children()[role]
@@ -127,7 +127,7 @@ class Server:
     def restarts(self, role):
         """How often it has died; or False until all is ready again."""
         status = self.get("/status")
-        (child,) = [p for p in status["processes"] if p["role"] == role] or [{"restarts": 0}]
+        (child,) = [p for p in status["processes"] if p["name"] == role] or [{"restarts": 0}]
         return status["state"] == "ready" and child["restarts"]
 
     def get(self, path, **query):

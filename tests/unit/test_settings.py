@@ -66,7 +66,7 @@ def test_a_bad_file_names_its_line(tmp_path, text, words):
         ("--port 70000", "--port is '70000'"),
         ("--mem-fraction-static nan", "finite"),
         ("--chunked-prefill-size 0", "at least 1, or -1"),
-        ("--tp 2", "--tp cannot be honoured"),
+        ("--cpu-offload-gb 2", "--cpu-offload-gb cannot be honoured"),
         ("--cpu-offload-gb 4", "cannot be honoured"),
         ("--json-model-override-args {", "--json-model-override-args is"),
     ],

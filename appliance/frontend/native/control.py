@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from pydantic import Field
 
 from appliance.access.keys import Scope
-from appliance.config.settings import LogLevel
+from appliance.config.kinds import LogLevel
 from appliance.frontend.body import Body, lacking
 from appliance.frontend.context import Front
 from appliance.frontend.fields import Label

@@ -1,0 +1,74 @@
+"""How one model is divided among ranks."""
+
+from typing import NamedTuple
+
+from msgspec import Struct
+
+
+class Share(NamedTuple):
+    """One of `size` equal parts."""
+
+    number: int = 0
+    size: int = 1
+
+
+class Place(Struct, frozen=True):
+    """One rank. Rank 0 also schedules, embeds, drafts and samples."""
+
+    rank: int = 0
+    tp: int = 1
+    pp: int = 1
+    ep: int = 1
+    lanes: int = 1  # Parts of `tp`, each of which attends to sequences of its own.
+    redundant: int = 0  # Copies of experts in each layer.
+
+    @property
+    def ranks(self) -> int:
+        return self.tp * self.pp
+
+    @property
+    def stage(self) -> int:
+        return self.rank // self.tp
+
+    @property
+    def lane(self) -> int:
+        return self.rank % self.tp // (self.tp // self.lanes)
+
+    @property
+    def mlp(self) -> Share:
+        return Share(self.rank % self.tp, self.tp)
+
+    @property
+    def heads(self) -> Share:
+        return Share(self.rank % (size := self.tp // self.lanes), size)
+
+    @property
+    def experts(self) -> Share:
+        """Which of them it holds,"""
+        return Share(self.rank % self.tp // (self.tp // self.ep), self.ep)
+
+    @property
+    def expert_width(self) -> Share:
+        """and which part of each."""
+        return Share(self.rank % (size := self.tp // self.ep), size)
+
+    def layers(self, total: int) -> range:
+        """The first stage has the output head too, and so no more layers than any other."""
+        return range(total * self.stage // self.pp, total * (self.stage + 1) // self.pp)
+
+
+class Meeting(Struct, frozen=True):
+    """Where an engine's ranks find one another."""
+
+    address: str = ""  # A Unix socket's path; or with several machines, HOST:PORT.
+    is_remote: bool = False
+    seconds: float = 1800
+    silence_seconds: float = 60  # After this, a rank counts as dead.
+    shares_gpu: bool = False
+    neighbours: int = 1  # Ranks of all engines that share this machine.
+
+
+class BalanceConfig(Struct, frozen=True):
+    folder: str = ""  # For the recorder's dumps.
+    interval: int = 0  # Steps between two rounds of moves; 0 only counts.
+    threshold: float = 1.0
