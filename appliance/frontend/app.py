@@ -1,6 +1,7 @@
 """The data port's application."""
 
 import time
+from pathlib import Path
 
 from fastapi.middleware.cors import CORSMiddleware
 
@@ -14,13 +15,16 @@ from appliance.config.telemetry import TelemetryConfig
 from appliance.frontend.anthropic import routes as anthropic
 from appliance.frontend.constraints.client import GrammarClient
 from appliance.frontend.context import FrontContext
+from appliance.frontend.holdings import Holdings
 from appliance.frontend.jobs import JobBuilder
+from appliance.frontend.log_settings import LogSettings
 from appliance.frontend.media.loader import MediaLoader
 from appliance.frontend.metering import Meter
 from appliance.frontend.native import (
     adapters,
     clouds,
     control,
+    experts,
     generate,
     info,
     loads,
@@ -33,11 +37,14 @@ from appliance.frontend.native import (
 from appliance.frontend.observer import Observer
 from appliance.frontend.openai import chat, completions, stored
 from appliance.frontend.openai import models as cards
+from appliance.frontend.peers import Peers
+from appliance.frontend.placement import Placer
 from appliance.frontend.pooling import routes as pooling
 from appliance.frontend.pooling.jobs import PoolingJobs
 from appliance.frontend.relay import AdminRelay
 from appliance.frontend.responses import routes as responses
 from appliance.frontend.responses.background import Runs
+from appliance.frontend.seeds import Seeds
 from appliance.frontend.served import ServedModels
 from appliance.frontend.service import GenerationService
 from appliance.frontend.sessions import Sessions
@@ -48,11 +55,15 @@ from appliance.web.errors import ApiError
 from appliance.web.gate import Gate
 
 _INFERENCE = generate, chat, completions, responses, anthropic, score, pooling, sessions, text
-_ROUTES = *_INFERENCE, stored, cards, info, control, adapters, weights, pause, loads
+_ROUTES = *_INFERENCE, stored, cards, info, control, adapters, weights, pause, loads, experts
 
 
-def build_front(config: FrontConfig, places: Places, telemetry: TelemetryConfig) -> FrontContext:
-    jobs, engine = JobBuilder(config), EngineClient(config.watchdog_seconds, config.routing)
+def build_front(
+    config: FrontConfig, places: Places, telemetry: TelemetryConfig, number: int
+) -> FrontContext:
+    links, peers = Path(places.links_dir), Peers(places, number, config.fronts)
+    jobs = JobBuilder(config, Seeds(links / "seeds", config.requests.random_seed))
+    engine = EngineClient(config.watchdog_seconds, config.routing)
     vocabulary = jobs.encoder("text").vocabulary if config.text else None
     keys, journal = KeyRing(places.keys), Journal(places.data.journal)
     observer = Observer(telemetry, vocabulary, config.log_requests, config.log_requests_level)
@@ -64,6 +75,8 @@ def build_front(config: FrontConfig, places: Places, telemetry: TelemetryConfig)
         vocabulary,
         config.max_queued,
         observer,
+        Holdings(links / "holdings", number, config.fronts),
+        peers,
     )
     models = ServedModels(config.requests, AdapterCatalog(places.adapters))
     exposition = Exposition(places.metrics, telemetry, service.engine)
@@ -75,11 +88,14 @@ def build_front(config: FrontConfig, places: Places, telemetry: TelemetryConfig)
         MediaLoader(config),
         PoolingJobs(config, jobs),
         service,
-        Sessions(),
-        Runs(),
+        Placer(config, engine),
+        peers,
+        Sessions(peers),
+        Runs(peers),
         keys,
         journal,
         observer,
+        LogSettings(links / "logging", observer, peers),
         exposition,
         relay,
         places.data.weights,

@@ -47,6 +47,7 @@ class Ask:
     hidden: Hidden = "none"
     wants_routes: bool = False
     media: Sequence[Prepared] = ()
+    may_think: bool = False  # Of a raw prompt: its reply may begin with a thought.
 
 
 @dataclass(frozen=True, slots=True)
@@ -63,3 +64,7 @@ class Job:
     hidden: Hidden = "none"
     hidden_size: int = 0
     route_size: int = 0  # The experts that one position has, in all layers.
+
+    @property
+    def is_prefill_half(self) -> bool:
+        return self.request.room is not None and not self.request.room.peer

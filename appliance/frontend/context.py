@@ -10,8 +10,11 @@ from appliance.access.journal import Journal
 from appliance.access.keys import KeyRing
 from appliance.config.front import FrontConfig
 from appliance.frontend.jobs import JobBuilder
+from appliance.frontend.log_settings import LogSettings
 from appliance.frontend.media.loader import MediaLoader
 from appliance.frontend.observer import Observer
+from appliance.frontend.peers import Peers
+from appliance.frontend.placement import Placer
 from appliance.frontend.pooling.jobs import PoolingJobs
 from appliance.frontend.relay import AdminRelay
 from appliance.frontend.responses.background import Runs
@@ -29,11 +32,14 @@ class FrontContext:
     media: MediaLoader
     pooling: PoolingJobs
     service: GenerationService
+    placer: Placer
+    peers: Peers
     sessions: Sessions
     runs: Runs
     keys: KeyRing
     journal: Journal
     observer: Observer
+    log_settings: LogSettings
     exposition: Exposition
     admin: AdminRelay
     incoming: Path  # Where a request's tensors wait for the engine.

@@ -1,6 +1,6 @@
 """The request fields that all generation routes share, with their ranges."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeVar
 
 from pydantic import (
     BeforeValidator,
@@ -32,6 +32,11 @@ def _few_biases(biases: object) -> object:
     return biases
 
 
+T = TypeVar("T")
+# One value for all prompts, or a list with one for each.
+PerPrompt = Annotated[
+    list[T], Field(max_length=limits.MAX_PROMPTS, fail_fast=True), BeforeValidator(as_list)
+]
 Label = Annotated[str, Field(max_length=limits.MAX_LABEL_LENGTH)]
 TokenCount = Annotated[int, Field(ge=0, lt=2**63)]
 TopCount = Annotated[int, Field(ge=0, le=limits.MAX_TOP_LOGPROBS)]

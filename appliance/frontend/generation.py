@@ -29,7 +29,7 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True, slots=True)
 class Call:
-    """One HTTP request's work."""
+    """One HTTP or gRPC call's work."""
 
     caller: Key
     exchange: Exchange
@@ -189,6 +189,16 @@ class Generation:
         self._changed: dict[Choice, None] = {}
         self.error: ApiError | None = None
         self._wake = asyncio.Event()
+        self._recording: asyncio.Future[None] | None = None
+
+    @property
+    def is_handed_over(self) -> bool:
+        """To a decode worker, which charges for all of it."""
+        return (
+            self.call.jobs[0].is_prefill_half
+            and not self.error
+            and all(choice.finish in (Finish.STOP, Finish.LENGTH) for choice in self.choices)
+        )
 
     @property
     def prompt_tokens(self) -> int:
@@ -236,7 +246,8 @@ class Generation:
             self.fail(invalid("stop_regex", "it takes too long to match: simplify it"))
         if choice.finish:
             if choice.job.turn and choice.finish in (Finish.STOP, Finish.LENGTH):
-                choice.job.turn.record(self.call.name, choice.request.prompt, choice.tokens)
+                turn = choice.job.turn.record(self.call.name, choice.request.prompt, choice.tokens)
+                self._recording = asyncio.ensure_future(turn)
             self.unfinished -= 1
         interval = self.call.interval
         if interval and (choice.finish or (len(choice.tokens) - 1) % interval < len(output.tokens)):
@@ -256,5 +267,7 @@ class Generation:
             await self._wake.wait()
         if self.error:
             raise self.error
+        if self._recording:  # Whoever has the reply can go on from it.
+            await asyncio.shield(self._recording)
         changed, self._changed = list(self._changed), {}
         return changed

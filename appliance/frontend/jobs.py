@@ -2,7 +2,6 @@
 
 import asyncio
 import hashlib
-import random
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple, TypeVar
@@ -21,6 +20,7 @@ from appliance.frontend.fields import SamplingDefaults, SamplingFields
 from appliance.frontend.media.preparers import Prepared
 from appliance.frontend.media.prompts import Filled, fill
 from appliance.frontend.parsers.message import Reading, Start
+from appliance.frontend.seeds import Seeds
 from appliance.frontend.sizes import check_sizes
 from appliance.frontend.text.patterns import StopPatterns
 from appliance.frontend.text.stream import TextOptions
@@ -44,7 +44,7 @@ class _Shared(NamedTuple):
 
 
 class JobBuilder:
-    def __init__(self, config: FrontConfig) -> None:
+    def __init__(self, config: FrontConfig, seeds: Seeds) -> None:
         self._config = config.requests
         self._model = config.model
         self.hidden_size = config.model.spec.hidden_size
@@ -57,7 +57,7 @@ class JobBuilder:
             dialect = Dialect(config.text, config.model, self._encoder.vocabulary)
             self._prompter = Prompter(config.text, self._encoder, dialect)
         self._defaults = SamplingDefaults(**config.model.sampling_defaults)
-        self._seeds = random.Random(config.requests.random_seed)
+        self._seeds = seeds
         self._workers = ThreadPoolExecutor(max_workers=2, thread_name_prefix="prepare")
 
     async def off_loop(self, body_bytes: int, work: Callable[[], T], is_slow: bool = False) -> T:
@@ -135,7 +135,9 @@ class JobBuilder:
             reading = ask.reading or self._raw_reading(ask, prompt)
             if (key := (id(ask.fields), reading.start)) not in shared:
                 shared[key] = self._share(ask, reading, patterns)
-            jobs.append(self._job(ask, filled._replace(tokens=prompt), max_tokens, shared[key]))
+            jobs.append(
+                self._job(ask, filled._replace(tokens=prompt), max_tokens, shared[key], reading)
+            )
         check_sizes(asks, jobs)
         return jobs
 
@@ -154,7 +156,9 @@ class JobBuilder:
         if self._model.pooling:
             raise invalid("model", f"it cannot generate text. {self._model.ability}")
 
-    def _job(self, ask: Ask, filled: Filled, max_tokens: int, shared: _Shared) -> Job:
+    def _job(
+        self, ask: Ask, filled: Filled, max_tokens: int, shared: _Shared, reading: Reading
+    ) -> Job:
         prompt, least, constraint = filled.tokens, ask.min_tokens.value, None
         if ask.scoring and (ask.scoring.prompt_from or 0) > len(prompt):
             raise invalid("logprob_start_len", f"it is past the prompt's {len(prompt):,} tokens")
@@ -165,7 +169,7 @@ class JobBuilder:
         if shared.constraint:  # Its mask alone decides, so that some token is always allowed.
             linger = max_tokens if ask.fields.ignore_eos else least
             least, constraint = 0, replace(shared.constraint, linger=linger)
-        seed = self._seeds.getrandbits(64) if ask.seed is None else ask.seed % 2**64
+        seed = self._seeds.draw() if ask.seed is None else ask.seed % 2**64
         salt = ask.salt if any(ask.salt) else ()
         if embeddings := ask.embeddings[: 4 * self.hidden_size * len(prompt)]:
             salt = (*ask.salt, hashlib.sha256(embeddings).hexdigest())
@@ -184,7 +188,7 @@ class JobBuilder:
             media=filled.media,
             shifts=filled.shifts,
         )
-        reading = ask.reading if ask.reading and ask.reading.is_needed else None
+        is_parsed = reading.is_needed and (ask.reading or ask.may_think)
         elastic = ask.max_tokens.value is None
         return Job(
             request,
@@ -192,7 +196,7 @@ class JobBuilder:
             ask.model.name,
             elastic,
             shared.rule,
-            reading,
+            reading if is_parsed else None,
             ask.turn,
             ask.hidden,
             self.hidden_size,
@@ -200,13 +204,15 @@ class JobBuilder:
         )
 
     def _raw_reading(self, ask: Ask, prompt: list[int]) -> Reading:
-        """A raw prompt is taken to have a thought to come only if it, or a budget, says so."""
-        has_budget = ask.fields.budget is not None
-        if not (has_budget or ask.fields.constraints):
+        """A raw prompt is taken to have a thought to come only if it, or its request, says so."""
+        may_think = ask.may_think or ask.fields.budget is not None
+        if not (may_think or ask.fields.constraints):
             return Reading()
-        dialect = self.prompter([*ask.fields.constraints, "thinking_budget"][0]).dialect
-        start = dialect.start_after(prompt) or ("before" if has_budget else "after")
-        return Reading(dialect.thoughts, start)
+        reason = "require_reasoning" if ask.may_think else "thinking_budget"
+        dialect = self.prompter([*ask.fields.constraints, reason][0]).dialect
+        is_inside = ask.may_think and dialect.thoughts and dialect.thoughts.starts_inside
+        usual: Start = "inside" if is_inside else "before" if may_think else "after"
+        return Reading(dialect.thoughts, dialect.start_after(prompt) or usual)
 
     def _share(
         self, ask: Ask, reading: Reading, patterns: dict[tuple[str, ...], StopPatterns]
@@ -225,7 +231,7 @@ class JobBuilder:
                 raise invalid("stop_regex", str(error)[:200]) from None
         if stops or sources:
             self.encoder("stop")
-        is_marked = rule or (ask.reading and reading.is_needed)
+        is_marked = rule or (reading.is_needed and (ask.reading or ask.may_think))
         text = TextOptions(
             tuple(stops),
             fields.no_stop_trim,

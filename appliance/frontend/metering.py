@@ -40,6 +40,9 @@ class Meter:
     def settle(self, reservation: Reservation, generation: Generation) -> Usage:
         """Returns the total. A batch that names several models gets a record for each."""
         key, now = reservation.key, time.time()
+        if generation.is_handed_over:
+            self._quotas.settle(reservation, 0, now)
+            return _usage(key, "", generation.choices, now)
         by_model: defaultdict[str, list[Choice]] = defaultdict(list)
         for choice in generation.choices:
             by_model[choice.model].append(choice)

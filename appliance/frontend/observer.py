@@ -42,9 +42,10 @@ class Observer:
         metrics.prompt_tokens[streamed].inc(usage.prompt_tokens)
         metrics.generation_tokens[streamed].inc(usage.completion_tokens)
         metrics.cached_tokens.inc(usage.cached_tokens)
-        metrics.tenant_requests.labels(*tenant).inc()
-        for kind in ("prompt", "cached", "completion"):
-            metrics.tenant_tokens.labels(*tenant, kind).inc(getattr(usage, f"{kind}_tokens"))
+        if not generation.is_handed_over:
+            metrics.tenant_requests.labels(*tenant).inc()
+            for kind in ("prompt", "cached", "completion"):
+                metrics.tenant_tokens.labels(*tenant, kind).inc(getattr(usage, f"{kind}_tokens"))
         if usage.aborted:
             metrics.aborted.inc()
             return

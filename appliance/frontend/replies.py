@@ -21,7 +21,7 @@ _STREAM_HEADERS = (
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),
 )
-_INLINE_SCORES = 2048  # A reply with more logprobs than this is put together in a thread.
+INLINE_SCORES = 2048  # A reply with more logprobs than this is put together in a thread.
 
 
 class Renderer(ABC):
@@ -121,7 +121,7 @@ class GenerationResponse(Response):
         def render() -> bytes:
             return encode(self._renderer.whole(generation))
 
-        is_large = sum(map(_scores, generation.choices)) > _INLINE_SCORES
+        is_large = sum(map(count_scores, generation.choices)) > INLINE_SCORES
         body = await asyncio.to_thread(render) if is_large else render()
         await Response(body, 200, generation.headers, "application/json")(scope, receive, send)
 
@@ -144,9 +144,9 @@ class GenerationResponse(Response):
                 news = 0
                 for choice in changed:
                     if choice.request.scoring or choice.hidden or choice.routes:
-                        news += _scores(choice) - sent[choice.index]
-                        sent[choice.index] = _scores(choice)
-                if news > _INLINE_SCORES:
+                        news += count_scores(choice) - sent[choice.index]
+                        sent[choice.index] = count_scores(choice)
+                if news > INLINE_SCORES:
                     body = await asyncio.to_thread(
                         render, [choice.snapshot() for choice in changed]
                     )
@@ -160,7 +160,7 @@ class GenerationResponse(Response):
         await send({"type": "http.response.body", "body": last + renderer.ending})
 
 
-def _scores(choice: Choice) -> int:
+def count_scores(choice: Choice) -> int:
     """The numbers that its reply holds."""
     scoring = choice.request.scoring
     hidden = len(choice.hidden) // 4 + len(choice.routes) // 256 if choice.finish else 0

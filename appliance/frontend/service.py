@@ -4,7 +4,6 @@ import asyncio
 import dataclasses
 import logging
 import time
-from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import NoReturn
@@ -16,8 +15,10 @@ from appliance.access.quotas import Reservation
 from appliance.frontend import limits
 from appliance.frontend.constraints.client import GrammarClient
 from appliance.frontend.generation import Call, Choice, Generation
+from appliance.frontend.holdings import Holdings, Kind
 from appliance.frontend.metering import Meter
 from appliance.frontend.observer import Observer
+from appliance.frontend.peers import Peers
 from appliance.frontend.text.vocabulary import Vocabulary
 from appliance.protocol.client import EngineClient, EngineUnavailableError
 from appliance.protocol.messages import EngineInfo, Report
@@ -39,6 +40,8 @@ class GenerationService:
         vocabulary: Vocabulary | None,
         max_queued: int,
         observer: Observer,
+        holdings: Holdings,
+        peers: Peers,
     ) -> None:
         self.engine = engine
         self._keys = keys
@@ -47,10 +50,12 @@ class GenerationService:
         self._vocabulary = vocabulary
         self._max_queued = max_queued
         self._observer = observer
+        self._holdings = holdings
+        self._aborts = peers.share(self._abort_named)
         self._live: dict[Generation, Reservation] = {}  # Until settled.
         self._open: dict[int, tuple[Generation, Choice]] = {}  # Unfinished, by sequence id.
         self._labels: dict[Replica, str] = {}  # Of the weights.
-        self._draining = False
+        self.is_draining = False
         engine.on_report, engine.on_loss = self._dispatch, self._lose
 
     @property
@@ -67,7 +72,7 @@ class GenerationService:
     @property
     def obstacle(self) -> str | None:
         """Why no request is taken now, if none is."""
-        if self._draining:
+        if self.is_draining:
             return "the server is shutting down"
         return self.engine.obstacle or (None if self._keys.is_loaded else "the server is starting")
 
@@ -91,9 +96,14 @@ class GenerationService:
         if key is None:
             raise unauthorized("the API key was revoked")
         count = sum(job.request.n for job in call.jobs)
-        self._check_room(count, key.tenant, call.is_offline)
-        if size := _media_bytes(call):
-            self._check_media_room(size, key.tenant)
+        self._check_room(count, key.tenant, _queue(call))
+        for number in {job.request.replica for job in call.jobs}:
+            if number is not None and (obstacle := self.engine.replicas[number].obstacle):
+                raise unavailable(f"replica {number}: {obstacle}")
+        # A small file can become many megabytes.
+        size, room = _media_bytes(call), limits.MAX_OPEN_MEDIA_BYTES
+        if size and not self._holdings.admits(Kind.MEDIA_BYTES, key.tenant, size, room):
+            raise unavailable("too many media are waiting: try again")
         reservation, jobs = self._meter.reserve(key, call.jobs, call.is_offline)
         call = dataclasses.replace(call, caller=key, jobs=jobs)
         generation = Generation(call, self._vocabulary, self.engine.reserve_ids(count))
@@ -101,6 +111,9 @@ class GenerationService:
         if unenforced := {name for job in jobs if job.rule for name in job.rule.unenforced}:
             generation.headers["x-unenforced-keywords"] = ", ".join(sorted(unenforced))
         self._live[generation] = reservation
+        self._holdings.add(_queue(call), key.tenant, count)
+        if size:
+            self._holdings.add(Kind.MEDIA_BYTES, key.tenant, size)
         try:
             for choice in generation.choices:
                 sequence_id, request = generation.first_id + choice.index, choice.request
@@ -120,6 +133,9 @@ class GenerationService:
 
     async def abort(self, name: str | None, tenant: str | None) -> int:
         """Ends the choices of that name and tenant, where None is any. Returns their number."""
+        return sum((await self._aborts.everywhere(name, tenant)).values())
+
+    async def _abort_named(self, name: str | None, tenant: str | None) -> int:
         ended: list[int] = []
         for generation in list(self._live):
             call = generation.call
@@ -137,7 +153,7 @@ class GenerationService:
 
     async def drain(self, seconds: float) -> None:
         """Takes no more requests, and fails those that outlast `seconds`."""
-        self._draining = True
+        self.is_draining = True
         for generation in [g for g in self._live if g.call.is_offline]:  # It is sent again later.
             self._fail(generation, unavailable("the server is shutting down"))
         deadline = time.monotonic() + seconds
@@ -154,7 +170,7 @@ class GenerationService:
                 for generation in [g for g in self._live if g.call.caller.id in revoked]:
                     self._fail(generation, unauthorized("the API key was revoked"))
 
-    def _check_room(self, count: int, tenant: str, is_offline: bool) -> None:
+    def _check_room(self, count: int, tenant: str, queue: Kind) -> None:
         if obstacle := self.obstacle:
             raise unavailable(obstacle)
         slots, load = self.info.max_running_requests, self.engine.load
@@ -163,25 +179,10 @@ class GenerationService:
                 "n", f"{count:,} sequences, but {slots:,} can run and {self._max_queued:,} can wait"
             )
         # When the engine has a queue, it is the pool that limits the batch, and not the slots.
-        is_full = load.waiting and self._open
+        is_full = load.waiting and any(map(self._holdings.total, (Kind.LIVE, Kind.OFFLINE)))
         room = self._max_queued + (load.running - load.offline if is_full else slots)
-        if len(self._open) + count <= room:
-            return
-        # One tenant's flood must not shut the others out: each may still fill an equal share.
-        held = Counter({tenant: count})
-        for generation in self._live:
-            if generation.call.is_offline == is_offline:  # Each kind has a queue of its own.
-                held[generation.call.caller.tenant] += generation.unfinished
-        if held.total() > room and held[tenant] > room // len(held):
+        if not self._holdings.admits(queue, tenant, count, room):
             raise unavailable(f"the queue is full ({self._max_queued:,} may wait): try again")
-
-    def _check_media_room(self, size: int, tenant: str) -> None:
-        """A small file can become many megabytes. As with the queue, each tenant has its share."""
-        held, room = Counter({tenant: size}), limits.MAX_OPEN_MEDIA_BYTES
-        for generation in self._live:
-            held[generation.call.caller.tenant] += _media_bytes(generation.call)
-        if held.total() > room and held[tenant] > room // len(held):
-            raise unavailable("too many media are waiting: try again")
 
     def _dispatch(self, replica: Replica, report: Report) -> None:
         now, stopped, earlier = time.monotonic(), [], []
@@ -202,7 +203,7 @@ class GenerationService:
                     generation.admitted_at = generation.admitted_at or report.planned_at
                 generation.absorb(choice, output)
                 if choice.finish:
-                    del self._open[output.id]
+                    self._close(output.id)
                     if not output.finish:  # A stop string, which the engine cannot see.
                         stopped.append(output.id)
                     if not generation.unfinished:
@@ -235,14 +236,24 @@ class GenerationService:
             log.error("Failing %d requests: %s", len(generations), reason)
         for generation in generations:
             for sequence_id in self._fail(generation, unavailable(f"{reason} during this request")):
-                del self._open[sequence_id]
+                self._close(sequence_id)
             self._settle(generation)
+
+    def _close(self, sequence_id: int) -> None:
+        call = self._open.pop(sequence_id)[0].call
+        self._holdings.add(_queue(call), call.caller.tenant, -1)
 
     def _settle(self, generation: Generation) -> None:
         """Before the reply ends, so that a caller who has it finds it charged."""
         generation.ended_at = time.monotonic()
+        if size := _media_bytes(generation.call):
+            self._holdings.add(Kind.MEDIA_BYTES, generation.call.caller.tenant, -size)
         usage = self._meter.settle(self._live.pop(generation), generation)
         self._observer.settled(generation, usage)
+
+
+def _queue(call: Call) -> Kind:
+    return Kind.OFFLINE if call.is_offline else Kind.LIVE
 
 
 def _media_bytes(call: Call) -> int:

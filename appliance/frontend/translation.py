@@ -13,7 +13,8 @@ from appliance.web.errors import ApiError
 _EXTRAS = (
     "top_k min_p seed stop stop_regex stop_token_ids min_tokens ignore_eos logit_bias "
     "frequency_penalty presence_penalty repetition_penalty chat_template_kwargs thinking_budget "
-    "regex ebnf lora_path priority cache_salt extra_key rid"
+    "regex ebnf lora_path priority cache_salt extra_key rid data_parallel_rank routed_dp_rank "
+    "bootstrap_host bootstrap_port bootstrap_room"
 )
 
 

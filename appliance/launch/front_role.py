@@ -27,18 +27,29 @@ async def _serve(parent: Parent) -> None:
     assert isinstance(order, StartFront)
     configure_logs("front", order.telemetry)
     tracing = Tracing("front", order.telemetry)
-    front = build_front(order.config, order.places, order.telemetry)
-    service, app = front.service, create_app(front).observed(tracing)
-    servers = {
-        Server(app): socket.socket(fileno=order.listener),
-        Server(for_relays(app)): private_listener(order.places.front_socket),  # For batches.
-    }
+    front = build_front(order.config, order.places, order.telemetry, order.number)
+    service, routes = front.service, create_app(front)
+    app, grpc = routes.observed(tracing), None
+    servers = {Server(app): socket.socket(fileno=order.listener)}
+    if order.number == 0:  # For batches.
+        servers[Server(for_relays(app))] = private_listener(order.places.front_socket)
+    if order.config.grpc_address:
+        from appliance.frontend.grpc.server import GrpcServer
+
+        grpc = GrpcServer(front, routes, tracing)
+    peers = await front.peers.listen(private_listener(order.places.peer_socket(order.number)))
+    await front.log_settings.apply()  # Only now, so that no change falls between.
+    is_serving = asyncio.Event()
 
     async def serve() -> None:
         await service.engine.greeting(seconds=0.5)
+        if grpc:
+            await grpc.start()
+        is_serving.set()
         await asyncio.gather(*(server.serve([end]) for server, end in servers.items()))
 
     async def announce() -> None:
+        await is_serving.wait()
         while service.obstacle or any(r.obstacle for r in service.engine.replicas):  # noqa: ASYNC110 (runs once)
             await asyncio.sleep(0.02)
         parent.ready()
@@ -55,10 +66,14 @@ async def _serve(parent: Parent) -> None:
         deadline = time.monotonic() + drain.seconds
         await service.drain(drain.seconds)
         # Replies that are complete may still be on their way to a slow reader.
+        grace = max(int(deadline - time.monotonic()), 1)
         for server in servers:
-            server.config.timeout_graceful_shutdown = max(int(deadline - time.monotonic()), 1)
+            server.config.timeout_graceful_shutdown = grace
             server.should_exit = True
+        if grpc:
+            await grpc.stop(grace)
         await serving
+        peers.close()
         for task in background:
             task.cancel()
     tracing.flush()

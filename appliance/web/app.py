@@ -55,13 +55,11 @@ class GuardedApp(FastAPI):
 
     def observed(self, tracing: Tracing, counts_operations: bool = True) -> ASGIApp:
         metrics = HttpMetrics(self.state.gate.port, self._actions if counts_operations else ())
+        self.state.metrics = metrics  # A process can keep only one copy of each counter.
         return observed(self, metrics, tracing)
 
     async def respond(self, request: Request, cause: Exception) -> JSONResponse:
-        error = as_api_error(cause)
-        self.state.gate.refused(request, error)
-        reason = error.param if error.status == 429 else None
-        exchange_of(request.scope).refused(reason or str(error.status), error.message)
+        error = refuse(request, cause)
         return JSONResponse(
             self._error_body(request.scope["path"], error), error.status, error.headers
         )
@@ -74,6 +72,15 @@ class GuardedApp(FastAPI):
                 if operation["responses"].pop("422", None):
                     operation["responses"]["400"] = {"description": "Bad input"}
         return schema
+
+
+def refuse(request: Request, cause: Exception) -> ApiError:
+    """Audits and counts a call that has failed."""
+    error = as_api_error(cause)
+    request.app.state.gate.refused(request, error)
+    reason = error.param if error.status == 429 else None
+    exchange_of(request.scope).refused(reason or str(error.status), error.message)
+    return error
 
 
 def as_api_error(cause: Exception) -> ApiError:

@@ -1,7 +1,7 @@
 """What stands before every route: the key check, then the body's limit, then the parse."""
 
 import asyncio
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Mapping
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Depends, Request, Response
@@ -48,6 +48,20 @@ def cause_of(error: Exception) -> str:
     return "a call could not be carried out"
 
 
+def admit(request: Request, path: str, declared: Mapping[str, Any]) -> None:
+    """Checks the key against what `needs` or `public` has declared for that route."""
+    scopes, action = declared["x-scopes"], declared.get("x-action")
+    request.state.action = action or f"{request.method} {path}"
+    request.state.changes = action is not None
+    exchange = exchange_of(request.scope)
+    exchange.matched(path, request.method, action, not scopes or path == "/metrics")
+    if scopes:
+        try:
+            request.app.state.gate.admit(request, scopes)
+        finally:
+            exchange.caller = getattr(request.state, "caller", None)
+
+
 def caller_of(request: Request) -> Key:
     key: Key = request.state.caller
     return key
@@ -75,24 +89,12 @@ class GuardedRoute(APIRoute):
         declared = self.openapi_extra or {}
         if "x-scopes" not in declared:
             raise TypeError(f"{self.path} declares no scope: pass openapi_extra=needs(...)")
-        scopes, action = declared["x-scopes"], self.action
         handle, query_names = super().get_route_handler(), _query_names(self.dependant)
 
         async def guarded(request: Request) -> Response:
-            gate: Gate = request.app.state.gate
-            request.state.action = action or f"{request.method} {self.path}"
-            request.state.changes = action is not None
-            exchange = exchange_of(request.scope)
-            exchange.matched(
-                self.path, request.method, action, not scopes or self.path == "/metrics"
-            )
-            if scopes:
-                try:
-                    gate.admit(request, scopes)
-                finally:
-                    exchange.caller = getattr(request.state, "caller", None)
+            admit(request, self.path, declared)
             try:
-                return await admitted(request, gate)
+                return await admitted(request, request.app.state.gate)
             except Exception as error:
                 await self.failed(request, error)
                 raise

@@ -162,7 +162,7 @@ SCOPES = {
     "/tokenize /detokenize /parse_function_call /separate_reasoning /vertex_generate /invocations "
     "/server_info /get_server_info /abort_request /get_weight_version /get_load",
     "weights": "/flush_cache /admin/v1/cache-flushes /abort_request /admin/v1/weight- "
-    "/update_weight "
+    "/update_weight /clear_hicache_storage_backend /hicache/ "
     "/init_weights /destroy_weights /begin_weight /end_weight /get_weight /weights_checker /pause_ "
     "/continue_ /hold_ /release_ /resume_ /v1/loads /get_load /model_info /get_model_info "
     "/server_info /get_server_info",

@@ -15,6 +15,8 @@ def shared_server(tiny, tmp_path_factory):
         3,
         "--grammar-cache-bytes",
         100_000,
+        "--grpc-port",
+        0,
     ]
     with Server(tiny, tmp_path_factory.mktemp("api"), *flags, "--max-body-bytes", 2**20) as server:
         yield server

@@ -11,8 +11,10 @@ import httpx
 import psutil
 import pytest
 from huggingface_hub import snapshot_download
+from transformers import AutoTokenizer
 
 from appliance.launch.hub import DESCRIPTION, WEIGHTS
+from tests.support.gateways import Scheduler
 from tests.support.models import SMOL
 from tests.support.server import ROOT, free_port, wait_for
 
@@ -71,7 +73,7 @@ def image(tmp_path_factory):
     run("rmi", "--all", "--force")
 
 
-@pytest.mark.parametrize("start", ["own", "sglang"])
+@pytest.mark.parametrize("start", ["own", "sglang", pytest.param("grpc", marks=pytest.mark.long)])
 def test_it_answers_as_its_own_user_with_no_network_and_is_healthy_when_ready(
     image, tmp_path, start
 ):
@@ -88,9 +90,11 @@ def test_it_answers_as_its_own_user_with_no_network_and_is_healthy_when_ready(
     ]
     inside = [*buildah, "run", "--isolation=chroot", f"--volume={model}:/model:ro"]
     inside += [*(f"--env={variable}" for variable in variables), container, "--"]
-    serve = (
-        config["Cmd"] if start == "own" else ["python3", "-m", "sglang.launch_server", "--tp", "1"]
-    )
+    serve = {
+        "own": config["Cmd"],
+        "sglang": ["python3", "-m", "sglang.launch_server", "--tp", "1"],
+        "grpc": ["python3", "-m", "sglang.srt.entrypoints.grpc_server"],
+    }[start]
 
     def is_healthy():
         check = subprocess.run([*inside, *config["Healthcheck"]["Test"][1:]], capture_output=True)
@@ -122,7 +126,13 @@ def test_it_answers_as_its_own_user_with_no_network_and_is_healthy_when_ready(
                 [*inside, "appliance", "keys", "create", "first"], text=True
             )
             headers = {"Authorization": f"Bearer {key.strip()}"}
-        assert "Paris" in httpx.post(url, json=body, headers=headers, timeout=120).text
+        if start == "grpc":
+            tokenizer = AutoTokenizer.from_pretrained(model)
+            with Scheduler(f"127.0.0.1:{port}", None) as scheduler:
+                reply = scheduler.complete(tokenizer.encode("The capital of France is"), 4)
+            assert "Paris" in tokenizer.decode([*reply.output_ids])
+        else:
+            assert "Paris" in httpx.post(url, json=body, headers=headers, timeout=120).text
         processes = psutil.Process(server.pid).children(recursive=True)
         (init,) = (process for process in processes if process.name() == "tini")
         assert {process.uids().real for process in [init, *init.children(recursive=True)]} == {

@@ -7,18 +7,19 @@ from fastapi.responses import PlainTextResponse
 from msgspec.structs import replace
 from pydantic import Field
 
+from appliance.access.journal import Audit
 from appliance.access.keys import Scope
 from appliance.config.kinds import LogLevel
 from appliance.frontend.body import Body, lacking
 from appliance.frontend.context import Front
 from appliance.frontend.fields import Label
 from appliance.protocol.commands import SetLogLevel
-from appliance.telemetry.logs import set_log_level
-from appliance.web.errors import invalid
+from appliance.web.errors import ApiError, invalid
 from appliance.web.gate import require
 from appliance.web.routing import AuditEntry, caller_of, needs, new_router
 
 router = new_router()
+_FLUSH = needs(Scope.WEIGHTS, action="cache.flush")
 
 
 class AbortRequest(Body):
@@ -45,11 +46,22 @@ class LoggingRequest(Body):
     log_level: LogLevel | None = None
 
 
-@router.get("/flush_cache", openapi_extra=needs(Scope.WEIGHTS, action="cache.flush"))
-@router.post("/flush_cache", openapi_extra=needs(Scope.WEIGHTS, action="cache.flush"))
+@router.get("/flush_cache", openapi_extra=_FLUSH)
+@router.post("/flush_cache", openapi_extra=_FLUSH)
 async def flush_cache(request: Request, front: Front) -> PlainTextResponse:
     flush = await front.admin.call(request, "/cache-flushes", {})
     return PlainTextResponse(f"Cache flushed.\n{flush['tokens_freed']} tokens were freed.\n")
+
+
+@router.get("/clear_hicache_storage_backend", openapi_extra=_FLUSH)
+@router.post("/clear_hicache_storage_backend", openapi_extra=_FLUSH)
+@router.post("/hicache/storage-backend/clear", openapi_extra=_FLUSH)
+async def clear_disk_tier(request: Request, front: Front) -> PlainTextResponse:
+    if not front.config.public_settings["hicache_storage_backend"]:
+        mend = "start with --enable-hierarchical-cache --hicache-storage-backend file"
+        raise ApiError(400, f"there is no disk tier to clear: {mend}")
+    await front.admin.call(request, "/cache-flushes", {"tiers": ["disk"]})
+    return PlainTextResponse("Hierarchical cache storage backend cleared.\n")
 
 
 @router.get("/start_profile", openapi_extra=needs(Scope.ADMIN, action="profile.start"))
@@ -78,6 +90,12 @@ async def abort_request(
     body: AbortRequest, request: Request, front: Front, entry: AuditEntry
 ) -> Response:
     """Ends one of the tenant's own requests; with the scope `weights`, anyone's, or all."""
+    await abort(body, request, front, entry)
+    return Response()
+
+
+async def abort(body: AbortRequest, request: Request, front: Front, entry: Audit) -> int:
+    """Returns the number of sequences."""
     caller = caller_of(request)
     if body.abort_all:
         require(caller, Scope.WEIGHTS)
@@ -91,7 +109,7 @@ async def abort_request(
         front.journal.write(entry)
     else:  # These cost a caller nothing to repeat.
         front.journal.write_folded(entry, entry.outcome)
-    return Response()
+    return count
 
 
 @router.get("/configure_logging", openapi_extra=needs(Scope.ADMIN, action="logging.configure"))
@@ -100,12 +118,8 @@ async def configure_logging(
     front: Front, entry: AuditEntry, body: LoggingRequest | None = None
 ) -> Response:
     asked = body or LoggingRequest()
-    if asked.log_requests is not None:
-        front.observer.log_requests = asked.log_requests
-    if asked.log_requests_level is not None:
-        front.observer.log_requests_level = asked.log_requests_level
+    await front.log_settings.change(asked.model_dump(exclude_none=True))
     if asked.log_level:
-        set_log_level(asked.log_level)
         front.service.engine.notify(SetLogLevel(asked.log_level))
     front.journal.write(
         replace(entry, target="logging", detail=asked.model_dump_json(exclude_none=True))

@@ -1,5 +1,6 @@
 """/generate"""
 
+import dataclasses
 import time
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -7,9 +8,11 @@ from itertools import chain
 from typing import Any
 
 from fastapi import Request, Response
+from msgspec.structs import replace
 
 from appliance.access.keys import Scope
 from appliance.config.front import RequestConfig
+from appliance.frontend.asks import Job
 from appliance.frontend.context import Front
 from appliance.frontend.generation import Call, Choice, Generation
 from appliance.frontend.native.request import GenerateRequest, is_batch, sample_ids
@@ -29,26 +32,41 @@ async def generate(body: GenerateRequest, request: Request, front: Front) -> Res
 
 
 async def prepare(body: GenerateRequest, request: Request, front: Front) -> tuple[Call, Renderer]:
+    call = await prepare_call(body, len(await request.body()), request, front)
+    labels = front.jobs.encoder("text").vocabulary if body.return_text_in_logprobs else None
+    is_list = is_batch(*body.source) or body.sampling_params[0].n > 1
+    ids = [names[-1] for names in call.choice_names]
+    return call, _Renderer(front.config.requests, ids, is_list, labels)
+
+
+async def prepare_call(body: GenerateRequest, size: int, request: Request, front: Front) -> Call:
+    """`size` is the body's, in bytes."""
     caller, exchange = caller_of(request), exchange_of(request.scope)
     named = {name: front.models.choose(caller, "", name) for name in {*body.lora_path}}
     models = [named[name] for name in body.lora_path]
-    turn = front.sessions.next_turn(caller.tenant, body.session_params)
+    turn = await front.sessions.next_turn(caller.tenant, body.session_params)
     config, max_length = front.config.requests, front.service.info.max_request_tokens
     attachments = body.attachments()
     loaded = iter(await front.media.load([*chain.from_iterable(attachments)]))
     media = [[next(loaded) for _ in own] for own in attachments]
-    size = len(await request.body())
     jobs = await front.jobs.off_loop(
         size // 16 if body.text is None else size,  # Ids are checked far faster than text.
         lambda: front.jobs.build(body.asks(front.jobs, models, turn, media), max_length),
         is_slow=any(media) or any(params.is_slow for params in body.sampling_params),
     )
-    labels = front.jobs.encoder("text").vocabulary if body.return_text_in_logprobs else None
-    name, ids = sample_ids(body.rid, exchange.id, len(jobs), body.sampling_params[0].n)
-    is_list = is_batch(*body.source) or len(ids) > 1
-    renderer = _Renderer(config, [names[-1] for names in ids], is_list, labels)
+    jobs = [*map(_without_prefills_scores, front.placer.place(jobs, body, exchange))]
+    name, ids = sample_ids(body.rid, exchange.id, len(jobs), jobs[0].request.n)
     interval = body.sampling_params[0].stream_interval or config.stream_interval
-    return Call(caller, exchange, jobs, interval if body.stream else None, name, ids), renderer
+    return Call(caller, exchange, jobs, interval if body.stream else None, name, ids)
+
+
+def _without_prefills_scores(job: Job) -> Job:
+    """The gateway puts the prefill worker's scores of the prompt before the decode worker's."""
+    request = job.request
+    if not (request.room and request.scoring) or job.is_prefill_half:
+        return job
+    scoring = replace(request.scoring, prompt_from=None)
+    return dataclasses.replace(job, request=replace(request, scoring=scoring))
 
 
 class _Renderer(Renderer):
@@ -84,7 +102,10 @@ class _Renderer(Renderer):
             "cached_tokens": choice.cached_tokens,
             **choice.weight_fields(),
         }
+        if choice.parser:
+            meta["reasoning_tokens"] = choice.thought_tokens
         if choice.finish:
+            meta["dp_rank"] = choice.replica
             meta["e2e_latency"] = time.monotonic() - generation.call.exchange.arrived
             meta["timings"] = generation.timings()
             meta["num_retractions"] = choice.preemptions

@@ -7,7 +7,10 @@ from fastapi import Response
 from appliance import __version__
 from appliance.access.keys import Scope
 from appliance.frontend.context import Front
+from appliance.frontend.native.loads import replicas
+from appliance.protocol.messages import EngineInfo
 from appliance.protocol.plan import PAGE_SIZE
+from appliance.protocol.replica import Replica
 from appliance.telemetry.exposition import CONTENT_TYPE
 from appliance.web.errors import unavailable
 from appliance.web.routing import needs, new_router, public
@@ -63,35 +66,27 @@ async def model_info(front: Front) -> dict[str, Any]:
         "reasoning_parser": text.thought_format if text else None,
         "tool_call_parser": text.tool_format if text else None,
         "load_format": settings["load_format"],
-        "disaggregation_mode": "null",
+        "disaggregation_mode": front.config.disaggregation_mode,
     }
 
 
 @router.get("/server_info", openapi_extra=needs(Scope.INFERENCE, Scope.WEIGHTS))
 @router.get("/get_server_info", openapi_extra=needs(Scope.INFERENCE, Scope.WEIGHTS))
 async def server_info(front: Front) -> dict[str, Any]:
-    engine, load = front.service.info, front.service.engine.load
-    state = {
-        "last_gen_throughput": front.service.engine.rates.tokens_per_second,
-        "num_running_reqs": load.running,
-        "num_waiting_reqs": load.waiting,
-        "num_used_tokens": load.kv_tokens_in_use,
-        "num_cached_tokens": load.kv_tokens_cached,
-        "num_adapters_in_use": load.adapters_in_use,
-        "memory_usage": {
-            "weight": round(engine.weight_bytes / _GIB, 2),
-            "kvcache": round(engine.kv_bytes / _GIB, 2),
-            "graph": round(engine.graph_bytes / _GIB, 2),
-            "token_capacity": engine.max_total_tokens,
-        },
-    }
-    if front.config.requests.speculates:
-        state["avg_spec_accept_length"] = front.service.engine.rates.overall_accept_length
+    engine, settings = front.service.info, front.config.public_settings
+    is_prefill = front.config.disaggregation_mode == "prefill"
+    port = settings["disaggregation_bootstrap_port"] if is_prefill else None
+    # Gateways take `dp_size` for the ranks that a request can be pinned to.
+    count = len(front.service.engine.replicas)
+    lanes = settings["dp_size"] if settings["enable_dp_attention"] else 1
     return {
-        **front.config.public_settings,
+        **settings,
         **await model_info(front),
-        **dict.fromkeys(["tp_size", "dp_size", "pp_size", "ep_size"], 1),
-        "disaggregation_bootstrap_port": None,
+        "dp_size": count,
+        "attn_dp_size": settings["attn_dp_size"] or lanes,
+        "ep_size": settings["ep_size"] or (settings["tp_size"] if settings["enable_eplb"] else 1),
+        "disaggregation_bootstrap_port": port,
+        "kv_events": _kv_events(settings["kv_events_config"], count),
         "device": engine.device,
         "dtype": engine.dtype,
         "context_length": front.config.model.context_length,
@@ -101,5 +96,42 @@ async def server_info(front: Front) -> dict[str, Any]:
         "max_total_num_tokens": engine.max_total_tokens,
         "max_req_input_len": engine.max_request_tokens - 1,
         "version": __version__,
-        "internal_states": [state],
+        "internal_states": [_state(front, replica, info) for replica, info in replicas(front)],
+    }
+
+
+def _state(front: Front, replica: Replica, info: EngineInfo) -> dict[str, Any]:
+    load, rates = replica.load, replica.rates
+    state = {
+        "last_gen_throughput": rates.tokens_per_second,
+        "num_running_reqs": load.running,
+        "num_waiting_reqs": load.waiting,
+        "num_used_tokens": load.kv_tokens_in_use,
+        "num_cached_tokens": load.kv_tokens_cached,
+        "num_host_tokens": rates.host_tokens,
+        "num_adapters_in_use": load.adapters_in_use,
+        "memory_usage": {
+            "weight": round(info.weight_bytes / _GIB, 2),
+            "kvcache": round(info.kv_bytes / _GIB, 2),
+            "graph": round(info.graph_bytes / _GIB, 2),
+            "token_capacity": info.max_total_tokens,
+        },
+    }
+    if front.config.requests.speculates:
+        state["avg_spec_accept_length"] = rates.overall_accept_length
+    return state
+
+
+def _kv_events(given: dict[str, Any], count: int) -> dict[str, Any] | None:
+    """None unless another machine can subscribe."""
+    if given["publisher"] == "null" or not given["endpoint"].startswith("tcp://"):
+        return None
+    host, _, port = given["endpoint"].removeprefix("tcp://").rpartition(":")
+    return {
+        "publisher": given["publisher"],
+        "endpoint_host": host,
+        "endpoint_port_base": int(port),
+        "topic": given["topic"],
+        "block_size": PAGE_SIZE,
+        "dp_size": count,
     }

@@ -8,62 +8,74 @@ from fastapi.responses import PlainTextResponse
 from appliance import __version__
 from appliance.access.keys import Scope
 from appliance.frontend.context import Front, FrontContext
+from appliance.frontend.placement import check_rank
+from appliance.protocol.messages import EngineInfo
+from appliance.protocol.replica import Replica
 from appliance.web.errors import invalid
 from appliance.web.routing import needs, new_router
 
 router = new_router()
-_ANY = needs(Scope.INFERENCE, Scope.WEIGHTS, Scope.METRICS)
+READERS = needs(Scope.INFERENCE, Scope.WEIGHTS, Scope.METRICS)
 _SECTIONS = "all core memory lora queues spec speculative disagg disaggregation"
+_LONG_NAMES = {"spec": "speculative", "disagg": "disaggregation"}
 
 
-@router.get("/v1/loads", openapi_extra=_ANY)
+@router.get("/v1/loads", openapi_extra=READERS)
 async def loads(
     front: Front,
-    dp_rank: int = 0,
+    dp_rank: int | None = None,
     include: str = "all",
     format: Literal["json", "prometheus"] = "json",
 ) -> Any:
-    """A section of a feature that is off is left out."""
-    if dp_rank:
-        raise invalid("dp_rank", "there is only rank 0")
-    wanted = set(include.replace(",", " ").split())
+    """An entry for each replica. A section of a feature that is off is left out."""
+    wanted = {_LONG_NAMES.get(name, name) for name in include.replace(",", " ").split()}
     if unknown := sorted(wanted - set(_SECTIONS.split())):
         raise invalid("include", f"{unknown[0][:40]!r} is not one of: {_SECTIONS}")
-    core = _core(front)
+    chosen = replicas(front)
+    if dp_rank is not None:
+        check_rank("dp_rank", dp_rank, len(chosen))
+        chosen = [chosen[dp_rank]]
+    cores = {replica.number: _core(front, replica, info) for replica, info in chosen}
     if format == "prometheus":
-        lines = [f'sglang_{name}{{dp_rank="0"}} {value}\n' for name, value in core.items()]
+        lines = [
+            f'sglang_{name}{{dp_rank="{rank}"}} {core[name]}\n'
+            for name in next(iter(cores.values()))
+            for rank, core in cores.items()
+        ]
         return PlainTextResponse("".join(lines))
-    info, load = front.service.info, front.service.engine.load
-    sections = {
-        "memory": {
-            "weight_gb": info.weight_bytes / 2**30,
-            "kv_cache_gb": info.kv_bytes / 2**30,
-            "graph_gb": info.graph_bytes / 2**30,
-            "token_capacity": info.max_total_tokens,
-        },
-        "lora": {"slots_used": load.adapters_in_use, "slots_total": info.adapter_slots},
-        "queues": {"waiting": load.waiting},
-    }
-    if front.config.requests.speculates:
-        sections["speculative"] = {"accept_length": front.service.engine.rates.accept_length}
-        wanted |= {"speculative"} if "spec" in wanted else set()
-    chosen = {name: values for name, values in sections.items() if wanted & {name, "all"}}
-    now = datetime.now(UTC).isoformat()
-    return {"timestamp": now, "version": __version__, "loads": [{"dp_rank": 0} | core | chosen]}
+    entries = [
+        {"dp_rank": replica.number}
+        | cores[replica.number]
+        | {n: part for n, part in _sections(front, replica, info).items() if wanted & {n, "all"}}
+        for replica, info in chosen
+    ]
+    return {"timestamp": datetime.now(UTC).isoformat(), "version": __version__, "loads": entries}
 
 
-@router.get("/get_load", openapi_extra=_ANY)
+@router.get("/get_load", openapi_extra=READERS)
 async def get_load(front: Front) -> list[dict[str, float]]:
-    core = _core(front)
-    waiting, tokens = core["num_waiting_reqs"], core["num_total_tokens"]
-    total = core["num_running_reqs"] + waiting
-    return [{"dp_rank": 0, "num_reqs": total, "num_waiting_reqs": waiting, "num_tokens": tokens}]
+    return [
+        {
+            "dp_rank": replica.number,
+            "num_reqs": replica.load.running + replica.load.waiting,
+            "num_waiting_reqs": replica.load.waiting,
+            "num_tokens": _core(front, replica, info)["num_total_tokens"],
+        }
+        for replica, info in replicas(front)
+    ]
 
 
-def _core(front: FrontContext) -> dict[str, float]:
-    info, engine = front.service.info, front.service.engine
-    load, usage = engine.load, engine.load.usage(info)
-    waiting_tokens = engine.rates.waiting_tokens if load.waiting else 0
+def replicas(front: FrontContext) -> list[tuple[Replica, EngineInfo]]:
+    """One that this front has not met yet is taken to be like the others."""
+    _, all_of_them = front.service.info, front.service.engine.replicas
+    known = next(replica.info for replica in all_of_them if replica.info)
+    return [(replica, replica.info or known) for replica in all_of_them]
+
+
+def _core(front: FrontContext, replica: Replica, info: EngineInfo) -> dict[str, float]:
+    load, rates = replica.load, replica.rates
+    waiting_tokens = rates.waiting_tokens if load.waiting else 0
+    slo = front.config.public_settings["max_running_requests_under_slo"]
     return {
         "num_running_reqs": load.running,
         "num_waiting_reqs": load.waiting,
@@ -72,8 +84,43 @@ def _core(front: FrontContext) -> dict[str, float]:
         "num_total_tokens": load.kv_tokens_in_use + waiting_tokens,
         "max_total_num_tokens": info.max_total_tokens,
         "max_running_requests": info.max_running_requests,
-        "token_usage": usage,
-        "gen_throughput": engine.rates.tokens_per_second,
-        "cache_hit_rate": engine.rates.cache_hit_rate,
-        "utilization": front.exposition.utilization(info),
+        "token_usage": load.usage(info),
+        "gen_throughput": rates.tokens_per_second,
+        "cache_hit_rate": rates.cache_hit_rate,
+        "utilization": max(
+            load.running / (slo or info.max_running_requests), load.usage(info) / 0.9
+        ),
     }
+
+
+def _sections(front: FrontContext, replica: Replica, info: EngineInfo) -> dict[str, Any]:
+    load, rates = replica.load, replica.rates
+    sections: dict[str, Any] = {
+        "memory": {
+            "weight_gb": info.weight_bytes / 2**30,
+            "kv_cache_gb": info.kv_bytes / 2**30,
+            "graph_gb": info.graph_bytes / 2**30,
+            "token_capacity": info.max_total_tokens,
+        },
+        "lora": {
+            "slots_used": load.adapters_in_use,
+            "slots_total": info.adapter_slots,
+            "utilization": load.adapters_in_use / (info.adapter_slots or 1),
+        },
+        "queues": {
+            "waiting": load.waiting,
+            "grammar": rates.compiling,
+            "paused": (load.running + load.waiting) * replica.state.paused,
+            "retracted": rates.preemptions,
+        },
+    }
+    if front.config.requests.speculates:
+        sections["speculative"] = {"accept_length": rates.accept_length}
+    if (mode := front.config.disaggregation_mode) != "null":
+        moving = "prefill_inflight" if mode == "prefill" else "decode_transfer"
+        sections["disaggregation"] = {
+            "mode": mode,
+            f"{mode}_prealloc_queue_reqs": rates.awaiting_partner,
+            f"{moving}_queue_reqs": rates.transferring,
+        }
+    return sections

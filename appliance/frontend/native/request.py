@@ -13,27 +13,24 @@ from appliance.frontend.body import Body, lacking
 from appliance.frontend.fields import (
     IdPrompts,
     Label,
+    PerPrompt,
     Priority,
     SamplingFields,
     Seed,
     TextPrompts,
     TokenCount,
     TopCount,
-    as_list,
 )
 from appliance.frontend.jobs import JobBuilder
 from appliance.frontend.media.preparers import Prepared
 from appliance.frontend.media.sources import Attachment
+from appliance.frontend.placement import Hosts, Ports, Rank, Rooms
 from appliance.frontend.served import Served
 from appliance.frontend.sessions import NextTurn, SessionParams
 from appliance.protocol.request import Scoring
 from appliance.web.errors import invalid
 
 T = TypeVar("T")
-# One value for all prompts, or a list with one for each.
-PerPrompt = Annotated[
-    list[T], Field(max_length=limits.MAX_PROMPTS, fail_fast=True), BeforeValidator(as_list)
-]
 _Ids = Annotated[list[StrictInt], Field(max_length=limits.MAX_SCORED_IDS, fail_fast=True)]
 _Sources = str | Annotated[list[Any], Field(max_length=limits.MAX_PROMPTS)]
 
@@ -55,11 +52,7 @@ class SamplingParams(SamplingFields):
 
 
 class GenerateRequest(Body):
-    unsupported = lacking(
-        "custom_logit_processor background bootstrap_host bootstrap_port bootstrap_room",
-        data_parallel_rank=(0,),
-        routed_dp_rank=(0,),
-    )
+    unsupported = lacking("custom_logit_processor background")
 
     text: TextPrompts = None
     input_ids: IdPrompts = None
@@ -82,6 +75,12 @@ class GenerateRequest(Body):
     return_hidden_states: PerPrompt[bool] = [False]
     return_routed_experts: PerPrompt[bool] = [False]
     session_params: SessionParams | None = None
+    data_parallel_rank: Rank = None
+    routed_dp_rank: Rank = None
+    bootstrap_host: Hosts = [None]
+    bootstrap_port: Ports = [None]
+    bootstrap_room: Rooms = [None]
+    require_reasoning: bool = False
 
     @property
     def source(self) -> tuple[str, Any]:
@@ -176,6 +175,7 @@ class GenerateRequest(Body):
                 hidden="all" if wants_hidden else "none",
                 wants_routes=routes,
                 media=items,
+                may_think=self.require_reasoning,
             )
             for (
                 prompt,

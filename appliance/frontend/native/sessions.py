@@ -28,11 +28,11 @@ class CloseRequest(Body):
 @router.get("/open_session", openapi_extra=needs(Scope.INFERENCE))
 @router.post("/open_session", openapi_extra=needs(Scope.INFERENCE))
 async def open_session(body: OpenRequest, request: Request, front: Front) -> str:
-    return front.sessions.open(caller_of(request).tenant, body.session_id, body.timeout)
+    return await front.sessions.open(caller_of(request).tenant, body.session_id, body.timeout)
 
 
 @router.get("/close_session", openapi_extra=needs(Scope.INFERENCE))
 @router.post("/close_session", openapi_extra=needs(Scope.INFERENCE))
 async def close_session(body: CloseRequest, request: Request, front: Front) -> Response:
-    front.sessions.close(caller_of(request).tenant, body.session_id)
+    await front.sessions.close(caller_of(request).tenant, body.session_id)
     return Response()

@@ -42,7 +42,7 @@ async def prepare_chat(
     """With `has_history`, the conversation is longer than the request's body."""
     caller = caller_of(request)
     model = front.models.choose(caller, body.model, body.lora_path)
-    turn = front.sessions.next_turn(caller.tenant, body.session_params)
+    turn = await front.sessions.next_turn(caller.tenant, body.session_params)
     media = await front.media.load(body.attachments)
     jobs = await front.jobs.off_loop(
         len(await request.body()),
@@ -50,7 +50,9 @@ async def prepare_chat(
         is_slow=body.is_slow or bool(body.tools) or has_history or bool(media),
     )
     interval = front.config.requests.stream_interval if body.stream else None
-    return Call(caller, exchange_of(request.scope), jobs, interval, body.rid or name)
+    exchange = exchange_of(request.scope)
+    jobs = front.placer.place(jobs, body, exchange)
+    return Call(caller, exchange, jobs, interval, body.rid or name)
 
 
 async def prompt_tokens(body: ChatRequest, front: FrontContext) -> list[int]:

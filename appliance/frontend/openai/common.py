@@ -11,11 +11,12 @@ from appliance.frontend.asks import Ask, Named
 from appliance.frontend.body import Body
 from appliance.frontend.fields import Label, Priority, SamplingFields, Seed, TokenCount
 from appliance.frontend.generation import Choice, Generation
+from appliance.frontend.placement import Hosts, Ports, Rank, Rooms
 from appliance.frontend.served import Served
 from appliance.frontend.sessions import NextTurn, SessionParams
 from appliance.web.errors import invalid
 
-LACKING = "custom_logit_processor bootstrap_host bootstrap_port bootstrap_room"
+LACKING = "custom_logit_processor"
 
 
 class StreamOptions(Body):
@@ -41,6 +42,11 @@ class OpenAIRequest(SamplingFields):
     session_params: SessionParams | None = None
     return_hidden_states: bool = False
     return_routed_experts: bool = False
+    data_parallel_rank: Rank = None
+    routed_dp_rank: Rank = None
+    bootstrap_host: Hosts = [None]
+    bootstrap_port: Ports = [None]
+    bootstrap_room: Rooms = [None]
 
     def ask(self, model: Served, prompt: Named, turn: NextTurn | None, **more: Any) -> Ask:
         length = "max_tokens" if self.max_completion_tokens is None else "max_completion_tokens"

@@ -46,7 +46,7 @@ class _Echo(NamedTuple):
 @router.post("/v1/completions", openapi_extra=needs(Scope.INFERENCE))
 async def completions(body: CompletionRequest, request: Request, front: Front) -> Response:
     model = front.models.choose(caller_of(request), body.model, body.lora_path)
-    turn = front.sessions.next_turn(caller_of(request).tenant, body.session_params)
+    turn = await front.sessions.next_turn(caller_of(request).tenant, body.session_params)
     jobs, echoes = await front.jobs.off_loop(
         len(await request.body()),
         lambda: _jobs(body, model, turn, front),
@@ -57,6 +57,7 @@ async def completions(body: CompletionRequest, request: Request, front: Front) -
     envelope = Envelope(body, model.name, f"cmpl-{exchange.id}")
     renderer = _Renderer(envelope, vocabulary, echoes)
     interval = config.stream_interval if body.stream else None
+    jobs = front.placer.place(jobs, body, exchange)
     call = Call(caller_of(request), exchange, jobs, interval, envelope.id)
     return GenerationResponse(front.service, call, renderer)
 

@@ -15,9 +15,10 @@ from appliance.frontend import limits
 from appliance.frontend.asks import Named
 from appliance.frontend.body import Body, lacking
 from appliance.frontend.context import Front
-from appliance.frontend.fields import AnyPrompts, IdPrompts, Label, TextPrompts
+from appliance.frontend.fields import AnyPrompts, IdPrompts, Label, PerPrompt, TextPrompts
 from appliance.frontend.generation import Call, Generation
-from appliance.frontend.native.request import PerPrompt, is_batch, sample_ids, source
+from appliance.frontend.native.request import is_batch, sample_ids, source
+from appliance.frontend.placement import Rank
 from appliance.frontend.pooling.jobs import Purpose, vectors
 from appliance.frontend.replies import GenerationResponse, WholeReply
 from appliance.web.errors import invalid
@@ -37,6 +38,8 @@ class PoolingRequest(Body):
     rid: PerPrompt[Label] | None = None
     dimensions: Annotated[int, Field(ge=1)] | None = None
     truncate: bool = False
+    data_parallel_rank: Rank = None
+    routed_dp_rank: Rank = None
 
 
 class EmbeddingsRequest(PoolingRequest):
@@ -158,6 +161,22 @@ async def _respond(
     front: Front,
     query: str | None = None,
 ) -> Response:
+    size = len(await request.body())
+    call = await prepare_pooling(purpose, body, given, size, request, front, query)
+    pooling = front.pooling.require(purpose)
+    reply = WholeReply(lambda done: render(done, vectors(done, pooling, body.dimensions)))
+    return GenerationResponse(front.service, call, reply)
+
+
+async def prepare_pooling(
+    purpose: Purpose,
+    body: PoolingRequest,
+    given: Named,
+    body_bytes: int,
+    request: Request,
+    front: Front,
+    query: str | None = None,
+) -> Call:
     caller, exchange = caller_of(request), exchange_of(request.scope)
     model = front.models.choose(caller, body.model, body.lora_path)
     pooling, size = front.pooling.require(purpose), front.config.model.spec.hidden_size
@@ -167,13 +186,12 @@ async def _respond(
         )
     max_length = front.service.info.max_request_tokens
     jobs = await front.jobs.off_loop(
-        len(await request.body()),
+        body_bytes,
         lambda: front.pooling.build(model, given, max_length, body.truncate, query),
         is_slow=body.truncate or query is not None,
     )
     name, ids = sample_ids(body.rid, exchange.id, len(jobs), 1)
-    reply = WholeReply(lambda done: render(done, vectors(done, pooling, body.dimensions)))
-    return GenerationResponse(front.service, Call(caller, exchange, jobs, None, name, ids), reply)
+    return Call(caller, exchange, front.placer.pin(jobs, body), None, name, ids)
 
 
 def _listing(body: PoolingRequest, generation: Generation, data: list[Any]) -> dict[str, Any]:

@@ -1,12 +1,15 @@
 """Responses that go on without their caller."""
 
 import asyncio
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
+from msgspec.json import encode
 from starlette.types import Message, Scope
 
+from appliance.frontend.peers import Peers
 from appliance.frontend.replies import GenerationResponse
 from appliance.frontend.responses.events import ResponseEvents
 from appliance.frontend.responses.records import Record
@@ -49,14 +52,12 @@ class Run:
             self._is_saved = await self._record.try_to_save(response)
         return True
 
-    async def follow(self, start: int) -> AsyncIterator[bytes]:
-        while start < len(self._frames) or not self._is_over:
-            news, frames = self._news, self._frames[start:]
-            start += len(frames)
-            if frames:
-                yield b"".join(frames)
-            else:
-                await news.wait()
+    async def read(self, start: int) -> list[bytes] | None:
+        """The events from that number on, after a short wait for one. None after the last."""
+        if start >= len(self._frames) and not self._is_over:
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._news.wait(), _SAVE_SECONDS)
+        return self._frames[start:] or (None if self._is_over else [])
 
     async def _run(self, stream: GenerationResponse, scope: Scope) -> None:
         try:
@@ -94,11 +95,12 @@ class Run:
 
 
 class Runs:
-    def __init__(self) -> None:
-        self._runs: dict[str, Run] = {}
+    """Those of all fronts."""
 
-    def get(self, name: str) -> Run | None:
-        return self._runs.get(name)
+    def __init__(self, peers: Peers) -> None:
+        self._runs: dict[str, Run] = {}
+        self._holds, self._read = peers.share(self._holds_own), peers.share(self._read_own)
+        self._cancel = peers.share(self._cancel_own)
 
     def add(self, name: str, run: Run) -> None:
         room = _KEPT_BYTES
@@ -107,5 +109,38 @@ class Runs:
                 del self._runs[other]
         self._runs[name] = run
 
-    def forget(self, name: str) -> None:
-        self._runs.pop(name, None)
+    async def cancel(self, name: str, forget: bool = False) -> None:
+        await self._cancel.everywhere(name, forget)
+
+    async def follow(self, name: str, start: int) -> AsyncIterator[bytes] | None:
+        """None if no front has its events."""
+        if run := self._runs.get(name):
+            return _events(run.read, start)
+        for front, holds in (await self._holds.everywhere(name)).items():
+            if holds:
+                return _events(partial(self._read.at, front, name), start)
+        return None
+
+    async def _holds_own(self, name: str) -> bool:
+        return name in self._runs
+
+    async def _read_own(self, name: str, start: int) -> list[bytes] | None:
+        return await run.read(start) if (run := self._runs.get(name)) else None
+
+    async def _cancel_own(self, name: str, forget: bool) -> None:
+        if run := self._runs.get(name):
+            await run.cancel()
+        if forget:
+            self._runs.pop(name, None)
+
+
+async def _events(
+    read: Callable[[int], Awaitable[list[bytes] | None]], start: int
+) -> AsyncIterator[bytes]:
+    try:
+        while (frames := await read(start)) is not None:
+            start += len(frames)
+            yield b"".join(frames)
+    except ApiError as error:  # Its front has died.
+        event = {"type": "error", "code": "server_error", "message": error.message, "param": None}
+        yield b"event: error\ndata: %b\n\n" % encode(event | {"sequence_number": start})

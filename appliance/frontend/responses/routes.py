@@ -62,7 +62,7 @@ async def create_response(body: ResponsesRequest, request: Request, front: Front
     run, queued = Run(events, record), events.response("queued")
     await run.start(response, request.scope)
     front.runs.add(name, run)
-    return _followed(run, 0) if body.stream else JSONResponse(queued)
+    return await _followed(front, name, 0) if body.stream else JSONResponse(queued)
 
 
 @router.post("/input_tokens", openapi_extra=_INFERENCE)
@@ -82,22 +82,18 @@ async def get_response(
     record: Stored,
     front: Front,
     stream: bool = False,
-    starting_after: Annotated[int, Query(ge=-1)] = -1,
+    starting_after: Annotated[int, Query(ge=-1, lt=2**31)] = -1,
 ) -> Response:
     response, _ = await record.load()
     if not stream:
         return JSONResponse(response)
-    if not (run := front.runs.get(response["id"])):
-        raise invalid("stream", "only a recent response that ran here in the background has events")
-    return _followed(run, starting_after + 1)
+    return await _followed(front, response["id"], starting_after + 1)
 
 
 @router.delete("/{response_id}", openapi_extra=_INFERENCE)
 async def delete_response(response_id: str, record: Stored, front: Front) -> dict[str, Any]:
     await record.delete()
-    if run := front.runs.get(response_id):
-        await run.cancel()
-        front.runs.forget(response_id)
+    await front.runs.cancel(response_id, forget=True)
     return {"id": response_id, "object": "response.deleted", "deleted": True}
 
 
@@ -106,10 +102,8 @@ async def cancel_response(record: Stored, front: Front) -> dict[str, Any]:
     response = await record.cancel()
     if not response["background"]:
         raise invalid("response_id", "only a response in the background can be cancelled")
-    if run := front.runs.get(response["id"]):
-        await run.cancel()
-        response, _ = await record.load()
-    return response
+    await front.runs.cancel(response["id"])
+    return (await record.load())[0]
 
 
 @router.get("/{response_id}/input_items", openapi_extra=_INFERENCE)
@@ -150,6 +144,8 @@ async def _items(body: ResponsesRequest, request: Request, front: Front) -> list
     return [*items, *earlier["output"], *own]
 
 
-def _followed(run: Run, start: int) -> Response:
+async def _followed(front: Front, name: str, start: int) -> Response:
+    if not (events := await front.runs.follow(name, start)):
+        raise invalid("stream", "only a recent response that ran here in the background has events")
     headers = {"cache-control": "no-cache", "x-accel-buffering": "no"}
-    return StreamingResponse(run.follow(start), headers=headers, media_type="text/event-stream")
+    return StreamingResponse(events, headers=headers, media_type="text/event-stream")

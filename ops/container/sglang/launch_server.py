@@ -5,20 +5,26 @@ As in SGLang, the data port is open unless a key is given: such a manifest's cli
 
 import os
 import sys
+from collections.abc import Callable
 
 from appliance.cli.main import main
 from appliance.config.errors import StartError
+from appliance.config.settings import Settings
 from appliance.config.sources import read_settings
 
 
-def _is_open(flags: list[str]) -> bool:
+def serve(more_flags: Callable[[Settings], list[str]] = lambda settings: []) -> None:
+    flags = sys.argv[1:]
     try:
         settings, _ = read_settings(flags, os.environ)
     except StartError:
-        return False  # `serve` says what is wrong.
-    return not settings.api_key and "no_auth" not in settings.model_fields_set
+        pass  # `serve` says what is wrong.
+    else:
+        is_open = not settings.api_key and "no_auth" not in settings.model_fields_set
+        flags += more_flags(settings) + ["--no-auth"] * is_open
+    sys.argv[1:] = ["serve", *flags]
+    main()
 
 
 if __name__ == "__main__":
-    sys.argv[1:] = ["serve", *sys.argv[1:], *(["--no-auth"] if _is_open(sys.argv[1:]) else [])]
-    main()
+    serve()

@@ -1,0 +1,1 @@
+"""The gRPC port: the scheduler service that the smg gateway speaks."""

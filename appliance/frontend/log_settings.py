@@ -1,0 +1,34 @@
+"""What /configure_logging has set. It lies in a file, for the fronts that start later."""
+
+from pathlib import Path
+from typing import Any
+
+from msgspec.json import Decoder, encode
+
+from appliance.frontend.observer import Observer
+from appliance.frontend.peers import Peers
+from appliance.telemetry.logs import set_log_level
+
+
+class LogSettings:
+    def __init__(self, path: Path, observer: Observer, peers: Peers) -> None:
+        self._path = path
+        self._observer = observer
+        self._apply = peers.share(self.apply)
+        path.touch()
+
+    async def change(self, changes: dict[str, Any]) -> None:
+        with self._path.open("ab") as file:  # Appending loses no change that another front makes.
+            file.write(encode(changes) + b"\n")
+        await self._apply.everywhere()
+
+    async def apply(self) -> None:
+        lines = Decoder().decode_lines(self._path.read_bytes().rpartition(b"\n")[0])
+        settings = {name: value for line in lines for name, value in line.items()}
+        observer = self._observer
+        observer.log_requests = settings.get("log_requests", observer.log_requests)
+        observer.log_requests_level = settings.get(
+            "log_requests_level", observer.log_requests_level
+        )
+        if level := settings.get("log_level"):
+            set_log_level(level)

@@ -1,0 +1,90 @@
+"""Lets one front run a function in another, for what only that one holds."""
+
+import asyncio
+import socket
+from collections.abc import Awaitable, Callable
+from contextlib import closing, suppress
+from functools import partial
+from typing import Any, Generic, TypeVar, TypeVarTuple, cast
+
+from msgspec import DecodeError
+from msgspec.msgpack import decode, encode
+
+from appliance.config.places import Places
+from appliance.web.errors import ApiError, unavailable
+
+Args = TypeVarTuple("Args")
+R = TypeVar("R")
+_SECONDS = 30
+
+
+class AbsentError(ApiError):
+    """That front has died, and with it all that it held."""
+
+
+class Peers:
+    """Arguments and results are plain data. Only the links' private folder leads here."""
+
+    def __init__(self, places: Places, number: int, count: int) -> None:
+        self.number = number
+        self.count = count
+        self._places = places
+        self._functions: dict[str, Callable[..., Awaitable[Any]]] = {}
+
+    def share(self, function: Callable[[*Args], Awaitable[R]]) -> "Shared[*Args, R]":
+        self._functions[function.__qualname__] = function
+        return Shared(partial(self._call, function.__qualname__), self.count)
+
+    async def listen(self, listener: socket.socket) -> asyncio.AbstractServer:
+        return await asyncio.start_unix_server(
+            self._answer, sock=listener, backlog=socket.SOMAXCONN
+        )
+
+    async def _call(self, name: str, front: int, args: tuple[Any, ...]) -> Any:
+        if front == self.number:
+            return await self._functions[name](*args)
+        try:
+            async with asyncio.timeout(_SECONDS):
+                reader, writer = await asyncio.open_unix_connection(
+                    str(self._places.peer_socket(front))
+                )
+                with closing(writer):
+                    writer.write(encode((name, args)))
+                    writer.write_eof()
+                    result, fault = decode(await reader.read())
+        except (TimeoutError, BlockingIOError):
+            raise unavailable(f"front {front} is not answering: try again") from None
+        except (OSError, DecodeError):
+            message = f"front {front} is restarting: try again"
+            raise AbsentError(503, message, headers={"Retry-After": "1"}) from None
+        if fault:
+            raise ApiError(*fault)
+        return result
+
+    async def _answer(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        with closing(writer), suppress(OSError, DecodeError):  # The caller has died.
+            name, args = decode(await reader.read())
+            try:
+                writer.write(encode((await self._functions[name](*args), None)))
+            except ApiError as error:
+                writer.write(encode((None, (error.status, error.message, error.param))))
+
+
+class Shared(Generic[*Args, R]):
+    def __init__(self, call: Callable[[int, tuple[Any, ...]], Awaitable[Any]], count: int) -> None:
+        self._call = call
+        self._count = count
+
+    async def at(self, front: int, *args: *Args) -> R:
+        return cast(R, await self._call(front, args))
+
+    async def everywhere(self, *args: *Args) -> dict[int, R]:
+        """The results of the fronts that live."""
+        results: dict[int, R] = {}
+
+        async def ask(front: int) -> None:
+            with suppress(AbsentError):
+                results[front] = await self.at(front, *args)
+
+        await asyncio.gather(*map(ask, range(self._count)))
+        return results

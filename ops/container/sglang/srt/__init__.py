@@ -1,0 +1,1 @@
+"""Only the way to SGLang's name for its gRPC server."""

@@ -1,0 +1,17 @@
+"""`python -m sglang.srt.entrypoints.grpc_server FLAGS` serves gRPC on `--port`.
+
+HTTP then takes a free port. With `--grpc-port` as well, each flag means what it always does.
+"""
+
+from appliance.config.settings import Settings
+from sglang.launch_server import serve
+
+
+def _ports(settings: Settings) -> list[str]:
+    if settings.grpc_port is not None or settings.node_rank:
+        return []
+    return ["--grpc-port", str(settings.port), "--port", "0"]
+
+
+if __name__ == "__main__":
+    serve(_ports)

@@ -1,0 +1,259 @@
+import hashlib
+import io
+import zipfile
+from types import SimpleNamespace
+
+import pytest
+from grpc_health.v1 import health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
+    ProtoReflectionDescriptorDatabase,
+)
+from smg_grpc_proto import sglang_scheduler_pb2 as pb
+from transformers import AutoTokenizer
+
+from appliance.frontend.grpc.methods import Guard, Method
+from appliance.frontend.grpc.request import as_body
+from appliance.frontend.grpc.server import SCHEDULER
+from tests.support.adapters import save_adapter
+from tests.support.gateways import Scheduler, fault
+from tests.support.models import END, ROWS
+from tests.support.server import ADMIN_KEY, wait_for
+
+IDS = list(range(100, 130))
+SERVICE = pb.DESCRIPTOR.services_by_name["SglangScheduler"]
+OPENS = {
+    "inference": "Generate Embed Abort GetModelInfo GetServerInfo GetLoads GetTokenizer",
+    "weights": "Abort GetModelInfo GetServerInfo GetLoads FlushCache",
+    "metrics": "GetLoads",
+    "adapters": "LoadLoRAAdapter UnloadLoRAAdapter ListLoadedLoRAAdapters",
+}
+
+
+@pytest.fixture
+def user(server):
+    with Scheduler(server) as scheduler:
+        yield scheduler
+
+
+@pytest.fixture
+def operator(server):
+    with Scheduler(server, ADMIN_KEY) as scheduler:
+        yield scheduler
+
+
+def test_a_stream_has_every_token_in_a_chunk_and_ends_as_a_whole_reply_does(user, reference):
+    expected = reference.greedy(IDS, 8)
+    whole = user.complete(IDS)
+    assert (whole.output_ids, whole.finish_reason, whole.prompt_tokens) == (expected, "length", 30)
+    replies = list(user.generate(IDS, params={"n": 2}, stream=True, request_id="mine"))
+    assert {reply.request_id for reply in replies} == {"mine"}
+    for index in range(2):
+        parts = [getattr(r, r.WhichOneof("response")) for r in replies]
+        *chunks, last = [part for part in parts if part.index == index]
+        assert [token for chunk in chunks for token in chunk.token_ids] == expected
+        assert (last.output_ids, last.completion_tokens) == (expected, 8)
+        assert last.cached_tokens > 0
+
+
+def test_zero_is_a_value(user, reference):
+    scored = user.complete(IDS, 0, return_logprob=True, token_ids_logprob=[5, 0])
+    assert (scored.output_ids, scored.finish_reason) == ([], "length")
+    assert scored.input_logprobs.token_ids == IDS
+    (row,) = scored.output_logprobs.token_ids_logprobs
+    assert row.values == pytest.approx(
+        reference.logits(IDS)[-1].log_softmax(-1)[[5, 0]].tolist(), abs=1e-4
+    )
+    stopped = user.complete(
+        IDS, params={"ignore_eos": False, "logit_bias": {"0": 100}, "stop_token_ids": [0]}
+    )
+    assert (stopped.finish_reason, stopped.WhichOneof("matched_stop")) == (
+        "stop",
+        "matched_token_id",
+    )
+    asked = pb.GenerateRequest(disaggregated_params={}, data_parallel_rank=0, sampling_params={})
+    body = as_body(asked, 64)
+    assert (body.bootstrap_room, body.data_parallel_rank) == ([0], 0)
+    assert (body.sampling_params[0].max_new_tokens, body.sampling_params[0].top_p) == (None, 1)
+
+
+def test_logprobs_and_hidden_states(user, reference):
+    asked = {"return_logprob": True, "logprob_start_len": 20, "top_logprobs_num": 2}
+    *chunks, last = user.generate(IDS, 4, stream=True, return_hidden_states=True, **asked)
+    whole, tokens = last.complete, IDS + list(last.complete.output_ids)
+    table = reference.logits(tokens).log_softmax(-1)
+    expected = [table[i - 1, tokens[i]].item() for i in range(21, 34)]
+    first, *scores = whole.input_logprobs.token_logprobs
+    assert not first.HasField("value")
+    found = [score.value for score in scores] + list(whole.output_logprobs.token_logprobs)
+    assert found == pytest.approx(expected, abs=1e-4)
+    assert whole.output_logprobs.top_logprobs[0].token_ids == table[29].topk(2).indices.tolist()
+    assert chunks[0].chunk.input_logprobs == whole.input_logprobs
+    assert not any(chunk.chunk.HasField("input_logprobs") for chunk in chunks[1:])
+    assert [s for c in chunks for s in c.chunk.output_logprobs.token_logprobs] == found[9:]
+    assert len(whole.all_hidden_states) == 33
+    state = reference.hidden_states(tokens)[32].tolist()
+    assert whole.all_hidden_states[32].values == pytest.approx(state, abs=1e-4)
+
+
+def test_constraints_stops_and_embeddings(user, tokenizer, reference):
+    for params in {"regex": "dog|fox"}, {"ebnf_grammar": 'root ::= "dog" | "fox"'}:
+        *ids, last = user.complete(IDS, params=params | {"ignore_eos": False}).output_ids
+        assert (tokenizer.decode(ids) in ("dog", "fox"), last) == (True, END)
+    params = {"logit_bias": {str(tokenizer.convert_tokens_to_ids("a")): 100}, "stop": ["aaa"]}
+    stopped = user.complete(IDS, params=params)
+    assert (stopped.matched_stop_str, stopped.completion_tokens) == ("aaa", 3)
+    vectors = reference.model.get_input_embeddings().weight[IDS].flatten().tolist()
+    assert user.complete([], input_embeds=vectors).output_ids == reference.greedy(IDS, 8)
+
+
+def test_a_thought_is_counted_and_a_grammar_waits_for_its_end(scripted):
+    tokenizer = AutoTokenizer.from_pretrained(scripted.http.get("/model_info").json()["model_path"])
+    body = {"input_ids": tokenizer.encode("@calls"), "sampling_params": {"temperature": 0}}
+    assert "reasoning_tokens" not in scripted.post("/generate", **body)["meta_info"]
+    body["sampling_params"]["regex"] = "dog"
+    assert scripted.post("/generate", **body)["text"] == "dog"
+    body["sampling_params"] |= {"logit_bias": {END: 3}, "max_new_tokens": 3}
+    reply = scripted.post("/generate", require_reasoning=True, **body)
+    assert (reply["text"][:7], reply["meta_info"]["reasoning_tokens"]) == ("<think>", 3)
+
+
+@pytest.mark.parametrize(
+    ("field", "change"),
+    [
+        ("input_ids", {"ids": []}),
+        ("input_ids", {"ids": [ROWS]}),
+        ("max_new_tokens", {"count": 600}),
+        ("temperature", {"params": {"temperature": float("nan")}}),
+        ("n", {"params": {"n": 3_000_000}}),
+        ("logit_bias", {"params": {"logit_bias": {"a": 1}}}),
+        ("stream_interval", {"params": {"stream_interval": 0}}),
+        ("custom_params", {"params": {"custom_params": {"a": float("inf")}}}),
+        ("ebnf_grammar", {"params": {"ebnf_grammar": "root ::= ("}}),
+        ("regex", {"params": {"regex": "[z-a"}}),
+        ("lora_id", {"lora_id": "none"}),
+        ("request_id", {"request_id": "é" * 50_000}),
+        ("data_parallel_rank", {"data_parallel_rank": 1}),
+        ("bootstrap_room", {"disaggregated_params": {}}),
+        ("custom_logit_processor", {"custom_logit_processor": "gASV"}),
+        ("pixel_values", {"mm_inputs": {"pixel_values": {"data": b"1234"}}}),
+        ("image_data", {"mm_inputs": {"image_data": [b"1234"]}}),
+        ("input_embeds", {"ids": [], "input_embeds": [0.5] * 65}),
+    ],
+)
+def test_bad_input_names_its_field(user, field, change):
+    code, message = fault(lambda: user.generate(**{"ids": IDS} | change))
+    assert (code, field in message) == ("INVALID_ARGUMENT", True), message
+
+
+def test_a_message_that_is_too_large_or_malformed(user):
+    assert fault(lambda: user.generate([300] * 2**20))[0] == "RESOURCE_EXHAUSTED"
+    raw = user.channel.unary_stream(f"/{SERVICE.full_name}/Generate")
+    assert fault(lambda: raw(b"\xff", metadata=user.metadata))[0] == "INVALID_ARGUMENT"
+    assert fault(lambda: raw(b"\xff"))[0] == "UNAUTHENTICATED"
+    assert "--is-embedding" in fault(lambda: user.Embed(tokenized={"input_ids": IDS}))[1]
+
+
+def test_every_method_wants_a_key_with_its_scope(server):
+    keys = {scope: server.new_key(scopes=[scope])["secret"] for scope in OPENS}
+    for scope, key in (keys | {"none": None, "wrong": "wrong"}).items():
+        with Scheduler(server, key) as scheduler:
+            for name in SERVICE.methods_by_name:
+                code, _ = fault(getattr(scheduler, name))
+                if name in ["HealthCheck", *OPENS.get(scope, "").split()]:
+                    assert code in ("OK", "INVALID_ARGUMENT"), (scope, name)
+                else:
+                    assert code == ("PERMISSION_DENIED" if scope in OPENS else "UNAUTHENTICATED")
+
+
+def test_a_method_with_no_scope_fails_the_start():
+    guard, others = Guard(None, SimpleNamespace(), None), dict(SCHEDULER)
+    handle = others.pop("Abort").handle
+    for methods in others, others | {"Abort": Method(handle, {})}:
+        with pytest.raises(TypeError, match="Abort declares no scope"):
+            guard.handlers(SERVICE.methods, methods)
+
+
+def test_limits_usage_and_metrics_are_those_of_http(server):
+    key = server.new_key(token_budget=100)
+    assert server.ask(key, 30, 10).status_code == 200
+    with Scheduler(server, key["secret"]) as scheduler:
+        list(call := scheduler.generate(IDS, 10))
+        assert dict(call.trailing_metadata())["x-ratelimit-remaining-tokens"] == "20"
+        assert fault(lambda: scheduler.generate(IDS, 10))[0] == "RESOURCE_EXHAUSTED"
+    usage = server.usage(key)
+    assert (usage["requests"], usage["prompt_tokens"], usage["completion_tokens"]) == (2, 60, 20)
+    labels = f'endpoint="/{SERVICE.full_name}/Generate",method="POST",status_code="429"'
+    assert f"sglang:http_responses_total{{{labels}}} 1.0" in server.http.get("/metrics").text
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_cancel_and_an_abort_stop_work(server, operator, stream):
+    key = server.new_key()
+    with Scheduler(server, key["secret"]) as own, Scheduler(server) as other:
+        assert server.admin.post(f"{server.url}/hold_requests").status_code == 200
+        try:
+            left, aborted = (own.generate(IDS, stream=stream, request_id=name) for name in "ab")
+            wait_for(lambda: own.GetLoads().aggregate.total_reqs == 2)
+            left.cancel()
+            assert other.Abort(request_id="b").message.startswith("0 ")
+            assert own.Abort(request_id="b").message.startswith("1 ")
+            assert [reply.complete.finish_reason for reply in aborted] == ["abort"]
+            wait_for(lambda: own.GetLoads().aggregate.total_reqs == 0)
+        finally:
+            server.admin.post(f"{server.url}/release_requests")
+    assert (server.usage(key)["requests"], server.usage(key)["completion_tokens"]) == (2, 0)
+
+
+def test_information(user, tokenizer, tmp_path):
+    model, info = user.GetModelInfo(), user.GetServerInfo()
+    assert (model.served_model_name, model.model_type) == ("org/tiny", "llama")
+    assert (model.max_context_length, model.vocab_size, model.eos_token_ids) == (512, ROWS, [END])
+    assert (info.server_args["dp_size"], info.server_args["api_key"]) == (1, None)
+    (load,) = user.GetLoads(include=["core", "memory"]).loads
+    assert load.max_total_num_tokens == load.memory.token_capacity == info.max_total_num_tokens
+    assert (load.HasField("queues"), user.GetLoads().loads[0].HasField("queues")) == (False, True)
+    assert fault(lambda: user.GetLoads(dp_rank=1))[0] == "INVALID_ARGUMENT"
+    chunks = list(user.GetTokenizer())
+    archive = b"".join(chunk.data for chunk in chunks)
+    assert chunks[-1].sha256 == hashlib.sha256(archive).hexdigest()
+    zipfile.ZipFile(io.BytesIO(archive)).extractall(tmp_path)
+    assert not list(tmp_path.glob("*.safetensors"))
+    chat, fetched = [{"role": "user", "content": "Größe"}], AutoTokenizer.from_pretrained(tmp_path)
+    assert fetched.apply_chat_template(chat) == tokenizer.apply_chat_template(chat)
+
+
+def test_health_and_reflection_need_no_key(user):
+    health = health_pb2_grpc.HealthStub(user.channel)
+    asked = health_pb2.HealthCheckRequest(service=SERVICE.full_name)
+    watch = health.Watch(asked)
+    assert (
+        health.Check(asked).status == next(watch).status == health_pb2.HealthCheckResponse.SERVING
+    )
+    watch.cancel()
+    assert fault(lambda: health.Check(type(asked)(service="other")))[0] == "NOT_FOUND"
+    database = ProtoReflectionDescriptorDatabase(user.channel)
+    assert {SERVICE.full_name, "grpc.health.v1.Health"} <= set(database.get_services())
+    assert database.FindFileContainingSymbol(SERVICE.full_name).package == "sglang.grpc.scheduler"
+
+
+def test_control_methods_take_effect_and_are_audited(server, user, operator, tiny):
+    user.complete(IDS)
+    assert operator.FlushCache().success
+    plain = user.complete(IDS)
+    assert plain.cached_tokens == 0
+    save_adapter(tiny, folder := server.data / "grpc-adapter", strength=1)
+    fields = {"lora_name": "mine", "lora_path": str(folder), "pinned": True}
+    assert "lora_id" in fault(lambda: operator.LoadLoRAAdapter(lora_id="other", **fields))[1]
+    assert operator.LoadLoRAAdapter(lora_id="mine", **fields).loaded_lora_ids == ["mine"]
+    listed = operator.ListLoadedLoRAAdapters().loaded_adapters
+    assert list(listed) == [pb.LoadedLoRAAdapter(lora_id="mine", **fields)]
+    params = {"temperature": 0, "max_new_tokens": 8, "ignore_eos": True}
+    over_http = server.post("/generate", input_ids=IDS, lora_path="mine", sampling_params=params)
+    adapted = user.complete(IDS, lora_id="mine").output_ids
+    assert plain.output_ids != adapted == over_http["output_ids"]
+    assert operator.UnloadLoRAAdapter(lora_name="mine").loaded_lora_ids == []
+    assert "output_dir" in fault(lambda: operator.StartProfile(output_dir="/tmp"))[1]
+    assert fault(operator.StopProfile)[0] == "FAILED_PRECONDITION"
+    seen = {(entry["action"], entry["outcome"]) for entry in server.get("/audit")["data"]}
+    done = {(action, "success") for action in ("cache.flush", "adapter.create", "adapter.delete")}
+    assert done | {("profile.start", "refused")} <= seen

@@ -1,0 +1,62 @@
+"""Replicas and rooms, as far as one plain worker shows them."""
+
+import pytest
+
+from appliance.frontend.native.request import GenerateRequest
+from appliance.frontend.placement import rooms
+from appliance.protocol.request import Room
+from appliance.web.errors import ApiError
+
+BODIES = {
+    "/generate": {"text": "a", "sampling_params": {"max_new_tokens": 1}},
+    "/v1/completions": {"prompt": "a", "max_tokens": 1},
+    "/v1/chat/completions": {"messages": "a", "max_tokens": 1},
+    "/v1/responses": {"input": "a", "max_output_tokens": 1},
+}
+
+
+def found(host, port, room, prompts=1, n=1):
+    fields = {"bootstrap_host": host, "bootstrap_port": port, "bootstrap_room": room}
+    return rooms(GenerateRequest.read(fields), prompts, n)
+
+
+def test_rooms():
+    assert found("Prefill", None, 0) == [Room(0, "prefill:8998")]
+    assert found("::1", 9, 5) == found("[::1]", 9, 5) == [Room(5, "[::1]:9")]
+    assert found("a", 9, 2**64 - 1, prompts=2) == [Room(2**64 - 1, "a:9"), Room(0, "a:9")]
+    assert found(["a", "b"], [9, None], [7, 3], prompts=2) == [Room(7, "a:9"), Room(3, "b:8998")]
+    assert found(["a"] * 3, [9] * 3, [4, 5, 6], n=3) == [Room(4, "a:9")]
+
+
+def test_the_marker_means_no_room_and_only_with_room_zero():
+    assert found("2.2.2.2", None, 0) == found("2.2.2.2", 8998, 0, prompts=3) == []
+    assert found("2.2.2.2", None, 1) == [Room(1, "2.2.2.2:8998")]  # Which is then no peer.
+
+
+@pytest.mark.parametrize("room", [None, [1, None], [1, 1], [1, 2, 3]])
+def test_each_prompt_needs_one_room(room):
+    with pytest.raises(ApiError, match="bootstrap_room"):
+        found("a", 9, room, prompts=2)
+
+
+@pytest.mark.parametrize("path", BODIES)
+def test_a_plain_worker_has_one_replica_and_no_rooms(server, path):
+    unset = dict.fromkeys(["bootstrap_host", "bootstrap_port", "bootstrap_room"])
+    server.post(path, **BODIES[path], **unset, data_parallel_rank=0)
+    for field, value in [
+        ("data_parallel_rank", 1),
+        ("routed_dp_rank", -1),
+        ("bootstrap_room", 0),
+        ("bootstrap_port", 8998),
+    ]:
+        reply = server.http.post(path, json=BODIES[path] | {field: value})
+        assert (reply.status_code, reply.json()["param"]) == (400, field)
+
+
+def test_what_is_off_says_how_to_switch_it_on(server):
+    for path, flag in [
+        ("/clear_hicache_storage_backend", "--hicache-storage-backend"),
+        ("/hicache/storage-backend/clear", "--hicache-storage-backend"),
+    ]:
+        reply = server.admin.post(server.url + path)
+        assert (reply.status_code, flag in reply.text) == (400, True), reply.text

@@ -1,0 +1,273 @@
+"""The real smg and sglang-router before real appliances."""
+
+import re
+import select
+import socket
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, suppress
+
+import httpx
+import psutil
+import pytest
+from transformers import AutoTokenizer
+
+from tests.support.gateways import Gateway, grpc_address
+from tests.support.models import ROWS, Reference
+from tests.support.server import KEY, ROOT, Server, bearer, events, free_port, wait_for
+
+pytestmark = [pytest.mark.stack, pytest.mark.long]
+IDS, CHAT = list(range(100, 170)), "/v1/chat/completions"
+GREEDY = {"temperature": 0, "max_new_tokens": 8, "ignore_eos": True}
+TALK = [{"role": "user", "content": "The quick brown fox jumps over the lazy dog. " * 3}]
+
+
+def failover_flags():
+    """Those that the manual recommends."""
+    return re.search(r"FAILOVER='(.*?)'", (ROOT / "docs/gateways.md").read_text(), re.S)[1].split()
+
+
+def appliance(model, folder, *flags):
+    shared = "--served-model-name", "tiny", "--grpc-port", 0, "--trusted-network", "127.0.0.1"
+    return Server(model, folder, *shared, *flags)
+
+
+def addresses(protocol, *servers):
+    return [s.url if protocol == "http" else f"grpc://{grpc_address(s)}" for s in servers]
+
+
+@pytest.fixture(scope="module")
+def reference(tiny):
+    return Reference(tiny)
+
+
+@pytest.fixture(scope="module")
+def two(tiny, tmp_path_factory):
+    with ExitStack() as stack:
+        folders = [tmp_path_factory.mktemp(name) for name in ("first", "second")]
+        yield [stack.enter_context(appliance(tiny, folder)) for folder in folders]
+
+
+def totals(server):
+    rows = server.get("/usage", group_by="none")["data"] or [{}]
+    return [rows[0].get(name, 0) for name in ("requests", "prompt_tokens", "completion_tokens")]
+
+
+def gained(server, before):
+    return [now - then for now, then in zip(totals(server), before, strict=True)]
+
+
+def generate(gateway, ids=IDS, params=None, **body):
+    body |= {"model": "tiny", "input_ids": ids, "sampling_params": GREEDY | (params or {})}
+    reply = gateway.http.post("/generate", json=body)
+    assert reply.status_code == 200, reply.text
+    return reply.json() if isinstance(reply.json(), list) else [reply.json()]
+
+
+def check_replies(gateway, tiny, reference):
+    """Five requests, of which one has two samples."""
+    for ids in IDS, IDS[:3]:
+        assert generate(gateway, ids)[0]["output_ids"] == reference.greedy(ids, 8)
+    tokenizer = AutoTokenizer.from_pretrained(tiny)
+    prompt = tokenizer.apply_chat_template(TALK, add_generation_prompt=True, return_dict=False)
+    others = [i for i in range(ROWS) if not re.fullmatch("[a-h]+", tokenizer.decode(i))]
+
+    def letters(logits, tokens):
+        logits[others] = -1e9
+        return logits
+
+    expected = tokenizer.decode(reference.greedy(prompt, 8, letters))
+    body = {"model": "tiny", "messages": TALK, "temperature": 0, "max_tokens": 8}
+    body |= {"regex": "[a-h]{99}"}
+    whole = gateway.http.post(CHAT, json=body).json()
+    assert whole["choices"][0]["message"]["content"] == expected, whole
+    assert (whole["usage"]["prompt_tokens"], whole["usage"]["total_tokens"]) == (
+        len(prompt),
+        len(prompt) + 8,
+    )
+    chunks = events(gateway.http.post(CHAT, json=body | {"stream": True}))
+    deltas = [choice["delta"] for chunk in chunks for choice in chunk["choices"]]
+    assert "".join(delta.get("content") or "" for delta in deltas) == expected
+    several = gateway.http.post(CHAT, json=body | {"n": 2}).json()
+    assert [choice["message"]["content"] for choice in several["choices"]] == [expected] * 2, (
+        several
+    )
+    refused = gateway.http.post(CHAT, json=body | {"max_tokens": 600})
+    assert refused.status_code == 400, refused.text
+
+
+@pytest.mark.parametrize(
+    ("name", "protocol"), [("smg", "http"), ("smg", "grpc"), ("sglang-router", "http")]
+)
+def test_it_routes_to_both(two, tiny, reference, tmp_path, name, protocol):
+    flags = "--policy", "round_robin", "--worker-urls", *addresses(protocol, *two), "--api-key", KEY
+    before = [*map(totals, two)]
+    with Gateway(name, tmp_path, *flags) as gateway:
+        check_replies(gateway, tiny, reference)
+        assert gateway.http.post("/flush_cache").status_code == 200
+    wait_for(lambda: sum(gained(s, b)[0] for s, b in zip(two, before, strict=True)) == 5)
+    assert all(gained(server, then)[0] for server, then in zip(two, before, strict=True))
+    assert not any("Traceback" in server.log for server in two)
+
+
+def test_smg_with_no_key_of_its_own_passes_any_tenants_key_on(tiny, tmp_path):
+    with (
+        Server(tiny, tmp_path, "--served-model-name", "tiny") as server,
+        Gateway("smg", tmp_path, workers=0) as gateway,
+    ):
+        worker = {"url": server.url, "runtime_type": "sglang", "models": [{"id": "tiny"}]}
+        assert gateway.http.post("/workers", json=worker).is_success
+        wait_for(gateway.healthy)
+        key, body = server.new_key(), {"model": "tiny", "prompt": "a", "max_tokens": 1}
+        url = gateway.http.base_url.join("/v1/completions")
+        for headers, status in (bearer(key["secret"]), 200), (bearer("wrong"), 401), ({}, 401):
+            assert httpx.post(url, json=body, headers=headers, timeout=60).status_code == status
+        assert server.usage(key)["requests"] == 1
+
+
+@pytest.mark.parametrize("protocol", ["http", "grpc"])
+def test_killing_an_appliance_fails_no_new_request_and_loses_no_usage(
+    two, tiny, tmp_path, protocol
+):
+    ports = "--port", free_port(), "--grpc-port", free_port()
+    survivor, before, done = two[0], totals(two[0]), threading.Event()
+    calls = []  # When each began, and its status.
+
+    def load(gateway):
+        body = {"model": "tiny", "input_ids": IDS, "sampling_params": GREEDY}
+        while not done.is_set():
+            began = time.monotonic()
+            calls.append((began, gateway.http.post("/generate", json=body).status_code))
+
+    with ExitStack() as stack, ThreadPoolExecutor() as pool:
+        victim = stack.enter_context(appliance(tiny, tmp_path / "victim", *ports))
+        flags = "--policy", "round_robin", "--worker-urls", *addresses(protocol, survivor, victim)
+        gateway = stack.enter_context(Gateway("smg", tmp_path, *flags, *failover_flags()))
+        clients = [pool.submit(load, gateway) for _ in range(4)]
+        try:
+            wait_for(lambda: totals(victim)[0] >= 10)
+            victim.children()["admin"].suspend()  # From here on, usage reaches only the journal.
+            count = len(calls)
+            wait_for(lambda: len(calls) > count + 40)
+            tree = psutil.Process(victim.process.pid)
+            for process in [tree, *tree.children(recursive=True)]:
+                process.kill()
+            killed_at, count = time.monotonic(), len(calls)
+            wait_for(lambda: gateway.healthy() == 1 and len(calls) > count + 40)
+        finally:
+            done.set()
+        for client in clients:
+            client.result()
+        assert {status for began, status in calls if began > killed_at} == {200}
+        assert sum(status != 200 for _, status in calls) <= len(clients)
+
+        victim = stack.enter_context(appliance(tiny, tmp_path / "victim", *ports))
+        served = sum(status == 200 for _, status in calls)
+
+        def charged():
+            return [a + b for a, b in zip(gained(survivor, before), totals(victim), strict=True)]
+
+        wait_for(lambda: charged()[0] >= served)
+        requests, prompt_tokens, completion_tokens = charged()
+        assert requests <= served + len(clients)  # One that was charged just before the kill.
+        assert (prompt_tokens, completion_tokens) == (len(IDS) * requests, 8 * requests)
+        wait_for(lambda: gateway.healthy() == 2)
+        then = totals(victim)
+        wait_for(lambda: generate(gateway) and gained(victim, then)[0])
+
+
+@pytest.fixture(scope="module")
+def halves(tiny, tmp_path_factory):
+    """A prefill worker with two replicas, its first bootstrap port, and a decode worker."""
+    while True:
+        with suppress(OSError), socket.create_server(("127.0.0.1", (port := free_port()) + 1)):
+            break
+    both = "--disaggregation-timeout", 4, "--disaggregation-mode"
+    own = "prefill", "--disaggregation-bootstrap-port", port, "--dp-size", 2
+    with (
+        appliance(tiny, tmp_path_factory.mktemp("prefill"), *both, *own) as prefill,
+        appliance(
+            tiny,
+            tmp_path_factory.mktemp("decode"),
+            *(*both, "decode", "--disaggregation-peer", f"127.0.0.1:{port}"),
+        ) as decode,
+    ):
+        yield prefill, port, decode
+        assert "Traceback" not in prefill.log + decode.log
+
+
+@pytest.mark.parametrize("protocol", ["http", "grpc"])
+def test_smg_splits_requests_and_only_the_decode_worker_charges(
+    halves, tiny, reference, tmp_path, protocol
+):
+    prefill, port, decode = halves
+    first, second = addresses(protocol, prefill, decode)
+    flags = "--pd-disaggregation", "--prefill", first, port, "--decode", second, "--api-key", KEY
+    with Gateway("smg", tmp_path, *flags) as gateway:
+        before, ids = [totals(prefill), totals(decode)], IDS[:: -1 if protocol == "http" else -2]
+        (reply,) = generate(gateway, ids)
+        assert reply["output_ids"] == reference.greedy(ids, 8)
+        # The decode worker had never seen this prompt.
+        assert reply["meta_info"]["cached_tokens"] >= len(ids) // 16 * 16
+        wait_for(lambda: gained(decode, before[1]) == [1, len(ids), 8])
+        check_replies(gateway, tiny, reference)
+        assert gained(prefill, before[0])[1:] == [0, 0]
+        (scored,) = generate(gateway, return_logprob=True, logprob_start_len=0)
+        scores = scored["meta_info"]["input_token_logprobs"]
+        assert [entry[1] for entry in scores] == IDS
+        expected = reference.logprobs(IDS).tolist()
+        assert [entry[0] for entry in scores[1:]] == pytest.approx(expected, abs=1e-3)
+    for server in prefill, decode:
+        wait_for(lambda s=server: not any(n["num_reqs"] for n in s.http.get("/get_load").json()))
+
+
+def test_the_halves_of_a_batch_meet_in_rooms_that_count_up_from_zero(halves, reference):
+    prefill, port, decode = halves
+    prompts = [IDS[1:], IDS[2:], IDS[3:]]
+    body = {"input_ids": prompts, "sampling_params": GREEDY | {"n": 2}, "bootstrap_room": 0}
+    body |= {"bootstrap_host": "127.0.0.1", "bootstrap_port": port}
+    body |= {"return_logprob": True, "logprob_start_len": 60}
+    with ThreadPoolExecutor() as pool:
+        firsts, wholes = pool.map(lambda s: s.post("/generate", **body), [prefill, decode])
+    assert [(len(r["output_ids"]), r["meta_info"]["dp_rank"]) for r in firsts] == [
+        (1, 0),
+        (1, 1),
+        (1, 0),
+    ]
+    assert [len(r["meta_info"]["input_token_logprobs"]) for r in firsts] == [9, 8, 7]
+    expected = [reference.greedy(prompt, 8) for prompt in prompts for _ in range(2)]
+    assert [reply["output_ids"] for reply in wholes] == expected
+    assert [reply["meta_info"]["input_token_logprobs"] for reply in wholes] == [[]] * 6
+
+
+def test_what_a_half_refuses_and_what_it_runs_whole(halves):
+    prefill, port, decode = halves
+    body = {"input_ids": IDS, "sampling_params": GREEDY}
+    for server in prefill, decode:
+        for path, fields in ("/generate", body), (CHAT, {"messages": "a"}):
+            assert server.http.post(path, json=fields).json()["param"] == "bootstrap_room"
+        whole = server.post("/v1/responses", input="a", max_output_tokens=3, ignore_eos=True)
+        assert whole["usage"]["output_tokens"] == 3
+        row = b'{"custom_id":"a","method":"POST","url":"/v1/completions","body":{"prompt":"a"}}'
+        client = server.openai
+        file = client.files.create(file=row, purpose="batch")
+        batch = client.batches.create(
+            input_file_id=file.id, endpoint="/v1/completions", completion_window="24h"
+        )
+        wait_for(lambda c=client, b=batch: c.batches.retrieve(b.id).request_counts.completed)
+    infos = [server.http.get("/server_info").json() for server in (prefill, decode)]
+    assert [(i["disaggregation_mode"], i["disaggregation_bootstrap_port"]) for i in infos] == [
+        ("prefill", port),
+        ("decode", None),
+    ]
+    body |= {"bootstrap_host": "127.0.0.1", "bootstrap_room": 78}
+    pinned = prefill.http.post("/generate", json=body | {"data_parallel_rank": 1})
+    assert pinned.json()["param"] == "data_parallel_rank"
+    with socket.create_server(("127.0.0.1", 0)) as stranger:
+        reply = decode.http.post(
+            "/generate", json=body | {"bootstrap_port": stranger.getsockname()[1]}
+        )
+        assert (reply.status_code, "--disaggregation-peer" in reply.text) == (400, True)
+        assert not select.select([stranger], [], [], 0.5)[0]
+    assert decode.http.post("/generate", json=body | {"bootstrap_port": port}).status_code == 502
