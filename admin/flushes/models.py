@@ -1,5 +1,5 @@
 from datetime import datetime
-from typing import Annotated, Literal
+from typing import Annotated
 
 import pydantic
 import sqlalchemy as sa
@@ -7,6 +7,7 @@ from sqlmodel import Field
 
 from admin.db import Table
 from admin.fields import Input, Output, Text
+from appliance.protocol.commands import Tier
 
 
 class FlushRow(Table, table=True):
@@ -27,9 +28,7 @@ class NewFlush(Input):
 
     tenant: Text | None = None
     adapter: Text | None = None
-    tiers: Annotated[list[Literal["device"]], pydantic.Field(min_length=1, max_length=8)] | None = (
-        None
-    )
+    tiers: Annotated[list[Tier], pydantic.Field(min_length=1, max_length=8)] | None = None
 
 
 class FlushOut(Output):

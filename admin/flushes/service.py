@@ -23,7 +23,9 @@ class Flushes:
     async def create(self, body: NewFlush, entry: Audit) -> FlushOut:
         digests = await asyncio.to_thread(self._digests, body.adapter) if body.adapter else None
         await asyncio.to_thread(self._database.ping)  # Do nothing that cannot be recorded.
-        ack = await self._engine.command(Flush(body.tenant, digests))
+        ack = await self._engine.command(
+            Flush(body.tenant, digests, frozenset(body.tiers) if body.tiers else None)
+        )
         row = FlushRow(
             id=new_id("flush"),
             node=self._node,

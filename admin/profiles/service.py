@@ -30,12 +30,13 @@ class Profiles:
         self._node = node
         self._keep = keep
         self._lock = asyncio.Lock()
+        self._current: Path | None = None
 
     async def start(self, body: NewProfile, entry: Audit) -> ProfileOut:
         if set(body.activities) == {"MEM"}:
             raise invalid("activities", "MEM needs CPU or GPU beside it")
         async with self._lock:
-            if running := await asyncio.to_thread(self._settle_ended):
+            if running := await self._settle():
                 raise conflict(f"the session {running.id} is running: stop it first")
             row = ProfileRow(
                 id=new_id("prof"),
@@ -56,18 +57,19 @@ class Profiles:
                 self._engine.notify(StopProfile(str(folder)))
                 await asyncio.to_thread(shutil.rmtree, folder, ignore_errors=True)
                 raise
+            self._current = folder
         return ProfileOut.model_validate(row)
 
     async def stop(self, profile_id: str, entry: Audit) -> ProfileOut:
         async with self._lock:
-            running = await asyncio.to_thread(self._settle_ended)
+            running = await self._settle()
             if profile_id != CURRENT:
                 await asyncio.to_thread(self._find, profile_id)
             if running is None or profile_id not in (CURRENT, running.id):
                 raise conflict("no such session is running on this appliance")
             await self._engine.command(StopProfile(str(self._folder / running.id)))
             await asyncio.to_thread(self._database.add, AuditRow.of(entry, target=running.id))
-            await asyncio.to_thread(self._settle_ended)
+            await self._settle()
             return await asyncio.to_thread(self.get, running.id)
 
     async def delete(self, profile_id: str, entry: Audit) -> None:
@@ -79,7 +81,7 @@ class Profiles:
 
     async def reconcile(self) -> None:
         async with self._lock:
-            await asyncio.to_thread(self._settle_ended)
+            await self._settle()
 
     def get(self, profile_id: str) -> ProfileOut:
         return ProfileOut.model_validate(self._find(profile_id))
@@ -106,17 +108,25 @@ class Profiles:
             raise not_found("profile", profile_id)
         return row
 
-    def _settle_ended(self) -> ProfileRow | None:
+    async def _settle(self) -> ProfileRow | None:
+        """A session ends on all replicas when it does on one."""
+        is_over = bool(self._current and (self._current / PROFILE_DONE).exists())
+        if is_over and self._engine.replicas[1:]:
+            await self._engine.command(StopProfile(str(self._current)))
+        running = await asyncio.to_thread(self._settle_ended, None if is_over else self._current)
+        self._current = self._folder / running.id if running else None
+        return running
+
+    def _settle_ended(self, recording: Path | None) -> ProfileRow | None:
         """Completes the sessions that have ended, and returns the one that still runs here."""
         with self._database.read() as session:
             rows = session.exec(select(ProfileRow).where(ProfileRow.status == "running")).all()
             others = {node.id for node in online_nodes(session)} - {self._node} if rows else set()
         running = None
         for row in (row for row in rows if row.node not in others):
-            if (
-                row.engine == self._engine.address
-                and not (self._folder / row.id / PROFILE_DONE).exists()
-            ):
+            folder = self._folder / row.id
+            is_open = folder == recording or not (folder / PROFILE_DONE).exists()
+            if row.engine == self._engine.address and is_open:
                 running = row
             elif self._engine.address:
                 self._complete(row)

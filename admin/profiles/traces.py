@@ -67,7 +67,7 @@ class _Totals:
 
 
 def parts(folder: Path) -> list[Path]:
-    """Each is named NUMBER-STAGE-STEPS.json."""
+    """Each is named NUMBER-STAGE-STEPS.json. Only those of a rank 0 have steps, and are summed."""
     return sorted(folder.glob("*-*-*.json"))
 
 
@@ -87,7 +87,8 @@ def assemble(folder: Path, by_stage: bool) -> SessionSummary:
                     event["id"] += number << 32
             data = msgspec.json.encode(events)[1:-1]
             for name in {"all", stage} if data else ():
-                totals[name].add(int(steps), events)
+                if int(steps):
+                    totals[name].add(int(steps), events)
                 files[name].write(separators[name] + data)
                 separators[name] = b","
         for file in files.values():

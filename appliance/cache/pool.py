@@ -1,12 +1,15 @@
 """The pool of KV pages, which doubles as the prefix cache."""
 
 from collections import Counter, OrderedDict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
+from appliance.cache.digests import Chain
+from appliance.cache.host import Entry
 from appliance.cache.radix import Node, RadixTree
+from appliance.cache.trail import Trail
 from appliance.cache.windows import WindowLease, WindowPool
-from appliance.protocol.plan import NULL_PAGE, PAGE_SIZE, pages_for
+from appliance.protocol.plan import NULL_PAGE, PAGE_SIZE, PageMove, pages_for
 from appliance.protocol.request import Identity
 
 
@@ -23,6 +26,9 @@ class Lease:
     copy: tuple[int, int] | None  # A partly matched page, and ours that it must be copied to.
     window: WindowLease | None
     marks: dict[int, int]
+    chain: Chain | None = None
+    restores: Sequence[PageMove] = ()  # What must come from host memory first.
+    lane: int = 0
     flushed: bool = False  # Its nodes have left the tree, and it adds no more.
 
     def private_pages(self) -> list[int]:
@@ -34,10 +40,19 @@ class Lease:
 class PagePool:
     """A page is free, lent, private to a lease, or owned by a node; a node is held or evictable."""
 
-    def __init__(self, pages: int, windows: WindowPool | None = None) -> None:
+    def __init__(
+        self,
+        pages: int,
+        windows: WindowPool | None = None,
+        lane: int = 0,
+        trail: Trail | None = None,
+    ) -> None:
         self.size = pages
-        self._windows = windows
-        self._free = list(range(pages, NULL_PAGE, -1))
+        self.windows = windows
+        self._lane = lane
+        self._trail = trail
+        self._numbers = range(lane * pages + 1, (lane + 1) * pages + 1)
+        self._free = list(reversed(self._numbers))
         self.lent: set[int] = set()
         self._tree = RadixTree()
         # Least recently used first. Whoever holds a node holds its ancestors and lets go of them
@@ -59,23 +74,22 @@ class PagePool:
         marks: dict[int, int],
         reusable: int,
         spare: int,
+        chain: Chain | None = None,
     ) -> Lease | None:
         """Pages for all of `tokens`, the first `reusable` of which may come from the cache.
 
         `marks` replace the tokens at some positions. Returns None if that would leave fewer than
         `spare` pages available.
         """
-        nodes, reused = self._match(identity, tokens, marks, reusable)
-        if self._windows:
-            reused = self._windows.usable(nodes, reused)
+        nodes, reused = self.match(identity, tokens, marks, reusable)
         path = nodes[: reused // PAGE_SIZE]
-        child, window = nodes[len(path)] if reused % PAGE_SIZE else None, None
         needed = pages_for(len(tokens)) - len(path)
         if needed + sum(not node.holders for node in path) + spare > self.available:
             return None
-        if self._windows and not (
-            window := self._windows.acquire(nodes, reused, len(tokens), spare)
-        ):
+        if saved := self._pin_saved(path, chain, tokens, reusable):
+            nodes, reused = path, (len(path) + len(saved)) * PAGE_SIZE
+        child, window = nodes[len(path)] if reused % PAGE_SIZE else None, None
+        if self.windows and not (window := self.windows.acquire(nodes, reused, len(tokens), spare)):
             return None
         for node in path:
             self._hold(node)
@@ -85,7 +99,29 @@ class PagePool:
         # The copy's source needs no hold: a step makes its copies before it writes anything.
         copy = (child.page, fresh[0]) if child else None
         pages = [node.page for node in path] + fresh
-        return Lease(identity, pages, path, reused, copy, window, marks)
+        restores = [
+            PageMove(entry.slot, pages[index], window.page_at(index) if window else NULL_PAGE)
+            for index, entry in enumerate(saved, len(path))
+        ]
+        return Lease(
+            identity, pages, path, reused, copy, window, marks, chain, restores, self._lane
+        )
+
+    def match(
+        self, identity: Identity, tokens: list[int], marks: dict[int, int], most: int
+    ) -> tuple[list[Node], int]:
+        """The nodes of the longest cached prefix, and its length, which may end before the last."""
+        nodes, length, parent = [], 0, self._tree.root(identity)
+        for start in range(0, most, PAGE_SIZE):
+            child, shared = parent.nearest(_chunk(tokens, marks, start, most))
+            if child:
+                nodes.append(parent := child)
+                length += shared
+            if shared < PAGE_SIZE:
+                break
+        if self.windows:
+            length = self.windows.usable((n.window_page != NULL_PAGE for n in nodes), length)
+        return nodes, length
 
     def extend(self, lease: Lease) -> int:
         """Adds one of the available pages."""
@@ -112,23 +148,35 @@ class PagePool:
         if path and len(path[-1].tokens) < PAGE_SIZE:
             self._detach(path.pop())  # Our own last page, which has grown since.
         parent = path[-1] if path else self._tree.root(lease.identity)
-        for index in range(len(path), pages_for(count)):
+        first, new = len(path), list[int]()
+        digests = lease.chain.of(tokens, count // PAGE_SIZE) if lease.chain else []
+        for index in range(first, pages_for(count)):
             chunk = _chunk(tokens, lease.marks, index * PAGE_SIZE, count)
             node, shared = parent.nearest(chunk) if parent.children else (None, 0)
             if node is None or shared < len(chunk):
                 node = self._tree.attach(parent, chunk, lease.pages[index])
+                if index < len(digests):
+                    node.digest = digests[index]
+                    new.append(index)
             elif len(chunk) < PAGE_SIZE:
                 break
-            if self._windows and lease.window:
-                self._windows.publish(lease.window, index, node)
+            if self.windows and lease.window:
+                self.windows.publish(lease.window, index, node)
             self._hold(node)
             path.append(node)
             parent = node
+        if self._trail:
+            self._trail.offer(lease.identity, path[first:])
+        if self._trail and new:
+            words = tokens[new[0] * PAGE_SIZE : (new[-1] + 1) * PAGE_SIZE]
+            self._trail.stored(path[new[0] : new[-1] + 1], words)
 
     def release(self, lease: Lease) -> None:
+        if self._trail and not lease.flushed:  # A prefix that is in use must not age below.
+            self._trail.offer(lease.identity, lease.path)
         self._free += lease.private_pages()
-        if self._windows and lease.window:
-            self._windows.release(lease.window)
+        if self.windows and lease.window:
+            self.windows.release(lease.window)
         for node in reversed(lease.path):
             node.holders -= 1
             if not node.holders and lease.flushed:
@@ -143,11 +191,13 @@ class PagePool:
         """
         nodes = self._tree.cut(chosen)
         for node in nodes:
-            if self._windows:
-                self._windows.forget(node)
+            if self.windows:
+                self.windows.forget(node)
             if not node.holders:
                 del self._evictable[node]
                 self._free.append(node.page)
+        if self._trail:
+            self._trail.flushed(nodes, is_all=not self._tree)
         for lease in leases:
             lease.flushed |= chosen(lease.identity)
         return sum(len(node.tokens) for node in nodes)
@@ -161,30 +211,32 @@ class PagePool:
             holders.update(lease.path)
         nodes = {*self._tree, *holders}
         owned += [node.page for node in nodes]
-        assert sorted(owned) == list(range(1, self.size + 1)), "a page leaked or has two owners"
+        assert sorted(owned) == list(self._numbers), "a page leaked or has two owners"
         assert all(node.holders == holders[node] for node in nodes), "a hold leaked"
         assert set(self._evictable) == {node for node in nodes if not node.holders}
-        if self._windows:
-            self._windows.check((lease.window for lease in leases if lease.window), self._tree)
+        if self.windows:
+            self.windows.check((lease.window for lease in leases if lease.window), self._tree)
 
-    def _match(
-        self, identity: Identity, tokens: list[int], marks: dict[int, int], most: int
-    ) -> tuple[list[Node], int]:
-        """The nodes of the longest cached prefix, and its length, which may end inside the last."""
-        nodes, length, parent = [], 0, self._tree.root(identity)
-        for start in range(0, most, PAGE_SIZE):
-            child, shared = parent.nearest(_chunk(tokens, marks, start, most))
-            if child:
-                nodes.append(parent := child)
-                length += shared
-            if shared < PAGE_SIZE:
-                break
-        return nodes, length
+    def _pin_saved(
+        self, path: list[Node], chain: Chain | None, tokens: list[int], reusable: int
+    ) -> list[Entry]:
+        """The pages in host memory that go on from `path`."""
+        if not (chain and self._trail and self._trail.host is not None):
+            return []
+        run = self._trail.host.pin_run(chain.of(tokens, reusable // PAGE_SIZE)[len(path) :])
+        self._trail.restoring += run
+        if self.windows and run:
+            present = [n.window_page != NULL_PAGE for n in path] + [e.has_window for e in run]
+            usable = self.windows.usable(present, len(present) * PAGE_SIZE) // PAGE_SIZE
+            return run[: max(usable - len(path), 0)]
+        return run
 
     def _detach(self, leaf: Node) -> None:
         self._tree.detach(leaf)
-        if self._windows:
-            self._windows.forget(leaf)
+        if self._trail:
+            self._trail.removed([leaf])
+        if self.windows:
+            self.windows.forget(leaf)
 
     def _hold(self, node: Node) -> None:
         if not node.holders:

@@ -14,13 +14,14 @@ _by_tokens = attrgetter("tokens")
 class Node:
     """A page and the tokens whose KV it holds. One that is not full is a leaf."""
 
-    __slots__ = ("children", "holders", "page", "parent", "tokens", "window_page")
+    __slots__ = ("children", "digest", "holders", "page", "parent", "tokens", "window_page")
 
     def __init__(self, parent: "Node | Identity", tokens: Tokens, page: int) -> None:
         self.parent = parent  # A root has its identity here.
         self.tokens = tokens
         self.page = page
         self.window_page = NULL_PAGE  # Of windowed layers, while it lasts.
+        self.digest = b""  # Of a full page, if anybody outside the device needs it.
         self.holders = 0
         self.children: list[Node] = []  # Sorted, so that the closest match is a neighbour.
 
@@ -72,6 +73,9 @@ class RadixTree:
         """Removes the nodes of some identities, and returns them."""
         identities = list(filter(chosen, self._roots))
         return list(_below([self._roots.pop(identity) for identity in identities]))
+
+    def __bool__(self) -> bool:
+        return bool(self._roots)
 
     def __iter__(self) -> Iterator[Node]:
         return _below(list(self._roots.values()))

@@ -18,6 +18,9 @@ class WindowLease:
     def end(self) -> int:
         return self.first + len(self.pages)
 
+    def page_at(self, index: int) -> int:
+        return self.pages[index - self.first] if index >= self.first else NULL_PAGE
+
 
 def least_pages(window: int) -> int:
     """What one sequence needs at its admission: the window behind it, and as much ahead."""
@@ -27,10 +30,11 @@ def least_pages(window: int) -> int:
 class WindowPool:
     """A page is free, held, or evictable. Evicted, it leaves its node in the tree."""
 
-    def __init__(self, pages: int, window: int) -> None:
+    def __init__(self, pages: int, window: int, below: int = 0) -> None:
         self.size = pages
         self._window = window
-        self._free = list(range(pages, NULL_PAGE, -1))
+        self._numbers = range(below + 1, below + pages + 1)
+        self._free = list(reversed(self._numbers))
         self._holders: Counter[int] = Counter()
         self._nodes: dict[int, Node] = {}
         self._evictable: OrderedDict[int, None] = OrderedDict()  # Least recently used first.
@@ -39,12 +43,12 @@ class WindowPool:
     def available(self) -> int:
         return len(self._free) + len(self._evictable)
 
-    def usable(self, nodes: list[Node], matched: int) -> int:
-        """The most of the `matched` tokens in `nodes` after which the whole window is cached."""
+    def usable(self, is_present: Iterable[bool], matched: int) -> int:
+        """The most of `matched` tokens after which the whole window is there, page for page."""
         best = present_from = 0
-        for index, node in enumerate(nodes):
+        for index, is_there in enumerate(is_present):
             length = min((index + 1) * PAGE_SIZE, matched)
-            if node.window_page == NULL_PAGE:
+            if not is_there:
                 present_from = index + 1
             elif present_from <= self._first_seen(length):
                 best = length
@@ -53,8 +57,12 @@ class WindowPool:
     def acquire(
         self, nodes: list[Node], reused: int, tokens: int, spare: int
     ) -> WindowLease | None:
-        """The window before `reused`, and room for as much of the prompt after it."""
-        first, whole = self._first_seen(reused), reused // PAGE_SIZE
+        """The window before `reused`, and room for as much of the prompt after it.
+
+        Pages past `nodes` are fresh, for the caller to restore.
+        """
+        first = self._first_seen(reused)
+        whole = max(min(reused // PAGE_SIZE, len(nodes)), first)
         shared = [node.window_page for node in nodes[first:whole]]
         needed = pages_for(min(tokens, reused + self._window)) - whole
         if needed + sum(page in self._evictable for page in shared) + spare > self.available:
@@ -98,7 +106,7 @@ class WindowPool:
         assert self._nodes == {node.window_page: node for node in tree if node.window_page}
         assert self._evictable.keys() == self._nodes.keys() - self._holders.keys()
         owned = [*self._free, *self._holders, *self._evictable]
-        assert sorted(owned) == list(range(1, self.size + 1)), "a window's page leaked"
+        assert sorted(owned) == list(self._numbers), "a window's page leaked"
 
     def _first_seen(self, position: int) -> int:
         return max(position + 1 - self._window, 0) // PAGE_SIZE

@@ -33,6 +33,8 @@ class SchedulerConfig(Struct, frozen=True):
     drafting: DraftingConfig | None = None
     window: int = 0
     window_pages: int = 0
+    lanes: int = 1  # Each has pools of these sizes.
+    stages: int = 1  # Steps that run at once, and so cannot give each other tokens.
 
 
 class SpeculationConfig(Struct, frozen=True):
@@ -78,6 +80,9 @@ class RunnerConfig(Struct, frozen=True):
     pooling: PoolingMode | None = None
     window_pages: int = 0
     logs_routes: bool = False
+    counts_experts: bool = False
+    tapped: tuple[int, ...] = ()  # The layers whose inputs a draft head reads.
+    host_pages: int = 0
 
 
 class EngineConfig(Struct, frozen=True):

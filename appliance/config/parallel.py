@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 
 class Share(NamedTuple):
@@ -52,9 +53,15 @@ class Place(Struct, frozen=True):
         """and which part of each."""
         return Share(self.rank % (size := self.tp // self.ep), size)
 
+    def at(self, rank: int) -> "Place":
+        return replace(self, rank=rank)
+
     def layers(self, total: int) -> range:
         """The first stage has the output head too, and so no more layers than any other."""
         return range(total * self.stage // self.pp, total * (self.stage + 1) // self.pp)
+
+
+ALONE = Place()
 
 
 class Meeting(Struct, frozen=True):
@@ -63,7 +70,6 @@ class Meeting(Struct, frozen=True):
     address: str = ""  # A Unix socket's path; or with several machines, HOST:PORT.
     is_remote: bool = False
     seconds: float = 1800
-    silence_seconds: float = 60  # After this, a rank counts as dead.
     shares_gpu: bool = False
     neighbours: int = 1  # Ranks of all engines that share this machine.
 

@@ -30,7 +30,7 @@ def measure_costs(runner: Runner, most_rows: int, length: int, kv_share: float) 
         return [*map(float, np.interp(range(most_rows + 1), sizes, rising))]
 
     def step(plan: Plan) -> None:
-        runner.sample(runner.forward(plan, lambda: None), None)
+        runner.sample(runner.forward(plan, lambda: None)(), None)
 
     def feed(plan: Plan) -> None:
         assert drafter

@@ -24,14 +24,15 @@ class StepCost:
         self._groups = [(spec.layers - len(spec.windowed), 0), (len(spec.windowed), spec.window)]
         (full, _), (windowed, _) = self._groups
         cells = full * info.max_total_tokens + windowed * info.window_tokens
-        self._token_bytes = info.kv_bytes // cells  # In one layer.
+        self._token_bytes = info.kv_bytes * info.ranks // cells  # In one layer, on all ranks.
+        self._ranks = info.ranks
         self._item_bytes, quantization = 4 if info.dtype == "float32" else 2, spec.quantization
         self._routed_bytes = quantization.bits / 8 if quantization else self._item_bytes
         is_plain = quantization and quantization.method == "mxfp4"
         self._dense_bytes = self._item_bytes if is_plain else self._routed_bytes
 
     def of(self, plan: Plan, tokens: int) -> tuple[int, int]:
-        """Bytes and floating-point operations."""
+        """Bytes and floating-point operations, for each rank."""
         touched = self._routed * (1 - (1 - self._share) ** tokens)
         size = self._dense * self._dense_bytes + touched * self._routed_bytes
         size += self._head * self._item_bytes
@@ -42,7 +43,7 @@ class StepCost:
                 context, pairs = _attended(plan, window)
                 size += layers * context * self._token_bytes
                 flops += layers * pairs * self._pair_flops
-        return int(size), int(flops)
+        return int(size / self._ranks), int(flops / self._ranks)
 
 
 def _attended(plan: Plan, window: int) -> tuple[int, int]:

@@ -10,21 +10,19 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 
 import msgspec
-import torch
 from msgspec.structs import replace
-from torch import Tensor
 
 from appliance.config.engine import EngineConfig
 from appliance.config.errors import StartError, first_line
 from appliance.config.private_files import write_private
+from appliance.engine.whole import WholeWeights
 from appliance.models.checkpoint import dummy_tensors, find_shards
-from appliance.models.table import WeightTable
 from appliance.protocol.commands import RefusedError
 from appliance.protocol.weights import Version
-from appliance.runner.updates.checksum import checksum, tensor_sum
+from appliance.runner.updates.checksum import checksum
 from appliance.runner.updates.files import Tensors, read_files, write_snapshot
 from appliance.runner.updates.first_weights import sight
-from appliance.runner.updates.staging import Staged
+from appliance.runner.updates.staging import Staged, Staging
 
 log = logging.getLogger(__name__)
 _RECENT = 256  # Admin stores them within a second, unless it or the database is down.
@@ -34,10 +32,10 @@ _MAX_LAYERS = 64
 class Ledger:
     """It keeps a file of its own, so that an engine restores its weights with no database."""
 
-    def __init__(self, config: EngineConfig, weights: WeightTable) -> None:
+    def __init__(self, config: EngineConfig, whole: WholeWeights) -> None:
         self._config = config
-        self.weights = weights
-        self.table = table = weights.table
+        self.whole, self.weights = whole, whole.weights
+        self.shapes = table = whole.weights.whole
         self._folder = Path(config.updates.folder)
         self._snapshots = Path(config.updates.snapshot_folder or self._folder / "snapshots")
         label, dtype = config.updates.first_label, next(iter(table.values())).dtype
@@ -48,10 +46,18 @@ class Ledger:
             f"wv_{origin}", label, origin, "start", time.time(), recipe=[]
         )
         self.recent: deque[Version] = deque(maxlen=_RECENT)
+        self.changed_at = 0.0
         self.warning: str | None = None
         self.unfinished = self._folder / f"{origin}.unfinished"
         self._file = self._folder / f"{origin}.json"
         self._sums: dict[str, int] = {}
+
+    @property
+    def fingerprint(self) -> str:
+        """Equal for equal weights, in any process."""
+        if self._config.dummy_weights and self.active.id == self.first.id:
+            return "dummy"
+        return self.active.checksum or checksum(self.sums({}))
 
     def restore(self) -> None:
         """At the start, over the first weights, to which it falls back."""
@@ -72,17 +78,14 @@ class Ledger:
                 return
             is_touched = bool(version.recipe)
             for name, tensor in self.read(version, with_first=False):
-                self.table[name].copy_(tensor)
-            if (
-                checksum({name: tensor_sum(t) for name, t in self.table.items()})
-                != version.checksum
-            ):
+                self.whole.assign(name, tensor)
+            if checksum(self.whole.sums()) != version.checksum:
                 raise RefusedError("its files have changed")
-            self.active = version
+            self.active, self.changed_at = version, self._file.stat().st_mtime
             log.info("Serving the weight version %r", label)
         except (RefusedError, OSError, ValueError, KeyError, RuntimeError) as error:
             for name, tensor in self.read(self.first) if is_touched else ():
-                self.table[name].copy_(tensor)
+                self.whole.assign(name, tensor)
             self.warning = (
                 f"the weight version {label!r} was active, and cannot be restored "
                 f"({first_line(error)}): serving {self.first.label!r}, the first weights"
@@ -100,7 +103,7 @@ class Ledger:
             return not seen.issuperset(self.weights.own_names(name))
 
         for layer in [*version.recipe, None] if with_first else version.recipe:
-            if len(seen) == len(self.table):
+            if len(seen) == len(self.shapes):
                 return
             for name, tensor in (
                 self._first_tensors(is_wanted) if layer is None else read_files(layer, is_wanted)
@@ -113,17 +116,10 @@ class Ledger:
     def sums(self, staged: Mapping[str, Staged]) -> dict[str, int]:
         """Of each tensor, as it would be after a commit."""
         if not self._sums:
-            self._sums = {name: tensor_sum(tensor) for name, tensor in self.table.items()}
+            self._sums = self.whole.sums()
             if self.active is self.first:
                 self.first = self.active = replace(self.first, checksum=checksum(self._sums))
         return self._sums | {name: tensor.checksum for name, tensor in staged.items()}
-
-    def value(self, name: str, staged: Mapping[str, Staged], rows: int | None = None) -> Tensor:
-        """A copy on the host, as it would be after a commit."""
-        live = self.table[name][:rows]
-        if name in staged:
-            staged[name].write(live := torch.empty_like(live))
-        return live.to("cpu", copy=True)
 
     def draft(
         self,
@@ -131,28 +127,32 @@ class Ledger:
         source: str,
         layers: list[list[str]] | None,
         staged: Mapping[str, Staged],
+        nonce: str,
     ) -> Version:
         """`layers` are the files that `staged` came from, newest first, if all of it did."""
         total, under = checksum(self.sums(staged)), self.active.recipe
-        under = [] if len(staged) == len(self.table) else under
+        under = [] if len(staged) == len(self.shapes) else under
         recipe = None if layers is None or under is None else layers + under
         recipe = None if recipe and len(recipe) > _MAX_LAYERS else recipe
         if recipe is None and self._config.updates.snapshots:
             home = self._snapshots / total
-            recipe = [write_snapshot(home, self.table, lambda name: self.value(name, staged))]
+            recipe = [
+                write_snapshot(home, self.shapes, lambda name: self.whole.value(name, staged))
+            ]
         label = label or f"update-{total[:8]}"
-        number = f"wv_{secrets.token_hex(8)}"
+        number = f"wv_{nonce or secrets.token_hex(8)}"
         return Version(number, label, self.first.origin, source, time.time(), total, recipe)
 
     def record(self, version: Version) -> None:
         self._folder.mkdir(exist_ok=True)
         write_private(self._file, msgspec.json.encode(version).decode())
 
-    def commit(self, version: Version, staged: Mapping[str, Staged]) -> None:
-        for name, tensor in staged.items():
-            tensor.write(self.table[name])
+    def commit(
+        self, version: Version, staged: Mapping[str, Staged], stagings: list[Staging]
+    ) -> None:
+        self.whole.commit(staged, stagings)
         self._sums = self.sums(staged)
-        self.active, self.warning = version, None
+        self.active, self.warning, self.changed_at = version, None, time.time()
         self.recent.append(version)
 
     def prune(self) -> None:
@@ -166,7 +166,7 @@ class Ledger:
     def _identify_first(self) -> str | None:
         """Other weights in the same files are another version. Returns the warning of that."""
         first, folder = self.first, Path(self._config.model.folder)
-        found = sight(self._folder / f"{first.origin}.first", find_shards(folder), self.table)
+        found = sight(self._folder / f"{first.origin}.first", find_shards(folder), self.whole.sums)
         number = hashlib.sha256(f"{first.origin} {found.current}".encode()).hexdigest()[:16]
         is_same = found.current == found.original
         label = first.label if is_same else f"{first.label}-{found.current[:8]}"
@@ -179,7 +179,7 @@ class Ledger:
 
     def _first_tensors(self, is_wanted: Callable[[str], bool]) -> Tensors:
         if self._config.dummy_weights:
-            yield from dummy_tensors(self.table)
+            yield from dummy_tensors(self.weights)
             return
         try:
             shards = find_shards(Path(self._config.model.folder))

@@ -6,9 +6,12 @@ from collections.abc import Callable, Iterable
 
 from torch import Tensor
 
+from appliance.cache.trail import Trail
+from appliance.engine.balancer import Balancer
 from appliance.engine.ledger import Ledger
 from appliance.engine.monitor import Monitor
 from appliance.engine.profiler import Profiler
+from appliance.engine.tiers.lower import LowerTiers
 from appliance.grammar.store import GrammarStore
 from appliance.protocol.messages import EngineInfo
 from appliance.protocol.plan import Plan, PrerequisiteError
@@ -16,8 +19,9 @@ from appliance.protocol.weights import Memory
 from appliance.runner.adapter_store import AdapterStore
 from appliance.runner.encoders import EncoderRunner
 from appliance.runner.masks import TokenMasks
-from appliance.runner.runner import Forward, PendingStep, Runner
-from appliance.runner.sleep import Releasable
+from appliance.runner.runner import Runner
+from appliance.runner.sleep import releasables
+from appliance.runner.steps import Forward, PendingStep
 from appliance.scheduler.scheduler import Scheduler
 
 
@@ -33,48 +37,65 @@ class Engine:
         ledger: Ledger,
         depth: int,
         info: EngineInfo,
+        profiler: Profiler,
         draft_weights: Iterable[Tensor] = (),
+        stages: int = 1,
     ) -> None:
         self.scheduler = scheduler
         self.store = store
         self.grammars = grammars
         self.ledger = ledger
-        self.table = ledger.table
-        self.memories: dict[Memory, Releasable] = {
-            "weights": Releasable([*ledger.table.values(), *draft_weights], keep=True),
-            "kv_cache": Releasable(runner.scratch, keep=False),
-            "cuda_graph": Releasable([], keep=False),  # Graphs go with any of the three.
-        }
+        self.table = ledger.weights.table
+        self.memories = releasables([*self.table.values(), *draft_weights], runner.scratch)
+        self.trail: Trail | None = None
+        self.tiers: LowerTiers | None = None
+        self.balancer: Balancer | None = None
         self.released: frozenset[Memory] = frozenset()
         self.info = info
-        self.profiler = Profiler(on_gpu=info.device == "cuda")
+        self.profiler = profiler
         self.monitor: Monitor | None = None  # None while it warms up.
         self.planned_at = 0.0
         self.runner = runner
         self._depth = depth
+        self._stages = stages
+        self._in_stages: deque[tuple[float, Callable[[], Forward]]] = deque()  # Not yet sampled.
         self._in_flight: deque[tuple[Plan, float, PendingStep]] = deque()
 
     def step(self, pulse: Callable[[], None] = lambda: None) -> bool:
         """Says whether there was work. `pulse` is called whenever a slow step makes progress."""
+        if self.balancer and not self.scheduler.is_asleep:
+            self.balancer.move_due(self.settle)
+        if self.tiers:
+            self.tiers.save()
         self.planned_at = time.monotonic()
         plan = self.scheduler.plan()
-        is_busy = bool(plan.slots or plan.preempted or self._in_flight)
+        is_busy = bool(plan.slots or plan.preempted or self._in_flight or self._in_stages)
         self.runner.load_adapters(plan.loads)
         if self.monitor:
             self.monitor.planned(plan)
         if plan.slots:
             with self.profiler.step(plan):
-                forward = self.runner.forward(plan, pulse)
-                pending = self.runner.sample(forward, self._masks(forward) if plan.guided else None)
-            self._in_flight.append((plan, self.planned_at, pending))
+                self._in_stages.append((self.planned_at, self.runner.forward(plan, pulse)))
+                self._sample(keep=self._stages - 1)
             self._retire(keep=self._depth - 1)
         else:
+            self._sample(keep=max(len(self._in_stages) - 1, 0))
             self._retire(keep=max(len(self._in_flight) - 1, 0))
         self.profiler.tick(self.scheduler.idle)
         return is_busy
 
     def settle(self) -> None:
+        self._sample(keep=0)
         self._retire(keep=0)
+        if self.tiers:
+            self.tiers.settle()
+
+    def _sample(self, keep: int) -> None:
+        while len(self._in_stages) > keep:
+            planned_at, complete = self._in_stages.popleft()
+            plan = (forward := complete()).plan
+            pending = self.runner.sample(forward, self._masks(forward) if plan.guided else None)
+            self._in_flight.append((plan, planned_at, pending))
 
     def _masks(self, forward: Forward) -> TokenMasks:
         """Masks need the latest tokens. The device runs the forward pass meanwhile."""
@@ -94,6 +115,8 @@ class Engine:
         while len(self._in_flight) > keep:
             plan, launched_at, pending = self._in_flight.popleft()
             generated = self.scheduler.commit(result := pending.result())
+            if self.balancer and result.expert_loads is not None:
+                self.balancer.observe(result.expert_loads)
             if self.monitor:
                 load = self.scheduler.load()
                 self.monitor.retired(plan, launched_at, pending.graphed, generated, load)

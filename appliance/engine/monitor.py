@@ -15,7 +15,10 @@ from appliance.telemetry.metrics import (
     DraftMetrics,
     StepMetrics,
     WeightMetrics,
+    engine_labels,
+    expert_move_counter,
     preemption_counter,
+    tier_counters,
 )
 
 log = logging.getLogger(__name__)
@@ -41,14 +44,19 @@ class Window:
 
 
 class Monitor:
-    def __init__(self, config: TelemetryConfig, spec: DecoderSpec, info: EngineInfo) -> None:
+    def __init__(
+        self, config: TelemetryConfig, spec: DecoderSpec, info: EngineInfo, replica: int
+    ) -> None:
+        labels = engine_labels(config, replica)
+        self.tier_pages = tier_counters(config.model_name)
+        self.expert_moves = expert_move_counter(config.model_name)
         self.adapters = AdapterMetrics(config.model_name)
         self.weights = WeightMetrics(config.model_name)
         self._interval = config.decode_log_interval
         self._info = info
         self._cost = StepCost(spec, info)
-        self._metrics = {kind: StepMetrics(config.model_name, kind) for kind in STEP_KINDS}
-        self._preemption_counter = preemption_counter(config.model_name)
+        self._metrics = {kind: StepMetrics(labels, kind) for kind in STEP_KINDS}
+        self._preemption_counter = preemption_counter(labels)
         self._generated, self._preempted = Window(10), Window(10)
         self._prompted, self._cached = Window(60), Window(60)
         self._drafts = DraftMetrics(config.model_name)
@@ -75,6 +83,8 @@ class Monitor:
         if plan.preempted:
             self._preemption_counter.inc()
             self._preempted.add(1, time.monotonic())
+        if plan.restores:
+            self.tier_pages["restored"].inc(len(plan.restores))
         if plan.loads:
             self.adapters.copies.inc(len(plan.loads))
 

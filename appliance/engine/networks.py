@@ -7,6 +7,7 @@ from torch import Tensor
 
 from appliance.config.engine import EngineConfig, RunnerConfig
 from appliance.config.model import DecoderSpec, ModelInfo
+from appliance.config.parallel import ALONE, Place
 from appliance.kernels.interface import Kernels
 from appliance.models.checkpoint import load_checkpoint, load_dummy
 from appliance.models.decoder import Decoder
@@ -14,13 +15,20 @@ from appliance.models.eagle import EagleHead, EagleWeights
 from appliance.models.encoder import Encoder
 from appliance.models.mtp import MtpHead, MtpWeights
 from appliance.models.network import Network
+from appliance.models.rank_weights import RankWeights
 from appliance.models.rope import Angles
 from appliance.models.table import WeightTable
 from appliance.models.weights import Weights
+from appliance.parallel.mesh import Mesh
+from appliance.runner.updates.checksum import tensor_sum
 
 
 def new_weights(
-    model: ModelInfo, dtype: torch.dtype, device: torch.device, is_read: bool = False
+    model: ModelInfo,
+    dtype: torch.dtype,
+    device: torch.device,
+    is_read: bool = False,
+    place: Place = ALONE,
 ) -> WeightTable:
     """With `is_read`, they hold the checkpoint's values."""
     if model.spec.is_foreign:
@@ -31,8 +39,11 @@ def new_weights(
     if model.spec.encoder:
         weights = Encoder(model.spec, dtype, device)
     else:
-        tower = _new_tower(model, dtype, device, is_read) if model.media else None
-        weights = Weights(model.spec, dtype, device, not model.pooling, tower)
+        tower = (
+            _new_tower(model, dtype, device, is_read) if model.media and not place.rank else None
+        )
+        parts = model.spec, dtype, device, not model.pooling, tower
+        weights = RankWeights(*parts, place, tensor_sum) if place.ranks > 1 else Weights(*parts)
     if is_read:
         load_checkpoint(weights, Path(model.folder))
     return weights
@@ -58,20 +69,20 @@ def new_draft_weights(
 
 
 def new_networks(
-    config: EngineConfig, main: WeightTable, kernels: Kernels, limits: RunnerConfig
+    config: EngineConfig, main: WeightTable, kernels: Kernels, limits: RunnerConfig, mesh: Mesh
 ) -> tuple[Network, Network | None, list[Tensor]]:
     """The main one; and the one that drafts, with its weights."""
     like, spec = main.new(0), config.model.spec
     angles = Angles(limits.max_length, config.model.context_length, like.device)
     network: Network
     if isinstance(main, Weights):
-        network = Decoder(spec, main.stack, angles, kernels)
+        network = Decoder(spec, main.stack, angles, kernels, mesh)
     else:
         from appliance.models.foreign import ForeignDecoder, ForeignWeights
 
         assert isinstance(main, ForeignWeights)
         network = ForeignDecoder(spec, main, kernels, limits.max_length)
-    if not (config.speculation and (model := config.speculation.model)):
+    if mesh.place.rank or not (config.speculation and (model := config.speculation.model)):
         return network, None, []
     weights = new_draft_weights(model.spec, like.dtype, like.device)
     if config.dummy_weights:

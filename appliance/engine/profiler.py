@@ -6,12 +6,15 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import torch
+from msgspec.structs import replace
 from torch.profiler import ProfilerActivity
 
 from appliance.config.private_files import write_private
-from appliance.protocol.commands import PROFILE_DONE, StartProfile
+from appliance.parallel.links import Followers
+from appliance.protocol.commands import PROFILE_DONE, StartProfile, StopProfile
 from appliance.protocol.plan import Plan
 
 log = logging.getLogger(__name__)
@@ -21,7 +24,9 @@ _MAX_SECONDS = 3600
 
 
 class Profiler:
-    def __init__(self, on_gpu: bool) -> None:
+    def __init__(self, on_gpu: bool, followers: Followers | None = None, replica: int = 0) -> None:
+        self._followers = followers or Followers()
+        self._replica = replica
         self._on_gpu = on_gpu
         self._order: StartProfile | None = None
         self._deadline = 0.0
@@ -37,12 +42,18 @@ class Profiler:
         self._order, self._steps, self._error = order, Counter(), ""
         self._skipped = self._bytes = self._parts = 0
         self._deadline = time.monotonic() + (order.duration_seconds or _MAX_SECONDS)
+        self._followers.tell(order)
 
     def stop(self, folder: str | None = None) -> None:
         if self._order and folder in (None, self._order.folder):
             self._save_part()
             order, self._order = self._order, None
+            others = self._followers.ask(StopProfile(order.folder))
             try:
+                for rank, parts in enumerate(others, 1):
+                    for name, data in parts.items():  # With no steps, since ours count them.
+                        stem = f"{self._replica:03}.{rank:04}.{name.rpartition('-')[0]}"
+                        Path(order.folder, f"{stem}-0.json").write_bytes(data)
                 write_private(Path(order.folder, PROFILE_DONE), self._error)
             except OSError as fault:
                 log.error("Cannot end the profile in %s: %s", order.folder, fault.strerror)
@@ -106,10 +117,34 @@ class Profiler:
         if part is None or self._order is None:
             return
         self._parts += 1
-        path = Path(self._order.folder, f"{self._parts:06}-{self._part_stage}-{steps}.json")
+        path = Path(
+            self._order.folder,
+            f"{self._replica:03}.{self._parts:06}-{self._part_stage}-{steps}.json",
+        )
         try:
             part.stop()
             part.export_chrome_trace(str(path))
             self._bytes += path.stat().st_size
         except (OSError, RuntimeError) as error:
             self._error, self._deadline = f"cannot save the trace: {error}", 0
+
+
+class FollowerProfiler(Profiler):
+    """It may be on another machine, so it keeps its parts until rank 0 asks for them."""
+
+    def __init__(self, on_gpu: bool) -> None:
+        super().__init__(on_gpu)
+        self._folder: TemporaryDirectory[str] | None = None
+
+    def start(self, order: StartProfile) -> None:
+        self.hand_in()
+        self._folder = TemporaryDirectory(prefix="appliance-profile-")
+        super().start(replace(order, folder=self._folder.name))
+
+    def hand_in(self) -> dict[str, bytes]:
+        self.stop()
+        folder, self._folder = self._folder, None
+        if not folder:
+            return {}
+        with folder as name:
+            return {part.stem: part.read_bytes() for part in Path(name).glob("*.json")}

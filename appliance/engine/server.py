@@ -10,7 +10,9 @@ import zmq
 from msgspec.structs import replace
 
 from appliance.engine.calls import LoopCalls
+from appliance.engine.events import EventPublisher
 from appliance.engine.loop import Engine
+from appliance.engine.tiers.prefill import PrefillDesk
 from appliance.engine.trainers import Trainers
 from appliance.protocol.commands import (
     Ack,
@@ -20,6 +22,8 @@ from appliance.protocol.commands import (
     Flush,
     LocateAdapters,
     PinAdapters,
+    RecordExperts,
+    RefusedError,
     Residency,
     SetLogLevel,
     StartProfile,
@@ -27,7 +31,7 @@ from appliance.protocol.commands import (
 )
 from appliance.protocol.messages import HEARTBEAT_SECONDS, Abort, Hello, Rates, Report, ToEngine
 from appliance.protocol.output import Output
-from appliance.protocol.plan import Grammar
+from appliance.protocol.plan import PAGE_SIZE, Grammar
 from appliance.protocol.request import Request
 from appliance.protocol.weights import TrainerAction
 from appliance.telemetry.logs import set_log_level
@@ -36,8 +40,17 @@ _POLL_SECONDS = 0.001  # While all wait for other threads, which need the interp
 
 
 class EngineServer:
-    def __init__(self, engine: Engine, address: str, update_seconds: float) -> None:
+    def __init__(
+        self,
+        engine: Engine,
+        address: str,
+        update_seconds: float,
+        desk: PrefillDesk | None = None,
+        events: EventPublisher | None = None,
+    ) -> None:
         self._engine = engine
+        self._desk = desk
+        self._events = events
         self._calls = LoopCalls()
         self._trainers = Trainers(engine, self._calls, update_seconds)
         self._socket = zmq.Context().socket(zmq.ROUTER)
@@ -45,7 +58,7 @@ class EngineServer:
         self._socket.setsockopt(zmq.ROUTER_MANDATORY, 1)  # So that we learn of a front's death.
         self._socket.bind(address)
         self._poller = zmq.Poller()
-        for source in self._socket, self._calls.bell:
+        for source in self._socket, self._calls.bell, *(events.replays if events else ()):
             self._poller.register(source, zmq.POLLIN)
         self._decode = msgspec.msgpack.Decoder(ToEngine).decode
         self._encode = msgspec.msgpack.Encoder().encode
@@ -53,29 +66,42 @@ class EngineServer:
         self._seen: dict[int, int] = {}
         self._dead_fronts: list[int] = []
         self._compiling: list[tuple[bytes, int, Future[Grammar]]] = []  # (peer, command, ticket)
+        self._flushing: list[tuple[bytes, int, int, Future[int]]] = []  # With the tokens so far.
         self._next_beat = 0.0
 
     def run(self) -> NoReturn:
         scheduler = self._engine.scheduler
         is_busy = False
         while True:
-            at_rest = not self._compiling and (
+            is_awaited = self._compiling or self._flushing or self._desk
+            at_rest = not is_awaited and (
                 scheduler.is_stopped or (scheduler.is_drained and not scheduler.adapters.is_loading)
             )
             self._receive(0 if is_busy else HEARTBEAT_SECONDS if at_rest else _POLL_SECONDS)
             while self._dead_fronts:
-                scheduler.abort_front(self._dead_fronts.pop())
-            self._acknowledge_grammars()
+                scheduler.abort_front(front := self._dead_fronts.pop())
+                if self._desk:
+                    self._desk.abort_front(front)
+            self._acknowledge_slow_commands()
             self._calls.run_due(before=self._settle, after=self._announce)
-            is_busy = self._engine.step(self._pulse)
-            self._report(
-                scheduler.take_outputs(), always=scheduler.is_stopped or scheduler.is_drained
-            )
+            was_busy, is_busy = is_busy, self._engine.step(self._pulse)
+            is_still = scheduler.is_stopped or scheduler.is_drained
+            self._report(self._outputs(), always=is_still and (was_busy or not is_awaited))
+
+    def _outputs(self) -> dict[int, list[Output]]:
+        """The cache's events go out before the replies that they belong to."""
+        if self._events and (trail := self._engine.trail):
+            if trail.events:
+                self._events.publish(trail.events)
+                trail.events = []
+            self._events.replay()
+        outputs = self._engine.scheduler.take_outputs()
+        return self._desk.release(outputs) if self._desk else outputs
 
     def _settle(self) -> None:
         """All outputs so far are sent under the state that they were computed in."""
         self._engine.settle()
-        self._report(self._engine.scheduler.take_outputs(), always=False)
+        self._report(self._outputs(), always=False)
 
     def _receive(self, timeout: float) -> None:
         scheduler = self._engine.scheduler
@@ -87,31 +113,67 @@ class EngineServer:
                 case Request() as request if request.front in self._fronts:
                     self._seen[request.front] = request.id
                     scheduler.add(request)
+                    if self._desk is not None:
+                        self._desk.arrive(request)
                 case Abort(ids):
                     scheduler.abort_all(ids)
+                    if self._desk:
+                        self._desk.abort(ids)
                 case Hello(front):
                     self._fronts[front] = peer
                     self._report({}, always=True)
                     self._send(peer, self._engine.info)
-                case Command(command_id, action) if isinstance(action, TrainerAction):
-                    self._trainers.start(command_id, action, partial(self._send, peer))
+                case Command(command_id, action, nonce) if isinstance(action, TrainerAction):
+                    self._trainers.start(command_id, action, nonce, partial(self._send, peer))
                 case Command(command_id, Compile(tag)):
                     self._compiling.append((peer, command_id, self._engine.grammars.fetch(tag)))
                 case Command(command_id, action):
-                    self._send(peer, Ack(command_id, self._apply(action)))
+                    try:
+                        if isinstance(action, Flush):
+                            self._flush(peer, command_id, action)
+                        else:
+                            self._send(peer, Ack(command_id, self._apply(action)))
+                    except RefusedError as error:
+                        self._send(peer, Ack(command_id, refusal=(str(error), error.kind)))
 
-    def _acknowledge_grammars(self) -> None:
+    def _flush(self, peer: bytes, command_id: int, order: Flush) -> None:
+        tiers, tokens, on_disk = self._engine.tiers, 0, None
+        if order.tiers and "host" in order.tiers and not tiers:
+            raise RefusedError("there is no host tier: start with --enable-hierarchical-cache")
+        if order.tiers and "disk" in order.tiers and not (tiers and tiers.disk):
+            raise RefusedError("there is no disk tier: start with --hicache-storage-backend file")
+        if tiers:
+            pages, on_disk = tiers.flush(order)
+            tokens += pages * PAGE_SIZE
+        if order.reaches("device"):
+            tokens += self._engine.scheduler.flush(order.tenant, order.adapters)
+        if on_disk:
+            self._flushing.append((peer, command_id, tokens, on_disk))
+        else:
+            self._send(peer, Ack(command_id, tokens))
+
+    def _acknowledge_slow_commands(self) -> None:
         for entry in [entry for entry in self._compiling if entry[2].done()]:
             self._compiling.remove(entry)
             peer, command_id, ticket = entry
             error = ticket.exception()
             self._send(peer, Ack(command_id, refusal=(str(error), "bad") if error else None))
+        while self._flushing and self._flushing[0][3].done():
+            peer, command_id, tokens, on_disk = self._flushing.pop(0)
+            if error := on_disk.exception():
+                self._send(
+                    peer, Ack(command_id, refusal=(f"cannot clear the disk: {error}", "bad"))
+                )
+            else:
+                self._send(peer, Ack(command_id, tokens + on_disk.result() * PAGE_SIZE))
 
     def _apply(self, action: Action) -> object:
         scheduler = self._engine.scheduler
         match action:
-            case Flush(tenant, adapters):
-                return scheduler.flush(tenant, adapters)
+            case RecordExperts(step):
+                if not self._engine.balancer:
+                    raise RefusedError("start with --expert-distribution-recorder-mode stat")
+                return self._engine.balancer.record(step)
             case PinAdapters(digests):
                 scheduler.adapters.pin(digests)
             case LocateAdapters():
@@ -123,10 +185,11 @@ class EngineServer:
                 self._engine.profiler.stop(folder)
             case SetLogLevel(level):
                 set_log_level(level)
+                self._engine.ledger.whole.followers.tell(action)
         return None
 
     def _announce(self) -> None:
-        self._report(self._engine.scheduler.take_outputs(), always=True)
+        self._report(self._outputs(), always=True)
 
     def _pulse(self) -> None:
         self._report({}, always=False)
@@ -136,14 +199,9 @@ class EngineServer:
         engine, rates, state = self._engine, None, None
         if (now := time.monotonic()) >= self._next_beat or always:
             self._next_beat = now + HEARTBEAT_SECONDS
-            rates = engine.monitor.rates() if engine.monitor else Rates()
-            rates = replace(
-                rates,
-                waiting_tokens=engine.scheduler.waiting_tokens(),
-                compiling=len(self._compiling),
-                grammar_bytes=engine.grammars.bytes,
-            )
-            state = self._trainers.state()
+            rates, state = self._rates(), self._trainers.state()
+            if self._events:
+                self._events.publish_load(engine.scheduler.load(), rates, engine.info)
         for front, peer in list(self._fronts.items()):
             if rates or front in outputs:
                 load, seen = engine.scheduler.load(), self._seen.get(front, -1)
@@ -151,6 +209,22 @@ class EngineServer:
                 if not self._send(peer, report):
                     del self._fronts[front]
                     self._dead_fronts.append(front)
+
+    def _rates(self) -> Rates:
+        engine, tiers = self._engine, self._engine.tiers
+        side = self._desk or (tiers.collector if tiers else None)
+        awaiting_partner, transferring = side.queues() if side else (0, 0)
+        return replace(
+            engine.monitor.rates() if engine.monitor else Rates(),
+            waiting_tokens=engine.scheduler.waiting_tokens(),
+            compiling=len(self._compiling),
+            grammar_bytes=engine.grammars.bytes,
+            host_tokens=len(tiers.store.table) * PAGE_SIZE if tiers else 0,
+            disk_bytes=tiers.disk.bytes if tiers and tiers.disk else 0,
+            awaiting_partner=awaiting_partner,
+            transferring=transferring,
+            balance=engine.balancer.balance if engine.balancer else (),
+        )
 
     def _send(self, peer: bytes, message: msgspec.Struct) -> bool:
         try:

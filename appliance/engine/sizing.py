@@ -9,15 +9,20 @@ from appliance.cache.windows import least_pages
 from appliance.config.engine import EngineConfig, RunnerConfig
 from appliance.config.errors import StartError
 from appliance.config.layout import adaptable_modules, packed_size
-from appliance.config.model import EMBEDDING, HEAD
+from appliance.config.model import EMBEDDING, HEAD, DecoderSpec
+from appliance.config.sharing import TierConfig
 from appliance.engine.networks import new_draft_weights, new_weights
 from appliance.kernels.interface import FP8
+from appliance.models.shards import own_spec
+from appliance.parallel.mesh import Mesh
 from appliance.protocol.plan import PAGE_SIZE, pages_for
 from appliance.runner import memory
 
 log = logging.getLogger(__name__)
 _ADAPTER_SLOTS = 128
 _WINDOW_RATIO = 0.5
+_HOST_SHARE = 0.5  # Of free host memory, for a tier whose size was not given.
+_COLLECTIVE_BYTES = 2 * memory.GIB  # For NCCL's buffers.
 _TOWER_BYTES = 3 * memory.GIB  # For its largest input, and the cache of its results.
 _GPU_DRAFT_ROWS, _CPU_DRAFT_ROWS = 256, 32  # Past these, a row costs what its token is worth.
 
@@ -29,7 +34,7 @@ class Sizes:
     kv_dtype: torch.dtype
     step_tokens: int
     runner: RunnerConfig
-    weight_bytes: int
+    weight_bytes: int  # Of the rank that has most.
     kv_bytes: int
     draft_rows: int  # A step with drafts has at most this many rows.
 
@@ -45,9 +50,11 @@ class Sizes:
         )
 
 
-def size_engine(config: EngineConfig) -> Sizes:
-    model, spec = config.model, config.model.spec
-    device = _device(config)
+def size_engine(config: EngineConfig, mesh: Mesh | None = None) -> Sizes:
+    """All ranks call it, and arrive at the same pool."""
+    model, spec, place = config.model, config.model.spec, config.place
+    mesh = mesh or Mesh(choose_device(config))
+    device = mesh.device
     on_gpu = device.type == "cuda"
     dtype = _dtype(config, on_gpu)
     kv_dtype = {"auto": dtype, "fp8_e4m3": FP8, "fp8_e5m2": torch.float8_e5m2}[config.kv_dtype]
@@ -61,23 +68,33 @@ def size_engine(config: EngineConfig) -> Sizes:
     draft_rows = min(draft_rows, _GPU_DRAFT_ROWS if on_gpu else _CPU_DRAFT_ROWS)
     max_rows = max(slots, draft_rows)
     max_tokens = step_tokens + max_rows
-    weight_bytes, specs = new_weights(model, dtype, meta).bytes, [spec]
-    if speculation and speculation.model:
-        specs.append(speculation.model.spec)
-        weight_bytes += new_draft_weights(specs[-1], dtype, meta).bytes
+    weight_bytes = new_weights(model, dtype, meta, place=place).bytes
+    own, drafts = own_spec(spec, place), list[DecoderSpec]()
+    if speculation and speculation.model and not place.rank:
+        drafts.append(speculation.model.spec)
+        weight_bytes += new_draft_weights(drafts[0], dtype, meta).bytes
     working = sum(
         memory.working_bytes(each, dtype, max_tokens, max_rows, model.context_length)
-        for each in specs
+        for each in (own, *drafts)
     )
     working += _TOWER_BYTES if model.media and on_gpu else 0
-    budget = memory.kv_budget(device, weight_bytes, working, config.memory_fraction)
-    adapter_slots, adapter_space = _adapter_room(config, budget // dtype.itemsize)
+    working += _COLLECTIVE_BYTES if place.ranks > 1 and on_gpu else 0
+    sharers = config.meeting.neighbours if config.meeting.shares_gpu or not on_gpu else 1
+    budget = memory.kv_budget(device, weight_bytes, working, config.memory_fraction, sharers)
+    layers = place.layers(spec.layers)
+    window_bytes = memory.page_bytes(own, kv_dtype, len(spec.windowed.intersection(layers)))
+    page_bytes = memory.page_bytes(own, kv_dtype, len(layers)) - window_bytes
+    of_all_lanes = sum(memory.page_bytes(draft, dtype, draft.layers) for draft in drafts)
+    if config.logs_routes and spec.experts and not place.rank:
+        of_all_lanes += PAGE_SIZE * spec.layers * spec.experts.chosen * 2
+    page_bytes += of_all_lanes * place.lanes
+    host_room = memory.free_and_total(torch.device("cpu"))[0] // config.meeting.neighbours
+    budget, host_room, *most = mesh.least(
+        budget, host_room, -page_bytes, -window_bytes, -weight_bytes
+    )
+    page_bytes, window_bytes, weight_bytes = (-size for size in most)
+    adapter_slots, adapter_space = _adapter_room(config, own, budget // dtype.itemsize)
     budget -= adapter_space * dtype.itemsize
-    window_bytes = memory.page_bytes(spec, kv_dtype, len(spec.windowed))
-    page_bytes = memory.page_bytes(spec, kv_dtype, spec.layers) - window_bytes
-    page_bytes += sum(memory.page_bytes(draft, dtype, draft.layers) for draft in specs[1:])
-    if config.logs_routes and spec.experts:
-        page_bytes += PAGE_SIZE * spec.layers * spec.experts.chosen * 2
     if spec.encoder:  # Its pages only count tokens.
         pages, window_pages, page_bytes = slots * (pages_for(model.context_length) + 1), 0, 0
     elif spec.windowed:
@@ -99,18 +116,27 @@ def size_engine(config: EngineConfig) -> Sizes:
         model.pooling.mode if model.pooling else None,
         window_pages,
         config.logs_routes,
+        bool(config.balance),
+        speculation.model.spec.eagle.layers
+        if speculation and speculation.model and speculation.model.spec.eagle
+        else (),
+        _host_pages(config.tiers, pages, page_bytes + window_bytes, host_room)
+        if config.tiers
+        else 0,
     )
     kv_bytes = pages * page_bytes + window_pages * window_bytes
     return Sizes(device, dtype, kv_dtype, step_tokens, runner, weight_bytes, kv_bytes, draft_rows)
 
 
-def _device(config: EngineConfig) -> torch.device:
+def choose_device(config: EngineConfig) -> torch.device:
     if config.device == "cpu" or (config.device == "auto" and not torch.cuda.is_available()):
+        if config.meeting.neighbours > 1:
+            torch.set_num_threads(max(torch.get_num_threads() // config.meeting.neighbours, 1))
         return torch.device("cpu")
     if config.gpu_id >= (count := torch.cuda.device_count()):
         raise StartError(
             f"GPU {config.gpu_id} was asked for, but torch {torch.__version__} sees {count} GPUs: "
-            "check the driver, or pass --device cpu"
+            "check the driver, --tp-size and --dp-size, or pass --device cpu"
         )
     torch.cuda.set_device(config.gpu_id)
     torch.set_num_threads(1)  # The host's tensors are tiny, and idle workers spin.
@@ -126,9 +152,9 @@ def _dtype(config: EngineConfig, on_gpu: bool) -> torch.dtype:
     return {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}[name]
 
 
-def _adapter_room(config: EngineConfig, affordable: int) -> tuple[int, int]:
+def _adapter_room(config: EngineConfig, spec: DecoderSpec, affordable: int) -> tuple[int, int]:
     """Slots, and elements of the arena. By default, a tenth of `affordable` at most."""
-    wanted, modules = config.adapters, adaptable_modules(config.model.spec)
+    wanted, modules = config.adapters, adaptable_modules(spec)
     largest = sum(packed_size(wanted.max_rank, *shape) for shape in modules.values())
     del modules[EMBEDDING], modules[HEAD]
     usual = sum(packed_size(wanted.usual_rank, *shape) for shape in modules.values())
@@ -141,6 +167,20 @@ def _adapter_room(config: EngineConfig, affordable: int) -> tuple[int, int]:
             "lower --max-loras-per-batch or --max-lora-rank"
         )
     return wanted.slots, space
+
+
+def _host_pages(tiers: TierConfig, pages: int, page_bytes: int, room: int) -> int:
+    if tiers.host_bytes > room:
+        raise StartError(
+            f"--hicache-size is {tiers.host_bytes / 1e9:g} GB, but each rank has "
+            f"{room / 1e9:.1f} GB of host memory: lower it"
+        )
+    if tiers.host_bytes:
+        return max(tiers.host_bytes // page_bytes, 1)
+    wanted, affordable = int(pages * (tiers.ratio or 1)), int(room * _HOST_SHARE) // page_bytes
+    if wanted > affordable and tiers.ratio:
+        log.warning(f"--hicache-ratio is cut to the {affordable * PAGE_SIZE:,} tokens that fit")
+    return max(min(wanted, affordable), 1)
 
 
 def _pages(config: EngineConfig, affordable: int, slots: int, on_gpu: bool) -> int:

@@ -13,10 +13,10 @@ from appliance.config.errors import first_line
 from appliance.engine.calls import LoopCalls
 from appliance.engine.loop import Engine
 from appliance.engine.updates import Updates
+from appliance.parallel.links import answers
 from appliance.protocol import weights as orders
 from appliance.protocol.commands import Ack, RefusedError
 from appliance.protocol.weights import Memory, State, TrainerAction
-from appliance.runner.transfer import Fence
 from appliance.runner.updates.checksum import checksum
 from appliance.runner.updates.groups import Group
 
@@ -28,6 +28,7 @@ _MAX_READ = 1 << 22  # Values in a reply.
 class Trainers:
     def __init__(self, engine: Engine, loop: LoopCalls, seconds: float) -> None:
         self._engine = engine
+        self._followers = engine.ledger.whole.followers
         self._loop = loop
         self._seconds = seconds
         self._device = engine.runner.kv.device
@@ -47,16 +48,19 @@ class Trainers:
             engine.ledger.warning,
             engine.scheduler.is_paused,
             frozenset(engine.released),
+            engine.ledger.changed_at,
         )
 
-    def start(self, command_id: int, action: TrainerAction, reply: Callable[[Ack], object]) -> None:
+    def start(
+        self, command_id: int, action: TrainerAction, nonce: str, reply: Callable[[Ack], object]
+    ) -> None:
         def work() -> None:
             try:
                 if self._device.type == "cuda":  # Beside the steps, and not among them.
                     torch.cuda.set_device(self._device)
                     self._stream = self._stream or torch.cuda.Stream()
                 with torch.cuda.stream(self._stream) if self._stream else nullcontext():
-                    ack = Ack(command_id, self._apply(action))
+                    ack = Ack(command_id, self._apply(action, nonce))
             except RefusedError as error:
                 ack = Ack(command_id, refusal=(str(error), error.kind))
             except Exception as error:  # Out of memory or disk, most likely. Serving goes on.
@@ -67,21 +71,21 @@ class Trainers:
 
         threading.Thread(target=work, daemon=True).start()
 
-    def _apply(self, action: TrainerAction) -> object:
+    def _apply(self, action: TrainerAction, nonce: str) -> object:
         updates = self._updates
         match action:
             case orders.UpdateWeights():
-                return updates.update(action)
+                return updates.update(action, nonce)
             case orders.FailUpdate(reason):
                 updates.fail(reason)
             case orders.BeginUpdate():
                 updates.begin()
             case orders.EndUpdate():
-                return updates.leave("begin")
+                return updates.leave("begin", nonce)
             case orders.Pause(mode):
                 updates.pause(mode)
             case orders.Continue():
-                return updates.leave("pause")
+                return updates.leave("pause", nonce)
             case orders.Hold(is_on):
                 self._set_hold(is_on)
             case orders.ReleaseMemory(tags):
@@ -93,6 +97,7 @@ class Trainers:
             case orders.LeaveGroup(name):
                 if group := self._groups.pop(name, None):
                     group.close()
+                    self._followers.ask(action)
                     updates.group_left(group)
             case orders.ListGroups():
                 return {name: group.state for name, group in self._groups.copy().items()}
@@ -121,7 +126,15 @@ class Trainers:
             group = self._groups[order.name] = Group(
                 order, self._device, self._updates.group_failed
             )
-        group.join()
+        others = self._followers.start_all(order)
+        try:
+            group.join()
+            answers(others)
+        except RefusedError as error:
+            self._followers.ask(orders.LeaveGroup(order.name))
+            if group.state.status == "ready":
+                group.fail(f"another rank could not join: {error}")
+            raise
 
     def _set_hold(self, is_on: bool) -> None:
         scheduler = self._engine.scheduler
@@ -149,6 +162,7 @@ class Trainers:
                 for tag in sorted(tags - engine.released):
                     size += engine.memories[tag].release()
                     engine.released |= {tag}
+                    size += sum(self._followers.ask(orders.ReleaseMemory(frozenset([tag]))))
             finally:
                 self._wake_if_whole()
             return size
@@ -157,13 +171,8 @@ class Trainers:
         engine = self._engine
         with self._updates.lock:
             for tag in sorted(tags & engine.released, reverse=True):
-                try:
-                    engine.memories[tag].resume()
-                except torch.OutOfMemoryError:
-                    raise RefusedError(
-                        f"the device has no room for {tag}: free it", "conflict"
-                    ) from None
-                Fence(self._device).wait()
+                self._followers.ask(orders.ResumeMemory(frozenset([tag])))
+                engine.memories[tag].resume()
                 engine.released -= {tag}
             self._wake_if_whole()
 
@@ -176,7 +185,7 @@ class Trainers:
         self._loop.call(wake)
 
     def _read(self, name: str, rows: int) -> object:
-        table, weights = self._engine.table, self._engine.ledger.weights
+        table, weights = self._engine.ledger.shapes, self._engine.ledger.weights
         name = weights.own_name(name) or name
         name = weights.ties.get(name, name)
         if name not in table:
@@ -187,7 +196,7 @@ class Trainers:
             raise RefusedError(f"that is more than {_MAX_READ:,} values: lower truncate_size")
         with self._updates.lock:
             self._need_weights()
-            return self._engine.ledger.value(name, self._updates.staged, rows).tolist()
+            return self._engine.ledger.whole.value(name, self._updates.staged, rows).tolist()
 
     def _check(self, kind: str) -> str:
         found = self._checksum()

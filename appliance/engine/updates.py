@@ -4,6 +4,7 @@ import logging
 import threading
 import time
 from collections.abc import Iterable
+from concurrent.futures import wait
 from functools import partial
 from pathlib import Path
 
@@ -13,7 +14,9 @@ from appliance.config.errors import first_line
 from appliance.engine.calls import LoopCalls
 from appliance.engine.loop import Engine
 from appliance.engine.transaction import Opener, Sender, Transaction
+from appliance.parallel.links import answers
 from appliance.protocol.commands import RefusedError
+from appliance.protocol.ranks import ReceiveParts
 from appliance.protocol.weights import (
     Broadcast,
     Files,
@@ -56,8 +59,9 @@ class Updates:
     def staged(self) -> dict[str, Staged]:
         return self._open.staged if self._open else {}
 
-    def update(self, order: UpdateWeights) -> Version | None:
-        sender, staging = self._sender(order), Staging(self._ledger.weights, self._engine.runner.kv)
+    def update(self, order: UpdateWeights, nonce: str) -> Version | None:
+        sender = self._sender(order)
+        staging = self._ledger.whole.new_staging(self._engine.runner.kv, isinstance(sender, Group))
         with self.lock:
             dropped = self._dropped if self._dropped and self._dropped.involves(sender) else None
             if isinstance(order.source, Restore):  # It is whole, and so the rest of nothing.
@@ -87,7 +91,7 @@ class Updates:
                     self.staged_label = transaction.label
                     self._restart_deadline(transaction)
         with self.lock:
-            return self._commit(transaction) if is_alone else None
+            return self._commit(transaction, nonce) if is_alone else None
 
     def fail(self, reason: str) -> None:
         if not self._open:  # A lone update may hold the lock until its deadline.
@@ -109,7 +113,7 @@ class Updates:
         with self.lock:
             self._enter("pause")
 
-    def leave(self, opener: Opener) -> Version | None:
+    def leave(self, opener: Opener, nonce: str) -> Version | None:
         with self.lock:
             transaction, version = self._open or self._dropped, None
             is_ours = transaction and (opener in transaction.openers or not self._open)
@@ -126,7 +130,7 @@ class Updates:
                 if transaction.error and transaction.senders:
                     raise _dropped(transaction)
                 if not transaction.openers and transaction.calls:
-                    version = self._commit(transaction)
+                    version = self._commit(transaction, nonce)
             finally:
                 if opener == "pause":
                     self._loop.call(self._engine.scheduler.resume)
@@ -161,13 +165,22 @@ class Updates:
         def make_room(names: list[str]) -> None:
             pages, longest = staging.pages_for(names), self._engine.info.max_request_tokens
             staging.borrow(self._loop.call(partial(self._engine.scheduler.lend, pages, longest)))
+            self._ledger.whole.open(staging)
 
         tensors: Iterable[tuple[str, torch.Tensor]] = ()
         match order.source:
             case Broadcast() as call:
                 assert isinstance(sender, Group)
                 make_room(call.names)
-                sender.receive(call, 16 * self._engine.info.weight_bytes, staging.put)
+                most = 16 * sum(tensor.nbytes for tensor in self._ledger.shapes.values())
+                others = self._ledger.whole.followers.start_all(
+                    ReceiveParts(staging.number, call, most)
+                )
+                try:
+                    sender.receive(call, most, staging.put)
+                finally:
+                    wait(others)  # They may be writing to its pages.
+                answers(others)
             case Payload(path, pickled=True):
                 opener = partial(open_on, self._engine.runner.kv.device)
                 tensors = read_pickle(Path(path).read_bytes(), opener)
@@ -179,7 +192,7 @@ class Updates:
                 make_room(names_in(paths))
                 tensors = read_files(paths, self._ledger.weights.own_name)
             case Restore(version):
-                make_room(list(self._engine.table))
+                make_room(list(self._ledger.shapes))
                 tensors = self._ledger.read(version)
         for name, tensor in tensors:
             staging.put(name, tensor)
@@ -188,7 +201,7 @@ class Updates:
             if order.source.version.checksum not in (None, found):
                 raise RefusedError("its files have changed since it was made")
 
-    def _commit(self, transaction: Transaction) -> Version:
+    def _commit(self, transaction: Transaction, nonce: str) -> Version:
         engine, ledger, staged = self._engine, self._ledger, transaction.staged
         scheduler, last = engine.scheduler, transaction.calls[-1][0]
         running = transaction.running if staged or transaction.running == "abort" else "in_place"
@@ -199,7 +212,7 @@ class Updates:
         def commit() -> None:
             ledger.record(version)  # First: it is all that can fail.
             started = time.monotonic()
-            ledger.commit(version, staged)
+            ledger.commit(version, staged, [staging for _, staging in transaction.calls])
             Fence(engine.runner.kv.device).wait()
             scheduler.change_weights(running, is_same=not staged)
             if engine.monitor:
@@ -213,7 +226,7 @@ class Updates:
                 version = last.source.version
             else:
                 version = ledger.draft(
-                    transaction.label, transaction.source, transaction.layers, staged
+                    transaction.label, transaction.source, transaction.layers, staged, nonce
                 )
             if running == "wait":
                 self._loop.call(partial(scheduler.hold, "update"))
@@ -294,6 +307,7 @@ class Updates:
 
     def _give_back(self, stagings: Iterable[Staging]) -> None:
         pages: list[int] = []
+        self._ledger.whole.drop(stagings := list(stagings))
         for staging in stagings:
             pages, staging.pages = pages + staging.pages, []
         if pages:

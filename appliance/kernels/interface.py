@@ -29,6 +29,11 @@ class Slots:
     min_p: Tensor
 
 
+def as_bytes(tensor: Tensor) -> Tensor:
+    """A flat view of a contiguous one."""
+    return tensor.view(-1).view(torch.uint8)
+
+
 def locate(slots: Slots, slot: Tensor, positions: Tensor) -> Tensor:
     """Where the KV of these positions lies."""
     return slots.pages[slot, positions // PAGE_SIZE] * PAGE_SIZE + positions % PAGE_SIZE
@@ -96,6 +101,9 @@ class ExpertWeights:
     up_bias: Tensor | None
     down: Tensor | Quantized  # [experts * hidden, width]
     down_bias: Tensor | None
+    is_partial: bool = (
+        False  # A choice of `count` then stands for another rank's, and adds nothing.
+    )
 
 
 @dataclass(frozen=True, slots=True)

@@ -75,7 +75,6 @@ def rank_config(
         remote or places.meeting(rank.replica),
         bool(remote),
         settings.dist_timeout,
-        3 * settings.watchdog_timeout,
         not settings.gpu_id_step,
         neighbours,
     )

@@ -85,7 +85,9 @@ class Crew:
         """The fronts first, so that admin can still store their last usage."""
         self._draining = True
         self._announce()
-        for role, grace in ("front", seconds), ("admin", 0):
+        # A node with only ranks serves until node 0 has drained, and its ranks go with it.
+        first = "front" if "front" in self._seats else "engine"
+        for role, grace in (first, seconds), ("admin", 0):
             children = [s.child for n, s in self._seats.items() if s.child and n.startswith(role)]
             deadline = time.monotonic() + grace + _EXIT_SECONDS
             for child in children:

@@ -1,7 +1,6 @@
 """Fills the weight table from safetensors files, or with noise."""
 
 import json
-from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 import torch
@@ -17,17 +16,17 @@ _DUMMY_RANGE = 1e-3  # As SGLang's, so that benchmarks multiply the same kind of
 
 
 def load_dummy(weights: WeightTable) -> None:
-    for _ in dummy_tensors(weights.table, in_place=True):
-        pass
+    is_whole = weights.whole is weights.table
+    for name, tensor in dummy_tensors(weights, in_place=is_whole):
+        if not is_whole:
+            _assign(weights, name, tensor)
 
 
-def dummy_tensors(
-    table: Mapping[str, Tensor], in_place: bool = False
-) -> Iterator[tuple[str, Tensor]]:
-    """The same at every call."""
-    generator = torch.Generator(next(iter(table.values())).device).manual_seed(0)
-    for name, like in table.items():
-        tensor = like if in_place else torch.empty_like(like)
+def dummy_tensors(weights: WeightTable, in_place: bool = False) -> Named:
+    """The same at every call, and on every rank."""
+    generator = torch.Generator(device := weights.new(0).device).manual_seed(0)
+    for name, like in weights.whole.items():
+        tensor = like if in_place else torch.empty_like(like, device=device)
         if tensor.is_floating_point():
             yield name, tensor.uniform_(-_DUMMY_RANGE, _DUMMY_RANGE, generator=generator)
         elif tensor.dtype == torch.uint8:  # As an FP8, 127 is NaN.
@@ -45,7 +44,7 @@ def load_checkpoint(weights: WeightTable, folder: Path, allows_pickle: bool = Fa
     read = _read(folder, allows_pickle, weights)
     tensors: Named = (own for name, tensor in read for own in weights.own_tensors(name, tensor))
     if (spec := weights.quantization) and spec.method != "mxfp4":  # That comes in our own form.
-        tensors = quantize(tensors, spec, weights.table)
+        tensors = quantize(tensors, spec, weights.whole, weights.new(0).device)
     for name, tensor in tensors:
         if name in weights.ties:
             seconds[name] = tensor
@@ -93,14 +92,14 @@ def _read(folder: Path, allows_pickle: bool, weights: WeightTable) -> Named:
     for shard in progress(find_shards(folder), "Loading weights"):
         try:
             with safe_open(shard, framework="pt") as file:
-                for name in filter(weights.own_name, file.keys()):
+                for name in filter(weights.wants, file.keys()):
                     yield name, file.get_tensor(name)
         except (SafetensorError, OSError) as error:
             raise StartError(f"cannot read {shard} ({first_line(error)}): fetch it again") from None
 
 
 def _assign(weights: WeightTable, name: str, tensor: Tensor) -> None:
-    target = weights.table.get(name)
+    target = weights.whole.get(name)
     if target is None or target.shape != tensor.shape:
         expected = "no such tensor" if target is None else list(target.shape)
         raise StartError(
@@ -109,4 +108,6 @@ def _assign(weights: WeightTable, name: str, tensor: Tensor) -> None:
         )
     if target.is_floating_point() and tensor.itemsize == 1:
         raise StartError(f"{name} is quantized, but config.json does not say so: check the two")
-    target.copy_(tensor)
+    if (part := weights.part(name, tensor)) is not None:
+        weights.table[name].copy_(part)
+        weights.loaded(name, tensor)

@@ -1,7 +1,8 @@
 """The forward pass, for every family."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -11,21 +12,45 @@ from appliance.config.layout import adaptable_modules
 from appliance.config.model import EMBEDDING, HEAD, DecoderSpec
 from appliance.kernels.interface import Kernels, Lora, Rotary, Site
 from appliance.models.rope import Angles
+from appliance.models.shards import own_spec
 from appliance.models.table import Linear
 from appliance.models.weights import LayerWeights, Stack
+from appliance.parallel.mesh import Mesh
 
 Project = Callable[[Tensor, Linear], Tensor]
 
 
+@dataclass(slots=True)
+class OwnTokens:
+    """With DP attention: those of a step's tokens that this rank attends for."""
+
+    chosen: Tensor  # Their indices among all.
+    back: Tensor  # For each of all, its index among ours, or -1.
+    count: int = 0  # A graph takes as many as the step has, and 0 says so.
+    lora: Lora | None = None
+
+
 class Decoder:
-    def __init__(self, spec: DecoderSpec, weights: Stack, angles: Angles, kernels: Kernels):
-        self.spec = spec
+    """One rank's layers. Any stage but the last gives the residual stream."""
+
+    def __init__(
+        self,
+        spec: DecoderSpec,
+        weights: Stack,
+        angles: Angles,
+        kernels: Kernels,
+        mesh: Mesh | None = None,
+    ) -> None:
+        self._mesh = mesh = mesh or Mesh(weights.embedding.device)
+        self.spec = spec = own_spec(spec, mesh.place)
         self.sinks = [layer.sinks for layer in weights.layers]
+        self.own_tokens: OwnTokens | None = None
         self._weights = weights
         self._kernels = kernels
+        self._first = mesh.place.layers(spec.layers).start
         self._rotaries = [
             Rotary(angles(spec.rope_of(index)), layer.qk_norms, spec.rope.is_interleaved)
-            for index, layer in enumerate(weights.layers)
+            for index, layer in enumerate(weights.layers, self._first)
         ]
         self._modules = {name: index for index, name in enumerate(adaptable_modules(spec))}
         self._taps: list[tuple[int, Tensor]] = []
@@ -64,35 +89,36 @@ class Decoder:
     def forward(
         self, x: Tensor, sites: Sequence[Site], lora: Lora | None, attend: Callable[[int], None]
     ) -> Tensor:
-        kernels, scales = self._kernels, self.spec.scales
-
-        def project(x: Tensor, linear: Linear) -> Tensor:
-            out = linear.apply(x, kernels)
-            if lora:
-                module = self._modules[linear.name]
-                kernels.add_lora(out, x, lora, module, linear.widths, x.shape[1])
-            return out
-
-        residual, (rotaries, sites) = torch.zeros_like(x), self._rotation(sites, len(x))
+        kernels, scales, own = self._kernels, self.spec.scales, self.own_tokens
+        chosen = own.chosen[: own.count or len(x)] if own else None
+        project = partial(self._project, lora)
+        project_own = partial(self._project, own.lora) if own and lora else project
+        residual, (rotaries, sites) = torch.zeros_like(x), self._rotation(sites, len(x), chosen)
         for index, (layer, (batch, kv)) in enumerate(zip(self._weights.layers, sites, strict=True)):
-            scale = scales.residual if index else scales.input
+            scale = scales.residual if index else 1.0 if self._first else scales.input
             normed = kernels.add_norm(x, residual, layer.attention_norm, scale)
-            self._leave(index, residual)
-            heads = self._heads(normed, layer, project)
+            self._leave(self._first + index, residual)
+            heads = self._heads(normed if chosen is None else normed[chosen], layer, project_own)
             kernels.rotate_store(heads, rotaries[index], batch, kv)
             attend(index)
-            x = self._output(batch.attended[: len(x)], layer, project)
+            x = self._output(batch.attended[: len(heads)], layer, project_own)
+            if own:  # The sum then also gathers the tokens of all lanes.
+                back = own.back[: len(normed)]
+                x = x[back].masked_fill_(back[:, None] < 0, 0)
+            x = self._mesh.sum(x)
             if layer.after_norms:
                 x = kernels.add_norm(x, None, layer.after_norms[0], 1.0)
             if layer.mlp_norm:
                 normed = kernels.add_norm(x, residual, layer.mlp_norm, scales.residual)
             else:
                 residual.add_(x, alpha=scales.residual)
-            x = self._mlp(normed, index, layer, project)
+            x = self._mesh.sum(self._mlp(normed, self._first + index, layer, project))
             if layer.after_norms:
                 x = kernels.add_norm(x, None, layer.after_norms[1], 1.0)
+        if not self._weights.norm:
+            return residual.add_(x, alpha=scales.residual)
         hidden = kernels.add_norm(x, residual, self._weights.norm, scales.residual)
-        self._leave(len(sites), hidden)
+        self._leave(self._first + len(sites), hidden)
         return hidden
 
     def logits(self, hidden: Tensor, lora: Lora | None) -> Tensor:
@@ -109,12 +135,22 @@ class Decoder:
         weight = self._weights.score
         return pooled if weight is None else weight.float() @ pooled.float()
 
-    def _rotation(self, sites: Sequence[Site], tokens: int) -> tuple[list[Rotary], Sequence[Site]]:
+    def _project(self, lora: Lora | None, x: Tensor, linear: Linear) -> Tensor:
+        out = linear.apply(x, self._kernels)
+        if lora:
+            module = self._modules[linear.name]
+            self._kernels.add_lora(out, x, lora, module, linear.widths, x.shape[1])
+        return out
+
+    def _rotation(
+        self, sites: Sequence[Site], tokens: int, chosen: Tensor | None
+    ) -> tuple[list[Rotary], Sequence[Site]]:
         """With shifts, the step has a table of its own, in which each token's row is its index."""
         if not self._by_axis or self._shifts is None:
             return self._rotaries, sites
-        positions = sites[0].batch.positions[:tokens]
-        angles = self._by_axis(positions + self._shifts[:, :tokens])
+        shifts = self._shifts[:, :tokens] if chosen is None else self._shifts[:, chosen]
+        positions = sites[0].batch.positions[: (tokens := shifts.shape[1])]
+        angles = self._by_axis(positions + shifts)
         rows = torch.arange(tokens, dtype=positions.dtype, device=positions.device)
         return (
             [replace(rotary, angles=angles) for rotary in self._rotaries],
@@ -161,7 +197,7 @@ class Decoder:
         chosen, shares = experts.choose(x, kernels)
         if self._routes is not None:
             self._routes[: len(x), index] = chosen
-        mixed = kernels.experts(x, experts.places[chosen], shares, experts.weights, activation)
+        mixed = kernels.experts(x, experts.locate(chosen), shares, experts.weights, activation)
         if dense is not None and experts.shared_gate is not None:
             dense *= F.linear(x, experts.shared_gate).sigmoid()
         return mixed if dense is None else mixed + dense

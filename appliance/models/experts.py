@@ -2,13 +2,18 @@
 
 import re
 from dataclasses import dataclass
+from itertools import islice
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from appliance.config.model import ExpertsSpec
-from appliance.kernels.interface import ExpertWeights, Kernels
+from appliance.config.parallel import Place
+from appliance.kernels.interface import ExpertWeights, Kernels, as_bytes
 from appliance.models.table import Named, WeightTable
+from appliance.parallel.mesh import Mesh
+from appliance.parallel.placement import Placement, first_placement, slots_by_turn
 
 _SPELLINGS = (
     (".block_sparse_moe.", ".mlp."),
@@ -30,8 +35,40 @@ class Experts:
     router_bias: Tensor | None
     correction: Tensor | None  # Added to the scores for the choice, and not for the mix.
     shared_gate: Tensor | None  # [1, hidden]
-    places: Tensor  # Where each expert of the model's lies in `weights`.
+    places: Tensor  # [experts, turns]: the slot in `weights`; one past the last if it is elsewhere.
     weights: ExpertWeights
+    prefix: str  # Of the experts' names.
+    slots: list[dict[str, Tensor]]  # The tensors of each, by the rest of their names.
+
+    def locate(self, chosen: Tensor) -> Tensor:
+        if (turns := self.places.shape[1]) == 1:
+            return self.places[chosen, 0]
+        return self.places[chosen, torch.arange(len(chosen), device=chosen.device)[:, None] % turns]
+
+    def move(self, old: Placement, new: Placement, table: dict[str, Tensor], mesh: Mesh) -> None:
+        """In place, so that graphs stay valid."""
+        size, (rank, _), arrivals = len(self.slots), mesh.place.experts, {}
+        sizes = [tensor.nbytes for tensor in self.slots[0].values()]
+        for target in np.flatnonzero(old != new):
+            source = np.flatnonzero(old == new[target])[0]
+            if source // size == rank:
+                data = torch.cat([*map(as_bytes, self.slots[source % size].values())])
+            else:
+                data = self.places.new_empty(sum(sizes), dtype=torch.uint8)
+            mesh.share_expert(data, int(source // size))
+            if target // size == rank:
+                arrivals[target % size] = data.split_with_sizes(sizes)
+        for slot, parts in arrivals.items():
+            for tensor, part in zip(self.slots[slot].values(), parts, strict=True):
+                as_bytes(tensor).copy_(part)
+        for name in self._names(old, mesh.place):
+            del table[name]
+        table.update(self._names(new, mesh.place))
+        self.places.copy_(_own_places(new, self.spec.count, mesh.place))
+
+    def _names(self, placement: Placement, place: Place) -> dict[str, Tensor]:
+        held = zip(_held(placement, place), self.slots, strict=True)
+        return {f"{self.prefix}{i}.{name}": t for i, slot in held for name, t in slot.items()}
 
     def choose(self, x: Tensor, kernels: Kernels) -> tuple[Tensor, Tensor]:
         """Each token's experts and their shares, both [tokens, chosen]."""
@@ -53,12 +90,23 @@ class Experts:
         return chosen, shares if spec.scale == 1 else shares * spec.scale
 
 
-def new_experts(table: WeightTable, at: str, spec: ExpertsSpec, hidden: int) -> Experts:
-    count, router = spec.count, table.weight(at + "gate", spec.count, hidden)
-    ups = {f"{i}.{name}_proj": spec.width for i in range(count) for name in ("gate", "up")}
-    downs = {f"{i}.down_proj": hidden for i in range(count)}
-    up = table.linear(at + "experts.", hidden, ups, spec.bias)
-    down = table.linear(at + "experts.", spec.width, downs, spec.bias)
+def new_experts(
+    table: WeightTable, at: str, spec: ExpertsSpec, hidden: int, place: Place
+) -> Experts:
+    count, router, prefix = (
+        spec.count,
+        table.weight(at + "gate", spec.count, hidden),
+        at + "experts.",
+    )
+    placement, before = first_placement(count, place.redundant), len(table.table)
+    slots: dict[int, dict[str, Tensor]] = {expert: {} for expert in _held(placement, place)}
+    ups = {f"{i}.{name}_proj": spec.width for i in slots for name in ("gate", "up")}
+    downs = {f"{i}.down_proj": hidden for i in slots}
+    up = table.linear(prefix, hidden, ups, spec.bias)
+    down = table.linear(prefix, spec.width, downs, spec.bias and not place.expert_width.number)
+    for name, tensor in islice(table.table.items(), before, None):
+        expert, _, rest = name.removeprefix(prefix).partition(".")
+        slots[int(expert)][rest] = tensor
     correction = None
     if spec.is_corrected:
         correction = table.named(at + "gate.e_score_correction_bias", count, dtype=torch.float32)
@@ -68,9 +116,23 @@ def new_experts(table: WeightTable, at: str, spec: ExpertsSpec, hidden: int) -> 
         table.named(at + "gate.bias", count) if spec.bias else None,
         correction,
         table.weight(at + "shared_expert_gate", 1, hidden) if spec.has_shared_gate else None,
-        torch.arange(count, device=router.device),
-        ExpertWeights(count, spec.width, up.weight, up.bias, down.weight, down.bias),
+        _own_places(placement, count, place).to(router.device),
+        ExpertWeights(
+            len(slots), spec.width, up.weight, up.bias, down.weight, down.bias, place.ep > 1
+        ),
+        prefix,
+        [*slots.values()],
     )
+
+
+def _held(placement: Placement, place: Place) -> list[int]:
+    return [*map(int, placement.reshape(place.ep, -1)[place.experts.number])]
+
+
+def _own_places(placement: Placement, count: int, place: Place) -> Tensor:
+    size = len(placement) // place.ep
+    slots = slots_by_turn(placement, count) - place.experts.number * size
+    return torch.from_numpy(np.where((slots >= 0) & (slots < size), slots, size))
 
 
 def rename_experts(name: str) -> str:

@@ -20,13 +20,16 @@ _AWQ_NIBBLES = (0, 4, 1, 5, 2, 6, 3, 7)  # Where each of eight neighbours lies i
 
 
 def quantize(
-    tensors: Iterable[tuple[str, Tensor]], spec: QuantSpec, table: Mapping[str, Tensor]
+    tensors: Iterable[tuple[str, Tensor]],
+    spec: QuantSpec,
+    table: Mapping[str, Tensor],
+    device: torch.device,
 ) -> Named:
     """A module's tensors wait here until all of them have been read."""
     waiting: defaultdict[str, dict[str, Tensor]] = defaultdict(dict)
     needed = {"awq": {*_PACKED}, "gptq": {*_PACKED}, "fp8": {"weight", "scale"}}[spec.method]
     needed |= {"g_idx"} if spec.is_reordered else set()
-    orders: dict[int, Tensor] = {}  # Of joined modules, by the address of the one that they share.
+    orders: dict[int, Tensor] = {}  # Of joined modules, by the identity of the one that they share.
     for name, tensor in tensors:
         module, _, part = name.rpartition(".")
         part = "scale" if part in _SCALES else part
@@ -41,7 +44,7 @@ def quantize(
             yield name, tensor
             continue
         parts, codes = waiting[module], table[f"{module}.weight"]
-        parts[part] = tensor.to(codes.device)
+        parts[part] = tensor.to(device)
         if spec.converts or parts.keys() == needed:
             shape = len(codes), codes.shape[1] * (1 if is_restored else 8 // spec.bits)
             try:
@@ -55,7 +58,7 @@ def quantize(
                 matrix = made["weight"], made["scales"], made.get("zeros"), None
                 made = {"weight": restore(Quantized(*matrix, shape[1], spec.group), slice(None))}
             if (order := made.get("order")) is not None:
-                first = orders.setdefault(table[f"{module}.order"].data_ptr(), order)
+                first = orders.setdefault(id(table[f"{module}.order"]), order)
                 if not torch.equal(first, order):
                     raise StartError(f"{module} has another g_idx than the layers beside it")
             yield from ((f"{module}.{key}", value) for key, value in made.items())

@@ -35,6 +35,7 @@ class WeightTable(ABC):
     ) -> None:
         self.quantization = quantization
         self.table: dict[str, Tensor] = {}
+        self.whole = self.table  # The model's names and shapes, of which a rank may hold parts.
         self.ties: dict[str, str] = {}  # From a second name to the one in the table.
         self.new: Callable[..., Tensor] = torch.empty(0, dtype=dtype, device=device).new_empty
 
@@ -46,6 +47,10 @@ class WeightTable(ABC):
     def own_name(self, name: str) -> str | None:
         """What the table calls a checkpoint's tensor. None if the model has no use for it."""
 
+    def wants(self, name: str) -> bool:
+        """Whether this rank must read a checkpoint's tensor."""
+        return bool(self.own_name(name))
+
     def own_names(self, name: str) -> list[str]:
         """Those that `own_tensors` gives."""
         return [own] if (own := self.own_name(name)) else []
@@ -54,6 +59,14 @@ class WeightTable(ABC):
         """A checkpoint's tensor, in the table's names and layout."""
         if own := self.own_name(name):
             yield own, tensor
+
+    def part(self, name: str, whole: Tensor) -> Tensor | None:
+        """What this rank holds of one of the model's tensors."""
+        return whole
+
+    def loaded(self, name: str, whole: Tensor) -> None:
+        """Hears of each of the first weights' tensors that it holds a part of."""
+        return
 
     def reread(self) -> Named | None:
         """The tensors that it was loaded with, if `own_tensors` cannot make them from the files."""

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from appliance.config.layout import Role, projections
 from appliance.config.model import EMBEDDING, HEAD, DecoderSpec
+from appliance.config.parallel import ALONE, Place, Share
 from appliance.kernels.interface import Norm
 from appliance.models.experts import (
     Experts,
@@ -17,6 +18,7 @@ from appliance.models.experts import (
     rename_experts,
     unstack_experts,
 )
+from appliance.models.shards import first_heads, own_spec
 from appliance.models.table import Linear, Named, WeightTable
 
 _LATENT_EPS = 1e-6  # Whatever the config says of the other norms.
@@ -48,7 +50,7 @@ class LayerWeights:
 class Stack(NamedTuple):
     embedding: Tensor
     layers: list[LayerWeights]
-    norm: Norm
+    norm: Norm | None  # Only the last stage has it.
     head: Tensor
     score: Tensor | None
 
@@ -61,18 +63,23 @@ class Weights(WeightTable):
         device: torch.device,
         generates: bool = True,
         tower: WeightTable | None = None,
+        place: Place = ALONE,
     ) -> None:
         super().__init__(dtype, device, spec.quantization)
         self._spec, self._generates = spec, generates
-        vocabulary = spec.vocab_size, spec.hidden_size
-        embedding = head = self.weight(EMBEDDING, *vocabulary)
-        layers = [new_layer(self, f"model.layers.{i}.", spec, i) for i in range(spec.layers)]
-        norm = new_norm(self, "model.norm", spec)
-        if generates and not spec.tied_embeddings:
+        vocabulary, is_first = (spec.vocab_size, spec.hidden_size), place.rank == 0
+        embedding = head = self.weight(EMBEDDING, *vocabulary) if is_first else self.new(0)
+        layers = [
+            new_layer(self, f"model.layers.{i}.", spec, i, place=place)
+            for i in place.layers(spec.layers)
+        ]
+        norm = new_norm(self, "model.norm", spec) if place.stage == place.pp - 1 else None
+        if is_first and generates and not spec.tied_embeddings:
             head = self.weight(HEAD, *vocabulary)
-        else:
+        elif is_first:
             self.ties[f"{HEAD}.weight"] = f"{EMBEDDING}.weight"
-        score = self.weight("score", spec.labels, spec.hidden_size) if spec.labels else None
+        has_score = is_first and spec.labels
+        score = self.weight("score", spec.labels, spec.hidden_size) if has_score else None
         self.stack = Stack(embedding, layers, norm, head, score)
         self.tower = tower
         self.table |= tower.table if tower else {}
@@ -108,10 +115,20 @@ def new_norm(table: WeightTable, module: str, spec: DecoderSpec, width: int = 0)
 
 
 def new_layer(
-    table: WeightTable, prefix: str, spec: DecoderSpec, index: int, inputs: int = 0
+    table: WeightTable,
+    prefix: str,
+    spec: DecoderSpec,
+    index: int,
+    inputs: int = 0,
+    place: Place = ALONE,
 ) -> LayerWeights:
     """`inputs` is the width that attention reads, if that is not the hidden size."""
+    firsts, spec = dict(zip("qk", first_heads(spec, place), strict=True)), own_spec(spec, place)
     attention, at, roles = spec.attention, prefix + "self_attn.", projections(spec, index)
+    shares: dict[Role, Share] = {"output": place.heads, "down": place.mlp}
+    for role, share in shares.items():  # The ranks' results are summed, so one adds the bias.
+        if role in roles and share.number:
+            roles[role] = roles[role]._replace(bias=False)
     roles["qkv"] = roles["qkv"]._replace(inputs=inputs or spec.hidden_size)
 
     def norm(name: str, width: int = 0) -> Norm:
@@ -127,7 +144,11 @@ def new_layer(
         qk_norms = norm("self_attn.q_norm", dim), norm("self_attn.k_norm", dim)
     if attention.head_norms:
         counts = {"q": attention.heads, "k": attention.kv_heads}
-        names = [f"{at}{x}_layernorm.norms.{i}.weight" for x in counts for i in range(counts[x])]
+        names = [
+            f"{at}{x}_layernorm.norms.{firsts[x] + i}.weight"
+            for x in counts
+            for i in range(counts[x])
+        ]
         head_norms = table.new(len(names), attention.head_dim)
         table.table.update(zip(names, head_norms, strict=True))
     experts = spec.experts_of(index)
@@ -140,7 +161,9 @@ def new_layer(
         head_norms=head_norms,
         sinks=table.named(at + "sinks", attention.heads) if attention.sinks else None,
         latent=_new_latent(table, at, spec),
-        experts=new_experts(table, prefix + "mlp.", experts, spec.hidden_size) if experts else None,
+        experts=new_experts(table, prefix + "mlp.", experts, spec.hidden_size, place)
+        if experts
+        else None,
     )
 
 

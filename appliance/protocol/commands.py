@@ -4,6 +4,7 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
+from appliance.protocol.request import Identity
 from appliance.protocol.weights import TrainerAction
 
 Tier = Literal["device", "host", "disk"]
@@ -16,6 +17,13 @@ class Flush(Struct, frozen=True, tag=True):
     tenant: str | None = None
     adapters: frozenset[str] | None = None  # Digests.
     tiers: frozenset[Tier] | None = None
+
+    def covers(self, identity: Identity) -> bool:
+        is_adapter = self.adapters is None or identity.adapter in self.adapters
+        return is_adapter and self.tenant in (None, identity.tenant)
+
+    def reaches(self, tier: Tier) -> bool:
+        return self.tiers is None or tier in self.tiers
 
 
 class PinAdapters(Struct, frozen=True, tag=True):

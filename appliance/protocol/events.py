@@ -1,4 +1,4 @@
-"""What an engine's cache stores and evicts, in the form that SGLang's consumers read."""
+"""How the cache's events travel, and how a front follows them."""
 
 from collections.abc import AsyncIterator
 
@@ -7,30 +7,9 @@ import zmq
 import zmq.asyncio
 from msgspec import Struct
 
+from appliance.protocol.blocks import Event
+
 END_OF_REPLAY = (-1).to_bytes(8, signed=True)
-
-
-class BlockStored(Struct, frozen=True, tag=True):
-    """Pages in a row, each the child of the one before."""
-
-    block_hashes: list[int]
-    parent_block_hash: int | None
-    token_ids: list[int]
-    block_size: int
-    lora_id: int | None = None
-    medium: str = "GPU"
-
-
-class BlockRemoved(Struct, frozen=True, tag=True):
-    block_hashes: list[int]
-    medium: str = "GPU"
-
-
-class AllBlocksCleared(Struct, frozen=True, tag=True):
-    pass
-
-
-Event = BlockStored | BlockRemoved | AllBlocksCleared
 
 
 class EventBatch(Struct, frozen=True, array_like=True):

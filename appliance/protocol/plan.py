@@ -24,9 +24,10 @@ def pages_for(tokens: int) -> int:
 class PrerequisiteError(Exception):
     """What a request depends on has failed. That ends the request alone."""
 
-    def __init__(self, message: str, is_refusal: bool = False) -> None:
+    def __init__(self, message: str, is_refusal: bool = False, is_partners: bool = False) -> None:
         super().__init__(message)
         self.is_refusal = is_refusal  # The fault lies in the request.
+        self.is_partners = is_partners  # It lies with the other worker.
 
 
 class Admission(NamedTuple):
@@ -39,6 +40,7 @@ class Admission(NamedTuple):
     computed: int  # How many of them have their KV in place.
     resumed: bool
     adapter: int = NO_ADAPTER
+    lane: int = 0  # The ranks that hold its KV.
 
 
 class HostAdapter(Protocol):
@@ -64,6 +66,18 @@ class Grammar(Protocol):
     def follow(self, request: Request, tokens: list[int]) -> Guide: ...
 
 
+class Delivery(Protocol):
+    """Pages on their way to host memory, from a disk or from another worker."""
+
+    def done(self) -> bool: ...
+
+    def result(self) -> int | None:
+        """The tokens that the other worker found cached. It may raise `PrerequisiteError`."""
+
+    def close(self) -> None:
+        """Ends it, and lets go of its pages."""
+
+
 class GuidedRow(NamedTuple):
     row: int
     sequence_id: int
@@ -81,6 +95,14 @@ class PageGrant(NamedTuple):
     first: int  # Where `pages` begin in the slot's page table.
     pages: list[int]
     is_window: bool = False  # They are of the windowed layers' pool.
+
+
+class PageMove(NamedTuple):
+    """Between the device and a slot of host memory. Either page may be the null page."""
+
+    slot: int
+    page: int
+    window_page: int
 
 
 class Span(NamedTuple):
@@ -115,6 +137,7 @@ class Plan:
     grants: list[PageGrant] = field(default_factory=list)
     copies: list[tuple[int, int]] = field(default_factory=list)  # (from page, to page)
     window_copies: list[tuple[int, int]] = field(default_factory=list)
+    restores: list[PageMove] = field(default_factory=list)  # After the copies.
 
     @property
     def kind(self) -> str:
@@ -140,3 +163,4 @@ class StepResult:
     prompt_scores: dict[int, list[Score]] = field(default_factory=dict)  # By row.
     hidden: dict[int, bytes] = field(default_factory=dict)  # By row.
     routes: dict[int, bytes] = field(default_factory=dict)  # By row.
+    expert_loads: "NDArray[np.int32] | None" = None  # Tokens, by [layer, slot of an expert].

@@ -7,6 +7,7 @@ from collections import OrderedDict
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -16,33 +17,46 @@ from appliance.config.engine import AdapterConfig
 from appliance.config.errors import first_line
 from appliance.config.layout import adaptable_modules, packed_size
 from appliance.config.model import HEAD, DecoderSpec
+from appliance.config.parallel import ALONE, Place
 from appliance.config.places import adapter_file
+from appliance.models.shards import cut, own_spec, owner
 from appliance.protocol.plan import HostAdapter, PrerequisiteError
 from appliance.runner.memory import free_and_total
 
 _HOST_SHARE = 0.25  # Of what is free at the start.
 
 
-@dataclass(frozen=True, slots=True)
-class PackedAdapter:
+class AdapterPart(NamedTuple):
     values: Tensor
     table: Tensor  # [modules, 2]: offset in `values`, and rank.
+
+
+@dataclass(frozen=True, slots=True)
+class PackedAdapter:
+    parts: list[AdapterPart]  # By rank.
     changes_head: bool
 
     @property
     def size(self) -> int:
-        return len(self.values)
+        return max(len(part.values) for part in self.parts)
 
 
 class AdapterStore:
     """Keeps the most recently used. A ticket keeps its adapter alive, evicted or not."""
 
     def __init__(
-        self, config: AdapterConfig, spec: DecoderSpec, dtype: torch.dtype, pinned: bool
+        self,
+        config: AdapterConfig,
+        spec: DecoderSpec,
+        dtype: torch.dtype,
+        pinned: bool,
+        place: Place = ALONE,
     ) -> None:
         self.on_read: Callable[[float, int], None] = lambda seconds, on_host: None
         self._config = config
-        self._modules = adaptable_modules(spec)
+        self._spec = spec
+        self._place = place
+        self._modules = adaptable_modules(own_spec(spec, place))
         self._dtype = dtype
         self._pinned = pinned
         # Torch rounds a pinned block up to a power of two.
@@ -75,7 +89,7 @@ class AdapterStore:
             reason = first_line(error).replace(self._config.folder, "adapters")
             raise PrerequisiteError(f"the adapter's stored copy is unreadable ({reason})") from None
         with self._lock:
-            self._bytes[digest] = adapter.values.nbytes
+            self._bytes[digest] = sum(part.values.nbytes for part in adapter.parts)
             while len(self._bytes) > 1 and self._is_over_limit():
                 del self._tickets[self._bytes.popitem(last=False)[0]]
             self.on_read(time.monotonic() - started, len(self._bytes))
@@ -90,14 +104,23 @@ class AdapterStore:
         with safe_open(adapter_file(self._config.folder, digest), framework="pt") as file:
             scales: dict[str, float] = json.loads(file.metadata()["scales"])
             pairs = {m: (file.get_tensor(f"{m}.A"), file.get_tensor(f"{m}.B")) for m in scales}
+        scaled = {module: (a, b.float() * scales[module]) for module, (a, b) in pairs.items()}
+        parts = [self._pack(scaled, self._place.at(rank)) for rank in range(self._place.ranks)]
+        return PackedAdapter(parts, HEAD in pairs)
+
+    def _pack(self, pairs: dict[str, tuple[Tensor, Tensor]], place: Place) -> AdapterPart:
+        """A rank has the columns of A and of B that go with its part of the module."""
+        layers = [*place.layers(self._spec.layers), *([] if place.rank else [None])]
+        pairs = {module: pair for module, pair in pairs.items() if owner(module)[0] in layers}
         places, size = dict.fromkeys(self._modules, (0, 0)), 0
         for module, (a, _) in pairs.items():
             places[module] = size, len(a)
             size += packed_size(len(a), *self._modules[module])
-        values = torch.empty(size, dtype=self._dtype, pin_memory=self._pinned)
-        for module, (a, b) in pairs.items():
-            (start, rank), (inputs, outputs) = places[module], self._modules[module]
-            middle = start + rank * inputs
-            values[start:middle].view(rank, inputs).copy_(a)
-            values[middle:][: rank * outputs].view(rank, outputs).copy_(b.float() * scales[module])
-        return PackedAdapter(values, torch.tensor(list(places.values())), HEAD in pairs)
+        values = torch.empty(size, dtype=self._dtype, pin_memory=self._pinned and not place.rank)
+        for module, pair in pairs.items():
+            start, rank = places[module]
+            for whole, width in zip(pair, self._modules[module], strict=True):
+                part = cut(self._spec, place, module, whole, (rank, width))
+                values[start : start + rank * width].view(rank, width).copy_(part)
+                start += rank * width
+        return AdapterPart(values, torch.tensor(list(places.values())))

@@ -11,8 +11,8 @@ from appliance.config.engine import RunnerConfig
 from appliance.config.layout import adaptable_modules
 from appliance.config.model import DecoderSpec
 from appliance.kernels.interface import Kernels, Lora
-from appliance.protocol.plan import NO_ADAPTER, AdapterLoad, Admission, Plan
-from appliance.runner.adapter_store import PackedAdapter
+from appliance.protocol.plan import NO_ADAPTER, Admission, Plan
+from appliance.runner.adapter_store import AdapterPart
 from appliance.runner.memory import zeros
 from appliance.runner.transfer import upload
 
@@ -31,18 +31,16 @@ class DeviceAdapters:
         self.arena = zeros((config.adapter_space or 1,), dtype, device)
         modules = len(adaptable_modules(spec))
         self._table = zeros((config.adapter_slots or 1, modules, 2), torch.int64, device)
-        self._routes = zeros((4 * config.max_tokens + 4,), torch.int32, device)
+        self._routes, self._own_routes = zeros((2, 4 * config.max_tokens + 4), torch.int32, device)
         self._by_sequence: dict[int, int] = {}  # From a sequence's slot to its adapter's.
         self._change_head: set[int] = set()
 
-    def load(self, loads: list[AdapterLoad]) -> None:
+    def load(self, slot: int, offset: int, part: AdapterPart, changes_head: bool = False) -> None:
         """The copies are queued before the step that needs them, so the host never waits."""
-        for slot, offset, adapter in loads:
-            assert isinstance(adapter, PackedAdapter)
-            self.arena[offset : offset + adapter.size].copy_(adapter.values, non_blocking=True)
-            table = np.add(adapter.table.numpy(), [offset, 0])
-            self._table[slot] = upload(table, self._table.device, np.int64)
-            (self._change_head.add if adapter.changes_head else self._change_head.discard)(slot)
+        self.arena[offset : offset + len(part.values)].copy_(part.values, non_blocking=True)
+        table = np.add(part.table.numpy(), [offset, 0])
+        self._table[slot] = upload(table, self._table.device, np.int64)
+        (self._change_head.add if changes_head else self._change_head.discard)(slot)
 
     def admit(self, admissions: list[Admission]) -> None:
         for admission in admissions:
@@ -54,8 +52,11 @@ class DeviceAdapters:
         """Steps of equal `tokens` get tensors of the same size and place, as graphs need."""
         if not self._by_sequence or self._by_sequence.keys().isdisjoint(plan.slots):
             return None
-        routes = self._route(zip(plan.slots, plan.counts, strict=True), self._by_sequence, tokens)
-        return self._lora(self._routes[: len(routes)].copy_(routes), tokens)
+        return self._in_place(plan, tokens, self._routes)
+
+    def for_lane(self, own: Plan, tokens: int) -> Lora:
+        """Beside `for_step`, for the rows that this rank attends for."""
+        return self._in_place(own, tokens, self._own_routes)
 
     def for_head(self, slots: list[int]) -> Lora | None:
         """For rows of one token each."""
@@ -65,6 +66,10 @@ class DeviceAdapters:
         if not chosen:
             return None
         return self._lora(self._route(((s, 1) for s in slots), chosen, len(slots)), len(slots))
+
+    def _in_place(self, plan: Plan, tokens: int, buffer: Tensor) -> Lora:
+        routes = self._route(zip(plan.slots, plan.counts, strict=True), self._by_sequence, tokens)
+        return self._lora(buffer[: len(routes)].copy_(routes), tokens)
 
     def _route(
         self, rows: Iterable[tuple[int, int]], adapters: Mapping[int, int], tokens: int

@@ -108,7 +108,8 @@ class EagleDrafter(Drafter):
         self._head.states[:tokens] = self._head.fuse(self._features[:tokens])
         slots, states = batch.slots[:rows], self._advance(plan, tokens)
         standing = batch.last[:rows] + self._slots.computed[slots] - batch.ends[:rows]
-        self._settled[slots] = states[standing]
+        # With several stages, a prompt's next chunk may have advanced its length already.
+        self._settled[slots] = states[standing.clamp(max=tokens - 1)]
 
     def _draft(self, level: Plan, tokens: int, is_first: bool, is_last: bool) -> None:
         slots = self._batch.slots[: len(level.slots)]

@@ -11,7 +11,7 @@ from appliance.models.encoder import Encoder
 from appliance.protocol.plan import PAGE_SIZE, AdapterLoad, Plan
 from appliance.runner.masks import TokenMasks
 from appliance.runner.pooling import pool
-from appliance.runner.runner import Forward, PendingStep
+from appliance.runner.steps import Forward, PendingStep
 from appliance.runner.transfer import Fence, download, upload
 
 
@@ -33,7 +33,7 @@ class EncoderRunner:
     def record_graphs(self) -> None:
         """It records none."""
 
-    def forward(self, plan: Plan, pulse: Callable[[], None]) -> Forward:
+    def forward(self, plan: Plan, pulse: Callable[[], None]) -> Callable[[], Forward]:
         encoder, requests = self._encoder, {a.slot: a.request for a in plan.admissions}
         columns = []
         for request in map(requests.__getitem__, plan.slots):
@@ -47,7 +47,7 @@ class EncoderRunner:
         if self._mode != "cls":
             pooled = torch.stack([pool(row, self._mode) for row in pooled.split(plan.counts)])
         vectors = download((encoder.score(pooled) if encoder.spec.labels else pooled).float())
-        return Forward(plan, vectors, [], dict(enumerate(vectors)), graphed=False)
+        return lambda: Forward(plan, vectors, [], dict(enumerate(vectors)), graphed=False)
 
     def sample(self, forward: Forward, masks: TokenMasks | None) -> PendingStep:
         tokens = torch.zeros(len(forward.plan.slots), dtype=torch.int32)  # None is asked for.

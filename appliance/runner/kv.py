@@ -33,14 +33,18 @@ class KvCache:
         kernels: Kernels,
         dtype: torch.dtype,
         pagings: Sequence[Paging],
+        first: int = 0,
     ) -> None:
-        """Windowed layers take the last of `pagings`, and the others the first."""
+        """A layer for each of `sinks`, from the model's `first` on.
+
+        Windowed layers take the last of `pagings`, and the others the first.
+        """
         attention, places = spec.attention, dict[int, tuple[Site, Attention]]()
         self.batch, self.pools = pagings[0].batch, list[Tensor]()
         self._sinks = sinks
         self._attentions: list[Attention] = []
         for (slots, batch, pages), slides in (pagings[0], False), (pagings[-1], True):
-            layers = [i for i in range(spec.layers) if (i in spec.windowed) == slides]
+            layers = [i for i in range(len(sinks)) if (first + i in spec.windowed) == slides]
             page = PAGE_SIZE, attention.kv_heads, attention.head_dim
             shape = len(layers), attention.kv_parts, pages + 1, *page
             self.pools.append(pool := zeros(shape, dtype, batch.ids.device))
@@ -48,7 +52,7 @@ class KvCache:
                 own = kernels.attention(slots, batch, attention, spec.window * slides, dtype)
                 self._attentions.append(own)
                 places |= {layer: (Site(batch, pool[i]), own) for i, layer in enumerate(layers)}
-        self._places = [places[layer] for layer in range(spec.layers)]
+        self._places = [places[layer] for layer in range(len(sinks))]
         self.sites = [site for site, _ in self._places]
 
     def plan(
@@ -64,7 +68,7 @@ class KvCache:
 
 def copy_pages(pools: Sequence[Tensor], copies: list[tuple[int, int]]) -> None:
     """In the plan's order: a page may be a source first, and then be evicted to be a target."""
-    for start in range(0, len(copies), _COPY_PAGES):
+    for start in range(0, len(copies) if pools else 0, _COPY_PAGES):
         sources, targets = upload(copies[start : start + _COPY_PAGES], pools[0].device).T
         for pool in pools:
             pool[:, :, targets] = pool[:, :, sources]

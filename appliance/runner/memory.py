@@ -67,9 +67,11 @@ def working_bytes(
     return 2 * activations + 4 * logits + tables
 
 
-def kv_budget(device: torch.device, weights: int, working: int, fraction: float | None) -> int:
+def kv_budget(
+    device: torch.device, weights: int, working: int, fraction: float | None, sharers: int = 1
+) -> int:
     """Bytes for KV pages. Called before the weights are allocated."""
-    free, total = free_and_total(device)
+    free, total = (size // sharers for size in free_and_total(device))
     if device.type == "cuda":
         working += 3 * GIB // 2  # Graphs, and the libraries' kernels and workspaces.
     room = free - weights - working

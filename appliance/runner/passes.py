@@ -57,7 +57,9 @@ class ForwardPasses:
     neither the start nor a step without adapters pays for them.
     """
 
-    def __init__(self, network: Network, cache: KvCache) -> None:
+    def __init__(self, network: Network, cache: KvCache, inputs: Tensor | None = None) -> None:
+        """Passes begin from `inputs`, if there are any, and otherwise from the batch's ids."""
+        self._inputs = inputs
         self._network = network
         self._cache = cache
         self._recordings: dict[_Shape, _Recording] = {}
@@ -82,14 +84,19 @@ class ForwardPasses:
         lora: Lora | None,
         given: Given | None,
         pulse: Callable[[], None],
+        own: Plan | None = None,
     ) -> Tensor:
-        """Hidden states of the padded batch. They are valid until the next call."""
+        """Hidden states of the padded batch. They are valid until the next call.
+
+        `own` has the rows that this rank attends for, if it does not for all.
+        """
         segmented = bool(plan.long_pages) or tokens not in self._rows
         shape = _Shape(tokens, segmented, lora is not None)
         recording = None if given else self._recordings.get(shape)  # Graphs begin from ids.
         if segmented or not recording:
-            short = plan.short_rows if segmented else tokens
-            self._cache.plan(short, plan.counts[short:], plan.ends[short:], plan.long_pages)
+            own = own or plan
+            short = own.short_rows if segmented else tokens
+            self._cache.plan(short, own.counts[short:], own.ends[short:], own.long_pages)
         if recording:
             for layer, graph in enumerate(recording.graphs[:-1]):
                 graph.replay()
@@ -106,6 +113,12 @@ class ForwardPasses:
             with torch.cuda.stream(self._stream):  # Recording runs nothing, and so waits for none.
                 self._record(shape, lora)
         return hidden
+
+    def embed(self, tokens: int, lora: Lora | None, given: Given | None) -> Tensor:
+        embeddings = self._network.embed(self._cache.batch.ids[:tokens], lora)
+        if given:
+            embeddings[given.indices] = given.vectors.to(embeddings.dtype)
+        return embeddings
 
     def capture(self, rows: list[int], tokens: list[int]) -> None:
         """Records a pass for each size. The batch must be as it was made: all padding."""
@@ -165,7 +178,5 @@ class ForwardPasses:
         attend: Callable[[int], None],
         given: Given | None = None,
     ) -> Tensor:
-        embeddings = self._network.embed(self._cache.batch.ids[:tokens], lora)
-        if given:
-            embeddings[given.indices] = given.vectors.to(embeddings.dtype)
-        return self._network.forward(embeddings, self._cache.sites, lora, attend)
+        inputs = self.embed(tokens, lora, given) if self._inputs is None else self._inputs[:tokens]
+        return self._network.forward(inputs, self._cache.sites, lora, attend)

@@ -5,6 +5,10 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
+from appliance.protocol.commands import RefusedError
+from appliance.protocol.weights import Memory
+from appliance.runner.transfer import Fence
+
 
 class Releasable:
     """Views follow their storage to its new address, but graphs do not: record them again."""
@@ -36,12 +40,22 @@ class Releasable:
                 block.untyped_storage().resize_(len(block))
         except torch.OutOfMemoryError:
             self._free()
-            raise
+            raise RefusedError("the device has no room: free it", "conflict") from None
         for index, block in enumerate(self._blocks):
             block.copy_(self._saved[index]) if self._keep else block.zero_()
+        if self._blocks:
+            Fence(self._blocks[0].device).wait()
         self._saved = []
 
     def _free(self) -> None:
         for block in self._blocks:
             block.untyped_storage().resize_(0)
         torch.cuda.empty_cache()
+
+
+def releasables(weights: Iterable[Tensor], scratch: Iterable[Tensor]) -> dict[Memory, Releasable]:
+    return {
+        "weights": Releasable(weights, keep=True),
+        "kv_cache": Releasable(scratch, keep=False),
+        "cuda_graph": Releasable([], keep=False),  # Graphs go with any of the three.
+    }

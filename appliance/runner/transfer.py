@@ -5,6 +5,8 @@ import torch
 from numpy.typing import ArrayLike, DTypeLike
 from torch import Tensor
 
+from appliance.kernels.interface import as_bytes
+
 
 def upload(values: ArrayLike, device: torch.device, dtype: DTypeLike = np.int32) -> Tensor:
     host = torch.from_numpy(np.asarray(values, dtype=dtype))
@@ -17,11 +19,24 @@ def download(tensor: Tensor) -> Tensor:
     return tensor.to("cpu", non_blocking=True)
 
 
+def to_bytes(tensor: Tensor) -> bytes:
+    return as_bytes(tensor.cpu().contiguous()).numpy().tobytes()
+
+
+def from_bytes(data: bytes, dtype: torch.dtype) -> Tensor:
+    """Flat, on the host."""
+    return torch.frombuffer(bytearray(data), dtype=dtype) if data else torch.empty(0, dtype=dtype)
+
+
 class Fence:
     """A point in the device's stream of work."""
 
     def __init__(self, device: torch.device) -> None:
         self._event = torch.cuda.current_stream().record_event() if device.type == "cuda" else None
+
+    @property
+    def is_passed(self) -> bool:
+        return not self._event or bool(self._event.query())
 
     def wait(self) -> None:
         if self._event:

@@ -1,28 +1,78 @@
 """Gives running sequences the pages that a step will write, and tells the plan of them."""
 
-from appliance.cache.pool import PagePool
+from collections.abc import Callable, Collection
+
+from appliance.cache.pool import Lease, PagePool
+from appliance.cache.trail import Trail
 from appliance.cache.windows import WindowPool
 from appliance.config.engine import SchedulerConfig
-from appliance.protocol.plan import PAGE_SIZE, PageGrant, Plan
+from appliance.protocol.plan import PAGE_SIZE, Delivery, PageGrant, Plan
+from appliance.protocol.request import Identity, Request
 from appliance.scheduler.sequence import Sequence
+
+# From the digests of a prompt's pages, and how many of them the device has.
+Deliver = Callable[[Request, list[bytes], int], Delivery | None]
 
 
 class Pages:
-    def __init__(self, config: SchedulerConfig) -> None:
-        self.windows = WindowPool(config.window_pages, config.window) if config.window else None
-        self.pool = PagePool(config.pages, self.windows)
+    """A pool for each lane. A sequence keeps to one for as long as it runs."""
+
+    def __init__(
+        self, config: SchedulerConfig, trail: Trail | None, deliver: Deliver | None
+    ) -> None:
+        self.pools = [
+            PagePool(config.pages, _windows(config, lane), lane, trail)
+            for lane in range(config.lanes)
+        ]
+        self.short_lane = 0  # Where pages last ran out.
+        self._trail = trail
+        self._deliver = deliver
 
     @property
-    def tokens_in_use(self) -> tuple[int, int]:
-        """In the main pool, and in the windowed layers'."""
-        main, windows = (p.size - p.available if p else 0 for p in (self.pool, self.windows))
-        return main * PAGE_SIZE, windows * PAGE_SIZE
+    def tokens(self) -> tuple[int, int, int]:
+        """In use in the main pools, only cached there, and in use in the windowed layers'."""
+        main = cached = windows = 0
+        for pool in self.pools:
+            main, cached = main + pool.size - pool.available, cached + pool.evictable
+            windows += pool.windows.size - pool.windows.available if pool.windows else 0
+        return main * PAGE_SIZE, cached * PAGE_SIZE, windows * PAGE_SIZE
+
+    def is_delivered(self, sequence: Sequence) -> bool:
+        """The first call asks for those of the prompt's pages that lie elsewhere."""
+        if sequence.may_fetch and self._deliver and self._trail:
+            request, sequence.may_fetch = sequence.request, False
+            key = sequence.identity, sequence.tokens, request.marks, sequence.reusable
+            sequence.chain = chain = self._trail.chain(sequence.identity, request.marks, None)
+            digests = chain.of(sequence.tokens, sequence.reusable // PAGE_SIZE)
+            sequence.delivery = self._deliver(
+                request, digests, self.pools[0].match(*key)[1] // PAGE_SIZE
+            )
+        if sequence.delivery and sequence.delivery.done():
+            sequence.delivery.result()
+            return True
+        return not sequence.delivery
+
+    def acquire(self, sequence: Sequence, running: Collection[Sequence]) -> Lease | None:
+        """A spare page for each running sequence keeps a newcomer from being preempted at once."""
+        marks, pools = sequence.request.marks, self.pools
+        key = sequence.identity, sequence.tokens, marks, sequence.reusable
+        if self._trail:
+            sequence.chain = self._trail.chain(sequence.identity, marks, sequence.chain)
+        if len(pools) == 1:
+            return pools[0].acquire(*key, len(running), sequence.chain)
+        room = [pool.available + pool.match(*key)[1] // PAGE_SIZE for pool in pools]
+        for lane in sorted(range(len(pools)), key=lambda lane: -room[lane]):
+            spare = sum(other.lease.lane == lane for other in running)
+            if lease := pools[lane].acquire(*key, spare, sequence.chain):
+                return lease
+        return None
 
     def announce(self, plan: Plan, sequence: Sequence) -> None:
         """What it got at its admission."""
         lease = sequence.lease
         plan.grants.append(PageGrant(sequence.slot, 0, lease.pages[:]))
         plan.copies += [lease.copy] if lease.copy else []
+        plan.restores += lease.restores
         if window := lease.window:
             plan.grants.append(PageGrant(sequence.slot, window.first, window.pages[:], True))
             plan.window_copies += [window.copy] if window.copy else []
@@ -33,22 +83,50 @@ class Pages:
         In both pools or in neither, since the grants of a plan with no rows reach no device.
         """
         lease, index = sequence.lease, sequence.scheduled // PAGE_SIZE
-        self.slide(sequence)
-        is_lacking = index == len(lease.pages)
-        if (is_lacking and not self.pool.available) or not self.fit(plan, sequence, 1):
+        self._slide(sequence)
+        pool, is_lacking = self.pools[lease.lane], index == len(lease.pages)
+        if (is_lacking and not pool.available) or not self.fit(plan, sequence, 1):
+            self.short_lane = lease.lane
             return False
         if is_lacking:
-            plan.grants.append(PageGrant(sequence.slot, index, [self.pool.extend(lease)]))
+            plan.grants.append(PageGrant(sequence.slot, index, [pool.extend(lease)]))
         return True
 
     def fit(self, plan: Plan, sequence: Sequence, size: int) -> int:
         """How many of the next `size` positions the windowed layers have room for."""
-        if not (self.windows and (window := sequence.lease.window)):
+        lease = sequence.lease
+        if not ((window := lease.window) and (windows := self.pools[lease.lane].windows)):
             return size
-        if fresh := self.windows.extend(window, sequence.scheduled + size):
+        if fresh := windows.extend(window, sequence.scheduled + size):
             plan.grants.append(PageGrant(sequence.slot, window.end - len(fresh), fresh, True))
-        return min(size, window.end * PAGE_SIZE - sequence.scheduled)
+        if not (size := min(size, window.end * PAGE_SIZE - sequence.scheduled)):
+            self.short_lane = lease.lane
+        return size
 
-    def slide(self, sequence: Sequence) -> None:
-        if self.windows and sequence.lease.window:
-            self.windows.slide(sequence.lease.window, sequence.computed)
+    def publish(self, sequence: Sequence) -> None:
+        """What a retired step wrote of its prompt."""
+        self.pools[sequence.lease.lane].publish(sequence.lease, sequence.tokens, sequence.computed)
+        self._slide(sequence)
+
+    def release(self, sequence: Sequence) -> None:
+        lease, pool = sequence.lease, self.pools[sequence.lease.lane]
+        pool.publish(lease, sequence.tokens, min(sequence.computed, len(sequence.tokens)))
+        pool.release(lease)
+
+    def flush(self, chosen: Callable[[Identity], bool], seated: list[Sequence]) -> int:
+        return sum(pool.flush(chosen, (s.lease for s in seated)) for pool in self.pools)
+
+    def check(self, seated: list[Sequence]) -> None:
+        for lane, pool in enumerate(self.pools):
+            pool.check([sequence.lease for sequence in seated if sequence.lease.lane == lane])
+
+    def _slide(self, sequence: Sequence) -> None:
+        if (window := sequence.lease.window) and (
+            windows := self.pools[sequence.lease.lane].windows
+        ):
+            windows.slide(window, sequence.computed)
+
+
+def _windows(config: SchedulerConfig, lane: int) -> WindowPool | None:
+    size = config.window_pages
+    return WindowPool(size, config.window, lane * size) if config.window else None

@@ -1,14 +1,16 @@
 """Continuous batching: `add`, `abort`, `plan`, `commit`."""
 
 from collections import defaultdict, deque
-from collections.abc import Callable, Container, Iterable
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from itertools import count
 from math import isnan
 
 from msgspec.structs import replace
 
+from appliance.cache.trail import Trail
 from appliance.config.engine import SchedulerConfig
+from appliance.protocol.commands import Flush
 from appliance.protocol.messages import Load
 from appliance.protocol.output import Finish, Output
 from appliance.protocol.plan import (
@@ -22,12 +24,12 @@ from appliance.protocol.plan import (
     StepResult,
     pages_for,
 )
-from appliance.protocol.request import Identity, Request
+from appliance.protocol.request import Request
 from appliance.protocol.weights import PauseMode, Running
 from appliance.scheduler.adapters import AdapterSlots, Fetch
 from appliance.scheduler.drafts import DraftPlanner
 from appliance.scheduler.fairness import FairQueue, choose_victim
-from appliance.scheduler.pages import Pages
+from appliance.scheduler.pages import Deliver, Pages
 from appliance.scheduler.rows import Rows, lay_out
 from appliance.scheduler.sequence import Sequence
 
@@ -40,14 +42,19 @@ class Scheduler:
     """Plans may run ahead of commits by any number of steps. Commits come in the plans' order."""
 
     def __init__(
-        self, config: SchedulerConfig, fetch: Fetch, fetch_grammar: Callable[[str], Future[Grammar]]
+        self,
+        config: SchedulerConfig,
+        fetch: Fetch,
+        fetch_grammar: Callable[[str], Future[Grammar]],
+        trail: Trail | None = None,
+        deliver: Deliver | None = None,
     ) -> None:
         self.adapters = AdapterSlots(config.adapter_slots, config.adapter_space, fetch)
         self.is_paused = self.is_asleep = False
         self._config = config
         self._fetch_grammar = fetch_grammar
-        self._pages = Pages(config)
-        self._pool = self._pages.pool
+        self._pages = Pages(config, trail, deliver)
+        self._pool = self._pages.pools[0]  # The one that lends.
         self._drafts = DraftPlanner(config.drafting) if config.drafting else None
         self._free_slots = list(reversed(range(config.slots)))
         self._arrivals = count()
@@ -84,13 +91,10 @@ class Scheduler:
         return sum(len(s.tokens) for s in [*self._waiting, *self._held])
 
     def load(self) -> Load:
-        running, (in_use, in_windows) = len(self._running), self._pages.tokens_in_use
+        running, (in_use, cached, in_windows) = len(self._running), self._pages.tokens
         offline = len(self._offline & self._running.keys()) if self._offline else 0
         waiting = len(self._live) - len(self._offline) - (running - offline)
-        cached, adapters = (
-            self._pool.evictable * PAGE_SIZE,
-            (len(self.adapters), self.adapters.held),
-        )
+        adapters = len(self.adapters), self.adapters.held
         return Load(running, waiting, in_use, cached, *adapters, offline, in_windows)
 
     def wanted_adapters(self) -> set[str]:
@@ -111,6 +115,7 @@ class Scheduler:
         else:
             self._quiet_steps = 0
         group[0].lead(group[1:])
+        group[0].may_fetch = True
         if self._holds:
             self._held[group[0]] = None
         else:
@@ -121,7 +126,7 @@ class Scheduler:
             output = Output(sequence.id, [], sequence.cached_tokens, Finish.ABORT)
             if error:
                 output.finish, output.error = Finish.ERROR, str(error)
-                output.is_refusal = error.is_refusal
+                output.is_refusal, output.is_partners = error.is_refusal, error.is_partners
             self._outputs[sequence.request.front].append(output)
             self._finish(sequence, output)
 
@@ -133,15 +138,10 @@ class Scheduler:
     def abort_front(self, front: int) -> None:
         self.abort_all(s.id for s in self._live.values() if s.request.front == front)
 
-    def flush(self, tenant: str | None, adapters: Container[str] | None = None) -> int:
+    def flush(self, tenant: str | None, adapters: frozenset[str] | None = None) -> int:
         """Running sequences go on with their pages, but no later one reuses them."""
-
-        def chosen(identity: Identity) -> bool:
-            is_adapter = adapters is None or identity.adapter in adapters
-            return is_adapter and tenant in (None, identity.tenant)
-
         self._flushes += 1
-        return self._pool.flush(chosen, (s.lease for s in [*self._running, *self._leaving]))
+        return self._pages.flush(Flush(tenant, adapters).covers, [*self._running, *self._leaving])
 
     def hold(self, reason: str) -> None:
         self._holds.add(reason)
@@ -258,7 +258,7 @@ class Scheduler:
     def check(self) -> None:
         """Asserts that no page or slot has leaked."""
         seated = [*self._running, *self._leaving]
-        self._pool.check([sequence.lease for sequence in seated])
+        self._pages.check(seated)
         slots = self._free_slots + [sequence.slot for sequence in seated]
         assert sorted(slots) == list(range(self._config.slots)), "a slot leaked"
         self.adapters.check(sequence.identity.adapter for sequence in seated)
@@ -285,8 +285,7 @@ class Scheduler:
             return 0
         output = Output(sequence.id, [], sequence.cached_tokens, drafts=len(drafts))
         if sequence.computed <= sequence.filled:
-            self._pool.publish(sequence.lease, sequence.tokens, sequence.computed)
-            self._pages.slide(sequence)
+            self._pages.publish(sequence)
         if sequence.computed >= sequence.filled:
             self._release_followers(sequence)
             for token in result.tokens[row : row + 1 + accepted]:
@@ -313,6 +312,8 @@ class Scheduler:
         running: Iterable[Sequence] = self._running
         if self._offline:
             running = [sequence for sequence in running if sequence.is_offline is is_offline][:most]
+        if self._config.stages > 1:
+            running = self._micro_batch(list(running))
         for sequence in running:
             position = sequence.scheduled
             if position < sequence.filled:
@@ -323,9 +324,16 @@ class Scheduler:
                     continue
                 sequence.scheduled = position + 1
                 rows.append(sequence)
-        if starved and self._pool.available:  # A chunk in flight may free a window's pages.
+        if starved and self._pages.pools[self._pages.short_lane].available:
+            # A chunk in flight may free a window's pages.
             starved = all(earlier.kind == "decode" for _, earlier in self._in_flight)
         return rows, prompts, starved
+
+    def _micro_batch(self, running: list[Sequence]) -> list[Sequence]:
+        """Each stage gets its share of those that decode. None of them is in another stage."""
+        prompts = [s for s in running if s.scheduled < s.filled]
+        ready = [s for s in running if s.filled <= s.scheduled == s.computed]
+        return prompts + ready[: -(-(len(running) - len(prompts)) // self._config.stages)]
 
     def _plan_drafts(self, plan: Plan, rows: list[Sequence]) -> dict[Sequence, list[int]]:
         if not self._drafts:
@@ -370,7 +378,7 @@ class Scheduler:
         """The first in turn whose prerequisites are met. Asking sets the others' in motion."""
         for sequence in self._waiting.in_turn(is_offline):
             try:
-                if self._has_grammar(sequence) and (
+                if all([self._has_grammar(sequence), self._pages.is_delivered(sequence)]) and (
                     not sequence.identity.adapter or self.adapters.is_ready(sequence, draining)
                 ):
                     return sequence
@@ -385,10 +393,7 @@ class Scheduler:
         return sequence.grammar.done() and bool(sequence.grammar.result())
 
     def _admit(self, plan: Plan, sequence: Sequence) -> bool:
-        # A spare page for each running sequence keeps a newcomer from being preempted at once.
-        key = sequence.identity, sequence.tokens, sequence.request.marks
-        lease = self._pool.acquire(*key, sequence.reusable, spare=len(self._running))
-        if lease is None:
+        if (lease := self._pages.acquire(sequence, self._running)) is None:
             return False
         self._waiting.take(sequence)
         self._running[sequence] = None
@@ -400,11 +405,13 @@ class Scheduler:
         request, resumed = sequence.request, bool(sequence.preemptions)
         tokens = sequence.tokens[:]
         plan.admissions.append(
-            Admission(slot, request, sequence.seed, tokens, lease.reused, resumed, adapter)
+            Admission(
+                slot, request, sequence.seed, tokens, lease.reused, resumed, adapter, lease.lane
+            )
         )
         if not resumed:
             self._outputs[request.front].append(
-                Output(sequence.id, [], lease.reused, admitted=True)
+                Output(sequence.id, [], sequence.cached_tokens, admitted=True)
             )
         self._pages.announce(plan, sequence)
         return True
@@ -415,7 +422,10 @@ class Scheduler:
         claimant = self._head(False, draining) if blocked and not starved else None
         if self._leaving or not self._running:
             return False
-        if starved or claimant:
+        if starved:
+            beside = [s for s in self._running if s.lease.lane == self._pages.short_lane]
+            victim = choose_victim(beside or self._running, None)
+        elif claimant:
             victim = choose_victim(self._running, claimant)
         else:
             in_the_way = (
@@ -432,6 +442,7 @@ class Scheduler:
         computed = max(sequence.computed, sequence.most_computed)
         last.prompt_tokens = min(computed, len(sequence.request.prompt))
         sequence.done = True
+        sequence.end_delivery()
         del self._live[sequence.id]
         self._offline.discard(sequence)
         if heirs := [follower for follower in sequence.followers if not follower.done]:
@@ -463,9 +474,7 @@ class Scheduler:
         """The one place where a sequence gives up its slot, its pages and its adapter."""
         self._leaving.remove(sequence)
         sequence.most_computed = max(sequence.most_computed, sequence.computed)
-        committed = min(sequence.computed, len(sequence.tokens))
-        self._pool.publish(sequence.lease, sequence.tokens, committed)
-        self._pool.release(sequence.lease)
+        self._pages.release(sequence)
         self.adapters.release(sequence)
         del sequence.lease
         self._free_slots.append(sequence.slot)

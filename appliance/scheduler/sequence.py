@@ -3,9 +3,10 @@
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 
+from appliance.cache.digests import Chain
 from appliance.cache.pool import Lease
 from appliance.protocol.output import Finish
-from appliance.protocol.plan import NO_TOKEN, Grammar, Guide, HostAdapter
+from appliance.protocol.plan import NO_TOKEN, Delivery, Grammar, Guide, HostAdapter
 from appliance.protocol.request import Identity, Request
 
 _SEED_STRIDE = 0x9E3779B97F4A7C15  # Odd, so no two of a request's sequences share a seed.
@@ -24,8 +25,10 @@ class Sequence:
     __slots__ = (
         "account",
         "cached_tokens",
+        "chain",
         "computed",
         "cost",
+        "delivery",
         "done",
         "filled",
         "followers",
@@ -37,6 +40,7 @@ class Sequence:
         "last_end",
         "lease",
         "max_length",
+        "may_fetch",
         "most_computed",
         "preemptions",
         "rank",
@@ -78,6 +82,9 @@ class Sequence:
         self.ticket: Future[HostAdapter] | None = None  # While it waits for its adapter.
         self.grammar: Future[Grammar] | None = None
         self.guide: Guide | None = None
+        self.chain: Chain | None = None
+        self.may_fetch = False  # Only a leader asks for pages from elsewhere, and only once.
+        self.delivery: Delivery | None = None
         self.tap_next = request.hidden_from  # The next position whose hidden state is wanted.
         self.route_next = 0 if request.wants_routes else None  # Likewise, of its experts.
 
@@ -105,12 +112,19 @@ class Sequence:
     def seat(self, slot: int, lease: Lease) -> None:
         if self.tokens is self.request.prompt:
             self.tokens = list(self.tokens)
-            self.cached_tokens = lease.reused
+            theirs = self.delivery.result() if self.delivery else None
+            self.cached_tokens = lease.reused if theirs is None else min(theirs, lease.reused)
             if self.grammar:
                 self.guide = self.grammar.result().follow(self.request, self.tokens)
+        self.end_delivery()
         self.slot, self.lease, self.ticket = slot, lease, None
         self.filled = len(self.tokens)
         self.scheduled = self.computed = lease.reused
+
+    def end_delivery(self) -> None:
+        if self.delivery:
+            self.delivery.close()
+        self.delivery = None
 
     def accept(self, token: int, into: list[int]) -> Finish | None:
         """Appends a sampled token, here and to `into`. Says why the sequence ends, if it does."""

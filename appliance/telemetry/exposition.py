@@ -14,13 +14,18 @@ from prometheus_client.registry import Collector
 from appliance import __version__
 from appliance.config.telemetry import TelemetryConfig
 from appliance.protocol.client import EngineClient
-from appliance.protocol.messages import EngineInfo
+from appliance.protocol.messages import BALANCE_WINDOWS, EngineInfo, Load
 from appliance.protocol.plan import PAGE_SIZE
+from appliance.protocol.replica import Replica
 from appliance.protocol.roster import Roster
 from appliance.telemetry.gpu import GpuReader
-from appliance.telemetry.metrics import TENANT_MODE, engine_labels
+from appliance.telemetry.metrics import TENANT_MODE, engine_labels, short_labels
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+_QUEUES = {  # For the partner, and for the transfer.
+    "prefill": ("prefill_bootstrap", "prefill_inflight"),
+    "decode": ("decode_prealloc", "decode_transfer"),
+}
 
 
 def gauge(name: str, meaning: str, value: float, **labels: str) -> Metric:
@@ -50,11 +55,13 @@ class Exposition:
         with self._lock:
             return generate_latest(cast(Collector, SimpleNamespace(collect=self._collect)))
 
-    def utilization(self, info: EngineInfo) -> float:
-        load, slo = (
-            self._engine.load,
-            self._config.slo_running_requests or info.max_running_requests,
-        )
+    def utilization(self, info: EngineInfo, load: Load | None = None) -> float:
+        """Of one replica's load, or else of all."""
+        if self._config.engine_type == "prefill":
+            return -1
+        each = self._config.slo_running_requests
+        slo = each * (1 if load else self._config.replicas) if each else info.max_running_requests
+        load = load or self._engine.load
         return max(load.running / slo, load.usage(info) / 0.9)
 
     def _collect(self) -> Iterator[Metric]:
@@ -83,10 +90,21 @@ class Exposition:
             model_name=model,
             version=__version__,
         )
-        if not (info := engine.info):
-            return
-        load, rates, total = engine.load, engine.rates, info.max_total_tokens
-        usage, state = load.usage(info), engine.state
+        families: dict[str, Metric] = {}
+        for replica in engine.replicas:
+            for one in self._replica_gauges(replica, replica.info) if replica.info else ():
+                if (family := families.setdefault(one.name, one)) is not one:
+                    family.samples += one.samples
+        yield from families.values()
+
+    def _replica_gauges(self, replica: Replica, info: EngineInfo) -> Iterator[Metric]:
+        load, rates, total = replica.load, replica.rates, info.max_total_tokens
+        usage, state, labels = (
+            load.usage(info),
+            replica.state,
+            engine_labels(self._config, replica.number),
+        )
+        own = short_labels(labels)
         slo = self._config.slo_running_requests or info.max_running_requests
         for name, meaning, value in [
             ("num_running_reqs", "Sequences in the batch.", load.running),
@@ -133,23 +151,35 @@ class Exposition:
             (
                 "utilization",
                 "1 when the batch or the pool is full.",
-                self.utilization(info),
+                self.utilization(info, load),
             ),
             ("startup_available_gpu_memory_gb", "Free after the start.", info.free_bytes / 2**30),
         ]:
-            yield gauge(f"sglang:{name}", meaning, value, **engine_labels(model))
+            yield gauge(f"sglang:{name}", meaning, value, **labels)
+        queues = rates.awaiting_partner, rates.transferring
+        for name, value in zip(_QUEUES.get(self._config.engine_type, ()), queues, strict=False):
+            yield gauge(
+                f"sglang:num_{name}_queue_reqs", "Requests that wait there.", value, **labels
+            )
+        for steps, value in zip(BALANCE_WINDOWS, rates.balance, strict=False):
+            meaning = "The ranks' mean load of experts over the highest, in the last steps."
+            yield gauge("appliance_expert_balance", meaning, value, **own, steps=str(steps))
         for name, meaning, value in [
             ("adapter_slots", "Adapters that the device can hold.", info.adapter_slots),
             ("adapters_on_device", "Adapters that it holds.", load.adapters_on_device),
             ("adapters_in_use", "Adapters that running sequences use.", load.adapters_in_use),
             ("grammar_cache_bytes", "Compiled grammars that are kept.", rates.grammar_bytes),
+            ("host_cache_tokens", "KV in the cache's host tier.", rates.host_tokens),
+            ("host_cache_capacity_tokens", "Size of that tier.", info.host_tokens),
+            ("disk_cache_bytes", "KV in the cache's disk tier.", rates.disk_bytes),
             ("paused", "1 while generation is paused.", state.paused),
             ("asleep", "1 while memory is released.", bool(state.released)),
             ("weights_lost", "1 if a start could not restore the weights.", bool(state.warning)),
         ]:
-            yield gauge(f"appliance_{name}", meaning, value, model_name=model)
+            yield gauge(f"appliance_{name}", meaning, value, **own)
+        replicas = {name: value for name, value in own.items() if name == "dp_rank"}
         memory = GaugeMetricFamily(
-            "appliance_memory_bytes", "The device's memory, by use.", labels=["use"]
+            "appliance_memory_bytes", "The device's memory, by use.", labels=["use", *replicas]
         )
         for use, size in (
             ("weights", info.weight_bytes),
@@ -157,7 +187,7 @@ class Exposition:
             ("graphs", info.graph_bytes),
             ("adapters", info.adapter_bytes),
         ):
-            memory.add_metric([use], size)
+            memory.add_metric([use, *replicas.values()], size)
         yield memory
 
 

@@ -11,6 +11,8 @@ from typing import Final
 
 from prometheus_client import Counter, Gauge, Histogram
 
+from appliance.config.telemetry import TelemetryConfig
+
 STEP_KINDS = ("prompt", "decode")
 STAGES = ("tokenize", "prefill_waiting", "prefill_forward", "decode_loop")
 # Per-tenant totals are kept as gauges of this mode, which puts them in files of their own. The
@@ -24,8 +26,15 @@ _LENGTHS = (1, 10, 30, 100, 300, 500, 1000, 2000, 4000, 8000, 16e3, 32e3, 66e3, 
 _POWERS = tuple(2**power for power in range(15))
 
 
-def engine_labels(model: str) -> dict[str, str]:
-    return {"model_name": model, "engine_type": "unified", "tp_rank": "0", "pp_rank": "0"}
+def engine_labels(config: TelemetryConfig, replica: int | None = None) -> dict[str, str]:
+    labels = {"model_name": config.model_name, "engine_type": config.engine_type}
+    own = {"dp_rank": str(replica)} if replica is not None and config.replicas > 1 else {}
+    return labels | {"tp_rank": "0", "pp_rank": "0"} | own
+
+
+def short_labels(engine: dict[str, str]) -> dict[str, str]:
+    """For our own metrics."""
+    return {name: value for name, value in engine.items() if name in ("model_name", "dp_rank")}
 
 
 class _Histogram(Histogram):
@@ -46,8 +55,8 @@ def _histogram(name: str, meaning: str, buckets: Sequence[float], **labels: str)
 class StepMetrics:
     """The engine's, for one kind of step."""
 
-    def __init__(self, model: str, kind: str) -> None:
-        own = {"model_name": model, "kind": kind}
+    def __init__(self, engine: dict[str, str], kind: str) -> None:
+        own = short_labels(engine) | {"kind": kind}
         self.seconds = _histogram("appliance_step_seconds", "Time of a step.", _GAPS, **own)
         self.rows = _histogram("appliance_step_rows", "Sequences in a step.", _POWERS, **own)
         self.tokens = _histogram("appliance_step_tokens", "Tokens in a step.", _POWERS, **own)
@@ -62,7 +71,7 @@ class StepMetrics:
             graphed: _counter(
                 "sglang:cuda_graph_passes_total",
                 "Forward passes, by whether they replayed graphs.",
-                **engine_labels(model),
+                **engine,
                 mode=f"{stage}_cuda_graph" if graphed else f"{stage}_none",
             )
             for graphed in (False, True)
@@ -114,15 +123,55 @@ class WeightMetrics:
         self._commits.observe_many(seconds, 1)
 
 
-def preemption_counter(model: str) -> Counter:
-    return _counter("sglang:num_retracted_requests_total", "Preemptions.", **engine_labels(model))
+class HandoverMetrics:
+    """Of a prefill or a decode worker."""
+
+    def __init__(self, engine: dict[str, str]) -> None:
+        self.unmet = _counter(
+            "sglang:num_bootstrap_failed_reqs_total", "Requests whose partner never came.", **engine
+        )
+        self.failed = _counter(
+            "sglang:num_transfer_failed_reqs_total", "Transfers that broke.", **engine
+        )
+        self.missed = _counter(
+            "appliance_handover_missed_pages_total",
+            "Pages that a decode worker computed again.",
+            **engine,
+        )
+        self._speed = _histogram(
+            "sglang:kv_transfer_speed_gb_s", "Of a transfer.", _SECONDS, **engine
+        )
+        self._latency = _histogram(
+            "sglang:kv_transfer_latency_ms", "Of a transfer.", _POWERS, **engine
+        )
+
+    def moved(self, size: int, seconds: float) -> None:
+        self._latency.observe_many(seconds * 1e3, 1)
+        if size:
+            self._speed.observe_many(size / 1e9 / seconds, 1)
+
+
+def tier_counters(model: str) -> dict[str, Counter]:
+    meaning = "Pages saved to host memory or restored from it; written to disk, read, or corrupt."
+    return {
+        event: _counter("appliance_tier_pages_total", meaning, model_name=model, event=event)
+        for event in ("saved", "restored", "written", "read", "corrupt")
+    }
+
+
+def expert_move_counter(model: str) -> Counter:
+    return _counter("appliance_expert_moves_total", "Experts copied to a slot.", model_name=model)
+
+
+def preemption_counter(engine: dict[str, str]) -> Counter:
+    return _counter("sglang:num_retracted_requests_total", "Preemptions.", **engine)
 
 
 class RequestMetrics:
     """A front's."""
 
     def __init__(self, model: str) -> None:
-        own, engine = {"model_name": model}, engine_labels(model)
+        own, engine = {"model_name": model}, engine_labels(TelemetryConfig(model))
 
         def by_streaming(name: str, meaning: str) -> dict[bool, Counter]:
             return {

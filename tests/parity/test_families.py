@@ -159,7 +159,7 @@ def test_a_trainers_state_dict_replaces_the_weights(name, tmp_path):
     assert {each.cells is None for each in staged.values()} == {
         name == "mistral"
     }  # It has no pages.
-    engine.ledger.commit(engine.ledger.first, staged)
+    engine.ledger.commit(engine.ledger.first, staged, [staging])
     engine.scheduler.take_back(pages)
     assert_equal_to_reference(reference, chat(), generate(engine, chat()))
 

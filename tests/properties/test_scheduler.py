@@ -31,8 +31,19 @@ def random_request(rng, next_id, stems, capacity):
     )
 
 
-@pytest.mark.parametrize(("batch", "window"), [*enumerate([0] * 8 + [1, 5, 16, 17, 40])])
-def test_outputs_equal_a_naive_loop_and_nothing_leaks(batch, window):
+FORMS = [
+    *[(0, {})] * 8,
+    *[(window, {}) for window in (1, 5, 16, 17, 40)],
+    *[(w, form) for w in (0, 17) for form in ({"lanes": 2}, {"stages": 3}, {"host_pages": 9})],
+    (0, {"lanes": 3, "stages": 2}),
+    (5, {"host_pages": 40, "stages": 2}),
+]
+
+
+@pytest.mark.parametrize(
+    ("batch", "window", "form"), [(i, *f) for i, f in enumerate(FORMS)], ids=str
+)
+def test_outputs_equal_a_naive_loop_and_nothing_leaks(batch, window, form):
     seen = Counter()
     for seed in range(batch * 50, batch * 50 + 50):
         rng = random.Random(seed)
@@ -45,6 +56,7 @@ def test_outputs_equal_a_naive_loop_and_nothing_leaks(batch, window):
             drafter=[None, "lookup", None, 0.8][seed % 4],
             window=window,
             window_pages=window and min(pages, least_pages(window) + seed % 3 * 4),
+            **form,
         )
         stems = [rng.choices(range(VOCABULARY), k=70) for _ in range(2)]
         requests, aborted, ids = [], set(), 0
@@ -85,6 +97,12 @@ def test_outputs_equal_a_naive_loop_and_nothing_leaks(batch, window):
                     scored = context[asked.scoring.prompt_from : -1]
                 assert [score.logprob for score in reply.prompt_scores] == scored, seed
         seen.update(copies=sum(len(plan.copies) for plan in rig.plans))
+        seen.update(restores=sum(len(plan.restores) for plan in rig.plans))
+        if rig.trail:
+            rig.follow_trail(rig.trail)
+            assert rig.store.table.available == form["host_pages"]
+            assert len(rig.announced) * PAGE_SIZE <= rig.scheduler.load().kv_tokens_cached
+    assert bool(seen["restores"]) == ("host_pages" in form)
     assert min(seen[k] for k in ("preempted", "cached", "copies", "accepted", "rejected")) > 0
 
 

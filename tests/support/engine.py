@@ -50,7 +50,11 @@ class Reply:
         return [score.logprob for score in self.prompt_scores + self.scores]
 
 
-def start_engine(folder, algorithm=None, draft_folder=None, flags=(), **options):
+def start_engine(*args, **options):
+    return build_engine(engine_config(*args, **options))
+
+
+def engine_config(folder, algorithm=None, draft_folder=None, flags=(), **options):
     """With an algorithm of speculation, it verifies as many drafts as it can."""
     model, _ = read_model(str(folder), Settings(**dict(flags)))
     if algorithm:
@@ -60,7 +64,7 @@ def start_engine(folder, algorithm=None, draft_folder=None, flags=(), **options)
             3, read_draft_model(model, settings), FREE_DRAFTS
         )
     defaults = {"device": "cpu", "max_total_tokens": 8192, "warm_up": False}
-    return build_engine(EngineConfig(model, **defaults | options))
+    return EngineConfig(model, **defaults | options)
 
 
 def random_prompt(length, seed):

@@ -7,7 +7,12 @@ from types import SimpleNamespace
 
 import pytest
 
+from appliance.cache.host import HostTable
+from appliance.cache.trail import Trail
 from appliance.config.engine import DraftingConfig, SchedulerConfig
+from appliance.engine.tiers.store import PageStore
+from appliance.parallel.links import Followers
+from appliance.protocol.blocks import BlockStored
 from appliance.protocol.output import Score
 from appliance.protocol.plan import (
     NO_ADAPTER,
@@ -69,6 +74,9 @@ class Rig:
         costs=FREE_DRAFTS,
         window=0,
         window_pages=0,
+        lanes=1,
+        stages=1,
+        host_pages=0,
     ):
         """`drafter` is "lookup", or the share of a draft model's tokens that are right."""
         drafting = None if drafter is None else DraftingConfig(5, drafter != "lookup", costs)
@@ -83,12 +91,19 @@ class Rig:
             drafting,
             window,
             window_pages,
+            lanes,
+            stages,
         )
         self.drafter, self.rng = drafter, random.Random(0)
-        self.scheduler = Scheduler(self.config, self.fetch, None)
+        table, self.host, self.announced = HostTable(host_pages), defaultdict(dict), {}
+        self.trail = Trail(lambda: "weights", table, True, True) if host_pages else None
+        self.store = PageStore(
+            table, SimpleNamespace(page_bytes=1, save=self.save), Followers(), []
+        )
+        self.scheduler = Scheduler(self.config, self.fetch, None, self.trail)
         self.arena, self.stretches = [""] * ARENA, {NO_ADAPTER: slice(0, 0)}
         self.read_steps, self.reads, self.loads = read_steps, [], 0
-        self.depth = depth
+        self.depth = stages if stages > 1 else depth
         self.kv = defaultdict(lambda: [None] * PAGE_SIZE)
         self.window_kv = defaultdict(lambda: [None] * PAGE_SIZE)
         self.seats, self.tables, self.window_tables = {}, {}, defaultdict(dict)
@@ -108,6 +123,8 @@ class Rig:
                 read[2].set_exception(PrerequisiteError("unreadable"))
             elif read[0] == -1:
                 read[2].set_result(SimpleNamespace(size=len(read[1]), values=read[1]))
+        if self.trail:
+            self.follow_trail(self.trail)
         plan = self.scheduler.plan()
         for slot, offset, adapter in plan.loads:
             self.stretches[slot] = slice(offset, offset + adapter.size)
@@ -115,6 +132,13 @@ class Rig:
             self.loads += 1
         assert plan.slots or not (plan.admissions or plan.grants)
         if plan.slots:
+            if self.config.stages > 1:  # No step in flight has sampled yet.
+                sampling = {
+                    s
+                    for earlier in self.plans[len(self.plans) - len(self.in_flight) :]
+                    for s in earlier.slots
+                }
+                assert sampling.isdisjoint(plan.slots[: plan.decode_rows])
             self.plans.append(plan)
             self.in_flight.append(self.run(plan))
         while len(self.in_flight) > (self.depth - 1 if plan.slots else 0):
@@ -123,6 +147,30 @@ class Rig:
             self.replies[output.id].add(output)
             self.finished += [output.id] if output.finish else []
         self.scheduler.check()
+
+    def follow_trail(self, trail):
+        self.store.table.unpin(trail.restoring)
+        self.store.save(trail.offers)
+        for event in trail.events:  # As a router does.
+            if isinstance(event, BlockStored):
+                parent = event.parent_block_hash
+                assert parent is None or parent in self.announced
+                assert len(event.token_ids) == PAGE_SIZE * len(event.block_hashes)
+                assert self.announced.keys().isdisjoint(event.block_hashes)
+                self.announced |= dict(
+                    zip(event.block_hashes, [parent, *event.block_hashes], strict=False)
+                )
+            else:
+                for gone in getattr(event, "block_hashes", list(self.announced)):
+                    del self.announced[gone]
+                assert set(self.announced.values()) <= {None, *self.announced}
+        trail.restoring, trail.offers, trail.events = [], [], []
+
+    def save(self, moves):
+        for slot, page, window_page in moves:
+            self.host[slot] = {"main": list(self.kv[page]) if page else self.host[slot]["main"]}
+            if window_page:
+                self.host[slot]["window"] = list(self.window_kv[window_page])
 
     def drain(self):
         for _ in range(20_000):
@@ -150,12 +198,17 @@ class Rig:
             self.kv[target] = list(self.kv[source])
         for source, target in plan.window_copies:
             self.window_kv[target] = list(self.window_kv[source])
+        for slot, page, window_page in plan.restores:
+            self.kv[page] = list(self.host[slot]["main"])
+            if window_page:
+                self.window_kv[window_page] = list(self.host[slot]["window"])
         result, drafts = StepResult([]), {}
         for row, chain in plan.chains.items():
             drafts |= dict(enumerate(chain, row + 1))
         for row, (slot, count) in enumerate(zip(plan.slots, plan.counts, strict=True)):
             admission, tokens, start = self.seats[slot]
             table = self.tables[slot]
+            assert {(page - 1) // self.config.pages for page in table} == {admission.lane}
             if row in drafts and not self.stands(drafts[row], result.tokens[-1]):
                 page, offset = divmod(plan.ends[row] - 1, PAGE_SIZE)
                 self.kv[table[page]][offset] = "rejected"

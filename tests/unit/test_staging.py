@@ -17,7 +17,7 @@ from appliance.runner.updates.pickles import Handle, read_pickle
 class Table(WeightTable):
     def __init__(self, table):
         super().__init__(torch.float32, "cpu")
-        self.table = table
+        self.table = self.whole = table
 
     def own_name(self, name):
         return name

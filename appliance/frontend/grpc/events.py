@@ -10,7 +10,8 @@ from smg_grpc_proto.generated import common_pb2
 
 from appliance.access.keys import Scope
 from appliance.frontend.grpc.methods import Rpc
-from appliance.protocol.events import BlockRemoved, BlockStored, Event, EventBatch, follow
+from appliance.protocol.blocks import BlockRemoved, BlockStored, Event
+from appliance.protocol.events import EventBatch, follow
 from appliance.web.errors import ApiError, unavailable
 
 _TICK_SECONDS = 0.1

@@ -24,7 +24,8 @@ def experts(
     height = 16 if pairs <= 16 * count else 64
     tiles = min(pairs // height + count, pairs)
     shared = order, bounds, count, triton.next_power_of_2(count), height, _OUTPUTS
-    inner, out = x.new_empty(pairs, weights.width), x.new_empty(pairs, hidden)
+    inner = x.new_empty(pairs, weights.width)
+    out = (x.new_zeros if weights.is_partial else x.new_empty)(pairs, hidden)
     _widen[(triton.cdiv(weights.width, _OUTPUTS), tiles)](
         x, weights.up_bias, inner, chosen.shape[1], weights.width, *astuple(activation),
         *shared, *matrix(weights.up),

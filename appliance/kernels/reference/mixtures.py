@@ -11,7 +11,7 @@ def experts(
     x: Tensor, chosen: Tensor, shares: Tensor, weights: ExpertWeights, activation: Activation
 ) -> Tensor:
     out = torch.zeros_like(x, dtype=torch.float32)
-    for expert in chosen.unique().tolist():
+    for expert in chosen[chosen < weights.count].unique().tolist():
         tokens, ranks = (chosen == expert).nonzero().T
         inner = _project(x[tokens], weights.up, weights.up_bias, expert, 2 * weights.width)
         own = _project(

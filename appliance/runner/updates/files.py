@@ -1,5 +1,6 @@
 """Tensors from safetensors files, and snapshots into them."""
 
+import fcntl
 import json
 import os
 import shutil
@@ -56,6 +57,13 @@ def read_files(paths: Iterable[str], is_wanted: Callable[[str], object]) -> Tens
 
 def write_snapshot(folder: Path, names: Iterable[str], read: Callable[[str], Tensor]) -> list[str]:
     """Whole and on the disk, or not at all. Returns its files."""
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with open(folder.with_name(".lock"), "a") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)  # Replicas, and a fleet's nodes, write the same one.
+        return _write_snapshot(folder, names, read)
+
+
+def _write_snapshot(folder: Path, names: Iterable[str], read: Callable[[str], Tensor]) -> list[str]:
     draft = folder.with_name(f".{folder.name}")
     shutil.rmtree(draft, ignore_errors=True)
     draft.mkdir(parents=True)

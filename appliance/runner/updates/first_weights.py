@@ -1,15 +1,14 @@
 """Notices when the files that an appliance starts with come to hold other weights."""
 
 import logging
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 
 import msgspec
-from torch import Tensor
 
 from appliance.config.errors import first_line
 from appliance.config.private_files import write_private
-from appliance.runner.updates.checksum import checksum, tensor_sum
+from appliance.runner.updates.checksum import checksum
 
 log = logging.getLogger(__name__)
 
@@ -20,8 +19,8 @@ class Sighting(msgspec.Struct, frozen=True):
     stamps: list[tuple[int, int, int]]  # While these stay, no start computes it again.
 
 
-def sight(record: Path, files: Iterable[Path], table: Mapping[str, Tensor]) -> Sighting:
-    """`table` has just been loaded from `files`. Only its values count as a change."""
+def sight(record: Path, files: Iterable[Path], sums: Callable[[], Mapping[str, int]]) -> Sighting:
+    """`sums` are of the tensors just loaded from `files`. Only their values count as a change."""
     stamps = [(s.st_size, s.st_mtime_ns, s.st_ctime_ns) for s in map(Path.stat, files)]
     try:
         last = msgspec.json.decode(record.read_bytes(), type=Sighting)
@@ -29,7 +28,7 @@ def sight(record: Path, files: Iterable[Path], table: Mapping[str, Tensor]) -> S
         last = None
     if last and last.stamps == stamps:
         return last
-    current = checksum({name: tensor_sum(tensor) for name, tensor in table.items()})
+    current = checksum(sums())
     found = Sighting(last.original if last else current, current, stamps)
     try:
         record.parent.mkdir(exist_ok=True)

@@ -55,7 +55,7 @@ class Group:
             try:
                 dtypes, sizes = _measure(call, max_bytes)
             except RefusedError as error:  # What it sends now would be taken for its next call.
-                raise self._fail(f"its broadcasts cannot be received, as {error}") from None
+                raise self.fail(f"its broadcasts cannot be received, as {error}") from None
             if call.format == BUCKET and sizes:
                 parts = iter(self._receive(sum(sizes)).split_with_sizes(sizes))
             else:
@@ -93,10 +93,10 @@ class Group:
                     raise RefusedError(f"the group {self.name!r} ended while {doing}") from None
             except (RuntimeError, OSError) as error:
                 is_late = any(word in str(error).lower() for word in ("timed out", "timeout"))
-                raise self._fail(f"while {doing}, {first_line(error)[:200]}", is_late) from None
-        raise self._fail(f"{doing} took more than {seconds:g} s", is_late=True)
+                raise self.fail(f"while {doing}, {first_line(error)[:200]}", is_late) from None
+        raise self.fail(f"{doing} took more than {seconds:g} s", is_late=True)
 
-    def _fail(self, reason: str, is_late: bool = False) -> RefusedError:
+    def fail(self, reason: str, is_late: bool = False) -> RefusedError:
         error = RefusedError(
             f"the group {self.name!r} failed: {reason}", "late" if is_late else "bad"
         )
@@ -134,7 +134,7 @@ class Group:
             if result:
                 result.set_exception(error)
             else:
-                self._fail("its trainer has gone")
+                self.fail("its trainer has gone")
 
 
 def _receive(size: int, member: Member | Outpost) -> Tensor:

@@ -1,8 +1,8 @@
 """Checked tensors that wait for their commit: in borrowed KV pages, or else in host memory."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -20,6 +20,7 @@ class Staged:
     checksum: int
     values: Tensor  # Flat on the host; or all cells of the KV pool,
     cells: Tensor | None  # of which these are ours.
+    staging: int = 0  # Under this number, the other ranks hold their parts.
 
     def write(self, target: Tensor) -> None:
         """Fills `target` with as many of the first elements as it holds."""
@@ -39,12 +40,14 @@ class Staged:
 class Staging:
     """One call's. A cell is the keys, or the values, of one page in one layer."""
 
-    def __init__(self, weights: WeightTable, kv: Tensor) -> None:
+    def __init__(self, weights: WeightTable, kv: Tensor, number: int = 0) -> None:
+        self.number = number
+        self.on_put: Callable[[str, Tensor], None] = lambda name, whole: None
         self.tensors: dict[str, Staged] = {}
         self.pages: list[int] = []
         self._weights = weights
-        self._table = table = weights.table
-        self._is_quantized = not all(map(torch.is_floating_point, table.values()))
+        self._table = weights.table
+        self._is_quantized = not all(map(torch.is_floating_point, weights.whole.values()))
         self._kv = kv
         self._width = math.prod(kv.shape[3:])
         self._page_cells = math.prod(kv.shape[:2])
@@ -73,8 +76,12 @@ class Staging:
         for own, part in self._weights.own_tensors(name, tensor):
             self._put(own, part)
 
+    def put_part(self, name: str, part: Tensor) -> None:
+        """On another rank than the first, which checks names and shapes."""
+        self.tensors[name] = self._store(name, part, self._table[name].dtype)
+
     def _put(self, name: str, tensor: Tensor) -> None:
-        target = self._table.get(self.own_name(name))
+        target = self._weights.whole.get(self.own_name(name))
         if target is None:
             raise RefusedError(f"the model has no tensor named {name[:200]!r}")
         if tensor.shape != target.shape:
@@ -84,31 +91,43 @@ class Staging:
             raise RefusedError(f"{name} is of type {tensor.dtype}: send 16- or 32-bit floats")
         if name in self.tensors:
             raise RefusedError(f"{name} is sent twice")
-        count, cells = -(-target.numel() // self._width), None
-        if count <= len(self._free_cells) and target.dtype == self._kv.dtype:
+        part = self._weights.part(self.own_name(name), tensor)
+        staged = self._store(name, tensor[:0] if part is None else part, target.dtype)
+        if part is not tensor:  # The checksum, and the check, are of the whole.
+            total = sum(chunk_sum(*item) for item in self._chunks(name, tensor, target.dtype))
+            staged = replace(staged, checksum=total % 2**64)
+        self.tensors[name] = staged
+        self.on_put(self.own_name(name), tensor)
+
+    def _store(self, name: str, tensor: Tensor, dtype: torch.dtype) -> Staged:
+        count, cells, total = -(-tensor.numel() // self._width), None, 0
+        if count <= len(self._free_cells) and count and dtype == self._kv.dtype:
             cells, self._free_cells = self._free_cells[:count], self._free_cells[count:]
             values = self._kv.view(-1, self._width)
         else:
-            values = torch.empty(target.numel(), dtype=target.dtype, pin_memory=target.is_cuda)
-        flat, total, size = (
-            tensor.contiguous().view(-1),
-            0,
-            max(CHUNK // self._width, 1) * self._width,
-        )
-        for first in range(0, len(flat), size):
-            chunk = flat[first : first + size].to(target.device).to(target.dtype)
-            if not chunk.isfinite().all():  # Before it is stored: masks do not hide a NaN in KV.
-                raise RefusedError(f"{name} holds NaN or infinite values, as {target.dtype}")
+            values = torch.empty(tensor.numel(), dtype=dtype, pin_memory=self._kv.is_cuda)
+        for chunk, first in self._chunks(name, tensor, dtype):
             total += chunk_sum(chunk, first)
             if cells is None:
-                values[first : first + size].copy_(chunk)
+                values[first : first + len(chunk)].copy_(chunk)
                 continue
             if missing := -len(chunk) % self._width:
                 chunk = torch.cat([chunk, chunk.new_zeros(missing)])
             rows = chunk.view(-1, self._width)
             values.index_copy_(0, cells[first // self._width :][: len(rows)], rows)
-        Fence(target.device).wait()  # Its sender may now reuse `tensor`.
-        self.tensors[name] = Staged(total % 2**64, values, cells)
+        Fence(self._kv.device).wait()  # Its sender may now reuse `tensor`.
+        return Staged(total % 2**64, values, cells, self.number)
+
+    def _chunks(
+        self, name: str, tensor: Tensor, dtype: torch.dtype
+    ) -> Iterator[tuple[Tensor, int]]:
+        """On the device, each with the index of its first element."""
+        flat, size = tensor.contiguous().view(-1), max(CHUNK // self._width, 1) * self._width
+        for first in range(0, len(flat), size):
+            chunk = flat[first : first + size].to(self._kv.device).to(dtype)
+            if not chunk.isfinite().all():  # Before it is stored: masks do not hide a NaN in KV.
+                raise RefusedError(f"{name} holds NaN or infinite values, as {dtype}")
+            yield chunk, first
 
 
 def combine(stagings: Sequence[Staging]) -> dict[str, Staged]:

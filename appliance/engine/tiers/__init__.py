@@ -1,0 +1,1 @@
+"""KV beyond the device: host memory, disk, and the other worker."""

@@ -1,0 +1,1 @@
+"""What joins the ranks of one engine."""

@@ -1,0 +1,96 @@
+"""The collectives of one rank. With one rank, each does nothing."""
+
+import json
+import os
+from collections import deque
+from datetime import timedelta
+from itertools import count
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from appliance.config.parallel import ALONE, Meeting, Place
+from appliance.parallel.meeting import Met
+
+
+class Mesh:
+    """NCCL and gloo take the same calls: sums and broadcasts, which both have for any device."""
+
+    def __init__(self, device: torch.device, place: Place = ALONE) -> None:
+        self.device = device
+        self.place = place
+        self.allows_graphs = True
+        self._store: Any = None
+        self._stage: Any = None  # The ranks with the same layers.
+        self._experts: Any = None  # Those of them with the same part of different experts.
+        self._inbound: Any = None
+        self._outbound: Any = None
+        self._sending: deque[Any] = deque()
+        self._rounds = count()
+
+    def join(self, met: Met, meeting: Meeting) -> None:
+        place, self._store = self.place, met.store
+        (column, tp), stage, dist = place.mlp, place.stage, _distributed()
+        is_nccl = self.device.type == "cuda" and not meeting.shares_gpu
+        self.allows_graphs, timeout = is_nccl, timedelta(seconds=meeting.seconds)
+
+        def group(name: str, rank: int, size: int) -> Any:
+            if size == 1:
+                return None
+            store = dist.PrefixStore(name, met.store)
+            if is_nccl:
+                return dist.ProcessGroupNCCL(store, rank, size, timeout)
+            if os.environ.get("GLOO_SOCKET_IFNAME"):
+                return dist.ProcessGroupGloo(store, rank, size, timeout)
+            options = dist.ProcessGroupGloo._Options()
+            options._devices = [dist.ProcessGroupGloo.create_device(hostname=met.host)]
+            options._timeout = timeout
+            return dist.ProcessGroupGloo(store, rank, size, options)
+
+        self._stage = group(f"stage {stage}", column, tp)
+        self._experts = group(f"experts {stage} {place.expert_width.number}", *place.experts)
+        # A group for each hop: NCCL would run both directions between two ranks on one stream.
+        for hop in range(place.pp if column == 0 and place.pp > 1 else place.pp - 1):
+            if hop == stage:
+                self._outbound = group(f"hop {hop} {column}", 0, 2)
+            elif (hop + 1) % place.pp == stage:
+                self._inbound = group(f"hop {hop} {column}", 1, 2)
+
+    def least(self, *values: int) -> list[int]:
+        """Of each value, over all ranks."""
+        if not self._store:
+            return [*values]
+        name = f"least {next(self._rounds)}"
+        self._store.set(f"{name} {self.place.rank}", json.dumps(values))
+        rows = [json.loads(self._store.get(f"{name} {rank}")) for rank in range(self.place.ranks)]
+        return [*map(min, zip(*rows, strict=True))]
+
+    def sum(self, x: Tensor) -> Tensor:
+        """In place, over the stage's ranks."""
+        if self._stage:
+            self._stage.allreduce([x]).wait()
+        return x
+
+    def share(self, x: Tensor) -> None:
+        """From the stage's first rank to its others."""
+        if self._stage:
+            self._stage.broadcast(x, 0).wait()
+
+    def share_expert(self, x: Tensor, source: int) -> None:
+        self._experts.broadcast(x, source).wait()
+
+    def receive(self, x: Tensor) -> None:
+        """From the stage before. Rank 0 hears from the last."""
+        self._inbound.broadcast(x, 0).wait()
+
+    def send(self, x: Tensor) -> None:
+        """It does not wait, so `x` must stay as it is."""
+        while self._sending and self._sending[0].is_completed():
+            self._sending.popleft()
+        if self._outbound:
+            self._sending.append(self._outbound.broadcast(x, 0))
+
+
+def _distributed() -> Any:
+    return torch.distributed  # Its stubs lack most of what we use.

@@ -1,0 +1,223 @@
+"""Each parallel form against one process, with gloo and a process for each rank."""
+
+import numpy as np
+import pytest
+import torch
+
+from appliance.config.engine import AdapterConfig
+from appliance.config.parallel import BalanceConfig
+from appliance.protocol.request import Identity
+from appliance.runner.updates.staging import combine
+from tests.support.adapters import save_adapter, shelve
+from tests.support.drafters import add_mtp, save_eagle, save_lookalike
+from tests.support.engine import ask, generate, random_prompt, start_engine
+from tests.support.families import FAMILIES, save_family
+from tests.support.media import MediaModel, asks_of
+from tests.support.models import save_model
+from tests.support.quantized import FORMATS, save_quantized
+from tests.support.ranks import start_ranks
+
+long = pytest.mark.long
+EIGHT_HEADS = {"hidden_size": 64, "num_attention_heads": 8, "intermediate_size": 48}
+MODELS = {
+    "dense": ("qwen2 with windows", EIGHT_HEADS | {"num_key_value_heads": 2}),
+    "moe": ("qwen3 moe", EIGHT_HEADS | {"num_experts": 8, "moe_intermediate_size": 24}),
+    "mla": ("deepseek v3", EIGHT_HEADS | {"num_key_value_heads": 8, "moe_intermediate_size": 24}),
+}
+FORMS = [{"tp": 2}, {"tp": 4}, {"pp": 3}, {"tp": 2, "pp": 2}, {"tp": 2, "lanes": 2}]
+FORMS += [{"tp": 4, "lanes": 2}, {"tp": 2, "pp": 2, "lanes": 2}]
+WITH_EXPERTS = [{"tp": 2, "ep": 2}, {"tp": 4, "ep": 2}, {"tp": 2, "ep": 2, "lanes": 2}]
+WITH_EXPERTS += [{"tp": 2, "ep": 2, "pp": 2, "redundant": 2}]
+QUICK = [("dense", {"tp": 4}), ("moe", WITH_EXPERTS[3]), ("mla", WITH_EXPERTS[2])]
+TIGHT = {"step_tokens": 24, "max_total_tokens": 176, "depth": 2}
+
+
+@pytest.fixture(scope="module")
+def models(tmp_path_factory):
+    home = tmp_path_factory.mktemp("ranks")
+    for kind, (family, sizes) in MODELS.items():
+        save_family(home / kind, family, **sizes)
+    return home
+
+
+def crowd(adapter=""):
+    stem, adapted = random_prompt(37, 0), {"identity": Identity(adapter=adapter)}
+    return [
+        ask(stem, 25, prompt_from=0),
+        ask([*stem, 5], 22, n=3, temperature=1.0, seed=3),
+        ask(random_prompt(6, 1) * 9, 20, repetition_penalty=1.2) | adapted,
+        ask(random_prompt(1, 2), 30) | {"hidden_from": 0},
+        ask(stem[:21] + random_prompt(30, 3), 18, temperature=0.8, top_k=5, seed=4) | adapted,
+    ]
+
+
+def assert_same(replies, expected):
+    for reply, alone in zip(replies, expected, strict=True):
+        assert reply.tokens == alone.tokens
+        assert reply.logprobs == pytest.approx(alone.logprobs, abs=1e-3)
+        assert reply.routes == alone.routes
+        states = (np.frombuffer(one.hidden, np.float32) for one in (reply, alone))
+        np.testing.assert_allclose(*states, atol=1e-3)
+
+
+def compare(form, folder, asks, *drafts, **options):
+    expected = generate(start_engine(folder, **options), asks)
+    with start_ranks(form, folder, *drafts, **TIGHT | options) as engine:
+        assert_same(replies := generate(engine, asks, steps_between=2), expected)
+    return replies
+
+
+def with_adapter(base, folder, modules):
+    digest = shelve(base, save_adapter(base, folder / "adapter", target_modules=modules), folder)
+    return digest, {"adapters": AdapterConfig(str(folder), slots=1)}
+
+
+@pytest.mark.parametrize(
+    ("kind", "form"),
+    [
+        pytest.param(kind, form, marks=[] if (kind, form) in QUICK else [long], id=f"{kind} {form}")
+        for kind in MODELS
+        for form in FORMS + WITH_EXPERTS * (kind != "dense")
+    ],
+)
+def test_each_form_gives_one_processs_tokens_with_an_adapter_too(models, tmp_path, kind, form):
+    modules = {
+        "dense": "q_proj k_proj v_proj o_proj gate_proj up_proj down_proj embed_tokens lm_head",
+        "moe": "q_proj v_proj o_proj",
+        "mla": "q_a_proj q_b_proj kv_a_proj_with_mqa o_proj",
+    }
+    digest, options = with_adapter(models / kind, tmp_path, modules[kind].split())
+    asks = crowd(digest)
+    asks[0]["wants_routes"] = options["logs_routes"] = kind != "dense"
+    replies = compare(form, models / kind, asks, **options)
+    assert any(reply.last.cached_tokens for reply in replies)
+
+
+@long
+@pytest.mark.parametrize("name", FAMILIES)
+def test_each_family_over_two_ranks_in_two_stages(name, tmp_path):
+    save_family(tmp_path, name)
+    compare({"tp": 2, "pp": 2}, tmp_path, crowd())
+
+
+@long
+def test_an_adapter_of_joined_projections(tmp_path):
+    save_family(base := tmp_path / "base", "phi3")
+    digest, options = with_adapter(base, tmp_path, ["qkv_proj", "gate_up_proj", "down_proj"])
+    compare({"tp": 2}, base, crowd(digest), **options)
+
+
+@long
+@pytest.mark.parametrize("name", FORMATS)
+def test_each_quantized_format(name, tmp_path):
+    base = save_model(tmp_path / "base", "qwen2", intermediate_size=128)
+    packed, _ = save_quantized(base, tmp_path, FORMATS[name])
+    form = {"pp": 2} if FORMATS[name].get("desc_act") else {"tp": 2, "pp": 2}
+    compare(form, packed, crowd(), flags={"quantization": name.split()[0]})
+
+
+@long
+@pytest.mark.parametrize("form", [{"tp": 2, "lanes": 2}, {"pp": 2}], ids=str)
+def test_pictures(form, tmp_path):
+    compare(
+        form,
+        tmp_path,
+        list(asks_of(tmp_path, MediaModel(tmp_path, "qwen vl"))),
+        max_total_tokens=1024,
+    )
+
+
+@long
+def test_random_weights_are_the_same_in_any_form(models):
+    compare(
+        {"tp": 2, "ep": 2, "pp": 2},
+        models / "moe",
+        [ask([5] * 9, 0, prompt_from=0)],
+        dummy_weights=True,
+    )
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "form"),
+    [
+        pytest.param(
+            a, f, marks=[] if (a, len(f)) == ("EAGLE3", 2) and "pp" in f else [long], id=f"{a} {f}"
+        )
+        for a in ("NGRAM", "STANDALONE", "EAGLE3", "NEXTN")
+        for f in ({"tp": 2, "pp": 2}, {"tp": 2, "lanes": 2})
+    ],
+)
+def test_drafts_change_nothing(algorithm, form, tmp_path):
+    model, draft = tmp_path / "main", None
+    if algorithm == "NEXTN":
+        add_mtp(model, save_family(model, "deepseek v3").model)
+    else:
+        save_model(model, num_hidden_layers=8)
+    if algorithm == "STANDALONE":
+        save_lookalike(model, draft := tmp_path / "draft", noise=0.03)
+    if algorithm == "EAGLE3":
+        save_eagle(draft := tmp_path / "draft")
+    asks = [*crowd(), ask([9], 30, logit_bias={7: 30.0}), ask([8], 40, temperature=5.0, seed=1)]
+    replies = compare(form, model, asks, algorithm, draft)
+    assert 0 < sum(r.accepted for r in replies) < sum(r.drafts for r in replies)
+
+
+def update(engine, tensors):
+    whole = engine.ledger.whole
+    staging = whole.new_staging(engine.runner.kv, is_broadcast=False)
+    staging.borrow(engine.scheduler.lend(staging.pages_for(list(tensors)) // 2, 0))
+    whole.open(staging)
+    for item in tensors.items():
+        staging.put(*item)
+    staged = combine([staging])
+    before = {name: whole.value(name, staged) for name in staged}
+    engine.ledger.commit(engine.ledger.first, staged, [staging])
+    whole.drop([staging])
+    engine.scheduler.take_back(staging.pages)
+    engine.scheduler.flush(None)
+    assert all(torch.equal(whole.value(name, {}), before[name]) for name in staged)
+    return before
+
+
+def test_balancing_evens_a_skewed_load_and_changes_no_output(tmp_path):
+    sizes = MODELS["mla"][1] | {"n_group": 1, "topk_group": 1}
+    model = save_family(tmp_path, "deepseek v3", **sizes).model
+    for layer in model.model.layers[1:]:  # The second rank's experts are everyone's favourites.
+        layer.mlp.gate.e_score_correction_bias[4:7] += 0.5
+    tensors, alone = model.state_dict(), start_engine(tmp_path)
+    form, balance = {"tp": 4, "ep": 4, "redundant": 4}, BalanceConfig(str(tmp_path / "dumps"), 40)
+    asks = [ask(random_prompt(9, i), 38, temperature=1.0, seed=i) for i in range(8)]
+    with start_ranks(form, tmp_path, balance=balance) as engine:
+        assert engine.ledger.sums({}) == alone.ledger.sums({})
+        values = update(engine, tensors)
+        assert all(map(torch.equal, values.values(), update(alone, tensors).values()))
+        expected, moves = generate(alone, asks), []
+        engine.balancer.on_move = moves.append
+        engine.balancer.record("start")
+        assert_same(generate(engine, asks), expected)
+        before, (name,) = engine.balancer.balance[0], engine.balancer.record("dump")
+        assert not moves
+        for _ in range(2):
+            assert_same(generate(engine, asks), expected)
+        after = engine.balancer.balance[0]
+        print(f"balance {before:.2f} before, {after:.2f} after, {sum(moves)} moves")
+        assert moves and after > before + 0.15
+
+        for tensor in tensors.values():  # Updates find the experts where they have gone.
+            tensor += torch.randn_like(tensor) / 30
+        update(engine, tensors), update(alone, tensors)
+        assert_same(generate(engine, asks[:2]), generate(alone, asks[:2]))
+    counts = torch.load(tmp_path / "dumps" / name)["logical_count"]
+    assert counts.shape == (38, 3, 12) and counts.sum(2)[:2].tolist() == [
+        [0, 216, 216],
+        [0, 24, 24],
+    ]
+
+
+@long
+def test_no_expert_moves_while_the_balance_is_above_the_threshold(models):
+    balance, moves = BalanceConfig(interval=5, threshold=0.5), []
+    with start_ranks({"tp": 2, "ep": 2}, models / "moe", balance=balance) as engine:
+        engine.balancer.on_move = moves.append
+        generate(engine, crowd())
+        assert not moves and 0.5 < engine.balancer.balance[2] < 0.95

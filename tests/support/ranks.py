@@ -1,0 +1,43 @@
+"""An engine of several ranks: rank 0 in the test's process, and each other one in its own."""
+
+import multiprocessing
+import os
+import tempfile
+from contextlib import contextmanager
+
+import torch
+from msgspec.structs import replace
+
+from appliance.config.parallel import Meeting, Place
+from appliance.engine.builder import build_engine, build_follower
+from tests.support.engine import engine_config
+
+
+def follow(config):
+    torch.set_num_threads(1)
+    build_follower(config, lambda rank: os._exit(0)).run()
+
+
+@contextmanager
+def start_ranks(form, *args, **options):
+    """`form` has the sizes of a `Place`. On a GPU, all ranks share the one card."""
+    context, place = multiprocessing.get_context("forkserver"), Place(**form)
+    context.set_forkserver_preload([__name__])  # So that only the first waits for imports.
+    with tempfile.TemporaryDirectory() as folder:
+        meeting = Meeting(f"{folder}/ranks", seconds=60, shares_gpu=True, neighbours=place.ranks)
+        config = engine_config(*args, place=place, meeting=meeting, **options)
+        others = [
+            context.Process(target=follow, args=[replace(config, place=place.at(rank))])
+            for rank in range(1, place.ranks)
+        ]
+        threads = torch.get_num_threads()
+        try:
+            for process in others:
+                process.start()
+            yield build_engine(config)
+            assert all(process.is_alive() for process in others)
+        finally:
+            torch.set_num_threads(threads)
+            for process in others:
+                process.kill()
+                process.join()
