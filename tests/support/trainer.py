@@ -52,7 +52,7 @@ class Trainer:
     def join(self, http, name, **more):
         self.do("describe")
         self.port = free_port()
-        self.tell("join", name=name, port=self.port)
+        self.tell("join", name=name, port=self.port, size=more.get("world_size", 2))
         response = http.post("/init_weights_update_group", json=self.group(name, **more))
         assert response.json()["success"], response.text
         self.answer()
@@ -80,9 +80,11 @@ def main(folder):
     tensors = reference.model.state_dict()
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
 
-    def join(name, port):
+    def join(name, port, size=2):
         timeout = timedelta(seconds=60)
-        store, rank, size = next(dist.rendezvous(f"tcp://127.0.0.1:{port}", 0, 2, timeout=timeout))
+        store, rank, size = next(
+            dist.rendezvous(f"tcp://127.0.0.1:{port}", 0, size, timeout=timeout)
+        )
         groups[name], _ = _new_process_group_helper(
             size,
             rank,
@@ -92,7 +94,7 @@ def main(folder):
             name,
             timeout=timeout,
         )
-        _world.pg_group_ranks[groups[name]] = {0: 0, 1: 1}
+        _world.pg_group_ranks[groups[name]] = {rank: rank for rank in range(size)}
 
     def train(seed):
         torch.manual_seed(seed)

@@ -1,14 +1,13 @@
 import re
 
-import httpx
 import pytest
-from prometheus_client.parser import text_string_to_metric_families
 
 from appliance.config.model import AttentionSpec, DecoderSpec, ExpertsSpec, MlpSpec, RopeSpec
 from appliance.engine.costs import StepCost
 from appliance.engine.monitor import Window
 from appliance.protocol.messages import EngineInfo
 from appliance.protocol.plan import Plan
+from tests.support.metrics import scrape, value
 from tests.support.server import Server, bearer, endless_body, send_and_hold, wait_for
 
 SGLANG = """
@@ -28,16 +27,6 @@ def server(endless, tmp_path_factory):
     flags = ["--max-running-requests-under-slo", 4, "--decode-log-interval", 10]
     with Server(endless, tmp_path_factory.mktemp("metrics"), *flags) as server:
         yield server
-
-
-def scrape(server, private=True):
-    url, headers = (server.admin_url, bearer(server.admin_key)) if private else (server.url, {})
-    text = httpx.get(f"{url}/metrics", headers=headers).text
-    return [sample for family in text_string_to_metric_families(text) for sample in family.samples]
-
-
-def value(samples, name, **labels):
-    return sum(s.value for s in samples if s.name == name and labels.items() <= s.labels.items())
 
 
 def test_counts_are_exact_through_a_restart_of_each_child(server):

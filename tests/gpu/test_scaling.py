@@ -1,0 +1,49 @@
+"""Ranks that share the one card over gloo, and the tiers' copies."""
+
+import pytest
+import torch
+
+from appliance.config.parallel import BalanceConfig
+from appliance.config.sharing import TierConfig
+from tests.support.engine import ask, generate, random_prompt, start_engine
+from tests.support.models import Reference, save_model
+from tests.support.ranks import start_ranks
+
+SHAPE = {"hidden_size": 512, "intermediate_size": 1024, "num_hidden_layers": 4, "head_dim": 128}
+SHAPE |= {"max_position_embeddings": 4096, "dtype": torch.bfloat16}
+EXPERTS = {"num_experts": 8, "num_experts_per_tok": 8, "moe_intermediate_size": 128}
+FAST = {"device": "cuda", "slots": 16, "max_total_tokens": 4096, "step_tokens": 512}
+
+
+@pytest.mark.parametrize(
+    "form",
+    [{"tp": 2}, {"pp": 2}, {"tp": 2, "lanes": 2}, {"tp": 2, "ep": 2, "redundant": 2}],
+    ids=str,
+)
+def test_ranks_are_as_near_float32_as_transformers_bfloat16_is(form, tmp_path):
+    has_experts = "ep" in form  # Each token takes all, so that no rounding changes a choice.
+    kind, more = ("qwen3_moe", EXPERTS) if has_experts else ("llama", {})
+    model = save_model(tmp_path, kind, **SHAPE | more)
+    exact, rounded = (Reference(model, dtype, "cuda") for dtype in (torch.float32, torch.bfloat16))
+    asks = [ask(random_prompt(1 + 131 * i, i), 24, prompt_from=0) for i in range(6)]
+    balance = BalanceConfig(interval=5) if has_experts else None
+    with start_ranks(form, model, balance=balance, memory_fraction=0.1, **FAST) as engine:
+        replies = generate(engine, asks, steps_between=2)
+    ours, theirs = [], []
+    for fields, reply in zip(asks, replies, strict=True):
+        truth = exact.logprobs(tokens := fields["prompt"] + reply.tokens)
+        ours.append((torch.tensor(reply.logprobs) - truth).abs())
+        theirs.append((rounded.logprobs(tokens) - truth).abs())
+    ours, theirs = torch.cat(ours), torch.cat(theirs)
+    print(f"error: ours {ours.mean():.4f}, transformers {theirs.mean():.4f}")
+    assert ours.mean() < 1.2 * theirs.mean()
+
+
+def test_a_prefix_from_host_memory_gives_what_it_gave_on_the_device(tmp_path):
+    engine = start_engine(save_model(tmp_path, **SHAPE), tiers=TierConfig(4), **FAST)
+    asks = [ask(random_prompt(3009, seed), 8) for seed in range(3)]
+    on_device = [generate(engine, [fields])[0] for fields in asks for _ in range(2)][1::2]
+    for fields, expected in zip(asks, on_device, strict=True):
+        (reply,) = generate(engine, [fields])
+        assert reply.last.cached_tokens == expected.last.cached_tokens == 3008
+        assert (reply.tokens, reply.logprobs) == (expected.tokens, expected.logprobs)
