@@ -68,3 +68,7 @@ class Job:
     @property
     def is_prefill_half(self) -> bool:
         return self.request.room is not None and not self.request.room.peer
+
+    @property
+    def is_decode_half(self) -> bool:
+        return self.request.room is not None and bool(self.request.room.peer)

@@ -1,5 +1,8 @@
 import hashlib
 import io
+import math
+import subprocess
+import sys
 import zipfile
 from types import SimpleNamespace
 
@@ -9,15 +12,16 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
     ProtoReflectionDescriptorDatabase,
 )
 from smg_grpc_proto import sglang_scheduler_pb2 as pb
-from transformers import AutoTokenizer
+from transformers import AutoModel, AutoModelForSequenceClassification, AutoTokenizer
 
 from appliance.frontend.grpc.methods import Guard, Method
 from appliance.frontend.grpc.request import as_body
 from appliance.frontend.grpc.server import SCHEDULER
 from tests.support.adapters import save_adapter
 from tests.support.gateways import Scheduler, fault
-from tests.support.models import END, ROWS
-from tests.support.server import ADMIN_KEY, wait_for
+from tests.support.models import END, ROWS, save_model
+from tests.support.otlp import Collector, attributes
+from tests.support.server import ADMIN_KEY, ROOT, Server, environment, free_port, wait_for
 
 IDS = list(range(100, 130))
 SERVICE = pb.DESCRIPTOR.services_by_name["SglangScheduler"]
@@ -257,3 +261,82 @@ def test_control_methods_take_effect_and_are_audited(server, user, operator, tin
     seen = {(entry["action"], entry["outcome"]) for entry in server.get("/audit")["data"]}
     done = {(action, "success") for action in ("cache.flush", "adapter.create", "adapter.delete")}
     assert done | {("profile.start", "refused")} <= seen
+
+
+def test_kv_events_are_replayed_followed_and_resumed(server, user, operator):
+    def stored(stream, ids):
+        """The next batch that has the first page of these."""
+        for batch in stream:
+            for event in batch.events:
+                if event.stored.blocks and event.stored.blocks[0].token_ids == ids[:16]:
+                    return batch.sequence_number, event.stored
+        raise AssertionError("the stream ended")
+
+    first, second = list(range(300, 260, -1)), list(range(250, 210, -1))
+    user.complete(first, 1)
+    number, pages = stored(stream := operator.SubscribeKvEvents(), first)
+    assert [list(block.token_ids) for block in pages.blocks] == [first[:16], first[16:32]]
+    assert (pages.HasField("parent_block_hash"), pages.medium, pages.tier) == (False, "GPU", 1)
+    user.complete(second, 1)
+    later, _ = stored(stream, second)
+    stream.cancel()
+    assert later > number
+    key = server.new_key(scopes=["admin"])
+    with Scheduler(server, key["secret"]) as scheduler:
+        resumed = scheduler.SubscribeKvEvents(start_sequence_number=later)
+        assert next(resumed).sequence_number == later
+        server.admin.delete(f"/keys/{key['id']}")
+        assert fault(lambda: resumed)[0] == "UNAUTHENTICATED"
+
+
+@pytest.mark.long
+def test_kv_events_do_not_resume_from_another_engines_number(operator):
+    code, _ = fault(lambda: operator.SubscribeKvEvents(start_sequence_number=10**9))
+    assert code == "OUT_OF_RANGE"
+
+
+@pytest.mark.long
+def test_embed_equals_encode_and_is_traced(tmp_path):
+    model, trace = save_model(tmp_path / "model", "bert", auto=AutoModel), "1" * 32
+    with Collector("grpc") as collector:
+        flags = "--grpc-port", 0, "--otlp-traces-endpoint", collector.url, "--is-embedding"
+        with Server(model, tmp_path, *flags) as server, Scheduler(server, ADMIN_KEY) as scheduler:
+            scheduler.metadata.append(("traceparent", f"00-{trace}-{'2' * 16}-01"))
+            reply = scheduler.Embed(tokenized={"input_ids": IDS}, token_type_ids=[0] * 30)
+            expected = server.post("/encode", input_ids=IDS)["embedding"]
+            assert reply.embedding == pytest.approx(expected, abs=1e-5)
+            assert (reply.embedding_dim, reply.prompt_tokens) == (64, 30)
+            assert not scheduler.GetModelInfo().is_generation
+            assert fault(lambda: scheduler.generate(IDS))[0] == "INVALID_ARGUMENT"
+            assert fault(scheduler.SubscribeKvEvents)[0] == "UNIMPLEMENTED"
+    routes = [attributes(span).get("http.route") for span in collector.trace(trace)]
+    assert f"/{SERVICE.full_name}/Embed" in routes
+
+
+@pytest.mark.long
+def test_a_cross_encoder_scores_a_pair(tmp_path):
+    auto = AutoModelForSequenceClassification
+    model = save_model(tmp_path / "model", "bert", auto=auto, num_labels=1, pad_token_id=1)
+    with Server(model, tmp_path, "--grpc-port", 0) as server, Scheduler(server) as scheduler:
+        (logit,) = scheduler.Embed(texts=["dog", "fox"], is_cross_encoder=True).embedding
+        (ranked,) = server.post("/v1/rerank", query="dog", documents=["fox"])
+        assert 1 / (1 + math.exp(-logit)) == pytest.approx(ranked["score"], abs=1e-5)
+        assert scheduler.GetModelInfo().num_labels == 1
+
+
+@pytest.mark.long
+def test_sglangs_entry_point_puts_grpc_on_the_port(tiny, tmp_path):
+    port, path = free_port(), f"{ROOT}:{ROOT / 'ops/container'}"
+    flags = "--model-path", tiny, "--port", port, "--admin-port", 0, "--data-dir", tmp_path
+    command = [sys.executable, "-m", "sglang.srt.entrypoints.grpc_server", *map(str, flags)]
+    env = environment(PYTHONPATH=path, APPLIANCE_DATA_DIR=str(tmp_path), APPLIANCE_DEVICE="cpu")
+    with subprocess.Popen(command, env=env, stdout=subprocess.PIPE, text=True) as process:
+        try:
+            assert f"gRPC is at 127.0.0.1:{port}\n" in iter(process.stdout.readline, "")
+            subprocess.run(
+                [sys.executable, ROOT / "ops/container/appliance-ready"], env=env, check=True
+            )
+            with Scheduler(f"127.0.0.1:{port}", None) as scheduler:
+                assert scheduler.complete(IDS).completion_tokens == 8
+        finally:
+            process.terminate()

@@ -1,11 +1,16 @@
 """Replicas and rooms, as far as one plain worker shows them."""
 
+from pathlib import Path
+
 import pytest
 
 from appliance.frontend.native.request import GenerateRequest
 from appliance.frontend.placement import rooms
 from appliance.protocol.request import Room
 from appliance.web.errors import ApiError
+from tests.support.families import EXPERTS
+from tests.support.models import save_model
+from tests.support.server import Server
 
 BODIES = {
     "/generate": {"text": "a", "sampling_params": {"max_new_tokens": 1}},
@@ -57,6 +62,29 @@ def test_what_is_off_says_how_to_switch_it_on(server):
     for path, flag in [
         ("/clear_hicache_storage_backend", "--hicache-storage-backend"),
         ("/hicache/storage-backend/clear", "--hicache-storage-backend"),
+        ("/start_expert_distribution_record", "--expert-distribution-recorder-mode"),
     ]:
         reply = server.admin.post(server.url + path)
         assert (reply.status_code, flag in reply.text) == (400, True), reply.text
+
+
+@pytest.mark.long
+def test_the_recorder_and_the_disk_tier_answer_their_routes(tmp_path):
+    model = save_model(tmp_path / "model", "mixtral", **EXPERTS)
+    flags = ["--expert-distribution-recorder-mode", "stat", "--enable-hierarchical-cache"]
+    with Server(model, tmp_path, *flags, "--hicache-storage-backend", "file") as server:
+
+        def call(path):
+            reply = server.admin.post(server.url + path)
+            assert reply.status_code == 200, reply.text
+            return reply.text.splitlines()
+
+        call("/start_expert_distribution_record")
+        server.post("/generate", input_ids=[7] * 40, sampling_params={"max_new_tokens": 2})
+        call("/stop_expert_distribution_record")
+        _, file = call("/dump_expert_distribution_record")
+        assert (server.data / "experts" / Path(file).name).is_file()
+        call("/clear_hicache_storage_backend")
+        assert server.get("/cache-flushes")["data"][0]["tiers"] == ["disk"]
+        actions = {entry["action"] for entry in server.get("/audit")["data"]}
+        assert {"experts.start", "experts.stop", "experts.dump", "cache.flush"} <= actions

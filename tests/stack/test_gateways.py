@@ -58,6 +58,11 @@ def gained(server, before):
     return [now - then for now, then in zip(totals(server), before, strict=True)]
 
 
+def transfers(server):
+    counts = re.findall(r"kv_transfer_latency_ms_count\S* (\S+)", server.http.get("/metrics").text)
+    return sum(map(float, counts))
+
+
 def generate(gateway, ids=IDS, params=None, **body):
     body |= {"model": "tiny", "input_ids": ids, "sampling_params": GREEDY | (params or {})}
     reply = gateway.http.post("/generate", json=body)
@@ -105,7 +110,8 @@ def test_it_routes_to_both(two, tiny, reference, tmp_path, name, protocol):
     before = [*map(totals, two)]
     with Gateway(name, tmp_path, *flags) as gateway:
         check_replies(gateway, tiny, reference)
-        assert gateway.http.post("/flush_cache").status_code == 200
+        # Over HTTP it calls with its key, which lacks the scope.
+        assert gateway.http.post("/flush_cache").status_code == (206 if protocol == "http" else 200)
     wait_for(lambda: sum(gained(s, b)[0] for s, b in zip(two, before, strict=True)) == 5)
     assert all(gained(server, then)[0] for server, then in zip(two, before, strict=True))
     assert not any("Traceback" in server.log for server in two)
@@ -206,10 +212,10 @@ def test_smg_splits_requests_and_only_the_decode_worker_charges(
     flags = "--pd-disaggregation", "--prefill", first, port, "--decode", second, "--api-key", KEY
     with Gateway("smg", tmp_path, *flags) as gateway:
         before, ids = [totals(prefill), totals(decode)], IDS[:: -1 if protocol == "http" else -2]
+        moved = transfers(decode)
         (reply,) = generate(gateway, ids)
         assert reply["output_ids"] == reference.greedy(ids, 8)
-        # The decode worker had never seen this prompt.
-        assert reply["meta_info"]["cached_tokens"] >= len(ids) // 16 * 16
+        wait_for(lambda: transfers(decode) == moved + 1)
         wait_for(lambda: gained(decode, before[1]) == [1, len(ids), 8])
         check_replies(gateway, tiny, reference)
         assert gained(prefill, before[0])[1:] == [0, 0]
@@ -218,6 +224,16 @@ def test_smg_splits_requests_and_only_the_decode_worker_charges(
         assert [entry[1] for entry in scores] == IDS
         expected = reference.logprobs(IDS).tolist()
         assert [entry[0] for entry in scores[1:]] == pytest.approx(expected, abs=1e-3)
+        if protocol == "http":
+            (wide,) = generate(
+                gateway, return_logprob=True, logprob_start_len=60, top_logprobs_num=2
+            )
+            lists = [wide["meta_info"][f"input_{kind}_logprobs"] for kind in ("token", "top")]
+            assert [*map(len, lists)] == [10, 10]
+            talk = {"model": "tiny", "messages": TALK, "max_tokens": 3, "ignore_eos": True}
+            assert (
+                gateway.http.post("/v1/messages", json=talk).json()["usage"]["output_tokens"] == 3
+            )
     for server in prefill, decode:
         wait_for(lambda s=server: not any(n["num_reqs"] for n in s.http.get("/get_load").json()))
 
@@ -271,3 +287,11 @@ def test_what_a_half_refuses_and_what_it_runs_whole(halves):
         assert (reply.status_code, "--disaggregation-peer" in reply.text) == (400, True)
         assert not select.select([stranger], [], [], 0.5)[0]
     assert decode.http.post("/generate", json=body | {"bootstrap_port": port}).status_code == 502
+
+
+def test_a_prefill_half_that_no_partner_fetches_fails_and_is_charged(halves):
+    prefill, port, _ = halves
+    key, body = prefill.new_key(), {"input_ids": IDS, "bootstrap_room": 79, "bootstrap_port": port}
+    reply = prefill.http.post("/generate", json=body, headers=bearer(key["secret"]))
+    assert reply.status_code == 502, reply.text
+    assert prefill.usage(key)["prompt_tokens"] == len(IDS)

@@ -44,7 +44,9 @@ class Gateway:
         url = f"http://127.0.0.1:{port}"
         self.http = httpx.Client(base_url=url, headers=bearer(key), timeout=120)
         try:
-            wait_for(lambda: self.healthy() == workers, 30)
+            wait_for(lambda: self.healthy() == workers)
+            if any(str(flag).startswith("grpc://") for flag in flags):  # It loads a tokenizer.
+                wait_for(lambda: self.http.get("/v1/tokenizers").json()["tokenizers"])
         except BaseException:
             self.__exit__()
             print(self.log)

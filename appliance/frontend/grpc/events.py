@@ -10,6 +10,7 @@ from smg_grpc_proto.generated import common_pb2
 
 from appliance.access.keys import Scope
 from appliance.frontend.grpc.methods import Rpc
+from appliance.frontend.native.info import attention_groups
 from appliance.protocol.blocks import BlockRemoved, BlockStored, Event
 from appliance.protocol.events import EventBatch, follow
 from appliance.web.errors import ApiError, unavailable
@@ -22,13 +23,13 @@ _LEVELS = MappingProxyType({"GPU": 0, "CPU_PINNED": 1, "DISK": 2})
 async def subscribe(asked: Any, rpc: Rpc) -> AsyncGenerator[Any]:
     """OUT_OF_RANGE and DATA_LOSS tell a gateway to forget what it knows, and to start from 0."""
     service, start = rpc.front.service, asked.start_sequence_number
+    settings = rpc.front.config.public_settings
     if obstacle := service.obstacle:
         raise unavailable(obstacle)
-    if (
-        rpc.front.config.model.spec.encoder
-        or rpc.front.config.public_settings["disable_radix_cache"]
-    ):
+    if rpc.front.config.model.spec.encoder or settings["disable_radix_cache"]:
         raise ApiError(501, "this engine has no prefix cache to tell of")
+    if attention_groups(settings) > 1:
+        raise ApiError(501, "DP attention publishes no KV events")
     addresses = service.engine.roster.engines
     if start and addresses[1:]:
         raise ApiError(416, "each replica numbers its own batches: start from 0")

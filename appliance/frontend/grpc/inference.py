@@ -26,7 +26,7 @@ async def generate(asked: Any, rpc: Rpc) -> AsyncGenerator[Any]:
         body = await front.jobs.off_loop(
             rpc.size // 16, lambda: as_body(asked, front.jobs.hidden_size)
         )
-        call = await prepare_call(body, rpc.size, rpc.request, front)
+        call = await prepare_call(body, rpc.size, rpc.request, front, merges_all=True)
         await front.service.compile(call)
     cursors: defaultdict[int, Cursor] = defaultdict(Cursor)
 

@@ -39,8 +39,10 @@ async def prepare(body: GenerateRequest, request: Request, front: Front) -> tupl
     return call, _Renderer(front.config.requests, ids, is_list, labels)
 
 
-async def prepare_call(body: GenerateRequest, size: int, request: Request, front: Front) -> Call:
-    """`size` is the body's, in bytes."""
+async def prepare_call(
+    body: GenerateRequest, size: int, request: Request, front: Front, merges_all: bool = False
+) -> Call:
+    """`size` is the body's, in bytes. `merges_all`: a gateway passes on all of prefill's scores."""
     caller, exchange = caller_of(request), exchange_of(request.scope)
     named = {name: front.models.choose(caller, "", name) for name in {*body.lora_path}}
     models = [named[name] for name in body.lora_path]
@@ -54,16 +56,18 @@ async def prepare_call(body: GenerateRequest, size: int, request: Request, front
         lambda: front.jobs.build(body.asks(front.jobs, models, turn, media), max_length),
         is_slow=any(media) or any(params.is_slow for params in body.sampling_params),
     )
-    jobs = [*map(_without_prefills_scores, front.placer.place(jobs, body, exchange))]
+    jobs = [
+        _without_prefills_scores(j, merges_all) for j in front.placer.place(jobs, body, exchange)
+    ]
     name, ids = sample_ids(body.rid, exchange.id, len(jobs), jobs[0].request.n)
     interval = body.sampling_params[0].stream_interval or config.stream_interval
     return Call(caller, exchange, jobs, interval if body.stream else None, name, ids)
 
 
-def _without_prefills_scores(job: Job) -> Job:
-    """The gateway puts the prefill worker's scores of the prompt before the decode worker's."""
+def _without_prefills_scores(job: Job, merges_all: bool) -> Job:
+    """Over HTTP a gateway takes only the prompt's own logprobs from the prefill worker."""
     request = job.request
-    if not (request.room and request.scoring) or job.is_prefill_half:
+    if not (job.is_decode_half and request.scoring) or (request.scoring.width and not merges_all):
         return job
     scoring = replace(request.scoring, prompt_from=None)
     return dataclasses.replace(job, request=replace(request, scoring=scoring))
@@ -158,6 +162,8 @@ class _Renderer(Renderer):
                     [*map(self._triple, score.asked, scoring.ids)] if score else None
                     for score in [*scores, *after]
                 ]
+        if choice.job.is_decode_half:  # The gateway puts the prefill worker's in front.
+            lists["input_token_logprobs"] = []
         return lists
 
     def _triple(self, logprob: float | None, token: int) -> tuple[float | None, int, str | None]:

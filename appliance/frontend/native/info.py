@@ -78,12 +78,11 @@ async def server_info(front: Front) -> dict[str, Any]:
     port = settings["disaggregation_bootstrap_port"] if is_prefill else None
     # Gateways take `dp_size` for the ranks that a request can be pinned to.
     count = len(front.service.engine.replicas)
-    lanes = settings["dp_size"] if settings["enable_dp_attention"] else 1
     return {
         **settings,
         **await model_info(front),
         "dp_size": count,
-        "attn_dp_size": settings["attn_dp_size"] or lanes,
+        "attn_dp_size": attention_groups(settings),
         "ep_size": settings["ep_size"] or (settings["tp_size"] if settings["enable_eplb"] else 1),
         "disaggregation_bootstrap_port": port,
         "kv_events": _kv_events(settings["kv_events_config"], count),
@@ -98,6 +97,11 @@ async def server_info(front: Front) -> dict[str, Any]:
         "version": __version__,
         "internal_states": [_state(front, replica, info) for replica, info in replicas(front)],
     }
+
+
+def attention_groups(settings: dict[str, Any]) -> int:
+    implied = settings["dp_size"] if settings["enable_dp_attention"] else 1
+    return int(settings["attn_dp_size"] or implied)
 
 
 def _state(front: Front, replica: Replica, info: EngineInfo) -> dict[str, Any]:

@@ -52,7 +52,8 @@ async def create_response(body: ResponsesRequest, request: Request, front: Front
     async def save(response: dict[str, Any]) -> bool:
         if body.background:
             return await run.save_last(response)
-        return body.store and await record.try_to_save(response)
+        is_kept = body.store and not call.jobs[0].is_prefill_half  # Nobody learns that half's id.
+        return is_kept and await record.try_to_save(response)
 
     model = body.model if "model" in body.model_fields_set else call.jobs[0].model
     events = ResponseEvents(body.echo() | {"id": name, "model": model}, save)
