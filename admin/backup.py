@@ -17,9 +17,10 @@ import sqlalchemy as sa
 
 from admin import migrate
 from admin.audit.models import AuditRow
-from admin.db import Database
+from admin.db import IDLE_LIMIT, Database
 from admin.ingest import Ingester
 from admin.keys.store import next_revision
+from admin.nodes import membership
 from admin.tables import BACKED_UP, METADATA
 from appliance.access.journal import Audit
 from appliance.config.errors import StartError, first_line
@@ -29,12 +30,15 @@ _DATABASE = "database.sqlite"
 _FILES = re.compile(
     r"(api|admin)\.key|profiles/\w+/\w+\.trace\.json\.gz|adapters/\w+\.safetensors|files/file-\w+"
 )
+_LOCK_TRIES = 100
 _TABLES = [METADATA.tables[str(row.__tablename__)] for row in BACKED_UP]
 
 
 def back_up(database: Database, data: DataFolder, path: Path) -> None:
     if path.exists() and not zipfile.is_zipfile(path):
         raise StartError(f"{path} exists and is not a backup: choose another name")
+    with database.read() as session:
+        membership.check_folder(session, data)
     Ingester(database, data.journal).ingest()
     with tempfile.TemporaryDirectory(prefix=".backup-", dir=path.parent) as scratch:
         copy = Database(f"sqlite:///{scratch}/{_DATABASE}")
@@ -54,7 +58,7 @@ def back_up(database: Database, data: DataFolder, path: Path) -> None:
                 for name in _files(data):
                     kind = zipfile.ZIP_STORED if name.startswith("adapters/") else None
                     with contextlib.suppress(FileNotFoundError):  # Deleted meanwhile.
-                        archive.write(data.root / name, name, kind)
+                        archive.write(_home(data, name) / name, name, kind)
             file.flush()
             os.fsync(file.fileno())
         draft.replace(path)
@@ -62,8 +66,12 @@ def back_up(database: Database, data: DataFolder, path: Path) -> None:
 
 def restore(database: Database, data: DataFolder, path: Path, undo: Path, entry: Audit) -> int:
     """Checks all of it before it changes anything. Returns the keys' new revision."""
-    with tempfile.TemporaryDirectory(prefix=".restore-", dir=data.root) as scratch:
-        names = _unpack(path, Path(scratch))
+    with (
+        tempfile.TemporaryDirectory(prefix=".restore-", dir=data.root) as scratch,
+        tempfile.TemporaryDirectory(prefix=".restore-", dir=data.shared) as shared_scratch,
+    ):
+        unpacked = DataFolder(scratch, shared_scratch)  # A file is moved only within its disk.
+        names = _unpack(path, unpacked)
         saved = Database(f"sqlite:///{scratch}/{_DATABASE}")
         if not sa.inspect(saved.engine).has_table("alembic_version"):
             raise StartError(f"{path} holds no database: name a file that `db backup` wrote")
@@ -75,6 +83,9 @@ def restore(database: Database, data: DataFolder, path: Path, undo: Path, entry:
             database.write() as session,
         ):
             revision = next_revision(session, epoch=secrets.token_hex(8))
+            if not database.file:
+                _lock_tables(session.connection())
+            membership.adopt(session, data)
             _copy_tables(source, session.connection())
             session.connection().execute(
                 sa.update(METADATA.tables["keys"]).values(revision=revision)
@@ -86,20 +97,25 @@ def restore(database: Database, data: DataFolder, path: Path, undo: Path, entry:
                 if name.startswith("profiles/"):  # Admin sweeps adapters once none is in use.
                     shutil.rmtree((data.root / name).parent, ignore_errors=True)
             for name in names:
-                (data.root / name).parent.mkdir(parents=True, exist_ok=True)
-                Path(scratch, name).replace(data.root / name)
+                (place := _home(data, name) / name).parent.mkdir(parents=True, exist_ok=True)
+                (_home(unpacked, name) / name).replace(place)
         saved.engine.dispose()
     return revision
 
 
+def _home(data: DataFolder, name: str) -> Path:
+    return data.shared if name.startswith(("adapters/", "files/")) else data.root
+
+
 def _files(data: DataFolder) -> list[str]:
-    found = [data.api_key, data.admin_key, *data.profiles.glob("*/*"), *data.adapters.glob("*")]
-    found += data.files.glob("*")
-    names = (path.relative_to(data.root).as_posix() for path in found if path.is_file())
+    own = data.api_key, data.admin_key, *data.profiles.glob("*/*")
+    shared = *data.adapters.glob("*"), *data.files.glob("*")
+    names = [path.relative_to(data.root).as_posix() for path in own if path.is_file()]
+    names += [path.relative_to(data.shared).as_posix() for path in shared if path.is_file()]
     return [name for name in names if _FILES.fullmatch(name)]
 
 
-def _unpack(path: Path, folder: Path) -> list[str]:
+def _unpack(path: Path, into: DataFolder) -> list[str]:
     try:
         with zipfile.ZipFile(path) as archive:
             names = [
@@ -111,7 +127,7 @@ def _unpack(path: Path, folder: Path) -> list[str]:
                     "restore it with the release that wrote it"
                 )
             for name in [_DATABASE, *names]:
-                Path(archive.extract(name, folder)).chmod(0o600)
+                Path(archive.extract(name, _home(into, name))).chmod(0o600)
     except (zipfile.BadZipFile, zlib.error, KeyError, EOFError) as error:
         raise StartError(
             f"{path} is not a whole backup ({first_line(error)}): use another"
@@ -119,11 +135,22 @@ def _unpack(path: Path, folder: Path) -> list[str]:
     return names
 
 
+def _lock_tables(target: sa.Connection) -> None:
+    """Appliances lock them in other orders, so we let go before that counts as a deadlock."""
+    names = ", ".join(table.name for table in _TABLES)
+    target.exec_driver_sql(f"SET LOCAL {IDLE_LIMIT} = 0; SET LOCAL lock_timeout = '300ms'")
+    for tries_left in reversed(range(_LOCK_TRIES)):
+        try:
+            with target.begin_nested():
+                target.exec_driver_sql(f"LOCK TABLE {names} IN EXCLUSIVE MODE")
+            return
+        except sa.exc.OperationalError as error:
+            if error.connection_invalidated or not tries_left:
+                raise
+
+
 def _copy_tables(source: sa.Connection, target: sa.Connection) -> None:
     on_postgres = target.dialect.name == "postgresql"
-    if on_postgres:
-        names = ", ".join(table.name for table in _TABLES)
-        target.exec_driver_sql(f"LOCK TABLE {names} IN EXCLUSIVE MODE")
     for table in _TABLES:
         target.execute(table.delete())
         rows = source.execute(table.select().execution_options(yield_per=500)).mappings()

@@ -30,7 +30,7 @@ _APPLY_SECONDS = 5
 def main(chore: str, *args: str) -> None:
     takes_file = chore in ("backup", "restore")
     settings, _ = read_settings(list(args[takes_file:]), os.environ)
-    data = DataFolder(settings.data_dir)
+    data = settings.folders
     is_new = not settings.database_url and not data.database.exists()
     if chore == "check" and is_new:
         print(f"{data.database} will be made on the first start")
@@ -38,6 +38,8 @@ def main(chore: str, *args: str) -> None:
     if is_new and chore in ("backup", "recover"):
         raise StartError(f"{data.root} has no database: pass --data-dir or --database-url")
     make_data_folder(data.root)
+    if chore == "restore":
+        make_data_folder(data.shared, "--shared-dir")
     database = Database(settings.database)
     if chore == "check":
         print(f"{database} {'is current' if migrate.is_current(database) else 'will be migrated'}")

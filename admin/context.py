@@ -11,6 +11,7 @@ from admin.adapters.service import Adapters
 from admin.adapters.shelf import Shelf
 from admin.audit.service import AuditLog
 from admin.background import Background
+from admin.batches.claims import Claims
 from admin.batches.runner import BatchRunner
 from admin.batches.service import Batches
 from admin.db import Database
@@ -23,7 +24,9 @@ from admin.keys.service import Keys
 from admin.nodes.service import Nodes
 from admin.profiles.service import Profiles
 from admin.responses.service import Responses
+from admin.usage.budgets import Budgets
 from admin.usage.service import UsageReports
+from admin.weights.follower import Follower
 from admin.weights.service import WeightVersions
 from appliance.access.journal import Journal
 from appliance.access.keys import KeyRing
@@ -36,6 +39,7 @@ from appliance.telemetry.exposition import Exposition, gauge
 
 class Services:
     def __init__(self, config: AdminConfig, places: Places, telemetry: TelemetryConfig) -> None:
+        in_fleet, start_id = config.is_in_fleet, places.start_id
         self.database = database = Database(config.database_url)
         self.engine = engine = EngineClient(config.watchdog_seconds)
         self.ring = KeyRing(places.keys)
@@ -44,12 +48,16 @@ class Services:
         self.publisher = KeyPublisher(database, places.keys, config.local_keys)
         self.keys = Keys(database, self.publisher, ingester)
         self.usage = UsageReports(database, ingester)
+        self.budgets = Budgets(database, ingester, places, in_fleet)
         self.audit = AuditLog(database, ingester)
-        shelf = Shelf(places.data.adapters, config.imports)
-        self.catalog = AdapterPublisher(database, engine, shelf, places.adapters)
+        shelf = Shelf(places.data.adapters, config.imports, start_id if in_fleet else "")
+        self.catalog = AdapterPublisher(database, engine, shelf, places.adapters, in_fleet)
         self.adapters = Adapters(database, self.catalog, shelf, config.imports)
         self.groups = Groups(database, engine, self.journal, config)
-        self.weights = WeightVersions(database, engine, self.journal, config.imports)
+        self.weights = WeightVersions(database, engine, self.journal, config.imports, in_fleet)
+        self.follower = Follower(
+            database, engine, self.weights, self.journal, config, places.data.weights
+        )
         self.imports, self.joins, self.loads = (Background(self.journal) for _ in range(3))
         self.flushes = Flushes(database, engine, config.node)
         self.profiles = Profiles(
@@ -57,14 +65,20 @@ class Services:
         )
         self.responses = Responses(database, config.response_seconds)
         self.files = Files(database, places.data.files, config.tenant_file_bytes)
-        self.batches = Batches(database, self.files)
-        self.batch_runner = BatchRunner(self.batches, self.files, engine, places.front_socket)
-        self.nodes = Nodes(database, engine, config)
+        self.batches = Batches(database, self.files, config.served_name)
+        claims = Claims(database, self.files, self.publisher, config, start_id)
+        self.batch_runner = BatchRunner(self.batches, claims, engine, places.front_socket)
+        self.nodes = Nodes(database, self.catalog, self.follower, config, start_id)
         self.exposition = Exposition(places.metrics, telemetry, engine, self._gauges)
 
     def _gauges(self) -> Iterator[Metric]:
         yield gauge("appliance_adapters", "Registered adapters.", len(self.catalog.listings))
         yield gauge("appliance_database_up", "1 while it answers.", self.nodes.database_is_up)
+        yield gauge(
+            "appliance_weights_behind",
+            "1 while it cannot serve its fleet's weight version.",
+            bool(self.follower.fault),
+        )
         yield gauge(
             "appliance_journal_lag_seconds", "Since all usage was last stored.", self.ingester.lag
         )

@@ -1,6 +1,7 @@
 """Connections and transactions, the same on SQLite and Postgres."""
 
 import os
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -13,6 +14,7 @@ from sqlmodel import Session, SQLModel
 from appliance.config.errors import StartError, first_line
 
 _WAIT_SECONDS = 10
+IDLE_LIMIT = "idle_in_transaction_session_timeout"
 
 
 class Table(SQLModel):
@@ -64,6 +66,14 @@ class Database:
         return sqlite.insert(table) if self.file else postgresql.insert(table)
 
 
+def common_time(session: Session) -> float:
+    """By the database's clock, for times that one appliance writes and another judges."""
+    if session.get_bind().dialect.name == "sqlite":
+        return time.time()
+    now = sa.select(sa.extract("epoch", sa.func.clock_timestamp()))
+    return float(session.connection().execute(now).scalar_one())
+
+
 def cause(error: BaseException) -> str:
     """The driver's words, without the statement and its values."""
     return first_line(getattr(error, "orig", None) or error)
@@ -99,4 +109,12 @@ def _postgres(url: str) -> sa.Engine:
     except (sa.exc.ArgumentError, ValueError):
         raise StartError("--database-url is not a URL: percent-encode its password") from None
     defaults = {"connect_timeout": "5", "tcp_user_timeout": str(_WAIT_SECONDS * 1000)}
-    return sa.create_engine(parsed.set(query=defaults | parsed.query), pool_pre_ping=True)
+    engine = sa.create_engine(parsed.set(query=defaults | parsed.query), pool_pre_ping=True)
+
+    @sa.event.listens_for(engine, "begin")
+    def begin(connection: sa.Connection) -> None:
+        # An appliance that freezes, or is cut off, must not keep its locks from the others.
+        if connection.get_execution_options().get("writes"):
+            connection.exec_driver_sql(f"SET LOCAL {IDLE_LIMIT} = '{_WAIT_SECONDS}s'")
+
+    return engine

@@ -12,7 +12,7 @@ import sqlalchemy as sa
 from sqlmodel import Session, col, select
 
 from admin.audit.models import AuditRow
-from admin.db import Database
+from admin.db import Database, common_time
 from admin.keys.models import KeyRow
 from admin.usage.models import COUNTS, KEPT_FOR, CursorRow, UsageRow, all_keys
 from appliance.access.journal import Audit, Record, Usage, read_segment
@@ -88,4 +88,4 @@ class Ingester:
         connection.execute(insert.on_conflict_do_update(index_elements=_GROUP, set_=added), rows)
         touch = sa.update(KeyRow).where(col(KeyRow.id) == sa.bindparam("key"))
         times = [{"key": key, "last_used_at": last_used[key]} for key in sorted(last_used)]
-        connection.execute(touch, times)
+        connection.execute(touch.values(counted_at=common_time(session)), times)

@@ -11,7 +11,8 @@ from admin import migrate
 from admin.app import create_app
 from admin.context import Services
 from admin.db import cause
-from admin.reconcile import catch_up, reconcile, repeat
+from admin.nodes import membership
+from admin.reconcile import Reconciler, repeat
 from admin.sql_spans import trace_statements
 from appliance.config.errors import StartError
 from appliance.launch.channel import StartAdmin
@@ -33,11 +34,14 @@ async def _serve(parent: Parent, order: StartAdmin) -> None:
     tracing = Tracing("admin", order.telemetry)
     services = Services(order.config, order.places, order.telemetry)
     trace_statements(services.database.engine, tracing.tracer)
+    reconciler = Reconciler(services, order.config.is_in_fleet)
     if not services.ring.is_loaded:  # After a restart, status is served without the database.
         migrate.upgrade(services.database)
         try:
+            if order.config.is_in_fleet:
+                membership.join(services.database, order.places.data)
             services.adapters.register_from_flags()
-            catch_up(services)
+            reconciler.catch_up()
         except (sa.exc.SQLAlchemyError, OSError) as error:
             raise StartError(f"cannot use {services.database} ({cause(error)}): check it") from None
     app = create_app(services)
@@ -50,7 +54,7 @@ async def _serve(parent: Parent, order: StartAdmin) -> None:
     async with asyncio.TaskGroup() as tasks:
         draining = tasks.create_task(parent.until_drain(services.engine.follow))
         chores = (
-            reconcile(services),
+            reconciler.run(),
             repeat(services.profiles.reconcile),
             repeat(services.catalog.reconcile),
             repeat(services.weights.reconcile),

@@ -11,8 +11,8 @@ from admin.keys.models import KeyRow, RevisionRow
 from admin.nodes.models import NodeRow
 from admin.profiles.models import ProfileRow
 from admin.responses.models import ResponseRow
-from admin.usage.models import CursorRow, UsageRow
-from admin.weights.models import VersionRow
+from admin.usage.models import CursorRow, HoldRow, UsageRow
+from admin.weights.models import ChoiceRow, VersionRow
 
 METADATA = Table.metadata
 BACKED_UP = (
@@ -30,4 +30,4 @@ BACKED_UP = (
     LineRow,
 )
 # These describe running processes and their files, so a restore leaves them alone.
-NOT_BACKED_UP = (RevisionRow, CursorRow, NodeRow, GroupRow)
+NOT_BACKED_UP = (RevisionRow, CursorRow, NodeRow, GroupRow, HoldRow, ChoiceRow)

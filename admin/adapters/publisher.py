@@ -4,24 +4,43 @@ import asyncio
 import threading
 import time
 from pathlib import Path
+from typing import NamedTuple
 
 import msgspec
 import sqlalchemy as sa
-from sqlmodel import select
+from sqlmodel import Session, col, select
 
 from admin.adapters.models import AdapterRow, AdapterVersionRow
-from admin.adapters.shelf import Shelf
+from admin.adapters.shelf import NO_COPY, Shelf
 from admin.db import Database
 from admin.keys.models import RevisionRow
+from admin.nodes.models import NodeRow, seen_within
 from appliance.access.adapters import Listing, publish
 from appliance.protocol.client import EngineClient, EngineUnavailableError
 from appliance.protocol.commands import LocateAdapters, PinAdapters, Residency
 
 _GRACE_SECONDS = 10  # For a request that has found its adapter, and not yet reached the engine.
+_SILENT_SECONDS = 3600  # For so long, an appliance that is not heard from may still be serving.
+
+
+class Applied(NamedTuple):
+    revision: int
+    error: str | None
+    held: list[str]
+
+
+class _Unlisted(NamedTuple):
+    """A stored copy that no row names."""
+
+    revision: int
+    since: float
+    is_needed: bool = True
 
 
 class AdapterPublisher:
-    def __init__(self, database: Database, engine: EngineClient, shelf: Shelf, path: Path) -> None:
+    def __init__(
+        self, database: Database, engine: EngineClient, shelf: Shelf, path: Path, is_in_fleet: bool
+    ) -> None:
         self.engine = engine
         self.listings: dict[str, Listing] = {}
         self._database = database
@@ -31,13 +50,17 @@ class AdapterPublisher:
         self._synced: tuple[str, int] | None = None
         self._pinned: list[str] = []
         self._told: tuple[str, list[str]] = "", []  # An engine's address, and its pins.
-        self._unlisted: dict[str, float] = {}  # Stored copies that no row names, and since when.
+        self._is_in_fleet = is_in_fleet
+        self._unlisted: dict[str, _Unlisted] = {}
+        self._missing: set[str] = set()
+        self._error: str | None = None
 
     def sync(self) -> None:
         """When it returns, every change committed before it holds for new requests."""
         with self._lock, self._database.read() as session:
             head = session.exec(select(RevisionRow)).one()
-            if (head.epoch, head.revision) == self._synced:
+            has_come = self._missing and self._missing & self._shelf.digests()
+            if (head.epoch, head.revision) == self._synced and not has_come:
                 return
             adapters, versions = (
                 sa.inspect(t).local_table for t in (AdapterRow, AdapterVersionRow)
@@ -53,9 +76,17 @@ class AdapterPublisher:
             if listings != self.listings or self._synced is None:
                 publish(self._path, listings)
             unlisted = stored - {row.digest for row in rows}
-            self._unlisted = {d: self._unlisted.get(d, time.time()) for d in unlisted}
+            fresh = _Unlisted(head.revision, time.monotonic())
+            self._unlisted = {d: self._unlisted.get(d, fresh) for d in unlisted}
+            self._missing = {one.digest for one in listings.values() if one.obstacle == NO_COPY}
+            self._error = _summary(listings)
             self.listings, self._pinned = listings, pinned
             self._synced = head.epoch, head.revision
+
+    def applied(self) -> Applied:
+        with self._lock:
+            held = sorted(digest for digest, copy in self._unlisted.items() if copy.is_needed)
+            return Applied(self._synced[1] if self._synced else 0, self._error, held)
 
     async def apply(self) -> None:
         """For after a commit. An engine that is down gets its pins when it is back."""
@@ -74,8 +105,9 @@ class AdapterPublisher:
     async def reconcile(self) -> None:
         await asyncio.to_thread(self._shelf.clear_scratch)
         await self._send_pins()
-        if min(self._unlisted.values(), default=time.time()) < time.time() - _GRACE_SECONDS:
-            await asyncio.to_thread(self._sweep, set((await self._locate()).in_use))
+        due = time.monotonic() - _GRACE_SECONDS
+        if any(copy.since < due for copy in self._unlisted.values()):
+            await asyncio.to_thread(self._sweep, due, set((await self._locate()).in_use))
 
     async def _send_pins(self) -> None:
         if self._synced and (news := (self.engine.address, self._pinned)) != self._told:
@@ -85,10 +117,39 @@ class AdapterPublisher:
     async def _locate(self) -> Residency:
         return msgspec.convert((await self.engine.command(LocateAdapters())).value, Residency)
 
-    def _sweep(self, in_use: set[str]) -> None:
+    def _sweep(self, due: float, in_use: set[str]) -> None:
         self.sync()
         with self._lock:
-            due = time.time() - _GRACE_SECONDS
-            for digest in [d for d, t in self._unlisted.items() if t < due and d not in in_use]:
-                self._shelf.remove(digest, unless_newer=due)
-                del self._unlisted[digest]
+            self._unlisted = unlisted = {
+                digest: copy._replace(is_needed=copy.since >= due or digest in in_use)
+                for digest, copy in self._unlisted.items()
+            }
+        spare = {digest: copy.revision for digest, copy in unlisted.items() if not copy.is_needed}
+        if spare and self._is_in_fleet:
+            with self._database.read() as session:
+                spare = _spared_by_all(session, spare)
+        if not spare:
+            return
+        with self._database.write() as session:
+            # A copy is put in place under this lock, with its row, so neither can come meanwhile.
+            session.exec(select(RevisionRow).with_for_update()).one()
+            named = select(AdapterVersionRow.digest).where(col(AdapterVersionRow.digest).in_(spare))
+            for digest in spare.keys() - session.exec(named):
+                self._shelf.remove(digest)
+        with self._lock:
+            self._unlisted = {d: copy for d, copy in self._unlisted.items() if d not in spare}
+
+
+def _spared_by_all(session: Session, spare: dict[str, int]) -> dict[str, int]:
+    """Those that every appliance has seen go, by their revision, and has done with."""
+    members = select(NodeRow.adapters_revision, NodeRow.adapters_held)
+    members = members.filter_by(in_fleet=True).where(seen_within(session, _SILENT_SECONDS))
+    for revision, held in session.exec(members):
+        spare = {d: r for d, r in spare.items() if r <= (revision or 0) and d not in (held or ())}
+    return spare
+
+
+def _summary(listings: dict[str, Listing]) -> str | None:
+    faults = [f"{name}: {one.obstacle}" for name, one in listings.items() if one.obstacle]
+    more = f"; and {len(faults) - 3:,} more" if faults[3:] else ""
+    return "; ".join(faults[:3]) + more or None

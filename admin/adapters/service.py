@@ -97,16 +97,14 @@ class Adapters:
         """Content that the name has had before changes nothing, so later calls outlast a start."""
         entry = Audit("host", "adapter.create", "host", actor_name="--lora-paths", time=time.time())
         for name, source, pinned in self._config.at_start:
-            known = {version.digest for version in self._history(name)}
             local, anywhere = Path(source).expanduser(), ImportRoots(["/"])
             try:
                 source = str(local.absolute()) if local.exists() else source
-                kind = AdapterChange if known else NewAdapter
-                change = kind(name=name, source=source, pinned=pinned or None)
-                self._save(name, change, (), anywhere, entry, unless=known)
+                change = AdapterChange(name=name, source=source, pinned=pinned or None)
+                self._save(name, change, (), anywhere, entry, is_from_flag=True)
             except (ApiError, ValidationError) as error:
                 reason = error if isinstance(error, ApiError) else error.errors()[0]["msg"]
-                if not known:
+                if not self._history(name):
                     raise StartError(f"--lora-paths: {name}: {reason}") from None
                 log.warning("--lora-paths: serving the stored copy of %s (%s)", name, reason)
 
@@ -117,7 +115,7 @@ class Adapters:
         uploads: Uploads,
         roots: ImportRoots,
         entry: Audit,
-        unless: set[str] | None = None,
+        is_from_flag: bool = False,
     ) -> None:
         with ExitStack() as stack:
             source, info = change.source or uploads, self._publisher.engine.info
@@ -125,12 +123,16 @@ class Adapters:
             draft = (
                 stack.enter_context(self._shelf.prepare(source, roots, dtype)) if source else None
             )
-            if draft and draft.digest in (unless or ()):
-                self._shelf.keep(draft)  # This appliance may lack the copy.
-                return
             session = stack.enter_context(self._database.write())
             next_revision(session)
-            row = self._target(session, name, isinstance(change, NewAdapter))
+            is_new = isinstance(change, NewAdapter)
+            if draft and is_from_flag:  # Under the lock: others may be starting with the same flag.
+                known = {version.digest for version in _versions(session, [name])}
+                if draft.digest in known:
+                    self._shelf.keep(draft)  # This appliance may lack the copy.
+                    return
+                is_new = not known
+            row = self._target(session, name, is_new)
             row.pinned = row.pinned if change.pinned is None else change.pinned
             session.add(row)
             if draft:

@@ -19,7 +19,9 @@ from appliance.config.layout import adaptable_modules
 from appliance.config.places import adapter_file
 from appliance.config.private_files import is_locked, locked
 
+NO_COPY = "its copy is not in this appliance's data folder, or shared folder"
 _SCRATCH = ".import-"
+_DAY = 86400
 _OFF = "the model is an encoder, or the appliance has --max-loras-per-batch 0"
 
 
@@ -31,11 +33,13 @@ class Draft(NamedTuple):
 
 
 class Shelf:
-    def __init__(self, folder: Path, config: ImportConfig) -> None:
+    def __init__(self, folder: Path, config: ImportConfig, owner: str = "") -> None:
+        """`owner` tells our scratch folders from those of other appliances."""
         shapes = str(adaptable_modules(config.model.spec))
         self.base = hashlib.sha256(shapes.encode()).hexdigest()[:16]
         self._folder = folder
         self._config = config
+        self._scratch = f"{_SCRATCH}{owner}"
         folder.mkdir(exist_ok=True)
 
     @contextmanager
@@ -46,7 +50,7 @@ class Shelf:
         if not self._config.max_rank:
             raise AdapterError(_OFF)
         with (
-            tempfile.TemporaryDirectory(prefix=_SCRATCH, dir=self._folder) as name,
+            tempfile.TemporaryDirectory(prefix=self._scratch, dir=self._folder) as name,
             locked(scratch := Path(name)),
         ):
             gatherer, file = Gatherer(scratch, self._config.max_bytes), scratch / "copy"
@@ -61,7 +65,6 @@ class Shelf:
             yield Draft(file, digest, *measures)
 
     def keep(self, draft: Draft) -> None:
-        os.utime(draft.file)
         draft.file.replace(adapter_file(self._folder, draft.digest))
         with locked(self._folder) as folder:
             os.fsync(folder)
@@ -78,17 +81,15 @@ class Shelf:
             return "it was registered for a base model of another shape"
         if rank > self._config.max_rank:
             return f"its rank of {rank} is over --max-lora-rank"
-        return None if digest in stored else "its copy is not in this appliance's data folder"
+        return None if digest in stored else NO_COPY
 
-    def remove(self, digest: str, unless_newer: float) -> None:
-        """A file that was written since then may be about to get its row."""
-        with suppress(FileNotFoundError):
-            if (file := adapter_file(self._folder, digest)).stat().st_mtime < unless_newer:
-                file.unlink()
+    def remove(self, digest: str) -> None:
+        adapter_file(self._folder, digest).unlink(missing_ok=True)
 
     def clear_scratch(self) -> None:
-        """What an import left when its process died."""
+        """What an import left when its process died. A folder's lock is unseen on other hosts."""
         for folder in self._folder.glob(f"{_SCRATCH}*"):
+            kept = 1 if folder.name.startswith(self._scratch) else _DAY
             with suppress(FileNotFoundError):
-                if folder.stat().st_mtime < time.time() - 1 and not is_locked(folder):
+                if folder.stat().st_mtime < time.time() - kept and not is_locked(folder):
                     shutil.rmtree(folder, ignore_errors=True)

@@ -34,6 +34,8 @@ class BatchRow(Table, table=True):
     counts: dict[str, int] = Field(sa_type=sa.JSON)  # Of rows, and of `TOKENS`.
     errors: list[dict[str, Any]] = Field(sa_type=sa.JSON)
     labels: dict[str, str] = Field(sa_type=sa.JSON)
+    model: str | None = None  # That of the appliance that accepted it.
+    runner: str | None = None  # The `start_id` of the one that runs it.
 
     def out(self) -> dict[str, Any]:
         names = {"id", "endpoint", "input_file_id", "output_file_id", "error_file_id", "status"}

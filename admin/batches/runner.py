@@ -1,4 +1,4 @@
-"""Runs the batches whose file is here, by sending each line to the front as its key would."""
+"""Runs the batches that are ours, by sending each line to the front as its key would."""
 
 import asyncio
 import logging
@@ -11,11 +11,11 @@ from weakref import WeakValueDictionary
 import aiohttp
 import sqlalchemy as sa
 
+from admin.batches.claims import Claims
 from admin.batches.lines import Result, answered, unanswered
 from admin.batches.models import BatchRow, LineRow
 from admin.batches.service import Batches
 from admin.db import cause
-from admin.files.service import Files
 from appliance.protocol.client import EngineClient
 from appliance.web.errors import ApiError
 from appliance.web.exchange import ID_HEADER
@@ -31,9 +31,11 @@ _MAX_CRASHES = 8  # With a line in flight. It may be what brings the engine down
 
 
 class BatchRunner:
-    def __init__(self, batches: Batches, files: Files, engine: EngineClient, socket: Path) -> None:
+    def __init__(
+        self, batches: Batches, claims: Claims, engine: EngineClient, socket: Path
+    ) -> None:
         self._batches = batches
-        self._files = files
+        self._claims = claims
         self._engine = engine
         self._socket = socket
         self._tasks: dict[str, asyncio.Task[None]] = {}
@@ -42,10 +44,12 @@ class BatchRunner:
 
     async def reconcile(self) -> None:
         self._tasks = {name: task for name, task in self._tasks.items() if not task.done()}
-        for batch in await asyncio.to_thread(self._batches.unfinished):
+        unfinished = await asyncio.to_thread(self._batches.unfinished)
+        ours = await asyncio.to_thread(self._claims.take, unfinished)
+        for batch in unfinished:
             if batch.id in self._tasks:
                 continue
-            if self._files.path(batch.input_file_id).exists():
+            if batch.id in ours:
                 self._tasks[batch.id] = asyncio.create_task(self._advance(batch))
             elif time.time() > batch.reached.get("cancelling", batch.expires_at) + _ORPHAN_SECONDS:
                 await asyncio.to_thread(self._batches.conclude, batch)  # No appliance has ended it.
@@ -55,16 +59,21 @@ class BatchRunner:
         batches = self._batches
         try:
             batch = await _patiently(batches.get, batch.tenant, batch.id)
+            if not self._is_ours(batch):
+                return
             if batch.status in ("validating", "cancelling") and not batch.counts:
                 async with self._validating:
                     await _patiently(batches.validate, batch)
                 batch = await _patiently(batches.get, batch.tenant, batch.id)
-            if batch.status == "in_progress" and self._engine.info:
+            if batch.status == "in_progress" and self._is_ours(batch) and self._engine.info:
                 batch = await self._run(batch, self._engine.info.max_running_requests)
-            if batch.status in ("in_progress", "finalizing", "cancelling"):
+            if batch.status in ("in_progress", "finalizing", "cancelling") and self._is_ours(batch):
                 await _patiently(batches.conclude, batch)
-        except ApiError:  # A restore has removed it.
+        except ApiError:  # A restore has removed it, or another appliance has taken it.
             return
+
+    def _is_ours(self, batch: BatchRow) -> bool:
+        return batch.runner == self._claims.start_id
 
     async def _run(self, batch: BatchRow, seats: int) -> BatchRow:
         results: list[Result] = []
@@ -73,6 +82,7 @@ class BatchRunner:
             while (
                 not sending.done()
                 and batch.status == "in_progress"
+                and self._is_ours(batch)
                 and time.time() < batch.expires_at
             ):
                 await asyncio.wait([sending], timeout=_SAVE_SECONDS)

@@ -4,7 +4,9 @@ import secrets
 import time
 from collections import Counter
 from collections.abc import Iterator
-from itertools import islice
+from contextlib import ExitStack
+from itertools import chain, islice
+from pathlib import Path
 from typing import Any
 
 import sqlalchemy as sa
@@ -25,9 +27,10 @@ _PAGE = 128
 
 
 class Batches:
-    def __init__(self, database: Database, files: Files) -> None:
+    def __init__(self, database: Database, files: Files, model: str) -> None:
         self._database = database
         self._files = files
+        self._model = model
 
     def create(self, key: Key, new: NewBatch) -> dict[str, Any]:
         if self._files.local(key.tenant, new.input_file_id).purpose != "batch":
@@ -50,8 +53,11 @@ class Batches:
             counts={},
             errors=[],
             labels=new.metadata or {},
+            model=self._model,
         )
-        self._database.add(row)
+        with self._database.write() as session:
+            self._files.hold(session, key.tenant, new.input_file_id)
+            session.add(row)
         return row.out()
 
     def page(self, listing: Listing) -> dict[str, Any]:
@@ -83,18 +89,22 @@ class Batches:
         """Stores the lines in short transactions, so that other writers are not held up."""
         lines = read_requests(self._files.path(batch.input_file_id), batch.endpoint)
         counts, errors = Counter[str](), []
-        self._drop_lines(batch)
+        self._drop_lines(batch, as_runner=True)
         try:
             while page := [*islice(lines, _PAGE)]:
                 counts.update(total=len(page), failed=sum(bool(line["outcome"]) for line in page))
                 with self._database.write() as session:
+                    _as_runner(session, batch)
                     rows = [line | {"batch_id": batch.id} for line in page]
                     session.connection().execute(sa.insert(LineRow), rows)
         except BadFileError as error:
             counts, errors = Counter(), [error.entry]
-            self._drop_lines(batch)
+            self._drop_lines(batch, as_runner=True)
         with self._database.write() as session:
-            row = _find(session, batch.tenant, batch.id, lock=True)
+            row = _as_runner(session, batch)
+            stored = select(sa.func.count()).where(col(LineRow.batch_id) == batch.id)
+            if session.exec(stored).one() != counts["total"]:
+                raise conflict("another appliance had the batch for a while")
             row.counts, row.errors = dict(counts), errors
             if errors or row.status == "validating":
                 _reach(row, "failed" if errors else "in_progress")
@@ -118,6 +128,8 @@ class Batches:
             return self.get(batch.tenant, batch.id)
         with self._database.write() as session:
             row = _find(session, batch.tenant, batch.id, lock=True)
+            if row.status not in UNFINISHED:
+                return row
             counts = Counter(row.counts)
             for line, outcome, data, tokens in results:
                 update = sa.update(LineRow).filter_by(batch_id=batch.id, line=line, outcome="")
@@ -140,15 +152,20 @@ class Batches:
                 if batch.status != "in_progress":
                     return
                 _reach(batch, "finalizing")
-        outputs = self._write(batch, "output", self._results(batch, ["completed"], state))
-        errors = self._write(batch, "errors", self._results(batch, ["failed", ""], state))
-        with self._database.write() as session:
-            row = _find(session, batch.tenant, batch.id, lock=True)
-            if row.status in UNFINISHED:
-                session.add_all(file for file in (outputs, errors) if file)
-                row.output_file_id = outputs.id if outputs else None
-                row.error_file_id = errors.id if errors else None
-                _reach(row, state or "completed")
+        with ExitStack() as drafts:
+            outputs = self._write(drafts, batch, "output", ["completed"], state)
+            errors = self._write(drafts, batch, "errors", ["failed", ""], state)
+            with self._database.write() as session:
+                row = _find(session, batch.tenant, batch.id, lock=True)
+                if row.status in UNFINISHED:  # Otherwise another has dropped lines as we read.
+                    if row.counts != batch.counts:
+                        return
+                    for file, draft in filter(None, (outputs, errors)):
+                        draft.replace(self._files.path(file.id))
+                        session.add(file)
+                    row.output_file_id = outputs[0].id if outputs else None
+                    row.error_file_id = errors[0].id if errors else None
+                    _reach(row, state or "completed")
         self._drop_lines(batch)
 
     def prune(self) -> None:
@@ -170,29 +187,32 @@ class Batches:
                 why = f"batch_{state}", f"the batch was {state} before this row had run"
                 yield row.data if row.outcome else unanswered(row.line, row.custom_id, *why).data
 
-    def _write(self, batch: BatchRow, kind: str, lines: Iterator[bytes]) -> FileRow | None:
+    def _write(
+        self, drafts: ExitStack, batch: BatchRow, kind: str, outcomes: list[str], state: str
+    ) -> tuple[FileRow, Path] | None:
+        lines = self._results(batch, outcomes, state)
         if (first := next(lines, None)) is None:
             return None
         name, now = f"file-{batch.id.removeprefix('batch_')}{kind[0]}", time.time()
-        with self._files.writing(name) as file:
-            file.write(first)
-            file.writelines(lines)
-            size = file.tell()
-        return FileRow(
+        draft = drafts.enter_context(self._files.draft(name, chain([first], lines)))
+        row = FileRow(
             id=name,
             tenant=batch.tenant,
             filename=f"{batch.id}_{kind}.jsonl",
             purpose="batch_output",
-            bytes=size,
+            bytes=draft.stat().st_size,
             created_at=now,
             expires_at=now + batch.output_seconds,
         )
+        return row, draft
 
-    def _drop_lines(self, batch: BatchRow) -> None:
+    def _drop_lines(self, batch: BatchRow, as_runner: bool = False) -> None:
         own = col(LineRow.batch_id) == batch.id
         some = col(LineRow.line).in_(select(LineRow.line).where(own).limit(8 * _PAGE))
         while True:
             with self._database.write() as session:
+                if as_runner:
+                    _as_runner(session, batch)
                 if not session.exec(sa.delete(LineRow).where(own, some)).rowcount:
                     return
 
@@ -201,6 +221,14 @@ def _find(session: Session, tenant: str, name: str, lock: bool = False) -> Batch
     query = select(BatchRow).filter_by(id=name, tenant=tenant)
     if (row := session.exec(query.with_for_update() if lock else query).first()) is None:
         raise not_found("batch", name)
+    return row
+
+
+def _as_runner(session: Session, batch: BatchRow) -> BatchRow:
+    """Locks it. An appliance that was taken for dead may wake up in the middle of its work."""
+    row = _find(session, batch.tenant, batch.id, lock=True)
+    if row.runner != batch.runner or row.status not in UNFINISHED:
+        raise conflict("another appliance has taken the batch over")
     return row
 
 

@@ -48,5 +48,5 @@ def get_content(name: Id, tenant: Tenant, admin: Admin) -> FileResponse:
 @router.delete("/{name}", openapi_extra=_INFERENCE)
 def delete_file(name: Id, tenant: Tenant, admin: Admin) -> dict[str, Any]:
     admin.files.delete(tenant, name)
-    admin.files.prune(admin.batches.files_in_use())
+    admin.files.prune(admin.batches.files_in_use)
     return {"id": name, "object": "file", "deleted": True}

@@ -1,9 +1,8 @@
 import os
 import secrets
-import shutil
 import time
-from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 
@@ -32,8 +31,8 @@ class Files:
         seconds = new.seconds or (KEPT_SECONDS if new.purpose == "batch" else None)
         self.check_room(tenant, size := source.seek(0, os.SEEK_END))
         source.seek(0)
-        with self.writing(name) as file:
-            shutil.copyfileobj(source, file)
+        with self.draft(name, iter(lambda: source.read(1 << 20), b"")) as draft:
+            draft.replace(self.path(name))
         row = FileRow(
             id=name,
             tenant=tenant,
@@ -59,16 +58,16 @@ class Files:
             raise ApiError(413, message, code="storage_quota_exceeded")
 
     @contextmanager
-    def writing(self, name: str) -> Iterator[IO[bytes]]:
-        """The file is whole and on the disk after the block, or not there."""
+    def draft(self, name: str, content: Iterable[bytes]) -> Iterator[Path]:
+        """A file that is whole and on the disk, and that goes with the block unless it is moved."""
         self._folder.mkdir(exist_ok=True, mode=0o700)
         draft = self._folder / f"{name}.{secrets.token_hex(4)}.draft"
         try:
             with draft.open("wb") as file:
-                yield file
+                file.writelines(content)
                 file.flush()
                 os.fsync(file.fileno())
-            draft.replace(self.path(name))
+            yield draft
         finally:
             draft.unlink(missing_ok=True)
 
@@ -83,7 +82,12 @@ class Files:
             return _find(session, tenant, name)
 
     def local(self, tenant: str, name: str) -> FileRow:
-        row = self.get(tenant, name)
+        with self._database.read() as session:
+            return self.hold(session, tenant, name)
+
+    def hold(self, session: Session, tenant: str, name: str) -> FileRow:
+        """Nobody can delete it until the transaction ends."""
+        row = _find(session, tenant, name, lock=True)
         if not self.path(row.id).exists():
             raise conflict(f"{name} is in another appliance's data folder: ask that one")
         return row
@@ -92,15 +96,17 @@ class Files:
         with self._database.write() as session:
             _find(session, tenant, name).is_deleted = True
 
-    def prune(self, in_use: Collection[str]) -> None:
+    def prune(self, find_used: Callable[[], Collection[str]]) -> None:
         """Frees the disk first, since the database may need the room to write."""
         with self._database.read() as session:
             gone = session.exec(select(FileRow.id).where(sa.not_(_live()))).all()
+        in_use = find_used()  # Only now, when no batch can be made of those any more.
         for name in set(gone) - set(in_use):
             self.path(name).unlink(missing_ok=True)
         for draft in self._folder.glob("*.draft"):
-            if time.time() - draft.stat().st_mtime > _DAY:
-                draft.unlink(missing_ok=True)
+            with suppress(FileNotFoundError):
+                if time.time() - draft.stat().st_mtime > _DAY:
+                    draft.unlink()
         old = col(FileRow.created_at) < time.time() - KEPT_SECONDS - 2 * _DAY
         if gone:
             with self._database.write() as session:
@@ -113,8 +119,9 @@ def _live() -> sa.ColumnElement[bool]:
     return sa.and_(sa.not_(col(FileRow.is_deleted)), sa.or_(end.is_(None), end > time.time()))
 
 
-def _find(session: Session, tenant: str, name: str) -> FileRow:
-    row = session.exec(select(FileRow).filter_by(id=name, tenant=tenant).where(_live())).first()
+def _find(session: Session, tenant: str, name: str, lock: bool = False) -> FileRow:
+    query = select(FileRow).filter_by(id=name, tenant=tenant).where(_live())
+    row = session.exec(query.with_for_update(read=True) if lock else query).first()
     if row is None:
         raise not_found("file", name)
     return row

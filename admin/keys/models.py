@@ -37,6 +37,7 @@ class KeyRow(Table, table=True):
     created_at: float = Field(sa_type=sa.Double)
     expires_at: float | None = Field(default=None, sa_type=sa.Double)
     last_used_at: float | None = Field(default=None, sa_type=sa.Double)
+    counted_at: float | None = Field(default=None, sa_type=sa.Double)  # When usage was last added.
     revoked_at: float | None = Field(default=None, sa_type=sa.Double)  # Usage still names it.
 
 
@@ -48,6 +49,7 @@ class RevisionRow(Table, table=True):
     id: int = Field(primary_key=True, sa_column_kwargs={"autoincrement": False})
     revision: int
     epoch: str
+    fleet_id: str | None = None  # Also in a file of the shared folder.
 
 
 def _future(time: datetime) -> datetime:

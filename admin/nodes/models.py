@@ -1,20 +1,22 @@
-import time
 from collections.abc import Sequence
 from datetime import datetime
 from typing import Literal
 
 import sqlalchemy as sa
 from pydantic import BaseModel
-from sqlmodel import Field, Session, select
+from sqlmodel import Field, Session, col, select
 
-from admin.db import Table
+from admin.db import Table, common_time
 from admin.fields import Output
 
 ONLINE_SECONDS = 20
+SERVING = "ready", "paused"
 ApplianceState = Literal["starting", "ready", "paused", "asleep", "draining", "failed"]
 
 
 class NodeRow(Table, table=True):
+    """The columns that may be null are so in the row of an older release."""
+
     __tablename__ = "nodes"
 
     id: str = Field(primary_key=True)
@@ -24,11 +26,25 @@ class NodeRow(Table, table=True):
     weight_version: str
     keys_revision: int
     started_at: float = Field(sa_type=sa.Double)
-    seen_at: float = Field(sa_type=sa.Double)
+    seen_at: float = Field(sa_type=sa.Double)  # By the database's clock.
+    start_id: str | None = None
+    in_fleet: bool | None = None
+    clock_offset: float | None = Field(default=None, sa_type=sa.Double)
+    adapters_revision: int | None = None
+    adapters_error: str | None = None
+    # Copies that no row named at that revision, and that its requests may still read.
+    adapters_held: list[str] | None = Field(default=None, sa_type=sa.JSON, nullable=True)
+    weights_origin: str | None = None
+    weights_id: str | None = None  # Of its version, or of the fleet's if that is as good.
+    weights_error: str | None = None
+
+
+def seen_within(session: Session, seconds: float = ONLINE_SECONDS) -> sa.ColumnElement[bool]:
+    return col(NodeRow.seen_at) > common_time(session) - seconds
 
 
 def online_nodes(session: Session) -> Sequence[NodeRow]:
-    return session.exec(select(NodeRow).where(NodeRow.seen_at > time.time() - ONLINE_SECONDS)).all()
+    return session.exec(select(NodeRow).where(seen_within(session))).all()
 
 
 class NodeOut(Output):
@@ -36,10 +52,18 @@ class NodeOut(Output):
     version: str
     model: str
     state: str
-    weight_version: str
+    online: bool
+    in_fleet: bool
     keys_revision: int
-    keys_current: bool = False
-    online: bool = False
+    keys_current: bool
+    adapters_revision: int | None
+    adapters_current: bool
+    adapters_error: str | None
+    weight_version: str
+    desired_weight_version: str | None
+    weights_current: bool
+    weights_error: str | None
+    clock_offset: float | None  # Seconds by which its clock is ahead of the database's.
     started_at: datetime
     seen_at: datetime
 

@@ -2,7 +2,7 @@ from fastapi import Response
 
 from admin.context import Admin
 from admin.fields import Page, PageOf
-from admin.nodes.models import NodeOut, Status
+from admin.nodes.models import SERVING, NodeOut, Status
 from appliance.access.keys import Scope
 from appliance.telemetry.exposition import CONTENT_TYPE
 from appliance.web.errors import unavailable
@@ -35,6 +35,6 @@ async def health() -> Response:
 
 @router.get("/ready", openapi_extra=public())
 async def ready(admin: Admin) -> Response:
-    if (state := admin.nodes.status().state) not in ("ready", "paused"):
+    if (state := admin.nodes.status().state) not in SERVING:
         raise unavailable(f"the appliance's state is {state}")
     return Response()

@@ -1,9 +1,13 @@
+import logging
+import threading
 import time
+from typing import Any
 
 import sqlalchemy as sa
-from sqlmodel import col, select
+from sqlmodel import Session, col, select
 
-from admin.db import Database
+from admin.adapters.publisher import AdapterPublisher
+from admin.db import Database, common_time
 from admin.fields import Page, Paging
 from admin.keys.models import RevisionRow
 from admin.nodes.models import (
@@ -14,22 +18,39 @@ from admin.nodes.models import (
     Phase,
     Process,
     Status,
+    seen_within,
 )
+from admin.usage.models import HoldRow
+from admin.weights.follower import Follower
+from admin.weights.models import ChoiceRow
 from appliance import __version__
 from appliance.config.admin import AdminConfig
-from appliance.protocol.client import EngineClient
 
+log = logging.getLogger(__name__)
 _BEAT_SECONDS = 5
 _FORGET_SECONDS = 86400
 
 
 class Nodes:
-    def __init__(self, database: Database, engine: EngineClient, config: AdminConfig) -> None:
+    def __init__(
+        self,
+        database: Database,
+        catalog: AdapterPublisher,
+        follower: Follower,
+        config: AdminConfig,
+        start_id: str,
+    ) -> None:
         self.database_is_up = True
         self._database = database
-        self._engine = engine
+        self._engine = catalog.engine
+        self._catalog = catalog
+        self._follower = follower
         self._config = config
-        self._reported: tuple[object, ...] = ()
+        self._start_id = start_id
+        self._name = config.node
+        self._lock = threading.Lock()
+        self._has_left = False
+        self._reported: tuple[float, dict[str, Any]] | None = None
 
     def status(self) -> Status:
         """Needs no database."""
@@ -41,11 +62,11 @@ class Nodes:
             state = "asleep" if engine.state.released else "paused"
         return Status(
             state=state,
-            node=self._config.node,
+            node=self._name,
             version=__version__,
             model=self._config.served_name,
             weight_version=engine.state.weight_version,
-            weights_warning=engine.state.warning,
+            weights_warning=engine.state.warning or self._follower.fault,
             database="up" if self.database_is_up else "down",
             phases=[Phase(name=name, seconds=seconds) for name, seconds in roster.phases.items()],
             running_requests=engine.load.running,
@@ -61,36 +82,78 @@ class Nodes:
 
     def report(self, keys_revision: int) -> None:
         """Writes our row when it has changed, and every few seconds."""
-        now, status = time.time(), self.status()
-        if (
-            news := (now // _BEAT_SECONDS, keys_revision, status.state, status.weight_version)
-        ) == self._reported:
+        adapters, follower = self._catalog.applied(), self._follower
+        fields = self.status().model_dump(include={"version", "model", "state", "weight_version"})
+        fields |= {
+            "keys_revision": keys_revision,
+            "adapters_revision": adapters.revision,
+            "adapters_error": adapters.error,
+            "adapters_held": adapters.held,
+            "weights_origin": follower.origin,
+            "weights_id": follower.applied_id,
+            "weights_error": follower.fault or follower.delay or self._engine.state.warning,
+        }
+        if (news := (time.monotonic() // _BEAT_SECONDS, fields)) == self._reported:
             return
-        row = NodeRow(
-            id=status.node,
-            keys_revision=keys_revision,
-            started_at=self._config.started_at,
-            seen_at=now,
-            **status.model_dump(include={"version", "model", "state", "weight_version"}),
-        )
-        with self._database.write() as session:
+        with self._lock, self._database.write() as session:
+            if self._has_left:
+                return
+            self._avoid_twin(session)
+            now = common_time(session)
+            row = NodeRow(
+                id=self._name,
+                start_id=self._start_id,
+                in_fleet=self._config.is_in_fleet,
+                started_at=self._config.started_at,
+                seen_at=now,
+                clock_offset=round(time.time() - now, 2),
+                **fields,
+            )
             session.merge(row)
-            session.exec(sa.delete(NodeRow).where(col(NodeRow.seen_at) < now - _FORGET_SECONDS))
         self._reported = news
 
     def leave(self) -> None:
+        with self._lock, self._database.write() as session:
+            self._has_left = True
+            for table in NodeRow, HoldRow:
+                session.exec(sa.delete(table).filter_by(start_id=self._start_id))
+
+    def prune(self) -> None:
         with self._database.write() as session:
-            session.exec(sa.delete(NodeRow).filter_by(id=self._config.node))
+            session.exec(sa.delete(NodeRow).where(~seen_within(session, _FORGET_SECONDS)))
+            has_node = sa.exists().where(col(NodeRow.start_id) == col(HoldRow.start_id))
+            session.exec(sa.delete(HoldRow).where(~has_node))
 
     def page(self, paging: Paging) -> Page[NodeOut]:
         offset, newest_first = paging.cursor or 0, col(NodeRow.started_at).desc()
         with self._database.read() as session:
-            head = session.exec(select(RevisionRow)).one()
             rows = session.exec(select(NodeRow).order_by(newest_first).offset(offset)).all()
-        nodes = [NodeOut.model_validate(row) for row in rows[: paging.limit]]
-        for node in nodes:
-            node.keys_current = node.keys_revision == head.revision
-            node.online = node.seen_at.timestamp() > time.time() - ONLINE_SECONDS
+            head, now = session.exec(select(RevisionRow)).one(), common_time(session)
+            choices = {choice.origin: choice for choice in session.exec(select(ChoiceRow))}
+        nodes = [
+            _out(row, head.revision, choices.get(row.weights_origin or ""), now)
+            for row in rows[: paging.limit]
+        ]
         return Page(
             data=nodes, next_cursor=str(offset + len(nodes)) if len(rows) > len(nodes) else None
         )
+
+    def _avoid_twin(self, session: Session) -> None:
+        """Containers on two hosts may have one name. The first to be overwritten gives way."""
+        row = session.get(NodeRow, self._name) if self._reported else None
+        if row and row.start_id != self._start_id:
+            self._name = f"{self._config.node}+{self._start_id}"
+            log.warning("Another appliance is named %s, so this is %s", row.id, self._name)
+
+
+def _out(row: NodeRow, revision: int, choice: ChoiceRow | None, now: float) -> NodeOut:
+    has_weights = row.weights_id == choice.version["id"] if choice else not row.weights_error
+    fields = {
+        "online": row.seen_at > now - ONLINE_SECONDS,
+        "in_fleet": bool(row.in_fleet),
+        "keys_current": row.keys_revision == revision,
+        "adapters_current": row.adapters_revision == revision and not row.adapters_error,
+        "desired_weight_version": choice and choice.version["label"],
+        "weights_current": has_weights,
+    }
+    return NodeOut.model_validate(row.model_dump() | fields)

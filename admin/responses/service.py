@@ -4,7 +4,7 @@ from typing import Any
 import sqlalchemy as sa
 from sqlmodel import Session, col, select
 
-from admin.db import Database
+from admin.db import Database, common_time
 from admin.responses.models import ResponseRow, Saved
 from appliance.web.errors import not_found
 
@@ -19,8 +19,8 @@ class Responses:
 
     def save(self, tenant: str, name: str, saved: Saved) -> dict[str, str]:
         """Returns the status, which a cancel may have settled already."""
-        now = time.time()
         with self._database.write() as session:
+            now = common_time(session)
             if saved.items is None:
                 row = _find(session, tenant, name, lock=True)
             else:
@@ -38,13 +38,13 @@ class Responses:
 
     def get(self, tenant: str, name: str) -> dict[str, Any]:
         with self._database.read() as session:
-            return _out(_find(session, tenant, name))
+            return _out(_find(session, tenant, name), session)
 
     def cancel(self, tenant: str, name: str) -> dict[str, Any]:
         with self._database.write() as session:
             row = _find(session, tenant, name, lock=True)
             row.status = "cancelled" if row.status in _OPEN else row.status
-        return _out(row)
+            return _out(row, session)
 
     def delete(self, tenant: str, name: str) -> None:
         with self._database.write() as session:
@@ -63,8 +63,8 @@ def _find(session: Session, tenant: str, name: str, lock: bool = False) -> Respo
     return row
 
 
-def _out(row: ResponseRow) -> dict[str, Any]:
-    is_lost = row.status in _OPEN and time.time() - row.updated_at > _STALE_SECONDS
+def _out(row: ResponseRow, session: Session) -> dict[str, Any]:
+    is_lost = row.status in _OPEN and common_time(session) - row.updated_at > _STALE_SECONDS
     return {
         "status": "failed" if is_lost else row.status,
         "response": row.response,

@@ -57,6 +57,16 @@ class CursorRow(Table, table=True):
     applied_bytes: int = Field(sa_type=sa.BigInteger)
 
 
+class HoldRow(Table, table=True):
+    """What one appliance's running requests have reserved of a budget."""
+
+    __tablename__ = "budget_holds"
+
+    start_id: str = Field(primary_key=True)
+    key_id: str = Field(primary_key=True)
+    tokens: int = Field(sa_type=sa.BigInteger)
+
+
 class UsageOut(Output):
     """Of the fields that name a group, only those of `group_by` are present."""
 

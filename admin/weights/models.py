@@ -1,5 +1,5 @@
 from datetime import datetime
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import pydantic
 import sqlalchemy as sa
@@ -22,6 +22,17 @@ class VersionRow(Table, table=True):
     checksum: str | None
     recipe: list[list[str]] | None = Field(sa_type=sa.JSON, nullable=True)
     created_at: float = Field(sa_type=sa.Double)
+
+
+class ChoiceRow(Table, table=True):
+    """The version that a fleet's appliances with one origin are to serve."""
+
+    __tablename__ = "weight_choices"
+
+    origin: str = Field(primary_key=True)
+    version: dict[str, Any] = Field(sa_type=sa.JSON)  # Whole, since history is pruned and restored.
+    is_new: bool  # It was chosen by being made, and not by a later activation.
+    chosen_at: float = Field(sa_type=sa.Double)  # By the database's clock. The later one stands.
 
 
 class Activation(Input):

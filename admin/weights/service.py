@@ -1,17 +1,17 @@
 import asyncio
 import os
 import time
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Iterable
 
 import msgspec
 import sqlalchemy as sa
 from msgspec.structs import replace
-from sqlmodel import col, or_, select
+from sqlmodel import Session, col, or_, select
 
-from admin.db import Database
+from admin.db import Database, common_time
 from admin.fields import Page, Paging
 from admin.weights.checkpoints import accepted_traits, find_checkpoint
-from admin.weights.models import NewVersion, VersionRow, WeightsOut
+from admin.weights.models import ChoiceRow, NewVersion, VersionRow, WeightsOut
 from appliance.access.journal import Audit, Journal
 from appliance.config.admin import ImportConfig
 from appliance.protocol.client import EngineClient, EngineUnavailableError
@@ -35,15 +35,24 @@ class WeightVersions:
     """The engine makes the versions, whichever port asked. Their history is copied from it."""
 
     def __init__(
-        self, database: Database, engine: EngineClient, journal: Journal, config: ImportConfig
+        self,
+        database: Database,
+        engine: EngineClient,
+        journal: Journal,
+        config: ImportConfig,
+        is_in_fleet: bool,
     ) -> None:
+        self.origin = ""
+        self.active: Version | None = None  # As of the last copy.
+        self.activating = asyncio.Lock()  # The follower must not undo what is not yet recorded.
+        self._is_in_fleet = is_in_fleet
         self._database = database
         self._engine = engine
         self._journal = journal
         self._config = config
         self._traits = accepted_traits(config.model)  # Now, since its folder may be overwritten.
         self._lock = asyncio.Lock()
-        self._origin = self._first_id = ""
+        self._first_id = ""
         self._copied = "", ""  # An engine's address, and its active version.
 
     async def reconcile(self) -> None:
@@ -81,16 +90,28 @@ class WeightVersions:
         await self._copy(with_checksum=True)
         if not (row := await asyncio.to_thread(self._find, name)):
             raise not_found("version", name)
-        if row.id == self._engine.state.version_id and not self._engine.state.staged_version:
-            if not self._out(row).restorable:
-                return self._out(row)
-        elif not self._out(row).restorable:
-            cause = "its files have gone or changed"
-            if row.recipe is None:
-                cause = "it came over the network with no snapshot"
-            raise conflict(f"the version {name!r} cannot be restored: {cause}")
         version = msgspec.convert(row.model_dump(), Version)
-        return await self._update(UpdateWeights(Restore(version), row.label, running), entry)
+        async with self.activating:
+            state = self._engine.state
+            if not (cause := self.obstacle(version)):
+                out = await self._update(UpdateWeights(Restore(version), row.label, running), entry)
+            elif row.id == state.version_id and not state.staged_version:
+                out = self._out(row)
+            else:
+                raise conflict(f"the version {name!r} cannot be restored: {cause}")
+            if self._is_in_fleet:
+                await asyncio.to_thread(self._choose_now, version)
+        return out
+
+    def obstacle(self, version: Version | VersionRow) -> str | None:
+        """Why it cannot be read again, as far as that shows without reading it."""
+        if version.recipe is None:
+            return "it came over the network with no snapshot"
+        is_overwritten = _is_first(version) and version.id != self._first_id
+        files = (path for layer in version.recipe for path in layer)
+        if is_overwritten or not all(map(os.path.exists, files)):
+            return "its files have gone or changed"
+        return None
 
     async def fail(self, error: Exception) -> None:
         """Wherever an update fails, the engine must not commit the rest of its transaction."""
@@ -116,7 +137,7 @@ class WeightVersions:
     async def page(self, paging: Paging) -> Page[WeightsOut]:
         def fetch() -> Page[WeightsOut]:
             with self._database.read() as session:
-                query = select(VersionRow).filter_by(origin=self._origin)
+                query = select(VersionRow).filter_by(origin=self.origin)
                 rows, cursor = paging.fetch(session, query, VersionRow.number)
             return Page(data=[*map(self._out, rows)], next_cursor=cursor)
 
@@ -141,20 +162,26 @@ class WeightVersions:
         state, address = self._engine.state, self._engine.address
         ack = await self._engine.command(ListVersions(with_checksum))
         async with self._lock:
-            await asyncio.to_thread(self._store, msgspec.convert(ack.value, list[Version]))
+            versions = msgspec.convert(ack.value, list[Version])
+            active = next((v for v in versions if v.id == state.version_id), None)
+            await asyncio.to_thread(self._store, versions, active)
+            self.active = active
             if state.warning and address != self._copied[0]:
                 lost = Audit("engine", "weights.restore", "host", detail=state.warning)
                 self._journal.write(replace(lost, outcome="failed", time=time.time()))
             self._copied = address, state.version_id
 
-    def _store(self, versions: list[Version]) -> None:
+    def _store(self, versions: list[Version], active: Version | None) -> None:
         first = versions[0]
         with self._database.write() as session:
             ids = select(VersionRow.id).where(col(VersionRow.id).in_([v.id for v in versions]))
             known = set(session.exec(ids))
-            for version in {v.id: v for v in versions if v.id not in known}.values():
+            new = {v.id: v for v in versions if v.id not in known}
+            for version in new.values():
                 insert = self._database.insert(VersionRow).values(msgspec.to_builtins(version))
                 session.exec(insert.on_conflict_do_nothing())
+            if self._is_in_fleet:
+                self._offer(session, new.values(), active)
             if first.checksum:
                 blank = sa.update(VersionRow).filter_by(id=first.id, checksum=None)
                 session.exec(blank.values(checksum=first.checksum))
@@ -162,23 +189,43 @@ class WeightVersions:
             oldest = select(number).where(own).order_by(number.desc()).offset(_KEPT).limit(1)
             is_old = number <= oldest.scalar_subquery()
             session.exec(sa.delete(VersionRow).where(own, is_old, col(VersionRow.id) != first.id))
-        self._origin, self._first_id = first.origin, first.id
+        self.origin, self._first_id = first.origin, first.id
+
+    def _offer(self, session: Session, new: Iterable[Version], active: Version | None) -> None:
+        """Only its maker finds a version new, and only once, so that no choice can echo."""
+        ahead = time.time() - common_time(session)
+        if made := [version for version in new if not _is_first(version)]:
+            self._choose(session, made[-1], made[-1].created_at - ahead, is_new=True)
+        elif active and not _is_first(active):  # From before there was a fleet, if none is chosen.
+            self._choose(session, active, 0, is_new=False)
+
+    def _choose_now(self, version: Version) -> None:
+        with self._database.write() as session:
+            self._choose(session, version, common_time(session), is_new=False)
+
+    def _choose(self, session: Session, version: Version, at: float, is_new: bool) -> None:
+        fields = {"version": msgspec.to_builtins(version), "is_new": is_new, "chosen_at": at}
+        insert = self._database.insert(ChoiceRow).values(origin=version.origin, **fields)
+        is_later = col(ChoiceRow.chosen_at) < at
+        session.exec(
+            insert.on_conflict_do_update(index_elements=["origin"], set_=fields, where=is_later)
+        )
 
     def _find(self, name: str) -> VersionRow | None:
         """The newest with that label, since each run of a trainer counts from the start."""
         named = or_(VersionRow.label == name, VersionRow.id == name)
-        query = select(VersionRow).filter_by(origin=self._origin).where(named)
+        query = select(VersionRow).filter_by(origin=self.origin).where(named)
         with self._database.read() as session:
             return session.exec(query.order_by(col(VersionRow.number).desc()).limit(1)).first()
 
     def _out(self, row: VersionRow) -> WeightsOut:
-        files = [path for layer in row.recipe or () for path in layer]
-        is_overwritten = row.source == "start" and row.recipe == [] and row.id != self._first_id
         fields = {
             "version": row.label,
             "active": row.id == self._engine.state.version_id,
-            "restorable": row.recipe is not None
-            and not is_overwritten
-            and all(map(os.path.exists, files)),
+            "restorable": not self.obstacle(row),
         }
         return WeightsOut.model_validate(row.model_dump() | fields)
+
+
+def _is_first(version: Version | VersionRow) -> bool:
+    return version.source == "start" and version.recipe == []

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import msgspec
 import psutil
@@ -16,7 +17,8 @@ from msgspec.structs import replace
 from appliance.access.keys import Key
 from appliance.access.periods import Period, current_starts
 
-_ROW_BYTES = 1024
+_ROW_BYTES = 2048  # Room for the reservations of 64 fronts.
+_ROWS_AT_ONCE = 128
 _RETRY_SPENT = 3600  # A budget for life does not renew, but an operator may raise it.
 
 
@@ -29,10 +31,19 @@ class _Row(Struct, array_like=True):
     requests: float = 0
     tokens: float = 0
     held: dict[int, tuple[int, int]] = {}  # (requests, tokens) reserved, by their front's pid.
+    settled: int = 0  # Tokens, by this appliance alone.
+    elsewhere: tuple[int, float] = 0, 0  # Tokens that other appliances hold, and until when.
 
     def spent_since(self, period: Period, start: int) -> int:
         counted_from, tokens = self.spent.get(period, (0, 0))
         return tokens if counted_from == start else 0
+
+
+class Share(NamedTuple):
+    """This appliance's tokens of one key."""
+
+    reserved: int = 0
+    settled: int = 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -73,6 +84,7 @@ class QuotaTable:
                 limits = "requests_per_minute", "tokens_per_minute", "max_concurrent"
                 key = replace(key, **dict.fromkeys(limits))
             running, reserved = (sum(pair[i] for pair in row.held.values()) for i in (0, 1))
+            reserved += row.elsewhere[0] * (now < row.elsewhere[1])
             unspent = math.inf
             if key.token_budget is not None:
                 unspent = key.token_budget - row.spent_since(
@@ -102,6 +114,34 @@ class QuotaTable:
             row.spent = {
                 p: (start, row.spent_since(p, start) + used) for p, start in current_starts(now)
             }
+            row.settled += used
+
+    def shares(self) -> dict[str, Share]:
+        """By the id of each key that has been used."""
+        found, step = {}, _ROWS_AT_ONCE * _ROW_BYTES
+        for first in range(0, os.fstat(self._file).st_size, step):
+            with self._lock():
+                data = memoryview(os.pread(self._file, step, first))
+            for offset in range(0, len(data), _ROW_BYTES):
+                if row := self._read(data[offset:]):
+                    found[row.key_id] = Share(sum(n for _, n in row.held.values()), row.settled)
+        return found
+
+    def learn(
+        self, key: Key, stored: int, settled: int, elsewhere: int, now: float, until: float
+    ) -> None:
+        """Takes in what all appliances have `stored` in the budget's period, and others hold.
+
+        `stored` has our first `settled` tokens, and perhaps later ones. What may so be counted
+        twice is only held, and the next call sets it right.
+        """
+        period, start = key.budget_period, key.budget_period.start(now)
+        with self._row(key, None) as row:
+            spent = max(row.spent_since(period, start), stored)
+            doubtful = max(stored + row.settled - settled - spent, 0)
+            if row.spent.get(period, (0, 0))[0] <= start:  # A front may be in the next period.
+                row.spent = row.spent | {period: (start, spent)}
+            row.elsewhere = elsewhere + doubtful, until
 
     def _hold(self, row: _Row, requests: int, tokens: int) -> None:
         had_requests, had_tokens = row.held.pop(self._pid, (0, 0))
@@ -109,25 +149,36 @@ class QuotaTable:
             row.held[self._pid] = had_requests + requests, had_tokens + tokens
 
     @contextmanager
-    def _row(self, key: Key, now: float, reseed: bool = True) -> Iterator[_Row]:
-        fcntl.flock(self._file, fcntl.LOCK_EX)
-        try:
-            data = os.pread(self._file, _ROW_BYTES, key.number * _ROW_BYTES)
-            size = int.from_bytes(data[:2])
-            row = self._decode(data[2 : 2 + size]) if size else None
+    def _row(self, key: Key, now: float | None, reseed: bool = True) -> Iterator[_Row]:
+        """With `now`, the buckets are drained up to then."""
+        with self._lock():
+            row = self._read(os.pread(self._file, _ROW_BYTES, key.number * _ROW_BYTES))
             if row is None or (row.key_id != key.id and reseed):
-                row = _Row(key.id, key.epoch, key.spent, now)
+                row = _Row(key.id, key.epoch, key.spent)
             elif row.epoch != key.epoch and reseed:
                 row.epoch, row.spent = key.epoch, key.spent
-            for pid in [pid for pid in row.held if pid != self._pid and not psutil.pid_exists(pid)]:
-                del row.held[pid]
-            minutes, row.time = max(now - row.time, 0) / 60, now
-            row.requests = _drained(row.requests, key.requests_per_minute, minutes)
-            row.tokens = _drained(row.tokens, key.tokens_per_minute, minutes)
+            if now is not None:
+                minutes, row.time = max(now - row.time, 0) / 60, now
+                row.requests = _drained(row.requests, key.requests_per_minute, minutes)
+                row.tokens = _drained(row.tokens, key.tokens_per_minute, minutes)
             yield row
             if row.key_id == key.id:  # A restore may have given its number to another key.
                 data = msgspec.msgpack.encode(row)
                 os.pwrite(self._file, len(data).to_bytes(2) + data, key.number * _ROW_BYTES)
+
+    def _read(self, data: bytes | memoryview) -> _Row | None:
+        if not (size := int.from_bytes(data[:2])):
+            return None
+        row = self._decode(data[2 : 2 + size])
+        for pid in [pid for pid in row.held if pid != self._pid and not psutil.pid_exists(pid)]:
+            del row.held[pid]
+        return row
+
+    @contextmanager
+    def _lock(self) -> Iterator[None]:
+        fcntl.flock(self._file, fcntl.LOCK_EX)
+        try:
+            yield
         finally:
             fcntl.flock(self._file, fcntl.LOCK_UN)
 

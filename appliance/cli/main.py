@@ -42,7 +42,14 @@ def main() -> None:
     app.callback()(_root)
     app.command(context_settings=RAW_ARGS, add_help_option=False)(serve.serve)
     app.command(context_settings=RAW_ARGS)(doctor.doctor)
-    for command in chat.chat, bench.bench, reports.status, reports.usage, reports.audit:
+    for command in (
+        chat.chat,
+        bench.bench,
+        reports.status,
+        reports.nodes,
+        reports.usage,
+        reports.audit,
+    ):
         app.command()(command)
     groups = {
         "keys": keys,

@@ -1,4 +1,4 @@
-"""`appliance status`, `usage` and `audit`."""
+"""`appliance status`, `nodes`, `usage` and `audit`."""
 
 import shutil
 import sys
@@ -26,6 +26,17 @@ def status(
         ]
     show_one(state, as_json)
     raise typer.Exit(state["state"] != "ready")
+
+
+def nodes(
+    url: AdminUrl = None, key: AdminKey = None, data_dir: DataDir = None, as_json: AsJson = False
+) -> None:
+    """Show the appliances that share the database. Fails while one that is online is behind."""
+    rows = list(AdminClient(url, key, data_dir).pages("/nodes"))
+    current = "keys_current", "adapters_current", "weights_current"
+    columns = f"id online state model weight_version {' '.join(current)}"
+    show_rows(rows, f"{columns} adapters_error weights_error", as_json)
+    raise typer.Exit(any(row["online"] and not all(map(row.get, current)) for row in rows))
 
 
 def usage(

@@ -20,6 +20,7 @@ class DataFolder:
         self.adapters = self.shared / "adapters"
         self.weights = self.root / "weights"
         self.files = self.shared / "files"
+        self.fleet_id = self.shared / "fleet.id"
         self.snapshots = self.shared / "weights" / "snapshots"
         self.cache = self.root / "cache"
         self.experts = self.root / "experts"
@@ -38,6 +39,11 @@ class Places(Struct, frozen=True):
     @property
     def data(self) -> DataFolder:
         return DataFolder(self.data_dir, self.shared_dir)
+
+    @property
+    def start_id(self) -> str:
+        """No other start of any appliance has it."""
+        return Path(self.links_dir).name.rpartition("-")[2]
 
     @property
     def keys(self) -> Path:

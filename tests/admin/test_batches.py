@@ -5,17 +5,20 @@ import io
 import json
 import resource
 import time
+from types import SimpleNamespace
 
 import openai
 import psutil
 import pytest
 
+from admin.batches.claims import Claims
 from admin.batches.models import NewBatch
 from admin.batches.runner import BatchRunner
 from admin.batches.service import Batches
 from admin.files.models import NewFile
 from admin.files.service import Files
 from appliance.access.keys import ANONYMOUS
+from appliance.web.errors import ApiError
 from tests.support.server import Server, command, environment, wait_for
 
 TEXT = "/v1/completions"
@@ -204,16 +207,46 @@ def test_a_full_disk_refuses_an_upload_and_delays_a_batch(server):
 def test_a_batch_whose_appliance_is_gone_is_closed_by_another(database, tmp_path, monkeypatch):
     key, (own, other) = ANONYMOUS, (Files(database, tmp_path / name, 10**6) for name in "ab")
     file = own.create(key.tenant, NewFile(purpose="batch"), "rows", io.BytesIO(row(0).encode()))
-    name = Batches(database, own).create(key, NewBatch(input_file_id=file["id"], endpoint=TEXT))[
-        "id"
-    ]
-    Batches(database, own).validate(Batches(database, own).get(key.tenant, name))
-    batches, now = Batches(database, other), time.time()
+    gone, batches, now = Batches(database, own, ""), Batches(database, other, ""), time.time()
+    name = gone.create(key, NewBatch(input_file_id=file["id"], endpoint=TEXT))["id"]
+    gone.validate(gone.get(key.tenant, name))
+    claims = Claims(database, other, None, SimpleNamespace(is_in_fleet=False), "other")
     for hours, status in (23, "in_progress"), (25, "expired"):
         monkeypatch.setattr(time, "time", lambda later=now + 3600 * hours: later)
-        asyncio.run(BatchRunner(batches, other, None, None).reconcile())
+        asyncio.run(BatchRunner(batches, claims, None, None).reconcile())
         assert batches.get(key.tenant, name).status == status
     assert b"batch_expired" in other.path(batches.get(key.tenant, name).error_file_id).read_bytes()
+
+
+def test_a_runner_that_wakes_after_a_takeover_spoils_nothing(database, tmp_path, monkeypatch):
+    tenant, files = ANONYMOUS.tenant, Files(database, tmp_path, 10**6)
+    rows = io.BytesIO("\n".join(map(row, range(3))).encode())
+    file = files.create(tenant, NewFile(purpose="batch"), "rows", rows)
+    slow, quick = Batches(database, files, ""), Batches(database, files, "")
+    name = slow.create(ANONYMOUS, NewBatch(input_file_id=file["id"], endpoint=TEXT))["id"]
+
+    def taken_by(start_id):
+        claims = Claims(database, files, None, SimpleNamespace(is_in_fleet=False), start_id)
+        assert claims.take(slow.unfinished()) == {name}
+        return slow.get(tenant, name)
+
+    stale, batch = taken_by("slow"), taken_by("quick")
+    quick.validate(batch)
+    with pytest.raises(ApiError, match="taken the batch over"):
+        slow.validate(stale)
+    for batches, text in (quick, b"first\n"), (slow, b"second\n"):
+        batch = batches.record(batch, [(line, "completed", text, {}) for line in (1, 2, 3)])
+
+    def overtaken(batch, outcomes, state):
+        if outcomes == ["completed"]:
+            yield b"first\n"
+            quick.conclude(batch)
+
+    monkeypatch.setattr(slow, "_results", overtaken)
+    slow.conclude(batch)
+    ended = slow.get(tenant, name)
+    assert (ended.status, ended.counts["completed"]) == ("completed", 3)
+    assert files.path(ended.output_file_id).read_bytes() == b"first\n" * 3
 
 
 def test_the_command(server, tmp_path):

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from appliance.access import journal
 from appliance.access.keys import Key, KeyRing, digest, publish_all, publish_changes
 from appliance.access.periods import Period
-from appliance.access.quotas import OverLimitError, QuotaTable
+from appliance.access.quotas import OverLimitError, QuotaTable, Share
 from appliance.config.errors import StartError
 from appliance.launch import host
 
@@ -61,6 +61,21 @@ def test_rates_refill_evenly_and_a_refusal_takes_nothing(tmp_path):
     table.reserve(key, 40, 40, 1010)
     assert refusal(table, key, 1, 1010) == ("requests_per_minute", 20)
     assert table.reserve(key, 1, 999, 1031).tokens == 42
+
+
+def test_others_spending_counts_for_good_and_their_reservations_until_they_are_stale(tmp_path):
+    table, key = QuotaTable(tmp_path / "table"), replace(KEY, token_budget=1000)
+    table.settle(table.reserve(key, 100, 100, 0), 100, 0)
+    running = table.reserve(key, 50, 50, 0)
+    assert table.shares() == {"k": Share(reserved=50, settled=100)}
+    table.settle(running, 50, 0)  # Too late for the database's 400, for all that admin knows.
+    table.learn(key, stored=400, settled=100, elsewhere=200, now=0, until=10)
+    assert refusal(table, key, 351, 1)[0] == "token_budget_reserved"
+    table.learn(key, stored=450, settled=150, elsewhere=200, now=1, until=11)
+    table.learn(key, stored=0, settled=150, elsewhere=200, now=1, until=11)  # It never gives back.
+    assert refusal(table, key, 351, 10)[0] == "token_budget_reserved"
+    assert refusal(table, key, 551, 11)[0] == "token_budget"
+    assert table.reserve(key, 1, 999, 11).tokens == 550
 
 
 def test_a_ring_follows_appends_rewrites_and_half_written_lines(tmp_path):

@@ -1,0 +1,101 @@
+"""Makes budgets hold across appliances: each tells the others what it has spent and reserved."""
+
+import time
+from collections.abc import Iterable, Mapping
+
+import sqlalchemy as sa
+from sqlmodel import Session, col, or_, select
+
+from admin.db import Database, common_time
+from admin.ingest import Ingester
+from admin.keys.models import KeyRow
+from admin.nodes.models import NodeRow, seen_within
+from admin.usage.models import HoldRow, current_spending
+from appliance.access.keys import Key, KeyRing
+from appliance.access.quotas import QuotaTable, Share
+from appliance.config.places import Places
+
+_BELIEVED_SECONDS = 10  # Without news for this long, others' reservations no longer count.
+_COMMIT_SECONDS = 15  # The most from a row's `counted_at` to its commit.
+_KEYS_AT_ONCE = 5000
+
+
+class Budgets:
+    def __init__(
+        self, database: Database, ingester: Ingester, places: Places, is_in_fleet: bool
+    ) -> None:
+        self._database = database
+        self._ingester = ingester
+        self._ring = KeyRing(places.keys)
+        self._table = QuotaTable(places.quotas)
+        self._start_id = places.start_id
+        self._has_peers = is_in_fleet
+        self._told: dict[str, int] | None = None
+        self._heard: dict[str, int] = {}
+        self._read_at = 0.0
+        self._read_revision = 0
+
+    def exchange(self, keys_revision: int) -> None:
+        """Stores our usage too. The order keeps each request, once it has been told of, in sight.
+
+        A writer stores usage before it drops the reservation, and a reader reads the other way.
+        """
+        if not (self._has_peers or self._find_peers()):
+            self._ingester.ingest()
+            return
+        shares = self._table.shares()
+        self._ingester.ingest()
+        busy = self._budgeted(key_id for key_id, share in shares.items() if share.reserved)
+        self._tell({key.id: shares[key.id].reserved for key in busy})
+        with self._database.read() as session:
+            self._listen(session, shares, keys_revision)
+
+    def _find_peers(self) -> bool:
+        with self._database.read() as session:
+            other = col(NodeRow.start_id) != self._start_id
+            query = select(NodeRow.id).where(other, seen_within(session)).limit(1)
+            self._has_peers = session.exec(query).first() is not None
+        return self._has_peers
+
+    def _tell(self, holds: dict[str, int]) -> None:
+        if holds == self._told:
+            return
+        self._told = None
+        with self._database.write() as session:
+            session.exec(sa.delete(HoldRow).filter_by(start_id=self._start_id))
+            session.add_all(
+                HoldRow(start_id=self._start_id, key_id=key, tokens=tokens)
+                for key, tokens in holds.items()
+            )
+        self._told = holds
+
+    def _listen(self, session: Session, shares: Mapping[str, Share], revision: int) -> None:
+        read_at, start = common_time(session), col(HoldRow.start_id)
+        online = select(NodeRow.start_id).where(seen_within(session))
+        sums = select(HoldRow.key_id, sa.func.sum(HoldRow.tokens)).group_by(col(HoldRow.key_id))
+        sums = sums.where(start != self._start_id, start.in_(online))
+        heard = {key: int(tokens) for key, tokens in session.exec(sums)}
+        has_news = or_(
+            col(KeyRow.counted_at) > self._read_at - _COMMIT_SECONDS,
+            col(KeyRow.revision) > self._read_revision,
+        )
+        news = select(KeyRow.id).where(col(KeyRow.token_budget).is_not(None), has_news)
+        keys = self._budgeted({*session.exec(news), *heard, *self._heard})
+        for first in range(0, len(keys), _KEYS_AT_ONCE):
+            some, now = keys[first : first + _KEYS_AT_ONCE], time.time()
+            ids, periods = [key.id for key in some], {key.budget_period for key in some}
+            stored = {(k, p): n for k, p, _, n in current_spending(session, now, ids, periods)}
+            for key in some:
+                self._table.learn(
+                    key,
+                    stored.get((key.id, key.budget_period), 0),
+                    shares.get(key.id, Share()).settled,
+                    heard.get(key.id, 0),
+                    now,
+                    until=now + _BELIEVED_SECONDS,
+                )
+        self._heard, self._read_at, self._read_revision = heard, read_at, revision
+
+    def _budgeted(self, key_ids: Iterable[str]) -> list[Key]:
+        keys = map(self._ring.current, key_ids)
+        return [key for key in keys if key and key.token_budget is not None]

@@ -1,0 +1,167 @@
+"""Brings the engine to the weight version that its fleet has chosen."""
+
+import asyncio
+import logging
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import msgspec
+
+from admin.db import Database
+from admin.weights.models import ChoiceRow
+from admin.weights.service import WeightVersions
+from appliance.access.journal import Audit, Journal
+from appliance.config.admin import AdminConfig
+from appliance.protocol.client import EngineClient, EngineUnavailableError
+from appliance.protocol.commands import RefusedError
+from appliance.protocol.weights import (
+    CheckWeights,
+    FailUpdate,
+    GroupState,
+    ListGroups,
+    Restore,
+    UpdateWeights,
+    Version,
+)
+
+log = logging.getLogger(__name__)
+_TRIES = 3  # Where the cause may pass. It may also be the restore that brings the engine down.
+_RACED = "the fleet's weight version arrived inside this update"
+
+
+@dataclass
+class _Failures:
+    chosen_at: float = -1
+    count: int = 0
+    cause: str = ""
+
+
+class Follower:
+    def __init__(
+        self,
+        database: Database,
+        engine: EngineClient,
+        versions: WeightVersions,
+        journal: Journal,
+        config: AdminConfig,
+        ledger_folder: Path,
+    ) -> None:
+        self.fault: str | None = None  # Why it cannot serve that version,
+        self.delay: str | None = None  # or why it does not yet.
+        self._database = database
+        self._engine = engine
+        self._versions = versions
+        self._journal = journal
+        self._config = config
+        self._ledger_folder = ledger_folder
+        self._failures = _Failures()
+        self._alike = "", ""  # The engine's version, and the chosen one that it stands for.
+
+    @property
+    def origin(self) -> str | None:
+        return self._versions.origin if self._config.is_in_fleet else None
+
+    @property
+    def applied_id(self) -> str:
+        own = self._engine.state.version_id
+        return self._alike[1] if own == self._alike[0] else own
+
+    async def reconcile(self) -> bool:
+        """Whether it has settled: on that version, or on a fault."""
+        if not self._config.is_in_fleet:
+            return True
+        async with self._versions.activating:
+            await self._versions.reconcile()  # What was made here is the choice, if it is later.
+            choice, active = await asyncio.to_thread(self._choice), self._versions.active
+            if not active or active.id != self._engine.state.version_id:
+                return False
+            if not choice:
+                return True
+            return await self._follow(choice, active)
+
+    async def _follow(self, choice: ChoiceRow, active: Version) -> bool:
+        wanted = msgspec.convert(choice.version, Version)
+        if self._failures.chosen_at != choice.chosen_at:
+            self._failures = _Failures(choice.chosen_at)
+        cause = self._failures.cause if self._failures.count >= _TRIES else None
+        is_same = bool(wanted.checksum) and active.checksum == wanted.checksum
+        has_it = active.id == wanted.id or (is_same and active.label == wanted.label)
+        if not has_it:
+            cause = cause or await asyncio.to_thread(self._versions.obstacle, wanted)
+        if has_it or (is_same and cause):  # A label alone is not worth a fault.
+            self.fault, self.delay, self._alike = None, None, (active.id, wanted.id)
+            return True
+        self.delay = await self._trainers_claim(choice, wanted, active)
+        if self.delay or cause:
+            self._set_fault(wanted, None if self.delay else cause)
+            return not self.delay
+        if active.id == self._engine.state.version_id:
+            self.fault, self.delay = None, f"it is loading {wanted.label!r}"
+            try:
+                await self._restore(wanted)
+            finally:
+                self.delay = None
+        return False
+
+    async def _restore(self, wanted: Version) -> None:
+        try:
+            ack = await self._engine.command(UpdateWeights(Restore(wanted), wanted.label))
+        except (RefusedError, EngineUnavailableError) as error:
+            is_final = isinstance(error, RefusedError) and error.kind != "conflict"
+            self._failures.count += _TRIES if is_final else 1
+            self._failures.cause = str(error)
+            return
+        if ack.value is None:  # It has joined a transaction, which must not commit a mixture.
+            await self._engine.command(FailUpdate(_RACED))
+        else:
+            self._audit(wanted, "success", wanted.source)
+
+    async def _trainers_claim(
+        self, choice: ChoiceRow, wanted: Version, active: Version
+    ) -> str | None:
+        """A trainer that is at work on this appliance comes first."""
+        state = self._engine.state
+        if "weights" in state.released:
+            return "its weights' memory is released"
+        if state.paused:
+            return "it is paused"
+        if state.staged_version or await self._is_in_transaction(active):
+            return "a trainer has an update open"
+        if choice.is_new and wanted.source.startswith("group "):
+            ack = await self._engine.command(ListGroups())
+            for name, group in msgspec.convert(ack.value, dict[str, GroupState]).items():
+                if group.status == "ready":
+                    return f"it expects the same from its own group {name!r}"
+        return None
+
+    async def _is_in_transaction(self, active: Version) -> bool:
+        """The ledger's mark outlasts a transaction that was dropped, so its age counts too."""
+        try:
+            marks = self._ledger_folder.glob(f"**/{active.origin}*.unfinished")
+            begun = max((mark.stat().st_mtime for mark in marks), default=0)
+        except FileNotFoundError:
+            return True  # It is being committed.
+        if begun < self._config.started_at:
+            return False
+        if time.time() < begun + self._config.update_seconds:
+            return True
+        staged = (await self._engine.command(CheckWeights("checksum"))).value
+        return active.checksum not in (None, staged)
+
+    def _choice(self) -> ChoiceRow | None:
+        with self._database.read() as session:
+            return session.get(ChoiceRow, self._versions.origin)
+
+    def _set_fault(self, wanted: Version, cause: str | None) -> None:
+        fault = cause and f"the fleet's version {wanted.label!r} cannot be restored: {cause}"
+        if cause and fault != self.fault:
+            log.error("WEIGHTS BEHIND: %s", fault)
+            self._audit(wanted, "failed", cause)
+        self.fault = fault
+
+    def _audit(self, wanted: Version, outcome: str, detail: str) -> None:
+        target, node = f"{wanted.label} {wanted.id}", self._config.node
+        self._journal.write(
+            Audit("fleet", "weights.follow", "host", target, outcome, detail, node, time.time())
+        )
