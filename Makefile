@@ -32,7 +32,7 @@ stack-rest:
 	OMP_NUM_THREADS=1 $(STACK) --ignore=tests/stack/test_image.py
 
 test-long: $(VENV)/.clients bytecode
-	tests/stack/install-programs
+	tests/stack/install-programs long
 	$(BIN)/pytest -m long $(ARGS)
 
 lint: $(VENV)/.dev
