@@ -28,6 +28,12 @@ from appliance.web.gate import Gate
 
 log = logging.getLogger(__name__)
 _NO_ROOM = errno.ENOSPC, errno.EDQUOT, errno.EFBIG
+_DATABASE_FAULTS = (
+    sa.exc.OperationalError,
+    sa.exc.InterfaceError,
+    sa.exc.TimeoutError,
+    sa.exc.InternalError,  # A transaction that stalled, or a server that has become a standby.
+)
 _MAX_BODY_BYTES = 1 << 20
 _STORED = files, batches, responses
 _ROUTES = keys, usage, adapters, groups, weights, profiles, flushes, audit, nodes, *_STORED
@@ -64,7 +70,7 @@ def create_app(services: Services) -> GuardedApp:
     app.add_exception_handler(EngineUnavailableError, engine_down)
     app.add_exception_handler(OSError, disk_fault)
     app.add_exception_handler(RefusedError, refused)
-    for kind in (sa.exc.OperationalError, sa.exc.InterfaceError, sa.exc.TimeoutError):
+    for kind in _DATABASE_FAULTS:
         app.add_exception_handler(kind, database_down)
     return app
 

@@ -82,15 +82,14 @@ class Files:
             return _find(session, tenant, name)
 
     def local(self, tenant: str, name: str) -> FileRow:
-        with self._database.read() as session:
-            return self.hold(session, tenant, name)
-
-    def hold(self, session: Session, tenant: str, name: str) -> FileRow:
-        """Nobody can delete it until the transaction ends."""
-        row = _find(session, tenant, name, lock=True)
+        row = self.get(tenant, name)
         if not self.path(row.id).exists():
             raise conflict(f"{name} is in another appliance's data folder: ask that one")
         return row
+
+    def hold(self, session: Session, tenant: str, name: str) -> None:
+        """Nobody can delete it until the transaction ends."""
+        _find(session, tenant, name, lock=True)
 
     def delete(self, tenant: str, name: str) -> None:
         with self._database.write() as session:

@@ -121,6 +121,7 @@ def assert_served(services, files, url, by=None):
 def test_the_gpu_and_the_build(services, form, appliances):
     target, dockerfile = form.removeprefix("fleet-"), (ROOT / "Dockerfile").read_text()
     stage = re.search(rf"^FROM \S+ AS {target}\n(.*?)(^FROM|\Z)", dockerfile, re.S | re.M)[1]
+    assert "\nHEALTHCHECK " in stage
     volumes = set(json.loads(re.search("^VOLUME (.*)", stage, re.M)[1]))
     volumes |= {"/shared"} if "fleet" in form else set()
     for appliance in map(services.get, appliances):
@@ -150,7 +151,10 @@ def test_ports_volumes_and_health(services, files, appliances):
         for url in re.findall(r"http://[^']+", str(service.get("healthcheck"))):
             assert_served(services, files, url, by=name)
         for other, wait in service.get("depends_on", {}).items():
-            assert wait["condition"] != "service_healthy" or services[other]["healthcheck"]["test"]
+            check = services[other].get(
+                "healthcheck", {"test": other in appliances}
+            )  # The image's.
+            assert wait["condition"] != "service_healthy" or check["test"]
         if name != "secrets" and "-secrets" in str(service.get("volumes")):
             assert service["depends_on"]["secrets"]["condition"] == "service_completed_successfully"
     for name in appliances:
