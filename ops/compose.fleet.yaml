@@ -53,6 +53,12 @@ services:
       - --model=${APPLIANCE_SERVED_MODEL_NAME:-${APPLIANCE_MODEL_PATH:-default}}
       - --health-check-endpoint=/ready
       - --health-check-interval-secs=2
+      - --health-check-timeout-secs=2
+      - --health-failure-threshold=2
+      - --health-success-threshold=1
+      - --cb-failure-threshold=3
+      - --cb-timeout-duration-secs=5
+      - --cb-success-threshold=1
       - --worker-startup-check-interval=2
       - --history-backend=none # It knows no tenants, so it must keep nobody's responses.
       - --prometheus-host=127.0.0.1

@@ -28,7 +28,7 @@ class Responses:
                     id=name,
                     tenant=tenant,
                     updated_at=now,
-                    expires_at=now + self._seconds,
+                    expires_at=time.time() + self._seconds,
                     **saved.model_dump(),
                 )
                 session.add(row)

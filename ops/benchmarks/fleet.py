@@ -61,7 +61,7 @@ def one_round(name: str) -> None:
     started = time.monotonic()
     admin.call("POST", "/weight-versions", {"version": name, "model_path": model})
     delays["(the first one's own load)"].append(time.monotonic() - started)
-    watch("weights", lambda: name.encode() in ask(there, ADMIN_KEY)[1])
+    watch("weights", lambda: other.call("GET", "/status")["weight_version"] == name)
 
 
 def overrun() -> str:
@@ -86,8 +86,8 @@ with tempfile.TemporaryDirectory() as root, ExitStack() as stack:
     maker = Path(__file__).with_name("adapters.py")
     subprocess.run([sys.executable, maker, "make", model, shared, "1"], check=True)
     common = [model, "--database-url", database, "--shared-dir", str(shared), *flags]
-    (here, admin_url), (there, _) = (stack.enter_context(serving(*common)) for _ in range(2))
-    admin = AdminClient(admin_url, ADMIN_KEY, None)
+    (here, first), (there, second) = (stack.enter_context(serving(*common)) for _ in range(2))
+    admin, other = (AdminClient(url, ADMIN_KEY, None) for url in (first, second))
     for _ in range(ROUNDS):
         one_round(secrets.token_hex(4))
     for change, seconds in delays.items():

@@ -5,8 +5,9 @@ import time
 
 import openai
 import pytest
+import sqlalchemy as sa
 
-from admin.responses.models import Saved
+from admin.responses.models import ResponseRow, Saved
 from admin.responses.service import Responses
 from appliance.web.errors import ApiError
 from tests.support.server import bearer
@@ -75,6 +76,8 @@ def test_one_whose_front_is_gone_has_failed_and_an_old_one_expires(database, mon
     responses.save("t", "r", Saved(status="in_progress", response="{}", items=json.dumps([])))
     assert responses.get("t", "r")["status"] == "in_progress"
     monkeypatch.setattr(time, "time", lambda: now + 50)
+    with database.write() as session:  # Silence is judged by the database's clock.
+        session.exec(sa.update(ResponseRow).values(updated_at=now - 50))
     responses.prune()
     assert responses.get("t", "r")["status"] == "failed"
     monkeypatch.setattr(time, "time", lambda: now + 150)

@@ -12,10 +12,10 @@ from urllib.parse import unquote, urlsplit
 import httpx
 import pytest
 import yaml
-from tests.support.gateways import VERSIONS, installed
 
 from appliance.config.sources import read_settings
 from tests.support.adapters import save_adapter
+from tests.support.gateways import VERSIONS, installed
 from tests.support.server import ROOT, Server, bearer, free_port, wait_for
 
 pytestmark = pytest.mark.stack
