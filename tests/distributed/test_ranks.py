@@ -112,7 +112,7 @@ def test_an_adapter_of_joined_projections(tmp_path):
 def test_each_quantized_format(name, tmp_path):
     base = save_model(tmp_path / "base", "qwen2", intermediate_size=128)
     packed, _ = save_quantized(base, tmp_path, FORMATS[name])
-    form = {"pp": 2} if FORMATS[name].get("desc_act") else {"tp": 2, "pp": 2}
+    form = {"pp": 2} if (FORMATS[name] or {}).get("desc_act") else {"tp": 2, "pp": 2}
     compare(form, packed, crowd(), flags={"quantization": name.split()[0]})
 
 
