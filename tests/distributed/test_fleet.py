@@ -345,6 +345,20 @@ def test_a_new_node_catches_up_before_it_is_ready(fleet):
 
 
 @pytest.mark.long
+def test_weights_follow_between_nodes_that_divide_the_model_differently(fleet):
+    a = fleet.enter_context(fleet.node("a", "--tp-size", 2, "--weight-snapshots", 2))
+    b = fleet.enter_context(fleet.node("b", "--dp-size", 2, "--weight-snapshots", 2))
+    for maker, other, name in (a, b, "x"), (b, a, "y"):
+        truth = fleet.checkpoint(name)
+        push(maker, fleet.shared / name, name)
+        wait_for(lambda other=other, name=name: entry(other)["weight_version"] == name)
+        assert_at_rest(a, b)
+        assert_serves(a, name, truth)
+        for replica in 0, 1:
+            assert_serves(b, name, truth, data_parallel_rank=replica)
+
+
+@pytest.mark.long
 def test_a_copy_stays_while_another_node_may_need_it(fleet):
     a, b = fleet.pair("--max-running-requests", 1)
     source = save_adapter(fleet.model, fleet.shared / "lora")
