@@ -68,12 +68,12 @@ def test_the_disk_tier_outlasts_a_restart_until_it_is_cleared(tiny, tmp_path):
         reply = server.post("/generate", input_ids=random_prompt(70, 0), sampling_params=params)
         return reply["meta_info"]["cached_tokens"]
 
-    with Server(tiny, tmp_path, *flags) as server:
+    with Server(tiny, tmp_path, *flags, key=None) as server:
         assert (cached(), cached()) == (0, 69)
         server.create("/cache-flushes", tiers=["device"])
         assert cached() == 64
         wait_for(lambda: value(scrape(server), "appliance_tier_pages_total", event="written") == 4)
-    with Server(tiny, tmp_path, *flags) as server:
+    with Server(tiny, tmp_path, *flags, key=None) as server:
         assert cached() == 64
         wait_for(lambda: value(scrape(server), "appliance_host_cache_tokens") == 64)
         server.create("/cache-flushes", tiers=["device", "host"])

@@ -56,7 +56,9 @@ def test_a_trainer_and_an_operator_reach_every_rank(endless, tmp_path, flags, na
     )
     with (
         Trainer(endless) as trainer,
-        Server(endless, tmp_path, *flags.split(), *more, "--no-auth", env=LOOPBACK) as server,
+        Server(
+            endless, tmp_path, *flags.split(), *more, "--no-auth", key=None, env=LOOPBACK
+        ) as server,
     ):
 
         def all_serve(label, logprobs, **fields):
@@ -160,7 +162,7 @@ def test_two_nodes_serve_balance_and_meet_again_after_one_is_lost(tmp_path):
     flags += "--ep-num-redundant-experts", 2
     with (
         second_node(model, tmp_path / "second", *flags) as (second, url),
-        Server(model, tmp_path / "first", *flags, "--no-auth") as server,
+        Server(model, tmp_path / "first", *flags, "--no-auth", key=None) as server,
     ):
         assert httpx.get(f"{url}/ready").status_code == 200
         assert httpx.get(f"{url}/v1/models").status_code == 404

@@ -61,7 +61,9 @@ def pair(tmp_path_factory):
     second += ("--disaggregation-decode-enable-offload-kvcache",)
     with ExitStack() as stack, wire.listener:
         prefill, decode = (
-            stack.enter_context(Server(home / "model", home / own[1], *own, *COMMON, *disk))
+            stack.enter_context(
+                Server(home / "model", home / own[1], *own, *COMMON, *disk, key=None)
+            )
             for own in (first, second)
         )
         yield SimpleNamespace(**locals(), rooms=count())
