@@ -55,9 +55,7 @@ class Services:
         self.adapters = Adapters(database, self.catalog, shelf, config.imports)
         self.groups = Groups(database, engine, self.journal, config)
         self.weights = WeightVersions(database, engine, self.journal, config.imports, in_fleet)
-        self.follower = Follower(
-            database, engine, self.weights, self.journal, config, places.data.weights
-        )
+        self.follower = Follower(database, engine, self.weights, self.journal, config)
         self.imports, self.joins, self.loads = (Background(self.journal) for _ in range(3))
         self.flushes = Flushes(database, engine, config.node)
         self.profiles = Profiles(

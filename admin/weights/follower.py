@@ -4,7 +4,6 @@ import asyncio
 import logging
 import time
 from dataclasses import dataclass
-from pathlib import Path
 
 import msgspec
 
@@ -16,8 +15,6 @@ from appliance.config.admin import AdminConfig
 from appliance.protocol.client import EngineClient, EngineUnavailableError
 from appliance.protocol.commands import RefusedError
 from appliance.protocol.weights import (
-    CheckWeights,
-    FailUpdate,
     GroupState,
     ListGroups,
     Restore,
@@ -26,8 +23,7 @@ from appliance.protocol.weights import (
 )
 
 log = logging.getLogger(__name__)
-_TRIES = 3  # Where the cause may pass. It may also be the restore that brings the engine down.
-_RACED = "the fleet's weight version arrived inside this update"
+_TRIES = 3  # If the engine dies. It may be the restore that brings the engine down.
 
 
 @dataclass
@@ -45,7 +41,6 @@ class Follower:
         versions: WeightVersions,
         journal: Journal,
         config: AdminConfig,
-        ledger_folder: Path,
     ) -> None:
         self.fault: str | None = None  # Why it cannot serve that version,
         self.delay: str | None = None  # or why it does not yet.
@@ -54,7 +49,6 @@ class Follower:
         self._versions = versions
         self._journal = journal
         self._config = config
-        self._ledger_folder = ledger_folder
         self._failures = _Failures()
         self._alike = "", ""  # The engine's version, and the chosen one that it stands for.
 
@@ -92,41 +86,37 @@ class Follower:
         if has_it or (is_same and cause):  # A label alone is not worth a fault.
             self.fault, self.delay, self._alike = None, None, (active.id, wanted.id)
             return True
-        self.delay = await self._trainers_claim(choice, wanted, active)
-        if self.delay or cause:
-            self._set_fault(wanted, None if self.delay else cause)
-            return not self.delay
+        claim = await self._trainers_claim(choice, wanted)
+        if claim or cause:
+            self.delay = claim
+            self._set_fault(wanted, None if claim else cause)
+            return not claim
         if active.id == self._engine.state.version_id:
-            self.fault, self.delay = None, f"it is loading {wanted.label!r}"
-            try:
-                await self._restore(wanted)
-            finally:
-                self.delay = None
+            await self._restore(wanted)
         return False
 
     async def _restore(self, wanted: Version) -> None:
+        self.fault, self.delay = None, self.delay or f"it is loading {wanted.label!r}"
         try:
-            ack = await self._engine.command(UpdateWeights(Restore(wanted), wanted.label))
+            await self._engine.command(UpdateWeights(Restore(wanted, yields=True), wanted.label))
         except (RefusedError, EngineUnavailableError) as error:
-            is_final = isinstance(error, RefusedError) and error.kind != "conflict"
-            self._failures.count += _TRIES if is_final else 1
+            if isinstance(error, RefusedError) and error.kind == "conflict":
+                self.delay = str(error)
+                return
+            self._failures.count += _TRIES if isinstance(error, RefusedError) else 1
             self._failures.cause = str(error)
-            return
-        if ack.value is None:  # It has joined a transaction, which must not commit a mixture.
-            await self._engine.command(FailUpdate(_RACED))
         else:
             self._audit(wanted, "success", wanted.source)
+        self.delay = None
 
-    async def _trainers_claim(
-        self, choice: ChoiceRow, wanted: Version, active: Version
-    ) -> str | None:
+    async def _trainers_claim(self, choice: ChoiceRow, wanted: Version) -> str | None:
         """A trainer that is at work on this appliance comes first."""
         state = self._engine.state
         if "weights" in state.released:
             return "its weights' memory is released"
         if state.paused:
             return "it is paused"
-        if state.staged_version or await self._is_in_transaction(active):
+        if state.staged_version:
             return "a trainer has an update open"
         if choice.is_new and wanted.source.startswith("group "):
             ack = await self._engine.command(ListGroups())
@@ -134,20 +124,6 @@ class Follower:
                 if group.status == "ready":
                     return f"it expects the same from its own group {name!r}"
         return None
-
-    async def _is_in_transaction(self, active: Version) -> bool:
-        """The ledger's mark outlasts a transaction that was dropped, so its age counts too."""
-        try:
-            marks = self._ledger_folder.glob(f"**/{active.origin}*.unfinished")
-            begun = max((mark.stat().st_mtime for mark in marks), default=0)
-        except FileNotFoundError:
-            return True  # It is being committed.
-        if begun < self._config.started_at:
-            return False
-        if time.time() < begun + self._config.update_seconds:
-            return True
-        staged = (await self._engine.command(CheckWeights("checksum"))).value
-        return active.checksum not in (None, staged)
 
     def _choice(self) -> ChoiceRow | None:
         with self._database.read() as session:

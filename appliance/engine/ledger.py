@@ -7,6 +7,7 @@ import shutil
 import time
 from collections import deque
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from pathlib import Path
 
 import msgspec
@@ -135,7 +136,7 @@ class Ledger:
         recipe = None if layers is None or under is None else layers + under
         recipe = None if recipe and len(recipe) > _MAX_LAYERS else recipe
         if recipe is None and self._config.updates.snapshots:
-            home = self._snapshots / total
+            home = self._snapshots / f"{self.first.origin}-{total}"
             recipe = [
                 write_snapshot(home, self.shapes, lambda name: self.whole.value(name, staged))
             ]
@@ -159,7 +160,12 @@ class Ledger:
         """With snapshots off, those of an earlier start are left alone."""
         if kept := self._config.updates.snapshots:
             in_use = {Path(layer[0]).parent for layer in self.active.recipe or ()}
-            homes = sorted(self._snapshots.glob("[!.]*"), key=lambda home: -home.stat().st_mtime)
+            ages = {}
+            for home in self._snapshots.glob("[!.]*"):  # A fleet's other models keep theirs here.
+                if home.name.rpartition("-")[0] in ("", self.first.origin):
+                    with suppress(FileNotFoundError):
+                        ages[home] = -home.stat().st_mtime
+            homes = sorted(ages, key=ages.__getitem__)
             for home in set(homes[kept:]) - in_use:
                 shutil.rmtree(home, ignore_errors=True)
 

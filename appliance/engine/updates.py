@@ -34,6 +34,7 @@ from appliance.runner.updates.pickles import open_on, read_pickle
 from appliance.runner.updates.staging import Staged, Staging
 
 log = logging.getLogger(__name__)
+_TRAINER_FIRST = "a trainer has an update open"
 _PARTING_SECONDS = 10  # For a trainer that has destroyed its groups to end what it began.
 
 
@@ -62,7 +63,11 @@ class Updates:
     def update(self, order: UpdateWeights, nonce: str) -> Version | None:
         sender = self._sender(order)
         staging = self._ledger.whole.new_staging(self._engine.runner.kv, isinstance(sender, Group))
+        yields = isinstance(order.source, Restore) and order.source.yields
         with self.lock:
+            if yields and self._open:
+                raise RefusedError(_TRAINER_FIRST, "conflict")
+            before = self._ledger.active.id
             dropped = self._dropped if self._dropped and self._dropped.involves(sender) else None
             if isinstance(order.source, Restore):  # It is whole, and so the rest of nothing.
                 dropped = None
@@ -91,6 +96,9 @@ class Updates:
                     self.staged_label = transaction.label
                     self._restart_deadline(transaction)
         with self.lock:
+            if yields and (self._open or self._ledger.active.id != before):
+                self._give_back([staging])
+                raise RefusedError(_TRAINER_FIRST, "conflict")
             return self._commit(transaction, nonce) if is_alone else None
 
     def fail(self, reason: str) -> None:

@@ -165,3 +165,17 @@ tests:
             exp_annotations:
               summary: A restart could not restore the active weights.
               runbook: docs/monitoring.md#weightslost
+  - interval: 1m
+    input_series:
+      - series: 'appliance_weights_behind{instance="ill"}'
+        values: 1x40
+      - series: 'appliance_weights_behind{instance="well"}'
+        values: 0x40
+    alert_rule_test:
+      - alertname: WeightsBehind
+        eval_time: 7m
+        exp_alerts:
+          - exp_labels: { instance: ill, severity: warning }
+            exp_annotations:
+              summary: The appliance cannot serve its fleet's weight version.
+              runbook: docs/monitoring.md#weightsbehind

@@ -71,3 +71,10 @@ groups:
         annotations:
           summary: A restart could not restore the active weights.
           runbook: docs/monitoring.md#weightslost
+      - alert: WeightsBehind
+        expr: max by (instance) (appliance_weights_behind) > 0
+        for: 5m
+        labels: { severity: warning }
+        annotations:
+          summary: The appliance cannot serve its fleet's weight version.
+          runbook: docs/monitoring.md#weightsbehind
