@@ -37,6 +37,7 @@ services:
       APPLIANCE_DATABASE_URL_FILE: /secrets/database-url
       APPLIANCE_METRICS_API_KEY_FILE: /secrets/metrics-key
       APPLIANCE_MODEL_PATH: ${APPLIANCE_MODEL_PATH:-}
+      APPLIANCE_GRAFANA_URL: ${APPLIANCE_GRAFANA_URL:-http://localhost:3000}
       HF_TOKEN: ${HF_TOKEN:-}
       OTEL_EXPORTER_OTLP_ENDPOINT: ${OTEL_EXPORTER_OTLP_ENDPOINT:-http://jaeger:4317}
     ports:

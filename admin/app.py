@@ -8,7 +8,10 @@ from fastapi import Request, Response
 
 from admin.adapters import routes as adapters
 from admin.audit import routes as audit
+from admin.batches import oversight
 from admin.batches import routes as batches
+from admin.console import routes as console
+from admin.console.pages import pages_router
 from admin.context import Services
 from admin.db import cause
 from admin.files import routes as files
@@ -17,8 +20,10 @@ from admin.groups import routes as groups
 from admin.keys import routes as keys
 from admin.nodes import routes as nodes
 from admin.profiles import routes as profiles
+from admin.requests import routes as requests
 from admin.responses import routes as responses
 from admin.usage import routes as usage
+from admin.weights import pause
 from admin.weights import routes as weights
 from appliance.protocol.client import EngineUnavailableError
 from appliance.protocol.commands import RefusedError
@@ -37,12 +42,13 @@ _DATABASE_FAULTS = (
 _MAX_BODY_BYTES = 1 << 20
 _STORED = files, batches, responses
 _ROUTES = keys, usage, adapters, groups, weights, profiles, flushes, audit, nodes, *_STORED
+_FOR_CONSOLE = requests, pause, oversight, console
 
 
 def create_app(services: Services) -> GuardedApp:
     app = GuardedApp(
         "Appliance admin",
-        [module.router for module in _ROUTES],
+        [*(module.router for module in _ROUTES + _FOR_CONSOLE), pages_router()],
         Gate("admin", services.ring, services.journal, _MAX_BODY_BYTES),
         lambda path, error: error.body(),
     )

@@ -23,6 +23,7 @@ from admin.keys.publisher import KeyPublisher
 from admin.keys.service import Keys
 from admin.nodes.service import Nodes
 from admin.profiles.service import Profiles
+from admin.requests.service import Requests
 from admin.responses.service import Responses
 from admin.usage.budgets import Budgets
 from admin.usage.service import UsageReports
@@ -35,11 +36,13 @@ from appliance.config.places import Places
 from appliance.config.telemetry import TelemetryConfig
 from appliance.protocol.client import EngineClient
 from appliance.telemetry.exposition import Exposition, gauge
+from appliance.web.peers import Peers
 
 
 class Services:
     def __init__(self, config: AdminConfig, places: Places, telemetry: TelemetryConfig) -> None:
         in_fleet, start_id = config.is_in_fleet, places.start_id
+        self.config = config
         self.database = database = Database(config.database_url)
         self.engine = engine = EngineClient(config.watchdog_seconds)
         self.ring = KeyRing(places.keys)
@@ -67,6 +70,7 @@ class Services:
         claims = Claims(database, self.files, self.publisher, config, start_id)
         self.batch_runner = BatchRunner(self.batches, claims, engine, places.front_socket)
         self.nodes = Nodes(database, self.catalog, self.follower, config, start_id)
+        self.requests = Requests(Peers(places, -1, config.fronts), self.journal)
         self.exposition = Exposition(places.metrics, telemetry, engine, self._gauges)
 
     def _gauges(self) -> Iterator[Metric]:

@@ -60,6 +60,7 @@ class AdapterOut(Output):
     name: str
     status: Literal["ready", "loading", "failed", "unavailable"]
     error: str | None = None
+    bytes_received: int | None = None  # While it is loading.
     pinned: bool = False
     source: str | None = None
     digest: str | None = None

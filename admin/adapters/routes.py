@@ -1,9 +1,11 @@
+import asyncio
+
 from fastapi import Request, Response
 
 from admin.adapters.models import AdapterChange, AdapterOut, NewAdapter, Rollback
 from admin.adapters.sources import Uploads
 from admin.context import Admin, Services
-from admin.fields import Id, Page, PageOf
+from admin.fields import Id, Page, PageOf, Text
 from admin.uploads import body_schema, read_body
 from appliance.access.journal import Audit
 from appliance.access.keys import Scope
@@ -27,8 +29,10 @@ async def create_adapter(
 
 
 @router.get("", openapi_extra=needs(Scope.ADAPTERS))
-async def list_adapters(admin: Admin, paging: PageOf) -> Page[AdapterOut]:
-    return await admin.adapters.page(paging)
+async def list_adapters(
+    admin: Admin, paging: PageOf, search: Text | None = None
+) -> Page[AdapterOut]:
+    return await admin.adapters.page(paging, search=search)
 
 
 @router.get("/{name:path}", openapi_extra=needs(Scope.ADAPTERS))
@@ -43,6 +47,8 @@ async def get_adapter(name: Id, admin: Admin) -> AdapterOut:
         adapter = AdapterOut(name=name, status="loading")
     if is_loading or error:
         adapter.status, adapter.error = "failed" if error else "loading", error
+    if is_loading:
+        adapter.bytes_received = await asyncio.to_thread(admin.adapters.bytes_received, name)
     return adapter
 
 

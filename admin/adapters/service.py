@@ -41,6 +41,7 @@ class Adapters:
         self, database: Database, publisher: AdapterPublisher, shelf: Shelf, config: ImportConfig
     ) -> None:
         self.max_bytes = config.max_bytes
+        self.bytes_received = shelf.bytes_received
         self._database = database
         self._publisher = publisher
         self._shelf = shelf
@@ -83,8 +84,10 @@ class Adapters:
             raise not_found("adapter", name)
         return page.data[0]
 
-    async def page(self, paging: Paging, name: str | None = None) -> Page[AdapterOut]:
-        page = await asyncio.to_thread(self._page, paging, name)
+    async def page(
+        self, paging: Paging, name: str | None = None, search: str | None = None
+    ) -> Page[AdapterOut]:
+        page = await asyncio.to_thread(self._page, paging, name, search)
         residency = await self._publisher.residency()
         on_device, on_host = set(residency.device), set(residency.host)
         for out in (out for out in page.data if out.status == "ready"):
@@ -121,7 +124,9 @@ class Adapters:
             source, info = change.source or uploads, self._publisher.engine.info
             dtype = info.dtype if info else "float32"  # Only the engine knows, once it is up.
             draft = (
-                stack.enter_context(self._shelf.prepare(source, roots, dtype)) if source else None
+                stack.enter_context(self._shelf.prepare(source, roots, dtype, name))
+                if source
+                else None
             )
             session = stack.enter_context(self._database.write())
             next_revision(session)
@@ -220,8 +225,10 @@ class Adapters:
         with self._database.read() as session:
             return _versions(session, [name])
 
-    def _page(self, paging: Paging, name: str | None) -> Page[AdapterOut]:
+    def _page(self, paging: Paging, name: str | None, search: str | None) -> Page[AdapterOut]:
         query = select(AdapterRow).filter_by(**{"name": name} if name else {})
+        if search:
+            query = query.where(col(AdapterRow.name).icontains(search, autoescape=True))
         versions: defaultdict[str, dict[int, AdapterVersionRow]] = defaultdict(dict)
         with self._database.read() as session:
             rows, cursor = paging.fetch(session, query, AdapterRow.number)

@@ -39,12 +39,13 @@ class Shelf:
         self.base = hashlib.sha256(shapes.encode()).hexdigest()[:16]
         self._folder = folder
         self._config = config
+        self._preparing: dict[str, Path] = {}
         self._scratch = f"{_SCRATCH}{owner}"
         folder.mkdir(exist_ok=True)
 
     @contextmanager
     def prepare(
-        self, source: str | Uploads, roots: ImportRoots, dtype: str = "float32"
+        self, source: str | Uploads, roots: ImportRoots, dtype: str = "float32", label: str = ""
     ) -> Iterator[Draft]:
         """A checked copy, which vanishes with the block unless it is kept."""
         if not self._config.max_rank:
@@ -54,15 +55,26 @@ class Shelf:
             locked(scratch := Path(name)),
         ):
             gatherer, file = Gatherer(scratch, self._config.max_bytes), scratch / "copy"
-            if isinstance(source, str):
-                gatherer.from_source(source, roots)
-            else:
-                gatherer.from_uploads(source)
-            measures = convert(scratch, file, self._config, dtype)
+            self._preparing[label] = scratch
+            try:
+                if isinstance(source, str):
+                    gatherer.from_source(source, roots)
+                else:
+                    gatherer.from_uploads(source)
+                measures = convert(scratch, file, self._config, dtype)
+            finally:
+                self._preparing.pop(label, None)
             with file.open("rb") as copy:
                 os.fsync(copy.fileno())
                 digest = hashlib.file_digest(copy, "sha256").hexdigest()
             yield Draft(file, digest, *measures)
+
+    def bytes_received(self, label: str) -> int | None:
+        """So far, of a copy that is being prepared."""
+        with suppress(KeyError, OSError):
+            files = self._preparing[label].rglob("*")
+            return sum(f.stat().st_size for f in files if f.is_file() and f.name != "copy")
+        return None
 
     def keep(self, draft: Draft) -> None:
         draft.file.replace(adapter_file(self._folder, draft.digest))

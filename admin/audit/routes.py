@@ -11,6 +11,7 @@ router = new_router("/admin/v1/audit")
 def list_audit(
     admin: Admin,
     paging: PageOf,
+    search: Text | None = None,
     actor: Text | None = None,
     action: Text | None = None,
     target: Text | None = None,
@@ -19,4 +20,4 @@ def list_audit(
     until: Time | None = None,
 ) -> Page[AuditOut]:
     equal = {"actor": actor, "action": action, "target": target, "outcome": outcome}
-    return admin.audit.search(equal, since, until, paging)
+    return admin.audit.search(search, equal, since, until, paging)

@@ -1,6 +1,6 @@
 from datetime import datetime
 
-from sqlmodel import select
+from sqlmodel import col, or_, select
 
 from admin.audit.models import AuditOut, AuditRow
 from admin.db import Database
@@ -17,6 +17,7 @@ class AuditLog:
 
     def search(
         self,
+        text: str | None,
         equal: dict[str, str | None],
         since: datetime | None,
         until: datetime | None,
@@ -24,6 +25,15 @@ class AuditLog:
     ) -> Page[AuditOut]:
         self._ingester.ingest()
         query = select(AuditRow).filter_by(**{k: v for k, v in equal.items() if v is not None})
+        if text:
+            columns = (
+                AuditRow.actor,
+                AuditRow.actor_name,
+                AuditRow.action,
+                AuditRow.target,
+                AuditRow.detail,
+            )
+            query = query.where(or_(*(col(c).icontains(text, autoescape=True) for c in columns)))
         if since:
             query = query.where(AuditRow.time >= since.timestamp())
         if until:

@@ -80,6 +80,17 @@ class Phase(BaseModel):
     seconds: float
 
 
+class Memory(BaseModel):
+    """In bytes, on the first replica's first device. The last two count other programs too."""
+
+    weights: int
+    kv: int
+    adapters: int
+    graphs: int
+    gpu_used: int | None
+    gpu_total: int | None
+
+
 class Status(BaseModel):
     state: ApplianceState
     node: str
@@ -94,4 +105,13 @@ class Status(BaseModel):
     kv_tokens_in_use: int
     kv_tokens_cached: int
     kv_tokens_total: int
+    tokens_per_second: float
+    cache_hit_rate: float
+    device: str | None
+    dtype: str | None
+    memory: Memory | None = None
     processes: list[Process]
+    route: str
+    data_port: int | None
+    public_url: str | None
+    grafana_url: str | None

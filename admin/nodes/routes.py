@@ -1,3 +1,5 @@
+import asyncio
+
 from fastapi import Response
 
 from admin.context import Admin
@@ -13,7 +15,9 @@ router = new_router()
 
 @router.get("/admin/v1/status", openapi_extra=needs(Scope.METRICS))
 async def get_status(admin: Admin) -> Status:
-    return admin.nodes.status()
+    status = admin.nodes.status()
+    status.memory = await asyncio.to_thread(admin.nodes.memory)
+    return status
 
 
 @router.get("/admin/v1/nodes", openapi_extra=needs(Scope.METRICS))

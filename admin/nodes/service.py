@@ -5,6 +5,7 @@ from typing import Any
 
 import sqlalchemy as sa
 from sqlmodel import Session, col, select
+from yarl import URL
 
 from admin.adapters.publisher import AdapterPublisher
 from admin.db import Database, common_time
@@ -13,6 +14,7 @@ from admin.keys.models import RevisionRow
 from admin.nodes.models import (
     ONLINE_SECONDS,
     ApplianceState,
+    Memory,
     NodeOut,
     NodeRow,
     Phase,
@@ -25,6 +27,7 @@ from admin.weights.follower import Follower
 from admin.weights.models import ChoiceRow
 from appliance import __version__
 from appliance.config.admin import AdminConfig
+from appliance.telemetry.gpu import GpuReader
 
 log = logging.getLogger(__name__)
 _BEAT_SECONDS = 5
@@ -49,6 +52,7 @@ class Nodes:
         self._start_id = start_id
         self._name = config.node
         self._lock = threading.Lock()
+        self._gpu = GpuReader()
         self._has_left = False
         self._reported: tuple[float, dict[str, Any]] | None = None
 
@@ -74,10 +78,34 @@ class Nodes:
             kv_tokens_in_use=engine.load.kv_tokens_in_use,
             kv_tokens_cached=engine.load.kv_tokens_cached,
             kv_tokens_total=engine.info.max_total_tokens if engine.info else 0,
+            tokens_per_second=engine.rates.tokens_per_second,
+            cache_hit_rate=engine.rates.cache_hit_rate,
+            device=engine.info.device if engine.info else None,
+            dtype=engine.info.dtype if engine.info else None,
+            route=self._config.route,
+            data_port=URL(self._config.data_url).port,
+            public_url=self._config.public_url,
+            grafana_url=self._config.grafana_url,
             processes=[
                 Process(role=name.split("-")[0], name=name, pid=pid, restarts=roster.restarts[name])
                 for name, pid in roster.pids.items()
             ],
+        )
+
+    def memory(self) -> Memory | None:
+        """It may wait for the driver."""
+        if not (info := self._engine.info):
+            return None
+        read = (
+            {name: int(v) for name, _, v in self._gpu.read(info.gpu_uuid)} if info.gpu_uuid else {}
+        )
+        return Memory(
+            weights=info.weight_bytes,
+            kv=info.kv_bytes,
+            adapters=info.adapter_bytes,
+            graphs=info.graph_bytes,
+            gpu_used=read.get("memory_used_bytes"),
+            gpu_total=read.get("memory_total_bytes"),
         )
 
     def report(self, keys_revision: int) -> None:

@@ -74,6 +74,7 @@ class UsageOut(Output):
     key_id: str | None = None
     key_name: str | None = None
     tenant: str | None = None
+    tenant_name: str | None = None  # Without `key_name`: the key's, where it is its own tenant.
     model: str | None = None
     requests: int
     prompt_tokens: int

@@ -28,11 +28,15 @@ def get_usage(
     since: Time | None = None,
     until: Time | None = None,
     group_by: Annotated[list[str] | None, Query()] = None,
+    order: Literal["tokens", "requests"] | None = None,
     format: Literal["json", "csv"] = "json",
 ) -> Page[UsageOut] | StreamingResponse:
-    """Groups by key and model unless told otherwise; `group_by=none` gives one total."""
+    """Groups by key and model unless told otherwise; `group_by=none` gives one total.
+
+    With `order`, the largest come first.
+    """
     equal = {"key_id": key_id, "tenant": tenant, "model": model}
-    question = Question.parse(equal, since, until, group_by or ["key_id", "model"])
+    question = Question.parse(equal, since, until, group_by or ["key_id", "model"], order)
     if format == "json":
         return admin.usage.page(question, paging)
     headers = {"Content-Disposition": 'attachment; filename="usage.csv"'}

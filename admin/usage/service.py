@@ -29,6 +29,7 @@ class Question:
     until: float
     names: list[str]
     period: Period | None
+    largest: str | None = None  # What it is sorted by, if not by time and name.
 
     @classmethod
     def parse(
@@ -37,6 +38,7 @@ class Question:
         since: datetime | None,
         until: datetime | None,
         group_by: list[str],
+        largest: str | None = None,
     ) -> "Question":
         asked = [word.strip() for words in group_by for word in words.split(",")]
         asked = ["key_id" if word == "key" else word for word in asked if word not in ("", "none")]
@@ -53,6 +55,7 @@ class Question:
             max(until.timestamp(), 0) if until else FOREVER,
             [name for name in _NAMES if name in asked],
             periods[0] if periods else None,
+            largest,
         )
 
 
@@ -149,19 +152,27 @@ def _query(question: Question, now: float, window: slice) -> sa.Select[Any]:
         pieces.append(piece.where(table.c.start >= first, table.c.start < last))
     rows = sa.union_all(*pieces).subquery()
 
-    def order(source: Any) -> list[Any]:
-        newest_first = [source.c.time.desc()] if period else []
-        return newest_first + [source.c[name] for name in question.names]
+    def order(columns: Any) -> list[Any]:
+        tokens = columns["prompt_tokens"] + columns["completion_tokens"]
+        amounts = {"tokens": [tokens.desc()], "requests": [columns["requests"].desc()]}
+        newest_first = [columns["time"].desc()] if period else []
+        return (
+            amounts.get(question.largest or "", [])
+            + newest_first
+            + [columns[n] for n in question.names]
+        )
 
     groups = [rows.c[name] for name in ["time"] * bool(period) + question.names]
     sums = [
         sa.cast(sa.func.coalesce(sa.func.sum(rows.c[n]), 0), sa.BigInteger).label(n) for n in COUNTS
     ]
-    query = sa.select(*groups, *sums).group_by(*groups).order_by(*order(rows))
+    shown = {column.name: column for column in (*groups, *sums)}
+    query = sa.select(*groups, *sums).group_by(*groups).order_by(*order(shown))
     page = (query.slice(window.start, window.stop) if window.stop else query).subquery()
-    if "key_id" not in question.names:
-        return sa.select(page).order_by(*order(page))
-    name = sa.select(col(KeyRow.name)).where(col(KeyRow.id) == page.c.key_id).scalar_subquery()
-    return sa.select(page, sa.func.coalesce(name, page.c.key_id).label("key_name")).order_by(
-        *order(page)
-    )
+    query = sa.select(page).order_by(*order(page.c))
+    # A key that is its own tenant lends that its name.
+    field, label = ("key_id", "key_name") if "key_id" in page.c else ("tenant", "tenant_name")
+    if field not in page.c:
+        return query
+    name = sa.select(col(KeyRow.name)).where(col(KeyRow.id) == page.c[field]).scalar_subquery()
+    return query.add_columns(sa.func.coalesce(name, page.c[field]).label(label))

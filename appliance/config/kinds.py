@@ -74,6 +74,9 @@ Dtype = Annotated[
     BeforeValidator(lambda value: _SPELLINGS.get(str(value).lower(), str(value).lower())),
 ]
 Address = Annotated[str, Field(pattern=r"^([\w.-]+|\[[0-9a-f:]+\]):\d{1,5}$"), lower]
+Url = Annotated[
+    str, Field(pattern=r"^https?://[\w.:\[\]/%~-]+$"), AfterValidator(lambda url: url.rstrip("/"))
+]
 Size = Annotated[int, Field(ge=1, le=1024)]
 _BALANCERS = dict.fromkeys(
     ["shortest_queue", "minimum_tokens", "total_requests", "total_tokens"], "least_load"

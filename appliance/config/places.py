@@ -62,6 +62,18 @@ class Places(Struct, frozen=True):
         return Path(self.links_dir, "quotas")
 
     @property
+    def seeds(self) -> Path:
+        return Path(self.links_dir, "seeds")
+
+    @property
+    def holdings(self) -> Path:
+        return Path(self.links_dir, "holdings")
+
+    @property
+    def logging(self) -> Path:
+        return Path(self.links_dir, "logging")
+
+    @property
     def metrics(self) -> Path:
         return Path(self.links_dir, "metrics")
 

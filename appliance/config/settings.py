@@ -25,6 +25,7 @@ from appliance.config.kinds import (
     Port,
     Quantization,
     Size,
+    Url,
     chunk_size,
     lower,
 )
@@ -84,6 +85,10 @@ class Settings(BaseModel):
     """Address of the admin port."""
     admin_port: Port = 30001
     """The admin API's port; 0 takes a free one."""
+    public_url: Url | None = None
+    """The data port's URL in the console's snippets. Default: the console's host, and `--port`."""
+    grafana_url: Url | None = None
+    """Where the console's link to Grafana leads."""
     grpc_port: Port | None = None
     """The gRPC data port, on `--host`; 0 takes a free one. Default: off."""
     database_url: DatabaseUrl | None = None

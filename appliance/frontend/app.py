@@ -1,7 +1,6 @@
 """The data port's application."""
 
 import time
-from pathlib import Path
 
 from fastapi.middleware.cors import CORSMiddleware
 
@@ -37,7 +36,6 @@ from appliance.frontend.native import (
 from appliance.frontend.observer import Observer
 from appliance.frontend.openai import chat, completions, stored
 from appliance.frontend.openai import models as cards
-from appliance.frontend.peers import Peers
 from appliance.frontend.placement import Placer
 from appliance.frontend.pooling import routes as pooling
 from appliance.frontend.pooling.jobs import PoolingJobs
@@ -53,6 +51,7 @@ from appliance.telemetry.exposition import Exposition
 from appliance.web.app import GuardedApp
 from appliance.web.errors import ApiError
 from appliance.web.gate import Gate
+from appliance.web.peers import Peers
 
 _INFERENCE = generate, chat, completions, responses, anthropic, score, pooling, sessions, text
 _ROUTES = *_INFERENCE, stored, cards, info, control, adapters, weights, pause, loads, experts
@@ -61,8 +60,8 @@ _ROUTES = *_INFERENCE, stored, cards, info, control, adapters, weights, pause, l
 def build_front(
     config: FrontConfig, places: Places, telemetry: TelemetryConfig, number: int
 ) -> FrontContext:
-    links, peers = Path(places.links_dir), Peers(places, number, config.fronts)
-    jobs = JobBuilder(config, Seeds(links / "seeds", config.requests.random_seed))
+    peers = Peers(places, number, config.fronts)
+    jobs = JobBuilder(config, Seeds(places.seeds, config.requests.random_seed))
     engine = EngineClient(config.watchdog_seconds, config.routing)
     vocabulary = jobs.encoder("text").vocabulary if config.text else None
     keys, journal = KeyRing(places.keys), Journal(places.data.journal)
@@ -75,7 +74,7 @@ def build_front(
         vocabulary,
         config.max_queued,
         observer,
-        Holdings(links / "holdings", number, config.fronts),
+        Holdings(places.holdings, number, config.fronts),
         peers,
     )
     models = ServedModels(config.requests, AdapterCatalog(places.adapters))
@@ -95,7 +94,7 @@ def build_front(
         keys,
         journal,
         observer,
-        LogSettings(links / "logging", observer, peers),
+        LogSettings(places.logging, observer, peers),
         exposition,
         relay,
         places.data.weights,

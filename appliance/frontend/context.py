@@ -13,7 +13,6 @@ from appliance.frontend.jobs import JobBuilder
 from appliance.frontend.log_settings import LogSettings
 from appliance.frontend.media.loader import MediaLoader
 from appliance.frontend.observer import Observer
-from appliance.frontend.peers import Peers
 from appliance.frontend.placement import Placer
 from appliance.frontend.pooling.jobs import PoolingJobs
 from appliance.frontend.relay import AdminRelay
@@ -22,6 +21,7 @@ from appliance.frontend.served import ServedModels
 from appliance.frontend.service import GenerationService
 from appliance.frontend.sessions import Sessions
 from appliance.telemetry.exposition import Exposition
+from appliance.web.peers import Peers
 
 
 @dataclass(frozen=True, slots=True)

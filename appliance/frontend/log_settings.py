@@ -6,8 +6,8 @@ from typing import Any
 from msgspec.json import Decoder, encode
 
 from appliance.frontend.observer import Observer
-from appliance.frontend.peers import Peers
 from appliance.telemetry.logs import set_log_level
+from appliance.web.peers import Peers
 
 
 class LogSettings:

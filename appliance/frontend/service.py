@@ -16,15 +16,16 @@ from appliance.frontend import limits
 from appliance.frontend.constraints.client import GrammarClient
 from appliance.frontend.generation import Call, Choice, Generation
 from appliance.frontend.holdings import Holdings, Kind
+from appliance.frontend.inspector import Inspector
 from appliance.frontend.metering import Meter
 from appliance.frontend.observer import Observer
-from appliance.frontend.peers import Peers
 from appliance.frontend.text.vocabulary import Vocabulary
 from appliance.protocol.client import EngineClient, EngineUnavailableError
 from appliance.protocol.messages import EngineInfo, Report
 from appliance.protocol.replica import Replica
 from appliance.protocol.weights import State
 from appliance.web.errors import ApiError, invalid, unauthorized, unavailable
+from appliance.web.peers import Peers
 
 log = logging.getLogger(__name__)
 _TICK_SECONDS = 0.05
@@ -55,6 +56,7 @@ class GenerationService:
         self._live: dict[Generation, Reservation] = {}  # Until settled.
         self._open: dict[int, tuple[Generation, Choice]] = {}  # Unfinished, by sequence id.
         self._labels: dict[Replica, str] = {}  # Of the weights.
+        self._inspector = Inspector(peers, self._live, lambda g: self._abort(g, g.choices))
         self.is_draining = False
         engine.on_report, engine.on_loss = self._dispatch, self._lose
 
@@ -250,6 +252,7 @@ class GenerationService:
             self._holdings.add(Kind.MEDIA_BYTES, generation.call.caller.tenant, -size)
         usage = self._meter.settle(self._live.pop(generation), generation)
         self._observer.settled(generation, usage)
+        self._inspector.settled(generation)
 
 
 def _queue(call: Call) -> Kind:

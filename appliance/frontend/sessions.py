@@ -14,8 +14,8 @@ from pydantic import Field
 from appliance.frontend import limits
 from appliance.frontend.body import Body
 from appliance.frontend.fields import Label
-from appliance.frontend.peers import Peers
 from appliance.web.errors import ApiError, invalid
+from appliance.web.peers import Peers
 
 _TURN_COST = 256  # In tokens, for its id and its record.
 

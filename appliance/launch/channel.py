@@ -36,8 +36,12 @@ class Drain(Struct, tag=True):
     seconds: float
 
 
+class Progress(Struct, tag=True):
+    phases: dict[str, float]  # Those of a start that have ended.
+
+
 class Ready(Struct, tag=True):
-    phases: dict[str, float] = {}
+    pass
 
 
 class Hung(Struct, tag=True):
@@ -51,4 +55,4 @@ class Failed(Struct, tag=True):
 
 Start = StartEngine | StartFront | StartAdmin
 ToChild = Start | Roster | Drain
-ToSupervisor = Ready | Hung | Failed
+ToSupervisor = Progress | Ready | Hung | Failed

@@ -16,7 +16,7 @@ from queue import SimpleQueue
 import msgspec
 
 from appliance.config.errors import StartError
-from appliance.launch.channel import Drain, Failed, Hung, Ready, ToChild
+from appliance.launch.channel import Drain, Failed, Hung, Progress, Ready, ToChild
 from appliance.protocol.channel import Channel
 from appliance.protocol.roster import Roster
 
@@ -45,12 +45,15 @@ class Parent:
                 case Drain() as drain:
                     return drain
 
-    def ready(self, phases: dict[str, float] | None = None) -> None:
+    def progress(self, phases: dict[str, float]) -> None:
+        self._channel.send(Progress(phases))
+
+    def ready(self) -> None:
         # What exists now lives for ever, and a full collection over it would stall a step.
         gc.collect()
         gc.freeze()
         gc.set_threshold(20_000, 20, 100)
-        self._channel.send(Ready(phases or {}))
+        self._channel.send(Ready())
 
     def report_hung(self, engine_address: str) -> None:
         self._channel.send(Hung(engine_address))

@@ -189,7 +189,13 @@ def front_config(
 
 
 def admin_config(
-    settings: Settings, name: str, model: ModelInfo, keys: list[LocalKey], port: int
+    settings: Settings,
+    name: str,
+    model: ModelInfo,
+    keys: list[LocalKey],
+    port: int,
+    data_url: str,
+    route: str,
 ) -> AdminConfig:
     adapters = _adapter_config(settings, model)
     folders = dict.fromkeys([settings.data_dir, settings.folders.shared])
@@ -216,4 +222,9 @@ def admin_config(
             max_versions=settings.max_adapter_versions,
         ),
         is_in_fleet=settings.shared_dir is not None,
+        fronts=settings.tokenizer_worker_num,
+        data_url=data_url,
+        public_url=settings.public_url,
+        grafana_url=settings.grafana_url,
+        route=route,
     )

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from appliance.config.errors import StartError
 from appliance.config.places import Places
-from appliance.launch.channel import Drain, Failed, Hung, Ready, Start
+from appliance.launch.channel import Drain, Failed, Hung, Progress, Ready, Start
 from appliance.launch.process import Child
 from appliance.protocol.roster import Roster
 
@@ -116,6 +116,7 @@ class Crew:
                 continue
             if isinstance(message, Ready):
                 seat.ready_at, seat.failed_starts = time.monotonic(), 0
+            elif isinstance(message, Progress):
                 self.phases |= message.phases
             elif isinstance(message, Hung):
                 self._kill_hung(message.engine_address)
@@ -137,6 +138,8 @@ class Crew:
         if child := seat.child:
             child.stop()
             _schedule_restart(seat)
+            if seat.replica is not None:  # Only the first phase is our own.
+                self.phases = dict(list(self.phases.items())[:1])
             for gauges in self._places.metrics.glob(f"gauge_live*_{child.pid}.db"):
                 gauges.unlink()  # Its calls are no longer open.
 

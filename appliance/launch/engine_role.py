@@ -21,7 +21,7 @@ def run(parent: Parent) -> None:
     order = parent.orders.get()
     assert isinstance(order, StartEngine)
     configure_logs(order.name, order.telemetry)
-    config, phases, on_loss = order.config, Phases(), partial(_leave, parent)
+    config, phases, on_loss = order.config, Phases(parent.progress), partial(_leave, parent)
     if config.place.rank:
         follower = build_follower(config, on_loss)
         parent.ready()
@@ -32,7 +32,7 @@ def run(parent: Parent) -> None:
     server = EngineServer(
         engine, order.address, config.updates.seconds, _pair(engine, order), events
     )
-    parent.ready(phases.seconds)
+    parent.ready()
     server.run()
 
 

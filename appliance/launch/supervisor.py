@@ -116,7 +116,8 @@ def _start(settings: Settings, places: Places, crew: Crew, ranks: list[Rank], po
     grpc = ports.grpc.address if ports.grpc else ""
     front = configs.front_config(settings, name, model, text, grpc)
     keys, port = welcome.local_keys(settings), admin_port.socket.getsockname()[1]
-    admin = configs.admin_config(settings, name, model, keys, port)
+    route, _ = welcome.first_call(text, model.pooling)
+    admin = configs.admin_config(settings, name, model, keys, port, data_port.url, route)
     data_port.listen()
     admin_port.listen()
     for number, front_name in enumerate(fronts):
@@ -128,7 +129,7 @@ def _start(settings: Settings, places: Places, crew: Crew, ranks: list[Rank], po
     return (
         f"Ready in {time.monotonic() - started:.1f} s: {name} at {data_port.url}\n"
         + f"gRPC is at {grpc}\n" * bool(grpc)
-        + f"The admin API is at {admin_port.url}\n"
+        + f"The console and the admin API are at {admin_port.url}\n"
         f"Try it:\n  {welcome.example(settings, data_port.url, text, model.pooling)}"
     )
 

@@ -51,18 +51,25 @@ def _local_key(
     return LocalKey(name, scope, file=str(path))
 
 
-def example(settings: Settings, url: str, text: TextConfig | None, pooling: Pooling | None) -> str:
-    """A `curl` line that works, and names its key without showing it."""
-    route, body = "/generate", json.dumps({"input_ids": [1, 2, 3]})
+def first_call(text: TextConfig | None, pooling: Pooling | None) -> tuple[str, object]:
+    """A route that this model serves, and a body for it."""
     if pooling:
         route = "/v1/classify" if pooling.labels else "/v1/embeddings"
-        body = json.dumps({"input": "Hello!" if text else [1, 2, 3]})
-    elif text and not text.chat_template:
-        route, body = "/v1/completions", json.dumps({"prompt": "Once upon a time"})
-    elif text:
-        route = "/v1/chat/completions"
-        body = json.dumps({"messages": [{"role": "user", "content": "Hello!"}], "max_tokens": 64})
+        return route, {"input": "Hello!" if text else [1, 2, 3]}
+    if not text:
+        return "/generate", {"input_ids": [1, 2, 3]}
+    if not text.chat_template:
+        return "/v1/completions", {"prompt": "Once upon a time"}
+    return "/v1/chat/completions", {
+        "messages": [{"role": "user", "content": "Hello!"}],
+        "max_tokens": 64,
+    }
+
+
+def example(settings: Settings, url: str, text: TextConfig | None, pooling: Pooling | None) -> str:
+    """A `curl` line that works, and names its key without showing it."""
+    route, body = first_call(text, pooling)
     key_file = shlex.quote(str(DataFolder(settings.data_dir).api_key))
     key = "$APPLIANCE_API_KEY" if settings.api_key else f"$(cat {key_file})"
     header = "" if settings.no_auth else f' -H "Authorization: Bearer {key}"'
-    return f"curl {url}{route}{header} -H 'Content-Type: application/json' -d '{body}'"
+    return f"curl {url}{route}{header} -H 'Content-Type: application/json' -d '{json.dumps(body)}'"

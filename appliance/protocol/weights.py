@@ -46,9 +46,7 @@ class Broadcast(Struct, frozen=True, tag=True):
 
 class Restore(Struct, frozen=True, tag=True):
     version: Version
-    yields: bool = (
-        False  # Refused as a conflict if a trainer is at work, or starts meanwhile.
-    )
+    yields: bool = False  # Refused as a conflict if a trainer is at work, or starts meanwhile.
 
 
 class UpdateWeights(Struct, frozen=True, tag=True):

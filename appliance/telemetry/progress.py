@@ -3,7 +3,7 @@
 import logging
 import sys
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
 from tqdm import tqdm
@@ -27,10 +27,12 @@ def progress(items: Sequence[T], label: str) -> Iterator[T]:
 class Phases:
     """Times the consecutive phases of a start."""
 
-    def __init__(self) -> None:
+    def __init__(self, on_end: Callable[[dict[str, float]], None] = lambda seconds: None) -> None:
+        self._on_end = on_end
         self.seconds: dict[str, float] = {}
         self._last = time.monotonic()
 
     def end(self, name: str) -> None:
         now = time.monotonic()
         self.seconds[name], self._last = round(now - self._last, 3), now
+        self._on_end(self.seconds)

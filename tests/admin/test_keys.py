@@ -160,14 +160,16 @@ SCOPES = {
     "inference": "/generate /v1/ /model_info /get_model_info /encode /classify "
     "/open_session /close_session "
     "/tokenize /detokenize /parse_function_call /separate_reasoning /vertex_generate /invocations "
-    "/server_info /get_server_info /abort_request /get_weight_version /get_load",
+    "/server_info /get_server_info /abort_request /get_weight_version /get_load "
+    "/admin/v1/me /admin/v1/chat/",
     "weights": "/flush_cache /admin/v1/cache-flushes /abort_request /admin/v1/weight- "
     "/update_weight /clear_hicache_storage_backend /hicache/ "
     "/init_weights /destroy_weights /begin_weight /end_weight /get_weight /weights_checker /pause_ "
     "/continue_ /hold_ /release_ /resume_ /v1/loads /get_load /model_info /get_model_info "
-    "/server_info /get_server_info",
-    "metrics": "/admin/v1/status /admin/v1/usage /admin/v1/nodes /metrics /v1/loads /get_load",
-    "adapters": "/admin/v1/adapters /load_lora_adapter /unload_lora_adapter",
+    "/server_info /get_server_info /admin/v1/me /admin/v1/generation /admin/v1/requests/",
+    "metrics": "/admin/v1/status /admin/v1/usage /admin/v1/nodes /metrics /v1/loads /get_load "
+    "/admin/v1/me /admin/v1/latency /admin/v1/requests$ /admin/v1/batches$",
+    "adapters": "/admin/v1/me /admin/v1/adapters /load_lora_adapter /unload_lora_adapter",
 }
 
 
@@ -190,7 +192,7 @@ def test_every_route_wants_a_key_with_its_scope(server, port):
                     status = http.request(
                         method, path, headers=bearer(secret), content=b"{"
                     ).status_code
-                    allowed = path in public or path.startswith(tuple(SCOPES[scope].split()))
+                    allowed = path in public or f"{path}$".startswith(tuple(SCOPES[scope].split()))
                     assert (status not in (401, 403)) if allowed else status == 403, (
                         scope,
                         method,

@@ -86,7 +86,7 @@ class Server:
             self.process.kill()
             raise
         self.url = re.search(r"Ready in .*? at (http://[\d.:]+)", self.log)[1]
-        self.admin_url = re.search(r"admin API is at (http://[\d.:]+)", self.log)[1]
+        self.admin_url = re.search(r"admin API are at (http://[\d.:]+)", self.log)[1]
         self.admin_key = ADMIN_KEY if key else (self.data / "admin.key").read_text().strip()
         self.admin = httpx.Client(
             base_url=f"{self.admin_url}/admin/v1", headers=bearer(self.admin_key), timeout=120

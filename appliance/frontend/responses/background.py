@@ -9,11 +9,11 @@ from typing import Any
 from msgspec.json import encode
 from starlette.types import Message, Scope
 
-from appliance.frontend.peers import Peers
 from appliance.frontend.replies import GenerationResponse
 from appliance.frontend.responses.events import ResponseEvents
 from appliance.frontend.responses.records import Record
 from appliance.web.errors import ApiError
+from appliance.web.peers import Peers
 
 _SAVE_SECONDS = 5  # It shows that the run lives, and learns of a cancel from another appliance.
 _KEPT_BYTES = 64 << 20  # Of the events of runs that have ended.

@@ -1,4 +1,4 @@
-"""Lets one front run a function in another, for what only that one holds."""
+"""Lets a front, or admin, run a function in a front, for what only that one holds."""
 
 import asyncio
 import socket
@@ -26,14 +26,21 @@ class Peers:
     """Arguments and results are plain data. Only the links' private folder leads here."""
 
     def __init__(self, places: Places, number: int, count: int) -> None:
+        """Admin's `number` is that of no front."""
         self.number = number
         self.count = count
         self._places = places
         self._functions: dict[str, Callable[..., Awaitable[Any]]] = {}
 
-    def share(self, function: Callable[[*Args], Awaitable[R]]) -> "Shared[*Args, R]":
-        self._functions[function.__qualname__] = function
-        return Shared(partial(self._call, function.__qualname__), self.count)
+    def share(
+        self, function: Callable[[*Args], Awaitable[R]], name: str = ""
+    ) -> "Shared[*Args, R]":
+        self._functions[name := name or function.__qualname__] = function
+        return Shared(partial(self._call, name), self.count)
+
+    def named(self, name: str) -> "Shared[*tuple[Any, ...], Any]":
+        """One that the fronts have shared under that name."""
+        return Shared(partial(self._call, name), self.count)
 
     async def listen(self, listener: socket.socket) -> asyncio.AbstractServer:
         return await asyncio.start_unix_server(

@@ -1,0 +1,1 @@
+"""The web console, and the two calls that only it needs."""

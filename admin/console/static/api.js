@@ -1,0 +1,93 @@
+// The admin API. The key travels in a header and never in a cookie, so no other site can use it.
+const KEY = "appliance-key";
+const UNREACHABLE = "The appliance is not answering.";
+
+/** Tells of "signed-out", when the appliance refuses our key. */
+export const session = Object.assign(new EventTarget(), {
+  key: () => sessionStorage.getItem(KEY),
+  keep: (key) => sessionStorage.setItem(KEY, key),
+  end(reason = "") {
+    sessionStorage.removeItem(KEY);
+    this.dispatchEvent(new CustomEvent("signed-out", { detail: reason }));
+  },
+});
+
+export class ApiError extends Error {
+  /** A `status` of 0 means that no answer came. */
+  constructor(message, status) {
+    super(message);
+    this.status = status;
+  }
+}
+
+/** Each value becomes one segment of the path: path`keys/${id}/rotate`. */
+export const path = (parts, ...values) => String.raw(parts, ...values.map(encodeURIComponent));
+
+export function withQuery(route, query) {
+  const given = Object.entries(query).filter(([, value]) => (value ?? "") !== "");
+  return given.length ? `${route}?${new URLSearchParams(given)}` : route;
+}
+
+function refusal(status, text, key) {
+  let message = `The appliance answered ${status}.`;
+  try {
+    message = JSON.parse(text).error.message;
+  } catch {
+    // A proxy's page, most likely.
+  }
+  if (status === 401 && key === session.key()) session.end("That key no longer works.");
+  return new ApiError(message[0].toUpperCase() + message.slice(1), status);
+}
+
+async function open(method, route, { body, signal, key = session.key() } = {}) {
+  if (/[^!-~]/.test(key)) throw new ApiError("A key has no spaces or special characters.", 401);
+  const headers = { Authorization: `Bearer ${key}`, "Content-Type": "application/json" };
+  const options = { method, headers, signal, body: body && JSON.stringify(body) };
+  const response = await fetch(`admin/v1/${route}`, options).catch((error) => {
+    throw error.name === "AbortError" ? error : new ApiError(UNREACHABLE, 0);
+  });
+  if (!response.ok) throw refusal(response.status, await response.text(), key);
+  return response;
+}
+
+export async function call(method, route, options) {
+  const response = await open(method, route, options);
+  return response.status === 204 ? null : response.json();
+}
+
+export async function download(route, name) {
+  const href = URL.createObjectURL(await (await open("GET", route)).blob());
+  Object.assign(document.createElement("a"), { href, download: name }).click();
+  setTimeout(() => URL.revokeObjectURL(href), 60_000);
+}
+
+/** `fetch` cannot tell how much of a body has been sent. */
+export function upload(method, route, form, onProgress) {
+  return new Promise((resolve, reject) => {
+    const [request, key] = [new XMLHttpRequest(), session.key()];
+    request.open(method, `admin/v1/${route}`);
+    request.setRequestHeader("Authorization", `Bearer ${key}`);
+    request.upload.onprogress = (event) => onProgress(event.loaded / event.total);
+    request.onerror = () => reject(new ApiError(UNREACHABLE, 0));
+    request.onload = () =>
+      request.status < 300 ? resolve() : reject(refusal(request.status, request.response, key));
+    request.send(form);
+  });
+}
+
+/** The events of a stream. */
+export async function* stream(route, options) {
+  const response = await open("POST", route, options);
+  const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
+  for (let rest = "", part; !(part = await reader.read()).done;) {
+    const lines = (rest + part.value).split("\n");
+    rest = lines.pop();
+    for (const line of lines.filter((line) => line.startsWith("data: "))) {
+      if (line === "data: [DONE]") return;
+      const event = JSON.parse(line.slice(6));
+      if (event.error) throw new ApiError(event.error.message, 500);
+      yield event;
+    }
+  }
+  throw new ApiError("The reply broke off.", 0);
+}

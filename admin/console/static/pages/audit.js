@@ -1,0 +1,47 @@
+import { moment, whole } from "../format.js";
+import { usePages, useSettled } from "../hooks.js";
+import { html, useState } from "../preact.js";
+import { Field } from "../ui/forms.js";
+import { Badge, Card, Heading } from "../ui/layout.js";
+import { PagedTable } from "../ui/table.js";
+
+const OUTCOMES = { "": "Any", success: "Success", refused: "Refused", failed: "Failed" };
+const HOURS = {
+  "": "Any time",
+  1: "Last hour",
+  24: "Last 24 hours",
+  168: "Last 7 days",
+  720: "Last 30 days",
+};
+const COLUMNS = [
+  ["Time", (row) => moment(row.time)],
+  [
+    "Actor",
+    (row) => html`${row.actor_name || row.actor}<small>Through ${row.port}</small>`,
+    "text",
+  ],
+  [
+    "Action",
+    (row) =>
+      html`<code>${row.action}</code>${row.count > 1 && html`<small>${whole(row.count)} times</small>`}`,
+  ],
+  ["Target", (row) => html`${row.target}<small>${row.detail}</small>`, "text"],
+  ["Outcome", (row) => html`<${Badge} of=${row.outcome} />`],
+];
+
+export function Audit() {
+  const [filters, setFilters] = useState({});
+  const pages = usePages("audit", useSettled(filters), 10);
+  const set = (name) => (value) => setFilters({ ...filters, [name]: value.trim() });
+  const setSince = (hours) =>
+    set("since")(hours && new Date(Date.now() - hours * 3_600_000).toISOString());
+  return html`
+    <${Heading} title="Audit" about="Every change and every refusal, through either port." />
+    <div class="row fields">
+      <${Field} label="Actor, action or target" type="search" maxlength="128" onValue=${set("search")} />
+      <${Field} label="Outcome" options=${OUTCOMES} onValue=${set("outcome")} defaultValue="" />
+      <${Field} label="Time" options=${HOURS} onValue=${setSince} defaultValue="" />
+    </div>
+    <${Card}><${PagedTable} label="Audit" pages=${pages} columns=${COLUMNS} empty="No record matches." /><//>
+  `;
+}

@@ -1,0 +1,54 @@
+import { call } from "../api.js";
+import { counted, whole } from "../format.js";
+import { usePages } from "../hooks.js";
+import { html } from "../preact.js";
+import { Confirm, Field, tell, useDialog } from "../ui/forms.js";
+import { Card, When } from "../ui/layout.js";
+import { PagedTable } from "../ui/table.js";
+
+function target({ tenant, adapter }) {
+  const owner = tenant ? `the tenant “${tenant}”` : "all tenants";
+  return adapter ? `${owner}, with the adapter “${adapter}”` : owner;
+}
+
+export function Cache({ status }) {
+  const pages = usePages("cache-flushes");
+  const [dialog, open] = useDialog();
+  function ask(event) {
+    event.preventDefault();
+    const given = [...new FormData(event.target)].map(([name, text]) => [
+      name,
+      text.trim() || null,
+    ]);
+    const body = Object.fromEntries(given);
+    open(Confirm, {
+      title: `Flush the cache of ${target(body)}?`,
+      text: "Prefixes go from every tier, and are computed again when they next come.",
+      verb: "Flush",
+      async onSubmit() {
+        const flush = await call("POST", "cache-flushes", { body });
+        tell(`${counted(flush.tokens_freed, "token")} freed.`);
+        pages.reload();
+      },
+    })();
+  }
+  const columns = [
+    ["Flushed", (flush) => html`<${When} time=${flush.created_at} />`],
+    ["Of", target, "text"],
+    ["Tiers", (flush) => flush.tiers?.join(", ") ?? "All"],
+    ["Tokens freed", (flush) => whole(flush.tokens_freed), "number"],
+  ];
+  const held =
+    status && html`<span class="quiet">${counted(status.kv_tokens_cached, "token")} cached</span>`;
+  return html`
+    <${Card} title="Prefix cache" actions=${held}>
+      <form class="row fields" onSubmit=${ask}>
+        <${Field} label="Tenant" name="tenant" placeholder="All" />
+        <${Field} label="Adapter" name="adapter" placeholder="All" />
+        <button class="danger">Flush…</button>
+      </form>
+      <${PagedTable} label="Flushes" pages=${pages} columns=${columns} empty="It has never been flushed." />
+    <//>
+    ${dialog}
+  `;
+}

@@ -1,0 +1,146 @@
+import { session, stream, withQuery } from "../api.js";
+import { counted, duration, whole } from "../format.js";
+import { useAnswer, useSettled } from "../hooks.js";
+import { html, useEffect, useId, useLayoutEffect, useRef, useState } from "../preact.js";
+import { Field } from "../ui/forms.js";
+import { Card, Heading, Notice } from "../ui/layout.js";
+
+function Timing({ of: { usage, started, first, ended, finish } }) {
+  if (!usage) return null;
+  const speed = (1000 * (usage.completion_tokens - 1)) / (ended - first);
+  const parts = [
+    `${counted(usage.prompt_tokens, "token")} in, ${whole(usage.completion_tokens)} out`,
+    first && `first after ${duration(first - started)}`,
+    speed > 0 && ended - first > 1 && `${whole(speed)} a second`,
+    finish === "length" && "cut at the limit",
+  ];
+  return html`<small>${parts.filter(Boolean).join(" · ")}</small>`;
+}
+
+const Turn = ({ of: turn }) => html`
+  <p class="user">${turn.question}</p>
+  <div>
+    ${turn.thought && html`<details><summary class="quiet">Thought</summary><p class="quiet">${turn.thought}</p></details>`}
+    <p>${turn.answer || (!turn.ended && "…")}</p>
+    <${Notice}>${turn.error}<//>
+    <${Timing} of=${turn} />
+  </div>
+`;
+
+function Pane({ label, model, onModel, turns, listsAdapters }) {
+  const [thread, list] = [useRef(), useId()];
+  const route = withQuery("adapters", { search: useSettled(model.trim()), limit: 20 });
+  const adapters = useAnswer(listsAdapters && route).data?.data ?? [];
+  useLayoutEffect(() => thread.current.scrollTo(0, thread.current.scrollHeight), [turns]);
+  return html`
+    <${Card}>
+      <${Field} label=${label} list=${list} placeholder="The base model, or an adapter's name" maxlength="128"
+        value=${model} onValue=${onModel} />
+      <datalist id=${list}>${adapters.map(({ name }) => html`<option value=${name} />`)}</datalist>
+      <div class="thread" ref=${thread} role="log" aria-label="Chat with ${label}" tabindex="0">
+        ${turns.length ? turns.map((turn) => html`<${Turn} of=${turn} />`) : html`<p class="empty">Send a message.</p>`}
+      </div>
+    <//>
+  `;
+}
+
+/** Streams one reply. `onTurn` gets the turn each time that it has grown. */
+async function answer(body, options, question, onTurn) {
+  const turn = { question, answer: "", thought: "", started: performance.now() };
+  onTurn({ ...turn });
+  try {
+    for await (const {
+      choices: [choice],
+      usage,
+    } of stream("chat/completions", { body, ...options })) {
+      turn.answer += choice?.delta.content ?? "";
+      turn.thought += choice?.delta.reasoning_content ?? "";
+      turn.first ??= turn.answer || turn.thought ? performance.now() : null;
+      onTurn({ ...Object.assign(turn, { usage, finish: choice?.finish_reason ?? turn.finish }) });
+    }
+  } catch (error) {
+    if (error.name !== "AbortError") turn.error = error.message;
+  }
+  onTurn({ ...turn, ended: performance.now() });
+}
+
+function request(form, { model, turns }, question) {
+  const said = (role, content) => (content ? [{ role, content }] : []);
+  const earlier = turns.filter((turn) => turn.answer);
+  return {
+    model: model.trim() || "default",
+    messages: [
+      ...said("system", form.get("system").trim()),
+      ...earlier.flatMap((turn) => [
+        ...said("user", turn.question),
+        ...said("assistant", turn.answer),
+      ]),
+      ...said("user", question),
+    ],
+    temperature: Number(form.get("temperature")),
+    max_tokens: Number(form.get("max_tokens")),
+    stream: true,
+    stream_options: { include_usage: true },
+  };
+}
+
+export function Playground({ may }) {
+  const [panes, setPanes] = useState([{ model: "", turns: [] }]);
+  const [running, setRunning] = useState();
+  useEffect(() => () => running?.abort(), [running]);
+  const edit = (index, change) =>
+    setPanes((all) => all.map((pane, at) => (at === index ? { ...pane, ...change } : pane)));
+
+  async function send(event) {
+    event.preventDefault();
+    const form = new FormData(event.target);
+    const [question, stop] = [form.get("message").trim(), new AbortController()];
+    if (running || !question) return;
+    const options = { signal: stop.signal, key: form.get("key").trim() || session.key() };
+    event.target.elements.message.value = "";
+    setRunning(stop);
+    const reply = (pane, index) =>
+      answer(request(form, pane, question), options, question, (turn) =>
+        edit(index, { turns: [...pane.turns, turn] }),
+      );
+    await Promise.all(panes.map(reply));
+    setRunning(null);
+  }
+  function sendOnEnter(event) {
+    if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
+    event.preventDefault();
+    event.target.form.requestSubmit();
+  }
+  const cleared = panes.map((pane) => ({ ...pane, turns: [] }));
+  const toggle = () => setPanes(panes[1] ? [panes[0]] : [...cleared, { model: "", turns: [] }]);
+  return html`
+    <${Heading} title="Playground" about="Chat with the model or an adapter. It counts as the key's usage.">
+      <button disabled=${Boolean(running)} aria-pressed=${panes.length > 1} onClick=${toggle}>Compare two</button>
+      <button disabled=${Boolean(running)} onClick=${() => setPanes(cleared)}>Clear</button>
+    <//>
+    <div class="columns">
+      ${panes.map(
+        (pane, index) => html`
+          <${Pane} label=${index ? "Second model" : "Model"} listsAdapters=${may("adapters")} ...${pane}
+            onModel=${(model) => edit(index, { model })} />
+        `,
+      )}
+    </div>
+    <form class="card stack" onSubmit=${send}>
+      <div class="composer">
+        <${Field} as="textarea" label="Message" name="message" rows="2" onKeyDown=${sendOnEnter} />
+        ${
+          running
+            ? html`<button key="stop" type="button" onClick=${() => running.abort()}>Stop</button>`
+            : html`<button key="send" class="primary">Send</button>`
+        }
+      </div>
+      <div class="pairs">
+        <${Field} label="System message" name="system" placeholder="The model's own" />
+        <${Field} label="Temperature" name="temperature" type="number" min="0" step="any" defaultValue="0" required />
+        <${Field} label="Most tokens" name="max_tokens" type="number" min="1" defaultValue="256" required />
+        <${Field} label="Chat with another key" name="key" type="password" placeholder="Yours" />
+      </div>
+    </form>
+  `;
+}

@@ -1,0 +1,111 @@
+import { call, download, path } from "../api.js";
+import { counted, duration, moment, percent, whole } from "../format.js";
+import { useAction, usePages } from "../hooks.js";
+import { html, useState } from "../preact.js";
+import { Bar } from "../ui/charts.js";
+import { Check, Confirm, Field, useDialog } from "../ui/forms.js";
+import { Badge, Card, Heading, Notice, When } from "../ui/layout.js";
+import { PagedTable, Table, actions } from "../ui/table.js";
+import { Cache } from "./cache.js";
+
+const STAGES = { all: "All steps", prompt: "Prompt steps", decode: "Decode steps" };
+const KERNELS = 10;
+
+function Summary({ of: profile }) {
+  const [stage, setStage] = useState("all");
+  const { steps, wall_ms, idle_share, top_kernels } =
+    profile.summary.stages?.[stage] ?? profile.summary;
+  const bar = ({ share }) =>
+    html`<${Bar} isTall values=${[share]} total=${top_kernels[0].share} label=${percent(share)} />`;
+  const columns = [
+    ["Kernel", (kernel) => html`<code>${kernel.name}</code>`, "text"],
+    ["Share of the busy time", bar, "wide"],
+    ["Share", (kernel) => percent(kernel.share), "number"],
+    ["Time", (kernel) => duration(kernel.total_ms), "number"],
+    ["Calls", (kernel) => whole(kernel.calls), "number"],
+  ];
+  const choice = ([name, label]) =>
+    html`<button class="slim" aria-pressed=${name === stage} onClick=${() => setStage(name)}>${label}</button>`;
+  return html`
+    <${Card} title="Summary of ${moment(profile.created_at)}"
+      actions=${profile.by_stage && Object.entries(STAGES).map(choice)}>
+      <p class="quiet">
+        ${counted(steps, "step")} in ${duration(wall_ms)}. The device was idle for ${percent(idle_share)} of it.
+      </p>
+      <${Table} label="Kernels" rows=${top_kernels.slice(0, KERNELS)} columns=${columns}
+        empty="No step ran while it recorded." />
+    <//>
+  `;
+}
+
+function Sessions() {
+  const pages = usePages("profiles", {}, 2);
+  const [chosen, choose] = useState();
+  const [dialog, open] = useDialog();
+  const action = useAction();
+  const done = pages.data?.data.filter((profile) => profile.summary) ?? [];
+  const shown = done.find((profile) => profile.id === chosen) ?? done[0];
+
+  const change = (method, route, body) => call(method, route, { body }).finally(pages.reload);
+  function start(event) {
+    event.preventDefault();
+    const form = new FormData(event.target);
+    const body = { num_steps: Number(form.get("steps")) || null, by_stage: form.has("by_stage") };
+    choose(null);
+    action.run(() => change("POST", "profiles", body));
+  }
+  function buttons({ id, status, created_at }) {
+    const run = (work) => () => action.run(work);
+    if (status === "running") {
+      return html`<button onClick=${run(() => change("POST", path`profiles/${id}/stop`))}>Stop</button>`;
+    }
+    const remove = open(Confirm, {
+      title: `Delete the profile of ${moment(created_at)}?`,
+      text: "Its trace goes with it.",
+      verb: "Delete",
+      onSubmit: () => change("DELETE", path`profiles/${id}`),
+    });
+    return html`
+      ${
+        status === "done" &&
+        html`
+        <button aria-pressed=${id === shown?.id} onClick=${() => choose(id)}>Summary</button>
+        <button onClick=${run(() => download(path`profiles/${id}/trace`, `${id}.trace.json.gz`))}>Download</button>
+      `
+      }
+      <button class="danger" onClick=${remove}>Delete</button>
+    `;
+  }
+  const note = (profile) =>
+    profile.error ?? (profile.status === "running" && "It records while requests run.");
+  const columns = [
+    ["Started", (profile) => html`<${When} time=${profile.created_at} />`],
+    [
+      "Status",
+      (profile) => html`<${Badge} of=${profile.status} /><small>${note(profile)}</small>`,
+      "text",
+    ],
+    ["Node", (profile) => profile.node, "text"],
+    ["Steps", (profile) => whole(profile.summary?.steps), "number"],
+    actions(buttons),
+  ];
+  return html`
+    <${Card} title="Profiles">
+      <form class="row fields" onSubmit=${start}>
+        <${Field} label="Steps to record" name="steps" type="number" min="1" defaultValue="20" placeholder="Until stopped" />
+        <button class="primary">Start a profile</button>
+        <${Check} name="by_stage" label="Prompt and decode steps apart" />
+      </form>
+      <${Notice}>${action.error?.message}<//>
+      <${PagedTable} label="Profiles" pages=${pages} columns=${columns} empty="No profile has been taken." />
+    <//>
+    ${shown && html`<${Summary} key=${shown.id} of=${shown} />`}
+    ${dialog}
+  `;
+}
+
+export const Profiles = ({ may, status }) => html`
+  <${Heading} title="Profiles and cache" about="Where the engine's time goes, and what it remembers." />
+  ${may("admin") && html`<${Sessions} />`}
+  <${Cache} status=${status.data} />
+`;

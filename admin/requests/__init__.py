@@ -1,0 +1,1 @@
+"""What this appliance's fronts are serving now, and have served of late."""

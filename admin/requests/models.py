@@ -1,0 +1,45 @@
+from datetime import datetime
+from typing import Literal
+
+from pydantic import BaseModel
+
+from admin.fields import Output, Page
+
+
+class RequestOut(Output):
+    id: str
+    request_id: str
+    state: Literal["queued", "running", "done", "aborted"]
+    route: str
+    offline: bool
+    key_id: str
+    key_name: str
+    tenant: str
+    model: str
+    arrived_at: datetime
+    sequences: int
+    prompt_tokens: int
+    cached_tokens: int
+    completion_tokens: int
+    total_ms: float
+    tokenize_ms: float
+    queue_ms: float
+    prefill_ms: float
+    decode_ms: float
+
+
+class RequestPage(Page[RequestOut]):
+    total: int
+
+
+class Quantiles(BaseModel):
+    p50: float
+    p95: float
+
+
+class Latency(BaseModel):
+    """Of the requests that have ended in the last minute, up to 4,096 of each front's."""
+
+    requests: int
+    first_token_ms: Quantiles | None
+    total_ms: Quantiles | None

@@ -1,0 +1,33 @@
+from typing import Annotated, Literal
+
+from fastapi import Query
+
+from admin.context import Admin
+from admin.fields import Id
+from admin.requests.models import Latency, RequestPage
+from appliance.access.keys import Scope
+from appliance.web.routing import AuditEntry, needs, new_router
+
+router = new_router("/admin/v1")
+
+
+@router.get("/requests", openapi_extra=needs(Scope.METRICS))
+async def list_requests(
+    admin: Admin,
+    state: Literal["live", "slowest"] = "live",
+    limit: Annotated[int, Query(ge=1, le=100)] = 100,
+) -> RequestPage:
+    """Those that run or wait, or the slowest of the last 15 minutes. The longest come first."""
+    return await admin.requests.longest(state == "live", limit)
+
+
+@router.delete(
+    "/requests/{name}", status_code=204, openapi_extra=needs(Scope.WEIGHTS, action="request.abort")
+)
+async def abort_request(name: Id, admin: Admin, entry: AuditEntry) -> None:
+    await admin.requests.abort(name, entry)
+
+
+@router.get("/latency", openapi_extra=needs(Scope.METRICS))
+async def get_latency(admin: Admin) -> Latency:
+    return await admin.requests.latency()

@@ -1,0 +1,44 @@
+"""Pausing, as /pause_generation and /continue_generation do on the data port."""
+
+from msgspec.structs import replace
+from pydantic import BaseModel
+
+from admin.context import Admin
+from admin.fields import Input
+from appliance.access.keys import Scope
+from appliance.protocol.weights import Continue, Pause, PauseMode
+from appliance.web.routing import AuditEntry, needs, new_router
+
+router = new_router("/admin/v1/generation")
+
+
+class NewPause(Input):
+    mode: PauseMode = "in_place"
+
+
+class GenerationOut(BaseModel):
+    paused: bool
+    weight_version: str
+    staged_version: str | None
+
+
+@router.get("", openapi_extra=needs(Scope.WEIGHTS))
+async def get_generation(admin: Admin) -> GenerationOut:
+    return GenerationOut.model_validate(admin.engine.state, from_attributes=True)
+
+
+@router.post("/pause", openapi_extra=needs(Scope.WEIGHTS, action="engine.pause"))
+async def pause(admin: Admin, entry: AuditEntry, body: NewPause | None = None) -> GenerationOut:
+    mode = (body or NewPause()).mode
+    await admin.engine.command(Pause(mode))
+    admin.journal.write(replace(entry, target="engine", detail=mode))
+    return await get_generation(admin)
+
+
+@router.post("/resume", openapi_extra=needs(Scope.WEIGHTS, action="engine.continue"))
+async def resume(admin: Admin, entry: AuditEntry) -> GenerationOut:
+    """Commits the updates since the pause."""
+    version = (await admin.engine.command(Continue())).value
+    target = f"{version['label']} {version['id']}" if version else "engine"
+    admin.journal.write(replace(entry, target=target))
+    return await get_generation(admin)
