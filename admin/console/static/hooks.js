@@ -85,3 +85,12 @@ export function useSettled(value) {
   }, [value]);
   return settled;
 }
+
+/** The latest of the values that it has had, each with its `time`. */
+export function useHistory(value, most) {
+  const [history, setHistory] = useState([]);
+  useEffect(() => {
+    if (value) setHistory([...history, { ...value, time: Date.now() / 1000 }].slice(-most));
+  }, [value]);
+  return history;
+}

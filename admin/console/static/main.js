@@ -1,6 +1,6 @@
 // Signs in, and shows the page that the address names.
 import { call, session } from "./api.js";
-import { useAction, useAnswer } from "./hooks.js";
+import { useAction, useAnswer, useHistory } from "./hooks.js";
 import { Adapters } from "./pages/adapters.js";
 import { Audit } from "./pages/audit.js";
 import { Batches } from "./pages/batches.js";
@@ -27,9 +27,11 @@ const PAGES = {
   audit: ["Audit", Audit, "admin"],
   playground: ["Playground", Playground, "inference"],
 };
+const SAMPLES = 150; // Of the status: five minutes.
 const THEME = "appliance-theme";
 const prefersDark = matchMedia("(prefers-color-scheme: dark)");
-const brand = html`<div class="brand"><img src="console/icon.svg" width="24" alt="" />Appliance</div>`;
+const brand = html`<div class="brand"><img src="console/icon.svg" width="24"
+  alt="" />Appliance</div>`;
 
 function applyTheme() {
   const theme = localStorage.getItem(THEME) ?? (prefersDark.matches ? "dark" : "light");
@@ -68,7 +70,8 @@ function Frame({ me }) {
   const pages = Object.entries(PAGES).filter(([, [, , scope]]) => may(scope));
   const [hash, setHash] = useState(location.hash);
   const [name, [title, Page]] = pages.find(([name]) => hash === `#${name}`) ?? pages[0];
-  const status = useAnswer(may("metrics") ? "status" : "me", { every: 2 });
+  const answer = useAnswer(may("metrics") ? "status" : "me", { every: 2 });
+  const status = { ...answer, history: useHistory(answer.data, SAMPLES) };
   const main = useRef();
   const enter = () => main.current.querySelector("h1").focus();
   useEffect(() => {
@@ -91,7 +94,7 @@ function Frame({ me }) {
           ${brand}
           <nav aria-label="Console">${pages.map(link)}</nav>
           <div class="account">
-            <small>Signed in as <strong>${me.name}</strong>${isReadOnly && ", read-only"}</small>
+            <small>Signed in${isReadOnly && ", read-only,"} as<br /><strong>${me.name}</strong></small>
             <div class="row">
               <button class="slim" onClick=${switchTheme}>Theme</button>
               <button class="slim" onClick=${() => session.end()}>Sign out</button>

@@ -15,8 +15,10 @@ function Drop({ files, onFiles }) {
     <label class="drop ${isOver && "over"}" onDragOver=${(event) => over(event, true)}
       onDragLeave=${(event) => over(event, false)} onDrop=${(event) => over(event, false)}>
       <strong>Drop files here, or choose them</strong>
-      <input class="unseen" type="file" multiple onChange=${(event) => onFiles([...event.target.files])} />
-      ${files.map((file) => html`<span>${file.name} <span class="quiet">${bytes(file.size)}</span></span>`)}
+      <input class="unseen" type="file" multiple
+        onChange=${(event) => onFiles([...event.target.files])} />
+      ${files.map((file) => html`<span>${file.name} <span
+        class="quiet">${bytes(file.size)}</span></span>`)}
       ${!files.length && html`<small>PEFT's config and weights, or a zip of them</small>`}
     </label>
   `;
@@ -60,9 +62,11 @@ export function AdapterForm({ of: earlier, onDone, onClose }) {
   const title = earlier ? `A new version of “${earlier.name}”` : "Add an adapter";
   return html`
     <${Dialog} title=${title} verb="Add" onSubmit=${onSubmit} onClose=${onClose}>
-      ${!earlier && html`<${Field} label="Name" name="name" required hint="Requests give it as their model." />`}
+      ${!earlier && html`<${Field} label="Name" name="name" required
+        hint="Requests give it as their model." />`}
       <${Drop} files=${files} onFiles=${setFiles} />
-      <${Field} label="Or a Hub id, or a folder under an import root" name="source" placeholder="org/adapter" />
+      <${Field} label="Or a Hub id, or a folder under an import root" name="source"
+        placeholder="org/adapter" />
       ${
         progress &&
         html`<div key=${!progress.share}>

@@ -19,7 +19,8 @@ function Versions({ of: adapter, serve, add, onClose }) {
     actions(({ version }) =>
       version === adapter.version
         ? html`<${Badge} of="active" />`
-        : html`<button type="button" onClick=${serve(adapter, version)}>Serve version ${version}</button>`,
+        : html`<button type="button"
+          onClick=${serve(adapter, version)}>Serve version ${version}</button>`,
     ),
   ];
   return html`
@@ -73,7 +74,8 @@ export function Adapters() {
     [
       "Name",
       (a) =>
-        html`<strong>${a.name}</strong><small class=${a.error && "bad"}>${a.error ?? a.source}</small>`,
+        html`<strong>${a.name}</strong><small
+          class=${a.error && "bad"}>${a.error ?? a.source}</small>`,
       "text",
     ],
     ["Status", (adapter) => html`<${Badge} of=${adapter.status} />`],
@@ -87,7 +89,8 @@ export function Adapters() {
     ["Added", (adapter) => html`<${When} time=${adapter.created_at} />`],
     actions(
       (a) => html`
-        <button aria-label="Versions of ${a.name}" onClick=${open(Versions, { of: a, serve, add })}>Versions</button>
+        <button aria-label="Versions of ${a.name}"
+          onClick=${open(Versions, { of: a, serve, add })}>Versions</button>
         <button class="danger" aria-label="Delete ${a.name}" onClick=${remove(a)}>Delete</button>
       `,
     ),

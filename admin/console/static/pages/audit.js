@@ -17,7 +17,8 @@ const COLUMNS = [
   ["Time", (row) => moment(row.time)],
   [
     "Actor",
-    (row) => html`${row.actor_name || row.actor}<small>Through ${row.port}</small>`,
+    (row) =>
+      html`${row.actor_name || row.actor}<small>${row.port === "host" ? "On the host" : `On the ${row.port} port`}</small>`,
     "text",
   ],
   [
@@ -38,10 +39,12 @@ export function Audit() {
   return html`
     <${Heading} title="Audit" about="Every change and every refusal, through either port." />
     <div class="row fields">
-      <${Field} label="Actor, action or target" type="search" maxlength="128" onValue=${set("search")} />
+      <${Field} label="Actor, action or target" type="search" maxlength="128"
+        onValue=${set("search")} />
       <${Field} label="Outcome" options=${OUTCOMES} onValue=${set("outcome")} defaultValue="" />
       <${Field} label="Time" options=${HOURS} onValue=${setSince} defaultValue="" />
     </div>
-    <${Card}><${PagedTable} label="Audit" pages=${pages} columns=${COLUMNS} empty="No record matches." /><//>
+    <${Card}><${PagedTable} label="Audit" pages=${pages} columns=${COLUMNS}
+      empty="No record matches." /><//>
   `;
 }

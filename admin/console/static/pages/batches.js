@@ -11,7 +11,8 @@ function Progress({ of: { total, completed, failed, error } }) {
   if (error) return html`<span class="bad">${error}</span>`;
   const label = `${whole(completed + failed)} of ${whole(total)} rows${failed ? `, ${whole(failed)} failed` : ""}`;
   return html`
-    <${Bar} values=${[completed, failed]} total=${total} label=${label} colours=${["var(--accent)", "var(--bad)"]} />
+    <${Bar} values=${[completed, failed]} total=${total} label=${label}
+      colours=${["var(--accent)", "var(--bad)"]} />
     <small>${label}</small>
   `;
 }
@@ -41,7 +42,8 @@ export function Batches({ may }) {
       actions(
         (b) =>
           isOpen(b) &&
-          html`<button class="danger" aria-label="Cancel ${b.id}" onClick=${cancel(b)}>Cancel</button>`,
+          html`<button class="danger" aria-label="Cancel ${b.id}"
+            onClick=${cancel(b)}>Cancel</button>`,
       ),
   ];
   return html`

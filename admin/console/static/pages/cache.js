@@ -47,7 +47,8 @@ export function Cache({ status }) {
         <${Field} label="Adapter" name="adapter" placeholder="All" />
         <button class="danger">Flush…</button>
       </form>
-      <${PagedTable} label="Flushes" pages=${pages} columns=${columns} empty="It has never been flushed." />
+      <${PagedTable} label="Flushes" pages=${pages} columns=${columns}
+        empty="It has never been flushed." />
     <//>
     ${dialog}
   `;

@@ -31,7 +31,8 @@ export function FirstRun({ status }) {
   `;
   const tokens = counted(total.prompt_tokens + total.completion_tokens, "token");
   const arrival = total.requests
-    ? html`<span class="good">It has arrived, and used ${tokens}.</span> <a href="#usage">See usage</a>`
+    ? html`<span class="good">It has arrived, and used ${tokens}.</span> <a
+      href="#usage">See usage</a>`
     : "Waiting for the first request…";
   const hide = html`<button class="slim" onClick=${() => setPhase("over")}>Hide</button>`;
   return html`
@@ -39,7 +40,8 @@ export function FirstRun({ status }) {
       <ol class="steps">
         <li><div class="stack">
           <h3>Make a key</h3>
-          ${key ? html`<p class="good">The key “${key.name}” is in the snippet. It is shown only now.</p>` : form}
+          ${key ? html`<p
+            class="good">The key “${key.name}” is in the snippet. It is shown only now.</p>` : form}
         </div></li>
         <li><div class="stack">
           <h3>Send a request</h3>

@@ -55,7 +55,8 @@ export function KeyForm({ of: key = {}, onSave, ...dialog }) {
   const limit = ([name, label]) =>
     field(name, label, { type: "number", min: 0, placeholder: "No limit" });
   const scope = (name) => html`
-    <${Check} name="scopes" value=${name} label=${words(name)} defaultChecked=${before.scopes.includes(name)} />
+    <${Check} name="scopes" value=${name} label=${words(name)}
+      defaultChecked=${before.scopes.includes(name)} />
   `;
   return html`
     <${Dialog} onSubmit=${onSubmit} ...${dialog}>

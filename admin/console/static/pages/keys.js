@@ -17,7 +17,7 @@ function Budget({ of: { budget_used: used, token_budget: budget, budget_period: 
   const label = `${whole(used)} of ${whole(budget)} tokens`;
   return html`
     <${Bar} values=${[used]} total=${budget} label=${label} colours=${[colour]} />
-    <small>${short(used)} of ${short(budget)}${period && ` this ${period}`}</small>
+    <small>${short(used)} of ${short(budget)}${period && (period === "day" ? " today" : ` this ${period}`)}</small>
   `;
 }
 
@@ -53,7 +53,8 @@ const Reveal = ({ of: key, status, ...dialog }) => html`
 const Rotate = ({ of: key, ...dialog }) => html`
   <${Dialog} title="Rotate the key “${key.name}”?" verb="Rotate" isDanger ...${dialog}>
     <p>It gets a new secret, and keeps its limits and its usage.</p>
-    <${Field} label="The old secret stops working" name="grace" options=${GRACES} defaultValue="3600" />
+    <${Field} label="The old secret stops working" name="grace" options=${GRACES}
+      defaultValue="3600" />
   <//>
 `;
 
@@ -123,7 +124,8 @@ export function Keys({ me, status }) {
       (key) => html`
         <button aria-label="Edit ${key.name}" onClick=${edit(key)}>Edit</button>
         <button aria-label="Rotate ${key.name}" onClick=${rotate(key)}>Rotate</button>
-        <button class="danger" aria-label="Revoke ${key.name}" onClick=${revoke(key)}>Revoke</button>
+        <button class="danger" aria-label="Revoke ${key.name}"
+          onClick=${revoke(key)}>Revoke</button>
       `,
     ),
   ];

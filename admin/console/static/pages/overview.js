@@ -1,13 +1,12 @@
 import { bytes, duration, percent, short, whole, words } from "../format.js";
 import { useAnswer, usePages } from "../hooks.js";
-import { html, useEffect, useState } from "../preact.js";
+import { html } from "../preact.js";
 import { Bar, Chart, Legend } from "../ui/charts.js";
 import { Badge, Card, Facts, Heading, Loaded, Notice, Stat, When } from "../ui/layout.js";
 import { PagedTable } from "../ui/table.js";
 import { FirstRun } from "./first-run.js";
 
 const PHASES = ["read_model", "load_weights", "capture_graphs", "warm_up"];
-const SAMPLES = 90; // Of the status, which comes every two seconds.
 
 function StartUp({ phases }) {
   const seconds = Object.fromEntries(phases.map((phase) => [phase.name, phase.seconds]));
@@ -37,16 +36,13 @@ function Figures({ status }) {
       <${Stat} label="Running" value=${whole(status.running_requests)}
         note="${whole(status.queued_requests)} queued" />
       <${Stat} label="Cache hits" value=${percent(status.cache_hit_rate)} note="of prompt tokens" />
-      <${Stat} label="KV pool" value=${percent(used)} note="of ${short(status.kv_tokens_total)} tokens" />
+      <${Stat} label="KV pool" value=${percent(used)}
+        note="of ${short(status.kv_tokens_total)} tokens" />
     </dl>
   `;
 }
 
-function History({ status }) {
-  const [samples, setSamples] = useState([]);
-  useEffect(() => {
-    setSamples((earlier) => [...earlier, { ...status, time: Date.now() / 1000 }].slice(-SAMPLES));
-  }, [status]);
+function History({ samples }) {
   const first = samples[0]?.time ?? Date.now() / 1000;
   const blanks = Array.from(
     { length: Math.max(20 - samples.length, 0) },
@@ -55,7 +51,7 @@ function History({ status }) {
   const all = [...blanks.reverse().map((time) => ({ time })), ...samples];
   const chart = (title, fields) => html`
     <${Card} title=${title}>
-      <${Chart} label="${title}, since this page was opened" times=${all.map((one) => one.time)}
+      <${Chart} label="${title}, in the last minutes" times=${all.map((one) => one.time)}
         format=${short} summary=${(values) => values.at(-1)}
         series=${Object.entries(fields).map(([label, name]) => ({
           label,
@@ -83,7 +79,8 @@ function Memory({ memory }) {
   return html`
     <${Card} title=${memory.gpu_total ? "GPU memory" : "Memory"}>
       <p>${text}</p>
-      <${Bar} isTall values=${Object.values(uses)} total=${memory.gpu_total ?? ours} label=${text} />
+      <${Bar} isTall values=${Object.values(uses)} total=${memory.gpu_total ?? ours}
+        label=${text} />
       <${Legend} parts=${parts} />
     <//>
   `;
@@ -130,7 +127,7 @@ export function Overview({ may, status: answer }) {
     ${status.state === "starting" && html`<${StartUp} phases=${status.phases} />`}
     ${may("admin") && html`<${FirstRun} status=${status} />`}
     <${Figures} status=${status} />
-    <${History} status=${status} />
+    <${History} samples=${answer.history} />
     <div class="columns">
       <${Serving} status=${status} />
       ${status.memory && html`<${Memory} memory=${status.memory} />`}
@@ -140,7 +137,8 @@ export function Overview({ may, status: answer }) {
   return html`
     <${Heading} title="Overview" about=${model}>
       ${state && html`<${Badge} of=${state} />`}
-      ${grafana_url && html`<a class="button" href=${grafana_url} target="_blank" rel="noreferrer">Open Grafana</a>`}
+      ${grafana_url && html`<a class="button" href=${grafana_url} target="_blank"
+        rel="noreferrer">Open Grafana</a>`}
     <//>
     <${Loaded} answer=${answer}>${page}<//>
   `;

@@ -11,7 +11,7 @@ function Timing({ of: { usage, started, first, ended, finish } }) {
   const parts = [
     `${counted(usage.prompt_tokens, "token")} in, ${whole(usage.completion_tokens)} out`,
     first && `first after ${duration(first - started)}`,
-    speed > 0 && ended - first > 1 && `${whole(speed)} a second`,
+    speed > 0 && ended - first > 1 && `${whole(speed)} tokens/s`,
     finish === "length" && "cut at the limit",
   ];
   return html`<small>${parts.filter(Boolean).join(" · ")}</small>`;
@@ -20,7 +20,8 @@ function Timing({ of: { usage, started, first, ended, finish } }) {
 const Turn = ({ of: turn }) => html`
   <p class="user">${turn.question}</p>
   <div>
-    ${turn.thought && html`<details><summary class="quiet">Thought</summary><p class="quiet">${turn.thought}</p></details>`}
+    ${turn.thought && html`<details><summary class="quiet">Thought</summary><p
+      class="quiet">${turn.thought}</p></details>`}
     <p>${turn.answer || (!turn.ended && "…")}</p>
     <${Notice}>${turn.error}<//>
     <${Timing} of=${turn} />
@@ -34,11 +35,13 @@ function Pane({ label, model, onModel, turns, listsAdapters }) {
   useLayoutEffect(() => thread.current.scrollTo(0, thread.current.scrollHeight), [turns]);
   return html`
     <${Card}>
-      <${Field} label=${label} list=${list} placeholder="The base model, or an adapter's name" maxlength="128"
+      <${Field} label=${label} list=${list} placeholder="The base model, or an adapter's name"
+        maxlength="128"
         value=${model} onValue=${onModel} />
       <datalist id=${list}>${adapters.map(({ name }) => html`<option value=${name} />`)}</datalist>
       <div class="thread" ref=${thread} role="log" aria-label="Chat with ${label}" tabindex="0">
-        ${turns.length ? turns.map((turn) => html`<${Turn} of=${turn} />`) : html`<p class="empty">Send a message.</p>`}
+        ${turns.length ? turns.map((turn) => html`<${Turn} of=${turn} />`) : html`<p
+          class="empty">Send a message.</p>`}
       </div>
     <//>
   `;
@@ -114,14 +117,17 @@ export function Playground({ may }) {
   const cleared = panes.map((pane) => ({ ...pane, turns: [] }));
   const toggle = () => setPanes(panes[1] ? [panes[0]] : [...cleared, { model: "", turns: [] }]);
   return html`
-    <${Heading} title="Playground" about="Chat with the model or an adapter. It counts as the key's usage.">
-      <button disabled=${Boolean(running)} aria-pressed=${panes.length > 1} onClick=${toggle}>Compare two</button>
+    <${Heading} title="Playground"
+      about="Chat with the model or an adapter. It counts as the key's usage.">
+      <button disabled=${Boolean(running)} aria-pressed=${panes.length > 1}
+        onClick=${toggle}>Compare two</button>
       <button disabled=${Boolean(running)} onClick=${() => setPanes(cleared)}>Clear</button>
     <//>
     <div class="columns">
       ${panes.map(
         (pane, index) => html`
-          <${Pane} label=${index ? "Second model" : "Model"} listsAdapters=${may("adapters")} ...${pane}
+          <${Pane} label=${index ? "Second model" : "Model"}
+            listsAdapters=${may("adapters")} ...${pane}
             onModel=${(model) => edit(index, { model })} />
         `,
       )}
@@ -137,8 +143,10 @@ export function Playground({ may }) {
       </div>
       <div class="pairs">
         <${Field} label="System message" name="system" placeholder="The model's own" />
-        <${Field} label="Temperature" name="temperature" type="number" min="0" step="any" defaultValue="0" required />
-        <${Field} label="Most tokens" name="max_tokens" type="number" min="1" defaultValue="256" required />
+        <${Field} label="Temperature" name="temperature" type="number" min="0" step="any"
+          defaultValue="0" required />
+        <${Field} label="Most tokens" name="max_tokens" type="number" min="1"
+          defaultValue="256" required />
         <${Field} label="Chat with another key" name="key" type="password" placeholder="Yours" />
       </div>
     </form>

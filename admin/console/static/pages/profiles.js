@@ -25,7 +25,8 @@ function Summary({ of: profile }) {
     ["Calls", (kernel) => whole(kernel.calls), "number"],
   ];
   const choice = ([name, label]) =>
-    html`<button class="slim" aria-pressed=${name === stage} onClick=${() => setStage(name)}>${label}</button>`;
+    html`<button class="slim" aria-pressed=${name === stage}
+      onClick=${() => setStage(name)}>${label}</button>`;
   return html`
     <${Card} title="Summary of ${moment(profile.created_at)}"
       actions=${profile.by_stage && Object.entries(STAGES).map(choice)}>
@@ -57,7 +58,8 @@ function Sessions() {
   function buttons({ id, status, created_at }) {
     const run = (work) => () => action.run(work);
     if (status === "running") {
-      return html`<button onClick=${run(() => change("POST", path`profiles/${id}/stop`))}>Stop</button>`;
+      return html`<button
+        onClick=${run(() => change("POST", path`profiles/${id}/stop`))}>Stop</button>`;
     }
     const remove = open(Confirm, {
       title: `Delete the profile of ${moment(created_at)}?`,
@@ -92,12 +94,14 @@ function Sessions() {
   return html`
     <${Card} title="Profiles">
       <form class="row fields" onSubmit=${start}>
-        <${Field} label="Steps to record" name="steps" type="number" min="1" defaultValue="20" placeholder="Until stopped" />
+        <${Field} label="Steps to record" name="steps" type="number" min="1" defaultValue="20"
+          placeholder="Until stopped" />
         <button class="primary">Start a profile</button>
         <${Check} name="by_stage" label="Prompt and decode steps apart" />
       </form>
       <${Notice}>${action.error?.message}<//>
-      <${PagedTable} label="Profiles" pages=${pages} columns=${columns} empty="No profile has been taken." />
+      <${PagedTable} label="Profiles" pages=${pages} columns=${columns}
+        empty="No profile has been taken." />
     <//>
     ${shown && html`<${Summary} key=${shown.id} of=${shown} />`}
     ${dialog}
@@ -105,7 +109,8 @@ function Sessions() {
 }
 
 export const Profiles = ({ may, status }) => html`
-  <${Heading} title="Profiles and cache" about="Where the engine's time goes, and what it remembers." />
+  <${Heading} title="Profiles and cache"
+    about="Where the engine's time goes, and what it remembers." />
   ${may("admin") && html`<${Sessions} />`}
   <${Cache} status=${status.data} />
 `;

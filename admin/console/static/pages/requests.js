@@ -37,7 +37,8 @@ function Stages({ of: request, total }) {
   const values = Object.keys(STAGES).map((name) => request[name]);
   const texts = Object.values(STAGES).map((name, index) => `${name} ${duration(values[index])}`);
   const longest = values.indexOf(Math.max(...values));
-  return html`<${Bar} values=${values} total=${total} label=${texts.join(", ")} /><small>${texts[longest]}</small>`;
+  return html`<${Bar} values=${values} total=${total}
+    label=${texts.join(", ")} /><small>${texts[longest]}</small>`;
 }
 
 export function Requests({ may }) {
@@ -64,7 +65,8 @@ export function Requests({ may }) {
     [
       "Arrived",
       (one) =>
-        html`<${When} time=${one.arrived_at} /><small>${one.state === "aborted" && "Cut short"}</small>`,
+        html`<${When}
+          time=${one.arrived_at} /><small>${one.state === "aborted" && "Cut short"}</small>`,
     ],
     ...SHARED,
     ["Where it went", (one) => html`<${Stages} of=${one} total=${total} />`, "wide"],
@@ -80,14 +82,16 @@ export function Requests({ may }) {
     <${Heading} title="Requests" about="On this appliance. Prompts and outputs are never shown." />
     <${Card} title="Running and queued" actions=${html`<span class="quiet">${count}</span>`}>
       <${Loaded} answer=${live}>
-        ${({ data }) => html`<${Table} label="Live requests" rows=${data} columns=${liveColumns} empty="Nothing is running." />`}
+        ${({ data }) => html`<${Table} label="Live requests" rows=${data} columns=${liveColumns}
+          empty="Nothing is running." />`}
       <//>
     <//>
     <${Card} title="The slowest of the last 15 minutes" actions=${legend}>
       <${Loaded} answer=${slowest}>
         ${({
           data,
-        }) => html`<${Table} label="Slowest requests" rows=${data} columns=${slowColumns(data[0]?.total_ms)}
+        }) => html`<${Table} label="Slowest requests" rows=${data}
+          columns=${slowColumns(data[0]?.total_ms)}
           empty="No request has ended in that time." />`}
       <//>
     <//>

@@ -55,7 +55,7 @@ async function readSeries({ period, times, query }, group, measure, signal) {
     const rest = (total, at) => Math.max(total - sum(each.map((values) => values[at])), 0);
     series.push({ label: "All others", values: (await overTime({})).map(rest) });
   }
-  return { times, series };
+  return { times, series, title: `${MEASURES[measure]} by ${period}` };
 }
 
 const Totals = ({ of: total }) => html`
@@ -97,7 +97,7 @@ export function Usage() {
     count("Of them cached", "cached_tokens"),
     count("Output tokens", "completion_tokens"),
   ];
-  const title = `${MEASURES[measure]} by ${chosen.period}`;
+  const title = chart.data?.title ?? "Over time";
   const drawn = ({ times, series }) =>
     series.length
       ? html`<${Chart} label=${title} isStacked height=${240} format=${short} summary=${sum}

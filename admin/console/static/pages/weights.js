@@ -80,7 +80,8 @@ export function Weights({ status }) {
   function choice(one) {
     if (one.active) return html`<${Badge} of="active" />`;
     if (!one.restorable) return html`<span class="quiet">No copy is kept</span>`;
-    return html`<button aria-label="Activate ${one.version}" onClick=${activate(one)}>Activate</button>`;
+    return html`<button aria-label="Activate ${one.version}"
+      onClick=${activate(one)}>Activate</button>`;
   }
   const versionColumns = [
     ["Version", (one) => html`<strong>${one.version}</strong>`, "text"],
@@ -101,7 +102,8 @@ export function Weights({ status }) {
     ["Joined", (group) => html`<${When} time=${group.created_at} />`],
     actions(
       (group) =>
-        html`<button class="danger" aria-label="Leave ${group.name}" onClick=${leave(group)}>Leave</button>`,
+        html`<button class="danger" aria-label="Leave ${group.name}"
+          onClick=${leave(group)}>Leave</button>`,
     ),
   ];
   return html`
@@ -116,7 +118,8 @@ export function Weights({ status }) {
     <${Notice} tone="warn">${paused && "Generation is paused, and requests wait."}<//>
     <${Notice} tone="warn">${status.data?.weights_warning}<//>
     <${Card} title="Versions">
-      <${PagedTable} label="Versions" pages=${versions} columns=${versionColumns} empty="No version is on record." />
+      <${PagedTable} label="Versions" pages=${versions} columns=${versionColumns}
+        empty="No version is on record." />
     <//>
     <${Card} title="Trainers' groups">
       <${PagedTable} label="Groups" pages=${groups} columns=${groupColumns}

@@ -4,6 +4,7 @@ import { html, useEffect, useRef, useState } from "../preact.js";
 
 // These stand out on both themes' cards.
 export const COLOURS = ["#4c6ef5", "#12a594", "#e08a00", "#c455c9", "#e5534b", "#8b93a3"];
+const DAY = 86400;
 const GRID = "#8b93a32e";
 
 export const Legend = ({ parts }) => html`
@@ -35,7 +36,15 @@ function stacked(series) {
   return series.map(({ values }) => (sums = values.map((value, i) => value + (sums[i] ?? 0))));
 }
 
-function options(element, series, { format, isStacked, height, onCursor }) {
+/** Days begin at UTC's midnight, so their dates are UTC's. */
+function timeLabels(plot, ticks, _, __, step) {
+  const isDaily = plot.data[0][1] - plot.data[0][0] >= DAY;
+  const date = { month: "short", day: "numeric", timeZone: isDaily ? "UTC" : undefined };
+  const time = { hourCycle: "h23", timeStyle: step < 60 ? "medium" : "short" };
+  return ticks.map((tick) => new Date(1000 * tick).toLocaleString("en", step < DAY ? time : date));
+}
+
+function options(element, series, { format, isStacked, isDaily, height, onCursor }) {
   const style = getComputedStyle(element);
   const axis = { stroke: style.color, font: `11px ${style.fontFamily}`, ticks: { show: false } };
   const drawn = series.map((_, index) => ({
@@ -49,6 +58,8 @@ function options(element, series, { format, isStacked, height, onCursor }) {
   return {
     width: element.clientWidth,
     height,
+    padding: [8, 24, 0, 0],
+    ...(isDaily && { tzDate: (time) => uPlot.tzDate(new Date(1000 * time), "Etc/UTC") }),
     legend: { show: false },
     cursor: { y: false, points: { show: false }, drag: { x: false } },
     hooks: { setCursor: [(plot) => onCursor(plot.cursor.idx)] },
@@ -57,8 +68,8 @@ function options(element, series, { format, isStacked, height, onCursor }) {
       y: { range: (_, __, most) => [0, Math.max(most * 1.1, 4)] },
     },
     axes: [
-      { ...axis, grid: { show: false }, size: 36, space: 90 },
-      { ...axis, grid: { stroke: GRID, width: 1 }, size: 54, values: (_, all) => all.map(format) },
+      { ...axis, grid: { show: false }, size: 24, space: 90, values: timeLabels },
+      { ...axis, grid: { stroke: GRID, width: 1 }, size: 44, values: (_, all) => all.map(format) },
     ],
     series: [{}, ...(isStacked ? drawn.reverse() : drawn)],
   };
@@ -68,10 +79,17 @@ function options(element, series, { format, isStacked, height, onCursor }) {
 export function Chart({ label, times, series, format, summary, isStacked, height = 170 }) {
   const [element, plot] = [useRef(), useRef()];
   const [cursor, onCursor] = useState(null);
+  const isDaily = times[1] - times[0] >= DAY;
   const [theme, setTheme] = useState(0);
   const data = [times, ...(isStacked ? stacked(series).reverse() : series.map((s) => s.values))];
   useEffect(() => {
-    const settings = options(element.current, series, { format, isStacked, height, onCursor });
+    const settings = options(element.current, series, {
+      format,
+      isStacked,
+      isDaily,
+      height,
+      onCursor,
+    });
     const chart = (plot.current = new uPlot(settings, data, element.current));
     const sizes = new ResizeObserver(([box]) =>
       chart.setSize({ width: box.contentRect.width, height }),
@@ -84,7 +102,7 @@ export function Chart({ label, times, series, format, summary, isStacked, height
       sizes.disconnect();
       chart.destroy();
     };
-  }, [series.length, theme]);
+  }, [series.length, isDaily, theme]);
   useEffect(() => plot.current.setData(data), [JSON.stringify(data)]);
   const parts = series.map(({ label, values }) => ({
     label,

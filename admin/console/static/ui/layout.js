@@ -4,7 +4,8 @@ import { html } from "../preact.js";
 
 const TONES = {
   good: "ready done completed success active current device",
-  warn: "starting paused asleep draining joining loading running staged refused behind cancelling",
+  warn: "starting paused asleep draining staged refused behind cancelling",
+  busy: "running joining loading validating in_progress finalizing",
   bad: "failed lost unavailable expired offline down",
 };
 
@@ -17,7 +18,8 @@ export const Heading = ({ title, about, children }) => html`
 
 export const Card = ({ title, actions, children }) => html`
   <section class="card stack">
-    ${title && html`<div class="row apart"><h2>${title}</h2><div class="row">${actions}</div></div>`}
+    ${title && html`<div class="row apart"><h2>${title}</h2><div
+      class="row">${actions}</div></div>`}
     ${children}
   </section>
 `;

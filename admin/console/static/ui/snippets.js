@@ -58,9 +58,11 @@ export function Snippets({ status, secret, model = "default" }) {
   const [chosen, choose] = useState("curl");
   const all = examples(status, secret, model);
   const tab = (name) => html`
-    <button type="button" class="slim" aria-pressed=${name === chosen} onClick=${() => choose(name)}>
+    <button type="button" class="slim" aria-pressed=${name === chosen}
+      onClick=${() => choose(name)}>
       ${name}
     </button>
   `;
-  return html`<${Copyable} text=${all[chosen]} label="the snippet">${Object.keys(all).map(tab)}<//>`;
+  return html`<${Copyable} text=${all[chosen]}
+    label="the snippet">${Object.keys(all).map(tab)}<//>`;
 }

@@ -13,14 +13,16 @@ export function Table({ label, rows, columns, empty }) {
   // The key keeps the focus on its row when others come and go.
   const line = (row, index) => html`
     <tr key=${row.id ?? row.name ?? index}>
-      ${shown.map(([, cell, kind]) => html`<td class=${kind}>${cell(row)}</td>`)}
+      ${shown.map(([name, cell, kind]) => html`<td class=${kind}
+        data-label=${name.length && name}><div>${cell(row)}</div></td>`)}
     </tr>
   `;
   return html`
     <div class="scroll" role="region" aria-label=${label} tabindex="0">
       <table>
         <thead>
-          <tr>${shown.map(([name, , kind]) => html`<th scope="col" class=${kind}>${name}</th>`)}</tr>
+          <tr>${shown.map(([name, , kind]) => html`<th scope="col"
+            class=${kind}>${name}</th>`)}</tr>
         </thead>
         <tbody>${rows.map(line)}</tbody>
       </table>
@@ -36,7 +38,8 @@ export const PagedTable = ({ pages, ...table }) => html`
     <nav class="row end" aria-label="Pages of ${table.label}">
       <small>Page ${pages.number}</small>
       <button class="slim" disabled=${!pages.back} onClick=${pages.back}>Previous</button>
-      <button class="slim" disabled=${!pages.data?.next_cursor} onClick=${pages.forward}>Next</button>
+      <button class="slim" disabled=${!pages.data?.next_cursor}
+        onClick=${pages.forward}>Next</button>
     </nav>
   `
   }

@@ -1,0 +1,73 @@
+"""How soon the console's pages show, with 10,000 keys, their usage, and 1,000 adapters: `MODEL`."""
+
+import shutil
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from statistics import median
+
+import httpx
+from adapters import make
+from control_plane import fill
+from playwright.sync_api import Page, sync_playwright
+from serving import ADMIN_KEY, serving
+
+from admin import migrate
+from admin.db import Database
+
+ADAPTERS, TURNS = 1000, 5
+_SHOWS = "text => document.querySelector('main').textContent.includes(text)"
+
+
+def measure(page: Page) -> None:
+    def visit(name: str) -> Callable[[], None]:
+        return page.get_by_role("link", name=name, exact=True).click
+
+    def search(text: str) -> Callable[[], None]:
+        return partial(page.get_by_role("searchbox").fill, text)
+
+    def choose(label: str, option: str) -> Callable[[], object]:
+        return partial(page.get_by_label(label, exact=True).select_option, option)
+
+    steps: list[tuple[str, Callable[[], object], str]] = [
+        ("keys", visit("Keys"), "team 9999"),
+        ("their next page", page.get_by_role("button", name="Next").click, "team 9970"),
+        ("a search of them", search("team 1234"), "team 1234"),
+        ("adapters", visit("Adapters"), f"a{ADAPTERS - 1}"),
+        ("a search of those", search("a123"), "a123"),
+        ("a day's usage", visit("Usage"), "All others"),
+        ("30 days'", choose("Time", "Last 30 days"), "Tokens by day"),
+        ("the overview", visit("Overview"), "Version "),
+    ]
+    times: dict[str, list[float]] = {name: [] for name, _, _ in steps}
+    for name, act, shown in steps * TURNS:
+        started = time.perf_counter()
+        act()
+        page.wait_for_function(_SHOWS, arg=shown)
+        times[name].append(1e3 * (time.perf_counter() - started))
+    for name, own in times.items():
+        print(f"{median(own):5.0f} ms ({min(own):.0f} to {max(own):.0f})  {name}")
+
+
+def main(model: str) -> None:
+    with tempfile.TemporaryDirectory() as folder, sync_playwright() as playwright:
+        migrate.upgrade(database := Database(f"sqlite:///{folder}/appliance.db"))
+        fill(database)
+        make(model, Path(folder, "sources"), ADAPTERS)
+        with serving(model, "--log-level", "warning", data=folder) as (_, url):
+            with httpx.Client(headers={"X-API-Key": ADMIN_KEY}, timeout=60) as http:
+                for index, source in enumerate(Path(folder).glob("sources/qv*")):
+                    body = {"name": f"a{index}", "source": str(source)}
+                    http.post(f"{url}/admin/v1/adapters", json=body).raise_for_status()
+            browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
+            (page := browser.new_page(bypass_csp=True)).goto(url)  # For our own waiting script.
+            page.get_by_label("API key").fill(ADMIN_KEY)
+            page.keyboard.press("Enter")
+            measure(page)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
