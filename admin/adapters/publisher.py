@@ -49,7 +49,7 @@ class AdapterPublisher:
         self._lock = threading.Lock()
         self._synced: tuple[str, int] | None = None
         self._pinned: list[str] = []
-        self._told: tuple[str, list[str]] = "", []  # An engine's address, and its pins.
+        self._told: tuple[list[str], list[str]] = [], []  # Engines' addresses, and their pins.
         self._is_in_fleet = is_in_fleet
         self._unlisted: dict[str, _Unlisted] = {}
         self._missing: set[str] = set()
@@ -110,7 +110,7 @@ class AdapterPublisher:
             await asyncio.to_thread(self._sweep, due, set((await self._locate()).in_use))
 
     async def _send_pins(self) -> None:
-        if self._synced and (news := (self.engine.address, self._pinned)) != self._told:
+        if self._synced and (news := (self.engine.audience, self._pinned)) != self._told:
             await self.engine.command(PinAdapters(news[1]))
             self._told = news
 

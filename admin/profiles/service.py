@@ -114,6 +114,8 @@ class Profiles:
         if is_over and self._engine.replicas[1:]:
             await self._engine.command(StopProfile(str(self._current)))
         running = await asyncio.to_thread(self._settle_ended, None if is_over else self._current)
+        if self._current and not (running or is_over):  # One replica has died, and others record.
+            self._engine.notify(StopProfile(str(self._current)))
         self._current = self._folder / running.id if running else None
         return running
 

@@ -44,6 +44,7 @@ class HttpConfig(Struct, frozen=True):
     allowed_origins: list[str]
     max_body_bytes: int
     vertex_path: str
+    client_seconds: float = 60
 
 
 class FrontConfig(Struct, frozen=True):

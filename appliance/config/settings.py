@@ -113,6 +113,8 @@ class Settings(BaseModel):
     """A host whose URLs requests may name as media: `NAME`, `NAME:PORT` or `*.NAME`. Repeatable."""
     max_body_bytes: Count = 16 << 20
     """Larger requests get 413."""
+    client_timeout: Annotated[float, Field(ge=0.1)] = 60
+    """A client that sends or reads under 16 KiB in so many seconds, while we wait, is cut off."""
     drain_timeout: Annotated[float, Field(ge=0)] = 30
     """Seconds that running requests get to finish after SIGTERM."""
     watchdog_timeout: Annotated[float, Field(ge=1)] = 20

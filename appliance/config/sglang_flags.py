@@ -88,7 +88,7 @@ SGLANG_FLAGS: Mapping[str, Accepted | Refused] = MappingProxyType(
         "speculative_accept_threshold_single speculative_accept_threshold_acc",
     )
     | _all(
-        Accepted("each full page is copied to the lower tiers as soon as it is computed"),
+        Accepted("every full page is written through to the lower tiers"),
         "hicache_write_policy hicache_io_backend hicache_mem_layout "
         "hicache_storage_prefetch_policy",
     )

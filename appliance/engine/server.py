@@ -111,7 +111,7 @@ class EngineServer:
             peer, data = self._socket.recv_multipart()
             match self._decode(data):
                 case Request() as request if request.front in self._fronts:
-                    self._seen[request.front] = request.id
+                    self._seen[request.front] = max(request.id, self._seen.get(request.front, 0))
                     scheduler.add(request)
                     if self._desk is not None:
                         self._desk.arrive(request)
@@ -123,8 +123,8 @@ class EngineServer:
                     self._fronts[front] = peer
                     self._report({}, always=True)
                     self._send(peer, self._engine.info)
-                case Command(command_id, action, nonce) if isinstance(action, TrainerAction):
-                    self._trainers.start(command_id, action, nonce, partial(self._send, peer))
+                case Command(_, action) as command if isinstance(action, TrainerAction):
+                    self._trainers.start(command, action, partial(self._send, peer))
                 case Command(command_id, Compile(tag)):
                     self._compiling.append((peer, command_id, self._engine.grammars.fetch(tag)))
                 case Command(command_id, action):

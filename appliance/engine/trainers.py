@@ -15,7 +15,7 @@ from appliance.engine.loop import Engine
 from appliance.engine.updates import Updates
 from appliance.parallel.links import answers
 from appliance.protocol import weights as orders
-from appliance.protocol.commands import Ack, RefusedError
+from appliance.protocol.commands import Ack, Command, RefusedError
 from appliance.protocol.weights import Memory, State, TrainerAction
 from appliance.runner.updates.checksum import checksum
 from appliance.runner.updates.groups import Group
@@ -52,7 +52,7 @@ class Trainers:
         )
 
     def start(
-        self, command_id: int, action: TrainerAction, nonce: str, reply: Callable[[Ack], object]
+        self, command: Command, action: TrainerAction, reply: Callable[[Ack], object]
     ) -> None:
         def work() -> None:
             try:
@@ -60,32 +60,32 @@ class Trainers:
                     torch.cuda.set_device(self._device)
                     self._stream = self._stream or torch.cuda.Stream()
                 with torch.cuda.stream(self._stream) if self._stream else nullcontext():
-                    ack = Ack(command_id, self._apply(action, nonce))
+                    ack = Ack(command.id, self._apply(action, command))
             except RefusedError as error:
-                ack = Ack(command_id, refusal=(str(error), error.kind))
+                ack = Ack(command.id, refusal=(str(error), error.kind))
             except Exception as error:  # Out of memory or disk, most likely. Serving goes on.
                 log.exception("%s failed", type(action).__name__)
-                ack = Ack(command_id, refusal=(first_line(error)[:300], "bad"))
+                ack = Ack(command.id, refusal=(first_line(error)[:300], "bad"))
             self._loop.call(lambda: None)  # All learn of the new state before the caller does.
             self._loop.call(partial(reply, ack))
 
         threading.Thread(target=work, daemon=True).start()
 
-    def _apply(self, action: TrainerAction, nonce: str) -> object:
+    def _apply(self, action: TrainerAction, command: Command) -> object:
         updates = self._updates
         match action:
             case orders.UpdateWeights():
-                return updates.update(action, nonce)
+                return updates.update(action, command)
             case orders.FailUpdate(reason):
                 updates.fail(reason)
             case orders.BeginUpdate():
                 updates.begin()
             case orders.EndUpdate():
-                return updates.leave("begin", nonce)
+                return updates.leave("begin", command)
             case orders.Pause(mode):
                 updates.pause(mode)
             case orders.Continue():
-                return updates.leave("pause", nonce)
+                return updates.leave("pause", command)
             case orders.Hold(is_on):
                 self._set_hold(is_on)
             case orders.ReleaseMemory(tags):

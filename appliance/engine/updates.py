@@ -15,7 +15,7 @@ from appliance.engine.calls import LoopCalls
 from appliance.engine.loop import Engine
 from appliance.engine.transaction import Opener, Sender, Transaction
 from appliance.parallel.links import answers
-from appliance.protocol.commands import RefusedError
+from appliance.protocol.commands import Command, RefusedError
 from appliance.protocol.ranks import ReceiveParts
 from appliance.protocol.weights import (
     Broadcast,
@@ -60,7 +60,7 @@ class Updates:
     def staged(self) -> dict[str, Staged]:
         return self._open.staged if self._open else {}
 
-    def update(self, order: UpdateWeights, nonce: str) -> Version | None:
+    def update(self, order: UpdateWeights, command: Command) -> Version | None:
         sender = self._sender(order)
         staging = self._ledger.whole.new_staging(self._engine.runner.kv, isinstance(sender, Group))
         yields = isinstance(order.source, Restore) and order.source.yields
@@ -99,7 +99,7 @@ class Updates:
             if yields and (self._open or self._ledger.active.id != before):
                 self._give_back([staging])
                 raise RefusedError(_TRAINER_FIRST, "conflict")
-            return self._commit(transaction, nonce) if is_alone else None
+            return self._commit(transaction, command) if is_alone else None
 
     def fail(self, reason: str) -> None:
         if not self._open:  # A lone update may hold the lock until its deadline.
@@ -121,7 +121,7 @@ class Updates:
         with self.lock:
             self._enter("pause")
 
-    def leave(self, opener: Opener, nonce: str) -> Version | None:
+    def leave(self, opener: Opener, command: Command) -> Version | None:
         with self.lock:
             transaction, version = self._open or self._dropped, None
             is_ours = transaction and (opener in transaction.openers or not self._open)
@@ -138,7 +138,7 @@ class Updates:
                 if transaction.error and transaction.senders:
                     raise _dropped(transaction)
                 if not transaction.openers and transaction.calls:
-                    version = self._commit(transaction, nonce)
+                    version = self._commit(transaction, command)
             finally:
                 if opener == "pause":
                     self._loop.call(self._engine.scheduler.resume)
@@ -209,7 +209,7 @@ class Updates:
             if order.source.version.checksum not in (None, found):
                 raise RefusedError("its files have changed since it was made")
 
-    def _commit(self, transaction: Transaction, nonce: str) -> Version:
+    def _commit(self, transaction: Transaction, command: Command) -> Version:
         engine, ledger, staged = self._engine, self._ledger, transaction.staged
         scheduler, last = engine.scheduler, transaction.calls[-1][0]
         running = transaction.running if staged or transaction.running == "abort" else "in_place"
@@ -229,12 +229,14 @@ class Updates:
         try:
             if "weights" in engine.released:
                 raise RefusedError("the weights' memory is released: resume it first", "conflict")
+            if command.is_behind and len(staged) < len(ledger.shapes):
+                raise RefusedError("it lacks the newest weights: send a whole update", "conflict")
             if isinstance(last.source, Restore):
                 ledger.sums({})
                 version = last.source.version
             else:
                 version = ledger.draft(
-                    transaction.label, transaction.source, transaction.layers, staged, nonce
+                    transaction.label, transaction.source, transaction.layers, staged, command.nonce
                 )
             if running == "wait":
                 self._loop.call(partial(scheduler.hold, "update"))

@@ -4,7 +4,7 @@ import asyncio
 import logging
 import time
 from base64 import b64encode
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from copy import copy
 from dataclasses import dataclass
 from itertools import pairwise
@@ -20,6 +20,7 @@ from appliance.frontend.parsers.parts import Part
 from appliance.frontend.text.stream import TextStream
 from appliance.frontend.text.vocabulary import Vocabulary
 from appliance.protocol.output import Finish, Output, Score
+from appliance.protocol.replica import Replica
 from appliance.telemetry.metrics import STAGES
 from appliance.web.errors import ApiError, invalid
 from appliance.web.exchange import Exchange
@@ -65,7 +66,8 @@ class Choice:
         self.hidden, self.routes = bytearray(), bytearray()
         self.prompt_scores: list[Score] = []
         self.versions: dict[int, str] = {}  # Of the weights, by the first token that each gave.
-        self.replica = 0
+        self.replica: int | None = 0  # None from its engine's death until it is sent again.
+        self.is_aborted = self._is_resumed = False
         self.last_token_at = 0.0
         self.prompt_tokens = 0  # Computed or cached, so far.
         self.cached_tokens = 0
@@ -115,8 +117,16 @@ class Choice:
         twin.stream, twin.tokens, twin.parts = copy(self.stream), self.tokens[:], self.parts[:]
         return twin
 
+    def resume(self, replica: Replica) -> None:
+        """It has been sent to another engine, which reports some things from the start."""
+        self.replica, self._is_resumed, self.routes = replica.number, bool(self.tokens), bytearray()
+        if not self.tokens:
+            self.hidden, self.versions = bytearray(), {0: replica.state.weight_version}
+
     def absorb(self, output: Output) -> None:
-        self.cached_tokens, self.preemptions = output.cached_tokens, output.preemptions
+        if not self._is_resumed:
+            self.cached_tokens = output.cached_tokens
+        self.preemptions = output.preemptions
         if not self.tokens:
             # If the leader is aborted on the way, the next choice computes and scores the prompt.
             computed = len(self.request.prompt) if output.tokens else output.prompt_tokens
@@ -188,7 +198,9 @@ class Generation:
         self.unfinished = len(self.choices)
         self._changed: dict[Choice, None] = {}
         self.error: ApiError | None = None
+        self.crashes = 0  # Of its engine.
         self._wake = asyncio.Event()
+        self._is_stalled = False
         self._recording: asyncio.Future[None] | None = None
 
     @property
@@ -260,9 +272,18 @@ class Generation:
             self.error = error
             self._wake.set()
 
-    async def changes(self) -> list[Choice]:
+    def stall(self) -> None:
+        """Tells its reader, now and then, that the engine is away."""
+        self._is_stalled = True
+        self._wake.set()
+
+    async def changes(self, on_stall: Callable[[], Awaitable[None]] | None = None) -> list[Choice]:
         """The choices that have news. Empty once all have finished and been read."""
         while not self._changed and self.unfinished and not self.error:
+            if self._is_stalled and on_stall:
+                self._is_stalled = False
+                await on_stall()
+                continue
             self._wake.clear()
             await self._wake.wait()
         if self.error:

@@ -139,8 +139,11 @@ class GenerationResponse(Response):
                 e for choice in choices for e in renderer.events(generation, choice)
             )
 
+        async def keep_alive() -> None:
+            await send({"type": "http.response.body", "body": b": wait\n\n", "more_body": True})
+
         with suppress(ApiError):  # It is the generation's own.
-            while changed := await generation.changes():
+            while changed := await generation.changes(keep_alive):
                 news = 0
                 for choice in changed:
                     if choice.request.scoring or choice.hidden or choice.routes:

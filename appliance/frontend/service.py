@@ -2,11 +2,11 @@
 
 import asyncio
 import dataclasses
+import itertools
 import logging
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from typing import NoReturn
 
 from msgspec.structs import replace
 
@@ -19,9 +19,11 @@ from appliance.frontend.holdings import Holdings, Kind
 from appliance.frontend.inspector import Inspector
 from appliance.frontend.metering import Meter
 from appliance.frontend.observer import Observer
+from appliance.frontend.recovery import Failure, Recovery
 from appliance.frontend.text.vocabulary import Vocabulary
 from appliance.protocol.client import EngineClient, EngineUnavailableError
 from appliance.protocol.messages import EngineInfo, Report
+from appliance.protocol.output import Finish, Output
 from appliance.protocol.replica import Replica
 from appliance.protocol.weights import State
 from appliance.web.errors import ApiError, invalid, unauthorized, unavailable
@@ -29,6 +31,7 @@ from appliance.web.peers import Peers
 
 log = logging.getLogger(__name__)
 _TICK_SECONDS = 0.05
+_STALL_TICKS = 40  # Between two keep-alives.
 
 
 class GenerationService:
@@ -56,6 +59,7 @@ class GenerationService:
         self._live: dict[Generation, Reservation] = {}  # Until settled.
         self._open: dict[int, tuple[Generation, Choice]] = {}  # Unfinished, by sequence id.
         self._labels: dict[Replica, str] = {}  # Of the weights.
+        self._recovery = Recovery(engine)
         self._inspector = Inspector(peers, self._live, lambda g: self._abort(g, g.choices))
         self.is_draining = False
         engine.on_report, engine.on_loss = self._dispatch, self._lose
@@ -123,9 +127,10 @@ class GenerationService:
                 if choice.leader is choice:
                     identity = replace(request.identity, tenant=key.tenant)
                     owner = {"identity": identity, "weight": key.weight, "front": self.engine.front}
-                    replica = self.engine.submit(
-                        replace(request, id=sequence_id, is_offline=call.is_offline, **owner)
+                    choice.request = replace(
+                        request, id=sequence_id, is_offline=call.is_offline, **owner
                     )
+                    replica = self.engine.submit(choice.request)
                 choice.replica, choice.versions[0] = replica.number, replica.state.weight_version
             yield generation
         finally:
@@ -161,12 +166,17 @@ class GenerationService:
         deadline = time.monotonic() + seconds
         while self._live and time.monotonic() < deadline:  # noqa: ASYNC110 (runs once)
             await asyncio.sleep(_TICK_SECONDS)
-        self._abandon(list(self._live), "the server shut down")
+        self._abandon((generation, "the server shut down") for generation in self._live)
 
-    async def run(self) -> NoReturn:
-        """Ends the requests of keys that have been revoked."""
-        while True:
+    async def run(self) -> None:
+        """Ends the requests of keys that have been revoked, and tends those that lack an engine."""
+        for tick in itertools.count():
             await asyncio.sleep(_TICK_SECONDS)
+            self._abandon(self._recovery.advance())
+            if not tick % _STALL_TICKS:
+                away = {None, *(r.number for r in self.engine.replicas if r.obstacle)}
+                for generation in {g for g, c in self._open.values() if c.replica in away}:
+                    generation.stall()
             key_ids = {generation.call.caller.id for generation in self._live}
             if revoked := {key_id for key_id in key_ids if self._keys.current(key_id) is None}:
                 for generation in [g for g in self._live if g.call.caller.id in revoked]:
@@ -218,27 +228,46 @@ class GenerationService:
         self._observer.gaps(earlier, now)
         if stopped:
             self.engine.abort(stopped)
+        if self._recovery:
+            self._abandon(self._recovery.advance())
 
     def _abort(self, generation: Generation, choices: Iterable[Choice]) -> list[int]:
         if ids := [i for c in choices if (i := generation.first_id + c.index) in self._open]:
             self.engine.abort(ids)
+        for sequence_id in ids:
+            (choice := self._open[sequence_id][1]).is_aborted = True
+            if choice.replica is None:
+                self._end_unanswered(sequence_id)
         return ids
 
-    def _fail(self, generation: Generation, error: ApiError) -> list[int]:
+    def _fail(self, generation: Generation, error: ApiError) -> None:
         generation.fail(error)
-        return self._abort(generation, generation.choices)
+        self._abort(generation, generation.choices)
 
     def _lose(self, replica: Replica, reason: str) -> None:
-        lost = {g: None for g, choice in self._open.values() if choice.replica == replica.number}
-        self._abandon(list(lost), reason)
+        """It has died; or it is frozen, and then its requests wait for its end or its return."""
+        held = {i: entry for i, entry in self._open.items() if entry[1].replica == replica.number}
+        for sequence_id in [i for i, (_, choice) in held.items() if choice.is_aborted]:
+            del held[sequence_id]
+            self._end_unanswered(sequence_id)
+        if held and not replica.is_frozen:
+            lost = dict.fromkeys(generation for generation, _ in held.values())
+            log.warning("%d requests wait for another engine: %s", len(lost), reason)
+            self._abandon(self._recovery.adopt(lost, replica))
 
-    def _abandon(self, generations: list[Generation], reason: str) -> None:
-        """For when the engine will not answer: each is settled for what has arrived."""
-        if generations:
-            log.error("Failing %d requests: %s", len(generations), reason)
-        for generation in generations:
-            for sequence_id in self._fail(generation, unavailable(f"{reason} during this request")):
-                self._close(sequence_id)
+    def _abandon(self, failures: Iterable[Failure]) -> None:
+        """For when no engine will answer: each is settled for what has arrived."""
+        for generation, reason in list(failures):
+            self._fail(generation, unavailable(f"{reason} during this request"))
+            for choice in generation.choices:
+                if (sequence_id := generation.first_id + choice.index) in self._open:
+                    self._end_unanswered(sequence_id)
+
+    def _end_unanswered(self, sequence_id: int) -> None:
+        generation, choice = self._open[sequence_id]
+        generation.absorb(choice, Output(sequence_id, [], choice.cached_tokens, Finish.ABORT))
+        self._close(sequence_id)
+        if not generation.unfinished:
             self._settle(generation)
 
     def _close(self, sequence_id: int) -> None:

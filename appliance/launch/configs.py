@@ -170,6 +170,7 @@ def front_config(
             trusted_networks=settings.trusted_network,
             allowed_origins=settings.allowed_origin,
             max_body_bytes=settings.max_body_bytes,
+            client_seconds=settings.client_timeout,
             vertex_path="/"
             + (os.environ.get("AIP_PREDICT_ROUTE") or "vertex_generate").lstrip("/"),
         ),

@@ -30,7 +30,7 @@ async def _serve(parent: Parent) -> None:
     front = build_front(order.config, order.places, order.telemetry, order.number)
     service, routes = front.service, create_app(front)
     app, grpc = routes.observed(tracing), None
-    servers = {Server(app): socket.socket(fileno=order.listener)}
+    servers = {Server(app, order.config.http.client_seconds): socket.socket(fileno=order.listener)}
     if order.number == 0:  # For batches.
         servers[Server(for_relays(app))] = private_listener(order.places.front_socket)
     if order.config.grpc_address:

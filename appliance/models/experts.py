@@ -41,6 +41,8 @@ class Experts:
     slots: list[dict[str, Tensor]]  # The tensors of each, by the rest of their names.
 
     def locate(self, chosen: Tensor) -> Tensor:
+        if not self.weights.is_partial:
+            return chosen
         if (turns := self.places.shape[1]) == 1:
             return self.places[chosen, 0]
         return self.places[chosen, torch.arange(len(chosen), device=chosen.device)[:, None] % turns]

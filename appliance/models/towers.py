@@ -155,7 +155,7 @@ class VisionCheckpoint(WeightTable):
     def __init__(self, tower: Tower) -> None:
         super().__init__(tower.new(0).dtype, tower.new(0).device)
         names = [name for name in tower.table if name.startswith("vision_tower.")]
-        self.table = {name: tower.table.pop(name) for name in names}
+        self.table |= {name: tower.table.pop(name) for name in names}
 
     def own_name(self, name: str) -> str | None:
         return own if (own := _plain(f"vision_tower.{name}")) in self.table else None

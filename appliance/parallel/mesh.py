@@ -35,18 +35,28 @@ class Mesh:
         is_nccl = self.device.type == "cuda" and not meeting.shares_gpu
         self.allows_graphs, timeout = is_nccl, timedelta(seconds=meeting.seconds)
 
-        def group(name: str, rank: int, size: int) -> Any:
-            if size == 1:
-                return None
+        def connect(name: str, rank: int, size: int) -> Any:
             store = dist.PrefixStore(name, met.store)
-            if is_nccl:
-                return dist.ProcessGroupNCCL(store, rank, size, timeout)
+            if is_nccl:  # Trainers' groups, which block, have the streams of the usual priority.
+                options = dist.ProcessGroupNCCL.Options(is_high_priority_stream=True)
+                options._timeout = timeout
+                return dist.ProcessGroupNCCL(store, rank, size, options)
             if os.environ.get("GLOO_SOCKET_IFNAME"):
                 return dist.ProcessGroupGloo(store, rank, size, timeout)
             options = dist.ProcessGroupGloo._Options()
             options._devices = [dist.ProcessGroupGloo.create_device(hostname=met.host)]
             options._timeout = timeout
             return dist.ProcessGroupGloo(store, rank, size, options)
+
+        def group(name: str, rank: int, size: int) -> Any:
+            """Used once now: NCCL connects at a first use, which must not meet a step in flight."""
+            if size == 1:
+                return None
+            (made := connect(name, rank, size)).broadcast(
+                one := torch.zeros(1, device=self.device), 0
+            ).wait()
+            one.item()
+            return made
 
         self._stage = group(f"stage {stage}", column, tp)
         self._experts = group(f"experts {stage} {place.expert_width.number}", *place.experts)

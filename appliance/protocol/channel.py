@@ -57,7 +57,10 @@ class Channel(Generic[Incoming]):
             data = self._socket.recv(size, socket.MSG_WAITALL) if 0 < size <= self._limit else b""
         except OSError:
             return None
-        return self._decoder.decode(data) if size and len(data) == size else None
+        try:
+            return self._decoder.decode(data) if size and len(data) == size else None
+        except (RecursionError, UnicodeDecodeError) as error:
+            raise msgspec.DecodeError(str(error)) from None
 
     def close(self) -> None:
         self._socket.close()

@@ -68,6 +68,11 @@ class EngineClient:
         """It changes whenever an engine dies."""
         return " ".join(self.roster.engines)
 
+    @property
+    def audience(self) -> list[str]:
+        """The engines that a command reaches now."""
+        return [replica.address for replica in self.replicas if not replica.obstacle]
+
     def follow(self, roster: Roster) -> None:
         self.roster = roster
         self.replicas = self.replicas or [
@@ -120,7 +125,7 @@ class EngineClient:
             raise EngineUnavailableError(f"replica {down[0].number}: {down[0].obstacle}")
         asked = up[:1] if isinstance(action, Compile | ListVersions | ReadWeight) else up
         command = Command(self.reserve_ids(1), action, secrets.token_hex(8))
-        calls = (replica.command(_own(command, replica)) for replica in asked)
+        calls = (replica.command(_own(command, replica, up[0])) for replica in asked)
         acks = await asyncio.gather(*calls)
         if refused := [(r, ack.refusal) for r, ack in zip(asked, acks, strict=True) if ack.refusal]:
             replica, (message, kind) = refused[0]
@@ -152,8 +157,9 @@ def _is_level(state: State, ahead: State) -> bool:
     return state.version_id == ahead.version_id
 
 
-def _own(command: Command, replica: Replica) -> Command:
+def _own(command: Command, replica: Replica, ahead: Replica) -> Command:
     """In a trainer's group, each rank of each replica is a member."""
+    command = replace(command, is_behind=not _is_level(replica.state, ahead.state))
     if not (isinstance(order := command.action, JoinGroup) and replica.info):
         return command
     offset = order.rank_offset + replica.number * replica.info.ranks

@@ -101,6 +101,7 @@ class Command(Struct, frozen=True, tag=True):
     id: int
     action: Action
     nonce: str = ""  # So that all replicas give a weight version the same id.
+    is_behind: bool = False  # This replica lacks the others' weights, so no part can go on top.
 
 
 class Ack(Struct, frozen=True, tag=True):

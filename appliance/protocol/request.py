@@ -104,6 +104,9 @@ class Request(Struct, frozen=True, tag=True):
     shifts: bytes = b""
     room: Room | None = None
     replica: int | None = None  # The engine that must serve it.
+    # For one sequence that goes on after its engine died: which of the `n` it was, and its output.
+    sample: int = 0
+    resumed: list[int] = []
 
     @property
     def marks(self) -> dict[int, int]:

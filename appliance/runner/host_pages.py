@@ -27,8 +27,10 @@ class HostPages:
         self._rows = zeros((slots, self.page_bytes), torch.uint8, torch.device("cpu"))
         self._columns = self._rows.split_with_sizes(sizes, dim=1)
         self._device = window.device
-        self._stream = torch.cuda.Stream() if window.is_cuda else None
+        # Streams of the usual priority come from a few that trainers' threads also get, and block.
+        self._stream = torch.cuda.Stream(priority=-1) if window.is_cuda else None
         self._last = Fence(self._device)  # Each stream waits for the other, so it covers both.
+        self._fences = [self._last] * slots  # Of each slot's last copy.
         self._reading: deque[tuple[Fence, set[tuple[int, bool]]]] = deque()
         # Torch's own pinned blocks are rounded up to a power of two.
         if window.is_cuda and int(
@@ -44,7 +46,7 @@ class HostPages:
                 block = by_page[pages].contiguous().flatten(1).view(torch.uint8)
                 for row, page in zip(rows, block, strict=True):
                     row.copy_(page, non_blocking=True)
-            self._last = Fence(self._device)
+            self._mark(moves)
         read = {(m.page, False) for m in moves} | {(m.window_page, True) for m in moves}
         self._reading.append((self._last, read))
 
@@ -65,15 +67,20 @@ class HostPages:
             for row, page in zip(rows, block.flatten(1).view(torch.uint8), strict=True):
                 page.copy_(row, non_blocking=True)
             by_page[pages] = block
-        self._last = Fence(self._device)
+        self._mark(moves)
 
     def wait(self) -> None:
         self._last.wait()
 
     def view(self, slot: int) -> memoryview:
-        """For any thread, once all copies so far have run."""
-        self.wait()
+        """For any thread, once the slot's copies have run."""
+        self._fences[slot].wait()
         return self._rows[slot].numpy().data
+
+    def _mark(self, moves: list[PageMove]) -> None:
+        self._last = Fence(self._device)
+        for move in moves:
+            self._fences[move.slot] = self._last
 
     def _batches(self, moves: list[PageMove]) -> Iterator[tuple[Tensor, Tensor, list[Tensor]]]:
         """A pool as [pages, cells, words], some of its pages, and their places in host memory."""

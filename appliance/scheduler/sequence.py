@@ -70,13 +70,13 @@ class Sequence:
         self.is_offline = request.is_offline
         self.cost = 1 / request.weight  # Of one token.
         self.rank = (-request.priority, arrival)  # Within a tenant, the lowest goes first.
-        self.seed = (request.sampling.seed + index * _SEED_STRIDE) % 2**64
+        self.seed = (request.sampling.seed + (request.sample + index) * _SEED_STRIDE) % 2**64
         self.stop_ids = request.sampling.stop_ids
         self.max_length = len(prompt) + request.sampling.max_tokens
         self.last_end = max(self.max_length - 1, len(prompt))  # The last token needs no KV.
         # The prompt and the committed output. Shared with the request until the first admission,
         # so that `n` waiting sequences hold one prompt.
-        self.tokens = prompt
+        self.tokens = prompt + request.resumed if request.resumed else prompt
         self.followers: list[Sequence] = []  # They wait until our prompt is in the cache.
         self.score_next = self.score_stop = 0  # Prompt positions still to be scored.
         self.ticket: Future[HostAdapter] | None = None  # While it waits for its adapter.
@@ -110,7 +110,7 @@ class Sequence:
             self.score_next, self.score_stop = scoring.prompt_from, len(self.request.prompt) - 1
 
     def seat(self, slot: int, lease: Lease) -> None:
-        if self.tokens is self.request.prompt:
+        if self.slot < 0:
             self.tokens = list(self.tokens)
             theirs = self.delivery.result() if self.delivery else None
             self.cached_tokens = lease.reused if theirs is None else min(theirs, lease.reused)

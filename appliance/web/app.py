@@ -16,6 +16,7 @@ from starlette.types import ASGIApp
 from appliance import __version__
 from appliance.telemetry.metrics import HttpMetrics
 from appliance.telemetry.traces import Tracing
+from appliance.web.connections import impatient_protocol
 from appliance.web.errors import ApiError, invalid
 from appliance.web.exchange import exchange_of, observed
 from appliance.web.gate import Gate
@@ -104,10 +105,10 @@ def as_api_error(cause: Exception) -> ApiError:
 
 
 class Server(uvicorn.Server):
-    def __init__(self, app: ASGIApp) -> None:
+    def __init__(self, app: ASGIApp, client_seconds: float = 60) -> None:
         config = uvicorn.Config(
             app,
-            http="httptools",
+            http=impatient_protocol(client_seconds),
             ws="none",
             lifespan="off",
             log_config=None,

@@ -136,6 +136,29 @@ def test_replicas_share_load_and_one_serves_while_the_other_is_down(endless, tmp
         assert server.usage(key)["requests"] == 12
 
 
+def test_a_replica_that_lost_its_weights_serves_nobody_until_it_gets_whole_ones(tiny, tmp_path):
+    tuned, flags = perturbed(tiny, tmp_path / "tuned", 0), ["--dp", 2, "--no-auth"]
+    with Server(tiny, tmp_path, *flags, "--load-balance-method", "round_robin", key=None) as server:
+
+        def push(*names):
+            return server.http.post(
+                "/update_weights_from_tensor", json=payload(tensors_of(tuned, *names))
+            )
+
+        def serving():
+            asked = {"input_ids": [7], "sampling_params": {"max_new_tokens": 1}}
+            return {server.post("/generate", **asked)["meta_info"]["dp_rank"] for _ in range(4)}
+
+        adapter = save_adapter(tiny, server.data / "adapter")
+        server.create("/adapters", name="a", source=str(adapter), pinned=True)
+        assert push().is_success and serving() == {0, 1}
+        server.kill("engine-dp1")
+        wait_for(lambda: value(scrape(server), "appliance_weights_lost", dp_rank="1"))
+        wait_for(lambda: value(scrape(server), "appliance_adapters_on_device", dp_rank="1"))
+        assert "send a whole update" in push(NORM).text and serving() == {0}
+        assert push().is_success and serving() == {0, 1}
+
+
 @contextmanager
 def second_node(model, folder, *flags):
     folder.mkdir()

@@ -148,7 +148,8 @@ def test_a_transfer_that_breaks_fails_both_halves_and_leaves_no_wrong_page(pair)
 def test_another_prompt_or_secret_gets_no_pages(pair):
     decoded, _ = both(pair, body(pair, random_prompt(40, 11)), input_ids=random_prompt(40, 12))
     assert decoded.status_code == 502 and "another request" in decoded.text
-    for junk in b"GET / HTTP/1.1\r\n\r\n", b"\0\0\0\1\xc1", None:
+    deep = b"\x82\xa1x" + b"\x91" * 100_000
+    for junk in b"GET / HTTP/1.1\r\n\r\n", b"\0\0\0\1\xc1", len(deep).to_bytes(4) + deep, None:
         with socket.create_connection(("127.0.0.1", pair.port)) as end:
             channel = Channel(end, msgspec.msgpack.Decoder(handover.ToDecode))
             proof = handover.proof("another", "decode", channel.receive().nonce)

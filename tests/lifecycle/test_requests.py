@@ -1,8 +1,11 @@
 """However a request ends, its work stops and its pages come back."""
 
+import socket
+
+import httpx
 import pytest
 
-from tests.support.server import Server, endless_body, read_to_end, send_and_hold, wait_for
+from tests.support.server import KEY, Server, endless_body, read_to_end, send_and_hold, wait_for
 
 SHORT = {"input_ids": [1, 2], "sampling_params": {"max_new_tokens": 3, "ignore_eos": True}}
 
@@ -10,7 +13,7 @@ SHORT = {"input_ids": [1, 2], "sampling_params": {"max_new_tokens": 3, "ignore_e
 @pytest.fixture(scope="module")
 def server(endless, tmp_path_factory):
     flags = "--max-running-requests 1 --max-queued-requests 1 --chunked-prefill-size 2"
-    flags += " --watchdog-timeout 2"
+    flags += " --watchdog-timeout 3 --client-timeout 1"
     with Server(endless, tmp_path_factory.mktemp("small"), *flags.split()) as server:
         yield server
         assert "Traceback" not in server.log
@@ -45,22 +48,37 @@ def test_a_full_queue_answers_at_once_and_the_server_stays_healthy(server):
     assert server.http.post("/v1/completions", json={"prompt": "a", "n": 3}).status_code == 400
 
 
-def test_a_frozen_engine_fails_health_and_its_callers(server):
-    stream, whole = (send_and_hold(server, endless_body(stream=s)) for s in (True, False))
-    wait_for(lambda: holds(server, 1, 1))
-    engine = server.children()["engine"]
-    engine.suspend()
-    try:
-        assert read_to_end(whole).startswith("HTTP/1.1 503")
-        ending = read_to_end(stream)[-300:]
-        assert "stopped making progress" in ending
-        assert "data: [DONE]" in ending
-        assert server.http.get("/health").status_code == 503
-        assert server.http.post("/generate", json=SHORT).status_code == 503
-    finally:
-        engine.resume()
+def test_a_frozen_engine_fails_health_and_new_callers_while_the_others_wait(server):
+    with send_and_hold(server, endless_body(stream=True)) as stream, stream.makefile("rb") as lines:
+        wait_for(lambda: holds(server, 1, 0))
+        engine = server.children()["engine"]
+        engine.suspend()
+        try:
+            wait_for(lambda: server.http.get("/health").status_code == 503)
+            assert server.http.post("/generate", json=SHORT).status_code == 503
+            assert b": wait\n" in lines
+        finally:
+            engine.resume()
+        assert any(line.startswith(b"data: {") and b"error" not in line for line in lines)
     wait_for(lambda: server.http.get("/health").status_code == 200)
     server.wait_until_idle()
+
+
+def test_a_client_that_stalls_is_cut_off_and_its_request_ends(server):
+    url, head = httpx.URL(server.url), f"POST /generate HTTP/1.1\r\nAuthorization: Bearer {KEY}\r\n"
+    starts = ["", head, f"{head}Content-Length: 99999\r\n\r\n{{", f"{head}X: {'x' * 70_000}"]
+    tricklers = [socket.create_connection((url.host, url.port), timeout=30) for _ in starts]
+    for connection, start in zip(tricklers, starts, strict=True):
+        connection.sendall(start.encode())
+    with send_and_hold(server, endless_body(stream=True, return_logprob=True, top_logprobs_num=99)):
+        server.await_running(1)
+        server.wait_until_idle()  # It never read.
+    assert [read_to_end(connection)[:12] for connection in tricklers] == [
+        "",
+        "",
+        "",
+        "HTTP/1.1 400",
+    ]
 
 
 @pytest.mark.long

@@ -1,8 +1,18 @@
 """A child that dies comes back, and takes nothing with it."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 
-from tests.support.server import Server, bearer, endless_body, read_to_end, send_and_hold, wait_for
+from tests.support.server import (
+    Server,
+    bearer,
+    endless_body,
+    events,
+    read_to_end,
+    send_and_hold,
+    wait_for,
+)
 
 
 @pytest.fixture(scope="module")
@@ -11,14 +21,39 @@ def server(endless, tmp_path_factory):
         yield server
 
 
-def test_the_engine(server):
-    key, profile = server.new_key(max_concurrent=1), server.create("/profiles", start_step=10**9)
-    running = send_and_hold(server, endless_body(), key["secret"])
-    server.await_running(1)
+def test_requests_outlive_their_engine_once_with_the_tokens_that_they_would_have_had(server):
+    key, profile = server.new_key(), server.create("/profiles", start_step=10**9)
+    sampled = {"max_new_tokens": 400, "ignore_eos": True, "n": 2, "frequency_penalty": 0.2}
+    body = endless_body(20, stream=True, return_logprob=True, logprob_start_len=0)
+    body["sampling_params"] = sampled | {"sampling_seed": 5, "temperature": 1}
+    twice = send_and_hold(server, endless_body(), key["secret"])
+    with ThreadPoolExecutor() as pool:
+        stream = pool.submit(
+            server.http.post, "/generate", json=body, headers=bearer(key["secret"])
+        )
+        wait_for(
+            lambda: (
+                [r["completion_tokens"] > 9 for r in server.get("/requests")["data"]] == [True] * 2
+            )
+        )
+        server.children()["engine"].kill()
+    assert ": wait\n\n" in stream.result().text
+    last, plain = (
+        {e["index"]: e for e in all}
+        for all in (events(stream.result()), server.post("/generate", **body))
+    )
+    for ours, expected in zip(last.values(), plain.values(), strict=True):
+        assert (ours["output_ids"], ours["text"]) == (expected["output_ids"], expected["text"])
+        for part in "input_token_logprobs", "output_token_logprobs":
+            scores, truth = (
+                [s or 0 for s, *_ in one["meta_info"][part]] for one in (ours, expected)
+            )
+            assert scores == pytest.approx(truth, abs=1e-3)
+    assert (server.usage(key)["requests"], server.usage(key)["completion_tokens"]) == (1, 800)
+
     server.kill("engine")
-    assert read_to_end(running).startswith("HTTP/1.1 503")
-    wait_for(lambda: server.restarts("engine") == 1 and server.http.get("/ready").is_success)
-    assert server.ask(key).status_code == 200
+    assert "died twice" in read_to_end(twice)
+    wait_for(lambda: server.restarts("engine") == 2 and server.http.get("/ready").is_success)
     assert (server.usage(key)["requests"], server.usage(key)["aborted_requests"]) == (2, 1)
     wait_for(lambda: server.get(f"/profiles/{profile['id']}")["status"] == "failed")
 

@@ -49,7 +49,7 @@ def events(response):
     assert response.headers["content-type"].startswith("text/event-stream")
     *frames, done, rest = response.text.split("\n\n")
     assert (done, rest) == ("data: [DONE]", "")
-    return [decode(frame.removeprefix("data: ")) for frame in frames]
+    return [decode(frame.removeprefix("data: ")) for frame in frames if frame != ": wait"]
 
 
 class Server:

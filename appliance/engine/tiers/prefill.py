@@ -6,7 +6,7 @@ import select
 import socket
 import threading
 import time
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import takewhile
@@ -164,7 +164,8 @@ class PrefillDesk:
 
     def _serve(self, end: socket.socket) -> None:
         decoder, secret = msgspec.msgpack.Decoder(handover.ToPrefill), self._config.secret
-        with end, suppress(OSError, msgspec.DecodeError):
+        with end, ExitStack() as stack, suppress(OSError, msgspec.DecodeError):
+            stack.callback(self._connections.release)
             set_patience(end, _GREETING_SECONDS)
             channel: Channel[handover.ToPrefill] = Channel(end, decoder, handover.MOST_BYTES)
             channel.send(handover.Challenge(nonce := secrets.token_bytes(16)))
@@ -176,7 +177,6 @@ class PrefillDesk:
                     channel.send(handover.Redirect(proof, offset))
                 elif refusal := self._hand_over(end, channel, want, proof):
                     channel.send(handover.Refusal(refusal))
-        self._connections.release()
 
     def _hand_over(
         self,

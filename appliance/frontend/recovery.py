@@ -1,0 +1,133 @@
+"""Sends requests again after their engine has died, each from the last token that we have.
+
+They go one at a time, each when the one before has given a token. So if one of them is what
+kills the engine, we know which.
+"""
+
+import time
+from collections import deque
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from itertools import groupby
+
+from msgspec.structs import replace
+
+from appliance.frontend.generation import Choice, Generation
+from appliance.protocol.client import EngineClient
+from appliance.protocol.output import Finish
+from appliance.protocol.replica import Replica
+from appliance.protocol.request import Request
+
+_CRASHES = 2
+_TRIAL_SECONDS = 2  # Then the engine is taken to be full, and all the rest go at once.
+_WAIT_SECONDS = 600
+Failure = tuple[Generation, str]
+
+
+@dataclass(eq=False)
+class _Orphan:
+    generation: Generation
+    choices: list[Choice]  # Of one prompt, the finished ones too.
+    version_id: str
+    since: float = field(default_factory=time.monotonic)
+    tokens: int = 0  # When it was sent again.
+
+    @property
+    def is_over(self) -> bool:
+        return bool(self.generation.ended_at) or all(choice.finish for choice in self.choices)
+
+    @property
+    def has_passed(self) -> bool:
+        return self.is_over or sum(len(choice.tokens) for choice in self.choices) > self.tokens
+
+
+class Recovery:
+    def __init__(self, engine: EngineClient) -> None:
+        self._engine = engine
+        self._waiting: deque[_Orphan] = deque()
+        self._on_trial: _Orphan | None = None
+
+    def __bool__(self) -> bool:
+        return bool(self._waiting)
+
+    def adopt(self, lost: Iterable[Generation], replica: Replica) -> Iterator[Failure]:
+        """Yields those that cannot go on."""
+        trial, suspect = self._on_trial, None
+        if trial and any(choice.replica == replica.number for choice in trial.choices):
+            self._on_trial, suspect = None, None if trial.has_passed else trial.generation
+        for generation in lost:
+            is_cleared = generation.crashes and suspect and generation is not suspect
+            generation.crashes += not is_cleared
+            if generation.crashes >= _CRASHES:
+                yield generation, "the engine died twice"
+            elif any(
+                job.request.room and not job.request.room.peer for job in generation.call.jobs
+            ):
+                yield generation, "the engine died"  # Its decode worker has given up by now.
+            else:
+                self._keep(generation, replica)
+
+    def advance(self) -> Iterator[Failure]:
+        """Sends what is due, and yields those that cannot go on."""
+        engine, now = self._engine, time.monotonic()
+        for _ in range(len(self._waiting)):
+            trial = self._on_trial
+            is_open = bool(trial and not trial.has_passed)
+            if trial and is_open and now < trial.since + _TRIAL_SECONDS:
+                return
+            if (orphan := self._waiting.popleft()).is_over:
+                continue
+            pinned = orphan.choices[0].request.replica
+            target = engine if pinned is None else engine.replicas[pinned]
+            has_tokens = any(choice.tokens for choice in orphan.choices)
+            if not target.obstacle and has_tokens and target.state.version_id != orphan.version_id:
+                yield orphan.generation, "the engine died and lost its weights"
+            elif not target.obstacle:
+                self._send(orphan)
+                self._on_trial = trial if is_open else orphan
+            elif engine.roster.state == "failed" or now > orphan.since + _WAIT_SECONDS:
+                yield orphan.generation, "the engine died for good"
+            else:
+                self._waiting.append(orphan)
+        if self._on_trial and now > self._on_trial.since + _TRIAL_SECONDS:
+            self._on_trial = None
+
+    def _keep(self, generation: Generation, replica: Replica) -> None:
+        for _, group in groupby(generation.choices, key=lambda choice: choice.leader):
+            choices = list(group)
+            if lost := [c for c in choices if not c.finish and c.replica == replica.number]:
+                self._waiting.append(_Orphan(generation, choices, replica.state.version_id))
+            for choice in lost:
+                choice.replica = None
+
+    def _send(self, orphan: _Orphan) -> None:
+        choices, first_id = orphan.choices, orphan.generation.first_id
+        orphan.since, orphan.tokens = time.monotonic(), sum(len(c.tokens) for c in choices)
+        request = replace(choices[0].request, room=None)
+        lost = [choice for choice in choices if choice.replica is None and not choice.finish]
+        if not orphan.tokens and not any(c.finish is Finish.LENGTH for c in choices):
+            for choice in choices:  # The prompt's scores are not whole, so it all begins again.
+                choice.prompt_scores = []
+            replica = self._engine.submit(request)
+            self._engine.abort([first_id + choice.index for choice in choices if choice.finish])
+            for choice in lost:
+                choice.resume(replica)
+            return
+        for choice in lost:
+            own = _rest_of(request, choice, choice.index - choice.leader.index)
+            choice.resume(self._engine.submit(replace(own, id=first_id + choice.index)))
+
+
+def _rest_of(request: Request, choice: Choice, sample: int) -> Request:
+    scoring = request.scoring and replace(request.scoring, prompt_from=None)
+    hidden_from = request.hidden_from
+    if hidden_from is not None and choice.tokens:
+        hidden_from = len(request.prompt) + len(choice.tokens) - 1
+    return replace(
+        request,
+        n=1,
+        sample=sample,
+        resumed=choice.tokens[:],
+        scoring=scoring,
+        hidden_from=hidden_from,
+    )
