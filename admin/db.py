@@ -109,6 +109,8 @@ def _postgres(url: str) -> sa.Engine:
     except (sa.exc.ArgumentError, ValueError):
         raise StartError("--database-url is not a URL: percent-encode its password") from None
     defaults = {"connect_timeout": "5", "tcp_user_timeout": str(_WAIT_SECONDS * 1000)}
+    # That timeout needs something unanswered: else a query to a host that vanished waits for hours.
+    defaults |= {"keepalives_idle": "5", "keepalives_interval": "2"}
     engine = sa.create_engine(parsed.set(query=defaults | parsed.query), pool_pre_ping=True)
 
     @sa.event.listens_for(engine, "begin")

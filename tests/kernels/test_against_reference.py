@@ -1,5 +1,7 @@
 """Each CUDA kernel against its reference: in bfloat16 on a GPU, else in Triton's interpreter."""
 
+import sys
+
 import pytest
 import torch
 
@@ -142,6 +144,22 @@ def test_mixed_rows_attention(shape, is_fp8):
         state.kv = state.kv.to(FP8) if is_fp8 else state.kv
         state.attend(kernels)
     assert_near(ours.batch.attended, theirs.batch.attended)
+
+
+def test_a_plan_that_flashinfer_refuses_goes_to_triton(monkeypatch, caplog):
+    class Refusing:
+        def plan(self, *_, **__):
+            raise RuntimeError("Buffer overflow")
+
+    monkeypatch.setattr(
+        sys.modules["appliance.kernels.cuda.attention"], "_flashinfer", lambda *_: Refusing()
+    )
+    ours, theirs = twins([(9, 1), (70, 19)], SHAPES[0])
+    for state, kernels in (ours, cuda), (theirs, reference):
+        state.prepare(reference)
+        state.attend(kernels)
+    assert_near(ours.batch.attended, theirs.batch.attended)
+    assert "Buffer overflow" in caplog.text
 
 
 @pytest.mark.parametrize("name", ATTENTIONS)

@@ -1,3 +1,4 @@
+import logging
 from itertools import accumulate, chain
 from typing import Any
 
@@ -9,6 +10,7 @@ from appliance.kernels.cuda.paged import TritonAttention
 from appliance.kernels.interface import Batch, Slots
 from appliance.protocol.plan import PAGE_SIZE
 
+log = logging.getLogger(__name__)
 _WORKSPACE_BYTES = 256 << 20
 
 
@@ -25,31 +27,15 @@ class PagedAttention:
         self._short_rows = 0
         self._tiles: Tensor | None = None
         self._long: tuple[Tensor, Tensor] | None = None  # FlashInfer's queries, and its output.
-        is_plain = spec.head_dim in (64, 128, 256) and not (window or spec.cap or spec.sinks)
-        is_plain &= batch.queries.is_cuda and not spec.latent
-        self._prompts = _flashinfer(batch.queries, dtype) if is_plain else None
+        self._prompts = _flashinfer(batch.queries, spec, window, dtype)
 
     def plan(
         self, short_rows: int, counts: list[int], ends: list[int], pages: list[list[int]]
     ) -> None:
         self._short_rows, self._long, self._tiles = short_rows, None, None
         queries, tokens = self._batch.queries, slice(short_rows, short_rows + sum(counts))
-        if counts and self._prompts:
+        if counts and self._plan_prompts(counts, ends, pages):
             self._long = queries[tokens], self._batch.attended[tokens]
-            self._prompts.plan(
-                _pinned([0, *accumulate(counts)]),
-                _pinned([0, *accumulate(map(len, pages))]),
-                _pinned(list(chain.from_iterable(pages))),
-                _pinned([(end - 1) % PAGE_SIZE + 1 for end in ends]),
-                num_qo_heads=self._spec.heads,
-                num_kv_heads=self._spec.kv_heads,
-                head_dim_qk=self._spec.head_dim,
-                page_size=PAGE_SIZE,
-                causal=True,
-                sm_scale=self._spec.scale,
-                q_data_type=queries.dtype,
-                kv_data_type=self._kv_dtype,
-            )
         elif counts:
             size = self._ours.tile_tokens
             tiles = [
@@ -69,8 +55,38 @@ class PagedAttention:
             queries, out = self._long
             self._prompts.run(queries, kv.unbind(), out=out)
 
+    def _plan_prompts(self, counts: list[int], ends: list[int], pages: list[list[int]]) -> bool:
+        if not self._prompts:
+            return False
+        is_cuda = self._batch.queries.is_cuda
+        tables = (
+            [0, *accumulate(counts)],
+            [0, *accumulate(map(len, pages))],
+            list(chain.from_iterable(pages)),
+            [(end - 1) % PAGE_SIZE + 1 for end in ends],
+        )
+        try:
+            self._prompts.plan(
+                *(torch.tensor(one, dtype=torch.int32, pin_memory=is_cuda) for one in tables),
+                num_qo_heads=self._spec.heads,
+                num_kv_heads=self._spec.kv_heads,
+                head_dim_qk=self._spec.head_dim,
+                page_size=PAGE_SIZE,
+                causal=True,
+                sm_scale=self._spec.scale,
+                q_data_type=self._batch.queries.dtype,
+                kv_data_type=self._kv_dtype,
+            )
+        except Exception as error:  # It cannot compile for this GPU, or its workspace is too small.
+            log.warning("FlashInfer failed, so Triton attends to prompts from now on: %s", error)
+            self._prompts = None
+        return bool(self._prompts)
 
-def _flashinfer(queries: Tensor, kv_dtype: torch.dtype) -> Any:
+
+def _flashinfer(queries: Tensor, spec: AttentionSpec, window: int, kv_dtype: torch.dtype) -> Any:
+    is_plain = not (window or spec.cap or spec.sinks or spec.latent)
+    if not (queries.is_cuda and is_plain and spec.head_dim in (64, 128, 256)):
+        return None
     # Imported late, so that the Triton kernels can be tested where FlashInfer is missing.
     from flashinfer import BatchPrefillWithPagedKVCacheWrapper
 
@@ -81,7 +97,3 @@ def _flashinfer(queries: Tensor, kv_dtype: torch.dtype) -> Any:
         kv_layout="NHD",
         backend="fa3" if is_hopper and kv_dtype == queries.dtype else "fa2",
     )
-
-
-def _pinned(values: list[int]) -> Tensor:
-    return torch.tensor(values, dtype=torch.int32, pin_memory=True)
