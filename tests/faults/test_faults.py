@@ -1,0 +1,216 @@
+"""Each fault, under load: nothing that was acknowledged is lost or doubled, and nothing leaks."""
+
+import json
+import os
+import resource
+import sqlite3
+import time
+from contextlib import ExitStack, closing
+
+import psutil
+import pytest
+
+from tests.support.adapters import save_adapter
+from tests.support.crowd import Crowd
+from tests.support.server import (
+    ROOT,
+    Server,
+    endless_body,
+    free_port,
+    read_to_end,
+    send_and_hold,
+    wait_for,
+)
+from tests.support.weights import perturbed
+
+pytestmark = pytest.mark.long
+ROWS, POISON = 60, 311
+# An allocator's failure, for one prompt, where the real one would come from.
+OUT_OF_MEMORY = f"""
+import sys
+if "appliance.launch.engine_role" in sys.orig_argv:
+    import torch
+    from appliance.runner.runner import Runner
+
+    def forward(self, plan, pulse, real=Runner.forward):
+        if any(admission.tokens[0] == {POISON} for admission in plan.admissions):
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        return real(self, plan, pulse)
+
+    Runner.forward = forward
+"""
+
+
+class Site:
+    """An appliance with an adapter and a weight version, whose collector of traces is dead."""
+
+    def __init__(self, model, folder, *flags):
+        (folder / "sitecustomize.py").write_text(OUT_OF_MEMORY)
+        ports = "--port", free_port(), "--admin-port", free_port()
+        own = "--watchdog-timeout", 3, "--import-root", folder, "--log-level-http", "warning"
+        own += "--otlp-traces-endpoint", f"http://127.0.0.1:{free_port()}"
+        env, self.stack = {"PYTHONPATH": os.pathsep.join(map(str, [folder, ROOT]))}, ExitStack()
+        self._new = lambda: self.stack.enter_context(
+            Server(model, folder, *ports, *own, *flags, env=env)
+        )
+        self.server = self._new()
+        self.server.create(
+            "/adapters", name="a", source=str(save_adapter(model, folder / "a")), pinned=True
+        )
+        self.server.create(
+            "/weight-versions", version="v1", model_path=str(perturbed(model, folder / "v1", 0))
+        )
+
+    def kill_tree(self):
+        supervisor = psutil.Process(self.server.process.pid)
+        for process in [supervisor, *supervisor.children(recursive=True)]:
+            process.kill()
+        self.server.process.wait()
+        self.server = self._new()
+
+
+@pytest.fixture(scope="module")
+def site(endless, tmp_path_factory):
+    site = Site(endless, tmp_path_factory.mktemp("faults"))
+    with site.stack:
+        yield site
+
+
+def start_batch(server, key):
+    body = {"model": "a", "prompt": "The quick", "max_tokens": 8}
+    rows = [
+        {"custom_id": str(i), "method": "POST", "url": "/v1/completions", "body": body}
+        for i in range(ROWS)
+    ]
+    client = server.openai.with_options(api_key=key["secret"])
+    file = client.files.create(
+        file=("rows.jsonl", "\n".join(map(json.dumps, rows)).encode()), purpose="batch"
+    )
+    return client.batches.create(
+        input_file_id=file.id, endpoint="/v1/completions", completion_window="24h"
+    ).id
+
+
+def survives(site, fault, breaks_calls=False):
+    owner, crowd = site.server.new_key(), Crowd(site.server)
+    batch = start_batch(site.server, owner)
+    with crowd:
+        wait_for(lambda: crowd.counts["answered"] > 4 and crowd.made_keys)
+        fault()
+        server, answered, made = site.server, crowd.counts["answered"], len(crowd.made_keys)
+        wait_for(
+            lambda: crowd.counts["answered"] > answered + 8 and len(crowd.made_keys) > made, 120
+        )
+    assert crowd.wrong == []
+    assert breaks_calls or not crowd.counts["broken"]
+
+    # A reply that broke on its way may have been charged.
+    usage, counts = server.usage(crowd.key), crowd.counts
+    assert counts["answered"] <= usage["requests"] <= counts["answered"] + counts["broken"]
+    assert usage["completion_tokens"] == 40 * usage["requests"]
+    for key in crowd.made_keys:
+        assert [found["id"] for found in server.get("/keys", name=key["name"])["data"]] == [
+            key["id"]
+        ]
+    assert server.ask(crowd.made_keys[0]).status_code == 200
+    client = server.openai.with_options(api_key=owner["secret"])
+    lines = client.files.content(
+        wait_for(lambda: client.batches.retrieve(batch).output_file_id, 120)
+    ).text
+    assert sorted(int(json.loads(line)["custom_id"]) for line in lines.splitlines()) == list(
+        range(ROWS)
+    )
+    wait_for(lambda: server.get("/adapters/a")["residency"] == "device")
+    assert [v["version"] for v in server.get("/weight-versions")["data"] if v["active"]] == ["v1"]
+
+    server.wait_until_idle()
+    assert server.get("/requests")["total"] == 0
+    spent = usage["prompt_tokens"] + usage["completion_tokens"]
+    server.admin.patch(
+        f"/keys/{crowd.key['id']}", json={"token_budget": spent + 8, "max_concurrent": 1}
+    )
+    assert [server.ask(crowd.key).status_code for _ in range(2)] == [
+        200,
+        429,
+    ]  # Nothing is reserved.
+
+
+@pytest.mark.parametrize("role", ["engine", "front", "admin"])
+def test_a_killed_process(site, role):
+    survives(site, lambda: site.server.kill(role), breaks_calls=role == "front")
+
+
+def test_a_killed_tree(site):
+    survives(site, site.kill_tree, breaks_calls=True)
+
+
+def test_a_frozen_engine(site):
+    def freeze():
+        (engine := site.server.children()["engine"]).suspend()
+        wait_for(lambda: not engine.is_running())
+
+    survives(site, freeze)
+
+
+def test_a_locked_database(site):
+    def lock():
+        with closing(sqlite3.connect(site.server.data / "appliance.db", timeout=30)) as database:
+            database.execute("BEGIN EXCLUSIVE")
+            wait_for(lambda: site.server.get("/status")["database"] == "down")
+
+    survives(site, lock)
+
+
+def test_a_full_disk(endless, tmp_path):
+    """No file of the front's or of admin's may grow."""
+
+    def journal_bytes():
+        return max(path.stat().st_size for path in site.server.data.glob("journal/*.jsonl"))
+
+    def fill():
+        writers = [site.server.children()[role] for role in ("front", "admin")]
+        key = site.server.new_key()
+        while journal_bytes() < 64 << 10:  # The limit holds for metrics in shared memory too.
+            site.server.ask(key, count=1)
+        limits, size = resource.getrlimit(resource.RLIMIT_FSIZE), journal_bytes() + 2000
+        try:
+            for writer in writers:
+                writer.rlimit(resource.RLIMIT_FSIZE, (size, limits[1]))
+            wait_for(lambda: site.server.get("/status")["database"] == "down")
+            wait_for(lambda: journal_bytes() == size)
+            time.sleep(2)
+        finally:
+            for writer in writers:
+                writer.rlimit(resource.RLIMIT_FSIZE, limits)
+
+    site = Site(endless, tmp_path)
+    with site.stack:
+        survives(site, fill)
+
+
+def test_a_request_that_runs_the_device_out_of_memory_fails_alone(site):
+    def poison():
+        before = site.server.restarts("engine")
+        with send_and_hold(site.server, endless_body()):  # It is present at both crashes.
+            reply = read_to_end(
+                send_and_hold(site.server, endless_body() | {"input_ids": [POISON] * 5})
+            )
+            assert "died twice" in reply
+            wait_for(lambda: site.server.restarts("engine") == before + 2)
+            assert max(one["completion_tokens"] for one in site.server.get("/requests")["data"]) > 0
+
+    survives(site, poison)
+
+
+@pytest.mark.stack
+def test_postgres_stopped_and_started(endless, tmp_path, postgres):
+    def bounce():
+        postgres.stop()
+        try:
+            wait_for(lambda: site.server.get("/status")["database"] == "down")
+        finally:
+            postgres.start()
+
+    site = Site(endless, tmp_path, "--database-url", postgres.new_database())
+    with site.stack:
+        survives(site, bounce)
