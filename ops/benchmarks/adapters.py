@@ -85,12 +85,13 @@ def start(model: str, folder: Path, *flags: str) -> None:
             print(f"With {label}: {median(warm):.2f} s ({min(warm):.2f} to {max(warm):.2f})")
 
 
-match sys.argv[1:]:
-    case ["make", model, folder, *count]:
-        make(model, Path(folder), int(count[0]) if count else 1000)
-    case ["w7", model, folder, bench, *flags]:
-        w7(model, Path(folder), bench, *flags)
-    case ["start", model, folder, *flags]:
-        start(model, Path(folder), *flags)
-    case _:
-        sys.exit(__doc__)
+if __name__ == "__main__":
+    match sys.argv[1:]:
+        case ["make", model, folder, *count]:
+            make(model, Path(folder), int(count[0]) if count else 1000)
+        case ["w7", model, folder, bench, *flags]:
+            w7(model, Path(folder), bench, *flags)
+        case ["start", model, folder, *flags]:
+            start(model, Path(folder), *flags)
+        case _:
+            sys.exit(__doc__)

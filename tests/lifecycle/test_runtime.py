@@ -105,7 +105,7 @@ time.sleep(600)
 
 @pytest.mark.parametrize(
     ("flags", "words"),
-    [({"tp_size": 2}, "one device"), ({"tool_call_parser": "other"}, "choose from deepseekv3")],
+    [({"tp_size": 3}, "3 ranks"), ({"tool_call_parser": "other"}, "choose from deepseekv3")],
 )
 def test_a_bad_start_says_why(tiny, flags, words):
     before = psutil.Process().children(recursive=True)
