@@ -65,7 +65,7 @@ class Trial:
 
 
 async def measure(url: str) -> None:
-    target = Target(url, {"Authorization": f"Bearer {API_KEY}"}, Api.GENERATE, None, 32000)
+    target = Target(url, {"Authorization": f"Bearer {API_KEY}"}, Api.GENERATE, None, 300)
     connector = aiohttp.TCPConnector(limit=0)
     async with aiohttp.ClientSession(connector=connector, headers=target.headers) as http:
         slots = (await (await http.get(f"{url}/server_info")).json())["max_running_requests"]

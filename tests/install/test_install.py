@@ -25,4 +25,5 @@ def test_install_and_chat(source, tmp_path):
     with Server(None, tmp_path / "elsewhere", key=None, program=[programs / "appliance"]) as server:
         messages = [{"role": "user", "content": "What is the capital of France?"}]
         reply = server.openai.chat.completions.create(model=SMOL, messages=messages, temperature=0)
+        assert server.admin.get(f"{server.admin_url}/console/libraries/preact.js").is_success
     assert "Paris" in reply.choices[0].message.content
