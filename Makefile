@@ -7,7 +7,7 @@ CUDA := $(if $(shell nvidia-smi --list-gpus 2>/dev/null | grep ^GPU),cuda)
 STACK := $(BIN)/pytest -m 'stack and not long'
 comma := ,
 
-.PHONY: serve test test-stack stack-image stack-rest test-long lint format generate bytecode
+.PHONY: serve test test-stack stack-image stack-rest test-long fuzz lint format generate bytecode
 
 serve: $(VENV)/.serve
 	$(BIN)/appliance serve $(ARGS)
@@ -35,6 +35,12 @@ test-long: $(VENV)/.clients bytecode
 	tests/stack/install-programs long
 	$(BIN)/pytest -m long $(ARGS)
 
+# Each run tries other inputs, and its commands show the seed that repeats it.
+SEED := $(shell date +%s)
+fuzz: bytecode
+	$(BIN)/python -m tests.fuzz.parsers -seed=$(SEED) -max_total_time=60
+	FUZZ_SEED=$(SEED) FUZZ_EXAMPLES=100 $(BIN)/pytest --timeout=0 tests/fuzz/test_openapi.py
+
 lint: $(VENV)/.dev
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
@@ -48,6 +54,7 @@ format: $(VENV)/.dev
 generate: $(VENV)/.dev
 	$(BIN)/python ops/grafana/generate.py
 	$(BIN)/python -m appliance.cli.reference > docs/flags.md
+	$(BIN)/python -m tests.compat.surface
 
 # Tests start hundreds of processes, and Python may have been told to keep no bytecode itself.
 bytecode: $(VENV)/.dev

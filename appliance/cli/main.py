@@ -37,7 +37,7 @@ def _root(
     """An LLM inference server with OpenAI's and SGLang's APIs."""
 
 
-def main() -> None:
+def create_app() -> typer.Typer:
     app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
     app.callback()(_root)
     app.command(context_settings=RAW_ARGS, add_help_option=False)(serve.serve)
@@ -62,7 +62,11 @@ def main() -> None:
     }
     for name, group in groups.items():
         app.add_typer(group.commands(), name=name)
+    return app
+
+
+def main() -> None:
     try:
-        app(prog_name="appliance")
+        create_app()(prog_name="appliance")
     except (StartError, CommandError) as error:
         sys.exit(f"appliance: {error}")

@@ -1,0 +1,65 @@
+"""What each release stored opens whole."""
+
+import pytest
+
+from appliance import __version__
+from tests.compat.releases import FLAGS, RELEASES, unpack
+from tests.support.server import Server, bearer
+from tests.support.weights import probe
+
+PASSING = {"residency", "last_used_at"}  # Not stored, or changed by reading.
+
+
+def assert_holds(found, written):
+    """A later release may answer with more fields."""
+    if isinstance(written, dict):
+        for name in written.keys() - PASSING:
+            assert_holds(found[name], written[name])
+    elif isinstance(written, list):
+        for pair in zip(found, written, strict=True):
+            assert_holds(*pair)
+    else:
+        assert found == written
+
+
+def assert_answers(server, written, **more):
+    label, tokens, scores = written
+    assert probe(server, **more) == (label, tokens, pytest.approx(scores, abs=1e-4))
+
+
+def test_this_release_has_its_fixtures():
+    assert (RELEASES / __version__).is_dir(), "run: python -m tests.compat.write_release"
+
+
+@pytest.mark.parametrize("kind", ["sqlite", pytest.param("postgres", marks=pytest.mark.stack)])
+@pytest.mark.parametrize("release", sorted(path.name for path in RELEASES.iterdir()))
+def test_a_releases_data_opens(release, kind, tmp_path, request):
+    home, stored = tmp_path / "home", RELEASES / release / kind
+    url = request.getfixturevalue("postgres").new_database() if kind == "postgres" else None
+    written = unpack(stored, home, url)
+    keys, probes = written["keys"], written["probes"]
+    flags = [*FLAGS, *(["--database-url", url] if url else [])]
+    with Server(home / "model", home, *flags, key=None) as server:
+        for name in "api.key", "admin.key":
+            assert (server.data / name).read_text() == (stored / "data" / name).read_text()
+        audit = written["admin"].pop("/audit")["data"]
+        assert_holds(server.get("/audit")["data"][-len(audit) :], audit)
+        for path, answer in written["admin"].items():
+            assert_holds(server.get(path), answer)
+        own = bearer(keys["team"]["secret"])
+        for path, answer in written["data"].items():
+            assert_holds(server.http.get(path, headers=own).json(), answer)
+        follow_up = {"input": "And?", "previous_response_id": written["response"]}
+        body = follow_up | {"max_output_tokens": 1}
+        assert server.http.post("/v1/responses", json=body, headers=own).status_code == 200
+        assert server.ask(keys["revoked"]).status_code == 401
+
+        # One of these was in the database, and all three are in the journal.
+        usage = server.usage(keys["counted"])
+        assert (usage["requests"], usage["prompt_tokens"], usage["completion_tokens"]) == (3, 15, 9)
+
+        assert_answers(server, probes["weights"])
+        assert_answers(server, probes["style 2"], lora_path="style")
+        assert server.admin.post("/adapters/style/rollback").status_code == 200
+        assert_answers(server, probes["style 1"], lora_path="style")
+        assert "Traceback" not in server.log and "WEIGHTS" not in server.log

@@ -1,0 +1,127 @@
+"""Writes this release's fixtures, once: python -m tests.compat.write_release"""
+
+import json
+import re
+import shutil
+import socket
+import sqlite3
+import subprocess
+import sys
+import tempfile
+from contextlib import closing
+from pathlib import Path
+
+import psutil
+
+from admin.db import Database
+from appliance import __version__
+from tests.compat.releases import DUMP, FLAGS, HOME, RELEASES, WRITTEN, move
+from tests.support.adapters import save_adapter
+from tests.support.models import save_model
+from tests.support.postgres import Postgres
+from tests.support.server import ROOT, Server, bearer, wait_for
+from tests.support.weights import payload, perturbed, probe, tensors_of
+
+SMALL = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1}
+HEADS = {"num_attention_heads": 1, "num_key_value_heads": 1}
+
+
+def fill(server, home):
+    key = server.new_key(name="team", tenant="acme", requests_per_minute=6000, token_budget=10**6)
+    revoked, counted = server.new_key(name="revoked"), server.new_key(name="counted")
+    server.admin.delete(f"/keys/{revoked['id']}").raise_for_status()
+    body, trainer = new_weights(home) | {"weight_version": "step-1"}, bearer(server.admin_key)
+    server.http.post("/update_weights_from_tensor", json=body, headers=trainer).raise_for_status()
+    probes = {"weights": probe(server)}
+    for version, method, path in (1, "POST", "/adapters"), (2, "PUT", "/adapters/style"):
+        source = save_adapter(home / "model", home / f"imports/v{version}", version, r=2)
+        body = {"name": "style", "source": str(source)}
+        server.admin.request(method, path, json=body).raise_for_status()
+        probes[f"style {version}"] = probe(server, lora_path="style")
+
+    client = server.openai.with_options(api_key=key["secret"])
+    body = {"prompt": "Größe", "max_tokens": 3}
+    row = json.dumps({"custom_id": "one", "url": "/v1/completions", "body": body})
+    file = client.files.create(file=("rows.jsonl", row.encode()), purpose="batch")
+    batch = client.batches.create(
+        input_file_id=file.id, endpoint="/v1/completions", completion_window="24h"
+    )
+    output = wait_for(lambda: client.batches.retrieve(batch.id).output_file_id)
+    response = client.responses.create(model="tiny", input="東京?", max_output_tokens=4)
+    paths = [f"/v1/files/{file.id}{end}" for end in ("", "/content")]
+    paths += [f"/v1/batches/{batch.id}", f"/v1/files/{output}/content"]
+    paths += [f"/v1/responses/{response.id}{end}" for end in ("", "/input_items")]
+    own = bearer(key["secret"])
+    data = {path: server.http.get(path, headers=own).raise_for_status().json() for path in paths}
+    data[paths[0]]["expires_at"] = None  # See `dump`.
+
+    server.ask(counted).raise_for_status()
+    assert server.usage(counted)["requests"] == 1
+    paths = f"/keys/{key['id']}", "/adapters/style", "/weight-versions", "/audit"
+    admin = {path: server.get(path) for path in paths}
+    server.children()["admin"].suspend()  # So that the journal's end stays unread.
+    for _ in range(2):
+        server.ask(counted).raise_for_status()
+    keys = {"team": key, "revoked": revoked, "counted": counted}
+    return {"keys": keys, "probes": probes, "data": data, "admin": admin, "response": response.id}
+
+
+def new_weights(home):
+    return payload(tensors_of(perturbed(home / "model", home / "trained", 1)))
+
+
+def crash(server):
+    top = psutil.Process(server.process.pid)
+    tree = [top, *top.children(recursive=True)]
+    for process in tree:
+        process.kill()
+    psutil.wait_procs(tree, 10)
+
+
+def dump(home, url):
+    database = Database(url)
+    with database.write() as session:  # Files expire, and no flag says otherwise.
+        session.connection().exec_driver_sql("UPDATE files SET expires_at = NULL")
+    database.engine.dispose()
+    if url.startswith("sqlite"):
+        with closing(sqlite3.connect(home / "data/appliance.db")) as connection:
+            return "".join(f"{statement}\n" for statement in connection.iterdump())
+    program = shutil.which("pg_dump") or max(Path("/usr/lib/postgresql").glob("*/bin/pg_dump"))
+    text = subprocess.check_output([program, "--inserts", "--no-owner", url], text=True)
+    return re.sub(r"(?m)^(--.*|\\.*|)\n", "", text)  # Comments, and psql's own commands.
+
+
+def write(target, model, url=None):
+    with tempfile.TemporaryDirectory() as scratch:
+        home = Path(scratch).resolve()
+        shutil.copytree(model, home / "model")
+        flags = [*FLAGS, "--response-ttl", 1e9, "--import-root", home / "imports"]
+        flags += ["--database-url", url] if url else []
+        with Server(home / "model", home, *flags, key=None) as server:
+            try:
+                written = fill(server, home)
+            finally:
+                crash(server)
+        left_out = shutil.ignore_patterns("appliance.db*", "admin.url", "lock", "*.lock")
+        shutil.copytree(home / "data", target / "data", ignore=left_out)
+        (target / DUMP).write_text(dump(home, url or f"sqlite:///{home}/data/appliance.db"))
+        (target / WRITTEN).write_text(json.dumps(written, indent=1) + "\n")
+        move(target, model, home, HOME, [(f"{socket.gethostname()}:", "appliance:")])
+    for path in filter(Path.is_file, target.rglob("*")):
+        for private in home, ROOT, f"{socket.gethostname()}:":
+            text = str(private).encode()
+            assert text not in (data := path.read_bytes()), f"{path} names {private}"
+            assert text.hex().encode() not in data.lower(), f"{path} names {private}"
+
+
+def main():
+    if (target := RELEASES / __version__).exists():
+        sys.exit(f"{target} exists, and a release's fixtures never change: raise the version")
+    model = save_model(target / "model", **SMALL, **HEADS)
+    write(target / "sqlite", model)
+    with Postgres() as postgres:
+        write(target / "postgres", model, postgres.new_database())
+
+
+if __name__ == "__main__":
+    main()
