@@ -80,6 +80,13 @@ def test_zero_is_a_value(user, reference):
     assert (body.sampling_params[0].max_new_tokens, body.sampling_params[0].top_p) == (None, 1)
 
 
+def test_no_stop_trim_is_passed_on():
+    (params,) = as_body(
+        pb.GenerateRequest(sampling_params={"no_stop_trim": True}), 64
+    ).sampling_params
+    assert params.no_stop_trim
+
+
 def test_logprobs_and_hidden_states(user, reference):
     asked = {"return_logprob": True, "logprob_start_len": 20, "top_logprobs_num": 2}
     *chunks, last = user.generate(IDS, 4, stream=True, return_hidden_states=True, **asked)
