@@ -10,7 +10,6 @@ import secrets
 import shutil
 import tempfile
 import zipfile
-import zlib
 from pathlib import Path
 
 import sqlalchemy as sa
@@ -22,6 +21,7 @@ from admin.ingest import Ingester
 from admin.keys.store import next_revision
 from admin.nodes import membership
 from admin.tables import BACKED_UP, METADATA
+from admin.zips import opened_zip
 from appliance.access.journal import Audit
 from appliance.config.errors import StartError, first_line
 from appliance.config.places import DataFolder
@@ -117,7 +117,7 @@ def _files(data: DataFolder) -> list[str]:
 
 def _unpack(path: Path, into: DataFolder) -> list[str]:
     try:
-        with zipfile.ZipFile(path) as archive:
+        with opened_zip(path) as archive:
             names = [
                 name for name in archive.namelist() if name != _DATABASE and not name.endswith("/")
             ]
@@ -128,7 +128,7 @@ def _unpack(path: Path, into: DataFolder) -> list[str]:
                 )
             for name in [_DATABASE, *names]:
                 Path(archive.extract(name, _home(into, name))).chmod(0o600)
-    except (zipfile.BadZipFile, zlib.error, KeyError, EOFError) as error:
+    except (zipfile.BadZipFile, KeyError) as error:
         raise StartError(
             f"{path} is not a whole backup ({first_line(error)}): use another"
         ) from None

@@ -2,7 +2,6 @@
 
 import shutil
 import zipfile
-import zlib
 from collections.abc import Sequence
 from pathlib import Path, PurePosixPath
 from typing import IO
@@ -10,6 +9,7 @@ from typing import IO
 from admin.adapters.convert import PICKLE, WEIGHTS
 from admin.adapters.peft_config import CONFIG, AdapterError
 from admin.locations import HubId, ImportRoots, hub_errors
+from admin.zips import opened_zip
 from appliance.config.errors import first_line
 
 _MAX_CONFIG_BYTES = 1 << 20
@@ -55,7 +55,7 @@ class Gatherer:
 
     def _from_zip(self, file: IO[bytes]) -> None:
         try:
-            with zipfile.ZipFile(file) as archive:
+            with opened_zip(file) as archive:
                 members = _members(archive)
                 present = [path.name for path in members]
                 for name in _needed(present, "the zip"):
@@ -63,7 +63,7 @@ class Gatherer:
                     self._check_size(name, member.file_size)
                     with archive.open(member) as content:
                         self._keep(name, content)
-        except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, ValueError) as error:
+        except zipfile.BadZipFile as error:
             raise AdapterError(f"the zip cannot be read: {first_line(error)[:120]}") from None
 
     def _from_hub(self, place: HubId) -> None:

@@ -2,6 +2,7 @@
 
 import io
 import pickle
+import pickletools
 import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -71,15 +72,23 @@ class _Unpickler(pickle.Unpickler):
         raise RefusedError(f"the pickle names {full[:200]}, which is not allowed")
 
 
+def _load(data: bytes) -> Any:
+    """The unpickler allocates whatever a length or a memo's index asks for. This scan does not."""
+    for code, argument, _ in pickletools.genops(data):
+        if code.name.endswith("PUT") and argument and argument > len(data):
+            raise RefusedError("the pickle cannot be used: an index of its memo is too large")
+    return _Unpickler(io.BytesIO(data)).load()
+
+
 def read_pickle(data: bytes, open_handle: Callable[[Handle], Tensor]) -> list[tuple[str, Tensor]]:
     def tensor(value: Any) -> Tensor:
         if not isinstance(value, Handle):  # One nested pickle for each rank.
             (nested,) = value.values
-            value = _Unpickler(io.BytesIO(nested)).load()
+            value = _load(nested)
         return open_handle(_checked(value))
 
     try:
-        value = _Unpickler(io.BytesIO(data)).load()
+        value = _load(data)
         if not isinstance(value, dict):
             return [(str(name), tensor(item)) for name, item in value]
         if not value["metadata"]:
