@@ -5,6 +5,7 @@ INSTALL := $(BIN)/pip install --constraint constraints.txt
 # With a GPU, the CUDA kernels come too.
 CUDA := $(if $(shell nvidia-smi --list-gpus 2>/dev/null | grep ^GPU),cuda)
 STACK := $(BIN)/pytest -m 'stack and not long'
+WORKERS := --numprocesses=auto --maxprocesses=4 --dist=loadfile
 comma := ,
 
 .PHONY: serve test test-stack stack-image stack-rest test-long fuzz lint format generate bytecode
@@ -13,7 +14,7 @@ serve: $(VENV)/.serve
 	$(BIN)/appliance serve $(ARGS)
 
 test: bytecode
-	$(BIN)/pytest $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/pytest $(if $(CUDA),,$(WORKERS)) $(ARGS)
 
 test-stack: $(VENV)/.clients bytecode
 	tests/stack/install-programs

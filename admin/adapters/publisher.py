@@ -50,6 +50,7 @@ class AdapterPublisher:
         self._synced: tuple[str, int] | None = None
         self._pinned: list[str] = []
         self._told: tuple[list[str], list[str]] = [], []  # Engines' addresses, and their pins.
+        self._met_at = 0.0
         self._is_in_fleet = is_in_fleet
         self._unlisted: dict[str, _Unlisted] = {}
         self._missing: set[str] = set()
@@ -106,12 +107,15 @@ class AdapterPublisher:
         await asyncio.to_thread(self._shelf.clear_scratch)
         await self._send_pins()
         due = time.monotonic() - _GRACE_SECONDS
-        if any(copy.since < due for copy in self._unlisted.values()):
+        # A new engine has yet to get the requests that outlived the one before.
+        if self._met_at < due and any(copy.since < due for copy in self._unlisted.values()):
             await asyncio.to_thread(self._sweep, due, set((await self._locate()).in_use))
 
     async def _send_pins(self) -> None:
         if self._synced and (news := (self.engine.audience, self._pinned)) != self._told:
             await self.engine.command(PinAdapters(news[1]))
+            if self._told[0] != news[0]:
+                self._met_at = time.monotonic()
             self._told = news
 
     async def _locate(self) -> Residency:

@@ -64,6 +64,7 @@ class Choice:
         self.scores: list[Score] = []
         self.next_score: Score | None = None  # Of the position after a prompt that has no output.
         self.hidden, self.routes = bytearray(), bytearray()
+        self._routes_at = self._earlier_preemptions = 0
         self.prompt_scores: list[Score] = []
         self.versions: dict[int, str] = {}  # Of the weights, by the first token that each gave.
         self.replica: int | None = 0  # None from its engine's death until it is sent again.
@@ -119,14 +120,15 @@ class Choice:
 
     def resume(self, replica: Replica) -> None:
         """It has been sent to another engine, which reports some things from the start."""
-        self.replica, self._is_resumed, self.routes = replica.number, bool(self.tokens), bytearray()
+        self.replica, self._is_resumed = replica.number, bool(self.tokens)
+        self._routes_at, self._earlier_preemptions = 0, self.preemptions
         if not self.tokens:
             self.hidden, self.versions = bytearray(), {0: replica.state.weight_version}
 
     def absorb(self, output: Output) -> None:
         if not self._is_resumed:
             self.cached_tokens = output.cached_tokens
-        self.preemptions = output.preemptions
+        self.preemptions = self._earlier_preemptions + output.preemptions
         if not self.tokens:
             # If the leader is aborted on the way, the next choice computes and scores the prompt.
             computed = len(self.request.prompt) if output.tokens else output.prompt_tokens
@@ -139,7 +141,8 @@ class Choice:
                 self.hidden.clear()
             self.hidden += output.hidden
         if output.routes:
-            self.routes += output.routes
+            start, self._routes_at = self._routes_at, self._routes_at + len(output.routes)
+            self.routes[start : self._routes_at] = output.routes
         if output.scores and not output.tokens:
             self.next_score = output.scores[0]
         before = len(self.tokens)

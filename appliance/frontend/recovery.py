@@ -19,7 +19,7 @@ from appliance.protocol.replica import Replica
 from appliance.protocol.request import Request
 
 _CRASHES = 2
-_TRIAL_SECONDS = 2  # Then the engine is taken to be full, and all the rest go at once.
+_TRIAL_SECONDS = 2  # Then the rest go at once, and it stays the suspect until it gives a token.
 _WAIT_SECONDS = 600
 Failure = tuple[Generation, str]
 
@@ -85,11 +85,11 @@ class Recovery:
             elif not target.obstacle:
                 self._send(orphan)
                 self._on_trial = trial if is_open else orphan
-            elif engine.roster.state == "failed" or now > orphan.since + _WAIT_SECONDS:
+            elif engine.roster.is_engine_lost or now > orphan.since + _WAIT_SECONDS:
                 yield orphan.generation, "the engine died for good"
             else:
                 self._waiting.append(orphan)
-        if self._on_trial and now > self._on_trial.since + _TRIAL_SECONDS:
+        if self._on_trial and self._on_trial.has_passed:
             self._on_trial = None
 
     def _keep(self, generation: Generation, replica: Replica) -> None:

@@ -1,6 +1,10 @@
 """Cuts off a client that trickles its request, or that does not read its reply."""
 
 import asyncio
+import fcntl
+import termios
+from array import array
+from contextlib import suppress
 from typing import Any
 
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
@@ -56,7 +60,7 @@ def impatient_protocol(seconds: float) -> type[HttpToolsProtocol]:
             super().resume_writing()
 
         def _look(self) -> None:
-            unsent, received = self.transport.get_write_buffer_size(), self._received
+            unsent, received = _unsent(self.transport), self._received
             # A request that is being served may be followed by stray bytes.
             is_served = self.cycle and not (self.cycle.more_body or self.cycle.response_complete)
             awaits_bytes = self._is_receiving and not (self.flow.read_paused or is_served)
@@ -71,3 +75,11 @@ def impatient_protocol(seconds: float) -> type[HttpToolsProtocol]:
             self._timer = self.loop.call_later(seconds, self._look)
 
     return Impatient
+
+
+def _unsent(transport: asyncio.Transport) -> int:
+    """With the kernel's buffer, of which megabytes may drain before ours moves."""
+    queued = array("i", [0])
+    with suppress(OSError, ValueError):
+        fcntl.ioctl(transport.get_extra_info("socket").fileno(), termios.TIOCOUTQ, queued)
+    return transport.get_write_buffer_size() + queued[0]

@@ -27,13 +27,14 @@ pytestmark = pytest.mark.long
 ROWS, POISON = 60, 311
 # An allocator's failure, for one prompt, where the real one would come from.
 OUT_OF_MEMORY = f"""
-import sys
+import sys, time
 if "appliance.launch.engine_role" in sys.orig_argv:
     import torch
     from appliance.runner.runner import Runner
 
     def forward(self, plan, pulse, real=Runner.forward):
         if any(admission.tokens[0] == {POISON} for admission in plan.admissions):
+            time.sleep(2.3)  # Longer than its turn alone.
             raise torch.OutOfMemoryError("CUDA out of memory")
         return real(self, plan, pulse)
 

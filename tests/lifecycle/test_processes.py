@@ -66,6 +66,17 @@ def test_sigterm_drains_then_exits_with_zero(endless, tmp_path):
         assert "Traceback" not in server.log
 
 
+@pytest.mark.long
+def test_a_drain_does_not_wait_for_an_engine_that_is_down(endless, tmp_path):
+    with Server(endless, tmp_path, "--drain-timeout", 3600) as server:
+        held = send_and_hold(server, endless_body())
+        server.await_running(1)
+        server.kill("engine")
+        server.process.terminate()
+        assert "died for good" in read_to_end(held)
+        assert server.process.wait(60) == 0
+
+
 def edit_weights(folder, change):
     tensors = load_file(folder / "model.safetensors")
     save_file(change({k: v.clone() for k, v in tensors.items()}), folder / "model.safetensors")

@@ -1,6 +1,7 @@
 """However a request ends, its work stops and its pages come back."""
 
 import socket
+import time
 
 import httpx
 import pytest
@@ -79,6 +80,17 @@ def test_a_client_that_stalls_is_cut_off_and_its_request_ends(server):
         "",
         "HTTP/1.1 400",
     ]
+
+
+@pytest.mark.long
+def test_a_client_that_reads_slowly_but_steadily_is_kept(server):
+    body = endless_body(stream=True, return_logprob=True, top_logprobs_num=99)
+    with send_and_hold(server, body) as connection:
+        for _ in range(80):  # Far less than the kernel's buffer holds.
+            assert connection.recv(32 << 10)
+            time.sleep(0.1)
+        assert server.state()["num_running_reqs"] == 1
+    server.wait_until_idle()
 
 
 @pytest.mark.long
