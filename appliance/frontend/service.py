@@ -164,7 +164,8 @@ class GenerationService:
         for generation in [g for g in self._live if g.call.is_offline]:  # It is sent again later.
             self._fail(generation, unavailable("the server is shutting down"))
         deadline = time.monotonic() + seconds
-        while self._live and time.monotonic() < deadline:  # noqa: ASYNC110 (runs once)
+        # An engine that dies now is not started again.
+        while self._live and self.engine.audience and time.monotonic() < deadline:  # noqa: ASYNC110
             await asyncio.sleep(_TICK_SECONDS)
         self._abandon((generation, "the server shut down") for generation in self._live)
 

@@ -155,7 +155,7 @@ class Crew:
         )
         fronts = [seat for name, seat in seats.items() if name.startswith("front")]
         has_engine = any(all(seat.ready_at for seat in self._ranks(r)) for r in replicas)
-        roster.is_engine_lost = self._draining or all(
+        roster.is_engine_lost = all(
             any(seat.failed_starts >= _FAILED_AFTER for seat in self._ranks(r)) for r in replicas
         )
         if self._draining:

@@ -11,4 +11,4 @@ class Roster(Struct, tag=True):
     pids: dict[str, int] = {}  # By name, which begins with the role: engine-dp1-rank3, front-1.
     restarts: dict[str, int] = {}
     phases: dict[str, float] = {}  # Of the start, in seconds.
-    is_engine_lost: bool = False  # It keeps failing to start, or a drain will not start it.
+    is_engine_lost: bool = False  # Each replica keeps failing to start.

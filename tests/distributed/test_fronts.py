@@ -82,6 +82,11 @@ def post(client, path, **body):
     return reply.json() if reply.content else None
 
 
+def test_each_front_checks_keys(pair):
+    for client in pair:
+        assert client.get("/v1/models", headers=bearer("wrong")).status_code == 401
+
+
 def test_an_abort_finds_its_request(server, pair):
     with ThreadPoolExecutor() as pool:
         running = pool.submit(post, pair[0], "/generate", **endless_body(rid="far"))

@@ -68,12 +68,12 @@ def test_sigterm_drains_then_exits_with_zero(endless, tmp_path):
 
 @pytest.mark.long
 def test_a_drain_does_not_wait_for_an_engine_that_is_down(endless, tmp_path):
-    with Server(endless, tmp_path, "--drain-timeout", 3600) as server:
+    with Server(endless, tmp_path, "--drain-timeout", 3600, "--watchdog-timeout", 3) as server:
         held = send_and_hold(server, endless_body())
         server.await_running(1)
         server.kill("engine")
         server.process.terminate()
-        assert "died for good" in read_to_end(held)
+        assert read_to_end(held).startswith("HTTP/1.1 503")
         assert server.process.wait(60) == 0
 
 
