@@ -24,7 +24,7 @@ _SHOWS = "text => document.querySelector('main').textContent.includes(text)"
 
 def measure(page: Page) -> None:
     def visit(name: str) -> Callable[[], None]:
-        return page.get_by_role("link", name=name, exact=True).click
+        return partial(page.get_by_role("link", name=name, exact=True).click)
 
     def search(text: str) -> Callable[[], None]:
         return partial(page.get_by_role("searchbox").fill, text)
