@@ -49,9 +49,10 @@ def random_call(rng):
     return kind, *calls[kind]
 
 
-def resident_bytes(server):
-    root = psutil.Process(server.process.pid)
-    return sum(process.memory_info().rss for process in [root, *server.children().values()])
+def own_bytes(server):
+    """Without files' pages, which the system may drop, and so hide a leak."""
+    processes = psutil.Process(server.process.pid), *server.children().values()
+    return sum(memory.rss - memory.shared for memory in map(psutil.Process.memory_info, processes))
 
 
 async def soak(server, keys, quitter):
@@ -63,7 +64,7 @@ async def soak(server, keys, quitter):
         for number in numbers:
             await asyncio.sleep(started + number / RATE - time.monotonic())
             if not number % int(SECONDS * RATE / 60):
-                memory.append(await asyncio.to_thread(resident_bytes, server))
+                memory.append(await asyncio.to_thread(own_bytes, server))
             kind, route, body = random_call(rng)
             key = quitter if kind == "hang-up" else rng.choice(keys)
             async with http.post(route, json=body, headers=bearer(key["secret"])) as reply:
