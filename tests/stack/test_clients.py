@@ -89,7 +89,7 @@ def test_langchain(server):
     assert sum(rest, first).tool_calls[0]["args"] == call["args"]
 
 
-@pytest.mark.stack
+@pytest.mark.long
 def test_lm_eval_scores_as_it_does_on_transformers(server, tmp_path):
     rows = [{"question": q, "choices": choices, "label": label} for q, choices, label in FACTS]
     (data := tmp_path / "facts.jsonl").write_text("\n".join(map(json.dumps, rows)))

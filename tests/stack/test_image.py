@@ -73,7 +73,9 @@ def image(tmp_path_factory):
     run("rmi", "--all", "--force")
 
 
-@pytest.mark.parametrize("start", ["own", "sglang", pytest.param("grpc", marks=pytest.mark.long)])
+@pytest.mark.parametrize(
+    "start", ["own", *(pytest.param(name, marks=pytest.mark.long) for name in ("sglang", "grpc"))]
+)
 def test_it_answers_as_its_own_user_with_no_network_and_is_healthy_when_ready(
     image, tmp_path, start
 ):
