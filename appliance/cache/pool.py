@@ -95,7 +95,9 @@ class PagePool:
             self._hold(node)
         if child and not child.holders:
             self._evictable.move_to_end(child)
-        fresh = [self._take() for _ in range(needed)]
+        fresh = self._free[: -needed - 1 : -1]
+        del self._free[len(self._free) - len(fresh) :]
+        fresh += [self._take() for _ in range(needed - len(fresh))]
         # The copy's source needs no hold: a step makes its copies before it writes anything.
         copy = (child.page, fresh[0]) if child else None
         pages = [node.page for node in path] + fresh
@@ -148,28 +150,29 @@ class PagePool:
         if path and len(path[-1].tokens) < PAGE_SIZE:
             self._detach(path.pop())  # Our own last page, which has grown since.
         parent = path[-1] if path else self._tree.root(lease.identity)
-        first, new = len(path), list[int]()
-        digests = lease.chain.of(tokens, count // PAGE_SIZE) if lease.chain else []
-        for index in range(first, pages_for(count)):
-            chunk = _chunk(tokens, lease.marks, index * PAGE_SIZE, count)
-            node, shared = parent.nearest(chunk) if parent.children else (None, 0)
+        first, chunks = len(path), _chunks(tokens, lease.marks, len(path) * PAGE_SIZE, count)
+        fresh: list[Node] = []
+        for index, chunk in enumerate(chunks):
+            node, shared = parent.nearest(chunk)
             if node is None or shared < len(chunk):
-                node = self._tree.attach(parent, chunk, lease.pages[index])
-                if index < len(digests):
-                    node.digest = digests[index]
-                    new.append(index)
-            elif len(chunk) < PAGE_SIZE:
+                fresh = self._tree.attach(parent, chunks[index:], lease.pages[first + index :])
                 break
-            if self.windows and lease.window:
-                self.windows.publish(lease.window, index, node)
+            if len(chunk) < PAGE_SIZE:
+                break
             self._hold(node)
-            path.append(node)
-            parent = node
+            path.append(parent := node)
+        known = len(path)
+        path += fresh
+        if self.windows and lease.window:
+            for index in range(first, len(path)):
+                self.windows.publish(lease.window, index, path[index])
+        digests = lease.chain.of(tokens, count // PAGE_SIZE)[known:] if lease.chain else []
+        for node, digest in zip(fresh, digests, strict=False):
+            node.digest = digest
         if self._trail:
             self._trail.offer(lease.identity, path[first:])
-        if self._trail and new:
-            words = tokens[new[0] * PAGE_SIZE : (new[-1] + 1) * PAGE_SIZE]
-            self._trail.stored(path[new[0] : new[-1] + 1], words)
+        if self._trail and (stored := fresh[: len(digests)]):
+            self._trail.stored(stored, tokens[known * PAGE_SIZE :][: len(stored) * PAGE_SIZE])
 
     def release(self, lease: Lease) -> None:
         if self._trail and not lease.flushed:  # A prefix that is in use must not age below.
@@ -254,3 +257,13 @@ class PagePool:
 def _chunk(tokens: list[int], marks: dict[int, int], start: int, end: int) -> tuple[int, ...]:
     chunk = tokens[start : min(start + PAGE_SIZE, end)]
     return tuple(map(marks.get, range(start, end), chunk) if marks else chunk)
+
+
+def _chunks(
+    tokens: list[int], marks: dict[int, int], start: int, end: int
+) -> list[tuple[int, ...]]:
+    """`_chunk` for each page, at once."""
+    span = tuple(
+        map(marks.get, range(start, end), tokens[start:end]) if marks else tokens[start:end]
+    )
+    return [span[at : at + PAGE_SIZE] for at in range(0, len(span), PAGE_SIZE)]

@@ -16,13 +16,13 @@ class Node:
 
     __slots__ = ("children", "digest", "holders", "page", "parent", "tokens", "window_page")
 
-    def __init__(self, parent: "Node | Identity", tokens: Tokens, page: int) -> None:
+    def __init__(self, parent: "Node | Identity", tokens: Tokens, page: int, holders: int) -> None:
         self.parent = parent  # A root has its identity here.
         self.tokens = tokens
         self.page = page
         self.window_page = NULL_PAGE  # Of windowed layers, while it lasts.
         self.digest = b""  # Of a full page, if anybody outside the device needs it.
-        self.holders = 0
+        self.holders = holders
         self.children: list[Node] = []  # Sorted, so that the closest match is a neighbour.
 
     def nearest(self, tokens: Tokens) -> tuple["Node | None", int]:
@@ -53,14 +53,18 @@ class RadixTree:
 
     def root(self, identity: Identity) -> Node:
         """The identity's root. A new one joins the tree only when it gets a child."""
-        return self._roots.get(identity) or Node(identity, (), NULL_PAGE)
+        return self._roots.get(identity) or Node(identity, (), NULL_PAGE, 0)
 
-    def attach(self, parent: Node, tokens: Tokens, page: int) -> Node:
-        node = Node(parent, tokens, page)
-        parent.children.insert(bisect_left(parent.children, tokens, key=_by_tokens), node)
+    def attach(self, parent: Node, chunks: list[Tokens], pages: list[int]) -> list[Node]:
+        """A new branch, each of whose nodes has one holder."""
+        nodes = [node := Node(parent, chunks[0], pages[0], 1)]
+        parent.children.insert(bisect_left(parent.children, chunks[0], key=_by_tokens), node)
         if isinstance(parent.parent, Identity):
             self._roots[parent.parent] = parent
-        return node
+        for tokens, page in zip(chunks[1:], pages[1:], strict=False):
+            node.children.append(node := Node(node, tokens, page, 1))
+            nodes.append(node)
+        return nodes
 
     def detach(self, leaf: Node) -> None:
         parent = leaf.parent

@@ -36,6 +36,7 @@ from appliance.protocol.request import Request
 from appliance.protocol.weights import TrainerAction
 from appliance.telemetry.logs import set_log_level
 
+_AWAKE_SECONDS = 0.02
 _POLL_SECONDS = 0.001  # While all wait for other threads, which need the interpreter's lock.
 
 
@@ -71,12 +72,14 @@ class EngineServer:
 
     def run(self) -> NoReturn:
         scheduler = self._engine.scheduler
-        is_busy = False
+        was_busy = is_busy = False
         while True:
             is_awaited = self._compiling or self._flushing or self._desk
             at_rest = not is_awaited and (
                 scheduler.is_stopped or (scheduler.is_drained and not scheduler.adapters.is_loading)
             )
+            if at_rest and was_busy and not is_busy and self._engine.info.device == "cuda":
+                self._stay_awake()
             self._receive(0 if is_busy else HEARTBEAT_SECONDS if at_rest else _POLL_SECONDS)
             while self._dead_fronts:
                 scheduler.abort_front(front := self._dead_fronts.pop())
@@ -102,6 +105,12 @@ class EngineServer:
         """All outputs so far are sent under the state that they were computed in."""
         self._engine.settle()
         self._report(self._outputs(), always=False)
+
+    def _stay_awake(self) -> None:
+        """A reply is often followed by a request, and a core that has slept is slow at first."""
+        deadline = time.monotonic() + _AWAKE_SECONDS
+        while time.monotonic() < deadline and not self._poller.poll(0):
+            pass
 
     def _receive(self, timeout: float) -> None:
         scheduler = self._engine.scheduler

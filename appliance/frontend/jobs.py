@@ -4,8 +4,10 @@ import asyncio
 import hashlib
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, NamedTuple, TypeVar
+from types import GenericAlias
+from typing import Annotated, Any, NamedTuple, TypeVar
 
+from msgspec import Meta, ValidationError, convert
 from msgspec.json import encode
 from msgspec.structs import replace
 
@@ -50,6 +52,7 @@ class JobBuilder:
         self.hidden_size = config.model.spec.hidden_size
         spec = config.model.spec
         self._route_size = spec.layers * spec.experts.chosen if spec.experts else 0
+        self._checked_ids = GenericAlias(list, Annotated[int, Meta(ge=0, lt=spec.vocab_size)])
         self._turn_end = config.text.turn_end if config.text else ""
         self._encoder = self._prompter = None
         if config.text:
@@ -148,9 +151,11 @@ class JobBuilder:
 
     def check_ids(self, field: str, ids: list[Any]) -> None:
         size = self._model.spec.vocab_size
-        if ids and (set(map(type, ids)) != {int} or min(ids) < 0 or max(ids) >= size):
-            wrong = next(i for i in ids if type(i) is not int or not 0 <= i < size)
-            raise invalid(field, f"{repr(wrong)[:40]} is not a token id from 0 to {size - 1:,}")
+        try:
+            convert(ids, self._checked_ids)
+        except ValidationError:
+            wrong = repr(next(i for i in ids if type(i) is not int or not 0 <= i < size))
+            raise invalid(field, f"{wrong[:40]} is not a token id from 0 to {size - 1:,}") from None
 
     def _check_generates(self) -> None:
         if self._model.pooling:

@@ -125,6 +125,7 @@ class Lora:
     order: Tensor  # Indices of the tokens that have an adapter, grouped by it.
     tiles: Tensor  # [tiles, 3]: adapter slot, first in `order`, and count. Empty ones come last.
     tile_size: int  # Bounds the counts.
+    by_row: "Lora | None" = None  # For the last token of each row, where only those go on.
 
 
 class Attention(Protocol):

@@ -87,8 +87,10 @@ class Decoder:
         return out if scale == 1 else out * scale
 
     def forward(
-        self, x: Tensor, sites: Sequence[Site], lora: Lora | None, attend: Callable[[int], None]
-    ) -> Tensor:
+        self, x: Tensor, sites: Sequence[Site], lora: Lora | None, attend: Callable[[int], None],
+        kept: Tensor | None = None,
+    ) -> Tensor:  # fmt: skip
+        """After the last attention only the tokens at `kept` go on, if that is given."""
         kernels, scales, own = self._kernels, self.spec.scales, self.own_tokens
         chosen = own.chosen[: own.count or len(x)] if own else None
         project, activation = partial(self._project, lora), self.spec.mlp.activation
@@ -106,7 +108,12 @@ class Decoder:
             heads = self._heads(heads, layer, project_own)
             kernels.rotate_store(heads, rotaries[index], batch, kv)
             attend(index)
-            x = self._output(batch.attended[: len(heads)], layer, project_own)
+            x = batch.attended[: len(heads)]
+            if kept is not None and index == len(sites) - 1:
+                x, normed, residual = (each.index_select(0, kept) for each in (x, normed, residual))
+                lora = lora and lora.by_row
+                project = project_own = partial(self._project, lora)
+            x = self._output(x, layer, project_own)
             if own:  # The sum then also gathers the tokens of all lanes.
                 back = own.back[: len(normed)]
                 x = x[back].masked_fill_(back[:, None] < 0, 0)

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -48,11 +49,15 @@ class DeviceAdapters:
             if admission.adapter != NO_ADAPTER:
                 self._by_sequence[admission.slot] = admission.adapter
 
-    def for_step(self, plan: Plan, tokens: int) -> Lora | None:
+    def for_step(self, plan: Plan, tokens: int, kept: int = 0) -> Lora | None:
         """Steps of equal `tokens` get tensors of the same size and place, as graphs need."""
         if not self._by_sequence or self._by_sequence.keys().isdisjoint(plan.slots):
             return None
-        return self._in_place(plan, tokens, self._routes)
+        lora = self._in_place(plan, tokens, self._routes)
+        if not kept:
+            return lora
+        rows = Plan(plan.slots, [1] * len(plan.slots))  # No step has both this and a lane.
+        return replace(lora, by_row=self._in_place(rows, kept, self._own_routes))
 
     def for_lane(self, own: Plan, tokens: int) -> Lora:
         """Beside `for_step`, for the rows that this rank attends for."""

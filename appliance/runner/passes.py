@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from appliance.kernels.interface import Launches, Lora
+from appliance.models.decoder import Decoder
 from appliance.models.network import Network
 from appliance.protocol.plan import Plan
 from appliance.runner.embeddings import Given
@@ -28,6 +29,7 @@ _TOKEN_BUCKETS = (
 )
 # A step with more matrix work than this keeps an H100 busy for longer than its launches take.
 _LAUNCH_BOUND_FLOPS = 12e12
+_FREE_ROWS = 128  # So many cost little more than one.
 _RECURS = 4  # Then a shape with long rows is recorded whole.
 _MOST_LATE = 96  # Of those, and of shapes with shared prefixes. The oldest gives way.
 
@@ -46,6 +48,7 @@ class _Shape(NamedTuple):
     segmented: bool
     adapted: bool = False
     launches: Launches = ()
+    kept: int = 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -61,8 +64,14 @@ class ForwardPasses:
     recorded when they are first needed, and one with long rows is recorded whole if it recurs.
     """
 
-    def __init__(self, network: Network, cache: KvCache, inputs: Tensor | None = None) -> None:
-        """Passes begin from `inputs`, if there are any, and otherwise from the batch's ids."""
+    def __init__(
+        self, network: Network, cache: KvCache, inputs: Tensor | None = None, trims: bool = False
+    ) -> None:
+        """Passes begin from `inputs`, if there are any, and otherwise from the batch's ids.
+
+        `trims` says that nothing but a plan's spans and taps reads a prompt's last layer.
+        """
+        self._trims = trims
         self._inputs = inputs
         self._network = network
         self._cache = cache
@@ -82,6 +91,11 @@ class ForwardPasses:
     def is_graphed(self, plan: Plan, tokens: int) -> bool:
         return tokens in self._tokens or (not plan.long_pages and tokens in self._rows)
 
+    def kept(self, plan: Plan, tokens: int) -> int:
+        """If not 0, the last layer ends with the last tokens of so many rows."""
+        kept = self._kept(tokens) if plan.long_pages and not (plan.spans or plan.taps) else 0
+        return kept if len(plan.slots) <= kept else 0
+
     def run(
         self,
         plan: Plan,
@@ -91,14 +105,15 @@ class ForwardPasses:
         pulse: Callable[[], None],
         own: Plan | None = None,
     ) -> Tensor:
-        """Hidden states of the padded batch. They are valid until the next call.
+        """Hidden states of the padded batch, or if they are fewer, of each row's last token.
 
-        `own` has the rows that this rank attends for, if it does not for all.
+        They are valid until the next call. `own` has the rows that this rank attends for, if it
+        does not for all.
         """
         segmented = bool(plan.long_pages) or tokens not in self._rows
         own = own or plan
         launches = self._cache.plan(own, own.short_rows if segmented else tokens)
-        whole = _Shape(tokens, False, lora is not None, launches or ())
+        whole = _Shape(tokens, False, lora is not None, launches or (), self.kept(plan, tokens))
         shape = whole._replace(segmented=True, launches=()) if segmented else whole
         may_join = bool(
             own is plan and plan.long_pages and launches
@@ -119,7 +134,7 @@ class ForwardPasses:
             pulse()  # A step on the CPU can outlast the watchdog.
             self._cache.attend(layer)
 
-        hidden = self._forward(tokens, lora, attend, given)
+        hidden = self._forward(shape, lora, attend, given)
         if self.is_graphed(plan, tokens) and not given:
             with torch.cuda.stream(self._stream):  # Recording runs nothing, and so waits for none.
                 self._record(shape, lora)
@@ -133,11 +148,10 @@ class ForwardPasses:
 
     def capture(self, rows: list[int], tokens: list[int]) -> None:
         """Records a pass for each size. The batch must be as it was made: all padding."""
-        shapes = [_Shape(size, False) for size in rows] + [_Shape(size, True) for size in tokens]
         # Torch deals out the same few streams of each priority in turn. On one that a trainer's
         # thread also had, that thread's work would be recorded.
         self._stream = torch.cuda.Stream(priority=-1)
-        self._capture(shapes)
+        self._capture(rows, tokens)
         self._rows, self._tokens = rows, tokens
 
     def forget(self) -> None:
@@ -147,25 +161,33 @@ class ForwardPasses:
 
     def restart(self) -> None:
         """After `forget`. The largest are recorded now, and the others when they are needed."""
-        shapes = [_Shape(size, False) for size in self._rows[-1:]]
-        if shapes := shapes + [_Shape(size, True) for size in self._tokens[-1:]]:
+        if self._rows or self._tokens:
             for batch, _ in self._cache.sites:  # All padding again.
                 batch.ends.zero_()
                 batch.locations.zero_()
-            self._capture(shapes)
+            self._capture(self._rows[-1:], self._tokens[-1:])
+
+    def _kept(self, tokens: int) -> int:
+        """It depends on the size alone, so that graphs are few."""
+        if not self._trims:
+            return 0
+        kept = min(max(tokens // 16, _FREE_ROWS), len(self._cache.batch.last))
+        return kept if tokens > 2 * kept else 0
 
     def _recurs(self, shape: _Shape) -> bool:
         self._sightings[shape] += 1
         return self._sightings[shape] == _RECURS
 
-    def _capture(self, shapes: list[_Shape]) -> None:
+    def _capture(self, rows: list[int], tokens: list[int]) -> None:
+        shapes = [_Shape(size, False) for size in rows]
+        shapes += [_Shape(size, True, kept=self._kept(size)) for size in tokens]
         self._pool = torch.cuda.graph_pool_handle()
         torch.cuda.synchronize()
         with torch.cuda.stream(self._stream):
             # Largest first, so that the others fit in the memory that it took.
             for shape in progress(sorted(shapes, reverse=True), "Capturing CUDA graphs"):
                 self._cache.plan(Plan(), 0 if shape.segmented else shape.tokens)
-                self._forward(shape.tokens, None, self._cache.attend)
+                self._forward(shape, None, self._cache.attend)
                 self._record(shape, None)
         torch.cuda.synchronize()
 
@@ -183,7 +205,7 @@ class ForwardPasses:
             begin()
 
         begin()
-        hidden = self._forward(shape.tokens, lora, cut if shape.segmented else self._cache.attend)
+        hidden = self._forward(shape, lora, cut if shape.segmented else self._cache.attend)
         graphs[-1].capture_end()
         self._recordings[shape] = _Recording(graphs, hidden)
         for late in [shape for shape in self._recordings if shape.launches][:-_MOST_LATE]:
@@ -191,10 +213,15 @@ class ForwardPasses:
 
     def _forward(
         self,
-        tokens: int,
+        shape: _Shape,
         lora: Lora | None,
         attend: Callable[[int], None],
         given: Given | None = None,
     ) -> Tensor:
+        tokens, cache = shape.tokens, self._cache
         inputs = self.embed(tokens, lora, given) if self._inputs is None else self._inputs[:tokens]
-        return self._network.forward(inputs, self._cache.sites, lora, attend)
+        if not shape.kept:
+            return self._network.forward(inputs, cache.sites, lora, attend)
+        assert isinstance(self._network, Decoder)
+        kept = cache.batch.last[: shape.kept].clamp(0, tokens - 1)  # Past the rows, it is stale.
+        return self._network.forward(inputs, cache.sites, lora, attend, kept)

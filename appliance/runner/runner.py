@@ -129,11 +129,8 @@ class Runner:
             routes = self._routes.record(plan, tokens) if self._routes else {}
             loads = self.expert_loads.count(sum(plan.counts)) if self.expert_loads else None
             scores, tapped = self._score_prompts(plan, hidden), self._tap(plan, hidden)
-            last = (
-                hidden.index_select(0, self._batch.last[:rows])
-                if plan.long_pages
-                else hidden[:rows]
-            )
+            is_by_row = not plan.long_pages or len(hidden) < tokens
+            last = hidden[:rows] if is_by_row else hidden.index_select(0, self._batch.last[:rows])
             logits = self._decoder.logits(last, self._adapters.for_head(plan.slots))
             graphed = self.passes.is_graphed(plan, tokens) and not given
             return Forward(

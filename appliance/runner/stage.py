@@ -69,7 +69,11 @@ class Stage:
         )
         cache = KvCache(spec, network.sinks, kernels, kv_dtype, own, first)
         self.kv, self._window_kv = cache.pools
-        self.passes = ForwardPasses(network, cache, self._relay.inputs if self._relay else None)
+        is_traced = self._relay or self.features is not None or self.routes is not None
+        trims = isinstance(network, Decoder) and not is_traced
+        self.passes = ForwardPasses(
+            network, cache, self._relay.inputs if self._relay else None, trims
+        )
         self.adapters = DeviceAdapters(config, spec, kernels, dtype, device)
         self.scratch = [
             self.kv,
@@ -108,7 +112,8 @@ class Stage:
     ) -> Callable[[], Tensor]:
         """The result gives the final hidden states. Other steps may be run before it is called."""
         rows, tokens = len(plan.slots) + len(padding), sum(plan.counts) + sum(padding)
-        lora, relay, own = self.adapters.for_step(plan, tokens), self._relay, None
+        lora = self.adapters.for_step(plan, tokens, self.passes.kept(plan, tokens))
+        relay, own = self._relay, None
         if relay and not self.place.rank:
             relay.inputs[:tokens], given = self.passes.embed(tokens, lora, given), None
         if relay:

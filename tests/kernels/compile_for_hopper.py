@@ -10,6 +10,7 @@ from appliance.config.model import Activation, ExpertsSpec, LatentSpec
 from appliance.kernels import cuda
 from appliance.kernels.cuda import invariant
 from appliance.kernels.cuda.paged import Sharing, TritonAttention
+from appliance.kernels.cuda.prompts import gather
 from appliance.kernels.cuda.stash import stash
 from appliance.kernels.interface import FP8, Norm, Rotary
 from tests.kernels.states import State, noise, random_experts, random_lora, random_quantized
@@ -46,6 +47,10 @@ plain.short(64, state.kv, None, Sharing(state.layout, state.layout, state.layout
 cuda.norm_linear(x[:1], x[:1], Norm(x[0], 1e-5), 1.0, x, x[0], Activation())
 invariant.linear(x, x, None)
 invariant.linear(x[:3], x, None, activation=Activation())
+cuda.norm_linear(
+    *x.new_empty(2, 640, 6144), Norm(x[0], 1e-5), 1.0, x.new_empty(6144, 6144), None, Activation()
+)
+gather(state.kv, state.layout, *state.kv[:, 0])
 stash([x], x, state.layout.long())
 cuda.route(x.float(), x.float(), ExpertsSpec(256, 8, 1, is_corrected=True, groups=8, kept_groups=4))
 for shape, options, window in [

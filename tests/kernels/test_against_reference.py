@@ -14,6 +14,8 @@ from tests.kernels.states import ON_GPU, State, noise, random_experts, random_lo
 
 cuda = pytest.importorskip("appliance.kernels.cuda")
 invariant = pytest.importorskip("appliance.kernels.cuda.invariant").invariant_kernels()
+tiled = pytest.importorskip("appliance.kernels.cuda.tiled")
+prompts = pytest.importorskip("appliance.kernels.cuda.prompts")
 
 SHAPES = (
     [(32, 8, 128), (16, 8, 128), (9, 3, 64), (4, 4, 256)] if ON_GPU else [(9, 3, 64), (2, 2, 16)]
@@ -129,7 +131,8 @@ def test_route(spec):
 @pytest.mark.parametrize("activation", [None, *ACTIVATIONS[::2]], ids=["plain", "silu", "clamped"])
 @pytest.mark.parametrize(
     ("rows", "inputs", "outputs"),
-    [(1, 200, 70), (2, 1104, 36), (70, 72, 140)] + [(1, 14336, 4096), (1100, 4096, 6144)] * ON_GPU,
+    [(1, 200, 70), (2, 1104, 36), (70, 72, 140), (5, 80, 140)]
+    + [(1, 14336, 4096), (1100, 4096, 6144), (64, 512, 28672), (200, 512, 6144)] * ON_GPU,
 )
 def test_norm_linear(rows, inputs, outputs, activation, kernels):
     torch.manual_seed(0)
@@ -140,6 +143,14 @@ def test_norm_linear(rows, inputs, outputs, activation, kernels):
     for ours, theirs in zip(actual, expected, strict=True):
         assert_near(ours, theirs)
     assert_near(kernels.linear(x, weight, bias), reference.linear(x, weight, bias))
+
+
+def test_programs_that_go_through_several_tiles():
+    torch.manual_seed(0)
+    rows, outputs = (2200, 2 * 1208) if ON_GPU else (130, 2 * 136)
+    x, weight, bias = noise(rows, 72), noise(outputs, 72) / 8, noise(outputs)
+    expected = reference.gated(reference.linear(x, weight, bias), Activation())
+    assert_near(tiled.tiled_linear(x, weight, bias, tiled.WIDE, Activation()), expected)
 
 
 @pytest.mark.parametrize(("kernels", "rows"), [(cuda, 1), (invariant, 3)] + [(cuda, 9)] * ON_GPU)
@@ -220,13 +231,39 @@ def test_mixed_rows_attention(shape, is_fp8):
     assert_near(ours.batch.attended, theirs.batch.attended)
 
 
+def test_gathered_values_are_finite_and_others_spoil_their_keys():
+    kv, order = noise(2, 3, 16, 3, 16), [40, 3, 17, 4, 47]
+    expected, gathered = kv.flatten(1, 2)[:, order], noise(2, 5, 3, 16)
+    kv[1, 0, 3, 2, 5], kv[1, 1, 1, 0, 0] = torch.nan, -torch.inf
+    for at in (1, 2, 5), (2, 0, 0):
+        expected[0][at], expected[1][at] = torch.nan, 0
+    prompts.gather(kv, torch.tensor(order, dtype=torch.int32, device=kv.device), *gathered)
+    torch.testing.assert_close(gathered, expected, rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.skipif(not ON_GPU, reason="needs a GPU")
+@pytest.mark.parametrize("shape", SHAPES[:3])
+def test_long_prompts_are_gathered_and_spoil_no_neighbour(shape, monkeypatch):
+    calls, gather = [], prompts.gather
+    monkeypatch.setattr(prompts, "gather", lambda *given: calls.append(gather(*given)))
+    ours, theirs = twins([(33, 1), (3001, 3001), (2777, 1300), (5, 5)], shape)
+    for state, kernels in (ours, cuda), (theirs, reference):
+        state.prepare(reference)
+        state.poison_unused_kv()
+        state.kv[1, state.slots.pages[state.batch.slots[3], 0]] = torch.nan
+        state.attend(kernels)
+    assert len(calls) == (torch.cuda.get_device_capability()[0] == 9)
+    assert_near(ours.batch.attended[:-5], theirs.batch.attended[:-5])
+    assert ours.batch.attended[-5:].isnan().all()
+
+
 def test_a_plan_that_flashinfer_refuses_goes_to_triton(monkeypatch, caplog):
     class Refusing:
         def plan(self, *_, **__):
             raise RuntimeError("Buffer overflow")
 
     monkeypatch.setattr(
-        sys.modules["appliance.kernels.cuda.attention"], "_flashinfer", lambda *_: Refusing()
+        sys.modules["appliance.kernels.cuda.attention"], "prompt_attention", lambda *_: Refusing()
     )
     ours, theirs = twins([(9, 1), (530, 520)], SHAPES[0] if ON_GPU else SHAPES[1])
     for state, kernels in (ours, cuda), (theirs, reference):

@@ -47,6 +47,21 @@ def test_each_option_equals_peft(tmp_path, kind, tied, names):
             assert not folder or (plain.logprobs(tokens)[-count:] - expected).abs().max() > 1e-2
 
 
+def test_adapters_reach_the_few_tokens_that_end_the_last_layer(tiny, tmp_path):
+    folders = [save_adapter(tiny, tmp_path / str(i), i, **OPTIONS["all-linear"]) for i in range(2)]
+    digests = [shelve(tiny, folder, tmp_path / "shelf") for folder in folders]
+    engine = start_engine(tiny, adapters=AdapterConfig(str(tmp_path / "shelf")), slots=3)
+    for turn in range(2):  # In the second, both are loaded and all three share a step.
+        asks = [
+            ask(random_prompt(20, turn), 1) | {"identity": Identity(adapter=digest)}
+            for digest in ["", *digests]
+        ]
+        replies = generate(engine, asks)
+    for folder, fields, reply in zip([None, *folders], asks, replies, strict=True):
+        expected = adapted(tiny, folder).logprobs(fields["prompt"] + reply.tokens)[-1:]
+        assert reply.logprobs == pytest.approx(expected.tolist(), abs=1e-4)
+
+
 REFUSED = {
     "use_dora": True,
     "bias": "all",

@@ -9,6 +9,7 @@ from safetensors.torch import load_file, save_file
 
 from appliance.config.settings import Settings
 from appliance.launch.model_files import read_model
+from appliance.models.decoder import Decoder
 from appliance.protocol.output import Finish
 from tests.support.engine import (
     ask,
@@ -70,6 +71,18 @@ def test_whatever_the_batch_and_the_cache_hold(tiny, options, depth):
     assert_equal_to_reference(reference, asks, warm)
     assert any(reply.last.preemptions for reply in cold) == ("max_total_tokens" in options)
     assert any(reply.last.cached_tokens for reply in warm) != ("share_prefixes" in options)
+
+
+@pytest.mark.parametrize("slots", [3, 200])
+def test_only_a_rows_last_token_ends_the_last_layer(tiny, slots, monkeypatch):
+    engine, kept = start_engine(tiny, slots=slots, step_tokens=300), []
+    forward = Decoder.forward
+    monkeypatch.setattr(Decoder, "forward", lambda *a: kept.append(len(out := forward(*a))) or out)
+    # With many slots, one step has more rows than are kept.
+    asks = [ask(random_prompt(400 if i < 2 else 2, i), 3) for i in range(min(slots, 150))]
+    asks[1] = ask(random_prompt(9, 1), 3) if slots > 3 else asks[1]
+    assert_equal_to_reference(Reference(tiny), asks[:9], generate(engine, asks)[:9])
+    assert (kept[0], max(kept)) == ((128, 184) if slots > 3 else (4, 4))  # One row is padding.
 
 
 def test_a_request_may_fill_the_context_exactly(tiny):

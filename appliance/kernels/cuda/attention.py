@@ -1,20 +1,18 @@
 import logging
-from itertools import accumulate, chain
-from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import ArrayLike
 from torch import Tensor
 
 from appliance.config.model import AttentionSpec
+from appliance.kernels.cuda.inputs import sent
 from appliance.kernels.cuda.paged import Sharing, TritonAttention
+from appliance.kernels.cuda.prompts import prompt_attention
 from appliance.kernels.interface import Batch, Launches, Slots
-from appliance.protocol.plan import PAGE_SIZE, Prefix
+from appliance.protocol.plan import Prefix
 
 Tile = tuple[int, int, int]
 log = logging.getLogger(__name__)
-_WORKSPACE_BYTES = 256 << 20
 _FEW_TOKENS = 512  # Up to here Triton takes the long rows too, and runs them beside the short.
 
 
@@ -26,12 +24,10 @@ class PagedAttention:
     ) -> None:
         self._ours = TritonAttention(slots, batch, spec, window)
         self._batch = batch
-        self._spec = spec
-        self._kv_dtype = dtype
         self._short_rows = 0
         self._tiles: Tensor | None = None
         self._long: tuple[Tensor, Tensor] | None = None  # FlashInfer's queries, and its output.
-        self._prompts = _flashinfer(batch.queries, spec, window, dtype)
+        self._prompts = prompt_attention(batch.queries, spec, window, dtype)
         self._can_share = not (window or spec.latent)
         self._prefixes: list[Prefix] = []
         self._sharing: Sharing | None = None
@@ -66,8 +62,7 @@ class PagedAttention:
             is_beside = self._tiles is not None
             self._ours.short(self._short_rows, kv, sinks, self._sharing, self._limit, is_beside)
         if self._long and self._prompts:
-            queries, out = self._long
-            self._prompts.run(queries, kv.unbind(), out=out)
+            self._prompts.run(*self._long, kv)
 
     def _plan_few(self, tiles: list[Tile]) -> Launches:
         """Both launches are rounded up, and read their true sizes on the device."""
@@ -96,47 +91,13 @@ class PagedAttention:
         return Sharing(self._words[0], self._words[1], self._words[2:].view(-1, 3)[:count])
 
     def _plan_prompts(self, counts: list[int], ends: list[int], pages: list[list[int]]) -> bool:
-        if not self._prompts:
-            return False
-        is_cuda = self._batch.queries.is_cuda
-        tables = (
-            [0, *accumulate(counts)],
-            [0, *accumulate(map(len, pages))],
-            list(chain.from_iterable(pages)),
-            [(end - 1) % PAGE_SIZE + 1 for end in ends],
-        )
         try:
-            self._prompts.plan(
-                *(torch.tensor(one, dtype=torch.int32, pin_memory=is_cuda) for one in tables),
-                num_qo_heads=self._spec.heads,
-                num_kv_heads=self._spec.kv_heads,
-                head_dim_qk=self._spec.head_dim,
-                page_size=PAGE_SIZE,
-                causal=True,
-                sm_scale=self._spec.scale,
-                q_data_type=self._batch.queries.dtype,
-                kv_data_type=self._kv_dtype,
-            )
+            if self._prompts:
+                self._prompts.plan(counts, ends, pages)
         except Exception as error:  # It cannot compile for this GPU, or its workspace is too small.
             log.warning("FlashInfer failed, so Triton attends to prompts from now on: %s", error)
             self._prompts = None
         return bool(self._prompts)
-
-
-def _flashinfer(queries: Tensor, spec: AttentionSpec, window: int, kv_dtype: torch.dtype) -> Any:
-    is_plain = not (window or spec.cap or spec.sinks or spec.latent)
-    if not (queries.is_cuda and is_plain and spec.head_dim in (64, 128, 256)):
-        return None
-    # Imported late, so that the Triton kernels can be tested where FlashInfer is missing.
-    from flashinfer import BatchPrefillWithPagedKVCacheWrapper
-
-    is_hopper = torch.cuda.get_device_capability(queries.device)[0] == 9
-    # "auto" switches back end with the batch, and would compile one in the midst of serving.
-    return BatchPrefillWithPagedKVCacheWrapper(
-        torch.zeros(_WORKSPACE_BYTES, dtype=torch.uint8, device=queries.device),
-        kv_layout="NHD",
-        backend="fa3" if is_hopper and kv_dtype == queries.dtype else "fa2",
-    )
 
 
 def long_tiles(attention: TritonAttention, short_rows: int, counts: list[int]) -> list[Tile]:
@@ -151,8 +112,3 @@ def long_tiles(attention: TritonAttention, short_rows: int, counts: list[int]) -
 def _rounded(count: int) -> int:
     """To a power of two, so that graphs are few."""
     return 1 << (count - 1).bit_length()
-
-
-def sent(words: ArrayLike, device: torch.device) -> Tensor:
-    host = torch.from_numpy(np.asarray(words, np.int32))
-    return host.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else host

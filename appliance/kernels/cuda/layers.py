@@ -136,4 +136,14 @@ def activate(gate, up, KIND: tl.constexpr, SLOPE: tl.constexpr, LIMIT: tl.conste
     if KIND == "clamped":
         gate, up = tl.minimum(gate, LIMIT), tl.clamp(up, -LIMIT, LIMIT) + 1
         steep = gate * SLOPE
-    return gate * tl.sigmoid(steep) * up
+    return gate * _sigmoid(steep) * up
+
+
+@triton.jit
+def _sigmoid(x):
+    if tl.target_info.cuda_capability_geq(8):  # One instruction, good to 11 bits.
+        tanh = tl.inline_asm_elementwise(
+            "tanh.approx.f32 $0, $1;", "=f,f", [x * 0.5], tl.float32, is_pure=True, pack=1
+        )
+        return tanh * 0.5 + 0.5
+    return tl.sigmoid(x)

@@ -28,7 +28,7 @@ class _Tuning(NamedTuple):
     warps: int
 
 
-_SMALL, _LARGE = _Tuning(1024, 256, 256, 8192, 2), _Tuning(1 << 30, 128, 128, 4096, 4)
+_SMALL, _LARGE = _Tuning(1024, 256, 256, 2048, 2), _Tuning(1 << 30, 128, 128, 4096, 4)
 
 
 def lora_tile_size(tokens: int) -> int:

@@ -3,8 +3,6 @@
 A pair is a token and one of its experts. A tile has pairs of one expert.
 """
 
-from typing import NamedTuple
-
 import torch
 import triton
 import triton.language as tl
@@ -15,15 +13,8 @@ from appliance.config.model import Activation
 from appliance.kernels.cuda.chain import is_chained, start_next, take_turn, wait
 from appliance.kernels.cuda.layers import activate
 from appliance.kernels.cuda.quantized import matrix, product
+from appliance.kernels.cuda.tiled import Tiling
 from appliance.kernels.interface import ExpertWeights
-
-
-class Tiling(NamedTuple):
-    pairs: int
-    outputs: int
-    inputs: int  # At once, of a matrix that is not quantized.
-    warps: int
-    stages: int
 
 
 def experts(

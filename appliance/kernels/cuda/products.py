@@ -1,4 +1,4 @@
-"""Linear layers. cuBLAS takes all but the fewest rows, whose kernel folds its neighbours in."""
+"""Linear layers. cuBLAS takes those into which our kernels can fold no neighbour."""
 
 import torch
 import torch.nn.functional as F
@@ -10,6 +10,7 @@ from torch import Tensor
 from appliance.config.model import Activation
 from appliance.kernels.cuda.chain import is_chained, take_turn
 from appliance.kernels.cuda.layers import NO_ACTIVATION, activate, add_norm, gated
+from appliance.kernels.cuda.tiled import WIDE, Tiling, tiled_linear
 from appliance.kernels.interface import Norm, Projected
 
 _FEW_ROWS = 2
@@ -31,8 +32,13 @@ def norm_linear(
     activation: Activation | None,
 ) -> Projected:  # fmt: skip
     if not _is_few(x) or norm.bias is not None:
-        out = linear(normed := add_norm(x, residual, norm, scale), weight, bias)
-        return Projected(gated(out, activation) if activation else out, normed, residual)
+        normed = add_norm(x, residual, norm, scale)
+        if activation and (tiling := _tiling(x, weight)):
+            out = tiled_linear(normed, weight, bias, tiling, activation)
+        else:
+            out = linear(normed, weight, bias)
+            out = gated(out, activation) if activation else out
+        return Projected(out, normed, residual)
     normed, total = torch.empty_like(x), torch.empty_like(x)  # Other programs still read the old.
     before = residual, norm.weight, total, normed, norm.eps, scale, norm.offset
     return Projected(_launch(x, weight, bias, x.dtype, activation, before), normed, total)
@@ -40,6 +46,18 @@ def norm_linear(
 
 def _is_few(x: Tensor) -> bool:
     return 0 < len(x) <= _FEW_ROWS and x.shape[1] <= _MOST_INPUTS and x.is_contiguous()
+
+
+def _tiling(x: Tensor, weight: Tensor) -> Tiling | None:
+    """The widest that fills an H100."""
+    (rows, inputs), outputs = x.shape, len(weight)
+    if inputs % 8 or (x.is_cuda and torch.cuda.get_device_capability(x.device)[0] != 9):
+        return None
+    height = 64 if rows <= 64 else 128
+    columns = -(-rows // height) * outputs
+    if rows > height and columns >= 112 * WIDE.outputs:
+        return WIDE
+    return Tiling(height, 128 if columns >= 96 * 128 else 64, 128, 4, 3)
 
 
 def _tuning(outputs: int, inputs: int, is_gated: bool) -> tuple[int, int]:
