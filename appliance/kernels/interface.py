@@ -122,8 +122,10 @@ class Lora:
     arena: Tensor
     table: Tensor  # [adapter slots, modules, 2] of int64: offset and rank, which may be 0.
     max_rank: int
-    order: Tensor  # Indices of the tokens that have an adapter, grouped by it.
-    tiles: Tensor  # [tiles, 3]: adapter slot, first in `order`, and count. Empty ones come last.
+    order: Tensor  # Indices of all tokens, grouped by adapter.
+    # [tiles, 3]: adapter slot, first in `order`, and count. Tiles of NO_ADAPTER follow the others,
+    # and empty ones come last.
+    tiles: Tensor
     tile_size: int  # Bounds the counts.
     by_row: "Lora | None" = None  # For the last token of each row, where only those go on.
 
@@ -165,6 +167,11 @@ class Kernels(Protocol):
 
         An `x` of token ids stands for their one-hot rows, each `inputs` wide.
         """
+
+    def gated_lora(
+        self, gate_up: Tensor, x: Tensor, lora: Lora, module: int, activation: Activation
+    ) -> Tensor:
+        """`add_lora` for two modules, and `gated`. It may change `gate_up`."""
 
     def lora_tile_size(self, tokens: int) -> int: ...
 

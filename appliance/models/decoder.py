@@ -160,7 +160,13 @@ class Decoder:
         kernels, stream = self._kernels, (x, residual, norm, scale)
         if isinstance(linear.weight, Tensor) and not lora:
             return kernels.norm_linear(*stream, linear.weight, linear.bias, activation)
-        out = self._project(lora, normed := kernels.add_norm(*stream), linear)
+        normed = kernels.add_norm(*stream)
+        if lora and activation and len(linear.widths) == 2:
+            out, module = linear.apply(normed, kernels), self._modules[linear.name]
+            return Projected(
+                kernels.gated_lora(out, normed, lora, module, activation), normed, residual
+            )
+        out = self._project(lora, normed, linear)
         return Projected(kernels.gated(out, activation) if activation else out, normed, residual)
 
     def _project(self, lora: Lora | None, x: Tensor, linear: Linear) -> Tensor:

@@ -12,10 +12,10 @@ from appliance.config.engine import RunnerConfig
 from appliance.config.layout import adaptable_modules
 from appliance.config.model import DecoderSpec
 from appliance.kernels.interface import Kernels, Lora
+from appliance.kernels.upload import upload
 from appliance.protocol.plan import NO_ADAPTER, Admission, Plan
 from appliance.runner.adapter_store import AdapterPart
 from appliance.runner.memory import zeros
-from appliance.runner.transfer import upload
 
 
 class DeviceAdapters:
@@ -83,9 +83,9 @@ class DeviceAdapters:
         groups: defaultdict[int, list[int]] = defaultdict(list)
         start = 0
         for slot, count in rows:
-            if slot in adapters:
-                groups[adapters[slot]] += range(start, start + count)
+            groups[adapters.get(slot, NO_ADAPTER)] += range(start, start + count)
             start += count
+        groups[NO_ADAPTER] = [*groups.pop(NO_ADAPTER, []), *range(start, tokens)]
         size = self._kernels.lora_tile_size(tokens)
         order: list[int] = []
         tiles: list[int] = []
@@ -93,7 +93,7 @@ class DeviceAdapters:
             for first in range(0, len(group), size):
                 tiles += adapter, len(order) + first, min(size, len(group) - first)
             order += group
-        most_tiles = min(tokens // size + self._config.adapter_slots, tokens)
+        most_tiles = min(tokens // size + self._config.adapter_slots + 1, tokens)
         words = np.zeros(_aligned(tokens) + 3 * most_tiles, np.int32)
         words[: len(order)], words[_aligned(tokens) :][: len(tiles)] = order, tiles
         return upload(words, self.arena.device)

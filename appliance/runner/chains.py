@@ -4,9 +4,9 @@ import torch
 from torch import Tensor
 
 from appliance.kernels.interface import locate
+from appliance.kernels.upload import upload
 from appliance.protocol.plan import NO_TOKEN, REJECTED, Plan
 from appliance.runner.kv import Paging
-from appliance.runner.transfer import upload
 
 
 class Chains:

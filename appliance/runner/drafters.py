@@ -7,6 +7,7 @@ from torch import Tensor
 
 from appliance.config.engine import RunnerConfig
 from appliance.kernels.interface import Kernels
+from appliance.kernels.upload import upload
 from appliance.models.eagle import EagleHead
 from appliance.models.mtp import MtpHead
 from appliance.models.network import Network
@@ -14,7 +15,6 @@ from appliance.protocol.plan import NO_TOKEN, Plan
 from appliance.runner.kv import KvCache, Paging, head_buffers
 from appliance.runner.passes import ForwardPasses
 from appliance.runner.slots import layout
-from appliance.runner.transfer import upload
 
 
 class Drafter(ABC):

@@ -9,10 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from appliance.kernels.upload import upload
 from appliance.models.network import MediaEncoder
 from appliance.protocol.plan import Plan
 from appliance.protocol.request import Media, Request
-from appliance.runner.transfer import upload
 
 _CACHE_BYTES = 256 << 20
 

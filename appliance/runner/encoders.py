@@ -7,12 +7,13 @@ import torch
 from torch import Tensor
 
 from appliance.config.model import PoolingMode
+from appliance.kernels.upload import upload
 from appliance.models.encoder import Encoder
 from appliance.protocol.plan import PAGE_SIZE, AdapterLoad, Plan
 from appliance.runner.masks import TokenMasks
 from appliance.runner.pooling import pool
 from appliance.runner.steps import Forward, PendingStep
-from appliance.runner.transfer import Fence, download, upload
+from appliance.runner.transfer import Fence, download
 
 
 class EncoderRunner:

@@ -4,8 +4,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from appliance.kernels.upload import upload
 from appliance.parallel.placement import Placement, first_placement, slots_by_turn
-from appliance.runner.transfer import download, upload
+from appliance.runner.transfer import download
 
 
 class ExpertLoads:

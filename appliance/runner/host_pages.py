@@ -10,9 +10,10 @@ import torch
 from torch import Tensor
 
 from appliance.config.errors import StartError
+from appliance.kernels.upload import upload
 from appliance.protocol.plan import NULL_PAGE, PageGrant, PageMove
 from appliance.runner.memory import zeros
-from appliance.runner.transfer import Fence, upload
+from appliance.runner.transfer import Fence
 
 _AT_ONCE = 32  # Pages that pass through one buffer on the device.
 _WORDS = torch.int64, torch.int32, torch.int16, torch.uint8  # Wide ones are gathered faster.

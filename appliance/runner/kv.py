@@ -9,9 +9,9 @@ from torch import Tensor
 
 from appliance.config.model import DecoderSpec
 from appliance.kernels.interface import Attention, Batch, Kernels, Launches, Site, Slots
+from appliance.kernels.upload import upload
 from appliance.protocol.plan import PAGE_SIZE, Plan
 from appliance.runner.memory import zeros
-from appliance.runner.transfer import upload
 
 _COPY_PAGES = 32  # A copy passes through a buffer of this many pages, in all layers.
 

@@ -6,10 +6,10 @@ from itertools import accumulate, chain
 
 import torch
 
+from appliance.kernels.upload import upload
 from appliance.models.decoder import OwnTokens
 from appliance.protocol.plan import PAGE_SIZE, PageGrant, Plan
 from appliance.runner.kv import Paging
-from appliance.runner.transfer import upload
 
 Copies = list[tuple[int, int]]
 

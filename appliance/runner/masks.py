@@ -6,7 +6,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.functional import pad
 
-from appliance.runner.transfer import upload
+from appliance.kernels.upload import upload
 
 
 class TokenMasks:

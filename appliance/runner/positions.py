@@ -4,8 +4,8 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
+from appliance.kernels.upload import upload
 from appliance.protocol.plan import Plan
-from appliance.runner.transfer import upload
 
 
 class PositionShifts:

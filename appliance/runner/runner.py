@@ -8,6 +8,7 @@ from torch import Tensor
 
 from appliance.config.engine import RunnerConfig
 from appliance.kernels.interface import Kernels
+from appliance.kernels.upload import upload
 from appliance.models.decoder import Decoder
 from appliance.models.eagle import EagleHead
 from appliance.models.mtp import MtpHead
@@ -29,7 +30,7 @@ from appliance.runner.scoring import PendingScores
 from appliance.runner.shaping import LogitShaper
 from appliance.runner.stage import Stage
 from appliance.runner.steps import Forward, PendingStep
-from appliance.runner.transfer import Fence, download, to_bytes, upload
+from appliance.runner.transfer import Fence, download, to_bytes
 
 
 class Runner:

@@ -6,9 +6,10 @@ import numpy as np
 from torch import Tensor
 from torch.nn.functional import pad
 
+from appliance.kernels.upload import upload
 from appliance.protocol.output import Score
 from appliance.protocol.request import Scoring
-from appliance.runner.transfer import download, upload
+from appliance.runner.transfer import download
 
 
 class PendingScores:

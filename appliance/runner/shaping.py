@@ -5,9 +5,9 @@ import torch
 from torch import Tensor
 
 from appliance.kernels.interface import Batch, Slots
+from appliance.kernels.upload import upload
 from appliance.protocol.plan import Plan
 from appliance.protocol.request import Request
-from appliance.runner.transfer import upload
 
 _HISTORY_CELLS = 1 << 21  # Bounds the rows x length of the tokens that are looked at at once.
 

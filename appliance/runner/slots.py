@@ -11,9 +11,9 @@ from numpy.typing import NDArray
 
 from appliance.config.errors import StartError
 from appliance.kernels.interface import PADDING_SLOT, Slots
+from appliance.kernels.upload import upload
 from appliance.protocol.plan import Admission, Plan, pages_for
 from appliance.runner.memory import zeros
-from appliance.runner.transfer import upload
 
 _RECORD = np.dtype(
     [(name, "<u4") for name in ("computed", "filled", "seed_low", "seed_high", "top_k")]

@@ -1,17 +1,9 @@
-"""Copies between host and device that never wait for the device."""
+"""Copies from the device that never wait for it."""
 
-import numpy as np
 import torch
-from numpy.typing import ArrayLike, DTypeLike
 from torch import Tensor
 
 from appliance.kernels.interface import as_bytes
-
-
-def upload(values: ArrayLike, device: torch.device, dtype: DTypeLike = np.int32) -> Tensor:
-    host = torch.from_numpy(np.asarray(values, dtype=dtype))
-    # Torch keeps a pinned block from being reused until the copy from it has run.
-    return host.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else host
 
 
 def download(tensor: Tensor) -> Tensor:

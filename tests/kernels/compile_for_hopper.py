@@ -48,7 +48,7 @@ cuda.norm_linear(x[:1], x[:1], Norm(x[0], 1e-5), 1.0, x, x[0], Activation())
 invariant.linear(x, x, None)
 invariant.linear(x[:3], x, None, activation=Activation())
 cuda.norm_linear(
-    *x.new_empty(2, 640, 6144), Norm(x[0], 1e-5), 1.0, x.new_empty(6144, 6144), None, Activation()
+    *x.new_empty(2, 1024, 6144), Norm(x[0], 1e-5), 1.0, x.new_empty(6144, 6144), None, Activation()
 )
 gather(state.kv, state.layout, *state.kv[:, 0])
 stash([x], x, state.layout.long())
@@ -74,6 +74,7 @@ for tokens, widths, out_type in (64, (4096, 1024, 1024), x.dtype), (600, (4096,)
     lora = random_lora([0], 4096, widths, [(1, 1, 1)], cuda.lora_tile_size(tokens), x.dtype)
     for given in x.new_empty(tokens, 4096), lora.order.new_zeros(tokens):
         cuda.add_lora(x.to(out_type), given, lora, 1, widths, 4096)
+cuda.gated_lora(x, x, lora, 1, Activation())
 cuda.rotate_store(x, Rotary(x.float()), state.batch, state.kv.to(FP8))
 plain.short(64, state.kv.to(FP8), None)
 for rows, bits in (1, 8), (64, 4), (65, 4):

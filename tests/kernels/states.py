@@ -15,7 +15,7 @@ from appliance.kernels.interface import (
     Quantized,
     Slots,
 )
-from appliance.protocol.plan import PAGE_SIZE, pages_for
+from appliance.protocol.plan import NO_ADAPTER, PAGE_SIZE, pages_for
 
 ON_GPU = torch.cuda.is_available()
 DEVICE = "cuda" if ON_GPU else "cpu"
@@ -108,8 +108,9 @@ def random_lora(owners, inputs, widths, ranks, tile_size, dtype=DTYPE):
             table[slot, part + 1] = torch.tensor([size, rank])
             size += -(-rank * (inputs + width) // 16) * 16
     order, tiles = [], []
-    for slot in range(len(ranks)):
-        group = [token for token, owner in enumerate(owners) if owner == slot]
+    for slot in *range(len(ranks)), NO_ADAPTER:
+        wanted = None if slot == NO_ADAPTER else slot
+        group = [token for token, owner in enumerate(owners) if owner == wanted]
         for first in range(0, len(group), tile_size):
             tiles.append([slot, len(order) + first, min(tile_size, len(group) - first)])
         order += group

@@ -131,8 +131,8 @@ def test_route(spec):
 @pytest.mark.parametrize("activation", [None, *ACTIVATIONS[::2]], ids=["plain", "silu", "clamped"])
 @pytest.mark.parametrize(
     ("rows", "inputs", "outputs"),
-    [(1, 200, 70), (2, 1104, 36), (70, 72, 140), (5, 80, 140)]
-    + [(1, 14336, 4096), (1100, 4096, 6144), (64, 512, 28672), (200, 512, 6144)] * ON_GPU,
+    [(1, 200, 70), (2, 1104, 36), (70, 72, 140), (5, 80, 1100)]
+    + [(1, 14336, 4096), (1100, 4096, 6144), (64, 512, 28672), (100, 512, 6144)] * ON_GPU,
 )
 def test_norm_linear(rows, inputs, outputs, activation, kernels):
     torch.manual_seed(0)
@@ -335,6 +335,17 @@ def test_lora(tokens, inputs, widths):
         reference.add_lora(theirs, x, lora, 1, widths, inputs)
         assert_near(ours, theirs)
         assert (ours != before).any(dim=1).tolist() == [owner in (0, 1) for owner in owners]
+
+
+@pytest.mark.parametrize("tokens", [1, 50] + [530] * ON_GPU)
+@pytest.mark.parametrize(("inputs", "width"), [(72, 300)] + [(4096, 14336)] * ON_GPU)
+def test_gated_lora(tokens, inputs, width):
+    owners = [[None, 1, 1, 0, 2, 3][token % 6] for token in range(tokens)]
+    ranks = [(16, 0), (37, 5), (0, 0), (0, 17)]
+    lora = random_lora(owners, inputs, (width, width), ranks, cuda.lora_tile_size(tokens))
+    gate_up, given = noise(tokens, 2 * width), (noise(tokens, inputs), lora, 1, Activation())
+    expected = reference.gated_lora(gate_up.clone(), *given)
+    assert_near(cuda.gated_lora(gate_up, *given), expected)
 
 
 @pytest.mark.parametrize("rows", [1, 17, 70])

@@ -19,6 +19,7 @@ def test_every_triton_kernel_compiles_for_hopper():
     assert done.returncode == 0, done.stderr
     expected = (
         "_prepare _add_norm _gated _rotate_store _attend _merge _scan _pick _shrink _expand "
-        "_multiply _restore _widen _narrow _group _mix _route _project _tiled _stash _gather"
+        "_multiply _restore _widen _narrow _group _mix _route _project _tiled _stash _gather "
+        "_expand_gated"
     )
     assert set(done.stdout.split()) == set(expected.split())

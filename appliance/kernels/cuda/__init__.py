@@ -3,7 +3,7 @@
 from appliance.kernels.cuda.attention import PagedAttention as attention
 from appliance.kernels.cuda.inputs import prepare
 from appliance.kernels.cuda.layers import add_norm, gated, rotate_store
-from appliance.kernels.cuda.lora import add_lora, lora_tile_size
+from appliance.kernels.cuda.lora import add_lora, gated_lora, lora_tile_size
 from appliance.kernels.cuda.mixtures import experts
 from appliance.kernels.cuda.products import linear, logits, norm_linear
 from appliance.kernels.cuda.quantized import quantized_linear
@@ -16,6 +16,7 @@ __all__ = [
     "attention",
     "experts",
     "gated",
+    "gated_lora",
     "linear",
     "logits",
     "lora_tile_size",

@@ -5,10 +5,10 @@ import torch
 from torch import Tensor
 
 from appliance.config.model import AttentionSpec
-from appliance.kernels.cuda.inputs import sent
 from appliance.kernels.cuda.paged import Sharing, TritonAttention
 from appliance.kernels.cuda.prompts import prompt_attention
 from appliance.kernels.interface import Batch, Launches, Slots
+from appliance.kernels.upload import upload
 from appliance.protocol.plan import Prefix
 
 Tile = tuple[int, int, int]
@@ -52,7 +52,7 @@ class PagedAttention:
         if self._plan_prompts(counts, ends, pages):
             self._long = queries[tokens], self._batch.attended[tokens]
         else:
-            self._tiles = sent(long_tiles(self._ours, short_rows, counts), queries.device)
+            self._tiles = upload(long_tiles(self._ours, short_rows, counts), queries.device)
         return None
 
     def run(self, kv: Tensor, sinks: Tensor | None) -> None:
@@ -68,7 +68,7 @@ class PagedAttention:
         """Both launches are rounded up, and read their true sizes on the device."""
         words = np.zeros(4 + 3 * (count := _rounded(len(tiles))), np.int32)
         words[0], words[4:].reshape(-1, 3)[: len(tiles)] = self._short_rows, tiles
-        self._limit = self._mixed[: len(words)].copy_(sent(words, self._mixed.device))
+        self._limit = self._mixed[: len(words)].copy_(upload(words, self._mixed.device))
         self._tiles = self._limit[4:].view(count, 3)
         self._short_rows = self._short_rows and min(
             _rounded(self._short_rows), len(self._batch.ends)
@@ -86,7 +86,7 @@ class PagedAttention:
                 tiles += len(order) + first, length, min(size, len(rows) - first)
             order += rows
         words[1, : len(order)], words[2:].reshape(-1)[: len(tiles)] = order, tiles
-        self._words.copy_(sent(words, self._words.device))
+        self._words.copy_(upload(words, self._words.device))
         count = _rounded(len(tiles) // 3)
         return Sharing(self._words[0], self._words[1], self._words[2:].view(-1, 3)[:count])
 

@@ -1,17 +1,9 @@
-import numpy as np
-import torch
 import triton
 import triton.language as tl
-from numpy.typing import ArrayLike
 from torch import Tensor
 
 from appliance.kernels.interface import Batch, Slots
 from appliance.protocol.plan import PAGE_SIZE
-
-
-def sent(words: ArrayLike, device: torch.device) -> Tensor:
-    host = torch.from_numpy(np.asarray(words, np.int32))
-    return host.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else host
 
 
 def prepare(layout: Tensor, rows: int, slots: Slots, batch: Batch) -> None:

@@ -14,11 +14,11 @@ from torch import Tensor
 from appliance.config.model import Activation, AttentionSpec
 from appliance.kernels import cuda
 from appliance.kernels.cuda.attention import long_tiles
-from appliance.kernels.cuda.inputs import sent
 from appliance.kernels.cuda.lora import SMALL_TILE
 from appliance.kernels.cuda.paged import TritonAttention
 from appliance.kernels.cuda.tiled import WIDE, Tiling, tiled_linear
 from appliance.kernels.interface import Batch, Kernels, Launches, Norm, Projected, Slots
+from appliance.kernels.upload import upload
 from appliance.protocol.plan import Prefix
 
 
@@ -41,7 +41,7 @@ class TiledAttention:
         self, slots: Slots, batch: Batch, spec: AttentionSpec, window: int, dtype: torch.dtype
     ) -> None:
         self._ours = TritonAttention(slots, batch, spec, window)
-        self._short = sent(long_tiles(self._ours, 0, [1] * len(batch.ends)), batch.ends.device)
+        self._short = upload(long_tiles(self._ours, 0, [1] * len(batch.ends)), batch.ends.device)
         self._launches: list[Tensor] = []
 
     def plan(
@@ -51,7 +51,7 @@ class TiledAttention:
         self._launches = [self._short[:short_rows]] if short_rows else []
         if counts:
             self._launches.insert(
-                0, sent(long_tiles(self._ours, short_rows, counts), self._short.device)
+                0, upload(long_tiles(self._ours, short_rows, counts), self._short.device)
             )
         return None if counts else ()
 

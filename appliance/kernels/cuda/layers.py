@@ -51,11 +51,12 @@ def rotate_store(qkv: Tensor, rotary: Rotary, batch: Batch, kv: Tensor) -> None:
     q_norm, k_norm = (norm.weight for norm in norms) if norms else (None, None)
     eps, offset = (norms[0].eps, norms[0].offset) if norms else (0.0, 0.0)
     all_heads, width = qkv.shape[1] // dim, triton.next_power_of_2(dim)
-    block = max(2048 // width, 1)
+    block = max(1024 // width, 1)
     _rotate_store[(len(qkv), triton.cdiv(all_heads, block))](
         qkv, rotary.angles, q_norm, k_norm, batch.positions, batch.locations,
         batch.queries, kv[0], kv[-1], eps, offset, heads, kv_heads, all_heads, dim,
-        rotary.angles.shape[1] // 2, rotary.is_interleaved, block, width, launch_pdl=is_chained(),
+        rotary.angles.shape[1] // 2, rotary.is_interleaved, block, width,
+        num_warps=2, launch_pdl=is_chained(),
     )  # fmt: skip
 
 

@@ -1,4 +1,4 @@
-"""Linear layers. cuBLAS takes those into which our kernels can fold no neighbour."""
+"""Linear layers. Ours start sooner than cuBLAS's and fold neighbours in; it takes the rest."""
 
 import torch
 import torch.nn.functional as F
@@ -14,11 +14,17 @@ from appliance.kernels.cuda.tiled import WIDE, Tiling, tiled_linear
 from appliance.kernels.interface import Norm, Projected
 
 _FEW_ROWS = 2
+_ONE_TILE, _MANY_ROWS = 128, 896
+_LEAST_OUTPUTS = 1024  # Fewer fill the chip only if their sums are split.
+_STAGED_CELLS = 100 << 10  # So many fit the shared memory.
 _MOST_INPUTS = 16384  # A program holds its rows of the matrix whole.
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    return _launch(x, weight, bias, x.dtype) if _is_few(x) else F.linear(x, weight, bias)
+    if _is_few(x):
+        return _launch(x, weight, bias, x.dtype)
+    tiling = _tiling(x, weight, is_gated=False)
+    return tiled_linear(x, weight, bias, tiling) if tiling else F.linear(x, weight, bias)
 
 
 def logits(hidden: Tensor, head: Tensor) -> Tensor:
@@ -33,7 +39,7 @@ def norm_linear(
 ) -> Projected:  # fmt: skip
     if not _is_few(x) or norm.bias is not None:
         normed = add_norm(x, residual, norm, scale)
-        if activation and (tiling := _tiling(x, weight)):
+        if activation and (tiling := _tiling(x, weight, is_gated=True)):
             out = tiled_linear(normed, weight, bias, tiling, activation)
         else:
             out = linear(normed, weight, bias)
@@ -48,16 +54,25 @@ def _is_few(x: Tensor) -> bool:
     return 0 < len(x) <= _FEW_ROWS and x.shape[1] <= _MOST_INPUTS and x.is_contiguous()
 
 
-def _tiling(x: Tensor, weight: Tensor) -> Tiling | None:
-    """The widest that fills an H100."""
+def _tiling(x: Tensor, weight: Tensor, is_gated: bool) -> Tiling | None:
+    """Where it beats cuBLAS on an H100, which fits its tiles to the counts in between better."""
     (rows, inputs), outputs = x.shape, len(weight)
-    if inputs % 8 or (x.is_cuda and torch.cuda.get_device_capability(x.device)[0] != 9):
+    is_aligned = weight.is_contiguous() and not (inputs % 8 or weight.data_ptr() % 16)
+    if not (rows and is_aligned and outputs >= _LEAST_OUTPUTS and _is_tuned(x)):
         return None
-    height = 64 if rows <= 64 else 128
-    columns = -(-rows // height) * outputs
-    if rows > height and columns >= 112 * WIDE.outputs:
-        return WIDE
-    return Tiling(height, 128 if columns >= 96 * 128 else 64, 128, 4, 3)
+    if rows > _ONE_TILE:
+        return WIDE if is_gated and rows >= _MANY_ROWS else None
+    height, width = 64 if rows <= 64 else _ONE_TILE, triton.next_power_of_2(-(-outputs // 132))
+    if width >= 128:
+        return Tiling(height, 128, 128, 4, 3)
+    width = max(width, 16 << is_gated)
+    depth = 256 if width <= 32 and height == 64 and inputs <= 3072 else 128
+    return Tiling(height, width, depth, 4, min(_STAGED_CELLS // ((height + width) * depth), 8))
+
+
+def _is_tuned(x: Tensor) -> bool:
+    """Off the GPU, in tests, everything is."""
+    return not x.is_cuda or (x.itemsize == 2 and torch.cuda.get_device_capability(x.device)[0] == 9)
 
 
 def _tuning(outputs: int, inputs: int, is_gated: bool) -> tuple[int, int]:

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from appliance.config.model import AttentionSpec
 from appliance.kernels.cuda.chain import is_chained, wait
-from appliance.kernels.cuda.inputs import sent
+from appliance.kernels.upload import upload
 from appliance.protocol.plan import PAGE_SIZE
 
 _WORKSPACE_BYTES = 256 << 20
@@ -84,7 +84,7 @@ class PromptAttention:
             for own, end in zip(pages, ends, strict=True)
         ]
         bounds, total = np.array([starts, [0, *accumulate(ends)]], np.int32), sum(ends)
-        words = sent(np.concatenate([*locations, *bounds]), self._device)
+        words = upload(np.concatenate([*locations, *bounds]), self._device)
         where, *on_device = words.split_with_sizes([total, len(starts), len(starts)])
         self._gathered = where, self._keys[:total], self._values[:total]
         of_queries, of_keys = map(torch.from_numpy, bounds)

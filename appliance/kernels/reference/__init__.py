@@ -10,7 +10,7 @@ from appliance.kernels.reference.layers import (
     norm_linear,
     rotate_store,
 )
-from appliance.kernels.reference.lora import add_lora, lora_tile_size
+from appliance.kernels.reference.lora import add_lora, gated_lora, lora_tile_size
 from appliance.kernels.reference.mixtures import experts, route
 from appliance.kernels.reference.quantized import quantized_linear
 from appliance.kernels.reference.sampling import sample
@@ -21,6 +21,7 @@ __all__ = [
     "attention",
     "experts",
     "gated",
+    "gated_lora",
     "linear",
     "logits",
     "lora_tile_size",
