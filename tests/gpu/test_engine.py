@@ -2,10 +2,12 @@
 
 import os
 
+import numpy as np
 import pytest
 import torch
 
 from appliance.config.engine import AdapterConfig
+from appliance.kernels.upload import upload
 from appliance.protocol.request import Identity
 from appliance.runner.transfer import Fence
 from tests.support.adapters import OPTIONS, adapted, save_adapter, shelve
@@ -112,6 +114,23 @@ def test_the_host_waits_for_the_device_only_to_retire_a_step(tmp_path, monkeypat
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert [len(reply.tokens) for reply in replies] == [30] * 4
+
+
+@pytest.mark.parametrize("words", [1, 16384, 16385, 1 << 20])
+def test_an_upload_neither_waits_for_the_device_nor_sees_later_changes(words):
+    values, device, busy = (
+        np.arange(words, dtype=np.int32),
+        torch.device("cuda"),
+        torch.cuda.Event(),
+    )
+    upload(values, device)  # Allocations may wait.
+    torch.cuda.synchronize()
+    torch.cuda._sleep(1 << 30)
+    busy.record()
+    sent = upload(values, device)
+    assert not busy.query()
+    values[:] = -1
+    assert sent.tolist() == list(range(words))
 
 
 def test_float32_takes_the_reference_kernels_and_equals_transformers(tiny):

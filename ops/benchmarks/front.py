@@ -1,0 +1,26 @@
+"""The front's CPU time for each token that it streams: `MODEL [SERVE FLAGS]`, over W5."""
+
+import sys
+
+import psutil
+from serving import serving, tokens_per_second
+
+from appliance.bench.workloads import WORKLOADS
+
+W5 = WORKLOADS["W5"]
+TOKENS = W5.requests * W5.output_tokens + (W5.concurrency or 0) * 16  # With the warm-up's.
+
+
+def front_seconds() -> float:
+    children = psutil.Process().children(recursive=True)
+    fronts = [child for child in children if "front_role" in " ".join(child.cmdline())]
+    return sum(sum(front.cpu_times()[:2]) for front in fronts)
+
+
+if __name__ == "__main__":
+    with serving(*sys.argv[1:]) as (url, _):
+        before = front_seconds()
+        rate = tokens_per_second(url, "--only W5")
+        print(
+            f"{(front_seconds() - before) / TOKENS * 1e6:.1f} µs a token, at {rate:,.0f} a second"
+        )
