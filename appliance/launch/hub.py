@@ -66,9 +66,11 @@ def download(
 ) -> Path:
     """We ask the Hub first, since the client would wait for it without end, and after any other
     fault would pass off the cached copy of a branch as the newest."""
-    silence = None
+    api, silence = HfApi(), None
     try:
-        HfApi().model_info(name, revision=revision, timeout=constants.HF_HUB_ETAG_TIMEOUT)
+        api.model_info(name, revision=revision, timeout=constants.HF_HUB_ETAG_TIMEOUT)
+        # The commit that `transformers` takes. A mirror's `main` may name one that it lacks.
+        revision = api.resolve_revision(name, revision=revision, cache_dir=cache)
     except Exception as error:
         may_have_moved = not _COMMIT.fullmatch(revision or "")
         if needs_newest and may_have_moved and not isinstance(error, OfflineModeIsEnabled):

@@ -5,15 +5,13 @@ import os
 import signal
 import subprocess
 import sys
-from pathlib import Path
 
 import httpx
 import psutil
 import pytest
-from huggingface_hub import snapshot_download
 from transformers import AutoTokenizer
 
-from appliance.launch.hub import DESCRIPTION, WEIGHTS
+from appliance.launch.hub import DESCRIPTION, WEIGHTS, download
 from tests.support.gateways import Scheduler
 from tests.support.models import SMOL
 from tests.support.server import ROOT, free_port, wait_for
@@ -80,7 +78,7 @@ def test_it_answers_as_its_own_user_with_no_network_and_is_healthy_when_ready(
     image, tmp_path, start
 ):
     buildah, container, config = image
-    snapshot = Path(snapshot_download(SMOL, allow_patterns=[*DESCRIPTION, *WEIGHTS]))
+    snapshot = download(SMOL, [*DESCRIPTION, *WEIGHTS], None)
     model = tmp_path / "model"
     subprocess.run(["cp", "-rL", "--no-preserve=mode", snapshot, model], check=True, umask=0o022)
     port, log = free_port(), tmp_path / "log"

@@ -105,3 +105,18 @@ def test_the_weights_come_from_the_commit_of_the_config(hub, tiny, tmp_path, mon
     hub.intercept = push_meanwhile
     read_model("org/tiny", Settings(device="cpu"))
     assert [path.parent.name for path in tmp_path.glob("cache/*/*/*/model.safetensors")] == [COMMIT]
+
+
+def test_a_mirror_whose_main_is_ahead_of_its_files_serves_what_it_has(hub, monkeypatch):
+    ahead = "2" * 40
+
+    def lag(path):
+        newest = ahead if path.endswith("/revision/main") else COMMIT
+        monkeypatch.setattr("tests.support.hub.COMMIT", newest)
+        return (404, {}) if ahead in path else None
+
+    hub.intercept = lag
+    folder = start()
+    assert (folder.name, (folder / "vocab.txt").read_text()) == (COMMIT, "a")
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert start() == folder
