@@ -179,6 +179,7 @@ def update(engine, tensors):
     return before
 
 
+@pytest.mark.long
 def test_balancing_evens_a_skewed_load_and_changes_no_output(tmp_path):
     sizes = MODELS["mla"][1] | {"n_group": 1, "topk_group": 1}
     model = save_family(tmp_path, "deepseek v3", **sizes).model

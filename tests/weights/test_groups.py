@@ -82,6 +82,7 @@ def test_slimes_whole_sequence(server, keyless, trainer, truth):
     ]
 
 
+@pytest.mark.long
 def test_a_wrong_name_or_shape_or_a_nan_changes_nothing_and_hangs_nobody(
     server, keyless, trainer, truth
 ):
