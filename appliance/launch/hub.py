@@ -68,9 +68,10 @@ def download(
     fault would pass off the cached copy of a branch as the newest."""
     api, silence = HfApi(), None
     try:
-        api.model_info(name, revision=revision, timeout=constants.HF_HUB_ETAG_TIMEOUT)
+        newest = api.model_info(name, revision=revision, timeout=constants.HF_HUB_ETAG_TIMEOUT).sha
         # The commit that `transformers` takes. A mirror's `main` may name one that it lacks.
-        revision = api.resolve_revision(name, revision=revision, cache_dir=cache)
+        resolved = api.resolve_revision(name, revision=revision, cache_dir=cache)
+        revision = newest if needs_newest else resolved
     except Exception as error:
         may_have_moved = not _COMMIT.fullmatch(revision or "")
         if needs_newest and may_have_moved and not isinstance(error, OfflineModeIsEnabled):

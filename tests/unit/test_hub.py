@@ -2,6 +2,7 @@
 
 import shutil
 import socket
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -82,6 +83,17 @@ def test_a_cached_branch_serves_a_start_but_never_passes_for_new_weights(hub, mo
     assert (start(), load()) == (folder, files)
     with pytest.raises(StartError, match="HF_HUB_OFFLINE"):
         fetch("org/other", DESCRIPTION, None, None)
+
+
+def test_a_hub_that_fails_after_naming_a_new_commit_passes_off_no_old_one(
+    hub, tmp_path, monkeypatch
+):
+    load()
+    monkeypatch.setattr("tests.support.hub.COMMIT", "2" * 40)
+    (tmp_path / "org/model/model.safetensors").write_text("new")
+    lookups = iter([None, (503, {})])
+    hub.intercept = lambda path: next(lookups, None)
+    assert [Path(file).read_text() for file in load()] == ["new"]
 
 
 @pytest.mark.timeout(30)
