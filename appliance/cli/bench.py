@@ -1,5 +1,6 @@
 import json
 import shlex
+import signal
 from dataclasses import replace
 from pathlib import Path
 from statistics import median
@@ -68,6 +69,9 @@ def bench(
     workloads = {name: replace(w, adapters=named, zipf=zipf) for name, w in workloads.items()}
     headers = data_port_headers(url, api_key, data_dir)
     target = Target(base_url(url), headers, api, model, max_token_id)
+    for ending in signal.SIGTERM, signal.SIGHUP:  # As Ctrl-C, so that a launched server stops too.
+        if signal.getsignal(ending) == signal.SIG_DFL:
+            signal.signal(ending, signal.default_int_handler)
     try:
         results = uvloop.run(measure(target, workloads, repetitions, shlex.split(launch or "")))
     except BenchError as error:
