@@ -12,6 +12,8 @@ from appliance.cache.windows import WindowLease, WindowPool
 from appliance.protocol.plan import NULL_PAGE, PAGE_SIZE, PageMove, pages_for
 from appliance.protocol.request import Identity
 
+_CACHED_PER_FREE = 32
+
 
 @dataclass(slots=True)
 class Lease:
@@ -130,6 +132,11 @@ class PagePool:
         lease.pages.append(page := self._take())
         return page
 
+    def evict_ahead(self, count: int) -> None:
+        """Until `count` pages are free, at a cost of no more than a small share of the cache."""
+        for _ in range(min(count, len(self._evictable) // _CACHED_PER_FREE) - len(self._free)):
+            self._free.append(self._evict())
+
     def lend(self, count: int, kept: int) -> list[int]:
         """All of them or none. A quarter of the pool stays available, and `kept` pages unlent."""
         if self.available - count < self.size // 4 or self.size - len(self.lent) - count < kept:
@@ -247,8 +254,9 @@ class PagePool:
         node.holders += 1
 
     def _take(self) -> int:
-        if self._free:
-            return self._free.pop()
+        return self._free.pop() if self._free else self._evict()
+
+    def _evict(self) -> int:
         leaf, _ = self._evictable.popitem(last=False)
         self._detach(leaf)
         return leaf.page

@@ -114,6 +114,7 @@ class Engine:
     def _retire(self, keep: int) -> None:
         while len(self._in_flight) > keep:
             plan, launched_at, pending = self._in_flight.popleft()
+            self.scheduler.publish()
             generated = self.scheduler.commit(result := pending.result())
             if self.balancer and result.expert_loads is not None:
                 self.balancer.observe(result.expert_loads)

@@ -83,7 +83,7 @@ class Pages:
         In both pools or in neither, since the grants of a plan with no rows reach no device.
         """
         lease, index = sequence.lease, sequence.scheduled // PAGE_SIZE
-        self._slide(sequence)
+        self._slide(sequence, sequence.computed)
         pool, is_lacking = self.pools[lease.lane], index == len(lease.pages)
         if (is_lacking and not pool.available) or not self.fit(plan, sequence, 1):
             self.short_lane = lease.lane
@@ -103,10 +103,10 @@ class Pages:
             self.short_lane = lease.lane
         return size
 
-    def publish(self, sequence: Sequence) -> None:
-        """What a retired step wrote of its prompt."""
-        self.pools[sequence.lease.lane].publish(sequence.lease, sequence.tokens, sequence.computed)
-        self._slide(sequence)
+    def publish(self, sequence: Sequence, end: int) -> None:
+        """What a retiring step wrote of its prompt."""
+        self.pools[sequence.lease.lane].publish(sequence.lease, sequence.tokens, end)
+        self._slide(sequence, end)
 
     def release(self, sequence: Sequence) -> None:
         lease, pool = sequence.lease, self.pools[sequence.lease.lane]
@@ -120,11 +120,11 @@ class Pages:
         for lane, pool in enumerate(self.pools):
             pool.check([sequence.lease for sequence in seated if sequence.lease.lane == lane])
 
-    def _slide(self, sequence: Sequence) -> None:
+    def _slide(self, sequence: Sequence, computed: int) -> None:
         if (window := sequence.lease.window) and (
             windows := self.pools[sequence.lease.lane].windows
         ):
-            windows.slide(window, sequence.computed)
+            windows.slide(window, computed)
 
 
 def _windows(config: SchedulerConfig, lane: int) -> WindowPool | None:

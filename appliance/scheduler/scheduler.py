@@ -1,4 +1,4 @@
-"""Continuous batching: `add`, `abort`, `plan`, `commit`."""
+"""Continuous batching: `add`, `abort`, `plan`, `publish`, `commit`."""
 
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable
@@ -230,6 +230,19 @@ class Scheduler:
         plan.preempted = self._make_room(starved, is_blocked)
         return plan
 
+    def publish(self) -> None:
+        """Caches the prompts of the oldest plan in flight. Its commit must be the next call.
+
+        This needs no result, and nor does making room for the next prompts. So both are done
+        while the device is still busy.
+        """
+        rows, plan = self._in_flight[0]
+        for row in range(plan.decode_rows, len(rows)):
+            if (sequence := rows[row]) and not sequence.done:
+                self._pages.publish(sequence, plan.ends[row])
+        for pool in self._pages.pools if plan.admissions else ():
+            pool.evict_ahead(pages_for(self._config.step_tokens))
+
     def commit(self, result: StepResult) -> int:
         """Takes in the result of the oldest plan in flight. Returns the tokens that it gave."""
         rows, plan = self._in_flight.popleft()
@@ -290,8 +303,6 @@ class Scheduler:
             return 0
         output = Output(sequence.id, [], sequence.cached_tokens, drafts=len(drafts))
         output.preemptions = sequence.preemptions
-        if sequence.computed <= sequence.filled:
-            self._pages.publish(sequence)
         if sequence.computed >= sequence.filled:
             self._release_followers(sequence)
             for token in result.tokens[row : row + 1 + accepted]:

@@ -17,7 +17,9 @@ for number in range(256):
     scheduler.add(Request(number, prompt, Sampling(max_tokens=600)))
 for _ in range(500):
     start = perf_counter()
-    scheduler.commit(StepResult([1] * len(scheduler.plan().slots)))
+    result = StepResult([1] * len(scheduler.plan().slots))
+    scheduler.publish()
+    scheduler.commit(result)
     scheduler.take_outputs()
     spans.append(perf_counter() - start)
 print(f"{1e6 * median(spans[50:]):.0f} µs a step")

@@ -4,6 +4,7 @@ import random
 from collections import Counter
 
 import pytest
+from msgspec.structs import replace
 
 from appliance.cache.windows import least_pages
 from appliance.protocol.output import Finish
@@ -157,6 +158,14 @@ def test_a_higher_priority_takes_the_slot_of_a_lower_one():
         rig.scheduler.add(request(id, range(5), priority=priority))
     rig.drain()
     assert rig.finished == [3, 2, 0, 1]
+
+
+def test_a_full_cache_gives_up_a_small_share_ahead_of_the_next_prompt():
+    rig = Rig(pages=100, step_tokens=200)
+    for id in range(30):
+        rig.scheduler.add(replace(request(id, [1] * 64, count=1), identity=Identity(str(id))))
+        rig.drain()
+    assert rig.scheduler.load().kv_tokens_cached == 97 * PAGE_SIZE
 
 
 def test_a_row_with_no_finite_logit_fails_alone():

@@ -146,6 +146,7 @@ class Rig:
             self.plans.append(plan)
             self.in_flight.append(self.run(plan))
         while len(self.in_flight) > (self.depth - 1 if plan.slots else 0):
+            self.scheduler.publish()
             self.scheduler.commit(self.in_flight.popleft())
         for output in self.scheduler.take_outputs().get(0, []):
             self.replies[output.id].add(output)
