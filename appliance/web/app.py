@@ -49,7 +49,7 @@ class GuardedApp(FastAPI):
                 if not isinstance(route, GuardedRoute):
                     raise TypeError("a route declares no scope: make its router with new_router()")
                 self._actions |= {route.action} if route.action else set()
-            self.include_router(router)
+            self.router.routes += router.routes  # An included router would be searched twice.
 
         for kind in (ApiError, RequestValidationError, HTTPException, ClientDisconnect, Exception):
             self.add_exception_handler(kind, self.respond)
