@@ -30,7 +30,7 @@ _TOKEN_BUCKETS = (
 # A step with more matrix work than this keeps an H100 busy for longer than its launches take.
 _LAUNCH_BOUND_FLOPS = 12e12
 _FREE_ROWS = 128  # So many cost little more than one.
-_RECURS = 4  # Then a shape with long rows is recorded whole.
+_RECURS = 8  # Then a shape with long rows is recorded whole, at the price of a short stall.
 _MOST_LATE = 96  # Of those, and of shapes with shared prefixes. The oldest gives way.
 
 

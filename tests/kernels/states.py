@@ -72,8 +72,8 @@ class State:
     def prepare(self, kernels):
         kernels.prepare(self.layout, self.rows, self.slots, self.batch)
 
-    def attend(self, kernels, window=0, prefixes=()):
-        """Padding must come last, and only after short rows."""
+    def attend(self, kernels, window=0, prefixes=(), layers=1):
+        """Each layer's result. Padding must come last, and only after short rows."""
         long = [row for row in self._rows if row[1] > 1]
         short = len(self._rows) - len(long) if long else self.rows
         tables = self.slots.pages[self.batch.slots[short:]].tolist()
@@ -82,7 +82,12 @@ class State:
         attention.plan(
             short, [count for _, count in long], [end for end, _ in long], pages, [*prefixes]
         )
-        attention.run(self.kv, self.sinks)
+        results = []
+        for _ in range(layers):
+            self.batch.attended.fill_(torch.nan)
+            attention.run(self.kv, self.sinks)
+            results.append(self.batch.attended.clone())
+        return torch.stack(results)
 
     def share(self, prefixes):
         for length, rows in prefixes:

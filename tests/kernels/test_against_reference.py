@@ -1,7 +1,7 @@
 """Each CUDA kernel against its reference: in bfloat16 on a GPU, else in Triton's interpreter."""
 
-import sys
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -15,6 +15,7 @@ from tests.kernels.states import ON_GPU, State, noise, random_experts, random_lo
 cuda = pytest.importorskip("appliance.kernels.cuda")
 invariant = pytest.importorskip("appliance.kernels.cuda.invariant").invariant_kernels()
 tiled = pytest.importorskip("appliance.kernels.cuda.tiled")
+attention = pytest.importorskip("appliance.kernels.cuda.attention")
 prompts = pytest.importorskip("appliance.kernels.cuda.prompts")
 
 SHAPES = (
@@ -145,10 +146,13 @@ def test_norm_linear(rows, inputs, outputs, activation, kernels):
     assert_near(kernels.linear(x, weight, bias), reference.linear(x, weight, bias))
 
 
-def test_programs_that_go_through_several_tiles():
+@pytest.mark.parametrize(
+    ("rows", "width"),
+    [(2200, 1208), (500, 14336), (600, 3528)] if ON_GPU else [(130, 136), (128, 328)],
+)
+def test_programs_that_go_through_several_tiles_and_end_with_halves(rows, width):
     torch.manual_seed(0)
-    rows, outputs = (2200, 2 * 1208) if ON_GPU else (130, 2 * 136)
-    x, weight, bias = noise(rows, 72), noise(outputs, 72) / 8, noise(outputs)
+    x, weight, bias = noise(rows, 72), noise(2 * width, 72) / 8, noise(2 * width)
     expected = reference.gated(reference.linear(x, weight, bias), Activation())
     assert_near(tiled.tiled_linear(x, weight, bias, tiled.WIDE, Activation()), expected)
 
@@ -223,12 +227,23 @@ def test_shared_prefixes(shape, options, long):
 def test_mixed_rows_attention(shape, is_fp8):
     rows = [(33, 1), (500, 1), (2, 2), (1000, 1000), (777, 130), (64, 16)]
     ours, theirs = twins(rows, shape)
-    for state, kernels in (ours, cuda), (theirs, reference):
+    for state in ours, theirs:
         state.prepare(reference)
         state.poison_unused_kv()
         state.kv = state.kv.to(FP8) if is_fp8 else state.kv
-        state.attend(kernels)
-    assert_near(ours.batch.attended, theirs.batch.attended)
+    assert_near(ours.attend(cuda, layers=4), theirs.attend(reference))
+
+
+@pytest.mark.skipif(not ON_GPU, reason="needs a GPU")
+def test_attention_reads_pages_past_the_offsets_of_32_bits():
+    ours, theirs = twins([(300, 1), (200, 19)], SHAPES[0])
+    below = 2**31 // ours.kv[0, 0].numel()
+    pool = ours.kv.new_empty(2, below + ours.kv.shape[1], *ours.kv.shape[2:])
+    pool[:, below:], ours.kv = ours.kv, pool
+    ours.slots.pages.add_(below)
+    for state in ours, theirs:
+        state.prepare(reference)
+    assert_near(ours.attend(cuda), theirs.attend(reference))
 
 
 def test_gathered_values_are_finite_and_others_spoil_their_keys():
@@ -247,14 +262,34 @@ def test_long_prompts_are_gathered_and_spoil_no_neighbour(shape, monkeypatch):
     calls, gather = [], prompts.gather
     monkeypatch.setattr(prompts, "gather", lambda *given: calls.append(gather(*given)))
     ours, theirs = twins([(33, 1), (3001, 3001), (2777, 1300), (5, 5)], shape)
-    for state, kernels in (ours, cuda), (theirs, reference):
+    for state in ours, theirs:
         state.prepare(reference)
         state.poison_unused_kv()
         state.kv[1, state.slots.pages[state.batch.slots[3], 0]] = torch.nan
-        state.attend(kernels)
-    assert len(calls) == (torch.cuda.get_device_capability()[0] == 9)
-    assert_near(ours.batch.attended[:-5], theirs.batch.attended[:-5])
-    assert ours.batch.attended[-5:].isnan().all()
+    layers = ours.attend(cuda, layers=3)
+    assert bool(calls) == (torch.cuda.get_device_capability()[0] == 9)
+    assert_near(layers[:, :-5], theirs.attend(reference)[:, :-5])
+    assert layers[:, -5:].isnan().all()
+
+
+@pytest.mark.parametrize(
+    ("end", "expected"), [(600, "triton triton plan run run"), (10**6, "plan run run run run")]
+)
+def test_the_device_has_a_head_start_while_flashinfer_plans_unless_the_context_is_long(
+    end, expected, monkeypatch
+):
+    calls, state = [], State([(600, 600)])
+    recorder = SimpleNamespace(
+        plan=lambda *_: calls.append("plan"), run=lambda *_: calls.append("run")
+    )
+    monkeypatch.setattr(attention, "prompt_attention", lambda *_: recorder)
+    monkeypatch.setattr(attention.TritonAttention, "long", lambda *_: calls.append("triton"))
+    paged = attention.PagedAttention(state.slots, state.batch, state.spec, 0, state.kv.dtype)
+    for _ in range(2):
+        paged.plan(0, [600], [end], [[]], [])
+        for _ in range(4):
+            paged.run(state.kv, None)
+    assert calls == 2 * expected.split()
 
 
 def test_a_plan_that_flashinfer_refuses_goes_to_triton(monkeypatch, caplog):
@@ -262,9 +297,8 @@ def test_a_plan_that_flashinfer_refuses_goes_to_triton(monkeypatch, caplog):
         def plan(self, *_, **__):
             raise RuntimeError("Buffer overflow")
 
-    monkeypatch.setattr(
-        sys.modules["appliance.kernels.cuda.attention"], "prompt_attention", lambda *_: Refusing()
-    )
+    monkeypatch.setattr(attention, "prompt_attention", lambda *_: Refusing())
+    monkeypatch.setattr(attention, "_HEAD_START", 0)
     ours, theirs = twins([(9, 1), (530, 520)], SHAPES[0] if ON_GPU else SHAPES[1])
     for state, kernels in (ours, cuda), (theirs, reference):
         state.prepare(reference)

@@ -51,11 +51,11 @@ def mixed():
 
 
 def test_a_mixed_step_that_recurs_becomes_one_graph(replays):
-    assert [replays(mixed()) for _ in range(6)] == [3, 3, 3, 3, 1, 1]
+    assert [replays(mixed()) for _ in range(10)] == [3] * 8 + [1, 1]
 
 
 def test_lanes_keep_to_the_graphs_that_all_ranks_have(replays):
-    assert [replays(mixed(), own=mixed()) for _ in range(6)] == [3] * 6
+    assert [replays(mixed(), own=mixed()) for _ in range(10)] == [3] * 10
 
 
 def test_the_oldest_late_graph_gives_way_and_a_plain_one_never(replays):

@@ -2,18 +2,22 @@ import logging
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from appliance.config.model import AttentionSpec
 from appliance.kernels.cuda.paged import Sharing, TritonAttention
-from appliance.kernels.cuda.prompts import prompt_attention
+from appliance.kernels.cuda.prompts import count_pairs, prompt_attention
 from appliance.kernels.interface import Batch, Launches, Slots
 from appliance.kernels.upload import upload
 from appliance.protocol.plan import Prefix
 
-Tile = tuple[int, int, int]
+Tiles = NDArray[np.int32]
 log = logging.getLogger(__name__)
 _FEW_TOKENS = 512  # Up to here Triton takes the long rows too, and runs them beside the short.
+# FlashInfer plans on the host for a millisecond. The device runs so many layers meanwhile, with
+# Triton's attention, unless that costs more: if a layer has more pairs of a query and a key.
+_HEAD_START, _FEW_PAIRS = 2, 2 * 10**8
 
 
 class PagedAttention:
@@ -28,6 +32,8 @@ class PagedAttention:
         self._tiles: Tensor | None = None
         self._long: tuple[Tensor, Tensor] | None = None  # FlashInfer's queries, and its output.
         self._prompts = prompt_attention(batch.queries, spec, window, dtype)
+        self._unplanned: tuple[list[int], list[int], list[list[int]]] | None = None
+        self._layers_ahead = 0
         self._can_share = not (window or spec.latent)
         self._prefixes: list[Prefix] = []
         self._sharing: Sharing | None = None
@@ -44,27 +50,30 @@ class PagedAttention:
             self._prefixes, self._sharing = prefixes, self._lay_out(prefixes) if prefixes else None
         shared = (len(self._sharing.tiles),) if self._sharing else ()
         self._short_rows, self._long, self._tiles, self._limit = short_rows, None, None, None
+        self._unplanned = None
         if not counts:
             return shared
-        queries, tokens = self._batch.queries, slice(short_rows, short_rows + sum(counts))
         if sum(counts) <= _FEW_TOKENS:
             return self._plan_few(long_tiles(self._ours, short_rows, counts)) + shared
-        if self._plan_prompts(counts, ends, pages):
-            self._long = queries[tokens], self._batch.attended[tokens]
+        if self._prompts and count_pairs(counts, ends) * self._ours.spec.heads <= _FEW_PAIRS:
+            self._unplanned, self._layers_ahead = (counts, ends, pages), _HEAD_START
+            self._plan_tiles(counts)
         else:
-            self._tiles = upload(long_tiles(self._ours, short_rows, counts), queries.device)
+            self._plan_prompts(counts, ends, pages)
         return None
 
     def run(self, kv: Tensor, sinks: Tensor | None) -> None:
-        if self._tiles is not None:
-            self._ours.long(self._tiles, kv, sinks)
+        if self._unplanned and not self._layers_ahead:
+            self._plan_prompts(*self._unplanned)
+        self._layers_ahead -= 1
         if self._short_rows:
-            is_beside = self._tiles is not None
-            self._ours.short(self._short_rows, kv, sinks, self._sharing, self._limit, is_beside)
+            self._ours.short(self._short_rows, kv, sinks, self._sharing, self._limit, self._tiles)
+        elif self._tiles is not None:
+            self._ours.long(self._tiles, kv, sinks)
         if self._long and self._prompts:
             self._prompts.run(*self._long, kv)
 
-    def _plan_few(self, tiles: list[Tile]) -> Launches:
+    def _plan_few(self, tiles: Tiles) -> Launches:
         """Both launches are rounded up, and read their true sizes on the device."""
         words = np.zeros(4 + 3 * (count := _rounded(len(tiles))), np.int32)
         words[0], words[4:].reshape(-1, 3)[: len(tiles)] = self._short_rows, tiles
@@ -90,23 +99,30 @@ class PagedAttention:
         count = _rounded(len(tiles) // 3)
         return Sharing(self._words[0], self._words[1], self._words[2:].view(-1, 3)[:count])
 
-    def _plan_prompts(self, counts: list[int], ends: list[int], pages: list[list[int]]) -> bool:
+    def _plan_prompts(self, counts: list[int], ends: list[int], pages: list[list[int]]) -> None:
+        self._unplanned = self._tiles = None
+        tokens = slice(self._short_rows, self._short_rows + sum(counts))
         try:
             if self._prompts:
                 self._prompts.plan(counts, ends, pages)
+                self._long = self._batch.queries[tokens], self._batch.attended[tokens]
+                return
         except Exception as error:  # It cannot compile for this GPU, or its workspace is too small.
             log.warning("FlashInfer failed, so Triton attends to prompts from now on: %s", error)
             self._prompts = None
-        return bool(self._prompts)
+        self._plan_tiles(counts)
+
+    def _plan_tiles(self, counts: list[int]) -> None:
+        self._tiles = upload(long_tiles(self._ours, self._short_rows, counts), self._words.device)
 
 
-def long_tiles(attention: TritonAttention, short_rows: int, counts: list[int]) -> list[Tile]:
-    size = attention.tile_tokens("long")
-    return [
-        (row, skip, min(size, count - skip))
-        for row, count in enumerate(counts, short_rows)
-        for skip in range(0, count, size)
-    ]
+def long_tiles(attention: TritonAttention, short_rows: int, counts: list[int]) -> Tiles:
+    size, words = attention.tile_tokens("long"), list[int]()
+    for row, count in enumerate(counts, short_rows):
+        own = [row, 0, size] * -(-count // size)
+        own[1::3], own[-1] = range(0, count, size), (count - 1) % size + 1
+        words += own
+    return np.array(words, np.int32).reshape(-1, 3)
 
 
 def _rounded(count: int) -> int:

@@ -15,7 +15,7 @@ from appliance.kernels.cuda.chain import is_chained, start_next, wait
 from appliance.kernels.interface import Batch, Slots
 from appliance.protocol.plan import PAGE_SIZE
 
-Mode = Literal["short", "long", "shared"]
+Mode = Literal["short", "long", "shared", "rest"]  # The rest of short rows, after shared prefixes.
 _MAX_PARTS = 32
 
 
@@ -23,14 +23,16 @@ class _Tuning(NamedTuple):
     queries: int  # Of a program: tokens times heads.
     keys: int  # At once.
     warps: int
-    stages: int
+    stages: int  # The page table takes every other one.
     programs: int  # With fewer than this, each is split along its length.
 
 
 _TUNINGS = {
     "short": _Tuning(16, 64, 2, 3, 256),
     "long": _Tuning(64, 64, 4, 3, 0),
-    "shared": _Tuning(64, 128, 4, 2, 132),
+    # These two are small enough to share a processor: one multiplies while the other reads.
+    "shared": _Tuning(64, 64, 4, 5, 132),
+    "rest": _Tuning(16, 32, 1, 3, 512),
 }
 _LATENT_TUNINGS = {"short": _Tuning(16, 32, 4, 3, 256), "long": _Tuning(64, 64, 8, 2, 0)}
 
@@ -67,25 +69,30 @@ class TritonAttention:
 
     def short(
         self, rows: int, kv: Tensor, sinks: Tensor | None, sharing: Sharing | None = None,
-        limit: Tensor | None = None, is_beside: bool = False,
+        limit: Tensor | None = None, long_tiles: Tensor | None = None,
     ) -> None:  # fmt: skip
-        """`limit` begins with the count of short rows, if that may be less than `rows`."""
+        """`limit` begins with the count of short rows, if that may be less than `rows`.
+
+        What takes longest starts first: the short rows, unless their prefixes are shared.
+        """
         spec, out, log_sums = self.spec, self.batch.attended, None
+        mode: Mode = "rest" if sharing else "short"
         shared = self._splits("shared", len(sharing.tiles), _MAX_PARTS // 2) if sharing else 0
-        splits = self._splits("short", rows, _MAX_PARTS - shared)
+        splits = self._splits(mode, rows, _MAX_PARTS - shared)
         starts = sharing.starts if sharing else self.batch.ends  # Without sharing it is not read.
         if (parts := splits + shared) > 1:
             out = out.new_empty((rows, spec.heads, parts, spec.value_dim), dtype=torch.float32)
             log_sums = out.new_empty((rows, spec.heads, parts))
         results = out, log_sums, parts
+        own, has_long = (mode, (splits, rows), kv, sinks, limit, starts), long_tiles is not None
+        if not sharing:
+            self._launch(*own, *results, is_beside=False, is_last=not has_long)
+        if long_tiles is not None:
+            self.long(long_tiles, kv, sinks, is_beside=not sharing)
         if sharing:
             _, order, tiles = sharing
-            self._launch(
-                "shared", (shared, len(tiles)), kv, None, tiles, order, *results, is_beside
-            )
-        self._launch(
-            "short", (splits, rows), kv, sinks, limit, starts, *results, is_beside or bool(sharing)
-        )
+            self._launch("shared", (shared, len(tiles)), kv, None, tiles, order, *results, has_long)
+            self._launch(*own, *results, is_beside=True, is_last=True)
         if parts > 1:
             padded = 4 if parts <= 4 else 8 if parts <= 8 else _MAX_PARTS
             heads = math.gcd(spec.heads, _MAX_PARTS // padded)
@@ -108,17 +115,18 @@ class TritonAttention:
         width = self.spec.value_dim
         tuning = (_LATENT_TUNINGS if width > 256 else _TUNINGS)[mode]
         if 128 < width <= 256:
-            return tuning._replace(keys=64 if _has_room() else 32, warps=4, stages=2)
+            keys, programs = 64 if _has_room() else 32, min(tuning.programs, 256)
+            return tuning._replace(keys=keys, warps=4, stages=2, programs=programs)
         if _has_room():
             return tuning
-        most, stages = (32, 2) if width > 256 else (64, tuning.stages)
+        most, stages = (32, 2) if width > 256 else (64, 3)
         return tuning._replace(
             queries=min(tuning.queries, most), keys=min(tuning.keys, most), stages=stages
         )
 
     def _heads(self, mode: Mode) -> int:
         group = triton.next_power_of_2(self.spec.heads // self.spec.kv_heads)
-        return 16 if mode == "short" else int(min(group, 16))
+        return 16 if mode in ("short", "rest") else int(min(group, 16))
 
     def _programs(self, mode: Mode) -> int:
         """For each row or tile."""
@@ -130,28 +138,29 @@ class TritonAttention:
     def _launch(
         self, mode: Mode, grid: tuple[int, int], kv: Tensor, sinks: Tensor | None,
         tiles: Tensor | None, by_row: Tensor | None, out: Tensor, log_sums: Tensor | None,
-        parts: int, is_beside: bool,
+        parts: int, is_beside: bool, is_last: bool = False,
     ) -> None:  # fmt: skip
         spec, batch, pages, tuning = self.spec, self.batch, self.slots.pages, self._tuning(mode)
         heads = self._heads(mode)
         _attend[(self._programs(mode), *grid)](
             batch.queries, kv[0], kv[1] if len(kv) > 1 else None, sinks, pages, batch.slots,
             batch.ends, batch.last, tiles, by_row, out, log_sums, parts, int(is_beside),
-            pages.stride(0), spec.scale or 1 / math.sqrt(spec.head_dim), mode, spec.cap,
+            int(is_last), pages.stride(0), spec.scale or 1 / math.sqrt(spec.head_dim),
+            "short" if mode == "rest" else mode, spec.cap,
             self.window, spec.kv_heads, spec.heads // spec.kv_heads, heads, tuning.queries // heads,
             spec.head_dim - spec.value_dim, spec.value_dim, triton.next_power_of_2(spec.value_dim),
-            PAGE_SIZE, tuning.keys,
+            PAGE_SIZE, tuning.keys, math.prod(kv.shape[1:]) >= 2**31,
             num_warps=tuning.warps, num_stages=tuning.stages, launch_pdl=is_chained(),
         )  # fmt: skip
 
 
-@triton.jit(do_not_specialize=["parts", "is_beside", "page_stride"])
+@triton.jit(do_not_specialize=["parts", "is_beside", "is_last", "page_stride"])
 def _attend(
     queries, keys, values, sinks, pages, slots, ends, last, tiles, by_row, out, log_sums, parts,
-    is_beside, page_stride, scale, MODE: tl.constexpr, CAP: tl.constexpr, WINDOW: tl.constexpr,
-    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, HEADS: tl.constexpr, TOKENS: tl.constexpr,
-    LEAD: tl.constexpr, DIM: tl.constexpr, DIM_BLOCK: tl.constexpr, PAGE: tl.constexpr,
-    BLOCK: tl.constexpr,
+    is_beside, is_last, page_stride, scale, MODE: tl.constexpr, CAP: tl.constexpr,
+    WINDOW: tl.constexpr, KV_HEADS: tl.constexpr, GROUP: tl.constexpr, HEADS: tl.constexpr,
+    TOKENS: tl.constexpr, LEAD: tl.constexpr, DIM: tl.constexpr, DIM_BLOCK: tl.constexpr,
+    PAGE: tl.constexpr, BLOCK: tl.constexpr, IS_HUGE: tl.constexpr,
 ):  # fmt: skip
     """A key is LEAD dimensions and then DIM, which with no `values` are the value too."""
     LOG2_E: tl.constexpr = 1.4426950408889634
@@ -160,8 +169,9 @@ def _attend(
     row, lane = tl.program_id(2), tl.arange(0, TOKENS * HEADS)
     member, back = tl.program_id(0) % SHARES * HEADS + lane % HEADS, lane // HEADS
     real, token, count, first, part = member < GROUP, row, 1, 0, split
-    if MODE == "short":
+    if is_last:  # A launch beside this one would not wait, and so must not start yet.
         start_next()
+    if MODE == "short":
         end, first = tl.load(ends + row), tl.load(by_row + row, mask=parts > splits, other=0)
         if tiles is not None:
             is_short = row < tl.load(tiles)
@@ -200,14 +210,18 @@ def _attend(
         sink = tl.load(sinks + own, mask=real, other=0).to(tl.float32) * LOG2_E
         peak, total = tl.where(split == 0, sink, peak), tl.where(split == 0, 1.0, total)
     weighted = tl.zeros([TOKENS * HEADS, DIM_BLOCK], tl.float32)
+    factor = (CAP if CAP > 0 else scale) * LOG2_E
     for start in range(first + split * share, stop, BLOCK):
         position = start + tl.arange(0, BLOCK)
         inside = position < stop
         if WINDOW:
             inside &= position >= oldest
-        page = tl.load(table + position // PAGE, mask=inside, other=0).to(tl.int64)
+        page = tl.load(table + position // PAGE, mask=inside, other=0)
+        if IS_HUGE:  # Offsets of 32 bits take fewer registers.
+            page = page.to(tl.int64)
         at = (((page * PAGE + position % PAGE) * KV_HEADS + kv_head) * (LEAD + DIM))[:, None]
-        wanted = _within(inside, column, DIM)
+        # A shared prefix is whole blocks.
+        wanted = _within(tl.full([1], True, tl.int1) if MODE == "shared" else inside, column, DIM)
         key = tl.load(keys + at + LEAD + column, mask=wanted, other=0.0).to(query.dtype)
         value = key
         if values is not None:
@@ -217,22 +231,20 @@ def _attend(
             key_lead = tl.load(keys + at + lead, mask=inside[:, None], other=0.0)
             score = tl.dot(query_lead, tl.trans(key_lead.to(query.dtype)), score)
         if CAP > 0:  # tanh, by way of the sigmoid.
-            score = (2 * tl.sigmoid(score * (2 * scale / CAP)) - 1) * (CAP * LOG2_E)
-        else:
-            score *= scale * LOG2_E
+            score = 2 * tl.sigmoid(score * (2 * scale / CAP)) - 1
         if MODE == "short":
             score = tl.where(inside[None, :], score, -float("inf"))
-        elif MODE == "long":  # A shared prefix is whole blocks.
+        elif MODE == "long":
             age = (end - back)[:, None] - position[None, :]
             visible = (age > 0) & (age <= WINDOW) if WINDOW else age > 0
             score = tl.where(visible, score, -float("inf"))
-        new_peak = tl.maximum(peak, tl.max(score, axis=1))
-        weight, decay = tl.exp2(score - new_peak[:, None]), tl.exp2(peak - new_peak)
+        new_peak = tl.maximum(peak, tl.max(score, axis=1) * factor)
+        weight, decay = tl.exp2(score * factor - new_peak[:, None]), tl.exp2(peak - new_peak)
         total = total * decay + tl.sum(weight, axis=1)
         weighted = tl.dot(weight.to(value.dtype), value, weighted * decay[:, None])
         peak = new_peak
 
-    total = tl.maximum(total, 1.0)  # Changes only a split with no tokens.
+    total = tl.maximum(total, 0.5)  # Changes only a split with no tokens.
     place, result = head * parts + part, weighted / total[:, None]
     tl.store(out + place[:, None] * DIM + column, result, mask=_within(real, column, DIM))
     if log_sums is not None:

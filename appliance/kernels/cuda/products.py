@@ -10,11 +10,12 @@ from torch import Tensor
 from appliance.config.model import Activation
 from appliance.kernels.cuda.chain import is_chained, take_turn
 from appliance.kernels.cuda.layers import NO_ACTIVATION, activate, add_norm, gated
-from appliance.kernels.cuda.tiled import WIDE, Tiling, tiled_linear
+from appliance.kernels.cuda.tiled import WIDE, Tiling, gated_usage, tiled_linear
 from appliance.kernels.interface import Norm, Projected
 
 _FEW_ROWS = 2
 _ONE_TILE, _MANY_ROWS = 128, 896
+_HIGH_USAGE = 0.95
 _LEAST_OUTPUTS = 1024  # Fewer fill the chip only if their sums are split.
 _STAGED_CELLS = 100 << 10  # So many fit the shared memory.
 _MOST_INPUTS = 16384  # A program holds its rows of the matrix whole.
@@ -61,7 +62,8 @@ def _tiling(x: Tensor, weight: Tensor, is_gated: bool) -> Tiling | None:
     if not (rows and is_aligned and outputs >= _LEAST_OUTPUTS and _is_tuned(x)):
         return None
     if rows > _ONE_TILE:
-        return WIDE if is_gated and rows >= _MANY_ROWS else None
+        pays = is_gated and (rows >= _MANY_ROWS or gated_usage(x, weight) >= _HIGH_USAGE)
+        return WIDE if pays else None
     height, width = 64 if rows <= 64 else _ONE_TILE, triton.next_power_of_2(-(-outputs // 132))
     if width >= 128:
         return Tiling(height, 128, 128, 4, 3)

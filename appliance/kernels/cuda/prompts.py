@@ -52,9 +52,8 @@ class PromptAttention:
         self._paged = flashinfer.BatchPrefillWithPagedKVCacheWrapper(space, backend=backend)
 
     def plan(self, counts: list[int], ends: list[int], pages: list[list[int]]) -> None:
-        pairs = sum(count * (end - count // 2) for count, end in zip(counts, ends, strict=True))
         total, starts, self._gathered = sum(ends), [0, *accumulate(counts)], None
-        pays = pairs * self._group >= _LEAST_READS * total
+        pays = count_pairs(counts, ends) * self._group >= _LEAST_READS * total
         if self._ragged and pays and total <= len(self._keys):
             self._plan_ragged(starts, ends, pages)
             return
@@ -99,6 +98,11 @@ def prompt_attention(
     is_plain = not (window or spec.cap or spec.sinks or spec.latent)
     is_served = queries.is_cuda and is_plain and spec.head_dim in (64, 128, 256)
     return PromptAttention(queries, spec, kv_dtype) if is_served else None
+
+
+def count_pairs(counts: list[int], ends: list[int]) -> int:
+    """Of a query and a key, for one head."""
+    return sum(count * (end - count // 2) for count, end in zip(counts, ends, strict=True))
 
 
 def gather(kv: Tensor, locations: Tensor, keys: Tensor, values: Tensor) -> None:
