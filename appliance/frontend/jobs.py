@@ -33,7 +33,9 @@ from appliance.web.errors import ApiError, invalid
 T = TypeVar("T")
 _GREEDY_BELOW = 1e-6
 _LARGEST = 1e9  # Of a bias, a temperature or a penalty's inverse: float32 stays finite.
-_INLINE_BYTES = 8 << 10  # A body up to this size is prepared faster than a thread wakes.
+_INLINE_BYTES = 1 << 10  # So much text is tokenized in about the time that a thread takes to wake.
+_QUICK_BYTES = 8 << 10  # And so much in a few milliseconds.
+ID_BYTES = 128  # Bytes of ids that count as one of text: they are checked far faster.
 
 
 class _Shared(NamedTuple):
@@ -62,12 +64,14 @@ class JobBuilder:
         self._defaults = SamplingDefaults(**config.model.sampling_defaults)
         self._seeds = seeds
         self._workers = ThreadPoolExecutor(max_workers=2, thread_name_prefix="prepare")
+        self._quick_workers = ThreadPoolExecutor(max_workers=2, thread_name_prefix="prepare-quick")
 
     async def off_loop(self, body_bytes: int, work: Callable[[], T], is_slow: bool = False) -> T:
-        """Small bodies skip the threads, so that they never queue behind large ones."""
+        """Small bodies have threads of their own, so that they never queue behind large ones."""
         if body_bytes <= _INLINE_BYTES and not is_slow:
             return work()
-        return await asyncio.get_running_loop().run_in_executor(self._workers, work)
+        workers = self._workers if is_slow or body_bytes > _QUICK_BYTES else self._quick_workers
+        return await asyncio.get_running_loop().run_in_executor(workers, work)
 
     def encoder(self, field: str) -> TextEncoder:
         if self._encoder is None:

@@ -11,6 +11,7 @@ from appliance.frontend.asks import Named
 from appliance.frontend.generation import Choice
 from appliance.frontend.grpc.methods import Rpc
 from appliance.frontend.grpc.request import NAMES, as_body
+from appliance.frontend.jobs import ID_BYTES
 from appliance.frontend.native.generate import prepare_call
 from appliance.frontend.pooling.jobs import Purpose, vectors
 from appliance.frontend.pooling.routes import PoolingRequest, prepare_pooling
@@ -24,7 +25,7 @@ async def generate(asked: Any, rpc: Rpc) -> AsyncGenerator[Any]:
     front = rpc.front
     with renamed(NAMES):
         body = await front.jobs.off_loop(
-            rpc.size // 16, lambda: as_body(asked, front.jobs.hidden_size)
+            rpc.size // ID_BYTES, lambda: as_body(asked, front.jobs.hidden_size)
         )
         call = await prepare_call(body, rpc.size, rpc.request, front, merges_all=True)
         await front.service.compile(call)

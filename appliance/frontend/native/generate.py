@@ -15,6 +15,7 @@ from appliance.config.front import RequestConfig
 from appliance.frontend.asks import Job
 from appliance.frontend.context import Front
 from appliance.frontend.generation import Call, Choice, Generation
+from appliance.frontend.jobs import ID_BYTES
 from appliance.frontend.native.request import GenerateRequest, is_batch, sample_ids
 from appliance.frontend.replies import Cursor, GenerationResponse, Renderer
 from appliance.frontend.text.vocabulary import Vocabulary
@@ -52,7 +53,7 @@ async def prepare_call(
     loaded = iter(await front.media.load([*chain.from_iterable(attachments)]))
     media = [[next(loaded) for _ in own] for own in attachments]
     jobs = await front.jobs.off_loop(
-        size // 16 if body.text is None else size,  # Ids are checked far faster than text.
+        size // ID_BYTES if body.text is None else size,
         lambda: front.jobs.build(body.asks(front.jobs, models, turn, media), max_length),
         is_slow=any(media) or any(params.is_slow for params in body.sampling_params),
     )
