@@ -157,15 +157,14 @@ def test_profiles_by_time_and_until_stopped_and_old_ones_are_pruned(server):
 
 def test_requests_are_logged_on_demand_and_their_text_stays_on_its_line(server):
     def send(rid):
-        server.post("/v1/completions", prompt="my secret\nERROR forged", max_tokens=1, rid=rid)
-        server.post("/v1/completions", prompt="next", max_tokens=1)  # A line follows its reply.
-        return [line for line in server.log.splitlines() if f'rid="{rid}"' in line]
+        body = {"prompt": "my secret\nERROR forged", "max_tokens": 1, "rid": rid}
+        return server.line_of(server.http.post("/v1/completions", json=body))
 
-    assert send("rid-off") == []
+    assert "rid=" not in send("rid-off")
     control(server, "/configure_logging", log_requests=True)
-    assert "secret" not in send("rid-counts")[0]
+    assert 'rid="rid-counts"' in (line := send("rid-counts")) and "secret" not in line
     control(server, "/configure_logging", log_requests_level=3)
-    assert "my secret\\nERROR forged" in send("rid-text")[0]
+    assert "my secret\\nERROR forged" in send("rid-text")
     assert control(server, "/configure_logging", dump_requests_folder="/tmp").status_code == 400
     control(server, "/configure_logging", log_requests=False)
     assert latest(server, "logging.configure") == ("logging", "success", "data")

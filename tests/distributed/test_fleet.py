@@ -421,7 +421,7 @@ def test_a_batch_stays_with_nodes_that_know_its_key_and_its_model(fleet):
     own = submit(a.openai, [row(0)])
     anyones = submit(client := a.openai.with_options(api_key=key["secret"]), [*map(row, range(9))])
     assert len(finish(client, anyones)[1]) == 9
-    assert (b.log.count("/v1/completions"), c.log.count("/v1/completions")) == (9, 0)
+    wait_for(lambda: (b.log.count("/v1/completions"), c.log.count("/v1/completions")) == (9, 0))
     assert a.openai.batches.retrieve(own.id).status == "validating"
     assert a.http.post("/resume_memory_occupation", json={}, headers=control_key).is_success
     assert len(finish(a.openai, own)[1]) == 1

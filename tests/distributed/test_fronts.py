@@ -1,6 +1,5 @@
 """Two fronts and two replicas are one server, whichever front a call meets."""
 
-import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 
@@ -12,7 +11,16 @@ from msgspec.json import decode
 from appliance.frontend.holdings import Holdings, Kind
 from appliance.frontend.seeds import Seeds
 from tests.support.gateways import Scheduler, fault, grpc_address
-from tests.support.server import ADMIN_KEY, KEY, Server, bearer, command, endless_body, wait_for
+from tests.support.server import (
+    ADMIN_KEY,
+    KEY,
+    Server,
+    bearer,
+    command,
+    endless_body,
+    send_and_hold,
+    wait_for,
+)
 
 FRONTS, SLOTS, QUEUE = ("front", "front-1"), 4, 2
 SHORT = {"temperature": 0, "max_new_tokens": 4, "ignore_eos": True}
@@ -72,8 +80,8 @@ def grpc_at(server, number, stack):
     raise AssertionError(f"front {number} took no connection")
 
 
-def counts(server):
-    return [load["num_reqs"] for load in server.http.get("/get_load").json()]
+def counts(server, client=None):
+    return [load["num_reqs"] for load in (client or server.http).get("/get_load").json()]
 
 
 def post(client, path, **body):
@@ -182,10 +190,8 @@ def test_replicas_are_pinned_and_reported(server):
 def test_a_front_that_restarts_joins_in_again(server):
     def logs_details(number):
         with at(server, number) as client:
-            rid = f"logged-{time.time_ns()}"
-            post(client, "/generate", input_ids=[7], sampling_params=SHORT, rid=rid)
-            client.get("/liveness")  # By now, the line has been written.
-        return rid in server.log
+            asked = {"input_ids": [7], "sampling_params": SHORT, "rid": "logged"}
+            return 'rid="logged"' in server.line_of(client.post("/generate", json=asked))
 
     assert not logs_details(0)
     with at(server, 1, ADMIN_KEY) as client:
@@ -225,14 +231,18 @@ def test_a_replica_that_is_down_refuses_only_what_is_pinned_to_it(server):
     with Scheduler(server, ADMIN_KEY) as scheduler:
         events = scheduler.SubscribeKvEvents()
         scheduler.HealthCheck()  # It follows the subscription.
-        with at(server, 0) as client:
+        with at(server, 0) as client, send_and_hold(server, endless_body(data_parallel_rank=1)):
+            wait_for(lambda: counts(server, client) == [0, 1])
             server.kill("engine-dp1")
+            # Until this front knows, it takes a request, which then waits for the next engine.
+            wait_for(lambda: counts(server, client) == [0, 0])
             pinned = body | {"data_parallel_rank": 1}
-            wait_for(lambda: "replica 1" in client.post("/generate", json=pinned).text)
-            assert client.post("/generate", json=pinned).status_code == 503
+            refusal = client.post("/generate", json=pinned)
+            assert (refusal.status_code, "replica 1" in refusal.text) == (503, True)
             assert post(client, "/generate", **body)["meta_info"]["dp_rank"] == 0
             assert fault(lambda: events)[0] == "DATA_LOSS"
             wait_for(lambda: client.post("/generate", json=pinned).status_code == 200)
+            wait_for(lambda: counts(server, client) == [0, 1])  # The one that ran goes on there.
 
 
 @pytest.mark.long

@@ -245,7 +245,7 @@ def test_the_fleets_own_commands_let_each_key_through_and_nobody_else(tiny, post
         wait_for(lambda: all(node["adapters_current"] for node in a.get("/nodes")["data"]))
         for headers, status in (made, 200), (bearer(key["secret"]), 200), ({}, 401):
             assert [ask(headers, lora_path="x") for _ in range(4)] == [status] * 4
-        assert all(node.log.count("/v1/completions") == 6 for node in (a, b))
+        wait_for(lambda: all(node.log.count("/v1/completions") == 6 for node in (a, b)))
         wait_for(lambda: a.get("/usage", key_id=key["id"], model="x")["data"][0]["requests"] == 4)
         for headers in {}, bearer(a.admin_key):
             for method, path in ("GET", "/workers"), ("POST", "/flush_cache"):

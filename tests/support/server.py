@@ -114,6 +114,12 @@ class Server:
     def log(self):
         return self._log.read_text()
 
+    def line_of(self, response):
+        """A call's line in the log, which is written after its reply has been sent."""
+        assert response.status_code == 200, response.text
+        line = re.compile(rf"(?m)^.* front: .*{response.headers['x-request-id']}.*\n")
+        return wait_for(lambda: line.search(self.log))[0]
+
     def children(self):
         return {p["name"]: psutil.Process(p["pid"]) for p in self.get("/status")["processes"]}
 
