@@ -1,4 +1,4 @@
-"""The front's CPU time for each token that it streams: `MODEL [SERVE FLAGS]`, over W5."""
+"""The front's CPU time for each token that it streams: `API MODEL [SERVE FLAGS]`, over W5."""
 
 import sys
 
@@ -18,9 +18,9 @@ def front_seconds() -> float:
 
 
 if __name__ == "__main__":
-    with serving(*sys.argv[1:]) as (url, _):
+    with serving(*sys.argv[2:]) as (url, _):
         before = front_seconds()
-        rate = tokens_per_second(url, "--only W5")
+        rate = tokens_per_second(url, f"--only W5 --api {sys.argv[1]}")
         print(
             f"{(front_seconds() - before) / TOKENS * 1e6:.1f} µs a token, at {rate:,.0f} a second"
         )
