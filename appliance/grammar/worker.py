@@ -12,10 +12,11 @@ import threading
 from contextlib import suppress
 from typing import Any
 
+import numpy as np
 import psutil
 
 from appliance.config.engine import GrammarConfig
-from appliance.grammar.loading import load_xgrammar, read_vocabulary
+from appliance.grammar.loading import load_xgrammar_without_torch, read_vocabulary
 from appliance.protocol.plan import PrerequisiteError
 
 _MEMORY_BYTES = 2 << 30
@@ -68,7 +69,7 @@ class Worker:
 
 def _serve(door: socket.socket, vocabulary_file: str, seconds: float) -> None:
     """Ends when the engine does, since that closes the door."""
-    xgrammar = load_xgrammar()
+    xgrammar = load_xgrammar_without_torch()
     vocabulary = read_vocabulary(xgrammar, vocabulary_file)
     compiler = xgrammar.GrammarCompiler(vocabulary, max_threads=1, cache_enabled=False)
     room = psutil.Process().memory_info().vms + _MEMORY_BYTES
@@ -111,7 +112,7 @@ def _answer(xgrammar: Any, compiler: Any, tag: str) -> bytes:
 
 
 def _dead_start(xgrammar: Any, compiled: Any) -> str:
-    mask = xgrammar.allocate_token_bitmask(1, compiled.tokenizer_info.vocab_size)
+    mask = np.full((1, -(-compiled.tokenizer_info.vocab_size // 32)), -1, np.int32)
     xgrammar.GrammarMatcher(compiled).fill_next_token_bitmask(mask)
     return "" if mask.any() else "no output can satisfy it"
 

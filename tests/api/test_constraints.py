@@ -146,6 +146,17 @@ def test_a_slow_compile_is_stopped_and_delays_nobody(server):
     assert ask(server, TEXT, regex="again")[0] == ("again", "stop")
 
 
+def test_the_compiler_loads_no_torch_and_finds_a_grammar_with_no_first_token(server):
+    refusal = server.http.post(TEXT, json={"prompt": "A", "ebnf": 'root ::= root "a"'})
+    assert (refusal.status_code, "no output can satisfy it" in refusal.text) == (400, True)
+    (worker,) = wait_for(lambda: len(left := workers(server)) == 1 and left)
+    loads_torch = [
+        any("libtorch" in mapped.path for mapped in process.memory_maps())
+        for process in (worker.parent(), worker)
+    ]
+    assert loads_torch == [True, False]
+
+
 def test_deep_alternatives_are_compiled_or_refused(server):
     schema = {"type": "null"}
     for _ in range(25):
