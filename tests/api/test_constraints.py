@@ -146,15 +146,14 @@ def test_a_slow_compile_is_stopped_and_delays_nobody(server):
     assert ask(server, TEXT, regex="again")[0] == ("again", "stop")
 
 
-def test_the_compiler_loads_no_torch_and_finds_a_grammar_with_no_first_token(server):
+def test_no_slow_library_is_loaded_and_a_grammar_with_no_first_token_is_refused(server):
     refusal = server.http.post(TEXT, json={"prompt": "A", "ebnf": 'root ::= root "a"'})
     assert (refusal.status_code, "no output can satisfy it" in refusal.text) == (400, True)
     (worker,) = wait_for(lambda: len(left := workers(server)) == 1 and left)
-    loads_torch = [
-        any("libtorch" in mapped.path for mapped in process.memory_maps())
-        for process in (worker.parent(), worker)
-    ]
-    assert loads_torch == [True, False]
+    engine, own = (str([m.path for m in p.memory_maps()]) for p in (worker.parent(), worker))
+    assert ("libtorch" in engine, "libtorch" in own) == (True, False)
+    assert ask(server, TEXT, regex="loaded")[0] == ("loaded", "stop")
+    assert "ml_dtypes" not in own + str(worker.parent().memory_maps())
 
 
 def test_deep_alternatives_are_compiled_or_refused(server):
