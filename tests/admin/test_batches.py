@@ -4,7 +4,9 @@ import asyncio
 import io
 import json
 import resource
+import sqlite3
 import time
+from contextlib import closing
 from types import SimpleNamespace
 
 import openai
@@ -180,6 +182,12 @@ def test_a_cancel_keeps_what_is_done_even_if_the_file_is_deleted(server):
     )
 
 
+def empty_sqlite_log(admin):
+    if logs := [file.path for file in admin.open_files() if file.path.endswith("-wal")]:
+        with closing(sqlite3.connect(logs[0].removesuffix("-wal"))) as database:
+            wait_for(lambda: not database.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()[0])
+
+
 def test_a_full_disk_refuses_an_upload_and_delays_a_batch(server):
     client, admin = server.openai, server.children()["admin"]
     file = client.files.create(
@@ -189,6 +197,7 @@ def test_a_full_disk_refuses_an_upload_and_delays_a_batch(server):
         ),
         purpose="batch",
     )
+    empty_sqlite_log(admin)  # Earlier tests may have taken it past the limit.
     unlimited = admin.rlimit(resource.RLIMIT_FSIZE)
     admin.rlimit(resource.RLIMIT_FSIZE, (3 << 20, unlimited[1]))
     try:
