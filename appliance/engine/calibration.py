@@ -12,20 +12,38 @@ from appliance.protocol.plan import NO_TOKEN, Plan
 from appliance.runner.runner import Runner
 from appliance.runner.transfer import Fence
 
+# On a busy host a step that just fits a time slice would seem several times cheaper than one that
+# does not, and no draft would ever seem to pay. Over many slices, both lose the same share.
+_SPELL_SECONDS = 0.05
+
+
+def time_each(
+    works: list[Callable[[], object]], turns: int, clock: Callable[[], float] = time.perf_counter
+) -> list[float]:
+    """The seconds that a call takes, on average over a spell, in the best of its turns."""
+
+    def spell(work: Callable[[], object]) -> float:
+        started, calls = clock(), 0
+        while (seconds := clock() - started) < _SPELL_SECONDS or not calls:
+            work()
+            calls += 1
+        return seconds / calls
+
+    rounds = [[spell(work) for work in works] for _ in range(turns)]
+    return [min(times) for times in zip(*rounds, strict=True)]
+
 
 def measure_costs(runner: Runner, most_rows: int, length: int, kv_share: float) -> DraftCosts:
     """Before any request. `kv_share` is the bytes of a token's KV over those of the weights."""
-    drafter, repeats = runner.drafter, 5 if runner.kv.is_cuda else 2
+    drafter, turns = runner.drafter, 3 if runner.kv.is_cuda else 2
 
     def table(work: Callable[[Plan], object], sizes: list[int]) -> list[float]:
-        def seconds(plan: Plan) -> float:
-            started = time.perf_counter()
+        def finish(plan: Plan) -> None:
             work(plan)
             Fence(runner.kv.device).wait()
-            return time.perf_counter() - started
 
         plans = [Plan([PADDING_SLOT] * rows, [1] * rows, [0] * rows) for rows in sizes]
-        least = [min(seconds(plan) for _ in range(repeats)) for plan in plans]
+        least = time_each([partial(finish, plan) for plan in plans], turns)
         rising = np.minimum.accumulate(least[::-1])[::-1]  # Noise only ever adds time.
         return [*map(float, np.interp(range(most_rows + 1), sizes, rising))]
 
