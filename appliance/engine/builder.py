@@ -46,6 +46,7 @@ from appliance.runner.encoders import EncoderRunner
 from appliance.runner.passes import row_buckets, token_buckets
 from appliance.runner.runner import Runner
 from appliance.runner.stage import Stage
+from appliance.scheduler.adapters import Fetch
 from appliance.scheduler.scheduler import Scheduler
 from appliance.telemetry.progress import Phases
 
@@ -169,9 +170,11 @@ def _build(config: EngineConfig, phases: Phases, mesh: Mesh, followers: Follower
     store = AdapterStore(config.adapters, spec, dtype, on_gpu, place)
     grammars, profiler = GrammarStore(config.grammars), Profiler(on_gpu, followers, config.replica)
 
-    def fresh_engine(trail: Trail | None = None, tiers: LowerTiers | None = None) -> Engine:
+    def fresh_engine(
+        trail: Trail | None = None, tiers: LowerTiers | None = None, fetch: Fetch = store.fetch
+    ) -> Engine:
         scheduler = Scheduler(
-            schedule, store.fetch, grammars.fetch, trail, tiers.deliver if tiers else None
+            schedule, fetch, grammars.fetch, trail, tiers.deliver if tiers else None
         )
         parts = scheduler, runner, store, grammars, ledger
         engine = Engine(*parts, depth, info, profiler, draft_weights, place.pp)
@@ -179,7 +182,7 @@ def _build(config: EngineConfig, phases: Phases, mesh: Mesh, followers: Follower
         return engine
 
     if config.warm_up:
-        warm_up(fresh_engine(), generates=not config.model.pooling)
+        warm_up(fresh_engine(fetch=store.fetch_blank), generates=not config.model.pooling)
     phases.end("warm_up")
     if not isinstance(runner, Runner):
         return fresh_engine()

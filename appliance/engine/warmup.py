@@ -5,15 +5,17 @@ import logging
 from msgspec.structs import replace
 
 from appliance.engine.loop import Engine
-from appliance.protocol.request import Request, Sampling, Scoring
+from appliance.protocol.request import Identity, Request, Sampling, Scoring
 from appliance.scheduler.prefixes import LEAST_SAVING
 from appliance.telemetry.progress import progress
 
 log = logging.getLogger(__name__)
 _SHARED = 1024
+_ADAPTED_LENGTHS = 8, 64, 96, 128, 640  # Each has matrix kernels of its own.
 
 
 def warm_up(engine: Engine, generates: bool) -> None:
+    """The engine's scheduler must find an adapter under any digest."""
     info = engine.info
     on_gpu = info.device == "cuda"
     if on_gpu:
@@ -25,7 +27,12 @@ def warm_up(engine: Engine, generates: bool) -> None:
     )  # fmt: skip
     room = max(info.max_request_tokens - plain.max_tokens, 0)
     longest = min(info.chunked_prefill_size if on_gpu else 8, room)
+    lengths = {min(length, longest) for length in _ADAPTED_LENGTHS if info.adapter_slots}
     requests = [
+        Request(0, [0] * length, plain, n=2, identity=Identity(adapter=str(length)))
+        for length in sorted(lengths)
+    ]
+    requests += [
         Request(0, [0] * longest, plain),
         Request(1, [1] * min(8, room), shaped, n=2, scoring=Scoring(top=2, prompt_from=0)),
     ]

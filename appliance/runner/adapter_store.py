@@ -79,6 +79,12 @@ class AdapterStore:
                 self._tickets[digest] = self._readers.submit(self._load, digest)
             return self._tickets[digest]
 
+    def fetch_blank(self, _digest: str) -> Future[HostAdapter]:
+        """An adapter that changes nothing, yet takes the kernels that any other does."""
+        ticket = Future[HostAdapter]()
+        ticket.set_result(PackedAdapter(self._parts({}), changes_head=True))
+        return ticket
+
     def _load(self, digest: str) -> HostAdapter:
         started = time.monotonic()
         try:
@@ -105,8 +111,10 @@ class AdapterStore:
             scales: dict[str, float] = json.loads(file.metadata()["scales"])
             pairs = {m: (file.get_tensor(f"{m}.A"), file.get_tensor(f"{m}.B")) for m in scales}
         scaled = {module: (a, b.float() * scales[module]) for module, (a, b) in pairs.items()}
-        parts = [self._pack(scaled, self._place.at(rank)) for rank in range(self._place.ranks)]
-        return PackedAdapter(parts, HEAD in pairs)
+        return PackedAdapter(self._parts(scaled), HEAD in pairs)
+
+    def _parts(self, pairs: dict[str, tuple[Tensor, Tensor]]) -> list[AdapterPart]:
+        return [self._pack(pairs, self._place.at(rank)) for rank in range(self._place.ranks)]
 
     def _pack(self, pairs: dict[str, tuple[Tensor, Tensor]], place: Place) -> AdapterPart:
         """A rank has the columns of A and of B that go with its part of the module."""

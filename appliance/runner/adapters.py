@@ -65,7 +65,7 @@ class DeviceAdapters:
 
     def for_head(self, slots: list[int]) -> Lora | None:
         """For rows of one token each."""
-        if not self._change_head:
+        if not (self._change_head and self._by_sequence):
             return None
         chosen = {s: a for s in slots if (a := self._by_sequence.get(s, -1)) in self._change_head}
         if not chosen:

@@ -5,6 +5,7 @@ import os
 import numpy as np
 import pytest
 import torch
+import triton
 
 from appliance.config.engine import AdapterConfig
 from appliance.kernels.upload import upload
@@ -114,6 +115,26 @@ def test_the_host_waits_for_the_device_only_to_retire_a_step(tmp_path, monkeypat
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert [len(reply.tokens) for reply in replies] == [30] * 4
+
+
+def test_no_request_waits_for_a_kernel_to_compile(tmp_path, monkeypatch):
+    sizes = {"hidden_size": 1024, "intermediate_size": 1280, "head_dim": 64}  # Of no other test.
+    model = save_model(tmp_path / "model", **SHAPE | sizes)
+    folder = save_adapter(model, tmp_path / "adapter", **OPTIONS["everything"])
+    adapters = AdapterConfig(str(tmp_path / "shelf"))
+    digest, compiled = shelve(model, folder, tmp_path / "shelf"), []
+    monkeypatch.setattr(
+        triton.knobs.runtime, "jit_cache_hook", lambda **facts: compiled.append(facts["repr"])
+    )
+    engine = start_engine(model, adapters=adapters, warm_up=True, **FAST | {"slots": 160})
+    assert any("_expand_gated" in kernel for kernel in compiled)
+    compiled.clear()
+    for identity in Identity(), Identity(adapter=digest):
+        lone = [ask(random_prompt(length, length), 3) for length in (1, 30, 60, 90, 120, 300, 3000)]
+        stairs = [ask(random_prompt(20, index), 200) for index in range(150)]
+        for asks in *([fields] for fields in lone), crowd(), stairs:
+            generate(engine, [fields | {"identity": identity} for fields in asks], steps_between=1)
+    assert not compiled, "\n".join(compiled)
 
 
 @pytest.mark.parametrize("words", [1, 16384, 16385, 1 << 20])

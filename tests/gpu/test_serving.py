@@ -38,3 +38,14 @@ def test_profiles_metrics_and_the_doctor_see_the_gpu(tmp_path):
     assert re.search(r'mode="decode_cuda_graph".* 99.0', metrics)
     doctor = command("doctor", "--model", shape, "--data-dir", tmp_path, *flags)
     assert doctor.returncode == 0, doctor.stdout + doctor.stderr
+
+
+def test_drafts_are_taken_up_at_the_costs_that_the_start_measures(tmp_path):
+    flags = ["--load-format", "dummy", "--skip-tokenizer-init", "--max-total-tokens", 4096]
+    flags += ["--speculative-algorithm", "NGRAM"]
+    params = {"max_new_tokens": 100, "temperature": 0, "logit_bias": {"7": 100}}
+    shape = ROOT / "ops/benchmarks/shapes/qwen3-0.6b"
+    with Server(shape, tmp_path, *flags, device="cuda") as server:
+        reply = server.post("/generate", input_ids=[7] * 20, sampling_params=params)
+    assert reply["output_ids"] == [7] * 100
+    assert reply["meta_info"]["spec_accept_length"] > 2
