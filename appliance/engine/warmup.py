@@ -12,6 +12,8 @@ from appliance.telemetry.progress import progress
 log = logging.getLogger(__name__)
 _SHARED = 1024
 _ADAPTED_LENGTHS = 8, 64, 96, 128, 640  # Each has matrix kernels of its own.
+_GROUPS = 1, 1, 2, 4, 8, 16, 32, 64, 128, 1  # A prompt comes beside each power of two of rows.
+_STEPS_TO_DECODE = 4  # From a request's arrival until all its sequences do.
 
 
 def warm_up(engine: Engine, generates: bool) -> None:
@@ -34,22 +36,32 @@ def warm_up(engine: Engine, generates: bool) -> None:
     ]
     requests += [
         Request(0, [0] * longest, plain),
-        Request(1, [1] * min(8, room), shaped, n=2, scoring=Scoring(top=2, prompt_from=0)),
+        Request(0, [1] * min(8, room), shaped, n=2, scoring=Scoring(top=2, prompt_from=0)),
     ]
-    if on_gpu and room > _SHARED:  # Their prefix is attended to once.
-        rows = LEAST_SAVING // _SHARED + 2  # The first has ended when the others decode.
-        requests.append(Request(3, [2] * (_SHARED + 1), plain, n=rows))
     if not generates:
         requests = [Request(0, [0] * longest, Sampling(max_tokens=0), hidden_from=0)]
     for request in progress(requests if room else [], "Warming up"):
         engine.scheduler.add(request)
-        while not engine.scheduler.idle:
-            engine.step()
-    if on_gpu and generates and room >= 16:  # Prompts beside few rows, and beside many.
-        for first, rows in (100, 1), (200, 8), (300, 16), (400, 64):
-            engine.scheduler.add(Request(first, [3] * 8, replace(plain, max_tokens=8), n=rows))
-            for _ in range(6):
+        _finish(engine)
+    if on_gpu and generates:
+        _pile_up(engine, [(8, rows) for rows in _GROUPS])
+        _pile_up(engine, [(_SHARED + 1, LEAST_SAVING // _SHARED + 1), (8, 1)])
+
+
+def _pile_up(engine: Engine, groups: list[tuple[int, int]]) -> None:
+    """A group is a prompt's length and its sequences. It comes while the earlier ones decode."""
+    sequences = 0
+    engine.scheduler.flush(None)
+    for token, (length, rows) in enumerate(groups):
+        if (room := engine.info.max_request_tokens - length) > 0:
+            engine.scheduler.add(Request(sequences, [token] * length, Sampling(room), n=rows))
+            sequences += rows
+            for _ in range(_STEPS_TO_DECODE):
                 engine.step()
-            engine.scheduler.add(Request(first + rows, [first // 100 + 3] * 8, plain))
-            while not engine.scheduler.idle:
-                engine.step()
+    engine.scheduler.abort_all(range(sequences))
+    _finish(engine)
+
+
+def _finish(engine: Engine) -> None:
+    while not engine.scheduler.idle:
+        engine.step()

@@ -132,7 +132,8 @@ def test_no_request_waits_for_a_kernel_to_compile(tmp_path, monkeypatch):
     for identity in Identity(), Identity(adapter=digest):
         lone = [ask(random_prompt(length, length), 3) for length in (1, 30, 60, 90, 120, 300, 3000)]
         stairs = [ask(random_prompt(20, index), 200) for index in range(150)]
-        for asks in *([fields] for fields in lone), crowd(), stairs:
+        kin = [ask(random_prompt(2000, 0) + fields["prompt"], 60) for fields in stairs[:40]]
+        for asks in *([fields] for fields in lone), crowd(), stairs, kin:
             generate(engine, [fields | {"identity": identity} for fields in asks], steps_between=1)
     assert not compiled, "\n".join(compiled)
 
