@@ -40,7 +40,7 @@ def chat():
 @pytest.mark.parametrize("name", FAMILIES | FOREIGN)
 def test_each_family(name, tmp_path):
     reference, asks = save_family(tmp_path, name), chat()
-    engine = start_engine(tmp_path, step_tokens=27, depth=2)
+    engine = start_engine(tmp_path, step_tokens=27, depth=2, warm_up=True)
     assert {name: t.tolist() for name, t in engine.ledger.read(engine.ledger.first)} == {
         name: t.tolist() for name, t in engine.table.items()
     }
