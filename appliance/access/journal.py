@@ -66,8 +66,7 @@ class Journal:
     def write(self, record: Record) -> None:
         was_stuck = bool(self._unwritten)
         self._unwritten += self._encode(record) + b"\n"
-        if not was_stuck:
-            self._flush()
+        self._flush(quietly=was_stuck)
 
     def write_folded(self, record: Audit, outcome: str) -> None:
         """Past a few a minute, like records share one record, so a flood cannot fill the disk."""
@@ -85,6 +84,9 @@ class Journal:
                 self._fold()
         finally:
             self._fold()
+            self._flush(quietly=True)
+            if lost := self._unwritten.count(b"\n"):
+                log.error("Cannot write the journal: %d usage and audit records are lost", lost)
 
     def _fold(self) -> None:
         alike, self._alike = self._alike, Counter()
@@ -107,7 +109,7 @@ class Journal:
         if file != self._file:
             os.close(file)
 
-    def _flush(self) -> None:
+    def _flush(self, quietly: bool = False) -> None:
         try:
             while self._unwritten:
                 if self._file is None:
@@ -117,17 +119,23 @@ class Journal:
                 self._size += written
                 self._unsynced = True
         except OSError as error:
-            log.error(
-                "Cannot write the usage journal, and keeping it in memory: %s", error.strerror
-            )
+            if not quietly:
+                log.error(
+                    "Cannot write the usage journal, and keeping it in memory: %s", error.strerror
+                )
 
     def _open_segment(self) -> int:
         """Its lock tells admin that it may still grow."""
         self._folder.mkdir(exist_ok=True)
         draft = self._folder / f"{time.time_ns()}-{secrets.token_hex(4)}.draft"
         file = os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
-        fcntl.flock(file, fcntl.LOCK_EX)
-        draft.rename(draft.with_suffix(".jsonl"))
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX)
+            draft.rename(draft.with_suffix(".jsonl"))
+        except OSError:
+            os.close(file)
+            draft.unlink()
+            raise
         return file
 
 

@@ -119,6 +119,52 @@ def test_the_journal_folds_a_flood_and_outlasts_a_full_disk(tmp_path, monkeypatc
     assert (len(records), sum(record.count for record in records), is_closed) == (21, 1000, False)
 
 
+def audit(number):
+    return journal.Audit("unknown", "call", "data", f"{number}")
+
+
+def no_room(*_):
+    raise OSError(errno.ENOSPC, "No space left on device")
+
+
+def journaled(folder):
+    (segment,) = folder.iterdir()
+    return journal.read_segment(segment, 0)[0]
+
+
+def stop(writer):
+    with pytest.raises(TimeoutError):
+        asyncio.run(asyncio.wait_for(writer.run(), 0.01))
+
+
+@pytest.mark.parametrize("refused", ["os.write", "pathlib.Path.rename"])
+def test_the_journal_catches_up_at_its_first_write_with_room(
+    tmp_path, monkeypatch, caplog, refused
+):
+    writer = journal.Journal(tmp_path)
+    with monkeypatch.context() as patch:
+        patch.setattr(refused, no_room)
+        for number in range(5):
+            writer.write(audit(number))
+    writer.write(audit(5))
+    assert journaled(tmp_path) == [audit(number) for number in range(6)]
+    assert len(caplog.records) == 1
+
+
+def test_a_journal_that_stops_writes_what_waited_or_counts_the_loss(tmp_path, monkeypatch, caplog):
+    writer = journal.Journal(tmp_path)
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "write", no_room)
+        writer.write(audit(0))
+        writer.write(audit(1))
+        stop(writer)
+    assert "2 usage and audit records are lost" in caplog.text
+    caplog.clear()
+    stop(writer)
+    assert journaled(tmp_path) == [audit(0), audit(1)]
+    assert not caplog.records
+
+
 def test_too_little_shared_memory_names_the_setting(monkeypatch):
     monkeypatch.setattr("shutil.disk_usage", lambda path: SimpleNamespace(free=1 << 20))
     with pytest.raises(StartError, match="shm_size"), host.links_folder():
