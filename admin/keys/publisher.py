@@ -19,8 +19,8 @@ from appliance.access.keys import Key, Scope
 from appliance.access.periods import Period
 from appliance.config.admin import LocalKey
 from appliance.config.errors import StartError
+from appliance.config.files import read_text
 from appliance.config.private_files import write_private
-from appliance.config.sources import read_text
 
 log = logging.getLogger(__name__)
 

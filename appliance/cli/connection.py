@@ -9,9 +9,10 @@ from urllib.parse import urlsplit
 
 import typer
 
+from appliance.config.files import read_text
 from appliance.config.places import DataFolder
 from appliance.config.settings import Settings
-from appliance.config.sources import read_settings, read_text
+from appliance.config.sources import read_settings
 
 DEFAULT_URL = "http://127.0.0.1:30000"
 Url = Annotated[str, typer.Option(envvar="APPLIANCE_URL", help="The server's data port.")]

@@ -1,6 +1,5 @@
 """Reads settings from flags, the environment and a file, remembering where each came from."""
 
-import json
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from difflib import get_close_matches
@@ -13,6 +12,7 @@ from dotenv.parser import parse_stream
 from pydantic import ValidationError
 
 from appliance.config.errors import StartError, first_line
+from appliance.config.files import read_text
 from appliance.config.settings import SECRETS, Settings
 from appliance.config.sglang_flags import ALIASES, SGLANG_FLAGS, Refused
 
@@ -62,28 +62,6 @@ def read_settings(args: list[str], environ: Mapping[str, str]) -> tuple[Settings
         raise StartError(
             f"{item.origin}{shown}: {fault['msg'].removeprefix('Value error, ')}"
         ) from None
-
-
-def read_text(path: Path, what: str) -> str:
-    """A text file as editors save it: UTF-8 with or without a mark, or marked UTF-16."""
-    try:
-        data = path.expanduser().read_bytes()
-        return data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
-    except OSError as error:
-        raise StartError(f"cannot read {what} {path}: {error.strerror}") from None
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise StartError(f"{path} line {line} is not UTF-8: save the file as UTF-8") from None
-
-
-def read_json(path: Path, what: str) -> dict[str, Any]:
-    try:
-        value = json.loads(read_text(path, what))
-    except ValueError as error:
-        raise StartError(f"{path} is not valid JSON: {error}") from None
-    if not isinstance(value, dict):
-        raise StartError(f"{path} is not a JSON object: fetch it again")
-    return value
 
 
 def _layer(items: Iterator[Given]) -> dict[str, Given]:

@@ -4,9 +4,9 @@ from functools import partial
 from pathlib import Path
 
 from appliance.config.errors import StartError
+from appliance.config.files import read_json
 from appliance.config.model import DraftModel, ModelInfo
 from appliance.config.settings import Settings
-from appliance.config.sources import read_json
 from appliance.launch.hub import DESCRIPTION, fetch, fetch_weights
 from appliance.launch.model_files import describe, read_values
 from appliance.launch.quantization import QUANTIZED, with_quantization

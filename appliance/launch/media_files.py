@@ -7,9 +7,9 @@ from msgspec.structs import replace
 from safetensors import SafetensorError, safe_open
 
 from appliance.config.errors import StartError
+from appliance.config.files import read_json
 from appliance.config.media import MediaSpec
 from appliance.config.settings import Settings
-from appliance.config.sources import read_json
 from appliance.frontend.media.preparers import read_processor
 from appliance.launch.hub import DESCRIPTION, fetch, fetch_weights
 

@@ -12,10 +12,10 @@ from pydantic import ValidationError
 from transformers import AutoConfig
 
 from appliance.config.errors import StartError
+from appliance.config.files import read_json
 from appliance.config.front import TextConfig
 from appliance.config.model import DecoderSpec, ModelInfo
 from appliance.config.settings import DEFAULT_CPU_MODEL, DEFAULT_GPU_MODEL, Settings
-from appliance.config.sources import read_json
 from appliance.frontend.fields import SamplingDefaults
 from appliance.launch.hub import DESCRIPTION, WEIGHTS, fetch
 from appliance.launch.media_files import find_tower, read_media

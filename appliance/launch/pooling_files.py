@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import Any, get_args
 
 from appliance.config.errors import StartError
+from appliance.config.files import read_json, read_text
 from appliance.config.model import DecoderSpec, Pooling, PoolingMode
-from appliance.config.sources import read_json, read_text
 
 _OLD_KEYS = {
     "pooling_mode_cls_token": "cls",

@@ -7,10 +7,11 @@ from pathlib import Path
 from jinja2 import Environment, TemplateSyntaxError
 
 from appliance.config.errors import StartError, first_line
+from appliance.config.files import read_json, read_text
 from appliance.config.front import TextConfig
 from appliance.config.media import MediaSpec
 from appliance.config.settings import Settings
-from appliance.config.sources import flag, read_json, read_text
+from appliance.config.sources import flag
 from appliance.frontend.parsers import formats
 from appliance.frontend.text.templates import CHAT_TEMPLATES, COMPLETION_TEMPLATES
 from appliance.frontend.text.tokenizer import TextEncoder

@@ -1,0 +1,29 @@
+"""Reads the small text and JSON files that a start needs: keys, configs and templates."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from appliance.config.errors import StartError
+
+
+def read_text(path: Path, what: str) -> str:
+    """A text file as editors save it: UTF-8 with or without a mark, or marked UTF-16."""
+    try:
+        data = path.expanduser().read_bytes()
+        return data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+    except OSError as error:
+        raise StartError(f"cannot read {what} {path}: {error.strerror}") from None
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise StartError(f"{path} line {line} is not UTF-8: save the file as UTF-8") from None
+
+
+def read_json(path: Path, what: str) -> dict[str, Any]:
+    try:
+        value = json.loads(read_text(path, what))
+    except ValueError as error:
+        raise StartError(f"{path} is not valid JSON: {error}") from None
+    if not isinstance(value, dict):
+        raise StartError(f"{path} is not a JSON object: fetch it again")
+    return value
