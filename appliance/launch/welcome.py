@@ -2,7 +2,9 @@
 
 import json
 import logging
+import os
 import shlex
+import sys
 from pathlib import Path
 
 from pydantic import SecretStr
@@ -44,11 +46,24 @@ def _local_key(
     if given:
         return LocalKey(name, scope, digest=digest(given.get_secret_value()))
     if not path.exists() and write_private(path, secret := new_secret(), replace=False):
-        made = f"Made the {scope} key, shown once and kept in {path}:\n  {secret}"
+        if _may_show_secrets(settings):
+            made = f"Made the {scope} key, shown once and kept in {path}:\n  {secret}"
+        else:
+            made = f"Made the {scope} key, which is kept in {path}"
         tell_operator(made, settings.telemetry())
     if not read_text(path, "the key").strip():
         raise StartError(f"{path} is empty: delete it to have a new key made")
     return LocalKey(name, scope, file=str(path))
+
+
+def _may_show_secrets(settings: Settings) -> bool:
+    """Whether standard output is a person's terminal, and not a log.
+
+    The terminal of `docker run -t` is copied to the container's log. It belongs to the session of
+    process 1, which the terminal of a login or of `docker exec` does not.
+    """
+    is_terminal = sys.stdout is not None and sys.stdout.isatty()
+    return is_terminal and settings.log_format == "text" and os.getsid(0) != 1
 
 
 def first_call(text: TextConfig | None, pooling: Pooling | None) -> tuple[str, object]:

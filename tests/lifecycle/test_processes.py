@@ -33,7 +33,10 @@ def test_first_start_kill_and_second_start(tiny, tmp_path):
     with first:
         key_file, children = first.data / "api.key", first.children()
         key = key_file.read_text().strip()
-        assert (first.log.count(key), key_file.stat().st_mode & 0o777) == (1, 0o600)
+        assert key_file.stat().st_mode & 0o777 == 0o600
+        assert f"kept in {key_file}" in first.log
+        assert key not in first.log
+        assert first.admin_key not in first.log
         assert children["front"].rlimit(psutil.RLIMIT_NOFILE)[0] > 512
         assert children["engine"].environ()["PATH"].endswith(sysconfig.get_path("scripts"))
         example = subprocess.check_output(re.search("curl .*", first.log)[0], shell=True)
