@@ -21,15 +21,25 @@ from appliance.config.admin import ADMIN_KEY_NAME
 from appliance.config.errors import StartError
 from appliance.config.places import DataFolder
 from appliance.config.private_files import write_private
-from appliance.config.sources import read_settings
+from appliance.config.sources import parse_command_line, resolve_settings
 from appliance.launch.host import make_data_folder
 
 _APPLY_SECONDS = 5
 
 
 def main(chore: str, *args: str) -> None:
+    line = parse_command_line(args)
+    files = []
+    if chore != "check":  # Only `doctor` has a use for a model.
+        files, line.others = line.others, []
     takes_file = chore in ("backup", "restore")
-    settings, _ = read_settings(list(args[takes_file:]), os.environ)
+    if takes_file and len(files) != 1:
+        raise StartError(f"{chore} takes one file, and the flags of `serve`, but got {len(files)}")
+    if files and not takes_file:
+        raise StartError(f"{chore} takes only flags: name the database with --database-url")
+    settings, notes = resolve_settings(line, os.environ)
+    for note in notes:
+        print(note, file=sys.stderr)
     data = settings.folders
     is_new = not settings.database_url and not data.database.exists()
     if chore == "check" and is_new:
@@ -50,14 +60,14 @@ def main(chore: str, *args: str) -> None:
     if chore == "upgrade":
         print(f"{database} is current")
     elif chore == "backup":
-        backup.back_up(database, data, Path(args[0]))
-        print(f"Saved {args[0]}. It holds the key files: keep it private.")
+        backup.back_up(database, data, Path(files[0]))
+        print(f"Saved {files[0]}. It holds the key files: keep it private.")
     elif chore == "restore":
         undo = data.root / f"before-restore-{time.time_ns() // 10**6}.zip"
         _await_nodes(
-            database, backup.restore(database, data, Path(args[0]), undo, _entry("db.restore"))
+            database, backup.restore(database, data, Path(files[0]), undo, _entry("db.restore"))
         )
-        print(f"Restored {args[0]}. What it replaced is in {undo}.")
+        print(f"Restored {files[0]}. What it replaced is in {undo}.")
     else:
         _recover(database, data)
 

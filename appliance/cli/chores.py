@@ -2,9 +2,8 @@
 
 import os
 import subprocess
-from pathlib import Path
 from types import MappingProxyType
-from typing import Any
+from typing import Annotated, Any
 
 import typer
 
@@ -12,6 +11,10 @@ from appliance.launch.python import python_command, python_environment
 
 # For commands whose flags are settings, which `config.sources` reads with their other sources.
 RAW_ARGS: Any = MappingProxyType({"allow_extra_args": True, "ignore_unknown_options": True})
+# Typer does not know those flags, so it cannot tell which word is the file.
+FileAndFlags = Annotated[
+    list[str], typer.Argument(metavar="FILE", help="The zip, and any flags of `serve`.")
+]
 
 
 def commands() -> typer.Typer:
@@ -28,14 +31,14 @@ def upgrade(context: typer.Context) -> None:
     run_chore("upgrade", *context.args)
 
 
-def backup(context: typer.Context, file: Path) -> None:
+def backup(args: FileAndFlags) -> None:
     """Save the database and the data folder's files in one zip. Works while serving."""
-    run_chore("backup", *_file_first(file, context.args))
+    run_chore("backup", *args)
 
 
-def restore(context: typer.Context, file: Path) -> None:
+def restore(args: FileAndFlags) -> None:
     """Replace the database and the data folder's files by a backup's. Works while serving."""
-    run_chore("restore", *_file_first(file, context.args))
+    run_chore("restore", *args)
 
 
 def chore_process(*args: str, capture: bool) -> subprocess.CompletedProcess[str]:
@@ -45,9 +48,3 @@ def chore_process(*args: str, capture: bool) -> subprocess.CompletedProcess[str]
 
 def run_chore(*args: str) -> None:
     raise typer.Exit(chore_process(*args, capture=False).returncode)
-
-
-def _file_first(first: Path, rest: list[str]) -> list[str]:
-    """The parser does not know our flags, so it may have taken one of them for the file."""
-    words = [str(first), *rest]
-    return words[-1:] + words[:-1] if words[0].startswith("--") else words

@@ -2,6 +2,7 @@
 
 import json
 import os
+import sys
 from collections.abc import Callable
 
 import typer
@@ -14,7 +15,9 @@ from appliance.config.sources import read_settings
 def doctor(context: typer.Context) -> None:
     """Check this host, and name the mend for each fault. Takes the flags of `serve`, and --json."""
     args = [word for word in context.args if word != "--json"]
-    settings, _ = read_settings(args, os.environ)
+    settings, notes = read_settings(args, os.environ)
+    for note in notes:
+        print(note, file=sys.stderr)
     from appliance.launch import checks
 
     def database() -> str:

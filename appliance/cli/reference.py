@@ -11,6 +11,10 @@ SOURCES = """\
 Each flag is also a variable (`--admin-port` is `APPLIANCE_ADMIN_PORT`) and a key of
 `--config FILE.yaml`. A flag beats the environment, which beats `.env` (or `--env-file FILE`),
 which beats the config file. An empty variable counts as unset.
+
+The model may stand anywhere among the flags, without `--model-path`. A switch may be followed by
+`true` or `false`. A repeatable flag takes one value each time, or several with commas between.
+`--lora-paths` takes every word up to the next flag, so name the model before it.
 """
 
 
@@ -30,8 +34,8 @@ def describe_settings() -> list[tuple[str, str]]:
 
 def flags_page() -> str:
     groups: defaultdict[Accepted | Refused, list[str]] = defaultdict(list)
-    for name, rule in SGLANG_FLAGS.items():
-        groups[rule].append(f"`{flag(name)}`")
+    for name, foreign in SGLANG_FLAGS.items():
+        groups[foreign.rule].append(f"`{flag(name)}`")
     lines = [
         "# Flags of `appliance serve`",
         "",

@@ -5,6 +5,7 @@ import textwrap
 import typer
 
 from appliance.cli.reference import SOURCES, describe_settings
+from appliance.config.settings import Settings
 from appliance.config.sources import read_settings
 from appliance.telemetry.logs import configure_logs
 
@@ -18,7 +19,10 @@ def serve(context: typer.Context) -> None:
         for name, meaning in describe_settings():
             print(f"  {name}\n{textwrap.indent(textwrap.fill(meaning, 90), ' ' * 6)}")
         return
-    settings, notes = read_settings(context.args, os.environ)
+    run_server(*read_settings(context.args, os.environ))
+
+
+def run_server(settings: Settings, notes: list[str]) -> None:
     configure_logs("serve", settings.telemetry())
     for note in notes:
         log.warning("%s", note)

@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from types import MappingProxyType
 
+from appliance.config.command_line import Arity
+
 
 @dataclass(frozen=True)
 class Accepted:
@@ -20,8 +22,21 @@ class Refused:
     harmless: tuple[str, ...] = ()
 
 
-def _all(rule: Accepted | Refused, names: str) -> dict[str, Accepted | Refused]:
-    return dict.fromkeys(names.split(), rule)
+@dataclass(frozen=True)
+class ForeignFlag:
+    """A flag of another server: what becomes of it, and how many values it takes."""
+
+    rule: Accepted | Refused
+    arity: Arity
+
+
+def _all(
+    rule: Accepted | Refused, *, switches: str = "", one_value: str = "", many_values: str = ""
+) -> dict[str, ForeignFlag]:
+    groups = {Arity.SWITCH: switches, Arity.ONE: one_value, Arity.MANY: many_values}
+    return {
+        name: ForeignFlag(rule, arity) for arity, names in groups.items() for name in names.split()
+    }
 
 
 _OFF = ("false",)
@@ -45,57 +60,64 @@ ALIASES: Mapping[str, str] = MappingProxyType(
     }
 )
 
-SGLANG_FLAGS: Mapping[str, Accepted | Refused] = MappingProxyType(
+SGLANG_FLAGS: Mapping[str, ForeignFlag] = MappingProxyType(
     _all(
         Accepted("it is always on"),
-        "enable_metrics enable_cache_report enable_priority_scheduling enable_mixed_chunk "
+        switches="enable_metrics enable_cache_report enable_priority_scheduling enable_mixed_chunk "
         "enable_lora",
     )
-    | _all(Accepted("pages hold 16 tokens, and prefixes match to the token"), "page_size")
+    | _all(Accepted("pages hold 16 tokens, and prefixes match to the token"), one_value="page_size")
     | _all(
         Accepted("tenants take turns by weight, and their requests by priority"),
-        "schedule_policy schedule_conservativeness",
+        one_value="schedule_policy schedule_conservativeness",
     )
     | _all(
         Accepted("the engine chooses its own kernels"),
-        "attention_backend sampling_backend torch_compile_max_bs "
-        "disable_flashinfer enable_mla attention_reduce_in_fp32 lora_backend",
+        switches="disable_flashinfer enable_mla attention_reduce_in_fp32",
+        one_value="attention_backend sampling_backend torch_compile_max_bs lora_backend",
     )
     | _all(
         Accepted("it tunes a part that this engine does not have"),
-        "enable_p2p_check disable_custom_all_reduce show_time_cost "
-        "disable_disk_cache efficient_weight_load additional_ports",
+        switches="enable_p2p_check disable_custom_all_reduce show_time_cost "
+        "disable_disk_cache efficient_weight_load",
+        many_values="additional_ports",
     )
-    | _all(Accepted("constraints always use xgrammar"), "grammar_backend")
-    | _all(Refused("FP8 KV has no scales"), "quantization_param_path")
-    | _all(Refused("weights stay on the device", ("0", *_OFF)), "cpu_offload_gb")
-    | _all(Refused("a higher priority goes first", _OFF), "schedule_low_priority_values_first")
-    | _all(Refused("requests never run code", _OFF), "enable_custom_logit_processor")
-    | _all(Accepted("an adapter may change any linear layer"), "lora_target_modules")
+    | _all(Accepted("constraints always use xgrammar"), one_value="grammar_backend")
+    | _all(Refused("FP8 KV has no scales"), one_value="quantization_param_path")
+    | _all(Refused("weights stay on the device", ("0", *_OFF)), one_value="cpu_offload_gb")
+    | _all(
+        Refused("a higher priority goes first", _OFF), switches="schedule_low_priority_values_first"
+    )
+    | _all(Refused("requests never run code", _OFF), switches="enable_custom_logit_processor")
+    | _all(Accepted("an adapter may change any linear layer"), many_values="lora_target_modules")
     | _all(
         Accepted("drafts are chains, whose length adapts"),
-        "speculative_eagle_topk speculative_attention_mode speculative_ngram_match_type "
+        one_value="speculative_eagle_topk speculative_attention_mode speculative_ngram_match_type "
         "speculative_ngram_min_match_window_size speculative_ngram_max_match_window_size "
         "speculative_ngram_min_bfs_breadth speculative_ngram_max_bfs_breadth "
         "speculative_ngram_branch_length speculative_ngram_capacity",
     )
     | _all(
         Refused("a draft stands only if it equals the sample", ("1", "1.0")),
-        "speculative_accept_threshold_single speculative_accept_threshold_acc",
+        one_value="speculative_accept_threshold_single speculative_accept_threshold_acc",
     )
     | _all(
         Accepted("every full page is written through to the lower tiers"),
-        "hicache_write_policy hicache_io_backend hicache_mem_layout "
+        one_value="hicache_write_policy hicache_io_backend hicache_mem_layout "
         "hicache_storage_prefetch_policy",
     )
     | _all(
         Accepted("KV travels over TCP, between two appliances"),
-        "disaggregation_transfer_backend disaggregation_ib_device",
+        one_value="disaggregation_transfer_backend disaggregation_ib_device",
     )
     | _all(
         Accepted("experts are moved a layer at a time, and counted whenever they are recorded"),
-        "eplb_rebalance_layers_per_chunk eplb_algorithm enable_expert_distribution_metrics",
+        switches="enable_expert_distribution_metrics",
+        one_value="eplb_rebalance_layers_per_chunk eplb_algorithm",
     )
-    | _all(Refused("this report is not made", _OFF), "tokenizer_metrics_allowed_custom_labels")
-    | _all(Refused("files are kept in --data-dir"), "file_storage_path file_storage_pth")
+    | _all(
+        Refused("this report is not made", _OFF),
+        many_values="tokenizer_metrics_allowed_custom_labels",
+    )
+    | _all(Refused("files are kept in --data-dir"), one_value="file_storage_path file_storage_pth")
 )

@@ -1,30 +1,42 @@
-"""Reads settings from flags, the environment and a file, remembering where each came from."""
+"""Reads settings from flags, the environment and files, remembering where each came from."""
 
-from collections.abc import Iterator, Mapping
+import os
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from difflib import get_close_matches
-from io import StringIO
 from pathlib import Path
 from typing import Any, get_origin
 
-import yaml
-from dotenv.parser import parse_stream
 from pydantic import ValidationError
 
-from appliance.config.errors import StartError, first_line
+from appliance.config.command_line import Arity, CommandLine, split_command_line
+from appliance.config.errors import StartError
 from appliance.config.files import read_text
 from appliance.config.settings import SECRETS, Settings
-from appliance.config.sglang_flags import ALIASES, SGLANG_FLAGS, Refused
+from appliance.config.settings_files import read_env_file, read_yaml_file
+from appliance.config.sglang_flags import ALIASES, SGLANG_FLAGS, Accepted
 
 ENV_PREFIX = "APPLIANCE_"
-_SECRET_FILES = tuple(f"{name}_file" for name in SECRETS)
-_SOURCES = ("config", "env_file")
 _CLIENT_VARIABLES = ("url", "admin_url")
-_KNOWN = frozenset([*Settings.model_fields, *SGLANG_FLAGS, *_SECRET_FILES, *_SOURCES])
+_SOURCES = ("config", "env_file")
+_SECRET_FILES = {f"{name}_file": name for name in SECRETS}
+_FIELDS = Settings.model_fields
+_LISTS = {name for name, field in _FIELDS.items() if get_origin(field.annotation) is list}
+_ARITIES = (
+    dict.fromkeys([*_FIELDS, *_SECRET_FILES, *_SOURCES], Arity.ONE)
+    | {name: Arity.SWITCH for name, field in _FIELDS.items() if field.annotation is bool}
+    | {"lora_paths": Arity.MANY}
+    | {name: foreign.arity for name, foreign in SGLANG_FLAGS.items()}
+)
+# Values of `Arity.MANY` flags that cannot be a model: NAME=SOURCE, JSON, ports and LoRA targets.
+_NOT_A_MODEL = re.compile(r".+=.+|\{.*|\d+|[\w,]+_proj\w*|all|embed_tokens|lm_head", re.DOTALL)
 
 
 @dataclass(frozen=True)
 class Given:
+    """A value that the user gave for a setting."""
+
     name: str
     value: Any
     origin: str  # As the user would look for it: "--port", "APPLIANCE_PORT", "a.yaml line 3".
@@ -34,147 +46,156 @@ def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
-def read_settings(args: list[str], environ: Mapping[str, str]) -> tuple[Settings, list[str]]:
-    """The settings, and notes for the user. In order: flags, the environment, .env, the file."""
+def read_settings(args: Sequence[str], environ: Mapping[str, str]) -> tuple[Settings, list[str]]:
+    """The settings of `serve` with these arguments, and notes for the user."""
+    return resolve_settings(parse_command_line(args), environ)
+
+
+def parse_command_line(args: Sequence[str]) -> CommandLine:
+    """The flags of `serve` in `args`. The other words are all positional arguments."""
+    arities = {flag(name): _ARITIES[_canonical(name)] for name in [*_ARITIES, *ALIASES]}
+    line = split_command_line(args, arities)
+    for word in line.others:
+        if unknown := re.match(r"-[\w-]*", word):  # Not its value, which may be a secret.
+            raise StartError(_describe_unknown(unknown[0], _canonical(unknown[0])))
+    return line
+
+
+def resolve_settings(line: CommandLine, environ: Mapping[str, str]) -> tuple[Settings, list[str]]:
+    """Merges the sources. Flags beat the environment, which beats .env, which beats --config."""
     notes: list[str] = []
-    flags = _layer(_from_flags(args))
-    given = _layer(_from_environment({name: (text, name) for name, text in environ.items()}, notes))
-    env_file = flags.pop("env_file", None) or given.pop("env_file", None)
-    given.pop("env_file", None)
+    flags = _collect(_from_flags(line), notes)
+    variables = [(name, text, name) for name, text in sorted(environ.items())]
+    given = _collect(_from_variables(variables, notes), notes) | flags
+    env_file = given.get("env_file")
     if env_file or Path(".env").is_file():
-        variables = _read_env_file(Path(str(env_file.value) if env_file else ".env"))
-        given = _layer(_from_environment(variables, notes)) | given
-    given |= flags
-    if config := given.pop("config", None):
-        given = _layer(_from_file(Path(str(config.value)))) | given
-    for name in [name for name in given if name in SGLANG_FLAGS]:
-        item, rule = given.pop(name), SGLANG_FLAGS[name]
-        if not isinstance(rule, Refused):
-            notes.append(f"{item.origin} has no effect: {rule.note}")
-        elif str(item.value).lower() not in rule.harmless:
-            raise StartError(f"{item.origin} cannot be honoured, as {rule.reason}: remove it")
-    try:
-        return Settings(**{name: item.value for name, item in given.items()}), notes
-    except ValidationError as error:
-        fault = error.errors()[0]
-        item = given[str(fault["loc"][0])]
-        shown = "" if item.name in SECRETS else f" is {item.value!r}"
-        raise StartError(
-            f"{item.origin}{shown}: {fault['msg'].removeprefix('Value error, ')}"
-        ) from None
-
-
-def _layer(items: Iterator[Given]) -> dict[str, Given]:
-    layer: dict[str, Given] = {}
-    for item in items:
-        name, value = item.name, item.value
-        if name in _SECRET_FILES:
-            name, value = name.removesuffix("_file"), read_text(Path(str(value)), "the key").strip()
-        field = Settings.model_fields.get(name)
-        if field and get_origin(field.annotation) is list:
-            is_one = isinstance(value, dict) or str(value).startswith("{")
-            values = value if isinstance(value, list) else [value] if is_one else value.split(",")
-            earlier = layer[name].value if name in layer else []
-            value = earlier + [one if isinstance(one, dict) else str(one).strip() for one in values]
-        layer[name] = Given(name, value, item.origin)
-    return layer
+        variables = read_env_file(Path(env_file.value if env_file else ".env"), ENV_PREFIX)
+        given = _collect(_from_variables(variables, notes), notes) | given
+    if config := given.get("config"):
+        given = _collect(_from_config(Path(config.value)), notes) | given
+    if "model_path" not in flags:
+        _refuse_model_in_list(line, has_model="model_path" in given)
+    notes += [note for item in given.values() for note in _check_foreign_flag(item)]
+    return _validate(given), notes
 
 
 def _canonical(spelling: str) -> str:
-    name = spelling.strip().lower().replace("-", "_")
+    name = spelling.strip().lstrip("-").lower().replace("-", "_")
     return ALIASES.get(name, name)
 
 
-def _unknown(origin: str, name: str) -> str:
-    close = get_close_matches(name, sorted(_KNOWN), n=1)
+def _describe_unknown(origin: str, name: str) -> str:
+    close = get_close_matches(name, sorted(_ARITIES), n=1)
     advice = f"did you mean {flag(close[0])}?" if close else "see `appliance serve --help`"
     return f"{origin} is not a setting: {advice}"
 
 
-def _from_flags(args: list[str]) -> Iterator[Given]:
-    """A flag's values are the words up to the next flag, so that SGLang's need no declaring."""
-    groups: list[list[str]] = []
-    for word in args:
-        if word.startswith("--"):
-            groups.append(word.split("=", 1))
-        elif groups:
-            groups[-1].append(word)
-        else:
-            groups.append(["--model-path", word])
-    for origin, *values in groups:
-        name = _canonical(origin[2:])
-        if name not in _KNOWN:
-            raise StartError(_unknown(origin, name))
-        field = Settings.model_fields.get(name)
-        is_switch = name in SGLANG_FLAGS or (field and field.annotation is bool)
-        takes_many = name in SGLANG_FLAGS or (field and get_origin(field.annotation) is list)
-        if not values and not is_switch:
-            raise StartError(f"{origin} needs a value")
-        if len(values) > 1 and not takes_many:
-            raise StartError(f"{origin} takes one value but got {len(values)}: quote it")
-        yield Given(name, values if len(values) > 1 else (values or ["true"])[0], origin)
+def _from_flags(line: CommandLine) -> list[Given]:
+    items = [Given("model_path", word, "the model") for word in line.others]
+    for spelling, values in line.flags:
+        name = _canonical(spelling)
+        if not values and name not in SGLANG_FLAGS:
+            raise StartError(f"{spelling} needs a value")
+        items.append(Given(name, values[0] if len(values) == 1 else values, spelling))
+    models = dict.fromkeys(item.value for item in items if item.name == "model_path")
+    if len(models) > 1:
+        has_secret = any(item.name in SECRETS for item in items)  # A stray word may be part of it.
+        shown = "" if has_secret else f" ({', '.join(map(repr, models))})"
+        raise StartError(
+            f"more than one word reads as the model{shown}: name one model, quote a value that "
+            "has spaces, and repeat a flag for each of its values"
+        )
+    return items
 
 
-def _read_env_file(path: Path) -> dict[str, tuple[str, str]]:
-    variables = {}
-    for binding in parse_stream(StringIO(read_text(path, "the variables file"))):
-        text = binding.original.string
-        line = binding.original.line + text[: len(text) - len(text.lstrip())].count("\n")
-        if (
-            binding.error or (binding.key and binding.value is None)
-        ) and ENV_PREFIX in text.upper():
-            raise StartError(f"{path} line {line}: write each variable as NAME=value")
-        if binding.key and binding.value:
-            variable = binding.key.upper().replace("-", "_")
-            variables[variable] = binding.value, f"{binding.key} ({path} line {line})"
-    return variables
+def _refuse_model_in_list(line: CommandLine, has_model: bool) -> None:
+    """Refuses a flag with many values whose last word may have been meant as the model."""
+    for spelling, values in line.flags:
+        name = _canonical(spelling)
+        if _ARITIES[name] is not Arity.MANY or not values:
+            continue
+        if name == "lora_paths" and has_model:  # The start fails if the word is no adapter.
+            continue
+        is_ambiguous = len(values) > 1 and not _NOT_A_MODEL.fullmatch(values[-1])
+        is_ignored_path = name in SGLANG_FLAGS and "/" in values[-1]
+        if is_ambiguous or is_ignored_path:
+            raise StartError(
+                f"{values[-1]!r} may be the model or a value of {spelling}: name the model "
+                f"first, or repeat {spelling} for each value"
+            )
 
 
-def _from_environment(
-    variables: Mapping[str, tuple[str, str]], notes: list[str]
-) -> Iterator[Given]:
-    """Takes each variable's text and origin."""
-    for variable, (text, origin) in sorted(variables.items()):
-        name, value = _canonical(variable.removeprefix(ENV_PREFIX)), text.strip()
+def _from_variables(variables: Iterable[tuple[str, str, str]], notes: list[str]) -> Iterator[Given]:
+    for variable, text, origin in variables:
+        name = _canonical(variable.removeprefix(ENV_PREFIX))
+        value = text.strip()
         if len(value) > 1 and value[0] == value[-1] and value[0] in "'\"":
             value = value[1:-1]  # `docker run --env-file` keeps the quotes.
         # Kubernetes sets APPLIANCE_PORT=tcp://... beside a service of that name.
         if not variable.startswith(ENV_PREFIX) or not value or value.startswith("tcp://"):
             continue
-        if name in _KNOWN:
+        if name in _ARITIES:
             yield Given(name, value, origin)
         elif name not in _CLIENT_VARIABLES:  # Only a note, since others may use the prefix too.
-            notes.append(_unknown(origin, name))
+            notes.append(_describe_unknown(origin, name))
 
 
-def _from_file(path: Path) -> Iterator[Given]:
+def _from_config(path: Path) -> Iterator[Given]:
+    for key, value, origin in read_yaml_file(path):
+        name = _canonical(key)
+        if name not in _ARITIES or name in _SOURCES:
+            raise StartError(_describe_unknown(origin, name))
+        if value not in (None, ""):
+            yield Given(name, value, origin)
+
+
+def _collect(items: Iterable[Given], notes: list[str]) -> dict[str, Given]:
+    """One source's values by setting. A list gathers its repeats, and otherwise the last wins."""
+    given: dict[str, Given] = {}
+    for item in items:
+        name = _SECRET_FILES.get(item.name, item.name)
+        value = _read_secret(item) if item.name in _SECRET_FILES else item.value
+        earlier = given.get(name)
+        if name in _LISTS:
+            value = (earlier.value if earlier else []) + _as_list(value)
+        elif earlier and earlier.value != value:
+            notes.append(f"{earlier.origin} has no effect: a later {item.origin} replaces it")
+        given[name] = Given(name, value, item.origin)
+    return given
+
+
+def _read_secret(item: Given) -> str:
+    path = os.path.expanduser(str(item.value))
+    if not os.path.exists(path):  # The path is not shown, since it may be the secret itself.
+        raise StartError(f"{item.origin} names a file that cannot be found")
+    return read_text(Path(path), "the key").strip()
+
+
+def _as_list(value: Any) -> list[Any]:
+    if isinstance(value, str) and not value.startswith("{"):
+        value = value.split(",")
+    values = value if isinstance(value, list) else [value]
+    return [one if isinstance(one, dict) else str(one).strip() for one in values]
+
+
+def _check_foreign_flag(item: Given) -> Iterator[str]:
+    """Yields a note for a flag of SGLang's that is accepted, and raises for one that is not."""
+    if item.name not in SGLANG_FLAGS:
+        return
+    rule = SGLANG_FLAGS[item.name].rule
+    value = str(item.value).lower()
+    if isinstance(rule, Accepted):
+        yield f"{item.origin} has no effect: {rule.note}"
+    elif ("false" if value in ("no", "off") else value) not in rule.harmless:
+        raise StartError(f"{item.origin} cannot be honoured, as {rule.reason}: remove it")
+
+
+def _validate(given: Mapping[str, Given]) -> Settings:
     try:
-        root = yaml.SafeLoader(read_text(path, "the config file")).get_single_node()
-        if root is None:
-            return
-        if not isinstance(root, yaml.MappingNode):
-            line = root.start_mark.line + 1
-            raise StartError(f"{path} line {line}: write each setting as `name: value`")
-        for key, node in root.value:
-            name = _canonical(str(key.value).lstrip("-"))
-            origin = f"{key.value} ({path} line {key.start_mark.line + 1})"
-            if name not in _KNOWN or name in _SOURCES:
-                raise StartError(_unknown(origin, name))
-            value = _plain(node, typed=name in SGLANG_FLAGS)
-            if value is not None and value != "":
-                yield Given(name, value, origin)
-    except yaml.MarkedYAMLError as error:
-        line = error.problem_mark.line + 1 if error.problem_mark else 1
-        raise StartError(f"{path} line {line} is not valid YAML: {error.problem}") from None
-    except yaml.YAMLError as error:
-        raise StartError(f"{path} is not valid YAML: {first_line(error)}") from None
-
-
-def _plain(node: yaml.Node, typed: bool) -> Any:
-    """A scalar stays as it was written: YAML would read 0123 as 83, and 1.10 as 1.1."""
-    if isinstance(node, yaml.ScalarNode) and not typed and not node.tag.endswith(":null"):
-        return node.value
-    try:
-        return yaml.SafeLoader("").construct_object(node, deep=True)
-    except ValueError as error:
-        raise yaml.MarkedYAMLError(problem=str(error), problem_mark=node.start_mark) from None
+        return Settings(**{name: item.value for name, item in given.items() if name in _FIELDS})
+    except ValidationError as error:
+        fault = error.errors()[0]
+        item = given[str(fault["loc"][0])]
+        shown = "" if item.name in SECRETS else f" is {item.value!r}"
+        reason = fault["msg"].removeprefix("Value error, ")
+        raise StartError(f"{item.origin}{shown}: {reason}") from None

@@ -44,7 +44,7 @@ def flag_lines():
             yield f"{flag(name)} repeats"
     yield from (f"{flag(name)}-file" for name in SECRETS)
     yield from (f"{flag(alias)} means {flag(name)}" for alias, name in ALIASES.items())
-    yield from (flag(name) for name, rule in SGLANG_FLAGS.items() if _is_ever_taken(rule))
+    yield from (flag(name) for name, one in SGLANG_FLAGS.items() if _is_ever_taken(one.rule))
     yield needs("serve", [flag(n) for n, f in Settings.model_fields.items() if f.is_required()])
 
 

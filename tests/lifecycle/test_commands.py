@@ -2,10 +2,13 @@
 
 import gzip
 import json
+import zipfile
 
 import httpx
 import pytest
 
+from admin import chores
+from appliance.config.errors import StartError
 from tests.support.server import Server, command, environment
 
 
@@ -66,3 +69,20 @@ def test_doctor_names_each_fault(tiny, tmp_path):
     ill = command("doctor", "--json", *flags)
     failed = {result["check"] for result in json.loads(ill.stdout) if not result["ok"]}
     assert (ill.returncode, failed >= {"gpu", "database", "model"}) == (1, True)
+
+
+def test_a_chore_finds_its_file_among_the_flags(tmp_path, capsys):
+    data, saved = str(tmp_path / "data"), str(tmp_path / "saved.zip")
+    chores.main("upgrade", "--data-dir", data)
+    done = command("db", "backup", "--enable-metrics", saved, "--data-dir", data)
+    assert (done.returncode, zipfile.is_zipfile(saved)) == (0, True), done.stderr
+    assert "--enable-metrics has no effect" in done.stderr
+    chores.main("restore", "--no-auth", "false", "--data-dir", data, saved)
+    assert f"Restored {saved}" in capsys.readouterr().out
+    for line, words in [
+        (["backup"], "one file"),
+        (["restore", saved, saved], "one file"),
+        (["upgrade", "other.db"], "only flags"),
+    ]:
+        with pytest.raises(StartError, match=words):
+            chores.main(*line, "--data-dir", data)

@@ -48,6 +48,7 @@ def test_a_file_as_people_save_it(tmp_path, encoding):
         (b"port: 1\nmodl-path: x", r"line 2\) is not a setting: did you mean --model-path"),
         (b"\nport: many", r"port \(.* line 2\) is 'many'"),
         (b"host: a\n\tport: 1", "line 2 is not valid YAML"),
+        (b"host:\xc2\xa0a\nport: 1", "no-break space"),
         (b"port=1", "line 1: write each setting as"),
         (b"\n# gr\xf6\xdfe", "line 2 is not UTF-8"),
     ],
@@ -158,7 +159,7 @@ enable-return-hidden-states enable-return-routed-experts enable-custom-logit-pro
 def test_each_of_sglangs_flags_is_a_setting_or_noted_or_refused_with_a_reason():
     for name in SGLANG_LINE.split():
         try:
-            settings, notes = read_settings([f"--{name}", "16"], {})
+            settings, notes = read_settings([f"--{name}=16"], {})
         except StartError as error:
             assert "is not a setting" not in str(error)
         else:

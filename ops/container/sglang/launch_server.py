@@ -8,22 +8,24 @@ import sys
 from collections.abc import Callable
 
 from appliance.cli.main import main
+from appliance.cli.serve import run_server
 from appliance.config.errors import StartError
 from appliance.config.settings import Settings
 from appliance.config.sources import read_settings
 
 
-def serve(more_flags: Callable[[Settings], list[str]] = lambda settings: []) -> None:
+def serve(adjust: Callable[[Settings], Settings] = lambda settings: settings) -> None:
     flags = sys.argv[1:]
+    if {"--help", "-h"} & set(flags):
+        sys.argv[1:] = ["serve", "--help"]
+        main()
     try:
-        settings, _ = read_settings(flags, os.environ)
-    except StartError:
-        pass  # `serve` says what is wrong.
-    else:
-        is_open = not settings.api_key and "no_auth" not in settings.model_fields_set
-        flags += more_flags(settings) + ["--no-auth"] * is_open
-    sys.argv[1:] = ["serve", *flags]
-    main()
+        settings, notes = read_settings(flags, os.environ)
+        if not settings.api_key and "no_auth" not in settings.model_fields_set:
+            settings = settings.model_copy(update={"no_auth": True})
+        run_server(adjust(settings), notes)
+    except StartError as error:
+        sys.exit(f"appliance: {error}")
 
 
 if __name__ == "__main__":

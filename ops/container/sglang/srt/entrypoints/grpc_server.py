@@ -7,10 +7,10 @@ from appliance.config.settings import Settings
 from sglang.launch_server import serve
 
 
-def _ports(settings: Settings) -> list[str]:
+def _ports(settings: Settings) -> Settings:
     if settings.grpc_port is not None or settings.node_rank:
-        return []
-    return ["--grpc-port", str(settings.port), "--port", "0"]
+        return settings
+    return settings.model_copy(update={"grpc_port": settings.port, "port": 0})
 
 
 if __name__ == "__main__":
