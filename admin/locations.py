@@ -60,10 +60,11 @@ def hub_errors(field: str, place: HubId) -> Iterator[None]:
     except ApiError:
         raise
     except Exception as error:  # Which error the network raises depends on the client's version.
-        from appliance.launch.hub import explain
+        from appliance.launch.hub import FetchError, explain
 
-        if isinstance(error, OSError) and error.errno in NO_ROOM:
-            raise
+        cause = error.__cause__ if isinstance(error, FetchError) else error
+        if isinstance(cause, OSError) and cause.errno in NO_ROOM:
+            raise cause from None
         raise invalid(
             field,
             f"{place.repository} is not under an import root, and could not be fetched from the "

@@ -67,19 +67,21 @@ class Gatherer:
             raise AdapterError(f"the zip cannot be read: {first_line(error)[:120]}") from None
 
     def _from_hub(self, place: HubId) -> None:
-        from huggingface_hub import get_hf_file_metadata, hf_hub_download, hf_hub_url
-        from huggingface_hub.errors import EntryNotFoundError
+        from huggingface_hub import hf_hub_download, is_offline_mode
 
+        from appliance.launch.hub import look_up
+
+        if is_offline_mode():
+            self._from_hub_cache(place)
+            return
         sizes, revision = {}, place.revision
         with hub_errors("source", place):
             for name in CONFIG, WEIGHTS, PICKLE:
-                try:
-                    url = hf_hub_url(place.repository, place.folder + name, revision=revision)
-                    found = get_hf_file_metadata(url)
-                except EntryNotFoundError:
-                    continue
-                # Both files from one commit, though the branch may move meanwhile.
-                sizes[name], revision = found.size or 0, found.commit_hash or revision
+                if name == PICKLE and WEIGHTS in sizes:
+                    break
+                if found := look_up(place.repository, place.folder + name, revision):
+                    # Both files from one commit, though the branch may move meanwhile.
+                    sizes[name], revision = found.size or 0, found.commit_hash or revision
             for name in _needed(list(sizes), place.repository):
                 self._check_size(name, sizes[name])
                 path = hf_hub_download(
@@ -89,6 +91,17 @@ class Gatherer:
                     local_dir=self._scratch / "hub",
                 )
                 shutil.move(str(path), self._scratch / name)
+
+    def _from_hub_cache(self, place: HubId) -> None:
+        from appliance.launch.hub import open_snapshot
+
+        with hub_errors("source", place):
+            snapshot = open_snapshot(place.repository, place.revision, [place.folder + CONFIG])
+        folder = snapshot.folder / place.folder
+        present = [name for name in (CONFIG, WEIGHTS, PICKLE) if (folder / name).is_file()]
+        for name in _needed(present, f"the cached copy of {place.repository}"):
+            with (folder / name).open("rb") as file:
+                self._keep(name, file)
 
     def _keep(self, name: str, content: IO[bytes]) -> None:
         with (self._scratch / name).open("wb") as copy:

@@ -7,10 +7,12 @@ from pathlib import Path
 from admin.locations import HubId, ImportRoots, hub_errors
 from admin.weights.computation import Traits, traits_of_config
 from appliance.config.admin import ImportConfig
+from appliance.config.errors import StartError
 from appliance.config.model import ModelInfo
+from appliance.config.weight_files import USUAL_ENTRIES, entry_names, shard_names
 from appliance.web.errors import invalid
 
-_FIELD, _INDEX = "model_path", "model.safetensors.index.json"
+_FIELD = "model_path"
 _UNREADABLE = OSError, ValueError, KeyError, TypeError, AttributeError, ArithmeticError
 
 
@@ -36,30 +38,38 @@ def find_checkpoint(source: str, config: ImportConfig, accepted: Sequence[Traits
             return [str(folder)]
         if (folder / "config.json").exists():
             _check_config(roots.confine(_FIELD, folder / "config.json"), config.model, accepted)
-        names = {path.name for path in folder.glob("*.safetensors")}
-        if "model.safetensors" in names:
-            names = {"model.safetensors"}
-        elif (folder / _INDEX).exists():
-            index = json.loads(roots.confine(_FIELD, folder / _INDEX).read_bytes())
-            listed = set(index["weight_map"].values())
-            if missing := sorted(listed - names):
-                raise invalid(_FIELD, f"the checkpoint lacks {missing[0][:200]!r}")
-            names = listed
+        names = _weight_names(folder, roots)
+    except StartError as error:
+        raise invalid(_FIELD, f"its config or index cannot be read: {error}") from None
     except _UNREADABLE as error:
         raise invalid(_FIELD, f"its config or index cannot be read: {error!r:.200}") from None
     if not names:
         raise invalid(_FIELD, f"{source!r} has no safetensors files")
-    return [str(roots.confine(_FIELD, folder / name)) for name in sorted(names)]
+    return [str(roots.confine(_FIELD, folder / name)) for name in names]
+
+
+def _weight_names(folder: Path, roots: ImportRoots) -> list[str]:
+    """The files that the config or the index names, or else all safetensors files."""
+    for entry in entry_names(folder):
+        if not roots.confine(_FIELD, folder / entry).exists():
+            continue
+        names = shard_names(folder, entry)
+        for name in names:
+            if not roots.confine(_FIELD, folder / name).is_file():
+                raise invalid(_FIELD, f"the checkpoint lacks {name[:200]!r}")
+        return names
+    return sorted(path.name for path in folder.glob("*.safetensors"))
 
 
 def _download(place: HubId) -> Path:
-    from appliance.launch.hub import download
+    from appliance.launch.hub import open_snapshot
 
-    patterns = [place.folder + name for name in ("config.json", _INDEX, "model*.safetensors")]
+    probes = [place.folder + name for name in ("config.json", *USUAL_ENTRIES)]
     with hub_errors(_FIELD, place):
-        return (
-            download(place.repository, patterns, place.revision, needs_newest=True) / place.folder
-        )
+        snapshot = open_snapshot(place.repository, place.revision, probes, needs_newest=True)
+        files = snapshot.subfolder(place.folder)
+        files.fetch_weights()
+    return files.folder
 
 
 def _check_config(path: Path, model: ModelInfo, accepted: Sequence[Traits]) -> None:

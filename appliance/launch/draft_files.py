@@ -7,9 +7,10 @@ from appliance.config.errors import StartError
 from appliance.config.files import read_json
 from appliance.config.model import DraftModel, ModelInfo
 from appliance.config.settings import Settings
-from appliance.launch.hub import DESCRIPTION, fetch, fetch_weights
+from appliance.launch.hub import open_model
 from appliance.launch.model_files import describe, read_values
 from appliance.launch.quantization import QUANTIZED, with_quantization
+from appliance.launch.tokenizer_files import fetch_tokenizer
 from appliance.models.families import Family, family_of
 from appliance.models.families.dense import eagle3
 from appliance.models.families.mixtures import mtp
@@ -33,7 +34,8 @@ def read_draft_model(main: ModelInfo, settings: Settings) -> DraftModel | None:
     if not name:
         return None
     revision = settings.speculative_draft_model_revision
-    folder = fetch(name, DESCRIPTION, revision, settings.download_dir)
+    files = open_model(name, revision, settings.download_dir)
+    folder = files.folder
     values = read_values(folder, {})
     if algorithm == "EAGLE3":
         _, spec = describe(folder, values, Family("llama", partial(eagle3, main=main.spec)))
@@ -43,11 +45,14 @@ def read_draft_model(main: ModelInfo, settings: Settings) -> DraftModel | None:
             raise StartError(f"{name} cannot draft: choose a text model of our own families")
         if spec.encoder or spec.labels or spec.vocab_size < main.sampled_ids:
             raise StartError(f"{name} cannot generate the model's {main.sampled_ids:,} tokens")
+        # All of it, or the cache would hold a model that starts offline with parts missing.
+        files.fetch("generation_config.json")
+        fetch_tokenizer(files, template_name=None, trusts_code=False)
         if _tokens_differ(Path(main.folder), folder):
             raise StartError(f"{name} has other tokens than the model: choose one of its family")
     spec = with_quantization(spec, values.get(QUANTIZED), None)
     if settings.load_format != "dummy":
-        fetch_weights(name, folder.name, settings.download_dir)
+        files.fetch_weights(allows_pickle=True)
     return DraftModel(str(folder), spec)
 
 

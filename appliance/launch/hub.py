@@ -1,11 +1,25 @@
-"""Finds a model's files, in a folder or on the Hub."""
+"""A model's files, in a folder or on the Hub.
+
+Each file is asked for by its name. Nothing lists a repository, since many mirrors cannot.
+"""
 
 import errno
 import logging
 import re
-from pathlib import Path
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path, PurePosixPath
 
-from huggingface_hub import HfApi, constants, snapshot_download
+from huggingface_hub import (
+    HfFileMetadata,
+    constants,
+    get_hf_file_metadata,
+    hf_hub_download,
+    hf_hub_url,
+    try_to_load_from_cache,
+)
 from huggingface_hub.errors import (
     DisabledRepoError,
     GatedRepoError,
@@ -18,11 +32,10 @@ from huggingface_hub.errors import (
 )
 
 from appliance.config.errors import StartError, first_line
+from appliance.config.weight_files import PICKLE, entry_names, is_inside, shard_names
 
 log = logging.getLogger(__name__)
-DESCRIPTION = ("*.json", "*.txt", "*.model", "*.jinja", "*.py")
-WEIGHTS = ("model*.safetensors",)
-_LEFT_OUT = ["original/*", "onnx/*", "openvino/*", "runs/*"]
+_PARALLEL_DOWNLOADS = 8
 _COMMIT = re.compile(r"[0-9a-f]{40}")
 _BY_STATUS = {
     401: "the Hub refuses HF_TOKEN: set a valid one",
@@ -32,70 +45,245 @@ _BY_STATUS = {
 }
 
 
-def fetch(name: str, files: tuple[str, ...], revision: str | None, cache: Path | None) -> Path:
-    """From the Hub, the folder's name is its commit: the `revision` for more files of it."""
+class FetchError(StartError):
+    """A failure to get a repository's files. `reason` is the cause and the fix."""
+
+    def __init__(self, repository: str, reason: str) -> None:
+        super().__init__(f"{repository} is not a folder and could not be fetched: {reason}")
+        self.reason = reason
+
+
+@dataclass(frozen=True)
+class ModelFiles:
+    """A model's files in a local folder, where there is nothing to fetch."""
+
+    folder: Path
+
+    def fetch(self, *names: str) -> None:
+        """Brings those of the files that the model has into `folder`."""
+
+    def require(self, *names: str, advice: str = "choose a complete copy") -> None:
+        """Brings files that the model must have. In a local folder, their reader reports a gap."""
+
+    def is_unknown(self, name: str) -> bool:
+        """Whether a file is missing here though the model may have it."""
+        return False
+
+    def subfolder(self, name: str) -> "ModelFiles":
+        return ModelFiles(self.folder / name)
+
+    def fetch_weights(self, allows_pickle: bool = False) -> None:
+        """Brings the weights. Draft models and vision towers are often only a pickle."""
+        entries = entry_names(self.folder)
+        if allows_pickle:
+            entries += (PICKLE,)
+        for entry in entries:
+            self.fetch(entry)
+            if (self.folder / entry).exists():
+                self.require(*shard_names(self.folder, entry))
+                return
+        self.require(entries[0], advice="choose a copy with its weights in safetensors")
+
+
+@dataclass(frozen=True)
+class Snapshot(ModelFiles):
+    """A model's files at one commit of a repository, in the Hub's cache.
+
+    Without the Hub, a file that is not cached counts as absent. So callers fetch optional files
+    before those that they cannot do without: a download that broke off then never looks whole.
+    """
+
+    repository: str
+    commit: str
+    cache: Path | None
+    prefix: PurePosixPath  # Where `folder` is in the repository.
+    outage: Exception | None = None  # Why only the cache is used.
+
+    def fetch(self, *names: str) -> None:
+        if self.outage:
+            return
+        wanted = {name for name in names if is_inside(name)}
+        pool = ThreadPoolExecutor(_PARALLEL_DOWNLOADS)
+        with _explained(self.repository, self.commit), pool:
+            list(pool.map(self._download, sorted(wanted)))
+
+    def require(self, *names: str, advice: str = "choose a complete copy") -> None:
+        self.fetch(*names)
+        for name in names:
+            if self.is_unknown(name):
+                assert self.outage
+                reason = explain(self.outage, self.commit)
+                raise FetchError(self.repository, f"{name[:200]!r} is needed, and {reason}")
+            if not (self.folder / name).exists():
+                raise FetchError(self.repository, f"it has no {name[:200]!r}: {advice}")
+
+    def is_unknown(self, name: str) -> bool:
+        return self.outage is not None and not self._is_settled(name)
+
+    def subfolder(self, name: str) -> ModelFiles:
+        if name and not is_inside(name):
+            return super().subfolder(name)
+        return replace(self, folder=self.folder / name, prefix=self.prefix / name)
+
+    def fetch_weights(self, allows_pickle: bool = False) -> None:
+        if not self.outage:
+            log.info("Fetching the weights of %s", self.repository)
+        super().fetch_weights(allows_pickle)
+
+    def _is_settled(self, name: str) -> bool:
+        """Whether the cache holds the file, or the Hub's word that this commit has none."""
+        path = str(self.prefix / name)
+        return try_to_load_from_cache(self.repository, path, self.cache, self.commit) is not None
+
+    def _download(self, name: str) -> None:
+        if self._is_settled(name):
+            return
+        path = str(self.prefix / name)
+        try:
+            hf_hub_download(self.repository, path, revision=self.commit, cache_dir=self.cache)
+        except (HfHubHTTPError, LocalEntryNotFoundError) as error:
+            if not _means_absent(error):
+                raise
+
+
+def open_model(
+    name: str, revision: str | None, cache: Path | None, probes: Sequence[str] = ("config.json",)
+) -> ModelFiles:
+    """The files of a folder or of a Hub id, for a start."""
     folder = Path(name).expanduser()
     if folder.is_dir():
-        return folder.absolute()
+        return ModelFiles(folder.absolute())
     if folder.exists() or name.startswith(("/", ".", "~")):
         raise StartError(f"{name} is not a folder: give a model's folder, or a Hub id")
-    log.info("Fetching the %s of %s", "description" if files == DESCRIPTION else "weights", name)
-    try:
-        return download(name, list(files), revision, cache, _LEFT_OUT)
-    except HFValidationError:
-        raise StartError(f"{name!r} is neither a folder nor a Hub id: check its spelling") from None
-    except Exception as error:  # Which error the network raises depends on the client's version.
-        raise StartError(
-            f"{name} is not a folder and could not be fetched: {explain(error, revision)}"
-        ) from None
+    log.info("Fetching the description of %s", name)
+    return open_snapshot(name, revision, probes, cache=cache)
 
 
-def fetch_weights(name: str, revision: str | None, cache: Path | None) -> None:
-    """Of a draft model or a vision tower, which are often published only as a pickle."""
-    if not any(fetch(name, WEIGHTS, revision, cache).glob(WEIGHTS[0])):
-        fetch(name, ("pytorch_model.bin",), revision, cache)
-
-
-def download(
-    name: str,
-    patterns: list[str],
+def open_snapshot(
+    repository: str,
     revision: str | None,
+    probes: Sequence[str],
     cache: Path | None = None,
-    ignored: list[str] | None = None,
     needs_newest: bool = False,
-) -> Path:
-    """We ask the Hub first, since the client would wait for it without end, and after any other
-    fault would pass off the cached copy of a branch as the newest."""
-    api, silence = HfApi(), None
-    try:
-        newest = api.model_info(name, revision=revision, timeout=constants.HF_HUB_ETAG_TIMEOUT).sha
-        # The commit that `transformers` takes. A mirror's `main` may name one that it lacks.
-        resolved = api.resolve_revision(name, revision=revision, cache_dir=cache)
-        revision = newest if needs_newest else resolved
-    except Exception as error:
-        may_have_moved = not _COMMIT.fullmatch(revision or "")
-        if needs_newest and may_have_moved and not isinstance(error, OfflineModeIsEnabled):
+) -> Snapshot:
+    """The commit that a revision names, learnt by asking for the first of `probes` that exists.
+
+    If the Hub fails, the cached commit serves. With `needs_newest`, that of a branch serves only
+    in offline mode.
+    """
+    with _explained(repository, revision):
+        cached = _find_cached(repository, revision, probes, cache)
+        try:
+            return _ask_hub(repository, revision, probes, cache, retries=not cached)
+        except RevisionNotFoundError:
             raise
-        silence = None if isinstance(error, HfHubHTTPError) else error
+        except Exception as error:  # Which error the network raises depends on the client.
+            is_offline = isinstance(error, OfflineModeIsEnabled)
+            may_be_stale = not is_offline and not _COMMIT.fullmatch(revision or "")
+            if not cached or (needs_newest and may_be_stale):
+                raise
+            if may_be_stale:
+                log.warning("Using the cached copy of %s: %s", repository, first_line(error))
+            return replace(cached, outage=error)
+
+
+def look_up(
+    repository: str, name: str, revision: str | None, retries: bool = False
+) -> HfFileMetadata | None:
+    """The Hub's own word on a file, never the cache's. None if the file does not exist.
+
+    With `retries`, a server's error is asked about again. Silence is not, as that takes minutes.
+    """
+    url = hf_hub_url(repository, name, revision=revision)
+    timeout = constants.HF_HUB_ETAG_TIMEOUT
     try:
-        path = snapshot_download(
-            name,
-            revision=revision,
-            cache_dir=cache,
-            allow_patterns=patterns,
-            ignore_patterns=ignored,
-            local_files_only=bool(silence),
-        )
-    except LocalEntryNotFoundError as error:
-        raise error from silence or error.__cause__
-    return Path(str(path))
+        try:
+            return get_hf_file_metadata(url, timeout=timeout)
+        except HfHubHTTPError as error:
+            if not retries or error.response.status_code < 500:
+                raise
+            return get_hf_file_metadata(url, timeout=timeout, retry_on_errors=True)
+    except HfHubHTTPError as error:
+        if _means_absent(error):
+            return None
+        raise
+
+
+def _ask_hub(
+    repository: str, revision: str | None, probes: Sequence[str], cache: Path | None, retries: bool
+) -> Snapshot:
+    for probe in probes:
+        if found := look_up(repository, probe, revision, retries):
+            # Only a download by the branch's name records the commit for offline starts. Its
+            # result is not used, since the client answers from the cache when the Hub fails.
+            hf_hub_download(repository, probe, revision=revision, cache_dir=cache)
+            path = hf_hub_download(repository, probe, revision=found.commit_hash, cache_dir=cache)
+            return _snapshot_of(repository, probe, str(path), cache)
+    raise FetchError(
+        repository, f"the Hub shows no {probes[0]} in it: check its spelling and its revision"
+    )
+
+
+def _find_cached(
+    repository: str, revision: str | None, probes: Sequence[str], cache: Path | None
+) -> Snapshot | None:
+    for probe in probes:
+        path = try_to_load_from_cache(repository, probe, cache, revision)
+        if isinstance(path, str):
+            return _snapshot_of(repository, probe, path, cache)
+    return None
+
+
+def _snapshot_of(repository: str, name: str, path: str, cache: Path | None) -> Snapshot:
+    """The snapshot that holds a cached file. Its folder is named after its commit."""
+    folder = Path(path).absolute().parents[name.count("/")]
+    return Snapshot(
+        folder=folder,
+        repository=repository,
+        commit=folder.name,
+        cache=cache,
+        prefix=PurePosixPath(),
+    )
+
+
+def _means_absent(error: BaseException) -> bool:
+    """Whether an error is a 404 for one file. Mirrors send it without the Hub's error code."""
+    error = _cause(error)
+    if isinstance(error, RepositoryNotFoundError | RevisionNotFoundError):
+        return False
+    if not isinstance(error, HfHubHTTPError):
+        return False
+    return error.response.status_code == 404 and error.response.request.method == "HEAD"
+
+
+def _cause(error: BaseException) -> BaseException:
+    if isinstance(error, LocalEntryNotFoundError) and error.__cause__:
+        return error.__cause__
+    return error
+
+
+@contextmanager
+def _explained(repository: str, revision: str | None) -> Iterator[None]:
+    try:
+        yield
+    except FetchError:
+        raise
+    except HFValidationError:
+        raise StartError(
+            f"{repository!r} is neither a folder nor a Hub id: check its spelling"
+        ) from None
+    except Exception as error:  # Which error the network raises depends on the client's version.
+        raise FetchError(repository, explain(error, revision)) from error
 
 
 def explain(error: BaseException, revision: str | None) -> str:
     """The fault and its mend. The client's own first line is only a status and a request's id."""
-    if isinstance(error, LocalEntryNotFoundError) and error.__cause__:
-        error = error.__cause__
+    error = _cause(error)
     match error:
+        case FetchError():
+            return error.reason
+        case StartError():
+            return str(error)
         case GatedRepoError():
             return "it is gated: accept its terms on the Hub, and set HF_TOKEN"
         case RepositoryNotFoundError():

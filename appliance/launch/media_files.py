@@ -10,25 +10,38 @@ from appliance.config.errors import StartError
 from appliance.config.files import read_json
 from appliance.config.media import MediaSpec
 from appliance.config.settings import Settings
+from appliance.config.weight_files import list_shards
 from appliance.frontend.media.preparers import read_processor
-from appliance.launch.hub import DESCRIPTION, fetch, fetch_weights
+from appliance.launch.hub import ModelFiles, open_model
 
-_TOWER = "mm_vision_tower"
+
+def open_tower(files: ModelFiles, values: dict[str, Any], settings: Settings) -> ModelFiles | None:
+    """The files of a separate vision tower: in a folder of the model's, or a model of its own."""
+    if not values.get("mm_vision_tower"):
+        return None
+    name = str(values["mm_vision_tower"])
+    tower = files.subfolder(name)
+    tower.fetch("config.json")
+    if tower.folder.is_dir():
+        return tower
+    return open_model(name, None, settings.download_dir)
 
 
 def read_media(
-    spec: MediaSpec, folder: Path, values: dict[str, Any], settings: Settings
+    spec: MediaSpec, files: ModelFiles, tower: ModelFiles | None, settings: Settings
 ) -> tuple[MediaSpec, dict[str, Any]]:
     """And what its config.json leaves to the tower's, as the original LLaVA's does."""
     more = {}
     if settings.skip_tokenizer_init:
         raise StartError("a model that takes media needs its tokenizer: drop --skip-tokenizer-init")
-    if values.get(_TOWER):
-        folder = fetch(_tower(folder, values), DESCRIPTION, None, settings.download_dir)
-        tower = read_json(folder / "config.json", "the vision tower's")
-        kind = str(tower.get("model_type")).removesuffix("_vision_model") + "_vision_model"
-        more["vision_config"] = tower.get("vision_config", tower) | {"model_type": kind}
-    spec = replace(spec, folder=str(folder))
+    if tower:
+        config = read_json(tower.folder / "config.json", "the vision tower's")
+        kind = str(config.get("model_type")).removesuffix("_vision_model") + "_vision_model"
+        more["vision_config"] = config.get("vision_config", config) | {"model_type": kind}
+    processor_files = tower or files
+    processor_files.fetch("processor_config.json")  # First, since its values win.
+    processor_files.fetch("preprocessor_config.json")
+    spec = replace(spec, folder=str(processor_files.folder))
     processor = read_processor(spec)
     if "image" not in spec.placeholders:
         return spec, more
@@ -38,19 +51,12 @@ def read_media(
     return replace(spec, mean=mean, deviation=deviation), more
 
 
-def find_tower(
-    spec: MediaSpec, folder: Path, values: dict[str, Any], settings: Settings
-) -> MediaSpec:
-    """Once the model's own weights are here."""
-    if not values.get(_TOWER) or any(map(_holds_tower, folder.glob("model*.safetensors"))):
+def find_tower(spec: MediaSpec, folder: Path, tower: ModelFiles) -> MediaSpec:
+    """Fetches the tower's weights, unless they are among the model's own in `folder`."""
+    if any(map(_holds_tower, list_shards(folder))):
         return spec
-    fetch_weights(_tower(folder, values), Path(spec.folder).name, settings.download_dir)
+    tower.fetch_weights(allows_pickle=True)
     return replace(spec, has_own_weights=False)
-
-
-def _tower(folder: Path, values: dict[str, Any]) -> str:
-    name = str(values[_TOWER])
-    return str(folder / name) if (folder / name).is_dir() else name
 
 
 def _holds_tower(path: Path) -> bool:

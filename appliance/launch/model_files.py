@@ -17,8 +17,8 @@ from appliance.config.front import TextConfig
 from appliance.config.model import DecoderSpec, ModelInfo
 from appliance.config.settings import DEFAULT_CPU_MODEL, DEFAULT_GPU_MODEL, Settings
 from appliance.frontend.fields import SamplingDefaults
-from appliance.launch.hub import DESCRIPTION, WEIGHTS, fetch
-from appliance.launch.media_files import find_tower, read_media
+from appliance.launch.hub import open_model
+from appliance.launch.media_files import find_tower, open_tower, read_media
 from appliance.launch.pooling_files import read_pooling
 from appliance.launch.quantization import QUANTIZED, with_quantization
 from appliance.launch.text_files import read_tokenizer
@@ -39,11 +39,13 @@ def choose_model(settings: Settings) -> str:
 
 
 def read_model(name: str, settings: Settings) -> tuple[ModelInfo, TextConfig | None]:
-    folder = fetch(name, DESCRIPTION, settings.revision, settings.download_dir)
+    files = open_model(name, settings.revision, settings.download_dir)
+    folder = files.folder
     values = read_values(folder, settings.json_model_override_args)
-    family, media = family_of(values), None
+    family, media, tower = family_of(values), None, None
     if family.media:
-        media, more = read_media(family.media, folder, values, settings)
+        tower = open_tower(files, values, settings)
+        media, more = read_media(family.media, files, tower, settings)
         values |= more
     config, spec = describe(folder, values, family)
     spec = with_quantization(spec, values.get(QUANTIZED), settings.quantization)
@@ -55,7 +57,7 @@ def read_model(name: str, settings: Settings) -> tuple[ModelInfo, TextConfig | N
         )
     if settings.enable_return_routed_experts and not spec.experts:
         raise StartError("--enable-return-routed-experts needs one of our mixtures: leave it out")
-    pooling = read_pooling(folder, config, spec, settings.is_embedding)
+    pooling = read_pooling(files, config, spec, settings.is_embedding)
     if pooling and media:
         raise StartError("a model that takes media cannot embed: leave --is-embedding out")
     usual = min(spec.max_positions, (pooling and pooling.length) or spec.max_positions)
@@ -71,6 +73,7 @@ def read_model(name: str, settings: Settings) -> tuple[ModelInfo, TextConfig | N
         )
     if spec.window >= context and not spec.window_rope:  # No request reaches past it.
         spec = replace(spec, window=0, windowed=frozenset())
+    files.fetch("generation_config.json")
     generation_file = folder / "generation_config.json"
     generation = read_json(generation_file, "the model's") if generation_file.exists() else {}
     end_ids = _ids(generation.get("eos_token_id"))
@@ -79,7 +82,7 @@ def read_model(name: str, settings: Settings) -> tuple[ModelInfo, TextConfig | N
 
     text, sampled_ids = None, spec.vocab_size
     if not settings.skip_tokenizer_init:
-        text, encoder = read_tokenizer(folder, settings, media)
+        text, encoder = read_tokenizer(files, settings, media)
         sampled_ids = min(encoder.size, spec.vocab_size)
         end_ids += _ids(encoder.end_id)
         if text.turn_end and (turn_end := encoder.id_of(text.turn_end)) is not None:
@@ -98,10 +101,10 @@ def read_model(name: str, settings: Settings) -> tuple[ModelInfo, TextConfig | N
         config=json.loads(config.to_json_string(use_diff=False)),
         media=media,
     )
-    if settings.load_format != "dummy" and folder != Path(name).expanduser().absolute():
-        fetch(name, WEIGHTS, folder.name, settings.download_dir)
-    if media and settings.load_format != "dummy":
-        info = replace(info, media=find_tower(media, folder, values, settings))
+    if settings.load_format != "dummy":
+        files.fetch_weights()
+        if media and tower:
+            info = replace(info, media=find_tower(media, folder, tower))
     return info, text
 
 

@@ -1,13 +1,16 @@
 """Finds out if a model embeds or scores, and how, from its sentence-transformers files."""
 
 import json
+import logging
 from pathlib import Path
 from typing import Any, get_args
 
 from appliance.config.errors import StartError
 from appliance.config.files import read_json, read_text
 from appliance.config.model import DecoderSpec, Pooling, PoolingMode
+from appliance.launch.hub import ModelFiles
 
+log = logging.getLogger(__name__)
 _OLD_KEYS = {
     "pooling_mode_cls_token": "cls",
     "pooling_mode_mean_tokens": "mean",
@@ -18,8 +21,12 @@ _OLD_KEYS = {
 }
 
 
-def read_pooling(folder: Path, config: Any, spec: DecoderSpec, is_asked: bool) -> Pooling | None:
+def read_pooling(
+    files: ModelFiles, config: Any, spec: DecoderSpec, is_asked: bool
+) -> Pooling | None:
     """None for a model that generates."""
+    files.fetch("modules.json", "config_sentence_transformers.json", "sentence_bert_config.json")
+    folder = files.folder
     general = _optional(folder / "config_sentence_transformers.json")
     text = _optional(folder / "sentence_bert_config.json")
     shared: dict[str, Any] = {
@@ -36,10 +43,17 @@ def read_pooling(folder: Path, config: Any, spec: DecoderSpec, is_asked: bool) -
         generates = spec.is_foreign or any(name.endswith(endings) for name in config.architectures)
         if generates and not is_asked:
             return None
+        if files.is_unknown("modules.json"):
+            log.warning(
+                "The cache has no modules.json, so the default pooling is used: if this is a "
+                "sentence-transformers model, start it once with the Hub in reach"
+            )
         return Pooling("mean", False) if spec.encoder else Pooling("lasttoken", True)
     if others := sorted(modules.keys() - {"Transformer", "Pooling", "Normalize"}):
         raise StartError(f"the model's {others[0]} module is not supported: choose one without")
-    given = read_json(folder / modules["Pooling"] / "config.json", "the model's")
+    pooling_files = files.subfolder(modules["Pooling"])
+    pooling_files.require("config.json")
+    given = read_json(pooling_files.folder / "config.json", "the model's")
     modes = given.get("pooling_mode") or [m for key, m in _OLD_KEYS.items() if given.get(key)]
     mode: Any = modes if isinstance(modes, str) else " and ".join(modes)
     prefix = (general.get("prompts") or {}).get(general.get("default_prompt_name"), "")

@@ -15,19 +15,21 @@ from appliance.config.sources import flag
 from appliance.frontend.parsers import formats
 from appliance.frontend.text.templates import CHAT_TEMPLATES, COMPLETION_TEMPLATES
 from appliance.frontend.text.tokenizer import TextEncoder
-from appliance.launch.hub import DESCRIPTION, fetch
+from appliance.launch.hub import ModelFiles, open_model
+from appliance.launch.tokenizer_files import VOCABULARIES, fetch_tokenizer
 
 
 def read_tokenizer(
-    model_folder: Path, settings: Settings, media: MediaSpec | None = None
+    model_files: ModelFiles, settings: Settings, media: MediaSpec | None = None
 ) -> tuple[TextConfig, TextEncoder]:
-    folder = model_folder
+    files = model_files
     if settings.tokenizer_path and settings.tokenizer_path != settings.model_path:
-        folder = fetch(settings.tokenizer_path, DESCRIPTION, None, settings.download_dir)
-    if not any(
-        (folder / name).exists()
-        for name in ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt")
-    ):
+        probes = ("tokenizer_config.json", "config.json", *VOCABULARIES)
+        files = open_model(settings.tokenizer_path, None, settings.download_dir, probes)
+    folder = files.folder
+    if not fetch_tokenizer(files, settings.chat_template, settings.trust_remote_code):
+        if files.is_unknown("tokenizer.json"):
+            files.require("tokenizer.json")  # Names what keeps the Hub out of reach.
         raise StartError(
             f"{folder} has no tokenizer: pass --tokenizer-path or --skip-tokenizer-init"
         )

@@ -1,6 +1,5 @@
 """Fills the weight table from safetensors files, or with noise."""
 
-import json
 from pathlib import Path
 
 import torch
@@ -8,6 +7,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from appliance.config.errors import StartError, first_line
+from appliance.config.weight_files import PICKLE, list_shards
 from appliance.models.quantized import quantize
 from appliance.models.table import Named, WeightTable
 from appliance.telemetry.progress import progress
@@ -65,24 +65,18 @@ def load_checkpoint(weights: WeightTable, folder: Path, allows_pickle: bool = Fa
 
 
 def find_shards(folder: Path) -> list[Path]:
-    index, single = folder / "model.safetensors.index.json", folder / "model.safetensors"
-    if single.exists():
-        return [single]
-    if not index.exists():
+    shards = list_shards(folder)
+    if not shards:
         raise StartError(
             f"{folder} has no model.safetensors or shard index: convert the weights to "
             "safetensors, or pass --load-format dummy for random ones"
         )
-    try:
-        names = set(json.loads(index.read_bytes())["weight_map"].values())
-    except (ValueError, KeyError, TypeError, AttributeError):
-        raise StartError(f"{index} is not a shard index: fetch it again") from None
-    return [folder / name for name in sorted(names)]
+    return shards
 
 
 def _read(folder: Path, allows_pickle: bool, weights: WeightTable) -> Named:
-    pickled = folder / "pytorch_model.bin"
-    if allows_pickle and pickled.exists() and not any(folder.glob("model*.safetensors")):
+    pickled = folder / PICKLE
+    if allows_pickle and pickled.exists() and not list_shards(folder):
         try:
             tensors = torch.load(pickled, map_location="cpu", weights_only=True).items()
         except Exception as error:  # The unpickler raises whatever it meets.

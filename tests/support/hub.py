@@ -5,15 +5,17 @@ import json
 import threading
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import unquote
 
 COMMIT = "1" * 40
 
 
 @contextmanager
-def serve_hub(root, intercept=lambda path: None):
+def serve_hub(root, intercept=lambda path: None, is_mirror=lambda: False):
     """`root/owner/name` is a repository. Yields the variables that lead a client here.
 
-    `intercept` may give a status and headers to answer a path with.
+    `intercept` may give a status and headers to answer a path with. A mirror serves only files,
+    and its 404 has none of the Hub's headers.
     """
 
     class Handler(BaseHTTPRequestHandler):
@@ -29,7 +31,13 @@ def serve_hub(root, intercept=lambda path: None):
                 address[1:].removeprefix("api/models/").partition("/resolve/")
             )
             folder = root.joinpath(*repository.split("/")[:2])
-            path = folder / rest.partition("/")[2]
+            revision, _, name = rest.partition("/")
+            path = folder / unquote(name)
+            if is_mirror() and not (is_file and path.is_file()):
+                self.send_response(404)
+                self.send_header("Content-Length", "0")
+                self.end_headers()
+                return b""
             if not path.exists():
                 self.send_response(404)
                 self.send_header(
@@ -40,7 +48,7 @@ def serve_hub(root, intercept=lambda path: None):
                 data = path.read_bytes() if is_file else self._listing(repository, folder)
                 self.send_response(200)
                 self.send_header("ETag", hashlib.sha256(data).hexdigest())
-            self.send_header("X-Repo-Commit", COMMIT)
+            self.send_header("X-Repo-Commit", revision if len(revision) == 40 else COMMIT)
             self.send_header("Content-Length", str(len(data)))
             self.end_headers()
             return data

@@ -1,20 +1,27 @@
 """The Hub's faults, as its real client meets them."""
 
+import json
 import shutil
 import socket
+import threading
+import time
+from collections import defaultdict
 from pathlib import Path
 from types import SimpleNamespace
+from unittest.mock import ANY
 
 import pytest
-from huggingface_hub import constants
+import transformers
+from huggingface_hub import constants, hf_hub_download
 
 from admin.adapters.sources import Gatherer
 from admin.locations import ImportRoots
 from admin.weights.checkpoints import find_checkpoint
 from appliance.config.errors import StartError
 from appliance.config.settings import Settings
-from appliance.launch.hub import DESCRIPTION, fetch
+from appliance.launch.draft_files import read_draft_model
 from appliance.launch.model_files import read_model
+from appliance.models.checkpoint import find_shards
 from appliance.web.errors import ApiError
 from tests.support.hub import COMMIT, serve_hub
 
@@ -29,42 +36,68 @@ REFUSALS = {
     "rate limit": (429, {}),
     "answered 503": (503, {}),
 }
+ANY_TRAITS = defaultdict(lambda: ANY)
 
 
 @pytest.fixture
-def hub(tmp_path, monkeypatch):
+def hub(tmp_path, tiny, monkeypatch):
     def point_at(url):
         template = url + "/{repo_id}/resolve/{revision}/{filename}"
         monkeypatch.setattr(constants, "ENDPOINT", url)
         monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
 
-    hub = SimpleNamespace(intercept=lambda path: None, point_at=point_at)
-    (folder := tmp_path / "org/model").mkdir(parents=True)
-    (folder / "vocab.txt").write_text("a")
-    (folder / "model.safetensors").write_text("a")
+    folder = shutil.copytree(tiny, tmp_path / "org/model")
+    hub = SimpleNamespace(
+        intercept=lambda path: None, point_at=point_at, folder=folder, is_mirror=False
+    )
+    no_waiting = SimpleNamespace(**vars(time) | {"sleep": lambda seconds: None})
+    monkeypatch.setattr("huggingface_hub.utils._http.time", no_waiting)  # Between its retries.
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
     monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
-    with serve_hub(tmp_path, lambda path: hub.intercept(path)) as variables:
+    with serve_hub(tmp_path, lambda path: hub.intercept(path), lambda: hub.is_mirror) as variables:
         point_at(variables["HF_ENDPOINT"])
         yield hub
 
 
-def start():
-    return fetch("org/model", DESCRIPTION, None, None)
+@pytest.fixture
+def mirror(hub):
+    hub.is_mirror = True
+    return hub
 
 
-def load(source="org/model"):
-    config = SimpleNamespace(roots=[], model_path="", model=SimpleNamespace(folder=""))
-    return find_checkpoint(source, config, [])
+def read(name="org/model", **flags):
+    return read_model(name, Settings(device="cpu", **flags))
+
+
+def start(name="org/model"):
+    return Path(read(name)[0].folder)
+
+
+def update_json(path, **changes):
+    values = json.loads(path.read_text()) if path.exists() else {}
+    path.write_text(json.dumps(values | changes))
+
+
+def write_index(folder, names):
+    (folder / "model.safetensors").unlink(missing_ok=True)
+    weight_map = {f"tensor{number}": name for number, name in enumerate(names)}
+    update_json(folder / "model.safetensors.index.json", weight_map=weight_map)
+
+
+def load(source="org/model", roots=()):
+    model = SimpleNamespace(folder="", spec=SimpleNamespace(encoder=None))
+    config = SimpleNamespace(roots=roots, model_path="", model=model)
+    return find_checkpoint(source, config, [ANY_TRAITS])
+
+
+def load_folder(folder):
+    return load(str(folder), roots=[folder.parent])
 
 
 @pytest.mark.parametrize("words", REFUSALS)
 def test_each_refusal_is_named_at_a_start_a_load_and_an_import(hub, tmp_path, words):
-    def refuse(path):  # A gated repository lists its files to anyone.
-        return REFUSALS[words] if "terms" not in words or "/resolve/" in path else None
-
-    hub.intercept = refuse
+    hub.intercept = lambda path: REFUSALS[words]
     with pytest.raises(StartError, match=words):
         start()
     with pytest.raises(ApiError, match=words):
@@ -82,7 +115,7 @@ def test_a_cached_branch_serves_a_start_but_never_passes_for_new_weights(hub, mo
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     assert (start(), load()) == (folder, files)
     with pytest.raises(StartError, match="HF_HUB_OFFLINE"):
-        fetch("org/other", DESCRIPTION, None, None)
+        start("org/other")
 
 
 def test_a_hub_that_fails_after_naming_a_new_commit_passes_off_no_old_one(
@@ -104,31 +137,204 @@ def test_a_hub_that_never_answers_holds_up_no_start(hub, monkeypatch):
         hub.point_at(f"http://127.0.0.1:{mute.getsockname()[1]}")
         assert start() == folder
         with pytest.raises(StartError, match="did not answer"):
-            fetch("org/other", DESCRIPTION, None, None)
+            start("org/other")
 
 
-def test_the_weights_come_from_the_commit_of_the_config(hub, tiny, tmp_path, monkeypatch):
+def test_all_files_come_from_the_commit_of_the_config(hub, tmp_path, monkeypatch):
     def push_meanwhile(path):
-        if "/resolve/" not in path and any(tmp_path.glob("cache/*/snapshots/*/config.json")):
-            newest = COMMIT if COMMIT in path else "2" * 40
-            monkeypatch.setattr("tests.support.hub.COMMIT", newest)
+        if any(tmp_path.glob("cache/*/snapshots/*/config.json")):
+            monkeypatch.setattr("tests.support.hub.COMMIT", "2" * 40)
 
-    shutil.copytree(tiny, tmp_path / "org/tiny")
     hub.intercept = push_meanwhile
-    read_model("org/tiny", Settings(device="cpu"))
-    assert [path.parent.name for path in tmp_path.glob("cache/*/*/*/model.safetensors")] == [COMMIT]
-
-
-def test_a_mirror_whose_main_is_ahead_of_its_files_serves_what_it_has(hub, monkeypatch):
-    ahead = "2" * 40
-
-    def lag(path):
-        newest = ahead if path.endswith("/revision/main") else COMMIT
-        monkeypatch.setattr("tests.support.hub.COMMIT", newest)
-        return (404, {}) if ahead in path else None
-
-    hub.intercept = lag
     folder = start()
-    assert (folder.name, (folder / "vocab.txt").read_text()) == (COMMIT, "a")
+    assert (folder / "model.safetensors").exists()
+    assert [path.name for path in folder.parent.iterdir()] == [COMMIT]
+
+
+def test_a_mirror_with_no_listing_serves_a_start_and_later_offline_ones(mirror, monkeypatch):
+    update_json(mirror.folder / "generation_config.json", top_k=7)
+    asked = []
+    mirror.intercept = asked.append
+    model, text = read()
+    assert model.sampling_defaults["top_k"] == 7
+    assert text.chat_template == read(str(mirror.folder))[1].chat_template
+    assert Path(load()[0]).samefile(f"{model.folder}/model.safetensors")
+    assert [path for path in asked if "/resolve/" not in path] == []
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
-    assert start() == folder
+    assert read() == (model, text)
+
+
+def test_a_cache_that_transformers_filled_serves_offline(hub, monkeypatch):
+    (hub.folder / "trainer_state.json").write_text("{}")
+    transformers.AutoModelForCausalLM.from_pretrained("org/model").save_pretrained(
+        hub.folder, max_shard_size="20KB"
+    )
+    (hub.folder / "model.safetensors").unlink(missing_ok=True)
+    monkeypatch.setattr("tests.support.hub.COMMIT", "2" * 40)
+    transformers.AutoModelForCausalLM.from_pretrained("org/model")
+    tokenizer = transformers.AutoTokenizer.from_pretrained("org/model")
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    model, text = read()
+    assert text.chat_template == tokenizer.chat_template
+    shards = find_shards(Path(model.folder))
+    assert len(load()) == len(shards) > 1
+
+    shards[0].unlink()
+    with pytest.raises(StartError, match=f"{shards[0].name}.*unset HF_HUB_OFFLINE"):
+        read()
+
+
+def test_shards_have_any_names_and_download_together(hub):
+    names = ["a b.safetensors", "parts/second.safetensors"]
+    write_index(hub.folder, names)
+    (hub.folder / "parts").mkdir()
+    for name in names:
+        (hub.folder / name).write_text(name)
+    both = threading.Barrier(2, timeout=10)
+
+    def wait_for_the_other(path):
+        if path.endswith(("b.safetensors", "second.safetensors")):
+            both.wait()
+
+    hub.intercept = wait_for_the_other
+    assert [shard.read_text() for shard in find_shards(start())] == names
+    assert [Path(shard).read_text() for shard in load()] == names
+    assert [Path(shard).read_text() for shard in load_folder(hub.folder)] == names
+
+
+def test_the_config_may_name_the_weights(mirror):
+    (mirror.folder / "own.safetensors").write_text("own")
+    update_json(mirror.folder / "config.json", transformers_weights="own.safetensors")
+    assert [shard.read_text() for shard in find_shards(start())] == ["own"]
+
+
+@pytest.mark.parametrize("name", ["../other.safetensors", "{root}/org/other.safetensors", 3])
+def test_an_index_names_no_path_outside_the_model(hub, tmp_path, name):
+    (tmp_path / "org/other.safetensors").write_text("other")
+    write_index(hub.folder, [name.format(root=tmp_path) if isinstance(name, str) else name])
+    for attempt in (
+        start,
+        load,
+        lambda: start(str(hub.folder)),
+        lambda: find_shards(hub.folder),
+        lambda: load_folder(hub.folder),
+    ):
+        with pytest.raises((StartError, ApiError), match="inside the model's folder"):
+            attempt()
+
+
+def test_a_missing_file_is_named(mirror):
+    with pytest.raises(StartError, match=r"shows no config\.json"):
+        start("org/other")
+    (mirror.folder / "model.safetensors").unlink()
+    with pytest.raises(StartError, match="weights in safetensors"):
+        start()
+    write_index(mirror.folder, ["lost.safetensors"])
+    with pytest.raises(StartError, match=r"has no 'lost\.safetensors'"):
+        start()
+
+
+@pytest.mark.parametrize("name", ["generation_config.json", "chat_template.jinja", "modules.json"])
+def test_an_optional_file_that_fails_is_not_taken_as_absent(hub, name):
+    hub.intercept = lambda path: (503, {}) if path.endswith(name) else None
+    with pytest.raises(StartError, match="answered 503"):
+        start()
+    hub.intercept = lambda path: (503, {})
+    with pytest.raises(StartError, match="answered 503"):  # The part that was cached is no model.
+        start()
+
+
+def test_a_first_start_outlasts_a_short_outage(hub):
+    answers = iter([(503, {})] * 3)
+    hub.intercept = lambda path: next(answers, None)
+    assert (start() / "model.safetensors").exists()
+
+
+def test_a_tokenizer_of_its_own_brings_its_named_templates(mirror, tmp_path):
+    folder = shutil.copytree(mirror.folder, tmp_path / "org/words")
+    (folder / "config.json").unlink()
+    (folder / "additional_chat_templates").mkdir()
+    templates = {"tool_use": "{{ tools }}<tool_call>", "brief": "{{ messages }}"}
+    for name, template in templates.items():
+        (folder / f"additional_chat_templates/{name}.jinja").write_text(template)
+    flags = {"tokenizer_path": "org/words", "tool_call_parser": "hermes"}
+    assert read(**flags)[1].tool_template == templates["tool_use"]
+    assert read(**flags, chat_template="brief")[1].chat_template == templates["brief"]
+
+
+def test_a_tokenizers_code_and_its_own_files_come_only_when_trusted(mirror, tmp_path, monkeypatch):
+    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "py"))
+    monkeypatch.syspath_prepend(tmp_path / "py")
+    (mirror.folder / "names.py").write_text("FILES = {'extra_file': 'own.words'}")
+    (mirror.folder / "own.words").write_text("words")
+    (mirror.folder / "own.py").write_text(
+        "from transformers import PreTrainedTokenizerFast\n"
+        "from .names import FILES\n"
+        "class Own(PreTrainedTokenizerFast):\n"
+        "    vocab_files_names = FILES\n"
+        "    def __init__(self, extra_file, **options):\n"
+        "        super().__init__(**options)\n"
+        "        self.chat_template = open(extra_file).read()\n"
+    )
+    auto_map = {"AutoTokenizer": [None, "own.Own"]}
+    update_json(mirror.folder / "tokenizer_config.json", auto_map=auto_map)
+    assert not list(start().glob("*.py"))
+    assert read(trust_remote_code=True)[1].chat_template == "words"
+
+
+def test_an_embedding_model_brings_its_modules(mirror):
+    modules = [{"type": "sentence_transformers.models.Pooling", "path": "1_Pooling"}]
+    (mirror.folder / "modules.json").write_text(json.dumps(modules))
+    (mirror.folder / "1_Pooling").mkdir()
+    update_json(mirror.folder / "1_Pooling/config.json", pooling_mode="mean")
+    update_json(mirror.folder / "sentence_bert_config.json", max_seq_length=17)
+    pooling = read()[0].pooling
+    assert (pooling.mode, pooling.length) == ("mean", 17)
+
+
+def test_a_draft_model_may_be_a_pickle(mirror, tmp_path):
+    folder = shutil.copytree(mirror.folder, tmp_path / "org/draft")
+    (folder / "model.safetensors").rename(folder / "pytorch_model.bin")
+    settings = Settings(
+        speculative_algorithm="STANDALONE", speculative_draft_model_path="org/draft"
+    )
+    draft = read_draft_model(read()[0], settings)
+    assert Path(draft.folder, "pytorch_model.bin").exists()
+
+
+@pytest.mark.parametrize(("name", "place"), [("./vit", "org/model/vit"), ("org/vit", "org/vit")])
+def test_a_vision_tower_is_in_a_folder_or_a_repository(mirror, tmp_path, name, place):
+    transformers.CLIPVisionConfig().save_pretrained(tmp_path / place)
+    transformers.CLIPImageProcessorPil(image_mean=[0.0] * 3).save_pretrained(tmp_path / place)
+    (tmp_path / place / "pytorch_model.bin").write_text("tower")
+    update_json(
+        mirror.folder / "config.json",
+        architectures=["LlavaLlamaForCausalLM"],
+        mm_vision_tower=name,
+        mm_projector_type="mlp2x_gelu",
+        image_aspect_ratio="pad",
+    )
+    media = read()[0].media
+    assert (media.mean, media.has_own_weights) == ((0, 0, 0), False)
+    assert Path(media.folder, "pytorch_model.bin").read_text() == "tower"
+
+
+def test_an_adapter_comes_from_a_mirror_and_from_the_cache_only_offline(
+    mirror, tmp_path, monkeypatch
+):
+    def gather(scratch):
+        scratch.mkdir()
+        Gatherer(scratch, 100).from_source("org/model", ImportRoots([]))
+        return (scratch / "adapter_model.bin").read_text()
+
+    for name in "adapter_config.json", "adapter_model.bin":
+        (mirror.folder / name).write_text("old")
+        hf_hub_download("org/model", name)
+    monkeypatch.setattr("tests.support.hub.COMMIT", "2" * 40)
+    (mirror.folder / "adapter_model.bin").write_text("new")
+    assert gather(tmp_path / "online") == "new"
+    mirror.intercept = lambda path: (503, {})
+    with pytest.raises(ApiError, match="answered 503"):
+        gather(tmp_path / "outage")
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert gather(tmp_path / "offline") == "old"
