@@ -1,14 +1,15 @@
 PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
-INSTALL := $(BIN)/pip install --constraint constraints.txt
-# With a GPU, the CUDA kernels come too.
-CUDA := $(if $(shell nvidia-smi --list-gpus 2>/dev/null | grep ^GPU),cuda)
+# With a GPU, the packages are those of the GPU image.
+CUDA := $(shell nvidia-smi --list-gpus 2>/dev/null | grep -m1 -o ^GPU)
+LOCK := $(if $(CUDA),ops/container/constraints-gpu.txt,constraints.txt)
+INSTALL := $(BIN)/pip install --constraint $(LOCK)
+INSTALL_CUDA := $(if $(CUDA),$(BIN)/pip install --no-deps --requirement $(LOCK))
 STACK := $(BIN)/pytest -m 'stack and not long'
 WORKERS := --numprocesses=auto --maxprocesses=4 --dist=loadfile
-comma := ,
 
-.PHONY: serve test test-stack stack-image stack-rest test-long fuzz lint format generate bytecode
+.PHONY: serve test test-stack stack-image stack-rest test-long fuzz lint format generate lock bytecode
 
 serve: $(VENV)/.serve
 	$(BIN)/appliance serve $(ARGS)
@@ -57,6 +58,11 @@ generate: $(VENV)/.dev
 	$(BIN)/python -m appliance.cli.reference > docs/flags.md
 	$(BIN)/python -m tests.compat.surface
 
+# It needs only uv, so that it works when the pins are too stale to install.
+lock: | $(BIN)/pip
+	$(BIN)/pip install --quiet --constraint constraints.txt uv
+	$(BIN)/python ops/lock.py $(ARGS)
+
 # Tests start hundreds of processes, and Python may have been told to keep no bytecode itself.
 bytecode: $(VENV)/.dev
 	$(BIN)/python -m compileall -q appliance admin migrations
@@ -65,12 +71,14 @@ $(BIN)/pip:
 	$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed: make PYTHON=python3.12")'
 	$(PYTHON) -m venv $(VENV)
 
-$(VENV)/.serve: pyproject.toml constraints.txt | $(BIN)/pip
-	$(INSTALL) --editable '.$(if $(CUDA),[cuda])'
+$(VENV)/.serve: pyproject.toml $(LOCK) | $(BIN)/pip
+	$(INSTALL_CUDA)
+	$(INSTALL) --editable .
 	touch $@
 
-$(VENV)/.dev: pyproject.toml constraints.txt | $(BIN)/pip
-	$(INSTALL) --editable '.[dev$(if $(CUDA),$(comma)cuda)]'
+$(VENV)/.dev: pyproject.toml $(LOCK) | $(BIN)/pip
+	$(INSTALL_CUDA)
+	$(INSTALL) --editable '.[dev]'
 	touch $@ $(VENV)/.serve
 
 $(VENV)/.clients: $(VENV)/.dev

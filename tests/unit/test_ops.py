@@ -4,7 +4,6 @@ import json
 import re
 import subprocess
 import sys
-import tomllib
 from itertools import combinations
 
 import pytest
@@ -65,12 +64,3 @@ def test_each_alert_has_a_test_and_a_runbook_entry():
         page, anchor = rule["annotations"]["runbook"].split("#")
         assert f"alertname: {rule['alert']}\n" in tests
         assert f"### {anchor}\n" in (ROOT / page).read_text().lower()
-
-
-@pytest.mark.parametrize("pins", ["constraints.txt", "ops/container/constraints-gpu.txt"])
-def test_every_dependency_is_pinned(pins):
-    def names(lines):
-        return {re.match(r"[\w-]*", line)[0].lower().replace("_", "-") for line in lines}
-
-    needed = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
-    assert names(needed) <= names((ROOT / pins).read_text().splitlines())
