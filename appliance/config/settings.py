@@ -65,7 +65,7 @@ class Settings(BaseModel):
     context_length: Count | None = None
     """Most tokens in a request, prompt and output together. Default: the model's."""
     device: Annotated[Literal["auto", "cuda", "cpu"], lower] = "auto"
-    """Where the model runs."""
+    """Where the model runs. `auto` is the CPU only on a host that shows no GPU."""
     base_gpu_id: Annotated[int, Field(ge=0)] = 0
     """The first GPU."""
     dtype: Dtype = "auto"
@@ -216,11 +216,11 @@ class Settings(BaseModel):
     disable_radix_cache: bool = False
     """Share no prefixes between requests."""
     max_running_requests: Count | None = None
-    """Sequences in a batch. Default: 512 on a GPU, 64 on a CPU."""
+    """Sequences in a batch. Default: 64 to 512 on a GPU, by its free memory; 64 on a CPU."""
     max_queued_requests: Annotated[int, Field(ge=0)] = 16384
     """Sequences that may wait; more get 503."""
     chunked_prefill_size: Annotated[int, AfterValidator(chunk_size)] | None = None
-    """Tokens in a step; -1 is `--max-prefill-tokens`. Default: 8,192 on a GPU, 512 on a CPU."""
+    """Tokens in a step; -1 is `--max-prefill-tokens`. Default: GPU 1,024 to 8,192; CPU 512."""
     max_prefill_tokens: Count = 16384
     """Upper bound on the tokens in a step, where it is given or chunking is off."""
     paced_step_size: Annotated[int, Field(ge=0)] | None = None

@@ -14,13 +14,14 @@ from appliance.config.engine import DraftingConfig, EngineConfig, SchedulerConfi
 from appliance.config.errors import StartError, first_line
 from appliance.engine.balancer import Balancer
 from appliance.engine.calibration import measure_costs
+from appliance.engine.device import choose_device
 from appliance.engine.follower import Follower, Leader
 from appliance.engine.kernel_choice import choose_kernels, choose_stash, shares_prefixes
 from appliance.engine.ledger import Ledger
 from appliance.engine.loop import Engine
 from appliance.engine.networks import new_networks, new_weights
 from appliance.engine.profiler import Profiler
-from appliance.engine.sizing import Sizes, choose_device, choose_pace, size_engine
+from appliance.engine.sizing import Sizes, choose_pace, size_engine
 from appliance.engine.tiers.lower import LowerTiers
 from appliance.engine.tiers.store import PageStore
 from appliance.engine.traits import kv_format, traits
@@ -96,7 +97,7 @@ def _explained() -> Iterator[None]:
 
 def _load(config: EngineConfig, mesh: Mesh) -> tuple[Sizes, Kernels, WeightTable]:
     sizes = size_engine(config, mesh)
-    kernels = choose_kernels(config, sizes.dtype, mesh.device.type == "cuda")
+    kernels = choose_kernels(config, sizes.dtype, mesh.device)
     log.info("%s", sizes)
     is_read = not config.dummy_weights
     weights = new_weights(config.model, sizes.dtype, mesh.device, is_read, config.place)

@@ -11,6 +11,7 @@ from appliance.config.engine import EngineConfig
 from appliance.config.errors import StartError
 from appliance.config.layout import projections
 from appliance.config.model import AttentionSpec
+from appliance.engine.device import is_before_ampere
 from appliance.kernels import reference
 from appliance.kernels.interface import Kernels
 from appliance.kernels.reference.compiled import compiled_kernels
@@ -19,10 +20,12 @@ from appliance.runner.updates.staging import Stash
 log = logging.getLogger(__name__)
 
 
-def choose_kernels(config: EngineConfig, dtype: torch.dtype, on_gpu: bool) -> Kernels:
+def choose_kernels(config: EngineConfig, dtype: torch.dtype, device: torch.device) -> Kernels:
+    on_gpu = device.type == "cuda"
     models = config.model, config.speculation and config.speculation.model
     is_decoder = not config.model.spec.encoder
     suits = dtype != torch.float32 and all(_suits_cuda(m.spec.attention) for m in models if m)
+    suits = suits and not is_before_ampere(device)
     if config.is_deterministic:
         _check_deterministic(config, on_gpu and suits and is_decoder)
     if config.compiles and is_decoder and not on_gpu:
@@ -31,8 +34,8 @@ def choose_kernels(config: EngineConfig, dtype: torch.dtype, on_gpu: bool) -> Ke
         log.warning("--enable-torch-compile has no effect: it is for decoders on the CPU")
     if on_gpu and is_decoder and not suits:
         log.warning(
-            "The fast kernels need a 16-bit dtype and heads of 16 to 256 dimensions: "
-            "using the reference kernels, which are much slower"
+            "The fast kernels need Ampere or later, a 16-bit dtype and heads of 16 to 256 "
+            "dimensions: using the reference kernels, which are much slower"
         )
     return _cuda(config.is_deterministic) if on_gpu and is_decoder and suits else reference
 

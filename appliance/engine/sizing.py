@@ -1,4 +1,4 @@
-"""Chooses the device, the dtype, and the sizes of the pool and of a step."""
+"""Divides the device's memory among the weights, a step, the adapters and the KV pool."""
 
 import logging
 from dataclasses import dataclass
@@ -11,7 +11,9 @@ from appliance.config.errors import StartError
 from appliance.config.layout import adaptable_modules, packed_size
 from appliance.config.model import EMBEDDING, HEAD, DecoderSpec
 from appliance.config.sharing import TierConfig
+from appliance.engine.device import choose_device, choose_dtype
 from appliance.engine.networks import new_draft_weights, new_weights
+from appliance.engine.step_size import StepCosts, step_divisor, step_size
 from appliance.kernels.interface import FP8
 from appliance.models.shards import own_spec
 from appliance.parallel.mesh import Mesh
@@ -26,7 +28,6 @@ _WINDOW_RATIO = 0.5
 _HOST_SHARE = 0.5  # Of free host memory, for a tier whose size was not given.
 _COLLECTIVE_BYTES = 2 * memory.GIB  # For NCCL's buffers.
 _TOWER_BYTES = 3 * memory.GIB  # For its largest input, and the cache of its results.
-_GPU_DRAFT_ROWS, _CPU_DRAFT_ROWS = 256, 32  # Past these, a row costs what its token is worth.
 
 
 @dataclass(frozen=True)
@@ -48,7 +49,8 @@ class Sizes:
         return (
             f"{self.device}, {self.dtype_name}: weights {self.weight_bytes / memory.GIB:.2f} GiB, "
             f"KV pool {self.runner.pages * PAGE_SIZE:,} tokens in {self.kv_bytes / memory.GIB:.2f} "
-            f"GiB, requests of up to {self.runner.max_length:,} tokens"
+            f"GiB, requests of up to {self.runner.max_length:,} tokens, steps of up to "
+            f"{self.step_tokens:,} tokens and {self.runner.slots:,} sequences"
         )
 
 
@@ -58,31 +60,17 @@ def size_engine(config: EngineConfig, mesh: Mesh | None = None) -> Sizes:
     mesh = mesh or Mesh(choose_device(config))
     device = mesh.device
     on_gpu = device.type == "cuda"
-    dtype = _dtype(config, on_gpu)
+    dtype = choose_dtype(config, device)
     kv_dtype = {"auto": dtype, "fp8_e4m3": FP8, "fp8_e5m2": torch.float8_e5m2}[config.kv_dtype]
     has_fp8 = kv_dtype != dtype or (spec.quantization and spec.quantization.method == "fp8")
     if has_fp8 and on_gpu and torch.cuda.get_device_capability(device) < (8, 9):
         raise StartError("FP8 needs a GPU of compute capability 8.9 or more: use 16 bits, or AWQ")
-    slots = config.slots or (512 if on_gpu else 64)
-    step_tokens = config.step_tokens or (8192 if on_gpu else 512)
     speculation, meta = config.speculation, torch.device("meta")
-    draft_rows = slots * (1 + speculation.length) if speculation else 0
-    draft_rows = min(draft_rows, _GPU_DRAFT_ROWS if on_gpu else _CPU_DRAFT_ROWS)
-    max_rows = max(slots, draft_rows)
-    max_tokens = step_tokens + max_rows
     weight_bytes = new_weights(model, dtype, meta, place=place).bytes
     own, drafts = own_spec(spec, place), list[DecoderSpec]()
     if speculation and speculation.model and not place.rank:
         drafts.append(speculation.model.spec)
         weight_bytes += new_draft_weights(drafts[0], dtype, meta).bytes
-    working = sum(
-        memory.working_bytes(each, dtype, max_tokens, max_rows, model.context_length)
-        for each in (own, *drafts)
-    )
-    working += _TOWER_BYTES if model.media and on_gpu else 0
-    working += _COLLECTIVE_BYTES if place.ranks > 1 and on_gpu else 0
-    sharers = config.meeting.neighbours if config.meeting.shares_gpu or not on_gpu else 1
-    budget = memory.kv_budget(device, weight_bytes, working, config.memory_fraction, sharers)
     layers = place.layers(spec.layers)
     window_bytes = memory.page_bytes(own, kv_dtype, len(spec.windowed.intersection(layers)))
     page_bytes = memory.page_bytes(own, kv_dtype, len(layers)) - window_bytes
@@ -90,6 +78,23 @@ def size_engine(config: EngineConfig, mesh: Mesh | None = None) -> Sizes:
     if config.logs_routes and spec.experts and not place.rank:
         of_all_lanes += PAGE_SIZE * spec.layers * spec.experts.chosen * 2
     page_bytes += of_all_lanes * place.lanes
+    sharers = config.meeting.neighbours if config.meeting.shares_gpu or not on_gpu else 1
+    extra_bytes = _TOWER_BYTES if model.media and on_gpu else 0
+    extra_bytes += _COLLECTIVE_BYTES if place.ranks > 1 and on_gpu else 0
+    room = memory.free_and_total(device)[0] // sharers - weight_bytes - extra_bytes
+    # No sequence outgrows the pool, so its tables need not cover a longer context.
+    most_tokens = max(room, 0) // max(page_bytes, 1) * PAGE_SIZE
+    step_costs = StepCosts(
+        specs=[own, *drafts],
+        dtype=dtype,
+        on_gpu=on_gpu,
+        max_length=min(model.context_length, most_tokens),
+    )
+    (negated_divisor,) = mesh.least(-step_divisor(config, step_costs, room))
+    step = step_size(config, on_gpu, -negated_divisor)
+    slots, step_tokens = step.slots, step.tokens
+    working = step_costs.bytes_for(step) + extra_bytes
+    budget = memory.kv_budget(device, weight_bytes, working, config.memory_fraction, sharers)
     host_room = memory.free_and_total(torch.device("cpu"))[0] // config.meeting.neighbours
     budget, host_room, *most = mesh.least(
         budget, host_room, -page_bytes, -window_bytes, -weight_bytes
@@ -108,8 +113,8 @@ def size_engine(config: EngineConfig, mesh: Mesh | None = None) -> Sizes:
     runner = RunnerConfig(
         pages,
         slots,
-        max_rows,
-        max_tokens,
+        step.max_rows,
+        step.max_tokens,
         max_length,
         model.sampled_ids,
         adapter_slots,
@@ -127,22 +132,9 @@ def size_engine(config: EngineConfig, mesh: Mesh | None = None) -> Sizes:
         else 0,
     )
     kv_bytes = pages * page_bytes + window_pages * window_bytes
-    return Sizes(device, dtype, kv_dtype, step_tokens, runner, weight_bytes, kv_bytes, draft_rows)
-
-
-def choose_device(config: EngineConfig) -> torch.device:
-    if config.device == "cpu" or (config.device == "auto" and not torch.cuda.is_available()):
-        if config.meeting.neighbours > 1:
-            torch.set_num_threads(max(torch.get_num_threads() // config.meeting.neighbours, 1))
-        return torch.device("cpu")
-    if config.gpu_id >= (count := torch.cuda.device_count()):
-        raise StartError(
-            f"GPU {config.gpu_id} was asked for, but torch {torch.__version__} sees {count} GPUs: "
-            "check the driver, --tp-size and --dp-size, or pass --device cpu"
-        )
-    torch.cuda.set_device(config.gpu_id)
-    torch.set_num_threads(1)  # The host's tensors are tiny, and idle workers spin.
-    return torch.device("cuda", config.gpu_id)
+    return Sizes(
+        device, dtype, kv_dtype, step_tokens, runner, weight_bytes, kv_bytes, step.draft_rows
+    )
 
 
 def choose_pace(config: EngineConfig, sizes: Sizes) -> int:
@@ -152,15 +144,6 @@ def choose_pace(config: EngineConfig, sizes: Sizes) -> int:
     experts = config.model.spec.experts
     sparsity = experts.count // experts.chosen if experts else 1
     return _PACE * max(sparsity, _PACED_BYTES // sizes.weight_bytes)
-
-
-def _dtype(config: EngineConfig, on_gpu: bool) -> torch.dtype:
-    name = config.dtype
-    if name == "auto" and not on_gpu:
-        name = "float32"  # Most CPUs emulate 16-bit matrix products, slowly.
-    elif name == "auto":
-        name = "float16" if config.model.checkpoint_dtype == "float16" else "bfloat16"
-    return {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}[name]
 
 
 def _adapter_room(config: EngineConfig, spec: DecoderSpec, affordable: int) -> tuple[int, int]:

@@ -12,6 +12,7 @@ import torch
 from appliance.config.errors import StartError, first_line
 from appliance.config.model import Activation
 from appliance.config.settings import Settings
+from appliance.engine.device import DRIVER_FILE, is_before_ampere, start_cuda, wants_gpu
 from appliance.engine.sizing import size_engine
 from appliance.launch import host
 from appliance.launch.configs import engine_config
@@ -22,13 +23,8 @@ from appliance.runner.memory import GIB
 _NOT_NEEDED = "not needed on the CPU"
 
 
-def _uses_gpu(settings: Settings) -> bool:
-    has_one = Path("/dev/nvidiactl").exists() or torch.cuda.is_available()
-    return settings.device == "cuda" or (settings.device == "auto" and has_one)
-
-
 def driver(settings: Settings) -> str:
-    if not _uses_gpu(settings):
+    if not wants_gpu(settings.device):
         return _NOT_NEEDED
     try:
         query = ["nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader"]
@@ -43,21 +39,22 @@ def driver(settings: Settings) -> str:
 
 
 def gpu(settings: Settings) -> str:
-    if not _uses_gpu(settings):
-        return "none is used; the model will run on the CPU"
-    if not torch.version.cuda:
+    if settings.device != "cpu" and DRIVER_FILE.exists() and not torch.version.cuda:
         raise StartError(f"torch {torch.__version__} has no CUDA: install a CUDA build")
-    if settings.base_gpu_id >= (count := torch.cuda.device_count()):
-        raise StartError(f"torch sees {count} GPUs: check CUDA_VISIBLE_DEVICES and --base-gpu-id")
+    if not wants_gpu(settings.device):
+        return "none is used; the model will run on the CPU"
+    start_cuda(settings.base_gpu_id)
     card = torch.cuda.get_device_properties(settings.base_gpu_id)
-    if card.major < 8:
-        raise StartError(f"{card.name} is older than Ampere: pass --dtype float32, which is slow")
     return f"{card.name}, {card.total_memory / GIB:.0f} GiB"
 
 
 def kernels(settings: Settings) -> str:
-    if not _uses_gpu(settings) or settings.dtype == "float32":
+    if not wants_gpu(settings.device) or settings.dtype == "float32":
         return "the reference kernels"
+    device = torch.device("cuda", settings.base_gpu_id)
+    is_usable = settings.base_gpu_id < torch.cuda.device_count() and torch.cuda.is_available()
+    if is_usable and is_before_ampere(device):
+        return "the reference kernels, which are slow: the fast ones need Ampere or later"
     try:
         found = f"Triton {version('triton')}, FlashInfer {version('flashinfer-python')}"
     except PackageNotFoundError as error:
@@ -74,12 +71,12 @@ def kernels(settings: Settings) -> str:
         raise StartError(
             "FlashInfer compiles with nvcc: install the CUDA toolkit, or set CUDA_HOME"
         )
-    if torch.cuda.is_available():
+    if is_usable:
         from appliance.kernels import cuda
 
-        ones = torch.ones(1, 256, dtype=torch.bfloat16, device=f"cuda:{settings.base_gpu_id}")
+        ones = torch.ones(1, 256, dtype=torch.bfloat16, device=device)
         try:
-            with torch.cuda.device(ones.device):
+            with torch.cuda.device(device):
                 cuda.gated(ones, Activation()).cpu()
         except Exception as error:  # Compilers fail in many ways.
             raise StartError(

@@ -72,8 +72,6 @@ def kv_budget(
 ) -> int:
     """Bytes for KV pages. Called before the weights are allocated."""
     free, total = (size // sharers for size in free_and_total(device))
-    if device.type == "cuda":
-        working += 3 * GIB // 2  # Graphs, and the libraries' kernels and workspaces.
     room = free - weights - working
     if room <= 0:
         raise StartError(

@@ -18,4 +18,4 @@ from tests.support.engine import engine_config
 def test_determinism_is_refused_where_it_would_not_hold(tiny, options, cause):
     config = engine_config(tiny, is_deterministic=True, **options)
     with pytest.raises(StartError, match=f"does not work with {cause}"):
-        choose_kernels(config, torch.bfloat16, on_gpu=False)
+        choose_kernels(config, torch.bfloat16, torch.device("cpu"))
