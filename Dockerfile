@@ -21,7 +21,8 @@ ENV PATH=/opt/appliance/bin:$PATH HF_HOME=/models APPLIANCE_DATA_DIR=/data \
 USER 10001:10001
 VOLUME ["/data", "/models"]
 EXPOSE 30000 30001
-HEALTHCHECK --interval=5s --timeout=5s --start-period=30m CMD ["appliance-ready"]
+# A first start may download for hours. The period ends with the first success.
+HEALTHCHECK --interval=5s --timeout=5s --start-period=168h CMD ["appliance-ready"]
 ENTRYPOINT ["tini", "--"]
 CMD ["appliance", "serve"]
 
@@ -45,10 +46,10 @@ RUN sh /source/ops/container/install /tmp/constraints-gpu.txt /source ${PIP_SOUR
 FROM gpu-base AS gpu
 COPY --from=gpu-build /opt/appliance /opt/appliance
 ENV PATH=/opt/appliance/bin:$PATH HF_HOME=/models APPLIANCE_DATA_DIR=/data \
-    APPLIANCE_HOST=0.0.0.0 APPLIANCE_ADMIN_HOST=0.0.0.0
+    APPLIANCE_HOST=0.0.0.0 APPLIANCE_ADMIN_HOST=0.0.0.0 APPLIANCE_DEVICE=cuda
 USER 10001:10001
 VOLUME ["/data", "/models"]
 EXPOSE 30000 30001
-HEALTHCHECK --interval=5s --timeout=5s --start-period=30m CMD ["appliance-ready"]
+HEALTHCHECK --interval=5s --timeout=5s --start-period=168h CMD ["appliance-ready"]
 ENTRYPOINT ["tini", "--"]
 CMD ["appliance", "serve"]

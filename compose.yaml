@@ -36,6 +36,7 @@ services:
       APPLIANCE_DATA_DIR: /data
       APPLIANCE_DATABASE_URL_FILE: /secrets/database-url
       APPLIANCE_METRICS_API_KEY_FILE: /secrets/metrics-key
+      APPLIANCE_DEVICE: ${APPLIANCE_DEVICE:-cuda} # Never the CPU in silence.
       APPLIANCE_MODEL_PATH: ${APPLIANCE_MODEL_PATH:-}
       APPLIANCE_GRAFANA_URL: ${APPLIANCE_GRAFANA_URL:-http://localhost:3000}
       HF_TOKEN: ${HF_TOKEN:-}
@@ -47,14 +48,14 @@ services:
       - data:/data
       - models:/models
       - appliance-secrets:/secrets:ro
-    shm_size: 1gb
+    shm_size: 4gb # NCCL uses it between GPUs. Only what is written takes memory.
     stop_grace_period: ${STOP_GRACE_PERIOD:-45s} # The drain takes up to 30 s.
     cap_drop: [ALL]
     deploy:
       resources:
         reservations:
           devices:
-            - { driver: nvidia, count: 1, capabilities: [gpu] }
+            - { driver: nvidia, device_ids: ["${GPUS:-all}"], capabilities: [gpu] }
     depends_on:
       secrets: { condition: service_completed_successfully }
       postgres: { condition: service_healthy }

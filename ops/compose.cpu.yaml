@@ -8,4 +8,6 @@ services:
     build: { target: cpu }
     image: appliance:cpu # A name of its own, so that an image built for the GPU is not reused.
     pull_policy: build
+    environment:
+      APPLIANCE_DEVICE: cpu
     deploy: !reset null

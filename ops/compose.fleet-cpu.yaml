@@ -5,4 +5,6 @@ services:
     build: { target: cpu }
     image: appliance-2:cpu
     pull_policy: build
+    environment:
+      APPLIANCE_DEVICE: cpu
     deploy: !reset null

@@ -121,11 +121,13 @@ def assert_served(services, files, url, by=None):
 def test_the_gpu_and_the_build(services, form, appliances):
     target, dockerfile = form.removeprefix("fleet-"), (ROOT / "Dockerfile").read_text()
     stage = re.search(rf"^FROM \S+ AS {target}\n(.*?)(^FROM|\Z)", dockerfile, re.S | re.M)[1]
-    assert "\nHEALTHCHECK " in stage
+    start_hours = re.search(r"^HEALTHCHECK .* --start-period=(\d+)h ", stage, re.M)[1]
+    assert int(start_hours) >= 48  # 700 GB at 40 Mbit/s.
     volumes = set(json.loads(re.search("^VOLUME (.*)", stage, re.M)[1]))
     volumes |= {"/shared"} if "fleet" in form else set()
     for appliance in map(services.get, appliances):
         assert ("nvidia" in str(appliance.get("deploy"))) == (target == "gpu")
+        assert appliance["environment"]["APPLIANCE_DEVICE"] == {"gpu": "cuda", "cpu": "cpu"}[target]
         assert appliance["build"] == services["secrets"]["build"]
         assert appliance["build"]["target"] == target
         assert volumes == {m["target"] for m in appliance["volumes"] if not m.get("read_only")}
@@ -278,6 +280,13 @@ def test_grafana_has_its_sources_its_dashboards_and_its_secrets(services, files)
     assert (len(set(secrets)), min(map(len, secrets))) == (4, 48)
     files.again()
     assert [path.read_text() for path in paths] == secrets
+
+
+@pytest.mark.parametrize(("line", "chosen"), [("", "all"), ("GPUS=", "all"), ("GPUS=2,3", "2,3")])
+def test_the_container_has_all_gpus_unless_some_are_chosen(tmp_path, line, chosen):
+    appliance = resolve(tmp_path, "gpu", f"{line}\n")["appliance"]
+    (gpus,) = appliance["deploy"]["resources"]["reservations"]["devices"]
+    assert gpus == {"driver": "nvidia", "device_ids": [chosen], "capabilities": ["gpu"]}
 
 
 def test_a_users_variables_pass_through(tmp_path):

@@ -1,95 +1,71 @@
-"""Builds the CPU image with no registry and no Docker engine, and serves from it."""
+"""Builds the images, and serves from them."""
 
-import json
 import os
+import re
 import signal
 import subprocess
-import sys
 
 import httpx
 import psutil
 import pytest
+from huggingface_hub import hf_hub_download
 from transformers import AutoTokenizer
 
-from appliance.launch.hub import DESCRIPTION, WEIGHTS, download
+from ops.lock import GPU
 from tests.support.gateways import Scheduler
+from tests.support.images import Image
 from tests.support.models import SMOL
 from tests.support.server import ROOT, free_port, wait_for
 
 pytestmark = [pytest.mark.stack, pytest.mark.timeout(1500)]
+# Its build fetches 3 GB and compiles FlashInfer's attention.
+GPU_IMAGE = [pytest.mark.long, pytest.mark.timeout(5400)]
+VARIABLES = [
+    "--env=HF_HUB_OFFLINE=1",
+    "--env=APPLIANCE_HOST=127.0.0.1",
+    "--env=APPLIANCE_ADMIN_HOST=127.0.0.1",
+    "--env=APPLIANCE_ADMIN_PORT=0",
+]
 
 
 @pytest.fixture(scope="module")
-def image(tmp_path_factory):
-    """(The buildah command, a container of the image, the image's configuration)"""
-    work = tmp_path_factory.mktemp("image")
-    buildah = [
-        "buildah",
-        "--storage-driver=vfs",
-        "--root",
-        work / "root",
-        "--runroot",
-        work / "run",
-    ]
+def cpu(tmp_path_factory):
+    with Image("cpu", tmp_path_factory.mktemp("image")) as image:
+        yield image
 
-    def run(*args):
-        return subprocess.check_output([*buildah, *args], text=True).strip()
 
-    debian = ["mmdebstrap", "--quiet", "--variant=minbase", "bookworm", work / "base.tar"]
-    bootstrap = subprocess.Popen(debian)
-    download = [
-        sys.executable,
-        "-m",
-        "pip",
-        "download",
-        "-q",
-        "--only-binary=:all:",
-        "--python-version=3.11",
-    ]
-    subprocess.run(
-        [*download, "-d", work / "wheels", "-c", ROOT / "constraints.txt", ROOT, "hatchling"],
-        check=True,
-    )
-    assert bootstrap.wait() == 0
-    base = run("from", "scratch")
-    run("add", "-q", base, work / "base.tar", "/")
-    run("commit", "-q", "--rm", base, "base")
-    build = [
-        *buildah,
-        "bud",
-        "--isolation=chroot",
-        "--format=docker",
-        "--pull-never",
-        "--target=cpu",
-    ]
-    build += ["--build-arg=CPU_BASE=localhost/base", f"--volume={work}/wheels:/wheels:ro"]
-    build += ["--build-arg=PIP_SOURCES=--quiet --no-index --find-links /wheels"]
-    subprocess.run([*build, "--tag=appliance", ROOT], check=True)
-    config = json.loads(run("inspect", "--type=image", "appliance"))["Docker"]["config"]
-    yield buildah, run("from", "--pull-never", "appliance"), config
-    run("rm", "--all")
-    run("rmi", "--all", "--force")
+@pytest.fixture(scope="module")
+def gpu(tmp_path_factory):
+    with Image("gpu", tmp_path_factory.mktemp("image")) as image:
+        yield image
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    """SmolLM2, in a folder that the image's user can read."""
+    folder = tmp_path_factory.mktemp("model")
+    names = "config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json"
+    files = [hf_hub_download(SMOL, name) for name in names]
+    subprocess.run(["install", "--mode=644", *files, folder], check=True)
+    folder.chmod(0o755)
+    return folder
 
 
 @pytest.mark.parametrize(
-    "start", ["own", *(pytest.param(name, marks=pytest.mark.long) for name in ("sglang", "grpc"))]
+    ("target", "start"),
+    [
+        ("cpu", "own"),
+        pytest.param("cpu", "sglang", marks=pytest.mark.long),
+        pytest.param("cpu", "grpc", marks=pytest.mark.long),
+        pytest.param("gpu", "own", marks=GPU_IMAGE),
+    ],
 )
 def test_it_answers_as_its_own_user_with_no_network_and_is_healthy_when_ready(
-    image, tmp_path, start
+    request, model, tmp_path, target, start
 ):
-    buildah, container, config = image
-    snapshot = download(SMOL, [*DESCRIPTION, *WEIGHTS], None)
-    model = tmp_path / "model"
-    subprocess.run(["cp", "-rL", "--no-preserve=mode", snapshot, model], check=True, umask=0o022)
+    image = request.getfixturevalue(target)
+    config, inside = image.config, image.inside(f"--volume={model}:/model:ro", *VARIABLES)
     port, log = free_port(), tmp_path / "log"
-    variables = [
-        "HF_HUB_OFFLINE=1",
-        "APPLIANCE_HOST=127.0.0.1",
-        "APPLIANCE_ADMIN_HOST=127.0.0.1",
-        "APPLIANCE_ADMIN_PORT=0",
-    ]
-    inside = [*buildah, "run", "--isolation=chroot", f"--volume={model}:/model:ro"]
-    inside += [*(f"--env={variable}" for variable in variables), container, "--"]
     serve = {
         "own": config["Cmd"],
         "sglang": ["python3", "-m", "sglang.launch_server", "--tp", "1"],
@@ -110,6 +86,7 @@ def test_it_answers_as_its_own_user_with_no_network_and_is_healthy_when_ready(
             "/model",
             "--port",
             str(port),
+            "--device=cpu",
         ]
         server = subprocess.Popen(command, stdout=file, stderr=file)
     try:
@@ -144,3 +121,27 @@ def test_it_answers_as_its_own_user_with_no_network_and_is_healthy_when_ready(
         if server.poll() is None:
             for process in psutil.Process(server.pid).children(recursive=True):
                 process.kill()
+
+
+@pytest.mark.long
+@pytest.mark.timeout(5400)
+def test_the_gpu_image_holds_its_lock_and_its_compiled_kernels(gpu):
+    def pins(text):
+        return set(re.findall(r"^[\w.-]+==\S+", text.lower().replace("_", "-"), re.M))
+
+    frozen = subprocess.check_output([*gpu.inside(), "pip", "freeze", "--all"], text=True)
+    installed = {pin for pin in pins(frozen) if not pin.startswith("pip==")}
+    assert installed == pins((ROOT / GPU.path).read_text())
+    find = ["find", "/opt/appliance", "-readable", "-name", "batch_prefill_*sm90.so"]
+    modules = subprocess.check_output([*gpu.inside(), *find], text=True)
+    assert sorted(re.findall(r"head_dim_qk_(\d+)[^/]*\.so", modules)) == ["128", "64"]
+
+
+@pytest.mark.long
+@pytest.mark.timeout(5400)
+def test_the_gpu_image_stops_with_the_cause_if_cuda_cannot_start(gpu, model):
+    inside = gpu.inside(f"--volume={model}:/model:ro", *VARIABLES)  # It is given no GPU.
+    command = [*inside, *gpu.config["Cmd"], "--model-path=/model", "--port=0"]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=300)
+    assert done.returncode == 1
+    assert "CUDA cannot start (Found no NVIDIA driver" in done.stderr
