@@ -2,7 +2,6 @@
 
 import pytest
 import torch
-import transformers
 
 from tests.support.drafters import add_mtp, save_eagle
 from tests.support.engine import (
@@ -82,10 +81,7 @@ def test_media(kind, tmp_path):
     model = MediaModel(tmp_path, kind, SHAPE)
     asks = list(asks_of(tmp_path, model))
     replies = generate(start_engine(tmp_path, **FAST | {"step_tokens": 20}), asks)
-    cases = [*zip(prompts(model), asks, replies, strict=True)]
-    if int(transformers.__version__.split(".")[1]) <= 18:  # These misplace the text after a video.
-        cases = cases[:3]
-    for (text, items), fields, reply in cases:
+    for (text, items), fields, reply in zip(prompts(model), asks, replies, strict=True):
         logits = model.logits(model.inputs(text, items), reply.tokens)
         logits[:, [*fields["sampling"].logit_bias]] -= 1e4
         truth = logits.log_softmax(1)[range(len(logits)), reply.tokens]
