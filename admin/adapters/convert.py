@@ -22,6 +22,7 @@ from appliance.config.admin import ImportConfig
 from appliance.config.errors import first_line
 from appliance.config.layout import adaptable_modules, packed_size
 from appliance.config.model import EMBEDDING, HEAD, ModelInfo
+from appliance.config.weight_files import list_shards
 
 Array = NDArray[Any]
 WEIGHTS, PICKLE = "adapter_model.safetensors", "adapter_model.bin"
@@ -164,7 +165,7 @@ def _check_copy(name: str, tensor: Array, module: str, model: ModelInfo) -> None
     """PEFT saves the base model's embeddings beside their adapter. They must be unchanged."""
     _check(name, tensor, (model.spec.vocab_size, model.spec.hidden_size))
     own = f"{EMBEDDING if model.spec.tied_embeddings else module}.weight"
-    for shard in sorted(Path(model.folder).glob("model*.safetensors")):
+    for shard in filter(Path.exists, list_shards(Path(model.folder))):
         with safe_open(shard, framework="np") as file:
             if own not in file.keys():  # noqa: SIM118 (it is not iterable)
                 continue

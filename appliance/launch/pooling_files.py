@@ -1,7 +1,6 @@
 """Finds out if a model embeds or scores, and how, from its sentence-transformers files."""
 
 import json
-import logging
 from pathlib import Path
 from typing import Any, get_args
 
@@ -10,7 +9,6 @@ from appliance.config.files import read_json, read_text
 from appliance.config.model import DecoderSpec, Pooling, PoolingMode
 from appliance.launch.hub import ModelFiles
 
-log = logging.getLogger(__name__)
 _OLD_KEYS = {
     "pooling_mode_cls_token": "cls",
     "pooling_mode_mean_tokens": "mean",
@@ -44,9 +42,9 @@ def read_pooling(
         if generates and not is_asked:
             return None
         if files.is_unknown("modules.json"):
-            log.warning(
-                "The cache has no modules.json, so the default pooling is used: if this is a "
-                "sentence-transformers model, start it once with the Hub in reach"
+            raise StartError(
+                "the cache does not say whether the model has a modules.json, which chooses its "
+                f"pooling: start it with the Hub in reach, or if it has none, serve {files.folder}"
             )
         return Pooling("mean", False) if spec.encoder else Pooling("lasttoken", True)
     if others := sorted(modules.keys() - {"Transformer", "Pooling", "Normalize"}):

@@ -292,6 +292,16 @@ def test_an_embedding_model_brings_its_modules(mirror):
     assert (pooling.mode, pooling.length) == ("mean", 17)
 
 
+def test_a_cache_that_does_not_say_how_to_pool_is_refused_offline(hub, monkeypatch):
+    transformers.AutoModelForCausalLM.from_pretrained("org/model")
+    transformers.AutoTokenizer.from_pretrained("org/model")
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    with pytest.raises(StartError, match=r"modules\.json, which chooses its pooling") as refusal:
+        read(is_embedding=True)
+    folder = str(refusal.value).rpartition("serve ")[2]
+    assert read(folder, is_embedding=True)[0].pooling.mode == "lasttoken"
+
+
 def test_a_draft_model_may_be_a_pickle(mirror, tmp_path):
     folder = shutil.copytree(mirror.folder, tmp_path / "org/draft")
     (folder / "model.safetensors").rename(folder / "pytorch_model.bin")
