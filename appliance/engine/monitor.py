@@ -17,6 +17,7 @@ from appliance.telemetry.metrics import (
     WeightMetrics,
     engine_labels,
     expert_move_counter,
+    flashinfer_failure_counter,
     preemption_counter,
     tier_counters,
 )
@@ -52,6 +53,7 @@ class Monitor:
         self.expert_moves = expert_move_counter(config.model_name)
         self.adapters = AdapterMetrics(config.model_name)
         self.weights = WeightMetrics(config.model_name)
+        flashinfer_failure_counter()  # The kernels count. This shows the series from the start.
         self._interval = config.decode_log_interval
         self._info = info
         self._cost = StepCost(spec, info)

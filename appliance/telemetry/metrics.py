@@ -6,6 +6,7 @@ Every label's values come from the code or the operator, and none from a caller.
 
 from bisect import bisect_left
 from collections.abc import Iterable, Sequence
+from functools import cache
 from itertools import product
 from typing import Final
 
@@ -161,6 +162,16 @@ def tier_counters(model: str) -> dict[str, Counter]:
 
 def expert_move_counter(model: str) -> Counter:
     return _counter("appliance_expert_moves_total", "Experts copied to a slot.", model_name=model)
+
+
+@cache
+def flashinfer_failure_counter() -> Counter:
+    """The counter of failed FlashInfer plans, for any rank and for a draft model too.
+
+    A process has only one, since two would overwrite each other in its file.
+    """
+    meaning = "FlashInfer plans that failed. Triton attends to prompts for a while after each."
+    return Counter("appliance_flashinfer_plan_failures_total", meaning, registry=None)
 
 
 def preemption_counter(engine: dict[str, str]) -> Counter:

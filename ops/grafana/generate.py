@@ -125,6 +125,12 @@ def engine() -> Rows:
                 "flops",
                 "Computed from the batch.",
             ),
+            graph(
+                "FlashInfer failures",
+                {"plans": rate("appliance_flashinfer_plan_failures_total")},
+                "ops",
+                "After each, prompts take a slower kernel for a while. The log has the cause.",
+            ),
         ],
         [
             graph("KV pool, in tokens", pool, "short"),

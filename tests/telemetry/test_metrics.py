@@ -80,6 +80,11 @@ def test_gauges_and_log_lines_follow_the_batch(server):
     assert 0.6 * decodes / 10 <= server.log.count("Decode batch. #running-req: ") <= decodes / 10
 
 
+def test_flashinfer_failures_are_shown_before_the_first(server):
+    name = "appliance_flashinfer_plan_failures_total"
+    assert [sample.value for sample in scrape(server, private=False) if sample.name == name] == [0]
+
+
 def test_no_caller_can_add_a_series(server):
     def flood(numbers):
         for n in numbers:

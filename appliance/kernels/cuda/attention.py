@@ -1,4 +1,5 @@
 import logging
+from time import monotonic
 
 import numpy as np
 import torch
@@ -6,11 +7,13 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from appliance.config.model import AttentionSpec
+from appliance.kernels.cuda.backoff import Backoff
 from appliance.kernels.cuda.paged import Sharing, TritonAttention
 from appliance.kernels.cuda.prompts import count_pairs, prompt_attention
 from appliance.kernels.interface import Batch, Launches, Slots
 from appliance.kernels.upload import upload
 from appliance.protocol.plan import Prefix
+from appliance.telemetry.metrics import flashinfer_failure_counter
 
 Tiles = NDArray[np.int32]
 log = logging.getLogger(__name__)
@@ -32,6 +35,7 @@ class PagedAttention:
         self._tiles: Tensor | None = None
         self._long: tuple[Tensor, Tensor] | None = None  # FlashInfer's queries, and its output.
         self._prompts = prompt_attention(batch.queries, spec, window, dtype)
+        self._backoff = Backoff()
         self._unplanned: tuple[list[int], list[int], list[list[int]]] | None = None
         self._layers_ahead = 0
         self._can_share = not (window or spec.latent)
@@ -55,7 +59,9 @@ class PagedAttention:
             return shared
         if sum(counts) <= _FEW_TOKENS:
             return self._plan_few(long_tiles(self._ours, short_rows, counts)) + shared
-        if self._prompts and count_pairs(counts, ends) * self._ours.spec.heads <= _FEW_PAIRS:
+        if not (self._prompts and self._backoff.is_due(monotonic())):
+            self._plan_tiles(counts)
+        elif count_pairs(counts, ends) * self._ours.spec.heads <= _FEW_PAIRS:
             self._unplanned, self._layers_ahead = (counts, ends, pages), _HEAD_START
             self._plan_tiles(counts)
         else:
@@ -100,17 +106,25 @@ class PagedAttention:
         return Sharing(self._words[0], self._words[1], self._words[2:].view(-1, 3)[:count])
 
     def _plan_prompts(self, counts: list[int], ends: list[int], pages: list[list[int]]) -> None:
+        """Gives the long rows to FlashInfer, or to Triton if FlashInfer cannot plan them."""
+        assert self._prompts
         self._unplanned = self._tiles = None
-        tokens = slice(self._short_rows, self._short_rows + sum(counts))
+        started_at = monotonic()
         try:
-            if self._prompts:
-                self._prompts.plan(counts, ends, pages)
-                self._long = self._batch.queries[tokens], self._batch.attended[tokens]
-                return
-        except Exception as error:  # It cannot compile for this GPU, or its workspace is too small.
-            log.warning("FlashInfer failed, so Triton attends to prompts from now on: %s", error)
-            self._prompts = None
-        self._plan_tiles(counts)
+            self._prompts.plan(counts, ends, pages)
+        except Exception as error:  # It lacks memory or workspace, or cannot compile for this GPU.
+            pause = self._backoff.failed(started_at, monotonic())
+            flashinfer_failure_counter().inc()
+            log.warning(
+                "FlashInfer failed, so Triton attends to prompts for %d s: %s", pause, error
+            )
+            self._plan_tiles(counts)
+            return
+        if self._backoff.failures:
+            log.info("FlashInfer attends to prompts again")
+        self._backoff.succeeded()
+        tokens = slice(self._short_rows, self._short_rows + sum(counts))
+        self._long = self._batch.queries[tokens], self._batch.attended[tokens]
 
     def _plan_tiles(self, counts: list[int]) -> None:
         self._tiles = upload(long_tiles(self._ours, self._short_rows, counts), self._words.device)
