@@ -1,3 +1,8 @@
+"""Every Triton kernel compiles for each GPU that we support, and fits in it."""
+
+import ast
+import json
+import re
 import subprocess
 import sys
 
@@ -5,21 +10,104 @@ import pytest
 
 from tests.support.server import ROOT, environment
 
-pytest.importorskip("triton")
+triton = pytest.importorskip("triton")
+
+# The shared memory that one block can opt in to, by compute capability, from CUDA's guide.
+SHARED_BYTES = {
+    80: 163 << 10,  # A100
+    86: 99 << 10,  # A10, RTX 30
+    89: 99 << 10,  # L4, L40, RTX 40
+    90: 227 << 10,  # H100, H200
+    100: 227 << 10,  # B200
+    120: 99 << 10,  # RTX 50, RTX PRO 6000
+}
+TENSOR_COLUMNS = {100: 512}  # The others have no tensor memory.
+# Patterns of cases. Together they reach every kernel and every target.
+SAMPLE = {
+    80: ["attention 96 bf16 bf16 shared", "quantized int4 bf16 6?", "norms bf16", "prepare"],
+    86: ["attention mla bf16 bf16 prefill", "moe plain bf16 8192", "lora bf16 64", "sample"],
+    89: ["attention 128 bf16 e4m3 store", "attention 128 bf16 e4m3 decode", "route"],
+    90: [
+        "attention mla bf16 bf16 prefill",
+        "attention 128 bf16 bf16 decode",
+        "attention 256-capped bf16 bf16 prefill",
+        "gemm bf16 3x2048x3072 plain",
+        "gemm bf16 8192x* gated",
+        "deterministic bf16 3x8192 gated",
+        "quantized fp8 bf16 16",
+        "gather bf16",
+        "stash bf16",
+    ],
+    100: ["attention mla bf16 bf16 prefill", "attention 256 bf16 bf16 prefill"],
+    120: ["attention 64-sinks bf16 bf16 decode", "moe mxfp4 bf16 1", "gemv fp16"],
+}
 
 
-def test_every_triton_kernel_compiles_for_hopper():
+def compile_cases(patterns, **variables):
+    """A report on each kernel that the cases launch. `patterns` are by compute capability."""
+    arguments = [f"{target}:{pattern}" for target, own in patterns.items() for pattern in own]
     done = subprocess.run(
-        [sys.executable, "-m", "tests.kernels.compile_for_hopper"],
+        [sys.executable, "-m", "tests.kernels.compile_for_targets", *arguments],
         cwd=ROOT,
-        env=environment(),
+        env=environment(CUDA_VISIBLE_DEVICES="", **variables),
         capture_output=True,
         text=True,
     )
     assert done.returncode == 0, done.stderr
-    expected = (
-        "_prepare _add_norm _gated _rotate_store _attend _merge _scan _pick _shrink _expand "
-        "_multiply _restore _widen _narrow _group _mix _route _project _tiled _stash _gather "
-        "_expand_gated"
-    )
-    assert set(done.stdout.split()) == set(expected.split())
+    return [json.loads(line) for line in done.stdout.splitlines()]
+
+
+def too_large(reports):
+    message = "sm_{capability}, {case}: {kernel} takes {shared_bytes} B, {tensor_columns} columns"
+    return [
+        message.format(**report)
+        for report in reports
+        if report["shared_bytes"] > SHARED_BYTES[report["capability"]]
+        or report["tensor_columns"] > TENSOR_COLUMNS.get(report["capability"], 0)
+    ]
+
+
+def never_compiled(reports):
+    """The Triton functions in the source that no compiled kernel is or calls."""
+    defined = set()
+    for path in (ROOT / "appliance").rglob("*.py"):
+        module = ".".join(path.relative_to(ROOT).with_suffix("").parts)
+        for node in ast.walk(ast.parse(path.read_text())):
+            decorators = map(ast.unparse, getattr(node, "decorator_list", ()))
+            if any(re.match(r"(triton\.)?jit\b", decorator) for decorator in decorators):
+                defined.add(f"{module}.{node.name}")
+    compiled = {name for report in reports for name in report["functions"]}
+    assert compiled <= defined
+    return defined - compiled
+
+
+@pytest.fixture(scope="module", params=["image", "installed"])
+def compiler(request, tmp_path_factory):
+    """A version of Triton and the variables that choose it. Each needs other amounts of memory."""
+    if request.param == "installed":
+        return triton.__version__, {}
+    pins = (ROOT / "ops/container/constraints-gpu.txt").read_text()
+    (version,) = set(re.findall(r"^triton==([^\s;]+)", pins, re.MULTILINE))
+    folder = tmp_path_factory.mktemp("triton")
+    install = ["pip", "install", "--quiet", "--no-deps", "--target", folder, f"triton=={version}"]
+    subprocess.run([sys.executable, "-m", *install], check=True)
+    return version, {"PYTHONPATH": str(folder)}
+
+
+def test_a_sample_with_every_kernel_compiles_and_fits():
+    reports = compile_cases(SAMPLE)
+    assert too_large(reports) == []
+    assert never_compiled(reports) == set()
+
+
+@pytest.mark.long
+@pytest.mark.timeout(1800)
+@pytest.mark.parametrize("capability", SHARED_BYTES, ids="sm_{}".format)
+def test_every_tuning_compiles_and_fits(compiler, capability):
+    version, variables = compiler
+    reports = compile_cases({capability: ["*"]}, **variables)
+    assert {report["triton"] for report in reports} == {version}
+    assert too_large(reports) == []
+    missing_modules = {name.rpartition(".")[0] for name in never_compiled(reports)}
+    # Only Hopper takes our tiled GEMM.
+    assert missing_modules == (set() if capability == 90 else {"appliance.kernels.cuda.tiled"})

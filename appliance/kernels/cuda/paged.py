@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import dataclass
-from functools import cache
 from typing import Literal, NamedTuple
 
 import torch
@@ -12,6 +11,7 @@ from torch import Tensor
 
 from appliance.config.model import AttentionSpec
 from appliance.kernels.cuda.chain import is_chained, start_next, wait
+from appliance.kernels.cuda.target import DATACENTER_BLACKWELL, HOPPER, major_capability
 from appliance.kernels.interface import Batch, Slots
 from appliance.protocol.plan import PAGE_SIZE
 
@@ -37,11 +37,13 @@ _TUNINGS = {
 _LATENT_TUNINGS = {"short": _Tuning(16, 32, 4, 3, 256), "long": _Tuning(64, 64, 8, 2, 0)}
 
 
-@cache
-def _has_room() -> bool:
-    """Other GPUs have half the shared memory that the tunings are made for."""
-    target = tl.target_info.current_target()
-    return bool(target and target.arch // 10 in (9, 10))
+def _has_room(width: int) -> bool:
+    """Whether the GPU's shared memory holds Hopper's tiles, for values of this width.
+
+    A B200 has as much as Hopper, but its matrix instructions need more of it. Others have less.
+    """
+    major = major_capability()
+    return major == HOPPER or (major == DATACENTER_BLACKWELL and width <= 256)
 
 
 class Sharing(NamedTuple):
@@ -115,9 +117,9 @@ class TritonAttention:
         width = self.spec.value_dim
         tuning = (_LATENT_TUNINGS if width > 256 else _TUNINGS)[mode]
         if 128 < width <= 256:
-            keys, programs = 64 if _has_room() else 32, min(tuning.programs, 256)
+            keys, programs = 64 if _has_room(width) else 32, min(tuning.programs, 256)
             return tuning._replace(keys=keys, warps=4, stages=2, programs=programs)
-        if _has_room():
+        if _has_room(width):
             return tuning
         most, stages = (32, 2) if width > 256 else (64, 3)
         return tuning._replace(

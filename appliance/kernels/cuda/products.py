@@ -10,6 +10,7 @@ from torch import Tensor
 from appliance.config.model import Activation
 from appliance.kernels.cuda.chain import is_chained, take_turn
 from appliance.kernels.cuda.layers import NO_ACTIVATION, activate, add_norm, gated
+from appliance.kernels.cuda.target import HOPPER, major_capability
 from appliance.kernels.cuda.tiled import WIDE, Tiling, gated_usage, tiled_linear
 from appliance.kernels.interface import Norm, Projected
 
@@ -74,7 +75,8 @@ def _tiling(x: Tensor, weight: Tensor, is_gated: bool) -> Tiling | None:
 
 def _is_tuned(x: Tensor) -> bool:
     """Off the GPU, in tests, everything is."""
-    return not x.is_cuda or (x.itemsize == 2 and torch.cuda.get_device_capability(x.device)[0] == 9)
+    major = major_capability()
+    return major is None or (major == HOPPER and x.itemsize == 2)
 
 
 def _tuning(outputs: int, inputs: int, is_gated: bool) -> tuple[int, int]:
