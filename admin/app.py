@@ -12,7 +12,7 @@ from admin.batches import routes as batches
 from admin.console import routes as console
 from admin.console.pages import pages_router
 from admin.context import Services
-from admin.db import cause
+from admin.db import cause, is_disk_full
 from admin.files import routes as files
 from admin.flushes import routes as flushes
 from admin.groups import routes as groups
@@ -63,7 +63,7 @@ def create_app(services: Services) -> GuardedApp:
 
     async def database_down(request: Request, error: Exception) -> Response:
         log.warning("A call met a database fault: %s", cause(error))
-        if "full" in cause(error) or "No space" in cause(error):
+        if is_disk_full(error):
             return await app.respond(request, _disk_full())
         return await app.respond(request, unavailable("the database is not answering: try again"))
 

@@ -2,6 +2,7 @@
 
 import os
 import re
+import sqlite3
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -15,7 +16,7 @@ from sqlmodel import Session, SQLModel
 from appliance.config.errors import StartError, first_line
 
 _WAIT_SECONDS = 10
-_READ_ONLY = "25006"
+_READ_ONLY, _DISK_FULL = "25006", "53100"  # SQLSTATE codes.
 IDLE_LIMIT = "idle_in_transaction_session_timeout"
 
 
@@ -80,6 +81,14 @@ def common_time(session: Session) -> float:
 def cause(error: BaseException) -> str:
     """The driver's words, without the statement and its values."""
     return first_line(getattr(error, "orig", None) or error)
+
+
+def is_disk_full(error: BaseException) -> bool:
+    """Whether the driver's error code says that the database has no room."""
+    original = getattr(error, "orig", None)
+    if isinstance(original, sqlite3.Error):
+        return getattr(original, "sqlite_errorcode", None) == sqlite3.SQLITE_FULL
+    return getattr(original, "sqlstate", None) == _DISK_FULL
 
 
 def _sqlite(file: Path) -> sa.Engine:
