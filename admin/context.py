@@ -25,6 +25,7 @@ from admin.nodes.service import Nodes
 from admin.profiles.service import Profiles
 from admin.requests.service import Requests
 from admin.responses.service import Responses
+from admin.tenants.service import Tenants
 from admin.usage.budgets import Budgets
 from admin.usage.service import UsageReports
 from admin.weights.follower import Follower
@@ -50,6 +51,7 @@ class Services:
         self.ingester = ingester = Ingester(database, places.data.journal)
         self.publisher = KeyPublisher(database, places.keys, config.local_keys)
         self.keys = Keys(database, self.publisher, ingester)
+        self.tenants = Tenants(database, self.publisher, ingester)
         self.usage = UsageReports(database, ingester)
         self.budgets = Budgets(database, ingester, places, in_fleet)
         self.audit = AuditLog(database, ingester)
@@ -60,7 +62,7 @@ class Services:
         self.weights = WeightVersions(database, engine, self.journal, config.imports, in_fleet)
         self.follower = Follower(database, engine, self.weights, self.journal, config)
         self.imports, self.joins, self.loads = (Background(self.journal) for _ in range(3))
-        self.flushes = Flushes(database, engine, config.node)
+        self.flushes = Flushes(database, engine, self.tenants, config.node)
         self.profiles = Profiles(
             database, engine, places.data.profiles, config.node, config.max_profiles
         )

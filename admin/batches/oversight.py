@@ -7,7 +7,7 @@ from sqlmodel import col, select
 from admin.audit.models import AuditRow
 from admin.batches.models import BatchRow
 from admin.context import Admin
-from admin.fields import Id, Output, Page, PageOf
+from admin.fields import Id, Output, Page, PageOf, Text
 from admin.keys.models import KeyRow
 from appliance.access.keys import Scope
 from appliance.web.errors import not_found
@@ -32,9 +32,12 @@ class BatchOut(Output):
 
 
 @router.get("", openapi_extra=needs(Scope.METRICS))
-def list_all_batches(admin: Admin, paging: PageOf) -> Page[BatchOut]:
+def list_all_batches(admin: Admin, paging: PageOf, tenant: Text | None = None) -> Page[BatchOut]:
+    query = select(BatchRow)
+    if tenant:
+        query = query.filter_by(tenant=admin.tenants.for_filter(tenant, covers_past=True))
     with admin.database.read() as session:
-        rows, cursor = paging.fetch(session, select(BatchRow), BatchRow.number)
+        rows, cursor = paging.fetch(session, query, BatchRow.number)
         theirs = col(KeyRow.id).in_({row.key_id for row in rows})
         names = dict(session.exec(select(KeyRow.id, KeyRow.name).where(theirs)).all())
     return Page(data=[_out(row, names.get(row.key_id)) for row in rows], next_cursor=cursor)

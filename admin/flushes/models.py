@@ -24,7 +24,7 @@ class FlushRow(Table, table=True):
 
 
 class NewFlush(Input):
-    """With no field, everything is flushed."""
+    """With no field, everything is flushed. A key's own tenant goes by the key's name or id."""
 
     tenant: Text | None = None
     adapter: Text | None = None
@@ -35,6 +35,7 @@ class FlushOut(Output):
     id: str
     node: str
     tenant: str | None
+    tenant_name: str | None = None  # The key's, where the tenant is a key's own.
     adapter: str | None
     tiers: list[str] | None
     tokens_freed: int

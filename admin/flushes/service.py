@@ -1,13 +1,14 @@
 import asyncio
 import time
 
-from sqlmodel import select
+from sqlmodel import Session, select
 
 from admin.adapters.models import AdapterVersionRow
 from admin.audit.models import AuditRow
 from admin.db import Database
 from admin.fields import Page, Paging, new_id
 from admin.flushes.models import FlushOut, FlushRow, NewFlush
+from admin.tenants.service import Tenants, private_tenant_names
 from appliance.access.journal import Audit
 from appliance.protocol.client import EngineClient
 from appliance.protocol.commands import Flush
@@ -15,34 +16,48 @@ from appliance.web.errors import invalid
 
 
 class Flushes:
-    def __init__(self, database: Database, engine: EngineClient, node: str) -> None:
+    def __init__(
+        self, database: Database, engine: EngineClient, tenants: Tenants, node: str
+    ) -> None:
         self._database = database
         self._engine = engine
+        self._tenants = tenants
         self._node = node
 
     async def create(self, body: NewFlush, entry: Audit) -> FlushOut:
+        tenant = await asyncio.to_thread(self._tenant, body.tenant) if body.tenant else None
         digests = await asyncio.to_thread(self._digests, body.adapter) if body.adapter else None
         await asyncio.to_thread(self._database.ping)  # Do nothing that cannot be recorded.
         ack = await self._engine.command(
-            Flush(body.tenant, digests, frozenset(body.tiers) if body.tiers else None)
+            Flush(tenant, digests, frozenset(body.tiers) if body.tiers else None)
         )
         row = FlushRow(
             id=new_id("flush"),
             node=self._node,
             tokens_freed=ack.value,
             created_at=time.time(),
-            **body.model_dump(),
+            tenant=tenant,
+            **body.model_dump(exclude={"tenant"}),
         )
         detail = f"{ack.value} tokens of {body.tenant or 'all tenants'}"
-        await asyncio.to_thread(
-            self._database.add, row, AuditRow.of(entry, target=row.id, detail=detail)
-        )
-        return FlushOut.model_validate(row)
+        audit = AuditRow.of(entry, target=row.id, detail=detail)
+        return await asyncio.to_thread(self._record, row, audit)
 
     def page(self, paging: Paging) -> Page[FlushOut]:
         with self._database.read() as session:
             rows, cursor = paging.fetch(session, select(FlushRow), FlushRow.number)
-        return Page(data=[*map(FlushOut.model_validate, rows)], next_cursor=cursor)
+            return Page(data=_shown(session, rows), next_cursor=cursor)
+
+    def _record(self, row: FlushRow, audit: AuditRow) -> FlushOut:
+        with self._database.write() as session:
+            session.add_all([row, audit])
+            return _shown(session, [row])[0]
+
+    def _tenant(self, name: str) -> str:
+        tenant = self._tenants.find(name)
+        if tenant is None:
+            raise invalid("tenant", f"no tenant is named {name!r}: see `appliance keys list`")
+        return tenant
 
     def _digests(self, adapter: str) -> frozenset[str]:
         """Of all its versions."""
@@ -51,3 +66,12 @@ class Flushes:
         if not found:
             raise invalid("adapter", f"no adapter is named {adapter!r}")
         return frozenset(found)
+
+
+def _shown(session: Session, rows: list[FlushRow]) -> list[FlushOut]:
+    names = private_tenant_names(session, {row.tenant for row in rows if row.tenant})
+    shown = [FlushOut.model_validate(row) for row in rows]
+    for flush in shown:
+        if flush.tenant:
+            flush.tenant_name = names.get(flush.tenant, flush.tenant)
+    return shown

@@ -20,7 +20,8 @@ def list_keys(
     name: Text | None = None,
     tenant: Text | None = None,
 ) -> Page[KeyOut]:
-    return admin.keys.search(search, {"name": name, "tenant": tenant}, paging)
+    equal = {"name": name, "tenant": admin.tenants.for_filter(tenant)}
+    return admin.keys.search(search, equal, paging)
 
 
 @router.get("/{key_id}", openapi_extra=needs(Scope.ADMIN))

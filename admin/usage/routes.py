@@ -35,6 +35,7 @@ def get_usage(
 
     With `order`, the largest come first.
     """
+    tenant = admin.tenants.for_filter(tenant, covers_past=True)
     equal = {"key_id": key_id, "tenant": tenant, "model": model}
     question = Question.parse(equal, since, until, group_by or ["key_id", "model"], order)
     if format == "json":

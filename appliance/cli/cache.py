@@ -24,7 +24,9 @@ def commands() -> typer.Typer:
 
 
 def flush(
-    tenant: Annotated[str | None, typer.Option(help="Default: all.")] = None,
+    tenant: Annotated[
+        str | None, typer.Option(help="A key's own goes by the key's name. Default: all.")
+    ] = None,
     adapter: Annotated[str | None, typer.Option(help="Default: all, and the base model.")] = None,
     url: AdminUrl = None,
     key: AdminKey = None,
@@ -41,4 +43,4 @@ def list_flushes(
 ) -> None:
     """List past flushes."""
     rows = list(AdminClient(url, key, data_dir).pages("/cache-flushes"))
-    show_rows(rows, "id created_at tenant adapter tokens_freed", as_json)
+    show_rows(rows, "id created_at tenant_name adapter tokens_freed", as_json)

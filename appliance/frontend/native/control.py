@@ -2,7 +2,7 @@
 
 from typing import Annotated, Literal
 
-from fastapi import Request, Response
+from fastapi import Depends, Request, Response
 from fastapi.responses import PlainTextResponse
 from msgspec.structs import replace
 from pydantic import Field
@@ -27,6 +27,26 @@ class AbortRequest(Body):
     abort_all: bool = False
 
 
+class FlushRequest(Body):
+    tenant: Label | None = None
+    adapter: Label | None = None
+
+
+async def _flush_target(
+    tenant: str | None = None, adapter: str | None = None, body: FlushRequest | None = None
+) -> dict[str, str | None]:
+    """Whose pages a flush names, in its query or its body."""
+    in_query = {"tenant": tenant, "adapter": adapter}
+    in_body = body.model_dump(exclude_none=True) if body else {}
+    for name, value in in_body.items():
+        if in_query[name] not in (None, value):
+            raise invalid(name, "the query and the body differ: give it once")
+    return in_query | in_body
+
+
+FlushTarget = Annotated[dict[str, str | None], Depends(_flush_target)]
+
+
 class StartProfileRequest(Body):
     unsupported = lacking("output_dir profile_stages")  # No request names a path to write to.
 
@@ -48,19 +68,19 @@ class LoggingRequest(Body):
 
 @router.get("/flush_cache", openapi_extra=_FLUSH)
 @router.post("/flush_cache", openapi_extra=_FLUSH)
-async def flush_cache(request: Request, front: Front) -> PlainTextResponse:
-    flush = await front.admin.call(request, "/cache-flushes", {})
+async def flush_cache(request: Request, front: Front, target: FlushTarget) -> PlainTextResponse:
+    flush = await front.admin.call(request, "/cache-flushes", target)
     return PlainTextResponse(f"Cache flushed.\n{flush['tokens_freed']} tokens were freed.\n")
 
 
 @router.get("/clear_hicache_storage_backend", openapi_extra=_FLUSH)
 @router.post("/clear_hicache_storage_backend", openapi_extra=_FLUSH)
 @router.post("/hicache/storage-backend/clear", openapi_extra=_FLUSH)
-async def clear_disk_tier(request: Request, front: Front) -> PlainTextResponse:
+async def clear_disk_tier(request: Request, front: Front, target: FlushTarget) -> PlainTextResponse:
     if not front.config.public_settings["hicache_storage_backend"]:
         mend = "start with --enable-hierarchical-cache --hicache-storage-backend file"
         raise ApiError(400, f"there is no disk tier to clear: {mend}")
-    await front.admin.call(request, "/cache-flushes", {"tiers": ["disk"]})
+    await front.admin.call(request, "/cache-flushes", {**target, "tiers": ["disk"]})
     return PlainTextResponse("Hierarchical cache storage backend cleared.\n")
 
 

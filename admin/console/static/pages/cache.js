@@ -6,8 +6,8 @@ import { Confirm, Field, tell, useDialog } from "../ui/forms.js";
 import { Card, When } from "../ui/layout.js";
 import { PagedTable } from "../ui/table.js";
 
-function target({ tenant, adapter }) {
-  const owner = tenant ? `the tenant “${tenant}”` : "all tenants";
+function target({ tenant, tenant_name, adapter }) {
+  const owner = tenant ? `the tenant “${tenant_name ?? tenant}”` : "all tenants";
   return adapter ? `${owner}, with the adapter “${adapter}”` : owner;
 }
 
