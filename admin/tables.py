@@ -10,7 +10,7 @@ from admin.groups.models import GroupRow
 from admin.keys.models import KeyRow, RevisionRow
 from admin.nodes.models import NodeRow
 from admin.profiles.models import ProfileRow
-from admin.responses.models import ResponseRow
+from admin.responses.models import ContentRow, LinkRow, ResponseRow, StorageRow
 from admin.usage.models import CursorRow, HoldRow, UsageRow
 from admin.weights.models import ChoiceRow, VersionRow
 
@@ -25,6 +25,9 @@ BACKED_UP = (
     AdapterVersionRow,
     VersionRow,
     ResponseRow,
+    LinkRow,
+    ContentRow,
+    StorageRow,
     FileRow,
     BatchRow,
     LineRow,

@@ -1,1 +1,1 @@
-"""Stored responses, which admin keeps for the fronts without reading them."""
+"""Stored responses, which admin keeps for the frontends."""

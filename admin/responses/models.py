@@ -1,27 +1,55 @@
-from typing import Literal
+"""A response names the last links of two lists: its items, and its request's large fields.
+
+Lists that begin alike share those links, and equal contents share one row. Every digest covers the
+tenant, so tenants share nothing. Each `size` is what the row counts towards the tenant's limit.
+"""
 
 import sqlalchemy as sa
 from sqlmodel import Field
 
 from admin.db import Table
-from admin.fields import Input
 
-Status = Literal["queued", "in_progress", "completed", "incomplete", "failed", "cancelled"]
+ROW_BYTES = 256  # Counted for each row's digests and indexes.
 
 
 class ResponseRow(Table, table=True):
-    __tablename__ = "responses"
+    __tablename__ = "stored_responses"
 
     id: str = Field(primary_key=True)
     tenant: str
     status: str
-    response: str  # As JSON,
-    items: str  # and likewise all of its input, that of earlier responses included.
+    response: str = ""  # JSON, without what the lists hold.
+    is_finished: bool = False  # Its output is then the end of its items, and it changes no more.
+    last_item: str | None = Field(default=None, index=True)
+    last_field: str | None = Field(default=None, index=True)
+    num_outputs: int = 0
+    size: int = Field(default=0, sa_type=sa.BigInteger)
     updated_at: float = Field(sa_type=sa.Double)
     expires_at: float = Field(sa_type=sa.Double, index=True)
 
 
-class Saved(Input):
-    status: Status
-    response: str
-    items: str | None = None  # Only the first time.
+class LinkRow(Table, table=True):
+    __tablename__ = "response_links"
+
+    digest: str = Field(primary_key=True)  # Of the three fields that follow.
+    previous: str | None = Field(index=True)
+    label: str  # An item's id as JSON, or a field's name.
+    content: str = Field(index=True)
+    size: int
+
+
+class ContentRow(Table, table=True):
+    __tablename__ = "response_contents"
+
+    digest: str = Field(primary_key=True)
+    size: int = Field(sa_type=sa.BigInteger)
+    data: str  # JSON.
+
+
+class StorageRow(Table, table=True):
+    """The sum of a tenant's sizes. Its lock orders all changes to that tenant's lists."""
+
+    __tablename__ = "response_storage"
+
+    tenant: str = Field(primary_key=True)
+    size: int = Field(sa_type=sa.BigInteger)

@@ -1,29 +1,40 @@
-from typing import Any
+import asyncio
+
+from fastapi import Request, Response
+from msgspec.json import decode, encode
 
 from admin.context import Admin
 from admin.fields import Id
-from admin.responses.models import Saved
 from admin.stored import Tenant, stored_router
 from appliance.access.keys import Scope
+from appliance.protocol.responses import SavedResponse
 from appliance.web.routing import needs
 
 router = stored_router("responses")
 _INFERENCE = needs(Scope.INFERENCE)
 
 
-@router.put("/{name}", openapi_extra=needs(Scope.INFERENCE, max_body=128 << 20))
-def save_response(name: Id, body: Saved, tenant: Tenant, admin: Admin) -> dict[str, str]:
-    return admin.responses.save(tenant, name, body)
+@router.put("", openapi_extra=_INFERENCE)
+async def save_response(request: Request, admin: Admin) -> dict[str, str]:
+    """The frontend has made the body, and checked its size."""
+    saved = decode(await request.body(), type=SavedResponse)
+    return {"status": await asyncio.to_thread(admin.responses.save, saved)}
+
+
+@router.get("", openapi_extra=_INFERENCE)
+def get_storage(tenant: Tenant, admin: Admin) -> dict[str, int]:
+    return {"bytes": admin.responses.stored_bytes(tenant)}
 
 
 @router.get("/{name}", openapi_extra=_INFERENCE)
-def get_response(name: Id, tenant: Tenant, admin: Admin) -> dict[str, Any]:
-    return admin.responses.get(tenant, name)
+def get_response(name: Id, tenant: Tenant, admin: Admin, with_items: bool = False) -> Response:
+    state = admin.responses.get(tenant, name, with_items)
+    return Response(encode(state), media_type="application/json")
 
 
-@router.post("/{name}/cancel", openapi_extra=_INFERENCE)
-def cancel_response(name: Id, tenant: Tenant, admin: Admin) -> dict[str, Any]:
-    return admin.responses.cancel(tenant, name)
+@router.post("/{name}/cancel", status_code=204, openapi_extra=_INFERENCE)
+def cancel_response(name: Id, tenant: Tenant, admin: Admin) -> None:
+    admin.responses.cancel(tenant, name)
 
 
 @router.delete("/{name}", status_code=204, openapi_extra=_INFERENCE)

@@ -1,15 +1,18 @@
 import time
-from typing import Any
 
-import sqlalchemy as sa
 from sqlmodel import Session, col, select
 
 from admin.db import Database, common_time
-from admin.responses.models import ResponseRow, Saved
+from admin.responses.lists import free_list, read_list
+from admin.responses.models import ROW_BYTES, ResponseRow, StorageRow
+from admin.responses.parts import join_items, join_response, split
+from appliance.protocol.responses import OPEN_STATUSES, ResponseState, SavedResponse
 from appliance.web.errors import not_found
 
-_OPEN = ("queued", "in_progress")
-_STALE_SECONDS = 30  # A front saves what it is still running far more often.
+_DELETED = "deleted"  # The status of an empty row that keeps a late save from undoing a deletion.
+_DELETED_SECONDS = 86400
+_STALE_SECONDS = 30  # A frontend saves what it is still running far more often.
+_PRUNED_AT_ONCE = 100
 
 
 class Responses:
@@ -17,56 +20,120 @@ class Responses:
         self._database = database
         self._seconds = seconds
 
-    def save(self, tenant: str, name: str, saved: Saved) -> dict[str, str]:
-        """Returns the status, which a cancel may have settled already."""
+    def save(self, saved: SavedResponse) -> str:
+        """Returns the stored status, which is `cancelled` after a cancel or a deletion.
+
+        Saves may come twice, or late: the first one that finishes a response holds.
+        """
+        parts = split(saved.tenant, saved.state)
+        is_finished = saved.state.status not in OPEN_STATUSES
         with self._database.write() as session:
-            now = common_time(session)
-            if saved.items is None:
-                row = _find(session, tenant, name, lock=True)
-            else:
+            storage = self._lock_storage(session, saved.tenant)
+            row, now = _row(session, saved.tenant, saved.id), common_time(session)
+            is_new = row is None
+            if row is None and saved.is_first:
                 row = ResponseRow(
-                    id=name,
-                    tenant=tenant,
+                    id=saved.id,
+                    tenant=saved.tenant,
+                    status=saved.state.status,
                     updated_at=now,
                     expires_at=time.time() + self._seconds,
-                    **saved.model_dump(),
                 )
-                session.add(row)
-            row.status = "cancelled" if row.status == "cancelled" else saved.status
-            row.response, row.updated_at = saved.response, now
-        return {"status": row.status}
+            if row is None or row.status == _DELETED:
+                return "cancelled"
+            if row.is_finished:
+                return row.status
+            if is_new or is_finished:
+                storage.size += parts.items.add(session) + parts.fields.add(session)
+                row.last_item, row.last_field = parts.items.last, parts.fields.last
+                row.num_outputs, row.is_finished = parts.num_outputs, is_finished
+            if row.status != "cancelled":
+                row.status = saved.state.status
+            size = ROW_BYTES + len(parts.rest)
+            storage.size += size - row.size
+            row.response, row.size, row.updated_at = parts.rest.decode(), size, now
+            session.add(row)
+        return row.status
 
-    def get(self, tenant: str, name: str) -> dict[str, Any]:
+    def get(self, tenant: str, name: str, with_items: bool = False) -> ResponseState:
         with self._database.read() as session:
-            return _out(_find(session, tenant, name), session)
+            row = _find(session, tenant, name)
+            fields = read_list(session, row.last_field)
+            items = read_list(session, row.last_item, None if with_items else row.num_outputs)
+            # Postgres shows each query the latest commit, so it may have been deleted meanwhile.
+            session.expunge(row)
+            _find(session, tenant, name)
+            is_stale = common_time(session) - row.updated_at > _STALE_SECONDS
+        is_lost = row.status in OPEN_STATUSES and is_stale
+        num_inputs = len(items) - row.num_outputs
+        return ResponseState(
+            status="failed" if is_lost else row.status,
+            response=join_response(row.response, fields, items[num_inputs:]),
+            items=join_items(items[:num_inputs]),
+        )
 
-    def cancel(self, tenant: str, name: str) -> dict[str, Any]:
+    def cancel(self, tenant: str, name: str) -> None:
         with self._database.write() as session:
-            row = _find(session, tenant, name, lock=True)
-            row.status = "cancelled" if row.status in _OPEN else row.status
-            return _out(row, session)
+            self._lock_storage(session, tenant)
+            row = _find(session, tenant, name)
+            if row.status in OPEN_STATUSES:
+                row.status = "cancelled"
 
     def delete(self, tenant: str, name: str) -> None:
         with self._database.write() as session:
-            session.delete(_find(session, tenant, name, lock=True))
+            storage = self._lock_storage(session, tenant)
+            row = _find(session, tenant, name)
+            storage.size -= _remove(session, row)
+            if row.is_finished:
+                now = time.time()
+                marker = ResponseRow(
+                    id=name,
+                    tenant=tenant,
+                    status=_DELETED,
+                    updated_at=now,
+                    expires_at=now + _DELETED_SECONDS,
+                )
+                session.add(marker)
+
+    def stored_bytes(self, tenant: str) -> int:
+        with self._database.read() as session:
+            storage = session.get(StorageRow, tenant)
+        return storage.size if storage else 0
 
     def prune(self) -> None:
-        with self._database.write() as session:
-            session.exec(sa.delete(ResponseRow).where(col(ResponseRow.expires_at) < time.time()))
+        """Removes the expired responses, each in a short transaction of its own."""
+        while expired := self._expired():
+            for tenant, name in expired:
+                with self._database.write() as session:
+                    storage = self._lock_storage(session, tenant)
+                    row = _row(session, tenant, name)
+                    if row:  # Unless another appliance was first.
+                        storage.size -= _remove(session, row)
+
+    def _expired(self) -> list[tuple[str, str]]:
+        query = select(ResponseRow.tenant, ResponseRow.id).limit(_PRUNED_AT_ONCE)
+        with self._database.read() as session:
+            return list(session.exec(query.where(col(ResponseRow.expires_at) < time.time())))
+
+    def _lock_storage(self, session: Session, tenant: str) -> StorageRow:
+        insert = self._database.insert(StorageRow).values(tenant=tenant, size=0)
+        session.connection().execute(insert.on_conflict_do_nothing())
+        return session.exec(select(StorageRow).filter_by(tenant=tenant).with_for_update()).one()
 
 
-def _find(session: Session, tenant: str, name: str, lock: bool = False) -> ResponseRow:
-    query = select(ResponseRow).filter_by(id=name, tenant=tenant)
-    row = session.exec(query.with_for_update() if lock else query).first()
-    if row is None or row.expires_at < time.time():
+def _row(session: Session, tenant: str, name: str) -> ResponseRow | None:
+    return session.exec(select(ResponseRow).filter_by(id=name, tenant=tenant)).first()
+
+
+def _find(session: Session, tenant: str, name: str) -> ResponseRow:
+    row = _row(session, tenant, name)
+    if row is None or row.status == _DELETED or row.expires_at < time.time():
         raise not_found("response", name)
     return row
 
 
-def _out(row: ResponseRow, session: Session) -> dict[str, Any]:
-    is_lost = row.status in _OPEN and common_time(session) - row.updated_at > _STALE_SECONDS
-    return {
-        "status": "failed" if is_lost else row.status,
-        "response": row.response,
-        "items": row.items,
-    }
+def _remove(session: Session, row: ResponseRow) -> int:
+    """Returns the bytes that this frees."""
+    session.delete(row)
+    session.flush()
+    return row.size + free_list(session, row.last_item) + free_list(session, row.last_field)

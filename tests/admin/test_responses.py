@@ -1,15 +1,15 @@
 """Stored responses, and those that run in the background."""
 
-import json
 import time
 
 import openai
 import pytest
 import sqlalchemy as sa
 
-from admin.responses.models import ResponseRow, Saved
+from admin.responses.models import ResponseRow
 from admin.responses.service import Responses
 from appliance.web.errors import ApiError
+from tests.support.responses import saved
 from tests.support.server import bearer
 
 ENDLESS = {"model": "tiny", "input": "hi", "background": True, "extra_body": {"ignore_eos": True}}
@@ -73,13 +73,13 @@ def test_cancel_and_delete_stop_the_work(server):
 
 def test_one_whose_front_is_gone_has_failed_and_an_old_one_expires(database, monkeypatch):
     responses, now = Responses(database, seconds=100), time.time()
-    responses.save("t", "r", Saved(status="in_progress", response="{}", items=json.dumps([])))
-    assert responses.get("t", "r")["status"] == "in_progress"
+    responses.save(saved("r", [], status="in_progress", tenant="t"))
+    assert responses.get("t", "r").status == "in_progress"
     monkeypatch.setattr(time, "time", lambda: now + 50)
     with database.write() as session:  # Silence is judged by the database's clock.
         session.exec(sa.update(ResponseRow).values(updated_at=now - 50))
     responses.prune()
-    assert responses.get("t", "r")["status"] == "failed"
+    assert responses.get("t", "r").status == "failed"
     monkeypatch.setattr(time, "time", lambda: now + 150)
     with pytest.raises(ApiError, match="no response"):
         responses.get("t", "r")

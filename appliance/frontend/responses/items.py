@@ -1,8 +1,9 @@
 """The items of a conversation, and the chat messages that they stand for."""
 
-import secrets
+import hashlib
 from typing import Annotated, Any, Literal, Self
 
+from msgspec.json import encode
 from pydantic import BeforeValidator, Discriminator, Field, Tag, model_validator
 
 from appliance.frontend import limits
@@ -11,6 +12,12 @@ from appliance.frontend.fields import Label
 
 Item = dict[str, Any]
 _TEXT_PARTS = ("input_text", "output_text", "text", "reasoning_text", "summary_text", "refusal")
+_ID_PREFIXES = {
+    "message": "msg",
+    "function_call": "fc",
+    "function_call_output": "fco",
+    "reasoning": "rs",
+}
 
 
 def _texts(content: object) -> list[Any]:
@@ -67,7 +74,7 @@ class _Message(Body):
             return output_text(given) if is_own else {"type": "input_text", "text": given}
 
         parts = [text(p) if isinstance(p, str) else p.model_dump() for p in self.content]
-        return _item("message", self.id, "msg", role=self.role, content=parts)
+        return _item("message", self.id, role=self.role, content=parts)
 
 
 class _Call(Body):
@@ -78,7 +85,7 @@ class _Call(Body):
     status: Literal["completed", "in_progress", "incomplete"] = "completed"
 
     def item(self) -> Item:
-        return _item("function_call", self.id, "fc", **self.model_dump(exclude={"id"}))
+        return _item("function_call", self.id, **self.model_dump(exclude={"id"}))
 
 
 class _Output(Body):
@@ -88,7 +95,7 @@ class _Output(Body):
 
     def item(self) -> Item:
         fields = {"call_id": self.call_id, "output": "\n".join(self.output)}
-        return _item("function_call_output", self.id, "fco", **fields)
+        return _item("function_call_output", self.id, **fields)
 
 
 class _Reasoning(Body):
@@ -96,9 +103,7 @@ class _Reasoning(Body):
     content: _Texts = []
 
     def item(self) -> Item:
-        return _item(
-            "reasoning", self.id, "rs", summary=[], content=[*map(reasoning_text, self.content)]
-        )
+        return _item("reasoning", self.id, summary=[], content=[*map(reasoning_text, self.content)])
 
 
 def _kind(item: object) -> str:
@@ -144,6 +149,20 @@ def reasoning_text(text: str) -> Item:
     return {"type": "reasoning_text", "text": text}
 
 
+def with_ids(items: list[Item]) -> list[Item]:
+    """The items, where each that came without an id has one from its position and content.
+
+    A history that a client sends again thus gets the same ids, and is stored once.
+    """
+    named = []
+    for position, item in enumerate(items):
+        if not item["id"]:
+            digest = hashlib.sha256(encode([position, item])).hexdigest()
+            item = item | {"id": f"{_ID_PREFIXES[item['type']]}_{digest[:24]}"}
+        named.append(item)
+    return named
+
+
 def as_messages(items: list[Item]) -> list[dict[str, Any]]:
     """An assistant's thought, text and calls are several items, and one message."""
     messages: list[dict[str, Any]] = []
@@ -177,6 +196,5 @@ def _chat_part(part: Item) -> dict[str, Any]:
     return part | {"type": "image_url" if part["type"] == "input_image" else "text"}
 
 
-def _item(kind: str, given_id: str, prefix: str, **fields: Any) -> Item:
-    name = given_id or f"{prefix}_{secrets.token_hex(12)}"
-    return {"type": kind, "id": name, "status": "completed", **fields}
+def _item(kind: str, given_id: str, **fields: Any) -> Item:
+    return {"type": kind, "id": given_id, "status": "completed", **fields}

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 
 from fastapi import Depends, Query, Request, Response
 from fastapi.responses import JSONResponse, StreamingResponse
+from msgspec.json import encode
 
 from appliance.access.keys import Scope
 from appliance.frontend.context import Front
@@ -15,7 +16,7 @@ from appliance.frontend.openai.stored import checked_id
 from appliance.frontend.replies import GenerationResponse
 from appliance.frontend.responses.background import Run
 from appliance.frontend.responses.events import ResponseEvents
-from appliance.frontend.responses.items import Item
+from appliance.frontend.responses.items import Item, with_ids
 from appliance.frontend.responses.records import Record
 from appliance.frontend.responses.request import ResponsesRequest
 from appliance.frontend.translation import extras, renamed
@@ -47,7 +48,7 @@ async def create_response(body: ResponsesRequest, request: Request, front: Front
     if body.stream or body.background:
         call = dataclasses.replace(call, interval=front.config.requests.stream_interval)
     record = Record(front.admin, request, name)
-    record.items = items
+    record.items = encode(items)
 
     async def save(response: dict[str, Any]) -> bool:
         if body.background:
@@ -100,9 +101,10 @@ async def delete_response(response_id: str, record: Stored, front: Front) -> dic
 
 @router.post("/{response_id}/cancel", openapi_extra=_INFERENCE)
 async def cancel_response(record: Stored, front: Front) -> dict[str, Any]:
-    response = await record.cancel()
+    response, _ = await record.load()
     if not response["background"]:
         raise invalid("response_id", "only a response in the background can be cancelled")
+    await record.cancel()
     await front.runs.cancel(response["id"])
     return (await record.load())[0]
 
@@ -114,7 +116,7 @@ async def input_items(
     limit: Annotated[int, Query(ge=1, le=100)] = 20,
     order: Literal["asc", "desc"] = "desc",
 ) -> dict[str, Any]:
-    items = (await record.load())[1][:: 1 if order == "asc" else -1]
+    items = (await record.load(with_items=True))[1][:: 1 if order == "asc" else -1]
     names = [None, *(item["id"] for item in items)]
     if after not in names:
         raise invalid("after", "no input item has this id")
@@ -133,16 +135,16 @@ async def input_items(
 async def _items(body: ResponsesRequest, request: Request, front: Front) -> list[Item]:
     own = [given.item() for given in body.input]
     if (name := body.previous_response_id) is None:
-        return own
+        return with_ids(own)
     try:
-        earlier, items = await (await _record(name, request, front)).load()
+        earlier, items = await (await _record(name, request, front)).load(with_items=True)
     except ApiError as error:
         error.param = "previous_response_id"
         error.message = f"{error.param}: {error.message}"
         raise
     if earlier["status"] in ("queued", "in_progress"):
         raise invalid("previous_response_id", "that response has not finished")
-    return [*items, *earlier["output"], *own]
+    return with_ids([*items, *earlier["output"], *own])
 
 
 async def _followed(front: Front, name: str, start: int) -> Response:
