@@ -26,6 +26,7 @@ class ResponseEvents(NamedEvents):
         self._blocks = Blocks(secrets.token_hex(11))
         self._numbers = count()
         self._generation: Generation | None = None
+        self._concluded_at: int | None = None
 
     def response(self, status: str = "", error: ApiError | None = None) -> dict[str, Any]:
         """As it stands. Without a `status`, it has that of the generation."""
@@ -47,7 +48,7 @@ class ResponseEvents(NamedEvents):
             }
         return self.fields | {
             "status": status,
-            "completed_at": int(time.time()) if status == "completed" else None,
+            "completed_at": self._concluded_at if status == "completed" else None,
             "error": {"code": "server_error", "message": error.message} if error else None,
             "incomplete_details": {"reason": "max_output_tokens"}
             if status == "incomplete"
@@ -73,6 +74,7 @@ class ResponseEvents(NamedEvents):
         if self._generation is None:
             self._generation = generation
             list(self._blocks.advance(generation.choices[0]))
+        self._concluded_at = int(time.time())
         self.fields["store"] = await self._save(self.response(error=generation.error))
 
     def whole(self, generation: Generation) -> object:
