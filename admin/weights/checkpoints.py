@@ -1,14 +1,11 @@
 """Finds the files of a checkpoint that a call names."""
 
-import json
-from collections.abc import Sequence
 from pathlib import Path
 
 from admin.locations import HubId, ImportRoots, hub_errors
-from admin.weights.computation import Traits, traits_of_config
+from admin.weights.config_check import ConfigCheck
 from appliance.config.admin import ImportConfig
 from appliance.config.errors import StartError
-from appliance.config.model import ModelInfo
 from appliance.config.weight_files import USUAL_ENTRIES, entry_names, shard_names
 from appliance.web.errors import invalid
 
@@ -16,16 +13,7 @@ _FIELD = "model_path"
 _UNREADABLE = OSError, ValueError, KeyError, TypeError, AttributeError, ArithmeticError
 
 
-def accepted_traits(model: ModelInfo) -> list[Traits]:
-    """A checkpoint may have been saved with the start's overrides, or without them."""
-    served = traits_of_config(model.config, bool(model.spec.encoder))
-    try:
-        return [served, _read_traits(Path(model.folder, "config.json"), model)]
-    except _UNREADABLE:
-        return [served]
-
-
-def find_checkpoint(source: str, config: ImportConfig, accepted: Sequence[Traits]) -> list[str]:
+def find_checkpoint(source: str, config: ImportConfig, check: ConfigCheck) -> list[str]:
     """The model that the appliance started with needs no import root."""
     roots = ImportRoots(config.roots)
     is_first = source in (config.model_path, config.model.folder)
@@ -37,7 +25,9 @@ def find_checkpoint(source: str, config: ImportConfig, accepted: Sequence[Traits
         if folder.is_file():
             return [str(folder)]
         if (folder / "config.json").exists():
-            _check_config(roots.confine(_FIELD, folder / "config.json"), config.model, accepted)
+            path = roots.confine(_FIELD, folder / "config.json")
+            if difference := check.find_difference(path):
+                raise invalid(_FIELD, difference)
         names = _weight_names(folder, roots)
     except StartError as error:
         raise invalid(_FIELD, f"its config or index cannot be read: {error}") from None
@@ -70,14 +60,3 @@ def _download(place: HubId) -> Path:
         files = snapshot.subfolder(place.folder)
         files.fetch_weights()
     return files.folder
-
-
-def _check_config(path: Path, model: ModelInfo, accepted: Sequence[Traits]) -> None:
-    for name, value in _read_traits(path, model).items():
-        if all(traits[name] != value for traits in accepted):
-            values = f"{value!r:.240}, but the served model has {accepted[0][name]!r}"
-            raise invalid(_FIELD, f"its {name} is {values}: only the weights can change")
-
-
-def _read_traits(path: Path, model: ModelInfo) -> Traits:
-    return traits_of_config(json.loads(path.read_bytes()), bool(model.spec.encoder))

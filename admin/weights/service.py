@@ -10,7 +10,8 @@ from sqlmodel import Session, col, or_, select
 
 from admin.db import Database, common_time
 from admin.fields import Page, Paging
-from admin.weights.checkpoints import accepted_traits, find_checkpoint
+from admin.weights.checkpoints import find_checkpoint
+from admin.weights.config_check import ConfigCheck
 from admin.weights.models import ChoiceRow, NewVersion, VersionRow, WeightsOut
 from appliance.access.journal import Audit, Journal
 from appliance.config.admin import ImportConfig
@@ -50,7 +51,7 @@ class WeightVersions:
         self._engine = engine
         self._journal = journal
         self._config = config
-        self._traits = accepted_traits(config.model)  # Now, since its folder may be overwritten.
+        self._config_check = ConfigCheck(config.model)
         self._lock = asyncio.Lock()
         self._first_id = ""
         self._copied = "", ""  # An engine's address, and its active version.
@@ -80,7 +81,7 @@ class WeightVersions:
             )
         else:
             name = body.model_path or ""
-            paths = await asyncio.to_thread(find_checkpoint, name, self._config, self._traits)
+            paths = await asyncio.to_thread(find_checkpoint, name, self._config, self._config_check)
             source = Files(name, paths)
         refusal = f"the version {body.version!r} exists: choose another" if is_taken else None
         order = UpdateWeights(source, body.version, body.running_requests, body.keep_pause, refusal)

@@ -71,8 +71,7 @@ def read_model(name: str, settings: Settings) -> tuple[ModelInfo, TextConfig | N
         log.info(
             "LongRoPE has its long factors: --context-length %d gives the short ones", original
         )
-    if spec.window >= context and not spec.window_rope:  # No request reaches past it.
-        spec = replace(spec, window=0, windowed=frozenset())
+    spec = without_unreached_window(spec, context)
     files.fetch("generation_config.json")
     generation_file = folder / "generation_config.json"
     generation = read_json(generation_file, "the model's") if generation_file.exists() else {}
@@ -106,6 +105,13 @@ def read_model(name: str, settings: Settings) -> tuple[ModelInfo, TextConfig | N
         if media and tower:
             info = replace(info, media=find_tower(media, folder, tower))
     return info, text
+
+
+def without_unreached_window(spec: DecoderSpec, context: int) -> DecoderSpec:
+    """The spec with no sliding window, if no request of `context` tokens reaches past it."""
+    if spec.window >= context and not spec.window_rope:
+        return replace(spec, window=0, windowed=frozenset())
+    return spec
 
 
 def _override(values: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
@@ -147,10 +153,15 @@ def read_values(folder: Path, changes: dict[str, Any]) -> dict[str, Any]:
     return _override(read_json(folder / "config.json", "the model's"), changes)
 
 
+def read_config(values: dict[str, Any], family: Family) -> Any:
+    """The values of a config.json, as `transformers` reads them."""
+    return AutoConfig.for_model(**family.adapt(values) | {"model_type": family.model_type})
+
+
 def describe(folder: Path, values: dict[str, Any], family: Family) -> tuple[Any, DecoderSpec]:
     """The config as `transformers` reads it, and as we do."""
     try:
-        config = AutoConfig.for_model(**family.adapt(values) | {"model_type": family.model_type})
+        config = read_config(values, family)
         return config, family.describe(config)
     except StartError:
         raise

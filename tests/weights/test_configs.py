@@ -4,73 +4,187 @@ import json
 import shutil
 
 import pytest
+from transformers import AutoConfig
 
-from admin.weights.checkpoints import accepted_traits, find_checkpoint
-from appliance.config.admin import ImportConfig
 from appliance.config.settings import Settings
 from appliance.launch.model_files import read_model
-from appliance.web.errors import ApiError
-from tests.support.models import save_model
+from appliance.launch.spec_comparison import find_difference
+from tests.support.families import AWKWARD, FAMILIES, FOREIGN, edit_config
+from tests.support.media import KINDS, MediaModel
 from tests.support.weights import assert_serves
 
 LLAMA3 = {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 ORIGINAL = {"original_max_position_embeddings": 128}
+OPTIONS = FAMILIES | FOREIGN | {"llama": {}, "qwen3": {"kind": "qwen3"}}
+SAVED_ELSEWHERE = {
+    "transformers_version": "4.44.0",
+    "architectures": ["FSDPWrapped"],
+    "torch_dtype": "float16",
+    "_name_or_path": "/runs/7",
+    "use_cache": False,
+    "pad_token_id": 3,
+    "attention_dropout": 0.1,
+    "unsloth_version": "2025.1",
+}
 
 
-def rewrite(source, target, changes):
-    """None removes a key."""
-    config = json.loads((source / "config.json").read_text()) | changes
-    (target / "config.json").write_text(
-        json.dumps({k: v for k, v in config.items() if v is not None})
-    )
+def changed(values, changes):
+    """None removes a key, and a dotted key reaches into an object."""
+    values = json.loads(json.dumps(values))
+    for key, value in changes.items():
+        outer, _, inner = key.rpartition(".")
+        target = values[outer] if outer else values
+        target[inner] = value
+        if value is None:
+            del target[inner]
+    return values
+
+
+def serve(folder, **flags):
+    """Returns the config.json, and a function from changes to it to the refusal."""
+    model, _ = read_model(str(folder), Settings(load_format="dummy", **flags))
+    values = json.loads((folder / "config.json").read_text())
+    return values, lambda changes: find_difference(model, values, changed(values, changes))
+
+
+def serve_family(folder, name, more=(), **flags):
+    options = AWKWARD | {"vocab_size": 100, "max_position_embeddings": 512} | OPTIONS[name]
+    options |= dict(more)
+    rename, _ = options.pop("rename", None), options.pop("is_stacked", None)
+    config = AutoConfig.for_model(options.pop("kind", "llama"), **json.loads(json.dumps(options)))
+    stem = type(config).__name__.removesuffix("Config").removesuffix("Text")
+    usual = "GPT2LMHeadModel" if name == "gpt2" else f"{stem}ForCausalLM"
+    config.architectures = config.architectures or [usual]
+    config.save_pretrained(folder)
+    if rename:
+        edit_config(folder, architectures=[rename[0]], model_type=rename[1])
+    return serve(folder, skip_tokenizer_init=True, **flags)
 
 
 def test_a_checkpoint_that_computes_otherwise_is_refused(server, keyless, root, truth):
     folder = shutil.copytree(root / "one", root / "reconfigured")
+    values = json.loads((folder / "config.json").read_text())
 
     def load(**changes):
-        rewrite(root / "one", folder, changes)
+        (folder / "config.json").write_text(json.dumps(changed(values, changes)))
         body = {"model_path": str(folder), "weight_version": "respelt"}
         return keyless.post("/update_weights_from_disk", json=body)
 
-    for cause, changes in [
-        ("tie_word_embeddings", {"tie_word_embeddings": False}),
-        ("tie_word_embeddings", {"tie_word_embeddings": None}),
-        ("hidden_act", {"hidden_act": "gelu"}),
-        ("attention_bias", {"attention_bias": True}),
-        ("mlp_bias", {"mlp_bias": True}),
-        ("rms_norm_eps", {"rms_norm_eps": 0.1}),
-        ("quantization_config", {"quantization_config": {"quant_method": "fp8"}}),
-        ("use_sliding_window", {"layer_types": ["sliding_attention"] * 2}),
-        ("rope_theta", {"rope_parameters": {"rope_theta": 5}}),
-        ("rope_theta", {"rope_parameters": None, "rope_theta": 5}),
-        ("rope_scaling", {"rope_parameters": {"rope_type": "linear", "factor": 4}}),
-        ("rope_scaling", {"rope_parameters": None, "rope_scaling": {"type": "yarn", "factor": 4}}),
-        ("partial_rotary_factor", {"partial_rotary_factor": 0.5}),
-        ("cannot be read", {"rope_parameters": "linear"}),
-    ]:
-        response = load(**changes)
-        assert (response.status_code, cause in response.json()["message"]) == (400, True), cause
+    refused = load(rms_norm_eps=0.1)
+    assert refused.status_code == 400
+    assert "norm_eps is 0.1 where the served model has 1e-06" in refused.json()["message"]
     assert_serves(server, "default", truth["default"].logprobs)
-    harmless = {"hidden_act": "swish", "mlp_bias": None, "use_cache": False, "dtype": "bfloat16"}
+    harmless = {"hidden_act": "swish", "mlp_bias": None} | SAVED_ELSEWHERE
     assert load(rope_parameters=None, rope_theta=10_000, **harmless).status_code == 200
     assert_serves(server, "respelt", truth["one"].logprobs)
 
 
-@pytest.mark.parametrize("kind", ["llama", "qwen2", "qwen3"])
+@pytest.mark.parametrize(
+    ("family", "changes", "named"),
+    [
+        (
+            "deepseek v3",
+            {"rope_parameters.mscale": 1, "rope_parameters.mscale_all_dim": 1},
+            "mscale",
+        ),
+        ("deepseek v2", {"rope_parameters.mscale": 1.0}, "mscale"),
+        ("deepseek v3", {"routed_scaling_factor": 2.5}, "routed_scaling_factor"),
+        ("gpt-oss", {"swiglu_alpha": 1.0}, "swiglu_alpha"),
+        ("gpt-oss", {"swiglu_limit": 3.0}, "swiglu_limit"),
+        ("gemma3", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
+        ("gemma2", {"query_pre_attn_scalar": 31}, "query_pre_attn_scalar"),
+        ("mistral", {"sliding_window": 22}, "sliding_window"),
+        ("llama", {"tie_word_embeddings": True}, "tie_word_embeddings"),
+        ("llama", {"hidden_act": "gelu"}, "hidden_act"),
+        ("llama", {"attention_bias": True}, "attention_bias"),
+        ("llama", {"mlp_bias": True}, "mlp_bias"),
+        ("llama", {"num_hidden_layers": 4}, "num_hidden_layers"),
+        ("llama", {"quantization_config": {"quant_method": "fp8"}}, "quantization_config"),
+        ("llama", {"rope_parameters.rope_theta": 5}, "rope_theta"),
+        ("llama", {"rope_parameters": None, "rope_theta": 5}, "rope_theta"),
+        ("llama", {"rope_parameters": None, "rope_scaling": {"type": "yarn", "factor": 4}}, "yarn"),
+        ("llama", {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ("llama", {"rope_parameters": "linear"}, "cannot be read"),
+        ("llama", {"model_type": "qwen2", "architectures": ["Qwen2ForCausalLM"]}, "model_type"),
+        ("llama", {"model_type": "new", "architectures": ["NewForCausalLM"]}, "NewForCausalLM"),
+        ("gpt2", {"scale_attn_by_inverse_layer_idx": False}, "scale_attn_by_inverse_layer_idx"),
+        ("gpt2", {"scale_attn_weights": False}, "scale_attn_weights"),
+        ("opt", {"do_layer_norm_before": False}, "do_layer_norm_before"),
+        ("cohere", {"logit_scale": 0.8}, "logit_scale"),
+        ("starcoder2", {"norm_epsilon": 0.1}, "norm_epsilon"),
+        ("starcoder2", {"rope_parameters.rope_theta": 5.0}, "rope_theta"),
+        ("olmoe", {"clip_qkv": 2.0}, "clip_qkv"),
+    ],
+)
+def test_a_changed_computation_is_named(family, changes, named, tmp_path):
+    _, refusal = serve_family(tmp_path, family)
+    assert named in refusal(changes)
+
+
+@pytest.mark.parametrize("family", OPTIONS)
+def test_a_config_that_is_only_saved_differently_is_accepted(family, tmp_path):
+    values, refusal = serve_family(tmp_path, family, context_length=64)
+    respelt = dict(SAVED_ELSEWHERE)
+    if "rope_theta" in (rope := values.get("rope_parameters", {})):
+        scaling = {
+            key: value for key, value in rope.items() if key not in ("rope_theta", "rope_type")
+        }
+        respelt["rope_parameters"] = None
+        respelt["rope_scaling"] = scaling | {"type": rope["rope_type"]}
+        respelt["rope_theta"] = int(rope["rope_theta"])
+        respelt["max_position_embeddings"] = 256
+    assert refusal({}) is None
+    assert refusal(respelt) is None
+
+
+def test_a_window_counts_only_where_a_request_can_reach_past_it(tmp_path):
+    _, refusal = serve_family(tmp_path, "mistral", context_length=16)
+    assert refusal({"sliding_window": 16}) is None
+    assert "sliding_window" in refusal({"sliding_window": 15})
+
+
+def test_a_model_that_is_quantized_as_it_loads_takes_16_bit_checkpoints(tmp_path):
+    _, refusal = serve_family(tmp_path, "llama", quantization="fp8")
+    assert refusal(SAVED_ELSEWHERE) is None
+
+
+def test_a_classifiers_labels_keep_their_order(tmp_path):
+    more = {"architectures": ["LlamaForSequenceClassification"], "id2label": {0: "no", 1: "yes"}}
+    _, refusal = serve_family(tmp_path, "llama", more)
+    assert refusal(SAVED_ELSEWHERE) is None
+    assert "id2label" in refusal({"id2label": {0: "yes", 1: "no"}})
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3", "cohere"])
 @pytest.mark.parametrize("scaling", [{"type": "linear"}, {"type": "yarn"}, LLAMA3 | ORIGINAL])
-def test_a_checkpoint_may_have_the_starts_overrides_or_lack_them(kind, scaling, tmp_path):
-    start = save_model(tmp_path / "start", kind)
-    folder = shutil.copytree(start, tmp_path / "saved")
+def test_a_checkpoint_may_have_the_starts_overrides_or_lack_them(family, scaling, tmp_path):
     overrides = {"rope_scaling": scaling | {"factor": 4.0}, "rms_norm_eps": 0.01}
-    model, _ = read_model(str(start), Settings(json_model_override_args=overrides))
-    config = ImportConfig(model, str(start), [], [str(tmp_path)], [], 0, 0, 0)
+    values, refusal = serve_family(tmp_path, family, json_model_override_args=overrides)
+    theta = {"rope_theta": values["rope_parameters"]["rope_theta"]}
+    assert refusal({}) is None
+    assert refusal(overrides | theta) is None
+    assert refusal({"rope_parameters": overrides["rope_scaling"] | theta}) is None
+    assert "factor" in refusal({"rope_scaling": scaling | {"factor": 2.0}} | theta)
 
-    def find(changes):
-        rewrite(start, folder, changes)
-        return find_checkpoint(str(folder), config, accepted_traits(model))
 
-    respelt = {"rope_parameters": overrides["rope_scaling"]}
-    assert find({}) == find(overrides) == find(respelt) == [str(folder / "model.safetensors")]
-    with pytest.raises(ApiError, match="rope_scaling"):
-        find({"rope_scaling": scaling | {"factor": 2.0}})
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_towers_settings_count(kind, tmp_path):
+    MediaModel(tmp_path, kind)
+    values, refusal = serve(tmp_path)
+    if "mm_vision_tower" in values:
+        harmless = {"mm_vision_tower": "/elsewhere/vit"}
+        harmful = {"mm_vision_select_layer": -1, "mm_vision_tower": "./other"}
+    elif kind == "qwen audio":
+        harmless = {"audio_config.dropout": 0.5}
+        harmful = {"audio_config.activation_function": "relu"}
+    elif kind == "qwen vl":
+        harmless = {"vision_config.in_chans": 3, "vision_config.model_type": "qwen2_5_vl"}
+        harmless |= {"text_config": None} | changed(values["text_config"], {"model_type": None})
+        harmful = {"vision_config.window_size": 32, "vision_config.tokens_per_second": 2}
+    else:
+        harmless = {"vision_config.attention_dropout": 0.5, "vision_config.is_decoder": False}
+        harmful = {"vision_config.layer_norm_eps": 0.1, "vision_config.num_attention_heads": 4}
+        harmful |= {"projector_hidden_act": "relu"} if "llava" in kind else {"scale_factor": 4}
+    assert refusal(SAVED_ELSEWHERE | harmless) is None
+    for key, value in harmful.items():
+        assert key in refusal({key: value})

@@ -111,7 +111,7 @@ def test_bad_sources_change_nothing(server, keyless, root, truth, tmp_path):
     for cause, route, body in [
         ("cannot read", DISK, {"model_path": "cut"}),
         ("num_hidden_layers", DISK, {"model_path": "deeper"}),
-        ("has shape", DISK, {"model_path": "narrow"}),
+        ("has shape", DISK, {"model_path": "narrow/model.safetensors"}),
         ("outside the import roots", DISK, {"model_path": str(tmp_path)}),
         ("Hub", DISK, {"model_path": "org/none"}),
         ("load_format", DISK, {"model_path": "one", "load_format": "pt"}),
