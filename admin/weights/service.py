@@ -20,6 +20,7 @@ from appliance.protocol.weights import (
     Broadcast,
     FailUpdate,
     Files,
+    ForgetVersions,
     ListVersions,
     Restore,
     Running,
@@ -165,7 +166,10 @@ class WeightVersions:
         async with self._lock:
             versions = msgspec.convert(ack.value, list[Version])
             active = next((v for v in versions if v.id == state.version_id), None)
-            await asyncio.to_thread(self._store, versions, active)
+            first, *later = versions
+            await asyncio.to_thread(self._store, [first, *later[-_KEPT:]], active)
+            if replaced := later[:-1]:
+                self._engine.notify(ForgetVersions([version.id for version in replaced]))
             self.active = active
             if state.warning and address != self._copied[0]:
                 lost = Audit("engine", "weights.restore", "host", detail=state.warning)

@@ -5,17 +5,15 @@ import logging
 import secrets
 import shutil
 import time
-from collections import deque
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
 
-import msgspec
 from msgspec.structs import replace
 
 from appliance.config.engine import EngineConfig
 from appliance.config.errors import StartError, first_line
-from appliance.config.private_files import write_private
+from appliance.engine.version_files import VersionFiles
 from appliance.engine.whole import WholeWeights
 from appliance.models.checkpoint import dummy_tensors, find_shards
 from appliance.protocol.commands import RefusedError
@@ -26,12 +24,11 @@ from appliance.runner.updates.first_weights import sight
 from appliance.runner.updates.staging import Staged, Staging
 
 log = logging.getLogger(__name__)
-_RECENT = 256  # Admin stores them within a second, unless it or the database is down.
 _MAX_LAYERS = 64
 
 
 class Ledger:
-    """It keeps a file of its own, so that an engine restores its weights with no database."""
+    """It keeps files of its own, so that an engine restores its weights with no database."""
 
     def __init__(self, config: EngineConfig, whole: WholeWeights) -> None:
         self._config = config
@@ -46,11 +43,10 @@ class Ledger:
         self.first = self.active = Version(
             f"wv_{origin}", label, origin, "start", time.time(), recipe=[]
         )
-        self.recent: deque[Version] = deque(maxlen=_RECENT)
         self.changed_at = 0.0
         self.warning: str | None = None
         self.unfinished = self._folder / f"{origin}.unfinished"
-        self._file = self._folder / f"{origin}.json"
+        self.files = VersionFiles(self._folder, origin)
         self._sums: dict[str, int] = {}
 
     @property
@@ -67,14 +63,13 @@ class Ledger:
         change = None if self._config.dummy_weights else self._identify_first()
         if change:
             log.warning("WEIGHTS CHANGED: %s", change)
-        if not self._file.exists():
+        if not self.files.latest_file.exists():
             self.warning = change
             return
         label, is_touched = "unknown", False
         try:
-            version = msgspec.json.decode(self._file.read_bytes(), type=Version)
+            version = self.files.read_latest()
             label = version.label
-            self.recent.append(version)
             if version.id == self.first.id:
                 return
             is_touched = bool(version.recipe)
@@ -82,7 +77,7 @@ class Ledger:
                 self.whole.assign(name, tensor)
             if checksum(self.whole.sums()) != version.checksum:
                 raise RefusedError("its files have changed")
-            self.active, self.changed_at = version, self._file.stat().st_mtime
+            self.active, self.changed_at = version, self.files.latest_file.stat().st_mtime
             log.info("Serving the weight version %r", label)
         except (RefusedError, OSError, ValueError, KeyError, RuntimeError) as error:
             for name, tensor in self.read(self.first) if is_touched else ():
@@ -144,17 +139,12 @@ class Ledger:
         number = f"wv_{nonce or secrets.token_hex(8)}"
         return Version(number, label, self.first.origin, source, time.time(), total, recipe)
 
-    def record(self, version: Version) -> None:
-        self._folder.mkdir(exist_ok=True)
-        write_private(self._file, msgspec.json.encode(version).decode())
-
     def commit(
         self, version: Version, staged: Mapping[str, Staged], stagings: list[Staging]
     ) -> None:
         self.whole.commit(staged, stagings)
         self._sums = self.sums(staged)
         self.active, self.warning, self.changed_at = version, None, time.time()
-        self.recent.append(version)
 
     def prune(self) -> None:
         """With snapshots off, those of an earlier start are left alone."""

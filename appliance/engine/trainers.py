@@ -105,7 +105,9 @@ class Trainers:
                 ledger = self._engine.ledger
                 if with_checksum and not ledger.active.checksum and not self._engine.released:
                     self._checksum()
-                return [ledger.first, *ledger.recent.copy()]
+                return [ledger.first, *ledger.files.versions()]
+            case orders.ForgetVersions(ids):
+                self._engine.ledger.files.forget(ids)
             case orders.ReadWeight(name, rows):
                 return self._read(name, rows)
             case orders.CheckWeights(kind):

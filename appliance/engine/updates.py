@@ -221,7 +221,7 @@ class Updates:
             return running != "wait" or scheduler.is_drained or scheduler.is_stopped
 
         def commit() -> None:
-            ledger.record(version)  # First: it is all that can fail.
+            ledger.files.replace_latest(version)  # First: it is all that can fail.
             started = time.monotonic()
             ledger.commit(version, staged, [staging for _, staging in transaction.calls])
             Fence(engine.runner.kv.device).wait()
@@ -241,6 +241,7 @@ class Updates:
                 version = ledger.draft(
                     transaction.label, transaction.source, transaction.layers, staged, command.nonce
                 )
+            ledger.files.keep_latest()
             if running == "wait":
                 self._loop.call(partial(scheduler.hold, "update"))
             self._loop.call(commit, is_due, self._seconds)

@@ -119,9 +119,15 @@ class ListGroups(Struct, frozen=True, tag=True):
 
 
 class ListVersions(Struct, frozen=True, tag=True):
-    """Its acknowledgement carries the first `Version`, and the recent ones, oldest first."""
+    """Its acknowledgement carries the first `Version`, those not yet stored, and the latest."""
 
     with_checksum: bool = False
+
+
+class ForgetVersions(Struct, frozen=True, tag=True):
+    """A notice that these versions are in the database, so the engine need not keep them."""
+
+    ids: list[str]
 
 
 class ReadWeight(Struct, frozen=True, tag=True):
@@ -164,6 +170,7 @@ TrainerAction = (
     | LeaveGroup
     | ListGroups
     | ListVersions
+    | ForgetVersions
     | ReadWeight
     | CheckWeights
 )
