@@ -98,7 +98,8 @@ class Follower:
     async def _restore(self, wanted: Version) -> None:
         self.fault, self.delay = None, self.delay or f"it is loading {wanted.label!r}"
         try:
-            await self._engine.command(UpdateWeights(Restore(wanted, yields=True), wanted.label))
+            order = UpdateWeights(Restore(wanted, yields=True), wanted.label, "wait")
+            await self._engine.command(order)
         except (RefusedError, EngineUnavailableError) as error:
             if isinstance(error, RefusedError) and error.kind == "conflict":
                 self.delay = str(error)

@@ -39,9 +39,11 @@ class Activation(Input):
     running_requests: Running = "wait"
 
 
-class NewVersion(Activation):
+class NewVersion(Input):
     """Either `model_path`, or `group` with `names`, `dtypes` and `shapes`."""
 
+    # Null is the data port's default: "wait", unless generation is paused or memory is released.
+    running_requests: Running | None = "wait"
     version: Text | None = None  # By default, one is made from the checksum.
     model_path: Source | None = None
     group: Text | None = None

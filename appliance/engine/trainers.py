@@ -12,6 +12,7 @@ import torch
 from appliance.config.errors import first_line
 from appliance.engine.calls import LoopCalls
 from appliance.engine.loop import Engine
+from appliance.engine.pause_gate import PauseGate
 from appliance.engine.updates import Updates
 from appliance.parallel.links import answers
 from appliance.protocol import weights as orders
@@ -35,7 +36,8 @@ class Trainers:
         self._stream: torch.cuda.Stream | None = None
         self._groups: dict[str, Group] = {}
         self._groups_lock = threading.Lock()
-        self._updates = Updates(engine, loop, self._groups, seconds)
+        self._gate = PauseGate(engine.scheduler)
+        self._updates = Updates(engine, loop, self._gate, self._groups, seconds)
         self._hold: threading.Timer | None = None
         self._remembered: str | None = None
 
@@ -49,6 +51,7 @@ class Trainers:
             engine.scheduler.is_paused,
             frozenset(engine.released),
             engine.ledger.changed_at,
+            self._gate.aborted_before,
         )
 
     def start(
@@ -139,10 +142,9 @@ class Trainers:
             raise
 
     def _set_hold(self, is_on: bool) -> None:
-        scheduler = self._engine.scheduler
         if self._hold:
             self._hold.cancel()
-        self._loop.call(partial(scheduler.hold if is_on else scheduler.release, "caller"))
+        self._loop.call(partial(self._gate.hold if is_on else self._gate.release, "caller"))
         if is_on:
             self._hold = threading.Timer(self._seconds, self._set_hold, [False])
             self._hold.daemon = True
@@ -154,6 +156,7 @@ class Trainers:
         def stop() -> None:
             if "kv_cache" in tags and engine.scheduler.lent_pages:
                 raise RefusedError("an update is staged in the KV pool: end it first", "conflict")
+            self._gate.hold("sleep")
             engine.scheduler.sleep()
             engine.runner.forget_graphs()
 
@@ -183,6 +186,7 @@ class Trainers:
             if self._engine.scheduler.is_asleep and not self._engine.released:
                 self._engine.runner.record_graphs()
                 self._engine.scheduler.wake()
+                self._gate.release("sleep")
 
         self._loop.call(wake)
 

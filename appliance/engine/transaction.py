@@ -36,8 +36,10 @@ class Transaction:
         return next(filter(None, reversed(labels)), None)
 
     @property
-    def running(self) -> Running:
-        return max((order.running for order, _ in self.calls), key=_BY_STRENGTH.index)
+    def running(self) -> Running | None:
+        """The strongest way of treating running requests that any call has asked for."""
+        asked = [order.running for order, _ in self.calls if order.running]
+        return max(asked, key=_BY_STRENGTH.index) if asked else None
 
     @property
     def source(self) -> str:

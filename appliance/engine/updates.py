@@ -13,12 +13,14 @@ import torch
 from appliance.config.errors import first_line
 from appliance.engine.calls import LoopCalls
 from appliance.engine.loop import Engine
+from appliance.engine.pause_gate import PauseGate
 from appliance.engine.transaction import Opener, Sender, Transaction
 from appliance.parallel.links import answers
 from appliance.protocol.commands import Command, RefusedError
 from appliance.protocol.ranks import ReceiveParts
 from appliance.protocol.weights import (
     Broadcast,
+    Continue,
     Files,
     PauseMode,
     Payload,
@@ -35,18 +37,30 @@ from appliance.runner.updates.staging import Staged, Staging
 
 log = logging.getLogger(__name__)
 _TRAINER_FIRST = "a trainer has an update open"
+_CANNOT_FINISH = (
+    "running requests cannot finish while generation is paused or memory is released: "
+    "abort them, or let them go on in place"
+)
 _PARTING_SECONDS = 10  # For a trainer that has destroyed its groups to end what it began.
 
 
 class Updates:
     """Each call has a thread. They receive side by side, and take `lock` for all else."""
 
-    def __init__(self, engine: Engine, loop: LoopCalls, groups: dict[str, Group], seconds: float):
+    def __init__(
+        self,
+        engine: Engine,
+        loop: LoopCalls,
+        gate: PauseGate,
+        groups: dict[str, Group],
+        seconds: float,
+    ) -> None:
         self.lock = threading.RLock()
         self.staged_label: str | None = None
         self._engine = engine
         self._ledger = engine.ledger
         self._loop = loop
+        self._gate = gate
         self._groups = groups
         self._seconds = seconds
         self._deadline: threading.Timer | None = None
@@ -64,10 +78,10 @@ class Updates:
         sender = self._sender(order)
         staging = self._ledger.whole.new_staging(self._engine.runner.kv, isinstance(sender, Group))
         yields = isinstance(order.source, Restore) and order.source.yields
+        before = self._ledger.active.id  # The lock's holder may be about to commit.
         with self.lock:
             if yields and self._open:
                 raise RefusedError(_TRAINER_FIRST, "conflict")
-            before = self._ledger.active.id
             dropped = self._dropped if self._dropped and self._dropped.involves(sender) else None
             if isinstance(order.source, Restore):  # It is whole, and so the rest of nothing.
                 dropped = None
@@ -117,13 +131,17 @@ class Updates:
             self._restart_deadline(self._enter("begin"))
 
     def pause(self, mode: PauseMode) -> None:
-        self._loop.call(partial(self._engine.scheduler.pause, mode))  # An update may wait for it.
+        # First, since the lock's holder may be an update that waits for the running requests.
+        self._loop.call(partial(self._gate.pause, mode))
         with self.lock:
+            if not self._engine.scheduler.is_paused:  # The lock's holder was a continue.
+                self._loop.call(partial(self._gate.pause, mode))
             self._enter("pause")
 
     def leave(self, opener: Opener, command: Command) -> Version | None:
         with self.lock:
             transaction, version = self._open or self._dropped, None
+            must_resume = opener == "pause"
             is_ours = transaction and (opener in transaction.openers or not self._open)
             try:
                 if not (transaction and is_ours):
@@ -138,10 +156,15 @@ class Updates:
                 if transaction.error and transaction.senders:
                     raise _dropped(transaction)
                 if not transaction.openers and transaction.calls:
+                    if must_resume and transaction.running == "wait":
+                        # The paused requests must run to finish, while the new ones go on waiting.
+                        self._loop.call(partial(self._gate.hold, "update"))
+                        self._loop.call(self._gate.resume)
+                        must_resume = False
                     version = self._commit(transaction, command)
             finally:
-                if opener == "pause":
-                    self._loop.call(self._engine.scheduler.resume)
+                if must_resume:
+                    self._loop.call(self._gate.resume)
             return version
 
     def group_failed(self, group: Group) -> None:
@@ -215,17 +238,21 @@ class Updates:
     def _commit(self, transaction: Transaction, command: Command) -> Version:
         engine, ledger, staged = self._engine, self._ledger, transaction.staged
         scheduler, last = engine.scheduler, transaction.calls[-1][0]
-        running = transaction.running if staged or transaction.running == "abort" else "in_place"
+        running = transaction.running or ("in_place" if scheduler.is_stopped else "wait")
+        if not staged and running != "abort":
+            running = "in_place"
 
         def is_due() -> bool:
             return running != "wait" or scheduler.is_drained or scheduler.is_stopped
 
         def commit() -> None:
+            if running == "wait" and not scheduler.is_drained:
+                raise RefusedError(_CANNOT_FINISH, "conflict")
             ledger.files.replace_latest(version)  # First: it is all that can fail.
             started = time.monotonic()
             ledger.commit(version, staged, [staging for _, staging in transaction.calls])
             Fence(engine.runner.kv.device).wait()
-            scheduler.change_weights(running, is_same=not staged)
+            self._gate.change_weights(running, is_same=not staged)
             if engine.monitor:
                 engine.monitor.weights.committed(time.monotonic() - started)
 
@@ -243,9 +270,10 @@ class Updates:
                 )
             ledger.files.keep_latest()
             if running == "wait":
-                self._loop.call(partial(scheduler.hold, "update"))
+                self._loop.call(partial(self._gate.hold, "update"))
             self._loop.call(commit, is_due, self._seconds)
-            if any(order.then_pause for order, _ in transaction.calls):
+            keeps_pause = any(order.then_pause for order, _ in transaction.calls)
+            if keeps_pause and not isinstance(command.action, Continue):
                 self.pause("in_place")
         except Exception as error:
             self._count_failure()
@@ -258,8 +286,8 @@ class Updates:
             raise
         finally:
             self._give_back(staging for _, staging in transaction.calls)
-            if running == "wait":
-                self._loop.call(partial(scheduler.release, "update"))
+            if transaction.running == "wait" or running == "wait":
+                self._loop.call(partial(self._gate.release, "update"))
         log.info("Serving the weight version %r, from %s", version.label, version.source)
         ledger.prune()
         return version
@@ -296,7 +324,7 @@ class Updates:
         transaction.senders |= {*self._groups.values()} if transaction.senders else {"anyone"}
         self._open, self._dropped = None, transaction
         if "pause" in transaction.openers:
-            self._loop.call(self._engine.scheduler.resume)
+            self._loop.call(self._gate.resume)
         transaction.openers.clear()
 
     def _restart_deadline(self, transaction: Transaction) -> None:

@@ -54,7 +54,8 @@ class UpdateWeights(Struct, frozen=True, tag=True):
 
     source: Files | Payload | Broadcast | Restore | None  # None changes only the label.
     label: str | None = None
-    running: Running = "wait"
+    # None is "wait", unless generation is stopped at the commit: then it is "in_place".
+    running: Running | None = None
     then_pause: bool = False
     refusal: str | None = None  # It fails for this reason, once its broadcasts have been received.
 
@@ -151,6 +152,7 @@ class State(Struct, frozen=True):
     paused: bool = False
     released: frozenset[Memory] = frozenset()
     changed_at: float = 0  # When this version became the active one.
+    aborted_before: float = 0  # Requests that arrived earlier must end. On the monotonic clock.
 
 
 Change = (

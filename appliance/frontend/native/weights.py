@@ -44,10 +44,10 @@ class Update(Body):
 
     weight_version: Text | None = None
     abort_all_requests: bool = False
-    running_requests: Running = "wait"
+    running_requests: Running | None = None
 
     @property
-    def running(self) -> Running:
+    def running(self) -> Running | None:
         return "abort" if self.abort_all_requests else self.running_requests
 
 

@@ -1,0 +1,108 @@
+"""An update that is to wait for running requests never changes the weights under them."""
+
+from concurrent.futures import ThreadPoolExecutor, wait
+
+import pytest
+
+from tests.support.server import wait_for
+from tests.support.weights import UP, payload, probe, tensors_of
+from tests.weights.test_updates import DISK, TENSORS, rollout
+
+
+def versions(reply):
+    meta = reply["meta_info"]
+    return [span["version"] for span in meta.get("weight_versions", ())] or [meta["weight_version"]]
+
+
+def tokens_so_far(server):
+    return sum(request["completion_tokens"] for request in server.get("/requests")["data"])
+
+
+@pytest.fixture
+def pool():
+    with ThreadPoolExecutor() as pool:
+        yield pool
+
+
+@pytest.fixture
+def running(server, keyless, pool):
+    """A request that has tokens, and goes on until `end` is called, which gives its reply."""
+
+    def end():
+        keyless.post("/abort_request", json={"rid": "old"})
+        return reply.result()
+
+    def start():
+        nonlocal reply
+        reply = pool.submit(rollout, keyless, rid="old")
+        wait_for(lambda: tokens_so_far(server))
+        return end
+
+    reply = None
+    yield start
+    keyless.post("/abort_request", json={"abort_all": True})
+
+
+@pytest.mark.parametrize("mode", ["in_place", "retract"])
+def test_an_activation_during_a_pause_lets_requests_finish_first(
+    server, keyless, pool, running, mode
+):
+    server.create("/weight-versions", version=mode, model_path="one")
+    end = running()
+    server.admin.post("/generation/pause", json={"mode": mode})
+    late = pool.submit(rollout, keyless, 5)
+    assert server.admin.post("/weight-versions/default/activate").json()["status"] == "staged"
+    paused_at = tokens_so_far(server)
+    resume = pool.submit(server.admin.post, "/generation/resume")
+    wait_for(lambda: tokens_so_far(server) > paused_at + 5)
+    assert not late.done()
+    assert versions(end()) == [mode]
+    assert resume.result().json()["weight_version"] == "default"
+    assert versions(late.result()) == ["default"]
+
+
+def test_by_default_a_trainers_update_leaves_paused_requests_to_the_mode(server, keyless, running):
+    end = running()
+    keyless.post("/pause_generation", json={"mode": "in_place"})
+    body = {"model_path": "one", "weight_version": "new", "keep_pause": True}
+    assert keyless.post(DISK, json=body).status_code == 200
+    paused_at = tokens_so_far(server)
+    assert keyless.post("/continue_generation").status_code == 200
+    wait_for(lambda: tokens_so_far(server) > paused_at)
+    assert versions(end()) == ["default", "new"]
+    keyless.post("/update_weight_version", json={"new_version": "not staged"})
+    assert probe(server)[0] == "not staged"
+
+
+def test_a_pause_fails_the_update_that_is_waiting(server, keyless, root, pool, running):
+    end = running()
+    update = pool.submit(keyless.post, TENSORS, json=payload(tensors_of(root / "one", UP)))
+
+    def is_holding():
+        short = pool.submit(rollout, keyless, 1)
+        wait_for(lambda: short.done() or server.state()["num_waiting_reqs"])
+        return not wait([short], 0.5).done
+
+    wait_for(is_holding)
+    assert keyless.post("/pause_generation", json={"mode": "in_place"}).status_code == 200
+    assert "cannot finish" in update.result().json()["message"]
+    keyless.post("/continue_generation")  # It may report the same failure.
+    assert probe(server)[0] == "default"
+    assert versions(end()) == ["default"]
+
+
+def test_with_memory_released_only_earlier_requests_fail_an_update(server, keyless, pool, running):
+    def load():
+        body = {"model_path": "one", "version": "asleep", "reuse_label": True}
+        return server.admin.post("/weight-versions", json=body)
+
+    end = running()
+    keyless.post("/release_memory_occupation", json={"tags": ["kv_cache"]})
+    late = pool.submit(rollout, keyless, 5)
+    wait_for(lambda: server.state()["num_waiting_reqs"] == 2)
+    refused = load()
+    assert versions(end()) == ["default"]
+    accepted = load()
+    keyless.post("/resume_memory_occupation")
+    assert (refused.status_code, "cannot finish" in refused.text) == (409, True)
+    assert (accepted.status_code, versions(late.result())) == (201, ["asleep"])
