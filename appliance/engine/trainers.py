@@ -91,6 +91,8 @@ class Trainers:
                 return updates.leave("pause", command)
             case orders.Hold(is_on):
                 self._set_hold(is_on)
+            case orders.Ping():
+                pass
             case orders.ReleaseMemory(tags):
                 return self._release(tags)
             case orders.ResumeMemory(tags):

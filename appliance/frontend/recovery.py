@@ -1,7 +1,7 @@
 """Sends requests again after their engine has died, each from the last token that we have.
 
 They go one at a time, each when the one before has given a token. So if one of them is what
-kills the engine, we know which.
+kills the engine, we know which. A control command must see them all, and sends them at once.
 """
 
 import time
@@ -9,6 +9,7 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import groupby
+from weakref import WeakSet
 
 from msgspec.structs import replace
 
@@ -46,6 +47,7 @@ class Recovery:
         self._engine = engine
         self._waiting: deque[_Orphan] = deque()
         self._on_trial: _Orphan | None = None
+        self._spared: WeakSet[Generation] = WeakSet()
 
     def __bool__(self) -> bool:
         return bool(self._waiting)
@@ -67,13 +69,13 @@ class Recovery:
             else:
                 self._keep(generation, replica)
 
-    def advance(self) -> Iterator[Failure]:
+    def advance(self, at_once: bool = False) -> Iterator[Failure]:
         """Sends what is due, and yields those that cannot go on."""
         engine, now = self._engine, time.monotonic()
         for _ in range(len(self._waiting)):
             trial = self._on_trial
             is_open = bool(trial and not trial.has_passed)
-            if trial and is_open and now < trial.since + _TRIAL_SECONDS:
+            if not at_once and trial and is_open and now < trial.since + _TRIAL_SECONDS:
                 return
             if (orphan := self._waiting.popleft()).is_over:
                 continue
@@ -81,8 +83,11 @@ class Recovery:
             target = engine if pinned is None else engine.replicas[pinned]
             has_tokens = any(choice.tokens for choice in orphan.choices)
             if not target.obstacle and has_tokens and target.state.version_id != orphan.version_id:
-                yield orphan.generation, "the engine died and lost its weights"
+                fate = "lost its weights" if target.state.warning else "the weights were replaced"
+                yield orphan.generation, f"the engine died and {fate}"
             elif not target.obstacle:
+                if at_once:
+                    self._spare(orphan.generation)
                 self._send(orphan)
                 self._on_trial = trial if is_open else orphan
             elif engine.roster.is_engine_lost or now > orphan.since + _WAIT_SECONDS:
@@ -91,6 +96,12 @@ class Recovery:
                 self._waiting.append(orphan)
         if self._on_trial and self._on_trial.has_passed:
             self._on_trial = None
+
+    def _spare(self, generation: Generation) -> None:
+        """Forgives one crash, since a request that is sent with others may die of their fault."""
+        if generation not in self._spared:
+            self._spared.add(generation)
+            generation.crashes -= 1
 
     def _keep(self, generation: Generation, replica: Replica) -> None:
         for _, group in groupby(generation.choices, key=lambda choice: choice.leader):

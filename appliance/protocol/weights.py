@@ -86,6 +86,10 @@ class Hold(Struct, frozen=True, tag=True):
     is_on: bool
 
 
+class Ping(Struct, frozen=True, tag=True):
+    """A command that does nothing. Its acknowledgement shows that earlier messages have arrived."""
+
+
 class ReleaseMemory(Struct, frozen=True, tag=True):
     """Its acknowledgement carries the bytes."""
 
@@ -166,6 +170,7 @@ TrainerAction = (
     | Pause
     | Continue
     | Hold
+    | Ping
     | ReleaseMemory
     | ResumeMemory
     | JoinGroup

@@ -1,0 +1,71 @@
+"""The barrier that brings every accepted request to the engines before a control command.
+
+A frontend may hold requests that no engine knows: those of an engine that died, and those still in
+its socket. A command from another process would overtake them.
+"""
+
+import asyncio
+from collections.abc import Callable, Sized
+
+from appliance.protocol.client import EngineClient, EngineUnavailableError
+from appliance.protocol.commands import Ack, Action, Flush
+from appliance.protocol.routing import Routing
+from appliance.protocol.weights import (
+    Continue,
+    EndUpdate,
+    Hold,
+    Pause,
+    Ping,
+    ReleaseMemory,
+    UpdateWeights,
+)
+from appliance.web.errors import ApiError, unavailable
+from appliance.web.peers import Peers
+
+_NAME = "barrier"
+_AFFECTS_REQUESTS = Pause | Continue | Hold | UpdateWeights | EndUpdate | ReleaseMemory | Flush
+_CONNECT_SECONDS = 10
+_POLL_SECONDS = 0.005
+
+
+class BarrierClient(EngineClient):
+    """An engine client whose control commands first wait for the barrier in every frontend."""
+
+    def __init__(self, watchdog_seconds: float, routing: Routing, peers: Peers) -> None:
+        super().__init__(watchdog_seconds, routing)
+        self._barrier = peers.named(_NAME)
+
+    async def command(self, action: Action) -> Ack:
+        engines: list[str] = []
+        # An engine that dies meanwhile leaves more requests to be sent again.
+        while isinstance(action, _AFFECTS_REQUESTS) and engines != self.audience:
+            engines = self.audience
+            try:
+                await self._barrier.everywhere(engines, self.front)
+            except ApiError as error:
+                raise EngineUnavailableError(error.message) from None
+        return await super().command(action)
+
+
+def serve_barrier(
+    peers: Peers, engine: EngineClient, unfinished: Sized, send_waiting: Callable[[], None]
+) -> None:
+    """A frontend's side. `send_waiting` sends the requests whose engine has died."""
+
+    async def barrier(engines: list[str], caller: int) -> None:
+        if not unfinished:
+            return
+        try:
+            async with asyncio.timeout(_CONNECT_SECONDS):
+                # The caller may have heard of an engine's restart before this frontend has.
+                while not set(engines) <= set(engine.audience):  # noqa: ASYNC110
+                    await asyncio.sleep(_POLL_SECONDS)
+            send_waiting()
+            if caller != engine.front:  # Its own command follows the requests in one socket.
+                await engine.command(Ping())
+        except TimeoutError:
+            raise unavailable(f"front {peers.number} cannot reach the engine: try again") from None
+        except EngineUnavailableError as error:
+            raise unavailable(str(error)) from None
+
+    peers.share(barrier, _NAME)
