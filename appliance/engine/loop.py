@@ -68,7 +68,7 @@ class Engine:
         if self.tiers:
             self.tiers.save()
         self.planned_at = time.monotonic()
-        plan = self.scheduler.plan()
+        plan = self.scheduler.plan(self.planned_at)
         is_busy = bool(plan.slots or plan.preempted or self._in_flight or self._in_stages)
         self.runner.load_adapters(plan.loads)
         if self.monitor:

@@ -19,6 +19,7 @@ from appliance.frontend.holdings import Holdings, Kind
 from appliance.frontend.inspector import Inspector
 from appliance.frontend.metering import Meter
 from appliance.frontend.observer import Observer
+from appliance.frontend.patience import Ending, PatienceEstimator
 from appliance.frontend.recovery import Failure, Recovery
 from appliance.frontend.text.vocabulary import Vocabulary
 from appliance.protocol.client import EngineClient, EngineUnavailableError
@@ -60,6 +61,7 @@ class GenerationService:
         self._open: dict[int, tuple[Generation, Choice]] = {}  # Unfinished, by sequence id.
         self._labels: dict[Replica, str] = {}  # Of the weights.
         self._recovery = Recovery(engine)
+        self._patience = PatienceEstimator()
         self._inspector = Inspector(peers, self._live, lambda g: self._abort(g, g.choices))
         self.is_draining = False
         engine.on_report, engine.on_loss = self._dispatch, self._lose
@@ -127,13 +129,21 @@ class GenerationService:
                 if choice.leader is choice:
                     identity = replace(request.identity, tenant=key.tenant)
                     owner = {"identity": identity, "weight": key.weight, "front": self.engine.front}
+                    # A request's two halves must be in the same order on both of their workers.
+                    patience = None if request.room else self._patience.patience(key.tenant)
                     choice.request = replace(
-                        request, id=sequence_id, is_offline=call.is_offline, **owner
+                        request,
+                        id=sequence_id,
+                        is_offline=call.is_offline,
+                        arrived_at=generation.submitted_at,
+                        patience=None if call.is_offline else patience,
+                        **owner,
                     )
                     replica = self.engine.submit(choice.request)
                 choice.replica, choice.versions[0] = replica.number, replica.state.weight_version
             yield generation
         finally:
+            self._learn_patience(generation)
             # It is settled when the engine answers, for all that was computed until then.
             self._abort(generation, generation.choices)
             self._observer.leaving(generation)
@@ -182,6 +192,20 @@ class GenerationService:
             if revoked := {key_id for key_id in key_ids if self._keys.current(key_id) is None}:
                 for generation in [g for g in self._live if g.call.caller.id in revoked]:
                     self._fail(generation, unauthorized("the API key was revoked"))
+
+    def _learn_patience(self, generation: Generation) -> None:
+        if generation.error or generation.call.is_offline:
+            return
+        now = time.monotonic()
+        has_started = all(choice.tokens or choice.finish for choice in generation.choices)
+        ending = Ending(
+            submitted_at=generation.submitted_at,
+            started_at=(generation.first_token_at or now) if has_started else now,
+            ended_at=now,
+            is_hang_up=bool(generation.unfinished),
+        )
+        running = self.engine.load.running // len(self.engine.replicas)
+        self._patience.observe(generation.call.caller.tenant, ending, running)
 
     def _check_room(self, count: int, tenant: str, queue: Kind) -> None:
         if obstacle := self.obstacle:

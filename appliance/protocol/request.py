@@ -80,6 +80,15 @@ class Room(Struct, frozen=True):
     peer: str = ""  # For the decode worker: the other's HOST:PORT.
 
 
+class Patience(Struct, frozen=True, kw_only=True):
+    """How long a tenant's callers have been seen to wait, in seconds."""
+
+    safe_wait: float  # A request that has queued for less will still be answered in time.
+    longest_wait: float  # A caller who is still there after this is not one of those who leave.
+    max_running: int | None = None  # With more of its sequences running, they end too late.
+    expires_at: float  # On the clock of `Request.arrived_at`.
+
+
 class Request(Struct, frozen=True, tag=True):
     """One prompt and its `n` sequences, whose ids are `id` to `id + n - 1`."""
 
@@ -104,6 +113,8 @@ class Request(Struct, frozen=True, tag=True):
     shifts: bytes = b""
     room: Room | None = None
     replica: int | None = None  # The engine that must serve it.
+    arrived_at: float = 0.0  # By the host's monotonic clock. A call's prompts have the same.
+    patience: Patience | None = None
     # For one sequence that goes on after its engine died: which of the `n` it was, and its output.
     sample: int = 0
     resumed: list[int] = []

@@ -196,11 +196,12 @@ class Scheduler:
     def take_back(self, pages: list[int]) -> None:
         self._pool.take_back(pages)
 
-    def plan(self) -> Plan:
+    def plan(self, now: float = 0.0) -> Plan:
         """The next step: a token for each sequence that decodes, then prompts or else drafts.
 
-        A plan with no rows needs no commit.
+        A plan with no rows needs no commit. `now` is on the clock of `Request.arrived_at`.
         """
+        self._waiting.now = now
         plan = Plan(flushes=self._flushes)
         if self.is_stopped:
             return plan
@@ -414,6 +415,7 @@ class Scheduler:
             return False
         self._waiting.take(sequence)
         self._running[sequence] = None
+        sequence.account.running += 1
         slot = self._free_slots.pop()
         adapter = self.adapters.hold(sequence, plan.loads)
         sequence.seat(slot, lease)
@@ -478,11 +480,12 @@ class Scheduler:
     def _release_followers(self, leader: Sequence) -> None:
         for follower in leader.followers:
             if not follower.done:
-                self._waiting.push(follower)
+                self._waiting.push(follower, has_begun=True)
         leader.followers = []
 
     def _leave(self, sequence: Sequence) -> None:
         del self._running[sequence]
+        sequence.account.running -= 1
         self._leaving.add(sequence)
         if sequence.computed == sequence.scheduled:
             self._vacate(sequence)
@@ -496,4 +499,4 @@ class Scheduler:
         del sequence.lease
         self._free_slots.append(sequence.slot)
         if not sequence.done:
-            self._waiting.push(sequence)
+            self._waiting.push(sequence, has_begun=True)

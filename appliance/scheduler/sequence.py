@@ -2,12 +2,13 @@
 
 from concurrent.futures import Future
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from appliance.cache.digests import Chain
 from appliance.cache.pool import Lease
 from appliance.protocol.output import Finish
 from appliance.protocol.plan import NO_TOKEN, Delivery, Grammar, Guide, HostAdapter
-from appliance.protocol.request import Identity, Request
+from appliance.protocol.request import Identity, Patience, Request
 
 _SEED_STRIDE = 0x9E3779B97F4A7C15  # Odd, so no two of a request's sequences share a seed.
 
@@ -18,7 +19,19 @@ class Account:
 
     is_offline: bool = False  # Its offline requests have an account of their own.
     served: float = 0.0  # Tokens, each divided by its request's weight.
-    waiting: list["Sequence"] = field(default_factory=list)  # By rank.
+    waiting: list["Sequence"] = field(default_factory=list)  # By `queue_key`.
+    patience: Patience | None = None
+    running: int = 0
+    admitted_arrival: float = 0.0  # That of the call whose prompt was admitted last.
+
+
+class QueueKey(NamedTuple):
+    """A sequence's position in its tenant's queue. The lowest is first."""
+
+    negated_priority: int
+    is_new: bool  # No work has been done for it yet.
+    arrived_at: float
+    number: int
 
 
 class Sequence:
@@ -43,6 +56,7 @@ class Sequence:
         "may_fetch",
         "most_computed",
         "preemptions",
+        "queue_key",
         "rank",
         "request",
         "route_next",
@@ -70,6 +84,12 @@ class Sequence:
         self.is_offline = request.is_offline
         self.cost = 1 / request.weight  # Of one token.
         self.rank = (-request.priority, arrival)  # Within a tenant, the lowest goes first.
+        self.queue_key = QueueKey(
+            negated_priority=-request.priority,
+            is_new=not request.resumed,
+            arrived_at=request.arrived_at,
+            number=arrival,
+        )
         self.seed = (request.sampling.seed + (request.sample + index) * _SEED_STRIDE) % 2**64
         self.stop_ids = request.sampling.stop_ids
         self.max_length = len(prompt) + request.sampling.max_tokens

@@ -120,7 +120,7 @@ class Rig:
         self.reads.append([self.read_steps, name, Future()])
         return self.reads[-1][2]
 
-    def step(self):
+    def step(self, now=0.0):
         for read in self.reads:
             read[0] -= 1
             if read[0] == -1 and read[1] == "unreadable":
@@ -129,7 +129,7 @@ class Rig:
                 read[2].set_result(SimpleNamespace(size=len(read[1]), values=read[1]))
         if self.trail:
             self.follow_trail(self.trail)
-        plan = self.scheduler.plan()
+        plan = self.scheduler.plan(now)
         for slot, offset, adapter in plan.loads:
             self.stretches[slot] = slice(offset, offset + adapter.size)
             self.arena[self.stretches[slot]] = adapter.values
