@@ -62,9 +62,7 @@ def size_engine(config: EngineConfig, mesh: Mesh | None = None) -> Sizes:
     on_gpu = device.type == "cuda"
     dtype = choose_dtype(config, device)
     kv_dtype = {"auto": dtype, "fp8_e4m3": FP8, "fp8_e5m2": torch.float8_e5m2}[config.kv_dtype]
-    has_fp8 = kv_dtype != dtype or (spec.quantization and spec.quantization.method == "fp8")
-    if has_fp8 and on_gpu and torch.cuda.get_device_capability(device) < (8, 9):
-        raise StartError("FP8 needs a GPU of compute capability 8.9 or more: use 16 bits, or AWQ")
+    _check_fp8(config, device)
     speculation, meta = config.speculation, torch.device("meta")
     weight_bytes = new_weights(model, dtype, meta, place=place).bytes
     own, drafts = own_spec(spec, place), list[DecoderSpec]()
@@ -135,6 +133,14 @@ def size_engine(config: EngineConfig, mesh: Mesh | None = None) -> Sizes:
     return Sizes(
         device, dtype, kv_dtype, step_tokens, runner, weight_bytes, kv_bytes, step.draft_rows
     )
+
+
+def _check_fp8(config: EngineConfig, device: torch.device) -> None:
+    models = config.model, config.speculation and config.speculation.model
+    formats = [model.spec.quantization for model in models if model]
+    has_fp8 = config.kv_dtype != "auto" or any(each and each.method == "fp8" for each in formats)
+    if has_fp8 and device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 9):
+        raise StartError("FP8 needs a GPU of compute capability 8.9 or more: use 16 bits, or AWQ")
 
 
 def choose_pace(config: EngineConfig, sizes: Sizes) -> int:

@@ -16,6 +16,7 @@ _MOST_SHARE = 1 / 3  # Of the memory that the weights leave, for a step of a def
 # A GPU also holds the libraries' kernels and workspaces, and CUDA graphs, more for a larger step.
 _LIBRARY_BYTES = 640 << 20
 _GRAPH_BYTES = 896 << 20
+_DRAFT_WORKSPACE_BYTES = 256 << 20  # A draft model has an attention workspace of its own.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,6 +52,7 @@ class StepCosts:
         )
         if not self.on_gpu:
             return size
+        size += _DRAFT_WORKSPACE_BYTES * (len(self.specs) - 1)
         scale = min(max(step.tokens / _GPU_TOKENS, step.slots / _GPU_SLOTS), 1)
         return size + _LIBRARY_BYTES + int(_GRAPH_BYTES * scale)
 

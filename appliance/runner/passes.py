@@ -32,6 +32,7 @@ _LAUNCH_BOUND_FLOPS = 12e12
 _FREE_ROWS = 128  # So many cost little more than one.
 _RECURS = 8  # Then a shape with long rows is recorded whole, at the price of a short stall.
 _MOST_LATE = 96  # Of those, and of shapes with shared prefixes. The oldest gives way.
+_RECORDING_BYTES = 128 << 20  # What the driver may need for a graph.
 
 
 def row_buckets(limit: int) -> list[int]:
@@ -193,6 +194,8 @@ class ForwardPasses:
 
     def _record(self, shape: _Shape, lora: Lora | None) -> None:
         """The pass must have run before: kernels compile and load then, which no capture allows."""
+        if torch.cuda.mem_get_info()[0] < _RECORDING_BYTES:
+            torch.cuda.empty_cache()  # The driver cannot take what torch keeps in reserve.
         graphs: list[torch.cuda.CUDAGraph] = []
 
         def begin() -> None:

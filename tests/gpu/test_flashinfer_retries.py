@@ -1,5 +1,6 @@
 """A failed plan, with the real FlashInfer in a real engine."""
 
+import sys
 import time
 
 import torch
@@ -19,10 +20,10 @@ def counted():
 def test_replies_stay_right_through_a_failed_plan_and_flashinfer_comes_back(tmp_path, monkeypatch):
     import flashinfer
 
-    from appliance.kernels.cuda import attention, prompts
+    from appliance.kernels.cuda import prompts
 
     model = save_model(tmp_path, **SHAPE)
-    engine = start_engine(model, device="cuda", slots=8)
+    engine = start_engine(model, device="cuda", slots=8, max_total_tokens=8192)
     exact, rounded = (Reference(model, dtype, "cuda") for dtype in (torch.float32, torch.bfloat16))
     layers, run = [], prompts.PromptAttention.run
     monkeypatch.setattr(prompts.PromptAttention, "run", lambda *given: layers.append(run(*given)))
@@ -43,7 +44,7 @@ def test_replies_stay_right_through_a_failed_plan_and_flashinfer_comes_back(tmp_
         raise torch.OutOfMemoryError("CUDA out of memory")
 
     now, before = time.monotonic(), counted()
-    monkeypatch.setattr(attention, "monotonic", lambda: now)
+    monkeypatch.setattr(sys.modules["appliance.kernels.cuda.attention"], "monotonic", lambda: now)
     assert uses_flashinfer(seed=1)
     with monkeypatch.context() as broken:
         broken.setattr(flashinfer.BatchPrefillWithPagedKVCacheWrapper, "plan", lack_memory)

@@ -22,6 +22,7 @@ def replays(monkeypatch):
         "Stream": dict,
         "stream": nullcontext,
         "synchronize": list,
+        "mem_get_info": lambda: (1 << 30, 1 << 30),
         "graph_pool_handle": list,
     }.items():
         monkeypatch.setattr(torch.cuda, name, stand_in)

@@ -19,6 +19,7 @@ from appliance.kernels.upload import upload
 from appliance.protocol.plan import PAGE_SIZE
 
 _WORKSPACE_BYTES = 256 << 20
+_SMALL_STEP_TOKENS = 4096  # Smaller steps are those of a small GPU, and get half of that.
 _SPARE_BYTES = 1 << 20  # The kernels for Hopper take a workspace, and leave it unused.
 _LEAST_READS = 2000  # Of a gathered key on average, by all its heads' queries.
 
@@ -38,7 +39,8 @@ class PromptAttention:
             "q_data_type": queries.dtype,
             "kv_data_type": kv_dtype,
         }
-        space = torch.zeros(_WORKSPACE_BYTES, dtype=torch.uint8, device=self._device)
+        size = _WORKSPACE_BYTES // 2 if len(queries) < _SMALL_STEP_TOKENS else _WORKSPACE_BYTES
+        space = torch.zeros(size, dtype=torch.uint8, device=self._device)
         self._ragged: Any = None
         self._gathered: tuple[Tensor, Tensor, Tensor] | None = None  # Locations, keys and values.
         # "auto" switches back end with the batch, and would compile one in the midst of serving.
