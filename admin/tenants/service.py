@@ -33,7 +33,7 @@ class Tenants:
         self._ingester.ingest()  # A tenant that its keys have left is known only by its usage.
         with self._database.read() as session:
             is_id = _exists(session, name)
-            if is_id and session.get(KeyRow, name):
+            if is_id and private_tenant_names(session, [name]):  # A key's id is never ambiguous.
                 return name
             keys = session.exec(select(KeyRow).filter_by(name=name)).all()
             owners = [key for key in keys if _exists(session, key.id)]

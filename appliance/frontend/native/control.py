@@ -44,7 +44,7 @@ async def _flush_target(
     return in_query | in_body
 
 
-FlushTarget = Annotated[dict[str, str | None], Depends(_flush_target)]
+FlushTarget = Annotated[dict[str, str | None] | None, Depends(_flush_target)]
 
 
 class StartProfileRequest(Body):
@@ -68,8 +68,10 @@ class LoggingRequest(Body):
 
 @router.get("/flush_cache", openapi_extra=_FLUSH)
 @router.post("/flush_cache", openapi_extra=_FLUSH)
-async def flush_cache(request: Request, front: Front, target: FlushTarget) -> PlainTextResponse:
-    flush = await front.admin.call(request, "/cache-flushes", target)
+async def flush_cache(
+    request: Request, front: Front, target: FlushTarget = None
+) -> PlainTextResponse:
+    flush = await front.admin.call(request, "/cache-flushes", target or {})
     return PlainTextResponse(f"Cache flushed.\n{flush['tokens_freed']} tokens were freed.\n")
 
 
@@ -80,7 +82,7 @@ async def clear_disk_tier(request: Request, front: Front, target: FlushTarget) -
     if not front.config.public_settings["hicache_storage_backend"]:
         mend = "start with --enable-hierarchical-cache --hicache-storage-backend file"
         raise ApiError(400, f"there is no disk tier to clear: {mend}")
-    await front.admin.call(request, "/cache-flushes", {**target, "tiers": ["disk"]})
+    await front.admin.call(request, "/cache-flushes", (target or {}) | {"tiers": ["disk"]})
     return PlainTextResponse("Hierarchical cache storage backend cleared.\n")
 
 
