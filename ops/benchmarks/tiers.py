@@ -25,8 +25,8 @@ def main(tokens: str, *flags: str) -> None:
             ids = random.choices(range(10, 300), k=int(tokens) + 1)
             body = {"input_ids": ids, "sampling_params": {"max_new_tokens": 1}}
             for place, flushed in ABOVE.items():
-                # A flush of the disk, even of nobody's pages, waits for what is being written.
-                flushes: list[object] = [{"tiers": ["disk"], "tenant": "nobody"}]
+                # A flush of the disk, even for an idle tenant, waits for what is being written.
+                flushes: list[object] = [{"tiers": ["disk"], "tenant": "anonymous"}]
                 for flush in [*flushes, {"tiers": flushed}] if flushed else flushes:
                     http.post(f"{admin}/admin/v1/cache-flushes", json=flush).raise_for_status()
                 started = time.perf_counter()
