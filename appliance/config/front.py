@@ -58,6 +58,7 @@ class FrontConfig(Struct, frozen=True):
     log_requests_level: int
     allow_pickled_tensors: bool
     public_settings: dict[str, Any]
+    tenant_response_bytes: int
     media_hosts: list[str] = []
     fronts: int = 1
     grpc_address: str = ""  # HOST:PORT, which all fronts share.

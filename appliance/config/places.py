@@ -20,6 +20,7 @@ class DataFolder:
         self.adapters = self.shared / "adapters"
         self.weights = self.root / "weights"
         self.files = self.shared / "files"
+        self.responses = self.shared / "responses"  # Those that wait for the database.
         self.fleet_id = self.shared / "fleet.id"
         self.snapshots = self.shared / "weights" / "snapshots"
         self.cache = self.root / "cache"

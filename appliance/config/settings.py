@@ -147,6 +147,8 @@ class Settings(BaseModel):
     """Seconds for which a stored response is kept."""
     max_tenant_file_bytes: Count = 20 << 30
     """A tenant whose files hold this much can upload no more, and start no batch."""
+    max_tenant_response_bytes: Count = 20 << 30
+    """A tenant whose stored responses hold this much can store no more."""
 
     chat_template: str | None = None
     """A Jinja file, or the name of one of the tokenizer's templates or of a built-in one."""

@@ -182,6 +182,7 @@ def front_config(
         log_requests_level=settings.log_requests_level,
         allow_pickled_tensors=settings.allow_pickled_tensors,
         public_settings=settings.public(),
+        tenant_response_bytes=settings.max_tenant_response_bytes,
         media_hosts=settings.allowed_media_host,
         fronts=settings.tokenizer_worker_num,
         grpc_address=grpc,
