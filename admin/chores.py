@@ -14,9 +14,12 @@ from admin.audit.models import AuditRow
 from admin.db import Database, cause
 from admin.keys.models import KeyRow
 from admin.keys.store import add_key, next_revision
+from admin.nodes import membership
 from admin.nodes.models import online_nodes
+from admin.responses.service import Responses
 from appliance.access.journal import Audit
 from appliance.access.keys import Scope, digest, new_secret, prefix
+from appliance.access.response_spool import ResponseSpool
 from appliance.config.admin import ADMIN_KEY_NAME
 from appliance.config.errors import StartError
 from appliance.config.places import DataFolder
@@ -57,6 +60,10 @@ def main(chore: str, *args: str) -> None:
     if chore == "backup" and not migrate.is_current(database):
         raise StartError(f"{database} is from an older release: back it up with that one")
     migrate.upgrade(database)
+    if takes_file:  # Both write a backup, which must hold the responses that still wait.
+        with database.read() as session:
+            membership.check_folder(session, data)
+        Responses(database, ResponseSpool(data.responses), settings.response_ttl).store_spooled()
     if chore == "upgrade":
         print(f"{database} is current")
     elif chore == "backup":

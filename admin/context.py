@@ -32,6 +32,7 @@ from admin.weights.follower import Follower
 from admin.weights.service import WeightVersions
 from appliance.access.journal import Journal
 from appliance.access.keys import KeyRing
+from appliance.access.response_spool import ResponseSpool
 from appliance.config.admin import AdminConfig
 from appliance.config.places import Places
 from appliance.config.telemetry import TelemetryConfig
@@ -66,7 +67,8 @@ class Services:
         self.profiles = Profiles(
             database, engine, places.data.profiles, config.node, config.max_profiles
         )
-        self.responses = Responses(database, config.response_seconds)
+        spool = ResponseSpool(places.data.responses)
+        self.responses = Responses(database, spool, config.response_seconds)
         self.files = Files(database, places.data.files, config.tenant_file_bytes)
         self.batches = Batches(database, self.files, config.served_name)
         claims = Claims(database, self.files, self.publisher, config, start_id)

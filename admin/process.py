@@ -57,6 +57,7 @@ async def _serve(parent: Parent, order: StartAdmin) -> None:
             reconciler.run(),
             repeat(services.profiles.reconcile),
             repeat(services.catalog.reconcile),
+            repeat(services.responses.reconcile),
             repeat(services.weights.reconcile),
             repeat(services.batch_runner.reconcile),
             services.engine.run(),

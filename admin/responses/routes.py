@@ -1,6 +1,5 @@
-import asyncio
-
 from fastapi import Request, Response
+from fastapi.concurrency import run_in_threadpool
 from msgspec.json import decode, encode
 
 from admin.context import Admin
@@ -18,7 +17,7 @@ _INFERENCE = needs(Scope.INFERENCE)
 async def save_response(request: Request, admin: Admin) -> dict[str, str]:
     """The frontend has made the body, and checked its size."""
     saved = decode(await request.body(), type=SavedResponse)
-    return {"status": await asyncio.to_thread(admin.responses.save, saved)}
+    return {"status": await run_in_threadpool(admin.responses.save, saved)}
 
 
 @router.get("", openapi_extra=_INFERENCE)

@@ -1,3 +1,4 @@
+import asyncio
 import time
 
 from sqlmodel import Session, col, select
@@ -6,6 +7,7 @@ from admin.db import Database, common_time
 from admin.responses.lists import free_list, read_list
 from admin.responses.models import ROW_BYTES, ResponseRow, StorageRow
 from admin.responses.parts import join_items, join_response, split
+from appliance.access.response_spool import ResponseSpool
 from appliance.protocol.responses import OPEN_STATUSES, ResponseState, SavedResponse
 from appliance.web.errors import not_found
 
@@ -16,8 +18,9 @@ _PRUNED_AT_ONCE = 100
 
 
 class Responses:
-    def __init__(self, database: Database, seconds: float) -> None:
+    def __init__(self, database: Database, spool: ResponseSpool, seconds: float) -> None:
         self._database = database
+        self._spool = spool
         self._seconds = seconds
 
     def save(self, saved: SavedResponse) -> str:
@@ -65,6 +68,7 @@ class Responses:
             _find(session, tenant, name)
             is_stale = common_time(session) - row.updated_at > _STALE_SECONDS
         is_lost = row.status in OPEN_STATUSES and is_stale
+        is_lost = is_lost and not self._spool.was_running(name, _STALE_SECONDS)
         num_inputs = len(items) - row.num_outputs
         return ResponseState(
             status="failed" if is_lost else row.status,
@@ -73,6 +77,7 @@ class Responses:
         )
 
     def cancel(self, tenant: str, name: str) -> None:
+        self._store_if_spooled(name)
         with self._database.write() as session:
             self._lock_storage(session, tenant)
             row = _find(session, tenant, name)
@@ -80,6 +85,7 @@ class Responses:
                 row.status = "cancelled"
 
     def delete(self, tenant: str, name: str) -> None:
+        self._store_if_spooled(name)
         with self._database.write() as session:
             storage = self._lock_storage(session, tenant)
             row = _find(session, tenant, name)
@@ -100,20 +106,38 @@ class Responses:
             storage = session.get(StorageRow, tenant)
         return storage.size if storage else 0
 
-    def prune(self) -> None:
-        """Removes the expired responses, each in a short transaction of its own."""
-        while expired := self._expired():
-            for tenant, name in expired:
-                with self._database.write() as session:
-                    storage = self._lock_storage(session, tenant)
-                    row = _row(session, tenant, name)
-                    if row:  # Unless another appliance was first.
-                        storage.size -= _remove(session, row)
+    def store_spooled(self) -> None:
+        for name in self._spool.names():
+            self._store_if_spooled(name)
 
-    def _expired(self) -> list[tuple[str, str]]:
+    async def reconcile(self) -> None:
+        """Stores what waits in the spool, and returns expired responses' room to their tenants."""
+        await asyncio.to_thread(self.store_spooled)
+        await asyncio.to_thread(self._remove_some_expired)
+
+    def prune(self) -> None:
+        self._spool.sweep()
+        while self._remove_some_expired():
+            pass
+
+    def _store_if_spooled(self, name: str) -> None:
+        saved = self._spool.read(name)
+        if saved:
+            self.save(saved)
+            self._spool.remove(name)
+
+    def _remove_some_expired(self) -> int:
+        """Takes a short transaction for each, and returns their number."""
         query = select(ResponseRow.tenant, ResponseRow.id).limit(_PRUNED_AT_ONCE)
         with self._database.read() as session:
-            return list(session.exec(query.where(col(ResponseRow.expires_at) < time.time())))
+            expired = session.exec(query.where(col(ResponseRow.expires_at) < time.time())).all()
+        for tenant, name in expired:
+            with self._database.write() as session:
+                storage = self._lock_storage(session, tenant)
+                row = _row(session, tenant, name)
+                if row and row.expires_at < time.time():  # It may have been removed meanwhile.
+                    storage.size -= _remove(session, row)
+        return len(expired)
 
     def _lock_storage(self, session: Session, tenant: str) -> StorageRow:
         insert = self._database.insert(StorageRow).values(tenant=tenant, size=0)

@@ -11,11 +11,12 @@ import sqlalchemy as sa
 from alembic import command as alembic
 from msgspec.json import decode
 
-from admin import backup, migrate
+from admin import backup, chores, migrate
 from admin.db import Database
 from admin.responses.models import ResponseRow
 from admin.responses.service import Responses
 from appliance.access.journal import Audit
+from appliance.access.response_spool import ResponseSpool
 from appliance.config.places import DataFolder
 from appliance.web.errors import ApiError
 from tests.support.responses import item, parsed, saved, total_size
@@ -24,8 +25,13 @@ LARGE = "x" * 100_000
 
 
 @pytest.fixture
-def responses(database):
-    return Responses(database, seconds=1000)
+def spool(tmp_path):
+    return ResponseSpool(tmp_path / "responses")
+
+
+@pytest.fixture
+def responses(database, spool):
+    return Responses(database, spool, seconds=1000)
 
 
 def conversations(seed, count, tenants="ab"):
@@ -134,6 +140,41 @@ def test_a_late_or_repeated_save_undoes_nothing(database, responses):
     assert total_size(database) == 0
 
 
+def test_the_spool_is_stored_though_a_file_is_damaged(responses, spool, tmp_path):
+    kept, deleted = saved("kept", [item("i", "one")]), saved("deleted", [item("i", "two")])
+    for one in kept, deleted:
+        spool.write(one)
+    (tmp_path / "responses/bad.json").write_text("{")
+    responses.delete("a", "deleted")
+    spool.write(deleted)  # As if a second admin had read it before the deletion.
+    responses.store_spooled()
+    assert_whole(responses, [kept])
+    with pytest.raises(ApiError, match="no response"):
+        responses.get("a", "deleted")
+    assert [file.name for file in (tmp_path / "responses").iterdir()] == ["bad.damaged"]
+
+
+def test_a_backup_holds_what_waits_in_the_spool(tmp_path):
+    data, one = DataFolder(tmp_path / "data"), saved("r", [item("i", "one")])
+    chores.main("upgrade", "--data-dir", str(data.root))
+    ResponseSpool(data.responses).write(one)
+    chores.main("backup", str(tmp_path / "saved.zip"), "--data-dir", str(data.root))
+    with zipfile.ZipFile(tmp_path / "saved.zip") as archive:
+        copy = Database(f"sqlite:///{archive.extract('database.sqlite', tmp_path)}")
+    assert_whole(Responses(copy, ResponseSpool(tmp_path), seconds=1000), [one])
+
+
+def test_a_response_marked_as_running_has_not_failed(database, responses, spool, monkeypatch):
+    responses.save(saved("r", [], status="in_progress"))
+    with database.write() as session:
+        session.exec(sa.update(ResponseRow).values(updated_at=time.time() - 70))
+    spool.mark_running("r")
+    assert responses.get("a", "r").status == "in_progress"
+    later = time.time() + 31
+    monkeypatch.setattr(time, "time", lambda: later)
+    assert responses.get("a", "r").status == "failed"
+
+
 def write_as_first_release(database, made):
     with database.write() as session:
         connection = session.connection()
@@ -165,7 +206,7 @@ def test_the_first_releases_responses_open_whole(way, database, responses, new_u
         backup.restore(target, data, tmp_path / "old.zip", tmp_path / "undo.zip", entry)
         backup.back_up(target, data, tmp_path / "new.zip")  # This release's backup holds them too.
         backup.restore(target, data, tmp_path / "new.zip", tmp_path / "undo.zip", entry)
-    opened = Responses(target, seconds=1000)
+    opened = Responses(target, ResponseSpool(tmp_path), seconds=1000)
     assert_whole(opened, made)
 
     for one in made:  # They are shared as if this release had stored them.

@@ -8,6 +8,7 @@ import sqlalchemy as sa
 
 from admin.responses.models import ResponseRow
 from admin.responses.service import Responses
+from appliance.access.response_spool import ResponseSpool
 from appliance.web.errors import ApiError
 from tests.support.responses import saved
 from tests.support.server import bearer
@@ -71,8 +72,8 @@ def test_cancel_and_delete_stop_the_work(server):
     assert server.http.post("/v1/responses", json=body, headers=poor).status_code == 429
 
 
-def test_one_whose_front_is_gone_has_failed_and_an_old_one_expires(database, monkeypatch):
-    responses, now = Responses(database, seconds=100), time.time()
+def test_one_whose_front_is_gone_has_failed_and_an_old_one_expires(database, monkeypatch, tmp_path):
+    responses, now = Responses(database, ResponseSpool(tmp_path), seconds=100), time.time()
     responses.save(saved("r", [], status="in_progress", tenant="t"))
     assert responses.get("t", "r").status == "in_progress"
     monkeypatch.setattr(time, "time", lambda: now + 50)
