@@ -8,6 +8,7 @@ from appliance.access.adapters import AdapterCatalog
 from appliance.access.journal import Journal
 from appliance.access.keys import KeyRing
 from appliance.access.quotas import QuotaTable
+from appliance.access.response_spool import ResponseSpool
 from appliance.config.front import FrontConfig
 from appliance.config.places import Places
 from appliance.config.telemetry import TelemetryConfig
@@ -42,6 +43,7 @@ from appliance.frontend.pooling.jobs import PoolingJobs
 from appliance.frontend.relay import AdminRelay
 from appliance.frontend.responses import routes as responses
 from appliance.frontend.responses.background import Runs
+from appliance.frontend.responses.store import ResponseStore
 from appliance.frontend.seeds import Seeds
 from appliance.frontend.served import ServedModels
 from appliance.frontend.service import GenerationService
@@ -91,6 +93,7 @@ def build_front(
         peers,
         Sessions(peers),
         Runs(peers),
+        ResponseStore(relay, ResponseSpool(places.data.responses), config.tenant_response_bytes),
         keys,
         journal,
         observer,

@@ -17,6 +17,7 @@ from appliance.frontend.placement import Placer
 from appliance.frontend.pooling.jobs import PoolingJobs
 from appliance.frontend.relay import AdminRelay
 from appliance.frontend.responses.background import Runs
+from appliance.frontend.responses.store import ResponseStore
 from appliance.frontend.served import ServedModels
 from appliance.frontend.service import GenerationService
 from appliance.frontend.sessions import Sessions
@@ -36,6 +37,7 @@ class FrontContext:
     peers: Peers
     sessions: Sessions
     runs: Runs
+    responses: ResponseStore
     keys: KeyRing
     journal: Journal
     observer: Observer
