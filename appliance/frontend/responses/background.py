@@ -24,17 +24,18 @@ class Run:
 
     def __init__(self, events: ResponseEvents, record: Record) -> None:
         self.size = 0
+        self.tenant = record.tenant
         self.task: asyncio.Task[None] | None = None
         self._events = events
         self._record = record
         self._frames: list[bytes] = []  # By sequence number.
         self._news, self._cancelled = asyncio.Event(), asyncio.Event()
-        self._saving = asyncio.Lock()
-        self._is_saved = self._is_over = False
+        self._storing: asyncio.Task[None] | None = None
+        self._is_over = False
 
     async def start(self, stream: GenerationResponse, scope: Scope) -> None:
         """Raises what a plain request would have been refused with."""
-        await self._record.save(self._events.response("queued"))
+        await self._record.start(self._events.response("queued"))
         news, self.task = self._news, asyncio.create_task(self._run(stream, scope))
         await news.wait()
         if not self._frames:
@@ -48,9 +49,15 @@ class Run:
             await asyncio.wait([self.task])
 
     async def save_last(self, response: dict[str, Any]) -> bool:
-        async with self._saving:
-            self._is_saved = await self._record.try_to_save(response)
+        """Returns once it is safe. The first call decides what is stored."""
+        if self._storing is None:
+            self._storing = asyncio.create_task(self._store_patiently(response))
+        await asyncio.shield(self._storing)
         return True
+
+    def progress(self) -> dict[str, Any] | None:
+        """The response so far, until its end is safe."""
+        return None if self._is_over else self._events.response("in_progress")
 
     async def read(self, start: int) -> list[bytes] | None:
         """The events from that number on, after a short wait for one. None after the last."""
@@ -62,8 +69,7 @@ class Run:
     async def _run(self, stream: GenerationResponse, scope: Scope) -> None:
         try:
             await stream(scope, self._receive, self._send)
-            if not self._is_saved:
-                await self.save_last(self._events.response("cancelled" * self._cancelled.is_set()))
+            await self.save_last(self._events.response("cancelled"))  # Unless it has concluded.
         finally:
             self._is_over = True
             self._news.set()
@@ -72,17 +78,18 @@ class Run:
         while not self._cancelled.is_set():
             with suppress(TimeoutError):
                 await asyncio.wait_for(self._cancelled.wait(), _SAVE_SECONDS)
-            await asyncio.shield(self._save_progress())
+            if self._storing is None and not self._cancelled.is_set():
+                await self._report_progress()
         return {"type": "http.disconnect"}
 
-    async def _save_progress(self) -> None:
-        async with self._saving:
-            if self._is_saved:
-                return
-            try:
-                status = await self._record.save(self._events.response("in_progress"))
-            except ApiError as error:
-                status = "cancelled" if error.status == 404 else ""
+    async def _store_patiently(self, response: dict[str, Any]) -> None:
+        """Keeps it in memory while neither the database nor the disk takes it."""
+        while not await self._record.finish(response):
+            await self._report_progress()
+            await asyncio.sleep(_SAVE_SECONDS)
+
+    async def _report_progress(self) -> None:
+        status = await self._record.report_progress(self._events.response("in_progress"))
         if status == "cancelled":
             self._cancelled.set()
 
@@ -101,6 +108,7 @@ class Runs:
         self._runs: dict[str, Run] = {}
         self._holds, self._read = peers.share(self._holds_own), peers.share(self._read_own)
         self._cancel = peers.share(self._cancel_own)
+        self._progress = peers.share(self._own_progress)
 
     def add(self, name: str, run: Run) -> None:
         room = _KEPT_BYTES
@@ -112,6 +120,11 @@ class Runs:
     async def cancel(self, name: str, forget: bool = False) -> None:
         await self._cancel.everywhere(name, forget)
 
+    async def progress(self, name: str, tenant: str) -> bytes | None:
+        """The JSON of a response of this tenant that is still running here."""
+        answers = await self._progress.everywhere(name, tenant)
+        return next(filter(None, answers.values()), None)
+
     async def follow(self, name: str, start: int) -> AsyncIterator[bytes] | None:
         """None if no front has its events."""
         if run := self._runs.get(name):
@@ -120,6 +133,11 @@ class Runs:
             if holds:
                 return _events(partial(self._read.at, front, name), start)
         return None
+
+    async def _own_progress(self, name: str, tenant: str) -> bytes | None:
+        run = self._runs.get(name)
+        response = run.progress() if run and run.tenant == tenant else None
+        return encode(response) if response else None
 
     async def _holds_own(self, name: str) -> bool:
         return name in self._runs

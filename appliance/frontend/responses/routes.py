@@ -2,11 +2,13 @@
 
 import dataclasses
 import secrets
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack
 from typing import Annotated, Any, Literal
 
 from fastapi import Depends, Query, Request, Response
 from fastapi.responses import JSONResponse, StreamingResponse
-from msgspec.json import encode
+from msgspec.json import decode
 
 from appliance.access.keys import Scope
 from appliance.frontend.context import Front
@@ -26,20 +28,34 @@ from appliance.web.routing import caller_of, needs, new_router
 router = new_router("/v1/responses")
 _INFERENCE = needs(Scope.INFERENCE)
 _NAMES = {"messages": "input", "max_tokens": "max_output_tokens", "response_format": "text.format"}
+_ITEM_BYTES = 512  # What storing an item costs, besides its content.
 
 
 async def _record(response_id: str, request: Request, front: Front) -> Record:
-    return Record(front.admin, request, checked_id("response", response_id))
+    return Record(front.responses, request, checked_id("response", response_id))
+
+
+async def _until_sent() -> AsyncIterator[AsyncExitStack]:
+    async with AsyncExitStack() as stack:
+        yield stack
 
 
 Stored = Annotated[Record, Depends(_record)]
+UntilSent = Annotated[AsyncExitStack, Depends(_until_sent)]
 
 
 @router.post("", openapi_extra=_INFERENCE)
-async def create_response(body: ResponsesRequest, request: Request, front: Front) -> Response:
+async def create_response(
+    body: ResponsesRequest, request: Request, front: Front, until_sent: UntilSent
+) -> Response:
     if body.background and not body.store:
         raise invalid("background", "it needs `store: true`")
     items, name = await _items(body, request, front), f"resp_{secrets.token_hex(16)}"
+    record = Record(front.responses, request, name)
+    if body.store:
+        size = len(await request.body()) + _ITEM_BYTES * len(body.input)
+        await until_sent.enter_async_context(front.responses.reserve(request, size))
+        record.set_input(items)
     with renamed(_NAMES):
         chat = ChatRequest.read(extras(await request.json()) | body.as_chat(items))
         call = await prepare_chat(
@@ -47,14 +63,12 @@ async def create_response(body: ResponsesRequest, request: Request, front: Front
         )
     if body.stream or body.background:
         call = dataclasses.replace(call, interval=front.config.requests.stream_interval)
-    record = Record(front.admin, request, name)
-    record.items = encode(items)
 
     async def save(response: dict[str, Any]) -> bool:
         if body.background:
             return await run.save_last(response)
         is_kept = body.store and not call.jobs[0].is_prefill_half  # Nobody learns that half's id.
-        return is_kept and await record.try_to_save(response)
+        return is_kept and await record.finish(response)
 
     model = body.model if "model" in body.model_fields_set else call.jobs[0].model
     events = ResponseEvents(body.echo() | {"id": name, "model": model}, save)
@@ -86,7 +100,7 @@ async def get_response(
     stream: bool = False,
     starting_after: Annotated[int, Query(ge=-1, lt=2**31)] = -1,
 ) -> Response:
-    response, _ = await record.load()
+    response = await _poll(record, front)
     if not stream:
         return JSONResponse(response)
     return await _followed(front, response["id"], starting_after + 1)
@@ -96,6 +110,7 @@ async def get_response(
 async def delete_response(response_id: str, record: Stored, front: Front) -> dict[str, Any]:
     await record.delete()
     await front.runs.cancel(response_id, forget=True)
+    await front.responses.discard_spooled(response_id)  # A run that was stopped has saved its end.
     return {"id": response_id, "object": "response.deleted", "deleted": True}
 
 
@@ -130,6 +145,21 @@ async def input_items(
         "last_id": ends[-1],
         "has_more": more,
     }
+
+
+async def _poll(record: Record, front: Front) -> dict[str, Any]:
+    """A response that runs here can be read without admin, and has not failed."""
+    try:
+        response, _ = await record.load()
+    except ApiError as error:
+        running = error.status >= 500 and await front.runs.progress(record.name, record.tenant)
+        if not running:
+            raise
+        return dict(decode(running))
+    if response["status"] == "failed" and response["usage"] is None:  # It was judged by silence.
+        running = await front.runs.progress(record.name, record.tenant)
+        return dict(decode(running)) if running else (await record.load())[0]
+    return response
 
 
 async def _items(body: ResponsesRequest, request: Request, front: Front) -> list[Item]:
