@@ -13,9 +13,11 @@ from appliance.config.front import FrontConfig
 from appliance.config.places import Places
 from appliance.config.telemetry import TelemetryConfig
 from appliance.frontend.anthropic import routes as anthropic
+from appliance.frontend.call_limits import CallLimits
 from appliance.frontend.constraints.client import GrammarClient
 from appliance.frontend.context import FrontContext
 from appliance.frontend.holdings import Holdings
+from appliance.frontend.intake import Intake
 from appliance.frontend.jobs import JobBuilder
 from appliance.frontend.log_settings import LogSettings
 from appliance.frontend.media.loader import MediaLoader
@@ -48,6 +50,7 @@ from appliance.frontend.seeds import Seeds
 from appliance.frontend.served import ServedModels
 from appliance.frontend.service import GenerationService
 from appliance.frontend.sessions import Sessions
+from appliance.frontend.turns import Preparation
 from appliance.protocol.client import EngineClient
 from appliance.telemetry.exposition import Exposition
 from appliance.web.app import GuardedApp
@@ -82,9 +85,14 @@ def build_front(
     models = ServedModels(config.requests, AdapterCatalog(places.adapters))
     exposition = Exposition(places.metrics, telemetry, service.engine)
     relay = AdminRelay(places.admin_socket)
+    calls = CallLimits(QuotaTable(places.quotas.with_suffix(".calls")))
+    preparation = Preparation()
     return FrontContext(
         config,
         models,
+        calls,
+        Intake(preparation, calls, config.http.max_body_bytes),
+        preparation,
         jobs,
         MediaLoader(config),
         PoolingJobs(config, jobs),
@@ -121,6 +129,7 @@ def create_app(front: FrontContext) -> GuardedApp:
         _error_body,
     )
     app.state.front = front
+    app.state.intake = front.intake
     if http.allowed_origins:
         app.add_middleware(
             CORSMiddleware,

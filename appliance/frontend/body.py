@@ -1,14 +1,17 @@
 """How every request body on the data port is read."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass, field
 from types import MappingProxyType
 from typing import Any, ClassVar, Self
 
 from fastapi.exceptions import RequestValidationError
-from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+from pydantic import BaseModel, ConfigDict, ValidationError, ValidationInfo, model_validator
+from pydantic_core import from_json
 
+from appliance.frontend.json_budget import JsonBudget
+from appliance.web.bodies import MAX_FIELDS
 from appliance.web.errors import invalid
-from appliance.web.routing import MAX_FIELDS
 
 Lacking = Mapping[str, tuple[object, ...]]
 
@@ -16,6 +19,21 @@ Lacking = Mapping[str, tuple[object, ...]]
 def lacking(names: str, **harmless: tuple[object, ...]) -> Lacking:
     """Known fields that we cannot honour, each with the values that ask for nothing."""
     return MappingProxyType(dict.fromkeys(names.split(), ("", [], {}, False)) | harmless)
+
+
+@dataclass(slots=True)
+class Screening:
+    """The state of one request's validation, which all of its nested bodies share."""
+
+    budget: JsonBudget = field(default_factory=JsonBudget)
+    spellings: dict[str, str] = field(default_factory=dict)  # The caller's name for each of ours.
+
+
+def embedded_json(text: str, info: ValidationInfo) -> Any:
+    """The value of JSON that came inside a string. It counts against the request's limits."""
+    screening = info.context or Screening()
+    screening.budget.charge(text.encode())
+    return from_json(text)
 
 
 class Body(BaseModel):
@@ -26,10 +44,10 @@ class Body(BaseModel):
     nullable: ClassVar[tuple[str, ...]] = ()
 
     @classmethod
-    def read(cls, data: dict[str, Any]) -> Self:
+    def read(cls, data: dict[str, Any], screening: Screening | None = None) -> Self:
         """For a body that FastAPI has not checked. It fails in the same way."""
         try:
-            return cls.model_validate(data)
+            return cls.model_validate(data, context=screening or Screening())
         except ValidationError as error:
             fault = error.errors()[0]
             raise RequestValidationError(

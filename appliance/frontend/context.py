@@ -9,6 +9,8 @@ from fastapi import Depends, Request
 from appliance.access.journal import Journal
 from appliance.access.keys import KeyRing
 from appliance.config.front import FrontConfig
+from appliance.frontend.call_limits import CallLimits
+from appliance.frontend.intake import Intake
 from appliance.frontend.jobs import JobBuilder
 from appliance.frontend.log_settings import LogSettings
 from appliance.frontend.media.loader import MediaLoader
@@ -21,6 +23,7 @@ from appliance.frontend.responses.store import ResponseStore
 from appliance.frontend.served import ServedModels
 from appliance.frontend.service import GenerationService
 from appliance.frontend.sessions import Sessions
+from appliance.frontend.turns import Preparation
 from appliance.telemetry.exposition import Exposition
 from appliance.web.peers import Peers
 
@@ -29,6 +32,9 @@ from appliance.web.peers import Peers
 class FrontContext:
     config: FrontConfig
     models: ServedModels
+    calls: CallLimits
+    intake: Intake
+    preparation: Preparation
     jobs: JobBuilder
     media: MediaLoader
     pooling: PoolingJobs

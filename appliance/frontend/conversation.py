@@ -9,7 +9,7 @@ from appliance.frontend.dialect import Dialect
 from appliance.frontend.parsers.formats import Spelling, as_json
 from appliance.frontend.parsers.message import Reading, Start
 from appliance.frontend.parsers.tools import Toolset
-from appliance.frontend.text.tokenizer import TextEncoder
+from appliance.frontend.text.tokenizer import TOO_LONG, TextEncoder
 from appliance.web.errors import ApiError
 
 Message = dict[str, Any]  # As templates take it, with each call's arguments as an object.
@@ -37,6 +37,8 @@ class Prompter:
                     messages, tools, conversation.variables, conversation.continues
                 )
             except ApiError as error:
+                if error.code == TOO_LONG:  # No other form is shorter.
+                    raise
                 refusals.append(error)
         raise refusals[0]
 

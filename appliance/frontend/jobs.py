@@ -1,11 +1,9 @@
 """From a route's fields to a checked job: nothing else reaches the engine."""
 
-import asyncio
 import hashlib
-from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Sequence
 from types import GenericAlias
-from typing import Annotated, Any, NamedTuple, TypeVar
+from typing import Annotated, Any, NamedTuple
 
 from msgspec import Meta, ValidationError, convert
 from msgspec.json import encode
@@ -30,12 +28,8 @@ from appliance.frontend.text.tokenizer import TextEncoder
 from appliance.protocol.request import Constraint, Identity, Request, Sampling
 from appliance.web.errors import ApiError, invalid
 
-T = TypeVar("T")
 _GREEDY_BELOW = 1e-6
 _LARGEST = 1e9  # Of a bias, a temperature or a penalty's inverse: float32 stays finite.
-_INLINE_BYTES = 1 << 10  # So much text is tokenized in about the time that a thread takes to wake.
-_QUICK_BYTES = 8 << 10  # And so much in a few milliseconds.
-ID_BYTES = 128  # Bytes of ids that count as one of text: they are checked far faster.
 
 
 class _Shared(NamedTuple):
@@ -58,20 +52,11 @@ class JobBuilder:
         self._turn_end = config.text.turn_end if config.text else ""
         self._encoder = self._prompter = None
         if config.text:
-            self._encoder = TextEncoder(config.text)
+            self._encoder = TextEncoder(config.text, config.model.context_length)
             dialect = Dialect(config.text, config.model, self._encoder.vocabulary)
             self._prompter = Prompter(config.text, self._encoder, dialect)
         self._defaults = SamplingDefaults(**config.model.sampling_defaults)
         self._seeds = seeds
-        self._workers = ThreadPoolExecutor(max_workers=2, thread_name_prefix="prepare")
-        self._quick_workers = ThreadPoolExecutor(max_workers=2, thread_name_prefix="prepare-quick")
-
-    async def off_loop(self, body_bytes: int, work: Callable[[], T], is_slow: bool = False) -> T:
-        """Small bodies have threads of their own, so that they never queue behind large ones."""
-        if body_bytes <= _INLINE_BYTES and not is_slow:
-            return work()
-        workers = self._workers if is_slow or body_bytes > _QUICK_BYTES else self._quick_workers
-        return await asyncio.get_running_loop().run_in_executor(workers, work)
 
     def encoder(self, field: str) -> TextEncoder:
         if self._encoder is None:
@@ -105,7 +90,10 @@ class JobBuilder:
         if isinstance(prompts[0], list):
             return prompts, prompts
         self.check_length(field, max(map(len, prompts)))
-        return prompts, self.encoder(field).encode(prompts)
+        encoder, texts = self.encoder(field), prompts
+        if self._config.auto_truncate:
+            texts = [encoder.leading(text, self._model.context_length) for text in prompts]
+        return prompts, encoder.encode(texts, field=field)
 
     def listed(self, field: str, given: Any) -> list[Any]:
         """Takes text, ids, or a list of either."""

@@ -1,5 +1,11 @@
 """Caps on what one request may ask for. Body size and queue length are settings."""
 
+MAX_JSON_VALUES = 1 << 21  # In a request.
+MAX_JSON_NODES = 1 << 18  # Its objects, lists and fields.
+MAX_TEXT_CHARACTERS = 1 << 22  # Of a text to tokenize. A long context raises it,
+MAX_TEXT_TOKENS = 1 << 19  # and this too.
+MAX_CALL_TOKENS = 1 << 22  # In all texts of a call.
+MAX_CALL_LISTED_IDS = 1 << 21  # Biases, stop ids and scored ids. Each prompt's copy counts.
 MAX_N = 4096
 MAX_PROMPTS = 4096
 MAX_SEQUENCES = 16384  # Prompts times n.

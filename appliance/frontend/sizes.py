@@ -22,6 +22,9 @@ def check_sizes(asks: list[Ask], jobs: list[Job]) -> None:
     _check("return_hidden_states", values, "numbers", limits.MAX_HIDDEN_VALUES, mend)
     routed = sum(r.n * (len(r.prompt) + r.sampling.max_tokens) for r in requests if r.wants_routes)
     _check("return_routed_experts", routed * jobs[0].route_size, "numbers", limits.MAX_ROUTES, mend)
+    listed = sum(map(_listed_ids, requests))
+    what, mend = "biases, stop ids and scored ids in all", "send fewer prompts at once"
+    _check(first.prompt.field, listed, what, limits.MAX_CALL_LISTED_IDS, mend)
     if rule := next((job.rule for job in jobs if job.rule), None):
         size = sum(len(r.constraint.tag) for r in requests if r.constraint)
         what, mend = "bytes of grammar in all", "send fewer prompts at once"
@@ -31,6 +34,11 @@ def check_sizes(asks: list[Ask], jobs: list[Job]) -> None:
 def _check(field: str, count: int, what: str, limit: int, mend: str) -> None:
     if count > limit:
         raise invalid(field, f"that makes {count:,} {what}, but the limit is {limit:,}: {mend}")
+
+
+def _listed_ids(request: Request) -> int:
+    scored = len(request.scoring.ids) if request.scoring else 0
+    return len(request.sampling.logit_bias) + len(request.sampling.stop_ids) + scored
 
 
 def _echoed(request: Request) -> int:

@@ -5,7 +5,10 @@ from contextlib import contextmanager
 from typing import Any
 
 from fastapi.exceptions import RequestValidationError
+from pydantic import Field, model_validator
+from pydantic.json_schema import SkipJsonSchema
 
+from appliance.frontend.body import Body
 from appliance.web.app import as_api_error
 from appliance.web.errors import ApiError
 
@@ -18,8 +21,21 @@ _EXTRAS = (
 )
 
 
-def extras(raw: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: raw[name] for name in _EXTRAS.split() if name in raw}
+class TranslatedRequest(Body):
+    """The body of an API that is answered as a chat request."""
+
+    chat_fields: SkipJsonSchema[dict[str, Any]] = Field({}, exclude=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _gather(cls, data: object) -> object:
+        if not isinstance(data, dict):
+            return data
+        return data | {"chat_fields": {k: data[k] for k in _EXTRAS.split() if k in data}}
+
+
+def extras(body: TranslatedRequest) -> dict[str, Any]:
+    return body.chat_fields
 
 
 @contextmanager
@@ -32,4 +48,5 @@ def renamed(names: Mapping[str, str]) -> Iterator[None]:
             last = error.param.rpartition(".")[2]
             shown = f"{own}, in {last}" if "." in error.param and not last.isdigit() else own
             error.message, error.param = error.message.replace(error.param, shown, 1), own
-        raise error from None
+            raise error from None
+        raise

@@ -43,6 +43,7 @@ class GuardedApp(FastAPI):
         )
         self._actions: set[str] = set()
         self.state.gate = gate
+        self.state.intake = None  # The data port reads its bodies through one.
         self._error_body = error_body
         for router in routers:
             for route in router.routes:

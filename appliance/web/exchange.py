@@ -5,6 +5,7 @@ import re
 import secrets
 import time
 from collections.abc import Mapping
+from contextlib import ExitStack
 from functools import partial
 
 from opentelemetry import trace
@@ -36,6 +37,8 @@ class Exchange:
         self.caller: Key | None = None
         self.status = _LEFT
         self.fields: dict[str, object] = {}  # For the log line.
+        self.reply_headers: dict[str, str] = {}  # They replace the response's own.
+        self.held = ExitStack()  # Released just before the reply's last byte.
         self._wall_offset = time.time_ns() - int(self.arrived * 1e9)
         self._metrics = metrics
         self._route: tuple[str, str] | None = None
@@ -77,7 +80,12 @@ class Exchange:
         TraceContextTextMapPropagator().inject(headers, trace.set_span_in_context(self.span))
         return headers
 
+    def added_headers(self) -> dict[str, str]:
+        """The headers that the reply gets, whatever makes it."""
+        return self.reply_headers | {ID_HEADER: self.id}
+
     def close(self) -> None:
+        self.held.close()
         status, span, metrics = self.status, self.span, self._metrics
         path, method = self._route or ("other", "other")
         if self._route:
@@ -123,10 +131,11 @@ def observed(app: ASGIApp, metrics: HttpMetrics, tracing: Tracing) -> ASGIApp:
         async def sending(message: Message) -> None:
             if message["type"] == "http.response.start":
                 exchange.status = message["status"]
-                message["headers"] = [
-                    *message["headers"],
-                    (ID_HEADER.encode(), exchange.id.encode()),
-                ]
+                added = {k.encode(): v.encode() for k, v in exchange.added_headers().items()}
+                kept = [pair for pair in message["headers"] if pair[0] not in added]
+                message["headers"] = [*kept, *added.items()]
+            elif not message.get("more_body"):  # Whoever has the reply may call again at once.
+                exchange.held.close()
             await send(message)
 
         try:

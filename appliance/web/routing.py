@@ -1,6 +1,5 @@
 """What stands before every route: the key check, then the body's limit, then the parse."""
 
-import asyncio
 from collections.abc import Callable, Coroutine, Mapping
 from typing import Annotated, Any
 
@@ -9,25 +8,29 @@ from fastapi.dependencies.models import Dependant
 from fastapi.exceptions import RequestValidationError
 from fastapi.routing import APIRoute
 from opentelemetry.trace import use_span
-from pydantic_core import from_json
 
 from appliance.access.journal import Audit
 from appliance.access.keys import Key, Scope
+from appliance.web.bodies import read_request
 from appliance.web.errors import ApiError, invalid
 from appliance.web.exchange import exchange_of
 from appliance.web.gate import Gate
 
-MAX_FIELDS = 256  # Of an object. Each unknown one could cost an error of its own.
-_INLINE_BYTES = 256 << 10
-_BODY_SECONDS = 120
-
 
 def needs(
-    scope: Scope, *others: Scope, action: str | None = None, max_body: int = 0
+    scope: Scope,
+    *others: Scope,
+    action: str | None = None,
+    max_body: int = 0,
+    is_rate_limited: bool = True,
 ) -> dict[str, Any]:
     """A route's `openapi_extra`. Any of the scopes will do; a change names its audited action."""
     declared = {"x-scopes": [scope, *others], "security": [{"key": []}]}
-    optional = {"x-action": action, "x-max-body-bytes": max_body}
+    optional = {
+        "x-action": action,
+        "x-max-body-bytes": max_body,
+        "x-rate-limit-exempt": not is_rate_limited,
+    }
     return declared | {name: value for name, value in optional.items() if value}
 
 
@@ -82,6 +85,17 @@ class GuardedRoute(APIRoute):
     def action(self) -> str | None:
         return (self.openapi_extra or {}).get("x-action")
 
+    @property
+    def scopes(self) -> list[Scope]:
+        scopes: list[Scope] = (self.openapi_extra or {})["x-scopes"]
+        return scopes
+
+    @property
+    def is_rate_limited(self) -> bool:
+        """Whether a call with a body counts as one of its key's requests."""
+        is_exempt = (self.openapi_extra or {}).get("x-rate-limit-exempt")
+        return self.scopes == [Scope.INFERENCE] and not is_exempt
+
     async def failed(self, request: Request, error: Exception) -> None:
         """Runs before the reply to any call that has passed the key check and then failed."""
 
@@ -105,9 +119,15 @@ class GuardedRoute(APIRoute):
                     raise invalid(
                         name[:80], f"this call takes {', '.join(sorted(query_names)) or 'no query'}"
                     )
-            if self.body_field:
-                limit = max(gate.max_body_bytes, declared.get("x-max-body-bytes", 0))
-                request = await _ParsedRequest.read(request, limit)
+            if not self.body_field:
+                return await traced(request)
+            limit = max(gate.max_body_bytes, declared.get("x-max-body-bytes", 0))
+            if intake := request.app.state.intake:
+                response: Response = await intake.serve(self, request, limit, traced)
+                return response
+            return await traced(await read_request(request, limit))
+
+        async def traced(request: Request) -> Response:
             # An error's text may repeat the caller's, so it stays out of the span.
             span = exchange_of(request.scope).span
             with use_span(span, record_exception=False, set_status_on_exception=False):
@@ -118,53 +138,10 @@ class GuardedRoute(APIRoute):
 
 async def read_json(request: Request) -> Any:
     """For a route that also takes other kinds of body, and so declares none."""
-    return await (await _ParsedRequest.read(request, request.app.state.gate.max_body_bytes)).json()
+    return await (await read_request(request, request.app.state.gate.max_body_bytes)).json()
 
 
 def _query_names(dependant: Dependant) -> set[str]:
     return {field.alias for field in dependant.query_params}.union(
         *map(_query_names, dependant.dependencies)
     )
-
-
-class _ParsedRequest(Request):
-    """Its parser refuses lone surrogates and deep nesting, which `json` lets through or dies of."""
-
-    _raw: bytes
-    _parsed: Any
-
-    @classmethod
-    async def read(cls, request: Request, limit: int) -> "_ParsedRequest":
-        too_large = f"the body is larger than the limit of {limit:,} bytes"
-        if int(request.headers.get("content-length", 0)) > limit:
-            raise ApiError(413, too_large)
-        media_type = request.headers.get("content-type", "application/json").partition(";")[0]
-        raw = bytearray()
-        try:
-            async with asyncio.timeout(_BODY_SECONDS):
-                async for chunk in request.stream():
-                    raw += chunk
-                    if len(raw) > limit:
-                        raise ApiError(413, too_large)
-        except TimeoutError:
-            raise ApiError(408, f"the body did not arrive within {_BODY_SECONDS} s") from None
-        if raw and media_type.strip().lower() != "application/json":
-            raise ApiError(400, "send the body as JSON, with `Content-Type: application/json`")
-        parsed = cls(request.scope, request.receive)
-        parsed._raw = bytes(raw).removeprefix(b"\xef\xbb\xbf")
-        try:
-            if len(raw) > _INLINE_BYTES:
-                parsed._parsed = await asyncio.to_thread(from_json, parsed._raw)
-            else:
-                parsed._parsed = from_json(parsed._raw or b"null")
-        except ValueError as error:
-            raise ApiError(400, f"the body is not valid JSON: {error}") from None
-        if isinstance(parsed._parsed, dict) and len(parsed._parsed) > MAX_FIELDS:
-            raise ApiError(400, f"the body has more fields than the limit of {MAX_FIELDS}")
-        return parsed
-
-    async def body(self) -> bytes:
-        return self._raw
-
-    async def json(self) -> Any:
-        return self._parsed

@@ -46,17 +46,17 @@ def test_what_was_reserved_but_not_used_comes_back(server):
 
 
 def test_rates_carry_openais_headers(server):
-    key = server.new_key(requests_per_minute=2, tokens_per_minute=60)
+    key = server.new_key(requests_per_minute=3, tokens_per_minute=60)
     first = server.ask(key).headers
     assert (first["x-ratelimit-limit-requests"], first["x-ratelimit-remaining-requests"]) == (
+        "3",
         "2",
-        "1",
     )
     assert (first["x-ratelimit-limit-tokens"], first["x-ratelimit-remaining-tokens"]) == (
         "60",
         "52",
     )
-    assert server.ask(key, 50, 50).json()["param"] == "tokens_per_minute"
+    assert server.ask(key, 50, 50).json()["param"] == "tokens_per_minute"  # It counts as a request.
     with server.http.stream(
         "POST",
         "/v1/completions",

@@ -8,6 +8,7 @@ from appliance.frontend import limits
 from appliance.frontend.body import Body, lacking
 from appliance.frontend.fields import Label, ThinkingBudget, TokenCount
 from appliance.frontend.openai.chat_request import Effort
+from appliance.frontend.translation import TranslatedRequest
 from appliance.web.errors import invalid
 
 _AS_BLOCKS = BeforeValidator(
@@ -131,7 +132,7 @@ class OutputConfig(Body):
     effort: Effort | None = None
 
 
-class MessagesRequest(Body):
+class MessagesRequest(TranslatedRequest):
     unsupported = lacking("container mcp_servers")
 
     model: Label = "default"
@@ -167,6 +168,7 @@ class MessagesRequest(Body):
         functions = [tool.model_dump() | {"parameters": tool.input_schema} for tool in self.tools]
         reasoning = {"enabled": self.thinks, "max_tokens": self.thinking.budget_tokens}
         return {
+            **self.chat_fields,
             **self.model_dump(include={"model", "max_tokens", "temperature", "top_p", "stream"}),
             "messages": messages,
             "continue_final_message": messages[-1]["role"] == "assistant",

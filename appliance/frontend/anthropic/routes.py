@@ -16,7 +16,7 @@ from appliance.frontend.generation import Choice, Generation
 from appliance.frontend.openai.chat import prepare_chat, prompt_tokens
 from appliance.frontend.openai.chat_request import ChatRequest
 from appliance.frontend.replies import GenerationResponse, NamedEvents
-from appliance.frontend.translation import extras, renamed
+from appliance.frontend.translation import renamed
 from appliance.protocol.output import Finish
 from appliance.web.errors import ApiError
 from appliance.web.routing import caller_of, needs, new_router
@@ -47,7 +47,7 @@ def error_body(error: ApiError) -> dict[str, Any]:
 async def create_message(body: MessagesRequest, request: Request, front: Front) -> Response:
     name = f"msg_{secrets.token_hex(12)}"
     with renamed(_NAMES):
-        chat = ChatRequest.read(extras(await request.json()) | body.as_chat())
+        chat = await front.intake.validate(request, ChatRequest, body.as_chat)
         call = await prepare_chat(chat, request, front, name)
     model = body.model if "model" in body.model_fields_set else call.jobs[0].model
     return GenerationResponse(front.service, call, _Events(name, model, body.thinks))
@@ -57,8 +57,8 @@ async def create_message(body: MessagesRequest, request: Request, front: Front) 
 async def count_tokens(body: MessagesRequest, request: Request, front: Front) -> dict[str, int]:
     front.models.choose(caller_of(request), body.model)
     with renamed(_NAMES):
-        chat = ChatRequest.read(extras(await request.json()) | body.as_chat())
-        prompt = await prompt_tokens(chat, front)
+        chat = await front.intake.validate(request, ChatRequest, body.as_chat)
+        prompt = await prompt_tokens(chat, front, request)
     return {"input_tokens": len(prompt)}
 
 

@@ -2,11 +2,10 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field, ValidationError
-from pydantic_core import from_json
+from pydantic import BeforeValidator, Field, ValidationError, ValidationInfo
 
 from appliance.frontend import limits
-from appliance.frontend.body import Body
+from appliance.frontend.body import Body, embedded_json
 from appliance.frontend.constraints import tags
 from appliance.frontend.constraints.tags import Rule
 from appliance.web.errors import invalid
@@ -16,9 +15,9 @@ GrammarSource = Annotated[str, Field(max_length=limits.MAX_GRAMMAR_BYTES)]
 JsonSchema = dict[str, Any] | bool
 
 
-def _decoded(value: object) -> object:
+def _decoded(value: object, info: ValidationInfo) -> object:
     """SGLang sends JSON inside a string, and an empty one for none."""
-    return (from_json(value) if value else None) if isinstance(value, str) else value
+    return (embedded_json(value, info) if value else None) if isinstance(value, str) else value
 
 
 EncodedJson = Annotated[Any, BeforeValidator(_decoded, json_schema_input_type=str | dict[str, Any])]

@@ -10,22 +10,26 @@ from smg_grpc_proto import sglang_scheduler_pb2 as pb
 from appliance.frontend.asks import Named
 from appliance.frontend.generation import Choice
 from appliance.frontend.grpc.methods import Rpc
-from appliance.frontend.grpc.request import NAMES, as_body
-from appliance.frontend.jobs import ID_BYTES
+from appliance.frontend.grpc.request import NAMES, as_body, check_lengths
+from appliance.frontend.json_budget import JsonBudget
 from appliance.frontend.native.generate import prepare_call
 from appliance.frontend.pooling.jobs import Purpose, vectors
 from appliance.frontend.pooling.routes import PoolingRequest, prepare_pooling
 from appliance.frontend.replies import INLINE_SCORES, Cursor, count_scores
 from appliance.frontend.translation import renamed
+from appliance.frontend.turns import ID_BYTES
 from appliance.protocol.output import Score
 from appliance.web.errors import invalid
+from appliance.web.exchange import exchange_of
+from appliance.web.routing import caller_of
 
 
 async def generate(asked: Any, rpc: Rpc) -> AsyncGenerator[Any]:
     front = rpc.front
+    _admit(asked, rpc)
     with renamed(NAMES):
-        body = await front.jobs.off_loop(
-            rpc.size // ID_BYTES, lambda: as_body(asked, front.jobs.hidden_size)
+        body = await front.preparation.run(
+            rpc.request, rpc.size // ID_BYTES, lambda: as_body(asked, front.jobs.hidden_size)
         )
         call = await prepare_call(body, rpc.size, rpc.request, front, merges_all=True)
         await front.service.compile(call)
@@ -60,6 +64,7 @@ async def generate(asked: Any, rpc: Rpc) -> AsyncGenerator[Any]:
 async def embed(asked: Any, rpc: Rpc) -> Any:
     """As /encode, a model with a score head gives its scores."""
     front, query = rpc.front, None
+    _admit(asked, rpc)
     if asked.mm_inputs.ListFields():
         raise invalid("mm_inputs", "this server embeds only text")
     if any(asked.token_type_ids):
@@ -82,6 +87,12 @@ async def embed(asked: Any, rpc: Rpc) -> Any:
     return pb.EmbedResponse(
         embedding=vector, embedding_dim=len(vector), prompt_tokens=generation.prompt_tokens
     )
+
+
+def _admit(asked: Any, rpc: Rpc) -> None:
+    """Applies the limits that come before any work, as the intake of HTTP bodies does."""
+    rpc.front.calls.admit(caller_of(rpc.request), exchange_of(rpc.request.scope))
+    check_lengths(asked, JsonBudget(rpc.front.config.http.max_body_bytes).max_values)
 
 
 def _parts(choice: Choice, cursor: Cursor | None) -> Iterator[dict[str, Any]]:

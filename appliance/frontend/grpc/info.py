@@ -94,8 +94,8 @@ async def loads(asked: Any, rpc: Rpc) -> Any:
 async def tokenizer(asked: Any, rpc: Rpc) -> AsyncGenerator[Any]:
     if not (text := rpc.front.config.text):
         raise conflict("there is no tokenizer (--skip-tokenizer-init)")
-    archive, digest = await rpc.front.jobs.off_loop(
-        0, lambda: _archive(text.folder, text.chat_template), is_slow=True
+    archive, digest = await rpc.front.preparation.run(
+        rpc.request, 0, lambda: _archive(text.folder, text.chat_template), is_slow=True
     )
     for start in range(0, len(archive), _CHUNK_BYTES):
         is_last = start + _CHUNK_BYTES >= len(archive)

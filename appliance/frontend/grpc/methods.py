@@ -1,5 +1,6 @@
 """What stands before every method: the key check, then the parse. It is HTTP's own."""
 
+import asyncio
 import inspect
 import logging
 from collections.abc import AsyncGenerator, Callable, Iterable, Iterator, Mapping
@@ -19,7 +20,7 @@ from appliance.frontend.context import FrontContext
 from appliance.telemetry.traces import Tracing
 from appliance.web.app import GuardedApp, refuse
 from appliance.web.errors import ApiError
-from appliance.web.exchange import ID_HEADER, Exchange
+from appliance.web.exchange import Exchange
 from appliance.web.routing import admit
 
 log = logging.getLogger(__name__)
@@ -118,7 +119,8 @@ class Guard:
         }
         exchange = Exchange(scope, self._app.state.metrics, self._tracing)
         scope["appliance.exchange"] = exchange
-        request, trailers = Request(scope), {ID_HEADER: exchange.id}
+        request = Request(scope, _receive_nothing)
+        trailers: dict[str, str] = {}
         request.state.trailers = trailers
         try:
             yield request
@@ -134,8 +136,14 @@ class Guard:
             context.set_code(grpc.StatusCode[_CODES.get(error.status, "INTERNAL")])
             context.set_details(error.message[:_MESSAGE_LENGTH])
         finally:
+            trailers |= exchange.added_headers()
             context.set_trailing_metadata([(k.lower(), v) for k, v in trailers.items()])
             exchange.close()
+
+
+async def _receive_nothing() -> Any:
+    """The ASGI channel of a call. A caller's leaving cancels its task, and so is no message."""
+    await asyncio.Event().wait()
 
 
 def _declared(name: str, methods: Mapping[str, Method]) -> Method:

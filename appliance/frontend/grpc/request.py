@@ -19,6 +19,16 @@ _NEVER_ZERO = "top_p", "top_k", "repetition_penalty", "n"  # So in these, 0 mean
 _PREPARED = "pixel_values", "model_specific_tensors", "mm_placeholders"
 
 
+def check_lengths(asked: Any, limit: int) -> None:
+    """Refuses a repeated field of more than `limit` values, before any of them is converted."""
+    for field, value in asked.ListFields():
+        if field.is_repeated:
+            if len(value) > limit:
+                raise invalid(field.name, f"{len(value):,} values, but the limit is {limit:,}")
+        elif field.message_type:
+            check_lengths(value, limit)
+
+
 def as_body(asked: Any, hidden_size: int) -> GenerateRequest:
     body = {
         "rid": asked.request_id or None,

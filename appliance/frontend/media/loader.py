@@ -1,7 +1,6 @@
 """Fetches and prepares a call's media, off the event loop."""
 
 import asyncio
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 from appliance.config.front import FrontConfig
@@ -9,10 +8,11 @@ from appliance.frontend import limits
 from appliance.frontend.media.decoding import Budget, MediaError
 from appliance.frontend.media.preparers import Prepared, Preparer
 from appliance.frontend.media.sources import Attachment, Downloader
+from appliance.frontend.turns import FairPool, TenantSlots
 from appliance.web.errors import invalid
 
-_THREADS = 2
 _CALLS_AT_ONCE = 8  # The others wait, holding no more than their files.
+_CALLS_PER_TENANT = 2
 
 
 class MediaLoader:
@@ -21,10 +21,11 @@ class MediaLoader:
         self.modalities = set(media.placeholders if media else ())
         self._preparer = Preparer(config.model) if media else None
         self._downloader = Downloader(config.media_hosts, config.http.max_body_bytes)
-        self._workers = ThreadPoolExecutor(_THREADS, thread_name_prefix="media")
+        self._workers = FairPool("media")
+        self._tenant_turns = TenantSlots(_CALLS_PER_TENANT)
         self._turns = asyncio.Semaphore(_CALLS_AT_ONCE)
 
-    async def load(self, attachments: list[Attachment]) -> list[Prepared]:
+    async def load(self, tenant: str, attachments: list[Attachment]) -> list[Prepared]:
         if not attachments:
             return []
         for modality, _, field in attachments:
@@ -34,13 +35,13 @@ class MediaLoader:
             field = attachments[-1].field
             raise invalid(field, f"{len(attachments):,} media, but the limit is {limits.MAX_MEDIA}")
         files = await self._downloader.fetch([one for one in attachments if one.is_remote])
-        loop, budget, size = asyncio.get_running_loop(), Budget(), 0
+        budget, size = Budget(), 0
         known: dict[tuple[str, str], Prepared] = {}
-        async with self._turns:
+        async with self._tenant_turns.of(tenant), self._turns:
             for one in attachments:
                 if one[:2] not in known:
                     work = partial(self._prepare, one, files.get(one.source), budget)
-                    known[one[:2]] = await loop.run_in_executor(self._workers, work)
+                    known[one[:2]] = await self._workers.run(tenant, work)
                 size += len(known[one[:2]].media.data)
                 if size > limits.MAX_CALL_MEDIA_BYTES:
                     limit = f"{limits.MAX_CALL_MEDIA_BYTES:,} bytes"

@@ -2,6 +2,7 @@
 
 import asyncio
 import binascii
+import string
 from base64 import b64decode
 from typing import NamedTuple
 
@@ -26,9 +27,10 @@ class Attachment(NamedTuple):
 
     def inline_bytes(self) -> bytes:
         is_url = self.source[:5].lower() == "data:"
-        text = "".join((self.source.partition(",")[2] if is_url else self.source).split())
+        text = self.source.partition(",")[2] if is_url else self.source
+        data = text.encode().translate(None, string.whitespace.encode())
         try:
-            return b64decode(text + "=" * (-len(text) % 4), validate=True)
+            return b64decode(data + b"=" * (-len(data) % 4), validate=True)
         except (binascii.Error, ValueError):
             raise invalid(self.field, "give a base64 data URL, or an http(s) URL") from None
 

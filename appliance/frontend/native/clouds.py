@@ -39,14 +39,17 @@ async def vertex_generate(body: VertexRequest, request: Request, front: Front) -
     given = {name: column for name, column in columns.items() if any(column)}
     if body.parameters.get("stream"):
         raise invalid("parameters.stream", "this route does not stream: use /generate")
-    call, renderer = await prepare(GenerateRequest.read(body.parameters | given), request, front)
+    native = await front.intake.validate(request, GenerateRequest, lambda: body.parameters | given)
+    call, renderer = await prepare(native, request, front)
     reply = WholeReply(lambda generation: {"predictions": renderer.whole(generation)})
     return GenerationResponse(front.service, call, reply)
 
 
 async def invocations(body: dict[str, Any], request: Request, front: Front) -> Response:
     if "messages" in body:
-        return await chat_completions(ChatRequest.read(body), request, front)
+        chat = await front.intake.validate(request, ChatRequest, lambda: body)
+        return await chat_completions(chat, request, front)
     if "prompt" in body:
-        return await completions(CompletionRequest.read(body), request, front)
+        completion = await front.intake.validate(request, CompletionRequest, lambda: body)
+        return await completions(completion, request, front)
     raise invalid("messages", "give messages for a chat, or a prompt to complete")

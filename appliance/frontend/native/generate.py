@@ -15,10 +15,10 @@ from appliance.config.front import RequestConfig
 from appliance.frontend.asks import Job
 from appliance.frontend.context import Front
 from appliance.frontend.generation import Call, Choice, Generation
-from appliance.frontend.jobs import ID_BYTES
 from appliance.frontend.native.request import GenerateRequest, is_batch, sample_ids
 from appliance.frontend.replies import Cursor, GenerationResponse, Renderer
 from appliance.frontend.text.vocabulary import Vocabulary
+from appliance.frontend.turns import ID_BYTES
 from appliance.protocol.output import Finish, Score
 from appliance.web.exchange import exchange_of
 from appliance.web.routing import caller_of, needs, new_router
@@ -50,9 +50,10 @@ async def prepare_call(
     turn = await front.sessions.next_turn(caller.tenant, body.session_params)
     config, max_length = front.config.requests, front.service.info.max_request_tokens
     attachments = body.attachments()
-    loaded = iter(await front.media.load([*chain.from_iterable(attachments)]))
+    loaded = iter(await front.media.load(caller.tenant, [*chain.from_iterable(attachments)]))
     media = [[next(loaded) for _ in own] for own in attachments]
-    jobs = await front.jobs.off_loop(
+    jobs = await front.preparation.run(
+        request,
         size // ID_BYTES if body.text is None else size,
         lambda: front.jobs.build(body.asks(front.jobs, models, turn, media), max_length),
         is_slow=any(media) or any(params.is_slow for params in body.sampling_params),

@@ -40,7 +40,9 @@ async def score(body: ScoreRequest, request: Request, front: Front) -> Response:
     caller, exchange = caller_of(request), exchange_of(request.scope)
     model = front.models.choose(caller, body.model)
     size = len(await request.body())
-    jobs = await front.jobs.off_loop(size, lambda: _jobs(body, model, front), is_slow=True)
+    jobs = await front.preparation.run(
+        request, size, lambda: _jobs(body, model, front), is_slow=True
+    )
 
     def render(generation: Generation) -> dict[str, Any]:
         require_finished(generation)

@@ -12,6 +12,7 @@ from appliance.frontend.fields import Label
 from appliance.web.routing import caller_of, needs, new_router
 
 router = new_router()
+_NEEDS = needs(Scope.INFERENCE, is_rate_limited=False)  # Sessions have limits of their own.
 
 
 class OpenRequest(Body):
@@ -25,14 +26,14 @@ class CloseRequest(Body):
     session_id: Label
 
 
-@router.get("/open_session", openapi_extra=needs(Scope.INFERENCE))
-@router.post("/open_session", openapi_extra=needs(Scope.INFERENCE))
+@router.get("/open_session", openapi_extra=_NEEDS)
+@router.post("/open_session", openapi_extra=_NEEDS)
 async def open_session(body: OpenRequest, request: Request, front: Front) -> str:
     return await front.sessions.open(caller_of(request).tenant, body.session_id, body.timeout)
 
 
-@router.get("/close_session", openapi_extra=needs(Scope.INFERENCE))
-@router.post("/close_session", openapi_extra=needs(Scope.INFERENCE))
+@router.get("/close_session", openapi_extra=_NEEDS)
+@router.post("/close_session", openapi_extra=_NEEDS)
 async def close_session(body: CloseRequest, request: Request, front: Front) -> Response:
     await front.sessions.close(caller_of(request).tenant, body.session_id)
     return Response()

@@ -7,6 +7,7 @@ from fastapi import Request, Response
 from msgspec.json import encode
 
 from appliance.access.keys import Scope
+from appliance.frontend import limits
 from appliance.frontend.body import Body
 from appliance.frontend.context import Front
 from appliance.frontend.fields import IdPrompts, Label, TextPrompts
@@ -16,7 +17,7 @@ from appliance.frontend.parsers.formats import THOUGHT_FORMATS, TOOL_FORMATS
 from appliance.frontend.parsers.message import Reading, parse
 from appliance.frontend.parsers.tools import Toolset
 from appliance.web.errors import invalid
-from appliance.web.routing import needs, new_router
+from appliance.web.routing import caller_of, needs, new_router
 
 T = TypeVar("T")
 router = new_router()
@@ -50,7 +51,7 @@ class SeparateRequest(Body):
 @router.post("/tokenize", openapi_extra=_INFERENCE)
 @router.post("/v1/tokenize", openapi_extra=_INFERENCE)
 async def tokenize(body: TokenizeRequest, request: Request, front: Front) -> Response:
-    media = await front.media.load(body.attachments)
+    media = await front.media.load(caller_of(request).tenant, body.attachments)
 
     def work() -> Response:
         given, limit = body.prompt, front.config.model.context_length
@@ -59,14 +60,18 @@ async def tokenize(body: TokenizeRequest, request: Request, front: Front) -> Res
             tokens = [front.jobs.fill(body.to_prompt(front.jobs, must_fit=False), media).tokens]
         else:
             texts = given if isinstance(given, list) else [given]
+            _check_count("prompt", len(texts), "texts", limits.MAX_PROMPTS)
             if not set(map(type, texts)) <= {str}:
                 raise invalid("prompt", "give a string, or a list of those")
-            tokens = front.jobs.encoder("prompt").encode(texts, body.add_special_tokens)
+            encoder = front.jobs.encoder("prompt")
+            encoder.check_characters("prompt", sum(map(len, texts)))
+            tokens = encoder.encode(texts, body.add_special_tokens)
         if isinstance(given, list):
             return _json(tokens=tokens, count=[*map(len, tokens)], max_model_len=limit)
         return _json(tokens=tokens[0], count=len(tokens[0]), max_model_len=limit)
 
-    return await front.jobs.off_loop(len(await request.body()), work)
+    is_slow = bool(media or body.tools)
+    return await front.preparation.run(request, len(await request.body()), work, is_slow)
 
 
 @router.post("/detokenize", openapi_extra=_INFERENCE)
@@ -76,14 +81,17 @@ async def detokenize(body: DetokenizeRequest, request: Request, front: Front) ->
         given = body.tokens
         is_batch = isinstance(given, list) and bool(given) and isinstance(given[0], list)
         lists = given if is_batch else [given]
+        _check_count("tokens", len(lists), "lists", limits.MAX_PROMPTS)
+        if not all(isinstance(ids, list) for ids in lists):
+            raise invalid("tokens", "give a list of token ids, or a list of those")
+        encoder = front.jobs.encoder("tokens")
+        _check_count("tokens", sum(map(len, lists)), "ids", encoder.max_tokens)
         for ids in lists:
-            if not isinstance(ids, list):
-                raise invalid("tokens", "give a list of token ids, or a list of those")
             front.jobs.check_ids("tokens", ids)
-        texts = front.jobs.encoder("tokens").decode(lists, body.skip_special_tokens)
+        texts = encoder.decode(lists, body.skip_special_tokens)
         return _json(text=texts if is_batch else texts[0])
 
-    return await front.jobs.off_loop(len(await request.body()), work)
+    return await front.preparation.run(request, len(await request.body()), work)
 
 
 @router.post("/parse_function_call", openapi_extra=_INFERENCE)
@@ -101,7 +109,8 @@ async def parse_function_call(body: ParseCallsRequest, request: Request, front: 
         ]
         return _json(normal_text=message.text, calls=listed)
 
-    return await front.jobs.off_loop(len(await request.body()), work)
+    is_slow = bool(body.tools)
+    return await front.preparation.run(request, len(await request.body()), work, is_slow)
 
 
 @router.post("/separate_reasoning", openapi_extra=_INFERENCE)
@@ -109,8 +118,8 @@ async def separate_reasoning(body: SeparateRequest, request: Request, front: Fro
     own = front.config.text.thought_format if front.config.text else None
     thoughts = _known("reasoning_parser", body.reasoning_parser or own, THOUGHT_FORMATS)
     reading = Reading(thoughts, "inside" if thoughts.starts_inside else "before")
-    message = await front.jobs.off_loop(
-        len(await request.body()), lambda: parse(_bounded(body.text), reading)
+    message = await front.preparation.run(
+        request, len(await request.body()), lambda: parse(_bounded(body.text), reading)
     )
     return _json(reasoning_text=message.thought, text=message.text)
 
@@ -122,9 +131,13 @@ def _known(field: str, name: str | None, formats: Mapping[str, T]) -> T:
 
 
 def _bounded(text: str) -> str:
-    if len(text) > _MAX_PARSED:
-        raise invalid("text", f"{len(text):,} characters, but the limit is {_MAX_PARSED:,}")
+    _check_count("text", len(text), "characters", _MAX_PARSED)
     return text
+
+
+def _check_count(field: str, count: int, what: str, limit: int) -> None:
+    if count > limit:
+        raise invalid(field, f"{count:,} {what}, but the limit is {limit:,}")
 
 
 def _json(**fields: Any) -> Response:

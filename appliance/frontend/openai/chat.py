@@ -43,8 +43,9 @@ async def prepare_chat(
     caller = caller_of(request)
     model = front.models.choose(caller, body.model, body.lora_path)
     turn = await front.sessions.next_turn(caller.tenant, body.session_params)
-    media = await front.media.load(body.attachments)
-    jobs = await front.jobs.off_loop(
+    media = await front.media.load(caller.tenant, body.attachments)
+    jobs = await front.preparation.run(
+        request,
         len(await request.body()),
         lambda: _jobs(body, model, turn, media, front),
         is_slow=body.is_slow or bool(body.tools) or has_history or bool(media),
@@ -55,14 +56,17 @@ async def prepare_chat(
     return Call(caller, exchange, jobs, interval, body.rid or name)
 
 
-async def prompt_tokens(body: ChatRequest, front: FrontContext) -> list[int]:
+async def prompt_tokens(
+    body: ChatRequest, front: FrontContext, request: Request | None = None
+) -> list[int]:
     """Even if they would not fit the context."""
-    media = await front.media.load(body.attachments)
+    tenant = caller_of(request).tenant if request else ""
+    media = await front.media.load(tenant, body.attachments)
 
     def work() -> list[int]:
         return front.jobs.fill(body.to_prompt(front.jobs, must_fit=False), media).tokens
 
-    return await front.jobs.off_loop(0, work, is_slow=True)
+    return await front.preparation.run(request, 0, work, is_slow=True)
 
 
 def _jobs(

@@ -47,7 +47,8 @@ class _Echo(NamedTuple):
 async def completions(body: CompletionRequest, request: Request, front: Front) -> Response:
     model = front.models.choose(caller_of(request), body.model, body.lora_path)
     turn = await front.sessions.next_turn(caller_of(request).tenant, body.session_params)
-    jobs, echoes = await front.jobs.off_loop(
+    jobs, echoes = await front.preparation.run(
+        request,
         len(await request.body()),
         lambda: _jobs(body, model, turn, front),
         body.is_slow or bool(body.suffix),

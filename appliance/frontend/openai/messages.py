@@ -4,12 +4,11 @@ from collections.abc import Callable
 from itertools import groupby
 from typing import Annotated, Any, Literal, cast
 
-from pydantic import BeforeValidator, Field
-from pydantic_core import from_json
+from pydantic import BeforeValidator, Field, ValidationInfo
 
 from appliance.config.media import Modality
 from appliance.frontend import limits
-from appliance.frontend.body import Body, lacking
+from appliance.frontend.body import Body, embedded_json, lacking
 from appliance.frontend.fields import Label
 from appliance.frontend.media.sources import Attachment
 
@@ -36,9 +35,9 @@ def _part(part: object) -> str | Attachment:
     )
 
 
-def _decoded(arguments: object) -> object:
+def _decoded(arguments: object, info: ValidationInfo) -> object:
     try:
-        return from_json(arguments or "{}") if isinstance(arguments, str) else arguments
+        return embedded_json(arguments or "{}", info) if isinstance(arguments, str) else arguments
     except ValueError as error:
         raise ValueError(f"it must hold a JSON object ({error})") from None
 

@@ -1,6 +1,6 @@
 """From texts, ids or pairs of texts to jobs, and from their outputs to vectors."""
 
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -72,11 +72,9 @@ class PoolingJobs:
         def prepared(text: str) -> str:
             return (pooling.prefix + text).lower() if pooling.lowercases else pooling.prefix + text
 
-        inputs: list[Any] = [*map(prepared, texts)]
-        if query is not None:
-            first = prepared(query)
-            inputs = [(first, text) for text in inputs]
-        return self._builder.encoder(field).encode_segments(inputs, cut)
+        first = None if query is None else prepared(query)
+        encoder = self._builder.encoder(field)
+        return encoder.encode_segments(field, [*map(prepared, texts)], first, cut)
 
 
 def vectors(

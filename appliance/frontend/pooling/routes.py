@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal
 
 import numpy as np
 from fastapi import Request, Response
+from msgspec import Raw, json
 from numpy.typing import NDArray
 from pydantic import BeforeValidator, Field
 
@@ -70,7 +71,7 @@ class RerankRequest(PoolingRequest):
 async def embeddings(body: EmbeddingsRequest, request: Request, front: Front) -> Response:
     def encoded(vector: _Table) -> object:
         if body.encoding_format == "float":
-            return vector.tolist()
+            return _as_json(vector)
         return base64.b64encode(vector.astype("<f4").tobytes()).decode()
 
     def render(generation: Generation, table: _Table) -> object:
@@ -145,7 +146,7 @@ async def _native(
     given = Named(*source(text=body.text, input_ids=body.input_ids))
 
     def render(generation: Generation, table: _Table) -> object:
-        pairs = zip(table.tolist(), _metas(generation), strict=True)
+        pairs = zip(map(_as_json, table), _metas(generation), strict=True)
         replies = [{"embedding": vector, "meta_info": meta} for vector, meta in pairs]
         return replies if is_batch(*given) else replies[0]
 
@@ -185,7 +186,8 @@ async def prepare_pooling(
             "dimensions", "scores cannot be cut" if pooling.labels else f"there are {size}"
         )
     max_length = front.service.info.max_request_tokens
-    jobs = await front.jobs.off_loop(
+    jobs = await front.preparation.run(
+        request,
         body_bytes,
         lambda: front.pooling.build(model, given, max_length, body.truncate, query),
         is_slow=body.truncate or query is not None,
@@ -210,6 +212,11 @@ def _metas(generation: Generation) -> list[dict[str, Any]]:
         }
         for choice, names in zip(generation.choices, generation.call.choice_names, strict=True)
     ]
+
+
+def _as_json(vector: _Table) -> Raw:
+    """One vector, encoded by itself: a whole table at once would hold the interpreter's lock."""
+    return Raw(json.encode(vector.tolist()))
 
 
 def _sigmoid(table: _Table) -> _Table:

@@ -9,6 +9,7 @@ from appliance.frontend.body import Body, lacking
 from appliance.frontend.fields import Label, TokenCount
 from appliance.frontend.openai.chat_request import Effort
 from appliance.frontend.responses.items import Input, Item, as_messages
+from appliance.frontend.translation import TranslatedRequest
 from appliance.web.errors import invalid
 from appliance.web.fields import Metadata
 
@@ -35,7 +36,7 @@ class Reasoning(Body):
     effort: Effort | None = None
 
 
-class ResponsesRequest(Body):
+class ResponsesRequest(TranslatedRequest):
     unsupported = lacking(
         "conversation prompt context_management moderation image",
         top_logprobs=(0,),
@@ -73,6 +74,7 @@ class ResponsesRequest(Body):
                 raise invalid("input", f"no function_call has the call_id {item['call_id'][:80]!r}")
         system = [{"role": "system", "content": self.instructions}] if self.instructions else []
         return {
+            **self.chat_fields,
             **self.model_dump(include={"model", "temperature", "top_p", "parallel_tool_calls"}),
             "messages": system + as_messages(items),
             "max_tokens": self.max_output_tokens,

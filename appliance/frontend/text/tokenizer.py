@@ -1,22 +1,27 @@
 """From prompts and conversations to token ids."""
 
 import inspect
-import re
 import secrets
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import cached_property
 from typing import Any
 
+import regex
 from jinja2 import TemplateError
-from tokenizers import Tokenizer
+from tokenizers import Encoding, Tokenizer
 from transformers import AutoTokenizer
 
 from appliance.config.errors import StartError, first_line
 from appliance.config.front import TextConfig
 from appliance.config.media import Modality
+from appliance.frontend import limits
 from appliance.frontend.text.vocabulary import Vocabulary
-from appliance.web.errors import invalid
+from appliance.web.errors import ApiError, invalid
 
+TOO_LONG = "context_length_exceeded"  # The code of an error.
+_PIECE_CHARACTERS = 32 << 10  # A tokenizer needs hundreds of bytes for each token in work.
+_BATCH_CHARACTERS = 256 << 10
+_SEAM_TOKENS = 16  # A cut in a text changes fewer tokens than this.
 _RESERVED = frozenset(["messages", "conversations", "raise_exception", "strftime_now"])
 _TEMPLATE_ERRORS = TemplateError, TypeError, ValueError, LookupError, AttributeError, RecursionError
 
@@ -24,8 +29,10 @@ _TEMPLATE_ERRORS = TemplateError, TypeError, ValueError, LookupError, AttributeE
 class TextEncoder:
     """Safe to call from several threads. Encoding releases the interpreter's lock."""
 
-    def __init__(self, config: TextConfig) -> None:
+    def __init__(self, config: TextConfig, context_length: int = 0) -> None:
         self._config = config
+        self.max_characters = max(limits.MAX_TEXT_CHARACTERS, 16 * context_length)
+        self.max_tokens = max(limits.MAX_TEXT_TOKENS, 2 * context_length)
         try:
             self._source: Any = AutoTokenizer.from_pretrained(
                 config.folder, trust_remote_code=config.trust_remote_code
@@ -54,7 +61,7 @@ class TextEncoder:
         self.start_id: int | None = self._source.bos_token_id
         self._specials = {self.vocabulary.label(i): i for i in self.vocabulary.special_ids}
         longest_first = sorted(self._specials, key=len, reverse=True)
-        self._special = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
+        self._special = regex.compile(f"({'|'.join(map(regex.escape, longest_first)) or '(?!)'})")
         self._reserved = _RESERVED | {
             *inspect.signature(self._source.apply_chat_template).parameters,
             *self._source.special_tokens_map,
@@ -83,17 +90,40 @@ class TextEncoder:
         token: int | None = self._backend.token_to_id(piece)
         return token
 
-    def encode(self, texts: list[str], add_special: bool = True) -> list[list[int]]:
-        encodings = self._backend.encode_batch_fast(texts, add_special_tokens=add_special)
-        return [encoding.ids for encoding in encodings]
+    def leading(self, text: str, tokens: int) -> str:
+        """A start of the text that has more than `tokens` tokens, or else the whole text."""
+        return _leading(self._backend, text, tokens, self.max_characters)
 
-    def encode_segments(self, inputs: list[Any], cut: int | None) -> list[tuple[list[int], int]]:
-        """Of texts or pairs: ids, and where a second segment begins. A cut keeps the markers."""
+    def check_characters(self, field: str, count: int) -> None:
+        if count > self.max_characters:
+            message = f"{field}: more characters than the limit of {self.max_characters:,}"
+            raise ApiError(400, f"{message}: shorten it", field, TOO_LONG)
+
+    def encode(
+        self, texts: list[str], add_special: bool = True, field: str = "prompt"
+    ) -> list[list[int]]:
+        for text in texts:
+            self._check_size(field, text, self._backend)
+        return [one.ids for one in _encodings(field, self._backend, texts, add_special)]
+
+    def encode_segments(
+        self, field: str, texts: list[str], query: str | None, cut: int | None
+    ) -> list[tuple[list[int], int]]:
+        """The ids of each text, after the query if there is one, and where the text begins.
+
+        A cut keeps the tokenizer's markers.
+        """
+        if cut:
+            texts = [self.leading(text, cut) for text in texts]
+            query = query and self.leading(query, cut)
+        for text in [*texts, query or ""]:
+            self._check_size(field, text, self._backend)
+        inputs: list[Any] = texts if query is None else [(query, text) for text in texts]
         if cut and cut not in self._cutting:
             cutting = Tokenizer.from_str(self._backend.to_str())
             cutting.enable_truncation(cut)
             self._cutting[cut] = cutting
-        encodings = (self._cutting[cut] if cut else self._backend).encode_batch_fast(inputs)
+        encodings = _encodings(field, self._cutting[cut] if cut else self._backend, inputs, True)
         return [(one.ids, [*one.type_ids, 1].index(1)) for one in encodings]
 
     def decode(self, lists: list[list[int]], skip_special: bool) -> list[str]:
@@ -112,28 +142,42 @@ class TextEncoder:
             raise invalid("chat_template_kwargs", f"{reserved[0]!r} is not for a request to set")
         variables = variables | {"tools": tools} if tools else variables
         marker, disguised = secrets.token_hex(8), False
+        characters = 0
 
-        def disguise(match: re.Match[str]) -> str:
+        def disguise(match: regex.Match[str]) -> str:
             nonlocal disguised
             disguised = True
             return f"{marker}{self._specials[match[0]]}{marker}"
 
+        def disguise_all(text: str) -> str:
+            nonlocal characters
+            characters += len(text)
+            self.check_characters("messages", characters)
+            return self._special.sub(disguise, text, concurrent=_is_long(text))
+
         if not self._config.allow_special_tokens:
-            messages, variables = _map_text(
-                [messages, variables], lambda text: self._special.sub(disguise, text)
-            )
+            messages, variables = _map_text([messages, variables], disguise_all)
         prompt = self._render(messages, variables, continue_last)
         if not disguised:
-            return self._backend.encode_batch_fast([prompt], add_special_tokens=False)[0].ids
+            return self.encode([prompt], add_special=False, field="messages")[0]
 
-        parts = self._special.split(prompt)  # Text and the template's own specials, in turn.
-        hidden = re.compile(rf"{marker}(\d+){marker}")
+        # Text and the template's own specials, in turn.
+        parts = self._special.split(prompt, concurrent=_is_long(prompt))
+        hidden = regex.compile(rf"{marker}(\d+){marker}")
         texts = [hidden.sub(lambda m: self.vocabulary.label(int(m[1])), t) for t in parts[::2]]
-        first, *rest = self._plain.encode_batch_fast(texts, add_special_tokens=False)
+        self._check_size("messages", "".join(texts), self._plain)
+        first, *rest = _encodings("messages", self._plain, texts, False)
         ids: list[int] = first.ids
         for special, encoding in zip(parts[1::2], rest, strict=True):
             ids += [self._specials[special], *encoding.ids]
         return ids
+
+    def _check_size(self, field: str, text: str, tokenizer: Tokenizer) -> None:
+        """Refuses a text that would take too much memory to tokenize in one piece."""
+        self.check_characters(field, len(text))
+        if len(_leading(tokenizer, text, self.max_tokens, self.max_characters)) < len(text):
+            message = f"{field}: more tokens than the limit of {self.max_tokens:,}: shorten it"
+            raise ApiError(400, message, field, TOO_LONG)
 
     @cached_property
     def _plain(self) -> Tokenizer:
@@ -184,6 +228,50 @@ class TextEncoder:
                 "messages", f"the chat template refuses them: {first_line(error)}"
             ) from None
         return prompt
+
+
+def _is_long(text: str) -> bool:
+    return len(text) > _PIECE_CHARACTERS
+
+
+def _leading(tokenizer: Tokenizer, text: str, tokens: int, max_characters: int) -> str:
+    """The first pieces of a text that have more than `tokens` tokens, or else the whole text."""
+    if not _is_long(text) or len(text.encode()) <= tokens:
+        return text
+    count = 0
+    for start in range(0, min(len(text), max_characters), _PIECE_CHARACTERS):
+        end = start + _PIECE_CHARACTERS
+        (encoding,) = tokenizer.encode_batch_fast([text[start:end]], add_special_tokens=False)
+        count += len(encoding) - _SEAM_TOKENS
+        if count > tokens:
+            return text[:end]
+    return text
+
+
+def _encodings(
+    field: str, tokenizer: Tokenizer, inputs: list[Any], add_special: bool
+) -> Iterator[Encoding]:
+    """The encodings of texts or pairs, made in batches, so that few are in memory at once."""
+    total = 0
+    for batch in _batches(inputs):
+        for encoding in tokenizer.encode_batch_fast(batch, add_special_tokens=add_special):
+            total += len(encoding)
+            if total > limits.MAX_CALL_TOKENS:
+                limit = f"the limit of {limits.MAX_CALL_TOKENS:,}"
+                raise invalid(field, f"more tokens in all than {limit}: send fewer at once")
+            yield encoding
+
+
+def _batches(inputs: list[Any]) -> Iterator[list[Any]]:
+    batch, characters = [], 0
+    for one in inputs:
+        batch.append(one)
+        characters += len(one) if isinstance(one, str) else sum(map(len, one))
+        if characters >= _BATCH_CHARACTERS:
+            yield batch
+            batch, characters = [], 0
+    if batch:
+        yield batch
 
 
 def _map_text(value: Any, change: Callable[[str], str]) -> Any:
