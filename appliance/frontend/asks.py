@@ -48,6 +48,7 @@ class Ask:
     wants_routes: bool = False
     media: Sequence[Prepared] = ()
     may_think: bool = False  # Of a raw prompt: its reply may begin with a thought.
+    may_cut: bool = True  # --allow-auto-truncate may cut its prompt's end.
 
 
 @dataclass(frozen=True, slots=True)
@@ -64,6 +65,7 @@ class Job:
     hidden: Hidden = "none"
     hidden_size: int = 0
     route_size: int = 0  # The experts that one position has, in all layers.
+    is_truncated: bool = False  # Its prompt's end was cut.
 
     @property
     def is_prefill_half(self) -> bool:
@@ -72,3 +74,9 @@ class Job:
     @property
     def is_decode_half(self) -> bool:
         return self.request.room is not None and bool(self.request.room.peer)
+
+
+def truncation_headers(jobs: Sequence[Job]) -> dict[str, str]:
+    """The header that tells a caller how many of its prompts were cut."""
+    count = sum(job.is_truncated for job in jobs)
+    return {"x-truncated-prompts": str(count)} if count else {}

@@ -21,6 +21,7 @@ class Conversation:
     tools: list[dict[str, Any]] = field(default_factory=list)  # As the model is shown them.
     variables: dict[str, Any] = field(default_factory=dict)
     continues: bool = False  # The reply goes on from the last message.
+    adds_generation_prompt: bool = True  # Unless it continues.
 
 
 class Prompter:
@@ -34,7 +35,11 @@ class Prompter:
         for messages, tools in self._forms(conversation):
             try:
                 return self._encoder.encode_chat(
-                    messages, tools, conversation.variables, conversation.continues
+                    messages,
+                    tools,
+                    conversation.variables,
+                    conversation.continues,
+                    conversation.adds_generation_prompt,
                 )
             except ApiError as error:
                 if error.code == TOO_LONG:  # No other form is shorter.

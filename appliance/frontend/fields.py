@@ -1,5 +1,6 @@
 """The request fields that all generation routes share, with their ranges."""
 
+from types import MappingProxyType
 from typing import Annotated, Any, TypeVar
 
 from pydantic import (
@@ -10,14 +11,18 @@ from pydantic import (
 )
 
 from appliance.frontend import limits
-from appliance.frontend.body import Body
+from appliance.frontend.body import Body, lacking
 from appliance.frontend.constraints.fields import (
+    Choices,
     EncodedJson,
+    GivenConstraint,
     GrammarSource,
     ResponseFormat,
+    StructuredOutputs,
     constraint_rule,
 )
 from appliance.frontend.constraints.tags import Rule
+from appliance.frontend.known_fields import GENERATION_FIELDS, SYNONYMS
 from appliance.web.errors import invalid
 
 
@@ -58,6 +63,21 @@ AnyPrompts = Annotated[Any, WithJsonSchema({"anyOf": _TEXTS + _ID_LISTS})]
 TextPrompts = Annotated[Any, WithJsonSchema({"anyOf": _TEXTS})]
 IdPrompts = Annotated[Any, WithJsonSchema({"anyOf": _ID_LISTS})]
 
+# The kind of constraint that each of these fields names.
+_CONSTRAINT_KINDS = MappingProxyType(
+    {
+        "json_schema": "json_schema",
+        "regex": "regex",
+        "ebnf": "ebnf",
+        "structural_tag": "structural_tag",
+        "guided_json": "json_schema",
+        "guided_regex": "regex",
+        "guided_choice": "choice",
+        "guided_grammar": "ebnf",
+        "grammar": "ebnf",
+    }
+)
+
 
 class SamplingDefaults(Body):
     """The fields that a model or an operator may give defaults for."""
@@ -74,10 +94,15 @@ class SamplingDefaults(Body):
 class CustomParams(Body):
     """SGLang hands these to a request's own code. This one needs none."""
 
+    unsupported = lacking("return_top_p_token_ids")
+
     thinking_budget: ThinkingBudget | None = None
 
 
 class SamplingFields(SamplingDefaults):
+    synonyms = SYNONYMS
+    unsupported = GENERATION_FIELDS
+
     n: Annotated[int, Field(ge=1, le=limits.MAX_N)] = 1
     logit_bias: Annotated[dict[int, float], BeforeValidator(_few_biases)] = {}
     stop: Annotated[_Stops, _OneOrMore] = []
@@ -93,6 +118,12 @@ class SamplingFields(SamplingDefaults):
     regex: GrammarSource = ""
     ebnf: GrammarSource = ""
     structural_tag: EncodedJson = None
+    guided_json: EncodedJson = None
+    guided_regex: GrammarSource = ""
+    guided_choice: Choices = []
+    guided_grammar: GrammarSource = ""
+    grammar: GrammarSource = ""
+    structured_outputs: StructuredOutputs | None = None
     thinking_budget: ThinkingBudget | None = None
     custom_params: CustomParams = CustomParams()
 
@@ -108,20 +139,25 @@ class SamplingFields(SamplingDefaults):
         return bool(self.constraints or self.stop_regex)
 
     @property
-    def constraints(self) -> list[str]:
-        """The fields that name one."""
-        names = "json_schema", "regex", "ebnf", "structural_tag"
-        has_format = self.response_format and self.response_format.type != "text"
-        named = [name for name in names if getattr(self, name) not in (None, "")]
-        return ["response_format"] * bool(has_format) + named
+    def constraints(self) -> list[GivenConstraint]:
+        given = []
+        if self.response_format and self.response_format.type != "text":
+            given.append(
+                GivenConstraint("response_format", "response_format", self.response_format)
+            )
+        for name, kind in _CONSTRAINT_KINDS.items():
+            value = getattr(self, name)
+            if value not in (None, "") and (value or kind != "choice"):
+                given.append(GivenConstraint(name, kind, value))
+        return given + self.structured_outputs.constraints() if self.structured_outputs else given
 
     @property
     def is_closed(self) -> bool:
         """A constraint allows no free text."""
-        is_tagged = self.response_format and self.response_format.type == "structural_tag"
-        return bool(self.constraints and not (is_tagged or self.structural_tag))
+        return any(not constraint.is_tagged for constraint in self.constraints)
 
     def rule(self) -> Rule | None:
-        if len(named := self.constraints) > 1:
-            raise invalid(named[1], f"give one constraint, but there is {named[0]} too")
-        return constraint_rule(named[0], getattr(self, named[0])) if named else None
+        given = self.constraints
+        if len(given) > 1:
+            raise invalid(given[1].field, f"give one constraint, but there is {given[0].field} too")
+        return constraint_rule(*given[0]) if given else None

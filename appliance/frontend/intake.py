@@ -40,7 +40,8 @@ class Intake:
         handle: Callable[[Request], Awaitable[Response]],
     ) -> Response:
         """Calls `handle` with a request whose `json()` is the validated body."""
-        screening = request.state.screening = Screening(JsonBudget(self._max_body_bytes))
+        screening = Screening(JsonBudget(self._max_body_bytes), exchange_of(request.scope).ignored)
+        request.state.screening = screening
         async with AsyncExitStack() as held:
             held.enter_context(renamed(screening.spellings))
             if Scope.INFERENCE in route.scopes:

@@ -1,5 +1,6 @@
 """From a route's fields to a checked job: nothing else reaches the engine."""
 
+import dataclasses
 import hashlib
 from collections.abc import Sequence
 from types import GenericAlias
@@ -24,7 +25,7 @@ from appliance.frontend.seeds import Seeds
 from appliance.frontend.sizes import check_sizes
 from appliance.frontend.text.patterns import StopPatterns
 from appliance.frontend.text.stream import TextOptions
-from appliance.frontend.text.tokenizer import TextEncoder
+from appliance.frontend.text.tokenizer import TOO_LONG, TextEncoder
 from appliance.protocol.request import Constraint, Identity, Request, Sampling
 from appliance.web.errors import ApiError, invalid
 
@@ -74,26 +75,23 @@ class JobBuilder:
     def check_length(self, field: str, characters: int) -> None:
         """Refuses text that cannot fit, without the cost of tokenizing it."""
         context = self._model.context_length
-        if (
-            characters > context * self.encoder(field).longest_token
-            and not self._config.auto_truncate
-        ):
-            raise invalid(
-                field,
-                f"{characters:,} characters cannot fit a context of {context:,} tokens: "
-                "shorten it, or start with --allow-auto-truncate",
-            )
+        if characters > context * self.encoder(field).longest_token:
+            message = f"{characters:,} characters cannot fit a context of {context:,} tokens"
+            raise ApiError(400, f"{field}: {message}: shorten it", field, TOO_LONG)
 
-    def prompts(self, field: str, given: Any) -> tuple[list[Any], list[list[int]]]:
+    def prompts(
+        self, field: str, given: Any, add_special: bool = True
+    ) -> tuple[list[Any], list[list[int]]]:
         """Returns the prompts as given, and as ids."""
         prompts = self.listed(field, given)
         if isinstance(prompts[0], list):
             return prompts, prompts
-        self.check_length(field, max(map(len, prompts)))
         encoder, texts = self.encoder(field), prompts
         if self._config.auto_truncate:
             texts = [encoder.leading(text, self._model.context_length) for text in prompts]
-        return prompts, encoder.encode(texts, field=field)
+        else:
+            self.check_length(field, max(map(len, prompts)))
+        return prompts, encoder.encode(texts, add_special, field)
 
     def listed(self, field: str, given: Any) -> list[Any]:
         """Takes text, ids, or a list of either."""
@@ -125,14 +123,13 @@ class JobBuilder:
         jobs = []
         for ask in asks:
             filled = self.fill(ask.prompt, ask.media)
-            prompt, max_tokens = self._fit(ask, filled, max_length)
+            prompt, max_tokens, is_truncated = self._fit(ask, filled, max_length)
             self.check_ids(ask.prompt.field, prompt)
             reading = ask.reading or self._raw_reading(ask, prompt)
             if (key := (id(ask.fields), reading.start)) not in shared:
                 shared[key] = self._share(ask, reading, patterns)
-            jobs.append(
-                self._job(ask, filled._replace(tokens=prompt), max_tokens, shared[key], reading)
-            )
+            job = self._job(ask, filled._replace(tokens=prompt), max_tokens, shared[key], reading)
+            jobs.append(dataclasses.replace(job, is_truncated=True) if is_truncated else job)
         check_sizes(asks, jobs)
         return jobs
 
@@ -206,7 +203,8 @@ class JobBuilder:
         if not (may_think or ask.fields.constraints):
             return Reading()
         reason = "require_reasoning" if ask.may_think else "thinking_budget"
-        dialect = self.prompter([*ask.fields.constraints, reason][0]).dialect
+        constraints = ask.fields.constraints
+        dialect = self.prompter(constraints[0].field if constraints else reason).dialect
         is_inside = ask.may_think and dialect.thoughts and dialect.thoughts.starts_inside
         usual: Start = "inside" if is_inside else "before" if may_think else "after"
         return Reading(dialect.thoughts, dialect.start_after(prompt) or usual)
@@ -250,7 +248,8 @@ class JobBuilder:
             raise invalid(rule.field, "the model has no end token: name one in stop_token_ids")
         return Constraint(tag.decode(), end_ids)
 
-    def _fit(self, ask: Ask, filled: Filled, max_length: int) -> tuple[list[int], int]:
+    def _fit(self, ask: Ask, filled: Filled, max_length: int) -> tuple[list[int], int, bool]:
+        """The prompt, its `max_tokens`, and whether the prompt was cut."""
         prompt, wanted = filled.tokens, ask.max_tokens.value
         holds = f"the {'context' if max_length == self._model.context_length else 'KV pool'} holds"
         mend = "or start with --allow-auto-truncate"
@@ -262,23 +261,28 @@ class JobBuilder:
             has_start = self._encoder is not None and prompt[0] == self._encoder.start_id
             prompt = ask.turn.history + prompt[has_start:]
         longest = max_length if wanted == 0 else max_length - 1
-        if len(prompt) > longest and (filled.media or not (self._config.auto_truncate and longest)):
+        is_long = len(prompt) > longest
+        may_cut = self._config.auto_truncate and ask.may_cut and longest and not filled.media
+        if is_long and not may_cut:
+            other_way = "" if self._config.auto_truncate else f", {mend}"
+            if filled.media:
+                other_way = ", or send less media"
             message = (
                 f"{ask.prompt.field} has {len(prompt):,} tokens but {holds} {max_length:,}, "
-                f"output included: shorten it, {'or send less media' if filled.media else mend}"
+                f"output included: shorten it{other_way}"
             )
-            raise ApiError(400, message, ask.prompt.field, "context_length_exceeded")
+            raise ApiError(400, message, ask.prompt.field, TOO_LONG)
         prompt = prompt[:longest]
         room = max_length - len(prompt)
         if wanted is None:
-            return prompt, room if ask.default_tokens is None else min(ask.default_tokens, room)
+            wanted = room if ask.default_tokens is None else min(ask.default_tokens, room)
         if wanted > room and not self._config.auto_truncate:
             message = (
                 f"{ask.max_tokens.field} is {wanted:,} and the prompt has {len(prompt):,} tokens, "
                 f"but {holds} {max_length:,}: ask for {room:,} or fewer, {mend}"
             )
-            raise ApiError(400, message, ask.max_tokens.field, "context_length_exceeded")
-        return prompt, min(wanted, room)
+            raise ApiError(400, message, ask.max_tokens.field, TOO_LONG)
+        return prompt, min(wanted, room), is_long
 
     def _sampling(self, fields: SamplingFields) -> dict[str, Any]:
         self.check_ids("logit_bias", list(fields.logit_bias))

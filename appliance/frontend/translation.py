@@ -5,10 +5,11 @@ from contextlib import contextmanager
 from typing import Any
 
 from fastapi.exceptions import RequestValidationError
-from pydantic import Field, model_validator
+from pydantic import Field
 from pydantic.json_schema import SkipJsonSchema
 
 from appliance.frontend.body import Body
+from appliance.frontend.known_fields import CHAT_FIELDS, SYNONYMS
 from appliance.web.app import as_api_error
 from appliance.web.errors import ApiError
 
@@ -16,7 +17,10 @@ from appliance.web.errors import ApiError
 _EXTRAS = (
     "top_k min_p seed stop stop_regex stop_token_ids min_tokens ignore_eos logit_bias "
     "frequency_penalty presence_penalty repetition_penalty chat_template_kwargs thinking_budget "
-    "regex ebnf lora_path priority cache_salt extra_key rid data_parallel_rank routed_dp_rank "
+    "custom_params no_stop_trim skip_special_tokens spaces_between_special_tokens "
+    "add_generation_prompt json_schema regex ebnf structural_tag guided_json guided_regex "
+    "guided_choice guided_grammar grammar structured_outputs "
+    "lora_path priority cache_salt extra_key rid data_parallel_rank routed_dp_rank "
     "bootstrap_host bootstrap_port bootstrap_room"
 )
 
@@ -24,14 +28,17 @@ _EXTRAS = (
 class TranslatedRequest(Body):
     """The body of an API that is answered as a chat request."""
 
+    synonyms = SYNONYMS
+    unsupported = CHAT_FIELDS
+    forwarded = frozenset(_EXTRAS.split())
+
     chat_fields: SkipJsonSchema[dict[str, Any]] = Field({}, exclude=True)
 
-    @model_validator(mode="before")
     @classmethod
-    def _gather(cls, data: object) -> object:
-        if not isinstance(data, dict):
-            return data
-        return data | {"chat_fields": {k: data[k] for k in _EXTRAS.split() if k in data}}
+    def _arrange(cls, fields: dict[str, Any]) -> dict[str, Any]:
+        """Keeps the fields of a chat request as they came: that request validates them."""
+        chat_fields = {name: value for name, value in fields.items() if name in cls.forwarded}
+        return fields | {"chat_fields": chat_fields}
 
 
 def extras(body: TranslatedRequest) -> dict[str, Any]:
@@ -40,13 +47,16 @@ def extras(body: TranslatedRequest) -> dict[str, Any]:
 
 @contextmanager
 def renamed(names: Mapping[str, str]) -> Iterator[None]:
+    """Puts the caller's name for a field, which `names` gives for ours, into any error."""
     try:
         yield
     except (ApiError, RequestValidationError) as cause:
         error = as_api_error(cause)
-        if (own := names.get((error.param or "").partition(".")[0])) and error.param:
-            last = error.param.rpartition(".")[2]
-            shown = f"{own}, in {last}" if "." in error.param and not last.isdigit() else own
-            error.message, error.param = error.message.replace(error.param, shown, 1), own
-            raise error from None
-        raise
+        param = error.param or ""
+        head, _, inside = param.removeprefix("sampling_params.").partition(".")
+        if head not in names:
+            raise
+        last = inside.rpartition(".")[2]
+        shown = f"{names[head]}, in {last}" if last and not last.isdigit() else names[head]
+        error.message, error.param = error.message.replace(param, shown, 1), names[head]
+        raise error from None

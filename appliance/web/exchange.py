@@ -18,6 +18,7 @@ from appliance.telemetry.logs import HTTP_LOG
 from appliance.telemetry.metrics import HttpMetrics
 from appliance.telemetry.traces import Tracing
 from appliance.web.gate import RELAYED
+from appliance.web.ignored import IgnoredFields
 
 log = logging.getLogger(HTTP_LOG)
 ID_HEADER = "x-request-id"
@@ -38,6 +39,7 @@ class Exchange:
         self.status = _LEFT
         self.fields: dict[str, object] = {}  # For the log line.
         self.reply_headers: dict[str, str] = {}  # They replace the response's own.
+        self.ignored = IgnoredFields()
         self.held = ExitStack()  # Released just before the reply's last byte.
         self._wall_offset = time.time_ns() - int(self.arrived * 1e9)
         self._metrics = metrics
@@ -82,7 +84,7 @@ class Exchange:
 
     def added_headers(self) -> dict[str, str]:
         """The headers that the reply gets, whatever makes it."""
-        return self.reply_headers | {ID_HEADER: self.id}
+        return self.reply_headers | self.ignored.headers() | {ID_HEADER: self.id}
 
     def close(self) -> None:
         self.held.close()

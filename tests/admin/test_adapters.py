@@ -96,6 +96,13 @@ def stored(server):
     return set(os.listdir(server.data / "adapters"))
 
 
+def test_generate_takes_an_adapters_name_as_its_model(server, root):
+    server.create("/adapters", name="named", source=str(root / "two"))
+    body = {"input_ids": PROMPT, "max_new_tokens": 12, "temperature": 0, "ignore_eos": True}
+    by_model = server.post("/generate", **body, model="named")["output_ids"]
+    assert by_model == output(server, "named") != output(server, None)
+
+
 def test_every_kind_of_source_gives_the_same_adapter(server, root, truth):
     two = root / "two"
     text = (two / CONFIG).read_text()

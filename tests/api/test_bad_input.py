@@ -109,7 +109,7 @@ OWN = {
     NATIVE: {
         "text": ["", [5], None, "x" * 100_000],
         "sampling_params": [
-            {"max_tokens": 5},
+            {"max_tokns": 5},
             [{}, {}],
             {"max_new_tokens": 600},
             {"min_new_tokens": 129},

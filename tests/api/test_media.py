@@ -125,6 +125,14 @@ def test_each_prompt_of_a_batch_has_its_own_media(seeing):
         assert_greedy(seeing.model, text, items, reply["output_ids"])
 
 
+def test_a_dropped_turn_takes_its_pictures_with_it(seeing):
+    last = {"role": "user", "content": [part(PNG), {"type": "text", "text": "Who?"}]}
+    old = {"role": "user", "content": [part(saved(picture(30, 30, 7))), *[part(PNG)] * 40]}
+    response = chat(seeing, messages=[old, last])
+    assert response.headers["x-truncated-messages"] == "1"
+    assert response.json()["choices"] == chat(seeing, part(PNG)).json()["choices"]
+
+
 def test_a_placeholder_that_is_typed_stays_text(seeing):
     reply = chat(seeing, {"type": "text", "text": MARK}, part(clip(FRAMES, 2), "video_url")).json()
     assert {360, 361} & {*reply["choices"][0]["prompt_token_ids"]} == {361}

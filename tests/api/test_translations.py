@@ -204,7 +204,7 @@ def test_structured_text_and_forced_calls(server):
         (RESPONSES, {"text": {"format": {"type": "json_schema"}}}, "text.format"),
         (RESPONSES, {"temperature": -1}, "temperature"),
         (RESPONSES, {"conversation": "c"}, "conversation"),
-        (RESPONSES, {"truncation": "auto"}, "truncation"),
+        (RESPONSES, {"truncation": "left"}, "truncation"),
         (RESPONSES, {"background": True, "store": False}, "background"),
         (
             MESSAGES,

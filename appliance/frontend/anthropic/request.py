@@ -5,8 +5,8 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Discriminator, Field
 
 from appliance.frontend import limits
-from appliance.frontend.body import Body, lacking
-from appliance.frontend.fields import Label, ThinkingBudget, TokenCount
+from appliance.frontend.body import Body
+from appliance.frontend.fields import Label, ThinkingBudget, TokenCount, as_list
 from appliance.frontend.openai.chat_request import Effort
 from appliance.frontend.translation import TranslatedRequest
 from appliance.web.errors import invalid
@@ -26,6 +26,8 @@ _Texts = Annotated[list[Annotated[_Text, Discriminator("type")]], Field(fail_fas
 
 
 class _Source(Body):
+    hints = frozenset(["media_type"])  # The bytes themselves say it.
+
     type: Literal["base64", "url"]
     data: str = ""
     url: str = ""
@@ -93,6 +95,7 @@ class Turn(Body):
         thoughts = [block.thinking for block in blocks if isinstance(block, _Thinking)]
         own = {
             "role": self.role,
+            "shares_turn": bool(results),
             "content": [_part(block) for block in blocks if isinstance(block, _Text | _Image)],
             "reasoning_content": "\n".join(thoughts) or None,
             "tool_calls": [
@@ -133,7 +136,7 @@ class OutputConfig(Body):
 
 
 class MessagesRequest(TranslatedRequest):
-    unsupported = lacking("container mcp_servers")
+    forwarded = TranslatedRequest.forwarded - {"stop"}  # It is a synonym of `stop_sequences`.
 
     model: Label = "default"
     messages: Annotated[
@@ -143,7 +146,7 @@ class MessagesRequest(TranslatedRequest):
     max_tokens: TokenCount | None = None
     temperature: float | None = None
     top_p: float | None = None
-    stop_sequences: list[Any] | None = None
+    stop_sequences: Annotated[list[Any] | None, BeforeValidator(as_list)] = None
     stream: bool = False
     tools: Annotated[
         list[Annotated[Tool, BeforeValidator(_only_custom)]],
@@ -156,6 +159,8 @@ class MessagesRequest(TranslatedRequest):
 
     @property
     def thinks(self) -> bool:
+        if "thinking" not in self.model_fields_set:
+            return bool(self.chat_fields.get("thinking_budget"))
         return self.thinking.type != "disabled"
 
     def as_chat(self) -> dict[str, Any]:
@@ -165,7 +170,10 @@ class MessagesRequest(TranslatedRequest):
             raise invalid("messages", "the last tool_use has no tool_result after it")
         choice, form = self.tool_choice, self.output_config.format or self.output_format
         modes = {"any": "required", "tool": {"function": {"name": choice.name}}}
-        functions = [tool.model_dump() | {"parameters": tool.input_schema} for tool in self.tools]
+        functions = [
+            tool.model_dump(exclude={"input_schema"}) | {"parameters": tool.input_schema}
+            for tool in self.tools
+        ]
         reasoning = {"enabled": self.thinks, "max_tokens": self.thinking.budget_tokens}
         return {
             **self.chat_fields,

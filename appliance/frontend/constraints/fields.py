@@ -1,17 +1,18 @@
 """The fields in which a request names a constraint."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import BeforeValidator, Field, ValidationError, ValidationInfo
 
 from appliance.frontend import limits
-from appliance.frontend.body import Body, embedded_json
+from appliance.frontend.body import Body, embedded_json, lacking
 from appliance.frontend.constraints import tags
 from appliance.frontend.constraints.tags import Rule
 from appliance.web.errors import invalid
 
 _Marker = Annotated[str, Field(max_length=limits.MAX_LABEL_LENGTH)]
 GrammarSource = Annotated[str, Field(max_length=limits.MAX_GRAMMAR_BYTES)]
+Choices = Annotated[list[GrammarSource], Field(max_length=limits.MAX_CHOICES, fail_fast=True)]
 JsonSchema = dict[str, Any] | bool
 
 
@@ -37,6 +38,9 @@ class Structure(Body):
 
 
 class ResponseFormat(Body):
+    unsupported = lacking("at_least_one stop_after_first format")
+    hints = Body.hints | {"name", "description"}  # They stand beside a flat `schema`.
+
     type: Literal["text", "json_object", "json_schema", "structural_tag"]
     json_schema: NamedSchema | None = None
     schema_: JsonSchema | None = Field(None, alias="schema")
@@ -67,10 +71,54 @@ class ResponseFormat(Body):
         return Rule(field, tag, frozenset().union(*(r.unenforced for r in rules)), True, pairs)
 
 
-def constraint_rule(field: str, given: Any) -> Rule | None:
-    match field:
+class StructuredOutputs(Body):
+    """The object in which vLLM's clients name a constraint."""
+
+    unsupported = lacking("whitespace_pattern disable_any_whitespace disable_additional_properties")
+
+    json_: EncodedJson = Field(None, alias="json")
+    json_object: bool = False
+    regex: GrammarSource = ""
+    choice: Choices = []
+    grammar: GrammarSource = ""
+    structural_tag: EncodedJson = None
+
+    def constraints(self) -> list["GivenConstraint"]:
+        given = [
+            ("json", "json_schema", self.json_),
+            ("json_object", "json_schema", {"type": "object"} if self.json_object else None),
+            ("regex", "regex", self.regex),
+            ("choice", "choice", self.choice),
+            ("grammar", "ebnf", self.grammar),
+            ("structural_tag", "structural_tag", self.structural_tag),
+        ]
+        return [
+            GivenConstraint(f"structured_outputs.{name}", kind, value)
+            for name, kind, value in given
+            if value not in (None, "", [])
+        ]
+
+
+class GivenConstraint(NamedTuple):
+    """A constraint as a request spells it."""
+
+    field: str
+    kind: str
+    value: Any
+
+    @property
+    def is_tagged(self) -> bool:
+        """Whether it allows free text around its structures."""
+        kind: str = self.value.type if self.kind == "response_format" else self.kind
+        return kind == "structural_tag"
+
+
+def constraint_rule(field: str, kind: str, given: Any) -> Rule | None:
+    match kind:
         case "json_schema":
             return tags.schema_rule(field, given)
+        case "choice":
+            return Rule(field, tags.either(*map(tags.sequence, given)))
         case "regex":
             try:
                 return Rule(field, tags.pattern(given))
@@ -80,7 +128,7 @@ def constraint_rule(field: str, given: Any) -> Rule | None:
             return Rule(field, {"type": "grammar", "grammar": given})
         case "structural_tag":
             try:
-                given = ResponseFormat.model_validate(given | {"type": field})
+                given = ResponseFormat.model_validate(given | {"type": kind})
             except (ValidationError, TypeError):
                 raise invalid(
                     field, "it needs triggers, and structures of {begin, schema, end}"

@@ -8,6 +8,7 @@ from typing import Any
 from smg_grpc_proto import sglang_scheduler_pb2 as pb
 
 from appliance.frontend.asks import Named
+from appliance.frontend.body import Screening
 from appliance.frontend.generation import Choice
 from appliance.frontend.grpc.methods import Rpc
 from appliance.frontend.grpc.request import NAMES, as_body, check_lengths
@@ -27,9 +28,12 @@ from appliance.web.routing import caller_of
 async def generate(asked: Any, rpc: Rpc) -> AsyncGenerator[Any]:
     front = rpc.front
     _admit(asked, rpc)
+    screening = Screening(ignored=exchange_of(rpc.request.scope).ignored)
     with renamed(NAMES):
         body = await front.preparation.run(
-            rpc.request, rpc.size // ID_BYTES, lambda: as_body(asked, front.jobs.hidden_size)
+            rpc.request,
+            rpc.size // ID_BYTES,
+            lambda: as_body(asked, front.jobs.hidden_size, screening),
         )
         call = await prepare_call(body, rpc.size, rpc.request, front, merges_all=True)
         await front.service.compile(call)

@@ -6,6 +6,7 @@ from typing import Any
 
 from google.protobuf.json_format import MessageToDict
 
+from appliance.frontend.body import Screening
 from appliance.frontend.native.request import GenerateRequest
 from appliance.web.errors import invalid
 
@@ -29,7 +30,7 @@ def check_lengths(asked: Any, limit: int) -> None:
             check_lengths(value, limit)
 
 
-def as_body(asked: Any, hidden_size: int) -> GenerateRequest:
+def as_body(asked: Any, hidden_size: int, screening: Screening | None = None) -> GenerateRequest:
     body = {
         "rid": asked.request_id or None,
         "input_ids": [*asked.tokenized.input_ids],
@@ -51,7 +52,7 @@ def as_body(asked: Any, hidden_size: int) -> GenerateRequest:
         body["bootstrap_host"] = given.bootstrap_host
         body["bootstrap_port"] = given.bootstrap_port or None
         body["bootstrap_room"] = given.bootstrap_room % 2**32
-    return GenerateRequest.read(body)
+    return GenerateRequest.read(body, screening)
 
 
 def _sampling(asked: Any) -> dict[str, Any]:

@@ -10,6 +10,8 @@ import aiohttp
 from yarl import URL
 
 from appliance.config.media import Modality
+from appliance.frontend.body import refuse_unless_harmless
+from appliance.frontend.known_fields import MEDIA_ITEM_FIELDS
 from appliance.web.errors import invalid
 
 _SECONDS = 30
@@ -33,6 +35,13 @@ class Attachment(NamedTuple):
             return b64decode(data + b"=" * (-len(data) % 4), validate=True)
         except (binascii.Error, ValueError):
             raise invalid(self.field, "give a base64 data URL, or an http(s) URL") from None
+
+
+def refuse_media_options(field: str, given: object) -> None:
+    """Refuses the options beside an item's URL that would change how it is sampled or scaled."""
+    if isinstance(given, dict):
+        for name in given.keys() & MEDIA_ITEM_FIELDS.keys():
+            refuse_unless_harmless(f"{field}.{name}", given[name], MEDIA_ITEM_FIELDS[name])
 
 
 class Downloader:

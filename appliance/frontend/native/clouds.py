@@ -7,19 +7,26 @@ from pydantic import Field
 
 from appliance.access.keys import Scope
 from appliance.frontend import limits
-from appliance.frontend.body import Body
+from appliance.frontend.body import Body, lacking
 from appliance.frontend.context import Front
+from appliance.frontend.known_fields import GENERATION_FIELDS
 from appliance.frontend.native.generate import prepare
 from appliance.frontend.native.request import GenerateRequest
 from appliance.frontend.openai.chat import chat_completions
 from appliance.frontend.openai.chat_request import ChatRequest
 from appliance.frontend.openai.completions import CompletionRequest, completions
 from appliance.frontend.replies import GenerationResponse, WholeReply
+from appliance.frontend.turns import ID_BYTES
 from appliance.web.errors import invalid
+from appliance.web.exchange import exchange_of
 from appliance.web.routing import needs, new_router
+
+_INPUTS = "text", "input_ids", "input_embeds", "image_data", "video_data", "audio_data"
 
 
 class VertexRequest(Body):
+    unsupported = lacking(" ".join(GenerateRequest.forwarded), base=GENERATION_FIELDS)
+
     instances: Annotated[list[dict[str, Any]], Field(max_length=limits.MAX_PROMPTS, fail_fast=True)]
     parameters: dict[str, Any] = {}
 
@@ -34,8 +41,9 @@ def router_for(vertex_path: str) -> APIRouter:
 async def vertex_generate(body: VertexRequest, request: Request, front: Front) -> Response:
     if not body.instances:
         return Response("[]", media_type="application/json")
-    names = "text", "input_ids", "input_embeds", "image_data"
-    columns = {name: [instance.get(name) for instance in body.instances] for name in names}
+    size = len(await request.body()) // ID_BYTES
+    await front.preparation.run(request, size, lambda: _screen(body, request))
+    columns = {name: [instance.get(name) for instance in body.instances] for name in _INPUTS}
     given = {name: column for name, column in columns.items() if any(column)}
     if body.parameters.get("stream"):
         raise invalid("parameters.stream", "this route does not stream: use /generate")
@@ -43,6 +51,17 @@ async def vertex_generate(body: VertexRequest, request: Request, front: Front) -
     call, renderer = await prepare(native, request, front)
     reply = WholeReply(lambda generation: {"predictions": renderer.whole(generation)})
     return GenerationResponse(front.service, call, reply)
+
+
+def _screen(body: VertexRequest, request: Request) -> None:
+    """Refuses or reports what the instances hold beside their inputs."""
+    for instance in body.instances:
+        for name, value in instance.items():
+            if name in _INPUTS or value is None:
+                continue
+            if GenerateRequest.knows(name):
+                raise invalid(f"instances.{name}", "put it into parameters")
+            exchange_of(request.scope).ignored.add(f"instances.{name}")
 
 
 async def invocations(body: dict[str, Any], request: Request, front: Front) -> Response:

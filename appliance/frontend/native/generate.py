@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from appliance.access.keys import Scope
 from appliance.config.front import RequestConfig
-from appliance.frontend.asks import Job
+from appliance.frontend.asks import Job, truncation_headers
 from appliance.frontend.context import Front
 from appliance.frontend.generation import Call, Choice, Generation
 from appliance.frontend.native.request import GenerateRequest, is_batch, sample_ids
@@ -20,6 +20,7 @@ from appliance.frontend.replies import Cursor, GenerationResponse, Renderer
 from appliance.frontend.text.vocabulary import Vocabulary
 from appliance.frontend.turns import ID_BYTES
 from appliance.protocol.output import Finish, Score
+from appliance.web.errors import ApiError
 from appliance.web.exchange import exchange_of
 from appliance.web.routing import caller_of, needs, new_router
 
@@ -45,7 +46,11 @@ async def prepare_call(
 ) -> Call:
     """`size` is the body's, in bytes. `merges_all`: a gateway passes on all of prefill's scores."""
     caller, exchange = caller_of(request), exchange_of(request.scope)
-    named = {name: front.models.choose(caller, "", name) for name in {*body.lora_path}}
+    model = body.model
+    if not _is_served(model, request, front):  # Gateways put a name of their own there.
+        exchange.ignored.add("model")
+        model = ""
+    named = {name: front.models.choose(caller, model, name) for name in {*body.lora_path}}
     models = [named[name] for name in body.lora_path]
     turn = await front.sessions.next_turn(caller.tenant, body.session_params)
     config, max_length = front.config.requests, front.service.info.max_request_tokens
@@ -61,9 +66,18 @@ async def prepare_call(
     jobs = [
         _without_prefills_scores(j, merges_all) for j in front.placer.place(jobs, body, exchange)
     ]
+    exchange.reply_headers |= truncation_headers(jobs)
     name, ids = sample_ids(body.rid, exchange.id, len(jobs), jobs[0].request.n)
     interval = body.sampling_params[0].stream_interval or config.stream_interval
     return Call(caller, exchange, jobs, interval if body.stream else None, name, ids)
+
+
+def _is_served(model: str, request: Request, front: Front) -> bool:
+    try:
+        front.models.choose(caller_of(request), model)
+    except ApiError as error:
+        return error.code != "model_not_found"
+    return True
 
 
 def _without_prefills_scores(job: Job, merges_all: bool) -> Job:

@@ -1,6 +1,7 @@
 """The body of /generate, and the jobs that it asks for."""
 
 from functools import partial
+from types import MappingProxyType
 from typing import Annotated, Any, TypeVar, get_args
 
 import numpy as np
@@ -9,7 +10,7 @@ from pydantic import BeforeValidator, ConfigDict, Field, StrictInt
 from appliance.config.media import Modality
 from appliance.frontend import limits
 from appliance.frontend.asks import Ask, Named
-from appliance.frontend.body import Body, lacking
+from appliance.frontend.body import Body, merge_field
 from appliance.frontend.fields import (
     IdPrompts,
     Label,
@@ -22,8 +23,9 @@ from appliance.frontend.fields import (
     TopCount,
 )
 from appliance.frontend.jobs import JobBuilder
+from appliance.frontend.known_fields import GENERATION_FIELDS
 from appliance.frontend.media.preparers import Prepared
-from appliance.frontend.media.sources import Attachment
+from appliance.frontend.media.sources import Attachment, refuse_media_options
 from appliance.frontend.placement import Hosts, Ports, Rank, Rooms
 from appliance.frontend.served import Served
 from appliance.frontend.sessions import NextTurn, SessionParams
@@ -52,8 +54,14 @@ class SamplingParams(SamplingFields):
 
 
 class GenerateRequest(Body):
-    unsupported = lacking("custom_logit_processor background")
+    # Here `modalities` describes the input.
+    unsupported = MappingProxyType(
+        {k: v for k, v in GENERATION_FIELDS.items() if k != "modalities"}
+    )
+    hints = Body.hints | {"modalities"}
+    forwarded = SamplingParams.accepted_names()
 
+    model: Label = ""  # Only an adapter's name has an effect.
     text: TextPrompts = None
     input_ids: IdPrompts = None
     input_embeds: list[Any] | None = None
@@ -81,6 +89,20 @@ class GenerateRequest(Body):
     bootstrap_port: Ports = [None]
     bootstrap_room: Rooms = [None]
     require_reasoning: bool = False
+
+    @classmethod
+    def _arrange(cls, fields: dict[str, Any]) -> dict[str, Any]:
+        """Moves the sampling fields of the top level into `sampling_params`."""
+        moved = {name: fields.pop(name) for name in [*fields] if name in cls.forwarded}
+        if not moved:
+            return fields
+        given = fields.get("sampling_params", {})
+        if not isinstance(given, dict):
+            raise invalid(next(iter(moved)), "put it into each object of sampling_params")
+        params = dict(given)
+        for name, value in moved.items():
+            merge_field(params, name, value, name)
+        return fields | {"sampling_params": params}
 
     @property
     def source(self) -> tuple[str, Any]:
@@ -186,6 +208,7 @@ class GenerateRequest(Body):
 
 def _attachment(modality: Modality, given: object) -> Attachment:
     field, url = f"{modality}_data", given.get("url") if isinstance(given, dict) else given
+    refuse_media_options(field, given)
     if not isinstance(url, str):
         raise invalid(field, "give a data URL, base64 or a URL; or lists of those")
     return Attachment(modality, url, field)

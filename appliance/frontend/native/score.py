@@ -9,10 +9,11 @@ from pydantic import Field, StrictInt
 from appliance.access.keys import Scope
 from appliance.frontend import limits
 from appliance.frontend.asks import Ask, Job, Named
-from appliance.frontend.body import Body
+from appliance.frontend.body import Body, lacking
 from appliance.frontend.context import Front, FrontContext
 from appliance.frontend.fields import AnyPrompts, Label, SamplingDefaults, SamplingFields
 from appliance.frontend.generation import Call, Generation
+from appliance.frontend.known_fields import POOLING_FIELDS
 from appliance.frontend.openai.common import usage
 from appliance.frontend.replies import GenerationResponse, WholeReply, require_finished
 from appliance.frontend.served import Served
@@ -25,7 +26,12 @@ router = new_router()
 
 
 class ScoreRequest(Body):
+    unsupported = lacking("", base=POOLING_FIELDS, temperature=(1,))
+
     model: Label = "default"
+    lora_path: Label | None = None
+    extra_key: Label = ""
+    cache_salt: Label = ""
     query: AnyPrompts = ""
     items: AnyPrompts
     label_token_ids: Annotated[
@@ -38,7 +44,7 @@ class ScoreRequest(Body):
 @router.post("/v1/score", openapi_extra=needs(Scope.INFERENCE))
 async def score(body: ScoreRequest, request: Request, front: Front) -> Response:
     caller, exchange = caller_of(request), exchange_of(request.scope)
-    model = front.models.choose(caller, body.model)
+    model = front.models.choose(caller, body.model, body.lora_path)
     size = len(await request.body())
     jobs = await front.preparation.run(
         request, size, lambda: _jobs(body, model, front), is_slow=True
@@ -68,8 +74,11 @@ def _jobs(body: ScoreRequest, model: Served, front: FrontContext) -> list[Job]:
     front.jobs.check_ids("label_token_ids", body.label_token_ids)
     plain = SamplingFields(**SamplingDefaults().model_dump())  # Whatever the model's defaults are.
     scoring, nothing = Scoring(ids=tuple(body.label_token_ids)), Named("max_tokens", 0)
+    salt = body.extra_key, body.cache_salt
     asks = [
-        Ask(model, Named("items", prompt), plain, nothing, scoring=scoring)
+        Ask(
+            model, Named("items", prompt), plain, nothing, scoring=scoring, salt=salt, may_cut=False
+        )
         for prompt in front.jobs.prompts("items", joined)[1]
     ]
     return front.jobs.build(asks, front.service.info.max_request_tokens)

@@ -18,6 +18,8 @@ _NEEDS = needs(Scope.INFERENCE, is_rate_limited=False)  # Sessions have limits o
 class OpenRequest(Body):
     """`capacity_of_str_len` and `streaming` are hints, which the prefix cache makes needless."""
 
+    hints = frozenset(["capacity_of_str_len", "streaming"])
+
     session_id: Label | None = None
     timeout: Annotated[float, Field(gt=0, le=86400)] = 3600
 

@@ -28,6 +28,8 @@ _MAX_PARSED = 1 << 20  # Characters.
 class TokenizeRequest(ChatRequest):
     """`prompt`, or the fields of a chat request."""
 
+    synonyms = (*ChatRequest.synonyms, ("prompt", "content"))
+
     prompt: TextPrompts = None
     add_special_tokens: bool = True
 

@@ -15,6 +15,7 @@ from appliance.frontend.generation import Call, Choice, Generation
 from appliance.frontend.media.preparers import Prepared
 from appliance.frontend.openai.chat_request import ChatRequest
 from appliance.frontend.openai.common import Envelope
+from appliance.frontend.openai.history import recent_prompt, reply_room
 from appliance.frontend.parsers.parts import Message, Part, merged
 from appliance.frontend.replies import Cursor, GenerationResponse, Renderer
 from appliance.frontend.served import Served
@@ -44,7 +45,7 @@ async def prepare_chat(
     model = front.models.choose(caller, body.model, body.lora_path)
     turn = await front.sessions.next_turn(caller.tenant, body.session_params)
     media = await front.media.load(caller.tenant, body.attachments)
-    jobs = await front.preparation.run(
+    jobs, dropped = await front.preparation.run(
         request,
         len(await request.body()),
         lambda: _jobs(body, model, turn, media, front),
@@ -52,6 +53,8 @@ async def prepare_chat(
     )
     interval = front.config.requests.stream_interval if body.stream else None
     exchange = exchange_of(request.scope)
+    if dropped:
+        exchange.reply_headers["x-truncated-messages"] = str(dropped)
     jobs = front.placer.place(jobs, body, exchange)
     return Call(caller, exchange, jobs, interval, body.rid or name)
 
@@ -75,17 +78,27 @@ def _jobs(
     turn: NextTurn | None,
     media: list[Prepared],
     front: FrontContext,
-) -> list[Job]:
+) -> tuple[list[Job], int]:
+    """The request's job, and how many messages were dropped to make it fit."""
     if body.top_logprobs and not body.logprobs:
         raise invalid("top_logprobs", "it needs `logprobs: true`")
-    toolset, prompt = body.toolset(), body.to_prompt(front.jobs)
-    is_separate = body.separate_reasoning or body.reasoning.exclude
+    toolset, max_length = body.toolset(), front.service.info.max_request_tokens
+    truncates = front.config.requests.auto_truncate
+    if (truncates or body.truncation == "auto") and body.input_ids is None:
+        budget = max_length - reply_room(body.output_limit.value, max_length, truncates)
+        budget -= len(turn.history) if turn else 0
+        prompt, media, dropped = recent_prompt(body, media, budget, front.jobs)
+    else:
+        prompt, dropped = body.to_prompt(front.jobs), 0
+    is_separate = body.separate_reasoning or not body.shows_reasoning
     reading = front.jobs.prompter("messages").reading(
         prompt.value, body.begun, toolset, is_separate, body.is_closed
     )
     scoring = Scoring(body.top_logprobs) if body.logprobs else None
-    ask = body.ask(model, prompt, turn, scoring=scoring, reading=reading, media=media)
-    return front.jobs.build([ask], front.service.info.max_request_tokens)
+    ask = body.ask(
+        model, prompt, turn, scoring=scoring, reading=reading, media=media, may_cut=False
+    )
+    return front.jobs.build([ask], max_length), dropped
 
 
 @dataclass(slots=True)
@@ -99,7 +112,7 @@ class _Renderer(Renderer):
     def __init__(self, body: ChatRequest, envelope: Envelope, front: FrontContext) -> None:
         self._envelope = envelope
         self._vocabulary = front.jobs.encoder("messages").vocabulary
-        self._shows_thought = not body.reasoning.exclude
+        self._shows_thought = body.shows_reasoning
         self._streams_thought = body.stream_reasoning
         self._is_numbered = front.jobs.prompter("messages").dialect.calls.spellings[0].is_numbered
         self._earlier_calls = sum(len(message.tool_calls) for message in body.messages)

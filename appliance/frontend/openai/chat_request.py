@@ -5,12 +5,12 @@ from typing import Any, Literal
 from pydantic import AliasChoices, Field
 
 from appliance.frontend.asks import Named
-from appliance.frontend.body import Body, lacking
+from appliance.frontend.body import Body
 from appliance.frontend.conversation import Conversation
 from appliance.frontend.fields import IdPrompts, ThinkingBudget, TopCount
 from appliance.frontend.jobs import JobBuilder
+from appliance.frontend.known_fields import CHAT_FIELDS
 from appliance.frontend.media.sources import Attachment
-from appliance.frontend.openai.common import LACKING
 from appliance.frontend.openai.messages import Messages
 from appliance.frontend.openai.tools import ToolRequest
 from appliance.web.errors import invalid
@@ -26,11 +26,7 @@ class Reasoning(Body):
 
 
 class ChatRequest(ToolRequest):
-    unsupported = lacking(
-        f"{LACKING} functions chat_template audio web_search_options store",
-        function_call=("none", "auto"),
-        modalities=(["text"],),
-    )
+    unsupported = CHAT_FIELDS
 
     messages: Messages = []
     input_ids: IdPrompts = None  # In place of the messages.
@@ -38,7 +34,10 @@ class ChatRequest(ToolRequest):
     top_logprobs: TopCount = 0
     chat_template_kwargs: dict[str, Any] = {}
     continue_final_message: bool = False
+    add_generation_prompt: bool = True
+    truncation: Literal["auto", "disabled"] = "disabled"  # `auto` is as --allow-auto-truncate.
     reasoning: Reasoning = Reasoning()
+    include_reasoning: bool = True
     reasoning_effort: Effort | None = None
     separate_reasoning: bool = True
     stream_reasoning: bool = True
@@ -49,6 +48,10 @@ class ChatRequest(ToolRequest):
         is_off = self._thinking_variables().get("thinking") is False
         given = 0 if is_off else self.reasoning.max_tokens
         return super().budget if given is None else given
+
+    @property
+    def shows_reasoning(self) -> bool:
+        return self.include_reasoning and not self.reasoning.exclude
 
     @property
     def begun(self) -> str | None:
@@ -84,6 +87,7 @@ class ChatRequest(ToolRequest):
             self.shown_tools(),
             self._thinking_variables() | self.chat_template_kwargs,
             self.continue_final_message,
+            self.add_generation_prompt,
         )
         return Named("messages", builder.prompter("messages").prompt(conversation))
 

@@ -16,10 +16,10 @@ from appliance.frontend.served import Served
 from appliance.frontend.sessions import NextTurn, SessionParams
 from appliance.web.errors import invalid
 
-LACKING = "custom_logit_processor"
-
 
 class StreamOptions(Body):
+    hints = frozenset(["include_obfuscation"])
+
     include_usage: bool = False
     continuous_usage_stats: bool = False
 
@@ -48,13 +48,17 @@ class OpenAIRequest(SamplingFields):
     bootstrap_port: Ports = [None]
     bootstrap_room: Rooms = [None]
 
+    @property
+    def output_limit(self) -> Named:
+        field = "max_tokens" if self.max_completion_tokens is None else "max_completion_tokens"
+        return Named(field, getattr(self, field))
+
     def ask(self, model: Served, prompt: Named, turn: NextTurn | None, **more: Any) -> Ask:
-        length = "max_tokens" if self.max_completion_tokens is None else "max_completion_tokens"
         return Ask(
             model=model,
             prompt=prompt,
             fields=self,
-            max_tokens=Named(length, getattr(self, length)),
+            max_tokens=self.output_limit,
             min_tokens=Named("min_tokens", self.min_tokens),
             seed=self.seed,
             salt=(self.extra_key, self.cache_salt),

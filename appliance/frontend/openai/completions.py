@@ -8,12 +8,11 @@ from fastapi import Request, Response
 
 from appliance.access.keys import Scope
 from appliance.frontend import limits
-from appliance.frontend.asks import Job, Named
-from appliance.frontend.body import lacking
+from appliance.frontend.asks import Job, Named, truncation_headers
 from appliance.frontend.context import Front, FrontContext
 from appliance.frontend.fields import AnyPrompts, TopCount
 from appliance.frontend.generation import Call, Choice, Generation
-from appliance.frontend.openai.common import LACKING, Envelope, OpenAIRequest
+from appliance.frontend.openai.common import Envelope, OpenAIRequest
 from appliance.frontend.replies import Cursor, GenerationResponse, Renderer
 from appliance.frontend.served import Served
 from appliance.frontend.sessions import NextTurn
@@ -30,11 +29,10 @@ _KIND = "text_completion"
 
 
 class CompletionRequest(OpenAIRequest):
-    unsupported = lacking(LACKING)
-
     prompt: AnyPrompts
     suffix: str = ""
     echo: bool = False
+    add_special_tokens: bool = True
     logprobs: TopCount | None = None
 
 
@@ -55,6 +53,7 @@ async def completions(body: CompletionRequest, request: Request, front: Front) -
     )
     config, vocabulary = front.config.requests, front.jobs.encoder("prompt").vocabulary
     exchange = exchange_of(request.scope)
+    exchange.reply_headers |= truncation_headers(jobs)
     envelope = Envelope(body, model.name, f"cmpl-{exchange.id}")
     renderer = _Renderer(envelope, vocabulary, echoes)
     interval = config.stream_interval if body.stream else None
@@ -67,7 +66,7 @@ def _jobs(
     body: CompletionRequest, model: Served, turn: NextTurn | None, front: FrontContext
 ) -> tuple[list[Job], list[_Echo]]:
     vocabulary = front.jobs.encoder("prompt").vocabulary
-    given, prompts = front.jobs.prompts("prompt", _filled(body, front))
+    given, prompts = front.jobs.prompts("prompt", _filled(body, front), body.add_special_tokens)
     scoring = None if body.logprobs is None else Scoring(body.logprobs, 0 if body.echo else None)
     asks = [
         body.ask(

@@ -5,12 +5,13 @@ from itertools import groupby
 from typing import Annotated, Any, Literal, cast
 
 from pydantic import BeforeValidator, Field, ValidationInfo
+from pydantic.json_schema import SkipJsonSchema
 
 from appliance.config.media import Modality
 from appliance.frontend import limits
 from appliance.frontend.body import Body, embedded_json, lacking
 from appliance.frontend.fields import Label
-from appliance.frontend.media.sources import Attachment
+from appliance.frontend.media.sources import Attachment, refuse_media_options
 
 
 def _parts(content: object) -> list[str | Attachment]:
@@ -27,6 +28,7 @@ def _part(part: object) -> str | Attachment:
             return Attachment("audio", source)
         case {"type": "image_url" | "video_url" | "audio_url" as kind, **rest}:
             given = rest.get(kind)
+            refuse_media_options(kind, given)
             if isinstance(url := given.get("url") if isinstance(given, dict) else given, str):
                 return Attachment(cast(Modality, kind.removesuffix("_url")), url)
     raise ValueError(
@@ -58,7 +60,8 @@ class ToolCall(Body):
 
 
 class Message(Body):
-    unsupported = lacking("function_call audio")
+    unsupported = lacking("function_call audio tools")
+    synonyms = (("reasoning_content", "reasoning"),)
 
     role: Annotated[
         Literal["system", "developer", "user", "assistant", "tool", "function"],
@@ -71,6 +74,8 @@ class Message(Body):
     tool_calls: Annotated[list[ToolCall], Field(max_length=limits.MAX_TOOLS, fail_fast=True)] = []
     tool_call_id: Label | None = None
     reasoning_content: str | None = None
+    # Another API sent it in one turn with the tool results before it.
+    shares_turn: SkipJsonSchema[bool] = Field(False, exclude=True)
 
     def text(self, stand_in: Callable[[Modality], str] = lambda modality: "") -> str:
         return "".join(

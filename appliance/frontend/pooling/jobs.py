@@ -13,6 +13,7 @@ from appliance.frontend.jobs import JobBuilder
 from appliance.frontend.replies import require_finished
 from appliance.frontend.served import Served
 from appliance.frontend.text.stream import TextOptions
+from appliance.frontend.text.tokenizer import Segments
 from appliance.protocol.request import NO_SECOND_SEGMENT, Identity, Request, Sampling
 from appliance.web.errors import ApiError, invalid
 
@@ -40,13 +41,15 @@ class PoolingJobs:
         prompts = self._builder.listed(field, value)
         cut = max_length if truncate or self._config.requests.auto_truncate else None
         if isinstance(prompts[0], list):
-            encoded = [(ids[:cut], NO_SECOND_SEGMENT) for ids in prompts]
+            encoded = [
+                Segments(ids[:cut], NO_SECOND_SEGMENT, bool(cut and ids[cut:])) for ids in prompts
+            ]
         else:
             encoded = self._encode(field, prompts, query, cut, pooling)
         has_segments = spec.encoder and spec.encoder.segments > 1
         is_last_only = pooling.mode == "lasttoken" and not spec.encoder
         jobs = []
-        for index, (ids, second) in enumerate(encoded):
+        for index, (ids, second, is_truncated) in enumerate(encoded):
             self._builder.check_ids(field, ids)
             if not 0 < len(ids) <= max_length:
                 message = (
@@ -63,12 +66,21 @@ class PoolingJobs:
                 second_segment=second if has_segments else NO_SECOND_SEGMENT,
             )
             size = spec.labels or spec.hidden_size
-            jobs.append(Job(request, TextOptions(), model.name, hidden="all", hidden_size=size))
+            jobs.append(
+                Job(
+                    request,
+                    TextOptions(),
+                    model.name,
+                    hidden="all",
+                    hidden_size=size,
+                    is_truncated=is_truncated,
+                )
+            )
         return jobs
 
     def _encode(
         self, field: str, texts: list[str], query: str | None, cut: int | None, pooling: Pooling
-    ) -> list[tuple[list[int], int]]:
+    ) -> list[Segments]:
         def prepared(text: str) -> str:
             return (pooling.prefix + text).lower() if pooling.lowercases else pooling.prefix + text
 
@@ -78,7 +90,10 @@ class PoolingJobs:
 
 
 def vectors(
-    generation: Generation, pooling: Pooling, dimensions: int | None = None
+    generation: Generation,
+    pooling: Pooling,
+    dimensions: int | None = None,
+    normalize: bool | None = None,
 ) -> NDArray[np.float32]:
     """[prompts, size]. The engine pools each chunk of a prompt, and this joins them."""
     require_finished(generation)
@@ -95,6 +110,6 @@ def vectors(
     table = np.array(rows, np.float32)
     if not np.isfinite(table).all():
         raise ApiError(500, "the model gave no finite value for this request")
-    if pooling.normalizes:
+    if pooling.normalizes if normalize is None else normalize:
         table /= np.linalg.norm(table, axis=1, keepdims=True).clip(min=1e-12)
     return table

@@ -1,6 +1,7 @@
 """/v1/embeddings, /encode, /classify, /v1/classify and /v1/rerank"""
 
 import base64
+import dataclasses
 import time
 from collections.abc import Callable
 from typing import Annotated, Any, Literal
@@ -8,16 +9,18 @@ from typing import Annotated, Any, Literal
 import numpy as np
 from fastapi import Request, Response
 from msgspec import Raw, json
+from msgspec.structs import replace
 from numpy.typing import NDArray
 from pydantic import BeforeValidator, Field
 
 from appliance.access.keys import Scope
 from appliance.frontend import limits
-from appliance.frontend.asks import Named
-from appliance.frontend.body import Body, lacking
+from appliance.frontend.asks import Job, Named, truncation_headers
+from appliance.frontend.body import Body
 from appliance.frontend.context import Front
-from appliance.frontend.fields import AnyPrompts, IdPrompts, Label, PerPrompt, TextPrompts
+from appliance.frontend.fields import AnyPrompts, IdPrompts, Label, PerPrompt, Priority, TextPrompts
 from appliance.frontend.generation import Call, Generation
+from appliance.frontend.known_fields import POOLING_FIELDS
 from appliance.frontend.native.request import is_batch, sample_ids, source
 from appliance.frontend.placement import Rank
 from appliance.frontend.pooling.jobs import Purpose, vectors
@@ -32,18 +35,25 @@ _Table = NDArray[np.float32]
 
 
 class PoolingRequest(Body):
-    unsupported = lacking("image_data video_data audio_data input_embeds instruct")
+    unsupported = POOLING_FIELDS
 
     model: Label = "default"
     lora_path: Label | None = None
     rid: PerPrompt[Label] | None = None
     dimensions: Annotated[int, Field(ge=1)] | None = None
+    normalize: bool | None = None  # None: as the model's files say.
     truncate: bool = False
+    truncate_prompt_tokens: Literal[-1] | None = None  # To the context, as `truncate` does.
+    priority: Priority = 0
+    extra_key: Label = ""
+    cache_salt: Label = ""
     data_parallel_rank: Rank = None
     routed_dp_rank: Rank = None
 
 
 class EmbeddingsRequest(PoolingRequest):
+    synonyms = (("normalize", "use_activation"),)
+
     input: AnyPrompts
     encoding_format: Literal["float", "base64"] = "float"
 
@@ -53,6 +63,8 @@ class ClassifyRequest(PoolingRequest):
 
 
 class EncodeRequest(PoolingRequest):
+    synonyms = EmbeddingsRequest.synonyms
+
     text: TextPrompts = None
     input_ids: IdPrompts = None
 
@@ -61,6 +73,8 @@ _Document = Annotated[str, BeforeValidator(lambda d: d.get("text") if isinstance
 
 
 class RerankRequest(PoolingRequest):
+    synonyms = (("top_n", "top_k"),)
+
     query: Annotated[str, Field(min_length=1)]
     documents: Annotated[list[_Document], Field(max_length=limits.MAX_PROMPTS, fail_fast=True)]
     top_n: Annotated[int, Field(ge=1)] | None = None
@@ -165,7 +179,9 @@ async def _respond(
     size = len(await request.body())
     call = await prepare_pooling(purpose, body, given, size, request, front, query)
     pooling = front.pooling.require(purpose)
-    reply = WholeReply(lambda done: render(done, vectors(done, pooling, body.dimensions)))
+    reply = WholeReply(
+        lambda done: render(done, vectors(done, pooling, body.dimensions, body.normalize))
+    )
     return GenerationResponse(front.service, call, reply)
 
 
@@ -185,15 +201,30 @@ async def prepare_pooling(
         raise invalid(
             "dimensions", "scores cannot be cut" if pooling.labels else f"there are {size}"
         )
+    if body.normalize is not None and pooling.labels:
+        raise invalid("normalize", "it is for embeddings, and this model gives scores")
+    truncate = body.truncate or body.truncate_prompt_tokens is not None
     max_length = front.service.info.max_request_tokens
     jobs = await front.preparation.run(
         request,
         body_bytes,
-        lambda: front.pooling.build(model, given, max_length, body.truncate, query),
-        is_slow=body.truncate or query is not None,
+        lambda: front.pooling.build(model, given, max_length, truncate, query),
+        is_slow=truncate or query is not None,
     )
+    jobs = [_as_asked(job, body) for job in jobs]
+    exchange.reply_headers |= truncation_headers(jobs)
     name, ids = sample_ids(body.rid, exchange.id, len(jobs), 1)
     return Call(caller, exchange, front.placer.pin(jobs, body), None, name, ids)
+
+
+def _as_asked(job: Job, body: PoolingRequest) -> Job:
+    """The job with the request's priority and cache salt."""
+    salt = body.extra_key, body.cache_salt
+    if not (body.priority or any(salt)):
+        return job
+    identity = replace(job.request.identity, salt=salt if any(salt) else ())
+    request = replace(job.request, identity=identity, priority=body.priority)
+    return dataclasses.replace(job, request=request)
 
 
 def _listing(body: PoolingRequest, generation: Generation, data: list[Any]) -> dict[str, Any]:

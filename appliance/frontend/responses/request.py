@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, Field, ValidationInfo, field_validator
 
 from appliance.frontend import limits
 from appliance.frontend.body import Body, lacking
@@ -29,7 +29,14 @@ class Function(Body):
 
 class Text(Body):
     format: dict[str, Any] = {"type": "text"}
-    verbosity: Literal["low", "medium", "high"] | None = None  # A hint, with no effect.
+    verbosity: Literal["low", "medium", "high"] | None = None  # Repeated, and reported as ignored.
+
+    @field_validator("verbosity")
+    @classmethod
+    def _report(cls, verbosity: str, info: ValidationInfo) -> str:
+        if info.context:
+            info.context.ignored.add("text.verbosity")
+        return verbosity
 
 
 class Reasoning(Body):
@@ -37,11 +44,7 @@ class Reasoning(Body):
 
 
 class ResponsesRequest(TranslatedRequest):
-    unsupported = lacking(
-        "conversation prompt context_management moderation image",
-        top_logprobs=(0,),
-        truncation=("disabled",),
-    )
+    unsupported = lacking("prompt context_management image", base=TranslatedRequest.unsupported)
 
     model: Label = "default"
     input: Input = []
@@ -61,6 +64,7 @@ class ResponsesRequest(TranslatedRequest):
     # A thought comes in the clear, and so needs no encrypted copy.
     include: Annotated[list[Literal["reasoning.encrypted_content"]], Field(fail_fast=True)] = []
     metadata: Metadata = {}
+    truncation: Literal["auto", "disabled"] = "disabled"
     store: bool = True
     stream: bool = False
     background: bool = False
@@ -79,6 +83,7 @@ class ResponsesRequest(TranslatedRequest):
             "messages": system + as_messages(items),
             "max_tokens": self.max_output_tokens,
             "tools": [{"function": tool.model_dump()} for tool in self.tools],
+            "truncation": self.truncation,
             "tool_choice": self._chat_choice(),
             "response_format": self.text.format,
             "reasoning_effort": self.reasoning.effort,
@@ -88,7 +93,6 @@ class ResponsesRequest(TranslatedRequest):
         """The fields that a response repeats."""
         return self.model_dump(exclude={"input", "include", "stream", "tools"}) | {
             "tools": [{"type": "function", **tool.model_dump()} for tool in self.tools],
-            "truncation": "disabled",
         }
 
     def _chat_choice(self) -> object:

@@ -4,7 +4,7 @@ import inspect
 import secrets
 from collections.abc import Callable, Iterator
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import regex
 from jinja2 import TemplateError
@@ -24,6 +24,14 @@ _BATCH_CHARACTERS = 256 << 10
 _SEAM_TOKENS = 16  # A cut in a text changes fewer tokens than this.
 _RESERVED = frozenset(["messages", "conversations", "raise_exception", "strftime_now"])
 _TEMPLATE_ERRORS = TemplateError, TypeError, ValueError, LookupError, AttributeError, RecursionError
+
+
+class Segments(NamedTuple):
+    """The tokens of a text, or of a query and a text."""
+
+    ids: list[int]
+    second_start: int
+    is_truncated: bool
 
 
 class TextEncoder:
@@ -108,11 +116,8 @@ class TextEncoder:
 
     def encode_segments(
         self, field: str, texts: list[str], query: str | None, cut: int | None
-    ) -> list[tuple[list[int], int]]:
-        """The ids of each text, after the query if there is one, and where the text begins.
-
-        A cut keeps the tokenizer's markers.
-        """
+    ) -> list[Segments]:
+        """The ids of each text, after the query if there is one. A cut keeps the markers."""
         if cut:
             texts = [self.leading(text, cut) for text in texts]
             query = query and self.leading(query, cut)
@@ -124,7 +129,10 @@ class TextEncoder:
             cutting.enable_truncation(cut)
             self._cutting[cut] = cutting
         encodings = _encodings(field, self._cutting[cut] if cut else self._backend, inputs, True)
-        return [(one.ids, [*one.type_ids, 1].index(1)) for one in encodings]
+        return [
+            Segments(one.ids, [*one.type_ids, 1].index(1), bool(one.overflowing))
+            for one in encodings
+        ]
 
     def decode(self, lists: list[list[int]], skip_special: bool) -> list[str]:
         texts: list[str] = self._backend.decode_batch(lists, skip_special_tokens=skip_special)
@@ -136,6 +144,7 @@ class TextEncoder:
         tools: list[Any],
         variables: dict[str, Any],
         continue_last: bool,
+        add_generation_prompt: bool = True,
     ) -> list[int]:
         """The template's own ids, except that special tokens typed by the caller stay text."""
         if reserved := sorted(self._reserved & variables.keys()):
@@ -153,11 +162,11 @@ class TextEncoder:
             nonlocal characters
             characters += len(text)
             self.check_characters("messages", characters)
-            return self._special.sub(disguise, text, concurrent=_is_long(text))
+            return str(self._special.sub(disguise, text, concurrent=_is_long(text)))
 
         if not self._config.allow_special_tokens:
             messages, variables = _map_text([messages, variables], disguise_all)
-        prompt = self._render(messages, variables, continue_last)
+        prompt = self._render(messages, variables, continue_last, add_generation_prompt)
         if not disguised:
             return self.encode([prompt], add_special=False, field="messages")[0]
 
@@ -199,7 +208,11 @@ class TextEncoder:
         return content
 
     def _render(
-        self, messages: list[dict[str, Any]], variables: dict[str, Any], continue_last: bool
+        self,
+        messages: list[dict[str, Any]],
+        variables: dict[str, Any],
+        continue_last: bool,
+        add_generation_prompt: bool,
     ) -> str:
         template = (
             self._config.tool_template if "tools" in variables else self._config.chat_template
@@ -219,7 +232,7 @@ class TextEncoder:
                 messages,
                 chat_template=template,
                 tokenize=False,
-                add_generation_prompt=not continue_last,
+                add_generation_prompt=add_generation_prompt and not continue_last,
                 continue_final_message=continue_last,
                 **variables,
             )
@@ -236,11 +249,12 @@ def _is_long(text: str) -> bool:
 
 def _leading(tokenizer: Tokenizer, text: str, tokens: int, max_characters: int) -> str:
     """The first pieces of a text that have more than `tokens` tokens, or else the whole text."""
-    if not _is_long(text) or len(text.encode()) <= tokens:
+    piece = min(max(4 * tokens, 1024), _PIECE_CHARACTERS)
+    if len(text) <= piece or len(text.encode()) <= tokens:
         return text
     count = 0
-    for start in range(0, min(len(text), max_characters), _PIECE_CHARACTERS):
-        end = start + _PIECE_CHARACTERS
+    for start in range(0, min(len(text), max_characters), piece):
+        end = start + piece
         (encoding,) = tokenizer.encode_batch_fast([text[start:end]], add_special_tokens=False)
         count += len(encoding) - _SEAM_TOKENS
         if count > tokens:
