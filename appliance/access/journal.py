@@ -2,21 +2,36 @@
 
 A record's id is its file and offset. Admin stores the offset in the transaction that applies the
 records, so none is lost or counted twice. This is a stored format: add only fields with defaults.
+
+A request writes `Started` when it is accepted and `Usage` when it ends, both in one segment. If a
+segment's writer has died between the two, the request is charged what its counters say.
 """
 
 import asyncio
 import fcntl
+import itertools
 import logging
 import os
-import secrets
 import time
 from collections import Counter
 from pathlib import Path
-from typing import NoReturn
+from typing import NamedTuple
 
 import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
+
+from appliance.access.counters import (
+    CACHED,
+    COMPLETION,
+    FIELDS,
+    PROMPT,
+    TokenCounters,
+    read_counters,
+)
+from appliance.access.periods import Period
+from appliance.access.reserve import DiskReserve
+from appliance.access.segment import Segment
 
 log = logging.getLogger(__name__)
 _SEGMENT_BYTES = 4 << 20
@@ -25,7 +40,7 @@ _FOLD_SECONDS = 60
 _UNFOLDED = 20
 
 
-class Usage(Struct, frozen=True, tag="usage"):
+class Usage(Struct, frozen=True, tag="usage", omit_defaults=True):
     time: float
     key_id: str
     tenant: str
@@ -34,6 +49,23 @@ class Usage(Struct, frozen=True, tag="usage"):
     cached_tokens: int
     completion_tokens: int
     aborted: bool = False
+    requests: int = 1  # More where a full disk has made the journal add records up.
+    first_counter: int | None = None  # That of the `Started` record that this one ends.
+
+    @property
+    def total_tokens(self) -> int:
+        return self.prompt_tokens + self.completion_tokens
+
+
+class Started(Struct, frozen=True, tag="started"):
+    """A request whose tokens are being counted, with a counter for each of its choices."""
+
+    time: float
+    key_id: str
+    tenant: str
+    model: str
+    choices: int
+    first_counter: int = 0
 
 
 class Audit(Struct, frozen=True, tag="audit"):
@@ -48,25 +80,70 @@ class Audit(Struct, frozen=True, tag="audit"):
     count: int = 1
 
 
-Record = Usage | Audit
+Record = Usage | Started | Audit
+
+
+class RunningRequest(NamedTuple):
+    """A request between `Journal.start` and `Journal.end`."""
+
+    segment: Segment
+    first_counter: int
+    counters: memoryview  # `FIELDS` numbers for each choice, for the caller to keep current.
 
 
 class Journal:
-    """A record is in the file when `write` returns, and on the disk within a second."""
+    """A record is in the file when `write` returns, and on the disk within a second.
 
-    def __init__(self, folder: Path) -> None:
+    On a full disk that holds while the reserve lasts. After that, records wait in memory for room
+    or for a stop, and usage is added up by key, model and hour, so that it fits in what is kept.
+    """
+
+    def __init__(self, folder: Path, shared_memory: Path | None = None) -> None:
+        """Counting the tokens of running requests needs a folder in `shared_memory`."""
         self._folder = folder
-        self._encode = msgspec.json.Encoder().encode
-        self._file: int | None = None
-        self._size = 0
-        self._unwritten = bytearray()  # What a full disk refused. It is tried again.
-        self._unsynced = False
+        self._shared_memory = shared_memory
+        self._reserve = DiskReserve(folder / "reserve")
+        self._encoder = msgspec.json.Encoder()
+        self._current: Segment | None = None
+        self._segments: list[Segment] = []  # The current one, and those with running requests.
+        self._waiting_usage: dict[tuple[object, ...], Usage] = {}
+        self._waiting_audits: list[Audit] = []
+        self._is_failing = False
         self._alike: Counter[Audit] = Counter()
 
-    def write(self, record: Record) -> None:
-        was_stuck = bool(self._unwritten)
-        self._unwritten += self._encode(record) + b"\n"
-        self._flush(quietly=was_stuck)
+    def write(self, record: Usage | Audit) -> None:
+        if segment := self._writable():
+            self._append(segment, record)
+        elif isinstance(record, Audit):
+            self._waiting_audits.append(record)
+        else:
+            hour = Period.HOUR.start(record.time)
+            group = hour, record.key_id, record.tenant, record.model, record.aborted
+            earlier = self._waiting_usage.get(group)
+            self._waiting_usage[group] = _sum(earlier, record) if earlier else record
+
+    def start(self, record: Started) -> RunningRequest | None:
+        """Gives the request its counters. Returns None if there is no room for them."""
+        counters = self._current.counters if self._current else None
+        if counters and not counters.has_room(record.choices):
+            self._current = None
+        if not self._shared_memory or not (segment := self._writable()):
+            return None
+        try:
+            segment.counters = segment.counters or TokenCounters(
+                segment.path, self._shared_memory, record.choices, self._reserve
+            )
+        except OSError:
+            return None
+        first = segment.counters.used
+        segment.running += 1
+        self._append(segment, replace(record, first_counter=first))
+        return RunningRequest(segment, first, segment.counters.take(record.choices))
+
+    def end(self, request: RunningRequest, usage: Usage) -> None:
+        """Writes the request's usage, which takes the place of its counters."""
+        request.segment.running -= 1
+        self._append(request.segment, replace(usage, first_counter=request.first_counter))
 
     def write_folded(self, record: Audit, outcome: str) -> None:
         """Past a few a minute, like records share one record, so a flood cannot fill the disk."""
@@ -75,18 +152,19 @@ class Journal:
         if self._alike[kind] <= _UNFOLDED:
             self.write(replace(record, outcome=outcome))
 
-    async def run(self) -> NoReturn:
+    async def run(self) -> None:
+        """Runs until it is cancelled, and then writes all that waits."""
+        syncing = asyncio.create_task(asyncio.to_thread(self._reserve.refill))
         try:
-            while True:
-                for _ in range(_FOLD_SECONDS // _SYNC_SECONDS):
-                    await asyncio.sleep(_SYNC_SECONDS)
-                    await self._sync()
-                self._fold()
+            for tick in itertools.count(1):
+                await asyncio.sleep(_SYNC_SECONDS)
+                if not tick % (_FOLD_SECONDS // _SYNC_SECONDS):
+                    self._fold()
+                self._catch_up()
+                if syncing.done():  # A slow disk must not delay the next copy of the counters.
+                    syncing = asyncio.create_task(asyncio.to_thread(self._sync, self._rotate()))
         finally:
-            self._fold()
-            self._flush(quietly=True)
-            if lost := self._unwritten.count(b"\n"):
-                log.error("Cannot write the journal: %d usage and audit records are lost", lost)
+            self._stop()
 
     def _fold(self) -> None:
         alike, self._alike = self._alike, Counter()
@@ -94,49 +172,101 @@ class Journal:
             if count > _UNFOLDED:
                 self.write(replace(kind, time=time.time(), count=count - _UNFOLDED))
 
-    async def _sync(self) -> None:
-        self._flush()
-        file = self._file
-        if file is None or not self._unsynced:
-            return
-        self._unsynced = False
-        if self._size > _SEGMENT_BYTES and not self._unwritten:
-            self._file = None
+    def _stop(self) -> None:
+        self._reserve.allow_all()
+        self._fold()
+        self._catch_up()
+        _sync_files(self._rotate())
+        lost = len(self._waiting_usage) + len(self._waiting_audits)
+        lost += sum(segment.unwritten.count(b"\n") for segment in self._segments)
+        if lost:
+            log.error("Cannot write the journal: %d usage and audit records are lost", lost)
+
+    def _catch_up(self) -> None:
+        """Writes what the disk has refused, and copies the counters to it."""
+        for segment in self._segments:
+            self._flush(segment)
+            segment.save_counters()
+        if self._waiting_usage or self._waiting_audits:
+            self._writable()
+
+    def _rotate(self) -> list[int]:
+        """Closes the segments that are complete. Returns descriptors of what needs a sync."""
+        current = self._current
+        if current and current.size > _SEGMENT_BYTES and not current.unwritten:
+            self._current = None
+        files = []
+        for segment in self._segments[:]:
+            files += segment.unsynced_files()
+            if segment is not self._current and not segment.running and not segment.unwritten:
+                segment.close()
+                self._segments.remove(segment)
+        return files
+
+    def _sync(self, files: list[int]) -> None:
+        _sync_files(files)
+        self._reserve.refill()
+
+    def _writable(self) -> Segment | None:
+        """The current segment, once all that waited is in it. None while the disk refuses."""
+        if self._current is None:
+            try:
+                self._current = self._reserve.with_room(
+                    lambda: Segment(self._folder, self._reserve)
+                )
+            except OSError as error:
+                self._note_failure(error)
+                return None
+            self._segments.append(self._current)
+        segment = self._current
+        if (self._waiting_usage or self._waiting_audits) and self._flush(segment):
+            waiting = [*self._waiting_usage.values(), *self._waiting_audits]
+            segment.unwritten += self._encoder.encode_lines(waiting)
+            self._waiting_usage, self._waiting_audits = {}, []
+        return segment if self._flush(segment) else None
+
+    def _append(self, segment: Segment, record: Record) -> None:
+        segment.unwritten += self._encoder.encode(record) + b"\n"
+        self._flush(segment)
+
+    def _flush(self, segment: Segment) -> bool:
+        """Returns whether all of the segment is in its file."""
+        if not segment.unwritten:
+            return True
         try:
-            await asyncio.to_thread(os.fsync, file)
+            segment.flush()
+        except OSError as error:
+            self._note_failure(error)
+            return False
+        self._is_failing = False
+        return True
+
+    def _note_failure(self, error: OSError) -> None:
+        if not self._is_failing:
+            log.error(
+                "Cannot write the usage journal, and keeping it in memory: %s", error.strerror
+            )
+        self._is_failing = True
+
+
+def _sum(first: Usage, second: Usage) -> Usage:
+    return replace(
+        second,
+        requests=first.requests + second.requests,
+        prompt_tokens=first.prompt_tokens + second.prompt_tokens,
+        cached_tokens=first.cached_tokens + second.cached_tokens,
+        completion_tokens=first.completion_tokens + second.completion_tokens,
+    )
+
+
+def _sync_files(files: list[int]) -> None:
+    for file in files:
+        try:
+            os.fsync(file)
         except OSError as error:
             log.error("Cannot sync the usage journal: %s", error.strerror)
-        if file != self._file:
+        finally:
             os.close(file)
-
-    def _flush(self, quietly: bool = False) -> None:
-        try:
-            while self._unwritten:
-                if self._file is None:
-                    self._file, self._size = self._open_segment(), 0
-                written = os.write(self._file, self._unwritten)
-                del self._unwritten[:written]
-                self._size += written
-                self._unsynced = True
-        except OSError as error:
-            if not quietly:
-                log.error(
-                    "Cannot write the usage journal, and keeping it in memory: %s", error.strerror
-                )
-
-    def _open_segment(self) -> int:
-        """Its lock tells admin that it may still grow."""
-        self._folder.mkdir(exist_ok=True)
-        draft = self._folder / f"{time.time_ns()}-{secrets.token_hex(4)}.draft"
-        file = os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
-        try:
-            fcntl.flock(file, fcntl.LOCK_EX)
-            draft.rename(draft.with_suffix(".jsonl"))
-        except OSError:
-            os.close(file)
-            draft.unlink()
-            raise
-        return file
 
 
 def read_segment(path: Path, offset: int) -> tuple[list[Record], int, bool]:
@@ -156,3 +286,31 @@ def read_segment(path: Path, offset: int) -> tuple[list[Record], int, bool]:
         except (msgspec.DecodeError, UnicodeDecodeError):
             log.warning("Skipping a damaged line of %s", path)
     return records, offset + len(whole_lines) + len(newline), is_closed
+
+
+def unfinished_usage(path: Path) -> list[Usage]:
+    """The usage of the requests that were running when the segment's writer died."""
+    if not (found := read_counters(path)):
+        return []
+    counters, changed_at = found
+    records, _, _ = read_segment(path, 0)
+    ended = {record.first_counter for record in records if isinstance(record, Usage)}
+    usages = []
+    for started in records:
+        if not isinstance(started, Started) or started.first_counter in ended:
+            continue
+        own = counters[started.first_counter * FIELDS :][: started.choices * FIELDS]
+        prompt_tokens = sum(own[PROMPT::FIELDS])
+        usage = Usage(
+            time=max(started.time, changed_at),
+            key_id=started.key_id,
+            tenant=started.tenant,
+            model=started.model,
+            prompt_tokens=prompt_tokens,
+            cached_tokens=min(sum(own[CACHED::FIELDS]), prompt_tokens),
+            completion_tokens=sum(own[COMPLETION::FIELDS]),
+            aborted=True,
+        )
+        if usage.total_tokens:  # Otherwise it was still in the queue.
+            usages.append(usage)
+    return usages

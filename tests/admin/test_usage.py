@@ -119,7 +119,7 @@ def test_a_record_counts_once_through_crashes_and_torn_lines(database, tmp_path,
     )  # As the first release wrote it.
     (tmp_path / "dead-front.jsonl").write_bytes(line + b"\xff damaged\n" + line + line[:30])
 
-    def crash(*_):
+    def crash(*_, **__):
         raise KeyboardInterrupt
 
     for target in "sqlmodel.Session.merge", "pathlib.Path.unlink":  # Before the commit, and after.

@@ -102,7 +102,9 @@ def write(target, model, url=None):
                 written = fill(server, home)
             finally:
                 crash(server)
-        left_out = shutil.ignore_patterns("appliance.db*", "admin.url", "lock", "*.lock")
+        left_out = shutil.ignore_patterns(
+            "appliance.db*", "admin.url", "lock", "*.lock", "reserve", "*.live"
+        )
         shutil.copytree(home / "data", target / "data", ignore=left_out)
         (target / DUMP).write_text(dump(home, url or f"sqlite:///{home}/data/appliance.db"))
         (target / WRITTEN).write_text(json.dumps(written, indent=1) + "\n")

@@ -128,7 +128,7 @@ def no_room(*_):
 
 
 def journaled(folder):
-    (segment,) = folder.iterdir()
+    (segment,) = folder.glob("*.jsonl")
     return journal.read_segment(segment, 0)[0]
 
 
