@@ -9,6 +9,7 @@ import subprocess
 import sys
 import tempfile
 import threading
+import time
 from contextlib import suppress
 from typing import Any
 
@@ -20,6 +21,9 @@ from appliance.grammar.loading import load_xgrammar_without_torch, read_vocabula
 from appliance.protocol.plan import PrerequisiteError
 
 _MEMORY_BYTES = 2 << 30
+# The limit counts CPU time, so that a busy host refuses no more than an idle one. The deadline by
+# the clock is so many times as long.
+_CLOCK_FACTOR = 30
 _COMPILED, _REFUSED = b"+", b"-"
 _LOG_PREFIX = re.compile(r"\[[\d:]+\] \S+:\d+: (?:Warning: |Check failed: .*? is false: )?")
 # In a string of bounded length xgrammar allows [^"\\\r\n], but JSON allows no control character,
@@ -39,7 +43,7 @@ class Worker:
     def compile(self, tag: str) -> str:
         """From a structural tag to a serialized grammar. Safe to call from several threads."""
         ours, theirs = socket.socketpair()
-        answer = b""
+        answer, started = b"", time.monotonic()
         with ours, ours.makefile("rb") as replies, suppress(ConnectionError):
             with theirs, self._lock:
                 socket.send_fds(self._door(), [b"\0"], [theirs.fileno()])
@@ -48,8 +52,11 @@ class Worker:
             answer = replies.read()
         if answer.startswith(_COMPILED):
             return answer[1:].decode()
+        deadline = self._config.seconds * _CLOCK_FACTOR
+        if not answer and time.monotonic() - started >= deadline:
+            raise PrerequisiteError(f"the host was too busy to compile it within {deadline:g} s")
         reason = answer[1:].decode() or (
-            f"it did not compile within {self._config.seconds:g} s and "
+            f"it did not compile within {self._config.seconds:g} s of CPU time and "
             f"{_MEMORY_BYTES >> 30} GiB: simplify it"
         )
         raise PrerequisiteError(reason, is_refusal=True)
@@ -79,11 +86,13 @@ def _serve(door: socket.socket, vocabulary_file: str, seconds: float) -> None:
             if os.fork():
                 continue
             try:
-                signal.setitimer(signal.ITIMER_REAL, seconds)
+                signal.setitimer(signal.ITIMER_PROF, seconds)
+                signal.setitimer(signal.ITIMER_REAL, seconds * _CLOCK_FACTOR)
                 resource.setrlimit(resource.RLIMIT_AS, (room, room))
                 resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
                 tag = caller.makefile("rb").read().decode()
                 answer = _answer(xgrammar, compiler, tag)
+                signal.setitimer(signal.ITIMER_PROF, 0)
                 signal.setitimer(signal.ITIMER_REAL, 0)
                 caller.sendall(answer)
             finally:
@@ -105,6 +114,8 @@ def _answer(xgrammar: Any, compiler: Any, tag: str) -> bytes:
             fault = warnings.read(2000).decode(errors="replace") or _dead_start(xgrammar, compiled)
         except (RuntimeError, ValueError, TypeError) as error:
             fault = str(error) or type(error).__name__
+    if "std::bad_alloc" in fault:  # The engine names the limits, as when this process is killed.
+        return b""
     if fault:
         return _REFUSED + " ".join(_LOG_PREFIX.sub("", fault).split())[:300].encode()
     serialized: str = compiled.serialize_json()

@@ -139,7 +139,10 @@ def test_a_slow_compile_is_stopped_and_delays_nobody(server):
         wait_for(lambda: len(workers(server)) == 2)
         assert ask(server, TEXT, regex="other")[0] == ("other", "stop")
         assert not refused.done()
-    assert (refused.result().status_code, "within 3 s" in refused.result().text) == (400, True)
+    assert (refused.result().status_code, "within 3 s of CPU" in refused.result().text) == (
+        400,
+        True,
+    )
     (worker,) = wait_for(lambda: len(left := workers(server)) == 1 and left)
     worker.kill()
     wait_for(lambda: not workers(server))

@@ -15,7 +15,7 @@ from appliance.protocol.request import Spellings
 from appliance.web.errors import invalid, unavailable
 
 _AT_ONCE = 2  # For one tenant.
-_QUEUE_SECONDS = 60
+_QUEUE_SECONDS = 600  # By the clock, and so far more than a busy host needs.
 _REMEMBERED = 1 << 16
 
 
@@ -41,6 +41,8 @@ class GrammarClient:
                 if digest not in self._known:
                     await self._engine.command(Compile(tag))
             except RefusedError as error:
+                if error.kind == "late":
+                    raise unavailable(f"{field}: {error}") from None
                 raise invalid(field, str(error)) from None
             finally:
                 turns.release()

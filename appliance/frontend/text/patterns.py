@@ -1,6 +1,7 @@
-"""Stop patterns, which run on the event loop and so have a budget of time."""
+"""Stop patterns, which run on the event loop and so have a budget of its CPU time."""
 
 from time import thread_time
+from typing import Any
 
 from appliance.web.patterns import compile_pattern
 
@@ -28,8 +29,7 @@ class StopPatterns:
         try:
             for pattern in () if self.is_spent else self._patterns:
                 for is_partial in False, True:
-                    left = max(credit - (thread_time() - began), 1e-6)
-                    if match := pattern.search(text, start, partial=is_partial, timeout=left):
+                    if match := _search(pattern, text, start, is_partial, began + credit):
                         safe = min(safe, match.start())
                         spans += [] if is_partial else [match.span()]
         except (TimeoutError, MemoryError):
@@ -37,3 +37,19 @@ class StopPatterns:
         if not self.is_spent:
             self._credit = credit - (thread_time() - began)
         return max(safe, len(text) - REACH), spans
+
+
+def _search(pattern: Any, text: str, start: int, is_partial: bool, deadline: float) -> Any:
+    """A search that raises TimeoutError once this thread's CPU time has reached `deadline`.
+
+    The library's timeout counts the time of all threads, so others may make it end early.
+    """
+    while True:
+        timeout = max(deadline - thread_time(), _SECONDS_PER_TOKEN)
+        try:
+            return pattern.search(
+                text, start, partial=is_partial, concurrent=False, timeout=timeout
+            )
+        except TimeoutError:
+            if thread_time() >= deadline:
+                raise
