@@ -4,6 +4,7 @@ import asyncio
 import logging
 import time
 from base64 import b64encode
+from collections import deque
 from collections.abc import Awaitable, Callable, Sequence
 from copy import copy
 from dataclasses import dataclass
@@ -155,6 +156,14 @@ class Choice:
         if self.finish is Finish.STOP and self._is_cut_short():
             self.finish, self.matched = Finish.LENGTH, None  # `stop` promises a valid output.
 
+    async def schema_fault(self) -> str | None:
+        """How a finished reply breaks its schemas, if it does."""
+        rule, constraint = self.job.rule, self.request.constraint
+        assert rule and rule.check and constraint
+        # The last token may be the model's end, whose text the caller can ask to keep.
+        text = self.text[: self.offsets[-1]] if isinstance(self.matched, int) else self.text
+        return await rule.check.find_fault(text, is_ended=self.matched in constraint.end_ids)
+
     def _is_cut_short(self) -> bool:
         """By a stop of the caller's, where the grammar wanted more."""
         rule, constraint = self.job.rule, self.request.constraint
@@ -200,6 +209,7 @@ class Generation:
                 self.choices.append(Choice(len(self.choices), job, vocabulary, leader))
         self.unfinished = len(self.choices)
         self._changed: dict[Choice, None] = {}
+        self._unchecked: deque[Choice] = deque()  # They have stopped, and have schemas.
         self.error: ApiError | None = None
         self.crashes = 0  # Of its engine.
         self._wake = asyncio.Event()
@@ -263,6 +273,8 @@ class Generation:
             if choice.job.turn and choice.finish in (Finish.STOP, Finish.LENGTH):
                 turn = choice.job.turn.record(self.call.name, choice.request.prompt, choice.tokens)
                 self._recording = asyncio.ensure_future(turn)
+            if choice.finish is Finish.STOP and choice.job.rule and choice.job.rule.check:
+                self._unchecked.append(choice)
             self.unfinished -= 1
         interval = self.call.interval
         if interval and (choice.finish or (len(choice.tokens) - 1) % interval < len(output.tokens)):
@@ -289,9 +301,21 @@ class Generation:
                 continue
             self._wake.clear()
             await self._wake.wait()
+        if self._recording and not self.error:  # Whoever has the reply can go on from it.
+            await asyncio.shield(self._recording)
+        await self._check_schemas()  # Last, so that no choice can stop unchecked after it.
         if self.error:
             raise self.error
-        if self._recording:  # Whoever has the reply can go on from it.
-            await asyncio.shield(self._recording)
         changed, self._changed = list(self._changed), {}
         return changed
+
+    async def _check_schemas(self) -> None:
+        """The last guard of the promise that `stop` means valid."""
+        while self._unchecked and not self.error:
+            choice = self._unchecked.popleft()
+            if fault := await choice.schema_fault():
+                log.error("A reply broke its schema, though a grammar held it")
+                choice.finish = Finish.ERROR
+                self.error = ApiError(500, f"the server wrote an invalid reply: {fault}")
+            elif self._unchecked:
+                await asyncio.sleep(0)

@@ -13,10 +13,10 @@ import time
 from contextlib import suppress
 from typing import Any
 
-import numpy as np
 import psutil
 
 from appliance.config.engine import GrammarConfig
+from appliance.grammar.compiler import compile_tag
 from appliance.grammar.loading import load_xgrammar_without_torch, read_vocabulary
 from appliance.protocol.plan import PrerequisiteError
 
@@ -26,10 +26,6 @@ _MEMORY_BYTES = 2 << 30
 _CLOCK_FACTOR = 30
 _COMPILED, _REFUSED = b"+", b"-"
 _LOG_PREFIX = re.compile(r"\[[\d:]+\] \S+:\d+: (?:Warning: |Check failed: .*? is false: )?")
-# In a string of bounded length xgrammar allows [^"\\\r\n], but JSON allows no control character,
-# and UTF-8 no surrogate. These are the two classes in a serialized grammar.
-_LAX_CLASS = ",1,9,1,34,34,92,92,13,13,10,10,"
-_JSON_CLASS = ",1,9,1,34,34,92,92,0,31,55296,57343,"
 
 
 class Worker:
@@ -99,33 +95,20 @@ def _serve(door: socket.socket, vocabulary_file: str, seconds: float) -> None:
                 os._exit(0)
 
 
-def compile_tag(xgrammar: Any, compiler: Any, tag: str) -> Any:
-    parsed = xgrammar.Grammar.from_structural_tag(tag).serialize_json()
-    grammar = xgrammar.Grammar.deserialize_json(parsed.replace(_LAX_CLASS, _JSON_CLASS))
-    return compiler.compile_grammar(grammar)
-
-
 def _answer(xgrammar: Any, compiler: Any, tag: str) -> bytes:
     with tempfile.TemporaryFile() as warnings:
         os.dup2(warnings.fileno(), 2)  # It tells only there what it leaves out.
         try:
-            compiled = compile_tag(xgrammar, compiler, tag)
+            serialized = compile_tag(xgrammar, compiler, tag)
             warnings.seek(0)
-            fault = warnings.read(2000).decode(errors="replace") or _dead_start(xgrammar, compiled)
+            fault = warnings.read(2000).decode(errors="replace")
         except (RuntimeError, ValueError, TypeError) as error:
             fault = str(error) or type(error).__name__
     if "std::bad_alloc" in fault:  # The engine names the limits, as when this process is killed.
         return b""
     if fault:
         return _REFUSED + " ".join(_LOG_PREFIX.sub("", fault).split())[:300].encode()
-    serialized: str = compiled.serialize_json()
     return _COMPILED + serialized.encode()
-
-
-def _dead_start(xgrammar: Any, compiled: Any) -> str:
-    mask = np.full((1, -(-compiled.tokenizer_info.vocab_size // 32)), -1, np.int32)
-    xgrammar.GrammarMatcher(compiled).fill_next_token_bitmask(mask)
-    return "" if mask.any() else "no output can satisfy it"
 
 
 if __name__ == "__main__":

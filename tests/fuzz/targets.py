@@ -18,7 +18,6 @@ from admin.batches.lines import BadFileError, read_requests
 from appliance.access.journal import read_segment
 from appliance.config.errors import StartError
 from appliance.config.sources import read_settings
-from appliance.frontend.constraints.patterns import respell
 from appliance.frontend.constraints.tags import schema_rule
 from appliance.frontend.media.decoding import Budget, MediaError, decode_image
 from appliance.frontend.parsers.formats import THOUGHT_FORMATS, TOOL_FORMATS
@@ -27,6 +26,8 @@ from appliance.frontend.parsers.parts import Message
 from appliance.frontend.parsers.tools import Tool, Toolset
 from appliance.frontend.text.patterns import StopPatterns
 from appliance.frontend.text.stream import TextOptions, TextStream
+from appliance.grammar.characters import as_json
+from appliance.grammar.patterns import respell, respell_search
 from appliance.protocol.commands import RefusedError
 from appliance.runner.updates.pickles import read_pickle
 from appliance.web.errors import ApiError
@@ -122,9 +123,9 @@ def stop_pattern(data):
 
 
 def pattern(data):
-    for in_json in False, True:
+    for spell in respell, lambda source: respell_search(source, as_json):
         try:
-            spelt = respell(text_of(data), in_json)
+            spelt = spell(text_of(data))
         except ValueError:
             continue
         spelt.encode()

@@ -6,7 +6,7 @@ import random
 import numpy as np
 import xgrammar
 
-from appliance.grammar.worker import compile_tag
+from appliance.grammar.compiler import compile_tag
 
 END = 256
 VOCABULARY = xgrammar.TokenizerInfo([bytes([b]) for b in range(256)] + [b""], stop_token_ids=[END])
@@ -16,9 +16,9 @@ WEIGHTS = [40 if b == END or chr(b) in '"}],\\<\n' else 1 if b < 128 else 0.1 fo
 
 
 def compiled(rule):
-    return compile_tag(
-        xgrammar, COMPILER, json.dumps({"type": "structural_tag", "format": rule.tag})
-    )
+    tag = json.dumps({"type": "structural_tag", "format": rule.tag})
+    serialized = compile_tag(xgrammar, COMPILER, tag)
+    return xgrammar.CompiledGrammar.deserialize_json(serialized, VOCABULARY)
 
 
 def accepts(grammar, text):

@@ -27,7 +27,7 @@ NAMES = {  # Their form is enforced, but not their length.
 PATTERNS = [
     r"^[A-Z]{2}-\d{3}$",
     r"^(red|green|blue)$",
-    r"[a-f0-9]{4}",
+    r"^[a-f0-9]{4}$",
     r"^\+?\d{1,3}( \d{2,4}){1,2}$",
     r"^[^,\s]{1,5},\w{1,3}$",
     r'^"\\.{2}$',
@@ -87,7 +87,7 @@ def _node(rng, depth):
                 "minItems": rng.randrange(3),
                 "maxItems": 3,
             },
-            lambda: {"type": "array", "prefixItems": [inner(), inner()], "minItems": 2},
+            lambda: {"type": "array", "prefixItems": [inner(), inner()], "items": False},
             lambda: {"anyOf": [inner(), inner()]},
             lambda: {"oneOf": [record(kind={"const": kind}) for kind in ("cat", "dog")]},
             lambda: {"allOf": [record(), {"properties": {"z": inner()}, "required": ["z"]}]},

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from appliance.frontend.constraints import tags
 from appliance.frontend.constraints.calls import calls_rule
+from appliance.frontend.constraints.checks import ReplyCheck, Structures
 from appliance.frontend.constraints.tags import Rule, Tag, either, optional, sequence
 from appliance.frontend.parsers.formats import HARMONY, ThoughtFormat
 from appliance.frontend.parsers.message import Reading
@@ -28,12 +29,16 @@ def reply_rule(answer: Rule | None, reading: Reading, thinking_budget: int | Non
         return None
     opening = thoughts.opening if thoughts and may_think else ""
     rule = answer or Rule("thinking_budget", tags.free_text(opening), is_free=True)
-    tag = sequence(heading, rule.tag)
+    tag, check = sequence(heading, rule.tag), rule.check
+    if rule.tag["type"] == "triggered_tags":
+        check = ReplyCheck(structures=Structures(rule.tag, rule.unenforced))
     if toolset and reading.calls and (binds_calls or heading):
         calls = calls_rule(toolset, reading.calls)
         if toolset.is_required:
-            rule, tag = calls, calls.tag
+            rule, tag, check = calls, calls.tag, calls.check
         else:
+            if binds_calls and calls.check:
+                check = replace(check or calls.check, tools=calls.check.tools)
             if not (answer or heading):
                 tag = _text_and_calls(reading, calls.tag, opening)
             field = f"{answer.field} or tools" if answer else "tools"
@@ -41,7 +46,7 @@ def reply_rule(answer: Rule | None, reading: Reading, thinking_budget: int | Non
             tag = either(calls.tag, tag)
     if thoughts and may_think:
         tag = sequence(_thought(thoughts, reading.start == "inside", thinking_budget), tag)
-    return replace(rule, tag=tag)
+    return replace(rule, tag=tag, check=check and check.reading_as(reading))
 
 
 def _text_and_calls(reading: Reading, calls: Tag, thought_opening: str) -> Tag:

@@ -1,7 +1,7 @@
-"""Narrows a JSON Schema to one that xgrammar enforces in full, and names what it had to leave out.
+"""Narrows a JSON Schema to one that a grammar enforces in full, and names what it had to leave out.
 
-Left to itself, xgrammar ignores many keywords in silence. In the narrow form a node is a `$ref`
-into `$defs`, an `anyOf`, an `enum`, or one `type` with its keywords; `{}` is any value.
+In the narrow form a node is a `$ref` into `$defs`, an `anyOf`, an `enum`, or one `type` with its
+keywords; `{}` is any value.
 """
 
 import json
@@ -53,6 +53,7 @@ class Narrowed(NamedTuple):
     schema: Schema
     definitions: dict[str, Schema]
     unenforced: set[str]
+    source: Any  # The caller's schema, in the words of draft 2020-12.
 
 
 def checked(given: Any) -> Any:
@@ -91,7 +92,7 @@ def _modernized(node: Any, references: set[str], holds_names: bool = False) -> A
     if isinstance(copy.get("$ref"), str):
         references.add(copy["$ref"])
     if isinstance(copy.get("items"), list):
-        copy["prefixItems"], copy["items"] = copy["items"], copy.pop("additionalItems", False)
+        copy["prefixItems"], copy["items"] = copy["items"], copy.pop("additionalItems", True)
     for bound, flag in ("minimum", "exclusiveMinimum"), ("maximum", "exclusiveMaximum"):
         if isinstance(copy.get(flag), bool) and copy.pop(flag) and bound in copy:
             copy[flag] = copy.pop(bound)
@@ -111,7 +112,7 @@ def narrow_schema(given: Any) -> Narrowed:
         raise SchemaError(str(error)) from None
     if narrowed is None:
         raise SchemaError("no value can satisfy the schema")
-    return Narrowed(narrowed, narrower.definitions, narrower.unenforced)
+    return Narrowed(narrowed, narrower.definitions, narrower.unenforced, schema)
 
 
 class _Narrower:

@@ -3,13 +3,14 @@
 from dataclasses import dataclass
 from typing import Any
 
+from appliance.frontend.constraints.checks import ReplyCheck
 from appliance.frontend.constraints.keywords import Schema
-from appliance.frontend.constraints.patterns import respell
 from appliance.frontend.constraints.schemas import Narrowed, SchemaError, narrow_schema
+from appliance.frontend.constraints.validation import Validator
+from appliance.grammar.patterns import respell
 from appliance.web.errors import invalid
 
 Tag = dict[str, Any]
-_MAX_WHITE_SPACE = 8  # In a row, between JSON's tokens: no bias can then keep an object open.
 
 
 @dataclass(frozen=True, slots=True)
@@ -21,6 +22,7 @@ class Rule:
     unenforced: frozenset[str] = frozenset()  # Keywords of its schemas.
     is_free: bool = False  # Text that is cut short still keeps to it,
     structures: tuple[tuple[str, str], ...] = ()  # unless the cut is between one of these pairs.
+    check: ReplyCheck | None = None  # Of a finished reply, if there are schemas.
 
 
 def screened(field: str, schema: Any, is_strict: bool) -> Narrowed:
@@ -44,25 +46,19 @@ def refuse_unenforced(field: str, keywords: set[str]) -> None:
 def schema_rule(field: str, schema: Any, is_strict: bool = False) -> Rule:
     narrowed = screened(field, schema, is_strict)
     tag = json_value(narrowed.schema, narrowed.definitions)
-    return Rule(field, tag, frozenset(narrowed.unenforced))
+    check = ReplyCheck(answer=Validator(narrowed.source, narrowed.unenforced))
+    return Rule(field, tag, frozenset(narrowed.unenforced), check=check)
 
 
 def json_value(schema: Schema, definitions: dict[str, Schema]) -> Tag:
-    whole = _respelt(schema | {"$defs": definitions} if definitions else schema)
-    return {"type": "json_schema", "json_schema": whole, "max_whitespace_cnt": _MAX_WHITE_SPACE}
+    """A value of a narrowed schema. Any value needs no definitions."""
+    whole = schema | {"$defs": definitions} if definitions and schema else schema
+    return {"type": "json_schema", "json_schema": whole}
 
 
-def _respelt(node: Any) -> Any:
-    if isinstance(node, list):
-        return [*map(_respelt, node)]
-    if not isinstance(node, dict) or isinstance(node.get("enum"), list):
-        return node
-    if isinstance(node.get("pattern"), str):
-        return node | {"pattern": respell(node["pattern"], in_json=True)}
-    if node.get("type") == "string" and "maxLength" not in node and node.get("minLength", 99) <= 4:
-        # xgrammar's own string of bounded length can hold no escape.
-        return _respelt({"type": "string", "pattern": f"(?s).{{{node['minLength']},}}"})
-    return {name: _respelt(value) for name, value in node.items()}
+def raw_string(searched: str, end: str) -> Tag:
+    """Text that holds a match of a pattern, and that a marker will end."""
+    return {"type": "raw_string", "pattern": searched, "end": end}
 
 
 def pattern(text: str) -> Tag:

@@ -1,10 +1,11 @@
 """The tools that a request offers."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from appliance.frontend.constraints.references import kinds_of, resolve
+
+_MAX_PARTS = 1000
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,8 +27,20 @@ class Toolset:
     is_parallel: bool = True
 
 
-def _properties(root: dict[str, Any], key: str) -> Iterator[Any]:
-    top = resolve(root.get("$ref", "#"), root)
-    for schema in [top, *root.get("anyOf", []), *root.get("oneOf", []), *root.get("allOf", [])]:
-        if isinstance(schema, dict) and key in schema.get("properties", {}):
-            yield schema["properties"][key]
+def _properties(root: dict[str, Any], key: str) -> list[Any]:
+    """The schemas of an argument, in every part and alternative of the tool's schema."""
+    listed, unlisted = [], []
+    pending: list[Any] = [root]
+    seen = set[int]()
+    while pending and len(seen) < _MAX_PARTS:
+        schema = pending.pop()
+        if not isinstance(schema, dict) or id(schema) in seen:
+            continue
+        seen.add(id(schema))
+        if key in schema.get("properties", {}):
+            listed.append(schema["properties"][key])
+        unlisted += [schema.get("additionalProperties"), schema.get("unevaluatedProperties")]
+        pending += [*schema.get("anyOf", []), *schema.get("oneOf", []), *schema.get("allOf", [])]
+        if "$ref" in schema:
+            pending.append(resolve(schema["$ref"], root))
+    return listed or unlisted

@@ -1,0 +1,55 @@
+"""Compiles a structural tag, whose schemas and raw strings are first written as EBNF."""
+
+import json
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from appliance.grammar.counted import CountedCharacters
+from appliance.grammar.json_schema import regex_expression, schema_ebnf
+from appliance.grammar.patterns import respell_search
+from appliance.grammar.strings import text_without
+
+_Tag = dict[str, Any]
+
+
+def compile_tag(xgrammar: Any, compiler: Any, tag: str) -> str:
+    """The serialized grammar of a structural tag. Raises ValueError, or as xgrammar does."""
+    whole = json.loads(tag)
+    nodes = list(_nodes(whole["format"]))
+    counted = None if any(map(_prevents_counting, nodes)) else CountedCharacters()
+    for node in nodes:
+        if (ebnf := _as_ebnf(node, counted)) is not None:
+            node.clear()
+            node.update(type="grammar", grammar=ebnf)
+    grammar = xgrammar.Grammar.from_structural_tag(json.dumps(whole, ensure_ascii=False))
+    compiled = compiler.compile_grammar(grammar)
+    mask = np.full((1, -(-compiled.tokenizer_info.vocab_size // 32)), -1, np.int32)
+    xgrammar.GrammarMatcher(compiled).fill_next_token_bitmask(mask)
+    if not mask.any():
+        raise ValueError("no output can satisfy it")
+    serialized: str = compiled.serialize_json()
+    return counted.add_escapes(serialized) if counted else serialized
+
+
+def _nodes(node: _Tag) -> Iterator[_Tag]:
+    yield node
+    children = [node["content"]] if "content" in node else []
+    for child in [*children, *node.get("elements", []), *node.get("tags", [])]:
+        yield from _nodes(child)
+
+
+def _prevents_counting(node: _Tag) -> bool:
+    """Whether the node has something beside which xgrammar unrolls every counted class."""
+    ebnf = node.get("grammar", "")
+    return "max_chars" in node or "max_chars" in ebnf or "lazy" in ebnf
+
+
+def _as_ebnf(node: _Tag, counted: CountedCharacters | None) -> str | None:
+    if node["type"] == "json_schema":
+        return schema_ebnf(node["json_schema"], counted)
+    if node["type"] == "raw_string":
+        pattern = respell_search(node["pattern"], filler=text_without(node["end"]), unrolls=True)
+        return f"root ::= {regex_expression(pattern)}"
+    return None

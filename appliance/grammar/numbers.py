@@ -1,0 +1,122 @@
+"""Patterns for the JSON numbers between two bounds, which are compared digit by digit."""
+
+import math
+import sys
+from decimal import Decimal
+from itertools import groupby
+
+from appliance.grammar.patterns import repeat
+
+_ZERO, _ONE, _TEN = Decimal(0), Decimal(1), Decimal(10)
+_INFINITY = Decimal("Infinity")
+_SMALLEST, _LARGEST = Decimal(repr(math.ulp(0))), Decimal(repr(sys.float_info.max))
+# People write the numbers near such a bound with an exponent.
+_SMALL_BOUND, _LARGE_BOUND = Decimal("1e-3"), Decimal("1e16")
+
+
+def number_pattern(minimum: float | None, maximum: float | None, is_integer: bool) -> str:
+    """The pattern for all numbers from `minimum` to `maximum`. None is no bound."""
+    low = -_INFINITY if minimum is None else Decimal(repr(minimum))
+    high = _INFINITY if maximum is None else Decimal(repr(maximum))
+    spell = _integers if is_integer else _numbers
+    options = []
+    if high >= 0:
+        options.append(spell(max(_ZERO, low), high))
+    if low < 0:
+        nearest = max(_ONE if is_integer else _ZERO, high.copy_negate())
+        options.append("-" + spell(nearest, low.copy_negate()))
+    return _either(options)
+
+
+def _integers(low: Decimal, high: Decimal) -> str:
+    return _positional(low, high, has_fraction=False)
+
+
+def _numbers(low: Decimal, high: Decimal) -> str:
+    return _either([_positional(low, high, has_fraction=True), *_scientific(low, high)])
+
+
+def _positional(low: Decimal, high: Decimal, has_fraction: bool) -> str:
+    """The numbers without a sign or an exponent."""
+    shortest = _whole_digits(low)
+    longest = _whole_digits(high) if high.is_finite() else None
+    if shortest == longest:
+        return _between(_digits(low), _digits(high), shortest, has_fraction)
+    options = [_between(_digits(low), None, shortest, has_fraction)]
+    if longest is None or longest - shortest > 1:
+        digits = repeat("[0-9]", shortest, None if longest is None else longest - 2)
+        options.append("[1-9]" + digits + _between("", None, 0, has_fraction))
+    if longest is not None:
+        options.append(_between("1", _digits(high), longest, has_fraction))
+    return _either(options)
+
+
+def _scientific(low: Decimal, high: Decimal) -> list[str]:
+    """The numbers with one digit before the point, and an exponent.
+
+    Between ordinary bounds the mantissa must be in range by itself. Otherwise a model that wants
+    to answer 7, on a scale up to 1, would be let in, and then be made to add an exponent.
+    """
+    is_extreme = any(
+        _SMALLEST < bound <= _SMALL_BOUND or _LARGE_BOUND <= bound < _INFINITY
+        for bound in (low, high)
+    )
+    least, most = (_ONE, _TEN) if is_extreme else (max(low, _ONE), high)
+    low, high = max(low, _SMALLEST), min(high, _LARGEST)
+    lowest, highest = low.adjusted(), high.adjusted()
+    options = []
+    for first, last in sorted({(lowest, lowest), (lowest + 1, highest - 1), (highest, highest)}):
+        start = max(least, Decimal(f"{low:f}e{-first}"))
+        end = min(most, Decimal(f"{high:f}e{-last}"))
+        if first <= last and start <= end and start < _TEN:
+            mantissa = _between(_digits(start), _digits(end) if end < _TEN else None, 1, True)
+            options.append(f"{mantissa}[eE]{_exponents(first, last)}")
+    return options
+
+
+def _exponents(first: int, last: int) -> str:
+    options = []
+    if first < 0:
+        options.append("-0{0,1}" + _integers(Decimal(max(-last, 1)), Decimal(-first)))
+    if last >= 0:
+        options.append("[+]{0,1}0{0,1}" + _integers(Decimal(max(first, 0)), Decimal(last)))
+    return _either(options)
+
+
+def _between(low: str, high: str | None, whole: int, has_fraction: bool) -> str:
+    """The rest of a number that has so far equalled its bounds, given the rest of their digits.
+
+    Zeros follow both, and `high` is None once the number is below it. `whole` counts the digits
+    that are still to come before the point, and is negative after it.
+    """
+    if not low and not high:
+        digit = "[0-9]" if high is None else "0"
+        if whole < 0:
+            return f"{digit}*"
+        return repeat(digit, whole, whole) + (f"([.]{digit}+){{0,1}}" if has_fraction else "")
+    first = int(low[:1] or 0)
+    last = 9 if high is None else int(high[:1] or 0)
+
+    def bounds_after(digit: int) -> tuple[str, str | None]:
+        is_at_high = high is not None and digit == last
+        return low[1:] if digit == first else "", (high or "")[1:] if is_at_high else None
+
+    options = []
+    for (next_low, next_high), digits in groupby(range(first, last + 1), bounds_after):
+        members = "".join(map(str, digits))
+        options.append(f"[{members}]{_between(next_low, next_high, whole - 1, has_fraction)}")
+    rest = ("[.]" if whole == 0 else "") + _either(options)
+    may_end = whole <= 0 and not low
+    return f"({rest}){{0,1}}" if may_end else rest
+
+
+def _digits(number: Decimal) -> str:
+    return f"{number.copy_abs():f}".replace(".", "").rstrip("0")
+
+
+def _whole_digits(number: Decimal) -> int:
+    return len(f"{number.copy_abs():f}".partition(".")[0])
+
+
+def _either(options: list[str]) -> str:
+    return f"({'|'.join(options)})" if options[1:] else options[0]

@@ -1,0 +1,52 @@
+"""Patterns for text that must avoid certain words."""
+
+from collections.abc import Callable, Iterable
+
+from appliance.grammar.characters import all_but, as_json, as_text, ranges_of, without
+
+_Trie = dict[str, "_Trie"]  # The key "" marks the end of a word.
+
+
+def unlisted_key(listed: Iterable[str]) -> str:
+    """The pattern for what stands between the quotes of any key but those listed.
+
+    Until it has left them, it has one spelling for each character, so that no escape repeats one.
+    """
+    words = list(listed)
+    trie: _Trie = {}
+    for word in words:
+        node = trie
+        for character in [*word, ""]:
+            node = node.setdefault(character, {})
+    used = ranges_of("".join(words))
+
+    def other_used(node: _Trie) -> str | None:
+        others = without(used, ranges_of("".join(node)))
+        return as_json(others) if others else None
+
+    # A class that begins most tokens is slow to compile, so all prefixes share the widest.
+    exits = [f"{_paths(trie, lambda _: '')}{as_json(all_but(used))}", _paths(trie, other_used)]
+    longer = f"({'|'.join(filter(None, exits))}){as_json(all_but([]))}*"
+    shorter = _paths(trie, lambda node: None if "" in node else "")
+    return longer if shorter is None else f"({longer}|{shorter})"
+
+
+def text_without(marker: str) -> str:
+    """The pattern for text that does not hold a marker, whose first character comes only once."""
+    plain = as_text(all_but(ranges_of(marker[0])))
+    follows = ""  # What may come after the marker's first character.
+    for character in reversed(marker[1:]):
+        other = as_text(all_but(ranges_of(marker[0] + character)))
+        same = f"|{as_text(ranges_of(character))}{follows}" if follows else ""
+        follows = f"({other}{plain}*{same}){{0,1}}"
+    return f"{plain}*({as_text(ranges_of(marker[0]))}{follows})*"
+
+
+def _paths(node: _Trie, ending: Callable[[_Trie], str | None]) -> str | None:
+    """The pattern for a path into the trie and then its node's `ending`. None matches nothing."""
+    options = [ending(node)]
+    for character, child in node.items():
+        if character and (rest := _paths(child, ending)) is not None:
+            options.append(as_json(ranges_of(character)) + rest)
+    possible = [option for option in options if option is not None]
+    return f"({'|'.join(possible)})" if possible else None

@@ -1,0 +1,123 @@
+"""The last guard: a finished reply is checked against the keywords that are enforced."""
+
+import asyncio
+import json
+import random
+
+import jsonschema
+import pytest
+
+from appliance.frontend.constraints.fields import ResponseFormat
+from appliance.frontend.constraints.reply import reply_rule
+from appliance.frontend.constraints.tags import schema_rule
+from appliance.frontend.parsers.formats import THOUGHT_FORMATS, TOOL_FORMATS
+from appliance.frontend.parsers.message import Reading
+from appliance.frontend.parsers.tools import Tool, Toolset
+from tests.support.instances import described_value, spell
+
+SMALL = {"properties": {"a": {"type": "integer", "maximum": 5}}, "required": ["a"]}
+
+
+def fault(rule, text, reading=None, is_ended=True):
+    check = reply_rule(rule, reading or Reading(), None).check
+    return asyncio.run(check.find_fault(text, is_ended))
+
+
+def altered(rng, value):
+    """The value with one change, which may or may not keep it valid."""
+    if value and isinstance(value, dict) and rng.random() < 0.8:
+        key = rng.choice([*value])
+        others = {name: item for name, item in value.items() if name != key}
+        return rng.choice([others, value | {key: altered(rng, value[key])}, value | {"other": 1}])
+    if isinstance(value, list) and rng.random() < 0.8:
+        return rng.choice([value[1:], [*value, None], [altered(rng, item) for item in value]])
+    if isinstance(value, str):
+        return rng.choice([value + "x", value[1:], 1])
+    if type(value) in (int, float):
+        return rng.choice([value + 1, value - 1, value / 2, True])
+    return rng.choice([1, "a", None, [], {}])
+
+
+def test_its_verdict_is_that_of_a_validator():
+    verdicts = []
+    for seed in range(400):
+        rng = random.Random(seed)
+        value, schema = described_value(rng)
+        rule, judge = schema_rule("", schema, True), jsonschema.Draft202012Validator(schema)
+        for instance in value, altered(rng, value), altered(rng, value):
+            verdicts.append(judge.is_valid(instance))
+            assert (fault(rule, spell(instance)) is None) == verdicts[-1], (schema, instance)
+    assert verdicts.count(False) > 200
+
+
+@pytest.mark.parametrize("text", ['{"adam_eps":   }', "", "{} {}", '{"a": NaN}'])
+def test_what_is_not_json(text):
+    assert fault(schema_rule("", {"type": "object"}), text) == "it is not JSON"
+
+
+@pytest.mark.parametrize(
+    ("schema", "value"),
+    [
+        ({"items": {}, "uniqueItems": True}, [1, 1]),
+        ({"oneOf": [{"type": "integer"}, {"type": "number"}]}, 1),
+        ({"pattern": "^(?!a)"}, "a"),
+        ({"type": "integer", "multipleOf": 1 / 3}, 1),
+        ({"pattern": "a", "maxLength": 1}, "ab"),
+        ({"patternProperties": {"a": {}, "(?=b)": {}}, "additionalProperties": False}, {"b": 1}),
+        ({"allOf": [{"properties": {"a": {}}}], "unevaluatedProperties": False}, {"a": 1}),
+        ({"$id": "https://schemas.example/a", "$schema": "https://schemas.example/b"}, 1),
+        ({"type": "number", "exclusiveMinimum": True, "minimum": 0.1}, 0.10000000000000002),
+    ],
+)
+def test_it_asks_for_no_more_than_is_claimed(schema, value):
+    assert fault(schema_rule("", schema), json.dumps(value)) is None
+
+
+def test_reasoning_is_not_part_of_the_answer():
+    reading = Reading(THOUGHT_FORMATS["qwen3"], "inside", separates_thought=False)
+    rule = schema_rule("", SMALL)
+    assert fault(rule, "hm " * 999 + '</think>\n{"a": 5}', reading) is None
+    assert "maximum" in fault(rule, '{"a": 5}</think>{"a": 6}', reading)
+
+
+@pytest.mark.parametrize("name", ["hermes", "qwen3_coder", "gemma4", "gpt-oss"])
+def test_calls(name):
+    toolset = Toolset({"f": Tool("f", SMALL, is_strict=True)})
+    reading, spelling = Reading(calls=TOOL_FORMATS[name], toolset=toolset), TOOL_FORMATS[name]
+    good, bad = (spelling.spellings[0].spell([("f", {"a": a})]) for a in (5, 6))
+    for answer in None, schema_rule("response_format", {"type": "null"}):
+        assert fault(answer, good, reading) is None
+        assert fault(answer, bad, reading) == "the call of f breaks its schema's maximum"
+    assert fault(None, "No call.", reading) is None
+    forced = Reading(calls=TOOL_FORMATS[name], toolset=Toolset(toolset.tools, is_required=True))
+    assert "lacks the call" in fault(None, "No call.", forced)
+
+
+def test_structures():
+    structures = [{"begin": "<f>", "schema": s, "end": "</f>"} for s in (SMALL, {"type": "string"})]
+    form = {"type": "structural_tag", "structures": structures, "triggers": ["<f"]}
+    rule = ResponseFormat.model_validate(form).rule("response_format")
+    assert fault(rule, 'One <f>{"a": 5}</f>, and <f>"<f>6"</f>.') is None
+    assert fault(rule, 'One <f>{"a": 5}</f>, and <f>{"a": 6}</f>.')
+    assert fault(rule, 'Cut by a stop: <f>{"a', is_ended=False) is None
+
+
+def test_exponential_schemas_and_patterns_are_still_judged():
+    twice = [{"items": {"$ref": "#"}, "type": "array"}, {"items": {"$ref": "#"}, "type": "array"}]
+    assert fault(schema_rule("", {"anyOf": twice}), "[" * 60 + "1" + "]" * 60)
+    assert fault(schema_rule("", {"pattern": "^(a+)+$"}), json.dumps("a" * 5000 + "!"))
+
+
+def test_a_long_check_leaves_turns_to_others():
+    rule = schema_rule("", {"items": {"type": "integer"}})
+
+    async def count_turns():
+        check = asyncio.create_task(rule.check.find_fault(json.dumps([*range(9999), "a"]), True))
+        turns = 0
+        while not check.done():
+            turns += 1
+            await asyncio.sleep(0)
+        return turns, check.result()
+
+    turns, found = asyncio.run(count_turns())
+    assert turns > 3 and "type" in found
