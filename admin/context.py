@@ -36,8 +36,9 @@ from appliance.access.response_spool import ResponseSpool
 from appliance.config.admin import AdminConfig
 from appliance.config.places import Places
 from appliance.config.telemetry import TelemetryConfig
-from appliance.protocol.client import EngineClient
+from appliance.protocol.routing import Routing
 from appliance.telemetry.exposition import Exposition, gauge
+from appliance.web.barrier import BarrierClient
 from appliance.web.peers import Peers
 
 
@@ -46,7 +47,8 @@ class Services:
         in_fleet, start_id = config.is_in_fleet, places.start_id
         self.config = config
         self.database = database = Database(config.database_url)
-        self.engine = engine = EngineClient(config.watchdog_seconds)
+        peers = Peers(places, -1, config.fronts)
+        self.engine = engine = BarrierClient(config.watchdog_seconds, Routing(), peers)
         self.ring = KeyRing(places.keys)
         self.journal = Journal(places.data.journal)  # For refusals, which need no database then.
         self.ingester = ingester = Ingester(database, places.data.journal)
@@ -74,7 +76,7 @@ class Services:
         claims = Claims(database, self.files, self.publisher, config, start_id)
         self.batch_runner = BatchRunner(self.batches, claims, engine, places.front_socket)
         self.nodes = Nodes(database, self.catalog, self.follower, config, start_id)
-        self.requests = Requests(Peers(places, -1, config.fronts), self.journal)
+        self.requests = Requests(peers, self.journal)
         self.exposition = Exposition(places.metrics, telemetry, engine, self._gauges)
 
     def _gauges(self) -> Iterator[Metric]:

@@ -51,9 +51,9 @@ from appliance.frontend.served import ServedModels
 from appliance.frontend.service import GenerationService
 from appliance.frontend.sessions import Sessions
 from appliance.frontend.turns import Preparation
-from appliance.protocol.client import EngineClient
 from appliance.telemetry.exposition import Exposition
 from appliance.web.app import GuardedApp
+from appliance.web.barrier import BarrierClient
 from appliance.web.errors import ApiError
 from appliance.web.gate import Gate
 from appliance.web.peers import Peers
@@ -67,7 +67,7 @@ def build_front(
 ) -> FrontContext:
     peers = Peers(places, number, config.fronts)
     jobs = JobBuilder(config, Seeds(places.seeds, config.requests.random_seed))
-    engine = EngineClient(config.watchdog_seconds, config.routing)
+    engine = BarrierClient(config.watchdog_seconds, config.routing, peers)
     vocabulary = jobs.encoder("text").vocabulary if config.text else None
     keys, journal = KeyRing(places.keys), Journal(places.data.journal)
     observer = Observer(telemetry, vocabulary, config.log_requests, config.log_requests_level)

@@ -27,6 +27,7 @@ from appliance.protocol.messages import EngineInfo, Report
 from appliance.protocol.output import Finish, Output
 from appliance.protocol.replica import Replica
 from appliance.protocol.weights import State
+from appliance.web.barrier import serve_barrier
 from appliance.web.errors import ApiError, invalid, unauthorized, unavailable
 from appliance.web.peers import Peers
 
@@ -62,6 +63,8 @@ class GenerationService:
         self._labels: dict[Replica, str] = {}  # Of the weights.
         self._recovery = Recovery(engine)
         self._patience = PatienceEstimator()
+        self._aborted_before = 0.0  # A call that arrived earlier has met an abort of all requests.
+        serve_barrier(peers, engine, self._open, self._send_recovered)
         self._inspector = Inspector(peers, self._live, lambda g: self._abort(g, g.choices))
         self.is_draining = False
         engine.on_report, engine.on_loss = self._dispatch, self._lose
@@ -141,6 +144,8 @@ class GenerationService:
                     )
                     replica = self.engine.submit(choice.request)
                 choice.replica, choice.versions[0] = replica.number, replica.state.weight_version
+            if call.exchange.arrived < self._aborted_before:  # It was still being prepared then.
+                self._abort(generation, generation.choices)
             yield generation
         finally:
             self._learn_patience(generation)
@@ -154,6 +159,8 @@ class GenerationService:
 
     async def _abort_named(self, name: str | None, tenant: str | None) -> int:
         ended: list[int] = []
+        if name is None and tenant is None:
+            self._aborted_before = time.monotonic()
         for generation in list(self._live):
             call = generation.call
             if tenant not in (None, call.caller.tenant):
@@ -250,6 +257,8 @@ class GenerationService:
             for _, choice in self._open.values():
                 if choice.replica == replica.number:
                     choice.versions[len(choice.tokens)] = label
+        if report.state and report.state.aborted_before > self._aborted_before:
+            self._abort_earlier(report.state.aborted_before)
         self._observer.gaps(earlier, now)
         if stopped:
             self.engine.abort(stopped)
@@ -264,6 +273,15 @@ class GenerationService:
             if choice.replica is None:
                 self._end_unanswered(sequence_id)
         return ids
+
+    def _abort_earlier(self, moment: float) -> None:
+        """Completes the engine's abort, for the requests that it held or had not yet received."""
+        self._aborted_before = moment
+        for generation in [g for g in self._live if g.call.exchange.arrived < moment]:
+            self._abort(generation, generation.choices)
+
+    def _send_recovered(self) -> None:
+        self._abandon(self._recovery.advance(at_once=True))
 
     def _fail(self, generation: Generation, error: ApiError) -> None:
         generation.fail(error)

@@ -119,7 +119,7 @@ class Scheduler:
             self._quiet_steps = 0
         group[0].lead(group[1:])
         group[0].may_fetch = True
-        if self._holds:
+        if self._holds and not request.resumed:  # One that has tokens is not new.
             self._held[group[0]] = None
         else:
             self._waiting.push(group[0])

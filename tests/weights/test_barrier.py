@@ -1,0 +1,70 @@
+"""Control calls see the requests that are not in the engine."""
+
+import json
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from tests.support.server import (
+    endless_body,
+    read_to_end,
+    send_and_hold,
+    wait_for,
+)
+from tests.weights.test_waiting import versions
+
+
+def reply_on(connection):
+    head, _, body = read_to_end(connection).partition("\r\n\r\n")
+    assert head.startswith("HTTP/1.1 200"), body
+    return json.loads(body)
+
+
+@pytest.mark.parametrize(
+    ("path", "body", "is_aborted"),
+    [
+        ("/pause_generation", {"mode": "abort"}, True),
+        ("/abort_request", {"abort_all": True}, True),
+        ("/update_weight_version", {"new_version": "aborting"}, True),
+        ("/pause_generation", {"mode": "in_place"}, False),
+    ],
+)
+def test_an_abort_ends_a_request_that_has_not_reached_the_engine(
+    server, keyless, path, body, is_aborted
+):
+    data, go_on = json.dumps(endless_body(sampling_params={"max_new_tokens": 0})), threading.Event()
+
+    def slowly():
+        yield data[:1].encode()
+        go_on.wait(60)
+        yield data[1:].encode()
+
+    def is_open():
+        lines = keyless.get("/metrics").text.splitlines()
+        return any("active" in x and '"/generate"' in x and x.endswith(" 1.0") for x in lines)
+
+    with ThreadPoolExecutor() as pool:
+        reply = pool.submit(keyless.post, "/generate", content=slowly())
+        wait_for(is_open)
+        assert keyless.post(path, json=body).status_code == 200
+        keyless.post("/continue_generation")
+        go_on.set()
+    finish = reply.result().json()["meta_info"]["finish_reason"]["type"]
+    assert finish == ("abort" if is_aborted else "length")
+
+
+def test_a_pause_aborts_held_requests_and_an_update_inside_it_spares_new_ones(server, keyless):
+    short = endless_body(sampling_params={"max_new_tokens": 2, "ignore_eos": True})
+    keyless.post("/hold_requests")
+    held = send_and_hold(server, short)
+    wait_for(lambda: server.state()["num_waiting_reqs"] == 1)
+    keyless.post("/pause_generation", json={"mode": "abort"})
+    assert reply_on(held)["meta_info"]["finish_reason"]["type"] == "abort"
+    keyless.post("/release_requests")
+    new = send_and_hold(server, short)
+    wait_for(lambda: server.state()["num_waiting_reqs"] == 1)
+    keyless.post("/update_weight_version", json={"new_version": "next"})
+    keyless.post("/continue_generation")
+    reply = reply_on(new)
+    assert (versions(reply), len(reply["output_ids"])) == (["next"], 2)

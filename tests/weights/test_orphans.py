@@ -1,0 +1,144 @@
+"""Control calls see the requests that wait to be sent again after an engine's death.
+
+The streams are on one frontend, which hears of the death last. The calls come from elsewhere.
+"""
+
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import contextmanager
+
+import httpx
+import psutil
+import pytest
+
+from tests.support.server import (
+    ADMIN_KEY,
+    KEY,
+    Server,
+    bearer,
+    endless_body,
+    send_and_hold,
+    wait_for,
+)
+from tests.support.weights import UP, payload, perturbed, tensors_of
+from tests.weights.test_barrier import reply_on
+from tests.weights.test_waiting import versions
+
+pytestmark = pytest.mark.long
+STREAMS = 48
+
+
+@pytest.fixture(scope="module", params=[1, 2], ids=["one replica", "two replicas"])
+def site(endless, tmp_path_factory, request):
+    folder = tmp_path_factory.mktemp("barrier")
+    tuned = perturbed(endless, folder / "tuned", 0)
+    flags = "--tokenizer-worker-num", 2, "--dp-size", request.param, "--import-root", folder
+    flags += "--max-total-tokens", 400_000, "--load-balance-method", "round_robin"
+    with Server(endless, folder, *flags) as server:
+        server.create("/weight-versions", version="tuned", model_path=str(tuned))
+        yield server, tuned
+        assert "Traceback" not in server.log
+
+
+@pytest.fixture
+def server(site):
+    server, _ = site
+    assert server.admin.post("/weight-versions/default/activate").json()["active"]
+    return server
+
+
+@contextmanager
+def orphans(server):
+    """Yields the connections, and a function that makes a call while all are unsent."""
+    children = server.children()
+    engines = [child for name, child in children.items() if name.startswith("engine")]
+    with stopped(children["front-1"]):
+        streams = [send_and_hold(server, endless_body()) for _ in range(STREAMS)]
+        wait_for(lambda: count_sequences(server) == STREAMS)
+    wait_for(lambda: min(tokens(server)) > 0)
+
+    def call(path, **body):
+        url = server.admin_url if path.startswith("/admin") else server.url
+        options = {"json": body, "headers": bearer(ADMIN_KEY), "timeout": 120}
+
+        with stopped(children["front"]):
+            engines[-1].kill()
+            engines[-1].wait(30)
+            wait_for(lambda: serves(server, len(engines) - 1), 180)
+            wait_for(lambda: server.get("/status")["state"] == "ready")
+            reply = pool.submit(httpx.post, url + path, **options)
+            assert not wait([reply], 1).done
+        return reply
+
+    with ThreadPoolExecutor() as pool:
+        try:
+            yield streams, call
+        finally:
+            control(server, "/abort_request", abort_all=True)
+
+
+def test_a_pause_aborts_them_all(server):
+    with orphans(server) as (streams, call):
+        assert call("/pause_generation", mode="abort").result().status_code == 200
+        replies = [*map(reply_on, streams)]
+        server.admin.post("/generation/resume")
+    assert {reply["meta_info"]["finish_reason"]["type"] for reply in replies} == {"abort"}
+
+
+def test_an_activation_waits_for_them_all(server):
+    with orphans(server) as (streams, call):
+        activation = call("/admin/v1/weight-versions/tuned/activate")
+        await_more_tokens(server)
+        assert (len(tokens(server)), activation.done()) == (STREAMS, False)
+    assert activation.result().json()["active"]
+    assert [versions(reply_on(stream)) for stream in streams] == [["default"]] * STREAMS
+
+
+def test_an_update_in_place_fails_none(server, site):
+    body = payload(tensors_of(site[1], UP), weight_version="new", running_requests="in_place")
+    with orphans(server) as (streams, call):
+        assert call("/update_weights_from_tensor", **body).result().status_code == 200
+        await_more_tokens(server)
+    assert [versions(reply_on(stream)) for stream in streams] == [["default", "new"]] * STREAMS
+
+
+def test_a_hold_lets_them_all_go_on(server):
+    with orphans(server) as (streams, call):
+        assert call("/hold_requests").result().status_code == 200
+        await_more_tokens(server)
+        control(server, "/release_requests")
+    assert len([*map(reply_on, streams)]) == STREAMS
+
+
+@contextmanager
+def stopped(process):
+    process.suspend()
+    try:
+        wait_for(lambda: process.status() == psutil.STATUS_STOPPED)
+        yield
+    finally:
+        process.resume()
+
+
+def count_sequences(server):
+    """On a new connection, since one that is open may lead to a stopped frontend."""
+    loads = httpx.get(f"{server.url}/get_load", headers=bearer(KEY), timeout=60).json()
+    return sum(load["num_reqs"] for load in loads)
+
+
+def serves(server, replica):
+    body = endless_body(sampling_params={"max_new_tokens": 1}, data_parallel_rank=replica)
+    reply = httpx.post(f"{server.url}/generate", json=body, headers=bearer(KEY), timeout=60)
+    return reply.is_success
+
+
+def tokens(server):
+    return [request["completion_tokens"] for request in server.get("/requests")["data"]]
+
+
+def await_more_tokens(server):
+    before = max(tokens(server))
+    wait_for(lambda: min(tokens(server)) > before)
+
+
+def control(server, path, **body):
+    server.http.post(path, json=body, headers=bearer(ADMIN_KEY)).raise_for_status()
