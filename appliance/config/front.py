@@ -45,6 +45,7 @@ class HttpConfig(Struct, frozen=True):
     max_body_bytes: int
     vertex_path: str
     client_seconds: float = 60
+    open_inference: bool = False
 
 
 class FrontConfig(Struct, frozen=True):

@@ -105,6 +105,8 @@ class Settings(BaseModel):
     """A key with the scope `metrics`, for Prometheus."""
     no_auth: bool = False
     """The data port needs no key, control routes included. The admin port still does."""
+    open_inference: bool = False
+    """The data port needs no key for inference. Control routes still do."""
     trusted_network: list[Network] = []
     """A CIDR whose peers may call the data port with no key. Repeatable."""
     allowed_origin: list[str] = []

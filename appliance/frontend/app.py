@@ -125,6 +125,7 @@ def create_app(front: FrontContext) -> GuardedApp:
             http.max_body_bytes,
             http.trusted_networks,
             http.no_auth,
+            http.open_inference,
         ),
         _error_body,
     )

@@ -13,7 +13,7 @@ from yarl import URL
 
 from appliance.web.errors import ApiError, unavailable
 from appliance.web.exchange import exchange_of
-from appliance.web.gate import RELAY_HEADER
+from appliance.web.gate import relay_headers
 from appliance.web.routing import caller_of
 
 _TIMEOUT_SECONDS = 3600  # A download or a weight update has its own, shorter deadline.
@@ -41,7 +41,7 @@ class AdminRelay:
                 aiohttp.ClientSession(
                     connector=aiohttp.UnixConnector(str(self._socket)),
                     headers={
-                        RELAY_HEADER: caller_of(request).id,
+                        **relay_headers(caller_of(request)),
                         **exchange_of(request.scope).onward_headers(),
                     },
                     timeout=aiohttp.ClientTimeout(total=_TIMEOUT_SECONDS),

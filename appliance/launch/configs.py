@@ -169,6 +169,7 @@ def front_config(
         ),
         http=HttpConfig(
             no_auth=settings.no_auth,
+            open_inference=settings.open_inference,
             trusted_networks=settings.trusted_network,
             allowed_origins=settings.allowed_origin,
             max_body_bytes=settings.max_body_bytes,

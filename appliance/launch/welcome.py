@@ -30,7 +30,9 @@ def local_keys(settings: Settings) -> list[LocalKey]:
     ]
     if settings.no_auth:
         log.warning("--no-auth: anyone who can reach the data port can use and control it")
-    if settings.api_key or not settings.no_auth:
+    elif settings.open_inference:
+        log.warning("Anyone who can reach the data port can use the model: inference needs no key")
+    if settings.api_key or _needs_key(settings):
         keys.append(
             _local_key(settings, API_KEY_NAME, Scope.INFERENCE, settings.api_key, data.api_key)
         )
@@ -38,6 +40,10 @@ def local_keys(settings: Settings) -> list[LocalKey]:
         hashed = digest(settings.metrics_api_key.get_secret_value())
         keys.append(LocalKey("metrics-api-key", Scope.METRICS, digest=hashed))
     return keys
+
+
+def _needs_key(settings: Settings) -> bool:
+    return not (settings.no_auth or settings.open_inference)
 
 
 def _local_key(
@@ -86,5 +92,5 @@ def example(settings: Settings, url: str, text: TextConfig | None, pooling: Pool
     route, body = first_call(text, pooling)
     key_file = shlex.quote(str(DataFolder(settings.data_dir).api_key))
     key = "$APPLIANCE_API_KEY" if settings.api_key else f"$(cat {key_file})"
-    header = "" if settings.no_auth else f' -H "Authorization: Bearer {key}"'
+    header = f' -H "Authorization: Bearer {key}"' if _needs_key(settings) else ""
     return f"curl {url}{route}{header} -H 'Content-Type: application/json' -d '{json.dumps(body)}'"

@@ -6,6 +6,7 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
+from msgspec.structs import replace
 from starlette.datastructures import Headers
 from starlette.requests import Request
 from starlette.types import ASGIApp, Receive, Send
@@ -18,7 +19,11 @@ from appliance.web.errors import ApiError, unauthorized, unavailable
 # Only a private Unix socket puts this in the ASGI scope: the key that another process has checked.
 RELAYED = "appliance.relayed"
 RELAY_HEADER = "x-relayed-key-id"
+_TRUSTED_HEADER = "x-relayed-trusted"  # Beside it, if that anonymous caller may do anything.
 _ALWAYS_AUDITED = (401, 403, 429)
+_HOW_TO_SEND = "send one as `Authorization: Bearer KEY`"
+# Whoever --open-inference lets in.
+_GUEST = replace(ANONYMOUS, scopes=frozenset([Scope.INFERENCE]))
 
 
 class Gate:
@@ -30,12 +35,14 @@ class Gate:
         max_body_bytes: int,
         trusted_networks: Sequence[str] = (),
         is_open: bool = False,
+        is_inference_open: bool = False,
     ) -> None:
         self.max_body_bytes = max_body_bytes
         self.port = port
         self._keys = keys
         self._journal = journal
         self._is_open = is_open
+        self._is_inference_open = is_inference_open
         self._trusted = [ipaddress.ip_network(network) for network in trusted_networks]
 
     def admit(self, request: Request, scopes: Sequence[Scope]) -> None:
@@ -69,6 +76,8 @@ class Gate:
             raise unavailable("the server is starting")
         if RELAYED in request.scope:
             key = self._keys.current(request.scope[RELAYED])
+            if key is ANONYMOUS and _TRUSTED_HEADER not in request.headers:
+                return _GUEST
             if key and not (key.expires_at and key.expires_at <= time.time()):
                 return key
             raise unauthorized("the API key has expired, or was revoked")
@@ -81,8 +90,10 @@ class Gate:
         # Even from a trusted peer a bad key fails, or revoking one would raise its rights.
         if self._is_open or (not offered and self._is_trusted(request)):
             return ANONYMOUS
+        if self._is_inference_open:  # OpenAI's clients always send a key, if only a placeholder.
+            return _GUEST
         fault = "the API key is wrong, expired or revoked" if offered else "an API key is needed"
-        raise unauthorized(f"{fault}: send one as `Authorization: Bearer KEY`")
+        raise unauthorized(f"{fault}: {_HOW_TO_SEND}")
 
     def _is_trusted(self, request: Request) -> bool:
         """By the socket's address. The server is told to believe no forwarding header."""
@@ -94,8 +105,19 @@ class Gate:
 
 
 def require(key: Key, scope: Scope) -> None:
-    if not key.allows(scope):
-        raise ApiError(403, f"this key lacks the scope `{scope}`", code="insufficient_scope")
+    if key.allows(scope):
+        return
+    if key is _GUEST:
+        raise unauthorized(f"this call needs a valid key with the scope `{scope}`: {_HOW_TO_SEND}")
+    raise ApiError(403, f"this key lacks the scope `{scope}`", code="insufficient_scope")
+
+
+def relay_headers(caller: Key) -> dict[str, str]:
+    """The headers that name a checked caller to another of our processes."""
+    headers = {RELAY_HEADER: caller.id}
+    if caller is ANONYMOUS:
+        headers[_TRUSTED_HEADER] = "1"
+    return headers
 
 
 def for_relays(app: ASGIApp) -> ASGIApp:

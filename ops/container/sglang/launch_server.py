@@ -1,6 +1,7 @@
 """`python -m sglang.launch_server FLAGS` is `appliance serve FLAGS`.
 
-As in SGLang, the data port is open unless a key is given: such a manifest's clients send none.
+As in SGLang, inference is open unless --api-key is given: such a manifest's clients send none.
+Control routes need a key all the same.
 """
 
 import os
@@ -21,8 +22,8 @@ def serve(adjust: Callable[[Settings], Settings] = lambda settings: settings) ->
         main()
     try:
         settings, notes = read_settings(flags, os.environ)
-        if not settings.api_key and "no_auth" not in settings.model_fields_set:
-            settings = settings.model_copy(update={"no_auth": True})
+        if not settings.api_key and not {"no_auth", "open_inference"} & settings.model_fields_set:
+            settings = settings.model_copy(update={"open_inference": True})
         run_server(adjust(settings), notes)
     except StartError as error:
         sys.exit(f"appliance: {error}")
