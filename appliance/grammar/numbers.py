@@ -12,6 +12,9 @@ _INFINITY = Decimal("Infinity")
 _SMALLEST, _LARGEST = Decimal(repr(math.ulp(0))), Decimal(repr(sys.float_info.max))
 # People write the numbers near such a bound with an exponent.
 _SMALL_BOUND, _LARGE_BOUND = Decimal("1e-3"), Decimal("1e16")
+# So many significant digits spell any float. Without a limit, a model may repeat a 9 for ever.
+_MAX_DIGITS = 17
+_MAX_ZEROS = 322  # After the point. With one more, a digit under 5 could be read as zero.
 
 
 def number_pattern(minimum: float | None, maximum: float | None, is_integer: bool) -> str:
@@ -33,7 +36,20 @@ def _integers(low: Decimal, high: Decimal) -> str:
 
 
 def _numbers(low: Decimal, high: Decimal) -> str:
-    return _either([_positional(low, high, has_fraction=True), *_scientific(low, high)])
+    options = _scientific(low, high)
+    zeros = max(-high.adjusted(), 0)
+    if low <= _SMALLEST < high and zeros <= _MAX_ZEROS:
+        options.append(_near_zero(zeros, has_zero=low == 0))
+        low = _ONE.scaleb(-zeros)
+    return _either([_positional(low, high, has_fraction=True), *options])
+
+
+def _near_zero(zeros: int, has_zero: bool) -> str:
+    """The numbers below 1 with at least so many zeros after the point."""
+    digits = "[1-9]" + repeat("[0-9]", 0, _MAX_DIGITS - 1)
+    if has_zero:
+        return f"0([.](0{{1,{_MAX_DIGITS}}}|{repeat('0', zeros, None)}{digits})){{0,1}}"
+    return f"0[.]{repeat('0', zeros, _MAX_ZEROS)}({digits}|0[5-9])"
 
 
 def _positional(low: Decimal, high: Decimal, has_fraction: bool) -> str:
@@ -92,8 +108,9 @@ def _between(low: str, high: str | None, whole: int, has_fraction: bool) -> str:
     if not low and not high:
         digit = "[0-9]" if high is None else "0"
         if whole < 0:
-            return f"{digit}*"
-        return repeat(digit, whole, whole) + (f"([.]{digit}+){{0,1}}" if has_fraction else "")
+            return repeat(digit, 0, _MAX_DIGITS)
+        fraction = f"([.]{repeat(digit, 1, _MAX_DIGITS)}){{0,1}}" if has_fraction else ""
+        return repeat(digit, whole, whole) + fraction
     first = int(low[:1] or 0)
     last = 9 if high is None else int(high[:1] or 0)
 
