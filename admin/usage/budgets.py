@@ -1,7 +1,13 @@
-"""Makes budgets hold across appliances: each tells the others what it has spent and reserved."""
+"""Keeps the quota table in step with the ledger, and with other appliances' reservations.
 
+The ledger has usage that no frontend of ours has settled: that of other appliances, of batch rows,
+and of requests whose frontend died. The table is raised to the ledger's sum and never added to, so
+nothing can count twice.
+"""
+
+import threading
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 import sqlalchemy as sa
 from sqlmodel import Session, col, or_, select
@@ -27,6 +33,7 @@ class Budgets:
         self._database = database
         self._ingester = ingester
         self._ring = KeyRing(places.keys)
+        self._ring_lock = threading.Lock()
         self._table = QuotaTable(places.quotas)
         self._start_id = places.start_id
         self._has_peers = is_in_fleet
@@ -42,6 +49,10 @@ class Budgets:
         """
         if not (self._has_peers or self._find_peers()):
             self._ingester.ingest()
+            with self._database.read() as session:
+                read_at = common_time(session)
+                self._catch_up(session, self._changed_keys(session))
+            self._read_at, self._read_revision = read_at, keys_revision
             return
         shares = self._table.shares()
         self._ingester.ingest()
@@ -49,6 +60,17 @@ class Budgets:
         self._tell({key.id: shares[key.id].reserved for key in busy})
         with self._database.read() as session:
             self._listen(session, shares, keys_revision)
+
+    def catch_up(self, key_id: str) -> None:
+        """Makes the key's budget count all that is in the ledger now."""
+        if self._budgeted([key_id]):
+            self._ingester.ingest()
+            with self._database.read() as session:
+                self._catch_up(session, [key_id])
+
+    def _catch_up(self, session: Session, key_ids: Iterable[str]) -> None:
+        for key, stored, now in self._spending(session, key_ids):
+            self._table.catch_up(key, stored, now)
 
     def _find_peers(self) -> bool:
         with self._database.read() as session:
@@ -75,27 +97,35 @@ class Budgets:
         sums = select(HoldRow.key_id, sa.func.sum(HoldRow.tokens)).group_by(col(HoldRow.key_id))
         sums = sums.where(start != self._start_id, start.in_(online))
         heard = {key: int(tokens) for key, tokens in session.exec(sums)}
+        key_ids = {*self._changed_keys(session), *heard, *self._heard}
+        for key, stored, now in self._spending(session, key_ids):
+            settled = shares.get(key.id, Share()).settled
+            until = now + _BELIEVED_SECONDS
+            self._table.learn(key, stored, settled, heard.get(key.id, 0), now, until)
+        self._heard, self._read_at, self._read_revision = heard, read_at, revision
+
+    def _changed_keys(self, session: Session) -> list[str]:
+        """The ids of the keys with a budget that were charged or edited since the last look."""
         has_news = or_(
             col(KeyRow.counted_at) > self._read_at - _COMMIT_SECONDS,
             col(KeyRow.revision) > self._read_revision,
         )
-        news = select(KeyRow.id).where(col(KeyRow.token_budget).is_not(None), has_news)
-        keys = self._budgeted({*session.exec(news), *heard, *self._heard})
+        query = select(KeyRow.id).where(col(KeyRow.token_budget).is_not(None), has_news)
+        return list(session.exec(query))
+
+    def _spending(
+        self, session: Session, key_ids: Iterable[str]
+    ) -> Iterator[tuple[Key, int, float]]:
+        """Each key that has a budget, its tokens in the ledger for the period, and the time."""
+        keys = self._budgeted(key_ids)
         for first in range(0, len(keys), _KEYS_AT_ONCE):
             some, now = keys[first : first + _KEYS_AT_ONCE], time.time()
             ids, periods = [key.id for key in some], {key.budget_period for key in some}
             stored = {(k, p): n for k, p, _, n in current_spending(session, now, ids, periods)}
             for key in some:
-                self._table.learn(
-                    key,
-                    stored.get((key.id, key.budget_period), 0),
-                    shares.get(key.id, Share()).settled,
-                    heard.get(key.id, 0),
-                    now,
-                    until=now + _BELIEVED_SECONDS,
-                )
-        self._heard, self._read_at, self._read_revision = heard, read_at, revision
+                yield key, stored.get((key.id, key.budget_period), 0), now
 
     def _budgeted(self, key_ids: Iterable[str]) -> list[Key]:
-        keys = map(self._ring.current, key_ids)
+        with self._ring_lock:
+            keys = [self._ring.current(key_id) for key_id in key_ids]
         return [key for key in keys if key and key.token_budget is not None]

@@ -3,6 +3,7 @@
 import fcntl
 import math
 import os
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -38,6 +39,13 @@ class _Row(Struct, array_like=True):
         counted_from, tokens = self.spent.get(period, (0, 0))
         return tokens if counted_from == start else 0
 
+    def raise_spent(self, period: Period, start: int, tokens: int) -> None:
+        """Counts at least `tokens` for that period, unless a later one has begun."""
+        if self.spent.get(period, (0, 0))[0] <= start:
+            self.spent = self.spent | {
+                period: (start, max(self.spent_since(period, start), tokens))
+            }
+
 
 class Share(NamedTuple):
     """This appliance's tokens of one key."""
@@ -71,6 +79,7 @@ class QuotaTable:
         self._file = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
         self._decode = msgspec.msgpack.Decoder(_Row).decode
         self._pid = os.getpid()
+        self._thread_lock = threading.Lock()  # A file's lock does not keep threads apart.
 
     def reserve(
         self, key: Key, least: int, most: int, now: float, is_offline: bool = False
@@ -87,6 +96,9 @@ class QuotaTable:
             reserved += row.elsewhere[0] * (now < row.elsewhere[1])
             unspent = math.inf
             if key.token_budget is not None:
+                # Admin keeps only the budget's period current, and the key may just have changed.
+                if published := key.spent.get(key.budget_period):
+                    row.raise_spent(key.budget_period, *published)
                 unspent = key.token_budget - row.spent_since(
                     key.budget_period, key.budget_period.start(now)
                 )
@@ -116,6 +128,17 @@ class QuotaTable:
             }
             row.settled += used
 
+    def shrink(self, reservation: Reservation, tokens: int) -> Reservation:
+        """Gives back all but `tokens` of an offline reservation."""
+        with self._row(reservation.key, None, reseed=False) as row:
+            self._hold(row, 0, tokens - reservation.tokens)
+        return Reservation(reservation.key, tokens, reservation.headers, is_offline=True)
+
+    def catch_up(self, key: Key, stored: int, now: float) -> None:
+        """Counts at least the `stored` tokens that the ledger has for the budget's period."""
+        with self._row(key, None) as row:
+            row.raise_spent(key.budget_period, key.budget_period.start(now), stored)
+
     def shares(self) -> dict[str, Share]:
         """By the id of each key that has been used."""
         found, step = {}, _ROWS_AT_ONCE * _ROW_BYTES
@@ -139,8 +162,7 @@ class QuotaTable:
         with self._row(key, None) as row:
             spent = max(row.spent_since(period, start), stored)
             doubtful = max(stored + row.settled - settled - spent, 0)
-            if row.spent.get(period, (0, 0))[0] <= start:  # A front may be in the next period.
-                row.spent = row.spent | {period: (start, spent)}
+            row.raise_spent(period, start, stored)
             row.elsewhere = elsewhere + doubtful, until
 
     def _hold(self, row: _Row, requests: int, tokens: int) -> None:
@@ -176,11 +198,12 @@ class QuotaTable:
 
     @contextmanager
     def _lock(self) -> Iterator[None]:
-        fcntl.flock(self._file, fcntl.LOCK_EX)
-        try:
-            yield
-        finally:
-            fcntl.flock(self._file, fcntl.LOCK_UN)
+        with self._thread_lock:
+            fcntl.flock(self._file, fcntl.LOCK_EX)
+            try:
+                yield
+            finally:
+                fcntl.flock(self._file, fcntl.LOCK_UN)
 
 
 def _drained(level: float, limit: int | None, minutes: float) -> float:
