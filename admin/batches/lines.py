@@ -1,7 +1,7 @@
 """From a batch's file to its lines, and from each answer to a line of results."""
 
 import secrets
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from hashlib import blake2b
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -9,7 +9,9 @@ from typing import Any, NamedTuple
 from msgspec import Raw
 from msgspec.json import decode, encode
 
-from admin.batches.models import TOKENS
+from admin.batches.models import TOKENS, LineRow
+from appliance.access.batch_rows import RowReply
+from appliance.access.journal import Usage
 from appliance.web.jsonl import Line, NotJsonLinesError, read_lines
 
 MAX_LINES = 50_000
@@ -27,7 +29,8 @@ class Result(NamedTuple):
     line: int
     outcome: str
     data: bytes
-    tokens: dict[str, int]
+    tokens: dict[str, int]  # For the batch's `usage`.
+    usages: Sequence[Usage] = ()  # For the ledger.
 
 
 def read_requests(path: Path, endpoint: str) -> Iterator[dict[str, Any]]:
@@ -63,27 +66,47 @@ def read_requests(path: Path, endpoint: str) -> Iterator[dict[str, Any]]:
         raise BadFileError("invalid_file_format", f"no row is valid: {message}", number)
 
 
-def answered(line: int, custom_id: bytes, status: int, request_id: str, body: bytes) -> Result:
-    response = {"status_code": status, "request_id": request_id, "body": Raw(body)}
-    usage = decode(body).get("usage") or {}
-    prompt = usage.get("prompt_tokens_details") or usage.get("input_tokens_details") or {}
-    output = usage.get("completion_tokens_details") or usage.get("output_tokens_details") or {}
-    counts = (
-        usage.get("prompt_tokens") or usage.get("input_tokens", 0),
-        prompt.get("cached_tokens", 0),
-        usage.get("completion_tokens") or usage.get("output_tokens", 0),
-        output.get("reasoning_tokens", 0),
-    )
-    data, outcome = (
-        _spelt(line, custom_id, response, None),
-        "failed" if status >= 400 else "completed",
-    )
-    return Result(line, outcome, data, dict(zip(TOKENS, counts, strict=True)))
+def answered(row: LineRow, reply: RowReply) -> Result:
+    """The result of a row that has a response. An aborted row has failed, whatever its status."""
+    response = {
+        "status_code": reply.status,
+        "request_id": reply.request_id,
+        "body": Raw(reply.body),
+    }
+    error = None
+    if reply.status < 400 and any(usage.aborted for usage in reply.usages):
+        error = _error(row.line, "request_aborted", "the row was aborted before it had finished")
+    outcome = "failed" if error or reply.status >= 400 else "completed"
+    data = _spelt(row.line, row.custom_id, response, error)
+    return Result(row.line, outcome, data, _tokens(reply), reply.usages)
+
+
+def stopped(row: LineRow, state: str, reply: RowReply) -> Result:
+    """The result of a row that was running when its batch reached `state`."""
+    error = _error(row.line, f"batch_{state}", f"the batch was {state} while this row ran")
+    data = _spelt(row.line, row.custom_id, None, error)
+    return Result(row.line, "stopped", data, _tokens(reply), reply.usages)
 
 
 def unanswered(line: int, custom_id: bytes, code: str, message: str) -> Result:
-    error = {"code": code, "message": f"line {line}: {message}"}
-    return Result(line, "failed", _spelt(line, custom_id, None, error), {})
+    return Result(line, "failed", _spelt(line, custom_id, None, _error(line, code, message)), {})
+
+
+def _error(line: int, code: str, message: str) -> dict[str, str]:
+    return {"code": code, "message": f"line {line}: {message}"}
+
+
+def _tokens(reply: RowReply) -> dict[str, int]:
+    """What the row is charged. Only its response tells how much of that was reasoning."""
+    shown = decode(reply.body or b"{}").get("usage") or {}
+    output = shown.get("completion_tokens_details") or shown.get("output_tokens_details") or {}
+    counts = (
+        sum(usage.prompt_tokens for usage in reply.usages),
+        sum(usage.cached_tokens for usage in reply.usages),
+        sum(usage.completion_tokens for usage in reply.usages),
+        output.get("reasoning_tokens", 0),
+    )
+    return dict(zip(TOKENS, counts, strict=True))
 
 
 def _spelt(line: int, custom_id: bytes, response: object, error: object) -> bytes:

@@ -69,7 +69,7 @@ class LineRow(Table, table=True):
     batch_id: str = Field(primary_key=True)
     line: int = Field(primary_key=True)
     turn: str  # Lines that begin alike sort together.
-    outcome: str  # Empty, `completed` or `failed`.
+    outcome: str  # Empty, `completed`, `failed`, or `stopped` by a cancel or by expiry.
     custom_id: bytes  # As JSON, like the next.
     data: bytes  # The request's body; and once there is an outcome, the line to write.
 

@@ -1,4 +1,4 @@
-"""A batch's states. Each change is one transaction, so a crash can repeat work but no result."""
+"""A batch's states. Each change is one transaction, so a crash can repeat only work."""
 
 import secrets
 import time
@@ -18,6 +18,8 @@ from admin.db import Database
 from admin.files.models import FileRow
 from admin.files.service import Files
 from admin.stored import Listing
+from admin.usage.ledger import add_usage
+from appliance.access.journal import Usage
 from appliance.access.keys import Key
 from appliance.web.errors import ApiError, conflict, invalid, not_found
 
@@ -123,7 +125,7 @@ class Batches:
         return None if row is None or row.outcome else row
 
     def record(self, batch: BatchRow, results: list[Result]) -> BatchRow:
-        """A line keeps its first result. Returns the batch as it is now."""
+        """A line keeps its first result, and is charged for it. Returns the batch as it is now."""
         if not results:
             return self.get(batch.tenant, batch.id)
         with self._database.write() as session:
@@ -131,18 +133,23 @@ class Batches:
             if row.status not in UNFINISHED:
                 return row
             counts = Counter(row.counts)
-            for line, outcome, data, tokens in results:
-                update = sa.update(LineRow).filter_by(batch_id=batch.id, line=line, outcome="")
-                if session.exec(update.values(outcome=outcome, data=data)).rowcount:
-                    counts.update(tokens | {outcome: 1})
+            usages: list[Usage] = []
+            for result in results:
+                update = sa.update(LineRow).filter_by(
+                    batch_id=batch.id, line=result.line, outcome=""
+                )
+                if session.exec(update.values(outcome=result.outcome, data=result.data)).rowcount:
+                    counts.update(result.tokens | {result.outcome: 1})
+                    usages += result.usages
             row.counts = dict(counts)
+            add_usage(self._database, session, usages)
         return row
 
     def conclude(self, batch: BatchRow) -> None:
         """Writes the files, unless lines are left that may still run."""
         is_late = batch.status != "finalizing" and time.time() > batch.expires_at
         state = "cancelled" if batch.status == "cancelling" else "expired" if is_late else ""
-        if self.waiting(batch, ("", 0)):
+        if batch.counts.get("stopped") or self.waiting(batch, ("", 0)):
             if not state:
                 return
         elif batch.status == "in_progress":
@@ -154,7 +161,7 @@ class Batches:
                 _reach(batch, "finalizing")
         with ExitStack() as drafts:
             outputs = self._write(drafts, batch, "output", ["completed"], state)
-            errors = self._write(drafts, batch, "errors", ["failed", ""], state)
+            errors = self._write(drafts, batch, "errors", ["failed", "stopped", ""], state)
             with self._database.write() as session:
                 row = _find(session, batch.tenant, batch.id, lock=True)
                 if row.status in UNFINISHED:  # Otherwise another has dropped lines as we read.

@@ -12,7 +12,7 @@ from appliance.launch.without_torch import hide_torch
 from appliance.telemetry.logs import configure_logs
 from appliance.telemetry.traces import Tracing
 from appliance.web.app import Server
-from appliance.web.gate import for_relays, private_listener
+from appliance.web.gate import private_listener
 
 
 def run(parent: Parent) -> None:
@@ -22,6 +22,7 @@ def run(parent: Parent) -> None:
 
 async def _serve(parent: Parent) -> None:
     from appliance.frontend.app import build_front, create_app
+    from appliance.frontend.batch_rows import BatchRowServer
 
     order = parent.orders.get()
     assert isinstance(order, StartFront)
@@ -30,14 +31,13 @@ async def _serve(parent: Parent) -> None:
     front = build_front(order.config, order.places, order.telemetry, order.number)
     service, routes = front.service, create_app(front)
     app, grpc = routes.observed(tracing), None
-    servers = {Server(app, order.config.http.client_seconds): socket.socket(fileno=order.listener)}
-    if order.number == 0:  # For batches.
-        servers[Server(for_relays(app))] = private_listener(order.places.front_socket)
+    server = Server(app, order.config.http.client_seconds)
     if order.config.grpc_address:
         from appliance.frontend.grpc.server import GrpcServer
 
         grpc = GrpcServer(front, routes, tracing)
-    peers = await front.peers.listen(private_listener(order.places.peer_socket(order.number)))
+    peer_socket = private_listener(order.places.peer_socket(order.number))
+    listeners = [await front.peers.listen(peer_socket)]
     await front.log_settings.apply()  # Only now, so that no change falls between.
     is_serving = asyncio.Event()
 
@@ -45,8 +45,11 @@ async def _serve(parent: Parent) -> None:
         await service.engine.greeting(seconds=0.5)
         if grpc:
             await grpc.start()
+        if order.number == 0:
+            rows = BatchRowServer(app, service.meter)
+            listeners.append(await rows.listen(private_listener(order.places.front_socket)))
         is_serving.set()
-        await asyncio.gather(*(server.serve([end]) for server, end in servers.items()))
+        await server.serve([socket.socket(fileno=order.listener)])
 
     async def announce() -> None:
         await is_serving.wait()
@@ -67,13 +70,13 @@ async def _serve(parent: Parent) -> None:
         await service.drain(drain.seconds)
         # Replies that are complete may still be on their way to a slow reader.
         grace = max(int(deadline - time.monotonic()), 1)
-        for server in servers:
-            server.config.timeout_graceful_shutdown = grace
-            server.should_exit = True
+        server.config.timeout_graceful_shutdown = grace
+        server.should_exit = True
         if grpc:
             await grpc.stop(grace)
         await serving
-        peers.close()
+        for listener in listeners:
+            listener.close()
         for task in background:
             task.cancel()
     tracing.flush()

@@ -14,14 +14,18 @@ import psutil
 import pytest
 
 from admin.batches.claims import Claims
+from admin.batches.lines import Result, stopped
 from admin.batches.models import NewBatch
 from admin.batches.runner import BatchRunner
 from admin.batches.service import Batches
 from admin.files.models import NewFile
 from admin.files.service import Files
+from appliance.access.batch_rows import RowReply
+from appliance.access.journal import Usage
 from appliance.access.keys import ANONYMOUS
 from appliance.web.errors import ApiError
-from tests.support.server import Server, command, environment, wait_for
+from tests.support.ledger import charged
+from tests.support.server import Server, bearer, command, environment, wait_for
 
 TEXT = "/v1/completions"
 ENDED = ("completed", "failed", "cancelled")
@@ -156,7 +160,8 @@ def test_other_endpoints(server, url, body, kind):
 
 
 def test_a_cancel_keeps_what_is_done_even_if_the_file_is_deleted(server):
-    client, endless = server.openai, row("endless", prompt="a", max_tokens=100_000, ignore_eos=True)
+    key, client = client_of(server)
+    endless = row("endless", prompt="a", max_tokens=100_000, ignore_eos=True)
     batch = submit(client, [row(0), endless, row(1)])
     client.files.delete(batch.input_file_id)
     wait_for(lambda: client.batches.retrieve(batch.id).request_counts.completed == 2)
@@ -173,6 +178,9 @@ def test_a_cancel_keeps_what_is_done_even_if_the_file_is_deleted(server):
         2,
         "batch_cancelled",
     )
+    usage = server.usage(key)
+    assert (usage["requests"], usage["aborted_requests"]) == (3, 1)
+    assert usage["completion_tokens"] == batch.usage.output_tokens > 6
     failed, _, _ = finish(client, submit(client, [row(0), row(1), row(0)]))
     (error,) = failed.errors.data
     assert (failed.status, error.line, "duplicate of line 1" in error.message) == (
@@ -180,6 +188,42 @@ def test_a_cancel_keeps_what_is_done_even_if_the_file_is_deleted(server):
         3,
         True,
     )
+
+
+@pytest.mark.parametrize(
+    ("url", "body"),
+    [
+        (TEXT, {"prompt": "a", "max_tokens": 100_000}),
+        ("/v1/chat/completions", {"messages": "hi", "max_tokens": 100_000}),
+        ("/v1/responses", {"input": "hi", "max_output_tokens": 100_000}),
+    ],
+)
+def test_an_aborted_row_is_in_the_error_file_and_is_charged_once(server, url, body):
+    key, client = client_of(server)
+    batch = submit(client, [row("a", url, **body, ignore_eos=True)], url)
+    wait_for(lambda: any(one["completion_tokens"] for one in server.get("/requests")["data"]))
+    control = bearer(server.admin_key)
+    assert server.http.post("/abort_request", json={"abort_all": True}, headers=control).is_success
+    batch, results, (error,) = finish(client, batch)
+    assert batch.request_counts.to_dict() == {"total": 1, "completed": 0, "failed": 1}
+    assert (results, error["error"]["code"]) == ([], "request_aborted")
+    usage = server.usage(key)
+    assert (usage["requests"], usage["aborted_requests"]) == (1, 1)
+    assert usage["aborted_tokens"] == error["response"]["body"]["usage"]["total_tokens"]
+
+
+def test_a_batch_that_expires_while_its_last_row_runs_is_expired(database, tmp_path, monkeypatch):
+    files = Files(database, tmp_path, 10**6)
+    tenant, batches = ANONYMOUS.tenant, Batches(database, files, "")
+    file = files.create(tenant, NewFile(purpose="batch"), "rows", io.BytesIO(row(0).encode()))
+    name = batches.create(ANONYMOUS, NewBatch(input_file_id=file["id"], endpoint=TEXT))["id"]
+    batches.validate(batch := batches.get(tenant, name))
+    monkeypatch.setattr(time, "time", lambda: batch.expires_at + 1)
+    result = stopped(batches.request(batch, 1), "expired", RowReply(499, "id", b"", []))
+    batches.conclude(batches.record(batch, [result]))
+    batch = batches.get(tenant, name)
+    assert batch.status == "expired"
+    assert b"batch_expired" in files.path(batch.error_file_id).read_bytes()
 
 
 def empty_sqlite_log(admin):
@@ -222,7 +266,7 @@ def test_a_batch_whose_appliance_is_gone_is_closed_by_another(database, tmp_path
     claims = Claims(database, other, None, SimpleNamespace(is_in_fleet=False), "other")
     for hours, status in (23, "in_progress"), (25, "expired"):
         monkeypatch.setattr(time, "time", lambda later=now + 3600 * hours: later)
-        asyncio.run(BatchRunner(batches, claims, None, None).reconcile())
+        asyncio.run(BatchRunner(batches, claims, None, None, None).reconcile())
         assert batches.get(key.tenant, name).status == status
     assert b"batch_expired" in other.path(batches.get(key.tenant, name).error_file_id).read_bytes()
 
@@ -243,8 +287,12 @@ def test_a_runner_that_wakes_after_a_takeover_spoils_nothing(database, tmp_path,
     quick.validate(batch)
     with pytest.raises(ApiError, match="taken the batch over"):
         slow.validate(stale)
+    usage = Usage(time.time(), ANONYMOUS.id, tenant, "m", 3, 0, 2)
     for batches, text in (quick, b"first\n"), (slow, b"second\n"):
-        batch = batches.record(batch, [(line, "completed", text, {}) for line in (1, 2, 3)])
+        batch = batches.record(
+            batch, [Result(n, "completed", text, {}, [usage]) for n in (1, 2, 3)]
+        )
+    assert charged(database) == (3, 9, 6)
 
     def overtaken(batch, outcomes, state):
         if outcomes == ["completed"]:
@@ -297,4 +345,9 @@ def test_three_kills_and_a_restore_lose_and_repeat_no_row(tiny, new_url, tmp_pat
                 [],
             )
             assert ended.request_counts.completed == count
+            (usage,) = server.get("/usage", group_by="none")["data"]
+            assert (usage["requests"], usage["completion_tokens"]) == (
+                count,
+                ended.usage.output_tokens,
+            )
         assert server.openai.files.content(batch.input_file_id).text == "\n".join(rows)

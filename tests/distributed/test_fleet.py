@@ -406,7 +406,7 @@ def test_another_node_finishes_a_batch_with_one_result_for_each_row(fleet, end):
     ended, results, errors = finish(clients[other], batch)
     assert ([int(result["custom_id"]) for result in results], errors) == ([*range(count)], [])
     assert (ended.request_counts.completed, "/v1/completions" in other.log) == (count, True)
-    assert other.usage(key)["requests"] < count + 200
+    assert (other.usage(key)["requests"], spent(other, key)) == (count, ended.usage.total_tokens)
 
 
 @pytest.mark.long

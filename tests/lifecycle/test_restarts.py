@@ -4,6 +4,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from tests.admin.test_batches import finish, row, submit
+from tests.support.ledger import BUDGET, Witness, assert_budget_agrees
 from tests.support.server import (
     Server,
     bearer,
@@ -58,16 +60,40 @@ def test_requests_outlive_their_engine_once_with_the_tokens_that_they_would_have
     wait_for(lambda: server.get(f"/profiles/{profile['id']}")["status"] == "failed")
 
 
-def test_the_front(server):
-    key = server.new_key(max_concurrent=1, token_budget=100_100)
+def test_a_stream_that_dies_with_its_front_is_charged_exactly(server):
+    key, control = server.new_key(max_concurrent=1, token_budget=BUDGET), bearer(server.admin_key)
     server.ask(key, 10, 10)
-    with send_and_hold(server, endless_body(), key["secret"]):
-        server.await_running(1)
-        server.kill("front")
-        reply = server.ask(key, 10, 10)  # It waits in the socket's queue.
-    assert reply.headers["x-ratelimit-remaining-tokens"] == "100060"
+    stream = Witness(server, key, n=2)
+    wait_for(lambda: stream.delivered() > 50)
+    pause = server.http.post("/pause_generation", json={"mode": "in_place"}, headers=control)
+    assert pause.is_success
+    (request,) = server.get("/requests")["data"]
+    wait_for(lambda: stream.delivered() == request["completion_tokens"])
+    server.kill("front")
+    # This waits in the socket's queue.
+    assert server.http.post("/continue_generation", json={}, headers=control).is_success
+    usage = server.usage(key)
+    assert (usage["requests"], usage["aborted_requests"]) == (2, 1)
+    assert usage["prompt_tokens"] == 10 + Witness.PROMPT_TOKENS
+    assert usage["completion_tokens"] == 10 + stream.delivered()
+    assert_budget_agrees(server, key)
+    assert server.ask(key).status_code == 200
     server.wait_until_idle()
-    assert server.usage(key)["requests"] == 2
+
+
+def test_a_prompt_that_dies_with_its_front_is_charged_as_far_as_it_was_computed(server):
+    key = server.new_key()
+    with send_and_hold(server, endless_body(90_000), key["secret"]):
+        wait_for(lambda: server.state()["num_used_tokens"] > 3 * chunk_size(server))
+        server.kill("front")
+    server.wait_until_idle()
+    usage = server.usage(key)
+    assert (usage["requests"], usage["completion_tokens"]) == (1, 0)
+    assert 0 < usage["prompt_tokens"] < 90_000
+
+
+def chunk_size(server):
+    return server.http.get("/server_info").json()["chunked_prefill_size"]
 
 
 def test_inference_and_limits_go_on_while_admin_is_down(server):
@@ -80,6 +106,27 @@ def test_inference_and_limits_go_on_while_admin_is_down(server):
     assert server.restarts("admin") == 1
     assert (server.usage(key)["requests"], server.ask(key, 1, 1).status_code) == (3, 429)
     assert server.http.post("/flush_cache", headers=bearer(server.admin_key)).status_code == 200
+
+
+def test_batch_rows_that_run_again_after_admins_death_are_charged_once(server):
+    key = server.new_key(token_budget=BUDGET)
+    client = server.openai.with_options(api_key=key["secret"])
+    rows = [row(i, prompt=[7] * 5, max_tokens=60, ignore_eos=True) for i in range(20)]
+    batch, admin = submit(client, rows), server.children()["admin"]
+    wait_for(lambda: server.state()["num_running_reqs"])
+    admin.suspend()
+    server.wait_until_idle()  # Rows have finished, and admin will never store them.
+    server.kill("admin", admin)
+    wait_for(lambda: server.restarts("admin"))
+    batch, results, _ = finish(client, batch)
+    assert server.log.count("POST /v1/completions 200") > len(results) == 20
+    usage = server.usage(key)
+    assert (usage["requests"], usage["prompt_tokens"], usage["completion_tokens"]) == (
+        20,
+        100,
+        1200,
+    )
+    assert_budget_agrees(server, key)
 
 
 @pytest.mark.long

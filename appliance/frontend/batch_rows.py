@@ -1,0 +1,88 @@
+"""Runs the batch rows that admin sends, through the application that serves any request."""
+
+import asyncio
+import logging
+import socket
+from contextlib import closing, suppress
+
+from starlette.types import ASGIApp, Message, Scope
+
+from appliance.access.batch_rows import RowReply, RowRequest, read_message, write_message
+from appliance.frontend.metering import Meter
+from appliance.web.exchange import exchange_of
+from appliance.web.gate import RELAYED
+
+log = logging.getLogger(__name__)
+
+
+class BatchRowServer:
+    """The frontend's end of the connections that `appliance.access.batch_rows` describes."""
+
+    def __init__(self, app: ASGIApp, meter: Meter) -> None:
+        self._app = app
+        self._meter = meter
+        self._tasks: set[asyncio.Task[None]] = set()
+
+    async def listen(self, listener: socket.socket) -> asyncio.AbstractServer:
+        return await asyncio.start_unix_server(
+            self._accept, sock=listener, backlog=socket.SOMAXCONN
+        )
+
+    def _accept(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        task = asyncio.create_task(self._serve(reader, writer))
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+
+    async def _serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        with closing(writer), suppress(OSError, EOFError):  # Admin has died.
+            row = await read_message(reader, RowRequest)
+            stopped = asyncio.Event()
+            hang_up = asyncio.create_task(_until_hang_up(reader, stopped))
+            scope = _scope(row)
+            body = await self._call(scope, row.body, stopped)
+            exchange = exchange_of(scope)
+            async with self._meter.row_usage(exchange) as usages:
+                if not hang_up.done():
+                    write_message(writer, RowReply(exchange.status, exchange.id, body, usages))
+                await hang_up
+
+    async def _call(self, scope: Scope, body: bytes, stopped: asyncio.Event) -> bytes:
+        """Returns the response's body. To the application, a stop is a client that has left."""
+        unread: list[Message] = [{"type": "http.request", "body": body}]
+        response = bytearray()
+
+        async def receive() -> Message:
+            if unread:
+                return unread.pop()
+            await stopped.wait()
+            return {"type": "http.disconnect"}
+
+        async def send(message: Message) -> None:
+            response.extend(message.get("body", b""))
+
+        try:
+            await self._app(scope, receive, send)
+        except Exception:  # The application has answered with 500, and leaves the log to us.
+            log.exception("A batch's row failed")
+        return bytes(response)
+
+
+async def _until_hang_up(reader: asyncio.StreamReader, stopped: asyncio.Event) -> None:
+    with suppress(OSError):
+        while await reader.read(1):
+            stopped.set()
+    stopped.set()
+
+
+def _scope(row: RowRequest) -> Scope:
+    return {
+        "type": "http",
+        "method": "POST",
+        "path": row.path,
+        "query_string": b"",
+        "headers": [
+            (b"content-type", b"application/json"),
+            (b"content-length", b"%d" % len(row.body)),
+        ],
+        RELAYED: row.key_id,
+    }
