@@ -51,7 +51,7 @@ class GenerationService:
     ) -> None:
         self.engine = engine
         self._keys = keys
-        self._meter = meter
+        self.meter = meter
         self._grammars = grammars
         self._vocabulary = vocabulary
         self._max_queued = max_queued
@@ -115,13 +115,14 @@ class GenerationService:
         size, room = _media_bytes(call), limits.MAX_OPEN_MEDIA_BYTES
         if size and not self._holdings.admits(Kind.MEDIA_BYTES, key.tenant, size, room):
             raise unavailable("too many media are waiting: try again")
-        reservation, jobs = self._meter.reserve(key, call.jobs, call.is_offline)
+        reservation, jobs = self.meter.reserve(key, call.jobs, call.is_offline)
         call = dataclasses.replace(call, caller=key, jobs=jobs)
         generation = Generation(call, self._vocabulary, self.engine.reserve_ids(count))
         generation.headers |= reservation.headers
         if unenforced := {name for job in jobs if job.rule for name in job.rule.unenforced}:
             generation.headers["x-unenforced-keywords"] = ", ".join(sorted(unenforced))
         self._live[generation] = reservation
+        self.meter.start(generation)
         self._holdings.add(_queue(call), key.tenant, count)
         if size:
             self._holdings.add(Kind.MEDIA_BYTES, key.tenant, size)
@@ -237,8 +238,10 @@ class GenerationService:
                     if choice.last_token_at:
                         if not generation.call.is_offline:
                             then, count = choice.last_token_at, len(output.tokens)
-                            # Tokens that come together share their wait.
-                            earlier += [then + (now - then) * (1 - 1 / count)] * count
+                            if count == 1:
+                                earlier.append(then)
+                            else:  # Tokens that come together share their wait.
+                                earlier += [then + (now - then) * (1 - 1 / count)] * count
                     elif not generation.first_token_at:
                         generation.first_token_at = now
                         self._observer.first_token(generation, now)
@@ -252,6 +255,7 @@ class GenerationService:
                         stopped.append(output.id)
                     if not generation.unfinished:
                         self._settle(generation)
+        self.meter.count(report.outputs)
         if report.state and (label := report.state.weight_version) != self._labels.get(replica):
             self._labels[replica] = label
             for _, choice in self._open.values():
@@ -322,7 +326,7 @@ class GenerationService:
         generation.ended_at = time.monotonic()
         if size := _media_bytes(generation.call):
             self._holdings.add(Kind.MEDIA_BYTES, generation.call.caller.tenant, -size)
-        usage = self._meter.settle(self._live.pop(generation), generation)
+        usage = self.meter.settle(self._live.pop(generation), generation)
         self._observer.settled(generation, usage)
         self._inspector.settled(generation)
 

@@ -83,7 +83,7 @@ def timed(work: Callable[[], object], times: int) -> list[float]:
 def request_overhead(database: Database, folder: Path) -> None:
     """All that a front does for a key: find it, reserve, settle and write the journal."""
     KeyPublisher(database, folder / "keys", []).sync()
-    ring, journal = KeyRing(folder / "keys"), Journal(folder / "spare-journal")
+    ring, journal = KeyRing(folder / "keys"), Journal(folder / "spare-journal", folder)
     gate, meter = Gate("data", ring, journal, 0), Meter(QuotaTable(folder / "quotas"), journal)
     jobs = [Job(EngineRequest(0, [1] * 128, Sampling(256)), TextOptions(), "m")]
     exchange = Exchange(
@@ -98,6 +98,7 @@ def request_overhead(database: Database, folder: Path) -> None:
         request = Request({"type": "http", "headers": [header]})
         gate.admit(request, [Scope.INFERENCE])
         reservation, _ = meter.reserve(ring.current(request.state.caller.id) or sys.exit(), jobs)
+        meter.start(generation)
         meter.settle(reservation, generation)
 
     spans = timed(one, 30_000)
