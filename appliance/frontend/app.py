@@ -1,6 +1,7 @@
 """The data port's application."""
 
 import time
+from pathlib import Path
 
 from fastapi.middleware.cors import CORSMiddleware
 
@@ -69,7 +70,7 @@ def build_front(
     jobs = JobBuilder(config, Seeds(places.seeds, config.requests.random_seed))
     engine = BarrierClient(config.watchdog_seconds, config.routing, peers)
     vocabulary = jobs.encoder("text").vocabulary if config.text else None
-    keys, journal = KeyRing(places.keys), Journal(places.data.journal)
+    keys, journal = KeyRing(places.keys), Journal(places.data.journal, Path(places.links_dir))
     observer = Observer(telemetry, vocabulary, config.log_requests, config.log_requests_level)
     service = GenerationService(
         engine,
