@@ -74,7 +74,9 @@ class Services:
         self.files = Files(database, places.data.files, config.tenant_file_bytes)
         self.batches = Batches(database, self.files, config.served_name)
         claims = Claims(database, self.files, self.publisher, config, start_id)
-        self.batch_runner = BatchRunner(self.batches, claims, engine, places.front_socket)
+        self.batch_runner = BatchRunner(
+            self.batches, claims, self.budgets, engine, places.front_socket
+        )
         self.nodes = Nodes(database, self.catalog, self.follower, config, start_id)
         self.requests = Requests(peers, self.journal)
         self.exposition = Exposition(places.metrics, telemetry, engine, self._gauges)
