@@ -34,8 +34,8 @@ class Output(Struct, array_like=True, gc=False):
     admitted: bool = False  # It has left the queue, for the first time.
     drafts: int = 0  # That the step verified. Each token but the first is one that stood.
     preemptions: int = 0  # So far. Not only with `finish`, since the engine may die before it.
+    prompt_tokens: int = 0  # Computed or cached so far. Set with `finish`, and after each chunk.
     # Set with `finish`:
-    prompt_tokens: int = 0  # Fewer than the prompt has, if it was aborted on the way.
     error: str = ""  # With `Finish.ERROR`. Empty means that the model gave no finite logit.
     is_refusal: bool = False  # The error lies in the request.
     is_partners: bool = False  # The error lies with the other worker, or on the way to it.

@@ -315,8 +315,9 @@ class Scheduler:
             output.scores = [result.scores[row + i] for i in range(len(output.tokens) or 1)]
         if any(isnan(s.logprob) for s in (output.scores or []) + (output.prompt_scores or [])):
             output = Output(sequence.id, [], sequence.cached_tokens, Finish.ERROR)
-        if output.tokens or output.finish or output.prompt_scores or output.hidden or output.routes:
-            self._outputs[sequence.request.front].append(output)
+        if not output.tokens:  # A chunk of the prompt is reported too, so that it can be charged.
+            output.prompt_tokens = min(sequence.computed, len(sequence.request.prompt))
+        self._outputs[sequence.request.front].append(output)
         if output.finish:
             self._finish(sequence, output)
         return len(output.tokens)
