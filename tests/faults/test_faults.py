@@ -2,7 +2,6 @@
 
 import json
 import os
-import resource
 import sqlite3
 import time
 from contextlib import ExitStack, closing
@@ -12,6 +11,8 @@ import pytest
 
 from tests.support.adapters import save_adapter
 from tests.support.crowd import Crowd
+from tests.support.disks import fill, small_disk
+from tests.support.ledger import BUDGET, Witness, assert_budget_agrees
 from tests.support.server import (
     ROOT,
     Server,
@@ -24,7 +25,8 @@ from tests.support.server import (
 from tests.support.weights import perturbed
 
 pytestmark = pytest.mark.long
-ROWS, POISON = 60, 311
+ROWS, ROW_TOKENS, POISON = 400, 24, 311
+UNSENT_TOKENS = 100  # The most that a front may have counted, and not yet sent.
 # An allocator's failure, for one prompt, where the real one would come from.
 OUT_OF_MEMORY = f"""
 import sys, time
@@ -49,6 +51,7 @@ class Site:
         (folder / "sitecustomize.py").write_text(OUT_OF_MEMORY)
         ports = "--port", free_port(), "--admin-port", free_port()
         own = "--watchdog-timeout", 3, "--import-root", folder, "--log-level-http", "warning"
+        own += "--max-running-requests", 16, "--drain-timeout", 3
         own += "--otlp-traces-endpoint", f"http://127.0.0.1:{free_port()}"
         env, self.stack = {"PYTHONPATH": os.pathsep.join(map(str, [folder, ROOT]))}, ExitStack()
         self._new = lambda: self.stack.enter_context(
@@ -69,6 +72,13 @@ class Site:
         self.server.process.wait()
         self.server = self._new()
 
+    def restart(self, while_stopped=lambda: None):
+        self.server.process.terminate()
+        assert self.server.process.wait(60) == 0
+        assert "records are lost" not in self.server.log
+        while_stopped()
+        self.server = self._new()
+
 
 @pytest.fixture(scope="module")
 def site(endless, tmp_path_factory):
@@ -78,7 +88,7 @@ def site(endless, tmp_path_factory):
 
 
 def start_batch(server, key):
-    body = {"model": "a", "prompt": "The quick", "max_tokens": 8}
+    body = {"model": "a", "prompt": [7] * 5, "max_tokens": ROW_TOKENS, "ignore_eos": True}
     rows = [
         {"custom_id": str(i), "method": "POST", "url": "/v1/completions", "body": body}
         for i in range(ROWS)
@@ -92,11 +102,17 @@ def start_batch(server, key):
     ).id
 
 
-def survives(site, fault, breaks_calls=False):
-    owner, crowd = site.server.new_key(), Crowd(site.server)
-    batch = start_batch(site.server, owner)
+def survives(site, fault, breaks_calls=False, uncharged_seconds=0):
+    owner, watcher = (site.server.new_key(token_budget=BUDGET) for _ in range(2))
+    crowd, batch = Crowd(site.server), start_batch(site.server, owner)
+    stream = Witness(site.server, watcher)
     with crowd:
         wait_for(lambda: crowd.counts["answered"] > 4 and crowd.made_keys)
+        wait_for(lambda: stream.delivered(uncharged_seconds) > UNSENT_TOKENS)
+        if uncharged_seconds:  # That wait may have outlasted the batch.
+            owner = site.server.new_key(token_budget=BUDGET)
+            batch = start_batch(site.server, owner)
+        assert wait_for(lambda: site.server.usage(owner)["requests"]) < ROWS
         fault()
         server, answered, made = site.server, crowd.counts["answered"], len(crowd.made_keys)
         wait_for(
@@ -105,10 +121,19 @@ def survives(site, fault, breaks_calls=False):
     assert crowd.wrong == []
     assert breaks_calls or not crowd.counts["broken"]
 
-    # A reply that broke on its way may have been charged.
+    delivered = stream.finish(server)
+    usage = server.usage(watcher)
+    assert (usage["requests"], usage["prompt_tokens"]) == (1, Witness.PROMPT_TOKENS)
+    assert stream.delivered(uncharged_seconds) <= usage["completion_tokens"]
+    assert usage["completion_tokens"] <= delivered + (UNSENT_TOKENS if stream.is_broken else 0)
+
+    # A reply that broke on its way is charged for some or all of its tokens.
     usage, counts = server.usage(crowd.key), crowd.counts
     assert counts["answered"] <= usage["requests"] <= counts["answered"] + counts["broken"]
-    assert usage["completion_tokens"] == 40 * usage["requests"]
+    whole = usage["requests"] - usage["aborted_requests"]
+    tokens = usage["prompt_tokens"] + usage["completion_tokens"]
+    assert whole >= counts["answered"] and tokens - usage["aborted_tokens"] == 60 * whole
+    assert usage["aborted_tokens"] <= 60 * usage["aborted_requests"]
     for key in crowd.made_keys:
         assert [found["id"] for found in server.get("/keys", name=key["name"])["data"]] == [
             key["id"]
@@ -121,14 +146,18 @@ def survives(site, fault, breaks_calls=False):
     assert sorted(int(json.loads(line)["custom_id"]) for line in lines.splitlines()) == list(
         range(ROWS)
     )
+    rows = server.usage(owner)
+    assert (rows["requests"], rows["prompt_tokens"]) == (ROWS, 5 * ROWS)
+    assert rows["completion_tokens"] == ROW_TOKENS * ROWS
     wait_for(lambda: server.get("/adapters/a")["residency"] == "device")
     assert [v["version"] for v in server.get("/weight-versions")["data"] if v["active"]] == ["v1"]
 
     server.wait_until_idle()
     assert server.get("/requests")["total"] == 0
-    spent = usage["prompt_tokens"] + usage["completion_tokens"]
+    for key in owner, watcher, crowd.key:
+        assert_budget_agrees(server, key)
     server.admin.patch(
-        f"/keys/{crowd.key['id']}", json={"token_budget": spent + 8, "max_concurrent": 1}
+        f"/keys/{crowd.key['id']}", json={"token_budget": tokens + 8, "max_concurrent": 1}
     )
     assert [server.ask(crowd.key).status_code for _ in range(2)] == [
         200,
@@ -142,7 +171,11 @@ def test_a_killed_process(site, role):
 
 
 def test_a_killed_tree(site):
-    survives(site, site.kill_tree, breaks_calls=True)
+    survives(site, site.kill_tree, breaks_calls=True, uncharged_seconds=5)
+
+
+def test_a_clean_stop(site):
+    survives(site, site.restart, breaks_calls=True)
 
 
 def test_a_frozen_engine(site):
@@ -162,31 +195,25 @@ def test_a_locked_database(site):
     survives(site, lock)
 
 
-def test_a_full_disk(endless, tmp_path):
-    """No file of the front's or of admin's may grow."""
+@pytest.mark.parametrize("then", ["wait", "kill the front", "stop"])
+def test_a_full_disk(endless, tmp_path, then):
+    def fault():
+        filler = fill(disk)
+        wait_for(lambda: site.server.get("/status")["database"] == "down" or not fill(disk))
+        time.sleep(2)
+        if then == "stop":
+            site.restart(while_stopped=filler.unlink)
+            return
+        if then == "kill the front":
+            site.server.kill("front")
+            wait_for(lambda: site.server.restarts("front"))
+        filler.unlink()
+        wait_for(lambda: site.server.get("/status")["database"] == "up")
 
-    def journal_bytes():
-        return max(path.stat().st_size for path in site.server.data.glob("journal/*.jsonl"))
-
-    def fill():
-        writers = [site.server.children()[role] for role in ("front", "admin")]
-        key = site.server.new_key()
-        while journal_bytes() < 64 << 10:  # The limit holds for metrics in shared memory too.
-            site.server.ask(key, count=1)
-        limits, size = resource.getrlimit(resource.RLIMIT_FSIZE), journal_bytes() + 2000
-        try:
-            for writer in writers:
-                writer.rlimit(resource.RLIMIT_FSIZE, (size, limits[1]))
-            wait_for(lambda: site.server.get("/status")["database"] == "down")
-            wait_for(lambda: journal_bytes() == size)
-            time.sleep(2)
-        finally:
-            for writer in writers:
-                writer.rlimit(resource.RLIMIT_FSIZE, limits)
-
-    site = Site(endless, tmp_path)
-    with site.stack:
-        survives(site, fill)
+    with small_disk(tmp_path / "data", 64 << 20) as disk:
+        site = Site(endless, tmp_path)
+        with site.stack:
+            survives(site, fault, breaks_calls=then != "wait")
 
 
 def test_a_request_that_runs_the_device_out_of_memory_fails_alone(site):

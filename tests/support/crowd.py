@@ -7,6 +7,7 @@ from contextlib import suppress
 
 import httpx
 
+from tests.support.ledger import BUDGET
 from tests.support.server import bearer, events
 
 
@@ -14,7 +15,7 @@ class Crowd:
     """Each request has one of a few seeds, so that every reply has a known right answer."""
 
     def __init__(self, server, callers=4):
-        self.server, self.key = server, server.new_key()
+        self.server, self.key = server, server.new_key(token_budget=BUDGET)
         self.counts, self.made_keys, self.wrong = Counter(), [], []
         self._answers = [
             server.post("/generate", **self._body(seed))["output_ids"] for seed in range(4)
