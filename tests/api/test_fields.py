@@ -16,6 +16,7 @@ from appliance.frontend.native.request import GenerateRequest, SamplingParams
 from appliance.frontend.openai.chat_request import ChatRequest
 from appliance.frontend.openai.completions import CompletionRequest
 from appliance.frontend.responses.request import ResponsesRequest
+from tests.admin.test_batches import finish, row, submit
 from tests.support.gateways import Scheduler, fault
 from tests.support.models import BOS, save_model
 from tests.support.server import Server
@@ -268,3 +269,13 @@ def test_embeddings_honour_vllms_fields(tmp_path):
         assert headers["x-truncated-prompts"] == "1"
         assert "x-truncated-prompts" not in whole_headers
         assert whole_headers[IGNORED] == "temperature"
+
+
+def test_the_rows_of_a_batch_honour_and_refuse_as_calls_do(server):
+    rows = [
+        row("honoured", prompt="hi", guided_choice=["yes"]),
+        row("refused", prompt="hi", bad_words=["a"]),
+    ]
+    _, (result,), (error,) = finish(server.openai, submit(server.openai, rows))
+    assert result["response"]["body"]["choices"][0]["text"] == "yes"
+    assert (error["custom_id"], error["response"]["body"]["param"]) == ("refused", "bad_words")
