@@ -19,6 +19,7 @@ from appliance.protocol.commands import (
     Action,
     Command,
     Compile,
+    Fault,
     Flush,
     LocateAdapters,
     PinAdapters,
@@ -31,7 +32,7 @@ from appliance.protocol.commands import (
 )
 from appliance.protocol.messages import HEARTBEAT_SECONDS, Abort, Hello, Rates, Report, ToEngine
 from appliance.protocol.output import Output
-from appliance.protocol.plan import PAGE_SIZE, Grammar
+from appliance.protocol.plan import PAGE_SIZE, Grammar, PrerequisiteError
 from appliance.protocol.request import Request
 from appliance.protocol.weights import TrainerAction
 from appliance.telemetry.logs import set_log_level
@@ -166,7 +167,9 @@ class EngineServer:
             self._compiling.remove(entry)
             peer, command_id, ticket = entry
             error = ticket.exception()
-            self._send(peer, Ack(command_id, refusal=(str(error), "bad") if error else None))
+            is_refusal = isinstance(error, PrerequisiteError) and error.is_refusal
+            fault: Fault = "bad" if is_refusal else "late"
+            self._send(peer, Ack(command_id, refusal=(str(error), fault) if error else None))
         while self._flushing and self._flushing[0][3].done():
             peer, command_id, tokens, on_disk = self._flushing.pop(0)
             if error := on_disk.exception():
