@@ -161,7 +161,7 @@ class Settings(BaseModel):
     reasoning_parser: str | None = None
     """The format of the model's thoughts, or `none`. Default: chosen from its template."""
     grammar_timeout: Annotated[float, Field(gt=0, le=600)] = 10
-    """Seconds in which a schema, pattern or grammar must compile."""
+    """Seconds of CPU time in which a schema, pattern or grammar must compile."""
     grammar_cache_bytes: Count = 512 << 20
     """Memory for compiled grammars that no request is using."""
     is_embedding: bool = False

@@ -42,7 +42,7 @@ class Scoring(Struct, frozen=True):
 class Constraint(Struct, frozen=True):
     """Only what a grammar allows is sampled."""
 
-    tag: str  # One of xgrammar's structural tags, as JSON.
+    tag: str  # A structural tag as JSON, for `grammar.compiler`.
     end_ids: frozenset[int]  # The stop ids that have no text. They come only where it may end.
     linger: int = 0  # For this many tokens, it ends only if nothing else is allowed.
 
