@@ -26,6 +26,7 @@ from appliance.protocol.client import EngineClient, EngineUnavailableError
 from appliance.protocol.messages import EngineInfo, Report
 from appliance.protocol.output import Finish, Output
 from appliance.protocol.replica import Replica
+from appliance.protocol.request import Request
 from appliance.protocol.weights import State
 from appliance.web.barrier import serve_barrier
 from appliance.web.errors import ApiError, invalid, unauthorized, unavailable
@@ -128,21 +129,9 @@ class GenerationService:
             self._holdings.add(Kind.MEDIA_BYTES, key.tenant, size)
         try:
             for choice in generation.choices:
-                sequence_id, request = generation.first_id + choice.index, choice.request
-                self._open[sequence_id] = generation, choice
+                self._open[generation.first_id + choice.index] = generation, choice
                 if choice.leader is choice:
-                    identity = replace(request.identity, tenant=key.tenant)
-                    owner = {"identity": identity, "weight": key.weight, "front": self.engine.front}
-                    # A request's two halves must be in the same order on both of their workers.
-                    patience = None if request.room else self._patience.patience(key.tenant)
-                    choice.request = replace(
-                        request,
-                        id=sequence_id,
-                        is_offline=call.is_offline,
-                        arrived_at=generation.submitted_at,
-                        patience=None if call.is_offline else patience,
-                        **owner,
-                    )
+                    choice.request = self._engine_request(generation, choice)
                     replica = self.engine.submit(choice.request)
                 choice.replica, choice.versions[0] = replica.number, replica.state.weight_version
             if call.exchange.arrived < self._aborted_before:  # It was still being prepared then.
@@ -200,6 +189,23 @@ class GenerationService:
             if revoked := {key_id for key_id in key_ids if self._keys.current(key_id) is None}:
                 for generation in [g for g in self._live if g.call.caller.id in revoked]:
                     self._fail(generation, unauthorized("the API key was revoked"))
+
+    def _engine_request(self, generation: Generation, leader: Choice) -> Request:
+        """A prompt's request, with its id, its owner, and what decides its turn."""
+        call, request = generation.call, leader.request
+        tenant = call.caller.tenant
+        # A request's two halves must be in the same order on both of their workers.
+        keeps_order = call.is_offline or request.room is not None
+        return replace(
+            request,
+            id=generation.first_id + leader.index,
+            identity=replace(request.identity, tenant=tenant),
+            weight=call.caller.weight,
+            front=self.engine.front,
+            is_offline=call.is_offline,
+            arrived_at=generation.submitted_at,
+            patience=None if keeps_order else self._patience.patience(tenant),
+        )
 
     def _learn_patience(self, generation: Generation) -> None:
         if generation.error or generation.call.is_offline:
