@@ -12,14 +12,13 @@ from appliance.frontend.body import Body, Screening
 from appliance.frontend.call_limits import CallLimits
 from appliance.frontend.json_budget import JsonBudget
 from appliance.frontend.translation import renamed
-from appliance.frontend.turns import Preparation, TenantSlots
+from appliance.frontend.turns import JSON_BYTES, Preparation, TenantSlots
 from appliance.web.bodies import ParsedRequest, parse_body, read_body, read_request
 from appliance.web.errors import invalid
 from appliance.web.exchange import exchange_of
 from appliance.web.routing import GuardedRoute, caller_of
 
 B = TypeVar("B", bound=Body)
-_JSON_BYTES = 16  # Bytes of JSON that are validated in the time that one of text is tokenized.
 _LARGE_BODIES_PER_TENANT = 16  # In memory and not yet prepared. Further ones are not read yet.
 
 
@@ -60,7 +59,7 @@ class Intake:
         is_slow: bool = False,
     ) -> B:
         """The body that a route makes out of its own, validated in the tenant's turn."""
-        size = len(await request.body()) // _JSON_BYTES
+        size = len(await request.body()) // JSON_BYTES
         return await self._preparation.run(
             request, size, lambda: model.read(make_fields(), request.state.screening), is_slow
         )
@@ -81,7 +80,7 @@ class Intake:
                 raise invalid("body", str(error)) from None
             return _validated(route, parse_body(raw), screening)
 
-        body = await self._preparation.run(request, len(raw) // _JSON_BYTES, work)
+        body = await self._preparation.run(request, len(raw) // JSON_BYTES, work)
         return ParsedRequest(request, raw, body)
 
 

@@ -41,10 +41,6 @@ class TranslatedRequest(Body):
         return fields | {"chat_fields": chat_fields}
 
 
-def extras(body: TranslatedRequest) -> dict[str, Any]:
-    return body.chat_fields
-
-
 @contextmanager
 def renamed(names: Mapping[str, str]) -> Iterator[None]:
     """Puts the caller's name for a field, which `names` gives for ours, into any error."""

@@ -13,6 +13,7 @@ from appliance.web.routing import caller_of
 
 T = TypeVar("T")
 ID_BYTES = 128  # Bytes of ids that count as one of text: they are checked far faster.
+JSON_BYTES = 16  # Bytes of JSON that are validated in the time that one of text is tokenized.
 _INLINE_BYTES = 1 << 10  # So much text is tokenized in about the time that a thread takes to wake.
 _QUICK_BYTES = 8 << 10  # And so much in a few milliseconds.
 _THREADS = 6
@@ -73,12 +74,10 @@ class Preparation:
         self._slow = FairPool("prepare")
 
     async def run(
-        self, request: Request | None, size: int, work: Callable[[], T], is_slow: bool = False
+        self, request: Request, size: int, work: Callable[[], T], is_slow: bool = False
     ) -> T:
         """`size` is the work's cost, as bytes of text to tokenize."""
         if size <= _INLINE_BYTES and not is_slow:
             return work()
         pool = self._slow if is_slow or size > _QUICK_BYTES else self._quick
-        if request is None:
-            return await pool.run("", work)
         return await pool.run(caller_of(request).tenant, work, request.is_disconnected)

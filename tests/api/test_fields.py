@@ -232,9 +232,7 @@ def test_an_unknown_field_is_named_in_a_header(server, path, stream):
     fields = {"temprature": 0, "a\r\nSet-Cookie: é,": 1, "custom_params": {"mine": 1}}
     response = send(server, path, **fields, max_tokens=1, stream=stream)
     names = "temprature, a%0D%0ASet-Cookie%3A%20%C3%A9%2C, custom_params.mine"
-    # Responses reads its chat fields after its own.
-    assert response.status_code == 200
-    assert response.headers[IGNORED] in (names, names.rpartition(", ")[0] * (path == RESPONSES))
+    assert (response.status_code, response.headers[IGNORED]) == (200, names)
 
 
 def test_the_header_is_bounded_and_reaches_every_kind_of_route(server):

@@ -59,12 +59,9 @@ async def prepare_chat(
     return Call(caller, exchange, jobs, interval, body.rid or name)
 
 
-async def prompt_tokens(
-    body: ChatRequest, front: FrontContext, request: Request | None = None
-) -> list[int]:
+async def prompt_tokens(body: ChatRequest, front: FrontContext, request: Request) -> list[int]:
     """Even if they would not fit the context."""
-    tenant = caller_of(request).tenant if request else ""
-    media = await front.media.load(tenant, body.attachments)
+    media = await front.media.load(caller_of(request).tenant, body.attachments)
 
     def work() -> list[int]:
         return front.jobs.fill(body.to_prompt(front.jobs, must_fit=False), media).tokens

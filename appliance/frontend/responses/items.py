@@ -166,6 +166,7 @@ def with_ids(items: list[Item]) -> list[Item]:
 def as_messages(items: list[Item]) -> list[dict[str, Any]]:
     """An assistant's thought, text and calls are several items, and one message."""
     messages: list[dict[str, Any]] = []
+    texts: dict[tuple[int, str], list[str]] = {}  # By message and field.
     answered = {item["call_id"] for item in items if item["type"] == "function_call_output"}
     for item in items:
         if item["type"] == "function_call" and item["status"] != "completed":  # It was cut short.
@@ -188,7 +189,9 @@ def as_messages(items: list[Item]) -> list[dict[str, Any]]:
             messages[-1]["tool_calls"].append({"id": item["call_id"], "function": function})
         elif text:
             key = "content" if item["type"] == "message" else "reasoning_content"
-            messages[-1][key] = "\n".join(filter(None, [messages[-1].get(key), text]))
+            texts.setdefault((len(messages) - 1, key), []).append(text)
+    for (index, key), pieces in texts.items():
+        messages[index][key] = "\n".join(pieces)
     return messages
 
 

@@ -21,7 +21,8 @@ from appliance.frontend.responses.events import ResponseEvents
 from appliance.frontend.responses.items import Item, with_ids
 from appliance.frontend.responses.records import Record
 from appliance.frontend.responses.request import ResponsesRequest
-from appliance.frontend.translation import extras, renamed
+from appliance.frontend.translation import renamed
+from appliance.frontend.turns import JSON_BYTES
 from appliance.web.errors import ApiError, invalid
 from appliance.web.routing import caller_of, needs, new_router
 
@@ -57,7 +58,7 @@ async def create_response(
         await until_sent.enter_async_context(front.responses.reserve(request, size))
         record.set_input(items)
     with renamed(_NAMES):
-        chat = ChatRequest.read(extras(await request.json()) | body.as_chat(items))
+        chat = await _as_chat(body, items, request, front)
         call = await prepare_chat(
             chat, request, front, name, has_history=len(items) > len(body.input)
         )
@@ -88,8 +89,8 @@ async def count_input_tokens(
     front.models.choose(caller_of(request), body.model)
     items = await _items(body, request, front)
     with renamed(_NAMES):
-        chat = ChatRequest.read(extras(await request.json()) | body.as_chat(items))
-        prompt = await prompt_tokens(chat, front)
+        chat = await _as_chat(body, items, request, front)
+        prompt = await prompt_tokens(chat, front, request)
     return {"object": "response.input_tokens", "input_tokens": len(prompt)}
 
 
@@ -162,10 +163,28 @@ async def _poll(record: Record, front: Front) -> dict[str, Any]:
     return response
 
 
+async def _as_chat(
+    body: ResponsesRequest, items: list[Item], request: Request, front: Front
+) -> ChatRequest:
+    has_history = len(items) > len(body.input)
+    return await front.intake.validate(
+        request, ChatRequest, lambda: body.as_chat(items), is_slow=has_history
+    )
+
+
 async def _items(body: ResponsesRequest, request: Request, front: Front) -> list[Item]:
-    own = [given.item() for given in body.input]
-    if (name := body.previous_response_id) is None:
-        return with_ids(own)
+    history = await _history(body.previous_response_id, request, front)
+
+    def work() -> list[Item]:
+        return with_ids([*history, *(given.item() for given in body.input)])
+
+    size = len(await request.body()) // JSON_BYTES
+    return await front.preparation.run(request, size, work, is_slow=bool(history))
+
+
+async def _history(name: str | None, request: Request, front: Front) -> list[Item]:
+    if name is None:
+        return []
     try:
         earlier, items = await (await _record(name, request, front)).load(with_items=True)
     except ApiError as error:
@@ -174,7 +193,7 @@ async def _items(body: ResponsesRequest, request: Request, front: Front) -> list
         raise
     if earlier["status"] in ("queued", "in_progress"):
         raise invalid("previous_response_id", "that response has not finished")
-    return with_ids([*items, *earlier["output"], *own])
+    return [*items, *earlier["output"]]
 
 
 async def _followed(front: Front, name: str, start: int) -> Response:
