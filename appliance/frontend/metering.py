@@ -49,6 +49,7 @@ class Meter:
     ) -> tuple[Reservation, list[Job]]:
         """Returns the jobs too, shortened to what is left if they named no length."""
         least, most = (sum(_tokens(job, cap) for job in jobs) for cap in (1, None))
+        key = replace(key, requests_per_minute=None)  # `CallLimits` has counted the call already.
         try:
             reservation = self._quotas.reserve(key, least, most, time.time(), is_offline)
         except OverLimitError as over:
