@@ -73,6 +73,8 @@ def answered(row: LineRow, reply: RowReply) -> Result:
         "request_id": reply.request_id,
         "body": Raw(reply.body),
     }
+    if reply.headers:
+        response["headers"] = reply.headers
     error = None
     if reply.status < 400 and any(usage.aborted for usage in reply.usages):
         error = _error(row.line, "request_aborted", "the row was aborted before it had finished")

@@ -29,6 +29,7 @@ class RowReply(Struct, frozen=True):
     request_id: str
     body: bytes  # Empty if the row was stopped before it had a response.
     usages: list[Usage]  # One for each model. Empty if the row never reached the engine.
+    headers: dict[str, str] = {}  # They name what was ignored or truncated.
 
 
 def write_message(writer: asyncio.StreamWriter, message: Struct) -> None:

@@ -43,7 +43,9 @@ class BatchRowServer:
             exchange = exchange_of(scope)
             async with self._meter.row_usage(exchange) as usages:
                 if not hang_up.done():
-                    write_message(writer, RowReply(exchange.status, exchange.id, body, usages))
+                    headers = exchange.reply_headers | exchange.ignored.headers()
+                    reply = RowReply(exchange.status, exchange.id, body, usages, headers)
+                    write_message(writer, reply)
                 await hang_up
 
     async def _call(self, scope: Scope, body: bytes, stopped: asyncio.Event) -> bytes:

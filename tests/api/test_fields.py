@@ -271,9 +271,10 @@ def test_embeddings_honour_vllms_fields(tmp_path):
 
 def test_the_rows_of_a_batch_honour_and_refuse_as_calls_do(server):
     rows = [
-        row("honoured", prompt="hi", guided_choice=["yes"]),
+        row("honoured", prompt="hi", guided_choice=["yes"], colour="red"),
         row("refused", prompt="hi", bad_words=["a"]),
     ]
     _, (result,), (error,) = finish(server.openai, submit(server.openai, rows))
     assert result["response"]["body"]["choices"][0]["text"] == "yes"
+    assert result["response"]["headers"] == {IGNORED: "colour"}
     assert (error["custom_id"], error["response"]["body"]["param"]) == ("refused", "bad_words")
