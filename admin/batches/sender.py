@@ -98,7 +98,7 @@ class RowSender:
 
     def _result(self, row: LineRow, reply: RowReply) -> Result | None:
         """None if the row should be tried again."""
-        if not reply.body:
+        if not reply.body or reply.status == 499:  # The latter was stopped before its preparation.
             return stopped(row, self._final_state, reply) if self._final_state else None
         is_reserved = reply.status == 429 and b"insufficient_quota" not in reply.body
         if reply.status == 503 or is_reserved:
