@@ -175,7 +175,7 @@ class Settings(BaseModel):
     allow_special_tokens: bool = False
     """Read special tokens typed in a chat message as control tokens, not as text."""
     allow_auto_truncate: bool = False
-    """Cut a prompt's end and `max_tokens` to fit the context, instead of answering 400."""
+    """Fit the context: drop a chat's oldest turns, cut other prompts, and lower `max_tokens`."""
     stream_interval: Count = 1
     """Least tokens in a streamed event, the first and last aside."""
     incremental_streaming_output: bool = False
