@@ -109,6 +109,37 @@ def test_a_hold_lets_them_all_go_on(server):
     assert len([*map(reply_on, streams)]) == STREAMS
 
 
+@pytest.mark.parametrize("mode", ["retract", "in_place"])
+def test_a_pause_keeps_them_all_ahead_of_an_activation(server, mode):
+    with ThreadPoolExecutor() as pool, orphans(server) as (streams, call):
+        assert call("/pause_generation", mode=mode).result().status_code == 200
+        assert server.admin.post("/weight-versions/tuned/activate").json()["status"] == "staged"
+        resume = pool.submit(server.admin.post, "/generation/resume", timeout=120)
+        await_more_tokens(server)
+        assert (len(tokens(server)), resume.done()) == (STREAMS, False)
+    assert resume.result().json()["weight_version"] == "tuned"
+    assert [versions(reply_on(stream)) for stream in streams] == [["default"]] * STREAMS
+
+
+def test_they_all_outlast_a_release_of_memory(server):
+    with orphans(server) as (streams, call):
+        assert call("/release_memory_occupation", tags=["kv_cache"]).result().status_code == 200
+        refused = server.admin.post("/weight-versions/tuned/activate")
+        control(server, "/resume_memory_occupation")
+        assert (refused.status_code, "cannot finish" in refused.text) == (409, True)
+        await_more_tokens(server)
+        assert len(tokens(server)) == STREAMS
+    assert [versions(reply_on(stream)) for stream in streams] == [["default"]] * STREAMS
+
+
+def test_a_flush_waits_for_them_all_and_fails_none(server):
+    with orphans(server) as (streams, call):
+        assert call("/flush_cache").result().status_code == 200
+        await_more_tokens(server)
+        assert len(tokens(server)) == STREAMS
+    assert [versions(reply_on(stream)) for stream in streams] == [["default"]] * STREAMS
+
+
 @contextmanager
 def stopped(process):
     process.suspend()
