@@ -11,7 +11,7 @@ from appliance.frontend.constraints.fields import ResponseFormat
 from appliance.frontend.constraints.reply import reply_rule
 from appliance.frontend.constraints.tags import schema_rule
 from appliance.frontend.parsers.formats import THOUGHT_FORMATS, TOOL_FORMATS
-from appliance.frontend.parsers.message import Reading
+from appliance.frontend.parsers.message import Reading, parse
 from appliance.frontend.parsers.tools import Tool, Toolset
 from tests.support.instances import described_value, spell
 
@@ -71,6 +71,44 @@ def test_what_is_not_json(text):
 )
 def test_it_asks_for_no_more_than_is_claimed(schema, value):
     assert fault(schema_rule("", schema), json.dumps(value)) is None
+
+
+@pytest.mark.parametrize(
+    ("name", "longest", "too_long"),
+    [
+        ("hostname", "a" * 63, "a" * 64),
+        ("hostname", "a." * 126 + "a", "a." * 126 + "ab"),
+        ("email", "a" * 64 + "@b.example", "a" * 65 + "@b.example"),
+        ("email", f"a@{'b' * 63}.example", f"a@{'b' * 64}.example"),
+        ("email", "aaa@" + "b." * 124 + "cc", "aaaa@" + "b." * 124 + "cc"),
+    ],
+    ids=["label", "host", "mailbox", "domain label", "address"],
+)
+def test_a_name_that_is_too_long_breaks_its_format(name, longest, too_long):
+    rule = schema_rule("", {"type": "string", "format": name}, True)
+    assert fault(rule, json.dumps(longest)) is None
+    assert fault(rule, json.dumps(too_long)) == "it breaks its schema's format"
+
+
+@pytest.mark.parametrize("name", ["qwen3_coder", "glm45"])
+@pytest.mark.parametrize(
+    ("argument", "values"),
+    [
+        ({"type": ["string", "integer"], "maximum": 5}, [5, "6"]),
+        ({"enum": ["1", 2, "true", False]}, ["1", 2, "true", False]),
+        ({"anyOf": [{"type": "string"}, {"$ref": "#/$defs/small"}]}, [{"a": 5}, '{"a": 6}']),
+    ],
+)
+def test_raw_text_takes_the_type_under_which_it_is_valid(name, argument, values):
+    small = SMALL | {"type": "object"}
+    schema = {"properties": {"x": argument}, "$defs": {"small": small}}
+    toolset = Toolset({"f": Tool("f", schema, is_strict=True)})
+    reading = Reading(calls=TOOL_FORMATS[name], toolset=toolset)
+    for value in values:
+        text = TOOL_FORMATS[name].spellings[0].spell([("f", {"x": value})])
+        ((_, arguments),) = parse(text, reading).calls
+        assert json.loads(arguments) == {"x": value}
+        assert fault(None, text, reading) is None
 
 
 def test_reasoning_is_not_part_of_the_answer():

@@ -20,7 +20,7 @@ FORMATS = [
     "uuid",
     "uri",
 ]
-NAMES = {  # Their form is enforced, but not their length.
+NAMES = {  # A grammar holds their form, and only the last guard their length.
     "hostname": lambda text: all(part.replace("-", "").isalnum() for part in text.split(".")),
     "email": lambda text: all(re.split("[.@]", text)) and text.count("@") == 1,
 }

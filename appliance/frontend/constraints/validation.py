@@ -67,7 +67,11 @@ class Validator:
 
     def validate(self, value: Any) -> Steps:
         """The steps of validating a value from `read_json`."""
-        return _Validation(self).check(self.root, value)
+        return self.validate_part(self.root, value)
+
+    def validate_part(self, part: Any, value: Any) -> Steps:
+        """The steps of validating a value against one of the schemas inside the root."""
+        return _Validation(self).check(part, value)
 
 
 class _Validation:
@@ -121,6 +125,8 @@ class _Validation:
             for keyword, pattern in patterns.items():
                 if pattern and not _matches(pattern, value):
                     return keyword
+            if not _has_legal_lengths(schema.get("format"), value):
+                return "format"
         return None
 
     def _follow(self, reference: str, value: Any) -> Steps:
@@ -177,6 +183,19 @@ def _matches(pattern: str, text: str) -> bool:
         return _compiled(pattern).is_valid(text)
     except ValueError:
         raise UndecidedError from None
+
+
+def _has_legal_lengths(format_name: str | None, text: str) -> bool:
+    """Whether a host's name or an e-mail address is within the limits of RFC 1035 and RFC 5321.
+
+    A grammar that counted these lengths would make each mask slow.
+    """
+    if format_name == "email":
+        mailbox, _, host = text.rpartition("@")
+        return len(text) <= 254 and len(mailbox) <= 64 and _has_legal_lengths("hostname", host)
+    if format_name == "hostname":
+        return len(text) <= 253 and all(len(label) <= 63 for label in text.split("."))
+    return True
 
 
 @lru_cache(maxsize=128)

@@ -3,6 +3,8 @@
 import ast
 import re
 import warnings
+from collections.abc import Callable
+from functools import partial
 from types import MappingProxyType
 
 from pydantic_core import from_json
@@ -62,7 +64,7 @@ def tag_arguments(reader: Reader, call: CallWriter, tool: Tool, tags: Tags, end:
             return False
         call.write(f"{lead}{as_json(key)}: ")
         call.commit()
-        if not (yield from _tag_value(reader, call, tags, kinds)):
+        if not (yield from _tag_value(reader, call, tags, kinds, partial(tool.refuses, key))):
             return False
         lead = ", "
     yield from reader.space()
@@ -93,7 +95,9 @@ def _rest_of_string(reader: Reader, quote: str, sink: Sink) -> Step[bool]:
         sink((yield from reader.character()))
 
 
-def _tag_value(reader: Reader, call: CallWriter, tags: Tags, kinds: set[str]) -> Step[bool]:
+def _tag_value(
+    reader: Reader, call: CallWriter, tags: Tags, kinds: set[str], refuses: Callable[[str], bool]
+) -> Step[bool]:
     ends = {tags.pad + tags.after.strip(), tags.after.strip()}
     yield from reader.take(tags.pad)
     if kinds == {"string"}:
@@ -103,19 +107,24 @@ def _tag_value(reader: Reader, call: CallWriter, tags: Tags, kinds: set[str]) ->
     else:
         pieces: list[str] = []
         if found := (yield from reader.through(ends, pieces.append)):
-            call.write(_typed("".join(pieces), kinds))
+            call.write(_typed("".join(pieces), kinds, refuses))
     return bool(found)
 
 
-def _typed(text: str, kinds: set[str]) -> str:
-    """Raw text is JSON if it parses as a type that the schema allows, and otherwise a string."""
+def _typed(text: str, kinds: set[str], refuses: Callable[[str], bool]) -> str:
+    """Raw text is JSON if it parses as a value that the schema allows, and otherwise a string."""
     spelt = _PYTHON.get(text.strip(), text.strip())
     try:
         kind = kind_of(from_json(spelt, allow_inf_nan=False))
     except ValueError:
         return as_json(text)
+    if "string" not in kinds:
+        return spelt
+    string = as_json(text)
     fits = kind != "string" and (kind in kinds or (kind == "integer" and "number" in kinds))
-    return spelt if fits or "string" not in kinds else as_json(text)
+    if not fits or (refuses(spelt) and not refuses(string)):
+        return string
+    return spelt
 
 
 def _items(

@@ -4,8 +4,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from appliance.frontend.constraints.references import kinds_of, resolve
+from appliance.frontend.constraints.validation import Steps, Validator, read_json
 
 _MAX_PARTS = 1000
+_MAX_STEPS = 1000  # Of validating one value, which is done on the event loop.
+_SLOW_KEYWORDS = frozenset(["pattern", "format", "patternProperties"])
 
 
 @dataclass(frozen=True, slots=True)
@@ -19,12 +22,33 @@ class Tool:
         root = self.parameters
         return {kind for schema in _properties(root, key) for kind in kinds_of(schema, root)}
 
+    def refuses(self, key: str, spelt: str) -> bool:
+        """Whether a quick look shows that an argument cannot have this JSON value."""
+        validator = Validator(self.parameters, _SLOW_KEYWORDS)
+        schemas = [schema for schema in _properties(self.parameters, key) if schema is not None]
+        either = {"anyOf": schemas or [True]}
+        try:
+            value, _ = read_json(spelt)
+            return _ends_in_fault(validator.validate_part(either, value))
+        except (ValueError, RecursionError, ArithmeticError):
+            return False
+
 
 @dataclass(frozen=True, slots=True)
 class Toolset:
     tools: dict[str, Tool]  # Those that may be called, by name.
     is_required: bool = False
     is_parallel: bool = True
+
+
+def _ends_in_fault(steps: Steps) -> bool:
+    """Whether a validation finds a fault within its first steps."""
+    try:
+        for _ in range(_MAX_STEPS):
+            next(steps)
+    except StopIteration as end:
+        return end.value is not None
+    return False
 
 
 def _properties(root: dict[str, Any], key: str) -> list[Any]:
