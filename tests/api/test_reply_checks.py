@@ -4,14 +4,23 @@ import json
 
 import pytest
 
+from tests.support.gateways import Scheduler, fault
 from tests.support.server import ROOT, Server
 
-# Python runs this in each of the server's processes. It makes every schema's grammar wrong.
+# Python runs this in each of the server's processes. It makes every schema's grammar wrong,
+# and ends the compilation of a boolean as the deadline by the clock does.
 FAULTY_GRAMMARS = r"""
-import sys
+import signal, sys
 if "appliance.grammar.worker" in sys.orig_argv:
     from appliance.grammar import compiler
-    compiler.schema_ebnf = lambda *_: r'root ::= "{\"a\": 6}"'
+    def schema_ebnf(schema, _):
+        if schema == {"type": "boolean"}:
+            signal.raise_signal(signal.SIGALRM)
+        return r'root ::= "{\"a\": 6}"'
+    compiler.schema_ebnf = schema_ebnf
+else:
+    from appliance.grammar import worker
+    worker._CLOCK_FACTOR = 0
 """
 ROUTES = [
     "chat",
@@ -28,7 +37,7 @@ ROUTES = [
 def faulty(tiny, tmp_path_factory):
     folder = tmp_path_factory.mktemp("faulty")
     (folder / "sitecustomize.py").write_text(FAULTY_GRAMMARS)
-    with Server(tiny, folder, env={"PYTHONPATH": f"{folder}:{ROOT}"}) as server:
+    with Server(tiny, folder, "--grpc-port", 0, env={"PYTHONPATH": f"{folder}:{ROOT}"}) as server:
         yield server
         server.wait_until_idle()
         assert "Traceback" not in server.log
@@ -71,6 +80,30 @@ def test_an_invalid_reply_is_an_error_and_a_valid_one_is_not(faulty, route, stre
 
     assert send(maximum=6) == (200, False, True)
     assert send(maximum=5) == (200 if stream else 500, True, False)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_an_invalid_reply_is_an_error_over_grpc(faulty, stream):
+    def send(maximum):
+        _, body = request("completions", maximum)
+        params = {"json_schema": json.dumps(body["json_schema"]), "ignore_eos": False}
+        for reply in scheduler.generate([100], 99, params=params, stream=stream):
+            if reply.HasField("complete"):
+                endings.append(reply.complete.finish_reason)
+
+    endings = []
+    with Scheduler(faulty) as scheduler:
+        send(maximum=6)
+        code, message = fault(lambda: send(maximum=5))
+    assert (code, endings) == ("INTERNAL", ["stop"])
+    assert "breaks its schema's maximum" in message
+
+
+def test_a_compilation_that_passes_its_deadline_may_be_tried_again(faulty):
+    body = {"prompt": "A", "json_schema": {"type": "boolean"}}
+    response = faulty.http.post("/v1/completions", json=body)
+    assert (response.status_code, "retry-after" in response.headers) == (503, True)
+    assert "too busy to compile" in response.text
 
 
 def test_a_tiny_bounded_number_is_written(server):

@@ -5,10 +5,10 @@ import hashlib
 from collections import OrderedDict
 from collections.abc import Callable
 from pathlib import Path
-from weakref import WeakValueDictionary
 
 import msgspec
 
+from appliance.frontend.turns import TenantSlots
 from appliance.protocol.client import EngineClient
 from appliance.protocol.commands import Compile, RefusedError
 from appliance.protocol.request import Spellings
@@ -26,13 +26,13 @@ class GrammarClient:
         self._spell = spell
         self._written: asyncio.Task[object] | None = None
         self._known: OrderedDict[bytes, None] = OrderedDict()  # Digests of those that compiled.
-        self._turns: WeakValueDictionary[str, asyncio.Semaphore] = WeakValueDictionary()
+        self._turns = TenantSlots(_AT_ONCE)
 
     async def check(self, field: str, tag: str, tenant: str) -> None:
         digest = hashlib.sha256(tag.encode()).digest()
         if digest not in self._known:
             await self._share_vocabulary()
-            turns = self._turns.setdefault(tenant, asyncio.Semaphore(_AT_ONCE))
+            turns = self._turns.of(tenant)
             try:
                 await asyncio.wait_for(turns.acquire(), _QUEUE_SECONDS)
             except TimeoutError:
