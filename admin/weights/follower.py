@@ -92,13 +92,13 @@ class Follower:
             self._set_fault(wanted, None if claim else cause)
             return not claim
         if active.id == self._engine.state.version_id:
-            await self._restore(wanted)
+            await self._restore(wanted, active)
         return False
 
-    async def _restore(self, wanted: Version) -> None:
+    async def _restore(self, wanted: Version, active: Version) -> None:
         self.fault, self.delay = None, self.delay or f"it is loading {wanted.label!r}"
         try:
-            order = UpdateWeights(Restore(wanted, yields=True), wanted.label, "wait")
+            order = UpdateWeights(Restore(wanted, replaces=active.id), wanted.label, "wait")
             await self._engine.command(order)
         except (RefusedError, EngineUnavailableError) as error:
             if isinstance(error, RefusedError) and error.kind == "conflict":

@@ -77,10 +77,11 @@ class Updates:
     def update(self, order: UpdateWeights, command: Command) -> Version | None:
         sender = self._sender(order)
         staging = self._ledger.whole.new_staging(self._engine.runner.kv, isinstance(sender, Group))
-        yields = isinstance(order.source, Restore) and order.source.yields
-        before = self._ledger.active.id  # The lock's holder may be about to commit.
+        replaces = order.source.replaces if isinstance(order.source, Restore) else None
+        if replaces and command.is_behind:  # The caller has named another replica's version.
+            replaces = self._ledger.active.id
         with self.lock:
-            if yields and self._open:
+            if self._must_yield(replaces):
                 raise RefusedError(_TRAINER_FIRST, "conflict")
             dropped = self._dropped if self._dropped and self._dropped.involves(sender) else None
             if isinstance(order.source, Restore):  # It is whole, and so the rest of nothing.
@@ -110,7 +111,7 @@ class Updates:
                     self.staged_label = transaction.label
                     self._restart_deadline(transaction)
         with self.lock:
-            if yields and (self._open or self._ledger.active.id != before):
+            if self._must_yield(replaces):
                 self._give_back([staging])
                 raise RefusedError(_TRAINER_FIRST, "conflict")
             return self._commit(transaction, command) if is_alone else None
@@ -182,6 +183,12 @@ class Updates:
         with self.lock:
             if self._open and group in self._open.senders:
                 self._restart_deadline(self._open)
+
+    def _must_yield(self, replaces: str | None) -> bool:
+        """Whether a trainer has come first, for a restore that names the version it replaces."""
+        if replaces is None:
+            return False
+        return self._open is not None or self._ledger.active.id != replaces
 
     def _sender(self, order: UpdateWeights) -> Sender:
         if not isinstance(source := order.source, Broadcast):

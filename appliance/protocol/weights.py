@@ -46,7 +46,9 @@ class Broadcast(Struct, frozen=True, tag=True):
 
 class Restore(Struct, frozen=True, tag=True):
     version: Version
-    yields: bool = False  # Refused as a conflict if a trainer is at work, or starts meanwhile.
+    # With the id of the version that it is to replace, it yields to trainers: it is refused as a
+    # conflict if another version is active by then, or if a trainer is at work.
+    replaces: str | None = None
 
 
 class UpdateWeights(Struct, frozen=True, tag=True):

@@ -48,9 +48,9 @@ class Updater:
     def train(self):
         return self._send(UpdateWeights(Files("tuned", [str(self._tuned)]), "trained", "wait"))
 
-    def follow(self):
+    def follow(self, seen):
         first = self.engine.ledger.first
-        return self._send(UpdateWeights(Restore(first, yields=True), first.label, "wait"))
+        return self._send(UpdateWeights(Restore(first, replaces=seen.id), first.label, "wait"))
 
     def run_until(self, condition):
         def has_run():
@@ -75,10 +75,23 @@ def test_it_yields_to_an_update_that_waits_for_requests(updater, monkeypatch):
     scheduler.add(Request(0, [5, 6, 7], Sampling(4)))
     trained = updater.train()
     updater.run_until(lambda: holds)
-    followed = updater.follow()
+    followed = updater.follow(seen=updater.engine.ledger.first)
     updater.run_until(lambda: updater.lock.was_awaited)
     scheduler.abort_all([0])
     updater.run_until(lambda: trained.done() and followed.done())
     assert updater.engine.ledger.active == trained.result()
     with pytest.raises(RefusedError, match="a trainer"):
         followed.result()
+
+
+def test_it_yields_to_an_update_that_was_committed_since_it_looked(updater):
+    trained = updater.train()
+    updater.run_until(trained.done)
+    late = updater.follow(seen=updater.engine.ledger.first)
+    updater.run_until(late.done)
+    assert updater.engine.ledger.active == trained.result()
+    with pytest.raises(RefusedError, match="a trainer"):
+        late.result()
+    informed = updater.follow(seen=trained.result())
+    updater.run_until(informed.done)
+    assert informed.result() == updater.engine.ledger.first
