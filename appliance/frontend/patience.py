@@ -45,30 +45,32 @@ class _BatchLimit:
         self.value: int | None = None
         self._full_batch = 1  # The largest that was seen.
         self._changed_at = -inf
-        self._answered = self._late = 0
+        self._answers: list[float] = []  # How long each took, since the last change.
+        self._late = 0
 
     def observe(self, ending: Ending, timeout: float, running: int) -> None:
         self._full_batch = max(self._full_batch, running)
         if ending.submitted_at < self._changed_at:  # It ran under an earlier limit.
             return
         if not ending.is_hang_up:
-            self._answered += 1
+            self._answers.append(ending.waited)
         elif ending.waited > timeout / _MARGIN and ending.queued < ending.waited / 2:
             self._late += 1
-        outcomes = self._answered + self._late
-        has_seen_timeouts = ending.ended_at > self._changed_at + 1.5 * timeout
+        outcomes = len(self._answers) + self._late
+        has_seen_timeouts = ending.ended_at > self._changed_at + timeout * _MARGIN
         if outcomes >= _LEAST_OUTCOMES and has_seen_timeouts:
-            self._adjust(self._late / outcomes)
+            self._adjust(self._late / outcomes, timeout)
             self._changed_at = ending.ended_at
-            self._answered = self._late = 0
+            self._answers, self._late = [], 0
 
-    def _adjust(self, late_share: float) -> None:
+    def _adjust(self, late_share: float, timeout: float) -> None:
         if late_share > 0.1:
-            factor = 0.5 if late_share > 0.5 else 0.85
+            factor = min(1 - late_share / 2, 0.9)
             lowered = (self.value or self._full_batch) * factor
             self.value = ceil(max(lowered, self._full_batch * _LEAST_BATCH_SHARE))
         elif late_share < 0.02 and self.value is not None:
-            raised = ceil(self.value * 1.1)
+            # A request's time grows no faster than the batch, so this much headroom is safe.
+            raised = ceil(self.value * max(timeout / max(self._answers), 1.1))
             self.value = raised if raised < self._full_batch else None
 
 
