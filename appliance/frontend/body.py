@@ -20,6 +20,7 @@ from appliance.frontend.known_fields import (
     HINTS,
     OUTPUT_LIMITS,
     UNSET_AT_MINUS_ONE,
+    USUAL_DEFAULTS,
     Lacking,
 )
 from appliance.frontend.known_fields import lacking as lacking
@@ -141,14 +142,14 @@ def refuse_unless_harmless(path: str, value: object, harmless: tuple[object, ...
 def merge_field(fields: dict[str, Any], name: str, value: Any, path: str) -> None:
     """Sets a field that may have come under another name, or in another place, already."""
     earlier = fields.get(name)
-    if name not in fields or _is_unset(earlier):
+    if name not in fields or _is_unset(name, earlier):
         fields[name] = value
     elif name in OUTPUT_LIMITS and isinstance(earlier, int) and isinstance(value, int):
         fields[name] = min(earlier, value)
-    elif value != earlier and not _is_unset(value):
+    elif value != earlier and not _is_unset(name, value):
         raise invalid(path, f"{name} is given twice, with different values: give one")
 
 
-def _is_unset(value: object) -> bool:
+def _is_unset(name: str, value: object) -> bool:
     """Whether it is what a gateway adds for a field that its caller left out."""
-    return value is None or value is False or value in ("", [], {})
+    return value is None or value is False or value in ("", [], {}, USUAL_DEFAULTS.get(name))

@@ -35,6 +35,10 @@ SYNONYMS: tuple[tuple[str, ...], ...] = (
 )
 OUTPUT_LIMITS = frozenset(_OUTPUT_LIMITS.split())  # Of two, the lower honours both.
 UNSET_AT_MINUS_ONE = frozenset(["n_predict", *_THINKING_BUDGETS.split()])
+# Beside a synonym with another value, these are what a gateway filled in.
+USUAL_DEFAULTS: Mapping[str, int] = MappingProxyType(
+    {"min_tokens": 0, "min_new_tokens": 0, "n": 1, "repetition_penalty": 1}
+)
 
 # They describe a request or tune its speed, and no answer depends on them.
 _DESCRIPTIONS = (

@@ -278,3 +278,16 @@ def test_the_rows_of_a_batch_honour_and_refuse_as_calls_do(server):
     assert result["response"]["body"]["choices"][0]["text"] == "yes"
     assert result["response"]["headers"] == {IGNORED: "colour"}
     assert (error["custom_id"], error["response"]["body"]["param"]) == ("refused", "bad_words")
+
+
+@pytest.mark.parametrize(
+    ("name", "default", "synonym", "value"),
+    [
+        ("min_tokens", 0, "min_new_tokens", 5),
+        ("n", 1, "n_cmpl", 2),
+        ("repetition_penalty", 1.0, "repeat_penalty", 1.2),
+    ],
+)
+def test_a_default_that_a_gateway_adds_gives_way_to_a_synonym(name, default, synonym, value):
+    for fields in {name: default, synonym: value}, {synonym: value, name: default}:
+        assert getattr(CompletionRequest.read({"prompt": "hi"} | fields), name) == value
