@@ -103,6 +103,11 @@ class KeyRing:
             return None
         return key
 
+    def knows(self, secret: str) -> bool:
+        """Whether the secret is of a key that has not been revoked. It may have expired."""
+        self._refresh()
+        return digest(secret) in self._by_digest
+
     def current(self, key_id: str) -> Key | None:
         """None once it has been revoked."""
         self._refresh()

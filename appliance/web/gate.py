@@ -90,7 +90,9 @@ class Gate:
         # Even from a trusted peer a bad key fails, or revoking one would raise its rights.
         if self._is_open or (not offered and self._is_trusted(request)):
             return ANONYMOUS
-        if self._is_inference_open:  # OpenAI's clients always send a key, if only a placeholder.
+        # OpenAI's clients always send a key, if only a placeholder. But the owner of an expired
+        # key must not go on, unaware, among the guests, who share their files.
+        if self._is_inference_open and not any(map(self._keys.knows, offered)):
             return _GUEST
         fault = "the API key is wrong, expired or revoked" if offered else "an API key is needed"
         raise unauthorized(f"{fault}: {_HOW_TO_SEND}")

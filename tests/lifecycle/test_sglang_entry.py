@@ -4,6 +4,7 @@ import re
 import subprocess
 import sys
 from contextlib import contextmanager
+from datetime import UTC, datetime, timedelta
 
 import httpx
 import pytest
@@ -75,6 +76,14 @@ def test_only_the_admin_key_replaces_the_weights(tiny, tmp_path):
         assert keyless.get("/get_weight_version").json()["weight_version"] == "default"
         assert keyless.post(update, json=body, headers=bearer(ADMIN_KEY)).status_code == 200
         assert keyless.get("/get_weight_version").json()["weight_version"] == "new"
+
+        keys = (tmp_path / "admin.url").read_text().strip() + "/admin/v1/keys"
+        fields = {
+            "name": "brief",
+            "expires_at": (datetime.now(UTC) + timedelta(seconds=3)).isoformat(),
+        }
+        expiring = bearer(httpx.post(keys, json=fields, headers=bearer(ADMIN_KEY)).json()["secret"])
+        wait_for(lambda: keyless.get("/v1/files", headers=expiring).status_code == 401, 20)
 
 
 @pytest.mark.long
