@@ -1,7 +1,6 @@
 """Moves the journal's usage and audit records into the database, each exactly once."""
 
 import fcntl
-import os
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -17,6 +16,7 @@ from admin.usage.models import KEPT_FOR, CursorRow, UsageRow, all_keys
 from appliance.access.counters import remove_counters
 from appliance.access.journal import Audit, Usage, read_segment, unfinished_usage
 from appliance.access.periods import Period
+from appliance.config.private_files import sync
 
 
 class Ingester:
@@ -61,7 +61,7 @@ class Ingester:
             records += unfinished
             end = size + 1  # A cursor past the file's end says that these are charged too.
         if end > offset:
-            _sync(segment)  # Or a power cut could make a request that is charged look unfinished.
+            sync(segment)  # Or a power cut could make a request that is charged look unfinished.
             with self._database.write() as session:
                 session.merge(CursorRow(segment=segment.name, applied_bytes=end))
                 session.add_all(AuditRow.of(r) for r in records if isinstance(r, Audit))
@@ -69,14 +69,6 @@ class Ingester:
         if is_closed:
             remove_counters(segment)
             segment.unlink()  # First, so that a crash leaves a spare cursor and not a fresh file.
-            _sync(self._folder)
+            sync(self._folder)
             with self._database.write() as session:
                 session.exec(sa.delete(CursorRow).filter_by(segment=segment.name))
-
-
-def _sync(path: Path) -> None:
-    file = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(file)
-    finally:
-        os.close(file)

@@ -14,6 +14,7 @@ from pathlib import Path
 from msgspec import DecodeError
 from msgspec.json import decode, encode
 
+from appliance.config.private_files import sync
 from appliance.protocol.responses import SavedResponse
 
 log = logging.getLogger(__name__)
@@ -36,11 +37,7 @@ class ResponseSpool:
             draft.replace(self._file(saved.id))
         finally:
             draft.unlink(missing_ok=True)
-        folder = os.open(self._folder, os.O_RDONLY)
-        try:
-            os.fsync(folder)
-        finally:
-            os.close(folder)
+        sync(self._folder)
 
     def read(self, name: str) -> SavedResponse | None:
         file = self._file(name)

@@ -28,6 +28,15 @@ def write_private(path: Path, text: str, replace: bool = True) -> bool:
     return True
 
 
+def sync(path: Path) -> None:
+    """Puts a file, or a folder's list of names, on the disk."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
 @contextlib.contextmanager
 def locked(folder: Path) -> Iterator[int]:
     """Marks a folder as in use for as long as the block, or its process, lasts."""

@@ -1,14 +1,13 @@
 """The files that keep every weight version until admin has stored it in the database."""
 
 import logging
-import os
 from collections.abc import Iterable
 from pathlib import Path
 
 import msgspec
 
 from appliance.config.errors import first_line
-from appliance.config.private_files import write_private
+from appliance.config.private_files import sync, write_private
 from appliance.protocol.weights import Version
 
 log = logging.getLogger(__name__)
@@ -71,8 +70,4 @@ def _write(path: Path, version: Version) -> None:
     """Syncs the file and its folder, so that the version outlasts a power cut too."""
     path.parent.mkdir(parents=True, exist_ok=True)
     write_private(path, msgspec.json.encode(version).decode())
-    folder = os.open(path.parent, os.O_RDONLY)
-    try:
-        os.fsync(folder)
-    finally:
-        os.close(folder)
+    sync(path.parent)
