@@ -45,20 +45,20 @@ class _BatchLimit:
         self.value: int | None = None
         self._full_batch = 1  # The largest that was seen.
         self._changed_at = -inf
-        self._answers: list[float] = []  # How long each took, since the last change.
+        self._answers: list[float] = []  # How long each took.
         self._late = 0
 
     def observe(self, ending: Ending, timeout: float, running: int) -> None:
         self._full_batch = max(self._full_batch, running)
-        if ending.submitted_at < self._changed_at:  # It ran under an earlier limit.
+        # Until a whole timeout has passed, only the quicker requests of this limit have ended.
+        if ending.ended_at < self._changed_at + timeout:
             return
         if not ending.is_hang_up:
             self._answers.append(ending.waited)
         elif ending.waited > timeout / _MARGIN and ending.queued < ending.waited / 2:
             self._late += 1
         outcomes = len(self._answers) + self._late
-        has_seen_timeouts = ending.ended_at > self._changed_at + timeout * _MARGIN
-        if outcomes >= _LEAST_OUTCOMES and has_seen_timeouts:
+        if outcomes >= _LEAST_OUTCOMES and ending.ended_at > self._changed_at + 1.5 * timeout:
             self._adjust(self._late / outcomes, timeout)
             self._changed_at = ending.ended_at
             self._answers, self._late = [], 0

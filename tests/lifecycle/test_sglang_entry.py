@@ -78,10 +78,8 @@ def test_only_the_admin_key_replaces_the_weights(tiny, tmp_path):
         assert keyless.get("/get_weight_version").json()["weight_version"] == "new"
 
         keys = (tmp_path / "admin.url").read_text().strip() + "/admin/v1/keys"
-        fields = {
-            "name": "brief",
-            "expires_at": (datetime.now(UTC) + timedelta(seconds=3)).isoformat(),
-        }
+        soon = datetime.now(UTC) + timedelta(seconds=3)
+        fields = {"name": "brief", "expires_at": soon.isoformat()}
         expiring = bearer(httpx.post(keys, json=fields, headers=bearer(ADMIN_KEY)).json()["secret"])
         wait_for(lambda: keyless.get("/v1/files", headers=expiring).status_code == 401, 20)
 
