@@ -252,7 +252,7 @@ class JobBuilder:
         """The prompt, its `max_tokens`, and whether the prompt was cut."""
         prompt, wanted = filled.tokens, ask.max_tokens.value
         holds = f"the {'context' if max_length == self._model.context_length else 'KV pool'} holds"
-        mend = "or start with --allow-auto-truncate"
+        advice = "or start with --allow-auto-truncate"
         if not prompt:
             raise invalid(ask.prompt.field, "a prompt is empty")
         if ask.turn and filled.media:
@@ -264,7 +264,7 @@ class JobBuilder:
         is_long = len(prompt) > longest
         may_cut = self._config.auto_truncate and ask.may_cut and longest and not filled.media
         if is_long and not may_cut:
-            other_way = "" if self._config.auto_truncate else f", {mend}"
+            other_way = "" if self._config.auto_truncate else f", {advice}"
             if filled.media:
                 other_way = ", or send less media"
             message = (
@@ -279,7 +279,7 @@ class JobBuilder:
         if wanted > room and not self._config.auto_truncate:
             message = (
                 f"{ask.max_tokens.field} is {wanted:,} and the prompt has {len(prompt):,} tokens, "
-                f"but {holds} {max_length:,}: ask for {room:,} or fewer, {mend}"
+                f"but {holds} {max_length:,}: ask for {room:,} or fewer, {advice}"
             )
             raise ApiError(400, message, ask.max_tokens.field, TOO_LONG)
         return prompt, min(wanted, room), is_long

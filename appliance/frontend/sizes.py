@@ -18,22 +18,24 @@ def check_sizes(asks: list[Ask], jobs: list[Job]) -> None:
         for r, job in zip(requests, jobs, strict=True)
         if job.hidden != "none"
     )
-    values, mend = positions * jobs[0].hidden_size, "ask for fewer tokens"
-    _check("return_hidden_states", values, "numbers", limits.MAX_HIDDEN_VALUES, mend)
+    values, advice = positions * jobs[0].hidden_size, "ask for fewer tokens"
+    _check("return_hidden_states", values, "numbers", limits.MAX_HIDDEN_VALUES, advice)
     routed = sum(r.n * (len(r.prompt) + r.sampling.max_tokens) for r in requests if r.wants_routes)
-    _check("return_routed_experts", routed * jobs[0].route_size, "numbers", limits.MAX_ROUTES, mend)
+    _check(
+        "return_routed_experts", routed * jobs[0].route_size, "numbers", limits.MAX_ROUTES, advice
+    )
     listed = sum(map(_listed_ids, requests))
-    what, mend = "biases, stop ids and scored ids in all", "send fewer prompts at once"
-    _check(first.prompt.field, listed, what, limits.MAX_CALL_LISTED_IDS, mend)
+    what, advice = "biases, stop ids and scored ids in all", "send fewer prompts at once"
+    _check(first.prompt.field, listed, what, limits.MAX_CALL_LISTED_IDS, advice)
     if rule := next((job.rule for job in jobs if job.rule), None):
         size = sum(len(r.constraint.tag) for r in requests if r.constraint)
-        what, mend = "bytes of grammar in all", "send fewer prompts at once"
-        _check(rule.field, size, what, limits.MAX_CALL_GRAMMAR_BYTES, mend)
+        what, advice = "bytes of grammar in all", "send fewer prompts at once"
+        _check(rule.field, size, what, limits.MAX_CALL_GRAMMAR_BYTES, advice)
 
 
-def _check(field: str, count: int, what: str, limit: int, mend: str) -> None:
+def _check(field: str, count: int, what: str, limit: int, advice: str) -> None:
     if count > limit:
-        raise invalid(field, f"that makes {count:,} {what}, but the limit is {limit:,}: {mend}")
+        raise invalid(field, f"that makes {count:,} {what}, but the limit is {limit:,}: {advice}")
 
 
 def _listed_ids(request: Request) -> int:

@@ -8,6 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 import jsonschema
 import jsonschema_rs
 
+from tests.support.server import events
+
 FORMATS = [
     "date",
     "time",
@@ -124,6 +126,26 @@ def assert_valid(text, schema):
     return value
 
 
+def has_overlong_name(value):
+    """Whether some string in it, read as an e-mail address or a host's name, is too long."""
+    if isinstance(value, dict | list):
+        return any(map(has_overlong_name, value.values() if isinstance(value, dict) else value))
+    if not isinstance(value, str):
+        return False
+    mailbox, _, host = value.rpartition("@")
+    return len(value) > 253 or len(mailbox) > 64 or max(map(len, host.split("."))) > 63
+
+
+def assert_refused_for_a_name(server, body, schema):
+    """The one thing that the grammar leaves to the last guard is the length of a name."""
+    response = server.http.post("/v1/chat/completions", json=body | {"stream": True}, timeout=500)
+    *chunks, last = events(response)
+    assert "invalid reply" in last["error"]["message"]
+    assert re.search('"format": "(email|hostname)"', json.dumps(schema))
+    text = "".join(chunk["choices"][0]["delta"].get("content") or "" for chunk in chunks)
+    assert has_overlong_name(assert_valid(text, schema))
+
+
 def replies_validate(server, count, max_tokens):
     """Asks for one reply to each of so many schemas. Returns how many ended in `stop`."""
 
@@ -137,6 +159,9 @@ def replies_validate(server, count, max_tokens):
         body = fields | {"messages": "Some JSON."}
         # On a CPU, a long reply in this crowd takes minutes.
         response = server.http.post("/v1/chat/completions", json=body, timeout=500)
+        if response.status_code == 500:
+            assert_refused_for_a_name(server, body, schema)
+            return False
         assert response.status_code == 200, response.text
         (choice,) = response.json()["choices"]
         if choice["finish_reason"] == "stop":

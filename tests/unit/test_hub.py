@@ -5,10 +5,8 @@ import shutil
 import socket
 import threading
 import time
-from collections import defaultdict
 from pathlib import Path
 from types import SimpleNamespace
-from unittest.mock import ANY
 
 import pytest
 import transformers
@@ -36,7 +34,6 @@ REFUSALS = {
     "rate limit": (429, {}),
     "answered 503": (503, {}),
 }
-ANY_TRAITS = defaultdict(lambda: ANY)
 
 
 @pytest.fixture
@@ -88,7 +85,7 @@ def write_index(folder, names):
 def load(source="org/model", roots=()):
     model = SimpleNamespace(folder="", spec=SimpleNamespace(encoder=None))
     config = SimpleNamespace(roots=roots, model_path="", model=model)
-    return find_checkpoint(source, config, [ANY_TRAITS])
+    return find_checkpoint(source, config, SimpleNamespace(find_difference=lambda path: None))
 
 
 def load_folder(folder):
