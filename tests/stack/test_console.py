@@ -72,6 +72,7 @@ def test_a_key_from_its_making_to_its_end(ui, console, server, endless, tmp_path
     assert console.serious_findings() == []
     console.press("Done")
     expect(console.row(HOSTILE)).to_contain_text("0 of 5K")
+    expect(page.locator("dialog")).to_have_count(0)  # Its close event comes in a later task.
     assert key["secret"] not in page.content()
 
     console.visit("Adapters")
