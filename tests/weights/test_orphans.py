@@ -167,8 +167,13 @@ def tokens(server):
 
 
 def await_more_tokens(server):
-    before = max(tokens(server))
-    wait_for(lambda: min(tokens(server)) > before)
+    """Waits until each request has more than it had. Those of another replica may be far ahead."""
+
+    def counts():
+        return {r["id"]: r["completion_tokens"] for r in server.get("/requests")["data"]}
+
+    before = counts()
+    wait_for(lambda: all(count > before[name] for name, count in counts().items()))
 
 
 def control(server, path, **body):
