@@ -130,12 +130,10 @@ class GenerationService:
         try:
             for choice in generation.choices:
                 self._open[generation.first_id + choice.index] = generation, choice
-                if choice.leader is choice:
-                    choice.request = self._engine_request(generation, choice)
-                    replica = self.engine.submit(choice.request)
-                choice.replica, choice.versions[0] = replica.number, replica.state.weight_version
             if call.exchange.arrived < self._aborted_before:  # It was still being prepared then.
-                self._abort(generation, generation.choices)
+                self._abort_unsent(generation)
+            else:
+                self._submit(generation)
             yield generation
         finally:
             self._learn_patience(generation)
@@ -189,6 +187,21 @@ class GenerationService:
             if revoked := {key_id for key_id in key_ids if self._keys.current(key_id) is None}:
                 for generation in [g for g in self._live if g.call.caller.id in revoked]:
                     self._fail(generation, unauthorized("the API key was revoked"))
+
+    def _submit(self, generation: Generation) -> None:
+        for choice in generation.choices:
+            if choice.leader is choice:
+                choice.request = self._engine_request(generation, choice)
+                replica = self.engine.submit(choice.request)
+            choice.replica = replica.number
+            choice.versions[0] = replica.state.weight_version
+
+    def _abort_unsent(self, generation: Generation) -> None:
+        """Ends a request without an engine, which could finish it before it read the abort."""
+        for choice in generation.choices:
+            choice.replica = None
+            choice.versions[0] = self.engine.state.weight_version
+        self._abort(generation, generation.choices)
 
     def _engine_request(self, generation: Generation, leader: Choice) -> Request:
         """A prompt's request, with its id, its owner, and what decides its turn."""

@@ -3,6 +3,7 @@
 import json
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 
 import pytest
 
@@ -13,6 +14,15 @@ from tests.support.server import (
     wait_for,
 )
 from tests.weights.test_waiting import versions
+
+
+@contextmanager
+def suspended(process):
+    process.suspend()
+    try:
+        yield
+    finally:
+        process.resume()
 
 
 def reply_on(connection):
@@ -49,6 +59,10 @@ def test_an_abort_ends_a_request_that_has_not_reached_the_engine(
         wait_for(is_open)
         assert keyless.post(path, json=body).status_code == 200
         keyless.post("/continue_generation")
+        if is_aborted:  # An engine that got the request could finish it before it read the abort.
+            with suspended(server.children()["engine"]):
+                go_on.set()
+                reply.result(timeout=30)
         go_on.set()
     finish = reply.result().json()["meta_info"]["finish_reason"]["type"]
     assert finish == ("abort" if is_aborted else "length")
