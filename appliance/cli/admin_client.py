@@ -1,16 +1,12 @@
 """A plain HTTP client of our APIs, and how its answers are shown."""
 
 import json
-import secrets
-import urllib.error
-import urllib.request
-from collections.abc import Iterable, Iterator, Mapping
-from functools import partial
-from http.client import HTTPResponse
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Annotated, Any
-from urllib.parse import quote, urlencode
+from typing import Annotated, Any, NamedTuple
 
+import httpx
 import typer
 from rich.console import Console
 from rich.table import Table
@@ -25,6 +21,8 @@ from appliance.cli.connection import (
 )
 from appliance.config.places import DataFolder
 
+_TIMEOUT_SECONDS = 3600
+
 AdminUrl = Annotated[
     str | None,
     typer.Option(
@@ -38,57 +36,60 @@ AdminKey = Annotated[
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, for scripts.")]
 
 
-class Form:
-    """An upload, which is read as it is sent."""
+class Form(NamedTuple):
+    """A multipart upload."""
 
-    def __init__(self, fields: Mapping[str, object], files: list[Path]) -> None:
-        self.boundary = secrets.token_hex(16)
-        self._fields = fields
-        self._files = files
-
-    def __iter__(self) -> Iterator[bytes]:
-        head = f"--{self.boundary}\r\nContent-Disposition: form-data; name="
-        for name, value in self._fields.items():
-            yield f'{head}"{name}"\r\n\r\n{value}\r\n'.encode()
-        for path in self._files:
-            yield f'{head}"file"; filename="{quote(path.name)}"\r\n\r\n'.encode()
-            with path.open("rb") as file:
-                yield from iter(partial(file.read, 1 << 20), b"")
-            yield b"\r\n"
-        yield f"--{self.boundary}--\r\n".encode()
+    fields: Mapping[str, object]
+    files: list[Path]
 
 
 class HttpClient:
+    """Calls one of our APIs, and turns each failure into a `CommandError`."""
+
     def __init__(self, url: str, prefix: str, headers: dict[str, str]) -> None:
         self._url = url
         self._prefix = prefix
         self._headers = headers
 
-    def open(self, method: str, path: str, body: object = None, **query: Any) -> HTTPResponse:
-        given = urlencode({name: value for name, value in query.items() if value is not None})
-        data: Iterable[bytes] | bytes | None = None
-        kind = "application/json"
-        if isinstance(body, Form):
-            data, kind = body, f"multipart/form-data; boundary={body.boundary}"
-        elif body is not None:
-            data = json.dumps(body).encode()
-        request = urllib.request.Request(
-            f"{self._url}{self._prefix}{path}?{given}", data, {"Content-Type": kind}, method=method
-        )
-        for name, value in self._headers.items():
-            request.add_unredirected_header(name, value)
-        try:
-            response: HTTPResponse = urllib.request.urlopen(request, timeout=3600)
-        except urllib.error.HTTPError as error:
-            raise CommandError(f"{error.code}: {error_message(error.read().decode())}") from None
-        except (OSError, ValueError) as error:
-            reason = getattr(error, "reason", error)
-            raise CommandError(f"no answer from {self._url} ({reason}): is it running?") from None
-        return response
-
     def call(self, method: str, path: str, body: object = None, **query: Any) -> Any:
-        with self.open(method, path, body, **query) as response:
+        """Sends JSON or a `Form`, and returns the reply's JSON."""
+        with self._request(method, path, body, query) as response:
             return json.loads(response.read() or "null")
+
+    @contextmanager
+    def download(self, path: str, **query: Any) -> Iterator[Iterator[bytes]]:
+        """The chunks of a reply's body, once the server has accepted the request."""
+        with self._request("GET", path, None, query) as response:
+            yield response.iter_bytes()
+
+    @contextmanager
+    def _request(
+        self, method: str, path: str, body: object, query: Mapping[str, Any]
+    ) -> Iterator[httpx.Response]:
+        with ExitStack() as files:
+            content: dict[str, Any] = {"json": body}
+            if isinstance(body, Form):
+                content = {
+                    "data": body.fields,
+                    "files": [("file", files.enter_context(f.open("rb"))) for f in body.files],
+                }
+            try:
+                with httpx.stream(
+                    method,
+                    f"{self._url}{self._prefix}{path}",
+                    params=sent(**query),
+                    headers=self._headers,
+                    timeout=_TIMEOUT_SECONDS,
+                    **content,
+                ) as response:
+                    if not response.is_success:
+                        response.read()
+                        message = error_message(response.text)
+                        raise CommandError(f"{response.status_code}: {message}")
+                    yield response
+            except (httpx.HTTPError, httpx.InvalidURL) as error:
+                message = f"no answer from {self._url} ({error}): is it running?"
+                raise CommandError(message) from None
 
 
 class AdminClient(HttpClient):

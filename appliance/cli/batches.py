@@ -1,6 +1,5 @@
 """appliance batch"""
 
-import shutil
 import sys
 import time
 from pathlib import Path
@@ -136,10 +135,10 @@ def _collect(client: HttpClient, name: str, output: Path) -> None:
         if file:
             try:
                 with (
-                    client.open("GET", f"/files/{file}/content") as source,
+                    client.download(f"/files/{file}/content") as chunks,
                     path.open("wb") as target,
                 ):
-                    shutil.copyfileobj(source, target)
+                    target.writelines(chunks)
             except OSError as error:
                 raise CommandError(f"cannot save {path} ({error}); the server keeps it") from None
             print(f"Saved {what} in {path}")

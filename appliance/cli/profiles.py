@@ -1,6 +1,5 @@
 """`appliance profiles`"""
 
-import shutil
 import time
 from pathlib import Path
 from typing import Annotated, Any
@@ -90,10 +89,10 @@ def trace(
 ) -> None:
     """Save a session's trace, for https://ui.perfetto.dev."""
     client, output = AdminClient(url, key, data_dir), output or Path(f"{profile_id}.trace.json.gz")
-    with client.open("GET", f"{_path(profile_id)}/trace", stage=stage) as response:
+    with client.download(f"{_path(profile_id)}/trace", stage=stage) as chunks:
         try:
             with output.open("wb") as file:
-                shutil.copyfileobj(response, file)
+                file.writelines(chunks)
         except OSError as error:
             raise CommandError(f"cannot write {output}: {error.strerror}") from None
     show_one({"saved": str(output)}, as_json)

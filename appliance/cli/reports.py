@@ -1,6 +1,5 @@
 """`appliance status`, `nodes`, `usage` and `audit`."""
 
-import shutil
 import sys
 from itertools import islice
 from typing import Annotated
@@ -59,8 +58,8 @@ def usage(
     client = AdminClient(url, key, data_dir)
     query = {"key_id": key_id, "tenant": tenant, "model": model, "since": since, "until": until}
     if csv:
-        with client.open("GET", "/usage", format="csv", group_by=group_by, **query) as response:
-            shutil.copyfileobj(response, sys.stdout.buffer)
+        with client.download("/usage", format="csv", group_by=group_by, **query) as chunks:
+            sys.stdout.buffer.writelines(chunks)
         return
     rows = list(client.pages("/usage", group_by=group_by, **query))
     show_rows(

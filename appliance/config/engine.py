@@ -95,7 +95,6 @@ class EngineConfig(Struct, frozen=True):
     gpu_id: int = 0
     dtype: str = "auto"
     kv_dtype: str = "auto"
-    compiles: bool = False
     is_deterministic: bool = False
     dummy_weights: bool = False
     memory_fraction: float | None = None

@@ -8,10 +8,10 @@ from appliance.config.errors import StartError
 
 
 def read_text(path: Path, what: str) -> str:
-    """A text file as editors save it: UTF-8 with or without a mark, or marked UTF-16."""
+    """A text file as editors save it: UTF-8 or UTF-16, with or without a BOM."""
     try:
         data = path.expanduser().read_bytes()
-        return data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+        return data.decode(json.detect_encoding(data))
     except OSError as error:
         raise StartError(f"cannot read {what} {path}: {error.strerror}") from None
     except UnicodeDecodeError as error:

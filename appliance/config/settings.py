@@ -240,7 +240,7 @@ class Settings(BaseModel):
     cuda_graph_max_bs: Count | None = None
     """Largest decode batch that gets a graph. Default: `--max-running-requests`."""
     enable_torch_compile: bool = False
-    """Compile the CPU's small kernels at the start, which needs a C++ compiler."""
+    """Accepted, and has no effect: the engine has its own fused kernels."""
     enable_deterministic_inference: bool = False
     """Give the same bits whatever the batch, the chunks and the cache hold. For Hopper GPUs."""
 

@@ -1,8 +1,6 @@
 """Chooses the set of kernels."""
 
 import logging
-import os
-import shutil
 from importlib.util import find_spec
 
 import torch
@@ -14,7 +12,6 @@ from appliance.config.model import AttentionSpec
 from appliance.engine.device import is_before_ampere
 from appliance.kernels import reference
 from appliance.kernels.interface import Kernels
-from appliance.kernels.reference.compiled import compiled_kernels
 from appliance.runner.updates.staging import Stash
 
 log = logging.getLogger(__name__)
@@ -28,10 +25,6 @@ def choose_kernels(config: EngineConfig, dtype: torch.dtype, device: torch.devic
     suits = suits and not is_before_ampere(device)
     if config.is_deterministic:
         _check_deterministic(config, on_gpu and suits and is_decoder)
-    if config.compiles and is_decoder and not on_gpu:
-        return _compiled()
-    if config.compiles:
-        log.warning("--enable-torch-compile has no effect: it is for decoders on the CPU")
     if on_gpu and is_decoder and not suits:
         log.warning(
             "The fast kernels need Ampere or later, a 16-bit dtype and heads of 16 to 256 "
@@ -90,10 +83,3 @@ def _suits_cuda(attention: AttentionSpec) -> bool:
         return 16 <= attention.head_dim <= 256
     rotary = attention.head_dim - attention.value_dim
     return 16 <= attention.value_dim <= 512 and rotary in (16, 32, 64)
-
-
-def _compiled() -> Kernels:
-    if not shutil.which(os.environ.get("CXX", "g++")):
-        raise StartError("--enable-torch-compile needs a C++ compiler: install g++, or set CXX")
-    log.info("Compiling kernels; a first start takes a minute or two")
-    return compiled_kernels()

@@ -1,5 +1,6 @@
 """Deals the settings out to the components, each of which gets only its own."""
 
+import logging
 import os
 import socket
 import time
@@ -23,18 +24,21 @@ from appliance.config.sharing import EventsConfig, HandoverConfig, TierConfig
 from appliance.launch.ranks import Rank
 from appliance.protocol.routing import Routing
 
+log = logging.getLogger(__name__)
+
 
 def engine_config(
     settings: Settings, model: ModelInfo, vocabulary_file: str = "", draft: DraftModel | None = None
 ) -> EngineConfig:
     speculation = SpeculationConfig(settings.draft_length, draft)
+    if settings.enable_torch_compile:
+        log.warning("--enable-torch-compile has no effect: the engine has its own fused kernels")
     return EngineConfig(
         model=model,
         device=settings.device,
         gpu_id=settings.base_gpu_id,
         dtype=settings.dtype,
         kv_dtype=settings.kv_cache_dtype,
-        compiles=settings.enable_torch_compile,
         is_deterministic=settings.enable_deterministic_inference,
         dummy_weights=settings.load_format == "dummy",
         memory_fraction=settings.mem_fraction_static,

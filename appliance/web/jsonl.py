@@ -1,6 +1,7 @@
 """Reads JSON Lines as people save them, a line at a time."""
 
 import io
+import json
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -44,9 +45,9 @@ def read_lines(path: Path, longest: int) -> Iterator[Line]:
 def _texts(path: Path, longest: int) -> Iterator[tuple[int, str]]:
     """Of a line that is too long, only the start."""
     with path.open("rb") as raw:
-        encoding = _encoding(raw.read(4))
+        encoding = json.detect_encoding(raw.read(4))
         raw.seek(0)
-        errors = "surrogateescape" if encoding == "utf-8" else "replace"
+        errors = "surrogateescape" if encoding.startswith("utf-8") else "replace"
         file, number = io.TextIOWrapper(raw, encoding, errors), 0
         while text := file.readline(longest):
             number, rest = number + 1, text
@@ -54,12 +55,6 @@ def _texts(path: Path, longest: int) -> Iterator[tuple[int, str]]:
                 rest = file.readline(longest)
             if kept := text.strip("\ufeff \t\n\0"):
                 yield number, text if len(text) == longest else kept
-
-
-def _encoding(start: bytes) -> str:
-    if start[:2] == b"\xff\xfe" or start[1:2] == b"\0":
-        return "utf-16-le"
-    return "utf-16-be" if start[:2] == b"\xfe\xff" or start[:1] == b"\0" else "utf-8"
 
 
 def _kind(first: str) -> str:

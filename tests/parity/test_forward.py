@@ -122,12 +122,3 @@ def test_an_override_of_rope_keeps_what_it_does_not_name(tiny, tmp_path, old_spe
     assert rope() == ("default", 1e6, 512)
     assert rope(rope_scaling=yarn) == rope(rope_parameters=yarn) == ("yarn", 1e6, 2048)
     assert rope(rope_theta=5e5) == ("default", 5e5, 512)
-
-
-@pytest.mark.long
-def test_compiled_kernels(tmp_path):
-    folder, asks = save_model(tmp_path, **MODELS["qwen3"]), crowd()
-    engine = start_engine(folder, compiles=True, warm_up=True)
-    with torch.compiler.set_stance("fail_on_recompile"):  # Warming up has met every shape.
-        replies = generate(engine, asks, steps_between=1)
-    assert_equal_to_reference(Reference(folder), asks, replies)

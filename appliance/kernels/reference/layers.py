@@ -1,5 +1,4 @@
 import math
-from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
@@ -53,13 +52,7 @@ def rotate(
     return qk[:, :heads], new.transpose(0, 1)
 
 
-def rotate_store(
-    qkv: Tensor,
-    rotary: Rotary,
-    batch: Batch,
-    kv: Tensor,
-    rotate: Callable[..., tuple[Tensor, Tensor]] = rotate,
-) -> None:
+def rotate_store(qkv: Tensor, rotary: Rotary, batch: Batch, kv: Tensor) -> None:
     tokens, heads = len(qkv), batch.queries.shape[1]
     positions = batch.positions[:tokens]
     batch.queries[:tokens], new = rotate(qkv, rotary, positions, heads, *kv.shape[-2:])
@@ -80,8 +73,7 @@ def gated(gate_up: Tensor, activation: Activation) -> Tensor:
 
 def norm_linear(
     x: Tensor, residual: Tensor, norm: Norm, scale: float, weight: Tensor, bias: Tensor | None,
-    activation: Activation | None, add_norm: Callable[..., Tensor] = add_norm,
-    linear: Callable[..., Tensor] = linear, gated: Callable[..., Tensor] = gated,
+    activation: Activation | None,
 ) -> Projected:  # fmt: skip
     out = linear(normed := add_norm(x, residual, norm, scale), weight, bias)
     return Projected(gated(out, activation) if activation else out, normed, residual)
