@@ -12,7 +12,7 @@ from admin.batches import routes as batches
 from admin.console import routes as console
 from admin.console.pages import pages_router
 from admin.context import Services
-from admin.db import cause, is_disk_full
+from admin.db.database import cause, is_disk_full
 from admin.files import routes as files
 from admin.flushes import routes as flushes
 from admin.groups import routes as groups

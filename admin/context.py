@@ -8,17 +8,15 @@ from prometheus_client import Metric
 
 from admin.adapters.publisher import AdapterPublisher
 from admin.adapters.service import Adapters
-from admin.adapters.shelf import Shelf
+from admin.adapters.store import Shelf
 from admin.audit.service import AuditLog
-from admin.background import Background
 from admin.batches.claims import Claims
 from admin.batches.runner import BatchRunner
 from admin.batches.service import Batches
-from admin.db import Database
+from admin.db.database import Database
 from admin.files.service import Files
 from admin.flushes.service import Flushes
 from admin.groups.service import Groups
-from admin.ingest import Ingester
 from admin.keys.publisher import KeyPublisher
 from admin.keys.service import Keys
 from admin.nodes.service import Nodes
@@ -28,38 +26,40 @@ from admin.responses.service import Responses
 from admin.tenants.service import Tenants
 from admin.usage.budgets import Budgets
 from admin.usage.service import UsageReports
-from admin.weights.follower import Follower
 from admin.weights.service import WeightVersions
+from admin.weights.sync import Follower
+from admin.workers.background import Background
+from admin.workers.ingest import Ingester
 from appliance.access.journal import Journal
 from appliance.access.keys import KeyRing
 from appliance.access.response_spool import ResponseSpool
 from appliance.config.admin import AdminConfig
-from appliance.config.places import Places
+from appliance.config.paths import Paths
 from appliance.config.telemetry import TelemetryConfig
-from appliance.protocol.routing import Routing
+from appliance.protocol.replica_router import ReplicaRouting
 from appliance.telemetry.exposition import Exposition, gauge
 from appliance.web.barrier import BarrierClient
 from appliance.web.peers import Peers
 
 
 class Services:
-    def __init__(self, config: AdminConfig, places: Places, telemetry: TelemetryConfig) -> None:
-        in_fleet, start_id = config.is_in_fleet, places.start_id
+    def __init__(self, config: AdminConfig, paths: Paths, telemetry: TelemetryConfig) -> None:
+        in_fleet, start_id = config.is_in_fleet, paths.start_id
         self.config = config
         self.database = database = Database(config.database_url)
-        peers = Peers(places, -1, config.fronts)
-        self.engine = engine = BarrierClient(config.watchdog_seconds, Routing(), peers)
-        self.ring = KeyRing(places.keys)
-        self.journal = Journal(places.data.journal)  # For refusals, which need no database then.
-        self.ingester = ingester = Ingester(database, places.data.journal)
-        self.publisher = KeyPublisher(database, places.keys, config.local_keys)
+        peers = Peers(paths, -1, config.frontends)
+        self.engine = engine = BarrierClient(config.watchdog_seconds, ReplicaRouting(), peers)
+        self.ring = KeyRing(paths.keys)
+        self.journal = Journal(paths.data.journal)  # For refusals, which need no database then.
+        self.ingester = ingester = Ingester(database, paths.data.journal)
+        self.publisher = KeyPublisher(database, paths.keys, config.local_keys)
         self.keys = Keys(database, self.publisher, ingester)
         self.tenants = Tenants(database, self.publisher, ingester)
         self.usage = UsageReports(database, ingester)
-        self.budgets = Budgets(database, ingester, places, in_fleet)
+        self.budgets = Budgets(database, ingester, paths, in_fleet)
         self.audit = AuditLog(database, ingester)
-        shelf = Shelf(places.data.adapters, config.imports, start_id if in_fleet else "")
-        self.catalog = AdapterPublisher(database, engine, shelf, places.adapters, in_fleet)
+        shelf = Shelf(paths.data.adapters, config.imports, start_id if in_fleet else "")
+        self.catalog = AdapterPublisher(database, engine, shelf, paths.adapters, in_fleet)
         self.adapters = Adapters(database, self.catalog, shelf, config.imports)
         self.groups = Groups(database, engine, self.journal, config)
         self.weights = WeightVersions(database, engine, self.journal, config.imports, in_fleet)
@@ -67,19 +67,19 @@ class Services:
         self.imports, self.joins, self.loads = (Background(self.journal) for _ in range(3))
         self.flushes = Flushes(database, engine, self.tenants, config.node)
         self.profiles = Profiles(
-            database, engine, places.data.profiles, config.node, config.max_profiles
+            database, engine, paths.data.profiles, config.node, config.max_profiles
         )
-        spool = ResponseSpool(places.data.responses)
+        spool = ResponseSpool(paths.data.responses)
         self.responses = Responses(database, spool, config.response_seconds)
-        self.files = Files(database, places.data.files, config.tenant_file_bytes)
+        self.files = Files(database, paths.data.files, config.tenant_file_bytes)
         self.batches = Batches(database, self.files, config.served_name)
         claims = Claims(database, self.files, self.publisher, config, start_id)
         self.batch_runner = BatchRunner(
-            self.batches, claims, self.budgets, engine, places.front_socket
+            self.batches, claims, self.budgets, engine, paths.frontend_socket
         )
         self.nodes = Nodes(database, self.catalog, self.follower, config, start_id)
         self.requests = Requests(peers, self.journal)
-        self.exposition = Exposition(places.metrics, telemetry, engine, self._gauges)
+        self.exposition = Exposition(paths.metrics, telemetry, engine, self._gauges)
 
     def _gauges(self) -> Iterator[Metric]:
         yield gauge("appliance_adapters", "Registered adapters.", len(self.catalog.listings))

@@ -60,7 +60,7 @@ def hub_errors(field: str, place: HubId) -> Iterator[None]:
     except ApiError:
         raise
     except Exception as error:  # Which error the network raises depends on the client's version.
-        from appliance.launch.hub import FetchError, explain
+        from appliance.models.files.hub import FetchError, explain
 
         cause = error.__cause__ if isinstance(error, FetchError) else error
         if isinstance(cause, OSError) and cause.errno in NO_ROOM:

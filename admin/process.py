@@ -7,20 +7,20 @@ import socket
 import sqlalchemy as sa
 import uvloop
 
-from admin import migrate
 from admin.app import create_app
 from admin.context import Services
-from admin.db import cause
+from admin.db import migrate
+from admin.db.database import cause
+from admin.db.sql_spans import trace_statements
 from admin.nodes import membership
-from admin.reconcile import Reconciler, repeat
-from admin.sql_spans import trace_statements
+from admin.workers.reconcile import Reconciler, repeat
 from appliance.config.errors import StartError
 from appliance.launch.channel import StartAdmin
 from appliance.launch.child import Parent
 from appliance.telemetry.logs import configure_logs
 from appliance.telemetry.traces import Tracing
 from appliance.web.app import Server
-from appliance.web.gate import for_relays, private_listener
+from appliance.web.gate import for_proxied_calls, private_listener
 
 
 def run(parent: Parent) -> None:
@@ -32,24 +32,24 @@ def run(parent: Parent) -> None:
 
 async def _serve(parent: Parent, order: StartAdmin) -> None:
     tracing = Tracing("admin", order.telemetry)
-    services = Services(order.config, order.places, order.telemetry)
+    services = Services(order.config, order.paths, order.telemetry)
     trace_statements(services.database.engine, tracing.tracer)
     reconciler = Reconciler(services, order.config.is_in_fleet)
     if not services.ring.is_loaded:  # After a restart, status is served without the database.
         migrate.upgrade(services.database)
         try:
             if order.config.is_in_fleet:
-                membership.join(services.database, order.places.data)
+                membership.join(services.database, order.paths.data)
             services.adapters.register_from_flags()
             reconciler.catch_up()
         except (sa.exc.SQLAlchemyError, OSError) as error:
             raise StartError(f"cannot use {services.database} ({cause(error)}): check it") from None
     app = create_app(services)
-    private = private_listener(order.places.admin_socket)
+    private = private_listener(order.paths.admin_socket)
     servers = {
         Server(app.observed(tracing)): socket.socket(fileno=order.listener),
         # The front counts what it relays.
-        Server(for_relays(app.observed(tracing, counts_operations=False))): private,
+        Server(for_proxied_calls(app.observed(tracing, counts_operations=False))): private,
     }
     async with asyncio.TaskGroup() as tasks:
         draining = tasks.create_task(parent.until_drain(services.engine.follow))

@@ -8,14 +8,14 @@ from sqlmodel.sql.expression import SelectOfScalar
 
 from admin.fields import Text
 from appliance.web.errors import ApiError, invalid
-from appliance.web.gate import RELAYED
+from appliance.web.gate import PROXIED
 from appliance.web.routing import GuardedRoute, caller_of
 
 T = TypeVar("T")
 
 
 async def _only_relayed(request: Request) -> None:
-    if RELAYED not in request.scope:
+    if PROXIED not in request.scope:
         raise ApiError(404, "Not Found")
 
 

@@ -5,8 +5,8 @@ import os
 import sqlalchemy as sa
 from alembic import context
 
-from admin.db import Database
-from admin.tables import METADATA
+from admin.db.database import Database
+from admin.db.tables import METADATA
 
 
 def run(connection: sa.Connection) -> None:

@@ -11,8 +11,8 @@ import sqlalchemy as sa
 from sqlmodel import Session, col, select
 
 from admin.adapters.models import AdapterRow, AdapterVersionRow
-from admin.adapters.shelf import NO_COPY, Shelf
-from admin.db import Database
+from admin.adapters.store import NO_COPY, Shelf
+from admin.db.database import Database
 from admin.keys.models import RevisionRow
 from admin.nodes.models import NodeRow, seen_within
 from appliance.access.adapters import Listing, publish
@@ -71,15 +71,21 @@ class AdapterPublisher:
             rows = session.connection().execute(joined.order_by(adapters.c.number)).all()
             stored, listings, pinned = self._shelf.digests(), {}, []
             for row in (row for row in rows if row.version == row.served):
-                obstacle = self._shelf.obstacle(row.digest, row.base, row.rank, stored)
-                listings[row.name] = Listing(row.digest, row.source, row.created_at, obstacle)
-                pinned += [row.digest] if row.pinned and not obstacle else []
+                unavailable_reason = self._shelf.unavailable_reason(
+                    row.digest, row.base, row.rank, stored
+                )
+                listings[row.name] = Listing(
+                    row.digest, row.source, row.created_at, unavailable_reason
+                )
+                pinned += [row.digest] if row.pinned and not unavailable_reason else []
             if listings != self.listings or self._synced is None:
                 publish(self._path, listings)
             unlisted = stored - {row.digest for row in rows}
             fresh = _Unlisted(head.revision, time.monotonic())
             self._unlisted = {d: self._unlisted.get(d, fresh) for d in unlisted}
-            self._missing = {one.digest for one in listings.values() if one.obstacle == NO_COPY}
+            self._missing = {
+                one.digest for one in listings.values() if one.unavailable_reason == NO_COPY
+            }
             self._error = _summary(listings)
             self.listings, self._pinned = listings, pinned
             self._synced = head.epoch, head.revision
@@ -154,6 +160,10 @@ def _spared_by_all(session: Session, spare: dict[str, int]) -> dict[str, int]:
 
 
 def _summary(listings: dict[str, Listing]) -> str | None:
-    faults = [f"{name}: {one.obstacle}" for name, one in listings.items() if one.obstacle]
+    faults = [
+        f"{name}: {one.unavailable_reason}"
+        for name, one in listings.items()
+        if one.unavailable_reason
+    ]
     more = f"; and {len(faults) - 3:,} more" if faults[3:] else ""
     return "; ".join(faults[:3]) + more or None

@@ -20,10 +20,10 @@ from admin.adapters.models import (
 )
 from admin.adapters.peft_config import AdapterError
 from admin.adapters.publisher import AdapterPublisher
-from admin.adapters.shelf import Draft, Shelf
 from admin.adapters.sources import Uploads
+from admin.adapters.store import Draft, Shelf
 from admin.audit.models import AuditRow
-from admin.db import Database
+from admin.db.database import Database
 from admin.fields import Page, Paging
 from admin.keys.store import next_revision
 from admin.locations import ImportRoots
@@ -208,8 +208,12 @@ class Adapters:
                 which = f"version {wanted}" if wanted else "earlier version"
                 raise conflict(f"{name!r} has no {which}: it keeps {kept}", "version")
             chosen, stored = fits[0], self._shelf.digests()
-            if obstacle := self._shelf.obstacle(chosen.digest, chosen.base, chosen.rank, stored):
-                raise conflict(f"version {chosen.version} cannot be served: {obstacle}", "version")
+            if unavailable_reason := self._shelf.unavailable_reason(
+                chosen.digest, chosen.base, chosen.rank, stored
+            ):
+                raise conflict(
+                    f"version {chosen.version} cannot be served: {unavailable_reason}", "version"
+                )
             row.version = chosen.version
             self._check_room(session, row)
             session.add(AuditRow.of(entry, target=name, detail=f"version {row.version}"))
@@ -238,10 +242,12 @@ class Adapters:
         for row in rows:
             if not (served := versions[row.name].get(row.version)):  # Deleted between the queries.
                 continue
-            obstacle = self._shelf.obstacle(served.digest, served.base, served.rank, stored)
+            unavailable_reason = self._shelf.unavailable_reason(
+                served.digest, served.base, served.rank, stored
+            )
             fields = {
-                "status": "unavailable" if obstacle else "ready",
-                "error": obstacle,
+                "status": "unavailable" if unavailable_reason else "ready",
+                "error": unavailable_reason,
                 "versions": [*map(VersionOut.model_validate, versions[row.name].values())],
             }
             adapters.append(

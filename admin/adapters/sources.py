@@ -69,7 +69,7 @@ class Gatherer:
     def _from_hub(self, place: HubId) -> None:
         from huggingface_hub import hf_hub_download, is_offline_mode
 
-        from appliance.launch.hub import look_up
+        from appliance.models.files.hub import look_up
 
         if is_offline_mode():
             self._from_hub_cache(place)
@@ -93,7 +93,7 @@ class Gatherer:
                 shutil.move(str(path), self._scratch / name)
 
     def _from_hub_cache(self, place: HubId) -> None:
-        from appliance.launch.hub import open_snapshot
+        from appliance.models.files.hub import open_snapshot
 
         with hub_errors("source", place):
             snapshot = open_snapshot(place.repository, place.revision, [place.folder + CONFIG])

@@ -4,7 +4,7 @@ import sqlalchemy as sa
 from msgspec.structs import asdict
 from sqlmodel import Field
 
-from admin.db import Table
+from admin.db.database import Table
 from admin.fields import Output
 from appliance.access.journal import Audit
 

@@ -3,9 +3,9 @@ from datetime import datetime
 from sqlmodel import col, or_, select
 
 from admin.audit.models import AuditOut, AuditRow
-from admin.db import Database
+from admin.db.database import Database
 from admin.fields import Page, Paging
-from admin.ingest import Ingester
+from admin.workers.ingest import Ingester
 
 
 class AuditLog:

@@ -7,7 +7,7 @@ import sqlalchemy as sa
 from sqlmodel import Session, col, select
 
 from admin.batches.models import BatchRow
-from admin.db import Database
+from admin.db.database import Database
 from admin.files.service import Files
 from admin.keys.models import KeyRow
 from admin.keys.publisher import KeyPublisher

@@ -4,7 +4,7 @@ import pydantic
 import sqlalchemy as sa
 from sqlmodel import Field
 
-from admin.db import Table
+from admin.db.database import Table
 from admin.fields import Input, Text
 from admin.files.models import KEPT_SECONDS, Lifetime
 from appliance.web.fields import Metadata

@@ -7,7 +7,7 @@ from typing import TypeVar
 
 import sqlalchemy as sa
 
-from admin.db import cause
+from admin.db.database import cause
 
 T = TypeVar("T")
 log = logging.getLogger(__name__)

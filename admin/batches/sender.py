@@ -34,8 +34,8 @@ class RowSender:
     async def run(self) -> None:
         async with asyncio.TaskGroup() as tasks:
             place = "", 0
-            while places := await patiently(self._batches.waiting, self._batch, place):
-                for place in places:
+            while paths := await patiently(self._batches.waiting, self._batch, place):
+                for place in paths:
                     while len(self.results) > _MAX_UNSTORED:  # noqa: ASYNC110 (the database is down)
                         await asyncio.sleep(RETRY_SECONDS)
                     await self._slots.acquire()

@@ -14,7 +14,7 @@ from sqlmodel import Session, col, select
 
 from admin.batches.lines import BadFileError, Result, read_requests, unanswered
 from admin.batches.models import UNFINISHED, BatchRow, LineRow, NewBatch
-from admin.db import Database
+from admin.db.database import Database
 from admin.files.models import FileRow
 from admin.files.service import Files
 from admin.stored import Listing

@@ -4,7 +4,7 @@ import pydantic
 import sqlalchemy as sa
 from sqlmodel import Field
 
-from admin.db import Table
+from admin.db.database import Table
 from admin.fields import Input
 
 KEPT_SECONDS = 30 * 86400  # For a batch's files, unless they say otherwise.

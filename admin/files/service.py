@@ -9,7 +9,7 @@ from typing import IO, Any
 import sqlalchemy as sa
 from sqlmodel import Session, col, select
 
-from admin.db import Database
+from admin.db.database import Database
 from admin.files.models import KEPT_SECONDS, FileRow, NewFile
 from admin.stored import Listing
 from appliance.web.errors import ApiError, conflict, not_found

@@ -5,7 +5,7 @@ from sqlmodel import Session, select
 
 from admin.adapters.models import AdapterVersionRow
 from admin.audit.models import AuditRow
-from admin.db import Database
+from admin.db.database import Database
 from admin.fields import Page, Paging, new_id
 from admin.flushes.models import FlushOut, FlushRow, NewFlush
 from admin.tenants.service import Tenants, private_tenant_names

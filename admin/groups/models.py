@@ -5,7 +5,7 @@ import pydantic
 import sqlalchemy as sa
 from sqlmodel import Field
 
-from admin.db import Table
+from admin.db.database import Table
 from admin.fields import Input, Name, Output
 from appliance.protocol.weights import Backend
 

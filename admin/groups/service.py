@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from sqlmodel import select
 
 from admin.audit.models import AuditRow
-from admin.db import Database
+from admin.db.database import Database
 from admin.fields import Page, Paging
 from admin.groups.models import GroupOut, GroupRow, NewGroup
 from appliance.access.journal import Audit, Journal

@@ -6,7 +6,7 @@ import sqlalchemy as sa
 from pydantic import AfterValidator, BeforeValidator
 from sqlmodel import Field
 
-from admin.db import Table
+from admin.db.database import Table
 from admin.fields import Input, Output, Text, Time
 from appliance.access.keys import Scope
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import sqlalchemy as sa
 from sqlmodel import Session, col, or_, select
 
-from admin.db import Database
+from admin.db.database import Database
 from admin.keys.models import KeyRow, RevisionRow
 from admin.keys.store import add_key, next_revision
 from admin.usage.models import current_spending

@@ -9,13 +9,13 @@ from sqlmodel import Session, col, select
 from sqlmodel.sql.expression import SelectOfScalar
 
 from admin.audit.models import AuditRow
-from admin.db import Database
+from admin.db.database import Database
 from admin.fields import Page, Paging
-from admin.ingest import Ingester
 from admin.keys.models import KeyChange, KeyOut, KeyRow, KeyWithSecret, NewKey
 from admin.keys.publisher import KeyPublisher
 from admin.keys.store import add_key, next_revision
 from admin.usage.models import current_spending
+from admin.workers.ingest import Ingester
 from appliance.access.journal import Audit
 from appliance.access.keys import Scope, digest, new_secret, prefix
 from appliance.access.periods import Period

@@ -4,11 +4,11 @@ import secrets
 
 from sqlmodel import Session, select
 
-from admin.db import Database
+from admin.db.database import Database
 from admin.keys.models import RevisionRow
 from admin.nodes.models import online_nodes
 from appliance.config.errors import StartError
-from appliance.config.places import DataFolder
+from appliance.config.paths import DataFolder
 from appliance.config.private_files import write_private
 
 

@@ -6,7 +6,7 @@ import sqlalchemy as sa
 from pydantic import BaseModel
 from sqlmodel import Field, Session, col, select
 
-from admin.db import Table, common_time
+from admin.db.database import Table, common_time
 from admin.fields import Output
 
 ONLINE_SECONDS = 20

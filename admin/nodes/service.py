@@ -8,7 +8,7 @@ from sqlmodel import Session, col, select
 from yarl import URL
 
 from admin.adapters.publisher import AdapterPublisher
-from admin.db import Database, common_time
+from admin.db.database import Database, common_time
 from admin.fields import Page, Paging
 from admin.keys.models import RevisionRow
 from admin.nodes.models import (
@@ -23,8 +23,8 @@ from admin.nodes.models import (
     seen_within,
 )
 from admin.usage.models import HoldRow
-from admin.weights.follower import Follower
 from admin.weights.models import ChoiceRow
+from admin.weights.sync import Follower
 from appliance import __version__
 from appliance.config.admin import AdminConfig
 from appliance.telemetry.gpu import GpuReader
@@ -60,7 +60,7 @@ class Nodes:
         """Needs no database."""
         roster, engine = self._engine.roster, self._engine
         state: ApplianceState = roster.state
-        if state == "ready" and engine.obstacle:
+        if state == "ready" and engine.unavailable_reason:
             state = "failed" if engine.is_frozen else "starting"
         elif state == "ready" and (engine.state.released or engine.state.paused):
             state = "asleep" if engine.state.released else "paused"

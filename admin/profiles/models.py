@@ -6,7 +6,7 @@ import sqlalchemy as sa
 from pydantic import BaseModel, BeforeValidator
 from sqlmodel import Field
 
-from admin.db import Table
+from admin.db.database import Table
 from admin.fields import Input, Output
 
 Stage = Literal["prompt", "decode"]

@@ -7,7 +7,7 @@ import sqlalchemy as sa
 from sqlmodel import col, select
 
 from admin.audit.models import AuditRow
-from admin.db import Database
+from admin.db.database import Database
 from admin.fields import Page, Paging, new_id
 from admin.nodes.models import online_nodes
 from admin.profiles import traces

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import sqlalchemy as sa
 from sqlmodel import Session
 
-from admin.db import Table
+from admin.db.database import Table
 from admin.responses.models import ROW_BYTES, ContentRow, LinkRow, ResponseRow
 
 _RESPONSES, _LINKS, _CONTENTS = (

@@ -7,7 +7,7 @@ tenant, so tenants share nothing. Each `size` is what the row counts towards the
 import sqlalchemy as sa
 from sqlmodel import Field
 
-from admin.db import Table
+from admin.db.database import Table
 
 ROW_BYTES = 256  # Counted for each row's digests and indexes.
 

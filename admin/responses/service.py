@@ -3,7 +3,7 @@ import time
 
 from sqlmodel import Session, col, select
 
-from admin.db import Database, common_time
+from admin.db.database import Database, common_time
 from admin.responses.lists import free_list, read_list
 from admin.responses.models import ROW_BYTES, ResponseRow, StorageRow
 from admin.responses.parts import join_items, join_response, split

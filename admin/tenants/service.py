@@ -8,11 +8,11 @@ from collections.abc import Collection
 
 from sqlmodel import Session, col, select
 
-from admin.db import Database
-from admin.ingest import Ingester
+from admin.db.database import Database
 from admin.keys.models import KeyRow
 from admin.keys.publisher import KeyPublisher
 from admin.usage.models import UsageRow
+from admin.workers.ingest import Ingester
 from appliance.access.keys import ANONYMOUS
 from appliance.access.periods import Period
 from appliance.web.errors import conflict

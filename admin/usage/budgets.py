@@ -12,14 +12,14 @@ from collections.abc import Iterable, Iterator, Mapping
 import sqlalchemy as sa
 from sqlmodel import Session, col, or_, select
 
-from admin.db import Database, common_time
-from admin.ingest import Ingester
+from admin.db.database import Database, common_time
 from admin.keys.models import KeyRow
 from admin.nodes.models import NodeRow, seen_within
 from admin.usage.models import HoldRow, current_spending
+from admin.workers.ingest import Ingester
 from appliance.access.keys import Key, KeyRing
 from appliance.access.quotas import QuotaTable, Share
-from appliance.config.places import Places
+from appliance.config.paths import Paths
 
 _BELIEVED_SECONDS = 10  # Without news for this long, others' reservations no longer count.
 _COMMIT_SECONDS = 15  # The most from a row's `counted_at` to its commit.
@@ -28,14 +28,14 @@ _KEYS_AT_ONCE = 5000
 
 class Budgets:
     def __init__(
-        self, database: Database, ingester: Ingester, places: Places, is_in_fleet: bool
+        self, database: Database, ingester: Ingester, paths: Paths, is_in_fleet: bool
     ) -> None:
         self._database = database
         self._ingester = ingester
-        self._ring = KeyRing(places.keys)
+        self._ring = KeyRing(paths.keys)
         self._ring_lock = threading.Lock()
-        self._table = QuotaTable(places.quotas)
-        self._start_id = places.start_id
+        self._table = QuotaTable(paths.quotas)
+        self._start_id = paths.start_id
         self._has_peers = is_in_fleet
         self._told: dict[str, int] | None = None
         self._heard: dict[str, int] = {}

@@ -7,7 +7,7 @@ from operator import add
 import sqlalchemy as sa
 from sqlmodel import Session, col
 
-from admin.db import Database, common_time
+from admin.db.database import Database, common_time
 from admin.keys.models import KeyRow
 from admin.usage.models import COUNTS, UsageRow, all_keys
 from appliance.access.journal import Usage

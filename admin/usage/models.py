@@ -6,7 +6,7 @@ from typing import Any
 import sqlalchemy as sa
 from sqlmodel import Field, Session, col
 
-from admin.db import Table
+from admin.db.database import Table
 from admin.fields import Output
 from appliance.access.periods import Period
 

@@ -9,11 +9,11 @@ from typing import Any
 import sqlalchemy as sa
 from sqlmodel import col
 
-from admin.db import Database
+from admin.db.database import Database
 from admin.fields import Page, Paging
-from admin.ingest import Ingester
 from admin.keys.models import KeyRow
 from admin.usage.models import COUNTS, KEPT_FOR, UsageOut, UsageRow, all_keys
+from admin.workers.ingest import Ingester
 from appliance.access.periods import FOREVER, Period
 from appliance.web.errors import invalid
 

@@ -52,7 +52,7 @@ def _weight_names(folder: Path, roots: ImportRoots) -> list[str]:
 
 
 def _download(place: HubId) -> Path:
-    from appliance.launch.hub import open_snapshot
+    from appliance.models.files.hub import open_snapshot
 
     probes = [place.folder + name for name in ("config.json", *USUAL_ENTRIES)]
     with hub_errors(_FIELD, place):

@@ -44,7 +44,7 @@ class ConfigCheck:
     def _compare(self, values: dict[str, Any]) -> str | None:
         try:
             done = subprocess.run(
-                python_command("appliance.launch.compare_specs"),
+                python_command("appliance.models.files.compare_specs"),
                 input=msgspec.json.encode([self._model, self._start_values, values]),
                 env=python_environment(os.environ),
                 capture_output=True,

@@ -8,7 +8,7 @@ import sqlalchemy as sa
 from msgspec.structs import replace
 from sqlmodel import Session, col, or_, select
 
-from admin.db import Database, common_time
+from admin.db.database import Database, common_time
 from admin.fields import Page, Paging
 from admin.weights.checkpoints import find_checkpoint
 from admin.weights.config_check import ConfigCheck
@@ -95,7 +95,7 @@ class WeightVersions:
         version = msgspec.convert(row.model_dump(), Version)
         async with self.activating:
             state = self._engine.state
-            if not (cause := self.obstacle(version)):
+            if not (cause := self.unavailable_reason(version)):
                 out = await self._update(UpdateWeights(Restore(version), row.label, running), entry)
             elif row.id == state.version_id and not state.staged_version:
                 out = self._out(row)
@@ -105,7 +105,7 @@ class WeightVersions:
                 await asyncio.to_thread(self._choose_now, version)
         return out
 
-    def obstacle(self, version: Version | VersionRow) -> str | None:
+    def unavailable_reason(self, version: Version | VersionRow) -> str | None:
         """Why it cannot be read again, as far as that shows without reading it."""
         if version.recipe is None:
             return "it came over the network with no snapshot"
@@ -227,7 +227,7 @@ class WeightVersions:
         fields = {
             "version": row.label,
             "active": row.id == self._engine.state.version_id,
-            "restorable": not self.obstacle(row),
+            "restorable": not self.unavailable_reason(row),
         }
         return WeightsOut.model_validate(row.model_dump() | fields)
 

@@ -13,7 +13,7 @@ class Listing(Struct, frozen=True, array_like=True):
     digest: str
     source: str
     created_at: float
-    obstacle: str | None = None  # Why this appliance cannot serve it.
+    unavailable_reason: str | None = None  # Why this appliance cannot serve it.
 
 
 def publish(path: Path, listings: Mapping[str, Listing]) -> None:

@@ -19,7 +19,7 @@ from appliance.cli.connection import (
     error_message,
     local_settings,
 )
-from appliance.config.places import DataFolder
+from appliance.config.paths import DataFolder
 
 _TIMEOUT_SECONDS = 3600
 

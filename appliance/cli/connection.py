@@ -10,7 +10,7 @@ from urllib.parse import urlsplit
 import typer
 
 from appliance.config.files import read_text
-from appliance.config.places import DataFolder
+from appliance.config.paths import DataFolder
 from appliance.config.settings import Settings
 from appliance.config.sources import read_settings
 

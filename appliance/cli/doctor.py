@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 import typer
 
-from appliance.cli.chores import chore_process
+from appliance.cli.maintenance import chore_process
 from appliance.config.errors import StartError
 from appliance.config.sources import read_settings
 
@@ -18,7 +18,7 @@ def doctor(context: typer.Context) -> None:
     settings, notes = read_settings(args, os.environ)
     for note in notes:
         print(note, file=sys.stderr)
-    from appliance.launch import checks
+    from appliance.cli import checks
 
     def database() -> str:
         done = chore_process("check", *args, capture=True)

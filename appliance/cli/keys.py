@@ -15,8 +15,8 @@ from appliance.cli.admin_client import (
     show_one,
     show_rows,
 )
-from appliance.cli.chores import RAW_ARGS, run_chore
 from appliance.cli.connection import DataDir
+from appliance.cli.maintenance import RAW_ARGS, run_chore
 
 Which = Annotated[str, typer.Argument(help="The key's id or name.")]
 Scopes = Annotated[

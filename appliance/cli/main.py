@@ -10,16 +10,16 @@ from appliance.cli import (
     bench,
     cache,
     chat,
-    chores,
     doctor,
     keys,
+    maintenance,
     profiles,
     reports,
     serve,
     weights,
 )
-from appliance.cli.chores import RAW_ARGS
 from appliance.cli.connection import CommandError
+from appliance.cli.maintenance import RAW_ARGS
 from appliance.config.errors import StartError
 
 
@@ -58,7 +58,7 @@ def create_app() -> typer.Typer:
         "batch": batches,
         "profiles": profiles,
         "cache": cache,
-        "db": chores,
+        "db": maintenance,
     }
     for name, group in groups.items():
         app.add_typer(group.commands(), name=name)

@@ -43,7 +43,7 @@ class AdminConfig(Struct, frozen=True):
     tenant_file_bytes: int
     imports: ImportConfig
     is_in_fleet: bool = False  # It has a --shared-dir.
-    fronts: int = 1
+    frontends: int = 1
     data_url: str = ""  # From this machine.
     public_url: str | None = None
     grafana_url: str | None = None

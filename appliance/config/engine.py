@@ -2,9 +2,9 @@
 
 from msgspec import Struct
 
+from appliance.config.kv_sharing import EventsConfig, KVTransferConfig, OffloadConfig
 from appliance.config.model import DraftModel, ModelInfo, PoolingMode
-from appliance.config.parallel import BalanceConfig, Meeting, Place
-from appliance.config.sharing import EventsConfig, HandoverConfig, TierConfig
+from appliance.config.parallel import BalanceConfig, ParallelConfig, RendezvousConfig
 
 
 class DraftCosts(Struct, frozen=True):
@@ -33,7 +33,7 @@ class SchedulerConfig(Struct, frozen=True):
     drafting: DraftingConfig | None = None
     window: int = 0
     window_pages: int = 0
-    lanes: int = 1  # Each has pools of these sizes.
+    attn_dp_size: int = 1  # Each has pools of these sizes.
     stages: int = 1  # Steps that run at once, and so cannot give each other tokens.
     pace: int = 0  # The tokens that make a step just compute-bound; 0 paces none.
     groups_rows: bool = False  # By their shared prefixes.
@@ -81,7 +81,7 @@ class RunnerConfig(Struct, frozen=True):
     max_rank: int
     pooling: PoolingMode | None = None
     window_pages: int = 0
-    logs_routes: bool = False
+    records_routed_experts: bool = False
     counts_experts: bool = False
     tapped: tuple[int, ...] = ()  # The layers whose inputs a draft head reads.
     host_pages: int = 0
@@ -113,11 +113,11 @@ class EngineConfig(Struct, frozen=True):
     grammars: GrammarConfig = GrammarConfig()
     speculation: SpeculationConfig | None = None
     window_ratio: float | None = None  # Of the windowed layers' pool to the main one.
-    logs_routes: bool = False
+    records_routed_experts: bool = False
     replica: int = 0
-    place: Place = Place()
-    meeting: Meeting = Meeting()
+    parallel: ParallelConfig = ParallelConfig()
+    rendezvous: RendezvousConfig = RendezvousConfig()
     balance: BalanceConfig | None = None
-    tiers: TierConfig | None = None
-    handover: HandoverConfig | None = None
+    tiers: OffloadConfig | None = None
+    kv_transfer: KVTransferConfig | None = None
     events: EventsConfig | None = None

@@ -81,7 +81,7 @@ Size = Annotated[int, Field(ge=1, le=1024)]
 _BALANCERS = dict.fromkeys(
     ["shortest_queue", "minimum_tokens", "total_requests", "total_tokens"], "least_load"
 ) | {"auto": "cache_aware", "follow_bootstrap_room": "round_robin"}
-Balancer = Annotated[
+ExpertBalancer = Annotated[
     Literal["cache_aware", "least_load", "round_robin"],
     BeforeValidator(lambda value: _BALANCERS.get(str(value), value)),
     lower,

@@ -157,7 +157,7 @@ class DecoderSpec(Struct, frozen=True):
     encoder: EncoderSpec | None = None  # Set for BERT's kind, which has the same sizes.
     eagle: EagleSpec | None = None  # Set for a head that drafts.
     quantization: QuantSpec | None = None
-    is_foreign: bool = False  # `transformers` runs all of it but attention.
+    uses_transformers_backend: bool = False  # `transformers` runs all of it but attention.
 
     def with_attention(self, **changes: object) -> Self:
         return replace(self, attention=replace(self.attention, **changes))

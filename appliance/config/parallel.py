@@ -13,58 +13,60 @@ class Share(NamedTuple):
     size: int = 1
 
 
-class Place(Struct, frozen=True):
+class ParallelConfig(Struct, frozen=True):
     """One rank. Rank 0 also schedules, embeds, drafts and samples."""
 
     rank: int = 0
-    tp: int = 1
-    pp: int = 1
-    ep: int = 1
-    lanes: int = 1  # Parts of `tp`, each of which attends to sequences of its own.
+    tp_size: int = 1
+    pp_size: int = 1
+    ep_size: int = 1
+    attn_dp_size: int = 1  # Parts of `tp`, each of which attends to sequences of its own.
     redundant: int = 0  # Copies of experts in each layer.
 
     @property
-    def ranks(self) -> int:
-        return self.tp * self.pp
+    def world_size(self) -> int:
+        return self.tp_size * self.pp_size
 
     @property
-    def stage(self) -> int:
-        return self.rank // self.tp
+    def pp_rank(self) -> int:
+        return self.rank // self.tp_size
 
     @property
-    def lane(self) -> int:
-        return self.rank % self.tp // (self.tp // self.lanes)
+    def attn_dp_rank(self) -> int:
+        return self.rank % self.tp_size // (self.tp_size // self.attn_dp_size)
 
     @property
     def mlp(self) -> Share:
-        return Share(self.rank % self.tp, self.tp)
+        return Share(self.rank % self.tp_size, self.tp_size)
 
     @property
     def heads(self) -> Share:
-        return Share(self.rank % (size := self.tp // self.lanes), size)
+        return Share(self.rank % (size := self.tp_size // self.attn_dp_size), size)
 
     @property
     def experts(self) -> Share:
         """Which of them it holds,"""
-        return Share(self.rank % self.tp // (self.tp // self.ep), self.ep)
+        return Share(self.rank % self.tp_size // (self.tp_size // self.ep_size), self.ep_size)
 
     @property
     def expert_width(self) -> Share:
         """and which part of each."""
-        return Share(self.rank % (size := self.tp // self.ep), size)
+        return Share(self.rank % (size := self.tp_size // self.ep_size), size)
 
-    def at(self, rank: int) -> "Place":
+    def at(self, rank: int) -> "ParallelConfig":
         return replace(self, rank=rank)
 
     def layers(self, total: int) -> range:
         """The first stage has the output head too, and so no more layers than any other."""
-        return range(total * self.stage // self.pp, total * (self.stage + 1) // self.pp)
+        return range(
+            total * self.pp_rank // self.pp_size, total * (self.pp_rank + 1) // self.pp_size
+        )
 
 
-ALONE = Place()
+SINGLE_RANK = ParallelConfig()
 
 
-class Meeting(Struct, frozen=True):
+class RendezvousConfig(Struct, frozen=True):
     """Where an engine's ranks find one another."""
 
     address: str = ""  # A Unix socket's path; or with several machines, HOST:PORT.

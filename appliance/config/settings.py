@@ -9,10 +9,10 @@ from appliance.config.kinds import (
     AdapterSource,
     Address,
     Algorithm,
-    Balancer,
     Count,
     DatabaseUrl,
     Dtype,
+    ExpertBalancer,
     Folder,
     Host,
     JsonObject,
@@ -29,7 +29,7 @@ from appliance.config.kinds import (
     chunk_size,
     lower,
 )
-from appliance.config.places import DataFolder
+from appliance.config.paths import DataFolder
 from appliance.config.telemetry import TelemetryConfig
 from appliance.protocol.plan import PAGE_SIZE
 
@@ -267,7 +267,7 @@ class Settings(BaseModel):
     """Read `--dp-size` as `--attn-dp-size`."""
     attn_dp_size: Size | None = None
     """Parts of `--tp-size` that attend to sequences of their own. Default: 1."""
-    load_balance_method: Balancer = "cache_aware"
+    load_balance_method: ExpertBalancer = "cache_aware"
     """How a request finds its engine."""
     tokenizer_worker_num: Annotated[int, Field(ge=1, le=64)] = 1
     """Fronts: the processes that parse, tokenize and stream."""

@@ -8,48 +8,48 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from appliance.cache.host import HostTable
-from appliance.cache.trail import Trail
 from appliance.config.engine import DraftingConfig, EngineConfig, SchedulerConfig
 from appliance.config.errors import StartError, first_line
-from appliance.engine.balancer import Balancer
+from appliance.distributed.communicator import Communicator
+from appliance.distributed.expert_balancer import ExpertBalancer
+from appliance.distributed.rendezvous import gather_ranks
+from appliance.distributed.worker import Driver, Worker
+from appliance.distributed.worker_links import Workers
 from appliance.engine.calibration import measure_costs
 from appliance.engine.device import choose_device
-from appliance.engine.follower import Follower, Leader
 from appliance.engine.kernel_choice import choose_kernels, choose_stash, shares_prefixes
-from appliance.engine.ledger import Ledger
 from appliance.engine.loop import Engine
+from appliance.engine.memory_plan import Sizes, choose_pace, size_engine
 from appliance.engine.networks import new_networks, new_weights
 from appliance.engine.profiler import Profiler
-from appliance.engine.sizing import Sizes, choose_pace, size_engine
-from appliance.engine.tiers.lower import LowerTiers
-from appliance.engine.tiers.store import PageStore
 from appliance.engine.traits import kv_format, traits
 from appliance.engine.warmup import warm_up
-from appliance.engine.whole import WholeWeights
 from appliance.grammar.store import GrammarStore
 from appliance.kernels import reference
 from appliance.kernels.interface import Kernels
-from appliance.models.checkpoint import load_dummy
+from appliance.kv_cache.events import KVCacheEvents
+from appliance.kv_cache.offload.host_table import HostTable
+from appliance.kv_cache.offload.offloader import KVOffloader
+from appliance.kv_cache.offload.page_store import PageStore
 from appliance.models.encoder import Encoder
+from appliance.models.loader import load_dummy
 from appliance.models.network import MediaEncoder
 from appliance.models.rank_weights import RankWeights
 from appliance.models.table import WeightTable
 from appliance.models.weights import Weights
-from appliance.parallel.links import Followers
-from appliance.parallel.meeting import meet
-from appliance.parallel.mesh import Mesh
 from appliance.protocol.messages import EngineInfo
 from appliance.protocol.plan import PAGE_SIZE
 from appliance.runner import memory
-from appliance.runner.adapter_store import AdapterStore
-from appliance.runner.encoders import EncoderRunner
-from appliance.runner.passes import row_buckets, token_buckets
-from appliance.runner.runner import Runner
+from appliance.runner.cuda_graphs import row_buckets, token_buckets
+from appliance.runner.encoder_runner import EncoderRunner
+from appliance.runner.lora.adapter_store import AdapterStore
+from appliance.runner.model_runner import ModelRunner
 from appliance.runner.stage import Stage
 from appliance.scheduler.adapters import Fetch
 from appliance.scheduler.scheduler import Scheduler
 from appliance.telemetry.progress import Phases
+from appliance.weight_sync.global_weights import GlobalWeights
+from appliance.weight_sync.registry import WeightRegistry
 
 log = logging.getLogger(__name__)
 
@@ -62,26 +62,26 @@ def build_engine(
 ) -> Engine:
     """Rank 0."""
     with _explained():
-        mesh, followers = Mesh(choose_device(config), config.place), Followers()
-        if config.place.ranks > 1:
-            met = meet(config.place, config.meeting, traits(config))
-            followers = Followers(met.ends, on_loss)
-            mesh.join(met, config.meeting)
-        return _build(config, phases or Phases(), mesh, followers)
+        communicator, workers = Communicator(choose_device(config), config.parallel), Workers()
+        if config.parallel.world_size > 1:
+            gathered = gather_ranks(config.parallel, config.rendezvous, traits(config))
+            workers = Workers(gathered.ends, on_loss)
+            communicator.join(gathered, config.rendezvous)
+        return _build(config, phases or Phases(), communicator, workers)
 
 
-def build_follower(config: EngineConfig, on_loss: OnLoss) -> Follower:
+def build_worker(config: EngineConfig, on_loss: OnLoss) -> Worker:
     with _explained():
-        mesh = Mesh(choose_device(config), config.place)
-        met = meet(config.place, config.meeting, traits(config))
-        leader = Leader(met.ends[0], partial(on_loss, 0))
-        mesh.join(met, config.meeting)
-        sizes, kernels, weights = _load(config, mesh)
+        communicator = Communicator(choose_device(config), config.parallel)
+        gathered = gather_ranks(config.parallel, config.rendezvous, traits(config))
+        driver = Driver(gathered.ends[0], partial(on_loss, 0))
+        communicator.join(gathered, config.rendezvous)
+        sizes, kernels, weights = _load(config, communicator)
         assert isinstance(weights, RankWeights)
-        decoder, _, _ = new_networks(config, weights, kernels, sizes.runner, mesh)
-        stage = Stage(sizes.runner, decoder, kernels, sizes.dtype, sizes.kv_dtype, mesh)
+        decoder, _, _ = new_networks(config, weights, kernels, sizes.runner, communicator)
+        stage = Stage(sizes.runner, decoder, kernels, sizes.dtype, sizes.kv_dtype, communicator)
         stage.add_host_pages()
-        return Follower(leader, weights, stage, mesh)
+        return Worker(driver, weights, stage, communicator)
 
 
 @contextmanager
@@ -95,37 +95,52 @@ def _explained() -> Iterator[None]:
         ) from None
 
 
-def _load(config: EngineConfig, mesh: Mesh) -> tuple[Sizes, Kernels, WeightTable]:
-    sizes = size_engine(config, mesh)
-    kernels = choose_kernels(config, sizes.dtype, mesh.device)
+def _load(config: EngineConfig, communicator: Communicator) -> tuple[Sizes, Kernels, WeightTable]:
+    sizes = size_engine(config, communicator)
+    kernels = choose_kernels(config, sizes.dtype, communicator.device)
     log.info("%s", sizes)
     is_read = not config.dummy_weights
-    weights = new_weights(config.model, sizes.dtype, mesh.device, is_read, config.place)
+    weights = new_weights(config.model, sizes.dtype, communicator.device, is_read, config.parallel)
     if config.dummy_weights:
         load_dummy(weights)
     return sizes, kernels, weights
 
 
-def _build(config: EngineConfig, phases: Phases, mesh: Mesh, followers: Followers) -> Engine:
-    spec, place, (sizes, kernels, weights) = config.model.spec, config.place, _load(config, mesh)
+def _build(
+    config: EngineConfig, phases: Phases, communicator: Communicator, workers: Workers
+) -> Engine:
+    spec, parallel, (sizes, kernels, weights) = (
+        config.model.spec,
+        config.parallel,
+        _load(config, communicator),
+    )
     device, dtype, limits = sizes.device, sizes.dtype, sizes.runner
     on_gpu = device.type == "cuda"
     # A foreign decoder's code may wait for the GPU.
-    has_graphs = on_gpu and kernels is not reference and mesh.allows_graphs and not spec.is_foreign
-    ledger = Ledger(config, WholeWeights(weights, followers, choose_stash(kernels, on_gpu)))
+    has_graphs = (
+        on_gpu
+        and kernels is not reference
+        and communicator.allows_graphs
+        and not spec.uses_transformers_backend
+    )
+    registry = WeightRegistry(
+        config, GlobalWeights(weights, workers, choose_stash(kernels, on_gpu))
+    )
     if config.updates.folder:
-        ledger.restore()
+        registry.restore()
     phases.end("load_weights")
-    runner: Runner | EncoderRunner
+    runner: ModelRunner | EncoderRunner
     drafting, draft_weights = None, list[Tensor]()
     if isinstance(weights, Encoder):
         runner, graph_bytes = EncoderRunner(weights, limits.pooling or "cls", device), 0
     else:
-        decoder, draft_model, draft_weights = new_networks(config, weights, kernels, limits, mesh)
+        decoder, draft_model, draft_weights = new_networks(
+            config, weights, kernels, limits, communicator
+        )
         tower = weights.tower if isinstance(weights, Weights) else None
         assert tower is None or isinstance(tower, MediaEncoder)
-        stage = Stage(limits, decoder, kernels, dtype, sizes.kv_dtype, mesh)
-        runner = Runner(limits, decoder, kernels, stage, followers, draft_model, tower)
+        stage = Stage(limits, decoder, kernels, dtype, sizes.kv_dtype, communicator)
+        runner = ModelRunner(limits, decoder, kernels, stage, workers, draft_model, tower)
         graph_bytes = _capture(config, runner, sizes) if has_graphs else 0
         drafting = _drafting(config, runner, sizes)
     phases.end("capture_graphs")
@@ -134,7 +149,7 @@ def _build(config: EngineConfig, phases: Phases, mesh: Mesh, followers: Follower
         device=device.type,
         dtype=sizes.dtype_name,
         max_request_tokens=limits.max_length,
-        max_total_tokens=place.lanes * limits.pages * PAGE_SIZE,
+        max_total_tokens=parallel.attn_dp_size * limits.pages * PAGE_SIZE,
         max_running_requests=limits.slots,
         chunked_prefill_size=sizes.step_tokens,
         weight_bytes=sizes.weight_bytes,
@@ -145,13 +160,13 @@ def _build(config: EngineConfig, phases: Phases, mesh: Mesh, followers: Follower
         adapter_slots=limits.adapter_slots,
         adapter_bytes=limits.adapter_space * dtype.itemsize,
         sampled_ids=limits.sampled_ids,
-        window_tokens=place.lanes * limits.window_pages * PAGE_SIZE,
-        ranks=place.ranks,
+        window_tokens=parallel.attn_dp_size * limits.window_pages * PAGE_SIZE,
+        ranks=parallel.world_size,
         host_tokens=limits.host_pages * PAGE_SIZE,
     )
     # The CPU does a step's work while launching it, so a second step in flight would only delay.
     # Stages overlap among themselves.
-    depth = 1 if place.pp > 1 else config.depth or (2 if on_gpu else 1)
+    depth = 1 if parallel.pp_size > 1 else config.depth or (2 if on_gpu else 1)
     schedule = SchedulerConfig(
         limits.pages,
         limits.slots,
@@ -163,53 +178,57 @@ def _build(config: EngineConfig, phases: Phases, mesh: Mesh, followers: Follower
         drafting=drafting,
         window=spec.window,
         window_pages=limits.window_pages,
-        lanes=place.lanes,
-        stages=place.pp,
+        attn_dp_size=parallel.attn_dp_size,
+        stages=parallel.pp_size,
         groups_rows=shares_prefixes(config, kernels, on_gpu),
         pace=choose_pace(config, sizes),
     )
-    store = AdapterStore(config.adapters, spec, dtype, on_gpu, place)
-    grammars, profiler = GrammarStore(config.grammars), Profiler(on_gpu, followers, config.replica)
+    store = AdapterStore(config.adapters, spec, dtype, on_gpu, parallel)
+    grammars, profiler = GrammarStore(config.grammars), Profiler(on_gpu, workers, config.replica)
 
     def fresh_engine(
-        trail: Trail | None = None, tiers: LowerTiers | None = None, fetch: Fetch = store.fetch
+        trail: KVCacheEvents | None = None,
+        tiers: KVOffloader | None = None,
+        fetch: Fetch = store.fetch,
     ) -> Engine:
         scheduler = Scheduler(
             schedule, fetch, grammars.fetch, trail, tiers.deliver if tiers else None
         )
-        parts = scheduler, runner, store, grammars, ledger
-        engine = Engine(*parts, depth, info, profiler, draft_weights, place.pp)
+        parts = scheduler, runner, store, grammars, registry
+        engine = Engine(*parts, depth, info, profiler, draft_weights, parallel.pp_size)
         engine.trail, engine.tiers = trail, tiers
         return engine
 
     if config.warm_up:
         warm_up(fresh_engine(fetch=store.fetch_blank), generates=not config.model.pooling)
     phases.end("warm_up")
-    if not isinstance(runner, Runner):
+    if not isinstance(runner, ModelRunner):
         return fresh_engine()
-    engine = fresh_engine(*_sharing(config, sizes, runner, ledger))
+    engine = fresh_engine(*_sharing(config, sizes, runner, registry))
     if config.balance and (loads := runner.expert_loads):
-        engine.balancer = Balancer(config.balance, spec, ledger.whole, loads, mesh, config.replica)
+        engine.balancer = ExpertBalancer(
+            config.balance, spec, registry.whole, loads, communicator, config.replica
+        )
     return engine
 
 
 def _sharing(
-    config: EngineConfig, sizes: Sizes, runner: Runner, ledger: Ledger
-) -> tuple[Trail | None, LowerTiers | None]:
+    config: EngineConfig, sizes: Sizes, runner: ModelRunner, registry: WeightRegistry
+) -> tuple[KVCacheEvents | None, KVOffloader | None]:
     if not (config.tiers or config.events):
         return None, None
-    whole, form = ledger.whole, kv_format(config, sizes)
+    whole, form = registry.whole, kv_format(config, sizes)
     table = HostTable(sizes.runner.host_pages) if config.tiers else None
     saves = bool(config.tiers and config.tiers.writes)
-    trail = Trail(lambda: form + ledger.fingerprint, table, saves, bool(config.events))
+    trail = KVCacheEvents(lambda: form + registry.fingerprint, table, saves, bool(config.events))
     if not (config.tiers and table is not None and runner.stage.host):
         return trail, None
     theirs = [description.page_bytes for description in whole.descriptions]
-    pages = PageStore(table, runner.stage.host, whole.followers, theirs)
-    return trail, LowerTiers(config.tiers, trail, pages, form, lambda: ledger.fingerprint)
+    pages = PageStore(table, runner.stage.host, whole.workers, theirs)
+    return trail, KVOffloader(config.tiers, trail, pages, form, lambda: registry.fingerprint)
 
 
-def _drafting(config: EngineConfig, runner: Runner, sizes: Sizes) -> DraftingConfig | None:
+def _drafting(config: EngineConfig, runner: ModelRunner, sizes: Sizes) -> DraftingConfig | None:
     if not (wanted := config.speculation):
         return None
     kv_share = sizes.kv_bytes / (sizes.runner.pages * PAGE_SIZE) / sizes.weight_bytes
@@ -217,7 +236,7 @@ def _drafting(config: EngineConfig, runner: Runner, sizes: Sizes) -> DraftingCon
     return DraftingConfig(wanted.length, bool(wanted.model), costs)
 
 
-def _capture(config: EngineConfig, runner: Runner, sizes: Sizes) -> int:
+def _capture(config: EngineConfig, runner: ModelRunner, sizes: Sizes) -> int:
     """Returns the memory that the graphs took."""
     before, _ = memory.free_and_total(sizes.device)
     limits, parameters = sizes.runner, sizes.weight_bytes // sizes.dtype.itemsize

@@ -7,10 +7,10 @@ from functools import partial
 import numpy as np
 
 from appliance.config.engine import DraftCosts
+from appliance.kernels.download import Fence
 from appliance.kernels.interface import PADDING_SLOT
 from appliance.protocol.plan import NO_TOKEN, Plan
-from appliance.runner.runner import Runner
-from appliance.runner.transfer import Fence
+from appliance.runner.model_runner import ModelRunner
 
 # On a busy host a step that just fits a time slice would seem several times cheaper than one that
 # does not, and no draft would ever seem to pay. Over many slices, both lose the same share.
@@ -33,7 +33,7 @@ def time_each(
     return [min(times) for times in zip(*rounds, strict=True)]
 
 
-def measure_costs(runner: Runner, most_rows: int, length: int, kv_share: float) -> DraftCosts:
+def measure_costs(runner: ModelRunner, most_rows: int, length: int, kv_share: float) -> DraftCosts:
     """Before any request. `kv_share` is the bytes of a token's KV over those of the weights."""
     drafter, turns = runner.drafter, 3 if runner.kv.is_cuda else 2
 

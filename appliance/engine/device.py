@@ -40,8 +40,8 @@ def start_cuda(gpu_id: int) -> None:
 
 def choose_device(config: EngineConfig) -> torch.device:
     if not wants_gpu(config.device):
-        if config.meeting.neighbours > 1:
-            torch.set_num_threads(max(torch.get_num_threads() // config.meeting.neighbours, 1))
+        if config.rendezvous.neighbours > 1:
+            torch.set_num_threads(max(torch.get_num_threads() // config.rendezvous.neighbours, 1))
         return torch.device("cpu")
     start_cuda(config.gpu_id)
     torch.cuda.set_device(config.gpu_id)

@@ -12,7 +12,7 @@ from appliance.config.model import AttentionSpec
 from appliance.engine.device import is_before_ampere
 from appliance.kernels import reference
 from appliance.kernels.interface import Kernels
-from appliance.runner.updates.staging import Stash
+from appliance.weight_sync.staging import Stash
 
 log = logging.getLogger(__name__)
 
@@ -36,7 +36,9 @@ def choose_kernels(config: EngineConfig, dtype: torch.dtype, device: torch.devic
 def shares_prefixes(config: EngineConfig, kernels: Kernels, on_gpu: bool) -> bool:
     """Whether attention reads a shared prefix once."""
     is_apart = (
-        config.is_deterministic or config.model.spec.attention.latent or config.place.lanes > 1
+        config.is_deterministic
+        or config.model.spec.attention.latent
+        or config.parallel.attn_dp_size > 1
     )
     return on_gpu and kernels is not reference and not is_apart
 
@@ -55,15 +57,17 @@ def _check_deterministic(config: EngineConfig, has_fast_kernels: bool) -> None:
     obstacles = {
         "latent attention": spec.attention.latent,
         "quantized weights": spec.quantization,
-        "a model that transformers runs": spec.is_foreign,
+        "a model that transformers runs": spec.uses_transformers_backend,
         "widths that are no multiples of 8": any(width % 8 for width in widths),
         "another GPU than Hopper": has_fast_kernels and torch.cuda.get_device_capability()[0] != 9,
         "mean pooling": (pooling := config.model.pooling) and pooling.mode.startswith("mean"),
-        "--tp-size": config.place.tp > 1,
+        "--tp-size": config.parallel.tp_size > 1,
         "the CPU, float32 or an encoder": not has_fast_kernels,
     }
-    for obstacle in filter(obstacles.get, obstacles):
-        raise StartError(f"--enable-deterministic-inference does not work with {obstacle}")
+    for unavailable_reason in filter(obstacles.get, obstacles):
+        raise StartError(
+            f"--enable-deterministic-inference does not work with {unavailable_reason}"
+        )
 
 
 def _cuda(is_deterministic: bool) -> Kernels:

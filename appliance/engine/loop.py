@@ -6,23 +6,23 @@ from collections.abc import Callable, Iterable
 
 from torch import Tensor
 
-from appliance.cache.trail import Trail
-from appliance.engine.balancer import Balancer
-from appliance.engine.ledger import Ledger
+from appliance.distributed.expert_balancer import ExpertBalancer
 from appliance.engine.monitor import Monitor
 from appliance.engine.profiler import Profiler
-from appliance.engine.tiers.lower import LowerTiers
 from appliance.grammar.store import GrammarStore
+from appliance.kv_cache.events import KVCacheEvents
+from appliance.kv_cache.offload.offloader import KVOffloader
 from appliance.protocol.messages import EngineInfo
 from appliance.protocol.plan import Plan, PrerequisiteError
 from appliance.protocol.weights import Memory
-from appliance.runner.adapter_store import AdapterStore
-from appliance.runner.encoders import EncoderRunner
-from appliance.runner.masks import TokenMasks
-from appliance.runner.runner import Runner
+from appliance.runner.encoder_runner import EncoderRunner
+from appliance.runner.grammar_masks import TokenMasks
+from appliance.runner.lora.adapter_store import AdapterStore
+from appliance.runner.model_runner import ModelRunner
 from appliance.runner.sleep import releasables
 from appliance.runner.steps import Forward, PendingStep
 from appliance.scheduler.scheduler import Scheduler
+from appliance.weight_sync.registry import WeightRegistry
 
 
 class Engine:
@@ -31,10 +31,10 @@ class Engine:
     def __init__(
         self,
         scheduler: Scheduler,
-        runner: Runner | EncoderRunner,
+        runner: ModelRunner | EncoderRunner,
         store: AdapterStore,
         grammars: GrammarStore,
-        ledger: Ledger,
+        registry: WeightRegistry,
         depth: int,
         info: EngineInfo,
         profiler: Profiler,
@@ -44,12 +44,12 @@ class Engine:
         self.scheduler = scheduler
         self.store = store
         self.grammars = grammars
-        self.ledger = ledger
-        self.table = ledger.weights.table
+        self.registry = registry
+        self.table = registry.weights.table
         self.memories = releasables([*self.table.values(), *draft_weights], runner.scratch)
-        self.trail: Trail | None = None
-        self.tiers: LowerTiers | None = None
-        self.balancer: Balancer | None = None
+        self.trail: KVCacheEvents | None = None
+        self.tiers: KVOffloader | None = None
+        self.balancer: ExpertBalancer | None = None
         self.released: frozenset[Memory] = frozenset()
         self.info = info
         self.profiler = profiler
@@ -61,7 +61,7 @@ class Engine:
         self._in_stages: deque[tuple[float, Callable[[], Forward]]] = deque()  # Not yet sampled.
         self._in_flight: deque[tuple[Plan, float, PendingStep]] = deque()
 
-    def step(self, pulse: Callable[[], None] = lambda: None) -> bool:
+    def step(self, heartbeat: Callable[[], None] = lambda: None) -> bool:
         """Says whether there was work. `pulse` is called whenever a slow step makes progress."""
         if self.balancer and not self.scheduler.is_asleep:
             self.balancer.move_due(self.settle)
@@ -75,7 +75,7 @@ class Engine:
             self.monitor.planned(plan)
         if plan.slots:
             with self.profiler.step(plan):
-                self._in_stages.append((self.planned_at, self.runner.forward(plan, pulse)))
+                self._in_stages.append((self.planned_at, self.runner.forward(plan, heartbeat)))
                 self._sample(keep=self._stages - 1)
             self._retire(keep=self._depth - 1)
         else:
@@ -94,18 +94,22 @@ class Engine:
         while len(self._in_stages) > keep:
             planned_at, complete = self._in_stages.popleft()
             plan = (forward := complete()).plan
-            pending = self.runner.sample(forward, self._masks(forward) if plan.guided else None)
+            pending = self.runner.sample(
+                forward, self._masks(forward) if plan.constrained_rows else None
+            )
             self._in_flight.append((plan, planned_at, pending))
 
     def _masks(self, forward: Forward) -> TokenMasks:
         """Masks need the latest tokens. The device runs the forward pass meanwhile."""
         self._retire(keep=0)
-        guided, drafts, index = forward.plan.guided, forward.drafts(), 0
-        rows = [row + i for row, *_ in guided for i in range(1 + len(drafts.get(row, ())))]
+        constrained_rows, drafts, index = forward.plan.constrained_rows, forward.drafts(), 0
+        rows = [
+            row + i for row, *_ in constrained_rows for i in range(1 + len(drafts.get(row, ())))
+        ]
         masks = TokenMasks(rows, self.info.sampled_ids, self.runner.kv.device)
-        for row, sequence_id, guide in guided:
+        for row, sequence_id, matcher in constrained_rows:
             try:
-                guide.fill(masks.words, index, drafts.get(row, []))
+                matcher.fill(masks.words, index, drafts.get(row, []))
             except PrerequisiteError as error:
                 self.scheduler.abort(sequence_id, error)
             index += 1 + len(drafts.get(row, ()))

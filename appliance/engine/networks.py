@@ -7,20 +7,20 @@ from torch import Tensor
 
 from appliance.config.engine import EngineConfig, RunnerConfig
 from appliance.config.model import DecoderSpec, ModelInfo
-from appliance.config.parallel import ALONE, Place
+from appliance.config.parallel import SINGLE_RANK, ParallelConfig
+from appliance.distributed.communicator import Communicator
 from appliance.kernels.interface import Kernels
-from appliance.models.checkpoint import load_checkpoint, load_dummy
 from appliance.models.decoder import Decoder
 from appliance.models.eagle import EagleHead, EagleWeights
 from appliance.models.encoder import Encoder
+from appliance.models.loader import load_checkpoint, load_dummy
 from appliance.models.mtp import MtpHead, MtpWeights
 from appliance.models.network import Network
 from appliance.models.rank_weights import RankWeights
 from appliance.models.rope import Angles
 from appliance.models.table import WeightTable
 from appliance.models.weights import Weights
-from appliance.parallel.mesh import Mesh
-from appliance.runner.updates.checksum import tensor_sum
+from appliance.weight_sync.checksum import tensor_sum
 
 
 def new_weights(
@@ -28,22 +28,26 @@ def new_weights(
     dtype: torch.dtype,
     device: torch.device,
     is_read: bool = False,
-    place: Place = ALONE,
+    parallel: ParallelConfig = SINGLE_RANK,
 ) -> WeightTable:
     """With `is_read`, they hold the checkpoint's values."""
-    if model.spec.is_foreign:
-        from appliance.models.foreign import ForeignWeights
+    if model.spec.uses_transformers_backend:
+        from appliance.models.transformers_backend import TransformersWeights
 
-        return ForeignWeights(model, dtype, device, is_read)
+        return TransformersWeights(model, dtype, device, is_read)
     weights: WeightTable
     if model.spec.encoder:
         weights = Encoder(model.spec, dtype, device)
     else:
         tower = (
-            _new_tower(model, dtype, device, is_read) if model.media and not place.rank else None
+            _new_tower(model, dtype, device, is_read) if model.media and not parallel.rank else None
         )
         parts = model.spec, dtype, device, not model.pooling, tower
-        weights = RankWeights(*parts, place, tensor_sum) if place.ranks > 1 else Weights(*parts)
+        weights = (
+            RankWeights(*parts, parallel, tensor_sum)
+            if parallel.world_size > 1
+            else Weights(*parts)
+        )
     if is_read:
         load_checkpoint(weights, Path(model.folder))
     return weights
@@ -69,20 +73,26 @@ def new_draft_weights(
 
 
 def new_networks(
-    config: EngineConfig, main: WeightTable, kernels: Kernels, limits: RunnerConfig, mesh: Mesh
+    config: EngineConfig,
+    main: WeightTable,
+    kernels: Kernels,
+    limits: RunnerConfig,
+    communicator: Communicator,
 ) -> tuple[Network, Network | None, list[Tensor]]:
     """The main one; and the one that drafts, with its weights."""
     like, spec = main.new(0), config.model.spec
     angles = Angles(limits.max_length, config.model.context_length, like.device)
     network: Network
     if isinstance(main, Weights):
-        network = Decoder(spec, main.stack, angles, kernels, mesh)
+        network = Decoder(spec, main.stack, angles, kernels, communicator)
     else:
-        from appliance.models.foreign import ForeignDecoder, ForeignWeights
+        from appliance.models.transformers_backend import TransformersDecoder, TransformersWeights
 
-        assert isinstance(main, ForeignWeights)
-        network = ForeignDecoder(spec, main, kernels, limits.max_length)
-    if mesh.place.rank or not (config.speculation and (model := config.speculation.model)):
+        assert isinstance(main, TransformersWeights)
+        network = TransformersDecoder(spec, main, kernels, limits.max_length)
+    if communicator.parallel.rank or not (
+        config.speculation and (model := config.speculation.model)
+    ):
         return network, None, []
     weights = new_draft_weights(model.spec, like.dtype, like.device)
     if config.dummy_weights:

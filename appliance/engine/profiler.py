@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from torch.profiler import ProfilerActivity
 
 from appliance.config.private_files import write_private
-from appliance.parallel.links import Followers
+from appliance.distributed.worker_links import Workers
 from appliance.protocol.commands import PROFILE_DONE, StartProfile, StopProfile
 from appliance.protocol.plan import Plan
 
@@ -24,8 +24,8 @@ _MAX_SECONDS = 3600
 
 
 class Profiler:
-    def __init__(self, on_gpu: bool, followers: Followers | None = None, replica: int = 0) -> None:
-        self._followers = followers or Followers()
+    def __init__(self, on_gpu: bool, workers: Workers | None = None, replica: int = 0) -> None:
+        self._workers = workers or Workers()
         self._replica = replica
         self._on_gpu = on_gpu
         self._order: StartProfile | None = None
@@ -42,13 +42,13 @@ class Profiler:
         self._order, self._steps, self._error = order, Counter(), ""
         self._skipped = self._bytes = self._parts = 0
         self._deadline = time.monotonic() + (order.duration_seconds or _MAX_SECONDS)
-        self._followers.tell(order)
+        self._workers.tell(order)
 
     def stop(self, folder: str | None = None) -> None:
         if self._order and folder in (None, self._order.folder):
             self._save_part()
             order, self._order = self._order, None
-            others = self._followers.ask(StopProfile(order.folder))
+            others = self._workers.ask(StopProfile(order.folder))
             try:
                 for rank, parts in enumerate(others, 1):
                     for name, data in parts.items():  # With no steps, since ours count them.

@@ -10,10 +10,9 @@ import zmq
 from msgspec.structs import replace
 
 from appliance.engine.calls import LoopCalls
-from appliance.engine.events import EventPublisher
+from appliance.engine.event_publisher import EventPublisher
 from appliance.engine.loop import Engine
-from appliance.engine.tiers.prefill import PrefillDesk
-from appliance.engine.trainers import Trainers
+from appliance.kv_cache.transfer.prefill import BootstrapServer
 from appliance.protocol.commands import (
     Ack,
     Action,
@@ -36,6 +35,7 @@ from appliance.protocol.plan import PAGE_SIZE, Grammar, PrerequisiteError
 from appliance.protocol.request import Request
 from appliance.protocol.weights import TrainerAction
 from appliance.telemetry.logs import set_log_level
+from appliance.weight_sync.commands import Trainers
 
 _AWAKE_SECONDS = 0.02
 _POLL_SECONDS = 0.001  # While all wait for other threads, which need the interpreter's lock.
@@ -47,11 +47,11 @@ class EngineServer:
         engine: Engine,
         address: str,
         update_seconds: float,
-        desk: PrefillDesk | None = None,
+        bootstrap_server: BootstrapServer | None = None,
         events: EventPublisher | None = None,
     ) -> None:
         self._engine = engine
-        self._desk = desk
+        self._bootstrap_server = bootstrap_server
         self._events = events
         self._calls = LoopCalls()
         self._trainers = Trainers(engine, self._calls, update_seconds)
@@ -64,9 +64,9 @@ class EngineServer:
             self._poller.register(source, zmq.POLLIN)
         self._decode = msgspec.msgpack.Decoder(ToEngine).decode
         self._encode = msgspec.msgpack.Encoder().encode
-        self._fronts: dict[int, bytes] = {}
+        self._frontends: dict[int, bytes] = {}
         self._seen: dict[int, int] = {}
-        self._dead_fronts: list[int] = []
+        self._dead_frontends: list[int] = []
         self._compiling: list[tuple[bytes, int, Future[Grammar]]] = []  # (peer, command, ticket)
         self._flushing: list[tuple[bytes, int, int, Future[int]]] = []  # With the tokens so far.
         self._next_beat = 0.0
@@ -75,20 +75,20 @@ class EngineServer:
         scheduler = self._engine.scheduler
         was_busy = is_busy = False
         while True:
-            is_awaited = self._compiling or self._flushing or self._desk
+            is_awaited = self._compiling or self._flushing or self._bootstrap_server
             at_rest = not is_awaited and (
                 scheduler.is_stopped or (scheduler.is_drained and not scheduler.adapters.is_loading)
             )
             if at_rest and was_busy and not is_busy and self._engine.info.device == "cuda":
                 self._stay_awake()
             self._receive(0 if is_busy else HEARTBEAT_SECONDS if at_rest else _POLL_SECONDS)
-            while self._dead_fronts:
-                scheduler.abort_front(front := self._dead_fronts.pop())
-                if self._desk:
-                    self._desk.abort_front(front)
+            while self._dead_frontends:
+                scheduler.abort_frontend(frontend := self._dead_frontends.pop())
+                if self._bootstrap_server:
+                    self._bootstrap_server.abort_frontend(frontend)
             self._acknowledge_slow_commands()
             self._calls.run_due(before=self._settle, after=self._announce)
-            was_busy, is_busy = is_busy, self._engine.step(self._pulse)
+            was_busy, is_busy = is_busy, self._engine.step(self._heartbeat)
             is_still = scheduler.is_stopped or scheduler.is_drained
             self._report(self._outputs(), always=is_still and (was_busy or not is_awaited))
 
@@ -100,7 +100,7 @@ class EngineServer:
                 trail.events = []
             self._events.replay()
         outputs = self._engine.scheduler.take_outputs()
-        return self._desk.release(outputs) if self._desk else outputs
+        return self._bootstrap_server.release(outputs) if self._bootstrap_server else outputs
 
     def _settle(self) -> None:
         """All outputs so far are sent under the state that they were computed in."""
@@ -120,17 +120,19 @@ class EngineServer:
         while self._socket.poll(0):
             peer, data = self._socket.recv_multipart()
             match self._decode(data):
-                case Request() as request if request.front in self._fronts:
-                    self._seen[request.front] = max(request.id, self._seen.get(request.front, 0))
+                case Request() as request if request.frontend in self._frontends:
+                    self._seen[request.frontend] = max(
+                        request.id, self._seen.get(request.frontend, 0)
+                    )
                     scheduler.add(request)
-                    if self._desk is not None:
-                        self._desk.arrive(request)
+                    if self._bootstrap_server is not None:
+                        self._bootstrap_server.arrive(request)
                 case Abort(ids):
                     scheduler.abort_all(ids)
-                    if self._desk:
-                        self._desk.abort(ids)
-                case Hello(front):
-                    self._fronts[front] = peer
+                    if self._bootstrap_server:
+                        self._bootstrap_server.abort(ids)
+                case Hello(frontend):
+                    self._frontends[frontend] = peer
                     self._report({}, always=True)
                     self._send(peer, self._engine.info)
                 case Command(_, action) as command if isinstance(action, TrainerAction):
@@ -197,13 +199,13 @@ class EngineServer:
                 self._engine.profiler.stop(folder)
             case SetLogLevel(level):
                 set_log_level(level)
-                self._engine.ledger.whole.followers.tell(action)
+                self._engine.registry.whole.workers.tell(action)
         return None
 
     def _announce(self) -> None:
         self._report(self._outputs(), always=True)
 
-    def _pulse(self) -> None:
+    def _heartbeat(self) -> None:
         self._report({}, always=False)
 
     def _report(self, outputs: dict[int, list[Output]], always: bool) -> None:
@@ -214,17 +216,19 @@ class EngineServer:
             rates, state = self._rates(), self._trainers.state()
             if self._events:
                 self._events.publish_load(engine.scheduler.load(), rates, engine.info)
-        for front, peer in list(self._fronts.items()):
-            if rates or front in outputs:
-                load, seen = engine.scheduler.load(), self._seen.get(front, -1)
-                report = Report(outputs.get(front, []), load, engine.planned_at, rates, state, seen)
+        for frontend, peer in list(self._frontends.items()):
+            if rates or frontend in outputs:
+                load, seen = engine.scheduler.load(), self._seen.get(frontend, -1)
+                report = Report(
+                    outputs.get(frontend, []), load, engine.planned_at, rates, state, seen
+                )
                 if not self._send(peer, report):
-                    del self._fronts[front]
-                    self._dead_fronts.append(front)
+                    del self._frontends[frontend]
+                    self._dead_frontends.append(frontend)
 
     def _rates(self) -> Rates:
         engine, tiers = self._engine, self._engine.tiers
-        side = self._desk or (tiers.collector if tiers else None)
+        side = self._bootstrap_server or (tiers.collector if tiers else None)
         awaiting_partner, transferring = side.queues() if side else (0, 0)
         return replace(
             engine.monitor.rates() if engine.monitor else Rates(),

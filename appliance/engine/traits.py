@@ -12,14 +12,14 @@ import torch
 from appliance import __version__
 from appliance.config.engine import EngineConfig
 from appliance.config.errors import StartError
-from appliance.engine.sizing import Sizes
-from appliance.models.checkpoint import find_shards
+from appliance.engine.memory_plan import Sizes
+from appliance.models.loader import find_shards
 
 _SAMPLE_BYTES = 1 << 16
 _PAGE_LAYOUT = 1  # Raise it when the same model's KV comes to lie, or to be computed, otherwise.
 # What may differ from one machine to the next, and what only rank 0 reads.
-_OWN = ("folder", "gpu_id", "rank", "meeting", "config", "media", "costs")
-_FIRSTS = ("updates", "grammars", "handover", "events")
+_OWN = ("folder", "gpu_id", "rank", "rendezvous", "config", "media", "costs")
+_FIRSTS = ("updates", "grammars", "kv_transfer", "events")
 
 
 def traits(config: EngineConfig) -> dict[str, str]:
@@ -36,11 +36,11 @@ def kv_format(config: EngineConfig, sizes: Sizes) -> str:
         _PAGE_LAYOUT,
         model.spec,
         model.context_length if model.spec.rope.factors else 0,
-        model.config if model.spec.is_foreign or model.media else None,
+        model.config if model.spec.uses_transformers_backend or model.media else None,
         str((sizes.dtype, sizes.kv_dtype)),
-        (config.place.tp, config.place.pp),
+        (config.parallel.tp_size, config.parallel.pp_size),
         draft.spec if draft else None,
-        config.logs_routes,
+        config.records_routed_experts,
         *[True] * config.is_deterministic,
     )
     return hashlib.sha256(msgspec.json.encode(parts, order="deterministic")).hexdigest()

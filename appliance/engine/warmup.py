@@ -5,7 +5,7 @@ import logging
 from msgspec.structs import replace
 
 from appliance.engine.loop import Engine
-from appliance.protocol.request import Identity, Request, Sampling, Scoring
+from appliance.protocol.request import Identity, LogprobOptions, Request, Sampling
 from appliance.scheduler.prefixes import LEAST_SAVING
 from appliance.telemetry.progress import progress
 
@@ -36,7 +36,9 @@ def warm_up(engine: Engine, generates: bool) -> None:
     ]
     requests += [
         Request(0, [0] * longest, plain),
-        Request(0, [1] * min(8, room), shaped, n=2, scoring=Scoring(top=2, prompt_from=0)),
+        Request(
+            0, [1] * min(8, room), shaped, n=2, logprob_options=LogprobOptions(top=2, prompt_from=0)
+        ),
     ]
     if not generates:
         requests = [Request(0, [0] * longest, Sampling(max_tokens=0), hidden_from=0)]

@@ -10,20 +10,19 @@ from appliance.access.journal import Journal
 from appliance.access.keys import KeyRing
 from appliance.access.quotas import QuotaTable
 from appliance.access.response_spool import ResponseSpool
-from appliance.config.front import FrontConfig
-from appliance.config.places import Places
+from appliance.config.frontend import FrontendConfig
+from appliance.config.paths import Paths
 from appliance.config.telemetry import TelemetryConfig
-from appliance.frontend.anthropic import routes as anthropic
-from appliance.frontend.call_limits import CallLimits
-from appliance.frontend.constraints.client import GrammarClient
-from appliance.frontend.context import FrontContext
-from appliance.frontend.holdings import Holdings
-from appliance.frontend.intake import Intake
-from appliance.frontend.jobs import JobBuilder
-from appliance.frontend.log_settings import LogSettings
-from appliance.frontend.media.loader import MediaLoader
-from appliance.frontend.metering import Meter
-from appliance.frontend.native import (
+from appliance.frontend.admin_proxy import AdminRelay
+from appliance.frontend.api.anthropic import routes as anthropic
+from appliance.frontend.api.openai import chat, completions, stored
+from appliance.frontend.api.openai import models as cards
+from appliance.frontend.api.pooling import routes as pooling
+from appliance.frontend.api.pooling.jobs import PoolingJobs
+from appliance.frontend.api.responses import routes as responses
+from appliance.frontend.api.responses.background import Runs
+from appliance.frontend.api.responses.store import ResponseStore
+from appliance.frontend.api.sglang import (
     adapters,
     clouds,
     control,
@@ -37,21 +36,22 @@ from appliance.frontend.native import (
     text,
     weights,
 )
-from appliance.frontend.observer import Observer
-from appliance.frontend.openai import chat, completions, stored
-from appliance.frontend.openai import models as cards
-from appliance.frontend.placement import Placer
-from appliance.frontend.pooling import routes as pooling
-from appliance.frontend.pooling.jobs import PoolingJobs
-from appliance.frontend.relay import AdminRelay
-from appliance.frontend.responses import routes as responses
-from appliance.frontend.responses.background import Runs
-from appliance.frontend.responses.store import ResponseStore
-from appliance.frontend.seeds import Seeds
+from appliance.frontend.context import FrontendContext
+from appliance.frontend.generation.holdings import Holdings
+from appliance.frontend.generation.metering import Meter
+from appliance.frontend.generation.observer import Observer
+from appliance.frontend.generation.service import GenerationService
+from appliance.frontend.inputs.call_limits import CallLimits
+from appliance.frontend.inputs.constraints.client import GrammarClient
+from appliance.frontend.inputs.intake import Intake
+from appliance.frontend.inputs.jobs import JobBuilder
+from appliance.frontend.inputs.media.loader import MediaLoader
+from appliance.frontend.inputs.replica_routing import Placer
+from appliance.frontend.inputs.seeds import Seeds
+from appliance.frontend.inputs.sessions import Sessions
+from appliance.frontend.inputs.turns import Preparation
+from appliance.frontend.log_settings import LogSettings
 from appliance.frontend.served import ServedModels
-from appliance.frontend.service import GenerationService
-from appliance.frontend.sessions import Sessions
-from appliance.frontend.turns import Preparation
 from appliance.telemetry.exposition import Exposition
 from appliance.web.app import GuardedApp
 from appliance.web.barrier import BarrierClient
@@ -63,32 +63,32 @@ _INFERENCE = generate, chat, completions, responses, anthropic, score, pooling, 
 _ROUTES = *_INFERENCE, stored, cards, info, control, adapters, weights, pause, loads, experts
 
 
-def build_front(
-    config: FrontConfig, places: Places, telemetry: TelemetryConfig, number: int
-) -> FrontContext:
-    peers = Peers(places, number, config.fronts)
-    jobs = JobBuilder(config, Seeds(places.seeds, config.requests.random_seed))
+def build_frontend(
+    config: FrontendConfig, paths: Paths, telemetry: TelemetryConfig, number: int
+) -> FrontendContext:
+    peers = Peers(paths, number, config.frontends)
+    jobs = JobBuilder(config, Seeds(paths.seeds, config.requests.random_seed))
     engine = BarrierClient(config.watchdog_seconds, config.routing, peers)
     vocabulary = jobs.encoder("text").vocabulary if config.text else None
-    keys, journal = KeyRing(places.keys), Journal(places.data.journal, Path(places.links_dir))
+    keys, journal = KeyRing(paths.keys), Journal(paths.data.journal, Path(paths.links_dir))
     observer = Observer(telemetry, vocabulary, config.log_requests, config.log_requests_level)
     service = GenerationService(
         engine,
         keys,
-        Meter(QuotaTable(places.quotas), journal),
-        GrammarClient(engine, places.vocabulary, lambda: jobs.prompter("text").dialect.spellings()),
+        Meter(QuotaTable(paths.quotas), journal),
+        GrammarClient(engine, paths.vocabulary, lambda: jobs.prompter("text").dialect.spellings()),
         vocabulary,
         config.max_queued,
         observer,
-        Holdings(places.holdings, number, config.fronts),
+        Holdings(paths.holdings, number, config.frontends),
         peers,
     )
-    models = ServedModels(config.requests, AdapterCatalog(places.adapters))
-    exposition = Exposition(places.metrics, telemetry, service.engine)
-    relay = AdminRelay(places.admin_socket)
-    calls = CallLimits(QuotaTable(places.quotas.with_suffix(".calls")))
+    models = ServedModels(config.requests, AdapterCatalog(paths.adapters))
+    exposition = Exposition(paths.metrics, telemetry, service.engine)
+    relay = AdminRelay(paths.admin_socket)
+    calls = CallLimits(QuotaTable(paths.quotas.with_suffix(".calls")))
     preparation = Preparation()
-    return FrontContext(
+    return FrontendContext(
         config,
         models,
         calls,
@@ -102,27 +102,27 @@ def build_front(
         peers,
         Sessions(peers),
         Runs(peers),
-        ResponseStore(relay, ResponseSpool(places.data.responses), config.tenant_response_bytes),
+        ResponseStore(relay, ResponseSpool(paths.data.responses), config.tenant_response_bytes),
         keys,
         journal,
         observer,
-        LogSettings(places.logging, observer, peers),
+        LogSettings(paths.logging, observer, peers),
         exposition,
         relay,
-        places.data.weights,
+        paths.data.weights,
         int(time.time()),
     )
 
 
-def create_app(front: FrontContext) -> GuardedApp:
-    http = front.config.http
+def create_app(frontend: FrontendContext) -> GuardedApp:
+    http = frontend.config.http
     app = GuardedApp(
         "Appliance",
         [*(module.router for module in _ROUTES), clouds.router_for(http.vertex_path)],
         Gate(
             "data",
-            front.keys,
-            front.journal,
+            frontend.keys,
+            frontend.journal,
             http.max_body_bytes,
             http.trusted_networks,
             http.no_auth,
@@ -130,8 +130,8 @@ def create_app(front: FrontContext) -> GuardedApp:
         ),
         _error_body,
     )
-    app.state.front = front
-    app.state.intake = front.intake
+    app.state.frontend = frontend
+    app.state.intake = frontend.intake
     if http.allowed_origins:
         app.add_middleware(
             CORSMiddleware,

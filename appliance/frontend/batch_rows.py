@@ -8,9 +8,9 @@ from contextlib import closing, suppress
 from starlette.types import ASGIApp, Message, Scope
 
 from appliance.access.batch_rows import RowReply, RowRequest, read_message, write_message
-from appliance.frontend.metering import Meter
+from appliance.frontend.generation.metering import Meter
 from appliance.web.exchange import exchange_of
-from appliance.web.gate import RELAYED
+from appliance.web.gate import PROXIED
 
 log = logging.getLogger(__name__)
 
@@ -86,5 +86,5 @@ def _scope(row: RowRequest) -> Scope:
             (b"content-type", b"application/json"),
             (b"content-length", b"%d" % len(row.body)),
         ],
-        RELAYED: row.key_id,
+        PROXIED: row.key_id,
     }

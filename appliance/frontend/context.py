@@ -8,29 +8,29 @@ from fastapi import Depends, Request
 
 from appliance.access.journal import Journal
 from appliance.access.keys import KeyRing
-from appliance.config.front import FrontConfig
-from appliance.frontend.call_limits import CallLimits
-from appliance.frontend.intake import Intake
-from appliance.frontend.jobs import JobBuilder
+from appliance.config.frontend import FrontendConfig
+from appliance.frontend.admin_proxy import AdminRelay
+from appliance.frontend.api.pooling.jobs import PoolingJobs
+from appliance.frontend.api.responses.background import Runs
+from appliance.frontend.api.responses.store import ResponseStore
+from appliance.frontend.generation.observer import Observer
+from appliance.frontend.generation.service import GenerationService
+from appliance.frontend.inputs.call_limits import CallLimits
+from appliance.frontend.inputs.intake import Intake
+from appliance.frontend.inputs.jobs import JobBuilder
+from appliance.frontend.inputs.media.loader import MediaLoader
+from appliance.frontend.inputs.replica_routing import Placer
+from appliance.frontend.inputs.sessions import Sessions
+from appliance.frontend.inputs.turns import Preparation
 from appliance.frontend.log_settings import LogSettings
-from appliance.frontend.media.loader import MediaLoader
-from appliance.frontend.observer import Observer
-from appliance.frontend.placement import Placer
-from appliance.frontend.pooling.jobs import PoolingJobs
-from appliance.frontend.relay import AdminRelay
-from appliance.frontend.responses.background import Runs
-from appliance.frontend.responses.store import ResponseStore
 from appliance.frontend.served import ServedModels
-from appliance.frontend.service import GenerationService
-from appliance.frontend.sessions import Sessions
-from appliance.frontend.turns import Preparation
 from appliance.telemetry.exposition import Exposition
 from appliance.web.peers import Peers
 
 
 @dataclass(frozen=True, slots=True)
-class FrontContext:
-    config: FrontConfig
+class FrontendContext:
+    config: FrontendConfig
     models: ServedModels
     calls: CallLimits
     intake: Intake
@@ -54,9 +54,9 @@ class FrontContext:
     started_at: int
 
 
-async def _context(request: Request) -> FrontContext:
-    context: FrontContext = request.app.state.front
+async def _context(request: Request) -> FrontendContext:
+    context: FrontendContext = request.app.state.frontend
     return context
 
 
-Front = Annotated[FrontContext, Depends(_context)]
+Frontend = Annotated[FrontendContext, Depends(_context)]

@@ -5,7 +5,7 @@ from typing import Any
 
 from msgspec.json import Decoder, encode
 
-from appliance.frontend.observer import Observer
+from appliance.frontend.generation.observer import Observer
 from appliance.telemetry.logs import set_log_level
 from appliance.web.peers import Peers
 

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from appliance.access.adapters import AdapterCatalog, Listing
 from appliance.access.keys import Key
-from appliance.config.front import RequestConfig
+from appliance.config.frontend import RequestConfig
 from appliance.web.errors import ApiError, conflict
 
 
@@ -21,7 +21,9 @@ class ServedModels:
 
     def adapters(self, caller: Key) -> dict[str, Listing]:
         listings = self._catalog.listings.items()
-        return {name: a for name, a in listings if not a.obstacle and may_use(caller, name)}
+        return {
+            name: a for name, a in listings if not a.unavailable_reason and may_use(caller, name)
+        }
 
     def sources(self) -> dict[str, str]:
         return {name: listing.source for name, listing in self._catalog.listings.items()}
@@ -43,8 +45,10 @@ class ServedModels:
             names += [given.removeprefix(f"{base}:") for base in self._base_names]
         for name in names:
             if listing := listings.get(name):
-                if listing.obstacle:
-                    raise conflict(f"the adapter {name!r} is not served: {listing.obstacle}", field)
+                if listing.unavailable_reason:
+                    raise conflict(
+                        f"the adapter {name!r} is not served: {listing.unavailable_reason}", field
+                    )
                 return Served(name, listing.digest)
         if field == "lora_path":
             message = f"lora_path: no adapter is named {given!r}; /v1/models lists them"

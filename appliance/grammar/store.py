@@ -8,8 +8,8 @@ from typing import Any
 
 from appliance.config.engine import GrammarConfig
 from appliance.config.errors import first_line
-from appliance.grammar.guide import Allowance, CompiledGrammar
 from appliance.grammar.loading import load_xgrammar, read_vocabulary
+from appliance.grammar.matcher import Allowance, CompiledGrammar
 from appliance.grammar.worker import Worker
 from appliance.protocol.plan import Grammar, PrerequisiteError
 

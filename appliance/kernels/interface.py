@@ -55,7 +55,7 @@ class Batch:
     attended: Tensor  # [tokens, heads, value_dim]
 
 
-class Site(NamedTuple):
+class LayerCache(NamedTuple):
     """Where one layer's KV goes."""
 
     batch: Batch

@@ -4,8 +4,8 @@ from msgspec import Struct
 
 from appliance.config.admin import AdminConfig
 from appliance.config.engine import EngineConfig
-from appliance.config.front import FrontConfig
-from appliance.config.places import Places
+from appliance.config.frontend import FrontendConfig
+from appliance.config.paths import Paths
 from appliance.config.telemetry import TelemetryConfig
 from appliance.protocol.roster import Roster
 
@@ -17,9 +17,9 @@ class StartEngine(Struct, tag=True):
     name: str
 
 
-class StartFront(Struct, tag=True):
-    config: FrontConfig
-    places: Places
+class StartFrontend(Struct, tag=True):
+    config: FrontendConfig
+    paths: Paths
     listener: int  # An inherited, listening socket.
     telemetry: TelemetryConfig
     number: int = 0  # Among the fronts.
@@ -27,7 +27,7 @@ class StartFront(Struct, tag=True):
 
 class StartAdmin(Struct, tag=True):
     config: AdminConfig
-    places: Places
+    paths: Paths
     listener: int
     telemetry: TelemetryConfig
 
@@ -53,6 +53,6 @@ class Failed(Struct, tag=True):
     is_echo: bool = False  # It only follows from another's fault.
 
 
-Start = StartEngine | StartFront | StartAdmin
+Start = StartEngine | StartFrontend | StartAdmin
 ToChild = Start | Roster | Drain
 ToSupervisor = Progress | Ready | Hung | Failed

@@ -15,14 +15,14 @@ from appliance.config.engine import (
     SpeculationConfig,
     UpdateConfig,
 )
-from appliance.config.front import FrontConfig, HttpConfig, RequestConfig, TextConfig
+from appliance.config.frontend import FrontendConfig, HttpConfig, RequestConfig, TextConfig
+from appliance.config.kv_sharing import EventsConfig, KVTransferConfig, OffloadConfig
 from appliance.config.model import DraftModel, ModelInfo
-from appliance.config.parallel import BalanceConfig, Meeting
-from appliance.config.places import Places
+from appliance.config.parallel import BalanceConfig, RendezvousConfig
+from appliance.config.paths import Paths
 from appliance.config.settings import Settings
-from appliance.config.sharing import EventsConfig, HandoverConfig, TierConfig
 from appliance.launch.ranks import Rank
-from appliance.protocol.routing import Routing
+from appliance.protocol.replica_router import ReplicaRouting
 
 log = logging.getLogger(__name__)
 
@@ -65,27 +65,31 @@ def engine_config(
         ),
         speculation=speculation if settings.speculative_algorithm else None,
         window_ratio=settings.swa_full_tokens_ratio,
-        logs_routes=settings.enable_return_routed_experts,
+        records_routed_experts=settings.enable_return_routed_experts,
         balance=_balance_config(settings),
         tiers=_tier_config(settings),
-        handover=_handover_config(settings),
+        kv_transfer=_kv_transfer_config(settings),
         events=_events_config(settings),
     )
 
 
 def rank_config(
-    engine: EngineConfig, settings: Settings, places: Places, rank: Rank, neighbours: int
+    engine: EngineConfig, settings: Settings, paths: Paths, rank: Rank, neighbours: int
 ) -> EngineConfig:
     remote = settings.dist_init_addr if settings.nnodes > 1 else None
-    meeting = Meeting(
-        remote or places.meeting(rank.replica),
+    rendezvous = RendezvousConfig(
+        remote or paths.rendezvous(rank.replica),
         bool(remote),
         settings.dist_timeout,
         not settings.gpu_id_step,
         neighbours,
     )
     return replace(
-        engine, gpu_id=rank.gpu_id, replica=rank.replica, place=rank.place, meeting=meeting
+        engine,
+        gpu_id=rank.gpu_id,
+        replica=rank.replica,
+        parallel=rank.parallel,
+        rendezvous=rendezvous,
     )
 
 
@@ -99,11 +103,11 @@ def _balance_config(settings: Settings) -> BalanceConfig | None:
     )
 
 
-def _tier_config(settings: Settings) -> TierConfig | None:
+def _tier_config(settings: Settings) -> OffloadConfig | None:
     mode, folder = settings.disaggregation_mode, settings.hicache_storage_dir
     if not settings.enable_hierarchical_cache and mode == "null":
         return None
-    return TierConfig(
+    return OffloadConfig(
         settings.hicache_ratio if settings.enable_hierarchical_cache else None,
         int(settings.hicache_size * 1e9),
         str(folder or settings.folders.cache) if settings.hicache_storage_backend else "",
@@ -112,11 +116,11 @@ def _tier_config(settings: Settings) -> TierConfig | None:
     )
 
 
-def _handover_config(settings: Settings) -> HandoverConfig | None:
+def _kv_transfer_config(settings: Settings) -> KVTransferConfig | None:
     if settings.disaggregation_mode == "null":
         return None
     secret = settings.disaggregation_secret
-    return HandoverConfig(
+    return KVTransferConfig(
         settings.disaggregation_mode,
         settings.host,
         settings.disaggregation_bootstrap_port,
@@ -147,16 +151,16 @@ def _adapter_config(settings: Settings, model: ModelInfo) -> AdapterConfig:
     return AdapterConfig(
         folder=str(settings.folders.adapters),
         max_rank=rank or default.max_rank,
-        slots=0 if model.spec.encoder or model.spec.is_foreign else slots,
+        slots=0 if model.spec.encoder or model.spec.uses_transformers_backend else slots,
         usual_rank=rank if rank and slots else min(rank or default.max_rank, default.usual_rank),
         max_on_host=settings.max_loaded_loras,
     )
 
 
-def front_config(
+def frontend_config(
     settings: Settings, name: str, model: ModelInfo, text: TextConfig | None, grpc: str = ""
-) -> FrontConfig:
-    return FrontConfig(
+) -> FrontendConfig:
+    return FrontendConfig(
         model=model,
         text=text,
         requests=RequestConfig(
@@ -168,7 +172,7 @@ def front_config(
             incremental_streaming=settings.incremental_streaming_output,
             random_seed=settings.random_seed,
             returns_hidden_states=settings.enable_return_hidden_states,
-            returns_routes=settings.enable_return_routed_experts,
+            returns_routed_experts=settings.enable_return_routed_experts,
             speculates=bool(settings.speculative_algorithm),
         ),
         http=HttpConfig(
@@ -189,9 +193,9 @@ def front_config(
         public_settings=settings.public(),
         tenant_response_bytes=settings.max_tenant_response_bytes,
         media_hosts=settings.allowed_media_host,
-        fronts=settings.tokenizer_worker_num,
+        frontends=settings.tokenizer_worker_num,
         grpc_address=grpc,
-        routing=Routing(settings.load_balance_method, settings.tokenizer_worker_num > 1),
+        routing=ReplicaRouting(settings.load_balance_method, settings.tokenizer_worker_num > 1),
         disaggregation_mode=settings.disaggregation_mode,
         peers=settings.disaggregation_peer,
     )
@@ -231,7 +235,7 @@ def admin_config(
             max_versions=settings.max_adapter_versions,
         ),
         is_in_fleet=settings.shared_dir is not None,
-        fronts=settings.tokenizer_worker_num,
+        frontends=settings.tokenizer_worker_num,
         data_url=data_url,
         public_url=settings.public_url,
         grafana_url=settings.grafana_url,

@@ -4,25 +4,25 @@ from typing import NamedTuple
 
 from appliance.config.errors import StartError
 from appliance.config.model import DecoderSpec
-from appliance.config.parallel import Place
+from appliance.config.parallel import ParallelConfig
 from appliance.config.settings import Settings
 
 
 class Rank(NamedTuple):
     replica: int
-    place: Place
+    parallel: ParallelConfig
     gpu_id: int
 
     @property
     def name(self) -> str:
-        replica, rank = self.replica, self.place.rank
+        replica, rank = self.replica, self.parallel.rank
         return "engine" + f"-dp{replica}" * bool(replica) + f"-rank{rank}" * bool(rank)
 
 
 def local_ranks(settings: Settings) -> list[Rank]:
     s = settings
-    lanes = s.attn_dp_size or (s.dp_size if s.enable_dp_attention else 1)
-    ep = s.ep_size or (s.tp_size if s.enable_eplb else 1)
+    attn_dp_size = s.attn_dp_size or (s.dp_size if s.enable_dp_attention else 1)
+    ep_size = s.ep_size or (s.tp_size if s.enable_eplb else 1)
     replicas, ranks = s.replicas, s.tp_size * s.pp_size
     has_tiers = s.enable_hierarchical_cache or s.disaggregation_mode != "null"
     has_events = s.kv_events_config.publisher != "null"
@@ -30,16 +30,22 @@ def local_ranks(settings: Settings) -> list[Rank]:
     offloads, has_disk = s.disaggregation_decode_enable_offload_kvcache, s.hicache_storage_backend
     is_decoder = s.disaggregation_mode == "decode"
     _refuse(
-        (s.tp_size % lanes, f"{lanes} attention groups do not divide --tp-size {s.tp_size}"),
-        (s.tp_size % ep, f"--ep-size {ep} does not divide --tp-size {s.tp_size}"),
+        (
+            s.tp_size % attn_dp_size,
+            f"{attn_dp_size} attention groups do not divide --tp-size {s.tp_size}",
+        ),
+        (s.tp_size % ep_size, f"--ep-size {ep_size} does not divide --tp-size {s.tp_size}"),
         (ranks % s.nnodes, f"--nnodes {s.nnodes} does not divide the {ranks} ranks"),
         (s.node_rank >= s.nnodes, f"--node-rank {s.node_rank} is not below --nnodes {s.nnodes}"),
         (s.nnodes > 1 and not s.dist_init_addr, "--nnodes needs --dist-init-addr HOST:PORT"),
         (s.nnodes > 1 and replicas > 1, "--dp-size is for one machine: put a gateway before more"),
-        (s.enable_eplb and ep == 1, "--enable-eplb needs --tp-size and --ep-size of 2 or more"),
+        (
+            s.enable_eplb and ep_size == 1,
+            "--enable-eplb needs --tp-size and --ep-size of 2 or more",
+        ),
         (tunes_eplb and not s.enable_eplb, "redundant experts and a threshold need --enable-eplb"),
-        (lanes > 1 and has_tiers, "DP attention has no lower tiers, and hands no KV over"),
-        (lanes > 1 and has_events, "DP attention publishes no KV events"),
+        (attn_dp_size > 1 and has_tiers, "DP attention has no lower tiers, and hands no KV over"),
+        (attn_dp_size > 1 and has_events, "DP attention publishes no KV events"),
         (
             s.disable_radix_cache and (has_tiers or has_events),
             "tiers, handovers and KV events need the cache: remove --disable-radix-cache",
@@ -58,8 +64,13 @@ def local_ranks(settings: Settings) -> list[Rank]:
     return [
         Rank(
             replica,
-            Place(
-                s.node_rank * here + i, s.tp_size, s.pp_size, ep, lanes, s.ep_num_redundant_experts
+            ParallelConfig(
+                s.node_rank * here + i,
+                s.tp_size,
+                s.pp_size,
+                ep_size,
+                attn_dp_size,
+                s.ep_num_redundant_experts,
             ),
             s.base_gpu_id + (replica * here + i) * s.gpu_id_step,
         )
@@ -68,18 +79,21 @@ def local_ranks(settings: Settings) -> list[Rank]:
     ]
 
 
-def check_model(spec: DecoderSpec, place: Place, settings: Settings) -> None:
-    attention, experts, size = spec.attention, spec.experts, place.heads.size
+def check_model(spec: DecoderSpec, parallel: ParallelConfig, settings: Settings) -> None:
+    attention, experts, size = spec.attention, spec.experts, parallel.heads.size
     counts_experts = settings.enable_eplb or settings.expert_distribution_recorder_mode
     moves_kv = settings.enable_hierarchical_cache or settings.disaggregation_mode != "null"
     _refuse(
-        (not experts and (place.ep > 1 or counts_experts), "this model has no experts"),
+        (not experts and (parallel.ep_size > 1 or counts_experts), "this model has no experts"),
         (spec.encoder and moves_kv, "an encoder has no KV to keep or to hand over"),
         (
-            place.ranks > 1 and (spec.encoder or spec.is_foreign),
+            parallel.world_size > 1 and (spec.encoder or spec.uses_transformers_backend),
             "encoders, and models that `transformers` runs, take one rank: use --dp-size",
         ),
-        (place.pp > spec.layers, f"--pp-size {place.pp} is more than the {spec.layers} layers"),
+        (
+            parallel.pp_size > spec.layers,
+            f"--pp-size {parallel.pp_size} is more than the {spec.layers} layers",
+        ),
         (attention.heads % size, f"{size} ranks do not divide the {attention.heads} heads"),
         (
             attention.kv_heads % size and size % attention.kv_heads,
@@ -89,13 +103,22 @@ def check_model(spec: DecoderSpec, place: Place, settings: Settings) -> None:
     value_dim = attention.latent.value_dim if attention.latent else attention.head_dim
     widths = [(attention.heads * value_dim, size)]  # The inputs that are divided, and by what.
     if not experts or experts.dense_layers:
-        widths.append((spec.mlp.width, place.tp))
+        widths.append((spec.mlp.width, parallel.tp_size))
     if experts:
-        widths += [(experts.shared_width, place.tp), (experts.width, place.expert_width.size)]
-        total = experts.count + place.redundant
+        widths += [
+            (experts.shared_width, parallel.tp_size),
+            (experts.width, parallel.expert_width.size),
+        ]
+        total = experts.count + parallel.redundant
         _refuse(
-            (total % place.ep, f"--ep-size {place.ep} does not divide the {total} experts"),
-            (total > experts.count * place.ep, "that is more than each expert on each rank"),
+            (
+                total % parallel.ep_size,
+                f"--ep-size {parallel.ep_size} does not divide the {total} experts",
+            ),
+            (
+                total > experts.count * parallel.ep_size,
+                "that is more than each expert on each rank",
+            ),
         )
     quantization = spec.quantization
     for index, (width, parts) in enumerate(widths):
@@ -110,7 +133,12 @@ def check_model(spec: DecoderSpec, place: Place, settings: Settings) -> None:
             )
         )
     is_reordered = quantization and quantization.is_reordered
-    _refuse((is_reordered and place.tp > 1, "GPTQ with desc_act cannot be divided: use --pp-size"))
+    _refuse(
+        (
+            is_reordered and parallel.tp_size > 1,
+            "GPTQ with desc_act cannot be divided: use --pp-size",
+        )
+    )
 
 
 def _refuse(*faults: tuple[object, str]) -> None:

@@ -9,15 +9,15 @@ from collections.abc import Callable
 from functools import partial
 from types import FrameType
 
-from appliance.config.places import Places
+from appliance.config.paths import Paths
 from appliance.config.private_files import write_private
 from appliance.config.settings import Settings
 from appliance.launch import configs, host, welcome
-from appliance.launch.channel import StartAdmin, StartEngine, StartFront
-from appliance.launch.crew import Crew
-from appliance.launch.follower_node import answer_probes
+from appliance.launch.channel import StartAdmin, StartEngine, StartFrontend
+from appliance.launch.process_manager import ProcessManager
 from appliance.launch.ranks import Rank, check_model, local_ranks
-from appliance.launch.without_torch import hide_torch
+from appliance.launch.worker_node import answer_probes
+from appliance.models.files.without_torch import hide_torch
 from appliance.telemetry.logs import tell_operator
 
 log = logging.getLogger(__name__)
@@ -53,79 +53,85 @@ def serve(settings: Settings, on_ready: Callable[[str, str], None] | None = None
     host.make_data_folder(settings.data_dir)
     host.make_data_folder(settings.folders.shared, "--shared-dir")
     with host.links_folder() as links:
-        places = Places(str(settings.data_dir), links, str(settings.folders.shared))
-        places.metrics.mkdir()
-        crew = Crew(places, _environment(places))
+        paths = Paths(str(settings.data_dir), links, str(settings.folders.shared))
+        paths.metrics.mkdir()
+        processes = ProcessManager(paths, _environment(paths))
         try:
-            greeting = _start(settings, places, crew, ranks, ports)
+            greeting = _start(settings, paths, processes, ranks, ports)
             if on_ready and ports.admin:
                 on_ready(ports.data.url, ports.admin.url)
             else:
                 tell_operator(greeting, settings.telemetry())
             try:
-                crew.keep_running()
+                processes.keep_running()
             except _Stop:
                 log.info(
                     "Draining for up to %g s; signal again to stop now", settings.drain_timeout
                 )
-                crew.drain(settings.drain_timeout)
+                processes.drain(settings.drain_timeout)
         except _Stop:
             pass
         finally:
             for number in (signal.SIGINT, signal.SIGTERM):
                 signal.signal(number, signal.SIG_IGN)
-            crew.stop()
+            processes.stop()
     log.info("Stopped")
 
 
-def _start(settings: Settings, places: Places, crew: Crew, ranks: list[Rank], ports: _Ports) -> str:
+def _start(
+    settings: Settings, paths: Paths, processes: ProcessManager, ranks: list[Rank], ports: _Ports
+) -> str:
     started, data_port, admin_port = time.monotonic(), ports.data, ports.admin
     for rank in ranks:
-        crew.hire(rank.name, "appliance.launch.engine_role", replica=rank.replica)
-    fronts = ["front", *(f"front-{i}" for i in range(1, settings.tokenizer_worker_num))]
+        processes.spawn(rank.name, "appliance.launch.engine_process", replica=rank.replica)
+    frontends = ["front", *(f"front-{i}" for i in range(1, settings.tokenizer_worker_num))]
     if admin_port:
-        for front_name in fronts:
-            crew.hire(front_name, "appliance.launch.front_role", [data_port.socket])
-        crew.hire("admin", "admin.process", [admin_port.socket])
+        for frontend_name in frontends:
+            processes.spawn(frontend_name, "appliance.launch.frontend_process", [data_port.socket])
+        processes.spawn("admin", "admin.process", [admin_port.socket])
 
     hide_torch()
-    from appliance.launch.draft_files import read_draft_model
-    from appliance.launch.model_files import choose_model, read_model
+    from appliance.models.files.draft import read_draft_model
+    from appliance.models.files.model_info import choose_model, read_model
     from appliance.telemetry.traces import find_collector
 
     name = choose_model(settings)
     model, text = read_model(name, settings)
-    check_model(model.spec, ranks[0].place, settings)
+    check_model(model.spec, ranks[0].parallel, settings)
     draft = read_draft_model(model, settings)
-    crew.phases["read_model"] = round(time.monotonic() - started, 3)
-    engine = configs.engine_config(settings, model, str(places.vocabulary), draft)
+    processes.phases["read_model"] = round(time.monotonic() - started, 3)
+    engine = configs.engine_config(settings, model, str(paths.vocabulary), draft)
     telemetry = settings.telemetry(name)
     find_collector(telemetry, os.environ)  # So that a bad variable is told once.
 
     def start_rank(rank: Rank) -> StartEngine:
-        own = configs.rank_config(engine, settings, places, rank, len(ranks))
-        return StartEngine(own, crew.engine_address(rank.replica), telemetry, rank.name)
+        own = configs.rank_config(engine, settings, paths, rank, len(ranks))
+        return StartEngine(own, processes.engine_address(rank.replica), telemetry, rank.name)
 
     for rank in ranks:
-        crew.instruct(rank.name, partial(start_rank, rank))
+        processes.instruct(rank.name, partial(start_rank, rank))
     if not admin_port:
-        answer_probes(data_port, crew)
-        crew.await_ready()
+        answer_probes(data_port, processes)
+        processes.await_ready()
         return f"Ready in {time.monotonic() - started:.1f} s: node {settings.node_rank} of {name}"
 
     grpc = ports.grpc.address if ports.grpc else ""
-    front = configs.front_config(settings, name, model, text, grpc)
+    frontend = configs.frontend_config(settings, name, model, text, grpc)
     keys, port = welcome.local_keys(settings), admin_port.socket.getsockname()[1]
     route, _ = welcome.first_call(text, model.pooling)
     admin = configs.admin_config(settings, name, model, keys, port, data_port.url, route)
     data_port.listen()
     admin_port.listen()
-    for number, front_name in enumerate(fronts):
+    for number, frontend_name in enumerate(frontends):
         listener = data_port.socket.fileno()
-        crew.instruct(front_name, partial(StartFront, front, places, listener, telemetry, number))
-    crew.instruct("admin", lambda: StartAdmin(admin, places, admin_port.socket.fileno(), telemetry))
-    write_private(places.data.admin_url, admin_port.url)
-    crew.await_ready()
+        processes.instruct(
+            frontend_name, partial(StartFrontend, frontend, paths, listener, telemetry, number)
+        )
+    processes.instruct(
+        "admin", lambda: StartAdmin(admin, paths, admin_port.socket.fileno(), telemetry)
+    )
+    write_private(paths.data.admin_url, admin_port.url)
+    processes.await_ready()
     return (
         f"Ready in {time.monotonic() - started:.1f} s: {name} at {data_port.url}\n"
         + f"gRPC is at {grpc}\n" * bool(grpc)
@@ -134,8 +140,8 @@ def _start(settings: Settings, places: Places, crew: Crew, ranks: list[Rank], po
     )
 
 
-def _environment(places: Places) -> dict[str, str]:
-    kernels = places.data.kernels
+def _environment(paths: Paths) -> dict[str, str]:
+    kernels = paths.data.kernels
     defaults = {
         "TRITON_CACHE_DIR": str(kernels / "triton"),
         "TORCHINDUCTOR_CACHE_DIR": str(kernels / "inductor"),
@@ -152,4 +158,4 @@ def _environment(places: Places) -> dict[str, str]:
     }
     # FlashInfer runs `ninja` by name, and our environment may not have been activated.
     path = os.pathsep.join([os.environ.get("PATH", os.defpath), sysconfig.get_path("scripts")])
-    return defaults | inherited | {"PATH": path, "PROMETHEUS_MULTIPROC_DIR": str(places.metrics)}
+    return defaults | inherited | {"PATH": path, "PROMETHEUS_MULTIPROC_DIR": str(paths.metrics)}

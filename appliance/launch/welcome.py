@@ -13,9 +13,9 @@ from appliance.access.keys import Scope, digest, new_secret
 from appliance.config.admin import ADMIN_KEY_NAME, API_KEY_NAME, LocalKey
 from appliance.config.errors import StartError
 from appliance.config.files import read_text
-from appliance.config.front import TextConfig
+from appliance.config.frontend import TextConfig
 from appliance.config.model import Pooling
-from appliance.config.places import DataFolder
+from appliance.config.paths import DataFolder
 from appliance.config.private_files import write_private
 from appliance.config.settings import Settings
 from appliance.telemetry.logs import tell_operator

@@ -10,12 +10,12 @@ from torch import Tensor
 
 from appliance.config.layout import adaptable_modules
 from appliance.config.model import EMBEDDING, HEAD, Activation, DecoderSpec
-from appliance.kernels.interface import Kernels, Lora, Norm, Projected, Rotary, Site
+from appliance.distributed.communicator import Communicator
+from appliance.kernels.interface import Kernels, LayerCache, Lora, Norm, Projected, Rotary
 from appliance.models.rope import Angles
 from appliance.models.shards import own_spec
 from appliance.models.table import Linear
 from appliance.models.weights import LayerWeights, Stack
-from appliance.parallel.mesh import Mesh
 
 Project = Callable[[Tensor, Linear], Tensor]
 
@@ -39,23 +39,23 @@ class Decoder:
         weights: Stack,
         angles: Angles,
         kernels: Kernels,
-        mesh: Mesh | None = None,
+        communicator: Communicator | None = None,
     ) -> None:
-        self._mesh = mesh = mesh or Mesh(weights.embedding.device)
-        self.spec = spec = own_spec(spec, mesh.place)
+        self._communicator = communicator = communicator or Communicator(weights.embedding.device)
+        self.spec = spec = own_spec(spec, communicator.parallel)
         self.sinks = [layer.sinks for layer in weights.layers]
         self.own_tokens: OwnTokens | None = None
         self._weights = weights
         self._kernels = kernels
-        self._first = mesh.place.layers(spec.layers).start
+        self._first = communicator.parallel.layers(spec.layers).start
         self._rotaries = [
             Rotary(angles(spec.rope_of(index)), layer.qk_norms, spec.rope.is_interleaved)
             for index, layer in enumerate(weights.layers, self._first)
         ]
         self._modules = {name: index for index, name in enumerate(adaptable_modules(spec))}
         self._taps: list[tuple[int, Tensor]] = []
-        self._routes: Tensor | None = None
-        self._shifts: Tensor | None = None
+        self._routed_experts: Tensor | None = None
+        self._mrope_deltas: Tensor | None = None
         self._by_axis = angles.by_axis(spec.rope) if spec.rope.sections else None
 
     def tap(self, layers: tuple[int, ...], max_tokens: int) -> Tensor:
@@ -71,13 +71,13 @@ class Decoder:
         """A buffer of [tokens, layers, chosen] in which each later pass leaves its experts."""
         assert self.spec.experts
         shape = max_tokens, self.spec.layers, self.spec.experts.chosen
-        self._routes = self._weights.embedding.new_zeros(shape, dtype=torch.int16)
-        return self._routes
+        self._routed_experts = self._weights.embedding.new_zeros(shape, dtype=torch.int16)
+        return self._routed_experts
 
     def shift_positions(self, max_tokens: int) -> Tensor:
         """A buffer of [3, tokens], which each later pass adds to its rotary positions."""
-        self._shifts = self._weights.embedding.new_zeros(3, max_tokens, dtype=torch.int32)
-        return self._shifts
+        self._mrope_deltas = self._weights.embedding.new_zeros(3, max_tokens, dtype=torch.int32)
+        return self._mrope_deltas
 
     def embed(self, ids: Tensor, lora: Lora | None) -> Tensor:
         out, scale = self._weights.embedding.index_select(0, ids), self.spec.scales.embedding
@@ -87,16 +87,21 @@ class Decoder:
         return out if scale == 1 else out * scale
 
     def forward(
-        self, x: Tensor, sites: Sequence[Site], lora: Lora | None, attend: Callable[[int], None],
-        kept: Tensor | None = None,
+        self, x: Tensor, layer_caches: Sequence[LayerCache], lora: Lora | None,
+        attend: Callable[[int], None], kept: Tensor | None = None,
     ) -> Tensor:  # fmt: skip
         """After the last attention only the tokens at `kept` go on, if that is given."""
         kernels, scales, own = self._kernels, self.spec.scales, self.own_tokens
         chosen = own.chosen[: own.count or len(x)] if own else None
         project, activation = partial(self._project, lora), self.spec.mlp.activation
         project_own = partial(self._project, own.lora) if own and lora else project
-        (rotaries, sites), residual = self._rotation(sites, len(x), chosen), torch.zeros_like(x)
-        for index, (layer, (batch, kv)) in enumerate(zip(self._weights.layers, sites, strict=True)):
+        (rotaries, layer_caches), residual = (
+            self._rotation(layer_caches, len(x), chosen),
+            torch.zeros_like(x),
+        )
+        for index, (layer, (batch, kv)) in enumerate(
+            zip(self._weights.layers, layer_caches, strict=True)
+        ):
             scale = scales.residual if index else 1.0 if self._first else scales.input
             stream, qkv = (x, residual, layer.attention_norm, scale), layer.linears["qkv"]
             if chosen is None:
@@ -109,7 +114,7 @@ class Decoder:
             kernels.rotate_store(heads, rotaries[index], batch, kv)
             attend(index)
             x = batch.attended[: len(heads)]
-            if kept is not None and index == len(sites) - 1:
+            if kept is not None and index == len(layer_caches) - 1:
                 x, normed, residual = (each.index_select(0, kept) for each in (x, normed, residual))
                 lora = lora and lora.by_row
                 project = project_own = partial(self._project, lora)
@@ -117,7 +122,7 @@ class Decoder:
             if own:  # The sum then also gathers the tokens of all lanes.
                 back = own.back[: len(normed)]
                 x = x[back].masked_fill_(back[:, None] < 0, 0)
-            x = self._mesh.sum(x)
+            x = self._communicator.all_reduce(x)
             if layer.after_norms:
                 x = kernels.add_norm(x, None, layer.after_norms[0], 1.0)
             inner, gate_up = None, layer.linears.get("gate_up")
@@ -129,13 +134,15 @@ class Decoder:
                 inner, normed, residual = self._enter(*stream, lora, gate_up, activation)
             else:
                 normed = kernels.add_norm(x, residual, layer.mlp_norm, scales.residual)
-            x = self._mesh.sum(self._mlp(normed, inner, self._first + index, layer, project))
+            x = self._communicator.all_reduce(
+                self._mlp(normed, inner, self._first + index, layer, project)
+            )
             if layer.after_norms:
                 x = kernels.add_norm(x, None, layer.after_norms[1], 1.0)
         if not self._weights.norm:
             return residual.add_(x, alpha=scales.residual)
         hidden = kernels.add_norm(x, residual, self._weights.norm, scales.residual)
-        self._leave(self._first + len(sites), hidden)
+        self._leave(self._first + len(layer_caches), hidden)
         return hidden
 
     def logits(self, hidden: Tensor, lora: Lora | None) -> Tensor:
@@ -177,18 +184,20 @@ class Decoder:
         return out
 
     def _rotation(
-        self, sites: Sequence[Site], tokens: int, chosen: Tensor | None
-    ) -> tuple[list[Rotary], Sequence[Site]]:
+        self, layer_caches: Sequence[LayerCache], tokens: int, chosen: Tensor | None
+    ) -> tuple[list[Rotary], Sequence[LayerCache]]:
         """With shifts, the step has a table of its own, in which each token's row is its index."""
-        if not self._by_axis or self._shifts is None:
-            return self._rotaries, sites
-        shifts = self._shifts[:, :tokens] if chosen is None else self._shifts[:, chosen]
-        positions = sites[0].batch.positions[: (tokens := shifts.shape[1])]
-        angles = self._by_axis(positions + shifts)
+        if not self._by_axis or self._mrope_deltas is None:
+            return self._rotaries, layer_caches
+        mrope_deltas = (
+            self._mrope_deltas[:, :tokens] if chosen is None else self._mrope_deltas[:, chosen]
+        )
+        positions = layer_caches[0].batch.positions[: (tokens := mrope_deltas.shape[1])]
+        angles = self._by_axis(positions + mrope_deltas)
         rows = torch.arange(tokens, dtype=positions.dtype, device=positions.device)
         return (
             [replace(rotary, angles=angles) for rotary in self._rotaries],
-            [Site(replace(batch, positions=rows), kv) for batch, kv in sites],
+            [LayerCache(replace(batch, positions=rows), kv) for batch, kv in layer_caches],
         )
 
     def _leave(self, index: int, states: Tensor) -> None:
@@ -230,8 +239,8 @@ class Decoder:
         kernels, activation = self._kernels, self.spec.mlp.activation
         chosen, shares = experts.choose(x, kernels)
         dense = None if inner is None else project(inner, layer.linears["down"])
-        if self._routes is not None:
-            self._routes[: len(x), index] = chosen
+        if self._routed_experts is not None:
+            self._routed_experts[: len(x), index] = chosen
         if dense is not None and experts.shared_gate is not None:
             dense *= kernels.linear(x, experts.shared_gate, None).sigmoid()
         return kernels.experts(

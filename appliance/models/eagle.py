@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from appliance.config.model import DecoderSpec
-from appliance.kernels.interface import Kernels, Lora, Norm, Rotary, Site
+from appliance.kernels.interface import Kernels, LayerCache, Lora, Norm, Rotary
 from appliance.models.rope import Angles
 from appliance.models.table import Linear, WeightTable
 from appliance.models.weights import new_layer, new_norm
@@ -64,15 +64,21 @@ class EagleHead:
         return self._embedding.index_select(0, ids)
 
     def forward(
-        self, x: Tensor, sites: Sequence[Site], lora: Lora | None, attend: Callable[[int], None]
+        self,
+        x: Tensor,
+        layer_caches: Sequence[LayerCache],
+        lora: Lora | None,
+        attend: Callable[[int], None],
     ) -> Tensor:
         """The next states, which are not normed."""
         kernels, layer, project = self._kernels, self._weights.layer, self._project
         linears, residual = layer.linears, self.states[: len(x)].clone()
         both = self._norm(x, layer.attention_norm), self._norm(residual, self._weights.state_norm)
-        kernels.rotate_store(project(torch.cat(both, 1), linears["qkv"]), self._rotary, *sites[0])
+        kernels.rotate_store(
+            project(torch.cat(both, 1), linears["qkv"]), self._rotary, *layer_caches[0]
+        )
         attend(0)
-        x = project(sites[0].batch.attended[: len(x)].flatten(1), linears["output"])
+        x = project(layer_caches[0].batch.attended[: len(x)].flatten(1), linears["output"])
         assert layer.mlp_norm
         x = project(kernels.add_norm(x, residual, layer.mlp_norm, 1.0), linears["gate_up"])
         return residual + project(kernels.gated(x, self.spec.mlp.activation), linears["down"])

@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 
 from appliance.config.model import ExpertsSpec
-from appliance.config.parallel import Place
+from appliance.config.parallel import ParallelConfig
+from appliance.distributed.communicator import Communicator
+from appliance.distributed.expert_map import ExpertMap, initial_expert_map, slots_by_turn
 from appliance.kernels.interface import ExpertWeights, Kernels, as_bytes
 from appliance.models.table import Named, WeightTable
-from appliance.parallel.mesh import Mesh
-from appliance.parallel.placement import Placement, first_placement, slots_by_turn
 
 _SPELLINGS = (
     (".block_sparse_moe.", ".mlp."),
@@ -47,9 +47,11 @@ class Experts:
             return self.places[chosen, 0]
         return self.places[chosen, torch.arange(len(chosen), device=chosen.device)[:, None] % turns]
 
-    def move(self, old: Placement, new: Placement, table: dict[str, Tensor], mesh: Mesh) -> None:
+    def move(
+        self, old: ExpertMap, new: ExpertMap, table: dict[str, Tensor], communicator: Communicator
+    ) -> None:
         """In place, so that graphs stay valid."""
-        size, (rank, _), arrivals = len(self.slots), mesh.place.experts, {}
+        size, (rank, _), arrivals = len(self.slots), communicator.parallel.experts, {}
         sizes = [tensor.nbytes for tensor in self.slots[0].values()]
         for target in np.flatnonzero(old != new):
             source = np.flatnonzero(old == new[target])[0]
@@ -57,19 +59,19 @@ class Experts:
                 data = torch.cat([*map(as_bytes, self.slots[source % size].values())])
             else:
                 data = self.places.new_empty(sum(sizes), dtype=torch.uint8)
-            mesh.share_expert(data, int(source // size))
+            communicator.broadcast_expert(data, int(source // size))
             if target // size == rank:
                 arrivals[target % size] = data.split_with_sizes(sizes)
         for slot, parts in arrivals.items():
             for tensor, part in zip(self.slots[slot].values(), parts, strict=True):
                 as_bytes(tensor).copy_(part)
-        for name in self._names(old, mesh.place):
+        for name in self._names(old, communicator.parallel):
             del table[name]
-        table.update(self._names(new, mesh.place))
-        self.places.copy_(_own_places(new, self.spec.count, mesh.place))
+        table.update(self._names(new, communicator.parallel))
+        self.places.copy_(_own_places(new, self.spec.count, communicator.parallel))
 
-    def _names(self, placement: Placement, place: Place) -> dict[str, Tensor]:
-        held = zip(_held(placement, place), self.slots, strict=True)
+    def _names(self, expert_map: ExpertMap, parallel: ParallelConfig) -> dict[str, Tensor]:
+        held = zip(_held(expert_map, parallel), self.slots, strict=True)
         return {f"{self.prefix}{i}.{name}": t for i, slot in held for name, t in slot.items()}
 
     def choose(self, x: Tensor, kernels: Kernels) -> tuple[Tensor, Tensor]:
@@ -80,19 +82,19 @@ class Experts:
 
 
 def new_experts(
-    table: WeightTable, at: str, spec: ExpertsSpec, hidden: int, place: Place
+    table: WeightTable, at: str, spec: ExpertsSpec, hidden: int, parallel: ParallelConfig
 ) -> Experts:
     count, router, prefix = (
         spec.count,
         table.weight(at + "gate", spec.count, hidden),
         at + "experts.",
     )
-    placement, before = first_placement(count, place.redundant), len(table.table)
-    slots: dict[int, dict[str, Tensor]] = {expert: {} for expert in _held(placement, place)}
+    expert_map, before = initial_expert_map(count, parallel.redundant), len(table.table)
+    slots: dict[int, dict[str, Tensor]] = {expert: {} for expert in _held(expert_map, parallel)}
     ups = {f"{i}.{name}_proj": spec.width for i in slots for name in ("gate", "up")}
     downs = {f"{i}.down_proj": hidden for i in slots}
     up = table.linear(prefix, hidden, ups, spec.bias)
-    down = table.linear(prefix, spec.width, downs, spec.bias and not place.expert_width.number)
+    down = table.linear(prefix, spec.width, downs, spec.bias and not parallel.expert_width.number)
     for name, tensor in islice(table.table.items(), before, None):
         expert, _, rest = name.removeprefix(prefix).partition(".")
         slots[int(expert)][rest] = tensor
@@ -105,22 +107,22 @@ def new_experts(
         table.named(at + "gate.bias", count) if spec.bias else None,
         correction,
         table.weight(at + "shared_expert_gate", 1, hidden) if spec.has_shared_gate else None,
-        _own_places(placement, count, place).to(router.device),
+        _own_places(expert_map, count, parallel).to(router.device),
         ExpertWeights(
-            len(slots), spec.width, up.weight, up.bias, down.weight, down.bias, place.ep > 1
+            len(slots), spec.width, up.weight, up.bias, down.weight, down.bias, parallel.ep_size > 1
         ),
         prefix,
         [*slots.values()],
     )
 
 
-def _held(placement: Placement, place: Place) -> list[int]:
-    return [*map(int, placement.reshape(place.ep, -1)[place.experts.number])]
+def _held(expert_map: ExpertMap, parallel: ParallelConfig) -> list[int]:
+    return [*map(int, expert_map.reshape(parallel.ep_size, -1)[parallel.experts.number])]
 
 
-def _own_places(placement: Placement, count: int, place: Place) -> Tensor:
-    size = len(placement) // place.ep
-    slots = slots_by_turn(placement, count) - place.experts.number * size
+def _own_places(expert_map: ExpertMap, count: int, parallel: ParallelConfig) -> Tensor:
+    size = len(expert_map) // parallel.ep_size
+    slots = slots_by_turn(expert_map, count) - parallel.experts.number * size
     return torch.from_numpy(np.where((slots >= 0) & (slots < size), slots, size))
 
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from appliance.config.model import DecoderSpec
-from appliance.kernels.interface import Kernels, Lora, Site
+from appliance.kernels.interface import Kernels, LayerCache, Lora
 from appliance.models.decoder import Decoder
 from appliance.models.experts import unstack_experts
 from appliance.models.rope import Angles
@@ -63,12 +63,16 @@ class MtpHead:
         return self._decoder.embed(ids, None)
 
     def forward(
-        self, x: Tensor, sites: Sequence[Site], lora: Lora | None, attend: Callable[[int], None]
+        self,
+        x: Tensor,
+        layer_caches: Sequence[LayerCache],
+        lora: Lora | None,
+        attend: Callable[[int], None],
     ) -> Tensor:
         inputs = zip((x, self.states[: len(x)]), self._weights.input_norms, strict=True)
         both = torch.cat([self._kernels.add_norm(v, None, norm, 1.0) for v, norm in inputs], 1)
         x = self._kernels.linear(both, self._weights.join, None)
-        return self._decoder.forward(x, sites, None, attend)
+        return self._decoder.forward(x, layer_caches, None, attend)
 
     def logits(self, hidden: Tensor, lora: Lora | None) -> Tensor:
         return self._decoder.logits(hidden, None)

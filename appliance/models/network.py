@@ -6,7 +6,7 @@ from typing import Protocol, runtime_checkable
 from torch import Tensor
 
 from appliance.config.model import DecoderSpec
-from appliance.kernels.interface import Lora, Site
+from appliance.kernels.interface import LayerCache, Lora
 from appliance.protocol.request import Media
 
 
@@ -17,7 +17,11 @@ class Network(Protocol):
     def embed(self, ids: Tensor, lora: Lora | None) -> Tensor: ...
 
     def forward(
-        self, x: Tensor, sites: Sequence[Site], lora: Lora | None, attend: Callable[[int], None]
+        self,
+        x: Tensor,
+        layer_caches: Sequence[LayerCache],
+        lora: Lora | None,
+        attend: Callable[[int], None],
     ) -> Tensor:
         """From embeddings to final hidden states, both [tokens, hidden].
 
@@ -31,5 +35,5 @@ class Network(Protocol):
 
 @runtime_checkable
 class MediaEncoder(Protocol):
-    def encode(self, item: Media, pulse: Callable[[], None]) -> Tensor:
+    def encode(self, item: Media, heartbeat: Callable[[], None]) -> Tensor:
         """[positions, hidden]. `pulse` is called as it makes progress."""

@@ -7,26 +7,29 @@ import torch
 from torch import Tensor
 
 from appliance.config.model import DecoderSpec
-from appliance.config.parallel import Place, Share
+from appliance.config.parallel import ParallelConfig, Share
 
 _LAYER = re.compile(r"model\.layers\.(\d+)\.(?:mlp\.experts\.(\d+)\.)?")
 
 
-def own_spec(spec: DecoderSpec, place: Place) -> DecoderSpec:
+def own_spec(spec: DecoderSpec, parallel: ParallelConfig) -> DecoderSpec:
     """With one rank's heads and widths, and still all layers and experts."""
-    attention, size = spec.attention, place.heads.size
+    attention, size = spec.attention, parallel.heads.size
     own = spec.with_attention(
         heads=attention.heads // size, kv_heads=max(attention.kv_heads // size, 1)
-    ).with_mlp(width=spec.mlp.width // place.tp)
+    ).with_mlp(width=spec.mlp.width // parallel.tp_size)
     if not (experts := spec.experts):
         return own
-    width, shared = experts.width // place.expert_width.size, experts.shared_width // place.tp
+    width, shared = (
+        experts.width // parallel.expert_width.size,
+        experts.shared_width // parallel.tp_size,
+    )
     return own.with_experts(width=width, shared_width=shared)
 
 
-def first_heads(spec: DecoderSpec, place: Place) -> tuple[int, int]:
+def first_heads(spec: DecoderSpec, parallel: ParallelConfig) -> tuple[int, int]:
     """Where the rank's query heads and KV heads begin among the model's."""
-    (number, size), attention = place.heads, spec.attention
+    (number, size), attention = parallel.heads, spec.attention
     return number * attention.heads // size, number * attention.kv_heads // size
 
 
@@ -36,36 +39,40 @@ def owner(name: str) -> tuple[int | None, int | None]:
     return (int(found[1]), int(found[2]) if found[2] else None) if found else (None, None)
 
 
-def share_of(name: str, place: Place) -> Share:
+def share_of(name: str, parallel: ParallelConfig) -> Share:
     if ".self_attn." in name:
-        return place.heads
-    return place.mlp if owner(name)[1] is None else place.expert_width
+        return parallel.heads
+    return parallel.mlp if owner(name)[1] is None else parallel.expert_width
 
 
 def pieces(
-    spec: DecoderSpec, place: Place, name: str, whole: Tensor, shape: Sequence[int]
+    spec: DecoderSpec, parallel: ParallelConfig, name: str, whole: Tensor, shape: Sequence[int]
 ) -> Iterator[tuple[int, Tensor]]:
     """Views of `whole` that make the rank's part, each with the dimension that joins them."""
     dim = next((i for i, size in enumerate(shape) if size != whole.shape[i]), 0)
-    sizes, owns, (number, ranks) = [whole.shape[dim]], [shape[dim]], share_of(name, place)
+    sizes, owns, (number, ranks) = [whole.shape[dim]], [shape[dim]], share_of(name, parallel)
     if sizes != owns and ".qkv_proj" in name:
-        sizes, owns = _joined_heads(spec), _joined_heads(own_spec(spec, place))
+        sizes, owns = _joined_heads(spec), _joined_heads(own_spec(spec, parallel))
     elif sizes != owns and ".gate_up_proj" in name:
         sizes, owns = [sizes[0] // 2] * 2, [owns[0] // 2] * 2
     for section, size, own in zip(whole.split_with_sizes(sizes, dim), sizes, owns, strict=True):
         yield dim, section.narrow(dim, number * (size // own) // ranks * own, own)
 
 
-def cut(spec: DecoderSpec, place: Place, name: str, whole: Tensor, shape: Sequence[int]) -> Tensor:
+def cut(
+    spec: DecoderSpec, parallel: ParallelConfig, name: str, whole: Tensor, shape: Sequence[int]
+) -> Tensor:
     if whole.shape == tuple(shape):
         return whole
-    dims, views = zip(*pieces(spec, place, name, whole, shape), strict=True)
+    dims, views = zip(*pieces(spec, parallel, name, whole, shape), strict=True)
     return torch.cat(views, dims[0]) if views[1:] else views[0]
 
 
-def paste(spec: DecoderSpec, place: Place, name: str, whole: Tensor, part: Tensor) -> None:
+def paste(
+    spec: DecoderSpec, parallel: ParallelConfig, name: str, whole: Tensor, part: Tensor
+) -> None:
     start = 0
-    for dim, view in pieces(spec, place, name, whole, part.shape):
+    for dim, view in pieces(spec, parallel, name, whole, part.shape):
         view.copy_(part.narrow(dim, start, view.shape[dim]))
         start += view.shape[dim]
 

@@ -130,21 +130,21 @@ class Tower(WeightTable):
         self._roots = tuple({name.split(".")[0] for name in self.table})
         colours = model.media.mean, model.media.deviation
         self._mean, self._deviation = torch.tensor(colours, device=device)[..., None, None]
-        self._pulse: Callable[[], None] = lambda: None
+        self._heartbeat: Callable[[], None] = lambda: None
         for module in self._module.modules():
             for layer in module if isinstance(module, nn.ModuleList) else ():
-                layer.register_forward_hook(lambda *_: self._pulse())
+                layer.register_forward_hook(lambda *_: self._heartbeat())
 
     def own_name(self, name: str) -> str | None:
         return own if (own := _plain(name)).startswith(self._roots) else None
 
-    def encode(self, item: Media, pulse: Callable[[], None]) -> Tensor:
+    def encode(self, item: Media, heartbeat: Callable[[], None]) -> Tensor:
         """[positions, hidden]"""
         data = torch.frombuffer(bytearray(item.data), dtype=getattr(torch, item.dtype))
         values = data.view(item.shape).to(self._mean.device)
         if not values.is_floating_point():
             values = (values - self._mean) / self._deviation
-        self._pulse = pulse
+        self._heartbeat = heartbeat
         features: Tensor = self._module(values.to(self.new(0).dtype), item.layout)
         return features
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from appliance.config.layout import Role, projections
 from appliance.config.model import EMBEDDING, HEAD, DecoderSpec
-from appliance.config.parallel import ALONE, Place, Share
+from appliance.config.parallel import SINGLE_RANK, ParallelConfig, Share
 from appliance.kernels.interface import Norm
 from appliance.models.experts import (
     Experts,
@@ -63,17 +63,19 @@ class Weights(WeightTable):
         device: torch.device,
         generates: bool = True,
         tower: WeightTable | None = None,
-        place: Place = ALONE,
+        parallel: ParallelConfig = SINGLE_RANK,
     ) -> None:
         super().__init__(dtype, device, spec.quantization)
         self._spec, self._generates = spec, generates
-        vocabulary, is_first = (spec.vocab_size, spec.hidden_size), place.rank == 0
+        vocabulary, is_first = (spec.vocab_size, spec.hidden_size), parallel.rank == 0
         embedding = head = self.weight(EMBEDDING, *vocabulary) if is_first else self.new(0)
         layers = [
-            new_layer(self, f"model.layers.{i}.", spec, i, place=place)
-            for i in place.layers(spec.layers)
+            new_layer(self, f"model.layers.{i}.", spec, i, parallel=parallel)
+            for i in parallel.layers(spec.layers)
         ]
-        norm = new_norm(self, "model.norm", spec) if place.stage == place.pp - 1 else None
+        norm = (
+            new_norm(self, "model.norm", spec) if parallel.pp_rank == parallel.pp_size - 1 else None
+        )
         if is_first and generates and not spec.tied_embeddings:
             head = self.weight(HEAD, *vocabulary)
         elif is_first:
@@ -120,12 +122,15 @@ def new_layer(
     spec: DecoderSpec,
     index: int,
     inputs: int = 0,
-    place: Place = ALONE,
+    parallel: ParallelConfig = SINGLE_RANK,
 ) -> LayerWeights:
     """`inputs` is the width that attention reads, if that is not the hidden size."""
-    firsts, spec = dict(zip("qk", first_heads(spec, place), strict=True)), own_spec(spec, place)
+    firsts, spec = (
+        dict(zip("qk", first_heads(spec, parallel), strict=True)),
+        own_spec(spec, parallel),
+    )
     attention, at, roles = spec.attention, prefix + "self_attn.", projections(spec, index)
-    shares: dict[Role, Share] = {"output": place.heads, "down": place.mlp}
+    shares: dict[Role, Share] = {"output": parallel.heads, "down": parallel.mlp}
     for role, share in shares.items():  # The ranks' results are summed, so one adds the bias.
         if role in roles and share.number:
             roles[role] = roles[role]._replace(bias=False)
@@ -161,7 +166,7 @@ def new_layer(
         head_norms=head_norms,
         sinks=table.named(at + "sinks", attention.heads) if attention.sinks else None,
         latent=_new_latent(table, at, spec),
-        experts=new_experts(table, prefix + "mlp.", experts, spec.hidden_size, place)
+        experts=new_experts(table, prefix + "mlp.", experts, spec.hidden_size, parallel)
         if experts
         else None,
     )

@@ -12,26 +12,26 @@ from appliance.protocol.merging import whole_info, whole_load, whole_rates, whol
 from appliance.protocol.messages import Abort, EngineInfo, Load, Rates, Report
 from appliance.protocol.replica import EngineUnavailableError as EngineUnavailableError
 from appliance.protocol.replica import Replica
+from appliance.protocol.replica_router import ReplicaRouter, ReplicaRouting
 from appliance.protocol.request import Request
 from appliance.protocol.roster import Roster
-from appliance.protocol.routing import Router, Routing
 from appliance.protocol.weights import Change, JoinGroup, ListVersions, ReadWeight, State
 
-_ROUTING = Routing()
+_ROUTING = ReplicaRouting()
 
 
 class EngineClient:
     """Requests go to one replica, and commands to all."""
 
-    def __init__(self, watchdog_seconds: float, routing: Routing = _ROUTING) -> None:
-        self.front = secrets.randbits(22)
+    def __init__(self, watchdog_seconds: float, routing: ReplicaRouting = _ROUTING) -> None:
+        self.frontend = secrets.randbits(22)
         self.roster = Roster()
         self.replicas: list[Replica] = []
         self.on_report: Callable[[Replica, Report], None] = lambda replica, report: None
         self.on_loss: Callable[[Replica, str], None] = lambda replica, reason: None
         self._watchdog_seconds = watchdog_seconds
-        self._router = Router(routing)
-        self._next_id = self.front << 40  # Ids are unique among all of an engine's fronts.
+        self._router = ReplicaRouter(routing)
+        self._next_id = self.frontend << 40  # Ids are unique among all of an engine's fronts.
         self._context = zmq.asyncio.Context()
         self._known = asyncio.Event()
 
@@ -59,9 +59,11 @@ class EngineClient:
         return any(replica.is_frozen for replica in self.replicas)
 
     @property
-    def obstacle(self) -> str | None:
+    def unavailable_reason(self) -> str | None:
         """Why no engine takes work now, if none does."""
-        return self._ahead_first()[0].obstacle if self.replicas else "the server is starting"
+        return (
+            self._ahead_first()[0].unavailable_reason if self.replicas else "the server is starting"
+        )
 
     @property
     def address(self) -> str:
@@ -71,7 +73,7 @@ class EngineClient:
     @property
     def audience(self) -> list[str]:
         """The engines that a command reaches now."""
-        return [replica.address for replica in self.replicas if not replica.obstacle]
+        return [replica.address for replica in self.replicas if not replica.unavailable_reason]
 
     def follow(self, roster: Roster) -> None:
         self.roster = roster
@@ -80,7 +82,7 @@ class EngineClient:
             for number in range(len(roster.engines))
         ]
         for replica, address in zip(self.replicas, roster.engines, strict=True):
-            replica.follow(address, self.front, self._context)
+            replica.follow(address, self.frontend, self._context)
         self._known.set()
 
     def reserve_ids(self, count: int) -> int:
@@ -93,7 +95,9 @@ class EngineClient:
         chosen = request.replica or 0
         if request.replica is None and len(self.replicas) > 1:
             ahead, *others = self._ahead_first()
-            fit = [r for r in others if not r.obstacle and _is_level(r.state, ahead.state)]
+            fit = [
+                r for r in others if not r.unavailable_reason and _is_level(r.state, ahead.state)
+            ]
             loads = {r.number: r.sequences for r in self.replicas if r is ahead or r in fit}
             chosen = self._router.choose(request, loads)
         self.replicas[chosen].send(request)
@@ -106,7 +110,7 @@ class EngineClient:
     async def greeting(self, seconds: float) -> None:
         """A restarted child waits a moment for the engine, so that queued calls meet no 503."""
         for _ in range(int(seconds / 0.01)):
-            if not self.obstacle:
+            if not self.unavailable_reason:
                 return
             await asyncio.sleep(0.01)
 
@@ -118,11 +122,11 @@ class EngineClient:
 
     async def command(self, action: Action) -> Ack:
         """A change needs every replica. Anything else goes to those that are up."""
-        if obstacle := self.obstacle:
-            raise EngineUnavailableError(obstacle)
-        up = [replica for replica in self._ahead_first() if not replica.obstacle]
+        if unavailable_reason := self.unavailable_reason:
+            raise EngineUnavailableError(unavailable_reason)
+        up = [replica for replica in self._ahead_first() if not replica.unavailable_reason]
         if isinstance(action, Change) and (down := [r for r in self.replicas if r not in up]):
-            raise EngineUnavailableError(f"replica {down[0].number}: {down[0].obstacle}")
+            raise EngineUnavailableError(f"replica {down[0].number}: {down[0].unavailable_reason}")
         asked = up[:1] if isinstance(action, Compile | ListVersions | ReadWeight) else up
         command = Command(self.reserve_ids(1), action, secrets.token_hex(8))
         calls = (replica.command(_own(command, replica, up[0])) for replica in asked)
@@ -144,7 +148,9 @@ class EngineClient:
     def _ahead_first(self) -> list[Replica]:
         if len(self.replicas) == 1:
             return self.replicas
-        return sorted(self.replicas, key=lambda r: (bool(r.obstacle), -r.state.changed_at))
+        return sorted(
+            self.replicas, key=lambda r: (bool(r.unavailable_reason), -r.state.changed_at)
+        )
 
     def _report(self, replica: Replica, report: Report) -> None:
         self.on_report(replica, report)

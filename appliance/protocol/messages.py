@@ -14,7 +14,7 @@ BALANCE_WINDOWS = 10, 100, 1000
 class Hello(Struct, frozen=True, tag=True):
     """A front introduces itself, and is answered with `EngineInfo`."""
 
-    front: int
+    frontend: int
 
 
 class Abort(Struct, frozen=True, tag=True):
@@ -92,4 +92,4 @@ class Report(Struct, frozen=True, tag=True):
 
 
 ToEngine = Hello | Request | Abort | Command
-ToFront = EngineInfo | Report | Ack
+ToFrontend = EngineInfo | Report | Ack

@@ -12,7 +12,7 @@ class Finish(StrEnum):
     ERROR = "error"
 
 
-class Score(Struct, frozen=True, array_like=True, gc=False):
+class TokenLogprobs(Struct, frozen=True, array_like=True, gc=False):
     """A token's logprob, and the likeliest tokens at its position, best first."""
 
     logprob: float
@@ -28,8 +28,10 @@ class Output(Struct, array_like=True, gc=False):
     tokens: list[int]
     cached_tokens: int
     finish: Finish | None = None
-    scores: list[Score] | None = None  # One for each of `tokens`. Named ids get one even with none.
-    prompt_scores: list[Score] | None = None  # Only a request's leader has these.
+    logprobs: list[TokenLogprobs] | None = (
+        None  # One for each of `tokens`. Named ids get one even with none.
+    )
+    prompt_logprobs: list[TokenLogprobs] | None = None  # Only a request's leader has these.
     hidden: bytes = b""  # [positions, hidden] in float32.
     admitted: bool = False  # It has left the queue, for the first time.
     drafts: int = 0  # That the step verified. Each token but the first is one that stood.
@@ -39,4 +41,4 @@ class Output(Struct, array_like=True, gc=False):
     error: str = ""  # With `Finish.ERROR`. Empty means that the model gave no finite logit.
     is_refusal: bool = False  # The error lies in the request.
     is_partners: bool = False  # The error lies with the other worker, or on the way to it.
-    routes: bytes = b""  # Not only with `finish`: [positions, layers, chosen] in int32.
+    routed_experts: bytes = b""  # Not only with `finish`: [positions, layers, chosen] in int32.

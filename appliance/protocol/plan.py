@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
-from appliance.protocol.output import Score
+from appliance.protocol.output import TokenLogprobs
 from appliance.protocol.request import Request
 
 if TYPE_CHECKING:
@@ -41,7 +41,7 @@ class Admission(NamedTuple):
     computed: int  # How many of them have their KV in place.
     resumed: bool
     adapter: int = NO_ADAPTER
-    lane: int = 0  # The ranks that hold its KV.
+    attn_dp_rank: int = 0  # The ranks that hold its KV.
 
 
 class HostAdapter(Protocol):
@@ -52,7 +52,7 @@ class HostAdapter(Protocol):
         """In elements of the device's arena."""
 
 
-class Guide(Protocol):
+class GrammarMatcher(Protocol):
     def fill(self, masks: "NDArray[np.int32]", index: int, drafts: list[int]) -> None:
         """Sets a bit for each token that may follow those that have been committed.
 
@@ -64,7 +64,7 @@ class Guide(Protocol):
 
 
 class Grammar(Protocol):
-    def follow(self, request: Request, tokens: list[int]) -> Guide: ...
+    def follow(self, request: Request, tokens: list[int]) -> GrammarMatcher: ...
 
 
 class Delivery(Protocol):
@@ -79,10 +79,10 @@ class Delivery(Protocol):
         """Ends it, and lets go of its pages."""
 
 
-class GuidedRow(NamedTuple):
+class ConstrainedRow(NamedTuple):
     row: int
     sequence_id: int
-    guide: Guide
+    matcher: GrammarMatcher
 
 
 class AdapterLoad(NamedTuple):
@@ -128,12 +128,12 @@ class Plan:
     slots: list[int] = field(default_factory=list)
     counts: list[int] = field(default_factory=list)
     ends: list[int] = field(default_factory=list)  # Lengths after it, if all drafts stand.
-    long_pages: list[list[int]] = field(default_factory=list)  # The pages of each long row.
+    prefill_pages: list[list[int]] = field(default_factory=list)  # The pages of each long row.
     prefixes: list[Prefix] = field(default_factory=list)  # Worth reading once for all rows.
     spans: list[Span] = field(default_factory=list)  # Each scores the prompt token that follows.
     taps: list[Span] = field(default_factory=list)  # Their hidden states are reported.
-    routes: list[Span] = field(default_factory=list)  # Their experts are, cached ones' too.
-    guided: list[GuidedRow] = field(default_factory=list)
+    routed_experts: list[Span] = field(default_factory=list)  # Their experts are, cached ones' too.
+    constrained_rows: list[ConstrainedRow] = field(default_factory=list)
     # By row, the drafts that have the rows after it. NO_TOKEN leaves one to the draft model.
     chains: dict[int, list[int]] = field(default_factory=dict)
     feeds_drafter: bool = False
@@ -154,7 +154,7 @@ class Plan:
 
     @property
     def short_rows(self) -> int:
-        return len(self.slots) - len(self.long_pages)
+        return len(self.slots) - len(self.prefill_pages)
 
     @property
     def drafts(self) -> int:
@@ -168,8 +168,8 @@ class Plan:
 @dataclass(slots=True)
 class StepResult:
     tokens: list[int]  # One for each row; meaningless where a row ends inside its prompt.
-    scores: dict[int, Score] = field(default_factory=dict)  # By row.
-    prompt_scores: dict[int, list[Score]] = field(default_factory=dict)  # By row.
+    logprobs: dict[int, TokenLogprobs] = field(default_factory=dict)  # By row.
+    prompt_logprobs: dict[int, list[TokenLogprobs]] = field(default_factory=dict)  # By row.
     hidden: dict[int, bytes] = field(default_factory=dict)  # By row.
-    routes: dict[int, bytes] = field(default_factory=dict)  # By row.
+    routed_experts: dict[int, bytes] = field(default_factory=dict)  # By row.
     expert_loads: "NDArray[np.int32] | None" = None  # Tokens, by [layer, slot of an expert].

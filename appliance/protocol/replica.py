@@ -18,7 +18,7 @@ from appliance.protocol.messages import (
     Rates,
     Report,
     ToEngine,
-    ToFront,
+    ToFrontend,
 )
 from appliance.protocol.request import Request
 from appliance.protocol.weights import State
@@ -53,7 +53,7 @@ class Replica:
         self._unseen: deque[tuple[int, int]] = deque()  # The id and `n` of requests on their way.
         self._acks: dict[int, asyncio.Future[Ack]] = {}
         self._encode = msgspec.msgpack.Encoder().encode
-        self._decode = msgspec.msgpack.Decoder(ToFront).decode
+        self._decode = msgspec.msgpack.Decoder(ToFrontend).decode
 
     @property
     def is_frozen(self) -> bool:
@@ -67,7 +67,7 @@ class Replica:
         )
 
     @property
-    def obstacle(self) -> str | None:
+    def unavailable_reason(self) -> str | None:
         """Why it takes no work now, if it takes none."""
         if not self._greeted:
             return "the engine is restarting" if self.info else "the server is starting"
@@ -79,7 +79,7 @@ class Replica:
     def sequences(self) -> int:
         return self.load.running + self.load.waiting + sum(n for _, n in self._unseen)
 
-    def follow(self, address: str, front: int, context: zmq.asyncio.Context) -> None:
+    def follow(self, address: str, frontend: int, context: zmq.asyncio.Context) -> None:
         """A new address means that the engine at the old one has died."""
         if address == self.address:
             return
@@ -92,7 +92,7 @@ class Replica:
         self._socket.setsockopt(zmq.LINGER, 0)
         self._socket.setsockopt(zmq.RECONNECT_IVL, 20)
         self._socket.connect(address)
-        self.send(Hello(front))
+        self.send(Hello(frontend))
         self._lose("the engine died")
 
     def send(self, message: ToEngine) -> None:

@@ -26,7 +26,7 @@ class Sampling(Struct, frozen=True):
         )
 
 
-class Scoring(Struct, frozen=True):
+class LogprobOptions(Struct, frozen=True):
     """Asks for the logprob of each output token."""
 
     top: int = 0  # Alternatives at each position.
@@ -73,7 +73,7 @@ class Media(Struct, frozen=True):
     spans: tuple[tuple[int, int], ...] = ()  # The prompt's positions that take its embeddings.
 
 
-class Room(Struct, frozen=True):
+class BootstrapRoom(Struct, frozen=True):
     """Where a request's two halves meet: one on a prefill worker, and one on a decode worker."""
 
     number: int  # Unsigned, 64 bits.
@@ -96,22 +96,22 @@ class Request(Struct, frozen=True, tag=True):
     prompt: list[int]
     sampling: Sampling
     n: int = 1
-    scoring: Scoring | None = None
+    logprob_options: LogprobOptions | None = None
     identity: Identity = Identity()
     priority: int = 0  # Among its tenant's requests.
     weight: float = 1.0  # Of its tenant's share.
-    front: int = 0  # Where the outputs go.
+    frontend: int = 0  # Where the outputs go.
     constraint: Constraint | None = None
     embeddings: bytes = b""  # [prompt, hidden] in float32, which replace those of `prompt`.
     hidden_from: int | None = None  # Report the final hidden states from this position on.
     second_segment: int = NO_SECOND_SEGMENT  # Where the second text of an encoder's pair begins.
     is_offline: bool = False  # It gets only the capacity that others leave.
-    wants_routes: bool = False  # Report the experts of each position.
+    returns_routed_experts: bool = False  # Report the experts of each position.
     media: tuple[Media, ...] = ()
     # [3, prompt + 1] in int32: from each position to its time, row and column. The output's
     # positions all take the last.
-    shifts: bytes = b""
-    room: Room | None = None
+    mrope_deltas: bytes = b""
+    bootstrap_room: BootstrapRoom | None = None
     replica: int | None = None  # The engine that must serve it.
     arrived_at: float = 0.0  # By the host's monotonic clock. A call's prompts have the same.
     patience: Patience | None = None
@@ -120,6 +120,6 @@ class Request(Struct, frozen=True, tag=True):
     resumed: list[int] = []
 
     @property
-    def marks(self) -> dict[int, int]:
+    def media_hashes(self) -> dict[int, int]:
         """What the cache takes for the first token of each medium: its digest, made negative."""
         return {item.spans[0][0]: -1 - int.from_bytes(item.digest) for item in self.media}

@@ -34,10 +34,10 @@ class EncodedMedia:
         self._results.clear()
         self._bytes = 0
 
-    def of(self, item: Media, request: Request, pulse: Callable[[], None]) -> Tensor:
+    def of(self, item: Media, request: Request, heartbeat: Callable[[], None]) -> Tensor:
         key = request.identity.tenant, request.identity.salt, item.digest
         if key not in self._results:
-            self._results[key] = self._tower.encode(item, pulse)
+            self._results[key] = self._tower.encode(item, heartbeat)
             self._bytes += self._results[key].nbytes
         self._results.move_to_end(key)
         while self._bytes > _CACHE_BYTES and len(self._results) > 1:
@@ -60,7 +60,7 @@ class GivenEmbeddings:
         self._flushes = 0
         self._pending: dict[int, tuple[Request, list[_Piece]]] = {}  # By slot, until computed.
 
-    def for_step(self, plan: Plan, pulse: Callable[[], None]) -> Given | None:
+    def for_step(self, plan: Plan, heartbeat: Callable[[], None]) -> Given | None:
         if self.media and plan.flushes != self._flushes:
             self._flushes = plan.flushes
             self.media.clear()
@@ -79,16 +79,16 @@ class GivenEmbeddings:
                         indices += range(start + shift, stop + shift)
                         first = piece.offset + start - piece.start
                         wanted = slice(first, first + stop - start)
-                        parts.append(self._vectors(request, piece.item, wanted, pulse))
+                        parts.append(self._vectors(request, piece.item, wanted, heartbeat))
                 if end >= len(request.prompt):
                     del self._pending[slot]
         return Given(upload(indices, self._device), torch.cat(parts)) if indices else None
 
     def _vectors(
-        self, request: Request, item: Media | None, wanted: slice, pulse: Callable[[], None]
+        self, request: Request, item: Media | None, wanted: slice, heartbeat: Callable[[], None]
     ) -> Tensor:
         if item and self.media:
-            return self.media.of(item, request, pulse)[wanted].float()
+            return self.media.of(item, request, heartbeat)[wanted].float()
         vectors = np.frombuffer(request.embeddings, np.float32).reshape(len(request.prompt), -1)
         return upload(vectors[wanted].copy(), self._device, np.float32)
 

@@ -5,9 +5,9 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
+from appliance.kernels.download import Fence
 from appliance.protocol.commands import RefusedError
 from appliance.protocol.weights import Memory
-from appliance.runner.transfer import Fence
 
 
 class Releasable:

@@ -7,19 +7,19 @@ import torch
 from torch import Tensor
 
 from appliance.config.engine import RunnerConfig
+from appliance.distributed.communicator import Communicator
+from appliance.distributed.dp_attention import DPAttention
+from appliance.distributed.pipeline import Relay
 from appliance.kernels.interface import Batch, Kernels
+from appliance.kv_cache.offload.host_pages import HostPages
 from appliance.models.decoder import Decoder
 from appliance.models.network import Network
-from appliance.parallel.mesh import Mesh
 from appliance.protocol.plan import Plan
-from appliance.runner.adapters import DeviceAdapters
+from appliance.runner.cuda_graphs import ForwardPasses
 from appliance.runner.embeddings import Given
-from appliance.runner.host_pages import HostPages
-from appliance.runner.kv import KvCache, Paging, copy_pages, head_buffers
-from appliance.runner.lane import Lane
+from appliance.runner.kv_pools import KvCache, Paging, copy_pages, head_buffers
+from appliance.runner.lora.device_adapters import DeviceAdapters
 from appliance.runner.memory import zeros
-from appliance.runner.passes import ForwardPasses
-from appliance.runner.relay import Relay
 from appliance.runner.slots import SlotTable
 
 
@@ -31,10 +31,15 @@ class Stage:
         kernels: Kernels,
         dtype: torch.dtype,
         kv_dtype: torch.dtype,
-        mesh: Mesh,
+        communicator: Communicator,
     ) -> None:
-        spec, device, place, most = network.spec, mesh.device, mesh.place, config.max_tokens
-        self.place = place
+        spec, device, parallel, most = (
+            network.spec,
+            communicator.device,
+            communicator.parallel,
+            config.max_tokens,
+        )
+        self.parallel = parallel
         self.table = SlotTable(config.slots, config.max_length, 1 + bool(spec.windowed), device)
         rows = (config.max_rows + 1,)  # One more for padding.
         self.batch = Batch(
@@ -45,31 +50,33 @@ class Stage:
             },
             **head_buffers(spec, most, dtype, device),
         )
-        self.pagings = [Paging(self.table.slots, self.batch, config.pages * place.lanes)]
+        self.pagings = [Paging(self.table.slots, self.batch, config.pages * parallel.attn_dp_size)]
         for twin in self.table.twins:
             batch = replace(self.batch, locations=self.batch.locations.clone())
-            self.pagings.append(Paging(twin, batch, config.window_pages * place.lanes))
+            self.pagings.append(Paging(twin, batch, config.window_pages * parallel.attn_dp_size))
         # The buffers that each pass fills, or reads:
-        self.features = self.routes = self.shifts = self._lane = self._relay = None
+        self.features = self.routed_experts = self.mrope_deltas = self._lane = self._relay = None
         if isinstance(network, Decoder):
             self.features = network.tap(config.tapped, most) if config.tapped else None
-            has_routes = config.logs_routes or config.counts_experts
-            self.routes = network.tap_routes(most) if has_routes else None
-            self.shifts = network.shift_positions(most) if spec.rope.sections else None
-            if place.lanes > 1:
-                self._lane = Lane(place.lane, self.pagings, (config.pages, config.window_pages))
+            has_routes = config.records_routed_experts or config.counts_experts
+            self.routed_experts = network.tap_routes(most) if has_routes else None
+            self.mrope_deltas = network.shift_positions(most) if spec.rope.sections else None
+            if parallel.attn_dp_size > 1:
+                self._lane = DPAttention(
+                    parallel.attn_dp_rank, self.pagings, (config.pages, config.window_pages)
+                )
                 network.own_tokens = self._lane.tokens
-        if place.ranks > 1:
+        if parallel.world_size > 1:
             inputs = zeros((most, spec.hidden_size), dtype, device)
-            traces = [trace for trace in (self.features, self.routes) if trace is not None]
-            self._relay = Relay(mesh, self.pagings, inputs, self.shifts, traces)
+            traces = [trace for trace in (self.features, self.routed_experts) if trace is not None]
+            self._relay = Relay(communicator, self.pagings, inputs, self.mrope_deltas, traces)
         own, first = (
             self._lane.pagings if self._lane else self.pagings,
-            place.layers(spec.layers)[0],
+            parallel.layers(spec.layers)[0],
         )
         cache = KvCache(spec, network.sinks, kernels, kv_dtype, own, first)
         self.kv, self._window_kv = cache.pools
-        is_traced = self._relay or self.features is not None or self.routes is not None
+        is_traced = self._relay or self.features is not None or self.routed_experts is not None
         trims = isinstance(network, Decoder) and not is_traced
         self.passes = ForwardPasses(
             network, cache, self._relay.inputs if self._relay else None, trims
@@ -108,18 +115,20 @@ class Stage:
         return self.table.send(plan, padding)
 
     def run(
-        self, plan: Plan, padding: list[int], given: Given | None, pulse: Callable[[], None]
+        self, plan: Plan, padding: list[int], given: Given | None, heartbeat: Callable[[], None]
     ) -> Callable[[], Tensor]:
         """The result gives the final hidden states. Other steps may be run before it is called."""
         rows, tokens = len(plan.slots) + len(padding), sum(plan.counts) + sum(padding)
         lora = self.adapters.for_step(plan, tokens, self.passes.kept(plan, tokens))
         relay, own = self._relay, None
-        if relay and not self.place.rank:
+        if relay and not self.parallel.rank:
             relay.inputs[:tokens], given = self.passes.embed(tokens, lora, given), None
         if relay:
             relay.take(rows, tokens)
-        if lane := self._lane:
-            own = lane.select(plan, tokens, self.passes.is_graphed(plan, tokens))
-            lane.tokens.lora = lora and self.adapters.for_lane(own, lane.tokens.count or tokens)
-        states = self.passes.run(plan, tokens, lora, given, pulse, own)
+        if attn_dp_rank := self._lane:
+            own = attn_dp_rank.select(plan, tokens, self.passes.is_graphed(plan, tokens))
+            attn_dp_rank.tokens.lora = lora and self.adapters.for_lane(
+                own, attn_dp_rank.tokens.count or tokens
+            )
+        states = self.passes.run(plan, tokens, lora, given, heartbeat, own)
         return relay.pass_on(rows, tokens, states) if relay else lambda: states

@@ -2,10 +2,10 @@
 
 from collections.abc import Callable, Collection
 
-from appliance.cache.pool import Lease, PagePool
-from appliance.cache.trail import Trail
-from appliance.cache.windows import WindowPool
 from appliance.config.engine import SchedulerConfig
+from appliance.kv_cache.events import KVCacheEvents
+from appliance.kv_cache.groups.sliding_window import WindowPool
+from appliance.kv_cache.pool import Lease, PagePool
 from appliance.protocol.plan import PAGE_SIZE, Delivery, PageGrant, Plan
 from appliance.protocol.request import Identity, Request
 from appliance.scheduler.sequence import Sequence
@@ -18,11 +18,11 @@ class Pages:
     """A pool for each lane. A sequence keeps to one for as long as it runs."""
 
     def __init__(
-        self, config: SchedulerConfig, trail: Trail | None, deliver: Deliver | None
+        self, config: SchedulerConfig, trail: KVCacheEvents | None, deliver: Deliver | None
     ) -> None:
         self.pools = [
-            PagePool(config.pages, _windows(config, lane), lane, trail)
-            for lane in range(config.lanes)
+            PagePool(config.pages, _windows(config, attn_dp_rank), attn_dp_rank, trail)
+            for attn_dp_rank in range(config.attn_dp_size)
         ]
         self.short_lane = 0  # Where pages last ran out.
         self._trail = trail
@@ -41,8 +41,10 @@ class Pages:
         """The first call asks for those of the prompt's pages that lie elsewhere."""
         if sequence.may_fetch and self._deliver and self._trail:
             request, sequence.may_fetch = sequence.request, False
-            key = sequence.identity, sequence.tokens, request.marks, sequence.reusable
-            sequence.chain = chain = self._trail.chain(sequence.identity, request.marks, None)
+            key = sequence.identity, sequence.tokens, request.media_hashes, sequence.reusable
+            sequence.chain = chain = self._trail.chain(
+                sequence.identity, request.media_hashes, None
+            )
             digests = chain.of(sequence.tokens, sequence.reusable // PAGE_SIZE)
             sequence.delivery = self._deliver(
                 request, digests, self.pools[0].match(*key)[1] // PAGE_SIZE
@@ -54,16 +56,16 @@ class Pages:
 
     def acquire(self, sequence: Sequence, running: Collection[Sequence]) -> Lease | None:
         """A spare page for each running sequence keeps a newcomer from being preempted at once."""
-        marks, pools = sequence.request.marks, self.pools
-        key = sequence.identity, sequence.tokens, marks, sequence.reusable
+        media_hashes, pools = sequence.request.media_hashes, self.pools
+        key = sequence.identity, sequence.tokens, media_hashes, sequence.reusable
         if self._trail:
-            sequence.chain = self._trail.chain(sequence.identity, marks, sequence.chain)
+            sequence.chain = self._trail.chain(sequence.identity, media_hashes, sequence.chain)
         if len(pools) == 1:
             return pools[0].acquire(*key, len(running), sequence.chain)
         room = [pool.available + pool.match(*key)[1] // PAGE_SIZE for pool in pools]
-        for lane in sorted(range(len(pools)), key=lambda lane: -room[lane]):
-            spare = sum(other.lease.lane == lane for other in running)
-            if lease := pools[lane].acquire(*key, spare, sequence.chain):
+        for attn_dp_rank in sorted(range(len(pools)), key=lambda attn_dp_rank: -room[attn_dp_rank]):
+            spare = sum(other.lease.attn_dp_rank == attn_dp_rank for other in running)
+            if lease := pools[attn_dp_rank].acquire(*key, spare, sequence.chain):
                 return lease
         return None
 
@@ -84,9 +86,9 @@ class Pages:
         """
         lease, index = sequence.lease, sequence.scheduled // PAGE_SIZE
         self._slide(sequence, sequence.computed)
-        pool, is_lacking = self.pools[lease.lane], index == len(lease.pages)
+        pool, is_lacking = self.pools[lease.attn_dp_rank], index == len(lease.pages)
         if (is_lacking and not pool.available) or not self.fit(plan, sequence, 1):
-            self.short_lane = lease.lane
+            self.short_lane = lease.attn_dp_rank
             return False
         if is_lacking:
             plan.grants.append(PageGrant(sequence.slot, index, [pool.extend(lease)]))
@@ -95,21 +97,21 @@ class Pages:
     def fit(self, plan: Plan, sequence: Sequence, size: int) -> int:
         """How many of the next `size` positions the windowed layers have room for."""
         lease = sequence.lease
-        if not ((window := lease.window) and (windows := self.pools[lease.lane].windows)):
+        if not ((window := lease.window) and (windows := self.pools[lease.attn_dp_rank].windows)):
             return size
         if fresh := windows.extend(window, sequence.scheduled + size):
             plan.grants.append(PageGrant(sequence.slot, window.end - len(fresh), fresh, True))
         if not (size := min(size, window.end * PAGE_SIZE - sequence.scheduled)):
-            self.short_lane = lease.lane
+            self.short_lane = lease.attn_dp_rank
         return size
 
     def publish(self, sequence: Sequence, end: int) -> None:
         """What a retiring step wrote of its prompt."""
-        self.pools[sequence.lease.lane].publish(sequence.lease, sequence.tokens, end)
+        self.pools[sequence.lease.attn_dp_rank].publish(sequence.lease, sequence.tokens, end)
         self._slide(sequence, end)
 
     def release(self, sequence: Sequence) -> None:
-        lease, pool = sequence.lease, self.pools[sequence.lease.lane]
+        lease, pool = sequence.lease, self.pools[sequence.lease.attn_dp_rank]
         pool.publish(lease, sequence.tokens, min(sequence.computed, len(sequence.tokens)))
         pool.release(lease)
 
@@ -117,16 +119,22 @@ class Pages:
         return sum(pool.flush(chosen, (s.lease for s in seated)) for pool in self.pools)
 
     def check(self, seated: list[Sequence]) -> None:
-        for lane, pool in enumerate(self.pools):
-            pool.check([sequence.lease for sequence in seated if sequence.lease.lane == lane])
+        for attn_dp_rank, pool in enumerate(self.pools):
+            pool.check(
+                [
+                    sequence.lease
+                    for sequence in seated
+                    if sequence.lease.attn_dp_rank == attn_dp_rank
+                ]
+            )
 
     def _slide(self, sequence: Sequence, computed: int) -> None:
         if (window := sequence.lease.window) and (
-            windows := self.pools[sequence.lease.lane].windows
+            windows := self.pools[sequence.lease.attn_dp_rank].windows
         ):
             windows.slide(window, computed)
 
 
-def _windows(config: SchedulerConfig, lane: int) -> WindowPool | None:
+def _windows(config: SchedulerConfig, attn_dp_rank: int) -> WindowPool | None:
     size = config.window_pages
-    return WindowPool(size, config.window, lane * size) if config.window else None
+    return WindowPool(size, config.window, attn_dp_rank * size) if config.window else None

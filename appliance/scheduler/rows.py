@@ -1,6 +1,6 @@
 """Lays the sequences that a step serves out as the rows of its plan."""
 
-from appliance.protocol.plan import GuidedRow, Plan, Span, pages_for
+from appliance.protocol.plan import ConstrainedRow, Plan, Span, pages_for
 from appliance.scheduler.sequence import Sequence
 
 Rows = list[Sequence | None]  # None for a draft's, which belongs to the sequence before it.
@@ -26,13 +26,13 @@ def lay_out(
         _add_chunk(plan, sequence, size)
         rows.append(sequence)
     for row, owner in enumerate(rows):
-        if owner and owner.guide and owner.scheduled >= owner.filled:
-            plan.guided.append(GuidedRow(row, owner.id, owner.guide))
+        if owner and owner.matcher and owner.scheduled >= owner.filled:
+            plan.constrained_rows.append(ConstrainedRow(row, owner.id, owner.matcher))
         if owner and owner.tap_next is not None and owner.tap_next < owner.scheduled:
             plan.taps.append(Span(row, owner.tap_next, owner.scheduled))
             owner.tap_next = owner.scheduled
         if owner and owner.route_next is not None and owner.route_next < owner.scheduled:
-            plan.routes.append(Span(row, owner.route_next, owner.scheduled))
+            plan.routed_experts.append(Span(row, owner.route_next, owner.scheduled))
             owner.route_next = owner.scheduled
     return rows
 
@@ -54,4 +54,4 @@ def _add_chunk(plan: Plan, sequence: Sequence, size: int) -> None:
     plan.counts.append(size)
     plan.ends.append(end)
     if size > 1:
-        plan.long_pages.append(sequence.lease.pages[: pages_for(end)])
+        plan.prefill_pages.append(sequence.lease.pages[: pages_for(end)])

@@ -8,8 +8,8 @@ from math import isnan
 
 from msgspec.structs import replace
 
-from appliance.cache.trail import Trail
 from appliance.config.engine import SchedulerConfig
+from appliance.kv_cache.events import KVCacheEvents
 from appliance.protocol.commands import Flush
 from appliance.protocol.messages import Load
 from appliance.protocol.output import Finish, Output
@@ -27,13 +27,13 @@ from appliance.protocol.plan import (
 from appliance.protocol.request import Request
 from appliance.protocol.weights import PauseMode, Running
 from appliance.scheduler.adapters import AdapterSlots, Fetch
-from appliance.scheduler.drafts import DraftPlanner
 from appliance.scheduler.fairness import FairQueue, choose_victim
 from appliance.scheduler.pacing import prompt_budget
 from appliance.scheduler.pages import Deliver, Pages
 from appliance.scheduler.prefixes import Prefixes
 from appliance.scheduler.rows import Rows, lay_out
 from appliance.scheduler.sequence import Sequence
+from appliance.scheduler.speculation import DraftPlanner
 
 # Offline work gets this part of a step's tokens, so that a live request never waits long for the
 # step in flight; and the second part once no live request has come for so many steps.
@@ -48,7 +48,7 @@ class Scheduler:
         config: SchedulerConfig,
         fetch: Fetch,
         fetch_grammar: Callable[[str], Future[Grammar]],
-        trail: Trail | None = None,
+        trail: KVCacheEvents | None = None,
         deliver: Deliver | None = None,
     ) -> None:
         self.adapters = AdapterSlots(config.adapter_slots, config.adapter_space, fetch)
@@ -130,7 +130,7 @@ class Scheduler:
             if error:
                 output.finish, output.error = Finish.ERROR, str(error)
                 output.is_refusal, output.is_partners = error.is_refusal, error.is_partners
-            self._outputs[sequence.request.front].append(output)
+            self._outputs[sequence.request.frontend].append(output)
             self._finish(sequence, output)
 
     def abort_all(self, ids: Iterable[int]) -> None:
@@ -138,8 +138,8 @@ class Scheduler:
         for sequence_id in sorted(ids, reverse=True):
             self.abort(sequence_id)
 
-    def abort_front(self, front: int) -> None:
-        self.abort_all(s.id for s in self._live.values() if s.request.front == front)
+    def abort_frontend(self, frontend: int) -> None:
+        self.abort_all(s.id for s in self._live.values() if s.request.frontend == frontend)
 
     def flush(self, tenant: str | None, adapters: frozenset[str] | None = None) -> int:
         """Running sequences go on with their pages, but no later one reuses them."""
@@ -248,7 +248,9 @@ class Scheduler:
         """Takes in the result of the oldest plan in flight. Returns the tokens that it gave."""
         rows, plan = self._in_flight.popleft()
         generated, outputs = 0, self._outputs
-        has_more = any([result.scores, result.prompt_scores, plan.taps, plan.routes, plan.chains])
+        has_more = any(
+            [result.logprobs, result.prompt_logprobs, plan.taps, plan.routed_experts, plan.chains]
+        )
         columns = zip(rows, plan.counts, result.tokens, strict=True)
         for row, (sequence, size, token) in enumerate(columns):
             if sequence is None:
@@ -261,7 +263,7 @@ class Scheduler:
                 sequence.account.served += sequence.cost
                 output = Output(sequence.id, [token], sequence.cached_tokens)
                 output.preemptions = sequence.preemptions
-                outputs[sequence.request.front].append(output)
+                outputs[sequence.request.frontend].append(output)
                 generated += 1
             else:
                 generated += self._commit_row(sequence, row, plan.chains.get(row, []), result)
@@ -305,19 +307,22 @@ class Scheduler:
         output = Output(sequence.id, [], sequence.cached_tokens, drafts=len(drafts))
         output.preemptions = sequence.preemptions
         if sequence.computed >= sequence.filled:
-            self._release_followers(sequence)
+            self._release_siblings(sequence)
             for token in result.tokens[row : row + 1 + accepted]:
                 output.finish = output.finish or sequence.accept(token, output.tokens)
-        output.prompt_scores = result.prompt_scores.get(row)
-        output.hidden, output.routes = result.hidden.get(row, b""), result.routes.get(row, b"")
-        score = result.scores.get(row)
+        output.prompt_logprobs = result.prompt_logprobs.get(row)
+        output.hidden, output.routed_experts = (
+            result.hidden.get(row, b""),
+            result.routed_experts.get(row, b""),
+        )
+        score = result.logprobs.get(row)
         if score and (output.tokens or (output.finish and score.asked)):
-            output.scores = [result.scores[row + i] for i in range(len(output.tokens) or 1)]
-        if any(isnan(s.logprob) for s in (output.scores or []) + (output.prompt_scores or [])):
+            output.logprobs = [result.logprobs[row + i] for i in range(len(output.tokens) or 1)]
+        if any(isnan(s.logprob) for s in (output.logprobs or []) + (output.prompt_logprobs or [])):
             output = Output(sequence.id, [], sequence.cached_tokens, Finish.ERROR)
         if not output.tokens:  # A chunk of the prompt is reported too, so that it can be charged.
             output.prompt_tokens = min(sequence.computed, len(sequence.request.prompt))
-        self._outputs[sequence.request.front].append(output)
+        self._outputs[sequence.request.frontend].append(output)
         if output.finish:
             self._finish(sequence, output)
         return len(output.tokens)
@@ -426,11 +431,18 @@ class Scheduler:
         tokens = sequence.tokens[:]
         plan.admissions.append(
             Admission(
-                slot, request, sequence.seed, tokens, lease.reused, resumed, adapter, lease.lane
+                slot,
+                request,
+                sequence.seed,
+                tokens,
+                lease.reused,
+                resumed,
+                adapter,
+                lease.attn_dp_rank,
             )
         )
         if not resumed:
-            self._outputs[request.front].append(
+            self._outputs[request.frontend].append(
                 Output(sequence.id, [], sequence.cached_tokens, admitted=True)
             )
         self._pages.announce(plan, sequence)
@@ -443,7 +455,7 @@ class Scheduler:
         if self._leaving or not self._running:
             return False
         if starved:
-            beside = [s for s in self._running if s.lease.lane == self._pages.short_lane]
+            beside = [s for s in self._running if s.lease.attn_dp_rank == self._pages.short_lane]
             victim = choose_victim(beside or self._running, None)
         elif claimant:
             victim = choose_victim(self._running, claimant)
@@ -465,7 +477,7 @@ class Scheduler:
         sequence.end_delivery()
         del self._live[sequence.id]
         self._offline.discard(sequence)
-        if heirs := [follower for follower in sequence.followers if not follower.done]:
+        if heirs := [sibling for sibling in sequence.siblings if not sibling.done]:
             heirs[0].lead(heirs[1:])
             if sequence in self._held:
                 self._held[heirs[0]] = None
@@ -478,11 +490,11 @@ class Scheduler:
         else:
             self._waiting.discard(sequence)
 
-    def _release_followers(self, leader: Sequence) -> None:
-        for follower in leader.followers:
-            if not follower.done:
-                self._waiting.push(follower, has_begun=True)
-        leader.followers = []
+    def _release_siblings(self, leader: Sequence) -> None:
+        for sibling in leader.siblings:
+            if not sibling.done:
+                self._waiting.push(sibling, has_begun=True)
+        leader.siblings = []
 
     def _leave(self, sequence: Sequence) -> None:
         del self._running[sequence]

@@ -4,10 +4,10 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from appliance.cache.digests import Chain
-from appliance.cache.pool import Lease
+from appliance.kv_cache.block_hashes import BlockHashes
+from appliance.kv_cache.pool import Lease
 from appliance.protocol.output import Finish
-from appliance.protocol.plan import NO_TOKEN, Delivery, Grammar, Guide, HostAdapter
+from appliance.protocol.plan import NO_TOKEN, Delivery, Grammar, GrammarMatcher, HostAdapter
 from appliance.protocol.request import Identity, Patience, Request
 
 _SEED_STRIDE = 0x9E3779B97F4A7C15  # Odd, so no two of a request's sequences share a seed.
@@ -44,14 +44,13 @@ class Sequence:
         "delivery",
         "done",
         "filled",
-        "followers",
         "grammar",
-        "guide",
         "id",
         "identity",
         "is_offline",
         "last_end",
         "lease",
+        "matcher",
         "max_length",
         "may_fetch",
         "most_computed",
@@ -64,6 +63,7 @@ class Sequence:
         "score_next",
         "score_stop",
         "seed",
+        "siblings",
         "slot",
         "stop_ids",
         "tap_next",
@@ -97,16 +97,16 @@ class Sequence:
         # The prompt and the committed output. Shared with the request until the first admission,
         # so that `n` waiting sequences hold one prompt.
         self.tokens = prompt + request.resumed if request.resumed else prompt
-        self.followers: list[Sequence] = []  # They wait until our prompt is in the cache.
+        self.siblings: list[Sequence] = []  # They wait until our prompt is in the cache.
         self.score_next = self.score_stop = 0  # Prompt positions still to be scored.
         self.ticket: Future[HostAdapter] | None = None  # While it waits for its adapter.
         self.grammar: Future[Grammar] | None = None
-        self.guide: Guide | None = None
-        self.chain: Chain | None = None
+        self.matcher: GrammarMatcher | None = None
+        self.chain: BlockHashes | None = None
         self.may_fetch = False  # Only a leader asks for pages from elsewhere, and only once.
         self.delivery: Delivery | None = None
         self.tap_next = request.hidden_from  # The next position whose hidden state is wanted.
-        self.route_next = 0 if request.wants_routes else None  # Likewise, of its experts.
+        self.route_next = 0 if request.returns_routed_experts else None  # Likewise, of its experts.
 
         self.slot = -1
         self.filled = 0  # Tokens that the slot was given. Rows beyond them decode.
@@ -123,11 +123,14 @@ class Sequence:
         first = self.score_next if self.score_next < self.score_stop else len(self.tokens) - 1
         return first if self.tap_next is None else min(first, self.tap_next)
 
-    def lead(self, followers: list["Sequence"]) -> None:
+    def lead(self, siblings: list["Sequence"]) -> None:
         """Makes this the one of its request that computes and scores the prompt."""
-        self.followers, scoring = followers, self.request.scoring
-        if scoring and scoring.prompt_from is not None:
-            self.score_next, self.score_stop = scoring.prompt_from, len(self.request.prompt) - 1
+        self.siblings, logprob_options = siblings, self.request.logprob_options
+        if logprob_options and logprob_options.prompt_from is not None:
+            self.score_next, self.score_stop = (
+                logprob_options.prompt_from,
+                len(self.request.prompt) - 1,
+            )
 
     def seat(self, slot: int, lease: Lease) -> None:
         if self.slot < 0:
@@ -135,7 +138,7 @@ class Sequence:
             theirs = self.delivery.result() if self.delivery else None
             self.cached_tokens = lease.reused if theirs is None else min(theirs, lease.reused)
             if self.grammar:
-                self.guide = self.grammar.result().follow(self.request, self.tokens)
+                self.matcher = self.grammar.result().follow(self.request, self.tokens)
         self.end_delivery()
         self.slot, self.lease, self.ticket = slot, lease, None
         self.filled = len(self.tokens)

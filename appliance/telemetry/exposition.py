@@ -82,7 +82,7 @@ class Exposition:
 
     def _engine_gauges(self) -> Iterator[Metric]:
         engine, model = self._engine, self._config.model_name
-        is_ready = not engine.obstacle and engine.roster.state == "ready"
+        is_ready = not engine.unavailable_reason and engine.roster.state == "ready"
         yield gauge(
             "appliance_ready",
             "1 while requests are taken.",

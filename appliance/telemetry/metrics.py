@@ -124,7 +124,7 @@ class WeightMetrics:
         self._commits.observe_many(seconds, 1)
 
 
-class HandoverMetrics:
+class KVTransferMetrics:
     """Of a prefill or a decode worker."""
 
     def __init__(self, engine: dict[str, str]) -> None:

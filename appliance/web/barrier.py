@@ -9,7 +9,7 @@ from collections.abc import Callable, Sized
 
 from appliance.protocol.client import EngineClient, EngineUnavailableError
 from appliance.protocol.commands import Ack, Action, Flush
-from appliance.protocol.routing import Routing
+from appliance.protocol.replica_router import ReplicaRouting
 from appliance.protocol.weights import (
     Continue,
     EndUpdate,
@@ -31,7 +31,7 @@ _POLL_SECONDS = 0.005
 class BarrierClient(EngineClient):
     """An engine client whose control commands first wait for the barrier in every frontend."""
 
-    def __init__(self, watchdog_seconds: float, routing: Routing, peers: Peers) -> None:
+    def __init__(self, watchdog_seconds: float, routing: ReplicaRouting, peers: Peers) -> None:
         super().__init__(watchdog_seconds, routing)
         self._barrier = peers.named(_NAME)
 
@@ -41,7 +41,7 @@ class BarrierClient(EngineClient):
         while isinstance(action, _AFFECTS_REQUESTS) and engines != self.audience:
             engines = self.audience
             try:
-                await self._barrier.everywhere(engines, self.front)
+                await self._barrier.everywhere(engines, self.frontend)
             except ApiError as error:
                 raise EngineUnavailableError(error.message) from None
         return await super().command(action)
@@ -61,7 +61,7 @@ def serve_barrier(
                 while not set(engines) <= set(engine.audience):  # noqa: ASYNC110
                     await asyncio.sleep(_POLL_SECONDS)
             send_waiting()
-            if caller != engine.front:  # Its own command follows the requests in one socket.
+            if caller != engine.frontend:  # Its own command follows the requests in one socket.
                 await engine.command(Ping())
         except TimeoutError:
             raise unavailable(f"front {peers.number} cannot reach the engine: try again") from None

@@ -17,7 +17,7 @@ from appliance.access.keys import Key
 from appliance.telemetry.logs import HTTP_LOG
 from appliance.telemetry.metrics import HttpMetrics
 from appliance.telemetry.traces import Tracing
-from appliance.web.gate import RELAYED
+from appliance.web.gate import PROXIED
 from appliance.web.ignored import IgnoredFields
 
 log = logging.getLogger(HTTP_LOG)
@@ -31,7 +31,7 @@ class Exchange:
         self._headers = Headers(scope=scope)
         offered = self._headers.get(ID_HEADER, "")
         self.id = offered if _SANE_ID.fullmatch(offered) else secrets.token_hex(16)
-        self.is_relayed = RELAYED in scope
+        self.is_proxied = PROXIED in scope
         self.arrived = time.monotonic()
         self.span: trace.Span = trace.INVALID_SPAN
         self.tracing = tracing

@@ -17,7 +17,7 @@ from appliance.access.keys import ANONYMOUS, Key, KeyRing, Scope
 from appliance.web.errors import ApiError, unauthorized, unavailable
 
 # Only a private Unix socket puts this in the ASGI scope: the key that another process has checked.
-RELAYED = "appliance.relayed"
+PROXIED = "appliance.relayed"
 RELAY_HEADER = "x-relayed-key-id"
 _TRUSTED_HEADER = "x-relayed-trusted"  # Beside it, if that anonymous caller may do anything.
 _ALWAYS_AUDITED = (401, 403, 429)
@@ -57,7 +57,7 @@ class Gate:
             actor=key.id if key else "unknown",
             actor_name=key.name if key else "",
             action=request.state.action,
-            port="data" if RELAYED in request.scope else self.port,
+            port="data" if PROXIED in request.scope else self.port,
             target=target,
             detail=detail,
             time=time.time(),
@@ -74,8 +74,8 @@ class Gate:
     def _identify(self, request: Request) -> Key:
         if not self._keys.is_loaded:
             raise unavailable("the server is starting")
-        if RELAYED in request.scope:
-            key = self._keys.current(request.scope[RELAYED])
+        if PROXIED in request.scope:
+            key = self._keys.current(request.scope[PROXIED])
             if key is ANONYMOUS and _TRUSTED_HEADER not in request.headers:
                 return _GUEST
             if key and not (key.expires_at and key.expires_at <= time.time()):
@@ -114,7 +114,7 @@ def require(key: Key, scope: Scope) -> None:
     raise ApiError(403, f"this key lacks the scope `{scope}`", code="insufficient_scope")
 
 
-def relay_headers(caller: Key) -> dict[str, str]:
+def proxy_headers(caller: Key) -> dict[str, str]:
     """The headers that name a checked caller to another of our processes."""
     headers = {RELAY_HEADER: caller.id}
     if caller is ANONYMOUS:
@@ -122,11 +122,11 @@ def relay_headers(caller: Key) -> dict[str, str]:
     return headers
 
 
-def for_relays(app: ASGIApp) -> ASGIApp:
+def for_proxied_calls(app: ASGIApp) -> ASGIApp:
     """For a private socket alone, where our other process names the key that it has checked."""
 
     async def relayed(scope: AsgiScope, receive: Receive, send: Send) -> None:
-        scope[RELAYED] = Headers(scope=scope).get(RELAY_HEADER, "")
+        scope[PROXIED] = Headers(scope=scope).get(RELAY_HEADER, "")
         await app(scope, receive, send)
 
     return relayed

@@ -10,7 +10,7 @@ from typing import Any, Generic, TypeVar, TypeVarTuple, cast
 from msgspec import DecodeError
 from msgspec.msgpack import decode, encode
 
-from appliance.config.places import Places
+from appliance.config.paths import Paths
 from appliance.web.errors import ApiError, unavailable
 
 Args = TypeVarTuple("Args")
@@ -25,11 +25,11 @@ class AbsentError(ApiError):
 class Peers:
     """Arguments and results are plain data. Only the links' private folder leads here."""
 
-    def __init__(self, places: Places, number: int, count: int) -> None:
+    def __init__(self, paths: Paths, number: int, count: int) -> None:
         """Admin's `number` is that of no front."""
         self.number = number
         self.count = count
-        self._places = places
+        self._paths = paths
         self._functions: dict[str, Callable[..., Awaitable[Any]]] = {}
 
     def share(
@@ -47,22 +47,22 @@ class Peers:
             self._answer, sock=listener, backlog=socket.SOMAXCONN
         )
 
-    async def _call(self, name: str, front: int, args: tuple[Any, ...]) -> Any:
-        if front == self.number:
+    async def _call(self, name: str, frontend: int, args: tuple[Any, ...]) -> Any:
+        if frontend == self.number:
             return await self._functions[name](*args)
         try:
             async with asyncio.timeout(_SECONDS):
                 reader, writer = await asyncio.open_unix_connection(
-                    str(self._places.peer_socket(front))
+                    str(self._paths.peer_socket(frontend))
                 )
                 with closing(writer):
                     writer.write(encode((name, args)))
                     writer.write_eof()
                     result, fault = decode(await reader.read())
         except (TimeoutError, BlockingIOError):
-            raise unavailable(f"front {front} is not answering: try again") from None
+            raise unavailable(f"front {frontend} is not answering: try again") from None
         except (OSError, DecodeError):
-            message = f"front {front} is restarting: try again"
+            message = f"front {frontend} is restarting: try again"
             raise AbsentError(503, message, headers={"Retry-After": "1"}) from None
         if fault:
             raise ApiError(*fault)
@@ -82,16 +82,16 @@ class Shared(Generic[*Args, R]):
         self._call = call
         self._count = count
 
-    async def at(self, front: int, *args: *Args) -> R:
-        return cast(R, await self._call(front, args))
+    async def at(self, frontend: int, *args: *Args) -> R:
+        return cast(R, await self._call(frontend, args))
 
     async def everywhere(self, *args: *Args) -> dict[int, R]:
         """The results of the fronts that live."""
         results: dict[int, R] = {}
 
-        async def ask(front: int) -> None:
+        async def ask(frontend: int) -> None:
             with suppress(AbsentError):
-                results[front] = await self.at(front, *args)
+                results[frontend] = await self.at(frontend, *args)
 
         await asyncio.gather(*map(ask, range(self._count)))
         return results

@@ -15,8 +15,8 @@ from control_plane import fill
 from playwright.sync_api import Page, sync_playwright
 from serving import ADMIN_KEY, serving
 
-from admin import migrate
-from admin.db import Database
+from admin.db import migrate
+from admin.db.database import Database
 
 ADAPTERS, TURNS = 1000, 5
 _SHOWS = "text => document.querySelector('main').textContent.includes(text)"

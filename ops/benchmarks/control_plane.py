@@ -19,8 +19,8 @@ import sqlalchemy as sa
 from serving import ADMIN_KEY, serving
 from starlette.requests import Request
 
-from admin import migrate
-from admin.db import Database
+from admin.db import migrate
+from admin.db.database import Database
 from admin.keys.models import KeyRow
 from admin.keys.publisher import KeyPublisher
 from admin.usage.models import COUNTS, UsageRow, all_keys
@@ -29,10 +29,10 @@ from appliance.access.keys import KeyRing, Scope, digest
 from appliance.access.periods import Period
 from appliance.access.quotas import QuotaTable
 from appliance.config.telemetry import TelemetryConfig
-from appliance.frontend.asks import Job
-from appliance.frontend.generation import Call, Generation
-from appliance.frontend.metering import Meter
-from appliance.frontend.text.stream import TextOptions
+from appliance.frontend.generation.metering import Meter
+from appliance.frontend.generation.state import Call, Generation
+from appliance.frontend.inputs.asks import Job
+from appliance.frontend.outputs.detokenizer import TextOptions
 from appliance.protocol.request import Request as EngineRequest
 from appliance.protocol.request import Sampling
 from appliance.telemetry.metrics import HttpMetrics

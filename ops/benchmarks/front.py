@@ -11,16 +11,17 @@ W5 = WORKLOADS["W5"]
 TOKENS = W5.requests * W5.output_tokens + (W5.concurrency or 0) * 16  # With the warm-up's.
 
 
-def front_seconds() -> float:
+def frontend_seconds() -> float:
     children = psutil.Process().children(recursive=True)
-    fronts = [child for child in children if "front_role" in " ".join(child.cmdline())]
-    return sum(sum(front.cpu_times()[:2]) for front in fronts)
+    frontends = [child for child in children if "front_role" in " ".join(child.cmdline())]
+    return sum(sum(frontend.cpu_times()[:2]) for frontend in frontends)
 
 
 if __name__ == "__main__":
     with serving(*sys.argv[2:]) as (url, _):
-        before = front_seconds()
+        before = frontend_seconds()
         rate = tokens_per_second(url, f"--only W5 --api {sys.argv[1]}")
         print(
-            f"{(front_seconds() - before) / TOKENS * 1e6:.1f} µs a token, at {rate:,.0f} a second"
+            f"{(frontend_seconds() - before) / TOKENS * 1e6:.1f} µs a token, "
+            f"at {rate:,.0f} a second"
         )

@@ -17,7 +17,7 @@ def pause(http: httpx.Client) -> float:
     sampling = {"max_new_tokens": TOKENS, "ignore_eos": True}
     body = {"input_ids": [7] * 128, "sampling_params": sampling, "stream": True}
     ours = psutil.Process().children(recursive=True)
-    (engine,) = (child for child in ours if "appliance.launch.engine_role" in child.cmdline())
+    (engine,) = (child for child in ours if "appliance.launch.engine_process" in child.cmdline())
     times, count = [], 0
     with http.stream("POST", "/generate", json=body) as reply:
         for line in reply.iter_lines():

@@ -16,7 +16,7 @@ from transformers import AutoTokenizer
 
 ROOT, OUTPUT, REPETITIONS = Path(__file__).parents[2], 128, 3
 SOURCES = (
-    "appliance/runner/transfer.py",
+    "appliance/kernels/download.py",
     "appliance/runner/pooling.py",
     "appliance/launch/python.py",
 )

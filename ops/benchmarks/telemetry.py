@@ -21,7 +21,7 @@ from serving import ADMIN_KEY, serving, tokens_per_second
 REPETITIONS = 6
 SILENCE = """
 from appliance.engine.monitor import Monitor
-from appliance.frontend.observer import Observer
+from appliance.frontend.generation.observer import Observer
 from appliance.web.exchange import Exchange
 for owner, names in (
     (Monitor, "retired preempted"),

@@ -19,10 +19,10 @@ import torch.multiprocessing
 from serving import ADMIN_KEY, API_KEY, APPLIANCE, serving
 
 from appliance.config.settings import Settings
-from appliance.launch.model_files import read_model
-from appliance.models.checkpoint import load_dummy
+from appliance.models.files.model_info import read_model
+from appliance.models.loader import load_dummy
 from appliance.models.weights import Weights
-from appliance.runner.updates.files import write_snapshot
+from appliance.weight_sync.files import write_snapshot
 
 model, bench, *flags = sys.argv[1:]
 on_gpu = torch.cuda.is_available()

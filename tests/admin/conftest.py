@@ -2,8 +2,8 @@
 
 import pytest
 
-from admin import migrate
-from admin.db import Database
+from admin.db import migrate
+from admin.db.database import Database
 from tests.support.server import Server
 
 

@@ -238,8 +238,8 @@ def test_pins_and_sglangs_routes(server, root):
     for name in "two", "three":
         server.create("/adapters", name=name, source=name)
         output(server, name)
-    places = {a["name"]: a["residency"] for a in server.get("/adapters")["data"]}
-    assert places == {"a/b ü": "device", "two": "host", "three": "device"}
+    paths = {a["name"]: a["residency"] for a in server.get("/adapters")["data"]}
+    assert paths == {"a/b ü": "device", "two": "host", "three": "device"}
     assert server.admin.put("/adapters/two", json={"pinned": True}).status_code == 409
     twice = call("/load_lora_adapter", lora_name="two", lora_path="two")
     assert (twice.status_code, twice.json()["success"], len(twice.json()["loaded_adapters"])) == (

@@ -10,9 +10,9 @@ import pytest
 import sqlalchemy as sa
 from alembic import command as alembic
 
-from admin import migrate
-from admin.db import Database
-from admin.tables import BACKED_UP, METADATA, NOT_BACKED_UP
+from admin.db import migrate
+from admin.db.database import Database
+from admin.db.tables import BACKED_UP, METADATA, NOT_BACKED_UP
 from appliance.config.errors import StartError
 from tests.support.postgres import Postgres
 from tests.support.server import ROOT, Server, bearer, command, wait_for
@@ -27,7 +27,7 @@ def test_the_migrations_make_the_models_schema(database):
 def test_several_may_migrate_at_once(new_url):
     url = new_url()
     code = (
-        "import sys; from admin import db, migrate; print(flush=True); input();"
+        "import sys; from admin.db import database as db, migrate; print(flush=True); input();"
         "migrate.upgrade(db.Database(sys.argv[1]))"
     )
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "bufsize": 0}

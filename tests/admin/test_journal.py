@@ -8,7 +8,7 @@ from contextlib import suppress
 
 import pytest
 
-from admin.ingest import Ingester
+from admin.workers.ingest import Ingester
 from appliance.access import counters, journal, reserve
 from appliance.access.counters import COMPLETION, FIELDS, PROMPT
 from appliance.access.journal import Journal, Started, Usage

@@ -11,13 +11,14 @@ import sqlalchemy as sa
 from alembic import command as alembic
 from msgspec.json import decode
 
-from admin import backup, chores, migrate
-from admin.db import Database
+from admin import maintenance
+from admin.db import backup, migrate
+from admin.db.database import Database
 from admin.responses.models import ResponseRow
 from admin.responses.service import Responses
 from appliance.access.journal import Audit
 from appliance.access.response_spool import ResponseSpool
-from appliance.config.places import DataFolder
+from appliance.config.paths import DataFolder
 from appliance.web.errors import ApiError
 from tests.support.responses import item, parsed, saved, total_size
 
@@ -156,9 +157,9 @@ def test_the_spool_is_stored_though_a_file_is_damaged(responses, spool, tmp_path
 
 def test_a_backup_holds_what_waits_in_the_spool(tmp_path):
     data, one = DataFolder(tmp_path / "data"), saved("r", [item("i", "one")])
-    chores.main("upgrade", "--data-dir", str(data.root))
+    maintenance.main("upgrade", "--data-dir", str(data.root))
     ResponseSpool(data.responses).write(one)
-    chores.main("backup", str(tmp_path / "saved.zip"), "--data-dir", str(data.root))
+    maintenance.main("backup", str(tmp_path / "saved.zip"), "--data-dir", str(data.root))
     with zipfile.ZipFile(tmp_path / "saved.zip") as archive:
         copy = Database(f"sqlite:///{archive.extract('database.sqlite', tmp_path)}")
     assert_whole(Responses(copy, ResponseSpool(tmp_path), seconds=1000), [one])

@@ -9,8 +9,8 @@ import pytest
 import sqlalchemy as sa
 
 from admin.fields import Paging
-from admin.ingest import Ingester
 from admin.usage.service import Question, UsageReports
+from admin.workers.ingest import Ingester
 from appliance.access.journal import Journal, Usage
 from appliance.access.periods import Period
 from tests.support.server import bearer

@@ -9,9 +9,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from appliance.frontend.native.request import GenerateRequest, SamplingParams
-from appliance.frontend.openai.chat_request import ChatRequest
-from appliance.frontend.openai.completions import CompletionRequest
+from appliance.frontend.api.openai.chat_request import ChatRequest
+from appliance.frontend.api.openai.completions import CompletionRequest
+from appliance.frontend.api.sglang.request import GenerateRequest, SamplingParams
 
 CHAT, TEXT, NATIVE = "/v1/chat/completions", "/v1/completions", "/generate"
 GOOD = {CHAT: {"messages": "hi"}, TEXT: {"prompt": "hi"}, NATIVE: {"text": "hi"}}

@@ -10,12 +10,12 @@ from openai.types.chat.completion_create_params import CompletionCreateParamsBas
 from openai.types.completion_create_params import CompletionCreateParamsBase as TextParams
 from transformers import AutoModel
 
-from appliance.frontend.anthropic.request import MessagesRequest
-from appliance.frontend.known_fields import GENERATION_FIELDS, HINTS, POOLING_FIELDS
-from appliance.frontend.native.request import GenerateRequest, SamplingParams
-from appliance.frontend.openai.chat_request import ChatRequest
-from appliance.frontend.openai.completions import CompletionRequest
-from appliance.frontend.responses.request import ResponsesRequest
+from appliance.frontend.api.anthropic.request import MessagesRequest
+from appliance.frontend.api.openai.chat_request import ChatRequest
+from appliance.frontend.api.openai.completions import CompletionRequest
+from appliance.frontend.api.responses.request import ResponsesRequest
+from appliance.frontend.api.sglang.request import GenerateRequest, SamplingParams
+from appliance.frontend.inputs.known_fields import GENERATION_FIELDS, HINTS, POOLING_FIELDS
 from tests.admin.test_batches import finish, row, submit
 from tests.support.gateways import Scheduler, fault
 from tests.support.models import BOS, save_model

@@ -14,9 +14,9 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
 from smg_grpc_proto import sglang_scheduler_pb2 as pb
 from transformers import AutoModel, AutoModelForSequenceClassification, AutoTokenizer
 
-from appliance.frontend.grpc.methods import Guard, Method
-from appliance.frontend.grpc.request import as_body
-from appliance.frontend.grpc.server import SCHEDULER
+from appliance.frontend.api.grpc.methods import Guard, Method
+from appliance.frontend.api.grpc.request import as_body
+from appliance.frontend.api.grpc.server import SCHEDULER
 from tests.support.adapters import save_adapter
 from tests.support.gateways import Scheduler, fault
 from tests.support.models import END, ROWS, save_model

@@ -4,9 +4,9 @@ from pathlib import Path
 
 import pytest
 
-from appliance.frontend.native.request import GenerateRequest
-from appliance.frontend.placement import rooms
-from appliance.protocol.request import Room
+from appliance.frontend.api.sglang.request import GenerateRequest
+from appliance.frontend.inputs.replica_routing import rooms
+from appliance.protocol.request import BootstrapRoom
 from appliance.web.errors import ApiError
 from tests.support.families import EXPERTS
 from tests.support.models import save_model
@@ -26,16 +26,22 @@ def found(host, port, room, prompts=1, n=1):
 
 
 def test_rooms():
-    assert found("Prefill", None, 0) == [Room(0, "prefill:8998")]
-    assert found("::1", 9, 5) == found("[::1]", 9, 5) == [Room(5, "[::1]:9")]
-    assert found("a", 9, 2**64 - 1, prompts=2) == [Room(2**64 - 1, "a:9"), Room(0, "a:9")]
-    assert found(["a", "b"], [9, None], [7, 3], prompts=2) == [Room(7, "a:9"), Room(3, "b:8998")]
-    assert found(["a"] * 3, [9] * 3, [4, 5, 6], n=3) == [Room(4, "a:9")]
+    assert found("Prefill", None, 0) == [BootstrapRoom(0, "prefill:8998")]
+    assert found("::1", 9, 5) == found("[::1]", 9, 5) == [BootstrapRoom(5, "[::1]:9")]
+    assert found("a", 9, 2**64 - 1, prompts=2) == [
+        BootstrapRoom(2**64 - 1, "a:9"),
+        BootstrapRoom(0, "a:9"),
+    ]
+    assert found(["a", "b"], [9, None], [7, 3], prompts=2) == [
+        BootstrapRoom(7, "a:9"),
+        BootstrapRoom(3, "b:8998"),
+    ]
+    assert found(["a"] * 3, [9] * 3, [4, 5, 6], n=3) == [BootstrapRoom(4, "a:9")]
 
 
 def test_the_marker_means_no_room_and_only_with_room_zero():
     assert found("2.2.2.2", None, 0) == found("2.2.2.2", 8998, 0, prompts=3) == []
-    assert found("2.2.2.2", None, 1) == [Room(1, "2.2.2.2:8998")]  # Which is then no peer.
+    assert found("2.2.2.2", None, 1) == [BootstrapRoom(1, "2.2.2.2:8998")]  # Which is then no peer.
 
 
 @pytest.mark.parametrize("room", [None, [1, None], [1, 1], [1, 2, 3]])

@@ -19,7 +19,7 @@ from appliance.cli import main as cli
 from appliance.config.settings import SECRETS, Settings
 from appliance.config.sglang_flags import ALIASES, SGLANG_FLAGS, Refused
 from appliance.config.sources import flag
-from appliance.frontend import app as front_app
+from appliance.frontend import app as frontend_app
 from tests.compat.openapi import NEEDS, document_lines, needs
 
 SNAPSHOTS = Path(__file__).with_name("snapshots")
@@ -27,7 +27,7 @@ SNAPSHOTS = Path(__file__).with_name("snapshots")
 
 def data_document():
     http = MagicMock(vertex_path="/vertex_generate", allowed_origins=[], trusted_networks=[])
-    return front_app.create_app(MagicMock(config=SimpleNamespace(http=http))).openapi()
+    return frontend_app.create_app(MagicMock(config=SimpleNamespace(http=http))).openapi()
 
 
 def admin_document():

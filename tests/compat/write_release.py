@@ -13,7 +13,7 @@ from pathlib import Path
 
 import psutil
 
-from admin.db import Database
+from admin.db.database import Database
 from appliance import __version__
 from tests.compat.releases import DUMP, FLAGS, HOME, RELEASES, WRITTEN, move
 from tests.support.adapters import save_adapter

@@ -456,7 +456,8 @@ def test_inference_goes_on_without_admin_or_the_database(endless, tmp_path):
 @pytest.mark.long
 def test_a_node_that_freezes_with_a_lock_holds_nobody_up_for_long(fleet):
     code = (
-        "import sys; from admin import db; from admin.keys.store import next_revision\n"
+        "import sys; from admin.db import database as db\n"
+        "from admin.keys.store import next_revision\n"
         "with db.Database(sys.argv[1]).write() as s: next_revision(s); print(flush=True); input()"
     )
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}

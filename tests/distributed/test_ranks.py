@@ -7,7 +7,7 @@ import torch
 from appliance.config.engine import AdapterConfig
 from appliance.config.parallel import BalanceConfig
 from appliance.protocol.request import Identity
-from appliance.runner.updates.staging import combine
+from appliance.weight_sync.staging import combine
 from tests.support.adapters import save_adapter, shelve
 from tests.support.drafters import add_mtp, save_eagle, save_lookalike
 from tests.support.engine import ask, generate, random_prompt, start_engine
@@ -24,11 +24,21 @@ MODELS = {
     "moe": ("qwen3 moe", EIGHT_HEADS | {"num_experts": 8, "moe_intermediate_size": 24}),
     "mla": ("deepseek v3", EIGHT_HEADS | {"num_key_value_heads": 8, "moe_intermediate_size": 24}),
 }
-FORMS = [{"tp": 2}, {"tp": 4}, {"pp": 3}, {"tp": 2, "pp": 2}, {"tp": 2, "lanes": 2}]
-FORMS += [{"tp": 4, "lanes": 2}, {"tp": 2, "pp": 2, "lanes": 2}]
-WITH_EXPERTS = [{"tp": 2, "ep": 2}, {"tp": 4, "ep": 2}, {"tp": 2, "ep": 2, "lanes": 2}]
-WITH_EXPERTS += [{"tp": 2, "ep": 2, "pp": 2, "redundant": 2}]
-QUICK = [("dense", {"tp": 4}), ("moe", WITH_EXPERTS[3]), ("mla", WITH_EXPERTS[2])]
+FORMS = [
+    {"tp_size": 2},
+    {"tp_size": 4},
+    {"pp_size": 3},
+    {"tp_size": 2, "pp_size": 2},
+    {"tp_size": 2, "attn_dp_size": 2},
+]
+FORMS += [{"tp_size": 4, "attn_dp_size": 2}, {"tp_size": 2, "pp_size": 2, "attn_dp_size": 2}]
+WITH_EXPERTS = [
+    {"tp_size": 2, "ep_size": 2},
+    {"tp_size": 4, "ep_size": 2},
+    {"tp_size": 2, "ep_size": 2, "attn_dp_size": 2},
+]
+WITH_EXPERTS += [{"tp_size": 2, "ep_size": 2, "pp_size": 2, "redundant": 2}]
+QUICK = [("dense", {"tp_size": 4}), ("moe", WITH_EXPERTS[3]), ("mla", WITH_EXPERTS[2])]
 TIGHT = {"step_tokens": 24, "max_total_tokens": 176, "depth": 2}
 
 
@@ -55,7 +65,7 @@ def assert_same(replies, expected):
     for reply, alone in zip(replies, expected, strict=True):
         assert reply.tokens == alone.tokens
         assert reply.logprobs == pytest.approx(alone.logprobs, abs=1e-3)
-        assert reply.routes == alone.routes
+        assert reply.routed_experts == alone.routed_experts
         states = (np.frombuffer(one.hidden, np.float32) for one in (reply, alone))
         np.testing.assert_allclose(*states, atol=1e-3)
 
@@ -88,7 +98,7 @@ def test_each_form_gives_one_processs_tokens_with_an_adapter_too(models, tmp_pat
     }
     digest, options = with_adapter(models / kind, tmp_path, modules[kind].split())
     asks = crowd(digest)
-    asks[0]["wants_routes"] = options["logs_routes"] = kind != "dense"
+    asks[0]["returns_routed_experts"] = options["records_routed_experts"] = kind != "dense"
     replies = compare(form, models / kind, asks, **options)
     assert any(reply.last.cached_tokens for reply in replies)
 
@@ -97,14 +107,14 @@ def test_each_form_gives_one_processs_tokens_with_an_adapter_too(models, tmp_pat
 @pytest.mark.parametrize("name", FAMILIES)
 def test_each_family_over_two_ranks_in_two_stages(name, tmp_path):
     save_family(tmp_path, name)
-    compare({"tp": 2, "pp": 2}, tmp_path, crowd())
+    compare({"tp_size": 2, "pp_size": 2}, tmp_path, crowd())
 
 
 @long
 def test_an_adapter_of_joined_projections(tmp_path):
     save_family(base := tmp_path / "base", "phi3")
     digest, options = with_adapter(base, tmp_path, ["qkv_proj", "gate_up_proj", "down_proj"])
-    compare({"tp": 2}, base, crowd(digest), **options)
+    compare({"tp_size": 2}, base, crowd(digest), **options)
 
 
 @long
@@ -112,12 +122,12 @@ def test_an_adapter_of_joined_projections(tmp_path):
 def test_each_quantized_format(name, tmp_path):
     base = save_model(tmp_path / "base", "qwen2", intermediate_size=128)
     packed, _ = save_quantized(base, tmp_path, FORMATS[name])
-    form = {"pp": 2} if (FORMATS[name] or {}).get("desc_act") else {"tp": 2, "pp": 2}
+    form = {"pp_size": 2} if (FORMATS[name] or {}).get("desc_act") else {"tp_size": 2, "pp_size": 2}
     compare(form, packed, crowd(), flags={"quantization": name.split()[0]})
 
 
 @long
-@pytest.mark.parametrize("form", [{"tp": 2, "lanes": 2}, {"pp": 2}], ids=str)
+@pytest.mark.parametrize("form", [{"tp_size": 2, "attn_dp_size": 2}, {"pp_size": 2}], ids=str)
 def test_pictures(form, tmp_path):
     compare(
         form,
@@ -130,7 +140,7 @@ def test_pictures(form, tmp_path):
 @long
 def test_random_weights_are_the_same_in_any_form(models):
     compare(
-        {"tp": 2, "ep": 2, "pp": 2},
+        {"tp_size": 2, "ep_size": 2, "pp_size": 2},
         models / "moe",
         [ask([5] * 9, 0, prompt_from=0)],
         dummy_weights=True,
@@ -141,10 +151,13 @@ def test_random_weights_are_the_same_in_any_form(models):
     ("algorithm", "form"),
     [
         pytest.param(
-            a, f, marks=[] if (a, len(f)) == ("EAGLE3", 2) and "pp" in f else [long], id=f"{a} {f}"
+            a,
+            f,
+            marks=[] if (a, len(f)) == ("EAGLE3", 2) and "pp_size" in f else [long],
+            id=f"{a} {f}",
         )
         for a in ("NGRAM", "STANDALONE", "EAGLE3", "NEXTN")
-        for f in ({"tp": 2, "pp": 2}, {"tp": 2, "lanes": 2})
+        for f in ({"tp_size": 2, "pp_size": 2}, {"tp_size": 2, "attn_dp_size": 2})
     ],
 )
 def test_drafts_change_nothing(algorithm, form, tmp_path):
@@ -163,7 +176,7 @@ def test_drafts_change_nothing(algorithm, form, tmp_path):
 
 
 def update(engine, tensors):
-    whole = engine.ledger.whole
+    whole = engine.registry.whole
     staging = whole.new_staging(engine.runner.kv, is_broadcast=False)
     staging.borrow(engine.scheduler.lend(staging.pages_for(list(tensors)) // 2, 0))
     whole.open(staging)
@@ -171,7 +184,7 @@ def update(engine, tensors):
         staging.put(*item)
     staged = combine([staging])
     before = {name: whole.value(name, staged) for name in staged}
-    engine.ledger.commit(engine.ledger.first, staged, [staging])
+    engine.registry.commit(engine.registry.first, staged, [staging])
     whole.drop([staging])
     engine.scheduler.take_back(staging.pages)
     engine.scheduler.flush(None)
@@ -186,10 +199,13 @@ def test_balancing_evens_a_skewed_load_and_changes_no_output(tmp_path):
     for layer in model.model.layers[1:]:  # The second rank's experts are everyone's favourites.
         layer.mlp.gate.e_score_correction_bias[4:7] += 0.5
     tensors, alone = model.state_dict(), start_engine(tmp_path)
-    form, balance = {"tp": 4, "ep": 4, "redundant": 4}, BalanceConfig(str(tmp_path / "dumps"), 40)
+    form, balance = (
+        {"tp_size": 4, "ep_size": 4, "redundant": 4},
+        BalanceConfig(str(tmp_path / "dumps"), 40),
+    )
     asks = [ask(random_prompt(9, i), 38, temperature=1.0, seed=i) for i in range(8)]
     with start_ranks(form, tmp_path, balance=balance) as engine:
-        assert engine.ledger.sums({}) == alone.ledger.sums({})
+        assert engine.registry.sums({}) == alone.registry.sums({})
         values = update(engine, tensors)
         assert all(map(torch.equal, values.values(), update(alone, tensors).values()))
         expected, moves = generate(alone, asks), []
@@ -218,7 +234,7 @@ def test_balancing_evens_a_skewed_load_and_changes_no_output(tmp_path):
 @long
 def test_no_expert_moves_while_the_balance_is_above_the_threshold(models):
     balance, moves = BalanceConfig(interval=5, threshold=0.5), []
-    with start_ranks({"tp": 2, "ep": 2}, models / "moe", balance=balance) as engine:
+    with start_ranks({"tp_size": 2, "ep_size": 2}, models / "moe", balance=balance) as engine:
         engine.balancer.on_move = moves.append
         generate(engine, crowd())
         assert not moves and 0.5 < engine.balancer.balance[2] < 0.95

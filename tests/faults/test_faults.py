@@ -30,9 +30,9 @@ UNSENT_TOKENS = 100  # The most that a front may have counted, and not yet sent.
 # An allocator's failure, for one prompt, where the real one would come from.
 OUT_OF_MEMORY = f"""
 import sys, time
-if "appliance.launch.engine_role" in sys.orig_argv:
+if "appliance.launch.engine_process" in sys.orig_argv:
     import torch
-    from appliance.runner.runner import Runner
+    from appliance.runner.model_runner import Runner
 
     def forward(self, plan, pulse, real=Runner.forward):
         if any(admission.tokens[0] == {POISON} for admission in plan.admissions):
@@ -44,7 +44,7 @@ if "appliance.launch.engine_role" in sys.orig_argv:
 """
 
 
-class Site:
+class LayerCache:
     """An appliance with an adapter and a weight version, whose collector of traces is dead."""
 
     def __init__(self, model, folder, *flags):
@@ -82,7 +82,7 @@ class Site:
 
 @pytest.fixture(scope="module")
 def site(endless, tmp_path_factory):
-    site = Site(endless, tmp_path_factory.mktemp("faults"))
+    site = LayerCache(endless, tmp_path_factory.mktemp("faults"))
     with site.stack:
         yield site
 
@@ -211,7 +211,7 @@ def test_a_full_disk(endless, tmp_path, then):
         wait_for(lambda: site.server.get("/status")["database"] == "up")
 
     with small_disk(tmp_path / "data", 64 << 20) as disk:
-        site = Site(endless, tmp_path)
+        site = LayerCache(endless, tmp_path)
         with site.stack:
             survives(site, fault, breaks_calls=then != "wait")
 
@@ -239,6 +239,6 @@ def test_postgres_stopped_and_started(endless, tmp_path, postgres):
         finally:
             postgres.start()
 
-    site = Site(endless, tmp_path, "--database-url", postgres.new_database())
+    site = LayerCache(endless, tmp_path, "--database-url", postgres.new_database())
     with site.stack:
         survives(site, bounce)

@@ -18,22 +18,22 @@ from admin.batches.lines import BadFileError, read_requests
 from appliance.access.journal import read_segment
 from appliance.config.errors import StartError
 from appliance.config.sources import read_settings
-from appliance.frontend.constraints.tags import schema_rule
-from appliance.frontend.media.decoding import Budget, MediaError, decode_image
-from appliance.frontend.parsers.formats import THOUGHT_FORMATS, TOOL_FORMATS
-from appliance.frontend.parsers.message import MessageParser, Reading
-from appliance.frontend.parsers.parts import Message
-from appliance.frontend.parsers.tools import Tool, Toolset
-from appliance.frontend.text.patterns import StopPatterns
-from appliance.frontend.text.stream import TextOptions, TextStream
+from appliance.frontend.inputs.constraints.tags import schema_rule
+from appliance.frontend.inputs.media.decoding import Budget, MediaError, decode_image
+from appliance.frontend.outputs.detokenizer import TextOptions, TextStream
+from appliance.frontend.outputs.parsers.formats import REASONING_FORMATS, TOOL_FORMATS
+from appliance.frontend.outputs.parsers.message import MessageParser, Reading
+from appliance.frontend.outputs.parsers.parts import Message
+from appliance.frontend.outputs.parsers.tools import Tool, Toolset
+from appliance.frontend.outputs.stop_patterns import StopPatterns
 from appliance.grammar.characters import as_json
 from appliance.grammar.patterns import respell, respell_search
 from appliance.protocol.commands import RefusedError
-from appliance.runner.updates.pickles import read_pickle
 from appliance.web.errors import ApiError
+from appliance.weight_sync.pickles import read_pickle
 
 URL = "/v1/completions"
-CALLS, THOUGHTS = sorted(TOOL_FORMATS), [None, *sorted(THOUGHT_FORMATS)]
+CALLS, THOUGHTS = sorted(TOOL_FORMATS), [None, *sorted(REASONING_FORMATS)]
 SCHEMA = {
     "type": "object",
     "properties": {
@@ -66,7 +66,7 @@ def text_of(data):
 def reply(data):
     """Any cut gives what the whole gives, and a whole call's arguments are an object."""
     (calls, thoughts, step), text = data[:3].ljust(3), text_of(data[3:])
-    known = THOUGHT_FORMATS.get(THOUGHTS[thoughts % len(THOUGHTS)])
+    known = REASONING_FORMATS.get(THOUGHTS[thoughts % len(THOUGHTS)])
     start = "inside" if known and known.starts_inside else "before"
     reading = Reading(known, start, TOOL_FORMATS[CALLS[calls % len(CALLS)]], TOOLS)
     whole, cut = MessageParser(reading), MessageParser(reading)
@@ -86,7 +86,7 @@ def reply_seeds():
         for spelling in TOOL_FORMATS[name].spellings:
             yield bytes([index, 0, 0]) + spelling.spell(calls).encode()
     for index, name in enumerate(THOUGHTS[1:], 1):
-        known = THOUGHT_FORMATS[name]
+        known = REASONING_FORMATS[name]
         yield bytes([0, index, 0]) + f"{known.opening}hm{known.closing}Yes".encode()
 
 

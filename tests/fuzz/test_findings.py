@@ -9,7 +9,7 @@ import pytest
 from admin.adapters.peft_config import AdapterError
 from admin.adapters.sources import Gatherer
 from appliance.protocol.commands import RefusedError
-from appliance.runner.updates.pickles import read_pickle
+from appliance.weight_sync.pickles import read_pickle
 from tests.fuzz.targets import zip_seeds
 
 

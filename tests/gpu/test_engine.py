@@ -8,9 +8,9 @@ import torch
 import triton
 
 from appliance.config.engine import AdapterConfig
+from appliance.kernels.download import Fence
 from appliance.kernels.upload import upload
 from appliance.protocol.request import Identity
-from appliance.runner.transfer import Fence
 from tests.support.adapters import OPTIONS, adapted, save_adapter, shelve
 from tests.support.engine import ask, generate, random_prompt, start_engine
 from tests.support.models import Reference, save_model
@@ -59,8 +59,8 @@ def test_logprobs_are_as_near_float32_as_transformers_bfloat16_is(model, options
         truth = exact.logprobs(tokens)[-count:]
         ours.append((torch.tensor(reply.logprobs) - truth).abs())
         theirs.append((rounded.logprobs(tokens)[-count:] - truth).abs())
-        assert [score.logprob for score in reply.scores] == [
-            s.top_logprobs[0] for s in reply.scores
+        assert [score.logprob for score in reply.logprobs] == [
+            s.top_logprobs[0] for s in reply.logprobs
         ]
     ours, theirs = torch.cat(ours), torch.cat(theirs)
     print(f"error: ours {ours.mean():.4f} (worst {ours.max():.3f}), ", end="")

@@ -3,8 +3,8 @@
 import pytest
 import torch
 
+from appliance.config.kv_sharing import OffloadConfig
 from appliance.config.parallel import BalanceConfig
-from appliance.config.sharing import TierConfig
 from tests.support.engine import ask, generate, random_prompt, start_engine
 from tests.support.models import Reference, save_model
 from tests.support.ranks import start_ranks
@@ -17,11 +17,16 @@ FAST = {"device": "cuda", "slots": 16, "max_total_tokens": 4096, "step_tokens": 
 
 @pytest.mark.parametrize(
     "form",
-    [{"tp": 2}, {"pp": 2}, {"tp": 2, "lanes": 2}, {"tp": 2, "ep": 2, "redundant": 2}],
+    [
+        {"tp_size": 2},
+        {"pp_size": 2},
+        {"tp_size": 2, "attn_dp_size": 2},
+        {"tp_size": 2, "ep_size": 2, "redundant": 2},
+    ],
     ids=str,
 )
 def test_ranks_are_as_near_float32_as_transformers_bfloat16_is(form, tmp_path):
-    has_experts = "ep" in form  # Each token takes all, so that no rounding changes a choice.
+    has_experts = "ep_size" in form  # Each token takes all, so that no rounding changes a choice.
     kind, more = ("qwen3_moe", EXPERTS) if has_experts else ("llama", {})
     model = save_model(tmp_path, kind, **SHAPE | more)
     exact, rounded = (Reference(model, dtype, "cuda") for dtype in (torch.float32, torch.bfloat16))
@@ -40,7 +45,7 @@ def test_ranks_are_as_near_float32_as_transformers_bfloat16_is(form, tmp_path):
 
 
 def test_a_prefix_from_host_memory_gives_what_it_gave_on_the_device(tmp_path):
-    engine = start_engine(save_model(tmp_path, **SHAPE), tiers=TierConfig(4), **FAST)
+    engine = start_engine(save_model(tmp_path, **SHAPE), tiers=OffloadConfig(4), **FAST)
     asks = [ask(random_prompt(3009, seed), 8) for seed in range(3)]
     on_device = [generate(engine, [fields])[0] for fields in asks for _ in range(2)][1::2]
     for fields, expected in zip(asks, on_device, strict=True):

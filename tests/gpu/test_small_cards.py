@@ -29,8 +29,10 @@ def heaviest_traffic(server, pool_tokens):
     prompts = [[i + 1] * (9000 if i == 200 else 40) for i in range(260)]
     prompts += [[7] * 1500 + [i + 1] * (10 + 7 * i) for i in range(100)]
     prompts.append([9] * (pool_tokens - 20))
-    scoring = {"return_logprob": True, "logprob_start_len": 0, "top_logprobs_num": 5}
-    replies = server.post("/generate", input_ids=prompts[:260], sampling_params=params, **scoring)
+    logprob_options = {"return_logprob": True, "logprob_start_len": 0, "top_logprobs_num": 5}
+    replies = server.post(
+        "/generate", input_ids=prompts[:260], sampling_params=params, **logprob_options
+    )
     replies += server.post("/generate", input_ids=prompts[260:], sampling_params=params)
     assert [len(reply["output_ids"]) for reply in replies] == [20] * len(prompts)
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from appliance.protocol.commands import RefusedError
-from appliance.runner.updates.staging import Staging
+from appliance.weight_sync.staging import Staging
 from tests.kernels.states import DEVICE, noise
 from tests.unit.test_staging import Table
 

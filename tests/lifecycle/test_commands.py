@@ -7,7 +7,7 @@ import zipfile
 import httpx
 import pytest
 
-from admin import chores
+from admin import maintenance
 from appliance.config.errors import StartError
 from tests.support.server import Server, command, environment
 
@@ -73,11 +73,11 @@ def test_doctor_names_each_fault(tiny, tmp_path):
 
 def test_a_chore_finds_its_file_among_the_flags(tmp_path, capsys):
     data, saved = str(tmp_path / "data"), str(tmp_path / "saved.zip")
-    chores.main("upgrade", "--data-dir", data)
+    maintenance.main("upgrade", "--data-dir", data)
     done = command("db", "backup", "--enable-metrics", saved, "--data-dir", data)
     assert (done.returncode, zipfile.is_zipfile(saved)) == (0, True), done.stderr
     assert "--enable-metrics has no effect" in done.stderr
-    chores.main("restore", "--no-auth", "false", "--data-dir", data, saved)
+    maintenance.main("restore", "--no-auth", "false", "--data-dir", data, saved)
     assert f"Restored {saved}" in capsys.readouterr().out
     for line, words in [
         (["backup"], "one file"),
@@ -85,4 +85,4 @@ def test_a_chore_finds_its_file_among_the_flags(tmp_path, capsys):
         (["upgrade", "other.db"], "only flags"),
     ]:
         with pytest.raises(StartError, match=words):
-            chores.main(*line, "--data-dir", data)
+            maintenance.main(*line, "--data-dir", data)

@@ -72,14 +72,14 @@ def test_a_deleted_adapter_is_kept_for_a_request_that_has_yet_to_be_sent_again(e
         await_more_tokens(server)
         assert server.admin.delete("/adapters/a").status_code == 204
         time.sleep(10)  # From now on, only its use keeps it.
-        (front := server.children()["front"]).suspend()
+        (frontend := server.children()["front"]).suspend()
         try:
             server.kill("engine")
             wait_for(lambda: server.restarts("engine"))
             time.sleep(2)  # Several sweeps, with an engine that has no request.
             assert copy.exists()
         finally:
-            front.resume()
+            frontend.resume()
         server.await_running(1)
         await_more_tokens(server)
         server.http.post("/abort_request", json={"rid": "one"}).raise_for_status()

@@ -9,7 +9,7 @@ from datetime import UTC, datetime, timedelta
 import httpx
 import pytest
 
-from appliance.frontend.grpc.server import SCHEDULER
+from appliance.frontend.api.grpc.server import SCHEDULER
 from tests.support.gateways import Scheduler, fault
 from tests.support.server import ADMIN_KEY, ROOT, bearer, environment, wait_for
 from tests.support.weights import UP, payload, tensors_of

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from appliance.grammar.guide import Allowance
+from appliance.grammar.matcher import Allowance
 from appliance.protocol.output import Finish
 from appliance.protocol.request import Identity
 from tests.support.engine import (

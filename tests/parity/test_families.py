@@ -8,10 +8,10 @@ from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 from appliance.config.engine import AdapterConfig
 from appliance.config.errors import StartError
 from appliance.config.settings import Settings
-from appliance.launch.model_files import read_model
+from appliance.models.files.model_info import read_model
 from appliance.protocol.request import Identity
-from appliance.runner.updates.files import read_files
-from appliance.runner.updates.staging import Staging, combine
+from appliance.weight_sync.files import read_files
+from appliance.weight_sync.staging import Staging, combine
 from tests.support.adapters import adapted, save_adapter, shelve
 from tests.support.drafters import add_mtp, hot_crowd, watch_drafts
 from tests.support.engine import (
@@ -41,7 +41,7 @@ def chat():
 def test_each_family(name, tmp_path):
     reference, asks = save_family(tmp_path, name), chat()
     engine = start_engine(tmp_path, step_tokens=27, depth=2, warm_up=True)
-    assert {name: t.tolist() for name, t in engine.ledger.read(engine.ledger.first)} == {
+    assert {name: t.tolist() for name, t in engine.registry.read(engine.registry.first)} == {
         name: t.tolist() for name, t in engine.table.items()
     }
     assert not read_model(str(tmp_path), Settings())[0].pooling
@@ -109,9 +109,11 @@ def test_an_mtp_heads_logits_are_the_references(tmp_path, monkeypatch):
 
 def test_routed_experts_are_reported_for_cached_and_preempted_positions_too(tmp_path):
     model = save_family(tmp_path, "qwen3 moe").model
-    engine = start_engine(tmp_path, logs_routes=True, step_tokens=16, max_total_tokens=144, depth=2)
+    engine = start_engine(
+        tmp_path, records_routed_experts=True, step_tokens=16, max_total_tokens=144, depth=2
+    )
     generate(engine, chat()[:1])
-    asks = [ask(random_prompt(41, 0), 30, n=3, temperature=1.0) | {"wants_routes": True}]
+    asks = [ask(random_prompt(41, 0), 30, n=3, temperature=1.0) | {"returns_routed_experts": True}]
     replies = generate(engine, asks)
     assert replies[0].last.cached_tokens == 40 and any(r.last.preemptions for r in replies)
     for reply in replies:
@@ -119,7 +121,7 @@ def test_routed_experts_are_reported_for_cached_and_preempted_positions_too(tmp_
             torch.tensor([asks[0]["prompt"] + reply.tokens[:-1]]), output_router_logits=True
         )
         expected = torch.stack(out.router_logits, 1).topk(3).indices
-        assert np.frombuffer(reply.routes, np.int32).tolist() == expected.flatten().tolist()
+        assert np.frombuffer(reply.routed_experts, np.int32).tolist() == expected.flatten().tolist()
 
 
 @pytest.mark.parametrize(
@@ -149,7 +151,7 @@ def test_a_trainers_state_dict_replaces_the_weights(name, tmp_path):
         parameter.data += torch.randn_like(parameter) / 30
     tensors, staging = (
         reference.model.state_dict(),
-        Staging(engine.ledger.weights, engine.runner.kv),
+        Staging(engine.registry.weights, engine.runner.kv),
     )
     staging.borrow(pages := engine.scheduler.lend(staging.pages_for(list(tensors)), 0))
     for item in tensors.items():
@@ -159,7 +161,7 @@ def test_a_trainers_state_dict_replaces_the_weights(name, tmp_path):
     assert {each.cells is None for each in staged.values()} == {
         name == "mistral"
     }  # It has no pages.
-    engine.ledger.commit(engine.ledger.first, staged, [staging])
+    engine.registry.commit(engine.registry.first, staged, [staging])
     engine.scheduler.take_back(pages)
     assert_equal_to_reference(reference, chat(), generate(engine, chat()))
 
@@ -187,7 +189,7 @@ def test_buffers_that_old_files_saved_are_passed_over(tmp_path):
     old = {"bias": torch.ones(1, 1, 4, 4).bool(), "masked_bias": torch.tensor(-1e4)}
     edit_tensors(tmp_path, lambda t: t.update({f"transformer.h.0.attn.{k}": old[k] for k in old}))
     engine = start_engine(tmp_path)
-    read = read_files([str(tmp_path / "model.safetensors")], engine.ledger.weights.own_name)
+    read = read_files([str(tmp_path / "model.safetensors")], engine.registry.weights.own_name)
     assert dict(read).keys() == engine.table.keys()
     assert_equal_to_reference(reference, chat(), generate(engine, chat()))
 

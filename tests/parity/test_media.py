@@ -35,7 +35,7 @@ def test_a_tenants_pictures_are_encoded_once_until_the_weights_change(tmp_path):
     model = MediaModel(tmp_path, "qwen vl")
     engine = start_engine(tmp_path, "NGRAM", share_prefixes=False, step_tokens=7)
     fields, runs = next(asks_of(tmp_path, model)), []
-    engine.ledger.weights.tower._module.register_forward_hook(lambda *_: runs.append(1))
+    engine.registry.weights.tower._module.register_forward_hook(lambda *_: runs.append(1))
     replies = generate(engine, [fields, fields])
     assert len(runs) == 2
     replies += generate(engine, [fields | {"identity": Identity("other")}])

@@ -11,11 +11,11 @@ from transformers import AutoConfig, AutoModel, AutoModelForSequenceClassificati
 from appliance.config.engine import AdapterConfig
 from appliance.config.errors import StartError
 from appliance.config.settings import Settings
-from appliance.frontend.asks import Job
-from appliance.frontend.generation import Choice
-from appliance.frontend.pooling.jobs import vectors
-from appliance.frontend.text.stream import TextOptions
-from appliance.launch.model_files import read_model
+from appliance.frontend.api.pooling.jobs import vectors
+from appliance.frontend.generation.state import Choice
+from appliance.frontend.inputs.asks import Job
+from appliance.frontend.outputs.detokenizer import TextOptions
+from appliance.models.files.model_info import read_model
 from appliance.protocol.request import Request, Sampling
 from tests.support.engine import generate, random_prompt, start_engine
 from tests.support.models import save_model

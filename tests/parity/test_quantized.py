@@ -10,7 +10,7 @@ from transformers import DynamicCache
 
 from appliance.config.errors import StartError
 from appliance.protocol.commands import RefusedError
-from appliance.runner.updates.staging import Staging
+from appliance.weight_sync.staging import Staging
 from tests.support.engine import ask, generate, random_prompt, start_engine
 from tests.support.models import Reference, save_model
 from tests.support.quantized import FORMATS, save_quantized
@@ -33,7 +33,7 @@ def test_each_format_equals_its_dequantized_weights(biased, tmp_path, name):
     down = engine.table["model.layers.0.mlp.down_proj.weight"]
     assert down.nbytes == 64 * 96 // (1 if "fp8" in name else 2)
     with pytest.raises(RefusedError, match="quantized"):
-        Staging(engine.ledger.weights, engine.runner.kv).put("model.norm.weight", torch.ones(64))
+        Staging(engine.registry.weights, engine.runner.kv).put("model.norm.weight", torch.ones(64))
 
 
 @pytest.mark.parametrize(
@@ -57,7 +57,9 @@ def test_fp8_kv_equals_a_reference_that_rounds_its_cache(tiny, name, dtype):
     expected = logits.log_softmax(1)[range(10), reply.tokens].tolist()
     assert (reply.logprobs, reply.last.cached_tokens) == (pytest.approx(expected, abs=1e-3), 21)
 
-    staging = Staging(engine.ledger.weights, engine.runner.kv)  # Weights cannot wait in such pages.
+    staging = Staging(
+        engine.registry.weights, engine.runner.kv
+    )  # Weights cannot wait in such pages.
     assert staging.pages_for(list(engine.table)) == 0
 
 

@@ -8,8 +8,8 @@ from appliance.config.engine import AdapterConfig
 from appliance.config.errors import StartError
 from appliance.config.settings import Settings
 from appliance.grammar.store import GrammarStore
-from appliance.launch.draft_files import read_draft_model
-from appliance.launch.model_files import read_model
+from appliance.models.files.draft import read_draft_model
+from appliance.models.files.model_info import read_model
 from appliance.protocol.output import Finish
 from appliance.protocol.request import Identity
 from tests.support.adapters import OPTIONS, save_adapter, shelve
@@ -64,7 +64,7 @@ def mix(home, grammars):
         lambda p: ask(p, 40, stop_ids=ENDS) | constrained("regex", 19, pattern="[0-9]+") | adapted,
         lambda p: ask(p, 50, logit_bias={9: 3.5}),
         lambda p: ask(p, 9) | {"hidden_from": 0},
-        lambda p: ask(p, 2) | {"scoring": None},
+        lambda p: ask(p, 2) | {"logprob_options": None},
         lambda p: ask(p, 40, logit_bias={7: 30.0}),  # Lookups foresee it, whatever the timing.
     ]
     prompts = [stem[: 5 * i] + random_prompt(1 + i % 3, i) for i in range(len(kinds))]
@@ -153,7 +153,7 @@ def test_a_stop_among_accepted_drafts_ends_the_reply_there(tiny):
     for length in range(1, 7):
         sampling = replace(fields["sampling"], stop_ids=frozenset([whole.tokens[length - 1]]))
         (cut,) = generate(engine, [fields | {"sampling": sampling}])
-        assert (cut.tokens, len(cut.scores)) == (whole.tokens[:length], length)
+        assert (cut.tokens, len(cut.logprobs)) == (whole.tokens[:length], length)
 
 
 def test_a_draft_model_that_does_not_suit_is_refused(home, tiny, tmp_path):

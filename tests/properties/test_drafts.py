@@ -5,7 +5,7 @@ import random
 import pytest
 
 from appliance.config.engine import DraftCosts
-from appliance.scheduler.lookup import Lookup, first_odds
+from appliance.scheduler.ngram import Lookup, first_odds
 from tests.support.rig import Rig, request
 
 ROWS = range(33)

@@ -5,7 +5,7 @@ from itertools import count
 
 import pytest
 
-from appliance.frontend.patience import Ending, PatienceEstimator
+from appliance.frontend.generation.patience import Ending, PatienceEstimator
 from appliance.protocol.output import Finish
 from appliance.protocol.request import Patience
 from tests.support.rig import Rig, request

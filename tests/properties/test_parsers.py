@@ -7,18 +7,18 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from appliance.frontend.constraints.reply import reply_rule
-from appliance.frontend.constraints.tags import schema_rule
-from appliance.frontend.parsers.formats import (
-    THOUGHT_FORMATS,
+from appliance.frontend.inputs.constraints.reply import reply_rule
+from appliance.frontend.inputs.constraints.tags import schema_rule
+from appliance.frontend.outputs.parsers.formats import (
+    REASONING_FORMATS,
     TOOL_FORMATS,
-    detect_thoughts,
+    detect_reasoning,
     detect_tools,
     markers,
 )
-from appliance.frontend.parsers.message import MessageParser, Reading, parse
-from appliance.frontend.parsers.parts import Message
-from appliance.frontend.parsers.tools import Tool, Toolset
+from appliance.frontend.outputs.parsers.message import MessageParser, Reading, parse
+from appliance.frontend.outputs.parsers.parts import Message
+from appliance.frontend.outputs.parsers.tools import Tool, Toolset
 from appliance.web.errors import ApiError
 from tests.support.grammars import accepts, compiled, walk
 from tests.support.schemas import assert_valid
@@ -95,7 +95,7 @@ TOOLS = {name: Tool(name, schema, is_strict=True) for name, schema in SCHEMAS.it
 
 
 def reading(calls=None, thoughts=None, **choice):
-    known = THOUGHT_FORMATS.get(thoughts)
+    known = REASONING_FORMATS.get(thoughts)
     start = "inside" if known and known.starts_inside else "before"
     return Reading(known, start, TOOL_FORMATS.get(calls), calls and Toolset(TOOLS, **choice))
 
@@ -114,7 +114,7 @@ def fed(text, how, sizes):
 
 def test_every_format_has_an_example():
     assert {*map(id, TOOL_FORMATS.values())} == {id(TOOL_FORMATS[name]) for name, _ in CALLS}
-    assert {*THOUGHT_FORMATS.values()} == {THOUGHT_FORMATS[name] for name, _ in THOUGHTS}
+    assert {*REASONING_FORMATS.values()} == {REASONING_FORMATS[name] for name, _ in THOUGHTS}
 
 
 @pytest.mark.parametrize(("name", "text"), CALLS)
@@ -134,7 +134,7 @@ def test_a_thought(name, text):
         assert fed(text, reading(thoughts=name), sizes)[0] == Message("two and two", "Four")
     unclosed = text[: text.index("two and") + 7]
     assert fed(unclosed, reading(thoughts=name), []) == (Message("two and"), False, len(unclosed))
-    plain = Message("Four") if THOUGHT_FORMATS[name].starts_inside else Message(text=" Four\n")
+    plain = Message("Four") if REASONING_FORMATS[name].starts_inside else Message(text=" Four\n")
     assert parse(" Four\n", reading(thoughts=name)) == plain
 
 
@@ -272,7 +272,7 @@ def test_a_template_that_writes_a_format_is_known_by_it(name):
 def test_other_templates():
     assert detect_tools("""{{ '{"name": "' + call.name + '", "parameters": ' }}""") == "llama3"
     assert detect_tools("in the format of [func_name1(params_name1=") == "pythonic"
-    assert (detect_tools("{{ m.content }}"), detect_thoughts("{{ m.content }}")) == (None, None)
+    assert (detect_tools("{{ m.content }}"), detect_reasoning("{{ m.content }}")) == (None, None)
     for name, text in THOUGHTS[2:]:
         section = "<|tool_calls_section_begin|>" * (name == "kimi_k2")
-        assert detect_thoughts(text + section) == name
+        assert detect_reasoning(text + section) == name

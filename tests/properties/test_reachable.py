@@ -12,11 +12,11 @@ import numpy as np
 import pytest
 import xgrammar
 
-from appliance.frontend.constraints.reply import reply_rule
-from appliance.frontend.constraints.tags import schema_rule
-from appliance.frontend.parsers.formats import TOOL_FORMATS
-from appliance.frontend.parsers.message import Reading, parse
-from appliance.frontend.parsers.tools import Tool, Toolset
+from appliance.frontend.inputs.constraints.reply import reply_rule
+from appliance.frontend.inputs.constraints.tags import schema_rule
+from appliance.frontend.outputs.parsers.formats import TOOL_FORMATS
+from appliance.frontend.outputs.parsers.message import Reading, parse
+from appliance.frontend.outputs.parsers.tools import Tool, Toolset
 from appliance.grammar.compiler import compile_tag
 from tests.support.grammars import accepts, compiled, walk
 from tests.support.instances import described_value, random_number, spell

@@ -7,12 +7,12 @@ import random
 import jsonschema
 import pytest
 
-from appliance.frontend.constraints.fields import ResponseFormat
-from appliance.frontend.constraints.reply import reply_rule
-from appliance.frontend.constraints.tags import schema_rule
-from appliance.frontend.parsers.formats import THOUGHT_FORMATS, TOOL_FORMATS
-from appliance.frontend.parsers.message import Reading, parse
-from appliance.frontend.parsers.tools import Tool, Toolset
+from appliance.frontend.inputs.constraints.fields import ResponseFormat
+from appliance.frontend.inputs.constraints.reply import reply_rule
+from appliance.frontend.inputs.constraints.tags import schema_rule
+from appliance.frontend.outputs.parsers.formats import REASONING_FORMATS, TOOL_FORMATS
+from appliance.frontend.outputs.parsers.message import Reading, parse
+from appliance.frontend.outputs.parsers.tools import Tool, Toolset
 from tests.support.instances import described_value, spell
 
 SMALL = {"properties": {"a": {"type": "integer", "maximum": 5}}, "required": ["a"]}
@@ -112,7 +112,7 @@ def test_raw_text_takes_the_type_under_which_it_is_valid(name, argument, values)
 
 
 def test_reasoning_is_not_part_of_the_answer():
-    reading = Reading(THOUGHT_FORMATS["qwen3"], "inside", separates_thought=False)
+    reading = Reading(REASONING_FORMATS["qwen3"], "inside", separates_thought=False)
     rule = schema_rule("", SMALL)
     assert fault(rule, "hm " * 999 + '</think>\n{"a": 5}', reading) is None
     assert "maximum" in fault(rule, '{"a": 5}</think>{"a": 6}', reading)

@@ -6,10 +6,10 @@ from collections import Counter
 import pytest
 from msgspec.structs import replace
 
-from appliance.cache.windows import least_pages
+from appliance.kv_cache.groups.sliding_window import least_pages
 from appliance.protocol.output import Finish
 from appliance.protocol.plan import NO_TOKEN, PAGE_SIZE, StepResult
-from appliance.protocol.request import Identity, Request, Sampling, Scoring
+from appliance.protocol.request import Identity, LogprobOptions, Request, Sampling
 from tests.support.rig import VOCABULARY, Rig, cells, naive, request
 
 
@@ -25,7 +25,7 @@ def random_request(rng, next_id, stems, capacity):
         prompt,
         Sampling(count, stop_ids=frozenset(rng.choice([[], [], [0]])), seed=rng.getrandbits(64)),
         n=rng.choice([1, 1, 1, 3]),
-        scoring=rng.choice([None, None, Scoring(0, rng.randint(0, len(prompt)))]),
+        logprob_options=rng.choice([None, None, LogprobOptions(0, rng.randint(0, len(prompt)))]),
         identity=Identity(rng.choice(["", "", "other"])),
         priority=rng.choice([0, 0, 0, 1, -1]),
         weight=rng.choice([1, 1, 3]),
@@ -35,8 +35,12 @@ def random_request(rng, next_id, stems, capacity):
 FORMS = [
     *[(0, {})] * 8,
     *[(window, {}) for window in (1, 5, 16, 17, 40)],
-    *[(w, form) for w in (0, 17) for form in ({"lanes": 2}, {"stages": 3}, {"host_pages": 9})],
-    (0, {"lanes": 3, "stages": 2}),
+    *[
+        (w, form)
+        for w in (0, 17)
+        for form in ({"attn_dp_size": 2}, {"stages": 3}, {"host_pages": 9})
+    ],
+    (0, {"attn_dp_size": 3, "stages": 2}),
     (5, {"host_pages": 40, "stages": 2}),
 ]
 
@@ -94,10 +98,10 @@ def test_outputs_equal_a_naive_loop_and_nothing_leaks(batch, window, form):
                     last.finish is Finish.ABORT and last.prompt_tokens < len(asked.prompt)
                     for last in earlier
                 )
-                if asked.scoring and led:
+                if asked.logprob_options and led:
                     context = cells(asked.prompt, asked.identity.tenant)
-                    scored = context[asked.scoring.prompt_from : -1]
-                assert [score.logprob for score in reply.prompt_scores] == scored, seed
+                    scored = context[asked.logprob_options.prompt_from : -1]
+                assert [score.logprob for score in reply.prompt_logprobs] == scored, seed
         seen.update(copies=sum(len(plan.copies) for plan in rig.plans))
         seen.update(restores=sum(len(plan.restores) for plan in rig.plans))
         if rig.trail:

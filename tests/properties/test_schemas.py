@@ -8,8 +8,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from appliance.frontend.constraints.schemas import SchemaError, narrow_schema
-from appliance.frontend.constraints.tags import Rule, pattern, schema_rule
+from appliance.frontend.inputs.constraints.schemas import SchemaError, narrow_schema
+from appliance.frontend.inputs.constraints.tags import Rule, pattern, schema_rule
 from tests.support.grammars import accepts, compiled, walk
 from tests.support.schemas import FORMATS, assert_valid, varied_schema
 

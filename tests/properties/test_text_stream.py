@@ -3,10 +3,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from appliance.frontend.asks import Job
-from appliance.frontend.generation import Choice
-from appliance.frontend.text.stream import TextOptions, TextStream
-from appliance.frontend.text.vocabulary import Vocabulary
+from appliance.frontend.generation.state import Choice
+from appliance.frontend.inputs.asks import Job
+from appliance.frontend.outputs.detokenizer import TextOptions, TextStream
+from appliance.frontend.outputs.vocabulary import Vocabulary
 from appliance.protocol.output import Finish, Output
 from appliance.protocol.request import Request, Sampling
 from tests.support.models import END, TOKENS, byte_level_tokenizer

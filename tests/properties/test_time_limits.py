@@ -7,7 +7,7 @@ import msgspec
 import pytest
 
 from appliance.config.engine import GrammarConfig
-from appliance.frontend.text.patterns import StopPatterns
+from appliance.frontend.outputs.stop_patterns import StopPatterns
 from appliance.grammar.worker import Worker
 from appliance.protocol.plan import PrerequisiteError
 from appliance.protocol.request import Spellings

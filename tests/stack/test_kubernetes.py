@@ -17,9 +17,9 @@ import yaml
 from appliance import __version__
 from appliance.config.errors import StartError
 from appliance.config.sources import read_settings
-from appliance.launch.follower_node import answer_probes
 from appliance.launch.host import Port
 from appliance.launch.ranks import local_ranks
+from appliance.launch.worker_node import answer_probes
 from appliance.protocol.roster import Roster
 from tests.support.server import ROOT, Server, bearer, free_port, wait_for
 
@@ -401,8 +401,8 @@ def test_the_probes_and_metrics_exist(cluster, tiny, tmp_path):
     assert len(named) == 4
     assert set(named) <= set(re.findall(r"^([\w:]+)\{", text, re.M))
 
-    port, crew = Port("127.0.0.1", 0, "--port"), SimpleNamespace(roster=Roster("starting"))
-    answer_probes(port, crew)
+    port, processes = Port("127.0.0.1", 0, "--port"), SimpleNamespace(roster=Roster("starting"))
+    answer_probes(port, processes)
     assert statuses(second, port.url) == [503, 503, 200]
-    crew.roster = Roster("ready")
+    processes.roster = Roster("ready")
     assert statuses(second, port.url) == [200] * 3

@@ -74,11 +74,11 @@ def adapted(base, folder, **options):
 
 def shelve(base, source, folder):
     """Stores an adapter as admin does, for an engine with no admin. Returns its digest."""
-    from admin.adapters.shelf import Shelf
+    from admin.adapters.store import Shelf
     from admin.locations import ImportRoots
     from appliance.config.admin import ImportConfig
     from appliance.config.settings import Settings
-    from appliance.launch.model_files import read_model
+    from appliance.models.files.model_info import read_model
 
     model, _ = read_model(str(base), Settings())
     shelf = Shelf(folder, ImportConfig(model, "", [], [], [], 256, 2**30, 10))

@@ -13,10 +13,10 @@ from tokenizers import Tokenizer
 from appliance.config.engine import DraftCosts, EngineConfig, GrammarConfig, SpeculationConfig
 from appliance.config.settings import Settings
 from appliance.engine.builder import build_engine
-from appliance.frontend.text.vocabulary import Vocabulary
-from appliance.launch.draft_files import read_draft_model
-from appliance.launch.model_files import read_model
-from appliance.protocol.request import Constraint, Request, Sampling, Scoring, Spellings
+from appliance.frontend.outputs.vocabulary import Vocabulary
+from appliance.models.files.draft import read_draft_model
+from appliance.models.files.model_info import read_model
+from appliance.protocol.request import Constraint, LogprobOptions, Request, Sampling, Spellings
 from tests.support.models import END, TOKENS
 
 ENDS = frozenset([END])
@@ -27,9 +27,9 @@ FREE_DRAFTS = DraftCosts([1.0] * 33, [0.0] * 33, [0.0] * 33, 0.0)
 class Reply:
     tokens: list = field(default_factory=list)
     scores: list = field(default_factory=list)
-    prompt_scores: list = field(default_factory=list)
+    prompt_logprobs: list = field(default_factory=list)
     hidden: bytes = b""
-    routes: bytes = b""
+    routed_experts: bytes = b""
     drafts: int = 0
     accepted: int = 0
     last: object = None
@@ -37,17 +37,17 @@ class Reply:
     def add(self, output):
         assert not (self.last and self.last.finish), "an output came after the last one"
         self.tokens += output.tokens
-        self.scores += output.scores or []
-        self.prompt_scores += output.prompt_scores or []
+        self.logprobs += output.logprobs or []
+        self.prompt_logprobs += output.prompt_logprobs or []
         self.hidden += output.hidden
-        self.routes += output.routes
+        self.routed_experts += output.routed_experts
         self.drafts += output.drafts
         self.accepted += max(len(output.tokens) - 1, 0)
         self.last = output
 
     @property
     def logprobs(self):
-        return [score.logprob for score in self.prompt_scores + self.scores]
+        return [score.logprob for score in self.prompt_logprobs + self.logprobs]
 
 
 def start_engine(*args, **options):
@@ -76,7 +76,7 @@ def ask(prompt, count, n=1, prompt_from=None, **sampling):
         "prompt": prompt,
         "sampling": Sampling(count, **sampling),
         "n": n,
-        "scoring": Scoring(3, prompt_from),
+        "logprob_options": LogprobOptions(3, prompt_from),
     }
 
 
@@ -120,10 +120,12 @@ def assert_equal_to_reference(reference, asks, replies):
         table = reference.logits(tokens)[:-1].log_softmax(-1)
         best = table[:, : reference.sampled].topk(3)
         assert reply.tokens == best.indices[len(table) - count :, 0].tolist()
-        first = fields["scoring"].prompt_from
+        first = fields["logprob_options"].prompt_from
         first = len(fields["prompt"]) - 1 if first is None else first
         assert reply.logprobs == pytest.approx(
             reference.logprobs(tokens)[first:].tolist(), abs=1e-3
         )
-        tops = torch.tensor([score.top_logprobs for score in reply.prompt_scores + reply.scores])
+        tops = torch.tensor(
+            [score.top_logprobs for score in reply.prompt_logprobs + reply.logprobs]
+        )
         torch.testing.assert_close(tops, best.values[first:], atol=1e-3, rtol=0)

@@ -14,11 +14,11 @@ from safetensors.torch import save_file
 from torch import nn
 
 from appliance.config.settings import Settings
-from appliance.frontend.media.decoding import Budget
-from appliance.frontend.media.preparers import Preparer
-from appliance.frontend.media.prompts import fill
-from appliance.frontend.text.tokenizer import TextEncoder
-from appliance.launch.model_files import read_model
+from appliance.frontend.inputs.media.decoding import Budget
+from appliance.frontend.inputs.media.preparers import Preparer
+from appliance.frontend.inputs.media.prompts import fill
+from appliance.frontend.inputs.tokenizer import TextEncoder
+from appliance.models.files.model_info import read_model
 from tests.support.engine import ask
 from tests.support.models import BOS, END, ROWS, TOKENS, new_tokenizer, randomize
 
@@ -286,4 +286,7 @@ def asks_of(folder, model):
         prepared = [preparer.prepare(*as_file(item), Budget()) for item in items]
         filled = fill("text", encoder.encode([prompt])[0], prepared, encoder, info.spec.vocab_size)
         banned = {"logit_bias": dict.fromkeys(encoder.placeholders.values(), -1e4)}
-        yield ask(filled.tokens, 8, **banned) | {"media": filled.media, "shifts": filled.shifts}
+        yield ask(filled.tokens, 8, **banned) | {
+            "media": filled.media,
+            "mrope_deltas": filled.mrope_deltas,
+        }

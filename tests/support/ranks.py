@@ -8,27 +8,29 @@ from contextlib import contextmanager
 import torch
 from msgspec.structs import replace
 
-from appliance.config.parallel import Meeting, Place
-from appliance.engine.builder import build_engine, build_follower
+from appliance.config.parallel import ParallelConfig, RendezvousConfig
+from appliance.engine.builder import build_engine, build_worker
 from tests.support.engine import engine_config
 
 
 def follow(config):
     torch.set_num_threads(1)
-    build_follower(config, lambda rank: os._exit(0)).run()
+    build_worker(config, lambda rank: os._exit(0)).run()
 
 
 @contextmanager
 def start_ranks(form, *args, **options):
     """`form` has the sizes of a `Place`. On a GPU, all ranks share the one card."""
-    context, place = multiprocessing.get_context("forkserver"), Place(**form)
+    context, parallel = multiprocessing.get_context("forkserver"), ParallelConfig(**form)
     context.set_forkserver_preload([__name__])  # So that only the first waits for imports.
     with tempfile.TemporaryDirectory() as folder:
-        meeting = Meeting(f"{folder}/ranks", seconds=60, shares_gpu=True, neighbours=place.ranks)
-        config = engine_config(*args, place=place, meeting=meeting, **options)
+        rendezvous = RendezvousConfig(
+            f"{folder}/ranks", seconds=60, shares_gpu=True, neighbours=parallel.world_size
+        )
+        config = engine_config(*args, parallel=parallel, rendezvous=rendezvous, **options)
         others = [
-            context.Process(target=follow, args=[replace(config, place=place.at(rank))])
-            for rank in range(1, place.ranks)
+            context.Process(target=follow, args=[replace(config, parallel=parallel.at(rank))])
+            for rank in range(1, parallel.world_size)
         ]
         threads = torch.get_num_threads()
         try:

@@ -7,13 +7,13 @@ from types import SimpleNamespace
 
 import pytest
 
-from appliance.cache.host import HostTable
-from appliance.cache.trail import Trail
 from appliance.config.engine import DraftingConfig, SchedulerConfig
-from appliance.engine.tiers.store import PageStore
-from appliance.parallel.links import Followers
-from appliance.protocol.blocks import BlockStored
-from appliance.protocol.output import Score
+from appliance.distributed.worker_links import Followers
+from appliance.kv_cache.events import KVCacheEvents
+from appliance.kv_cache.offload.host_table import HostTable
+from appliance.kv_cache.offload.page_store import PageStore
+from appliance.protocol.kv_events import BlockStored
+from appliance.protocol.output import TokenLogprobs
 from appliance.protocol.plan import (
     NO_ADAPTER,
     NO_TOKEN,
@@ -75,7 +75,7 @@ class Rig:
         costs=FREE_DRAFTS,
         window=0,
         window_pages=0,
-        lanes=1,
+        attn_dp_size=1,
         stages=1,
         host_pages=0,
         pace=0,
@@ -93,14 +93,14 @@ class Rig:
             drafting,
             window,
             window_pages,
-            lanes,
+            attn_dp_size,
             stages,
             pace,
             groups_rows=True,
         )
         self.drafter, self.rng = drafter, random.Random(0)
         table, self.host, self.announced = HostTable(host_pages), defaultdict(dict), {}
-        self.trail = Trail(lambda: "weights", table, True, True) if host_pages else None
+        self.trail = KVCacheEvents(lambda: "weights", table, True, True) if host_pages else None
         self.store = PageStore(
             table, SimpleNamespace(page_bytes=1, save=self.save), Followers(), []
         )
@@ -214,7 +214,7 @@ class Rig:
         for row, (slot, count) in enumerate(zip(plan.slots, plan.counts, strict=True)):
             admission, tokens, start = self.seats[slot]
             table = self.tables[slot]
-            assert {(page - 1) // self.config.pages for page in table} == {admission.lane}
+            assert {(page - 1) // self.config.pages for page in table} == {admission.attn_dp_rank}
             if row in drafts and not self.stands(drafts[row], result.tokens[-1]):
                 page, offset = divmod(plan.ends[row] - 1, PAGE_SIZE)
                 self.kv[table[page]][offset] = "rejected"
@@ -225,7 +225,7 @@ class Rig:
             end = self.seats[slot][2] = start + count
             assert end == plan.ends[row] or (self.config.drafting and end < plan.ends[row])
             if row >= plan.short_rows:
-                assert plan.long_pages[row - plan.short_rows] == table[: pages_for(end)]
+                assert plan.prefill_pages[row - plan.short_rows] == table[: pages_for(end)]
             context = [self.kv[table[i // PAGE_SIZE]][i % PAGE_SIZE] for i in range(start)]
             adapter = "".join(self.arena[self.stretches[admission.adapter]])
             assert adapter == admission.request.identity.adapter
@@ -242,8 +242,8 @@ class Rig:
                 tokens.append(result.tokens[-1])
             for span in (span for span in plan.spans if span.row == row):
                 assert start <= span.start < span.stop <= end
-                result.prompt_scores[row] = [
-                    Score(c, [], [], []) for c in context[span.start : span.stop]
+                result.prompt_logprobs[row] = [
+                    TokenLogprobs(c, [], [], []) for c in context[span.start : span.stop]
                 ]
         return result
 

@@ -17,9 +17,9 @@ from admin.locations import ImportRoots
 from admin.weights.checkpoints import find_checkpoint
 from appliance.config.errors import StartError
 from appliance.config.settings import Settings
-from appliance.launch.draft_files import read_draft_model
-from appliance.launch.model_files import read_model
-from appliance.models.checkpoint import find_shards
+from appliance.models.files.draft import read_draft_model
+from appliance.models.files.model_info import read_model
+from appliance.models.loader import find_shards
 from appliance.web.errors import ApiError
 from tests.support.hub import COMMIT, serve_hub
 

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from appliance.config.errors import StartError
-from appliance.config.parallel import Place
+from appliance.config.parallel import ParallelConfig
 from appliance.engine.kernel_choice import choose_kernels
 from tests.support.engine import engine_config
 
@@ -12,7 +12,7 @@ from tests.support.engine import engine_config
     [
         ({}, "the CPU"),
         ({"flags": {"quantization": "fp8"}}, "quantized"),
-        ({"place": Place(tp=2)}, "--tp-size"),
+        ({"parallel": ParallelConfig(tp_size=2)}, "--tp-size"),
     ],
 )
 def test_determinism_is_refused_where_it_would_not_hold(tiny, options, cause):

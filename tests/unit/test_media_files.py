@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from appliance.frontend import limits
-from appliance.frontend.media import decoding
-from appliance.frontend.media.decoding import Budget, MediaError, decode_audio, decode_video
+from appliance.frontend.inputs import limits
+from appliance.frontend.inputs.media import decoding
+from appliance.frontend.inputs.media.decoding import Budget, MediaError, decode_audio, decode_video
 from tests.support.media import clip, picture, saved, sound, tone
 
 FRAMES = [picture(48, 32, seed) for seed in range(10)]

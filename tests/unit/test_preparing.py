@@ -9,11 +9,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from appliance.config.front import TextConfig
-from appliance.frontend import json_budget, limits
-from appliance.frontend.json_budget import JsonBudget
-from appliance.frontend.text.tokenizer import TextEncoder
-from appliance.frontend.turns import FairPool, Preparation
+from appliance.config.frontend import TextConfig
+from appliance.frontend.inputs import json_budget, limits
+from appliance.frontend.inputs.json_budget import JsonBudget
+from appliance.frontend.inputs.tokenizer import TextEncoder
+from appliance.frontend.inputs.turns import FairPool, Preparation
 from appliance.web.errors import ApiError
 
 LARGE = 1 << 20

@@ -4,8 +4,8 @@ import pytest
 
 from appliance.config.errors import StartError
 from appliance.config.sources import read_settings
-from appliance.launch.model_files import read_model
 from appliance.launch.ranks import check_model, local_ranks
+from appliance.models.files.model_info import read_model
 from tests.support.server import ROOT
 
 
@@ -15,7 +15,7 @@ def ranks_of(line, shape="llama-3.1-8b"):
     )
     ranks = local_ranks(settings)
     model, _ = read_model(str(ROOT / "ops/benchmarks/shapes" / shape), settings)
-    check_model(model.spec, ranks[0].place, settings)
+    check_model(model.spec, ranks[0].parallel, settings)
     return [(rank.name, rank.gpu_id) for rank in ranks]
 
 

@@ -6,12 +6,12 @@ from types import ModuleType
 import pytest
 import torch
 
-from appliance.cache.pool import PagePool
+from appliance.kv_cache.pool import PagePool
 from appliance.models.table import WeightTable
 from appliance.protocol.commands import RefusedError
 from appliance.runner.sleep import Releasable
-from appliance.runner.updates import checksum, staging
-from appliance.runner.updates.pickles import Handle, read_pickle
+from appliance.weight_sync import checksum, staging
+from appliance.weight_sync.pickles import Handle, read_pickle
 
 
 class Table(WeightTable):

@@ -5,11 +5,11 @@ from transformers import AutoTokenizer
 
 from appliance.config.errors import StartError
 from appliance.config.settings import Settings
-from appliance.frontend.conversation import Conversation, Prompter
-from appliance.frontend.dialect import Dialect
-from appliance.frontend.text.templates import CHAT_TEMPLATES
-from appliance.frontend.text.tokenizer import TextEncoder
-from appliance.launch.model_files import read_model
+from appliance.frontend.inputs.conversation import Conversation, Prompter
+from appliance.frontend.inputs.dialect import Dialect
+from appliance.frontend.inputs.templates import CHAT_TEMPLATES
+from appliance.frontend.inputs.tokenizer import TextEncoder
+from appliance.models.files.model_info import read_model
 
 TALK = [
     {"role": role, "content": text}

@@ -7,8 +7,8 @@ import pytest
 from transformers import AutoConfig
 
 from appliance.config.settings import Settings
-from appliance.launch.model_files import read_model
-from appliance.launch.spec_comparison import find_difference
+from appliance.models.files.model_info import read_model
+from appliance.models.files.spec_comparison import find_difference
 from tests.support.families import AWKWARD, FAMILIES, FOREIGN, edit_config
 from tests.support.media import KINDS, MediaModel
 from tests.support.weights import assert_serves

@@ -8,10 +8,10 @@ import pytest
 from appliance.config.engine import UpdateConfig
 from appliance.engine.calls import LoopCalls
 from appliance.engine.pause_gate import PauseGate
-from appliance.engine.updates import Updates
 from appliance.protocol.commands import Command, RefusedError
 from appliance.protocol.request import Request, Sampling
 from appliance.protocol.weights import Files, Restore, UpdateWeights
+from appliance.weight_sync.updater import Updates
 from tests.support.engine import start_engine
 from tests.support.server import wait_for
 from tests.support.weights import perturbed
@@ -49,7 +49,7 @@ class Updater:
         return self._send(UpdateWeights(Files("tuned", [str(self._tuned)]), "trained", "wait"))
 
     def follow(self, seen):
-        first = self.engine.ledger.first
+        first = self.engine.registry.first
         return self._send(UpdateWeights(Restore(first, replaces=seen.id), first.label, "wait"))
 
     def run_until(self, condition):
@@ -75,11 +75,11 @@ def test_it_yields_to_an_update_that_waits_for_requests(updater, monkeypatch):
     scheduler.add(Request(0, [5, 6, 7], Sampling(4)))
     trained = updater.train()
     updater.run_until(lambda: holds)
-    followed = updater.follow(seen=updater.engine.ledger.first)
+    followed = updater.follow(seen=updater.engine.registry.first)
     updater.run_until(lambda: updater.lock.was_awaited)
     scheduler.abort_all([0])
     updater.run_until(lambda: trained.done() and followed.done())
-    assert updater.engine.ledger.active == trained.result()
+    assert updater.engine.registry.active == trained.result()
     with pytest.raises(RefusedError, match="a trainer"):
         followed.result()
 
@@ -87,11 +87,11 @@ def test_it_yields_to_an_update_that_waits_for_requests(updater, monkeypatch):
 def test_it_yields_to_an_update_that_was_committed_since_it_looked(updater):
     trained = updater.train()
     updater.run_until(trained.done)
-    late = updater.follow(seen=updater.engine.ledger.first)
+    late = updater.follow(seen=updater.engine.registry.first)
     updater.run_until(late.done)
-    assert updater.engine.ledger.active == trained.result()
+    assert updater.engine.registry.active == trained.result()
     with pytest.raises(RefusedError, match="a trainer"):
         late.result()
     informed = updater.follow(seen=trained.result())
     updater.run_until(informed.done)
-    assert informed.result() == updater.engine.ledger.first
+    assert informed.result() == updater.engine.registry.first

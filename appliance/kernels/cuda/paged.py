@@ -168,8 +168,8 @@ def _attend(
     LOG2_E: tl.constexpr = 1.4426950408889634
     SHARES: tl.constexpr = (GROUP + HEADS - 1) // HEADS
     kv_head, split, splits = tl.program_id(0) // SHARES, tl.program_id(1), tl.num_programs(1)
-    row, lane = tl.program_id(2), tl.arange(0, TOKENS * HEADS)
-    member, back = tl.program_id(0) % SHARES * HEADS + lane % HEADS, lane // HEADS
+    row, attn_dp_rank = tl.program_id(2), tl.arange(0, TOKENS * HEADS)
+    member, back = tl.program_id(0) % SHARES * HEADS + attn_dp_rank % HEADS, attn_dp_rank // HEADS
     real, token, count, first, part = member < GROUP, row, 1, 0, split
     if is_last:  # A launch beside this one would not wait, and so must not start yet.
         start_next()

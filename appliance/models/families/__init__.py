@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from appliance.config.errors import StartError
 from appliance.config.media import MediaSpec
 from appliance.config.model import DecoderSpec
-from appliance.models.families import dense, encoders, foreign, mixtures, multimodal
+from appliance.models.families import dense, encoders, moe, multimodal, transformers_backend
 from appliance.models.families.dense import Config
 
 
@@ -31,15 +31,15 @@ _DECODERS = {
     "Phi3": Family("phi3", dense.phi3),
     "Granite": Family("granite", dense.granite),
     "StableLm": Family("stablelm", dense.stablelm),
-    "Xverse": Family("llama", mixtures.xverse),
-    "XverseMoe": Family("llama", mixtures.xverse),
-    "Mixtral": Family("mixtral", mixtures.mixtral),
-    "Qwen2Moe": Family("qwen2_moe", mixtures.qwen2_moe),
-    "Qwen3Moe": Family("qwen3_moe", mixtures.qwen3_moe),
-    "GraniteMoe": Family("granitemoe", mixtures.granite_moe),
-    "DeepseekV2": Family("deepseek_v2", mixtures.deepseek_v2),
-    "DeepseekV3": Family("deepseek_v3", mixtures.deepseek_v3),
-    "GptOss": Family("gpt_oss", mixtures.gpt_oss),
+    "Xverse": Family("llama", moe.xverse),
+    "XverseMoe": Family("llama", moe.xverse),
+    "Mixtral": Family("mixtral", moe.mixtral),
+    "Qwen2Moe": Family("qwen2_moe", moe.qwen2_moe),
+    "Qwen3Moe": Family("qwen3_moe", moe.qwen3_moe),
+    "GraniteMoe": Family("granitemoe", moe.granite_moe),
+    "DeepseekV2": Family("deepseek_v2", moe.deepseek_v2),
+    "DeepseekV3": Family("deepseek_v3", moe.deepseek_v3),
+    "GptOss": Family("gpt_oss", moe.gpt_oss),
 }
 _ENCODERS = {
     "Bert": Family("bert", encoders.bert),
@@ -89,8 +89,11 @@ def family_of(values: dict[str, Any]) -> Family:
     for name in architectures:
         if name in FAMILIES:
             return FAMILIES[name]
-    if isinstance(model_type, str) and foreign.architecture_of(model_type) in architectures:
-        return Family(model_type, foreign.describe)
+    if (
+        isinstance(model_type, str)
+        and transformers_backend.architecture_of(model_type) in architectures
+    ):
+        return Family(model_type, transformers_backend.describe)
     raise StartError(
         f"the architecture {', '.join(architectures) or '(none named)'} is not supported: choose "
         "a decoder of `transformers`, or one of the families "

@@ -1,0 +1,36 @@
+"""Importing this registers every table."""
+
+from admin.adapters.models import AdapterRow, AdapterVersionRow
+from admin.audit.models import AuditRow
+from admin.batches.models import BatchRow, LineRow
+from admin.db.database import Table
+from admin.files.models import FileRow
+from admin.flushes.models import FlushRow
+from admin.groups.models import GroupRow
+from admin.keys.models import KeyRow, RevisionRow
+from admin.nodes.models import NodeRow
+from admin.profiles.models import ProfileRow
+from admin.responses.models import ContentRow, LinkRow, ResponseRow, StorageRow
+from admin.usage.models import CursorRow, HoldRow, UsageRow
+from admin.weights.models import ChoiceRow, VersionRow
+
+METADATA = Table.metadata
+BACKED_UP = (
+    KeyRow,
+    UsageRow,
+    AuditRow,
+    ProfileRow,
+    FlushRow,
+    AdapterRow,
+    AdapterVersionRow,
+    VersionRow,
+    ResponseRow,
+    LinkRow,
+    ContentRow,
+    StorageRow,
+    FileRow,
+    BatchRow,
+    LineRow,
+)
+# These describe running processes and their files, so a restore leaves them alone.
+NOT_BACKED_UP = (RevisionRow, CursorRow, NodeRow, GroupRow, HoldRow, ChoiceRow)

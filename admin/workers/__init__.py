@@ -1,0 +1,1 @@
+"""Admin's background work."""

@@ -1,0 +1,81 @@
+"""Passes calls to admin, which applies, stores and audits them."""
+
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from pathlib import Path
+from typing import Any
+
+import aiohttp
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response, StreamingResponse
+from starlette.types import Receive, Scope, Send
+from yarl import URL
+
+from appliance.web.errors import ApiError, unavailable
+from appliance.web.exchange import exchange_of
+from appliance.web.gate import proxy_headers
+from appliance.web.routing import caller_of
+
+_TIMEOUT_SECONDS = 3600  # A download or a weight update has its own, shorter deadline.
+_PASSED = ("content-type", "content-length", "content-disposition")
+
+
+class AdminRelay:
+    def __init__(self, socket: Path) -> None:
+        self._socket = socket
+
+    async def call(
+        self, request: Request, path: str, body: object, method: str = "POST"
+    ) -> dict[str, Any]:
+        async with self.open(request, method, path, json=body) as reply:
+            answer: dict[str, Any] = {} if reply.status == 204 else await reply.json()
+        return answer
+
+    @asynccontextmanager
+    async def open(
+        self, request: Request, method: str, path: str, **options: Any
+    ) -> AsyncIterator[aiohttp.ClientResponse]:
+        url = URL(f"http://admin/admin/v1{path}", encoded=True)
+        try:
+            async with (
+                aiohttp.ClientSession(
+                    connector=aiohttp.UnixConnector(str(self._socket)),
+                    headers={
+                        **proxy_headers(caller_of(request)),
+                        **exchange_of(request.scope).onward_headers(),
+                    },
+                    timeout=aiohttp.ClientTimeout(total=_TIMEOUT_SECONDS),
+                ) as http,
+                http.request(method, url, **options) as reply,
+            ):
+                if not reply.ok:
+                    fault = (await reply.json())["error"]
+                    error = ApiError(reply.status, fault["message"], fault["param"], fault["code"])
+                    error.is_audited = True
+                    raise error
+                yield reply
+        except (aiohttp.ClientError, TimeoutError) as error:
+            if isinstance(error.__cause__, ClientDisconnect):
+                raise error.__cause__ from None
+            raise unavailable("the admin process is not answering: try again") from None
+
+
+class Forwarded(Response):
+    """Admin's answer to the same request. Neither body is held whole."""
+
+    def __init__(self, relay: AdminRelay, request: Request, path: str) -> None:
+        super().__init__()
+        self._relay = relay
+        self._request = request
+        self._path = path
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        request = self._request
+        options: dict[str, Any] = {"params": request.query_params.multi_items()}
+        if request.method == "POST":
+            kind = request.headers.get("content-type", "application/json")
+            options |= {"data": request.stream(), "headers": {"content-type": kind}}
+        async with self._relay.open(request, request.method, self._path, **options) as reply:
+            headers = {name: reply.headers[name] for name in _PASSED if name in reply.headers}
+            body = reply.content.iter_chunked(1 << 16)
+            await StreamingResponse(body, reply.status, headers)(scope, receive, send)

@@ -1,0 +1,1 @@
+"""The wire formats: one package for each API."""

@@ -1,0 +1,136 @@
+"""/v1/messages"""
+
+import secrets
+from collections.abc import Iterable
+from contextlib import suppress
+from typing import Any
+
+from fastapi import Request, Response
+from pydantic_core import from_json
+
+from appliance.access.keys import Scope
+from appliance.frontend.api.anthropic.request import MessagesRequest
+from appliance.frontend.api.openai.chat import prepare_chat, prompt_tokens
+from appliance.frontend.api.openai.chat_request import ChatRequest
+from appliance.frontend.api.translation import renamed
+from appliance.frontend.context import Frontend
+from appliance.frontend.generation.state import Choice, Generation
+from appliance.frontend.outputs.blocks import Block, Blocks
+from appliance.frontend.outputs.replies import GenerationResponse, NamedEvents
+from appliance.protocol.output import Finish
+from appliance.web.errors import ApiError
+from appliance.web.routing import caller_of, needs, new_router
+
+PREFIX = "/v1/messages"
+router = new_router(PREFIX)
+_NAMES = {"stop": "stop_sequences", "response_format": "output_config.format"}
+_ERRORS = {
+    404: "not_found_error",
+    413: "request_too_large",
+    500: "api_error",
+    503: "overloaded_error",
+}
+_DELTAS = {
+    "text": ("text_delta", "text"),
+    "thought": ("thinking_delta", "thinking"),
+    "call": ("input_json_delta", "partial_json"),
+}
+_SIGNATURE = "unsigned"  # Clients want one, and send it back. Nothing checks it.
+
+
+def error_body(error: ApiError) -> dict[str, Any]:
+    kind = _ERRORS.get(error.status) or error.body()["error"]["type"]
+    return {"type": "error", "error": {"type": kind, "message": error.message}}
+
+
+@router.post("", openapi_extra=needs(Scope.INFERENCE))
+async def create_message(body: MessagesRequest, request: Request, frontend: Frontend) -> Response:
+    name = f"msg_{secrets.token_hex(12)}"
+    with renamed(_NAMES):
+        chat = await frontend.intake.validate(request, ChatRequest, body.as_chat)
+        call = await prepare_chat(chat, request, frontend, name)
+    model = body.model if "model" in body.model_fields_set else call.jobs[0].model
+    return GenerationResponse(frontend.service, call, _Events(name, model, body.thinks))
+
+
+@router.post("/count_tokens", openapi_extra=needs(Scope.INFERENCE))
+async def count_tokens(
+    body: MessagesRequest, request: Request, frontend: Frontend
+) -> dict[str, int]:
+    frontend.models.choose(caller_of(request), body.model)
+    with renamed(_NAMES):
+        chat = await frontend.intake.validate(request, ChatRequest, body.as_chat)
+        prompt = await prompt_tokens(chat, frontend, request)
+    return {"input_tokens": len(prompt)}
+
+
+class _Events(NamedEvents):
+    def __init__(self, name: str, model: str, shows_thought: bool) -> None:
+        self._head = {"id": name, "type": "message", "role": "assistant", "model": model}
+        self._blocks = Blocks(secrets.token_hex(11), shows_thought)
+        self._has_started = False
+
+    def whole(self, generation: Generation) -> object:
+        (choice,) = generation.choices
+        list(self._blocks.advance(choice))
+        content = [*map(_content, self._blocks.all)]
+        return self._head | {"content": content, **_ending(choice), "usage": _usage(choice)}
+
+    def events(self, generation: Generation, choice: Choice) -> Iterable[object]:
+        if not self._has_started:  # Only now is it known how much was cached.
+            self._has_started = True
+            empty: dict[str, Any] = {"content": [], "stop_reason": None, "stop_sequence": None}
+            yield {
+                "type": "message_start",
+                "message": self._head | empty | {"usage": _usage(choice)},
+            }
+        for what, block, text in self._blocks.advance(choice):
+            place, (kind, key) = {"index": block.index}, _DELTAS[block.kind]
+            if what == "start":
+                yield {"type": "content_block_start", **place, "content_block": _content(block)}
+            elif what == "delta":
+                yield {"type": "content_block_delta", **place, "delta": {"type": kind, key: text}}
+            else:
+                if block.kind == "thought":
+                    signed = {"type": "signature_delta", "signature": _SIGNATURE}
+                    yield {"type": "content_block_delta", **place, "delta": signed}
+                yield {"type": "content_block_stop", **place}
+
+    def closing(self, generation: Generation) -> Iterable[object]:
+        (choice,) = generation.choices
+        yield {"type": "message_delta", "delta": _ending(choice), "usage": _usage(choice)}
+        yield {"type": "message_stop"}
+
+    def failure(self, error: ApiError) -> Iterable[object]:
+        yield error_body(error)
+
+
+def _content(block: Block) -> dict[str, Any]:
+    if block.kind == "text":
+        return {"type": "text", "text": block.text}
+    if block.kind == "thought":
+        return {"type": "thinking", "thinking": block.text, "signature": _SIGNATURE}
+    arguments = {}
+    with suppress(ValueError):  # A call that was cut short keeps the arguments that are whole.
+        arguments = from_json(block.text, allow_partial=True, allow_inf_nan=False)
+    return {"type": "tool_use", "id": f"toolu_{block.id}", "name": block.name, "input": arguments}
+
+
+def _ending(choice: Choice) -> dict[str, Any]:
+    if choice.finish is not Finish.STOP:
+        reason = "max_tokens" if choice.finish is Finish.LENGTH else "pause_turn"
+    elif choice.parser and choice.parser.called_tools:
+        reason = "tool_use"
+    else:
+        reason = "stop_sequence" if isinstance(choice.matched, str) else "end_turn"
+    matched = choice.matched if reason == "stop_sequence" else None
+    return {"stop_reason": reason, "stop_sequence": matched}
+
+
+def _usage(choice: Choice) -> dict[str, int]:
+    return {
+        "input_tokens": len(choice.request.prompt) - choice.cached_tokens,
+        "cache_read_input_tokens": choice.cached_tokens,
+        "cache_creation_input_tokens": 0,
+        "output_tokens": len(choice.tokens),
+    }

@@ -1,0 +1,119 @@
+"""What a gateway asks about the model, the server and its load."""
+
+import hashlib
+import io
+import json
+import time
+import zipfile
+from collections.abc import AsyncGenerator
+from functools import lru_cache
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from smg_grpc_proto import sglang_scheduler_pb2 as pb
+from smg_grpc_proto.generated import common_pb2
+
+from appliance import __version__
+from appliance.frontend.api.grpc.methods import Rpc
+from appliance.frontend.api.sglang import info as native_info
+from appliance.frontend.api.sglang import loads as native_loads
+from appliance.web.errors import conflict
+
+_CHUNK_BYTES = 1 << 20
+_TOKENIZER_FILES = (
+    "tokenizer.json tokenizer_config.json special_tokens_map.json added_tokens.json vocab.json "
+    "vocab.txt merges.txt tokenizer.model tiktoken.model config.json generation_config.json "
+    "preprocessor_config.json chat_template.jinja chat_template.json"
+)
+
+
+async def model_info(asked: Any, rpc: Rpc) -> Any:
+    frontend, model = rpc.frontend, rpc.frontend.config.model
+    known, labels = await native_info.model_info(frontend), model.pooling and model.pooling.labels
+    same = "model_path tokenizer_path is_generation weight_version served_model_name model_type"
+    preferred, defaults = known["preferred_sampling_params"], model.sampling_defaults
+    longest = frontend.service.info.max_request_tokens
+    ids = {name: model.config.get(name) for name in ("pad_token_id", "bos_token_id")}
+    return pb.GetModelInfoResponse(
+        **{name: known[name] for name in same.split()},
+        **{name: value if isinstance(value, int) else -1 for name, value in ids.items()},
+        architectures=model.architectures,
+        preferred_sampling_params=json.dumps(preferred) if preferred else "",
+        default_sampling_params_json=json.dumps(defaults) if defaults else "",
+        max_context_length=longest,
+        max_req_input_len=longest - 1,
+        vocab_size=model.spec.vocab_size,
+        supports_vision=known["has_image_understanding"],
+        eos_token_ids=sorted(model.end_ids),
+        id2label_json=json.dumps(dict(enumerate(labels))) if labels else "",
+        num_labels=len(labels or ()),
+    )
+
+
+async def server_info(asked: Any, rpc: Rpc) -> Any:
+    frontend, engine = rpc.frontend, rpc.frontend.service.engine
+    known = await native_info.server_info(frontend)
+    own = "max_total_num_tokens", "max_req_input_len", "internal_states"
+    return pb.GetServerInfoResponse(
+        server_args={name: value for name, value in known.items() if name not in own},
+        scheduler_info={name: known[name] for name in own},
+        active_requests=engine.load.running + engine.load.waiting,
+        is_paused=engine.state.paused,
+        uptime_seconds=time.time() - frontend.started_at,
+        sglang_version=__version__,
+        server_type="grpc",
+        start_time={"seconds": frontend.started_at},
+        max_total_num_tokens=known["max_total_num_tokens"],
+    )
+
+
+async def loads(asked: Any, rpc: Rpc) -> Any:
+    rank = asked.dp_rank if asked.HasField("dp_rank") else None
+    known = await native_loads.loads(rpc.frontend, rank, ",".join(asked.include) or "all")
+    entries = known["loads"]
+    for entry in entries:
+        del entry["num_total_tokens"]
+        entry["num_total_reqs"] = entry["num_running_reqs"] + entry["num_waiting_reqs"]
+
+    def column(name: str) -> list[float]:
+        return [entry[name] for entry in entries]
+
+    aggregate = {
+        "total_running_reqs": sum(column("num_running_reqs")),
+        "total_waiting_reqs": sum(column("num_waiting_reqs")),
+        "total_reqs": sum(column("num_total_reqs")),
+        "avg_token_usage": fmean(column("token_usage")),
+        "avg_throughput": fmean(column("gen_throughput")),
+        "avg_utilization": fmean(column("utilization")),
+    }
+    count = len(rpc.frontend.service.engine.replicas)
+    return pb.GetLoadsResponse(**known, dp_rank_count=count, aggregate=aggregate)
+
+
+async def tokenizer(asked: Any, rpc: Rpc) -> AsyncGenerator[Any]:
+    if not (text := rpc.frontend.config.text):
+        raise conflict("there is no tokenizer (--skip-tokenizer-init)")
+    archive, digest = await rpc.frontend.preparation.run(
+        rpc.request, 0, lambda: _archive(text.folder, text.chat_template), is_slow=True
+    )
+    for start in range(0, len(archive), _CHUNK_BYTES):
+        is_last = start + _CHUNK_BYTES >= len(archive)
+        data = archive[start : start + _CHUNK_BYTES]
+        yield common_pb2.GetTokenizerChunk(data=data, sha256=digest if is_last else "")
+
+
+@lru_cache(maxsize=1)
+def _archive(folder: str, template: str | None) -> tuple[bytes, str]:
+    """A zip with no times in it, so that equal tokenizers have equal digests."""
+    paths = [Path(folder, name) for name in _TOKENIZER_FILES.split()]
+    files = {path.name: path.read_bytes() for path in paths if path.is_file()}
+    if template:  # The one that is served, in both places where a reader may look.
+        config = json.loads(files.get("tokenizer_config.json", b"{}"))
+        files["tokenizer_config.json"] = json.dumps(config | {"chat_template": template}).encode()
+        files["chat_template.jinja"] = template.encode()
+        files.pop("chat_template.json", None)
+    with zipfile.ZipFile(buffer := io.BytesIO(), "w") as archive:
+        for name, data in files.items():
+            archive.writestr(zipfile.ZipInfo(name), data, zipfile.ZIP_DEFLATED)
+    return buffer.getvalue(), hashlib.sha256(buffer.getvalue()).hexdigest()

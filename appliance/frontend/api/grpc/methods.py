@@ -1,0 +1,159 @@
+"""What stands before every method: the key check, then the parse. It is HTTP's own."""
+
+import asyncio
+import inspect
+import logging
+from collections.abc import AsyncGenerator, Callable, Iterable, Iterator, Mapping
+from contextlib import aclosing, contextmanager
+from dataclasses import dataclass
+from types import MappingProxyType
+from typing import Any, NamedTuple
+from urllib.parse import unquote
+
+import grpc
+from fastapi import Request
+from google.protobuf.message import DecodeError
+from google.protobuf.message_factory import GetMessageClass
+
+from appliance.access.journal import Audit
+from appliance.frontend.context import FrontendContext
+from appliance.telemetry.traces import Tracing
+from appliance.web.app import GuardedApp, refuse
+from appliance.web.errors import ApiError
+from appliance.web.exchange import Exchange
+from appliance.web.routing import admit
+
+log = logging.getLogger(__name__)
+_CODES = MappingProxyType(
+    {
+        400: "INVALID_ARGUMENT",
+        401: "UNAUTHENTICATED",
+        403: "PERMISSION_DENIED",
+        404: "NOT_FOUND",
+        409: "FAILED_PRECONDITION",
+        410: "DATA_LOSS",
+        413: "RESOURCE_EXHAUSTED",
+        416: "OUT_OF_RANGE",
+        429: "RESOURCE_EXHAUSTED",
+        501: "UNIMPLEMENTED",
+        502: "UNAVAILABLE",
+        503: "UNAVAILABLE",
+        504: "DEADLINE_EXCEEDED",
+    }
+)
+_MESSAGE_LENGTH = 600  # It travels escaped in a header, of which clients take 8 KiB.
+
+
+@dataclass(frozen=True, slots=True)
+class Rpc:
+    """One admitted call. `request` has no body: it carries the caller to what HTTP's routes use."""
+
+    frontend: FrontendContext
+    request: Request
+    size: int
+    headers: dict[str, str]  # For the reply's trailers.
+
+    @property
+    def entry(self) -> Audit:
+        entry: Audit = self.request.app.state.gate.entry(self.request)
+        return entry
+
+
+class Method(NamedTuple):
+    handle: Callable[[Any, Rpc], Any]  # A coroutine, or for a stream an asynchronous generator.
+    declared: Mapping[str, Any]  # From `needs` or `public`.
+
+
+class Guard:
+    def __init__(self, frontend: FrontendContext, app: GuardedApp, tracing: Tracing) -> None:
+        self._frontend = frontend
+        self._app = app
+        self._tracing = tracing
+
+    def handlers(self, descriptors: Iterable[Any], methods: Mapping[str, Method]) -> dict[str, Any]:
+        return {one.name: self._handler(one, _declared(one.name, methods)) for one in descriptors}
+
+    def _handler(self, descriptor: Any, method: Method) -> Any:
+        path = f"/{descriptor.containing_service.full_name}/{descriptor.name}"
+        kind = descriptor.input_type
+        parse = GetMessageClass(kind).FromString
+
+        def read(raw: bytes) -> Any:
+            try:
+                return parse(raw)
+            except DecodeError:
+                raise ApiError(400, f"the message is no {kind.name}") from None
+
+        async def answer(raw: bytes, context: Any) -> bytes:
+            with self._call(context) as request:
+                rpc = self._admitted(request, path, method, len(raw))
+                return bytes((await method.handle(read(raw), rpc)).SerializeToString())
+            return b""
+
+        async def stream(raw: bytes, context: Any) -> None:
+            with self._call(context) as request:
+                rpc = self._admitted(request, path, method, len(raw))
+                replies: AsyncGenerator[Any] = method.handle(read(raw), rpc)
+                async with aclosing(replies):  # So that a cancelled call's work ends at once.
+                    async for reply in replies:
+                        await context.write(reply.SerializeToString())
+
+        if inspect.isasyncgenfunction(method.handle):
+            return grpc.unary_stream_rpc_method_handler(stream)
+        return grpc.unary_unary_rpc_method_handler(answer)
+
+    def _admitted(self, request: Request, path: str, method: Method, size: int) -> Rpc:
+        admit(request, path, method.declared)
+        return Rpc(self._frontend, request, size, request.state.trailers)
+
+    @contextmanager
+    def _call(self, context: Any) -> Iterator[Request]:
+        """A fault ends here, as the call's status."""
+        metadata = context.invocation_metadata()
+        scope: dict[str, Any] = {
+            "type": "http",
+            "method": "POST",
+            "app": self._app,
+            "headers": [(k.encode(), v.encode()) for k, v in metadata if isinstance(v, str)],
+            "client": _client(context.peer()),
+        }
+        exchange = Exchange(scope, self._app.state.metrics, self._tracing)
+        scope["appliance.exchange"] = exchange
+        request = Request(scope, _receive_nothing)
+        trailers: dict[str, str] = {}
+        request.state.trailers = trailers
+        try:
+            yield request
+            exchange.status = 200
+        except Exception as cause:
+            if context.done() or isinstance(cause, grpc.aio.InternalError):  # The caller has left.
+                return
+            error = refuse(request, cause)
+            if error.status == 500 and error is not cause:
+                log.exception("A gRPC call failed")
+            exchange.status = error.status
+            trailers |= error.headers or {}
+            context.set_code(grpc.StatusCode[_CODES.get(error.status, "INTERNAL")])
+            context.set_details(error.message[:_MESSAGE_LENGTH])
+        finally:
+            trailers |= exchange.added_headers()
+            context.set_trailing_metadata([(k.lower(), v) for k, v in trailers.items()])
+            exchange.close()
+
+
+async def _receive_nothing() -> Any:
+    """The ASGI channel of a call. A caller's leaving cancels its task, and so is no message."""
+    await asyncio.Event().wait()
+
+
+def _declared(name: str, methods: Mapping[str, Method]) -> Method:
+    if name not in methods or "x-scopes" not in methods[name].declared:
+        raise TypeError(f"the method {name} declares no scope: give it needs(...) or public()")
+    return methods[name]
+
+
+def _client(peer: str) -> tuple[str, int] | None:
+    """From `ipv4:10.0.0.1:5` or `ipv6:%5B::1%5D:5`."""
+    family, _, address = unquote(peer).partition(":")
+    host, _, port = address.rpartition(":")
+    return (host.strip("[]"), int(port)) if family in ("ipv4", "ipv6") else None

@@ -1,0 +1,102 @@
+"""The body of /v1/chat/completions, and the prompt that it stands for."""
+
+from typing import Any, Literal
+
+from pydantic import AliasChoices, Field
+
+from appliance.frontend.api.openai.messages import Messages
+from appliance.frontend.api.openai.tools import ToolRequest
+from appliance.frontend.inputs.asks import Named
+from appliance.frontend.inputs.body import Body
+from appliance.frontend.inputs.conversation import Conversation
+from appliance.frontend.inputs.fields import IdPrompts, ThinkingBudget, TopCount
+from appliance.frontend.inputs.jobs import JobBuilder
+from appliance.frontend.inputs.known_fields import CHAT_FIELDS
+from appliance.frontend.inputs.media.sources import Attachment
+from appliance.web.errors import invalid
+
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "ultra", "max"]
+
+
+class Reasoning(Body):
+    effort: Effort | None = Field(None, validation_alias=AliasChoices("effort", "reasoning_effort"))
+    enabled: bool | None = Field(None, validation_alias=AliasChoices("enabled", "enable"))
+    max_tokens: ThinkingBudget | None = None
+    exclude: bool = False
+
+
+class ChatRequest(ToolRequest):
+    unsupported = CHAT_FIELDS
+
+    messages: Messages = []
+    input_ids: IdPrompts = None  # In place of the messages.
+    logprobs: bool = False
+    top_logprobs: TopCount = 0
+    chat_template_kwargs: dict[str, Any] = {}
+    continue_final_message: bool = False
+    add_generation_prompt: bool = True
+    truncation: Literal["auto", "disabled"] = "disabled"  # `auto` is as --allow-auto-truncate.
+    reasoning: Reasoning = Reasoning()
+    include_reasoning: bool = True
+    reasoning_effort: Effort | None = None
+    separate_reasoning: bool = True
+    stream_reasoning: bool = True
+
+    @property
+    def budget(self) -> int | None:
+        """Some templates open a thought whatever they are told."""
+        is_off = self._thinking_variables().get("thinking") is False
+        given = 0 if is_off else self.reasoning.max_tokens
+        return super().budget if given is None else given
+
+    @property
+    def shows_reasoning(self) -> bool:
+        return self.include_reasoning and not self.reasoning.exclude
+
+    @property
+    def begun(self) -> str | None:
+        return self.messages[-1].text() if self.continue_final_message and self.messages else None
+
+    @property
+    def attachments(self) -> list[Attachment]:
+        return [
+            part._replace(field=f"messages.{index}.content")
+            for index, message in enumerate(self.messages)
+            for part in message.content
+            if isinstance(part, Attachment)
+        ]
+
+    def to_prompt(self, builder: JobBuilder, must_fit: bool = True) -> Named:
+        if self.input_ids is not None:
+            if not isinstance(self.input_ids, list):
+                raise invalid("input_ids", "give a list of token ids")
+            builder.check_ids("input_ids", self.input_ids)
+            return Named("input_ids", self.input_ids)
+        if not self.messages:
+            raise invalid("messages", "Field required")
+        if self.continue_final_message and self.messages[-1].role != "assistant":
+            raise invalid("continue_final_message", "the last message must be the assistant's")
+        for index, message in enumerate(self.messages):
+            if message.tool_calls and message.role != "assistant":
+                raise invalid(f"messages.{index}.tool_calls", "only the assistant calls tools")
+        if must_fit:
+            builder.check_length("messages", sum(len(message.text()) for message in self.messages))
+        stand_in = builder.encoder("messages").stand_in
+        conversation = Conversation(
+            [message.for_template(stand_in) for message in self.messages],
+            self.shown_tools(),
+            self._thinking_variables() | self.chat_template_kwargs,
+            self.continue_final_message,
+            self.add_generation_prompt,
+        )
+        return Named("messages", builder.prompter("messages").prompt(conversation))
+
+    def _thinking_variables(self) -> dict[str, Any]:
+        effort, is_on = self.reasoning.effort or self.reasoning_effort, self.reasoning.enabled
+        variables: dict[str, Any] = {"reasoning_effort": effort} if effort else {}
+        if is_on is None and effort:
+            is_on = effort != "none"
+        switches = "enable_thinking", "thinking"  # Families differ in the name.
+        if is_on is None or self.chat_template_kwargs.keys() & switches:
+            return variables
+        return variables | dict.fromkeys(switches, is_on)

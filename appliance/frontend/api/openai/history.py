@@ -1,0 +1,127 @@
+"""Drops a conversation's oldest turns until its prompt fits."""
+
+from bisect import bisect_left
+from collections.abc import Callable, Sequence
+from functools import lru_cache
+from itertools import accumulate, islice
+from typing import NamedTuple
+
+from appliance.frontend.api.openai.chat_request import ChatRequest
+from appliance.frontend.api.openai.messages import Message
+from appliance.frontend.inputs.asks import Named
+from appliance.frontend.inputs.jobs import JobBuilder
+from appliance.frontend.inputs.media.preparers import Prepared
+from appliance.frontend.inputs.media.sources import Attachment
+from appliance.frontend.inputs.tokenizer import TOO_LONG
+from appliance.web.errors import ApiError
+
+_INSTRUCTING_ROLES = "system", "developer"
+_USUAL_REPLY_TOKENS = 1024
+_GUESSES = 4  # By interpolation, which is usually right. Then bisection bounds the cost.
+_MESSAGE_CHARACTERS = 16  # About what a template adds to each.
+
+
+class RecentPrompt(NamedTuple):
+    """The prompt of a conversation's instructions and newest turns."""
+
+    prompt: Named
+    media: list[Prepared]
+    dropped: int  # Messages.
+
+
+def recent_prompt(
+    body: ChatRequest, media: list[Prepared], budget: int, builder: JobBuilder
+) -> RecentPrompt:
+    """As many turns as fit `budget` tokens. The last is kept even if it does not."""
+    items = iter(media)
+    media_by_message = [
+        [*islice(items, sum(isinstance(part, Attachment) for part in message.content))]
+        for message in body.messages
+    ]
+
+    @lru_cache(maxsize=2)  # The one that is chosen is usually among the last to be counted.
+    def render(start: int) -> RecentPrompt:
+        kept = _kept_from(body.messages, start)
+        shorter = body.model_copy(update={"messages": [body.messages[i] for i in kept]})
+        kept_media = [item for i in kept for item in media_by_message[i]]
+        return RecentPrompt(shorter.to_prompt(builder), kept_media, len(body.messages) - len(kept))
+
+    def count_tokens(start: int) -> int | None:
+        try:
+            recent = render(start)
+        except ApiError as error:
+            if error.code != TOO_LONG:
+                raise
+            return None
+        return len(builder.fill(recent.prompt, recent.media).tokens)
+
+    return render(earliest_start(body.messages, count_tokens, budget))
+
+
+def reply_room(max_tokens: int | None, max_length: int, may_shorten: bool) -> int:
+    """The tokens that truncation keeps free for the reply."""
+    if max_tokens is None:
+        return min(_USUAL_REPLY_TOKENS, max_length // 4)
+    return min(max_tokens, max_length // 2) if may_shorten else max_tokens
+
+
+def _kept_from(messages: Sequence[Message], start: int) -> list[int]:
+    """The indices of the messages that remain if the history begins at `start`."""
+    instructions = [i for i in range(start) if messages[i].role in _INSTRUCTING_ROLES]
+    return [*instructions, *range(start, len(messages))]
+
+
+def earliest_start(
+    messages: Sequence[Message], count_tokens: Callable[[int], int | None], budget: int
+) -> int:
+    """The first start of a turn from which the prompt fits the budget, or else the last one.
+
+    `count_tokens` measures the prompt from a start, and gives None if it is too long to count.
+    """
+    long_tokens = count_tokens(0)
+    if long_tokens is not None and long_tokens <= budget:
+        return 0
+    starts = _turn_starts(messages)
+    too_long, fitting = 0, len(starts) - 1  # Indices of `starts`.
+    fitting_tokens = count_tokens(starts[fitting]) if fitting else None
+    if fitting_tokens is None or fitting_tokens > budget:
+        return starts[fitting]
+    offsets = [0, *accumulate(map(_characters, messages))]
+    dropped = [offsets[start] for start in starts]  # Characters.
+    guesses = _GUESSES
+    while fitting - too_long > 1:
+        middle = (too_long + fitting) // 2
+        if guesses and long_tokens is not None:
+            guesses -= 1
+            share = (long_tokens - budget) / (long_tokens - fitting_tokens)
+            target = dropped[too_long] + share * (dropped[fitting] - dropped[too_long])
+            middle = bisect_left(dropped, target, too_long + 1, fitting - 1)
+        tokens = count_tokens(starts[middle])
+        if tokens is not None and tokens <= budget:
+            fitting, fitting_tokens = middle, tokens
+        else:
+            too_long, long_tokens = middle, tokens
+    return starts[fitting]
+
+
+def _turn_starts(messages: Sequence[Message]) -> list[int]:
+    """0, and the index of each later user message that parts no tool call from its results."""
+    starts = [0]
+    callers: dict[str | None, int] = {}  # Message indices, by call id. None has the latest.
+    has_history = False
+    for index, message in enumerate(messages):
+        if message.role == "user" and has_history and not message.shares_turn:
+            starts.append(index)
+        for call in message.tool_calls:
+            callers[call.id] = callers[None] = index
+        if message.role in ("tool", "function") and callers:
+            caller = callers.get(message.tool_call_id, callers[None])
+            while starts[-1] > caller:
+                starts.pop()
+        has_history = has_history or message.role not in _INSTRUCTING_ROLES
+    return starts
+
+
+def _characters(message: Message) -> int:
+    calls = sum(len(str(call.function.arguments)) for call in message.tool_calls)
+    return _MESSAGE_CHARACTERS + len(message.text()) + calls

@@ -1,0 +1,97 @@
+"""The messages of a chat request."""
+
+from collections.abc import Callable
+from itertools import groupby
+from typing import Annotated, Any, Literal, cast
+
+from pydantic import BeforeValidator, Field, ValidationInfo
+from pydantic.json_schema import SkipJsonSchema
+
+from appliance.config.media import Modality
+from appliance.frontend.inputs import limits
+from appliance.frontend.inputs.body import Body, embedded_json, lacking
+from appliance.frontend.inputs.fields import Label
+from appliance.frontend.inputs.media.sources import Attachment, refuse_media_options
+
+
+def _parts(content: object) -> list[str | Attachment]:
+    if not isinstance(content, str | list):
+        raise ValueError("give a string, or a list of parts")
+    return [content] if isinstance(content, str) else [*map(_part, content)]
+
+
+def _part(part: object) -> str | Attachment:
+    match part:
+        case {"type": "text", "text": str(text)}:
+            return text
+        case {"type": "input_audio", "input_audio": {"data": str(source)}}:
+            return Attachment("audio", source)
+        case {"type": "image_url" | "video_url" | "audio_url" as kind, **rest}:
+            given = rest.get(kind)
+            refuse_media_options(kind, given)
+            if isinstance(url := given.get("url") if isinstance(given, dict) else given, str):
+                return Attachment(cast(Modality, kind.removesuffix("_url")), url)
+    raise ValueError(
+        'a part is {"type": "text", "text": "..."}, {"type": "image_url", "image_url": '
+        '{"url": "..."}}, the same with video_url or audio_url, or an input_audio'
+    )
+
+
+def _decoded(arguments: object, info: ValidationInfo) -> object:
+    try:
+        return embedded_json(arguments or "{}", info) if isinstance(arguments, str) else arguments
+    except ValueError as error:
+        raise ValueError(f"it must hold a JSON object ({error})") from None
+
+
+def _as_messages(given: object) -> object:
+    return [{"role": "user", "content": given}] if given and isinstance(given, str) else given
+
+
+class FunctionCall(Body):
+    name: Label
+    arguments: Annotated[dict[str, Any], BeforeValidator(_decoded, json_schema_input_type=str)] = {}
+
+
+class ToolCall(Body):
+    id: Label = ""
+    type: Literal["function"] = "function"
+    function: FunctionCall
+
+
+class Message(Body):
+    unsupported = lacking("function_call audio tools")
+    synonyms = (("reasoning_content", "reasoning"),)
+
+    role: Annotated[
+        Literal["system", "developer", "user", "assistant", "tool", "function"],
+        BeforeValidator(lambda role: role.lower() if isinstance(role, str) else role),
+    ]
+    content: Annotated[
+        list[Any], BeforeValidator(_parts, json_schema_input_type=str | list[dict[str, Any]])
+    ] = []  # Of strings and attachments.
+    name: Label | None = None
+    tool_calls: Annotated[list[ToolCall], Field(max_length=limits.MAX_TOOLS, fail_fast=True)] = []
+    tool_call_id: Label | None = None
+    reasoning_content: str | None = None
+    # Another API sent it in one turn with the tool results before it.
+    shares_turn: SkipJsonSchema[bool] = Field(False, exclude=True)
+
+    def text(self, stand_in: Callable[[Modality], str] = lambda modality: "") -> str:
+        return "".join(
+            "\n".join(parts) if is_text else "".join(stand_in(part.modality) for part in parts)
+            for is_text, parts in groupby(self.content, lambda part: isinstance(part, str))
+        )
+
+    def for_template(self, stand_in: Callable[[Modality], str]) -> dict[str, Any]:
+        """Templates test for a key's presence."""
+        left_out = {"content"} if self.tool_calls else {"content", "tool_calls"}
+        fields = self.model_dump(exclude_none=True, exclude=left_out)
+        return {"role": self.role, "content": self.text(stand_in)} | fields
+
+
+Messages = Annotated[
+    list[Message],
+    Field(min_length=1, max_length=limits.MAX_MESSAGES, fail_fast=True),
+    BeforeValidator(_as_messages, json_schema_input_type=str | list[Message]),
+]

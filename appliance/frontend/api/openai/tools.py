@@ -1,0 +1,85 @@
+"""The tools of a chat request, and its choice among them."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field
+
+from appliance.frontend.api.openai.common import OpenAIRequest
+from appliance.frontend.inputs import limits
+from appliance.frontend.inputs.body import Body
+from appliance.frontend.inputs.constraints.schemas import SchemaError, checked
+from appliance.frontend.outputs.parsers.tools import Tool, Toolset
+from appliance.web.errors import invalid
+
+_Name = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.-]{1,256}$")]
+
+
+class Function(Body):
+    name: _Name
+    description: str = ""
+    parameters: dict[str, Any] = {"type": "object", "properties": {}}
+    strict: bool = False
+
+
+class FunctionTool(Body):
+    type: Literal["function"] = "function"
+    function: Function
+
+
+Tools = Annotated[list[FunctionTool], Field(max_length=limits.MAX_TOOLS, fail_fast=True)]
+
+
+class ToolChoice(Body):
+    mode: Literal["none", "auto", "required"] = "auto"
+    tools: Tools | None = None  # Only these may be called.
+    is_single: bool = False
+
+
+def _as_choice(given: object) -> object:
+    if not isinstance(given, dict):
+        return {"mode": given}
+    if given.get("type") == "allowed_tools":
+        return given.get("allowed_tools")
+    return {"mode": "required", "tools": [given], "is_single": True}
+
+
+class ToolRequest(OpenAIRequest):
+    tools: Tools = []
+    tool_choice: Annotated[
+        ToolChoice, BeforeValidator(_as_choice, json_schema_input_type=str | dict[str, Any])
+    ] = ToolChoice()
+    parallel_tool_calls: bool = True
+
+    def toolset(self) -> Toolset | None:
+        """None if no tool may be called."""
+        tools, choice = by_name(self.tools), self.tool_choice
+        if choice.tools is not None:
+            names = [tool.function.name for tool in choice.tools]
+            if unknown := [name for name in names if name not in tools]:
+                raise invalid("tool_choice", f"{unknown[0]!r} is not among the tools")
+            tools = {name: tools[name] for name in names}
+        if choice.mode == "required" and not tools:
+            raise invalid("tool_choice", "it requires a call, but there are no tools")
+        if choice.mode == "none" or not tools:
+            return None
+        return Toolset(
+            tools, choice.mode == "required", self.parallel_tool_calls and not choice.is_single
+        )
+
+    def shown_tools(self) -> list[dict[str, Any]]:
+        """All of them, whichever is chosen, so that the prompt's start stays in the cache."""
+        shown = [] if self.tool_choice.mode == "none" else self.tools
+        return [t.model_dump(exclude_none=True, exclude={"function": {"strict"}}) for t in shown]
+
+
+def by_name(listed: list[FunctionTool]) -> dict[str, Tool]:
+    tools: dict[str, Tool] = {}
+    for index, function in enumerate(tool.function for tool in listed):
+        if function.name in tools:
+            raise invalid("tools", f"two are named {function.name!r}")
+        try:
+            parameters = checked(function.parameters)
+        except SchemaError as error:
+            raise invalid(f"tools.{index}.function.parameters", str(error)) from None
+        tools[function.name] = Tool(function.name, parameters, function.strict)
+    return tools

@@ -1,0 +1,268 @@
+"""/v1/embeddings, /encode, /classify, /v1/classify and /v1/rerank"""
+
+import base64
+import dataclasses
+import time
+from collections.abc import Callable
+from typing import Annotated, Any, Literal
+
+import numpy as np
+from fastapi import Request, Response
+from msgspec import Raw, json
+from msgspec.structs import replace
+from numpy.typing import NDArray
+from pydantic import BeforeValidator, Field
+
+from appliance.access.keys import Scope
+from appliance.frontend.api.pooling.jobs import Purpose, vectors
+from appliance.frontend.api.sglang.request import is_batch, sample_ids, source
+from appliance.frontend.context import Frontend
+from appliance.frontend.generation.state import Call, Generation
+from appliance.frontend.inputs import limits
+from appliance.frontend.inputs.asks import Job, Named, truncation_headers
+from appliance.frontend.inputs.body import Body
+from appliance.frontend.inputs.fields import (
+    AnyPrompts,
+    IdPrompts,
+    Label,
+    PerPrompt,
+    Priority,
+    TextPrompts,
+)
+from appliance.frontend.inputs.known_fields import POOLING_FIELDS
+from appliance.frontend.inputs.replica_routing import Rank
+from appliance.frontend.outputs.replies import GenerationResponse, WholeReply
+from appliance.web.errors import invalid
+from appliance.web.exchange import exchange_of
+from appliance.web.routing import caller_of, needs, new_router
+
+router = new_router()
+_INFERENCE = needs(Scope.INFERENCE)
+_Table = NDArray[np.float32]
+
+
+class PoolingRequest(Body):
+    unsupported = POOLING_FIELDS
+
+    model: Label = "default"
+    lora_path: Label | None = None
+    rid: PerPrompt[Label] | None = None
+    dimensions: Annotated[int, Field(ge=1)] | None = None
+    normalize: bool | None = None  # None: as the model's files say.
+    truncate: bool = False
+    truncate_prompt_tokens: Literal[-1] | None = None  # To the context, as `truncate` does.
+    priority: Priority = 0
+    extra_key: Label = ""
+    cache_salt: Label = ""
+    data_parallel_rank: Rank = None
+    routed_dp_rank: Rank = None
+
+
+class EmbeddingsRequest(PoolingRequest):
+    synonyms = (("normalize", "use_activation"),)
+
+    input: AnyPrompts
+    encoding_format: Literal["float", "base64"] = "float"
+
+
+class ClassifyRequest(PoolingRequest):
+    input: AnyPrompts
+
+
+class EncodeRequest(PoolingRequest):
+    synonyms = EmbeddingsRequest.synonyms
+
+    text: TextPrompts = None
+    input_ids: IdPrompts = None
+
+
+_Document = Annotated[str, BeforeValidator(lambda d: d.get("text") if isinstance(d, dict) else d)]
+
+
+class RerankRequest(PoolingRequest):
+    synonyms = (("top_n", "top_k"),)
+
+    query: Annotated[str, Field(min_length=1)]
+    documents: Annotated[list[_Document], Field(max_length=limits.MAX_PROMPTS, fail_fast=True)]
+    top_n: Annotated[int, Field(ge=1)] | None = None
+    return_documents: bool = True
+
+
+@router.post("/v1/embeddings", openapi_extra=_INFERENCE)
+async def embeddings(body: EmbeddingsRequest, request: Request, frontend: Frontend) -> Response:
+    def encoded(vector: _Table) -> object:
+        if body.encoding_format == "float":
+            return _as_json(vector)
+        return base64.b64encode(vector.astype("<f4").tobytes()).decode()
+
+    def render(generation: Generation, table: _Table) -> object:
+        data = [
+            {"object": "embedding", "index": index, "embedding": encoded(vector)}
+            for index, vector in enumerate(table)
+        ]
+        return _listing(body, generation, data)
+
+    return await _respond("embed", body, Named("input", body.input), render, request, frontend)
+
+
+@router.post("/encode", openapi_extra=_INFERENCE)
+@router.put("/encode", openapi_extra=_INFERENCE)
+async def encode(body: EncodeRequest, request: Request, frontend: Frontend) -> Response:
+    """As in SGLang, a model with a score head gives its scores here too."""
+    pooling = frontend.config.model.pooling
+    return await _native(
+        "classify" if pooling and pooling.labels else "embed", body, request, frontend
+    )
+
+
+@router.post("/classify", openapi_extra=_INFERENCE)
+@router.put("/classify", openapi_extra=_INFERENCE)
+async def classify(body: EncodeRequest, request: Request, frontend: Frontend) -> Response:
+    return await _native("classify", body, request, frontend)
+
+
+@router.post("/v1/classify", openapi_extra=_INFERENCE)
+async def classify_with_labels(
+    body: ClassifyRequest, request: Request, frontend: Frontend
+) -> Response:
+    labels = frontend.pooling.require("classify").labels
+
+    def render(generation: Generation, table: _Table) -> object:
+        chances = _softmax(table) if len(labels) > 1 else _sigmoid(table)
+        data = [
+            {
+                "index": i,
+                "label": labels[row.argmax()],
+                "probs": row.tolist(),
+                "num_classes": len(row),
+            }
+            for i, row in enumerate(chances)
+        ]
+        head = {"id": f"classify-{generation.call.name}", "created": int(time.time())}
+        return head | _listing(body, generation, data)
+
+    return await _respond("classify", body, Named("input", body.input), render, request, frontend)
+
+
+@router.post("/v1/rerank", openapi_extra=_INFERENCE)
+@router.put("/v1/rerank", openapi_extra=_INFERENCE)
+async def rerank(body: RerankRequest, request: Request, frontend: Frontend) -> Response:
+    pooling = frontend.pooling.require("rerank")
+    if len(body.query) * len(body.documents) > limits.MAX_REPEATED_TEXT:
+        raise invalid("documents", "the query would be repeated too often: send fewer at once")
+
+    def render(generation: Generation, table: _Table) -> object:
+        scores, metas = (_sigmoid(table) if pooling.is_sigmoid else table)[:, 0], _metas(generation)
+        return [
+            {"score": float(scores[index]), "index": index, "meta_info": metas[index]}
+            | ({"document": body.documents[index]} if body.return_documents else {})
+            for index in np.argsort(-scores, kind="stable")[: body.top_n].tolist()
+        ]
+
+    given = Named("documents", body.documents)
+    return await _respond("rerank", body, given, render, request, frontend, body.query)
+
+
+async def _native(
+    purpose: Purpose, body: EncodeRequest, request: Request, frontend: Frontend
+) -> Response:
+    given = Named(*source(text=body.text, input_ids=body.input_ids))
+
+    def render(generation: Generation, table: _Table) -> object:
+        pairs = zip(map(_as_json, table), _metas(generation), strict=True)
+        replies = [{"embedding": vector, "meta_info": meta} for vector, meta in pairs]
+        return replies if is_batch(*given) else replies[0]
+
+    return await _respond(purpose, body, given, render, request, frontend)
+
+
+async def _respond(
+    purpose: Purpose,
+    body: PoolingRequest,
+    given: Named,
+    render: Callable[[Generation, _Table], object],
+    request: Request,
+    frontend: Frontend,
+    query: str | None = None,
+) -> Response:
+    size = len(await request.body())
+    call = await prepare_pooling(purpose, body, given, size, request, frontend, query)
+    pooling = frontend.pooling.require(purpose)
+    reply = WholeReply(
+        lambda done: render(done, vectors(done, pooling, body.dimensions, body.normalize))
+    )
+    return GenerationResponse(frontend.service, call, reply)
+
+
+async def prepare_pooling(
+    purpose: Purpose,
+    body: PoolingRequest,
+    given: Named,
+    body_bytes: int,
+    request: Request,
+    frontend: Frontend,
+    query: str | None = None,
+) -> Call:
+    caller, exchange = caller_of(request), exchange_of(request.scope)
+    model = frontend.models.choose(caller, body.model, body.lora_path)
+    pooling, size = frontend.pooling.require(purpose), frontend.config.model.spec.hidden_size
+    if body.dimensions and (pooling.labels or body.dimensions > size):
+        raise invalid(
+            "dimensions", "scores cannot be cut" if pooling.labels else f"there are {size}"
+        )
+    if body.normalize is not None and pooling.labels:
+        raise invalid("normalize", "it is for embeddings, and this model gives scores")
+    truncate = body.truncate or body.truncate_prompt_tokens is not None
+    max_length = frontend.service.info.max_request_tokens
+    jobs = await frontend.preparation.run(
+        request,
+        body_bytes,
+        lambda: frontend.pooling.build(model, given, max_length, truncate, query),
+        is_slow=truncate or query is not None,
+    )
+    jobs = [_as_asked(job, body) for job in jobs]
+    exchange.reply_headers |= truncation_headers(jobs)
+    name, ids = sample_ids(body.rid, exchange.id, len(jobs), 1)
+    return Call(caller, exchange, frontend.placer.pin(jobs, body), None, name, ids)
+
+
+def _as_asked(job: Job, body: PoolingRequest) -> Job:
+    """The job with the request's priority and cache salt."""
+    salt = body.extra_key, body.cache_salt
+    if not (body.priority or any(salt)):
+        return job
+    identity = replace(job.request.identity, salt=salt if any(salt) else ())
+    request = replace(job.request, identity=identity, priority=body.priority)
+    return dataclasses.replace(job, request=request)
+
+
+def _listing(body: PoolingRequest, generation: Generation, data: list[Any]) -> dict[str, Any]:
+    model = body.model if "model" in body.model_fields_set else generation.choices[0].model
+    usage = dict.fromkeys(["prompt_tokens", "total_tokens"], generation.prompt_tokens)
+    return {"object": "list", "data": data, "model": model, "usage": usage}
+
+
+def _metas(generation: Generation) -> list[dict[str, Any]]:
+    return [
+        {
+            "id": names[-1],
+            "prompt_tokens": len(choice.request.prompt),
+            "cached_tokens": choice.cached_tokens,
+            **choice.weight_fields(),
+        }
+        for choice, names in zip(generation.choices, generation.call.choice_names, strict=True)
+    ]
+
+
+def _as_json(vector: _Table) -> Raw:
+    """One vector, encoded by itself: a whole table at once would hold the interpreter's lock."""
+    return Raw(json.encode(vector.tolist()))
+
+
+def _sigmoid(table: _Table) -> _Table:
+    return np.asarray(np.exp(-np.logaddexp(0, -table)), np.float32)
+
+
+def _softmax(table: _Table) -> _Table:
+    weights = np.exp(table - table.max(axis=1, keepdims=True))
+    return np.asarray(weights / weights.sum(axis=1, keepdims=True), np.float32)

@@ -1,0 +1,203 @@
+"""The items of a conversation, and the chat messages that they stand for."""
+
+import hashlib
+from typing import Annotated, Any, Literal, Self
+
+from msgspec.json import encode
+from pydantic import BeforeValidator, Discriminator, Field, Tag, model_validator
+
+from appliance.frontend.inputs import limits
+from appliance.frontend.inputs.body import Body
+from appliance.frontend.inputs.fields import Label
+
+Item = dict[str, Any]
+_TEXT_PARTS = ("input_text", "output_text", "text", "reasoning_text", "summary_text", "refusal")
+_ID_PREFIXES = {
+    "message": "msg",
+    "function_call": "fc",
+    "function_call_output": "fco",
+    "reasoning": "rs",
+}
+
+
+def _texts(content: object) -> list[Any]:
+    if not isinstance(content, list):
+        return [content]
+    for part in content:
+        if (kind := part.get("type") if isinstance(part, dict) else None) not in _TEXT_PARTS:
+            raise ValueError(f"parts of type {str(kind)[:40]} are not supported: send text")
+    return [part.get("text", part.get("refusal")) for part in content]
+
+
+_Texts = Annotated[
+    list[str],
+    Field(fail_fast=True),
+    BeforeValidator(_texts, json_schema_input_type=str | list[dict[str, Any]]),
+]
+
+
+class _Image(Body):
+    type: Literal["input_image"]
+    image_url: str
+    detail: Literal["auto", "low", "high", "original"] = "auto"
+
+
+def _content(content: object) -> object:
+    if not isinstance(content, list):
+        return [content]
+    return [part if _kind(part) == "input_image" else _texts([part])[0] for part in content]
+
+
+class _Message(Body):
+    id: Label = ""
+    role: Literal["user", "assistant", "system", "developer"]
+    content: Annotated[
+        list[
+            Annotated[
+                Annotated[str, Tag("text")] | Annotated[_Image, Tag("input_image")],
+                Discriminator(lambda part: "input_image" if isinstance(part, dict) else "text"),
+            ]
+        ],
+        Field(fail_fast=True),
+        BeforeValidator(_content, json_schema_input_type=str | list[dict[str, Any]]),
+    ]
+
+    @model_validator(mode="after")
+    def _check_images(self) -> Self:
+        if self.role == "assistant" and not all(isinstance(part, str) for part in self.content):
+            raise ValueError("an assistant's message has no input_image")
+        return self
+
+    def item(self) -> Item:
+        def text(given: str) -> Item:
+            is_own = self.role == "assistant"
+            return output_text(given) if is_own else {"type": "input_text", "text": given}
+
+        parts = [text(p) if isinstance(p, str) else p.model_dump() for p in self.content]
+        return _item("message", self.id, role=self.role, content=parts)
+
+
+class _Call(Body):
+    id: Label = ""
+    call_id: Label
+    name: Label
+    arguments: str
+    status: Literal["completed", "in_progress", "incomplete"] = "completed"
+
+    def item(self) -> Item:
+        return _item("function_call", self.id, **self.model_dump(exclude={"id"}))
+
+
+class _Output(Body):
+    id: Label = ""
+    call_id: Label
+    output: _Texts
+
+    def item(self) -> Item:
+        fields = {"call_id": self.call_id, "output": "\n".join(self.output)}
+        return _item("function_call_output", self.id, **fields)
+
+
+class _Reasoning(Body):
+    id: Label = ""
+    content: _Texts = []
+
+    def item(self) -> Item:
+        return _item("reasoning", self.id, summary=[], content=[*map(reasoning_text, self.content)])
+
+
+def _kind(item: object) -> str:
+    return str(item.get("type") or "message")[:40] if isinstance(item, dict) else "message"
+
+
+def _supported(item: object) -> object:
+    if (kind := _kind(item)) not in (
+        "message",
+        "function_call",
+        "function_call_output",
+        "reasoning",
+    ):
+        mend = ": send the item itself, or previous_response_id" * (kind == "item_reference")
+        raise ValueError(f"items of type {kind} are not supported{mend}")
+    return item
+
+
+Input = Annotated[
+    list[
+        Annotated[
+            Annotated[_Message, Tag("message")]
+            | Annotated[_Call, Tag("function_call")]
+            | Annotated[_Output, Tag("function_call_output")]
+            | Annotated[_Reasoning, Tag("reasoning")],
+            Discriminator(_kind),
+            BeforeValidator(_supported),
+        ]
+    ],
+    Field(max_length=limits.MAX_MESSAGES, fail_fast=True),
+    BeforeValidator(
+        lambda given: [{"role": "user", "content": given}] if isinstance(given, str) else given,
+        json_schema_input_type=str | list[dict[str, Any]],
+    ),
+]
+
+
+def output_text(text: str) -> Item:
+    return {"type": "output_text", "text": text, "annotations": [], "logprobs": []}
+
+
+def reasoning_text(text: str) -> Item:
+    return {"type": "reasoning_text", "text": text}
+
+
+def with_ids(items: list[Item]) -> list[Item]:
+    """The items, where each that came without an id has one from its position and content.
+
+    A history that a client sends again thus gets the same ids, and is stored once.
+    """
+    named = []
+    for position, item in enumerate(items):
+        if not item["id"]:
+            digest = hashlib.sha256(encode([position, item])).hexdigest()
+            item = item | {"id": f"{_ID_PREFIXES[item['type']]}_{digest[:24]}"}
+        named.append(item)
+    return named
+
+
+def as_messages(items: list[Item]) -> list[dict[str, Any]]:
+    """An assistant's thought, text and calls are several items, and one message."""
+    messages: list[dict[str, Any]] = []
+    texts: dict[tuple[int, str], list[str]] = {}  # By message and field.
+    answered = {item["call_id"] for item in items if item["type"] == "function_call_output"}
+    for item in items:
+        if item["type"] == "function_call" and item["status"] != "completed":  # It was cut short.
+            if item["call_id"] not in answered:
+                continue
+            item = item | {"arguments": "{}"}
+        if item["type"] == "function_call_output":
+            messages.append(
+                {"role": "tool", "tool_call_id": item["call_id"], "content": item["output"]}
+            )
+            continue
+        if item.get("role", "assistant") != "assistant":
+            messages.append({"role": item["role"], "content": [*map(_chat_part, item["content"])]})
+            continue
+        text = "\n".join(part["text"] for part in item.get("content", []))
+        if not messages or messages[-1]["role"] != "assistant":
+            messages.append({"role": "assistant", "content": "", "tool_calls": []})
+        if item["type"] == "function_call":
+            function = {"name": item["name"], "arguments": item["arguments"]}
+            messages[-1]["tool_calls"].append({"id": item["call_id"], "function": function})
+        elif text:
+            key = "content" if item["type"] == "message" else "reasoning_content"
+            texts.setdefault((len(messages) - 1, key), []).append(text)
+    for (index, key), pieces in texts.items():
+        messages[index][key] = "\n".join(pieces)
+    return messages
+
+
+def _chat_part(part: Item) -> dict[str, Any]:
+    return part | {"type": "image_url" if part["type"] == "input_image" else "text"}
+
+
+def _item(kind: str, given_id: str, **fields: Any) -> Item:
+    return {"type": kind, "id": given_id, "status": "completed", **fields}

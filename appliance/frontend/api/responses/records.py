@@ -1,0 +1,72 @@
+"""One response's record."""
+
+import asyncio
+from typing import Any
+
+from fastapi import Request
+from msgspec import Raw
+from msgspec.json import decode, encode
+
+from appliance.frontend.api.responses.items import Item
+from appliance.frontend.api.responses.store import ResponseStore
+from appliance.protocol.responses import ResponseState, SavedResponse
+from appliance.web.errors import ApiError
+from appliance.web.routing import caller_of
+
+_MAX_INPUT_BYTES = 128 << 20  # Each turn of a conversation reads all of it.
+_NO_ITEMS = b"[]"
+
+
+class Record:
+    def __init__(self, store: ResponseStore, request: Request, name: str) -> None:
+        self.name = name
+        self.tenant = caller_of(request).tenant
+        self._store = store
+        self._request = request
+        self._items = _NO_ITEMS  # Its input as JSON, until it has finished.
+        self._is_started = False
+
+    def set_input(self, items: list[Item]) -> None:
+        self._items = encode(items)
+        if len(self._items) > _MAX_INPUT_BYTES:
+            message = (
+                f"the conversation has {len(self._items):,} bytes, but a stored one may have "
+                f"{_MAX_INPUT_BYTES:,}: start a new one, or pass `store: false`"
+            )
+            raise ApiError(413, message, "input")
+
+    async def start(self, response: dict[str, Any]) -> None:
+        """Only a background response is stored before it runs."""
+        await self._store.start(self._request, self._saved(response, self._items))
+        self._is_started = True
+
+    async def report_progress(self, response: dict[str, Any]) -> str:
+        """Returns the stored status, which is `cancelled` after a cancel or a deletion."""
+        return await self._store.report_progress(self._request, self._saved(response, _NO_ITEMS))
+
+    async def finish(self, response: dict[str, Any]) -> bool:
+        """Returns whether the response is safe. A caller that leaves now does not stop that."""
+        saved = self._saved(response, self._items)
+        finishing = self._store.finish(self._request, saved, spool_first=self._is_started)
+        is_safe = await asyncio.shield(finishing)
+        if is_safe:
+            self._items = _NO_ITEMS
+        return is_safe
+
+    async def load(self, with_items: bool = False) -> tuple[dict[str, Any], list[Item]]:
+        state = await self._store.load(self._request, self.name, with_items)
+        response = decode(state.response) | {"status": state.status}
+        if response["status"] == "failed" and not response["error"]:
+            message = "the server stopped while it ran"
+            response["error"] = {"code": "server_error", "message": message}
+        return response, decode(state.items) if with_items else []
+
+    async def cancel(self) -> None:
+        await self._store.cancel(self._request, self.name)
+
+    async def delete(self) -> None:
+        await self._store.delete(self._request, self.name)
+
+    def _saved(self, response: dict[str, Any], items: bytes) -> SavedResponse:
+        state = ResponseState(response["status"], Raw(encode(response)), Raw(items))
+        return SavedResponse(self.name, self.tenant, state, is_first=not self._is_started)

@@ -1,0 +1,51 @@
+"""SGLang's routes for adapters."""
+
+from typing import Any
+from urllib.parse import quote
+
+from fastapi import Request
+
+from appliance.access.keys import Scope
+from appliance.frontend.context import Frontend, FrontendContext
+from appliance.frontend.inputs.body import Body
+from appliance.frontend.inputs.fields import Label
+from appliance.web.errors import ApiError
+from appliance.web.routing import needs, new_router
+
+router = new_router()
+
+
+class UnloadRequest(Body):
+    lora_name: Label
+
+
+class LoadRequest(UnloadRequest):
+    lora_path: Label
+    pinned: bool = False
+
+
+@router.post("/load_lora_adapter", openapi_extra=needs(Scope.ADAPTERS, action="adapter.create"))
+async def load_lora_adapter(
+    body: LoadRequest, request: Request, frontend: Frontend
+) -> dict[str, Any]:
+    fields = {"name": body.lora_name, "source": body.lora_path, "pinned": body.pinned}
+    return await _relay(request, frontend, "POST", "/adapters", fields)
+
+
+@router.post("/unload_lora_adapter", openapi_extra=needs(Scope.ADAPTERS, action="adapter.delete"))
+async def unload_lora_adapter(
+    body: UnloadRequest, request: Request, frontend: Frontend
+) -> dict[str, Any]:
+    """Returns at once. Requests that have the adapter finish with it."""
+    return await _relay(request, frontend, "DELETE", f"/adapters/{quote(body.lora_name, safe='')}")
+
+
+async def _relay(
+    request: Request, frontend: FrontendContext, method: str, path: str, body: object = None
+) -> dict[str, Any]:
+    try:
+        await frontend.admin.call(request, path, body, method)
+    except ApiError as error:
+        loaded = frontend.models.sources()
+        raise error.as_result(error_message=error.message, loaded_adapters=loaded) from None
+    return {"success": True, "error_message": "", "loaded_adapters": frontend.models.sources()}

@@ -1,0 +1,76 @@
+"""The routes that Vertex AI and SageMaker call."""
+
+from typing import Annotated, Any
+
+from fastapi import APIRouter, Request, Response
+from pydantic import Field
+
+from appliance.access.keys import Scope
+from appliance.frontend.api.openai.chat import chat_completions
+from appliance.frontend.api.openai.chat_request import ChatRequest
+from appliance.frontend.api.openai.completions import CompletionRequest, completions
+from appliance.frontend.api.sglang.generate import prepare
+from appliance.frontend.api.sglang.request import GenerateRequest
+from appliance.frontend.context import Frontend
+from appliance.frontend.inputs import limits
+from appliance.frontend.inputs.body import Body, lacking
+from appliance.frontend.inputs.known_fields import GENERATION_FIELDS
+from appliance.frontend.inputs.turns import ID_BYTES
+from appliance.frontend.outputs.replies import GenerationResponse, WholeReply
+from appliance.web.errors import invalid
+from appliance.web.exchange import exchange_of
+from appliance.web.routing import needs, new_router
+
+_INPUTS = "text", "input_ids", "input_embeds", "image_data", "video_data", "audio_data"
+
+
+class VertexRequest(Body):
+    unsupported = lacking(" ".join(GenerateRequest.forwarded), base=GENERATION_FIELDS)
+
+    instances: Annotated[list[dict[str, Any]], Field(max_length=limits.MAX_PROMPTS, fail_fast=True)]
+    parameters: dict[str, Any] = {}
+
+
+def router_for(vertex_path: str) -> APIRouter:
+    router = new_router()
+    router.post(vertex_path, openapi_extra=needs(Scope.INFERENCE))(vertex_generate)
+    router.post("/invocations", openapi_extra=needs(Scope.INFERENCE))(invocations)
+    return router
+
+
+async def vertex_generate(body: VertexRequest, request: Request, frontend: Frontend) -> Response:
+    if not body.instances:
+        return Response("[]", media_type="application/json")
+    size = len(await request.body()) // ID_BYTES
+    await frontend.preparation.run(request, size, lambda: _screen(body, request))
+    columns = {name: [instance.get(name) for instance in body.instances] for name in _INPUTS}
+    given = {name: column for name, column in columns.items() if any(column)}
+    if body.parameters.get("stream"):
+        raise invalid("parameters.stream", "this route does not stream: use /generate")
+    native = await frontend.intake.validate(
+        request, GenerateRequest, lambda: body.parameters | given
+    )
+    call, renderer = await prepare(native, request, frontend)
+    reply = WholeReply(lambda generation: {"predictions": renderer.whole(generation)})
+    return GenerationResponse(frontend.service, call, reply)
+
+
+def _screen(body: VertexRequest, request: Request) -> None:
+    """Refuses or reports what the instances hold beside their inputs."""
+    for instance in body.instances:
+        for name, value in instance.items():
+            if name in _INPUTS or value is None:
+                continue
+            if GenerateRequest.knows(name):
+                raise invalid(f"instances.{name}", "put it into parameters")
+            exchange_of(request.scope).ignored.add(f"instances.{name}")
+
+
+async def invocations(body: dict[str, Any], request: Request, frontend: Frontend) -> Response:
+    if "messages" in body:
+        chat = await frontend.intake.validate(request, ChatRequest, lambda: body)
+        return await chat_completions(chat, request, frontend)
+    if "prompt" in body:
+        completion = await frontend.intake.validate(request, CompletionRequest, lambda: body)
+        return await completions(completion, request, frontend)
+    raise invalid("messages", "give messages for a chat, or a prompt to complete")

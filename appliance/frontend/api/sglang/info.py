@@ -1,0 +1,147 @@
+"""Health, and what is being served."""
+
+from typing import Any
+
+from fastapi import Response
+
+from appliance import __version__
+from appliance.access.keys import Scope
+from appliance.frontend.api.sglang.loads import replicas
+from appliance.frontend.context import Frontend
+from appliance.protocol.messages import EngineInfo
+from appliance.protocol.plan import PAGE_SIZE
+from appliance.protocol.replica import Replica
+from appliance.telemetry.exposition import CONTENT_TYPE
+from appliance.web.errors import unavailable
+from appliance.web.routing import needs, new_router, public
+
+router = new_router()
+_GIB = 2**30
+
+
+@router.get("/health", openapi_extra=public())
+@router.get("/health_generate", openapi_extra=public())
+@router.get("/ping", openapi_extra=public())
+async def health(frontend: Frontend) -> Response:
+    """200 once the engine is warm, while its loop makes progress and the server is not draining."""
+    if unavailable_reason := frontend.service.unavailable_reason:
+        raise unavailable(unavailable_reason)
+    return Response()
+
+
+@router.get("/ready", openapi_extra=public())
+async def ready(frontend: Frontend) -> Response:
+    """As /health, but 503 while memory is released."""
+    if frontend.service.engine.state.released:
+        raise unavailable("the engine's memory is released")
+    return await health(frontend)
+
+
+@router.get("/metrics", openapi_extra=public())
+def metrics(frontend: Frontend) -> Response:
+    """Prometheus's text, with nothing about keys or tenants."""
+    return Response(frontend.exposition.render(), media_type=CONTENT_TYPE)
+
+
+@router.get("/liveness", openapi_extra=public())
+async def liveness() -> Response:
+    return Response()
+
+
+@router.get("/model_info", openapi_extra=needs(Scope.INFERENCE, Scope.WEIGHTS))
+@router.get("/get_model_info", openapi_extra=needs(Scope.INFERENCE, Scope.WEIGHTS))
+async def model_info(frontend: Frontend) -> dict[str, Any]:
+    config, settings, text = (
+        frontend.config.requests,
+        frontend.config.public_settings,
+        frontend.config.text,
+    )
+    return {
+        "model_path": config.model_path,
+        "tokenizer_path": settings["tokenizer_path"] or config.model_path,
+        "served_model_name": config.served_name,
+        "is_generation": not frontend.config.model.pooling,
+        "preferred_sampling_params": config.preferred_sampling or None,
+        "weight_version": frontend.service.state.weight_version,
+        "model_type": frontend.config.model.model_type,
+        "architectures": frontend.config.model.architectures,
+        "has_image_understanding": "image" in frontend.media.modalities,
+        "has_audio_understanding": "audio" in frontend.media.modalities,
+        "reasoning_parser": text.reasoning_format if text else None,
+        "tool_call_parser": text.tool_format if text else None,
+        "load_format": settings["load_format"],
+        "disaggregation_mode": frontend.config.disaggregation_mode,
+    }
+
+
+@router.get("/server_info", openapi_extra=needs(Scope.INFERENCE, Scope.WEIGHTS))
+@router.get("/get_server_info", openapi_extra=needs(Scope.INFERENCE, Scope.WEIGHTS))
+async def server_info(frontend: Frontend) -> dict[str, Any]:
+    engine, settings = frontend.service.info, frontend.config.public_settings
+    is_prefill = frontend.config.disaggregation_mode == "prefill"
+    port = settings["disaggregation_bootstrap_port"] if is_prefill else None
+    # Gateways take `dp_size` for the ranks that a request can be pinned to.
+    count = len(frontend.service.engine.replicas)
+    return {
+        **settings,
+        **await model_info(frontend),
+        "dp_size": count,
+        "attn_dp_size": attention_groups(settings),
+        "ep_size": settings["ep_size"] or (settings["tp_size"] if settings["enable_eplb"] else 1),
+        "disaggregation_bootstrap_port": port,
+        "kv_events": _kv_events(settings["kv_events_config"], count),
+        "device": engine.device,
+        "dtype": engine.dtype,
+        "context_length": frontend.config.model.context_length,
+        "max_running_requests": engine.max_running_requests,
+        "chunked_prefill_size": engine.chunked_prefill_size,
+        "page_size": PAGE_SIZE,
+        "max_total_num_tokens": engine.max_total_tokens,
+        "max_req_input_len": engine.max_request_tokens - 1,
+        "version": __version__,
+        "internal_states": [
+            _state(frontend, replica, info) for replica, info in replicas(frontend)
+        ],
+    }
+
+
+def attention_groups(settings: dict[str, Any]) -> int:
+    implied = settings["dp_size"] if settings["enable_dp_attention"] else 1
+    return int(settings["attn_dp_size"] or implied)
+
+
+def _state(frontend: Frontend, replica: Replica, info: EngineInfo) -> dict[str, Any]:
+    load, rates = replica.load, replica.rates
+    state = {
+        "last_gen_throughput": rates.tokens_per_second,
+        "num_running_reqs": load.running,
+        "num_waiting_reqs": load.waiting,
+        "num_used_tokens": load.kv_tokens_in_use,
+        "num_cached_tokens": load.kv_tokens_cached,
+        "num_host_tokens": rates.host_tokens,
+        "num_adapters_in_use": load.adapters_in_use,
+        "memory_usage": {
+            "weight": round(info.weight_bytes / _GIB, 2),
+            "kvcache": round(info.kv_bytes / _GIB, 2),
+            "graph": round(info.graph_bytes / _GIB, 2),
+            "token_capacity": info.max_total_tokens,
+        },
+    }
+    if frontend.config.requests.speculates:
+        state["avg_spec_accept_length"] = rates.overall_accept_length
+    return state
+
+
+def _kv_events(given: dict[str, Any], count: int) -> dict[str, Any] | None:
+    """None unless another machine can subscribe."""
+    if given["publisher"] == "null" or not given["endpoint"].startswith("tcp://"):
+        return None
+    host, _, port = given["endpoint"].removeprefix("tcp://").rpartition(":")
+    return {
+        "publisher": given["publisher"],
+        "endpoint_host": host,
+        "endpoint_port_base": int(port),
+        "topic": given["topic"],
+        "block_size": PAGE_SIZE,
+        "dp_size": count,
+    }

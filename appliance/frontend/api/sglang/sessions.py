@@ -1,0 +1,41 @@
+"""/open_session and /close_session"""
+
+from typing import Annotated
+
+from fastapi import Request, Response
+from pydantic import Field
+
+from appliance.access.keys import Scope
+from appliance.frontend.context import Frontend
+from appliance.frontend.inputs.body import Body
+from appliance.frontend.inputs.fields import Label
+from appliance.web.routing import caller_of, needs, new_router
+
+router = new_router()
+_NEEDS = needs(Scope.INFERENCE, is_rate_limited=False)  # Sessions have limits of their own.
+
+
+class OpenRequest(Body):
+    """`capacity_of_str_len` and `streaming` are hints, which the prefix cache makes needless."""
+
+    hints = frozenset(["capacity_of_str_len", "streaming"])
+
+    session_id: Label | None = None
+    timeout: Annotated[float, Field(gt=0, le=86400)] = 3600
+
+
+class CloseRequest(Body):
+    session_id: Label
+
+
+@router.get("/open_session", openapi_extra=_NEEDS)
+@router.post("/open_session", openapi_extra=_NEEDS)
+async def open_session(body: OpenRequest, request: Request, frontend: Frontend) -> str:
+    return await frontend.sessions.open(caller_of(request).tenant, body.session_id, body.timeout)
+
+
+@router.get("/close_session", openapi_extra=_NEEDS)
+@router.post("/close_session", openapi_extra=_NEEDS)
+async def close_session(body: CloseRequest, request: Request, frontend: Frontend) -> Response:
+    await frontend.sessions.close(caller_of(request).tenant, body.session_id)
+    return Response()

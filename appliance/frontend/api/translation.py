@@ -1,0 +1,58 @@
+"""Asks for a chat reply on behalf of another API, whose own names then stand in any error."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+from fastapi.exceptions import RequestValidationError
+from pydantic import Field
+from pydantic.json_schema import SkipJsonSchema
+
+from appliance.frontend.inputs.body import Body
+from appliance.frontend.inputs.known_fields import CHAT_FIELDS, SYNONYMS
+from appliance.web.app import as_api_error
+from appliance.web.errors import ApiError
+
+# Ours and SGLang's, which these APIs take beside their own fields.
+_EXTRAS = (
+    "top_k min_p seed stop stop_regex stop_token_ids min_tokens ignore_eos logit_bias "
+    "frequency_penalty presence_penalty repetition_penalty chat_template_kwargs thinking_budget "
+    "custom_params no_stop_trim skip_special_tokens spaces_between_special_tokens "
+    "add_generation_prompt json_schema regex ebnf structural_tag guided_json guided_regex "
+    "guided_choice guided_grammar grammar structured_outputs "
+    "lora_path priority cache_salt extra_key rid data_parallel_rank routed_dp_rank "
+    "bootstrap_host bootstrap_port bootstrap_room"
+)
+
+
+class TranslatedRequest(Body):
+    """The body of an API that is answered as a chat request."""
+
+    synonyms = SYNONYMS
+    unsupported = CHAT_FIELDS
+    forwarded = frozenset(_EXTRAS.split())
+
+    chat_fields: SkipJsonSchema[dict[str, Any]] = Field({}, exclude=True)
+
+    @classmethod
+    def _arrange(cls, fields: dict[str, Any]) -> dict[str, Any]:
+        """Keeps the fields of a chat request as they came: that request validates them."""
+        chat_fields = {name: value for name, value in fields.items() if name in cls.forwarded}
+        return fields | {"chat_fields": chat_fields}
+
+
+@contextmanager
+def renamed(names: Mapping[str, str]) -> Iterator[None]:
+    """Puts the caller's name for a field, which `names` gives for ours, into any error."""
+    try:
+        yield
+    except (ApiError, RequestValidationError) as cause:
+        error = as_api_error(cause)
+        param = error.param or ""
+        head, _, inside = param.removeprefix("sampling_params.").partition(".")
+        if head not in names:
+            raise
+        last = inside.rpartition(".")[2]
+        shown = f"{names[head]}, in {last}" if last and not last.isdigit() else names[head]
+        error.message, error.param = error.message.replace(param, shown, 1), names[head]
+        raise error from None

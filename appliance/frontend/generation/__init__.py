@@ -1,0 +1,1 @@
+"""Requests between their admission and their settlement."""

@@ -1,0 +1,179 @@
+"""Reserves a call's tokens at admission, and settles them once, from the engine's counts."""
+
+import asyncio
+import dataclasses
+import time
+from bisect import bisect_right
+from collections import defaultdict
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from appliance.access.counters import CACHED, COMPLETION, FIELDS, PROMPT
+from appliance.access.journal import Journal, RunningRequest, Started, Usage
+from appliance.access.keys import Key
+from appliance.access.quotas import OverLimitError, QuotaTable, Reservation
+from appliance.frontend.generation.state import Choice, Generation
+from appliance.frontend.inputs.asks import Job
+from appliance.protocol.output import Finish, Output
+from appliance.web.errors import ApiError
+from appliance.web.exchange import Exchange
+
+
+class _CountedChoice(NamedTuple):
+    choice: Choice
+    counter: memoryview
+    leader_counter: memoryview  # The one that has the prompt.
+
+
+class _FinishedRow(NamedTuple):
+    reservation: Reservation
+    usages: list[Usage]
+
+
+class Meter:
+    """A call's way through the quotas and the journal: `reserve`, `start`, `count`, `settle`."""
+
+    def __init__(self, quotas: QuotaTable, journal: Journal) -> None:
+        self._quotas = quotas
+        self._journal = journal
+        self._running: dict[tuple[Generation, str], RunningRequest] = {}  # With the model.
+        self._counted: dict[int, _CountedChoice] = {}  # By sequence id, like the next.
+        self._decoding: dict[int, tuple[memoryview, list[int]]] = {}  # Its counter and tokens.
+        self._rows: dict[Exchange, asyncio.Future[_FinishedRow]] = {}
+
+    def reserve(
+        self, key: Key, jobs: list[Job], is_offline: bool = False
+    ) -> tuple[Reservation, list[Job]]:
+        """Returns the jobs too, shortened to what is left if they named no length."""
+        least, most = (sum(_tokens(job, cap) for job in jobs) for cap in (1, None))
+        key = replace(key, requests_per_minute=None)  # `CallLimits` has counted the call already.
+        try:
+            reservation = self._quotas.reserve(key, least, most, time.time(), is_offline)
+        except OverLimitError as over:
+            code = "insufficient_quota" if over.limit == "token_budget" else "rate_limit_exceeded"
+            raise ApiError(429, str(over), over.limit, code, over.headers) from None
+        if reservation.tokens == most:
+            return reservation, jobs
+        caps = range(1, max(job.request.sampling.max_tokens for job in jobs) + 1)
+        cap = bisect_right(caps, reservation.tokens, key=lambda c: sum(_tokens(j, c) for j in jobs))
+        return reservation, [_shortened(job, cap) for job in jobs]
+
+    def start(self, generation: Generation) -> None:
+        """From now on the call is charged even if this process dies."""
+        call = generation.call
+        if call.is_offline:  # Admin would send the row again.
+            self._rows[call.exchange] = asyncio.get_running_loop().create_future()
+            return
+        if call.jobs[0].is_prefill_half:  # Its decode worker may be charging for the prompt.
+            return
+        key, now = call.caller, time.time()
+        for model, choices in _by_model(generation).items():
+            if running := self._journal.start(
+                Started(now, key.id, key.tenant, model, len(choices))
+            ):
+                self._running[generation, model] = running
+                self._assign_counters(generation, choices, running.counters)
+
+    def count(self, outputs: list[Output]) -> None:
+        """Updates the counters, once the choices have the outputs and before any is sent on."""
+        decoding = self._decoding
+        for output in outputs:
+            if entry := decoding.get(output.id):
+                counter, tokens = entry
+                counter[COMPLETION] = len(tokens)
+            elif output.id in self._counted:
+                self._count_prompt(output.id)
+
+    def settle(self, reservation: Reservation, generation: Generation) -> Usage:
+        """Returns the total. A call that names several models gets a record for each."""
+        key, now = reservation.key, time.time()
+        total = _usage(key, "", generation.choices, now)
+        by_model = {} if generation.is_handed_over else _by_model(generation)
+        usages = [_usage(key, model, choices, now) for model, choices in by_model.items()]
+        used = sum(usage.total_tokens for usage in usages)
+        if reservation.is_offline:
+            reservation = self._quotas.shrink(reservation, used)
+            self._rows[generation.call.exchange].set_result(_FinishedRow(reservation, usages))
+            return total
+        # The table comes first, since admin raises it to what the journal has brought the ledger.
+        self._quotas.settle(reservation, used, now)
+        for usage in usages:
+            if running := self._running.pop((generation, usage.model), None):
+                self._journal.end(running, usage)
+            else:
+                self._journal.write(usage)
+        for choice in generation.choices:
+            self._counted.pop(generation.first_id + choice.index, None)
+            self._decoding.pop(generation.first_id + choice.index, None)
+        return total
+
+    @asynccontextmanager
+    async def row_usage(self, exchange: Exchange) -> AsyncIterator[list[Usage]]:
+        """The usage of a batch's row, for admin to charge. It stays reserved within the block."""
+        if exchange not in self._rows:
+            yield []
+            return
+        row = await asyncio.shield(self._rows[exchange])
+        del self._rows[exchange]
+        try:
+            yield row.usages
+        finally:
+            self._quotas.settle(row.reservation, 0, time.time())
+
+    def _assign_counters(
+        self, generation: Generation, choices: list[Choice], counters: memoryview
+    ) -> None:
+        own = {c: counters[i * FIELDS : (i + 1) * FIELDS] for i, c in enumerate(choices)}
+        for choice in choices:
+            counted = _CountedChoice(choice, own[choice], own[choice.leader])
+            self._counted[generation.first_id + choice.index] = counted
+
+    def _count_prompt(self, sequence_id: int) -> None:
+        """Counts a choice up to its first tokens. After those, only its completion grows."""
+        choice, counter, leader_counter = self._counted[sequence_id]
+        leader_counter[PROMPT] = choice.leader.prompt_tokens
+        leader_counter[CACHED] = choice.leader.cached_tokens
+        counter[COMPLETION] = len(choice.tokens)
+        if choice.tokens:
+            self._decoding[sequence_id] = counter, choice.tokens
+
+
+def _by_model(generation: Generation) -> dict[str, list[Choice]]:
+    by_model: defaultdict[str, list[Choice]] = defaultdict(list)
+    for choice in generation.choices:
+        by_model[choice.model].append(choice)
+    return by_model
+
+
+def _usage(key: Key, model: str, choices: list[Choice], now: float) -> Usage:
+    leaders = [choice for choice in choices if choice.leader is choice]
+    prompt_tokens = sum(leader.prompt_tokens for leader in leaders)
+    return Usage(
+        time=now,
+        key_id=key.id,
+        tenant=key.tenant,
+        model=model,
+        prompt_tokens=prompt_tokens,
+        cached_tokens=min(sum(leader.cached_tokens for leader in leaders), prompt_tokens),
+        completion_tokens=sum(len(choice.tokens) for choice in choices),
+        aborted=any(choice.finish not in (Finish.STOP, Finish.LENGTH) for choice in choices),
+    )
+
+
+def _length(job: Job, cap: int | None) -> int:
+    sampling = job.request.sampling
+    if cap is None or not job.elastic:
+        return sampling.max_tokens
+    return min(sampling.max_tokens, max(cap, sampling.min_tokens))
+
+
+def _tokens(job: Job, cap: int | None) -> int:
+    return len(job.request.prompt) + job.request.n * _length(job, cap)
+
+
+def _shortened(job: Job, cap: int) -> Job:
+    sampling = replace(job.request.sampling, max_tokens=_length(job, cap))
+    return dataclasses.replace(job, request=replace(job.request, sampling=sampling))

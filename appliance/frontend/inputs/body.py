@@ -1,0 +1,155 @@
+"""How every request body on the data port is read."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, Self
+
+from fastapi.exceptions import RequestValidationError
+from pydantic import (
+    AliasChoices,
+    BaseModel,
+    ConfigDict,
+    ValidationError,
+    ValidationInfo,
+    model_validator,
+)
+from pydantic_core import from_json
+
+from appliance.frontend.inputs.json_budget import JsonBudget
+from appliance.frontend.inputs.known_fields import (
+    HINTS,
+    OUTPUT_LIMITS,
+    UNSET_AT_MINUS_ONE,
+    USUAL_DEFAULTS,
+    Lacking,
+)
+from appliance.frontend.inputs.known_fields import lacking as lacking
+from appliance.web.bodies import MAX_FIELDS
+from appliance.web.errors import invalid
+from appliance.web.ignored import IgnoredFields
+
+
+@dataclass(slots=True)
+class Screening:
+    """The state of one request's validation, which all of its nested bodies share."""
+
+    budget: JsonBudget = field(default_factory=JsonBudget)
+    ignored: IgnoredFields = field(default_factory=IgnoredFields)
+    spellings: dict[str, str] = field(default_factory=dict)  # The caller's name for each of ours.
+
+
+def embedded_json(text: str, info: ValidationInfo) -> Any:
+    """The value of JSON that came inside a string. It counts against the request's limits."""
+    screening = info.context or Screening()
+    screening.budget.charge(text.encode())
+    return from_json(text)
+
+
+class Body(BaseModel):
+    """A JSON object of a request, in which null means the default.
+
+    A field that it does not have is read as a synonym, refused, dropped as a hint, or reported as
+    ignored: the first of these that applies.
+    """
+
+    model_config = ConfigDict(allow_inf_nan=False, protected_namespaces=())
+    synonyms: ClassVar[tuple[tuple[str, ...], ...]] = ()
+    unsupported: ClassVar[Lacking] = lacking("")
+    hints: ClassVar[frozenset[str]] = HINTS
+    nullable: ClassVar[tuple[str, ...]] = ()
+    forwarded: ClassVar[frozenset[str]] = frozenset()  # Fields of another body: see `_arrange`.
+    _own_names: ClassVar[Mapping[str, str]] = {}  # For each name that it takes.
+
+    @classmethod
+    def __pydantic_init_subclass__(cls, **options: Any) -> None:
+        names = set(cls.forwarded)
+        for name, info in cls.model_fields.items():
+            alias = info.validation_alias or name
+            names.update(map(str, alias.choices if isinstance(alias, AliasChoices) else [alias]))
+        own_names: dict[str, str] = {}
+        for group in cls.synonyms:
+            if own := next((name for name in group if name in names), None):
+                own_names |= dict.fromkeys(group, own)
+        cls._own_names = own_names | {name: name for name in names}
+
+    @classmethod
+    def read(cls, data: dict[str, Any], screening: Screening | None = None) -> Self:
+        """The validated body. It fails as FastAPI's own validation does."""
+        try:
+            return cls.model_validate(data, context=screening or Screening())
+        except ValidationError as error:
+            fault = error.errors()[0]
+            raise RequestValidationError(
+                [{**fault, "loc": ("body", *fault["loc"])}], body=data
+            ) from None
+
+    @classmethod
+    def accepted_names(cls) -> frozenset[str]:
+        """The names of the fields that it honours, with their synonyms."""
+        return frozenset(cls._own_names)
+
+    @classmethod
+    def knows(cls, name: str) -> bool:
+        """Whether it honours or refuses a field of that name."""
+        return name in cls._own_names or name in cls.unsupported
+
+    @classmethod
+    def _arrange(cls, fields: dict[str, Any]) -> dict[str, Any]:
+        """Puts the `forwarded` fields where they belong."""
+        return fields
+
+    @model_validator(mode="before")
+    @classmethod
+    def _screen(cls, data: object, info: ValidationInfo) -> object:
+        if not isinstance(data, dict):
+            return data
+        if len(data) > MAX_FIELDS:
+            raise ValueError(f"{len(data):,} fields, but the limit is {MAX_FIELDS}")
+        fields: dict[str, Any] = {}
+        for name, value in data.items():
+            if value is None and name not in cls.nullable:
+                continue
+            own = cls._own_names.get(name)
+            path = f"{info.field_name}.{name}" if info.field_name else name
+            if own is None and cls._is_unknown(name, path, value):
+                if cls.model_config.get("extra") == "forbid":
+                    fields[name] = value
+                elif info.context:
+                    info.context.ignored.add(path)
+            elif own and not (name in UNSET_AT_MINUS_ONE and value == -1):
+                merge_field(fields, own, value, path)
+                if own != name and own not in data and info.context:
+                    info.context.spellings[own] = name
+        return cls._arrange(fields)
+
+    @classmethod
+    def _is_unknown(cls, name: str, path: str, value: object) -> bool:
+        """Judges a field that the body does not have. Raises if the answer would depend on it."""
+        if name in cls.unsupported:
+            refuse_unless_harmless(path, value, cls.unsupported[name])
+            return False
+        return name not in cls.hints
+
+
+def refuse_unless_harmless(path: str, value: object, harmless: tuple[object, ...]) -> None:
+    if value is None or (isinstance(value, list) and value.count(None) == len(value)):
+        return  # A list of nulls is unset for each prompt of a batch.
+    # 0 equals False, but is a value.
+    if not any(value == one and (type(value) is bool) == (type(one) is bool) for one in harmless):
+        raise invalid(path, "this server does not support it on this route; leave it out")
+
+
+def merge_field(fields: dict[str, Any], name: str, value: Any, path: str) -> None:
+    """Sets a field that may have come under another name, or in another place, already."""
+    earlier = fields.get(name)
+    if name not in fields or _is_unset(name, earlier):
+        fields[name] = value
+    elif name in OUTPUT_LIMITS and isinstance(earlier, int) and isinstance(value, int):
+        fields[name] = min(earlier, value)
+    elif value != earlier and not _is_unset(name, value):
+        raise invalid(path, f"{name} is given twice, with different values: give one")
+
+
+def _is_unset(name: str, value: object) -> bool:
+    """Whether it is what a gateway adds for a field that its caller left out."""
+    return value is None or value is False or value in ("", [], {}, USUAL_DEFAULTS.get(name))

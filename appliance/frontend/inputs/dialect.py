@@ -1,0 +1,56 @@
+"""How the served model marks its thoughts and tool calls, in terms of its own tokens."""
+
+from appliance.config.frontend import TextConfig
+from appliance.config.model import ModelInfo
+from appliance.frontend.outputs.parsers.formats import (
+    HARMONY,
+    REASONING_FORMATS,
+    TOOL_FORMATS,
+    ReasoningFormat,
+    ToolFormat,
+    markers,
+)
+from appliance.frontend.outputs.parsers.message import Reading, Start
+from appliance.frontend.outputs.vocabulary import Vocabulary
+from appliance.protocol.request import Spellings
+
+_TAIL_TOKENS = 48  # Enough for a marker that is spelt in bytes.
+
+
+class Dialect:
+    def __init__(self, config: TextConfig, model: ModelInfo, vocabulary: Vocabulary) -> None:
+        self.calls: ToolFormat = TOOL_FORMATS[config.tool_format]
+        self.thoughts: ReasoningFormat | None = REASONING_FORMATS.get(config.reasoning_format or "")
+        if Reading(self.thoughts, calls=self.calls).has_channels:
+            self.thoughts = HARMONY
+        self._model = model
+        self._vocabulary = vocabulary
+        spelt = markers(self.calls) + (markers(self.thoughts) if self.thoughts else "")
+        # Special tokens that parsers must see, and grammars may use.
+        self.marker_ids = frozenset(
+            token for token in vocabulary.special_ids if vocabulary.label(token) in spelt
+        )
+        self.textless_ids = (vocabulary.special_ids - self.marker_ids) | model.end_ids
+
+    def start_after(self, prompt: list[int]) -> Start | None:
+        """None if the prompt's end does not say."""
+        if not self.thoughts:
+            return "after"
+        tail = b"".join(map(self._vocabulary.bytes_of, prompt[-_TAIL_TOKENS:]))
+        ending = tail.decode(errors="replace").rstrip()
+        if ending.endswith(self.thoughts.opening):
+            return "inside"
+        return "after" if ending.endswith(self.thoughts.answer or self.thoughts.closing) else None
+
+    def start_within(self, begun: str) -> Start:
+        """For a reply that goes on from this text."""
+        if not self.thoughts or self.thoughts.closing in begun:
+            return "after"
+        is_open = self.thoughts.starts_inside or begun.lstrip().startswith(self.thoughts.opening)
+        return "inside" if is_open else "after"
+
+    def spellings(self) -> Spellings:
+        vocabulary, end_ids, unusable = self._vocabulary, self._model.end_ids, self.textless_ids
+        count = self._model.sampled_ids
+        tokens = [b"" if i in unusable else vocabulary.bytes_of(i) for i in range(count)]
+        return Spellings(tokens, sorted(i for i in end_ids if i < count))

@@ -1,0 +1,1 @@
+"""Cache groups: the kinds of state that layers keep for a request."""

@@ -1,0 +1,1 @@
+"""KV transfer between a prefill worker and a decode worker."""

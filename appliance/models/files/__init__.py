@@ -1,0 +1,1 @@
+"""Reads a model's config, tokenizer and processor files. No torch."""

@@ -1,0 +1,158 @@
+"""Compares the computation of a checkpoint with that of the served model.
+
+Both configs are read as at a start, so their spelling and the defaults that they leave out do not
+matter. Where `transformers` runs the layers, the spec does not describe them, and the settings
+of those layers are compared too.
+"""
+
+import math
+from collections.abc import Iterator
+from contextlib import suppress
+from copy import deepcopy
+from typing import Any, NamedTuple
+
+import msgspec
+from msgspec.structs import replace
+from transformers import AutoConfig
+
+from appliance.config.errors import StartError
+from appliance.config.model import DecoderSpec, ModelInfo
+from appliance.models.families import Family, family_of
+from appliance.models.files.model_info import read_config, without_unreached_window
+from appliance.models.files.quantization import QUANTIZED, with_quantization
+from appliance.models.files.transformers_settings import (
+    backend_settings,
+    is_incidental,
+    tower_settings,
+)
+
+_RELATIVE_TOLERANCE = 1e-6  # Some converters round a config's numbers to float32.
+_MAX_NAMED = 4
+_MAX_VALUE_LENGTH = 80
+
+
+class _Difference(NamedTuple):
+    name: str
+    found: Any
+    served: Any
+
+
+def find_difference(
+    model: ModelInfo, start_values: dict[str, Any], values: dict[str, Any]
+) -> str | None:
+    """Returns what a checkpoint computes otherwise than `model` does, or None if nothing.
+
+    `values` is the checkpoint's config.json, and `start_values` is the served model's, before any
+    override. Each part of the computation may be that of either model, with or without overrides.
+    """
+    family = family_of(model.config)
+    served_config = AutoConfig.for_model(**deepcopy(model.config))
+    accepted = [_computation(model, served_config, model.spec)]
+    known_configs = [served_config.to_dict()]
+    with suppress(StartError):  # It may be only the overrides that make it a supported model.
+        start_config = _read(model, start_values, family)
+        known_configs.append(start_config.to_dict())
+        accepted.append(_computation(model, start_config, _spec(start_config, family)))
+
+    # Trainers rename `architectures` after their wrappers, so the type decides the family.
+    known_types = {None, model.model_type, family.model_type, start_values.get("model_type")}
+    try:
+        if values.get("model_type") not in known_types:
+            family = family_of(values)
+        config = _read(model, values, family)
+    except StartError as error:
+        return f"its config cannot be read: {error}"
+
+    try:
+        found = _computation(model, config, _spec(config, family))
+    except StartError as error:
+        problems = [str(error)]
+    else:
+        problems = [*map(_explain, _unaccepted(found, accepted))]
+    if not problems:
+        return None
+    message = "; ".join(problems[:_MAX_NAMED])
+    if keys := _changed_keys(config.to_dict(), known_configs):
+        message += f" (its config differs in {', '.join(keys[: 2 * _MAX_NAMED])})"
+    return f"only the weights can change, but {message}"
+
+
+def _read(model: ModelInfo, values: dict[str, Any], family: Family) -> Any:
+    values = {"architectures": model.architectures} | values
+    if values.get("mm_vision_tower"):  # The original LLaVA leaves this to the tower's own folder.
+        values["vision_config"] = model.config.get("vision_config")
+    try:
+        return read_config(deepcopy(values), family)
+    except Exception as error:  # Configs validate themselves with errors of many kinds.
+        raise StartError(" ".join(str(error).split())[:200]) from None
+
+
+def _spec(config: Any, family: Family) -> DecoderSpec:
+    try:
+        spec = family.describe(config)
+    except (KeyError, TypeError, ValueError, AttributeError, ArithmeticError) as error:
+        raise StartError(f"its config is not valid: {error!r:.200}") from None
+    # The original LLaVA's settings are all moved into its text config.
+    for part in config, config.get_text_config():
+        if quantization := getattr(part, QUANTIZED, None):
+            return with_quantization(spec, quantization, None)
+    return spec
+
+
+def _computation(model: ModelInfo, config: Any, spec: DecoderSpec) -> dict[str, Any]:
+    """The parts of a model that decide its outputs within the served context, as plain data."""
+    quantization = spec.quantization
+    if quantization and quantization.converts:  # By --quantization, from a 16-bit checkpoint.
+        quantization = None
+    elif quantization:
+        quantization = replace(quantization, kept=tuple(sorted(set(quantization.kept))))
+    spec = replace(
+        without_unreached_window(spec, model.context_length),
+        quantization=quantization,
+        max_positions=0,
+        draft_layers=0,
+    )
+    parts: dict[str, Any] = msgspec.to_builtins(spec, order="deterministic")
+    if spec.labels:
+        parts["id2label"] = config.id2label
+    if spec.uses_transformers_backend:
+        parts |= backend_settings(config)
+    if model.media:
+        parts |= tower_settings(config)
+    return parts
+
+
+def _unaccepted(found: dict[str, Any], accepted: list[dict[str, Any]]) -> Iterator[_Difference]:
+    """How the parts that match none of `accepted` differ from those of the first."""
+    for name in found | accepted[0]:
+        differences = [[*_differences(name, found.get(name), one.get(name))] for one in accepted]
+        if all(differences):
+            yield from differences[0]
+
+
+def _changed_keys(config: dict[str, Any], known: list[dict[str, Any]]) -> list[str]:
+    """The keys that a user should look at, since a spec's fields have other names."""
+    names = [difference.name for difference in _unaccepted(config, known)]
+    return [name for name in names if not is_incidental(name.rpartition(".")[2])]
+
+
+def _differences(name: str, found: Any, served: Any) -> Iterator[_Difference]:
+    if isinstance(found, dict) and isinstance(served, dict):
+        for key in found | served:
+            yield from _differences(f"{name}.{key}", found.get(key), served.get(key))
+    elif not _is_equal(found, served):
+        yield _Difference(name, found, served)
+
+
+def _is_equal(first: Any, second: Any) -> bool:
+    if isinstance(first, list | tuple) and isinstance(second, list | tuple):
+        return len(first) == len(second) and all(map(_is_equal, first, second))
+    if isinstance(first, float) and isinstance(second, float):
+        return math.isclose(first, second, rel_tol=_RELATIVE_TOLERANCE)
+    return bool(first == second)
+
+
+def _explain(difference: _Difference) -> str:
+    found = repr(difference.found)[:_MAX_VALUE_LENGTH]
+    served = repr(difference.served)[:_MAX_VALUE_LENGTH]
+    return f"its {difference.name} is {found} where the served model has {served}"

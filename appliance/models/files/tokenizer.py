@@ -1,0 +1,89 @@
+"""The files that `transformers` may read for a tokenizer, and fetching them."""
+
+from contextlib import suppress
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from transformers.dynamic_module_utils import get_class_from_dynamic_module, get_relative_imports
+
+from appliance.config.files import read_json
+from appliance.config.weight_files import is_inside
+from appliance.models.files.hub import ModelFiles
+
+VOCABULARIES = (
+    "tokenizer.json",
+    "tokenizer.model",
+    "vocab.json",
+    "vocab.txt",
+    "sentencepiece.bpe.model",
+    "spiece.model",
+    "spm.model",
+    "tiktoken.model",
+    "tekken.json",
+)
+_COMPANIONS = (
+    "config.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "merges.txt",
+    "chat_template.jinja",
+    "chat_template.json",
+)
+
+
+def fetch_tokenizer(files: ModelFiles, template_name: str | None, trusts_code: bool) -> bool:
+    """Brings a tokenizer's files and the chat templates that a start can use.
+
+    Returns whether there is a tokenizer.
+    """
+    template_names = ["default", "tool_use"]
+    if template_name and "/" not in template_name:
+        template_names.append(template_name)
+    templates = [f"additional_chat_templates/{name}.jinja" for name in template_names]
+    files.fetch(*_COMPANIONS, *templates)
+
+    config = _read_optional(files.folder / "tokenizer_config.json")
+    vocabularies = [*VOCABULARIES, *filter(is_inside, config.get("fast_tokenizer_files") or [])]
+    if trusts_code:
+        _fetch_class(files, _read_optional(files.folder / "config.json"), "AutoConfig")
+        if reference := _fetch_class(files, config, "AutoTokenizer"):
+            vocabularies += _own_vocabularies(files.folder, reference)
+    files.fetch(*vocabularies)  # Last, so that a cached vocabulary implies the rest.
+    return any((files.folder / name).exists() for name in vocabularies)
+
+
+def _read_optional(path: Path) -> dict[str, Any]:
+    return read_json(path, "the tokenizer's") if path.exists() else {}
+
+
+def _fetch_class(files: ModelFiles, config: dict[str, Any], auto_class: str) -> str | None:
+    """Brings the code that a config's `auto_map` names, and returns its `module.Class`."""
+    reference = config.get("auto_map")
+    if isinstance(reference, dict):
+        reference = reference.get(auto_class)
+    if isinstance(reference, list):  # A slow tokenizer and a fast one, which is preferred.
+        reference = next(filter(None, reversed(reference)), None)
+    if not isinstance(reference, str):
+        return None
+    if "--" not in reference:  # `transformers` itself fetches the code of another repository.
+        _fetch_module(files, reference.rpartition(".")[0] + ".py", set())
+    return reference
+
+
+def _fetch_module(files: ModelFiles, name: str, seen: set[str]) -> None:
+    if name in seen or not is_inside(name):
+        return
+    seen.add(name)
+    files.fetch(name)
+    if (files.folder / name).exists():
+        for module in get_relative_imports(files.folder / name):
+            _fetch_module(files, str(PurePosixPath(name).parent / f"{module}.py"), seen)
+
+
+def _own_vocabularies(folder: Path, reference: str) -> list[str]:
+    """The files that a model's own tokenizer class reads."""
+    with suppress(Exception):  # The code may raise anything. Loading the tokenizer reports it.
+        tokenizer_class: Any = get_class_from_dynamic_module(reference, str(folder))
+        return list(filter(is_inside, tokenizer_class.vocab_files_names.values()))
+    return []

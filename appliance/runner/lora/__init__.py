@@ -1,0 +1,1 @@
+"""LoRA adapters in host memory and on the device."""

@@ -1,0 +1,136 @@
+"""Prefixes that come back from host memory and from disk give what computing them gives."""
+
+import shutil
+
+import pytest
+
+from appliance.config.kv_sharing import OffloadConfig
+from appliance.protocol.commands import Flush
+from appliance.protocol.request import Identity
+from tests.support.drafters import save_lookalike
+from tests.support.engine import ask, generate, random_prompt, start_engine
+from tests.support.families import save_family
+from tests.support.ranks import start_ranks
+from tests.support.server import wait_for
+from tests.support.weights import perturbed
+
+PROMPT, OTHER = random_prompt(100, 0), random_prompt(120, 1)
+SMALL = {"max_total_tokens": 144, "step_tokens": 40, "depth": 2}
+
+
+def on_disk(folder, most_bytes=10**9):
+    return {"tiers": OffloadConfig(4, 0, str(folder), most_bytes)}
+
+
+def files(folder):
+    return sorted(
+        (p for p in folder.rglob("*") if p.is_file()), key=lambda p: -p.stat().st_mtime_ns
+    )
+
+
+def reply_to(engine, prompt=PROMPT, **fields):
+    """Also waits until its pages are on the disk."""
+    (reply,) = generate(engine, [ask(prompt, 8) | fields])
+    engine.settle()
+    if disk := engine.tiers.disk:
+        disk.flush(Flush(tenant="nobody")).result()
+    table, size = engine.tiers.store.table, engine.info.host_tokens // 16
+    wait_for(lambda: table.available == size)  # No pin is left.
+    return reply
+
+
+def assert_same(reply, first, cached):
+    assert (reply.last.cached_tokens, reply.tokens, reply.routed_experts) == (
+        cached,
+        first.tokens,
+        first.routed_experts,
+    )
+    assert reply.logprobs == pytest.approx(first.logprobs, abs=1e-4)
+
+
+@pytest.mark.parametrize("family", ["torch-native llama", "gemma2", "mistral", "deepseek v3"])
+def test_an_evicted_prefix_comes_back_from_the_host(family, tmp_path):
+    save_family(tmp_path, family)
+    more = {"returns_routed_experts": family == "deepseek v3"}
+    options = {
+        "records_routed_experts": more["returns_routed_experts"],
+        "kv_dtype": "fp8_e4m3" if "llama" in family else "auto",
+    }
+    engine = start_engine(tmp_path, tiers=OffloadConfig(4), **SMALL | options)
+    first = reply_to(engine, **more)
+    reply_to(engine, OTHER)
+    assert_same(reply_to(engine, **more), first, 96)
+    assert reply_to(engine, identity=Identity("another")).last.cached_tokens == 0
+    assert engine.tiers.flush(Flush(""))[0] == (107 // 16) + (127 // 16)
+    reply_to(engine, OTHER)
+    assert reply_to(engine).last.cached_tokens <= 16
+
+
+def test_a_host_tier_smaller_than_the_prompt_keeps_its_start(tiny):
+    engine = start_engine(tiny, tiers=OffloadConfig(0.34), **SMALL | {"step_tokens": 128})
+    first = reply_to(engine)
+    engine.scheduler.flush(None)
+    assert_same(reply_to(engine), first, 48)
+
+
+def test_the_disk_outlasts_the_engine_and_a_damaged_page_is_a_miss(tiny, tmp_path):
+    first = reply_to(start_engine(tiny, **on_disk(tmp_path)))
+    assert_same(reply_to(start_engine(tiny, **on_disk(tmp_path))), first, 96)
+    pages = files(tmp_path)  # In the prompt's order.
+    assert len(pages) == 6 and {page.stat().st_mode & 0o777 for page in pages} == {0o600}
+    good = [page.read_bytes() for page in pages]
+    damages = [
+        good[4],
+        good[3][:-1],
+        b"",
+        good[1][:900] + bytes([good[1][900] ^ 1]) + good[1][901:],
+    ]
+    for index, damaged in zip([5, 3, 2, 1], damages, strict=True):
+        pages[index].write_bytes(damaged)
+        engine, events = start_engine(tiny, **on_disk(tmp_path)), []
+        engine.tiers.disk.on_page = events.append
+        assert_same(reply_to(engine), first, 16 * index)
+        assert events == ["read"] * index + ["corrupt", "written"]
+
+
+def test_pages_on_disk_serve_only_the_same_weights_format_and_tenant(tiny, tmp_path):
+    options = on_disk(tmp_path / "cache")
+    reply_to(engine := start_engine(tiny, **options))
+    assert reply_to(engine, identity=Identity("../other")).last.cached_tokens == 0
+    overrides = {"json_model_override_args": {"rms_norm_eps": 0.1}}
+    others = [
+        start_engine(perturbed(tiny, tmp_path / "tuned", 0), **options),
+        start_engine(tiny, dtype="bfloat16", **options),
+        start_engine(tiny, flags=overrides, **options),
+        start_engine(shutil.copytree(tiny, tmp_path / "moved"), **options),
+    ]
+    assert [reply_to(other).last.cached_tokens for other in others] == [0, 0, 0, 96]
+    on_host, from_disk = engine.tiers.flush(Flush("../other", tiers=frozenset(["disk"])))
+    assert (on_host, from_disk.result(), len(files(tmp_path / "cache"))) == (0, 6, 24)
+
+
+def test_the_disk_keeps_to_its_cap_and_one_that_fails_costs_only_hits(tiny, tmp_path):
+    engine = start_engine(tiny, **SMALL | on_disk(tmp_path, cap := 70_000))
+    for seed in range(4):
+        reply_to(engine, last := random_prompt(100, seed))
+        assert (
+            0
+            < sum(page.stat().st_size for page in files(tmp_path))
+            == engine.tiers.disk.bytes
+            <= cap
+        )
+    assert reply_to(start_engine(tiny, **on_disk(tmp_path, cap)), last).last.cached_tokens == 96
+    shutil.rmtree(tmp_path / "pages")
+    (tmp_path / "pages").touch()
+    assert len(reply_to(engine, OTHER).tokens) == 8
+
+
+def test_ranks_keep_their_parts_in_one_file_with_the_drafters(tiny, tmp_path):
+    draft, replies = save_lookalike(tiny, tmp_path / "draft", noise=0.03), []
+    for _ in range(2):
+        with start_ranks(
+            {"tp_size": 2}, tiny, "STANDALONE", draft, **on_disk(tmp_path / "cache")
+        ) as engine:
+            replies.append(reply_to(engine))
+    assert_same(replies[1], replies[0], 96)
+    assert replies[1].accepted == replies[0].accepted > 0

@@ -1,0 +1,104 @@
+"""The device, the dtype and the sizes that the engine chooses, for GPUs that this host lacks."""
+
+import pytest
+import torch
+
+from appliance.config.engine import SpeculationConfig
+from appliance.config.errors import StartError
+from appliance.config.model import DraftModel
+from appliance.distributed.communicator import Communicator
+from appliance.engine import device as devices
+from appliance.engine.kernel_choice import choose_kernels
+from appliance.engine.memory_plan import size_engine
+from appliance.kernels import reference
+from appliance.runner import memory
+from tests.support.cards import SHAPES, SMALL_CARDS
+from tests.support.engine import engine_config
+
+CUDA = torch.device("cuda", 0)
+CONTEXT_BYTES = memory.GIB // 2
+
+
+@pytest.fixture
+def size_for(monkeypatch):
+    def size(usable_bytes, shape, overrides=(), capability=(8, 9), **options):
+        free_and_total = usable_bytes - CONTEXT_BYTES, usable_bytes
+        monkeypatch.setattr(memory, "free_and_total", lambda device: free_and_total)
+        monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
+        monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "Tesla T4")
+        flags = {"skip_tokenizer_init": True, "json_model_override_args": dict(overrides)}
+        config = engine_config(SHAPES / shape, flags=flags, max_total_tokens=None, **options)
+        return size_engine(config, Communicator(CUDA))
+
+    return size
+
+
+@pytest.mark.parametrize("card", SMALL_CARDS.values(), ids=SMALL_CARDS)
+def test_a_small_card_keeps_room_for_its_kv_pool(size_for, card):
+    sizes = size_for(card.usable_bytes, card.shape, card.overrides)
+    assert sizes.runner.max_length >= card.least_tokens
+
+
+@pytest.mark.parametrize("shape", [path.name for path in SHAPES.iterdir()])
+def test_a_large_card_keeps_the_largest_step(size_for, shape):
+    sizes = size_for(79 * memory.GIB, shape)
+    assert (sizes.step_tokens, sizes.runner.slots) == (8192, 512)
+
+
+def test_sizes_that_flags_give_are_kept_on_a_small_card(size_for):
+    sizes = size_for(22 * memory.GIB, "llama-3.1-8b", slots=300, step_tokens=5000)
+    assert (sizes.step_tokens, sizes.runner.slots) == (5000, 300)
+
+
+def test_a_model_that_does_not_fit_is_refused_with_its_size(size_for):
+    with pytest.raises(StartError, match=r"too little memory: the weights need 15\.0 GiB"):
+        size_for(12 * memory.GIB, "llama-3.1-8b")
+
+
+def test_fp8_is_refused_before_ada_in_a_draft_model_too(size_for, tiny):
+    draft = engine_config(tiny, flags={"quantization": "fp8"}).model
+    speculation = SpeculationConfig(3, DraftModel(draft.folder, draft.spec))
+    a100 = {"usable_bytes": 39 * memory.GIB, "shape": "qwen3-0.6b", "capability": (8, 0)}
+    for options in {"kv_dtype": "fp8_e4m3"}, {"speculation": speculation}:
+        with pytest.raises(StartError, match=r"FP8 needs .* 8\.9"):
+            size_for(**a100, **options)
+
+
+def test_a_t4_is_refused_bfloat16_and_runs_float16_on_the_reference_kernels(size_for, tiny):
+    t4 = {"usable_bytes": int(14.5 * memory.GIB), "shape": "qwen3-0.6b", "capability": (7, 5)}
+    for dtype in "auto", "bfloat16":
+        with pytest.raises(StartError, match=r"Tesla T4 .* no bfloat16.* --dtype float16"):
+            size_for(**t4, dtype=dtype)
+    assert size_for(**t4, dtype="float16").dtype == torch.float16
+    assert choose_kernels(engine_config(tiny), torch.float16, CUDA) is reference
+
+
+@pytest.mark.parametrize(
+    ("device", "has_driver", "visible", "is_refused"),
+    [
+        ("cuda", False, None, True),
+        ("auto", True, None, True),
+        ("auto", True, "", False),
+        ("auto", False, None, False),
+        ("cpu", True, None, False),
+    ],
+)
+def test_a_gpu_that_cuda_cannot_use_is_never_passed_over_for_the_cpu(
+    tiny, tmp_path, monkeypatch, device, has_driver, visible, is_refused
+):
+    def fail():
+        raise RuntimeError("The NVIDIA driver on your system is too old. Please update it")
+
+    monkeypatch.setattr(torch.cuda, "init", fail)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(torch.version, "cuda", "13.0")
+    monkeypatch.setattr(devices, "DRIVER_FILE", tmp_path if has_driver else tmp_path / "none")
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    if visible is not None:
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+    config = engine_config(tiny, device=device)
+    if is_refused:
+        with pytest.raises(StartError, match=r"CUDA cannot start \(The NVIDIA .* too old\)"):
+            devices.choose_device(config)
+    else:
+        assert devices.choose_device(config).type == "cpu"
