@@ -18,8 +18,14 @@ REJECTED = -2  # In place of the sample of a row whose draft was wrong.
 NO_ADAPTER = -1  # In place of an adapter's slot.
 
 
-def pages_for(tokens: int) -> int:
-    return -(-tokens // PAGE_SIZE)
+def cdiv(dividend: int, divisor: int) -> int:
+    """Division that rounds up."""
+    return -(-dividend // divisor)
+
+
+def pages_for(num_tokens: int) -> int:
+    """The number of pages that hold so many tokens."""
+    return cdiv(num_tokens, PAGE_SIZE)
 
 
 class PrerequisiteError(Exception):
