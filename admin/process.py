@@ -52,7 +52,7 @@ async def _serve(parent: Parent, order: StartAdmin) -> None:
         Server(for_proxied_calls(app.observed(tracing, counts_operations=False))): private,
     }
     async with asyncio.TaskGroup() as tasks:
-        draining = tasks.create_task(parent.until_drain(services.engine.follow))
+        draining = tasks.create_task(parent.until_drain(services.engine.update_status))
         chores = (
             reconciler.run(),
             repeat(services.profiles.reconcile),
@@ -64,7 +64,7 @@ async def _serve(parent: Parent, order: StartAdmin) -> None:
             services.journal.run(),
         )
         background = [*map(tasks.create_task, chores)]
-        await services.engine.greeting(seconds=0.5)
+        await services.engine.wait_until_available(seconds=0.5)
         serving = [tasks.create_task(server.serve([end])) for server, end in servers.items()]
         parent.ready()
         await draining

@@ -17,7 +17,7 @@ from admin.keys.models import RevisionRow
 from admin.nodes.models import NodeRow, seen_within
 from appliance.access.adapters import Listing, publish
 from appliance.protocol.client import EngineClient, EngineUnavailableError
-from appliance.protocol.commands import LocateAdapters, PinAdapters, Residency
+from appliance.protocol.commands import AdapterResidency, LocateAdapters, PinAdapters
 
 _GRACE_SECONDS = 10  # For a request that has found its adapter, and not yet reached the engine.
 _SILENT_SECONDS = 3600  # For so long, an appliance that is not heard from may still be serving.
@@ -103,11 +103,11 @@ class AdapterPublisher:
         except EngineUnavailableError:
             return
 
-    async def residency(self) -> Residency:
+    async def residency(self) -> AdapterResidency:
         try:
             return await self._locate()
         except EngineUnavailableError:
-            return Residency()
+            return AdapterResidency()
 
     async def reconcile(self) -> None:
         await asyncio.to_thread(self._shelf.clear_scratch)
@@ -118,14 +118,16 @@ class AdapterPublisher:
             await asyncio.to_thread(self._sweep, due, set((await self._locate()).in_use))
 
     async def _send_pins(self) -> None:
-        if self._synced and (news := (self.engine.audience, self._pinned)) != self._told:
+        if self._synced and (news := (self.engine.available_addresses, self._pinned)) != self._told:
             await self.engine.command(PinAdapters(news[1]))
             if self._told[0] != news[0]:
                 self._met_at = time.monotonic()
             self._told = news
 
-    async def _locate(self) -> Residency:
-        return msgspec.convert((await self.engine.command(LocateAdapters())).value, Residency)
+    async def _locate(self) -> AdapterResidency:
+        return msgspec.convert(
+            (await self.engine.command(LocateAdapters())).value, AdapterResidency
+        )
 
     def _sweep(self, due: float, in_use: set[str]) -> None:
         self.sync()

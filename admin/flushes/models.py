@@ -7,7 +7,7 @@ from sqlmodel import Field
 
 from admin.db.database import Table
 from admin.fields import Input, Output, Text
-from appliance.protocol.commands import Tier
+from appliance.protocol.commands import CacheTier
 
 
 class FlushRow(Table, table=True):
@@ -28,7 +28,7 @@ class NewFlush(Input):
 
     tenant: Text | None = None
     adapter: Text | None = None
-    tiers: Annotated[list[Tier], pydantic.Field(min_length=1, max_length=8)] | None = None
+    tiers: Annotated[list[CacheTier], pydantic.Field(min_length=1, max_length=8)] | None = None
 
 
 class FlushOut(Output):

@@ -11,7 +11,7 @@ from admin.flushes.models import FlushOut, FlushRow, NewFlush
 from admin.tenants.service import Tenants, private_tenant_names
 from appliance.access.journal import Audit
 from appliance.protocol.client import EngineClient
-from appliance.protocol.commands import Flush
+from appliance.protocol.commands import FlushCache
 from appliance.web.errors import invalid
 
 
@@ -29,7 +29,7 @@ class Flushes:
         digests = await asyncio.to_thread(self._digests, body.adapter) if body.adapter else None
         await asyncio.to_thread(self._database.ping)  # Do nothing that cannot be recorded.
         ack = await self._engine.command(
-            Flush(tenant, digests, frozenset(body.tiers) if body.tiers else None)
+            FlushCache(tenant, digests, frozenset(body.tiers) if body.tiers else None)
         )
         row = FlushRow(
             id=new_id("flush"),

@@ -58,8 +58,8 @@ class Nodes:
 
     def status(self) -> Status:
         """Needs no database."""
-        roster, engine = self._engine.roster, self._engine
-        state: ApplianceState = roster.state
+        supervisor_status, engine = self._engine.supervisor_status, self._engine
+        state: ApplianceState = supervisor_status.state
         if state == "ready" and engine.unavailable_reason:
             state = "failed" if engine.is_frozen else "starting"
         elif state == "ready" and (engine.state.released or engine.state.paused):
@@ -72,7 +72,10 @@ class Nodes:
             weight_version=engine.state.weight_version,
             weights_warning=engine.state.warning or self._follower.fault,
             database="up" if self.database_is_up else "down",
-            phases=[Phase(name=name, seconds=seconds) for name, seconds in roster.phases.items()],
+            phases=[
+                Phase(name=name, seconds=seconds)
+                for name, seconds in supervisor_status.phases.items()
+            ],
             running_requests=engine.load.running,
             queued_requests=engine.load.waiting,
             kv_tokens_in_use=engine.load.kv_tokens_in_use,
@@ -87,8 +90,13 @@ class Nodes:
             public_url=self._config.public_url,
             grafana_url=self._config.grafana_url,
             processes=[
-                Process(role=name.split("-")[0], name=name, pid=pid, restarts=roster.restarts[name])
-                for name, pid in roster.pids.items()
+                Process(
+                    role=name.split("-")[0],
+                    name=name,
+                    pid=pid,
+                    restarts=supervisor_status.restarts[name],
+                )
+                for name, pid in supervisor_status.pids.items()
             ],
         )
 

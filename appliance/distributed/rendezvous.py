@@ -15,7 +15,7 @@ import torch
 
 from appliance.config.errors import StartError
 from appliance.config.parallel import ParallelConfig, RendezvousConfig
-from appliance.protocol.channel import Channel, set_patience, split_address
+from appliance.protocol.channel import Channel, set_socket_timeout, split_address
 from appliance.protocol.workers import Introduction, Welcome
 
 log = logging.getLogger(__name__)
@@ -79,7 +79,7 @@ def _gather(
 
 def _greet(end: socket.socket) -> Introduction | None:
     """None for anything else that connects, such as a probe."""
-    set_patience(end, _GREETING_SECONDS)
+    set_socket_timeout(end, _GREETING_SECONDS)
     with suppress(msgspec.DecodeError):
         guest: Introduction | None = _channel(end, Introduction).receive()
         if guest:
@@ -107,7 +107,7 @@ def _join(
                 end = socket.create_connection(split_address(rendezvous.address), _GREETING_SECONDS)
             else:
                 (end := socket.socket(socket.AF_UNIX)).connect(rendezvous.address)
-            set_patience(end, left)
+            set_socket_timeout(end, left)
             (channel := _channel(end, Welcome)).send(Introduction(parallel.rank, traits))
             if (welcome := channel.receive()) and welcome.refusal:
                 raise StartError(welcome.refusal)

@@ -10,7 +10,7 @@ from typing import Any
 
 import msgspec
 
-from appliance.protocol.channel import Channel, set_patience
+from appliance.protocol.channel import Channel, set_socket_timeout
 from appliance.protocol.commands import Ack, RefusedError
 from appliance.protocol.workers import Beat, OnLink, Order, Task
 
@@ -21,7 +21,7 @@ class Link:
     def __init__(
         self, end: socket.socket, hear: Callable[[Any], None], on_loss: Callable[[], None]
     ) -> None:
-        set_patience(end, _SILENCE_SECONDS)
+        set_socket_timeout(end, _SILENCE_SECONDS)
         self._channel: Channel[OnLink] = Channel(end, msgspec.msgpack.Decoder(OnLink))
         self._lock, self._lost = threading.Lock(), threading.Event()
         threading.Thread(target=self._listen, args=[hear, on_loss], daemon=True).start()

@@ -15,7 +15,7 @@ from appliance.config.kv_sharing import EventsConfig
 from appliance.protocol.kv_event_stream import (
     END_OF_REPLAY,
     EventBatch,
-    LoadFigures,
+    LoadMetrics,
     private_addresses,
 )
 from appliance.protocol.kv_events import Event
@@ -49,7 +49,7 @@ class EventPublisher:
 
     def publish_load(self, load: Load, rates: Rates, info: EngineInfo) -> None:
         if self._loads:
-            figures = LoadFigures(
+            figures = LoadMetrics(
                 load.running,
                 info.max_running_requests,
                 load.kv_tokens_in_use // PAGE_SIZE,

@@ -16,15 +16,15 @@ from appliance.kv_cache.transfer.prefill import BootstrapServer
 from appliance.protocol.commands import (
     Ack,
     Action,
+    AdapterResidency,
     Command,
-    Compile,
-    Fault,
-    Flush,
+    CompileGrammar,
+    FlushCache,
     LocateAdapters,
     PinAdapters,
     RecordExperts,
+    RefusalKind,
     RefusedError,
-    Residency,
     SetLogLevel,
     StartProfile,
     StopProfile,
@@ -137,18 +137,18 @@ class EngineServer:
                     self._send(peer, self._engine.info)
                 case Command(_, action) as command if isinstance(action, TrainerAction):
                     self._trainers.start(command, action, partial(self._send, peer))
-                case Command(command_id, Compile(tag)):
+                case Command(command_id, CompileGrammar(tag)):
                     self._compiling.append((peer, command_id, self._engine.grammars.fetch(tag)))
                 case Command(command_id, action):
                     try:
-                        if isinstance(action, Flush):
+                        if isinstance(action, FlushCache):
                             self._flush(peer, command_id, action)
                         else:
                             self._send(peer, Ack(command_id, self._apply(action)))
                     except RefusedError as error:
                         self._send(peer, Ack(command_id, refusal=(str(error), error.kind)))
 
-    def _flush(self, peer: bytes, command_id: int, order: Flush) -> None:
+    def _flush(self, peer: bytes, command_id: int, order: FlushCache) -> None:
         tiers, tokens, on_disk = self._engine.tiers, 0, None
         if order.tiers and "host" in order.tiers and not tiers:
             raise RefusedError("there is no host tier: start with --enable-hierarchical-cache")
@@ -170,7 +170,7 @@ class EngineServer:
             peer, command_id, ticket = entry
             error = ticket.exception()
             is_refusal = isinstance(error, PrerequisiteError) and error.is_refusal
-            fault: Fault = "bad" if is_refusal else "late"
+            fault: RefusalKind = "bad" if is_refusal else "late"
             self._send(peer, Ack(command_id, refusal=(str(error), fault) if error else None))
         while self._flushing and self._flushing[0][3].done():
             peer, command_id, tokens, on_disk = self._flushing.pop(0)
@@ -192,7 +192,7 @@ class EngineServer:
                 scheduler.adapters.pin(digests)
             case LocateAdapters():
                 on_host, wanted = self._engine.store.digests, scheduler.wanted_adapters()
-                return Residency(list(scheduler.adapters), on_host, list(wanted))
+                return AdapterResidency(list(scheduler.adapters), on_host, list(wanted))
             case StartProfile():
                 self._engine.profiler.start(action)
             case StopProfile(folder):

@@ -11,7 +11,7 @@ from unittest.mock import MagicMock
 
 import msgspec
 
-from appliance.protocol.request import Spellings
+from appliance.protocol.request import GrammarVocabulary
 
 
 def load_xgrammar() -> Any:
@@ -37,7 +37,7 @@ def load_xgrammar_without_torch() -> Any:
 
 
 def read_vocabulary(xgrammar: Any, file: str) -> Any:
-    spellings = msgspec.msgpack.decode(Path(file).read_bytes(), type=Spellings)
+    spellings = msgspec.msgpack.decode(Path(file).read_bytes(), type=GrammarVocabulary)
     return xgrammar.TokenizerInfo(spellings.tokens, stop_token_ids=spellings.end_ids)
 
 

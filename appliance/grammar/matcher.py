@@ -62,7 +62,7 @@ class _Guide:
         self._allowance = grammar.allowances[request.identity.tenant]
         self._tokens = tokens
         self._seen = len(request.prompt)
-        self._linger_until = len(request.prompt) + request.constraint.linger
+        self._linger_until = len(request.prompt) + request.constraint.min_tokens
         self._stop_bits = [(i >> 5, np.uint32(1 << (i & 31))) for i in request.sampling.stop_ids]
 
     def fill(self, masks: NDArray[np.int32], index: int, drafts: list[int]) -> None:

@@ -7,7 +7,7 @@ from appliance.config.engine import EngineConfig
 from appliance.config.frontend import FrontendConfig
 from appliance.config.paths import Paths
 from appliance.config.telemetry import TelemetryConfig
-from appliance.protocol.roster import Roster
+from appliance.protocol.supervisor_status import SupervisorStatus
 
 
 class StartEngine(Struct, tag=True):
@@ -54,5 +54,5 @@ class Failed(Struct, tag=True):
 
 
 Start = StartEngine | StartFrontend | StartAdmin
-ToChild = Start | Roster | Drain
+ToChild = Start | SupervisorStatus | Drain
 ToSupervisor = Progress | Ready | Hung | Failed

@@ -18,7 +18,7 @@ import msgspec
 from appliance.config.errors import StartError
 from appliance.launch.channel import Drain, Failed, Hung, Progress, Ready, ToChild
 from appliance.protocol.channel import Channel
-from appliance.protocol.roster import Roster
+from appliance.protocol.supervisor_status import SupervisorStatus
 
 _PR_SET_PDEATHSIG = 1
 
@@ -35,13 +35,13 @@ class Parent:
             ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
         threading.Thread(target=self._listen, daemon=True).start()
 
-    async def until_drain(self, on_roster: Callable[[Roster], None]) -> Drain:
+    async def until_drain(self, on_roster: Callable[[SupervisorStatus], None]) -> Drain:
         while True:
             while self.orders.empty():  # noqa: ASYNC110 (a waiting thread would block the exit)
                 await asyncio.sleep(0.02)
             match self.orders.get():
-                case Roster() as roster:
-                    on_roster(roster)
+                case SupervisorStatus() as supervisor_status:
+                    on_roster(supervisor_status)
                 case Drain() as drain:
                     return drain
 

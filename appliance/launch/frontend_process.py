@@ -42,7 +42,7 @@ async def _serve(parent: Parent) -> None:
     is_serving = asyncio.Event()
 
     async def serve() -> None:
-        await service.engine.greeting(seconds=0.5)
+        await service.engine.wait_until_available(seconds=0.5)
         if grpc:
             await grpc.start()
         if order.number == 0:
@@ -69,7 +69,7 @@ async def _serve(parent: Parent) -> None:
     async with asyncio.TaskGroup() as tasks:
         chores = service.run(), service.engine.run(), frontend.journal.run(), announce()
         background, serving = [*map(tasks.create_task, chores)], tasks.create_task(serve())
-        drain = await parent.until_drain(service.engine.follow)
+        drain = await parent.until_drain(service.engine.update_status)
         deadline = time.monotonic() + drain.seconds
         await service.drain(drain.seconds)
         # Replies that are complete may still be on their way to a slow reader.

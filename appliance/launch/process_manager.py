@@ -12,7 +12,7 @@ from appliance.config.errors import StartError
 from appliance.config.paths import Paths
 from appliance.launch.channel import Drain, Failed, Hung, Progress, Ready, Start
 from appliance.launch.process import Child
-from appliance.protocol.roster import Roster
+from appliance.protocol.supervisor_status import SupervisorStatus
 
 log = logging.getLogger(__name__)
 _EXIT_SECONDS = 3
@@ -38,7 +38,7 @@ class _Seat:
 class ProcessManager:
     def __init__(self, paths: Paths, environment: Mapping[str, str]) -> None:
         self.phases: dict[str, float] = {}
-        self.roster = Roster()
+        self.supervisor_status = SupervisorStatus()
         self._paths = paths
         self._environment = environment
         self._seats: dict[str, _Seat] = {}
@@ -128,8 +128,8 @@ class ProcessManager:
         return deaths
 
     def _kill_hung(self, address: str) -> None:
-        if address in self.roster.engines:
-            engine = self._ranks(self.roster.engines.index(address))[0].child
+        if address in self.supervisor_status.engines:
+            engine = self._ranks(self.supervisor_status.engines.index(address))[0].child
             if engine:
                 log.error("Killing the engine, which hangs")
                 engine.kill()
@@ -146,7 +146,7 @@ class ProcessManager:
     def _announce(self) -> None:
         seats = self._seats
         replicas = {seat.replica for seat in seats.values() if seat.replica is not None}
-        roster = self.roster = Roster(
+        supervisor_status = self.supervisor_status = SupervisorStatus(
             "starting",
             [*map(self.engine_address, sorted(replicas))],
             {name: seat.child.pid for name, seat in seats.items() if seat.child},
@@ -155,18 +155,18 @@ class ProcessManager:
         )
         frontends = [seat for name, seat in seats.items() if name.startswith("front")]
         has_engine = any(all(seat.ready_at for seat in self._ranks(r)) for r in replicas)
-        roster.is_engine_lost = all(
+        supervisor_status.is_engine_lost = all(
             any(seat.failed_starts >= _FAILED_AFTER for seat in self._ranks(r)) for r in replicas
         )
         if self._draining:
-            roster.state = "draining"
+            supervisor_status.state = "draining"
         elif any(seat.failed_starts >= _FAILED_AFTER for seat in seats.values()):
-            roster.state = "failed"
+            supervisor_status.state = "failed"
         elif has_engine and (not frontends or any(seat.ready_at for seat in frontends)):
-            roster.state = "ready"
+            supervisor_status.state = "ready"
         for seat in seats.values():
             if seat.child and seat.order and seat.replica is None:
-                seat.child.channel.send(roster)
+                seat.child.channel.send(supervisor_status)
 
 
 def _schedule_restart(seat: _Seat) -> None:

@@ -16,7 +16,7 @@ def answer_probes(port: Port, processes: ProcessManager) -> None:
 
         def do_GET(self) -> None:
             status = HTTPStatus.OK if self.path in (*_READY, "/liveness") else HTTPStatus.NOT_FOUND
-            if self.path in _READY and processes.roster.state != "ready":
+            if self.path in _READY and processes.supervisor_status.state != "ready":
                 status = HTTPStatus.SERVICE_UNAVAILABLE
             self.send_response_only(status)
             self.send_header("Content-Length", "0")

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from appliance.config.model import DecoderSpec
 from appliance.kernels.interface import LayerCache, Lora
-from appliance.protocol.request import Media
+from appliance.protocol.request import MediaItem
 
 
 class Network(Protocol):
@@ -35,5 +35,5 @@ class Network(Protocol):
 
 @runtime_checkable
 class MediaEncoder(Protocol):
-    def encode(self, item: Media, heartbeat: Callable[[], None]) -> Tensor:
+    def encode(self, item: MediaItem, heartbeat: Callable[[], None]) -> Tensor:
         """[positions, hidden]. `pulse` is called as it makes progress."""

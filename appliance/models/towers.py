@@ -12,7 +12,7 @@ from transformers.initialization import no_init_weights
 
 from appliance.config.model import ModelInfo
 from appliance.models.table import WeightTable
-from appliance.protocol.request import Media
+from appliance.protocol.request import MediaItem
 
 _PREFIX = re.compile(r"^(model\.)?((vision_tower\.)+(vision_model\.)?)?")
 _TILES_AT_ONCE = 8
@@ -138,7 +138,7 @@ class Tower(WeightTable):
     def own_name(self, name: str) -> str | None:
         return own if (own := _plain(name)).startswith(self._roots) else None
 
-    def encode(self, item: Media, heartbeat: Callable[[], None]) -> Tensor:
+    def encode(self, item: MediaItem, heartbeat: Callable[[], None]) -> Tensor:
         """[positions, hidden]"""
         data = torch.frombuffer(bytearray(item.data), dtype=getattr(torch, item.dtype))
         values = data.view(item.shape).to(self._mean.device)

@@ -10,7 +10,7 @@ from msgspec import Struct
 Incoming = TypeVar("Incoming")
 
 
-def set_patience(end: socket.socket, seconds: float) -> None:
+def set_socket_timeout(end: socket.socket, seconds: float) -> None:
     """Unlike Python's timeout, this leaves the socket blocking: one call moves a whole message."""
     end.setblocking(True)
     for option in socket.SO_RCVTIMEO, socket.SO_SNDTIMEO:

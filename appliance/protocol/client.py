@@ -7,14 +7,14 @@ from collections.abc import Callable
 import zmq.asyncio
 from msgspec.structs import replace
 
-from appliance.protocol.commands import Ack, Action, Command, Compile, RefusedError
+from appliance.protocol.commands import Ack, Action, Command, CompileGrammar, RefusedError
 from appliance.protocol.merging import whole_info, whole_load, whole_rates, whole_value
 from appliance.protocol.messages import Abort, EngineInfo, Load, Rates, Report
 from appliance.protocol.replica import EngineUnavailableError as EngineUnavailableError
 from appliance.protocol.replica import Replica
 from appliance.protocol.replica_router import ReplicaRouter, ReplicaRouting
 from appliance.protocol.request import Request
-from appliance.protocol.roster import Roster
+from appliance.protocol.supervisor_status import SupervisorStatus
 from appliance.protocol.weights import Change, JoinGroup, ListVersions, ReadWeight, State
 
 _ROUTING = ReplicaRouting()
@@ -25,7 +25,7 @@ class EngineClient:
 
     def __init__(self, watchdog_seconds: float, routing: ReplicaRouting = _ROUTING) -> None:
         self.frontend = secrets.randbits(22)
-        self.roster = Roster()
+        self.supervisor_status = SupervisorStatus()
         self.replicas: list[Replica] = []
         self.on_report: Callable[[Replica, Report], None] = lambda replica, report: None
         self.on_loss: Callable[[Replica, str], None] = lambda replica, reason: None
@@ -68,20 +68,20 @@ class EngineClient:
     @property
     def address(self) -> str:
         """It changes whenever an engine dies."""
-        return " ".join(self.roster.engines)
+        return " ".join(self.supervisor_status.engines)
 
     @property
-    def audience(self) -> list[str]:
+    def available_addresses(self) -> list[str]:
         """The engines that a command reaches now."""
         return [replica.address for replica in self.replicas if not replica.unavailable_reason]
 
-    def follow(self, roster: Roster) -> None:
-        self.roster = roster
+    def update_status(self, supervisor_status: SupervisorStatus) -> None:
+        self.supervisor_status = supervisor_status
         self.replicas = self.replicas or [
             Replica(number, self._watchdog_seconds, self._report, self._lose)
-            for number in range(len(roster.engines))
+            for number in range(len(supervisor_status.engines))
         ]
-        for replica, address in zip(self.replicas, roster.engines, strict=True):
+        for replica, address in zip(self.replicas, supervisor_status.engines, strict=True):
             replica.follow(address, self.frontend, self._context)
         self._known.set()
 
@@ -107,7 +107,7 @@ class EngineClient:
         for replica in self.replicas:
             replica.send(Abort(ids))
 
-    async def greeting(self, seconds: float) -> None:
+    async def wait_until_available(self, seconds: float) -> None:
         """A restarted child waits a moment for the engine, so that queued calls meet no 503."""
         for _ in range(int(seconds / 0.01)):
             if not self.unavailable_reason:
@@ -127,7 +127,7 @@ class EngineClient:
         up = [replica for replica in self._ahead_first() if not replica.unavailable_reason]
         if isinstance(action, Change) and (down := [r for r in self.replicas if r not in up]):
             raise EngineUnavailableError(f"replica {down[0].number}: {down[0].unavailable_reason}")
-        asked = up[:1] if isinstance(action, Compile | ListVersions | ReadWeight) else up
+        asked = up[:1] if isinstance(action, CompileGrammar | ListVersions | ReadWeight) else up
         command = Command(self.reserve_ids(1), action, secrets.token_hex(8))
         calls = (replica.command(_own(command, replica, up[0])) for replica in asked)
         acks = await asyncio.gather(*calls)
@@ -165,7 +165,7 @@ def _is_level(state: State, ahead: State) -> bool:
 
 def _own(command: Command, replica: Replica, ahead: Replica) -> Command:
     """In a trainer's group, each rank of each replica is a member."""
-    command = replace(command, is_behind=not _is_level(replica.state, ahead.state))
+    command = replace(command, has_stale_weights=not _is_level(replica.state, ahead.state))
     if not (isinstance(order := command.action, JoinGroup) and replica.info):
         return command
     offset = order.rank_offset + replica.number * replica.info.ranks

@@ -7,22 +7,22 @@ from msgspec import Struct
 from appliance.protocol.request import Identity
 from appliance.protocol.weights import TrainerAction
 
-Tier = Literal["device", "host", "disk"]
+CacheTier = Literal["device", "host", "disk"]
 PROFILE_DONE = "done"  # The file that the engine leaves when a session ends, with any error.
 
 
-class Flush(Struct, frozen=True, tag=True):
+class FlushCache(Struct, frozen=True, tag=True):
     """Its acknowledgement carries the number of tokens."""
 
     tenant: str | None = None
     adapters: frozenset[str] | None = None  # Digests.
-    tiers: frozenset[Tier] | None = None
+    tiers: frozenset[CacheTier] | None = None
 
     def covers(self, identity: Identity) -> bool:
         is_adapter = self.adapters is None or identity.adapter in self.adapters
         return is_adapter and self.tenant in (None, identity.tenant)
 
-    def reaches(self, tier: Tier) -> bool:
+    def reaches(self, tier: CacheTier) -> bool:
         return self.tiers is None or tier in self.tiers
 
 
@@ -36,13 +36,13 @@ class LocateAdapters(Struct, frozen=True, tag=True):
     """Its acknowledgement carries a `Residency`."""
 
 
-class Residency(Struct, frozen=True):
+class AdapterResidency(Struct, frozen=True):
     device: list[str] = []
     host: list[str] = []
     in_use: list[str] = []  # By a request that runs or waits.
 
 
-class Compile(Struct, frozen=True, tag=True):
+class CompileGrammar(Struct, frozen=True, tag=True):
     """It is acknowledged once the grammar is in the cache."""
 
     tag: str
@@ -74,10 +74,10 @@ class RecordExperts(Struct, frozen=True, tag=True):
 
 
 Action = (
-    Flush
+    FlushCache
     | PinAdapters
     | LocateAdapters
-    | Compile
+    | CompileGrammar
     | StartProfile
     | StopProfile
     | SetLogLevel
@@ -86,13 +86,13 @@ Action = (
 )
 
 
-Fault = Literal["bad", "conflict", "late"]
+RefusalKind = Literal["bad", "conflict", "late"]
 
 
 class RefusedError(Exception):
     """The command has changed nothing."""
 
-    def __init__(self, message: str, kind: Fault = "bad") -> None:
+    def __init__(self, message: str, kind: RefusalKind = "bad") -> None:
         super().__init__(message)
         self.kind = kind
 
@@ -101,10 +101,12 @@ class Command(Struct, frozen=True, tag=True):
     id: int
     action: Action
     nonce: str = ""  # So that all replicas give a weight version the same id.
-    is_behind: bool = False  # This replica lacks the others' weights, so no part can go on top.
+    has_stale_weights: bool = (
+        False  # This replica lacks the others' weights, so no part can go on top.
+    )
 
 
 class Ack(Struct, frozen=True, tag=True):
     id: int
     value: Any = None  # As plain data, which `msgspec.convert` gives its type again.
-    refusal: tuple[str, Fault] | None = None
+    refusal: tuple[str, RefusalKind] | None = None

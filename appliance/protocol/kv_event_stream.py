@@ -18,7 +18,7 @@ class EventBatch(Struct, frozen=True, array_like=True):
     dp_rank: int
 
 
-class LoadFigures(Struct, frozen=True):
+class LoadMetrics(Struct, frozen=True):
     request_active_slots: int
     request_total_slots: int
     kv_active_blocks: int
@@ -34,7 +34,9 @@ def private_addresses(engine_address: str) -> tuple[str, str]:
     return f"{engine_address}-events", f"{engine_address}-replay"
 
 
-async def follow(engine_address: str, start: int) -> AsyncIterator[tuple[int, EventBatch]]:
+async def subscribe_to_events(
+    engine_address: str, start: int
+) -> AsyncIterator[tuple[int, EventBatch]]:
     """Batches with their numbers: those from `start` on that the engine still has, then new ones.
 
     It never ends. A restarted engine has another address, and counts from 0.

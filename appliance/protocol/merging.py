@@ -7,7 +7,7 @@ from msgspec.structs import astuple, replace
 
 from appliance.protocol.commands import (
     Action,
-    Flush,
+    FlushCache,
     LocateAdapters,
     RecordExperts,
     RefusedError,
@@ -42,7 +42,7 @@ def whole_rates(rates: list[Rates]) -> Rates:
 def whole_value(action: Action, values: list[Any]) -> Any:
     """Of a command's acknowledgements, as plain data."""
     match action:
-        case Flush() | ReleaseMemory():
+        case FlushCache() | ReleaseMemory():
             return sum(values)
         case RecordExperts():
             return [name for names in values for name in names]

@@ -5,7 +5,7 @@ from enum import StrEnum
 from msgspec import Struct
 
 
-class Finish(StrEnum):
+class FinishReason(StrEnum):
     STOP = "stop"
     LENGTH = "length"
     ABORT = "abort"
@@ -18,7 +18,7 @@ class TokenLogprobs(Struct, frozen=True, array_like=True, gc=False):
     logprob: float
     top_ids: list[int]
     top_logprobs: list[float]
-    asked: list[float]  # Of the ids that the request names.
+    requested_logprobs: list[float]  # Of the ids that the request names.
 
 
 class Output(Struct, array_like=True, gc=False):
@@ -27,7 +27,7 @@ class Output(Struct, array_like=True, gc=False):
     id: int
     tokens: list[int]
     cached_tokens: int
-    finish: Finish | None = None
+    finish: FinishReason | None = None
     logprobs: list[TokenLogprobs] | None = (
         None  # One for each of `tokens`. Named ids get one even with none.
     )

@@ -44,10 +44,10 @@ class Constraint(Struct, frozen=True):
 
     tag: str  # A structural tag as JSON, for `grammar.compiler`.
     end_ids: frozenset[int]  # The stop ids that have no text. They come only where it may end.
-    linger: int = 0  # For this many tokens, it ends only if nothing else is allowed.
+    min_tokens: int = 0  # For this many tokens, it ends only if nothing else is allowed.
 
 
-class Spellings(Struct, frozen=True):
+class GrammarVocabulary(Struct, frozen=True):
     """The vocabulary for grammars, which a front writes to a file before the first constraint."""
 
     tokens: list[bytes]  # Empty for one that no grammar may use.
@@ -62,7 +62,7 @@ class Identity(Struct, frozen=True):
     adapter: str = ""  # The digest of its content; empty for the base model.
 
 
-class Media(Struct, frozen=True):
+class MediaItem(Struct, frozen=True):
     """A picture or a clip, ready for the model's tower."""
 
     digest: bytes
@@ -107,7 +107,7 @@ class Request(Struct, frozen=True, tag=True):
     second_segment: int = NO_SECOND_SEGMENT  # Where the second text of an encoder's pair begins.
     is_offline: bool = False  # It gets only the capacity that others leave.
     returns_routed_experts: bool = False  # Report the experts of each position.
-    media: tuple[Media, ...] = ()
+    media: tuple[MediaItem, ...] = ()
     # [3, prompt + 1] in int32: from each position to its time, row and column. The output's
     # positions all take the last.
     mrope_deltas: bytes = b""

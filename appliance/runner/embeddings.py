@@ -12,7 +12,7 @@ from torch import Tensor
 from appliance.kernels.upload import upload
 from appliance.models.network import MediaEncoder
 from appliance.protocol.plan import Plan
-from appliance.protocol.request import Media, Request
+from appliance.protocol.request import MediaItem, Request
 
 _CACHE_BYTES = 256 << 20
 
@@ -34,7 +34,7 @@ class EncodedMedia:
         self._results.clear()
         self._bytes = 0
 
-    def of(self, item: Media, request: Request, heartbeat: Callable[[], None]) -> Tensor:
+    def of(self, item: MediaItem, request: Request, heartbeat: Callable[[], None]) -> Tensor:
         key = request.identity.tenant, request.identity.salt, item.digest
         if key not in self._results:
             self._results[key] = self._tower.encode(item, heartbeat)
@@ -49,7 +49,7 @@ class EncodedMedia:
 class _Piece:
     start: int  # In the prompt.
     stop: int
-    item: Media | None = None
+    item: MediaItem | None = None
     offset: int = 0  # Where it begins among the item's embeddings.
 
 
@@ -85,7 +85,7 @@ class GivenEmbeddings:
         return Given(upload(indices, self._device), torch.cat(parts)) if indices else None
 
     def _vectors(
-        self, request: Request, item: Media | None, wanted: slice, heartbeat: Callable[[], None]
+        self, request: Request, item: MediaItem | None, wanted: slice, heartbeat: Callable[[], None]
     ) -> Tensor:
         if item and self.media:
             return self.media.of(item, request, heartbeat)[wanted].float()

@@ -10,9 +10,9 @@ from msgspec.structs import replace
 
 from appliance.config.engine import SchedulerConfig
 from appliance.kv_cache.events import KVCacheEvents
-from appliance.protocol.commands import Flush
+from appliance.protocol.commands import FlushCache
 from appliance.protocol.messages import Load
-from appliance.protocol.output import Finish, Output
+from appliance.protocol.output import FinishReason, Output
 from appliance.protocol.plan import (
     NO_TOKEN,
     PAGE_SIZE,
@@ -126,9 +126,9 @@ class Scheduler:
 
     def abort(self, sequence_id: int, error: PrerequisiteError | None = None) -> None:
         if sequence := self._live.get(sequence_id):
-            output = Output(sequence.id, [], sequence.cached_tokens, Finish.ABORT)
+            output = Output(sequence.id, [], sequence.cached_tokens, FinishReason.ABORT)
             if error:
-                output.finish, output.error = Finish.ERROR, str(error)
+                output.finish, output.error = FinishReason.ERROR, str(error)
                 output.is_refusal, output.is_partners = error.is_refusal, error.is_partners
             self._outputs[sequence.request.frontend].append(output)
             self._finish(sequence, output)
@@ -144,7 +144,9 @@ class Scheduler:
     def flush(self, tenant: str | None, adapters: frozenset[str] | None = None) -> int:
         """Running sequences go on with their pages, but no later one reuses them."""
         self._flushes += 1
-        return self._pages.flush(Flush(tenant, adapters).covers, [*self._running, *self._leaving])
+        return self._pages.flush(
+            FlushCache(tenant, adapters).covers, [*self._running, *self._leaving]
+        )
 
     def hold(self, reason: str) -> None:
         self._holds.add(reason)
@@ -316,10 +318,10 @@ class Scheduler:
             result.routed_experts.get(row, b""),
         )
         score = result.logprobs.get(row)
-        if score and (output.tokens or (output.finish and score.asked)):
+        if score and (output.tokens or (output.finish and score.requested_logprobs)):
             output.logprobs = [result.logprobs[row + i] for i in range(len(output.tokens) or 1)]
         if any(isnan(s.logprob) for s in (output.logprobs or []) + (output.prompt_logprobs or [])):
-            output = Output(sequence.id, [], sequence.cached_tokens, Finish.ERROR)
+            output = Output(sequence.id, [], sequence.cached_tokens, FinishReason.ERROR)
         if not output.tokens:  # A chunk of the prompt is reported too, so that it can be charged.
             output.prompt_tokens = min(sequence.computed, len(sequence.request.prompt))
         self._outputs[sequence.request.frontend].append(output)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from appliance.kv_cache.block_hashes import BlockHashes
 from appliance.kv_cache.pool import Lease
-from appliance.protocol.output import Finish
+from appliance.protocol.output import FinishReason
 from appliance.protocol.plan import NO_TOKEN, Delivery, Grammar, GrammarMatcher, HostAdapter
 from appliance.protocol.request import Identity, Patience, Request
 
@@ -149,15 +149,15 @@ class Sequence:
             self.delivery.close()
         self.delivery = None
 
-    def accept(self, token: int, into: list[int]) -> Finish | None:
+    def accept(self, token: int, into: list[int]) -> FinishReason | None:
         """Appends a sampled token, here and to `into`. Says why the sequence ends, if it does."""
         if len(self.tokens) == self.max_length:  # It asked for no output.
-            return Finish.LENGTH
+            return FinishReason.LENGTH
         if token == NO_TOKEN:
-            return Finish.ERROR
+            return FinishReason.ERROR
         self.tokens.append(token)
         into.append(token)
         self.account.served += self.cost
         if token in self.stop_ids:
-            return Finish.STOP
-        return Finish.LENGTH if len(self.tokens) == self.max_length else None
+            return FinishReason.STOP
+        return FinishReason.LENGTH if len(self.tokens) == self.max_length else None

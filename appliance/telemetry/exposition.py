@@ -17,7 +17,7 @@ from appliance.protocol.client import EngineClient
 from appliance.protocol.messages import BALANCE_WINDOWS, EngineInfo, Load
 from appliance.protocol.plan import PAGE_SIZE
 from appliance.protocol.replica import Replica
-from appliance.protocol.roster import Roster
+from appliance.protocol.supervisor_status import SupervisorStatus
 from appliance.telemetry.gpu import GpuReader
 from appliance.telemetry.metrics import TENANT_MODE, engine_labels, short_labels
 
@@ -69,7 +69,7 @@ class Exposition:
         tenants = set(self._folder.glob(f"gauge_{TENANT_MODE}_*.db"))
         yield from MultiProcessCollector.merge(list(map(str, files - tenants)))
         yield from self._engine_gauges()
-        yield from _supervisor_gauges(self._engine.roster)
+        yield from _supervisor_gauges(self._engine.supervisor_status)
         if (info := self._engine.info) and info.gpu_uuid:
             for name, meaning, value in self._gpu.read(info.gpu_uuid):
                 yield gauge(f"appliance_gpu_{name}", meaning, value)
@@ -82,7 +82,7 @@ class Exposition:
 
     def _engine_gauges(self) -> Iterator[Metric]:
         engine, model = self._engine, self._config.model_name
-        is_ready = not engine.unavailable_reason and engine.roster.state == "ready"
+        is_ready = not engine.unavailable_reason and engine.supervisor_status.state == "ready"
         yield gauge(
             "appliance_ready",
             "1 while requests are taken.",
@@ -191,13 +191,13 @@ class Exposition:
         yield memory
 
 
-def _supervisor_gauges(roster: Roster) -> Iterator[Metric]:
+def _supervisor_gauges(supervisor_status: SupervisorStatus) -> Iterator[Metric]:
     restarts = CounterMetricFamily("appliance_restarts", "Deaths of a child.", labels=["role"])
-    for role, count in roster.restarts.items():
+    for role, count in supervisor_status.restarts.items():
         restarts.add_metric([role], count)
     phases = GaugeMetricFamily(
         "appliance_startup_phase_seconds", "The last start.", labels=["phase"]
     )
-    for phase, seconds in roster.phases.items():
+    for phase, seconds in supervisor_status.phases.items():
         phases.add_metric([phase], seconds)
     yield from (restarts, phases)

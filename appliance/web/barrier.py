@@ -8,7 +8,7 @@ import asyncio
 from collections.abc import Callable, Sized
 
 from appliance.protocol.client import EngineClient, EngineUnavailableError
-from appliance.protocol.commands import Ack, Action, Flush
+from appliance.protocol.commands import Ack, Action, FlushCache
 from appliance.protocol.replica_router import ReplicaRouting
 from appliance.protocol.weights import (
     Continue,
@@ -23,7 +23,7 @@ from appliance.web.errors import ApiError, unavailable
 from appliance.web.peers import Peers
 
 _NAME = "barrier"
-_AFFECTS_REQUESTS = Pause | Continue | Hold | UpdateWeights | EndUpdate | ReleaseMemory | Flush
+_AFFECTS_REQUESTS = Pause | Continue | Hold | UpdateWeights | EndUpdate | ReleaseMemory | FlushCache
 _CONNECT_SECONDS = 10
 _POLL_SECONDS = 0.005
 
@@ -38,8 +38,8 @@ class BarrierClient(EngineClient):
     async def command(self, action: Action) -> Ack:
         engines: list[str] = []
         # An engine that dies meanwhile leaves more requests to be sent again.
-        while isinstance(action, _AFFECTS_REQUESTS) and engines != self.audience:
-            engines = self.audience
+        while isinstance(action, _AFFECTS_REQUESTS) and engines != self.available_addresses:
+            engines = self.available_addresses
             try:
                 await self._barrier.everywhere(engines, self.frontend)
             except ApiError as error:
@@ -58,7 +58,7 @@ def serve_barrier(
         try:
             async with asyncio.timeout(_CONNECT_SECONDS):
                 # The caller may have heard of an engine's restart before this frontend has.
-                while not set(engines) <= set(engine.audience):  # noqa: ASYNC110
+                while not set(engines) <= set(engine.available_addresses):  # noqa: ASYNC110
                     await asyncio.sleep(_POLL_SECONDS)
             send_waiting()
             if caller != engine.frontend:  # Its own command follows the requests in one socket.

@@ -80,7 +80,9 @@ class Updates:
             self._engine.runner.kv, isinstance(sender, Group)
         )
         replaces = order.source.replaces if isinstance(order.source, Restore) else None
-        if replaces and command.is_behind:  # The caller has named another replica's version.
+        if (
+            replaces and command.has_stale_weights
+        ):  # The caller has named another replica's version.
             replaces = self._registry.active.id
         with self.lock:
             if self._must_yield(replaces):
@@ -268,7 +270,7 @@ class Updates:
         try:
             if "weights" in engine.released:
                 raise RefusedError("the weights' memory is released: resume it first", "conflict")
-            if command.is_behind and len(staged) < len(registry.shapes):
+            if command.has_stale_weights and len(staged) < len(registry.shapes):
                 raise RefusedError("it lacks the newest weights: send a whole update", "conflict")
             if isinstance(last.source, Restore):
                 registry.sums({})

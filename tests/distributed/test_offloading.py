@@ -5,7 +5,7 @@ import shutil
 import pytest
 
 from appliance.config.kv_sharing import OffloadConfig
-from appliance.protocol.commands import Flush
+from appliance.protocol.commands import FlushCache
 from appliance.protocol.request import Identity
 from tests.support.drafters import save_lookalike
 from tests.support.engine import ask, generate, random_prompt, start_engine
@@ -33,7 +33,7 @@ def reply_to(engine, prompt=PROMPT, **fields):
     (reply,) = generate(engine, [ask(prompt, 8) | fields])
     engine.settle()
     if disk := engine.tiers.disk:
-        disk.flush(Flush(tenant="nobody")).result()
+        disk.flush(FlushCache(tenant="nobody")).result()
     table, size = engine.tiers.store.table, engine.info.host_tokens // 16
     wait_for(lambda: table.available == size)  # No pin is left.
     return reply
@@ -61,7 +61,7 @@ def test_an_evicted_prefix_comes_back_from_the_host(family, tmp_path):
     reply_to(engine, OTHER)
     assert_same(reply_to(engine, **more), first, 96)
     assert reply_to(engine, identity=Identity("another")).last.cached_tokens == 0
-    assert engine.tiers.flush(Flush(""))[0] == (107 // 16) + (127 // 16)
+    assert engine.tiers.flush(FlushCache(""))[0] == (107 // 16) + (127 // 16)
     reply_to(engine, OTHER)
     assert reply_to(engine).last.cached_tokens <= 16
 
@@ -105,7 +105,7 @@ def test_pages_on_disk_serve_only_the_same_weights_format_and_tenant(tiny, tmp_p
         start_engine(shutil.copytree(tiny, tmp_path / "moved"), **options),
     ]
     assert [reply_to(other).last.cached_tokens for other in others] == [0, 0, 0, 96]
-    on_host, from_disk = engine.tiers.flush(Flush("../other", tiers=frozenset(["disk"])))
+    on_host, from_disk = engine.tiers.flush(FlushCache("../other", tiers=frozenset(["disk"])))
     assert (on_host, from_disk.result(), len(files(tmp_path / "cache"))) == (0, 6, 24)
 
 

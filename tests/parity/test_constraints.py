@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from appliance.grammar.matcher import Allowance
-from appliance.protocol.output import Finish
+from appliance.protocol.output import FinishReason
 from appliance.protocol.request import Identity
 from tests.support.engine import (
     ENDS,
@@ -89,7 +89,7 @@ def test_a_bad_or_a_slow_grammar_ends_its_request_alone(engine):
     bad, dead, *slow, plain = generate(engine[0], asks)
     assert (dead.last.is_refusal, "dead end" in dead.last.error) == (True, True)
     assert (bad.last.finish, bad.last.is_refusal, "missing" in bad.last.error) == (
-        Finish.ERROR,
+        FinishReason.ERROR,
         True,
         True,
     )

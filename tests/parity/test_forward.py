@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 from appliance.config.settings import Settings
 from appliance.models.decoder import Decoder
 from appliance.models.files.model_info import read_model
-from appliance.protocol.output import Finish
+from appliance.protocol.output import FinishReason
 from tests.support.engine import (
     ask,
     assert_equal_to_reference,
@@ -99,7 +99,7 @@ def test_a_model_that_gives_nan_scores_no_prompt(tiny, tmp_path):
     bad, good = generate(
         start_engine(folder), [ask([5, 9, 5, 5], 0, prompt_from=0), ask([5, 6], 3)]
     )
-    assert (bad.last.finish, bad.prompt_logprobs) == (Finish.ERROR, [])
+    assert (bad.last.finish, bad.prompt_logprobs) == (FinishReason.ERROR, [])
     assert good.tokens == Reference(tiny).greedy([5, 6], 3)
 
 

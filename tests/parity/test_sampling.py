@@ -4,7 +4,7 @@ import pytest
 import torch
 from transformers import RepetitionPenaltyLogitsProcessor
 
-from appliance.protocol.output import Finish
+from appliance.protocol.output import FinishReason
 from tests.support.engine import ask, generate, random_prompt, start_engine
 from tests.support.models import ROWS, TOKENS, Reference
 
@@ -106,8 +106,8 @@ def test_min_tokens_masks_stop_ids_until_it_is_reached(engine):
     late, early = generate(
         engine, [ask(PROMPT, 20, min_tokens=5, **fields), ask(PROMPT, 1, **fields)]
     )
-    assert (len(late.tokens), late.tokens[-1], late.last.finish) == (6, 0, Finish.STOP)
-    assert (early.tokens, early.last.finish) == ([0], Finish.STOP)  # A stop beats the length.
+    assert (len(late.tokens), late.tokens[-1], late.last.finish) == (6, 0, FinishReason.STOP)
+    assert (early.tokens, early.last.finish) == ([0], FinishReason.STOP)  # A stop beats the length.
 
 
 def test_rows_past_the_tokenizer_are_never_sampled_or_listed(engine):
@@ -122,5 +122,5 @@ def test_a_request_with_every_token_masked_fails_alone(engine, reference):
         PROMPT, 4, min_tokens=2, temperature=1.0, top_p=0.5, stop_ids=frozenset(range(TOKENS))
     )
     failed, healthy = generate(engine, [masked, ask(PROMPT, 4)])
-    assert (failed.tokens, failed.last.finish) == ([], Finish.ERROR)
+    assert (failed.tokens, failed.last.finish) == ([], FinishReason.ERROR)
     assert healthy.tokens == reference.greedy(PROMPT, 4)

@@ -10,7 +10,7 @@ from appliance.config.settings import Settings
 from appliance.grammar.store import GrammarStore
 from appliance.models.files.draft import read_draft_model
 from appliance.models.files.model_info import read_model
-from appliance.protocol.output import Finish
+from appliance.protocol.output import FinishReason
 from appliance.protocol.request import Identity
 from tests.support.adapters import OPTIONS, save_adapter, shelve
 from tests.support.drafters import eagle_logits, hot_crowd, save_eagle, save_lookalike, watch_drafts
@@ -140,9 +140,9 @@ def test_what_a_grammar_forces_is_drafted(home, grammars):
     form, looping, stuck = generate(
         engine, [fields | rule for rule in (constrained("regex", pattern=FORM), endless, dead_end)]
     )
-    assert form.last.finish is Finish.STOP
+    assert form.last.finish is FinishReason.STOP
     assert form.accepted > len(form.tokens) / 3
-    assert (looping.last.finish, looping.accepted) == (Finish.LENGTH, 66)
+    assert (looping.last.finish, looping.accepted) == (FinishReason.LENGTH, 66)
     assert (len(stuck.tokens), "dead end" in stuck.last.error) == (3, True)
 
 

@@ -2,7 +2,7 @@
 
 import random
 
-from appliance.protocol.output import Finish
+from appliance.protocol.output import FinishReason
 from appliance.protocol.request import Identity
 from tests.support.rig import Rig, naive, request
 
@@ -85,8 +85,8 @@ def test_an_adapter_that_cannot_be_read_or_cannot_fit_fails_its_requests_alone()
     for id, name in (0, "unreadable"), (2, "x" * 99), (4, "a"):
         rig.scheduler.add(using(id, name, n=2))
     rig.drain()
-    assert [rig.replies[id].last.finish for id in range(6)] == [Finish.ERROR] * 4 + [
-        Finish.LENGTH
+    assert [rig.replies[id].last.finish for id in range(6)] == [FinishReason.ERROR] * 4 + [
+        FinishReason.LENGTH
     ] * 2
 
 

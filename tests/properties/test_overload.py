@@ -6,7 +6,7 @@ from itertools import count
 import pytest
 
 from appliance.frontend.generation.patience import Ending, PatienceEstimator
-from appliance.protocol.output import Finish
+from appliance.protocol.output import FinishReason
 from appliance.protocol.request import Patience
 from tests.support.rig import Rig, request
 
@@ -61,7 +61,9 @@ class Callers:
         replies = [self.rig.replies[i] for i in call["ids"]]
         if not all(reply.tokens for reply in replies):
             call["started"] = self.now
-        is_answered = all(reply.last and reply.last.finish is Finish.LENGTH for reply in replies)
+        is_answered = all(
+            reply.last and reply.last.finish is FinishReason.LENGTH for reply in replies
+        )
         if is_answered:
             self.answered.append((call["tenant"], call["timeout"], call["sent"], self.now))
         elif self.now - call["sent"] >= call["timeout"]:

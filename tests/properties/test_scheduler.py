@@ -7,7 +7,7 @@ import pytest
 from msgspec.structs import replace
 
 from appliance.kv_cache.groups.sliding_window import least_pages
-from appliance.protocol.output import Finish
+from appliance.protocol.output import FinishReason
 from appliance.protocol.plan import NO_TOKEN, PAGE_SIZE, StepResult
 from appliance.protocol.request import Identity, LogprobOptions, Request, Sampling
 from tests.support.rig import VOCABULARY, Rig, cells, naive, request
@@ -85,17 +85,17 @@ def test_outputs_equal_a_naive_loop_and_nothing_leaks(batch, window, form):
                 reply, expected = rig.replies[asked.id + index], naive(asked, index)
                 seen.update(preempted=reply.last.preemptions, cached=reply.last.cached_tokens)
                 seen.update(accepted=reply.accepted, rejected=reply.drafts - reply.accepted)
-                if reply.last.finish is Finish.ABORT:
+                if reply.last.finish is FinishReason.ABORT:
                     assert asked.id + index in aborted
                     assert reply.tokens == expected[: len(reply.tokens)], seed
                     continue
                 assert reply.tokens == expected, seed
                 stopped = bool(expected) and expected[-1] in asked.sampling.stop_ids
-                assert reply.last.finish is (Finish.STOP if stopped else Finish.LENGTH)
+                assert reply.last.finish is (FinishReason.STOP if stopped else FinishReason.LENGTH)
                 scored = []
                 earlier = [rig.replies[asked.id + i].last for i in range(index)]
                 led = all(
-                    last.finish is Finish.ABORT and last.prompt_tokens < len(asked.prompt)
+                    last.finish is FinishReason.ABORT and last.prompt_tokens < len(asked.prompt)
                     for last in earlier
                 )
                 if asked.logprob_options and led:
@@ -179,7 +179,7 @@ def test_a_row_with_no_finite_logit_fails_alone():
     scheduler.plan()
     scheduler.commit(StepResult([NO_TOKEN, 7]))
     outputs = [output for output in scheduler.take_outputs()[0] if not output.admitted]
-    assert [(o.tokens, o.finish) for o in outputs] == [([], Finish.ERROR), ([7], None)]
+    assert [(o.tokens, o.finish) for o in outputs] == [([], FinishReason.ERROR), ([7], None)]
     scheduler.check()
 
 

@@ -7,7 +7,7 @@ from appliance.frontend.generation.state import Choice
 from appliance.frontend.inputs.asks import Job
 from appliance.frontend.outputs.detokenizer import TextOptions, TextStream
 from appliance.frontend.outputs.vocabulary import Vocabulary
-from appliance.protocol.output import Finish, Output
+from appliance.protocol.output import FinishReason, Output
 from appliance.protocol.request import Request, Sampling
 from tests.support.models import END, TOKENS, byte_level_tokenizer
 
@@ -63,10 +63,10 @@ def test_any_grouping_of_tokens_folds_to_the_whole_text(tokenizer, text, stops, 
     while not choice.finish:
         size, sizes = sizes[0], sizes[1:] + sizes[:1]
         group, tokens = tokens[:size], tokens[size:]
-        choice.absorb(Output(0, group, 0, None if tokens else Finish.LENGTH))
+        choice.absorb(Output(0, group, 0, None if tokens else FinishReason.LENGTH))
         assert expected.startswith(choice.text)  # Nothing is sent that must be taken back.
     assert (choice.text, choice.matched) == (expected, matched)
-    assert choice.finish is (Finish.STOP if matched else Finish.LENGTH)
+    assert choice.finish is (FinishReason.STOP if matched else FinishReason.LENGTH)
 
 
 @settings(max_examples=300)

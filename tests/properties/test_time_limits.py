@@ -10,7 +10,7 @@ from appliance.config.engine import GrammarConfig
 from appliance.frontend.outputs.stop_patterns import StopPatterns
 from appliance.grammar.worker import Worker
 from appliance.protocol.plan import PrerequisiteError
-from appliance.protocol.request import Spellings
+from appliance.protocol.request import GrammarVocabulary
 
 
 def delayed_tag(seconds):
@@ -27,7 +27,7 @@ def delayed_tag(seconds):
 
 def test_waiting_counts_only_against_the_long_deadline(tmp_path):
     file = tmp_path / "vocabulary"
-    file.write_bytes(msgspec.msgpack.encode(Spellings([b"a", b""], [1])))
+    file.write_bytes(msgspec.msgpack.encode(GrammarVocabulary([b"a", b""], [1])))
     worker = Worker(GrammarConfig(str(file), seconds=0.1))
     assert worker.compile(delayed_tag(0))
     assert worker.compile(delayed_tag(0.3))

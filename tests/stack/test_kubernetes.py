@@ -20,7 +20,7 @@ from appliance.config.sources import read_settings
 from appliance.launch.host import Port
 from appliance.launch.ranks import local_ranks
 from appliance.launch.worker_node import answer_probes
-from appliance.protocol.roster import Roster
+from appliance.protocol.supervisor_status import SupervisorStatus
 from tests.support.server import ROOT, Server, bearer, free_port, wait_for
 
 pytestmark = [pytest.mark.stack, pytest.mark.long]
@@ -401,8 +401,11 @@ def test_the_probes_and_metrics_exist(cluster, tiny, tmp_path):
     assert len(named) == 4
     assert set(named) <= set(re.findall(r"^([\w:]+)\{", text, re.M))
 
-    port, processes = Port("127.0.0.1", 0, "--port"), SimpleNamespace(roster=Roster("starting"))
+    port, processes = (
+        Port("127.0.0.1", 0, "--port"),
+        SimpleNamespace(supervisor_status=SupervisorStatus("starting")),
+    )
     answer_probes(port, processes)
     assert statuses(second, port.url) == [503, 503, 200]
-    processes.roster = Roster("ready")
+    processes.supervisor_status = SupervisorStatus("ready")
     assert statuses(second, port.url) == [200] * 3

@@ -16,7 +16,13 @@ from appliance.engine.builder import build_engine
 from appliance.frontend.outputs.vocabulary import Vocabulary
 from appliance.models.files.draft import read_draft_model
 from appliance.models.files.model_info import read_model
-from appliance.protocol.request import Constraint, LogprobOptions, Request, Sampling, Spellings
+from appliance.protocol.request import (
+    Constraint,
+    GrammarVocabulary,
+    LogprobOptions,
+    Request,
+    Sampling,
+)
 from tests.support.models import END, TOKENS
 
 ENDS = frozenset([END])
@@ -89,7 +95,7 @@ def grammar_config(model, folder):
     """And the bytes of each token."""
     vocabulary = Vocabulary(Tokenizer.from_file(str(model / "tokenizer.json")))
     tokens = [b"" if i <= END else vocabulary.bytes_of(i) for i in range(TOKENS)]
-    (folder / "vocabulary").write_bytes(msgspec.msgpack.encode(Spellings(tokens, [END])))
+    (folder / "vocabulary").write_bytes(msgspec.msgpack.encode(GrammarVocabulary(tokens, [END])))
     return GrammarConfig(str(folder / "vocabulary")), tokens
 
 

@@ -12,7 +12,7 @@ from msgspec import to_builtins
 from appliance.frontend.generation.state import Generation
 from appliance.protocol import inspection
 from appliance.protocol.inspection import RECENT_SECONDS, RequestView
-from appliance.protocol.output import Finish
+from appliance.protocol.output import FinishReason
 from appliance.web.peers import Peers
 
 _KEPT = 100  # Of each minute's requests, the slowest.
@@ -74,7 +74,9 @@ def _id(generation: Generation) -> str:
 
 def _view(generation: Generation) -> RequestView:
     call, ended = generation.call, generation.ended_at
-    is_whole = all(choice.finish in (Finish.STOP, Finish.LENGTH) for choice in generation.choices)
+    is_whole = all(
+        choice.finish in (FinishReason.STOP, FinishReason.LENGTH) for choice in generation.choices
+    )
     state: Any = (
         ("done" if is_whole else "aborted")
         if ended

@@ -17,7 +17,7 @@ from appliance.access.keys import Key
 from appliance.access.quotas import OverLimitError, QuotaTable, Reservation
 from appliance.frontend.generation.state import Choice, Generation
 from appliance.frontend.inputs.asks import Job
-from appliance.protocol.output import Finish, Output
+from appliance.protocol.output import FinishReason, Output
 from appliance.web.errors import ApiError
 from appliance.web.exchange import Exchange
 
@@ -159,7 +159,9 @@ def _usage(key: Key, model: str, choices: list[Choice], now: float) -> Usage:
         prompt_tokens=prompt_tokens,
         cached_tokens=min(sum(leader.cached_tokens for leader in leaders), prompt_tokens),
         completion_tokens=sum(len(choice.tokens) for choice in choices),
-        aborted=any(choice.finish not in (Finish.STOP, Finish.LENGTH) for choice in choices),
+        aborted=any(
+            choice.finish not in (FinishReason.STOP, FinishReason.LENGTH) for choice in choices
+        ),
     )
 
 

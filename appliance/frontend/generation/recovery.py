@@ -15,7 +15,7 @@ from msgspec.structs import replace
 
 from appliance.frontend.generation.state import Choice, Generation
 from appliance.protocol.client import EngineClient
-from appliance.protocol.output import Finish
+from appliance.protocol.output import FinishReason
 from appliance.protocol.replica import Replica
 from appliance.protocol.request import Request
 
@@ -95,7 +95,7 @@ class Recovery:
                     self._spare(orphan.generation)
                 self._send(orphan)
                 self._on_trial = trial if is_open else orphan
-            elif engine.roster.is_engine_lost or now > orphan.since + _WAIT_SECONDS:
+            elif engine.supervisor_status.is_engine_lost or now > orphan.since + _WAIT_SECONDS:
                 yield orphan.generation, "the engine died for good"
             else:
                 self._waiting.append(orphan)
@@ -121,7 +121,7 @@ class Recovery:
         orphan.since, orphan.tokens = time.monotonic(), sum(len(c.tokens) for c in choices)
         request = replace(choices[0].request, room=None)
         lost = [choice for choice in choices if choice.replica is None and not choice.finish]
-        if not orphan.tokens and not any(c.finish is Finish.LENGTH for c in choices):
+        if not orphan.tokens and not any(c.finish is FinishReason.LENGTH for c in choices):
             for choice in choices:  # The prompt's scores are not whole, so it all begins again.
                 choice.prompt_logprobs = []
             replica = self._engine.submit(request)

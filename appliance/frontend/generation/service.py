@@ -24,7 +24,7 @@ from appliance.frontend.inputs.constraints.client import GrammarClient
 from appliance.frontend.outputs.vocabulary import Vocabulary
 from appliance.protocol.client import EngineClient, EngineUnavailableError
 from appliance.protocol.messages import EngineInfo, Report
-from appliance.protocol.output import Finish, Output
+from appliance.protocol.output import FinishReason, Output
 from appliance.protocol.replica import Replica
 from appliance.protocol.request import Request
 from appliance.protocol.weights import State
@@ -174,7 +174,7 @@ class GenerationService:
             self._fail(generation, unavailable("the server is shutting down"))
         deadline = time.monotonic() + seconds
         # An engine that dies now is not started again.
-        while self._live and self.engine.audience and time.monotonic() < deadline:  # noqa: ASYNC110
+        while self._live and self.engine.available_addresses and time.monotonic() < deadline:  # noqa: ASYNC110
             await asyncio.sleep(_TICK_SECONDS)
         self._abandon((generation, "the server shut down") for generation in self._live)
 
@@ -335,7 +335,7 @@ class GenerationService:
 
     def _end_unanswered(self, sequence_id: int) -> None:
         generation, choice = self._open[sequence_id]
-        generation.absorb(choice, Output(sequence_id, [], choice.cached_tokens, Finish.ABORT))
+        generation.absorb(choice, Output(sequence_id, [], choice.cached_tokens, FinishReason.ABORT))
         self._close(sequence_id)
         if not generation.unfinished:
             self._settle(generation)

@@ -20,7 +20,7 @@ from appliance.frontend.outputs.detokenizer import TextStream
 from appliance.frontend.outputs.parsers.message import MessageParser
 from appliance.frontend.outputs.parsers.parts import Part
 from appliance.frontend.outputs.vocabulary import Vocabulary
-from appliance.protocol.output import Finish, Output, TokenLogprobs
+from appliance.protocol.output import FinishReason, Output, TokenLogprobs
 from appliance.protocol.replica import Replica
 from appliance.telemetry.metrics import STAGES
 from appliance.web.errors import ApiError, invalid
@@ -77,7 +77,7 @@ class Choice:
         self.cached_tokens = 0
         self.preemptions = 0
         self.drafts = self.accepted_drafts = 0
-        self.finish: Finish | None = None
+        self.finish: FinishReason | None = None
         self.matched: int | str | None = None
 
     @property
@@ -158,8 +158,8 @@ class Choice:
             self.accepted_drafts += len(self.tokens) - before - 1
         if self.parser:
             self.parser.advance(self.text, ended=self.finish is not None)
-        if self.finish is Finish.STOP and self._is_cut_short():
-            self.finish, self.matched = Finish.LENGTH, None  # `stop` promises a valid output.
+        if self.finish is FinishReason.STOP and self._is_cut_short():
+            self.finish, self.matched = FinishReason.LENGTH, None  # `stop` promises a valid output.
 
     async def schema_fault(self) -> str | None:
         """How a finished reply breaks its schemas, if it does."""
@@ -188,11 +188,11 @@ class Choice:
             if stream:
                 stream.push(token, token in self.request.sampling.stop_ids)
                 if stream.matched is not None:
-                    self.finish, self.matched = Finish.STOP, stream.matched
+                    self.finish, self.matched = FinishReason.STOP, stream.matched
                     return
         if output.finish:
             self.finish = output.finish
-            self.matched = self.tokens[-1] if output.finish is Finish.STOP else None
+            self.matched = self.tokens[-1] if output.finish is FinishReason.STOP else None
             if stream:
                 stream.close()
 
@@ -227,7 +227,9 @@ class Generation:
         return (
             self.call.jobs[0].is_prefill_half
             and not self.error
-            and all(choice.finish in (Finish.STOP, Finish.LENGTH) for choice in self.choices)
+            and all(
+                choice.finish in (FinishReason.STOP, FinishReason.LENGTH) for choice in self.choices
+            )
         )
 
     @property
@@ -263,7 +265,7 @@ class Generation:
             self.fail(invalid(choice.job.rule.field, output.error))
         elif output.is_partners:
             self.fail(ApiError(502, output.error))
-        elif output.finish is Finish.ERROR:
+        elif output.finish is FinishReason.ERROR:
             self.fail(
                 ApiError(500, output.error or "the model gave no finite logit for this request")
             )
@@ -275,10 +277,10 @@ class Generation:
         if (patterns := choice.job.text.patterns) and patterns.is_spent:
             self.fail(invalid("stop_regex", "it takes too long to match: simplify it"))
         if choice.finish:
-            if choice.job.turn and choice.finish in (Finish.STOP, Finish.LENGTH):
+            if choice.job.turn and choice.finish in (FinishReason.STOP, FinishReason.LENGTH):
                 turn = choice.job.turn.record(self.call.name, choice.request.prompt, choice.tokens)
                 self._recording = asyncio.ensure_future(turn)
-            if choice.finish is Finish.STOP and choice.job.rule and choice.job.rule.check:
+            if choice.finish is FinishReason.STOP and choice.job.rule and choice.job.rule.check:
                 self._unchecked.append(choice)
             self.unfinished -= 1
         interval = self.call.interval
@@ -320,7 +322,7 @@ class Generation:
             choice = self._unchecked.popleft()
             if fault := await choice.schema_fault():
                 log.error("A reply broke its schema, though a grammar held it")
-                choice.finish = Finish.ERROR
+                choice.finish = FinishReason.ERROR
                 self.error = ApiError(500, f"the server wrote an invalid reply: {fault}")
             elif self._unchecked:
                 await asyncio.sleep(0)

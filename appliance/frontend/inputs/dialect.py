@@ -12,7 +12,7 @@ from appliance.frontend.outputs.parsers.formats import (
 )
 from appliance.frontend.outputs.parsers.message import Reading, Start
 from appliance.frontend.outputs.vocabulary import Vocabulary
-from appliance.protocol.request import Spellings
+from appliance.protocol.request import GrammarVocabulary
 
 _TAIL_TOKENS = 48  # Enough for a marker that is spelt in bytes.
 
@@ -49,8 +49,8 @@ class Dialect:
         is_open = self.thoughts.starts_inside or begun.lstrip().startswith(self.thoughts.opening)
         return "inside" if is_open else "after"
 
-    def spellings(self) -> Spellings:
+    def spellings(self) -> GrammarVocabulary:
         vocabulary, end_ids, unusable = self._vocabulary, self._model.end_ids, self.textless_ids
         count = self._model.sampled_ids
         tokens = [b"" if i in unusable else vocabulary.bytes_of(i) for i in range(count)]
-        return Spellings(tokens, sorted(i for i in end_ids if i < count))
+        return GrammarVocabulary(tokens, sorted(i for i in end_ids if i < count))

@@ -164,7 +164,7 @@ class JobBuilder:
             raise invalid(ask.min_tokens.field, "stop_token_ids leave no token to reach it with")
         if shared.constraint:  # Its mask alone decides, so that some token is always allowed.
             linger = max_tokens if ask.fields.ignore_eos else least
-            least, constraint = 0, replace(shared.constraint, linger=linger)
+            least, constraint = 0, replace(shared.constraint, min_tokens=linger)
         seed = self._seeds.draw() if ask.seed is None else ask.seed % 2**64
         salt = ask.salt if any(ask.salt) else ()
         if embeddings := ask.embeddings[: 4 * self.hidden_size * len(prompt)]:

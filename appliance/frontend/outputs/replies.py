@@ -13,7 +13,7 @@ from starlette.types import Receive, Scope, Send
 
 from appliance.frontend.generation.service import GenerationService
 from appliance.frontend.generation.state import Call, Choice, Generation
-from appliance.protocol.output import Finish
+from appliance.protocol.output import FinishReason
 from appliance.web.errors import ApiError, conflict
 
 _STREAM_HEADERS = (
@@ -74,7 +74,7 @@ class WholeReply(Renderer):
 
 def require_finished(generation: Generation) -> None:
     """For a reply that has no partial form."""
-    if any(choice.finish is Finish.ABORT for choice in generation.choices):
+    if any(choice.finish is FinishReason.ABORT for choice in generation.choices):
         raise conflict("the request was aborted")
 
 

@@ -21,7 +21,7 @@ from typing import BinaryIO
 from appliance.config.errors import StartError
 from appliance.kv_cache.offload.host_table import Entry
 from appliance.kv_cache.offload.page_store import Arrival, PageStore
-from appliance.protocol.commands import Flush, RefusedError
+from appliance.protocol.commands import FlushCache, RefusedError
 from appliance.protocol.request import Identity
 
 log = logging.getLogger(__name__)
@@ -73,7 +73,7 @@ class DiskTier:
             arrival.outcome.set_result(None)
         return arrival
 
-    def flush(self, order: Flush) -> Future[int]:
+    def flush(self, order: FlushCache) -> Future[int]:
         """Its result is the number of pages, once what was to be written before has been."""
         self._flushes.append(self._writer.submit(self._remove, order))
         return self._flushes[-1]
@@ -180,7 +180,7 @@ class DiskTier:
                 total -= size
         self.bytes, self._unseen = total, 0
 
-    def _remove(self, order: Flush) -> int:
+    def _remove(self, order: FlushCache) -> int:
         tenant, pages = "*" if order.tenant is None else _name(order.tenant), 0
         for adapter in ["*"] if order.adapters is None else map(_name, order.adapters):
             for group in self._folder.glob(f"{tenant}/{adapter}"):

@@ -9,7 +9,7 @@ from appliance.kv_cache.events import KVCacheEvents
 from appliance.kv_cache.offload.disk import DiskTier
 from appliance.kv_cache.offload.page_store import PageStore
 from appliance.kv_cache.transfer.decode import Collector
-from appliance.protocol.commands import Flush
+from appliance.protocol.commands import FlushCache
 from appliance.protocol.plan import Delivery
 from appliance.protocol.request import Request
 
@@ -59,7 +59,7 @@ class KVOffloader:
             return self.disk.fetch(request.identity, digests[present:])
         return None
 
-    def flush(self, order: Flush) -> tuple[int, Future[int] | None]:
+    def flush(self, order: FlushCache) -> tuple[int, Future[int] | None]:
         """The pages that left host memory, and those that will have left the disk."""
         self.save()
         on_host = self.store.table.flush(order.covers) if order.reaches("host") else 0

@@ -15,7 +15,7 @@ from appliance.config.kv_sharing import KVTransferConfig
 from appliance.kv_cache.offload.host_table import Entry
 from appliance.kv_cache.offload.page_store import Arrival, PageStore
 from appliance.kv_cache.transfer import messages
-from appliance.protocol.channel import Channel, set_patience, split_address
+from appliance.protocol.channel import Channel, set_socket_timeout, split_address
 from appliance.protocol.commands import RefusedError
 from appliance.protocol.plan import PrerequisiteError
 from appliance.protocol.request import Request
@@ -89,7 +89,7 @@ class Collector:
         secret, decoder = self._config.secret, msgspec.msgpack.Decoder(messages.ToDecode)
         with socket.create_connection(address, min(_CONNECT_SECONDS, self._config.seconds)) as end:
             arrival.on_close = partial(_hang_up, end)
-            set_patience(end, self._config.seconds)
+            set_socket_timeout(end, self._config.seconds)
             channel: Channel[messages.ToDecode] = Channel(end, decoder, messages.MOST_BYTES)
             deadline = time.monotonic() + self._config.seconds
             while not isinstance(answer := channel.receive(), messages.Redirect | messages.Pages):

@@ -18,9 +18,9 @@ from appliance.config.kv_sharing import KVTransferConfig
 from appliance.kv_cache.offload.host_table import Entry
 from appliance.kv_cache.offload.offloader import KVOffloader
 from appliance.kv_cache.transfer import messages
-from appliance.protocol.channel import Channel, set_patience
+from appliance.protocol.channel import Channel, set_socket_timeout
 from appliance.protocol.commands import RefusedError
-from appliance.protocol.output import Finish, Output
+from appliance.protocol.output import FinishReason, Output
 from appliance.protocol.plan import PAGE_SIZE, PrerequisiteError
 from appliance.protocol.request import Request
 from appliance.scheduler.scheduler import Scheduler
@@ -112,7 +112,7 @@ class BootstrapServer:
         for own in outputs.values():
             for output in [one for one in own if one.finish and one.id in self._by_id]:
                 room = self._by_id[output.id]
-                if output.finish in (Finish.STOP, Finish.LENGTH):
+                if output.finish in (FinishReason.STOP, FinishReason.LENGTH):
                     own.remove(output)
                     self._offer(room, output)
                 else:
@@ -129,7 +129,7 @@ class BootstrapServer:
                     self._scheduler.abort(room.request.id, _error(room.fault))
                     continue
                 if room.fault:
-                    last.finish, last.error, last.is_partners = Finish.ERROR, room.fault, True
+                    last.finish, last.error, last.is_partners = FinishReason.ERROR, room.fault, True
                 outputs.setdefault(room.request.frontend, []).append(last)
         return outputs
 
@@ -168,7 +168,7 @@ class BootstrapServer:
         decoder, secret = msgspec.msgpack.Decoder(messages.ToPrefill), self._config.secret
         with end, ExitStack() as stack, suppress(OSError, msgspec.DecodeError):
             stack.callback(self._connections.release)
-            set_patience(end, _GREETING_SECONDS)
+            set_socket_timeout(end, _GREETING_SECONDS)
             channel: Channel[messages.ToPrefill] = Channel(end, decoder, messages.MOST_BYTES)
             channel.send(messages.Challenge(nonce := secrets.token_bytes(16)))
             if isinstance(want := channel.receive(), messages.Want):
@@ -189,7 +189,7 @@ class BootstrapServer:
     ) -> str:
         """Returns the reason, if the partner must be refused."""
         deadline, room = time.monotonic() + self._config.seconds, None
-        set_patience(end, self._config.seconds)
+        set_socket_timeout(end, self._config.seconds)
         while not (room and room.is_sending):
             with self._changed:
                 if not room and (room := self._by_number.get(want.room)):

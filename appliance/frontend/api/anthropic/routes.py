@@ -17,7 +17,7 @@ from appliance.frontend.context import Frontend
 from appliance.frontend.generation.state import Choice, Generation
 from appliance.frontend.outputs.blocks import Block, Blocks
 from appliance.frontend.outputs.replies import GenerationResponse, NamedEvents
-from appliance.protocol.output import Finish
+from appliance.protocol.output import FinishReason
 from appliance.web.errors import ApiError
 from appliance.web.routing import caller_of, needs, new_router
 
@@ -117,8 +117,8 @@ def _content(block: Block) -> dict[str, Any]:
 
 
 def _ending(choice: Choice) -> dict[str, Any]:
-    if choice.finish is not Finish.STOP:
-        reason = "max_tokens" if choice.finish is Finish.LENGTH else "pause_turn"
+    if choice.finish is not FinishReason.STOP:
+        reason = "max_tokens" if choice.finish is FinishReason.LENGTH else "pause_turn"
     elif choice.parser and choice.parser.called_tools:
         reason = "tool_use"
     else:

@@ -11,7 +11,7 @@ from smg_grpc_proto.generated import common_pb2
 from appliance.access.keys import Scope
 from appliance.frontend.api.grpc.methods import Rpc
 from appliance.frontend.api.sglang.info import attention_groups
-from appliance.protocol.kv_event_stream import EventBatch, follow
+from appliance.protocol.kv_event_stream import EventBatch, subscribe_to_events
 from appliance.protocol.kv_events import BlockRemoved, BlockStored, Event
 from appliance.web.errors import ApiError, unavailable
 
@@ -30,14 +30,14 @@ async def subscribe(asked: Any, rpc: Rpc) -> AsyncGenerator[Any]:
         raise ApiError(501, "this engine has no prefix cache to tell of")
     if attention_groups(settings) > 1:
         raise ApiError(501, "DP attention publishes no KV events")
-    addresses = service.engine.roster.engines
+    addresses = service.engine.supervisor_status.engines
     if start and addresses[1:]:
         raise ApiError(416, "each replica numbers its own batches: start from 0")
     batches: asyncio.Queue[tuple[int, EventBatch]] = asyncio.Queue(1)
 
     async def read(address: str) -> None:
         # One more, which shows whether this engine has come that far and has lost nothing.
-        async for item in follow(address, max(start - 1, 0)):
+        async for item in subscribe_to_events(address, max(start - 1, 0)):
             await batches.put(item)
 
     readers = [asyncio.create_task(read(address)) for address in addresses]
@@ -71,7 +71,7 @@ def _check_still_valid(rpc: Rpc, addresses: list[str]) -> None:
     rpc.request.app.state.gate.admit(rpc.request, [Scope.ADMIN])
     if rpc.frontend.service.is_draining:
         raise ApiError(410, "the server is shutting down, and its cache ends with it")
-    if rpc.frontend.service.engine.roster.engines != addresses:
+    if rpc.frontend.service.engine.supervisor_status.engines != addresses:
         raise ApiError(410, "an engine has died, and its cache with it: start from 0")
 
 

@@ -144,7 +144,7 @@ def _logprobs(choice: Choice, new: slice, with_prompt: bool) -> dict[str, Any]:
             "token_logprobs": [score.logprob for score in scores],
             "top_logprobs": _tops(scores) if logprob_options.top else [],
             "token_ids_logprobs": [
-                {"values": s.asked, "token_ids": logprob_options.ids} for s in asked
+                {"values": s.requested_logprobs, "token_ids": logprob_options.ids} for s in asked
             ],
         }
     }

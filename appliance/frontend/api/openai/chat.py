@@ -20,7 +20,7 @@ from appliance.frontend.inputs.sessions import NextTurn
 from appliance.frontend.outputs.parsers.parts import Message, Part, merged
 from appliance.frontend.outputs.replies import Cursor, GenerationResponse, Renderer
 from appliance.frontend.served import Served
-from appliance.protocol.output import Finish
+from appliance.protocol.output import FinishReason
 from appliance.protocol.request import LogprobOptions
 from appliance.web.errors import invalid
 from appliance.web.exchange import exchange_of
@@ -222,6 +222,6 @@ class _Renderer(Renderer):
 
 
 def _ending(choice: Choice) -> dict[str, Any]:
-    if choice.finish is Finish.STOP and choice.parser and choice.parser.called_tools:
+    if choice.finish is FinishReason.STOP and choice.parser and choice.parser.called_tools:
         return {"finish_reason": "tool_calls", "matched_stop": None}
     return {"finish_reason": choice.finish, "matched_stop": choice.matched}

@@ -10,7 +10,7 @@ from appliance.frontend.api.responses.items import Item, output_text, reasoning_
 from appliance.frontend.generation.state import Choice, Generation
 from appliance.frontend.outputs.blocks import Block, Blocks, Change
 from appliance.frontend.outputs.replies import NamedEvents
-from appliance.protocol.output import Finish
+from appliance.protocol.output import FinishReason
 from appliance.web.errors import ApiError
 
 Save = Callable[[dict[str, Any]], Awaitable[bool]]  # Says if the response was stored.
@@ -32,7 +32,11 @@ class ResponseEvents(NamedEvents):
         """As it stands. Without a `status`, it has that of the generation."""
         generation, usage = self._generation, None
         finish = generation.choices[0].finish if generation else None
-        ended = {Finish.STOP: "completed", Finish.LENGTH: "incomplete", None: "in_progress"}
+        ended = {
+            FinishReason.STOP: "completed",
+            FinishReason.LENGTH: "incomplete",
+            None: "in_progress",
+        }
         status = "failed" if error else status or ended.get(finish, "cancelled")
         if generation and status not in ("queued", "in_progress"):
             prompt, output = generation.prompt_tokens, generation.completion_tokens
@@ -53,7 +57,9 @@ class ResponseEvents(NamedEvents):
             "incomplete_details": {"reason": "max_output_tokens"}
             if status == "incomplete"
             else None,
-            "output": [self._item(block, finish is Finish.STOP) for block in self._blocks.all],
+            "output": [
+                self._item(block, finish is FinishReason.STOP) for block in self._blocks.all
+            ],
             "usage": usage,
         }
 
@@ -67,7 +73,7 @@ class ResponseEvents(NamedEvents):
 
     def events(self, generation: Generation, choice: Choice) -> Iterable[object]:
         for change in self._blocks.advance(choice):
-            yield from self._events(change, choice.finish is Finish.STOP or not choice.finish)
+            yield from self._events(change, choice.finish is FinishReason.STOP or not choice.finish)
 
     async def conclude(self, generation: Generation) -> None:
         """It is stored before the caller learns of its end, and so can be continued at once."""

@@ -19,7 +19,7 @@ from appliance.frontend.inputs.asks import Job, truncation_headers
 from appliance.frontend.inputs.turns import ID_BYTES
 from appliance.frontend.outputs.replies import Cursor, GenerationResponse, Renderer
 from appliance.frontend.outputs.vocabulary import Vocabulary
-from appliance.protocol.output import Finish, TokenLogprobs
+from appliance.protocol.output import FinishReason, TokenLogprobs
 from appliance.web.errors import ApiError
 from appliance.web.exchange import exchange_of
 from appliance.web.routing import caller_of, needs, new_router
@@ -181,7 +181,9 @@ class _Renderer(Renderer):
             ):  # These are given for the next position even if it has no token.
                 after = [choice.next_score] if side == "output" and choice.next_score else []
                 lists[f"{side}_token_ids_logprobs"] = [
-                    [*map(self._triple, score.asked, logprob_options.ids)] if score else None
+                    [*map(self._triple, score.requested_logprobs, logprob_options.ids)]
+                    if score
+                    else None
                     for score in [*scores, *after]
                 ]
         if choice.job.is_decode_half:  # The gateway puts the prefill worker's in front.
@@ -206,8 +208,8 @@ def _draft_counts(choice: Choice) -> dict[str, float]:
 
 
 def _finish_reason(choice: Choice) -> dict[str, Any]:
-    if choice.finish is Finish.STOP:
+    if choice.finish is FinishReason.STOP:
         return {"type": "stop", "matched": choice.matched}
-    if choice.finish is Finish.LENGTH:
+    if choice.finish is FinishReason.LENGTH:
         return {"type": "length", "length": len(choice.tokens)}
     return {"type": "abort", "message": "Aborted", "status_code": None, "err_type": None}

@@ -52,7 +52,11 @@ async def score(body: ScoreRequest, request: Request, frontend: Frontend) -> Res
 
     def render(generation: Generation) -> dict[str, Any]:
         require_finished(generation)
-        rows = [choice.next_score.asked for choice in generation.choices if choice.next_score]
+        rows = [
+            choice.next_score.requested_logprobs
+            for choice in generation.choices
+            if choice.next_score
+        ]
         scores = [_probabilities(row, body.apply_softmax) for row in rows]
         name = body.model if "model" in body.model_fields_set else model.name
         return {"object": "scoring", "model": name, "scores": scores, "usage": usage(generation)}

@@ -10,8 +10,8 @@ import msgspec
 
 from appliance.frontend.inputs.turns import TenantSlots
 from appliance.protocol.client import EngineClient
-from appliance.protocol.commands import Compile, RefusedError
-from appliance.protocol.request import Spellings
+from appliance.protocol.commands import CompileGrammar, RefusedError
+from appliance.protocol.request import GrammarVocabulary
 from appliance.web.errors import invalid, unavailable
 
 _AT_ONCE = 2  # For one tenant.
@@ -20,7 +20,9 @@ _REMEMBERED = 1 << 16
 
 
 class GrammarClient:
-    def __init__(self, engine: EngineClient, file: Path, spell: Callable[[], Spellings]) -> None:
+    def __init__(
+        self, engine: EngineClient, file: Path, spell: Callable[[], GrammarVocabulary]
+    ) -> None:
         self._engine = engine
         self._file = file
         self._spell = spell
@@ -39,7 +41,7 @@ class GrammarClient:
                 raise unavailable("too many of your grammars wait to be compiled") from None
             try:
                 if digest not in self._known:
-                    await self._engine.command(Compile(tag))
+                    await self._engine.command(CompileGrammar(tag))
             except RefusedError as error:
                 if error.kind == "late":
                     raise unavailable(f"{field}: {error}") from None

@@ -19,7 +19,7 @@ from appliance.frontend.inputs.media.decoding import (
     decode_image,
     decode_video,
 )
-from appliance.protocol.request import Media
+from appliance.protocol.request import MediaItem
 
 # Pixels travel as bytes, and the engine scales them.
 _RAW: dict[str, Any] = {"do_rescale": False, "do_normalize": False}
@@ -29,7 +29,7 @@ _FRAMES_A_SECOND, _MAX_FRAMES, _FRAME_TOKENS, _VIDEO_TOKENS = 2, 768, 768, 16384
 @dataclass(frozen=True, slots=True)
 class Prepared:
     modality: Modality
-    media: Media
+    media: MediaItem
     pieces: list[str | int]  # Text, or a number of positions that take its embeddings.
     axes: NDArray[np.int64] | None = None  # [3, positions]: their times, rows and columns.
 
@@ -186,5 +186,5 @@ def _prepared(
     digest = hashlib.sha256(data)
     digest.update(repr((modality, values.shape, layout)).encode())
     digest.update(b"" if axes is None else axes.tobytes())
-    media = Media(digest.digest(), data, values.dtype.name, values.shape, layout)
+    media = MediaItem(digest.digest(), data, values.dtype.name, values.shape, layout)
     return Prepared(modality, media, pieces, axes)

@@ -9,13 +9,13 @@ from msgspec.structs import replace
 from appliance.config.media import Modality
 from appliance.frontend.inputs.media.preparers import Prepared
 from appliance.frontend.inputs.tokenizer import TextEncoder
-from appliance.protocol.request import Media
+from appliance.protocol.request import MediaItem
 from appliance.web.errors import invalid
 
 
 class Filled(NamedTuple):
     tokens: list[int]
-    media: tuple[Media, ...] = ()
+    media: tuple[MediaItem, ...] = ()
     mrope_deltas: bytes = b""
 
 

@@ -3,7 +3,7 @@ from typing import Literal
 from msgspec import Struct
 
 
-class Roster(Struct, tag=True):
+class SupervisorStatus(Struct, tag=True):
     """What only the supervisor knows. It tells the front and admin whenever it changes."""
 
     state: Literal["starting", "ready", "draining", "failed"] = "starting"
