@@ -77,7 +77,7 @@ def kernels(settings: Settings) -> str:
         ones = torch.ones(1, 256, dtype=torch.bfloat16, device=device)
         try:
             with torch.cuda.device(device):
-                cuda.gated(ones, Activation()).cpu()
+                cuda.act_and_mul(ones, Activation()).cpu()
         except Exception as error:  # Compilers fail in many ways.
             raise StartError(
                 f"a Triton kernel failed ({first_line(error)}): reinstall it"

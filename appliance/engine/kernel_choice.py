@@ -46,9 +46,9 @@ def shares_prefixes(config: EngineConfig, kernels: Kernels, on_gpu: bool) -> boo
 def choose_stash(kernels: Kernels, on_gpu: bool) -> Stash | None:
     if kernels is reference or not on_gpu:
         return None
-    from appliance.kernels.cuda.stash import stash
+    from appliance.kernels.cuda.staging import stage_weights
 
-    return stash
+    return stage_weights
 
 
 def _check_deterministic(config: EngineConfig, has_fast_kernels: bool) -> None:
@@ -77,9 +77,9 @@ def _cuda(is_deterministic: bool) -> Kernels:
             "or pass --device cpu"
         )
     from appliance.kernels import cuda
-    from appliance.kernels.cuda.invariant import invariant_kernels
+    from appliance.kernels.cuda.batch_invariant import batch_invariant_kernels
 
-    return invariant_kernels() if is_deterministic else cuda
+    return batch_invariant_kernels() if is_deterministic else cuda
 
 
 def _suits_cuda(attention: AttentionSpec) -> bool:

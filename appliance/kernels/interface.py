@@ -10,7 +10,7 @@ from appliance.config.model import Activation, AttentionSpec, ExpertsSpec
 from appliance.protocol.plan import PAGE_SIZE, Prefix
 
 PADDING_SLOT = -1
-Launches = tuple[int, ...]  # Empty for short rows that share nothing.
+AttentionGraphKey = tuple[int, ...]  # Empty for short rows that share nothing.
 CHECKSUM_FACTOR = 0x9E3779B97F4A7C15 - 2**64
 FP8 = torch.float8_e4m3fn
 
@@ -134,9 +134,9 @@ class Attention(Protocol):
     """Causal attention from `batch.queries` to paged KV, into `batch.attended`."""
 
     def plan(
-        self, short_rows: int, counts: list[int], ends: list[int], pages: list[list[int]],
+        self, num_decode_rows: int, counts: list[int], ends: list[int], pages: list[list[int]],
         prefixes: list[Prefix],
-    ) -> Launches | None:  # fmt: skip
+    ) -> AttentionGraphKey | None:  # fmt: skip
         """Once a step. The first three lists describe the long rows, which follow the short ones.
 
         Steps of one size whose results are equal may replay the same graph. With None, none may.
@@ -147,7 +147,7 @@ class Attention(Protocol):
 
 
 class Kernels(Protocol):
-    def prepare(self, layout: Tensor, rows: int, slots: Slots, batch: Batch) -> None:
+    def prepare_inputs(self, layout: Tensor, rows: int, slots: Slots, batch: Batch) -> None:
         """Fills `batch` and advances `slots.computed`.
 
         `layout` begins with the slot of each row, then `rows + 1` offsets of their tokens.
@@ -171,7 +171,7 @@ class Kernels(Protocol):
     def gated_lora(
         self, gate_up: Tensor, x: Tensor, lora: Lora, module: int, activation: Activation
     ) -> Tensor:
-        """`add_lora` for two modules, and `gated`. It may change `gate_up`."""
+        """`add_lora` for two modules, and `act_and_mul`. It may change `gate_up`."""
 
     def lora_tile_size(self, tokens: int) -> int: ...
 
@@ -182,15 +182,15 @@ class Kernels(Protocol):
         self, x: Tensor, residual: Tensor, norm: Norm, scale: float, weight: Tensor,
         bias: Tensor | None, activation: Activation | None,
     ) -> Projected:  # fmt: skip
-        """`add_norm`, `linear` and, with an activation, `gated`."""
+        """`add_norm`, `linear` and, with an activation, `act_and_mul`."""
 
-    def rotate_store(self, qkv: Tensor, rotary: Rotary, batch: Batch, kv: Tensor) -> None:
+    def rope_and_store_kv(self, qkv: Tensor, rotary: Rotary, batch: Batch, kv: Tensor) -> None:
         """Rotates queries into `batch.queries`, and rotated keys and plain values into `kv`."""
 
-    def gated(self, gate_up: Tensor, activation: Activation) -> Tensor:
+    def act_and_mul(self, gate_up: Tensor, activation: Activation) -> Tensor:
         """The activation of the first half, times the second half."""
 
-    def route(
+    def select_experts(
         self, logits: Tensor, correction: Tensor | None, spec: ExpertsSpec
     ) -> tuple[Tensor, Tensor]:
         """Each token's experts, best first, and their shares: both [tokens, chosen].
@@ -198,7 +198,7 @@ class Kernels(Protocol):
         `correction` is added to the scores for the choice, and not for the mix.
         """
 
-    def experts(
+    def fused_moe(
         self,
         x: Tensor,
         chosen: Tensor,

@@ -111,7 +111,7 @@ class Decoder:
                 heads = project_own(normed[chosen], qkv)
             self._leave(self._first + index, residual)
             heads = self._heads(heads, layer, project_own)
-            kernels.rotate_store(heads, rotaries[index], batch, kv)
+            kernels.rope_and_store_kv(heads, rotaries[index], batch, kv)
             attend(index)
             x = batch.attended[: len(heads)]
             if kept is not None and index == len(layer_caches) - 1:
@@ -128,7 +128,9 @@ class Decoder:
             inner, gate_up = None, layer.linears.get("gate_up")
             if not layer.mlp_norm:
                 residual.add_(x, alpha=scales.residual)
-                inner = kernels.gated(project(normed, gate_up), activation) if gate_up else None
+                inner = (
+                    kernels.act_and_mul(project(normed, gate_up), activation) if gate_up else None
+                )
             elif gate_up:
                 stream = x, residual, layer.mlp_norm, scales.residual
                 inner, normed, residual = self._enter(*stream, lora, gate_up, activation)
@@ -174,7 +176,9 @@ class Decoder:
                 kernels.gated_lora(out, normed, lora, module, activation), normed, residual
             )
         out = self._project(lora, normed, linear)
-        return Projected(kernels.gated(out, activation) if activation else out, normed, residual)
+        return Projected(
+            kernels.act_and_mul(out, activation) if activation else out, normed, residual
+        )
 
     def _project(self, lora: Lora | None, x: Tensor, linear: Linear) -> Tensor:
         out = linear.apply(x, self._kernels)
@@ -243,6 +247,6 @@ class Decoder:
             self._routed_experts[: len(x), index] = chosen
         if dense is not None and experts.shared_gate is not None:
             dense *= kernels.linear(x, experts.shared_gate, None).sigmoid()
-        return kernels.experts(
+        return kernels.fused_moe(
             x, experts.locate(chosen), shares, experts.weights, activation, dense
         )

@@ -74,14 +74,14 @@ class EagleHead:
         kernels, layer, project = self._kernels, self._weights.layer, self._project
         linears, residual = layer.linears, self.states[: len(x)].clone()
         both = self._norm(x, layer.attention_norm), self._norm(residual, self._weights.state_norm)
-        kernels.rotate_store(
+        kernels.rope_and_store_kv(
             project(torch.cat(both, 1), linears["qkv"]), self._rotary, *layer_caches[0]
         )
         attend(0)
         x = project(layer_caches[0].batch.attended[: len(x)].flatten(1), linears["output"])
         assert layer.mlp_norm
         x = project(kernels.add_norm(x, residual, layer.mlp_norm, 1.0), linears["gate_up"])
-        return residual + project(kernels.gated(x, self.spec.mlp.activation), linears["down"])
+        return residual + project(kernels.act_and_mul(x, self.spec.mlp.activation), linears["down"])
 
     def logits(self, hidden: Tensor, lora: Lora | None) -> Tensor:
         """Over the main model's vocabulary."""

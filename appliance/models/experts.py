@@ -78,7 +78,7 @@ class Experts:
         """Each token's experts and their shares, both [tokens, chosen]."""
         logits = kernels.logits(x, self.router)
         logits = logits if self.router_bias is None else logits + self.router_bias
-        return kernels.route(logits, self.correction, self.spec)
+        return kernels.select_experts(logits, self.correction, self.spec)
 
 
 def new_experts(

@@ -9,7 +9,7 @@ from torch import Tensor
 from appliance.config.errors import StartError, first_line
 from appliance.config.model import QuantSpec
 from appliance.kernels.interface import FP8, Quantized
-from appliance.kernels.reference.quantized import restore
+from appliance.kernels.reference.quantized import dequantize
 from appliance.models.table import Named
 
 _SCALES = ("weight_scale", "weight_scale_inv")  # Two names for the same factor.
@@ -56,7 +56,7 @@ def quantize(
                 ) from None
             if is_restored:
                 matrix = made["weight"], made["scales"], made.get("zeros"), None
-                made = {"weight": restore(Quantized(*matrix, shape[1], spec.group), slice(None))}
+                made = {"weight": dequantize(Quantized(*matrix, shape[1], spec.group), slice(None))}
             if (order := made.get("order")) is not None:
                 first = orders.setdefault(id(table[f"{module}.order"]), order)
                 if not torch.equal(first, order):

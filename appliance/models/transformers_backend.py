@@ -140,7 +140,7 @@ class TransformersDecoder:
             if scaling and abs((factor := scaling * dim**0.5) - 1) > 1e-6:
                 q = q * factor
             heads = torch.cat([q, k, v], 1)[0].transpose(0, 1).flatten(1).to(x.dtype)
-            self._kernels.rotate_store(heads.contiguous(), self._rotary, batch, kv)
+            self._kernels.rope_and_store_kv(heads.contiguous(), self._rotary, batch, kv)
             attend(index)
             return batch.attended[None, : len(x)]
 

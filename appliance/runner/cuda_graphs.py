@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from appliance.kernels.interface import Launches, Lora
+from appliance.kernels.interface import AttentionGraphKey, Lora
 from appliance.models.decoder import Decoder
 from appliance.models.network import Network
 from appliance.protocol.plan import Plan
@@ -48,7 +48,7 @@ class _Shape(NamedTuple):
     tokens: int
     segmented: bool
     adapted: bool = False
-    launches: Launches = ()
+    launches: AttentionGraphKey = ()
     kept: int = 0
 
 

@@ -8,7 +8,14 @@ import torch
 from torch import Tensor
 
 from appliance.config.model import DecoderSpec
-from appliance.kernels.interface import Attention, Batch, Kernels, Launches, LayerCache, Slots
+from appliance.kernels.interface import (
+    Attention,
+    AttentionGraphKey,
+    Batch,
+    Kernels,
+    LayerCache,
+    Slots,
+)
 from appliance.kernels.upload import upload
 from appliance.protocol.plan import PAGE_SIZE, Plan
 from appliance.runner.memory import zeros
@@ -58,7 +65,7 @@ class KvCache:
         self._places = [places[layer] for layer in range(len(sinks))]
         self.layer_caches = [site for site, _ in self._places]
 
-    def plan(self, plan: Plan, short_rows: int) -> Launches | None:
+    def plan(self, plan: Plan, short_rows: int) -> AttentionGraphKey | None:
         """`short_rows` may include padding."""
         long = plan.counts[short_rows:], plan.ends[short_rows:], plan.prefill_pages
         each = [attention.plan(short_rows, *long, plan.prefixes) for attention in self._attentions]

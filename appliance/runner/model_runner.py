@@ -119,7 +119,7 @@ class ModelRunner:
         for twin in self._table.twins:
             twin.computed.copy_(self._table.slots.computed)
         for slots, batch, _ in pagings:
-            self._kernels.prepare(layout, rows + len(padding), slots, batch)
+            self._kernels.prepare_inputs(layout, rows + len(padding), slots, batch)
         chains, ids = Chains(plan, pagings) if plan.chains else None, None
         if chains:
             chains.parallel()

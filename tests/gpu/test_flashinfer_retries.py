@@ -20,13 +20,15 @@ def counted():
 def test_replies_stay_right_through_a_failed_plan_and_flashinfer_comes_back(tmp_path, monkeypatch):
     import flashinfer
 
-    from appliance.kernels.cuda import prompts
+    from appliance.kernels.cuda import flashinfer_prefill
 
     model = save_model(tmp_path, **SHAPE)
     engine = start_engine(model, device="cuda", slots=8, max_total_tokens=8192)
     exact, rounded = (Reference(model, dtype, "cuda") for dtype in (torch.float32, torch.bfloat16))
-    layers, run = [], prompts.PromptAttention.run
-    monkeypatch.setattr(prompts.PromptAttention, "run", lambda *given: layers.append(run(*given)))
+    layers, run = [], flashinfer_prefill.FlashInferPrefill.run
+    monkeypatch.setattr(
+        flashinfer_prefill.FlashInferPrefill, "run", lambda *given: layers.append(run(*given))
+    )
 
     def uses_flashinfer(seed):
         """Checks the logprobs of a new prompt and its reply."""

@@ -32,7 +32,9 @@ def test_profiles_metrics_and_the_doctor_see_the_gpu(tmp_path):
         stages, metrics = server.get(path)["summary"]["stages"], server.http.get("/metrics").text
     print(stages["decode"] | {"top_kernels": stages["decode"]["top_kernels"][:3]})
     assert (stages["prompt"]["steps"], stages["decode"]["steps"]) == (1, 40)
-    assert "_attend" in [kernel["name"] for kernel in stages["decode"]["top_kernels"]]
+    assert "_paged_attention_kernel" in [
+        kernel["name"] for kernel in stages["decode"]["top_kernels"]
+    ]
     for name in "memory_used_bytes", "memory_total_bytes", "power_watts", "temperature_celsius":
         assert float(re.search(rf"^appliance_gpu_{name} (\S+)", metrics, re.M)[1]) > 0
     assert re.search(r'mode="decode_cuda_graph".* 99.0', metrics)

@@ -16,7 +16,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from appliance.kernels.cuda.chain import is_chained
+from appliance.kernels.cuda.pdl import is_chained
 from appliance.kernels.cuda.target import major_capability
 from tests.kernels.launches import cases
 

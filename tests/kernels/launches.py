@@ -11,10 +11,11 @@ import torch
 
 from appliance.config.model import Activation, AttentionSpec, ExpertsSpec, LatentSpec
 from appliance.kernels import cuda
-from appliance.kernels.cuda import invariant, products
-from appliance.kernels.cuda.paged import Sharing, TritonAttention
-from appliance.kernels.cuda.prompts import gather
-from appliance.kernels.cuda.stash import stash
+from appliance.kernels.cuda import batch_invariant as invariant
+from appliance.kernels.cuda.flashinfer_prefill import gather
+from appliance.kernels.cuda.linear import _tiling
+from appliance.kernels.cuda.paged_attention import Sharing, TritonAttention
+from appliance.kernels.cuda.staging import stage_weights
 from appliance.kernels.interface import (
     FP8,
     Batch,
@@ -106,7 +107,7 @@ def gemm_cases(name, dtype):
     sizes = (3, 64, 65, 128, 8192), (2048, 4096, 8192, 57_344), (3072, 16_384), (False, True)
     for rows, outputs, inputs, is_gated in product(*sizes):
         x = torch.empty(rows, inputs, dtype=dtype, device="meta")
-        tiling = products._tiling(x, x.new_empty(outputs, inputs), is_gated)
+        tiling = _tiling(x, x.new_empty(outputs, inputs), is_gated)
         if tiling and (key := (tiling, is_gated, rows < tiling.rows)) not in seen:
             seen.add(key)
             call = partial(gemm, cuda, dtype, rows, outputs, inputs, is_gated)
@@ -114,7 +115,7 @@ def gemm_cases(name, dtype):
 
 
 def deterministic_cases(name, dtype):
-    kernels = invariant.invariant_kernels()
+    kernels = invariant.batch_invariant_kernels()
     for rows, outputs, is_gated in product((3, 64, 65, 128), (8192, 57_344), (False, True)):
         call = partial(gemm, kernels, dtype, rows, outputs, 8192, is_gated)
         yield f"deterministic {name} {rows}x{outputs} {'gated' if is_gated else 'plain'}", call
@@ -178,7 +179,7 @@ def attention(spec, window, dtype, kv_dtype, mode):
                 rotary = Rotary(torch.empty(4096, 64), is_interleaved=True)
             else:
                 rotary = Rotary(torch.empty(4096, spec.head_dim), (norm, norm))
-            cuda.rotate_store(torch.empty(ROWS, width, dtype=dtype), rotary, batch, kv)
+            cuda.rope_and_store_kv(torch.empty(ROWS, width, dtype=dtype), rotary, batch, kv)
 
 
 def norms(dtype):
@@ -186,7 +187,7 @@ def norms(dtype):
     cuda.add_norm(x, x, Norm(x[0], 1e-5), 1.0)
     cuda.add_norm(x, None, Norm(x[0], 1e-5, x[0]), 1.0)
     for activation in Activation(), Activation("gelu"), Activation("clamped", 1.702, 7.0):
-        cuda.gated(x, activation)
+        cuda.act_and_mul(x, activation)
 
 
 def gemv(dtype):
@@ -218,7 +219,7 @@ def moe(kernels, form, dtype, tokens):
     for outputs, inputs in (count * 2 * width, hidden), (count * hidden, width):
         parts.append(new_weight(form, outputs, inputs, dtype))
         parts.append(x.new_empty(outputs) if is_gpt_oss else None)
-    kernels.experts(
+    kernels.fused_moe(
         x,
         torch.empty(tokens, chosen, dtype=torch.int64),
         torch.empty(tokens, chosen),
@@ -246,17 +247,17 @@ def gather_kv(dtype):
 def stash_weights(dtype):
     with torch.device("cpu"):  # It reads its results.
         pool = torch.zeros(4, 16_384, dtype=dtype)
-        stash([pool], pool, torch.arange(4))
+        stage_weights([pool], pool, torch.arange(4))
 
 
 def prepare():
-    cuda.prepare(integers(2 * ROWS + 1), ROWS, new_slots(), new_batch())
+    cuda.prepare_inputs(integers(2 * ROWS + 1), ROWS, new_slots(), new_batch())
 
 
 def route():
     grouped = ExpertsSpec(256, 8, 2048, is_corrected=True, groups=8, kept_groups=4)
-    cuda.route(torch.empty(64, 256), torch.empty(256), grouped)
-    cuda.route(torch.empty(64, 512), None, ExpertsSpec(512, 10, 512))
+    cuda.select_experts(torch.empty(64, 256), torch.empty(256), grouped)
+    cuda.select_experts(torch.empty(64, 512), None, ExpertsSpec(512, 10, 512))
 
 
 def sample():

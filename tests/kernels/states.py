@@ -70,7 +70,7 @@ class State:
         self._rows = rows
 
     def prepare(self, kernels):
-        kernels.prepare(self.layout, self.rows, self.slots, self.batch)
+        kernels.prepare_inputs(self.layout, self.rows, self.slots, self.batch)
 
     def attend(self, kernels, window=0, prefixes=(), layers=1):
         """Each layer's result. Padding must come last, and only after short rows."""

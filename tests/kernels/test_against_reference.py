@@ -13,10 +13,10 @@ from appliance.protocol.plan import NO_TOKEN, Prefix
 from tests.kernels.states import ON_GPU, State, noise, random_experts, random_lora, random_quantized
 
 cuda = pytest.importorskip("appliance.kernels.cuda")
-invariant = pytest.importorskip("appliance.kernels.cuda.invariant").invariant_kernels()
-tiled = pytest.importorskip("appliance.kernels.cuda.tiled")
+invariant = pytest.importorskip("appliance.kernels.cuda.batch_invariant").batch_invariant_kernels()
+tiled = pytest.importorskip("appliance.kernels.cuda.gemm")
 attention = pytest.importorskip("appliance.kernels.cuda.attention")
-prompts = pytest.importorskip("appliance.kernels.cuda.prompts")
+prompts = pytest.importorskip("appliance.kernels.cuda.flashinfer_prefill")
 
 SHAPES = (
     [(32, 8, 128), (16, 8, 128), (9, 3, 64), (4, 4, 256)] if ON_GPU else [(9, 3, 64), (2, 2, 16)]
@@ -74,7 +74,9 @@ def test_add_norm(width, kind):
 @pytest.mark.parametrize("width", [96, 1536, 14336])
 def test_gated(width, activation):
     gate_up = noise(3, 2 * width) * 4
-    assert_near(cuda.gated(gate_up, activation), reference.gated(gate_up.float(), activation))
+    assert_near(
+        cuda.act_and_mul(gate_up, activation), reference.act_and_mul(gate_up.float(), activation)
+    )
 
 
 @pytest.mark.parametrize(
@@ -89,7 +91,7 @@ def test_experts(tokens, sizes, form):
     shares, chosen = noise(tokens, count, dtype=torch.float32).softmax(1).topk(min(count - 1, 8))
     activation = ACTIVATIONS[2 * (weights.up_bias is not None)]
     given = x, chosen, shares, weights, activation, x if form == "biased" else None
-    assert_near(cuda.experts(*given), reference.experts(*given))
+    assert_near(cuda.fused_moe(*given), reference.fused_moe(*given))
 
 
 def test_experts_of_which_one_matrix_is_quantized():
@@ -97,7 +99,7 @@ def test_experts_of_which_one_matrix_is_quantized():
     weights, x = replace(random_experts(4, 64, 96, "int4"), down=down), noise(3, 64)
     shares, chosen = noise(3, 4, dtype=torch.float32).softmax(1).topk(2)
     given = x, chosen, shares, weights, Activation()
-    assert_near(cuda.experts(*given), reference.experts(*given))
+    assert_near(cuda.fused_moe(*given), reference.fused_moe(*given))
 
 
 @pytest.mark.parametrize("tokens", [1, 9])
@@ -105,7 +107,7 @@ def test_another_ranks_experts_add_nothing(tokens):
     weights, x = replace(random_experts(3, 64, 32, "plain"), is_partial=True), noise(tokens, 64)
     shares, chosen = noise(tokens, 6, dtype=torch.float32).softmax(1).topk(4)
     given = x, chosen.clamp(max=3), shares, weights, Activation()
-    assert_near(cuda.experts(*given), reference.experts(*given))
+    assert_near(cuda.fused_moe(*given), reference.fused_moe(*given))
 
 
 @pytest.mark.parametrize(
@@ -122,7 +124,9 @@ def test_route(spec):
     logits = noise(20, spec.count, dtype=torch.float32)
     correction = noise(spec.count, dtype=torch.float32) if spec.is_corrected else None
     logits[-1] = torch.nan
-    ours, theirs = (kernels.route(logits, correction, spec) for kernels in (cuda, reference))
+    ours, theirs = (
+        kernels.select_experts(logits, correction, spec) for kernels in (cuda, reference)
+    )
     assert ours[0][:-1].tolist() == theirs[0][:-1].tolist()
     torch.testing.assert_close(ours[1][:-1], theirs[1][:-1])
     assert len({*ours[0][-1].tolist()} & {*range(spec.count)}) == spec.chosen
@@ -153,7 +157,7 @@ def test_norm_linear(rows, inputs, outputs, activation, kernels):
 def test_programs_that_go_through_several_tiles_and_end_with_halves(rows, width):
     torch.manual_seed(0)
     x, weight, bias = noise(rows, 72), noise(2 * width, 72) / 8, noise(2 * width)
-    expected = reference.gated(reference.linear(x, weight, bias), Activation())
+    expected = reference.act_and_mul(reference.linear(x, weight, bias), Activation())
     assert_near(tiled.tiled_linear(x, weight, bias, tiled.WIDE, Activation()), expected)
 
 
@@ -177,7 +181,7 @@ def test_rotate_store(shape, kind):
     rotary = Rotary(noise(64, turned).float(), norms, is_interleaved=bool(latent))
     for state, kernels in (ours, cuda), (theirs, reference):
         state.prepare(reference)
-        kernels.rotate_store(qkv, rotary, state.batch, state.kv)
+        kernels.rope_and_store_kv(qkv, rotary, state.batch, state.kv)
     assert_near(ours.batch.queries, theirs.batch.queries)
     assert_near(ours.kv, theirs.kv)
 
@@ -413,6 +417,6 @@ def test_values_are_stored_in_fp8_and_saturate():
     for state, kernels in (ours, cuda), (theirs, reference):
         state.prepare(reference)
         state.kv = state.kv.to(FP8)
-        kernels.rotate_store(qkv, rotary, state.batch, state.kv)
+        kernels.rope_and_store_kv(qkv, rotary, state.batch, state.kv)
     assert torch.equal(ours.kv[1].float(), theirs.kv[1].float())
     torch.testing.assert_close(ours.kv[0].float(), theirs.kv[0].float(), rtol=0.13, atol=0.01)

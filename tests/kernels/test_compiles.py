@@ -110,4 +110,4 @@ def test_every_tuning_compiles_and_fits(compiler, capability):
     assert too_large(reports) == []
     missing_modules = {name.rpartition(".")[0] for name in never_compiled(reports)}
     # Only Hopper takes our tiled GEMM.
-    assert missing_modules == (set() if capability == 90 else {"appliance.kernels.cuda.tiled"})
+    assert missing_modules == (set() if capability == 90 else {"appliance.kernels.cuda.gemm"})

@@ -8,9 +8,9 @@ from torch import Tensor
 
 from appliance.config.model import AttentionSpec
 from appliance.kernels.cuda.backoff import Backoff
-from appliance.kernels.cuda.paged import Sharing, TritonAttention
-from appliance.kernels.cuda.prompts import count_pairs, prompt_attention
-from appliance.kernels.interface import Batch, Launches, Slots
+from appliance.kernels.cuda.flashinfer_prefill import count_pairs, prompt_attention
+from appliance.kernels.cuda.paged_attention import Sharing, TritonAttention
+from appliance.kernels.interface import AttentionGraphKey, Batch, Slots
 from appliance.kernels.upload import upload
 from appliance.protocol.plan import Prefix
 from appliance.telemetry.metrics import flashinfer_failure_counter
@@ -47,18 +47,18 @@ class PagedAttention:
         self._limit: Tensor | None = None
 
     def plan(
-        self, short_rows: int, counts: list[int], ends: list[int], pages: list[list[int]],
+        self, num_decode_rows: int, counts: list[int], ends: list[int], pages: list[list[int]],
         prefixes: list[Prefix],
-    ) -> Launches | None:  # fmt: skip
+    ) -> AttentionGraphKey | None:  # fmt: skip
         if self._can_share and prefixes != self._prefixes:
             self._prefixes, self._sharing = prefixes, self._lay_out(prefixes) if prefixes else None
         shared = (len(self._sharing.tiles),) if self._sharing else ()
-        self._short_rows, self._long, self._tiles, self._limit = short_rows, None, None, None
+        self._short_rows, self._long, self._tiles, self._limit = num_decode_rows, None, None, None
         self._unplanned = None
         if not counts:
             return shared
         if sum(counts) <= _FEW_TOKENS:
-            return self._plan_few(long_tiles(self._ours, short_rows, counts)) + shared
+            return self._plan_few(long_tiles(self._ours, num_decode_rows, counts)) + shared
         if not (self._prompts and self._backoff.is_due(monotonic())):
             self._plan_tiles(counts)
         elif count_pairs(counts, ends) * self._ours.spec.heads <= _FEW_PAIRS:
@@ -79,7 +79,7 @@ class PagedAttention:
         if self._long and self._prompts:
             self._prompts.run(*self._long, kv)
 
-    def _plan_few(self, tiles: Tiles) -> Launches:
+    def _plan_few(self, tiles: Tiles) -> AttentionGraphKey:
         """Both launches are rounded up, and read their true sizes on the device."""
         words = np.zeros(4 + 3 * (count := _rounded(len(tiles))), np.int32)
         words[0], words[4:].reshape(-1, 3)[: len(tiles)] = self._short_rows, tiles
@@ -130,9 +130,9 @@ class PagedAttention:
         self._tiles = upload(long_tiles(self._ours, self._short_rows, counts), self._words.device)
 
 
-def long_tiles(attention: TritonAttention, short_rows: int, counts: list[int]) -> Tiles:
+def long_tiles(attention: TritonAttention, num_decode_rows: int, counts: list[int]) -> Tiles:
     size, words = attention.tile_tokens("long"), list[int]()
-    for row, count in enumerate(counts, short_rows):
+    for row, count in enumerate(counts, num_decode_rows):
         own = [row, 0, size] * -(-count // size)
         own[1::3], own[-1] = range(0, count, size), (count - 1) % size + 1
         words += own

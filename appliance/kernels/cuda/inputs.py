@@ -6,7 +6,7 @@ from appliance.kernels.interface import Batch, Slots
 from appliance.protocol.plan import PAGE_SIZE
 
 
-def prepare(layout: Tensor, rows: int, slots: Slots, batch: Batch) -> None:
+def prepare_inputs(layout: Tensor, rows: int, slots: Slots, batch: Batch) -> None:
     # One warp, so that no thread reads `computed` after another has advanced it.
     _prepare[(rows,)](
         layout, rows, slots.tokens, slots.pages, slots.computed,

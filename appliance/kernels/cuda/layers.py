@@ -5,7 +5,7 @@ from msgspec.structs import astuple
 from torch import Tensor
 
 from appliance.config.model import Activation
-from appliance.kernels.cuda.chain import is_chained, start_next, wait
+from appliance.kernels.cuda.pdl import is_chained, start_next, wait
 from appliance.kernels.interface import Batch, Norm, Rotary
 
 NO_ACTIVATION = "", 0.0, 0.0
@@ -46,7 +46,7 @@ def _add_norm(
     tl.store(out + at, total, mask=inside)
 
 
-def rotate_store(qkv: Tensor, rotary: Rotary, batch: Batch, kv: Tensor) -> None:
+def rope_and_store_kv(qkv: Tensor, rotary: Rotary, batch: Batch, kv: Tensor) -> None:
     (_, heads, dim), kv_heads, norms = batch.queries.shape, kv.shape[-2], rotary.qk_norms
     q_norm, k_norm = (norm.weight for norm in norms) if norms else (None, None)
     eps, offset = (norms[0].eps, norms[0].offset) if norms else (0.0, 0.0)
@@ -104,7 +104,7 @@ def _gain(q_norm, k_norm, is_query, column, DIM: tl.constexpr):
     return tl.where(is_query, for_queries, for_keys).to(tl.float32)
 
 
-def gated(gate_up: Tensor, activation: Activation) -> Tensor:
+def act_and_mul(gate_up: Tensor, activation: Activation) -> Tensor:
     tokens, width, block = len(gate_up), gate_up.shape[1] // 2, 1024
     out, blocks = gate_up.new_empty(tokens, width), triton.cdiv(width, block)
     _gated[(tokens * blocks,)](

@@ -13,8 +13,8 @@ from msgspec.structs import astuple
 from torch import Tensor
 
 from appliance.config.model import Activation
-from appliance.kernels.cuda.chain import is_chained, start_next, take_turn, wait
 from appliance.kernels.cuda.layers import activate
+from appliance.kernels.cuda.pdl import is_chained, start_next, take_turn, wait
 from appliance.kernels.interface import Lora
 
 _RANK_BLOCK = 16

@@ -1,34 +1,34 @@
 """The kernels in plain torch: the CPU path, and the standard that the CUDA ones are tested by."""
 
 from appliance.kernels.reference.attention import PagedAttention as attention
-from appliance.kernels.reference.inputs import prepare
+from appliance.kernels.reference.inputs import prepare_inputs
 from appliance.kernels.reference.layers import (
+    act_and_mul,
     add_norm,
-    gated,
     linear,
     logits,
     norm_linear,
-    rotate_store,
+    rope_and_store_kv,
 )
 from appliance.kernels.reference.lora import add_lora, gated_lora, lora_tile_size
-from appliance.kernels.reference.mixtures import experts, route
+from appliance.kernels.reference.moe import fused_moe, select_experts
 from appliance.kernels.reference.quantized import quantized_linear
 from appliance.kernels.reference.sampling import sample
 
 __all__ = [
+    "act_and_mul",
     "add_lora",
     "add_norm",
     "attention",
-    "experts",
-    "gated",
+    "fused_moe",
     "gated_lora",
     "linear",
     "logits",
     "lora_tile_size",
     "norm_linear",
-    "prepare",
+    "prepare_inputs",
     "quantized_linear",
-    "rotate_store",
-    "route",
+    "rope_and_store_kv",
     "sample",
+    "select_experts",
 ]

@@ -32,19 +32,22 @@ class PagedAttention:
         self._groups: list[_Group] = []
 
     def plan(
-        self, short_rows: int, counts: list[int], ends: list[int], pages: list[list[int]],
+        self, num_decode_rows: int, counts: list[int], ends: list[int], pages: list[list[int]],
         prefixes: list[Prefix],
     ) -> None:  # fmt: skip
         batch, alike = self._batch, defaultdict(list)
-        lengths, slots = batch.ends[:short_rows].tolist(), batch.slots[:short_rows].tolist()
-        real = (row for row in range(short_rows) if lengths[row])
+        lengths, slots = (
+            batch.ends[:num_decode_rows].tolist(),
+            batch.slots[:num_decode_rows].tolist(),
+        )
+        real = (row for row in range(num_decode_rows) if lengths[row])
         for _, neighbours in groupby(real, key=slots.__getitem__):  # A row and its drafts.
             *earlier, row = neighbours
             # Within a factor of two in length, so that padding is cheap.
             alike[
                 1 << max(min(lengths[row], self._window), 64).bit_length(), len(earlier) + 1
             ].append(row)
-        self._groups = [self._group([short_rows + i], count) for i, count in enumerate(counts)]
+        self._groups = [self._group([num_decode_rows + i], count) for i, count in enumerate(counts)]
         for (bound, count), rows in alike.items():
             size = max(_GROUP_TOKENS // bound, 1)
             for first in range(0, len(rows), size):

@@ -4,7 +4,7 @@ from torch import Tensor
 from appliance.kernels.interface import PADDING_SLOT, Batch, Slots, locate
 
 
-def prepare(layout: Tensor, rows: int, slots: Slots, batch: Batch) -> None:
+def prepare_inputs(layout: Tensor, rows: int, slots: Slots, batch: Batch) -> None:
     slot, offsets = layout[:rows], layout[rows : 2 * rows + 1]
     counts, real = offsets.diff(), slot != PADDING_SLOT
     starts = slots.computed[slot]

@@ -52,7 +52,7 @@ def rotate(
     return qk[:, :heads], new.transpose(0, 1)
 
 
-def rotate_store(qkv: Tensor, rotary: Rotary, batch: Batch, kv: Tensor) -> None:
+def rope_and_store_kv(qkv: Tensor, rotary: Rotary, batch: Batch, kv: Tensor) -> None:
     tokens, heads = len(qkv), batch.queries.shape[1]
     positions = batch.positions[:tokens]
     batch.queries[:tokens], new = rotate(qkv, rotary, positions, heads, *kv.shape[-2:])
@@ -62,7 +62,7 @@ def rotate_store(qkv: Tensor, rotary: Rotary, batch: Batch, kv: Tensor) -> None:
     kv.flatten(1, 2)[:, batch.locations[:tokens]] = new
 
 
-def gated(gate_up: Tensor, activation: Activation) -> Tensor:
+def act_and_mul(gate_up: Tensor, activation: Activation) -> Tensor:
     gate, up = gate_up.chunk(2, dim=-1)
     if activation.kind == "clamped":
         gate, up = gate.clamp(max=activation.limit), up.clamp(-activation.limit, activation.limit)
@@ -76,7 +76,7 @@ def norm_linear(
     activation: Activation | None,
 ) -> Projected:  # fmt: skip
     out = linear(normed := add_norm(x, residual, norm, scale), weight, bias)
-    return Projected(gated(out, activation) if activation else out, normed, residual)
+    return Projected(act_and_mul(out, activation) if activation else out, normed, residual)
 
 
 def _normed(x: Tensor, norm: Norm) -> Tensor:

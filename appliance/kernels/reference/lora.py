@@ -3,7 +3,7 @@ from torch import Tensor
 
 from appliance.config.model import Activation
 from appliance.kernels.interface import Lora
-from appliance.kernels.reference.layers import gated
+from appliance.kernels.reference.layers import act_and_mul
 
 
 def lora_tile_size(tokens: int) -> int:
@@ -29,4 +29,4 @@ def gated_lora(
     gate_up: Tensor, x: Tensor, lora: Lora, module: int, activation: Activation
 ) -> Tensor:
     add_lora(gate_up, x, lora, module, (gate_up.shape[1] // 2,) * 2, x.shape[1])
-    return gated(gate_up, activation)
+    return act_and_mul(gate_up, activation)

@@ -11,11 +11,11 @@ def quantized_linear(x: Tensor, weight: Quantized, bias: Tensor | None) -> Tenso
     x = x if weight.order is None else x.index_select(1, weight.order)
     size = max(_ELEMENTS // x.shape[1], 256)
     slices = (slice(first, first + size) for first in range(0, len(weight.codes), size))
-    out = torch.cat([linear(x, restore(weight, rows).to(x.dtype), None) for rows in slices], 1)
+    out = torch.cat([linear(x, dequantize(weight, rows).to(x.dtype), None) for rows in slices], 1)
     return out if bias is None else out + bias
 
 
-def restore(weight: Quantized, rows: slice) -> Tensor:
+def dequantize(weight: Quantized, rows: slice) -> Tensor:
     """In float32, and with the columns as they are stored."""
     codes = weight.codes[rows]
 

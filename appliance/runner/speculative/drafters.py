@@ -49,7 +49,9 @@ class Drafter(ABC):
             level = Plan(slots, [1] * len(slots))
             padding = self.passes.padding(level)
             rows, words = len(slots) + len(padding), layout(level, padding)
-            self._kernels.prepare(upload(words, self._device), rows, self._ahead, self._batch)
+            self._kernels.prepare_inputs(
+                upload(words, self._device), rows, self._ahead, self._batch
+            )
             self._draft(level, rows, depth == 1, depth == deepest)
 
     def skip(self, tokens: int) -> None:

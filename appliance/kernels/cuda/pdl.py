@@ -1,6 +1,6 @@
 """Programmatic dependent launch: from Hopper on, a kernel starts while the one before it runs.
 
-Until it has waited, a kernel writes nothing, and reads only weights and what `prepare` gave.
+Until it has waited, a kernel writes nothing, and reads only weights and what `prepare_inputs` gave.
 """
 
 from functools import cache

@@ -12,7 +12,7 @@ from torch import Tensor
 from appliance.kernels.interface import CHECKSUM_FACTOR
 
 
-def stash(tensors: list[Tensor], pool: Tensor, cells: Tensor) -> list[int | None]:
+def stage_weights(tensors: list[Tensor], pool: Tensor, cells: Tensor) -> list[int | None]:
     """Each one's checksum, or None if it is not all finite. It waits for the device.
 
     They are contiguous and of the pool's 16-bit type, and take whole `cells` in turn.

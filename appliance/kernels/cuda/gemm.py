@@ -11,8 +11,8 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from appliance.config.model import Activation
-from appliance.kernels.cuda.chain import is_chained, take_turn
 from appliance.kernels.cuda.layers import NO_ACTIVATION, activate
+from appliance.kernels.cuda.pdl import is_chained, take_turn
 
 
 class Tiling(NamedTuple):

@@ -8,7 +8,7 @@ from appliance.weight_sync.staging import Staging
 from tests.kernels.states import DEVICE, noise
 from tests.unit.test_staging import Table
 
-stash = pytest.importorskip("appliance.kernels.cuda.stash").stash
+stash = pytest.importorskip("appliance.kernels.cuda.staging").stage_weights
 DTYPE = torch.bfloat16 if DEVICE == "cuda" else torch.float16
 SIZES = 1, 6, 16 * 300, 16 * 300 + 1, 20_003, 50_000
 

@@ -14,21 +14,21 @@ from torch import Tensor
 from appliance.config.model import Activation, AttentionSpec
 from appliance.kernels import cuda
 from appliance.kernels.cuda.attention import long_tiles
+from appliance.kernels.cuda.gemm import WIDE, Tiling, tiled_linear
 from appliance.kernels.cuda.lora import SMALL_TILE
-from appliance.kernels.cuda.paged import TritonAttention
-from appliance.kernels.cuda.tiled import WIDE, Tiling, tiled_linear
-from appliance.kernels.interface import Batch, Kernels, Launches, Norm, Projected, Slots
+from appliance.kernels.cuda.paged_attention import TritonAttention
+from appliance.kernels.interface import AttentionGraphKey, Batch, Kernels, Norm, Projected, Slots
 from appliance.kernels.upload import upload
 from appliance.protocol.plan import Prefix
 
 
-def invariant_kernels() -> Kernels:
+def batch_invariant_kernels() -> Kernels:
     changed = {
         "linear": linear,
         "norm_linear": norm_linear,
         "logits": partial(linear, bias=None, dtype=torch.float32),
         "attention": TiledAttention,
-        "experts": partial(cuda.experts, tiling=Tiling(64, 128, 64, 4, 3)),
+        "fused_moe": partial(cuda.fused_moe, tiling=Tiling(64, 128, 64, 4, 3)),
         "lora_tile_size": lambda tokens: SMALL_TILE,
     }
     return cast(Kernels, SimpleNamespace(**vars(cuda) | changed))
@@ -45,13 +45,13 @@ class TiledAttention:
         self._launches: list[Tensor] = []
 
     def plan(
-        self, short_rows: int, counts: list[int], ends: list[int], pages: list[list[int]],
+        self, num_decode_rows: int, counts: list[int], ends: list[int], pages: list[list[int]],
         prefixes: list[Prefix],
-    ) -> Launches | None:  # fmt: skip
-        self._launches = [self._short[:short_rows]] if short_rows else []
+    ) -> AttentionGraphKey | None:  # fmt: skip
+        self._launches = [self._short[:num_decode_rows]] if num_decode_rows else []
         if counts:
             self._launches.insert(
-                0, upload(long_tiles(self._ours, short_rows, counts), self._short.device)
+                0, upload(long_tiles(self._ours, num_decode_rows, counts), self._short.device)
             )
         return None if counts else ()
 

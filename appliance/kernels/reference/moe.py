@@ -3,11 +3,13 @@ from torch import Tensor
 
 from appliance.config.model import Activation, ExpertsSpec
 from appliance.kernels.interface import ExpertWeights, Quantized
-from appliance.kernels.reference.layers import gated, linear
-from appliance.kernels.reference.quantized import restore
+from appliance.kernels.reference.layers import act_and_mul, linear
+from appliance.kernels.reference.quantized import dequantize
 
 
-def route(logits: Tensor, correction: Tensor | None, spec: ExpertsSpec) -> tuple[Tensor, Tensor]:
+def select_experts(
+    logits: Tensor, correction: Tensor | None, spec: ExpertsSpec
+) -> tuple[Tensor, Tensor]:
     scores = logits.sigmoid() if spec.is_corrected else logits.softmax(1)
     merits = scores if correction is None else scores + correction
     if spec.kept_groups < spec.groups:
@@ -23,7 +25,7 @@ def route(logits: Tensor, correction: Tensor | None, spec: ExpertsSpec) -> tuple
     return chosen, shares if spec.scale == 1 else shares * spec.scale
 
 
-def experts(
+def fused_moe(
     x: Tensor, chosen: Tensor, shares: Tensor, weights: ExpertWeights, activation: Activation,
     dense: Tensor | None = None,
 ) -> Tensor:  # fmt: skip
@@ -32,7 +34,7 @@ def experts(
         tokens, ranks = (chosen == expert).nonzero().T
         inner = _project(x[tokens], weights.up, weights.up_bias, expert, 2 * weights.width)
         own = _project(
-            gated(inner, activation), weights.down, weights.down_bias, expert, x.shape[1]
+            act_and_mul(inner, activation), weights.down, weights.down_bias, expert, x.shape[1]
         )
         out.index_add_(0, tokens, own * shares[tokens, ranks, None])
     return out.to(x.dtype)
@@ -42,5 +44,5 @@ def _project(
     x: Tensor, weight: Tensor | Quantized, bias: Tensor | None, expert: int, outputs: int
 ) -> Tensor:
     rows = slice(expert * outputs, (expert + 1) * outputs)
-    own = restore(weight, rows).to(x.dtype) if isinstance(weight, Quantized) else weight[rows]
+    own = dequantize(weight, rows).to(x.dtype) if isinstance(weight, Quantized) else weight[rows]
     return linear(x, own, None if bias is None else bias[rows])

@@ -10,7 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from appliance.config.model import AttentionSpec
-from appliance.kernels.cuda.chain import is_chained, start_next, wait
+from appliance.kernels.cuda.pdl import is_chained, start_next, wait
 from appliance.kernels.cuda.target import DATACENTER_BLACKWELL, HOPPER, major_capability
 from appliance.kernels.interface import Batch, Slots
 from appliance.protocol.plan import PAGE_SIZE
@@ -144,7 +144,7 @@ class TritonAttention:
     ) -> None:  # fmt: skip
         spec, batch, pages, tuning = self.spec, self.batch, self.slots.pages, self._tuning(mode)
         heads = self._heads(mode)
-        _attend[(self._programs(mode), *grid)](
+        _paged_attention_kernel[(self._programs(mode), *grid)](
             batch.queries, kv[0], kv[1] if len(kv) > 1 else None, sinks, pages, batch.slots,
             batch.ends, batch.last, tiles, by_row, out, log_sums, parts, int(is_beside),
             int(is_last), pages.stride(0), spec.scale or 1 / math.sqrt(spec.head_dim),
@@ -157,7 +157,7 @@ class TritonAttention:
 
 
 @triton.jit(do_not_specialize=["parts", "is_beside", "is_last", "page_stride"])
-def _attend(
+def _paged_attention_kernel(
     queries, keys, values, sinks, pages, slots, ends, last, tiles, by_row, out, log_sums, parts,
     is_beside, is_last, page_stride, scale, MODE: tl.constexpr, CAP: tl.constexpr,
     WINDOW: tl.constexpr, KV_HEADS: tl.constexpr, GROUP: tl.constexpr, HEADS: tl.constexpr,

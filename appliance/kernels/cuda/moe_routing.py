@@ -6,10 +6,12 @@ import triton.language as tl
 from torch import Tensor
 
 from appliance.config.model import ExpertsSpec
-from appliance.kernels.cuda.chain import is_chained, start_next, wait
+from appliance.kernels.cuda.pdl import is_chained, start_next, wait
 
 
-def route(logits: Tensor, correction: Tensor | None, spec: ExpertsSpec) -> tuple[Tensor, Tensor]:
+def select_experts(
+    logits: Tensor, correction: Tensor | None, spec: ExpertsSpec
+) -> tuple[Tensor, Tensor]:
     shape, padded = (len(logits), spec.chosen), triton.next_power_of_2
     chosen, shares = logits.new_empty(shape, dtype=torch.int64), logits.new_empty(shape)
     groups = spec.groups if spec.kept_groups < spec.groups else 1

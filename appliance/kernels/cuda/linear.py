@@ -8,10 +8,10 @@ from msgspec.structs import astuple
 from torch import Tensor
 
 from appliance.config.model import Activation
-from appliance.kernels.cuda.chain import is_chained, take_turn
-from appliance.kernels.cuda.layers import NO_ACTIVATION, activate, add_norm, gated
+from appliance.kernels.cuda.gemm import WIDE, Tiling, gated_usage, tiled_linear
+from appliance.kernels.cuda.layers import NO_ACTIVATION, act_and_mul, activate, add_norm
+from appliance.kernels.cuda.pdl import is_chained, take_turn
 from appliance.kernels.cuda.target import HOPPER, major_capability
-from appliance.kernels.cuda.tiled import WIDE, Tiling, gated_usage, tiled_linear
 from appliance.kernels.interface import Norm, Projected
 
 _FEW_ROWS = 2
@@ -45,7 +45,7 @@ def norm_linear(
             out = tiled_linear(normed, weight, bias, tiling, activation)
         else:
             out = linear(normed, weight, bias)
-            out = gated(out, activation) if activation else out
+            out = act_and_mul(out, activation) if activation else out
         return Projected(out, normed, residual)
     normed, total = torch.empty_like(x), torch.empty_like(x)  # Other programs still read the old.
     before = residual, norm.weight, total, normed, norm.eps, scale, norm.offset

@@ -14,7 +14,7 @@ import triton.language as tl
 from torch import Tensor
 
 from appliance.config.model import AttentionSpec
-from appliance.kernels.cuda.chain import is_chained, wait
+from appliance.kernels.cuda.pdl import is_chained, wait
 from appliance.kernels.upload import upload
 from appliance.protocol.plan import PAGE_SIZE
 
@@ -24,7 +24,7 @@ _SPARE_BYTES = 1 << 20  # The kernels for Hopper take a workspace, and leave it 
 _LEAST_READS = 2000  # Of a gathered key on average, by all its heads' queries.
 
 
-class PromptAttention:
+class FlashInferPrefill:
     def __init__(self, queries: Tensor, spec: AttentionSpec, kv_dtype: torch.dtype) -> None:
         # Imported late, so that the Triton kernels can be tested where FlashInfer is missing.
         import flashinfer
@@ -96,10 +96,10 @@ class PromptAttention:
 
 def prompt_attention(
     queries: Tensor, spec: AttentionSpec, window: int, kv_dtype: torch.dtype
-) -> PromptAttention | None:
+) -> FlashInferPrefill | None:
     is_plain = not (window or spec.cap or spec.sinks or spec.latent)
     is_served = queries.is_cuda and is_plain and spec.head_dim in (64, 128, 256)
-    return PromptAttention(queries, spec, kv_dtype) if is_served else None
+    return FlashInferPrefill(queries, spec, kv_dtype) if is_served else None
 
 
 def count_pairs(counts: list[int], ends: list[int]) -> int:

@@ -10,14 +10,14 @@ from msgspec.structs import astuple
 from torch import Tensor
 
 from appliance.config.model import Activation
-from appliance.kernels.cuda.chain import is_chained, start_next, take_turn, wait
+from appliance.kernels.cuda.gemm import Tiling
 from appliance.kernels.cuda.layers import activate
+from appliance.kernels.cuda.pdl import is_chained, start_next, take_turn, wait
 from appliance.kernels.cuda.quantized import matrix, product
-from appliance.kernels.cuda.tiled import Tiling
 from appliance.kernels.interface import ExpertWeights
 
 
-def experts(
+def fused_moe(
     x: Tensor, chosen: Tensor, shares: Tensor, weights: ExpertWeights, activation: Activation,
     dense: Tensor | None = None, tiling: Tiling | None = None,
 ) -> Tensor:  # fmt: skip

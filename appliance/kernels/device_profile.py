@@ -1,0 +1,120 @@
+"""The sizes and break-even points of a GPU, by which kernels, graphs and step sizes are chosen."""
+
+from dataclasses import dataclass
+
+import torch
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class DeviceProfile:
+    """The numbers of one model of GPU that the engine's speed depends on.
+
+    Tile shapes stay beside their kernels. Of the H100's values, a "tuned" one was set while the
+    kernels were timed on that card, and an "estimated" one has no measurement on record.
+    """
+
+    # The hardware.
+
+    num_sms: int
+    """Streaming multiprocessors, from the data sheet. GEMM tiles are sized to give each work."""
+
+    # Linear layers: our GEMV, our GEMM or cuBLAS.
+
+    gemv_max_rows: int
+    """Up to this many rows take the GEMV, which fuses the norm before it. Tuned."""
+
+    gemv_max_in_features: int
+    """The widest input of the GEMV, since a program holds whole rows of the weight in registers."""
+
+    gemm_max_rows: int
+    """Up to this many rows, one tile's worth, our GEMM beats cuBLAS. Tuned."""
+
+    gemm_min_out_features: int
+    """Fewer outputs fill the SMs only with split-K, which cuBLAS has and our GEMM lacks. Tuned."""
+
+    gemm_shared_memory_elements: int
+    """The 16-bit elements that a GEMM's pipeline stages may take of a block's shared memory."""
+
+    gated_gemm_min_rows: int
+    """From this many rows on, our GEMM with its fused activation beats cuBLAS's. Tuned."""
+
+    gated_gemm_min_utilization: float
+    """With fewer rows it still does, if its tiles keep this share of the SMs busy. Tuned."""
+
+    quantized_gemm_max_rows: int
+    """With more rows, a quantized weight is dequantized whole, and cuBLAS multiplies. Estimated."""
+
+    # Attention: our Triton kernel or FlashInfer.
+
+    triton_prefill_max_tokens: int
+    """Up to this many prefill tokens, Triton runs them beside the decodes, in one graph. Tuned."""
+
+    flashinfer_plan_overlap_layers: int
+    """Layers that run on Triton while FlashInfer plans, which takes the host about 1 ms. Tuned."""
+
+    flashinfer_plan_overlap_max_pairs: int
+    """With more query-key pairs in a layer, over all heads, the overlap does not pay."""
+
+    ragged_kv_min_reads: int
+    """The reads of an average key that pay for gathering paged KV into one piece.
+
+    FlashInfer was timed a fifth faster over such KV.
+    """
+
+    shared_prefix_min_saved_tokens: int
+    """The KV reads that shared prefixes must save, to pay for two more launches a layer."""
+
+    # The size of a step.
+
+    launch_bound_flops: float
+    """A step with more GEMM work outlasts its kernel launches, and needs no graph. Estimated."""
+
+    memory_bound_rows: int
+    """A GEMM of this many rows waits for its weights, and costs little more than one row's."""
+
+    max_draft_rows: int
+    """Past this many rows in a step, a draft token costs what it is worth. Estimated."""
+
+    paced_step_tokens: int
+    """A token beyond these in a step costs twice what one within them does.
+
+    Timed on Llama 3.1 8B, where 256 and 320 served 8% and 3% less.
+    """
+
+    paced_weight_bytes: int
+    """The weights of the model that `paced_step_tokens` was timed on.
+
+    Smaller ones are read too soon for mixed steps of that size to pay, and get larger steps.
+    """
+
+
+H100 = DeviceProfile(
+    num_sms=132,
+    gemv_max_rows=2,
+    gemv_max_in_features=16384,
+    gemm_max_rows=128,
+    gemm_min_out_features=1024,
+    gemm_shared_memory_elements=100 << 10,  # 200 KiB, of the 227 that a block can have.
+    gated_gemm_min_rows=896,
+    gated_gemm_min_utilization=0.95,
+    quantized_gemm_max_rows=64,
+    triton_prefill_max_tokens=512,
+    flashinfer_plan_overlap_layers=2,
+    flashinfer_plan_overlap_max_pairs=2 * 10**8,
+    ragged_kv_min_reads=2000,
+    shared_prefix_min_saved_tokens=8192,
+    launch_bound_flops=12e12,
+    memory_bound_rows=128,
+    max_draft_rows=256,
+    paced_step_tokens=512,
+    paced_weight_bytes=16 * 10**9,
+)
+
+
+def device_profile(device: torch.device) -> DeviceProfile:
+    """Returns the profile to use on `device`.
+
+    Only the H100 has been measured, so every device gets its numbers. Linear layers call this at
+    each launch, so a look-up by the card's name must be cached.
+    """
+    return H100
