@@ -119,7 +119,7 @@ class Recovery:
     def _send(self, orphan: _Orphan) -> None:
         choices, first_id = orphan.choices, orphan.generation.first_id
         orphan.since, orphan.tokens = time.monotonic(), sum(len(c.tokens) for c in choices)
-        request = replace(choices[0].request, room=None)
+        request = replace(choices[0].request, bootstrap_room=None)
         lost = [choice for choice in choices if choice.replica is None and not choice.finish]
         if not orphan.tokens and not any(c.finish is FinishReason.LENGTH for c in choices):
             for choice in choices:  # The prompt's scores are not whole, so it all begins again.

@@ -79,7 +79,11 @@ class Placer:
             min_tokens=min(request.sampling.min_tokens, 1),
         )
         request = replace(
-            request, sampling=sampling, n=1, room=BootstrapRoom(room.number), replica=replica
+            request,
+            sampling=sampling,
+            n=1,
+            bootstrap_room=BootstrapRoom(room.number),
+            replica=replica,
         )
         return dataclasses.replace(job, request=request, elastic=False)
 
@@ -87,7 +91,7 @@ class Placer:
         if room.peer not in self._peers:
             message = f"{room.peer[:80]!r} is no --disaggregation-peer of this worker"
             raise invalid("bootstrap_host", f"{message}: spell it there as the gateway does")
-        return dataclasses.replace(job, request=replace(job.request, room=room))
+        return dataclasses.replace(job, request=replace(job.request, bootstrap_room=room))
 
 
 def check_rank(field: str, rank: int, replicas: int) -> None:
