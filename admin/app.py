@@ -7,7 +7,7 @@ from fastapi import Request, Response
 
 from admin.adapters import routes as adapters
 from admin.audit import routes as audit
-from admin.batches import oversight
+from admin.batches import operator_routes as all_batches
 from admin.batches import routes as batches
 from admin.console import routes as console
 from admin.console.pages import pages_router
@@ -16,14 +16,14 @@ from admin.db.database import cause, is_disk_full
 from admin.files import routes as files
 from admin.flushes import routes as flushes
 from admin.groups import routes as groups
+from admin.import_roots import NO_ROOM
 from admin.keys import routes as keys
-from admin.locations import NO_ROOM
 from admin.nodes import routes as nodes
 from admin.profiles import routes as profiles
 from admin.requests import routes as requests
 from admin.responses import routes as responses
 from admin.usage import routes as usage
-from admin.weights import pause
+from admin.weights import pause_routes as pause
 from admin.weights import routes as weights
 from appliance.protocol.client import EngineUnavailableError
 from appliance.protocol.commands import RefusedError
@@ -41,7 +41,7 @@ _DATABASE_FAULTS = (
 _MAX_BODY_BYTES = 1 << 20
 _STORED = files, batches, responses
 _ROUTES = keys, usage, adapters, groups, weights, profiles, flushes, audit, nodes, *_STORED
-_FOR_CONSOLE = requests, pause, oversight, console
+_FOR_CONSOLE = requests, pause, all_batches, console
 
 
 def create_app(services: Services) -> GuardedApp:

@@ -8,7 +8,7 @@ from prometheus_client import Metric
 
 from admin.adapters.publisher import AdapterPublisher
 from admin.adapters.service import Adapters
-from admin.adapters.store import Shelf
+from admin.adapters.store import AdapterStore
 from admin.audit.service import AuditLog
 from admin.batches.claims import Claims
 from admin.batches.runner import BatchRunner
@@ -27,7 +27,7 @@ from admin.tenants.service import Tenants
 from admin.usage.budgets import Budgets
 from admin.usage.service import UsageReports
 from admin.weights.service import WeightVersions
-from admin.weights.sync import Follower
+from admin.weights.sync import WeightSync
 from admin.workers.background import Background
 from admin.workers.ingest import Ingester
 from appliance.access.journal import Journal
@@ -58,12 +58,12 @@ class Services:
         self.usage = UsageReports(database, ingester)
         self.budgets = Budgets(database, ingester, paths, in_fleet)
         self.audit = AuditLog(database, ingester)
-        shelf = Shelf(paths.data.adapters, config.imports, start_id if in_fleet else "")
-        self.catalog = AdapterPublisher(database, engine, shelf, paths.adapters, in_fleet)
-        self.adapters = Adapters(database, self.catalog, shelf, config.imports)
+        store = AdapterStore(paths.data.adapters, config.imports, start_id if in_fleet else "")
+        self.catalog = AdapterPublisher(database, engine, store, paths.adapters, in_fleet)
+        self.adapters = Adapters(database, self.catalog, store, config.imports)
         self.groups = Groups(database, engine, self.journal, config)
         self.weights = WeightVersions(database, engine, self.journal, config.imports, in_fleet)
-        self.follower = Follower(database, engine, self.weights, self.journal, config)
+        self.weight_sync = WeightSync(database, engine, self.weights, self.journal, config)
         self.imports, self.joins, self.loads = (Background(self.journal) for _ in range(3))
         self.flushes = Flushes(database, engine, self.tenants, config.node)
         self.profiles = Profiles(
@@ -77,7 +77,7 @@ class Services:
         self.batch_runner = BatchRunner(
             self.batches, claims, self.budgets, engine, paths.frontend_socket
         )
-        self.nodes = Nodes(database, self.catalog, self.follower, config, start_id)
+        self.nodes = Nodes(database, self.catalog, self.weight_sync, config, start_id)
         self.requests = Requests(peers, self.journal)
         self.exposition = Exposition(paths.metrics, telemetry, engine, self._gauges)
 
@@ -87,7 +87,7 @@ class Services:
         yield gauge(
             "appliance_weights_behind",
             "1 while it cannot serve its fleet's weight version.",
-            bool(self.follower.fault),
+            bool(self.weight_sync.fault),
         )
         yield gauge(
             "appliance_journal_lag_seconds", "Since all usage was last stored.", self.ingester.lag

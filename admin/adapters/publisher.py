@@ -11,7 +11,7 @@ import sqlalchemy as sa
 from sqlmodel import Session, col, select
 
 from admin.adapters.models import AdapterRow, AdapterVersionRow
-from admin.adapters.store import NO_COPY, Shelf
+from admin.adapters.store import NO_COPY, AdapterStore
 from admin.db.database import Database
 from admin.keys.models import RevisionRow
 from admin.nodes.models import NodeRow, seen_within
@@ -39,12 +39,17 @@ class _Unlisted(NamedTuple):
 
 class AdapterPublisher:
     def __init__(
-        self, database: Database, engine: EngineClient, shelf: Shelf, path: Path, is_in_fleet: bool
+        self,
+        database: Database,
+        engine: EngineClient,
+        store: AdapterStore,
+        path: Path,
+        is_in_fleet: bool,
     ) -> None:
         self.engine = engine
         self.listings: dict[str, Listing] = {}
         self._database = database
-        self._shelf = shelf
+        self._store = store
         self._path = path
         self._lock = threading.Lock()
         self._synced: tuple[str, int] | None = None
@@ -60,7 +65,7 @@ class AdapterPublisher:
         """When it returns, every change committed before it holds for new requests."""
         with self._lock, self._database.read() as session:
             head = session.exec(select(RevisionRow)).one()
-            has_come = self._missing and self._missing & self._shelf.digests()
+            has_come = self._missing and self._missing & self._store.digests()
             if (head.epoch, head.revision) == self._synced and not has_come:
                 return
             adapters, versions = (
@@ -69,9 +74,9 @@ class AdapterPublisher:
             joined = sa.select(versions, adapters.c.pinned, adapters.c.version.label("served"))
             joined = joined.join(adapters, adapters.c.name == versions.c.name)
             rows = session.connection().execute(joined.order_by(adapters.c.number)).all()
-            stored, listings, pinned = self._shelf.digests(), {}, []
+            stored, listings, pinned = self._store.digests(), {}, []
             for row in (row for row in rows if row.version == row.served):
-                unavailable_reason = self._shelf.unavailable_reason(
+                unavailable_reason = self._store.unavailable_reason(
                     row.digest, row.base, row.rank, stored
                 )
                 listings[row.name] = Listing(
@@ -110,7 +115,7 @@ class AdapterPublisher:
             return AdapterResidency()
 
     async def reconcile(self) -> None:
-        await asyncio.to_thread(self._shelf.clear_scratch)
+        await asyncio.to_thread(self._store.clear_scratch)
         await self._send_pins()
         due = time.monotonic() - _GRACE_SECONDS
         # A new engine has yet to get the requests that outlived the one before.
@@ -147,7 +152,7 @@ class AdapterPublisher:
             session.exec(select(RevisionRow).with_for_update()).one()
             named = select(AdapterVersionRow.digest).where(col(AdapterVersionRow.digest).in_(spare))
             for digest in spare.keys() - session.exec(named):
-                self._shelf.remove(digest)
+                self._store.remove(digest)
         with self._lock:
             self._unlisted = {d: copy for d, copy in self._unlisted.items() if d not in spare}
 

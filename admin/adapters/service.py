@@ -21,12 +21,12 @@ from admin.adapters.models import (
 from admin.adapters.peft_config import AdapterError
 from admin.adapters.publisher import AdapterPublisher
 from admin.adapters.sources import Uploads
-from admin.adapters.store import Draft, Shelf
+from admin.adapters.store import AdapterStore, Draft
 from admin.audit.models import AuditRow
 from admin.db.database import Database
 from admin.fields import Page, Paging
+from admin.import_roots import ImportRoots
 from admin.keys.store import next_revision
-from admin.locations import ImportRoots
 from appliance.access.journal import Audit
 from appliance.config.admin import ImportConfig
 from appliance.config.errors import StartError
@@ -38,13 +38,17 @@ _IMPORTS_AT_ONCE = 4  # Each holds its adapter in memory.
 
 class Adapters:
     def __init__(
-        self, database: Database, publisher: AdapterPublisher, shelf: Shelf, config: ImportConfig
+        self,
+        database: Database,
+        publisher: AdapterPublisher,
+        store: AdapterStore,
+        config: ImportConfig,
     ) -> None:
         self.max_bytes = config.max_bytes
-        self.bytes_received = shelf.bytes_received
+        self.bytes_received = store.bytes_received
         self._database = database
         self._publisher = publisher
-        self._shelf = shelf
+        self._store = store
         self._config = config
         self._roots = ImportRoots(config.roots)
         self._seats = asyncio.Semaphore(_IMPORTS_AT_ONCE)
@@ -124,7 +128,7 @@ class Adapters:
             source, info = change.source or uploads, self._publisher.engine.info
             dtype = info.dtype if info else "float32"  # Only the engine knows, once it is up.
             draft = (
-                stack.enter_context(self._shelf.prepare(source, roots, dtype, name))
+                stack.enter_context(self._store.prepare(source, roots, dtype, name))
                 if source
                 else None
             )
@@ -134,7 +138,7 @@ class Adapters:
             if draft and is_from_flag:  # Under the lock: others may be starting with the same flag.
                 known = {version.digest for version in _versions(session, [name])}
                 if draft.digest in known:
-                    self._shelf.keep(draft)  # This appliance may lack the copy.
+                    self._store.keep(draft)  # This appliance may lack the copy.
                     return
                 is_new = not known
             row = self._target(session, name, is_new)
@@ -147,7 +151,7 @@ class Adapters:
             session.add(AuditRow.of(entry, target=name, detail=detail))
             session.flush()
             if draft:
-                self._shelf.keep(draft)  # Before the commit, so that no row lacks its file.
+                self._store.keep(draft)  # Before the commit, so that no row lacks its file.
 
     def _target(self, session: Session, name: str, is_new: bool) -> AdapterRow:
         row = session.exec(select(AdapterRow).filter_by(name=name)).first()
@@ -173,7 +177,7 @@ class Adapters:
                 source=source,
                 rank=draft.rank,
                 size=draft.size,
-                base=self._shelf.base,
+                base=self._store.base,
                 created_at=time.time(),
             )
         )
@@ -207,8 +211,8 @@ class Adapters:
                 kept = ", ".join(str(version.version) for version in versions)
                 which = f"version {wanted}" if wanted else "earlier version"
                 raise conflict(f"{name!r} has no {which}: it keeps {kept}", "version")
-            chosen, stored = fits[0], self._shelf.digests()
-            if unavailable_reason := self._shelf.unavailable_reason(
+            chosen, stored = fits[0], self._store.digests()
+            if unavailable_reason := self._store.unavailable_reason(
                 chosen.digest, chosen.base, chosen.rank, stored
             ):
                 raise conflict(
@@ -238,11 +242,11 @@ class Adapters:
             rows, cursor = paging.fetch(session, query, AdapterRow.number)
             for version in _versions(session, [row.name for row in rows]):
                 versions[version.name][version.version] = version
-        stored, adapters = self._shelf.digests(), []
+        stored, adapters = self._store.digests(), []
         for row in rows:
             if not (served := versions[row.name].get(row.version)):  # Deleted between the queries.
                 continue
-            unavailable_reason = self._shelf.unavailable_reason(
+            unavailable_reason = self._store.unavailable_reason(
                 served.digest, served.base, served.rank, stored
             )
             fields = {

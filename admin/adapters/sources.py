@@ -8,7 +8,7 @@ from typing import IO
 
 from admin.adapters.convert import PICKLE, WEIGHTS
 from admin.adapters.peft_config import CONFIG, AdapterError
-from admin.locations import HubId, ImportRoots, hub_errors
+from admin.import_roots import HubId, ImportRoots, hub_errors
 from admin.zips import opened_zip
 from appliance.config.errors import first_line
 
@@ -17,7 +17,7 @@ _MAX_MEMBERS = 10_000
 Uploads = Sequence[tuple[str, IO[bytes]]]
 
 
-class Gatherer:
+class AdapterFetcher:
     def __init__(self, scratch: Path, max_bytes: int) -> None:
         self._scratch = scratch
         self._max_bytes = max_bytes

@@ -12,8 +12,8 @@ from typing import NamedTuple
 
 from admin.adapters.convert import convert
 from admin.adapters.peft_config import AdapterError
-from admin.adapters.sources import Gatherer, Uploads
-from admin.locations import ImportRoots
+from admin.adapters.sources import AdapterFetcher, Uploads
+from admin.import_roots import ImportRoots
 from appliance.config.admin import ImportConfig
 from appliance.config.layout import adaptable_modules
 from appliance.config.paths import adapter_file
@@ -32,7 +32,7 @@ class Draft(NamedTuple):
     size: int
 
 
-class Shelf:
+class AdapterStore:
     def __init__(self, folder: Path, config: ImportConfig, owner: str = "") -> None:
         """`owner` tells our scratch folders from those of other appliances."""
         shapes = str(adaptable_modules(config.model.spec))
@@ -54,13 +54,13 @@ class Shelf:
             tempfile.TemporaryDirectory(prefix=self._scratch, dir=self._folder) as name,
             locked(scratch := Path(name)),
         ):
-            gatherer, file = Gatherer(scratch, self._config.max_bytes), scratch / "copy"
+            fetcher, file = AdapterFetcher(scratch, self._config.max_bytes), scratch / "copy"
             self._preparing[label] = scratch
             try:
                 if isinstance(source, str):
-                    gatherer.from_source(source, roots)
+                    fetcher.from_source(source, roots)
                 else:
-                    gatherer.from_uploads(source)
+                    fetcher.from_uploads(source)
                 measures = convert(scratch, file, self._config, dtype)
             finally:
                 self._preparing.pop(label, None)

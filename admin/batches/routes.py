@@ -5,7 +5,7 @@ from fastapi import Request
 from admin.batches.models import NewBatch
 from admin.context import Admin
 from admin.fields import Id
-from admin.stored import ListOf, Tenant, stored_router
+from admin.tenant_routes import ListOf, Tenant, stored_router
 from appliance.access.keys import Scope
 from appliance.web.routing import caller_of, needs
 

@@ -17,7 +17,7 @@ from admin.batches.models import UNFINISHED, BatchRow, LineRow, NewBatch
 from admin.db.database import Database
 from admin.files.models import FileRow
 from admin.files.service import Files
-from admin.stored import Listing
+from admin.tenant_routes import Listing
 from admin.usage.ledger import add_usage
 from appliance.access.journal import Usage
 from appliance.access.keys import Key

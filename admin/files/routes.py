@@ -7,7 +7,7 @@ from fastapi.responses import FileResponse
 from admin.context import Admin
 from admin.fields import Id, Text
 from admin.files.models import NewFile
-from admin.stored import ListOf, Tenant, stored_router
+from admin.tenant_routes import ListOf, Tenant, stored_router
 from admin.uploads import read_body
 from appliance.access.keys import Scope
 from appliance.web.errors import invalid

@@ -11,7 +11,7 @@ from sqlmodel import Session, col, select
 
 from admin.db.database import Database
 from admin.files.models import KEPT_SECONDS, FileRow, NewFile
-from admin.stored import Listing
+from admin.tenant_routes import Listing
 from appliance.web.errors import ApiError, conflict, not_found
 
 _DAY = 86400

@@ -24,7 +24,7 @@ from admin.nodes.models import (
 )
 from admin.usage.models import HoldRow
 from admin.weights.models import ChoiceRow
-from admin.weights.sync import Follower
+from admin.weights.sync import WeightSync
 from appliance import __version__
 from appliance.config.admin import AdminConfig
 from appliance.telemetry.gpu import GpuReader
@@ -39,7 +39,7 @@ class Nodes:
         self,
         database: Database,
         catalog: AdapterPublisher,
-        follower: Follower,
+        weight_sync: WeightSync,
         config: AdminConfig,
         start_id: str,
     ) -> None:
@@ -47,7 +47,7 @@ class Nodes:
         self._database = database
         self._engine = catalog.engine
         self._catalog = catalog
-        self._follower = follower
+        self._weight_sync = weight_sync
         self._config = config
         self._start_id = start_id
         self._name = config.node
@@ -70,7 +70,7 @@ class Nodes:
             version=__version__,
             model=self._config.served_name,
             weight_version=engine.state.weight_version,
-            weights_warning=engine.state.warning or self._follower.fault,
+            weights_warning=engine.state.warning or self._weight_sync.fault,
             database="up" if self.database_is_up else "down",
             phases=[
                 Phase(name=name, seconds=seconds)
@@ -118,16 +118,16 @@ class Nodes:
 
     def report(self, keys_revision: int) -> None:
         """Writes our row when it has changed, and every few seconds."""
-        adapters, follower = self._catalog.applied(), self._follower
+        adapters, weight_sync = self._catalog.applied(), self._weight_sync
         fields = self.status().model_dump(include={"version", "model", "state", "weight_version"})
         fields |= {
             "keys_revision": keys_revision,
             "adapters_revision": adapters.revision,
             "adapters_error": adapters.error,
             "adapters_held": adapters.held,
-            "weights_origin": follower.origin,
-            "weights_id": follower.applied_id,
-            "weights_error": follower.fault or follower.delay or self._engine.state.warning,
+            "weights_origin": weight_sync.origin,
+            "weights_id": weight_sync.applied_id,
+            "weights_error": weight_sync.fault or weight_sync.delay or self._engine.state.warning,
         }
         if (news := (time.monotonic() // _BEAT_SECONDS, fields)) == self._reported:
             return

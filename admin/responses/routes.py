@@ -4,7 +4,7 @@ from msgspec.json import decode, encode
 
 from admin.context import Admin
 from admin.fields import Id
-from admin.stored import Tenant, stored_router
+from admin.tenant_routes import Tenant, stored_router
 from appliance.access.keys import Scope
 from appliance.protocol.responses import SavedResponse
 from appliance.web.routing import needs

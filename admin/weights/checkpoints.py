@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from admin.locations import HubId, ImportRoots, hub_errors
+from admin.import_roots import HubId, ImportRoots, hub_errors
 from admin.weights.config_check import ConfigCheck
 from appliance.config.admin import ImportConfig
 from appliance.config.errors import StartError

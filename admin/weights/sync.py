@@ -33,7 +33,7 @@ class _Failures:
     cause: str = ""
 
 
-class Follower:
+class WeightSync:
     def __init__(
         self,
         database: Database,

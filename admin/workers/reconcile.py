@@ -60,8 +60,8 @@ class Reconciler:
     async def _follow_weights(self) -> NoReturn:
         while not self._has_weights:
             await asyncio.sleep(_START_TICK_SECONDS)
-            self._has_weights = bool(await _attempt(self._services.follower.reconcile))
-        await repeat(self._services.follower.reconcile)
+            self._has_weights = bool(await _attempt(self._services.weight_sync.reconcile))
+        await repeat(self._services.weight_sync.reconcile)
 
     async def _keep(self, chore: Callable[[], None], seconds: float) -> NoReturn:
         thread, loop = ThreadPoolExecutor(1), asyncio.get_running_loop()

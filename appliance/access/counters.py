@@ -11,11 +11,11 @@ import os
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
-from appliance.access.reserve import DiskReserve
+from appliance.access.disk_reserve import DiskReserve
 
 PROMPT, CACHED, COMPLETION = range(3)
-FIELDS = 3
-_COUNTER_BYTES = 4 * FIELDS
+COUNTS_PER_CHOICE = 3
+_COUNTER_BYTES = 4 * COUNTS_PER_CHOICE
 _USUAL_CHOICES = 8192
 
 
@@ -48,7 +48,9 @@ class TokenCounters:
         """The next `choices` counters, as `FIELDS` numbers each."""
         first = self.used
         self.used += choices
-        return memoryview(self._memory).cast("I")[first * FIELDS : self.used * FIELDS]
+        return memoryview(self._memory).cast("I")[
+            first * COUNTS_PER_CHOICE : self.used * COUNTS_PER_CHOICE
+        ]
 
     def save(self) -> bool:
         """Updates the copy on the disk. Returns whether it has changed."""

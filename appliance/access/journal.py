@@ -24,13 +24,13 @@ from msgspec.structs import replace
 from appliance.access.counters import (
     CACHED,
     COMPLETION,
-    FIELDS,
+    COUNTS_PER_CHOICE,
     PROMPT,
     TokenCounters,
     read_counters,
 )
+from appliance.access.disk_reserve import DiskReserve
 from appliance.access.periods import Period
-from appliance.access.reserve import DiskReserve
 from appliance.access.segment import Segment
 
 log = logging.getLogger(__name__)
@@ -145,7 +145,7 @@ class Journal:
         request.segment.running -= 1
         self._append(request.segment, replace(usage, first_counter=request.first_counter))
 
-    def write_folded(self, record: Audit, outcome: str) -> None:
+    def write_coalesced(self, record: Audit, outcome: str) -> None:
         """Past a few a minute, like records share one record, so a flood cannot fill the disk."""
         kind = replace(record, outcome=outcome, target="", detail="", time=0)
         self._alike[kind] += 1
@@ -299,16 +299,18 @@ def unfinished_usage(path: Path) -> list[Usage]:
     for started in records:
         if not isinstance(started, Started) or started.first_counter in ended:
             continue
-        own = counters[started.first_counter * FIELDS :][: started.choices * FIELDS]
-        prompt_tokens = sum(own[PROMPT::FIELDS])
+        own = counters[started.first_counter * COUNTS_PER_CHOICE :][
+            : started.choices * COUNTS_PER_CHOICE
+        ]
+        prompt_tokens = sum(own[PROMPT::COUNTS_PER_CHOICE])
         usage = Usage(
             time=max(started.time, changed_at),
             key_id=started.key_id,
             tenant=started.tenant,
             model=started.model,
             prompt_tokens=prompt_tokens,
-            cached_tokens=min(sum(own[CACHED::FIELDS]), prompt_tokens),
-            completion_tokens=sum(own[COMPLETION::FIELDS]),
+            cached_tokens=min(sum(own[CACHED::COUNTS_PER_CHOICE]), prompt_tokens),
+            completion_tokens=sum(own[COMPLETION::COUNTS_PER_CHOICE]),
             aborted=True,
         )
         if usage.total_tokens:  # Otherwise it was still in the queue.

@@ -82,7 +82,7 @@ class QuotaTable:
         self._thread_lock = threading.Lock()  # A file's lock does not keep threads apart.
 
     def reserve(
-        self, key: Key, least: int, most: int, now: float, is_offline: bool = False
+        self, key: Key, min_tokens: int, max_tokens: int, now: float, is_offline: bool = False
     ) -> Reservation:
         """Takes `most` tokens, or what is left if that is at least `least`.
 
@@ -102,14 +102,16 @@ class QuotaTable:
                 unspent = key.token_budget - row.spent_since(
                     key.budget_period, key.budget_period.start(now)
                 )
-            if is_offline and reserved and least <= unspent < 2 * (reserved + most):
+            if is_offline and reserved and min_tokens <= unspent < 2 * (reserved + max_tokens):
                 # It can wait, and so need not be shortened, nor hold what live requests need.
                 message = "running requests hold half of the budget"
                 raise OverLimitError("token_budget_reserved", message, 1, {})
-            if refusal := _refusal(key, row, running, unspent, reserved, least, now):
+            if refusal := _refusal(key, row, running, unspent, reserved, min_tokens, now):
                 raise OverLimitError(*refusal, _headers(key, row, unspent - reserved, now))
             tokens = int(
-                min(most, unspent - reserved, (key.tokens_per_minute or math.inf) - row.tokens)
+                min(
+                    max_tokens, unspent - reserved, (key.tokens_per_minute or math.inf) - row.tokens
+                )
             )
             is_live = not is_offline
             row.requests += is_live

@@ -50,7 +50,7 @@ class ResponseSpool:
             file.replace(file.with_suffix(".damaged"))
             return None
 
-    def holds(self, name: str) -> bool:
+    def contains(self, name: str) -> bool:
         return self._file(name).exists()
 
     def remove(self, name: str) -> None:

@@ -8,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from appliance.access.counters import TokenCounters
-from appliance.access.reserve import DiskReserve
+from appliance.access.disk_reserve import DiskReserve
 
 
 class Segment:

@@ -32,12 +32,12 @@ class Api(StrEnum):
     CHAT = "chat"
 
 
-@dataclass
+@dataclass(kw_only=True)
 class Target:
     url: str
     headers: dict[str, str]
     api: Api
-    model: str | None
+    model: str | None = None
     max_token_id: int
 
     @property

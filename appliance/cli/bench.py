@@ -68,7 +68,9 @@ def bench(
     named = tuple(adapter_name.replace("{}", str(index)) for index in range(adapters))
     workloads = {name: replace(w, adapters=named, zipf=zipf) for name, w in workloads.items()}
     headers = data_port_headers(url, api_key, data_dir)
-    target = Target(base_url(url), headers, api, model, max_token_id)
+    target = Target(
+        url=base_url(url), headers=headers, api=api, model=model, max_token_id=max_token_id
+    )
     for ending in signal.SIGTERM, signal.SIGHUP:  # As Ctrl-C, so that a launched server stops too.
         if signal.getsignal(ending) == signal.SIG_DFL:
             signal.signal(ending, signal.default_int_handler)

@@ -43,7 +43,7 @@ def restore(args: FileAndFlags) -> None:
 
 def chore_process(*args: str, capture: bool) -> subprocess.CompletedProcess[str]:
     command, environment = (
-        python_command("admin.maintenance", *args),
+        python_command("admin.db.maintenance", *args),
         python_environment(os.environ),
     )
     return subprocess.run(command, env=environment, capture_output=capture, text=True, check=False)

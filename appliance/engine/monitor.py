@@ -18,8 +18,8 @@ from appliance.telemetry.metrics import (
     engine_labels,
     expert_move_counter,
     flashinfer_failure_counter,
+    offload_page_counters,
     preemption_counter,
-    tier_counters,
 )
 
 log = logging.getLogger(__name__)
@@ -49,7 +49,7 @@ class Monitor:
         self, config: TelemetryConfig, spec: DecoderSpec, info: EngineInfo, replica: int
     ) -> None:
         labels = engine_labels(config, replica)
-        self.tier_pages = tier_counters(config.model_name)
+        self.tier_pages = offload_page_counters(config.model_name)
         self.expert_moves = expert_move_counter(config.model_name)
         self.adapters = AdapterMetrics(config.model_name)
         self.weights = WeightMetrics(config.model_name)

@@ -44,7 +44,13 @@ class BatchRowServer:
             async with self._meter.row_usage(exchange) as usages:
                 if not hang_up.done():
                     headers = exchange.reply_headers | exchange.ignored.headers()
-                    reply = RowReply(exchange.status, exchange.id, body, usages, headers)
+                    reply = RowReply(
+                        status=exchange.status,
+                        request_id=exchange.id,
+                        body=body,
+                        usages=usages,
+                        headers=headers,
+                    )
                     write_message(writer, reply)
                 await hang_up
 

@@ -128,13 +128,13 @@ class KVTransferMetrics:
     """Of a prefill or a decode worker."""
 
     def __init__(self, engine: dict[str, str]) -> None:
-        self.unmet = _counter(
+        self.bootstrap_failures = _counter(
             "sglang:num_bootstrap_failed_reqs_total", "Requests whose partner never came.", **engine
         )
-        self.failed = _counter(
+        self.transfer_failures = _counter(
             "sglang:num_transfer_failed_reqs_total", "Transfers that broke.", **engine
         )
-        self.missed = _counter(
+        self.recomputed_pages = _counter(
             "appliance_handover_missed_pages_total",
             "Pages that a decode worker computed again.",
             **engine,
@@ -146,13 +146,13 @@ class KVTransferMetrics:
             "sglang:kv_transfer_latency_ms", "Of a transfer.", _POWERS, **engine
         )
 
-    def moved(self, size: int, seconds: float) -> None:
+    def observe_transfer(self, size: int, seconds: float) -> None:
         self._latency.observe_many(seconds * 1e3, 1)
         if size:
             self._speed.observe_many(size / 1e9 / seconds, 1)
 
 
-def tier_counters(model: str) -> dict[str, Counter]:
+def offload_page_counters(model: str) -> dict[str, Counter]:
     meaning = "Pages saved to host memory or restored from it; written to disk, read, or corrupt."
     return {
         event: _counter("appliance_tier_pages_total", meaning, model_name=model, event=event)
@@ -208,15 +208,21 @@ class RequestMetrics:
             cache_source="device",
         )
         self.aborted = _counter("sglang:num_aborted_requests_total", "Requests cut short.", **own)
-        self.first_token = seconds("time_to_first_token", "From arrival to the first token.")
-        self.gap = seconds("inter_token_latency", "Between two tokens of a sequence.", _GAPS)
-        self.whole = seconds(
+        self.time_to_first_token = seconds(
+            "time_to_first_token", "From arrival to the first token."
+        )
+        self.inter_token_latency = seconds(
+            "inter_token_latency", "Between two tokens of a sequence.", _GAPS
+        )
+        self.e2e_latency = seconds(
             "e2e_request_latency", "From arrival to the end.", (*_SECONDS, 600, 1200, 1800, 2400)
         )
         self.prompt_length = length("prompt", "Prompt tokens of a request.")
         self.uncached_length = length("uncached_prompt", "Prompt tokens that a request computed.")
         self.output_length = length("generation", "Output tokens of a request.")
-        self.queue = _histogram("sglang:queue_time_seconds", "Wait for a slot.", _SECONDS, **engine)
+        self.queue_time = _histogram(
+            "sglang:queue_time_seconds", "Wait for a slot.", _SECONDS, **engine
+        )
         self.stages = {
             stage: _histogram(
                 "sglang:per_stage_req_latency_seconds",

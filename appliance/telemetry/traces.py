@@ -73,7 +73,7 @@ class Tracing:
                 ) from None
             self.tracer = self._provider.get_tracer("appliance", __version__)
 
-    def later(self, work: Callable[[], None]) -> None:
+    def defer(self, work: Callable[[], None]) -> None:
         """Runs `work` in order, but after the moment at which a call ends.
 
         Its client's next request arrives just then, and the device may be waiting for it.

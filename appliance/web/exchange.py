@@ -106,7 +106,7 @@ class Exchange:
             span.set_attribute("http.response.status_code", status)
             if status >= 500:
                 span.set_status(trace.StatusCode.ERROR)
-            self.tracing.later(partial(span.end, self.wall_ns(time.monotonic())))
+            self.tracing.defer(partial(span.end, self.wall_ns(time.monotonic())))
         ms = round(1e3 * (time.monotonic() - self.arrived), 1)
         log.info(
             "%s %s %d", method, path, status, extra={"fields": {"ms": ms, **fields, **self.fields}}

@@ -69,7 +69,7 @@ class Gate:
         if error.status in _ALWAYS_AUDITED or request.state.changes:
             target = " ".join(map(str, request.path_params.values()))[:128]
             entry = self.entry(request, target, f"{error.status}: {error.message[:300]}")
-            self._journal.write_folded(entry, "refused" if error.status < 500 else "failed")
+            self._journal.write_coalesced(entry, "refused" if error.status < 500 else "failed")
 
     def _identify(self, request: Request) -> Key:
         if not self._keys.is_loaded:

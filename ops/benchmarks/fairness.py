@@ -23,7 +23,12 @@ FLOOD = 500
 class Tenant:
     def __init__(self, url: str, secret: str) -> None:
         self.tokens = 0
-        self._target = Target(url, {"Authorization": f"Bearer {secret}"}, Api.GENERATE, None, 32000)
+        self._target = Target(
+            url=url,
+            headers={"Authorization": f"Bearer {secret}"},
+            api=Api.GENERATE,
+            max_token_id=32000,
+        )
 
     def session(self) -> aiohttp.ClientSession:
         connector, patient = aiohttp.TCPConnector(limit=0), aiohttp.ClientTimeout()

@@ -101,7 +101,9 @@ async def send_all_and_wait(caller: Caller, count: int) -> None:
 
 
 async def measure(url: str, options: argparse.Namespace) -> None:
-    target = Target(url, {"Authorization": f"Bearer {API_KEY}"}, Api.GENERATE, None, 300)
+    target = Target(
+        url=url, headers={"Authorization": f"Bearer {API_KEY}"}, api=Api.GENERATE, max_token_id=300
+    )
     async with aiohttp.ClientSession(
         connector=aiohttp.TCPConnector(limit=0),
         headers=target.headers,

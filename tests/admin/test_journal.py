@@ -9,8 +9,8 @@ from contextlib import suppress
 import pytest
 
 from admin.workers.ingest import Ingester
-from appliance.access import counters, journal, reserve
-from appliance.access.counters import COMPLETION, FIELDS, PROMPT
+from appliance.access import counters, disk_reserve, journal
+from appliance.access.counters import COMPLETION, COUNTS_PER_CHOICE, PROMPT
 from appliance.access.journal import Journal, Started, Usage
 from tests.support.disks import fill, small_disk
 from tests.support.ledger import charged
@@ -26,7 +26,7 @@ def start(writer, prompt, *completions):
     request = writer.start(Started(time.time(), "k", "t", "m", len(completions)))
     request.counters[PROMPT] = prompt
     for number, tokens in enumerate(completions):
-        request.counters[number * FIELDS + COMPLETION] = tokens
+        request.counters[number * COUNTS_PER_CHOICE + COMPLETION] = tokens
     return request
 
 
@@ -102,8 +102,8 @@ def test_a_segment_stays_open_until_its_last_request_ends(database, tmp_path, me
 @pytest.mark.parametrize(("requests", "end"), [(300, "kill"), (300, "stop"), (5000, "stop")])
 def test_a_full_disk_loses_no_usage(database, tmp_path, memory, monkeypatch, caplog, requests, end):
     """The most requests are three times what the reserve holds."""
-    monkeypatch.setattr(reserve, "RESERVE_BYTES", 512 << 10)
-    monkeypatch.setattr(reserve, "STOP_BYTES", 64 << 10)
+    monkeypatch.setattr(disk_reserve, "RESERVE_BYTES", 512 << 10)
+    monkeypatch.setattr(disk_reserve, "STOP_BYTES", 64 << 10)
     with small_disk(tmp_path / "disk", 8 << 20) as disk:
         run_for(Journal(disk), 0.01)  # An earlier start has made the reserve.
         writer = Journal(disk, memory)
@@ -122,4 +122,4 @@ def test_a_full_disk_loses_no_usage(database, tmp_path, memory, monkeypatch, cap
         assert charged(database) == (requests, 3 * requests, 2 * requests)
         assert ("keeping it in memory" in caplog.text) == (requests > 300)
         run_for(Journal(disk), 0.01)
-        assert (disk / "reserve").stat().st_blocks * 512 == reserve.RESERVE_BYTES
+        assert (disk / "reserve").stat().st_blocks * 512 == disk_reserve.RESERVE_BYTES

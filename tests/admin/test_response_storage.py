@@ -11,8 +11,7 @@ import sqlalchemy as sa
 from alembic import command as alembic
 from msgspec.json import decode
 
-from admin import maintenance
-from admin.db import backup, migrate
+from admin.db import backup, maintenance, migrate
 from admin.db.database import Database
 from admin.responses.models import ResponseRow
 from admin.responses.service import Responses

@@ -13,7 +13,7 @@ import torch
 from PIL import Image
 
 from admin.adapters.peft_config import AdapterError, read_config
-from admin.adapters.sources import Gatherer
+from admin.adapters.sources import AdapterFetcher
 from admin.batches.lines import BadFileError, read_requests
 from appliance.access.journal import read_segment
 from appliance.config.errors import StartError
@@ -170,7 +170,7 @@ def adapter_config(path):
 
 def adapter_zip(path):
     with suppress(AdapterError), path.open("rb") as file:
-        Gatherer(path.parent, 1 << 20).from_uploads([("a.zip", file)])
+        AdapterFetcher(path.parent, 1 << 20).from_uploads([("a.zip", file)])
 
 
 def zip_seeds():

@@ -7,7 +7,7 @@ import zipfile
 import pytest
 
 from admin.adapters.peft_config import AdapterError
-from admin.adapters.sources import Gatherer
+from admin.adapters.sources import AdapterFetcher
 from appliance.protocol.commands import RefusedError
 from appliance.weight_sync.pickles import read_pickle
 from tests.fuzz.targets import zip_seeds
@@ -31,4 +31,4 @@ def test_a_damaged_zip_is_bad_input(whole, tmp_path):
     spoilt = whole[: start + 4] + b"\xff" * 2 + whole[start + 6 :]
     for damaged in whole[10:], spoilt:
         with pytest.raises(AdapterError, match="cannot be read"):
-            Gatherer(tmp_path, 1 << 20).from_uploads([("a.zip", io.BytesIO(damaged))])
+            AdapterFetcher(tmp_path, 1 << 20).from_uploads([("a.zip", io.BytesIO(damaged))])

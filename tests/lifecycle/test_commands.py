@@ -7,7 +7,7 @@ import zipfile
 import httpx
 import pytest
 
-from admin import maintenance
+from admin.db import maintenance
 from appliance.config.errors import StartError
 from tests.support.server import Server, command, environment
 

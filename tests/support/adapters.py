@@ -74,14 +74,14 @@ def adapted(base, folder, **options):
 
 def shelve(base, source, folder):
     """Stores an adapter as admin does, for an engine with no admin. Returns its digest."""
-    from admin.adapters.store import Shelf
-    from admin.locations import ImportRoots
+    from admin.adapters.store import AdapterStore
+    from admin.import_roots import ImportRoots
     from appliance.config.admin import ImportConfig
     from appliance.config.settings import Settings
     from appliance.models.files.model_info import read_model
 
     model, _ = read_model(str(base), Settings())
-    shelf = Shelf(folder, ImportConfig(model, "", [], [], [], 256, 2**30, 10))
-    with shelf.prepare(str(source), ImportRoots([source])) as draft:
-        shelf.keep(draft)
+    store = AdapterStore(folder, ImportConfig(model, "", [], [], [], 256, 2**30, 10))
+    with store.prepare(str(source), ImportRoots([source])) as draft:
+        store.keep(draft)
     return draft.digest

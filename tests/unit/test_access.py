@@ -107,7 +107,7 @@ def test_the_journal_folds_a_flood_and_outlasts_a_full_disk(tmp_path, monkeypatc
         with monkeypatch.context() as patch:
             patch.setattr(os, "write", full)
             for number in range(1000):
-                writer.write_folded(
+                writer.write_coalesced(
                     journal.Audit("unknown", "call", "data", f"{number}"), "refused"
                 )
         with pytest.raises(TimeoutError):

@@ -12,8 +12,8 @@ import pytest
 import transformers
 from huggingface_hub import constants, hf_hub_download
 
-from admin.adapters.sources import Gatherer
-from admin.locations import ImportRoots
+from admin.adapters.sources import AdapterFetcher
+from admin.import_roots import ImportRoots
 from admin.weights.checkpoints import find_checkpoint
 from appliance.config.errors import StartError
 from appliance.config.settings import Settings
@@ -100,7 +100,7 @@ def test_each_refusal_is_named_at_a_start_a_load_and_an_import(hub, tmp_path, wo
     with pytest.raises(ApiError, match=words):
         load()
     with pytest.raises(ApiError, match=words):
-        Gatherer(tmp_path, 100).from_source("org/model", ImportRoots([]))
+        AdapterFetcher(tmp_path, 100).from_source("org/model", ImportRoots([]))
 
 
 def test_a_cached_branch_serves_a_start_but_never_passes_for_new_weights(hub, monkeypatch):
@@ -331,7 +331,7 @@ def test_an_adapter_comes_from_a_mirror_and_from_the_cache_only_offline(
 ):
     def gather(scratch):
         scratch.mkdir()
-        Gatherer(scratch, 100).from_source("org/model", ImportRoots([]))
+        AdapterFetcher(scratch, 100).from_source("org/model", ImportRoots([]))
         return (scratch / "adapter_model.bin").read_text()
 
     for name in "adapter_config.json", "adapter_model.bin":

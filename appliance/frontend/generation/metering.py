@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from appliance.access.counters import CACHED, COMPLETION, FIELDS, PROMPT
+from appliance.access.counters import CACHED, COMPLETION, COUNTS_PER_CHOICE, PROMPT
 from appliance.access.journal import Journal, RunningRequest, Started, Usage
 from appliance.access.keys import Key
 from appliance.access.quotas import OverLimitError, QuotaTable, Reservation
@@ -72,7 +72,9 @@ class Meter:
         key, now = call.caller, time.time()
         for model, choices in _by_model(generation).items():
             if running := self._journal.start(
-                Started(now, key.id, key.tenant, model, len(choices))
+                Started(
+                    time=now, key_id=key.id, tenant=key.tenant, model=model, choices=len(choices)
+                )
             ):
                 self._running[generation, model] = running
                 self._assign_counters(generation, choices, running.counters)
@@ -126,7 +128,10 @@ class Meter:
     def _assign_counters(
         self, generation: Generation, choices: list[Choice], counters: memoryview
     ) -> None:
-        own = {c: counters[i * FIELDS : (i + 1) * FIELDS] for i, c in enumerate(choices)}
+        own = {
+            c: counters[i * COUNTS_PER_CHOICE : (i + 1) * COUNTS_PER_CHOICE]
+            for i, c in enumerate(choices)
+        }
         for choice in choices:
             counted = _CountedChoice(choice, own[choice], own[choice.leader])
             self._counted[generation.first_id + choice.index] = counted

@@ -29,11 +29,13 @@ class Observer:
     def gaps(self, earlier: Iterable[float], now: float) -> None:
         """For each token of a report, when its sequence got the one before. Most are the same."""
         for then, count in Counter(earlier).items():
-            self._metrics.gap.observe_many(now - then, count)
+            self._metrics.inter_token_latency.observe_many(now - then, count)
 
     def first_token(self, generation: Generation, now: float) -> None:
         if not generation.call.is_offline:
-            self._metrics.first_token.observe_many(now - generation.call.exchange.arrived, 1)
+            self._metrics.time_to_first_token.observe_many(
+                now - generation.call.exchange.arrived, 1
+            )
 
     def settled(self, generation: Generation, usage: Usage) -> None:
         metrics, call = self._metrics, generation.call
@@ -57,8 +59,10 @@ class Observer:
         stages = generation.stages()
         for stage, (start, end) in stages.items():
             metrics.stages[stage].observe_many(end - start, 1)
-        metrics.queue.observe_many(stages["prefill_waiting"][1] - stages["prefill_waiting"][0], 1)
-        metrics.whole.observe_many(stages["decode_loop"][1] - call.exchange.arrived, 1)
+        metrics.queue_time.observe_many(
+            stages["prefill_waiting"][1] - stages["prefill_waiting"][0], 1
+        )
+        metrics.e2e_latency.observe_many(stages["decode_loop"][1] - call.exchange.arrived, 1)
 
     def leaving(self, generation: Generation) -> None:
         """When the reply has ended, or its client has left."""
@@ -76,7 +80,7 @@ class Observer:
             exchange.fields |= self._details(generation, self.log_requests_level)
         if exchange.span.is_recording():
             stages = generation.stages()
-            exchange.tracing.later(lambda: self._trace(generation, stages, counts, finishes))
+            exchange.tracing.defer(lambda: self._trace(generation, stages, counts, finishes))
 
     def _trace(
         self,

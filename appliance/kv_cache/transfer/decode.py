@@ -77,7 +77,11 @@ class Collector:
             arrival.outcome.set_result(answer.cached_tokens)
         except Exception as error:  # Whatever the other sends must fail this request alone.
             if not arrival.closed.is_set():
-                (self._metrics.failed if self._open[arrival] else self._metrics.unmet).inc()
+                (
+                    self._metrics.transfer_failures
+                    if self._open[arrival]
+                    else self._metrics.bootstrap_failures
+                ).inc()
             message = f"no KV came from the prefill worker at {peer}: {first_line(error)[:200]}"
             arrival.outcome.set_exception(PrerequisiteError(message, is_partners=True))
         finally:
@@ -131,8 +135,8 @@ class Collector:
                 kept += 1
             else:
                 read_into(memoryview(bytearray(size)))
-        self._metrics.missed.inc(len(digests) - kept)
-        self._metrics.moved(len(has_windows) * size, time.monotonic() - started)
+        self._metrics.recomputed_pages.inc(len(digests) - kept)
+        self._metrics.observe_transfer(len(has_windows) * size, time.monotonic() - started)
 
 
 def _hang_up(end: socket.socket) -> None:

@@ -121,7 +121,7 @@ class BootstrapServer:
         now = time.monotonic()
         for room in list(self._by_id.values()):
             if not room.has_partner and room.fault is None and now > room.deadline:
-                self._metrics.unmet.inc()
+                self._metrics.bootstrap_failures.inc()
                 self._end(room, f"no decode worker came within {self._config.seconds:g} s")
             if room.fault is not None and not room.is_sending:
                 self._close(room)
@@ -222,7 +222,7 @@ class BootstrapServer:
         except (OSError, RefusedError):
             pass
         finally:
-            self._metrics.failed.inc(bool(fault))
+            self._metrics.transfer_failures.inc(bool(fault))
             self._end(room, fault)
             room.is_sending = False
         return ""
@@ -249,7 +249,9 @@ class BootstrapServer:
             for part in store.read(entry):
                 end.sendall(part)
         if is_done := isinstance(channel.receive(), messages.Done):
-            self._metrics.moved(len(entries) * sum(store.sizes), time.monotonic() - started)
+            self._metrics.observe_transfer(
+                len(entries) * sum(store.sizes), time.monotonic() - started
+            )
         return is_done
 
 

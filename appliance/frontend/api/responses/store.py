@@ -119,7 +119,7 @@ class ResponseStore:
 
     async def _refresh(self, request: Request, holding: _Holding) -> None:
         last = holding.last_spooled
-        is_drained = last and not await asyncio.to_thread(self._spool.holds, last)
+        is_drained = last and not await asyncio.to_thread(self._spool.contains, last)
         answer = await self._call_briefly(request, "GET")
         holding.stored = answer["bytes"]
         if is_drained and last == holding.last_spooled:

@@ -132,7 +132,7 @@ async def abort(body: AbortRequest, request: Request, frontend: Frontend, entry:
     if count:
         frontend.journal.write(entry)
     else:  # These cost a caller nothing to repeat.
-        frontend.journal.write_folded(entry, entry.outcome)
+        frontend.journal.write_coalesced(entry, entry.outcome)
     return count
 
 

@@ -1,6 +1,6 @@
 """Maintenance commands that work straight on the database.
 
-Run as `python -m admin.maintenance COMMAND [FILE] [SETTINGS]`.
+Run as `python -m admin.db.maintenance COMMAND [FILE] [SETTINGS]`.
 """
 
 import getpass
