@@ -59,8 +59,8 @@ def test_logprobs_are_as_near_float32_as_transformers_bfloat16_is(model, options
         truth = exact.logprobs(tokens)[-count:]
         ours.append((torch.tensor(reply.logprobs) - truth).abs())
         theirs.append((rounded.logprobs(tokens)[-count:] - truth).abs())
-        assert [score.logprob for score in reply.logprobs] == [
-            s.top_logprobs[0] for s in reply.logprobs
+        assert [score.logprob for score in reply.output_logprobs] == [
+            s.top_logprobs[0] for s in reply.output_logprobs
         ]
     ours, theirs = torch.cat(ours), torch.cat(theirs)
     print(f"error: ours {ours.mean():.4f} (worst {ours.max():.3f}), ", end="")

@@ -114,7 +114,7 @@ def test_rows_past_the_tokenizer_are_never_sampled_or_listed(engine):
     bias = dict.fromkeys(range(TOKENS, ROWS), 100.0)
     replies = generate(engine, [ask(PROMPT, 8, temperature=t, logit_bias=bias) for t in (0, 5)])
     assert max(token for reply in replies for token in reply.tokens) < TOKENS
-    assert max(max(score.top_ids) for reply in replies for score in reply.logprobs) < TOKENS
+    assert max(max(score.top_ids) for reply in replies for score in reply.output_logprobs) < TOKENS
 
 
 def test_a_request_with_every_token_masked_fails_alone(engine, reference):

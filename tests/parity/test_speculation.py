@@ -153,7 +153,7 @@ def test_a_stop_among_accepted_drafts_ends_the_reply_there(tiny):
     for length in range(1, 7):
         sampling = replace(fields["sampling"], stop_ids=frozenset([whole.tokens[length - 1]]))
         (cut,) = generate(engine, [fields | {"sampling": sampling}])
-        assert (cut.tokens, len(cut.logprobs)) == (whole.tokens[:length], length)
+        assert (cut.tokens, len(cut.output_logprobs)) == (whole.tokens[:length], length)
 
 
 def test_a_draft_model_that_does_not_suit_is_refused(home, tiny, tmp_path):

@@ -32,7 +32,7 @@ FREE_DRAFTS = DraftCosts([1.0] * 33, [0.0] * 33, [0.0] * 33, 0.0)
 @dataclass
 class Reply:
     tokens: list = field(default_factory=list)
-    scores: list = field(default_factory=list)
+    output_logprobs: list = field(default_factory=list)
     prompt_logprobs: list = field(default_factory=list)
     hidden: bytes = b""
     routed_experts: bytes = b""
@@ -43,7 +43,7 @@ class Reply:
     def add(self, output):
         assert not (self.last and self.last.finish), "an output came after the last one"
         self.tokens += output.tokens
-        self.logprobs += output.logprobs or []
+        self.output_logprobs += output.logprobs or []
         self.prompt_logprobs += output.prompt_logprobs or []
         self.hidden += output.hidden
         self.routed_experts += output.routed_experts
@@ -53,7 +53,7 @@ class Reply:
 
     @property
     def logprobs(self):
-        return [score.logprob for score in self.prompt_logprobs + self.logprobs]
+        return [score.logprob for score in self.prompt_logprobs + self.output_logprobs]
 
 
 def start_engine(*args, **options):
@@ -132,6 +132,6 @@ def assert_equal_to_reference(reference, asks, replies):
             reference.logprobs(tokens)[first:].tolist(), abs=1e-3
         )
         tops = torch.tensor(
-            [score.top_logprobs for score in reply.prompt_logprobs + reply.logprobs]
+            [score.top_logprobs for score in reply.prompt_logprobs + reply.output_logprobs]
         )
         torch.testing.assert_close(tops, best.values[first:], atol=1e-3, rtol=0)

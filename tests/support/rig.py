@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 
 from appliance.config.engine import DraftingConfig, SchedulerConfig
-from appliance.distributed.worker_links import Followers
+from appliance.distributed.worker_links import Workers
 from appliance.kv_cache.events import KVCacheEvents
 from appliance.kv_cache.offload.host_table import HostTable
 from appliance.kv_cache.offload.page_store import PageStore
@@ -101,9 +101,7 @@ class Rig:
         self.drafter, self.rng = drafter, random.Random(0)
         table, self.host, self.announced = HostTable(host_pages), defaultdict(dict), {}
         self.trail = KVCacheEvents(lambda: "weights", table, True, True) if host_pages else None
-        self.store = PageStore(
-            table, SimpleNamespace(page_bytes=1, save=self.save), Followers(), []
-        )
+        self.store = PageStore(table, SimpleNamespace(page_bytes=1, save=self.save), Workers(), [])
         self.scheduler = Scheduler(self.config, self.fetch, None, self.trail)
         self.arena, self.stretches = [""] * ARENA, {NO_ADAPTER: slice(0, 0)}
         self.read_steps, self.reads, self.loads = read_steps, [], 0
