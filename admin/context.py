@@ -47,7 +47,7 @@ class Services:
         in_fleet, start_id = config.is_in_fleet, paths.start_id
         self.config = config
         self.database = database = Database(config.database_url)
-        peers = Peers(paths, -1, config.frontends)
+        peers = Peers(paths, -1, config.num_frontends)
         self.engine = engine = BarrierClient(config.watchdog_seconds, ReplicaRouting(), peers)
         self.ring = KeyRing(paths.keys)
         self.journal = Journal(paths.data.journal)  # For refusals, which need no database then.

@@ -103,7 +103,7 @@ class Adapters:
     def register_from_flags(self) -> None:
         """Content that the name has had before changes nothing, so later calls outlast a start."""
         entry = Audit("host", "adapter.create", "host", actor_name="--lora-paths", time=time.time())
-        for name, source, pinned in self._config.at_start:
+        for name, source, pinned in self._config.startup_adapters:
             local, anywhere = Path(source).expanduser(), ImportRoots(["/"])
             try:
                 source = str(local.absolute()) if local.exists() else source

@@ -49,7 +49,7 @@ class Groups:
             "timeout_seconds": self._config.update_seconds,
         }
         fields: dict[str, Any] = defaults | body.model_dump(exclude_none=True)
-        row = GroupRow(node=self._config.home, created_at=time.time(), **fields)
+        row = GroupRow(node=self._config.stable_node, created_at=time.time(), **fields)
         self._joining.add(body.name)
         try:
             await asyncio.to_thread(self._replace, body.name, row)
@@ -80,7 +80,7 @@ class Groups:
     async def page(self, paging: Paging, **only: str) -> Page[GroupOut]:
         def fetch() -> tuple[list[GroupRow], str | None]:
             with self._database.read() as session:
-                query = select(GroupRow).filter_by(node=self._config.home, **only)
+                query = select(GroupRow).filter_by(node=self._config.stable_node, **only)
                 return paging.fetch(session, query, GroupRow.number)
 
         rows, cursor = await asyncio.to_thread(fetch)
@@ -101,5 +101,5 @@ class Groups:
 
     def _replace(self, name: str, row: GroupRow | AuditRow) -> None:
         with self._database.write() as session:
-            session.exec(sa.delete(GroupRow).filter_by(node=self._config.home, name=name))
+            session.exec(sa.delete(GroupRow).filter_by(node=self._config.stable_node, name=name))
             session.add(row)

@@ -85,7 +85,7 @@ class Nodes:
             cache_hit_rate=engine.rates.cache_hit_rate,
             device=engine.info.device if engine.info else None,
             dtype=engine.info.dtype if engine.info else None,
-            route=self._config.route,
+            route=self._config.example_route,
             data_port=URL(self._config.data_url).port,
             public_url=self._config.public_url,
             grafana_url=self._config.grafana_url,

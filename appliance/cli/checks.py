@@ -11,12 +11,13 @@ import torch
 
 from appliance.config.errors import StartError, first_line
 from appliance.config.model import Activation
+from appliance.config.process_configs import engine_config
 from appliance.config.settings import Settings
 from appliance.engine.device import DRIVER_FILE, is_before_ampere, start_cuda, wants_gpu
 from appliance.engine.memory_plan import size_engine
+from appliance.frontend.startup.model import read_model
 from appliance.launch import host
-from appliance.launch.configs import engine_config
-from appliance.models.files.model_info import choose_model, read_model
+from appliance.models.files.model_info import choose_model
 from appliance.models.loader import find_shards
 from appliance.runner.memory import GIB
 

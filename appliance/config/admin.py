@@ -1,19 +1,33 @@
 """The configuration of the admin process."""
 
+from typing import NamedTuple
+
 from msgspec import Struct
 
 from appliance.config.model import ModelInfo
 
-ADMIN_KEY_NAME, API_KEY_NAME = "admin-api-key", "api-key"
+ADMIN_KEY_NAME = "admin-api-key"
+API_KEY_NAME = "api-key"
 
 
 class LocalKey(Struct, frozen=True):
-    """A key from a flag or from the data folder. It opens only the appliances that have it."""
+    """A key from a flag or from the data folder. It works only on servers started with it.
+
+    Exactly one of `digest` and `file` is set.
+    """
 
     name: str
     scope: str
-    digest: str | None = None  # Either this,
-    file: str | None = None  # or this, which a rotation or a restore may rewrite.
+    digest: str | None = None
+    file: str | None = None  # A rotation or a restore may rewrite it.
+
+
+class StartupAdapter(NamedTuple):
+    """An adapter that `--lora-paths` registers at startup."""
+
+    name: str
+    source: str
+    pinned: bool
 
 
 class ImportConfig(Struct, frozen=True):
@@ -21,30 +35,32 @@ class ImportConfig(Struct, frozen=True):
 
     model: ModelInfo
     model_path: str
-    base_names: list[str]  # What requests call the base model.
-    roots: list[str]
-    at_start: list[tuple[str, str, bool]]  # Name, source, pinned.
-    max_rank: int  # 0 if the engine has no room for adapters.
-    max_bytes: int
-    max_versions: int
+    base_names: list[str]  # The names by which requests select the base model.
+    roots: list[str]  # The folders in which API calls may name files.
+    startup_adapters: list[StartupAdapter]
+    max_rank: int  # 0 if the engine has no memory for adapters.
+    max_bytes: int  # Of one adapter.
+    max_versions: int  # Kept of each adapter.
 
 
-class AdminConfig(Struct, frozen=True):
-    node: str
+class AdminConfig(Struct, frozen=True, kw_only=True):
+    """The settings that the admin process needs."""
+
+    node: str  # HOST:ADMIN_PORT, which names this appliance in a fleet.
     started_at: float
     database_url: str
     local_keys: list[LocalKey]
     served_name: str
-    home: str  # Like `node`, but the same from one start to the next whatever the port.
-    update_seconds: float
+    stable_node: str  # HOST:DATA_DIR, which unlike `node` survives a restart on another port.
+    update_seconds: float  # The timeout of a weight update.
     watchdog_seconds: float
     max_profiles: int
-    response_seconds: float
-    tenant_file_bytes: int
+    response_seconds: float  # How long a stored response is kept.
+    tenant_file_bytes: int  # The limit on one tenant's files.
     imports: ImportConfig
-    is_in_fleet: bool = False  # It has a --shared-dir.
-    frontends: int = 1
-    data_url: str = ""  # From this machine.
+    is_in_fleet: bool = False  # Whether --shared-dir is set.
+    num_frontends: int = 1
+    data_url: str = ""  # As reached from this machine.
     public_url: str | None = None
     grafana_url: str | None = None
-    route: str = ""  # The one to try first with this model.
+    example_route: str = ""  # The route to try first with this model.

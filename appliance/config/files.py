@@ -27,3 +27,8 @@ def read_json(path: Path, what: str) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise StartError(f"{path} is not a JSON object: fetch it again")
     return value
+
+
+def read_optional_json(path: Path, what: str) -> dict[str, Any]:
+    """As `read_json`, but a missing file reads as an empty object."""
+    return read_json(path, what) if path.exists() else {}

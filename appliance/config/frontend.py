@@ -1,4 +1,4 @@
-"""The configuration of a front and its parts."""
+"""The configuration of a frontend and its parts."""
 
 from typing import Any, Literal
 
@@ -10,21 +10,24 @@ from appliance.protocol.replica_router import ReplicaRouting
 
 
 class TextConfig(Struct, frozen=True):
-    folder: str
+    """The model's tokenizer, with the templates and output parsers that go with it."""
+
+    folder: str  # Of the tokenizer's files.
     trust_remote_code: bool = False
     chat_template: str | None = None  # The template's text.
     allow_special_tokens: bool = False
-    turn_end: str = ""  # Ends a reply to a conversation.
-    tool_template: str | None = None  # None if no template has a place for tools.
+    turn_end: str = ""  # A stop string that ends a chat reply, if no single token does.
+    tool_template: str | None = None  # None if no template renders tools.
     tool_format: str = "hermes"
     reasoning_format: str | None = None
-    filling: tuple[str, str, str] | None = None  # Around and between a prompt and its suffix.
+    # For fill-in-the-middle: the tokens before the prompt, before the suffix, and after the suffix.
+    fim_tokens: tuple[str, str, str] | None = None
     placeholders: dict[Modality, str] = {}
-    takes_parts: bool = False  # The chat template wants each content as a list.
+    wants_content_parts: bool = False  # The chat template takes each message's content as a list.
 
 
-class RequestConfig(Struct, frozen=True):
-    """How requests are completed and replies are shaped."""
+class RequestConfig(Struct, frozen=True, kw_only=True):
+    """The defaults of requests, and the form of replies."""
 
     served_name: str
     model_path: str
@@ -34,23 +37,27 @@ class RequestConfig(Struct, frozen=True):
     incremental_streaming: bool
     random_seed: int | None
     returns_hidden_states: bool
-    speculates: bool = False
+    speculates: bool = False  # Speculative decoding is on.
     returns_routed_experts: bool = False
 
 
-class HttpConfig(Struct, frozen=True):
+class HttpConfig(Struct, frozen=True, kw_only=True):
+    """Who may call the data port, and its limits on a connection."""
+
     no_auth: bool
-    trusted_networks: list[str]  # Their peers need no key.
+    trusted_networks: list[str]  # Clients in these networks need no key.
     allowed_origins: list[str]
     max_body_bytes: int
-    vertex_path: str
-    client_seconds: float = 60
+    vertex_path: str  # The route on which Vertex AI sends predictions.
+    client_seconds: float = 60  # The timeout of a slow client.
     open_inference: bool = False
 
 
-class FrontendConfig(Struct, frozen=True):
+class FrontendConfig(Struct, frozen=True, kw_only=True):
+    """The settings that a frontend process needs."""
+
     model: ModelInfo
-    text: TextConfig | None
+    text: TextConfig | None  # None with --skip-tokenizer-init.
     requests: RequestConfig
     http: HttpConfig
     max_queued: int
@@ -58,11 +65,11 @@ class FrontendConfig(Struct, frozen=True):
     log_requests: bool
     log_requests_level: int
     allow_pickled_tensors: bool
-    public_settings: dict[str, Any]
-    tenant_response_bytes: int
+    public_settings: dict[str, Any]  # All settings but the secrets, for /server_info.
+    tenant_response_bytes: int  # The limit on one tenant's stored responses.
     media_hosts: list[str] = []
-    frontends: int = 1
-    grpc_address: str = ""  # HOST:PORT, which all fronts share.
+    num_frontends: int = 1
+    grpc_address: str = ""  # HOST:PORT, which all frontends share.
     routing: ReplicaRouting = ReplicaRouting()
     disaggregation_mode: Literal["null", "prefill", "decode"] = "null"
-    peers: list[str] = []  # HOST:PORT of each prefill worker that a decode worker may dial.
+    peers: list[str] = []  # HOST:PORT of each prefill worker that a decode worker may connect to.

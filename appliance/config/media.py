@@ -1,4 +1,4 @@
-"""What a model takes beside text."""
+"""The images, video and audio that a multimodal model takes."""
 
 from typing import Literal
 
@@ -8,10 +8,13 @@ Modality = Literal["image", "video", "audio"]
 
 
 class MediaSpec(Struct, frozen=True):
+    """How a multimodal model's inputs are preprocessed, and where its tower's files are."""
+
     kind: Literal["llava", "smolvlm", "qwen_vl", "qwen_audio"]
-    placeholders: dict[Modality, str]  # In a prompt, each stands for one item.
+    placeholders: dict[Modality, str]  # In a prompt, each stands for one media item.
     template: str = ""  # The built-in chat template to use if the model brings none.
     folder: str = ""  # Of the processor's config.
-    has_own_weights: bool = True  # If not, the vision tower's are in `folder` too.
-    mean: tuple[float, ...] = (0.0,)  # Of each colour, as a byte.
-    deviation: tuple[float, ...] = (1.0,)
+    has_own_weights: bool = True  # If not, the vision tower's weights are in `folder` too.
+    # The normalization of each color channel, in units of the pixels' bytes.
+    mean: tuple[float, ...] = (0.0,)
+    std: tuple[float, ...] = (1.0,)

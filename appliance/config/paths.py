@@ -34,7 +34,7 @@ def adapter_file(folder: Path | str, digest: str) -> Path:
 
 class Paths(Struct, frozen=True):
     data_dir: str
-    links_dir: str  # Private to one start, with mode 0700.
+    runtime_dir: str  # Private to one start, with mode 0700.
     shared_dir: str | None = None
 
     @property
@@ -44,55 +44,55 @@ class Paths(Struct, frozen=True):
     @property
     def start_id(self) -> str:
         """No other start of any appliance has it."""
-        return Path(self.links_dir).name.rpartition("-")[2]
+        return Path(self.runtime_dir).name.rpartition("-")[2]
 
     @property
     def keys(self) -> Path:
-        return Path(self.links_dir, "keys")
+        return Path(self.runtime_dir, "keys")
 
     @property
     def adapters(self) -> Path:
-        return Path(self.links_dir, "adapters")
+        return Path(self.runtime_dir, "adapters")
 
     @property
     def vocabulary(self) -> Path:
-        return Path(self.links_dir, "vocabulary")
+        return Path(self.runtime_dir, "vocabulary")
 
     @property
     def quotas(self) -> Path:
-        return Path(self.links_dir, "quotas")
+        return Path(self.runtime_dir, "quotas")
 
     @property
     def seeds(self) -> Path:
-        return Path(self.links_dir, "seeds")
+        return Path(self.runtime_dir, "seeds")
 
     @property
     def holdings(self) -> Path:
-        return Path(self.links_dir, "holdings")
+        return Path(self.runtime_dir, "holdings")
 
     @property
     def logging(self) -> Path:
-        return Path(self.links_dir, "logging")
+        return Path(self.runtime_dir, "logging")
 
     @property
     def metrics(self) -> Path:
-        return Path(self.links_dir, "metrics")
+        return Path(self.runtime_dir, "metrics")
 
     @property
     def admin_socket(self) -> Path:
-        return Path(self.links_dir, "admin")
+        return Path(self.runtime_dir, "admin")
 
     @property
     def frontend_socket(self) -> Path:
-        return Path(self.links_dir, "front")
+        return Path(self.runtime_dir, "front")
 
     def peer_socket(self, frontend: int) -> Path:
         """Where the other fronts reach that one."""
-        return Path(self.links_dir, f"peer-{frontend}")
+        return Path(self.runtime_dir, f"peer-{frontend}")
 
     def engine_address(self, replica: int, start: int) -> str:
         """Each engine has its own, so that none gets what was queued for the one before."""
-        return f"ipc://{self.links_dir}/engine-{replica}-{start}"
+        return f"ipc://{self.runtime_dir}/engine-{replica}-{start}"
 
     def rendezvous(self, replica: int) -> str:
-        return f"{self.links_dir}/ranks-{replica}"
+        return f"{self.runtime_dir}/ranks-{replica}"

@@ -5,14 +5,14 @@ from typing import Annotated, Any, Literal
 from platformdirs import user_data_path
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field
 
-from appliance.config.kinds import (
+from appliance.config.paths import DataFolder
+from appliance.config.setting_types import (
     AdapterSource,
     Address,
     Algorithm,
     Count,
     DatabaseUrl,
     Dtype,
-    ExpertBalancer,
     Folder,
     Host,
     JsonObject,
@@ -20,6 +20,7 @@ from appliance.config.kinds import (
     KvDtype,
     KvEvents,
     KvEventsJson,
+    LoadBalanceMethod,
     LogLevel,
     Network,
     Port,
@@ -29,7 +30,6 @@ from appliance.config.kinds import (
     chunk_size,
     lower,
 )
-from appliance.config.paths import DataFolder
 from appliance.config.telemetry import TelemetryConfig
 from appliance.protocol.plan import PAGE_SIZE
 
@@ -267,7 +267,7 @@ class Settings(BaseModel):
     """Read `--dp-size` as `--attn-dp-size`."""
     attn_dp_size: Size | None = None
     """Parts of `--tp-size` that attend to sequences of their own. Default: 1."""
-    load_balance_method: ExpertBalancer = "cache_aware"
+    load_balance_method: LoadBalanceMethod = "cache_aware"
     """How a request finds its engine."""
     tokenizer_worker_num: Annotated[int, Field(ge=1, le=64)] = 1
     """Fronts: the processes that parse, tokenize and stream."""
@@ -328,6 +328,19 @@ class Settings(BaseModel):
     @property
     def replicas(self) -> int:
         return 1 if self.enable_dp_attention else self.dp_size
+
+    @property
+    def inference_needs_key(self) -> bool:
+        return not (self.no_auth or self.open_inference)
+
+    @property
+    def offloads_kv(self) -> bool:
+        """Whether KV blocks go to host memory, as they also do on their way to another worker."""
+        return self.enable_hierarchical_cache or self.disaggregation_mode != "null"
+
+    @property
+    def counts_expert_load(self) -> bool:
+        return self.enable_eplb or self.expert_distribution_recorder_mode is not None
 
     @property
     def draft_length(self) -> int:

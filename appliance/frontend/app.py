@@ -66,11 +66,11 @@ _ROUTES = *_INFERENCE, stored, cards, info, control, adapters, weights, pause, l
 def build_frontend(
     config: FrontendConfig, paths: Paths, telemetry: TelemetryConfig, number: int
 ) -> FrontendContext:
-    peers = Peers(paths, number, config.frontends)
+    peers = Peers(paths, number, config.num_frontends)
     jobs = JobBuilder(config, Seeds(paths.seeds, config.requests.random_seed))
     engine = BarrierClient(config.watchdog_seconds, config.routing, peers)
     vocabulary = jobs.encoder("text").vocabulary if config.text else None
-    keys, journal = KeyRing(paths.keys), Journal(paths.data.journal, Path(paths.links_dir))
+    keys, journal = KeyRing(paths.keys), Journal(paths.data.journal, Path(paths.runtime_dir))
     observer = Observer(telemetry, vocabulary, config.log_requests, config.log_requests_level)
     service = GenerationService(
         engine,
@@ -80,7 +80,7 @@ def build_frontend(
         vocabulary,
         config.max_queued,
         observer,
-        Holdings(paths.holdings, number, config.frontends),
+        Holdings(paths.holdings, number, config.num_frontends),
         peers,
     )
     models = ServedModels(config.requests, AdapterCatalog(paths.adapters))

@@ -40,6 +40,10 @@ class Port:
             self.socket.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, is_shared)
 
     @property
+    def number(self) -> int:
+        return int(self.socket.getsockname()[1])
+
+    @property
     def address(self) -> str:
         host, port = self.socket.getsockname()[:2]
         return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
@@ -80,7 +84,7 @@ def make_data_folder(folder: Path, flag: str = "--data-dir") -> None:
 
 
 @contextlib.contextmanager
-def links_folder() -> Iterator[str]:
+def runtime_folder() -> Iterator[str]:
     """A private folder for what the processes share: sockets, key hashes and counters."""
     root = shared_memory_root()
     check_shared_memory(root)

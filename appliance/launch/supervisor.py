@@ -1,4 +1,4 @@
-"""`appliance serve`: starts the children, and alone handles signals."""
+"""The supervisor of `appliance serve`: starts the child processes, and alone handles signals."""
 
 import logging
 import os
@@ -9,42 +9,55 @@ from collections.abc import Callable
 from functools import partial
 from types import FrameType
 
+from appliance.access.local_keys import local_keys
+from appliance.config import process_configs
+from appliance.config.frontend import TextConfig
+from appliance.config.model import ModelInfo
+from appliance.config.parallel_checks import check_model
 from appliance.config.paths import Paths
 from appliance.config.private_files import write_private
+from appliance.config.ranks import Rank, local_ranks
 from appliance.config.settings import Settings
-from appliance.launch import configs, host, welcome
+from appliance.launch import host
 from appliance.launch.channel import StartAdmin, StartEngine, StartFrontend
 from appliance.launch.process_manager import ProcessManager
-from appliance.launch.ranks import Rank, check_model, local_ranks
+from appliance.launch.ready_message import curl_command, example_request
 from appliance.launch.worker_node import answer_probes
 from appliance.models.files.without_torch import hide_torch
 from appliance.telemetry.logs import tell_operator
 
 log = logging.getLogger(__name__)
+_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
 class _Stop(BaseException):
-    """Raised by a signal, so that it ends a download as well as a wait."""
+    """The exception that a stop signal raises, so that it ends a download as well as a wait."""
 
 
 class _Ports:
+    """The server's bound ports. A worker node has only the data port, for health probes."""
+
     def __init__(self, settings: Settings) -> None:
         self.data = host.Port(settings.host, settings.port, "--port")
-        self.admin = self.grpc = None
-        if not settings.node_rank:
+        self.admin: host.Port | None = None
+        self.grpc: host.Port | None = None
+        if settings.node_rank == 0:
             self.admin = host.Port(settings.admin_host, settings.admin_port, "--admin-port")
-        if not settings.node_rank and settings.grpc_port is not None:
+        if settings.node_rank == 0 and settings.grpc_port is not None:
             self.grpc = host.Port(settings.host, settings.grpc_port, "--grpc-port", is_shared=True)
 
 
-def _raise_stop(number: int, frame: FrameType | None) -> None:
+def _raise_stop(signal_number: int, frame: FrameType | None) -> None:
     raise _Stop
 
 
 def serve(settings: Settings, on_ready: Callable[[str, str], None] | None = None) -> None:
-    """`on_ready` gets the two ports' URLs, in place of the welcome."""
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, _raise_stop)
+    """Runs the server until SIGINT or SIGTERM.
+
+    If given, `on_ready` gets the URLs of the data and admin ports, and no ready message is printed.
+    """
+    for signal_number in _STOP_SIGNALS:
+        signal.signal(signal_number, _raise_stop)
     host.raise_open_file_limit()
     if settings.log_format == "json":
         os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
@@ -52,110 +65,174 @@ def serve(settings: Settings, on_ready: Callable[[str, str], None] | None = None
     ports = _Ports(settings)
     host.make_data_folder(settings.data_dir)
     host.make_data_folder(settings.folders.shared, "--shared-dir")
-    with host.links_folder() as links:
-        paths = Paths(str(settings.data_dir), links, str(settings.folders.shared))
+    with host.runtime_folder() as runtime_dir:
+        paths = Paths(str(settings.data_dir), runtime_dir, str(settings.folders.shared))
         paths.metrics.mkdir()
-        processes = ProcessManager(paths, _environment(paths))
+        processes = ProcessManager(paths, _child_environment(paths))
         try:
-            greeting = _start(settings, paths, processes, ranks, ports)
+            ready_message = _Startup(settings, paths, processes, ranks, ports).run()
             if on_ready and ports.admin:
                 on_ready(ports.data.url, ports.admin.url)
             else:
-                tell_operator(greeting, settings.telemetry())
-            try:
-                processes.keep_running()
-            except _Stop:
-                log.info(
-                    "Draining for up to %g s; signal again to stop now", settings.drain_timeout
-                )
-                processes.drain(settings.drain_timeout)
-        except _Stop:
+                tell_operator(ready_message, settings.telemetry())
+            _run_then_drain(processes, settings.drain_timeout)
+        except _Stop:  # During startup, or for the second time.
             pass
         finally:
-            for number in (signal.SIGINT, signal.SIGTERM):
-                signal.signal(number, signal.SIG_IGN)
+            for signal_number in _STOP_SIGNALS:
+                signal.signal(signal_number, signal.SIG_IGN)
             processes.stop()
     log.info("Stopped")
 
 
-def _start(
-    settings: Settings, paths: Paths, processes: ProcessManager, ranks: list[Rank], ports: _Ports
-) -> str:
-    started, data_port, admin_port = time.monotonic(), ports.data, ports.admin
-    for rank in ranks:
-        processes.spawn(rank.name, "appliance.launch.engine_process", replica=rank.replica)
-    frontends = ["front", *(f"front-{i}" for i in range(1, settings.tokenizer_worker_num))]
-    if admin_port:
-        for frontend_name in frontends:
-            processes.spawn(frontend_name, "appliance.launch.frontend_process", [data_port.socket])
-        processes.spawn("admin", "admin.process", [admin_port.socket])
+def _run_then_drain(processes: ProcessManager, drain_seconds: float) -> None:
+    try:
+        processes.keep_running()
+    except _Stop:
+        log.info("Draining for up to %g s; signal again to stop now", drain_seconds)
+        processes.drain(drain_seconds)
 
-    hide_torch()
-    from appliance.models.files.draft import read_draft_model
-    from appliance.models.files.model_info import choose_model, read_model
-    from appliance.telemetry.traces import find_collector
 
-    name = choose_model(settings)
-    model, text = read_model(name, settings)
-    check_model(model.spec, ranks[0].parallel, settings)
-    draft = read_draft_model(model, settings)
-    processes.phases["read_model"] = round(time.monotonic() - started, 3)
-    engine = configs.engine_config(settings, model, str(paths.vocabulary), draft)
-    telemetry = settings.telemetry(name)
-    find_collector(telemetry, os.environ)  # So that a bad variable is told once.
+class _Startup:
+    """The first start of all child processes.
 
-    def start_rank(rank: Rank) -> StartEngine:
-        own = configs.rank_config(engine, settings, paths, rank, len(ranks))
-        return StartEngine(own, processes.engine_address(rank.replica), telemetry, rank.name)
+    They are spawned before the model is read, so that their imports overlap with the reading.
+    """
 
-    for rank in ranks:
-        processes.instruct(rank.name, partial(start_rank, rank))
-    if not admin_port:
-        answer_probes(data_port, processes)
-        processes.await_ready()
-        return f"Ready in {time.monotonic() - started:.1f} s: node {settings.node_rank} of {name}"
+    def __init__(
+        self,
+        settings: Settings,
+        paths: Paths,
+        processes: ProcessManager,
+        ranks: list[Rank],
+        ports: _Ports,
+    ) -> None:
+        self._settings = settings
+        self._paths = paths
+        self._processes = processes
+        self._ranks = ranks
+        self._ports = ports
+        self._started_at = time.monotonic()
+        self._frontend_names = ["front"]
+        self._frontend_names += [f"front-{i}" for i in range(1, settings.tokenizer_worker_num)]
 
-    grpc = ports.grpc.address if ports.grpc else ""
-    frontend = configs.frontend_config(settings, name, model, text, grpc)
-    keys, port = welcome.local_keys(settings), admin_port.socket.getsockname()[1]
-    route, _ = welcome.first_call(text, model.pooling)
-    admin = configs.admin_config(settings, name, model, keys, port, data_port.url, route)
-    data_port.listen()
-    admin_port.listen()
-    for number, frontend_name in enumerate(frontends):
-        listener = data_port.socket.fileno()
-        processes.instruct(
-            frontend_name, partial(StartFrontend, frontend, paths, listener, telemetry, number)
+    def run(self) -> str:
+        """Returns the ready message, once every process is ready."""
+        self._spawn()
+        hide_torch()  # The imports below load `transformers`.
+        from appliance.frontend.startup.model import read_model
+        from appliance.models.files.model_info import choose_model
+
+        model_path = choose_model(self._settings)
+        model, text = read_model(model_path, self._settings)
+        check_model(model.spec, self._ranks[0].parallel, self._settings)
+        self._start_engines(model_path, model)
+        if self._ports.admin:
+            summary = self._start_servers(model_path, model, text, self._ports.admin)
+        else:
+            answer_probes(self._ports.data, self._processes)
+            summary = f"node {self._settings.node_rank} of {model_path}"
+        self._processes.wait_until_ready()
+        return f"Ready in {self._elapsed_seconds():.1f} s: {summary}"
+
+    def _elapsed_seconds(self) -> float:
+        return time.monotonic() - self._started_at
+
+    def _spawn(self) -> None:
+        processes = self._processes
+        for rank in self._ranks:
+            processes.spawn(rank.name, "appliance.launch.engine_process", replica=rank.replica)
+        if self._ports.admin:
+            for name in self._frontend_names:
+                processes.spawn(
+                    name, "appliance.launch.frontend_process", [self._ports.data.socket]
+                )
+            processes.spawn("admin", "admin.process", [self._ports.admin.socket])
+
+    def _start_engines(self, model_path: str, model: ModelInfo) -> None:
+        from appliance.models.files.draft import read_draft_model
+        from appliance.telemetry.traces import find_collector
+
+        settings = self._settings
+        draft = read_draft_model(model, settings)
+        self._processes.phases["read_model"] = round(self._elapsed_seconds(), 3)
+        engine = process_configs.engine_config(settings, model, str(self._paths.vocabulary), draft)
+        telemetry = settings.telemetry(model_path)
+        find_collector(telemetry, os.environ)  # Reports a bad variable once, not in each child.
+
+        def start_message(rank: Rank) -> StartEngine:
+            return StartEngine(
+                config=process_configs.rank_config(
+                    engine, settings, self._paths, rank, len(self._ranks)
+                ),
+                address=self._processes.engine_address(rank.replica),  # New at each restart.
+                telemetry=telemetry,
+                name=rank.name,
+            )
+
+        for rank in self._ranks:
+            self._processes.start(rank.name, partial(start_message, rank))
+
+    def _start_servers(
+        self, model_path: str, model: ModelInfo, text: TextConfig | None, admin_port: host.Port
+    ) -> str:
+        """Starts the frontends and admin. Returns where they listen, and a request to try."""
+        settings = self._settings
+        data_port = self._ports.data
+        grpc_address = self._ports.grpc.address if self._ports.grpc else ""
+        example = example_request(text, model.pooling)
+        telemetry = settings.telemetry(model_path)
+        frontend = process_configs.frontend_config(
+            settings, model_path=model_path, model=model, text=text, grpc_address=grpc_address
         )
-    processes.instruct(
-        "admin", lambda: StartAdmin(admin, paths, admin_port.socket.fileno(), telemetry)
-    )
-    write_private(paths.data.admin_url, admin_port.url)
-    processes.await_ready()
-    return (
-        f"Ready in {time.monotonic() - started:.1f} s: {name} at {data_port.url}\n"
-        + f"gRPC is at {grpc}\n" * bool(grpc)
-        + f"The console and the admin API are at {admin_port.url}\n"
-        f"Try it:\n  {welcome.example(settings, data_port.url, text, model.pooling)}"
-    )
+        admin = process_configs.admin_config(
+            settings,
+            model_path=model_path,
+            model=model,
+            local_keys=local_keys(settings),
+            admin_port=admin_port.number,
+            data_url=data_port.url,
+            example_route=example.route,
+        )
+        data_port.listen()
+        admin_port.listen()
+        for number, name in enumerate(self._frontend_names):
+            start_frontend = partial(
+                StartFrontend, frontend, self._paths, data_port.socket.fileno(), telemetry, number
+            )
+            self._processes.start(name, start_frontend)
+        start_admin = partial(StartAdmin, admin, self._paths, admin_port.socket.fileno(), telemetry)
+        self._processes.start("admin", start_admin)
+        write_private(self._paths.data.admin_url, admin_port.url)
+
+        lines = [f"{model_path} at {data_port.url}"]
+        if grpc_address:
+            lines.append(f"gRPC is at {grpc_address}")
+        lines.append(f"The console and the admin API are at {admin_port.url}")
+        lines.append(f"Try it:\n  {curl_command(settings, data_port.url, example)}")
+        return "\n".join(lines)
 
 
-def _environment(paths: Paths) -> dict[str, str]:
+def _child_environment(paths: Paths) -> dict[str, str]:
     kernels = paths.data.kernels
     defaults = {
         "TRITON_CACHE_DIR": str(kernels / "triton"),
         "TORCHINDUCTOR_CACHE_DIR": str(kernels / "inductor"),
         "FLASHINFER_WORKSPACE_BASE": str(kernels),
-        # Otherwise glibc hands each of a CPU step's tensors back, and faults it in again.
+        # Otherwise glibc unmaps each tensor of a CPU step, and page-faults it in again.
         "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
         "MALLOC_TRIM_THRESHOLD_": str(256 << 20),
     }
-    # An empty variable counts as unset, as Compose passes those that the user has not set.
-    inherited = {
-        name: value
-        for name, value in os.environ.items()
-        if not name.startswith("APPLIANCE_") and (value or not name.startswith(("OTEL_", "HF_")))
-    }
-    # FlashInfer runs `ninja` by name, and our environment may not have been activated.
+    inherited = {name: value for name, value in os.environ.items() if _is_inherited(name, value)}
+    # FlashInfer runs `ninja` by name, and our virtual environment may not have been activated.
     path = os.pathsep.join([os.environ.get("PATH", os.defpath), sysconfig.get_path("scripts")])
     return defaults | inherited | {"PATH": path, "PROMETHEUS_MULTIPROC_DIR": str(paths.metrics)}
+
+
+def _is_inherited(name: str, value: str) -> bool:
+    """Whether children get an environment variable. They get their settings in a message."""
+    if name.startswith("APPLIANCE_"):
+        return False
+    # Compose passes the variables that the user has not set as empty ones.
+    is_unset = not value and name.startswith(("OTEL_", "HF_"))
+    return not is_unset

@@ -128,7 +128,7 @@ class Tower(WeightTable):
         for name, parameter in self._module.named_parameters():
             parameter.data = self.named(_plain(name), *parameter.shape)
         self._roots = tuple({name.split(".")[0] for name in self.table})
-        colours = model.media.mean, model.media.deviation
+        colours = model.media.mean, model.media.std
         self._mean, self._deviation = torch.tensor(colours, device=device)[..., None, None]
         self._heartbeat: Callable[[], None] = lambda: None
         for module in self._module.modules():

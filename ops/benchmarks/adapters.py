@@ -23,7 +23,7 @@ from serving import ADMIN_KEY, API_KEY, APPLIANCE, serving
 from appliance.cli.admin_client import AdminClient
 from appliance.config.layout import adaptable_modules
 from appliance.config.settings import Settings
-from appliance.models.files.model_info import read_model
+from appliance.frontend.startup.model import read_model
 
 RANK = 16
 

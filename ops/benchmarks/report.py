@@ -11,7 +11,7 @@ from appliance.bench.workloads import WORKLOADS, Workload
 from appliance.config.layout import projections
 from appliance.config.model import DecoderSpec
 from appliance.config.settings import Settings
-from appliance.models.files.model_info import read_model
+from appliance.frontend.startup.model import read_model
 
 HERE = Path(__file__).parent
 BYTES_A_SECOND, FLOPS = 3.0e12, 700e12

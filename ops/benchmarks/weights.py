@@ -19,7 +19,7 @@ import torch.multiprocessing
 from serving import ADMIN_KEY, API_KEY, APPLIANCE, serving
 
 from appliance.config.settings import Settings
-from appliance.models.files.model_info import read_model
+from appliance.frontend.startup.model import read_model
 from appliance.models.loader import load_dummy
 from appliance.models.weights import Weights
 from appliance.weight_sync.files import write_snapshot

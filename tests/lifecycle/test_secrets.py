@@ -6,8 +6,8 @@ from contextlib import redirect_stdout
 
 import pytest
 
+from appliance.access.local_keys import local_keys
 from appliance.config.settings import Settings
-from appliance.launch.welcome import local_keys
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 from appliance.config.engine import AdapterConfig
 from appliance.config.errors import StartError
 from appliance.config.settings import Settings
-from appliance.models.files.model_info import read_model
+from appliance.frontend.startup.model import read_model
 from appliance.protocol.request import Identity
 from appliance.weight_sync.files import read_files
 from appliance.weight_sync.staging import Staging, combine

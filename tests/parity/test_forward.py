@@ -8,8 +8,8 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from appliance.config.settings import Settings
+from appliance.frontend.startup.model import read_model
 from appliance.models.decoder import Decoder
-from appliance.models.files.model_info import read_model
 from appliance.protocol.output import FinishReason
 from tests.support.engine import (
     ask,

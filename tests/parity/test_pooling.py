@@ -15,7 +15,7 @@ from appliance.frontend.api.pooling.jobs import vectors
 from appliance.frontend.generation.state import Choice
 from appliance.frontend.inputs.asks import Job
 from appliance.frontend.outputs.detokenizer import TextOptions
-from appliance.models.files.model_info import read_model
+from appliance.frontend.startup.model import read_model
 from appliance.protocol.request import Request, Sampling
 from tests.support.engine import generate, random_prompt, start_engine
 from tests.support.models import save_model

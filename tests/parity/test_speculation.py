@@ -7,9 +7,9 @@ from msgspec.structs import replace
 from appliance.config.engine import AdapterConfig
 from appliance.config.errors import StartError
 from appliance.config.settings import Settings
+from appliance.frontend.startup.model import read_model
 from appliance.grammar.store import GrammarStore
 from appliance.models.files.draft import read_draft_model
-from appliance.models.files.model_info import read_model
 from appliance.protocol.output import FinishReason
 from appliance.protocol.request import Identity
 from tests.support.adapters import OPTIONS, save_adapter, shelve

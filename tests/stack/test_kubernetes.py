@@ -16,9 +16,9 @@ import yaml
 
 from appliance import __version__
 from appliance.config.errors import StartError
+from appliance.config.ranks import local_ranks
 from appliance.config.sources import read_settings
 from appliance.launch.host import Port
-from appliance.launch.ranks import local_ranks
 from appliance.launch.worker_node import answer_probes
 from appliance.protocol.supervisor_status import SupervisorStatus
 from tests.support.server import ROOT, Server, bearer, free_port, wait_for

@@ -78,7 +78,7 @@ def shelve(base, source, folder):
     from admin.import_roots import ImportRoots
     from appliance.config.admin import ImportConfig
     from appliance.config.settings import Settings
-    from appliance.models.files.model_info import read_model
+    from appliance.frontend.startup.model import read_model
 
     model, _ = read_model(str(base), Settings())
     store = AdapterStore(folder, ImportConfig(model, "", [], [], [], 256, 2**30, 10))

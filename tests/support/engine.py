@@ -14,8 +14,8 @@ from appliance.config.engine import DraftCosts, EngineConfig, GrammarConfig, Spe
 from appliance.config.settings import Settings
 from appliance.engine.builder import build_engine
 from appliance.frontend.outputs.vocabulary import Vocabulary
+from appliance.frontend.startup.model import read_model
 from appliance.models.files.draft import read_draft_model
-from appliance.models.files.model_info import read_model
 from appliance.protocol.request import (
     Constraint,
     GrammarVocabulary,

@@ -18,7 +18,7 @@ from appliance.frontend.inputs.media.decoding import Budget
 from appliance.frontend.inputs.media.preparers import Preparer
 from appliance.frontend.inputs.media.prompts import fill
 from appliance.frontend.inputs.tokenizer import TextEncoder
-from appliance.models.files.model_info import read_model
+from appliance.frontend.startup.model import read_model
 from tests.support.engine import ask
 from tests.support.models import BOS, END, ROWS, TOKENS, new_tokenizer, randomize
 

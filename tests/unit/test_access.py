@@ -167,7 +167,7 @@ def test_a_journal_that_stops_writes_what_waited_or_counts_the_loss(tmp_path, mo
 
 def test_too_little_shared_memory_names_the_setting(monkeypatch):
     monkeypatch.setattr("shutil.disk_usage", lambda path: SimpleNamespace(free=1 << 20))
-    with pytest.raises(StartError, match="shm_size"), host.links_folder():
+    with pytest.raises(StartError, match="shm_size"), host.runtime_folder():
         pass
 
 

@@ -17,8 +17,8 @@ from admin.import_roots import ImportRoots
 from admin.weights.checkpoints import find_checkpoint
 from appliance.config.errors import StartError
 from appliance.config.settings import Settings
+from appliance.frontend.startup.model import read_model
 from appliance.models.files.draft import read_draft_model
-from appliance.models.files.model_info import read_model
 from appliance.models.loader import find_shards
 from appliance.web.errors import ApiError
 from tests.support.hub import COMMIT, serve_hub

@@ -3,9 +3,10 @@
 import pytest
 
 from appliance.config.errors import StartError
+from appliance.config.parallel_checks import check_model
+from appliance.config.ranks import local_ranks
 from appliance.config.sources import read_settings
-from appliance.launch.ranks import check_model, local_ranks
-from appliance.models.files.model_info import read_model
+from appliance.frontend.startup.model import read_model
 from tests.support.server import ROOT
 
 

@@ -9,7 +9,7 @@ from appliance.frontend.inputs.conversation import Conversation, Prompter
 from appliance.frontend.inputs.dialect import Dialect
 from appliance.frontend.inputs.templates import CHAT_TEMPLATES
 from appliance.frontend.inputs.tokenizer import TextEncoder
-from appliance.models.files.model_info import read_model
+from appliance.frontend.startup.model import read_model
 
 TALK = [
     {"role": role, "content": text}
@@ -74,7 +74,7 @@ def test_tokens_of_a_template_end_replies_and_choose_the_filling(tiny, tmp_path)
     tokenizer.add_tokens([*marks, "<|im_end|>"])
     tokenizer.save_pretrained(folder)
     model, text = read_model(str(folder), Settings(chat_template="chatml"))
-    assert (text.filling, text.turn_end) == (marks, "")
+    assert (text.fim_tokens, text.turn_end) == (marks, "")
     assert tokenizer.convert_tokens_to_ids("<|im_end|>") in model.end_ids
 
 

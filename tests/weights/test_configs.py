@@ -7,7 +7,7 @@ import pytest
 from transformers import AutoConfig
 
 from appliance.config.settings import Settings
-from appliance.models.files.model_info import read_model
+from appliance.frontend.startup.model import read_model
 from appliance.models.files.spec_comparison import find_difference
 from tests.support.families import AWKWARD, FAMILIES, FOREIGN, edit_config
 from tests.support.media import KINDS, MediaModel

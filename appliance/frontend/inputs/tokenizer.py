@@ -201,7 +201,7 @@ class TextEncoder:
         return [part for part in parts if part.get("text") != ""] or parts
 
     def _with_media(self, content: str) -> str | list[dict[str, str]]:
-        if self._config.takes_parts:
+        if self._config.wants_content_parts:
             return self._parts(content)
         for modality, placeholder in self._config.placeholders.items():
             content = content.replace(self.stand_in(modality), f"{placeholder}\n")

@@ -1,4 +1,4 @@
-"""Finds the processor and the vision tower of a model that takes media."""
+"""Finds the processor and the vision tower of a multimodal model."""
 
 from pathlib import Path
 from typing import Any
@@ -6,17 +6,15 @@ from typing import Any
 from msgspec.structs import replace
 from safetensors import SafetensorError, safe_open
 
-from appliance.config.errors import StartError
 from appliance.config.files import read_json
 from appliance.config.media import MediaSpec
 from appliance.config.settings import Settings
 from appliance.config.weight_files import list_shards
-from appliance.frontend.inputs.media.preparers import read_processor
 from appliance.models.files.hub import ModelFiles, open_model
 
 
 def open_tower(files: ModelFiles, values: dict[str, Any], settings: Settings) -> ModelFiles | None:
-    """The files of a separate vision tower: in a folder of the model's, or a model of its own."""
+    """The files of a separate vision tower: in a subfolder of the model, or a model of its own."""
     if not values.get("mm_vision_tower"):
         return None
     name = str(values["mm_vision_tower"])
@@ -27,33 +25,24 @@ def open_tower(files: ModelFiles, values: dict[str, Any], settings: Settings) ->
     return open_model(name, None, settings.download_dir)
 
 
-def read_media(
-    spec: MediaSpec, files: ModelFiles, tower: ModelFiles | None, settings: Settings
-) -> tuple[MediaSpec, dict[str, Any]]:
-    """And what its config.json leaves to the tower's, as the original LLaVA's does."""
-    more = {}
-    if settings.skip_tokenizer_init:
-        raise StartError("a model that takes media needs its tokenizer: drop --skip-tokenizer-init")
-    if tower:
-        config = read_json(tower.folder / "config.json", "the vision tower's")
-        kind = str(config.get("model_type")).removesuffix("_vision_model") + "_vision_model"
-        more["vision_config"] = config.get("vision_config", config) | {"model_type": kind}
-    processor_files = tower or files
-    processor_files.fetch("processor_config.json")  # First, since its values win.
-    processor_files.fetch("preprocessor_config.json")
-    spec = replace(spec, folder=str(processor_files.folder))
-    processor = read_processor(spec)
-    if "image" not in spec.placeholders:
-        return spec, more
-    step = processor.rescale_factor if processor.do_rescale else 1.0
-    given = (processor.image_mean, processor.image_std) if processor.do_normalize else ([0], [1])
-    mean, deviation = (tuple(value / step for value in colours) for colours in given)
-    return replace(spec, mean=mean, deviation=deviation), more
+def read_vision_config(tower: ModelFiles) -> dict[str, Any]:
+    """The `vision_config` that the original LLaVA's config.json leaves to its tower's."""
+    config = read_json(tower.folder / "config.json", "the vision tower's")
+    model_type = str(config.get("model_type")).removesuffix("_vision_model") + "_vision_model"
+    vision_config: dict[str, Any] = config.get("vision_config", config)
+    return vision_config | {"model_type": model_type}
 
 
-def find_tower(spec: MediaSpec, folder: Path, tower: ModelFiles) -> MediaSpec:
+def fetch_processor(spec: MediaSpec, files: ModelFiles) -> MediaSpec:
+    """Fetches the processor's configs, and returns the spec with their folder."""
+    files.fetch("processor_config.json")  # First, since its values win.
+    files.fetch("preprocessor_config.json")
+    return replace(spec, folder=str(files.folder))
+
+
+def fetch_tower_weights(spec: MediaSpec, folder: Path, tower: ModelFiles) -> MediaSpec:
     """Fetches the tower's weights, unless they are among the model's own in `folder`."""
-    if any(map(_holds_tower, list_shards(folder))):
+    if any(_holds_tower(shard) for shard in list_shards(folder)):
         return spec
     tower.fetch_weights(allows_pickle=True)
     return replace(spec, has_own_weights=False)
@@ -62,6 +51,7 @@ def find_tower(spec: MediaSpec, folder: Path, tower: ModelFiles) -> MediaSpec:
 def _holds_tower(path: Path) -> bool:
     try:
         with safe_open(path, framework="numpy") as file:
-            return any("vision_tower." in name for name in file.keys())  # noqa: SIM118 (not iterable)
-    except (SafetensorError, OSError):  # Loading will name the fault.
+            names = file.keys()
+    except (SafetensorError, OSError):  # The loader will report the error.
         return False
+    return any("vision_tower." in name for name in names)

@@ -6,9 +6,11 @@ from typing import Any
 
 from transformers.dynamic_module_utils import get_class_from_dynamic_module, get_relative_imports
 
+from appliance.config.errors import StartError
 from appliance.config.files import read_json
+from appliance.config.settings import Settings
 from appliance.config.weight_files import is_inside
-from appliance.models.files.hub import ModelFiles
+from appliance.models.files.hub import ModelFiles, open_model
 
 VOCABULARIES = (
     "tokenizer.json",
@@ -30,6 +32,21 @@ _COMPANIONS = (
     "chat_template.jinja",
     "chat_template.json",
 )
+
+
+def open_tokenizer(model_files: ModelFiles, settings: Settings) -> Path:
+    """The folder of the tokenizer to serve with: that of --tokenizer-path, or else the model's."""
+    files = model_files
+    if settings.tokenizer_path and settings.tokenizer_path != settings.model_path:
+        probes = ("tokenizer_config.json", "config.json", *VOCABULARIES)
+        files = open_model(settings.tokenizer_path, None, settings.download_dir, probes)
+    if not fetch_tokenizer(files, settings.chat_template, settings.trust_remote_code):
+        if files.is_unknown("tokenizer.json"):
+            files.require("tokenizer.json")  # Raises, with the reason that the Hub is unreachable.
+        raise StartError(
+            f"{files.folder} has no tokenizer: pass --tokenizer-path or --skip-tokenizer-init"
+        )
+    return files.folder
 
 
 def fetch_tokenizer(files: ModelFiles, template_name: str | None, trusts_code: bool) -> bool:

@@ -98,7 +98,7 @@ def _filled(body: CompletionRequest, frontend: FrontendContext) -> Any:
     """The prompts, with the suffix set into each."""
     if not body.suffix:
         return body.prompt
-    if not (frontend.config.text and (filling := frontend.config.text.filling)):
+    if not (frontend.config.text and (filling := frontend.config.text.fim_tokens)):
         raise invalid("suffix", "the model has no tokens for it: start with --completion-template")
     texts = body.prompt if isinstance(body.prompt, list) else [body.prompt]
     if body.echo or set(map(type, texts)) != {str}:

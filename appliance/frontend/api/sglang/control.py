@@ -9,7 +9,7 @@ from pydantic import Field
 
 from appliance.access.journal import Audit
 from appliance.access.keys import Scope
-from appliance.config.kinds import LogLevel
+from appliance.config.setting_types import LogLevel
 from appliance.frontend.context import Frontend
 from appliance.frontend.inputs.body import Body, lacking
 from appliance.frontend.inputs.fields import Label

@@ -7,6 +7,8 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, SecretStr
 from pydantic_core import from_json
 
+from appliance.config.admin import StartupAdapter
+
 
 def _key(secret: SecretStr) -> SecretStr:
     if not secret.get_secret_value() or not all("!" <= c <= "~" for c in secret.get_secret_value()):
@@ -47,7 +49,7 @@ DatabaseUrl = Annotated[SecretStr, AfterValidator(_database_url)]
 Network = Annotated[str, AfterValidator(lambda text: str(ip_network(text, strict=False)))]
 Host = Annotated[str, Field(pattern=r"^((\*\.)?[\w.-]+|\[[0-9a-f:]+\])(:\d{1,5})?$"), lower]
 Folder = Annotated[Path, AfterValidator(lambda path: path.expanduser().absolute())]
-AdapterSource = Annotated[tuple[str, str, bool], BeforeValidator(_adapter_source)]
+AdapterSource = Annotated[StartupAdapter, BeforeValidator(_adapter_source)]
 Count = Annotated[int, Field(ge=1)]
 Port = Annotated[int, Field(ge=0, le=65535)]
 JsonObject = Annotated[
@@ -81,7 +83,7 @@ Size = Annotated[int, Field(ge=1, le=1024)]
 _BALANCERS = dict.fromkeys(
     ["shortest_queue", "minimum_tokens", "total_requests", "total_tokens"], "least_load"
 ) | {"auto": "cache_aware", "follow_bootstrap_room": "round_robin"}
-ExpertBalancer = Annotated[
+LoadBalanceMethod = Annotated[
     Literal["cache_aware", "least_load", "round_robin"],
     BeforeValidator(lambda value: _BALANCERS.get(str(value), value)),
     lower,

@@ -1,4 +1,4 @@
-"""Deals the settings out to the components, each of which gets only its own."""
+"""Builds each process's config from the settings, so that no component reads a flag."""
 
 import logging
 import os
@@ -20,8 +20,8 @@ from appliance.config.kv_sharing import EventsConfig, KVTransferConfig, OffloadC
 from appliance.config.model import DraftModel, ModelInfo
 from appliance.config.parallel import BalanceConfig, RendezvousConfig
 from appliance.config.paths import Paths
+from appliance.config.ranks import Rank
 from appliance.config.settings import Settings
-from appliance.launch.ranks import Rank
 from appliance.protocol.replica_router import ReplicaRouting
 
 log = logging.getLogger(__name__)
@@ -30,6 +30,7 @@ log = logging.getLogger(__name__)
 def engine_config(
     settings: Settings, model: ModelInfo, vocabulary_file: str = "", draft: DraftModel | None = None
 ) -> EngineConfig:
+    """The part of the engine's config that all ranks share. `rank_config` completes it."""
     speculation = SpeculationConfig(settings.draft_length, draft)
     if settings.enable_torch_compile:
         log.warning("--enable-torch-compile has no effect: the engine has its own fused kernels")
@@ -67,22 +68,23 @@ def engine_config(
         window_ratio=settings.swa_full_tokens_ratio,
         records_routed_experts=settings.enable_return_routed_experts,
         balance=_balance_config(settings),
-        tiers=_tier_config(settings),
+        tiers=_offload_config(settings),
         kv_transfer=_kv_transfer_config(settings),
         events=_events_config(settings),
     )
 
 
 def rank_config(
-    engine: EngineConfig, settings: Settings, paths: Paths, rank: Rank, neighbours: int
+    engine: EngineConfig, settings: Settings, paths: Paths, rank: Rank, num_local_ranks: int
 ) -> EngineConfig:
-    remote = settings.dist_init_addr if settings.nnodes > 1 else None
+    """The config of one rank's process."""
+    remote_address = settings.dist_init_addr if settings.nnodes > 1 else None
     rendezvous = RendezvousConfig(
-        remote or paths.rendezvous(rank.replica),
-        bool(remote),
-        settings.dist_timeout,
-        not settings.gpu_id_step,
-        neighbours,
+        address=remote_address or paths.rendezvous(rank.replica),
+        is_remote=remote_address is not None,
+        seconds=settings.dist_timeout,
+        shares_gpu=settings.gpu_id_step == 0,
+        neighbours=num_local_ranks,
     )
     return replace(
         engine,
@@ -94,25 +96,27 @@ def rank_config(
 
 
 def _balance_config(settings: Settings) -> BalanceConfig | None:
-    if not (settings.enable_eplb or settings.expert_distribution_recorder_mode):
+    if not settings.counts_expert_load:
         return None
+    folder = os.environ.get("SGLANG_EXPERT_DISTRIBUTION_RECORDER_DIR")
     return BalanceConfig(
-        os.environ.get("SGLANG_EXPERT_DISTRIBUTION_RECORDER_DIR") or str(settings.folders.experts),
-        settings.eplb_rebalance_num_iterations * settings.enable_eplb,
-        settings.eplb_min_rebalancing_utilization_threshold,
+        folder=folder or str(settings.folders.experts),
+        interval=settings.eplb_rebalance_num_iterations if settings.enable_eplb else 0,
+        threshold=settings.eplb_min_rebalancing_utilization_threshold,
     )
 
 
-def _tier_config(settings: Settings) -> OffloadConfig | None:
-    mode, folder = settings.disaggregation_mode, settings.hicache_storage_dir
-    if not settings.enable_hierarchical_cache and mode == "null":
+def _offload_config(settings: Settings) -> OffloadConfig | None:
+    if not settings.offloads_kv:
         return None
+    disk_folder = settings.hicache_storage_dir or settings.folders.cache
+    is_decode_worker = settings.disaggregation_mode == "decode"
     return OffloadConfig(
-        settings.hicache_ratio if settings.enable_hierarchical_cache else None,
-        int(settings.hicache_size * 1e9),
-        str(folder or settings.folders.cache) if settings.hicache_storage_backend else "",
-        int(settings.hicache_storage_size * 1e9),
-        mode != "decode" or settings.disaggregation_decode_enable_offload_kvcache,
+        ratio=settings.hicache_ratio if settings.enable_hierarchical_cache else None,
+        host_bytes=int(settings.hicache_size * 1e9),
+        folder=str(disk_folder) if settings.hicache_storage_backend else "",
+        disk_bytes=int(settings.hicache_storage_size * 1e9),
+        writes=not is_decode_worker or settings.disaggregation_decode_enable_offload_kvcache,
     )
 
 
@@ -121,51 +125,66 @@ def _kv_transfer_config(settings: Settings) -> KVTransferConfig | None:
         return None
     secret = settings.disaggregation_secret
     return KVTransferConfig(
-        settings.disaggregation_mode,
-        settings.host,
-        settings.disaggregation_bootstrap_port,
-        settings.disaggregation_peer,
-        secret.get_secret_value() if secret else "",
-        settings.disaggregation_timeout,
-        settings.replicas,
+        mode=settings.disaggregation_mode,
+        host=settings.host,
+        port=settings.disaggregation_bootstrap_port,
+        peers=settings.disaggregation_peer,
+        secret=secret.get_secret_value() if secret else "",
+        seconds=settings.disaggregation_timeout,
+        replicas=settings.replicas,
     )
 
 
 def _events_config(settings: Settings) -> EventsConfig | None:
-    if (given := settings.kv_events_config).publisher == "null":
+    events = settings.kv_events_config
+    if events.publisher == "null":
+        # gRPC clients can subscribe to the events, through a frontend.
         return None if settings.grpc_port is None else EventsConfig()
     return EventsConfig(
-        given.endpoint,
-        given.replay_endpoint or "",
-        given.load_endpoint or "",
-        given.bind,
-        given.topic,
-        given.buffer_steps,
-        given.hwm,
-        given.encoding == "arrays",
+        endpoint=events.endpoint,
+        replay_endpoint=events.replay_endpoint or "",
+        load_endpoint=events.load_endpoint or "",
+        bind=events.bind,
+        topic=events.topic,
+        buffer_steps=events.buffer_steps,
+        hwm=events.hwm,
+        as_arrays=events.encoding == "arrays",
     )
 
 
 def _adapter_config(settings: Settings, model: ModelInfo) -> AdapterConfig:
-    default, slots, rank = AdapterConfig(), settings.max_loras_per_batch, settings.max_lora_rank
+    default = AdapterConfig()
+    max_rank = settings.max_lora_rank or default.max_rank
+    if settings.max_lora_rank and settings.max_loras_per_batch:
+        usual_rank = max_rank  # With both flags, that many adapters of that rank must fit.
+    else:
+        usual_rank = min(max_rank, default.usual_rank)
+    supports_lora = not (model.spec.encoder or model.spec.uses_transformers_backend)
     return AdapterConfig(
         folder=str(settings.folders.adapters),
-        max_rank=rank or default.max_rank,
-        slots=0 if model.spec.encoder or model.spec.uses_transformers_backend else slots,
-        usual_rank=rank if rank and slots else min(rank or default.max_rank, default.usual_rank),
+        max_rank=max_rank,
+        slots=settings.max_loras_per_batch if supports_lora else 0,
+        usual_rank=usual_rank,
         max_on_host=settings.max_loaded_loras,
     )
 
 
 def frontend_config(
-    settings: Settings, name: str, model: ModelInfo, text: TextConfig | None, grpc: str = ""
+    settings: Settings,
+    *,
+    model_path: str,
+    model: ModelInfo,
+    text: TextConfig | None,
+    grpc_address: str,
 ) -> FrontendConfig:
+    """The config that all frontend processes share."""
+    vertex_route = os.environ.get("AIP_PREDICT_ROUTE") or "vertex_generate"
     return FrontendConfig(
         model=model,
         text=text,
         requests=RequestConfig(
-            served_name=settings.served_model_name or name,
-            model_path=name,
+            served_name=settings.served_model_name or model_path,
+            model_path=model_path,
             preferred_sampling=settings.preferred_sampling_params,
             auto_truncate=settings.allow_auto_truncate,
             stream_interval=settings.stream_interval,
@@ -182,8 +201,7 @@ def frontend_config(
             allowed_origins=settings.allowed_origin,
             max_body_bytes=settings.max_body_bytes,
             client_seconds=settings.client_timeout,
-            vertex_path="/"
-            + (os.environ.get("AIP_PREDICT_ROUTE") or "vertex_generate").lstrip("/"),
+            vertex_path="/" + vertex_route.lstrip("/"),
         ),
         max_queued=settings.max_queued_requests,
         watchdog_seconds=settings.watchdog_timeout,
@@ -193,9 +211,11 @@ def frontend_config(
         public_settings=settings.public(),
         tenant_response_bytes=settings.max_tenant_response_bytes,
         media_hosts=settings.allowed_media_host,
-        frontends=settings.tokenizer_worker_num,
-        grpc_address=grpc,
-        routing=ReplicaRouting(settings.load_balance_method, settings.tokenizer_worker_num > 1),
+        num_frontends=settings.tokenizer_worker_num,
+        grpc_address=grpc_address,
+        routing=ReplicaRouting(
+            method=settings.load_balance_method, is_shared=settings.tokenizer_worker_num > 1
+        ),
         disaggregation_mode=settings.disaggregation_mode,
         peers=settings.disaggregation_peer,
     )
@@ -203,22 +223,25 @@ def frontend_config(
 
 def admin_config(
     settings: Settings,
-    name: str,
+    *,
+    model_path: str,
     model: ModelInfo,
-    keys: list[LocalKey],
-    port: int,
+    local_keys: list[LocalKey],
+    admin_port: int,
     data_url: str,
-    route: str,
+    example_route: str,
 ) -> AdminConfig:
+    """The config of the admin process."""
     adapters = _adapter_config(settings, model)
-    folders = dict.fromkeys([settings.data_dir, settings.folders.shared])
+    served_name = settings.served_model_name or model_path
+    default_roots = list(dict.fromkeys([settings.data_dir, settings.folders.shared]))
     return AdminConfig(
-        node=f"{socket.gethostname()}:{port}",
+        node=f"{socket.gethostname()}:{admin_port}",
         started_at=time.time(),
         database_url=settings.database,
-        local_keys=keys,
-        served_name=settings.served_model_name or name,
-        home=f"{socket.gethostname()}:{settings.data_dir}",
+        local_keys=local_keys,
+        served_name=served_name,
+        stable_node=f"{socket.gethostname()}:{settings.data_dir}",
         update_seconds=settings.weight_update_timeout,
         watchdog_seconds=settings.watchdog_timeout,
         max_profiles=settings.max_profiles,
@@ -226,18 +249,18 @@ def admin_config(
         tenant_file_bytes=settings.max_tenant_file_bytes,
         imports=ImportConfig(
             model=model,
-            model_path=name,
-            base_names=["default", name, settings.served_model_name or name],
-            roots=list(map(str, settings.import_root or folders)),
-            at_start=settings.lora_paths,
+            model_path=model_path,
+            base_names=["default", model_path, served_name],
+            roots=[str(root) for root in settings.import_root or default_roots],
+            startup_adapters=settings.lora_paths,
             max_rank=0 if adapters.slots == 0 else adapters.max_rank,
             max_bytes=settings.max_adapter_bytes,
             max_versions=settings.max_adapter_versions,
         ),
         is_in_fleet=settings.shared_dir is not None,
-        frontends=settings.tokenizer_worker_num,
+        num_frontends=settings.tokenizer_worker_num,
         data_url=data_url,
         public_url=settings.public_url,
         grafana_url=settings.grafana_url,
-        route=route,
+        example_route=example_route,
     )
