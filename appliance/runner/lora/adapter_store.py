@@ -114,7 +114,7 @@ class AdapterStore:
         return PackedAdapter(self._parts(scaled), HEAD in pairs)
 
     def _parts(self, pairs: dict[str, tuple[Tensor, Tensor]]) -> list[AdapterPart]:
-        return [self._pack(pairs, self._place.at(rank)) for rank in range(self._place.ranks)]
+        return [self._pack(pairs, self._place.at(rank)) for rank in range(self._place.world_size)]
 
     def _pack(
         self, pairs: dict[str, tuple[Tensor, Tensor]], parallel: ParallelConfig
