@@ -28,8 +28,8 @@ from admin.weights import routes as weights
 from appliance.protocol.client import EngineUnavailableError
 from appliance.protocol.commands import RefusedError
 from appliance.web.app import GuardedApp
+from appliance.web.auth import Authenticator
 from appliance.web.errors import ApiError, unavailable
-from appliance.web.gate import Gate
 
 log = logging.getLogger(__name__)
 _DATABASE_FAULTS = (
@@ -48,7 +48,7 @@ def create_app(services: Services) -> GuardedApp:
     app = GuardedApp(
         "Appliance admin",
         [*(module.router for module in _ROUTES + _FOR_CONSOLE), pages_router()],
-        Gate("admin", services.ring, services.journal, _MAX_BODY_BYTES),
+        Authenticator("admin", services.ring, services.journal, _MAX_BODY_BYTES),
         lambda path, error: error.body(),
     )
     app.state.services = services

@@ -19,8 +19,8 @@ from appliance.launch.channel import StartAdmin
 from appliance.launch.child import Parent
 from appliance.telemetry.logs import configure_logs
 from appliance.telemetry.traces import Tracing
-from appliance.web.app import Server
-from appliance.web.gate import for_proxied_calls, private_listener
+from appliance.web.auth import for_proxied_calls
+from appliance.web.server import Server, private_listener
 
 
 def run(parent: Parent) -> None:

@@ -7,8 +7,8 @@ from sqlmodel import Session, col, select
 from sqlmodel.sql.expression import SelectOfScalar
 
 from admin.fields import Text
+from appliance.web.auth import PROXIED
 from appliance.web.errors import ApiError, invalid
-from appliance.web.gate import PROXIED
 from appliance.web.routing import GuardedRoute, caller_of
 
 T = TypeVar("T")

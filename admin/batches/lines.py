@@ -118,8 +118,8 @@ def _spelt(line: int, custom_id: bytes, response: object, error: object) -> byte
 
 def _fault(line: Line, endpoint: str) -> str:
     row = line.value
-    if line.fault or not isinstance(row, dict):
-        return line.fault or "it is not a JSON object"
+    if line.error or not isinstance(row, dict):
+        return line.error or "it is not a JSON object"
     if not (isinstance(row.get("custom_id"), str) and row["custom_id"]):
         return "it needs a custom_id, as a string"
     if row.get("method", "POST") not in ("POST", "post") or row.get("url", endpoint) != endpoint:

@@ -17,13 +17,13 @@ class Requests:
 
     async def longest(self, are_live: bool, limit: int) -> RequestPage:
         name = inspection.LIVE if are_live else inspection.SLOWEST
-        answers = (await self._frontends.named(name).everywhere(limit)).values()
+        answers = (await self._frontends.lookup(name).broadcast(limit)).values()
         found = [RequestOut.model_validate(view) for _, views in answers for view in views]
         found.sort(key=lambda request: -request.total_ms)
         return RequestPage(data=found[:limit], total=sum(total for total, _ in answers))
 
     async def latency(self) -> Latency:
-        answers = (await self._frontends.named(inspection.LATENCIES).everywhere()).values()
+        answers = (await self._frontends.lookup(inspection.LATENCIES).broadcast()).values()
         if not (samples := [sample for answer in answers for sample in answer]):
             return Latency(requests=0, first_token_ms=None, total_ms=None)
         columns = (1e3 * np.quantile(samples, [0.5, 0.95], axis=0)).round(2).T
@@ -31,7 +31,7 @@ class Requests:
         return Latency(requests=len(samples), first_token_ms=first, total_ms=whole)
 
     async def abort(self, name: str, entry: Audit) -> None:
-        answers = await self._frontends.named(inspection.ABORT).everywhere(name)
+        answers = await self._frontends.lookup(inspection.ABORT).broadcast(name)
         if not (key_name := next(filter(None, answers.values()), None)):
             raise not_found("running request", name)
         self._journal.write(replace(entry, target=name, detail=f"of the key {key_name}"))

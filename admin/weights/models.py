@@ -8,7 +8,7 @@ from sqlmodel import Field
 from admin.db.database import Table
 from admin.fields import Input, Output, Source, Text
 from appliance.protocol.weights import Running
-from appliance.web.fields import Announced
+from appliance.web.fields import PerTensor
 
 
 class VersionRow(Table, table=True):
@@ -47,9 +47,9 @@ class NewVersion(Input):
     version: Text | None = None  # By default, one is made from the checksum.
     model_path: Source | None = None
     group: Text | None = None
-    names: Announced[str] = []
-    dtypes: Announced[str] = []
-    shapes: Announced[list[Annotated[int, pydantic.Field(gt=-(2**63), lt=2**63)]]] = []
+    names: PerTensor[str] = []
+    dtypes: PerTensor[str] = []
+    shapes: PerTensor[list[Annotated[int, pydantic.Field(gt=-(2**63), lt=2**63)]]] = []
     load_format: Literal["flattened_bucket"] | None = None
     reuse_label: bool = False
     keep_pause: bool = False

@@ -28,7 +28,7 @@ from appliance.protocol.weights import (
     Version,
 )
 from appliance.web.errors import conflict, invalid, not_found
-from appliance.web.routing import cause_of
+from appliance.web.routing import public_reason
 
 _KEPT = 10_000
 
@@ -117,7 +117,7 @@ class WeightVersions:
 
     async def fail(self, error: Exception) -> None:
         """Wherever an update fails, the engine must not commit the rest of its transaction."""
-        order = FailUpdate(cause_of(error))
+        order = FailUpdate(public_reason(error))
         try:
             await self._engine.command(order)
         except EngineUnavailableError:  # One that is only stalled reads it later.

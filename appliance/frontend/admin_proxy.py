@@ -11,16 +11,16 @@ from starlette.responses import Response, StreamingResponse
 from starlette.types import Receive, Scope, Send
 from yarl import URL
 
-from appliance.web.errors import ApiError, unavailable
+from appliance.web.auth import proxy_headers
+from appliance.web.errors import ApiError, not_found, unavailable
 from appliance.web.exchange import exchange_of
-from appliance.web.gate import proxy_headers
 from appliance.web.routing import caller_of
 
 _TIMEOUT_SECONDS = 3600  # A download or a weight update has its own, shorter deadline.
 _PASSED = ("content-type", "content-length", "content-disposition")
 
 
-class AdminRelay:
+class AdminProxy:
     def __init__(self, socket: Path) -> None:
         self._socket = socket
 
@@ -60,12 +60,12 @@ class AdminRelay:
             raise unavailable("the admin process is not answering: try again") from None
 
 
-class Forwarded(Response):
+class ProxiedResponse(Response):
     """Admin's answer to the same request. Neither body is held whole."""
 
-    def __init__(self, relay: AdminRelay, request: Request, path: str) -> None:
+    def __init__(self, proxy: AdminProxy, request: Request, path: str) -> None:
         super().__init__()
-        self._relay = relay
+        self._proxy = proxy
         self._request = request
         self._path = path
 
@@ -75,7 +75,14 @@ class Forwarded(Response):
         if request.method == "POST":
             kind = request.headers.get("content-type", "application/json")
             options |= {"data": request.stream(), "headers": {"content-type": kind}}
-        async with self._relay.open(request, request.method, self._path, **options) as reply:
+        async with self._proxy.open(request, request.method, self._path, **options) as reply:
             headers = {name: reply.headers[name] for name in _PASSED if name in reply.headers}
             body = reply.content.iter_chunked(1 << 16)
             await StreamingResponse(body, reply.status, headers)(scope, receive, send)
+
+
+def checked_id(kind: str, name: str) -> str:
+    """Only a plain one may become part of a path."""
+    if len(name) > 100 or not (name.isascii() and name.replace("_", "").replace("-", "").isalnum()):
+        raise not_found(kind, name)
+    return name

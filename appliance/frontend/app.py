@@ -13,14 +13,14 @@ from appliance.access.response_spool import ResponseSpool
 from appliance.config.frontend import FrontendConfig
 from appliance.config.paths import Paths
 from appliance.config.telemetry import TelemetryConfig
-from appliance.frontend.admin_proxy import AdminRelay
+from appliance.frontend.admin_proxy import AdminProxy
 from appliance.frontend.api.anthropic import routes as anthropic
-from appliance.frontend.api.openai import chat, completions, stored
+from appliance.frontend.api.openai import chat, completions, files_and_batches
 from appliance.frontend.api.openai import models as cards
 from appliance.frontend.api.pooling import routes as pooling
 from appliance.frontend.api.pooling.jobs import PoolingJobs
 from appliance.frontend.api.responses import routes as responses
-from appliance.frontend.api.responses.background import Runs
+from appliance.frontend.api.responses.background import BackgroundRuns
 from appliance.frontend.api.responses.store import ResponseStore
 from appliance.frontend.api.sglang import (
     adapters,
@@ -30,37 +30,60 @@ from appliance.frontend.api.sglang import (
     generate,
     info,
     loads,
+    parsing,
     pause,
     score,
     sessions,
-    text,
+    tokenize,
     weights,
 )
 from appliance.frontend.context import FrontendContext
-from appliance.frontend.generation.holdings import Holdings
+from appliance.frontend.generation.grammar_client import GrammarClient
 from appliance.frontend.generation.metering import Meter
-from appliance.frontend.generation.observer import Observer
+from appliance.frontend.generation.observer import GenerationObserver
+from appliance.frontend.generation.occupancy import Occupancy
 from appliance.frontend.generation.service import GenerationService
+from appliance.frontend.inputs.body_reader import BodyReader
 from appliance.frontend.inputs.call_limits import CallLimits
-from appliance.frontend.inputs.constraints.client import GrammarClient
-from appliance.frontend.inputs.intake import Intake
-from appliance.frontend.inputs.jobs import JobBuilder
+from appliance.frontend.inputs.job_builder import JobBuilder
 from appliance.frontend.inputs.media.loader import MediaLoader
-from appliance.frontend.inputs.replica_routing import Placer
+from appliance.frontend.inputs.replica_routing import JobRouter
 from appliance.frontend.inputs.seeds import Seeds
 from appliance.frontend.inputs.sessions import Sessions
-from appliance.frontend.inputs.turns import Preparation
+from appliance.frontend.inputs.thread_pools import PreprocessingPool
 from appliance.frontend.log_settings import LogSettings
-from appliance.frontend.served import ServedModels
+from appliance.frontend.model_selection import ModelSelector
 from appliance.telemetry.exposition import Exposition
 from appliance.web.app import GuardedApp
+from appliance.web.auth import Authenticator
 from appliance.web.barrier import BarrierClient
 from appliance.web.errors import ApiError
-from appliance.web.gate import Gate
 from appliance.web.peers import Peers
 
-_INFERENCE = generate, chat, completions, responses, anthropic, score, pooling, sessions, text
-_ROUTES = *_INFERENCE, stored, cards, info, control, adapters, weights, pause, loads, experts
+_INFERENCE = (
+    generate,
+    chat,
+    completions,
+    responses,
+    anthropic,
+    score,
+    pooling,
+    sessions,
+    tokenize,
+    parsing,
+)
+_ROUTES = (
+    *_INFERENCE,
+    files_and_batches,
+    cards,
+    info,
+    control,
+    adapters,
+    weights,
+    pause,
+    loads,
+    experts,
+)
 
 
 def build_frontend(
@@ -71,44 +94,48 @@ def build_frontend(
     engine = BarrierClient(config.watchdog_seconds, config.routing, peers)
     vocabulary = jobs.encoder("text").vocabulary if config.text else None
     keys, journal = KeyRing(paths.keys), Journal(paths.data.journal, Path(paths.runtime_dir))
-    observer = Observer(telemetry, vocabulary, config.log_requests, config.log_requests_level)
+    observer = GenerationObserver(
+        telemetry, vocabulary, config.log_requests, config.log_requests_level
+    )
     service = GenerationService(
         engine,
         keys,
         Meter(QuotaTable(paths.quotas), journal),
-        GrammarClient(engine, paths.vocabulary, lambda: jobs.prompter("text").dialect.spellings()),
+        GrammarClient(
+            engine, paths.vocabulary, lambda: jobs.prompter("text").formats.grammar_vocabulary()
+        ),
         vocabulary,
         config.max_queued,
         observer,
-        Holdings(paths.holdings, number, config.num_frontends),
+        Occupancy(paths.holdings, number, config.num_frontends),
         peers,
     )
-    models = ServedModels(config.requests, AdapterCatalog(paths.adapters))
+    models = ModelSelector(config.requests, AdapterCatalog(paths.adapters))
     exposition = Exposition(paths.metrics, telemetry, service.engine)
-    relay = AdminRelay(paths.admin_socket)
+    proxy = AdminProxy(paths.admin_socket)
     calls = CallLimits(QuotaTable(paths.quotas.with_suffix(".calls")))
-    preparation = Preparation()
+    preprocessing = PreprocessingPool()
     return FrontendContext(
         config,
         models,
         calls,
-        Intake(preparation, calls, config.http.max_body_bytes),
-        preparation,
+        BodyReader(preprocessing, calls, config.http.max_body_bytes),
+        preprocessing,
         jobs,
         MediaLoader(config),
         PoolingJobs(config, jobs),
         service,
-        Placer(config, engine),
+        JobRouter(config, engine),
         peers,
         Sessions(peers),
-        Runs(peers),
-        ResponseStore(relay, ResponseSpool(paths.data.responses), config.tenant_response_bytes),
+        BackgroundRuns(peers),
+        ResponseStore(proxy, ResponseSpool(paths.data.responses), config.tenant_response_bytes),
         keys,
         journal,
         observer,
         LogSettings(paths.logging, observer, peers),
         exposition,
-        relay,
+        proxy,
         paths.data.weights,
         int(time.time()),
     )
@@ -119,7 +146,7 @@ def create_app(frontend: FrontendContext) -> GuardedApp:
     app = GuardedApp(
         "Appliance",
         [*(module.router for module in _ROUTES), clouds.router_for(http.vertex_path)],
-        Gate(
+        Authenticator(
             "data",
             frontend.keys,
             frontend.journal,
@@ -131,7 +158,7 @@ def create_app(frontend: FrontendContext) -> GuardedApp:
         _error_body,
     )
     app.state.frontend = frontend
-    app.state.intake = frontend.intake
+    app.state.body_reader = frontend.body_reader
     if http.allowed_origins:
         app.add_middleware(
             CORSMiddleware,
@@ -145,5 +172,7 @@ def create_app(frontend: FrontendContext) -> GuardedApp:
 
 def _error_body(path: str, error: ApiError) -> object:
     return (
-        anthropic.error_body(error) if path.startswith(anthropic.PREFIX) else error.body_for_both()
+        anthropic.error_body(error)
+        if path.startswith(anthropic.PREFIX)
+        else error.body_with_sglang_keys()
     )

@@ -9,8 +9,8 @@ from starlette.types import ASGIApp, Message, Scope
 
 from appliance.access.batch_rows import RowReply, RowRequest, read_message, write_message
 from appliance.frontend.generation.metering import Meter
+from appliance.web.auth import PROXIED
 from appliance.web.exchange import exchange_of
-from appliance.web.gate import PROXIED
 
 log = logging.getLogger(__name__)
 

@@ -9,21 +9,21 @@ from fastapi import Depends, Request
 from appliance.access.journal import Journal
 from appliance.access.keys import KeyRing
 from appliance.config.frontend import FrontendConfig
-from appliance.frontend.admin_proxy import AdminRelay
+from appliance.frontend.admin_proxy import AdminProxy
 from appliance.frontend.api.pooling.jobs import PoolingJobs
-from appliance.frontend.api.responses.background import Runs
+from appliance.frontend.api.responses.background import BackgroundRuns
 from appliance.frontend.api.responses.store import ResponseStore
-from appliance.frontend.generation.observer import Observer
+from appliance.frontend.generation.observer import GenerationObserver
 from appliance.frontend.generation.service import GenerationService
+from appliance.frontend.inputs.body_reader import BodyReader
 from appliance.frontend.inputs.call_limits import CallLimits
-from appliance.frontend.inputs.intake import Intake
-from appliance.frontend.inputs.jobs import JobBuilder
+from appliance.frontend.inputs.job_builder import JobBuilder
 from appliance.frontend.inputs.media.loader import MediaLoader
-from appliance.frontend.inputs.replica_routing import Placer
+from appliance.frontend.inputs.replica_routing import JobRouter
 from appliance.frontend.inputs.sessions import Sessions
-from appliance.frontend.inputs.turns import Preparation
+from appliance.frontend.inputs.thread_pools import PreprocessingPool
 from appliance.frontend.log_settings import LogSettings
-from appliance.frontend.served import ServedModels
+from appliance.frontend.model_selection import ModelSelector
 from appliance.telemetry.exposition import Exposition
 from appliance.web.peers import Peers
 
@@ -31,25 +31,25 @@ from appliance.web.peers import Peers
 @dataclass(frozen=True, slots=True)
 class FrontendContext:
     config: FrontendConfig
-    models: ServedModels
-    calls: CallLimits
-    intake: Intake
-    preparation: Preparation
+    models: ModelSelector
+    call_limits: CallLimits
+    body_reader: BodyReader
+    preprocessing: PreprocessingPool
     jobs: JobBuilder
     media: MediaLoader
     pooling: PoolingJobs
     service: GenerationService
-    placer: Placer
+    job_router: JobRouter
     peers: Peers
     sessions: Sessions
-    runs: Runs
+    runs: BackgroundRuns
     responses: ResponseStore
     keys: KeyRing
     journal: Journal
-    observer: Observer
+    observer: GenerationObserver
     log_settings: LogSettings
     exposition: Exposition
-    admin: AdminRelay
+    admin: AdminProxy
     incoming: Path  # Where a request's tensors wait for the engine.
     started_at: int
 

@@ -5,22 +5,22 @@ from typing import Any
 
 from msgspec.json import Decoder, encode
 
-from appliance.frontend.generation.observer import Observer
+from appliance.frontend.generation.observer import GenerationObserver
 from appliance.telemetry.logs import set_log_level
 from appliance.web.peers import Peers
 
 
 class LogSettings:
-    def __init__(self, path: Path, observer: Observer, peers: Peers) -> None:
+    def __init__(self, path: Path, observer: GenerationObserver, peers: Peers) -> None:
         self._path = path
         self._observer = observer
-        self._apply = peers.share(self.apply)
+        self._apply = peers.register(self.apply)
         path.touch()
 
     async def change(self, changes: dict[str, Any]) -> None:
         with self._path.open("ab") as file:  # Appending loses no change that another front makes.
             file.write(encode(changes) + b"\n")
-        await self._apply.everywhere()
+        await self._apply.broadcast()
 
     async def apply(self) -> None:
         lines = Decoder().decode_lines(self._path.read_bytes().rpartition(b"\n")[0])

@@ -8,7 +8,7 @@ import numpy as np
 
 from appliance.grammar.counted import CountedCharacters
 from appliance.grammar.json_schema import regex_expression, schema_ebnf
-from appliance.grammar.patterns import respell_search
+from appliance.grammar.patterns import translate_search_pattern
 from appliance.grammar.strings import text_without
 
 _Tag = dict[str, Any]
@@ -50,6 +50,8 @@ def _as_ebnf(node: _Tag, counted: CountedCharacters | None) -> str | None:
     if node["type"] == "json_schema":
         return schema_ebnf(node["json_schema"], counted)
     if node["type"] == "raw_string":
-        pattern = respell_search(node["pattern"], filler=text_without(node["end"]), unrolls=True)
+        pattern = translate_search_pattern(
+            node["pattern"], filler=text_without(node["end"]), unrolls=True
+        )
         return f"root ::= {regex_expression(pattern)}"
     return None

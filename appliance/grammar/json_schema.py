@@ -11,7 +11,7 @@ from typing import Any
 from appliance.grammar.characters import Ranges, all_but, as_json, plain_in_json
 from appliance.grammar.counted import CountedCharacters
 from appliance.grammar.numbers import number_pattern
-from appliance.grammar.patterns import counted_end, repeat, respell_search
+from appliance.grammar.patterns import counted_end, repeat, translate_search_pattern
 from appliance.grammar.strings import unlisted_key
 
 Schema = dict[str, Any]
@@ -116,7 +116,7 @@ class _Writer:
         parts = counted_end(schema["pattern"], as_json)
         if parts and (counted := self._count(*parts)):
             return counted
-        return self._quoted(respell_search(schema["pattern"], as_json, unrolls=True))
+        return self._quoted(translate_search_pattern(schema["pattern"], as_json, unrolls=True))
 
     def _quoted(self, pattern: str) -> str:
         return self._rule(regex_expression(f'"{pattern}"') + _AFTER_STRING)

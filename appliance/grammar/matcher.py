@@ -18,7 +18,7 @@ _FEW_WORDS = 32  # A mask with more of them set leaves a choice of text.
 
 
 @dataclass(slots=True)
-class Allowance:
+class MaskTimeBudget:
     """A tenant's time for slow masks, for each of which the whole batch waits.
 
     An ambiguous grammar costs more with each token, and no mask can be stopped halfway.
@@ -45,7 +45,7 @@ class CompiledGrammar:
     matcher: Any  # xgrammar's class.
     compiled: Any
     spellings: list[bytes]  # By token.
-    allowances: defaultdict[str, Allowance]  # By tenant.
+    allowances: defaultdict[str, MaskTimeBudget]  # By tenant.
 
     def follow(self, request: Request, tokens: list[int]) -> GrammarMatcher:
         return _Guide(self, request, tokens)

@@ -47,12 +47,12 @@ class CountedEnd(NamedTuple):
     most: int | None
 
 
-def respell(pattern: str) -> str:
+def translate_pattern(pattern: str) -> str:
     """The pattern for a whole match. Raises ValueError."""
     return _respell(pattern, as_text, filler="", unrolls=False)
 
 
-def respell_search(
+def translate_search_pattern(
     pattern: str, spell: Spell = as_text, filler: str = "", unrolls: bool = False
 ) -> str:
     """The pattern for any text that holds a match, as JSON Schema has it. Raises ValueError.

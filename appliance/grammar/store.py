@@ -9,8 +9,8 @@ from typing import Any
 from appliance.config.engine import GrammarConfig
 from appliance.config.errors import first_line
 from appliance.grammar.loading import load_xgrammar, read_vocabulary
-from appliance.grammar.matcher import Allowance, CompiledGrammar
-from appliance.grammar.worker import Worker
+from appliance.grammar.matcher import CompiledGrammar, MaskTimeBudget
+from appliance.grammar.worker import CompileWorker
 from appliance.protocol.plan import Grammar, PrerequisiteError
 
 
@@ -20,14 +20,14 @@ class GrammarStore:
     def __init__(self, config: GrammarConfig) -> None:
         self.bytes = 0
         self._config = config
-        self._worker = Worker(config)
+        self._worker = CompileWorker(config)
         # More than one tenant may use, so that a tenant's slow grammars delay only its own.
         count = min(max((os.cpu_count() or 1) // 2, 4), 16)
         self._threads = ThreadPoolExecutor(count, thread_name_prefix="grammars")
         self._lock, self._loading = threading.Lock(), threading.Lock()
         self._tickets: dict[str, Future[Grammar]] = {}
         self._sizes: OrderedDict[str, int] = OrderedDict()  # Least recently used first.
-        self._allowances: defaultdict[str, Allowance] = defaultdict(Allowance)
+        self._allowances: defaultdict[str, MaskTimeBudget] = defaultdict(MaskTimeBudget)
         self._loaded: tuple[Any, Any, list[bytes]] | None = None
 
     def fetch(self, tag: str) -> Future[Grammar]:

@@ -28,7 +28,7 @@ _COMPILED, _REFUSED = b"+", b"-"
 _LOG_PREFIX = re.compile(r"\[[\d:]+\] \S+:\d+: (?:Warning: |Check failed: .*? is false: )?")
 
 
-class Worker:
+class CompileWorker:
     """The engine's end. The process starts when it is first needed, and again if it has died."""
 
     def __init__(self, config: GrammarConfig) -> None:

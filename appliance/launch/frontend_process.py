@@ -11,8 +11,7 @@ from appliance.launch.child import Parent
 from appliance.models.files.without_torch import hide_torch
 from appliance.telemetry.logs import configure_logs
 from appliance.telemetry.traces import Tracing
-from appliance.web.app import Server
-from appliance.web.gate import private_listener
+from appliance.web.server import Server, private_listener
 
 
 def run(parent: Parent) -> None:

@@ -1,11 +1,8 @@
 """An application whose every error has one shape, and the server that runs it."""
 
-import contextlib
-import socket
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any
 
-import uvicorn
 from fastapi import APIRouter, FastAPI, Request
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
@@ -16,13 +13,10 @@ from starlette.types import ASGIApp
 from appliance import __version__
 from appliance.telemetry.metrics import HttpMetrics
 from appliance.telemetry.traces import Tracing
-from appliance.web.connections import impatient_protocol
+from appliance.web.auth import Authenticator
 from appliance.web.errors import ApiError, invalid
 from appliance.web.exchange import exchange_of, observed
-from appliance.web.gate import Gate
 from appliance.web.routing import GuardedRoute
-
-_KEEP_ALIVE_SECONDS = 120  # Longer than load balancers', so that they close first.
 
 
 class GuardedApp(FastAPI):
@@ -30,7 +24,7 @@ class GuardedApp(FastAPI):
         self,
         title: str,
         routers: Iterable[APIRouter],
-        gate: Gate,
+        authenticator: Authenticator,
         error_body: Callable[[str, ApiError], object],
     ) -> None:
         """`error_body` is given the request's path."""
@@ -42,8 +36,8 @@ class GuardedApp(FastAPI):
             telemetry={"tracing": False, "metrics": False, "logs": False},  # See `observed`.
         )
         self._actions: set[str] = set()
-        self.state.gate = gate
-        self.state.intake = None  # The data port reads its bodies through one.
+        self.state.authenticator = authenticator
+        self.state.body_reader = None  # The data port reads its bodies through one.
         self._error_body = error_body
         for router in routers:
             for route in router.routes:
@@ -56,7 +50,9 @@ class GuardedApp(FastAPI):
             self.add_exception_handler(kind, self.respond)
 
     def observed(self, tracing: Tracing, counts_operations: bool = True) -> ASGIApp:
-        metrics = HttpMetrics(self.state.gate.port, self._actions if counts_operations else ())
+        metrics = HttpMetrics(
+            self.state.authenticator.port, self._actions if counts_operations else ()
+        )
         self.state.metrics = metrics  # A process can keep only one copy of each counter.
         return observed(self, metrics, tracing)
 
@@ -79,7 +75,7 @@ class GuardedApp(FastAPI):
 def refuse(request: Request, cause: Exception) -> ApiError:
     """Audits and counts a call that has failed."""
     error = as_api_error(cause)
-    request.app.state.gate.refused(request, error)
+    request.app.state.authenticator.refused(request, error)
     reason = error.param if error.status == 429 else None
     exchange_of(request.scope).refused(reason or str(error.status), error.message)
     return error
@@ -103,26 +99,3 @@ def as_api_error(cause: Exception) -> ApiError:
         case ClientDisconnect():
             return ApiError(400, "the client left before its body was complete")
     return ApiError(500, "internal error: see the server's log")
-
-
-class Server(uvicorn.Server):
-    def __init__(self, app: ASGIApp, client_seconds: float = 60) -> None:
-        config = uvicorn.Config(
-            app,
-            http=impatient_protocol(client_seconds),
-            ws="none",
-            lifespan="off",
-            log_config=None,
-            log_level="warning",
-            access_log=False,
-            proxy_headers=False,
-            server_header=False,
-            backlog=socket.SOMAXCONN,
-            timeout_keep_alive=_KEEP_ALIVE_SECONDS,
-            timeout_graceful_shutdown=1,
-        )
-        super().__init__(config)
-
-    @contextlib.contextmanager
-    def capture_signals(self) -> Iterator[None]:
-        yield  # Signals are the supervisor's.

@@ -33,7 +33,7 @@ class BarrierClient(EngineClient):
 
     def __init__(self, watchdog_seconds: float, routing: ReplicaRouting, peers: Peers) -> None:
         super().__init__(watchdog_seconds, routing)
-        self._barrier = peers.named(_NAME)
+        self._barrier = peers.lookup(_NAME)
 
     async def command(self, action: Action) -> Ack:
         engines: list[str] = []
@@ -41,7 +41,7 @@ class BarrierClient(EngineClient):
         while isinstance(action, _AFFECTS_REQUESTS) and engines != self.available_addresses:
             engines = self.available_addresses
             try:
-                await self._barrier.everywhere(engines, self.frontend)
+                await self._barrier.broadcast(engines, self.frontend)
             except ApiError as error:
                 raise EngineUnavailableError(error.message) from None
         return await super().command(action)
@@ -68,4 +68,4 @@ def serve_barrier(
         except EngineUnavailableError as error:
             raise unavailable(str(error)) from None
 
-    peers.share(barrier, _NAME)
+    peers.register(barrier, _NAME)

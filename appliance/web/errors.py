@@ -28,7 +28,7 @@ class ApiError(Exception):
         self.headers = headers
         self.extra: dict[str, Any] = {}
 
-    def as_result(self, **extra: Any) -> Self:
+    def as_sglang_result(self, **extra: Any) -> Self:
         """For SGLang's control routes, which answer any fault of the caller's with 400."""
         self.status = 400 if self.status in (404, 409, 504) else self.status
         self.extra = {"success": False, **extra}
@@ -42,7 +42,7 @@ class ApiError(Exception):
         code = self.code or self.status
         return {"error": {"message": self.message, "type": kind, "param": self.param, "code": code}}
 
-    def body_for_both(self) -> dict[str, Any]:
+    def body_with_sglang_keys(self) -> dict[str, Any]:
         """With SGLang's flat keys too, so that both kinds of client find the message."""
         body = self.body()
         return {"object": "error", **body["error"], "code": self.status, **body, **self.extra}

@@ -17,7 +17,7 @@ from appliance.access.keys import Key
 from appliance.telemetry.logs import HTTP_LOG
 from appliance.telemetry.metrics import HttpMetrics
 from appliance.telemetry.traces import Tracing
-from appliance.web.gate import PROXIED
+from appliance.web.auth import PROXIED
 from appliance.web.ignored import IgnoredFields
 
 log = logging.getLogger(HTTP_LOG)
@@ -54,7 +54,7 @@ class Exchange:
     def wall_ns(self, monotonic: float) -> int:
         return int(monotonic * 1e9) + self._wall_offset
 
-    def matched(self, path: str, method: str, action: str | None, is_quiet: bool) -> None:
+    def on_route_matched(self, path: str, method: str, action: str | None, is_quiet: bool) -> None:
         """Only a route's template and method become labels. Probes and scrapes are quiet."""
         self._route, self._action, self._is_quiet = (path, method), action, is_quiet
         self._metrics.requests.labels(path, method).inc()

@@ -14,7 +14,7 @@ def printable(text: str) -> str:
 
 
 Text = Annotated[str, Field(min_length=1, max_length=256), AfterValidator(printable)]
-Announced = Annotated[list[T], Field(max_length=1 << 17, fail_fast=True)]  # One for each tensor.
+PerTensor = Annotated[list[T], Field(max_length=1 << 17, fail_fast=True)]  # One for each tensor.
 Metadata = Annotated[
     dict[Annotated[str, Field(max_length=64)], Annotated[str, Field(max_length=512)]],
     Field(max_length=16),

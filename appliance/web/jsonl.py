@@ -14,7 +14,7 @@ _PATIENCE = 1000  # Lines with no object among them, after one that looked like 
 class Line(NamedTuple):
     number: int
     value: Any
-    fault: str = ""
+    error: str = ""
     text: str = ""
 
 

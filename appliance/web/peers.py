@@ -18,7 +18,7 @@ R = TypeVar("R")
 _SECONDS = 30
 
 
-class AbsentError(ApiError):
+class PeerDiedError(ApiError):
     """That front has died, and with it all that it held."""
 
 
@@ -32,15 +32,15 @@ class Peers:
         self._paths = paths
         self._functions: dict[str, Callable[..., Awaitable[Any]]] = {}
 
-    def share(
+    def register(
         self, function: Callable[[*Args], Awaitable[R]], name: str = ""
-    ) -> "Shared[*Args, R]":
+    ) -> "PeerFunction[*Args, R]":
         self._functions[name := name or function.__qualname__] = function
-        return Shared(partial(self._call, name), self.count)
+        return PeerFunction(partial(self._call, name), self.count)
 
-    def named(self, name: str) -> "Shared[*tuple[Any, ...], Any]":
+    def lookup(self, name: str) -> "PeerFunction[*tuple[Any, ...], Any]":
         """One that the fronts have shared under that name."""
-        return Shared(partial(self._call, name), self.count)
+        return PeerFunction(partial(self._call, name), self.count)
 
     async def listen(self, listener: socket.socket) -> asyncio.AbstractServer:
         return await asyncio.start_unix_server(
@@ -63,7 +63,7 @@ class Peers:
             raise unavailable(f"front {frontend} is not answering: try again") from None
         except (OSError, DecodeError):
             message = f"front {frontend} is restarting: try again"
-            raise AbsentError(503, message, headers={"Retry-After": "1"}) from None
+            raise PeerDiedError(503, message, headers={"Retry-After": "1"}) from None
         if fault:
             raise ApiError(*fault)
         return result
@@ -77,21 +77,21 @@ class Peers:
                 writer.write(encode((None, (error.status, error.message, error.param))))
 
 
-class Shared(Generic[*Args, R]):
+class PeerFunction(Generic[*Args, R]):
     def __init__(self, call: Callable[[int, tuple[Any, ...]], Awaitable[Any]], count: int) -> None:
         self._call = call
         self._count = count
 
-    async def at(self, frontend: int, *args: *Args) -> R:
+    async def call(self, frontend: int, *args: *Args) -> R:
         return cast(R, await self._call(frontend, args))
 
-    async def everywhere(self, *args: *Args) -> dict[int, R]:
+    async def broadcast(self, *args: *Args) -> dict[int, R]:
         """The results of the fronts that live."""
         results: dict[int, R] = {}
 
         async def ask(frontend: int) -> None:
-            with suppress(AbsentError):
-                results[frontend] = await self.at(frontend, *args)
+            with suppress(PeerDiedError):
+                results[frontend] = await self.call(frontend, *args)
 
         await asyncio.gather(*map(ask, range(self._count)))
         return results

@@ -11,10 +11,10 @@ from opentelemetry.trace import use_span
 
 from appliance.access.journal import Audit
 from appliance.access.keys import Key, Scope
+from appliance.web.auth import Authenticator
 from appliance.web.bodies import read_request
 from appliance.web.errors import ApiError, invalid
 from appliance.web.exchange import exchange_of
-from appliance.web.gate import Gate
 
 
 def needs(
@@ -42,7 +42,7 @@ def new_router(prefix: str = "", kind: "type[GuardedRoute] | None" = None) -> AP
     return APIRouter(prefix=prefix, route_class=kind or GuardedRoute, strict_content_type=False)
 
 
-def cause_of(error: Exception) -> str:
+def public_reason(error: Exception) -> str:
     """In a few words, which other callers may see."""
     if isinstance(error, ApiError):
         return error.message[:300]
@@ -57,10 +57,10 @@ def admit(request: Request, path: str, declared: Mapping[str, Any]) -> None:
     request.state.action = action or f"{request.method} {path}"
     request.state.changes = action is not None
     exchange = exchange_of(request.scope)
-    exchange.matched(path, request.method, action, not scopes or path == "/metrics")
+    exchange.on_route_matched(path, request.method, action, not scopes or path == "/metrics")
     if scopes:
         try:
-            request.app.state.gate.admit(request, scopes)
+            request.app.state.authenticator.admit(request, scopes)
         finally:
             exchange.caller = getattr(request.state, "caller", None)
 
@@ -71,8 +71,8 @@ def caller_of(request: Request) -> Key:
 
 
 async def _entry(request: Request) -> Audit:
-    gate: Gate = request.app.state.gate
-    return gate.entry(request)
+    authenticator: Authenticator = request.app.state.authenticator
+    return authenticator.entry(request)
 
 
 AuditEntry = Annotated[Audit, Depends(_entry)]
@@ -108,12 +108,12 @@ class GuardedRoute(APIRoute):
         async def guarded(request: Request) -> Response:
             admit(request, self.path, declared)
             try:
-                return await admitted(request, request.app.state.gate)
+                return await admitted(request, request.app.state.authenticator)
             except Exception as error:
                 await self.failed(request, error)
                 raise
 
-        async def admitted(request: Request, gate: Gate) -> Response:
+        async def admitted(request: Request, authenticator: Authenticator) -> Response:
             if self.path.startswith("/admin/"):  # A misspelt filter must not pass for none.
                 for name in request.query_params.keys() - query_names - {"wait"}:
                     raise invalid(
@@ -121,9 +121,9 @@ class GuardedRoute(APIRoute):
                     )
             if not self.body_field:
                 return await traced(request)
-            limit = max(gate.max_body_bytes, declared.get("x-max-body-bytes", 0))
-            if intake := request.app.state.intake:
-                response: Response = await intake.serve(self, request, limit, traced)
+            limit = max(authenticator.max_body_bytes, declared.get("x-max-body-bytes", 0))
+            if body_reader := request.app.state.body_reader:
+                response: Response = await body_reader.serve(self, request, limit, traced)
                 return response
             return await traced(await read_request(request, limit))
 
@@ -138,7 +138,9 @@ class GuardedRoute(APIRoute):
 
 async def read_json(request: Request) -> Any:
     """For a route that also takes other kinds of body, and so declares none."""
-    return await (await read_request(request, request.app.state.gate.max_body_bytes)).json()
+    return await (
+        await read_request(request, request.app.state.authenticator.max_body_bytes)
+    ).json()
 
 
 def _query_names(dependant: Dependant) -> set[str]:

@@ -29,16 +29,17 @@ from appliance.access.keys import KeyRing, Scope, digest
 from appliance.access.periods import Period
 from appliance.access.quotas import QuotaTable
 from appliance.config.telemetry import TelemetryConfig
+from appliance.frontend.generation.call import ApiCall
+from appliance.frontend.generation.generation import Generation
 from appliance.frontend.generation.metering import Meter
-from appliance.frontend.generation.state import Call, Generation
-from appliance.frontend.inputs.asks import Job
+from appliance.frontend.inputs.job import Job
 from appliance.frontend.outputs.detokenizer import TextOptions
 from appliance.protocol.request import Request as EngineRequest
 from appliance.protocol.request import Sampling
 from appliance.telemetry.metrics import HttpMetrics
 from appliance.telemetry.traces import Tracing
+from appliance.web.auth import Authenticator
 from appliance.web.exchange import Exchange
-from appliance.web.gate import Gate
 
 KEYS, HOURLY_ROWS, DAYS = 10_000, 1_000_000, 30
 LIMITS = dict.fromkeys(["requests_per_minute", "tokens_per_minute", "token_budget"], 10**9)
@@ -84,19 +85,20 @@ def request_overhead(database: Database, folder: Path) -> None:
     """All that a front does for a key: find it, reserve, settle and write the journal."""
     KeyPublisher(database, folder / "keys", []).sync()
     ring, journal = KeyRing(folder / "keys"), Journal(folder / "spare-journal", folder)
-    gate, meter = Gate("data", ring, journal, 0), Meter(QuotaTable(folder / "quotas"), journal)
+    authenticator = Authenticator("data", ring, journal, max_body_bytes=0)
+    meter = Meter(QuotaTable(folder / "quotas"), journal)
     jobs = [Job(EngineRequest(0, [1] * 128, Sampling(256)), TextOptions(), "m")]
     exchange = Exchange(
         {"headers": []}, HttpMetrics("data", ()), Tracing("front", TelemetryConfig())
     )
-    generation = Generation(
-        Call(ring.find("sk-0", 0) or sys.exit(), exchange, jobs, None, ""), None, 0
-    )
+    caller = ring.find("sk-0", 0) or sys.exit()
+    call = ApiCall(caller=caller, exchange=exchange, jobs=jobs, stream_interval=None, name="")
+    generation = Generation(call, None, 0)
 
     def one() -> None:
         header = b"authorization", b"Bearer sk-%d" % random.randrange(KEYS)
         request = Request({"type": "http", "headers": [header]})
-        gate.admit(request, [Scope.INFERENCE])
+        authenticator.admit(request, [Scope.INFERENCE])
         reservation, _ = meter.reserve(ring.current(request.state.caller.id) or sys.exit(), jobs)
         meter.start(generation)
         meter.settle(reservation, generation)

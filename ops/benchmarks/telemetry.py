@@ -21,12 +21,12 @@ from serving import ADMIN_KEY, serving, tokens_per_second
 REPETITIONS = 6
 SILENCE = """
 from appliance.engine.monitor import Monitor
-from appliance.frontend.generation.observer import Observer
+from appliance.frontend.generation.observer import GenerationObserver
 from appliance.web.exchange import Exchange
 for owner, names in (
     (Monitor, "retired preempted"),
-    (Observer, "gaps first_token settled leaving"),
-    (Exchange, "matched close"),
+    (GenerationObserver, "on_token_gaps on_first_token on_settled on_reply_end"),
+    (Exchange, "on_route_matched close"),
 ):
     for name in names.split():
         assert hasattr(owner, name)

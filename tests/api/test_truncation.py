@@ -2,8 +2,8 @@
 
 import pytest
 
-from appliance.frontend.api.openai.history import earliest_start
 from appliance.frontend.api.openai.messages import Message
+from appliance.frontend.api.openai.truncation import earliest_start
 from tests.support.scripted import TEMPLATE
 from tests.support.server import Server
 

@@ -8,7 +8,7 @@ import psutil
 import pytest
 from msgspec.json import decode
 
-from appliance.frontend.generation.holdings import Holdings, Kind
+from appliance.frontend.generation.occupancy import Occupancy, Resource
 from appliance.frontend.inputs.seeds import Seeds
 from tests.support.gateways import Scheduler, fault, grpc_address
 from tests.support.server import (
@@ -152,14 +152,14 @@ def test_the_queue_has_one_limit(server, pair):
 
 
 def test_each_tenant_keeps_a_share_of_any_room_and_a_new_front_holds_nothing(tmp_path):
-    first, second = (Holdings(tmp_path / "table", number, 2) for number in range(2))
-    first.add(Kind.MEDIA_BYTES, "flood", 9)
-    admitted = [second.admits(Kind.MEDIA_BYTES, "flood", size, 10) for size in (1, 2)]
-    admitted += [second.admits(Kind.MEDIA_BYTES, "other", size, 10) for size in (5, 6)]
+    first, second = (Occupancy(tmp_path / "table", number, 2) for number in range(2))
+    first.add(Resource.MEDIA_BYTES, "flood", 9)
+    admitted = [second.admits(Resource.MEDIA_BYTES, "flood", size, 10) for size in (1, 2)]
+    admitted += [second.admits(Resource.MEDIA_BYTES, "other", size, 10) for size in (5, 6)]
     assert admitted == [True, False, True, False]
-    second.add(Kind.MEDIA_BYTES, "other", 4)
-    Holdings(tmp_path / "table", 0, 2)
-    assert (second.total(Kind.MEDIA_BYTES), second.total(Kind.LIVE)) == (4, 0)
+    second.add(Resource.MEDIA_BYTES, "other", 4)
+    Occupancy(tmp_path / "table", 0, 2)
+    assert (second.total(Resource.MEDIA_BYTES), second.total(Resource.ONLINE_SEQUENCES)) == (4, 0)
 
 
 def test_the_random_seed_gives_one_series(tmp_path, pair):

@@ -18,16 +18,16 @@ from admin.batches.lines import BadFileError, read_requests
 from appliance.access.journal import read_segment
 from appliance.config.errors import StartError
 from appliance.config.sources import read_settings
-from appliance.frontend.inputs.constraints.tags import schema_rule
-from appliance.frontend.inputs.media.decoding import Budget, MediaError, decode_image
+from appliance.frontend.inputs.constraints.tags import schema_grammar
+from appliance.frontend.inputs.media.decoding import DecodeBudget, MediaError, decode_image
 from appliance.frontend.outputs.detokenizer import TextOptions, TextStream
 from appliance.frontend.outputs.parsers.formats import REASONING_FORMATS, TOOL_FORMATS
-from appliance.frontend.outputs.parsers.message import MessageParser, Reading
-from appliance.frontend.outputs.parsers.parts import Message
+from appliance.frontend.outputs.parsers.message import MessageParser, ParserConfig
+from appliance.frontend.outputs.parsers.parts import ParsedMessage
 from appliance.frontend.outputs.parsers.tools import Tool, Toolset
 from appliance.frontend.outputs.stop_patterns import StopPatterns
 from appliance.grammar.characters import as_json
-from appliance.grammar.patterns import respell, respell_search
+from appliance.grammar.patterns import translate_pattern, translate_search_pattern
 from appliance.protocol.commands import RefusedError
 from appliance.web.errors import ApiError
 from appliance.weight_sync.pickles import read_pickle
@@ -68,14 +68,14 @@ def reply(data):
     (calls, thoughts, step), text = data[:3].ljust(3), text_of(data[3:])
     known = REASONING_FORMATS.get(THOUGHTS[thoughts % len(THOUGHTS)])
     start = "inside" if known and known.starts_inside else "before"
-    reading = Reading(known, start, TOOL_FORMATS[CALLS[calls % len(CALLS)]], TOOLS)
+    reading = ParserConfig(known, start, TOOL_FORMATS[CALLS[calls % len(CALLS)]], TOOLS)
     whole, cut = MessageParser(reading), MessageParser(reading)
     for end in range(0, len(text), step % 7 + 1):
         cut.advance(text[:end], ended=False)
     for parser in whole, cut:
         parser.advance(text, ended=True)
-    message = Message.of(whole.parts)
-    assert (Message.of(cut.parts), cut.called_tools) == (message, whole.called_tools)
+    message = ParsedMessage.of(whole.parts)
+    assert (ParsedMessage.of(cut.parts), cut.called_tools) == (message, whole.called_tools)
     for part in message.text, *(arguments for _, arguments in message.calls):
         part.encode()  # A lone surrogate could not be sent.
 
@@ -83,8 +83,8 @@ def reply(data):
 def reply_seeds():
     calls = [("f", {"s": 'a"\\\né', "n": 2, "l": [1.5, {"k": None}], "o": True})]
     for index, name in enumerate(CALLS):
-        for spelling in TOOL_FORMATS[name].spellings:
-            yield bytes([index, 0, 0]) + spelling.spell(calls).encode()
+        for syntax in TOOL_FORMATS[name].syntaxes:
+            yield bytes([index, 0, 0]) + syntax.format_calls(calls).encode()
     for index, name in enumerate(THOUGHTS[1:], 1):
         known = REASONING_FORMATS[name]
         yield bytes([0, index, 0]) + f"{known.opening}hm{known.closing}Yes".encode()
@@ -96,16 +96,16 @@ def text_stream(data):
     stream = TextStream(Bytes(), TextOptions(stops))
     for token in body:
         stream.push(token)
-        if stream.matched is not None:
+        if stream.matched_stop is not None:
             break
     stream.close()
     whole = text_of(body)
-    if stream.matched is None:
+    if stream.matched_stop is None:
         assert stream.text == whole
         # A character that was cut off shows only at the end, where it stops nothing.
         assert not any(stop in whole[:-1] for stop in stops)
     else:
-        assert whole.startswith(stream.text + stream.matched)
+        assert whole.startswith(stream.text + stream.matched_stop)
         assert not any(stop in stream.text for stop in stops)
 
 
@@ -116,14 +116,14 @@ def stop_pattern(data):
         return
     stream = TextStream(Bytes(), TextOptions(patterns=patterns))
     for token in "aab é1.".encode():
-        if stream.matched is None:
+        if stream.matched_stop is None:
             stream.push(token)
     stream.close()
     assert "aab é1.".startswith(stream.text)
 
 
 def pattern(data):
-    for spell in respell, lambda source: respell_search(source, as_json):
+    for spell in translate_pattern, lambda source: translate_search_pattern(source, as_json):
         try:
             spelt = spell(text_of(data))
         except ValueError:
@@ -139,7 +139,7 @@ def schema(data):
     except (ValueError, RecursionError):
         return
     with suppress(ApiError):
-        json.dumps(schema_rule("schema", given).tag, allow_nan=False)
+        json.dumps(schema_grammar("schema", given).tag, allow_nan=False)
         if isinstance(given, dict):
             Tool("f", given).kinds("s")
 
@@ -190,7 +190,7 @@ def config_file(path):
 
 def image(data):
     with suppress(MediaError), warnings.catch_warnings(action="ignore"):
-        assert decode_image(data, Budget()).mode == "RGB"
+        assert decode_image(data, DecodeBudget()).mode == "RGB"
 
 
 def image_seeds():

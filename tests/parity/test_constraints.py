@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from appliance.grammar.matcher import Allowance
+from appliance.grammar.matcher import MaskTimeBudget
 from appliance.protocol.output import FinishReason
 from appliance.protocol.request import Identity
 from tests.support.engine import (
@@ -98,7 +98,7 @@ def test_a_bad_or_a_slow_grammar_ends_its_request_alone(engine):
 
 
 def test_a_tenants_slow_masks_share_one_allowance():
-    allowance = Allowance()
+    allowance = MaskTimeBudget()
     allowance.spend("ambiguous", 1.5)
     assert (allowance.permits("ambiguous"), allowance.permits("plain")) == (False, True)
     allowance.spend("another", 50)

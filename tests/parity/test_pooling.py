@@ -12,8 +12,8 @@ from appliance.config.engine import AdapterConfig
 from appliance.config.errors import StartError
 from appliance.config.settings import Settings
 from appliance.frontend.api.pooling.jobs import vectors
-from appliance.frontend.generation.state import Choice
-from appliance.frontend.inputs.asks import Job
+from appliance.frontend.generation.choice import Choice
+from appliance.frontend.inputs.job import Job
 from appliance.frontend.outputs.detokenizer import TextOptions
 from appliance.frontend.startup.model import read_model
 from appliance.protocol.request import Request, Sampling

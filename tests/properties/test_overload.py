@@ -5,7 +5,7 @@ from itertools import count
 
 import pytest
 
-from appliance.frontend.generation.patience import Ending, PatienceEstimator
+from appliance.frontend.generation.patience import CallOutcome, PatienceEstimator
 from appliance.protocol.output import FinishReason
 from appliance.protocol.request import Patience
 from tests.support.rig import Rig, request
@@ -70,11 +70,11 @@ class Callers:
             self.rig.scheduler.abort_all(call["ids"])
         else:
             return False
-        ending = Ending(
+        ending = CallOutcome(
             submitted_at=call["sent"],
             started_at=call.get("started", call["sent"]),
             ended_at=self.now,
-            is_hang_up=not is_answered,
+            is_disconnect=not is_answered,
         )
         if self._learns:
             self.estimator.observe(call["tenant"], ending, running)
@@ -149,6 +149,8 @@ def test_the_newest_goes_first_but_never_past_a_higher_priority(expires_at, orde
 def test_callers_who_leave_a_reply_that_hardly_queued_teach_nothing():
     estimator = PatienceEstimator()
     for at in range(10):
-        ending = Ending(submitted_at=at, started_at=at + 0.1, ended_at=at + 5, is_hang_up=True)
+        ending = CallOutcome(
+            submitted_at=at, started_at=at + 0.1, ended_at=at + 5, is_disconnect=True
+        )
         estimator.observe("a", ending, running=1)
     assert estimator.patience("a") is None

@@ -7,8 +7,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from appliance.frontend.inputs.constraints.reply import reply_rule
-from appliance.frontend.inputs.constraints.tags import schema_rule
+from appliance.frontend.inputs.constraints.reply import reply_grammar
+from appliance.frontend.inputs.constraints.tags import schema_grammar
 from appliance.frontend.outputs.parsers.formats import (
     REASONING_FORMATS,
     TOOL_FORMATS,
@@ -16,8 +16,8 @@ from appliance.frontend.outputs.parsers.formats import (
     detect_tools,
     markers,
 )
-from appliance.frontend.outputs.parsers.message import MessageParser, Reading, parse
-from appliance.frontend.outputs.parsers.parts import Message
+from appliance.frontend.outputs.parsers.message import MessageParser, ParserConfig, parse
+from appliance.frontend.outputs.parsers.parts import ParsedMessage
 from appliance.frontend.outputs.parsers.tools import Tool, Toolset
 from appliance.web.errors import ApiError
 from tests.support.grammars import accepts, compiled, walk
@@ -97,7 +97,7 @@ TOOLS = {name: Tool(name, schema, is_strict=True) for name, schema in SCHEMAS.it
 def reading(calls=None, thoughts=None, **choice):
     known = REASONING_FORMATS.get(thoughts)
     start = "inside" if known and known.starts_inside else "before"
-    return Reading(known, start, TOOL_FORMATS.get(calls), calls and Toolset(TOOLS, **choice))
+    return ParserConfig(known, start, TOOL_FORMATS.get(calls), calls and Toolset(TOOLS, **choice))
 
 
 def calls_of(message):
@@ -109,7 +109,11 @@ def fed(text, how, sizes):
     for end in accumulate(sizes):
         parser.advance(text[:end], ended=False)
     parser.advance(text, ended=True)
-    return Message.of(parser.parts), parser.called_tools, parser.thought_tokens(range(len(text)))
+    return (
+        ParsedMessage.of(parser.parts),
+        parser.called_tools,
+        parser.num_reasoning_tokens(range(len(text))),
+    )
 
 
 def test_every_format_has_an_example():
@@ -123,7 +127,7 @@ def test_a_call(name, text):
         message, called, _ = fed(text, reading(name), sizes)
         assert (calls_of(message), message.text, called) == ([("add", {"a": 1})], "", True)
     unknown = text.replace("add", "sub")
-    assert parse(unknown, reading(name)) == Message(
+    assert parse(unknown, reading(name)) == ParsedMessage(
         text='{"a":1}' if name == "gpt-oss" else unknown
     )
 
@@ -131,10 +135,18 @@ def test_a_call(name, text):
 @pytest.mark.parametrize(("name", "text"), THOUGHTS)
 def test_a_thought(name, text):
     for sizes in [], [1] * len(text):
-        assert fed(text, reading(thoughts=name), sizes)[0] == Message("two and two", "Four")
+        assert fed(text, reading(thoughts=name), sizes)[0] == ParsedMessage("two and two", "Four")
     unclosed = text[: text.index("two and") + 7]
-    assert fed(unclosed, reading(thoughts=name), []) == (Message("two and"), False, len(unclosed))
-    plain = Message("Four") if REASONING_FORMATS[name].starts_inside else Message(text=" Four\n")
+    assert fed(unclosed, reading(thoughts=name), []) == (
+        ParsedMessage("two and"),
+        False,
+        len(unclosed),
+    )
+    plain = (
+        ParsedMessage("Four")
+        if REASONING_FORMATS[name].starts_inside
+        else ParsedMessage(text=" Four\n")
+    )
     assert parse(" Four\n", reading(thoughts=name)) == plain
 
 
@@ -148,7 +160,7 @@ def test_a_thought(name, text):
 def test_any_cut_gives_what_the_whole_gives(calls, thoughts, data, sizes):
     how = reading(calls, thoughts)
     examples = [text for name, text in CALLS + THOUGHTS if name in (calls, thoughts)]
-    words = [*markers(how.calls).split(), *'{}[]()",:=\\ \n', "add", "now", "é", "1", "<"]
+    words = [*markers(how.tool_format).split(), *'{}[]()",:=\\ \n', "add", "now", "é", "1", "<"]
     cuts = st.builds(
         lambda t, a, b: t[a:][:b], st.sampled_from(examples), *[st.integers(0, 99)] * 2
     )
@@ -170,19 +182,19 @@ def test_parallel_calls_keep_their_values_and_their_types(name):
         "meta": {"on": True},
     }
     calls = [("add_note", note), ("now", {}), ("add_note", {"text": "5", "tag": "null ish"})]
-    for spelling in TOOL_FORMATS[name].spellings:
+    for syntax in TOOL_FORMATS[name].syntaxes:
         wanted = calls[:1] if TOOL_FORMATS[name].is_single else calls
-        before = "" if spelling.is_bare or name == "gpt-oss" else "Let me see."
-        message = parse(f"{before}\n{spelling.spell(wanted)}\n", reading(name))
+        before = "" if syntax.is_bare or name == "gpt-oss" else "Let me see."
+        message = parse(f"{before}\n{syntax.format_calls(wanted)}\n", reading(name))
         assert (calls_of(message), message.text) == (wanted, before)
 
 
 @pytest.mark.parametrize("name", sorted({*FORMATS} - {"pythonic", "gemma4"}))
 def test_arguments_are_sent_as_they_come(name):
-    text = TOOL_FORMATS[name].spellings[0].spell([("add_note", {"text": "first second"})])
+    text = TOOL_FORMATS[name].syntaxes[0].format_calls([("add_note", {"text": "first second"})])
     parser = MessageParser(reading(name))
     parser.advance(cut := text[: text.index("second")], ended=False)
-    assert Message.of(parser.parts).calls == [("add_note", '{"text": "first ')]
+    assert ParsedMessage.of(parser.parts).calls == [("add_note", '{"text": "first ')]
     parser.advance(cut, ended=True)
     assert not parser.called_tools
 
@@ -208,7 +220,7 @@ def test_arguments_are_sent_as_they_come(name):
     ids=lambda value: value[:40],
 )
 def test_what_only_looks_like_a_call_is_text(name, text):
-    assert parse(text, reading(name)) == Message(text=text)
+    assert parse(text, reading(name)) == ParsedMessage(text=text)
 
 
 def test_odd_but_clear_calls():
@@ -217,18 +229,18 @@ def test_odd_but_clear_calls():
     assert calls_of(parse(python, reading("pythonic"))) == [("add_note", note), ("now", {})]
     for rest in "}", ', "arguments": null}', ', "arguments": {}':
         message = parse(f'<tool_call>{{"name": "now"{rest}</tool_call>', reading("hermes"))
-        assert message == Message(calls=[("now", "{}")])
+        assert message == ParsedMessage(calls=[("now", "{}")])
     call, how = dict(CALLS)["kimi_k2"], reading("kimi_k2", "kimi_k2")
-    assert parse(f"<think>hm{call}", how) == Message("hm", "", [("add", '{"a":1}')])
+    assert parse(f"<think>hm{call}", how) == ParsedMessage("hm", "", [("add", '{"a":1}')])
     inside = parse(f"<think>{CALLS[1][1]}</think>No.", reading("hermes", "qwen3"))
-    assert inside == Message(CALLS[1][1], "No.")
+    assert inside == ParsedMessage(CALLS[1][1], "No.")
 
 
 @pytest.mark.parametrize("name", FORMATS)
 def test_what_the_grammar_allows_parses_and_validates(name):
     how = reading(name, "qwen3", is_required=True)
-    grammar, seen = compiled(reply_rule(None, how, 3)), set()
-    phrases = [*markers(how.calls).split(), "_note"]
+    grammar, seen = compiled(reply_grammar(None, how, 3)), set()
+    phrases = [*markers(how.tool_format).split(), "_note"]
     for text in filter(None, (walk(grammar, seed, phrases, 3000) for seed in range(40))):
         message, called, _ = fed(text, how, [])
         assert (called, message.text) == (True, ""), text
@@ -240,15 +252,17 @@ def test_what_the_grammar_allows_parses_and_validates(name):
 
 @pytest.mark.parametrize("name", FORMATS)
 def test_auto_leaves_text_free_and_holds_calls_to_their_schemas(name):
-    how, spelling = reading(name, is_parallel=False), TOOL_FORMATS[name].spellings[0]
+    how, syntax = reading(name, is_parallel=False), TOOL_FORMATS[name].syntaxes[0]
     heading = "<|channel|>final<|message|>" * (name == "gpt-oss")
-    grammar, good = compiled(reply_rule(None, how, None)), ("add", {"a": 1})
+    grammar, good = compiled(reply_grammar(None, how, None)), ("add", {"a": 1})
     assert accepts(grammar, f"{heading}Some <b>text</b>.")
-    assert accepts(grammar, spelling.spell([good]))
+    assert accepts(grammar, syntax.format_calls([good]))
     for calls in [("add", {"a": "x"})], [("sub", {})], [good, good]:
-        assert not accepts(grammar, spelling.spell(calls))
-    grammar = compiled(reply_rule(schema_rule("response_format", {"type": "null"}), how, None))
-    assert accepts(grammar, f"{heading}null") and accepts(grammar, spelling.spell([good]))
+        assert not accepts(grammar, syntax.format_calls(calls))
+    grammar = compiled(
+        reply_grammar(schema_grammar("response_format", {"type": "null"}), how, None)
+    )
+    assert accepts(grammar, f"{heading}null") and accepts(grammar, syntax.format_calls([good]))
     assert not accepts(grammar, f"{heading}Some text.")
 
 
@@ -256,7 +270,9 @@ def test_a_tag_format_refuses_what_it_cannot_spell_only_under_strict():
     def rule(is_strict):
         tool = Tool("f", {"properties": {"a": {"type": "string", "minLength": 99}}}, is_strict)
         toolset = Toolset({"f": tool}, is_required=True)
-        return reply_rule(None, Reading(calls=TOOL_FORMATS["glm"], toolset=toolset), None)
+        return reply_grammar(
+            None, ParserConfig(tool_format=TOOL_FORMATS["glm"], toolset=toolset), None
+        )
 
     assert rule(False).unenforced == {"minLength"}
     with pytest.raises(ApiError, match="minLength cannot be enforced"):
@@ -265,7 +281,7 @@ def test_a_tag_format_refuses_what_it_cannot_spell_only_under_strict():
 
 @pytest.mark.parametrize("name", sorted({*FORMATS} - {"pythonic", "llama3"}))
 def test_a_template_that_writes_a_format_is_known_by_it(name):
-    written = TOOL_FORMATS[name].spellings[0].spell([("f", {"a": 1})])
+    written = TOOL_FORMATS[name].syntaxes[0].format_calls([("f", {"a": 1})])
     assert TOOL_FORMATS[detect_tools(written)] is TOOL_FORMATS[name]
 
 

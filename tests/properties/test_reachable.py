@@ -12,10 +12,10 @@ import numpy as np
 import pytest
 import xgrammar
 
-from appliance.frontend.inputs.constraints.reply import reply_rule
-from appliance.frontend.inputs.constraints.tags import schema_rule
+from appliance.frontend.inputs.constraints.reply import reply_grammar
+from appliance.frontend.inputs.constraints.tags import schema_grammar
 from appliance.frontend.outputs.parsers.formats import TOOL_FORMATS
-from appliance.frontend.outputs.parsers.message import Reading, parse
+from appliance.frontend.outputs.parsers.message import ParserConfig, parse
 from appliance.frontend.outputs.parsers.tools import Tool, Toolset
 from appliance.grammar.compiler import compile_tag
 from tests.support.grammars import accepts, compiled, walk
@@ -24,7 +24,7 @@ from tests.support.schemas import assert_valid
 
 
 def grammar_of(schema):
-    return compiled(schema_rule("", schema, is_strict=True))
+    return compiled(schema_grammar("", schema, is_strict=True))
 
 
 def test_valid_instances_are_accepted():
@@ -131,7 +131,7 @@ def test_values_that_are_easily_lost(schema, good, bad):
 
 def test_keys_that_match_one_of_several_patterns_can_be_written():
     schema = {"patternProperties": {"^a": {"const": 1}, "^b": {}}, "additionalProperties": False}
-    grammar = compiled(schema_rule("", schema))
+    grammar = compiled(schema_grammar("", schema))
     assert accepts(grammar, '{"ax": 1, "b": []}') and not accepts(grammar, '{"c": 1}')
 
 
@@ -141,7 +141,7 @@ def test_masks_count_an_escape_as_one_character_however_tokens_cut_it(has_budget
     words = ["".join(word) for size in (1, 2, 3) for word in itertools.product(pieces, repeat=size)]
     vocabulary = xgrammar.TokenizerInfo([*words, "[", "]", ""], stop_token_ids=[len(words) + 2])
     schema = {"items": {"type": "string", "minLength": 2, "maxLength": 5}, "minItems": 9}
-    elements = [schema_rule("", schema).tag]
+    elements = [schema_grammar("", schema).tag]
     elements += [{"type": "any_text", "max_chars": 1}] * has_budget
     tag = {"type": "structural_tag", "format": {"type": "sequence", "elements": elements}}
     compiler = xgrammar.GrammarCompiler(vocabulary, max_threads=1, cache_enabled=False)
@@ -167,13 +167,13 @@ def test_masks_count_an_escape_as_one_character_however_tokens_cut_it(has_budget
 
 def tool_grammar(name, parameters):
     toolset = Toolset({"f": Tool("f", parameters, is_strict=True)}, is_required=True)
-    reading = Reading(calls=TOOL_FORMATS[name], toolset=toolset)
-    return compiled(reply_rule(None, reading, None)), reading
+    reading = ParserConfig(tool_format=TOOL_FORMATS[name], toolset=toolset)
+    return compiled(reply_grammar(None, reading, None)), reading
 
 
 @pytest.mark.parametrize("name", ["hermes", "qwen3_coder", "deepseekv32", "gemma4", "pythonic"])
 def test_arguments_in_each_style(name):
-    spelling = TOOL_FORMATS[name].spellings[0]
+    syntax = TOOL_FORMATS[name].syntaxes[0]
     listed = {
         "url": {"type": "string", "pattern": "https://"},
         "html": {"type": "string", "minLength": 1},
@@ -189,14 +189,14 @@ def test_arguments_in_each_style(name):
     ]:
         grammar, reading = tool_grammar(name, parameters)
         for arguments in valid:
-            assert accepts(grammar, text := spelling.spell([("f", arguments)])), text
+            assert accepts(grammar, text := syntax.format_calls([("f", arguments)])), text
             assert json.loads(parse(text, reading).calls[0][1]) == arguments
         for arguments in invalid:
-            assert not accepts(grammar, spelling.spell([("f", arguments)]))
+            assert not accepts(grammar, syntax.format_calls([("f", arguments)]))
 
 
 def test_the_text_around_a_raw_match_cannot_run_past_its_marker():
     grammar, _ = tool_grammar("glm", {"properties": {"a": {"type": "string", "pattern": "x"}}})
-    spelling = TOOL_FORMATS["glm"].spellings[0]
-    assert accepts(grammar, spelling.spell([("f", {"a": "<</arg_value x"})]))
-    assert not accepts(grammar, spelling.spell([("f", {"a": "<</arg_value>x"})]))
+    syntax = TOOL_FORMATS["glm"].syntaxes[0]
+    assert accepts(grammar, syntax.format_calls([("f", {"a": "<</arg_value x"})]))
+    assert not accepts(grammar, syntax.format_calls([("f", {"a": "<</arg_value>x"})]))

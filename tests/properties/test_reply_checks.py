@@ -8,10 +8,10 @@ import jsonschema
 import pytest
 
 from appliance.frontend.inputs.constraints.fields import ResponseFormat
-from appliance.frontend.inputs.constraints.reply import reply_rule
-from appliance.frontend.inputs.constraints.tags import schema_rule
+from appliance.frontend.inputs.constraints.reply import reply_grammar
+from appliance.frontend.inputs.constraints.tags import schema_grammar
 from appliance.frontend.outputs.parsers.formats import REASONING_FORMATS, TOOL_FORMATS
-from appliance.frontend.outputs.parsers.message import Reading, parse
+from appliance.frontend.outputs.parsers.message import ParserConfig, parse
 from appliance.frontend.outputs.parsers.tools import Tool, Toolset
 from tests.support.instances import described_value, spell
 
@@ -19,8 +19,8 @@ SMALL = {"properties": {"a": {"type": "integer", "maximum": 5}}, "required": ["a
 
 
 def fault(rule, text, reading=None, is_ended=True):
-    check = reply_rule(rule, reading or Reading(), None).check
-    return asyncio.run(check.find_fault(text, is_ended))
+    check = reply_grammar(rule, reading or ParserConfig(), None).check
+    return asyncio.run(check.find_violation(text, is_ended))
 
 
 def altered(rng, value):
@@ -43,7 +43,7 @@ def test_its_verdict_is_that_of_a_validator():
     for seed in range(400):
         rng = random.Random(seed)
         value, schema = described_value(rng)
-        rule, judge = schema_rule("", schema, True), jsonschema.Draft202012Validator(schema)
+        rule, judge = schema_grammar("", schema, True), jsonschema.Draft202012Validator(schema)
         for instance in value, altered(rng, value), altered(rng, value):
             verdicts.append(judge.is_valid(instance))
             assert (fault(rule, spell(instance)) is None) == verdicts[-1], (schema, instance)
@@ -52,7 +52,7 @@ def test_its_verdict_is_that_of_a_validator():
 
 @pytest.mark.parametrize("text", ['{"adam_eps":   }', "", "{} {}", '{"a": NaN}'])
 def test_what_is_not_json(text):
-    assert fault(schema_rule("", {"type": "object"}), text) == "it is not JSON"
+    assert fault(schema_grammar("", {"type": "object"}), text) == "it is not JSON"
 
 
 @pytest.mark.parametrize(
@@ -70,7 +70,7 @@ def test_what_is_not_json(text):
     ],
 )
 def test_it_asks_for_no_more_than_is_claimed(schema, value):
-    assert fault(schema_rule("", schema), json.dumps(value)) is None
+    assert fault(schema_grammar("", schema), json.dumps(value)) is None
 
 
 @pytest.mark.parametrize(
@@ -85,7 +85,7 @@ def test_it_asks_for_no_more_than_is_claimed(schema, value):
     ids=["label", "host", "mailbox", "domain label", "address"],
 )
 def test_a_name_that_is_too_long_breaks_its_format(name, longest, too_long):
-    rule = schema_rule("", {"type": "string", "format": name}, True)
+    rule = schema_grammar("", {"type": "string", "format": name}, True)
     assert fault(rule, json.dumps(longest)) is None
     assert fault(rule, json.dumps(too_long)) == "it breaks its schema's format"
 
@@ -103,17 +103,17 @@ def test_raw_text_takes_the_type_under_which_it_is_valid(name, argument, values)
     small = SMALL | {"type": "object"}
     schema = {"properties": {"x": argument}, "$defs": {"small": small}}
     toolset = Toolset({"f": Tool("f", schema, is_strict=True)})
-    reading = Reading(calls=TOOL_FORMATS[name], toolset=toolset)
+    reading = ParserConfig(tool_format=TOOL_FORMATS[name], toolset=toolset)
     for value in values:
-        text = TOOL_FORMATS[name].spellings[0].spell([("f", {"x": value})])
+        text = TOOL_FORMATS[name].syntaxes[0].format_calls([("f", {"x": value})])
         ((_, arguments),) = parse(text, reading).calls
         assert json.loads(arguments) == {"x": value}
         assert fault(None, text, reading) is None
 
 
 def test_reasoning_is_not_part_of_the_answer():
-    reading = Reading(REASONING_FORMATS["qwen3"], "inside", separates_thought=False)
-    rule = schema_rule("", SMALL)
+    reading = ParserConfig(REASONING_FORMATS["qwen3"], "inside", separates_reasoning=False)
+    rule = schema_grammar("", SMALL)
     assert fault(rule, "hm " * 999 + '</think>\n{"a": 5}', reading) is None
     assert "maximum" in fault(rule, '{"a": 5}</think>{"a": 6}', reading)
 
@@ -121,20 +121,25 @@ def test_reasoning_is_not_part_of_the_answer():
 @pytest.mark.parametrize("name", ["hermes", "qwen3_coder", "gemma4", "gpt-oss"])
 def test_calls(name):
     toolset = Toolset({"f": Tool("f", SMALL, is_strict=True)})
-    reading, spelling = Reading(calls=TOOL_FORMATS[name], toolset=toolset), TOOL_FORMATS[name]
-    good, bad = (spelling.spellings[0].spell([("f", {"a": a})]) for a in (5, 6))
-    for answer in None, schema_rule("response_format", {"type": "null"}):
+    reading, syntax = (
+        ParserConfig(tool_format=TOOL_FORMATS[name], toolset=toolset),
+        TOOL_FORMATS[name],
+    )
+    good, bad = (syntax.syntaxes[0].format_calls([("f", {"a": a})]) for a in (5, 6))
+    for answer in None, schema_grammar("response_format", {"type": "null"}):
         assert fault(answer, good, reading) is None
         assert fault(answer, bad, reading) == "the call of f breaks its schema's maximum"
     assert fault(None, "No call.", reading) is None
-    forced = Reading(calls=TOOL_FORMATS[name], toolset=Toolset(toolset.tools, is_required=True))
+    forced = ParserConfig(
+        tool_format=TOOL_FORMATS[name], toolset=Toolset(toolset.tools, is_required=True)
+    )
     assert "lacks the call" in fault(None, "No call.", forced)
 
 
 def test_structures():
     structures = [{"begin": "<f>", "schema": s, "end": "</f>"} for s in (SMALL, {"type": "string"})]
     form = {"type": "structural_tag", "structures": structures, "triggers": ["<f"]}
-    rule = ResponseFormat.model_validate(form).rule("response_format")
+    rule = ResponseFormat.model_validate(form).output_grammar("response_format")
     assert fault(rule, 'One <f>{"a": 5}</f>, and <f>"<f>6"</f>.') is None
     assert fault(rule, 'One <f>{"a": 5}</f>, and <f>{"a": 6}</f>.')
     assert fault(rule, 'Cut by a stop: <f>{"a', is_ended=False) is None
@@ -142,15 +147,17 @@ def test_structures():
 
 def test_exponential_schemas_and_patterns_are_still_judged():
     twice = [{"items": {"$ref": "#"}, "type": "array"}, {"items": {"$ref": "#"}, "type": "array"}]
-    assert fault(schema_rule("", {"anyOf": twice}), "[" * 60 + "1" + "]" * 60)
-    assert fault(schema_rule("", {"pattern": "^(a+)+$"}), json.dumps("a" * 5000 + "!"))
+    assert fault(schema_grammar("", {"anyOf": twice}), "[" * 60 + "1" + "]" * 60)
+    assert fault(schema_grammar("", {"pattern": "^(a+)+$"}), json.dumps("a" * 5000 + "!"))
 
 
 def test_a_long_check_leaves_turns_to_others():
-    rule = schema_rule("", {"items": {"type": "integer"}})
+    rule = schema_grammar("", {"items": {"type": "integer"}})
 
     async def count_turns():
-        check = asyncio.create_task(rule.check.find_fault(json.dumps([*range(9999), "a"]), True))
+        check = asyncio.create_task(
+            rule.check.find_violation(json.dumps([*range(9999), "a"]), True)
+        )
         turns = 0
         while not check.done():
             turns += 1

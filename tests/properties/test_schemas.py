@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from appliance.frontend.inputs.constraints.schemas import SchemaError, narrow_schema
-from appliance.frontend.inputs.constraints.tags import Rule, pattern, schema_rule
+from appliance.frontend.inputs.constraints.tags import OutputGrammar, pattern, schema_grammar
 from tests.support.grammars import accepts, compiled, walk
 from tests.support.schemas import FORMATS, assert_valid, varied_schema
 
@@ -17,7 +17,7 @@ from tests.support.schemas import FORMATS, assert_valid, varied_schema
 def test_random_walks_validate_and_no_schema_is_edited():
     for seed in range(300):
         schema = varied_schema(seed)
-        grammar = compiled(schema_rule("schema", copy := deepcopy(schema), is_strict=True))
+        grammar = compiled(schema_grammar("schema", copy := deepcopy(schema), is_strict=True))
         assert copy == schema
         for turn in range(4):
             assert_valid(walk(grammar, 4 * seed + turn, limit=20_000), schema)
@@ -39,9 +39,9 @@ PATTERNS = st.recursive(
 @settings(max_examples=200)
 @given(source=PATTERNS | st.just(r"a(\.\d+)?Z"))
 def test_patterns_mean_what_they_mean_in_python(source):
-    plain = compiled(Rule("", pattern(source)))
+    plain = compiled(OutputGrammar("", pattern(source)))
     quoted = compiled(
-        schema_rule("", {"type": "string", "pattern": f"^({source})$"}, is_strict=True)
+        schema_grammar("", {"type": "string", "pattern": f"^({source})$"}, is_strict=True)
     )
     for seed in range(5):
         if (text := walk(plain, seed, limit=16)) is not None:
@@ -89,7 +89,7 @@ def test_patterns_mean_what_they_mean_in_python(source):
     ],
 )
 def test_a_schema_is_not_narrowed_too_far(schema, good, bad):
-    grammar = compiled(schema_rule("", schema, is_strict=True))
+    grammar = compiled(schema_grammar("", schema, is_strict=True))
     spaced = "const" not in str(schema)  # xgrammar writes a constant in one way.
     for style in [{}, {"indent": 2}] if spaced else [{"separators": (",", ":")}]:
         assert accepts(grammar, json.dumps(good, ensure_ascii=False, **style))
@@ -99,7 +99,7 @@ def test_a_schema_is_not_narrowed_too_far(schema, good, bad):
 @pytest.mark.parametrize("name", FORMATS)
 def test_formats(name):
     schema = {"type": "string", "format": name}
-    grammar = compiled(schema_rule("", schema, is_strict=True))
+    grammar = compiled(schema_grammar("", schema, is_strict=True))
     for seed in range(40):
         assert_valid(walk(grammar, seed, limit=20_000), schema)
 
@@ -134,7 +134,7 @@ def test_formats(name):
     ],
 )
 def test_what_cannot_be_enforced_is_named(schema, keywords):
-    rule = schema_rule("", schema)
+    rule = schema_grammar("", schema)
     assert sorted(rule.unenforced) == keywords.split()
     json.loads(walk(compiled(rule), 0, limit=20_000))
 

@@ -3,8 +3,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from appliance.frontend.generation.state import Choice
-from appliance.frontend.inputs.asks import Job
+from appliance.frontend.generation.choice import Choice
+from appliance.frontend.inputs.job import Job
 from appliance.frontend.outputs.detokenizer import TextOptions, TextStream
 from appliance.frontend.outputs.vocabulary import Vocabulary
 from appliance.protocol.output import FinishReason, Output
@@ -60,13 +60,13 @@ def test_any_grouping_of_tokens_folds_to_the_whole_text(tokenizer, text, stops, 
     job = Job(Request(0, [1], Sampling(len(tokens))), TextOptions(tuple(sorted(stops)), keep), "")
     choice = Choice(0, job, Vocabulary(tokenizer), None)
     expected, matched = cut(text, stops, keep)
-    while not choice.finish:
+    while not choice.finish_reason:
         size, sizes = sizes[0], sizes[1:] + sizes[:1]
         group, tokens = tokens[:size], tokens[size:]
-        choice.absorb(Output(0, group, 0, None if tokens else FinishReason.LENGTH))
+        choice.add_output(Output(0, group, 0, None if tokens else FinishReason.LENGTH))
         assert expected.startswith(choice.text)  # Nothing is sent that must be taken back.
-    assert (choice.text, choice.matched) == (expected, matched)
-    assert choice.finish is (FinishReason.STOP if matched else FinishReason.LENGTH)
+    assert (choice.text, choice.matched_stop) == (expected, matched)
+    assert choice.finish_reason is (FinishReason.STOP if matched else FinishReason.LENGTH)
 
 
 @settings(max_examples=300)
@@ -94,7 +94,7 @@ def test_a_stop_string_does_not_end_the_text_before_min_tokens():
     stream = TextStream(Vocabulary(BYTE_LEVEL), TextOptions(("dog",), min_tokens=3))
     for token in encode(BYTE_LEVEL, " dog the the dog"):
         stream.push(token)
-    assert (stream.text, stream.matched) == (" dog the the ", "dog")
+    assert (stream.text, stream.matched_stop) == (" dog the the ", "dog")
 
 
 @pytest.mark.parametrize(("keep", "skip", "text"), [(0, 0, ""), (1, 0, "<|end|>"), (1, 1, "")])

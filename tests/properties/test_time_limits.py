@@ -8,7 +8,7 @@ import pytest
 
 from appliance.config.engine import GrammarConfig
 from appliance.frontend.outputs.stop_patterns import StopPatterns
-from appliance.grammar.worker import Worker
+from appliance.grammar.worker import CompileWorker
 from appliance.protocol.plan import PrerequisiteError
 from appliance.protocol.request import GrammarVocabulary
 
@@ -28,7 +28,7 @@ def delayed_tag(seconds):
 def test_waiting_counts_only_against_the_long_deadline(tmp_path):
     file = tmp_path / "vocabulary"
     file.write_bytes(msgspec.msgpack.encode(GrammarVocabulary([b"a", b""], [1])))
-    worker = Worker(GrammarConfig(str(file), seconds=0.1))
+    worker = CompileWorker(GrammarConfig(str(file), seconds=0.1))
     assert worker.compile(delayed_tag(0))
     assert worker.compile(delayed_tag(0.3))
     with pytest.raises(PrerequisiteError, match="too busy to compile it within 3 s") as raised:

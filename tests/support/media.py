@@ -14,9 +14,9 @@ from safetensors.torch import save_file
 from torch import nn
 
 from appliance.config.settings import Settings
-from appliance.frontend.inputs.media.decoding import Budget
-from appliance.frontend.inputs.media.preparers import Preparer
-from appliance.frontend.inputs.media.prompts import fill
+from appliance.frontend.inputs.media.decoding import DecodeBudget
+from appliance.frontend.inputs.media.placeholders import expand_placeholders
+from appliance.frontend.inputs.media.processor import MediaProcessor
 from appliance.frontend.inputs.tokenizer import TextEncoder
 from appliance.frontend.startup.model import read_model
 from tests.support.engine import ask
@@ -281,10 +281,12 @@ def as_file(item):
 
 def asks_of(folder, model):
     info, text = read_model(str(folder), Settings())
-    preparer, encoder = Preparer(info), TextEncoder(text)
+    preparer, encoder = MediaProcessor(info), TextEncoder(text)
     for prompt, items in prompts(model):
-        prepared = [preparer.prepare(*as_file(item), Budget()) for item in items]
-        filled = fill("text", encoder.encode([prompt])[0], prepared, encoder, info.spec.vocab_size)
+        prepared = [preparer.process(*as_file(item), DecodeBudget()) for item in items]
+        filled = expand_placeholders(
+            "text", encoder.encode([prompt])[0], prepared, encoder, info.spec.vocab_size
+        )
         banned = {"logit_bias": dict.fromkeys(encoder.placeholders.values(), -1e4)}
         yield ask(filled.tokens, 8, **banned) | {
             "media": filled.media,

@@ -8,7 +8,12 @@ from PIL import Image
 
 from appliance.frontend.inputs import limits
 from appliance.frontend.inputs.media import decoding
-from appliance.frontend.inputs.media.decoding import Budget, MediaError, decode_audio, decode_video
+from appliance.frontend.inputs.media.decoding import (
+    DecodeBudget,
+    MediaError,
+    decode_audio,
+    decode_video,
+)
 from tests.support.media import clip, picture, saved, sound, tone
 
 FRAMES = [picture(48, 32, seed) for seed in range(10)]
@@ -19,11 +24,11 @@ def distance(left, right):
 
 
 def decode_image(data, budget=None):
-    return decoding.decode_image(data, budget or Budget())
+    return decoding.decode_image(data, budget or DecodeBudget())
 
 
 def frames_of(data):
-    return list(decode_video(data, Budget(), lambda count, rate: [0, count - 1]))
+    return list(decode_video(data, DecodeBudget(), lambda count, rate: [0, count - 1]))
 
 
 @pytest.mark.parametrize(
@@ -75,7 +80,7 @@ def test_caps(monkeypatch):
     with pytest.raises(MediaError, match="sample rate"):
         decode_audio(sound(tone(0.01), 50_000_017), 16_000, 32_000)
     monkeypatch.setattr(limits, "MAX_CALL_IMAGE_PIXELS", 2000)
-    decode_image(saved(FRAMES[0]), budget := Budget())
+    decode_image(saved(FRAMES[0]), budget := DecodeBudget())
     with pytest.raises(MediaError, match="in all"):
         decode_image(saved(FRAMES[0]), budget)
     for name, value in ("VIDEO_SECONDS", 1), ("CALL_VIDEO_PIXELS", 10_000), ("FRAME_PIXELS", 1000):

@@ -5,10 +5,10 @@ from transformers import AutoTokenizer
 
 from appliance.config.errors import StartError
 from appliance.config.settings import Settings
-from appliance.frontend.inputs.conversation import Conversation, Prompter
-from appliance.frontend.inputs.dialect import Dialect
+from appliance.frontend.inputs.conversation import ChatPromptBuilder, Conversation
 from appliance.frontend.inputs.templates import CHAT_TEMPLATES
 from appliance.frontend.inputs.tokenizer import TextEncoder
+from appliance.frontend.outputs.model_formats import ModelFormats
 from appliance.frontend.startup.model import read_model
 
 TALK = [
@@ -43,7 +43,9 @@ TOOLS = [{"type": "function", "function": {"name": "f"}}]
 def render(folder, conversation, **flags):
     model, text = read_model(str(folder), Settings(**flags))
     encoder = TextEncoder(text)
-    ids = Prompter(text, encoder, Dialect(text, model, encoder.vocabulary)).prompt(conversation)
+    ids = ChatPromptBuilder(text, encoder, ModelFormats(text, model, encoder.vocabulary)).prompt(
+        conversation
+    )
     return encoder.decode([ids], skip_special=False)[0]
 
 

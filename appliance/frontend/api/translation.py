@@ -1,17 +1,12 @@
 """Asks for a chat reply on behalf of another API, whose own names then stand in any error."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
 from typing import Any
 
-from fastapi.exceptions import RequestValidationError
 from pydantic import Field
 from pydantic.json_schema import SkipJsonSchema
 
 from appliance.frontend.inputs.body import Body
 from appliance.frontend.inputs.known_fields import CHAT_FIELDS, SYNONYMS
-from appliance.web.app import as_api_error
-from appliance.web.errors import ApiError
 
 # Ours and SGLang's, which these APIs take beside their own fields.
 _EXTRAS = (
@@ -39,20 +34,3 @@ class TranslatedRequest(Body):
         """Keeps the fields of a chat request as they came: that request validates them."""
         chat_fields = {name: value for name, value in fields.items() if name in cls.forwarded}
         return fields | {"chat_fields": chat_fields}
-
-
-@contextmanager
-def renamed(names: Mapping[str, str]) -> Iterator[None]:
-    """Puts the caller's name for a field, which `names` gives for ours, into any error."""
-    try:
-        yield
-    except (ApiError, RequestValidationError) as cause:
-        error = as_api_error(cause)
-        param = error.param or ""
-        head, _, inside = param.removeprefix("sampling_params.").partition(".")
-        if head not in names:
-            raise
-        last = inside.rpartition(".")[2]
-        shown = f"{names[head]}, in {last}" if last and not last.isdigit() else names[head]
-        error.message, error.param = error.message.replace(param, shown, 1), names[head]
-        raise error from None

@@ -9,7 +9,7 @@ from typing import Any
 
 from msgspec import to_builtins
 
-from appliance.frontend.generation.state import Generation
+from appliance.frontend.generation.generation import Generation
 from appliance.protocol import inspection
 from appliance.protocol.inspection import RECENT_SECONDS, RequestView
 from appliance.protocol.output import FinishReason
@@ -19,7 +19,7 @@ _KEPT = 100  # Of each minute's requests, the slowest.
 _SAMPLES = 4096  # Of the last minute's requests, the latest.
 
 
-class Inspector:
+class RequestInspector:
     def __init__(
         self, peers: Peers, live: Collection[Generation], abort: Callable[[Generation], object]
     ) -> None:
@@ -29,12 +29,12 @@ class Inspector:
             maxlen=RECENT_SECONDS // 60 + 1
         )
         self._latencies: deque[tuple[float, float, float]] = deque(maxlen=_SAMPLES)
-        peers.share(self._oldest, inspection.LIVE)
-        peers.share(self._slowest, inspection.SLOWEST)
-        peers.share(self._last_minute, inspection.LATENCIES)
-        peers.share(self._abort_one, inspection.ABORT)
+        peers.register(self._oldest, inspection.LIVE)
+        peers.register(self._slowest, inspection.SLOWEST)
+        peers.register(self._last_minute, inspection.LATENCIES)
+        peers.register(self._abort_one, inspection.ABORT)
 
-    def settled(self, generation: Generation) -> None:
+    def on_settled(self, generation: Generation) -> None:
         """The rows of batches wait by design, and so are left out."""
         if generation.call.is_offline:
             return
@@ -75,7 +75,8 @@ def _id(generation: Generation) -> str:
 def _view(generation: Generation) -> RequestView:
     call, ended = generation.call, generation.ended_at
     is_whole = all(
-        choice.finish in (FinishReason.STOP, FinishReason.LENGTH) for choice in generation.choices
+        choice.finish_reason in (FinishReason.STOP, FinishReason.LENGTH)
+        for choice in generation.choices
     )
     state: Any = (
         ("done" if is_whole else "aborted")

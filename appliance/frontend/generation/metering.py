@@ -15,8 +15,9 @@ from appliance.access.counters import CACHED, COMPLETION, COUNTS_PER_CHOICE, PRO
 from appliance.access.journal import Journal, RunningRequest, Started, Usage
 from appliance.access.keys import Key
 from appliance.access.quotas import OverLimitError, QuotaTable, Reservation
-from appliance.frontend.generation.state import Choice, Generation
-from appliance.frontend.inputs.asks import Job
+from appliance.frontend.generation.choice import Choice
+from appliance.frontend.generation.generation import Generation
+from appliance.frontend.inputs.job import Job
 from appliance.protocol.output import FinishReason, Output
 from appliance.web.errors import ApiError
 from appliance.web.exchange import Exchange
@@ -25,7 +26,7 @@ from appliance.web.exchange import Exchange
 class _CountedChoice(NamedTuple):
     choice: Choice
     counter: memoryview
-    leader_counter: memoryview  # The one that has the prompt.
+    prompt_counter: memoryview  # The one that has the prompt.
 
 
 class _FinishedRow(NamedTuple):
@@ -67,7 +68,7 @@ class Meter:
         if call.is_offline:  # Admin would send the row again.
             self._rows[call.exchange] = asyncio.get_running_loop().create_future()
             return
-        if call.jobs[0].is_prefill_half:  # Its decode worker may be charging for the prompt.
+        if call.jobs[0].is_prefill_only:  # Its decode worker may be charging for the prompt.
             return
         key, now = call.caller, time.time()
         for model, choices in _by_model(generation).items():
@@ -93,7 +94,7 @@ class Meter:
         """Returns the total. A call that names several models gets a record for each."""
         key, now = reservation.key, time.time()
         total = _usage(key, "", generation.choices, now)
-        by_model = {} if generation.is_handed_over else _by_model(generation)
+        by_model = {} if generation.is_charged_by_decode_worker else _by_model(generation)
         usages = [_usage(key, model, choices, now) for model, choices in by_model.items()]
         used = sum(usage.total_tokens for usage in usages)
         if reservation.is_offline:
@@ -133,14 +134,14 @@ class Meter:
             for i, c in enumerate(choices)
         }
         for choice in choices:
-            counted = _CountedChoice(choice, own[choice], own[choice.leader])
+            counted = _CountedChoice(choice, own[choice], own[choice.first_sample])
             self._counted[generation.first_id + choice.index] = counted
 
     def _count_prompt(self, sequence_id: int) -> None:
         """Counts a choice up to its first tokens. After those, only its completion grows."""
-        choice, counter, leader_counter = self._counted[sequence_id]
-        leader_counter[PROMPT] = choice.leader.prompt_tokens
-        leader_counter[CACHED] = choice.leader.cached_tokens
+        choice, counter, prompt_counter = self._counted[sequence_id]
+        prompt_counter[PROMPT] = choice.first_sample.prompt_tokens
+        prompt_counter[CACHED] = choice.first_sample.cached_tokens
         counter[COMPLETION] = len(choice.tokens)
         if choice.tokens:
             self._decoding[sequence_id] = counter, choice.tokens
@@ -154,25 +155,28 @@ def _by_model(generation: Generation) -> dict[str, list[Choice]]:
 
 
 def _usage(key: Key, model: str, choices: list[Choice], now: float) -> Usage:
-    leaders = [choice for choice in choices if choice.leader is choice]
-    prompt_tokens = sum(leader.prompt_tokens for leader in leaders)
+    first_samples = [choice for choice in choices if choice.first_sample is choice]
+    prompt_tokens = sum(first_sample.prompt_tokens for first_sample in first_samples)
     return Usage(
         time=now,
         key_id=key.id,
         tenant=key.tenant,
         model=model,
         prompt_tokens=prompt_tokens,
-        cached_tokens=min(sum(leader.cached_tokens for leader in leaders), prompt_tokens),
+        cached_tokens=min(
+            sum(first_sample.cached_tokens for first_sample in first_samples), prompt_tokens
+        ),
         completion_tokens=sum(len(choice.tokens) for choice in choices),
         aborted=any(
-            choice.finish not in (FinishReason.STOP, FinishReason.LENGTH) for choice in choices
+            choice.finish_reason not in (FinishReason.STOP, FinishReason.LENGTH)
+            for choice in choices
         ),
     )
 
 
 def _length(job: Job, cap: int | None) -> int:
     sampling = job.request.sampling
-    if cap is None or not job.elastic:
+    if cap is None or not job.has_default_length:
         return sampling.max_tokens
     return min(sampling.max_tokens, max(cap, sampling.min_tokens))
 

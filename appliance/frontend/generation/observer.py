@@ -8,7 +8,7 @@ from opentelemetry import trace
 
 from appliance.access.journal import Usage
 from appliance.config.telemetry import TelemetryConfig
-from appliance.frontend.generation.state import Generation
+from appliance.frontend.generation.generation import Generation
 from appliance.frontend.outputs.vocabulary import Vocabulary
 from appliance.telemetry.metrics import RequestMetrics
 from appliance.web.exchange import tenant_labels
@@ -16,7 +16,7 @@ from appliance.web.exchange import tenant_labels
 _PARTIAL_TOKENS = 256
 
 
-class Observer:
+class GenerationObserver:
     def __init__(
         self, config: TelemetryConfig, vocabulary: Vocabulary | None, log_detail: bool, level: int
     ) -> None:
@@ -26,25 +26,25 @@ class Observer:
         self._vocabulary = vocabulary
         self._metrics = RequestMetrics(config.model_name)
 
-    def gaps(self, earlier: Iterable[float], now: float) -> None:
+    def on_token_gaps(self, earlier: Iterable[float], now: float) -> None:
         """For each token of a report, when its sequence got the one before. Most are the same."""
         for then, count in Counter(earlier).items():
             self._metrics.inter_token_latency.observe_many(now - then, count)
 
-    def first_token(self, generation: Generation, now: float) -> None:
+    def on_first_token(self, generation: Generation, now: float) -> None:
         if not generation.call.is_offline:
             self._metrics.time_to_first_token.observe_many(
                 now - generation.call.exchange.arrived, 1
             )
 
-    def settled(self, generation: Generation, usage: Usage) -> None:
+    def on_settled(self, generation: Generation, usage: Usage) -> None:
         metrics, call = self._metrics, generation.call
-        streamed, tenant = bool(call.interval), tenant_labels(call.caller)
+        streamed, tenant = bool(call.stream_interval), tenant_labels(call.caller)
         metrics.requests[streamed].inc()
         metrics.prompt_tokens[streamed].inc(usage.prompt_tokens)
         metrics.generation_tokens[streamed].inc(usage.completion_tokens)
         metrics.cached_tokens.inc(usage.cached_tokens)
-        if not generation.is_handed_over:
+        if not generation.is_charged_by_decode_worker:
             metrics.tenant_requests.labels(*tenant).inc()
             for kind in ("prompt", "cached", "completion"):
                 metrics.tenant_tokens.labels(*tenant, kind).inc(getattr(usage, f"{kind}_tokens"))
@@ -64,7 +64,7 @@ class Observer:
         )
         metrics.e2e_latency.observe_many(stages["decode_loop"][1] - call.exchange.arrived, 1)
 
-    def leaving(self, generation: Generation) -> None:
+    def on_reply_end(self, generation: Generation) -> None:
         """When the reply has ended, or its client has left."""
         exchange = generation.call.exchange
         counts = {
@@ -72,7 +72,7 @@ class Observer:
             "completion_tokens": generation.completion_tokens,
             "cached_tokens": generation.cached_tokens,
         }
-        finishes = sorted({str(choice.finish or "abort") for choice in generation.choices})
+        finishes = sorted({str(choice.finish_reason or "abort") for choice in generation.choices})
         exchange.fields |= counts | generation.timings() | {"finish": finishes}
         if generation.error:
             exchange.fields["error"] = generation.error.message

@@ -21,13 +21,13 @@ _LEAST_BATCH_SHARE = 0.25  # Of the full batch. A smaller one loses more through
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
-class Ending:
+class CallOutcome:
     """How a call ended. Times are `time.monotonic()`'s."""
 
     submitted_at: float
     started_at: float  # When it had its first tokens, or ended without them.
     ended_at: float
-    is_hang_up: bool
+    is_disconnect: bool
 
     @property
     def waited(self) -> float:
@@ -48,12 +48,12 @@ class _BatchLimit:
         self._answers: list[float] = []  # How long each took.
         self._late = 0
 
-    def observe(self, ending: Ending, timeout: float, running: int) -> None:
+    def observe(self, ending: CallOutcome, timeout: float, running: int) -> None:
         self._full_batch = max(self._full_batch, running)
         # Until a whole timeout has passed, only the quicker requests of this limit have ended.
         if ending.ended_at < self._changed_at + timeout:
             return
-        if not ending.is_hang_up:
+        if not ending.is_disconnect:
             self._answers.append(ending.waited)
         elif ending.waited > timeout / _MARGIN and ending.queued < ending.waited / 2:
             self._late += 1
@@ -76,7 +76,7 @@ class _BatchLimit:
 
 class _Tenant:
     def __init__(self) -> None:
-        self.hang_ups: deque[Ending] = deque(maxlen=_SAMPLES)
+        self.hang_ups: deque[CallOutcome] = deque(maxlen=_SAMPLES)
         self.batch_limit = _BatchLimit()
         self.shortest_wait = self.longest_wait = 0.0
 
@@ -88,7 +88,7 @@ class _Tenant:
     def expires_at(self) -> float:
         return self.hang_ups[-1].ended_at + _MEMORY_SECONDS
 
-    def add_hang_up(self, ending: Ending) -> None:
+    def add_hang_up(self, ending: CallOutcome) -> None:
         self.hang_ups.append(ending)
         waits = sorted(hang_up.waited for hang_up in self.hang_ups)
         outliers = len(waits) // 10
@@ -101,13 +101,13 @@ class PatienceEstimator:
     def __init__(self) -> None:
         self._tenants: dict[str, _Tenant] = {}
 
-    def observe(self, name: str, ending: Ending, running: int) -> None:
+    def observe(self, name: str, ending: CallOutcome, running: int) -> None:
         """Takes in a call that was answered or given up. `running` is the engine's batch."""
         tenant = self._tenants.get(name)
         if tenant and ending.ended_at > tenant.expires_at:
             del self._tenants[name]
             tenant = None
-        if ending.is_hang_up and ending.queued >= ending.waited * _LEAST_QUEUED_SHARE:
+        if ending.is_disconnect and ending.queued >= ending.waited * _LEAST_QUEUED_SHARE:
             tenant = self._tenants.setdefault(name, _Tenant())
             tenant.add_hang_up(ending)
         if tenant and tenant.is_known:

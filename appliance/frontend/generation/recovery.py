@@ -13,7 +13,8 @@ from weakref import WeakSet
 
 from msgspec.structs import replace
 
-from appliance.frontend.generation.state import Choice, Generation
+from appliance.frontend.generation.choice import Choice
+from appliance.frontend.generation.generation import Generation
 from appliance.protocol.client import EngineClient
 from appliance.protocol.output import FinishReason
 from appliance.protocol.replica import Replica
@@ -35,7 +36,9 @@ class _Orphan:
 
     @property
     def is_over(self) -> bool:
-        return bool(self.generation.ended_at) or all(choice.finish for choice in self.choices)
+        return bool(self.generation.ended_at) or all(
+            choice.finish_reason for choice in self.choices
+        )
 
     @property
     def has_passed(self) -> bool:
@@ -58,9 +61,9 @@ class Recovery:
         if trial and any(choice.replica == replica.number for choice in trial.choices):
             self._on_trial, suspect = None, None if trial.has_passed else trial.generation
         for generation in lost:
-            is_cleared = generation.crashes and suspect and generation is not suspect
-            generation.crashes += not is_cleared
-            if generation.crashes >= _CRASHES:
+            is_cleared = generation.num_engine_crashes and suspect and generation is not suspect
+            generation.num_engine_crashes += not is_cleared
+            if generation.num_engine_crashes >= _CRASHES:
                 yield generation, "the engine died twice"
             elif any(
                 job.request.bootstrap_room and not job.request.bootstrap_room.peer
@@ -106,12 +109,12 @@ class Recovery:
         """Forgives one crash, since a request that is sent with others may die of their fault."""
         if generation not in self._spared:
             self._spared.add(generation)
-            generation.crashes -= 1
+            generation.num_engine_crashes -= 1
 
     def _keep(self, generation: Generation, replica: Replica) -> None:
-        for _, group in groupby(generation.choices, key=lambda choice: choice.leader):
+        for _, group in groupby(generation.choices, key=lambda choice: choice.first_sample):
             choices = list(group)
-            if lost := [c for c in choices if not c.finish and c.replica == replica.number]:
+            if lost := [c for c in choices if not c.finish_reason and c.replica == replica.number]:
                 self._waiting.append(_Orphan(generation, choices, replica.state.version_id))
             for choice in lost:
                 choice.replica = None
@@ -120,17 +123,19 @@ class Recovery:
         choices, first_id = orphan.choices, orphan.generation.first_id
         orphan.since, orphan.tokens = time.monotonic(), sum(len(c.tokens) for c in choices)
         request = replace(choices[0].request, bootstrap_room=None)
-        lost = [choice for choice in choices if choice.replica is None and not choice.finish]
-        if not orphan.tokens and not any(c.finish is FinishReason.LENGTH for c in choices):
+        lost = [choice for choice in choices if choice.replica is None and not choice.finish_reason]
+        if not orphan.tokens and not any(c.finish_reason is FinishReason.LENGTH for c in choices):
             for choice in choices:  # The prompt's scores are not whole, so it all begins again.
                 choice.prompt_logprobs = []
             replica = self._engine.submit(request)
-            self._engine.abort([first_id + choice.index for choice in choices if choice.finish])
+            self._engine.abort(
+                [first_id + choice.index for choice in choices if choice.finish_reason]
+            )
             for choice in lost:
                 choice.resume(replica)
             return
         for choice in lost:
-            own = _rest_of(request, choice, choice.index - choice.leader.index)
+            own = _rest_of(request, choice, choice.index - choice.first_sample.index)
             choice.resume(self._engine.submit(replace(own, id=first_id + choice.index)))
 
 

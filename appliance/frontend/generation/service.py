@@ -12,15 +12,17 @@ from msgspec.structs import replace
 
 from appliance.access.keys import KeyRing
 from appliance.access.quotas import Reservation
-from appliance.frontend.generation.holdings import Holdings, Kind
-from appliance.frontend.generation.inspector import Inspector
+from appliance.frontend.generation.call import ApiCall
+from appliance.frontend.generation.choice import Choice
+from appliance.frontend.generation.generation import Generation
+from appliance.frontend.generation.grammar_client import GrammarClient
+from appliance.frontend.generation.inspector import RequestInspector
 from appliance.frontend.generation.metering import Meter
-from appliance.frontend.generation.observer import Observer
-from appliance.frontend.generation.patience import Ending, PatienceEstimator
+from appliance.frontend.generation.observer import GenerationObserver
+from appliance.frontend.generation.occupancy import Occupancy, Resource
+from appliance.frontend.generation.patience import CallOutcome, PatienceEstimator
 from appliance.frontend.generation.recovery import Failure, Recovery
-from appliance.frontend.generation.state import Call, Choice, Generation
 from appliance.frontend.inputs import limits
-from appliance.frontend.inputs.constraints.client import GrammarClient
 from appliance.frontend.outputs.vocabulary import Vocabulary
 from appliance.protocol.client import EngineClient, EngineUnavailableError
 from appliance.protocol.messages import EngineInfo, Report
@@ -46,8 +48,8 @@ class GenerationService:
         grammars: GrammarClient,
         vocabulary: Vocabulary | None,
         max_queued: int,
-        observer: Observer,
-        holdings: Holdings,
+        observer: GenerationObserver,
+        occupancy: Occupancy,
         peers: Peers,
     ) -> None:
         self.engine = engine
@@ -57,8 +59,8 @@ class GenerationService:
         self._vocabulary = vocabulary
         self._max_queued = max_queued
         self._observer = observer
-        self._holdings = holdings
-        self._aborts = peers.share(self._abort_named)
+        self._occupancy = occupancy
+        self._aborts = peers.register(self._abort_named)
         self._live: dict[Generation, Reservation] = {}  # Until settled.
         self._open: dict[int, tuple[Generation, Choice]] = {}  # Unfinished, by sequence id.
         self._labels: dict[Replica, str] = {}  # Of the weights.
@@ -66,7 +68,7 @@ class GenerationService:
         self._patience = PatienceEstimator()
         self._aborted_before = 0.0  # A call that arrived earlier has met an abort of all requests.
         serve_barrier(peers, engine, self._open, self._send_recovered)
-        self._inspector = Inspector(peers, self._live, lambda g: self._abort(g, g.choices))
+        self._inspector = RequestInspector(peers, self._live, lambda g: self._abort(g, g.choices))
         self.is_draining = False
         engine.on_report, engine.on_loss = self._dispatch, self._lose
 
@@ -90,12 +92,12 @@ class GenerationService:
             None if self._keys.is_loaded else "the server is starting"
         )
 
-    async def compile(self, call: Call) -> None:
+    async def compile(self, call: ApiCall) -> None:
         """Comes before `generate`."""
         fields = {
-            j.request.constraint.tag: j.rule.field
+            j.request.constraint.tag: j.grammar.field
             for j in call.jobs
-            if j.rule and j.request.constraint
+            if j.grammar and j.request.constraint
         }
         try:
             for tag, field in fields.items():
@@ -104,7 +106,7 @@ class GenerationService:
             raise unavailable(str(error)) from None
 
     @contextmanager
-    def generate(self, call: Call) -> Iterator[Generation]:
+    def generate(self, call: ApiCall) -> Iterator[Generation]:
         """Whichever way the block is left, the engine stops working on what is unfinished."""
         key = self._keys.current(call.caller.id)  # It may have changed while the body arrived.
         if key is None:
@@ -118,19 +120,19 @@ class GenerationService:
                 raise unavailable(f"replica {number}: {unavailable_reason}")
         # A small file can become many megabytes.
         size, room = _media_bytes(call), limits.MAX_OPEN_MEDIA_BYTES
-        if size and not self._holdings.admits(Kind.MEDIA_BYTES, key.tenant, size, room):
+        if size and not self._occupancy.admits(Resource.MEDIA_BYTES, key.tenant, size, room):
             raise unavailable("too many media are waiting: try again")
         reservation, jobs = self.meter.reserve(key, call.jobs, call.is_offline)
         call = dataclasses.replace(call, caller=key, jobs=jobs)
         generation = Generation(call, self._vocabulary, self.engine.reserve_ids(count))
         generation.headers |= reservation.headers
-        if unenforced := {name for job in jobs if job.rule for name in job.rule.unenforced}:
+        if unenforced := {name for job in jobs if job.grammar for name in job.grammar.unenforced}:
             generation.headers["x-unenforced-keywords"] = ", ".join(sorted(unenforced))
         self._live[generation] = reservation
         self.meter.start(generation)
-        self._holdings.add(_queue(call), key.tenant, count)
+        self._occupancy.add(_queue(call), key.tenant, count)
         if size:
-            self._holdings.add(Kind.MEDIA_BYTES, key.tenant, size)
+            self._occupancy.add(Resource.MEDIA_BYTES, key.tenant, size)
         try:
             for choice in generation.choices:
                 self._open[generation.first_id + choice.index] = generation, choice
@@ -143,11 +145,11 @@ class GenerationService:
             self._learn_patience(generation)
             # It is settled when the engine answers, for all that was computed until then.
             self._abort(generation, generation.choices)
-            self._observer.leaving(generation)
+            self._observer.on_reply_end(generation)
 
     async def abort(self, name: str | None, tenant: str | None) -> int:
         """Ends the choices of that name and tenant, where None is any. Returns their number."""
-        return sum((await self._aborts.everywhere(name, tenant)).values())
+        return sum((await self._aborts.broadcast(name, tenant)).values())
 
     async def _abort_named(self, name: str | None, tenant: str | None) -> int:
         ended: list[int] = []
@@ -194,7 +196,7 @@ class GenerationService:
 
     def _submit(self, generation: Generation) -> None:
         for choice in generation.choices:
-            if choice.leader is choice:
+            if choice.first_sample is choice:
                 choice.request = self._engine_request(generation, choice)
                 replica = self.engine.submit(choice.request)
             choice.replica = replica.number
@@ -207,15 +209,15 @@ class GenerationService:
             choice.versions[0] = self.engine.state.weight_version
         self._abort(generation, generation.choices)
 
-    def _engine_request(self, generation: Generation, leader: Choice) -> Request:
+    def _engine_request(self, generation: Generation, first_sample: Choice) -> Request:
         """A prompt's request, with its id, its owner, and what decides its turn."""
-        call, request = generation.call, leader.request
+        call, request = generation.call, first_sample.request
         tenant = call.caller.tenant
         # A request's two halves must be in the same order on both of their workers.
         keeps_order = call.is_offline or request.bootstrap_room is not None
         return replace(
             request,
-            id=generation.first_id + leader.index,
+            id=generation.first_id + first_sample.index,
             identity=replace(request.identity, tenant=tenant),
             weight=call.caller.weight,
             frontend=self.engine.frontend,
@@ -228,17 +230,17 @@ class GenerationService:
         if generation.error or generation.call.is_offline:
             return
         now = time.monotonic()
-        has_started = all(choice.tokens or choice.finish for choice in generation.choices)
-        ending = Ending(
+        has_started = all(choice.tokens or choice.finish_reason for choice in generation.choices)
+        ending = CallOutcome(
             submitted_at=generation.submitted_at,
             started_at=(generation.first_token_at or now) if has_started else now,
             ended_at=now,
-            is_hang_up=bool(generation.unfinished),
+            is_disconnect=bool(generation.num_unfinished),
         )
         running = self.engine.load.running // len(self.engine.replicas)
         self._patience.observe(generation.call.caller.tenant, ending, running)
 
-    def _check_room(self, count: int, tenant: str, queue: Kind) -> None:
+    def _check_room(self, count: int, tenant: str, queue: Resource) -> None:
         if unavailable_reason := self.unavailable_reason:
             raise unavailable(unavailable_reason)
         slots, load = self.info.max_running_requests, self.engine.load
@@ -247,9 +249,11 @@ class GenerationService:
                 "n", f"{count:,} sequences, but {slots:,} can run and {self._max_queued:,} can wait"
             )
         # When the engine has a queue, it is the pool that limits the batch, and not the slots.
-        is_full = load.waiting and any(map(self._holdings.total, (Kind.LIVE, Kind.OFFLINE)))
+        is_full = load.waiting and any(
+            map(self._occupancy.total, (Resource.ONLINE_SEQUENCES, Resource.OFFLINE_SEQUENCES))
+        )
         room = self._max_queued + (load.running - load.offline if is_full else slots)
-        if not self._holdings.admits(queue, tenant, count, room):
+        if not self._occupancy.admits(queue, tenant, count, room):
             raise unavailable(f"the queue is full ({self._max_queued:,} may wait): try again")
 
     def _dispatch(self, replica: Replica, report: Report) -> None:
@@ -267,16 +271,16 @@ class GenerationService:
                                 earlier += [then + (now - then) * (1 - 1 / count)] * count
                     elif not generation.first_token_at:
                         generation.first_token_at = now
-                        self._observer.first_token(generation, now)
+                        self._observer.on_first_token(generation, now)
                     choice.last_token_at = now
                 elif output.admitted:
                     generation.admitted_at = generation.admitted_at or report.planned_at
-                generation.absorb(choice, output)
-                if choice.finish:
+                generation.add_output(choice, output)
+                if choice.finish_reason:
                     self._close(output.id)
                     if not output.finish:  # A stop string, which the engine cannot see.
                         stopped.append(output.id)
-                    if not generation.unfinished:
+                    if not generation.num_unfinished:
                         self._settle(generation)
         self.meter.count(report.outputs)
         if report.state and (label := report.state.weight_version) != self._labels.get(replica):
@@ -286,7 +290,7 @@ class GenerationService:
                     choice.versions[len(choice.tokens)] = label
         if report.state and report.state.aborted_before > self._aborted_before:
             self._abort_earlier(report.state.aborted_before)
-        self._observer.gaps(earlier, now)
+        self._observer.on_token_gaps(earlier, now)
         if stopped:
             self.engine.abort(stopped)
         if self._recovery:
@@ -335,28 +339,30 @@ class GenerationService:
 
     def _end_unanswered(self, sequence_id: int) -> None:
         generation, choice = self._open[sequence_id]
-        generation.absorb(choice, Output(sequence_id, [], choice.cached_tokens, FinishReason.ABORT))
+        generation.add_output(
+            choice, Output(sequence_id, [], choice.cached_tokens, FinishReason.ABORT)
+        )
         self._close(sequence_id)
-        if not generation.unfinished:
+        if not generation.num_unfinished:
             self._settle(generation)
 
     def _close(self, sequence_id: int) -> None:
         call = self._open.pop(sequence_id)[0].call
-        self._holdings.add(_queue(call), call.caller.tenant, -1)
+        self._occupancy.add(_queue(call), call.caller.tenant, -1)
 
     def _settle(self, generation: Generation) -> None:
         """Before the reply ends, so that a caller who has it finds it charged."""
         generation.ended_at = time.monotonic()
         if size := _media_bytes(generation.call):
-            self._holdings.add(Kind.MEDIA_BYTES, generation.call.caller.tenant, -size)
+            self._occupancy.add(Resource.MEDIA_BYTES, generation.call.caller.tenant, -size)
         usage = self.meter.settle(self._live.pop(generation), generation)
-        self._observer.settled(generation, usage)
-        self._inspector.settled(generation)
+        self._observer.on_settled(generation, usage)
+        self._inspector.on_settled(generation)
 
 
-def _queue(call: Call) -> Kind:
-    return Kind.OFFLINE if call.is_offline else Kind.LIVE
+def _queue(call: ApiCall) -> Resource:
+    return Resource.OFFLINE_SEQUENCES if call.is_offline else Resource.ONLINE_SEQUENCES
 
 
-def _media_bytes(call: Call) -> int:
+def _media_bytes(call: ApiCall) -> int:
     return sum(len(item.data) for job in call.jobs for item in job.request.media)

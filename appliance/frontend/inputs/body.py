@@ -21,27 +21,29 @@ from appliance.frontend.inputs.known_fields import (
     OUTPUT_LIMITS,
     UNSET_AT_MINUS_ONE,
     USUAL_DEFAULTS,
-    Lacking,
+    UnsupportedFields,
 )
-from appliance.frontend.inputs.known_fields import lacking as lacking
+from appliance.frontend.inputs.known_fields import unsupported_fields as unsupported_fields
 from appliance.web.bodies import MAX_FIELDS
 from appliance.web.errors import invalid
 from appliance.web.ignored import IgnoredFields
 
 
 @dataclass(slots=True)
-class Screening:
+class ValidationContext:
     """The state of one request's validation, which all of its nested bodies share."""
 
     budget: JsonBudget = field(default_factory=JsonBudget)
     ignored: IgnoredFields = field(default_factory=IgnoredFields)
-    spellings: dict[str, str] = field(default_factory=dict)  # The caller's name for each of ours.
+    caller_names: dict[str, str] = field(
+        default_factory=dict
+    )  # The caller's name for each of ours.
 
 
 def embedded_json(text: str, info: ValidationInfo) -> Any:
     """The value of JSON that came inside a string. It counts against the request's limits."""
-    screening = info.context or Screening()
-    screening.budget.charge(text.encode())
+    validation = info.context or ValidationContext()
+    validation.budget.charge(text.encode())
     return from_json(text)
 
 
@@ -54,7 +56,7 @@ class Body(BaseModel):
 
     model_config = ConfigDict(allow_inf_nan=False, protected_namespaces=())
     synonyms: ClassVar[tuple[tuple[str, ...], ...]] = ()
-    unsupported: ClassVar[Lacking] = lacking("")
+    unsupported: ClassVar[UnsupportedFields] = unsupported_fields("")
     hints: ClassVar[frozenset[str]] = HINTS
     nullable: ClassVar[tuple[str, ...]] = ()
     forwarded: ClassVar[frozenset[str]] = frozenset()  # Fields of another body: see `_arrange`.
@@ -73,10 +75,10 @@ class Body(BaseModel):
         cls._own_names = own_names | {name: name for name in names}
 
     @classmethod
-    def read(cls, data: dict[str, Any], screening: Screening | None = None) -> Self:
+    def read(cls, data: dict[str, Any], validation: ValidationContext | None = None) -> Self:
         """The validated body. It fails as FastAPI's own validation does."""
         try:
-            return cls.model_validate(data, context=screening or Screening())
+            return cls.model_validate(data, context=validation or ValidationContext())
         except ValidationError as error:
             fault = error.errors()[0]
             raise RequestValidationError(
@@ -119,7 +121,7 @@ class Body(BaseModel):
             elif own and not (name in UNSET_AT_MINUS_ONE and value == -1):
                 merge_field(fields, own, value, path)
                 if own != name and own not in data and info.context:
-                    info.context.spellings[own] = name
+                    info.context.caller_names[own] = name
         return cls._arrange(fields)
 
     @classmethod

@@ -5,10 +5,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from appliance.config.frontend import TextConfig
-from appliance.frontend.inputs.dialect import Dialect
 from appliance.frontend.inputs.tokenizer import TOO_LONG, TextEncoder
-from appliance.frontend.outputs.parsers.formats import Spelling, as_json
-from appliance.frontend.outputs.parsers.message import Reading, Start
+from appliance.frontend.outputs.model_formats import ModelFormats
+from appliance.frontend.outputs.parsers.formats import CallSyntax, as_json
+from appliance.frontend.outputs.parsers.message import ParserConfig, ReasoningStart
 from appliance.frontend.outputs.parsers.tools import Toolset
 from appliance.web.errors import ApiError
 
@@ -24,9 +24,9 @@ class Conversation:
     adds_generation_prompt: bool = True  # Unless it continues.
 
 
-class Prompter:
-    def __init__(self, config: TextConfig, encoder: TextEncoder, dialect: Dialect) -> None:
-        self.dialect = dialect
+class ChatPromptBuilder:
+    def __init__(self, config: TextConfig, encoder: TextEncoder, formats: ModelFormats) -> None:
+        self.formats = formats
         self._config = config
         self._encoder = encoder
 
@@ -47,37 +47,46 @@ class Prompter:
                 refusals.append(error)
         raise refusals[0]
 
-    def reading(
+    def parser_config(
         self,
         prompt: list[int],
         begun: str | None,
         toolset: Toolset | None,
-        separates_thought: bool,
+        separates_reasoning: bool,
         is_constrained: bool,
-    ) -> Reading:
+    ) -> ParserConfig:
         """`begun` is the text that the reply goes on from, if it does."""
-        dialect = self.dialect
-        usual: Start = "inside" if dialect.thoughts and dialect.thoughts.starts_inside else "before"
-        start = dialect.start_after(prompt) or (dialect.start_within(begun) if begun else usual)
-        return Reading(
-            dialect.thoughts, start, dialect.calls, toolset, separates_thought, is_constrained
+        formats = self.formats
+        usual: ReasoningStart = (
+            "inside"
+            if formats.reasoning_format and formats.reasoning_format.starts_inside
+            else "before"
+        )
+        start = formats.start_after(prompt) or (formats.start_within(begun) if begun else usual)
+        return ParserConfig(
+            formats.reasoning_format,
+            start,
+            formats.tool_format,
+            toolset,
+            separates_reasoning,
+            is_constrained,
         )
 
     def _forms(self, conversation: Conversation) -> list[tuple[list[Message], list[Any]]]:
         """The usual form, then those for the templates that are known to refuse it."""
-        messages, tools, calls = conversation.messages, conversation.tools, self.dialect.calls
+        messages, tools, calls = conversation.messages, conversation.tools, self.formats.tool_format
         has_calls = any(message.get("tool_calls") for message in messages)
         if self._config.tool_template:
             if "tool_calls" not in self._config.tool_template:  # It would drop them in silence.
-                return [([_with_spelt_calls(m, calls.spellings[0]) for m in messages], tools)]
+                return [([_with_spelt_calls(m, calls.syntaxes[0]) for m in messages], tools)]
             if calls.id_length:
                 messages = [_with_short_ids(message, calls.id_length) for message in messages]
             others = [[*map(_with_encoded_arguments, messages)], _one_call_a_turn(messages)]
             return [(form, tools) for form in [messages, *others * has_calls]]
-        messages = _as_plain_turns(messages, calls.spellings[0]) if has_calls else messages
+        messages = _as_plain_turns(messages, calls.syntaxes[0]) if has_calls else messages
         if not tools:
             return [(messages, [])]
-        description = _description(tools, calls.spellings[0])
+        description = _description(tools, calls.syntaxes[0])
         return [(_prefaced(messages, description, role), []) for role in ("system", "user")]
 
 
@@ -116,7 +125,7 @@ def _one_call_a_turn(messages: list[Message]) -> list[Message]:
     return turns + later
 
 
-def _as_plain_turns(messages: list[Message], spelling: Spelling) -> list[Message]:
+def _as_plain_turns(messages: list[Message], syntax: CallSyntax) -> list[Message]:
     """For a template that knows no tools: calls become text, and results a user's turn."""
     turns: list[Message] = []
     results: list[str] = []
@@ -127,21 +136,21 @@ def _as_plain_turns(messages: list[Message], spelling: Spelling) -> list[Message
         if results:
             turns.append({"role": "user", "content": "\n".join(results)})
             results = []
-        turns.append(_with_spelt_calls(message, spelling))
+        turns.append(_with_spelt_calls(message, syntax))
     return turns[:-1]
 
 
-def _with_spelt_calls(message: Message, spelling: Spelling) -> Message:
+def _with_spelt_calls(message: Message, syntax: CallSyntax) -> Message:
     turn = dict(message)
     if functions := [call["function"] for call in turn.pop("tool_calls", [])]:
-        spelt = spelling.spell([(f["name"], f["arguments"]) for f in functions])
+        spelt = syntax.format_calls([(f["name"], f["arguments"]) for f in functions])
         turn["content"] = f"{turn['content']}\n{spelt}".lstrip()
     return turn
 
 
-def _description(tools: list[dict[str, Any]], spelling: Spelling) -> str:
+def _description(tools: list[dict[str, Any]], syntax: CallSyntax) -> str:
     listed = "\n".join(as_json(tool["function"]) for tool in tools)
-    example = spelling.spell([("tool_name", {"argument_name": "value"})])
+    example = syntax.format_calls([("tool_name", {"argument_name": "value"})])
     return (
         "You can call the tools below. Each line gives one, with the JSON Schema of its arguments."
         f"\n<tools>\n{listed}\n</tools>\n\n"

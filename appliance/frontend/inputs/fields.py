@@ -11,7 +11,7 @@ from pydantic import (
 )
 
 from appliance.frontend.inputs import limits
-from appliance.frontend.inputs.body import Body, lacking
+from appliance.frontend.inputs.body import Body
 from appliance.frontend.inputs.constraints.fields import (
     Choices,
     EncodedJson,
@@ -19,10 +19,10 @@ from appliance.frontend.inputs.constraints.fields import (
     GrammarSource,
     ResponseFormat,
     StructuredOutputs,
-    constraint_rule,
+    constraint_grammar,
 )
-from appliance.frontend.inputs.constraints.tags import Rule
-from appliance.frontend.inputs.known_fields import GENERATION_FIELDS, SYNONYMS
+from appliance.frontend.inputs.constraints.tags import OutputGrammar
+from appliance.frontend.inputs.known_fields import GENERATION_FIELDS, SYNONYMS, unsupported_fields
 from appliance.web.errors import invalid
 
 
@@ -94,7 +94,7 @@ class SamplingDefaults(Body):
 class CustomParams(Body):
     """SGLang hands these to a request's own code. This one needs none."""
 
-    unsupported = lacking("return_top_p_token_ids")
+    unsupported = unsupported_fields("return_top_p_token_ids")
 
     thinking_budget: ThinkingBudget | None = None
 
@@ -156,8 +156,8 @@ class SamplingFields(SamplingDefaults):
         """A constraint allows no free text."""
         return any(not constraint.is_tagged for constraint in self.constraints)
 
-    def rule(self) -> Rule | None:
+    def output_grammar(self) -> OutputGrammar | None:
         given = self.constraints
         if len(given) > 1:
             raise invalid(given[1].field, f"give one constraint, but there is {given[0].field} too")
-        return constraint_rule(*given[0]) if given else None
+        return constraint_grammar(*given[0]) if given else None

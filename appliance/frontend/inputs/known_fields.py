@@ -7,12 +7,14 @@ list ours, for the routes that cannot honour them. A field in none of them is na
 from collections.abc import Mapping
 from types import MappingProxyType
 
-Lacking = Mapping[str, tuple[object, ...]]
+UnsupportedFields = Mapping[str, tuple[object, ...]]
 
 
-def lacking(names: str, base: Lacking | None = None, **harmless: tuple[object, ...]) -> Lacking:
+def unsupported_fields(
+    names: str, base: UnsupportedFields | None = None, **harmless: tuple[object, ...]
+) -> UnsupportedFields:
     """Known fields that we cannot honour, each with the values that ask for nothing."""
-    empty: Lacking = dict.fromkeys(names.split(), ("", [], {}, False))
+    empty: UnsupportedFields = dict.fromkeys(names.split(), ("", [], {}, False))
     return MappingProxyType({**(base or {}), **empty, **harmless})
 
 
@@ -49,16 +51,16 @@ _DESCRIPTIONS = (
 )
 HINTS = frozenset(_DESCRIPTIONS.split())
 
-_MEDIA_OPTIONS = lacking(
+_MEDIA_OPTIONS = unsupported_fields(
     "mm_processor_kwargs media_io_kwargs images_config video_config use_audio_in_video "
     "max_dynamic_patch min_dynamic_patch image_max_dynamic_patch video_max_dynamic_patch"
 )
 # Beside the URL of one image or video.
-MEDIA_ITEM_FIELDS = lacking(
+MEDIA_ITEM_FIELDS = unsupported_fields(
     "max_dynamic_patch min_dynamic_patch fps max_frames max_tokens_per_frame max_image_tokens "
     "preprocess_kwargs"
 )
-_OPENAI = lacking(
+_OPENAI = unsupported_fields(
     "audio functions web_search_options moderation store tools suffix echo "
     "instructions previous_response_id conversation include background reasoning reasoning_effort",
     best_of=(1,),
@@ -73,11 +75,11 @@ _OPENAI = lacking(
     top_logprobs=(0,),
     truncation=("disabled",),
 )
-_ANTHROPIC = lacking(
+_ANTHROPIC = unsupported_fields(
     "system container mcp_servers output_config output_format compaction resumption thread",
     thinking=({"type": "disabled"},),
 )
-_VLLM = lacking(
+_VLLM = unsupported_fields(
     "allowed_token_ids bad_words use_beam_search logits_processors logprob_token_ids "
     "truncate_prompt_tokens prompt_embeds documents chat_template chat_template_kwargs "
     "guided_whitespace_pattern return_tokens_as_token_ids return_token_ids return_prompt_text "
@@ -89,7 +91,7 @@ _VLLM = lacking(
     prompt_logprobs=(),
     routed_experts_prompt_start=(0,),
 )
-_SGLANG = lacking(
+_SGLANG = unsupported_fields(
     "custom_logit_processor sampling_params input_ids input_embeds image_data video_data "
     "audio_data lora_id session_params require_reasoning task watermark no_logs "
     "positional_embed_overrides multi_item_delimiter_indices disagg_local_prefill "
@@ -106,7 +108,7 @@ _SGLANG = lacking(
     top_logprobs_num=(0,),
 )
 _LLAMA_CPP_SAMPLERS = "penalties dry top_n_sigma top_k typ_p top_p min_p xtc temperature"
-_LLAMA_CPP = lacking(
+_LLAMA_CPP = unsupported_fields(
     "grammar_lazy grammar_triggers preserved_tokens lora response_fields return_tokens "
     "post_sampling_probs thinking_forced_open reasoning_in_content with_pieces input_prefix "
     "input_suffix input_extra",
@@ -129,13 +131,13 @@ _LLAMA_CPP = lacking(
     xtc_probability=(0,),
 )
 # They would change what is generated or returned, so all but their harmless values are refused.
-GENERATION_FIELDS: Lacking = MappingProxyType(
+GENERATION_FIELDS: UnsupportedFields = MappingProxyType(
     {**_OPENAI, **_ANTHROPIC, **_VLLM, **_SGLANG, **_LLAMA_CPP, **_MEDIA_OPTIONS}
 )
 # A chat template adds the special tokens itself.
-CHAT_FIELDS = lacking("add_special_tokens add_special", base=GENERATION_FIELDS)
+CHAT_FIELDS = unsupported_fields("add_special_tokens add_special", base=GENERATION_FIELDS)
 # Those that would change an embedding, a score or a ranking.
-POOLING_FIELDS = lacking(
+POOLING_FIELDS = unsupported_fields(
     "image_data video_data audio_data input_embeds instruct instruction task input_type "
     "prompt_name chat_template chat_template_kwargs add_generation_prompt continue_final_message "
     "dimensions truncate truncate_prompt_tokens normalize lora_id no_logs rank_fields "

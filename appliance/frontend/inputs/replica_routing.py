@@ -7,8 +7,8 @@ from msgspec.structs import replace
 from pydantic import Field, StrictInt
 
 from appliance.config.frontend import FrontendConfig
-from appliance.frontend.inputs.asks import Job
 from appliance.frontend.inputs.fields import Label, PerPrompt
+from appliance.frontend.inputs.job import Job
 from appliance.protocol.client import EngineClient
 from appliance.protocol.request import BootstrapRoom
 from appliance.web.errors import invalid
@@ -27,24 +27,24 @@ _DEFAULT_PORT = 8998
 _MARKER = "2.2.2.2"
 
 
-class Pinned(Protocol):
+class RankFields(Protocol):
     data_parallel_rank: Rank
     routed_dp_rank: Rank
 
 
-class Placed(Pinned, Protocol):
+class BootstrapFields(RankFields, Protocol):
     bootstrap_host: Hosts
     bootstrap_port: Ports
     bootstrap_room: Rooms
 
 
-class Placer:
+class JobRouter:
     def __init__(self, config: FrontendConfig, engine: EngineClient) -> None:
         self._mode = config.disaggregation_mode
         self._peers = config.peers
         self._engine = engine
 
-    def pin(self, jobs: list[Job], body: Pinned) -> list[Job]:
+    def pin(self, jobs: list[Job], body: RankFields) -> list[Job]:
         field = "data_parallel_rank" if body.routed_dp_rank is None else "routed_dp_rank"
         if (rank := getattr(body, field)) is None:
             return jobs
@@ -53,7 +53,7 @@ class Placer:
         check_rank(field, rank, len(self._engine.replicas))
         return [dataclasses.replace(j, request=replace(j.request, replica=rank)) for j in jobs]
 
-    def place(self, jobs: list[Job], body: Placed, exchange: Exchange) -> list[Job]:
+    def place(self, jobs: list[Job], body: BootstrapFields, exchange: Exchange) -> list[Job]:
         jobs, fields = self.pin(jobs, body), ("bootstrap_room", "bootstrap_host", "bootstrap_port")
         given = [f for f in fields if any(value not in (None, "") for value in getattr(body, f))]
         if given and self._mode == "null":
@@ -85,7 +85,7 @@ class Placer:
             bootstrap_room=BootstrapRoom(room.number),
             replica=replica,
         )
-        return dataclasses.replace(job, request=request, elastic=False)
+        return dataclasses.replace(job, request=request, has_default_length=False)
 
     def _decode(self, job: Job, room: BootstrapRoom) -> Job:
         if room.peer not in self._peers:
@@ -99,7 +99,7 @@ def check_rank(field: str, rank: int, replicas: int) -> None:
         raise invalid(field, f"there is no replica {rank}: the last is {replicas - 1}")
 
 
-def rooms(body: Placed, prompts: int, n: int) -> list[BootstrapRoom]:
+def rooms(body: BootstrapFields, prompts: int, n: int) -> list[BootstrapRoom]:
     """One for each prompt; or none, if the caller says that nothing is handed over."""
     hosts = _each("bootstrap_host", body.bootstrap_host, prompts, n)
     ports = _each("bootstrap_port", body.bootstrap_port, prompts, n)

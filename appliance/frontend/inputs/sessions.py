@@ -45,7 +45,7 @@ class _Session:
 
 
 @dataclass(frozen=True, slots=True)
-class NextTurn:
+class SessionTurn:
     """The session changes only once the request has finished."""
 
     history: list[int]
@@ -57,26 +57,26 @@ class Sessions:
 
     def __init__(self, peers: Peers) -> None:
         store, self._frontends = _Store(), peers.count
-        self._open, self._close = peers.share(store.open), peers.share(store.close)
-        self._history, self._record = peers.share(store.history), peers.share(store.record)
+        self._open, self._close = peers.register(store.open), peers.register(store.close)
+        self._history, self._record = peers.register(store.history), peers.register(store.record)
 
     async def open(self, tenant: str, name: str | None, idle_seconds: float) -> str:
-        return await self._open.at(self._owner(tenant), tenant, name, idle_seconds)
+        return await self._open.call(self._owner(tenant), tenant, name, idle_seconds)
 
     async def close(self, tenant: str, name: str) -> None:
-        await self._close.at(self._owner(tenant), tenant, name)
+        await self._close.call(self._owner(tenant), tenant, name)
 
-    async def next_turn(self, tenant: str, params: SessionParams | None) -> NextTurn | None:
+    async def next_turn(self, tenant: str, params: SessionParams | None) -> SessionTurn | None:
         if params is None:
             return None
         owner, fields = self._owner(tenant), params.model_dump()
-        history, stamp = await self._history.at(owner, tenant, fields)
+        history, stamp = await self._history.call(owner, tenant, fields)
 
         async def record(rid: str, prompt: list[int], output: list[int]) -> None:
             with suppress(ApiError):  # The reply is good, and the next turn will be told.
-                await self._record.at(owner, tenant, fields, stamp, rid, prompt, output)
+                await self._record.call(owner, tenant, fields, stamp, rid, prompt, output)
 
-        return NextTurn(history, record)
+        return SessionTurn(history, record)
 
     def _owner(self, tenant: str) -> int:
         return zlib.crc32(tenant.encode()) % self._frontends

@@ -24,7 +24,7 @@ class TextStream:
     def __init__(self, vocabulary: Vocabulary, options: TextOptions) -> None:
         self.text = ""
         self.offsets: list[int] = []  # Where each token begins, counting text that was cut.
-        self.matched: str | None = None
+        self.matched_stop: str | None = None
         self._vocabulary = vocabulary
         self._options = options
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
@@ -43,7 +43,7 @@ class TextStream:
             self.text += piece
 
     def close(self) -> None:
-        if self.matched is None:
+        if self.matched_stop is None:
             self.text += self._held + self._decoder.decode(b"", final=True)
             self._held = ""
 
@@ -64,7 +64,7 @@ class TextStream:
             safe = len(window) if spans else min(safe, max(open_at - len(before), 0))
         if found and len(self.offsets) >= options.min_tokens:
             # The stop that is complete first wins, wherever the tokens were cut.
-            end, start, self.matched = min(found)
+            end, start, self.matched_stop = min(found)
             self.text += window[: end if options.keep_stop else start]
             return
         self.text += window[:safe]

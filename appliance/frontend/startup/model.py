@@ -6,7 +6,7 @@ from appliance.config.frontend import TextConfig
 from appliance.config.media import MediaSpec
 from appliance.config.model import ModelInfo
 from appliance.config.settings import Settings
-from appliance.frontend.inputs.media.preparers import read_processor
+from appliance.frontend.inputs.media.processor import read_processor
 from appliance.frontend.startup.sampling_defaults import read_sampling_defaults
 from appliance.frontend.startup.text_config import read_tokenizer
 from appliance.models.files.hub import ModelFiles

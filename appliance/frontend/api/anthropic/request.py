@@ -92,12 +92,12 @@ class Turn(Body):
             if isinstance(block, _ToolResult)
         ]
         uses = [block for block in blocks if isinstance(block, _ToolUse)]
-        thoughts = [block.thinking for block in blocks if isinstance(block, _Thinking)]
+        reasoning_format = [block.thinking for block in blocks if isinstance(block, _Thinking)]
         own = {
             "role": self.role,
             "shares_turn": bool(results),
             "content": [_part(block) for block in blocks if isinstance(block, _Text | _Image)],
-            "reasoning_content": "\n".join(thoughts) or None,
+            "reasoning_content": "\n".join(reasoning_format) or None,
             "tool_calls": [
                 {"id": use.id, "function": {"name": use.name, "arguments": use.input}}
                 for use in uses

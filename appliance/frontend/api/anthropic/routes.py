@@ -12,11 +12,13 @@ from appliance.access.keys import Scope
 from appliance.frontend.api.anthropic.request import MessagesRequest
 from appliance.frontend.api.openai.chat import prepare_chat, prompt_tokens
 from appliance.frontend.api.openai.chat_request import ChatRequest
-from appliance.frontend.api.translation import renamed
 from appliance.frontend.context import Frontend
-from appliance.frontend.generation.state import Choice, Generation
-from appliance.frontend.outputs.blocks import Block, Blocks
-from appliance.frontend.outputs.replies import GenerationResponse, NamedEvents
+from appliance.frontend.generation.choice import Choice
+from appliance.frontend.generation.generation import Generation
+from appliance.frontend.inputs.field_names import rename_error_fields
+from appliance.frontend.outputs.blocks import Block, BlockBuilder
+from appliance.frontend.outputs.renderer import NamedEventRenderer
+from appliance.frontend.outputs.response import GenerationResponse
 from appliance.protocol.output import FinishReason
 from appliance.web.errors import ApiError
 from appliance.web.routing import caller_of, needs, new_router
@@ -32,7 +34,7 @@ _ERRORS = {
 }
 _DELTAS = {
     "text": ("text_delta", "text"),
-    "thought": ("thinking_delta", "thinking"),
+    "reasoning": ("thinking_delta", "thinking"),
     "call": ("input_json_delta", "partial_json"),
 }
 _SIGNATURE = "unsigned"  # Clients want one, and send it back. Nothing checks it.
@@ -46,8 +48,8 @@ def error_body(error: ApiError) -> dict[str, Any]:
 @router.post("", openapi_extra=needs(Scope.INFERENCE))
 async def create_message(body: MessagesRequest, request: Request, frontend: Frontend) -> Response:
     name = f"msg_{secrets.token_hex(12)}"
-    with renamed(_NAMES):
-        chat = await frontend.intake.validate(request, ChatRequest, body.as_chat)
+    with rename_error_fields(_NAMES):
+        chat = await frontend.body_reader.validate(request, ChatRequest, body.as_chat)
         call = await prepare_chat(chat, request, frontend, name)
     model = body.model if "model" in body.model_fields_set else call.jobs[0].model
     return GenerationResponse(frontend.service, call, _Events(name, model, body.thinks))
@@ -58,16 +60,16 @@ async def count_tokens(
     body: MessagesRequest, request: Request, frontend: Frontend
 ) -> dict[str, int]:
     frontend.models.choose(caller_of(request), body.model)
-    with renamed(_NAMES):
-        chat = await frontend.intake.validate(request, ChatRequest, body.as_chat)
+    with rename_error_fields(_NAMES):
+        chat = await frontend.body_reader.validate(request, ChatRequest, body.as_chat)
         prompt = await prompt_tokens(chat, frontend, request)
     return {"input_tokens": len(prompt)}
 
 
-class _Events(NamedEvents):
-    def __init__(self, name: str, model: str, shows_thought: bool) -> None:
+class _Events(NamedEventRenderer):
+    def __init__(self, name: str, model: str, shows_reasoning: bool) -> None:
         self._head = {"id": name, "type": "message", "role": "assistant", "model": model}
-        self._blocks = Blocks(secrets.token_hex(11), shows_thought)
+        self._blocks = BlockBuilder(secrets.token_hex(11), shows_reasoning)
         self._has_started = False
 
     def whole(self, generation: Generation) -> object:
@@ -91,7 +93,7 @@ class _Events(NamedEvents):
             elif what == "delta":
                 yield {"type": "content_block_delta", **place, "delta": {"type": kind, key: text}}
             else:
-                if block.kind == "thought":
+                if block.kind == "reasoning":
                     signed = {"type": "signature_delta", "signature": _SIGNATURE}
                     yield {"type": "content_block_delta", **place, "delta": signed}
                 yield {"type": "content_block_stop", **place}
@@ -108,7 +110,7 @@ class _Events(NamedEvents):
 def _content(block: Block) -> dict[str, Any]:
     if block.kind == "text":
         return {"type": "text", "text": block.text}
-    if block.kind == "thought":
+    if block.kind == "reasoning":
         return {"type": "thinking", "thinking": block.text, "signature": _SIGNATURE}
     arguments = {}
     with suppress(ValueError):  # A call that was cut short keeps the arguments that are whole.
@@ -117,13 +119,13 @@ def _content(block: Block) -> dict[str, Any]:
 
 
 def _ending(choice: Choice) -> dict[str, Any]:
-    if choice.finish is not FinishReason.STOP:
-        reason = "max_tokens" if choice.finish is FinishReason.LENGTH else "pause_turn"
+    if choice.finish_reason is not FinishReason.STOP:
+        reason = "max_tokens" if choice.finish_reason is FinishReason.LENGTH else "pause_turn"
     elif choice.parser and choice.parser.called_tools:
         reason = "tool_use"
     else:
-        reason = "stop_sequence" if isinstance(choice.matched, str) else "end_turn"
-    matched = choice.matched if reason == "stop_sequence" else None
+        reason = "stop_sequence" if isinstance(choice.matched_stop, str) else "end_turn"
+    matched = choice.matched_stop if reason == "stop_sequence" else None
     return {"stop_reason": reason, "stop_sequence": matched}
 
 

@@ -8,14 +8,14 @@ from smg_grpc_proto.generated import common_pb2
 from appliance.frontend.api.grpc.methods import Rpc
 from appliance.frontend.api.grpc.request import NAMES
 from appliance.frontend.api.sglang import adapters, control
-from appliance.frontend.api.translation import renamed
+from appliance.frontend.inputs.field_names import rename_error_fields
 from appliance.web.errors import invalid
 
 
 async def abort(asked: Any, rpc: Rpc) -> Any:
     if not asked.request_id:
         raise invalid("request_id", "name a request")
-    with renamed(NAMES):
+    with rename_error_fields(NAMES):
         body = control.AbortRequest.read({"rid": asked.request_id})
     count = await control.abort(body, rpc.request, rpc.frontend, rpc.entry)
     return pb.AbortResponse(success=True, message=f"{count} sequences were ended")

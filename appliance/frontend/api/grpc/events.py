@@ -68,7 +68,7 @@ async def subscribe(asked: Any, rpc: Rpc) -> AsyncGenerator[Any]:
 
 
 def _check_still_valid(rpc: Rpc, addresses: list[str]) -> None:
-    rpc.request.app.state.gate.admit(rpc.request, [Scope.ADMIN])
+    rpc.request.app.state.authenticator.admit(rpc.request, [Scope.ADMIN])
     if rpc.frontend.service.is_draining:
         raise ApiError(410, "the server is shutting down, and its cache ends with it")
     if rpc.frontend.service.engine.supervisor_status.engines != addresses:

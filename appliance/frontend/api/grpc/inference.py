@@ -12,13 +12,13 @@ from appliance.frontend.api.grpc.request import NAMES, as_body, check_lengths
 from appliance.frontend.api.pooling.jobs import Purpose, vectors
 from appliance.frontend.api.pooling.routes import PoolingRequest, prepare_pooling
 from appliance.frontend.api.sglang.generate import prepare_call
-from appliance.frontend.api.translation import renamed
-from appliance.frontend.generation.state import Choice
-from appliance.frontend.inputs.asks import Named
-from appliance.frontend.inputs.body import Screening
+from appliance.frontend.generation.choice import Choice
+from appliance.frontend.inputs.body import ValidationContext
+from appliance.frontend.inputs.field_names import rename_error_fields
+from appliance.frontend.inputs.job import FieldValue
 from appliance.frontend.inputs.json_budget import JsonBudget
-from appliance.frontend.inputs.turns import ID_BYTES
-from appliance.frontend.outputs.replies import INLINE_SCORES, Cursor, count_scores
+from appliance.frontend.inputs.thread_pools import ID_BYTES
+from appliance.frontend.outputs.renderer import MAX_INLINE_VALUES, StreamCursor, num_reply_values
 from appliance.protocol.output import TokenLogprobs
 from appliance.web.errors import invalid
 from appliance.web.exchange import exchange_of
@@ -28,33 +28,33 @@ from appliance.web.routing import caller_of
 async def generate(asked: Any, rpc: Rpc) -> AsyncGenerator[Any]:
     frontend = rpc.frontend
     _admit(asked, rpc)
-    screening = Screening(ignored=exchange_of(rpc.request.scope).ignored)
-    with renamed(NAMES):
-        body = await frontend.preparation.run(
+    validation = ValidationContext(ignored=exchange_of(rpc.request.scope).ignored)
+    with rename_error_fields(NAMES):
+        body = await frontend.preprocessing.run(
             rpc.request,
             rpc.size // ID_BYTES,
-            lambda: as_body(asked, frontend.jobs.hidden_size, screening),
+            lambda: as_body(asked, frontend.jobs.hidden_size, validation),
         )
         call = await prepare_call(body, rpc.size, rpc.request, frontend, merges_all=True)
         await frontend.service.compile(call)
-    cursors: defaultdict[int, Cursor] = defaultdict(Cursor)
+    cursors: defaultdict[int, StreamCursor] = defaultdict(StreamCursor)
 
     def render(choices: list[Choice]) -> list[Any]:
         return [
             pb.GenerateResponse(request_id=call.name, **part)
             for choice in choices
-            for part in _parts(choice, cursors[choice.index] if call.interval else None)
+            for part in _parts(choice, cursors[choice.index] if call.stream_interval else None)
         ]
 
     def is_large(choice: Choice) -> bool:
-        is_whole = choice.finish or not cursors[choice.index].started
-        return bool(is_whole) and count_scores(choice) > INLINE_SCORES
+        is_whole = choice.finish_reason or not cursors[choice.index].started
+        return bool(is_whole) and num_reply_values(choice) > MAX_INLINE_VALUES
 
     with frontend.service.generate(call) as generation:
         rpc.headers.update(generation.headers)
         while True:
             changed = await generation.changes()
-            choices = changed if call.interval else generation.choices
+            choices = changed if call.stream_interval else generation.choices
             if any(map(is_large, choices)):
                 replies = await asyncio.to_thread(render, [c.snapshot() for c in choices])
             else:
@@ -75,12 +75,12 @@ async def embed(asked: Any, rpc: Rpc) -> Any:
         raise invalid("token_type_ids", "send a pair as two texts, with is_cross_encoder")
     is_scored = frontend.config.model.pooling and frontend.config.model.pooling.labels
     purpose: Purpose = "classify" if is_scored else "embed"
-    given = Named("input_ids", [*asked.tokenized.input_ids])
+    given = FieldValue("input_ids", [*asked.tokenized.input_ids])
     if asked.is_cross_encoder or asked.texts:
         if not asked.is_cross_encoder or len(asked.texts) != 2:
             raise invalid("texts", "give a query and one document, with is_cross_encoder")
-        purpose, query, given = "rerank", asked.texts[0], Named("texts", asked.texts[1])
-    with renamed(NAMES):  # This message cannot tell rank 0 from none.
+        purpose, query, given = "rerank", asked.texts[0], FieldValue("texts", asked.texts[1])
+    with rename_error_fields(NAMES):  # This message cannot tell rank 0 from none.
         pin = {"data_parallel_rank": asked.data_parallel_rank or None}
         body = PoolingRequest.read({"rid": asked.request_id or None} | pin)
     call = await prepare_pooling(purpose, body, given, rpc.size, rpc.request, frontend, query)
@@ -95,36 +95,36 @@ async def embed(asked: Any, rpc: Rpc) -> Any:
 
 def _admit(asked: Any, rpc: Rpc) -> None:
     """Applies the limits that come before any work, as the intake of HTTP bodies does."""
-    rpc.frontend.calls.admit(caller_of(rpc.request), exchange_of(rpc.request.scope))
+    rpc.frontend.call_limits.admit(caller_of(rpc.request), exchange_of(rpc.request.scope))
     check_lengths(asked, JsonBudget(rpc.frontend.config.http.max_body_bytes).max_values)
 
 
-def _parts(choice: Choice, cursor: Cursor | None) -> Iterator[dict[str, Any]]:
+def _parts(choice: Choice, cursor: StreamCursor | None) -> Iterator[dict[str, Any]]:
     """A stream has every token in a chunk first, since gateways read none from the last message."""
     counts = {
         "index": choice.index,
         "prompt_tokens": len(choice.request.prompt),
         "completion_tokens": len(choice.tokens),
         "cached_tokens": choice.cached_tokens,
-        "reasoning_tokens": choice.thought_tokens,
+        "reasoning_tokens": choice.num_reasoning_tokens,
     }
     if cursor:
         is_first, _, new = cursor.advance(choice)
         if tokens := choice.tokens[new]:
             yield {"chunk": {"token_ids": tokens, **counts, **_logprobs(choice, new, is_first)}}
-    if not choice.finish:
+    if not choice.finish_reason:
         return
     complete = {
         "output_ids": choice.tokens,
-        "finish_reason": choice.finish.value,
-        "spec_accepted_tokens": choice.accepted_drafts,
+        "finish_reason": choice.finish_reason.value,
+        "spec_accepted_tokens": choice.num_accepted_drafts,
         "spec_draft_tokens": choice.drafts,
         **counts,
         **_logprobs(choice, slice(None), True),
     }
-    if choice.matched is not None:
-        is_text = isinstance(choice.matched, str)
-        complete["matched_stop_str" if is_text else "matched_token_id"] = choice.matched
+    if choice.matched_stop is not None:
+        is_text = isinstance(choice.matched_stop, str)
+        complete["matched_stop_str" if is_text else "matched_token_id"] = choice.matched_stop
     if choice.hidden:
         complete["all_hidden_states"] = [
             {"values": values, "layer": -1, "position": position}
@@ -137,7 +137,7 @@ def _logprobs(choice: Choice, new: slice, with_prompt: bool) -> dict[str, Any]:
     if not (logprob_options := choice.request.logprob_options):
         return {}
     scores = choice.logprobs[new]
-    asked = [*scores, *filter(None, [choice.next_score])] if logprob_options.ids else []
+    asked = [*scores, *filter(None, [choice.next_token_logprobs])] if logprob_options.ids else []
     fields: dict[str, Any] = {
         "output_logprobs": {
             "token_ids": choice.tokens[new],
@@ -150,7 +150,7 @@ def _logprobs(choice: Choice, new: slice, with_prompt: bool) -> dict[str, Any]:
     }
     start = logprob_options.prompt_from
     if with_prompt and start is not None and (prompt := choice.request.prompt[start:]):
-        scores = choice.leader.prompt_logprobs  # An abort cuts them short.
+        scores = choice.first_sample.prompt_logprobs  # An abort cuts them short.
         fields["input_logprobs"] = {
             "token_ids": prompt[: len(scores) + 1],
             "token_logprobs": [{}, *({"value": score.logprob} for score in scores)],

@@ -94,7 +94,7 @@ async def loads(asked: Any, rpc: Rpc) -> Any:
 async def tokenizer(asked: Any, rpc: Rpc) -> AsyncGenerator[Any]:
     if not (text := rpc.frontend.config.text):
         raise conflict("there is no tokenizer (--skip-tokenizer-init)")
-    archive, digest = await rpc.frontend.preparation.run(
+    archive, digest = await rpc.frontend.preprocessing.run(
         rpc.request, 0, lambda: _archive(text.folder, text.chat_template), is_slow=True
     )
     for start in range(0, len(archive), _CHUNK_BYTES):

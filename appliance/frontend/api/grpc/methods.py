@@ -55,7 +55,7 @@ class Rpc:
 
     @property
     def entry(self) -> Audit:
-        entry: Audit = self.request.app.state.gate.entry(self.request)
+        entry: Audit = self.request.app.state.authenticator.entry(self.request)
         return entry
 
 

@@ -7,7 +7,7 @@ from typing import Any
 from google.protobuf.json_format import MessageToDict
 
 from appliance.frontend.api.sglang.request import GenerateRequest
-from appliance.frontend.inputs.body import Screening
+from appliance.frontend.inputs.body import ValidationContext
 from appliance.web.errors import invalid
 
 # Of our fields, those that have another name here.
@@ -30,7 +30,9 @@ def check_lengths(asked: Any, limit: int) -> None:
             check_lengths(value, limit)
 
 
-def as_body(asked: Any, hidden_size: int, screening: Screening | None = None) -> GenerateRequest:
+def as_body(
+    asked: Any, hidden_size: int, validation: ValidationContext | None = None
+) -> GenerateRequest:
     body = {
         "rid": asked.request_id or None,
         "input_ids": [*asked.tokenized.input_ids],
@@ -52,7 +54,7 @@ def as_body(asked: Any, hidden_size: int, screening: Screening | None = None) ->
         body["bootstrap_host"] = given.bootstrap_host
         body["bootstrap_port"] = given.bootstrap_port or None
         body["bootstrap_room"] = given.bootstrap_room % 2**32
-    return GenerateRequest.read(body, screening)
+    return GenerateRequest.read(body, validation)
 
 
 def _sampling(asked: Any) -> dict[str, Any]:
@@ -79,8 +81,8 @@ def _sampling(asked: Any) -> dict[str, Any]:
 def _media(given: Any) -> dict[str, list[str]]:
     for field, _ in given.ListFields():
         if field.name in _PREPARED:
-            mend = "send the files in image_data, or let the gateway call this server over HTTP"
-            raise invalid(f"mm_inputs.{field.name}", f"this server prepares media itself: {mend}")
+            fix = "send the files in image_data, or let the gateway call this server over HTTP"
+            raise invalid(f"mm_inputs.{field.name}", f"this server prepares media itself: {fix}")
     media = {}
     for kind in "image", "video", "audio":
         urls, files = getattr(given, f"{kind}_urls"), getattr(given, f"{kind}_data")

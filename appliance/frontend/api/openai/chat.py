@@ -11,15 +11,18 @@ from fastapi import Request, Response
 from appliance.access.keys import Scope
 from appliance.frontend.api.openai.chat_request import ChatRequest
 from appliance.frontend.api.openai.common import Envelope
-from appliance.frontend.api.openai.history import recent_prompt, reply_room
+from appliance.frontend.api.openai.truncation import recent_prompt, reply_room
 from appliance.frontend.context import Frontend, FrontendContext
-from appliance.frontend.generation.state import Call, Choice, Generation
-from appliance.frontend.inputs.asks import Job
-from appliance.frontend.inputs.media.preparers import Prepared
-from appliance.frontend.inputs.sessions import NextTurn
-from appliance.frontend.outputs.parsers.parts import Message, Part, merged
-from appliance.frontend.outputs.replies import Cursor, GenerationResponse, Renderer
-from appliance.frontend.served import Served
+from appliance.frontend.generation.call import ApiCall
+from appliance.frontend.generation.choice import Choice
+from appliance.frontend.generation.generation import Generation
+from appliance.frontend.inputs.job import Job
+from appliance.frontend.inputs.media.processor import ProcessedMedia
+from appliance.frontend.inputs.sessions import SessionTurn
+from appliance.frontend.model_selection import SelectedModel
+from appliance.frontend.outputs.parsers.parts import ParsedMessage, Part, merged
+from appliance.frontend.outputs.renderer import Renderer, StreamCursor
+from appliance.frontend.outputs.response import GenerationResponse
 from appliance.protocol.output import FinishReason
 from appliance.protocol.request import LogprobOptions
 from appliance.web.errors import invalid
@@ -43,13 +46,13 @@ async def prepare_chat(
     frontend: FrontendContext,
     name: str,
     has_history: bool = False,
-) -> Call:
+) -> ApiCall:
     """With `has_history`, the conversation is longer than the request's body."""
     caller = caller_of(request)
     model = frontend.models.choose(caller, body.model, body.lora_path)
     turn = await frontend.sessions.next_turn(caller.tenant, body.session_params)
-    media = await frontend.media.load(caller.tenant, body.attachments)
-    jobs, dropped = await frontend.preparation.run(
+    media = await frontend.media.load(caller.tenant, body.media_inputs)
+    jobs, dropped = await frontend.preprocessing.run(
         request,
         len(await request.body()),
         lambda: _jobs(body, model, turn, media, frontend),
@@ -59,27 +62,27 @@ async def prepare_chat(
     exchange = exchange_of(request.scope)
     if dropped:
         exchange.reply_headers["x-truncated-messages"] = str(dropped)
-    jobs = frontend.placer.place(jobs, body, exchange)
-    return Call(caller, exchange, jobs, interval, body.rid or name)
+    jobs = frontend.job_router.place(jobs, body, exchange)
+    return ApiCall(caller, exchange, jobs, interval, body.rid or name)
 
 
 async def prompt_tokens(
     body: ChatRequest, frontend: FrontendContext, request: Request
 ) -> list[int]:
     """Even if they would not fit the context."""
-    media = await frontend.media.load(caller_of(request).tenant, body.attachments)
+    media = await frontend.media.load(caller_of(request).tenant, body.media_inputs)
 
     def work() -> list[int]:
         return frontend.jobs.fill(body.to_prompt(frontend.jobs, must_fit=False), media).tokens
 
-    return await frontend.preparation.run(request, 0, work, is_slow=True)
+    return await frontend.preprocessing.run(request, 0, work, is_slow=True)
 
 
 def _jobs(
     body: ChatRequest,
-    model: Served,
-    turn: NextTurn | None,
-    media: list[Prepared],
+    model: SelectedModel,
+    turn: SessionTurn | None,
+    media: list[ProcessedMedia],
     frontend: FrontendContext,
 ) -> tuple[list[Job], int]:
     """The request's job, and how many messages were dropped to make it fit."""
@@ -94,7 +97,7 @@ def _jobs(
     else:
         prompt, dropped = body.to_prompt(frontend.jobs), 0
     is_separate = body.separate_reasoning or not body.shows_reasoning
-    reading = frontend.jobs.prompter("messages").reading(
+    parser_config = frontend.jobs.prompter("messages").parser_config(
         prompt.value, body.begun, toolset, is_separate, body.is_closed
     )
     logprob_options = LogprobOptions(body.top_logprobs) if body.logprobs else None
@@ -103,16 +106,16 @@ def _jobs(
         prompt,
         turn,
         logprob_options=logprob_options,
-        reading=reading,
+        parser_config=parser_config,
         media=media,
-        may_cut=False,
+        may_truncate=False,
     )
     return frontend.jobs.build([ask], max_length), dropped
 
 
 @dataclass(slots=True)
 class _Sent:
-    cursor: Cursor = field(default_factory=Cursor)
+    cursor: StreamCursor = field(default_factory=StreamCursor)
     parts: int = 0
     calls: int = 0
 
@@ -121,10 +124,10 @@ class _Renderer(Renderer):
     def __init__(self, body: ChatRequest, envelope: Envelope, frontend: FrontendContext) -> None:
         self._envelope = envelope
         self._vocabulary = frontend.jobs.encoder("messages").vocabulary
-        self._shows_thought = body.shows_reasoning
-        self._streams_thought = body.stream_reasoning
+        self._shows_reasoning = body.shows_reasoning
+        self._streams_reasoning = body.stream_reasoning
         self._is_numbered = (
-            frontend.jobs.prompter("messages").dialect.calls.spellings[0].is_numbered
+            frontend.jobs.prompter("messages").formats.tool_format.syntaxes[0].is_numbered
         )
         self._earlier_calls = sum(len(message.tool_calls) for message in body.messages)
         self._sent: defaultdict[int, _Sent] = defaultdict(_Sent)
@@ -164,26 +167,28 @@ class _Renderer(Renderer):
             deltas = deltas or [{"content": ""}]
         for index, delta in enumerate(deltas):
             yield chunk(delta, slice(0) if index else tokens)
-        if choice.finish:
+        if choice.finish_reason:
             yield chunk({}, last=True)
 
     def closing(self, generation: Generation) -> Iterable[object]:
         return self._envelope.closing(_CHUNK, generation)
 
     def _message(self, choice: Choice) -> dict[str, Any]:
-        message = Message.of(choice.parts) if choice.parser else Message(text=choice.text)
+        message = (
+            ParsedMessage.of(choice.parts) if choice.parser else ParsedMessage(text=choice.text)
+        )
         calls = [self._call(index, *call) for index, call in enumerate(message.calls)]
         return {
             "role": "assistant",
             "content": message.text or (None if calls else ""),
-            "reasoning_content": (self._shows_thought and message.thought) or None,
+            "reasoning_content": (self._shows_reasoning and message.reasoning) or None,
             "tool_calls": calls or None,
         }
 
     def _deltas(self, choice: Choice, sent: _Sent) -> Iterator[dict[str, Any]]:
         parts: list[Part] = choice.parts[sent.parts :]
-        if not (self._streams_thought or choice.finish):
-            while parts and parts[-1].kind == "thought":
+        if not (self._streams_reasoning or choice.finish_reason):
+            while parts and parts[-1].kind == "reasoning":
                 parts.pop()
         sent.parts += len(parts)
         for kind, text in merged(parts):
@@ -194,7 +199,7 @@ class _Renderer(Renderer):
                 yield {"tool_calls": [{"index": sent.calls - 1, "function": {"arguments": text}}]}
             elif kind == "text":
                 yield {"content": text}
-            elif self._shows_thought:
+            elif self._shows_reasoning:
                 yield {"reasoning_content": text}
 
     def _call(self, index: int, name: str, arguments: str) -> dict[str, Any]:
@@ -222,6 +227,6 @@ class _Renderer(Renderer):
 
 
 def _ending(choice: Choice) -> dict[str, Any]:
-    if choice.finish is FinishReason.STOP and choice.parser and choice.parser.called_tools:
+    if choice.finish_reason is FinishReason.STOP and choice.parser and choice.parser.called_tools:
         return {"finish_reason": "tool_calls", "matched_stop": None}
-    return {"finish_reason": choice.finish, "matched_stop": choice.matched}
+    return {"finish_reason": choice.finish_reason, "matched_stop": choice.matched_stop}

@@ -6,13 +6,13 @@ from pydantic import AliasChoices, Field
 
 from appliance.frontend.api.openai.messages import Messages
 from appliance.frontend.api.openai.tools import ToolRequest
-from appliance.frontend.inputs.asks import Named
 from appliance.frontend.inputs.body import Body
 from appliance.frontend.inputs.conversation import Conversation
 from appliance.frontend.inputs.fields import IdPrompts, ThinkingBudget, TopCount
-from appliance.frontend.inputs.jobs import JobBuilder
+from appliance.frontend.inputs.job import FieldValue
+from appliance.frontend.inputs.job_builder import JobBuilder
 from appliance.frontend.inputs.known_fields import CHAT_FIELDS
-from appliance.frontend.inputs.media.sources import Attachment
+from appliance.frontend.inputs.media.sources import MediaInput
 from appliance.web.errors import invalid
 
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "ultra", "max"]
@@ -58,20 +58,20 @@ class ChatRequest(ToolRequest):
         return self.messages[-1].text() if self.continue_final_message and self.messages else None
 
     @property
-    def attachments(self) -> list[Attachment]:
+    def media_inputs(self) -> list[MediaInput]:
         return [
             part._replace(field=f"messages.{index}.content")
             for index, message in enumerate(self.messages)
             for part in message.content
-            if isinstance(part, Attachment)
+            if isinstance(part, MediaInput)
         ]
 
-    def to_prompt(self, builder: JobBuilder, must_fit: bool = True) -> Named:
+    def to_prompt(self, builder: JobBuilder, must_fit: bool = True) -> FieldValue:
         if self.input_ids is not None:
             if not isinstance(self.input_ids, list):
                 raise invalid("input_ids", "give a list of token ids")
             builder.check_ids("input_ids", self.input_ids)
-            return Named("input_ids", self.input_ids)
+            return FieldValue("input_ids", self.input_ids)
         if not self.messages:
             raise invalid("messages", "Field required")
         if self.continue_final_message and self.messages[-1].role != "assistant":
@@ -89,7 +89,7 @@ class ChatRequest(ToolRequest):
             self.continue_final_message,
             self.add_generation_prompt,
         )
-        return Named("messages", builder.prompter("messages").prompt(conversation))
+        return FieldValue("messages", builder.prompter("messages").prompt(conversation))
 
     def _thinking_variables(self) -> dict[str, Any]:
         effort, is_on = self.reasoning.effort or self.reasoning_effort, self.reasoning.enabled

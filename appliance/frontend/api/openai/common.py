@@ -7,13 +7,14 @@ from typing import Any, Self
 
 from pydantic import model_validator
 
-from appliance.frontend.generation.state import Choice, Generation
-from appliance.frontend.inputs.asks import Ask, Named
+from appliance.frontend.generation.choice import Choice
+from appliance.frontend.generation.generation import Generation
 from appliance.frontend.inputs.body import Body
 from appliance.frontend.inputs.fields import Label, Priority, SamplingFields, Seed, TokenCount
+from appliance.frontend.inputs.job import FieldValue, JobSpec
 from appliance.frontend.inputs.replica_routing import Hosts, Ports, Rank, Rooms
-from appliance.frontend.inputs.sessions import NextTurn, SessionParams
-from appliance.frontend.served import Served
+from appliance.frontend.inputs.sessions import SessionParams, SessionTurn
+from appliance.frontend.model_selection import SelectedModel
 from appliance.web.errors import invalid
 
 
@@ -49,17 +50,19 @@ class OpenAIRequest(SamplingFields):
     bootstrap_room: Rooms = [None]
 
     @property
-    def output_limit(self) -> Named:
+    def output_limit(self) -> FieldValue:
         field = "max_tokens" if self.max_completion_tokens is None else "max_completion_tokens"
-        return Named(field, getattr(self, field))
+        return FieldValue(field, getattr(self, field))
 
-    def ask(self, model: Served, prompt: Named, turn: NextTurn | None, **more: Any) -> Ask:
-        return Ask(
+    def ask(
+        self, model: SelectedModel, prompt: FieldValue, turn: SessionTurn | None, **more: Any
+    ) -> JobSpec:
+        return JobSpec(
             model=model,
             prompt=prompt,
             fields=self,
             max_tokens=self.output_limit,
-            min_tokens=Named("min_tokens", self.min_tokens),
+            min_tokens=FieldValue("min_tokens", self.min_tokens),
             seed=self.seed,
             salt=(self.extra_key, self.cache_salt),
             priority=self.priority,
@@ -108,7 +111,7 @@ class Envelope:
         self, choice: Choice, tokens: slice, is_first: bool, is_last: bool
     ) -> dict[str, Any]:
         """What a choice carries for trainers."""
-        extras = choice.weight_fields() | choice.route_fields() if is_last else {}
+        extras = choice.weight_version_fields() | choice.routed_experts_fields() if is_last else {}
         if is_last and choice.hidden:
             extras["hidden_states"] = choice.hidden_states()[-1].tolist()
         if self.with_ids:
@@ -130,16 +133,16 @@ class Envelope:
 
 def usage(generation: Generation) -> dict[str, Any]:
     prompt, completion = generation.prompt_tokens, generation.completion_tokens
-    thought = sum(choice.thought_tokens for choice in generation.choices)
+    reasoning = sum(choice.num_reasoning_tokens for choice in generation.choices)
     return {
         "prompt_tokens": prompt,
         "completion_tokens": completion,
         "total_tokens": prompt + completion,
         "prompt_tokens_details": {"cached_tokens": generation.cached_tokens},
-        "completion_tokens_details": {"reasoning_tokens": thought},
-        "reasoning_tokens": thought,
+        "completion_tokens_details": {"reasoning_tokens": reasoning},
+        "reasoning_tokens": reasoning,
     }
 
 
 def _metadata(generation: Generation) -> dict[str, Any]:
-    return max(generation.choices, key=attrgetter("last_token_at")).weight_fields()
+    return max(generation.choices, key=attrgetter("last_token_at")).weight_version_fields()

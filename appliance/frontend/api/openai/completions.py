@@ -9,15 +9,18 @@ from fastapi import Request, Response
 from appliance.access.keys import Scope
 from appliance.frontend.api.openai.common import Envelope, OpenAIRequest
 from appliance.frontend.context import Frontend, FrontendContext
-from appliance.frontend.generation.state import Call, Choice, Generation
+from appliance.frontend.generation.call import ApiCall
+from appliance.frontend.generation.choice import Choice
+from appliance.frontend.generation.generation import Generation
 from appliance.frontend.inputs import limits
-from appliance.frontend.inputs.asks import Job, Named, truncation_headers
 from appliance.frontend.inputs.fields import AnyPrompts, TopCount
-from appliance.frontend.inputs.sessions import NextTurn
+from appliance.frontend.inputs.job import FieldValue, Job, truncation_headers
+from appliance.frontend.inputs.sessions import SessionTurn
+from appliance.frontend.model_selection import SelectedModel
 from appliance.frontend.outputs.detokenizer import TextOptions, TextStream
-from appliance.frontend.outputs.replies import Cursor, GenerationResponse, Renderer
+from appliance.frontend.outputs.renderer import Renderer, StreamCursor
+from appliance.frontend.outputs.response import GenerationResponse
 from appliance.frontend.outputs.vocabulary import Vocabulary
-from appliance.frontend.served import Served
 from appliance.protocol.output import TokenLogprobs
 from appliance.protocol.request import LogprobOptions
 from appliance.web.errors import invalid
@@ -45,7 +48,7 @@ class _Echo(NamedTuple):
 async def completions(body: CompletionRequest, request: Request, frontend: Frontend) -> Response:
     model = frontend.models.choose(caller_of(request), body.model, body.lora_path)
     turn = await frontend.sessions.next_turn(caller_of(request).tenant, body.session_params)
-    jobs, echoes = await frontend.preparation.run(
+    jobs, echoes = await frontend.preprocessing.run(
         request,
         len(await request.body()),
         lambda: _jobs(body, model, turn, frontend),
@@ -57,13 +60,16 @@ async def completions(body: CompletionRequest, request: Request, frontend: Front
     envelope = Envelope(body, model.name, f"cmpl-{exchange.id}")
     renderer = _Renderer(envelope, vocabulary, echoes)
     interval = config.stream_interval if body.stream else None
-    jobs = frontend.placer.place(jobs, body, exchange)
-    call = Call(caller_of(request), exchange, jobs, interval, envelope.id)
+    jobs = frontend.job_router.place(jobs, body, exchange)
+    call = ApiCall(caller_of(request), exchange, jobs, interval, envelope.id)
     return GenerationResponse(frontend.service, call, renderer)
 
 
 def _jobs(
-    body: CompletionRequest, model: Served, turn: NextTurn | None, frontend: FrontendContext
+    body: CompletionRequest,
+    model: SelectedModel,
+    turn: SessionTurn | None,
+    frontend: FrontendContext,
 ) -> tuple[list[Job], list[_Echo]]:
     vocabulary = frontend.jobs.encoder("prompt").vocabulary
     given, prompts = frontend.jobs.prompts(
@@ -75,7 +81,7 @@ def _jobs(
     asks = [
         body.ask(
             model,
-            Named("prompt", prompt),
+            FieldValue("prompt", prompt),
             turn,
             default_tokens=16,
             logprob_options=logprob_options,
@@ -125,14 +131,14 @@ class _Renderer(Renderer):
         self._envelope = envelope
         self._vocabulary = vocabulary
         self._echoes = echoes
-        self._cursors: defaultdict[int, Cursor] = defaultdict(Cursor)
+        self._cursors: defaultdict[int, StreamCursor] = defaultdict(StreamCursor)
 
     def whole(self, generation: Generation) -> object:
         return self._envelope.whole(_KIND, generation, [*map(self._news, generation.choices)])
 
     def events(self, generation: Generation, choice: Choice) -> Iterable[object]:
         news = self._news(choice)
-        if news["text"] or news["logprobs"] or news.get("token_ids") or choice.finish:
+        if news["text"] or news["logprobs"] or news.get("token_ids") or choice.finish_reason:
             yield self._envelope.chunk(_KIND, generation, news)
 
     def closing(self, generation: Generation) -> Iterable[object]:
@@ -147,7 +153,7 @@ class _Renderer(Renderer):
             scores: list[TokenLogprobs | None] = [*choice.logprobs[new]]
             offsets = [offset + (len(echo.text) if echo else 0) for offset in choice.offsets[new]]
             if echo and first:
-                scores = [None, *choice.leader.prompt_logprobs, *scores]
+                scores = [None, *choice.first_sample.prompt_logprobs, *scores]
                 known = len(scores) - len(tokens)  # Fewer than the prompt has, if it was aborted.
                 tokens = choice.request.prompt[:known] + tokens
                 offsets = echo.offsets[:known] + offsets
@@ -161,9 +167,9 @@ class _Renderer(Renderer):
             "index": choice.index,
             "text": echo.text + text if echo and first else text,
             "logprobs": logprobs,
-            "finish_reason": choice.finish,
-            "matched_stop": choice.matched,
-            **self._envelope.extras(choice, new, first, bool(choice.finish)),
+            "finish_reason": choice.finish_reason,
+            "matched_stop": choice.matched_stop,
+            **self._envelope.extras(choice, new, first, bool(choice.finish_reason)),
         }
 
     def _top(self, score: TokenLogprobs) -> dict[str, float]:

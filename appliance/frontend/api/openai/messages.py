@@ -9,28 +9,29 @@ from pydantic.json_schema import SkipJsonSchema
 
 from appliance.config.media import Modality
 from appliance.frontend.inputs import limits
-from appliance.frontend.inputs.body import Body, embedded_json, lacking
+from appliance.frontend.inputs.body import Body, embedded_json
 from appliance.frontend.inputs.fields import Label
-from appliance.frontend.inputs.media.sources import Attachment, refuse_media_options
+from appliance.frontend.inputs.known_fields import unsupported_fields
+from appliance.frontend.inputs.media.sources import MediaInput, refuse_media_options
 
 
-def _parts(content: object) -> list[str | Attachment]:
+def _parts(content: object) -> list[str | MediaInput]:
     if not isinstance(content, str | list):
         raise ValueError("give a string, or a list of parts")
     return [content] if isinstance(content, str) else [*map(_part, content)]
 
 
-def _part(part: object) -> str | Attachment:
+def _part(part: object) -> str | MediaInput:
     match part:
         case {"type": "text", "text": str(text)}:
             return text
         case {"type": "input_audio", "input_audio": {"data": str(source)}}:
-            return Attachment("audio", source)
+            return MediaInput("audio", source)
         case {"type": "image_url" | "video_url" | "audio_url" as kind, **rest}:
             given = rest.get(kind)
             refuse_media_options(kind, given)
             if isinstance(url := given.get("url") if isinstance(given, dict) else given, str):
-                return Attachment(cast(Modality, kind.removesuffix("_url")), url)
+                return MediaInput(cast(Modality, kind.removesuffix("_url")), url)
     raise ValueError(
         'a part is {"type": "text", "text": "..."}, {"type": "image_url", "image_url": '
         '{"url": "..."}}, the same with video_url or audio_url, or an input_audio'
@@ -60,7 +61,7 @@ class ToolCall(Body):
 
 
 class Message(Body):
-    unsupported = lacking("function_call audio tools")
+    unsupported = unsupported_fields("function_call audio tools")
     synonyms = (("reasoning_content", "reasoning"),)
 
     role: Annotated[

@@ -6,7 +6,7 @@ from fastapi import Request
 
 from appliance.access.keys import Scope
 from appliance.frontend.context import Frontend, FrontendContext
-from appliance.frontend.served import may_use
+from appliance.frontend.model_selection import may_use
 from appliance.web.routing import caller_of, needs, new_router
 
 router = new_router()

@@ -7,13 +7,13 @@ from numpy.typing import NDArray
 
 from appliance.config.frontend import FrontendConfig
 from appliance.config.model import Pooling
-from appliance.frontend.generation.state import Generation
-from appliance.frontend.inputs.asks import Job, Named
-from appliance.frontend.inputs.jobs import JobBuilder
+from appliance.frontend.generation.generation import Generation
+from appliance.frontend.inputs.job import FieldValue, Job
+from appliance.frontend.inputs.job_builder import JobBuilder
 from appliance.frontend.inputs.tokenizer import Segments
+from appliance.frontend.model_selection import SelectedModel
 from appliance.frontend.outputs.detokenizer import TextOptions
-from appliance.frontend.outputs.replies import require_finished
-from appliance.frontend.served import Served
+from appliance.frontend.outputs.renderer import require_finished
 from appliance.protocol.request import NO_SECOND_SEGMENT, Identity, Request, Sampling
 from appliance.web.errors import ApiError, invalid
 
@@ -28,12 +28,17 @@ class PoolingJobs:
     def require(self, purpose: Purpose) -> Pooling:
         model = self._config.model
         if not model.pooling or purpose not in model.pooling.purposes:
-            mend = "" if model.pooling or purpose != "embed" else "; or start with --is-embedding"
-            raise invalid("model", f"it cannot {purpose}. {model.ability}{mend}")
+            fix = "" if model.pooling or purpose != "embed" else "; or start with --is-embedding"
+            raise invalid("model", f"it cannot {purpose}. {model.ability}{fix}")
         return model.pooling
 
     def build(
-        self, model: Served, given: Named, max_length: int, truncate: bool, query: str | None = None
+        self,
+        model: SelectedModel,
+        given: FieldValue,
+        max_length: int,
+        truncate: bool,
+        query: str | None = None,
     ) -> list[Job]:
         """With a `query`, each text is the second of a pair."""
         (field, value), spec, pooling = given, self._config.model.spec, self._config.model.pooling

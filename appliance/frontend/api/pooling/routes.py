@@ -17,9 +17,9 @@ from appliance.access.keys import Scope
 from appliance.frontend.api.pooling.jobs import Purpose, vectors
 from appliance.frontend.api.sglang.request import is_batch, sample_ids, source
 from appliance.frontend.context import Frontend
-from appliance.frontend.generation.state import Call, Generation
+from appliance.frontend.generation.call import ApiCall
+from appliance.frontend.generation.generation import Generation
 from appliance.frontend.inputs import limits
-from appliance.frontend.inputs.asks import Job, Named, truncation_headers
 from appliance.frontend.inputs.body import Body
 from appliance.frontend.inputs.fields import (
     AnyPrompts,
@@ -29,9 +29,11 @@ from appliance.frontend.inputs.fields import (
     Priority,
     TextPrompts,
 )
+from appliance.frontend.inputs.job import FieldValue, Job, truncation_headers
 from appliance.frontend.inputs.known_fields import POOLING_FIELDS
 from appliance.frontend.inputs.replica_routing import Rank
-from appliance.frontend.outputs.replies import GenerationResponse, WholeReply
+from appliance.frontend.outputs.renderer import NonStreamingRenderer
+from appliance.frontend.outputs.response import GenerationResponse
 from appliance.web.errors import invalid
 from appliance.web.exchange import exchange_of
 from appliance.web.routing import caller_of, needs, new_router
@@ -102,7 +104,7 @@ async def embeddings(body: EmbeddingsRequest, request: Request, frontend: Fronte
         ]
         return _listing(body, generation, data)
 
-    return await _respond("embed", body, Named("input", body.input), render, request, frontend)
+    return await _respond("embed", body, FieldValue("input", body.input), render, request, frontend)
 
 
 @router.post("/encode", openapi_extra=_INFERENCE)
@@ -141,7 +143,9 @@ async def classify_with_labels(
         head = {"id": f"classify-{generation.call.name}", "created": int(time.time())}
         return head | _listing(body, generation, data)
 
-    return await _respond("classify", body, Named("input", body.input), render, request, frontend)
+    return await _respond(
+        "classify", body, FieldValue("input", body.input), render, request, frontend
+    )
 
 
 @router.post("/v1/rerank", openapi_extra=_INFERENCE)
@@ -159,14 +163,14 @@ async def rerank(body: RerankRequest, request: Request, frontend: Frontend) -> R
             for index in np.argsort(-scores, kind="stable")[: body.top_n].tolist()
         ]
 
-    given = Named("documents", body.documents)
+    given = FieldValue("documents", body.documents)
     return await _respond("rerank", body, given, render, request, frontend, body.query)
 
 
 async def _native(
     purpose: Purpose, body: EncodeRequest, request: Request, frontend: Frontend
 ) -> Response:
-    given = Named(*source(text=body.text, input_ids=body.input_ids))
+    given = FieldValue(*source(text=body.text, input_ids=body.input_ids))
 
     def render(generation: Generation, table: _Table) -> object:
         pairs = zip(map(_as_json, table), _metas(generation), strict=True)
@@ -179,7 +183,7 @@ async def _native(
 async def _respond(
     purpose: Purpose,
     body: PoolingRequest,
-    given: Named,
+    given: FieldValue,
     render: Callable[[Generation, _Table], object],
     request: Request,
     frontend: Frontend,
@@ -188,7 +192,7 @@ async def _respond(
     size = len(await request.body())
     call = await prepare_pooling(purpose, body, given, size, request, frontend, query)
     pooling = frontend.pooling.require(purpose)
-    reply = WholeReply(
+    reply = NonStreamingRenderer(
         lambda done: render(done, vectors(done, pooling, body.dimensions, body.normalize))
     )
     return GenerationResponse(frontend.service, call, reply)
@@ -197,12 +201,12 @@ async def _respond(
 async def prepare_pooling(
     purpose: Purpose,
     body: PoolingRequest,
-    given: Named,
+    given: FieldValue,
     body_bytes: int,
     request: Request,
     frontend: Frontend,
     query: str | None = None,
-) -> Call:
+) -> ApiCall:
     caller, exchange = caller_of(request), exchange_of(request.scope)
     model = frontend.models.choose(caller, body.model, body.lora_path)
     pooling, size = frontend.pooling.require(purpose), frontend.config.model.spec.hidden_size
@@ -214,7 +218,7 @@ async def prepare_pooling(
         raise invalid("normalize", "it is for embeddings, and this model gives scores")
     truncate = body.truncate or body.truncate_prompt_tokens is not None
     max_length = frontend.service.info.max_request_tokens
-    jobs = await frontend.preparation.run(
+    jobs = await frontend.preprocessing.run(
         request,
         body_bytes,
         lambda: frontend.pooling.build(model, given, max_length, truncate, query),
@@ -223,7 +227,7 @@ async def prepare_pooling(
     jobs = [_as_asked(job, body) for job in jobs]
     exchange.reply_headers |= truncation_headers(jobs)
     name, ids = sample_ids(body.rid, exchange.id, len(jobs), 1)
-    return Call(caller, exchange, frontend.placer.pin(jobs, body), None, name, ids)
+    return ApiCall(caller, exchange, frontend.job_router.pin(jobs, body), None, name, ids)
 
 
 def _as_asked(job: Job, body: PoolingRequest) -> Job:
@@ -248,7 +252,7 @@ def _metas(generation: Generation) -> list[dict[str, Any]]:
             "id": names[-1],
             "prompt_tokens": len(choice.request.prompt),
             "cached_tokens": choice.cached_tokens,
-            **choice.weight_fields(),
+            **choice.weight_version_fields(),
         }
         for choice, names in zip(generation.choices, generation.call.choice_names, strict=True)
     ]

@@ -10,8 +10,8 @@ from msgspec.json import encode
 from starlette.types import Message, Scope
 
 from appliance.frontend.api.responses.events import ResponseEvents
-from appliance.frontend.api.responses.records import Record
-from appliance.frontend.outputs.replies import GenerationResponse
+from appliance.frontend.api.responses.records import ResponseRecord
+from appliance.frontend.outputs.response import GenerationResponse
 from appliance.web.errors import ApiError
 from appliance.web.peers import Peers
 
@@ -19,10 +19,10 @@ _SAVE_SECONDS = 5  # It shows that the run lives, and learns of a cancel from an
 _KEPT_BYTES = 64 << 20  # Of the events of runs that have ended.
 
 
-class Run:
+class BackgroundRun:
     """It plays the client of its own stream, and keeps the events for any real one."""
 
-    def __init__(self, events: ResponseEvents, record: Record) -> None:
+    def __init__(self, events: ResponseEvents, record: ResponseRecord) -> None:
         self.size = 0
         self.tenant = record.tenant
         self.task: asyncio.Task[None] | None = None
@@ -101,16 +101,16 @@ class Run:
             self._news = asyncio.Event()
 
 
-class Runs:
+class BackgroundRuns:
     """Those of all fronts."""
 
     def __init__(self, peers: Peers) -> None:
-        self._runs: dict[str, Run] = {}
-        self._holds, self._read = peers.share(self._holds_own), peers.share(self._read_own)
-        self._cancel = peers.share(self._cancel_own)
-        self._progress = peers.share(self._own_progress)
+        self._runs: dict[str, BackgroundRun] = {}
+        self._holds, self._read = peers.register(self._holds_own), peers.register(self._read_own)
+        self._cancel = peers.register(self._cancel_own)
+        self._progress = peers.register(self._own_progress)
 
-    def add(self, name: str, run: Run) -> None:
+    def add(self, name: str, run: BackgroundRun) -> None:
         room = _KEPT_BYTES
         for other, earlier in reversed([*self._runs.items()]):
             if earlier.task and earlier.task.done() and (room := room - earlier.size) < 0:
@@ -118,20 +118,20 @@ class Runs:
         self._runs[name] = run
 
     async def cancel(self, name: str, forget: bool = False) -> None:
-        await self._cancel.everywhere(name, forget)
+        await self._cancel.broadcast(name, forget)
 
     async def progress(self, name: str, tenant: str) -> bytes | None:
         """The JSON of a response of this tenant that is still running here."""
-        answers = await self._progress.everywhere(name, tenant)
+        answers = await self._progress.broadcast(name, tenant)
         return next(filter(None, answers.values()), None)
 
     async def follow(self, name: str, start: int) -> AsyncIterator[bytes] | None:
         """None if no front has its events."""
         if run := self._runs.get(name):
             return _events(run.read, start)
-        for frontend, holds in (await self._holds.everywhere(name)).items():
+        for frontend, holds in (await self._holds.broadcast(name)).items():
             if holds:
-                return _events(partial(self._read.at, frontend, name), start)
+                return _events(partial(self._read.call, frontend, name), start)
         return None
 
     async def _own_progress(self, name: str, tenant: str) -> bytes | None:

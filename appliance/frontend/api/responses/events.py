@@ -7,23 +7,24 @@ from itertools import count
 from typing import Any
 
 from appliance.frontend.api.responses.items import Item, output_text, reasoning_text
-from appliance.frontend.generation.state import Choice, Generation
-from appliance.frontend.outputs.blocks import Block, Blocks, Change
-from appliance.frontend.outputs.replies import NamedEvents
+from appliance.frontend.generation.choice import Choice
+from appliance.frontend.generation.generation import Generation
+from appliance.frontend.outputs.blocks import Block, BlockBuilder, BlockEvent
+from appliance.frontend.outputs.renderer import NamedEventRenderer
 from appliance.protocol.output import FinishReason
 from appliance.web.errors import ApiError
 
 Save = Callable[[dict[str, Any]], Awaitable[bool]]  # Says if the response was stored.
-_PREFIXES = {"thought": "rs", "text": "msg", "call": "fc"}
-_STREAMS = {"thought": "reasoning_text", "text": "output_text", "call": "function_call_arguments"}
+_PREFIXES = {"reasoning": "rs", "text": "msg", "call": "fc"}
+_STREAMS = {"reasoning": "reasoning_text", "text": "output_text", "call": "function_call_arguments"}
 
 
-class ResponseEvents(NamedEvents):
+class ResponseEvents(NamedEventRenderer):
     def __init__(self, fields: dict[str, Any], save: Save) -> None:
         """`fields` are the id, and what the response repeats of its request."""
         self.fields = fields | {"object": "response", "created_at": int(time.time())}
         self._save = save
-        self._blocks = Blocks(secrets.token_hex(11))
+        self._blocks = BlockBuilder(secrets.token_hex(11))
         self._numbers = count()
         self._generation: Generation | None = None
         self._concluded_at: int | None = None
@@ -31,7 +32,7 @@ class ResponseEvents(NamedEvents):
     def response(self, status: str = "", error: ApiError | None = None) -> dict[str, Any]:
         """As it stands. Without a `status`, it has that of the generation."""
         generation, usage = self._generation, None
-        finish = generation.choices[0].finish if generation else None
+        finish = generation.choices[0].finish_reason if generation else None
         ended = {
             FinishReason.STOP: "completed",
             FinishReason.LENGTH: "incomplete",
@@ -47,7 +48,9 @@ class ResponseEvents(NamedEvents):
                     "cache_write_tokens": 0,
                 },
                 "output_tokens": output,
-                "output_tokens_details": {"reasoning_tokens": generation.choices[0].thought_tokens},
+                "output_tokens_details": {
+                    "reasoning_tokens": generation.choices[0].num_reasoning_tokens
+                },
                 "total_tokens": prompt + output,
             }
         return self.fields | {
@@ -73,7 +76,9 @@ class ResponseEvents(NamedEvents):
 
     def events(self, generation: Generation, choice: Choice) -> Iterable[object]:
         for change in self._blocks.advance(choice):
-            yield from self._events(change, choice.finish is FinishReason.STOP or not choice.finish)
+            yield from self._events(
+                change, choice.finish_reason is FinishReason.STOP or not choice.finish_reason
+            )
 
     async def conclude(self, generation: Generation) -> None:
         """It is stored before the caller learns of its end, and so can be continued at once."""
@@ -94,7 +99,7 @@ class ResponseEvents(NamedEvents):
     def failure(self, error: ApiError) -> Iterable[object]:
         yield self._event("failed", response=self.response(error=error))
 
-    def _events(self, change: Change, is_whole: bool) -> Iterator[object]:
+    def _events(self, change: BlockEvent, is_whole: bool) -> Iterator[object]:
         what, block, text = change
         place, stream = {"output_index": block.index}, _STREAMS[block.kind]
         inside: dict[str, Any] = place | {"item_id": self._id(block)}
@@ -122,7 +127,7 @@ class ResponseEvents(NamedEvents):
     def _item(self, block: Block, is_last_whole: bool) -> Item:
         is_whole = is_last_whole or block is not self._blocks.all[-1]
         head = {"id": self._id(block), "status": "completed" if is_whole else "incomplete"}
-        if block.kind == "thought":
+        if block.kind == "reasoning":
             return head | {
                 "type": "reasoning",
                 "summary": [],

@@ -117,8 +117,8 @@ def _supported(item: object) -> object:
         "function_call_output",
         "reasoning",
     ):
-        mend = ": send the item itself, or previous_response_id" * (kind == "item_reference")
-        raise ValueError(f"items of type {kind} are not supported{mend}")
+        fix = ": send the item itself, or previous_response_id" * (kind == "item_reference")
+        raise ValueError(f"items of type {kind} are not supported{fix}")
     return item
 
 

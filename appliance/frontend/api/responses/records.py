@@ -17,7 +17,7 @@ _MAX_INPUT_BYTES = 128 << 20  # Each turn of a conversation reads all of it.
 _NO_ITEMS = b"[]"
 
 
-class Record:
+class ResponseRecord:
     def __init__(self, store: ResponseStore, request: Request, name: str) -> None:
         self.name = name
         self.tenant = caller_of(request).tenant

@@ -8,8 +8,9 @@ from appliance.frontend.api.openai.chat_request import Effort
 from appliance.frontend.api.responses.items import Input, Item, as_messages
 from appliance.frontend.api.translation import TranslatedRequest
 from appliance.frontend.inputs import limits
-from appliance.frontend.inputs.body import Body, lacking
+from appliance.frontend.inputs.body import Body
 from appliance.frontend.inputs.fields import Label, TokenCount
+from appliance.frontend.inputs.known_fields import unsupported_fields
 from appliance.web.errors import invalid
 from appliance.web.fields import Metadata
 
@@ -44,7 +45,9 @@ class Reasoning(Body):
 
 
 class ResponsesRequest(TranslatedRequest):
-    unsupported = lacking("prompt context_management image", base=TranslatedRequest.unsupported)
+    unsupported = unsupported_fields(
+        "prompt context_management image", base=TranslatedRequest.unsupported
+    )
 
     model: Label = "default"
     input: Input = []

@@ -11,18 +11,18 @@ from fastapi.responses import JSONResponse, StreamingResponse
 from msgspec.json import decode
 
 from appliance.access.keys import Scope
+from appliance.frontend.admin_proxy import checked_id
 from appliance.frontend.api.openai.chat import prepare_chat, prompt_tokens
 from appliance.frontend.api.openai.chat_request import ChatRequest
-from appliance.frontend.api.openai.stored import checked_id
-from appliance.frontend.api.responses.background import Run
+from appliance.frontend.api.responses.background import BackgroundRun
 from appliance.frontend.api.responses.events import ResponseEvents
 from appliance.frontend.api.responses.items import Item, with_ids
-from appliance.frontend.api.responses.records import Record
+from appliance.frontend.api.responses.records import ResponseRecord
 from appliance.frontend.api.responses.request import ResponsesRequest
-from appliance.frontend.api.translation import renamed
 from appliance.frontend.context import Frontend
-from appliance.frontend.inputs.turns import JSON_BYTES
-from appliance.frontend.outputs.replies import GenerationResponse
+from appliance.frontend.inputs.field_names import rename_error_fields
+from appliance.frontend.inputs.thread_pools import JSON_BYTES
+from appliance.frontend.outputs.response import GenerationResponse
 from appliance.web.errors import ApiError, invalid
 from appliance.web.routing import caller_of, needs, new_router
 
@@ -32,8 +32,8 @@ _NAMES = {"messages": "input", "max_tokens": "max_output_tokens", "response_form
 _ITEM_BYTES = 512  # What storing an item costs, besides its content.
 
 
-async def _record(response_id: str, request: Request, frontend: Frontend) -> Record:
-    return Record(frontend.responses, request, checked_id("response", response_id))
+async def _record(response_id: str, request: Request, frontend: Frontend) -> ResponseRecord:
+    return ResponseRecord(frontend.responses, request, checked_id("response", response_id))
 
 
 async def _until_sent() -> AsyncIterator[AsyncExitStack]:
@@ -41,7 +41,7 @@ async def _until_sent() -> AsyncIterator[AsyncExitStack]:
         yield stack
 
 
-Stored = Annotated[Record, Depends(_record)]
+Stored = Annotated[ResponseRecord, Depends(_record)]
 UntilSent = Annotated[AsyncExitStack, Depends(_until_sent)]
 
 
@@ -52,23 +52,23 @@ async def create_response(
     if body.background and not body.store:
         raise invalid("background", "it needs `store: true`")
     items, name = await _items(body, request, frontend), f"resp_{secrets.token_hex(16)}"
-    record = Record(frontend.responses, request, name)
+    record = ResponseRecord(frontend.responses, request, name)
     if body.store:
         size = len(await request.body()) + _ITEM_BYTES * len(body.input)
         await until_sent.enter_async_context(frontend.responses.reserve(request, size))
         record.set_input(items)
-    with renamed(_NAMES):
+    with rename_error_fields(_NAMES):
         chat = await _as_chat(body, items, request, frontend)
         call = await prepare_chat(
             chat, request, frontend, name, has_history=len(items) > len(body.input)
         )
     if body.stream or body.background:
-        call = dataclasses.replace(call, interval=frontend.config.requests.stream_interval)
+        call = dataclasses.replace(call, stream_interval=frontend.config.requests.stream_interval)
 
     async def save(response: dict[str, Any]) -> bool:
         if body.background:
             return await run.save_last(response)
-        is_kept = body.store and not call.jobs[0].is_prefill_half  # Nobody learns that half's id.
+        is_kept = body.store and not call.jobs[0].is_prefill_only  # Nobody learns that half's id.
         return is_kept and await record.finish(response)
 
     model = body.model if "model" in body.model_fields_set else call.jobs[0].model
@@ -76,7 +76,7 @@ async def create_response(
     response = GenerationResponse(frontend.service, call, events)
     if not body.background:
         return response
-    run, queued = Run(events, record), events.response("queued")
+    run, queued = BackgroundRun(events, record), events.response("queued")
     await run.start(response, request.scope)
     frontend.runs.add(name, run)
     return await _followed(frontend, name, 0) if body.stream else JSONResponse(queued)
@@ -88,7 +88,7 @@ async def count_input_tokens(
 ) -> dict[str, Any]:
     frontend.models.choose(caller_of(request), body.model)
     items = await _items(body, request, frontend)
-    with renamed(_NAMES):
+    with rename_error_fields(_NAMES):
         chat = await _as_chat(body, items, request, frontend)
         prompt = await prompt_tokens(chat, frontend, request)
     return {"object": "response.input_tokens", "input_tokens": len(prompt)}
@@ -150,7 +150,7 @@ async def input_items(
     }
 
 
-async def _poll(record: Record, frontend: Frontend) -> dict[str, Any]:
+async def _poll(record: ResponseRecord, frontend: Frontend) -> dict[str, Any]:
     """A response that runs here can be read without admin, and has not failed."""
     try:
         response, _ = await record.load()
@@ -169,7 +169,7 @@ async def _as_chat(
     body: ResponsesRequest, items: list[Item], request: Request, frontend: Frontend
 ) -> ChatRequest:
     has_history = len(items) > len(body.input)
-    return await frontend.intake.validate(
+    return await frontend.body_reader.validate(
         request, ChatRequest, lambda: body.as_chat(items), is_slow=has_history
     )
 
@@ -181,7 +181,7 @@ async def _items(body: ResponsesRequest, request: Request, frontend: Frontend) -
         return with_ids([*history, *(given.item() for given in body.input)])
 
     size = len(await request.body()) // JSON_BYTES
-    return await frontend.preparation.run(request, size, work, is_slow=bool(history))
+    return await frontend.preprocessing.run(request, size, work, is_slow=bool(history))
 
 
 async def _history(name: str | None, request: Request, frontend: Frontend) -> list[Item]:

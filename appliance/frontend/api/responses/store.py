@@ -13,7 +13,7 @@ from fastapi import Request
 from msgspec.json import decode, encode
 
 from appliance.access.response_spool import ResponseSpool
-from appliance.frontend.admin_proxy import AdminRelay
+from appliance.frontend.admin_proxy import AdminProxy
 from appliance.protocol.responses import ResponseState, SavedResponse
 from appliance.web.errors import ApiError, unavailable
 from appliance.web.routing import caller_of
@@ -36,8 +36,8 @@ class _Holding:
 
 
 class ResponseStore:
-    def __init__(self, relay: AdminRelay, spool: ResponseSpool, tenant_bytes: int) -> None:
-        self._relay = relay
+    def __init__(self, proxy: AdminProxy, spool: ResponseSpool, tenant_bytes: int) -> None:
+        self._proxy = proxy
         self._spool = spool
         self._tenant_bytes = tenant_bytes
         self._retry_at = 0.0
@@ -104,14 +104,14 @@ class ResponseStore:
         if spooled and spooled.tenant == caller_of(request).tenant:
             return spooled.state
         query = {"with_items": str(with_items)}
-        async with self._relay.open(request, "GET", f"{_PATH}/{name}", params=query) as reply:
+        async with self._proxy.open(request, "GET", f"{_PATH}/{name}", params=query) as reply:
             return decode(await reply.read(), type=ResponseState)
 
     async def cancel(self, request: Request, name: str) -> None:
-        await self._relay.call(request, f"{_PATH}/{name}/cancel", None)
+        await self._proxy.call(request, f"{_PATH}/{name}/cancel", None)
 
     async def delete(self, request: Request, name: str) -> None:
-        await self._relay.call(request, f"{_PATH}/{name}", None, "DELETE")
+        await self._proxy.call(request, f"{_PATH}/{name}", None, "DELETE")
 
     async def discard_spooled(self, name: str) -> None:
         with suppress(OSError):  # Admin removes it too.
@@ -149,7 +149,7 @@ class ResponseStore:
         try:
             async with (
                 asyncio.timeout(seconds),
-                self._relay.open(request, method, _PATH, data=data) as reply,
+                self._proxy.open(request, method, _PATH, data=data) as reply,
             ):
                 return await reply.json()
         except TimeoutError:

@@ -29,7 +29,7 @@ async def load_lora_adapter(
     body: LoadRequest, request: Request, frontend: Frontend
 ) -> dict[str, Any]:
     fields = {"name": body.lora_name, "source": body.lora_path, "pinned": body.pinned}
-    return await _relay(request, frontend, "POST", "/adapters", fields)
+    return await _proxy(request, frontend, "POST", "/adapters", fields)
 
 
 @router.post("/unload_lora_adapter", openapi_extra=needs(Scope.ADAPTERS, action="adapter.delete"))
@@ -37,15 +37,15 @@ async def unload_lora_adapter(
     body: UnloadRequest, request: Request, frontend: Frontend
 ) -> dict[str, Any]:
     """Returns at once. Requests that have the adapter finish with it."""
-    return await _relay(request, frontend, "DELETE", f"/adapters/{quote(body.lora_name, safe='')}")
+    return await _proxy(request, frontend, "DELETE", f"/adapters/{quote(body.lora_name, safe='')}")
 
 
-async def _relay(
+async def _proxy(
     request: Request, frontend: FrontendContext, method: str, path: str, body: object = None
 ) -> dict[str, Any]:
     try:
         await frontend.admin.call(request, path, body, method)
     except ApiError as error:
         loaded = frontend.models.sources()
-        raise error.as_result(error_message=error.message, loaded_adapters=loaded) from None
+        raise error.as_sglang_result(error_message=error.message, loaded_adapters=loaded) from None
     return {"success": True, "error_message": "", "loaded_adapters": frontend.models.sources()}

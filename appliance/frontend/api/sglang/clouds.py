@@ -13,10 +13,11 @@ from appliance.frontend.api.sglang.generate import prepare
 from appliance.frontend.api.sglang.request import GenerateRequest
 from appliance.frontend.context import Frontend
 from appliance.frontend.inputs import limits
-from appliance.frontend.inputs.body import Body, lacking
-from appliance.frontend.inputs.known_fields import GENERATION_FIELDS
-from appliance.frontend.inputs.turns import ID_BYTES
-from appliance.frontend.outputs.replies import GenerationResponse, WholeReply
+from appliance.frontend.inputs.body import Body
+from appliance.frontend.inputs.known_fields import GENERATION_FIELDS, unsupported_fields
+from appliance.frontend.inputs.thread_pools import ID_BYTES
+from appliance.frontend.outputs.renderer import NonStreamingRenderer
+from appliance.frontend.outputs.response import GenerationResponse
 from appliance.web.errors import invalid
 from appliance.web.exchange import exchange_of
 from appliance.web.routing import needs, new_router
@@ -25,7 +26,7 @@ _INPUTS = "text", "input_ids", "input_embeds", "image_data", "video_data", "audi
 
 
 class VertexRequest(Body):
-    unsupported = lacking(" ".join(GenerateRequest.forwarded), base=GENERATION_FIELDS)
+    unsupported = unsupported_fields(" ".join(GenerateRequest.forwarded), base=GENERATION_FIELDS)
 
     instances: Annotated[list[dict[str, Any]], Field(max_length=limits.MAX_PROMPTS, fail_fast=True)]
     parameters: dict[str, Any] = {}
@@ -42,16 +43,16 @@ async def vertex_generate(body: VertexRequest, request: Request, frontend: Front
     if not body.instances:
         return Response("[]", media_type="application/json")
     size = len(await request.body()) // ID_BYTES
-    await frontend.preparation.run(request, size, lambda: _screen(body, request))
+    await frontend.preprocessing.run(request, size, lambda: _screen(body, request))
     columns = {name: [instance.get(name) for instance in body.instances] for name in _INPUTS}
     given = {name: column for name, column in columns.items() if any(column)}
     if body.parameters.get("stream"):
         raise invalid("parameters.stream", "this route does not stream: use /generate")
-    native = await frontend.intake.validate(
+    native = await frontend.body_reader.validate(
         request, GenerateRequest, lambda: body.parameters | given
     )
     call, renderer = await prepare(native, request, frontend)
-    reply = WholeReply(lambda generation: {"predictions": renderer.whole(generation)})
+    reply = NonStreamingRenderer(lambda generation: {"predictions": renderer.whole(generation)})
     return GenerationResponse(frontend.service, call, reply)
 
 
@@ -68,9 +69,9 @@ def _screen(body: VertexRequest, request: Request) -> None:
 
 async def invocations(body: dict[str, Any], request: Request, frontend: Frontend) -> Response:
     if "messages" in body:
-        chat = await frontend.intake.validate(request, ChatRequest, lambda: body)
+        chat = await frontend.body_reader.validate(request, ChatRequest, lambda: body)
         return await chat_completions(chat, request, frontend)
     if "prompt" in body:
-        completion = await frontend.intake.validate(request, CompletionRequest, lambda: body)
+        completion = await frontend.body_reader.validate(request, CompletionRequest, lambda: body)
         return await completions(completion, request, frontend)
     raise invalid("messages", "give messages for a chat, or a prompt to complete")

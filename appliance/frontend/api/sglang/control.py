@@ -11,11 +11,12 @@ from appliance.access.journal import Audit
 from appliance.access.keys import Scope
 from appliance.config.setting_types import LogLevel
 from appliance.frontend.context import Frontend
-from appliance.frontend.inputs.body import Body, lacking
+from appliance.frontend.inputs.body import Body
 from appliance.frontend.inputs.fields import Label
+from appliance.frontend.inputs.known_fields import unsupported_fields
 from appliance.protocol.commands import SetLogLevel
+from appliance.web.auth import require
 from appliance.web.errors import ApiError, invalid
-from appliance.web.gate import require
 from appliance.web.routing import AuditEntry, caller_of, needs, new_router
 
 router = new_router()
@@ -48,7 +49,9 @@ FlushTarget = Annotated[dict[str, str | None] | None, Depends(_flush_target)]
 
 
 class StartProfileRequest(Body):
-    unsupported = lacking("output_dir profile_stages")  # No request names a path to write to.
+    unsupported = unsupported_fields(
+        "output_dir profile_stages"
+    )  # No request names a path to write to.
 
     start_step: int | None = None
     num_steps: int | None = None
@@ -59,7 +62,7 @@ class StartProfileRequest(Body):
 
 
 class LoggingRequest(Body):
-    unsupported = lacking("dump_requests_folder crash_dump_folder")
+    unsupported = unsupported_fields("dump_requests_folder crash_dump_folder")
 
     log_requests: bool | None = None
     log_requests_level: Annotated[int, Field(ge=0, le=3)] | None = None
@@ -82,8 +85,8 @@ async def clear_disk_tier(
     request: Request, frontend: Frontend, target: FlushTarget
 ) -> PlainTextResponse:
     if not frontend.config.public_settings["hicache_storage_backend"]:
-        mend = "start with --enable-hierarchical-cache --hicache-storage-backend file"
-        raise ApiError(400, f"there is no disk tier to clear: {mend}")
+        fix = "start with --enable-hierarchical-cache --hicache-storage-backend file"
+        raise ApiError(400, f"there is no disk tier to clear: {fix}")
     await frontend.admin.call(request, "/cache-flushes", (target or {}) | {"tiers": ["disk"]})
     return PlainTextResponse("Hierarchical cache storage backend cleared.\n")
 

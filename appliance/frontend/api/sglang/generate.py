@@ -14,10 +14,13 @@ from appliance.access.keys import Scope
 from appliance.config.frontend import RequestConfig
 from appliance.frontend.api.sglang.request import GenerateRequest, is_batch, sample_ids
 from appliance.frontend.context import Frontend
-from appliance.frontend.generation.state import Call, Choice, Generation
-from appliance.frontend.inputs.asks import Job, truncation_headers
-from appliance.frontend.inputs.turns import ID_BYTES
-from appliance.frontend.outputs.replies import Cursor, GenerationResponse, Renderer
+from appliance.frontend.generation.call import ApiCall
+from appliance.frontend.generation.choice import Choice
+from appliance.frontend.generation.generation import Generation
+from appliance.frontend.inputs.job import Job, truncation_headers
+from appliance.frontend.inputs.thread_pools import ID_BYTES
+from appliance.frontend.outputs.renderer import Renderer, StreamCursor
+from appliance.frontend.outputs.response import GenerationResponse
 from appliance.frontend.outputs.vocabulary import Vocabulary
 from appliance.protocol.output import FinishReason, TokenLogprobs
 from appliance.web.errors import ApiError
@@ -35,7 +38,7 @@ async def generate(body: GenerateRequest, request: Request, frontend: Frontend) 
 
 async def prepare(
     body: GenerateRequest, request: Request, frontend: Frontend
-) -> tuple[Call, Renderer]:
+) -> tuple[ApiCall, Renderer]:
     call = await prepare_call(body, len(await request.body()), request, frontend)
     labels = frontend.jobs.encoder("text").vocabulary if body.return_text_in_logprobs else None
     is_list = is_batch(*body.source) or body.sampling_params[0].n > 1
@@ -45,7 +48,7 @@ async def prepare(
 
 async def prepare_call(
     body: GenerateRequest, size: int, request: Request, frontend: Frontend, merges_all: bool = False
-) -> Call:
+) -> ApiCall:
     """`size` is the body's, in bytes. `merges_all`: a gateway passes on all of prefill's scores."""
     caller, exchange = caller_of(request), exchange_of(request.scope)
     model = body.model
@@ -56,22 +59,23 @@ async def prepare_call(
     models = [named[name] for name in body.lora_path]
     turn = await frontend.sessions.next_turn(caller.tenant, body.session_params)
     config, max_length = frontend.config.requests, frontend.service.info.max_request_tokens
-    attachments = body.attachments()
-    loaded = iter(await frontend.media.load(caller.tenant, [*chain.from_iterable(attachments)]))
-    media = [[next(loaded) for _ in own] for own in attachments]
-    jobs = await frontend.preparation.run(
+    media_inputs = body.media_inputs()
+    loaded = iter(await frontend.media.load(caller.tenant, [*chain.from_iterable(media_inputs)]))
+    media = [[next(loaded) for _ in own] for own in media_inputs]
+    jobs = await frontend.preprocessing.run(
         request,
         size // ID_BYTES if body.text is None else size,
         lambda: frontend.jobs.build(body.asks(frontend.jobs, models, turn, media), max_length),
         is_slow=any(media) or any(params.is_slow for params in body.sampling_params),
     )
     jobs = [
-        _without_prefills_scores(j, merges_all) for j in frontend.placer.place(jobs, body, exchange)
+        _without_prefills_scores(j, merges_all)
+        for j in frontend.job_router.place(jobs, body, exchange)
     ]
     exchange.reply_headers |= truncation_headers(jobs)
     name, ids = sample_ids(body.rid, exchange.id, len(jobs), jobs[0].request.n)
     interval = body.sampling_params[0].stream_interval or config.stream_interval
-    return Call(caller, exchange, jobs, interval if body.stream else None, name, ids)
+    return ApiCall(caller, exchange, jobs, interval if body.stream else None, name, ids)
 
 
 def _is_served(model: str, request: Request, frontend: Frontend) -> bool:
@@ -85,7 +89,7 @@ def _is_served(model: str, request: Request, frontend: Frontend) -> bool:
 def _without_prefills_scores(job: Job, merges_all: bool) -> Job:
     """Over HTTP a gateway takes only the prompt's own logprobs from the prefill worker."""
     request = job.request
-    if not (job.is_decode_half and request.logprob_options) or (
+    if not (job.is_decode_only and request.logprob_options) or (
         request.logprob_options.width and not merges_all
     ):
         return job
@@ -101,7 +105,7 @@ class _Renderer(Renderer):
         self._ids = ids
         self._is_list = is_list
         self._labels = labels
-        self._cursors: defaultdict[int, Cursor] = defaultdict(Cursor)
+        self._cursors: defaultdict[int, StreamCursor] = defaultdict(StreamCursor)
         self._logprobs: dict[int, dict[str, list[Any]]] = {}  # All so far, by key.
 
     def whole(self, generation: Generation) -> object:
@@ -120,20 +124,20 @@ class _Renderer(Renderer):
         first, text, new = self._cursors[choice.index].advance(choice)
         meta: dict[str, Any] = {
             "id": self._ids[choice.index],
-            "finish_reason": _finish_reason(choice) if choice.finish else None,
+            "finish_reason": _finish_reason(choice) if choice.finish_reason else None,
             "prompt_tokens": len(choice.request.prompt),
             "completion_tokens": len(choice.tokens),
             "cached_tokens": choice.cached_tokens,
-            **choice.weight_fields(),
+            **choice.weight_version_fields(),
         }
         if choice.parser:
-            meta["reasoning_tokens"] = choice.thought_tokens
-        if choice.finish:
+            meta["reasoning_tokens"] = choice.num_reasoning_tokens
+        if choice.finish_reason:
             meta["dp_rank"] = choice.replica
             meta["e2e_latency"] = time.monotonic() - generation.call.exchange.arrived
             meta["timings"] = generation.timings()
             meta["num_retractions"] = choice.preemptions
-            meta |= choice.route_fields()
+            meta |= choice.routed_experts_fields()
             if self._config.speculates:
                 meta |= _draft_counts(choice)
             if choice.job.hidden == "all":
@@ -162,7 +166,7 @@ class _Renderer(Renderer):
             else choice.request.prompt[logprob_options.prompt_from :]
         )
         sides: dict[str, tuple[list[int], Sequence[TokenLogprobs | None]]] = {
-            "input": (prompt, [None, *choice.leader.prompt_logprobs] if prompt else []),
+            "input": (prompt, [None, *choice.first_sample.prompt_logprobs] if prompt else []),
             "output": (choice.tokens[new], choice.logprobs[new]),
         }
         lists: dict[str, list[Any]] = {}
@@ -179,14 +183,18 @@ class _Renderer(Renderer):
             if (
                 logprob_options.ids
             ):  # These are given for the next position even if it has no token.
-                after = [choice.next_score] if side == "output" and choice.next_score else []
+                after = (
+                    [choice.next_token_logprobs]
+                    if side == "output" and choice.next_token_logprobs
+                    else []
+                )
                 lists[f"{side}_token_ids_logprobs"] = [
                     [*map(self._triple, score.requested_logprobs, logprob_options.ids)]
                     if score
                     else None
                     for score in [*scores, *after]
                 ]
-        if choice.job.is_decode_half:  # The gateway puts the prefill worker's in front.
+        if choice.job.is_decode_only:  # The gateway puts the prefill worker's in front.
             lists["input_token_logprobs"] = []
         return lists
 
@@ -196,7 +204,7 @@ class _Renderer(Renderer):
 
 def _draft_counts(choice: Choice) -> dict[str, float]:
     """Every step after the first token counts as one that verifies, with drafts or without."""
-    accepted = choice.accepted_drafts
+    accepted = choice.num_accepted_drafts
     steps = max(len(choice.tokens) - 1 - accepted, 0)
     return {
         "spec_verify_ct": steps,
@@ -208,8 +216,8 @@ def _draft_counts(choice: Choice) -> dict[str, float]:
 
 
 def _finish_reason(choice: Choice) -> dict[str, Any]:
-    if choice.finish is FinishReason.STOP:
-        return {"type": "stop", "matched": choice.matched}
-    if choice.finish is FinishReason.LENGTH:
+    if choice.finish_reason is FinishReason.STOP:
+        return {"type": "stop", "matched": choice.matched_stop}
+    if choice.finish_reason is FinishReason.LENGTH:
         return {"type": "length", "length": len(choice.tokens)}
     return {"type": "abort", "message": "Aborted", "status_code": None, "err_type": None}

@@ -9,7 +9,6 @@ from pydantic import BeforeValidator, ConfigDict, Field, StrictInt
 
 from appliance.config.media import Modality
 from appliance.frontend.inputs import limits
-from appliance.frontend.inputs.asks import Ask, Named
 from appliance.frontend.inputs.body import Body, merge_field
 from appliance.frontend.inputs.fields import (
     IdPrompts,
@@ -22,13 +21,14 @@ from appliance.frontend.inputs.fields import (
     TokenCount,
     TopCount,
 )
-from appliance.frontend.inputs.jobs import JobBuilder
+from appliance.frontend.inputs.job import FieldValue, JobSpec
+from appliance.frontend.inputs.job_builder import JobBuilder
 from appliance.frontend.inputs.known_fields import GENERATION_FIELDS
-from appliance.frontend.inputs.media.preparers import Prepared
-from appliance.frontend.inputs.media.sources import Attachment, refuse_media_options
+from appliance.frontend.inputs.media.processor import ProcessedMedia
+from appliance.frontend.inputs.media.sources import MediaInput, refuse_media_options
 from appliance.frontend.inputs.replica_routing import Hosts, Ports, Rank, Rooms
-from appliance.frontend.inputs.sessions import NextTurn, SessionParams
-from appliance.frontend.served import Served
+from appliance.frontend.inputs.sessions import SessionParams, SessionTurn
+from appliance.frontend.model_selection import SelectedModel
 from appliance.protocol.request import LogprobOptions
 from appliance.web.errors import invalid
 
@@ -108,11 +108,11 @@ class GenerateRequest(Body):
     def source(self) -> tuple[str, Any]:
         return source(text=self.text, input_ids=self.input_ids, input_embeds=self.input_embeds)
 
-    def attachments(self) -> list[list[Attachment]]:
+    def media_inputs(self) -> list[list[MediaInput]]:
         """Of each prompt. In a batch, a list has an entry for each; a lone medium goes to all."""
         field, given = self.source
         is_many = is_batch(field, given)
-        each: list[list[Attachment]] = [
+        each: list[list[MediaInput]] = [
             [] for _ in range(min(len(given), limits.MAX_PROMPTS) if is_many else 1)
         ]
         total = 0
@@ -133,10 +133,10 @@ class GenerateRequest(Body):
     def asks(
         self,
         builder: JobBuilder,
-        models: list[Served],
-        turn: NextTurn | None,
-        media: list[list[Prepared]],
-    ) -> list[Ask]:
+        models: list[SelectedModel],
+        turn: SessionTurn | None,
+        media: list[list[ProcessedMedia]],
+    ) -> list[JobSpec]:
         field, given = self.source
         if field == "input_embeds":
             if any(media):
@@ -180,12 +180,12 @@ class GenerateRequest(Body):
             strict=True,
         )
         return [
-            Ask(
+            JobSpec(
                 model=model,
-                prompt=Named(field, prompt),
+                prompt=FieldValue(field, prompt),
                 fields=params,
-                max_tokens=Named("max_new_tokens", params.max_new_tokens),
-                min_tokens=Named("min_new_tokens", params.min_new_tokens),
+                max_tokens=FieldValue("max_new_tokens", params.max_new_tokens),
+                min_tokens=FieldValue("min_new_tokens", params.min_new_tokens),
                 default_tokens=None if "max_new_tokens" in params.model_fields_set else 128,
                 seed=params.seed if params.sampling_seed is None else params.sampling_seed,
                 logprob_options=logprob_options,
@@ -197,7 +197,7 @@ class GenerateRequest(Body):
                 hidden="all" if wants_hidden else "none",
                 returns_routed_experts=routes,
                 media=items,
-                may_think=self.require_reasoning,
+                may_reason=self.require_reasoning,
             )
             for (
                 prompt,
@@ -206,12 +206,12 @@ class GenerateRequest(Body):
         ]
 
 
-def _attachment(modality: Modality, given: object) -> Attachment:
+def _attachment(modality: Modality, given: object) -> MediaInput:
     field, url = f"{modality}_data", given.get("url") if isinstance(given, dict) else given
     refuse_media_options(field, given)
     if not isinstance(url, str):
         raise invalid(field, "give a data URL, base64 or a URL; or lists of those")
-    return Attachment(modality, url, field)
+    return MediaInput(modality, url, field)
 
 
 def source(**fields: Any) -> tuple[str, Any]:

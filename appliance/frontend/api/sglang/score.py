@@ -9,14 +9,16 @@ from pydantic import Field, StrictInt
 from appliance.access.keys import Scope
 from appliance.frontend.api.openai.common import usage
 from appliance.frontend.context import Frontend, FrontendContext
-from appliance.frontend.generation.state import Call, Generation
+from appliance.frontend.generation.call import ApiCall
+from appliance.frontend.generation.generation import Generation
 from appliance.frontend.inputs import limits
-from appliance.frontend.inputs.asks import Ask, Job, Named
-from appliance.frontend.inputs.body import Body, lacking
+from appliance.frontend.inputs.body import Body
 from appliance.frontend.inputs.fields import AnyPrompts, Label, SamplingDefaults, SamplingFields
-from appliance.frontend.inputs.known_fields import POOLING_FIELDS
-from appliance.frontend.outputs.replies import GenerationResponse, WholeReply, require_finished
-from appliance.frontend.served import Served
+from appliance.frontend.inputs.job import FieldValue, Job, JobSpec
+from appliance.frontend.inputs.known_fields import POOLING_FIELDS, unsupported_fields
+from appliance.frontend.model_selection import SelectedModel
+from appliance.frontend.outputs.renderer import NonStreamingRenderer, require_finished
+from appliance.frontend.outputs.response import GenerationResponse
 from appliance.protocol.request import LogprobOptions
 from appliance.web.errors import invalid
 from appliance.web.exchange import exchange_of
@@ -26,7 +28,7 @@ router = new_router()
 
 
 class ScoreRequest(Body):
-    unsupported = lacking("", base=POOLING_FIELDS, temperature=(1,))
+    unsupported = unsupported_fields("", base=POOLING_FIELDS, temperature=(1,))
 
     model: Label = "default"
     lora_path: Label | None = None
@@ -46,26 +48,26 @@ async def score(body: ScoreRequest, request: Request, frontend: Frontend) -> Res
     caller, exchange = caller_of(request), exchange_of(request.scope)
     model = frontend.models.choose(caller, body.model, body.lora_path)
     size = len(await request.body())
-    jobs = await frontend.preparation.run(
+    jobs = await frontend.preprocessing.run(
         request, size, lambda: _jobs(body, model, frontend), is_slow=True
     )
 
     def render(generation: Generation) -> dict[str, Any]:
         require_finished(generation)
         rows = [
-            choice.next_score.requested_logprobs
+            choice.next_token_logprobs.requested_logprobs
             for choice in generation.choices
-            if choice.next_score
+            if choice.next_token_logprobs
         ]
         scores = [_probabilities(row, body.apply_softmax) for row in rows]
         name = body.model if "model" in body.model_fields_set else model.name
         return {"object": "scoring", "model": name, "scores": scores, "usage": usage(generation)}
 
-    call = Call(caller, exchange, jobs, None, exchange.id)
-    return GenerationResponse(frontend.service, call, WholeReply(render))
+    call = ApiCall(caller, exchange, jobs, None, exchange.id)
+    return GenerationResponse(frontend.service, call, NonStreamingRenderer(render))
 
 
-def _jobs(body: ScoreRequest, model: Served, frontend: FrontendContext) -> list[Job]:
+def _jobs(body: ScoreRequest, model: SelectedModel, frontend: FrontendContext) -> list[Job]:
     given = body.items
     is_batch = isinstance(given, list) and given and isinstance(given[0], str | list)
     items = given if is_batch else [given]
@@ -79,18 +81,18 @@ def _jobs(body: ScoreRequest, model: Served, frontend: FrontendContext) -> list[
     plain = SamplingFields(**SamplingDefaults().model_dump())  # Whatever the model's defaults are.
     logprob_options, nothing = (
         LogprobOptions(ids=tuple(body.label_token_ids)),
-        Named("max_tokens", 0),
+        FieldValue("max_tokens", 0),
     )
     salt = body.extra_key, body.cache_salt
     asks = [
-        Ask(
+        JobSpec(
             model,
-            Named("items", prompt),
+            FieldValue("items", prompt),
             plain,
             nothing,
             logprob_options=logprob_options,
             salt=salt,
-            may_cut=False,
+            may_truncate=False,
         )
         for prompt in frontend.jobs.prompts("items", joined)[1]
     ]

@@ -12,7 +12,7 @@ from appliance.protocol.client import EngineUnavailableError
 from appliance.protocol.commands import RefusedError
 from appliance.protocol.weights import FailUpdate, TrainerAction, Version
 from appliance.web.errors import ApiError, unavailable
-from appliance.web.routing import AuditEntry, GuardedRoute, cause_of
+from appliance.web.routing import AuditEntry, GuardedRoute, public_reason
 
 
 class UpdateRoute(GuardedRoute):
@@ -21,7 +21,7 @@ class UpdateRoute(GuardedRoute):
     async def failed(self, request: Request, error: Exception) -> None:
         if self.action in ("weights.update", "weights.label"):
             frontend: FrontendContext = request.app.state.frontend
-            order = FailUpdate(cause_of(error))
+            order = FailUpdate(public_reason(error))
             try:
                 await frontend.service.engine.command(order)
             except EngineUnavailableError:  # One that is only stalled reads it later.
@@ -38,9 +38,9 @@ class TrainerCall:
         try:
             return (await self._frontend.service.engine.command(action)).value
         except RefusedError as error:
-            raise ApiError(400, str(error)).as_result() from None
+            raise ApiError(400, str(error)).as_sglang_result() from None
         except EngineUnavailableError as error:
-            raise unavailable(str(error)).as_result() from None
+            raise unavailable(str(error)).as_sglang_result() from None
 
     async def json(self, action: TrainerAction) -> Response:
         body = await asyncio.to_thread(msgspec.json.encode, await self.ask(action))
@@ -57,11 +57,11 @@ class TrainerCall:
         self._frontend.journal.write(replace(self._entry, target=target, detail=detail))
         return version.label if version else None
 
-    async def relay(self, path: str, body: object, method: str = "POST") -> dict[str, Any]:
+    async def proxy(self, path: str, body: object, method: str = "POST") -> dict[str, Any]:
         try:
             return await self._frontend.admin.call(self._request, path, body, method)
         except ApiError as error:
-            raise error.as_result() from None
+            raise error.as_sglang_result() from None
 
 
 async def _call(request: Request, frontend: Frontend, entry: AuditEntry) -> TrainerCall:

@@ -17,8 +17,8 @@ from appliance.frontend.inputs.body import Body
 from appliance.frontend.inputs.fields import Label
 from appliance.protocol import weights as orders
 from appliance.protocol.weights import Running
-from appliance.web.fields import Announced, Text
-from appliance.web.gate import require
+from appliance.web.auth import require
+from appliance.web.fields import PerTensor, Text
 from appliance.web.routing import caller_of, needs, new_router
 
 router = new_router(kind=UpdateRoute)
@@ -58,9 +58,9 @@ class FromDisk(Update):
 
 
 class FromGroup(Update, GroupName):
-    names: Announced[str]
-    dtypes: Announced[str]
-    shapes: Announced[list[Annotated[int, Field(gt=-(2**63), lt=2**63)]]]
+    names: PerTensor[str]
+    dtypes: PerTensor[str]
+    shapes: PerTensor[list[Annotated[int, Field(gt=-(2**63), lt=2**63)]]]
     load_format: Label | None = None
 
 
@@ -90,7 +90,7 @@ class Check(Body):
 @router.post("/init_weights_update_group", openapi_extra=needs(Scope.WEIGHTS, action="group.join"))
 async def init_group(body: InitGroup, trainer: Trainer) -> Result:
     fields = body.model_dump(exclude_none=True)
-    await trainer.relay("/weight-groups", {"name": fields.pop("group_name")} | fields)
+    await trainer.proxy("/weight-groups", {"name": fields.pop("group_name")} | fields)
     return succeeded(f"Joined the group {body.group_name}.")
 
 
@@ -99,7 +99,7 @@ async def init_group(body: InitGroup, trainer: Trainer) -> Result:
 )
 async def destroy_group(trainer: Trainer, body: GroupName | None = None) -> Result:
     name = (body or GroupName()).group_name
-    await trainer.relay(f"/weight-groups/{quote(name, safe='')}", None, "DELETE")
+    await trainer.proxy(f"/weight-groups/{quote(name, safe='')}", None, "DELETE")
     return succeeded(f"Left the group {name}.")
 
 
@@ -113,7 +113,7 @@ async def update_from_disk(body: FromDisk, trainer: Trainer, frontend: Frontend)
         "running_requests": body.running,
         "reuse_label": True,
     }
-    version = await trainer.relay("/weight-versions", fields)
+    version = await trainer.proxy("/weight-versions", fields)
     paused = frontend.service.engine.load.waiting if body.keep_pause else 0
     return _updated(version["version"] if version["active"] else None) | {
         "num_paused_requests": paused

@@ -5,9 +5,10 @@ from typing import Annotated, Any, Literal, NamedTuple
 from pydantic import BeforeValidator, Field, ValidationError, ValidationInfo
 
 from appliance.frontend.inputs import limits
-from appliance.frontend.inputs.body import Body, embedded_json, lacking
+from appliance.frontend.inputs.body import Body, embedded_json
 from appliance.frontend.inputs.constraints import tags
-from appliance.frontend.inputs.constraints.tags import Rule
+from appliance.frontend.inputs.constraints.tags import OutputGrammar
+from appliance.frontend.inputs.known_fields import unsupported_fields
 from appliance.web.errors import invalid
 
 _Marker = Annotated[str, Field(max_length=limits.MAX_LABEL_LENGTH)]
@@ -38,7 +39,7 @@ class Structure(Body):
 
 
 class ResponseFormat(Body):
-    unsupported = lacking("at_least_one stop_after_first format")
+    unsupported = unsupported_fields("at_least_one stop_after_first format")
     hints = Body.hints | {"name", "description"}  # They stand beside a flat `schema`.
 
     type: Literal["text", "json_object", "json_schema", "structural_tag"]
@@ -48,33 +49,37 @@ class ResponseFormat(Body):
     structures: Annotated[list[Structure], Field(max_length=limits.MAX_TOOLS, fail_fast=True)] = []
     triggers: Annotated[list[_Marker], Field(max_length=limits.MAX_TOOLS, fail_fast=True)] = []
 
-    def rule(self, field: str) -> Rule | None:
+    def output_grammar(self, field: str) -> OutputGrammar | None:
         if self.type == "json_object":
-            return tags.schema_rule(field, {"type": "object"})
+            return tags.schema_grammar(field, {"type": "object"})
         if self.type == "json_schema":
             source = self.json_schema or self
             if source.schema_ is None:
                 raise invalid(field, "it needs json_schema.schema")
-            return tags.schema_rule(field, source.schema_, source.strict)
+            return tags.schema_grammar(field, source.schema_, source.strict)
         return self._structures(field) if self.type == "structural_tag" else None
 
-    def _structures(self, field: str) -> Rule:
+    def _structures(self, field: str) -> OutputGrammar:
         if not self.structures or not self.triggers:
             raise invalid(field, "a structural tag needs structures and triggers")
-        rules = [tags.schema_rule(field, one.schema_, self.strict) for one in self.structures]
+        grammars = [tags.schema_grammar(field, one.schema_, self.strict) for one in self.structures]
         listed = [
-            {"type": "tag", "begin": one.begin, "content": rule.tag, "end": one.end}
-            for one, rule in zip(self.structures, rules, strict=True)
+            {"type": "tag", "begin": one.begin, "content": grammar.tag, "end": one.end}
+            for one, grammar in zip(self.structures, grammars, strict=True)
         ]
         tag = {"type": "triggered_tags", "triggers": self.triggers, "tags": listed}
         pairs = tuple((one.begin, one.end) for one in self.structures if one.end)
-        return Rule(field, tag, frozenset().union(*(r.unenforced for r in rules)), True, pairs)
+        return OutputGrammar(
+            field, tag, frozenset().union(*(r.unenforced for r in grammars)), True, pairs
+        )
 
 
 class StructuredOutputs(Body):
     """The object in which vLLM's clients name a constraint."""
 
-    unsupported = lacking("whitespace_pattern disable_any_whitespace disable_additional_properties")
+    unsupported = unsupported_fields(
+        "whitespace_pattern disable_any_whitespace disable_additional_properties"
+    )
 
     json_: EncodedJson = Field(None, alias="json")
     json_object: bool = False
@@ -113,19 +118,19 @@ class GivenConstraint(NamedTuple):
         return kind == "structural_tag"
 
 
-def constraint_rule(field: str, kind: str, given: Any) -> Rule | None:
+def constraint_grammar(field: str, kind: str, given: Any) -> OutputGrammar | None:
     match kind:
         case "json_schema":
-            return tags.schema_rule(field, given)
+            return tags.schema_grammar(field, given)
         case "choice":
-            return Rule(field, tags.either(*map(tags.sequence, given)))
+            return OutputGrammar(field, tags.either(*map(tags.sequence, given)))
         case "regex":
             try:
-                return Rule(field, tags.pattern(given))
+                return OutputGrammar(field, tags.pattern(given))
             except ValueError as error:
                 raise invalid(field, str(error)) from None
         case "ebnf":
-            return Rule(field, {"type": "grammar", "grammar": given})
+            return OutputGrammar(field, {"type": "grammar", "grammar": given})
         case "structural_tag":
             try:
                 given = ResponseFormat.model_validate(given | {"type": kind})
@@ -133,5 +138,5 @@ def constraint_rule(field: str, kind: str, given: Any) -> Rule | None:
                 raise invalid(
                     field, "it needs triggers, and structures of {begin, schema, end}"
                 ) from None
-    rule: Rule | None = given.rule(field)
-    return rule
+    grammar: OutputGrammar | None = given.output_grammar(field)
+    return grammar

@@ -11,7 +11,7 @@ from fractions import Fraction
 from types import MappingProxyType
 from typing import Any
 
-from appliance.grammar.patterns import NotRegularError, respell_search, search_lengths
+from appliance.grammar.patterns import NotRegularError, search_lengths, translate_search_pattern
 
 Schema = dict[str, Any]
 Narrow = Callable[[Any], Schema | None]  # None: no value satisfies it.
@@ -86,7 +86,7 @@ def for_string(left: Schema, _: Narrow) -> Schema | None:
     pattern = None
     with suppress(NotRegularError):
         if "pattern" in left:
-            respell_search(left["pattern"])
+            translate_search_pattern(left["pattern"])
             pattern = left.pop("pattern")
     if pattern is None and left.get("format") in FORMATS:
         pattern = FORMATS[left.pop("format")]

@@ -49,7 +49,7 @@ class SchemaError(ValueError):
     pass
 
 
-class Narrowed(NamedTuple):
+class NarrowedSchema(NamedTuple):
     schema: Schema
     definitions: dict[str, Schema]
     unenforced: set[str]
@@ -99,7 +99,7 @@ def _modernized(node: Any, references: set[str], holds_names: bool = False) -> A
     return copy
 
 
-def narrow_schema(given: Any) -> Narrowed:
+def narrow_schema(given: Any) -> NarrowedSchema:
     schema = checked(given)
     narrower = _Narrower(schema)
     try:
@@ -112,7 +112,7 @@ def narrow_schema(given: Any) -> Narrowed:
         raise SchemaError(str(error)) from None
     if narrowed is None:
         raise SchemaError("no value can satisfy the schema")
-    return Narrowed(narrowed, narrower.definitions, narrower.unenforced, schema)
+    return NarrowedSchema(narrowed, narrower.definitions, narrower.unenforced, schema)
 
 
 class _Narrower:

@@ -3,18 +3,18 @@
 from dataclasses import dataclass
 from typing import Any
 
-from appliance.frontend.inputs.constraints.checks import ReplyCheck
 from appliance.frontend.inputs.constraints.keywords import Schema
-from appliance.frontend.inputs.constraints.schemas import Narrowed, SchemaError, narrow_schema
+from appliance.frontend.inputs.constraints.schemas import NarrowedSchema, SchemaError, narrow_schema
 from appliance.frontend.inputs.constraints.validation import Validator
-from appliance.grammar.patterns import respell
+from appliance.frontend.outputs.reply_check import ReplyCheck
+from appliance.grammar.patterns import translate_pattern
 from appliance.web.errors import invalid
 
 Tag = dict[str, Any]
 
 
 @dataclass(frozen=True, slots=True)
-class Rule:
+class OutputGrammar:
     """What an answer must be."""
 
     field: str  # That asked for it.
@@ -25,7 +25,7 @@ class Rule:
     check: ReplyCheck | None = None  # Of a finished reply, if there are schemas.
 
 
-def screened(field: str, schema: Any, is_strict: bool) -> Narrowed:
+def screened(field: str, schema: Any, is_strict: bool) -> NarrowedSchema:
     try:
         narrowed = narrow_schema(schema)
     except SchemaError as error:
@@ -43,11 +43,11 @@ def refuse_unenforced(field: str, keywords: set[str]) -> None:
         )
 
 
-def schema_rule(field: str, schema: Any, is_strict: bool = False) -> Rule:
+def schema_grammar(field: str, schema: Any, is_strict: bool = False) -> OutputGrammar:
     narrowed = screened(field, schema, is_strict)
     tag = json_value(narrowed.schema, narrowed.definitions)
     check = ReplyCheck(answer=Validator(narrowed.source, narrowed.unenforced))
-    return Rule(field, tag, frozenset(narrowed.unenforced), check=check)
+    return OutputGrammar(field, tag, frozenset(narrowed.unenforced), check=check)
 
 
 def json_value(schema: Schema, definitions: dict[str, Schema]) -> Tag:
@@ -63,7 +63,7 @@ def raw_string(searched: str, end: str) -> Tag:
 
 def pattern(text: str) -> Tag:
     """Raises ValueError."""
-    return {"type": "regex", "pattern": respell(text)}
+    return {"type": "regex", "pattern": translate_pattern(text)}
 
 
 def free_text(*excluded: str) -> Tag:

@@ -16,7 +16,7 @@ import jsonschema_rs
 
 from appliance.frontend.inputs.constraints.keywords import FORMATS, Schema, exact
 from appliance.frontend.inputs.constraints.references import kind_of, resolve, types_of
-from appliance.grammar.patterns import respell_search
+from appliance.grammar.patterns import translate_search_pattern
 
 # It yields between its steps, and returns the keyword that is broken, if one is.
 Steps = Generator[None, None, str | None]
@@ -200,7 +200,7 @@ def _has_legal_lengths(format_name: str | None, text: str) -> bool:
 
 @lru_cache(maxsize=128)
 def _compiled(pattern: str) -> jsonschema_rs.Draft202012Validator:
-    schema = {"pattern": f"^{respell_search(pattern)}$"}
+    schema = {"pattern": f"^{translate_search_pattern(pattern)}$"}
     return jsonschema_rs.Draft202012Validator(schema, pattern_options=_PATTERN_OPTIONS)
 
 

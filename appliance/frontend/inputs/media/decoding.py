@@ -19,7 +19,7 @@ class MediaError(Exception):
     """The fault lies in the file."""
 
 
-class Budget:
+class DecodeBudget:
     """The decoding that one call may ask for. A small file can hold many pixels."""
 
     def __init__(self) -> None:
@@ -34,7 +34,7 @@ class Budget:
         self._left -= share
 
 
-def decode_image(data: bytes, budget: Budget) -> Image.Image:
+def decode_image(data: bytes, budget: DecodeBudget) -> Image.Image:
     """Upright, in RGB, and on white where it was transparent."""
     try:
         with Image.open(BytesIO(data), formats=("PNG", "JPEG", "WEBP", "GIF")) as opened:
@@ -57,7 +57,7 @@ def decode_image(data: bytes, budget: Budget) -> Image.Image:
 
 
 def decode_video(
-    data: bytes, budget: Budget, choose: Callable[[int, float], list[int]]
+    data: bytes, budget: DecodeBudget, choose: Callable[[int, float], list[int]]
 ) -> Iterator[Image.Image]:
     """`choose` picks frames, in order, given their number and their rate."""
     with _opened(data, "video") as (container, stream):

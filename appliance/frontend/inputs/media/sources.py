@@ -18,7 +18,7 @@ _SECONDS = 30
 _REDIRECTS = 4
 
 
-class Attachment(NamedTuple):
+class MediaInput(NamedTuple):
     modality: Modality
     source: str  # A URL, a data URL, or base64.
     field: str = ""
@@ -49,18 +49,18 @@ class Downloader:
         self._hosts = hosts
         self._max_bytes = max_bytes
 
-    async def fetch(self, attachments: list[Attachment]) -> dict[str, bytes]:
+    async def fetch(self, media_inputs: list[MediaInput]) -> dict[str, bytes]:
         """By URL. They share one deadline, and one limit on their size."""
         files: dict[str, bytes] = {}
-        if not attachments:
+        if not media_inputs:
             return files
-        field, headers = attachments[0].field, {"Accept-Encoding": "identity"}
+        field, headers = media_inputs[0].field, {"Accept-Encoding": "identity"}
         try:
             async with (
                 asyncio.timeout(_SECONDS),
                 aiohttp.ClientSession(headers=headers, auto_decompress=False) as session,
             ):
-                for _, source, field in attachments:
+                for _, source, field in media_inputs:
                     if source not in files:
                         room = self._max_bytes - sum(map(len, files.values()))
                         files[source] = await self._follow(session, field, URL(source), room)
@@ -89,8 +89,8 @@ class Downloader:
             for name in names
         )
         if url.scheme not in ("http", "https") or not is_allowed:
-            mend = "send a data URL, or start with --allowed-media-host"
-            raise invalid(field, f"the host {names[-1][:200]!r} is not allowed: {mend}")
+            fix = "send a data URL, or start with --allowed-media-host"
+            raise invalid(field, f"the host {names[-1][:200]!r} is not allowed: {fix}")
 
     async def _read(self, field: str, reply: aiohttp.ClientResponse, room: int) -> bytes:
         if reply.status != 200:

@@ -10,7 +10,7 @@ from types import MappingProxyType
 from pydantic_core import from_json
 
 from appliance.frontend.inputs.constraints.references import kind_of
-from appliance.frontend.outputs.parsers.formats import Literals, Tags, as_json
+from appliance.frontend.outputs.parsers.formats import LiteralArguments, TagArguments, as_json
 from appliance.frontend.outputs.parsers.parts import CallWriter
 from appliance.frontend.outputs.parsers.reader import Reader, Sink, Step
 from appliance.frontend.outputs.parsers.tools import Tool
@@ -51,7 +51,9 @@ def json_string(reader: Reader) -> Step[str | None]:
     return None
 
 
-def tag_arguments(reader: Reader, call: CallWriter, tool: Tool, tags: Tags, end: str) -> Step[bool]:
+def tag_arguments(
+    reader: Reader, call: CallWriter, tool: Tool, tags: TagArguments, end: str
+) -> Step[bool]:
     """`end` is the word that follows the last argument."""
     lead = "{"
     while (yield from reader.maybe(tags.before)):
@@ -74,7 +76,7 @@ def tag_arguments(reader: Reader, call: CallWriter, tool: Tool, tags: Tags, end:
     return True
 
 
-def literal_arguments(reader: Reader, call: CallWriter, style: Literals) -> Step[bool]:
+def literal_arguments(reader: Reader, call: CallWriter, style: LiteralArguments) -> Step[bool]:
     """Any value could yet turn out to be an expression, so nothing is sent before the end."""
     if not (yield from reader.take(style.opening)):
         return False
@@ -96,7 +98,11 @@ def _rest_of_string(reader: Reader, quote: str, sink: Sink) -> Step[bool]:
 
 
 def _tag_value(
-    reader: Reader, call: CallWriter, tags: Tags, kinds: set[str], refuses: Callable[[str], bool]
+    reader: Reader,
+    call: CallWriter,
+    tags: TagArguments,
+    kinds: set[str],
+    refuses: Callable[[str], bool],
 ) -> Step[bool]:
     ends = {tags.pad + tags.after.strip(), tags.after.strip()}
     yield from reader.take(tags.pad)
@@ -128,7 +134,7 @@ def _typed(text: str, kinds: set[str], refuses: Callable[[str], bool]) -> str:
 
 
 def _items(
-    reader: Reader, style: Literals, closing: str, assign: str, depth: int
+    reader: Reader, style: LiteralArguments, closing: str, assign: str, depth: int
 ) -> Step[str | None]:
     """Values, with keys if there is an `assign`, up to and with `closing`."""
     items: list[str] = []
@@ -148,7 +154,7 @@ def _items(
     return ", ".join(items)
 
 
-def _literal(reader: Reader, style: Literals, depth: int) -> Step[str | None]:
+def _literal(reader: Reader, style: LiteralArguments, depth: int) -> Step[str | None]:
     yield from reader.space()
     if opening := (yield from reader.take(*"{[(")):
         closing, assign = "}])"["{[(".index(opening)], ":" if opening == "{" else ""
@@ -160,7 +166,7 @@ def _literal(reader: Reader, style: Literals, depth: int) -> Step[str | None]:
     return None if text is None else as_json(text)
 
 
-def _string(reader: Reader, style: Literals) -> Step[str | None]:
+def _string(reader: Reader, style: LiteralArguments) -> Step[str | None]:
     quote = yield from reader.take('"', "'", style.quote)
     if not quote:
         return None

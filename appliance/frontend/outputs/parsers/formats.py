@@ -11,7 +11,7 @@ from typing import Any
 
 
 @dataclass(frozen=True, slots=True)
-class Tags:
+class TagArguments:
     """Each argument is `before` KEY `between` VALUE `after`. A string is raw text."""
 
     before: str
@@ -22,7 +22,7 @@ class Tags:
 
 
 @dataclass(frozen=True, slots=True)
-class Literals:
+class LiteralArguments:
     """The arguments are `opening` KEY `assign` VALUE, ... `closing`. A string is quoted."""
 
     opening: str
@@ -32,7 +32,7 @@ class Literals:
 
 
 @dataclass(frozen=True, slots=True)
-class Spelling:
+class CallSyntax:
     """`opening`, the calls with `separator` between them, and `closing`.
 
     A call is `before` NAME `between` ARGUMENTS `after`.
@@ -41,7 +41,7 @@ class Spelling:
     opening: str = ""
     before: str = ""
     between: str = ""
-    arguments: Tags | Literals | None = None  # None is a JSON object.
+    arguments: TagArguments | LiteralArguments | None = None  # None is a JSON object.
     after: str = ""
     separator: str = ""
     closing: str = ""
@@ -63,7 +63,7 @@ class Spelling:
     def tail(self) -> str:
         return "}" * bool(self.envelope) + self.after
 
-    def spell(self, calls: list[tuple[str, dict[str, Any]]]) -> str:
+    def format_calls(self, calls: list[tuple[str, dict[str, Any]]]) -> str:
         spelt = [
             f"{self.head(name)}{f':{k}' * self.is_numbered}{self.between}"
             f"{self._spell_arguments(arguments)}{self.tail}"
@@ -77,21 +77,21 @@ class Spelling:
             return as_json(arguments)
         for key, value in arguments.items():
             is_text = isinstance(value, str)
-            if isinstance(style, Literals):
+            if isinstance(style, LiteralArguments):
                 quoted = style.quote + value + style.quote if is_text and style.quote else None
                 parts.append(key + style.assign + (quoted or as_json(value)))
             else:
                 between = style.between if is_text else style.between_json or style.between
                 padded = style.pad + (value if is_text else as_json(value)) + style.pad
                 parts.append(style.before + key + between + padded + style.after)
-        if isinstance(style, Literals):
+        if isinstance(style, LiteralArguments):
             return style.opening + ",".join(parts) + style.closing
         return "".join(parts)
 
 
 @dataclass(frozen=True, slots=True)
 class ToolFormat:
-    spellings: tuple[Spelling, ...]
+    syntaxes: tuple[CallSyntax, ...]
     sign: str  # What shows in a chat template that uses this format.
     id_length: int = 0  # Its template accepts only ids of this length.
     is_single: bool = False  # A reply ends with its first call.
@@ -123,8 +123,8 @@ def markers(described: ToolFormat | ReasoningFormat) -> str:
     return " ".join(texts(astuple(described)))
 
 
-def _format(sign: str, **spelling: Any) -> ToolFormat:
-    return ToolFormat((Spelling(**spelling),), sign)
+def _format(sign: str, **syntax: Any) -> ToolFormat:
+    return ToolFormat((CallSyntax(**syntax),), sign)
 
 
 def _deepseek(text: str) -> str:
@@ -138,15 +138,15 @@ def _named(table: dict[str, Any]) -> Any:
     )
 
 
-_LLAMA = Spelling(opening="<|python_tag|>", envelope="parameters", separator="; ")
-_DEEPSEEK = Spelling(
+_LLAMA = CallSyntax(opening="<|python_tag|>", envelope="parameters", separator="; ")
+_DEEPSEEK = CallSyntax(
     opening=_deepseek("<|tool~calls~begin|>"),
     before=_deepseek("<|tool~call~begin|>"),
     between=_deepseek("<|tool~sep|>"),
     after=_deepseek("<|tool~call~end|>"),
     closing=_deepseek("<|tool~calls~end|>"),
 )
-_GRANITE = Spelling("<|tool_call|> [", envelope="arguments", separator=", ", closing="]")
+_GRANITE = CallSyntax("<|tool_call|> [", envelope="arguments", separator=", ", closing="]")
 _KIMI_SECTION = "<|tool_calls_section_begin|>"
 
 # A template is given the first format whose sign it holds.
@@ -154,7 +154,7 @@ TOOL_FORMATS: Mapping[str, ToolFormat] = _named(
     {
         "gpt-oss": ToolFormat(
             (
-                Spelling(
+                CallSyntax(
                     before="<|channel|>commentary to=functions.",
                     between=" <|constrain|>json<|message|>",
                 ),
@@ -176,7 +176,7 @@ TOOL_FORMATS: Mapping[str, ToolFormat] = _named(
             opening=_deepseek("<|DSML|function_calls>\n"),
             before=_deepseek('<|DSML|invoke name="'),
             between='">\n',
-            arguments=Tags(
+            arguments=TagArguments(
                 _deepseek('<|DSML|parameter name="'),
                 '" string="true">',
                 _deepseek("</|DSML|parameter>\n"),
@@ -190,7 +190,7 @@ TOOL_FORMATS: Mapping[str, ToolFormat] = _named(
             opening=_deepseek("<|tool_calls_begin|>"),
             before=_deepseek('<|tool_call_begin|>function<|tool_sep|><steptml:invoke name="'),
             between='">',
-            arguments=Tags('<steptml:parameter name="', '">', "</steptml:parameter>"),
+            arguments=TagArguments('<steptml:parameter name="', '">', "</steptml:parameter>"),
             after=_deepseek("</steptml:invoke> <|tool_call_end|>"),
             closing=_deepseek("<|tool_calls_end|>"),
         ),
@@ -212,21 +212,21 @@ TOOL_FORMATS: Mapping[str, ToolFormat] = _named(
             opening="<minimax:tool_call>\n",
             before='<invoke name="',
             between='">\n',
-            arguments=Tags('<parameter name="', '">', "</parameter>\n"),
+            arguments=TagArguments('<parameter name="', '">', "</parameter>\n"),
             after="</invoke>\n",
             closing="</minimax:tool_call>",
         ),
         "gemma4": _format(
             "<|tool_call>",
             before="<|tool_call>call:",
-            arguments=Literals("{", ":", "}", quote='<|"|>'),
+            arguments=LiteralArguments("{", ":", "}", quote='<|"|>'),
             after="<tool_call|>",
         ),
         "qwen3_coder step3p5 step5 nanbeige": _format(
             "<parameter=",
             before="<tool_call>\n<function=",
             between=">\n",
-            arguments=Tags("<parameter=", ">", "</parameter>\n", pad="\n"),
+            arguments=TagArguments("<parameter=", ">", "</parameter>\n", pad="\n"),
             after="</function>\n</tool_call>",
             separator="\n",
         ),
@@ -234,14 +234,14 @@ TOOL_FORMATS: Mapping[str, ToolFormat] = _named(
             "<arg_key>",
             before="<tool_call>",
             between="\n",
-            arguments=Tags("<arg_key>", "</arg_key>\n<arg_value>", "</arg_value>\n"),
+            arguments=TagArguments("<arg_key>", "</arg_key>\n<arg_value>", "</arg_value>\n"),
             after="</tool_call>",
             separator="\n",
         ),
         "mistral": ToolFormat(
             (
-                Spelling("[TOOL_CALLS] [", envelope="arguments", separator=", ", closing="]"),
-                Spelling(before="[TOOL_CALLS]", between="[ARGS]"),
+                CallSyntax("[TOOL_CALLS] [", envelope="arguments", separator=", ", closing="]"),
+                CallSyntax(before="[TOOL_CALLS]", between="[ARGS]"),
             ),
             sign="[TOOL_CALLS]",
             id_length=9,
@@ -259,7 +259,7 @@ TOOL_FORMATS: Mapping[str, ToolFormat] = _named(
         "pythonic": _format(
             "[func_name1(",
             opening="[",
-            arguments=Literals("(", "=", ")"),
+            arguments=LiteralArguments("(", "=", ")"),
             separator=", ",
             closing="]",
             is_bare=True,

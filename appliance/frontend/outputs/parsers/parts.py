@@ -10,15 +10,15 @@ from pydantic_core import from_json
 class Part(NamedTuple):
     """The text of a `call` is the tool's name, and `arguments` belong to the last call."""
 
-    kind: Literal["thought", "text", "call", "arguments"]
+    kind: Literal["reasoning", "text", "call", "arguments"]
     text: str
 
 
 @dataclass(slots=True)
-class Message:
+class ParsedMessage:
     """The fold of its parts."""
 
-    thought: str = ""
+    reasoning: str = ""
     text: str = ""
     calls: list[tuple[str, str]] = field(default_factory=list)  # Names and arguments.
 
@@ -31,8 +31,8 @@ class Message:
             elif kind == "arguments":
                 name, earlier = message.calls[-1]
                 message.calls[-1] = name, earlier + text
-            elif kind == "thought":
-                message.thought += text
+            elif kind == "reasoning":
+                message.reasoning += text
             else:
                 message.text += text
         return message
@@ -48,10 +48,10 @@ def merged(parts: Iterable[Part]) -> list[Part]:
     return [Part(run[0].kind, "".join(part.text for part in run)) for run in runs]
 
 
-class Prose:
+class TextWriter:
     """Holds white space back until it knows whether text or a marker follows."""
 
-    def __init__(self, parts: list[Part], kind: Literal["thought", "text"]) -> None:
+    def __init__(self, parts: list[Part], kind: Literal["reasoning", "text"]) -> None:
         self._parts = parts
         self._kind = kind
         self._held = ""

@@ -8,14 +8,14 @@ from appliance.config.frontend import RequestConfig
 from appliance.web.errors import ApiError, conflict
 
 
-class Served(NamedTuple):
+class SelectedModel(NamedTuple):
     name: str  # What keys allow, and usage is counted under.
     adapter: str = ""  # Its digest.
 
 
-class ServedModels:
+class ModelSelector:
     def __init__(self, config: RequestConfig, catalog: AdapterCatalog) -> None:
-        self.base = Served(config.served_name)
+        self.base = SelectedModel(config.served_name)
         self._base_names = (config.served_name, config.model_path, "default", "")
         self._catalog = catalog
 
@@ -28,7 +28,7 @@ class ServedModels:
     def sources(self) -> dict[str, str]:
         return {name: listing.source for name, listing in self._catalog.listings.items()}
 
-    def choose(self, caller: Key, model: str = "", lora_path: str | None = None) -> Served:
+    def choose(self, caller: Key, model: str = "", lora_path: str | None = None) -> SelectedModel:
         """An adapter in `model` beats one in `lora_path`, as in SGLang."""
         if model not in self._base_names:
             served = self._adapter("model", model)
@@ -39,7 +39,7 @@ class ServedModels:
             raise ApiError(403, message, "model", "model_not_allowed")
         return served
 
-    def _adapter(self, field: str, given: str) -> Served:
+    def _adapter(self, field: str, given: str) -> SelectedModel:
         listings, names = self._catalog.listings, [given]
         if field == "model":  # A base model's name may hold a colon itself.
             names += [given.removeprefix(f"{base}:") for base in self._base_names]
@@ -49,7 +49,7 @@ class ServedModels:
                     raise conflict(
                         f"the adapter {name!r} is not served: {listing.unavailable_reason}", field
                     )
-                return Served(name, listing.digest)
+                return SelectedModel(name, listing.digest)
         if field == "lora_path":
             message = f"lora_path: no adapter is named {given!r}; /v1/models lists them"
         else:

@@ -7,24 +7,28 @@ import numpy as np
 from msgspec.structs import replace
 
 from appliance.config.media import Modality
-from appliance.frontend.inputs.media.preparers import Prepared
+from appliance.frontend.inputs.media.processor import ProcessedMedia
 from appliance.frontend.inputs.tokenizer import TextEncoder
 from appliance.protocol.request import MediaItem
 from appliance.web.errors import invalid
 
 
-class Filled(NamedTuple):
+class ExpandedPrompt(NamedTuple):
     tokens: list[int]
     media: tuple[MediaItem, ...] = ()
     mrope_deltas: bytes = b""
 
 
-def fill(
-    field: str, prompt: list[int], items: Sequence[Prepared], encoder: TextEncoder, vocab_size: int
-) -> Filled:
+def expand_placeholders(
+    field: str,
+    prompt: list[int],
+    items: Sequence[ProcessedMedia],
+    encoder: TextEncoder,
+    vocab_size: int,
+) -> ExpandedPrompt:
     if set(map(type, prompt)) != {int}:  # The caller refuses it.
-        return Filled(prompt)
-    waiting: dict[int, list[Prepared]] = {}
+        return ExpandedPrompt(prompt)
+    waiting: dict[int, list[ProcessedMedia]] = {}
     modality: Modality
     for modality, token in encoder.placeholders.items():
         waiting[token] = own = [item for item in reversed(items) if item.modality == modality]
@@ -32,7 +36,7 @@ def fill(
             name = encoder.vocabulary.label(token)
             raise invalid(field, f"it has {count:,} of {name}, but {len(own):,} of {modality} came")
     if not items:
-        return Filled(prompt)
+        return ExpandedPrompt(prompt)
     tokens: list[int] = []
     media, placed = [], []
     for token in prompt:
@@ -52,4 +56,4 @@ def fill(
     for start, stop, axes in placed:  # Text goes on after the highest position of any axis.
         mrope_deltas[:, start:stop] += axes - np.arange(stop - start)
         mrope_deltas[:, stop:] += axes.max() + 1 - (stop - start)
-    return Filled(tokens, tuple(media), mrope_deltas.tobytes())
+    return ExpandedPrompt(tokens, tuple(media), mrope_deltas.tobytes())

@@ -1,10 +1,8 @@
 """Decides who a caller is, and records what it is refused."""
 
 import ipaddress
-import socket
 import time
 from collections.abc import Sequence
-from pathlib import Path
 
 from msgspec.structs import replace
 from starlette.datastructures import Headers
@@ -18,7 +16,7 @@ from appliance.web.errors import ApiError, unauthorized, unavailable
 
 # Only a private Unix socket puts this in the ASGI scope: the key that another process has checked.
 PROXIED = "appliance.relayed"
-RELAY_HEADER = "x-relayed-key-id"
+_KEY_ID_HEADER = "x-relayed-key-id"
 _TRUSTED_HEADER = "x-relayed-trusted"  # Beside it, if that anonymous caller may do anything.
 _ALWAYS_AUDITED = (401, 403, 429)
 _HOW_TO_SEND = "send one as `Authorization: Bearer KEY`"
@@ -26,7 +24,7 @@ _HOW_TO_SEND = "send one as `Authorization: Bearer KEY`"
 _GUEST = replace(ANONYMOUS, scopes=frozenset([Scope.INFERENCE]))
 
 
-class Gate:
+class Authenticator:
     def __init__(
         self,
         port: str,
@@ -116,7 +114,7 @@ def require(key: Key, scope: Scope) -> None:
 
 def proxy_headers(caller: Key) -> dict[str, str]:
     """The headers that name a checked caller to another of our processes."""
-    headers = {RELAY_HEADER: caller.id}
+    headers = {_KEY_ID_HEADER: caller.id}
     if caller is ANONYMOUS:
         headers[_TRUSTED_HEADER] = "1"
     return headers
@@ -126,15 +124,7 @@ def for_proxied_calls(app: ASGIApp) -> ASGIApp:
     """For a private socket alone, where our other process names the key that it has checked."""
 
     async def relayed(scope: AsgiScope, receive: Receive, send: Send) -> None:
-        scope[PROXIED] = Headers(scope=scope).get(RELAY_HEADER, "")
+        scope[PROXIED] = Headers(scope=scope).get(_KEY_ID_HEADER, "")
         await app(scope, receive, send)
 
     return relayed
-
-
-def private_listener(path: Path) -> socket.socket:
-    listener = socket.socket(socket.AF_UNIX)
-    path.unlink(missing_ok=True)
-    listener.bind(str(path))
-    listener.listen()
-    return listener

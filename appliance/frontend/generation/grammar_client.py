@@ -8,7 +8,7 @@ from pathlib import Path
 
 import msgspec
 
-from appliance.frontend.inputs.turns import TenantSlots
+from appliance.frontend.inputs.thread_pools import TenantSemaphores
 from appliance.protocol.client import EngineClient
 from appliance.protocol.commands import CompileGrammar, RefusedError
 from appliance.protocol.request import GrammarVocabulary
@@ -28,7 +28,7 @@ class GrammarClient:
         self._spell = spell
         self._written: asyncio.Task[object] | None = None
         self._known: OrderedDict[bytes, None] = OrderedDict()  # Digests of those that compiled.
-        self._turns = TenantSlots(_AT_ONCE)
+        self._turns = TenantSemaphores(_AT_ONCE)
 
     async def check(self, field: str, tag: str, tenant: str) -> None:
         digest = hashlib.sha256(tag.encode()).digest()

@@ -1,12 +1,12 @@
 """Refuses a call whose reply, or whose message to the engine, would be too large."""
 
 from appliance.frontend.inputs import limits
-from appliance.frontend.inputs.asks import Ask, Job
+from appliance.frontend.inputs.job import Job, JobSpec
 from appliance.protocol.request import Request
 from appliance.web.errors import invalid
 
 
-def check_sizes(asks: list[Ask], jobs: list[Job]) -> None:
+def check_sizes(asks: list[JobSpec], jobs: list[Job]) -> None:
     requests, first = [job.request for job in jobs], asks[0]
     echoed = sum(_echoed(r) for r, ask in zip(requests, asks, strict=True) if ask.echo)
     what = "prompt tokens and logprobs"
@@ -26,15 +26,19 @@ def check_sizes(asks: list[Ask], jobs: list[Job]) -> None:
         r.n * (len(r.prompt) + r.sampling.max_tokens) for r in requests if r.returns_routed_experts
     )
     _check(
-        "return_routed_experts", routed * jobs[0].route_size, "numbers", limits.MAX_ROUTES, advice
+        "return_routed_experts",
+        routed * jobs[0].experts_per_token,
+        "numbers",
+        limits.MAX_ROUTES,
+        advice,
     )
     listed = sum(map(_listed_ids, requests))
     what, advice = "biases, stop ids and scored ids in all", "send fewer prompts at once"
     _check(first.prompt.field, listed, what, limits.MAX_CALL_LISTED_IDS, advice)
-    if rule := next((job.rule for job in jobs if job.rule), None):
+    if grammar := next((job.grammar for job in jobs if job.grammar), None):
         size = sum(len(r.constraint.tag) for r in requests if r.constraint)
         what, advice = "bytes of grammar in all", "send fewer prompts at once"
-        _check(rule.field, size, what, limits.MAX_CALL_GRAMMAR_BYTES, advice)
+        _check(grammar.field, size, what, limits.MAX_CALL_GRAMMAR_BYTES, advice)
 
 
 def _check(field: str, count: int, what: str, limit: int, advice: str) -> None:

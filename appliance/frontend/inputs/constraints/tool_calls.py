@@ -4,11 +4,10 @@ import re
 from collections.abc import Iterator
 
 from appliance.frontend.inputs.constraints import tags
-from appliance.frontend.inputs.constraints.checks import ReplyCheck
 from appliance.frontend.inputs.constraints.keywords import Schema
-from appliance.frontend.inputs.constraints.schemas import Narrowed
+from appliance.frontend.inputs.constraints.schemas import NarrowedSchema
 from appliance.frontend.inputs.constraints.tags import (
-    Rule,
+    OutputGrammar,
     Tag,
     either,
     optional,
@@ -16,8 +15,15 @@ from appliance.frontend.inputs.constraints.tags import (
     sequence,
 )
 from appliance.frontend.inputs.constraints.validation import Validator
-from appliance.frontend.outputs.parsers.formats import Literals, Spelling, Tags, ToolFormat, as_json
+from appliance.frontend.outputs.parsers.formats import (
+    CallSyntax,
+    LiteralArguments,
+    TagArguments,
+    ToolFormat,
+    as_json,
+)
 from appliance.frontend.outputs.parsers.tools import Tool, Toolset
+from appliance.frontend.outputs.reply_check import ReplyCheck
 from appliance.web.errors import invalid
 
 _PLAIN_KEY = r"[\w.$-]+"
@@ -36,23 +42,21 @@ _NAMING_KEYWORDS = (
 _MAX_COUNTED = 16  # Each counted character takes as long to compile as a small schema.
 
 
-def calls_rule(toolset: Toolset, calls: ToolFormat) -> Rule:
+def tool_calls_grammar(toolset: Toolset, calls: ToolFormat) -> OutputGrammar:
     """One call or more, and nothing else."""
     schemas = {
         name: tags.screened(f"tools.{name}", _parameters(tool), tool.is_strict)
         for name, tool in toolset.tools.items()
     }
     sections = []
-    for spelling in calls.spellings:
-        call = either(*(_call(spelling, t, schemas[t.name]) for t in toolset.tools.values()))
-        more = repeated(sequence(spelling.separator, call))
+    for syntax in calls.syntaxes:
+        call = either(*(_call(syntax, t, schemas[t.name]) for t in toolset.tools.values()))
+        more = repeated(sequence(syntax.separator, call))
         is_parallel = toolset.is_parallel and not calls.is_single
-        sections.append(
-            sequence(spelling.opening, call, more if is_parallel else "", spelling.closing)
-        )
+        sections.append(sequence(syntax.opening, call, more if is_parallel else "", syntax.closing))
     unenforced = frozenset(name for schema in schemas.values() for name in schema.unenforced)
     validators = {name: Validator(s.source, s.unenforced) for name, s in schemas.items()}
-    return Rule("tools", either(*sections), unenforced, check=ReplyCheck(tools=validators))
+    return OutputGrammar("tools", either(*sections), unenforced, check=ReplyCheck(tools=validators))
 
 
 def _parameters(tool: Tool) -> Schema:
@@ -63,8 +67,8 @@ def _parameters(tool: Tool) -> Schema:
     return schema
 
 
-def _call(spelling: Spelling, tool: Tool, narrowed: Narrowed) -> Tag:
-    style, field = spelling.arguments, f"tools.{tool.name}"
+def _call(syntax: CallSyntax, tool: Tool, narrowed: NarrowedSchema) -> Tag:
+    style, field = syntax.arguments, f"tools.{tool.name}"
     objects = [*_branches(narrowed.schema, narrowed)]
     if any(branch.get("type") != "object" for branch in objects):
         raise invalid(field, "its parameters must be the schema of an object")
@@ -74,11 +78,11 @@ def _call(spelling: Spelling, tool: Tool, narrowed: Narrowed) -> Tag:
         arguments = either(*(_members(branch, style, narrowed) for branch in objects))
     if tool.is_strict:
         tags.refuse_unenforced(field, narrowed.unenforced)
-    number = tags.pattern(r":\d{1,6}") if spelling.is_numbered else ""
-    return sequence(spelling.head(tool.name), number, spelling.between, arguments, spelling.tail)
+    number = tags.pattern(r":\d{1,6}") if syntax.is_numbered else ""
+    return sequence(syntax.head(tool.name), number, syntax.between, arguments, syntax.tail)
 
 
-def _branches(schema: Schema, narrowed: Narrowed) -> Iterator[Schema]:
+def _branches(schema: Schema, narrowed: NarrowedSchema) -> Iterator[Schema]:
     pending, seen = [schema], set()
     while pending:
         node = pending.pop(0)
@@ -91,7 +95,9 @@ def _branches(schema: Schema, narrowed: Narrowed) -> Iterator[Schema]:
             pending.append(narrowed.definitions[node["$ref"].rpartition("/")[2]])
 
 
-def _members(schema: Schema, style: Tags | Literals, narrowed: Narrowed) -> Tag:
+def _members(
+    schema: Schema, style: TagArguments | LiteralArguments, narrowed: NarrowedSchema
+) -> Tag:
     narrowed.unenforced.update(schema.keys() & {"minProperties", "maxProperties"})
     required, members = schema.get("required", []), {}
     for key, value in schema.get("properties", {}).items():
@@ -102,10 +108,10 @@ def _members(schema: Schema, style: Tags | Literals, narrowed: Narrowed) -> Tag:
         else:
             narrowed.unenforced.add("required" if key in required else "properties")
     if "properties" not in schema and (member := _unlisted_member(schema, style, narrowed)):
-        if isinstance(style, Tags):
+        if isinstance(style, TagArguments):
             return repeated(member)
         members[""] = member
-    if isinstance(style, Tags):
+    if isinstance(style, TagArguments):
         return sequence(
             *(tag if key in required else optional(tag) for key, tag in members.items())
         )
@@ -122,7 +128,9 @@ def _members(schema: Schema, style: Tags | Literals, narrowed: Narrowed) -> Tag:
     return sequence(style.opening, *listed, style.closing)
 
 
-def _unlisted_member(schema: Schema, style: Tags | Literals, narrowed: Narrowed) -> Tag | None:
+def _unlisted_member(
+    schema: Schema, style: TagArguments | LiteralArguments, narrowed: NarrowedSchema
+) -> Tag | None:
     """An argument of a tool that lists none, but takes some."""
     if (value := schema["additionalProperties"]) is False:
         return None
@@ -132,19 +140,19 @@ def _unlisted_member(schema: Schema, style: Tags | Literals, narrowed: Narrowed)
 
 
 def _member(
-    key: Tag | str, schema: Schema, style: Tags | Literals, narrowed: Narrowed
+    key: Tag | str, schema: Schema, style: TagArguments | LiteralArguments, narrowed: NarrowedSchema
 ) -> Tag | None:
     values = [_value(branch, style, narrowed) for branch in _branches(schema, narrowed)]
     if not values:
         return None
-    if isinstance(style, Tags):
+    if isinstance(style, TagArguments):
         return sequence(style.before, key, either(*values), style.pad, style.after)
     return sequence(key, style.assign, either(*values))
 
 
-def _value(schema: Schema, style: Tags | Literals, narrowed: Narrowed) -> Tag:
+def _value(schema: Schema, style: TagArguments | LiteralArguments, narrowed: NarrowedSchema) -> Tag:
     """Strings are raw text, and all else is JSON."""
-    if isinstance(style, Tags):
+    if isinstance(style, TagArguments):
         end, before, after = style.after.strip(), style.between + style.pad, ""
         before_json = (style.between_json or style.between) + style.pad
     else:

@@ -12,31 +12,31 @@ _BUCKETS = 4096  # Tenants that fall into the same one have one share between th
 _ROW = 1 + _BUCKETS  # The total comes first.
 
 
-class Kind(IntEnum):
-    LIVE = 0
-    OFFLINE = 1
+class Resource(IntEnum):
+    ONLINE_SEQUENCES = 0
+    OFFLINE_SEQUENCES = 1
     MEDIA_BYTES = 2
 
 
-class Holdings:
+class Occupancy:
     """A table of [kinds, fronts, row] in shared memory. Each front writes only its own rows."""
 
     def __init__(self, path: Path, frontend: int, frontends: int) -> None:
         with open(os.open(path, os.O_RDWR | os.O_CREAT, 0o600), "r+b") as file:
-            file.truncate(8 * len(Kind) * frontends * _ROW)
+            file.truncate(8 * len(Resource) * frontends * _ROW)
             memory = mmap.mmap(file.fileno(), 0)
-        self._table = np.frombuffer(memory, np.int64).reshape(len(Kind), frontends, _ROW)
+        self._table = np.frombuffer(memory, np.int64).reshape(len(Resource), frontends, _ROW)
         self._own = self._table[:, frontend]
         self._own[:] = 0  # What the front before this one held has ended with it.
 
-    def add(self, kind: Kind, tenant: str, amount: int) -> None:
+    def add(self, kind: Resource, tenant: str, amount: int) -> None:
         self._own[kind, 0] += amount
         self._own[kind, _column(tenant)] += amount
 
-    def total(self, kind: Kind) -> int:
+    def total(self, kind: Resource) -> int:
         return int(self._table[kind, :, 0].sum())
 
-    def admits(self, kind: Kind, tenant: str, amount: int, room: int) -> bool:
+    def admits(self, kind: Resource, tenant: str, amount: int, room: int) -> bool:
         """One tenant's flood must not shut the others out: each may still fill an equal share."""
         if self.total(kind) + amount <= room:
             return True

@@ -10,46 +10,56 @@ from appliance.frontend.outputs.parsers.formats import (
     ToolFormat,
     markers,
 )
-from appliance.frontend.outputs.parsers.message import Reading, Start
+from appliance.frontend.outputs.parsers.message import ParserConfig, ReasoningStart
 from appliance.frontend.outputs.vocabulary import Vocabulary
 from appliance.protocol.request import GrammarVocabulary
 
 _TAIL_TOKENS = 48  # Enough for a marker that is spelt in bytes.
 
 
-class Dialect:
+class ModelFormats:
     def __init__(self, config: TextConfig, model: ModelInfo, vocabulary: Vocabulary) -> None:
-        self.calls: ToolFormat = TOOL_FORMATS[config.tool_format]
-        self.thoughts: ReasoningFormat | None = REASONING_FORMATS.get(config.reasoning_format or "")
-        if Reading(self.thoughts, calls=self.calls).has_channels:
-            self.thoughts = HARMONY
+        self.tool_format: ToolFormat = TOOL_FORMATS[config.tool_format]
+        self.reasoning_format: ReasoningFormat | None = REASONING_FORMATS.get(
+            config.reasoning_format or ""
+        )
+        if ParserConfig(self.reasoning_format, tool_format=self.tool_format).has_channels:
+            self.reasoning_format = HARMONY
         self._model = model
         self._vocabulary = vocabulary
-        spelt = markers(self.calls) + (markers(self.thoughts) if self.thoughts else "")
+        spelt = markers(self.tool_format) + (
+            markers(self.reasoning_format) if self.reasoning_format else ""
+        )
         # Special tokens that parsers must see, and grammars may use.
         self.marker_ids = frozenset(
             token for token in vocabulary.special_ids if vocabulary.label(token) in spelt
         )
         self.textless_ids = (vocabulary.special_ids - self.marker_ids) | model.end_ids
 
-    def start_after(self, prompt: list[int]) -> Start | None:
+    def start_after(self, prompt: list[int]) -> ReasoningStart | None:
         """None if the prompt's end does not say."""
-        if not self.thoughts:
+        if not self.reasoning_format:
             return "after"
         tail = b"".join(map(self._vocabulary.bytes_of, prompt[-_TAIL_TOKENS:]))
         ending = tail.decode(errors="replace").rstrip()
-        if ending.endswith(self.thoughts.opening):
+        if ending.endswith(self.reasoning_format.opening):
             return "inside"
-        return "after" if ending.endswith(self.thoughts.answer or self.thoughts.closing) else None
+        return (
+            "after"
+            if ending.endswith(self.reasoning_format.answer or self.reasoning_format.closing)
+            else None
+        )
 
-    def start_within(self, begun: str) -> Start:
+    def start_within(self, begun: str) -> ReasoningStart:
         """For a reply that goes on from this text."""
-        if not self.thoughts or self.thoughts.closing in begun:
+        if not self.reasoning_format or self.reasoning_format.closing in begun:
             return "after"
-        is_open = self.thoughts.starts_inside or begun.lstrip().startswith(self.thoughts.opening)
+        is_open = self.reasoning_format.starts_inside or begun.lstrip().startswith(
+            self.reasoning_format.opening
+        )
         return "inside" if is_open else "after"
 
-    def spellings(self) -> GrammarVocabulary:
+    def grammar_vocabulary(self) -> GrammarVocabulary:
         vocabulary, end_ids, unusable = self._vocabulary, self._model.end_ids, self.textless_ids
         count = self._model.sampled_ids
         tokens = [b"" if i in unusable else vocabulary.bytes_of(i) for i in range(count)]

@@ -12,19 +12,19 @@ from msgspec.structs import replace
 
 from appliance.config.frontend import FrontendConfig
 from appliance.frontend.inputs import limits
-from appliance.frontend.inputs.asks import Ask, Job, Named
-from appliance.frontend.inputs.constraints.reply import reply_rule
-from appliance.frontend.inputs.constraints.tags import Rule
-from appliance.frontend.inputs.conversation import Prompter
-from appliance.frontend.inputs.dialect import Dialect
+from appliance.frontend.inputs.constraints.reply import reply_grammar
+from appliance.frontend.inputs.constraints.tags import OutputGrammar
+from appliance.frontend.inputs.conversation import ChatPromptBuilder
 from appliance.frontend.inputs.fields import SamplingDefaults, SamplingFields
-from appliance.frontend.inputs.media.preparers import Prepared
-from appliance.frontend.inputs.media.prompts import Filled, fill
+from appliance.frontend.inputs.job import FieldValue, Job, JobSpec
+from appliance.frontend.inputs.media.placeholders import ExpandedPrompt, expand_placeholders
+from appliance.frontend.inputs.media.processor import ProcessedMedia
 from appliance.frontend.inputs.seeds import Seeds
-from appliance.frontend.inputs.sizes import check_sizes
+from appliance.frontend.inputs.size_checks import check_sizes
 from appliance.frontend.inputs.tokenizer import TOO_LONG, TextEncoder
 from appliance.frontend.outputs.detokenizer import TextOptions
-from appliance.frontend.outputs.parsers.message import Reading, Start
+from appliance.frontend.outputs.model_formats import ModelFormats
+from appliance.frontend.outputs.parsers.message import ParserConfig, ReasoningStart
 from appliance.frontend.outputs.stop_patterns import StopPatterns
 from appliance.protocol.request import Constraint, Identity, Request, Sampling
 from appliance.web.errors import ApiError, invalid
@@ -38,7 +38,7 @@ class _Shared(NamedTuple):
 
     settings: dict[str, Any]
     text: TextOptions
-    rule: Rule | None
+    grammar: OutputGrammar | None
     constraint: Constraint | None
 
 
@@ -48,14 +48,14 @@ class JobBuilder:
         self._model = config.model
         self.hidden_size = config.model.spec.hidden_size
         spec = config.model.spec
-        self._route_size = spec.layers * spec.experts.chosen if spec.experts else 0
+        self._experts_per_token = spec.layers * spec.experts.chosen if spec.experts else 0
         self._checked_ids = GenericAlias(list, Annotated[int, Meta(ge=0, lt=spec.vocab_size)])
         self._turn_end = config.text.turn_end if config.text else ""
         self._encoder = self._prompter = None
         if config.text:
             self._encoder = TextEncoder(config.text, config.model.context_length)
-            dialect = Dialect(config.text, config.model, self._encoder.vocabulary)
-            self._prompter = Prompter(config.text, self._encoder, dialect)
+            formats = ModelFormats(config.text, config.model, self._encoder.vocabulary)
+            self._prompter = ChatPromptBuilder(config.text, self._encoder, formats)
         self._defaults = SamplingDefaults(**config.model.sampling_defaults)
         self._seeds = seeds
 
@@ -66,7 +66,7 @@ class JobBuilder:
             )
         return self._encoder
 
-    def prompter(self, field: str) -> Prompter:
+    def prompter(self, field: str) -> ChatPromptBuilder:
         self._check_generates()
         self.encoder(field)
         assert self._prompter
@@ -108,7 +108,7 @@ class JobBuilder:
             raise invalid(field, "a prompt is empty")
         return prompts
 
-    def build(self, asks: list[Ask], max_length: int) -> list[Job]:
+    def build(self, asks: list[JobSpec], max_length: int) -> list[Job]:
         if (total := sum(ask.fields.n for ask in asks)) > limits.MAX_SEQUENCES:
             raise invalid("n", f"{total:,} sequences, but the limit is {limits.MAX_SEQUENCES:,}")
         if total > 1 and asks[0].turn:
@@ -120,25 +120,29 @@ class JobBuilder:
             ask.returns_routed_experts for ask in asks
         ):
             raise invalid("return_routed_experts", "start with --enable-return-routed-experts")
-        shared: dict[tuple[int, Start], _Shared] = {}
+        shared: dict[tuple[int, ReasoningStart], _Shared] = {}
         patterns: dict[tuple[str, ...], StopPatterns] = {}
         jobs = []
         for ask in asks:
             filled = self.fill(ask.prompt, ask.media)
             prompt, max_tokens, is_truncated = self._fit(ask, filled, max_length)
             self.check_ids(ask.prompt.field, prompt)
-            reading = ask.reading or self._raw_reading(ask, prompt)
-            if (key := (id(ask.fields), reading.start)) not in shared:
-                shared[key] = self._share(ask, reading, patterns)
-            job = self._job(ask, filled._replace(tokens=prompt), max_tokens, shared[key], reading)
+            parser_config = ask.parser_config or self._raw_reading(ask, prompt)
+            if (key := (id(ask.fields), parser_config.start)) not in shared:
+                shared[key] = self._share(ask, parser_config, patterns)
+            job = self._job(
+                ask, filled._replace(tokens=prompt), max_tokens, shared[key], parser_config
+            )
             jobs.append(dataclasses.replace(job, is_truncated=True) if is_truncated else job)
         check_sizes(asks, jobs)
         return jobs
 
-    def fill(self, prompt: Named, media: Sequence[Prepared]) -> Filled:
+    def fill(self, prompt: FieldValue, media: Sequence[ProcessedMedia]) -> ExpandedPrompt:
         if not self._model.media:
-            return Filled(prompt.value)
-        return fill(*prompt, media, self.encoder(prompt.field), self._model.spec.vocab_size)
+            return ExpandedPrompt(prompt.value)
+        return expand_placeholders(
+            *prompt, media, self.encoder(prompt.field), self._model.spec.vocab_size
+        )
 
     def check_ids(self, field: str, ids: list[Any]) -> None:
         size = self._model.spec.vocab_size
@@ -153,7 +157,12 @@ class JobBuilder:
             raise invalid("model", f"it cannot generate text. {self._model.ability}")
 
     def _job(
-        self, ask: Ask, filled: Filled, max_tokens: int, shared: _Shared, reading: Reading
+        self,
+        ask: JobSpec,
+        filled: ExpandedPrompt,
+        max_tokens: int,
+        shared: _Shared,
+        parser_config: ParserConfig,
     ) -> Job:
         prompt, least, constraint = filled.tokens, ask.min_tokens.value, None
         if ask.logprob_options and (ask.logprob_options.prompt_from or 0) > len(prompt):
@@ -184,43 +193,48 @@ class JobBuilder:
             media=filled.media,
             mrope_deltas=filled.mrope_deltas,
         )
-        is_parsed = reading.is_needed and (ask.reading or ask.may_think)
-        elastic = ask.max_tokens.value is None
+        is_parsed = parser_config.is_needed and (ask.parser_config or ask.may_reason)
+        has_default_length = ask.max_tokens.value is None
         return Job(
             request,
             shared.text,
             ask.model.name,
-            elastic,
-            shared.rule,
-            reading if is_parsed else None,
+            has_default_length,
+            shared.grammar,
+            parser_config if is_parsed else None,
             ask.turn,
             ask.hidden,
             self.hidden_size,
-            self._route_size,
+            self._experts_per_token,
         )
 
-    def _raw_reading(self, ask: Ask, prompt: list[int]) -> Reading:
+    def _raw_reading(self, ask: JobSpec, prompt: list[int]) -> ParserConfig:
         """A raw prompt is taken to have a thought to come only if it, or its request, says so."""
-        may_think = ask.may_think or ask.fields.budget is not None
-        if not (may_think or ask.fields.constraints):
-            return Reading()
-        reason = "require_reasoning" if ask.may_think else "thinking_budget"
+        may_reason = ask.may_reason or ask.fields.budget is not None
+        if not (may_reason or ask.fields.constraints):
+            return ParserConfig()
+        reason = "require_reasoning" if ask.may_reason else "thinking_budget"
         constraints = ask.fields.constraints
-        dialect = self.prompter(constraints[0].field if constraints else reason).dialect
-        is_inside = ask.may_think and dialect.thoughts and dialect.thoughts.starts_inside
-        usual: Start = "inside" if is_inside else "before" if may_think else "after"
-        return Reading(dialect.thoughts, dialect.start_after(prompt) or usual)
+        formats = self.prompter(constraints[0].field if constraints else reason).formats
+        is_inside = (
+            ask.may_reason and formats.reasoning_format and formats.reasoning_format.starts_inside
+        )
+        usual: ReasoningStart = "inside" if is_inside else "before" if may_reason else "after"
+        return ParserConfig(formats.reasoning_format, formats.start_after(prompt) or usual)
 
     def _share(
-        self, ask: Ask, reading: Reading, patterns: dict[tuple[str, ...], StopPatterns]
+        self,
+        ask: JobSpec,
+        parser_config: ParserConfig,
+        patterns: dict[tuple[str, ...], StopPatterns],
     ) -> _Shared:
         fields, constraint = ask.fields, None
         settings = self._sampling(fields)
-        if rule := reply_rule(fields.rule(), reading, fields.budget):
+        if grammar := reply_grammar(fields.output_grammar(), parser_config, fields.budget):
             stop_ids = settings["stop_ids"] | self._model.end_ids
             settings["stop_ids"] = frozenset(i for i in stop_ids if i < self._model.sampled_ids)
-            constraint = self._constraint(rule, settings["stop_ids"])
-        stops = sorted(filter(None, [*fields.stop, self._turn_end if ask.reading else ""]))
+            constraint = self._constraint(grammar, settings["stop_ids"])
+        stops = sorted(filter(None, [*fields.stop, self._turn_end if ask.parser_config else ""]))
         if sources := tuple(filter(None, fields.stop_regex)):
             try:
                 patterns[sources] = patterns.get(sources) or StopPatterns([*sources])
@@ -228,29 +242,33 @@ class JobBuilder:
                 raise invalid("stop_regex", str(error)[:200]) from None
         if stops or sources:
             self.encoder("stop")
-        is_marked = rule or (reading.is_needed and (ask.reading or ask.may_think))
+        is_marked = grammar or (parser_config.is_needed and (ask.parser_config or ask.may_reason))
         text = TextOptions(
             tuple(stops),
             fields.no_stop_trim,
             fields.skip_special_tokens,
             ask.min_tokens.value,
             patterns.get(sources),
-            self.prompter("messages").dialect.marker_ids if is_marked else frozenset(),
+            self.prompter("messages").formats.marker_ids if is_marked else frozenset(),
         )
-        return _Shared(settings, text, rule, constraint)
+        return _Shared(settings, text, grammar, constraint)
 
-    def _constraint(self, rule: Rule, stop_ids: frozenset[int]) -> Constraint:
+    def _constraint(self, grammar: OutputGrammar, stop_ids: frozenset[int]) -> Constraint:
         tag, limit = (
-            encode({"type": "structural_tag", "format": rule.tag}),
+            encode({"type": "structural_tag", "format": grammar.tag}),
             limits.MAX_GRAMMAR_BYTES,
         )
         if len(tag) > limit:
-            raise invalid(rule.field, f"its grammar has {len(tag):,} bytes; the limit is {limit:,}")
-        if not (end_ids := stop_ids & self.prompter(rule.field).dialect.textless_ids):
-            raise invalid(rule.field, "the model has no end token: name one in stop_token_ids")
+            raise invalid(
+                grammar.field, f"its grammar has {len(tag):,} bytes; the limit is {limit:,}"
+            )
+        if not (end_ids := stop_ids & self.prompter(grammar.field).formats.textless_ids):
+            raise invalid(grammar.field, "the model has no end token: name one in stop_token_ids")
         return Constraint(tag.decode(), end_ids)
 
-    def _fit(self, ask: Ask, filled: Filled, max_length: int) -> tuple[list[int], int, bool]:
+    def _fit(
+        self, ask: JobSpec, filled: ExpandedPrompt, max_length: int
+    ) -> tuple[list[int], int, bool]:
         """The prompt, its `max_tokens`, and whether the prompt was cut."""
         prompt, wanted = filled.tokens, ask.max_tokens.value
         holds = f"the {'context' if max_length == self._model.context_length else 'KV pool'} holds"
@@ -264,8 +282,10 @@ class JobBuilder:
             prompt = ask.turn.history + prompt[has_start:]
         longest = max_length if wanted == 0 else max_length - 1
         is_long = len(prompt) > longest
-        may_cut = self._config.auto_truncate and ask.may_cut and longest and not filled.media
-        if is_long and not may_cut:
+        may_truncate = (
+            self._config.auto_truncate and ask.may_truncate and longest and not filled.media
+        )
+        if is_long and not may_truncate:
             other_way = "" if self._config.auto_truncate else f", {advice}"
             if filled.media:
                 other_way = ", or send less media"

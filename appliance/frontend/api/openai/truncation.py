@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 from appliance.frontend.api.openai.chat_request import ChatRequest
 from appliance.frontend.api.openai.messages import Message
-from appliance.frontend.inputs.asks import Named
-from appliance.frontend.inputs.jobs import JobBuilder
-from appliance.frontend.inputs.media.preparers import Prepared
-from appliance.frontend.inputs.media.sources import Attachment
+from appliance.frontend.inputs.job import FieldValue
+from appliance.frontend.inputs.job_builder import JobBuilder
+from appliance.frontend.inputs.media.processor import ProcessedMedia
+from appliance.frontend.inputs.media.sources import MediaInput
 from appliance.frontend.inputs.tokenizer import TOO_LONG
 from appliance.web.errors import ApiError
 
@@ -24,18 +24,18 @@ _MESSAGE_CHARACTERS = 16  # About what a template adds to each.
 class RecentPrompt(NamedTuple):
     """The prompt of a conversation's instructions and newest turns."""
 
-    prompt: Named
-    media: list[Prepared]
+    prompt: FieldValue
+    media: list[ProcessedMedia]
     dropped: int  # Messages.
 
 
 def recent_prompt(
-    body: ChatRequest, media: list[Prepared], budget: int, builder: JobBuilder
+    body: ChatRequest, media: list[ProcessedMedia], budget: int, builder: JobBuilder
 ) -> RecentPrompt:
     """As many turns as fit `budget` tokens. The last is kept even if it does not."""
     items = iter(media)
     media_by_message = [
-        [*islice(items, sum(isinstance(part, Attachment) for part in message.content))]
+        [*islice(items, sum(isinstance(part, MediaInput) for part in message.content))]
         for message in body.messages
     ]
 

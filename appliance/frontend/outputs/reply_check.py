@@ -14,8 +14,8 @@ from appliance.frontend.inputs.constraints.validation import (
     Validator,
     read_json,
 )
-from appliance.frontend.outputs.parsers.message import MessageParser, Reading
-from appliance.frontend.outputs.parsers.parts import Message
+from appliance.frontend.outputs.parsers.message import MessageParser, ParserConfig
+from appliance.frontend.outputs.parsers.parts import ParsedMessage
 
 log = logging.getLogger(__name__)
 _TURN_SECONDS = 0.001  # Of CPU time, as is the next.
@@ -60,15 +60,15 @@ class ReplyCheck:
     answer: Validator | None = None
     structures: Structures | None = None
     tools: Mapping[str, Validator] = field(default_factory=dict)
-    reading: Reading = field(default_factory=Reading)
+    parser_config: ParserConfig = field(default_factory=ParserConfig)
 
-    def reading_as(self, reading: Reading) -> Self:
+    def parsed_with(self, parser_config: ParserConfig) -> Self:
         """The check of replies that are read so. It always sets their reasoning apart."""
-        calls_come_first = reading.calls_come_first or self.answer is not None
-        own = replace(reading, separates_thought=True, calls_come_first=calls_come_first)
-        return replace(self, reading=own)
+        calls_come_first = parser_config.calls_come_first or self.answer is not None
+        own = replace(parser_config, separates_reasoning=True, calls_come_first=calls_come_first)
+        return replace(self, parser_config=own)
 
-    async def find_fault(self, text: str, is_ended: bool) -> str | None:
+    async def find_violation(self, text: str, is_ended: bool) -> str | None:
         """How the reply is invalid, if it is. `is_ended` is False if the caller's stop cut it.
 
         A reply that is too costly to judge passes, since its grammar has held it.
@@ -96,21 +96,21 @@ class ReplyCheck:
                 return f"the call of {name} {fault}"
         if message.calls or not is_ended:
             return None
-        if self.reading.toolset and self.reading.toolset.is_required:
+        if self.parser_config.toolset and self.parser_config.toolset.is_required:
             return "it lacks the call that tool_choice requires"
         if self.answer and (fault := (yield from _check(self.answer, message.text))):
             return f"it {fault}"
         return (yield from self.structures.check(message.text)) if self.structures else None
 
-    def _parse(self, text: str) -> Generator[None, None, Message]:
-        if not self.reading.is_needed:
-            return Message(text=text)
-        parser = MessageParser(self.reading)
+    def _parse(self, text: str) -> Generator[None, None, ParsedMessage]:
+        if not self.parser_config.is_needed:
+            return ParsedMessage(text=text)
+        parser = MessageParser(self.parser_config)
         for end in range(_PARSED_AT_ONCE, len(text), _PARSED_AT_ONCE):
             parser.advance(text[:end], ended=False)
             yield
         parser.advance(text, ended=True)
-        return Message.of(parser.parts)
+        return ParsedMessage.of(parser.parts)
 
 
 def _check(validator: Validator, text: str) -> Steps:

@@ -20,7 +20,7 @@ _THREADS = 6
 _THREADS_PER_TENANT = 2
 
 
-class TenantSlots:
+class TenantSemaphores:
     """A semaphore for each tenant, which exists only while it is held or awaited."""
 
     def __init__(self, count: int) -> None:
@@ -31,7 +31,7 @@ class TenantSlots:
         return self._semaphores.setdefault(tenant, asyncio.Semaphore(self._count))
 
 
-class FairPool:
+class FairThreadPool:
     """A thread pool in which tenants take turns.
 
     A tenant's backlog waits outside the pool, so no tenant fills the threads or their queue.
@@ -39,7 +39,7 @@ class FairPool:
 
     def __init__(self, name: str) -> None:
         self._threads = ThreadPoolExecutor(_THREADS, thread_name_prefix=name)
-        self._slots = TenantSlots(_THREADS_PER_TENANT)
+        self._slots = TenantSemaphores(_THREADS_PER_TENANT)
 
     async def run(
         self,
@@ -63,15 +63,15 @@ class FairPool:
         return await asyncio.shield(running)
 
 
-class Preparation:
+class PreprocessingPool:
     """Where a request is parsed, validated, rendered and tokenized.
 
     Small requests have threads of their own, so that they never queue behind large ones.
     """
 
     def __init__(self) -> None:
-        self._quick = FairPool("prepare-quick")
-        self._slow = FairPool("prepare")
+        self._quick = FairThreadPool("prepare-quick")
+        self._slow = FairThreadPool("prepare")
 
     async def run(
         self, request: Request, size: int, work: Callable[[], T], is_slow: bool = False

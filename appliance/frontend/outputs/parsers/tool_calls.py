@@ -3,7 +3,7 @@
 import re
 
 from appliance.frontend.outputs.parsers import arguments
-from appliance.frontend.outputs.parsers.formats import Literals, Spelling, Tags
+from appliance.frontend.outputs.parsers.formats import CallSyntax, LiteralArguments, TagArguments
 from appliance.frontend.outputs.parsers.parts import CallWriter, Part
 from appliance.frontend.outputs.parsers.reader import Reader, Step
 from appliance.frontend.outputs.parsers.tools import Tool
@@ -23,55 +23,53 @@ class CallParser:
         self._tools = tools
         self._is_streamed = is_streamed
 
-    def section(self, spelling: Spelling) -> Step[bool]:
+    def section(self, syntax: CallSyntax) -> Step[bool]:
         """Says if it held a call. If not, the reader is where that became clear."""
         reader = self._reader
-        if not (yield from reader.loosely(spelling.opening)) or not (
-            yield from self.call(spelling)
-        ):
+        if not (yield from reader.loosely(syntax.opening)) or not (yield from self.call(syntax)):
             return False
-        while not (spelling.closing and (yield from reader.maybe(spelling.closing))):
+        while not (syntax.closing and (yield from reader.maybe(syntax.closing))):
             start = reader.at
-            yield from reader.maybe(spelling.separator)
-            if not (yield from self.call(spelling)):
+            yield from reader.maybe(syntax.separator)
+            if not (yield from self.call(syntax)):
                 reader.at = start
                 break
         return True
 
-    def call(self, spelling: Spelling, name: str = "") -> Step[bool]:
+    def call(self, syntax: CallSyntax, name: str = "") -> Step[bool]:
         """Given a `name`, it begins at the arguments."""
         reader, call = self._reader, CallWriter(self._parts, self._is_streamed)
-        if spelling.envelope:
-            is_closed = (yield from reader.loosely(spelling.before)) and (
+        if syntax.envelope:
+            is_closed = (yield from reader.loosely(syntax.before)) and (
                 yield from self._envelope(call)
             )
         else:
-            call.name = name or (yield from self._heading(spelling))
-            is_closed = call.name in self._tools and (yield from self._arguments(spelling, call))
+            call.name = name or (yield from self._heading(syntax))
+            is_closed = call.name in self._tools and (yield from self._arguments(syntax, call))
         if is_closed:
             call.finish()
         if call.is_committed:
             self.calls.append(call)
-            for word in spelling.after.split():
+            for word in syntax.after.split():
                 yield from reader.maybe(word)
         return call.is_committed
 
-    def _heading(self, spelling: Spelling) -> Step[str]:
+    def _heading(self, syntax: CallSyntax) -> Step[str]:
         reader = self._reader
-        if not (yield from reader.loosely(spelling.before)):
+        if not (yield from reader.loosely(syntax.before)):
             return ""
         yield from reader.space()
         name = yield from reader.run(NAME)
-        if spelling.is_numbered and (yield from reader.take(":")):
+        if syntax.is_numbered and (yield from reader.take(":")):
             yield from reader.run(_DIGITS)
-        return name if (yield from reader.loosely(spelling.between)) else ""
+        return name if (yield from reader.loosely(syntax.between)) else ""
 
-    def _arguments(self, spelling: Spelling, call: CallWriter) -> Step[bool]:
-        reader, style = self._reader, spelling.arguments
-        if isinstance(style, Literals):
+    def _arguments(self, syntax: CallSyntax, call: CallWriter) -> Step[bool]:
+        reader, style = self._reader, syntax.arguments
+        if isinstance(style, LiteralArguments):
             return (yield from arguments.literal_arguments(reader, call, style))
-        end = (spelling.after.split() or [""])[0]
-        if isinstance(style, Tags):
+        end = (syntax.after.split() or [""])[0]
+        if isinstance(style, TagArguments):
             tool = self._tools[call.name]
             return (yield from arguments.tag_arguments(reader, call, tool, style, end))
         yield from reader.space()

@@ -13,7 +13,7 @@ from appliance.config.errors import StartError, first_line
 from appliance.config.media import MediaSpec, Modality
 from appliance.config.model import ModelInfo
 from appliance.frontend.inputs.media.decoding import (
-    Budget,
+    DecodeBudget,
     MediaError,
     decode_audio,
     decode_image,
@@ -27,7 +27,7 @@ _FRAMES_A_SECOND, _MAX_FRAMES, _FRAME_TOKENS, _VIDEO_TOKENS = 2, 768, 768, 16384
 
 
 @dataclass(frozen=True, slots=True)
-class Prepared:
+class ProcessedMedia:
     modality: Modality
     media: MediaItem
     pieces: list[str | int]  # Text, or a number of positions that take its embeddings.
@@ -50,7 +50,7 @@ def read_processor(spec: MediaSpec) -> Any:
         ) from None
 
 
-class Preparer:
+class MediaProcessor:
     """Safe to call from several threads."""
 
     def __init__(self, model: ModelInfo) -> None:
@@ -59,17 +59,17 @@ class Preparer:
         self._processor = read_processor(model.media)
         self._video_tokens = min(_VIDEO_TOKENS, model.context_length // 2)
 
-    def prepare(self, modality: Modality, data: bytes, budget: Budget) -> Prepared:
+    def process(self, modality: Modality, data: bytes, budget: DecodeBudget) -> ProcessedMedia:
         if modality != "image":
             return self._video(data, budget) if modality == "video" else self._audio(data)
-        kinds: dict[str, Callable[[Image.Image], Prepared]] = {
+        kinds: dict[str, Callable[[Image.Image], ProcessedMedia]] = {
             "llava": self._llava,
             "smolvlm": self._smolvlm,
             "qwen_vl": self._qwen_image,
         }
         return kinds[self._spec.kind](decode_image(data, budget))
 
-    def _llava(self, image: Image.Image) -> Prepared:
+    def _llava(self, image: Image.Image) -> ProcessedMedia:
         config, vision = self._config, self._config["vision_config"]
         side = vision["image_size"] // vision["patch_size"]
         count = side**2 + (vision["model_type"] == "clip_vision_model")
@@ -86,7 +86,7 @@ class Preparer:
             image = square
         return _prepared("image", _bytes(self._processor(image, **_RAW)["pixel_values"]), [count])
 
-    def _llava_tiles(self, image: Image.Image, side: int) -> Prepared:
+    def _llava_tiles(self, image: Image.Image, side: int) -> ProcessedMedia:
         """The picture lies in the middle of a grid of tiles, whose padding gives no embeddings."""
         from transformers import LlavaNextImageProcessorPil
         from transformers.image_processing_utils import select_best_resolution
@@ -106,7 +106,7 @@ class Preparer:
         tiles = _bytes(tiler(image)["pixel_values"][0])
         return _prepared("image", tiles, [count], (rows, side, top, left))
 
-    def _smolvlm(self, image: Image.Image) -> Prepared:
+    def _smolvlm(self, image: Image.Image) -> ProcessedMedia:
         out = self._processor(image, return_row_col_info=True, do_pad=False, **_RAW)
         tiles, fence = _bytes(out["pixel_values"][0]), "<fake_token_around_image>"
         side = tiles.shape[-1] // self._config["vision_config"]["patch_size"]
@@ -119,11 +119,11 @@ class Preparer:
             text = "\n"
         return _prepared("image", tiles, [*pieces, f"{2 * text}{fence}<global-img>", count, fence])
 
-    def _qwen_image(self, image: Image.Image) -> Prepared:
+    def _qwen_image(self, image: Image.Image) -> ProcessedMedia:
         size = self._qwen_size(image, self._processor.size["longest_edge"])
         return self._qwen("image", [image.resize(size, self._processor.resample)], 0)
 
-    def _video(self, data: bytes, budget: Budget) -> Prepared:
+    def _video(self, data: bytes, budget: DecodeBudget) -> ProcessedMedia:
         vision, frames = self._config["vision_config"], list[Image.Image]()
         together, count, seconds = vision["temporal_patch_size"], 0, 0.0
 
@@ -153,7 +153,9 @@ class Preparer:
         height, width = smart_resize(image.height, image.width, self._token_side, least, most)
         return width, height
 
-    def _qwen(self, modality: Modality, frames: list[Image.Image], interval: float) -> Prepared:
+    def _qwen(
+        self, modality: Modality, frames: list[Image.Image], interval: float
+    ) -> ProcessedMedia:
         times = max(len(frames) // self._config["vision_config"]["temporal_patch_size"], 1)
         grid = times, *(side // self._token_side for side in frames[0].size[::-1])
         axes = np.indices(grid).reshape(3, -1)
@@ -161,7 +163,7 @@ class Preparer:
         pixels = np.stack([np.asarray(frame) for frame in frames]).transpose(0, 3, 1, 2)
         return _prepared(modality, pixels, [axes.shape[1]], axes=axes)
 
-    def _audio(self, data: bytes) -> Prepared:
+    def _audio(self, data: bytes) -> ProcessedMedia:
         rate = self._processor.sampling_rate
         samples = decode_audio(data, rate, self._processor.n_samples)
         length = (-(-len(samples) // self._processor.hop_length) + 1) // 2
@@ -181,10 +183,10 @@ def _prepared(
     pieces: list[str | int],
     layout: tuple[int, ...] = (),
     axes: NDArray[np.int64] | None = None,
-) -> Prepared:
+) -> ProcessedMedia:
     data = values.tobytes()
     digest = hashlib.sha256(data)
     digest.update(repr((modality, values.shape, layout)).encode())
     digest.update(b"" if axes is None else axes.tobytes())
     media = MediaItem(digest.digest(), data, values.dtype.name, values.shape, layout)
-    return Prepared(modality, media, pieces, axes)
+    return ProcessedMedia(modality, media, pieces, axes)

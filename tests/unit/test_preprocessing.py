@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 from appliance.config.frontend import TextConfig
 from appliance.frontend.inputs import json_budget, limits
 from appliance.frontend.inputs.json_budget import JsonBudget
+from appliance.frontend.inputs.thread_pools import FairThreadPool, PreprocessingPool
 from appliance.frontend.inputs.tokenizer import TextEncoder
-from appliance.frontend.inputs.turns import FairPool, Preparation
 from appliance.web.errors import ApiError
 
 LARGE = 1 << 20
@@ -31,14 +31,14 @@ def beside_a_flood(calls):
     """The results of (tenant, size) calls, while 50 large ones of `flood` are stuck."""
 
     async def run():
-        preparation, release = Preparation(), threading.Event()
-        flood = [preparation.run(request_of("flood"), LARGE, release.wait) for _ in range(50)]
+        preprocessing, release = PreprocessingPool(), threading.Event()
+        flood = [preprocessing.run(request_of("flood"), LARGE, release.wait) for _ in range(50)]
         stuck = asyncio.gather(*flood)
         await asyncio.sleep(0)
         try:
             async with asyncio.timeout(30):
                 return [
-                    await preparation.run(request_of(tenant), size, threading.current_thread)
+                    await preprocessing.run(request_of(tenant), size, threading.current_thread)
                     for tenant, size in calls
                 ]
         finally:
@@ -60,7 +60,7 @@ def test_a_large_body_does_not_wait_for_another_tenants():
 
 def test_a_newcomer_goes_before_the_backlogs_of_tenants_that_fill_every_thread():
     async def run():
-        pool, started, permits = FairPool("test"), [], threading.Semaphore(0)
+        pool, started, permits = FairThreadPool("test"), [], threading.Semaphore(0)
 
         def submit(tenant):
             return pool.run(tenant, lambda: (started.append(tenant), permits.acquire()))
@@ -84,10 +84,10 @@ def test_a_newcomer_goes_before_the_backlogs_of_tenants_that_fill_every_thread()
 
 def test_work_is_skipped_for_a_caller_who_left_and_a_cancelled_one_keeps_its_slot():
     async def run():
-        preparation, release, done = Preparation(), threading.Event(), []
+        preprocessing, release, done = PreprocessingPool(), threading.Event(), []
 
         def submit(work, has_left=False):
-            return asyncio.create_task(preparation.run(request_of("a", has_left), LARGE, work))
+            return asyncio.create_task(preprocessing.run(request_of("a", has_left), LARGE, work))
 
         running = [submit(release.wait), submit(release.wait)]
         left = submit(lambda: done.append("left"), has_left=True)
