@@ -102,7 +102,13 @@ class Adapters:
 
     def register_from_flags(self) -> None:
         """Content that the name has had before changes nothing, so later calls outlast a start."""
-        entry = Audit("host", "adapter.create", "host", actor_name="--lora-paths", time=time.time())
+        entry = Audit(
+            actor="host",
+            action="adapter.create",
+            port="host",
+            actor_name="--lora-paths",
+            time=time.time(),
+        )
         for name, source, pinned in self._config.startup_adapters:
             local, anywhere = Path(source).expanduser(), ImportRoots(["/"])
             try:

@@ -105,7 +105,7 @@ def _entry(action: str) -> Audit:
         user = getpass.getuser()
     except (KeyError, OSError):
         user = str(os.getuid())
-    return Audit("host", action, "host", actor_name=user, time=time.time())
+    return Audit(actor="host", action=action, port="host", actor_name=user, time=time.time())
 
 
 def _await_nodes(database: Database, revision: int) -> None:

@@ -107,7 +107,7 @@ class Responses:
         return storage.size if storage else 0
 
     def store_spooled(self) -> None:
-        for name in self._spool.names():
+        for name in self._spool.response_ids():
             self._store_if_spooled(name)
 
     async def reconcile(self) -> None:

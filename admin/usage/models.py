@@ -1,7 +1,7 @@
 from collections.abc import Iterable, Iterator, Mapping
 from datetime import datetime
 from types import MappingProxyType
-from typing import Any
+from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 from sqlmodel import Field, Session, col
@@ -84,10 +84,19 @@ class UsageOut(Output):
     aborted_tokens: int
 
 
+class Spending(NamedTuple):
+    """The prompt and completion tokens that one key has used in one period."""
+
+    key_id: str
+    period: Period
+    start: int
+    tokens: int
+
+
 def current_spending(
     session: Session, now: float, key_ids: Any = None, periods: Iterable[Period] = Period
-) -> Iterator[tuple[str, str, int, int]]:
-    """(key, period, its start, tokens) for each period that holds `now`."""
+) -> Iterator[Spending]:
+    """The keys' spending in each period that contains `now`. `key_ids` is a list or a subquery."""
     tokens = sa.func.sum(col(UsageRow.prompt_tokens) + col(UsageRow.completion_tokens))
     for period in periods:
         start = period.start(now)
@@ -95,4 +104,4 @@ def current_spending(
         if key_ids is not None:
             query = query.where(col(UsageRow.key_id).in_(key_ids))
         for key_id, total in session.connection().execute(query.group_by(col(UsageRow.key_id))):
-            yield key_id, period, start, int(total)
+            yield Spending(key_id, period, start, int(total))

@@ -172,8 +172,15 @@ class WeightVersions:
                 self._engine.notify(ForgetVersions([version.id for version in replaced]))
             self.active = active
             if state.warning and address != self._copied[0]:
-                lost = Audit("engine", "weights.restore", "host", detail=state.warning)
-                self._journal.write(replace(lost, outcome="failed", time=time.time()))
+                entry = Audit(
+                    actor="engine",
+                    action="weights.restore",
+                    port="host",
+                    outcome="failed",
+                    detail=state.warning,
+                    time=time.time(),
+                )
+                self._journal.write(entry)
             self._copied = address, state.version_id
 
     def _store(self, versions: list[Version], active: Version | None) -> None:

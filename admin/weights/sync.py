@@ -138,7 +138,14 @@ class WeightSync:
         self.fault = fault
 
     def _audit(self, wanted: Version, outcome: str, detail: str) -> None:
-        target, node = f"{wanted.label} {wanted.id}", self._config.node
-        self._journal.write(
-            Audit("fleet", "weights.follow", "host", target, outcome, detail, node, time.time())
+        entry = Audit(
+            actor="fleet",
+            actor_name=self._config.node,
+            action="weights.follow",
+            port="host",
+            target=f"{wanted.label} {wanted.id}",
+            outcome=outcome,
+            detail=detail,
+            time=time.time(),
         )
+        self._journal.write(entry)

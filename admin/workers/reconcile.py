@@ -49,7 +49,7 @@ class Reconciler:
         services.nodes.report(services.publisher.revision)
 
     def _store(self) -> None:
-        self._services.budgets.exchange(self._services.publisher.revision)
+        self._services.budgets.sync(self._services.publisher.revision)
 
     def _prune(self) -> None:
         services = self._services

@@ -1,1 +1,1 @@
-"""Who may call, how much, and the record of what they did. No SQL: admin owns that."""
+"""API keys, quotas, and the usage and audit journal. No SQL runs here: admin owns that."""

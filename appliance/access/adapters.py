@@ -1,4 +1,4 @@
-"""The adapters as admin publishes them: a file, read without admin or its database."""
+"""The adapter catalog: a file that admin writes, and frontends read without the database."""
 
 import os
 import secrets
@@ -10,6 +10,8 @@ from msgspec import Struct
 
 
 class Listing(Struct, frozen=True, array_like=True):
+    """The catalog's entry for one adapter: the version that is served."""
+
     digest: str
     source: str
     created_at: float
@@ -17,26 +19,33 @@ class Listing(Struct, frozen=True, array_like=True):
 
 
 def publish(path: Path, listings: Mapping[str, Listing]) -> None:
-    draft = path.with_suffix(".draft")
+    """Replaces the catalog file atomically."""
+    temporary = path.with_suffix(".draft")
     # The first line tells readers that this is another file, even if it gets an old one's inode.
-    draft.write_bytes(secrets.token_hex(8).encode() + b"\n" + msgspec.json.encode(listings))
-    draft.replace(path)
+    temporary.write_bytes(secrets.token_hex(8).encode() + b"\n" + msgspec.json.encode(listings))
+    temporary.replace(path)
 
 
 class AdapterCatalog:
-    """Each look-up first checks the file, so a change holds from the moment that it is written."""
+    """A reader of the catalog file.
+
+    Each lookup first checks the file, so a change holds from the moment that it is written.
+    """
 
     def __init__(self, path: Path) -> None:
         self._path = path
         self._decode = msgspec.json.Decoder(dict[str, Listing]).decode
-        self._seen: tuple[bytes, dict[str, Listing]] = b"", {}
+        self._cached: tuple[bytes, dict[str, Listing]] = b"", {}  # A header, and its listings.
 
     @property
     def listings(self) -> Mapping[str, Listing]:
-        """By name."""
+        """The current listings, by adapter name."""
         if not os.path.exists(self._path):
             return {}
+        cached_header, listings = self._cached
         with self._path.open("rb") as file:
-            if (header := file.readline()) != self._seen[0]:
-                self._seen = header, self._decode(file.read())
-        return self._seen[1]
+            header = file.readline()
+            if header != cached_header:
+                listings = self._decode(file.read())
+                self._cached = header, listings
+        return listings

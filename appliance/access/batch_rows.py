@@ -19,12 +19,16 @@ _LENGTH_BYTES = 8
 
 
 class RowRequest(Struct, frozen=True):
+    """A request to run one row of a batch in the name of the batch's key."""
+
     key_id: str
     path: str
     body: bytes
 
 
-class RowReply(Struct, frozen=True):
+class RowReply(Struct, frozen=True, kw_only=True):
+    """The HTTP response to one row of a batch, and the usage to charge for it."""
+
     status: int
     request_id: str
     body: bytes  # Empty if the row was stopped before it had a response.
@@ -33,11 +37,12 @@ class RowReply(Struct, frozen=True):
 
 
 def write_message(writer: asyncio.StreamWriter, message: Struct) -> None:
+    """Writes a message as msgpack, after its length."""
     data = msgpack.encode(message)
     writer.writelines([len(data).to_bytes(_LENGTH_BYTES), data])
 
 
 async def read_message(reader: asyncio.StreamReader, kind: type[Message]) -> Message:
-    """The next message. Raises `EOFError` or `OSError` if the other end has gone."""
+    """Reads the next message. Raises `EOFError` or `OSError` if the other end has gone."""
     length = int.from_bytes(await reader.readexactly(_LENGTH_BYTES))
     return msgpack.decode(await reader.readexactly(length), type=kind)

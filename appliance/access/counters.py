@@ -13,48 +13,49 @@ from pathlib import Path
 
 from appliance.access.disk_reserve import DiskReserve
 
-PROMPT, CACHED, COMPLETION = range(3)
+PROMPT, CACHED, COMPLETION = range(3)  # Offsets within one choice's counter.
 COUNTS_PER_CHOICE = 3
 _COUNTER_BYTES = 4 * COUNTS_PER_CHOICE
-_USUAL_CHOICES = 8192
+_DEFAULT_CAPACITY = 8192  # In choices.
 
 
 class TokenCounters:
-    """The counters of one segment, as its writer sees them."""
+    """The token counters of one journal segment, as its writer sees them."""
 
-    def __init__(self, segment: Path, memory: Path, choices: int, reserve: DiskReserve) -> None:
-        """Makes room for at least `choices`, in the shared-memory folder `memory`."""
-        self.used = 0
-        self._capacity = max(choices, _USUAL_CHOICES)
+    def __init__(
+        self, segment: Path, shared_memory: Path, num_choices: int, reserve: DiskReserve
+    ) -> None:
+        """Creates at least `num_choices` counters, in the folder `shared_memory`."""
+        self.num_allocated = 0
+        self._capacity = max(num_choices, _DEFAULT_CAPACITY)
         self._segment = segment
         self._saved = b""
         size = self._capacity * _COUNTER_BYTES
-        live = memory / f"{segment.stem}.counts"
-        with ExitStack() as undo:
-            undo.callback(remove_counters, segment)
-            reserve.with_room(lambda: segment.with_suffix(".live").symlink_to(live))
+        live = shared_memory / f"{segment.stem}.counts"
+        with ExitStack() as on_failure:
+            on_failure.callback(remove_counters, segment)
+            reserve.retry_with_space(lambda: segment.with_suffix(".live").symlink_to(live))
             self.file = os.open(segment.with_suffix(".counts"), os.O_WRONLY | os.O_CREAT, 0o600)
-            undo.callback(os.close, self.file)
-            reserve.with_room(lambda: os.posix_fallocate(self.file, 0, size))
+            on_failure.callback(os.close, self.file)
+            reserve.retry_with_space(lambda: os.posix_fallocate(self.file, 0, size))
             with live.open("w+b") as shared:
                 os.posix_fallocate(shared.fileno(), 0, size)  # Else a store could raise SIGBUS.
                 self._memory = mmap.mmap(shared.fileno(), size)
-            undo.pop_all()
+            on_failure.pop_all()
 
-    def has_room(self, choices: int) -> bool:
-        return self.used + choices <= self._capacity
+    def has_capacity(self, num_choices: int) -> bool:
+        return self.num_allocated + num_choices <= self._capacity
 
-    def take(self, choices: int) -> memoryview:
-        """The next `choices` counters, as `FIELDS` numbers each."""
-        first = self.used
-        self.used += choices
-        return memoryview(self._memory).cast("I")[
-            first * COUNTS_PER_CHOICE : self.used * COUNTS_PER_CHOICE
-        ]
+    def allocate(self, num_choices: int) -> memoryview:
+        """Returns the next `num_choices` counters, as `COUNTS_PER_CHOICE` numbers each."""
+        first = self.num_allocated
+        self.num_allocated += num_choices
+        counts = memoryview(self._memory).cast("I")
+        return counts[first * COUNTS_PER_CHOICE : self.num_allocated * COUNTS_PER_CHOICE]
 
     def save(self) -> bool:
         """Updates the copy on the disk. Returns whether it has changed."""
-        counts = self._memory[: self.used * _COUNTER_BYTES]
+        counts = self._memory[: self.num_allocated * _COUNTER_BYTES]
         if counts == self._saved:
             return False
         os.pwrite(self.file, counts, 0)
@@ -70,15 +71,17 @@ class TokenCounters:
 
 def read_counters(segment: Path) -> tuple[memoryview, float] | None:
     """The latest counts of a segment whose writer has gone, and about when they last changed."""
-    copy, live = segment.with_suffix(".counts"), segment.with_suffix(".live")
+    copy = segment.with_suffix(".counts")
+    live = segment.with_suffix(".live")
     if not copy.exists():
         return None
     counts = (live if live.exists() else copy).read_bytes()
-    whole = len(counts) - len(counts) % _COUNTER_BYTES
-    return memoryview(counts[:whole]).cast("I"), copy.stat().st_mtime
+    complete_bytes = len(counts) - len(counts) % _COUNTER_BYTES
+    return memoryview(counts[:complete_bytes]).cast("I"), copy.stat().st_mtime
 
 
 def remove_counters(segment: Path) -> None:
+    """Removes a segment's counters from the disk and from shared memory."""
     segment.with_suffix(".counts").unlink(missing_ok=True)
     _remove_live(segment)
 

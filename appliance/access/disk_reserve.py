@@ -11,51 +11,53 @@ from typing import TypeVar
 
 T = TypeVar("T")
 RESERVE_BYTES = 16 << 20
-STOP_BYTES = 4 << 20  # The part of it that only a process that stops may use.
-_SPARE_BYTES = 4 << 20  # A refill leaves this much, so that the database can take the journal in.
+SHUTDOWN_BYTES = 4 << 20  # The part that a process may use only as it shuts down.
+_SPARE_BYTES = 4 << 20  # A refill leaves this much, so that the database can ingest the journal.
 _BLOCK_BYTES = 4096
 
 
 class DiskReserve:
     """A file of allocated blocks, which all the processes of a data folder share.
 
-    It shrinks only by what a write needs, since whatever filled the disk would take the rest.
+    The file shrinks only by what a write needs, since whatever filled the disk would take the rest.
     """
 
     def __init__(self, path: Path) -> None:
         self._path = path
-        self._floor = STOP_BYTES
+        self._min_bytes = SHUTDOWN_BYTES
 
     def refill(self) -> None:
-        """Grows back to its full size, as far as the disk has room."""
+        """Grows the file back to its full size, as far as the disk has space."""
         with suppress(OSError), self._locked() as file:
             size = os.fstat(file).st_size
             spare = shutil.disk_usage(self._path).free - _SPARE_BYTES
-            if (missing := min(RESERVE_BYTES - size, spare)) > 0:
+            missing = min(RESERVE_BYTES - size, spare)
+            if missing > 0:
                 os.posix_fallocate(file, size, missing)
 
-    def allow_all(self) -> None:
-        """Lets this process use the part that is kept for a stop."""
-        self._floor = 0
+    def allow_shutdown_space(self) -> None:
+        """Lets this process use the part that is kept for a shutdown."""
+        self._min_bytes = 0
 
-    def with_room(self, write: Callable[[], T]) -> T:
-        """Calls `write`, and again with more room for as long as it finds the disk full."""
-        piece = _BLOCK_BYTES
+    def retry_with_space(self, write: Callable[[], T]) -> T:
+        """Calls `write`, and releases more space for as long as that finds the disk full."""
+        num_bytes = _BLOCK_BYTES
         while True:
             try:
                 return write()
             except OSError as error:
-                if error.errno not in (errno.ENOSPC, errno.EDQUOT) or not self._release(piece):
+                is_disk_full = error.errno in (errno.ENOSPC, errno.EDQUOT)
+                if not is_disk_full or not self._release(num_bytes):
                     raise
-            piece *= 2
+            num_bytes *= 2
 
-    def _release(self, piece: int) -> bool:
-        """Returns whether anything was left to release."""
+    def _release(self, num_bytes: int) -> bool:
+        """Shrinks the file. Returns whether anything was left to release."""
         with self._locked() as file:
             size = os.fstat(file).st_size
-            if size <= self._floor:
+            if size <= self._min_bytes:
                 return False
-            os.ftruncate(file, max(size - piece, self._floor))
+            os.ftruncate(file, max(size - num_bytes, self._min_bytes))
         return True
 
     @contextmanager

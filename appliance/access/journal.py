@@ -36,11 +36,13 @@ from appliance.access.segment import Segment
 log = logging.getLogger(__name__)
 _SEGMENT_BYTES = 4 << 20
 _SYNC_SECONDS = 1
-_FOLD_SECONDS = 60
-_UNFOLDED = 20
+_COALESCE_SECONDS = 60
+_MAX_SEPARATE_AUDITS = 20  # Of one kind, in each `_COALESCE_SECONDS`.
 
 
-class Usage(Struct, frozen=True, tag="usage", omit_defaults=True):
+class Usage(Struct, frozen=True, kw_only=True, tag="usage", omit_defaults=True):
+    """The tokens that a finished request is charged for one model."""
+
     time: float
     key_id: str
     tenant: str
@@ -57,7 +59,7 @@ class Usage(Struct, frozen=True, tag="usage", omit_defaults=True):
         return self.prompt_tokens + self.completion_tokens
 
 
-class Started(Struct, frozen=True, tag="started"):
+class Started(Struct, frozen=True, kw_only=True, tag="started"):
     """A request whose tokens are being counted, with a counter for each of its choices."""
 
     time: float
@@ -68,7 +70,9 @@ class Started(Struct, frozen=True, tag="started"):
     first_counter: int = 0
 
 
-class Audit(Struct, frozen=True, tag="audit"):
+class Audit(Struct, frozen=True, kw_only=True, tag="audit"):
+    """An entry of the audit log: who did what, and with which outcome."""
+
     actor: str
     action: str
     port: str
@@ -77,7 +81,7 @@ class Audit(Struct, frozen=True, tag="audit"):
     detail: str = ""
     actor_name: str = ""
     time: float = 0
-    count: int = 1
+    count: int = 1  # More where similar records were coalesced.
 
 
 Record = Usage | Started | Audit
@@ -91,11 +95,31 @@ class RunningRequest(NamedTuple):
     counters: memoryview  # `FIELDS` numbers for each choice, for the caller to keep current.
 
 
-class Journal:
-    """A record is in the file when `write` returns, and on the disk within a second.
+class _UsageGroup(NamedTuple):
+    """The fields by which pending usage is added up while the disk is full."""
 
-    On a full disk that holds while the reserve lasts. After that, records wait in memory for room
-    or for a stop, and usage is added up by key, model and hour, so that it fits in what is kept.
+    hour: int
+    key_id: str
+    tenant: str
+    model: str
+    aborted: bool
+
+
+class SegmentContents(NamedTuple):
+    """The result of `read_segment`."""
+
+    records: list[Record]
+    end_offset: int
+    is_closed: bool  # The writer has gone, so no more records can follow.
+
+
+class Journal:
+    """The writer of one process's usage and audit records.
+
+    A record is in the file when `write` returns, and on the disk within a second. On a full disk
+    that holds while the disk reserve lasts. After that, records wait in memory for space or for a
+    shutdown, and usage is added up by key, model and hour, so that it fits in the space kept for a
+    shutdown.
     """
 
     def __init__(self, folder: Path, shared_memory: Path | None = None) -> None:
@@ -106,89 +130,102 @@ class Journal:
         self._encoder = msgspec.json.Encoder()
         self._current: Segment | None = None
         self._segments: list[Segment] = []  # The current one, and those with running requests.
-        self._waiting_usage: dict[tuple[object, ...], Usage] = {}
-        self._waiting_audits: list[Audit] = []
+        self._pending_usage: dict[_UsageGroup, Usage] = {}
+        self._pending_audits: list[Audit] = []
         self._is_failing = False
-        self._alike: Counter[Audit] = Counter()
+        self._similar_audits: Counter[Audit] = Counter()
 
     def write(self, record: Usage | Audit) -> None:
-        if segment := self._writable():
+        if segment := self._writable_segment():
             self._append(segment, record)
         elif isinstance(record, Audit):
-            self._waiting_audits.append(record)
+            self._pending_audits.append(record)
         else:
-            hour = Period.HOUR.start(record.time)
-            group = hour, record.key_id, record.tenant, record.model, record.aborted
-            earlier = self._waiting_usage.get(group)
-            self._waiting_usage[group] = _sum(earlier, record) if earlier else record
+            group = _UsageGroup(
+                hour=Period.HOUR.start(record.time),
+                key_id=record.key_id,
+                tenant=record.tenant,
+                model=record.model,
+                aborted=record.aborted,
+            )
+            earlier = self._pending_usage.get(group)
+            self._pending_usage[group] = _add_usage(earlier, record) if earlier else record
 
     def start(self, record: Started) -> RunningRequest | None:
-        """Gives the request its counters. Returns None if there is no room for them."""
+        """Records a request's start, and gives it counters. Returns None if there is no space."""
         counters = self._current.counters if self._current else None
-        if counters and not counters.has_room(record.choices):
+        if counters and not counters.has_capacity(record.choices):
             self._current = None
-        if not self._shared_memory or not (segment := self._writable()):
+        if not self._shared_memory:
             return None
-        try:
-            segment.counters = segment.counters or TokenCounters(
-                segment.path, self._shared_memory, record.choices, self._reserve
-            )
-        except OSError:
+        segment = self._writable_segment()
+        if segment is None:
             return None
-        first = segment.counters.used
-        segment.running += 1
-        self._append(segment, replace(record, first_counter=first))
-        return RunningRequest(segment, first, segment.counters.take(record.choices))
+        if segment.counters is None:
+            try:
+                segment.counters = TokenCounters(
+                    segment.path, self._shared_memory, record.choices, self._reserve
+                )
+            except OSError:
+                return None
+        first_counter = segment.counters.num_allocated
+        segment.num_running += 1
+        self._append(segment, replace(record, first_counter=first_counter))
+        return RunningRequest(segment, first_counter, segment.counters.allocate(record.choices))
 
     def end(self, request: RunningRequest, usage: Usage) -> None:
-        """Writes the request's usage, which takes the place of its counters."""
-        request.segment.running -= 1
+        """Writes a request's usage, which supersedes its counters."""
+        request.segment.num_running -= 1
         self._append(request.segment, replace(usage, first_counter=request.first_counter))
 
     def write_coalesced(self, record: Audit, outcome: str) -> None:
-        """Past a few a minute, like records share one record, so a flood cannot fill the disk."""
+        """Writes an audit record, or only counts it if many similar ones came in this minute.
+
+        The count is written later as one record, so a flood of refused calls cannot fill the disk.
+        """
         kind = replace(record, outcome=outcome, target="", detail="", time=0)
-        self._alike[kind] += 1
-        if self._alike[kind] <= _UNFOLDED:
+        self._similar_audits[kind] += 1
+        if self._similar_audits[kind] <= _MAX_SEPARATE_AUDITS:
             self.write(replace(record, outcome=outcome))
 
     async def run(self) -> None:
-        """Runs until it is cancelled, and then writes all that waits."""
+        """Syncs the journal each second until it is cancelled, and then writes what is pending."""
         syncing = asyncio.create_task(asyncio.to_thread(self._reserve.refill))
         try:
             for tick in itertools.count(1):
                 await asyncio.sleep(_SYNC_SECONDS)
-                if not tick % (_FOLD_SECONDS // _SYNC_SECONDS):
-                    self._fold()
-                self._catch_up()
+                if tick % (_COALESCE_SECONDS // _SYNC_SECONDS) == 0:
+                    self._write_coalesced_counts()
+                self._retry_writes()
                 if syncing.done():  # A slow disk must not delay the next copy of the counters.
                     syncing = asyncio.create_task(asyncio.to_thread(self._sync, self._rotate()))
         finally:
-            self._stop()
+            self._shut_down()
 
-    def _fold(self) -> None:
-        alike, self._alike = self._alike, Counter()
-        for kind, count in alike.items():
-            if count > _UNFOLDED:
-                self.write(replace(kind, time=time.time(), count=count - _UNFOLDED))
+    def _write_coalesced_counts(self) -> None:
+        counts = self._similar_audits
+        self._similar_audits = Counter()
+        for kind, count in counts.items():
+            if count > _MAX_SEPARATE_AUDITS:
+                self.write(replace(kind, time=time.time(), count=count - _MAX_SEPARATE_AUDITS))
 
-    def _stop(self) -> None:
-        self._reserve.allow_all()
-        self._fold()
-        self._catch_up()
+    def _shut_down(self) -> None:
+        self._reserve.allow_shutdown_space()
+        self._write_coalesced_counts()
+        self._retry_writes()
         _sync_files(self._rotate())
-        lost = len(self._waiting_usage) + len(self._waiting_audits)
+        lost = len(self._pending_usage) + len(self._pending_audits)
         lost += sum(segment.unwritten.count(b"\n") for segment in self._segments)
         if lost:
             log.error("Cannot write the journal: %d usage and audit records are lost", lost)
 
-    def _catch_up(self) -> None:
+    def _retry_writes(self) -> None:
         """Writes what the disk has refused, and copies the counters to it."""
         for segment in self._segments:
             self._flush(segment)
             segment.save_counters()
-        if self._waiting_usage or self._waiting_audits:
-            self._writable()
+        if self._pending_usage or self._pending_audits:
+            self._writable_segment()
 
     def _rotate(self) -> list[int]:
         """Closes the segments that are complete. Returns descriptors of what needs a sync."""
@@ -198,7 +235,7 @@ class Journal:
         files = []
         for segment in self._segments[:]:
             files += segment.unsynced_files()
-            if segment is not self._current and not segment.running and not segment.unwritten:
+            if segment is not self._current and not segment.num_running and not segment.unwritten:
                 segment.close()
                 self._segments.remove(segment)
         return files
@@ -207,22 +244,23 @@ class Journal:
         _sync_files(files)
         self._reserve.refill()
 
-    def _writable(self) -> Segment | None:
-        """The current segment, once all that waited is in it. None while the disk refuses."""
+    def _writable_segment(self) -> Segment | None:
+        """The current segment, with all pending records in it. None while the disk refuses."""
         if self._current is None:
             try:
-                self._current = self._reserve.with_room(
+                self._current = self._reserve.retry_with_space(
                     lambda: Segment(self._folder, self._reserve)
                 )
             except OSError as error:
-                self._note_failure(error)
+                self._log_failure(error)
                 return None
             self._segments.append(self._current)
         segment = self._current
-        if (self._waiting_usage or self._waiting_audits) and self._flush(segment):
-            waiting = [*self._waiting_usage.values(), *self._waiting_audits]
-            segment.unwritten += self._encoder.encode_lines(waiting)
-            self._waiting_usage, self._waiting_audits = {}, []
+        if (self._pending_usage or self._pending_audits) and self._flush(segment):
+            pending = [*self._pending_usage.values(), *self._pending_audits]
+            segment.unwritten += self._encoder.encode_lines(pending)
+            self._pending_usage = {}
+            self._pending_audits = []
         return segment if self._flush(segment) else None
 
     def _append(self, segment: Segment, record: Record) -> None:
@@ -236,12 +274,12 @@ class Journal:
         try:
             segment.flush()
         except OSError as error:
-            self._note_failure(error)
+            self._log_failure(error)
             return False
         self._is_failing = False
         return True
 
-    def _note_failure(self, error: OSError) -> None:
+    def _log_failure(self, error: OSError) -> None:
         if not self._is_failing:
             log.error(
                 "Cannot write the usage journal, and keeping it in memory: %s", error.strerror
@@ -249,7 +287,7 @@ class Journal:
         self._is_failing = True
 
 
-def _sum(first: Usage, second: Usage) -> Usage:
+def _add_usage(first: Usage, second: Usage) -> Usage:
     return replace(
         second,
         requests=first.requests + second.requests,
@@ -269,8 +307,8 @@ def _sync_files(files: list[int]) -> None:
             os.close(file)
 
 
-def read_segment(path: Path, offset: int) -> tuple[list[Record], int, bool]:
-    """Records from `offset` on, the offset after them, and whether no more can follow."""
+def read_segment(path: Path, offset: int) -> SegmentContents:
+    """Reads a segment's complete lines from `offset` on. A damaged line is skipped."""
     with path.open("rb") as file:
         try:
             fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
@@ -278,39 +316,40 @@ def read_segment(path: Path, offset: int) -> tuple[list[Record], int, bool]:
         except BlockingIOError:
             is_closed = False
         file.seek(offset)
-        whole_lines, newline, _ = file.read().rpartition(b"\n")
-    decode, records = msgspec.json.Decoder(Record).decode, []
-    for line in whole_lines.splitlines():
+        complete_lines, newline, _ = file.read().rpartition(b"\n")
+    decode = msgspec.json.Decoder(Record).decode
+    records = []
+    for line in complete_lines.splitlines():
         try:
             records.append(decode(line))
         except (msgspec.DecodeError, UnicodeDecodeError):
             log.warning("Skipping a damaged line of %s", path)
-    return records, offset + len(whole_lines) + len(newline), is_closed
+    return SegmentContents(records, offset + len(complete_lines) + len(newline), is_closed)
 
 
 def unfinished_usage(path: Path) -> list[Usage]:
     """The usage of the requests that were running when the segment's writer died."""
-    if not (found := read_counters(path)):
+    found = read_counters(path)
+    if found is None:
         return []
     counters, changed_at = found
-    records, _, _ = read_segment(path, 0)
+    records = read_segment(path, 0).records
     ended = {record.first_counter for record in records if isinstance(record, Usage)}
     usages = []
     for started in records:
         if not isinstance(started, Started) or started.first_counter in ended:
             continue
-        own = counters[started.first_counter * COUNTS_PER_CHOICE :][
-            : started.choices * COUNTS_PER_CHOICE
-        ]
-        prompt_tokens = sum(own[PROMPT::COUNTS_PER_CHOICE])
+        first = started.first_counter * COUNTS_PER_CHOICE
+        counts = counters[first : first + started.choices * COUNTS_PER_CHOICE]
+        prompt_tokens = sum(counts[PROMPT::COUNTS_PER_CHOICE])
         usage = Usage(
             time=max(started.time, changed_at),
             key_id=started.key_id,
             tenant=started.tenant,
             model=started.model,
             prompt_tokens=prompt_tokens,
-            cached_tokens=min(sum(own[CACHED::COUNTS_PER_CHOICE]), prompt_tokens),
-            completion_tokens=sum(own[COMPLETION::COUNTS_PER_CHOICE]),
+            cached_tokens=min(sum(counts[CACHED::COUNTS_PER_CHOICE]), prompt_tokens),
+            completion_tokens=sum(counts[COMPLETION::COUNTS_PER_CHOICE]),
             aborted=True,
         )
         if usage.total_tokens:  # Otherwise it was still in the queue.

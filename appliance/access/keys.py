@@ -1,4 +1,4 @@
-"""The keys as admin publishes them: a file of hashes, read without admin or its database."""
+"""API keys, and the file of their hashes, which frontends read without the database."""
 
 import hashlib
 import os
@@ -14,6 +14,8 @@ from appliance.access.periods import Period
 
 
 class Scope(StrEnum):
+    """A group of routes that a key may call. `ADMIN` covers all the others."""
+
     INFERENCE = "inference"
     ADAPTERS = "adapters"
     WEIGHTS = "weights"
@@ -21,13 +23,15 @@ class Scope(StrEnum):
     ADMIN = "admin"
 
 
-class Key(Struct, frozen=True, omit_defaults=True):
+class Key(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """An API key as admin publishes it: its identity, limits and hashed secrets."""
+
     id: str
     number: int  # Its row in the quota table.
     name: str
     tenant: str
     scopes: frozenset[Scope]
-    # The hash of each secret that opens it, and until when. Revoking leaves none.
+    # The hash of each valid secret, and when that expires. A revoked key has none.
     digests: dict[str, float | None] = {}
     models: frozenset[str] | None = None
     expires_at: float | None = None
@@ -46,7 +50,9 @@ class Key(Struct, frozen=True, omit_defaults=True):
 
 
 # Whoever --no-auth or --trusted-network lets in.
-ANONYMOUS = Key("anonymous", 0, "anonymous", "anonymous", frozenset([Scope.ADMIN]))
+ANONYMOUS = Key(
+    id="anonymous", number=0, name="anonymous", tenant="anonymous", scopes=frozenset([Scope.ADMIN])
+)
 
 
 def new_secret() -> str:
@@ -54,38 +60,43 @@ def new_secret() -> str:
 
 
 def prefix(secret: str) -> str:
-    """Of a secret that we made, this much is kept to tell keys apart."""
+    """The start of a generated secret, which is stored to tell keys apart."""
     return secret[:9]
 
 
 def digest(secret: str) -> str:
-    """A look-up by hash takes a time that says nothing about the secret."""
+    """The hash of a secret. A lookup by hash takes a time that reveals nothing of it."""
     return hashlib.sha256(secret.encode()).hexdigest()
 
 
 def publish_all(path: Path, keys: Iterable[Key]) -> None:
-    draft = path.with_suffix(".draft")
+    """Replaces the key file atomically."""
+    temporary = path.with_suffix(".draft")
     # The first line tells readers that this is another file, even if it gets an old one's inode.
-    draft.write_bytes(f"{secrets.token_hex(8)}\n".encode() + _lines(keys))
-    draft.replace(path)
+    temporary.write_bytes(f"{secrets.token_hex(8)}\n".encode() + _encode_lines(keys))
+    temporary.replace(path)
 
 
 def publish_changes(path: Path, keys: Iterable[Key]) -> None:
+    """Appends changed keys to the key file. A key's last line wins."""
     with path.open("ab") as file:
-        file.write(_lines(keys))
+        file.write(_encode_lines(keys))
 
 
-def _lines(keys: Iterable[Key]) -> bytes:
+def _encode_lines(keys: Iterable[Key]) -> bytes:
     return msgspec.json.Encoder().encode_lines(keys)
 
 
 class KeyRing:
-    """Each look-up first checks the file, so a change holds from the moment that it is written."""
+    """A reader of the key file.
+
+    Each lookup first checks the file, so a change holds from the moment that it is written.
+    """
 
     def __init__(self, path: Path) -> None:
         self._path = path
         self._decode = msgspec.json.Decoder(Key).decode_lines
-        self._seen: tuple[int, int, int] | None = None
+        self._file_state: tuple[int, int, int] | None = None
         self._header = b""
         self._offset = 0
         self._by_id: dict[str, Key] = {}
@@ -93,14 +104,20 @@ class KeyRing:
 
     @property
     def is_loaded(self) -> bool:
+        """Whether admin has published the keys yet."""
         self._refresh()
-        return self._seen is not None
+        return self._file_state is not None
 
     def find(self, secret: str, now: float) -> Key | None:
+        """The key that a secret belongs to, unless the key or the secret has expired."""
         self._refresh()
-        key = self._by_digest.get(hashed := digest(secret))
-        if key is None or any(end and end <= now for end in (key.expires_at, key.digests[hashed])):
+        hashed = digest(secret)
+        key = self._by_digest.get(hashed)
+        if key is None:
             return None
+        for expires_at in key.expires_at, key.digests[hashed]:
+            if expires_at and expires_at <= now:
+                return None
         return key
 
     def knows(self, secret: str) -> bool:
@@ -109,29 +126,34 @@ class KeyRing:
         return digest(secret) in self._by_digest
 
     def current(self, key_id: str) -> Key | None:
-        """None once it has been revoked."""
+        """The latest state of a key, or None once it has been revoked."""
         self._refresh()
         return ANONYMOUS if key_id == ANONYMOUS.id else self._by_id.get(key_id)
 
     def _refresh(self) -> None:
+        """Reads what was appended to the file, or all of it if it was replaced."""
         try:
             status = os.stat(self._path)
         except FileNotFoundError:
             return
-        if (state := (status.st_ino, status.st_size, status.st_mtime_ns)) == self._seen:
+        file_state = status.st_ino, status.st_size, status.st_mtime_ns
+        if file_state == self._file_state:
             return
         with self._path.open("rb") as file:
-            if (header := file.readline()) != self._header:
-                self._header, self._offset = header, len(header)
-                self._by_id, self._by_digest = {}, {}
+            header = file.readline()
+            if header != self._header:
+                self._header = header
+                self._offset = len(header)
+                self._by_id = {}
+                self._by_digest = {}
             file.seek(self._offset)
-            whole_lines, newline, _ = file.read().rpartition(b"\n")
-        for key in self._decode(whole_lines):
+            complete_lines, newline, _ = file.read().rpartition(b"\n")
+        for key in self._decode(complete_lines):
             if earlier := self._by_id.pop(key.id, None):
                 for hashed in earlier.digests:
                     self._by_digest.pop(hashed, None)
             if key.digests:
                 self._by_id[key.id] = key
                 self._by_digest.update(dict.fromkeys(key.digests, key))
-        self._offset += len(whole_lines) + len(newline)
-        self._seen = state
+        self._offset += len(complete_lines) + len(newline)
+        self._file_state = file_state

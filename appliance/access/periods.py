@@ -7,11 +7,11 @@ from types import MappingProxyType
 
 FOREVER = 2**40
 _DAY = 86400
-_FIRST_MONDAY = 4 * _DAY
+_FIRST_MONDAY = 4 * _DAY  # Of 1970. Weeks start on Mondays.
 
 
 class Period(StrEnum):
-    """From the longest to the shortest."""
+    """A calendar period in UTC. The members go from the longest to the shortest."""
 
     LIFE = "life"
     MONTH = "month"
@@ -21,14 +21,17 @@ class Period(StrEnum):
     MINUTE = "minute"
 
     def start(self, time: float) -> int:
-        """Of the period that holds `time`."""
+        """The start of the period that contains `time`, in seconds since 1970."""
         if self is Period.LIFE:
             return 0
         if self is Period.MONTH:
-            return int(time) // _DAY * _DAY - (datetime.fromtimestamp(time, UTC).day - 1) * _DAY
+            midnight = int(time) // _DAY * _DAY
+            day_of_month = datetime.fromtimestamp(time, UTC).day
+            return midnight - (day_of_month - 1) * _DAY
         return int(time) - (int(time) - _FIRST_MONDAY) % _SECONDS[self]
 
     def end(self, time: float) -> int:
+        """The end of the period that contains `time`, which is the start of the next one."""
         if self is Period.LIFE:
             return FOREVER
         if self is Period.MONTH:
@@ -42,7 +45,7 @@ _SECONDS = MappingProxyType(
 
 
 def current_starts(time: float) -> tuple[tuple[Period, int], ...]:
-    """The start of each period that holds `time`."""
+    """The start of each period that contains `time`."""
     return _starts(int(time) // 60)
 
 

@@ -1,4 +1,4 @@
-"""The counters behind limits and budgets, in one table that outlives any front and admin."""
+"""The counters behind rate limits and budgets, in one table that outlives frontends and admin."""
 
 import fcntl
 import math
@@ -17,56 +17,70 @@ from msgspec.structs import replace
 
 from appliance.access.keys import Key
 from appliance.access.periods import Period, current_starts
+from appliance.access.rate_limits import LimitState, OverLimitError
 
-_ROW_BYTES = 2048  # Room for the reservations of 64 fronts.
-_ROWS_AT_ONCE = 128
-_RETRY_SPENT = 3600  # A budget for life does not renew, but an operator may raise it.
+_ROW_BYTES = 2048  # Enough for the reservations of 64 frontends.
+_LENGTH_BYTES = 2  # A row starts with the length of its msgpack.
+_ROWS_PER_READ = 128
 
 
 class _Row(Struct, array_like=True):
+    """One key's counters."""
+
     key_id: str
     epoch: str
-    spent: dict[Period, tuple[int, int]]  # Every period is counted, so a key may change its own.
-    # Each per-minute limit is a bucket that drains at its rate. These are its levels at `time`.
-    time: float = 0
-    requests: float = 0
-    tokens: float = 0
-    held: dict[int, tuple[int, int]] = {}  # (requests, tokens) reserved, by their front's pid.
-    settled: int = 0  # Tokens, by this appliance alone.
-    elsewhere: tuple[int, float] = 0, 0  # Tokens that other appliances hold, and until when.
+    # (start, tokens) of each period. All are counted, so that a key may change its budget's period.
+    spent: dict[Period, tuple[int, int]]
+    # Each per-minute limit is a leaky bucket. These are the buckets' levels at `drained_at`.
+    drained_at: float = 0
+    request_level: float = 0
+    token_level: float = 0
+    reserved: dict[int, tuple[int, int]] = {}  # (requests, tokens), by their frontend's pid.
+    settled_tokens: int = 0  # By this appliance alone.
+    peer_tokens: int = 0  # Reserved by other appliances,
+    peer_tokens_expire_at: float = 0  # and until when that counts.
+
+    @property
+    def num_running(self) -> int:
+        return sum(requests for requests, _ in self.reserved.values())
+
+    @property
+    def reserved_tokens(self) -> int:
+        return sum(tokens for _, tokens in self.reserved.values())
 
     def spent_since(self, period: Period, start: int) -> int:
         counted_from, tokens = self.spent.get(period, (0, 0))
         return tokens if counted_from == start else 0
 
     def raise_spent(self, period: Period, start: int, tokens: int) -> None:
-        """Counts at least `tokens` for that period, unless a later one has begun."""
-        if self.spent.get(period, (0, 0))[0] <= start:
-            self.spent = self.spent | {
-                period: (start, max(self.spent_since(period, start), tokens))
-            }
+        """Counts at least `tokens` for the period from `start`, unless a later one has begun."""
+        counted_from, _ = self.spent.get(period, (0, 0))
+        if counted_from <= start:
+            tokens = max(self.spent_since(period, start), tokens)
+            self.spent = self.spent | {period: (start, tokens)}  # The old dict may be the key's.
+
+    def drain(self, key: Key, now: float) -> None:
+        minutes = max(now - self.drained_at, 0) / 60
+        self.drained_at = now
+        self.request_level = _drained(self.request_level, key.requests_per_minute, minutes)
+        self.token_level = _drained(self.token_level, key.tokens_per_minute, minutes)
 
 
-class Share(NamedTuple):
-    """This appliance's tokens of one key."""
+class LocalTokens(NamedTuple):
+    """The tokens that this appliance has reserved and settled for one key."""
 
     reserved: int = 0
     settled: int = 0
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, kw_only=True)
 class Reservation:
+    """Tokens that a request holds against its key's limits until it is settled."""
+
     key: Key
     tokens: int
-    headers: dict[str, str]
+    headers: dict[str, str]  # OpenAI's rate limit headers, for the response.
     is_offline: bool = False
-
-
-class OverLimitError(Exception):
-    def __init__(self, limit: str, message: str, wait: float, headers: dict[str, str]) -> None:
-        super().__init__(message)
-        self.limit = limit
-        self.headers = headers | {"Retry-After": str(max(math.ceil(round(wait, 3)), 1))}
 
 
 class QuotaTable:
@@ -84,118 +98,127 @@ class QuotaTable:
     def reserve(
         self, key: Key, min_tokens: int, max_tokens: int, now: float, is_offline: bool = False
     ) -> Reservation:
-        """Takes `most` tokens, or what is left if that is at least `least`.
+        """Reserves `max_tokens`, or what is left if that is at least `min_tokens`.
 
-        Offline work counts against the budget alone, and leaves the other limits to live requests.
+        Raises `OverLimitError` otherwise. Offline work counts against the budget alone, and leaves
+        the other limits to live requests.
         """
-        with self._row(given := key, now) as row:
+        with self._locked_row(key) as row:
+            row.drain(key, now)
+            state = _limit_state(_budget_only(key) if is_offline else key, row, now)
             if is_offline:
-                limits = "requests_per_minute", "tokens_per_minute", "max_concurrent"
-                key = replace(key, **dict.fromkeys(limits))
-            running, reserved = (sum(pair[i] for pair in row.held.values()) for i in (0, 1))
-            reserved += row.elsewhere[0] * (now < row.elsewhere[1])
-            unspent = math.inf
-            if key.token_budget is not None:
-                # Admin keeps only the budget's period current, and the key may just have changed.
-                if published := key.spent.get(key.budget_period):
-                    row.raise_spent(key.budget_period, *published)
-                unspent = key.token_budget - row.spent_since(
-                    key.budget_period, key.budget_period.start(now)
-                )
-            if is_offline and reserved and min_tokens <= unspent < 2 * (reserved + max_tokens):
-                # It can wait, and so need not be shortened, nor hold what live requests need.
-                message = "running requests hold half of the budget"
-                raise OverLimitError("token_budget_reserved", message, 1, {})
-            if refusal := _refusal(key, row, running, unspent, reserved, min_tokens, now):
-                raise OverLimitError(*refusal, _headers(key, row, unspent - reserved, now))
-            tokens = int(
-                min(
-                    max_tokens, unspent - reserved, (key.tokens_per_minute or math.inf) - row.tokens
-                )
-            )
-            is_live = not is_offline
-            row.requests += is_live
-            row.tokens += tokens * is_live
-            self._hold(row, is_live, tokens)
-            headers = _headers(key, row, unspent - reserved - tokens, now)
-            return Reservation(given, tokens, headers, is_offline)
+                _check_offline_share(state, min_tokens, max_tokens)
+            state.check(min_tokens)
+            tokens = int(min(max_tokens, state.available_tokens))
+            if not is_offline:
+                row.request_level += 1
+                row.token_level += tokens
+            self._add_reserved(row, requests=0 if is_offline else 1, tokens=tokens)
+            state.request_level = row.request_level
+            state.token_level = row.token_level
+            state.reserved_tokens += tokens
+        return Reservation(key=key, tokens=tokens, headers=state.headers(), is_offline=is_offline)
 
     def settle(self, reservation: Reservation, used: int, now: float) -> None:
-        with self._row(reservation.key, now, reseed=False) as row:
-            is_live = not reservation.is_offline
-            self._hold(row, -is_live, -reservation.tokens)
-            row.tokens = max(row.tokens - (reservation.tokens - used) * is_live, 0)
+        """Ends a reservation, and counts the `used` tokens as spent."""
+        with self._locked_row(reservation.key, reseed=False) as row:
+            row.drain(reservation.key, now)
+            num_live = 0 if reservation.is_offline else 1
+            self._add_reserved(row, requests=-num_live, tokens=-reservation.tokens)
+            if not reservation.is_offline:
+                unused = reservation.tokens - used
+                row.token_level = max(row.token_level - unused, 0)
             row.spent = {
-                p: (start, row.spent_since(p, start) + used) for p, start in current_starts(now)
+                period: (start, row.spent_since(period, start) + used)
+                for period, start in current_starts(now)
             }
-            row.settled += used
+            row.settled_tokens += used
 
     def shrink(self, reservation: Reservation, tokens: int) -> Reservation:
         """Gives back all but `tokens` of an offline reservation."""
-        with self._row(reservation.key, None, reseed=False) as row:
-            self._hold(row, 0, tokens - reservation.tokens)
-        return Reservation(reservation.key, tokens, reservation.headers, is_offline=True)
+        with self._locked_row(reservation.key, reseed=False) as row:
+            self._add_reserved(row, requests=0, tokens=tokens - reservation.tokens)
+        return Reservation(
+            key=reservation.key, tokens=tokens, headers=reservation.headers, is_offline=True
+        )
 
-    def catch_up(self, key: Key, stored: int, now: float) -> None:
-        """Counts at least the `stored` tokens that the ledger has for the budget's period."""
-        with self._row(key, None) as row:
-            row.raise_spent(key.budget_period, key.budget_period.start(now), stored)
+    def catch_up(self, key: Key, ledger_tokens: int, now: float) -> None:
+        """Counts at least the tokens that the usage ledger has for the budget's period."""
+        with self._locked_row(key) as row:
+            row.raise_spent(key.budget_period, key.budget_period.start(now), ledger_tokens)
 
-    def shares(self) -> dict[str, Share]:
-        """By the id of each key that has been used."""
-        found, step = {}, _ROWS_AT_ONCE * _ROW_BYTES
-        for first in range(0, os.fstat(self._file).st_size, step):
+    def local_tokens(self) -> dict[str, LocalTokens]:
+        """This appliance's tokens, by the id of each key that has been used."""
+        by_key_id = {}
+        read_bytes = _ROWS_PER_READ * _ROW_BYTES
+        for start in range(0, os.fstat(self._file).st_size, read_bytes):
             with self._lock():
-                data = memoryview(os.pread(self._file, step, first))
+                data = memoryview(os.pread(self._file, read_bytes, start))
             for offset in range(0, len(data), _ROW_BYTES):
-                if row := self._read(data[offset:]):
-                    found[row.key_id] = Share(sum(n for _, n in row.held.values()), row.settled)
-        return found
+                if row := self._decode_row(data[offset:]):
+                    by_key_id[row.key_id] = LocalTokens(row.reserved_tokens, row.settled_tokens)
+        return by_key_id
 
-    def learn(
-        self, key: Key, stored: int, settled: int, elsewhere: int, now: float, until: float
+    def sync_with_peers(
+        self,
+        key: Key,
+        *,
+        ledger_tokens: int,
+        settled_tokens: int,
+        peer_tokens: int,
+        now: float,
+        expires_at: float,
     ) -> None:
-        """Takes in what all appliances have `stored` in the budget's period, and others hold.
+        """Counts what all appliances have spent of a budget, and what the others have reserved.
 
-        `stored` has our first `settled` tokens, and perhaps later ones. What may so be counted
-        twice is only held, and the next call sets it right.
+        `ledger_tokens` includes our first `settled_tokens`, and perhaps later ones. What may thus
+        be counted twice is only reserved, and the next call corrects it. Like `peer_tokens`, it
+        counts until `expires_at`.
         """
-        period, start = key.budget_period, key.budget_period.start(now)
-        with self._row(key, None) as row:
-            spent = max(row.spent_since(period, start), stored)
-            doubtful = max(stored + row.settled - settled - spent, 0)
-            row.raise_spent(period, start, stored)
-            row.elsewhere = elsewhere + doubtful, until
+        period = key.budget_period
+        start = period.start(now)
+        with self._locked_row(key) as row:
+            spent = max(row.spent_since(period, start), ledger_tokens)
+            settled_since = row.settled_tokens - settled_tokens
+            uncertain = max(ledger_tokens + settled_since - spent, 0)
+            row.raise_spent(period, start, ledger_tokens)
+            row.peer_tokens = peer_tokens + uncertain
+            row.peer_tokens_expire_at = expires_at
 
-    def _hold(self, row: _Row, requests: int, tokens: int) -> None:
-        had_requests, had_tokens = row.held.pop(self._pid, (0, 0))
+    def _add_reserved(self, row: _Row, *, requests: int, tokens: int) -> None:
+        """Changes what this process has reserved."""
+        had_requests, had_tokens = row.reserved.pop(self._pid, (0, 0))
         if had_tokens + tokens > 0:
-            row.held[self._pid] = had_requests + requests, had_tokens + tokens
+            row.reserved[self._pid] = had_requests + requests, had_tokens + tokens
 
     @contextmanager
-    def _row(self, key: Key, now: float | None, reseed: bool = True) -> Iterator[_Row]:
-        """With `now`, the buckets are drained up to then."""
+    def _locked_row(self, key: Key, reseed: bool = True) -> Iterator[_Row]:
+        """A key's row, which is written back unless the block raises.
+
+        With `reseed`, a row from before a restore starts again from the key's published spending.
+        """
+        offset = key.number * _ROW_BYTES
         with self._lock():
-            row = self._read(os.pread(self._file, _ROW_BYTES, key.number * _ROW_BYTES))
+            row = self._decode_row(os.pread(self._file, _ROW_BYTES, offset))
             if row is None or (row.key_id != key.id and reseed):
                 row = _Row(key.id, key.epoch, key.spent)
             elif row.epoch != key.epoch and reseed:
-                row.epoch, row.spent = key.epoch, key.spent
-            if now is not None:
-                minutes, row.time = max(now - row.time, 0) / 60, now
-                row.requests = _drained(row.requests, key.requests_per_minute, minutes)
-                row.tokens = _drained(row.tokens, key.tokens_per_minute, minutes)
+                row.epoch = key.epoch
+                row.spent = key.spent
             yield row
             if row.key_id == key.id:  # A restore may have given its number to another key.
                 data = msgspec.msgpack.encode(row)
-                os.pwrite(self._file, len(data).to_bytes(2) + data, key.number * _ROW_BYTES)
+                os.pwrite(self._file, len(data).to_bytes(_LENGTH_BYTES) + data, offset)
 
-    def _read(self, data: bytes | memoryview) -> _Row | None:
-        if not (size := int.from_bytes(data[:2])):
+    def _decode_row(self, data: bytes | memoryview) -> _Row | None:
+        """The row at the start of `data`, without the reservations of dead processes."""
+        size = int.from_bytes(data[:_LENGTH_BYTES])
+        if size == 0:
             return None
-        row = self._decode(data[2 : 2 + size])
-        for pid in [pid for pid in row.held if pid != self._pid and not psutil.pid_exists(pid)]:
-            del row.held[pid]
+        row = self._decode(data[_LENGTH_BYTES : _LENGTH_BYTES + size])
+        for pid in list(row.reserved):
+            if pid != self._pid and not psutil.pid_exists(pid):
+                del row.reserved[pid]
         return row
 
     @contextmanager
@@ -209,52 +232,44 @@ class QuotaTable:
 
 
 def _drained(level: float, limit: int | None, minutes: float) -> float:
-    return max(min(level, limit) - limit * minutes, 0) if limit else 0
+    """A leaky bucket's level after `minutes`, with `limit` as its size and its rate."""
+    if not limit:
+        return 0
+    return max(min(level, limit) - limit * minutes, 0)
 
 
-def _refusal(
-    key: Key, row: _Row, running: int, unspent: float, reserved: int, tokens: int, now: float
-) -> tuple[str, str, float] | None:
-    """The limit that is in the way, a message, and the seconds to wait."""
-    needs = f"this request needs {tokens:,} tokens"
-    if tokens > unspent:
-        renews = key.budget_period is not Period.LIFE
-        message = f"{needs}, but {max(unspent, 0):,} of a budget of {key.token_budget:,} are left"
-        return "token_budget", message, key.budget_period.end(now) - now if renews else _RETRY_SPENT
-    if tokens > unspent - reserved:
-        message = f"{needs}, but running requests hold the rest of the budget: give them max_tokens"
-        return "token_budget_reserved", message, 1
-    if key.max_concurrent and running >= key.max_concurrent:
-        return "max_concurrent", f"this key may run {key.max_concurrent:,} requests at once", 1
-    if (limit := key.requests_per_minute) and row.requests + 1 > limit:
-        wait = (row.requests + 1 - limit) / limit * 60
-        return "requests_per_minute", f"this key may make {limit:,} requests a minute", wait
-    if (limit := key.tokens_per_minute) and row.tokens + tokens > limit:
-        message = f"{needs}, but {int(limit - row.tokens):,} of {limit:,} a minute are left"
-        if tokens > limit:
-            message = f"{needs}, more than the key's {limit:,} a minute: make it smaller"
-        return "tokens_per_minute", message, min((row.tokens + tokens - limit) / limit, 1) * 60
-    return None
+def _budget_only(key: Key) -> Key:
+    return replace(key, requests_per_minute=None, tokens_per_minute=None, max_concurrent=None)
 
 
-def _headers(key: Key, row: _Row, budget_left: float, now: float) -> dict[str, str]:
-    """OpenAI's. For tokens they describe whichever of the rate and the budget has less left."""
-    states: dict[str, tuple[int, float, float | None]] = {}
-    if limit := key.requests_per_minute:
-        states["requests"] = limit, limit - row.requests, row.requests / limit * 60
-    if limit := key.tokens_per_minute:
-        states["tokens"] = limit, limit - row.tokens, row.tokens / limit * 60
-    if key.token_budget is not None and (not limit or budget_left < limit - row.tokens):
-        renews = key.budget_period is not Period.LIFE
-        states["tokens"] = (
-            key.token_budget,
-            budget_left,
-            key.budget_period.end(now) - now if renews else None,
-        )
-    headers = {}
-    for unit, (limit, left, reset) in states.items():
-        headers[f"x-ratelimit-limit-{unit}"] = str(limit)
-        headers[f"x-ratelimit-remaining-{unit}"] = str(max(int(left), 0))
-        if reset is not None:
-            headers[f"x-ratelimit-reset-{unit}"] = f"{reset:.3f}s"
-    return headers
+def _limit_state(key: Key, row: _Row, now: float) -> LimitState:
+    reserved_tokens = row.reserved_tokens
+    if now < row.peer_tokens_expire_at:
+        reserved_tokens += row.peer_tokens
+    unspent_tokens = math.inf
+    if key.token_budget is not None:
+        period = key.budget_period
+        # Admin keeps only the budget's period current, and the key may just have changed.
+        if published := key.spent.get(period):
+            row.raise_spent(period, *published)
+        unspent_tokens = key.token_budget - row.spent_since(period, period.start(now))
+    return LimitState(
+        key=key,
+        now=now,
+        request_level=row.request_level,
+        token_level=row.token_level,
+        num_running=row.num_running,
+        unspent_tokens=unspent_tokens,
+        reserved_tokens=reserved_tokens,
+    )
+
+
+def _check_offline_share(state: LimitState, min_tokens: int, max_tokens: int) -> None:
+    """Refuses offline work for now if reservations would take over half of what is unspent.
+
+    It can wait, and so need not be shortened, nor hold what live requests need.
+    """
+    reserved = state.reserved_tokens
+    if reserved and min_tokens <= state.unspent_tokens < 2 * (reserved + max_tokens):
+        message = "running requests hold half of the budget"
+        raise OverLimitError("token_budget_reserved", message, retry_seconds=1, headers={})

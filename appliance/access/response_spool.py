@@ -22,25 +22,28 @@ _LEFTOVER_SECONDS = 3600
 
 
 class ResponseSpool:
+    """A folder of finished responses that the database has yet to store."""
+
     def __init__(self, folder: Path) -> None:
         self._folder = folder
 
     def write(self, saved: SavedResponse) -> None:
-        """When it returns, the whole response is on the disk."""
+        """Writes a response atomically, and returns once it is on the disk."""
         self._folder.mkdir(mode=0o700, exist_ok=True)
-        draft = self._folder / f"{saved.id}.{secrets.token_hex(4)}.draft"
+        temporary = self._folder / f"{saved.id}.{secrets.token_hex(4)}.draft"
         try:
-            with draft.open("wb") as file:
+            with temporary.open("wb") as file:
                 file.write(encode(saved))
                 file.flush()
                 os.fsync(file.fileno())
-            draft.replace(self._file(saved.id))
+            temporary.replace(self._file(saved.id))
         finally:
-            draft.unlink(missing_ok=True)
+            temporary.unlink(missing_ok=True)
         sync(self._folder)
 
-    def read(self, name: str) -> SavedResponse | None:
-        file = self._file(name)
+    def read(self, response_id: str) -> SavedResponse | None:
+        """The spooled response, if there is one. A damaged file is renamed and skipped."""
+        file = self._file(response_id)
         try:
             return decode(file.read_bytes(), type=SavedResponse)
         except FileNotFoundError:
@@ -50,34 +53,35 @@ class ResponseSpool:
             file.replace(file.with_suffix(".damaged"))
             return None
 
-    def contains(self, name: str) -> bool:
-        return self._file(name).exists()
+    def contains(self, response_id: str) -> bool:
+        return self._file(response_id).exists()
 
-    def remove(self, name: str) -> None:
-        self._file(name).unlink(missing_ok=True)
+    def remove(self, response_id: str) -> None:
+        self._file(response_id).unlink(missing_ok=True)
 
-    def names(self) -> list[str]:
+    def response_ids(self) -> list[str]:
         return [file.stem for file in self._folder.glob("*.json")]
 
-    def mark_running(self, name: str) -> None:
-        """Shows that a background response lives, while the database cannot be told so."""
+    def mark_running(self, response_id: str) -> None:
+        """Records that a background response is alive, while the database cannot be told so."""
         self._folder.mkdir(mode=0o700, exist_ok=True)
-        (self._folder / f"{name}.running").touch()
+        (self._folder / f"{response_id}.running").touch()
 
-    def was_running(self, name: str, within_seconds: float) -> bool:
-        return _age(self._folder / f"{name}.running") < within_seconds
+    def was_running(self, response_id: str, within_seconds: float) -> bool:
+        """Whether `mark_running` was called for the response that recently."""
+        return _age_seconds(self._folder / f"{response_id}.running") < within_seconds
 
     def sweep(self) -> None:
-        """Removes old marks, and the drafts of writers that died."""
+        """Removes old running markers, and the temporary files of writers that died."""
         for file in (*self._folder.glob("*.running"), *self._folder.glob("*.draft")):
-            if _age(file) > _LEFTOVER_SECONDS:
+            if _age_seconds(file) > _LEFTOVER_SECONDS:
                 file.unlink(missing_ok=True)
 
-    def _file(self, name: str) -> Path:
-        return self._folder / f"{name}.json"
+    def _file(self, response_id: str) -> Path:
+        return self._folder / f"{response_id}.json"
 
 
-def _age(file: Path) -> float:
+def _age_seconds(file: Path) -> float:
     with suppress(FileNotFoundError):
         return time.time() - file.stat().st_mtime
     return float("inf")

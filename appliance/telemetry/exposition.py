@@ -19,184 +19,258 @@ from appliance.protocol.plan import PAGE_SIZE
 from appliance.protocol.replica import Replica
 from appliance.protocol.supervisor_status import SupervisorStatus
 from appliance.telemetry.gpu import GpuReader
-from appliance.telemetry.metrics import TENANT_MODE, engine_labels, short_labels
+from appliance.telemetry.metrics import TENANT_MODE, Reading, engine_labels, short_labels
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
-_QUEUES = {  # For the partner, and for the transfer.
+_FULL_KV_USAGE = 0.9  # As in SGLang, the KV cache usage at which `utilization` is 1.
+# With prefill/decode disaggregation: SGLang's names for the bootstrap queue and the transfer queue.
+_TRANSFER_QUEUES = {
     "prefill": ("prefill_bootstrap", "prefill_inflight"),
     "decode": ("decode_prealloc", "decode_transfer"),
 }
 
 
-def gauge(name: str, meaning: str, value: float, **labels: str) -> Metric:
-    family = GaugeMetricFamily(name, meaning, labels=list(labels))
+def gauge(name: str, help_text: str, value: float, **labels: str) -> Metric:
+    """A gauge with one sample."""
+    family = GaugeMetricFamily(name, help_text, labels=list(labels))
     family.add_metric(list(labels.values()), value)
     return family
 
 
 class Exposition:
+    """The renderer of the `/metrics` page."""
+
     def __init__(
         self,
         folder: Path,
         config: TelemetryConfig,
         engine: EngineClient,
-        private: Callable[[], Iterable[Metric]] | None = None,
+        admin_gauges: Callable[[], Iterable[Metric]] | None = None,
     ) -> None:
-        """With `private`, which gives the admin port's own gauges, tenants are shown too."""
+        """`admin_gauges` is given on the admin port, which also shows per-tenant totals."""
         self._folder = folder
         self._config = config
         self._engine = engine
-        self._private = private
+        self._admin_gauges = admin_gauges
         self._gpu = GpuReader()
         self._lock = threading.Lock()
 
     def render(self) -> bytes:
-        """Reads files: call it in a thread."""
+        """Renders the page in Prometheus's text format. It reads files, so call it in a thread."""
         with self._lock:
             return generate_latest(cast(Collector, SimpleNamespace(collect=self._collect)))
 
     def utilization(self, info: EngineInfo, load: Load | None = None) -> float:
-        """Of one replica's load, or else of all."""
+        """SGLang's `utilization`: of the replica with this `load`, or else of all replicas."""
         if self._config.engine_type == "prefill":
             return -1
-        each = self._config.slo_running_requests
-        slo = each * (1 if load else self._config.replicas) if each else info.max_running_requests
+        full_batch = info.max_running_requests
+        if self._config.slo_running_requests:
+            num_replicas = 1 if load else self._config.replicas
+            full_batch = self._config.slo_running_requests * num_replicas
         load = load or self._engine.load
-        return max(load.running / slo, load.usage(info) / 0.9)
+        return max(load.running / full_batch, load.usage(info) / _FULL_KV_USAGE)
 
     def _collect(self) -> Iterator[Metric]:
         files = set(self._folder.glob("*.db"))
-        tenants = set(self._folder.glob(f"gauge_{TENANT_MODE}_*.db"))
-        yield from MultiProcessCollector.merge(list(map(str, files - tenants)))
+        tenant_files = set(self._folder.glob(f"gauge_{TENANT_MODE}_*.db"))
+        yield from MultiProcessCollector.merge(list(map(str, files - tenant_files)))
         yield from self._engine_gauges()
         yield from _supervisor_gauges(self._engine.supervisor_status)
-        if (info := self._engine.info) and info.gpu_uuid:
-            for name, meaning, value in self._gpu.read(info.gpu_uuid):
-                yield gauge(f"appliance_gpu_{name}", meaning, value)
-        if self._private:
-            for total in MultiProcessCollector.merge(list(map(str, tenants))):
+        info = self._engine.info
+        if info and info.gpu_uuid:
+            for name, help_text, value in self._gpu.read(info.gpu_uuid):
+                yield gauge(f"appliance_gpu_{name}", help_text, value)
+        if self._admin_gauges:
+            for total in MultiProcessCollector.merge(list(map(str, tenant_files))):
                 counter = CounterMetricFamily(total.name, total.documentation)
                 counter.samples = total.samples
                 yield counter
-            yield from self._private()
+            yield from self._admin_gauges()
 
     def _engine_gauges(self) -> Iterator[Metric]:
-        engine, model = self._engine, self._config.model_name
+        engine = self._engine
         is_ready = not engine.unavailable_reason and engine.supervisor_status.state == "ready"
         yield gauge(
             "appliance_ready",
-            "1 while requests are taken.",
+            "1 while the server accepts requests.",
             is_ready,
-            model_name=model,
+            model_name=self._config.model_name,
             version=__version__,
         )
-        families: dict[str, Metric] = {}
+        families: dict[str, Metric] = {}  # The replicas' samples of a metric go into one family.
         for replica in engine.replicas:
-            for one in self._replica_gauges(replica, replica.info) if replica.info else ():
-                if (family := families.setdefault(one.name, one)) is not one:
-                    family.samples += one.samples
+            if replica.info is None:
+                continue
+            for metric in self._replica_gauges(replica, replica.info):
+                if metric.name in families:
+                    families[metric.name].samples += metric.samples
+                else:
+                    families[metric.name] = metric
         yield from families.values()
 
     def _replica_gauges(self, replica: Replica, info: EngineInfo) -> Iterator[Metric]:
-        load, rates, total = replica.load, replica.rates, info.max_total_tokens
-        usage, state, labels = (
-            load.usage(info),
-            replica.state,
-            engine_labels(self._config, replica.number),
-        )
-        own = short_labels(labels)
-        slo = self._config.slo_running_requests or info.max_running_requests
-        for name, meaning, value in [
-            ("num_running_reqs", "Sequences in the batch.", load.running),
-            ("num_queue_reqs", "Sequences that wait.", load.waiting),
-            ("num_grammar_queue_reqs", "Requests whose grammar compiles.", rates.compiling),
-            ("num_running_reqs_offline_batch", "Those that are rows of a batch.", load.offline),
-            (
-                "num_paused_reqs",
-                "Sequences that a pause holds.",
-                (load.running + load.waiting) * state.paused,
+        labels = engine_labels(self._config, replica.number)
+        for name, help_text, value in (
+            *self._scheduler_readings(replica, info),
+            *_kv_cache_readings(replica, info),
+            *_transfer_readings(replica, self._config.engine_type),
+        ):
+            yield gauge(f"sglang:{name}", help_text, value, **labels)
+        yield from _appliance_gauges(replica, info, short_labels(labels))
+
+    def _scheduler_readings(self, replica: Replica, info: EngineInfo) -> list[Reading]:
+        load = replica.load
+        rates = replica.rates
+        num_paused = load.running + load.waiting if replica.state.paused else 0
+        full_batch = self._config.slo_running_requests or info.max_running_requests
+        return [
+            Reading("num_running_reqs", "Sequences in the running batch.", load.running),
+            Reading("num_queue_reqs", "Sequences in the waiting queue.", load.waiting),
+            Reading(
+                "num_grammar_queue_reqs",
+                "Requests that wait for their grammar to compile.",
+                rates.compiling,
             ),
-            ("num_retracted_reqs", "Preemptions in the last ten seconds.", rates.preemptions),
-            (
+            Reading(
+                "num_running_reqs_offline_batch",
+                "Running sequences that come from the Batch API.",
+                load.offline,
+            ),
+            Reading("num_paused_reqs", "Sequences held while generation is paused.", num_paused),
+            Reading(
+                "num_retracted_reqs", "Preemptions in the last ten seconds.", rates.preemptions
+            ),
+            Reading(
                 "gen_throughput",
-                "Output tokens a second, over ten seconds.",
+                "Output tokens per second, over the last ten seconds.",
                 rates.tokens_per_second,
             ),
-            (
-                "cache_hit_rate",
-                "Cached share of prompt tokens, over a minute.",
-                rates.cache_hit_rate,
-            ),
-            (
+            Reading(
                 "spec_accept_length",
-                "Tokens that a step gives a sequence, over a minute.",
+                "Mean tokens per sequence per speculative decode step, over the last minute.",
                 rates.accept_length,
             ),
-            ("num_used_tokens", "KV that requests hold.", load.kv_tokens_in_use),
-            ("kv_used_tokens", "KV that requests hold.", load.kv_tokens_in_use),
-            ("kv_evictable_tokens", "KV that only the cache holds.", load.kv_tokens_cached),
-            (
-                "kv_available_tokens",
-                "Free KV.",
-                total - load.kv_tokens_in_use - load.kv_tokens_cached,
+            Reading("context_len", "Maximum tokens in a request.", info.max_request_tokens),
+            Reading(
+                "max_running_requests_under_SLO",
+                "The batch size at which utilization is 1.",
+                full_batch,
             ),
-            ("token_usage", "Share of the fuller KV pool that requests hold.", usage),
-            ("full_token_usage", "The same, of the main pool.", load.kv_tokens_in_use / total),
-            ("swa_token_usage", "The same, of the windowed layers'.", load.window_usage(info)),
-            ("swa_used_tokens", "KV that requests hold there.", load.window_tokens_in_use),
-            ("max_total_num_tokens", "Size of the KV pool.", total),
-            ("num_pages", "Pages in the KV pool.", total // PAGE_SIZE),
-            ("context_len", "Most tokens in a request.", info.max_request_tokens),
-            ("max_running_requests_under_SLO", "The batch that counts as full.", slo),
-            (
+            Reading(
                 "utilization",
-                "1 when the batch or the pool is full.",
+                "1 when the running batch or the KV cache is full.",
                 self.utilization(info, load),
             ),
-            ("startup_available_gpu_memory_gb", "Free after the start.", info.free_bytes / 2**30),
-        ]:
-            yield gauge(f"sglang:{name}", meaning, value, **labels)
-        queues = rates.awaiting_partner, rates.transferring
-        for name, value in zip(_QUEUES.get(self._config.engine_type, ()), queues, strict=False):
-            yield gauge(
-                f"sglang:num_{name}_queue_reqs", "Requests that wait there.", value, **labels
-            )
-        for steps, value in zip(BALANCE_WINDOWS, rates.balance, strict=False):
-            meaning = "The ranks' mean load of experts over the highest, in the last steps."
-            yield gauge("appliance_expert_balance", meaning, value, **own, steps=str(steps))
-        for name, meaning, value in [
-            ("adapter_slots", "Adapters that the device can hold.", info.adapter_slots),
-            ("adapters_on_device", "Adapters that it holds.", load.adapters_on_device),
-            ("adapters_in_use", "Adapters that running sequences use.", load.adapters_in_use),
-            ("grammar_cache_bytes", "Compiled grammars that are kept.", rates.grammar_bytes),
-            ("host_cache_tokens", "KV in the cache's host tier.", rates.host_tokens),
-            ("host_cache_capacity_tokens", "Size of that tier.", info.host_tokens),
-            ("disk_cache_bytes", "KV in the cache's disk tier.", rates.disk_bytes),
-            ("paused", "1 while generation is paused.", state.paused),
-            ("asleep", "1 while memory is released.", bool(state.released)),
-            ("weights_lost", "1 if a start could not restore the weights.", bool(state.warning)),
-        ]:
-            yield gauge(f"appliance_{name}", meaning, value, **own)
-        replicas = {name: value for name, value in own.items() if name == "dp_rank"}
-        memory = GaugeMetricFamily(
-            "appliance_memory_bytes", "The device's memory, by use.", labels=["use", *replicas]
-        )
-        for use, size in (
-            ("weights", info.weight_bytes),
-            ("kv", info.kv_bytes),
-            ("graphs", info.graph_bytes),
-            ("adapters", info.adapter_bytes),
-        ):
-            memory.add_metric([use, *replicas.values()], size)
-        yield memory
+            Reading(
+                "startup_available_gpu_memory_gb",
+                "GPU memory that was free after startup, in GiB.",
+                info.free_bytes / 2**30,
+            ),
+        ]
+
+
+def _kv_cache_readings(replica: Replica, info: EngineInfo) -> list[Reading]:
+    load = replica.load
+    total = info.max_total_tokens
+    used = load.kv_tokens_in_use
+    cached = load.kv_tokens_cached
+    return [
+        Reading(
+            "cache_hit_rate",
+            "Share of prompt tokens found in the prefix cache, over the last minute.",
+            replica.rates.cache_hit_rate,
+        ),
+        Reading("num_used_tokens", "KV cache tokens that requests hold.", used),
+        Reading("kv_used_tokens", "KV cache tokens that requests hold.", used),
+        Reading("kv_evictable_tokens", "KV cache tokens that only the prefix cache holds.", cached),
+        Reading("kv_available_tokens", "Free KV cache tokens.", total - used - cached),
+        Reading("token_usage", "Share of the fullest KV pool in use.", load.usage(info)),
+        Reading("full_token_usage", "Share of the full-attention KV pool in use.", used / total),
+        Reading(
+            "swa_token_usage",
+            "Share of the sliding-window KV pool in use.",
+            load.window_usage(info),
+        ),
+        Reading(
+            "swa_used_tokens",
+            "Sliding-window KV cache tokens that requests hold.",
+            load.window_tokens_in_use,
+        ),
+        Reading("max_total_num_tokens", "Size of the KV cache, in tokens.", total),
+        Reading("num_pages", "Size of the KV cache, in pages.", total // PAGE_SIZE),
+    ]
+
+
+def _transfer_readings(replica: Replica, engine_type: str) -> list[Reading]:
+    if engine_type not in _TRANSFER_QUEUES:
+        return []
+    bootstrap_queue, transfer_queue = _TRANSFER_QUEUES[engine_type]
+    return [
+        Reading(
+            f"num_{bootstrap_queue}_queue_reqs",
+            "Requests that wait for their prefill or decode peer.",
+            replica.rates.awaiting_partner,
+        ),
+        Reading(
+            f"num_{transfer_queue}_queue_reqs",
+            "Requests that wait for their KV transfer.",
+            replica.rates.transferring,
+        ),
+    ]
+
+
+def _appliance_gauges(
+    replica: Replica, info: EngineInfo, labels: dict[str, str]
+) -> Iterator[Metric]:
+    """A replica's gauges that SGLang has no name for."""
+    load = replica.load
+    rates = replica.rates
+    state = replica.state
+    for steps, value in zip(BALANCE_WINDOWS, rates.balance, strict=False):
+        help_text = "Mean expert load of the ranks divided by the highest, over the last steps."
+        yield gauge("appliance_expert_balance", help_text, value, **labels, steps=str(steps))
+    for name, help_text, value in [
+        ("adapter_slots", "Adapters that the device can hold.", info.adapter_slots),
+        ("adapters_on_device", "Adapters in device memory.", load.adapters_on_device),
+        ("adapters_in_use", "Adapters that running sequences use.", load.adapters_in_use),
+        ("grammar_cache_bytes", "Size of the cached compiled grammars.", rates.grammar_bytes),
+        ("host_cache_tokens", "KV cache tokens offloaded to host memory.", rates.host_tokens),
+        (
+            "host_cache_capacity_tokens",
+            "KV cache tokens that host memory can hold.",
+            info.host_tokens,
+        ),
+        ("disk_cache_bytes", "Size of the KV cache offloaded to disk.", rates.disk_bytes),
+        ("paused", "1 while generation is paused.", state.paused),
+        ("asleep", "1 while device memory is released.", bool(state.released)),
+        ("weights_lost", "1 if a restart could not restore the weights.", bool(state.warning)),
+    ]:
+        yield gauge(f"appliance_{name}", help_text, value, **labels)
+    rank_label = {name: value for name, value in labels.items() if name == "dp_rank"}
+    memory = GaugeMetricFamily(
+        "appliance_memory_bytes", "Device memory, by use.", labels=["use", *rank_label]
+    )
+    for use, size in (
+        ("weights", info.weight_bytes),
+        ("kv", info.kv_bytes),
+        ("graphs", info.graph_bytes),
+        ("adapters", info.adapter_bytes),
+    ):
+        memory.add_metric([use, *rank_label.values()], size)
+    yield memory
 
 
 def _supervisor_gauges(supervisor_status: SupervisorStatus) -> Iterator[Metric]:
-    restarts = CounterMetricFamily("appliance_restarts", "Deaths of a child.", labels=["role"])
+    restarts = CounterMetricFamily(
+        "appliance_restarts", "Restarts of a child process.", labels=["role"]
+    )
     for role, count in supervisor_status.restarts.items():
         restarts.add_metric([role], count)
     phases = GaugeMetricFamily(
-        "appliance_startup_phase_seconds", "The last start.", labels=["phase"]
+        "appliance_startup_phase_seconds",
+        "Duration of each phase of the last startup.",
+        labels=["phase"],
     )
     for phase, seconds in supervisor_status.phases.items():
         phases.add_metric([phase], seconds)

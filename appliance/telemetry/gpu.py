@@ -1,4 +1,4 @@
-"""The GPU's own readings, through NVML. It needs no CUDA context, and so no GPU memory."""
+"""The GPU's memory, power and temperature, through NVML, which takes no GPU memory."""
 
 import contextlib
 from collections.abc import Iterator
@@ -6,26 +6,31 @@ from typing import Any
 
 import pynvml
 
+from appliance.telemetry.metrics import Reading
+
 
 class GpuReader:
-    def __init__(self) -> None:
-        self._card: Any = None
+    """A reader of one GPU's sensors. NVML needs no CUDA context, and starts on first use."""
 
-    def read(self, uuid: str) -> Iterator[tuple[str, str, float]]:
-        """(name, meaning, value) of each reading that this card and driver offer."""
+    def __init__(self) -> None:
+        self._handle: Any = None
+
+    def read(self, uuid: str) -> Iterator[Reading]:
+        """Yields each reading that this GPU and its driver offer."""
         try:
-            if self._card is None:
+            if self._handle is None:
                 pynvml.nvmlInit()
-                self._card = pynvml.nvmlDeviceGetHandleByUUID(uuid)
+                self._handle = pynvml.nvmlDeviceGetHandleByUUID(uuid)
         except pynvml.NVMLError:
             return
-        card = self._card
+        handle = self._handle
         with contextlib.suppress(pynvml.NVMLError):
-            memory = pynvml.nvmlDeviceGetMemoryInfo(card)
-            yield "memory_used_bytes", "In use, by any process.", memory.used
-            yield "memory_total_bytes", "Installed.", memory.total
+            memory = pynvml.nvmlDeviceGetMemoryInfo(handle)
+            yield Reading("memory_used_bytes", "GPU memory in use, by any process.", memory.used)
+            yield Reading("memory_total_bytes", "Total GPU memory.", memory.total)
         with contextlib.suppress(pynvml.NVMLError):
-            yield "power_watts", "Power drawn.", pynvml.nvmlDeviceGetPowerUsage(card) / 1000
+            milliwatts = pynvml.nvmlDeviceGetPowerUsage(handle)
+            yield Reading("power_watts", "GPU power draw.", milliwatts / 1000)
         with contextlib.suppress(pynvml.NVMLError):
-            celsius = pynvml.nvmlDeviceGetTemperature(card, pynvml.NVML_TEMPERATURE_GPU)
-            yield "temperature_celsius", "Of the chip.", celsius
+            celsius = pynvml.nvmlDeviceGetTemperature(handle, pynvml.NVML_TEMPERATURE_GPU)
+            yield Reading("temperature_celsius", "GPU temperature.", celsius)

@@ -8,10 +8,12 @@ from datetime import UTC, datetime
 from appliance.config.telemetry import TelemetryConfig
 
 HTTP_LOG = "appliance.http"
-_QUIET_SECONDS = 60
+_EXPORTER_LOG_INTERVAL_SECONDS = 60
 
 
-class _Plain(logging.Formatter):
+class _PlainFormatter(logging.Formatter):
+    """A formatter of text lines, which appends a record's `fields` as `name=value`."""
+
     def formatMessage(self, record: logging.LogRecord) -> str:
         fields = getattr(record, "fields", {})
         # Values as JSON, so that a caller's text cannot forge a line or steer a terminal.
@@ -19,7 +21,9 @@ class _Plain(logging.Formatter):
         return super().formatMessage(record) + extra
 
 
-class _Json(logging.Formatter):
+class _JsonFormatter(logging.Formatter):
+    """A formatter that writes each record as one JSON object."""
+
     def __init__(self, role: str) -> None:
         super().__init__()
         self._role = role
@@ -37,29 +41,35 @@ class _Json(logging.Formatter):
         return json.dumps(entry)
 
 
-class _QuietExporter(logging.Filter):
-    """A dead collector is worth a line a minute, and not one for each retry."""
+class _ExporterRateLimit(logging.Filter):
+    """A filter that passes one OpenTelemetry line a minute.
+
+    A dead collector would otherwise log one for each retry.
+    """
 
     def __init__(self) -> None:
         super().__init__()
-        self._next = 0.0
+        self._next_log_at = 0.0
 
     def filter(self, record: logging.LogRecord) -> bool:
         if not record.name.startswith("opentelemetry"):
             return True
-        if is_due := time.monotonic() >= self._next:
-            self._next, record.exc_info = time.monotonic() + _QUIET_SECONDS, None
-        return is_due
+        now = time.monotonic()
+        if now < self._next_log_at:
+            return False
+        self._next_log_at = now + _EXPORTER_LOG_INTERVAL_SECONDS
+        record.exc_info = None
+        return True
 
 
 def configure_logs(role: str, config: TelemetryConfig) -> None:
-    """Our own loggers speak at the configured level; other libraries only warn."""
+    """Sets up a process's logging: ours at the configured level, libraries' at WARNING."""
     handler = logging.StreamHandler()
-    plain = _Plain(f"%(asctime)s %(levelname)s {role}: %(message)s", "%Y-%m-%d %H:%M:%S")
-    handler.setFormatter(_Json(role) if config.json_logs else plain)
-    handler.addFilter(_QuietExporter())
+    plain = _PlainFormatter(f"%(asctime)s %(levelname)s {role}: %(message)s", "%Y-%m-%d %H:%M:%S")
+    handler.setFormatter(_JsonFormatter(role) if config.json_logs else plain)
+    handler.addFilter(_ExporterRateLimit())
     logging.basicConfig(handlers=[handler], level=logging.WARNING)
-    logging.captureWarnings(True)
+    logging.captureWarnings(capture=True)
     logging.getLogger(HTTP_LOG).setLevel(config.http_log_level.upper())
     set_log_level(config.log_level)
 
@@ -70,6 +80,6 @@ def set_log_level(level: str) -> None:
 
 
 def tell_operator(text: str, config: TelemetryConfig) -> None:
-    """What a start must say whatever the log level, on standard output."""
+    """Prints a startup message on standard output, whatever the log level."""
     record = logging.makeLogRecord({"msg": text, "levelname": "INFO"})
-    print(_Json("serve").format(record) if config.json_logs else text, flush=True)
+    print(_JsonFormatter("serve").format(record) if config.json_logs else text, flush=True)

@@ -1,4 +1,4 @@
-"""Traces over OTLP, as the standard OTEL_* variables or SGLang's flags ask."""
+"""Tracing over OTLP, configured by the standard OTEL_* variables or by SGLang's flags."""
 
 import asyncio
 import os
@@ -18,52 +18,69 @@ from appliance.config.errors import StartError, first_line
 from appliance.config.telemetry import TelemetryConfig
 
 _FLUSH_SECONDS = 1
-_DELAY_SECONDS, _PAUSE_SECONDS = 0.25, 0.001
+_DEFER_SECONDS = 0.25
+_MIN_INTERVAL_SECONDS = 0.001  # Between two deferred tasks, so that requests get a turn.
 _MAX_BACKLOG = 4096
 
 
 class Collector(NamedTuple):
+    """The OTLP collector that spans are exported to."""
+
     protocol: str
     endpoint: str | None  # None leaves it to the exporter, which reads the variables.
     compression: str = "none"
 
 
-def find_collector(config: TelemetryConfig, environ: Mapping[str, str]) -> Collector | None:
-    def variable(name: str) -> str:
-        own, general = f"OTEL_EXPORTER_OTLP_TRACES_{name}", f"OTEL_EXPORTER_OTLP_{name}"
-        return environ.get(own) or environ.get(general, "")
+class _DeferredTask(NamedTuple):
+    """A function that `Tracing.defer` is to call."""
 
+    due_at: float
+    run: Callable[[], None]
+
+
+def find_collector(config: TelemetryConfig, environ: Mapping[str, str]) -> Collector | None:
+    """The collector that the flags and variables name, or None if tracing is off."""
     exporter = environ.get("OTEL_TRACES_EXPORTER", "").lower()
-    endpoint = config.trace_endpoint or variable("ENDPOINT")
+    endpoint = config.trace_endpoint or _otlp_variable(environ, "ENDPOINT")
     is_off = exporter == "none" or environ.get("OTEL_SDK_DISABLED", "").lower() == "true"
     if is_off or not (config.trace or endpoint or exporter):
         return None
     if exporter not in ("", "otlp"):
         raise StartError(f"OTEL_TRACES_EXPORTER is {exporter!r}: set it to otlp or none")
     looks_like_http = endpoint.rstrip("/").endswith((":4318", "/v1/traces"))
-    protocol = variable("PROTOCOL").lower() or ("http/protobuf" if looks_like_http else "grpc")
+    default_protocol = "http/protobuf" if looks_like_http else "grpc"
+    protocol = _otlp_variable(environ, "PROTOCOL").lower() or default_protocol
     if protocol not in ("grpc", "http/protobuf"):
         raise StartError(f"the OTLP protocol is {protocol!r}: set it to grpc or http/protobuf")
-    compression = variable("COMPRESSION").strip().lower() or "none"
+    compression = _otlp_variable(environ, "COMPRESSION").strip().lower() or "none"
     if compression not in ("none", "gzip", "deflate"):
         raise StartError(f"the OTLP compression is {compression!r}: set it to gzip or none")
-    given = config.trace_endpoint
+    url = config.trace_endpoint
     if protocol != "grpc" and not environ.get("OTEL_EXPORTER_OTLP_TRACES_ENDPOINT"):
-        given = endpoint or None  # The exporter would add the path to one that has it.
-    if given:
-        given = given if "://" in given else f"http://{given}"
+        url = endpoint or None  # The exporter would add the path to one that has it.
+    if url:
+        url = url if "://" in url else f"http://{url}"
         if protocol != "grpc":
-            given = given.rstrip("/").removesuffix("/v1/traces") + "/v1/traces"
-    return Collector(protocol, given, compression)
+            url = url.rstrip("/").removesuffix("/v1/traces") + "/v1/traces"
+    return Collector(protocol, url, compression)
+
+
+def _otlp_variable(environ: Mapping[str, str], name: str) -> str:
+    """An exporter setting: the one for traces, or else the one for all signals."""
+    for_traces = environ.get(f"OTEL_EXPORTER_OTLP_TRACES_{name}")
+    return for_traces or environ.get(f"OTEL_EXPORTER_OTLP_{name}", "")
 
 
 class Tracing:
-    """Spans leave from a bounded queue, in a thread: a dead collector only loses them."""
+    """A process's tracer, which does nothing unless a collector is configured.
+
+    Spans are exported from a bounded queue, in a thread, so a dead collector only loses them.
+    """
 
     def __init__(self, role: str, config: TelemetryConfig) -> None:
         self.tracer: Tracer = NoOpTracer()
         self._provider: TracerProvider | None = None
-        self._backlog: deque[tuple[float, Callable[[], None]]] = deque()
+        self._backlog: deque[_DeferredTask] = deque()
         if collector := find_collector(config, os.environ):
             try:
                 self._provider = _provider(role, collector)
@@ -74,28 +91,30 @@ class Tracing:
             self.tracer = self._provider.get_tracer("appliance", __version__)
 
     def defer(self, work: Callable[[], None]) -> None:
-        """Runs `work` in order, but after the moment at which a call ends.
+        """Calls `work` a little later, in order with other deferred work.
 
-        Its client's next request arrives just then, and the device may be waiting for it.
+        When a request ends, its client's next one arrives just then, and the device may be waiting
+        for it.
         """
         if not self._backlog:
-            asyncio.get_running_loop().call_later(_DELAY_SECONDS, self._work_off)
-        self._backlog.append((time.monotonic() + _DELAY_SECONDS, work))
+            asyncio.get_running_loop().call_later(_DEFER_SECONDS, self._run_next)
+        self._backlog.append(_DeferredTask(time.monotonic() + _DEFER_SECONDS, work))
         if len(self._backlog) > _MAX_BACKLOG:
-            self._backlog.popleft()[1]()
+            self._backlog.popleft().run()
 
-    def _work_off(self) -> None:
+    def _run_next(self) -> None:
         if not self._backlog:
             return
-        _, work = self._backlog.popleft()
+        task = self._backlog.popleft()
         if self._backlog:
-            wait = max(self._backlog[0][0] - time.monotonic(), _PAUSE_SECONDS)
-            asyncio.get_running_loop().call_later(wait, self._work_off)
-        work()
+            wait = max(self._backlog[0].due_at - time.monotonic(), _MIN_INTERVAL_SECONDS)
+            asyncio.get_running_loop().call_later(wait, self._run_next)
+        task.run()
 
     def flush(self) -> None:
+        """Runs all deferred work, and waits briefly for the export of the spans."""
         while self._backlog:
-            self._backlog.popleft()[1]()
+            self._backlog.popleft().run()
         if self._provider:
             flushing = threading.Thread(target=self._provider.force_flush, daemon=True)
             flushing.start()

@@ -219,7 +219,8 @@ def test_a_batch_that_expires_while_its_last_row_runs_is_expired(database, tmp_p
     name = batches.create(ANONYMOUS, NewBatch(input_file_id=file["id"], endpoint=TEXT))["id"]
     batches.validate(batch := batches.get(tenant, name))
     monkeypatch.setattr(time, "time", lambda: batch.expires_at + 1)
-    result = stopped(batches.request(batch, 1), "expired", RowReply(499, "id", b"", []))
+    reply = RowReply(status=499, request_id="id", body=b"", usages=[])
+    result = stopped(batches.request(batch, 1), "expired", reply)
     batches.conclude(batches.record(batch, [result]))
     batch = batches.get(tenant, name)
     assert batch.status == "expired"
@@ -287,7 +288,15 @@ def test_a_runner_that_wakes_after_a_takeover_spoils_nothing(database, tmp_path,
     quick.validate(batch)
     with pytest.raises(ApiError, match="taken the batch over"):
         slow.validate(stale)
-    usage = Usage(time.time(), ANONYMOUS.id, tenant, "m", 3, 0, 2)
+    usage = Usage(
+        time=time.time(),
+        key_id=ANONYMOUS.id,
+        tenant=tenant,
+        model="m",
+        prompt_tokens=3,
+        cached_tokens=0,
+        completion_tokens=2,
+    )
     for batches, text in (quick, b"first\n"), (slow, b"second\n"):
         batch = batches.record(
             batch, [Result(n, "completed", text, {}, [usage]) for n in (1, 2, 3)]

@@ -15,6 +15,8 @@ from appliance.access.journal import Journal, Started, Usage
 from tests.support.disks import fill, small_disk
 from tests.support.ledger import charged
 
+OWNER = {"key_id": "k", "tenant": "t", "model": "m"}
+
 
 @pytest.fixture
 def memory(tmp_path):
@@ -22,8 +24,13 @@ def memory(tmp_path):
     return tmp_path / "memory"
 
 
+def started(choices):
+    return Started(time=time.time(), **OWNER, choices=choices)
+
+
 def start(writer, prompt, *completions):
-    request = writer.start(Started(time.time(), "k", "t", "m", len(completions)))
+    """Starts a request with a choice for each count of completion tokens."""
+    request = writer.start(started(len(completions)))
     request.counters[PROMPT] = prompt
     for number, tokens in enumerate(completions):
         request.counters[number * COUNTS_PER_CHOICE + COMPLETION] = tokens
@@ -31,7 +38,13 @@ def start(writer, prompt, *completions):
 
 
 def usage(prompt, completion):
-    return Usage(time.time(), "k", "t", "m", prompt, 0, completion)
+    return Usage(
+        time=time.time(),
+        **OWNER,
+        prompt_tokens=prompt,
+        cached_tokens=0,
+        completion_tokens=completion,
+    )
 
 
 def run_for(writer, seconds):
@@ -43,7 +56,7 @@ def run_for(writer, seconds):
 
 
 def kill(writer):
-    """As the kernel does: its files are closed, and nothing more is written."""
+    """Ends a writer as SIGKILL does: its files are closed, and nothing more is written."""
     for segment in writer._segments:
         os.close(segment._file)
 
@@ -73,7 +86,7 @@ def test_a_dead_writers_requests_are_charged_once(database, tmp_path, memory, mo
 def test_without_shared_memory_the_last_copy_counts(database, tmp_path, memory, monkeypatch):
     monkeypatch.setattr(journal, "_SYNC_SECONDS", 0.01)
     writer = Journal(tmp_path, memory)
-    monkeypatch.setattr(writer, "_stop", lambda: None)
+    monkeypatch.setattr(writer, "_shut_down", lambda: None)
     running, ending = start(writer, 5, 40), start(writer, 100, 1)
     run_for(writer, 0.1)
     running.counters[COMPLETION] = 45
@@ -85,7 +98,7 @@ def test_without_shared_memory_the_last_copy_counts(database, tmp_path, memory, 
 
 
 def test_a_segment_stays_open_until_its_last_request_ends(database, tmp_path, memory, monkeypatch):
-    monkeypatch.setattr(counters, "_USUAL_CHOICES", 2)
+    monkeypatch.setattr(counters, "_DEFAULT_CAPACITY", 2)
     writer, ingester = Journal(tmp_path, memory), Ingester(database, tmp_path)
     slow = start(writer, 100, 1)
     for _ in range(5):
@@ -101,16 +114,16 @@ def test_a_segment_stays_open_until_its_last_request_ends(database, tmp_path, me
 
 @pytest.mark.parametrize(("requests", "end"), [(300, "kill"), (300, "stop"), (5000, "stop")])
 def test_a_full_disk_loses_no_usage(database, tmp_path, memory, monkeypatch, caplog, requests, end):
-    """The most requests are three times what the reserve holds."""
+    """The records of 5,000 requests are three times what the disk reserve holds."""
     monkeypatch.setattr(disk_reserve, "RESERVE_BYTES", 512 << 10)
-    monkeypatch.setattr(disk_reserve, "STOP_BYTES", 64 << 10)
+    monkeypatch.setattr(disk_reserve, "SHUTDOWN_BYTES", 64 << 10)
     with small_disk(tmp_path / "disk", 8 << 20) as disk:
         run_for(Journal(disk), 0.01)  # An earlier start has made the reserve.
         writer = Journal(disk, memory)
         for number in range(requests):
             if number < 2000:  # Whatever filled the disk goes on trying.
                 filler = fill(disk)
-            if request := writer.start(Started(time.time(), "k", "t", "m", 1)):
+            if request := writer.start(started(1)):
                 writer.end(request, usage(3, 2))
             else:
                 writer.write(usage(3, 2))

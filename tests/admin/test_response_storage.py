@@ -202,7 +202,8 @@ def test_the_first_releases_responses_open_whole(way, database, responses, new_u
         with zipfile.ZipFile(tmp_path / "old.zip", "w") as archive:
             archive.write(old.file, "database.sqlite")
         migrate.upgrade(target)
-        data, entry = DataFolder(tmp_path), Audit("host", "db.restore", "host")
+        data = DataFolder(tmp_path)
+        entry = Audit(actor="host", action="db.restore", port="host")
         backup.restore(target, data, tmp_path / "old.zip", tmp_path / "undo.zip", entry)
         backup.back_up(target, data, tmp_path / "new.zip")  # This release's backup holds them too.
         backup.restore(target, data, tmp_path / "new.zip", tmp_path / "undo.zip", entry)

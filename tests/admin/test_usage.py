@@ -57,7 +57,15 @@ def test_any_range_and_grouping_equals_a_plain_sum(database, tmp_path):
     rng, now, journal = random.Random(0), time.time(), Journal(tmp_path)
     ages = [rng.uniform(0, rng.choice([3600, 86400, 400 * 86400])) for _ in range(1500)]
     records = [
-        Usage(now - age, rng.choice("abc"), "t", rng.choice("xy"), rng.randint(1, 99), 0, 1)
+        Usage(
+            time=now - age,
+            key_id=rng.choice("abc"),
+            tenant="t",
+            model=rng.choice("xy"),
+            prompt_tokens=rng.randint(1, 99),
+            cached_tokens=0,
+            completion_tokens=1,
+        )
         for age in ages
     ]
     for record in records:

@@ -1,3 +1,5 @@
+"""Periods, quotas, the key file and the journal, without a server."""
+
 import asyncio
 import errno
 import os
@@ -10,11 +12,19 @@ from msgspec.structs import replace
 from appliance.access import journal
 from appliance.access.keys import Key, KeyRing, digest, publish_all, publish_changes
 from appliance.access.periods import Period
-from appliance.access.quotas import OverLimitError, QuotaTable, Share
+from appliance.access.quotas import LocalTokens, QuotaTable
+from appliance.access.rate_limits import OverLimitError
 from appliance.config.errors import StartError
 from appliance.launch import host
 
-KEY = Key("k", 3, "name", "tenant", frozenset(), {digest("secret"): None})
+KEY = Key(
+    id="k",
+    number=3,
+    name="name",
+    tenant="tenant",
+    scopes=frozenset(),
+    digests={digest("secret"): None},
+)
 
 
 def at(text):
@@ -52,10 +62,8 @@ def test_a_budget_renews_with_its_period_and_may_change_it(tmp_path):
 
 
 def test_rates_refill_evenly_and_a_refusal_takes_nothing(tmp_path):
-    table, key = (
-        QuotaTable(tmp_path / "table"),
-        replace(KEY, requests_per_minute=2, tokens_per_minute=120),
-    )
+    table = QuotaTable(tmp_path / "table")
+    key = replace(KEY, requests_per_minute=2, tokens_per_minute=120)
     table.reserve(key, 100, 100, 1000)
     assert refusal(table, key, 40, 1000) == ("tokens_per_minute", 10)
     table.reserve(key, 40, 40, 1010)
@@ -63,39 +71,50 @@ def test_rates_refill_evenly_and_a_refusal_takes_nothing(tmp_path):
     assert table.reserve(key, 1, 999, 1031).tokens == 42
 
 
-def test_others_spending_counts_for_good_and_their_reservations_until_they_are_stale(tmp_path):
-    table, key = QuotaTable(tmp_path / "table"), replace(KEY, token_budget=1000)
+def test_peers_spending_counts_for_good_and_their_reservations_until_they_expire(tmp_path):
+    def sync(ledger_tokens, settled_tokens, now):
+        table.sync_with_peers(
+            key,
+            ledger_tokens=ledger_tokens,
+            settled_tokens=settled_tokens,
+            peer_tokens=200,
+            now=now,
+            expires_at=now + 10,
+        )
+
+    table = QuotaTable(tmp_path / "table")
+    key = replace(KEY, token_budget=1000)
     table.settle(table.reserve(key, 100, 100, 0), 100, 0)
     running = table.reserve(key, 50, 50, 0)
-    assert table.shares() == {"k": Share(reserved=50, settled=100)}
+    assert table.local_tokens() == {"k": LocalTokens(reserved=50, settled=100)}
     table.settle(running, 50, 0)  # Too late for the database's 400, for all that admin knows.
-    table.learn(key, stored=400, settled=100, elsewhere=200, now=0, until=10)
+    sync(ledger_tokens=400, settled_tokens=100, now=0)
     assert refusal(table, key, 351, 1)[0] == "token_budget_reserved"
-    table.learn(key, stored=450, settled=150, elsewhere=200, now=1, until=11)
-    table.learn(key, stored=0, settled=150, elsewhere=200, now=1, until=11)  # It never gives back.
+    sync(ledger_tokens=450, settled_tokens=150, now=1)
+    sync(ledger_tokens=0, settled_tokens=150, now=1)  # A sync never lowers what was spent.
     assert refusal(table, key, 351, 10)[0] == "token_budget_reserved"
     assert refusal(table, key, 551, 11)[0] == "token_budget"
     assert table.reserve(key, 1, 999, 11).tokens == 550
 
 
-def test_a_ring_follows_appends_rewrites_and_half_written_lines(tmp_path):
+def test_the_key_ring_follows_appends_rewrites_and_half_written_lines(tmp_path):
     path = tmp_path / "keys"
     ring = KeyRing(path)
     assert not ring.is_loaded
     publish_all(path, [KEY])
     assert ring.find("secret", 0) == KEY
     publish_changes(path, [replace(KEY, digests={})])
-    whole = path.read_bytes()
-    os.truncate(path, len(whole) - 5)
+    complete = path.read_bytes()
+    os.truncate(path, len(complete) - 5)
     assert ring.find("secret", 0) == KEY
     with path.open("ab") as file:
-        file.write(whole[-5:])
+        file.write(complete[-5:])
     assert (ring.find("secret", 0), ring.current("k")) == (None, None)
     publish_all(path, [replace(KEY, expires_at=5)])
     assert (ring.find("secret", 4).id, ring.find("secret", 5)) == ("k", None)
 
 
-def test_the_journal_folds_a_flood_and_outlasts_a_full_disk(tmp_path, monkeypatch):
+def test_the_journal_coalesces_a_flood_and_outlasts_a_full_disk(tmp_path, monkeypatch):
     writer, write = journal.Journal(tmp_path), os.write
 
     def full(file, data):
@@ -107,9 +126,7 @@ def test_the_journal_folds_a_flood_and_outlasts_a_full_disk(tmp_path, monkeypatc
         with monkeypatch.context() as patch:
             patch.setattr(os, "write", full)
             for number in range(1000):
-                writer.write_coalesced(
-                    journal.Audit("unknown", "call", "data", f"{number}"), "refused"
-                )
+                writer.write_coalesced(audit(number), "refused")
         with pytest.raises(TimeoutError):
             await asyncio.wait_for(writer.run(), 1.5)
 
@@ -120,16 +137,16 @@ def test_the_journal_folds_a_flood_and_outlasts_a_full_disk(tmp_path, monkeypatc
 
 
 def audit(number):
-    return journal.Audit("unknown", "call", "data", f"{number}")
+    return journal.Audit(actor="unknown", action="call", port="data", target=f"{number}")
 
 
-def no_room(*_):
+def disk_full(*_):
     raise OSError(errno.ENOSPC, "No space left on device")
 
 
 def journaled(folder):
     (segment,) = folder.glob("*.jsonl")
-    return journal.read_segment(segment, 0)[0]
+    return journal.read_segment(segment, 0).records
 
 
 def stop(writer):
@@ -138,12 +155,12 @@ def stop(writer):
 
 
 @pytest.mark.parametrize("refused", ["os.write", "pathlib.Path.rename"])
-def test_the_journal_catches_up_at_its_first_write_with_room(
+def test_the_journal_catches_up_at_its_first_write_with_free_space(
     tmp_path, monkeypatch, caplog, refused
 ):
     writer = journal.Journal(tmp_path)
     with monkeypatch.context() as patch:
-        patch.setattr(refused, no_room)
+        patch.setattr(refused, disk_full)
         for number in range(5):
             writer.write(audit(number))
     writer.write(audit(5))
@@ -154,7 +171,7 @@ def test_the_journal_catches_up_at_its_first_write_with_room(
 def test_a_journal_that_stops_writes_what_waited_or_counts_the_loss(tmp_path, monkeypatch, caplog):
     writer = journal.Journal(tmp_path)
     with monkeypatch.context() as patch:
-        patch.setattr(os, "write", no_room)
+        patch.setattr(os, "write", disk_full)
         writer.write(audit(0))
         writer.write(audit(1))
         stop(writer)
@@ -173,7 +190,7 @@ def test_too_little_shared_memory_names_the_setting(monkeypatch):
 
 def test_offline_work_is_never_shortened_by_reservations_and_leaves_half_of_the_budget(tmp_path):
     table = QuotaTable(tmp_path / "quotas")
-    key = Key("k", 1, "k", "k", frozenset(), token_budget=1000, max_concurrent=1)
+    key = replace(KEY, token_budget=1000, max_concurrent=1)
     first, second = (table.reserve(key, 10, 250, 0, is_offline=True) for _ in range(2))
     with pytest.raises(OverLimitError) as caught:
         table.reserve(key, 10, 250, 0, is_offline=True)

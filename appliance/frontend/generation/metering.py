@@ -14,7 +14,8 @@ from msgspec.structs import replace
 from appliance.access.counters import CACHED, COMPLETION, COUNTS_PER_CHOICE, PROMPT
 from appliance.access.journal import Journal, RunningRequest, Started, Usage
 from appliance.access.keys import Key
-from appliance.access.quotas import OverLimitError, QuotaTable, Reservation
+from appliance.access.quotas import QuotaTable, Reservation
+from appliance.access.rate_limits import OverLimitError
 from appliance.frontend.generation.choice import Choice
 from appliance.frontend.generation.generation import Generation
 from appliance.frontend.inputs.job import Job

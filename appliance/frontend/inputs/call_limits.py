@@ -5,7 +5,8 @@ import time
 from msgspec.structs import replace
 
 from appliance.access.keys import Key
-from appliance.access.quotas import OverLimitError, QuotaTable
+from appliance.access.quotas import QuotaTable
+from appliance.access.rate_limits import OverLimitError
 from appliance.web.errors import ApiError
 from appliance.web.exchange import Exchange
 
