@@ -1,4 +1,7 @@
-"""One streamed request, timed. It parses no JSON, so that the client is not the limit."""
+"""Builds, sends and times one streamed request.
+
+No JSON of the response is parsed, so that the client is not the bottleneck.
+"""
 
 import json
 import random
@@ -6,11 +9,12 @@ import re
 from dataclasses import dataclass
 from enum import StrEnum
 from time import perf_counter
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import aiohttp
+if TYPE_CHECKING:  # `appliance --help` imports this module.
+    import aiohttp
 
-_COUNT = re.compile(rb'"completion_tokens": ?(\d+)\D')
+_COMPLETION_TOKENS = re.compile(rb'"completion_tokens": ?(\d+)\D')
 _TEXT_EVENT = re.compile(rb'"(?:content|text)": ?"[^"]')
 # Each is one token in common vocabularies.
 _WORDS = (
@@ -21,12 +25,16 @@ _WORDS = (
 
 
 class BenchError(Exception):
+    """A failure of a benchmark, with the HTTP status if the server answered."""
+
     def __init__(self, message: str, status: int | None = None) -> None:
         super().__init__(message)
         self.status = status
 
 
 class Api(StrEnum):
+    """The route that a benchmark loads."""
+
     GENERATE = "generate"
     COMPLETIONS = "completions"
     CHAT = "chat"
@@ -34,6 +42,8 @@ class Api(StrEnum):
 
 @dataclass(kw_only=True)
 class Target:
+    """The server under test, and the form of the requests that it is sent."""
+
     url: str
     headers: dict[str, str]
     api: Api
@@ -46,6 +56,7 @@ class Target:
         return self.url + routes.get(self.api, "/generate")
 
     def random_prompt(self, length: int) -> list[Any]:
+        """`length` random token ids; or for chat, words of one token each."""
         if self.api is Api.CHAT:
             return random.choices(_WORDS.split(), k=length)
         return random.choices(range(self.max_token_id // 32, self.max_token_id), k=length)
@@ -53,40 +64,50 @@ class Target:
     def body(
         self, prompt: list[Any], new_tokens: int, adapter: str | None = None, schema: object = None
     ) -> bytes:
-        greedy: dict[str, Any] = {"temperature": 0, "ignore_eos": True}
+        """The JSON of a greedy, streamed request for exactly `new_tokens` tokens."""
+        params: dict[str, Any] = {"temperature": 0, "ignore_eos": True}
         body: dict[str, Any]
-        if schema and self.api is Api.GENERATE:
-            greedy["json_schema"] = json.dumps(schema)
-        elif schema:
-            named = {"name": "reply", "schema": schema}
-            greedy["response_format"] = {"type": "json_schema", "json_schema": named}
         if self.api is Api.GENERATE:
-            body = {"input_ids": prompt, "sampling_params": greedy | {"max_new_tokens": new_tokens}}
+            if schema:
+                params["json_schema"] = json.dumps(schema)
+            body = {"input_ids": prompt, "sampling_params": params | {"max_new_tokens": new_tokens}}
         else:
-            body = {"model": self.model, "max_tokens": new_tokens, **greedy}
+            if schema:
+                named = {"name": "reply", "schema": schema}
+                params["response_format"] = {"type": "json_schema", "json_schema": named}
+            body = {"model": self.model, "max_tokens": new_tokens, **params}
             body["stream_options"] = {"include_usage": True}
             if self.api is Api.CHAT:
                 body["messages"] = [{"role": "user", "content": " ".join(prompt)}]
             else:
                 body["prompt"] = prompt
-        return json.dumps(
-            body | {"stream": True} | ({"lora_path": adapter} if adapter else {})
-        ).encode()
+        body["stream"] = True
+        if adapter:
+            body["lora_path"] = adapter
+        return json.dumps(body).encode()
 
 
 @dataclass(frozen=True)
 class Timing:
+    """The latencies of one request, in seconds."""
+
     first_token: float
-    gaps: list[float]  # One for each later token; those that arrive together share a wait.
+    # One for each later token. Those that arrive together share the wait for them.
+    inter_token: list[float]
     longest_wait: float
 
 
 async def timed_request(
-    http: aiohttp.ClientSession, target: Target, body: bytes, new_tokens: int
+    http: "aiohttp.ClientSession", target: Target, body: bytes, new_tokens: int
 ) -> Timing:
-    start = last = perf_counter()
-    first, longest, seen, reported, pending = None, 0.0, 0, 0, b""
-    gaps: list[float] = []
+    """Sends a request, and times its tokens. It must give exactly `new_tokens` of them."""
+    started_at = last_token_at = perf_counter()
+    first_token = None
+    inter_token: list[float] = []
+    longest_wait = 0.0
+    num_seen = 0
+    num_reported = 0
+    pending = b""
     headers = {"Content-Type": "application/json"}
     async with http.post(target.route, data=body, headers=headers) as reply:
         if not reply.ok:
@@ -94,20 +115,24 @@ async def timed_request(
             raise BenchError(f"{target.route} answered {reply.status}: {text}", reply.status)
         async for data in reply.content.iter_any():
             events, _, pending = (pending + data).rpartition(b"\n\n")
-            if counts := _COUNT.findall(events):
-                reported = int(counts[-1])
-            # OpenAI's events carry no count, so there each one with text stands for a token.
-            is_native = target.api is Api.GENERATE
-            new = reported - seen if is_native else len(_TEXT_EVENT.findall(events))
-            if not new:
+            if counts := _COMPLETION_TOKENS.findall(events):
+                num_reported = int(counts[-1])
+            if target.api is Api.GENERATE:
+                num_new = num_reported - num_seen
+            else:  # OpenAI's events carry no count, so each one with text stands for a token.
+                num_new = len(_TEXT_EVENT.findall(events))
+            if not num_new:
                 continue
             now = perf_counter()
-            if first is None:
-                first = now - start
+            if first_token is None:
+                first_token = now - started_at
             else:
-                gaps += [(now - last) / new] * new
-                longest = max(longest, now - last)
-            last, seen = now, seen + new
-    if reported != new_tokens:
-        raise BenchError(f"asked for {new_tokens} tokens but got {reported}")
-    return Timing(perf_counter() - start if first is None else first, gaps, longest)
+                inter_token += [(now - last_token_at) / num_new] * num_new
+                longest_wait = max(longest_wait, now - last_token_at)
+            last_token_at = now
+            num_seen += num_new
+    if num_reported != new_tokens:
+        raise BenchError(f"asked for {new_tokens} tokens but got {num_reported}")
+    if first_token is None:  # No token had any text.
+        first_token = perf_counter() - started_at
+    return Timing(first_token, inter_token, longest_wait)

@@ -21,6 +21,8 @@ _START_SECONDS = 600
 
 
 class Results(TypedDict):
+    """The results of a benchmark, as `--output` writes them: each workload has a list of runs."""
+
     start_s: float | None
     kv_pool_tokens: int | None
     workloads: dict[str, list[dict[str, float]]]
@@ -29,6 +31,7 @@ class Results(TypedDict):
 async def measure(
     target: Target, workloads: Mapping[str, Workload], repetitions: int, command: list[str]
 ) -> Results:
+    """Runs each workload `repetitions` times, on the server that `command` starts, if any."""
     results = Results(start_s=None, kv_pool_tokens=None, workloads={})
     connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=2)
     timeout = aiohttp.ClientTimeout(sock_read=_START_SECONDS)
@@ -37,18 +40,16 @@ async def measure(
     ) as http:
         started = perf_counter()
         with _launched(command) as server:
-            await _first_reply(http, target, server)
+            await _wait_for_first_reply(http, target, server)
             results["start_s"] = round(perf_counter() - started, 2) if server else None
             try:
                 info = await _get(http, f"{target.url}/server_info")
                 results["kv_pool_tokens"] = info.get("max_total_num_tokens")
-                for name, workload in workloads.items() if repetitions else ():
-                    at_once = min(workload.concurrency or workload.requests, workload.requests)
-                    warm_up = replace(
-                        workload, requests=at_once, output_tokens=min(workload.output_tokens, 16)
-                    )
-                    await _run(http, target, warm_up)
-                    runs = [await _run(http, target, workload) for _ in range(repetitions)]
+                if not repetitions:
+                    return results
+                for name, workload in workloads.items():
+                    await _run_once(http, target, _warm_up(workload))
+                    runs = [await _run_once(http, target, workload) for _ in range(repetitions)]
                     results["workloads"][name] = runs
                     print(f"{name} done", file=sys.stderr)
             except aiohttp.ClientError as error:
@@ -56,8 +57,15 @@ async def measure(
     return results
 
 
+def _warm_up(workload: Workload) -> Workload:
+    """A short run at the workload's concurrency."""
+    concurrency = min(workload.concurrency or workload.requests, workload.requests)
+    return replace(workload, requests=concurrency, output_tokens=min(workload.output_tokens, 16))
+
+
 @contextlib.contextmanager
 def _launched(command: list[str]) -> Iterator[subprocess.Popen[bytes] | None]:
+    """Runs a server, if there is a command, and ends its whole process group afterwards."""
     if not command:
         yield None
         return
@@ -76,19 +84,20 @@ def _launched(command: list[str]) -> Iterator[subprocess.Popen[bytes] | None]:
         server.wait()
 
 
-async def _first_reply(
+async def _wait_for_first_reply(
     http: aiohttp.ClientSession, target: Target, server: subprocess.Popen[bytes] | None
 ) -> None:
     deadline = perf_counter() + _START_SECONDS
     while True:
         try:
             if target.api is not Api.GENERATE and not target.model:
-                cards = (await _get(http, f"{target.url}/v1/models")).get("data")
-                target.model = cards[0]["id"] if cards else None
+                models = (await _get(http, f"{target.url}/v1/models")).get("data")
+                target.model = models[0]["id"] if models else None
             await timed_request(http, target, target.body(target.random_prompt(16), 1), 1)
         except (aiohttp.ClientError, BenchError) as error:
-            starting = not isinstance(error, BenchError) or (error.status or 0) >= 500
-            if not (server and starting) or server.poll() is not None or perf_counter() > deadline:
+            may_be_starting = not isinstance(error, BenchError) or (error.status or 0) >= 500
+            is_alive = server is not None and server.poll() is None
+            if not (may_be_starting and is_alive) or perf_counter() > deadline:
                 raise BenchError(f"no reply from {target.url}: {error}") from None
             await asyncio.sleep(0.1)
         else:
@@ -100,7 +109,9 @@ async def _get(http: aiohttp.ClientSession, url: str) -> dict[str, Any]:
         return await reply.json() if reply.ok else {}
 
 
-async def _run(http: aiohttp.ClientSession, target: Target, workload: Workload) -> dict[str, float]:
+async def _run_once(
+    http: aiohttp.ClientSession, target: Target, workload: Workload
+) -> dict[str, float]:
     prefix = target.random_prompt(workload.shared_prefix)
 
     def fresh_body(new_tokens: int, index: int = 0) -> bytes:
@@ -110,24 +121,34 @@ async def _run(http: aiohttp.ClientSession, target: Target, workload: Workload) 
     if prefix:
         await timed_request(http, target, fresh_body(1), 1)
     bodies = [fresh_body(workload.output_tokens, index) for index in range(workload.requests)]
-    seats = asyncio.Semaphore(workload.concurrency or workload.requests)
+    concurrency_limit = asyncio.Semaphore(workload.concurrency or workload.requests)
 
-    async def one(body: bytes) -> Timing:
-        async with seats:
+    async def send(body: bytes) -> Timing:
+        async with concurrency_limit:
             return await timed_request(http, target, body, workload.output_tokens)
 
-    start, cpu = perf_counter(), process_time()
-    timings = await asyncio.gather(*map(one, bodies))
-    wall = perf_counter() - start
+    started_at = perf_counter()
+    cpu_at_start = process_time()
+    timings = await asyncio.gather(*map(send, bodies))
+    wall_seconds = perf_counter() - started_at
+    return _summarize(workload, timings, wall_seconds, process_time() - cpu_at_start)
+
+
+def _summarize(
+    workload: Workload, timings: list[Timing], wall_seconds: float, cpu_seconds: float
+) -> dict[str, float]:
+    """The figures of one run. Those named `gap` are inter-token latencies."""
+    ttfts = [timing.first_token for timing in timings]
+    gaps = [gap for timing in timings for gap in timing.inter_token]
     result = {
-        "ttft_ms": 1e3 * median(timing.first_token for timing in timings),
-        "client_cpu": (process_time() - cpu) / wall,  # Near 1, the client is the limit.
+        "ttft_ms": 1e3 * median(ttfts),
+        "client_cpu": cpu_seconds / wall_seconds,  # Near 1, the client is the bottleneck.
     }
-    if len(firsts := [timing.first_token for timing in timings]) >= 20:
-        result["ttft_p95_ms"] = 1e3 * quantiles(firsts, n=20, method="inclusive")[18]
+    if len(ttfts) >= 20:
+        result["ttft_p95_ms"] = 1e3 * quantiles(ttfts, n=20, method="inclusive")[18]
     if workload.output_tokens > 1:
-        result["tokens_per_s"] = workload.requests * workload.output_tokens / wall
-    if len(gaps := [gap for timing in timings for gap in timing.gaps]) > 1:
+        result["tokens_per_s"] = workload.requests * workload.output_tokens / wall_seconds
+    if len(gaps) > 1:
         result["gap_ms"] = 1e3 * median(gaps)
         result["gap_p99_ms"] = 1e3 * quantiles(gaps, n=100, method="inclusive")[98]
         result["gap_max_ms"] = 1e3 * max(timing.longest_wait for timing in timings)

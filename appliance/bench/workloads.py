@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from types import MappingProxyType
 from typing import Any
 
-_SCHEMA_FIELDS = 80
-_FIELDS = (
+_FIELDS_PER_SCHEMA = 80
+_FIELD_TYPES = (
     {"type": "string", "maxLength": 60},
     {"type": "integer", "minimum": 0, "maximum": 100_000},
     {"type": "boolean"},
@@ -16,42 +16,47 @@ _FIELDS = (
 )
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Workload:
+    """A set of requests with fixed lengths, and how they are sent."""
+
     requests: int
     input_tokens: int
     output_tokens: int
     concurrency: int | None = None  # None: all at once.
-    shared_prefix: int = 0  # Cached before the clock starts.
+    shared_prefix: int = 0  # Tokens, which are cached before the clock starts.
     adapters: tuple[str, ...] = ()
-    zipf: float | None = None  # The exponent by which they are chosen. None: in turn.
-    schemas: int = 0  # Requests are constrained by so many, in turn.
+    zipf: float | None = None  # The Zipf exponent by which adapters are chosen. None: round robin.
+    schemas: int = 0  # The number of JSON schemas that constrain the requests, round robin.
 
-    def schema(self, request: int) -> dict[str, Any] | None:
-        """It is too long to finish: a field takes at least four tokens."""
+    def schema(self, request_index: int) -> dict[str, Any] | None:
+        """A request's JSON schema, which is too long to finish: a field takes 4 tokens or more."""
         if not self.schemas:
             return None
-        number = request % self.schemas
-        choices = random.Random(number).choices(_FIELDS, k=_SCHEMA_FIELDS)
+        number = request_index % self.schemas
+        choices = random.Random(number).choices(_FIELD_TYPES, k=_FIELDS_PER_SCHEMA)
         properties = {f"field_{number}_{index}": kind for index, kind in enumerate(choices)}
         return {"type": "object", "properties": properties, "required": [*properties]}
 
-    def adapter(self, request: int) -> str | None:
+    def adapter(self, request_index: int) -> str | None:
+        """The name of a request's adapter, or None for the base model."""
         if not self.adapters:
             return None
         if self.zipf is None:
-            return self.adapters[request % len(self.adapters)]
+            return self.adapters[request_index % len(self.adapters)]
         weights = [(rank + 1) ** -self.zipf for rank in range(len(self.adapters))]
         return random.choices(self.adapters, weights)[0]
 
 
 WORKLOADS: Mapping[str, Workload] = MappingProxyType(
     {
-        "W1": Workload(1, 128, 256),
-        "W2": Workload(256, 1024, 256),
-        "W3": Workload(128, 64, 256, shared_prefix=4096),
-        "W4": Workload(5, 4096, 1, concurrency=1),
-        "W5": Workload(256, 1024, 256, concurrency=64),
-        "W9": Workload(256, 1024, 256, concurrency=64, schemas=20),
+        "W1": Workload(requests=1, input_tokens=128, output_tokens=256),
+        "W2": Workload(requests=256, input_tokens=1024, output_tokens=256),
+        "W3": Workload(requests=128, input_tokens=64, output_tokens=256, shared_prefix=4096),
+        "W4": Workload(requests=5, input_tokens=4096, output_tokens=1, concurrency=1),
+        "W5": Workload(requests=256, input_tokens=1024, output_tokens=256, concurrency=64),
+        "W9": Workload(
+            requests=256, input_tokens=1024, output_tokens=256, concurrency=64, schemas=20
+        ),
     }
 )

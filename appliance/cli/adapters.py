@@ -1,22 +1,14 @@
-"""`appliance adapters`"""
+"""`appliance adapters`: manages LoRA adapters."""
 
 from pathlib import Path
 from typing import Annotated, Any
-from urllib.parse import quote
 
 import typer
 
-from appliance.cli.admin_client import (
-    AdminClient,
-    AdminKey,
-    AdminUrl,
-    AsJson,
-    Form,
-    sent,
-    show_one,
-    show_rows,
-)
+from appliance.cli.admin_client import AdminClient, AdminKey, AdminUrl
 from appliance.cli.connection import CommandError, DataDir
+from appliance.cli.http_client import Form, path_segment, without_none
+from appliance.cli.output import AsJson, print_fields, print_table
 
 _SOURCE = "A folder or zip here, which is uploaded; or a Hub id, or a folder on the server."
 Pinned = Annotated[bool | None, typer.Option("--pinned/--unpinned", help="Keep it on the device.")]
@@ -67,16 +59,16 @@ def rollback(
     as_json: AsJson = False,
 ) -> None:
     """Serve another of its versions."""
-    path, body = f"{_path(name)}/rollback", sent(version=version)
-    _show(AdminClient(url, key, data_dir).call("POST", path, body), as_json)
+    client = AdminClient(url, key, data_dir)
+    _show(client.call("POST", f"{_path(name)}/rollback", without_none(version=version)), as_json)
 
 
 def list_adapters(
     url: AdminUrl = None, key: AdminKey = None, data_dir: DataDir = None, as_json: AsJson = False
 ) -> None:
     """List the adapters."""
-    rows = list(AdminClient(url, key, data_dir).pages("/adapters"))
-    show_rows(rows, "name version rank status residency pinned source", as_json)
+    rows = list(AdminClient(url, key, data_dir).list_all("/adapters"))
+    print_table(rows, "name version rank status residency pinned source", as_json)
 
 
 def show(
@@ -99,29 +91,32 @@ def delete(
 ) -> None:
     """Delete an adapter with all its versions."""
     AdminClient(url, key, data_dir).call("DELETE", _path(name))
-    show_one({"deleted": name}, as_json)
+    print_fields({"deleted": name}, as_json)
 
 
 def _body(source: str | None, **fields: Any) -> object:
+    """A form that uploads `source` if it exists here, or else JSON that names it to the server."""
     local = Path(source or "").expanduser()
     if not source or not local.exists():
-        return sent(source=source, **fields)
+        return without_none(source=source, **fields)
     if not local.is_dir():
-        return Form(sent(**fields), [local])
-    weights = [local / f"adapter_model.{kind}" for kind in ("safetensors", "bin")]
-    files = [local / "adapter_config.json", next(filter(Path.exists, weights), weights[0])]
+        return Form(without_none(**fields), [local])
+    weights = local / "adapter_model.safetensors"
+    if not weights.exists() and (local / "adapter_model.bin").exists():
+        weights = local / "adapter_model.bin"
+    files = [local / "adapter_config.json", weights]
     if missing := [file.name for file in files if not file.exists()]:
         raise CommandError(f"{local} has no {missing[0]}: name the folder that PEFT saved")
-    return Form(sent(**fields), files)
+    return Form(without_none(**fields), files)
 
 
 def _path(name: str) -> str:
-    return f"/adapters/{quote(name, safe='')}"
+    return f"/adapters/{path_segment(name)}"
 
 
 def _show(adapter: dict[str, Any], as_json: bool) -> None:
     versions = [] if as_json else adapter.pop("versions")
-    show_one(adapter, as_json)
+    print_fields(adapter, as_json)
     if len(versions) > 1:
         print()
-        show_rows(versions, "version created_at rank source digest", as_json=False)
+        print_table(versions, "version created_at rank source digest", as_json=False)

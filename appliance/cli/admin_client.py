@@ -1,27 +1,19 @@
-"""A plain HTTP client of our APIs, and how its answers are shown."""
+"""The client of the admin API, and the options that name its URL and key."""
 
-import json
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, Any
 
-import httpx
 import typer
-from rich.console import Console
-from rich.table import Table
-from rich.text import Text
 
 from appliance.cli.connection import (
-    CommandError,
     auth_headers,
     base_url,
-    error_message,
     local_settings,
 )
+from appliance.cli.http_client import HttpClient
 from appliance.config.paths import DataFolder
-
-_TIMEOUT_SECONDS = 3600
+from appliance.config.settings import Settings
 
 AdminUrl = Annotated[
     str | None,
@@ -33,122 +25,34 @@ AdminKey = Annotated[
     str | None,
     typer.Option("--admin-api-key", "--key", help="Default: this host's, if it is local."),
 ]
-AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, for scripts.")]
-
-
-class Form(NamedTuple):
-    """A multipart upload."""
-
-    fields: Mapping[str, object]
-    files: list[Path]
-
-
-class HttpClient:
-    """Calls one of our APIs, and turns each failure into a `CommandError`."""
-
-    def __init__(self, url: str, prefix: str, headers: dict[str, str]) -> None:
-        self._url = url
-        self._prefix = prefix
-        self._headers = headers
-
-    def call(self, method: str, path: str, body: object = None, **query: Any) -> Any:
-        """Sends JSON or a `Form`, and returns the reply's JSON."""
-        with self._request(method, path, body, query) as response:
-            return json.loads(response.read() or "null")
-
-    @contextmanager
-    def download(self, path: str, **query: Any) -> Iterator[Iterator[bytes]]:
-        """The chunks of a reply's body, once the server has accepted the request."""
-        with self._request("GET", path, None, query) as response:
-            yield response.iter_bytes()
-
-    @contextmanager
-    def _request(
-        self, method: str, path: str, body: object, query: Mapping[str, Any]
-    ) -> Iterator[httpx.Response]:
-        with ExitStack() as files:
-            content: dict[str, Any] = {"json": body}
-            if isinstance(body, Form):
-                content = {
-                    "data": body.fields,
-                    "files": [("file", files.enter_context(f.open("rb"))) for f in body.files],
-                }
-            try:
-                with httpx.stream(
-                    method,
-                    f"{self._url}{self._prefix}{path}",
-                    params=sent(**query),
-                    headers=self._headers,
-                    timeout=_TIMEOUT_SECONDS,
-                    **content,
-                ) as response:
-                    if not response.is_success:
-                        response.read()
-                        message = error_message(response.text)
-                        raise CommandError(f"{response.status_code}: {message}")
-                    yield response
-            except (httpx.HTTPError, httpx.InvalidURL) as error:
-                message = f"no answer from {self._url} ({error}): is it running?"
-                raise CommandError(message) from None
 
 
 class AdminClient(HttpClient):
+    """A client of the admin API. With no URL or key, it uses those of this host's server."""
+
     def __init__(self, url: str | None, key: str | None, data_dir: Path | None) -> None:
         settings = local_settings(data_dir)
         data = DataFolder(settings.data_dir)
-        own = f"http://127.0.0.1:{settings.admin_port}"
-        if "admin_port" not in settings.model_fields_set or not settings.admin_port:
-            own = data.admin_url.read_text().strip() if data.admin_url.exists() else own
-        base = base_url(url or own).removesuffix("/admin")
-        key = key or (settings.admin_api_key.get_secret_value() if settings.admin_api_key else None)
-        super().__init__(
-            base, "/admin/v1", auth_headers(base, key, data.admin_key, is_ours=url is None)
-        )
+        base = base_url(url or _local_admin_url(settings, data)).removesuffix("/admin")
+        if not key and settings.admin_api_key:
+            key = settings.admin_api_key.get_secret_value()
+        headers = auth_headers(base, key, data.admin_key, is_ours=url is None)
+        super().__init__(base, "/admin/v1", headers)
 
-    def pages(self, path: str, **query: Any) -> Iterator[dict[str, Any]]:
+    def list_all(self, path: str, **query: Any) -> Iterator[dict[str, Any]]:
+        """Yields the items of a list, and fetches its pages as they are needed."""
         cursor = None
         while True:
             page = self.call("GET", path, limit=1000, cursor=cursor, **query)
             yield from page["data"]
-            if not (cursor := page["next_cursor"]):
+            cursor = page["next_cursor"]
+            if not cursor:
                 return
 
 
-def sent(**fields: Any) -> dict[str, Any]:
-    return {name: value for name, value in fields.items() if value is not None}
-
-
-def show_rows(rows: list[dict[str, Any]], columns: str, as_json: bool) -> None:
-    if as_json:
-        print(json.dumps({"data": rows, "next_cursor": None}, indent=2))
-        return
-    table = Table(*(name.replace("_", " ") for name in columns.split()), box=None)
-    for row in rows:
-        table.add_row(*(_cell(name, row.get(name)) for name in columns.split()))
-    _print(table)
-
-
-def show_one(fields: Mapping[str, Any], as_json: bool) -> None:
-    if as_json:
-        print(json.dumps(fields, indent=2))
-        return
-    table = Table(box=None, show_header=False)
-    for name, value in fields.items():
-        table.add_row(name.replace("_", " "), _cell(name, value))
-    _print(table)
-
-
-def _print(table: Table) -> None:
-    Console(width=10_000).print(table)  # A cut id or secret is of no use; long lines may wrap.
-
-
-def _cell(name: str, value: Any) -> Text:
-    """As `Text`, so that no name is read as markup."""
-    if value is None:
-        return Text("-")
-    if isinstance(value, list):
-        return Text(", ".join(map(str, value)))
-    if name == "time" or name.endswith("_at"):
-        return Text(f"{value[:19]}Z")
-    text = f"{value:,}" if type(value) is int and name != "pid" else str(value)
-    return Text(text if text.isprintable() else ascii(text))
+def _local_admin_url(settings: Settings, data: DataFolder) -> str:
+    """The URL that the running server wrote down, unless the settings name a fixed port."""
+    has_fixed_port = "admin_port" in settings.model_fields_set and settings.admin_port != 0
+    if not has_fixed_port and data.admin_url.exists():
+        return data.admin_url.read_text().strip()
+    return f"http://127.0.0.1:{settings.admin_port}"

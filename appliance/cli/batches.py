@@ -1,16 +1,14 @@
-"""appliance batch"""
+"""`appliance batch`: runs files of requests through the Batch API."""
 
 import sys
 import time
 from pathlib import Path
 from typing import Annotated, Any
-from urllib.parse import quote
 
 import typer
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
-from appliance.cli.admin_client import AsJson, Form, HttpClient, show_one, show_rows
 from appliance.cli.connection import (
     DEFAULT_URL,
     ApiKey,
@@ -20,12 +18,14 @@ from appliance.cli.connection import (
     base_url,
     data_port_headers,
 )
+from appliance.cli.http_client import Form, HttpClient, path_segment
+from appliance.cli.output import AsJson, print_fields, print_table
 from appliance.web.jsonl import NotJsonLinesError, read_lines
 
 Output = Annotated[Path | None, typer.Option("--output", "-o", help="Where the results go.")]
-_ENDED = ("completed", "failed", "expired", "cancelled")
+_FINAL_STATUSES = ("completed", "failed", "expired", "cancelled")
 _POLL_SECONDS = 0.5
-_PATIENCE_SECONDS = 300  # For a server that restarts.
+_MAX_OUTAGE_SECONDS = 300  # Polling outlasts a server's restart.
 
 
 def commands() -> typer.Typer:
@@ -45,12 +45,14 @@ def run(
     data_dir: DataDir = None,
 ) -> None:
     """Upload a file, show its progress, and save the results beside it."""
-    output = _free(output or file.with_name(f"{file.stem}.results.jsonl"))
-    client, endpoint = _client(url, api_key, data_dir), endpoint or _first_url(file)
+    output = output or file.with_name(f"{file.stem}.results.jsonl")
+    _check_output(output)
+    client = _client(url, api_key, data_dir)
+    endpoint = endpoint or _first_url(file)
     uploaded = client.call("POST", "/files", Form({"purpose": "batch"}, [file]))
     batch = client.call("POST", "/batches", {"input_file_id": uploaded["id"], "endpoint": endpoint})
     print(f"It goes on if you leave: appliance batch results {batch['id']}", file=sys.stderr)
-    _collect(client, batch["id"], output)
+    _save_results(client, batch["id"], output)
 
 
 def results(
@@ -61,8 +63,10 @@ def results(
     data_dir: DataDir = None,
 ) -> None:
     """Wait for a batch, and save its results."""
-    name = quote(batch, safe="")
-    _collect(_client(url, api_key, data_dir), name, _free(output or Path(f"{name}.results.jsonl")))
+    batch_id = path_segment(batch)
+    output = output or Path(f"{batch_id}.results.jsonl")
+    _check_output(output)
+    _save_results(_client(url, api_key, data_dir), batch_id, output)
 
 
 def cancel(
@@ -73,10 +77,8 @@ def cancel(
     as_json: AsJson = False,
 ) -> None:
     """Stop a batch. The results so far are kept."""
-    answer = _client(url, api_key, data_dir).call(
-        "POST", f"/batches/{quote(batch, safe='')}/cancel"
-    )
-    show_one(answer if as_json else _summary(answer), as_json)
+    answer = _client(url, api_key, data_dir).call("POST", f"/batches/{path_segment(batch)}/cancel")
+    print_fields(answer if as_json else _summary(answer), as_json)
 
 
 def list_batches(
@@ -85,11 +87,11 @@ def list_batches(
     data_dir: DataDir = None,
     as_json: AsJson = False,
 ) -> None:
-    """The latest hundred."""
+    """List the latest hundred batches."""
     rows = _client(url, api_key, data_dir).call("GET", "/batches")["data"]
-    show_rows(
-        rows if as_json else [*map(_summary, rows)], "id status total completed failed", as_json
-    )
+    if not as_json:
+        rows = [_summary(batch) for batch in rows]
+    print_table(rows, "id status total completed failed", as_json)
 
 
 def _client(url: str, key: str | None, data_dir: Path | None) -> HttpClient:
@@ -104,15 +106,17 @@ def _errors_path(output: Path) -> Path:
     return output.with_name(f"{output.stem.removesuffix('.results')}.errors.jsonl")
 
 
-def _free(output: Path) -> Path:
+def _check_output(output: Path) -> None:
+    """Refuses, before any work, an output file that exists or cannot be created."""
     for path in output, _errors_path(output):
-        if path.exists() or not path.parent.is_dir():
-            fault = "exists" if path.exists() else "is in no folder"
-            raise CommandError(f"{path} {fault}: choose another with --output")
-    return output
+        if path.exists():
+            raise CommandError(f"{path} exists: choose another with --output")
+        if not path.parent.is_dir():
+            raise CommandError(f"{path} is in no folder: choose another with --output")
 
 
 def _first_url(file: Path) -> str:
+    """The endpoint that the first row with a `url` names."""
     try:
         for line in read_lines(file, 16 << 20):
             if isinstance(line.value, dict) and isinstance(line.value.get("url"), str):
@@ -122,44 +126,51 @@ def _first_url(file: Path) -> str:
     raise CommandError(f"no row of {file} has a url: add one, or pass --endpoint")
 
 
-def _collect(client: HttpClient, name: str, output: Path) -> None:
-    batch = _follow(client, name)
-    for error in batch["errors"]["data"] if batch["errors"] else ():
-        raise CommandError(f"line {error['line']}: " * bool(error["line"]) + error["message"])
-    counts = batch["request_counts"]
-    done, rest = counts["completed"], counts["total"] - counts["completed"]
-    for file, path, what in [
-        (batch["output_file_id"], output, f"{done:,} results"),
-        (batch["error_file_id"], _errors_path(output), f"{rest:,} errors"),
-    ]:
-        if file:
-            try:
-                with (
-                    client.download(f"/files/{file}/content") as chunks,
-                    path.open("wb") as target,
-                ):
-                    target.writelines(chunks)
-            except OSError as error:
-                raise CommandError(f"cannot save {path} ({error}); the server keeps it") from None
-            print(f"Saved {what} in {path}")
-    if rest:
+def _save_results(client: HttpClient, batch_id: str, output: Path) -> None:
+    """Waits for a batch, and saves its results and errors. Exits with 1 if any row failed."""
+    batch = _wait_for_batch(client, batch_id)
+    if batch["errors"] and batch["errors"]["data"]:
+        error = batch["errors"]["data"][0]
+        where = f"line {error['line']}: " if error["line"] else ""
+        raise CommandError(where + error["message"])
+    num_completed = batch["request_counts"]["completed"]
+    num_errors = batch["request_counts"]["total"] - num_completed
+    if batch["output_file_id"]:
+        _save_file(client, batch["output_file_id"], output)
+        print(f"Saved {num_completed:,} results in {output}")
+    if batch["error_file_id"]:
+        _save_file(client, batch["error_file_id"], _errors_path(output))
+        print(f"Saved {num_errors:,} errors in {_errors_path(output)}")
+    if num_errors:
         raise typer.Exit(1)
 
 
-def _follow(client: HttpClient, name: str) -> dict[str, Any]:
-    batch: dict[str, Any] = client.call("GET", f"/batches/{name}")
-    columns, answered_at = (*Progress.get_default_columns(), MofNCompleteColumn()), time.monotonic()
+def _save_file(client: HttpClient, file_id: str, path: Path) -> None:
+    try:
+        with client.download(f"/files/{file_id}/content") as chunks, path.open("wb") as file:
+            file.writelines(chunks)
+    except OSError as error:
+        raise CommandError(f"cannot save {path} ({error}); the server keeps it") from None
+
+
+def _wait_for_batch(client: HttpClient, batch_id: str) -> dict[str, Any]:
+    """Polls a batch behind a progress bar, and returns its final state."""
+    batch: dict[str, Any] = client.call("GET", f"/batches/{batch_id}")
+    answered_at = time.monotonic()
+    columns = *Progress.get_default_columns(), MofNCompleteColumn()
     with Progress(*columns, console=Console(stderr=True)) as bar:
         task = bar.add_task("")
         while True:
             counts = batch["request_counts"]
-            done, total = counts["completed"] + counts["failed"], counts["total"] or None
-            bar.update(task, description=batch["status"], completed=done, total=total)
-            if batch["status"] in _ENDED:
+            num_done = counts["completed"] + counts["failed"]
+            total = counts["total"] or None  # Unknown while the file is validated.
+            bar.update(task, description=batch["status"], completed=num_done, total=total)
+            if batch["status"] in _FINAL_STATUSES:
                 return batch
             time.sleep(_POLL_SECONDS)
             try:
-                batch, answered_at = client.call("GET", f"/batches/{name}"), time.monotonic()
+                batch = client.call("GET", f"/batches/{batch_id}")
+                answered_at = time.monotonic()
             except CommandError:
-                if time.monotonic() - answered_at > _PATIENCE_SECONDS:
+                if time.monotonic() - answered_at > _MAX_OUTAGE_SECONDS:
                     raise

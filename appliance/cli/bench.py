@@ -1,18 +1,18 @@
+"""`appliance bench`: runs the load generator, and prints its results."""
+
 import json
 import shlex
 import signal
 from dataclasses import replace
 from pathlib import Path
 from statistics import median
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
-import uvloop
 from rich.console import Console
 from rich.table import Table
 
 from appliance.bench.client import Api, BenchError, Target
-from appliance.bench.run import Results, measure
 from appliance.bench.workloads import WORKLOADS, Workload
 from appliance.cli.connection import (
     DEFAULT_URL,
@@ -24,12 +24,15 @@ from appliance.cli.connection import (
     data_port_headers,
 )
 
+if TYPE_CHECKING:
+    from appliance.bench.run import Results
+
 _COLUMNS = (
     ("tokens_per_s", "tokens/s"),
-    ("ttft_ms", "first token, ms"),
-    ("ttft_p95_ms", "its p95"),
-    ("gap_p99_ms", "p99 gap, ms"),
-    ("gap_max_ms", "worst gap, ms"),
+    ("ttft_ms", "TTFT, ms"),
+    ("ttft_p95_ms", "p95 TTFT, ms"),
+    ("gap_p99_ms", "p99 ITL, ms"),
+    ("gap_max_ms", "max ITL, ms"),
     ("client_cpu", "client CPU"),
 )
 
@@ -47,17 +50,33 @@ def bench(
     input_tokens: Annotated[int, typer.Option(min=1, help="With --requests.")] = 128,
     output_tokens: Annotated[int, typer.Option(min=1, help="With --requests.")] = 128,
     concurrency: Annotated[int | None, typer.Option(min=1, help="With --requests.")] = None,
-    adapters: Annotated[int, typer.Option(min=0, help="Spread requests over so many (W7).")] = 0,
-    adapter_name: Annotated[str, typer.Option(help="{} counts from 0.")] = "adapter{}",
-    zipf: Annotated[float | None, typer.Option(min=0, help="Choose them by this law.")] = None,
+    adapters: Annotated[
+        int, typer.Option(min=0, help="Spread requests over this many adapters (W7).")
+    ] = 0,
+    adapter_name: Annotated[str, typer.Option(help="Their names; {} counts from 0.")] = "adapter{}",
+    zipf: Annotated[
+        float | None, typer.Option(min=0, help="Choose adapters by Zipf's law, with this exponent.")
+    ] = None,
     repetitions: Annotated[int, typer.Option(min=0)] = 3,
     max_token_id: Annotated[int, typer.Option(min=2, help="Prompts use ids below it.")] = 32000,
     launch: Annotated[str | None, typer.Option(help="Start this server, and time it (W6).")] = None,
     output: Annotated[Path | None, typer.Option(help="Write every run here, as JSON.")] = None,
 ) -> None:
     """Measure an OpenAI-compatible or SGLang server."""
+    # Imported here, so that the other commands start without aiohttp.
+    import uvloop
+
+    from appliance.bench.run import measure
+
     if requests:
-        workloads = {"custom": Workload(requests, input_tokens, output_tokens, concurrency)}
+        workloads = {
+            "custom": Workload(
+                requests=requests,
+                input_tokens=input_tokens,
+                output_tokens=output_tokens,
+                concurrency=concurrency,
+            )
+        }
     else:
         names = only.upper().replace(",", " ").split()
         if unknown := [name for name in names if name not in WORKLOADS]:
@@ -65,15 +84,18 @@ def bench(
                 f"no workload is called {unknown[0]}: choose from {', '.join(WORKLOADS)}"
             )
         workloads = {name: WORKLOADS[name] for name in names}
-    named = tuple(adapter_name.replace("{}", str(index)) for index in range(adapters))
-    workloads = {name: replace(w, adapters=named, zipf=zipf) for name, w in workloads.items()}
+    adapter_names = tuple(adapter_name.replace("{}", str(index)) for index in range(adapters))
+    workloads = {
+        name: replace(workload, adapters=adapter_names, zipf=zipf)
+        for name, workload in workloads.items()
+    }
     headers = data_port_headers(url, api_key, data_dir)
     target = Target(
         url=base_url(url), headers=headers, api=api, model=model, max_token_id=max_token_id
     )
-    for ending in signal.SIGTERM, signal.SIGHUP:  # As Ctrl-C, so that a launched server stops too.
-        if signal.getsignal(ending) == signal.SIG_DFL:
-            signal.signal(ending, signal.default_int_handler)
+    for signum in signal.SIGTERM, signal.SIGHUP:  # As Ctrl-C, so that a launched server stops too.
+        if signal.getsignal(signum) == signal.SIG_DFL:
+            signal.signal(signum, signal.default_int_handler)
     try:
         results = uvloop.run(measure(target, workloads, repetitions, shlex.split(launch or "")))
     except BenchError as error:
@@ -83,11 +105,16 @@ def bench(
         output.write_text(json.dumps(results, indent=1) + "\n")
 
 
-def _show(results: Results) -> None:
-    table = Table("", *(title for _, title in _COLUMNS), caption="median (least to most)")
+def _show(results: "Results") -> None:
+    table = Table(
+        "",
+        *(title for _, title in _COLUMNS),
+        caption="median (min to max). TTFT: time to first token. ITL: inter-token latency.",
+    )
     for name, runs in results["workloads"].items():
         table.add_row(
-            name, *(_spread([run[key] for run in runs if key in run]) for key, _ in _COLUMNS)
+            name,
+            *(_median_and_range([run[key] for run in runs if key in run]) for key, _ in _COLUMNS),
         )
     console = Console(width=170)
     if table.rows:
@@ -98,9 +125,17 @@ def _show(results: Results) -> None:
         console.print(f"KV pool: {results['kv_pool_tokens']:,} tokens")
 
 
-def _spread(values: list[float]) -> str:
+def _median_and_range(values: list[float]) -> str:
     if not values:
         return ""
-    digits = 0 if median(values) >= 100 else 1 if median(values) >= 2 else 2
-    middle, least, most = (f"{v:,.{digits}f}" for v in (median(values), min(values), max(values)))
-    return middle if least == most else f"{middle} ({least} to {most})"
+    middle = median(values)
+    if middle >= 100:
+        number_format = ",.0f"
+    elif middle >= 2:
+        number_format = ",.1f"
+    else:
+        number_format = ",.2f"
+    low = format(min(values), number_format)
+    high = format(max(values), number_format)
+    text = format(middle, number_format)
+    return text if low == high else f"{text} ({low} to {high})"

@@ -1,19 +1,13 @@
-"""`appliance cache`"""
+"""`appliance cache`: flushes the prefix cache."""
 
 from typing import Annotated
 
 import typer
 
-from appliance.cli.admin_client import (
-    AdminClient,
-    AdminKey,
-    AdminUrl,
-    AsJson,
-    sent,
-    show_one,
-    show_rows,
-)
+from appliance.cli.admin_client import AdminClient, AdminKey, AdminUrl
 from appliance.cli.connection import DataDir
+from appliance.cli.http_client import without_none
+from appliance.cli.output import AsJson, print_fields, print_table
 
 
 def commands() -> typer.Typer:
@@ -25,7 +19,7 @@ def commands() -> typer.Typer:
 
 def flush(
     tenant: Annotated[
-        str | None, typer.Option(help="A key's own goes by the key's name. Default: all.")
+        str | None, typer.Option(help="A private tenant goes by its key's name. Default: all.")
     ] = None,
     adapter: Annotated[str | None, typer.Option(help="Default: all, and the base model.")] = None,
     url: AdminUrl = None,
@@ -33,14 +27,14 @@ def flush(
     data_dir: DataDir = None,
     as_json: AsJson = False,
 ) -> None:
-    """Forget cached prefixes. Running requests go on."""
-    body = sent(tenant=tenant, adapter=adapter)
-    show_one(AdminClient(url, key, data_dir).call("POST", "/cache-flushes", body), as_json)
+    """Evict cached prefixes. Running requests go on."""
+    body = without_none(tenant=tenant, adapter=adapter)
+    print_fields(AdminClient(url, key, data_dir).call("POST", "/cache-flushes", body), as_json)
 
 
 def list_flushes(
     url: AdminUrl = None, key: AdminKey = None, data_dir: DataDir = None, as_json: AsJson = False
 ) -> None:
     """List past flushes."""
-    rows = list(AdminClient(url, key, data_dir).pages("/cache-flushes"))
-    show_rows(rows, "id created_at tenant_name adapter tokens_freed", as_json)
+    rows = list(AdminClient(url, key, data_dir).list_all("/cache-flushes"))
+    print_table(rows, "id created_at tenant_name adapter tokens_freed", as_json)

@@ -1,4 +1,7 @@
-"""What `appliance doctor` looks at. Each check says what it found, or raises the mend."""
+"""The checks of `appliance doctor`.
+
+Each returns what it found, or raises a `StartError` that names the fix.
+"""
 
 import os
 import shutil
@@ -25,6 +28,7 @@ _NOT_NEEDED = "not needed on the CPU"
 
 
 def driver(settings: Settings) -> str:
+    """Checks that an NVIDIA driver answers, and can run this build of torch."""
     if not wants_gpu(settings.device):
         return _NOT_NEEDED
     try:
@@ -40,16 +44,18 @@ def driver(settings: Settings) -> str:
 
 
 def gpu(settings: Settings) -> str:
+    """Checks that CUDA starts on the first GPU to be used."""
     if settings.device != "cpu" and DRIVER_FILE.exists() and not torch.version.cuda:
         raise StartError(f"torch {torch.__version__} has no CUDA: install a CUDA build")
     if not wants_gpu(settings.device):
         return "none is used; the model will run on the CPU"
     start_cuda(settings.base_gpu_id)
-    card = torch.cuda.get_device_properties(settings.base_gpu_id)
-    return f"{card.name}, {card.total_memory / GIB:.0f} GiB"
+    properties = torch.cuda.get_device_properties(settings.base_gpu_id)
+    return f"{properties.name}, {properties.total_memory / GIB:.0f} GiB"
 
 
 def kernels(settings: Settings) -> str:
+    """Checks the packages and compilers that the CUDA kernels need, and runs one kernel."""
     if not wants_gpu(settings.device) or settings.dtype == "float32":
         return "the reference kernels"
     device = torch.device("cuda", settings.base_gpu_id)
@@ -60,10 +66,9 @@ def kernels(settings: Settings) -> str:
         found = f"Triton {version('triton')}, FlashInfer {version('flashinfer-python')}"
     except PackageNotFoundError as error:
         raise StartError(f'{error.name} is missing: pip install ".[cuda]"') from None
-    if (
-        not shutil.which(os.environ.get("CC", "gcc"))
-        or not Path(sysconfig.get_path("include"), "Python.h").exists()
-    ):
+    has_compiler = shutil.which(os.environ.get("CC", "gcc"))
+    has_headers = Path(sysconfig.get_path("include"), "Python.h").exists()
+    if not (has_compiler and has_headers):
         raise StartError(
             "Triton needs a C compiler and Python's headers: install gcc and python3-dev"
         )
@@ -87,21 +92,25 @@ def kernels(settings: Settings) -> str:
 
 
 def shared_memory() -> str:
-    host.check_shared_memory(root := host.shared_memory_root())
+    """Checks that there is enough shared memory."""
+    root = host.shared_memory_root()
+    host.check_shared_memory(root)
     return f"{shutil.disk_usage(root).free >> 20:,} MiB free in {root}"
 
 
 def disk(settings: Settings) -> str:
+    """Checks that the data folder is writable, and has a GiB free."""
     folder = next(path for path in (settings.data_dir, *settings.data_dir.parents) if path.exists())
     if not folder.is_dir() or not os.access(folder, os.W_OK):
-        raise StartError(f"cannot write to {folder}: mend its permissions, or set --data-dir")
-    if (free := shutil.disk_usage(folder).free) < GIB:
+        raise StartError(f"cannot write to {folder}: fix its permissions, or set --data-dir")
+    free = shutil.disk_usage(folder).free
+    if free < GIB:
         raise StartError(f"{folder} has {free >> 20} MiB free: free a GiB, or set --data-dir")
     return f"{free / GIB:,.0f} GiB free for {settings.data_dir}"
 
 
 def model(settings: Settings) -> str:
-    """Downloads no weights."""
+    """Checks that the model is supported and fits in memory. No weights are downloaded."""
     name = choose_model(settings)
     info, _ = read_model(name, settings.model_copy(update={"load_format": "dummy"}))
     if Path(name).expanduser().is_dir() and settings.load_format != "dummy":

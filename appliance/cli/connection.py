@@ -1,4 +1,4 @@
-"""How a command finds a server, and its key."""
+"""How a command finds its server and its API key."""
 
 import ipaddress
 import json
@@ -24,32 +24,44 @@ DataDir = Annotated[Path | None, typer.Option(help="Where this host's keys are."
 
 
 class CommandError(Exception):
-    """Ends a command with one sentence."""
+    """An error that ends a command with one sentence, and no traceback."""
 
 
 def base_url(url: str) -> str:
-    return (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
+    """A server's URL as people type it, with a scheme and without a final `/` or `/v1`."""
+    if "://" not in url:
+        url = f"http://{url}"
+    return url.rstrip("/").removesuffix("/v1")
 
 
 def local_settings(data_dir: Path | None) -> Settings:
-    """What `serve` would read here, so that commands need no flags on its host."""
-    return read_settings([f"--data-dir={data_dir}"] if data_dir else [], os.environ)[0]
+    """The settings that `serve` would read here, so that commands need no flags on its host."""
+    flags = [f"--data-dir={data_dir}"] if data_dir else []
+    settings, _ = read_settings(flags, os.environ)
+    return settings
 
 
 def data_port_headers(url: str, key: str | None, data_dir: Path | None) -> dict[str, str]:
+    """The `Authorization` header for the data port: from `key`, the settings or the key file."""
     settings = local_settings(data_dir)
-    key = key or (settings.api_key.get_secret_value() if settings.api_key else None)
+    if not key and settings.api_key:
+        key = settings.api_key.get_secret_value()
     return auth_headers(url, key, DataFolder(settings.data_dir).api_key)
 
 
 def auth_headers(url: str, key: str | None, file: Path, is_ours: bool = False) -> dict[str, str]:
-    """The key in the host's own file goes to no other host."""
+    """The `Authorization` header with `key`, or else with the key in `file`.
+
+    The key in this host's file goes to no other host. `is_ours` says that the URL came from this
+    host's server.
+    """
     if not key and (is_ours or _is_local(url)) and file.exists():
         key = read_text(file, "the key").strip()
     return {"Authorization": f"Bearer {key}"} if key else {}
 
 
 def error_message(body: str) -> str:
+    """The message of an error response, or the start of a body in another form."""
     try:
         return str(json.loads(body)["error"]["message"])
     except (ValueError, KeyError, TypeError):

@@ -1,4 +1,4 @@
-"""`appliance doctor`"""
+"""`appliance doctor`: checks that this host can serve."""
 
 import json
 import os
@@ -7,26 +7,27 @@ from collections.abc import Callable
 
 import typer
 
-from appliance.cli.maintenance import chore_process
+from appliance.cli.maintenance import maintenance_process
 from appliance.config.errors import StartError
 from appliance.config.sources import read_settings
 
 
 def doctor(context: typer.Context) -> None:
-    """Check this host, and name the mend for each fault. Takes the flags of `serve`, and --json."""
+    """Check this host, and name the fix for each problem. Takes the flags of `serve`, and --json."""
+    as_json = "--json" in context.args
     args = [word for word in context.args if word != "--json"]
     settings, notes = read_settings(args, os.environ)
     for note in notes:
         print(note, file=sys.stderr)
-    from appliance.cli import checks
+    from appliance.cli import checks  # It imports torch, which takes seconds.
 
     def database() -> str:
-        done = chore_process("check", *args, capture=True)
-        if done.returncode:
-            raise StartError(done.stderr.strip().splitlines()[-1].removeprefix("appliance: "))
-        return done.stdout.strip()
+        process = maintenance_process("check", *args, capture=True)
+        if process.returncode:
+            raise StartError(process.stderr.strip().splitlines()[-1].removeprefix("appliance: "))
+        return process.stdout.strip()
 
-    probes: dict[str, Callable[[], str]] = {
+    all_checks: dict[str, Callable[[], str]] = {
         "driver": lambda: checks.driver(settings),
         "gpu": lambda: checks.gpu(settings),
         "kernels": lambda: checks.kernels(settings),
@@ -36,14 +37,17 @@ def doctor(context: typer.Context) -> None:
         "model": lambda: checks.model(settings),
     }
     results = []
-    for name, probe in probes.items():
+    for name, check in all_checks.items():
         try:
-            ok, detail = True, probe()
+            detail = check()
+            ok = True
         except StartError as error:
-            ok, detail = False, str(error)
+            detail = str(error)
+            ok = False
         results.append({"check": name, "ok": ok, "detail": detail})
-        if "--json" not in context.args:
+        if not as_json:
             print(f"{'ok  ' if ok else 'FAIL'} {name}: {detail}", flush=True)
-    if "--json" in context.args:
+    if as_json:
         print(json.dumps(results, indent=2))
-    raise typer.Exit(not all(result["ok"] for result in results))
+    if not all(result["ok"] for result in results):
+        raise typer.Exit(1)

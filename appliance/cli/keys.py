@@ -1,30 +1,25 @@
-"""`appliance keys`"""
+"""`appliance keys`: manages API keys."""
 
 import sys
 from typing import Annotated, Any
-from urllib.parse import quote
 
 import typer
 
-from appliance.cli.admin_client import (
-    AdminClient,
-    AdminKey,
-    AdminUrl,
-    AsJson,
-    sent,
-    show_one,
-    show_rows,
-)
+from appliance.cli.admin_client import AdminClient, AdminKey, AdminUrl
 from appliance.cli.connection import DataDir
-from appliance.cli.maintenance import RAW_ARGS, run_chore
+from appliance.cli.http_client import path_segment, without_none
+from appliance.cli.maintenance import RAW_ARGS, run_maintenance
+from appliance.cli.output import AsJson, print_fields, print_table
 
-Which = Annotated[str, typer.Argument(help="The key's id or name.")]
+KeyName = Annotated[str, typer.Argument(help="The key's id or name.")]
 Scopes = Annotated[
     list[str] | None,
     typer.Option("--scope", "--scopes", help="inference, adapters, weights, metrics or admin."),
 ]
 Models = Annotated[list[str] | None, typer.Option("--model", help="Default: all.")]
-Tenant = Annotated[str | None, typer.Option(help="Keys of one tenant share a cache and a turn.")]
+Tenant = Annotated[
+    str | None, typer.Option(help="Keys of one tenant share a prefix cache and a fair share.")
+]
 Expiry = Annotated[str | None, typer.Option(help="An RFC 3339 time.")]
 Limit = Annotated[int | None, typer.Option()]
 BudgetPeriod = Annotated[str | None, typer.Option(help="minute, hour, day, week or month.")]
@@ -68,7 +63,7 @@ def create(
 
 def update(
     context: typer.Context,
-    which: Which,
+    which: KeyName,
     name: Annotated[str | None, typer.Option()] = None,
     scopes: Scopes = None,
     tenant: Tenant = None,
@@ -87,11 +82,9 @@ def update(
     as_json: AsJson = False,
 ) -> None:
     """Change a key."""
-    client, cleared = AdminClient(url, key, data_dir), (n.replace("-", "_") for n in clear or ())
-    show_one(
-        client.call("PATCH", _path(client, which), dict.fromkeys(cleared) | _fields(context)),
-        as_json,
-    )
+    client = AdminClient(url, key, data_dir)
+    cleared = {limit.replace("-", "_"): None for limit in clear or ()}
+    print_fields(client.call("PATCH", _path(client, which), cleared | _fields(context)), as_json)
 
 
 def list_keys(
@@ -102,12 +95,12 @@ def list_keys(
     as_json: AsJson = False,
 ) -> None:
     """List the keys."""
-    rows = list(AdminClient(url, key, data_dir).pages("/keys", search=search))
-    show_rows(rows, "id name prefix scopes tenant budget_used token_budget last_used_at", as_json)
+    rows = list(AdminClient(url, key, data_dir).list_all("/keys", search=search))
+    print_table(rows, "id name prefix scopes tenant budget_used token_budget last_used_at", as_json)
 
 
 def show(
-    which: Which,
+    which: KeyName,
     url: AdminUrl = None,
     key: AdminKey = None,
     data_dir: DataDir = None,
@@ -115,11 +108,11 @@ def show(
 ) -> None:
     """Show a key."""
     client = AdminClient(url, key, data_dir)
-    show_one(client.call("GET", _path(client, which)), as_json)
+    print_fields(client.call("GET", _path(client, which)), as_json)
 
 
 def rotate(
-    which: Which,
+    which: KeyName,
     grace_seconds: Annotated[float, typer.Option(help="How long the old secret works.")] = 0,
     url: AdminUrl = None,
     key: AdminKey = None,
@@ -127,12 +120,13 @@ def rotate(
     as_json: AsJson = False,
 ) -> None:
     """Give a key a new secret, and print it, once."""
-    client, body = AdminClient(url, key, data_dir), {"grace_seconds": grace_seconds}
+    client = AdminClient(url, key, data_dir)
+    body = {"grace_seconds": grace_seconds}
     _show_secret(client.call("POST", f"{_path(client, which)}/rotate", body), as_json)
 
 
 def revoke(
-    which: Which,
+    which: KeyName,
     url: AdminUrl = None,
     key: AdminKey = None,
     data_dir: DataDir = None,
@@ -141,33 +135,31 @@ def revoke(
     """Revoke a key, and end its running requests."""
     client = AdminClient(url, key, data_dir)
     client.call("DELETE", _path(client, which))
-    show_one({"revoked": which}, as_json)
+    print_fields({"revoked": which}, as_json)
 
 
 def recover(context: typer.Context) -> None:
     """Replace a lost admin key, on the appliance's host. Takes the flags of `serve`."""
-    run_chore("recover", *context.args)
+    run_maintenance("recover", *context.args)
 
 
-def key_id(client: AdminClient, which: str) -> str:
-    named = client.call("GET", "/keys", name=which)["data"]
-    return str(named[0]["id"]) if named else which
-
-
-def _path(client: AdminClient, which: str) -> str:
-    return f"/keys/{quote(key_id(client, which), safe='')}"
+def _path(client: AdminClient, name_or_id: str) -> str:
+    named = client.call("GET", "/keys", name=name_or_id)["data"]
+    key_id = named[0]["id"] if named else name_or_id
+    return f"/keys/{path_segment(key_id)}"
 
 
 def _fields(context: typer.Context) -> dict[str, Any]:
-    fields = sent(**{name: context.params[name] for name in _FIELDS.split()})
+    """The key's fields that the command line gave. A --scope may hold several, with commas."""
+    fields = without_none(**{name: context.params[name] for name in _FIELDS.split()})
     fields["scopes"] = [scope for some in fields.get("scopes", ()) for scope in some.split(",")]
     return {name: value for name, value in fields.items() if value not in ([], ())}
 
 
 def _show_secret(key: dict[str, Any], as_json: bool) -> None:
-    """The secret alone goes to standard output, so that `KEY=$(...)` works."""
+    """Prints a new key. Only its secret goes to standard output, so that `KEY=$(...)` works."""
     if as_json:
-        show_one(key, as_json)
+        print_fields(key, as_json)
         return
     print(f"The secret of {key['name']} ({key['id']}), shown only now:", file=sys.stderr)
     print(key["secret"])

@@ -1,3 +1,5 @@
+"""The `appliance` command: its subcommands, and its entry point."""
+
 import sys
 from typing import Annotated
 
@@ -38,6 +40,7 @@ def _root(
 
 
 def create_app() -> typer.Typer:
+    """Builds the Typer application with every subcommand."""
     app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
     app.callback()(_root)
     app.command(context_settings=RAW_ARGS, add_help_option=False)(serve.serve)
@@ -66,6 +69,7 @@ def create_app() -> typer.Typer:
 
 
 def main() -> None:
+    """Runs the command line. An expected error ends it with one sentence."""
     try:
         create_app()(prog_name="appliance")
     except (StartError, CommandError) as error:

@@ -1,4 +1,7 @@
-"""`appliance db`. The work is admin's, in a process of its own, since this package runs no SQL."""
+"""`appliance db`: database maintenance.
+
+The work is done by admin's code, in a subprocess, since this package runs no SQL.
+"""
 
 import os
 import subprocess
@@ -19,7 +22,7 @@ FileAndFlags = Annotated[
 
 def commands() -> typer.Typer:
     app = typer.Typer(
-        help="Database chores. Each takes the flags of `serve`.", no_args_is_help=True
+        help="Database maintenance. Each takes the flags of `serve`.", no_args_is_help=True
     )
     for command in upgrade, backup, restore:
         app.command(context_settings=RAW_ARGS)(command)
@@ -28,26 +31,30 @@ def commands() -> typer.Typer:
 
 def upgrade(context: typer.Context) -> None:
     """Migrate the database, as `serve` does when it starts."""
-    run_chore("upgrade", *context.args)
+    run_maintenance("upgrade", *context.args)
 
 
 def backup(args: FileAndFlags) -> None:
     """Save the database and the data folder's files in one zip. Works while serving."""
-    run_chore("backup", *args)
+    run_maintenance("backup", *args)
 
 
 def restore(args: FileAndFlags) -> None:
     """Replace the database and the data folder's files by a backup's. Works while serving."""
-    run_chore("restore", *args)
+    run_maintenance("restore", *args)
 
 
-def chore_process(*args: str, capture: bool) -> subprocess.CompletedProcess[str]:
-    command, environment = (
+def maintenance_process(*args: str, capture: bool) -> subprocess.CompletedProcess[str]:
+    """Runs a maintenance command in a subprocess, and waits for it."""
+    return subprocess.run(
         python_command("admin.db.maintenance", *args),
-        python_environment(os.environ),
+        env=python_environment(os.environ),
+        capture_output=capture,
+        text=True,
+        check=False,
     )
-    return subprocess.run(command, env=environment, capture_output=capture, text=True, check=False)
 
 
-def run_chore(*args: str) -> None:
-    raise typer.Exit(chore_process(*args, capture=False).returncode)
+def run_maintenance(*args: str) -> None:
+    """Runs a maintenance command, and exits with its status."""
+    raise typer.Exit(maintenance_process(*args, capture=False).returncode)

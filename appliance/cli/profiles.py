@@ -1,22 +1,15 @@
-"""`appliance profiles`"""
+"""`appliance profiles`: records and fetches profiles of the engine."""
 
 import time
 from pathlib import Path
 from typing import Annotated, Any
-from urllib.parse import quote
 
 import typer
 
-from appliance.cli.admin_client import (
-    AdminClient,
-    AdminKey,
-    AdminUrl,
-    AsJson,
-    sent,
-    show_one,
-    show_rows,
-)
+from appliance.cli.admin_client import AdminClient, AdminKey, AdminUrl
 from appliance.cli.connection import CommandError, DataDir
+from appliance.cli.http_client import path_segment, without_none
+from appliance.cli.output import AsJson, print_fields, print_table
 
 
 def commands() -> typer.Typer:
@@ -30,9 +23,11 @@ def commands() -> typer.Typer:
 def start(
     num_steps: Annotated[int | None, typer.Option()] = None,
     duration_seconds: Annotated[float | None, typer.Option()] = None,
-    by_stage: Annotated[bool, typer.Option(help="Prompt and decode steps apart.")] = False,
-    activities: Annotated[str, typer.Option(help="Of CPU, GPU and MEM.")] = "CPU,GPU",
-    wait: Annotated[bool, typer.Option(help="Until it has ended.")] = False,
+    by_stage: Annotated[
+        bool, typer.Option(help="Profile prefill and decode steps separately.")
+    ] = False,
+    activities: Annotated[str, typer.Option(help="Any of CPU, GPU and MEM.")] = "CPU,GPU",
+    wait: Annotated[bool, typer.Option(help="Wait until the session has ended.")] = False,
     url: AdminUrl = None,
     key: AdminKey = None,
     data_dir: DataDir = None,
@@ -40,7 +35,7 @@ def start(
 ) -> None:
     """Start a session. With no steps or duration, it runs until it is stopped."""
     client = AdminClient(url, key, data_dir)
-    body = sent(num_steps=num_steps, duration_seconds=duration_seconds, by_stage=by_stage)
+    body = without_none(num_steps=num_steps, duration_seconds=duration_seconds, by_stage=by_stage)
     profile = client.call("POST", "/profiles", body | {"activities": activities.split(",")})
     while wait and profile["status"] == "running":
         time.sleep(0.5)
@@ -63,8 +58,8 @@ def list_profiles(
     url: AdminUrl = None, key: AdminKey = None, data_dir: DataDir = None, as_json: AsJson = False
 ) -> None:
     """List the sessions."""
-    rows = list(AdminClient(url, key, data_dir).pages("/profiles"))
-    show_rows(rows, "id status created_at num_steps duration_seconds by_stage", as_json)
+    rows = list(AdminClient(url, key, data_dir).list_all("/profiles"))
+    print_table(rows, "id status created_at num_steps duration_seconds by_stage", as_json)
 
 
 def show(
@@ -88,14 +83,15 @@ def trace(
     as_json: AsJson = False,
 ) -> None:
     """Save a session's trace, for https://ui.perfetto.dev."""
-    client, output = AdminClient(url, key, data_dir), output or Path(f"{profile_id}.trace.json.gz")
+    client = AdminClient(url, key, data_dir)
+    output = output or Path(f"{profile_id}.trace.json.gz")
     with client.download(f"{_path(profile_id)}/trace", stage=stage) as chunks:
         try:
             with output.open("wb") as file:
                 file.writelines(chunks)
         except OSError as error:
             raise CommandError(f"cannot write {output}: {error.strerror}") from None
-    show_one({"saved": str(output)}, as_json)
+    print_fields({"saved": str(output)}, as_json)
 
 
 def delete(
@@ -107,18 +103,22 @@ def delete(
 ) -> None:
     """Delete a session and its trace."""
     AdminClient(url, key, data_dir).call("DELETE", _path(profile_id))
-    show_one({"deleted": profile_id}, as_json)
+    print_fields({"deleted": profile_id}, as_json)
 
 
 def _path(profile_id: str) -> str:
-    return f"/profiles/{quote(profile_id, safe='')}"
+    return f"/profiles/{path_segment(profile_id)}"
 
 
 def _show(profile: dict[str, Any], as_json: bool) -> None:
+    """Prints a session with its top kernels, and exits with 1 if it has failed."""
     summary = None if as_json else profile.pop("summary")
-    show_one(profile, as_json)
-    for stage, part in (summary["stages"] or {"all": summary}).items() if summary else ():
-        idle = f"{part['idle_share']:.0%} idle"
-        print(f"\n{stage}: {part['steps']} steps in {part['wall_ms']:.1f} ms, {idle}")
-        show_rows(part["top_kernels"][:10], "share total_ms calls name", as_json=False)
-    raise typer.Exit(profile["status"] == "failed")
+    print_fields(profile, as_json)
+    if summary:
+        stages = summary["stages"] or {"all": summary}
+        for stage, part in stages.items():
+            idle = f"{part['idle_share']:.0%} idle"
+            print(f"\n{stage}: {part['steps']} steps in {part['wall_ms']:.1f} ms, {idle}")
+            print_table(part["top_kernels"][:10], "share total_ms calls name", as_json=False)
+    if profile["status"] == "failed":
+        raise typer.Exit(1)

@@ -1,4 +1,7 @@
-"""The flags of `serve`, for its help and for the docs: python -m appliance.cli.reference"""
+"""The reference of `serve`'s flags, for its help and the docs.
+
+`python -m appliance.cli.reference` prints docs/flags.md.
+"""
 
 from collections import defaultdict
 from typing import Literal, get_args, get_origin
@@ -19,23 +22,25 @@ The model may stand anywhere among the flags, without `--model-path`. A switch m
 
 
 def describe_settings() -> list[tuple[str, str]]:
+    """Each flag with its description, choices and default."""
     rows = []
     for name, field in Settings.model_fields.items():
-        meaning = field.description or ""
+        description = field.description or ""
         if get_origin(field.annotation) is Literal:
-            meaning += f" One of {', '.join(get_args(field.annotation))}."
+            description += f" One of {', '.join(get_args(field.annotation))}."
         if field.default and isinstance(field.default, str | int | float):
-            meaning += f" Default: {field.default}."
+            description += f" Default: {field.default}."
         if name in SECRETS:
-            meaning += f" `{flag(name)}-file` reads it from a file."
-        rows.append((flag(name), meaning))
+            description += f" `{flag(name)}-file` reads it from a file."
+        rows.append((flag(name), description))
     return rows
 
 
 def flags_page() -> str:
+    """The Markdown of docs/flags.md."""
     groups: defaultdict[Accepted | Refused, list[str]] = defaultdict(list)
-    for name, foreign in SGLANG_FLAGS.items():
-        groups[foreign.rule].append(f"`{flag(name)}`")
+    for name, sglang_flag in SGLANG_FLAGS.items():
+        groups[sglang_flag.rule].append(f"`{flag(name)}`")
     lines = [
         "# Flags of `appliance serve`",
         "",
@@ -44,7 +49,7 @@ def flags_page() -> str:
         SOURCES,
     ]
     lines += ["| Flag | Meaning |", "|---|---|"]
-    lines += [f"| `{name}` | {meaning} |" for name, meaning in describe_settings()]
+    lines += [f"| `{name}` | {description} |" for name, description in describe_settings()]
     lines += ["", "## SGLang's other flags", "", "| Flags | What happens |", "|---|---|"]
     for rule, names in groups.items():
         if isinstance(rule, Accepted):
@@ -53,8 +58,8 @@ def flags_page() -> str:
             unless = f", unless {' or '.join(rule.harmless)}" if rule.harmless else ""
             effect = f"Refused{unless}: {rule.reason}"
         lines.append(f"| {', '.join(names)} | {effect}. |")
-    short = ", ".join(f"`{flag(name)}`" for name in ALIASES)
-    return "\n".join([*lines, "", f"These other spellings are understood: {short}.", ""])
+    aliases = ", ".join(f"`{flag(name)}`" for name in ALIASES)
+    return "\n".join([*lines, "", f"These other spellings are understood: {aliases}.", ""])
 
 
 if __name__ == "__main__":

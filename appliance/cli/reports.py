@@ -6,8 +6,9 @@ from typing import Annotated
 
 import typer
 
-from appliance.cli.admin_client import AdminClient, AdminKey, AdminUrl, AsJson, show_one, show_rows
+from appliance.cli.admin_client import AdminClient, AdminKey, AdminUrl
 from appliance.cli.connection import DataDir
+from appliance.cli.output import AsJson, print_fields, print_table
 
 Time = Annotated[str | None, typer.Option(help="A date, or an RFC 3339 time.")]
 Filter = Annotated[str | None, typer.Option()]
@@ -21,21 +22,25 @@ def status(
     if not as_json:
         state["phases"] = [f"{phase['name']} {phase['seconds']:.1f} s" for phase in state["phases"]]
         state["processes"] = [
-            f"{p['role']} {p['pid']} ({p['restarts']} restarts)" for p in state["processes"]
+            f"{process['role']} {process['pid']} ({process['restarts']} restarts)"
+            for process in state["processes"]
         ]
-    show_one(state, as_json)
-    raise typer.Exit(state["state"] != "ready")
+    print_fields(state, as_json)
+    if state["state"] != "ready":
+        raise typer.Exit(1)
 
 
 def nodes(
     url: AdminUrl = None, key: AdminKey = None, data_dir: DataDir = None, as_json: AsJson = False
 ) -> None:
     """Show the appliances that share the database. Fails while one that is online is behind."""
-    rows = list(AdminClient(url, key, data_dir).pages("/nodes"))
+    rows = list(AdminClient(url, key, data_dir).list_all("/nodes"))
     current = "keys_current", "adapters_current", "weights_current"
     columns = f"id online state model weight_version {' '.join(current)}"
-    show_rows(rows, f"{columns} adapters_error weights_error", as_json)
-    raise typer.Exit(any(row["online"] and not all(map(row.get, current)) for row in rows))
+    print_table(rows, f"{columns} adapters_error weights_error", as_json)
+    for row in rows:
+        if row["online"] and not all(row.get(field) for field in current):
+            raise typer.Exit(1)
 
 
 def usage(
@@ -61,10 +66,9 @@ def usage(
         with client.download("/usage", format="csv", group_by=group_by, **query) as chunks:
             sys.stdout.buffer.writelines(chunks)
         return
-    rows = list(client.pages("/usage", group_by=group_by, **query))
-    show_rows(
-        rows, " ".join(rows[0]) if rows else "requests prompt_tokens completion_tokens", as_json
-    )
+    rows = list(client.list_all("/usage", group_by=group_by, **query))
+    columns = " ".join(rows[0]) if rows else "requests prompt_tokens completion_tokens"
+    print_table(rows, columns, as_json)
 
 
 def audit(
@@ -81,6 +85,6 @@ def audit(
     """Show the latest changes and refusals."""
     client = AdminClient(url, key, data_dir)
     rows = islice(
-        client.pages("/audit", actor=actor, action=action, outcome=outcome, since=since), limit
+        client.list_all("/audit", actor=actor, action=action, outcome=outcome, since=since), limit
     )
-    show_rows(list(rows), "time actor actor_name action target outcome count detail", as_json)
+    print_table(list(rows), "time actor actor_name action target outcome count detail", as_json)

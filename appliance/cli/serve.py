@@ -1,3 +1,5 @@
+"""`appliance serve`: starts the server."""
+
 import logging
 import os
 import textwrap
@@ -16,13 +18,14 @@ def serve(context: typer.Context) -> None:
     """Start the server."""
     if {"--help", "-h"} & set(context.args):
         print(f"Usage: appliance serve [MODEL] [FLAGS]\n\n{SOURCES}")
-        for name, meaning in describe_settings():
-            print(f"  {name}\n{textwrap.indent(textwrap.fill(meaning, 90), ' ' * 6)}")
+        for name, description in describe_settings():
+            print(f"  {name}\n{textwrap.indent(textwrap.fill(description, 90), ' ' * 6)}")
         return
     run_server(*read_settings(context.args, os.environ))
 
 
 def run_server(settings: Settings, notes: list[str]) -> None:
+    """Logs the notes about the settings, and runs the supervisor until it stops."""
     configure_logs("serve", settings.telemetry())
     for note in notes:
         log.warning("%s", note)

@@ -1,23 +1,18 @@
-"""`appliance weights`"""
+"""`appliance weights`: manages weight versions."""
 
 from pathlib import Path
 from typing import Annotated
-from urllib.parse import quote
 
 import typer
 
-from appliance.cli.admin_client import (
-    AdminClient,
-    AdminKey,
-    AdminUrl,
-    AsJson,
-    sent,
-    show_one,
-    show_rows,
-)
+from appliance.cli.admin_client import AdminClient, AdminKey, AdminUrl
 from appliance.cli.connection import DataDir
+from appliance.cli.http_client import path_segment, without_none
+from appliance.cli.output import AsJson, print_fields, print_table
 
-Running = Annotated[str, typer.Option(help="For requests: wait, abort, recompute or in_place.")]
+Running = Annotated[
+    str, typer.Option(help="What running requests do: wait, abort, recompute or in_place.")
+]
 
 
 def commands() -> typer.Typer:
@@ -32,8 +27,8 @@ def list_versions(
     url: AdminUrl = None, key: AdminKey = None, data_dir: DataDir = None, as_json: AsJson = False
 ) -> None:
     """List the versions."""
-    rows = list(AdminClient(url, key, data_dir).pages("/weight-versions"))
-    show_rows(rows, "version active restorable created_at id source", as_json)
+    rows = list(AdminClient(url, key, data_dir).list_all("/weight-versions"))
+    print_table(rows, "version active restorable created_at id source", as_json)
 
 
 def load(
@@ -47,8 +42,8 @@ def load(
 ) -> None:
     """Serve a checkpoint as a new version."""
     path = str(Path(model_path).absolute()) if Path(model_path).exists() else model_path
-    body = sent(version=version, model_path=path, running_requests=running)
-    show_one(AdminClient(url, key, data_dir).call("POST", "/weight-versions", body), as_json)
+    body = without_none(version=version, model_path=path, running_requests=running)
+    print_fields(AdminClient(url, key, data_dir).call("POST", "/weight-versions", body), as_json)
 
 
 def activate(
@@ -60,16 +55,14 @@ def activate(
     as_json: AsJson = False,
 ) -> None:
     """Serve an earlier version again."""
-    path, body = (
-        f"/weight-versions/{quote(version, safe='')}/activate",
-        {"running_requests": running},
-    )
-    show_one(AdminClient(url, key, data_dir).call("POST", path, body), as_json)
+    path = f"/weight-versions/{path_segment(version)}/activate"
+    body = {"running_requests": running}
+    print_fields(AdminClient(url, key, data_dir).call("POST", path, body), as_json)
 
 
 def groups(
     url: AdminUrl = None, key: AdminKey = None, data_dir: DataDir = None, as_json: AsJson = False
 ) -> None:
     """List the trainers' groups."""
-    rows = list(AdminClient(url, key, data_dir).pages("/weight-groups"))
-    show_rows(rows, "name status backend master_address master_port error", as_json)
+    rows = list(AdminClient(url, key, data_dir).list_all("/weight-groups"))
+    print_table(rows, "name status backend master_address master_port error", as_json)
