@@ -37,7 +37,7 @@ class AdminClient(HttpClient):
         if not key and settings.admin_api_key:
             key = settings.admin_api_key.get_secret_value()
         headers = auth_headers(base, key, data.admin_key, is_ours=url is None)
-        super().__init__(base, "/admin/v1", headers)
+        super().__init__(base, "/admin/v1", headers, use_proxy=url is not None)
 
     def list_all(self, path: str, **query: Any) -> Iterator[dict[str, Any]]:
         """Yields the items of a list, and fetches its pages as they are needed."""

@@ -136,21 +136,13 @@ def _save_results(client: HttpClient, batch_id: str, output: Path) -> None:
     num_completed = batch["request_counts"]["completed"]
     num_errors = batch["request_counts"]["total"] - num_completed
     if batch["output_file_id"]:
-        _save_file(client, batch["output_file_id"], output)
+        client.download(f"/files/{batch['output_file_id']}/content", output)
         print(f"Saved {num_completed:,} results in {output}")
     if batch["error_file_id"]:
-        _save_file(client, batch["error_file_id"], _errors_path(output))
+        client.download(f"/files/{batch['error_file_id']}/content", _errors_path(output))
         print(f"Saved {num_errors:,} errors in {_errors_path(output)}")
     if num_errors:
         raise typer.Exit(1)
-
-
-def _save_file(client: HttpClient, file_id: str, path: Path) -> None:
-    try:
-        with client.download(f"/files/{file_id}/content") as chunks, path.open("wb") as file:
-            file.writelines(chunks)
-    except OSError as error:
-        raise CommandError(f"cannot save {path} ({error}); the server keeps it") from None
 
 
 def _wait_for_batch(client: HttpClient, batch_id: str) -> dict[str, Any]:

@@ -1,9 +1,10 @@
-import asyncio
+"""`appliance chat`: a conversation in the terminal."""
+
 import json
 import sys
+from collections.abc import Iterable, Iterator
 from typing import Annotated, Any
 
-import aiohttp
 import typer
 
 from appliance.cli.connection import (
@@ -14,8 +15,8 @@ from appliance.cli.connection import (
     Url,
     base_url,
     data_port_headers,
-    error_message,
 )
+from appliance.cli.http_client import HttpClient
 
 
 def chat(
@@ -29,19 +30,21 @@ def chat(
     max_tokens: Annotated[int | None, typer.Option(help="Longest reply.")] = None,
 ) -> None:
     """Chat in the terminal. /clear forgets, Ctrl-C stops a reply, Ctrl-D leaves."""
-    route = f"{base_url(url)}/v1/chat/completions"
     headers = data_port_headers(url, api_key, data_dir)
+    client = HttpClient(base_url(url), "/v1", headers, use_proxy=False)  # A proxy may buffer.
     options = {"model": model, "temperature": temperature, "max_tokens": max_tokens, "stream": True}
-    opening = [{"role": "system", "content": system}] if system else []
-    history = opening
-    while (line := message or _read_line()) is not None:
+    system_messages = [{"role": "system", "content": system}] if system else []
+    history = system_messages
+    for line in [message] if message else _input_lines():
         if line.strip() == "/clear":
-            history = opening
+            history = system_messages
         elif line.strip():
-            asked = [*history, {"role": "user", "content": line}]
+            messages = [*history, {"role": "user", "content": line}]
             reply: list[str] = []
             try:
-                asyncio.run(_stream(route, headers, {**options, "messages": asked}, reply))
+                for text in _stream_reply(client, options | {"messages": messages}):
+                    reply.append(text)
+                    print(text, end="", flush=True)
             except KeyboardInterrupt:
                 pass
             except CommandError as error:
@@ -50,38 +53,33 @@ def chat(
                 print(error, file=sys.stderr)  # The conversation so far is kept.
                 continue
             print()
-            history = [*asked, {"role": "assistant", "content": "".join(reply)}]
-        if message:
+            history = [*messages, {"role": "assistant", "content": "".join(reply)}]
+
+
+def _input_lines() -> Iterator[str]:
+    """Yields the user's lines, until Ctrl-D or Ctrl-C."""
+    while True:
+        try:
+            yield input("> " if sys.stdin.isatty() else "")
+        except (EOFError, KeyboardInterrupt):
             return
 
 
-def _read_line() -> str | None:
-    try:
-        return input("> " if sys.stdin.isatty() else "")
-    except (EOFError, KeyboardInterrupt):
-        return None
+def _stream_reply(client: HttpClient, body: dict[str, Any]) -> Iterator[str]:
+    """Yields the text of a chat completion as it arrives."""
+    with client.stream("POST", "/chat/completions", body) as chunks:
+        for event in _events(chunks):
+            if "error" in event:
+                raise CommandError(event["error"]["message"])
+            for choice in event["choices"]:
+                yield choice["delta"].get("content") or ""
 
 
-async def _stream(
-    url: str, headers: dict[str, str], body: dict[str, Any], reply: list[str]
-) -> None:
-    try:
-        async with (
-            aiohttp.ClientSession(headers=headers, timeout=aiohttp.ClientTimeout()) as http,
-            http.post(url, json=body) as response,
-        ):
-            if not response.ok:
-                raise CommandError(f"{response.status}: {error_message(await response.text())}")
-            async for line in response.content:
-                if not line.startswith(b"data: {"):
-                    continue
-                event = json.loads(line[6:])
-                if "error" in event:
-                    raise CommandError(event["error"]["message"])
-                for choice in event["choices"]:
-                    reply.append(choice["delta"].get("content") or "")
-                    print(reply[-1], end="", flush=True)
-    except aiohttp.ClientError as error:
-        raise CommandError(
-            f"no answer from {url} ({error}): is `appliance serve` running?"
-        ) from None
+def _events(chunks: Iterable[bytes]) -> Iterator[dict[str, Any]]:
+    """Parses server-sent events. httpx's `iter_lines` would also split at a U+2028 in the text."""
+    pending = b""
+    for chunk in chunks:
+        *lines, pending = (pending + chunk).split(b"\n")
+        for line in lines:
+            if line.startswith(b"data: {"):
+                yield json.loads(line.removeprefix(b"data: "))

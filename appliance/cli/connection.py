@@ -31,6 +31,10 @@ def base_url(url: str) -> str:
     """A server's URL as people type it, with a scheme and without a final `/` or `/v1`."""
     if "://" not in url:
         url = f"http://{url}"
+    try:
+        _ = urlsplit(url).port  # Parsing the port checks it.
+    except ValueError as error:
+        raise CommandError(f"{url!r} is not a URL: {error}") from None
     return url.rstrip("/").removesuffix("/v1")
 
 
@@ -55,9 +59,13 @@ def auth_headers(url: str, key: str | None, file: Path, is_ours: bool = False) -
     The key in this host's file goes to no other host. `is_ours` says that the URL came from this
     host's server.
     """
-    if not key and (is_ours or _is_local(url)) and file.exists():
+    if not key and (is_ours or is_loopback(url)) and file.exists():
         key = read_text(file, "the key").strip()
-    return {"Authorization": f"Bearer {key}"} if key else {}
+    if not key:
+        return {}
+    if not (key.isascii() and key.isprintable()):  # The HTTP client's own error would quote it.
+        raise CommandError("the key has a line break or a character outside ASCII: copy it again")
+    return {"Authorization": f"Bearer {key}".strip()}
 
 
 def error_message(body: str) -> str:
@@ -68,7 +76,8 @@ def error_message(body: str) -> str:
         return body[:200]
 
 
-def _is_local(url: str) -> bool:
+def is_loopback(url: str) -> bool:
+    """Whether a URL names this host."""
     host = urlsplit(base_url(url)).hostname or ""
     try:
         return ipaddress.ip_address(host).is_loopback

@@ -13,7 +13,7 @@ from appliance.config.sources import read_settings
 
 
 def doctor(context: typer.Context) -> None:
-    """Check this host, and name the fix for each problem. Takes the flags of `serve`, and --json."""
+    """Check this host, and say how to fix each problem. Takes `serve`'s flags, and --json."""
     as_json = "--json" in context.args
     args = [word for word in context.args if word != "--json"]
     settings, notes = read_settings(args, os.environ)

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import typer
 
 from appliance.cli.admin_client import AdminClient, AdminKey, AdminUrl
-from appliance.cli.connection import CommandError, DataDir
+from appliance.cli.connection import DataDir
 from appliance.cli.http_client import path_segment, without_none
 from appliance.cli.output import AsJson, print_fields, print_table
 
@@ -85,12 +85,7 @@ def trace(
     """Save a session's trace, for https://ui.perfetto.dev."""
     client = AdminClient(url, key, data_dir)
     output = output or Path(f"{profile_id}.trace.json.gz")
-    with client.download(f"{_path(profile_id)}/trace", stage=stage) as chunks:
-        try:
-            with output.open("wb") as file:
-                file.writelines(chunks)
-        except OSError as error:
-            raise CommandError(f"cannot write {output}: {error.strerror}") from None
+    client.download(f"{_path(profile_id)}/trace", output, stage=stage)
     print_fields({"saved": str(output)}, as_json)
 
 

@@ -63,7 +63,7 @@ def usage(
     client = AdminClient(url, key, data_dir)
     query = {"key_id": key_id, "tenant": tenant, "model": model, "since": since, "until": until}
     if csv:
-        with client.download("/usage", format="csv", group_by=group_by, **query) as chunks:
+        with client.stream("GET", "/usage", format="csv", group_by=group_by, **query) as chunks:
             sys.stdout.buffer.writelines(chunks)
         return
     rows = list(client.list_all("/usage", group_by=group_by, **query))
