@@ -1,4 +1,4 @@
-"""Appliance: an LLM inference server with OpenAI's and SGLang's APIs."""
+"""Appliance: an LLM inference server with OpenAI's, Anthropic's and SGLang's APIs."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING
@@ -11,6 +11,7 @@ if TYPE_CHECKING:
 else:
 
     def __getattr__(name: str) -> object:
+        """Imports `Runtime` on first use, so that no other process pays for it."""
         if name not in __all__:
             raise AttributeError(f"module 'appliance' has no attribute {name!r}")
         return getattr(import_module("appliance.runtime"), name)

@@ -28,11 +28,14 @@ class CommandLine:
 
 
 class _RecordFlag(argparse.Action):
+    """Appends a flag to the `CommandLine` that stands in for argparse's namespace."""
+
     def __call__(self, _: Any, line: Any, values: Any, option_string: str | None = None) -> None:
         line.flags.append((option_string, values))
 
 
 def split_command_line(args: Sequence[str], arities: Mapping[str, Arity]) -> CommandLine:
+    """Splits `args`, given the arity of each known flag by its spelling, such as `--port`."""
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
     for spelling, arity in arities.items():
         parser.add_argument(spelling, action=_RecordFlag, nargs="*" if arity is Arity.MANY else 1)

@@ -1,5 +1,8 @@
+"""Errors that are shown to the operator."""
+
+
 class StartError(Exception):
-    """Ends the start. The message is one sentence that names the fault and its mend."""
+    """An error that ends startup. The message is one sentence with the cause and the fix."""
 
 
 def first_line(error: BaseException) -> str:

@@ -1,4 +1,4 @@
-"""Reads the small text and JSON files that a start needs: keys, configs and templates."""
+"""Reads the small text and JSON files that startup needs: keys, configs and templates."""
 
 import json
 from pathlib import Path
@@ -8,7 +8,7 @@ from appliance.config.errors import StartError
 
 
 def read_text(path: Path, what: str) -> str:
-    """A text file as editors save it: UTF-8 or UTF-16, with or without a BOM."""
+    """Reads UTF-8 or UTF-16, with or without a BOM. `what` describes the file in an error."""
     try:
         data = path.expanduser().read_bytes()
         return data.decode(json.detect_encoding(data))
@@ -20,6 +20,7 @@ def read_text(path: Path, what: str) -> str:
 
 
 def read_json(path: Path, what: str) -> dict[str, Any]:
+    """Reads a file that must hold a JSON object."""
     try:
         value = json.loads(read_text(path, what))
     except ValueError as error:

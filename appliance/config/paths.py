@@ -1,4 +1,4 @@
-"""Where the appliance keeps things."""
+"""The paths of everything that the server stores, or that its processes share."""
 
 from pathlib import Path
 
@@ -6,11 +6,11 @@ from msgspec import Struct
 
 
 class DataFolder:
-    """What lasts from one start to the next."""
+    """The paths in the data folder and the shared folder, which outlive a restart."""
 
     def __init__(self, root: Path | str, shared: Path | str | None = None) -> None:
         self.root = Path(root)
-        self.shared = Path(shared or root)  # What all appliances of a fleet see.
+        self.shared = Path(shared or root)  # All appliances of a fleet see it.
         self.api_key = self.root / "api.key"
         self.admin_key = self.root / "admin.key"
         self.admin_url = self.root / "admin.url"
@@ -20,7 +20,7 @@ class DataFolder:
         self.adapters = self.shared / "adapters"
         self.weights = self.root / "weights"
         self.files = self.shared / "files"
-        self.responses = self.shared / "responses"  # Those that wait for the database.
+        self.responses = self.shared / "responses"  # Those not yet in the database.
         self.fleet_id = self.shared / "fleet.id"
         self.snapshots = self.shared / "weights" / "snapshots"
         self.cache = self.root / "cache"
@@ -33,8 +33,10 @@ def adapter_file(folder: Path | str, digest: str) -> Path:
 
 
 class Paths(Struct, frozen=True):
+    """The paths of one run of the server: its data folder, and its runtime folder's files."""
+
     data_dir: str
-    runtime_dir: str  # Private to one start, with mode 0700.
+    runtime_dir: str  # In shared memory, private to this run, with mode 0700.
     shared_dir: str | None = None
 
     @property
@@ -43,7 +45,7 @@ class Paths(Struct, frozen=True):
 
     @property
     def start_id(self) -> str:
-        """No other start of any appliance has it."""
+        """An id of this run, which no other run of any appliance has."""
         return Path(self.runtime_dir).name.rpartition("-")[2]
 
     @property
@@ -84,15 +86,17 @@ class Paths(Struct, frozen=True):
 
     @property
     def frontend_socket(self) -> Path:
+        """The socket on which admin sends a batch's requests to the first frontend."""
         return Path(self.runtime_dir, "front")
 
     def peer_socket(self, frontend: int) -> Path:
-        """Where the other fronts reach that one."""
+        """The socket on which the other processes call a frontend."""
         return Path(self.runtime_dir, f"peer-{frontend}")
 
-    def engine_address(self, replica: int, start: int) -> str:
-        """Each engine has its own, so that none gets what was queued for the one before."""
-        return f"ipc://{self.runtime_dir}/engine-{replica}-{start}"
+    def engine_address(self, replica: int, num_restarts: int) -> str:
+        """An engine's ZMQ address. A restart changes it, so that no queued message carries over."""
+        return f"ipc://{self.runtime_dir}/engine-{replica}-{num_restarts}"
 
     def rendezvous(self, replica: int) -> str:
+        """The socket at which the ranks of a replica find one another."""
         return f"{self.runtime_dir}/ranks-{replica}"

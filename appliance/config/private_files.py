@@ -1,4 +1,4 @@
-"""Files that only their owner may read, and folders that a live process holds."""
+"""Atomic writes of files that only their owner may read, and locks on folders."""
 
 import contextlib
 import fcntl
@@ -9,27 +9,31 @@ from pathlib import Path
 
 
 def write_private(path: Path, text: str, replace: bool = True) -> bool:
-    """Whole or not at all. Without `replace`, returns False if another was there first."""
-    draft = path.with_name(f".{path.name}.{secrets.token_hex(4)}")
+    """Writes a line atomically, with mode 0600. Without `replace`, False means that it exists."""
+    temporary = path.with_name(f".{path.name}.{secrets.token_hex(4)}")
     try:
-        with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "w") as file:
+        descriptor = os.open(temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
+        with open(descriptor, "w") as file:
             file.write(f"{text}\n")
             file.flush()
             os.fsync(file.fileno())
-        if os.geteuid() == 0:  # A chore run as root must not lock the server's user out.
+        if os.geteuid() == 0:  # A command run as root must not lock the server's user out.
             owner = path.parent.stat()
             with contextlib.suppress(OSError):
-                os.chown(draft, owner.st_uid, owner.st_gid)
-        (os.replace if replace else os.link)(draft, path)
+                os.chown(temporary, owner.st_uid, owner.st_gid)
+        if replace:
+            os.replace(temporary, path)
+        else:
+            os.link(temporary, path)
     except FileExistsError:
         return False
     finally:
-        draft.unlink(missing_ok=True)
+        temporary.unlink(missing_ok=True)
     return True
 
 
 def sync(path: Path) -> None:
-    """Puts a file, or a folder's list of names, on the disk."""
+    """Flushes a file, or a folder's entries, to disk."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -49,6 +53,7 @@ def locked(folder: Path) -> Iterator[int]:
 
 
 def is_locked(folder: Path) -> bool:
+    """Whether a live process holds the folder with `locked`."""
     descriptor = os.open(folder, os.O_RDONLY)
     try:
         fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)

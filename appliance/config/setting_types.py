@@ -1,4 +1,4 @@
-"""The kinds of value that settings take, with the spellings that each accepts."""
+"""The types of value that settings take, with the spellings that each accepts."""
 
 from ipaddress import ip_network
 from pathlib import Path
@@ -11,7 +11,8 @@ from appliance.config.admin import StartupAdapter
 
 
 def _key(secret: SecretStr) -> SecretStr:
-    if not secret.get_secret_value() or not all("!" <= c <= "~" for c in secret.get_secret_value()):
+    text = secret.get_secret_value()
+    if not text or not all("!" <= character <= "~" for character in text):
         raise ValueError("a key is printable ASCII with no spaces, since it travels in a header")
     return secret
 
@@ -25,14 +26,14 @@ def _database_url(secret: SecretStr) -> SecretStr:
     return secret
 
 
-def chunk_size(size: int) -> int:
+def _chunk_size(size: int) -> int:
     if size < 1 and size != -1:
         raise ValueError("it must be at least 1, or -1")
     return size
 
 
 def _adapter_source(given: Any) -> Any:
-    """SGLang also takes JSON: {"lora_name": ..., "lora_path": ..., "pinned": ...}."""
+    """Parses NAME=SOURCE, SOURCE, or SGLang's JSON with `lora_name`, `lora_path` and `pinned`."""
     if isinstance(given, str) and given.startswith("{"):
         given = from_json(given)
     if isinstance(given, dict):
@@ -41,8 +42,14 @@ def _adapter_source(given: Any) -> Any:
     return name, source or name, False
 
 
+def _aliases(names: dict[str, str | None]) -> BeforeValidator:
+    """A validator that replaces other spellings of a value with ours."""
+    return BeforeValidator(lambda value: names.get(str(value), value))
+
+
+# Of the `BeforeValidator`s in an annotation, the last runs first.
 lower = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
-_SPELLINGS = {"half": "float16", "fp16": "float16", "bf16": "bfloat16", "float": "float32"}
+_parse_json = BeforeValidator(lambda value: from_json(value) if isinstance(value, str) else value)
 
 Key = Annotated[SecretStr, AfterValidator(_key)]
 DatabaseUrl = Annotated[SecretStr, AfterValidator(_database_url)]
@@ -52,47 +59,48 @@ Folder = Annotated[Path, AfterValidator(lambda path: path.expanduser().absolute(
 AdapterSource = Annotated[StartupAdapter, BeforeValidator(_adapter_source)]
 Count = Annotated[int, Field(ge=1)]
 Port = Annotated[int, Field(ge=0, le=65535)]
-JsonObject = Annotated[
-    dict[str, Any], BeforeValidator(lambda v: from_json(v) if isinstance(v, str) else v)
-]
+ChunkSize = Annotated[int, AfterValidator(_chunk_size)]
+JsonObject = Annotated[dict[str, Any], _parse_json]
 LogLevel = Annotated[Literal["debug", "info", "warning", "error", "critical"], lower]
-_METHODS = {"auto": None, "w8a8_fp8": "fp8", "awq_marlin": "awq", "gptq_marlin": "gptq"}
 Quantization = Annotated[
     Literal["fp8", "mxfp4", "awq", "gptq"] | None,
-    BeforeValidator(lambda value: _METHODS.get(str(value), value)),
+    _aliases({"auto": None, "w8a8_fp8": "fp8", "awq_marlin": "awq", "gptq_marlin": "gptq"}),
     lower,
 ]
-KvDtype = Annotated[
-    Literal["auto", "fp8_e4m3", "fp8_e5m2"],
-    BeforeValidator(lambda value: "fp8_e4m3" if value == "fp8" else value),
-    lower,
-]
-Algorithm = Annotated[
+KvDtype = Annotated[Literal["auto", "fp8_e4m3", "fp8_e5m2"], _aliases({"fp8": "fp8_e4m3"}), lower]
+SpeculativeAlgorithm = Annotated[
     Literal["NGRAM", "STANDALONE", "EAGLE3", "NEXTN"],
     BeforeValidator(lambda value: str(value).upper()),
 ]
 Dtype = Annotated[
     Literal["auto", "bfloat16", "float16", "float32"],
-    BeforeValidator(lambda value: _SPELLINGS.get(str(value).lower(), str(value).lower())),
+    _aliases({"half": "float16", "fp16": "float16", "bf16": "bfloat16", "float": "float32"}),
+    lower,
 ]
 Address = Annotated[str, Field(pattern=r"^([\w.-]+|\[[0-9a-f:]+\]):\d{1,5}$"), lower]
 Url = Annotated[
     str, Field(pattern=r"^https?://[\w.:\[\]/%~-]+$"), AfterValidator(lambda url: url.rstrip("/"))
 ]
-Size = Annotated[int, Field(ge=1, le=1024)]
-_BALANCERS = dict.fromkeys(
-    ["shortest_queue", "minimum_tokens", "total_requests", "total_tokens"], "least_load"
-) | {"auto": "cache_aware", "follow_bootstrap_room": "round_robin"}
+ParallelSize = Annotated[int, Field(ge=1, le=1024)]
 LoadBalanceMethod = Annotated[
     Literal["cache_aware", "least_load", "round_robin"],
-    BeforeValidator(lambda value: _BALANCERS.get(str(value), value)),
+    _aliases(
+        {
+            "auto": "cache_aware",
+            "shortest_queue": "least_load",
+            "minimum_tokens": "least_load",
+            "total_requests": "least_load",
+            "total_tokens": "least_load",
+            "follow_bootstrap_room": "round_robin",
+        }
+    ),
     lower,
 ]
 _Endpoint = Annotated[str, Field(pattern=r"^(tcp://\S+:\d{1,5}|ipc://\S+)$")]
 
 
 class KvEvents(BaseModel):
-    """SGLang's JSON, and two keys of ours: `encoding` and `load_endpoint`."""
+    """The value of --kv-events-config: SGLang's keys, and our `encoding` and `load_endpoint`."""
 
     model_config = ConfigDict(frozen=True, extra="forbid")
 
@@ -109,6 +117,4 @@ class KvEvents(BaseModel):
     encoding: Literal["maps", "arrays"] = "maps"
 
 
-KvEventsJson = Annotated[
-    KvEvents, BeforeValidator(lambda v: from_json(v) if isinstance(v, str) else v)
-]
+KvEventsJson = Annotated[KvEvents, _parse_json]

@@ -1,9 +1,9 @@
-"""Reads .env and YAML files as entries of a name, a value, and the line that they are on."""
+"""Reads the entries of .env and YAML files, each with the line that it is on."""
 
 import re
 from io import StringIO
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import yaml
 from dotenv.parser import parse_stream
@@ -12,23 +12,31 @@ from appliance.config.errors import StartError, first_line
 from appliance.config.files import read_text
 
 
-def read_env_file(path: Path, prefix: str) -> list[tuple[str, str, str]]:
+class Entry(NamedTuple):
+    """A name with its value, from a file or from the environment."""
+
+    name: str
+    value: Any
+    origin: str  # Where the user would look for it, such as "port (a.yaml line 3)".
+
+
+def read_env_file(path: Path, prefix: str) -> list[Entry]:
     """The file's variables. A broken line is an error only if it mentions `prefix`."""
     entries = []
     for binding in parse_stream(StringIO(read_text(path, "the variables file"))):
         text = binding.original.string
         blank_lines = text.removesuffix(text.lstrip()).count("\n")
-        place = f"{path} line {binding.original.line + blank_lines}"
+        location = f"{path} line {binding.original.line + blank_lines}"
         is_broken = binding.error or (binding.key and binding.value is None)
         if is_broken and prefix in text.upper():
-            raise StartError(f"{place}: write each variable as NAME=value")
+            raise StartError(f"{location}: write each variable as NAME=value")
         if binding.key and binding.value:
             variable = binding.key.upper().replace("-", "_")
-            entries.append((variable, binding.value, f"{binding.key} ({place})"))
+            entries.append(Entry(variable, binding.value, f"{binding.key} ({location})"))
     return entries
 
 
-def read_yaml_file(path: Path) -> list[tuple[str, Any, str]]:
+def read_yaml_file(path: Path) -> list[Entry]:
     """The keys of the file's top-level mapping."""
     text = read_text(path, "the config file")
     try:
@@ -38,10 +46,11 @@ def read_yaml_file(path: Path) -> list[tuple[str, Any, str]]:
         if not isinstance(root, yaml.MappingNode):
             line = root.start_mark.line + 1
             raise StartError(f"{path} line {line}: write each setting as `name: value`")
-        return [
-            (str(key.value), _value(node), f"{key.value} ({path} line {key.start_mark.line + 1})")
-            for key, node in root.value
-        ]
+        entries = []
+        for key, node in root.value:
+            origin = f"{key.value} ({path} line {key.start_mark.line + 1})"
+            entries.append(Entry(str(key.value), _value(node), origin))
+        return entries
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         # An unquoted secret that begins with * or ! is read as an alias or a tag.

@@ -14,12 +14,12 @@ from appliance.config.command_line import Arity, CommandLine, split_command_line
 from appliance.config.errors import StartError
 from appliance.config.files import read_text
 from appliance.config.settings import SECRETS, Settings
-from appliance.config.settings_files import read_env_file, read_yaml_file
+from appliance.config.settings_files import Entry, read_env_file, read_yaml_file
 from appliance.config.sglang_flags import ALIASES, SGLANG_FLAGS, Accepted
 
 ENV_PREFIX = "APPLIANCE_"
-_CLIENT_VARIABLES = ("url", "admin_url")
-_SOURCES = ("config", "env_file")
+_CLIENT_VARIABLES = ("url", "admin_url")  # Read by the other commands, not by `serve`.
+_SOURCES = ("config", "env_file")  # The flags that name a file of settings.
 _SECRET_FILES = {f"{name}_file": name for name in SECRETS}
 _FIELDS = Settings.model_fields
 _LISTS = {name for name, field in _FIELDS.items() if get_origin(field.annotation) is list}
@@ -27,7 +27,7 @@ _ARITIES = (
     dict.fromkeys([*_FIELDS, *_SECRET_FILES, *_SOURCES], Arity.ONE)
     | {name: Arity.SWITCH for name, field in _FIELDS.items() if field.annotation is bool}
     | {"lora_paths": Arity.MANY}
-    | {name: foreign.arity for name, foreign in SGLANG_FLAGS.items()}
+    | {name: sglang_flag.arity for name, sglang_flag in SGLANG_FLAGS.items()}
 )
 # Values of `Arity.MANY` flags that cannot be a model: NAME=SOURCE, JSON, ports and LoRA targets.
 _NOT_A_MODEL = re.compile(r".+=.+|\{.*|\d+|[\w,]+_proj\w*|all|embed_tokens|lm_head", re.DOTALL)
@@ -43,6 +43,7 @@ class Given:
 
 
 def flag(name: str) -> str:
+    """The flag of a setting: `--admin-port` for `admin_port`."""
     return "--" + name.replace("_", "-")
 
 
@@ -65,7 +66,7 @@ def resolve_settings(line: CommandLine, environ: Mapping[str, str]) -> tuple[Set
     """Merges the sources. Flags beat the environment, which beats .env, which beats --config."""
     notes: list[str] = []
     flags = _collect(_from_flags(line), notes)
-    variables = [(name, text, name) for name, text in sorted(environ.items())]
+    variables = [Entry(name, text, origin=name) for name, text in sorted(environ.items())]
     given = _collect(_from_variables(variables, notes), notes) | flags
     env_file = given.get("env_file")
     if env_file or Path(".env").is_file():
@@ -75,11 +76,14 @@ def resolve_settings(line: CommandLine, environ: Mapping[str, str]) -> tuple[Set
         given = _collect(_from_config(Path(config.value)), notes) | given
     if "model_path" not in flags:
         _refuse_model_in_list(line, has_model="model_path" in given)
-    notes += [note for item in given.values() for note in _check_foreign_flag(item)]
+    for item in given.values():
+        if item.name in SGLANG_FLAGS:
+            _check_sglang_flag(item, notes)
     return _validate(given), notes
 
 
 def _canonical(spelling: str) -> str:
+    """The setting that a flag, a variable without its prefix, or a config key names."""
     name = spelling.strip().lstrip("-").lower().replace("-", "_")
     return ALIASES.get(name, name)
 
@@ -125,11 +129,12 @@ def _refuse_model_in_list(line: CommandLine, has_model: bool) -> None:
             )
 
 
-def _from_variables(variables: Iterable[tuple[str, str, str]], notes: list[str]) -> Iterator[Given]:
+def _from_variables(variables: Iterable[Entry], notes: list[str]) -> Iterator[Given]:
     for variable, text, origin in variables:
         name = _canonical(variable.removeprefix(ENV_PREFIX))
         value = text.strip()
-        if len(value) > 1 and value[0] == value[-1] and value[0] in "'\"":
+        is_quoted = len(value) > 1 and value[0] == value[-1] and value[0] in "'\""
+        if is_quoted:
             value = value[1:-1]  # `docker run --env-file` keeps the quotes.
         # Kubernetes sets APPLIANCE_PORT=tcp://... beside a service of that name.
         if not variable.startswith(ENV_PREFIX) or not value or value.startswith("tcp://"):
@@ -157,7 +162,8 @@ def _collect(items: Iterable[Given], notes: list[str]) -> dict[str, Given]:
         value = _read_secret(item) if item.name in _SECRET_FILES else item.value
         earlier = given.get(name)
         if name in _LISTS:
-            value = (earlier.value if earlier else []) + _as_list(value)
+            earlier_values = earlier.value if earlier else []
+            value = earlier_values + _as_list(value)
         elif earlier and earlier.value != value:
             notes.append(f"{earlier.origin} has no effect: a later {item.origin} replaces it")
         given[name] = Given(name, value, item.origin)
@@ -178,15 +184,16 @@ def _as_list(value: Any) -> list[Any]:
     return [one if isinstance(one, dict) else str(one).strip() for one in values]
 
 
-def _check_foreign_flag(item: Given) -> Iterator[str]:
-    """Yields a note for a flag of SGLang's that is accepted, and raises for one that is not."""
-    if item.name not in SGLANG_FLAGS:
-        return
+def _check_sglang_flag(item: Given, notes: list[str]) -> None:
+    """Adds a note for a flag of SGLang's that is accepted, and raises for one that is not."""
     rule = SGLANG_FLAGS[item.name].rule
-    value = str(item.value).lower()
     if isinstance(rule, Accepted):
-        yield f"{item.origin} has no effect: {rule.note}"
-    elif ("false" if value in ("no", "off") else value) not in rule.harmless:
+        notes.append(f"{item.origin} has no effect: {rule.note}")
+        return
+    value = str(item.value).lower()
+    if value in ("no", "off"):
+        value = "false"
+    if value not in rule.harmless:
         raise StartError(f"{item.origin} cannot be honoured, as {rule.reason}: remove it")
 
 
@@ -194,8 +201,8 @@ def _validate(given: Mapping[str, Given]) -> Settings:
     try:
         return Settings(**{name: item.value for name, item in given.items() if name in _FIELDS})
     except ValidationError as error:
-        fault = error.errors()[0]
-        item = given[str(fault["loc"][0])]
+        first = error.errors()[0]
+        item = given[str(first["loc"][0])]
         shown = "" if item.name in SECRETS else f" is {item.value!r}"
-        reason = fault["msg"].removeprefix("Value error, ")
+        reason = first["msg"].removeprefix("Value error, ")
         raise StartError(f"{item.origin}{shown}: {reason}") from None

@@ -3,7 +3,7 @@
 from pathlib import Path, PurePosixPath
 
 from appliance.config.errors import StartError
-from appliance.config.files import read_json
+from appliance.config.files import read_json, read_optional_json
 
 PICKLE = "pytorch_model.bin"
 USUAL_ENTRIES = ("model.safetensors", "model.safetensors.index.json")
@@ -23,7 +23,7 @@ def is_inside(name: object) -> bool:
 def entry_names(folder: Path) -> tuple[str, ...]:
     """The names that the weights' single file or their index may have, the preferred one first."""
     config = folder / "config.json"
-    named = config.exists() and read_json(config, "the model's").get("transformers_weights")
+    named = read_optional_json(config, "the model's").get("transformers_weights")
     return (_checked(named, config),) if named else USUAL_ENTRIES
 
 

@@ -1,1 +1,1 @@
-"""The supervisor and the entry points of its children."""
+"""Process supervision: the supervisor, and the entry points of its children."""

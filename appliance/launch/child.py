@@ -1,4 +1,7 @@
-"""The entry point of every child: `python -m appliance.launch.child MODULE CHANNEL`."""
+"""The entry point of every child process: `python -m appliance.launch.child MODULE FD`.
+
+FD is its socket to the supervisor. MODULE has a function `run`, which takes a `Parent`.
+"""
 
 import asyncio
 import ctypes
@@ -24,24 +27,25 @@ _PR_SET_PDEATHSIG = 1
 
 
 class Parent:
-    """A child's view of the supervisor. The child dies with it, whatever it is doing."""
+    """A child's connection to the supervisor. The child exits as soon as the supervisor dies."""
 
     def __init__(self, descriptor: int) -> None:
-        end = socket.socket(fileno=descriptor)
-        end.set_inheritable(False)
-        self._channel: Channel[ToChild] = Channel(end, msgspec.msgpack.Decoder(ToChild))
-        self.orders: SimpleQueue[ToChild] = SimpleQueue()
-        if sys.platform == "linux":  # Reaches even a process that is frozen.
+        sock = socket.socket(fileno=descriptor)
+        sock.set_inheritable(False)
+        self._channel: Channel[ToChild] = Channel(sock, msgspec.msgpack.Decoder(ToChild))
+        self.orders: SimpleQueue[ToChild] = SimpleQueue()  # The supervisor's messages.
+        if sys.platform == "linux":  # This kills even a process whose threads cannot run.
             ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
         threading.Thread(target=self._listen, daemon=True).start()
 
-    async def until_drain(self, on_roster: Callable[[SupervisorStatus], None]) -> Drain:
+    async def until_drain(self, on_status: Callable[[SupervisorStatus], None]) -> Drain:
+        """Passes each status from the supervisor to `on_status`, until a `Drain` comes."""
         while True:
             while self.orders.empty():  # noqa: ASYNC110 (a waiting thread would block the exit)
                 await asyncio.sleep(0.02)
             match self.orders.get():
                 case SupervisorStatus() as supervisor_status:
-                    on_roster(supervisor_status)
+                    on_status(supervisor_status)
                 case Drain() as drain:
                     return drain
 
@@ -49,7 +53,8 @@ class Parent:
         self._channel.send(Progress(phases))
 
     def ready(self) -> None:
-        # What exists now lives for ever, and a full collection over it would stall a step.
+        """Reports that startup is over, and tunes the garbage collector for serving."""
+        # What exists now is never freed, and a full collection over it would stall a step.
         gc.collect()
         gc.freeze()
         gc.set_threshold(20_000, 20, 100)
@@ -59,11 +64,12 @@ class Parent:
         self._channel.send(Hung(engine_address))
 
     def fail(self, message: str, is_echo: bool = False) -> None:
-        self._channel.send(Failed(message, is_echo))
+        """Reports why the child is about to exit. `is_echo` blames another process's failure."""
+        self._channel.send(Failed(message, is_secondary=is_echo))
 
     def _listen(self) -> None:
-        while order := self._channel.receive():
-            self.orders.put(order)
+        while message := self._channel.receive():
+            self.orders.put(message)
         os._exit(1)
 
 

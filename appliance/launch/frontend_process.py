@@ -1,85 +1,102 @@
-"""A front's process."""
+"""The entry point of a frontend process."""
 
 import asyncio
 import socket
 import time
+from typing import NoReturn
 
 import uvloop
 
 from appliance.launch.channel import StartFrontend
 from appliance.launch.child import Parent
 from appliance.models.files.without_torch import hide_torch
+from appliance.protocol.client import EngineClient
 from appliance.telemetry.logs import configure_logs
 from appliance.telemetry.traces import Tracing
 from appliance.web.server import Server, private_listener
 
 
 def run(parent: Parent) -> None:
+    """Serves the data port until the supervisor says to drain."""
     hide_torch()
     uvloop.run(_serve(parent))
 
 
 async def _serve(parent: Parent) -> None:
+    # These load `transformers`, and so come after `hide_torch`.
     from appliance.frontend.app import build_frontend, create_app
     from appliance.frontend.batch_rows import BatchRowServer
 
-    order = parent.orders.get()
-    assert isinstance(order, StartFrontend)
-    configure_logs("front", order.telemetry)
-    tracing = Tracing("front", order.telemetry)
-    frontend = build_frontend(order.config, order.paths, order.telemetry, order.number)
-    service, routes = frontend.service, create_app(frontend)
-    app, grpc = routes.observed(tracing), None
-    server = Server(app, order.config.http.client_seconds)
-    if order.config.grpc_address:
+    start = parent.orders.get()
+    assert isinstance(start, StartFrontend)
+    configure_logs("front", start.telemetry)
+    tracing = Tracing("front", start.telemetry)
+    frontend = build_frontend(start.config, start.paths, start.telemetry, start.number)
+    service = frontend.service
+    routes = create_app(frontend)
+    app = routes.observed(tracing)
+    http_server = Server(app, start.config.http.client_seconds)
+    grpc_server = None
+    if start.config.grpc_address:
         from appliance.frontend.api.grpc.server import GrpcServer
 
-        grpc = GrpcServer(frontend, routes, tracing)
-    peer_socket = private_listener(order.paths.peer_socket(order.number))
-    listeners = [await frontend.peers.listen(peer_socket)]
-    await frontend.log_settings.apply()  # Only now, so that no change falls between.
+        grpc_server = GrpcServer(frontend, routes, tracing)
+    peer_socket = private_listener(start.paths.peer_socket(start.number))
+    private_servers = [await frontend.peers.listen(peer_socket)]
+    await frontend.log_settings.apply()  # After peers can reach us, so that no change is missed.
     is_serving = asyncio.Event()
 
     async def serve() -> None:
         await service.engine.wait_until_available(seconds=0.5)
-        if grpc:
-            await grpc.start()
-        if order.number == 0:
-            rows = BatchRowServer(app, service.meter)
-            listeners.append(await rows.listen(private_listener(order.paths.frontend_socket)))
+        if grpc_server:
+            await grpc_server.start()
+        if start.number == 0:
+            batch_rows = BatchRowServer(app, service.meter)
+            batch_socket = private_listener(start.paths.frontend_socket)
+            private_servers.append(await batch_rows.listen(batch_socket))
         is_serving.set()
-        await server.serve([socket.socket(fileno=order.listener)])
+        await http_server.serve([socket.socket(fileno=start.listener)])
 
     def is_available() -> bool:
-        replicas = service.engine.replicas
-        return not (service.unavailable_reason or any(r.unavailable_reason for r in replicas))
+        if service.unavailable_reason:
+            return False
+        return not any(replica.unavailable_reason for replica in service.engine.replicas)
 
-    async def announce() -> None:
+    async def report_to_supervisor() -> None:
         await is_serving.wait()
         while not is_available():  # noqa: ASYNC110 (runs once)
             await asyncio.sleep(0.02)
         parent.ready()
-        while True:
-            await asyncio.sleep(1)
-            for replica in service.engine.replicas:
-                if replica.is_hung:
-                    parent.report_hung(replica.address)
+        await _report_hung_engines(parent, service.engine)
 
     async with asyncio.TaskGroup() as tasks:
-        chores = service.run(), service.engine.run(), frontend.journal.run(), announce()
-        background, serving = [*map(tasks.create_task, chores)], tasks.create_task(serve())
+        background = [
+            tasks.create_task(service.run()),
+            tasks.create_task(service.engine.run()),
+            tasks.create_task(frontend.journal.run()),
+            tasks.create_task(report_to_supervisor()),
+        ]
+        serving = tasks.create_task(serve())
         drain = await parent.until_drain(service.engine.update_status)
         deadline = time.monotonic() + drain.seconds
         await service.drain(drain.seconds)
         # Replies that are complete may still be on their way to a slow reader.
-        grace = max(int(deadline - time.monotonic()), 1)
-        server.config.timeout_graceful_shutdown = grace
-        server.should_exit = True
-        if grpc:
-            await grpc.stop(grace)
+        grace_seconds = max(int(deadline - time.monotonic()), 1)
+        http_server.config.timeout_graceful_shutdown = grace_seconds
+        http_server.should_exit = True
+        if grpc_server:
+            await grpc_server.stop(grace_seconds)
         await serving
-        for listener in listeners:
-            listener.close()
+        for server in private_servers:
+            server.close()
         for task in background:
             task.cancel()
     tracing.flush()
+
+
+async def _report_hung_engines(parent: Parent, engine: EngineClient) -> NoReturn:
+    while True:
+        await asyncio.sleep(1)
+        for replica in engine.replicas:
+            if replica.is_hung:
+                parent.report_hung(replica.address)

@@ -1,4 +1,4 @@
-"""What the appliance needs from its host: ports, open files and a data folder."""
+"""The resources that the server needs from its host: ports, open files and folders."""
 
 import contextlib
 import errno
@@ -14,11 +14,11 @@ from pathlib import Path
 from appliance.config.errors import StartError
 
 _OPEN_FILES = 1 << 20
-_SHARED_BYTES = 32 << 20
+_MIN_SHARED_BYTES = 32 << 20
 
 
 def raise_open_file_limit() -> None:
-    """Each stream is a socket, and the usual limit is 1,024."""
+    """Raises the limit on open files, since each stream is a socket and 1,024 is usual."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     wanted = _OPEN_FILES if hard == resource.RLIM_INFINITY else min(hard, _OPEN_FILES)
     with contextlib.suppress(ValueError, OSError):
@@ -26,17 +26,23 @@ def raise_open_file_limit() -> None:
 
 
 class Port:
-    """Bound at once, so that a taken port fails first; but it refuses callers until `listen`."""
+    """A TCP port that the supervisor owns.
+
+    The socket is bound at once, so that a port in use fails early. It refuses connections until
+    `listen` is called.
+    """
 
     def __init__(self, host: str, port: int, flag: str, is_shared: bool = False) -> None:
-        """With `is_shared` it only keeps the port, for children that bind it themselves."""
-        self._host, self._port, self._flag = host, port, flag
-        with self._explained():
+        """With `is_shared`, the port is only reserved, for children that bind it themselves."""
+        self._host = host
+        self._port = port
+        self._flag = flag  # For error messages.
+        with self._explain_errors():
             family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
             self.socket = socket.socket(family, socket.SOCK_STREAM, socket.IPPROTO_TCP)
             self.socket.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
             self.socket.bind(address)
-            # Only now, so that the port of another appliance has counted as taken.
+            # After the bind, so that another appliance's port counts as in use.
             self.socket.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, is_shared)
 
     @property
@@ -45,21 +51,23 @@ class Port:
 
     @property
     def address(self) -> str:
+        """The bound HOST:PORT."""
         host, port = self.socket.getsockname()[:2]
         return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
     @property
     def url(self) -> str:
+        """The URL at which this machine reaches the port."""
         host, port = self.socket.getsockname()[:2]
         host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
         return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
     def listen(self) -> None:
-        with self._explained():
+        with self._explain_errors():
             self.socket.listen(socket.SOMAXCONN)
 
     @contextlib.contextmanager
-    def _explained(self) -> Iterator[None]:
+    def _explain_errors(self) -> Iterator[None]:
         try:
             yield
         except OSError as error:
@@ -80,24 +88,27 @@ def make_data_folder(folder: Path, flag: str = "--data-dir") -> None:
     except OSError as error:
         raise StartError(f"cannot make {folder} ({error.strerror}): set {flag}") from None
     if not os.access(folder, os.W_OK):
-        raise StartError(f"cannot write to {folder}: mend its permissions, or set {flag}")
+        raise StartError(f"cannot write to {folder}: fix its permissions, or set {flag}")
 
 
 @contextlib.contextmanager
 def runtime_folder() -> Iterator[str]:
-    """A private folder for what the processes share: sockets, key hashes and counters."""
+    """A private, temporary folder for what the processes share: sockets, key hashes and counters.
+
+    A lock file marks it as in use, so that a later start can remove that of a killed server.
+    """
     root = shared_memory_root()
     check_shared_memory(root)
-    for left in root.glob("appliance-links-*"):  # By an appliance that was killed.
-        with contextlib.suppress(OSError), open(left / "lock") as lock:
+    for folder_path in root.glob("appliance-links-*"):
+        with contextlib.suppress(OSError), open(folder_path / "lock") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            shutil.rmtree(left)
+            shutil.rmtree(folder_path)
     with (
         tempfile.TemporaryDirectory(prefix="appliance-links-", dir=root) as folder,
         open(Path(folder, "lock.draft"), "w") as lock,
     ):
         fcntl.flock(lock, fcntl.LOCK_EX)
-        os.rename(lock.name, Path(folder, "lock"))
+        os.rename(lock.name, Path(folder, "lock"))  # So no other start ever finds it unlocked.
         yield folder
 
 
@@ -106,8 +117,9 @@ def shared_memory_root() -> Path:
 
 
 def check_shared_memory(root: Path) -> None:
-    if (free := shutil.disk_usage(root).free) < _SHARED_BYTES:
+    free = shutil.disk_usage(root).free
+    if free < _MIN_SHARED_BYTES:
         raise StartError(
             f"too little shared memory: {root} has {free >> 20} MiB free and needs "
-            f"{_SHARED_BYTES >> 20}; raise `shm_size` in Compose, or Docker's --shm-size"
+            f"{_MIN_SHARED_BYTES >> 20}; raise `shm_size` in Compose, or Docker's --shm-size"
         )

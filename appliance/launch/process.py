@@ -1,4 +1,4 @@
-"""A child process, as the supervisor sees it."""
+"""Spawns and stops one child process."""
 
 import contextlib
 import os
@@ -15,6 +15,8 @@ from appliance.protocol.channel import Channel
 
 
 class Child:
+    """A running child process, with the channel to it. `select` can wait on it."""
+
     def __init__(
         self, module: str, environment: Mapping[str, str], sockets: Sequence[socket.socket] = ()
     ) -> None:
@@ -40,7 +42,10 @@ class Child:
         self._process.kill()
 
     def stop(self, grace: float = 0) -> int:
-        """Waits up to `grace` seconds, then ends it and any compiler that it started."""
+        """Waits up to `grace` seconds for an exit, and returns the exit status.
+
+        The process group is then killed, which ends any compiler that the child started.
+        """
         if self._process.returncode is not None:
             return self._process.returncode
         with contextlib.suppress(subprocess.TimeoutExpired):

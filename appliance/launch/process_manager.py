@@ -234,7 +234,7 @@ class ProcessManager:
 
 
 def _is_secondary_failure(message: ToSupervisor | None) -> bool:
-    return isinstance(message, Failed) and message.is_echo
+    return isinstance(message, Failed) and message.is_secondary
 
 
 def _exit_reason(name: str, failure: Failed | None, exit_status: int) -> str:

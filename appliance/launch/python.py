@@ -1,4 +1,4 @@
-"""How to start another Python process on this copy of the package."""
+"""Starts another Python process on this copy of the package."""
 
 import os
 import sys
@@ -9,12 +9,15 @@ import appliance
 
 
 def python_command(module: str, *args: str) -> list[str]:
-    """-P keeps the working folder's packages from shadowing ours."""
+    """The command that runs a module. -P keeps the working folder's packages from hiding ours."""
     return [sys.executable, "-P", "-m", module, *args]
 
 
 def python_environment(environment: Mapping[str, str]) -> dict[str, str]:
-    """`python -m appliance` in a checkout found us in the working folder, and so must children."""
+    """`environment`, with this package on PYTHONPATH if it was found in the working folder.
+
+    That is the case for `python -m appliance` in a checkout.
+    """
     root = str(Path(appliance.__file__).parents[1])
     if sys.path[0] != root:
         return dict(environment)

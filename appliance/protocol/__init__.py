@@ -1,1 +1,1 @@
-"""What processes and layers say to each other. No torch."""
+"""The messages between processes, and the client that talks to the engines. No torch."""

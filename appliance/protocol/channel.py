@@ -1,4 +1,4 @@
-"""Typed messages over a stream socket. Its closing tells each end that the other is gone."""
+"""Typed, length-prefixed messages over a stream socket."""
 
 import socket
 import struct
@@ -8,57 +8,69 @@ import msgspec
 from msgspec import Struct
 
 Incoming = TypeVar("Incoming")
+_LENGTH_BYTES = 4
 
 
-def set_socket_timeout(end: socket.socket, seconds: float) -> None:
-    """Unlike Python's timeout, this leaves the socket blocking: one call moves a whole message."""
-    end.setblocking(True)
-    for option in socket.SO_RCVTIMEO, socket.SO_SNDTIMEO:
-        end.setsockopt(
-            socket.SOL_SOCKET, option, struct.pack("ll", *divmod(int(seconds * 1e6), 10**6))
-        )
-    if end.family != socket.AF_UNIX:
-        end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+def set_socket_timeout(sock: socket.socket, seconds: float) -> None:
+    """Sets the kernel's send and receive timeouts, and turns Nagle's algorithm off.
+
+    Unlike Python's timeout, this leaves the socket blocking, so one call moves a whole message.
+    """
+    sock.settimeout(None)
+    whole_seconds, microseconds = divmod(int(seconds * 1e6), 10**6)
+    timeval = struct.pack("ll", whole_seconds, microseconds)
+    sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, timeval)
+    sock.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, timeval)
+    if sock.family != socket.AF_UNIX:
+        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
 
 
 def split_address(address: str) -> tuple[str, int]:
+    """The host and port of `HOST:PORT` or `[IPV6]:PORT`."""
     host, _, port = address.rpartition(":")
     return host.strip("[]"), int(port)
 
 
 class Channel(Generic[Incoming]):
-    """Unbuffered, so that a socket that is not readable holds no message."""
+    """One end of a connection that carries msgspec messages. Its closing shows a peer's death.
+
+    Nothing is buffered, so a socket that is not readable holds no message.
+    """
 
     def __init__(
-        self, end: socket.socket, decoder: msgspec.msgpack.Decoder[Incoming], limit: int = 2**32
+        self, sock: socket.socket, decoder: msgspec.msgpack.Decoder[Incoming], limit: int = 2**32
     ) -> None:
-        """A message of more than `limit` bytes counts as the end."""
-        self._socket = end
+        """An incoming message of more than `limit` bytes counts as a closed connection."""
+        self._socket = sock
         self._decoder = decoder
-        self._limit = limit
+        self._max_message_bytes = limit
 
     def fileno(self) -> int:
         return self._socket.fileno()
 
     def send(self, message: Struct) -> None:
-        """A peer that has gone is noticed by `receive`."""
+        """Sends a message. A peer that has gone raises nothing here: `receive` reports it."""
         self.send_encoded(msgspec.msgpack.encode(message))
 
     def send_encoded(self, data: bytes) -> None:
         try:
-            self._socket.sendall(len(data).to_bytes(4) + data)
+            self._socket.sendall(len(data).to_bytes(_LENGTH_BYTES) + data)
         except OSError:
             return
 
     def receive(self) -> Incoming | None:
-        """None once the other end has closed, or has been silent for the socket's patience."""
+        """The next message, or None once the peer has closed or the socket has timed out."""
         try:
-            size = int.from_bytes(self._socket.recv(4, socket.MSG_WAITALL))
-            data = self._socket.recv(size, socket.MSG_WAITALL) if 0 < size <= self._limit else b""
+            size = int.from_bytes(self._socket.recv(_LENGTH_BYTES, socket.MSG_WAITALL))
+            if not 0 < size <= self._max_message_bytes:
+                return None
+            data = self._socket.recv(size, socket.MSG_WAITALL)
         except OSError:
             return None
+        if len(data) < size:
+            return None
         try:
-            return self._decoder.decode(data) if size and len(data) == size else None
+            return self._decoder.decode(data)
         except (RecursionError, UnicodeDecodeError) as error:
             raise msgspec.DecodeError(str(error)) from None
 

@@ -1,4 +1,4 @@
-"""The engines of one appliance, as if they were one."""
+"""The client through which a frontend, or admin, talks to all of a server's engines."""
 
 import asyncio
 import secrets
@@ -8,7 +8,7 @@ import zmq.asyncio
 from msgspec.structs import replace
 
 from appliance.protocol.commands import Ack, Action, Command, CompileGrammar, RefusedError
-from appliance.protocol.merging import whole_info, whole_load, whole_rates, whole_value
+from appliance.protocol.merging import merge_infos, merge_loads, merge_rates, merge_results
 from appliance.protocol.messages import Abort, EngineInfo, Load, Rates, Report
 from appliance.protocol.replica import EngineUnavailableError as EngineUnavailableError
 from appliance.protocol.replica import Replica
@@ -17,42 +17,51 @@ from appliance.protocol.request import Request
 from appliance.protocol.supervisor_status import SupervisorStatus
 from appliance.protocol.weights import Change, JoinGroup, ListVersions, ReadWeight, State
 
-_ROUTING = ReplicaRouting()
+_DEFAULT_ROUTING = ReplicaRouting()
+_POLL_SECONDS = 0.01
+# A request's id begins with its client's, and so is unique among all of an engine's clients.
+_CLIENT_ID_BITS = 22
+_COUNTER_BITS = 40
+_NEEDS_ONE_REPLICA = CompileGrammar | ListVersions | ReadWeight
 
 
 class EngineClient:
-    """Requests go to one replica, and commands to all."""
+    """The data-parallel replicas of the engine, presented as one.
 
-    def __init__(self, watchdog_seconds: float, routing: ReplicaRouting = _ROUTING) -> None:
-        self.frontend = secrets.randbits(22)
+    A request goes to one replica, and a command to all.
+    """
+
+    def __init__(self, watchdog_seconds: float, routing: ReplicaRouting = _DEFAULT_ROUTING) -> None:
+        self.frontend = secrets.randbits(_CLIENT_ID_BITS)  # The engines know this client by it.
         self.supervisor_status = SupervisorStatus()
-        self.replicas: list[Replica] = []
+        self.replicas: list[Replica] = []  # Empty until the first `update_status`.
         self.on_report: Callable[[Replica, Report], None] = lambda replica, report: None
+        # Called with the reason when a replica's engine has died, and repeatedly while it hangs.
         self.on_loss: Callable[[Replica, str], None] = lambda replica, reason: None
         self._watchdog_seconds = watchdog_seconds
         self._router = ReplicaRouter(routing)
-        self._next_id = self.frontend << 40  # Ids are unique among all of an engine's fronts.
+        self._next_id = self.frontend << _COUNTER_BITS
         self._context = zmq.asyncio.Context()
-        self._known = asyncio.Event()
+        self._has_replicas = asyncio.Event()
 
     @property
     def info(self) -> EngineInfo | None:
+        """The limits of all replicas together, or None if none has answered yet."""
         infos = [replica.info for replica in self.replicas if replica.info]
-        return whole_info(infos) if infos[1:] else next(iter(infos), None)
+        return merge_infos(infos) if infos else None
 
     @property
     def load(self) -> Load:
-        loads = [replica.load for replica in self.replicas] or [Load()]
-        return whole_load(loads) if loads[1:] else loads[0]
+        return merge_loads([replica.load for replica in self.replicas] or [Load()])
 
     @property
     def rates(self) -> Rates:
-        rates = [replica.rates for replica in self.replicas] or [Rates()]
-        return whole_rates(rates) if rates[1:] else rates[0]
+        return merge_rates([replica.rates for replica in self.replicas] or [Rates()])
 
     @property
     def state(self) -> State:
-        return self._ahead_first()[0].state if self.replicas else State()
+        """The state of the replica that has the newest weights."""
+        return self._newest_first()[0].state if self.replicas else State()
 
     @property
     def is_frozen(self) -> bool:
@@ -60,113 +69,146 @@ class EngineClient:
 
     @property
     def unavailable_reason(self) -> str | None:
-        """Why no engine takes work now, if none does."""
-        return (
-            self._ahead_first()[0].unavailable_reason if self.replicas else "the server is starting"
-        )
+        """Why no replica takes requests now, or None if one does."""
+        if not self.replicas:
+            return "the server is starting"
+        return self._newest_first()[0].unavailable_reason
 
     @property
     def address(self) -> str:
-        """It changes whenever an engine dies."""
+        """The addresses of all engines as one string, which changes whenever an engine dies."""
         return " ".join(self.supervisor_status.engines)
 
     @property
     def available_addresses(self) -> list[str]:
-        """The engines that a command reaches now."""
+        """The addresses of the engines that a command reaches now."""
         return [replica.address for replica in self.replicas if not replica.unavailable_reason]
 
-    def update_status(self, supervisor_status: SupervisorStatus) -> None:
-        self.supervisor_status = supervisor_status
-        self.replicas = self.replicas or [
-            Replica(number, self._watchdog_seconds, self._report, self._lose)
-            for number in range(len(supervisor_status.engines))
-        ]
-        for replica, address in zip(self.replicas, supervisor_status.engines, strict=True):
-            replica.follow(address, self.frontend, self._context)
-        self._known.set()
+    def update_status(self, status: SupervisorStatus) -> None:
+        """Takes the supervisor's status, and connects to any engine that has a new address."""
+        self.supervisor_status = status
+        if not self.replicas:
+            self.replicas = [
+                Replica(number, self._watchdog_seconds, self._forward_report, self._forward_loss)
+                for number in range(len(status.engines))
+            ]
+        for replica, address in zip(self.replicas, status.engines, strict=True):
+            replica.connect(address, self.frontend, self._context)
+        self._has_replicas.set()
 
     def reserve_ids(self, count: int) -> int:
-        """The first of `count` ids in a row."""
+        """Reserves `count` consecutive ids, and returns the first."""
+        first_id = self._next_id
         self._next_id += count
-        return self._next_id - count
+        return first_id
 
     def submit(self, request: Request) -> Replica:
-        """Only replicas with the newest weights serve, so that no two replies mix versions."""
-        chosen = request.replica or 0
-        if request.replica is None and len(self.replicas) > 1:
-            ahead, *others = self._ahead_first()
-            fit = [
-                r for r in others if not r.unavailable_reason and _is_level(r.state, ahead.state)
-            ]
-            loads = {r.number: r.sequences for r in self.replicas if r is ahead or r in fit}
-            chosen = self._router.choose(request, loads)
-        self.replicas[chosen].send(request)
-        return self.replicas[chosen]
+        """Sends a request to a replica, and returns that."""
+        replica = self._choose_replica(request)
+        replica.send(request)
+        return replica
 
     def abort(self, ids: list[int]) -> None:
         for replica in self.replicas:
             replica.send(Abort(ids))
 
     async def wait_until_available(self, seconds: float) -> None:
-        """A restarted child waits a moment for the engine, so that queued calls meet no 503."""
-        for _ in range(int(seconds / 0.01)):
+        """Waits up to `seconds` for an engine.
+
+        A restarted process calls this first, so that the requests queued for it get no 503.
+        """
+        for _ in range(int(seconds / _POLL_SECONDS)):
             if not self.unavailable_reason:
                 return
-            await asyncio.sleep(0.01)
+            await asyncio.sleep(_POLL_SECONDS)
 
     def notify(self, action: Action) -> None:
-        """A command whose acknowledgement nobody awaits."""
+        """Sends a command to every replica, without waiting for an acknowledgement."""
         command = Command(self.reserve_ids(1), action)
         for replica in self.replicas:
             replica.send(command)
 
     async def command(self, action: Action) -> Ack:
-        """A change needs every replica. Anything else goes to those that are up."""
-        if unavailable_reason := self.unavailable_reason:
-            raise EngineUnavailableError(unavailable_reason)
-        up = [replica for replica in self._ahead_first() if not replica.unavailable_reason]
-        if isinstance(action, Change) and (down := [r for r in self.replicas if r not in up]):
-            raise EngineUnavailableError(f"replica {down[0].number}: {down[0].unavailable_reason}")
-        asked = up[:1] if isinstance(action, CompileGrammar | ListVersions | ReadWeight) else up
-        command = Command(self.reserve_ids(1), action, secrets.token_hex(8))
-        calls = (replica.command(_own(command, replica, up[0])) for replica in asked)
+        """Runs a command on the replicas, and merges their results.
+
+        Raises `EngineUnavailableError` or `RefusedError`.
+        """
+        targets = self._targets(action)
+        command = Command(self.reserve_ids(1), action, nonce=secrets.token_hex(8))
+        calls = [replica.command(_for_replica(command, replica, targets[0])) for replica in targets]
         acks = await asyncio.gather(*calls)
-        if refused := [(r, ack.refusal) for r, ack in zip(asked, acks, strict=True) if ack.refusal]:
-            replica, (message, kind) = refused[0]
-            if len(refused) < len(asked):
-                message = f"replica {replica.number} refused, and others did not: {message}"
-            raise RefusedError(message, kind)
-        return Ack(command.id, whole_value(action, [ack.value for ack in acks]))
+        for replica, ack in zip(targets, acks, strict=True):
+            if ack.refusal:
+                message, kind = ack.refusal
+                if not all(other.refusal for other in acks):
+                    message = f"replica {replica.number} refused, and others did not: {message}"
+                raise RefusedError(message, kind)
+        return Ack(command.id, merge_results(action, [ack.value for ack in acks]))
 
     async def run(self) -> None:
-        await self._known.wait()
+        """Receives from every replica, and watches its heartbeat, until cancelled."""
+        await self._has_replicas.wait()
         async with asyncio.TaskGroup() as tasks:
             for replica in self.replicas:
                 tasks.create_task(replica.listen())
-                tasks.create_task(replica.watch())
+                tasks.create_task(replica.run_watchdog())
 
-    def _ahead_first(self) -> list[Replica]:
+    def _choose_replica(self, request: Request) -> Replica:
+        """Only replicas with the newest weights serve, so that no two replies mix versions."""
+        if request.replica is not None:
+            return self.replicas[request.replica]
+        if len(self.replicas) == 1:
+            return self.replicas[0]
+        newest = self._newest_first()[0]
+        loads = {
+            replica.number: replica.num_sequences
+            for replica in self.replicas
+            if replica is newest
+            or (not replica.unavailable_reason and _have_same_weights(replica, newest))
+        }
+        return self.replicas[self._router.choose(request, loads)]
+
+    def _targets(self, action: Action) -> list[Replica]:
+        """The replicas to send a command to, the one with the newest weights first.
+
+        A `Change` needs every replica. Any other command goes to those that are available.
+        """
+        if reason := self.unavailable_reason:
+            raise EngineUnavailableError(reason)
+        if isinstance(action, Change):
+            for replica in self.replicas:
+                if reason := replica.unavailable_reason:
+                    raise EngineUnavailableError(f"replica {replica.number}: {reason}")
+        available = [replica for replica in self._newest_first() if not replica.unavailable_reason]
+        return available[:1] if isinstance(action, _NEEDS_ONE_REPLICA) else available
+
+    def _newest_first(self) -> list[Replica]:
+        """The replicas: the available ones first, and among those the last to change weights."""
         if len(self.replicas) == 1:
             return self.replicas
         return sorted(
-            self.replicas, key=lambda r: (bool(r.unavailable_reason), -r.state.changed_at)
+            self.replicas,
+            key=lambda replica: (bool(replica.unavailable_reason), -replica.state.changed_at),
         )
 
-    def _report(self, replica: Replica, report: Report) -> None:
+    # The two callbacks may be replaced after the replicas were made.
+    def _forward_report(self, replica: Replica, report: Report) -> None:
         self.on_report(replica, report)
 
-    def _lose(self, replica: Replica, reason: str) -> None:
+    def _forward_loss(self, replica: Replica, reason: str) -> None:
         self.on_loss(replica, reason)
 
 
-def _is_level(state: State, ahead: State) -> bool:
-    return state.version_id == ahead.version_id
+def _have_same_weights(first: Replica, second: Replica) -> bool:
+    return first.state.version_id == second.state.version_id
 
 
-def _own(command: Command, replica: Replica, ahead: Replica) -> Command:
-    """In a trainer's group, each rank of each replica is a member."""
-    command = replace(command, has_stale_weights=not _is_level(replica.state, ahead.state))
-    if not (isinstance(order := command.action, JoinGroup) and replica.info):
-        return command
-    offset = order.rank_offset + replica.number * replica.info.ranks
-    return replace(command, action=replace(order, rank_offset=offset))
+def _for_replica(command: Command, replica: Replica, newest: Replica) -> Command:
+    """The command with the fields that differ between replicas."""
+    action = command.action
+    if isinstance(action, JoinGroup) and replica.info:
+        # Each rank of each replica is a member of the trainer's process group.
+        rank_offset = action.rank_offset + replica.number * replica.info.ranks
+        action = replace(action, rank_offset=rank_offset)
+    is_stale = not _have_same_weights(replica, newest)
+    return replace(command, action=action, has_stale_weights=is_stale)

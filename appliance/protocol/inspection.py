@@ -1,17 +1,22 @@
-"""What admin asks the fronts about their requests. None of it holds a prompt or an output."""
+"""The frontends' reports on their requests, for admin. None holds a prompt or an output."""
 
 from typing import Literal
 
 from msgspec import Struct
 
-# The names under which each front shares a function.
-LIVE, SLOWEST, LATENCIES, ABORT = "live", "slowest", "latencies", "abort one"
-RECENT_SECONDS = 900
+# The names of the functions that admin can call in each frontend.
+LIVE = "live"
+SLOWEST = "slowest"
+LATENCIES = "latencies"
+ABORT = "abort one"
+RECENT_SECONDS = 900  # How far back `SLOWEST` and `LATENCIES` look.
 
 
 class RequestView(Struct, frozen=True):
+    """One request as the admin API shows it: who sent it, its size, and where its time went."""
+
     id: str
-    request_id: str  # Of its header, its log line and its trace. Its caller may have chosen it.
+    request_id: str  # In its header, its log line and its trace. The client may have chosen it.
     state: Literal["queued", "running", "done", "aborted"]
     route: str
     offline: bool

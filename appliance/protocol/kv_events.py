@@ -1,10 +1,13 @@
-"""What an engine's cache stores and evicts, in the form that SGLang's consumers read."""
+"""KV events: the blocks that the prefix cache stores and evicts.
+
+This is SGLang's wire format, so the names of the classes and the order of the fields are fixed.
+"""
 
 from msgspec import Struct
 
 
 class BlockStored(Struct, frozen=True, tag=True):
-    """Pages in a row, each the child of the one before."""
+    """Consecutive blocks entered the cache, each the child of the one before."""
 
     block_hashes: list[int]
     parent_block_hash: int | None
@@ -15,12 +18,14 @@ class BlockStored(Struct, frozen=True, tag=True):
 
 
 class BlockRemoved(Struct, frozen=True, tag=True):
+    """Blocks were evicted from the cache."""
+
     block_hashes: list[int]
     medium: str = "GPU"
 
 
 class AllBlocksCleared(Struct, frozen=True, tag=True):
-    pass
+    """The cache was emptied."""
 
 
 Event = BlockStored | BlockRemoved | AllBlocksCleared

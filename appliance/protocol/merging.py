@@ -1,4 +1,4 @@
-"""Makes one answer of those of several replicas."""
+"""Merges the figures and command results of several replicas into one."""
 
 from statistics import fmean
 from typing import Any
@@ -15,49 +15,71 @@ from appliance.protocol.commands import (
 from appliance.protocol.messages import EngineInfo, Load, Rates
 from appliance.protocol.weights import CheckWeights, ListGroups, ReleaseMemory
 
-_ADDED = "max_total_tokens", "max_running_requests", "window_tokens", "host_tokens", "adapter_slots"
-_AVERAGED = "cache_hit_rate", "accept_length", "overall_accept_length"
-_WORST_FIRST = "lost", "failed", "joining", "ready"
+_SUMMED_CAPACITIES = (
+    "max_total_tokens",
+    "max_running_requests",
+    "window_tokens",
+    "host_tokens",
+    "adapter_slots",
+)
+_AVERAGED_RATES = ("cache_hit_rate", "accept_length", "overall_accept_length")
+_GROUP_STATUSES_WORST_FIRST = ("lost", "failed", "joining", "ready")
 
 
-def whole_info(infos: list[EngineInfo]) -> EngineInfo:
-    """Capacities add up, and a request must fit any replica. Bytes stay those of the first."""
-    added: dict[str, Any] = {name: sum(getattr(info, name) for info in infos) for name in _ADDED}
-    return replace(infos[0], max_request_tokens=min(i.max_request_tokens for i in infos), **added)
-
-
-def whole_load(loads: list[Load]) -> Load:
-    return Load(*map(sum, zip(*map(astuple, loads), strict=True)))
-
-
-def whole_rates(rates: list[Rates]) -> Rates:
-    values: dict[str, Any] = {
-        name: (fmean if name in _AVERAGED else sum)([getattr(one, name) for one in rates])
-        for name in Rates.__struct_fields__
-        if name != "balance"
+def merge_infos(infos: list[EngineInfo]) -> EngineInfo:
+    """Sums the capacities. A request must fit any replica, and byte sizes stay the first's."""
+    if len(infos) == 1:
+        return infos[0]
+    capacities: dict[str, Any] = {
+        name: sum(getattr(info, name) for info in infos) for name in _SUMMED_CAPACITIES
     }
-    return Rates(**values)
+    max_request_tokens = min(info.max_request_tokens for info in infos)
+    return replace(infos[0], max_request_tokens=max_request_tokens, **capacities)
 
 
-def whole_value(action: Action, values: list[Any]) -> Any:
-    """Of a command's acknowledgements, as plain data."""
+def merge_loads(loads: list[Load]) -> Load:
+    """Sums each field."""
+    if len(loads) == 1:
+        return loads[0]
+    values_by_field = zip(*map(astuple, loads), strict=True)
+    return Load(*map(sum, values_by_field))
+
+
+def merge_rates(rates: list[Rates]) -> Rates:
+    """Sums or averages each field. The expert balance of several replicas is left out."""
+    if len(rates) == 1:
+        return rates[0]
+    merged: dict[str, Any] = {}
+    for name in Rates.__struct_fields__:
+        if name != "balance":
+            values = [getattr(one, name) for one in rates]
+            merged[name] = fmean(values) if name in _AVERAGED_RATES else sum(values)
+    return Rates(**merged)
+
+
+def merge_results(action: Action, results: list[Any]) -> Any:
+    """Merges the values of a command's acknowledgements, which are plain data."""
     match action:
         case FlushCache() | ReleaseMemory():
-            return sum(values)
+            return sum(results)
         case RecordExperts():
-            return [name for names in values for name in names]
+            return [name for file_names in results for name in file_names]
         case LocateAdapters():
-            return {key: [*{d: 0 for one in values for d in one[key]}] for key in values[0]}
+            return {field: _union([result[field] for result in results]) for field in results[0]}
         case ListGroups():  # A replica that has restarted lacks the group, which is then useless.
             return {
-                name: min((one[name] for one in values), key=_severity)
-                for name in values[0]
-                if all(name in one for one in values)
+                name: min((groups[name] for groups in results), key=_group_health)
+                for name in results[0]
+                if all(name in groups for groups in results)
             }
-        case CheckWeights() if len(set(values)) > 1:
+        case CheckWeights() if len(set(results)) > 1:
             raise RefusedError("the replicas' weights differ: send a whole update", "conflict")
-    return values[0]
+    return results[0]
 
 
-def _severity(group: dict[str, str]) -> int:
-    return _WORST_FIRST.index(group["status"])
+def _union(lists: list[list[str]]) -> list[str]:
+    return list(dict.fromkeys(item for items in lists for item in items))
+
+
+def _group_health(group: dict[str, str]) -> int:
+    return _GROUP_STATUSES_WORST_FIRST.index(group["status"])

@@ -1,4 +1,4 @@
-"""The messages on the socket between the engine and a front, or admin."""
+"""The messages on the socket between an engine and its clients: the frontends and admin."""
 
 from msgspec import Struct
 
@@ -8,87 +8,95 @@ from appliance.protocol.request import Request
 from appliance.protocol.weights import State
 
 HEARTBEAT_SECONDS = 0.25
-BALANCE_WINDOWS = 10, 100, 1000
+BALANCE_WINDOWS = 10, 100, 1000  # In steps.
 
 
 class Hello(Struct, frozen=True, tag=True):
-    """A front introduces itself, and is answered with `EngineInfo`."""
+    """A client's first message, which the engine answers with `EngineInfo`."""
 
-    frontend: int
+    frontend: int  # The id that its requests will carry.
 
 
 class Abort(Struct, frozen=True, tag=True):
+    """A message that ends sequences early."""
+
     ids: list[int]
 
 
 class EngineInfo(Struct, frozen=True, tag=True):
-    """What the engine settled on at its start."""
+    """The device, limits and memory sizes that an engine settled on at startup."""
 
     device: str
     dtype: str
-    max_request_tokens: int
-    max_total_tokens: int
+    max_request_tokens: int  # Of one sequence, prompt and output together.
+    max_total_tokens: int  # The capacity of the KV cache.
     max_running_requests: int
     chunked_prefill_size: int
     weight_bytes: int
     kv_bytes: int
-    graph_bytes: int
-    free_bytes: int
+    graph_bytes: int  # Of the CUDA graphs.
+    free_bytes: int  # On the GPU, after startup.
     gpu_uuid: str | None
     adapter_slots: int
     adapter_bytes: int
-    sampled_ids: int = 0
-    window_tokens: int = 0  # The size of the windowed layers' pool.
+    sampled_ids: int = 0  # Token ids from here on are padding, and are never sampled.
+    window_tokens: int = 0  # The capacity of the sliding-window layers' KV cache.
     ranks: int = 1
-    host_tokens: int = 0  # The size of the cache's tier in host memory.
+    host_tokens: int = 0  # The capacity of the KV cache in host memory.
 
 
 class Load(Struct, frozen=True, array_like=True):
+    """An engine's sequences and memory use at one moment. Every field adds up across replicas."""
+
     running: int = 0
     waiting: int = 0
     kv_tokens_in_use: int = 0
-    kv_tokens_cached: int = 0  # Held by no request, and evicted when room is needed.
+    kv_tokens_cached: int = 0  # Held by no request, and evicted when blocks are needed.
     adapters_on_device: int = 0
     adapters_in_use: int = 0  # By a running sequence.
-    offline: int = 0  # Of those that run. Those that wait count nowhere.
+    offline: int = 0  # Of those that run. Offline sequences that wait are counted nowhere.
     window_tokens_in_use: int = 0
 
     def window_usage(self, info: EngineInfo) -> float:
+        """The fraction of the sliding-window layers' KV cache that is in use."""
         return self.window_tokens_in_use / (info.window_tokens or 1)
 
     def usage(self, info: EngineInfo) -> float:
-        """Of the fuller pool."""
+        """The fraction of the KV cache that is in use, in its fullest pool."""
         return max(self.kv_tokens_in_use / info.max_total_tokens, self.window_usage(info))
 
 
 class Rates(Struct, frozen=True, array_like=True):
-    """Over the last seconds."""
+    """An engine's rates over the last seconds, and the gauges that only heartbeats carry."""
 
     tokens_per_second: float = 0
     cache_hit_rate: float = 0
     preemptions: int = 0
-    accept_length: float = 0  # Tokens that a step gives a decoding sequence,
-    overall_accept_length: float = 0  # and the same since the engine's start.
+    accept_length: float = 0  # The mean tokens that a step gives a decoding sequence.
+    overall_accept_length: float = 0  # The same, since the engine's start.
     waiting_tokens: int = 0
     compiling: int = 0  # Requests that wait for a grammar.
     grammar_bytes: int = 0
-    host_tokens: int = 0  # In the cache's lower tiers.
-    disk_bytes: int = 0
-    # Requests of a prefill or a decode worker that wait for their partner, and for the transfer.
+    host_tokens: int = 0  # Offloaded to host memory.
+    disk_bytes: int = 0  # Offloaded to disk.
+    # With prefill/decode disaggregation: requests that wait for the other worker, and for their KV.
     awaiting_partner: int = 0
     transferring: int = 0
-    balance: tuple[float, ...] = ()  # Of the ranks' experts, over each of BALANCE_WINDOWS steps.
+    balance: tuple[float, ...] = ()  # Of the ranks' expert load, over each of BALANCE_WINDOWS.
 
 
 class Report(Struct, frozen=True, tag=True):
-    """One step's outputs for one front. A heartbeat is one that may have none."""
+    """One step's outputs for one frontend, with the engine's load.
+
+    A heartbeat is a report that has `rates`, and may have no outputs.
+    """
 
     outputs: list[Output]
     load: Load
-    planned_at: float  # On the host's monotonic clock: when those that were admitted were.
-    rates: Rates | None = None  # Only with a heartbeat.
-    state: State | None = None  # Likewise. A change sends one before any output that it affects.
-    seen: int = -1  # The id of this front's last request that `load` includes.
+    planned_at: float  # When the step admitted its new sequences, on the host's monotonic clock.
+    rates: Rates | None = None
+    state: State | None = None  # Only in a heartbeat. A change sends one before any later output.
+    seen: int = -1  # The id of this frontend's last request that `load` includes.
 
 
 ToEngine = Hello | Request | Abort | Command

@@ -1,4 +1,4 @@
-"""A front's, or admin's, end of the socket to one engine."""
+"""A client's connection to one data-parallel replica of the engine."""
 
 import asyncio
 from collections import deque
@@ -23,13 +23,15 @@ from appliance.protocol.messages import (
 from appliance.protocol.request import Request
 from appliance.protocol.weights import State
 
+_HUNG_AFTER_TIMEOUTS = 3
+
 
 class EngineUnavailableError(Exception):
-    pass
+    """The engine is starting, has died, or makes no progress. The message says which."""
 
 
 class Replica:
-    """Follows an engine through its restarts, and knows whether it makes progress."""
+    """The connection to one engine across its restarts, with its last report and a watchdog."""
 
     def __init__(
         self,
@@ -40,7 +42,7 @@ class Replica:
     ) -> None:
         self.number = number
         self.address = ""
-        self.info: EngineInfo | None = None  # The last engine's.
+        self.info: EngineInfo | None = None  # It is kept while the engine restarts.
         self.load = Load()
         self.rates = Rates()
         self.state = State()
@@ -48,101 +50,117 @@ class Replica:
         self._on_loss = on_loss
         self._watchdog_seconds = watchdog_seconds
         self._socket: zmq.asyncio.Socket | None = None
-        self._greeted = False
-        self._silent_beats = 0
-        self._unseen: deque[tuple[int, int]] = deque()  # The id and `n` of requests on their way.
-        self._acks: dict[int, asyncio.Future[Ack]] = {}
+        self._is_connected = False  # The engine at `address` has answered our `Hello`.
+        self._num_missed_heartbeats = 0
+        # The id and `n` of each request that was sent, and that `load` does not count yet.
+        self._unreported: deque[tuple[int, int]] = deque()
+        self._pending_acks: dict[int, asyncio.Future[Ack]] = {}
         self._encode = msgspec.msgpack.Encoder().encode
         self._decode = msgspec.msgpack.Decoder(ToFrontend).decode
 
     @property
     def is_frozen(self) -> bool:
-        return self._greeted and self._silent_beats * HEARTBEAT_SECONDS >= self._watchdog_seconds
+        """Whether the engine has been silent for the watchdog's timeout."""
+        return self._is_silent_for(self._watchdog_seconds)
 
     @property
     def is_hung(self) -> bool:
-        """Frozen for so long that waiting costs more than a restart."""
-        return (
-            self._greeted and self._silent_beats * HEARTBEAT_SECONDS >= 3 * self._watchdog_seconds
-        )
+        """Whether the engine has been frozen for so long that waiting costs more than a restart."""
+        return self._is_silent_for(_HUNG_AFTER_TIMEOUTS * self._watchdog_seconds)
 
     @property
     def unavailable_reason(self) -> str | None:
-        """Why it takes no work now, if it takes none."""
-        if not self._greeted:
+        """Why the engine takes no requests now, or None if it does."""
+        if not self._is_connected:
             return "the engine is restarting" if self.info else "the server is starting"
         if self.is_frozen:
             return f"the engine has made no progress for {self._watchdog_seconds:g} s"
         return None
 
     @property
-    def sequences(self) -> int:
-        return self.load.running + self.load.waiting + sum(n for _, n in self._unseen)
+    def num_sequences(self) -> int:
+        """The sequences that run, wait, or are on their way to the engine."""
+        return self.load.running + self.load.waiting + sum(n for _, n in self._unreported)
 
-    def follow(self, address: str, frontend: int, context: zmq.asyncio.Context) -> None:
-        """A new address means that the engine at the old one has died."""
+    def connect(self, address: str, frontend: int, context: zmq.asyncio.Context) -> None:
+        """Connects to an address, if it is new. The engine at the old one has then died."""
         if address == self.address:
             return
         if self._socket:
             self._socket.close()
-        self.address, self._greeted, self.load, self.rates = address, False, Load(), Rates()
-        self._unseen.clear()
+        self.address = address
+        self.load = Load()
+        self.rates = Rates()
+        self._is_connected = False
+        self._unreported.clear()
         self._socket = context.socket(zmq.DEALER)
         self._socket.setsockopt(zmq.SNDHWM, 0)  # The queue limit bounds this, so sends never wait.
         self._socket.setsockopt(zmq.LINGER, 0)
         self._socket.setsockopt(zmq.RECONNECT_IVL, 20)
         self._socket.connect(address)
         self.send(Hello(frontend))
-        self._lose("the engine died")
+        self._fail_pending("the engine died")
 
     def send(self, message: ToEngine) -> None:
         if isinstance(message, Request):
-            self._unseen.append((message.id, message.n))
+            self._unreported.append((message.id, message.n))
         if self._socket:
             self._socket.send(self._encode(message))
 
     async def command(self, command: Command) -> Ack:
-        self._acks[command.id] = asyncio.get_running_loop().create_future()
+        """Sends a command, and waits for its acknowledgement."""
+        ack: asyncio.Future[Ack] = asyncio.get_running_loop().create_future()
+        self._pending_acks[command.id] = ack
         try:
             self.send(command)
-            return await self._acks[command.id]
+            return await ack
         finally:
-            del self._acks[command.id]
+            del self._pending_acks[command.id]
 
     async def listen(self) -> NoReturn:
+        """Handles the engine's messages, on whichever socket is current."""
         while True:
             socket = self._socket
             assert socket
             try:
                 message = self._decode(await socket.recv())
             except asyncio.CancelledError:
-                if socket is self._socket:  # Otherwise `follow` closed it under us.
+                if socket is self._socket:  # Otherwise `connect` closed it, which cancels `recv`.
                     raise
                 continue
-            if socket is not self._socket:
-                continue
-            self._silent_beats = 0
-            if isinstance(message, Report):
-                self.load, self.rates = message.load, message.rates or self.rates
-                self.state = message.state or self.state
-                while self._unseen and self._unseen[0][0] <= message.seen:
-                    self._unseen.popleft()
-                self._on_report(self, message)
-            elif isinstance(message, EngineInfo):
-                self.info, self._greeted = message, True
-            elif (waiter := self._acks.get(message.id)) and not waiter.done():
-                waiter.set_result(message)
+            if socket is self._socket:
+                self._handle(message)
 
-    async def watch(self) -> NoReturn:
-        """Counts beats, not seconds, so that a stall of our own does not blame the engine."""
+    async def run_watchdog(self) -> NoReturn:
+        """Counts missed heartbeats, not seconds, so that our own stall is not the engine's."""
         while True:
             await asyncio.sleep(HEARTBEAT_SECONDS)
-            self._silent_beats += 1
+            self._num_missed_heartbeats += 1
             if self.is_frozen:
-                self._lose("the engine stopped making progress")
+                self._fail_pending("the engine stopped making progress")
 
-    def _lose(self, reason: str) -> None:
-        for waiter in self._acks.values():
-            if not waiter.done():
-                waiter.set_exception(EngineUnavailableError(reason))
+    def _handle(self, message: ToFrontend) -> None:
+        self._num_missed_heartbeats = 0
+        if isinstance(message, Report):
+            self.load = message.load
+            self.rates = message.rates or self.rates
+            self.state = message.state or self.state
+            while self._unreported and self._unreported[0][0] <= message.seen:
+                self._unreported.popleft()
+            self._on_report(self, message)
+        elif isinstance(message, EngineInfo):
+            self.info = message
+            self._is_connected = True
+        else:
+            ack = self._pending_acks.get(message.id)
+            if ack and not ack.done():
+                ack.set_result(message)
+
+    def _is_silent_for(self, seconds: float) -> bool:
+        return self._is_connected and self._num_missed_heartbeats * HEARTBEAT_SECONDS >= seconds
+
+    def _fail_pending(self, reason: str) -> None:
+        for ack in self._pending_acks.values():
+            if not ack.done():
+                ack.set_exception(EngineUnavailableError(reason))
         self._on_loss(self, reason)

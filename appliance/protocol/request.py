@@ -1,4 +1,4 @@
-"""What a front asks the engine to compute. Every value has been range-checked by then."""
+"""The request that a frontend sends to the engine. The frontend has validated every value."""
 
 from msgspec import Struct
 
@@ -6,6 +6,8 @@ NO_SECOND_SEGMENT = 2**31 - 1
 
 
 class Sampling(Struct, frozen=True):
+    """A request's sampling parameters and stop conditions."""
+
     max_tokens: int
     min_tokens: int = 0
     temperature: float = 0.0  # 0 is greedy.
@@ -16,7 +18,7 @@ class Sampling(Struct, frozen=True):
     presence_penalty: float = 0.0
     repetition_penalty: float = 1.0
     logit_bias: dict[int, float] = {}
-    stop_ids: frozenset[int] = frozenset()  # Includes the model's end tokens.
+    stop_ids: frozenset[int] = frozenset()  # Includes the model's EOS tokens.
     seed: int = 0  # Unsigned, 64 bits.
 
     @property
@@ -27,70 +29,76 @@ class Sampling(Struct, frozen=True):
 
 
 class LogprobOptions(Struct, frozen=True):
-    """Asks for the logprob of each output token."""
+    """The logprobs that a request wants, beyond that of each output token."""
 
-    top: int = 0  # Alternatives at each position.
-    prompt_from: int | None = None  # Also score the prompt's tokens after this position.
-    ids: tuple[int, ...] = ()  # Also score these, at each position.
+    top: int = 0  # The number of likeliest tokens to report at each position.
+    prompt_from: int | None = None  # Also report the prompt's tokens after this position.
+    ids: tuple[int, ...] = ()  # Also report these tokens, at each position.
 
     @property
     def width(self) -> int:
-        """Logprobs at each position, beside the token's own."""
+        """The number of logprobs at each position, not counting that of its own token."""
         return self.top + len(self.ids)
 
 
 class Constraint(Struct, frozen=True):
-    """Only what a grammar allows is sampled."""
+    """A grammar that the output must match, for structured output."""
 
-    tag: str  # A structural tag as JSON, for `grammar.compiler`.
-    end_ids: frozenset[int]  # The stop ids that have no text. They come only where it may end.
-    min_tokens: int = 0  # For this many tokens, it ends only if nothing else is allowed.
+    tag: str  # An xgrammar structural tag, as JSON.
+    end_ids: frozenset[int]  # The stop tokens without text. Allowed only where the grammar may end.
+    min_tokens: int = 0  # Until then, the output ends only if the grammar allows nothing else.
 
 
 class GrammarVocabulary(Struct, frozen=True):
-    """The vocabulary for grammars, which a front writes to a file before the first constraint."""
+    """The bytes of each token, for compiling grammars.
 
-    tokens: list[bytes]  # Empty for one that no grammar may use.
+    A frontend writes it to a file before it sends its first constraint.
+    """
+
+    tokens: list[bytes]  # Empty for a token that no grammar may use.
     end_ids: list[int]
 
 
 class Identity(Struct, frozen=True):
-    """Requests share cached KV only if their identities are equal."""
+    """A request's namespace in the prefix cache: requests share KV only if theirs are equal.
+
+    Its encoding is part of the block hashes, which KV events publish and the disk cache stores.
+    """
 
     tenant: str = ""
     salt: tuple[str, ...] = ()
-    adapter: str = ""  # The digest of its content; empty for the base model.
+    adapter: str = ""  # The digest of the LoRA adapter's content; empty for the base model.
 
 
 class MediaItem(Struct, frozen=True):
-    """A picture or a clip, ready for the model's tower."""
+    """An image, a video or an audio clip, preprocessed for the model's tower."""
 
     digest: bytes
-    data: bytes
+    data: bytes  # An array of this `dtype` and `shape`.
     dtype: str
     shape: tuple[int, ...]
-    layout: tuple[int, ...] = ()  # What else the tower must know of it.
+    layout: tuple[int, ...] = ()  # Any other sizes that the tower needs.
     spans: tuple[tuple[int, int], ...] = ()  # The prompt's positions that take its embeddings.
 
 
 class BootstrapRoom(Struct, frozen=True):
-    """Where a request's two halves meet: one on a prefill worker, and one on a decode worker."""
+    """The id that pairs a request on a prefill worker with the same one on a decode worker."""
 
     number: int  # Unsigned, 64 bits.
-    peer: str = ""  # For the decode worker: the other's HOST:PORT.
+    peer: str = ""  # On the decode worker: the prefill worker's HOST:PORT.
 
 
 class Patience(Struct, frozen=True, kw_only=True):
-    """How long a tenant's callers have been seen to wait, in seconds."""
+    """The timeouts of a tenant's clients in seconds, as estimated from their disconnects."""
 
     safe_wait: float  # A request that has queued for less will still be answered in time.
-    longest_wait: float  # A caller who is still there after this is not one of those who leave.
-    max_running: int | None = None  # With more of its sequences running, they end too late.
-    expires_at: float  # On the clock of `Request.arrived_at`.
+    longest_wait: float  # A client that is still connected after this has no such timeout.
+    max_running: int | None = None  # With more of the tenant's sequences running, they time out.
+    expires_at: float  # Of this estimate, on the clock of `Request.arrived_at`.
 
 
 class Request(Struct, frozen=True, tag=True):
-    """One prompt and its `n` sequences, whose ids are `id` to `id + n - 1`."""
+    """One prompt to run, with `n` sampled sequences whose ids are `id` to `id + n - 1`."""
 
     id: int
     prompt: list[int]
@@ -99,27 +107,30 @@ class Request(Struct, frozen=True, tag=True):
     logprob_options: LogprobOptions | None = None
     identity: Identity = Identity()
     priority: int = 0  # Among its tenant's requests.
-    weight: float = 1.0  # Of its tenant's share.
-    frontend: int = 0  # Where the outputs go.
+    weight: float = 1.0  # Of its tenant's fair share.
+    frontend: int = 0  # The id of the frontend that gets the outputs.
     constraint: Constraint | None = None
     embeddings: bytes = b""  # [prompt, hidden] in float32, which replace those of `prompt`.
     hidden_from: int | None = None  # Report the final hidden states from this position on.
     second_segment: int = NO_SECOND_SEGMENT  # Where the second text of an encoder's pair begins.
-    is_offline: bool = False  # It gets only the capacity that others leave.
+    is_offline: bool = False  # A batch job's request, which gets only idle capacity.
     returns_routed_experts: bool = False  # Report the experts of each position.
     media: tuple[MediaItem, ...] = ()
-    # [3, prompt + 1] in int32: from each position to its time, row and column. The output's
-    # positions all take the last.
+    # [3, prompt + 1] in int32: what to add to each position for its M-RoPE time, row and column.
+    # All output positions take the last.
     mrope_deltas: bytes = b""
     bootstrap_room: BootstrapRoom | None = None
-    replica: int | None = None  # The engine that must serve it.
-    arrived_at: float = 0.0  # By the host's monotonic clock. A call's prompts have the same.
+    replica: int | None = None  # The data-parallel replica that must serve it.
+    arrived_at: float = 0.0  # On the host's monotonic clock. Equal for the prompts of one API call.
     patience: Patience | None = None
-    # For one sequence that goes on after its engine died: which of the `n` it was, and its output.
+    # For one sequence that resumes after its engine died: which of the `n` it was, and its output.
     sample: int = 0
     resumed: list[int] = []
 
     @property
     def media_hashes(self) -> dict[int, int]:
-        """What the cache takes for the first token of each medium: its digest, made negative."""
+        """By position, what the prefix cache uses for each media item's first token.
+
+        The value is the item's digest, made negative so that it equals no token id.
+        """
         return {item.spans[0][0]: -1 - int.from_bytes(item.digest) for item in self.media}

@@ -1,4 +1,4 @@
-"""A stored response, as it passes between a frontend and admin."""
+"""A stored response of the Responses API, as it passes between a frontend and admin."""
 
 from msgspec import Raw, Struct
 
@@ -6,6 +6,8 @@ OPEN_STATUSES = ("queued", "in_progress")
 
 
 class ResponseState(Struct, frozen=True):
+    """A response and its input, as encoded JSON that is passed on without parsing."""
+
     status: str
     response: Raw  # A JSON object.
     items: Raw  # A JSON list: all its input, that of earlier responses included.

@@ -1,4 +1,4 @@
-"""The process in which admin has two specs compared, so that it need not load `transformers`.
+"""A subprocess that compares two model configs for admin, which then needs no `transformers`.
 
 Standard input has the arguments of `find_difference`, and standard output its result, as JSON.
 """

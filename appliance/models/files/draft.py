@@ -1,67 +1,87 @@
-"""Finds the draft model, and checks that it suits the main one."""
+"""Finds the draft model for speculative decoding, and checks that it suits the target model."""
 
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from appliance.config.errors import StartError
 from appliance.config.files import read_json
-from appliance.config.model import DraftModel, ModelInfo
+from appliance.config.model import DecoderSpec, DraftModel, ModelInfo
 from appliance.config.settings import Settings
 from appliance.models.families import Family, family_of
 from appliance.models.families.dense import eagle3
 from appliance.models.families.moe import mtp
-from appliance.models.files.hub import open_model
+from appliance.models.files.hub import ModelFiles, open_model
 from appliance.models.files.model_info import describe, read_values
 from appliance.models.files.quantization import QUANTIZED, with_quantization
 from appliance.models.files.tokenizer import fetch_tokenizer
 
 
-def read_draft_model(main: ModelInfo, settings: Settings) -> DraftModel | None:
-    algorithm, name = settings.speculative_algorithm, settings.speculative_draft_model_path
-    if algorithm and main.pooling:
+def read_draft_model(target: ModelInfo, settings: Settings) -> DraftModel | None:
+    """The draft model, with its weights fetched. None if the algorithm, if any, needs no model."""
+    _check_flags(target, settings)
+    if settings.speculative_algorithm == "NEXTN":
+        return DraftModel(target.folder, mtp(target.spec))
+    name = settings.speculative_draft_model_path
+    if not name:
+        return None
+    files = open_model(name, settings.speculative_draft_model_revision, settings.download_dir)
+    values = read_values(files.folder, overrides={})
+    if settings.speculative_algorithm == "EAGLE3":
+        family = Family("llama", partial(eagle3, main=target.spec))
+        _, spec = describe(files.folder, values, family)
+    else:
+        spec = _standalone_spec(name, files, values, target)
+    spec = with_quantization(spec, values.get(QUANTIZED), None)
+    if settings.load_format != "dummy":
+        files.fetch_weights(allows_pickle=True)
+    return DraftModel(str(files.folder), spec)
+
+
+def _check_flags(target: ModelInfo, settings: Settings) -> None:
+    algorithm = settings.speculative_algorithm
+    if algorithm and target.pooling:
         raise StartError("the model does not generate: leave --speculative-algorithm out")
     if not algorithm and (settings.speculative_num_steps or settings.speculative_num_draft_tokens):
         raise StartError("a number of drafts is given: choose a --speculative-algorithm too")
-    if bool(name) != (algorithm in ("STANDALONE", "EAGLE3")):
+    has_path = bool(settings.speculative_draft_model_path)
+    needs_path = algorithm in ("STANDALONE", "EAGLE3")
+    if has_path != needs_path:
         raise StartError(
             "--speculative-draft-model-path goes with --speculative-algorithm STANDALONE or "
             "EAGLE3: give both, or neither"
         )
-    if algorithm == "EAGLE3" and main.spec.uses_transformers_backend:
+    if algorithm == "EAGLE3" and target.spec.uses_transformers_backend:
         raise StartError("EAGLE3 needs one of our own families: choose NGRAM or STANDALONE")
-    if algorithm == "NEXTN":
-        return DraftModel(main.folder, mtp(main.spec))
-    if not name:
-        return None
-    revision = settings.speculative_draft_model_revision
-    files = open_model(name, revision, settings.download_dir)
-    folder = files.folder
-    values = read_values(folder, {})
-    if algorithm == "EAGLE3":
-        _, spec = describe(folder, values, Family("llama", partial(eagle3, main=main.spec)))
-    else:
-        family = family_of(values)
-        if family.media or (spec := describe(folder, values, family)[1]).uses_transformers_backend:
-            raise StartError(f"{name} cannot draft: choose a text model of our own families")
-        if spec.encoder or spec.labels or spec.vocab_size < main.sampled_ids:
-            raise StartError(f"{name} cannot generate the model's {main.sampled_ids:,} tokens")
-        # All of it, or the cache would hold a model that starts offline with parts missing.
-        files.fetch("generation_config.json")
-        fetch_tokenizer(files, template_name=None, trusts_code=False)
-        if _tokens_differ(Path(main.folder), folder):
-            raise StartError(f"{name} has other tokens than the model: choose one of its family")
-    spec = with_quantization(spec, values.get(QUANTIZED), None)
-    if settings.load_format != "dummy":
-        files.fetch_weights(allows_pickle=True)
-    return DraftModel(str(folder), spec)
 
 
-def _tokens_differ(*folders: Path) -> bool:
-    """Such a draft model would change no output, but none of its drafts would stand."""
-    files = [folder / "tokenizer.json" for folder in folders]
+def _standalone_spec(
+    name: str, files: ModelFiles, values: dict[str, Any], target: ModelInfo
+) -> DecoderSpec:
+    """The spec of a smaller model that drafts on its own."""
+    family = family_of(values)
+    unsupported = f"{name} cannot draft: choose a text model of our own families"
+    if family.media:
+        raise StartError(unsupported)
+    _, spec = describe(files.folder, values, family)
+    if spec.uses_transformers_backend:
+        raise StartError(unsupported)
+    if spec.encoder or spec.labels or spec.vocab_size < target.sampled_ids:
+        raise StartError(f"{name} cannot generate the model's {target.sampled_ids:,} tokens")
+    # Fetch all of it, or the cache would hold a model that starts offline with parts missing.
+    files.fetch("generation_config.json")
+    fetch_tokenizer(files, template_name=None, trusts_code=False)
+    if _vocabularies_differ(Path(target.folder), files.folder):
+        raise StartError(f"{name} has other tokens than the model: choose one of its family")
+    return spec
+
+
+def _vocabularies_differ(target_folder: Path, draft_folder: Path) -> bool:
+    """Whether a token has two ids. No output would change, but no draft would be accepted."""
+    files = [target_folder / "tokenizer.json", draft_folder / "tokenizer.json"]
     if not all(file.exists() for file in files):
         return False
-    ours, theirs = (read_json(file, "the model's").get("model", {}).get("vocab") for file in files)
-    if isinstance(ours, dict) and isinstance(theirs, dict):
-        return any(theirs.get(text, token) != token for text, token in ours.items())
-    return bool(ours != theirs)
+    target, draft = (read_json(file, "the model's").get("model", {}).get("vocab") for file in files)
+    if isinstance(target, dict) and isinstance(draft, dict):
+        return any(draft.get(text, token) != token for text, token in target.items())
+    return bool(target != draft)

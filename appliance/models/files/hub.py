@@ -1,6 +1,6 @@
 """A model's files, in a folder or on the Hub.
 
-Each file is asked for by its name. Nothing lists a repository, since many mirrors cannot.
+Each file is requested by its name. Nothing lists a repository, since many mirrors cannot.
 """
 
 import errno
@@ -37,7 +37,7 @@ from appliance.config.weight_files import PICKLE, entry_names, is_inside, shard_
 log = logging.getLogger(__name__)
 _PARALLEL_DOWNLOADS = 8
 _COMMIT = re.compile(r"[0-9a-f]{40}")
-_BY_STATUS = {
+_ADVICE_BY_STATUS = {
     401: "the Hub refuses HF_TOKEN: set a valid one",
     402: "the account has used up its downloads: wait, or raise its allowance",
     403: "HF_TOKEN may not read it: give the token access to this and to gated repositories",
@@ -60,20 +60,20 @@ class ModelFiles:
     folder: Path
 
     def fetch(self, *names: str) -> None:
-        """Brings those of the files that the model has into `folder`."""
+        """Downloads those of the files that the model has into `folder`."""
 
     def require(self, *names: str, advice: str = "choose a complete copy") -> None:
-        """Brings files that the model must have. In a local folder, their reader reports a gap."""
+        """Downloads files that must exist. In a local folder, their reader reports one missing."""
 
     def is_unknown(self, name: str) -> bool:
-        """Whether a file is missing here though the model may have it."""
+        """Whether a file is not cached, and the Hub cannot be asked if the model has it."""
         return False
 
     def subfolder(self, name: str) -> "ModelFiles":
         return ModelFiles(self.folder / name)
 
     def fetch_weights(self, allows_pickle: bool = False) -> None:
-        """Brings the weights. Draft models and vision towers are often only a pickle."""
+        """Downloads the weights. Draft models and vision towers are often only a pickle."""
         entries = entry_names(self.folder)
         if allows_pickle:
             entries += (PICKLE,)
@@ -90,7 +90,7 @@ class Snapshot(ModelFiles):
     """A model's files at one commit of a repository, in the Hub's cache.
 
     Without the Hub, a file that is not cached counts as absent. So callers fetch optional files
-    before those that they cannot do without: a download that broke off then never looks whole.
+    before those that they cannot do without: an interrupted download then never looks done.
     """
 
     repository: str
@@ -104,7 +104,7 @@ class Snapshot(ModelFiles):
             return
         wanted = {name for name in names if is_inside(name)}
         pool = ThreadPoolExecutor(_PARALLEL_DOWNLOADS)
-        with _explained(self.repository, self.commit), pool:
+        with _explain_errors(self.repository, self.commit), pool:
             list(pool.map(self._download, sorted(wanted)))
 
     def require(self, *names: str, advice: str = "choose a complete copy") -> None:
@@ -118,7 +118,7 @@ class Snapshot(ModelFiles):
                 raise FetchError(self.repository, f"it has no {name[:200]!r}: {advice}")
 
     def is_unknown(self, name: str) -> bool:
-        return self.outage is not None and not self._is_settled(name)
+        return self.outage is not None and not self._is_in_cache(name)
 
     def subfolder(self, name: str) -> ModelFiles:
         if name and not is_inside(name):
@@ -130,26 +130,26 @@ class Snapshot(ModelFiles):
             log.info("Fetching the weights of %s", self.repository)
         super().fetch_weights(allows_pickle)
 
-    def _is_settled(self, name: str) -> bool:
-        """Whether the cache holds the file, or the Hub's word that this commit has none."""
+    def _is_in_cache(self, name: str) -> bool:
+        """Whether the cache holds the file, or a record that this commit has no such file."""
         path = str(self.prefix / name)
         return try_to_load_from_cache(self.repository, path, self.cache, self.commit) is not None
 
     def _download(self, name: str) -> None:
-        if self._is_settled(name):
+        if self._is_in_cache(name):
             return
         path = str(self.prefix / name)
         try:
             hf_hub_download(self.repository, path, revision=self.commit, cache_dir=self.cache)
         except (HfHubHTTPError, LocalEntryNotFoundError) as error:
-            if not _means_absent(error):
+            if not _is_file_not_found(error):
                 raise
 
 
 def open_model(
     name: str, revision: str | None, cache: Path | None, probes: Sequence[str] = ("config.json",)
 ) -> ModelFiles:
-    """The files of a folder or of a Hub id, for a start."""
+    """The files of a folder or of a Hub id. `probes` are as in `open_snapshot`."""
     folder = Path(name).expanduser()
     if folder.is_dir():
         return ModelFiles(folder.absolute())
@@ -166,15 +166,15 @@ def open_snapshot(
     cache: Path | None = None,
     needs_newest: bool = False,
 ) -> Snapshot:
-    """The commit that a revision names, learnt by asking for the first of `probes` that exists.
+    """The commit that a revision names, found by requesting the first of `probes` that exists.
 
-    If the Hub fails, the cached commit serves. With `needs_newest`, that of a branch serves only
-    in offline mode.
+    If the Hub fails, the cached commit is used. With `needs_newest`, a branch's cached commit is
+    used only in offline mode.
     """
-    with _explained(repository, revision):
+    with _explain_errors(repository, revision):
         cached = _find_cached(repository, revision, probes, cache)
         try:
-            return _ask_hub(repository, revision, probes, cache, retries=not cached)
+            return _resolve_on_hub(repository, revision, probes, cache, retries=not cached)
         except RevisionNotFoundError:
             raise
         except Exception as error:  # Which error the network raises depends on the client.
@@ -190,9 +190,9 @@ def open_snapshot(
 def look_up(
     repository: str, name: str, revision: str | None, retries: bool = False
 ) -> HfFileMetadata | None:
-    """The Hub's own word on a file, never the cache's. None if the file does not exist.
+    """A file's metadata from the Hub, never from the cache. None if the file does not exist.
 
-    With `retries`, a server's error is asked about again. Silence is not, as that takes minutes.
+    With `retries`, a 5xx error is retried. A timeout is not, as that would take minutes.
     """
     url = hf_hub_url(repository, name, revision=revision)
     timeout = constants.HF_HUB_ETAG_TIMEOUT
@@ -204,12 +204,12 @@ def look_up(
                 raise
             return get_hf_file_metadata(url, timeout=timeout, retry_on_errors=True)
     except HfHubHTTPError as error:
-        if _means_absent(error):
+        if _is_file_not_found(error):
             return None
         raise
 
 
-def _ask_hub(
+def _resolve_on_hub(
     repository: str, revision: str | None, probes: Sequence[str], cache: Path | None, retries: bool
 ) -> Snapshot:
     for probe in probes:
@@ -246,7 +246,7 @@ def _snapshot_of(repository: str, name: str, path: str, cache: Path | None) -> S
     )
 
 
-def _means_absent(error: BaseException) -> bool:
+def _is_file_not_found(error: BaseException) -> bool:
     """Whether an error is a 404 for one file. Mirrors send it without the Hub's error code."""
     error = _cause(error)
     if isinstance(error, RepositoryNotFoundError | RevisionNotFoundError):
@@ -263,7 +263,8 @@ def _cause(error: BaseException) -> BaseException:
 
 
 @contextmanager
-def _explained(repository: str, revision: str | None) -> Iterator[None]:
+def _explain_errors(repository: str, revision: str | None) -> Iterator[None]:
+    """Turns any error of the Hub client into a `StartError` that names the fix."""
     try:
         yield
     except FetchError:
@@ -277,7 +278,7 @@ def _explained(repository: str, revision: str | None) -> Iterator[None]:
 
 
 def explain(error: BaseException, revision: str | None) -> str:
-    """The fault and its mend. The client's own first line is only a status and a request's id."""
+    """An error's cause and fix. The Hub client's own message is only a status and a request id."""
     error = _cause(error)
     match error:
         case FetchError():
@@ -294,7 +295,7 @@ def explain(error: BaseException, revision: str | None) -> str:
             return "the Hub has disabled it: choose another"
         case HfHubHTTPError():
             status = error.response.status_code
-            return _BY_STATUS.get(status, f"the Hub answered {status}: try again")
+            return _ADVICE_BY_STATUS.get(status, f"the Hub answered {status}: try again")
         case OfflineModeIsEnabled():
             return "it is not in the cache: unset HF_HUB_OFFLINE"
         case OSError(errno=errno.ENOSPC | errno.EDQUOT | errno.EACCES | errno.EROFS):

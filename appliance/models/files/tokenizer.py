@@ -1,4 +1,4 @@
-"""The files that `transformers` may read for a tokenizer, and fetching them."""
+"""Fetches the files that `transformers` may read for a tokenizer."""
 
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
@@ -7,7 +7,7 @@ from typing import Any
 from transformers.dynamic_module_utils import get_class_from_dynamic_module, get_relative_imports
 
 from appliance.config.errors import StartError
-from appliance.config.files import read_json
+from appliance.config.files import read_optional_json
 from appliance.config.settings import Settings
 from appliance.config.weight_files import is_inside
 from appliance.models.files.hub import ModelFiles, open_model
@@ -50,7 +50,7 @@ def open_tokenizer(model_files: ModelFiles, settings: Settings) -> Path:
 
 
 def fetch_tokenizer(files: ModelFiles, template_name: str | None, trusts_code: bool) -> bool:
-    """Brings a tokenizer's files and the chat templates that a start can use.
+    """Downloads a tokenizer's files, and the chat templates that the server may use.
 
     Returns whether there is a tokenizer.
     """
@@ -60,22 +60,19 @@ def fetch_tokenizer(files: ModelFiles, template_name: str | None, trusts_code: b
     templates = [f"additional_chat_templates/{name}.jinja" for name in template_names]
     files.fetch(*_COMPANIONS, *templates)
 
-    config = _read_optional(files.folder / "tokenizer_config.json")
+    config = read_optional_json(files.folder / "tokenizer_config.json", "the tokenizer's")
     vocabularies = [*VOCABULARIES, *filter(is_inside, config.get("fast_tokenizer_files") or [])]
     if trusts_code:
-        _fetch_class(files, _read_optional(files.folder / "config.json"), "AutoConfig")
+        model_config = read_optional_json(files.folder / "config.json", "the tokenizer's")
+        _fetch_class(files, model_config, "AutoConfig")
         if reference := _fetch_class(files, config, "AutoTokenizer"):
-            vocabularies += _own_vocabularies(files.folder, reference)
+            vocabularies += _custom_vocabularies(files.folder, reference)
     files.fetch(*vocabularies)  # Last, so that a cached vocabulary implies the rest.
     return any((files.folder / name).exists() for name in vocabularies)
 
 
-def _read_optional(path: Path) -> dict[str, Any]:
-    return read_json(path, "the tokenizer's") if path.exists() else {}
-
-
 def _fetch_class(files: ModelFiles, config: dict[str, Any], auto_class: str) -> str | None:
-    """Brings the code that a config's `auto_map` names, and returns its `module.Class`."""
+    """Downloads the code that a config's `auto_map` names, and returns its `module.Class`."""
     reference = config.get("auto_map")
     if isinstance(reference, dict):
         reference = reference.get(auto_class)
@@ -89,6 +86,7 @@ def _fetch_class(files: ModelFiles, config: dict[str, Any], auto_class: str) -> 
 
 
 def _fetch_module(files: ModelFiles, name: str, seen: set[str]) -> None:
+    """Downloads a Python file, and those that it imports from the same repository."""
     if name in seen or not is_inside(name):
         return
     seen.add(name)
@@ -98,8 +96,8 @@ def _fetch_module(files: ModelFiles, name: str, seen: set[str]) -> None:
             _fetch_module(files, str(PurePosixPath(name).parent / f"{module}.py"), seen)
 
 
-def _own_vocabularies(folder: Path, reference: str) -> list[str]:
-    """The files that a model's own tokenizer class reads."""
+def _custom_vocabularies(folder: Path, reference: str) -> list[str]:
+    """The files that a model's custom tokenizer class reads."""
     with suppress(Exception):  # The code may raise anything. Loading the tokenizer reports it.
         tokenizer_class: Any = get_class_from_dynamic_module(reference, str(folder))
         return list(filter(is_inside, tokenizer_class.vocab_files_names.values()))

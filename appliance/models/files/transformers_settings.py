@@ -24,6 +24,7 @@ _ACTIVATION_SYNONYMS = {"swish": "silu", "gelu_pytorch_tanh": "gelu_new"}
 
 
 def is_incidental(key: str) -> bool:
+    """Whether a config key has no effect on inference."""
     return bool(_INCIDENTAL.fullmatch(key))
 
 
@@ -40,8 +41,8 @@ def backend_settings(config: Any) -> dict[str, Any]:
 def tower_settings(config: Any) -> dict[str, Any]:
     """The settings of a tower and its projector."""
     # Older releases of `transformers` also save the decoder's settings at the top level.
-    of_decoder = {"text_config", *_IN_SPEC, *config.text_config.to_dict()}
-    settings = {key: value for key, value in _settings(config).items() if key not in of_decoder}
+    decoder_keys = {"text_config", *_IN_SPEC, *config.text_config.to_dict()}
+    settings = {key: value for key, value in _settings(config).items() if key not in decoder_keys}
     settings |= {key: getattr(config, key, None) for key in _ORIGINAL_LLAVA}
     if tower := getattr(config.text_config, "mm_vision_tower", None):
         settings["mm_vision_tower"] = Path(str(tower)).name
@@ -53,11 +54,11 @@ def _settings(config: Any) -> dict[str, Any]:
     declared = {field.name for field in dataclasses.fields(config)}
     folder = Path(inspect.getfile(type(config))).parent
     code = "".join(path.read_text(encoding="utf-8") for path in folder.glob("modeling_*.py"))
-    read = set(re.findall(r'config(?:\.|, ")(\w+)', code))
+    used_in_code = set(re.findall(r'config(?:\.|, ")(\w+)', code))
 
     settings: dict[str, Any] = {"config_class": type(config).__name__}
     for key, value in vars(config).items():
-        if key == "model_type" or is_incidental(key) or key not in declared | read:
+        if key == "model_type" or is_incidental(key) or key not in declared | used_in_code:
             continue
         if isinstance(value, PreTrainedConfig):
             value = _settings(value)

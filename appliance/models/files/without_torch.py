@@ -5,6 +5,9 @@ import sys
 
 
 def hide_torch() -> None:
-    """Call before `transformers` is imported. It saves seconds, and hundreds of megabytes."""
+    """Makes `import torch` fail, which saves seconds and hundreds of megabytes.
+
+    Call it before `transformers` is imported.
+    """
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     sys.modules.setdefault("torch", None)  # type: ignore[arg-type]

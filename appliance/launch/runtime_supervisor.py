@@ -1,4 +1,7 @@
-"""The supervisor of a `Runtime`: it stops when the socket to its program closes."""
+"""The supervisor that `appliance.Runtime` starts, which stops when its program's socket closes.
+
+The program sends one line of JSON with the flags. The answer is one with the URLs, or an error.
+"""
 
 import json
 import logging
@@ -17,30 +20,32 @@ from appliance.telemetry.logs import configure_logs
 log = logging.getLogger(__name__)
 
 
-def main(tether: socket.socket, scratch_folder: str) -> None:
-    def answer(**fields: str) -> None:
-        tether.sendall(json.dumps(fields).encode() + b"\n")
+def main(program: socket.socket, temporary_folder: str) -> None:
+    """Serves until `program` closes. The folder is removed here, as the program may be dead."""
+    incoming = program.makefile("rb")
 
-    def watch() -> None:
+    def answer(**fields: str) -> None:
+        program.sendall(json.dumps(fields).encode() + b"\n")
+
+    def stop_when_closed() -> None:
         try:
-            orders.read()
+            incoming.read()
         finally:
             os.kill(os.getpid(), signal.SIGTERM)
 
-    orders = tether.makefile("rb")
     try:
-        settings, notes = read_settings(json.loads(orders.readline()), {})
+        settings, notes = read_settings(json.loads(incoming.readline()), environ={})
         configure_logs("serve", settings.telemetry())
         for note in notes:
             log.warning("%s", note)
-        threading.Thread(target=watch, daemon=True).start()
+        threading.Thread(target=stop_when_closed, daemon=True).start()
         supervisor.serve(settings, lambda url, admin_url: answer(url=url, admin_url=admin_url))
     except StartError as error:
         answer(error=str(error))
     finally:
-        shutil.rmtree(scratch_folder, ignore_errors=True)
+        shutil.rmtree(temporary_folder, ignore_errors=True)
 
 
 if __name__ == "__main__":
     main(socket.socket(fileno=int(sys.argv[1])), sys.argv[2])
-    os._exit(0)  # The watching thread holds the socket's lock.
+    os._exit(0)  # A normal exit would wait for the socket's lock, which the thread holds.
