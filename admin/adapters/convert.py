@@ -131,7 +131,7 @@ def _sort(tensors: dict[str, Array], model: ModelInfo) -> dict[str, Array]:
 
 
 def _is_tied(config: PeftConfig, model: ModelInfo) -> bool:
-    return config.ensure_weight_tying and model.spec.tied_embeddings
+    return config.ensure_weight_tying and model.has_tied_embeddings
 
 
 def _tie_head(found: dict[str, Array]) -> None:
@@ -164,7 +164,7 @@ def _check_range(name: str, tensor: Array, scale: float, dtype: str) -> None:
 def _check_copy(name: str, tensor: Array, module: str, model: ModelInfo) -> None:
     """PEFT saves the base model's embeddings beside their adapter. They must be unchanged."""
     _check(name, tensor, (model.spec.vocab_size, model.spec.hidden_size))
-    own = f"{EMBEDDING if model.spec.tied_embeddings else module}.weight"
+    own = f"{EMBEDDING if model.has_tied_embeddings else module}.weight"
     for shard in filter(Path.exists, list_shards(Path(model.folder))):
         with safe_open(shard, framework="np") as file:
             if own not in file.keys():  # noqa: SIM118 (it is not iterable)

@@ -1,57 +1,226 @@
-"""A decoder's linear layers, by their names in a checkpoint. Weights and adapters follow it."""
+"""The decoder's linear layers: their names in a checkpoint, their sizes and their sharding.
 
-from typing import Literal, NamedTuple
+The layers are built from these declarations. They are apart from `layers/` because admin checks
+LoRA adapters against them, and has no torch. A layer declares its other parameters itself.
+"""
 
-from appliance.config.model import EMBEDDING, HEAD, DecoderSpec
+from collections.abc import Iterator
+from typing import NamedTuple
 
-Role = Literal["qkv", "query", "output", "gate_up", "down"]
+from msgspec.structs import replace
+
+from appliance.config.model import (
+    EMBEDDING,
+    HEAD,
+    AttentionSpec,
+    DecoderSpec,
+    EncoderSpec,
+    LayerSpec,
+    MlpSpec,
+    ModelSpec,
+    MoESpec,
+)
+from appliance.config.parallel import ParallelConfig
+from appliance.config.sharding import RankGroup, Section, Sharding, split
+from appliance.protocol.plan import cdiv
+
+LAYERS = "model.layers"
+ATTENTION = "self_attn"
+MLP = "mlp"
+_ADAPTER_ALIGNMENT = 16
 
 
-class Joined(NamedTuple):
-    """Modules with the same input, which run as one."""
+class LinearModule(NamedTuple):
+    """One linear module of a checkpoint, whose weight is [output_size, input_size]."""
 
-    inputs: int
-    parts: dict[str, int]  # The outputs of each.
+    name: str
+    input_size: int
+    output_size: int
+    sharding: Sharding | None = None
+
+
+class LinearSpec(NamedTuple):
+    """Linear modules with the same input, which run as one GEMM."""
+
+    modules: tuple[LinearModule, ...]
     bias: bool = False
 
 
-def projections(spec: DecoderSpec, index: int) -> dict[Role, Joined]:
-    """Of one layer, without routed experts."""
-    attention, hidden = spec.attention, spec.hidden_size
-    q, kv = attention.heads * attention.head_dim, attention.kv_heads * attention.head_dim
-    qkv = {"qkv_proj": q + 2 * kv} if spec.is_joined else {"q_proj": q, "k_proj": kv, "v_proj": kv}
-    roles: dict[Role, Joined] = {}
-    if latent := attention.latent:
-        queries = attention.heads * (attention.head_dim - latent.rank + latent.plain_dim)
-        qkv = {"q_a_proj": latent.query_rank} if latent.query_rank else {"q_proj": queries}
-        qkv["kv_a_proj_with_mqa"], q = attention.head_dim, attention.heads * latent.value_dim
-        if latent.query_rank:
-            roles["query"] = Joined(latent.query_rank, {"self_attn.q_b_proj": queries})
-    parts = {f"self_attn.{name}": outputs for name, outputs in qkv.items()}
-    roles["qkv"] = Joined(hidden, parts, attention.qkv_bias)
-    roles["output"] = Joined(q, {"self_attn.o_proj": hidden}, attention.output_bias)
-
-    at, width = "mlp", spec.mlp.width
-    if experts := spec.experts_of(index):
-        at, width = f"mlp.{experts.shared_name}", experts.shared_width
-    if width:
-        parts = {f"{at}.gate_proj": width, f"{at}.up_proj": width}
-        parts = {f"{at}.gate_up_proj": 2 * width} if spec.is_joined else parts
-        roles["gate_up"] = Joined(hidden, parts, spec.mlp.bias)
-        roles["down"] = Joined(width, {f"{at}.down_proj": hidden}, spec.mlp.bias)
-    return roles
+def column_parallel(
+    name: str, group: RankGroup, input_size: int, *outputs: Section
+) -> LinearModule:
+    """Declares a module of which each rank computes a part of the outputs."""
+    output_size = sum(section.size for section in outputs)
+    return LinearModule(name, input_size, output_size, Sharding(group, 0, outputs))
 
 
-def adaptable_modules(spec: DecoderSpec) -> dict[str, tuple[int, int]]:
-    """The (inputs, outputs) of each module that LoRA can change. Joined ones are neighbours."""
-    vocabulary = spec.vocab_size, spec.hidden_size
-    modules = {EMBEDDING: vocabulary, HEAD: vocabulary[::-1]}
-    for index in range(spec.layers):
-        for inputs, parts, _ in projections(spec, index).values():
-            modules |= {f"model.layers.{index}.{name}": (inputs, n) for name, n in parts.items()}
+def row_parallel(name: str, group: RankGroup, input_size: int, output_size: int) -> LinearModule:
+    """Declares a module of which each rank takes a part of the inputs. An all-reduce follows."""
+    return LinearModule(name, input_size, output_size, split(group, input_size, dim=1))
+
+
+def qkv_proj(spec: AttentionSpec, input_size: int) -> LinearSpec:
+    q = Section(spec.num_heads * spec.head_dim, spec.num_heads)
+    kv = Section(spec.num_kv_heads * spec.head_dim, spec.num_kv_heads)
+    outputs = {"q_proj": [q], "k_proj": [kv], "v_proj": [kv]}
+    if spec.has_fused_qkv:
+        outputs = {"qkv_proj": [q, kv, kv]}
+    modules = [column_parallel(name, "attention", input_size, *outputs[name]) for name in outputs]
+    return LinearSpec(tuple(modules), spec.qkv_bias)
+
+
+def o_proj(spec: AttentionSpec, hidden_size: int) -> LinearSpec:
+    input_size = spec.num_heads * (spec.mla.v_head_dim if spec.mla else spec.head_dim)
+    module = row_parallel("o_proj", "attention", input_size, hidden_size)
+    return LinearSpec((module,), spec.output_bias)
+
+
+def mla_input_proj(spec: AttentionSpec, input_size: int) -> LinearSpec:
+    """Declares MLA's GEMM for the queries or their latent, the KV latent and the rotary key."""
+    assert spec.mla
+    if spec.mla.q_lora_rank:
+        queries = LinearModule("q_a_proj", input_size, spec.mla.q_lora_rank)
+    else:
+        queries = _mla_queries("q_proj", spec, input_size)
+    kv = LinearModule("kv_a_proj_with_mqa", input_size, spec.head_dim)
+    return LinearSpec((queries, kv), spec.qkv_bias)
+
+
+def mla_q_b_proj(spec: AttentionSpec) -> LinearSpec:
+    """Declares MLA's GEMM from the queries' latent to the queries."""
+    assert spec.mla
+    return LinearSpec((_mla_queries("q_b_proj", spec, spec.mla.q_lora_rank),))
+
+
+def _mla_queries(name: str, spec: AttentionSpec, input_size: int) -> LinearModule:
+    assert spec.mla
+    rotary_dim = spec.head_dim - spec.mla.kv_lora_rank
+    output_size = spec.num_heads * (spec.mla.qk_nope_head_dim + rotary_dim)
+    return column_parallel(name, "attention", input_size, Section(output_size, spec.num_heads))
+
+
+def gate_up_proj(spec: MlpSpec, hidden_size: int, group: RankGroup = "mlp") -> LinearSpec:
+    half = Section(spec.intermediate_size)
+    outputs = {"gate_proj": [half], "up_proj": [half]}
+    if spec.has_fused_gate_up:
+        outputs = {"gate_up_proj": [half, half]}
+    modules = [column_parallel(name, group, hidden_size, *outputs[name]) for name in outputs]
+    return LinearSpec(tuple(modules), spec.bias)
+
+
+def down_proj(spec: MlpSpec, hidden_size: int, group: RankGroup = "mlp") -> LinearSpec:
+    module = row_parallel("down_proj", group, spec.intermediate_size, hidden_size)
+    return LinearSpec((module,), spec.bias)
+
+
+def layer_modules(spec: DecoderSpec, index: int) -> dict[str, LinearModule]:
+    """Returns one layer's linear modules that LoRA can change, by their full names.
+
+    Those are all but the routed experts, the router and MLA's `kv_b_proj`.
+    """
+    return {
+        f"{LAYERS}.{index}.{prefix}.{module.name}": module
+        for prefix, linear in _linears(spec.layers[index], spec.hidden_size)
+        for module in linear.modules
+    }
+
+
+def _linears(layer: LayerSpec, hidden_size: int) -> Iterator[tuple[str, LinearSpec]]:
+    """Yields each GEMM with the name of the sublayer that has it."""
+    attention = layer.mixer
+    if attention.mla:
+        if attention.mla.q_lora_rank:
+            yield ATTENTION, mla_q_b_proj(attention)
+        yield ATTENTION, mla_input_proj(attention, hidden_size)
+    else:
+        yield ATTENTION, qkv_proj(attention, hidden_size)
+    yield ATTENTION, o_proj(attention, hidden_size)
+
+    if isinstance(layer.mlp, MoESpec):
+        prefix = f"{MLP}.{layer.mlp.shared_expert_name}"
+        mlp = layer.mlp.shared_expert
+    else:
+        prefix = MLP
+        mlp = layer.mlp
+    if mlp:
+        yield prefix, gate_up_proj(mlp, hidden_size)
+        yield prefix, down_proj(mlp, hidden_size)
+
+
+def adaptable_modules(spec: ModelSpec) -> dict[str, tuple[int, int]]:
+    """Returns the (inputs, outputs) of each module that LoRA can change.
+
+    Modules that run as one GEMM are neighbours. Admin stores a hash of this with each adapter, so
+    the names, the sizes and their order must stay as they are.
+    """
+    if isinstance(spec, EncoderSpec):
+        return {}
+    modules = {
+        EMBEDDING: (spec.vocab_size, spec.hidden_size),
+        HEAD: (spec.hidden_size, spec.vocab_size),
+    }
+    for index in range(spec.num_layers):
+        for name, module in layer_modules(spec, index).items():
+            modules[name] = (module.input_size, module.output_size)
     return modules
 
 
 def packed_size(rank: int, inputs: int, outputs: int) -> int:
-    """Elements that one module of an adapter takes, such that the next begins aligned."""
-    return -(-rank * (inputs + outputs) // 16) * 16
+    """Returns the elements that one module of an adapter takes, such that the next is aligned."""
+    return cdiv(rank * (inputs + outputs), _ADAPTER_ALIGNMENT) * _ADAPTER_ALIGNMENT
+
+
+def num_dense_weights(spec: ModelSpec) -> int:
+    """Returns the elements of the layers' matrices that every token is multiplied by."""
+    if isinstance(spec, EncoderSpec):
+        attention = 4 * spec.hidden_size**2
+        return spec.num_layers * (attention + 2 * spec.hidden_size * spec.intermediate_size)
+    total = 0
+    for index, layer in enumerate(spec.layers):
+        modules = layer_modules(spec, index).values()
+        total += sum(module.input_size * module.output_size for module in modules)
+        if mla := layer.mixer.mla:
+            kv_b_outputs = layer.mixer.num_heads * (mla.qk_nope_head_dim + mla.v_head_dim)
+            total += mla.kv_lora_rank * kv_b_outputs
+    return total
+
+
+def num_expert_weights(spec: ModelSpec) -> int:
+    """Returns the elements of the matrices of all routed experts, in all layers."""
+    if isinstance(spec, EncoderSpec) or not spec.moe:
+        return 0
+    per_expert = 3 * spec.hidden_size * spec.moe.intermediate_size
+    return len(spec.moe_layers) * spec.moe.num_experts * per_expert
+
+
+def local_spec(spec: DecoderSpec, parallel: ParallelConfig) -> DecoderSpec:
+    """Returns the spec with one rank's heads and widths, and still all layers and experts."""
+    layers = tuple(
+        replace(
+            layer,
+            mixer=local_attention(layer.mixer, parallel),
+            mlp=_local_mlp(layer.mlp, parallel),
+        )
+        for layer in spec.layers
+    )
+    return replace(spec, layers=layers)
+
+
+def local_attention(spec: AttentionSpec, parallel: ParallelConfig) -> AttentionSpec:
+    """Returns the spec with one rank's heads."""
+    num_ranks = parallel.heads.size
+    return replace(
+        spec,
+        num_heads=spec.num_heads // num_ranks,
+        num_kv_heads=max(spec.num_kv_heads // num_ranks, 1),
+    )
+
+
+def _local_mlp(spec: MlpSpec | MoESpec, parallel: ParallelConfig) -> MlpSpec | MoESpec:
+    if isinstance(spec, MlpSpec):
+        return replace(spec, intermediate_size=spec.intermediate_size // parallel.tp_size)
+    return replace(
+        spec,
+        intermediate_size=spec.intermediate_size // parallel.expert_width.size,
+        shared_expert=spec.shared_expert and _local_mlp(spec.shared_expert, parallel),
+    )

@@ -1,6 +1,7 @@
-"""A model as data: the decoder's shape, and what its files say about generation."""
+"""A model as data: the spec of its layers, and what its files say about serving it."""
 
 import re
+from collections.abc import Container
 from typing import Any, Literal, Self
 
 from msgspec import Struct
@@ -8,174 +9,278 @@ from msgspec.structs import replace
 
 from appliance.config.media import MediaSpec
 
+EMBEDDING = "model.embed_tokens"
+HEAD = "lm_head"
 
-class RopeSpec(Struct, frozen=True):
+
+class RopeSpec(Struct, frozen=True, kw_only=True):
+    """Rotary position embeddings (RoPE), with any scaling for long contexts."""
+
     theta: float
-    dims: int  # That turn, at the start of each head.
+    rotary_dim: int  # So many dimensions are rotated, at the start of each head.
     kind: Literal["default", "linear", "llama3", "yarn", "longrope"] = "default"
     factor: float = 1.0
-    original_positions: int = 0
-    # Frequencies that turn more than `fast` times over the original positions are kept, those
-    # that turn fewer than `slow` times are divided by `factor`, and the rest are blended.
-    slow: float = 0.0
-    fast: float = 0.0
-    whole_dims: bool = True  # YaRN rounds the ends of the blend to whole dimensions.
-    magnitude: float = 1.0
-    factors: tuple[tuple[float, ...], ...] = ()  # LongRoPE's, for short and for long contexts.
-    is_interleaved: bool = False  # Neighbours turn together, and not the two halves.
-    sections: tuple[int, ...] = ()  # Frequencies that follow a medium's time, rows and columns.
+    original_max_positions: int = 0
+    # Frequencies that rotate more than `beta_fast` times over the original positions are kept,
+    # those that rotate fewer than `beta_slow` times are divided by `factor`, and the rest blended.
+    beta_slow: float = 0.0
+    beta_fast: float = 0.0
+    truncate: bool = True  # YaRN rounds the ends of the blend to whole dimensions.
+    attention_factor: float = 1.0  # Multiplies the cosines and sines.
+    short_factors: tuple[float, ...] = ()  # LongRoPE's, for short contexts
+    long_factors: tuple[float, ...] = ()  # and for long ones.
+    is_interleaved: bool = False  # Neighbours are rotated together, and not the two halves.
+    # M-RoPE: how many frequencies follow a media item's time, its rows and its columns.
+    mrope_sections: tuple[int, ...] = ()
 
 
-class LatentSpec(Struct, frozen=True):
-    """MLA. The one KV head is a rotary key and then the latent, which is also the value."""
+class MLASpec(Struct, frozen=True):
+    """Multi-head latent attention (MLA).
 
-    rank: int
-    query_rank: int  # 0 if queries have no latent.
-    plain_dim: int  # Of each head's key, beside the rotary part.
-    value_dim: int
+    The one KV head holds a rotary key and then the latent, which is also the value.
+    """
+
+    kv_lora_rank: int
+    q_lora_rank: int  # 0 if queries have no latent.
+    qk_nope_head_dim: int  # The part of each head's key that is not rotated.
+    v_head_dim: int
+
+
+# "head_rms" is one RMS norm for all query heads and one for all key heads. "head_layer" is a layer
+# norm of its own for each head.
+QKNorm = Literal["none", "head_rms", "head_layer"]
 
 
 class AttentionSpec(Struct, frozen=True):
-    heads: int
-    kv_heads: int
+    """One layer's causal attention."""
+
+    num_heads: int
+    num_kv_heads: int
     head_dim: int
+    rope: RopeSpec | None = None
+    window: int = 0  # A token sees so many tokens, itself included. 0 is all.
     qkv_bias: bool = False
     output_bias: bool = False
-    qk_norm: bool = False  # One RMS norm for all query heads, and one for all key heads.
-    head_norms: bool = False  # A layer norm for each of them.
-    scale: float | None = None  # Of the scores. Default: from `head_dim`.
-    cap: float = 0.0  # Squashes the scores into this bound.
-    sinks: bool = False  # Each head has a score that stands for no token.
-    latent: LatentSpec | None = None
+    has_fused_qkv: bool = False  # The checkpoint has one `qkv_proj`.
+    qk_norm: QKNorm = "none"
+    scale: float | None = None  # Multiplies the scores. Default: from `head_dim`.
+    softcap: float = 0.0  # Squashes the scores into this bound.
+    has_sinks: bool = False  # Each head has a score that stands for no token.
+    mla: MLASpec | None = None
 
     @property
     def value_dim(self) -> int:
-        return self.latent.rank if self.latent else self.head_dim
+        """The size of each head's output from the attention kernel."""
+        return self.mla.kv_lora_rank if self.mla else self.head_dim
 
     @property
     def kv_parts(self) -> int:
-        return 1 if self.latent else 2
+        """The tensors in the KV cache: keys and values, or with MLA one for both."""
+        return 1 if self.mla else 2
 
 
 class Activation(Struct, frozen=True):
-    """Of the gate. GELU is its tanh form; `clamped` is gpt-oss's, which has the two numbers."""
+    """The activation of a gated MLP.
+
+    GELU is its tanh form. `clamped` is gpt-oss's, the only one that has a slope and a limit.
+    """
 
     kind: Literal["silu", "gelu", "clamped"] = "silu"
     slope: float = 1.0
     limit: float = 0.0
 
 
-class MlpSpec(Struct, frozen=True):
-    width: int
+class MlpSpec(Struct, frozen=True, tag="mlp"):
+    """A gated MLP."""
+
+    intermediate_size: int
     bias: bool = False
     activation: Activation = Activation()
+    has_fused_gate_up: bool = False  # The checkpoint has one `gate_up_proj`.
 
 
-class ExpertsSpec(Struct, frozen=True):
-    count: int
-    chosen: int  # For each token.
-    width: int
-    dense_layers: frozenset[int] = frozenset()
-    normalizes: bool = True  # The chosen experts' shares add up to `scale`.
-    scale: float = 1.0
-    is_corrected: bool = False  # Scores are sigmoids, and a bias sways the choice.
-    groups: int = 1
-    kept_groups: int = 1  # A token's experts come from this many.
+class MoESpec(Struct, frozen=True, tag="moe"):
+    """A mixture of experts (MoE), each of which is a gated MLP."""
+
+    num_experts: int
+    top_k: int  # Experts for each token.
+    intermediate_size: int
+    activation: Activation = Activation()
+    renormalize: bool = True  # The weights of a token's experts add up to `routed_scale`.
+    routed_scale: float = 1.0
+    has_correction_bias: bool = False  # Scores are sigmoids, and a bias sways the selection.
+    num_groups: int = 1
+    top_k_groups: int = 1  # A token's experts come from so many groups.
     bias: bool = False
-    is_interleaved: bool = False  # Stacked, they are [inputs, outputs], gate and up by turns.
-    shared_width: int = 0  # Of an expert that takes every token.
-    shared_name: str = "shared_experts"
+    # Stacked in a checkpoint, experts are [inputs, outputs], and gate and up columns alternate.
+    is_interleaved: bool = False
+    shared_expert: MlpSpec | None = None  # Takes every token.
+    shared_expert_name: str = "shared_experts"
     has_shared_gate: bool = False
 
 
-class Scales(Struct, frozen=True):
-    embedding: float = 1.0  # Of tokens' embeddings.
-    input: float = 1.0  # Of given embeddings too.
-    residual: float = 1.0  # Of what attention and each MLP add.
+# "pre" has a norm before each sublayer, and "sandwich" one after it too. "parallel" has one norm,
+# whose output goes to both sublayers.
+NormPlacement = Literal["pre", "sandwich", "parallel"]
+
+
+class LayerSpec(Struct, frozen=True, kw_only=True):
+    """A decoder layer: a mixer, which moves information between tokens, and then an MLP."""
+
+    mixer: AttentionSpec
+    mlp: MlpSpec | MoESpec
+    norm_placement: NormPlacement = "pre"
+
+
+class Scales(Struct, frozen=True, kw_only=True):
+    """The constant factors that some families apply."""
+
+    embedding: float = 1.0  # Multiplies tokens' embeddings.
+    input: float = 1.0  # Multiplies all inputs, embeddings from a request or a tower too.
+    residual: float = 1.0  # Multiplies what each sublayer adds to the residual stream.
     logits: float = 1.0
-    logit_cap: float = 0.0
+    logit_softcap: float = 0.0
 
 
-class EncoderSpec(Struct, frozen=True):
-    segments: int
-    first_position: int
-    gelu: Literal["none", "tanh"]  # Its approximation.
-    head: tuple[str, str]  # The names of the two layers that give scores.
+class EagleSpec(Struct, frozen=True, kw_only=True):
+    """What makes a decoder a draft head, which reads the target model's hidden states."""
 
-
-class EagleSpec(Struct, frozen=True):
-    layers: tuple[int, ...]  # Of the main model, whose inputs the head reads.
-    vocab_size: int  # The tokens that it can draft.
-    is_mtp: bool = False  # DeepSeek's, which reads the final hidden states.
+    aux_layers: tuple[int, ...]  # The target model's layers whose inputs the head reads.
+    vocab_size: int  # The tokens that the head can draft.
+    is_mtp: bool = False  # DeepSeek's multi-token prediction, which reads the final hidden states.
 
 
 class QuantSpec(Struct, frozen=True):
-    """Of the linear layers between the embeddings and the output head."""
+    """The format of the linear layers between the embeddings and the LM head."""
 
     method: Literal["fp8", "awq", "gptq", "mxfp4"]
-    group: int = 0  # Inputs that share a scale; 0 is all.
-    block_rows: int = 1  # Outputs that share it, in the checkpoint.
-    kept: tuple[str, ...] = ()  # Modules that are not quantized: parts of names, or "re:PATTERN".
-    converts: bool = False  # The checkpoint is in 16 bits.
-    is_reordered: bool = False  # GPTQ's `g_idx` says which inputs make a group.
-    zero_shift: int = 0  # GPTQ's first format stores each zero point less one.
+    group_size: int = 0  # Inputs that share a scale. 0 is all.
+    block_rows: int = 1  # Outputs that share a scale, in the checkpoint.
+    ignored_modules: tuple[str, ...] = ()  # Not quantized: parts of names, or "re:PATTERN".
+    quantize_on_load: bool = False  # The checkpoint is in 16 bits.
+    desc_act: bool = False  # GPTQ's `g_idx` says which inputs make a group.
+    zero_point_offset: int = 0  # GPTQ's first format stores each zero point less one.
 
     @property
     def bits(self) -> int:
         return 8 if self.method == "fp8" else 4
 
     def covers(self, module: str) -> bool:
+        """Says whether the linear module of this name is quantized."""
         if self.method == "mxfp4":
             return ".experts." in module
-        return not any(
-            re.match(name[3:], module) if name.startswith("re:") else f".{name}." in f".{module}."
-            for name in self.kept
-        )
+        return not any(_matches(pattern, module) for pattern in self.ignored_modules)
 
 
-class DecoderSpec(Struct, frozen=True):
+def _matches(pattern: str, module: str) -> bool:
+    if pattern.startswith("re:"):
+        return bool(re.match(pattern.removeprefix("re:"), module))
+    return f".{pattern}." in f".{module}."
+
+
+class DecoderSpec(Struct, frozen=True, kw_only=True, tag="decoder"):
+    """A decoder-only model."""
+
     vocab_size: int
     hidden_size: int
-    layers: int
-    attention: AttentionSpec
-    mlp: MlpSpec
-    rope: RopeSpec
-    norm_eps: float
-    tied_embeddings: bool
+    layers: tuple[LayerSpec, ...]
     max_positions: int
     norm: Literal["rms", "rms + 1", "layer"] = "rms"
-    block: Literal["serial", "parallel", "sandwich"] = "serial"
+    norm_eps: float = 1e-6
+    tied_embeddings: bool = False
     scales: Scales = Scales()
-    window: int = 0  # Tokens that the `windowed` layers see, a token's own included.
-    windowed: frozenset[int] = frozenset()
-    window_rope: RopeSpec | None = None  # Theirs, if it is not `rope`.
-    experts: ExpertsSpec | None = None
-    is_joined: bool = False  # Its checkpoints have `qkv_proj` and `gate_up_proj`.
-    draft_layers: int = 0  # They follow the last layer in a checkpoint.
-    unused: tuple[str, ...] = ()  # How the names begin of a checkpoint's tensors that we skip.
-    labels: int = 0  # Of a score head.
-    encoder: EncoderSpec | None = None  # Set for BERT's kind, which has the same sizes.
-    eagle: EagleSpec | None = None  # Set for a head that drafts.
+    num_mtp_layers: int = 0  # In a checkpoint, these follow the last layer.
+    ignored_prefixes: tuple[str, ...] = ()  # The checkpoint's tensors with such names are skipped.
+    num_labels: int = 0  # The outputs of a classifier head.
+    eagle: EagleSpec | None = None
     quantization: QuantSpec | None = None
     uses_transformers_backend: bool = False  # `transformers` runs all of it but attention.
 
-    def with_attention(self, **changes: object) -> Self:
-        return replace(self, attention=replace(self.attention, **changes))
+    @property
+    def num_layers(self) -> int:
+        return len(self.layers)
 
-    def with_mlp(self, **changes: object) -> Self:
-        return replace(self, mlp=replace(self.mlp, **changes))
+    @property
+    def attention_groups(self) -> dict[AttentionSpec, list[int]]:
+        """Each distinct attention, with the layers that have it.
 
-    def with_experts(self, **changes: object) -> Self:
-        return replace(self, experts=self.experts and replace(self.experts, **changes))
+        RoPE is left out, since it is applied before the KV cache. So the layers of a group can
+        share a KV pool and an attention kernel.
+        """
+        groups: dict[AttentionSpec, list[int]] = {}
+        for index, layer in enumerate(self.layers):
+            groups.setdefault(replace(layer.mixer, rope=None), []).append(index)
+        return groups
 
-    def experts_of(self, layer: int) -> ExpertsSpec | None:
-        return self.experts if self.experts and layer not in self.experts.dense_layers else None
+    @property
+    def window(self) -> int:
+        """The longest sliding window of any layer, or 0 if none has one."""
+        return max(layer.mixer.window for layer in self.layers)
 
-    def rope_of(self, layer: int) -> RopeSpec:
-        return (layer in self.windowed and self.window_rope) or self.rope
+    @property
+    def ropes(self) -> list[RopeSpec]:
+        """The distinct RoPEs of the layers."""
+        return list(dict.fromkeys(layer.mixer.rope for layer in self.layers if layer.mixer.rope))
+
+    @property
+    def mrope(self) -> RopeSpec | None:
+        """The layers' RoPE, if it is M-RoPE."""
+        return next((rope for rope in self.ropes if rope.mrope_sections), None)
+
+    @property
+    def moe(self) -> MoESpec | None:
+        """The MoE, which is the same in all layers that have one."""
+        return next((layer.mlp for layer in self.layers if isinstance(layer.mlp, MoESpec)), None)
+
+    @property
+    def moe_layers(self) -> list[int]:
+        return [index for index, layer in enumerate(self.layers) if isinstance(layer.mlp, MoESpec)]
+
+    def with_layers(self, only: Container[int] | None = None, **changes: Any) -> Self:
+        """Returns a copy with these fields changed in all layers, or in those of `only`."""
+        layers = tuple(
+            replace(layer, **changes) if only is None or index in only else layer
+            for index, layer in enumerate(self.layers)
+        )
+        return replace(self, layers=layers)
+
+    def with_attention(self, only: Container[int] | None = None, **changes: Any) -> Self:
+        """Returns a copy with the attention changed in all layers, or in those of `only`."""
+        layers = list(self.layers)
+        for index, layer in enumerate(layers):
+            if only is None or index in only:
+                layers[index] = replace(layer, mixer=replace(layer.mixer, **changes))
+        return replace(self, layers=tuple(layers))
+
+    def with_mlp(self, **changes: Any) -> Self:
+        """Returns a copy with these fields changed in each layer's MLP or MoE."""
+        layers = tuple(replace(layer, mlp=replace(layer.mlp, **changes)) for layer in self.layers)
+        return replace(self, layers=layers)
+
+
+class EncoderSpec(Struct, frozen=True, kw_only=True, tag="encoder"):
+    """An encoder of BERT's kind, which has no KV cache and does not generate."""
+
+    vocab_size: int
+    hidden_size: int
+    num_layers: int
+    num_heads: int
+    intermediate_size: int
+    max_positions: int
+    norm_eps: float
+    num_token_types: int
+    gelu_approximation: Literal["none", "tanh"]
+    classifier_modules: tuple[str, str]  # The names of the classifier head's two linear layers.
+    position_offset: int = 0  # The row of the position table that a prompt's first token takes.
+    num_labels: int = 0  # The outputs of a classifier head.
+
+
+ModelSpec = DecoderSpec | EncoderSpec
 
 
 class DraftModel(Struct, frozen=True):
+    """The model that proposes draft tokens in speculative decoding."""
+
     folder: str
     spec: DecoderSpec
 
@@ -189,21 +294,27 @@ class Pooling(Struct, frozen=True):
     mode: PoolingMode
     normalizes: bool
     labels: tuple[str, ...] = ()
-    is_sigmoid: bool = False  # Of a reranker's score.
-    prefix: str = ""  # Of each text.
+    is_sigmoid: bool = False  # A reranker's score goes through a sigmoid.
+    prefix: str = ""  # Goes before each text.
     lowercases: bool = False
-    length: int | None = None  # The most tokens that it was tuned for.
+    length: int | None = None  # The most tokens that the model was tuned for.
 
     @property
     def purposes(self) -> tuple[str, ...]:
-        return {0: ("embed",), 1: ("rerank", "classify")}.get(len(self.labels), ("classify",))
+        """The tasks that the model can do."""
+        if not self.labels:
+            return ("embed",)
+        return ("rerank", "classify") if len(self.labels) == 1 else ("classify",)
 
 
 class ModelInfo(Struct, frozen=True):
-    """Read once, by the supervisor, so that the engine never imports `transformers`."""
+    """All that is known of the served model.
+
+    The supervisor reads it once, so that the engine need not import `transformers`.
+    """
 
     folder: str
-    spec: DecoderSpec
+    spec: ModelSpec
     model_type: str
     architectures: list[str]
     checkpoint_dtype: str
@@ -212,16 +323,31 @@ class ModelInfo(Struct, frozen=True):
     end_ids: frozenset[int]
     sampling_defaults: dict[str, Any]
     pooling: Pooling | None = None
-    config: dict[str, Any] = {}  # As it is served: with defaults and overrides.
+    config: dict[str, Any] = {}  # config.json as it is served: with defaults and overrides.
     media: MediaSpec | None = None
 
     @property
+    def decoder(self) -> DecoderSpec | None:
+        """The spec, unless the model is an encoder."""
+        return self.spec if isinstance(self.spec, DecoderSpec) else None
+
+    @property
+    def is_encoder(self) -> bool:
+        return isinstance(self.spec, EncoderSpec)
+
+    @property
+    def has_tied_embeddings(self) -> bool:
+        return isinstance(self.spec, DecoderSpec) and self.spec.tied_embeddings
+
+    @property
+    def uses_transformers_backend(self) -> bool:
+        return isinstance(self.spec, DecoderSpec) and self.spec.uses_transformers_backend
+
+    @property
     def ability(self) -> str:
-        """For a caller who asks for something else."""
+        """A sentence that says what the model can do, for a caller who asks for something else."""
         routes = {"embed": "/v1/embeddings", "rerank": "/v1/rerank", "classify": "/v1/classify"}
         if not self.pooling:
             return "It can generate text (/v1/chat/completions)"
-        return "It can " + " and ".join(f"{p} ({routes[p]})" for p in self.pooling.purposes)
-
-
-EMBEDDING, HEAD = "model.embed_tokens", "lm_head"
+        tasks = (f"{purpose} ({routes[purpose]})" for purpose in self.pooling.purposes)
+        return "It can " + " and ".join(tasks)

@@ -159,7 +159,7 @@ def _adapter_config(settings: Settings, model: ModelInfo) -> AdapterConfig:
         usual_rank = max_rank  # With both flags, that many adapters of that rank must fit.
     else:
         usual_rank = min(max_rank, default.usual_rank)
-    supports_lora = not (model.spec.encoder or model.spec.uses_transformers_backend)
+    supports_lora = not (model.is_encoder or model.uses_transformers_backend)
     return AdapterConfig(
         folder=str(settings.folders.adapters),
         max_rank=max_rank,

@@ -1,17 +1,28 @@
 """DP attention: a rank attends for the sequences of its lane, and keeps only their KV."""
 
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from itertools import accumulate, chain
 
 import torch
+from torch import Tensor
 
+from appliance.kernels.interface import Lora
 from appliance.kernels.upload import upload
-from appliance.models.decoder import OwnTokens
 from appliance.protocol.plan import PAGE_SIZE, PageGrant, Plan
 from appliance.runner.kv_pools import Paging
 
 Copies = list[tuple[int, int]]
+
+
+@dataclass(slots=True)
+class DPTokenSelection:
+    """Those of a step's tokens that this rank attends for."""
+
+    local_indices: Tensor  # For each of this rank's tokens, its index among all.
+    inverse_indices: Tensor  # For each of all tokens, its index among this rank's, or -1.
+    num_local_tokens: int = 0  # A CUDA graph takes as many as the step has, and 0 says so.
+    lora: Lora | None = None  # The LoRA mapping of this rank's tokens.
 
 
 class DPAttention:
@@ -25,7 +36,7 @@ class DPAttention:
             Paging(paging.slots, replace(batch, locations=whole.locations.clone()), size)
             for paging, size in zip(pagings, sizes, strict=False)
         ]
-        self.tokens = OwnTokens(
+        self.tokens = DPTokenSelection(
             *torch.zeros(2, len(whole.ids), dtype=torch.int32, device=whole.ids.device)
         )
         self._number = number
@@ -60,14 +71,14 @@ class DPAttention:
         for index, token in enumerate(chosen):
             back[token] = index
         columns = rows, [end - 1 for end in accumulate(own.counts)], chosen, back
-        sent = upload([*chain(*columns)], self.tokens.back.device)
-        by_row, last, by_token, self.tokens.back[:tokens] = sent.split_with_sizes(
+        sent = upload([*chain(*columns)], self.tokens.inverse_indices.device)
+        by_row, last, by_token, self.tokens.inverse_indices[:tokens] = sent.split_with_sizes(
             [*map(len, columns)]
         )
 
         self.clear()
-        self.tokens.count = 0 if is_graphed else max(len(chosen), 1)
-        self.tokens.chosen[: len(chosen)] = by_token
+        self.tokens.num_local_tokens = 0 if is_graphed else max(len(chosen), 1)
+        self.tokens.local_indices[: len(chosen)] = by_token
         whole, batch = self._all[0].batch, self.pagings[0].batch
         batch.slots[: len(rows)], batch.ends[: len(rows)] = whole.slots[by_row], whole.ends[by_row]
         batch.last[: len(rows)], batch.positions[: len(chosen)] = last, whole.positions[by_token]
@@ -78,8 +89,12 @@ class DPAttention:
 
     def clear(self) -> None:
         """All padding."""
-        batch, self.tokens.count = self.pagings[0].batch, 0
-        for part in self.tokens.chosen, batch.ends, *(p.batch.locations for p in self.pagings):
+        batch, self.tokens.num_local_tokens = self.pagings[0].batch, 0
+        for part in (
+            self.tokens.local_indices,
+            batch.ends,
+            *(p.batch.locations for p in self.pagings),
+        ):
             part.zero_()
 
     def _own(self, pages: Sequence[int], is_window: bool) -> list[int]:

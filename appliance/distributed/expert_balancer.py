@@ -18,7 +18,7 @@ from appliance.config.parallel import BalanceConfig
 from appliance.distributed.communicator import Communicator
 from appliance.distributed.expert_map import initial_expert_map, rebalance
 from appliance.distributed.worker_links import answers
-from appliance.models.rank_weights import RankWeights
+from appliance.models.sharded_weights import ShardedWeights
 from appliance.protocol.commands import RefusedError
 from appliance.protocol.messages import BALANCE_WINDOWS
 from appliance.protocol.workers import MoveExperts
@@ -40,17 +40,17 @@ class ExpertBalancer:
         communicator: Communicator,
         replica: int,
     ) -> None:
-        assert spec.experts
+        assert spec.moe
         self.on_move: Callable[[int], None] = lambda experts: None
         self._config = config
         self._whole = whole
         self._loads = loads
         self._communicator = communicator
         self._replica = replica
-        self._layers = [layer for layer in range(spec.layers) if spec.experts_of(layer)]
-        first = initial_expert_map(spec.experts.count, communicator.parallel.redundant)
-        self._placements = np.tile(first, (spec.layers, 1))
-        self._totals = np.zeros((spec.layers, spec.experts.count), np.int64)  # Of this round.
+        self._layers = spec.moe_layers
+        first = initial_expert_map(spec.moe.num_experts, communicator.parallel.redundant)
+        self._placements = np.tile(first, (spec.num_layers, 1))
+        self._totals = np.zeros((spec.num_layers, spec.moe.num_experts), np.int64)  # Of this round.
         self._steps = 0
         self._balances: deque[float] = deque(maxlen=max(BALANCE_WINDOWS))
         self._due: deque[tuple[int, NDArray[np.int64]]] = deque()  # Layers, with their totals.
@@ -90,7 +90,7 @@ class ExpertBalancer:
             old = self._placements[layer]
             new = rebalance(old, totals, self._communicator.parallel.ep_size)
             if moved := int((old != new).sum()):
-                assert isinstance(weights, RankWeights)
+                assert isinstance(weights, ShardedWeights)
                 settle()
                 others = whole.workers.start_all(MoveExperts(layer, new.tolist()))
                 weights.move_experts(layer, new.tolist(), self._communicator)

@@ -19,7 +19,7 @@ from appliance.distributed.communicator import Communicator
 from appliance.distributed.worker_links import Link
 from appliance.engine.profiler import FollowerProfiler
 from appliance.kernels.download import Fence, from_bytes, to_bytes
-from appliance.models.rank_weights import RankWeights
+from appliance.models.sharded_weights import ShardedWeights
 from appliance.protocol import workers
 from appliance.protocol.commands import Ack, RefusedError, SetLogLevel, StartProfile, StopProfile
 from appliance.protocol.weights import JoinGroup, LeaveGroup, Memory, ReleaseMemory, ResumeMemory
@@ -46,7 +46,7 @@ class Driver:
 
 class Worker:
     def __init__(
-        self, driver: Driver, weights: RankWeights, stage: Stage, communicator: Communicator
+        self, driver: Driver, weights: ShardedWeights, stage: Stage, communicator: Communicator
     ) -> None:
         on_gpu = communicator.device.type == "cuda"
         self._driver = driver
@@ -55,7 +55,7 @@ class Worker:
         self._communicator = communicator
         self._stream = torch.cuda.Stream() if on_gpu else None
         self._profiler = FollowerProfiler(on_gpu)
-        self._memories = releasables(weights.table.values(), stage.scratch)
+        self._memories = releasables(weights.tensors.values(), stage.scratch)
         self._released: set[Memory] = set()
         self._groups: dict[str, Group] = {}
         self._stagings: dict[int, Staging] = {}
@@ -79,7 +79,7 @@ class Worker:
             self._driver.link.send(msgspec.msgpack.encode(Ack(number, value, refusal)))
 
     def _in_turn(self, task: InTurn) -> object:
-        stage, table = self._stage, self._weights.table
+        stage, table = self._stage, self._weights.tensors
         match task:
             case workers.Step():
                 padding = stage.passes.padding(plan := task.plan())
@@ -105,7 +105,7 @@ class Worker:
                 stage.host.save(moves)
             case workers.Describe():
                 return workers.Description(
-                    self._weights.sums, stage.host.page_bytes if stage.host else 0
+                    self._weights.checksums, stage.host.page_bytes if stage.host else 0
                 )
             case workers.OpenStaging(number, pages):
                 staging = self._stagings[number] = Staging(self._weights, stage.kv)
@@ -147,7 +147,7 @@ class Worker:
             self._acknowledge(number, None, RefusedError(first_line(error)[:300]))
 
     def _aside(self, task: Aside) -> object:
-        table, host = self._weights.table, self._stage.host
+        table, host = self._weights.tensors, self._stage.host
         match task:
             case JoinGroup(name):
                 self._aside(LeaveGroup(name))
@@ -190,8 +190,11 @@ class Worker:
         return None
 
     def _put_own(self, staging: Staging, name: str, tensor: Tensor) -> None:
-        for own, whole in self._weights.own_tensors(name, tensor):
-            if own in self._weights.table and whole.shape == self._weights.whole[own].shape:
+        for own, whole in self._weights.table_tensors(name, tensor):
+            if (
+                own in self._weights.tensors
+                and whole.shape == self._weights.global_tensors[own].shape
+            ):
                 staging.put_part(
-                    own, self._weights.part_for(self._communicator.parallel, own, whole)
+                    own, self._weights.shard_for(self._communicator.parallel, own, whole)
                 )

@@ -6,7 +6,6 @@ from contextlib import contextmanager
 from functools import partial
 
 import torch
-from torch import Tensor
 
 from appliance.config.engine import DraftingConfig, EngineConfig, SchedulerConfig
 from appliance.config.errors import StartError, first_line
@@ -20,7 +19,6 @@ from appliance.engine.device import choose_device
 from appliance.engine.kernel_choice import choose_kernels, choose_stash, shares_prefixes
 from appliance.engine.loop import Engine
 from appliance.engine.memory_plan import Sizes, choose_pace, size_engine
-from appliance.engine.networks import new_networks, new_weights
 from appliance.engine.profiler import Profiler
 from appliance.engine.traits import kv_format, traits
 from appliance.engine.warmup import warm_up
@@ -31,12 +29,9 @@ from appliance.kv_cache.events import KVCacheEvents
 from appliance.kv_cache.offload.host_table import HostTable
 from appliance.kv_cache.offload.offloader import KVOffloader
 from appliance.kv_cache.offload.page_store import PageStore
+from appliance.models.builder import LoadedModel, load_model
 from appliance.models.encoder import Encoder
-from appliance.models.loader import load_dummy
-from appliance.models.network import MediaEncoder
-from appliance.models.rank_weights import RankWeights
-from appliance.models.table import WeightTable
-from appliance.models.weights import Weights
+from appliance.models.sharded_weights import ShardedWeights
 from appliance.protocol.messages import EngineInfo
 from appliance.protocol.plan import PAGE_SIZE
 from appliance.runner import memory
@@ -48,6 +43,7 @@ from appliance.runner.stage import Stage
 from appliance.scheduler.adapters import Fetch
 from appliance.scheduler.scheduler import Scheduler
 from appliance.telemetry.progress import Phases
+from appliance.weight_sync.checksum import tensor_sum
 from appliance.weight_sync.global_weights import GlobalWeights
 from appliance.weight_sync.registry import WeightRegistry
 
@@ -76,9 +72,9 @@ def build_worker(config: EngineConfig, on_loss: OnLoss) -> Worker:
         gathered = gather_ranks(config.parallel, config.rendezvous, traits(config))
         driver = Driver(gathered.ends[0], partial(on_loss, 0))
         communicator.join(gathered, config.rendezvous)
-        sizes, kernels, weights = _load(config, communicator)
-        assert isinstance(weights, RankWeights)
-        decoder, _, _ = new_networks(config, weights, kernels, sizes.runner, communicator)
+        sizes, kernels, loaded = _load(config, communicator)
+        decoder, weights = loaded.model, loaded.weights
+        assert isinstance(weights, ShardedWeights) and not isinstance(decoder, Encoder)
         stage = Stage(sizes.runner, decoder, kernels, sizes.dtype, sizes.kv_dtype, communicator)
         stage.add_host_pages()
         return Worker(driver, weights, stage, communicator)
@@ -95,22 +91,27 @@ def _explained() -> Iterator[None]:
         ) from None
 
 
-def _load(config: EngineConfig, communicator: Communicator) -> tuple[Sizes, Kernels, WeightTable]:
+def _load(config: EngineConfig, communicator: Communicator) -> tuple[Sizes, Kernels, LoadedModel]:
     sizes = size_engine(config, communicator)
     kernels = choose_kernels(config, sizes.dtype, communicator.device)
     log.info("%s", sizes)
-    is_read = not config.dummy_weights
-    weights = new_weights(config.model, sizes.dtype, communicator.device, is_read, config.parallel)
-    if config.dummy_weights:
-        load_dummy(weights)
-    return sizes, kernels, weights
+    loaded = load_model(
+        config,
+        dtype=sizes.dtype,
+        kernels=kernels,
+        communicator=communicator,
+        max_length=sizes.runner.max_length,
+        max_step_tokens=sizes.runner.max_tokens,
+        checksum=tensor_sum,
+    )
+    return sizes, kernels, loaded
 
 
 def _build(
     config: EngineConfig, phases: Phases, communicator: Communicator, workers: Workers
 ) -> Engine:
-    spec, parallel, (sizes, kernels, weights) = (
-        config.model.spec,
+    spec, parallel, (sizes, kernels, loaded) = (
+        config.model.decoder,
         config.parallel,
         _load(config, communicator),
     )
@@ -121,26 +122,23 @@ def _build(
         on_gpu
         and kernels is not reference
         and communicator.allows_graphs
-        and not spec.uses_transformers_backend
+        and not config.model.uses_transformers_backend
     )
     registry = WeightRegistry(
-        config, GlobalWeights(weights, workers, choose_stash(kernels, on_gpu))
+        config, GlobalWeights(loaded.weights, workers, choose_stash(kernels, on_gpu))
     )
     if config.updates.folder:
         registry.restore()
     phases.end("load_weights")
     runner: ModelRunner | EncoderRunner
-    drafting, draft_weights = None, list[Tensor]()
-    if isinstance(weights, Encoder):
-        runner, graph_bytes = EncoderRunner(weights, limits.pooling or "cls", device), 0
+    drafting, decoder = None, loaded.model
+    if isinstance(decoder, Encoder):
+        runner, graph_bytes = EncoderRunner(decoder, limits.pooling or "cls", device), 0
     else:
-        decoder, draft_model, draft_weights = new_networks(
-            config, weights, kernels, limits, communicator
-        )
-        tower = weights.tower if isinstance(weights, Weights) else None
-        assert tower is None or isinstance(tower, MediaEncoder)
         stage = Stage(limits, decoder, kernels, dtype, sizes.kv_dtype, communicator)
-        runner = ModelRunner(limits, decoder, kernels, stage, workers, draft_model, tower)
+        runner = ModelRunner(
+            limits, decoder, kernels, stage, workers, loaded.draft_model, loaded.tower
+        )
         graph_bytes = _capture(config, runner, sizes) if has_graphs else 0
         drafting = _drafting(config, runner, sizes)
     phases.end("capture_graphs")
@@ -174,16 +172,16 @@ def _build(
         config.share_prefixes,
         limits.adapter_slots,
         limits.adapter_space,
-        has_kv=not spec.encoder,
+        has_kv=not config.model.is_encoder,
         drafting=drafting,
-        window=spec.window,
+        window=spec.window if spec else 0,
         window_pages=limits.window_pages,
         attn_dp_size=parallel.attn_dp_size,
         stages=parallel.pp_size,
         groups_rows=shares_prefixes(config, kernels, on_gpu),
         pace=choose_pace(config, sizes),
     )
-    store = AdapterStore(config.adapters, spec, dtype, on_gpu, parallel)
+    store = AdapterStore(config.adapters, config.model.spec, dtype, on_gpu, parallel)
     grammars, profiler = GrammarStore(config.grammars), Profiler(on_gpu, workers, config.replica)
 
     def fresh_engine(
@@ -195,7 +193,7 @@ def _build(
             schedule, fetch, grammars.fetch, trail, tiers.deliver if tiers else None
         )
         parts = scheduler, runner, store, grammars, registry
-        engine = Engine(*parts, depth, info, profiler, draft_weights, parallel.pp_size)
+        engine = Engine(*parts, depth, info, profiler, loaded.draft_tensors, parallel.pp_size)
         engine.trail, engine.tiers = trail, tiers
         return engine
 
@@ -205,7 +203,7 @@ def _build(
     if not isinstance(runner, ModelRunner):
         return fresh_engine()
     engine = fresh_engine(*_sharing(config, sizes, runner, registry))
-    if config.balance and (loads := runner.expert_loads):
+    if spec and config.balance and (loads := runner.expert_loads):
         engine.balancer = ExpertBalancer(
             config.balance, spec, registry.whole, loads, communicator, config.replica
         )

@@ -1,7 +1,7 @@
 """The least that a step must read and compute: its weights once, and each row's KV."""
 
-from appliance.config.layout import projections
-from appliance.config.model import DecoderSpec
+from appliance.config.layout import num_dense_weights, num_expert_weights
+from appliance.config.model import EncoderSpec, ModelSpec
 from appliance.protocol.messages import EngineInfo
 from appliance.protocol.plan import Plan
 
@@ -9,24 +9,25 @@ from appliance.protocol.plan import Plan
 class StepCost:
     """Tokens are taken to choose their experts at random."""
 
-    def __init__(self, spec: DecoderSpec, info: EngineInfo) -> None:
-        attention, hidden, layers = spec.attention, spec.hidden_size, range(spec.layers)
-        joined = [each for index in layers for each in projections(spec, index).values()]
-        self._dense = sum(inputs * sum(parts.values()) for inputs, parts, _ in joined)
-        if latent := attention.latent:
-            up = attention.heads * latent.rank * (latent.plain_dim + latent.value_dim)
-            self._dense += spec.layers * up
-        mixtures = [experts for experts in map(spec.experts_of, layers) if experts]
-        self._routed = sum(3 * hidden * experts.width * experts.count for experts in mixtures)
-        self._share = mixtures[0].chosen / mixtures[0].count if mixtures else 0.0
-        self._head = spec.vocab_size * hidden
-        self._pair_flops = 2 * attention.heads * (attention.head_dim + attention.value_dim)
-        self._groups = [(spec.layers - len(spec.windowed), 0), (len(spec.windowed), spec.window)]
+    def __init__(self, spec: ModelSpec, info: EngineInfo) -> None:
+        self._dense = num_dense_weights(spec)
+        self._routed = num_expert_weights(spec)
+        if isinstance(spec, EncoderSpec):
+            self._share, self._head, quantization = 0.0, 0, None
+            self._pair_flops = 4 * spec.hidden_size
+            self._groups = [(spec.num_layers, 0), (0, 0)]
+        else:
+            attention, moe, quantization = spec.layers[0].mixer, spec.moe, spec.quantization
+            self._share = moe.top_k / moe.num_experts if moe else 0.0
+            self._head = spec.vocab_size * spec.hidden_size
+            self._pair_flops = 2 * attention.num_heads * (attention.head_dim + attention.value_dim)
+            num_windowed = sum(1 for layer in spec.layers if layer.mixer.window)
+            self._groups = [(spec.num_layers - num_windowed, 0), (num_windowed, spec.window)]
         (full, _), (windowed, _) = self._groups
         cells = full * info.max_total_tokens + windowed * info.window_tokens
         self._token_bytes = info.kv_bytes * info.ranks // cells  # In one layer, on all ranks.
         self._ranks = info.ranks
-        self._item_bytes, quantization = 4 if info.dtype == "float32" else 2, spec.quantization
+        self._item_bytes = 4 if info.dtype == "float32" else 2
         self._routed_bytes = quantization.bits / 8 if quantization else self._item_bytes
         is_plain = quantization and quantization.method == "mxfp4"
         self._dense_bytes = self._item_bytes if is_plain else self._routed_bytes

@@ -7,8 +7,8 @@ import torch
 
 from appliance.config.engine import EngineConfig
 from appliance.config.errors import StartError
-from appliance.config.layout import projections
-from appliance.config.model import AttentionSpec
+from appliance.config.layout import layer_modules
+from appliance.config.model import AttentionSpec, DecoderSpec
 from appliance.engine.device import is_before_ampere
 from appliance.kernels import reference
 from appliance.kernels.interface import Kernels
@@ -20,8 +20,11 @@ log = logging.getLogger(__name__)
 def choose_kernels(config: EngineConfig, dtype: torch.dtype, device: torch.device) -> Kernels:
     on_gpu = device.type == "cuda"
     models = config.model, config.speculation and config.speculation.model
-    is_decoder = not config.model.spec.encoder
-    suits = dtype != torch.float32 and all(_suits_cuda(m.spec.attention) for m in models if m)
+    is_decoder = not config.model.is_encoder
+    specs = [m.spec for m in models if m and isinstance(m.spec, DecoderSpec)]
+    suits = dtype != torch.float32 and all(
+        _suits_cuda(attention) for spec in specs for attention in spec.attention_groups
+    )
     suits = suits and not is_before_ampere(device)
     if config.is_deterministic:
         _check_deterministic(config, on_gpu and suits and is_decoder)
@@ -37,7 +40,7 @@ def shares_prefixes(config: EngineConfig, kernels: Kernels, on_gpu: bool) -> boo
     """Whether attention reads a shared prefix once."""
     is_apart = (
         config.is_deterministic
-        or config.model.spec.attention.latent
+        or _has_mla(config.model.decoder)
         or config.parallel.attn_dp_size > 1
     )
     return on_gpu and kernels is not reference and not is_apart
@@ -52,12 +55,13 @@ def choose_stash(kernels: Kernels, on_gpu: bool) -> Stash | None:
 
 
 def _check_deterministic(config: EngineConfig, has_fast_kernels: bool) -> None:
-    spec = config.model.spec
-    widths = [each.inputs for i in range(spec.layers) for each in projections(spec, i).values()]
+    spec = config.model.decoder
+    layers = [layer_modules(spec, index) for index in range(spec.num_layers)] if spec else []
+    widths = [module.input_size for modules in layers for module in modules.values()]
     obstacles = {
-        "latent attention": spec.attention.latent,
-        "quantized weights": spec.quantization,
-        "a model that transformers runs": spec.uses_transformers_backend,
+        "latent attention": _has_mla(spec),
+        "quantized weights": spec and spec.quantization,
+        "a model that transformers runs": config.model.uses_transformers_backend,
         "widths that are no multiples of 8": any(width % 8 for width in widths),
         "another GPU than Hopper": has_fast_kernels and torch.cuda.get_device_capability()[0] != 9,
         "mean pooling": (pooling := config.model.pooling) and pooling.mode.startswith("mean"),
@@ -82,8 +86,12 @@ def _cuda(is_deterministic: bool) -> Kernels:
     return batch_invariant_kernels() if is_deterministic else cuda
 
 
+def _has_mla(spec: DecoderSpec | None) -> bool:
+    return bool(spec and any(attention.mla for attention in spec.attention_groups))
+
+
 def _suits_cuda(attention: AttentionSpec) -> bool:
-    if not attention.latent:
+    if not attention.mla:
         return 16 <= attention.head_dim <= 256
     rotary = attention.head_dim - attention.value_dim
     return 16 <= attention.value_dim <= 512 and rotary in (16, 32, 64)

@@ -45,7 +45,7 @@ class Engine:
         self.store = store
         self.grammars = grammars
         self.registry = registry
-        self.table = registry.weights.table
+        self.table = registry.weights.tensors
         self.memories = releasables([*self.table.values(), *draft_weights], runner.scratch)
         self.trail: KVCacheEvents | None = None
         self.tiers: KVOffloader | None = None

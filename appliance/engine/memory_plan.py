@@ -8,15 +8,14 @@ import torch
 from appliance.config.engine import EngineConfig, RunnerConfig
 from appliance.config.errors import StartError
 from appliance.config.kv_sharing import OffloadConfig
-from appliance.config.layout import adaptable_modules, packed_size
-from appliance.config.model import EMBEDDING, HEAD, DecoderSpec
+from appliance.config.layout import adaptable_modules, local_spec, packed_size
+from appliance.config.model import EMBEDDING, HEAD, DecoderSpec, ModelSpec
 from appliance.distributed.communicator import Communicator
 from appliance.engine.device import choose_device, choose_dtype
-from appliance.engine.networks import new_draft_weights, new_weights
 from appliance.engine.step_size import StepCosts, step_divisor, step_size
 from appliance.kernels.interface import FP8
 from appliance.kv_cache.groups.sliding_window import least_pages
-from appliance.models.shards import own_spec
+from appliance.models.builder import count_weight_bytes
 from appliance.protocol.plan import PAGE_SIZE, pages_for
 from appliance.runner import memory
 
@@ -56,25 +55,27 @@ class Sizes:
 
 def size_engine(config: EngineConfig, communicator: Communicator | None = None) -> Sizes:
     """All ranks call it, and arrive at the same pool."""
-    model, spec, parallel = config.model, config.model.spec, config.parallel
+    model, spec, parallel = config.model, config.model.decoder, config.parallel
     communicator = communicator or Communicator(choose_device(config))
     device = communicator.device
     on_gpu = device.type == "cuda"
     dtype = choose_dtype(config, device)
     kv_dtype = {"auto": dtype, "fp8_e4m3": FP8, "fp8_e5m2": torch.float8_e5m2}[config.kv_dtype]
     _check_fp8(config, device)
-    speculation, meta = config.speculation, torch.device("meta")
-    weight_bytes = new_weights(model, dtype, meta, parallel=parallel).bytes
-    own, drafts = own_spec(spec, parallel), list[DecoderSpec]()
+    speculation = config.speculation
+    weight_bytes = count_weight_bytes(config, dtype)
+    own = local_spec(spec, parallel) if spec else model.spec
+    drafts = list[DecoderSpec]()
     if speculation and speculation.model and not parallel.rank:
         drafts.append(speculation.model.spec)
-        weight_bytes += new_draft_weights(drafts[0], dtype, meta).bytes
-    layers = parallel.layers(spec.layers)
-    window_bytes = memory.page_bytes(own, kv_dtype, len(spec.windowed.intersection(layers)))
-    page_bytes = memory.page_bytes(own, kv_dtype, len(layers)) - window_bytes
-    of_all_lanes = sum(memory.page_bytes(draft, dtype, draft.layers) for draft in drafts)
-    if config.records_routed_experts and spec.experts and not parallel.rank:
-        of_all_lanes += PAGE_SIZE * spec.layers * spec.experts.chosen * 2
+    page_bytes = window_bytes = 0
+    if isinstance(own, DecoderSpec):
+        layers = [own.layers[index] for index in parallel.layers(own.num_layers)]
+        window_bytes = memory.page_bytes([one for one in layers if one.mixer.window], kv_dtype)
+        page_bytes = memory.page_bytes(layers, kv_dtype) - window_bytes
+    of_all_lanes = sum(memory.page_bytes(draft.layers, dtype) for draft in drafts)
+    if config.records_routed_experts and spec and spec.moe and not parallel.rank:
+        of_all_lanes += PAGE_SIZE * spec.num_layers * spec.moe.top_k * 2
     page_bytes += of_all_lanes * parallel.attn_dp_size
     sharers = config.rendezvous.neighbours if config.rendezvous.shares_gpu or not on_gpu else 1
     extra_bytes = _TOWER_BYTES if model.media and on_gpu else 0
@@ -100,9 +101,9 @@ def size_engine(config: EngineConfig, communicator: Communicator | None = None) 
     page_bytes, window_bytes, weight_bytes = (-size for size in most)
     adapter_slots, adapter_space = _adapter_room(config, own, budget // dtype.itemsize)
     budget -= adapter_space * dtype.itemsize
-    if spec.encoder:  # Its pages only count tokens.
+    if not spec:  # Its pages only count tokens.
         pages, window_pages, page_bytes = slots * (pages_for(model.context_length) + 1), 0, 0
-    elif spec.windowed:
+    elif spec.window:
         costs = page_bytes, window_bytes
         pages, window_pages = _two_pools(config, budget, costs, slots, step_tokens, on_gpu)
     else:
@@ -122,7 +123,7 @@ def size_engine(config: EngineConfig, communicator: Communicator | None = None) 
         window_pages,
         config.records_routed_experts,
         bool(config.balance),
-        speculation.model.spec.eagle.layers
+        speculation.model.spec.eagle.aux_layers
         if speculation and speculation.model and speculation.model.spec.eagle
         else (),
         _host_pages(config.tiers, pages, page_bytes + window_bytes, host_room)
@@ -137,7 +138,9 @@ def size_engine(config: EngineConfig, communicator: Communicator | None = None) 
 
 def _check_fp8(config: EngineConfig, device: torch.device) -> None:
     models = config.model, config.speculation and config.speculation.model
-    formats = [model.spec.quantization for model in models if model]
+    formats = [
+        model.spec.quantization for model in models if model and isinstance(model.spec, DecoderSpec)
+    ]
     has_fp8 = config.kv_dtype != "auto" or any(each and each.method == "fp8" for each in formats)
     if has_fp8 and device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 9):
         raise StartError("FP8 needs a GPU of compute capability 8.9 or more: use 16 bits, or AWQ")
@@ -147,14 +150,16 @@ def choose_pace(config: EngineConfig, sizes: Sizes) -> int:
     """A small model's is higher, and so is a mixture's, whose experts each get few tokens."""
     if config.pace is not None or sizes.device.type != "cuda":
         return config.pace or 0
-    experts = config.model.spec.experts
-    sparsity = experts.count // experts.chosen if experts else 1
+    experts = config.model.decoder and config.model.decoder.moe
+    sparsity = experts.num_experts // experts.top_k if experts else 1
     return _PACE * max(sparsity, _PACED_BYTES // sizes.weight_bytes)
 
 
-def _adapter_room(config: EngineConfig, spec: DecoderSpec, affordable: int) -> tuple[int, int]:
+def _adapter_room(config: EngineConfig, spec: ModelSpec, affordable: int) -> tuple[int, int]:
     """Slots, and elements of the arena. By default, a tenth of `affordable` at most."""
     wanted, modules = config.adapters, adaptable_modules(spec)
+    if not modules:
+        return 0, 0
     largest = sum(packed_size(wanted.max_rank, *shape) for shape in modules.values())
     del modules[EMBEDDING], modules[HEAD]
     usual = sum(packed_size(wanted.usual_rank, *shape) for shape in modules.values())
@@ -206,7 +211,8 @@ def _two_pools(
 ) -> tuple[int, int]:
     """Pages of the main pool and of the windowed layers', given the bytes of one of each."""
     (main, windowed), ratio = costs, config.window_ratio or _WINDOW_RATIO
-    least = least_pages(config.model.spec.window)
+    assert config.model.decoder
+    least = least_pages(config.model.decoder.window)
     windows = int(budget * ratio / (main + ratio * windowed))
     if not config.window_ratio:  # A window for each slot, as much for the cache, and a step.
         windows = min(windows, slots * least + pages_for(step_tokens))

@@ -4,7 +4,7 @@ import logging
 import time
 from collections import Counter, deque
 
-from appliance.config.model import DecoderSpec
+from appliance.config.model import ModelSpec
 from appliance.config.telemetry import TelemetryConfig
 from appliance.engine.costs import StepCost
 from appliance.protocol.messages import EngineInfo, Load, Rates
@@ -46,7 +46,7 @@ class Window:
 
 class Monitor:
     def __init__(
-        self, config: TelemetryConfig, spec: DecoderSpec, info: EngineInfo, replica: int
+        self, config: TelemetryConfig, spec: ModelSpec, info: EngineInfo, replica: int
     ) -> None:
         labels = engine_labels(config, replica)
         self.tier_pages = offload_page_counters(config.model_name)

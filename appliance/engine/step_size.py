@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 
 from appliance.config.engine import EngineConfig
-from appliance.config.model import DecoderSpec
+from appliance.config.model import ModelSpec
 from appliance.runner import memory
 
 _GPU_TOKENS, _GPU_SLOTS = 8192, 512
@@ -40,7 +40,7 @@ class StepSize:
 class StepCosts:
     """What the memory of a step depends on, beside its size."""
 
-    specs: list[DecoderSpec]  # This rank's part of the model, and the draft model.
+    specs: list[ModelSpec]  # This rank's part of the model, and the draft model.
     dtype: torch.dtype
     on_gpu: bool
     max_length: int  # No sequence is longer.

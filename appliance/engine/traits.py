@@ -32,11 +32,12 @@ def traits(config: EngineConfig) -> dict[str, str]:
 def kv_format(config: EngineConfig, sizes: Sizes) -> str:
     """All but the weights that decides a page's bytes."""
     model, draft = config.model, config.speculation and config.speculation.model
+    ropes = model.decoder.ropes if model.decoder else []
     parts = (
         _PAGE_LAYOUT,
         model.spec,
-        model.context_length if model.spec.rope.factors else 0,
-        model.config if model.spec.uses_transformers_backend or model.media else None,
+        model.context_length if any(rope.long_factors for rope in ropes) else 0,
+        model.config if model.uses_transformers_backend or model.media else None,
         str((sizes.dtype, sizes.kv_dtype)),
         (config.parallel.tp_size, config.parallel.pp_size),
         draft.spec if draft else None,

@@ -6,7 +6,7 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from appliance.config.model import Activation, AttentionSpec, ExpertsSpec
+from appliance.config.model import Activation, AttentionSpec, MoESpec
 from appliance.protocol.plan import PAGE_SIZE, Prefix
 
 PADDING_SLOT = -1
@@ -191,7 +191,7 @@ class Kernels(Protocol):
         """The activation of the first half, times the second half."""
 
     def select_experts(
-        self, logits: Tensor, correction: Tensor | None, spec: ExpertsSpec
+        self, logits: Tensor, correction: Tensor | None, spec: MoESpec
     ) -> tuple[Tensor, Tensor]:
         """Each token's experts, best first, and their shares: both [tokens, chosen].
 

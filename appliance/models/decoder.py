@@ -1,33 +1,23 @@
 """The forward pass, for every family."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from appliance.config.layout import adaptable_modules
+from appliance.config.layout import adaptable_modules, local_spec
 from appliance.config.model import EMBEDDING, HEAD, Activation, DecoderSpec
 from appliance.distributed.communicator import Communicator
 from appliance.kernels.interface import Kernels, LayerCache, Lora, Norm, Projected, Rotary
+from appliance.layers.context import ForwardBuffers, ForwardContext
 from appliance.models.rope import Angles
-from appliance.models.shards import own_spec
-from appliance.models.table import Linear
+from appliance.models.weight_table import Linear
 from appliance.models.weights import LayerWeights, Stack
 
 Project = Callable[[Tensor, Linear], Tensor]
-
-
-@dataclass(slots=True)
-class OwnTokens:
-    """With DP attention: those of a step's tokens that this rank attends for."""
-
-    chosen: Tensor  # Their indices among all.
-    back: Tensor  # For each of all, its index among ours, or -1.
-    count: int = 0  # A graph takes as many as the step has, and 0 says so.
-    lora: Lora | None = None
 
 
 class Decoder:
@@ -42,42 +32,20 @@ class Decoder:
         communicator: Communicator | None = None,
     ) -> None:
         self._communicator = communicator = communicator or Communicator(weights.embedding.device)
-        self.spec = spec = own_spec(spec, communicator.parallel)
-        self.sinks = [layer.sinks for layer in weights.layers]
-        self.own_tokens: OwnTokens | None = None
+        self.spec = spec = local_spec(spec, communicator.parallel)
+        self.attention_sinks = [layer.sinks for layer in weights.layers]
         self._weights = weights
         self._kernels = kernels
-        self._first = communicator.parallel.layers(spec.layers).start
+        self._first = communicator.parallel.layers(spec.num_layers).start
         self._rotaries = [
-            Rotary(angles(spec.rope_of(index)), layer.qk_norms, spec.rope.is_interleaved)
+            Rotary(angles(rope), layer.qk_norms, rope.is_interleaved)
             for index, layer in enumerate(weights.layers, self._first)
+            if (rope := spec.layers[index].mixer.rope)
         ]
         self._modules = {name: index for index, name in enumerate(adaptable_modules(spec))}
-        self._taps: list[tuple[int, Tensor]] = []
-        self._routed_experts: Tensor | None = None
-        self._mrope_deltas: Tensor | None = None
-        self._by_axis = angles.by_axis(spec.rope) if spec.rope.sections else None
-
-    def tap(self, layers: tuple[int, ...], max_tokens: int) -> Tensor:
-        """A buffer in which each later pass leaves the inputs of these layers, side by side.
-
-        The layer after the last stands for the final hidden states.
-        """
-        features = self._weights.embedding.new_zeros(max_tokens, len(layers), self.spec.hidden_size)
-        self._taps = list(zip(layers, features.unbind(1), strict=True))
-        return features.flatten(1)
-
-    def tap_routes(self, max_tokens: int) -> Tensor:
-        """A buffer of [tokens, layers, chosen] in which each later pass leaves its experts."""
-        assert self.spec.experts
-        shape = max_tokens, self.spec.layers, self.spec.experts.chosen
-        self._routed_experts = self._weights.embedding.new_zeros(shape, dtype=torch.int16)
-        return self._routed_experts
-
-    def shift_positions(self, max_tokens: int) -> Tensor:
-        """A buffer of [3, tokens], which each later pass adds to its rotary positions."""
-        self._mrope_deltas = self._weights.embedding.new_zeros(3, max_tokens, dtype=torch.int32)
-        return self._mrope_deltas
+        self._by_axis = angles.by_axis(spec.mrope) if spec.mrope else None
+        self._attention = spec.layers[0].mixer
+        self._activation = spec.layers[0].mlp.activation
 
     def embed(self, ids: Tensor, lora: Lora | None) -> Tensor:
         out, scale = self._weights.embedding.index_select(0, ids), self.spec.scales.embedding
@@ -86,17 +54,15 @@ class Decoder:
             self._kernels.add_lora(out, ids, lora, module, widths, self.spec.vocab_size)
         return out if scale == 1 else out * scale
 
-    def forward(
-        self, x: Tensor, layer_caches: Sequence[LayerCache], lora: Lora | None,
-        attend: Callable[[int], None], kept: Tensor | None = None,
-    ) -> Tensor:  # fmt: skip
-        """After the last attention only the tokens at `kept` go on, if that is given."""
-        kernels, scales, own = self._kernels, self.spec.scales, self.own_tokens
-        chosen = own.chosen[: own.count or len(x)] if own else None
-        project, activation = partial(self._project, lora), self.spec.mlp.activation
+    def forward(self, x: Tensor, context: ForwardContext) -> Tensor:
+        layer_caches, lora, attend = context.layer_caches, context.lora, context.attend
+        kept, buffers = context.last_token_indices, context.buffers
+        kernels, scales, own = self._kernels, self.spec.scales, buffers.dp_tokens
+        chosen = own.local_indices[: own.num_local_tokens or len(x)] if own else None
+        project, activation = partial(self._project, lora), self._activation
         project_own = partial(self._project, own.lora) if own and lora else project
         (rotaries, layer_caches), residual = (
-            self._rotation(layer_caches, len(x), chosen),
+            self._rotation(layer_caches, len(x), chosen, buffers.mrope_deltas),
             torch.zeros_like(x),
         )
         for index, (layer, (batch, kv)) in enumerate(
@@ -109,7 +75,7 @@ class Decoder:
             else:
                 normed = kernels.add_norm(*stream)
                 heads = project_own(normed[chosen], qkv)
-            self._leave(self._first + index, residual)
+            self._leave(buffers, self._first + index, residual)
             heads = self._heads(heads, layer, project_own)
             kernels.rope_and_store_kv(heads, rotaries[index], batch, kv)
             attend(index)
@@ -120,7 +86,7 @@ class Decoder:
                 project = project_own = partial(self._project, lora)
             x = self._output(x, layer, project_own)
             if own:  # The sum then also gathers the tokens of all lanes.
-                back = own.back[: len(normed)]
+                back = own.inverse_indices[: len(normed)]
                 x = x[back].masked_fill_(back[:, None] < 0, 0)
             x = self._communicator.all_reduce(x)
             if layer.after_norms:
@@ -137,26 +103,28 @@ class Decoder:
             else:
                 normed = kernels.add_norm(x, residual, layer.mlp_norm, scales.residual)
             x = self._communicator.all_reduce(
-                self._mlp(normed, inner, self._first + index, layer, project)
+                self._mlp(
+                    normed, inner, self._first + index, layer, project, buffers.routed_experts
+                )
             )
             if layer.after_norms:
                 x = kernels.add_norm(x, None, layer.after_norms[1], 1.0)
         if not self._weights.norm:
             return residual.add_(x, alpha=scales.residual)
         hidden = kernels.add_norm(x, residual, self._weights.norm, scales.residual)
-        self._leave(self._first + len(layer_caches), hidden)
+        self._leave(buffers, self._first + len(layer_caches), hidden)
         return hidden
 
-    def logits(self, hidden: Tensor, lora: Lora | None) -> Tensor:
+    def compute_logits(self, hidden: Tensor, lora: Lora | None) -> Tensor:
         out, scales = self._kernels.logits(hidden, self._weights.head), self.spec.scales
         if lora:
             module, widths = self._modules[HEAD], (self.spec.vocab_size,)
             self._kernels.add_lora(out, hidden, lora, module, widths, self.spec.hidden_size)
         if scales.logits != 1:
             out *= scales.logits
-        return out.div_(cap).tanh_().mul_(cap) if (cap := scales.logit_cap) else out
+        return out.div_(cap).tanh_().mul_(cap) if (cap := scales.logit_softcap) else out
 
-    def score(self, pooled: Tensor) -> Tensor:
+    def classify(self, pooled: Tensor) -> Tensor:
         """Unchanged if there is no score head."""
         weight = self._weights.score
         return pooled if weight is None else weight.float() @ pooled.float()
@@ -188,14 +156,16 @@ class Decoder:
         return out
 
     def _rotation(
-        self, layer_caches: Sequence[LayerCache], tokens: int, chosen: Tensor | None
+        self,
+        layer_caches: Sequence[LayerCache],
+        tokens: int,
+        chosen: Tensor | None,
+        deltas: Tensor | None,
     ) -> tuple[list[Rotary], Sequence[LayerCache]]:
         """With shifts, the step has a table of its own, in which each token's row is its index."""
-        if not self._by_axis or self._mrope_deltas is None:
+        if not self._by_axis or deltas is None:
             return self._rotaries, layer_caches
-        mrope_deltas = (
-            self._mrope_deltas[:, :tokens] if chosen is None else self._mrope_deltas[:, chosen]
-        )
+        mrope_deltas = deltas[:, :tokens] if chosen is None else deltas[:, chosen]
         positions = layer_caches[0].batch.positions[: (tokens := mrope_deltas.shape[1])]
         angles = self._by_axis(positions + mrope_deltas)
         rows = torch.arange(tokens, dtype=positions.dtype, device=positions.device)
@@ -204,47 +174,57 @@ class Decoder:
             [LayerCache(replace(batch, positions=rows), kv) for batch, kv in layer_caches],
         )
 
-    def _leave(self, index: int, states: Tensor) -> None:
-        for tapped, features in self._taps:
-            if tapped == index:
-                features[: len(states)] = states
+    def _leave(self, buffers: ForwardBuffers, index: int, states: Tensor) -> None:
+        for column, layer in enumerate(buffers.aux_layers):
+            if layer == index and buffers.aux_hidden_states is not None:
+                buffers.aux_hidden_states[: len(states), column] = states
 
     def _heads(self, out: Tensor, layer: LayerWeights, project: Project) -> Tensor:
         """Queries, keys and values side by side, not yet rotated."""
-        attention = self.spec.attention
+        attention = self._attention
         if layer.head_norms is not None:
             qk = out.unflatten(1, (-1, attention.head_dim))[:, : len(layer.head_norms)]
             qk.copy_(F.layer_norm(qk, qk.shape[2:], eps=self.spec.norm_eps) * layer.head_norms)
-        if not (layer.latent and (sizes := attention.latent)):
+        if not (layer.latent and (sizes := attention.mla)):
             return out
         # The queries take in the keys' projection, so that all heads attend to the latent itself.
-        norm, turned = self._kernels.add_norm, attention.head_dim - sizes.rank
+        norm, turned = self._kernels.add_norm, attention.head_dim - sizes.kv_lora_rank
         q, latent, key = out.tensor_split([-attention.head_dim, -turned], dim=1)
         if layer.latent.query_norm:
             q = norm(q.contiguous(), None, layer.latent.query_norm, 1.0)
             q = project(q, layer.linears["query"])
-        plain, q = q.unflatten(1, (attention.heads, -1)).tensor_split([sizes.plain_dim], dim=2)
-        absorbed = torch.einsum("thd,hdr->thr", plain, layer.latent.up[:, : sizes.plain_dim])
+        plain, q = q.unflatten(1, (attention.num_heads, -1)).tensor_split(
+            [sizes.qk_nope_head_dim], dim=2
+        )
+        absorbed = torch.einsum("thd,hdr->thr", plain, layer.latent.up[:, : sizes.qk_nope_head_dim])
         latent = norm(latent.contiguous(), None, layer.latent.norm, 1.0)
         return torch.cat([torch.cat([q, absorbed], 2).flatten(1), key, latent], 1)
 
     def _output(self, attended: Tensor, layer: LayerWeights, project: Project) -> Tensor:
-        if layer.latent and (sizes := self.spec.attention.latent):
-            attended = torch.einsum("thr,hvr->thv", attended, layer.latent.up[:, sizes.plain_dim :])
+        if layer.latent and (sizes := self._attention.mla):
+            attended = torch.einsum(
+                "thr,hvr->thv", attended, layer.latent.up[:, sizes.qk_nope_head_dim :]
+            )
         return project(attended.flatten(1).contiguous(), layer.linears["output"])
 
     def _mlp(
-        self, x: Tensor, inner: Tensor | None, index: int, layer: LayerWeights, project: Project
+        self,
+        x: Tensor,
+        inner: Tensor | None,
+        index: int,
+        layer: LayerWeights,
+        project: Project,
+        routed_experts: Tensor | None,
     ) -> Tensor:
         """`inner` is the dense part's activation."""
         if not (experts := layer.experts):
             assert inner is not None
             return project(inner, layer.linears["down"])
-        kernels, activation = self._kernels, self.spec.mlp.activation
+        kernels, activation = self._kernels, self._activation
         chosen, shares = experts.choose(x, kernels)
         dense = None if inner is None else project(inner, layer.linears["down"])
-        if self._routed_experts is not None:
-            self._routed_experts[: len(x), index] = chosen
+        if routed_experts is not None:
+            routed_experts[: len(x), index] = chosen
         if dense is not None and experts.shared_gate is not None:
             dense *= kernels.linear(x, experts.shared_gate, None).sigmoid()
         return kernels.fused_moe(

@@ -1,14 +1,13 @@
 """An EAGLE-3 head: one layer, which predicts from a hidden state and the token that followed it."""
 
-from collections.abc import Callable, Sequence
-
 import torch
 from torch import Tensor
 
 from appliance.config.model import DecoderSpec
-from appliance.kernels.interface import Kernels, LayerCache, Lora, Norm, Rotary
+from appliance.kernels.interface import Kernels, Lora, Norm, Rotary
+from appliance.layers.context import ForwardContext
 from appliance.models.rope import Angles
-from appliance.models.table import Linear, WeightTable
+from appliance.models.weight_table import Linear, WeightTable
 from appliance.models.weights import new_layer, new_norm
 
 
@@ -19,19 +18,19 @@ class EagleWeights(WeightTable):
         super().__init__(dtype, device)
         assert spec.eagle
         hidden, known = spec.hidden_size, spec.eagle.vocab_size
-        self.fuse = self.linear("", len(spec.eagle.layers) * hidden, {"fc": hidden}, False)
+        self.fuse = self.linear("", len(spec.eagle.aux_layers) * hidden, {"fc": hidden}, False)
         self.state_norm = new_norm(self, "midlayer.hidden_norm", spec)
         self.layer = new_layer(self, "midlayer.", spec, 0, inputs=2 * hidden)
         self.norm = new_norm(self, "norm", spec)
         self.head = self.weight("lm_head", known, hidden)
         self.shifts = torch.zeros(known, dtype=torch.int64, device=device)  # From row to token id.
         if known < spec.vocab_size:
-            self.table["d2t"] = self.shifts
+            self.tensors["d2t"] = self.shifts
 
-    def own_name(self, name: str) -> str | None:
+    def table_name(self, name: str) -> str | None:
         name = name.removeprefix("model.").replace("layers.0.", "midlayer.")
         is_spare = name in ("embed_tokens.weight", "t2d", "d2t") or name.endswith("inv_freq")
-        return None if is_spare and name not in self.table else name
+        return None if is_spare and name not in self.tensors else name
 
 
 class EagleHead:
@@ -47,43 +46,39 @@ class EagleHead:
         max_tokens: int,
     ) -> None:
         self.spec = spec
-        self.sinks: list[Tensor | None] = [None]
-        self.states = embedding.new_zeros(max_tokens, spec.hidden_size)
+        self.attention_sinks: list[Tensor | None] = [None]
+        self.input_states = embedding.new_zeros(max_tokens, spec.hidden_size)
         self._weights = weights
         self._embedding = embedding
-        self._rotary = Rotary(angles(spec.rope))
+        self._rotary = Rotary(angles(spec.ropes[0]))
         self._kernels = kernels
         rows = torch.arange(len(weights.shifts), device=embedding.device)
         self._ids = (rows + weights.shifts).clamp(0, spec.vocab_size - 1)
 
-    def fuse(self, features: Tensor) -> Tensor:
+    def combine_hidden_states(self, features: Tensor) -> Tensor:
         """States, from the main model's [tokens, tapped layers * hidden]."""
         return self._project(features, self._weights.fuse)
 
     def embed(self, ids: Tensor, lora: Lora | None) -> Tensor:
         return self._embedding.index_select(0, ids)
 
-    def forward(
-        self,
-        x: Tensor,
-        layer_caches: Sequence[LayerCache],
-        lora: Lora | None,
-        attend: Callable[[int], None],
-    ) -> Tensor:
+    def forward(self, x: Tensor, context: ForwardContext) -> Tensor:
         """The next states, which are not normed."""
         kernels, layer, project = self._kernels, self._weights.layer, self._project
-        linears, residual = layer.linears, self.states[: len(x)].clone()
+        linears, residual = layer.linears, self.input_states[: len(x)].clone()
         both = self._norm(x, layer.attention_norm), self._norm(residual, self._weights.state_norm)
         kernels.rope_and_store_kv(
-            project(torch.cat(both, 1), linears["qkv"]), self._rotary, *layer_caches[0]
+            project(torch.cat(both, 1), linears["qkv"]), self._rotary, *context.layer_caches[0]
         )
-        attend(0)
-        x = project(layer_caches[0].batch.attended[: len(x)].flatten(1), linears["output"])
+        context.attend(0)
+        x = project(context.layer_caches[0].batch.attended[: len(x)].flatten(1), linears["output"])
         assert layer.mlp_norm
         x = project(kernels.add_norm(x, residual, layer.mlp_norm, 1.0), linears["gate_up"])
-        return residual + project(kernels.act_and_mul(x, self.spec.mlp.activation), linears["down"])
+        return residual + project(
+            kernels.act_and_mul(x, self.spec.layers[0].mlp.activation), linears["down"]
+        )
 
-    def logits(self, hidden: Tensor, lora: Lora | None) -> Tensor:
+    def compute_logits(self, hidden: Tensor, lora: Lora | None) -> Tensor:
         """Over the main model's vocabulary."""
         known = self._kernels.logits(self._norm(hidden, self._weights.norm), self._weights.head)
         out = known.new_full((len(known), self.spec.vocab_size), -torch.inf)

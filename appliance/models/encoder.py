@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from appliance.config.model import DecoderSpec
-from appliance.models.table import Linear, WeightTable
+from appliance.config.model import EncoderSpec
+from appliance.models.weight_table import Linear, WeightTable
 
 Norm = tuple[Tensor, Tensor]  # Weight and bias.
 
@@ -24,42 +24,41 @@ class _Layer:
 
 
 class Encoder(WeightTable):
-    def __init__(self, spec: DecoderSpec, dtype: torch.dtype, device: torch.device) -> None:
+    def __init__(self, spec: EncoderSpec, dtype: torch.dtype, device: torch.device) -> None:
         super().__init__(dtype, device)
-        assert spec.encoder
-        self.spec, self._own, hidden = spec, spec.encoder, spec.hidden_size
-        positions = spec.max_positions + self._own.first_position
+        self.spec, hidden = spec, spec.hidden_size
+        positions = spec.max_positions + self.spec.position_offset
         self._words = self.weight("embeddings.word_embeddings", spec.vocab_size, hidden)
         self._positions = self.weight("embeddings.position_embeddings", positions, hidden)
-        self._segments = self.weight("embeddings.token_type_embeddings", self._own.segments, hidden)
+        self._segments = self.weight(
+            "embeddings.token_type_embeddings", spec.num_token_types, hidden
+        )
         self._first_norm = self._norm("embeddings.LayerNorm")
-        self._layers = [self._layer(f"encoder.layer.{index}.") for index in range(spec.layers)]
+        self._layers = [self._layer(f"encoder.layer.{index}.") for index in range(spec.num_layers)]
         self._head: list[Linear] = []
-        if spec.labels:
-            dense, out = self._own.head
+        if spec.num_labels:
+            dense, out = spec.classifier_modules
             self._head = [
                 self.linear("", hidden, {dense: hidden}, True),
-                self.linear("", hidden, {out: spec.labels}, True),
+                self.linear("", hidden, {out: spec.num_labels}, True),
             ]
 
-    def own_name(self, name: str) -> str | None:
+    def table_name(self, name: str) -> str | None:
         own = name.removeprefix("bert.").removeprefix("roberta.")
         own = own.replace("LayerNorm.gamma", "LayerNorm.weight").replace(".beta", ".bias")
         is_spare = own.startswith(("pooler.", "cls.", "lm_head.")) or own.endswith("_ids")
-        return None if is_spare and own not in self.table else own
+        return None if is_spare and own not in self.tensors else own
 
     def forward(self, inputs: Tensor, lengths: list[int], firsts_only: bool) -> Tensor:
         """`inputs` is [3, tokens]: ids, positions and segments. Gives [tokens or rows, hidden]."""
         ids, positions, segments = inputs
         x = self._words[ids] + self._segments[segments]
         x = self._normed(
-            x + self._positions[positions + self._own.first_position], self._first_norm
+            x + self._positions[positions + self.spec.position_offset], self._first_norm
         )
         for layer in self._layers:
             queries = lengths
-            q, k, v = (
-                _project(x, layer.qkv).unflatten(1, (3, self.spec.attention.heads, -1)).unbind(1)
-            )
+            q, k, v = _project(x, layer.qkv).unflatten(1, (3, self.spec.num_heads, -1)).unbind(1)
             if firsts_only and layer is self._layers[-1]:
                 starts = torch.tensor([0, *accumulate(lengths[:-1])]).to(
                     x.device, non_blocking=True
@@ -69,15 +68,19 @@ class Encoder(WeightTable):
             attended = [F.scaled_dot_product_attention(*row)[0].transpose(0, 1) for row in rows]
             x = _project(torch.cat(attended).flatten(1), layer.output).add_(x)
             x = self._normed(x, layer.attention_norm)
-            inner = F.gelu(_project(x, layer.up), approximate=self._own.gelu)
+            inner = F.gelu(_project(x, layer.up), approximate=self.spec.gelu_approximation)
             x = self._normed(_project(inner, layer.down).add_(x), layer.mlp_norm)
         return x
 
-    def score(self, pooled: Tensor) -> Tensor:
+    def classify(self, pooled: Tensor) -> Tensor:
         return _project(_project(pooled, self._head[0]).tanh(), self._head[1])
 
     def _layer(self, prefix: str) -> _Layer:
-        hidden, width, at = self.spec.hidden_size, self.spec.mlp.width, prefix + "attention."
+        hidden, width, at = (
+            self.spec.hidden_size,
+            self.spec.intermediate_size,
+            prefix + "attention.",
+        )
         return _Layer(
             qkv=self.linear(
                 at + "self.", hidden, dict.fromkeys(("query", "key", "value"), hidden), True
@@ -90,7 +93,7 @@ class Encoder(WeightTable):
         )
 
     def _norm(self, module: str) -> Norm:
-        bias = self.table[f"{module}.bias"] = self.new(self.spec.hidden_size)
+        bias = self.tensors[f"{module}.bias"] = self.new(self.spec.hidden_size)
         return self.weight(module, self.spec.hidden_size), bias
 
     def _normed(self, x: Tensor, norm: Norm) -> Tensor:

@@ -8,12 +8,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from appliance.config.model import ExpertsSpec
+from appliance.config.model import MoESpec
 from appliance.config.parallel import ParallelConfig
 from appliance.distributed.communicator import Communicator
 from appliance.distributed.expert_map import ExpertMap, initial_expert_map, slots_by_turn
 from appliance.kernels.interface import ExpertWeights, Kernels, as_bytes
-from appliance.models.table import Named, WeightTable
+from appliance.models.weight_table import Named, WeightTable
 
 _SPELLINGS = (
     (".block_sparse_moe.", ".mlp."),
@@ -30,7 +30,7 @@ _STACKED = re.compile(r"(.*\.experts)\.(gate_up|down)_proj(?:_(bias|blocks|scale
 
 @dataclass(frozen=True, slots=True)
 class Experts:
-    spec: ExpertsSpec
+    spec: MoESpec
     router: Tensor  # [experts, hidden]
     router_bias: Tensor | None
     correction: Tensor | None  # Added to the scores for the choice, and not for the mix.
@@ -68,7 +68,7 @@ class Experts:
         for name in self._names(old, communicator.parallel):
             del table[name]
         table.update(self._names(new, communicator.parallel))
-        self.places.copy_(_own_places(new, self.spec.count, communicator.parallel))
+        self.places.copy_(_own_places(new, self.spec.num_experts, communicator.parallel))
 
     def _names(self, expert_map: ExpertMap, parallel: ParallelConfig) -> dict[str, Tensor]:
         held = zip(_held(expert_map, parallel), self.slots, strict=True)
@@ -82,24 +82,26 @@ class Experts:
 
 
 def new_experts(
-    table: WeightTable, at: str, spec: ExpertsSpec, hidden: int, parallel: ParallelConfig
+    table: WeightTable, at: str, spec: MoESpec, hidden: int, parallel: ParallelConfig
 ) -> Experts:
     count, router, prefix = (
-        spec.count,
-        table.weight(at + "gate", spec.count, hidden),
+        spec.num_experts,
+        table.weight(at + "gate", spec.num_experts, hidden),
         at + "experts.",
     )
-    expert_map, before = initial_expert_map(count, parallel.redundant), len(table.table)
+    expert_map, before = initial_expert_map(count, parallel.redundant), len(table.tensors)
     slots: dict[int, dict[str, Tensor]] = {expert: {} for expert in _held(expert_map, parallel)}
-    ups = {f"{i}.{name}_proj": spec.width for i in slots for name in ("gate", "up")}
+    ups = {f"{i}.{name}_proj": spec.intermediate_size for i in slots for name in ("gate", "up")}
     downs = {f"{i}.down_proj": hidden for i in slots}
     up = table.linear(prefix, hidden, ups, spec.bias)
-    down = table.linear(prefix, spec.width, downs, spec.bias and not parallel.expert_width.number)
-    for name, tensor in islice(table.table.items(), before, None):
+    down = table.linear(
+        prefix, spec.intermediate_size, downs, spec.bias and not parallel.expert_width.number
+    )
+    for name, tensor in islice(table.tensors.items(), before, None):
         expert, _, rest = name.removeprefix(prefix).partition(".")
         slots[int(expert)][rest] = tensor
     correction = None
-    if spec.is_corrected:
+    if spec.has_correction_bias:
         correction = table.named(at + "gate.e_score_correction_bias", count, dtype=torch.float32)
     return Experts(
         spec,
@@ -109,7 +111,13 @@ def new_experts(
         table.weight(at + "shared_expert_gate", 1, hidden) if spec.has_shared_gate else None,
         _own_places(expert_map, count, parallel).to(router.device),
         ExpertWeights(
-            len(slots), spec.width, up.weight, up.bias, down.weight, down.bias, parallel.ep_size > 1
+            len(slots),
+            spec.intermediate_size,
+            up.weight,
+            up.bias,
+            down.weight,
+            down.bias,
+            parallel.ep_size > 1,
         ),
         prefix,
         [*slots.values()],
@@ -132,19 +140,21 @@ def rename_experts(name: str) -> str:
     return name
 
 
-def expert_names(name: str, spec: ExpertsSpec | None) -> list[str]:
+def expert_names(name: str, spec: MoESpec | None) -> list[str]:
     """Those that `unstack_experts` gives, for 16-bit weights."""
     if not (spec and (found := _STACKED.fullmatch(name))):
         return [name]
     at, kinds, part = found.groups()
-    modules = (f"{at}.{i}.{kind}_proj" for i in range(spec.count) for kind in kinds.split("_"))
+    modules = (
+        f"{at}.{i}.{kind}_proj" for i in range(spec.num_experts) for kind in kinds.split("_")
+    )
     return [f"{module}.{part or 'weight'}" for module in modules]
 
 
-def unstack_experts(name: str, tensor: Tensor, spec: ExpertsSpec | None) -> Named:
+def unstack_experts(name: str, tensor: Tensor, spec: MoESpec | None) -> Named:
     """From one tensor for all experts to one for each. Any other tensor passes through."""
     found = _STACKED.fullmatch(name)
-    if not (spec and found and tensor.ndim >= 2 and len(tensor) == spec.count):
+    if not (spec and found and tensor.ndim >= 2 and len(tensor) == spec.num_experts):
         yield name, tensor
         return
     at, kind, part = found.groups()

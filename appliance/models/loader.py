@@ -9,14 +9,14 @@ from torch import Tensor
 from appliance.config.errors import StartError, first_line
 from appliance.config.weight_files import PICKLE, list_shards
 from appliance.models.quantized import quantize
-from appliance.models.table import Named, WeightTable
+from appliance.models.weight_table import Named, WeightTable
 from appliance.telemetry.progress import progress
 
 _DUMMY_RANGE = 1e-3  # As SGLang's, so that benchmarks multiply the same kind of numbers.
 
 
 def load_dummy(weights: WeightTable) -> None:
-    is_whole = weights.whole is weights.table
+    is_whole = weights.global_tensors is weights.tensors
     for name, tensor in dummy_tensors(weights, in_place=is_whole):
         if not is_whole:
             _assign(weights, name, tensor)
@@ -24,8 +24,8 @@ def load_dummy(weights: WeightTable) -> None:
 
 def dummy_tensors(weights: WeightTable, in_place: bool = False) -> Named:
     """The same at every call, and on every rank."""
-    generator = torch.Generator(device := weights.new(0).device).manual_seed(0)
-    for name, like in weights.whole.items():
+    generator = torch.Generator(device := weights.device).manual_seed(0)
+    for name, like in weights.global_tensors.items():
         tensor = like if in_place else torch.empty_like(like, device=device)
         if tensor.is_floating_point():
             yield name, tensor.uniform_(-_DUMMY_RANGE, _DUMMY_RANGE, generator=generator)
@@ -39,14 +39,14 @@ def dummy_tensors(weights: WeightTable, in_place: bool = False) -> Named:
 
 
 def load_checkpoint(weights: WeightTable, folder: Path, allows_pickle: bool = False) -> None:
-    missing = set(weights.table)
+    missing = set(weights.tensors)
     seconds = {}
     read = _read(folder, allows_pickle, weights)
-    tensors: Named = (own for name, tensor in read for own in weights.own_tensors(name, tensor))
+    tensors: Named = (own for name, tensor in read for own in weights.table_tensors(name, tensor))
     if (spec := weights.quantization) and spec.method != "mxfp4":  # That comes in our own form.
-        tensors = quantize(tensors, spec, weights.whole, weights.new(0).device)
+        tensors = quantize(tensors, spec, weights.global_tensors, weights.device)
     for name, tensor in tensors:
-        if name in weights.ties:
+        if name in weights.tied_names:
             seconds[name] = tensor
         else:
             _assign(weights, name, tensor)
@@ -57,7 +57,7 @@ def load_checkpoint(weights: WeightTable, folder: Path, allows_pickle: bool = Fa
             "check that its files are complete and belong to its config.json"
         )
     for name, tensor in seconds.items():
-        if not torch.equal(tensor.to(tied := weights.table[weights.ties[name]]), tied):
+        if not torch.equal(tensor.to(tied := weights.tensors[weights.tied_names[name]]), tied):
             raise StartError(
                 f"config.json ties the embeddings but the checkpoint's {name} differs from them: "
                 """pass --json-model-override-args '{"tie_word_embeddings": false}'"""
@@ -86,14 +86,14 @@ def _read(folder: Path, allows_pickle: bool, weights: WeightTable) -> Named:
     for shard in progress(find_shards(folder), "Loading weights"):
         try:
             with safe_open(shard, framework="pt") as file:
-                for name in filter(weights.wants, file.keys()):
+                for name in filter(weights.should_load, file.keys()):
                     yield name, file.get_tensor(name)
         except (SafetensorError, OSError) as error:
             raise StartError(f"cannot read {shard} ({first_line(error)}): fetch it again") from None
 
 
 def _assign(weights: WeightTable, name: str, tensor: Tensor) -> None:
-    target = weights.whole.get(name)
+    target = weights.global_tensors.get(name)
     if target is None or target.shape != tensor.shape:
         expected = "no such tensor" if target is None else list(target.shape)
         raise StartError(
@@ -102,6 +102,6 @@ def _assign(weights: WeightTable, name: str, tensor: Tensor) -> None:
         )
     if target.is_floating_point() and tensor.itemsize == 1:
         raise StartError(f"{name} is quantized, but config.json does not say so: check the two")
-    if (part := weights.part(name, tensor)) is not None:
-        weights.table[name].copy_(part)
-        weights.loaded(name, tensor)
+    if (part := weights.local_shard(name, tensor)) is not None:
+        weights.tensors[name].copy_(part)
+        weights.on_loaded(name, tensor)

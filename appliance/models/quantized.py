@@ -10,7 +10,7 @@ from appliance.config.errors import StartError, first_line
 from appliance.config.model import QuantSpec
 from appliance.kernels.interface import FP8, Quantized
 from appliance.kernels.reference.quantized import dequantize
-from appliance.models.table import Named
+from appliance.models.weight_table import Named
 
 _SCALES = ("weight_scale", "weight_scale_inv")  # Two names for the same factor.
 _PACKED = ("qweight", "qzeros", "scales")
@@ -28,24 +28,26 @@ def quantize(
     """A module's tensors wait here until all of them have been read."""
     waiting: defaultdict[str, dict[str, Tensor]] = defaultdict(dict)
     needed = {"awq": {*_PACKED}, "gptq": {*_PACKED}, "fp8": {"weight", "scale"}}[spec.method]
-    needed |= {"g_idx"} if spec.is_reordered else set()
+    needed |= {"g_idx"} if spec.desc_act else set()
     orders: dict[int, Tensor] = {}  # Of joined modules, by the identity of the one that they share.
     for name, tensor in tensors:
         module, _, part = name.rpartition(".")
         part = "scale" if part in _SCALES else part
-        if part in _SPARE or (part == "g_idx" and not spec.is_reordered):
+        if part in _SPARE or (part == "g_idx" and not spec.desc_act):
             continue
         if part == "bias" and name not in table and not tensor.any():
             continue  # AutoGPTQ saved zeros for layers without one.
         # MLA multiplies by this one head by head, and so keeps it in 16 bits.
-        is_restored = module.endswith("kv_b_proj") and spec.covers(module) and not spec.converts
+        is_restored = (
+            module.endswith("kv_b_proj") and spec.covers(module) and not spec.quantize_on_load
+        )
         is_restored &= f"{module}.weight" in table
         if not (is_restored or f"{module}.scales" in table) or part not in needed:
             yield name, tensor
             continue
         parts, codes = waiting[module], table[f"{module}.weight"]
         parts[part] = tensor.to(device)
-        if spec.converts or parts.keys() == needed:
+        if spec.quantize_on_load or parts.keys() == needed:
             shape = len(codes), codes.shape[1] * (1 if is_restored else 8 // spec.bits)
             try:
                 made = _convert(waiting.pop(module), spec, shape)
@@ -56,7 +58,9 @@ def quantize(
                 ) from None
             if is_restored:
                 matrix = made["weight"], made["scales"], made.get("zeros"), None
-                made = {"weight": dequantize(Quantized(*matrix, shape[1], spec.group), slice(None))}
+                made = {
+                    "weight": dequantize(Quantized(*matrix, shape[1], spec.group_size), slice(None))
+                }
             if (order := made.get("order")) is not None:
                 first = orders.setdefault(id(table[f"{module}.order"]), order)
                 if not torch.equal(first, order):
@@ -67,7 +71,7 @@ def quantize(
 def _convert(
     parts: dict[str, Tensor], spec: QuantSpec, shape: tuple[int, int]
 ) -> dict[str, Tensor]:
-    if spec.converts:
+    if spec.quantize_on_load:
         return to_fp8(parts["weight"])
     return _from_fp8(parts, spec, shape) if spec.method == "fp8" else _from_int4(parts, spec)
 
@@ -89,7 +93,7 @@ def _from_fp8(
     weight, scales = parts["weight"], parts["scale"].float()
     if weight.dtype != FP8:
         raise ValueError(f"its weight is {weight.dtype}")
-    if spec.group:
+    if spec.group_size:
         scales = scales.repeat_interleave(spec.block_rows, dim=0)[: shape[0]]
     else:
         scales = scales.reshape(-1, 1).expand(shape[0], 1)
@@ -104,10 +108,10 @@ def _from_int4(parts: dict[str, Tensor], spec: QuantSpec) -> dict[str, Tensor]:
         codes, zeros = (_unpack(parts[name], _AWQ_NIBBLES).T for name in ("qweight", "qzeros"))
     else:
         codes, zeros = _unpack(parts["qweight"].T, range(8)), _unpack(parts["qzeros"], range(8)).T
-        zeros = (zeros + spec.zero_shift) & 15
-    if spec.is_reordered:  # Sorted, a group's columns are neighbours.
+        zeros = (zeros + spec.zero_point_offset) & 15
+    if spec.desc_act:  # Sorted, a group's columns are neighbours.
         groups, order = parts["g_idx"].sort(stable=True)
-        size = spec.group or len(groups)
+        size = spec.group_size or len(groups)
         if not torch.equal(groups.long(), torch.arange(len(groups), device=groups.device) // size):
             raise ValueError("its groups differ in size")
         codes, made["order"] = codes[:, order], order

@@ -6,31 +6,17 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
+from appliance.config.layout import local_spec
 from appliance.config.model import DecoderSpec
 from appliance.config.parallel import ParallelConfig, Share
 
 _LAYER = re.compile(r"model\.layers\.(\d+)\.(?:mlp\.experts\.(\d+)\.)?")
 
 
-def own_spec(spec: DecoderSpec, parallel: ParallelConfig) -> DecoderSpec:
-    """With one rank's heads and widths, and still all layers and experts."""
-    attention, size = spec.attention, parallel.heads.size
-    own = spec.with_attention(
-        heads=attention.heads // size, kv_heads=max(attention.kv_heads // size, 1)
-    ).with_mlp(width=spec.mlp.width // parallel.tp_size)
-    if not (experts := spec.experts):
-        return own
-    width, shared = (
-        experts.width // parallel.expert_width.size,
-        experts.shared_width // parallel.tp_size,
-    )
-    return own.with_experts(width=width, shared_width=shared)
-
-
 def first_heads(spec: DecoderSpec, parallel: ParallelConfig) -> tuple[int, int]:
     """Where the rank's query heads and KV heads begin among the model's."""
-    (number, size), attention = parallel.heads, spec.attention
-    return number * attention.heads // size, number * attention.kv_heads // size
+    (number, size), attention = parallel.heads, spec.layers[0].mixer
+    return number * attention.num_heads // size, number * attention.num_kv_heads // size
 
 
 def owner(name: str) -> tuple[int | None, int | None]:
@@ -52,7 +38,7 @@ def pieces(
     dim = next((i for i, size in enumerate(shape) if size != whole.shape[i]), 0)
     sizes, owns, (number, ranks) = [whole.shape[dim]], [shape[dim]], share_of(name, parallel)
     if sizes != owns and ".qkv_proj" in name:
-        sizes, owns = _joined_heads(spec), _joined_heads(own_spec(spec, parallel))
+        sizes, owns = _joined_heads(spec), _joined_heads(local_spec(spec, parallel))
     elif sizes != owns and ".gate_up_proj" in name:
         sizes, owns = [sizes[0] // 2] * 2, [owns[0] // 2] * 2
     for section, size, own in zip(whole.split_with_sizes(sizes, dim), sizes, owns, strict=True):
@@ -78,5 +64,7 @@ def paste(
 
 
 def _joined_heads(spec: DecoderSpec) -> list[int]:
-    attention = spec.attention
-    return [count * attention.head_dim for count in (attention.heads, *[attention.kv_heads] * 2)]
+    attention = spec.layers[0].mixer
+    return [
+        count * attention.head_dim for count in (attention.num_heads, *[attention.num_kv_heads] * 2)
+    ]

@@ -11,7 +11,7 @@ from transformers import AutoConfig, AutoModel
 from transformers.initialization import no_init_weights
 
 from appliance.config.model import ModelInfo
-from appliance.models.table import WeightTable
+from appliance.models.weight_table import WeightTable
 from appliance.protocol.request import MediaItem
 
 _PREFIX = re.compile(r"^(model\.)?((vision_tower\.)+(vision_model\.)?)?")
@@ -127,7 +127,7 @@ class Tower(WeightTable):
             self._module = kinds[model.media.kind](config).eval().requires_grad_(False)
         for name, parameter in self._module.named_parameters():
             parameter.data = self.named(_plain(name), *parameter.shape)
-        self._roots = tuple({name.split(".")[0] for name in self.table})
+        self._roots = tuple({name.split(".")[0] for name in self.tensors})
         colours = model.media.mean, model.media.std
         self._mean, self._deviation = torch.tensor(colours, device=device)[..., None, None]
         self._heartbeat: Callable[[], None] = lambda: None
@@ -135,7 +135,7 @@ class Tower(WeightTable):
             for layer in module if isinstance(module, nn.ModuleList) else ():
                 layer.register_forward_hook(lambda *_: self._heartbeat())
 
-    def own_name(self, name: str) -> str | None:
+    def table_name(self, name: str) -> str | None:
         return own if (own := _plain(name)).startswith(self._roots) else None
 
     def encode(self, item: MediaItem, heartbeat: Callable[[], None]) -> Tensor:
@@ -145,7 +145,7 @@ class Tower(WeightTable):
         if not values.is_floating_point():
             values = (values - self._mean) / self._deviation
         self._heartbeat = heartbeat
-        features: Tensor = self._module(values.to(self.new(0).dtype), item.layout)
+        features: Tensor = self._module(values.to(self.dtype), item.layout)
         return features
 
 
@@ -153,12 +153,12 @@ class VisionCheckpoint(WeightTable):
     """Takes a tower's layers out of the table, to be read from a checkpoint of their own."""
 
     def __init__(self, tower: Tower) -> None:
-        super().__init__(tower.new(0).dtype, tower.new(0).device)
-        names = [name for name in tower.table if name.startswith("vision_tower.")]
-        self.table |= {name: tower.table.pop(name) for name in names}
+        super().__init__(tower.dtype, tower.device)
+        names = [name for name in tower.tensors if name.startswith("vision_tower.")]
+        self.tensors |= {name: tower.tensors.pop(name) for name in names}
 
-    def own_name(self, name: str) -> str | None:
-        return own if (own := _plain(f"vision_tower.{name}")) in self.table else None
+    def table_name(self, name: str) -> str | None:
+        return own if (own := _plain(f"vision_tower.{name}")) in self.tensors else None
 
 
 def _plain(name: str) -> str:

@@ -1,6 +1,6 @@
 """Runs a decoder of `transformers`, with its attention replaced by ours."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from copy import copy, deepcopy
 from functools import partial
 from typing import Any
@@ -16,8 +16,9 @@ from transformers import (
 
 from appliance.config.errors import StartError, first_line
 from appliance.config.model import DecoderSpec, ModelInfo
-from appliance.kernels.interface import Kernels, LayerCache, Lora, Rotary
-from appliance.models.table import Named, WeightTable
+from appliance.kernels.interface import Kernels, Lora, Rotary
+from appliance.layers.context import ForwardContext
+from appliance.models.weight_table import Named, WeightTable
 
 _ATTENTION = "appliance"
 _UNLEARNT = ".attn.bias", ".attention.bias", "masked_bias", "inv_freq", "position_ids"
@@ -58,14 +59,14 @@ class TransformersWeights(WeightTable):
         firsts: dict[Tensor, str] = {}
         for name, parameter in self.module.named_parameters(remove_duplicate=False):
             if firsts.setdefault(parameter, name) == name:
-                self.table[name] = parameter.data
+                self.tensors[name] = parameter.data
             else:
-                self.ties[name] = firsts[parameter]
+                self.tied_names[name] = firsts[parameter]
 
-    def own_name(self, name: str) -> str | None:
+    def table_name(self, name: str) -> str | None:
         whole = f"{self.module.base_model_prefix}.{name}"
-        own = whole if whole in self.table else name
-        return None if own not in self.table and name.endswith(_UNLEARNT) else own
+        own = whole if whole in self.tensors else name
+        return None if own not in self.tensors and name.endswith(_UNLEARNT) else own
 
     def reread(self) -> Named:
         """`transformers` may rename and stack the tensors of its files."""
@@ -111,7 +112,7 @@ class TransformersDecoder:
         self, spec: DecoderSpec, weights: TransformersWeights, kernels: Kernels, positions: int
     ) -> None:
         self.spec = spec
-        self.sinks: list[Tensor | None] = [None] * spec.layers
+        self.attention_sinks: list[Tensor | None] = [None] * spec.num_layers
         self._model = model = weights.module
         self._head = copy(model)
         self._head._modules = model._modules | {model.base_model_prefix: _Passed()}
@@ -124,14 +125,8 @@ class TransformersDecoder:
         embeddings: Tensor = self._model.get_input_embeddings()(ids)
         return embeddings
 
-    def forward(
-        self,
-        x: Tensor,
-        layer_caches: Sequence[LayerCache],
-        lora: Lora | None,
-        attend: Callable[[int], None],
-    ) -> Tensor:
-        layers, dim = iter(enumerate(layer_caches)), self.spec.attention.head_dim
+    def forward(self, x: Tensor, context: ForwardContext) -> Tensor:
+        layers, dim = iter(enumerate(context.layer_caches)), self.spec.layers[0].mixer.head_dim
 
         def paged(
             q: Tensor, k: Tensor, v: Tensor, scaling: float | None = None, **_: Any
@@ -141,12 +136,12 @@ class TransformersDecoder:
                 q = q * factor
             heads = torch.cat([q, k, v], 1)[0].transpose(0, 1).flatten(1).to(x.dtype)
             self._kernels.rope_and_store_kv(heads.contiguous(), self._rotary, batch, kv)
-            attend(index)
+            context.attend(index)
             return batch.attended[None, : len(x)]
 
-        return self._run(x, layer_caches[0].batch.positions[: len(x)], paged)
+        return self._run(x, context.layer_caches[0].batch.positions[: len(x)], paged)
 
-    def logits(self, hidden: Tensor, lora: Lora | None) -> Tensor:
+    def compute_logits(self, hidden: Tensor, lora: Lora | None) -> Tensor:
         logits: Tensor = self._head(inputs_embeds=hidden[None]).logits[0].float()
         return logits
 
@@ -158,7 +153,7 @@ class TransformersDecoder:
 
     def _probe(self) -> None:
         """Each layer must attend once, as the config implies; and tokens must meet nowhere else."""
-        spec, attention, calls = self.spec, self.spec.attention, list[tuple[Any, ...]]()
+        spec, attention, calls = self.spec, self.spec.layers[0].mixer, list[tuple[Any, ...]]()
 
         def record(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
             unknown = [name for name in _UNKNOWN_TO_US if options.get(name) is not None]
@@ -176,13 +171,11 @@ class TransformersDecoder:
             embeddings, in_order = self.embed(ids, None), torch.arange(len(ids), device=ids.device)
             ours = self._run(embeddings, in_order, record).float()
             theirs = self._model.base_model(ids[None], use_cache=False, paged=record)[0][0]
-            self.logits(hidden.to(self._model.dtype), None)
+            self.compute_logits(hidden.to(self._model.dtype), None)
         except Exception as error:  # Whatever its code does with what it did not expect.
             raise self._refusal(f"it fails on our attention ({first_line(error)[:120]})") from None
-        shape = attention.heads, attention.kv_heads, attention.head_dim, attention.head_dim
-        expected = [
-            (*shape, spec.window * (i in spec.windowed), attention.cap) for i in range(spec.layers)
-        ]
+        shape = attention.num_heads, attention.num_kv_heads, attention.head_dim, attention.head_dim
+        expected = [(*shape, layer.mixer.window, attention.softcap) for layer in spec.layers]
         if calls != 3 * expected:
             raise self._refusal("its layers do not attend as its config implies")
         if (hidden[:3] - hidden[[7, 5, 6]]).norm() > 0.02 * hidden[:3].norm():

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from appliance.kernels.interface import AttentionGraphKey, Lora
-from appliance.models.decoder import Decoder
-from appliance.models.network import Network
+from appliance.layers.context import ForwardBuffers, ForwardContext
+from appliance.models.interfaces import CausalLM
 from appliance.protocol.plan import Plan
 from appliance.runner.embeddings import Given
 from appliance.runner.kv_pools import KvCache
@@ -66,13 +66,19 @@ class ForwardPasses:
     """
 
     def __init__(
-        self, network: Network, cache: KvCache, inputs: Tensor | None = None, trims: bool = False
+        self,
+        network: CausalLM,
+        cache: KvCache,
+        inputs: Tensor | None = None,
+        trims: bool = False,
+        buffers: ForwardBuffers | None = None,
     ) -> None:
         """Passes begin from `inputs`, if there are any, and otherwise from the batch's ids.
 
         `trims` says that nothing but a plan's spans and taps reads a prompt's last layer.
         """
         self._trims = trims
+        self._buffers = buffers or ForwardBuffers()
         self._inputs = inputs
         self._network = network
         self._cache = cache
@@ -223,8 +229,13 @@ class ForwardPasses:
     ) -> Tensor:
         tokens, cache = shape.tokens, self._cache
         inputs = self.embed(tokens, lora, given) if self._inputs is None else self._inputs[:tokens]
-        if not shape.kept:
-            return self._network.forward(inputs, cache.layer_caches, lora, attend)
-        assert isinstance(self._network, Decoder)
-        kept = cache.batch.last[: shape.kept].clamp(0, tokens - 1)  # Past the rows, it is stale.
-        return self._network.forward(inputs, cache.layer_caches, lora, attend, kept)
+        # Past the rows, `last` is stale.
+        kept = cache.batch.last[: shape.kept].clamp(0, tokens - 1) if shape.kept else None
+        context = ForwardContext(
+            layer_caches=cache.layer_caches,
+            attend=attend,
+            lora=lora,
+            last_token_indices=kept,
+            buffers=self._buffers,
+        )
+        return self._network.forward(inputs, context)

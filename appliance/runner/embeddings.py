@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from appliance.kernels.upload import upload
-from appliance.models.network import MediaEncoder
+from appliance.models.interfaces import MediaEncoder
 from appliance.protocol.plan import Plan
 from appliance.protocol.request import MediaItem, Request
 

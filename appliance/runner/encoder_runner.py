@@ -47,7 +47,9 @@ class EncoderRunner:
         pooled = encoder.forward(inputs, plan.counts, firsts_only=self._mode == "cls")
         if self._mode != "cls":
             pooled = torch.stack([pool(row, self._mode) for row in pooled.split(plan.counts)])
-        vectors = download((encoder.score(pooled) if encoder.spec.labels else pooled).float())
+        vectors = download(
+            (encoder.classify(pooled) if encoder.spec.num_labels else pooled).float()
+        )
         return lambda: Forward(plan, vectors, [], dict(enumerate(vectors)), graphed=False)
 
     def sample(self, forward: Forward, masks: TokenMasks | None) -> PendingStep:

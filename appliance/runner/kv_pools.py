@@ -47,13 +47,15 @@ class KvCache:
 
         Windowed layers take the last of `pagings`, and the others the first.
         """
-        attention, places = spec.attention, dict[int, tuple[LayerCache, Attention]]()
+        attention, places = spec.layers[0].mixer, dict[int, tuple[LayerCache, Attention]]()
         self.batch, self.pools = pagings[0].batch, list[Tensor]()
         self._sinks = sinks
         self._attentions: list[Attention] = []
         for (slots, batch, pages), slides in (pagings[0], False), (pagings[-1], True):
-            layers = [i for i in range(len(sinks)) if (first + i in spec.windowed) == slides]
-            page = PAGE_SIZE, attention.kv_heads, attention.head_dim
+            layers = [
+                i for i in range(len(sinks)) if bool(spec.layers[first + i].mixer.window) == slides
+            ]
+            page = PAGE_SIZE, attention.num_kv_heads, attention.head_dim
             shape = len(layers), attention.kv_parts, pages + 1, *page
             self.pools.append(pool := zeros(shape, dtype, batch.ids.device))
             if layers:
@@ -88,7 +90,8 @@ def head_buffers(
     spec: DecoderSpec, tokens: int, dtype: torch.dtype, device: torch.device
 ) -> dict[str, Tensor]:
     """Those of a `Batch`."""
-    heads, attention = (tokens, spec.attention.heads), spec.attention
+    attention = spec.layers[0].mixer
+    heads = tokens, attention.num_heads
     return {
         "queries": zeros((*heads, attention.head_dim), dtype, device),
         "attended": zeros((*heads, attention.value_dim), dtype, device),

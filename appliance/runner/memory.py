@@ -2,13 +2,14 @@
 
 import math
 import mmap
+from collections.abc import Iterable
 from pathlib import Path
 
 import psutil
 import torch
 
 from appliance.config.errors import StartError
-from appliance.config.model import DecoderSpec
+from appliance.config.model import EncoderSpec, LayerSpec, MlpSpec, ModelSpec
 from appliance.protocol.plan import PAGE_SIZE
 
 GIB = 2**30
@@ -46,25 +47,36 @@ def cgroup_memory(root: Path) -> tuple[int, int] | None:
     return None
 
 
-def page_bytes(spec: DecoderSpec, dtype: torch.dtype, layers: int) -> int:
-    attention = spec.attention
-    token = attention.kv_parts * attention.kv_heads * attention.head_dim
-    return layers * PAGE_SIZE * token * dtype.itemsize
+def page_bytes(layers: Iterable[LayerSpec], dtype: torch.dtype) -> int:
+    mixers = [layer.mixer for layer in layers]
+    token = sum(mixer.kv_parts * mixer.num_kv_heads * mixer.head_dim for mixer in mixers)
+    return PAGE_SIZE * token * dtype.itemsize
 
 
 def working_bytes(
-    spec: DecoderSpec, dtype: torch.dtype, tokens: int, slots: int, context: int
+    spec: ModelSpec, dtype: torch.dtype, tokens: int, slots: int, context: int
 ) -> int:
     """A bound on what the largest step needs beside weights and KV."""
-    attention, mlp = spec.attention, 3 * spec.mlp.width
-    if experts := spec.experts:
-        routed = experts.chosen * (experts.width + spec.hidden_size) + 8 * experts.count
-        mlp = max(mlp * bool(experts.dense_layers), 3 * experts.shared_width + routed)
-    qkv = (3 * attention.heads + 2 * attention.kv_heads) * attention.head_dim
-    activations = tokens * (mlp + qkv + 4 * spec.hidden_size) * dtype.itemsize
+    if isinstance(spec, EncoderSpec):
+        width = 3 * spec.intermediate_size + 5 * spec.hidden_size
+        rotary_dims = 0
+    else:
+        width = max(_activation_width(layer, spec.hidden_size) for layer in spec.layers)
+        rotary_dims = sum(rope.rotary_dim for rope in spec.ropes)
+    activations = tokens * (width + 4 * spec.hidden_size) * dtype.itemsize
     logits = slots * spec.vocab_size * 4  # Penalties and logprobs work on copies of them.
-    tables = context * (slots * 5 + spec.rope.dims * (8 if spec.window_rope else 4))
+    tables = context * (slots * 5 + rotary_dims * 4)
     return 2 * activations + 4 * logits + tables
+
+
+def _activation_width(layer: LayerSpec, hidden_size: int) -> int:
+    """Returns the values that a layer's attention and MLP hold for each token."""
+    attention, mlp = layer.mixer, layer.mlp
+    qkv = (3 * attention.num_heads + 2 * attention.num_kv_heads) * attention.head_dim
+    if isinstance(mlp, MlpSpec):
+        return qkv + 3 * mlp.intermediate_size
+    shared = 3 * mlp.shared_expert.intermediate_size if mlp.shared_expert else 0
+    return qkv + shared + mlp.top_k * (mlp.intermediate_size + hidden_size) + 8 * mlp.num_experts
 
 
 def kv_budget(

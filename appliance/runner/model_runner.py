@@ -13,8 +13,8 @@ from appliance.kernels.interface import Kernels
 from appliance.kernels.upload import upload
 from appliance.models.decoder import Decoder
 from appliance.models.eagle import EagleHead
+from appliance.models.interfaces import CausalLM, MediaEncoder
 from appliance.models.mtp import MtpHead
-from appliance.models.network import MediaEncoder, Network
 from appliance.protocol.plan import AdapterLoad, Plan
 from appliance.protocol.request import LogprobOptions
 from appliance.protocol.workers import CaptureGraphs, LoadAdapter, ResetGraphs, Step
@@ -39,11 +39,11 @@ class ModelRunner:
     def __init__(
         self,
         config: RunnerConfig,
-        decoder: Network,
+        decoder: CausalLM,
         kernels: Kernels,
         stage: Stage,
         workers: Workers,
-        draft_model: Network | None = None,
+        draft_model: CausalLM | None = None,
         tower: MediaEncoder | None = None,
     ) -> None:
         self.stage, self.kv, self.passes = stage, stage.kv, stage.passes
@@ -64,10 +64,10 @@ class ModelRunner:
         if (
             stage.routed_experts is not None
             and config.counts_experts
-            and (experts := decoder.spec.experts)
+            and (experts := decoder.spec.moe)
         ):
             self.expert_loads = ExpertLoads(
-                stage.routed_experts, experts.count, stage.parallel.redundant
+                stage.routed_experts, experts.num_experts, stage.parallel.redundant
             )
         stage.add_host_pages(self._pools)
         self.scratch = [*self._pools, *stage.scratch]
@@ -140,7 +140,7 @@ class ModelRunner:
             logprobs, tapped = self._score_prompts(plan, hidden), self._tap(plan, hidden)
             is_by_row = not plan.prefill_pages or len(hidden) < tokens
             last = hidden[:rows] if is_by_row else hidden.index_select(0, self._batch.last[:rows])
-            logits = self._decoder.logits(last, self._adapters.for_head(plan.slots))
+            logits = self._decoder.compute_logits(last, self._adapters.for_head(plan.slots))
             graphed = self.passes.is_graphed(plan, tokens) and not given
             return Forward(
                 plan, logits, logprobs, tapped, graphed, tokens, chains, ids, routed_experts, loads
@@ -184,7 +184,7 @@ class ModelRunner:
             forward.loads,
         )
 
-    def _new_drafter(self, model: Network) -> Drafter:
+    def _new_drafter(self, model: CausalLM) -> Drafter:
         shared, features = (self._kernels, self.stage.pagings[0]), self.stage.features
         if not isinstance(model, EagleHead | MtpHead):
             return StandaloneDrafter(self._config, model, *shared)
@@ -206,7 +206,7 @@ class ModelRunner:
         if not (mode := self._config.pooling):
             return states
         pooled = pool(states, mode)
-        return self._decoder.score(pooled) if isinstance(self._decoder, Decoder) else pooled
+        return self._decoder.classify(pooled) if isinstance(self._decoder, Decoder) else pooled
 
     def _score_prompts(self, plan: Plan, hidden: Tensor) -> list[tuple[int, PendingLogprobs]]:
         pending = []
@@ -216,7 +216,7 @@ class ModelRunner:
             for first in range(start, stop, size):
                 last = min(first + size, stop)
                 lora = self._adapters.for_head([slot] * (last - first))
-                logits = self._decoder.logits(hidden[first + shift : last + shift], lora)
+                logits = self._decoder.compute_logits(hidden[first + shift : last + shift], lora)
                 chosen = self._table.slots.tokens[slot, first + 1 : last + 1]
                 logprob_options = [self._scored[slot][0]] * (last - first)
                 logprobs = PendingLogprobs(

@@ -12,8 +12,9 @@ from appliance.distributed.dp_attention import DPAttention
 from appliance.distributed.pipeline import Relay
 from appliance.kernels.interface import Batch, Kernels
 from appliance.kv_cache.offload.host_pages import HostPages
+from appliance.layers.context import ForwardBuffers
 from appliance.models.decoder import Decoder
-from appliance.models.network import Network
+from appliance.models.interfaces import CausalLM
 from appliance.protocol.plan import Plan
 from appliance.runner.cuda_graphs import ForwardPasses
 from appliance.runner.embeddings import Given
@@ -27,7 +28,7 @@ class Stage:
     def __init__(
         self,
         config: RunnerConfig,
-        network: Network,
+        network: CausalLM,
         kernels: Kernels,
         dtype: torch.dtype,
         kv_dtype: torch.dtype,
@@ -40,7 +41,7 @@ class Stage:
             config.max_tokens,
         )
         self.parallel = parallel
-        self.table = SlotTable(config.slots, config.max_length, 1 + bool(spec.windowed), device)
+        self.table = SlotTable(config.slots, config.max_length, 1 + bool(spec.window), device)
         rows = (config.max_rows + 1,)  # One more for padding.
         self.batch = Batch(
             **{name: zeros(rows, torch.int32, device) for name in ("slots", "ends", "last")},
@@ -56,30 +57,41 @@ class Stage:
             self.pagings.append(Paging(twin, batch, config.window_pages * parallel.attn_dp_size))
         # The buffers that each pass fills, or reads:
         self.features = self.routed_experts = self.mrope_deltas = self._lane = self._relay = None
-        if isinstance(network, Decoder):
-            self.features = network.tap(config.tapped, most) if config.tapped else None
-            has_routes = config.records_routed_experts or config.counts_experts
-            self.routed_experts = network.tap_routes(most) if has_routes else None
-            self.mrope_deltas = network.shift_positions(most) if spec.rope.sections else None
-            if parallel.attn_dp_size > 1:
-                self._lane = DPAttention(
-                    parallel.attn_dp_rank, self.pagings, (config.pages, config.window_pages)
-                )
-                network.own_tokens = self._lane.tokens
+        aux_hidden_states = None
+        if config.tapped:
+            aux_hidden_states = zeros((most, len(config.tapped), spec.hidden_size), dtype, device)
+            self.features = aux_hidden_states.flatten(1)
+        if spec.moe and (config.records_routed_experts or config.counts_experts):
+            self.routed_experts = zeros(
+                (most, spec.num_layers, spec.moe.top_k), torch.int16, device
+            )
+        if spec.mrope:
+            self.mrope_deltas = zeros((3, most), torch.int32, device)
+        if parallel.attn_dp_size > 1:
+            self._lane = DPAttention(
+                parallel.attn_dp_rank, self.pagings, (config.pages, config.window_pages)
+            )
+        buffers = ForwardBuffers(
+            aux_hidden_states=aux_hidden_states,
+            aux_layers=config.tapped,
+            routed_experts=self.routed_experts,
+            mrope_deltas=self.mrope_deltas,
+            dp_tokens=self._lane.tokens if self._lane else None,
+        )
         if parallel.world_size > 1:
             inputs = zeros((most, spec.hidden_size), dtype, device)
             traces = [trace for trace in (self.features, self.routed_experts) if trace is not None]
             self._relay = Relay(communicator, self.pagings, inputs, self.mrope_deltas, traces)
         own, first = (
             self._lane.pagings if self._lane else self.pagings,
-            parallel.layers(spec.layers)[0],
+            parallel.layers(spec.num_layers)[0],
         )
-        cache = KvCache(spec, network.sinks, kernels, kv_dtype, own, first)
+        cache = KvCache(spec, network.attention_sinks, kernels, kv_dtype, own, first)
         self.kv, self._window_kv = cache.pools
         is_traced = self._relay or self.features is not None or self.routed_experts is not None
         trims = isinstance(network, Decoder) and not is_traced
         self.passes = ForwardPasses(
-            network, cache, self._relay.inputs if self._relay else None, trims
+            network, cache, self._relay.inputs if self._relay else None, trims, buffers
         )
         self.adapters = DeviceAdapters(config, spec, kernels, dtype, device)
         self.scratch = [
@@ -98,7 +110,7 @@ class Stage:
     def restart_graphs(self) -> None:
         if self._lane:
             self._lane.clear()
-            self._lane.tokens.back.zero_()
+            self._lane.tokens.inverse_indices.zero_()
         self.passes.restart()
 
     def apply(self, plan: Plan, padding: list[int], others: Sequence[Tensor] = ()) -> Tensor:
@@ -128,7 +140,7 @@ class Stage:
         if attn_dp_rank := self._lane:
             own = attn_dp_rank.select(plan, tokens, self.passes.is_graphed(plan, tokens))
             attn_dp_rank.tokens.lora = lora and self.adapters.for_lane(
-                own, attn_dp_rank.tokens.count or tokens
+                own, attn_dp_rank.tokens.num_local_tokens or tokens
             )
         states = self.passes.run(plan, tokens, lora, given, heartbeat, own)
         return relay.pass_on(rows, tokens, states) if relay else lambda: states

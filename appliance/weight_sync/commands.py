@@ -194,8 +194,8 @@ class Trainers:
 
     def _read(self, name: str, rows: int) -> object:
         table, weights = self._engine.registry.shapes, self._engine.registry.weights
-        name = weights.own_name(name) or name
-        name = weights.ties.get(name, name)
+        name = weights.table_name(name) or name
+        name = weights.tied_names.get(name, name)
         if name not in table:
             raise RefusedError(f"the model has no tensor named {name[:200]!r}")
         if not table[name].is_floating_point():

@@ -11,9 +11,8 @@ from torch import Tensor
 
 from appliance.distributed.worker_links import Workers, answers
 from appliance.kernels.download import from_bytes, to_bytes
-from appliance.models.rank_weights import RankWeights
-from appliance.models.shards import paste
-from appliance.models.table import WeightTable
+from appliance.models.sharded_weights import ShardedWeights
+from appliance.models.weight_table import WeightTable
 from appliance.protocol.commands import RefusedError
 from appliance.protocol.workers import (
     CommitStagings,
@@ -37,44 +36,48 @@ class GlobalWeights:
         self.workers = workers
         self.lock = threading.Lock()  # Experts move under it, and only with no staging open.
         self.open_stagings: set[int] = set()
-        self._divided = weights if isinstance(weights, RankWeights) else None
+        self._divided = weights if isinstance(weights, ShardedWeights) else None
         self._numbers = count(1)
         self.descriptions = msgspec.convert(workers.ask(Describe()), list[Description])
         if self._divided:
-            self._divided.sums |= {n: s for one in self.descriptions for n, s in one.sums.items()}
+            self._divided.checksums |= {
+                n: s for one in self.descriptions for n, s in one.sums.items()
+            }
 
     def sums(self) -> dict[str, int]:
         """Before any commit."""
-        known, table = self._divided.sums if self._divided else {}, self.weights.table
-        return {n: known[n] if n in known else tensor_sum(table[n]) for n in self.weights.whole}
+        known, table = self._divided.checksums if self._divided else {}, self.weights.tensors
+        return {
+            n: known[n] if n in known else tensor_sum(table[n]) for n in self.weights.global_tensors
+        }
 
     def assign(self, name: str, whole: Tensor) -> None:
         """At the start, with no staging."""
-        like = self.weights.whole[name]
+        like = self.weights.global_tensors[name]
         if whole.shape != like.shape:
             raise RefusedError(f"{name} has another shape than the model's")
-        if (part := self.weights.part(name, whole)) is not None:
-            self.weights.table[name].copy_(part)
+        if (part := self.weights.local_shard(name, whole)) is not None:
+            self.weights.tensors[name].copy_(part)
         if self._divided:
-            on_device = whole.to(self.weights.new(0).device, like.dtype).contiguous()
-            self._divided.sums[name] = tensor_sum(on_device)
+            on_device = whole.to(self.weights.device, like.dtype).contiguous()
+            self._divided.checksums[name] = tensor_sum(on_device)
             self._forward(None, name, whole)
 
     def value(self, name: str, staged: Mapping[str, Staged], rows: int | None = None) -> Tensor:
         """A copy on the host, as it would be after a commit."""
         if not (divided := self._divided):
-            return own_value(self.weights.table[name][:rows], staged.get(name))
-        whole = torch.empty_like(divided.whole[name], device="cpu")
+            return own_value(self.weights.tensors[name][:rows], staged.get(name))
+        whole = torch.empty_like(divided.global_tensors[name], device="cpu")
         task = ReadPart(name, staged[name].staging if name in staged else None)
         with self.lock:
-            for parallel in divided.holders(name):
-                if not parallel.rank and name in divided.table:
-                    part = own_value(divided.table[name], staged.get(name))
+            for parallel in divided.ranks_holding(name):
+                if not parallel.rank and name in divided.tensors:
+                    part = own_value(divided.tensors[name], staged.get(name))
                 elif parallel.rank and (data := self.workers.start(task, parallel.rank).result()):
-                    part = from_bytes(data, whole.dtype).view(divided.part_shape(name))
+                    part = from_bytes(data, whole.dtype).view(divided.shard_shape(name))
                 else:
                     continue
-                paste(divided.spec, parallel, name, whole, part)
+                divided.write_shard(parallel, name, whole, part)
         return whole[:rows]
 
     def new_staging(self, kv: Tensor, is_broadcast: bool) -> Staging:
@@ -92,8 +95,8 @@ class GlobalWeights:
 
     def commit(self, staged: Mapping[str, Staged], stagings: Iterable[Staging]) -> None:
         others = self.workers.start_all(CommitStagings([s.number for s in stagings]))
-        for name in staged.keys() & self.weights.table.keys():
-            staged[name].write(self.weights.table[name])
+        for name in staged.keys() & self.weights.tensors.keys():
+            staged[name].write(self.weights.tensors[name])
         answers(others)
 
     def drop(self, stagings: Iterable[Staging]) -> None:
@@ -104,10 +107,10 @@ class GlobalWeights:
     def _forward(self, staging: int | None, name: str, whole: Tensor) -> None:
         divided = self._divided
         assert divided
-        whole, sent = whole.to(divided.whole[name].dtype), []
-        for parallel in divided.holders(name):
+        whole, sent = whole.to(divided.global_tensors[name].dtype), []
+        for parallel in divided.ranks_holding(name):
             if parallel.rank:
-                task = PutPart(staging, name, to_bytes(divided.part_for(parallel, name, whole)))
+                task = PutPart(staging, name, to_bytes(divided.shard_for(parallel, name, whole)))
                 sent.append(self.workers.start(task, parallel.rank))
         answers(sent)
 

@@ -33,7 +33,7 @@ class WeightRegistry:
     def __init__(self, config: EngineConfig, whole: GlobalWeights) -> None:
         self._config = config
         self.whole, self.weights = whole, whole.weights
-        self.shapes = table = whole.weights.whole
+        self.shapes = table = whole.weights.global_tensors
         self._folder = Path(config.updates.folder)
         self._snapshots = Path(config.updates.snapshot_folder or self._folder / "snapshots")
         label, dtype = config.updates.first_label, next(iter(table.values())).dtype
@@ -96,7 +96,7 @@ class WeightRegistry:
         seen: set[str] = set()
 
         def is_wanted(name: str) -> bool:
-            return not seen.issuperset(self.weights.own_names(name))
+            return not seen.issuperset(self.weights.table_names(name))
 
         for layer in [*version.recipe, None] if with_first else version.recipe:
             if len(seen) == len(self.shapes):
@@ -104,8 +104,8 @@ class WeightRegistry:
             for name, tensor in (
                 self._first_tensors(is_wanted) if layer is None else read_files(layer, is_wanted)
             ):
-                for called, part in self.weights.own_tensors(name, tensor):
-                    if (own := self.weights.ties.get(called, called)) not in seen:
+                for called, part in self.weights.table_tensors(name, tensor):
+                    if (own := self.weights.tied_names.get(called, called)) not in seen:
                         seen.add(own)
                         yield own, part
 

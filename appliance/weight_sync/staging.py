@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from appliance.kernels.download import Fence
-from appliance.models.table import WeightTable
+from appliance.models.weight_table import WeightTable
 from appliance.protocol.commands import RefusedError
 from appliance.weight_sync.checksum import CHUNK, chunk_sum
 
@@ -51,16 +51,16 @@ class Staging:
         self.tensors: dict[str, Staged] = {}
         self.pages: list[int] = []
         self._weights = weights
-        self._table = weights.table
-        self._is_quantized = not all(map(torch.is_floating_point, weights.whole.values()))
+        self._table = weights.tensors
+        self._is_quantized = not all(map(torch.is_floating_point, weights.global_tensors.values()))
         self._kv = kv
         self._width = math.prod(kv.shape[3:])
         self._page_cells = math.prod(kv.shape[:2])
         self._free_cells = torch.empty(0, dtype=torch.int64)
 
     def pages_for(self, names: Sequence[str]) -> int:
-        owns = [own for name in names for own in self._weights.own_names(name)]
-        targets = [self._table[own] for n in owns if (own := self.own_name(n)) in self._table]
+        owns = [own for name in names for own in self._weights.table_names(name)]
+        targets = [self._table[own] for n in owns if (own := self.table_name(n)) in self._table]
         targets = [target for target in targets if target.dtype == self._kv.dtype]
         cells = sum(-(-target.numel() // self._width) for target in targets)
         return -(-cells // self._page_cells) if self._page_cells else 0
@@ -71,9 +71,9 @@ class Staging:
         cells = parts + torch.tensor(pages, dtype=torch.int64)
         self._free_cells = cells.flatten().to(self._kv.device)
 
-    def own_name(self, name: str) -> str:
+    def table_name(self, name: str) -> str:
         """Trainers send a tied head under both of its names."""
-        return self._weights.ties.get(name, name)
+        return self._weights.tied_names.get(name, name)
 
     def put(self, name: str, tensor: Tensor) -> None:
         self.put_all([(name, tensor)])
@@ -83,10 +83,12 @@ class Staging:
         if self._is_quantized:
             raise RefusedError("the model is quantized, and its weights cannot be changed")
         ready: dict[str, tuple[Tensor, Tensor]] = {}
-        for name, tensor in chain.from_iterable(starmap(self._weights.own_tensors, tensors)):
+        for name, tensor in chain.from_iterable(starmap(self._weights.table_tensors, tensors)):
             dtype = self._check(name, tensor, is_repeated=name in self.tensors or name in ready)
             is_alike = tensor.device == self._kv.device and tensor.dtype == dtype
-            is_plain = self._weights.whole is self._table and tensor.is_contiguous() and is_alike
+            is_plain = (
+                self._weights.global_tensors is self._table and tensor.is_contiguous() and is_alike
+            )
             if self._stash and is_plain and (cells := self._take(tensor, dtype)) is not None:
                 ready[name] = tensor, cells
             else:
@@ -108,7 +110,7 @@ class Staging:
 
     def _check(self, name: str, tensor: Tensor, is_repeated: bool) -> torch.dtype:
         """Returns the type that it is to have."""
-        target = self._weights.whole.get(self.own_name(name))
+        target = self._weights.global_tensors.get(self.table_name(name))
         if target is None:
             raise RefusedError(f"the model has no tensor named {name[:200]!r}")
         if tensor.shape != target.shape:
@@ -121,13 +123,13 @@ class Staging:
         return target.dtype
 
     def _put(self, name: str, tensor: Tensor, dtype: torch.dtype) -> None:
-        part = self._weights.part(self.own_name(name), tensor)
+        part = self._weights.local_shard(self.table_name(name), tensor)
         staged = self._store(name, tensor[:0] if part is None else part, dtype)
         if part is not tensor:  # The checksum, and the check, are of the whole.
             total = sum(chunk_sum(*item) for item in self._chunks(name, tensor, dtype))
             staged = replace(staged, checksum=total % 2**64)
         self.tensors[name] = staged
-        self.on_put(self.own_name(name), tensor)
+        self.on_put(self.table_name(name), tensor)
 
     def _take(self, tensor: Tensor, dtype: torch.dtype) -> Tensor | None:
         """Cells for it, if there are enough."""
@@ -175,7 +177,7 @@ def combine(stagings: Sequence[Staging]) -> dict[str, Staged]:
     """By the table's names. A later call's tensor replaces an earlier one's."""
     tensors = {name: staged for staging in stagings for name, staged in staging.tensors.items()}
     for name in list(tensors):
-        if (own := stagings[0].own_name(name)) != name:
+        if (own := stagings[0].table_name(name)) != name:
             second = tensors.pop(name)
             if tensors.setdefault(own, second).checksum != second.checksum:
                 raise RefusedError(f"{name} differs from {own}, but they are tied")

@@ -232,10 +232,10 @@ class Updates:
                 threading.Thread(target=opened.clear, daemon=True).start()
             case Payload(path):
                 make_room(names_in([path]))
-                tensors = read_files([path], self._registry.weights.own_name)
+                tensors = read_files([path], self._registry.weights.table_name)
             case Files(_, paths):
                 make_room(names_in(paths))
-                tensors = read_files(paths, self._registry.weights.own_name)
+                tensors = read_files(paths, self._registry.weights.table_name)
             case Restore(version):
                 make_room(list(self._registry.shapes))
                 tensors = self._registry.read(version)

@@ -8,7 +8,7 @@ from matplotlib import rc_context
 from matplotlib.figure import Figure
 
 from appliance.bench.workloads import WORKLOADS, Workload
-from appliance.config.layout import projections
+from appliance.config.layout import num_dense_weights, num_expert_weights
 from appliance.config.model import DecoderSpec
 from appliance.config.settings import Settings
 from appliance.frontend.startup.model import read_model
@@ -21,22 +21,23 @@ Runs = dict[str, list[float]]
 
 def floor(spec: DecoderSpec, load: Workload) -> float:
     """In tokens a second, or for a lone first token in milliseconds."""
-    attention, layers, hidden = spec.attention, range(spec.layers), spec.hidden_size
-    dense = sum(
-        p.inputs * sum(p.parts.values()) for i in layers for p in projections(spec, i).values()
-    )
-    if latent := attention.latent:
-        dense += spec.layers * attention.heads * latent.rank * (latent.plain_dim + latent.value_dim)
-    routed = sum(3 * hidden * e.width * e.count for e in map(spec.experts_of, layers) if e)
-    share = spec.experts.chosen / spec.experts.count if spec.experts else 0.0
+    attention, hidden = spec.layers[0].mixer, spec.hidden_size
+    dense, routed = num_dense_weights(spec), num_expert_weights(spec)
+    share = spec.moe.top_k / spec.moe.num_experts if spec.moe else 0.0
     rows, head = load.concurrency or load.requests, spec.vocab_size * hidden
     prompt, output, shared = load.input_tokens, load.output_tokens, load.shared_prefix
     weights = 2 * output * (dense + head + routed * (1 - (1 - share) ** rows))
     products = 2 * rows * ((prompt + output) * (dense + routed * share) + output * head)
-    token = 2 * spec.layers * attention.kv_parts * attention.kv_heads * attention.head_dim
+    token = 2 * spec.num_layers * attention.kv_parts * attention.num_kv_heads * attention.head_dim
     kv = token * output * (shared + rows * (prompt + output / 2))
     pairs = rows * (prompt * (shared + prompt / 2) + output * shared)
-    scores = 2 * pairs * spec.layers * attention.heads * (attention.head_dim + attention.value_dim)
+    scores = (
+        2
+        * pairs
+        * spec.num_layers
+        * attention.num_heads
+        * (attention.head_dim + attention.value_dim)
+    )
     seconds = kv / BYTES_A_SECOND + max(weights / BYTES_A_SECOND, products / FLOPS) + scores / FLOPS
     return rows * output / seconds if output > 1 else 1e3 * seconds
 
@@ -64,7 +65,8 @@ def main() -> None:
     for folder in sorted((HERE / "shapes").iterdir()):
         spec = read_model(str(folder), Settings(load_format="dummy", skip_tokenizer_init=True))[
             0
-        ].spec
+        ].decoder
+        assert spec
         ours, theirs = runs_of("appliance", folder.name), runs_of("sglang", folder.name)
         floors = {name: floor(spec, WORKLOADS[name]) for name in ours}
         print(f"\n| {folder.name} | Appliance | SGLang | Speed | Floor | Of the floor |")

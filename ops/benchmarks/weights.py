@@ -26,7 +26,8 @@ from appliance.weight_sync.files import write_snapshot
 
 model, bench, *flags = sys.argv[1:]
 on_gpu = torch.cuda.is_available()
-spec = read_model(model, Settings(load_format="dummy", skip_tokenizer_init=True))[0].spec
+spec = read_model(model, Settings(load_format="dummy", skip_tokenizer_init=True))[0].decoder
+assert spec
 load_dummy(weights := Weights(spec, torch.bfloat16, torch.device("cuda" if on_gpu else "cpu")))
 
 
@@ -48,7 +49,7 @@ def paused_seconds() -> float:
 def update(route: str) -> float:
     body: dict[str, Any] = {"model_path": str(saved), "running_requests": "in_place"}
     if route == "tensor":
-        handles = ForkingPickler.dumps(list(weights.table.items()))
+        handles = ForkingPickler.dumps(list(weights.tensors.items()))
         body["serialized_named_tensors"] = [base64.b64encode(handles).decode()]
     return call(f"/update_weights_from_{route}", body)[0]
 
@@ -56,8 +57,8 @@ def update(route: str) -> float:
 with tempfile.TemporaryDirectory() as root:
     write_snapshot(
         saved := Path(root, "new"),
-        weights.table,
-        lambda name: weights.table[name].to("cpu", copy=True),
+        weights.tensors,
+        lambda name: weights.tensors[name].to("cpu", copy=True),
     )
     free = torch.cuda.mem_get_info()[0] if on_gpu else 0
     with serving(model, "--import-root", root, "--allow-pickled-tensors", *flags) as urls:

@@ -9,7 +9,7 @@ from itertools import product
 
 import torch
 
-from appliance.config.model import Activation, AttentionSpec, ExpertsSpec, LatentSpec
+from appliance.config.model import Activation, AttentionSpec, MLASpec, MoESpec
 from appliance.kernels import cuda
 from appliance.kernels.cuda import batch_invariant as invariant
 from appliance.kernels.cuda.flashinfer_prefill import gather
@@ -36,13 +36,13 @@ ROWS = 512
 # Each is a spec and a window.
 ATTENTIONS = {
     "64": (AttentionSpec(32, 8, 64), 0),  # Llama 3.2 1B
-    "64-sinks": (AttentionSpec(64, 8, 64, sinks=True), 128),  # gpt-oss
+    "64-sinks": (AttentionSpec(64, 8, 64, has_sinks=True), 128),  # gpt-oss
     "96": (AttentionSpec(32, 32, 96), 0),  # Phi-3
     "128": (AttentionSpec(128, 8, 128), 0),  # Llama 3.1 405B
     "256": (AttentionSpec(16, 8, 256), 0),  # Gemma 3
-    "256-capped": (AttentionSpec(16, 8, 256, cap=50.0), 4096),  # Gemma 2
-    "mla": (AttentionSpec(128, 1, 576, latent=LatentSpec(512, 1536, 128, 128)), 0),  # DeepSeek-V3
-    "mla-256": (AttentionSpec(32, 1, 320, latent=LatentSpec(256, 1024, 64, 128)), 0),
+    "256-capped": (AttentionSpec(16, 8, 256, softcap=50.0), 4096),  # Gemma 2
+    "mla": (AttentionSpec(128, 1, 576, mla=MLASpec(512, 1536, 128, 128)), 0),  # DeepSeek-V3
+    "mla-256": (AttentionSpec(32, 1, 320, mla=MLASpec(256, 1024, 64, 128)), 0),
 }
 WIDEST_ATTENTIONS = "128", "256", "mla"  # Of each set of tunings.
 # Each is bits, the columns that share a scale, and the type of the scales.
@@ -91,7 +91,7 @@ def cases(capability):
 def attention_cases(shape, dtype, kv_dtype):
     spec, window = ATTENTIONS[shape]
     modes = ["decode", "prefill", "store"]
-    if not (window or spec.latent):
+    if not (window or spec.mla):
         modes.append("shared")
     if kv_dtype == "bf16" and shape in WIDEST_ATTENTIONS:
         modes += ["mixed", "huge"]
@@ -140,8 +140,8 @@ def new_slots():
 
 
 def new_batch(spec=ATTENTIONS["128"][0], dtype=BF16):
-    queries = torch.empty(ROWS, spec.heads, spec.head_dim, dtype=dtype)
-    attended = torch.empty(ROWS, spec.heads, spec.value_dim, dtype=dtype)
+    queries = torch.empty(ROWS, spec.num_heads, spec.head_dim, dtype=dtype)
+    attended = torch.empty(ROWS, spec.num_heads, spec.value_dim, dtype=dtype)
     return Batch(*(integers(ROWS) for _ in range(6)), queries, attended)
 
 
@@ -158,8 +158,10 @@ def new_weight(form, outputs, inputs, dtype):
 def attention(spec, window, dtype, kv_dtype, mode):
     batch = new_batch(spec, dtype)
     pages = 2**20 if mode == "huge" else 64  # A huge pool needs offsets of 64 bits.
-    kv = torch.empty(spec.kv_parts, pages, PAGE_SIZE, spec.kv_heads, spec.head_dim, dtype=kv_dtype)
-    sinks = torch.empty(spec.heads, dtype=dtype) if spec.sinks else None
+    kv = torch.empty(
+        spec.kv_parts, pages, PAGE_SIZE, spec.num_kv_heads, spec.head_dim, dtype=kv_dtype
+    )
+    sinks = torch.empty(spec.num_heads, dtype=dtype) if spec.has_sinks else None
     kernel, tiles = TritonAttention(new_slots(), batch, spec, window), integers(4, 3)
     match mode:
         case "decode":  # One row is split along its length.
@@ -173,9 +175,9 @@ def attention(spec, window, dtype, kv_dtype, mode):
         case "huge":
             kernel.short(ROWS, kv, sinks, long_tiles=tiles)
         case "store":
-            width = (spec.heads + spec.kv_parts * spec.kv_heads) * spec.head_dim
+            width = (spec.num_heads + spec.kv_parts * spec.num_kv_heads) * spec.head_dim
             norm = Norm(torch.empty(spec.head_dim, dtype=dtype), 1e-6)
-            if spec.latent:
+            if spec.mla:
                 rotary = Rotary(torch.empty(4096, 64), is_interleaved=True)
             else:
                 rotary = Rotary(torch.empty(4096, spec.head_dim), (norm, norm))
@@ -255,9 +257,9 @@ def prepare():
 
 
 def route():
-    grouped = ExpertsSpec(256, 8, 2048, is_corrected=True, groups=8, kept_groups=4)
+    grouped = MoESpec(256, 8, 2048, has_correction_bias=True, num_groups=8, top_k_groups=4)
     cuda.select_experts(torch.empty(64, 256), torch.empty(256), grouped)
-    cuda.select_experts(torch.empty(64, 512), None, ExpertsSpec(512, 10, 512))
+    cuda.select_experts(torch.empty(64, 512), None, MoESpec(512, 10, 512))
 
 
 def sample():

@@ -66,7 +66,7 @@ class State:
             torch.full((tokens, heads, spec.value_dim), torch.nan, dtype=dtype, device=DEVICE),
         )
         self.kv = noise(spec.kv_parts, sum(needs) + 1, PAGE_SIZE, kv_heads, dim, dtype=dtype)
-        self.sinks = noise(heads, dtype=dtype) * 3 if spec.sinks else None
+        self.sinks = noise(heads, dtype=dtype) * 3 if spec.has_sinks else None
         self._rows = rows
 
     def prepare(self, kernels):

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from appliance.config.model import Activation, ExpertsSpec, LatentSpec
+from appliance.config.model import Activation, MLASpec, MoESpec
 from appliance.kernels import reference
 from appliance.kernels.interface import FP8, Norm, Rotary
 from appliance.protocol.plan import NO_TOKEN, Prefix
@@ -26,13 +26,13 @@ RANK = 512 if ON_GPU else 24
 # Each is a shape, options of its spec, and a window.
 ATTENTIONS = {
     "window": ((8, 2, 128 if ON_GPU else 16), {}, 37),
-    "sinks": ((16, 2, 64 if ON_GPU else 16), {"sinks": True}, 0),
-    "sinks and window": ((16, 2, 64 if ON_GPU else 16), {"sinks": True}, 128),
-    "cap": ((4, 2, 256 if ON_GPU else 16), {"cap": 2.0, "scale": 0.2}, 0),
+    "sinks": ((16, 2, 64 if ON_GPU else 16), {"has_sinks": True}, 0),
+    "sinks and window": ((16, 2, 64 if ON_GPU else 16), {"has_sinks": True}, 128),
+    "cap": ((4, 2, 256 if ON_GPU else 16), {"softcap": 2.0, "scale": 0.2}, 0),
     "odd heads": ((3, 3, 96 if ON_GPU else 20), {}, 0),
     "latent": (
         (20, 1, RANK + (64 if ON_GPU else 16)),
-        {"latent": LatentSpec(RANK, 0, 128, 128), "scale": 0.07},
+        {"mla": MLASpec(RANK, 0, 128, 128), "scale": 0.07},
         0,
     ),
 }
@@ -113,23 +113,23 @@ def test_another_ranks_experts_add_nothing(tokens):
 @pytest.mark.parametrize(
     "spec",
     [
-        ExpertsSpec(128, 8, 1),
-        ExpertsSpec(60, 6, 1, normalizes=False, groups=5, kept_groups=2),
-        ExpertsSpec(24, 3, 1, scale=2.5, is_corrected=True, groups=4, kept_groups=2),
+        MoESpec(128, 8, 1),
+        MoESpec(60, 6, 1, renormalize=False, num_groups=5, top_k_groups=2),
+        MoESpec(24, 3, 1, routed_scale=2.5, has_correction_bias=True, num_groups=4, top_k_groups=2),
     ],
     ids=["plain", "groups", "corrected"],
 )
 def test_route(spec):
     torch.manual_seed(0)
-    logits = noise(20, spec.count, dtype=torch.float32)
-    correction = noise(spec.count, dtype=torch.float32) if spec.is_corrected else None
+    logits = noise(20, spec.num_experts, dtype=torch.float32)
+    correction = noise(spec.num_experts, dtype=torch.float32) if spec.has_correction_bias else None
     logits[-1] = torch.nan
     ours, theirs = (
         kernels.select_experts(logits, correction, spec) for kernels in (cuda, reference)
     )
     assert ours[0][:-1].tolist() == theirs[0][:-1].tolist()
     torch.testing.assert_close(ours[1][:-1], theirs[1][:-1])
-    assert len({*ours[0][-1].tolist()} & {*range(spec.count)}) == spec.chosen
+    assert len({*ours[0][-1].tolist()} & {*range(spec.num_experts)}) == spec.top_k
 
 
 @pytest.mark.parametrize("kernels", [cuda, invariant], ids=["usual", "invariant"])
@@ -173,8 +173,8 @@ def test_logits(kernels, rows):
 @pytest.mark.parametrize("shape", [*SHAPES, (3, 1, 80)])
 def test_rotate_store(shape, kind):
     heads, kv_heads, dim = shape
-    latent = LatentSpec(dim // 2, 0, 1, 1) if kind == "latent" else None
-    ours, theirs = twins([(20, 1), (40, 19)], shape, latent=latent)
+    latent = MLASpec(dim // 2, 0, 1, 1) if kind == "latent" else None
+    ours, theirs = twins([(20, 1), (40, 19)], shape, mla=latent)
     qkv = noise(20, (heads + len(ours.kv) * kv_heads) * dim)
     norms = tuple(Norm(noise(dim), 1e-6, offset=1.0) for _ in "qk") if kind == "normed" else None
     turned = dim if kind in ("plain", "normed") else dim // 2

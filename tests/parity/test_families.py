@@ -189,7 +189,7 @@ def test_buffers_that_old_files_saved_are_passed_over(tmp_path):
     old = {"bias": torch.ones(1, 1, 4, 4).bool(), "masked_bias": torch.tensor(-1e4)}
     edit_tensors(tmp_path, lambda t: t.update({f"transformer.h.0.attn.{k}": old[k] for k in old}))
     engine = start_engine(tmp_path)
-    read = read_files([str(tmp_path / "model.safetensors")], engine.registry.weights.own_name)
+    read = read_files([str(tmp_path / "model.safetensors")], engine.registry.weights.table_name)
     assert dict(read).keys() == engine.table.keys()
     assert_equal_to_reference(reference, chat(), generate(engine, chat()))
 

@@ -116,7 +116,7 @@ def test_an_override_of_rope_keeps_what_it_does_not_name(tiny, tmp_path, old_spe
     def rope(**changes):
         settings = Settings(json_model_override_args=changes, skip_tokenizer_init=True)
         spec = read_model(str(tmp_path), settings)[0].spec
-        return spec.rope.kind, spec.rope.theta, spec.max_positions
+        return spec.ropes[0].kind, spec.ropes[0].theta, spec.max_positions
 
     yarn = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 512}
     assert rope() == ("default", 1e6, 512)

@@ -48,7 +48,7 @@ def ours(folder, **fields):
     ]
     choices = []
     for asked, reply in zip(asks * 2, generate(engine, asks) + generate(engine, asks), strict=True):
-        size = model.spec.labels or model.spec.hidden_size
+        size = model.spec.num_labels or model.spec.hidden_size
         job = Job(Request(0, **asked), TextOptions(), "", hidden_size=size)
         choices.append(choice := Choice(0, job, None, None))
         choice.hidden += reply.hidden

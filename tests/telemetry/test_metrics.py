@@ -2,7 +2,7 @@ import re
 
 import pytest
 
-from appliance.config.model import AttentionSpec, DecoderSpec, ExpertsSpec, MlpSpec, RopeSpec
+from appliance.config.model import AttentionSpec, DecoderSpec, LayerSpec, MlpSpec, MoESpec
 from appliance.engine.costs import StepCost
 from appliance.engine.monitor import Window
 from appliance.protocol.messages import EngineInfo
@@ -119,8 +119,14 @@ def test_a_window_forgets():
     )
 
 
+SMALL_LAYER = LayerSpec(mixer=AttentionSpec(2, 1, 2), mlp=MlpSpec(8))
+SMALL_DECODER = DecoderSpec(
+    vocab_size=10, hidden_size=4, layers=(SMALL_LAYER,) * 2, max_positions=99
+)
+
+
 def test_the_cost_of_a_step():
-    spec = DecoderSpec(10, 4, 2, AttentionSpec(2, 1, 2), MlpSpec(8), RopeSpec(1, 2), 0, False, 99)
+    spec = SMALL_DECODER
     cost = StepCost(spec, EngineInfo("cpu", "float32", 0, 100, 0, 0, 0, 3200, 0, 0, None, 0, 0))
     layers, head = 2 * (16 + 8 + 8 + 16 + 3 * 32), 40
     pairs = 9 + (3 + 4 + 5)  # One token at the end of nine, and the last three of five.
@@ -131,7 +137,7 @@ def test_the_cost_of_a_step():
 
 
 def test_a_shared_prefix_costs_one_reading():
-    spec = DecoderSpec(10, 4, 2, AttentionSpec(2, 1, 2), MlpSpec(8), RopeSpec(1, 2), 0, False, 99)
+    spec = SMALL_DECODER
     cost = StepCost(spec, EngineInfo("cpu", "float32", 0, 100, 0, 0, 0, 3200, 0, 0, None, 0, 0))
     plan = Plan([0, 0, 1, 2], [1] * 4, [200, 201, 300, 400], chains={0: [7]})
     size, flops = cost.of(plan, 4)
@@ -140,10 +146,7 @@ def test_a_shared_prefix_costs_one_reading():
 
 
 def test_the_cost_of_a_step_with_experts_and_a_window():
-    more = {"window": 4, "windowed": frozenset([0]), "experts": ExpertsSpec(4, 2, 8)}
-    spec = DecoderSpec(
-        10, 4, 2, AttentionSpec(2, 1, 2), MlpSpec(8), RopeSpec(1, 2), 0, False, 99, **more
-    )
+    spec = SMALL_DECODER.with_attention([0], window=4).with_layers(mlp=MoESpec(4, 2, 8))
     info = EngineInfo("cpu", "float32", 0, 100, 0, 0, 0, 2400, 0, 0, None, 0, 0, window_tokens=50)
     dense, experts, head = 2 * 48, 2 * 4 * 3 * 32, 40
     pairs = 9 + (3 + 4 + 5) + 4 + (3 + 4 + 4)

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from appliance.kv_cache.pool import PagePool
-from appliance.models.table import WeightTable
+from appliance.models.weight_table import WeightTable
 from appliance.protocol.commands import RefusedError
 from appliance.runner.sleep import Releasable
 from appliance.weight_sync import checksum, staging
@@ -17,9 +17,9 @@ from appliance.weight_sync.pickles import Handle, read_pickle
 class Table(WeightTable):
     def __init__(self, table):
         super().__init__(torch.float32, "cpu")
-        self.table = self.whole = table
+        self.tensors = self.global_tensors = table
 
-    def own_name(self, name):
+    def table_name(self, name):
         return name
 
 

@@ -68,11 +68,11 @@ class Body(BaseModel):
         for name, info in cls.model_fields.items():
             alias = info.validation_alias or name
             names.update(map(str, alias.choices if isinstance(alias, AliasChoices) else [alias]))
-        own_names: dict[str, str] = {}
+        table_names: dict[str, str] = {}
         for group in cls.synonyms:
             if own := next((name for name in group if name in names), None):
-                own_names |= dict.fromkeys(group, own)
-        cls._own_names = own_names | {name: name for name in names}
+                table_names |= dict.fromkeys(group, own)
+        cls._own_names = table_names | {name: name for name in names}
 
     @classmethod
     def read(cls, data: dict[str, Any], validation: ValidationContext | None = None) -> Self:

@@ -48,7 +48,8 @@ class JobBuilder:
         self._model = config.model
         self.hidden_size = config.model.spec.hidden_size
         spec = config.model.spec
-        self._experts_per_token = spec.layers * spec.experts.chosen if spec.experts else 0
+        moe = config.model.decoder.moe if config.model.decoder else None
+        self._experts_per_token = spec.num_layers * moe.top_k if moe else 0
         self._checked_ids = GenericAlias(list, Annotated[int, Meta(ge=0, lt=spec.vocab_size)])
         self._turn_end = config.text.turn_end if config.text else ""
         self._encoder = self._prompter = None

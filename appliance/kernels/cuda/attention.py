@@ -38,7 +38,7 @@ class PagedAttention:
         self._backoff = Backoff()
         self._unplanned: tuple[list[int], list[int], list[list[int]]] | None = None
         self._layers_ahead = 0
-        self._can_share = not (window or spec.latent)
+        self._can_share = not (window or spec.mla)
         self._prefixes: list[Prefix] = []
         self._sharing: Sharing | None = None
         rows = -(-len(batch.ends) // 4) * 4  # So that each part is aligned.
@@ -61,7 +61,7 @@ class PagedAttention:
             return self._plan_few(long_tiles(self._ours, num_decode_rows, counts)) + shared
         if not (self._prompts and self._backoff.is_due(monotonic())):
             self._plan_tiles(counts)
-        elif count_pairs(counts, ends) * self._ours.spec.heads <= _FEW_PAIRS:
+        elif count_pairs(counts, ends) * self._ours.spec.num_heads <= _FEW_PAIRS:
             self._unplanned, self._layers_ahead = (counts, ends, pages), _HEAD_START
             self._plan_tiles(counts)
         else:

@@ -29,10 +29,10 @@ class FlashInferPrefill:
         # Imported late, so that the Triton kernels can be tested where FlashInfer is missing.
         import flashinfer
 
-        self._device, self._group = queries.device, spec.heads // spec.kv_heads
+        self._device, self._group = queries.device, spec.num_heads // spec.num_kv_heads
         self._options = {
-            "num_qo_heads": spec.heads,
-            "num_kv_heads": spec.kv_heads,
+            "num_qo_heads": spec.num_heads,
+            "num_kv_heads": spec.num_kv_heads,
             "head_dim_qk": spec.head_dim,
             "causal": True,
             "sm_scale": spec.scale,
@@ -47,9 +47,9 @@ class FlashInferPrefill:
         backend = "fa2"
         if torch.cuda.get_device_capability(self._device)[0] == 9 and kv_dtype == queries.dtype:
             backend, space, room = "fa3", space[:_SPARE_BYTES], space[_SPARE_BYTES:].view(kv_dtype)
-            width = spec.kv_heads * spec.head_dim
+            width = spec.num_kv_heads * spec.head_dim
             room = room[: len(room) - len(room) % (2 * width)]
-            self._keys, self._values = room.view(2, -1, spec.kv_heads, spec.head_dim)
+            self._keys, self._values = room.view(2, -1, spec.num_kv_heads, spec.head_dim)
             self._ragged = flashinfer.BatchPrefillWithRaggedKVCacheWrapper(space, backend=backend)
         self._paged = flashinfer.BatchPrefillWithPagedKVCacheWrapper(space, backend=backend)
 
@@ -97,7 +97,7 @@ class FlashInferPrefill:
 def prompt_attention(
     queries: Tensor, spec: AttentionSpec, window: int, kv_dtype: torch.dtype
 ) -> FlashInferPrefill | None:
-    is_plain = not (window or spec.cap or spec.sinks or spec.latent)
+    is_plain = not (window or spec.softcap or spec.has_sinks or spec.mla)
     is_served = queries.is_cuda and is_plain and spec.head_dim in (64, 128, 256)
     return FlashInferPrefill(queries, spec, kv_dtype) if is_served else None
 

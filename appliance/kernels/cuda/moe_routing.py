@@ -5,20 +5,21 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from appliance.config.model import ExpertsSpec
+from appliance.config.model import MoESpec
 from appliance.kernels.cuda.pdl import is_chained, start_next, wait
 
 
 def select_experts(
-    logits: Tensor, correction: Tensor | None, spec: ExpertsSpec
+    logits: Tensor, correction: Tensor | None, spec: MoESpec
 ) -> tuple[Tensor, Tensor]:
-    shape, padded = (len(logits), spec.chosen), triton.next_power_of_2
+    shape, padded = (len(logits), spec.top_k), triton.next_power_of_2
     chosen, shares = logits.new_empty(shape, dtype=torch.int64), logits.new_empty(shape)
-    groups = spec.groups if spec.kept_groups < spec.groups else 1
+    groups = spec.num_groups if spec.top_k_groups < spec.num_groups else 1
     _route[(len(logits),)](
-        logits, correction, chosen, shares, spec.scale, spec.is_corrected, spec.normalizes,
-        groups, padded(groups), spec.kept_groups, spec.count // groups,
-        padded(spec.count // groups), spec.chosen, padded(spec.chosen),
+        logits, correction, chosen, shares, spec.routed_scale,
+        spec.has_correction_bias, spec.renormalize,
+        groups, padded(groups), spec.top_k_groups, spec.num_experts // groups,
+        padded(spec.num_experts // groups), spec.top_k, padded(spec.top_k),
         num_warps=1, launch_pdl=is_chained(),
     )  # fmt: skip
     return chosen, shares

@@ -83,8 +83,8 @@ class TritonAttention:
         splits = self._splits(mode, rows, _MAX_PARTS - shared)
         starts = sharing.starts if sharing else self.batch.ends  # Without sharing it is not read.
         if (parts := splits + shared) > 1:
-            out = out.new_empty((rows, spec.heads, parts, spec.value_dim), dtype=torch.float32)
-            log_sums = out.new_empty((rows, spec.heads, parts))
+            out = out.new_empty((rows, spec.num_heads, parts, spec.value_dim), dtype=torch.float32)
+            log_sums = out.new_empty((rows, spec.num_heads, parts))
         results = out, log_sums, parts
         own, has_long = (mode, (splits, rows), kv, sinks, limit, starts), long_tiles is not None
         if not sharing:
@@ -97,8 +97,8 @@ class TritonAttention:
             self._launch(*own, *results, is_beside=True, is_last=True)
         if parts > 1:
             padded = 4 if parts <= 4 else 8 if parts <= 8 else _MAX_PARTS
-            heads = math.gcd(spec.heads, _MAX_PARTS // padded)
-            _merge[(spec.heads // heads, rows)](
+            heads = math.gcd(spec.num_heads, _MAX_PARTS // padded)
+            _merge[(spec.num_heads // heads, rows)](
                 out, log_sums, starts, limit, self.batch.attended, splits, parts, heads, padded,
                 spec.value_dim, triton.next_power_of_2(spec.value_dim), launch_pdl=is_chained(),
             )  # fmt: skip
@@ -127,12 +127,14 @@ class TritonAttention:
         )
 
     def _heads(self, mode: Mode) -> int:
-        group = triton.next_power_of_2(self.spec.heads // self.spec.kv_heads)
+        group = triton.next_power_of_2(self.spec.num_heads // self.spec.num_kv_heads)
         return 16 if mode in ("short", "rest") else int(min(group, 16))
 
     def _programs(self, mode: Mode) -> int:
         """For each row or tile."""
-        return self.spec.kv_heads * -(-self.spec.heads // self.spec.kv_heads // self._heads(mode))
+        return self.spec.num_kv_heads * -(
+            -self.spec.num_heads // self.spec.num_kv_heads // self._heads(mode)
+        )
 
     def _splits(self, mode: Mode, count: int, most: int) -> int:
         return min(max(self._tuning(mode).programs // (count * self._programs(mode)), 1), most)
@@ -148,8 +150,9 @@ class TritonAttention:
             batch.queries, kv[0], kv[1] if len(kv) > 1 else None, sinks, pages, batch.slots,
             batch.ends, batch.last, tiles, by_row, out, log_sums, parts, int(is_beside),
             int(is_last), pages.stride(0), spec.scale or 1 / math.sqrt(spec.head_dim),
-            "short" if mode == "rest" else mode, spec.cap,
-            self.window, spec.kv_heads, spec.heads // spec.kv_heads, heads, tuning.queries // heads,
+            "short" if mode == "rest" else mode, spec.softcap,
+            self.window, spec.num_kv_heads, spec.num_heads // spec.num_kv_heads,
+            heads, tuning.queries // heads,
             spec.head_dim - spec.value_dim, spec.value_dim, triton.next_power_of_2(spec.value_dim),
             PAGE_SIZE, tuning.keys, math.prod(kv.shape[1:]) >= 2**31,
             num_warps=tuning.warps, num_stages=tuning.stages, launch_pdl=is_chained(),

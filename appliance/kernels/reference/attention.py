@@ -66,14 +66,14 @@ class PagedAttention:
             ]  # Each [rows, kv_heads, length, head_dim].
             keys, values = parts[0], parts[-1][..., -spec.value_dim :]
             queries = batch.queries[tokens].transpose(1, 2)
-            if spec.cap or sinks is not None:
+            if spec.softcap or sinks is not None:
                 out = self._by_hand(queries, keys, values, visible, sinks)
             elif tokens.shape[1] == 1:  # The heads that share a KV head act as its queries.
-                queries = queries.reshape(len(tokens), spec.kv_heads, -1, spec.head_dim)
+                queries = queries.reshape(len(tokens), spec.num_kv_heads, -1, spec.head_dim)
                 out = F.scaled_dot_product_attention(
                     queries, keys, values, visible, scale=spec.scale
                 )
-                out = out.reshape(-1, spec.heads, 1, spec.value_dim)
+                out = out.reshape(-1, spec.num_heads, 1, spec.value_dim)
             else:
                 out = F.scaled_dot_product_attention(
                     queries, keys, values, visible, scale=spec.scale, enable_gqa=True
@@ -83,15 +83,15 @@ class PagedAttention:
     def _by_hand(
         self, queries: Tensor, keys: Tensor, values: Tensor, visible: Tensor, sinks: Tensor | None
     ) -> Tensor:
-        spec, grouped = self._spec, queries.unflatten(1, (self._spec.kv_heads, -1))
+        spec, grouped = self._spec, queries.unflatten(1, (self._spec.num_kv_heads, -1))
         scores = (grouped.float() @ keys[:, :, None].mT.float()).flatten(1, 2)
         scores *= spec.scale or spec.head_dim**-0.5
-        if spec.cap:
-            scores = torch.tanh(scores / spec.cap) * spec.cap
+        if spec.softcap:
+            scores = torch.tanh(scores / spec.softcap) * spec.softcap
         total = scores.masked_fill_(~visible, -torch.inf).logsumexp(3, keepdim=True)
         if sinks is not None:
             total = total.logaddexp(sinks.float()[:, None, None])
-        weights = (scores - total).exp().to(values.dtype).unflatten(1, (spec.kv_heads, -1))
+        weights = (scores - total).exp().to(values.dtype).unflatten(1, (spec.num_kv_heads, -1))
         return torch.matmul(weights, values[:, :, None]).flatten(1, 2)
 
     def _group(self, rows: list[int], count: int) -> _Group:

@@ -1,28 +1,28 @@
 import torch
 from torch import Tensor
 
-from appliance.config.model import Activation, ExpertsSpec
+from appliance.config.model import Activation, MoESpec
 from appliance.kernels.interface import ExpertWeights, Quantized
 from appliance.kernels.reference.layers import act_and_mul, linear
 from appliance.kernels.reference.quantized import dequantize
 
 
 def select_experts(
-    logits: Tensor, correction: Tensor | None, spec: ExpertsSpec
+    logits: Tensor, correction: Tensor | None, spec: MoESpec
 ) -> tuple[Tensor, Tensor]:
-    scores = logits.sigmoid() if spec.is_corrected else logits.softmax(1)
+    scores = logits.sigmoid() if spec.has_correction_bias else logits.softmax(1)
     merits = scores if correction is None else scores + correction
-    if spec.kept_groups < spec.groups:
-        groups = merits.unflatten(1, (spec.groups, -1))
-        best = groups.topk(2 if spec.is_corrected else 1).values.sum(2)
+    if spec.top_k_groups < spec.num_groups:
+        groups = merits.unflatten(1, (spec.num_groups, -1))
+        best = groups.topk(2 if spec.has_correction_bias else 1).values.sum(2)
         barred = torch.ones_like(best, dtype=torch.bool)
-        barred.scatter_(1, best.topk(spec.kept_groups).indices, False)
+        barred.scatter_(1, best.topk(spec.top_k_groups).indices, False)
         merits = groups.masked_fill(barred[:, :, None], -torch.inf).flatten(1)
-    chosen = merits.topk(spec.chosen).indices
+    chosen = merits.topk(spec.top_k).indices
     shares = scores.gather(1, chosen)
-    if spec.normalizes:
+    if spec.renormalize:
         shares = shares / (shares.sum(1, keepdim=True) + 1e-20)
-    return chosen, shares if spec.scale == 1 else shares * spec.scale
+    return chosen, shares if spec.routed_scale == 1 else shares * spec.routed_scale
 
 
 def fused_moe(

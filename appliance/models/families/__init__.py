@@ -1,4 +1,4 @@
-"""Each family maps its Hugging Face config to a `DecoderSpec`. No torch."""
+"""The model families, each a function from a `transformers` config to a spec. No torch."""
 
 from collections.abc import Callable, Mapping
 from types import MappingProxyType
@@ -8,14 +8,16 @@ from msgspec.structs import replace
 
 from appliance.config.errors import StartError
 from appliance.config.media import MediaSpec
-from appliance.config.model import DecoderSpec
+from appliance.config.model import DecoderSpec, ModelSpec
 from appliance.models.families import dense, encoders, moe, multimodal, transformers_backend
 from appliance.models.families.dense import Config
 
 
 class Family(NamedTuple):
-    model_type: str  # Of the class in `transformers` that reads its config.
-    describe: Callable[[Config], DecoderSpec]
+    """How to read the config of one architecture."""
+
+    model_type: str  # Names the class in `transformers` that reads the config.
+    describe: Callable[[Config], ModelSpec]
     adapt: Callable[[dict[str, Any]], dict[str, Any]] = dict  # Makes config.json fit that class.
     media: MediaSpec | None = None
 
@@ -49,32 +51,35 @@ _ENCODERS = {
 _WITH_TOWERS = {
     "Llava": Family("llava", multimodal.llava, media=multimodal.LLAVA),
     "LlavaNext": Family("llava_next", multimodal.llava, media=multimodal.LLAVA),
-    "Idefics3": Family("idefics3", multimodal.text_part, media=multimodal.SMOLVLM),
-    "SmolVLM": Family("smolvlm", multimodal.text_part, media=multimodal.SMOLVLM),
+    "Idefics3": Family("idefics3", multimodal.text_model, media=multimodal.SMOLVLM),
+    "SmolVLM": Family("smolvlm", multimodal.text_model, media=multimodal.SMOLVLM),
     "Qwen2_5_VL": Family("qwen2_5_vl", multimodal.qwen_vl, media=multimodal.QWEN_VL),
-    "Qwen2Audio": Family("qwen2_audio", multimodal.text_part, media=multimodal.QWEN_AUDIO),
+    "Qwen2Audio": Family("qwen2_audio", multimodal.text_model, media=multimodal.QWEN_AUDIO),
 }
 _LLAVA = Family("llava", multimodal.llava, multimodal.from_original_llava, multimodal.LLAVA)
 _YI_VL = _LLAVA._replace(media=multimodal.YI_VL)
 
 
-def _scoring(family: Family) -> Family:
+def _with_classifier(family: Family) -> Family:
     return family._replace(
-        describe=lambda config: replace(family.describe(config), labels=config.num_labels)
+        describe=lambda config: replace(family.describe(config), num_labels=config.num_labels)
     )
 
 
 def _gemma3_text(config: Config) -> DecoderSpec:
-    """The larger checkpoints come with a vision tower, which is not served."""
-    unused = "vision_tower.", "multi_modal_projector."
-    return replace(dense.gemma3(config.text_config), unused=unused)
+    """Describes the text model of Gemma 3's larger checkpoints, whose tower is not served."""
+    tower_prefixes = ("vision_tower.", "multi_modal_projector.")
+    return replace(dense.gemma3(config.text_config), ignored_prefixes=tower_prefixes)
 
 
 FAMILIES: Mapping[str, Family] = MappingProxyType(
     {f"{name}ForCausalLM": family for name, family in _DECODERS.items()}
     | {f"{name}ForMaskedLM": family for name, family in _ENCODERS.items()}
     | {f"{name}Model": family for name, family in (_DECODERS | _ENCODERS).items()}
-    | {f"{n}ForSequenceClassification": _scoring(f) for n, f in (_DECODERS | _ENCODERS).items()}
+    | {
+        f"{name}ForSequenceClassification": _with_classifier(family)
+        for name, family in (_DECODERS | _ENCODERS).items()
+    }
     | {f"{name}ForConditionalGeneration": family for name, family in _WITH_TOWERS.items()}
     | {"LlavaLlamaForCausalLM": _LLAVA, "YiVLForCausalLM": _YI_VL}
     | {"Gemma3ForConditionalGeneration": Family("gemma3", _gemma3_text)}
@@ -82,9 +87,10 @@ FAMILIES: Mapping[str, Family] = MappingProxyType(
 
 
 def family_of(values: dict[str, Any]) -> Family:
-    """From a config.json."""
-    architectures, model_type = values.get("architectures") or [], values.get("model_type")
-    if values.get("mm_projector_type") == "mlp2x_gelu_Norm":  # It calls itself a LLaVA.
+    """Returns the family of the model with this config.json."""
+    architectures = values.get("architectures") or []
+    model_type = values.get("model_type")
+    if values.get("mm_projector_type") == "mlp2x_gelu_Norm":  # Yi-VL calls itself a LLaVA.
         return _YI_VL
     for name in architectures:
         if name in FAMILIES:

@@ -10,51 +10,68 @@ from appliance.config.model import (
     AttentionSpec,
     DecoderSpec,
     EagleSpec,
+    LayerSpec,
     MlpSpec,
     Scales,
 )
-from appliance.models.families.rotary import read_rope
+from appliance.models.families.rope import read_rope
 
 Config = Any  # A `transformers.PretrainedConfig`, whose attributes differ by family.
 
 
 def llama(config: Config) -> DecoderSpec:
-    heads, positions = config.num_attention_heads, config.max_position_embeddings
-    if heads % (kv_heads := config.num_key_value_heads or heads):
-        raise StartError(f"num_key_value_heads must divide the {heads} heads: check config.json")
-    dim = getattr(config, "head_dim", None) or config.hidden_size // heads
-    bias, ropes = getattr(config, "attention_bias", False), config.rope_parameters
-    rope = read_rope(ropes.get("full_attention", ropes), dim, positions)
+    num_heads = config.num_attention_heads
+    num_kv_heads = config.num_key_value_heads or num_heads
+    if num_heads % num_kv_heads:
+        raise StartError(
+            f"num_key_value_heads must divide the {num_heads} heads: check config.json"
+        )
+    if config.num_hidden_layers < 1:
+        raise StartError("num_hidden_layers must be at least 1: check config.json")
+    head_dim = getattr(config, "head_dim", None) or config.hidden_size // num_heads
+    max_positions = config.max_position_embeddings
+    rope_parameters = config.rope_parameters.get("full_attention", config.rope_parameters)
+    rope = read_rope(rope_parameters, head_dim, max_positions)
     if rope.kind == "yarn":  # Model cards add YaRN to a config and leave its length as it was.
-        positions = max(positions, int(rope.original_positions * rope.factor))
-    activation = Activation(_activation(config))
+        max_positions = max(max_positions, int(rope.original_max_positions * rope.factor))
+    bias = getattr(config, "attention_bias", False)
+    attention = AttentionSpec(
+        num_heads, num_kv_heads, head_dim, rope=rope, qkv_bias=bias, output_bias=bias
+    )
+    mlp = MlpSpec(
+        config.intermediate_size,
+        bias=getattr(config, "mlp_bias", False),
+        activation=Activation(_activation(config)),
+    )
     return DecoderSpec(
         vocab_size=config.vocab_size,
         hidden_size=config.hidden_size,
-        layers=config.num_hidden_layers,
-        attention=AttentionSpec(heads, kv_heads, dim, qkv_bias=bias, output_bias=bias),
-        mlp=MlpSpec(config.intermediate_size, getattr(config, "mlp_bias", False), activation),
-        rope=rope,
+        layers=(LayerSpec(mixer=attention, mlp=mlp),) * config.num_hidden_layers,
+        max_positions=max_positions,
         norm_eps=getattr(config, "rms_norm_eps", 1e-6),
         tied_embeddings=getattr(config, "tie_word_embeddings", False),
-        max_positions=positions,
     )
 
 
-def windowed_layers(config: Config) -> frozenset[int]:
-    """With a window and no `layer_types`, every layer has the window."""
-    window, count = getattr(config, "sliding_window", None), config.num_hidden_layers
-    kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * count
-    if unknown := set(kinds) - {"sliding_attention", "full_attention"}:
+def sliding_layers(config: Config) -> list[int]:
+    """Returns the layers with a sliding window. With a window and no `layer_types`, that is all."""
+    num_layers = config.num_hidden_layers
+    types = getattr(config, "layer_types", None) or ["sliding_attention"] * num_layers
+    if unknown := set(types) - {"sliding_attention", "full_attention"}:
         raise StartError(f"layers of the type {min(unknown)!r} are not supported")
-    return frozenset(i for i in range(count) if window and kinds[i] == "sliding_attention")
+    if not getattr(config, "sliding_window", None):
+        return []
+    return [index for index in range(num_layers) if types[index] == "sliding_attention"]
+
+
+def with_windows(spec: DecoderSpec, config: Config) -> DecoderSpec:
+    """Returns the spec with the config's sliding window in the layers that have it."""
+    layers = sliding_layers(config)
+    return spec.with_attention(layers, window=config.sliding_window) if layers else spec
 
 
 def mistral(config: Config) -> DecoderSpec:
-    windowed = windowed_layers(config)
-    return replace(
-        llama(config), window=config.sliding_window if windowed else 0, windowed=windowed
-    )
+    return with_windows(llama(config), config)
 
 
 def qwen2(config: Config) -> DecoderSpec:
@@ -62,11 +79,11 @@ def qwen2(config: Config) -> DecoderSpec:
 
 
 def qwen3(config: Config) -> DecoderSpec:
-    return mistral(config).with_attention(qk_norm=True).with_mlp(bias=False)
+    return mistral(config).with_attention(qk_norm="head_rms").with_mlp(bias=False)
 
 
 def phi3(config: Config) -> DecoderSpec:
-    return replace(mistral(config), is_joined=True)
+    return mistral(config).with_attention(has_fused_qkv=True).with_mlp(has_fused_gate_up=True)
 
 
 def granite(config: Config) -> DecoderSpec:
@@ -81,43 +98,53 @@ def granite(config: Config) -> DecoderSpec:
 def gemma2(config: Config) -> DecoderSpec:
     if config.use_bidirectional_attention:
         raise StartError("use_bidirectional_attention is not supported: choose a causal model")
-    scales = Scales(config.hidden_size**0.5, logit_cap=config.final_logit_softcapping or 0)
-    return replace(mistral(config), norm="rms + 1", block="sandwich", scales=scales).with_attention(
-        scale=config.query_pre_attn_scalar**-0.5, cap=config.attn_logit_softcapping or 0
+    scales = Scales(
+        embedding=config.hidden_size**0.5, logit_softcap=config.final_logit_softcapping or 0
+    )
+    spec = replace(mistral(config), norm="rms + 1", scales=scales)
+    return spec.with_layers(norm_placement="sandwich").with_attention(
+        scale=config.query_pre_attn_scalar**-0.5, softcap=config.attn_logit_softcapping or 0
     )
 
 
 def gemma3(config: Config) -> DecoderSpec:
-    spec = gemma2(config).with_attention(qk_norm=True, cap=0)
-    local = config.rope_parameters["sliding_attention"]
-    return replace(spec, window_rope=read_rope(local, spec.rope.dims, spec.max_positions))
+    spec = gemma2(config).with_attention(qk_norm="head_rms", softcap=0)
+    parameters = config.rope_parameters["sliding_attention"]
+    local_rope = read_rope(parameters, spec.ropes[0].rotary_dim, spec.max_positions)
+    return spec.with_attention(sliding_layers(config), rope=local_rope)
 
 
 def stablelm(config: Config) -> DecoderSpec:
-    spec = replace(
-        llama(config),
-        norm="layer",
-        norm_eps=config.layer_norm_eps,
-        block="parallel" if config.use_parallel_residual else "serial",
-    )
-    return spec.with_attention(qkv_bias=config.use_qkv_bias, head_norms=config.qk_layernorm)
+    spec = replace(llama(config), norm="layer", norm_eps=config.layer_norm_eps)
+    if config.use_parallel_residual:
+        spec = spec.with_layers(norm_placement="parallel")
+    qk_norm = "head_layer" if config.qk_layernorm else "none"
+    return spec.with_attention(qkv_bias=config.use_qkv_bias, qk_norm=qk_norm)
 
 
 def eagle3(config: Config, main: DecoderSpec) -> DecoderSpec:
-    spec, options = llama(config), getattr(config, "eagle_config", None) or {}
-    after = options.get("eagle_aux_hidden_state_layer_ids")  # These name layers by their outputs.
-    layers = tuple(i + 1 for i in after) if after else (2, main.layers // 2, main.layers - 3)
-    sizes = [(each.hidden_size, each.vocab_size) for each in (spec, main)]
-    if spec.layers != 1 or sizes[0] != sizes[1] or not set(layers) <= set(range(main.layers)):
+    """Describes an EAGLE-3 draft head for the target model `main`."""
+    spec = llama(config)
+    options = getattr(config, "eagle_config", None) or {}
+    aux_layers: tuple[int, ...] = (2, main.num_layers // 2, main.num_layers - 3)
+    if output_layers := options.get("eagle_aux_hidden_state_layer_ids"):
+        aux_layers = tuple(index + 1 for index in output_layers)  # An output is the next input.
+    fits = (
+        spec.num_layers == 1
+        and spec.hidden_size == main.hidden_size
+        and spec.vocab_size == main.vocab_size
+        and all(0 <= index < main.num_layers for index in aux_layers)
+    )
+    if not fits:
         raise StartError(
             "the draft model is not an EAGLE-3 head for this model: it must have one layer, a "
             f"width of {main.hidden_size:,} and a vocabulary of {main.vocab_size:,}, and read "
-            f"from the model's {main.layers} layers"
+            f"from the model's {main.num_layers} layers"
         )
     if not options.get("use_aux_hidden_state", True):
         raise StartError("use_aux_hidden_state is off: choose a head that reads three layers")
-    known = getattr(config, "draft_vocab_size", None) or spec.vocab_size
-    return replace(spec, eagle=EagleSpec(layers, known))
+    draft_vocab_size = getattr(config, "draft_vocab_size", None) or spec.vocab_size
+    return replace(spec, eagle=EagleSpec(aux_layers=aux_layers, vocab_size=draft_vocab_size))
 
 
 def _activation(config: Config) -> Literal["silu", "gelu"]:

@@ -1,119 +1,148 @@
-"""Decoders with routed experts."""
+"""Decoders with a mixture of experts (MoE)."""
+
+from collections.abc import Container
 
 from msgspec.structs import replace
 
 from appliance.config.errors import StartError
-from appliance.config.model import Activation, DecoderSpec, EagleSpec, ExpertsSpec, LatentSpec
+from appliance.config.model import Activation, DecoderSpec, EagleSpec, MLASpec, MoESpec
 from appliance.models.families.dense import Config, granite, llama, mistral, qwen2, qwen3
-from appliance.models.families.rotary import yarn_growth
+from appliance.models.families.rope import yarn_mscale
 
 
 def mixtral(config: Config) -> DecoderSpec:
-    return replace(mistral(config), experts=_local_experts(config))
+    return _with_moe(mistral(config), _local_experts(config))
 
 
 def granite_moe(config: Config) -> DecoderSpec:
-    return replace(granite(config), experts=_local_experts(config))
+    return _with_moe(granite(config), _local_experts(config))
 
 
 def gpt_oss(config: Config) -> DecoderSpec:
-    experts = replace(_local_experts(config), bias=True, is_interleaved=True)
-    slope, limit = getattr(config, "swiglu_alpha", 1.702), getattr(config, "swiglu_limit", 7.0)
-    activation = Activation("clamped", slope, limit)
-    spec = replace(mistral(config), experts=experts)
-    return spec.with_attention(sinks=True).with_mlp(activation=activation)
+    activation = Activation(
+        "clamped",
+        slope=getattr(config, "swiglu_alpha", 1.702),
+        limit=getattr(config, "swiglu_limit", 7.0),
+    )
+    spec = mistral(config).with_attention(has_sinks=True).with_mlp(activation=activation)
+    return _with_moe(spec, replace(_local_experts(config), bias=True, is_interleaved=True))
 
 
 def qwen3_moe(config: Config) -> DecoderSpec:
-    return replace(qwen3(config), experts=_qwen_experts(config))
+    return _with_moe(qwen3(config), _qwen_experts(config), _qwen_dense_layers(config))
 
 
 def qwen2_moe(config: Config) -> DecoderSpec:
-    experts = replace(
-        _qwen_experts(config),
-        shared_width=config.shared_expert_intermediate_size,
-        shared_name="shared_expert",
-        has_shared_gate=True,
-    )
-    return replace(qwen2(config), experts=experts).with_attention(qkv_bias=config.qkv_bias)
+    spec = qwen2(config).with_attention(qkv_bias=config.qkv_bias)
+    moe = replace(_qwen_experts(config), shared_expert_name="shared_expert", has_shared_gate=True)
+    shared_size = config.shared_expert_intermediate_size
+    return _with_moe(spec, moe, _qwen_dense_layers(config), shared_size=shared_size)
 
 
 def xverse(config: Config) -> DecoderSpec:
-    """With experts or without."""
+    """Describes XVERSE, with experts or without."""
     if not getattr(config, "num_experts", None):
         return llama(config)
-    experts = ExpertsSpec(
+    moe = MoESpec(
         config.num_experts,
         config.moe_top_k,
         config.intermediate_size,
-        normalizes=getattr(config, "norm_topk_prob", False),
-        shared_width=config.intermediate_size * (getattr(config, "num_shared_experts", 0) or 0),
+        renormalize=getattr(config, "norm_topk_prob", False),
     )
-    return replace(llama(config), experts=experts)
+    num_shared = getattr(config, "num_shared_experts", 0) or 0
+    return _with_moe(llama(config), moe, shared_size=num_shared * config.intermediate_size)
 
 
 def deepseek_v2(config: Config) -> DecoderSpec:
     _require(config, topk_method=("greedy", "group_limited_greedy"), norm_topk_prob=(False,))
     _require(config, scoring_func=("softmax",))
-    spec = _deepseek(config)
-    return spec.with_experts(groups=1) if config.topk_method == "greedy" else spec
+    moe = _deepseek_experts(config)
+    return _deepseek(config, replace(moe, num_groups=1) if config.topk_method == "greedy" else moe)
 
 
 def deepseek_v3(config: Config) -> DecoderSpec:
     _require(config, topk_method=("noaux_tc",), scoring_func=("sigmoid",))
-    spec = _deepseek(config).with_experts(is_corrected=True)
-    return replace(spec, draft_layers=getattr(config, "num_nextn_predict_layers", 0) or 0)
+    spec = _deepseek(config, replace(_deepseek_experts(config), has_correction_bias=True))
+    return replace(spec, num_mtp_layers=getattr(config, "num_nextn_predict_layers", 0) or 0)
 
 
 def mtp(main: DecoderSpec) -> DecoderSpec:
-    if not main.draft_layers:
+    """Describes the multi-token prediction (MTP) head in the checkpoint of `main`."""
+    if not main.num_mtp_layers:
         raise StartError("NEXTN needs a model with num_nextn_predict_layers: choose NGRAM")
-    head = EagleSpec((main.layers,), main.vocab_size, is_mtp=True)
-    return replace(main, layers=1, eagle=head).with_experts(dense_layers=frozenset())
+    head = EagleSpec(aux_layers=(main.num_layers,), vocab_size=main.vocab_size, is_mtp=True)
+    return replace(main, layers=main.layers[-1:], eagle=head)
 
 
-def _deepseek(config: Config) -> DecoderSpec:
+def _deepseek(config: Config, moe: MoESpec) -> DecoderSpec:
     _require(config, attention_bias=(False,), moe_layer_freq=(1,))
-    spec, rank, plain = llama(config), config.kv_lora_rank, config.qk_nope_head_dim
-    growth = yarn_growth(spec.rope.factor, config.rope_parameters.get("mscale_all_dim") or 0)
-    experts = ExpertsSpec(
-        config.n_routed_experts,
-        config.num_experts_per_tok,
-        config.moe_intermediate_size,
-        dense_layers=frozenset(range(config.first_k_dense_replace)),
-        normalizes=config.norm_topk_prob,
-        scale=config.routed_scaling_factor,
-        groups=config.n_group or 1,
-        kept_groups=config.topk_group or 1,
-        shared_width=config.moe_intermediate_size * (config.n_shared_experts or 0),
+    spec = llama(config)
+    rope = replace(spec.ropes[0], is_interleaved=getattr(config, "rope_interleave", True))
+    mscale = yarn_mscale(rope.factor, config.rope_parameters.get("mscale_all_dim") or 0)
+    mla = MLASpec(
+        kv_lora_rank=config.kv_lora_rank,
+        q_lora_rank=config.q_lora_rank or 0,
+        qk_nope_head_dim=config.qk_nope_head_dim,
+        v_head_dim=config.v_head_dim,
     )
-    rope = replace(spec.rope, is_interleaved=getattr(config, "rope_interleave", True))
-    return replace(spec, experts=experts, rope=rope).with_attention(
-        kv_heads=1,
-        head_dim=rope.dims + rank,
-        scale=growth**2 / (plain + rope.dims) ** 0.5,
-        latent=LatentSpec(rank, config.q_lora_rank or 0, plain, config.v_head_dim),
+    spec = spec.with_attention(
+        num_kv_heads=1,
+        head_dim=rope.rotary_dim + mla.kv_lora_rank,
+        rope=rope,
+        scale=mscale**2 / (mla.qk_nope_head_dim + rope.rotary_dim) ** 0.5,
+        mla=mla,
     )
+    shared_size = config.moe_intermediate_size * (config.n_shared_experts or 0)
+    return _with_moe(spec, moe, range(config.first_k_dense_replace), shared_size=shared_size)
 
 
-def _local_experts(config: Config) -> ExpertsSpec:
-    return ExpertsSpec(
-        config.num_local_experts, config.num_experts_per_tok, config.intermediate_size
-    )
+def _with_moe(
+    spec: DecoderSpec, moe: MoESpec, dense_layers: Container[int] = (), *, shared_size: int = 0
+) -> DecoderSpec:
+    """Returns the spec with `moe` in place of the MLPs, from which it takes its activation."""
+    mlp = spec.layers[0].mlp
+    shared_expert = replace(mlp, intermediate_size=shared_size) if shared_size else None
+    moe = replace(moe, activation=mlp.activation, shared_expert=shared_expert)
+    moe_layers = [index for index in range(spec.num_layers) if index not in dense_layers]
+    return spec.with_layers(moe_layers, mlp=moe)
 
 
-def _qwen_experts(config: Config) -> ExpertsSpec:
-    skipped = (i for i in range(config.num_hidden_layers) if (i + 1) % config.decoder_sparse_step)
-    return ExpertsSpec(
+def _local_experts(config: Config) -> MoESpec:
+    return MoESpec(config.num_local_experts, config.num_experts_per_tok, config.intermediate_size)
+
+
+def _qwen_experts(config: Config) -> MoESpec:
+    return MoESpec(
         config.num_experts,
         config.num_experts_per_tok,
         config.moe_intermediate_size,
-        dense_layers=frozenset([*skipped, *config.mlp_only_layers]),
-        normalizes=config.norm_topk_prob,
+        renormalize=config.norm_topk_prob,
     )
 
 
-def _require(config: Config, **allowed: tuple[object, ...]) -> None:
-    for name, values in allowed.items():
-        if (value := getattr(config, name, values[0])) not in values:
+def _qwen_dense_layers(config: Config) -> list[int]:
+    return [
+        index
+        for index in range(config.num_hidden_layers)
+        if index in config.mlp_only_layers or (index + 1) % config.decoder_sparse_step
+    ]
+
+
+def _deepseek_experts(config: Config) -> MoESpec:
+    return MoESpec(
+        config.n_routed_experts,
+        config.num_experts_per_tok,
+        config.moe_intermediate_size,
+        renormalize=config.norm_topk_prob,
+        routed_scale=config.routed_scaling_factor,
+        num_groups=config.n_group or 1,
+        top_k_groups=config.topk_group or 1,
+    )
+
+
+def _require(config: Config, **supported: tuple[object, ...]) -> None:
+    """Refuses an option whose value is not listed. The first value is the option's default."""
+    for name, values in supported.items():
+        value = getattr(config, name, values[0])
+        if value not in values:
             raise StartError(f"{name} is {value!r}, which is not supported: {values[0]!r} is")

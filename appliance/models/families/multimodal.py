@@ -1,4 +1,4 @@
-"""Decoders with a tower that turns pictures or sound into embeddings."""
+"""Decoders with a tower that turns images or audio into embeddings."""
 
 from typing import Any
 
@@ -15,54 +15,64 @@ YI_VL = MediaSpec("llava", {"image": "<image_placeholder>"}, "yi-vl")
 SMOLVLM = MediaSpec("smolvlm", {"image": "<image>"})
 QWEN_VL = MediaSpec("qwen_vl", {"image": "<|image_pad|>", "video": "<|video_pad|>"})
 QWEN_AUDIO = MediaSpec("qwen_audio", {"audio": "<|AUDIO|>"})
+_TEXT_FAMILIES = {
+    "llama": dense.llama,
+    "mistral": dense.mistral,
+    "qwen2": dense.qwen2,
+    "qwen2_5_vl_text": dense.qwen2,
+}
 
 
-def text_part(config: Config) -> DecoderSpec:
+def text_model(config: Config) -> DecoderSpec:
+    """Describes the decoder in a config's `text_config`."""
     text = config.text_config
-    families = {"llama": dense.llama, "mistral": dense.mistral, "qwen2": dense.qwen2}
-    if not (describe := families.get(text.model_type.replace("qwen2_5_vl_text", "qwen2"))):
+    if text.model_type not in _TEXT_FAMILIES:
         raise StartError(f"a text_config of the type {text.model_type!r} is not supported")
     is_tied = getattr(config, "tie_word_embeddings", getattr(text, "tie_word_embeddings", False))
-    return replace(describe(text), tied_embeddings=is_tied)
+    return replace(_TEXT_FAMILIES[text.model_type](text), tied_embeddings=is_tied)
 
 
 def llava(config: Config) -> DecoderSpec:
-    if (tower := config.vision_config.model_type) not in (
-        "clip_vision_model",
-        "siglip_vision_model",
-    ):
+    tower = config.vision_config.model_type
+    if tower not in ("clip_vision_model", "siglip_vision_model"):
         raise StartError(f"the vision tower {tower!r} is not supported: CLIP and SigLIP are")
-    return text_part(config)
+    return text_model(config)
 
 
 def qwen_vl(config: Config) -> DecoderSpec:
-    spec, sections = text_part(config), config.text_config.rope_parameters.get("mrope_section", ())
-    if len(sections) != 3 or 2 * sum(sections) != spec.rope.dims:
+    spec = text_model(config)
+    (rope,) = spec.ropes
+    sections = tuple(config.text_config.rope_parameters.get("mrope_section", ()))
+    if len(sections) != 3 or 2 * sum(sections) != rope.rotary_dim:
         raise StartError("mrope_section must divide a head's pairs in three: check config.json")
-    return replace(spec, rope=replace(spec.rope, sections=tuple(sections)))
+    return spec.with_attention(rope=replace(rope, mrope_sections=sections))
 
 
 def from_original_llava(values: dict[str, Any]) -> dict[str, Any]:
-    """Into `transformers`' layout. `vision_config` has been read from the tower's own folder."""
+    """Converts the original LLaVA's config.json to the layout of `transformers`.
+
+    Its `vision_config` has already been read from the tower's own folder.
+    """
     is_tiled = values.get("image_aspect_ratio") == "anyres"
-    for name, allowed in {
+    supported = {
         "mm_projector_type": ("linear", "mlp2x_gelu", "mlp2x_gelu_Norm"),
         "image_aspect_ratio": ("square", "pad", "anyres"),
         "mm_vision_select_feature": ("patch", "cls_patch"),
         "mm_patch_merge_type": ("spatial_unpad" if is_tiled else "flat",),
         "mm_use_im_start_end": (False,),
-    }.items():
+    }
+    for name, allowed in supported.items():
         if values.get(name, allowed[0]) not in allowed:
             raise StartError(
                 f"{name} is {values[name]!r}, which is not supported: {allowed[0]!r} is"
             )
-    kept = "architectures", "vision_config", "image_aspect_ratio", "dtype", "torch_dtype"
-    keeps_all = values.get("mm_vision_select_feature") == "cls_patch"
-    return {name: values[name] for name in kept if name in values} | {
+    copied = ("architectures", "vision_config", "image_aspect_ratio", "dtype", "torch_dtype")
+    keeps_cls = values.get("mm_vision_select_feature") == "cls_patch"
+    return {name: values[name] for name in copied if name in values} | {
         "text_config": values | {"model_type": "llama", "vision_config": None},
         "tie_word_embeddings": values.get("tie_word_embeddings", False),
         "vision_feature_layer": values.get("mm_vision_select_layer", -2),
-        "vision_feature_select_strategy": "full" if keeps_all else "default",
+        "vision_feature_select_strategy": "full" if keeps_cls else "default",
         "mm_projector_type": values.get("mm_projector_type", "linear"),
         "image_grid_pinpoints": values["image_grid_pinpoints"] if is_tiled else None,
     }

@@ -6,7 +6,7 @@ from typing import Any
 
 from appliance.config.errors import StartError
 from appliance.config.files import read_json
-from appliance.config.model import DecoderSpec, DraftModel, ModelInfo
+from appliance.config.model import DecoderSpec, DraftModel, EncoderSpec, ModelInfo
 from appliance.config.settings import Settings
 from appliance.models.families import Family, family_of
 from appliance.models.families.dense import eagle3
@@ -20,19 +20,22 @@ from appliance.models.files.tokenizer import fetch_tokenizer
 def read_draft_model(target: ModelInfo, settings: Settings) -> DraftModel | None:
     """The draft model, with its weights fetched. None if the algorithm, if any, needs no model."""
     _check_flags(target, settings)
+    if not target.decoder:
+        return None
     if settings.speculative_algorithm == "NEXTN":
-        return DraftModel(target.folder, mtp(target.spec))
+        return DraftModel(target.folder, mtp(target.decoder))
     name = settings.speculative_draft_model_path
     if not name:
         return None
     files = open_model(name, settings.speculative_draft_model_revision, settings.download_dir)
     values = read_values(files.folder, overrides={})
     if settings.speculative_algorithm == "EAGLE3":
-        family = Family("llama", partial(eagle3, main=target.spec))
+        family = Family("llama", partial(eagle3, main=target.decoder))
         _, spec = describe(files.folder, values, family)
     else:
         spec = _standalone_spec(name, files, values, target)
     spec = with_quantization(spec, values.get(QUANTIZED), None)
+    assert isinstance(spec, DecoderSpec)
     if settings.load_format != "dummy":
         files.fetch_weights(allows_pickle=True)
     return DraftModel(str(files.folder), spec)
@@ -51,7 +54,7 @@ def _check_flags(target: ModelInfo, settings: Settings) -> None:
             "--speculative-draft-model-path goes with --speculative-algorithm STANDALONE or "
             "EAGLE3: give both, or neither"
         )
-    if algorithm == "EAGLE3" and target.spec.uses_transformers_backend:
+    if algorithm == "EAGLE3" and target.uses_transformers_backend:
         raise StartError("EAGLE3 needs one of our own families: choose NGRAM or STANDALONE")
 
 
@@ -64,9 +67,9 @@ def _standalone_spec(
     if family.media:
         raise StartError(unsupported)
     _, spec = describe(files.folder, values, family)
-    if spec.uses_transformers_backend:
+    if isinstance(spec, DecoderSpec) and spec.uses_transformers_backend:
         raise StartError(unsupported)
-    if spec.encoder or spec.labels or spec.vocab_size < target.sampled_ids:
+    if isinstance(spec, EncoderSpec) or spec.num_labels or spec.vocab_size < target.sampled_ids:
         raise StartError(f"{name} cannot generate the model's {target.sampled_ids:,} tokens")
     # Fetch all of it, or the cache would hold a model that starts offline with parts missing.
     files.fetch("generation_config.json")

@@ -13,7 +13,7 @@ from transformers import AutoConfig
 
 from appliance.config.errors import StartError
 from appliance.config.files import read_json, read_optional_json
-from appliance.config.model import DecoderSpec, ModelInfo, Pooling
+from appliance.config.model import DecoderSpec, ModelInfo, ModelSpec, Pooling
 from appliance.config.settings import DEFAULT_CPU_MODEL, DEFAULT_GPU_MODEL, Settings
 from appliance.models.families import Family, family_of
 from appliance.models.files.config_overrides import apply_overrides
@@ -80,13 +80,14 @@ def open_checkpoint(name: str, settings: Settings) -> Checkpoint:
 
     config, spec = describe(folder, values, family)
     spec = with_quantization(spec, values.get(QUANTIZED), settings.quantization)
-    if spec.uses_transformers_backend:
+    decoder = spec if isinstance(spec, DecoderSpec) else None
+    if decoder and decoder.uses_transformers_backend:
         log.warning(
             "%s is not among our families: running it on the Transformers backend, "
             "which is slower, and takes no adapters",
             config.architectures[0],
         )
-    if settings.enable_return_routed_experts and not spec.experts:
+    if settings.enable_return_routed_experts and not (decoder and decoder.moe):
         raise StartError("--enable-return-routed-experts needs a native MoE model: leave it out")
     pooling = read_pooling(files, config, spec, settings.is_embedding)
     if pooling and media:
@@ -116,7 +117,7 @@ def open_checkpoint(name: str, settings: Settings) -> Checkpoint:
     )
 
 
-def _context_length(spec: DecoderSpec, pooling: Pooling | None, settings: Settings) -> int:
+def _context_length(spec: ModelSpec, pooling: Pooling | None, settings: Settings) -> int:
     default = spec.max_positions
     if pooling and pooling.length:
         default = min(default, pooling.length)
@@ -126,19 +127,21 @@ def _context_length(spec: DecoderSpec, pooling: Pooling | None, settings: Settin
             f"--context-length is {context:,} but the model was made for {spec.max_positions:,}: "
             "lower it, or add RoPE scaling with --json-model-override-args"
         )
-    if spec.rope.kind == "longrope" and context > spec.rope.original_positions:
-        log.info(
-            "LongRoPE has its long factors: --context-length %d gives the short ones",
-            spec.rope.original_positions,
-        )
+    for rope in spec.ropes if isinstance(spec, DecoderSpec) else ():
+        if rope.kind == "longrope" and context > rope.original_max_positions:
+            log.info(
+                "LongRoPE has its long factors: --context-length %d gives the short ones",
+                rope.original_max_positions,
+            )
     return context
 
 
-def without_unreached_window(spec: DecoderSpec, context: int) -> DecoderSpec:
+def without_unreached_window(spec: ModelSpec, context: int) -> ModelSpec:
     """The spec with no sliding window, if no request of `context` tokens reaches past it."""
-    if spec.window >= context and not spec.window_rope:
-        return replace(spec, window=0, windowed=frozenset())
-    return spec
+    if not isinstance(spec, DecoderSpec):
+        return spec
+    unreached = [index for index, layer in enumerate(spec.layers) if layer.mixer.window >= context]
+    return spec.with_attention(unreached, window=0)
 
 
 def read_values(folder: Path, overrides: dict[str, Any]) -> dict[str, Any]:
@@ -151,7 +154,7 @@ def read_config(values: dict[str, Any], family: Family) -> Any:
     return AutoConfig.for_model(**family.adapt(values) | {"model_type": family.model_type})
 
 
-def describe(folder: Path, values: dict[str, Any], family: Family) -> tuple[Any, DecoderSpec]:
+def describe(folder: Path, values: dict[str, Any], family: Family) -> tuple[Any, ModelSpec]:
     """The `transformers` config, and the spec that the family makes of it."""
     try:
         config = read_config(values, family)

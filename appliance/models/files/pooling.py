@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from appliance.config.errors import StartError
 from appliance.config.files import read_json, read_optional_json, read_text
-from appliance.config.model import DecoderSpec, Pooling, PoolingMode
+from appliance.config.model import DecoderSpec, EncoderSpec, ModelSpec, Pooling, PoolingMode
 from appliance.models.files.hub import ModelFiles
 
 # Older releases of sentence-transformers save a switch for each mode.
@@ -24,14 +24,14 @@ _GENERATIVE_SUFFIXES = ("ForCausalLM", "ForConditionalGeneration")
 
 
 def read_pooling(
-    files: ModelFiles, config: Any, spec: DecoderSpec, is_embedding: bool
+    files: ModelFiles, config: Any, spec: ModelSpec, is_embedding: bool
 ) -> Pooling | None:
     """The model's pooling, or None if it is to generate. `is_embedding` is the flag's value."""
     files.fetch("modules.json", "config_sentence_transformers.json", "sentence_bert_config.json")
     folder = files.folder
     library_config = read_optional_json(folder / "config_sentence_transformers.json", "the model's")
     input_config = read_optional_json(folder / "sentence_bert_config.json", "the model's")
-    if spec.labels:
+    if spec.num_labels:
         pooling = _classifier_pooling(config, spec, library_config)
     else:
         modules = _read_modules(folder)
@@ -45,20 +45,21 @@ def read_pooling(
     )
 
 
-def _classifier_pooling(config: Any, spec: DecoderSpec, library_config: dict[str, Any]) -> Pooling:
+def _classifier_pooling(config: Any, spec: ModelSpec, library_config: dict[str, Any]) -> Pooling:
     return Pooling(
-        mode="cls" if spec.encoder else "lasttoken",
+        mode="cls" if isinstance(spec, EncoderSpec) else "lasttoken",
         normalizes=False,
-        labels=tuple(str(config.id2label[index]) for index in range(spec.labels)),
-        is_sigmoid=_score_activation(config, library_config, spec.labels) == "Sigmoid",
+        labels=tuple(str(config.id2label[index]) for index in range(spec.num_labels)),
+        is_sigmoid=_score_activation(config, library_config, spec.num_labels) == "Sigmoid",
     )
 
 
 def _default_pooling(
-    files: ModelFiles, config: Any, spec: DecoderSpec, is_embedding: bool
+    files: ModelFiles, config: Any, spec: ModelSpec, is_embedding: bool
 ) -> Pooling | None:
     """The pooling of a model that has no sentence-transformers module for it."""
-    is_generative = spec.uses_transformers_backend or any(
+    uses_backend = isinstance(spec, DecoderSpec) and spec.uses_transformers_backend
+    is_generative = uses_backend or any(
         name.endswith(_GENERATIVE_SUFFIXES) for name in config.architectures
     )
     if is_generative and not is_embedding:
@@ -68,7 +69,7 @@ def _default_pooling(
             "the cache does not say whether the model has a modules.json, which chooses its "
             f"pooling: start it with the Hub in reach, or if it has none, serve {files.folder}"
         )
-    if spec.encoder:
+    if isinstance(spec, EncoderSpec):
         return Pooling(mode="mean", normalizes=False)
     return Pooling(mode="lasttoken", normalizes=True)
 

@@ -5,27 +5,27 @@ from typing import Any
 from msgspec.structs import replace
 
 from appliance.config.errors import StartError
-from appliance.config.model import DecoderSpec, QuantSpec
+from appliance.config.model import EncoderSpec, ModelSpec, QuantSpec
 
 QUANTIZED = "quantization_config"
 _SKIP_LISTS = ("modules_to_not_convert", "ignored_layers", "ignore")
 
 
-def with_quantization(spec: DecoderSpec, given: Any, asked: str | None) -> DecoderSpec:
+def with_quantization(spec: ModelSpec, given: Any, asked: str | None) -> ModelSpec:
     if not (given or asked):
         return spec
-    if spec.encoder or spec.eagle:
+    if isinstance(spec, EncoderSpec) or spec.eagle:
         raise StartError("an encoder or an EAGLE head cannot be quantized: choose a 16-bit one")
     if spec.uses_transformers_backend:
         raise StartError("only our own families can be quantized: choose a 16-bit checkpoint")
     try:
-        found = _read(given) if given else QuantSpec("fp8", converts=True)
+        found = _read(given) if given else QuantSpec("fp8", quantize_on_load=True)
     except (KeyError, TypeError, ValueError, AttributeError):
         raise StartError("the model's quantization_config is incomplete: fetch it again") from None
     if asked and asked != found.method:
         actual = f"is {found.method}" if given else "is not quantized"
         raise StartError(f"--quantization is {asked}, but the checkpoint {actual}: leave it out")
-    if found.is_reordered and spec.experts:
+    if found.desc_act and spec.moe:
         raise StartError("desc_act is not supported with experts: choose a checkpoint without it")
     return replace(spec, quantization=found)
 
@@ -49,7 +49,7 @@ def _read(given: dict[str, Any]) -> QuantSpec:
         return QuantSpec("mxfp4", 32)
     if method == "awq":
         _require(given, bits=4, w_bit=4, version="gemm", zero_point=True)
-        return QuantSpec("awq", _group(given["group_size"]), kept=kept)
+        return QuantSpec("awq", _group(given["group_size"]), ignored_modules=kept)
     if method == "gptq":
         layout = given.get("checkpoint_format", "gptq")
         _require(given, bits=4, lm_head=False, is_marlin_format=False, dynamic={})
@@ -57,8 +57,8 @@ def _read(given: dict[str, Any]) -> QuantSpec:
         return QuantSpec(
             "gptq",
             _group(given["group_size"]),
-            is_reordered=bool(given.get("desc_act")),
-            zero_shift=int(layout == "gptq"),
+            desc_act=bool(given.get("desc_act")),
+            zero_point_offset=int(layout == "gptq"),
         )
     raise StartError(f"the quantization {method!r} is not supported: FP8, MXFP4, AWQ and GPTQ are")
 

@@ -16,7 +16,7 @@ from msgspec.structs import replace
 from transformers import AutoConfig
 
 from appliance.config.errors import StartError
-from appliance.config.model import DecoderSpec, ModelInfo
+from appliance.config.model import DecoderSpec, ModelInfo, ModelSpec
 from appliance.models.families import Family, family_of
 from appliance.models.files.model_info import read_config, without_unreached_window
 from appliance.models.files.quantization import QUANTIZED, with_quantization
@@ -29,6 +29,10 @@ from appliance.models.files.transformers_settings import (
 _RELATIVE_TOLERANCE = 1e-6  # Some converters round a config's numbers to float32.
 _MAX_NAMED = 4
 _MAX_VALUE_LENGTH = 80
+
+
+class _ByLayer(list[Any]):
+    """One aspect of each layer. Only the first layer that differs is reported."""
 
 
 class _Difference(NamedTuple):
@@ -87,7 +91,7 @@ def _read(model: ModelInfo, values: dict[str, Any], family: Family) -> Any:
         raise StartError(" ".join(str(error).split())[:200]) from None
 
 
-def _spec(config: Any, family: Family) -> DecoderSpec:
+def _spec(config: Any, family: Family) -> ModelSpec:
     try:
         spec = family.describe(config)
     except (KeyError, TypeError, ValueError, AttributeError, ArithmeticError) as error:
@@ -99,26 +103,34 @@ def _spec(config: Any, family: Family) -> DecoderSpec:
     return spec
 
 
-def _computation(model: ModelInfo, config: Any, spec: DecoderSpec) -> dict[str, Any]:
+def _computation(model: ModelInfo, config: Any, spec: ModelSpec) -> dict[str, Any]:
     """The parts of a model that decide its outputs within the served context, as plain data."""
-    quantization = spec.quantization
-    if quantization and quantization.converts:  # By --quantization, from a 16-bit checkpoint.
-        quantization = None
-    elif quantization:
-        quantization = replace(quantization, kept=tuple(sorted(set(quantization.kept))))
-    spec = replace(
-        without_unreached_window(spec, model.context_length),
-        quantization=quantization,
-        max_positions=0,
-        draft_layers=0,
-    )
-    parts: dict[str, Any] = msgspec.to_builtins(spec, order="deterministic")
-    if spec.labels:
+    spec = replace(without_unreached_window(spec, model.context_length), max_positions=0)
+    parts = _decoder_parts(spec) if isinstance(spec, DecoderSpec) else msgspec.to_builtins(spec)
+    if spec.num_labels:
         parts["id2label"] = config.id2label
-    if spec.uses_transformers_backend:
+    if isinstance(spec, DecoderSpec) and spec.uses_transformers_backend:
         parts |= backend_settings(config)
     if model.media:
         parts |= tower_settings(config)
+    return parts
+
+
+def _decoder_parts(spec: DecoderSpec) -> dict[str, Any]:
+    """The spec as plain data, with a part for each aspect of the layers."""
+    quantization = spec.quantization
+    if quantization and quantization.quantize_on_load:  # By --quantization, from 16 bits.
+        quantization = None
+    elif quantization:
+        ignored = tuple(sorted(set(quantization.ignored_modules)))
+        quantization = replace(quantization, ignored_modules=ignored)
+    spec = replace(spec, quantization=quantization, num_mtp_layers=0)
+    parts: dict[str, Any] = msgspec.to_builtins(spec) | {"num_layers": spec.num_layers}
+    for layer in parts.pop("layers"):
+        mixer = layer.pop("mixer")
+        aspects = {"rope": mixer.pop("rope"), "window": mixer.pop("window"), "attention": mixer}
+        for name, value in (aspects | layer).items():
+            parts.setdefault(name, _ByLayer()).append(value)
     return parts
 
 
@@ -140,6 +152,9 @@ def _differences(name: str, found: Any, served: Any) -> Iterator[_Difference]:
     if isinstance(found, dict) and isinstance(served, dict):
         for key in found | served:
             yield from _differences(f"{name}.{key}", found.get(key), served.get(key))
+    elif isinstance(found, _ByLayer) and isinstance(served, _ByLayer):
+        by_layer = ([*_differences(name, *pair)] for pair in zip(found, served, strict=False))
+        yield from next(filter(None, by_layer), [])
     elif not _is_equal(found, served):
         yield _Difference(name, found, served)
 

@@ -15,11 +15,11 @@ from torch import Tensor
 
 from appliance.config.engine import AdapterConfig
 from appliance.config.errors import first_line
-from appliance.config.layout import adaptable_modules, packed_size
-from appliance.config.model import HEAD, DecoderSpec
+from appliance.config.layout import adaptable_modules, local_spec, packed_size
+from appliance.config.model import HEAD, DecoderSpec, ModelSpec
 from appliance.config.parallel import SINGLE_RANK, ParallelConfig
 from appliance.config.paths import adapter_file
-from appliance.models.shards import cut, own_spec, owner
+from appliance.layers.shards import shard_adapter
 from appliance.protocol.plan import HostAdapter, PrerequisiteError
 from appliance.runner.memory import free_and_total
 
@@ -47,7 +47,7 @@ class AdapterStore:
     def __init__(
         self,
         config: AdapterConfig,
-        spec: DecoderSpec,
+        spec: ModelSpec,
         dtype: torch.dtype,
         pinned: bool,
         parallel: ParallelConfig = SINGLE_RANK,
@@ -56,7 +56,9 @@ class AdapterStore:
         self._config = config
         self._spec = spec
         self._place = parallel
-        self._modules = adaptable_modules(own_spec(spec, parallel))
+        self._modules = (
+            adaptable_modules(local_spec(spec, parallel)) if isinstance(spec, DecoderSpec) else {}
+        )
         self._dtype = dtype
         self._pinned = pinned
         # Torch rounds a pinned block up to a power of two.
@@ -120,8 +122,8 @@ class AdapterStore:
         self, pairs: dict[str, tuple[Tensor, Tensor]], parallel: ParallelConfig
     ) -> AdapterPart:
         """A rank has the columns of A and of B that go with its part of the module."""
-        layers = [*parallel.layers(self._spec.layers), *([] if parallel.rank else [None])]
-        pairs = {module: pair for module, pair in pairs.items() if owner(module)[0] in layers}
+        assert isinstance(self._spec, DecoderSpec)
+        pairs = shard_adapter(self._spec, pairs, parallel)
         places, size = dict.fromkeys(self._modules, (0, 0)), 0
         for module, (a, _) in pairs.items():
             places[module] = size, len(a)
@@ -129,8 +131,7 @@ class AdapterStore:
         values = torch.empty(size, dtype=self._dtype, pin_memory=self._pinned and not parallel.rank)
         for module, pair in pairs.items():
             start, rank = places[module]
-            for whole, width in zip(pair, self._modules[module], strict=True):
-                part = cut(self._spec, parallel, module, whole, (rank, width))
+            for part, width in zip(pair, self._modules[module], strict=True):
                 values[start : start + rank * width].view(rank, width).copy_(part)
                 start += rank * width
         return AdapterPart(values, torch.tensor(list(places.values())))

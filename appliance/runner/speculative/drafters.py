@@ -9,8 +9,8 @@ from appliance.config.engine import RunnerConfig
 from appliance.kernels.interface import Kernels
 from appliance.kernels.upload import upload
 from appliance.models.eagle import EagleHead
+from appliance.models.interfaces import CausalLM
 from appliance.models.mtp import MtpHead
-from appliance.models.network import Network
 from appliance.protocol.plan import NO_TOKEN, Plan
 from appliance.runner.cuda_graphs import ForwardPasses
 from appliance.runner.kv_pools import KvCache, Paging, head_buffers
@@ -21,7 +21,7 @@ class Drafter(ABC):
     """It samples with the sequence's own settings and noise, and so agrees as often as it can."""
 
     def __init__(
-        self, config: RunnerConfig, network: Network, kernels: Kernels, paging: Paging
+        self, config: RunnerConfig, network: CausalLM, kernels: Kernels, paging: Paging
     ) -> None:
         slots, batch, _ = paging
         dtype, self._device = batch.queries.dtype, batch.ids.device
@@ -34,7 +34,7 @@ class Drafter(ABC):
         heads = head_buffers(network.spec, len(batch.ids), dtype, self._device)
         self._batch = replace(batch, ids=batch.ids.clone(), **heads)
         own = paging._replace(batch=self._batch)
-        self.cache = KvCache(network.spec, network.sinks, kernels, dtype, [own])
+        self.cache = KvCache(network.spec, network.attention_sinks, kernels, dtype, [own])
         self.passes = ForwardPasses(network, self.cache)
 
     def propose(self, plan: Plan) -> None:
@@ -72,7 +72,7 @@ class Drafter(ABC):
         return self.passes.run(plan, tokens, None, None, lambda: None)
 
     def _sample(self, hidden: Tensor) -> None:
-        logits = self._network.logits(hidden, None)
+        logits = self._network.compute_logits(hidden, None)
         self._kernels.sample(logits[:, : self._sampled_ids], self._slots, self._batch)
 
 
@@ -102,12 +102,14 @@ class EagleDrafter(Drafter):
         self._head = head
         self._features = features  # Each pass of the main model fills them.
         # By slot: the head's state at the last position that stands, and at the last one drafted.
-        self._settled, self._drafted = head.states.new_zeros(2, config.slots, head.spec.hidden_size)
+        self._settled, self._drafted = head.input_states.new_zeros(
+            2, config.slots, head.spec.hidden_size
+        )
 
     def feed(self, plan: Plan, tokens: int) -> None:
         batch, rows = self._batch, len(plan.slots)
         batch.ids[:tokens] = self._main_ids[:tokens].roll(-1)
-        self._head.states[:tokens] = self._head.fuse(self._features[:tokens])
+        self._head.input_states[:tokens] = self._head.combine_hidden_states(self._features[:tokens])
         slots, states = batch.slots[:rows], self._advance(plan, tokens)
         standing = batch.last[:rows] + self._slots.computed[slots] - batch.ends[:rows]
         # With several stages, a prompt's next chunk may have advanced its length already.
@@ -117,7 +119,7 @@ class EagleDrafter(Drafter):
         slots = self._batch.slots[: len(level.slots)]
         self._sample(states := (self._settled if is_first else self._drafted)[slots])
         if not is_last:
-            self._head.states[: len(slots)] = states
+            self._head.input_states[: len(slots)] = states
             self._drafted[slots] = self._advance(level, tokens)[: len(slots)]
 
     def _advance(self, plan: Plan, tokens: int) -> Tensor:

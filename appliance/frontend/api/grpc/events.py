@@ -26,7 +26,7 @@ async def subscribe(asked: Any, rpc: Rpc) -> AsyncGenerator[Any]:
     settings = rpc.frontend.config.public_settings
     if unavailable_reason := service.unavailable_reason:
         raise unavailable(unavailable_reason)
-    if rpc.frontend.config.model.spec.encoder or settings["disable_radix_cache"]:
+    if rpc.frontend.config.model.is_encoder or settings["disable_radix_cache"]:
         raise ApiError(501, "this engine has no prefix cache to tell of")
     if attention_groups(settings) > 1:
         raise ApiError(501, "DP attention publishes no KV events")

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from appliance.config.frontend import FrontendConfig
-from appliance.config.model import Pooling
+from appliance.config.model import EncoderSpec, Pooling
 from appliance.frontend.generation.generation import Generation
 from appliance.frontend.inputs.job import FieldValue, Job
 from appliance.frontend.inputs.job_builder import JobBuilder
@@ -51,8 +51,8 @@ class PoolingJobs:
             ]
         else:
             encoded = self._encode(field, prompts, query, cut, pooling)
-        has_segments = spec.encoder and spec.encoder.segments > 1
-        is_last_only = pooling.mode == "lasttoken" and not spec.encoder
+        has_segments = isinstance(spec, EncoderSpec) and spec.num_token_types > 1
+        is_last_only = pooling.mode == "lasttoken" and not isinstance(spec, EncoderSpec)
         jobs = []
         for index, (ids, second, is_truncated) in enumerate(encoded):
             self._builder.check_ids(field, ids)
@@ -70,7 +70,7 @@ class PoolingJobs:
                 hidden_from=len(ids) - 1 if is_last_only else 0,
                 second_segment=second if has_segments else NO_SECOND_SEGMENT,
             )
-            size = spec.labels or spec.hidden_size
+            size = spec.num_labels or spec.hidden_size
             jobs.append(
                 Job(
                     request,

@@ -33,38 +33,42 @@ class WeightTable(ABC):
     def __init__(
         self, dtype: torch.dtype, device: torch.device, quantization: QuantSpec | None = None
     ) -> None:
+        self.dtype = dtype
+        self.device = device
         self.quantization = quantization
-        self.table: dict[str, Tensor] = {}
-        self.whole = self.table  # The model's names and shapes, of which a rank may hold parts.
-        self.ties: dict[str, str] = {}  # From a second name to the one in the table.
+        self.tensors: dict[str, Tensor] = {}
+        self.global_tensors = (
+            self.tensors
+        )  # The model's names and shapes, of which a rank may hold parts.
+        self.tied_names: dict[str, str] = {}  # From a second name to the one in the table.
         self.new: Callable[..., Tensor] = torch.empty(0, dtype=dtype, device=device).new_empty
 
     @property
-    def bytes(self) -> int:
-        return sum(tensor.nbytes for tensor in self.table.values())
+    def num_bytes(self) -> int:
+        return sum(tensor.nbytes for tensor in self.tensors.values())
 
     @abstractmethod
-    def own_name(self, name: str) -> str | None:
+    def table_name(self, name: str) -> str | None:
         """What the table calls a checkpoint's tensor. None if the model has no use for it."""
 
-    def wants(self, name: str) -> bool:
+    def should_load(self, name: str) -> bool:
         """Whether this rank must read a checkpoint's tensor."""
-        return bool(self.own_name(name))
+        return bool(self.table_name(name))
 
-    def own_names(self, name: str) -> list[str]:
+    def table_names(self, name: str) -> list[str]:
         """Those that `own_tensors` gives."""
-        return [own] if (own := self.own_name(name)) else []
+        return [own] if (own := self.table_name(name)) else []
 
-    def own_tensors(self, name: str, tensor: Tensor) -> Named:
+    def table_tensors(self, name: str, tensor: Tensor) -> Named:
         """A checkpoint's tensor, in the table's names and layout."""
-        if own := self.own_name(name):
+        if own := self.table_name(name):
             yield own, tensor
 
-    def part(self, name: str, whole: Tensor) -> Tensor | None:
+    def local_shard(self, name: str, whole: Tensor) -> Tensor | None:
         """What this rank holds of one of the model's tensors."""
         return whole
 
-    def loaded(self, name: str, whole: Tensor) -> None:
+    def on_loaded(self, name: str, whole: Tensor) -> None:
         """Hears of each of the first weights' tensors that it holds a part of."""
         return
 
@@ -73,7 +77,7 @@ class WeightTable(ABC):
         return None
 
     def named(self, name: str, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
-        tensor = self.table[name] = self.new(shape, dtype=dtype)
+        tensor = self.tensors[name] = self.new(shape, dtype=dtype)
         return tensor
 
     def weight(self, module: str, *shape: int) -> Tensor:
@@ -88,13 +92,13 @@ class WeightTable(ABC):
         if isinstance(weight, Quantized):
             stacked = {"weight": weight.codes, "scales": weight.scales, "zeros": weight.zeros}
             if weight.order is not None:
-                self.table |= {f"{module}.order": weight.order for module in modules}
+                self.tensors |= {f"{module}.order": weight.order for module in modules}
         else:
             stacked = {"weight": weight}
         for name, whole in (stacked | {"bias": bias}).items():
             if whole is not None:
                 names = (f"{module}.{name}" for module in modules)
-                self.table.update(zip(names, whole.split_with_sizes(rows), strict=True))
+                self.tensors.update(zip(names, whole.split_with_sizes(rows), strict=True))
         return Linear(weight, bias, modules[0], tuple(rows))
 
     def _quantized(self, modules: list[str], outputs: int, inputs: int) -> Quantized | None:
@@ -102,13 +106,13 @@ class WeightTable(ABC):
             return None
         if not all(map(spec.covers, modules)):
             raise StartError(f"{' and '.join(modules[:3])} must all be quantized, or none of them")
-        groups = outputs, -(-inputs // (spec.group or inputs))
+        groups = outputs, -(-inputs // (spec.group_size or inputs))
         kinds = {"fp8": torch.float32, "mxfp4": torch.bfloat16}
         return Quantized(
             self.new(outputs, inputs * spec.bits // 8, dtype=torch.uint8),
             self.new(groups, dtype=kinds.get(spec.method, torch.float16)),
             None if spec.method in kinds else self.new(groups, dtype=torch.uint8),
-            self.new(inputs, dtype=torch.int32) if spec.is_reordered else None,
+            self.new(inputs, dtype=torch.int32) if spec.desc_act else None,
             inputs,
-            spec.group,
+            spec.group_size,
         )
