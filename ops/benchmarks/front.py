@@ -1,27 +1,33 @@
-"""The front's CPU time for each token that it streams: `API MODEL [SERVE FLAGS]`, over W5."""
+"""The frontends' CPU time for each token that they stream, over W5.
+
+python ops/benchmarks/front.py API MODEL [SERVE FLAGS]
+"""
 
 import sys
 
 import psutil
-from serving import serving, tokens_per_second
+from serving import child_processes, serving, tokens_per_second
 
 from appliance.bench.workloads import WORKLOADS
 
 W5 = WORKLOADS["W5"]
-TOKENS = W5.requests * W5.output_tokens + (W5.concurrency or 0) * 16  # With the warm-up's.
+WARMUP_TOKENS = (W5.concurrency or 0) * 16
+TOKENS = W5.requests * W5.output_tokens + WARMUP_TOKENS
 
 
-def frontend_seconds() -> float:
-    children = psutil.Process().children(recursive=True)
-    frontends = [child for child in children if "front_role" in " ".join(child.cmdline())]
-    return sum(sum(frontend.cpu_times()[:2]) for frontend in frontends)
+def cpu_seconds(processes: list[psutil.Process]) -> float:
+    times = [process.cpu_times() for process in processes]
+    return sum(one.user + one.system for one in times)
+
+
+def main(api: str, *flags: str) -> None:
+    with serving(*flags) as (url, _):
+        frontends = child_processes("appliance.launch.frontend_process")
+        before = cpu_seconds(frontends)
+        rate = tokens_per_second(url, f"--only W5 --api {api}")
+        microseconds = 1e6 * (cpu_seconds(frontends) - before) / TOKENS
+        print(f"{microseconds:.1f} µs a token, at {rate:,.0f} a second")
 
 
 if __name__ == "__main__":
-    with serving(*sys.argv[2:]) as (url, _):
-        before = frontend_seconds()
-        rate = tokens_per_second(url, f"--only W5 --api {sys.argv[1]}")
-        print(
-            f"{(frontend_seconds() - before) / TOKENS * 1e6:.1f} µs a token, "
-            f"at {rate:,.0f} a second"
-        )
+    main(*sys.argv[1:])

@@ -1,16 +1,17 @@
-"""What is generated is current, and what one file names, another has."""
+"""The files in ops/: generated ones are current, and what they refer to exists."""
 
 import json
 import re
 import subprocess
 import sys
+from importlib.util import find_spec
 from itertools import combinations
 
 import pytest
 import yaml
 
 from appliance.cli.reference import flags_page
-from tests.support.server import ROOT
+from tests.support.server import ROOT, environment
 
 BOARDS = sorted((ROOT / "ops/grafana/dashboards").glob("*.json"))
 # Ids from Grafana's list of units.
@@ -53,7 +54,7 @@ def test_no_panels_overlap_and_each_has_a_unit(path):
 def test_gpu_panels_name_what_nvml_is_read_for():
     shown = set(re.findall(r"appliance_gpu_(\w+)", "".join(path.read_text() for path in BOARDS)))
     assert shown == set(
-        re.findall(r'yield "(\w+)"', (ROOT / "appliance/telemetry/gpu.py").read_text())
+        re.findall(r'Reading\("(\w+)"', (ROOT / "appliance/telemetry/gpu.py").read_text())
     )
 
 
@@ -64,3 +65,20 @@ def test_each_alert_has_a_test_and_a_runbook_entry():
         page, anchor = rule["annotations"]["runbook"].split("#")
         assert f"alertname: {rule['alert']}\n" in tests
         assert f"### {anchor}\n" in (ROOT / page).read_text().lower()
+
+
+def test_the_benchmarks_name_only_processes_that_exist():
+    code = "".join(path.read_text() for path in (ROOT / "ops/benchmarks").glob("*.py"))
+    modules = re.findall(r'child_processes\("([\w.]+)"\)', code)
+    assert len(modules) == 2
+    assert [module for module in modules if not find_spec(module)] == []
+
+
+@pytest.mark.long
+def test_the_telemetry_benchmark_silences_only_methods_that_exist():
+    """An error in its sitecustomize.py would only be printed, and spoil the baseline."""
+    program = "import telemetry; exec(telemetry.SILENCE)"
+    env = environment(PYTHONPATH=str(ROOT))
+    subprocess.run(
+        [sys.executable, "-c", program], cwd=ROOT / "ops/benchmarks", env=env, check=True
+    )
