@@ -1,21 +1,25 @@
-"""How far each FP8 setting moves the logprobs of this project's manual: `MODEL`."""
+"""How far each FP8 setting moves the logprobs of some pages of this project's manual.
+
+python ops/benchmarks/quantization.py MODEL
+"""
 
 import json
 import sys
-from pathlib import Path
 from statistics import fmean
 from urllib.request import Request, urlopen
 
 from serving import API_KEY, serving
+from texts import released_text
 
-PAGES, CHARACTERS = ("api", "admin", "adapters", "deployment"), 3000
+PAGES = ("api", "admin", "adapters", "deployment")
+CHARACTERS = 3000  # Of each page.
 SETTINGS = "--quantization fp8", "--kv-cache-dtype fp8_e4m3", "--kv-cache-dtype fp8_e5m2"
 
 
 def logprobs(*flags: str) -> list[float]:
-    docs = Path(__file__).parents[2] / "docs"
+    """The logprob of each of the pages' tokens, on a server with these flags."""
     body = {
-        "text": [(docs / f"{page}.md").read_text()[:CHARACTERS] for page in PAGES],
+        "text": [released_text(f"docs/{page}.md")[:CHARACTERS] for page in PAGES],
         "sampling_params": {"max_new_tokens": 0},
         "return_logprob": True,
         "logprob_start_len": 0,
@@ -33,7 +37,8 @@ def main(model: str) -> None:
     exact = logprobs(model)
     print(f"{len(exact):,} tokens, with a mean logprob of {fmean(exact):.3f}")
     for flags in SETTINGS:
-        errors = [b - a for a, b in zip(exact, logprobs(model, *flags.split()), strict=True)]
+        quantized = logprobs(model, *flags.split())
+        errors = [after - before for before, after in zip(exact, quantized, strict=True)]
         print(
             f"{flags}: {fmean(map(abs, errors)):.3f} on average, {max(map(abs, errors)):.2f} at "
             f"worst; the mean moves by {fmean(errors):+.3f}",

@@ -1,22 +1,25 @@
-"""Tokens a second on real text, with speculation and without: `MODEL [SPECULATIVE FLAGS]`.
+"""Decode throughput on real text, with speculative decoding and without.
 
-The texts are this project's own. Both servers run throughout and take turns at each request,
-so that a change in the machine's speed reaches both.
+Both servers run throughout and alternate at each request, so that a change in the machine's speed
+reaches both.
+
+python ops/benchmarks/speculation.py MODEL SPECULATIVE_FLAGS...
 """
 
 import json
 import sys
-from pathlib import Path
 from statistics import median
 from typing import Any
 from urllib.request import Request, urlopen
 
 from serving import API_KEY, serving
+from texts import released_text
 from transformers import AutoTokenizer
 
-ROOT, OUTPUT, REPETITIONS = Path(__file__).parents[2], 128, 3
-SOURCES = (
-    "appliance/kernels/download.py",
+OUTPUT_TOKENS = 128
+REPETITIONS = 3
+SOURCES = (  # By their paths in the release.
+    "appliance/runner/transfer.py",
     "appliance/runner/pooling.py",
     "appliance/launch/python.py",
 )
@@ -25,13 +28,15 @@ QUESTIONS = (
     "Suggest a plan for a rainy weekend with two children.",
     "What should I think about before I adopt a dog?",
 )
+Reply = dict[str, Any]
 
 
 def workloads() -> dict[str, list[str]]:
-    paragraphs = [p for p in (ROOT / "docs/architecture.md").read_text().split("\n\n") if "**" in p]
+    page = released_text("docs/architecture.md")
+    paragraphs = [paragraph for paragraph in page.split("\n\n") if "**" in paragraph]
     return {
         "editing": [
-            f"```python\n{(ROOT / name).read_text()}```\nRewrite this code without its docstrings."
+            f"```python\n{released_text(name)}```\nRewrite this code without its docstrings."
             for name in SOURCES
         ],
         "extraction": [
@@ -42,43 +47,61 @@ def workloads() -> dict[str, list[str]]:
     }
 
 
-def generate(url: str, ids: list[int]) -> dict[str, Any]:
-    body = {"input_ids": ids, "sampling_params": {"max_new_tokens": OUTPUT, "temperature": 0}}
+def generate(url: str, ids: list[int]) -> Reply:
+    body = {
+        "input_ids": ids,
+        "sampling_params": {"max_new_tokens": OUTPUT_TOKENS, "temperature": 0},
+    }
     headers = {"Authorization": f"Bearer {API_KEY}", "Content-Type": "application/json"}
     with urlopen(Request(f"{url}/generate", json.dumps(body).encode(), headers)) as response:
         return dict(json.load(response))
 
 
-def rate(replies: tuple[dict[str, Any], ...]) -> float:
-    """After each first token."""
-    tokens = sum(len(reply["output_ids"]) - 1 for reply in replies)
-    return float(1e3 * tokens / sum(r["meta_info"]["timings"]["decode_ms"] for r in replies))
+def num_decoded(replies: list[Reply]) -> int:
+    """The tokens after each reply's first, which its prefill gave."""
+    return sum(len(reply["output_ids"]) - 1 for reply in replies)
+
+
+def decode_rate(replies: list[Reply]) -> float:
+    milliseconds = sum(reply["meta_info"]["timings"]["decode_ms"] for reply in replies)
+    return float(1e3 * num_decoded(replies) / milliseconds)
+
+
+def compare(prompts: list[list[int]], plain_url: str, speculative_url: str) -> str:
+    plain_rates = []
+    speculative_rates = []
+    num_steps = 0
+    num_tokens = 0
+    is_same = True
+    for _ in range(REPETITIONS):
+        plain = []
+        speculative = []
+        for ids in prompts:
+            plain.append(generate(plain_url, ids))
+            speculative.append(generate(speculative_url, ids))
+            is_same = is_same and plain[-1]["output_ids"] == speculative[-1]["output_ids"]
+        plain_rates.append(decode_rate(plain))
+        speculative_rates.append(decode_rate(speculative))
+        num_steps += sum(reply["meta_info"]["spec_verify_ct"] for reply in speculative)
+        num_tokens += num_decoded(speculative)
+    gains = [after / before for before, after in zip(plain_rates, speculative_rates, strict=True)]
+    return (
+        f"{median(plain_rates):.1f} and {median(speculative_rates):.1f} tokens/s, "
+        f"{median(gains):.2f}x ({min(gains):.2f} to {max(gains):.2f}), "
+        f"{num_tokens / num_steps:.2f} tokens a step, {'the same' if is_same else 'other'} output"
+    )
 
 
 def main(model: str, *flags: str) -> None:
     tokenizer = AutoTokenizer.from_pretrained(model)
-    shared = model, "--max-total-tokens", "8192"
-    with serving(*shared) as (plain, _), serving(*shared, *flags) as (drafting, _):
+    common = model, "--max-total-tokens", "8192"
+    with serving(*common) as (plain_url, _), serving(*common, *flags) as (speculative_url, _):
         for name, texts in workloads().items():
             chats = [[{"role": "user", "content": text}] for text in texts]
             prompts: Any = tokenizer.apply_chat_template(
                 chats, add_generation_prompt=True, return_dict=False
             )
-            rates, steps, tokens, is_same = [], 0, 0, True
-            for _ in range(REPETITIONS):
-                pairs = [(generate(plain, ids), generate(drafting, ids)) for ids in prompts]
-                rates.append([rate(side) for side in zip(*pairs, strict=True)])
-                steps += sum(ours["meta_info"]["spec_verify_ct"] for _, ours in pairs)
-                tokens += sum(len(ours["output_ids"]) - 1 for _, ours in pairs)
-                is_same &= all(a["output_ids"] == b["output_ids"] for a, b in pairs)
-            gains = [after / before for before, after in rates]
-            before, after = map(median, zip(*rates, strict=True))
-            print(
-                f"{name}: {before:.1f} and {after:.1f} tokens/s, {median(gains):.2f}x "
-                f"({min(gains):.2f} to {max(gains):.2f}), {tokens / steps:.2f} tokens a step, "
-                f"{'the same' if is_same else 'other'} output",
-                flush=True,
-            )
+            print(f"{name}: {compare(prompts, plain_url, speculative_url)}", flush=True)
 
 
 if __name__ == "__main__":
