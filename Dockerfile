@@ -34,8 +34,8 @@ RUN sh /tmp/prepare-base gcc g++ python3-dev
 
 FROM gpu-base AS gpu-build
 ARG PIP_SOURCES=""
-# The dependencies and their kernels first: they take long, and change seldom. The list is whole,
-# and leaves out what FlashInfer needs only for kernels that we never call.
+# The dependencies and their kernels first: they take long, and change seldom. The list is complete,
+# but leaves out what FlashInfer needs only for kernels that we never call.
 COPY ops/container/constraints-gpu.txt ops/container/precompile.py /tmp/
 RUN python3 -m venv /opt/appliance \
     && /opt/appliance/bin/pip install --no-cache-dir --no-deps ${PIP_SOURCES} -r /tmp/constraints-gpu.txt \

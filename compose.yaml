@@ -36,7 +36,7 @@ services:
       APPLIANCE_DATA_DIR: /data
       APPLIANCE_DATABASE_URL_FILE: /secrets/database-url
       APPLIANCE_METRICS_API_KEY_FILE: /secrets/metrics-key
-      APPLIANCE_DEVICE: ${APPLIANCE_DEVICE:-cuda} # Never the CPU in silence.
+      APPLIANCE_DEVICE: ${APPLIANCE_DEVICE:-cuda} # Never fall back to the CPU silently.
       APPLIANCE_MODEL_PATH: ${APPLIANCE_MODEL_PATH:-}
       APPLIANCE_GRAFANA_URL: ${APPLIANCE_GRAFANA_URL:-http://localhost:3000}
       HF_TOKEN: ${HF_TOKEN:-}

@@ -16,7 +16,7 @@ services:
   appliance-2:
     extends: { file: compose.yaml, service: appliance }
     hostname: appliance-2
-    # A key file opens only the appliances that have it.
+    # A key file works only on the appliances that have it.
     command: [sh, -c, "cp -p /shared/*.key /data/ 2>/dev/null; exec appliance serve"]
     environment:
       APPLIANCE_SHARED_DIR: /shared

@@ -1,4 +1,4 @@
-"""W7, and the start with many adapters.
+"""W7 (throughput with many LoRA adapters), and the startup time with many registered.
 
 python ops/benchmarks/adapters.py make MODEL FOLDER [COUNT]   writes the adapters
 python ops/benchmarks/adapters.py register MODEL FOLDER [SERVE FLAGS]   once, before w7
@@ -11,6 +11,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from statistics import median
@@ -29,40 +30,43 @@ RANK = 16
 
 
 def make(model: str, folder: Path, count: int) -> None:
-    """64 on all linear layers, and `count` on q_proj and v_proj. No two are equal."""
-    settings = Settings(load_format="dummy", skip_tokenizer_init=True)
-    modules, noise = (
-        adaptable_modules(read_model(model, settings)[0].spec),
-        np.random.default_rng(0),
-    )
-    for kind, total, endings in ("all", 64, ("_proj",)), ("qv", count, ("q_proj", "v_proj")):
-        chosen = [module for module in modules if module.endswith(endings)]
-        tensors = {
-            f"base_model.model.{module}.lora_{side}.weight": noise.uniform(-1e-3, 1e-3, shape)
-            for module in chosen
-            for side, shape in (
-                ("A", (RANK, modules[module][0])),
-                ("B", (modules[module][1], RANK)),
-            )
-        }
-        tensors = {name: tensor.astype(ml_dtypes.bfloat16) for name, tensor in tensors.items()}
-        targets = sorted({module.rpartition(".")[2] for module in chosen})
-        config = {"peft_type": "LORA", "r": RANK, "lora_alpha": RANK, "target_modules": targets}
-        for index in range(total):
-            (home := folder / f"{kind}{index}").mkdir(parents=True, exist_ok=True)
-            next(iter(tensors.values()))[0] = noise.uniform(-1e-3, 1e-3, modules[chosen[0]][0])
-            save_file(tensors, home / "adapter_model.safetensors")
-            (home / "adapter_config.json").write_text(json.dumps(config))
+    """Writes 64 adapters on all linear layers, and `count` on q_proj and v_proj."""
+    info, _ = read_model(model, Settings(load_format="dummy", skip_tokenizer_init=True))
+    modules = adaptable_modules(info.spec)
+    rng = np.random.default_rng(0)
+    for prefix, total, endings in ("all", 64, ("_proj",)), ("qv", count, ("q_proj", "v_proj")):
+        shapes = {name: shape for name, shape in modules.items() if name.endswith(endings)}
+        _write_adapters(shapes, [folder / f"{prefix}{index}" for index in range(total)], rng)
+
+
+def _write_adapters(
+    shapes: Mapping[str, tuple[int, int]], folders: list[Path], rng: np.random.Generator
+) -> None:
+    """Writes a random adapter to each folder. `shapes` has each module's inputs and outputs."""
+    tensors = {}
+    for module, (num_inputs, num_outputs) in shapes.items():
+        for side, shape in ("A", (RANK, num_inputs)), ("B", (num_outputs, RANK)):
+            weight = rng.uniform(-1e-3, 1e-3, shape).astype(ml_dtypes.bfloat16)
+            tensors[f"base_model.model.{module}.lora_{side}.weight"] = weight
+    targets = sorted({module.rpartition(".")[2] for module in shapes})
+    config = {"peft_type": "LORA", "r": RANK, "lora_alpha": RANK, "target_modules": targets}
+    first_tensor = next(iter(tensors.values()))
+    for folder in folders:
+        first_tensor[0] = rng.uniform(-1e-3, 1e-3, first_tensor.shape[1])  # So no two are equal.
+        folder.mkdir(parents=True, exist_ok=True)
+        save_file(tensors, folder / "adapter_model.safetensors")
+        (folder / "adapter_config.json").write_text(json.dumps(config))
 
 
 def register(admin_url: str, folder: Path, pattern: str) -> None:
     client = AdminClient(admin_url, ADMIN_KEY, None)
-    bodies = [{"name": home.name, "source": home.name} for home in folder.glob(pattern)]
+    bodies = [{"name": path.name, "source": path.name} for path in folder.glob(pattern)]
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(lambda body: client.call("POST", "/adapters", body), bodies))
 
 
 def w7(model: str, folder: Path, bench: str, *flags: str) -> None:
+    """Runs the workload with no adapter, with 8, with 64, and with a Zipf mix of the rest."""
     with serving(model, *flags, data=str(folder / "data")) as (url, _):
         many = f"qv{{}} --adapters {len(list(folder.glob('qv*')))} --zipf 1.2"
         for adapters in None, "all{} --adapters 8", "all{} --adapters 64", many:
@@ -73,15 +77,16 @@ def w7(model: str, folder: Path, bench: str, *flags: str) -> None:
 
 
 def start(model: str, folder: Path, *flags: str) -> None:
+    """Compares the startup time with no adapter registered, and with all. The first is cold."""
     with tempfile.TemporaryDirectory() as empty, tempfile.TemporaryDirectory() as full:
         with serving(model, "--import-root", str(folder), *flags, data=full) as (_, admin_url):
             register(admin_url, folder, "qv*")
-        spans: dict[str, list[float]] = {empty: [], full: []}
+        seconds: dict[str, list[float]] = {empty: [], full: []}
         for data in [empty, full] * 6:
-            began = time.monotonic()
+            started = time.monotonic()
             with serving(model, *flags, data=data):
-                spans[data].append(time.monotonic() - began)
-        for label, (_, *warm) in zip(("none", "all"), spans.values(), strict=True):
+                seconds[data].append(time.monotonic() - started)
+        for label, (_, *warm) in zip(("none", "all"), seconds.values(), strict=True):
             print(f"With {label}: {median(warm):.2f} s ({min(warm):.2f} to {max(warm):.2f})")
 
 

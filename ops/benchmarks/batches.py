@@ -1,4 +1,8 @@
-"""What a batch costs: python batches.py memory MODEL, or python batches.py latency MODEL TOKENS"""
+"""The cost of a batch job: the memory that it takes, and the latency that it adds.
+
+python ops/benchmarks/batches.py memory MODEL
+python ops/benchmarks/batches.py latency MODEL PROMPT_TOKENS
+"""
 
 import json
 import random
@@ -12,7 +16,8 @@ import psutil
 
 import appliance
 
-LIVE_REQUESTS, MEAN_PAUSE_SECONDS = 30, 0.5
+LIVE_REQUESTS = 30
+MEAN_PAUSE_SECONDS = 0.5
 
 
 def prompt(tokens: int) -> list[int]:
@@ -20,6 +25,7 @@ def prompt(tokens: int) -> list[int]:
 
 
 def submit(client: openai.OpenAI, rows: int, tokens: int, output: int, padding: int = 0) -> str:
+    """Starts a batch of random prompts, and returns its id."""
     with tempfile.TemporaryFile() as file:
         for index in range(rows):
             body = {"prompt": prompt(tokens), "max_tokens": output, "user": "x" * padding}
@@ -36,25 +42,31 @@ def client_of(runtime: appliance.Runtime) -> openai.OpenAI:
     return openai.OpenAI(base_url=f"{runtime.url}/v1", api_key=runtime.api_key)
 
 
+def peak_mebibytes(pid: int) -> int:
+    with open(f"/proc/{pid}/status") as status:
+        (line,) = (line for line in status if line.startswith("VmHWM"))
+    return int(line.split()[1]) >> 10
+
+
 def memory(model: str) -> None:
-    """The sum of each process's peak, from the upload to the download. Rows have 4 kB each."""
+    """Prints the sum of the processes' peak memory, from the upload to the download."""
     for rows in 5_000, 50_000:
         with appliance.Runtime(model, max_total_tokens=4096) as runtime:
-            client, started = client_of(runtime), time.monotonic()
-            name = submit(client, rows, 4, 1, padding=4000)
+            client = client_of(runtime)
+            started = time.monotonic()
+            name = submit(client, rows, tokens=4, output=1, padding=4000)  # Rows of 4 kB.
             while (batch := client.batches.retrieve(name)).status != "completed":
                 time.sleep(0.5)
             lines = client.files.content(batch.output_file_id or "").content.count(b"\n")
             peaks = {}
             for child in psutil.Process(runtime.pid).children():
-                with open(f"/proc/{child.pid}/status") as status:
-                    (peak,) = (int(line.split()[1]) for line in status if "VmHWM" in line)
-                peaks[child.cmdline()[-2]] = peak >> 10
+                module = child.cmdline()[-2]
+                peaks[module] = peak_mebibytes(child.pid)
             seconds = time.monotonic() - started
             print(f"{lines:,} rows in {seconds:.0f} s: {sum(peaks.values())} MiB, of which {peaks}")
 
 
-def first_tokens(client: openai.OpenAI, tokens: int) -> list[float]:
+def times_to_first_token(client: openai.OpenAI, tokens: int) -> list[float]:
     seconds = []
     for _ in range(LIVE_REQUESTS):
         time.sleep(random.expovariate(1 / MEAN_PAUSE_SECONDS))
@@ -65,24 +77,31 @@ def first_tokens(client: openai.OpenAI, tokens: int) -> list[float]:
 
 
 def latency(model: str, tokens: str) -> None:
-    """Live requests of one token at random times, alone and beside a batch, in turns."""
+    """Prints the TTFT of live requests at random times, alternately alone and beside a batch."""
     with appliance.Runtime(model) as runtime:
-        client, alone, beside, done = client_of(runtime), list[float](), list[float](), 0
+        client = client_of(runtime)
+        alone: list[float] = []
+        beside: list[float] = []
+        done = 0
         for _ in range(3):
-            alone += first_tokens(client, int(tokens))
-            name = submit(client, 2000, int(tokens), 16)
+            alone += times_to_first_token(client, int(tokens))
+            name = submit(client, rows=2000, tokens=int(tokens), output=16)
             time.sleep(2)
-            beside += first_tokens(client, int(tokens))
+            beside += times_to_first_token(client, int(tokens))
             counts = client.batches.cancel(name).request_counts
             assert counts and counts.completed < counts.total
             done += counts.completed
             time.sleep(2)
-    p95s = [1e3 * quantiles(seconds, n=20)[18] for seconds in (alone, beside)]
-    print(f"p95 to the first token: {p95s[0]:.0f} ms alone, {p95s[1]:.0f} ms beside a batch")
-    print(f"That is {p95s[1] / p95s[0]:.2f} times; the batches finished {done} rows meanwhile")
+    alone_ms, beside_ms = (1e3 * quantiles(seconds, n=20)[-1] for seconds in (alone, beside))
+    print(f"p95 to the first token: {alone_ms:.0f} ms alone, {beside_ms:.0f} ms beside a batch")
+    print(f"That is {beside_ms / alone_ms:.2f} times; the batches finished {done} rows meanwhile")
 
 
-if sys.argv[1] == "memory":
-    memory(sys.argv[2])
-else:
-    latency(*sys.argv[2:])
+if __name__ == "__main__":
+    match sys.argv[1:]:
+        case ["memory", model]:
+            memory(model)
+        case ["latency", model, tokens]:
+            latency(model, tokens)
+        case _:
+            sys.exit(__doc__)

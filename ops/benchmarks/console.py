@@ -1,4 +1,7 @@
-"""How soon the console's pages show, with 10,000 keys, their usage, and 1,000 adapters: `MODEL`."""
+"""The load time of the console's pages, with 10,000 keys, their usage, and 1,000 adapters.
+
+python ops/benchmarks/console.py MODEL
+"""
 
 import shutil
 import sys
@@ -18,7 +21,8 @@ from serving import ADMIN_KEY, serving
 from admin.db import migrate
 from admin.db.database import Database
 
-ADAPTERS, TURNS = 1000, 5
+ADAPTERS = 1000
+REPETITIONS = 5
 _SHOWS = "text => document.querySelector('main').textContent.includes(text)"
 
 
@@ -32,6 +36,7 @@ def measure(page: Page) -> None:
     def choose(label: str, option: str) -> Callable[[], object]:
         return partial(page.get_by_label(label, exact=True).select_option, option)
 
+    # Each step's name, its action, and a text that shows once it is done.
     steps: list[tuple[str, Callable[[], object], str]] = [
         ("keys", visit("Keys"), "team 9999"),
         ("their next page", page.get_by_role("button", name="Next").click, "team 9970"),
@@ -43,18 +48,19 @@ def measure(page: Page) -> None:
         ("the overview", visit("Overview"), "Version "),
     ]
     times: dict[str, list[float]] = {name: [] for name, _, _ in steps}
-    for name, act, shown in steps * TURNS:
+    for name, act, shown in steps * REPETITIONS:
         started = time.perf_counter()
         act()
         page.wait_for_function(_SHOWS, arg=shown)
         times[name].append(1e3 * (time.perf_counter() - started))
-    for name, own in times.items():
-        print(f"{median(own):5.0f} ms ({min(own):.0f} to {max(own):.0f})  {name}")
+    for name, runs in times.items():
+        print(f"{median(runs):5.0f} ms ({min(runs):.0f} to {max(runs):.0f})  {name}")
 
 
 def main(model: str) -> None:
     with tempfile.TemporaryDirectory() as folder, sync_playwright() as playwright:
-        migrate.upgrade(database := Database(f"sqlite:///{folder}/appliance.db"))
+        database = Database(f"sqlite:///{folder}/appliance.db")
+        migrate.upgrade(database)
         fill(database)
         make(model, Path(folder, "sources"), ADAPTERS)
         with serving(model, "--log-level", "warning", data=folder) as (_, url):
@@ -63,7 +69,8 @@ def main(model: str) -> None:
                     body = {"name": f"a{index}", "source": str(source)}
                     http.post(f"{url}/admin/v1/adapters", json=body).raise_for_status()
             browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
-            (page := browser.new_page(bypass_csp=True)).goto(url)  # For our own waiting script.
+            page = browser.new_page(bypass_csp=True)  # For the script that waits for a text.
+            page.goto(url)
             page.get_by_label("API key").fill(ADMIN_KEY)
             page.keyboard.press("Enter")
             measure(page)

@@ -41,13 +41,15 @@ from appliance.telemetry.traces import Tracing
 from appliance.web.auth import Authenticator
 from appliance.web.exchange import Exchange
 
-KEYS, HOURLY_ROWS, DAYS = 10_000, 1_000_000, 30
+KEYS = 10_000
+HOURLY_ROWS = 1_000_000
+DAYS = 30
 LIMITS = dict.fromkeys(["requests_per_minute", "tokens_per_minute", "token_budget"], 10**9)
 
 
 def fill(database: Database) -> None:
-    """Each key is used in 100 random hours of the last 30 days, as if ingested."""
-    now, sums = time.time(), Counter[tuple[str, int, str]]()
+    """Inserts the keys, each with usage in 100 random hours of the last 30 days."""
+    now = time.time()
     keys = [
         {"id": f"key_{i:016x}", "number": i + 1, "name": f"team {i}", "digest": digest(f"sk-{i}")}
         | {"tenant": f"key_{i:016x}", "scopes": ["inference"], "revision": 0, "prefix": "sk-"}
@@ -55,7 +57,12 @@ def fill(database: Database) -> None:
         for i in range(KEYS)
     ]
     periods = [period for period in Period if period is not Period.MINUTE]
-    starts = [[(p, p.start(now - 3600 * h)) for p in periods] for h in range(DAYS * 24)]
+    # For each hour: the start of every period that contains it.
+    starts = [
+        [(period, period.start(now - 3600 * hours_ago)) for period in periods]
+        for hours_ago in range(DAYS * 24)
+    ]
+    sums = Counter[tuple[str, int, str]]()  # By period, start and key.
     for key in keys:
         for hour in random.sample(starts, HOURLY_ROWS // KEYS):
             for period, start in hour:
@@ -73,18 +80,20 @@ def fill(database: Database) -> None:
 
 
 def timed(work: Callable[[], object], times: int) -> list[float]:
-    spans = []
+    """The milliseconds of each run, sorted."""
+    durations = []
     for _ in range(times):
         start = time.perf_counter()
         work()
-        spans.append(1e3 * (time.perf_counter() - start))
-    return sorted(spans)
+        durations.append(1e3 * (time.perf_counter() - start))
+    return sorted(durations)
 
 
 def request_overhead(database: Database, folder: Path) -> None:
-    """All that a front does for a key: find it, reserve, settle and write the journal."""
+    """Times all that a frontend does for a key: look-up, quota, settlement and journal."""
     KeyPublisher(database, folder / "keys", []).sync()
-    ring, journal = KeyRing(folder / "keys"), Journal(folder / "spare-journal", folder)
+    ring = KeyRing(folder / "keys")
+    journal = Journal(folder / "spare-journal", folder)
     authenticator = Authenticator("data", ring, journal, max_body_bytes=0)
     meter = Meter(QuotaTable(folder / "quotas"), journal)
     jobs = [Job(EngineRequest(0, [1] * 128, Sampling(256)), TextOptions(), "m")]
@@ -95,7 +104,7 @@ def request_overhead(database: Database, folder: Path) -> None:
     call = ApiCall(caller=caller, exchange=exchange, jobs=jobs, stream_interval=None, name="")
     generation = Generation(call, None, 0)
 
-    def one() -> None:
+    def one_request() -> None:
         header = b"authorization", b"Bearer sk-%d" % random.randrange(KEYS)
         request = Request({"type": "http", "headers": [header]})
         authenticator.admit(request, [Scope.INFERENCE])
@@ -103,8 +112,9 @@ def request_overhead(database: Database, folder: Path) -> None:
         meter.start(generation)
         meter.settle(reservation, generation)
 
-    spans = timed(one, 30_000)
-    print(f"a request: {median(spans):.3f} ms, p99 {spans[len(spans) * 99 // 100]:.3f} ms")
+    durations = timed(one_request, 30_000)
+    p99 = durations[len(durations) * 99 // 100]
+    print(f"a request: {median(durations):.3f} ms, p99 {p99:.3f} ms")
 
 
 def queries(admin_url: str) -> None:

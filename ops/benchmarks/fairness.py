@@ -1,4 +1,4 @@
-"""How tenants share a busy engine.
+"""Fairness on a busy engine: a light tenant's TTFT beside a flood, and the shares of weights.
 
 python ops/benchmarks/fairness.py INPUT_TOKENS OUTPUT_TOKENS SECONDS [FLAGS OF SERVE]
 """
@@ -21,6 +21,8 @@ FLOOD = 500
 
 
 class Tenant:
+    """A client with a key of its own, which counts the tokens that it has been served."""
+
     def __init__(self, url: str, secret: str) -> None:
         self.tokens = 0
         self._target = Target(
@@ -31,24 +33,25 @@ class Tenant:
         )
 
     def session(self) -> aiohttp.ClientSession:
-        connector, patient = aiohttp.TCPConnector(limit=0), aiohttp.ClientTimeout()
         return aiohttp.ClientSession(
-            connector=connector, headers=self._target.headers, timeout=patient
+            connector=aiohttp.TCPConnector(limit=0),
+            headers=self._target.headers,
+            timeout=aiohttp.ClientTimeout(),
         )
 
-    async def ask(self, http: aiohttp.ClientSession, output: int) -> Timing:
+    async def generate(self, http: aiohttp.ClientSession, output: int) -> Timing:
         body = self._target.body(self._target.random_prompt(INPUT), output)
         timing = await timed_request(http, self._target, body, output)
         self.tokens += INPUT + output
         return timing
 
     @asynccontextmanager
-    async def keeping(self, requests: int) -> AsyncIterator[None]:
-        """Keeps so many requests open, of lengths that differ so that they do not end together."""
+    async def keep_open(self, requests: int) -> AsyncIterator[None]:
+        """Keeps this many requests open. Their lengths differ, so that they do not end together."""
 
         async def repeat() -> None:
             while True:
-                await self.ask(http, random.randint(OUTPUT // 2, OUTPUT * 3 // 2))
+                await self.generate(http, random.randint(OUTPUT // 2, OUTPUT * 3 // 2))
 
         async with self.session() as http:
             tasks = [asyncio.create_task(repeat()) for _ in range(requests)]
@@ -68,19 +71,24 @@ async def measure(url: str, admin_url: str) -> None:
             )
             return Tenant(url, (await reply.json())["secret"])
 
-        slots = (await (await admin.get(f"{url}/server_info")).json())["max_running_requests"]
-        busy, light, heavy = await tenant("busy"), await tenant("light"), await tenant("heavy", 3)
+        server_info = await admin.get(f"{url}/server_info")
+        slots = (await server_info.json())["max_running_requests"]
+        busy = await tenant("busy")
+        light = await tenant("light")
+        heavy = await tenant("heavy", weight=3)
 
     for label, queued in ("a full batch", 0), (f"a full batch and {FLOOD} queued", FLOOD):
-        async with busy.keeping(slots + queued), light.session() as http:
-            waits, end = [], asyncio.get_running_loop().time() + SECONDS
+        async with busy.keep_open(slots + queued), light.session() as http:
+            waits = []
+            end = asyncio.get_running_loop().time() + SECONDS
             while asyncio.get_running_loop().time() < end:
-                waits.append(1e3 * (await light.ask(http, 1)).first_token)
+                timing = await light.generate(http, output=1)
+                waits.append(1e3 * timing.first_token)
                 await asyncio.sleep(random.uniform(0, SECONDS / 200))
         p95 = quantiles(waits, n=20)[-1]
         print(f"beside {label}: median {median(waits):.0f} ms, p95 {p95:.0f} ms, n={len(waits)}")
 
-    async with busy.keeping(FLOOD), heavy.keeping(FLOOD):
+    async with busy.keep_open(FLOOD), heavy.keep_open(FLOOD):
         busy.tokens = heavy.tokens = 0
         await asyncio.sleep(SECONDS)
         ratio = heavy.tokens / busy.tokens

@@ -1,7 +1,9 @@
-"""python ops/benchmarks/fleet.py MODEL POSTGRES_URL [SERVE FLAGS]
+"""How fast a change spreads through a fleet of two appliances, and how far a budget is overrun.
 
-Two appliances on an empty database: the time from a change's reply on one until the other serves
-it, and how far eight callers on each overrun a budget.
+A change is timed from its reply on one appliance until the other serves it. The budget is spent
+by eight clients on each. The database must be empty.
+
+python ops/benchmarks/fleet.py MODEL POSTGRES_URL [SERVE FLAGS]
 """
 
 import json
@@ -16,81 +18,118 @@ import urllib.request
 from collections import defaultdict
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
 from pathlib import Path
 from statistics import median
-from typing import Any
+from typing import Any, NamedTuple
 
 from serving import ADMIN_KEY, serving
 
 from appliance.cli.admin_client import AdminClient
 
-ROUNDS, BUDGET, REQUEST_TOKENS = 20, 10_000, 20
-model, database, *flags = sys.argv[1:]
-delays: defaultdict[str, list[float]] = defaultdict(list)
+ROUNDS = 20
+BUDGET = 10_000
+REQUEST_TOKENS = 20
+CLIENTS_EACH = 8
 
 
-def ask(url: str, key: str, **more: Any) -> tuple[int, bytes]:
-    ids, params = [7] * (REQUEST_TOKENS - 1), {"max_new_tokens": 1}
-    body = json.dumps({"input_ids": ids, "sampling_params": params, **more}).encode()
-    headers = {"Content-Type": "application/json", "X-API-Key": key}
-    try:
-        with urllib.request.urlopen(
-            urllib.request.Request(f"{url}/generate", body, headers)
-        ) as got:
-            return got.status, got.read()
-    except urllib.error.HTTPError as error:
-        return error.code, error.read()
+class Reply(NamedTuple):
+    """An HTTP response of any status."""
+
+    status: int
+    body: bytes
 
 
-def watch(change: str, has_arrived: Callable[[], bool]) -> None:
+class Node:
+    """A client of one appliance's two ports."""
+
+    def __init__(self, url: str, admin_url: str) -> None:
+        self._url = url
+        self.admin = AdminClient(admin_url, ADMIN_KEY, None)
+
+    def generate(self, key: str, **fields: Any) -> Reply:
+        """Sends a request that costs `REQUEST_TOKENS`."""
+        body = {"input_ids": [7] * (REQUEST_TOKENS - 1), "sampling_params": {"max_new_tokens": 1}}
+        request = urllib.request.Request(
+            f"{self._url}/generate",
+            data=json.dumps(body | fields).encode(),
+            headers={"Content-Type": "application/json", "X-API-Key": key},
+        )
+        try:
+            with urllib.request.urlopen(request) as response:
+                return Reply(response.status, response.read())
+        except urllib.error.HTTPError as error:
+            return Reply(error.code, error.read())
+
+
+def seconds_until(has_arrived: Callable[[], bool]) -> float:
     started = time.monotonic()
     while not has_arrived():
         time.sleep(0.02)
-    delays[change].append(time.monotonic() - started)
+    seconds = time.monotonic() - started
     time.sleep(random.random() / 2)  # So that changes do not fall in step with the polls.
+    return seconds
 
 
-def one_round(name: str) -> None:
-    key = admin.call("POST", "/keys", {"name": name})
-    watch("new key", lambda: ask(there, key["secret"])[0] == 200)
-    admin.call("DELETE", f"/keys/{key['id']}")
-    watch("revoke", lambda: ask(there, key["secret"])[0] == 401)
-    admin.call("POST", "/adapters", {"name": name, "source": str(next(shared.glob("qv*")))})
-    watch("adapter", lambda: ask(there, ADMIN_KEY, lora_path=name)[0] == 200)
+def time_changes(first: Node, second: Node, model: str, adapter: Path) -> dict[str, float]:
+    """Makes one change of each kind on `first`, and returns the seconds until `second` has it."""
+    name = secrets.token_hex(4)
+    delays = {}
+    key = first.admin.call("POST", "/keys", {"name": name})
+    delays["new key"] = seconds_until(lambda: second.generate(key["secret"]).status == 200)
+    first.admin.call("DELETE", f"/keys/{key['id']}")
+    delays["revoke"] = seconds_until(lambda: second.generate(key["secret"]).status == 401)
+    first.admin.call("POST", "/adapters", {"name": name, "source": str(adapter)})
+    delays["adapter"] = seconds_until(
+        lambda: second.generate(ADMIN_KEY, lora_path=name).status == 200
+    )
     started = time.monotonic()
-    admin.call("POST", "/weight-versions", {"version": name, "model_path": model})
-    delays["(the first one's own load)"].append(time.monotonic() - started)
-    watch("weights", lambda: other.call("GET", "/status")["weight_version"] == name)
+    first.admin.call("POST", "/weight-versions", {"version": name, "model_path": model})
+    delays["(the first one's own load)"] = time.monotonic() - started
+    delays["weights"] = seconds_until(
+        lambda: second.admin.call("GET", "/status")["weight_version"] == name
+    )
+    return delays
 
 
-def overrun() -> str:
-    key = admin.call("POST", "/keys", {"name": secrets.token_hex(4), "token_budget": BUDGET})
+def overrun_budget(first: Node, second: Node) -> str:
+    key = first.admin.call("POST", "/keys", {"name": secrets.token_hex(4), "token_budget": BUDGET})
     time.sleep(2)
 
-    def spend(url: str) -> int:
+    def spend(node: Node) -> int:
         spent = 0
-        while b"insufficient_quota" not in (reply := ask(url, key["secret"]))[1]:
-            spent += REQUEST_TOKENS * (reply[0] == 200)
-        return spent
+        while True:
+            reply = node.generate(key["secret"])
+            if b"insufficient_quota" in reply.body:
+                return spent
+            if reply.status == 200:
+                spent += REQUEST_TOKENS
 
     started = time.monotonic()
-    with ThreadPoolExecutor(16) as pool:
-        total = sum(pool.map(spend, [here, there] * 8))
+    with ThreadPoolExecutor(2 * CLIENTS_EACH) as pool:
+        total = sum(pool.map(spend, [first, second] * CLIENTS_EACH))
     rate = total / (time.monotonic() - started)
     return f"{total - BUDGET:,} tokens over {BUDGET:,}, at {rate:,.0f} a second"
 
 
-with tempfile.TemporaryDirectory() as root, ExitStack() as stack:
-    (shared := Path(root, "shared")).mkdir()
-    maker = Path(__file__).with_name("adapters.py")
-    subprocess.run([sys.executable, maker, "make", model, shared, "1"], check=True)
-    common = [model, "--database-url", database, "--shared-dir", str(shared), *flags]
-    (here, first), (there, second) = (stack.enter_context(serving(*common)) for _ in range(2))
-    admin, other = (AdminClient(url, ADMIN_KEY, None) for url in (first, second))
-    for _ in range(ROUNDS):
-        one_round(secrets.token_hex(4))
-    for change, seconds in delays.items():
-        print(f"{change}: median {median(seconds):.2f} s, most {max(seconds):.2f} s")
-    for _ in range(3):
-        print("budget:", overrun())
+def main(model: str, database_url: str, *flags: str) -> None:
+    with tempfile.TemporaryDirectory() as shared:
+        script = Path(__file__).with_name("adapters.py")
+        subprocess.run([sys.executable, script, "make", model, shared, "1"], check=True)
+        common = [model, "--database-url", database_url, "--shared-dir", shared, *flags]
+        with serving(*common) as first_urls, serving(*common) as second_urls:
+            first = Node(*first_urls)
+            second = Node(*second_urls)
+            delays: defaultdict[str, list[float]] = defaultdict(list)
+            for _ in range(ROUNDS):
+                for change, delay in time_changes(
+                    first, second, model, Path(shared, "qv0")
+                ).items():
+                    delays[change].append(delay)
+            for change, seconds in delays.items():
+                print(f"{change}: median {median(seconds):.2f} s, maximum {max(seconds):.2f} s")
+            for _ in range(3):
+                print("budget:", overrun_budget(first, second))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,4 +1,4 @@
-"""Goodput under overload, and whether a caller who waits gets everything.
+"""Goodput under overload, and whether a client that waits gets every answer.
 
 python ops/benchmarks/overload.py MODEL [FLAGS OF SERVE]
 """
@@ -18,13 +18,15 @@ from appliance.bench.client import Api, BenchError, Target, timed_request
 from appliance.launch.host import raise_open_file_limit
 
 
-class Caller:
-    """Sends requests of one shape."""
+class Client:
+    """A client that sends requests of one shape."""
 
     def __init__(self, http: aiohttp.ClientSession, target: Target, options: argparse.Namespace):
-        self._http, self._target, self.options = http, target, options
+        self._http = http
+        self._target = target
+        self.options = options
 
-    async def ask(self) -> None:
+    async def send(self) -> None:
         # Lengths differ, so that requests do not end together.
         count = random.randint(self.options.output // 2, self.options.output * 3 // 2)
         body = self._target.body(self._target.random_prompt(self.options.input), count)
@@ -32,14 +34,16 @@ class Caller:
 
 
 class Trial:
-    """Counts how the calls end in a window, which begins when the queue has filled."""
+    """One measurement: how requests end within a window that opens once the queue has filled."""
 
-    def __init__(self, caller: Caller, timeout: float | None) -> None:
-        self._caller, self._timeout = caller, timeout
-        self._seconds = caller.options.seconds
-        self._opens = perf_counter() + self._seconds / 2
+    def __init__(self, client: Client, timeout: float | None) -> None:
+        self._client = client
+        self._timeout = timeout
+        self._seconds = client.options.seconds
+        self._opens_at = perf_counter() + self._seconds / 2
         self._latencies: list[float] = []
-        self._refusals = self._hang_ups = 0
+        self._num_refusals = 0
+        self._num_timeouts = 0
 
     @property
     def goodput(self) -> float:
@@ -47,35 +51,39 @@ class Trial:
 
     @property
     def is_over(self) -> bool:
-        return bool(perf_counter() > self._opens + self._seconds)
+        return bool(perf_counter() > self._opens_at + self._seconds)
 
     @property
     def is_counting(self) -> bool:
-        return perf_counter() > self._opens and not self.is_over
+        return perf_counter() > self._opens_at and not self.is_over
 
-    async def ask(self) -> None:
+    async def send(self) -> None:
         started = perf_counter()
         try:
-            await asyncio.wait_for(self._caller.ask(), self._timeout)
+            await asyncio.wait_for(self._client.send(), self._timeout)
         except TimeoutError:
-            self._hang_ups += self.is_counting
+            if self.is_counting:
+                self._num_timeouts += 1
         except BenchError as error:
             if error.status not in (429, 503):
                 raise
-            self._refusals += self.is_counting
+            if self.is_counting:
+                self._num_refusals += 1
         else:
             if self.is_counting:
                 self._latencies.append(perf_counter() - started)
 
-    async def keep_asking(self) -> None:
+    async def run_closed_loop(self) -> None:
+        """Sends requests one after another."""
         while not self.is_over:
-            await self.ask()
+            await self.send()
 
-    async def arrive(self, rate: float) -> None:
+    async def run_open_loop(self, rate: float) -> None:
+        """Sends requests as a Poisson process of `rate` a second."""
         async with asyncio.TaskGroup() as tasks:
             due = perf_counter()
             while not self.is_over:
-                tasks.create_task(self.ask())
+                tasks.create_task(self.send())
                 due += random.expovariate(rate)
                 await asyncio.sleep(due - perf_counter())
 
@@ -83,20 +91,20 @@ class Trial:
         line = f"{self.goodput:.2f} answers/s"
         if len(self._latencies) > 1:
             line += f" (p95 {quantiles(self._latencies, n=20)[-1]:.1f} s)"
-        return f"{line}, {self._hang_ups} hang-ups, {self._refusals} refusals"
+        return f"{line}, {self._num_timeouts} timeouts, {self._num_refusals} refusals"
 
 
-async def send_all_and_wait(caller: Caller, count: int) -> None:
+async def send_all_and_wait(client: Client, count: int) -> None:
     answers = 0
 
-    async def ask() -> None:
+    async def send() -> None:
         nonlocal answers
         with suppress(BenchError):
-            await caller.ask()
+            await client.send()
             answers += 1
 
     started = perf_counter()
-    await asyncio.gather(*(ask() for _ in range(count)))
+    await asyncio.gather(*(send() for _ in range(count)))
     print(f"{count:,} at once: {answers:,} answered, in {perf_counter() - started:.0f} s")
 
 
@@ -109,17 +117,18 @@ async def measure(url: str, options: argparse.Namespace) -> None:
         headers=target.headers,
         timeout=aiohttp.ClientTimeout(),
     ) as http:
-        caller = Caller(http, target, options)
-        slots = (await (await http.get(f"{url}/server_info")).json())["max_running_requests"]
-        full = Trial(caller, timeout=None)
-        await asyncio.gather(*(full.keep_asking() for _ in range(slots * 3 // 2)))
+        client = Client(http, target, options)
+        server_info = await http.get(f"{url}/server_info")
+        slots = (await server_info.json())["max_running_requests"]
+        full = Trial(client, timeout=None)
+        await asyncio.gather(*(full.run_closed_loop() for _ in range(slots * 3 // 2)))
         print(f"a full batch: {full}", flush=True)
-        flood = Trial(caller, options.timeout)
-        await flood.arrive(options.load * full.goodput)
+        flood = Trial(client, options.timeout)
+        await flood.run_open_loop(options.load * full.goodput)
         share = flood.goodput / full.goodput
         print(f"{options.load:g} times that rate: {flood}; {share:.2f} of the peak", flush=True)
-        # With the same key, whose callers have just been hanging up.
-        await send_all_and_wait(caller, options.backlog)
+        # With the same key, whose clients have just been timing out.
+        await send_all_and_wait(client, options.backlog)
 
 
 def main() -> None:
@@ -128,8 +137,10 @@ def main() -> None:
     parser.add_argument("--output", type=int, default=16, help="mean tokens of a reply")
     parser.add_argument("--seconds", type=float, default=60, help="of each measurement")
     parser.add_argument("--load", type=float, default=3, help="arrivals over capacity")
-    parser.add_argument("--timeout", type=float, default=12, help="after which a caller hangs up")
-    parser.add_argument("--backlog", type=int, default=10_000, help="requests of one who waits")
+    parser.add_argument(
+        "--timeout", type=float, default=12, help="after which a client disconnects"
+    )
+    parser.add_argument("--backlog", type=int, default=10_000, help="requests with no timeout")
     options, flags = parser.parse_known_args()
     raise_open_file_limit()
     with serving(*flags, "--log-level", "error") as (url, _):

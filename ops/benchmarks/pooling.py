@@ -1,4 +1,7 @@
-"""Embeddings and reranking beside sentence-transformers, on the CPU: python pooling.py"""
+"""Compares embedding and reranking with sentence-transformers, on the CPU.
+
+python ops/benchmarks/pooling.py
+"""
 
 import random
 import time
@@ -11,16 +14,18 @@ from sentence_transformers import CrossEncoder, SentenceTransformer
 
 import appliance
 
-EMBEDDER, RERANKER = "sentence-transformers/all-MiniLM-L6-v2", "cross-encoder/ms-marco-MiniLM-L6-v2"
+EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
+RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
 WORDS = "time year people way day man thing woman life child world school state family student"
-QUERY, TURNS = "What does the student do after school?", 5
+QUERY = "What does the student do after school?"
+REPETITIONS = 5
 LENGTHS = [min(int(random.Random(seed).lognormvariate(3.5, 0.9)) + 1, 240) for seed in range(512)]
 TEXTS = [" ".join(random.choices(WORDS.split(), k=length)) for length in LENGTHS]
 
 
 def compare(name: str, ours: Callable[[], object], theirs: Callable[[], object]) -> None:
     rates: dict[str, list[float]] = {"Appliance": [], "sentence-transformers": []}
-    for _ in range(TURNS + 1):  # The first warms up.
+    for _ in range(REPETITIONS + 1):  # The first warms up.
         for runs, work in zip(rates.values(), (ours, theirs), strict=True):
             started = time.perf_counter()
             work()
@@ -29,19 +34,30 @@ def compare(name: str, ours: Callable[[], object], theirs: Callable[[], object])
         print(f"{name}, {who}: {median(runs):.1f} texts/s ({min(runs):.1f} to {max(runs):.1f})")
 
 
-with appliance.Runtime(EMBEDDER, device="cpu") as runtime:
-    client = openai.OpenAI(base_url=f"{runtime.url}/v1", api_key=runtime.api_key)
-    embedder = SentenceTransformer(EMBEDDER, device="cpu")
-    compare(
-        "Embedding",
-        lambda: client.embeddings.create(model="default", input=TEXTS),
-        lambda: embedder.encode(TEXTS),
-    )
-with appliance.Runtime(RERANKER, device="cpu") as runtime:
-    http = httpx.Client(base_url=runtime.url, headers={"X-API-Key": runtime.api_key}, timeout=600)
-    reranker, body = CrossEncoder(RERANKER, device="cpu"), {"query": QUERY, "documents": TEXTS}
-    compare(
-        "Reranking",
-        lambda: http.post("/v1/rerank", json=body).raise_for_status().json(),
-        lambda: reranker.predict([(QUERY, text) for text in TEXTS]),
-    )
+def compare_embedding() -> None:
+    with appliance.Runtime(EMBEDDER, device="cpu") as runtime:
+        client = openai.OpenAI(base_url=f"{runtime.url}/v1", api_key=runtime.api_key)
+        embedder = SentenceTransformer(EMBEDDER, device="cpu")
+        compare(
+            "Embedding",
+            lambda: client.embeddings.create(model="default", input=TEXTS),
+            lambda: embedder.encode(TEXTS),
+        )
+
+
+def compare_reranking() -> None:
+    with appliance.Runtime(RERANKER, device="cpu") as runtime:
+        headers = {"X-API-Key": runtime.api_key}
+        http = httpx.Client(base_url=runtime.url, headers=headers, timeout=600)
+        reranker = CrossEncoder(RERANKER, device="cpu")
+        body = {"query": QUERY, "documents": TEXTS}
+        compare(
+            "Reranking",
+            lambda: http.post("/v1/rerank", json=body).raise_for_status().json(),
+            lambda: reranker.predict([(QUERY, text) for text in TEXTS]),
+        )
+
+
+if __name__ == "__main__":
+    compare_embedding()
+    compare_reranking()

@@ -1,7 +1,9 @@
-"""What metrics, logs and full tracing cost: python ops/benchmarks/telemetry.py WORKLOAD FLAGS...
+"""The throughput that metrics, logs and full tracing cost.
 
 Metrics have no switch, so the baseline is a server whose recording methods do nothing. The other
-traces every request to a collector, and is scraped every second. The two take turns.
+traces every request to a collector, and is scraped every second. The two alternate.
+
+python ops/benchmarks/telemetry.py "BENCH FLAGS" SERVE_FLAGS...
 """
 
 import contextlib
@@ -19,6 +21,7 @@ import grpc
 from serving import ADMIN_KEY, serving, tokens_per_second
 
 REPETITIONS = 6
+# Run as sitecustomize.py in the baseline's processes.
 SILENCE = """
 from appliance.engine.monitor import Monitor
 from appliance.frontend.generation.observer import GenerationObserver
@@ -64,11 +67,11 @@ def main(workload: str, *flags: str) -> None:
             serving(*flags, "--otlp-traces-endpoint", endpoint) as (observed, admin_url),
         ):
             threading.Thread(target=scrape, args=[admin_url], daemon=True).start()
-            turns = [
-                [tokens_per_second(url, workload) for url in (silent, observed)]
-                for _ in range(REPETITIONS)
-            ]
-            for name, *runs in zip(("silent", "observed"), *turns, strict=True):
+            rates: dict[str, list[float]] = {"silent": [], "observed": []}
+            for _ in range(REPETITIONS):
+                rates["silent"].append(tokens_per_second(silent, workload))
+                rates["observed"].append(tokens_per_second(observed, workload))
+            for name, runs in rates.items():
                 print(
                     f"{name}: {median(runs):,.0f} tokens/s ({min(runs):,.0f} to {max(runs):,.0f})"
                 )

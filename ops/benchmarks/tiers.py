@@ -1,4 +1,7 @@
-"""The time to a first token, by where the prefix is: `TOKENS MODEL [FLAGS...]`."""
+"""The TTFT with KV offloading, by whether the prefix is on the device, the host or the disk.
+
+python ops/benchmarks/tiers.py PREFIX_TOKENS MODEL [SERVE FLAGS]
+"""
 
 import random
 import sys
@@ -8,36 +11,41 @@ from statistics import median
 import httpx
 from serving import ADMIN_KEY, serving
 
-TURNS = 7
-ABOVE = {"computed": None, "device": [], "host": ["device"], "disk": ["device", "host"]}
+REPETITIONS = 7
+# In this order: where the prefix comes from, and the faster tiers that are flushed for that.
+FLUSHED_TIERS = {"computed": [], "device": [], "host": ["device"], "disk": ["device", "host"]}
 
 
 def main(tokens: str, *flags: str) -> None:
-    tiers = "--enable-hierarchical-cache", "--hicache-storage-backend", "file"
-    size = "--max-total-tokens", str(4 * int(tokens))
-    times: dict[str, list[float]] = {place: [] for place in ABOVE}
+    prefix_tokens = int(tokens)
+    offloading = "--enable-hierarchical-cache", "--hicache-storage-backend", "file"
+    size = "--max-total-tokens", str(4 * prefix_tokens)
+    times: dict[str, list[float]] = {source: [] for source in FLUSHED_TIERS}
     headers = {"Authorization": f"Bearer {ADMIN_KEY}"}
     with (
-        serving(*flags, *tiers, *size) as (url, admin),
+        serving(*flags, *offloading, *size) as (url, admin_url),
         httpx.Client(headers=headers, timeout=600) as http,
     ):
-        for _ in range(TURNS):
-            ids = random.choices(range(10, 300), k=int(tokens) + 1)
+
+        def flush(**fields: object) -> None:
+            http.post(f"{admin_url}/admin/v1/cache-flushes", json=fields).raise_for_status()
+
+        for _ in range(REPETITIONS):
+            ids = random.choices(range(10, 300), k=prefix_tokens + 1)
             body = {"input_ids": ids, "sampling_params": {"max_new_tokens": 1}}
-            for place, flushed in ABOVE.items():
+            for source, tiers in FLUSHED_TIERS.items():
                 # A flush of the disk, even for an idle tenant, waits for what is being written.
-                flushes: list[object] = [{"tiers": ["disk"], "tenant": "anonymous"}]
-                for flush in [*flushes, {"tiers": flushed}] if flushed else flushes:
-                    http.post(f"{admin}/admin/v1/cache-flushes", json=flush).raise_for_status()
+                flush(tiers=["disk"], tenant="anonymous")
+                if tiers:
+                    flush(tiers=tiers)
                 started = time.perf_counter()
                 reply = http.post(f"{url}/generate", json=body).json()
-                times[place].append(1e3 * (time.perf_counter() - started))
-                assert reply["meta_info"]["cached_tokens"] == (
-                    0 if flushed is None else int(tokens)
-                )
-    for place, own in times.items():
-        gain = median(times["computed"]) / median(own)
-        print(f"{place}: {median(own):.1f} ms ({min(own):.1f} to {max(own):.1f}), {gain:.1f}x")
+                times[source].append(1e3 * (time.perf_counter() - started))
+                expected = 0 if source == "computed" else prefix_tokens
+                assert reply["meta_info"]["cached_tokens"] == expected
+    for source, runs in times.items():
+        gain = median(times["computed"]) / median(runs)
+        print(f"{source}: {median(runs):.1f} ms ({min(runs):.1f} to {max(runs):.1f}), {gain:.1f}x")
 
 
 if __name__ == "__main__":

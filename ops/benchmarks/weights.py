@@ -1,6 +1,8 @@
-"""W8: python ops/benchmarks/weights.py MODEL "BENCH FLAGS" [SERVE FLAGS]
+"""W8: full weight updates under load, and then a release and a resume of the memory.
 
-Full updates under load, from disk and, on a GPU, by CUDA handles; then a release and a resume.
+The updates come from disk and, on a GPU, also by CUDA IPC handles.
+
+python ops/benchmarks/weights.py MODEL "BENCH FLAGS" [SERVE FLAGS]
 """
 
 import base64
@@ -10,9 +12,10 @@ import sys
 import tempfile
 import time
 import urllib.request
+from collections.abc import Callable
+from functools import partial
 from multiprocessing.reduction import ForkingPickler
 from pathlib import Path
-from typing import Any
 
 import torch
 import torch.multiprocessing
@@ -24,66 +27,90 @@ from appliance.models.loader import load_dummy
 from appliance.models.weights import Weights
 from appliance.weight_sync.files import write_snapshot
 
-model, bench, *flags = sys.argv[1:]
-on_gpu = torch.cuda.is_available()
-spec = read_model(model, Settings(load_format="dummy", skip_tokenizer_init=True))[0].decoder
-assert spec
-load_dummy(weights := Weights(spec, torch.bfloat16, torch.device("cuda" if on_gpu else "cpu")))
+ON_GPU = torch.cuda.is_available()
 
 
-def call(path: str, body: object = None) -> tuple[float, bytes]:
+def call(url: str, body: object = None) -> bytes:
     data = None if body is None else json.dumps(body).encode()
     headers = {"Content-Type": "application/json", "X-API-Key": ADMIN_KEY}
+    with urllib.request.urlopen(urllib.request.Request(url, data, headers)) as response:
+        return bytes(response.read())
+
+
+def timed_call(url: str, body: object) -> float:
     started = time.monotonic()
-    with urllib.request.urlopen(urllib.request.Request(url + path, data, headers)) as response:
-        return time.monotonic() - started, response.read()
+    call(url, body)
+    return time.monotonic() - started
 
 
-def paused_seconds() -> float:
-    lines = call("/metrics")[1].splitlines()
-    return sum(
-        float(x.split()[-1]) for x in lines if x.startswith(b"appliance_weight_commit_seconds_sum")
-    )
+def paused_seconds(url: str) -> float:
+    """The total time for which commits have paused the engine."""
+    lines = call(f"{url}/metrics").splitlines()
+    metric = b"appliance_weight_commit_seconds_sum"
+    return sum(float(line.split()[-1]) for line in lines if line.startswith(metric))
 
 
-def update(route: str) -> float:
-    body: dict[str, Any] = {"model_path": str(saved), "running_requests": "in_place"}
-    if route == "tensor":
-        handles = ForkingPickler.dumps(list(weights.tensors.items()))
+def free_gpu_bytes() -> int:
+    return torch.cuda.mem_get_info()[0] if ON_GPU else 0
+
+
+def update(url: str, source: str, folder: Path, tensors: list[tuple[str, torch.Tensor]]) -> float:
+    """The seconds of one full update, from `disk` or from `tensor`."""
+    body: dict[str, object] = {"model_path": str(folder), "running_requests": "in_place"}
+    if source == "tensor":
+        handles = ForkingPickler.dumps(tensors)
         body["serialized_named_tensors"] = [base64.b64encode(handles).decode()]
-    return call(f"/update_weights_from_{route}", body)[0]
+    return timed_call(f"{url}/update_weights_from_{source}", body)
 
 
-with tempfile.TemporaryDirectory() as root:
-    write_snapshot(
-        saved := Path(root, "new"),
-        weights.tensors,
-        lambda name: weights.tensors[name].to("cpu", copy=True),
-    )
-    free = torch.cuda.mem_get_info()[0] if on_gpu else 0
-    with serving(model, "--import-root", root, "--allow-pickled-tensors", *flags) as urls:
-        url = urls[0]
-        for route in "disk", *["tensor"] * on_gpu:
-            print(f"From {route}, the first time: {update(route):.3f} s", flush=True)
-            words = f"bench --url {url} --api-key {API_KEY} --repetitions 1 {bench}".split()
-            with subprocess.Popen([*APPLIANCE, *words]) as load:
-                time.sleep(2)
-                while load.poll() is None:
-                    before, seconds = paused_seconds(), update(route)
-                    pause = 1e3 * (paused_seconds() - before)
-                    print(
-                        f"From {route}, under load: {seconds:.3f} s, paused for {pause:.0f} ms",
-                        flush=True,
-                    )
-                    time.sleep(1)
-        for _ in range(3):
-            taken = free - torch.cuda.mem_get_info()[0] if on_gpu else 0
-            seconds = call("/release_memory_occupation", {})[0]
-            share = (
-                f"{1 - (free - torch.cuda.mem_get_info()[0]) / taken:.1%}"
-                if on_gpu
-                else "host memory"
+def measure_updates(url: str, bench_flags: str, source: str, run: Callable[[], float]) -> None:
+    print(f"From {source}, the first time: {run():.3f} s", flush=True)
+    words = f"bench --url {url} --api-key {API_KEY} --repetitions 1 {bench_flags}".split()
+    with subprocess.Popen([*APPLIANCE, *words]) as bench:
+        time.sleep(2)
+        while bench.poll() is None:
+            paused_before = paused_seconds(url)
+            seconds = run()
+            pause_ms = 1e3 * (paused_seconds(url) - paused_before)
+            print(
+                f"From {source}, under load: {seconds:.3f} s, paused for {pause_ms:.0f} ms",
+                flush=True,
             )
-            first = {"input_ids": [1] * 128, "sampling_params": {"max_new_tokens": 1}}
-            back = call("/resume_memory_occupation", {})[0] + call("/generate", first)[0]
-            print(f"Released {share} in {seconds:.2f} s; resume to first token: {back:.2f} s")
+            time.sleep(1)
+
+
+def measure_release(url: str, free_without_server: int) -> None:
+    held_before = free_without_server - free_gpu_bytes()
+    release_seconds = timed_call(f"{url}/release_memory_occupation", {})
+    held_after = free_without_server - free_gpu_bytes()
+    released = f"{1 - held_after / held_before:.1%}" if ON_GPU else "host memory"
+    request = {"input_ids": [1] * 128, "sampling_params": {"max_new_tokens": 1}}
+    resume_seconds = timed_call(f"{url}/resume_memory_occupation", {})
+    resume_seconds += timed_call(f"{url}/generate", request)
+    print(
+        f"Released {released} in {release_seconds:.2f} s; "
+        f"resume to first token: {resume_seconds:.2f} s"
+    )
+
+
+def main(model: str, bench_flags: str, *flags: str) -> None:
+    info, _ = read_model(model, Settings(load_format="dummy", skip_tokenizer_init=True))
+    assert info.decoder
+    weights = Weights(info.decoder, torch.bfloat16, torch.device("cuda" if ON_GPU else "cpu"))
+    load_dummy(weights)
+    tensors = weights.tensors
+    with tempfile.TemporaryDirectory() as root:
+        folder = Path(root, "new")
+        write_snapshot(folder, tensors, lambda name: tensors[name].to("cpu", copy=True))
+        free_without_server = free_gpu_bytes()
+        with serving(model, "--import-root", root, "--allow-pickled-tensors", *flags) as (url, _):
+            sources = ["disk", "tensor"] if ON_GPU else ["disk"]
+            for source in sources:
+                run = partial(update, url, source, folder, list(tensors.items()))
+                measure_updates(url, bench_flags, source, run)
+            for _ in range(3):
+                measure_release(url, free_without_server)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -24,13 +24,14 @@ FILES = {
 
 
 def fetch(package: str) -> dict[str, bytes]:
-    """Its files, by their paths in it."""
+    """Downloads an npm package, checks its hash, and returns its files by path."""
     pin = json.loads(LOCK.read_bytes())["packages"][f"node_modules/{package}"]
     registry = os.environ.get("NPM_CONFIG_REGISTRY") or "https://registry.npmjs.org"
     url = f"{registry.rstrip('/')}/{package}/-/{package}-{pin['version']}.tgz"
     with urllib.request.urlopen(url, timeout=30) as response:
         data = response.read()
-    if f"sha512-{base64.b64encode(hashlib.sha512(data).digest()).decode()}" != pin["integrity"]:
+    digest = base64.b64encode(hashlib.sha512(data).digest()).decode()
+    if f"sha512-{digest}" != pin["integrity"]:
         raise ValueError(f"{url} is not what package-lock.json pins")
     with tarfile.open(fileobj=io.BytesIO(data)) as archive:
         files = {member.name: archive.extractfile(member) for member in archive}
@@ -38,7 +39,9 @@ def fetch(package: str) -> dict[str, bytes]:
 
 
 def install(folder: Path) -> None:
-    stamp, wanted = folder / "pins", hashlib.sha256(LOCK.read_bytes()).hexdigest()
+    """Writes the libraries to `folder`, unless it has those of this lock file already."""
+    stamp = folder / "pins"
+    wanted = hashlib.sha256(LOCK.read_bytes()).hexdigest()
     if stamp.exists() and stamp.read_text() == wanted:
         return
     folder.mkdir(exist_ok=True)
@@ -52,8 +55,10 @@ def install(folder: Path) -> None:
 
 
 class Libraries(BuildHookInterface):  # type: ignore[type-arg]
+    """The hook that Hatch runs before it builds a wheel."""
+
     def initialize(self, version: str, build_data: dict[str, Any]) -> None:
         try:
             install(Path(self.root, "admin/console/static/libraries"))
-        except OSError as error:  # All else works without them, and the console says what lacks.
+        except OSError as error:  # All else works without them, and the console names the cause.
             self.app.display_warning(f"The console will lack its libraries: {error}")

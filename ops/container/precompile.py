@@ -1,4 +1,4 @@
-"""Compiles FlashInfer's prompt attention for Hopper, with no GPU, to where it looks first."""
+"""Compiles FlashInfer's prefill attention for Hopper ahead of time. It needs no GPU."""
 
 import os
 import shutil

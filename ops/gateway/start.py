@@ -1,7 +1,7 @@
-"""Runs smg before some appliances, so that callers' own keys reach them.
+"""Runs the smg gateway in front of appliances, so that clients' own keys reach them.
 
 Left to itself, smg asks a worker for its model, which needs a key; and a key that it is given
-either shuts all others out or lets in callers who have none. So it gets no key, and is told the
+either shuts all others out or lets in clients that have none. So it gets no key, and is told the
 model's names. Its worker API is closed by a secret that only this container knows.
 """
 
@@ -24,29 +24,30 @@ def main() -> int:
     parser = argparse.ArgumentParser(epilog="Other flags go to `smg launch`.", allow_abbrev=False)
     parser.add_argument("--port", required=True)
     parser.add_argument("--worker", action="append", required=True, help="An appliance's URL.")
-    parser.add_argument("--model", action="append", required=True, help="A name that callers use.")
+    parser.add_argument("--model", action="append", required=True, help="A name that clients use.")
     options, rest = parser.parse_known_args()
     secret = secrets.token_hex(24)
-    own = ["--port", options.port, "--control-plane-api-keys", f"start:start:admin:{secret}"]
-    gateway = subprocess.Popen([sys.executable, "-m", "smg", "launch", *own, *rest])
+    fixed = ["--port", options.port, "--control-plane-api-keys", f"start:start:admin:{secret}"]
+    gateway = subprocess.Popen([sys.executable, "-m", "smg", "launch", *fixed, *rest])
     for number in signal.SIGINT, signal.SIGTERM:
         signal.signal(number, lambda *_: gateway.terminate())
 
     models = [{"id": name} for name in dict.fromkeys(options.model)]
-    due = dict.fromkeys(options.worker, 0.0)
+    retry_at = dict.fromkeys(options.worker, 0.0)
     while gateway.poll() is None:
         with suppress(OSError):  # It is not listening yet.
             known = {worker["url"] for worker in _call(options.port, secret)["workers"]}
-            for url in [url for url in due if url not in known and due[url] < time.monotonic()]:
-                due[url] = time.monotonic() + _REPEAT_SECONDS
-                _call(
-                    options.port, secret, {"url": url, "runtime_type": "sglang", "models": models}
-                )
+            for url in retry_at:
+                if url not in known and retry_at[url] < time.monotonic():
+                    retry_at[url] = time.monotonic() + _REPEAT_SECONDS
+                    worker = {"url": url, "runtime_type": "sglang", "models": models}
+                    _call(options.port, secret, worker)
         time.sleep(_CHECK_SECONDS)
     return gateway.returncode
 
 
 def _call(port: str, secret: str, worker: dict[str, Any] | None = None) -> Any:
+    """Registers a worker with smg, or without one, lists the workers."""
     request = urllib.request.Request(
         f"http://127.0.0.1:{port}/workers",
         json.dumps(worker).encode() if worker else None,

@@ -4,65 +4,80 @@ import sys
 from pathlib import Path
 
 from grafana_foundation_sdk.cog.encoder import JSONEncoder
-from panels import Panel, board, graph, latency, mean, number, quantile, rate, series, total
+from panels import Panel, board, graph, latency, mean, quantile, rate, series, stat_panel, total
 
-FIRST_TOKEN, GAP = "sglang:time_to_first_token_seconds", "sglang:inter_token_latency_seconds"
-FIRST_TOKEN_SLO, GAP_SLO = 2, 0.2  # As in the alerts.
-REPLIES, INFERENCE = "sglang:http_responses_total", 'endpoint=~"/generate|/v1/.*"'
-OPERATIONS, TENANT_TOKENS = "appliance_admin_operations_total", "appliance_tenant_tokens_total"
-DONE, BILLED = 'outcome="success"', 'kind!="cached"'
+TTFT = "sglang:time_to_first_token_seconds"
+ITL = "sglang:inter_token_latency_seconds"
+# In seconds, as in the alerts.
+TTFT_SLO = 2
+ITL_SLO = 0.2
+RESPONSES = "sglang:http_responses_total"
+OPERATIONS = "appliance_admin_operations_total"
+TENANT_TOKENS = "appliance_tenant_tokens_total"
 COMMITS = "appliance_weight_commit_seconds"
+INFERENCE = 'endpoint=~"/generate|/v1/.*"'
+SUCCEEDED = 'outcome="success"'
+BILLED = 'kind!="cached"'
 ROUTINE = "cache.flush|request.*|weights.*|engine.*|memory.*"  # A trainer does these at each step.
 Rows = list[list[Panel]]
 
 
-def now(name: str, by: str = "", fold: str = "sum") -> str:
-    return f"{fold} by ({by}) ({series(name)})"
+def gauge(name: str, by: str = "", aggregate: str = "sum") -> str:
+    """A gauge's current value across the instances."""
+    return f"{aggregate} by ({by}) ({series(name)})"
 
 
-def happened(name: str, by: str, *matchers: str) -> str:
+def just_increased(name: str, by: str, *matchers: str) -> str:
+    """A query that has a value only where a counter has just increased, for an annotation."""
     return f"sum by ({by}) (increase({series(name, *matchers)}[20s])) > 0"
 
 
 def health() -> Rows:
-    failures = rate(REPLIES, INFERENCE, 'status_code=~"5.."')
+    failures = rate(RESPONSES, INFERENCE, 'status_code=~"5.."')
     return [
         [
-            number("Ready", now("appliance_ready", fold="min"), "bool_yes_no", least=1),
-            number(
-                "Failing",
-                f"({failures} or vector(0)) / {rate(REPLIES, INFERENCE)}",
-                "percentunit",
-                0.05,
+            stat_panel(
+                "Ready", gauge("appliance_ready", aggregate="min"), "bool_yes_no", red_below=1
             ),
-            number("First token, p95", quantile(0.95, FIRST_TOKEN), "s", FIRST_TOKEN_SLO),
-            number("Token gap, p95", quantile(0.95, GAP), "s", GAP_SLO),
-            number("Utilization", now("sglang:utilization", fold="max"), "percentunit", 0.95),
-            number("Output tokens/s", now("sglang:gen_throughput"), "short"),
+            stat_panel(
+                "5xx responses",
+                f"({failures} or vector(0)) / {rate(RESPONSES, INFERENCE)}",
+                "percentunit",
+                red_from=0.05,
+            ),
+            stat_panel("TTFT, p95", quantile(0.95, TTFT), "s", red_from=TTFT_SLO),
+            stat_panel("Inter-token latency, p95", quantile(0.95, ITL), "s", red_from=ITL_SLO),
+            stat_panel(
+                "Utilization",
+                gauge("sglang:utilization", aggregate="max"),
+                "percentunit",
+                red_from=0.95,
+            ),
+            stat_panel("Output tokens/s", gauge("sglang:gen_throughput"), "short"),
         ],
         [
-            latency("Time to first token", FIRST_TOKEN, FIRST_TOKEN_SLO),
-            latency("Gap between tokens", GAP, GAP_SLO),
-            latency("Whole request", "sglang:e2e_request_latency_seconds"),
+            latency("Time to first token", TTFT, TTFT_SLO),
+            latency("Inter-token latency", ITL, ITL_SLO),
+            latency("End-to-end latency", "sglang:e2e_request_latency_seconds"),
         ],
         [
             graph(
-                "Replies",
-                {"{{status_code}}": rate(REPLIES, INFERENCE, by="status_code")},
+                "Responses, by status",
+                {"{{status_code}}": rate(RESPONSES, INFERENCE, by="status_code")},
                 "reqps",
-                "499: the client left.",
+                "499: the client disconnected.",
             ),
             graph(
                 "Sequences",
                 {
-                    "running": now("sglang:num_running_reqs"),
-                    "queued": now("sglang:num_queue_reqs"),
-                    "full batch": now("sglang:max_running_requests_under_SLO"),
+                    "running": gauge("sglang:num_running_reqs"),
+                    "queued": gauge("sglang:num_queue_reqs"),
+                    "full batch": gauge("sglang:max_running_requests_under_SLO"),
                 },
                 "short",
             ),
             graph(
-                "Tokens a second",
+                "Tokens per second",
                 {
                     "prompt": rate("sglang:prompt_tokens_total"),
                     "cached": rate("sglang:cached_tokens_total"),
@@ -78,7 +93,7 @@ def health() -> Rows:
 def engine() -> Rows:
     busy = rate("appliance_step_seconds_sum", by="kind")
     pool = {
-        use: now(f"sglang:kv_{name}_tokens")
+        use: gauge(f"sglang:kv_{name}_tokens")
         for use, name in (("in use", "used"), ("cached", "evictable"), ("free", "available"))
     }
     return [
@@ -87,10 +102,10 @@ def engine() -> Rows:
                 "Engine time, by kind of step",
                 {"{{kind}}": busy},
                 "percentunit",
-                "The rest is waiting for work.",
+                "The rest is idle time.",
             ),
             graph(
-                "A request's time, by stage",
+                "Request latency, by stage",
                 {"{{stage}}": mean("sglang:per_stage_req_latency_seconds", "stage")},
                 "s",
                 "Means.",
@@ -106,7 +121,7 @@ def engine() -> Rows:
         ],
         [
             graph(
-                "Batch shape",
+                "Batch size",
                 {
                     "{{kind}} rows": mean("appliance_step_rows", "kind"),
                     "{{kind}} tokens": mean("appliance_step_tokens", "kind"),
@@ -114,13 +129,13 @@ def engine() -> Rows:
                 "short",
             ),
             graph(
-                "Memory bandwidth while stepping",
+                "Memory bandwidth during steps",
                 {"{{kind}}": f"{rate('appliance_step_bytes_total', by='kind')} / {busy}"},
                 "Bps",
                 "Computed from the batch. A shared prefix counts once for each row.",
             ),
             graph(
-                "Arithmetic while stepping",
+                "FLOP/s during steps",
                 {"{{kind}}": f"{rate('appliance_step_flops_total', by='kind')} / {busy}"},
                 "flops",
                 "Computed from the batch.",
@@ -129,28 +144,28 @@ def engine() -> Rows:
                 "FlashInfer failures",
                 {"plans": rate("appliance_flashinfer_plan_failures_total")},
                 "ops",
-                "After each, prompts take a slower kernel for a while. The log has the cause.",
+                "After each, prefill uses a slower kernel for a while. The log has the cause.",
             ),
         ],
         [
-            graph("KV pool, in tokens", pool, "short"),
+            graph("KV cache, in tokens", pool, "short"),
             graph(
-                "Prefix cache hits",
-                {"share of prompt tokens": now("sglang:cache_hit_rate", fold="avg")},
+                "Prefix cache hit rate",
+                {"share of prompt tokens": gauge("sglang:cache_hit_rate", aggregate="avg")},
                 "percentunit",
             ),
             graph("Preemptions", {"sequences": rate("sglang:num_retracted_requests_total")}, "ops"),
-            graph("Memory, by use", {"{{use}}": now("appliance_memory_bytes", "use")}, "bytes"),
+            graph("Memory, by use", {"{{use}}": gauge("appliance_memory_bytes", "use")}, "bytes"),
         ],
         [
             graph(
                 "Adapters",
                 {
-                    "registered": now("appliance_adapters"),
-                    "on the host": now("appliance_adapters_on_host"),
-                    "on the device": now("appliance_adapters_on_device"),
-                    "in use": now("appliance_adapters_in_use"),
-                    "slots": now("appliance_adapter_slots"),
+                    "registered": gauge("appliance_adapters"),
+                    "on the host": gauge("appliance_adapters_on_host"),
+                    "on the device": gauge("appliance_adapters_on_device"),
+                    "in use": gauge("appliance_adapters_in_use"),
+                    "slots": gauge("appliance_adapter_slots"),
                 },
                 "short",
             ),
@@ -161,16 +176,16 @@ def engine() -> Rows:
                     "to the device": rate("appliance_adapter_copies_total"),
                 },
                 "ops",
-                "Steady loads mean that more are in use than fit.",
+                "Constant loading means that more adapters are in use than fit.",
             ),
-            graph("Time to read an adapter", {"mean": mean("appliance_adapter_read_seconds")}, "s"),
+            graph("Adapter read time", {"mean": mean("appliance_adapter_read_seconds")}, "s"),
         ],
         [
             graph(
                 "GPU memory",
                 {
-                    "used": now("appliance_gpu_memory_used_bytes"),
-                    "installed": now("appliance_gpu_memory_total_bytes"),
+                    "used": gauge("appliance_gpu_memory_used_bytes"),
+                    "installed": gauge("appliance_gpu_memory_total_bytes"),
                 },
                 "bytes",
             ),
@@ -195,14 +210,14 @@ def tenants() -> Rows:
     refusals = rate("appliance_tenant_refusals_total", by="name, reason")
     return [
         [
-            number("Requests", total("sglang:num_requests_total"), "short"),
-            number("Prompt tokens", total("sglang:prompt_tokens_total"), "short"),
-            number("Output tokens", total("sglang:generation_tokens_total"), "short"),
-            number("Aborted requests", total("sglang:num_aborted_requests_total"), "short"),
+            stat_panel("Requests", total("sglang:num_requests_total"), "short"),
+            stat_panel("Prompt tokens", total("sglang:prompt_tokens_total"), "short"),
+            stat_panel("Output tokens", total("sglang:generation_tokens_total"), "short"),
+            stat_panel("Aborted requests", total("sglang:num_aborted_requests_total"), "short"),
         ],
         [
             graph(
-                "Tokens a second, by tenant",
+                "Tokens per second, by tenant",
                 top(rate(TENANT_TOKENS, BILLED, by="name")),
                 "short",
                 "For bills, use /admin/v1/usage.",
@@ -224,17 +239,23 @@ def changes() -> Rows:
     recent = f"sum by (action, outcome) (increase({series(OPERATIONS)}[$__rate_interval])) > 0"
     return [
         [
-            number("Restarts", total("appliance_restarts_total"), "short", 1),
-            number("Changes", total(OPERATIONS, DONE), "short"),
-            number(
-                "Database answers", now("appliance_database_up", fold="min"), "bool_yes_no", least=1
+            stat_panel("Restarts", total("appliance_restarts_total"), "short", red_from=1),
+            stat_panel("Changes", total(OPERATIONS, SUCCEEDED), "short"),
+            stat_panel(
+                "Database up",
+                gauge("appliance_database_up", aggregate="min"),
+                "bool_yes_no",
+                red_below=1,
             ),
-            number(
-                "Usage not yet stored", now("appliance_journal_lag_seconds", fold="max"), "s", 120
+            stat_panel(
+                "Usage journal lag",
+                gauge("appliance_journal_lag_seconds", aggregate="max"),
+                "s",
+                red_from=120,
             ),
         ],
         [
-            latency("Time to first token, against the changes", FIRST_TOKEN, FIRST_TOKEN_SLO),
+            latency("Time to first token, with changes marked", TTFT, TTFT_SLO),
             graph(
                 "Admin operations",
                 {"{{action}}: {{outcome}}": recent},
@@ -251,25 +272,25 @@ def changes() -> Rows:
                 },
                 "ops",
             ),
-            graph("Pause at a commit", {"mean": mean(COMMITS)}, "s"),
+            graph("Pause for a weight commit", {"mean": mean(COMMITS)}, "s"),
             graph(
-                "Stopped by a trainer",
-                {"paused": now("appliance_paused"), "memory released": now("appliance_asleep")},
+                "Paused or asleep",
+                {"paused": gauge("appliance_paused"), "memory released": gauge("appliance_asleep")},
                 "short",
             ),
         ],
         [
             graph(
-                "Restarts so far", {"{{role}}": now("appliance_restarts_total", "role")}, "short"
+                "Restarts so far", {"{{role}}": gauge("appliance_restarts_total", "role")}, "short"
             ),
             graph(
-                "The last start",
-                {"{{phase}}": now("appliance_startup_phase_seconds", "phase", "max")},
+                "Last startup, by phase",
+                {"{{phase}}": gauge("appliance_startup_phase_seconds", "phase", "max")},
                 "s",
             ),
             graph(
                 "Version and model",
-                {"{{version}} {{model_name}}": now("appliance_ready", "version, model_name")},
+                {"{{version}} {{model_name}}": gauge("appliance_ready", "version, model_name")},
                 "short",
             ),
         ],
@@ -277,13 +298,16 @@ def changes() -> Rows:
 
 
 def main(folder: Path) -> None:
-    restarts = happened("appliance_restarts_total", "role")
+    restarts = just_increased("appliance_restarts_total", "role")
     events = {
         "Restarts": (restarts, "The {{role}} restarted"),
-        "Flushes": (happened(OPERATIONS, "action", DONE, 'action="cache.flush"'), "Cache flushed"),
-        "Weights": (happened(f"{COMMITS}_count", "instance"), "New weights"),
+        "Flushes": (
+            just_increased(OPERATIONS, "action", SUCCEEDED, 'action="cache.flush"'),
+            "Cache flushed",
+        ),
+        "Weights": (just_increased(f"{COMMITS}_count", "instance"), "New weights"),
         "Other changes": (
-            happened(OPERATIONS, "action", DONE, f'action!~"{ROUTINE}"'),
+            just_increased(OPERATIONS, "action", SUCCEEDED, f'action!~"{ROUTINE}"'),
             "{{action}}",
         ),
     }

@@ -1,4 +1,4 @@
-"""Shorthands over Grafana's typed builder."""
+"""Builders of PromQL queries, panels and dashboards, on top of Grafana's SDK."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -24,6 +24,7 @@ Panel = stat.Panel | timeseries.Panel
 
 
 def series(name: str, *matchers: str) -> str:
+    """A metric's selector, limited to the instances that the dashboard has chosen."""
     return name + "{" + ", ".join(['instance=~"$instance"', *matchers]) + "}"
 
 
@@ -32,7 +33,7 @@ def rate(name: str, *matchers: str, by: str = "") -> str:
 
 
 def total(name: str, *matchers: str, by: str = "") -> str:
-    """Over the dashboard's range."""
+    """A counter's increase over the dashboard's time range."""
     return f"round(sum by ({by}) (increase({series(name, *matchers)}[$__range])))"
 
 
@@ -49,22 +50,32 @@ def quantiles(histogram: str) -> dict[str, str]:
 
 
 def _thresholds(below: str, limit: float | None, above: str) -> dashboard.ThresholdsConfig:
-    steps = [Threshold(None, below), *([] if limit is None else [Threshold(limit, above)])]
+    steps = [Threshold(None, below)]
+    if limit is not None:
+        steps.append(Threshold(limit, above))
     return dashboard.ThresholdsConfig().mode(ThresholdsMode.ABSOLUTE).steps(steps)
 
 
-def number(
-    title: str, query: str, unit: str, most: float | None = None, least: float | None = None
+def stat_panel(
+    title: str,
+    query: str,
+    unit: str,
+    *,
+    red_from: float | None = None,
+    red_below: float | None = None,
 ) -> stat.Panel:
-    """Green within its limit, and red outside it."""
-    colours = _thresholds("text" if most is None else "green", most, "red")
+    """A panel with one figure. With a limit, it is green within that and red outside it."""
+    if red_below is not None:
+        thresholds = _thresholds("red", red_below, "green")
+    else:
+        thresholds = _thresholds("text" if red_from is None else "green", red_from, "red")
     return (
         stat.Panel()
         .title(title)
         .datasource(PROMETHEUS)
         .with_target(prometheus.Dataquery().ref_id("A").expr(query).instant())
         .unit(unit)
-        .thresholds(colours if least is None else _thresholds("red", least, "green"))
+        .thresholds(thresholds)
         .reduce_options(common.ReduceDataOptions().calcs(["lastNotNull"]))
         .graph_mode(BigValueGraphMode.NONE)
         .no_value("-")
@@ -73,17 +84,22 @@ def number(
 
 
 def graph(
-    title: str, queries: Mapping[str, str], unit: str, about: str = "", limit: float | None = None
+    title: str,
+    queries: Mapping[str, str],
+    unit: str,
+    description: str = "",
+    limit: float | None = None,
 ) -> timeseries.Panel:
+    """A time series of `queries`, by their legends. `limit` is drawn as a dashed line."""
     panel = (
         timeseries.Panel()
         .title(title)
-        .description(about)
+        .description(description)
         .datasource(PROMETHEUS)
         .unit(unit)
         .min(0)
         .fill_opacity(10)
-        .legend(common.VizLegendOptions().show_legend(True))
+        .legend(common.VizLegendOptions().show_legend(show_legend=True))
         .tooltip(common.VizTooltipOptions().mode(TooltipDisplayMode.MULTI))
         .height(8)
     )
@@ -98,7 +114,7 @@ def graph(
 
 
 def latency(title: str, histogram: str, limit: float | None = None) -> timeseries.Panel:
-    """A click on it finds the traces that took at least as long as the point."""
+    """A graph of a histogram's quantiles. A click on a point finds the traces at least as slow."""
     query = {"refId": "A", "queryType": "search", "service": "appliance", "minDuration": "VALUEs"}
     pane = {
         "datasource": "jaeger",
@@ -108,7 +124,7 @@ def latency(title: str, histogram: str, limit: float | None = None) -> timeserie
     url = "/explore?schemaVersion=1&panes=" + quote(json.dumps({"traces": pane}))
     for word, variable in ("VALUE", "__value.raw"), ("FROM", "__from"), ("TO", "__to"):
         url = url.replace(word, "${" + variable + "}")
-    link = dashboard.DashboardLink("Traces this slow").url(url).target_blank(True)
+    link = dashboard.DashboardLink("Traces this slow").url(url).target_blank(target_blank=True)
     return graph(
         title, quantiles(histogram), "s", "Click a point for its traces.", limit
     ).data_links([link])
@@ -117,14 +133,14 @@ def latency(title: str, histogram: str, limit: float | None = None) -> timeserie
 def board(
     uid: str, title: str, rows: Sequence[Sequence[Panel]], events: Mapping[str, tuple[str, str]]
 ) -> dashboard.Dashboard:
-    """The panels of a row share its width. `events` are annotations: (query, label) by name."""
+    """A dashboard whose rows are divided evenly. `events` has each annotation's query and label."""
     instances = (
         dashboard.QueryVariable("instance")
         .datasource(PROMETHEUS)
         .query("label_values(appliance_ready, instance)")
         .refresh(VariableRefresh.ON_TIME_RANGE_CHANGED)
-        .multi(True)
-        .include_all(True)
+        .multi(multi=True)
+        .include_all(include_all=True)
         .all_value(".*")
     )
     others = dashboard.DashboardLink("Appliance").type(DashboardLinkType.DASHBOARDS)
@@ -136,13 +152,15 @@ def board(
         .time("now-30m", "now")
         .tooltip(DashboardCursorSync.CROSSHAIR)
         .with_variable(instances)
-        .link(others.tags(["appliance"]).keep_time(True).include_vars(True))
+        .link(others.tags(["appliance"]).keep_time(keep_time=True).include_vars(include_vars=True))
     )
     for (name, (query, label)), colour in zip(
         events.items(), ("red", "blue", "green", "purple"), strict=True
     ):
         note = dashboard.AnnotationQuery().name(name).datasource(PROMETHEUS).expr(query)
-        built.annotation(note.title_format(label).step("10s").icon_color(colour).enable(True))
+        built.annotation(
+            note.title_format(label).step("10s").icon_color(colour).enable(enable=True)
+        )
     placed = [(panel, 24 // len(row)) for row in rows for panel in row]
     for panel_id, (panel, width) in enumerate(placed, start=1):
         built.with_panel(panel.id(panel_id).span(width))

@@ -11,7 +11,7 @@ image:
 secretName: ""
 
 # Flags of `appliance serve`, without their dashes: see docs/flags.md. A list repeats its flag.
-# Unless tp-size, pp-size or dp-size is given, each layer is divided among all of an appliance's GPUs.
+# Unless tp-size, pp-size or dp-size is given, tensor parallelism spans all of an appliance's GPUs.
 flags:
   log-format: json
 
@@ -26,9 +26,9 @@ drain:
   seconds: 30 # Running requests then get this long.
 
 storage:
-  # Each pod's own, kept when the pod goes: the usage journal, the active weights, kernel caches.
+  # One for each pod, which outlives it: the usage journal, the active weights, kernel caches.
   data: { size: 10Gi, className: "" }
-  # Each pod's own too, unless existingClaim names one that all can mount.
+  # One for each pod too, unless existingClaim names one that all can mount.
   models: { size: 100Gi, className: "", existingClaim: "" }
   # One for all, so it must be ReadWriteMany: adapters, tenants' files, checkpoints, snapshots.
   shared: { size: 100Gi, className: "", existingClaim: "" }
@@ -38,7 +38,7 @@ service:
   type: ClusterIP
   annotations: {}
 
-maxUnavailable: 1 # Pods that a drain of machines may take at once.
+maxUnavailable: 1 # Pods that a node drain may evict at once.
 
 serviceMonitor: # Needs the Prometheus Operator.
   enabled: false

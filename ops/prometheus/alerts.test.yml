@@ -29,7 +29,7 @@ tests:
         exp_alerts:
           - exp_labels: { instance: ill, severity: critical }
             exp_annotations:
-              summary: The appliance takes no requests.
+              summary: The appliance is not ready for requests.
               runbook: docs/monitoring.md#appliancenotready
   - interval: 1m
     input_series:
@@ -43,7 +43,7 @@ tests:
         exp_alerts:
           - exp_labels: { instance: ill, severity: critical }
             exp_annotations:
-              summary: A process keeps dying.
+              summary: A process keeps restarting.
               runbook: docs/monitoring.md#childrestarting
   - interval: 1m
     input_series:
@@ -63,7 +63,7 @@ tests:
         exp_alerts:
           - exp_labels: { instance: ill, severity: critical }
             exp_annotations:
-              summary: Over 5% of inference calls get a 5xx.
+              summary: Over 5% of inference requests get a 5xx.
               runbook: docs/monitoring.md#requestsfailing
   - interval: 1m
     input_series:
@@ -107,7 +107,7 @@ tests:
         exp_alerts:
           - exp_labels: { instance: ill, severity: warning }
             exp_annotations:
-              summary: The p95 gap between tokens is over 200 ms.
+              summary: The p95 inter-token latency is over 200 ms.
               runbook: docs/monitoring.md#tokensslow
   - interval: 1m
     input_series:
@@ -149,7 +149,7 @@ tests:
         exp_alerts:
           - exp_labels: { instance: ill, severity: warning }
             exp_annotations:
-              summary: The GPU is over 85 degrees.
+              summary: The GPU is over 85 degrees Celsius.
               runbook: docs/monitoring.md#gpuhot
   - interval: 1m
     input_series:

@@ -13,13 +13,13 @@ groups:
         for: 5m
         labels: { severity: critical }
         annotations:
-          summary: The appliance takes no requests.
+          summary: The appliance is not ready for requests.
           runbook: docs/monitoring.md#appliancenotready
       - alert: ChildRestarting
         expr: sum by (instance) (increase(appliance_restarts_total[15m])) > 2
         labels: { severity: critical }
         annotations:
-          summary: A process keeps dying.
+          summary: A process keeps restarting.
           runbook: docs/monitoring.md#childrestarting
       - alert: RequestsFailing
         expr: |
@@ -28,7 +28,7 @@ groups:
         for: 5m
         labels: { severity: critical }
         annotations:
-          summary: Over 5% of inference calls get a 5xx.
+          summary: Over 5% of inference requests get a 5xx.
           runbook: docs/monitoring.md#requestsfailing
       - alert: FirstTokenSlow
         expr: histogram_quantile(0.95, sum by (instance, le) (rate(sglang:time_to_first_token_seconds_bucket[5m]))) > 2
@@ -42,7 +42,7 @@ groups:
         for: 10m
         labels: { severity: warning }
         annotations:
-          summary: The p95 gap between tokens is over 200 ms.
+          summary: The p95 inter-token latency is over 200 ms.
           runbook: docs/monitoring.md#tokensslow
       - alert: PoolThrashing
         expr: sum by (instance) (rate(sglang:num_retracted_requests_total[5m])) > 1
@@ -63,7 +63,7 @@ groups:
         for: 5m
         labels: { severity: warning }
         annotations:
-          summary: The GPU is over 85 degrees.
+          summary: The GPU is over 85 degrees Celsius.
           runbook: docs/monitoring.md#gpuhot
       - alert: WeightsLost
         expr: max by (instance) (appliance_weights_lost) > 0

@@ -16,13 +16,15 @@ from appliance.config.sources import read_settings
 
 
 def serve(adjust: Callable[[Settings], Settings] = lambda settings: settings) -> None:
+    """Serves with the command line's flags, after `adjust` has changed the settings."""
     flags = sys.argv[1:]
     if {"--help", "-h"} & set(flags):
         sys.argv[1:] = ["serve", "--help"]
         main()
     try:
         settings, notes = read_settings(flags, os.environ)
-        if not settings.api_key and not {"no_auth", "open_inference"} & settings.model_fields_set:
+        has_auth_flag = {"no_auth", "open_inference"} & settings.model_fields_set
+        if not (settings.api_key or has_auth_flag):
             settings = settings.model_copy(update={"open_inference": True})
         run_server(adjust(settings), notes)
     except StartError as error:

@@ -5,6 +5,6 @@ metadata:
   labels: {{- include "appliance.labels" . | nindent 4 }}
 spec:
   maxUnavailable: {{ .Values.maxUnavailable }}
-  unhealthyPodEvictionPolicy: AlwaysAllow # The rest of an appliance that has lost a pod.
+  unhealthyPodEvictionPolicy: AlwaysAllow # For the other pods of an appliance that has lost one.
   selector:
     matchLabels: {{- include "appliance.labels" . | nindent 6 }}

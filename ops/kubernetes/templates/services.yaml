@@ -14,7 +14,7 @@ spec:
     - { name: grpc, port: 30002, targetPort: grpc }
     {{- end }}
 ---
-# Apart from the data port, so that publishing that one does not publish this.
+# Separate from the data port, so that publishing that one does not publish the admin API.
 apiVersion: v1
 kind: Service
 metadata:
@@ -26,7 +26,7 @@ spec:
   ports:
     - { name: admin, port: 30001, targetPort: admin }
 ---
-# A name for each pod, ready or not: ranks meet before they are, and trainers wake those that sleep.
+# A DNS name for each pod, ready or not: ranks rendezvous before they are ready, and trainers wake sleeping pods.
 apiVersion: v1
 kind: Service
 metadata:

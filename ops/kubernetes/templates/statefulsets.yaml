@@ -148,7 +148,7 @@ spec:
               - { key: {{ . }}, path: {{ . }} }
               {{- end }}
         {{- end }}
-  # A pod that goes while the database is down leaves usage in its journal, for when it is back.
+  # A pod deleted while the database is down has usage in its journal, to store when it returns.
   persistentVolumeClaimRetentionPolicy: { whenDeleted: Retain, whenScaled: Retain }
   volumeClaimTemplates:
     - metadata: { name: data }

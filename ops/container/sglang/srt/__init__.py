@@ -1,1 +1,1 @@
-"""Only the way to SGLang's name for its gRPC server."""
+"""A package that exists only for the module path of SGLang's gRPC server."""

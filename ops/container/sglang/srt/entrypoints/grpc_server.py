@@ -7,11 +7,11 @@ from appliance.config.settings import Settings
 from sglang.launch_server import serve
 
 
-def _ports(settings: Settings) -> Settings:
+def _serve_grpc_on_port(settings: Settings) -> Settings:
     if settings.grpc_port is not None or settings.node_rank:
         return settings
     return settings.model_copy(update={"grpc_port": settings.port, "port": 0})
 
 
 if __name__ == "__main__":
-    serve(_ports)
+    serve(_serve_grpc_on_port)
