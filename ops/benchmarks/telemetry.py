@@ -27,12 +27,13 @@ from appliance.engine.monitor import Monitor
 from appliance.frontend.generation.observer import GenerationObserver
 from appliance.web.exchange import Exchange
 for owner, names in (
-    (Monitor, "retired preempted"),
+    (Monitor, "planned retired"),
     (GenerationObserver, "on_token_gaps on_first_token on_settled on_reply_end"),
     (Exchange, "on_route_matched close"),
 ):
     for name in names.split():
-        assert hasattr(owner, name)
+        if not hasattr(owner, name):  # Python would only print any other exception.
+            raise SystemExit(f"{owner.__name__} has no method {name}")
         setattr(owner, name, lambda *args: None)
 """
 

@@ -76,7 +76,6 @@ def test_the_benchmarks_name_only_processes_that_exist():
 
 @pytest.mark.long
 def test_the_telemetry_benchmark_silences_only_methods_that_exist():
-    """An error in its sitecustomize.py would only be printed, and spoil the baseline."""
     program = "import telemetry; exec(telemetry.SILENCE)"
     env = environment(PYTHONPATH=str(ROOT))
     subprocess.run(
