@@ -1,4 +1,4 @@
-"""The admin port's application."""
+"""The admin port's application: its routes, and the HTTP errors for its exceptions."""
 
 import logging
 
@@ -12,11 +12,11 @@ from admin.batches import routes as batches
 from admin.console import routes as console
 from admin.console.pages import pages_router
 from admin.context import Services
-from admin.db.database import cause, is_disk_full
+from admin.db.database import driver_message, is_disk_full
 from admin.files import routes as files
 from admin.flushes import routes as flushes
 from admin.groups import routes as groups
-from admin.import_roots import NO_ROOM
+from admin.import_roots import DISK_FULL_ERRNOS
 from admin.keys import routes as keys
 from admin.nodes import routes as nodes
 from admin.profiles import routes as profiles
@@ -32,23 +32,24 @@ from appliance.web.auth import Authenticator
 from appliance.web.errors import ApiError, unavailable
 
 log = logging.getLogger(__name__)
-_DATABASE_FAULTS = (
+_DATABASE_ERRORS = (
     sa.exc.OperationalError,
     sa.exc.InterfaceError,
     sa.exc.TimeoutError,
     sa.exc.InternalError,  # A transaction that stalled, or a server that has become a standby.
 )
 _MAX_BODY_BYTES = 1 << 20
-_STORED = files, batches, responses
-_ROUTES = keys, usage, adapters, groups, weights, profiles, flushes, audit, nodes, *_STORED
-_FOR_CONSOLE = requests, pause, all_batches, console
+_OPERATOR_ROUTES = keys, usage, adapters, groups, weights, profiles, flushes, audit, nodes
+_TENANT_ROUTES = files, batches, responses
+_CONSOLE_ROUTES = requests, pause, all_batches, console
 
 
 def create_app(services: Services) -> GuardedApp:
+    modules = *_OPERATOR_ROUTES, *_TENANT_ROUTES, *_CONSOLE_ROUTES
     app = GuardedApp(
         "Appliance admin",
-        [*(module.router for module in _ROUTES + _FOR_CONSOLE), pages_router()],
-        Authenticator("admin", services.ring, services.journal, _MAX_BODY_BYTES),
+        [*(module.router for module in modules), pages_router()],
+        Authenticator("admin", services.key_ring, services.journal, _MAX_BODY_BYTES),
         lambda path, error: error.body(),
     )
     app.state.services = services
@@ -62,24 +63,24 @@ def create_app(services: Services) -> GuardedApp:
         return await app.respond(request, ApiError(status, str(error)))
 
     async def database_down(request: Request, error: Exception) -> Response:
-        log.warning("A call met a database fault: %s", cause(error))
+        log.warning("A request failed with a database error: %s", driver_message(error))
         if is_disk_full(error):
             return await app.respond(request, _disk_full())
         return await app.respond(request, unavailable("the database is not answering: try again"))
 
-    async def disk_fault(request: Request, error: Exception) -> Response:
-        if not isinstance(error, OSError) or error.errno not in NO_ROOM:
+    async def os_error(request: Request, error: Exception) -> Response:
+        if not isinstance(error, OSError) or error.errno not in DISK_FULL_ERRNOS:
             raise error
         return await app.respond(request, _disk_full())
 
     app.add_exception_handler(EngineUnavailableError, engine_down)
-    app.add_exception_handler(OSError, disk_fault)
+    app.add_exception_handler(OSError, os_error)
     app.add_exception_handler(RefusedError, refused)
-    for kind in _DATABASE_FAULTS:
-        app.add_exception_handler(kind, database_down)
+    for error_type in _DATABASE_ERRORS:
+        app.add_exception_handler(error_type, database_down)
     return app
 
 
 def _disk_full() -> ApiError:
-    message = "the server's disk is full, so nothing was stored: free some room, and try again"
+    message = "the server's disk is full, so nothing was stored: free some space, and try again"
     return ApiError(507, message, code="insufficient_storage")

@@ -1,4 +1,4 @@
-"""The services, put together."""
+"""Builds admin's services, and hands them to the routes as the `Admin` dependency."""
 
 from collections.abc import Iterator
 from typing import Annotated
@@ -28,7 +28,7 @@ from admin.usage.budgets import Budgets
 from admin.usage.service import UsageReports
 from admin.weights.service import WeightVersions
 from admin.weights.sync import WeightSync
-from admin.workers.background import Background
+from admin.workers.background import BackgroundTasks
 from admin.workers.ingest import Ingester
 from appliance.access.journal import Journal
 from appliance.access.keys import KeyRing
@@ -43,28 +43,36 @@ from appliance.web.peers import Peers
 
 
 class Services:
+    """Every service of the admin process, wired to one database and one engine client."""
+
     def __init__(self, config: AdminConfig, paths: Paths, telemetry: TelemetryConfig) -> None:
-        in_fleet, start_id = config.is_in_fleet, paths.start_id
+        in_fleet = config.is_in_fleet
+        start_id = paths.start_id
+        database = Database(config.database_url)
+        peers = Peers(paths, -1, config.num_frontends)  # Admin is none of the frontends.
+        engine = BarrierClient(config.watchdog_seconds, ReplicaRouting(), peers)
+        ingester = Ingester(database, paths.data.journal)
         self.config = config
-        self.database = database = Database(config.database_url)
-        peers = Peers(paths, -1, config.num_frontends)
-        self.engine = engine = BarrierClient(config.watchdog_seconds, ReplicaRouting(), peers)
-        self.ring = KeyRing(paths.keys)
+        self.database = database
+        self.engine = engine
+        self.ingester = ingester
+        self.key_ring = KeyRing(paths.keys)
         self.journal = Journal(paths.data.journal)  # For refusals, which need no database then.
-        self.ingester = ingester = Ingester(database, paths.data.journal)
-        self.publisher = KeyPublisher(database, paths.keys, config.local_keys)
-        self.keys = Keys(database, self.publisher, ingester)
-        self.tenants = Tenants(database, self.publisher, ingester)
+        self.key_publisher = KeyPublisher(database, paths.keys, config.local_keys)
+        self.keys = Keys(database, self.key_publisher, ingester)
+        self.tenants = Tenants(database, self.key_publisher, ingester)
         self.usage = UsageReports(database, ingester)
         self.budgets = Budgets(database, ingester, paths, in_fleet)
         self.audit = AuditLog(database, ingester)
         store = AdapterStore(paths.data.adapters, config.imports, start_id if in_fleet else "")
-        self.catalog = AdapterPublisher(database, engine, store, paths.adapters, in_fleet)
-        self.adapters = Adapters(database, self.catalog, store, config.imports)
+        self.adapter_publisher = AdapterPublisher(database, engine, store, paths.adapters, in_fleet)
+        self.adapters = Adapters(database, self.adapter_publisher, store, config.imports)
         self.groups = Groups(database, engine, self.journal, config)
         self.weights = WeightVersions(database, engine, self.journal, config.imports, in_fleet)
         self.weight_sync = WeightSync(database, engine, self.weights, self.journal, config)
-        self.imports, self.joins, self.loads = (Background(self.journal) for _ in range(3))
+        self.adapter_imports = BackgroundTasks(self.journal)
+        self.group_joins = BackgroundTasks(self.journal)
+        self.weight_loads = BackgroundTasks(self.journal)
         self.flushes = Flushes(database, engine, self.tenants, config.node)
         self.profiles = Profiles(
             database, engine, paths.data.profiles, config.node, config.max_profiles
@@ -73,24 +81,30 @@ class Services:
         self.responses = Responses(database, spool, config.response_seconds)
         self.files = Files(database, paths.data.files, config.tenant_file_bytes)
         self.batches = Batches(database, self.files, config.served_name)
-        claims = Claims(database, self.files, self.publisher, config, start_id)
+        claims = Claims(database, self.files, self.key_publisher, config, start_id)
         self.batch_runner = BatchRunner(
             self.batches, claims, self.budgets, engine, paths.frontend_socket
         )
-        self.nodes = Nodes(database, self.catalog, self.weight_sync, config, start_id)
+        self.nodes = Nodes(database, self.adapter_publisher, self.weight_sync, config, start_id)
         self.requests = Requests(peers, self.journal)
         self.exposition = Exposition(paths.metrics, telemetry, engine, self._gauges)
 
     def _gauges(self) -> Iterator[Metric]:
-        yield gauge("appliance_adapters", "Registered adapters.", len(self.catalog.listings))
-        yield gauge("appliance_database_up", "1 while it answers.", self.nodes.database_is_up)
         yield gauge(
-            "appliance_weights_behind",
-            "1 while it cannot serve its fleet's weight version.",
-            bool(self.weight_sync.fault),
+            "appliance_adapters", "Registered adapters.", len(self.adapter_publisher.listings)
         )
         yield gauge(
-            "appliance_journal_lag_seconds", "Since all usage was last stored.", self.ingester.lag
+            "appliance_database_up", "1 while the database answers.", self.nodes.database_is_up
+        )
+        yield gauge(
+            "appliance_weights_behind",
+            "1 while this appliance cannot serve its fleet's weight version.",
+            bool(self.weight_sync.error),
+        )
+        yield gauge(
+            "appliance_journal_lag_seconds",
+            "Time since the journal was last fully ingested.",
+            self.ingester.lag,
         )
 
 

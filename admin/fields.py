@@ -1,4 +1,7 @@
-"""Types that the resources share. Times are stored as seconds since 1970."""
+"""Field types, base models and paging that all resources share.
+
+Times are stored as seconds since 1970.
+"""
 
 import secrets
 from datetime import UTC, datetime
@@ -18,6 +21,7 @@ T = TypeVar("T")
 
 
 def _addressable(name: str) -> str:
+    """Refuses a name that a URL's path could not carry."""
     if name != name.strip() or {".", ".."} & set(name.split("/")[1:]) or name in (".", ".."):
         raise ValueError("it cannot begin or end with a space, or be or hold a `..`")
     return name
@@ -40,31 +44,38 @@ def new_id(kind: str) -> str:
 
 
 class Input(BaseModel):
-    """A misspelt limit must not pass for no limit."""
+    """The base of request bodies.
+
+    Unknown fields are refused, so that a misspelt limit cannot pass for no limit.
+    """
 
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
 
 
 class Output(BaseModel):
+    """The base of response bodies, which turns stored seconds into datetimes."""
+
     model_config = ConfigDict(from_attributes=True)
 
     @field_validator("*", mode="before")
     @classmethod
     def _from_seconds(cls, value: Any, info: Any) -> Any:
         is_time = info.field_name == "time" or info.field_name.endswith("_at")
-        return (
-            datetime.fromtimestamp(value, UTC)
-            if is_time and isinstance(value, int | float)
-            else value
-        )
+        if is_time and isinstance(value, int | float):
+            return datetime.fromtimestamp(value, UTC)
+        return value
 
 
 class Page(BaseModel, Generic[T]):
+    """One page of a list. `next_cursor` fetches the next one, and is null on the last."""
+
     data: list[T]
     next_cursor: str | None = None
 
 
 class Paging:
+    """The `limit` and `cursor` of a request for a page."""
+
     def __init__(self, limit: int, cursor: int | None) -> None:
         self.limit = limit
         self.cursor = cursor
@@ -72,12 +83,17 @@ class Paging:
     def fetch(
         self, session: Session, query: SelectOfScalar[T], number: Any
     ) -> tuple[list[T], str | None]:
-        """Newest first, by the column `number`, so that new rows do not shift later pages."""
+        """Returns a page of rows, and the next cursor.
+
+        Rows go newest first, by the column `number`, so that new rows do not shift later pages.
+        """
         if self.cursor is not None:
             query = query.where(col(number) < literal(self.cursor, BigInteger))
         rows = list(session.exec(query.order_by(col(number).desc()).limit(self.limit + 1)))
-        more = len(rows) > self.limit
-        return rows[: self.limit], str(getattr(rows[-2], number.key)) if more else None
+        page = rows[: self.limit]
+        has_more = len(rows) > self.limit
+        next_cursor = str(getattr(page[-1], number.key)) if has_more else None
+        return page, next_cursor
 
 
 async def _paging(
@@ -88,4 +104,4 @@ async def _paging(
     return Paging(limit, int(cursor) if cursor else None)
 
 
-PageOf = Annotated[Paging, Depends(_paging)]
+PagingQuery = Annotated[Paging, Depends(_paging)]

@@ -1,4 +1,4 @@
-"""Where a call may point for files: under an import root, or at the Hub."""
+"""Resolves the source that a request names: a path under an import root, or a Hub id."""
 
 import errno
 import re
@@ -10,12 +10,15 @@ from typing import NamedTuple
 from appliance.config.errors import first_line
 from appliance.web.errors import ApiError, invalid
 
-NO_ROOM = errno.ENOSPC, errno.EDQUOT, errno.EFBIG
+DISK_FULL_ERRNOS = errno.ENOSPC, errno.EDQUOT, errno.EFBIG
 _HUB_ID = re.compile(r"(\w[\w.-]*/\w[\w.-]*)((?:/\w[\w.-]*)*)(?:@(\w[\w./-]*))?", re.ASCII)
 
 
 class HubId(NamedTuple):
-    """Written as `owner/name`, `owner/name/folder`, and either with `@revision`."""
+    """A location on the Hugging Face Hub.
+
+    It is written as `owner/name` or `owner/name/folder`, and either may end in `@revision`.
+    """
 
     repository: str
     folder: str  # Empty, or ending in a slash.
@@ -23,11 +26,13 @@ class HubId(NamedTuple):
 
 
 class ImportRoots:
+    """The folders (`--import-root`) from which a request may have the server read files."""
+
     def __init__(self, roots: Sequence[str | Path]) -> None:
         self._roots = [Path(root).resolve() for root in roots]
 
     def find(self, field: str, source: str) -> Path | HubId:
-        """A relative path is looked for under each root, and is otherwise a Hub id."""
+        """Resolves a source. A relative one is tried under each root, and then as a Hub id."""
         try:
             if source.startswith("/"):
                 path = self.confine(field, Path(source))
@@ -35,16 +40,23 @@ class ImportRoots:
                     raise invalid(field, f"{source!r} does not exist on the server")
                 return path
             for root in self._roots:
-                if (path := self.confine(field, root / source)).exists():
+                path = self.confine(field, root / source)
+                if path.exists():
                     return path
         except (OSError, RuntimeError) as error:  # Too long a name, or a loop of links.
             raise invalid(field, f"cannot open {source[:200]!r}: {first_line(error)}") from None
-        if ".." in source or not (parts := _HUB_ID.fullmatch(source)):
+        parts = _HUB_ID.fullmatch(source)
+        if not parts or ".." in source:
             raise invalid(field, f"{source!r} is neither under an import root nor a Hub id")
-        return HubId(parts[1], parts[2] and f"{parts[2][1:]}/", parts[3])
+        repository, subfolder, revision = parts.groups()
+        folder = subfolder.removeprefix("/") + "/" if subfolder else ""
+        return HubId(repository, folder, revision)
 
     def confine(self, field: str, path: Path) -> Path:
-        """Links are followed first. Whether a path outside exists is never told."""
+        """Resolves a path's links, and refuses it if it leads outside the roots.
+
+        The error does not tell whether such a path exists.
+        """
         real = path.resolve()
         if not any(real.is_relative_to(root) for root in self._roots):
             raise invalid(
@@ -54,7 +66,8 @@ class ImportRoots:
 
 
 @contextmanager
-def hub_errors(field: str, place: HubId) -> Iterator[None]:
+def hub_errors(field: str, hub_id: HubId) -> Iterator[None]:
+    """Turns a failed download into a 400 for `field`. A full disk stays an `OSError`."""
     try:
         yield
     except ApiError:
@@ -63,10 +76,10 @@ def hub_errors(field: str, place: HubId) -> Iterator[None]:
         from appliance.models.files.hub import FetchError, explain
 
         cause = error.__cause__ if isinstance(error, FetchError) else error
-        if isinstance(cause, OSError) and cause.errno in NO_ROOM:
+        if isinstance(cause, OSError) and cause.errno in DISK_FULL_ERRNOS:
             raise cause from None
         raise invalid(
             field,
-            f"{place.repository} is not under an import root, and could not be fetched from the "
-            f"Hub: {explain(error, place.revision)}",
+            f"{hub_id.repository} is not under an import root, and could not be fetched from the "
+            f"Hub: {explain(error, hub_id.revision)}",
         ) from None

@@ -1,4 +1,4 @@
-"""The admin process."""
+"""The admin process: its startup, its HTTP servers and its background workers."""
 
 import asyncio
 import contextlib
@@ -10,7 +10,7 @@ import uvloop
 from admin.app import create_app
 from admin.context import Services
 from admin.db import migrate
-from admin.db.database import cause
+from admin.db.database import driver_message
 from admin.db.sql_spans import trace_statements
 from admin.nodes import membership
 from admin.workers.reconcile import Reconciler, repeat
@@ -24,48 +24,53 @@ from appliance.web.server import Server, private_listener
 
 
 def run(parent: Parent) -> None:
-    order = parent.orders.get()
-    assert isinstance(order, StartAdmin)
-    configure_logs("admin", order.telemetry)
-    uvloop.run(_serve(parent, order))
+    """The entry point of the admin process."""
+    start = parent.orders.get()
+    assert isinstance(start, StartAdmin)
+    configure_logs("admin", start.telemetry)
+    uvloop.run(_serve(parent, start))
 
 
-async def _serve(parent: Parent, order: StartAdmin) -> None:
-    tracing = Tracing("admin", order.telemetry)
-    services = Services(order.config, order.paths, order.telemetry)
+async def _serve(parent: Parent, start: StartAdmin) -> None:
+    tracing = Tracing("admin", start.telemetry)
+    services = Services(start.config, start.paths, start.telemetry)
     trace_statements(services.database.engine, tracing.tracer)
-    reconciler = Reconciler(services, order.config.is_in_fleet)
-    if not services.ring.is_loaded:  # After a restart, status is served without the database.
+    reconciler = Reconciler(services, start.config.is_in_fleet)
+    if not services.key_ring.is_loaded:  # After a restart, status is served without the database.
         migrate.upgrade(services.database)
         try:
-            if order.config.is_in_fleet:
-                membership.join(services.database, order.paths.data)
+            if start.config.is_in_fleet:
+                membership.join(services.database, start.paths.data)
             services.adapters.register_from_flags()
             reconciler.catch_up()
         except (sa.exc.SQLAlchemyError, OSError) as error:
-            raise StartError(f"cannot use {services.database} ({cause(error)}): check it") from None
+            raise StartError(
+                f"cannot use {services.database} ({driver_message(error)}): check it"
+            ) from None
     app = create_app(services)
-    private = private_listener(order.paths.admin_socket)
+    private = private_listener(start.paths.admin_socket)
     servers = {
-        Server(app.observed(tracing)): socket.socket(fileno=order.listener),
-        # The front counts what it relays.
+        Server(app.observed(tracing)): socket.socket(fileno=start.listener),
+        # The frontend counts the operations that it proxies.
         Server(for_proxied_calls(app.observed(tracing, counts_operations=False))): private,
     }
     async with asyncio.TaskGroup() as tasks:
         draining = tasks.create_task(parent.until_drain(services.engine.update_status))
-        chores = (
+        workers = (
             reconciler.run(),
             repeat(services.profiles.reconcile),
-            repeat(services.catalog.reconcile),
+            repeat(services.adapter_publisher.reconcile),
             repeat(services.responses.reconcile),
             repeat(services.weights.reconcile),
             repeat(services.batch_runner.reconcile),
             services.engine.run(),
             services.journal.run(),
         )
-        background = [*map(tasks.create_task, chores)]
+        background = [tasks.create_task(worker) for worker in workers]
         await services.engine.wait_until_available(seconds=0.5)
-        serving = [tasks.create_task(server.serve([end])) for server, end in servers.items()]
+        serving = [
+            tasks.create_task(server.serve([listener])) for server, listener in servers.items()
+        ]
         parent.ready()
         await draining
         for server in servers:

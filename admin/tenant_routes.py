@@ -1,6 +1,9 @@
-"""What tenants store through the data port. Only a front may call these routes."""
+"""What the routes for tenants' files, batches and responses share.
 
-from typing import Annotated, Any, Literal, TypeVar
+Tenants call them on the data port, and only a frontend may proxy them to admin.
+"""
+
+from typing import Annotated, Any, Literal
 
 from fastapi import APIRouter, Depends, Query, Request
 from sqlmodel import Session, col, select
@@ -11,21 +14,20 @@ from appliance.web.auth import PROXIED
 from appliance.web.errors import ApiError, invalid
 from appliance.web.routing import GuardedRoute, caller_of
 
-T = TypeVar("T")
 
-
-async def _only_relayed(request: Request) -> None:
+async def _require_proxied(request: Request) -> None:
     if PROXIED not in request.scope:
         raise ApiError(404, "Not Found")
 
 
-def stored_router(name: str) -> APIRouter:
+def tenant_router(name: str) -> APIRouter:
+    """A router that answers only proxied calls, and is left out of admin's OpenAPI document."""
     return APIRouter(
         prefix=f"/admin/v1/stored/{name}",
         route_class=GuardedRoute,
         strict_content_type=False,
         include_in_schema=False,
-        dependencies=[Depends(_only_relayed)],
+        dependencies=[Depends(_require_proxied)],
     )
 
 
@@ -36,8 +38,8 @@ async def _tenant(request: Request) -> str:
 Tenant = Annotated[str, Depends(_tenant)]
 
 
-class Listing:
-    """OpenAI's paging, over a table with `number`, `id` and `tenant`."""
+class OpenAIPaging:
+    """The query of OpenAI's list routes, for a table with `number`, `id` and `tenant`."""
 
     def __init__(
         self,
@@ -46,27 +48,32 @@ class Listing:
         limit: Annotated[int, Query(ge=1, le=10_000)] = 100,
         order: Literal["asc", "desc"] = "desc",
     ) -> None:
-        self.tenant, self.after, self.limit, self.order = tenant, after, limit, order
+        self.tenant = tenant
+        self.after = after
+        self.limit = limit
+        self.order = order
 
     def fetch(self, session: Session, table: Any, query: SelectOfScalar[Any]) -> dict[str, Any]:
-        number, is_rising = col(table.number), self.order == "asc"
+        """A page of the tenant's rows, as OpenAI's list object."""
+        number = col(table.number)
+        is_ascending = self.order == "asc"
         if self.after:
-            last = select(table.number).filter_by(id=self.after, tenant=self.tenant)
-            if (start := session.exec(last).first()) is None:
+            after = select(table.number).filter_by(id=self.after, tenant=self.tenant)
+            start = session.exec(after).first()
+            if start is None:
                 raise invalid("after", "there is nothing with this id")
-            query = query.where(number > start if is_rising else number < start)
-        query = query.filter_by(tenant=self.tenant).order_by(number if is_rising else number.desc())
+            query = query.where(number > start if is_ascending else number < start)
+        query = query.filter_by(tenant=self.tenant)
+        query = query.order_by(number if is_ascending else number.desc())
         rows = session.exec(query.limit(self.limit + 1)).all()
-        data = [row.out() for row in rows[: self.limit]]
-        first, final = (data[0]["id"], data[-1]["id"]) if data else (None, None)
-        more = len(rows) > self.limit
+        data = [row.to_openai() for row in rows[: self.limit]]
         return {
             "object": "list",
             "data": data,
-            "first_id": first,
-            "last_id": final,
-            "has_more": more,
+            "first_id": data[0]["id"] if data else None,
+            "last_id": data[-1]["id"] if data else None,
+            "has_more": len(rows) > self.limit,
         }
 
 
-ListOf = Annotated[Listing, Depends()]
+OpenAIPagingQuery = Annotated[OpenAIPaging, Depends()]

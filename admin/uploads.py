@@ -1,4 +1,4 @@
-"""The body of a call that takes JSON, or the same fields as a form with files."""
+"""Reads a request body that is either JSON, or the same fields as a form with files."""
 
 import asyncio
 from collections.abc import AsyncGenerator
@@ -16,11 +16,11 @@ from appliance.web.routing import read_json
 
 Uploads = list[tuple[str, BinaryIO]]  # With their names.
 Fields = TypeVar("Fields", bound=BaseModel)
-_SILENT_SECONDS = 120
+_STALL_SECONDS = 120
 
 
 def body_schema(fields: type[BaseModel]) -> dict[str, Any]:
-    """For the route's `openapi_extra`."""
+    """The OpenAPI description of such a body, for the route's `openapi_extra`."""
     plain = fields.model_json_schema()
     files = {"files": {"type": "array", "items": {"type": "string", "format": "binary"}}}
     form = plain | {"properties": plain["properties"] | files}
@@ -29,12 +29,17 @@ def body_schema(fields: type[BaseModel]) -> dict[str, Any]:
 
 
 async def read_body(
-    request: Request, kind: type[Fields], max_bytes: int, mend: str
+    request: Request, model: type[Fields], max_bytes: int, fix: str
 ) -> tuple[Fields, Uploads]:
-    """The files are nameless and temporary, so they go with the last reference to them."""
+    """Returns the validated fields and the uploaded files. `fix` ends the message of a 413.
+
+    The files are nameless and temporary, so they go with the last reference to them.
+    """
     uploads = []
     if request.headers.get("content-type", "").lower().startswith("multipart/form-data"):
-        parser = MultiPartParser(request.headers, _limited(request, max_bytes, mend), max_files=64)
+        parser = MultiPartParser(
+            request.headers, _limited_stream(request, max_bytes, fix), max_files=64
+        )
         try:
             items = (await parser.parse()).multi_items()
         except (MultiPartException, FormParserError) as error:
@@ -44,21 +49,23 @@ async def read_body(
     else:
         values = await read_json(request)
     try:
-        return kind.model_validate(values), uploads
+        return model.model_validate(values), uploads
     except ValidationError as error:
-        faults = [fault | {"loc": ("body", *fault["loc"])} for fault in error.errors()]
-        raise RequestValidationError(faults) from None
+        errors = [detail | {"loc": ("body", *detail["loc"])} for detail in error.errors()]
+        raise RequestValidationError(errors) from None
 
 
-async def _limited(request: Request, max_bytes: int, mend: str) -> AsyncGenerator[bytes]:
-    too_large = ApiError(413, f"the upload is over {max_bytes:,} bytes: {mend}")
+async def _limited_stream(request: Request, max_bytes: int, fix: str) -> AsyncGenerator[bytes]:
+    too_large = ApiError(413, f"the upload is over {max_bytes:,} bytes: {fix}")
     if int(request.headers.get("content-length", 0)) > max_bytes:
         raise too_large
-    size, stream = 0, request.stream()
+    size = 0
+    stream = request.stream()
     try:
-        while chunk := await asyncio.wait_for(anext(stream, b""), _SILENT_SECONDS):
-            if (size := size + len(chunk)) > max_bytes:
+        while chunk := await asyncio.wait_for(anext(stream, b""), _STALL_SECONDS):
+            size += len(chunk)
+            if size > max_bytes:
                 raise too_large
             yield chunk
     except TimeoutError:
-        raise ApiError(408, f"the upload stalled for {_SILENT_SECONDS} s") from None
+        raise ApiError(408, f"the upload stalled for {_STALL_SECONDS} s") from None

@@ -1,4 +1,4 @@
-"""Tells a damaged zip from a failing disk."""
+"""Opens zip files so that a damaged one can be told from a failing disk."""
 
 import errno
 import lzma
@@ -14,7 +14,7 @@ _DAMAGE = zlib.error, lzma.LZMAError, EOFError, RuntimeError, ValueError, Overfl
 
 @contextmanager
 def opened_zip(file: Path | IO[bytes]) -> Iterator[zipfile.ZipFile]:
-    """Raises BadZipFile for any damage, which `zipfile` reports in many ways as it reads."""
+    """Opens a zip. Any damage, which `zipfile` reports in many ways, raises `BadZipFile`."""
     try:
         with zipfile.ZipFile(file) as archive:
             yield archive

@@ -10,6 +10,7 @@ from admin.db.tables import METADATA
 
 
 def run(connection: sa.Connection) -> None:
+    """Runs the migrations on a connection."""
     # Batch mode, since SQLite alters a table by copying it.
     context.configure(connection, target_metadata=METADATA, render_as_batch=True)
     with context.begin_transaction():

@@ -1,3 +1,5 @@
+"""The tables and API models of LoRA adapters."""
+
 from datetime import datetime
 from typing import Annotated, Literal
 
@@ -10,6 +12,8 @@ from admin.fields import Input, Name, Output, Source
 
 
 class AdapterRow(Table, table=True):
+    """A named adapter."""
+
     __tablename__ = "adapters"
 
     number: int | None = Field(default=None, primary_key=True)
@@ -20,6 +24,8 @@ class AdapterRow(Table, table=True):
 
 
 class AdapterVersionRow(Table, table=True):
+    """One version of an adapter, whose content is in the adapter store under `digest`."""
+
     __tablename__ = "adapter_versions"
 
     name: str = Field(primary_key=True)
@@ -33,7 +39,7 @@ class AdapterVersionRow(Table, table=True):
 
 
 class AdapterChange(Input):
-    """With a source or an upload it makes a version."""
+    """A change to an adapter. With a source or an upload, it makes a new version."""
 
     name: Name | None = None
     source: Source | None = None
@@ -41,14 +47,20 @@ class AdapterChange(Input):
 
 
 class NewAdapter(AdapterChange):
+    """A new adapter, from a source or an upload."""
+
     name: Name
 
 
 class Rollback(Input):
+    """The version to serve again. By default, the one before the current one."""
+
     version: Annotated[int, pydantic.Field(ge=1, lt=2**31)] | None = None
 
 
 class VersionOut(Output):
+    """One stored version of an adapter."""
+
     version: int
     digest: str
     source: str
@@ -57,6 +69,8 @@ class VersionOut(Output):
 
 
 class AdapterOut(Output):
+    """An adapter, with the fields of the version that is served."""
+
     name: str
     status: Literal["ready", "loading", "failed", "unavailable"]
     error: str | None = None

@@ -1,10 +1,11 @@
-"""Keeps the front's catalog, the engine's pins and the stored copies equal to the database."""
+"""Keeps the frontends' catalog, the engine's pins and the adapter store equal to the database."""
 
 import asyncio
 import threading
 import time
+from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import msgspec
 import sqlalchemy as sa
@@ -20,17 +21,19 @@ from appliance.protocol.client import EngineClient, EngineUnavailableError
 from appliance.protocol.commands import AdapterResidency, LocateAdapters, PinAdapters
 
 _GRACE_SECONDS = 10  # For a request that has found its adapter, and not yet reached the engine.
-_SILENT_SECONDS = 3600  # For so long, an appliance that is not heard from may still be serving.
+_NODE_TIMEOUT_SECONDS = 3600  # An appliance that is silent for less may still be serving.
 
 
-class Applied(NamedTuple):
+class AppliedState(NamedTuple):
+    """What this appliance reports to its fleet about adapters."""
+
     revision: int
     error: str | None
-    held: list[str]
+    held: list[str]  # The digests of orphans that its requests may still read.
 
 
-class _Unlisted(NamedTuple):
-    """A stored copy that no row names."""
+class _Orphan(NamedTuple):
+    """A stored copy that no row names, with the revision and time at which that was first seen."""
 
     revision: int
     since: float
@@ -38,6 +41,11 @@ class _Unlisted(NamedTuple):
 
 
 class AdapterPublisher:
+    """The publisher of the database's adapters to this appliance's processes.
+
+    It also deletes stored copies once no row names them and no request reads them.
+    """
+
     def __init__(
         self,
         database: Database,
@@ -54,54 +62,53 @@ class AdapterPublisher:
         self._lock = threading.Lock()
         self._synced: tuple[str, int] | None = None
         self._pinned: list[str] = []
-        self._told: tuple[list[str], list[str]] = [], []  # Engines' addresses, and their pins.
-        self._met_at = 0.0
+        self._sent_pins: tuple[list[str], list[str]] = [], []  # Engines' addresses, and their pins.
+        self._engine_changed_at = 0.0
         self._is_in_fleet = is_in_fleet
-        self._unlisted: dict[str, _Unlisted] = {}
+        self._orphans: dict[str, _Orphan] = {}
         self._missing: set[str] = set()
         self._error: str | None = None
 
     def sync(self) -> None:
-        """When it returns, every change committed before it holds for new requests."""
+        """Publishes the catalog. Every change committed before the call holds for new requests."""
         with self._lock, self._database.read() as session:
             head = session.exec(select(RevisionRow)).one()
-            has_come = self._missing and self._missing & self._store.digests()
-            if (head.epoch, head.revision) == self._synced and not has_come:
+            copy_has_arrived = self._missing and self._missing & self._store.digests()
+            if (head.epoch, head.revision) == self._synced and not copy_has_arrived:
                 return
-            adapters, versions = (
-                sa.inspect(t).local_table for t in (AdapterRow, AdapterVersionRow)
-            )
-            joined = sa.select(versions, adapters.c.pinned, adapters.c.version.label("served"))
-            joined = joined.join(adapters, adapters.c.name == versions.c.name)
-            rows = session.connection().execute(joined.order_by(adapters.c.number)).all()
-            stored, listings, pinned = self._store.digests(), {}, []
-            for row in (row for row in rows if row.version == row.served):
-                unavailable_reason = self._store.unavailable_reason(
-                    row.digest, row.base, row.rank, stored
-                )
-                listings[row.name] = Listing(
-                    row.digest, row.source, row.created_at, unavailable_reason
-                )
-                pinned += [row.digest] if row.pinned and not unavailable_reason else []
+            rows = _all_versions(session)
+            stored = self._store.digests()
+            listings = {}
+            pinned = []
+            for row in rows:
+                if row.version != row.served:
+                    continue
+                reason = self._store.unavailable_reason(row.digest, row.base, row.rank, stored)
+                listings[row.name] = Listing(row.digest, row.source, row.created_at, reason)
+                if row.pinned and not reason:
+                    pinned.append(row.digest)
             if listings != self.listings or self._synced is None:
                 publish(self._path, listings)
-            unlisted = stored - {row.digest for row in rows}
-            fresh = _Unlisted(head.revision, time.monotonic())
-            self._unlisted = {d: self._unlisted.get(d, fresh) for d in unlisted}
+            orphaned = stored - {row.digest for row in rows}
+            new_orphan = _Orphan(head.revision, time.monotonic())
+            self._orphans = {digest: self._orphans.get(digest, new_orphan) for digest in orphaned}
             self._missing = {
-                one.digest for one in listings.values() if one.unavailable_reason == NO_COPY
+                listing.digest
+                for listing in listings.values()
+                if listing.unavailable_reason == NO_COPY
             }
-            self._error = _summary(listings)
-            self.listings, self._pinned = listings, pinned
+            self._error = _error_summary(listings)
+            self.listings = listings
+            self._pinned = pinned
             self._synced = head.epoch, head.revision
 
-    def applied(self) -> Applied:
+    def applied(self) -> AppliedState:
         with self._lock:
-            held = sorted(digest for digest, copy in self._unlisted.items() if copy.is_needed)
-            return Applied(self._synced[1] if self._synced else 0, self._error, held)
+            held = sorted(digest for digest, copy in self._orphans.items() if copy.is_needed)
+            return AppliedState(self._synced[1] if self._synced else 0, self._error, held)
 
     async def apply(self) -> None:
-        """For after a commit. An engine that is down gets its pins when it is back."""
+        """Publishes a commit. An engine that is down gets its pins when it is back."""
         await asyncio.to_thread(self.sync)
         try:
             await self._send_pins()
@@ -109,68 +116,99 @@ class AdapterPublisher:
             return
 
     async def residency(self) -> AdapterResidency:
+        """Where the engine holds each adapter. Empty while the engine is down."""
         try:
             return await self._locate()
         except EngineUnavailableError:
             return AdapterResidency()
 
     async def reconcile(self) -> None:
+        """Sends the pins to an engine that lacks them, and deletes unused copies."""
         await asyncio.to_thread(self._store.clear_scratch)
         await self._send_pins()
-        due = time.monotonic() - _GRACE_SECONDS
+        cutoff = time.monotonic() - _GRACE_SECONDS
         # A new engine has yet to get the requests that outlived the one before.
-        if self._met_at < due and any(copy.since < due for copy in self._unlisted.values()):
-            await asyncio.to_thread(self._sweep, due, set((await self._locate()).in_use))
+        if self._engine_changed_at < cutoff and any(
+            copy.since < cutoff for copy in self._orphans.values()
+        ):
+            residency = await self._locate()
+            await asyncio.to_thread(self._sweep, cutoff, set(residency.in_use))
 
     async def _send_pins(self) -> None:
-        if self._synced and (news := (self.engine.available_addresses, self._pinned)) != self._told:
-            await self.engine.command(PinAdapters(news[1]))
-            if self._told[0] != news[0]:
-                self._met_at = time.monotonic()
-            self._told = news
+        if not self._synced:
+            return
+        engines = self.engine.available_addresses
+        pinned = self._pinned
+        if (engines, pinned) == self._sent_pins:
+            return
+        await self.engine.command(PinAdapters(pinned))
+        earlier_engines, _ = self._sent_pins
+        if engines != earlier_engines:
+            self._engine_changed_at = time.monotonic()
+        self._sent_pins = engines, pinned
 
     async def _locate(self) -> AdapterResidency:
         return msgspec.convert(
             (await self.engine.command(LocateAdapters())).value, AdapterResidency
         )
 
-    def _sweep(self, due: float, in_use: set[str]) -> None:
+    def _sweep(self, cutoff: float, in_use: set[str]) -> None:
+        """Deletes the copies that were orphaned before `cutoff`, unless a request needs them."""
         self.sync()
         with self._lock:
-            self._unlisted = unlisted = {
-                digest: copy._replace(is_needed=copy.since >= due or digest in in_use)
-                for digest, copy in self._unlisted.items()
+            orphans = {
+                digest: copy._replace(is_needed=copy.since >= cutoff or digest in in_use)
+                for digest, copy in self._orphans.items()
             }
-        spare = {digest: copy.revision for digest, copy in unlisted.items() if not copy.is_needed}
-        if spare and self._is_in_fleet:
+            self._orphans = orphans
+        unused = {digest: copy.revision for digest, copy in orphans.items() if not copy.is_needed}
+        if unused and self._is_in_fleet:
             with self._database.read() as session:
-                spare = _spared_by_all(session, spare)
-        if not spare:
+                unused = _unused_by_fleet(session, unused)
+        if not unused:
             return
         with self._database.write() as session:
-            # A copy is put in place under this lock, with its row, so neither can come meanwhile.
+            # A copy and its row are added under this lock, so neither can appear meanwhile.
             session.exec(select(RevisionRow).with_for_update()).one()
-            named = select(AdapterVersionRow.digest).where(col(AdapterVersionRow.digest).in_(spare))
-            for digest in spare.keys() - session.exec(named):
+            named = select(AdapterVersionRow.digest).where(
+                col(AdapterVersionRow.digest).in_(unused)
+            )
+            for digest in unused.keys() - session.exec(named):
                 self._store.remove(digest)
         with self._lock:
-            self._unlisted = {d: copy for d, copy in self._unlisted.items() if d not in spare}
+            self._orphans = {d: copy for d, copy in self._orphans.items() if d not in unused}
 
 
-def _spared_by_all(session: Session, spare: dict[str, int]) -> dict[str, int]:
-    """Those that every appliance has seen go, by their revision, and has done with."""
+def _all_versions(session: Session) -> Sequence[sa.Row[Any]]:
+    """Every version's columns, with its adapter's `pinned`, and `served` for its version."""
+    adapters = sa.inspect(AdapterRow).local_table
+    versions = sa.inspect(AdapterVersionRow).local_table
+    query = sa.select(versions, adapters.c.pinned, adapters.c.version.label("served"))
+    query = query.join(adapters, adapters.c.name == versions.c.name)
+    return session.connection().execute(query.order_by(adapters.c.number)).all()
+
+
+def _unused_by_fleet(session: Session, unused: dict[str, int]) -> dict[str, int]:
+    """The orphans, with their revisions, that every appliance has seen go and no longer reads."""
     members = select(NodeRow.adapters_revision, NodeRow.adapters_held)
-    members = members.filter_by(in_fleet=True).where(seen_within(session, _SILENT_SECONDS))
-    for revision, held in session.exec(members):
-        spare = {d: r for d, r in spare.items() if r <= (revision or 0) and d not in (held or ())}
-    return spare
+    members = members.filter_by(in_fleet=True).where(seen_within(session, _NODE_TIMEOUT_SECONDS))
+    for node_revision, held in session.exec(members):
+        unused = {
+            digest: revision
+            for digest, revision in unused.items()
+            if revision <= (node_revision or 0) and digest not in (held or ())
+        }
+    return unused
 
 
-def _summary(listings: dict[str, Listing]) -> str | None:
-    faults = [
-        f"{name}: {one.unavailable_reason}"
-        for name, one in listings.items()
-        if one.unavailable_reason
+def _error_summary(listings: dict[str, Listing]) -> str | None:
+    """Why the first few adapters that are unavailable are so."""
+    errors = [
+        f"{name}: {listing.unavailable_reason}"
+        for name, listing in listings.items()
+        if listing.unavailable_reason
     ]
-    more = f"; and {len(faults) - 3:,} more" if faults[3:] else ""
-    return "; ".join(faults[:3]) + more or None
+    if not errors:
+        return None
+    more = f"; and {len(errors) - 3:,} more" if len(errors) > 3 else ""
+    return "; ".join(errors[:3]) + more

@@ -1,3 +1,5 @@
+"""The routes of `/admin/v1/adapters`."""
+
 import asyncio
 
 from fastapi import Request, Response
@@ -5,14 +7,14 @@ from fastapi import Request, Response
 from admin.adapters.models import AdapterChange, AdapterOut, NewAdapter, Rollback
 from admin.adapters.sources import Uploads
 from admin.context import Admin, Services
-from admin.fields import Id, Page, PageOf, Text
+from admin.fields import Id, Page, PagingQuery, Text
 from admin.uploads import body_schema, read_body
 from appliance.access.journal import Audit
 from appliance.access.keys import Scope
 from appliance.web.errors import ApiError
 from appliance.web.routing import AuditEntry, needs, new_router
 
-_MEND = "start with a higher --max-adapter-bytes"
+_SIZE_FIX = "start with a higher --max-adapter-bytes"
 router = new_router("/admin/v1/adapters")
 
 
@@ -24,21 +26,24 @@ router = new_router("/admin/v1/adapters")
 async def create_adapter(
     request: Request, response: Response, admin: Admin, entry: AuditEntry, wait: bool = True
 ) -> AdapterOut:
-    body, uploads = await read_body(request, NewAdapter, admin.adapters.max_bytes, _MEND)
+    """Registers an adapter, from a Hub id, a folder on the server, or uploaded files."""
+    body, uploads = await read_body(request, NewAdapter, admin.adapters.max_bytes, _SIZE_FIX)
     return await _save(body.name, body, uploads, admin, entry, None if wait else response)
 
 
 @router.get("", openapi_extra=needs(Scope.ADAPTERS))
 async def list_adapters(
-    admin: Admin, paging: PageOf, search: Text | None = None
+    admin: Admin, paging: PagingQuery, search: Text | None = None
 ) -> Page[AdapterOut]:
+    """Lists the adapters, newest first."""
     return await admin.adapters.page(paging, search=search)
 
 
 @router.get("/{name:path}", openapi_extra=needs(Scope.ADAPTERS))
 async def get_adapter(name: Id, admin: Admin) -> AdapterOut:
-    """After a call with `wait=false`, it is `loading`, and then `ready` or `failed`."""
-    is_loading, error = name in admin.imports, admin.imports.errors.get(name)
+    """Returns an adapter. After `wait=false`, it is `loading`, and then `ready` or `failed`."""
+    is_loading = name in admin.adapter_imports
+    error = admin.adapter_imports.errors.get(name)
     try:
         adapter = await admin.adapters.get(name)
     except ApiError:
@@ -46,7 +51,8 @@ async def get_adapter(name: Id, admin: Admin) -> AdapterOut:
             raise
         adapter = AdapterOut(name=name, status="loading")
     if is_loading or error:
-        adapter.status, adapter.error = "failed" if error else "loading", error
+        adapter.status = "failed" if error else "loading"
+        adapter.error = error
     if is_loading:
         adapter.bytes_received = await asyncio.to_thread(admin.adapters.bytes_received, name)
     return adapter
@@ -64,7 +70,8 @@ async def update_adapter(
     entry: AuditEntry,
     wait: bool = True,
 ) -> AdapterOut:
-    body, uploads = await read_body(request, AdapterChange, admin.adapters.max_bytes, _MEND)
+    """Makes a new version, or changes the pin. Running requests finish on the old version."""
+    body, uploads = await read_body(request, AdapterChange, admin.adapters.max_bytes, _SIZE_FIX)
     return await _save(name, body, uploads, admin, entry, None if wait else response)
 
 
@@ -74,7 +81,8 @@ async def update_adapter(
 async def roll_back_adapter(
     name: Id, admin: Admin, entry: AuditEntry, body: Rollback | None = None
 ) -> AdapterOut:
-    admin.imports.claim(name)
+    """Serves another stored version of the adapter."""
+    admin.adapter_imports.check_idle(name)
     await admin.adapters.rollback(name, body.version if body else None, entry)
     return await admin.adapters.get(name)
 
@@ -83,7 +91,8 @@ async def roll_back_adapter(
     "/{name:path}", status_code=204, openapi_extra=needs(Scope.ADAPTERS, action="adapter.delete")
 )
 async def delete_adapter(name: Id, admin: Admin, entry: AuditEntry) -> None:
-    admin.imports.claim(name)
+    """Deletes an adapter with all its versions. Running requests finish on it."""
+    admin.adapter_imports.check_idle(name)
     await admin.adapters.delete(name, entry)
 
 
@@ -95,12 +104,13 @@ async def _save(
     entry: Audit,
     accepted: Response | None,
 ) -> AdapterOut:
+    """Saves an adapter. Given a response to mark `accepted`, it does so in the background."""
     await admin.adapters.check(name, body, uploads)
-    admin.imports.claim(name)
+    admin.adapter_imports.check_idle(name)
     work = admin.adapters.save(name, body, uploads, entry)
     if accepted is None:
         await work
         return await admin.adapters.get(name)
-    admin.imports.start(name, work, entry)
+    admin.adapter_imports.start(name, work, entry)
     accepted.status_code = 202
     return AdapterOut(name=name, status="loading", source=body.source)

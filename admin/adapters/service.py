@@ -1,3 +1,5 @@
+"""Creates, updates, rolls back and deletes adapters."""
+
 import asyncio
 import logging
 import time
@@ -21,7 +23,7 @@ from admin.adapters.models import (
 from admin.adapters.peft_config import AdapterError
 from admin.adapters.publisher import AdapterPublisher
 from admin.adapters.sources import Uploads
-from admin.adapters.store import AdapterStore, Draft
+from admin.adapters.store import AdapterStore, StagedAdapter
 from admin.audit.models import AuditRow
 from admin.db.database import Database
 from admin.fields import Page, Paging
@@ -33,10 +35,12 @@ from appliance.config.errors import StartError
 from appliance.web.errors import ApiError, conflict, invalid, not_found
 
 log = logging.getLogger(__name__)
-_IMPORTS_AT_ONCE = 4  # Each holds its adapter in memory.
+_MAX_CONCURRENT_IMPORTS = 4  # Each holds its adapter in memory.
 
 
 class Adapters:
+    """The adapters in the database. Each change is published before its call returns."""
+
     def __init__(
         self,
         database: Database,
@@ -51,10 +55,10 @@ class Adapters:
         self._store = store
         self._config = config
         self._roots = ImportRoots(config.roots)
-        self._seats = asyncio.Semaphore(_IMPORTS_AT_ONCE)
+        self._import_limit = asyncio.Semaphore(_MAX_CONCURRENT_IMPORTS)
 
     async def check(self, name: str, change: AdapterChange, uploads: Uploads) -> None:
-        """What can be refused before anything is fetched."""
+        """Refuses what can be refused before anything is fetched."""
         is_new = isinstance(change, NewAdapter)
         if change.name not in (None, name):
             raise invalid("name", "an adapter cannot be renamed")
@@ -63,14 +67,15 @@ class Adapters:
         if not (change.source or uploads) and (is_new or change.pinned is None):
             raise invalid("source", "give a Hub id or a folder, or upload the files")
 
-        def look() -> None:
+        def check_name() -> None:
             with self._database.read() as session:
-                self._target(session, name, is_new)
+                self._row_to_change(session, name, is_new)
 
-        await asyncio.to_thread(look)
+        await asyncio.to_thread(check_name)
 
     async def save(self, name: str, change: AdapterChange, uploads: Uploads, entry: Audit) -> None:
-        async with self._seats:
+        """Imports a new version, changes the pin, or both."""
+        async with self._import_limit:
             await asyncio.to_thread(self._save, name, change, uploads, self._roots, entry)
         await self._publisher.apply()
 
@@ -91,17 +96,28 @@ class Adapters:
     async def page(
         self, paging: Paging, name: str | None = None, search: str | None = None
     ) -> Page[AdapterOut]:
+        """A page of adapters, each with where the engine holds it."""
         page = await asyncio.to_thread(self._page, paging, name, search)
         residency = await self._publisher.residency()
-        on_device, on_host = set(residency.device), set(residency.host)
-        for out in (out for out in page.data if out.status == "ready"):
-            out.residency = (
-                "device" if out.digest in on_device else "host" if out.digest in on_host else "disk"
-            )
+        on_device = set(residency.device)
+        on_host = set(residency.host)
+        for adapter in page.data:
+            if adapter.status != "ready":
+                continue
+            if adapter.digest in on_device:
+                adapter.residency = "device"
+            elif adapter.digest in on_host:
+                adapter.residency = "host"
+            else:
+                adapter.residency = "disk"
         return page
 
     def register_from_flags(self) -> None:
-        """Content that the name has had before changes nothing, so later calls outlast a start."""
+        """Registers the adapters of `--lora-paths`.
+
+        Content that a name has had before changes nothing, so changes through the API outlast a
+        restart.
+        """
         entry = Audit(
             actor="host",
             action="adapter.create",
@@ -110,11 +126,11 @@ class Adapters:
             time=time.time(),
         )
         for name, source, pinned in self._config.startup_adapters:
-            local, anywhere = Path(source).expanduser(), ImportRoots(["/"])
+            local = Path(source).expanduser()
             try:
                 source = str(local.absolute()) if local.exists() else source
                 change = AdapterChange(name=name, source=source, pinned=pinned or None)
-                self._save(name, change, (), anywhere, entry, is_from_flag=True)
+                self._save(name, change, (), ImportRoots(["/"]), entry, is_from_flag=True)
             except (ApiError, ValidationError) as error:
                 reason = error if isinstance(error, ApiError) else error.errors()[0]["msg"]
                 if not self._history(name):
@@ -131,71 +147,79 @@ class Adapters:
         is_from_flag: bool = False,
     ) -> None:
         with ExitStack() as stack:
-            source, info = change.source or uploads, self._publisher.engine.info
+            source = change.source or uploads
+            info = self._publisher.engine.info
             dtype = info.dtype if info else "float32"  # Only the engine knows, once it is up.
-            draft = (
-                stack.enter_context(self._store.prepare(source, roots, dtype, name))
-                if source
-                else None
-            )
+            staged = None
+            if source:
+                staged = stack.enter_context(self._store.prepare(source, roots, dtype, name))
             session = stack.enter_context(self._database.write())
             next_revision(session)
             is_new = isinstance(change, NewAdapter)
-            if draft and is_from_flag:  # Under the lock: others may be starting with the same flag.
+            if (
+                staged and is_from_flag
+            ):  # Under the lock: others may be starting with the same flag.
                 known = {version.digest for version in _versions(session, [name])}
-                if draft.digest in known:
-                    self._store.keep(draft)  # This appliance may lack the copy.
+                if staged.digest in known:
+                    self._store.keep(staged)  # This appliance may lack the copy.
                     return
                 is_new = not known
-            row = self._target(session, name, is_new)
-            row.pinned = row.pinned if change.pinned is None else change.pinned
+            row = self._row_to_change(session, name, is_new)
+            if change.pinned is not None:
+                row.pinned = change.pinned
             session.add(row)
-            if draft:
-                self._add_version(session, row, draft, change.source or "upload")
-            self._check_room(session, row)
+            if staged:
+                self._add_version(session, row, staged, change.source or "upload")
+            self._check_capacity(session, row)
             detail = f"version {row.version}{', pinned' if row.pinned else ''}"
             session.add(AuditRow.of(entry, target=name, detail=detail))
             session.flush()
-            if draft:
-                self._store.keep(draft)  # Before the commit, so that no row lacks its file.
+            if staged:
+                self._store.keep(staged)  # Before the commit, so that no row lacks its file.
 
-    def _target(self, session: Session, name: str, is_new: bool) -> AdapterRow:
+    def _row_to_change(self, session: Session, name: str, is_new: bool) -> AdapterRow:
+        """The existing row; or with `is_new`, a fresh one for a name that is free."""
         row = session.exec(select(AdapterRow).filter_by(name=name)).first()
         if is_new and (row or name in self._config.base_names):
-            taker = "an adapter: PUT makes a new version" if row else "the base model"
-            raise conflict(f"the name {name!r} is taken by {taker}", "name")
+            owner = "an adapter: PUT makes a new version" if row else "the base model"
+            raise conflict(f"the name {name!r} is taken by {owner}", "name")
         if not (is_new or row):
             raise not_found("adapter", name)
         return row or AdapterRow(name=name, version=0, pinned=False, created_at=time.time())
 
-    def _add_version(self, session: Session, row: AdapterRow, draft: Draft, source: str) -> None:
+    def _add_version(
+        self, session: Session, row: AdapterRow, staged: StagedAdapter, source: str
+    ) -> None:
         earlier = _versions(session, [row.name])
         # The one that was served stays, however old, as the target of a rollback.
-        by_worth = sorted(earlier, key=lambda version: version.version != row.version)
-        for old in by_worth[self._config.max_versions - 1 :]:
+        served_first = sorted(earlier, key=lambda version: version.version != row.version)
+        for old in served_first[self._config.max_versions - 1 :]:
             session.delete(old)
         row.version = earlier[0].version + 1 if earlier else 1
         session.add(
             AdapterVersionRow(
                 name=row.name,
                 version=row.version,
-                digest=draft.digest,
+                digest=staged.digest,
                 source=source,
-                rank=draft.rank,
-                size=draft.size,
+                rank=staged.rank,
+                size=staged.size,
                 base=self._store.base,
                 created_at=time.time(),
             )
         )
 
-    def _check_room(self, session: Session, row: AdapterRow) -> None:
-        if not (info := self._publisher.engine.info):
+    def _check_capacity(self, session: Session, row: AdapterRow) -> None:
+        """Refuses an adapter that cannot fit on the device, or a pin that would fill it."""
+        info = self._publisher.engine.info
+        if info is None:
             return
-        space = info.adapter_bytes // (4 if info.dtype == "float32" else 2)
-        mend = "or start with a higher --max-loras-per-batch"
-        if session.get_one(AdapterVersionRow, (row.name, row.version)).size > space:
-            room = f"{info.adapter_bytes:,} bytes that the device has for adapters"
-            raise AdapterError(f"it is larger than the {room}: lower its rank, {mend}")
+        element_bytes = 4 if info.dtype == "float32" else 2
+        capacity = info.adapter_bytes // element_bytes
+        fix = "or start with a higher --max-loras-per-batch"
+        if session.get_one(AdapterVersionRow, (row.name, row.version)).size > capacity:
+            limit = f"{info.adapter_bytes:,} bytes that the device has for adapters"
+            raise AdapterError(f"it is larger than the {limit}: lower its rank, {fix}")
         if not row.pinned:
             return
         served = (col(AdapterVersionRow.name) == col(AdapterRow.name)) & (
@@ -203,35 +227,35 @@ class Adapters:
         )
         query = select(AdapterVersionRow.size).where(served, col(AdapterRow.pinned))
         sizes = session.exec(query).all()
-        if len(sizes) >= info.adapter_slots or sum(sizes) >= space:
-            raise conflict(f"pinned adapters would fill the device: unpin one, {mend}", "pinned")
+        if len(sizes) >= info.adapter_slots or sum(sizes) >= capacity:
+            raise conflict(f"pinned adapters would fill the device: unpin one, {fix}", "pinned")
 
     def _rollback(self, name: str, wanted: int | None, entry: Audit) -> None:
         with self._database.write() as session:
             next_revision(session)
-            row, versions = self._target(session, name, is_new=False), _versions(session, [name])
-            fits = [
-                v for v in versions if (v.version == wanted if wanted else v.version < row.version)
-            ]
-            if not fits:
+            row = self._row_to_change(session, name, is_new=False)
+            versions = _versions(session, [name])
+            if wanted:
+                candidates = [version for version in versions if version.version == wanted]
+            else:
+                candidates = [version for version in versions if version.version < row.version]
+            if not candidates:
                 kept = ", ".join(str(version.version) for version in versions)
                 which = f"version {wanted}" if wanted else "earlier version"
                 raise conflict(f"{name!r} has no {which}: it keeps {kept}", "version")
-            chosen, stored = fits[0], self._store.digests()
-            if unavailable_reason := self._store.unavailable_reason(
-                chosen.digest, chosen.base, chosen.rank, stored
-            ):
-                raise conflict(
-                    f"version {chosen.version} cannot be served: {unavailable_reason}", "version"
-                )
+            chosen = candidates[0]
+            stored = self._store.digests()
+            reason = self._store.unavailable_reason(chosen.digest, chosen.base, chosen.rank, stored)
+            if reason:
+                raise conflict(f"version {chosen.version} cannot be served: {reason}", "version")
             row.version = chosen.version
-            self._check_room(session, row)
+            self._check_capacity(session, row)
             session.add(AuditRow.of(entry, target=name, detail=f"version {row.version}"))
 
     def _delete(self, name: str, entry: Audit) -> None:
         with self._database.write() as session:
             next_revision(session)
-            session.delete(self._target(session, name, is_new=False))
+            session.delete(self._row_to_change(session, name, is_new=False))
             session.exec(sa.delete(AdapterVersionRow).filter_by(name=name))
             session.add(AuditRow.of(entry, target=name))
 
@@ -240,7 +264,9 @@ class Adapters:
             return _versions(session, [name])
 
     def _page(self, paging: Paging, name: str | None, search: str | None) -> Page[AdapterOut]:
-        query = select(AdapterRow).filter_by(**{"name": name} if name else {})
+        query = select(AdapterRow)
+        if name:
+            query = query.filter_by(name=name)
         if search:
             query = query.where(col(AdapterRow.name).icontains(search, autoescape=True))
         versions: defaultdict[str, dict[int, AdapterVersionRow]] = defaultdict(dict)
@@ -248,9 +274,11 @@ class Adapters:
             rows, cursor = paging.fetch(session, query, AdapterRow.number)
             for version in _versions(session, [row.name for row in rows]):
                 versions[version.name][version.version] = version
-        stored, adapters = self._store.digests(), []
+        stored = self._store.digests()
+        adapters = []
         for row in rows:
-            if not (served := versions[row.name].get(row.version)):  # Deleted between the queries.
+            served = versions[row.name].get(row.version)
+            if served is None:  # It was deleted between the queries.
                 continue
             unavailable_reason = self._store.unavailable_reason(
                 served.digest, served.base, served.rank, stored
@@ -267,6 +295,6 @@ class Adapters:
 
 
 def _versions(session: Session, names: list[str]) -> Sequence[AdapterVersionRow]:
-    """Newest first."""
+    """The versions of these adapters, newest first."""
     query = select(AdapterVersionRow).where(col(AdapterVersionRow.name).in_(names))
     return session.exec(query.order_by(col(AdapterVersionRow.version).desc())).all()

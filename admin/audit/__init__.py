@@ -1,1 +1,1 @@
-"""Who changed what, and who was refused."""
+"""The audit log: who changed what, and who was refused."""

@@ -1,3 +1,5 @@
+"""The table and API model of the audit log."""
+
 from datetime import datetime
 
 import sqlalchemy as sa
@@ -10,6 +12,8 @@ from appliance.access.journal import Audit
 
 
 class AuditRow(Table, table=True):
+    """A stored entry of the audit log."""
+
     __tablename__ = "audit"
 
     id: int | None = Field(default=None, primary_key=True)
@@ -25,14 +29,23 @@ class AuditRow(Table, table=True):
 
     @classmethod
     def of(cls, entry: Audit, **changes: str) -> "AuditRow":
-        """A caller's text must not make it unstorable: Postgres takes no NUL, or long index key."""
+        """The row for a journal record, with some fields changed.
+
+        A caller's text must not make it unstorable: Postgres takes no NUL, and no long index key.
+        """
         values = asdict(entry) | changes
         values["target"] = values["target"][:256]
-        texts = {k: v.replace("\0", "\ufffd") for k, v in values.items() if isinstance(v, str)}
+        texts = {
+            name: value.replace("\0", "\ufffd")
+            for name, value in values.items()
+            if isinstance(value, str)
+        }
         return cls.model_validate(values | texts)
 
 
 class AuditOut(Output):
+    """An entry of the audit log. `count` is over 1 where similar entries were coalesced."""
+
     time: datetime
     actor: str
     actor_name: str

@@ -1,6 +1,8 @@
+"""The route of `/admin/v1/audit`."""
+
 from admin.audit.models import AuditOut
 from admin.context import Admin
-from admin.fields import Page, PageOf, Text, Time
+from admin.fields import Page, PagingQuery, Text, Time
 from appliance.access.keys import Scope
 from appliance.web.routing import needs, new_router
 
@@ -10,7 +12,7 @@ router = new_router("/admin/v1/audit")
 @router.get("", openapi_extra=needs(Scope.ADMIN))
 def list_audit(
     admin: Admin,
-    paging: PageOf,
+    paging: PagingQuery,
     search: Text | None = None,
     actor: Text | None = None,
     action: Text | None = None,
@@ -19,5 +21,6 @@ def list_audit(
     since: Time | None = None,
     until: Time | None = None,
 ) -> Page[AuditOut]:
-    equal = {"actor": actor, "action": action, "target": target, "outcome": outcome}
-    return admin.audit.search(search, equal, since, until, paging)
+    """Lists the audit log, newest first. `search` looks in actors, actions, targets and details."""
+    filters = {"actor": actor, "action": action, "target": target, "outcome": outcome}
+    return admin.audit.search(search, filters, since, until, paging)

@@ -1,3 +1,5 @@
+"""Searches the audit log."""
+
 from datetime import datetime
 
 from sqlmodel import col, or_, select
@@ -9,7 +11,10 @@ from admin.workers.ingest import Ingester
 
 
 class AuditLog:
-    """Each service adds its own rows, in the transaction of the change that they record."""
+    """The reader of the audit log.
+
+    Each service adds its own rows, in the transaction of the change that they record.
+    """
 
     def __init__(self, database: Database, ingester: Ingester) -> None:
         self._database = database
@@ -18,13 +23,15 @@ class AuditLog:
     def search(
         self,
         text: str | None,
-        equal: dict[str, str | None],
+        filters: dict[str, str | None],
         since: datetime | None,
         until: datetime | None,
         paging: Paging,
     ) -> Page[AuditOut]:
+        """A page of the entries that contain `text`, and equal each filter that is not None."""
         self._ingester.ingest()
-        query = select(AuditRow).filter_by(**{k: v for k, v in equal.items() if v is not None})
+        given = {name: value for name, value in filters.items() if value is not None}
+        query = select(AuditRow).filter_by(**given)
         if text:
             columns = (
                 AuditRow.actor,

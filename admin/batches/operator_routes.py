@@ -1,4 +1,4 @@
-"""All tenants' batches, for operators. Their files stay the tenants' own."""
+"""The routes of `/admin/v1/batches`: all tenants' batches, but not their files."""
 
 from datetime import datetime
 
@@ -7,7 +7,7 @@ from sqlmodel import col, select
 from admin.audit.models import AuditRow
 from admin.batches.models import BatchRow
 from admin.context import Admin
-from admin.fields import Id, Output, Page, PageOf, Text
+from admin.fields import Id, Output, Page, PagingQuery, Text
 from admin.keys.models import KeyRow
 from appliance.access.keys import Scope
 from appliance.web.errors import not_found
@@ -17,6 +17,8 @@ router = new_router("/admin/v1/batches")
 
 
 class BatchOut(Output):
+    """A batch as operators see it."""
+
     id: str
     tenant: str
     key_id: str
@@ -32,14 +34,17 @@ class BatchOut(Output):
 
 
 @router.get("", openapi_extra=needs(Scope.METRICS))
-def list_all_batches(admin: Admin, paging: PageOf, tenant: Text | None = None) -> Page[BatchOut]:
+def list_all_batches(
+    admin: Admin, paging: PagingQuery, tenant: Text | None = None
+) -> Page[BatchOut]:
+    """Lists the batches of all tenants, newest first."""
     query = select(BatchRow)
     if tenant:
         query = query.filter_by(tenant=admin.tenants.for_filter(tenant, covers_past=True))
     with admin.database.read() as session:
         rows, cursor = paging.fetch(session, query, BatchRow.number)
-        theirs = col(KeyRow.id).in_({row.key_id for row in rows})
-        names = dict(session.exec(select(KeyRow.id, KeyRow.name).where(theirs)).all())
+        is_owner = col(KeyRow.id).in_({row.key_id for row in rows})
+        names = dict(session.exec(select(KeyRow.id, KeyRow.name).where(is_owner)).all())
     return Page(data=[_out(row, names.get(row.key_id)) for row in rows], next_cursor=cursor)
 
 
@@ -47,6 +52,7 @@ def list_all_batches(admin: Admin, paging: PageOf, tenant: Text | None = None) -
     "/{name}/cancel", status_code=204, openapi_extra=needs(Scope.ADMIN, action="batch.cancel")
 )
 def cancel_any_batch(name: Id, admin: Admin, entry: AuditEntry) -> None:
+    """Cancels a batch of any tenant. The results so far are kept."""
     with admin.database.read() as session:
         tenant = session.exec(select(BatchRow.tenant).filter_by(id=name)).first()
     if tenant is None:
@@ -56,7 +62,7 @@ def cancel_any_batch(name: Id, admin: Admin, entry: AuditEntry) -> None:
 
 
 def _out(row: BatchRow, key_name: str | None) -> BatchOut:
-    """An error's message may quote a row, so only its code is shown."""
+    """A batch for operators. An error's message may quote a row, so only its code is shown."""
     fields = {
         "key_name": key_name or row.key_id,
         "error": row.errors[0].get("code") if row.errors else None,

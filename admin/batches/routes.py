@@ -1,3 +1,5 @@
+"""OpenAI's batch routes, which the frontends proxy to admin."""
+
 from typing import Any
 
 from fastapi import Request
@@ -5,11 +7,11 @@ from fastapi import Request
 from admin.batches.models import NewBatch
 from admin.context import Admin
 from admin.fields import Id
-from admin.tenant_routes import ListOf, Tenant, stored_router
+from admin.tenant_routes import OpenAIPagingQuery, Tenant, tenant_router
 from appliance.access.keys import Scope
 from appliance.web.routing import caller_of, needs
 
-router = stored_router("batches")
+router = tenant_router("batches")
 _INFERENCE = needs(Scope.INFERENCE)
 
 
@@ -19,13 +21,13 @@ def create_batch(body: NewBatch, request: Request, admin: Admin) -> dict[str, An
 
 
 @router.get("", openapi_extra=_INFERENCE)
-def list_batches(listing: ListOf, admin: Admin) -> dict[str, Any]:
-    return admin.batches.page(listing)
+def list_batches(paging: OpenAIPagingQuery, admin: Admin) -> dict[str, Any]:
+    return admin.batches.page(paging)
 
 
 @router.get("/{name}", openapi_extra=_INFERENCE)
 def get_batch(name: Id, tenant: Tenant, admin: Admin) -> dict[str, Any]:
-    return admin.batches.get(tenant, name).out()
+    return admin.batches.get(tenant, name).to_openai()
 
 
 @router.post("/{name}/cancel", openapi_extra=_INFERENCE)

@@ -1,4 +1,4 @@
-"""Runs the batches that are ours, by sending each line to the front as its key would."""
+"""Runs this appliance's batches, by sending each row to the frontend in its key's name."""
 
 import asyncio
 import time
@@ -7,7 +7,7 @@ from weakref import WeakValueDictionary
 
 from admin.batches.claims import Claims
 from admin.batches.models import BatchRow
-from admin.batches.retries import patiently
+from admin.batches.retries import retry_until_stored
 from admin.batches.sender import RowSender
 from admin.batches.service import Batches
 from admin.usage.budgets import Budgets
@@ -15,10 +15,12 @@ from appliance.protocol.client import EngineClient
 from appliance.web.errors import ApiError
 
 _SAVE_SECONDS = 0.25
-_ORPHAN_SECONDS = 600
+_ORPHAN_SECONDS = 600  # After this long past its end, any appliance may finalize a batch.
 
 
 class BatchRunner:
+    """The worker that keeps a task for each batch that this appliance has claimed."""
+
     def __init__(
         self, batches: Batches, claims: Claims, budgets: Budgets, engine: EngineClient, socket: Path
     ) -> None:
@@ -28,10 +30,11 @@ class BatchRunner:
         self._engine = engine
         self._socket = socket
         self._tasks: dict[str, asyncio.Task[None]] = {}
-        self._seats: WeakValueDictionary[str, asyncio.Semaphore] = WeakValueDictionary()
+        self._tenant_slots: WeakValueDictionary[str, asyncio.Semaphore] = WeakValueDictionary()
         self._validating = asyncio.Lock()
 
     async def reconcile(self) -> None:
+        """Claims batches, starts their tasks, and finalizes those that were abandoned."""
         self._tasks = {name: task for name, task in self._tasks.items() if not task.done()}
         unfinished = await asyncio.to_thread(self._batches.unfinished)
         ours = await asyncio.to_thread(self._claims.take, unfinished)
@@ -40,33 +43,34 @@ class BatchRunner:
                 continue
             if batch.id in ours:
                 self._tasks[batch.id] = asyncio.create_task(self._advance(batch))
-            elif time.time() > batch.reached.get("cancelling", batch.expires_at) + _ORPHAN_SECONDS:
-                await asyncio.to_thread(self._batches.conclude, batch)  # No appliance has ended it.
+            elif _is_orphaned(batch):
+                await asyncio.to_thread(self._batches.finalize, batch)
 
     async def _advance(self, batch: BatchRow) -> None:
-        """By one state or more. `reconcile` starts it again for what is left."""
+        """Advances a batch by one status or more. `reconcile` starts it again for the rest."""
         batches = self._batches
         try:
-            batch = await patiently(batches.get, batch.tenant, batch.id)
+            batch = await retry_until_stored(batches.get, batch.tenant, batch.id)
             if not self._is_ours(batch):
                 return
             if batch.status in ("validating", "cancelling") and not batch.counts:
                 async with self._validating:
-                    await patiently(batches.validate, batch)
-                batch = await patiently(batches.get, batch.tenant, batch.id)
+                    await retry_until_stored(batches.validate, batch)
+                batch = await retry_until_stored(batches.get, batch.tenant, batch.id)
             if batch.status == "in_progress" and self._is_ours(batch) and self._engine.info:
                 batch = await self._run(batch, self._engine.info.max_running_requests)
             if batch.status in ("in_progress", "finalizing", "cancelling") and self._is_ours(batch):
-                await patiently(batches.conclude, batch)
+                await retry_until_stored(batches.finalize, batch)
         except ApiError:  # A restore has removed it, or another appliance has taken it.
             return
 
     def _is_ours(self, batch: BatchRow) -> bool:
         return batch.runner == self._claims.start_id
 
-    async def _run(self, batch: BatchRow, size: int) -> BatchRow:
-        seats = self._seats.setdefault(batch.tenant, asyncio.Semaphore(size))
-        sender = RowSender(self._batches, batch, self._socket, seats)
+    async def _run(self, batch: BatchRow, max_running: int) -> BatchRow:
+        """Sends rows until none is left, the batch ends, or another appliance takes it over."""
+        slots = self._tenant_slots.setdefault(batch.tenant, asyncio.Semaphore(max_running))
+        sender = RowSender(self._batches, batch, self._socket, slots)
         sending = asyncio.create_task(sender.run())
         try:
             while not sending.done() and self._is_ours(batch) and not _is_over(batch):
@@ -86,12 +90,17 @@ class BatchRunner:
     async def _store(self, batch: BatchRow, sender: RowSender) -> BatchRow:
         """Stores and charges the results so far. Returns the batch as it is now."""
         results = sender.results[:]
-        batch = await patiently(self._batches.record, batch, results)
+        batch = await retry_until_stored(self._batches.record, batch, results)
         if results:  # The budget counts the rows as spent before they cease to be reserved.
-            await patiently(self._budgets.catch_up, batch.key_id)
+            await retry_until_stored(self._budgets.catch_up, batch.key_id)
         sender.release(len(results))
         return batch
 
 
 def _is_over(batch: BatchRow) -> bool:
     return batch.status != "in_progress" or time.time() >= batch.expires_at
+
+
+def _is_orphaned(batch: BatchRow) -> bool:
+    ended_at = batch.reached.get("cancelling", batch.expires_at)
+    return time.time() > ended_at + _ORPHAN_SECONDS

@@ -16,11 +16,14 @@ from sqlmodel import Session, SQLModel
 from appliance.config.errors import StartError, first_line
 
 _WAIT_SECONDS = 10
-_READ_ONLY, _DISK_FULL = "25006", "53100"  # SQLSTATE codes.
+_SQLSTATE_READ_ONLY = "25006"
+_SQLSTATE_DISK_FULL = "53100"
 IDLE_LIMIT = "idle_in_transaction_session_timeout"
 
 
 class Table(SQLModel):
+    """The base of every table's model."""
+
     # Named constraints let migrations alter them on SQLite.
     metadata = sa.MetaData(
         naming_convention={
@@ -33,27 +36,31 @@ class Table(SQLModel):
 
 
 class Database:
+    """A SQLite or Postgres database, and its transactions. `file` is None on Postgres."""
+
     def __init__(self, url: str) -> None:
         self.file: Path | None = None
         if url.startswith("sqlite:///"):
             self.file = Path(url.removeprefix("sqlite:///")).absolute()
-            self.engine = _sqlite(self.file)
+            self.engine = _sqlite_engine(self.file)
         else:
-            self.engine = _postgres(url)
+            self.engine = _postgres_engine(url)
 
     def __str__(self) -> str:
         url = self.engine.url  # Without its password, which may be in the query too.
-        host, port = url.host or url.query.get("host", ""), url.port or url.query.get("port", 5432)
+        host = url.host or url.query.get("host", "")
+        port = url.port or url.query.get("port", 5432)
         return str(self.file or f"postgresql://{host}:{port}/{url.database}")
 
     @contextmanager
     def read(self) -> Iterator[Session]:
+        """A session for queries, which commits nothing."""
         with Session(self.engine, expire_on_commit=False) as session:
             yield session
 
     @contextmanager
     def write(self) -> Iterator[Session]:
-        """Commits if the block ends well, and changes nothing otherwise."""
+        """A transaction that commits if the block ends well, and changes nothing otherwise."""
         writer = self.engine.execution_options(writes=True)
         with Session(writer, expire_on_commit=False) as session, session.begin():
             yield session
@@ -63,6 +70,7 @@ class Database:
             session.add_all(rows)
 
     def ping(self) -> None:
+        """Raises unless the database can be reached."""
         self.engine.connect().close()
 
     def insert(self, table: type[Table]) -> postgresql.Insert | sqlite.Insert:
@@ -70,28 +78,28 @@ class Database:
         return sqlite.insert(table) if self.file else postgresql.insert(table)
 
 
-def common_time(session: Session) -> float:
-    """By the database's clock, for times that one appliance writes and another judges."""
+def database_time(session: Session) -> float:
+    """The database's clock, for times that one appliance writes and another judges."""
     if session.get_bind().dialect.name == "sqlite":
         return time.time()
     now = sa.select(sa.extract("epoch", sa.func.clock_timestamp()))
     return float(session.connection().execute(now).scalar_one())
 
 
-def cause(error: BaseException) -> str:
-    """The driver's words, without the statement and its values."""
+def driver_message(error: BaseException) -> str:
+    """The first line of the driver's error, without the statement and its values."""
     return first_line(getattr(error, "orig", None) or error)
 
 
 def is_disk_full(error: BaseException) -> bool:
-    """Whether the driver's error code says that the database has no room."""
+    """Whether the driver's error code says that the database's disk is full."""
     original = getattr(error, "orig", None)
     if isinstance(original, sqlite3.Error):
         return getattr(original, "sqlite_errorcode", None) == sqlite3.SQLITE_FULL
-    return getattr(original, "sqlstate", None) == _DISK_FULL
+    return getattr(original, "sqlstate", None) == _SQLSTATE_DISK_FULL
 
 
-def _sqlite(file: Path) -> sa.Engine:
+def _sqlite_engine(file: Path) -> sa.Engine:
     try:
         if not file.exists():
             os.close(os.open(file, os.O_CREAT | os.O_WRONLY, 0o600))
@@ -115,8 +123,8 @@ def _sqlite(file: Path) -> sa.Engine:
     return engine
 
 
-def _postgres(url: str) -> sa.Engine:
-    parsed = _parsed(url).set(drivername="postgresql+psycopg")
+def _postgres_engine(url: str) -> sa.Engine:
+    parsed = _parse_url(url).set(drivername="postgresql+psycopg")
     defaults = {"connect_timeout": "5", "tcp_user_timeout": str(_WAIT_SECONDS * 1000)}
     # That timeout needs something unanswered: else a query to a host that vanished waits for hours.
     defaults |= {"keepalives_idle": "5", "keepalives_interval": "2"}
@@ -131,7 +139,7 @@ def _postgres(url: str) -> sa.Engine:
     @sa.event.listens_for(engine, "handle_error")
     def leave_standby(context: sa.engine.ExceptionContext) -> None:
         # After a failover it still answers pings, so the pool would keep it for ever.
-        if getattr(context.original_exception, "sqlstate", None) == _READ_ONLY:
+        if getattr(context.original_exception, "sqlstate", None) == _SQLSTATE_READ_ONLY:
             context.is_disconnect = True
 
     @sa.event.listens_for(engine, "begin")
@@ -143,16 +151,17 @@ def _postgres(url: str) -> sa.Engine:
     return engine
 
 
-def _parsed(url: str) -> sa.URL:
-    """SQLAlchemy reads Postgres's `host:port,host:port` only from the query."""
-    several = re.fullmatch(r"([^/]*//(?:[^@/]*@)?)([^@/?]*,[^@/?]*)([/?][^@]*)?", url)
+def _parse_url(url: str) -> sa.URL:
+    """Parses a URL. SQLAlchemy reads Postgres's `host:port,host:port` only from the query."""
+    multi_host = re.fullmatch(r"([^/]*//(?:[^@/]*@)?)([^@/?]*,[^@/?]*)([/?][^@]*)?", url)
     try:
-        if not several:
+        if not multi_host:
             return sa.make_url(url)
-        places = [sa.make_url(f"any://{place}") for place in several[2].split(",")]
-        hosts = ",".join(place.host or "" for place in places)
-        ports = ",".join(str(place.port or 5432) for place in places)
-        rest = sa.make_url(several[1] + (several[3] or ""))
+        before_hosts, host_list, after_hosts = multi_host.groups(default="")
+        servers = [sa.make_url(f"any://{server}") for server in host_list.split(",")]
+        hosts = ",".join(server.host or "" for server in servers)
+        ports = ",".join(str(server.port or 5432) for server in servers)
+        rest = sa.make_url(before_hosts + after_hosts)
         return rest.update_query_dict({"host": hosts, "port": ports})
     except (sa.exc.ArgumentError, ValueError):
         raise StartError("--database-url is not a URL: percent-encode its password") from None

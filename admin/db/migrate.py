@@ -14,11 +14,11 @@ from alembic.config import Config
 from alembic.runtime.migration import MigrationContext
 from alembic.script import ScriptDirectory
 
-from admin.db.database import Database, cause
+from admin.db.database import Database, driver_message
 from appliance.config.errors import StartError
 
 log = logging.getLogger(__name__)
-# By place, not by name: another project's `migrations` package may be importable.
+# By path, not by name: another project's `migrations` package may be importable.
 SCRIPTS = Path(__file__).parents[2] / "migrations"
 _LOCK_ID = 0x6170706C
 
@@ -30,17 +30,22 @@ def alembic_config(connection: sa.Connection | None = None, scripts: Path = SCRI
 
 
 def is_current(database: Database, scripts: Path = SCRIPTS) -> bool:
-    with _explained(database), database.engine.connect() as connection:
-        return _revision(connection, database, scripts)[1]
+    """Whether the database has this release's schema."""
+    with _as_start_error(database), database.engine.connect() as connection:
+        _, current = _schema_state(connection, database, scripts)
+        return current
 
 
 def upgrade(database: Database, scripts: Path = SCRIPTS) -> None:
-    """In one transaction, and under a lock, so that two may start at once."""
-    with _explained(database), _file_lock(database), database.write() as session:
+    """Runs the missing migrations, after saving a copy of a SQLite database.
+
+    They run in one transaction and under a lock, so that two appliances may start at once.
+    """
+    with _as_start_error(database), _file_lock(database), database.write() as session:
         connection = session.connection()
         if not database.file:
             connection.execute(sa.select(sa.func.pg_advisory_xact_lock(_LOCK_ID)))
-        revision, current = _revision(connection, database, scripts)
+        revision, current = _schema_state(connection, database, scripts)
         if current:
             return
         if database.file and revision:
@@ -49,9 +54,10 @@ def upgrade(database: Database, scripts: Path = SCRIPTS) -> None:
     log.info("Migrated %s", database)
 
 
-def _revision(
+def _schema_state(
     connection: sa.Connection, database: Database, scripts: Path
 ) -> tuple[str | None, bool]:
+    """The schema's revision, and whether that is the latest. A newer one is refused."""
     revision = MigrationContext.configure(connection).get_current_revision()
     known = ScriptDirectory.from_config(alembic_config(scripts=scripts))
     if revision and revision not in {script.revision for script in known.walk_revisions()}:
@@ -72,7 +78,10 @@ def _save_copy(file: Path, revision: str) -> None:
 
 @contextmanager
 def _file_lock(database: Database) -> Iterator[None]:
-    """SQLite's own lock times out, and does not cover the switch to write-ahead logging."""
+    """Locks a SQLite database against other migrations.
+
+    SQLite's own lock times out, and does not cover the switch to write-ahead logging.
+    """
     if database.file is None:
         yield
         return
@@ -82,10 +91,11 @@ def _file_lock(database: Database) -> Iterator[None]:
 
 
 @contextmanager
-def _explained(database: Database) -> Iterator[None]:
+def _as_start_error(database: Database) -> Iterator[None]:
     try:
         yield
     except (sa.exc.SQLAlchemyError, sqlite3.Error, OSError) as error:
         raise StartError(
-            f"cannot use the database {database} ({cause(error)}): check it, and --database-url"
+            f"cannot use the database {database} ({driver_message(error)}): "
+            "check it, and --database-url"
         ) from None

@@ -1,4 +1,4 @@
-"""Importing this registers every table."""
+"""Every table, and which of them a backup holds. Importing this module registers them all."""
 
 from admin.adapters.models import AdapterRow, AdapterVersionRow
 from admin.audit.models import AuditRow

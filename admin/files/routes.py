@@ -1,3 +1,5 @@
+"""OpenAI's file routes, which the frontends proxy to admin."""
+
 import asyncio
 from typing import Annotated, Any
 
@@ -7,14 +9,14 @@ from fastapi.responses import FileResponse
 from admin.context import Admin
 from admin.fields import Id, Text
 from admin.files.models import NewFile
-from admin.tenant_routes import ListOf, Tenant, stored_router
+from admin.tenant_routes import OpenAIPagingQuery, Tenant, tenant_router
 from admin.uploads import read_body
 from appliance.access.keys import Scope
 from appliance.web.errors import invalid
 from appliance.web.fields import MAX_UPLOAD_BYTES
 from appliance.web.routing import needs
 
-router = stored_router("files")
+router = tenant_router("files")
 _INFERENCE = needs(Scope.INFERENCE)
 
 
@@ -23,26 +25,27 @@ async def upload_file(request: Request, tenant: Tenant, admin: Admin) -> dict[st
     new, uploads = await read_body(request, NewFile, MAX_UPLOAD_BYTES, "split the file")
     if len(uploads) != 1:
         raise invalid("file", "send one file, as multipart/form-data")
-    return await asyncio.to_thread(admin.files.create, tenant, new, *uploads[0])
+    filename, content = uploads[0]
+    return await asyncio.to_thread(admin.files.create, tenant, new, filename, content)
 
 
 @router.get("", openapi_extra=_INFERENCE)
 def list_files(
-    listing: ListOf, admin: Admin, purpose: Annotated[Text | None, Query()] = None
+    paging: OpenAIPagingQuery, admin: Admin, purpose: Annotated[Text | None, Query()] = None
 ) -> dict[str, Any]:
-    return admin.files.page(listing, purpose)
+    return admin.files.page(paging, purpose)
 
 
 @router.get("/{name}", openapi_extra=_INFERENCE)
 def get_file(name: Id, tenant: Tenant, admin: Admin) -> dict[str, Any]:
-    return admin.files.get(tenant, name).out()
+    return admin.files.get(tenant, name).to_openai()
 
 
 @router.get("/{name}/content", openapi_extra=_INFERENCE)
 def get_content(name: Id, tenant: Tenant, admin: Admin) -> FileResponse:
-    row = admin.files.local(tenant, name)
-    kind = "application/octet-stream"
-    return FileResponse(admin.files.path(row.id), media_type=kind, filename=row.filename)
+    row = admin.files.get_local(tenant, name)
+    media_type = "application/octet-stream"
+    return FileResponse(admin.files.path(row.id), media_type=media_type, filename=row.filename)
 
 
 @router.delete("/{name}", openapi_extra=_INFERENCE)

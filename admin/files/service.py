@@ -1,3 +1,5 @@
+"""Stores, lists and deletes tenants' files."""
+
 import os
 import secrets
 import time
@@ -11,57 +13,65 @@ from sqlmodel import Session, col, select
 
 from admin.db.database import Database
 from admin.files.models import KEPT_SECONDS, FileRow, NewFile
-from admin.tenant_routes import Listing
+from admin.tenant_routes import OpenAIPaging
 from appliance.web.errors import ApiError, conflict, not_found
 
 _DAY = 86400
 
 
 class Files:
+    """The files of all tenants: a row in the database and a file in `folder` for each."""
+
     def __init__(self, database: Database, folder: Path, tenant_bytes: int) -> None:
         self._database = database
         self._folder = folder
         self._tenant_bytes = tenant_bytes
 
-    def path(self, name: str) -> Path:
-        return self._folder / name
+    def path(self, file_id: str) -> Path:
+        return self._folder / file_id
 
     def create(self, tenant: str, new: NewFile, filename: str, source: IO[bytes]) -> dict[str, Any]:
-        name, now = f"file-{secrets.token_hex(12)}", time.time()
+        file_id = f"file-{secrets.token_hex(12)}"
+        now = time.time()
         seconds = new.seconds or (KEPT_SECONDS if new.purpose == "batch" else None)
-        self.check_room(tenant, size := source.seek(0, os.SEEK_END))
+        size = source.seek(0, os.SEEK_END)
+        self.check_quota(tenant, size)
         source.seek(0)
-        with self.draft(name, iter(lambda: source.read(1 << 20), b"")) as draft:
-            draft.replace(self.path(name))
+        with self.draft(file_id, iter(lambda: source.read(1 << 20), b"")) as draft:
+            draft.replace(self.path(file_id))
         row = FileRow(
-            id=name,
+            id=file_id,
             tenant=tenant,
             filename="".join(c if c.isprintable() else "\ufffd" for c in filename[:256]),
             purpose=new.purpose,
             bytes=size,
             created_at=now,
-            expires_at=seconds and now + seconds,
+            expires_at=now + seconds if seconds else None,
         )
         try:
             self._database.add(row)
         except sa.exc.SQLAlchemyError:
-            self.path(name).unlink()
+            self.path(file_id).unlink()
             raise
-        return row.out()
+        return row.to_openai()
 
-    def check_room(self, tenant: str, more: int) -> None:
+    def check_quota(self, tenant: str, new_bytes: int) -> None:
+        """Raises 413 if `new_bytes` more would take the tenant over its limit."""
         with self._database.read() as session:
-            total = select(sa.func.sum(FileRow.bytes)).where(col(FileRow.tenant) == tenant, _live())
-            held = int(session.exec(total).one() or 0)
-        if held + more > self._tenant_bytes:
-            message = f"your files hold {held:,} of {self._tenant_bytes:,} bytes: delete some"
+            total = select(sa.func.sum(FileRow.bytes)).where(
+                col(FileRow.tenant) == tenant, _is_live()
+            )
+            stored_bytes = int(session.exec(total).one() or 0)
+        limit = self._tenant_bytes
+        if stored_bytes + new_bytes > limit:
+            message = f"your files hold {stored_bytes:,} of {limit:,} bytes: delete some"
             raise ApiError(413, message, code="storage_quota_exceeded")
 
     @contextmanager
-    def draft(self, name: str, content: Iterable[bytes]) -> Iterator[Path]:
-        """A file that is whole and on the disk, and that goes with the block unless it is moved."""
+    def draft(self, file_id: str, content: Iterable[bytes]) -> Iterator[Path]:
+        """Writes and syncs a temporary file, which the block's end deletes unless it was moved."""
         self._folder.mkdir(exist_ok=True, mode=0o700)
-        draft = self._folder / f"{name}.{secrets.token_hex(4)}.draft"
+        draft = self._folder / f"{file_id}.{secrets.token_hex(4)}.draft"
         try:
             with draft.open("wb") as file:
                 file.writelines(content)
@@ -71,56 +81,60 @@ class Files:
         finally:
             draft.unlink(missing_ok=True)
 
-    def page(self, listing: Listing, purpose: str | None) -> dict[str, Any]:
-        query = select(FileRow).where(_live())
+    def page(self, paging: OpenAIPaging, purpose: str | None) -> dict[str, Any]:
+        query = select(FileRow).where(_is_live())
         with self._database.read() as session:
             chosen = query.filter_by(purpose=purpose) if purpose else query
-            return listing.fetch(session, FileRow, chosen)
+            return paging.fetch(session, FileRow, chosen)
 
-    def get(self, tenant: str, name: str) -> FileRow:
+    def get(self, tenant: str, file_id: str) -> FileRow:
         with self._database.read() as session:
-            return _find(session, tenant, name)
+            return _find(session, tenant, file_id)
 
-    def local(self, tenant: str, name: str) -> FileRow:
-        row = self.get(tenant, name)
+    def get_local(self, tenant: str, file_id: str) -> FileRow:
+        """A file's row, if its content is on this appliance."""
+        row = self.get(tenant, file_id)
         if not self.path(row.id).exists():
-            raise conflict(f"{name} is in another appliance's data folder: ask that one")
+            raise conflict(f"{file_id} is in another appliance's data folder: ask that one")
         return row
 
-    def hold(self, session: Session, tenant: str, name: str) -> None:
-        """Nobody can delete it until the transaction ends."""
-        _find(session, tenant, name, lock=True)
+    def lock(self, session: Session, tenant: str, file_id: str) -> None:
+        """Keeps a file from being deleted until the session's transaction ends."""
+        _find(session, tenant, file_id, lock=True)
 
-    def delete(self, tenant: str, name: str) -> None:
+    def delete(self, tenant: str, file_id: str) -> None:
         with self._database.write() as session:
-            _find(session, tenant, name).is_deleted = True
+            _find(session, tenant, file_id).is_deleted = True
 
     def prune(self, find_used: Callable[[], Collection[str]]) -> None:
-        """Frees the disk first, since the database may need the room to write."""
+        """Removes the content of deleted and expired files that no batch reads, and old rows.
+
+        The disk is freed first, since the database may need the space to write.
+        """
         with self._database.read() as session:
-            gone = session.exec(select(FileRow.id).where(sa.not_(_live()))).all()
+            dead_ids = session.exec(select(FileRow.id).where(sa.not_(_is_live()))).all()
         in_use = find_used()  # Only now, when no batch can be made of those any more.
-        for name in set(gone) - set(in_use):
-            self.path(name).unlink(missing_ok=True)
+        for file_id in set(dead_ids) - set(in_use):
+            self.path(file_id).unlink(missing_ok=True)
         for draft in self._folder.glob("*.draft"):
             with suppress(FileNotFoundError):
                 if time.time() - draft.stat().st_mtime > _DAY:
                     draft.unlink()
         old = col(FileRow.created_at) < time.time() - KEPT_SECONDS - 2 * _DAY
-        if gone:
+        if dead_ids:
             with self._database.write() as session:
                 unused = col(FileRow.id).not_in(in_use)
-                session.exec(sa.delete(FileRow).where(sa.not_(_live()), old, unused))
+                session.exec(sa.delete(FileRow).where(sa.not_(_is_live()), old, unused))
 
 
-def _live() -> sa.ColumnElement[bool]:
+def _is_live() -> sa.ColumnElement[bool]:
     end = col(FileRow.expires_at)
     return sa.and_(sa.not_(col(FileRow.is_deleted)), sa.or_(end.is_(None), end > time.time()))
 
 
-def _find(session: Session, tenant: str, name: str, lock: bool = False) -> FileRow:
-    query = select(FileRow).filter_by(id=name, tenant=tenant).where(_live())
+def _find(session: Session, tenant: str, file_id: str, lock: bool = False) -> FileRow:
+    query = select(FileRow).filter_by(id=file_id, tenant=tenant).where(_is_live())
     row = session.exec(query.with_for_update(read=True) if lock else query).first()
     if row is None:
-        raise not_found("file", name)
+        raise not_found("file", file_id)
     return row

@@ -1,3 +1,5 @@
+"""The table and API models of cache flushes."""
+
 from datetime import datetime
 from typing import Annotated
 
@@ -11,6 +13,8 @@ from appliance.protocol.commands import CacheTier
 
 
 class FlushRow(Table, table=True):
+    """The record of a flush."""
+
     __tablename__ = "cache_flushes"
 
     number: int | None = Field(default=None, primary_key=True)
@@ -24,7 +28,7 @@ class FlushRow(Table, table=True):
 
 
 class NewFlush(Input):
-    """With no field, everything is flushed. A key's own tenant goes by the key's name or id."""
+    """What to flush: with no field, everything. A private tenant goes by its key's name or id."""
 
     tenant: Text | None = None
     adapter: Text | None = None
@@ -32,6 +36,8 @@ class NewFlush(Input):
 
 
 class FlushOut(Output):
+    """A flush that was carried out."""
+
     id: str
     node: str
     tenant: str | None

@@ -1,3 +1,5 @@
+"""Flushes the engine's prefix cache, and records each flush."""
+
 import asyncio
 import time
 
@@ -16,6 +18,8 @@ from appliance.web.errors import invalid
 
 
 class Flushes:
+    """The flushes of this appliance's cache, and the record of all appliances'."""
+
     def __init__(
         self, database: Database, engine: EngineClient, tenants: Tenants, node: str
     ) -> None:
@@ -25,7 +29,7 @@ class Flushes:
         self._node = node
 
     async def create(self, body: NewFlush, entry: Audit) -> FlushOut:
-        tenant = await asyncio.to_thread(self._tenant, body.tenant) if body.tenant else None
+        tenant = await asyncio.to_thread(self._tenant_id, body.tenant) if body.tenant else None
         digests = await asyncio.to_thread(self._digests, body.adapter) if body.adapter else None
         await asyncio.to_thread(self._database.ping)  # Do nothing that cannot be recorded.
         ack = await self._engine.command(
@@ -46,21 +50,21 @@ class Flushes:
     def page(self, paging: Paging) -> Page[FlushOut]:
         with self._database.read() as session:
             rows, cursor = paging.fetch(session, select(FlushRow), FlushRow.number)
-            return Page(data=_shown(session, rows), next_cursor=cursor)
+            return Page(data=_with_tenant_names(session, rows), next_cursor=cursor)
 
     def _record(self, row: FlushRow, audit: AuditRow) -> FlushOut:
         with self._database.write() as session:
             session.add_all([row, audit])
-            return _shown(session, [row])[0]
+            return _with_tenant_names(session, [row])[0]
 
-    def _tenant(self, name: str) -> str:
+    def _tenant_id(self, name: str) -> str:
         tenant = self._tenants.find(name)
         if tenant is None:
             raise invalid("tenant", f"no tenant is named {name!r}: see `appliance keys list`")
         return tenant
 
     def _digests(self, adapter: str) -> frozenset[str]:
-        """Of all its versions."""
+        """The digests of all versions of an adapter."""
         with self._database.read() as session:
             found = session.exec(select(AdapterVersionRow.digest).filter_by(name=adapter)).all()
         if not found:
@@ -68,10 +72,10 @@ class Flushes:
         return frozenset(found)
 
 
-def _shown(session: Session, rows: list[FlushRow]) -> list[FlushOut]:
+def _with_tenant_names(session: Session, rows: list[FlushRow]) -> list[FlushOut]:
     names = private_tenant_names(session, {row.tenant for row in rows if row.tenant})
-    shown = [FlushOut.model_validate(row) for row in rows]
-    for flush in shown:
+    flushes = [FlushOut.model_validate(row) for row in rows]
+    for flush in flushes:
         if flush.tenant:
             flush.tenant_name = names.get(flush.tenant, flush.tenant)
-    return shown
+    return flushes

@@ -1,1 +1,1 @@
-"""The groups over which trainers broadcast weights."""
+"""Weight update groups: the process groups over which trainers broadcast weights."""

@@ -1,3 +1,5 @@
+"""The table and API models of weight update groups."""
+
 from datetime import datetime
 from typing import Annotated, Literal
 
@@ -11,6 +13,8 @@ from appliance.protocol.weights import Backend
 
 
 class GroupRow(Table, table=True):
+    """A group that an appliance has joined, or has tried to."""
+
     __tablename__ = "weight_groups"
     __table_args__ = (sa.UniqueConstraint("node", "name"),)
 
@@ -27,6 +31,8 @@ class GroupRow(Table, table=True):
 
 
 class NewGroup(Input):
+    """The rendezvous of a trainer's process group, and this appliance's first rank in it."""
+
     name: Name
     master_address: Annotated[
         str, pydantic.Field(max_length=255, pattern=r"^[A-Za-z0-9_.:%\[\]-]+$")
@@ -39,6 +45,8 @@ class NewGroup(Input):
 
 
 class GroupOut(Output):
+    """A weight update group. It is `lost` once the engine has restarted."""
+
     name: str
     master_address: str
     master_port: int

@@ -1,7 +1,9 @@
+"""The routes of `/admin/v1/weight-groups`."""
+
 from fastapi import Response
 
 from admin.context import Admin
-from admin.fields import Id, Page, PageOf
+from admin.fields import Id, Page, PagingQuery
 from admin.groups.models import GroupOut, NewGroup
 from appliance.access.keys import Scope
 from appliance.web.routing import AuditEntry, needs, new_router
@@ -13,22 +15,24 @@ router = new_router("/admin/v1/weight-groups")
 async def join_group(
     body: NewGroup, response: Response, admin: Admin, entry: AuditEntry, wait: bool = True
 ) -> GroupOut:
-    """The trainer must join at the same time. If it does not within the timeout: 504."""
+    """Joins a trainer's process group. The trainer must join within the timeout, or: 504."""
     row = await admin.groups.register(body)
     if wait:
         return await admin.groups.join(row, entry)
-    admin.joins.start(row.name, admin.groups.join(row, entry), entry)
+    admin.group_joins.start(row.name, admin.groups.join(row, entry), entry)
     response.status_code = 202
     return GroupOut.model_validate(row)
 
 
 @router.get("", openapi_extra=needs(Scope.WEIGHTS))
-async def list_groups(admin: Admin, paging: PageOf) -> Page[GroupOut]:
+async def list_groups(admin: Admin, paging: PagingQuery) -> Page[GroupOut]:
+    """Lists this appliance's groups, newest first."""
     return await admin.groups.page(paging)
 
 
 @router.get("/{name:path}", openapi_extra=needs(Scope.WEIGHTS))
 async def get_group(name: Id, admin: Admin) -> GroupOut:
+    """Returns a group and its status."""
     return await admin.groups.get(name)
 
 
@@ -36,4 +40,5 @@ async def get_group(name: Id, admin: Admin) -> GroupOut:
     "/{name:path}", status_code=204, openapi_extra=needs(Scope.WEIGHTS, action="group.leave")
 )
 async def leave_group(name: Id, admin: Admin, entry: AuditEntry) -> None:
+    """Leaves a group, and frees its name."""
     await admin.groups.delete(name, entry)

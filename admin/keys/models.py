@@ -1,3 +1,5 @@
+"""The tables and API models of keys."""
+
 from datetime import UTC, datetime
 from typing import Annotated, Any, Literal
 
@@ -12,6 +14,8 @@ from appliance.access.keys import Scope
 
 
 class KeyRow(Table, table=True):
+    """An API key. Only the hashes of its secrets are stored."""
+
     __tablename__ = "keys"
 
     id: str = Field(primary_key=True)
@@ -24,9 +28,8 @@ class KeyRow(Table, table=True):
     models: list[str] | None = Field(default=None, sa_type=sa.JSON, nullable=True)
     prefix: str
     digest: str = Field(unique=True)
-    earlier: dict[str, float] = Field(
-        default={}, sa_type=sa.JSON
-    )  # Digests, and their grace's end.
+    # The digests of the secrets before a rotation, each with the end of its grace period.
+    earlier: dict[str, float] = Field(default={}, sa_type=sa.JSON)
     local: bool = False  # From a flag or a key file, and valid only where that still names it.
     requests_per_minute: int | None = Field(default=None, sa_type=sa.BigInteger)
     tokens_per_minute: int | None = Field(default=None, sa_type=sa.BigInteger)
@@ -42,7 +45,10 @@ class KeyRow(Table, table=True):
 
 
 class RevisionRow(Table, table=True):
-    """One row, whose lock orders all changes to keys, and which tells appliances of them."""
+    """The one row that counts changes to keys and adapters.
+
+    Its lock orders those changes, and appliances poll it to learn of them.
+    """
 
     __tablename__ = "key_revision"
 
@@ -52,13 +58,13 @@ class RevisionRow(Table, table=True):
     fleet_id: str | None = None  # Also in a file of the shared folder.
 
 
-def _future(time: datetime) -> datetime:
+def _in_future(time: datetime) -> datetime:
     if time <= datetime.now(UTC):
         raise ValueError("it is in the past")
     return time
 
 
-def _period(name: Any) -> Any:
+def _normalize_period(name: Any) -> Any:
     spellings = {"hourly": "hour", "daily": "day", "weekly": "week", "monthly": "month"}
     return spellings.get(name, name) if isinstance(name, str) else name
 
@@ -70,30 +76,36 @@ BudgetPeriod = Literal["minute", "hour", "day", "week", "month"]
 
 
 class KeyChange(Input):
-    """Only the fields that are sent change. Null lifts a limit."""
+    """A change to a key. Only the fields that are sent change, and null lifts a limit."""
 
     name: Text = ""
     scopes: _Scopes = [Scope.INFERENCE]
     tenant: Text | None = None
     models: Annotated[list[Text], pydantic.Field(max_length=4096, fail_fast=True)] | None = None
-    expires_at: Annotated[Time, AfterValidator(_future)] | None = None
+    expires_at: Annotated[Time, AfterValidator(_in_future)] | None = None
     requests_per_minute: _Limit | None = None
     tokens_per_minute: _Limit | None = None
     max_concurrent: _Limit | None = None
     token_budget: Annotated[int, pydantic.Field(ge=0, le=2**53, strict=True)] | None = None
-    budget_period: Annotated[BudgetPeriod, BeforeValidator(_period)] | None = None
+    budget_period: Annotated[BudgetPeriod, BeforeValidator(_normalize_period)] | None = None
     weight: _Weight = 1.0
 
 
 class NewKey(KeyChange):
+    """A new key. Without a `tenant`, it gets a private one."""
+
     name: Text
 
 
 class Rotation(Input):
+    """A rotation. The old secret works for `grace_seconds` more."""
+
     grace_seconds: Annotated[float, pydantic.Field(ge=0, le=366 * 86400)] = 0
 
 
 class KeyOut(Output):
+    """A key, without its secret."""
+
     id: str
     name: str
     prefix: str
@@ -113,4 +125,6 @@ class KeyOut(Output):
 
 
 class KeyWithSecret(KeyOut):
+    """A key with its secret, which is shown only this once."""
+
     secret: str

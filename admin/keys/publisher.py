@@ -25,98 +25,125 @@ from appliance.config.private_files import write_private
 log = logging.getLogger(__name__)
 
 
-class _Local(NamedTuple):
+class _LocalDigest(NamedTuple):
+    """The current secret of a key from a flag or a key file, as it is stored."""
+
     source: LocalKey
     digest: str
     prefix: str
 
 
 class KeyPublisher:
+    """The writer of the key file that this appliance's two ports check requests against.
+
+    It also gives each key from a flag or a key file its row.
+    """
+
     def __init__(self, database: Database, path: Path, local_keys: list[LocalKey]) -> None:
         self.revision = 0
         self._database = database
         self._path = path
         self._sources = local_keys
-        self._locals: list[_Local] = []
+        self._locals: list[_LocalDigest] = []
         self._epoch: str | None = None
         self._lock = threading.Lock()
 
     @property
     def local_digests(self) -> set[str]:
+        """The hashes of the keys from this appliance's flags and key files."""
         return {local.digest for local in self._locals}
 
     def sync(self) -> None:
-        """When it returns, every change committed before it holds on both ports."""
+        """Publishes the keys. Every change committed before the call then holds on both ports."""
         with self._lock:
             with self._database.read() as session:
                 head = session.exec(select(RevisionRow)).one()
             if (head.epoch, head.revision) == (self._epoch, self.revision):
                 return
-            found = self._read_locals()
-            everything = head.epoch != self._epoch or found != self._locals
+            local_keys = self._read_locals()
+            is_full_sync = head.epoch != self._epoch or local_keys != self._locals
             self._epoch = None  # Should anything below fail, the next call starts afresh.
-            if everything:
-                self._register(found)
-                self._locals = found
+            if is_full_sync:
+                self._register(local_keys)
+                self._locals = local_keys
+            after = None if is_full_sync else self.revision
             with self._database.read() as session:
-                changed = self._keys(session, None if everything else self.revision, head.epoch)
-            (keys.publish_all if everything else keys.publish_changes)(self._path, changed)
-            self._epoch, self.revision = head.epoch, head.revision
+                changed = self._load_keys(session, after, head.epoch)
+            if is_full_sync:
+                keys.publish_all(self._path, changed)
+            else:
+                keys.publish_changes(self._path, changed)
+            self._epoch = head.epoch
+            self.revision = head.revision
 
     def rewrite_key_file(self, old_digest: str, secret: str) -> None:
+        """Writes a rotated key's new secret to the key file that held its old one, if any."""
         for source, digest, _ in self._locals:
             if source.file and digest == old_digest:
                 write_private(Path(source.file), secret)
 
-    def _read_locals(self) -> list[_Local]:
-        found = []
+    def _read_locals(self) -> list[_LocalDigest]:
+        local_keys = []
         for source in self._sources:
             if source.digest:  # No part of a key that was given is ever shown.
-                found.append(_Local(source, source.digest, ""))
+                local_keys.append(_LocalDigest(source, source.digest, ""))
                 continue
             try:
                 secret = read_text(Path(source.file or ""), "the key").strip()
             except StartError:  # Someone may have moved the secret to a safer place.
-                found += [local for local in self._locals if local.source == source]
+                local_keys += [local for local in self._locals if local.source == source]
             else:
                 if not secret:
                     continue
-                is_ours = len(secret) == len(keys.new_secret())
-                found.append(
-                    _Local(source, keys.digest(secret), keys.prefix(secret) if is_ours else "")
-                )
-        return found
+                is_generated = len(secret) == len(keys.new_secret())
+                prefix = keys.prefix(secret) if is_generated else ""
+                local_keys.append(_LocalDigest(source, keys.digest(secret), prefix))
+        return local_keys
 
-    def _register(self, found: list[_Local]) -> None:
+    def _register(self, local_keys: list[_LocalDigest]) -> None:
+        """Adds a row for each local key that has none."""
         with self._database.write() as session:
             revision = next_revision(session)
-            for source, digest, prefix in found:
+            for source, digest, prefix in local_keys:
                 known = or_(
                     KeyRow.digest == digest, sa.cast(KeyRow.earlier, sa.String).contains(digest)
                 )
                 row = session.exec(select(KeyRow).where(known)).first()
-                scopes = sorted({other.source.scope for other in found if other.digest == digest})
+                scopes = sorted(
+                    {other.source.scope for other in local_keys if other.digest == digest}
+                )
                 if row is None:
-                    add_key(session, revision, source.name, scopes, digest, prefix).local = True
+                    row = add_key(
+                        session,
+                        revision,
+                        name=source.name,
+                        scopes=scopes,
+                        digest=digest,
+                        prefix=prefix,
+                    )
+                    row.local = True
                 elif row.revoked_at:
-                    mend = (
+                    fix = (
                         f"delete {source.file}" if source.file else f"give another --{source.name}"
                     )
-                    log.warning("The %s was revoked, and stays so: %s", source.name, mend)
+                    log.warning("The %s was revoked, and stays so: %s", source.name, fix)
                 elif row.local and row.is_admin != (Scope.ADMIN in scopes) and source.digest:
-                    row.scopes, row.is_admin = scopes, not row.is_admin  # It moved between flags.
+                    # The secret has moved from one flag to another.
+                    row.scopes = scopes
+                    row.is_admin = Scope.ADMIN in scopes
                     row.revision = revision
 
-    def _keys(self, session: Session, after: int | None, epoch: str) -> list[Key]:
+    def _load_keys(self, session: Session, after: int | None, epoch: str) -> list[Key]:
+        """The keys that changed after a revision; or with None, all that are not revoked."""
         wanted = col(KeyRow.revoked_at).is_(None) if after is None else col(KeyRow.revision) > after
-        only = None if after is None else select(KeyRow.id).where(wanted)
+        key_ids = None if after is None else select(KeyRow.id).where(wanted)
         spent: defaultdict[str, dict[Period, tuple[int, int]]] = defaultdict(dict)
-        for key_id, period, start, tokens in current_spending(session, time.time(), only):
-            spent[key_id][Period(period)] = start, tokens
+        for spending in current_spending(session, time.time(), key_ids):
+            spent[spending.key_id][spending.period] = spending.start, spending.tokens
         rows = session.exec(select(KeyRow).where(wanted))
-        return [self._key(row, spent[row.id], epoch) for row in rows]
+        return [self._to_key(row, spent[row.id], epoch) for row in rows]
 
-    def _key(self, row: KeyRow, spent: dict[Period, tuple[int, int]], epoch: str) -> Key:
+    def _to_key(self, row: KeyRow, spent: dict[Period, tuple[int, int]], epoch: str) -> Key:
         digests: dict[str, float | None] = {}
         if not row.revoked_at and (not row.local or row.digest in self.local_digests):
             digests = {row.digest: None, **row.earlier}

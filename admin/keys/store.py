@@ -1,4 +1,4 @@
-"""The queries that the key service, the publisher and the host's chores share."""
+"""The queries that the key service, the publisher and the maintenance commands share."""
 
 import time
 
@@ -22,12 +22,14 @@ def next_revision(session: Session, epoch: str | None = None) -> int:
 
 
 def add_key(
-    session: Session, revision: int, name: str, scopes: list[str], digest: str, prefix: str
+    session: Session, revision: int, *, name: str, scopes: list[str], digest: str, prefix: str
 ) -> KeyRow:
-    key_id, last = new_id("key"), session.exec(select(sa.func.max(KeyRow.number))).one()
+    """Adds a key with a private tenant and no limits. The caller holds `next_revision`'s lock."""
+    key_id = new_id("key")
+    last_number = session.exec(select(sa.func.max(KeyRow.number))).one()
     row = KeyRow(
         id=key_id,
-        number=(last or 0) + 1,
+        number=(last_number or 0) + 1,
         revision=revision,
         name=name,
         tenant=key_id,

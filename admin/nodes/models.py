@@ -1,3 +1,5 @@
+"""The table of appliances that share a database, and the API models of their status."""
+
 from collections.abc import Sequence
 from datetime import datetime
 from typing import Literal
@@ -6,7 +8,7 @@ import sqlalchemy as sa
 from pydantic import BaseModel
 from sqlmodel import Field, Session, col, select
 
-from admin.db.database import Table, common_time
+from admin.db.database import Table, database_time
 from admin.fields import Output
 
 ONLINE_SECONDS = 20
@@ -15,7 +17,7 @@ ApplianceState = Literal["starting", "ready", "paused", "asleep", "draining", "f
 
 
 class NodeRow(Table, table=True):
-    """The columns that may be null are so in the row of an older release."""
+    """The heartbeat of one appliance. The nullable columns are null in an older release's row."""
 
     __tablename__ = "nodes"
 
@@ -40,7 +42,8 @@ class NodeRow(Table, table=True):
 
 
 def seen_within(session: Session, seconds: float = ONLINE_SECONDS) -> sa.ColumnElement[bool]:
-    return col(NodeRow.seen_at) > common_time(session) - seconds
+    """The SQL condition that an appliance's last heartbeat is at most that old."""
+    return col(NodeRow.seen_at) > database_time(session) - seconds
 
 
 def online_nodes(session: Session) -> Sequence[NodeRow]:
@@ -48,6 +51,8 @@ def online_nodes(session: Session) -> Sequence[NodeRow]:
 
 
 class NodeOut(Output):
+    """An appliance on this database, and whether it has applied the latest changes."""
+
     id: str
     version: str
     model: str
@@ -69,6 +74,8 @@ class NodeOut(Output):
 
 
 class Process(BaseModel):
+    """A child process of the supervisor."""
+
     role: str
     name: str
     pid: int
@@ -76,12 +83,17 @@ class Process(BaseModel):
 
 
 class Phase(BaseModel):
+    """A phase of the last startup, and how long it took."""
+
     name: str
     seconds: float
 
 
 class Memory(BaseModel):
-    """In bytes, on the first replica's first device. The last two count other programs too."""
+    """The bytes in use on the first replica's first device.
+
+    `gpu_used` and `gpu_total` count other programs too.
+    """
 
     weights: int
     kv: int
@@ -92,6 +104,8 @@ class Memory(BaseModel):
 
 
 class Status(BaseModel):
+    """The state and load of this appliance."""
+
     state: ApplianceState
     node: str
     version: str

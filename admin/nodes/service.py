@@ -1,3 +1,5 @@
+"""Reports this appliance's status, and keeps its heartbeat in the database."""
+
 import logging
 import threading
 import time
@@ -8,7 +10,7 @@ from sqlmodel import Session, col, select
 from yarl import URL
 
 from admin.adapters.publisher import AdapterPublisher
-from admin.db.database import Database, common_time
+from admin.db.database import Database, database_time
 from admin.fields import Page, Paging
 from admin.keys.models import RevisionRow
 from admin.nodes.models import (
@@ -30,23 +32,25 @@ from appliance.config.admin import AdminConfig
 from appliance.telemetry.gpu import GpuReader
 
 log = logging.getLogger(__name__)
-_BEAT_SECONDS = 5
+_HEARTBEAT_SECONDS = 5
 _FORGET_SECONDS = 86400
 
 
 class Nodes:
+    """This appliance's status, and the rows of all that share its database."""
+
     def __init__(
         self,
         database: Database,
-        catalog: AdapterPublisher,
+        adapters: AdapterPublisher,
         weight_sync: WeightSync,
         config: AdminConfig,
         start_id: str,
     ) -> None:
         self.database_is_up = True
         self._database = database
-        self._engine = catalog.engine
-        self._catalog = catalog
+        self._engine = adapters.engine
+        self._adapters = adapters
         self._weight_sync = weight_sync
         self._config = config
         self._start_id = start_id
@@ -57,9 +61,10 @@ class Nodes:
         self._reported: tuple[float, dict[str, Any]] | None = None
 
     def status(self) -> Status:
-        """Needs no database."""
-        supervisor_status, engine = self._engine.supervisor_status, self._engine
-        state: ApplianceState = supervisor_status.state
+        """The current status, which needs no database."""
+        engine = self._engine
+        supervisor = engine.supervisor_status
+        state: ApplianceState = supervisor.state
         if state == "ready" and engine.unavailable_reason:
             state = "failed" if engine.is_frozen else "starting"
         elif state == "ready" and (engine.state.released or engine.state.paused):
@@ -70,11 +75,10 @@ class Nodes:
             version=__version__,
             model=self._config.served_name,
             weight_version=engine.state.weight_version,
-            weights_warning=engine.state.warning or self._weight_sync.fault,
+            weights_warning=engine.state.warning or self._weight_sync.error,
             database="up" if self.database_is_up else "down",
             phases=[
-                Phase(name=name, seconds=seconds)
-                for name, seconds in supervisor_status.phases.items()
+                Phase(name=name, seconds=seconds) for name, seconds in supervisor.phases.items()
             ],
             running_requests=engine.load.running,
             queued_requests=engine.load.waiting,
@@ -94,31 +98,33 @@ class Nodes:
                     role=name.split("-")[0],
                     name=name,
                     pid=pid,
-                    restarts=supervisor_status.restarts[name],
+                    restarts=supervisor.restarts[name],
                 )
-                for name, pid in supervisor_status.pids.items()
+                for name, pid in supervisor.pids.items()
             ],
         )
 
     def memory(self) -> Memory | None:
-        """It may wait for the driver."""
-        if not (info := self._engine.info):
+        """The device's memory, by use. The call may wait for the GPU's driver."""
+        info = self._engine.info
+        if info is None:
             return None
-        read = (
-            {name: int(v) for name, _, v in self._gpu.read(info.gpu_uuid)} if info.gpu_uuid else {}
-        )
+        gpu = {}
+        if info.gpu_uuid:
+            gpu = {reading.name: int(reading.value) for reading in self._gpu.read(info.gpu_uuid)}
         return Memory(
             weights=info.weight_bytes,
             kv=info.kv_bytes,
             adapters=info.adapter_bytes,
             graphs=info.graph_bytes,
-            gpu_used=read.get("memory_used_bytes"),
-            gpu_total=read.get("memory_total_bytes"),
+            gpu_used=gpu.get("memory_used_bytes"),
+            gpu_total=gpu.get("memory_total_bytes"),
         )
 
     def report(self, keys_revision: int) -> None:
-        """Writes our row when it has changed, and every few seconds."""
-        adapters, weight_sync = self._catalog.applied(), self._weight_sync
+        """Writes this appliance's row when it has changed, and every few seconds."""
+        adapters = self._adapters.applied()
+        weight_sync = self._weight_sync
         fields = self.status().model_dump(include={"version", "model", "state", "weight_version"})
         fields |= {
             "keys_revision": keys_revision,
@@ -127,15 +133,16 @@ class Nodes:
             "adapters_held": adapters.held,
             "weights_origin": weight_sync.origin,
             "weights_id": weight_sync.applied_id,
-            "weights_error": weight_sync.fault or weight_sync.delay or self._engine.state.warning,
+            "weights_error": weight_sync.error or weight_sync.delay or self._engine.state.warning,
         }
-        if (news := (time.monotonic() // _BEAT_SECONDS, fields)) == self._reported:
+        heartbeat_number = time.monotonic() // _HEARTBEAT_SECONDS
+        if (heartbeat_number, fields) == self._reported:
             return
         with self._lock, self._database.write() as session:
             if self._has_left:
                 return
-            self._avoid_twin(session)
-            now = common_time(session)
+            self._avoid_name_clash(session)
+            now = database_time(session)
             row = NodeRow(
                 id=self._name,
                 start_id=self._start_id,
@@ -146,36 +153,42 @@ class Nodes:
                 **fields,
             )
             session.merge(row)
-        self._reported = news
+        self._reported = heartbeat_number, fields
 
     def leave(self) -> None:
+        """Removes this appliance's row and its budget reservations, at a clean shutdown."""
         with self._lock, self._database.write() as session:
             self._has_left = True
             for table in NodeRow, HoldRow:
                 session.exec(sa.delete(table).filter_by(start_id=self._start_id))
 
     def prune(self) -> None:
+        """Forgets the appliances that have been silent for a day, and their reservations."""
         with self._database.write() as session:
             session.exec(sa.delete(NodeRow).where(~seen_within(session, _FORGET_SECONDS)))
             has_node = sa.exists().where(col(NodeRow.start_id) == col(HoldRow.start_id))
             session.exec(sa.delete(HoldRow).where(~has_node))
 
     def page(self, paging: Paging) -> Page[NodeOut]:
-        offset, newest_first = paging.cursor or 0, col(NodeRow.started_at).desc()
+        offset = paging.cursor or 0
+        newest_first = col(NodeRow.started_at).desc()
         with self._database.read() as session:
             rows = session.exec(select(NodeRow).order_by(newest_first).offset(offset)).all()
-            head, now = session.exec(select(RevisionRow)).one(), common_time(session)
+            head = session.exec(select(RevisionRow)).one()
+            now = database_time(session)
             choices = {choice.origin: choice for choice in session.exec(select(ChoiceRow))}
         nodes = [
             _out(row, head.revision, choices.get(row.weights_origin or ""), now)
             for row in rows[: paging.limit]
         ]
-        return Page(
-            data=nodes, next_cursor=str(offset + len(nodes)) if len(rows) > len(nodes) else None
-        )
+        next_cursor = str(offset + len(nodes)) if len(rows) > len(nodes) else None
+        return Page(data=nodes, next_cursor=next_cursor)
 
-    def _avoid_twin(self, session: Session) -> None:
-        """Containers on two hosts may have one name. The first to be overwritten gives way."""
+    def _avoid_name_clash(self, session: Session) -> None:
+        """Takes a longer name if another appliance has overwritten our row.
+
+        Containers on two hosts may have the same name.
+        """
         row = session.get(NodeRow, self._name) if self._reported else None
         if row and row.start_id != self._start_id:
             self._name = f"{self._config.node}+{self._start_id}"
@@ -189,7 +202,7 @@ def _out(row: NodeRow, revision: int, choice: ChoiceRow | None, now: float) -> N
         "in_fleet": bool(row.in_fleet),
         "keys_current": row.keys_revision == revision,
         "adapters_current": row.adapters_revision == revision and not row.adapters_error,
-        "desired_weight_version": choice and choice.version["label"],
+        "desired_weight_version": choice.version["label"] if choice else None,
         "weights_current": has_weights,
     }
     return NodeOut.model_validate(row.model_dump() | fields)

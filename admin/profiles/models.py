@@ -1,3 +1,5 @@
+"""The table and API models of profiling sessions."""
+
 from datetime import datetime
 from typing import Annotated, Any, Literal
 
@@ -16,6 +18,8 @@ _Activity = Annotated[
 
 
 class ProfileRow(Table, table=True):
+    """A profiling session. Its traces are in the data folder of its `node`."""
+
     __tablename__ = "profiles"
 
     number: int | None = Field(default=None, primary_key=True)
@@ -34,7 +38,7 @@ class ProfileRow(Table, table=True):
 
 
 class NewProfile(Input):
-    """With neither `num_steps` nor `duration_seconds`, it runs until it is stopped."""
+    """A new session. With neither `num_steps` nor `duration_seconds`, it runs until stopped."""
 
     num_steps: Annotated[int, pydantic.Field(ge=1, le=100_000)] | None = None
     duration_seconds: Annotated[float, pydantic.Field(gt=0, le=3600)] | None = None
@@ -49,6 +53,8 @@ class NewProfile(Input):
 
 
 class Kernel(BaseModel):
+    """The time spent in one kernel; or on a CPU, in one operator."""
+
     name: str
     calls: int
     total_ms: float
@@ -56,6 +62,8 @@ class Kernel(BaseModel):
 
 
 class Summary(BaseModel):
+    """The time of some steps, and the kernels that took most of it."""
+
     steps: int
     wall_ms: float
     idle_share: float
@@ -63,10 +71,14 @@ class Summary(BaseModel):
 
 
 class SessionSummary(Summary):
+    """The summary of a whole session, and of each stage if it was recorded by stage."""
+
     stages: dict[str, Summary] | None = None
 
 
 class ProfileOut(Output):
+    """A profiling session, with its summary once it is done."""
+
     id: str
     node: str
     status: Literal["running", "done", "failed"]

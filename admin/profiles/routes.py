@@ -1,7 +1,9 @@
+"""The routes of `/admin/v1/profiles`."""
+
 from fastapi.responses import FileResponse
 
 from admin.context import Admin
-from admin.fields import Id, Page, PageOf
+from admin.fields import Id, Page, PagingQuery
 from admin.profiles.models import NewProfile, ProfileOut, Stage
 from appliance.access.keys import Scope
 from appliance.web.routing import AuditEntry, needs, new_router
@@ -13,28 +15,31 @@ router = new_router("/admin/v1/profiles")
 async def start_profile(
     admin: Admin, entry: AuditEntry, body: NewProfile | None = None
 ) -> ProfileOut:
+    """Starts profiling the engine while it serves. One session runs at a time."""
     return await admin.profiles.start(body or NewProfile(), entry)
 
 
 @router.get("", openapi_extra=needs(Scope.ADMIN))
-def list_profiles(admin: Admin, paging: PageOf) -> Page[ProfileOut]:
+def list_profiles(admin: Admin, paging: PagingQuery) -> Page[ProfileOut]:
+    """Lists the sessions, newest first."""
     return admin.profiles.page(paging)
 
 
 @router.get("/{profile_id}", openapi_extra=needs(Scope.ADMIN))
 def get_profile(profile_id: Id, admin: Admin) -> ProfileOut:
+    """Returns a session and its summary."""
     return admin.profiles.get(profile_id)
 
 
 @router.post("/{profile_id}/stop", openapi_extra=needs(Scope.ADMIN, action="profile.stop"))
 async def stop_profile(profile_id: Id, admin: Admin, entry: AuditEntry) -> ProfileOut:
-    """The id `current` names the session that is running."""
+    """Stops a session. The id `current` names the one that is running."""
     return await admin.profiles.stop(profile_id, entry)
 
 
 @router.get("/{profile_id}/trace", openapi_extra=needs(Scope.ADMIN))
 def get_trace(profile_id: Id, admin: Admin, stage: Stage | None = None) -> FileResponse:
-    """Chrome's JSON, gzipped, as Perfetto opens it."""
+    """Returns a session's trace as gzipped Chrome JSON, which Perfetto opens."""
     path = admin.profiles.trace(profile_id, stage)
     return FileResponse(path, media_type="application/gzip", filename=f"{profile_id}-{path.name}")
 
@@ -43,4 +48,5 @@ def get_trace(profile_id: Id, admin: Admin, stage: Stage | None = None) -> FileR
     "/{profile_id}", status_code=204, openapi_extra=needs(Scope.ADMIN, action="profile.delete")
 )
 async def delete_profile(profile_id: Id, admin: Admin, entry: AuditEntry) -> None:
+    """Deletes a session and its trace."""
     await admin.profiles.delete(profile_id, entry)

@@ -1,3 +1,5 @@
+"""Starts and stops profiling sessions, and turns their recordings into traces."""
+
 import asyncio
 import shutil
 import time
@@ -21,14 +23,16 @@ CURRENT = "current"  # In place of an id: the session that is running on this ap
 
 
 class Profiles:
+    """The profiling sessions. The engine records them, and admin assembles the traces."""
+
     def __init__(
-        self, database: Database, engine: EngineClient, folder: Path, node: str, keep: int
+        self, database: Database, engine: EngineClient, folder: Path, node: str, max_kept: int
     ) -> None:
         self._database = database
         self._engine = engine
         self._folder = folder
         self._node = node
-        self._keep = keep
+        self._max_kept = max_kept
         self._lock = asyncio.Lock()
         self._current: Path | None = None
 
@@ -36,7 +40,7 @@ class Profiles:
         if set(body.activities) == {"MEM"}:
             raise invalid("activities", "MEM needs CPU or GPU beside it")
         async with self._lock:
-            if running := await self._settle():
+            if running := await self._refresh():
                 raise conflict(f"the session {running.id} is running: stop it first")
             row = ProfileRow(
                 id=new_id("prof"),
@@ -62,14 +66,14 @@ class Profiles:
 
     async def stop(self, profile_id: str, entry: Audit) -> ProfileOut:
         async with self._lock:
-            running = await self._settle()
+            running = await self._refresh()
             if profile_id != CURRENT:
                 await asyncio.to_thread(self._find, profile_id)
             if running is None or profile_id not in (CURRENT, running.id):
                 raise conflict("no such session is running on this appliance")
             await self._engine.command(StopProfile(str(self._folder / running.id)))
             await asyncio.to_thread(self._database.add, AuditRow.of(entry, target=running.id))
-            await self._settle()
+            await self._refresh()
             return await asyncio.to_thread(self.get, running.id)
 
     async def delete(self, profile_id: str, entry: Audit) -> None:
@@ -80,8 +84,9 @@ class Profiles:
             await asyncio.to_thread(self._remove, row, AuditRow.of(entry, target=row.id))
 
     async def reconcile(self) -> None:
+        """Completes the sessions that have ended by themselves."""
         async with self._lock:
-            await self._settle()
+            await self._refresh()
 
     def get(self, profile_id: str) -> ProfileOut:
         return ProfileOut.model_validate(self._find(profile_id))
@@ -92,12 +97,14 @@ class Profiles:
         return Page(data=[*map(ProfileOut.model_validate, rows)], next_cursor=cursor)
 
     def trace(self, profile_id: str, stage: str | None) -> Path:
+        """The path of a finished session's trace."""
         row = self._find(profile_id)
         if row.status != "done":
             raise conflict(f"the session is {row.status}, and has no trace")
         if stage and not row.by_stage:
             raise invalid("stage", "this session was not recorded by stage")
-        if not (path := traces.trace_file(self._folder / row.id, stage)).exists():
+        path = traces.trace_file(self._folder / row.id, stage)
+        if not path.exists():
             raise conflict(f"the trace is in the data folder of {row.node}")
         return path
 
@@ -108,24 +115,31 @@ class Profiles:
             raise not_found("profile", profile_id)
         return row
 
-    async def _settle(self) -> ProfileRow | None:
-        """A session ends on all replicas when it does on one."""
+    async def _refresh(self) -> ProfileRow | None:
+        """Completes the sessions that have ended, and returns the one that still runs here.
+
+        A session ends on all replicas when it does on one.
+        """
         is_over = bool(self._current and (self._current / PROFILE_DONE).exists())
-        if is_over and self._engine.replicas[1:]:
+        if is_over and len(self._engine.replicas) > 1:
             await self._engine.command(StopProfile(str(self._current)))
-        running = await asyncio.to_thread(self._settle_ended, None if is_over else self._current)
+        running = await asyncio.to_thread(self._complete_ended, None if is_over else self._current)
         if self._current and not (running or is_over):  # One replica has died, and others record.
             self._engine.notify(StopProfile(str(self._current)))
         self._current = self._folder / running.id if running else None
         return running
 
-    def _settle_ended(self, recording: Path | None) -> ProfileRow | None:
-        """Completes the sessions that have ended, and returns the one that still runs here."""
+    def _complete_ended(self, recording: Path | None) -> ProfileRow | None:
+        """The blocking part of `_refresh`. The folder `recording` counts as still open."""
         with self._database.read() as session:
             rows = session.exec(select(ProfileRow).where(ProfileRow.status == "running")).all()
-            others = {node.id for node in online_nodes(session)} - {self._node} if rows else set()
+            if not rows:
+                return None
+            other_nodes = {node.id for node in online_nodes(session)} - {self._node}
         running = None
-        for row in (row for row in rows if row.node not in others):
+        for row in rows:
+            if row.node in other_nodes:
+                continue
             folder = self._folder / row.id
             is_open = folder == recording or not (folder / PROFILE_DONE).exists()
             if row.engine == self._engine.address and is_open:
@@ -135,22 +149,28 @@ class Profiles:
         return running
 
     def _complete(self, row: ProfileRow) -> None:
+        """Assembles a session's traces, stores its outcome, and removes the oldest sessions."""
         folder = self._folder / row.id
         marker = folder / PROFILE_DONE
-        row.error = marker.read_text().strip() or None if marker.exists() else "its engine ended"
+        if marker.exists():
+            row.error = marker.read_text().strip() or None
+        else:
+            row.error = "its engine ended"
         if not row.error:
             try:
                 row.summary = traces.assemble(folder, row.by_stage).model_dump()
             except (OSError, ValueError, KeyError) as error:
                 row.error = f"cannot read the recording: {error}"
-        row.status, row.ended_at = "failed" if row.error else "done", time.time()
+        row.status = "failed" if row.error else "done"
+        row.ended_at = time.time()
         self._database.add(row)
         for part in traces.parts(folder):
             part.unlink()
         with self._database.read() as session:
             ended = select(ProfileRow).where(ProfileRow.status != "running")
             newest_first = session.exec(ended.order_by(col(ProfileRow.number).desc())).all()
-        for old in [row for row in newest_first if (self._folder / row.id).exists()][self._keep :]:
+        stored_here = [row for row in newest_first if (self._folder / row.id).exists()]
+        for old in stored_here[self._max_kept :]:
             self._remove(old)
 
     def _remove(self, row: ProfileRow, *audit: AuditRow) -> None:

@@ -1,1 +1,1 @@
-"""What this appliance's fronts are serving now, and have served of late."""
+"""The requests that this appliance's frontends are serving now, or served recently."""

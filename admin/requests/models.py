@@ -1,3 +1,5 @@
+"""The API models of live and recent requests."""
+
 from datetime import datetime
 from typing import Literal
 
@@ -7,6 +9,8 @@ from admin.fields import Output, Page
 
 
 class RequestOut(Output):
+    """A request's counts and timings. None of its text is shown."""
+
     id: str
     request_id: str
     state: Literal["queued", "running", "done", "aborted"]
@@ -29,16 +33,20 @@ class RequestOut(Output):
 
 
 class RequestPage(Page[RequestOut]):
+    """The longest requests, and the `total` that they were chosen from."""
+
     total: int
 
 
 class Quantiles(BaseModel):
+    """The median and the 95th percentile."""
+
     p50: float
     p95: float
 
 
 class Latency(BaseModel):
-    """Of the requests that have ended in the last minute, up to 4,096 of each front's."""
+    """The latency of the requests that ended in the last minute, up to 4,096 per frontend."""
 
     requests: int
     first_token_ms: Quantiles | None

@@ -1,3 +1,5 @@
+"""The routes of `/admin/v1/requests` and `/admin/v1/latency`."""
+
 from typing import Annotated, Literal
 
 from fastapi import Query
@@ -17,17 +19,22 @@ async def list_requests(
     state: Literal["live", "slowest"] = "live",
     limit: Annotated[int, Query(ge=1, le=100)] = 100,
 ) -> RequestPage:
-    """Those that run or wait, or the slowest of the last 15 minutes. The longest come first."""
-    return await admin.requests.longest(state == "live", limit)
+    """Lists the running and queued requests, or the slowest of the last 15 minutes.
+
+    The longest come first.
+    """
+    return await admin.requests.longest(limit, are_live=state == "live")
 
 
 @router.delete(
     "/requests/{name}", status_code=204, openapi_extra=needs(Scope.WEIGHTS, action="request.abort")
 )
 async def abort_request(name: Id, admin: Admin, entry: AuditEntry) -> None:
+    """Aborts a running or queued request, by its `id` in the list."""
     await admin.requests.abort(name, entry)
 
 
 @router.get("/latency", openapi_extra=needs(Scope.METRICS))
 async def get_latency(admin: Admin) -> Latency:
+    """Returns the time to first token and the total time of the last minute's requests."""
     return await admin.requests.latency()

@@ -1,3 +1,5 @@
+"""Asks the frontends about their requests."""
+
 import numpy as np
 from msgspec.structs import replace
 
@@ -9,13 +11,13 @@ from appliance.web.peers import Peers
 
 
 class Requests:
-    """It needs no database."""
+    """The requests of all of this appliance's frontends. No database is needed."""
 
     def __init__(self, frontends: Peers, journal: Journal) -> None:
         self._frontends = frontends
         self._journal = journal
 
-    async def longest(self, are_live: bool, limit: int) -> RequestPage:
+    async def longest(self, limit: int, *, are_live: bool) -> RequestPage:
         name = inspection.LIVE if are_live else inspection.SLOWEST
         answers = (await self._frontends.lookup(name).broadcast(limit)).values()
         found = [RequestOut.model_validate(view) for _, views in answers for view in views]
@@ -24,14 +26,16 @@ class Requests:
 
     async def latency(self) -> Latency:
         answers = (await self._frontends.lookup(inspection.LATENCIES).broadcast()).values()
-        if not (samples := [sample for answer in answers for sample in answer]):
+        samples = [sample for answer in answers for sample in answer]  # (first token, total)
+        if not samples:
             return Latency(requests=0, first_token_ms=None, total_ms=None)
         columns = (1e3 * np.quantile(samples, [0.5, 0.95], axis=0)).round(2).T
-        first, whole = (Quantiles(p50=p50, p95=p95) for p50, p95 in columns)
-        return Latency(requests=len(samples), first_token_ms=first, total_ms=whole)
+        first_token, total = (Quantiles(p50=p50, p95=p95) for p50, p95 in columns)
+        return Latency(requests=len(samples), first_token_ms=first_token, total_ms=total)
 
     async def abort(self, name: str, entry: Audit) -> None:
         answers = await self._frontends.lookup(inspection.ABORT).broadcast(name)
-        if not (key_name := next(filter(None, answers.values()), None)):
+        key_name = next(filter(None, answers.values()), None)  # From the frontend that had it.
+        if key_name is None:
             raise not_found("running request", name)
         self._journal.write(replace(entry, target=name, detail=f"of the key {key_name}"))

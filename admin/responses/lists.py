@@ -1,4 +1,4 @@
-"""Linked lists of JSON values, which share their common beginnings and their equal values.
+"""Linked lists of JSON values, which share their common prefixes and their equal values.
 
 Whoever adds or frees a list holds the lock of its tenant's `StorageRow`.
 """
@@ -13,13 +13,15 @@ from sqlmodel import Session
 from admin.db.database import Table
 from admin.responses.models import ROW_BYTES, ContentRow, LinkRow, ResponseRow
 
-_RESPONSES, _LINKS, _CONTENTS = (
-    Table.metadata.tables[str(row.__tablename__)] for row in (ResponseRow, LinkRow, ContentRow)
-)
+_RESPONSES = Table.metadata.tables[str(ResponseRow.__tablename__)]
+_LINKS = Table.metadata.tables[str(LinkRow.__tablename__)]
+_CONTENTS = Table.metadata.tables[str(ContentRow.__tablename__)]
 _DIGESTS_PER_QUERY = 500
 
 
 class Entry(NamedTuple):
+    """One element of a list: an item with its id, or a field with its name."""
+
     label: str
     data: bytes  # JSON.
 
@@ -45,7 +47,7 @@ class LinkedList:
             self._contents[content] = data
 
     def add(self, session: Session) -> int:
-        """Stores what is new of the list, and returns its size."""
+        """Stores the links and contents that are new, and returns their size."""
         connection = session.connection()
         links = [self._links[digest] for digest in _missing(connection, _LINKS, [*self._links])]
         wanted = list({link["content"] for link in links})
@@ -76,10 +78,12 @@ def read_list(session: Session, last: str | None, count: int | None = None) -> l
 
 
 def free_list(session: Session, last: str | None) -> int:
-    """Removes what nothing else needs of the list that ends at `last`, and returns its size."""
+    """Deletes what no other list shares of the list that ends at `last`. Returns its size."""
     if last is None:
         return 0
-    connection, later = session.connection(), _LINKS.alias()
+    connection = session.connection()
+    # Walk back from `last`, up to a link that ends another list or that another link follows.
+    later = _LINKS.alias()
     has_later = sa.exists().where(later.c.previous == _LINKS.c.digest)
     ends_no_list = [
         ~sa.exists().where(column == _LINKS.c.digest)
@@ -92,10 +96,10 @@ def free_list(session: Session, last: str | None) -> int:
     links = connection.execute(sa.select(walk.union_all(step))).all()
 
     freed: int = sum(link.size for link in links)
-    for digests in _in_pieces([link.digest for link in links]):
+    for digests in _chunks([link.digest for link in links]):
         connection.execute(_LINKS.delete().where(_LINKS.c.digest.in_(digests)))
     is_unused = ~sa.exists().where(_LINKS.c.content == _CONTENTS.c.digest)
-    for digests in _in_pieces(list({link.content for link in links})):
+    for digests in _chunks(list({link.content for link in links})):
         unused = _CONTENTS.delete().where(_CONTENTS.c.digest.in_(digests), is_unused)
         freed += sum(connection.scalars(unused.returning(_CONTENTS.c.size)))
     return freed
@@ -109,11 +113,13 @@ def _digest(scope: bytes, data: bytes) -> str:
 
 def _missing(connection: sa.Connection, table: sa.Table, digests: Sequence[str]) -> list[str]:
     stored: set[str] = set()
-    for some in _in_pieces(digests):
-        stored.update(connection.scalars(sa.select(table.c.digest).where(table.c.digest.in_(some))))
+    for chunk in _chunks(digests):
+        stored.update(
+            connection.scalars(sa.select(table.c.digest).where(table.c.digest.in_(chunk)))
+        )
     return [digest for digest in digests if digest not in stored]
 
 
-def _in_pieces(digests: Sequence[str]) -> Iterator[Sequence[str]]:
+def _chunks(digests: Sequence[str]) -> Iterator[Sequence[str]]:
     for first in range(0, len(digests), _DIGESTS_PER_QUERY):
         yield digests[first : first + _DIGESTS_PER_QUERY]

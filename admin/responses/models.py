@@ -1,7 +1,8 @@
-"""A response names the last links of two lists: its items, and its request's large fields.
+"""The tables of stored responses.
 
-Lists that begin alike share those links, and equal contents share one row. Every digest covers the
-tenant, so tenants share nothing. Each `size` is what the row counts towards the tenant's limit.
+A response names the last links of two lists: its items, and its request's large fields. Lists with
+a common prefix share those links, and equal contents share one row. Every digest covers the tenant,
+so tenants share nothing. Each `size` is what the row counts towards the tenant's limit.
 """
 
 import sqlalchemy as sa
@@ -13,6 +14,8 @@ ROW_BYTES = 256  # Counted for each row's digests and indexes.
 
 
 class ResponseRow(Table, table=True):
+    """A stored response."""
+
     __tablename__ = "stored_responses"
 
     id: str = Field(primary_key=True)
@@ -29,6 +32,8 @@ class ResponseRow(Table, table=True):
 
 
 class LinkRow(Table, table=True):
+    """One element of a linked list, which points to the element before it."""
+
     __tablename__ = "response_links"
 
     digest: str = Field(primary_key=True)  # Of the three fields that follow.
@@ -39,6 +44,8 @@ class LinkRow(Table, table=True):
 
 
 class ContentRow(Table, table=True):
+    """A JSON value, which any number of a tenant's links may share."""
+
     __tablename__ = "response_contents"
 
     digest: str = Field(primary_key=True)

@@ -13,8 +13,10 @@ _SHARED_FIELDS = ("tools", "text", "tool_choice", "instructions")
 _Object = dict[str, Raw]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Parts:
+    """A response in the form in which it is stored."""
+
     items: LinkedList  # The input, and then the output once the response has finished.
     num_outputs: int
     fields: LinkedList
@@ -22,6 +24,7 @@ class Parts:
 
 
 def split(tenant: str, state: ResponseState) -> Parts:
+    """Splits a response into its items, its shared fields and the rest."""
     rest = decode(state.response, type=_Object)
     fields = [Entry(name, bytes(rest.pop(name))) for name in _SHARED_FIELDS if name in rest]
     items = decode(state.items, type=list[_Object])
@@ -37,18 +40,19 @@ def split(tenant: str, state: ResponseState) -> Parts:
 
 
 def join_response(rest: str, fields: list[Entry], outputs: list[Entry]) -> Raw:
-    """A response that has not finished has its output so far in `rest`."""
+    """Rebuilds a response's JSON. One that has not finished has its output so far in `rest`."""
     response = decode(rest, type=_Object) | {name: Raw(data) for name, data in fields}
     response.setdefault("output", join_items(outputs))
     return Raw(encode(response))
 
 
 def join_items(entries: list[Entry]) -> Raw:
+    """Rebuilds the JSON list of items."""
     items = [{"id": Raw(label), **decode(data, type=_Object)} for label, data in entries]
     return Raw(encode(items))
 
 
 def _entry(item: _Object) -> Entry:
-    """The id is kept apart, so that an item that is sent again under another is stored once."""
+    """An item with its id kept apart, so that one sent again under another id is stored once."""
     label = bytes(item.pop("id")).decode()
     return Entry(label, encode(item, order="sorted"))

@@ -1,21 +1,23 @@
+"""The private routes by which the frontends store and fetch responses."""
+
 from fastapi import Request, Response
 from fastapi.concurrency import run_in_threadpool
 from msgspec.json import decode, encode
 
 from admin.context import Admin
 from admin.fields import Id
-from admin.tenant_routes import Tenant, stored_router
+from admin.tenant_routes import Tenant, tenant_router
 from appliance.access.keys import Scope
 from appliance.protocol.responses import SavedResponse
 from appliance.web.routing import needs
 
-router = stored_router("responses")
+router = tenant_router("responses")
 _INFERENCE = needs(Scope.INFERENCE)
 
 
 @router.put("", openapi_extra=_INFERENCE)
 async def save_response(request: Request, admin: Admin) -> dict[str, str]:
-    """The frontend has made the body, and checked its size."""
+    """Stores a response. The frontend has made the body, and checked its size."""
     saved = decode(await request.body(), type=SavedResponse)
     return {"status": await run_in_threadpool(admin.responses.save, saved)}
 

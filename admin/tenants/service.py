@@ -19,6 +19,8 @@ from appliance.web.errors import conflict
 
 
 class Tenants:
+    """The resolver of the tenant names that operators type."""
+
     def __init__(self, database: Database, publisher: KeyPublisher, ingester: Ingester) -> None:
         self._database = database
         self._publisher = publisher
@@ -61,8 +63,8 @@ class Tenants:
         return self.find(name, covers_past) or name
 
     def _uses_private_tenant(self, key: KeyRow) -> bool:
-        opens_this_appliance = not key.local or key.digest in self._publisher.local_digests
-        return key.tenant == key.id and not key.revoked_at and opens_this_appliance
+        works_here = not key.local or key.digest in self._publisher.local_digests
+        return key.tenant == key.id and not key.revoked_at and works_here
 
 
 def private_tenant_names(session: Session, tenants: Collection[str]) -> dict[str, str]:
@@ -72,6 +74,7 @@ def private_tenant_names(session: Session, tenants: Collection[str]) -> dict[str
 
 
 def _exists(session: Session, tenant: str) -> bool:
+    """Whether any key is in the tenant, or any usage was ever charged to it."""
     members = select(KeyRow.id).filter_by(tenant=tenant)
     usage = select(UsageRow.key_id).filter_by(period=Period.LIFE.value, tenant=tenant)
     return tenant == ANONYMOUS.tenant or any(

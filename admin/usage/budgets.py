@@ -13,7 +13,7 @@ from typing import NamedTuple
 import sqlalchemy as sa
 from sqlmodel import Session, col, or_, select
 
-from admin.db.database import Database, common_time
+from admin.db.database import Database, database_time
 from admin.keys.models import KeyRow
 from admin.nodes.models import NodeRow, seen_within
 from admin.usage.models import HoldRow, current_spending
@@ -62,7 +62,7 @@ class Budgets:
         if not (self._has_peers or self._find_peers()):
             self._ingester.ingest()
             with self._database.read() as session:
-                read_at = common_time(session)
+                read_at = database_time(session)
                 self._catch_up(session, self._changed_keys(session))
             self._read_at = read_at
             self._read_revision = keys_revision
@@ -107,7 +107,7 @@ class Budgets:
     def _read_peers(
         self, session: Session, local: Mapping[str, LocalTokens], keys_revision: int
     ) -> None:
-        read_at = common_time(session)
+        read_at = database_time(session)
         start_id = col(HoldRow.start_id)
         online = select(NodeRow.start_id).where(seen_within(session))
         sums = select(HoldRow.key_id, sa.func.sum(HoldRow.tokens)).group_by(col(HoldRow.key_id))

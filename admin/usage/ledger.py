@@ -1,4 +1,4 @@
-"""Adds usage records to the ledger, within the caller's transaction."""
+"""Adds usage records to the usage ledger, within the caller's transaction."""
 
 from collections import defaultdict
 from collections.abc import Iterable
@@ -7,35 +7,42 @@ from operator import add
 import sqlalchemy as sa
 from sqlmodel import Session, col
 
-from admin.db.database import Database, common_time
+from admin.db.database import Database, database_time
 from admin.keys.models import KeyRow
 from admin.usage.models import COUNTS, UsageRow, all_keys
 from appliance.access.journal import Usage
 from appliance.access.periods import current_starts
 
-_GROUP = ("period", "start", "key_id", "model", "tenant")
+_PRIMARY_KEY = ("period", "start", "key_id", "model", "tenant")
 
 
 def add_usage(database: Database, session: Session, usages: Iterable[Usage]) -> None:
+    """Adds each record to its key's row and to the row of all keys, for every period."""
+    # By the values of `_PRIMARY_KEY`. They are plain tuples, since each record makes twelve.
     sums: defaultdict[tuple[str | int, ...], list[int]] = defaultdict(lambda: [0] * len(COUNTS))
     last_used: dict[str, float] = {}
     for usage in usages:
         last_used[usage.key_id] = usage.time
         counts = _counts(usage)
         for period, start in current_starts(usage.time):
-            own = period.value, start, usage.key_id, usage.model, usage.tenant
-            for row in sums[own], sums[all_keys(period), start, "", usage.model, ""]:
-                row[:] = map(add, row, counts)
+            for_key = sums[period.value, start, usage.key_id, usage.model, usage.tenant]
+            for_all_keys = sums[all_keys(period), start, "", usage.model, ""]
+            for_key[:] = map(add, for_key, counts)
+            for_all_keys[:] = map(add, for_all_keys, counts)
     if not sums:
         return
-    insert, connection = database.insert(UsageRow), session.connection()
-    added = {name: insert.table.c[name] + insert.excluded[name] for name in COUNTS}
     # Rows are locked in one order by all appliances, so that none deadlocks another.
-    rows = [dict(zip(_GROUP + COUNTS, (*g, *sums[g]), strict=True)) for g in sorted(sums)]
-    connection.execute(insert.on_conflict_do_update(index_elements=_GROUP, set_=added), rows)
+    rows = [
+        dict(zip(_PRIMARY_KEY + COUNTS, (*primary_key, *totals), strict=True))
+        for primary_key, totals in sorted(sums.items())
+    ]
+    insert = database.insert(UsageRow)
+    added = {name: insert.table.c[name] + insert.excluded[name] for name in COUNTS}
+    connection = session.connection()
+    connection.execute(insert.on_conflict_do_update(index_elements=_PRIMARY_KEY, set_=added), rows)
     touch = sa.update(KeyRow).where(col(KeyRow.id) == sa.bindparam("key"))
     times = [{"key": key, "last_used_at": last_used[key]} for key in sorted(last_used)]
-    connection.execute(touch.values(counted_at=common_time(session)), times)
+    connection.execute(touch.values(counted_at=database_time(session)), times)
 
 
 def _counts(usage: Usage) -> tuple[int, ...]:

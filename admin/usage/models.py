@@ -1,3 +1,5 @@
+"""The tables of the usage ledger and of budgets, and the API model of usage reports."""
+
 from collections.abc import Iterable, Iterator, Mapping
 from datetime import datetime
 from types import MappingProxyType
@@ -30,7 +32,10 @@ def all_keys(period: Period) -> str:
 
 
 class UsageRow(Table, table=True):
-    """A request is added to one row of each period, so any range is a sum of a few long ones."""
+    """A row of the usage ledger: one key's sums for one model and one period.
+
+    A request is added to one row of each period, so any range is a sum of a few long ones.
+    """
 
     __tablename__ = "usage"
     __table_args__ = ({"sqlite_with_rowid": False},)
@@ -68,7 +73,7 @@ class HoldRow(Table, table=True):
 
 
 class UsageOut(Output):
-    """Of the fields that name a group, only those of `group_by` are present."""
+    """The usage of one group. Of the fields that name a group, only `group_by`'s are present."""
 
     time: datetime | None = None
     key_id: str | None = None

@@ -1,12 +1,14 @@
+"""The route of `/admin/v1/usage`."""
+
 from typing import Annotated, Literal
 
 from fastapi import Query
 from fastapi.responses import StreamingResponse
 
 from admin.context import Admin
-from admin.fields import Page, PageOf, Text, Time
+from admin.fields import Page, PagingQuery, Text, Time
 from admin.usage.models import UsageOut
-from admin.usage.service import Question
+from admin.usage.query import UsageQuery
 from appliance.access.keys import Scope
 from appliance.web.routing import needs, new_router
 
@@ -21,7 +23,7 @@ router = new_router("/admin/v1/usage")
 )
 def get_usage(
     admin: Admin,
-    paging: PageOf,
+    paging: PagingQuery,
     key_id: Text | None = None,
     tenant: Text | None = None,
     model: Text | None = None,
@@ -31,14 +33,14 @@ def get_usage(
     order: Literal["tokens", "requests"] | None = None,
     format: Literal["json", "csv"] = "json",
 ) -> Page[UsageOut] | StreamingResponse:
-    """Groups by key and model unless told otherwise; `group_by=none` gives one total.
+    """Returns the tokens used, by key and model unless `group_by` says otherwise.
 
-    With `order`, the largest come first.
+    `group_by=none` gives one total. With `order`, the largest come first.
     """
     tenant = admin.tenants.for_filter(tenant, covers_past=True)
-    equal = {"key_id": key_id, "tenant": tenant, "model": model}
-    question = Question.parse(equal, since, until, group_by or ["key_id", "model"], order)
+    filters = {"key_id": key_id, "tenant": tenant, "model": model}
+    query = UsageQuery.parse(filters, since, until, group_by or ["key_id", "model"], order)
     if format == "json":
-        return admin.usage.page(question, paging)
+        return admin.usage.page(query, paging)
     headers = {"Content-Disposition": 'attachment; filename="usage.csv"'}
-    return StreamingResponse(admin.usage.csv(question), media_type="text/csv", headers=headers)
+    return StreamingResponse(admin.usage.csv(query), media_type="text/csv", headers=headers)

@@ -1,1 +1,1 @@
-"""The history of the weights."""
+"""Weight versions: their history, their activation, and their sync across a fleet."""

@@ -1,4 +1,4 @@
-"""Finds the files of a checkpoint that a call names."""
+"""Finds the files of the checkpoint that a request names."""
 
 from pathlib import Path
 
@@ -14,13 +14,16 @@ _UNREADABLE = OSError, ValueError, KeyError, TypeError, AttributeError, Arithmet
 
 
 def find_checkpoint(source: str, config: ImportConfig, check: ConfigCheck) -> list[str]:
-    """The model that the appliance started with needs no import root."""
+    """The paths of a checkpoint's weight files, after a check of its config.
+
+    A Hub id is downloaded. The model that the appliance started with needs no import root.
+    """
     roots = ImportRoots(config.roots)
-    is_first = source in (config.model_path, config.model.folder)
-    place = Path(config.model.folder) if is_first else roots.find(_FIELD, source)
-    if is_first or isinstance(place, HubId):
+    is_startup_model = source in (config.model_path, config.model.folder)
+    location = Path(config.model.folder) if is_startup_model else roots.find(_FIELD, source)
+    if is_startup_model or isinstance(location, HubId):
         roots = ImportRoots(["/"])  # The Hub's cache is made of links.
-    folder = _download(place) if isinstance(place, HubId) else place
+    folder = _download(location) if isinstance(location, HubId) else location
     try:
         if folder.is_file():
             return [str(folder)]
@@ -51,12 +54,12 @@ def _weight_names(folder: Path, roots: ImportRoots) -> list[str]:
     return sorted(path.name for path in folder.glob("*.safetensors"))
 
 
-def _download(place: HubId) -> Path:
+def _download(hub_id: HubId) -> Path:
     from appliance.models.files.hub import open_snapshot
 
-    probes = [place.folder + name for name in ("config.json", *USUAL_ENTRIES)]
-    with hub_errors(_FIELD, place):
-        snapshot = open_snapshot(place.repository, place.revision, probes, needs_newest=True)
-        files = snapshot.subfolder(place.folder)
+    probes = [hub_id.folder + name for name in ("config.json", *USUAL_ENTRIES)]
+    with hub_errors(_FIELD, hub_id):
+        snapshot = open_snapshot(hub_id.repository, hub_id.revision, probes, needs_newest=True)
+        files = snapshot.subfolder(hub_id.folder)
         files.fetch_weights()
     return files.folder

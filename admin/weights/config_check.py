@@ -14,19 +14,19 @@ from appliance.config.files import read_json
 from appliance.config.model import ModelInfo
 from appliance.launch.python import python_command, python_environment
 
-_SECONDS = 120
-_REMEMBERED = 16
+_TIMEOUT_SECONDS = 120
+_MAX_CACHED = 16
 
 
 class ConfigCheck:
-    """A comparison of specs, which takes a process of its own and a few seconds.
+    """A comparison of model specs, which takes a subprocess and a few seconds.
 
     A config that has passed before is not compared again, so a training run pays once.
     """
 
     def __init__(self, model: ModelInfo) -> None:
         self._model = model
-        self._passed: deque[dict[str, Any]] = deque(maxlen=_REMEMBERED)
+        self._passed: deque[dict[str, Any]] = deque(maxlen=_MAX_CACHED)
         self._start_values = model.config
         with suppress(StartError):  # Read now, since a trainer may overwrite the folder.
             self._start_values = read_json(Path(model.folder, "config.json"), "the model's")
@@ -43,17 +43,19 @@ class ConfigCheck:
 
     def _compare(self, values: dict[str, Any]) -> str | None:
         try:
-            done = subprocess.run(
+            process = subprocess.run(
                 python_command("appliance.models.files.compare_specs"),
                 input=msgspec.json.encode([self._model, self._start_values, values]),
                 env=python_environment(os.environ),
                 capture_output=True,
-                timeout=_SECONDS,
+                timeout=_TIMEOUT_SECONDS,
             )
         except subprocess.TimeoutExpired:
-            return f"its config was not read within {_SECONDS} s"
-        if done.returncode:
-            lines = done.stderr.decode(errors="replace").strip().splitlines() or ["its reader died"]
+            return f"its config was not read within {_TIMEOUT_SECONDS} s"
+        if process.returncode:
+            lines = process.stderr.decode(errors="replace").strip().splitlines() or [
+                "its reader died"
+            ]
             return f"its config cannot be read: {lines[-1][:200]}"
-        difference: str | None = msgspec.json.decode(done.stdout)
+        difference: str | None = msgspec.json.decode(process.stdout)
         return difference

@@ -1,3 +1,5 @@
+"""The tables and API models of weight versions."""
+
 from datetime import datetime
 from typing import Annotated, Any, Literal
 
@@ -12,6 +14,8 @@ from appliance.web.fields import PerTensor
 
 
 class VersionRow(Table, table=True):
+    """A weight version. `origin` names the startup weights that it descends from."""
+
     __tablename__ = "weight_versions"
 
     number: int | None = Field(default=None, primary_key=True)
@@ -36,11 +40,13 @@ class ChoiceRow(Table, table=True):
 
 
 class Activation(Input):
+    """What running requests do when a version is activated."""
+
     running_requests: Running = "wait"
 
 
 class NewVersion(Input):
-    """Either `model_path`, or `group` with `names`, `dtypes` and `shapes`."""
+    """A new version: from `model_path`, or from a `group` with `names`, `dtypes` and `shapes`."""
 
     # Null is the data port's default: "wait", unless generation is paused or memory is released.
     running_requests: Running | None = "wait"
@@ -56,6 +62,8 @@ class NewVersion(Input):
 
 
 class WeightsOut(Output):
+    """A weight version. It is `restorable` if its files can still be read."""
+
     id: str | None = None
     version: str | None
     status: Literal["stored", "staged", "loading", "failed"] = "stored"

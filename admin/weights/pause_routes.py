@@ -1,4 +1,4 @@
-"""Pausing, as /pause_generation and /continue_generation do on the data port."""
+"""The routes of `/admin/v1/generation`: admin's /pause_generation and /continue_generation."""
 
 from msgspec.structs import replace
 from pydantic import BaseModel
@@ -13,10 +13,14 @@ router = new_router("/admin/v1/generation")
 
 
 class NewPause(Input):
+    """What running requests do during a pause."""
+
     mode: PauseMode = "in_place"
 
 
 class GenerationOut(BaseModel):
+    """Whether generation is paused, and the active and staged weight versions."""
+
     paused: bool
     weight_version: str
     staged_version: str | None
@@ -24,11 +28,13 @@ class GenerationOut(BaseModel):
 
 @router.get("", openapi_extra=needs(Scope.WEIGHTS))
 async def get_generation(admin: Admin) -> GenerationOut:
+    """Returns whether generation is paused."""
     return GenerationOut.model_validate(admin.engine.state, from_attributes=True)
 
 
 @router.post("/pause", openapi_extra=needs(Scope.WEIGHTS, action="engine.pause"))
 async def pause(admin: Admin, entry: AuditEntry, body: NewPause | None = None) -> GenerationOut:
+    """Pauses generation. New requests wait in the queue."""
     mode = (body or NewPause()).mode
     await admin.engine.command(Pause(mode))
     admin.journal.write(replace(entry, target="engine", detail=mode))
@@ -37,7 +43,7 @@ async def pause(admin: Admin, entry: AuditEntry, body: NewPause | None = None) -
 
 @router.post("/resume", openapi_extra=needs(Scope.WEIGHTS, action="engine.continue"))
 async def resume(admin: Admin, entry: AuditEntry) -> GenerationOut:
-    """Commits the updates since the pause."""
+    """Commits the weight updates since the pause, and resumes generation."""
     version = (await admin.engine.command(Continue())).value
     target = f"{version['label']} {version['id']}" if version else "engine"
     admin.journal.write(replace(entry, target=target))

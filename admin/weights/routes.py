@@ -1,7 +1,9 @@
+"""The routes of `/admin/v1/weight-versions`."""
+
 from fastapi import Request, Response
 
 from admin.context import Admin, Services
-from admin.fields import Id, Page, PageOf
+from admin.fields import Id, Page, PagingQuery
 from admin.weights.models import Activation, NewVersion, WeightsOut
 from appliance.access.keys import Scope
 from appliance.web.errors import invalid, not_found
@@ -9,6 +11,8 @@ from appliance.web.routing import AuditEntry, GuardedRoute, needs, new_router
 
 
 class VersionRoute(GuardedRoute):
+    """A route whose failure, however early, also fails the engine's open weight update."""
+
     async def failed(self, request: Request, error: Exception) -> None:
         if self.action:
             admin: Services = request.app.state.services
@@ -22,28 +26,31 @@ router = new_router("/admin/v1/weight-versions", VersionRoute)
 async def create_version(
     body: NewVersion, response: Response, admin: Admin, entry: AuditEntry, wait: bool = True
 ) -> WeightsOut:
-    """Activates it; or, inside a transaction, stages it."""
+    """Loads a new version, and activates it; or inside a transaction, stages it."""
     await admin.weights.check(body)
     if wait:
-        admin.loads.errors.pop(body.version or "", None)
+        admin.weight_loads.errors.pop(body.version or "", None)
         return await admin.weights.create(body, entry)
     if not body.version:
         raise invalid("version", "it is needed to poll by")
-    admin.loads.claim(body.version)
-    admin.loads.start(body.version, admin.weights.watch(admin.weights.create(body, entry)), entry)
+    admin.weight_loads.check_idle(body.version)
+    work = admin.weights.create(body, entry)
+    admin.weight_loads.start(body.version, admin.weights.watch(work), entry)
     response.status_code = 202
     return WeightsOut(version=body.version, status="loading")
 
 
 @router.get("", openapi_extra=needs(Scope.WEIGHTS))
-async def list_versions(admin: Admin, paging: PageOf) -> Page[WeightsOut]:
+async def list_versions(admin: Admin, paging: PagingQuery) -> Page[WeightsOut]:
+    """Lists the weight versions, newest first."""
     return await admin.weights.page(paging)
 
 
 @router.get("/{version:path}", openapi_extra=needs(Scope.WEIGHTS))
 async def get_version(version: Id, admin: Admin) -> WeightsOut:
-    """By label or id."""
-    if (error := admin.loads.errors.get(version)) or version in admin.loads:
+    """Returns a version, by its label or id."""
+    error = admin.weight_loads.errors.get(version)
+    if error or version in admin.weight_loads:
         return WeightsOut(version=version, status="failed" if error else "loading", error=error)
     if found := await admin.weights.get(version):
         return found
@@ -61,10 +68,11 @@ async def activate_version(
     body: Activation | None = None,
     wait: bool = True,
 ) -> WeightsOut:
-    admin.loads.claim(version)
+    """Serves an earlier version again. In a fleet, the other appliances follow."""
+    admin.weight_loads.check_idle(version)
     work = admin.weights.activate(version, (body or Activation()).running_requests, entry)
     if wait:
         return await work
-    admin.loads.start(version, admin.weights.watch(work), entry)
+    admin.weight_loads.start(version, admin.weights.watch(work), entry)
     response.status_code = 202
     return WeightsOut(version=version, status="loading")

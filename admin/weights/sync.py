@@ -23,17 +23,21 @@ from appliance.protocol.weights import (
 )
 
 log = logging.getLogger(__name__)
-_TRIES = 3  # If the engine dies. It may be the restore that brings the engine down.
+_MAX_TRIES = 3  # If the engine dies. It may be the restore that brings the engine down.
 
 
 @dataclass
 class _Failures:
+    """The failed tries to restore the choice that was made at `chosen_at`."""
+
     chosen_at: float = -1
     count: int = 0
-    cause: str = ""
+    reason: str = ""
 
 
 class WeightSync:
+    """The worker that makes this appliance serve its fleet's chosen weight version."""
+
     def __init__(
         self,
         database: Database,
@@ -42,7 +46,7 @@ class WeightSync:
         journal: Journal,
         config: AdminConfig,
     ) -> None:
-        self.fault: str | None = None  # Why it cannot serve that version,
+        self.error: str | None = None  # Why it cannot serve that version,
         self.delay: str | None = None  # or why it does not yet.
         self._database = database
         self._engine = engine
@@ -50,7 +54,7 @@ class WeightSync:
         self._journal = journal
         self._config = config
         self._failures = _Failures()
-        self._alike = "", ""  # The engine's version, and the chosen one that it stands for.
+        self._equivalent = "", ""  # The engine's version, and the chosen one that it stands for.
 
     @property
     def origin(self) -> str | None:
@@ -58,60 +62,70 @@ class WeightSync:
 
     @property
     def applied_id(self) -> str:
-        own = self._engine.state.version_id
-        return self._alike[1] if own == self._alike[0] else own
+        """The id of the active version, or of the fleet's choice if that is equivalent."""
+        active_id = self._engine.state.version_id
+        local_id, chosen_id = self._equivalent
+        return chosen_id if active_id == local_id else active_id
 
     async def reconcile(self) -> bool:
-        """Whether it has settled: on that version, or on a fault."""
+        """Takes one step towards the choice. Returns whether that is served, or has failed."""
         if not self._config.is_in_fleet:
             return True
         async with self._versions.activating:
             await self._versions.reconcile()  # What was made here is the choice, if it is later.
-            choice, active = await asyncio.to_thread(self._choice), self._versions.active
+            choice = await asyncio.to_thread(self._choice)
+            active = self._versions.active
             if not active or active.id != self._engine.state.version_id:
                 return False
             if not choice:
                 return True
-            return await self._follow(choice, active)
+            return await self._sync_to(choice, active)
 
-    async def _follow(self, choice: ChoiceRow, active: Version) -> bool:
+    async def _sync_to(self, choice: ChoiceRow, active: Version) -> bool:
         wanted = msgspec.convert(choice.version, Version)
         if self._failures.chosen_at != choice.chosen_at:
             self._failures = _Failures(choice.chosen_at)
-        cause = self._failures.cause if self._failures.count >= _TRIES else None
-        is_same = bool(wanted.checksum) and active.checksum == wanted.checksum
-        has_it = active.id == wanted.id or (is_same and active.label == wanted.label)
-        if not has_it:
-            cause = cause or await asyncio.to_thread(self._versions.unavailable_reason, wanted)
-        if has_it or (is_same and cause):  # A label alone is not worth a fault.
-            self.fault, self.delay, self._alike = None, None, (active.id, wanted.id)
+        reason = self._failures.reason if self._failures.count >= _MAX_TRIES else None
+        has_same_weights = bool(wanted.checksum) and active.checksum == wanted.checksum
+        is_active = active.id == wanted.id or (has_same_weights and active.label == wanted.label)
+        if not is_active:
+            reason = reason or await asyncio.to_thread(self._versions.unavailable_reason, wanted)
+        if is_active or (has_same_weights and reason):  # A label alone is not worth an error.
+            self.error = None
+            self.delay = None
+            self._equivalent = active.id, wanted.id
             return True
-        claim = await self._trainers_claim(choice, wanted)
-        if claim or cause:
-            self.delay = claim
-            self._set_fault(wanted, None if claim else cause)
-            return not claim
+        activity = await self._trainer_activity(choice, wanted)
+        if activity:
+            self.delay = activity
+            self.error = None
+            return False
+        if reason:
+            self.delay = None
+            self._set_error(wanted, reason)
+            return True
         if active.id == self._engine.state.version_id:
             await self._restore(wanted, active)
         return False
 
     async def _restore(self, wanted: Version, active: Version) -> None:
-        self.fault, self.delay = None, self.delay or f"it is loading {wanted.label!r}"
+        self.error = None
+        self.delay = self.delay or f"it is loading {wanted.label!r}"
         try:
-            order = UpdateWeights(Restore(wanted, replaces=active.id), wanted.label, "wait")
-            await self._engine.command(order)
+            update = UpdateWeights(Restore(wanted, replaces=active.id), wanted.label, "wait")
+            await self._engine.command(update)
         except (RefusedError, EngineUnavailableError) as error:
             if isinstance(error, RefusedError) and error.kind == "conflict":
                 self.delay = str(error)
                 return
-            self._failures.count += _TRIES if isinstance(error, RefusedError) else 1
-            self._failures.cause = str(error)
+            self._failures.count += _MAX_TRIES if isinstance(error, RefusedError) else 1
+            self._failures.reason = str(error)
         else:
             self._audit(wanted, "success", wanted.source)
         self.delay = None
 
-    async def _trainers_claim(self, choice: ChoiceRow, wanted: Version) -> str | None:
-        """A trainer that is at work on this appliance comes first."""
+    async def _trainer_activity(self, choice: ChoiceRow, wanted: Version) -> str | None:
+        """What a trainer is doing on this appliance, if anything. The sync waits for that."""
         state = self._engine.state
         if "weights" in state.released:
             return "its weights' memory is released"
@@ -130,12 +144,12 @@ class WeightSync:
         with self._database.read() as session:
             return session.get(ChoiceRow, self._versions.origin)
 
-    def _set_fault(self, wanted: Version, cause: str | None) -> None:
-        fault = cause and f"the fleet's version {wanted.label!r} cannot be restored: {cause}"
-        if cause and fault != self.fault:
-            log.error("WEIGHTS BEHIND: %s", fault)
-            self._audit(wanted, "failed", cause)
-        self.fault = fault
+    def _set_error(self, wanted: Version, reason: str) -> None:
+        error = f"the fleet's version {wanted.label!r} cannot be restored: {reason}"
+        if error != self.error:
+            log.error("WEIGHTS BEHIND: %s", error)
+            self._audit(wanted, "failed", reason)
+        self.error = error
 
     def _audit(self, wanted: Version, outcome: str, detail: str) -> None:
         entry = Audit(

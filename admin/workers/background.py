@@ -1,4 +1,4 @@
-"""Calls that go on after their 202."""
+"""Runs the work of requests that were answered with 202."""
 
 import asyncio
 import logging
@@ -7,17 +7,20 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from admin.db.database import cause
+from admin.db.database import driver_message
 from appliance.access.journal import Audit, Journal
 from appliance.protocol.commands import RefusedError
 from appliance.web.errors import ApiError, conflict
 
 log = logging.getLogger(__name__)
-_MAX_REMEMBERED = 1000
+_MAX_ERRORS = 1000
 
 
-class Background:
-    """By the name of what they make. A failure is remembered until the next call for that name."""
+class BackgroundTasks:
+    """Running tasks, by the name of what each one creates.
+
+    A task's error is remembered until the next request for that name.
+    """
 
     def __init__(self, journal: Journal) -> None:
         self.errors: dict[str, str] = {}
@@ -27,21 +30,24 @@ class Background:
     def __contains__(self, name: str) -> bool:
         return name in self._running
 
-    def claim(self, name: str) -> None:
+    def check_idle(self, name: str) -> None:
+        """Raises 409 if a task for `name` still runs, and otherwise forgets its last error."""
         if name in self._running:
             raise conflict(f"an earlier call for {name!r} is still at work: wait for it")
         self.errors.pop(name, None)
 
     def start(self, name: str, work: Coroutine[Any, Any, object], entry: Audit) -> None:
+        """Starts a task. If it fails, `entry` is written to the audit log with the error."""
         self._running[name] = asyncio.create_task(self._run(name, work, entry))
 
     async def _run(self, name: str, work: Coroutine[Any, Any, object], entry: Audit) -> None:
         try:
             await work
-        except Exception as error:  # Nobody else is there to hear of it.
+        except Exception as error:  # No caller is waiting to be told.
             is_refusal = isinstance(error, ApiError | RefusedError)
-            self.errors[name] = detail = str(error) if is_refusal else cause(error)
-            if len(self.errors) > _MAX_REMEMBERED:
+            detail = str(error) if is_refusal else driver_message(error)
+            self.errors[name] = detail
+            if len(self.errors) > _MAX_ERRORS:
                 del self.errors[next(iter(self.errors))]
             outcome = "refused" if is_refusal else "failed"
             self._journal.write(replace(entry, target=name, detail=detail[:300], outcome=outcome))

@@ -20,6 +20,8 @@ from appliance.config.private_files import sync
 
 
 class Ingester:
+    """The reader of the journal's folder."""
+
     def __init__(self, database: Database, folder: Path) -> None:
         self._database = database
         self._folder = folder
@@ -27,16 +29,18 @@ class Ingester:
 
     @property
     def lag(self) -> float:
+        """The seconds since the journal was last fully ingested."""
         return time.monotonic() - self._caught_up_at
 
     def ingest(self) -> None:
-        """When it returns, every record written before it is in the database."""
+        """Stores every record that was written before the call."""
         with self.exclusive():
             for segment in sorted(self._folder.glob("*.jsonl")):
-                self._ingest(segment)
+                self._ingest_segment(segment)
             self._caught_up_at = time.monotonic()
 
     def prune(self) -> None:
+        """Deletes the usage rows of short periods that are past their retention."""
         with self._database.write() as session:
             for period, seconds in KEPT_FOR.items():
                 old = col(UsageRow.start) < Period.DAY.start(time.time() - seconds)
@@ -45,19 +49,20 @@ class Ingester:
 
     @contextmanager
     def exclusive(self) -> Iterator[None]:
-        """One reader at a time, among threads and processes alike."""
+        """Holds the lock that allows one reader at a time, among threads and processes."""
         self._folder.mkdir(exist_ok=True)
         with open(self._folder / "lock", "a") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
             yield
 
-    def _ingest(self, segment: Path) -> None:
+    def _ingest_segment(self, segment: Path) -> None:
         with self._database.read() as session:
             query = select(CursorRow.applied_bytes).where(CursorRow.segment == segment.name)
             offset = session.exec(query).first() or 0
         records, end, is_closed = read_segment(segment, offset)
         size = segment.stat().st_size
-        if is_closed and offset <= size and (unfinished := unfinished_usage(segment)):
+        unfinished = unfinished_usage(segment) if is_closed and offset <= size else []
+        if unfinished:
             records += unfinished
             end = size + 1  # A cursor past the file's end says that these are charged too.
         if end > offset:

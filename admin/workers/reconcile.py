@@ -1,4 +1,4 @@
-"""Admin's background work: usage into the database, and stored state out of it."""
+"""Admin's periodic work: usage goes into the database, and stored state comes out of it."""
 
 import asyncio
 import logging
@@ -9,7 +9,7 @@ from typing import NoReturn
 import sqlalchemy as sa
 
 from admin.context import Services
-from admin.db.database import cause
+from admin.db.database import driver_message
 from appliance.protocol.client import EngineUnavailableError
 from appliance.protocol.commands import RefusedError
 
@@ -17,39 +17,44 @@ log = logging.getLogger(__name__)
 _TICK_SECONDS = 0.5
 _START_TICK_SECONDS = 0.05
 _PRUNE_SECONDS = 3600
-_STORAGE_FAULTS = sa.exc.SQLAlchemyError, OSError
-_PASSING_FAULTS = *_STORAGE_FAULTS, EngineUnavailableError, RefusedError
+_STORAGE_ERRORS = sa.exc.SQLAlchemyError, OSError
+_TRANSIENT_ERRORS = *_STORAGE_ERRORS, EngineUnavailableError, RefusedError
 
 
 class Reconciler:
-    """Each chore has a thread, so that a wait for usage's rows cannot hold up a revoke."""
+    """The loops that keep this appliance and the database in step.
+
+    Each task has a thread of its own, so that a wait for the usage rows cannot hold up a
+    revocation.
+    """
 
     def __init__(self, services: Services, is_in_fleet: bool) -> None:
         self._services = services
         # The first keys that are published make the appliance ready, so they come last.
-        self._has_weights = services.ring.is_loaded or not is_in_fleet
-        self._failing: set[str] = set()
+        self._has_weights = services.key_ring.is_loaded or not is_in_fleet
+        self._failing_tasks: set[str] = set()
 
     def catch_up(self) -> None:
+        """Ingests the journal and publishes the stored state once, at startup."""
         self._services.ingester.ingest()  # First, since published keys carry what they have spent.
-        self._apply()
+        self._publish()
 
     async def run(self) -> None:
         async with asyncio.TaskGroup() as tasks:
-            tasks.create_task(self._follow_weights())
-            tasks.create_task(self._keep(self._apply, _TICK_SECONDS))
-            tasks.create_task(self._keep(self._store, _TICK_SECONDS))
-            tasks.create_task(self._keep(self._prune, _PRUNE_SECONDS))
+            tasks.create_task(self._sync_weights())
+            tasks.create_task(self._repeat_in_thread(self._publish, _TICK_SECONDS))
+            tasks.create_task(self._repeat_in_thread(self._sync_usage, _TICK_SECONDS))
+            tasks.create_task(self._repeat_in_thread(self._prune, _PRUNE_SECONDS))
 
-    def _apply(self) -> None:
+    def _publish(self) -> None:
         services = self._services
-        services.catalog.sync()
+        services.adapter_publisher.sync()
         if self._has_weights:
-            services.publisher.sync()
-        services.nodes.report(services.publisher.revision)
+            services.key_publisher.sync()
+        services.nodes.report(services.key_publisher.revision)
 
-    def _store(self) -> None:
-        self._services.budgets.sync(self._services.publisher.revision)
+    def _sync_usage(self) -> None:
+        self._services.budgets.sync(self._services.key_publisher.revision)
 
     def _prune(self) -> None:
         services = self._services
@@ -57,44 +62,54 @@ class Reconciler:
         for service in services.ingester, services.responses, services.batches, services.nodes:
             service.prune()
 
-    async def _follow_weights(self) -> NoReturn:
+    async def _sync_weights(self) -> NoReturn:
         while not self._has_weights:
             await asyncio.sleep(_START_TICK_SECONDS)
             self._has_weights = bool(await _attempt(self._services.weight_sync.reconcile))
         await repeat(self._services.weight_sync.reconcile)
 
-    async def _keep(self, chore: Callable[[], None], seconds: float) -> NoReturn:
-        thread, loop = ThreadPoolExecutor(1), asyncio.get_running_loop()
+    async def _repeat_in_thread(self, task: Callable[[], None], seconds: float) -> NoReturn:
+        thread = ThreadPoolExecutor(1)
+        loop = asyncio.get_running_loop()
         while True:
             try:
-                await loop.run_in_executor(thread, chore)
-            except _STORAGE_FAULTS as error:
-                self._note(chore.__name__, cause(error))
+                await loop.run_in_executor(thread, task)
+            except _STORAGE_ERRORS as error:
+                self._record_outcome(task.__name__, driver_message(error))
                 await asyncio.sleep(_TICK_SECONDS)
             else:
-                self._note(chore.__name__, None)
+                self._record_outcome(task.__name__, None)
                 await asyncio.sleep(seconds)
 
-    def _note(self, chore: str, fault: str | None) -> None:
-        was_up = not self._failing
-        (self._failing.discard if fault is None else self._failing.add)(chore)
-        self._services.nodes.database_is_up = is_up = not self._failing
+    def _record_outcome(self, task: str, error: str | None) -> None:
+        """Counts the database as down while any task fails, and logs each change."""
+        was_up = not self._failing_tasks
+        if error is None:
+            self._failing_tasks.discard(task)
+        else:
+            self._failing_tasks.add(task)
+        is_up = not self._failing_tasks
+        self._services.nodes.database_is_up = is_up
         if was_up and not is_up:
-            log.error("Cannot store (%s); inference goes on, and usage will catch up", fault)
+            log.error("Cannot store (%s); inference goes on, and usage will catch up", error)
         elif is_up and not was_up:
             log.info("The database is back")
 
 
-async def repeat(chore: Callable[[], Awaitable[object]]) -> NoReturn:
-    """Apart from the others, which a large trace or a busy engine must not hold up."""
+async def repeat(task: Callable[[], Awaitable[object]]) -> NoReturn:
+    """Runs a task at each tick, in a loop of its own.
+
+    A large trace or a busy engine thus holds up no other task.
+    """
     while True:
         await asyncio.sleep(_TICK_SECONDS)
-        await _attempt(chore)
+        await _attempt(task)
 
 
-async def _attempt(chore: Callable[[], Awaitable[object]]) -> object:
+async def _attempt(task: Callable[[], Awaitable[object]]) -> object:
+    """Returns the task's result, or None after an error that a later try may not meet."""
     try:
-        return await chore()
-    except _PASSING_FAULTS as error:
-        log.debug("%s must wait: %s", chore.__qualname__, cause(error))
+        return await task()
+    except _TRANSIENT_ERRORS as error:
+        log.debug("%s must wait: %s", task.__qualname__, driver_message(error))
         return None

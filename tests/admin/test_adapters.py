@@ -1,3 +1,5 @@
+"""Adapters through the admin API: their sources, versions, pins and refusals."""
+
 import io
 import json
 import os
@@ -38,7 +40,8 @@ def root(endless, tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def truth(endless, root):
+def expected(endless, root):
+    """The reference's greedy tokens with each adapter, and under None with the base model."""
     folders = {name: root / name for name in ("one", "two", "three")} | {None: None}
     return {name: adapted(endless, folder).greedy(PROMPT, 12) for name, folder in folders.items()}
 
@@ -103,10 +106,10 @@ def test_generate_takes_an_adapters_name_as_its_model(server, root):
     assert by_model == output(server, "named") != output(server, None)
 
 
-def test_every_kind_of_source_gives_the_same_adapter(server, root, truth):
+def test_every_kind_of_source_gives_the_same_adapter(server, root, expected):
     two = root / "two"
     text = (two / CONFIG).read_text()
-    litter = {"__MACOSX/run/adapter_config.json": b"\0", "run/README.md": b"", "run/": b""}
+    unrelated = {"__MACOSX/run/adapter_config.json": b"\0", "run/README.md": b"", "run/": b""}
     uploads = [
         files(two),
         [
@@ -114,7 +117,7 @@ def test_every_kind_of_source_gives_the_same_adapter(server, root, truth):
             ("b", ("mine.safetensors", (two / WEIGHTS).read_bytes())),
         ],
         zipped(members(two) | {CONFIG: text.replace("\n", "\r\n").encode("utf-8-sig")}),
-        zipped(members(root / "one", "run/checkpoint-5/") | members(two, "run/") | litter),
+        zipped(members(root / "one", "run/checkpoint-5/") | members(two, "run/") | unrelated),
         zipped(members(two, "My Adapter\\")),
     ]
     made = [
@@ -129,12 +132,12 @@ def test_every_kind_of_source_gives_the_same_adapter(server, root, truth):
     shutil.rmtree(root / "fleeting")
     assert len({adapter["digest"] for adapter in made}) == 1
     assert {(a["version"], a["rank"], a["status"]) for a in made} == {(1, 8, "ready")}
-    assert [output(server, adapter["name"]) for adapter in made] == [truth["two"]] * 9
+    assert [output(server, adapter["name"]) for adapter in made] == [expected["two"]] * 9
     server.create("/adapters", name="step", source="org/two/step-9")
-    assert output(server, "step") == truth["three"] != truth["two"] != truth[None]
+    assert output(server, "step") == expected["three"] != expected["two"] != expected[None]
 
 
-def test_requests_choose_and_keys_limit_and_usage_is_by_adapter(server, truth):
+def test_requests_choose_and_keys_limit_and_usage_is_by_adapter(server, expected):
     for name in "one", "two":
         server.create("/adapters", name=name, source=name)
     key = server.new_key(models=["one", "base:1"])
@@ -160,34 +163,31 @@ def test_requests_choose_and_keys_limit_and_usage_is_by_adapter(server, truth):
     params = {"max_new_tokens": 12, "temperature": 0, "ignore_eos": True}
     body = {"input_ids": [PROMPT] * 2, "lora_path": [None, "one"], "sampling_params": params}
     batch = server.http.post("/generate", json=body, headers=headers).json()
-    assert [one["output_ids"] for one in batch] == [truth[None], truth["one"]]
+    assert [one["output_ids"] for one in batch] == [expected[None], expected["one"]]
     usage = server.get("/usage", key_id=key["id"], group_by="model")["data"]
     assert {row["model"]: row["completion_tokens"] for row in usage} == {"one": 27, "base:1": 17}
 
 
-def test_versions_and_rollback_and_the_cache(server, root, truth):
+def test_versions_and_rollback_and_the_cache(server, root, expected):
     def put(**body):
         return server.admin.put("/adapters/v", **body).json()["version"]
 
-    def back(**body):
+    def roll_back(**body):
         return server.admin.post("/adapters/v/rollback", json=body or None)
 
     server.create("/adapters", name="v", source="one")
-    assert (
-        back().status_code
-        == server.admin.post("/adapters", json={"name": "v", "source": "two"}).status_code
-        == 409
-    )
-    assert output(server, "v") == truth["one"]
+    assert roll_back().status_code == 409
+    assert server.admin.post("/adapters", json={"name": "v", "source": "two"}).status_code == 409
+    assert output(server, "v") == expected["one"]
     assert put(files=files(root / "two")) == 2
-    assert output(server, "v") == truth["two"]
-    assert back().json()["version"] == 1
+    assert output(server, "v") == expected["two"]
+    assert roll_back().json()["version"] == 1
     again = reply(server, "v")
-    assert (again["output_ids"], again["meta_info"]["cached_tokens"]) == (truth["one"], 39)
-    assert [put(json={"source": "three"}), back(version=1).json()["version"]] == [3, 1]
+    assert (again["output_ids"], again["meta_info"]["cached_tokens"]) == (expected["one"], 39)
+    assert [put(json={"source": "three"}), roll_back(version=1).json()["version"]] == [3, 1]
     assert put(json={"source": "three"}) == 4
     assert [v["version"] for v in server.get("/adapters/v")["versions"]] == [4, 3, 1]
-    assert back(version=2).status_code == 409
+    assert roll_back(version=2).status_code == 409
     output(server, None)
     assert server.create("/cache-flushes", adapter="v")["tokens_freed"] > 0
     assert [reply(server, name)["meta_info"]["cached_tokens"] for name in ("v", None)] == [0, 39]
@@ -195,7 +195,9 @@ def test_versions_and_rollback_and_the_cache(server, root, truth):
     assert actions == {"adapter.create", "adapter.update", "adapter.rollback"}
 
 
-def test_running_and_queued_requests_outlast_a_replace_and_a_delete(server, endless, root, truth):
+def test_running_and_queued_requests_outlast_a_replace_and_a_delete(
+    server, endless, root, expected
+):
     for name in "one", "two":
         server.create("/adapters", name=name, source=name)
     only = save_adapter(endless, root / "only-here", 99)
@@ -211,7 +213,7 @@ def test_running_and_queued_requests_outlast_a_replace_and_a_delete(server, endl
     with ThreadPoolExecutor() as pool:
         queued = pool.submit(output, server, "late")
         wait_for(lambda: server.state()["num_waiting_reqs"] == 1)
-        assert output(server, None) == truth[None]
+        assert output(server, None) == expected[None]
         assert server.admin.put("/adapters/one", json={"source": "three"}).status_code == 200
         assert server.admin.delete("/adapters/late").status_code == 204
         assert server.http.post("/generate", json=endless_body(lora_path="late")).status_code == 400
@@ -238,35 +240,32 @@ def test_pins_and_sglangs_routes(server, root):
     for name in "two", "three":
         server.create("/adapters", name=name, source=name)
         output(server, name)
-    paths = {a["name"]: a["residency"] for a in server.get("/adapters")["data"]}
-    assert paths == {"a/b ü": "device", "two": "host", "three": "device"}
+    residency = {a["name"]: a["residency"] for a in server.get("/adapters")["data"]}
+    assert residency == {"a/b ü": "device", "two": "host", "three": "device"}
     assert server.admin.put("/adapters/two", json={"pinned": True}).status_code == 409
     twice = call("/load_lora_adapter", lora_name="two", lora_path="two")
-    assert (twice.status_code, twice.json()["success"], len(twice.json()["loaded_adapters"])) == (
-        400,
-        False,
-        3,
-    )
-    assert [call("/unload_lora_adapter", lora_name="a/b ü").status_code for _ in range(2)] == [
-        200,
-        400,
-    ]
+    assert (twice.status_code, twice.json()["success"]) == (400, False)
+    assert len(twice.json()["loaded_adapters"]) == 3
+    assert call("/unload_lora_adapter", lora_name="a/b ü").status_code == 200
+    assert call("/unload_lora_adapter", lora_name="a/b ü").status_code == 400
     metrics = httpx.get(f"{server.admin_url}/metrics", headers=bearer(ADMIN_KEY)).text
     assert "appliance_adapters 2.0" in metrics
     assert 'appliance_adapters_on_device{model_name="base:1"} 2.0' in metrics
 
 
-def test_a_call_need_not_wait(server, truth):
+def test_an_import_can_run_in_the_background(server, expected):
     for name, source, status in ("soon", "org/two", "ready"), ("never", "org/none", "failed"):
         accepted = server.admin.post("/adapters?wait=false", json={"name": name, "source": source})
         assert (accepted.status_code, accepted.json()["status"]) == (202, "loading")
         wait_for(lambda: server.get(f"/adapters/{name}")["status"] == status)  # noqa: B023
     assert "org/none" in server.get("/adapters/never")["error"]
-    assert output(server, "soon") == truth["two"]
+    assert output(server, "soon") == expected["two"]
     assert server.create("/adapters", name="never", source="one")["status"] == "ready"
 
 
 class Marker:
+    """An object whose unpickling would create a folder."""
+
     def __init__(self, path):
         self.path = path
 
@@ -274,7 +273,7 @@ class Marker:
         return os.mkdir, (str(self.path),)
 
 
-def test_a_bad_adapter_gets_its_cause_and_leaves_nothing(server, endless, root, truth, tmp_path):
+def test_a_bad_adapter_gets_its_cause_and_leaves_nothing(server, endless, root, expected, tmp_path):
     def changed(change=None, **config):
         return files(
             edit(
@@ -285,7 +284,8 @@ def test_a_bad_adapter_gets_its_cause_and_leaves_nothing(server, endless, root, 
     def trained_head(tensors):
         tensors["base_model.model.lm_head.base_layer.weight"] += 0.1
 
-    good, first = members(root / "one"), "base_model.model.model.layers.0.mlp.up_proj.lora_A.weight"
+    good = members(root / "one")
+    first = "base_model.model.model.layers.0.mlp.up_proj.lora_A.weight"
     other = save_model(tmp_path / "other", hidden_size=32)
     head = save_adapter(endless, tmp_path / "head", target_modules=["lm_head"])
     (root / "link").symlink_to(save_adapter(endless, tmp_path / "outside"))
@@ -343,10 +343,8 @@ def test_a_bad_adapter_gets_its_cause_and_leaves_nothing(server, endless, root, 
         body = {"data": {"name": name}, "files": given}
         body = {"json": {"name": name, "source": given}} if isinstance(given, str) else body
         response = server.admin.request(method, path, **body)
-        assert (response.status_code, cause in response.json()["error"]["message"]) == (
-            400,
-            True,
-        ), response.text
+        assert response.status_code == 400, response.text
+        assert cause in response.json()["error"]["message"]
     for body, status in [
         ({"name": "x"}, 400),
         ({"name": "a/../b", "source": "one"}, 400),
@@ -361,7 +359,7 @@ def test_a_bad_adapter_gets_its_cause_and_leaves_nothing(server, endless, root, 
     assert stored(server) <= before
     assert not (tmp_path / "ran").exists()
     assert [(a["name"], a["version"]) for a in server.get("/adapters")["data"]] == [("kept", 1)]
-    assert output(server, "kept") == truth["two"]
+    assert output(server, "kept") == expected["two"]
 
 
 @pytest.mark.long
@@ -380,7 +378,7 @@ def test_an_adapter_must_fit_the_engines_dtype(endless, root, new_url, tmp_path)
         assert len(output(server, "x")) == 12
 
 
-def test_the_command(server, root, truth):
+def test_the_command(server, root, expected):
     def run(*args):
         done = command("adapters", *args, "--url", server.admin_url, "--key", ADMIN_KEY)
         assert done.returncode == 0, done.stderr
@@ -388,7 +386,7 @@ def test_the_command(server, root, truth):
 
     assert json.loads(run("create", "cli", root / "one", "--pinned", "--json"))["pinned"]
     assert "org/two" in run("update", "cli", "org/two")
-    assert output(server, "cli") == truth["two"]
+    assert output(server, "cli") == expected["two"]
     run("rollback", "cli")
     assert run("list").splitlines()[1].split()[:4] == ["cli", "1", "8", "ready"]
     run("delete", "cli")
@@ -396,7 +394,7 @@ def test_the_command(server, root, truth):
 
 
 @pytest.mark.long
-def test_crashes_restarts_flags_and_backups(endless, root, truth, new_url, tmp_path):
+def test_crashes_restarts_flags_and_backups(endless, root, expected, new_url, tmp_path):
     flagged = shutil.copytree(root / "three", tmp_path / "flagged")
     flags = "--database-url", new_url(), "--import-root", root, "--lora-paths", f"flag={flagged}"
     with Server(endless, tmp_path, *flags) as server:
@@ -420,28 +418,22 @@ def test_crashes_restarts_flags_and_backups(endless, root, truth, new_url, tmp_p
         wait_for(lambda: server.restarts("admin") and server.restarts("engine"))
         wait_for(lambda: server.get("/adapters/a")["residency"] == "device")
         wait_for(lambda: len(stored(server)) == 3)
-        assert (server.get("/adapters/a")["version"], output(server, "a")) == (1, truth["one"])
-        assert (
-            command(
-                "db", "backup", tmp_path / "b.zip", "--data-dir", server.data, *flags[:2]
-            ).returncode
-            == 0
-        )
+        assert (server.get("/adapters/a")["version"], output(server, "a")) == (1, expected["one"])
+        backup_args = tmp_path / "b.zip", "--data-dir", server.data, *flags[:2]
+        assert command("db", "backup", *backup_args).returncode == 0
     shutil.rmtree(flagged)
     shutil.rmtree(server.data / "adapters")
-    assert (
-        command(
-            "db", "restore", tmp_path / "b.zip", "--data-dir", server.data, *flags[:2]
-        ).returncode
-        == 0
-    )
+    assert command("db", "restore", *backup_args).returncode == 0
     with Server(endless, tmp_path, *flags) as server:
-        assert [output(server, name) for name in ("a", "flag")] == [truth["one"], truth["two"]]
+        assert [output(server, name) for name in ("a", "flag")] == [
+            expected["one"],
+            expected["two"],
+        ]
         digest = server.admin.post("/adapters/flag/rollback").json()["digest"]
         (server.data / f"adapters/{digest}.safetensors").write_bytes(b"rot")
         broken = server.http.post("/generate", json=endless_body(lora_path="flag"))
         assert (broken.status_code, "unreadable" in broken.text) == (500, True)
-        assert output(server, "a") == truth["one"]
+        assert output(server, "a") == expected["one"]
     with Server(save_model(tmp_path / "other", hidden_size=32), tmp_path, *flags[:2]) as server:
         assert server.get("/adapters/a")["status"] == "unavailable"
         assert server.http.post("/generate", json=endless_body(lora_path="a")).status_code == 409

@@ -14,8 +14,8 @@ import psutil
 import pytest
 
 from admin.batches.claims import Claims
-from admin.batches.lines import Result, stopped
 from admin.batches.models import NewBatch
+from admin.batches.results import Result, stopped
 from admin.batches.runner import BatchRunner
 from admin.batches.service import Batches
 from admin.files.models import NewFile
@@ -49,26 +49,26 @@ def submit(client, lines, endpoint=TEXT):
 
 
 def finish(client, batch, seconds=120):
-    """The batch, its results and its errors."""
-    batch = wait_for(
-        lambda: (now := client.batches.retrieve(batch.id)).status in ENDED and now, seconds
-    )
-    files = batch.output_file_id, batch.error_file_id
-    texts = [client.files.content(name).text if name else "" for name in files]
-    return batch, *([json.loads(line) for line in text.split("\n")[:-1]] for text in texts)
+    """Waits for a batch to end. Returns the batch, its results and its errors."""
+
+    def read_lines(file_id):
+        text = client.files.content(file_id).text if file_id else ""
+        return [json.loads(line) for line in text.split("\n")[:-1]]
+
+    wait_for(lambda: client.batches.retrieve(batch.id).status in ENDED, seconds)
+    ended = client.batches.retrieve(batch.id)
+    return ended, read_lines(ended.output_file_id), read_lines(ended.error_file_id)
 
 
-def client_of(server, **limits):
+def new_client(server, **limits):
     key = server.new_key(**limits)
     return key, server.openai.with_options(api_key=key["secret"])
 
 
 def test_files(server):
-    (_, client), (_, stranger), data = (
-        client_of(server),
-        client_of(server),
-        bytes(range(256)) * 9000,
-    )
+    _, client = new_client(server)
+    _, stranger = new_client(server)
+    data = bytes(range(256)) * 9000
     names = ["plain.bin", 'Größe "1"\r\n../x.bin', "c"]
     files = [client.files.create(file=(name, data), purpose="user_data") for name in names]
     expiring = {"anchor": "created_at", "seconds": 3600}
@@ -99,7 +99,7 @@ def test_files(server):
 
 
 def test_good_rows_run_beside_bad_ones_and_count_against_the_budget_alone(server):
-    key, client = client_of(server, requests_per_minute=1, max_concurrent=1, token_budget=10**6)
+    key, client = new_client(server, requests_per_minute=1, max_concurrent=1, token_budget=10**6)
     bad = [
         "{oops",
         "[]",
@@ -138,10 +138,13 @@ def test_good_rows_run_beside_bad_ones_and_count_against_the_budget_alone(server
     with pytest.raises(openai.ConflictError):
         client.batches.cancel(batch.id)
 
-    _, poor = client_of(server, token_budget=100)
+    _, low_budget_client = new_client(server, token_budget=100)
     _, results, errors = finish(
-        poor,
-        submit(poor, [row(i, prompt=[5] * 7, max_tokens=3, ignore_eos=True) for i in range(14)]),
+        low_budget_client,
+        submit(
+            low_budget_client,
+            [row(i, prompt=[5] * 7, max_tokens=3, ignore_eos=True) for i in range(14)],
+        ),
     )
     assert (len(results), {e["response"]["status_code"] for e in errors}) == (10, {429})
 
@@ -160,7 +163,7 @@ def test_other_endpoints(server, url, body, kind):
 
 
 def test_a_cancel_keeps_what_is_done_even_if_the_file_is_deleted(server):
-    key, client = client_of(server)
+    key, client = new_client(server)
     endless = row("endless", prompt="a", max_tokens=100_000, ignore_eos=True)
     batch = submit(client, [row(0), endless, row(1)])
     client.files.delete(batch.input_file_id)
@@ -199,7 +202,7 @@ def test_a_cancel_keeps_what_is_done_even_if_the_file_is_deleted(server):
     ],
 )
 def test_an_aborted_row_is_in_the_error_file_and_is_charged_once(server, url, body):
-    key, client = client_of(server)
+    key, client = new_client(server)
     batch = submit(client, [row("a", url, **body, ignore_eos=True)], url)
     wait_for(lambda: any(one["completion_tokens"] for one in server.get("/requests")["data"]))
     control = bearer(server.admin_key)
@@ -214,14 +217,16 @@ def test_an_aborted_row_is_in_the_error_file_and_is_charged_once(server, url, bo
 
 def test_a_batch_that_expires_while_its_last_row_runs_is_expired(database, tmp_path, monkeypatch):
     files = Files(database, tmp_path, 10**6)
-    tenant, batches = ANONYMOUS.tenant, Batches(database, files, "")
+    tenant = ANONYMOUS.tenant
+    batches = Batches(database, files, "")
     file = files.create(tenant, NewFile(purpose="batch"), "rows", io.BytesIO(row(0).encode()))
     name = batches.create(ANONYMOUS, NewBatch(input_file_id=file["id"], endpoint=TEXT))["id"]
-    batches.validate(batch := batches.get(tenant, name))
+    batch = batches.get(tenant, name)
+    batches.validate(batch)
     monkeypatch.setattr(time, "time", lambda: batch.expires_at + 1)
     reply = RowReply(status=499, request_id="id", body=b"", usages=[])
-    result = stopped(batches.request(batch, 1), "expired", reply)
-    batches.conclude(batches.record(batch, [result]))
+    result = stopped(batches.pending_row(batch, 1), "expired", reply)
+    batches.finalize(batches.record(batch, [result]))
     batch = batches.get(tenant, name)
     assert batch.status == "expired"
     assert b"batch_expired" in files.path(batch.error_file_id).read_bytes()
@@ -234,7 +239,8 @@ def empty_sqlite_log(admin):
 
 
 def test_a_full_disk_refuses_an_upload_and_delays_a_batch(server):
-    client, admin = server.openai, server.children()["admin"]
+    client = server.openai
+    admin = server.children()["admin"]
     file = client.files.create(
         file=(
             "rows.jsonl",
@@ -258,22 +264,32 @@ def test_a_full_disk_refuses_an_upload_and_delays_a_batch(server):
     assert len(finish(client, batch)[1]) == 1
 
 
-def test_a_batch_whose_appliance_is_gone_is_closed_by_another(database, tmp_path, monkeypatch):
-    key, (own, other) = ANONYMOUS, (Files(database, tmp_path / name, 10**6) for name in "ab")
-    file = own.create(key.tenant, NewFile(purpose="batch"), "rows", io.BytesIO(row(0).encode()))
-    gone, batches, now = Batches(database, own, ""), Batches(database, other, ""), time.time()
-    name = gone.create(key, NewBatch(input_file_id=file["id"], endpoint=TEXT))["id"]
-    gone.validate(gone.get(key.tenant, name))
-    claims = Claims(database, other, None, SimpleNamespace(is_in_fleet=False), "other")
-    for hours, status in (23, "in_progress"), (25, "expired"):
+@pytest.mark.parametrize("left_as", ["validating", "in_progress"])
+def test_a_batch_whose_appliance_is_gone_is_expired_by_another(
+    database, tmp_path, monkeypatch, left_as
+):
+    tenant = ANONYMOUS.tenant
+    now = time.time()
+    gone_files = Files(database, tmp_path / "gone", 10**6)
+    gone = Batches(database, gone_files, "")
+    file = gone_files.create(tenant, NewFile(purpose="batch"), "rows", io.BytesIO(row(0).encode()))
+    name = gone.create(ANONYMOUS, NewBatch(input_file_id=file["id"], endpoint=TEXT))["id"]
+    if left_as == "in_progress":
+        gone.validate(gone.get(tenant, name))
+    files = Files(database, tmp_path / "other", 10**6)
+    batches = Batches(database, files, "")
+    claims = Claims(database, files, None, SimpleNamespace(is_in_fleet=False), "other")
+    for hours, status in (23, left_as), (25, "expired"):
         monkeypatch.setattr(time, "time", lambda later=now + 3600 * hours: later)
         asyncio.run(BatchRunner(batches, claims, None, None, None).reconcile())
-        assert batches.get(key.tenant, name).status == status
-    assert b"batch_expired" in other.path(batches.get(key.tenant, name).error_file_id).read_bytes()
+        assert batches.get(tenant, name).status == status
+    if left_as == "in_progress":
+        assert b"batch_expired" in files.path(batches.get(tenant, name).error_file_id).read_bytes()
 
 
 def test_a_runner_that_wakes_after_a_takeover_spoils_nothing(database, tmp_path, monkeypatch):
-    tenant, files = ANONYMOUS.tenant, Files(database, tmp_path, 10**6)
+    tenant = ANONYMOUS.tenant
+    files = Files(database, tmp_path, 10**6)
     rows = io.BytesIO("\n".join(map(row, range(3))).encode())
     file = files.create(tenant, NewFile(purpose="batch"), "rows", rows)
     slow, quick = Batches(database, files, ""), Batches(database, files, "")
@@ -298,25 +314,27 @@ def test_a_runner_that_wakes_after_a_takeover_spoils_nothing(database, tmp_path,
         completion_tokens=2,
     )
     for batches, text in (quick, b"first\n"), (slow, b"second\n"):
-        batch = batches.record(
-            batch, [Result(n, "completed", text, {}, [usage]) for n in (1, 2, 3)]
-        )
+        results = [
+            Result(line=n, outcome="completed", data=text, usages=[usage]) for n in (1, 2, 3)
+        ]
+        batch = batches.record(batch, results)
     assert charged(database) == (3, 9, 6)
 
-    def overtaken(batch, outcomes, state):
+    def overtaken(batch, outcomes, final_status):
         if outcomes == ["completed"]:
             yield b"first\n"
-            quick.conclude(batch)
+            quick.finalize(batch)
 
-    monkeypatch.setattr(slow, "_results", overtaken)
-    slow.conclude(batch)
+    monkeypatch.setattr(slow, "_result_lines", overtaken)
+    slow.finalize(batch)
     ended = slow.get(tenant, name)
     assert (ended.status, ended.counts["completed"]) == ("completed", 3)
     assert files.path(ended.output_file_id).read_bytes() == b"first\n" * 3
 
 
 def test_the_command(server, tmp_path):
-    (file := tmp_path / "rows.jsonl").write_text(f"{row(0)}\r\n{{\r\n{row(1)}", "utf-16")
+    file = tmp_path / "rows.jsonl"
+    file.write_text(f"{row(0)}\r\n{{\r\n{row(1)}", "utf-16")
     options = {"env": environment(APPLIANCE_URL=server.url, APPLIANCE_API_KEY="test-key")}
     done = command("batch", "run", file, **options)
     assert (done.returncode, "Saved 2 results" in done.stdout) == (1, True), done.stderr
@@ -327,12 +345,15 @@ def test_the_command(server, tmp_path):
 
 @pytest.mark.long
 def test_three_kills_and_a_restore_lose_and_repeat_no_row(tiny, new_url, tmp_path):
-    flags, batch, done, count = ["--database-url", new_url()], None, 0, 1500
-    chore = [tmp_path / "backup.zip", "--data-dir", tmp_path / "data", *flags]
+    flags = ["--database-url", new_url()]
+    count = 1500
+    batch = None
+    done = 0
+    maintenance_args = [tmp_path / "backup.zip", "--data-dir", tmp_path / "data", *flags]
 
     def progress():
         now = server.openai.batches.retrieve(batch.id).request_counts.completed
-        return now > done + 20 and now
+        return now if now > done + 20 else None
 
     for _ in range(3):
         with Server(tiny, tmp_path, *flags, "--max-running-requests", 8) as server:
@@ -342,12 +363,12 @@ def test_three_kills_and_a_restore_lose_and_repeat_no_row(tiny, new_url, tmp_pat
             for process in psutil.Process(server.process.pid), *server.children().values():
                 process.kill()
     assert done < count / 2
-    assert command("db", "backup", *chore).returncode == 0
+    assert command("db", "backup", *maintenance_args).returncode == 0
     with Server(tiny, tmp_path, *flags) as server:
         for is_restored in False, True:
             if is_restored:
                 server.openai.files.delete(batch.input_file_id)
-                assert command("db", "restore", *chore).returncode == 0
+                assert command("db", "restore", *maintenance_args).returncode == 0
             ended, results, errors = finish(server.openai, batch)
             assert ([int(result["custom_id"]) for result in results], errors) == (
                 [*range(count)],

@@ -1,4 +1,4 @@
-"""The calls behind the console: live requests, the relay for chat, pauses, and its files."""
+"""The calls behind the console: live requests, the chat proxy, pauses, and its files."""
 
 import socket
 
@@ -41,13 +41,13 @@ def test_a_live_request_is_listed_and_aborted_and_then_among_the_slowest(server)
 
 
 @pytest.mark.parametrize("stream", [True, False])
-def test_the_relay_chats_as_the_caller_and_stops_when_that_leaves(server, stream):
-    key, url = server.new_key(requests_per_minute=2), httpx.URL(server.admin_url)
+def test_the_chat_proxy_uses_the_callers_key_and_aborts_at_a_disconnect(server, stream):
+    key = server.new_key(requests_per_minute=2)
+    url = httpx.URL(server.admin_url)
     body = CHAT | {"stream": stream, "max_tokens": 3}
     reply = server.admin.post("/chat/completions", json=body, headers=bearer(key["secret"]))
-    assert (events(reply)[-1] if stream else reply.json())["choices"][0][
-        "finish_reason"
-    ] == "length"
+    last = events(reply)[-1] if stream else reply.json()
+    assert last["choices"][0]["finish_reason"] == "length"
     assert server.usage(key)["completion_tokens"] == 3
     with socket.create_connection((url.host, url.port)) as connection:
         data = encode(body | {"max_tokens": 100_000})
@@ -98,8 +98,8 @@ def test_the_consoles_files_are_public_under_a_strict_policy_and_lead_nowhere_el
         )
         for path in "/console/..%2Fpages.py", "/console/%2Fetc%2Fhostname", "/console/":
             assert http.get(path).status_code == 404
-        asking = {"Origin": "http://elsewhere.test", "Access-Control-Request-Method": "POST"}
+        preflight = {"Origin": "http://elsewhere.test", "Access-Control-Request-Method": "POST"}
         assert (
             "access-control-allow-origin"
-            not in http.options("/admin/v1/keys", headers=asking).headers
+            not in http.options("/admin/v1/keys", headers=preflight).headers
         )

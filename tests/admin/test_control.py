@@ -15,7 +15,7 @@ def control(server, path, secret=None, **body):
     return server.http.post(path, json=body or None, headers=bearer(secret or server.admin_key))
 
 
-def latest(server, action):
+def latest_audit(server, action):
     entry = server.get("/audit", action=action, limit=1)["data"][0]
     return entry["target"], entry["outcome"], entry["port"]
 
@@ -31,7 +31,7 @@ def test_caches_are_private_and_a_flush_under_load_changes_no_output(server):
     assert flush["tokens_freed"] >= 60
     assert [cached(other), cached(same)] == [59, 0]
     assert server.get("/cache-flushes")["data"][0] == flush
-    assert latest(server, "cache.flush") == (flush["id"], "success", "admin")
+    assert latest_audit(server, "cache.flush") == (flush["id"], "success", "admin")
 
     def outputs():
         return [reply["output_ids"] for reply in server.ask(first, PROMPT, 300, n=4, seed=1).json()]
@@ -41,10 +41,10 @@ def test_caches_are_private_and_a_flush_under_load_changes_no_output(server):
         while not running.done():
             assert control(server, "/flush_cache").text.startswith("Cache flushed.")
     assert running.result() == outputs()
-    assert latest(server, "cache.flush")[1:] == ("success", "data")
+    assert latest_audit(server, "cache.flush")[1:] == ("success", "data")
     assert cached(other) == 0
     assert control(server, "/flush_cache", first["secret"]).status_code == 403
-    assert latest(server, "cache.flush")[1:] == ("refused", "data")
+    assert latest_audit(server, "cache.flush")[1:] == ("refused", "data")
     for bad in {"adapter": "none"}, {"tiers": ["disk"]}, {"tennant": "red"}:
         assert server.admin.post("/cache-flushes", json=bad).status_code == 400
     assert cached(other) == 59
@@ -65,19 +65,20 @@ def test_an_abort_matches_exactly_and_only_within_the_tenant(server):
     assert head.startswith("HTTP/1.1 200")
     assert reply["meta_info"]["finish_reason"]["type"] == "abort"
     assert reply["meta_info"]["completion_tokens"] == len(reply["output_ids"]) > 0
-    assert latest(server, "request.abort") == ("job1", "success", "data")
+    assert latest_audit(server, "request.abort") == ("job1", "success", "data")
     control(server, "/abort_request", server.new_key(scopes=["weights"])["secret"], abort_all=True)
     assert '"abort"' in read_to_end(job10)
 
 
 def test_no_text_of_a_callers_can_clog_the_audit_log(server):
-    key, rng = server.new_key(), random.Random(0)
+    key = server.new_key()
+    rng = random.Random(0)
     rid = "\0" + "".join(chr(rng.randrange(0x20000, 0x2A000)) for _ in range(1000))
     assert control(server, "/abort_request", key["secret"], rid=rid).status_code == 200
     assert server.get("/audit", actor=key["id"])["data"][0]["target"][1:] == rid[1:256]
 
 
-def test_aborting_the_first_sample_leaves_the_prompt_scored_and_paid_for(server):
+def test_aborting_the_first_sample_keeps_the_prompt_logprobs_and_their_charge(server):
     key = server.new_key()
     body = endless_body(12000, rid="j", return_logprob=True, logprob_start_len=0)
     held = send_and_hold(
@@ -145,9 +146,9 @@ def test_profiles_by_time_and_until_stopped_and_old_ones_are_pruned(server):
         assert server.state()["num_running_reqs"] == 1
     stopped = server.get("/profiles")["data"][0]
     assert (stopped["status"], stopped["summary"]["steps"] > 0) == ("done", True)
-    assert latest(server, "profile.stop") == (stopped["id"], "success", "data")
+    assert latest_audit(server, "profile.stop") == (stopped["id"], "success", "data")
     assert control(server, "/stop_profile").status_code == 409
-    assert latest(server, "profile.stop")[1:] == ("refused", "data")
+    assert latest_audit(server, "profile.stop")[1:] == ("refused", "data")
     server.wait_until_idle()
     timed = [finished(server, server.create("/profiles", duration_seconds=0.05)) for _ in range(3)]
     assert step_names(server, timed[0]) == []
@@ -162,20 +163,20 @@ def test_requests_are_logged_on_demand_and_their_text_stays_on_its_line(server):
 
     assert "rid=" not in send("rid-off")
     control(server, "/configure_logging", log_requests=True)
-    assert 'rid="rid-counts"' in (line := send("rid-counts")) and "secret" not in line
+    line = send("rid-counts")
+    assert 'rid="rid-counts"' in line and "secret" not in line
     control(server, "/configure_logging", log_requests_level=3)
     assert "my secret\\nERROR forged" in send("rid-text")
     assert control(server, "/configure_logging", dump_requests_folder="/tmp").status_code == 400
     control(server, "/configure_logging", log_requests=False)
-    assert latest(server, "logging.configure") == ("logging", "success", "data")
+    assert latest_audit(server, "logging.configure") == ("logging", "success", "data")
 
 
 def test_each_change_to_a_key_is_audited_with_its_actor(server):
-    actor, key = (
-        server.new_key(scopes=["admin"], expires_at="2999-01-01T00:00:00Z"),
-        server.new_key(),
-    )
-    path, headers = f"/keys/{key['id']}", bearer(actor["secret"])
+    actor = server.new_key(scopes=["admin"], expires_at="2999-01-01T00:00:00Z")
+    key = server.new_key()
+    path = f"/keys/{key['id']}"
+    headers = bearer(actor["secret"])
     server.admin.patch(path, json={"weight": 2}, headers=headers)
     server.admin.patch(path, json={"weight": -2}, headers=headers)
     server.admin.post(f"{path}/rotate", headers=headers)
@@ -195,11 +196,8 @@ def test_status_and_nodes(server):
     with send_and_hold(server, endless_body()):
         wait_for(lambda: server.get("/status")["running_requests"] == 1)
         status = server.get("/status")
-    assert (status["state"], status["queued_requests"], status["kv_tokens_in_use"] > 0) == (
-        "ready",
-        0,
-        True,
-    )
+    assert (status["state"], status["queued_requests"]) == ("ready", 0)
+    assert status["kv_tokens_in_use"] > 0
     assert {process["role"] for process in status["processes"]} == {"engine", "front", "admin"}
     assert "load_weights" in [phase["name"] for phase in status["phases"]]
     wait_for(lambda: server.get("/nodes")["data"][0]["keys_current"])

@@ -1,3 +1,5 @@
+"""Migrations, failover, backups and restores."""
+
 import shutil
 import sqlite3
 import subprocess
@@ -31,18 +33,19 @@ def test_several_may_migrate_at_once(new_url):
         "migrate.upgrade(db.Database(sys.argv[1]))"
     )
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "bufsize": 0}
-    starts = [
+    processes = [
         subprocess.Popen([sys.executable, "-c", code, url], cwd=ROOT, **pipes) for _ in range(3)
     ]
-    for start in starts:
-        start.stdout.readline()
-    for start in starts:
-        start.stdin.write(b"\n")
-    assert [start.wait() for start in starts] == [0, 0, 0]
+    for process in processes:
+        process.stdout.readline()
+    for process in processes:
+        process.stdin.write(b"\n")
+    assert [process.wait() for process in processes] == [0, 0, 0]
     assert migrate.is_current(Database(url))
 
 
 def next_release(folder, body):
+    """A copy of the migrations, with one more whose `upgrade` runs `body`."""
     scripts = shutil.copytree(migrate.SCRIPTS, folder / "migrations")
     head = max(path.name[:4] for path in (scripts / "versions").glob("*.py"))
     header = f"from alembic import op\nrevision, down_revision = 'later', '{head}'\n"
@@ -78,7 +81,7 @@ def write(database, statement):
 
 @pytest.mark.stack
 def test_no_transaction_leaves_a_statement_in_its_session(postgres):
-    """Behind PgBouncer, the next one may get another."""
+    """Behind PgBouncer, the next transaction may get another session."""
     database = Database(postgres.new_database())
     assert {write(database, "SELECT count(*) FROM pg_prepared_statements") for _ in range(9)} == {0}
     database.engine.dispose()
@@ -104,12 +107,14 @@ def test_writes_find_the_server_that_takes_them(postgres):
             write(database, "CREATE TABLE one ()")
         set_read_only(alone, "off")  # For new sessions only, as when a name moves to the primary.
         write(database, "CREATE TABLE one ()")
-        both.engine.dispose(), database.engine.dispose()
+        both.engine.dispose()
+        database.engine.dispose()
 
 
 @pytest.mark.stack
 def test_backup_restore_and_recovery_while_serving(tiny, new_url, tmp_path):
-    url, saved = new_url(), tmp_path / "saved.zip"
+    url = new_url()
+    saved = tmp_path / "saved.zip"
     with Server(tiny, tmp_path, "--database-url", url, key=None) as server:
         flags = ["--data-dir", server.data, "--database-url", url]
         kept = server.new_key(token_budget=100)
@@ -125,7 +130,8 @@ def test_backup_restore_and_recovery_while_serving(tiny, new_url, tmp_path):
         server.ask(kept, 80, 10)
         server.admin.delete(f"/keys/{kept['id']}")
         server.admin.delete(f"/profiles/{profile}")
-        cut, escaping = tmp_path / "cut.zip", shutil.copy(saved, tmp_path / "escaping.zip")
+        escaping = shutil.copy(saved, tmp_path / "escaping.zip")
+        cut = tmp_path / "cut.zip"
         cut.write_bytes(saved.read_bytes()[:-200])
         with zipfile.ZipFile(escaping, "a") as archive:
             archive.writestr("../outside", "x")

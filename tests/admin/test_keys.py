@@ -1,3 +1,5 @@
+"""Keys through the admin API: secrets, changes, revocation, and each route's scope."""
+
 import json
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -43,13 +45,12 @@ def test_a_patch_changes_only_what_it_names_and_holds_at_once(server):
 def test_a_revoked_key_fails_at_once_and_its_requests_end(server):
     key, bystander = server.new_key(), server.new_key()
     with send_and_hold(server, endless_body(), bystander["secret"]):
-        stream, whole = (
-            send_and_hold(server, endless_body(stream=s), key["secret"]) for s in (True, False)
-        )
+        stream = send_and_hold(server, endless_body(stream=True), key["secret"])
+        unstreamed = send_and_hold(server, endless_body(stream=False), key["secret"])
         server.await_running(3)
         assert server.admin.delete(f"/keys/{key['id']}").status_code == 204
         assert server.ask(key).status_code == 401
-        assert read_to_end(whole).startswith("HTTP/1.1 401")
+        assert read_to_end(unstreamed).startswith("HTTP/1.1 401")
         assert "revoked" in read_to_end(stream)[-300:]
         server.await_running(1)
     wait_for(lambda: server.usage(key)["aborted_requests"] == 2)  # Once the engine has answered.
@@ -70,14 +71,16 @@ def test_rotation_and_expiry(server):
     third = rotate()
     assert [server.ask(key).status_code for key in (first, retried, third)] == [401, 401, 200]
     assert (third["id"], third["budget_used"]) == (first["id"], 40)
-    fourth, expiring = rotate(grace_seconds=0.5), server.new_key(expires_at=soon(2))
+    fourth = rotate(grace_seconds=0.5)
+    expiring = server.new_key(expires_at=soon(2))
     wait_for(lambda: server.ask(third).status_code == server.ask(expiring).status_code == 401, 10)
     assert server.ask(fourth).status_code == 200
 
 
 def test_the_last_admin_key_cannot_be_removed_in_any_way(server):
     (last,) = server.get("/keys", name="admin-api-key")["data"]
-    path, temporary = f"/keys/{last['id']}", server.new_key(scopes=["admin"], expires_at=soon(600))
+    path = f"/keys/{last['id']}"
+    temporary = server.new_key(scopes=["admin"], expires_at=soon(600))
     assert last["prefix"] == ""
     assert server.admin.delete(path).status_code == 409
     for change in {"scopes": ["metrics"]}, {"expires_at": soon(5)}:
@@ -89,7 +92,7 @@ def test_the_last_admin_key_cannot_be_removed_in_any_way(server):
     assert server.admin.delete(f"/keys/{temporary['id']}").status_code == 204
 
 
-def test_one_of_many_gets_a_name(server):
+def test_only_one_of_many_concurrent_creates_gets_a_name(server):
     with ThreadPoolExecutor(6) as pool:
         replies = list(
             pool.map(lambda _: server.admin.post("/keys", json={"name": "race"}), range(6))
@@ -101,7 +104,8 @@ def test_lists_page_newest_first_and_search_takes_text_as_text(server):
     names = [f"page_{i}%' OR 1=1 東京" for i in range(5)]
     for name in names:
         server.new_key(name=name)
-    seen, query = [], {"search": "%' or 1=1", "limit": 2}
+    seen = []
+    query = {"search": "%' or 1=1", "limit": 2}
     while True:
         page = server.get("/keys", **query)
         seen += [key["name"] for key in page["data"]]
@@ -126,7 +130,7 @@ BAD_FIELDS = {
 }
 
 
-def test_bad_input_has_the_contracts_shape_and_changes_nothing(server):
+def test_bad_input_gets_the_standard_error_body_and_changes_nothing(server):
     key = server.new_key()
     before = server.get("/keys", limit=1000)
     for field, values in BAD_FIELDS.items():
@@ -193,8 +197,7 @@ def test_every_route_wants_a_key_with_its_scope(server, port):
                         method, path, headers=bearer(secret), content=b"{"
                     ).status_code
                     allowed = path in public or f"{path}$".startswith(tuple(SCOPES[scope].split()))
-                    assert (status not in (401, 403)) if allowed else status == 403, (
-                        scope,
-                        method,
-                        path,
-                    )
+                    if allowed:
+                        assert status not in (401, 403), (scope, method, path)
+                    else:
+                        assert status == 403, (scope, method, path)

@@ -1,3 +1,5 @@
+"""Budgets, rate limits and concurrency limits, on a real server."""
+
 from concurrent.futures import ThreadPoolExecutor
 
 import openai
@@ -48,14 +50,10 @@ def test_what_was_reserved_but_not_used_comes_back(server):
 def test_rates_carry_openais_headers(server):
     key = server.new_key(requests_per_minute=3, tokens_per_minute=60)
     first = server.ask(key).headers
-    assert (first["x-ratelimit-limit-requests"], first["x-ratelimit-remaining-requests"]) == (
-        "3",
-        "2",
-    )
-    assert (first["x-ratelimit-limit-tokens"], first["x-ratelimit-remaining-tokens"]) == (
-        "60",
-        "52",
-    )
+    assert first["x-ratelimit-limit-requests"] == "3"
+    assert first["x-ratelimit-remaining-requests"] == "2"
+    assert first["x-ratelimit-limit-tokens"] == "60"
+    assert first["x-ratelimit-remaining-tokens"] == "52"
     assert server.ask(key, 50, 50).json()["param"] == "tokens_per_minute"  # It counts as a request.
     with server.http.stream(
         "POST",
@@ -70,7 +68,7 @@ def test_rates_carry_openais_headers(server):
 
 
 @pytest.mark.parametrize("stream", [False, True])
-def test_a_client_that_hangs_up_is_charged_and_frees_its_place(server, stream):
+def test_a_client_that_hangs_up_is_charged_and_frees_its_reservation(server, stream):
     key = server.new_key(max_concurrent=1, token_budget=100_010)
     with send_and_hold(server, endless_body(stream=stream), key["secret"]):
         wait_for(lambda: server.state()["num_used_tokens"] > 32)

@@ -31,12 +31,13 @@ def spool(tmp_path):
 
 @pytest.fixture
 def responses(database, spool):
-    return Responses(database, spool, seconds=1000)
+    return Responses(database, spool, ttl_seconds=1000)
 
 
 def conversations(seed, count, tenants="ab"):
     """Responses that continue, branch from and repeat one another, in every status."""
-    rng, made = random.Random(seed), []
+    rng = random.Random(seed)
+    made = []
     texts = "", "same", 'a "quote" \\ \x00 \n 東京 😀', LARGE
     tools = [{"parameters": {"z": 2**70, "a": 1e-9}}]
     for number in range(count):
@@ -56,14 +57,15 @@ def conversations(seed, count, tenants="ab"):
     return made
 
 
-def assert_whole(responses, expected):
+def assert_intact(responses, expected):
     for one in expected:
         assert parsed(responses.get(one.tenant, one.id, with_items=True)) == parsed(one.state)
         assert parsed(responses.get(one.tenant, one.id))[1] == decode(one.state.response)
 
 
-def test_a_chain_grows_by_what_each_turn_adds(database, responses):
-    items, sizes = [item("first", LARGE)], []
+def test_a_conversation_grows_by_what_each_turn_adds(database, responses):
+    items = [item("first", LARGE)]
+    sizes = []
     for turn in range(10, 30):
         items.append(item(f"in{turn}", f"question {turn}"))
         output = [item(f"out{turn}", f"answer {turn}")]
@@ -92,7 +94,7 @@ def test_removing_any_response_harms_no_other_and_frees_the_rest(database, respo
         responses.save(one)
     random.Random(seed).shuffle(kept)
     while kept:
-        assert_whole(responses, kept)
+        assert_intact(responses, kept)
         gone = kept.pop()
         if len(kept) % 2:
             responses.delete(gone.tenant, gone.id)
@@ -109,7 +111,7 @@ def test_removing_any_response_harms_no_other_and_frees_the_rest(database, respo
 def test_a_list_of_any_length_is_stored_and_freed(database, responses):
     long = saved("long", [item(f"i{number}", str(number)) for number in range(3000)])
     responses.save(long)
-    assert_whole(responses, [long])
+    assert_intact(responses, [long])
     responses.delete("a", "long")
     assert total_size(database) == 0
 
@@ -119,7 +121,7 @@ def test_saves_and_deletions_at_once_keep_what_is_shared(database, responses):
         for turn in range(8):
             one = saved(f"r{worker}-{turn}", [item("a", "shared"), item("b", str(turn))])
             responses.save(one)
-            assert_whole(responses, [one])
+            assert_intact(responses, [one])
             responses.delete("a", one.id)
 
     with ThreadPoolExecutor(4) as pool:
@@ -133,7 +135,7 @@ def test_a_late_or_repeated_save_undoes_nothing(database, responses):
     last = saved("r", items, [item("out", "yes")], is_first=False)
     for one in saved("r", items, status="queued"), progress, last, progress, last:
         responses.save(one)
-    assert_whole(responses, [last])
+    assert_intact(responses, [last])
     responses.delete("a", "r")
     for one in progress, last, saved("r", items), saved("never begun", items, is_first=False):
         assert responses.save(one) == "cancelled"
@@ -148,20 +150,21 @@ def test_the_spool_is_stored_though_a_file_is_damaged(responses, spool, tmp_path
     responses.delete("a", "deleted")
     spool.write(deleted)  # As if a second admin had read it before the deletion.
     responses.store_spooled()
-    assert_whole(responses, [kept])
+    assert_intact(responses, [kept])
     with pytest.raises(ApiError, match="no response"):
         responses.get("a", "deleted")
     assert [file.name for file in (tmp_path / "responses").iterdir()] == ["bad.damaged"]
 
 
 def test_a_backup_holds_what_waits_in_the_spool(tmp_path):
-    data, one = DataFolder(tmp_path / "data"), saved("r", [item("i", "one")])
+    data = DataFolder(tmp_path / "data")
+    one = saved("r", [item("i", "one")])
     maintenance.main("upgrade", "--data-dir", str(data.root))
     ResponseSpool(data.responses).write(one)
     maintenance.main("backup", str(tmp_path / "saved.zip"), "--data-dir", str(data.root))
     with zipfile.ZipFile(tmp_path / "saved.zip") as archive:
         copy = Database(f"sqlite:///{archive.extract('database.sqlite', tmp_path)}")
-    assert_whole(Responses(copy, ResponseSpool(tmp_path), seconds=1000), [one])
+    assert_intact(Responses(copy, ResponseSpool(tmp_path), ttl_seconds=1000), [one])
 
 
 def test_a_response_marked_as_running_has_not_failed(database, responses, spool, monkeypatch):
@@ -190,8 +193,9 @@ def write_as_first_release(database, made):
 
 
 @pytest.mark.parametrize("way", ["migration", "backup"])
-def test_the_first_releases_responses_open_whole(way, database, responses, new_url, tmp_path):
-    made, target = conversations(5, 20), Database(new_url())
+def test_the_first_releases_responses_open_intact(way, database, responses, new_url, tmp_path):
+    made = conversations(5, 20)
+    target = Database(new_url())
     if way == "migration":
         write_as_first_release(target, made)
         migrate.upgrade(target)
@@ -207,8 +211,8 @@ def test_the_first_releases_responses_open_whole(way, database, responses, new_u
         backup.restore(target, data, tmp_path / "old.zip", tmp_path / "undo.zip", entry)
         backup.back_up(target, data, tmp_path / "new.zip")  # This release's backup holds them too.
         backup.restore(target, data, tmp_path / "new.zip", tmp_path / "undo.zip", entry)
-    opened = Responses(target, ResponseSpool(tmp_path), seconds=1000)
-    assert_whole(opened, made)
+    opened = Responses(target, ResponseSpool(tmp_path), ttl_seconds=1000)
+    assert_intact(opened, made)
 
     for one in made:  # They are shared as if this release had stored them.
         responses.save(one)

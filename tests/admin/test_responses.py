@@ -17,7 +17,8 @@ ENDLESS = {"model": "tiny", "input": "hi", "background": True, "extra_body": {"i
 
 
 def test_a_conversation_is_kept_for_its_tenant(server):
-    api, fields = server.openai.responses, {"model": "tiny", "extra_body": {"regex": "yes"}}
+    api = server.openai.responses
+    fields = {"model": "tiny", "extra_body": {"regex": "yes"}}
     first = api.create(input="one \x00", instructions="Only here.", **fields)
     assert api.retrieve(first.id) == first
     with api.stream(input="two", previous_response_id=first.id, **fields) as stream:
@@ -41,7 +42,7 @@ def test_a_conversation_is_kept_for_its_tenant(server):
         api.cancel(second.id)
 
 
-def test_the_background_outlives_its_stream_which_can_be_resumed(server):
+def test_a_background_response_outlives_its_stream_which_can_be_resumed(server):
     api = server.openai.responses
     with api.create(**ENDLESS, max_output_tokens=150, stream=True) as stream:
         seen = [next(stream) for _ in range(6)]
@@ -67,13 +68,16 @@ def test_cancel_and_delete_stop_the_work(server):
     assert api.cancel(running.id) == api.retrieve(running.id) == cancelled
     api.delete(api.create(**ENDLESS).id)
     server.wait_until_idle()
-    poor = bearer(server.new_key(token_budget=1)["secret"])
+    no_budget = bearer(server.new_key(token_budget=1)["secret"])
     body = {"input": "hi", "background": True}
-    assert server.http.post("/v1/responses", json=body, headers=poor).status_code == 429
+    assert server.http.post("/v1/responses", json=body, headers=no_budget).status_code == 429
 
 
-def test_one_whose_front_is_gone_has_failed_and_an_old_one_expires(database, monkeypatch, tmp_path):
-    responses, now = Responses(database, ResponseSpool(tmp_path), seconds=100), time.time()
+def test_a_response_whose_frontend_is_gone_fails_and_an_old_one_expires(
+    database, monkeypatch, tmp_path
+):
+    responses = Responses(database, ResponseSpool(tmp_path), ttl_seconds=100)
+    now = time.time()
     responses.save(saved("r", [], status="in_progress", tenant="t"))
     assert responses.get("t", "r").status == "in_progress"
     monkeypatch.setattr(time, "time", lambda: now + 50)

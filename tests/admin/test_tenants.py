@@ -25,7 +25,8 @@ def flush(server, tenant):
 
 def test_a_keys_own_tenant_is_flushed_by_the_keys_name(server, name):
     key, other = server.new_key(name=name), server.new_key()
-    admin, body = bearer(server.admin_key), {"tenant": name}
+    admin = bearer(server.admin_key)
+    body = {"tenant": name}
     flags = "--url", server.admin_url, "--key", server.admin_key
     ways = (
         lambda: flush(server, name).raise_for_status(),
@@ -46,7 +47,8 @@ def test_a_keys_own_tenant_is_flushed_by_the_keys_name(server, name):
 def test_a_flush_refuses_a_name_that_does_not_exist(server, name):
     member = server.new_key(name=name, tenant="a team")  # Its name is no tenant's.
     cached(server, member)
-    before, admin = server.get("/cache-flushes"), bearer(server.admin_key)
+    before = server.get("/cache-flushes")
+    admin = bearer(server.admin_key)
     for field, value in ("tenant", "a taem"), ("tenant", name), ("adapter", "a taem"):
         for reply in (
             server.admin.post("/cache-flushes", json={field: value}),

@@ -1,3 +1,5 @@
+"""The usage ledger, and the reports that are summed from it."""
+
 import csv
 import io
 import random
@@ -9,7 +11,8 @@ import pytest
 import sqlalchemy as sa
 
 from admin.fields import Paging
-from admin.usage.service import Question, UsageReports
+from admin.usage.query import UsageQuery
+from admin.usage.service import UsageReports
 from admin.workers.ingest import Ingester
 from appliance.access.journal import Journal, Usage
 from appliance.access.periods import Period
@@ -17,7 +20,8 @@ from tests.support.server import bearer
 
 
 def test_the_ledger_equals_the_replies(server):
-    key, expected = server.new_key(), Counter()
+    key = server.new_key()
+    expected = Counter()
     bodies = [
         {"prompt": "The quick brown fox", "n": 3},
         {"prompt": ["The quick brown fox", "A user"], "max_tokens": 5},
@@ -54,7 +58,9 @@ def test_a_name_that_looks_like_a_formula_stays_text_in_csv(server):
 
 
 def test_any_range_and_grouping_equals_a_plain_sum(database, tmp_path):
-    rng, now, journal = random.Random(0), time.time(), Journal(tmp_path)
+    rng = random.Random(0)
+    now = time.time()
+    journal = Journal(tmp_path)
     ages = [rng.uniform(0, rng.choice([3600, 86400, 400 * 86400])) for _ in range(1500)]
     records = [
         Usage(
@@ -90,24 +96,22 @@ def test_any_range_and_grouping_equals_a_plain_sum(database, tmp_path):
                     record.prompt_tokens
                 )
         times = [moment and datetime.fromtimestamp(moment, UTC) for moment in (since, until)]
-        question, found, cursor = (
-            Question.parse({"model": "x"}, *times, ["key_id", period or ""]),
-            {},
-            0,
-        )
+        query = UsageQuery.parse({"model": "x"}, *times, ["key_id", period or ""])
+        found = {}
+        cursor = 0
         while cursor is not None:
-            page = reports.page(question, Paging(150, int(cursor)))
+            page = reports.page(query, Paging(150, int(cursor)))
             found |= {
                 (row.key_id, row.time and row.time.timestamp()): row.prompt_tokens
                 for row in page.data
             }
             cursor = page.next_cursor
         assert found == expected, (since, until, period)
-        (total,) = reports.page(Question.parse({"model": "x"}, *times, []), Paging(1, 0)).data
+        (total,) = reports.page(UsageQuery.parse({"model": "x"}, *times, []), Paging(1, 0)).data
         assert total.prompt_tokens == expected.total()
 
     def requests(*bounds):
-        return reports.page(Question.parse({}, *bounds, []), Paging(1, 0)).data[0].requests
+        return reports.page(UsageQuery.parse({}, *bounds, []), Paging(1, 0)).data[0].requests
 
     for age in 1000.5, 300_000, 9_000_000:  # Ranges that meet at any moment share nothing.
         moment = datetime.fromtimestamp(now - age, UTC)
@@ -118,14 +122,12 @@ def test_any_range_and_grouping_equals_a_plain_sum(database, tmp_path):
 
 
 def test_a_record_counts_once_through_crashes_and_torn_lines(database, tmp_path, monkeypatch):
-    ingester, line = (
-        Ingester(database, tmp_path),
-        (
-            b'{"type":"usage","time":1800000000.5,"key_id":"k","tenant":"t","model":"m",'
-            b'"prompt_tokens":3,"cached_tokens":1,"completion_tokens":2}\n'
-        ),
-    )  # As the first release wrote it.
-    (tmp_path / "dead-front.jsonl").write_bytes(line + b"\xff damaged\n" + line + line[:30])
+    ingester = Ingester(database, tmp_path)
+    line = (  # As the first release wrote it.
+        b'{"type":"usage","time":1800000000.5,"key_id":"k","tenant":"t","model":"m",'
+        b'"prompt_tokens":3,"cached_tokens":1,"completion_tokens":2}\n'
+    )
+    (tmp_path / "dead-frontend.jsonl").write_bytes(line + b"\xff damaged\n" + line + line[:30])
 
     def crash(*_, **__):
         raise KeyboardInterrupt
@@ -135,7 +137,9 @@ def test_a_record_counts_once_through_crashes_and_torn_lines(database, tmp_path,
             patch.setattr(target, crash)
             ingester.ingest()
     (total,) = (
-        UsageReports(database, ingester).page(Question.parse({}, None, None, []), Paging(1, 0)).data
+        UsageReports(database, ingester)
+        .page(UsageQuery.parse({}, None, None, []), Paging(1, 0))
+        .data
     )
     assert (total.requests, total.prompt_tokens) == (2, 6)
     assert not list(tmp_path.glob("*.jsonl"))

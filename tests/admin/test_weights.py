@@ -1,4 +1,4 @@
-"""What a restart makes of the active version."""
+"""The active weight version, through restarts of the engine and of the server."""
 
 import shutil
 
@@ -11,9 +11,9 @@ from tests.support.weights import UP, assert_serves, payload, perturbed, tensors
 
 
 @pytest.mark.long
-def test_the_active_version_outlasts_a_restart_or_its_loss_is_told(tiny, new_url, tmp_path):
+def test_the_active_version_outlasts_a_restart_or_its_loss_is_reported(tiny, new_url, tmp_path):
     folders = {name: perturbed(tiny, tmp_path / name, ord(name)) for name in "ab"} | {"": tiny}
-    truth = {name: Reference(folder).logprobs for name, folder in folders.items()}
+    expected = {name: Reference(folder).logprobs for name, folder in folders.items()}
     flags = "--database-url", new_url(), "--import-root", tmp_path
 
     def post(path, **body):
@@ -37,10 +37,10 @@ def test_the_active_version_outlasts_a_restart_or_its_loss_is_told(tiny, new_url
         restart_engine(1)
         assert server.get("/weight-groups/g")["status"] == "lost"
         assert (push("b", "half", UP), post("/end_weight_update")) == (400, 400)
-        assert_serves(server, "disk", truth["a"])
+        assert_serves(server, "disk", expected["a"])
         assert push("b", "network") == 200
     with Server(tiny, tmp_path, *flags, "--weight-snapshots", 2) as server:
-        assert_serves(server, "default", truth[""])
+        assert_serves(server, "default", expected[""])
         assert "WEIGHTS LOST" in server.log
         assert "'network'" in server.get("/status")["weights_warning"]
         assert "appliance_weights_lost{" in server.http.get("/metrics").text
@@ -48,16 +48,21 @@ def test_the_active_version_outlasts_a_restart_or_its_loss_is_told(tiny, new_url
         assert [push("a", "s1", UP), push("a", "s2"), push("b", "s3")] == [200] * 3
         assert server.get("/status")["weights_warning"] is None
         restorable = {v["version"]: v["restorable"] for v in server.get("/weight-versions")["data"]}
-        assert [name for name, yes in restorable.items() if yes] == ["s3", "s2", "disk", "default"]
+        assert [name for name, is_restorable in restorable.items() if is_restorable] == [
+            "s3",
+            "s2",
+            "disk",
+            "default",
+        ]
         assert len(restorable) == 6
         restart_engine(1)
-        assert_serves(server, "s3", truth["b"])
+        assert_serves(server, "s3", expected["b"])
         assert server.admin.post("/weight-versions/s2/activate").status_code == 200
-        assert_serves(server, "s2", truth["a"])
+        assert_serves(server, "s2", expected["a"])
         assert server.admin.post("/weight-versions/disk/activate").status_code == 200
         shutil.copy(folders["b"] / "model.safetensors", folders["a"])
         restart_engine(2)
-        assert_serves(server, "default", truth[""])
+        assert_serves(server, "default", expected[""])
         assert "changed" in server.get("/status")["weights_warning"]
 
 
@@ -68,9 +73,10 @@ def kill_engine(server):
 
 
 @pytest.mark.long
-def test_a_restart_never_takes_the_rest_of_a_transaction_for_a_whole(tiny, new_url, tmp_path):
-    whole = perturbed(tiny, tmp_path / "whole", 0)
-    save_file(part := tensors_of(whole, UP), tmp_path / "part.safetensors")
+def test_a_restart_never_commits_the_rest_of_an_interrupted_transaction(tiny, new_url, tmp_path):
+    complete = perturbed(tiny, tmp_path / "whole", 0)
+    part = tensors_of(complete, UP)
+    save_file(part, tmp_path / "part.safetensors")
     disk = "/update_weights_from_disk", {"model_path": str(tmp_path / "part.safetensors")}
     tensors = "/update_weights_from_tensor", payload(part)
 
@@ -86,7 +92,7 @@ def test_a_restart_never_takes_the_rest_of_a_transaction_for_a_whole(tiny, new_u
             assert {post(*call) for call in before} == {200}
             kill_engine(server)
             assert (post(*disk), post(*tensors)) == (400, 400)
-            assert_serves(server, end[1:], Reference(whole).logprobs)
+            assert_serves(server, end[1:], Reference(complete).logprobs)
             assert server.admin.post("/weight-versions/default/activate").status_code == 200
             assert (post(*tensors), post(end)) == (400, 400)
             assert_serves(server, "default", Reference(tiny).logprobs)
@@ -95,7 +101,8 @@ def test_a_restart_never_takes_the_rest_of_a_transaction_for_a_whole(tiny, new_u
 
 @pytest.mark.long
 def test_other_weights_in_the_first_files_are_another_version(tiny, new_url, tmp_path):
-    model, other = shutil.copytree(tiny, tmp_path / "model"), perturbed(tiny, tmp_path / "other", 0)
+    model = shutil.copytree(tiny, tmp_path / "model")
+    other = perturbed(tiny, tmp_path / "other", 0)
 
     def restart_with(folder):
         shutil.copy(folder / "model.safetensors", model / "draft")

@@ -1,3 +1,5 @@
+"""A batch's input file: its encodings, its bad lines, and the order of its rows."""
+
 import json
 import random
 
@@ -15,7 +17,8 @@ def row(name, prompt="Größe \u2028 東京"):
 
 
 def read(tmp_path, data):
-    (path := tmp_path / "rows").write_bytes(data)
+    path = tmp_path / "rows"
+    path.write_bytes(data)
     return [*read_requests(path, URL)]
 
 
@@ -61,10 +64,10 @@ def test_a_line_in_another_encoding_or_too_long_is_one_bad_row(tmp_path):
     assert b"UTF-8" in lines[0]["data"] and b"longer than" in lines[1]["data"]
 
 
-def test_rows_that_begin_alike_take_their_turns_together(tmp_path):
+def test_rows_with_a_common_prefix_sort_together(tmp_path):
     rng = random.Random(0)
-    stems = ["A shared preamble. " * 50 + rng.randbytes(1000).hex() for _ in range(5)]
-    rows = [row(i, stems[i % 5] + rng.randbytes(rng.randrange(900)).hex()) for i in range(100)]
+    prefixes = ["A shared preamble. " * 50 + rng.randbytes(1000).hex() for _ in range(5)]
+    rows = [row(i, prefixes[i % 5] + rng.randbytes(rng.randrange(900)).hex()) for i in range(100)]
     lines = sorted(read(tmp_path, "\n".join(rows).encode()), key=lambda line: line["turn"])
     groups = [(line["line"] - 1) % 5 for line in lines]
     assert groups == sorted(groups, key=groups.index)
