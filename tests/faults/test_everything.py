@@ -17,7 +17,7 @@ SCHEMA = '{"type": "object", "properties": {"a": {"enum": [1, 22]}, "b": {"type"
 
 
 def random_request(rng, number):
-    stem = random_prompt(70, rng.randrange(2))[: rng.randrange(70)]
+    prefix = random_prompt(70, rng.randrange(2))[: rng.randrange(70)]
     params = {
         "max_new_tokens": rng.choice([1, 9, 50]),
         "n": rng.choice([1, 1, 3]),
@@ -31,7 +31,7 @@ def random_request(rng, number):
     )
     return {
         "rid": f"r{number}",
-        "input_ids": stem + random_prompt(rng.randint(1, 4), number) * rng.randint(1, 5),
+        "input_ids": prefix + random_prompt(rng.randint(1, 4), number) * rng.randint(1, 5),
         "sampling_params": params,
         "lora_path": rng.choice([None, "a0", "a1", "a2"]),
         "return_logprob": True,
@@ -40,16 +40,14 @@ def random_request(rng, number):
 
 
 @pytest.mark.parametrize(
-    "form",
+    "topology",
     ["", "--enable-hierarchical-cache --hicache-storage-backend file --pp 2"],
-    ids=["one process", "stages and tiers"],
+    ids=["one process", "pipeline and offloading"],
 )
-def test_each_finished_reply_is_that_of_the_same_request_alone(tiny, tmp_path, form):
-    flags = (
-        f"--max-total-tokens 256 --chunked-prefill-size 24 --max-loras-per-batch 2 --no-auth {form}"
-    )
-    flags += f" --speculative-algorithm NGRAM --import-root {tmp_path}"
-    rng = random.Random(form)
+def test_each_finished_reply_is_that_of_the_same_request_alone(tiny, tmp_path, topology):
+    flags = "--max-total-tokens 256 --chunked-prefill-size 24 --max-loras-per-batch 2 --no-auth"
+    flags += f" --speculative-algorithm NGRAM --import-root {tmp_path} {topology}"
+    rng = random.Random(topology)
     requests = [random_request(rng, number) for number in range(150)]
     with Server(tiny, tmp_path, *flags.split(), key=None) as server, ThreadPoolExecutor(12) as pool:
         for seed in range(3):
@@ -59,7 +57,7 @@ def test_each_finished_reply_is_that_of_the_same_request_alone(tiny, tmp_path, f
             "/weight-versions", version="v1", model_path=str(perturbed(tiny, tmp_path / "v1", 0))
         )
 
-        def ask(body):
+        def generate(body):
             replies = server.post("/generate", **body)
             return replies if isinstance(replies, list) else [replies]
 
@@ -72,15 +70,16 @@ def test_each_finished_reply_is_that_of_the_same_request_alone(tiny, tmp_path, f
             ]
             server.http.post("/abort_request", json={"rid": rng.choice(running or requests)["rid"]})
 
-        futures = [pool.submit(ask, body) for body in requests]
-        meddling = [abort] * 5 + [lambda: server.create("/cache-flushes", tiers=["device"])] * 3
-        meddling += [lambda: activate("default"), lambda: activate("v1")]
+        futures = [pool.submit(generate, body) for body in requests]
+        disruptions = [abort] * 5 + [lambda: server.create("/cache-flushes", tiers=["device"])] * 3
+        disruptions += [lambda: activate("default"), lambda: activate("v1")]
         while not all(future.done() for future in futures):
             time.sleep(0.15)
-            rng.choice(meddling)()
-        samples, compared = scrape(server), 0
+            rng.choice(disruptions)()
+        samples = scrape(server)
         server.wait_until_idle()
 
+        compared = 0
         for version in "default", "v1":
             activate(version)
             for body, future in zip(requests, futures, strict=True):
@@ -88,7 +87,10 @@ def test_each_finished_reply_is_that_of_the_same_request_alone(tiny, tmp_path, f
                     reply["meta_info"]["weight_version"] == version for reply in future.result()
                 ):
                     server.create("/cache-flushes")
-                    compared += sum(map(assert_same, future.result(), ask(body)))
+                    for reply, alone in zip(future.result(), generate(body), strict=True):
+                        if reply["meta_info"]["finish_reason"]["type"] != "abort":
+                            assert_same(reply, alone)
+                            compared += 1
         assert compared > 120 and "Traceback" not in server.log and not server.restarts("engine")
     happened = [
         *("appliance_drafts_accepted_total", "appliance_weight_commit_seconds_count"),
@@ -99,12 +101,13 @@ def test_each_finished_reply_is_that_of_the_same_request_alone(tiny, tmp_path, f
 
 
 def assert_same(reply, alone):
-    ours, expected = reply["meta_info"], alone["meta_info"]
-    if ours["finish_reason"]["type"] == "abort":
-        return False
+    actual = reply["meta_info"]
+    expected = alone["meta_info"]
     assert (reply["output_ids"], reply["text"]) == (alone["output_ids"], alone["text"])
-    assert ours["finish_reason"] == expected["finish_reason"]
-    for part in "input_token_logprobs", "output_token_logprobs":
-        scores, truth = ([score or 0 for score, *_ in meta[part]] for meta in (ours, expected))
-        assert scores == pytest.approx(truth, abs=1e-3)
-    return True
+    assert actual["finish_reason"] == expected["finish_reason"]
+    for field in "input_token_logprobs", "output_token_logprobs":
+        assert logprobs(actual[field]) == pytest.approx(logprobs(expected[field]), abs=1e-3)
+
+
+def logprobs(entries):
+    return [logprob or 0 for logprob, *_ in entries]

@@ -12,7 +12,7 @@ import pytest
 from tests.support.adapters import save_adapter
 from tests.support.crowd import Crowd
 from tests.support.disks import fill, small_disk
-from tests.support.ledger import BUDGET, Witness, assert_budget_agrees
+from tests.support.ledger import BUDGET, TimedStream, assert_budget_agrees
 from tests.support.server import (
     ROOT,
     Server,
@@ -25,39 +25,49 @@ from tests.support.server import (
 from tests.support.weights import perturbed
 
 pytestmark = pytest.mark.long
-ROWS, ROW_TOKENS, POISON = 400, 24, 311
-UNSENT_TOKENS = 100  # The most that a front may have counted, and not yet sent.
+ROWS = 400
+ROW_TOKENS = 24
+POISON = 311  # A prompt that starts with this token runs the device out of memory.
+UNSENT_TOKENS = 100  # The most that a frontend may have counted, and not yet sent.
 # An allocator's failure, for one prompt, where the real one would come from.
 OUT_OF_MEMORY = f"""
 import sys, time
 if "appliance.launch.engine_process" in sys.orig_argv:
     import torch
-    from appliance.runner.model_runner import Runner
+    from appliance.runner.model_runner import ModelRunner
 
-    def forward(self, plan, pulse, real=Runner.forward):
+    def forward(self, plan, heartbeat, real=ModelRunner.forward):
         if any(admission.tokens[0] == {POISON} for admission in plan.admissions):
-            time.sleep(2.3)  # Longer than its turn alone.
+            time.sleep(2.3)  # Longer than a suspect request is run alone.
             raise torch.OutOfMemoryError("CUDA out of memory")
-        return real(self, plan, pulse)
+        return real(self, plan, heartbeat)
 
-    Runner.forward = forward
+    ModelRunner.forward = forward
 """
 
 
-class LayerCache:
-    """An appliance with an adapter and a weight version, whose collector of traces is dead."""
+class Deployment:
+    """A restartable server with an adapter, a weight version, and a dead trace collector."""
 
     def __init__(self, model, folder, *flags):
         (folder / "sitecustomize.py").write_text(OUT_OF_MEMORY)
         ports = "--port", free_port(), "--admin-port", free_port()
-        own = "--watchdog-timeout", 3, "--import-root", folder, "--log-level-http", "warning"
-        own += "--max-running-requests", 16, "--drain-timeout", 3
-        own += "--otlp-traces-endpoint", f"http://127.0.0.1:{free_port()}"
-        env, self.stack = {"PYTHONPATH": os.pathsep.join(map(str, [folder, ROOT]))}, ExitStack()
-        self._new = lambda: self.stack.enter_context(
-            Server(model, folder, *ports, *own, *flags, env=env)
+        fixed_flags = (
+            "--watchdog-timeout",
+            3,
+            "--import-root",
+            folder,
+            "--log-level-http",
+            "warning",
         )
-        self.server = self._new()
+        fixed_flags += "--max-running-requests", 16, "--drain-timeout", 3
+        fixed_flags += "--otlp-traces-endpoint", f"http://127.0.0.1:{free_port()}"
+        env = {"PYTHONPATH": os.pathsep.join(map(str, [folder, ROOT]))}
+        self.stack = ExitStack()
+        self._start = lambda: self.stack.enter_context(
+            Server(model, folder, *ports, *fixed_flags, *flags, env=env)
+        )
+        self.server = self._start()
         self.server.create(
             "/adapters", name="a", source=str(save_adapter(model, folder / "a")), pinned=True
         )
@@ -70,21 +80,21 @@ class LayerCache:
         for process in [supervisor, *supervisor.children(recursive=True)]:
             process.kill()
         self.server.process.wait()
-        self.server = self._new()
+        self.server = self._start()
 
     def restart(self, while_stopped=lambda: None):
         self.server.process.terminate()
         assert self.server.process.wait(60) == 0
         assert "records are lost" not in self.server.log
         while_stopped()
-        self.server = self._new()
+        self.server = self._start()
 
 
 @pytest.fixture(scope="module")
-def site(endless, tmp_path_factory):
-    site = LayerCache(endless, tmp_path_factory.mktemp("faults"))
-    with site.stack:
-        yield site
+def deployment(endless, tmp_path_factory):
+    deployment = Deployment(endless, tmp_path_factory.mktemp("faults"))
+    with deployment.stack:
+        yield deployment
 
 
 def start_batch(server, key):
@@ -102,19 +112,23 @@ def start_batch(server, key):
     ).id
 
 
-def survives(site, fault, breaks_calls=False, uncharged_seconds=0):
-    owner, watcher = (site.server.new_key(token_budget=BUDGET) for _ in range(2))
-    crowd, batch = Crowd(site.server), start_batch(site.server, owner)
-    stream = Witness(site.server, watcher)
+def assert_survives(deployment, fault, breaks_calls=False, uncharged_seconds=0):
+    """Injects a fault under load, and checks the replies, the ledger and what was stored."""
+    batch_key, stream_key = (deployment.server.new_key(token_budget=BUDGET) for _ in range(2))
+    crowd = Crowd(deployment.server)
+    batch = start_batch(deployment.server, batch_key)
+    stream = TimedStream(deployment.server, stream_key)
     with crowd:
         wait_for(lambda: crowd.counts["answered"] > 4 and crowd.made_keys)
         wait_for(lambda: stream.delivered(uncharged_seconds) > UNSENT_TOKENS)
         if uncharged_seconds:  # That wait may have outlasted the batch.
-            owner = site.server.new_key(token_budget=BUDGET)
-            batch = start_batch(site.server, owner)
-        assert wait_for(lambda: site.server.usage(owner)["requests"]) < ROWS
+            batch_key = deployment.server.new_key(token_budget=BUDGET)
+            batch = start_batch(deployment.server, batch_key)
+        assert wait_for(lambda: deployment.server.usage(batch_key)["requests"]) < ROWS
         fault()
-        server, answered, made = site.server, crowd.counts["answered"], len(crowd.made_keys)
+        server = deployment.server
+        answered = crowd.counts["answered"]
+        made = len(crowd.made_keys)
         wait_for(
             lambda: crowd.counts["answered"] > answered + 8 and len(crowd.made_keys) > made, 120
         )
@@ -122,31 +136,35 @@ def survives(site, fault, breaks_calls=False, uncharged_seconds=0):
     assert breaks_calls or not crowd.counts["broken"]
 
     delivered = stream.finish(server)
-    usage = server.usage(watcher)
-    assert (usage["requests"], usage["prompt_tokens"]) == (1, Witness.PROMPT_TOKENS)
+    usage = server.usage(stream_key)
+    assert (usage["requests"], usage["prompt_tokens"]) == (1, TimedStream.PROMPT_TOKENS)
     assert stream.delivered(uncharged_seconds) <= usage["completion_tokens"]
     assert usage["completion_tokens"] <= delivered + (UNSENT_TOKENS if stream.is_broken else 0)
 
     # A reply that broke on its way is charged for some or all of its tokens.
-    usage, counts = server.usage(crowd.key), crowd.counts
+    usage = server.usage(crowd.key)
+    counts = crowd.counts
     assert counts["answered"] <= usage["requests"] <= counts["answered"] + counts["broken"]
-    whole = usage["requests"] - usage["aborted_requests"]
+    num_completed = usage["requests"] - usage["aborted_requests"]
     tokens = usage["prompt_tokens"] + usage["completion_tokens"]
-    assert whole >= counts["answered"] and tokens - usage["aborted_tokens"] == 60 * whole
+    assert (
+        num_completed >= counts["answered"]
+        and tokens - usage["aborted_tokens"] == 60 * num_completed
+    )
     assert usage["aborted_tokens"] <= 60 * usage["aborted_requests"]
     for key in crowd.made_keys:
         assert [found["id"] for found in server.get("/keys", name=key["name"])["data"]] == [
             key["id"]
         ]
     assert server.ask(crowd.made_keys[0]).status_code == 200
-    client = server.openai.with_options(api_key=owner["secret"])
+    client = server.openai.with_options(api_key=batch_key["secret"])
     lines = client.files.content(
         wait_for(lambda: client.batches.retrieve(batch).output_file_id, 120)
     ).text
     assert sorted(int(json.loads(line)["custom_id"]) for line in lines.splitlines()) == list(
         range(ROWS)
     )
-    rows = server.usage(owner)
+    rows = server.usage(batch_key)
     assert (rows["requests"], rows["prompt_tokens"]) == (ROWS, 5 * ROWS)
     assert rows["completion_tokens"] == ROW_TOKENS * ROWS
     wait_for(lambda: server.get("/adapters/a")["residency"] == "device")
@@ -154,80 +172,84 @@ def survives(site, fault, breaks_calls=False, uncharged_seconds=0):
 
     server.wait_until_idle()
     assert server.get("/requests")["total"] == 0
-    for key in owner, watcher, crowd.key:
+    for key in batch_key, stream_key, crowd.key:
         assert_budget_agrees(server, key)
     server.admin.patch(
         f"/keys/{crowd.key['id']}", json={"token_budget": tokens + 8, "max_concurrent": 1}
     )
-    assert [server.ask(crowd.key).status_code for _ in range(2)] == [
-        200,
-        429,
-    ]  # Nothing is reserved.
+    # Exactly one request fits, so nothing is still reserved.
+    assert [server.ask(crowd.key).status_code for _ in range(2)] == [200, 429]
 
 
 @pytest.mark.parametrize("role", ["engine", "front", "admin"])
-def test_a_killed_process(site, role):
-    survives(site, lambda: site.server.kill(role), breaks_calls=role == "front")
+def test_a_killed_process(deployment, role):
+    assert_survives(deployment, lambda: deployment.server.kill(role), breaks_calls=role == "front")
 
 
-def test_a_killed_tree(site):
-    survives(site, site.kill_tree, breaks_calls=True, uncharged_seconds=5)
+def test_a_killed_tree(deployment):
+    assert_survives(deployment, deployment.kill_tree, breaks_calls=True, uncharged_seconds=5)
 
 
-def test_a_clean_stop(site):
-    survives(site, site.restart, breaks_calls=True)
+def test_a_clean_stop(deployment):
+    assert_survives(deployment, deployment.restart, breaks_calls=True)
 
 
-def test_a_frozen_engine(site):
+def test_a_frozen_engine(deployment):
     def freeze():
-        (engine := site.server.children()["engine"]).suspend()
+        engine = deployment.server.children()["engine"]
+        engine.suspend()
         wait_for(lambda: not engine.is_running())
 
-    survives(site, freeze)
+    assert_survives(deployment, freeze)
 
 
-def test_a_locked_database(site):
+def test_a_locked_database(deployment):
     def lock():
-        with closing(sqlite3.connect(site.server.data / "appliance.db", timeout=30)) as database:
+        with closing(
+            sqlite3.connect(deployment.server.data / "appliance.db", timeout=30)
+        ) as database:
             database.execute("BEGIN EXCLUSIVE")
-            wait_for(lambda: site.server.get("/status")["database"] == "down")
+            wait_for(lambda: deployment.server.get("/status")["database"] == "down")
 
-    survives(site, lock)
+    assert_survives(deployment, lock)
 
 
-@pytest.mark.parametrize("then", ["wait", "kill the front", "stop"])
+@pytest.mark.parametrize("then", ["wait", "kill the frontend", "stop"])
 def test_a_full_disk(endless, tmp_path, then):
     def fault():
         filler = fill(disk)
-        wait_for(lambda: site.server.get("/status")["database"] == "down" or not fill(disk))
+        wait_for(lambda: deployment.server.get("/status")["database"] == "down" or not fill(disk))
         time.sleep(2)
         if then == "stop":
-            site.restart(while_stopped=filler.unlink)
+            deployment.restart(while_stopped=filler.unlink)
             return
-        if then == "kill the front":
-            site.server.kill("front")
-            wait_for(lambda: site.server.restarts("front"))
+        if then == "kill the frontend":
+            deployment.server.kill("front")
+            wait_for(lambda: deployment.server.restarts("front"))
         filler.unlink()
-        wait_for(lambda: site.server.get("/status")["database"] == "up")
+        wait_for(lambda: deployment.server.get("/status")["database"] == "up")
 
     with small_disk(tmp_path / "data", 64 << 20) as disk:
-        site = LayerCache(endless, tmp_path)
-        with site.stack:
-            survives(site, fault, breaks_calls=then != "wait")
+        deployment = Deployment(endless, tmp_path)
+        with deployment.stack:
+            assert_survives(deployment, fault, breaks_calls=then != "wait")
 
 
-def test_a_request_that_runs_the_device_out_of_memory_fails_alone(site):
+def test_a_request_that_runs_the_device_out_of_memory_fails_alone(deployment):
     def poison():
-        before = site.server.restarts("engine")
-        with send_and_hold(site.server, endless_body()):  # It is present at both crashes.
+        before = deployment.server.restarts("engine")
+        with send_and_hold(deployment.server, endless_body()):  # It is present at both crashes.
             reply = read_to_end(
-                send_and_hold(site.server, endless_body() | {"input_ids": [POISON] * 5})
+                send_and_hold(deployment.server, endless_body() | {"input_ids": [POISON] * 5})
             )
             assert "died twice" in reply
-            wait_for(lambda: site.server.restarts("engine") == before + 2)
-            assert max(one["completion_tokens"] for one in site.server.get("/requests")["data"]) > 0
+            wait_for(lambda: deployment.server.restarts("engine") == before + 2)
+            assert (
+                max(one["completion_tokens"] for one in deployment.server.get("/requests")["data"])
+                > 0
+            )
 
-    survives(site, poison)
+    assert_survives(deployment, poison)
 
 
 @pytest.mark.stack
@@ -235,10 +257,10 @@ def test_postgres_stopped_and_started(endless, tmp_path, postgres):
     def bounce():
         postgres.stop()
         try:
-            wait_for(lambda: site.server.get("/status")["database"] == "down")
+            wait_for(lambda: deployment.server.get("/status")["database"] == "down")
         finally:
             postgres.start()
 
-    site = LayerCache(endless, tmp_path, "--database-url", postgres.new_database())
-    with site.stack:
-        survives(site, bounce)
+    deployment = Deployment(endless, tmp_path, "--database-url", postgres.new_database())
+    with deployment.stack:
+        assert_survives(deployment, bounce)

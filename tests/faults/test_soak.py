@@ -16,7 +16,9 @@ from tests.support.adapters import save_adapter
 from tests.support.server import Server, bearer
 
 pytestmark = [pytest.mark.long, pytest.mark.timeout(0)]
-SECONDS, RATE, CALLERS = 60 * float(os.environ.get("SOAK_MINUTES", "1")), 60, 48
+SECONDS = 60 * float(os.environ.get("SOAK_MINUTES", "1"))
+RATE = 60  # Requests a second.
+CALLERS = 48
 WORDS = ["The", "quick", "dog", "é", "jumps", "over", "7", "\n"]
 COUNTS = {
     "prompt_tokens": re.compile(r'"(?:prompt|input)_tokens": ?(\d+)'),
@@ -25,8 +27,9 @@ COUNTS = {
 
 
 def random_call(rng):
-    """Its kind, route and body."""
-    text, count = " ".join(rng.choices(WORDS, k=rng.randint(1, 12))), rng.randint(1, 8)
+    """A random request's kind, route and body."""
+    text = " ".join(rng.choices(WORDS, k=rng.randint(1, 12)))
+    count = rng.randint(1, 8)
     model = {"model": rng.choice(["base", "base", "a0", "a1", "a2"])}
     chat = model | {"messages": [{"role": "user", "content": text}], "max_tokens": count}
     prompt = model | {"prompt": text, "max_tokens": count}
@@ -49,34 +52,38 @@ def random_call(rng):
     return kind, *calls[kind]
 
 
-def own_bytes(server):
-    """Without files' pages, which the system may drop, and so hide a leak."""
+def private_bytes(server):
+    """The server's memory, without files' pages, which the system may drop and so hide a leak."""
     processes = psutil.Process(server.process.pid), *server.children().values()
     return sum(memory.rss - memory.shared for memory in map(psutil.Process.memory_info, processes))
 
 
-async def soak(server, keys, quitter):
-    """The statuses, what each key was told that it used, and samples of memory."""
-    statuses, told, memory = Counter(), {key["id"]: Counter() for key in keys}, []
-    rng, numbers, started = random.Random(0), iter(range(int(SECONDS * RATE))), time.monotonic()
+async def soak(server, keys, disconnecting_key):
+    """Returns the statuses, the usage that each key was told, memory samples and the seconds."""
+    statuses = Counter()
+    reported = {key["id"]: Counter() for key in keys}
+    memory = []
+    rng = random.Random(0)
+    numbers = iter(range(int(SECONDS * RATE)))
+    started = time.monotonic()
 
     async def call(http):
         for number in numbers:
             await asyncio.sleep(started + number / RATE - time.monotonic())
             if not number % int(SECONDS * RATE / 60):
-                memory.append(await asyncio.to_thread(own_bytes, server))
+                memory.append(await asyncio.to_thread(private_bytes, server))
             kind, route, body = random_call(rng)
-            key = quitter if kind == "hang-up" else rng.choice(keys)
+            key = disconnecting_key if kind == "hang-up" else rng.choice(keys)
             async with http.post(route, json=body, headers=bearer(key["secret"])) as reply:
                 statuses[kind == "invalid", reply.status] += 1
                 if kind != "hang-up" and reply.ok:
                     text = await reply.text()
                     used = {name: int(form.findall(text)[-1]) for name, form in COUNTS.items()}
-                    told[key["id"]].update(used, requests=1)
+                    reported[key["id"]].update(used, requests=1)
 
     async with aiohttp.ClientSession(server.url) as http:
         await asyncio.gather(*(call(http) for _ in range(CALLERS)))
-    return statuses, told, memory, time.monotonic() - started
+    return statuses, reported, memory, time.monotonic() - started
 
 
 def test_a_soak(tiny, tmp_path):
@@ -85,15 +92,16 @@ def test_a_soak(tiny, tmp_path):
         for seed in range(3):
             source = save_adapter(tiny, tmp_path / f"a{seed}", seed)
             server.create("/adapters", name=f"a{seed}", source=str(source))
-        quitter, *keys = [server.new_key() for _ in range(9)]
-        statuses, told, memory, seconds = asyncio.run(soak(server, keys, quitter))
+        disconnecting_key, *keys = [server.new_key() for _ in range(9)]
+        statuses, reported, memory, seconds = asyncio.run(soak(server, keys, disconnecting_key))
         early, late = median(memory[10:15]), median(memory[-5:])
-        print(f"{statuses.total():,} requests in {seconds:,.0f} s; {sum(told.values(), Counter())}")
+        totals = sum(reported.values(), Counter())
+        print(f"{statuses.total():,} requests in {seconds:,.0f} s; {totals}")
         print(f"{early / 2**20:.0f} MiB after a fifth of them, {late / 2**20:.0f} at the end")
 
         assert set(statuses) == {(False, 200), (True, 400)} and "Traceback" not in server.log
         server.wait_until_idle()
         for key in keys:
             ledger = server.usage(key)
-            assert {name: ledger[name] for name in told[key["id"]]} == told[key["id"]]
+            assert {name: ledger[name] for name in reported[key["id"]]} == reported[key["id"]]
         assert late < 1.05 * early

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tests.admin.test_batches import finish, row, submit
-from tests.support.ledger import BUDGET, Witness, assert_budget_agrees
+from tests.support.ledger import BUDGET, TimedStream, assert_budget_agrees
 from tests.support.server import (
     Server,
     bearer,
@@ -63,7 +63,7 @@ def test_requests_outlive_their_engine_once_with_the_tokens_that_they_would_have
 def test_a_stream_that_dies_with_its_front_is_charged_exactly(server):
     key, control = server.new_key(max_concurrent=1, token_budget=BUDGET), bearer(server.admin_key)
     server.ask(key, 10, 10)
-    stream = Witness(server, key, n=2)
+    stream = TimedStream(server, key, n=2)
     wait_for(lambda: stream.delivered() > 50)
     pause = server.http.post("/pause_generation", json={"mode": "in_place"}, headers=control)
     assert pause.is_success
@@ -74,7 +74,7 @@ def test_a_stream_that_dies_with_its_front_is_charged_exactly(server):
     assert server.http.post("/continue_generation", json={}, headers=control).is_success
     usage = server.usage(key)
     assert (usage["requests"], usage["aborted_requests"]) == (2, 1)
-    assert usage["prompt_tokens"] == 10 + Witness.PROMPT_TOKENS
+    assert usage["prompt_tokens"] == 10 + TimedStream.PROMPT_TOKENS
     assert usage["completion_tokens"] == 10 + stream.delivered()
     assert_budget_agrees(server, key)
     assert server.ask(key).status_code == 200

@@ -94,7 +94,7 @@ def test_a_key_from_its_making_to_its_end(ui, console, server, endless, tmp_path
     console.press("Compare two")
     page.get_by_label("Second model", exact=True).fill("<b>tuned")
     page.get_by_label("Chat with another key").fill(key["secret"])
-    page.get_by_label("Most tokens").fill("12")
+    page.get_by_label("Max tokens").fill("12")
     page.get_by_label("Message", exact=True).fill(HOSTILE)
     page.keyboard.press("Enter")
     expect(page.get_by_text(re.compile(r"\d+ tokens in, 12 out · first after"))).to_have_count(2)

@@ -23,17 +23,20 @@ def chromium():
 
 @cache
 def axe():
-    return runpy.run_path(ROOT / "ops/console/libraries.py")["fetch"]("axe-core")[
-        "axe.min.js"
-    ].decode()
+    """The source of axe-core, the accessibility checker."""
+    fetch = runpy.run_path(ROOT / "ops/console/libraries.py")["fetch"]
+    return fetch("axe-core")["axe.min.js"].decode()
 
 
 class Console:
+    """A browser page that is signed in to a server's console, and records its errors."""
+
     def __init__(self, browser, server, key, **options):
-        self.page = page = browser.new_page(
-            **{"viewport": {"width": 1360, "height": 860}} | options
-        )
-        self.errors, self.urls = [], []
+        options = {"viewport": {"width": 1360, "height": 860}} | options
+        page = browser.new_page(**options)
+        self.page = page
+        self.errors = []
+        self.urls = []
         page.on("console", lambda line: line.type == "error" and self.errors.append(line.text))
         page.on("pageerror", lambda error: self.errors.append(str(error)))
         page.on("request", lambda request: self.urls.append(request.url))
@@ -47,11 +50,10 @@ class Console:
         expect(self.page.get_by_text("Loading…")).to_have_count(0)
 
     def press(self, name):
-        """In the dialog, if one is open."""
+        """Clicks a button: in the dialog, if one is open."""
         dialog = self.page.get_by_role("dialog")
-        (dialog if dialog.count() else self.page).get_by_role(
-            "button", name=name, exact=True
-        ).click()
+        scope = dialog if dialog.count() else self.page
+        scope.get_by_role("button", name=name, exact=True).click()
 
     def sees(self, text):
         expect(self.page.get_by_text(text).first).to_be_visible()

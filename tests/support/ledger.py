@@ -1,4 +1,4 @@
-"""What callers were given, to compare with what they were charged."""
+"""Helpers that compare what callers were given with what the usage ledger charged them."""
 
 import json
 import threading
@@ -12,27 +12,28 @@ from tests.support.server import bearer, wait_for
 BUDGET = 1_000_000
 
 
-class Witness:
-    """An endless stream, and when each of its tokens arrived."""
+class TimedStream:
+    """An endless streamed request, which records when each of its tokens arrived."""
 
     PROMPT_TOKENS = 5
 
     def __init__(self, server, key, n=1):
         self.is_broken = False
-        self._headers, self._n = bearer(key["secret"]), n
+        self._headers = bearer(key["secret"])
+        self._n = n
         self._totals = [(0, 0)]  # When, and the tokens so far.
         self._thread = threading.Thread(target=self._read, args=[server.url], daemon=True)
         self._thread.start()
 
     def delivered(self, seconds_earlier=0):
-        """Its tokens up to that long before the last one."""
+        """The tokens that had arrived `seconds_earlier` before the last one."""
         totals = self._totals[:]
         until = max(totals[-1][0] - seconds_earlier, 0)
         return max(count for when, count in totals if when <= until)
 
     def finish(self, server):
-        """Ends it if it still runs. Returns all its tokens."""
-        abort = {"json": {"rid": "witness"}, "headers": self._headers, "timeout": 60}
+        """Aborts the request if it still runs, and returns the number of its tokens."""
+        abort = {"json": {"rid": "timed-stream"}, "headers": self._headers, "timeout": 60}
         httpx.post(f"{server.url}/abort_request", **abort).raise_for_status()
         self._thread.join()
         return self.delivered()
@@ -45,18 +46,18 @@ class Witness:
             "n": self._n,
             "logprobs": 0,
             "stream": True,
-            "rid": "witness",
+            "rid": "timed-stream",
         }
         options = {"json": body, "headers": self._headers, "timeout": None}
         try:
             with httpx.stream("POST", f"{url}/v1/completions", **options) as reply:
                 for line in reply.iter_lines():
                     if line.startswith("data: {"):
-                        self._take(json.loads(line.removeprefix("data: ")))
+                        self._record(json.loads(line.removeprefix("data: ")))
         except httpx.TransportError:
             self.is_broken = True
 
-    def _take(self, event):
+    def _record(self, event):
         if "error" in event:
             self.is_broken = True
         for choice in event.get("choices", []):
@@ -65,10 +66,10 @@ class Witness:
 
 
 def assert_budget_agrees(server, key):
-    """What is left of a key's `BUDGET` is what the ledger leaves, with nothing reserved."""
-    usage, path = server.usage(key), f"/keys/{key['id']}"
+    """Asserts that a key has exactly the budget that the ledger leaves, and none reserved."""
+    usage = server.usage(key)
     left = BUDGET - usage["prompt_tokens"] - usage["completion_tokens"]
-    assert server.get(path)["token_budget"] == BUDGET
+    assert server.get(f"/keys/{key['id']}")["token_budget"] == BUDGET
 
     def remaining():
         refusal = server.ask(key, 1, 100_000, n=11)

@@ -14,8 +14,11 @@ def attributes(owner):
 
 
 class Collector:
+    """A collector on a local port, for the protocol `grpc` or else HTTP."""
+
     def __init__(self, protocol):
-        self.spans, self.services = [], set()
+        self.spans = []
+        self.services = set()
         if protocol == "grpc":
             self._server = grpc.server(ThreadPoolExecutor(2))
             service.add_TraceServiceServicer_to_server(self, self._server)
@@ -24,7 +27,8 @@ class Collector:
             self._stop = lambda: self._server.stop(0)
         else:
             self._server = ThreadingHTTPServer(("127.0.0.1", 0), self._handler())
-            port, self._stop = self._server.server_port, self._server.shutdown
+            port = self._server.server_port
+            self._stop = self._server.shutdown
             threading.Thread(target=self._server.serve_forever, daemon=True).start()
         self.url = f"http://127.0.0.1:{port}"
 

@@ -15,9 +15,12 @@ PASSWORD = "pg-s3cret"
 
 
 class Postgres:
+    """A PostgreSQL server that runs for the length of a `with` block."""
+
     def __enter__(self):
         initdb = shutil.which("initdb") or max(Path("/usr/lib/postgresql").glob("*/bin/initdb"))
-        self._programs, self._folder = Path(initdb).resolve().parent, Path(tempfile.mkdtemp())
+        self._programs = Path(initdb).resolve().parent
+        self._folder = Path(tempfile.mkdtemp())
         self._user = "nobody" if os.geteuid() == 0 else None  # It refuses to run as root.
         if self._user:
             shutil.chown(self._folder, self._user)
@@ -38,7 +41,8 @@ class Postgres:
         self._run("pg_ctl", "stop", "--wait", "--mode=immediate")
 
     def new_database(self):
-        root, name = f"postgresql://app:{PASSWORD}@127.0.0.1:{self._port}", f"db_{uuid.uuid4().hex}"
+        root = f"postgresql://app:{PASSWORD}@127.0.0.1:{self._port}"
+        name = f"db_{uuid.uuid4().hex}"
         with psycopg.connect(f"{root}/postgres", autocommit=True) as connection:
             connection.execute(f"CREATE DATABASE {name}")
         return f"{root}/{name}"

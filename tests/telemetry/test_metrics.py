@@ -1,3 +1,5 @@
+"""The metrics of a real server, and the engine's estimates of a step's cost."""
+
 import re
 
 import pytest
@@ -38,18 +40,21 @@ def test_counts_are_exact_through_a_restart_of_each_child(server):
     assert server.ask(key, 40, 10**6).status_code == 400
     server.create("/cache-flushes")
     server.http.post("/flush_cache", headers=bearer(server.admin_key))
-    samples, public, usage = scrape(server), scrape(server, private=False), server.usage(key)
+    samples = scrape(server)
+    public = scrape(server, private=False)
+    usage = server.usage(key)
 
-    assert (usage["prompt_tokens"], usage["completion_tokens"], usage["cached_tokens"]) == (
-        120,
-        108,
-        39,
-    )
-    for ours, theirs in ("prompt", "prompt"), ("completion", "generation"), ("cached", "cached"):
-        expected = usage[f"{ours}_tokens"]
-        assert value(public, f"sglang:{theirs}_tokens_total") == expected
+    assert (usage["prompt_tokens"], usage["completion_tokens"]) == (120, 108)
+    assert usage["cached_tokens"] == 39
+    for kind, sglang_kind in (
+        ("prompt", "prompt"),
+        ("completion", "generation"),
+        ("cached", "cached"),
+    ):
+        expected = usage[f"{kind}_tokens"]
+        assert value(public, f"sglang:{sglang_kind}_tokens_total") == expected
         assert (
-            value(samples, "appliance_tenant_tokens_total", tenant='a"b\\c', kind=ours) == expected
+            value(samples, "appliance_tenant_tokens_total", tenant='a"b\\c', kind=kind) == expected
         )
     assert value(samples, "sglang:time_to_first_token_seconds_count") == 3
     assert value(samples, "sglang:inter_token_latency_seconds_count") == 108 - 9
@@ -100,9 +105,8 @@ def test_no_caller_can_add_a_series(server):
 
 def test_a_callers_request_id_is_kept_only_if_it_is_sane(server):
     def returned(offered):
-        return server.http.get("/v1/models", headers={"x-request-id": offered}).headers[
-            "x-request-id"
-        ]
+        response = server.http.get("/v1/models", headers={"x-request-id": offered})
+        return response.headers["x-request-id"]
 
     assert returned("gateway-1234") == "gateway-1234"
     assert re.fullmatch("[0-9a-f]{32}", returned('evil" level=ERROR'))

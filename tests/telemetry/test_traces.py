@@ -1,3 +1,5 @@
+"""Traces from a real server, and the OTEL_* variables that configure them."""
+
 import json
 import secrets
 from itertools import pairwise
@@ -16,6 +18,7 @@ BODY = {"messages": "my private words", "max_tokens": 50, "ignore_eos": True, "t
 
 
 def traced():
+    """A new trace id, and the header that makes a request part of that trace."""
     trace_id = secrets.token_hex(16)
     return trace_id, {"traceparent": f"00-{trace_id}-00f067aa0ba902b7-01"}
 
@@ -25,7 +28,8 @@ def traced():
 )
 def test_one_id_and_one_trace_from_the_caller_to_the_engine_and_to_sql(tiny, tmp_path, protocol):
     with Collector(protocol) as collector:
-        flags, env = ["--otlp-traces-endpoint", collector.url.removeprefix("http://")], QUICK
+        flags = ["--otlp-traces-endpoint", collector.url.removeprefix("http://")]
+        env = QUICK
         if protocol != "grpc":
             flags = []
             env = QUICK | {
@@ -33,7 +37,8 @@ def test_one_id_and_one_trace_from_the_caller_to_the_engine_and_to_sql(tiny, tmp
                 "OTEL_EXPORTER_OTLP_PROTOCOL": protocol,
             }
         with Server(tiny, tmp_path, "--log-format", "json", *flags, env=env) as server:
-            (chat, chat_headers), (flush, flush_headers) = traced(), traced()
+            chat, chat_headers = traced()
+            flush, flush_headers = traced()
             response = server.http.post("/v1/chat/completions", json=BODY, headers=chat_headers)
             server.http.post("/flush_cache", headers=flush_headers | bearer(server.admin_key))
             key = server.new_key()
@@ -42,9 +47,11 @@ def test_one_id_and_one_trace_from_the_caller_to_the_engine_and_to_sql(tiny, tmp
                 lambda: {"POST /flush_cache", "INSERT"} <= {s.name for s in collector.trace(flush)}
             )
 
-    request_id, reply = response.headers["x-request-id"], response.json()
+    request_id = response.headers["x-request-id"]
+    reply = response.json()
     spans = {span.name: span for span in collector.trace(chat)}
-    root, stages = spans[f"Req {request_id[:8]}"], [spans[name] for name in STAGES]
+    root = spans[f"Req {request_id[:8]}"]
+    stages = [spans[name] for name in STAGES]
     assert root.parent_span_id.hex() == "00f067aa0ba902b7"
     assert {spans[name].parent_span_id for name in ("front", "engine")} == {root.span_id}
     assert {stage.parent_span_id for stage in stages[1:]} == {spans["engine"].span_id}
@@ -54,9 +61,15 @@ def test_one_id_and_one_trace_from_the_caller_to_the_engine_and_to_sql(tiny, tmp
     lengths = [(stage.end_time_unix_nano - stage.start_time_unix_nano) / 1e6 for stage in stages]
     assert list(reply["timings"].values()) == pytest.approx(lengths, abs=0.02)
     assert 0 < reply["timings"]["prefill_ms"] < reply["timings"]["decode_ms"]
-    told = attributes(root)
-    assert (told["appliance.request_id"], reply["id"]) == (request_id, f"chatcmpl-{request_id}")
-    assert (told["gen_ai.usage.completion_tokens"], told["gen_ai.request.temperature"]) == (50, 0.5)
+    root_attributes = attributes(root)
+    assert (root_attributes["appliance.request_id"], reply["id"]) == (
+        request_id,
+        f"chatcmpl-{request_id}",
+    )
+    assert (
+        root_attributes["gen_ai.usage.completion_tokens"],
+        root_attributes["gen_ai.request.temperature"],
+    ) == (50, 0.5)
     assert collector.services == {"appliance"}
 
     lines = [json.loads(line) for line in server.log.splitlines()]

@@ -2,7 +2,7 @@
 const KEY = "appliance-key";
 const UNREACHABLE = "The appliance is not answering.";
 
-/** Tells of "signed-out", when the appliance refuses our key. */
+/** The stored key. It emits "signed-out" when the appliance refuses that key. */
 export const session = Object.assign(new EventTarget(), {
   key: () => sessionStorage.getItem(KEY),
   keep: (key) => sessionStorage.setItem(KEY, key),
@@ -61,7 +61,7 @@ export async function download(route, name) {
   setTimeout(() => URL.revokeObjectURL(href), 60_000);
 }
 
-/** `fetch` cannot tell how much of a body has been sent. */
+/** Uploads a form with XMLHttpRequest, since `fetch` reports no upload progress. */
 export function upload(method, route, form, onProgress) {
   return new Promise((resolve, reject) => {
     const [request, key] = [new XMLHttpRequest(), session.key()];

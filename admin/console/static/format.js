@@ -8,10 +8,10 @@ const UNITS = [
   ["minute", 60],
 ];
 
-export const whole = (n) => (n == null ? NONE : Math.round(n).toLocaleString("en"));
+export const integer = (n) => (n == null ? NONE : Math.round(n).toLocaleString("en"));
 export const short = (n) => (n == null ? NONE : compact.format(n < 1000 ? +n.toFixed(1) : n));
 export const percent = (share) => `${(100 * share).toFixed(share && share < 0.1 ? 1 : 0)}%`;
-export const counted = (n, noun) => `${whole(n)} ${noun}${n === 1 ? "" : "s"}`;
+export const counted = (n, noun) => `${integer(n)} ${noun}${n === 1 ? "" : "s"}`;
 export const words = (name) => name[0].toUpperCase() + name.slice(1).replaceAll("_", " ");
 
 export function duration(ms) {
@@ -31,7 +31,7 @@ export function fromNow(time) {
   return unit ? relative.format(Math.trunc(seconds / size), unit) : "just now";
 }
 
-export const moment = (time) =>
+export const dateTime = (time) =>
   new Date(time).toLocaleString("en", { dateStyle: "medium", timeStyle: "medium", hour12: false });
 
 /** A key that is its own tenant goes by its name. */

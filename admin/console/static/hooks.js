@@ -4,39 +4,39 @@ import { useEffect, useState } from "./preact.js";
 
 const PAGE_ROWS = 25;
 const RETRY_SECONDS = 3;
-const PATIENCE_SECONDS = 10;
+const TIMEOUT_SECONDS = 10;
 
 /**
- * The answer to `route`, or to `read(signal)` if that is given, asked again every so many seconds.
- * The last answer stays until the next has come. A hidden tab asks nothing.
+ * Fetches `route`, or calls `read(signal)` if that is given, and again every `every` seconds.
+ * The last answer stays until the next has come. A hidden tab does not poll.
  */
-export function useAnswer(route, { every, read } = {}) {
+export function useQuery(route, { every, read } = {}) {
   const [state, setState] = useState({});
   const [round, setRound] = useState(0);
   useEffect(() => {
     if (!route) return;
-    const leaving = new AbortController();
+    const unmount = new AbortController();
     let timer;
-    async function ask(isFirst) {
+    async function poll(isFirst) {
       let wait = every;
       if (isFirst || !document.hidden) {
-        const late = AbortSignal.timeout(PATIENCE_SECONDS * 1000);
-        const signal = AbortSignal.any([leaving.signal, late]);
+        const timeout = AbortSignal.timeout(TIMEOUT_SECONDS * 1000);
+        const signal = AbortSignal.any([unmount.signal, timeout]);
         try {
           const data = await (read ? read(signal) : call("GET", route, { signal }));
-          if (!leaving.signal.aborted) setState({ data, route });
+          if (!unmount.signal.aborted) setState({ data, route });
         } catch (cause) {
-          if (leaving.signal.aborted) return;
+          if (unmount.signal.aborted) return;
           const error = cause instanceof ApiError ? cause : new ApiError(cause.message, 0);
           setState((old) => ({ data: old.route === route ? old.data : undefined, route, error }));
           wait = error.status && error.status < 500 ? every : RETRY_SECONDS;
         }
       } else wait ??= RETRY_SECONDS;
-      if (wait && !leaving.signal.aborted) timer = setTimeout(ask, wait * 1000);
+      if (wait && !unmount.signal.aborted) timer = setTimeout(poll, wait * 1000);
     }
-    ask(true);
+    poll(true);
     return () => {
-      leaving.abort();
+      unmount.abort();
       clearTimeout(timer);
     };
   }, [route, round]);
@@ -45,12 +45,12 @@ export function useAnswer(route, { every, read } = {}) {
 
 /** One page of a list at a time. Another query starts from the first. */
 export function usePages(route, query = {}, every = undefined) {
-  const question = withQuery(route, query);
-  const [trail, setTrail] = useState({ question, cursors: [] });
-  const cursors = trail.question === question ? trail.cursors : [];
+  const listRoute = withQuery(route, query);
+  const [visited, setVisited] = useState({ listRoute, cursors: [] });
+  const cursors = visited.listRoute === listRoute ? visited.cursors : [];
   const page = withQuery(route, { ...query, limit: PAGE_ROWS, cursor: cursors.at(-1) });
-  const answer = useAnswer(page, { every });
-  const go = (cursors) => () => setTrail({ question, cursors });
+  const answer = useQuery(page, { every });
+  const go = (cursors) => () => setVisited({ listRoute, cursors });
   const next = !answer.isStale && answer.data?.next_cursor;
   return {
     ...answer,
@@ -77,20 +77,20 @@ export function useAction() {
 }
 
 /** The value, once typing has paused. */
-export function useSettled(value) {
-  const [settled, setSettled] = useState(value);
+export function useDebounced(value) {
+  const [debounced, setDebounced] = useState(value);
   useEffect(() => {
-    const timer = setTimeout(setSettled, 200, value);
+    const timer = setTimeout(setDebounced, 200, value);
     return () => clearTimeout(timer);
   }, [value]);
-  return settled;
+  return debounced;
 }
 
-/** The latest of the values that it has had, each with its `time`. */
-export function useHistory(value, most) {
+/** The last `maxLength` values that `value` has had, each with its `time`. */
+export function useHistory(value, maxLength) {
   const [history, setHistory] = useState([]);
   useEffect(() => {
-    if (value) setHistory([...history, { ...value, time: Date.now() / 1000 }].slice(-most));
+    if (value) setHistory([...history, { ...value, time: Date.now() / 1000 }].slice(-maxLength));
   }, [value]);
   return history;
 }

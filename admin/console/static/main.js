@@ -1,6 +1,6 @@
 // Signs in, and shows the page that the address names.
 import { call, session } from "./api.js";
-import { useAction, useAnswer, useHistory } from "./hooks.js";
+import { useAction, useQuery, useHistory } from "./hooks.js";
 import { Adapters } from "./pages/adapters.js";
 import { Audit } from "./pages/audit.js";
 import { Batches } from "./pages/batches.js";
@@ -70,7 +70,7 @@ function Frame({ me }) {
   const pages = Object.entries(PAGES).filter(([, [, , scope]]) => may(scope));
   const [hash, setHash] = useState(location.hash);
   const [name, [title, Page]] = pages.find(([name]) => hash === `#${name}`) ?? pages[0];
-  const answer = useAnswer(may("metrics") ? "status" : "me", { every: 2 });
+  const answer = useQuery(may("metrics") ? "status" : "me", { every: 2 });
   const status = { ...answer, history: useHistory(answer.data, SAMPLES) };
   const main = useRef();
   const enter = () => main.current.querySelector("h1").focus();
@@ -116,7 +116,7 @@ function Frame({ me }) {
 }
 
 function SignedIn() {
-  const me = useAnswer("me");
+  const me = useQuery("me");
   if (me.data) return html`<${Frame} me=${me.data} />`;
   return html`<main class="alone">${brand}<${Loaded} answer=${me} /></main>`;
 }

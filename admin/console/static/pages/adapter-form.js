@@ -1,8 +1,8 @@
-// Brings an adapter, or a new version of one, from files or from the Hub.
+// The dialog that imports an adapter, or a new version of one, from files or from the Hub.
 import { call, path, upload } from "../api.js";
 import { bytes, percent } from "../format.js";
 import { html, useState } from "../preact.js";
-import { Dialog, Field, tell } from "../ui/forms.js";
+import { Dialog, Field, showToast } from "../ui/forms.js";
 
 function Drop({ files, onFiles }) {
   const [isOver, setOver] = useState(false);
@@ -17,14 +17,16 @@ function Drop({ files, onFiles }) {
       <strong>Drop files here, or choose them</strong>
       <input class="unseen" type="file" multiple
         onChange=${(event) => onFiles([...event.target.files])} />
-      ${files.map((file) => html`<span>${file.name} <span
-        class="quiet">${bytes(file.size)}</span></span>`)}
+      ${files.map(
+        (file) => html`<span>${file.name} <span
+        class="quiet">${bytes(file.size)}</span></span>`,
+      )}
       ${!files.length && html`<small>PEFT's config and weights, or a zip of them</small>`}
     </label>
   `;
 }
 
-async function arrival(name, onBytes) {
+async function waitUntilReady(name, onBytes) {
   for (;;) {
     const adapter = await call("GET", path`adapters/${name}`);
     if (adapter.status === "failed") throw new Error(adapter.error);
@@ -48,12 +50,12 @@ export function AdapterForm({ of: earlier, onDone, onClose }) {
       await upload(method, `${route}?wait=false`, sent, (share) => {
         if (files.length) setProgress({ share, text: `Uploading: ${percent(share)}` });
       });
-      const { version } = await arrival(name, (size) =>
+      const { version } = await waitUntilReady(name, (size) =>
         setProgress({
           text: files.length ? "Checking…" : `Fetching and checking: ${bytes(size ?? 0)}`,
         }),
       );
-      tell(`The adapter “${name}” is ready, as version ${version}.`);
+      showToast(`The adapter “${name}” is ready, as version ${version}.`);
     } finally {
       setProgress(null);
       onDone();
@@ -62,8 +64,11 @@ export function AdapterForm({ of: earlier, onDone, onClose }) {
   const title = earlier ? `A new version of “${earlier.name}”` : "Add an adapter";
   return html`
     <${Dialog} title=${title} verb="Add" onSubmit=${onSubmit} onClose=${onClose}>
-      ${!earlier && html`<${Field} label="Name" name="name" required
-        hint="Requests give it as their model." />`}
+      ${
+        !earlier &&
+        html`<${Field} label="Name" name="name" required
+        hint="Requests give it as their model." />`
+      }
       <${Drop} files=${files} onFiles=${setFiles} />
       <${Field} label="Or a Hub id, or a folder under an import root" name="source"
         placeholder="org/adapter" />

@@ -1,7 +1,8 @@
+// The page of LoRA adapters and their versions.
 import { call, path } from "../api.js";
-import { useAction, usePages, useSettled } from "../hooks.js";
+import { useAction, usePages, useDebounced } from "../hooks.js";
 import { html, useState } from "../preact.js";
-import { Check, Confirm, Dialog, Search, tell, useDialog } from "../ui/forms.js";
+import { Check, Confirm, Dialog, Search, showToast, useDialog } from "../ui/forms.js";
 import { Badge, Card, Heading, Notice, When } from "../ui/layout.js";
 import { PagedTable, Table, actions } from "../ui/table.js";
 import { AdapterForm } from "./adapter-form.js";
@@ -33,13 +34,13 @@ function Versions({ of: adapter, serve, add, onClose }) {
 
 export function Adapters() {
   const [search, setSearch] = useState("");
-  const pages = usePages("adapters", { search: useSettled(search) }, 5);
+  const pages = usePages("adapters", { search: useDebounced(search) }, 5);
   const [dialog, open] = useDialog();
   const action = useAction();
 
   async function change(method, route, body, outcome) {
     await call(method, route, { body }).finally(pages.reload);
-    tell(outcome);
+    showToast(outcome);
   }
   const add = (earlier) => open(AdapterForm, { of: earlier, onDone: pages.reload });
   const serve = ({ name }, version) =>

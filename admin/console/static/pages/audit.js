@@ -1,5 +1,6 @@
-import { moment, whole } from "../format.js";
-import { usePages, useSettled } from "../hooks.js";
+// The page of the audit log.
+import { dateTime, integer } from "../format.js";
+import { usePages, useDebounced } from "../hooks.js";
 import { html, useState } from "../preact.js";
 import { Field } from "../ui/forms.js";
 import { Badge, Card, Heading } from "../ui/layout.js";
@@ -14,7 +15,7 @@ const HOURS = {
   720: "Last 30 days",
 };
 const COLUMNS = [
-  ["Time", (row) => moment(row.time)],
+  ["Time", (row) => dateTime(row.time)],
   [
     "Actor",
     (row) =>
@@ -24,7 +25,7 @@ const COLUMNS = [
   [
     "Action",
     (row) =>
-      html`<code>${row.action}</code>${row.count > 1 && html`<small>${whole(row.count)} times</small>`}`,
+      html`<code>${row.action}</code>${row.count > 1 && html`<small>${integer(row.count)} times</small>`}`,
   ],
   ["Target", (row) => html`${row.target}<small>${row.detail}</small>`, "text"],
   ["Outcome", (row) => html`<${Badge} of=${row.outcome} />`],
@@ -32,7 +33,7 @@ const COLUMNS = [
 
 export function Audit() {
   const [filters, setFilters] = useState({});
-  const pages = usePages("audit", useSettled(filters), 10);
+  const pages = usePages("audit", useDebounced(filters), 10);
   const set = (name) => (value) => setFilters({ ...filters, [name]: value.trim() });
   const setSince = (hours) =>
     set("since")(hours && new Date(Date.now() - hours * 3_600_000).toISOString());

@@ -1,15 +1,16 @@
+// The page of all tenants' batches.
 import { call, path } from "../api.js";
-import { short, tenantOf, whole } from "../format.js";
+import { short, tenantOf, integer } from "../format.js";
 import { usePages } from "../hooks.js";
 import { html } from "../preact.js";
 import { Bar } from "../ui/charts.js";
-import { Confirm, tell, useDialog } from "../ui/forms.js";
+import { Confirm, showToast, useDialog } from "../ui/forms.js";
 import { Badge, Card, Heading, When } from "../ui/layout.js";
 import { PagedTable, actions } from "../ui/table.js";
 
 function Progress({ of: { total, completed, failed, error } }) {
   if (error) return html`<span class="bad">${error}</span>`;
-  const label = `${whole(completed + failed)} of ${whole(total)} rows${failed ? `, ${whole(failed)} failed` : ""}`;
+  const label = `${integer(completed + failed)} of ${integer(total)} rows${failed ? `, ${integer(failed)} failed` : ""}`;
   return html`
     <${Bar} values=${[completed, failed]} total=${total} label=${label}
       colours=${["var(--accent)", "var(--bad)"]} />
@@ -27,7 +28,7 @@ export function Batches({ may }) {
       verb: "Cancel the batch",
       async onSubmit() {
         await call("POST", path`batches/${batch.id}/cancel`).finally(pages.reload);
-        tell("The batch is being cancelled.");
+        showToast("The batch is being cancelled.");
       },
     });
   const isOpen = (batch) => ["validating", "in_progress"].includes(batch.status);

@@ -1,8 +1,9 @@
+// The page that flushes the prefix cache.
 import { call } from "../api.js";
-import { counted, whole } from "../format.js";
+import { counted, integer } from "../format.js";
 import { usePages } from "../hooks.js";
 import { html } from "../preact.js";
-import { Confirm, Field, tell, useDialog } from "../ui/forms.js";
+import { Confirm, Field, showToast, useDialog } from "../ui/forms.js";
 import { Card, When } from "../ui/layout.js";
 import { PagedTable } from "../ui/table.js";
 
@@ -27,7 +28,7 @@ export function Cache({ status }) {
       verb: "Flush",
       async onSubmit() {
         const flush = await call("POST", "cache-flushes", { body });
-        tell(`${counted(flush.tokens_freed, "token")} freed.`);
+        showToast(`${counted(flush.tokens_freed, "token")} freed.`);
         pages.reload();
       },
     })();
@@ -36,7 +37,7 @@ export function Cache({ status }) {
     ["Flushed", (flush) => html`<${When} time=${flush.created_at} />`],
     ["Of", target, "text"],
     ["Tiers", (flush) => flush.tiers?.join(", ") ?? "All"],
-    ["Tokens freed", (flush) => whole(flush.tokens_freed), "number"],
+    ["Tokens freed", (flush) => integer(flush.tokens_freed), "number"],
   ];
   const held =
     status && html`<span class="quiet">${counted(status.kv_tokens_cached, "token")} cached</span>`;

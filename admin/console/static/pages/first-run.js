@@ -1,7 +1,7 @@
-// The way from a new appliance to its first reply.
+// The first-run guide, from a new appliance to its first reply.
 import { call } from "../api.js";
 import { counted } from "../format.js";
-import { useAction, useAnswer } from "../hooks.js";
+import { useAction, useQuery } from "../hooks.js";
 import { html, useEffect, useState } from "../preact.js";
 import { Field } from "../ui/forms.js";
 import { Card, Notice } from "../ui/layout.js";
@@ -10,7 +10,7 @@ import { Snippets } from "../ui/snippets.js";
 export function FirstRun({ status }) {
   const [key, setKey] = useState();
   const [phase, setPhase] = useState("unknown"); // Then "shown", or "over".
-  const total = useAnswer(phase !== "over" && "usage?group_by=none", { every: 2 }).data?.data[0];
+  const total = useQuery(phase !== "over" && "usage?group_by=none", { every: 2 }).data?.data[0];
   const action = useAction();
   useEffect(() => {
     if (total && phase === "unknown") setPhase(total.requests ? "over" : "shown");
@@ -40,8 +40,12 @@ export function FirstRun({ status }) {
       <ol class="steps">
         <li><div class="stack">
           <h3>Make a key</h3>
-          ${key ? html`<p
-            class="good">The key “${key.name}” is in the snippet. It is shown only now.</p>` : form}
+          ${
+            key
+              ? html`<p
+            class="good">The key “${key.name}” is in the snippet. It is shown only now.</p>`
+              : form
+          }
         </div></li>
         <li><div class="stack">
           <h3>Send a request</h3>

@@ -18,7 +18,7 @@ function localTime(time) {
   return new Date(moment - moment.getTimezoneOffset() * 60_000).toISOString().slice(0, 16);
 }
 
-/** As the form shows them. */
+/** A key's fields, as the text that the form shows. */
 const texts = (key) => ({
   name: key.name ?? "",
   tenant: key.tenant === key.id ? "" : key.tenant,

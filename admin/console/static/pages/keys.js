@@ -1,9 +1,10 @@
+// The page of API keys.
 import { call, path, session } from "../api.js";
-import { short, whole } from "../format.js";
-import { usePages, useSettled } from "../hooks.js";
+import { short, integer } from "../format.js";
+import { usePages, useDebounced } from "../hooks.js";
 import { html, useState } from "../preact.js";
 import { Bar } from "../ui/charts.js";
-import { Confirm, Dialog, Field, Search, tell, useDialog } from "../ui/forms.js";
+import { Confirm, Dialog, Field, Search, showToast, useDialog } from "../ui/forms.js";
 import { Badge, Card, Heading, When } from "../ui/layout.js";
 import { Secret, Snippets } from "../ui/snippets.js";
 import { PagedTable, actions } from "../ui/table.js";
@@ -14,7 +15,7 @@ const GRACES = { 0: "At once", 3600: "In an hour", 86400: "In a day", 604800: "I
 function Budget({ of: { budget_used: used, token_budget: budget, budget_period: period } }) {
   if (budget === null) return html`<span class="quiet">No budget</span>`;
   const colour = `var(--${used >= budget ? "bad" : used > 0.8 * budget ? "warn" : "accent"})`;
-  const label = `${whole(used)} of ${whole(budget)} tokens`;
+  const label = `${integer(used)} of ${integer(budget)} tokens`;
   return html`
     <${Bar} values=${[used]} total=${budget} label=${label} colours=${[colour]} />
     <small>${short(used)} of ${short(budget)}${period && (period === "day" ? " today" : ` this ${period}`)}</small>
@@ -60,7 +61,7 @@ const Rotate = ({ of: key, ...dialog }) => html`
 
 export function Keys({ me, status }) {
   const [search, setSearch] = useState("");
-  const pages = usePages("keys", { search: useSettled(search) }, 10);
+  const pages = usePages("keys", { search: useDebounced(search) }, 10);
   const [dialog, open] = useDialog();
 
   function reveal(key) {
@@ -71,7 +72,7 @@ export function Keys({ me, status }) {
   }
   async function change(method, key, body, outcome) {
     await call(method, path`keys/${key.id}`, { body });
-    tell(`The key “${key.name}” is ${outcome}.`);
+    showToast(`The key “${key.name}” is ${outcome}.`);
     pages.reload();
   }
   const create = open(KeyForm, {

@@ -1,5 +1,6 @@
-import { bytes, duration, percent, short, whole, words } from "../format.js";
-import { useAnswer, usePages } from "../hooks.js";
+// The page of the appliance's state, load and memory.
+import { bytes, duration, percent, short, integer, words } from "../format.js";
+import { useQuery, usePages } from "../hooks.js";
 import { html } from "../preact.js";
 import { Bar, Chart, Legend } from "../ui/charts.js";
 import { Badge, Card, Facts, Heading, Loaded, Notice, Stat, When } from "../ui/layout.js";
@@ -26,15 +27,15 @@ function StartUp({ phases }) {
 }
 
 function Figures({ status }) {
-  const { first_token_ms: first, requests } = useAnswer("latency", { every: 2 }).data ?? {};
+  const { first_token_ms: first, requests } = useQuery("latency", { every: 2 }).data ?? {};
   const used = status.kv_tokens_in_use / (status.kv_tokens_total || 1);
   return html`
     <dl class="stats">
       <${Stat} label="Output" value=${short(status.tokens_per_second)} note="tokens a second" />
       <${Stat} label="First token" value=${duration(first?.p50)}
         note=${requests ? `median; p95 is ${duration(first?.p95)}` : "no request this minute"} />
-      <${Stat} label="Running" value=${whole(status.running_requests)}
-        note="${whole(status.queued_requests)} queued" />
+      <${Stat} label="Running" value=${integer(status.running_requests)}
+        note="${integer(status.queued_requests)} queued" />
       <${Stat} label="Cache hits" value=${percent(status.cache_hit_rate)} note="of prompt tokens" />
       <${Stat} label="KV pool" value=${percent(used)}
         note="of ${short(status.kv_tokens_total)} tokens" />
@@ -112,7 +113,7 @@ function Serving({ status }) {
     Weights: status.weight_version,
     Device: status.device && `${status.device.toUpperCase()}, ${status.dtype}`,
     "Last start": duration(1000 * status.phases.reduce((sum, phase) => sum + phase.seconds, 0)),
-    Restarts: whole(restarts),
+    Restarts: integer(restarts),
   };
   return html`<${Card} title="Serving"><${Facts} of=${facts} /><//>`;
 }
@@ -137,8 +138,11 @@ export function Overview({ may, status: answer }) {
   return html`
     <${Heading} title="Overview" about=${model}>
       ${state && html`<${Badge} of=${state} />`}
-      ${grafana_url && html`<a class="button" href=${grafana_url} target="_blank"
-        rel="noreferrer">Open Grafana</a>`}
+      ${
+        grafana_url &&
+        html`<a class="button" href=${grafana_url} target="_blank"
+        rel="noreferrer">Open Grafana</a>`
+      }
     <//>
     <${Loaded} answer=${answer}>${page}<//>
   `;

@@ -1,6 +1,7 @@
+// The page for chatting with the model or an adapter.
 import { session, stream, withQuery } from "../api.js";
-import { counted, duration, whole } from "../format.js";
-import { useAnswer, useSettled } from "../hooks.js";
+import { counted, duration, integer } from "../format.js";
+import { useQuery, useDebounced } from "../hooks.js";
 import { html, useEffect, useId, useLayoutEffect, useRef, useState } from "../preact.js";
 import { Field } from "../ui/forms.js";
 import { Card, Heading, Notice } from "../ui/layout.js";
@@ -9,9 +10,9 @@ function Timing({ of: { usage, started, first, ended, finish } }) {
   if (!usage) return null;
   const speed = (1000 * (usage.completion_tokens - 1)) / (ended - first);
   const parts = [
-    `${counted(usage.prompt_tokens, "token")} in, ${whole(usage.completion_tokens)} out`,
+    `${counted(usage.prompt_tokens, "token")} in, ${integer(usage.completion_tokens)} out`,
     first && `first after ${duration(first - started)}`,
-    speed > 0 && ended - first > 1 && `${whole(speed)} tokens/s`,
+    speed > 0 && ended - first > 1 && `${integer(speed)} tokens/s`,
     finish === "length" && "cut at the limit",
   ];
   return html`<small>${parts.filter(Boolean).join(" · ")}</small>`;
@@ -20,8 +21,11 @@ function Timing({ of: { usage, started, first, ended, finish } }) {
 const Turn = ({ of: turn }) => html`
   <p class="user">${turn.question}</p>
   <div>
-    ${turn.thought && html`<details><summary class="quiet">Thought</summary><p
-      class="quiet">${turn.thought}</p></details>`}
+    ${
+      turn.reasoning &&
+      html`<details><summary class="quiet">Reasoning</summary><p
+      class="quiet">${turn.reasoning}</p></details>`
+    }
     <p>${turn.answer || (!turn.ended && "…")}</p>
     <${Notice}>${turn.error}<//>
     <${Timing} of=${turn} />
@@ -30,8 +34,8 @@ const Turn = ({ of: turn }) => html`
 
 function Pane({ label, model, onModel, turns, listsAdapters }) {
   const [thread, list] = [useRef(), useId()];
-  const route = withQuery("adapters", { search: useSettled(model.trim()), limit: 20 });
-  const adapters = useAnswer(listsAdapters && route).data?.data ?? [];
+  const route = withQuery("adapters", { search: useDebounced(model.trim()), limit: 20 });
+  const adapters = useQuery(listsAdapters && route).data?.data ?? [];
   useLayoutEffect(() => thread.current.scrollTo(0, thread.current.scrollHeight), [turns]);
   return html`
     <${Card}>
@@ -40,8 +44,12 @@ function Pane({ label, model, onModel, turns, listsAdapters }) {
         value=${model} onValue=${onModel} />
       <datalist id=${list}>${adapters.map(({ name }) => html`<option value=${name} />`)}</datalist>
       <div class="thread" ref=${thread} role="log" aria-label="Chat with ${label}" tabindex="0">
-        ${turns.length ? turns.map((turn) => html`<${Turn} of=${turn} />`) : html`<p
-          class="empty">Send a message.</p>`}
+        ${
+          turns.length
+            ? turns.map((turn) => html`<${Turn} of=${turn} />`)
+            : html`<p
+          class="empty">Send a message.</p>`
+        }
       </div>
     <//>
   `;
@@ -49,7 +57,7 @@ function Pane({ label, model, onModel, turns, listsAdapters }) {
 
 /** Streams one reply. `onTurn` gets the turn each time that it has grown. */
 async function answer(body, options, question, onTurn) {
-  const turn = { question, answer: "", thought: "", started: performance.now() };
+  const turn = { question, answer: "", reasoning: "", started: performance.now() };
   onTurn({ ...turn });
   try {
     for await (const {
@@ -57,8 +65,8 @@ async function answer(body, options, question, onTurn) {
       usage,
     } of stream("chat/completions", { body, ...options })) {
       turn.answer += choice?.delta.content ?? "";
-      turn.thought += choice?.delta.reasoning_content ?? "";
-      turn.first ??= turn.answer || turn.thought ? performance.now() : null;
+      turn.reasoning += choice?.delta.reasoning_content ?? "";
+      turn.first ??= turn.answer || turn.reasoning ? performance.now() : null;
       onTurn({ ...Object.assign(turn, { usage, finish: choice?.finish_reason ?? turn.finish }) });
     }
   } catch (error) {
@@ -145,7 +153,7 @@ export function Playground({ may }) {
         <${Field} label="System message" name="system" placeholder="The model's own" />
         <${Field} label="Temperature" name="temperature" type="number" min="0" step="any"
           defaultValue="0" required />
-        <${Field} label="Most tokens" name="max_tokens" type="number" min="1"
+        <${Field} label="Max tokens" name="max_tokens" type="number" min="1"
           defaultValue="256" required />
         <${Field} label="Chat with another key" name="key" type="password" placeholder="Yours" />
       </div>

@@ -1,5 +1,6 @@
+// The page of profiling sessions.
 import { call, download, path } from "../api.js";
-import { counted, duration, moment, percent, whole } from "../format.js";
+import { counted, duration, dateTime, percent, integer } from "../format.js";
 import { useAction, usePages } from "../hooks.js";
 import { html, useState } from "../preact.js";
 import { Bar } from "../ui/charts.js";
@@ -22,13 +23,13 @@ function Summary({ of: profile }) {
     ["Share of the busy time", bar, "wide"],
     ["Share", (kernel) => percent(kernel.share), "number"],
     ["Time", (kernel) => duration(kernel.total_ms), "number"],
-    ["Calls", (kernel) => whole(kernel.calls), "number"],
+    ["Calls", (kernel) => integer(kernel.calls), "number"],
   ];
   const choice = ([name, label]) =>
     html`<button class="slim" aria-pressed=${name === stage}
       onClick=${() => setStage(name)}>${label}</button>`;
   return html`
-    <${Card} title="Summary of ${moment(profile.created_at)}"
+    <${Card} title="Summary of ${dateTime(profile.created_at)}"
       actions=${profile.by_stage && Object.entries(STAGES).map(choice)}>
       <p class="quiet">
         ${counted(steps, "step")} in ${duration(wall_ms)}. The device was idle for ${percent(idle_share)} of it.
@@ -62,7 +63,7 @@ function Sessions() {
         onClick=${run(() => change("POST", path`profiles/${id}/stop`))}>Stop</button>`;
     }
     const remove = open(Confirm, {
-      title: `Delete the profile of ${moment(created_at)}?`,
+      title: `Delete the profile of ${dateTime(created_at)}?`,
       text: "Its trace goes with it.",
       verb: "Delete",
       onSubmit: () => change("DELETE", path`profiles/${id}`),
@@ -88,7 +89,7 @@ function Sessions() {
       "text",
     ],
     ["Node", (profile) => profile.node, "text"],
-    ["Steps", (profile) => whole(profile.summary?.steps), "number"],
+    ["Steps", (profile) => integer(profile.summary?.steps), "number"],
     actions(buttons),
   ];
   return html`

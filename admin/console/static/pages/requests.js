@@ -1,9 +1,10 @@
+// The page of live and slow requests.
 import { call, path } from "../api.js";
-import { counted, duration, tenantOf, whole } from "../format.js";
-import { useAnswer } from "../hooks.js";
+import { counted, duration, tenantOf, integer } from "../format.js";
+import { useQuery } from "../hooks.js";
 import { html } from "../preact.js";
 import { Bar, Legend } from "../ui/charts.js";
-import { Confirm, tell, useDialog } from "../ui/forms.js";
+import { Confirm, showToast, useDialog } from "../ui/forms.js";
 import { Badge, Card, Heading, Loaded, When } from "../ui/layout.js";
 import { Table, actions } from "../ui/table.js";
 
@@ -26,10 +27,10 @@ const SHARED = [
   ],
   [
     "Prompt",
-    (one) => html`${whole(one.prompt_tokens)}<small>${whole(one.cached_tokens)} cached</small>`,
+    (one) => html`${integer(one.prompt_tokens)}<small>${integer(one.cached_tokens)} cached</small>`,
     "number",
   ],
-  ["Output", (one) => whole(one.completion_tokens), "number"],
+  ["Output", (one) => integer(one.completion_tokens), "number"],
   ["Time", (one) => duration(one.total_ms), "number"],
 ];
 
@@ -42,8 +43,8 @@ function Stages({ of: request, total }) {
 }
 
 export function Requests({ may }) {
-  const live = useAnswer("requests?limit=50", { every: 1 });
-  const slowest = useAnswer("requests?state=slowest&limit=15", { every: 5 });
+  const live = useQuery("requests?limit=50", { every: 1 });
+  const slowest = useQuery("requests?state=slowest&limit=15", { every: 5 });
   const [dialog, open] = useDialog();
   const abort = (request) =>
     open(Confirm, {
@@ -52,7 +53,7 @@ export function Requests({ may }) {
       verb: "Abort",
       async onSubmit() {
         await call("DELETE", path`requests/${request.id}`).finally(live.reload);
-        tell("The request is aborted.");
+        showToast("The request is aborted.");
       },
     });
   const liveColumns = [
@@ -75,7 +76,7 @@ export function Requests({ may }) {
   const count =
     total > 0 &&
     (total > rows.length
-      ? `The oldest ${rows.length} of ${whole(total)}`
+      ? `The oldest ${rows.length} of ${integer(total)}`
       : counted(total, "request"));
   const legend = html`<${Legend} parts=${Object.values(STAGES).map((label) => ({ label }))} />`;
   return html`
@@ -88,9 +89,7 @@ export function Requests({ may }) {
     <//>
     <${Card} title="The slowest of the last 15 minutes" actions=${legend}>
       <${Loaded} answer=${slowest}>
-        ${({
-          data,
-        }) => html`<${Table} label="Slowest requests" rows=${data}
+        ${({ data }) => html`<${Table} label="Slowest requests" rows=${data}
           columns=${slowColumns(data[0]?.total_ms)}
           empty="No request has ended in that time." />`}
       <//>

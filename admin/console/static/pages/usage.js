@@ -1,6 +1,7 @@
+// The page of token usage over time.
 import { call, download, withQuery } from "../api.js";
-import { percent, short, whole } from "../format.js";
-import { useAction, useAnswer, usePages } from "../hooks.js";
+import { percent, short, integer } from "../format.js";
+import { useAction, useQuery, usePages } from "../hooks.js";
 import { html, useState } from "../preact.js";
 import { Chart } from "../ui/charts.js";
 import { Field } from "../ui/forms.js";
@@ -19,7 +20,7 @@ const RANGES = {
 const GROUPS = { tenant: "Tenant", key_id: "Key", model: "Model" };
 const MEASURES = { tokens: "Tokens", requests: "Requests" };
 const CHARTED = 5;
-const MOST_POINTS = 1000;
+const MAX_POINTS = 1000;
 
 const amount = (row, measure) =>
   measure === "tokens" ? row.prompt_tokens + row.completion_tokens : row.requests;
@@ -33,7 +34,7 @@ function span(range, days) {
   const size = SECONDS[period];
   const [first, last] = days.map((day) => Date.parse(day) / 1000);
   const end = count || !last ? Math.floor(Date.now() / 1000 / size) * size : last;
-  const length = count ?? Math.min(Math.max((end - (first || end)) / size + 1, 1), MOST_POINTS);
+  const length = count ?? Math.min(Math.max((end - (first || end)) / size + 1, 1), MAX_POINTS);
   const times = Array.from({ length }, (_, index) => end - size * (length - 1 - index));
   return { period, times, query: { since: iso(times[0]), until: iso(end + size) } };
 }
@@ -43,7 +44,7 @@ async function readSeries({ period, times, query }, group, measure, signal) {
   const ask = async (more) =>
     (await call("GET", withQuery("usage", { ...query, ...more }), { signal })).data;
   async function overTime(filter) {
-    const rows = await ask({ ...filter, group_by: period, limit: MOST_POINTS });
+    const rows = await ask({ ...filter, group_by: period, limit: MAX_POINTS });
     const byTime = new Map(rows.map((row) => [Date.parse(row.time) / 1000, amount(row, measure)]));
     return times.map((time) => byTime.get(time) ?? 0);
   }
@@ -61,7 +62,7 @@ async function readSeries({ period, times, query }, group, measure, signal) {
 const Totals = ({ of: total }) => html`
   <dl class="stats">
     <${Stat} label="Requests" value=${short(total?.requests)}
-      note=${total && `${whole(total.aborted_requests)} cut short`} />
+      note=${total && `${integer(total.aborted_requests)} aborted`} />
     <${Stat} label="Prompt tokens" value=${short(total?.prompt_tokens)}
       note=${total && `${percent(total.cached_tokens / (total.prompt_tokens || 1))} cached`} />
     <${Stat} label="Output tokens" value=${short(total?.completion_tokens)}
@@ -79,8 +80,8 @@ export function Usage() {
   const chosen = span(range, days);
   const query = { ...chosen.query, group_by: group, order: measure };
   const read = (signal) => readSeries(chosen, group, measure, signal);
-  const chart = useAnswer(withQuery("usage", query), { read, every: 30 });
-  const total = useAnswer(withQuery("usage", { ...chosen.query, group_by: "none" }), { every: 30 });
+  const chart = useQuery(withQuery("usage", query), { read, every: 30 });
+  const total = useQuery(withQuery("usage", { ...chosen.query, group_by: "none" }), { every: 30 });
   const pages = usePages("usage", query, 30);
   const action = useAction();
 
@@ -89,7 +90,7 @@ export function Usage() {
     <${Field} label=${label} type="date" min="1970-01-01" max="2999-12-31" value=${days[at]}
       onValue=${(value) => setDays(days.with(at, value))} />
   `;
-  const count = (title, name) => [title, (row) => whole(row[name]), "number"];
+  const count = (title, name) => [title, (row) => integer(row[name]), "number"];
   const columns = [
     [GROUPS[group], (row) => nameOf(row, group), "text"],
     count("Requests", "requests"),

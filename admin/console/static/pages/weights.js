@@ -1,7 +1,8 @@
+// The page of weight versions and pausing.
 import { call, path } from "../api.js";
-import { usePages, useAnswer } from "../hooks.js";
+import { usePages, useQuery } from "../hooks.js";
 import { html } from "../preact.js";
-import { Confirm, Dialog, Field, tell, useDialog } from "../ui/forms.js";
+import { Confirm, Dialog, Field, showToast, useDialog } from "../ui/forms.js";
 import { Badge, Card, Heading, Notice, When } from "../ui/layout.js";
 import { PagedTable, actions } from "../ui/table.js";
 
@@ -27,7 +28,7 @@ const Choose = ({ text, options, ...dialog }) => html`
 export function Weights({ status }) {
   const versions = usePages("weight-versions", {}, 3);
   const groups = usePages("weight-groups", {}, 3);
-  const generation = useAnswer("generation", { every: 2 });
+  const generation = useQuery("generation", { every: 2 });
   const [dialog, open] = useDialog();
   const { paused, staged_version: staged } = generation.data ?? {};
 
@@ -35,7 +36,7 @@ export function Weights({ status }) {
     await call(method, route, { body }).finally(() =>
       [versions, groups, generation].forEach((one) => one.reload()),
     );
-    tell(outcome);
+    showToast(outcome);
   }
   const pause = open(Choose, {
     title: "Pause generation?",

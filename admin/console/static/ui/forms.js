@@ -1,9 +1,9 @@
-// Fields, dialogs, and the word that an action has worked.
+// Fields, dialogs, and the toast that confirms an action.
 import { useAction } from "../hooks.js";
 import { html, useEffect, useId, useLayoutEffect, useRef, useState } from "../preact.js";
 import { Notice } from "./layout.js";
 
-/** With `options`, from each value to its label, it is a choice. The empty value comes first. */
+/** With `options`, from each value to its label, it is a select. The empty value comes first. */
 export function Field({ label, hint, options, as = "input", onValue, ...rest }) {
   const id = useId();
   const shared = { id, "aria-describedby": hint && `${id}-hint`, ...rest };
@@ -35,7 +35,7 @@ export const Search = ({ label, onValue }) => html`
 
 /**
  * `onSubmit` gets the form's data. The dialog closes when it has succeeded, unless it returns
- * false. With no `verb` there is only a way out.
+ * false. With no `verb` it only has a button that closes it.
  */
 export function Dialog({ title, verb, isDanger, onSubmit, onClose, children }) {
   const [element, action, id] = [useRef(), useAction(), useId()];
@@ -77,11 +77,11 @@ export function useDialog() {
   ];
 }
 
-/** Asks before something that cannot be undone. The focus begins on the way out. */
+/** Asks before something that cannot be undone. The focus begins on the button that cancels. */
 export const Confirm = ({ text, ...dialog }) =>
   html`<${Dialog} isDanger ...${dialog}><p>${text}</p><//>`;
 
-export const tell = (text) => dispatchEvent(new CustomEvent("toast", { detail: text }));
+export const showToast = (text) => dispatchEvent(new CustomEvent("toast", { detail: text }));
 
 export function Toast() {
   const [text, setText] = useState("");

@@ -1,5 +1,5 @@
-// Headings, cards and small marks.
-import { fromNow, moment, words } from "../format.js";
+// Headings, cards, badges and notices.
+import { fromNow, dateTime, words } from "../format.js";
 import { html } from "../preact.js";
 
 const TONES = {
@@ -18,8 +18,11 @@ export const Heading = ({ title, about, children }) => html`
 
 export const Card = ({ title, actions, children }) => html`
   <section class="card stack">
-    ${title && html`<div class="row apart"><h2>${title}</h2><div
-      class="row">${actions}</div></div>`}
+    ${
+      title &&
+      html`<div class="row apart"><h2>${title}</h2><div
+      class="row">${actions}</div></div>`
+    }
     ${children}
   </section>
 `;
@@ -44,7 +47,7 @@ export const Notice = ({ tone = "bad", children }) =>
 
 export const When = ({ time, otherwise = "–" }) =>
   time
-    ? html`<time datetime=${time} title=${moment(time)}>${fromNow(time)}</time>`
+    ? html`<time datetime=${time} title=${dateTime(time)}>${fromNow(time)}</time>`
     : html`<span class="quiet">${otherwise}</span>`;
 
 /** Shows `children(data)` once there are any, and says so if they could not be renewed. */

@@ -1,6 +1,6 @@
-// A secret, and calls that work as they are.
+// A key's secret, and example requests to copy.
 import { html, useRef, useState } from "../preact.js";
-import { tell } from "./forms.js";
+import { showToast } from "./forms.js";
 
 const quoted = (text) => `'${text.replaceAll("'", `'\\''`)}'`;
 
@@ -14,7 +14,7 @@ function Copyable({ text, label, children }) {
       getSelection().selectAllChildren(element.current);
       document.execCommand("copy");
     }
-    tell("Copied.");
+    showToast("Copied.");
   }
   return html`
     <div class="snippet">

@@ -13,16 +13,20 @@ export function Table({ label, rows, columns, empty }) {
   // The key keeps the focus on its row when others come and go.
   const line = (row, index) => html`
     <tr key=${row.id ?? row.name ?? index}>
-      ${shown.map(([name, cell, kind]) => html`<td class=${kind}
-        data-label=${name.length && name}><div>${cell(row)}</div></td>`)}
+      ${shown.map(
+        ([name, cell, kind]) => html`<td class=${kind}
+        data-label=${name.length && name}><div>${cell(row)}</div></td>`,
+      )}
     </tr>
   `;
   return html`
     <div class="scroll" role="region" aria-label=${label} tabindex="0">
       <table>
         <thead>
-          <tr>${shown.map(([name, , kind]) => html`<th scope="col"
-            class=${kind}>${name}</th>`)}</tr>
+          <tr>${shown.map(
+            ([name, , kind]) => html`<th scope="col"
+            class=${kind}>${name}</th>`,
+          )}</tr>
         </thead>
         <tbody>${rows.map(line)}</tbody>
       </table>
