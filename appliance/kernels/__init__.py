@@ -1,1 +1,4 @@
-"""The device's operations, twice: `reference` in torch and `cuda` in Triton and FlashInfer."""
+"""The device's operations, behind one interface.
+
+`reference` implements them in plain torch, and `cuda` in Triton and FlashInfer.
+"""

@@ -1,4 +1,8 @@
-"""What a set of kernels provides, and the tensors that they work on."""
+"""The interface that each set of kernels implements, and the tensors that they work on.
+
+A row is one sequence's part of a step. A decode row has one token, and decode rows come first. A
+KV location is a token's index in the cache: page * PAGE_SIZE + offset.
+"""
 
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
@@ -9,9 +13,11 @@ from torch import Tensor
 from appliance.config.model import Activation, AttentionSpec, MoESpec
 from appliance.protocol.plan import PAGE_SIZE, Prefix
 
-PADDING_SLOT = -1
-AttentionGraphKey = tuple[int, ...]  # Empty for short rows that share nothing.
-CHECKSUM_FACTOR = 0x9E3779B97F4A7C15 - 2**64
+PADDING_SLOT = -1  # The slot of a row that only fills a step up to a graph's size.
+# The sizes of attention's launches that a step's token count does not settle. It is empty if all
+# rows decode and share no prefix.
+AttentionGraphKey = tuple[int, ...]
+CHECKSUM_FACTOR = 0x9E3779B97F4A7C15 - 2**64  # The multiplier of the weights' hash, as an int64.
 FP8 = torch.float8_e4m3fn
 
 
@@ -21,8 +27,8 @@ class Slots:
 
     tokens: Tensor  # [slots, max length + 1]
     pages: Tensor  # [slots, max pages]
-    computed: Tensor  # Positions whose KV is written.
-    filled: Tensor  # Tokens that the host gave. Samples are stored only beyond them.
+    computed: Tensor  # The number of tokens whose KV is written.
+    filled: Tensor  # The number of tokens that the host gave. Samples are stored beyond them.
     seed_low: Tensor
     seed_high: Tensor
     top_k: Tensor
@@ -32,21 +38,21 @@ class Slots:
 
 
 def as_bytes(tensor: Tensor) -> Tensor:
-    """A flat view of a contiguous one."""
+    """Returns a contiguous tensor's bytes, as a flat view."""
     return tensor.view(-1).view(torch.uint8)
 
 
 def locate(slots: Slots, slot: Tensor, positions: Tensor) -> Tensor:
-    """Where the KV of these positions lies."""
+    """Returns the KV locations of these positions of these slots."""
     return slots.pages[slot, positions // PAGE_SIZE] * PAGE_SIZE + positions % PAGE_SIZE
 
 
 @dataclass(frozen=True, slots=True)
 class Batch:
-    """One step's working buffers. They never move, since graphs hold their addresses."""
+    """One step's working buffers, which never move, since graphs hold their addresses."""
 
     slots: Tensor  # [rows]
-    ends: Tensor  # [rows]: the length after this step; 0 for padding.
+    ends: Tensor  # [rows]: the sequence's length after this step; 0 for padding.
     last: Tensor  # [rows]: the index of the row's last token in this step.
     ids: Tensor  # [tokens]
     positions: Tensor  # [tokens]
@@ -56,15 +62,17 @@ class Batch:
 
 
 class LayerCache(NamedTuple):
-    """Where one layer's KV goes."""
+    """One layer's KV cache, and the batch that says where a step's tokens go in it."""
 
     batch: Batch
-    kv: Tensor  # [parts, pages, PAGE_SIZE, kv_heads, head_dim]. With one part, keys end in values.
+    # [2, pages, PAGE_SIZE, kv_heads, head_dim]: keys, then values. MLA has the keys alone, and each
+    # of them ends in its value.
+    kv: Tensor
 
 
 @dataclass(frozen=True, slots=True)
 class Norm:
-    """An RMS norm, or with a bias a layer norm."""
+    """The parameters of an RMSNorm, or with a bias, of a LayerNorm."""
 
     weight: Tensor
     eps: float
@@ -73,28 +81,32 @@ class Norm:
 
 
 class Projected(NamedTuple):
+    """The results of `Kernels.norm_linear`."""
+
     out: Tensor
-    normed: Tensor
-    residual: Tensor  # In place of the one that was given.
+    normed: Tensor  # The linear layer's input.
+    residual: Tensor  # The new sum. The tensor that was passed in may or may not hold it.
 
 
 @dataclass(frozen=True, slots=True)
 class Rotary:
-    angles: Tensor  # [positions, the dimensions that turn]: cosines, then sines.
-    qk_norms: tuple[Norm, Norm] | None = None  # RMS norms of each head, applied first.
-    is_interleaved: bool = False
+    """One layer's RoPE, and the QK norm before it."""
+
+    angles: Tensor  # [positions, rotary dimensions]: cosines, then sines.
+    qk_norms: tuple[Norm, Norm] | None = None  # RMSNorms over each query head and each key head.
+    is_interleaved: bool = False  # Pairs are neighbours (GPT-J), and not the two halves (NeoX).
 
 
 @dataclass(frozen=True, slots=True)
 class Quantized:
-    """A matrix of [outputs, inputs], whose values are (code - zero) * scale."""
+    """A quantized weight of [outputs, inputs], whose values are (code - zero) * scale."""
 
-    codes: Tensor  # Bytes. Of two codes in one, the first is in the low half.
+    codes: Tensor  # Bytes. Of two 4-bit codes in one, the first is in the low half.
     scales: Tensor  # [outputs, groups]
     zeros: Tensor | None  # Likewise. Without them, the codes are floats: E4M3 or E2M1.
-    order: Tensor | None  # The input that each column multiplies.
+    order: Tensor | None  # The input that each column multiplies, for GPTQ's act-order.
     inputs: int
-    group: int  # Columns that share a scale; 0 is all.
+    group: int  # The number of columns that share a scale; 0 is all.
 
     @property
     def bits(self) -> int:
@@ -103,31 +115,32 @@ class Quantized:
 
 @dataclass(frozen=True, slots=True)
 class ExpertWeights:
+    """The stacked weights of the routed experts that this rank holds for one MoE layer."""
+
     count: int
-    width: int
+    width: int  # Each expert's intermediate size.
     up: Tensor | Quantized  # [experts * 2 * width, hidden]: each one's gate, then its up.
     up_bias: Tensor | None
     down: Tensor | Quantized  # [experts * hidden, width]
     down_bias: Tensor | None
-    is_partial: bool = (
-        False  # A choice of `count` then stands for another rank's, and adds nothing.
-    )
+    # With expert parallelism, an id of `count` stands for another rank's expert, and adds nothing.
+    is_partial: bool = False
 
 
 @dataclass(frozen=True, slots=True)
 class Lora:
-    """The adapters on the device, and which tokens of a batch each one changes."""
+    """The LoRA adapters on the device, and which tokens of a batch each one changes."""
 
     # At a module's offset lie A as [rank, inputs], then B, scaled, as [rank, outputs].
     arena: Tensor
     table: Tensor  # [adapter slots, modules, 2] of int64: offset and rank, which may be 0.
     max_rank: int
     order: Tensor  # Indices of all tokens, grouped by adapter.
-    # [tiles, 3]: adapter slot, first in `order`, and count. Tiles of NO_ADAPTER follow the others,
-    # and empty ones come last.
+    # [tiles, 3]: adapter slot, start in `order`, and number of tokens. Tiles of NO_ADAPTER follow
+    # the others, and empty ones come last.
     tiles: Tensor
-    tile_size: int  # Bounds the counts.
-    by_row: "Lora | None" = None  # For the last token of each row, where only those go on.
+    tile_size: int  # The most tokens in a tile.
+    by_row: "Lora | None" = None  # The same for each row's last token, where only those go on.
 
 
 class Attention(Protocol):
@@ -137,65 +150,85 @@ class Attention(Protocol):
         self, num_decode_rows: int, counts: list[int], ends: list[int], pages: list[list[int]],
         prefixes: list[Prefix],
     ) -> AttentionGraphKey | None:  # fmt: skip
-        """Once a step. The first three lists describe the long rows, which follow the short ones.
+        """Prepares a step, for all its layers.
 
-        Steps of one size whose results are equal may replay the same graph. With None, none may.
+        `counts`, `ends` and `pages` describe the prefill rows, which follow the decode rows: their
+        tokens in this step, their lengths after it, and their page tables. `prefixes` are the
+        groups of decode rows that share a prefix.
+
+        Steps of one size whose keys are equal may replay the same graph. With None, none may.
         """
 
     def run(self, kv: Tensor, sinks: Tensor | None) -> None:
-        """Once a layer."""
+        """Computes one layer's attention for the planned step. `sinks` is [heads]."""
 
 
 class Kernels(Protocol):
+    """The operations of a forward pass and of sampling. A module of functions implements them."""
+
     def prepare_inputs(self, layout: Tensor, rows: int, slots: Slots, batch: Batch) -> None:
         """Fills `batch` and advances `slots.computed`.
 
-        `layout` begins with the slot of each row, then `rows + 1` offsets of their tokens.
+        `layout` begins with the slot of each row, then `rows + 1` offsets of their tokens. A row
+        of PADDING_SLOT gets zeros, so that its KV goes to the null page.
         """
 
-    def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor: ...
+    def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        """Returns x @ weight.T + bias, for an `x` of [tokens, inputs]."""
 
-    def quantized_linear(self, x: Tensor, weight: Quantized, bias: Tensor | None) -> Tensor: ...
+    def quantized_linear(self, x: Tensor, weight: Quantized, bias: Tensor | None) -> Tensor:
+        """Computes `linear` with a quantized weight. `x` is not quantized."""
 
     def logits(self, hidden: Tensor, head: Tensor) -> Tensor:
-        """As `linear`, with a float32 result."""
+        """Computes `linear` with no bias and a float32 result."""
 
     def add_lora(
         self, out: Tensor, x: Tensor, lora: Lora, module: int, widths: tuple[int, ...], inputs: int
     ) -> None:
-        """Adds x A B to `out`, whose columns belong to up to three modules, from `module` on.
+        """Adds x @ A.T @ B to `out`, with each token's adapter.
 
+        The columns of `out` belong to up to three modules of these `widths`, from `module` on.
         An `x` of token ids stands for their one-hot rows, each `inputs` wide.
         """
 
     def gated_lora(
         self, gate_up: Tensor, x: Tensor, lora: Lora, module: int, activation: Activation
     ) -> Tensor:
-        """`add_lora` for two modules, and `act_and_mul`. It may change `gate_up`."""
+        """Computes `add_lora` for the gate and up modules, then `act_and_mul`.
 
-    def lora_tile_size(self, tokens: int) -> int: ...
+        `gate_up` may be overwritten.
+        """
+
+    def lora_tile_size(self, tokens: int) -> int:
+        """Returns the `Lora.tile_size` to use for a step of so many tokens."""
 
     def add_norm(self, x: Tensor, residual: Tensor | None, norm: Norm, scale: float) -> Tensor:
-        """Adds `x` times `scale` to `residual` in place, and returns the norm of the sum."""
+        """Adds `x` times `scale` to `residual` in place, and returns the norm of the sum.
+
+        With no residual, the result is the norm of `x`, unscaled.
+        """
 
     def norm_linear(
         self, x: Tensor, residual: Tensor, norm: Norm, scale: float, weight: Tensor,
         bias: Tensor | None, activation: Activation | None,
     ) -> Projected:  # fmt: skip
-        """`add_norm`, `linear` and, with an activation, `act_and_mul`."""
+        """Computes `add_norm`, `linear` and, with an activation, `act_and_mul`."""
 
     def rope_and_store_kv(self, qkv: Tensor, rotary: Rotary, batch: Batch, kv: Tensor) -> None:
-        """Rotates queries into `batch.queries`, and rotated keys and plain values into `kv`."""
+        """Applies QK norm and RoPE, and writes queries to `batch.queries` and KV to the cache.
+
+        `qkv` is [tokens, heads * head_dim], with the query, the key and any value heads in turn.
+        """
 
     def act_and_mul(self, gate_up: Tensor, activation: Activation) -> Tensor:
-        """The activation of the first half, times the second half."""
+        """Returns the activation of each row's first half, times its second half."""
 
     def select_experts(
         self, logits: Tensor, correction: Tensor | None, spec: MoESpec
     ) -> tuple[Tensor, Tensor]:
-        """Each token's experts, best first, and their shares: both [tokens, chosen].
+        """Returns each token's top-k expert ids, best first, and their weights: [tokens, k] each.
 
-        `correction` is added to the scores for the choice, and not for the mix.
+        `correction` is a bias that is added to the scores for the choice, and not for the weights.
         """
 
     def fused_moe(
@@ -207,15 +240,22 @@ class Kernels(Protocol):
         activation: Activation,
         dense: Tensor | None = None,
     ) -> Tensor:
-        """For each token, `dense` plus its chosen experts' outputs, each times its share."""
+        """Returns the weighted sum of each token's experts' outputs, plus `dense`.
+
+        `chosen` and `shares` are the ids and weights from `select_experts`. `dense` is the shared
+        expert's output.
+        """
 
     def attention(
         self, slots: Slots, batch: Batch, spec: AttentionSpec, window: int, dtype: torch.dtype
     ) -> Attention:
-        """`dtype` is the KV's, which may be an FP8. Pages behind a window are never read."""
+        """Returns the attention for all layers of one spec and sliding window (0 for none).
+
+        `dtype` is the KV cache's, which may be FP8. Pages behind the window are never read.
+        """
 
     def sample(self, logits: Tensor, slots: Slots, batch: Batch) -> Tensor:
-        """One token for each row, or NO_TOKEN; also stored in `slots.tokens`.
+        """Returns a token for each row, or NO_TOKEN, and also stores it in `slots.tokens`.
 
         The token is the argmax of logit / temperature + Gumbel noise, among those that top-k,
         top-p and min-p all allow. The noise depends on (seed, position, token) alone.

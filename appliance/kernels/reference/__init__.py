@@ -1,18 +1,14 @@
-"""The kernels in plain torch: the CPU path, and the standard that the CUDA ones are tested by."""
+"""The kernels in plain torch: the CPU path, and what the CUDA kernels are tested against."""
 
+from appliance.kernels.reference.activation import act_and_mul
 from appliance.kernels.reference.attention import PagedAttention as attention
 from appliance.kernels.reference.inputs import prepare_inputs
-from appliance.kernels.reference.layers import (
-    act_and_mul,
-    add_norm,
-    linear,
-    logits,
-    norm_linear,
-    rope_and_store_kv,
-)
+from appliance.kernels.reference.linear import linear, logits, norm_linear
 from appliance.kernels.reference.lora import add_lora, gated_lora, lora_tile_size
 from appliance.kernels.reference.moe import fused_moe, select_experts
+from appliance.kernels.reference.norm import add_norm
 from appliance.kernels.reference.quantized import quantized_linear
+from appliance.kernels.reference.rope import rope_and_store_kv
 from appliance.kernels.reference.sampling import sample
 
 __all__ = [

@@ -1,33 +1,41 @@
+"""Quantized linear layers, which dequantize the weight a slice at a time."""
+
 import torch
 from torch import Tensor
 
 from appliance.kernels.interface import FP8, Quantized
-from appliance.kernels.reference.layers import linear
+from appliance.kernels.reference.linear import linear
 
-_ELEMENTS = 1 << 20  # Of the matrix at a time, so that they are still cached when they are used.
+_SLICE_ELEMENTS = 1 << 20  # So that a slice is still in the CPU's cache when it is multiplied.
+_MIN_SLICE_ROWS = 256
+_E2M1_MAGNITUDES = (0, 0.5, 1, 1.5, 2, 3, 4, 6)  # Codes 8 to 15 are their negatives.
 
 
 def quantized_linear(x: Tensor, weight: Quantized, bias: Tensor | None) -> Tensor:
-    x = x if weight.order is None else x.index_select(1, weight.order)
-    size = max(_ELEMENTS // x.shape[1], 256)
-    slices = (slice(first, first + size) for first in range(0, len(weight.codes), size))
-    out = torch.cat([linear(x, dequantize(weight, rows).to(x.dtype), None) for rows in slices], 1)
+    if weight.order is not None:
+        x = x.index_select(1, weight.order)
+    rows_per_slice = max(_SLICE_ELEMENTS // x.shape[1], _MIN_SLICE_ROWS)
+    outputs = []
+    for start in range(0, len(weight.codes), rows_per_slice):
+        rows = slice(start, start + rows_per_slice)
+        outputs.append(linear(x, dequantize(weight, rows).to(x.dtype), None))
+    out = torch.cat(outputs, dim=1)
     return out if bias is None else out + bias
 
 
 def dequantize(weight: Quantized, rows: slice) -> Tensor:
-    """In float32, and with the columns as they are stored."""
+    """Returns these rows of the weight in float32, with the columns in their stored order."""
     codes = weight.codes[rows]
 
-    def by_column(values: Tensor) -> Tensor:
+    def per_column(per_group: Tensor) -> Tensor:
         if not weight.group:
-            return values[rows]
-        return values[rows].repeat_interleave(weight.group, dim=1)[:, : weight.inputs]
+            return per_group[rows]
+        return per_group[rows].repeat_interleave(weight.group, dim=1)[:, : weight.inputs]
 
     if weight.bits == 8:
-        return codes.view(FP8).float() * by_column(weight.scales)
+        return codes.view(FP8).float() * per_column(weight.scales)
     codes = torch.stack([codes & 15, codes >> 4], dim=2).flatten(1)
     if weight.zeros is not None:
-        return (codes.float() - by_column(weight.zeros)) * by_column(weight.scales)
-    sizes = codes.new_tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6], dtype=torch.float32)
-    return torch.cat([sizes, -sizes])[codes.int()] * by_column(weight.scales)
+        return (codes.float() - per_column(weight.zeros)) * per_column(weight.scales)
+    magnitudes = codes.new_tensor(_E2M1_MAGNITUDES, dtype=torch.float32)
+    return torch.cat([magnitudes, -magnitudes])[codes.int()] * per_column(weight.scales)

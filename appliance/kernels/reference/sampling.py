@@ -1,56 +1,68 @@
+"""Sampling by the Gumbel-max trick, with top-k, top-p and min-p by rejection and no sort."""
+
 import torch
 from torch import Tensor
 
 from appliance.kernels.interface import Batch, Slots
 from appliance.protocol.plan import NO_TOKEN
 
-_WORD = 0xFFFFFFFF
+_UINT32_MASK = 0xFFFFFFFF
 
 
 def sample(logits: Tensor, slots: Slots, batch: Batch) -> Tensor:
-    slot, ends = batch.slots[: len(logits)], batch.ends[: len(logits)]
+    row_slots = batch.slots[: len(logits)]
+    positions = batch.ends[: len(logits)]
     logits = logits.nan_to_num(nan=-torch.inf, posinf=torch.inf, neginf=-torch.inf)
-    best, tokens = logits.max(dim=1)
-    for row in (slots.temperature[slot] > 0).nonzero().flatten().tolist():
-        tokens[row] = _draw(logits[row], slots, int(slot[row]), int(ends[row]))
-    tokens = torch.where(best.isfinite(), tokens, NO_TOKEN).int()
-    stored = ends >= slots.filled[slot]
-    slots.tokens[slot[stored], ends[stored]] = tokens[stored].clamp(min=0)
+    max_logits, tokens = logits.max(dim=1)
+    random_rows = (slots.temperature[row_slots] > 0).nonzero().flatten().tolist()
+    for row in random_rows:
+        tokens[row] = _sample_row(logits[row], slots, int(row_slots[row]), int(positions[row]))
+    tokens = torch.where(max_logits.isfinite(), tokens, NO_TOKEN).int()
+    is_new = positions >= slots.filled[row_slots]
+    slots.tokens[row_slots[is_new], positions[is_new]] = tokens[is_new].clamp(min=0)
     return tokens
 
 
-def _draw(logits: Tensor, slots: Slots, slot: int, position: int) -> Tensor:
+def _sample_row(logits: Tensor, slots: Slots, slot: int, position: int) -> Tensor:
     """Draws from all tokens, and from the likelier ones again while the draw is not allowed.
 
     The noise stays the same, so the result is the best of the allowed tokens, with no sort.
     """
-    top_k, top_p, min_p = int(slots.top_k[slot]), slots.top_p[slot], slots.min_p[slot]
-    scaled = logits / slots.temperature[slot]
-    weights = (scaled - scaled.max()).exp()
-    total = weights.sum()
+    top_k = int(slots.top_k[slot])
+    top_p = slots.top_p[slot]
+    min_p = slots.min_p[slot]
+    logits = logits / slots.temperature[slot]
+    masses = (logits - logits.max()).exp()  # Probabilities over the largest one.
+    total_mass = masses.sum()
     ids = torch.arange(len(logits), device=logits.device)
-    noisy = scaled + gumbel(int(slots.seed_low[slot]), int(slots.seed_high[slot]), position, ids)
+    noise = gumbel_noise(int(slots.seed_low[slot]), int(slots.seed_high[slot]), position, ids)
+    scores = logits + noise
     while True:
-        token = noisy.argmax()
-        likelier = scaled > scaled[token]
-        count = int(likelier.sum())
-        in_top_p = top_p >= 1 or (weights * likelier).sum() < top_p * total
-        if not count or ((not top_k or count < top_k) and in_top_p and weights[token] >= min_p):
+        token = scores.argmax()
+        is_likelier = logits > logits[token]
+        num_likelier = int(is_likelier.sum())
+        if not num_likelier:
             return token
-        noisy = noisy.masked_fill(~likelier, -torch.inf)
+        in_top_k = not top_k or num_likelier < top_k
+        # Multiplying by the mask leaves the masses of the likelier tokens.
+        in_top_p = top_p >= 1 or (masses * is_likelier).sum() < top_p * total_mass
+        if in_top_k and in_top_p and masses[token] >= min_p:
+            return token
+        scores = scores.masked_fill(~is_likelier, -torch.inf)
 
 
-def gumbel(seed_low: int, seed_high: int, position: int, ids: Tensor) -> Tensor:
-    inner = _mix(_mix(ids.new_tensor(position + 1)) ^ (seed_low & _WORD))
-    outer = _mix(inner ^ (seed_high & _WORD))
-    bits = _mix(_mix(ids ^ inner) ^ outer)
+def gumbel_noise(seed_low: int, seed_high: int, position: int, ids: Tensor) -> Tensor:
+    """Returns Gumbel noise that is a hash of (seed, position, token id)."""
+    inner_key = _murmur_mix(_murmur_mix(ids.new_tensor(position + 1)) ^ (seed_low & _UINT32_MASK))
+    outer_key = _murmur_mix(inner_key ^ (seed_high & _UINT32_MASK))
+    bits = _murmur_mix(_murmur_mix(ids ^ inner_key) ^ outer_key)
     # Winners have small values here, which is where floats are densest.
     uniform = ((bits.float() + 0.5) * 2.0**-32).clamp(max=1 - 2.0**-24)
     return -torch.log(-torch.log1p(-uniform))
 
 
-def _mix(x: Tensor) -> Tensor:
-    """MurmurHash3's finalizer, on 32-bit words held in int64."""
-    x = (x ^ (x >> 16)) * 0x85EBCA6B & _WORD
-    x = (x ^ (x >> 13)) * 0xC2B2AE35 & _WORD
+def _murmur_mix(x: Tensor) -> Tensor:
+    """Returns MurmurHash3's finalizer of 32-bit words that are held in int64."""
+    x = ((x ^ (x >> 16)) * 0x85EBCA6B) & _UINT32_MASK
+    x = ((x ^ (x >> 13)) * 0xC2B2AE35) & _UINT32_MASK
     return x ^ (x >> 16)

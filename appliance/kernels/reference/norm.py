@@ -1,0 +1,20 @@
+"""RMSNorm and LayerNorm, with the residual addition before them."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from appliance.kernels.interface import Norm
+
+
+def add_norm(x: Tensor, residual: Tensor | None, norm: Norm, scale: float) -> Tensor:
+    total = x if residual is None else residual.add_(x, alpha=scale)
+    return apply_norm(total.float(), norm).to(x.dtype)
+
+
+def apply_norm(x: Tensor, norm: Norm) -> Tensor:
+    """Returns the norm of a float32 tensor, over its last dimension."""
+    if norm.bias is not None:
+        return F.layer_norm(x, x.shape[-1:], norm.weight.float(), norm.bias.float(), norm.eps)
+    weight = norm.weight.float() + norm.offset if norm.offset else norm.weight
+    return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + norm.eps) * weight
