@@ -32,7 +32,7 @@ def test_profiles_metrics_and_the_doctor_see_the_gpu(tmp_path):
         stages, metrics = server.get(path)["summary"]["stages"], server.http.get("/metrics").text
     print(stages["decode"] | {"top_kernels": stages["decode"]["top_kernels"][:3]})
     assert (stages["prompt"]["steps"], stages["decode"]["steps"]) == (1, 40)
-    assert "_paged_attention_kernel" in [
+    assert "paged_attention_kernel" in [
         kernel["name"] for kernel in stages["decode"]["top_kernels"]
     ]
     for name in "memory_used_bytes", "memory_total_bytes", "power_watts", "temperature_celsius":

@@ -16,29 +16,32 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from appliance.kernels.cuda.pdl import is_chained
+from appliance.kernels.cuda.pdl import supports_pdl
 from appliance.kernels.cuda.target import major_capability
 from tests.kernels.launches import cases
 
-RUN = triton.JITFunction.run
+TRITON_RUN = triton.JITFunction.run
 
 
 def choose_target(capability):
+    """Makes Triton believe that it has a GPU of this compute capability."""
     driver = SimpleNamespace(
         get_current_device=lambda: capability,  # Triton keeps each device's kernels apart.
         get_current_stream=lambda device: 0,
         get_current_target=lambda: GPUTarget("cuda", capability, 32),
     )
     triton.runtime.driver.set_active(driver)
-    is_chained.cache_clear()
+    supports_pdl.cache_clear()
     major_capability.cache_clear()
 
 
 def compile_case(capability, name, launch):
+    """Calls `launch`, and compiles and reports each kernel that it would have run."""
+
     def compile_only(kernel, *args, **options):
-        compiled = RUN(kernel, *args, **options | {"warmup": True})
+        compiled = TRITON_RUN(kernel, *args, **options | {"warmup": True})
         assert compiled.asm["cubin"]
-        own_name = f"{kernel.fn.__module__}.{kernel.__name__}"
+        kernel_name = f"{kernel.fn.__module__}.{kernel.__name__}"
         callees = re.findall(r'tt\.call @"?(appliance\.[\w.]+?)__', compiled.asm["source"])
         report = {
             "triton": triton.__version__,
@@ -47,7 +50,7 @@ def compile_case(capability, name, launch):
             "kernel": kernel.__name__,
             "shared_bytes": compiled.metadata.shared,
             "tensor_columns": compiled.metadata.tmem_size or 0,
-            "functions": sorted({own_name, *callees}),
+            "functions": sorted({kernel_name, *callees}),
         }
         print(json.dumps(report), flush=True)
 
@@ -65,9 +68,9 @@ def main():
         number, pattern = argument.split(":")
         capability = int(number)
         choose_target(capability)
-        chosen = [case for case in cases(capability) if fnmatchcase(case[0], pattern)]
-        assert chosen, f"no case matches {argument!r}"
-        for name, launch in chosen:
+        matching = [case for case in cases(capability) if fnmatchcase(case[0], pattern)]
+        assert matching, f"no case matches {argument!r}"
+        for name, launch in matching:
             compile_case(capability, name, launch)
 
 

@@ -11,11 +11,12 @@ import torch
 
 from appliance.config.model import Activation, AttentionSpec, MLASpec, MoESpec
 from appliance.kernels import cuda
-from appliance.kernels.cuda import batch_invariant as invariant
-from appliance.kernels.cuda.flashinfer_prefill import gather
-from appliance.kernels.cuda.linear import _tiling
-from appliance.kernels.cuda.paged_attention import Sharing, TritonAttention
+from appliance.kernels.cuda import batch_invariant
+from appliance.kernels.cuda.flashinfer_prefill import gather_kv
+from appliance.kernels.cuda.linear import choose_gemm_config
 from appliance.kernels.cuda.staging import stage_weights
+from appliance.kernels.cuda.triton_attention import SharedPrefixes, TritonAttention
+from appliance.kernels.device_profile import H100
 from appliance.kernels.interface import (
     FP8,
     Batch,
@@ -32,7 +33,7 @@ BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 DTYPES = {"bf16": BF16, "fp16": FP16}
 FP8_DTYPES = {"e4m3": FP8, "e5m2": torch.float8_e5m2}
 FP8_CAPABILITY = 89  # The engine refuses FP8 below it.
-ROWS = 512
+MAX_ROWS = 512
 # Each is a spec and a window.
 ATTENTIONS = {
     "64": (AttentionSpec(32, 8, 64), 0),  # Llama 3.2 1B
@@ -55,37 +56,40 @@ QUANTIZATIONS = {
 
 
 def cases(capability):
-    """The name and the call of each case that the engine allows on such a GPU."""
+    """Yields the name and the call of each case that the engine allows on such a GPU."""
     has_fp8 = capability >= FP8_CAPABILITY
-    forms = [form for form in QUANTIZATIONS if has_fp8 or form != "fp8"]
+    weight_formats = [name for name in QUANTIZATIONS if has_fp8 or name != "fp8"]
     for shape in ATTENTIONS:
-        pairs = [("bf16", "bf16"), ("bf16", "e4m3")]
-        if shape in WIDEST_ATTENTIONS:
-            pairs.append(("fp16", "fp16"))
-        if shape == "128":  # These differ from the others only in their conversions.
-            pairs += [("fp16", "e4m3"), ("bf16", "e5m2"), ("fp16", "e5m2")]
-        for dtype, kv_dtype in pairs:
+        for dtype, kv_dtype in attention_dtypes(shape):
             if has_fp8 or kv_dtype not in FP8_DTYPES:
                 yield from attention_cases(shape, dtype, kv_dtype)
     for name, dtype in DTYPES.items():
         yield f"norms {name}", partial(norms, dtype)
         yield f"gemv {name}", partial(gemv, dtype)
-        yield f"gather {name}", partial(gather_kv, dtype)
-        yield f"stash {name}", partial(stash_weights, dtype)
-        for tokens in 64, 8192:
-            yield f"lora {name} {tokens}", partial(lora, dtype, tokens)
-        for form, rows in product(forms, (16, 64, 65)):
-            yield f"quantized {form} {name} {rows}", partial(quantized_gemm, form, dtype, rows)
-        for tokens in 1, 64, 2048, 8192:
-            yield f"moe plain {name} {tokens}", partial(moe, cuda, "plain", dtype, tokens)
-        for form, tokens in product(forms, (1, 64, 8192) if dtype == BF16 else (8192,)):
-            yield f"moe {form} {name} {tokens}", partial(moe, cuda, form, dtype, tokens)
+        yield f"gather_kv {name}", partial(kv_gather, dtype)
+        yield f"staging {name}", partial(staging, dtype)
+        for num_tokens in 64, 8192:
+            yield f"lora {name} {num_tokens}", partial(lora, dtype, num_tokens)
+        for weight_format, num_rows in product(weight_formats, (16, 64, 65)):
+            call = partial(quantized_gemm, weight_format, dtype, num_rows)
+            yield f"quantized {weight_format} {name} {num_rows}", call
+        yield from moe_cases(name, dtype, weight_formats)
         yield from gemm_cases(name, dtype)
         if capability == 90:  # The engine refuses deterministic inference on other GPUs.
             yield from deterministic_cases(name, dtype)
-    yield "prepare", prepare
-    yield "route", route
+    yield "prepare_inputs", prepare_inputs
+    yield "select_experts", select_experts
     yield "sample", sample
+
+
+def attention_dtypes(shape):
+    """Returns the names of the model's and the KV cache's dtypes to compile a shape for."""
+    pairs = [("bf16", "bf16"), ("bf16", "e4m3")]
+    if shape in WIDEST_ATTENTIONS:
+        pairs.append(("fp16", "fp16"))
+    if shape == "128":  # These differ from the others only in their conversions.
+        pairs += [("fp16", "e4m3"), ("bf16", "e5m2"), ("fp16", "e5m2")]
+    return pairs
 
 
 def attention_cases(shape, dtype, kv_dtype):
@@ -101,58 +105,81 @@ def attention_cases(shape, dtype, kv_dtype):
         yield name, partial(attention, spec, window, *dtypes, mode)
 
 
+def moe_cases(name, dtype, weight_formats):
+    quantized_sizes = (1, 64, 8192) if dtype == BF16 else (8192,)
+    combinations = [
+        *product(["plain"], (1, 64, 2048, 8192)),
+        *product(weight_formats, quantized_sizes),
+    ]
+    for weight_format, num_tokens in combinations:
+        call = partial(moe, cuda, weight_format, dtype, num_tokens)
+        yield f"moe {weight_format} {name} {num_tokens}", call
+
+
 def gemm_cases(name, dtype):
-    """One case for each tiling that the target can choose."""
+    """Yields one case for each GEMM config that the target can choose."""
     seen = set()
     sizes = (3, 64, 65, 128, 8192), (2048, 4096, 8192, 57_344), (3072, 16_384), (False, True)
-    for rows, outputs, inputs, is_gated in product(*sizes):
-        x = torch.empty(rows, inputs, dtype=dtype, device="meta")
-        tiling = _tiling(x, x.new_empty(outputs, inputs), is_gated)
-        if tiling and (key := (tiling, is_gated, rows < tiling.rows)) not in seen:
+    for num_rows, out_features, in_features, is_gated in product(*sizes):
+        x = torch.empty(num_rows, in_features, dtype=dtype, device="meta")
+        weight = x.new_empty(out_features, in_features)
+        config = choose_gemm_config(x, weight, H100, is_gated=is_gated)
+        if not config:
+            continue
+        key = (config, is_gated, num_rows < config.block_m)
+        if key not in seen:
             seen.add(key)
-            call = partial(gemm, cuda, dtype, rows, outputs, inputs, is_gated)
-            yield f"gemm {name} {rows}x{outputs}x{inputs} {'gated' if is_gated else 'plain'}", call
+            call = partial(gemm, cuda, dtype, num_rows, out_features, in_features, is_gated)
+            kind = "gated" if is_gated else "plain"
+            yield f"gemm {name} {num_rows}x{out_features}x{in_features} {kind}", call
 
 
 def deterministic_cases(name, dtype):
-    kernels = invariant.batch_invariant_kernels()
-    for rows, outputs, is_gated in product((3, 64, 65, 128), (8192, 57_344), (False, True)):
-        call = partial(gemm, kernels, dtype, rows, outputs, 8192, is_gated)
-        yield f"deterministic {name} {rows}x{outputs} {'gated' if is_gated else 'plain'}", call
-    for rows in 3, 512:
-        yield f"deterministic {name} logits {rows}", partial(logits, kernels, dtype, rows)
-    for tokens in 1, 8192:
-        yield f"deterministic {name} moe {tokens}", partial(moe, kernels, "plain", dtype, tokens)
+    kernels = batch_invariant.batch_invariant_kernels()
+    for num_rows, out_features, is_gated in product(
+        (3, 64, 65, 128), (8192, 57_344), (False, True)
+    ):
+        call = partial(gemm, kernels, dtype, num_rows, out_features, 8192, is_gated)
+        kind = "gated" if is_gated else "plain"
+        yield f"deterministic {name} {num_rows}x{out_features} {kind}", call
+    for num_rows in 3, 512:
+        yield f"deterministic {name} logits {num_rows}", partial(logits, kernels, dtype, num_rows)
+    for num_tokens in 1, 8192:
+        yield (
+            f"deterministic {name} moe {num_tokens}",
+            partial(moe, kernels, "plain", dtype, num_tokens),
+        )
 
 
-def integers(*shape):
+def empty_int32(*shape):
     return torch.empty(shape, dtype=torch.int32)
 
 
 def new_slots():
-    floats = "temperature", "top_p", "min_p"
-    return Slots(
-        **{
-            field.name: torch.empty(ROWS, 1024) if field.name in floats else integers(ROWS, 1024)
-            for field in fields(Slots)
-        }
-    )
+    tensors = {field.name: empty_int32(MAX_ROWS, 1024) for field in fields(Slots)}
+    for name in "temperature", "top_p", "min_p":
+        tensors[name] = torch.empty(MAX_ROWS, 1024)
+    return Slots(**tensors)
 
 
 def new_batch(spec=ATTENTIONS["128"][0], dtype=BF16):
-    queries = torch.empty(ROWS, spec.num_heads, spec.head_dim, dtype=dtype)
-    attended = torch.empty(ROWS, spec.num_heads, spec.value_dim, dtype=dtype)
-    return Batch(*(integers(ROWS) for _ in range(6)), queries, attended)
+    queries = torch.empty(MAX_ROWS, spec.num_heads, spec.head_dim, dtype=dtype)
+    attended = torch.empty(MAX_ROWS, spec.num_heads, spec.value_dim, dtype=dtype)
+    return Batch(*(empty_int32(MAX_ROWS) for _ in range(6)), queries=queries, attended=attended)
 
 
-def new_weight(form, outputs, inputs, dtype):
-    if form == "plain":
-        return torch.empty(outputs, inputs, dtype=dtype)
-    bits, group, scale_dtype = QUANTIZATIONS[form]
-    codes = torch.empty(outputs, inputs * bits // 8, dtype=torch.uint8)
-    scales = torch.empty(outputs, inputs // group, dtype=scale_dtype)
-    zeros = torch.empty_like(scales, dtype=torch.uint8) if form.startswith("int4") else None
-    return Quantized(codes, scales, zeros, None, inputs, group)
+def new_weight(weight_format, out_features, in_features, dtype):
+    if weight_format == "plain":
+        return torch.empty(out_features, in_features, dtype=dtype)
+    bits, group_size, scale_dtype = QUANTIZATIONS[weight_format]
+    codes = torch.empty(out_features, in_features * bits // 8, dtype=torch.uint8)
+    scales = torch.empty(out_features, in_features // group_size, dtype=scale_dtype)
+    zeros = (
+        torch.empty_like(scales, dtype=torch.uint8) if weight_format.startswith("int4") else None
+    )
+    return Quantized(
+        codes=codes, scales=scales, zeros=zeros, order=None, inputs=in_features, group=group_size
+    )
 
 
 def attention(spec, window, dtype, kv_dtype, mode):
@@ -162,18 +189,22 @@ def attention(spec, window, dtype, kv_dtype, mode):
         spec.kv_parts, pages, PAGE_SIZE, spec.num_kv_heads, spec.head_dim, dtype=kv_dtype
     )
     sinks = torch.empty(spec.num_heads, dtype=dtype) if spec.has_sinks else None
-    kernel, tiles = TritonAttention(new_slots(), batch, spec, window), integers(4, 3)
+    triton_attention = TritonAttention(new_slots(), batch, spec, window)
+    tiles = empty_int32(4, 3)
     match mode:
-        case "decode":  # One row is split along its length.
-            kernel.short(1, kv, sinks)
+        case "decode":  # One row's KV is split.
+            triton_attention.decode(1, kv, sinks)
         case "prefill":
-            kernel.long(tiles, kv, sinks)
+            triton_attention.prefill(tiles, kv, sinks)
         case "shared":
-            kernel.short(64, kv, sinks, Sharing(integers(ROWS), integers(ROWS), tiles))
+            prefixes = SharedPrefixes(empty_int32(MAX_ROWS), empty_int32(MAX_ROWS), tiles)
+            triton_attention.decode(64, kv, sinks, shared_prefixes=prefixes)
         case "mixed":
-            kernel.short(1, kv, sinks, limit=integers(4), long_tiles=tiles)
+            triton_attention.decode(
+                1, kv, sinks, num_decode_rows=empty_int32(4), prefill_tiles=tiles
+            )
         case "huge":
-            kernel.short(ROWS, kv, sinks, long_tiles=tiles)
+            triton_attention.decode(MAX_ROWS, kv, sinks, prefill_tiles=tiles)
         case "store":
             width = (spec.num_heads + spec.kv_parts * spec.num_kv_heads) * spec.head_dim
             norm = Norm(torch.empty(spec.head_dim, dtype=dtype), 1e-6)
@@ -181,7 +212,7 @@ def attention(spec, window, dtype, kv_dtype, mode):
                 rotary = Rotary(torch.empty(4096, 64), is_interleaved=True)
             else:
                 rotary = Rotary(torch.empty(4096, spec.head_dim), (norm, norm))
-            cuda.rope_and_store_kv(torch.empty(ROWS, width, dtype=dtype), rotary, batch, kv)
+            cuda.rope_and_store_kv(torch.empty(MAX_ROWS, width, dtype=dtype), rotary, batch, kv)
 
 
 def norms(dtype):
@@ -193,70 +224,86 @@ def norms(dtype):
 
 
 def gemv(dtype):
-    for outputs, inputs in (2048, 1024), (28_672, 4096), (106_496, 16_384):
-        gemm(cuda, dtype, 2, outputs, inputs, is_gated=True)
+    for out_features, in_features in (2048, 1024), (28_672, 4096), (106_496, 16_384):
+        gemm(cuda, dtype, 2, out_features, in_features, is_gated=True)
     logits(cuda, dtype, 1)
 
 
-def gemm(kernels, dtype, rows, outputs, inputs, is_gated):
-    x, weight = torch.empty(rows, inputs, dtype=dtype), torch.empty(outputs, inputs, dtype=dtype)
-    bias, activation = x.new_empty(outputs), Activation() if is_gated else None
+def gemm(kernels, dtype, num_rows, out_features, in_features, is_gated):
+    x = torch.empty(num_rows, in_features, dtype=dtype)
+    weight = torch.empty(out_features, in_features, dtype=dtype)
+    bias = x.new_empty(out_features)
+    activation = Activation() if is_gated else None
     kernels.norm_linear(x, x, Norm(x[0], 1e-5), 1.0, weight, bias, activation)
 
 
-def logits(kernels, dtype, rows):
-    kernels.logits(torch.empty(rows, 8192, dtype=dtype), torch.empty(262_144, 8192, dtype=dtype))
+def logits(kernels, dtype, num_rows):
+    kernels.logits(
+        torch.empty(num_rows, 8192, dtype=dtype), torch.empty(262_144, 8192, dtype=dtype)
+    )
 
 
-def quantized_gemm(form, dtype, rows):
-    x = torch.empty(rows, 8192, dtype=dtype)
-    cuda.quantized_linear(x, new_weight(form, 57_344, 8192, dtype), x.new_empty(57_344))
+def quantized_gemm(weight_format, dtype, num_rows):
+    x = torch.empty(num_rows, 8192, dtype=dtype)
+    cuda.quantized_linear(x, new_weight(weight_format, 57_344, 8192, dtype), x.new_empty(57_344))
 
 
-def moe(kernels, form, dtype, tokens):
-    """DeepSeek-V3's experts, or for MXFP4 gpt-oss's."""
-    is_gpt_oss = form == "mxfp4"
-    count, chosen, hidden, width = (128, 4, 2880, 2880) if is_gpt_oss else (256, 8, 7168, 2048)
-    x, parts = torch.empty(tokens, hidden, dtype=dtype), []
-    for outputs, inputs in (count * 2 * width, hidden), (count * hidden, width):
-        parts.append(new_weight(form, outputs, inputs, dtype))
-        parts.append(x.new_empty(outputs) if is_gpt_oss else None)
+def moe(kernels, weight_format, dtype, num_tokens):
+    """Launches DeepSeek-V3's experts, or for MXFP4 gpt-oss's."""
+    is_gpt_oss = weight_format == "mxfp4"
+    num_experts, top_k = (128, 4) if is_gpt_oss else (256, 8)
+    hidden_size, width = (2880, 2880) if is_gpt_oss else (7168, 2048)
+    x = torch.empty(num_tokens, hidden_size, dtype=dtype)
+    weights = ExpertWeights(
+        count=num_experts,
+        width=width,
+        up=new_weight(weight_format, num_experts * 2 * width, hidden_size, dtype),
+        up_bias=x.new_empty(num_experts * 2 * width) if is_gpt_oss else None,
+        down=new_weight(weight_format, num_experts * hidden_size, width, dtype),
+        down_bias=x.new_empty(num_experts * hidden_size) if is_gpt_oss else None,
+    )
     kernels.fused_moe(
         x,
-        torch.empty(tokens, chosen, dtype=torch.int64),
-        torch.empty(tokens, chosen),
-        ExpertWeights(count, width, *parts),
+        torch.empty(num_tokens, top_k, dtype=torch.int64),
+        torch.empty(num_tokens, top_k),
+        weights,
         Activation("clamped", 1.702, 7.0) if is_gpt_oss else Activation(),
         None if is_gpt_oss else x,
     )
 
 
-def lora(dtype, tokens):
-    x, table = torch.empty(tokens, 8192, dtype=dtype), torch.empty(8, 562, 2, dtype=torch.int64)
-    tile_size = cuda.lora_tile_size(tokens)
-    adapters = Lora(x.new_empty(2**20), table, 256, integers(tokens), integers(64, 3), tile_size)
-    cuda.add_lora(x.new_empty(tokens, 10_240), x, adapters, 1, (8192, 1024, 1024), 8192)
-    cuda.add_lora(x, integers(tokens), adapters, 1, (8192,), 128_256)  # The embedding.
-    cuda.add_lora(torch.empty(tokens, 128_256), x, adapters, 1, (128_256,), 8192)  # The head.
-    cuda.gated_lora(x.new_empty(tokens, 57_344), x, adapters, 1, Activation())
+def lora(dtype, num_tokens):
+    x = torch.empty(num_tokens, 8192, dtype=dtype)
+    adapters = Lora(
+        arena=x.new_empty(2**20),
+        table=torch.empty(8, 562, 2, dtype=torch.int64),
+        max_rank=256,
+        order=empty_int32(num_tokens),
+        tiles=empty_int32(64, 3),
+        tile_size=cuda.lora_tile_size(num_tokens),
+    )
+    cuda.add_lora(x.new_empty(num_tokens, 10_240), x, adapters, 1, (8192, 1024, 1024), 8192)
+    cuda.add_lora(x, empty_int32(num_tokens), adapters, 1, (8192,), 128_256)  # The embedding.
+    cuda.add_lora(torch.empty(num_tokens, 128_256), x, adapters, 1, (128_256,), 8192)  # The head.
+    cuda.gated_lora(x.new_empty(num_tokens, 57_344), x, adapters, 1, Activation())
 
 
-def gather_kv(dtype):
+def kv_gather(dtype):
     kv = torch.empty(2, 64, PAGE_SIZE, 8, 256, dtype=dtype)
-    gather(kv, integers(PAGE_SIZE), *kv[:, 0])
+    gather_kv(kv, empty_int32(PAGE_SIZE), *kv[:, 0])
 
 
-def stash_weights(dtype):
-    with torch.device("cpu"):  # It reads its results.
+def staging(dtype):
+    with torch.device("cpu"):  # The launcher reads its results.
         pool = torch.zeros(4, 16_384, dtype=dtype)
         stage_weights([pool], pool, torch.arange(4))
 
 
-def prepare():
-    cuda.prepare_inputs(integers(2 * ROWS + 1), ROWS, new_slots(), new_batch())
+def prepare_inputs():
+    cuda.prepare_inputs(empty_int32(2 * MAX_ROWS + 1), MAX_ROWS, new_slots(), new_batch())
 
 
-def route():
+def select_experts():
     grouped = MoESpec(256, 8, 2048, has_correction_bias=True, num_groups=8, top_k_groups=4)
     cuda.select_experts(torch.empty(64, 256), torch.empty(256), grouped)
     cuda.select_experts(torch.empty(64, 512), None, MoESpec(512, 10, 512))

@@ -1,4 +1,4 @@
-"""Random device state for the kernels to work on."""
+"""Random device state for the kernels to work on, and the comparison of their results."""
 
 from dataclasses import replace
 from itertools import accumulate
@@ -15,140 +15,209 @@ from appliance.kernels.interface import (
     Quantized,
     Slots,
 )
-from appliance.protocol.plan import NO_ADAPTER, PAGE_SIZE, pages_for
+from appliance.protocol.plan import NO_ADAPTER, PAGE_SIZE, cdiv, pages_for
 
 ON_GPU = torch.cuda.is_available()
 DEVICE = "cuda" if ON_GPU else "cpu"
 DTYPE = torch.bfloat16 if ON_GPU else torch.float32  # The interpreter is right only in float32.
+# Each is query heads, KV heads and head_dim.
+HEAD_SHAPES = (
+    [(32, 8, 128), (16, 8, 128), (9, 3, 64), (4, 4, 256)] if ON_GPU else [(9, 3, 64), (2, 2, 16)]
+)
 
 
-def noise(*shape, dtype=DTYPE):
+def gpu_only(*cases):
+    """Returns test cases that are too large for Triton's interpreter, if there is a GPU."""
+    return list(cases) if ON_GPU else []
+
+
+def randn(*shape, dtype=DTYPE):
     return torch.randn(shape, device=DEVICE).to(dtype)
 
 
-class State:
-    """`rows` are (length after the step, tokens in the step). Equal arguments give equal states."""
+def int32_tensor(values):
+    return torch.tensor(values, dtype=torch.int32, device=DEVICE)
 
-    def __init__(self, rows, shape=(2, 2, 16), padding=(), dtype=DTYPE, **options):
+
+def assert_near(actual, expected):
+    """Bounds the relative error of each row."""
+    error = (actual.float() - expected.float()).norm(dim=-1)
+    relative_error = error / (expected.float().norm(dim=-1) + 1e-9)
+    assert relative_error.max() < (1.5e-2 if ON_GPU else 1e-5)
+
+
+def _randint(*shape, low=0, high=1):
+    return torch.randint(low, high, shape, dtype=torch.int32, device=DEVICE)
+
+
+class StepState:
+    """The slots, batch and KV cache of one step. Equal arguments give equal states.
+
+    `rows` are (length after the step, tokens in the step), and `padding` is the tokens of each
+    padding row. Slots and pages are shuffled.
+    """
+
+    def __init__(self, rows, shape=(2, 2, 16), padding=(), dtype=DTYPE, **spec_options):
         torch.manual_seed(0)
-        heads, kv_heads, dim = shape
-        self.spec = spec = AttentionSpec(*shape, **options)
-        ends, counts = zip(*rows, strict=True)
-        count, tokens = len(rows), sum(counts) + sum(padding)
-
-        def whole(*size, low=0, high=1):
-            return torch.randint(low, high, size, dtype=torch.int32, device=DEVICE)
-
-        order = torch.randperm(count).tolist()
-        needs = [pages_for(end) for end in ends]
-        shuffled = (torch.randperm(sum(needs)) + 1).split(needs)
-        self.slots = Slots(
-            whole(count, max(ends) + 1, high=300),
-            whole(count, max(needs)),
-            whole(count),
-            whole(count),
-            whole(count, low=-(2**31), high=2**31 - 1),
-            whole(count, low=-(2**31), high=2**31 - 1),
-            whole(count),
-            *torch.zeros(3, count, device=DEVICE),
-        )
-        self.used = torch.zeros(sum(needs) + 1, PAGE_SIZE, dtype=torch.bool)
-        for slot, (end, size), pages in zip(order, rows, shuffled, strict=True):
-            self.slots.pages[slot, : len(pages)] = pages
-            self.slots.computed[slot] = end - size
-            self.used[pages] = (torch.arange(len(pages) * PAGE_SIZE) < end).view(-1, PAGE_SIZE)
-        self.rows = count + len(padding)
-        layout = order + [PADDING_SLOT] * len(padding) + [*accumulate([0, *counts, *padding])]
-        self.layout = torch.tensor(layout, dtype=torch.int32, device=DEVICE)
-        self.batch = Batch(
-            *(whole(size, low=7, high=8) for size in [self.rows] * 3 + [tokens] * 3),
-            noise(tokens, heads, dim, dtype=dtype),
-            torch.full((tokens, heads, spec.value_dim), torch.nan, dtype=dtype, device=DEVICE),
-        )
-        self.kv = noise(spec.kv_parts, sum(needs) + 1, PAGE_SIZE, kv_heads, dim, dtype=dtype)
-        self.sinks = noise(heads, dtype=dtype) * 3 if spec.has_sinks else None
+        num_heads, num_kv_heads, head_dim = shape
+        self.spec = spec = AttentionSpec(*shape, **spec_options)
         self._rows = rows
+        seq_lens, query_lens = zip(*rows, strict=True)
+        num_slots = len(rows)
+        num_tokens = sum(query_lens) + sum(padding)
+        self.num_rows = len(rows) + len(padding)
 
-    def prepare(self, kernels):
-        kernels.prepare_inputs(self.layout, self.rows, self.slots, self.batch)
-
-    def attend(self, kernels, window=0, prefixes=(), layers=1):
-        """Each layer's result. Padding must come last, and only after short rows."""
-        long = [row for row in self._rows if row[1] > 1]
-        short = len(self._rows) - len(long) if long else self.rows
-        tables = self.slots.pages[self.batch.slots[short:]].tolist()
-        pages = [table[: pages_for(end)] for table, (end, _) in zip(tables, long, strict=True)]
-        attention = kernels.attention(self.slots, self.batch, self.spec, window, self.kv.dtype)
-        attention.plan(
-            short, [count for _, count in long], [end for end, _ in long], pages, [*prefixes]
+        row_slots = torch.randperm(num_slots).tolist()
+        page_counts = [pages_for(seq_len) for seq_len in seq_lens]
+        num_pages = sum(page_counts) + 1  # With the null page.
+        row_pages = (torch.randperm(num_pages - 1) + 1).split(page_counts)
+        self.slots = Slots(
+            tokens=_randint(num_slots, max(seq_lens) + 1, high=300),
+            pages=_randint(num_slots, max(page_counts)),
+            computed=_randint(num_slots),
+            filled=_randint(num_slots),
+            seed_low=_randint(num_slots, low=-(2**31), high=2**31 - 1),
+            seed_high=_randint(num_slots, low=-(2**31), high=2**31 - 1),
+            top_k=_randint(num_slots),
+            temperature=torch.zeros(num_slots, device=DEVICE),
+            top_p=torch.zeros(num_slots, device=DEVICE),
+            min_p=torch.zeros(num_slots, device=DEVICE),
         )
-        results = []
-        for _ in range(layers):
+        self._is_kv_used = torch.zeros(num_pages, PAGE_SIZE, dtype=torch.bool)
+        for slot, (seq_len, query_len), pages in zip(row_slots, rows, row_pages, strict=True):
+            self.slots.pages[slot, : len(pages)] = pages
+            self.slots.computed[slot] = seq_len - query_len
+            is_used = torch.arange(len(pages) * PAGE_SIZE) < seq_len
+            self._is_kv_used[pages] = is_used.view(-1, PAGE_SIZE)
+        token_offsets = accumulate([0, *query_lens, *padding])
+        self._layout = int32_tensor([*row_slots, *[PADDING_SLOT] * len(padding), *token_offsets])
+
+        def stale(length):
+            """Returns a buffer that holds what `prepare_inputs` must overwrite."""
+            return _randint(length, low=7, high=8)
+
+        output_shape = (num_tokens, num_heads, spec.value_dim)
+        self.batch = Batch(
+            slots=stale(self.num_rows),
+            ends=stale(self.num_rows),
+            last=stale(self.num_rows),
+            ids=stale(num_tokens),
+            positions=stale(num_tokens),
+            locations=stale(num_tokens),
+            queries=randn(num_tokens, num_heads, head_dim, dtype=dtype),
+            attended=torch.full(output_shape, torch.nan, dtype=dtype, device=DEVICE),
+        )
+        self.kv = randn(spec.kv_parts, num_pages, PAGE_SIZE, num_kv_heads, head_dim, dtype=dtype)
+        self.sinks = randn(num_heads, dtype=dtype) * 3 if spec.has_sinks else None
+
+    def prepare_inputs(self, kernels):
+        kernels.prepare_inputs(self._layout, self.num_rows, self.slots, self.batch)
+
+    def attend(self, kernels, window=0, prefixes=(), num_layers=1):
+        """Returns each layer's output. Only a step of decode rows alone may have padding."""
+        query_lens = [query_len for _, query_len in self._rows if query_len > 1]
+        seq_lens = [seq_len for seq_len, query_len in self._rows if query_len > 1]
+        num_decode_rows = len(self._rows) - len(query_lens) if query_lens else self.num_rows
+        tables = self.slots.pages[self.batch.slots[num_decode_rows:]].tolist()
+        pages = [table[: pages_for(length)] for table, length in zip(tables, seq_lens, strict=True)]
+        attention = kernels.attention(self.slots, self.batch, self.spec, window, self.kv.dtype)
+        attention.plan(num_decode_rows, query_lens, seq_lens, pages, list(prefixes))
+        outputs = []
+        for _ in range(num_layers):
             self.batch.attended.fill_(torch.nan)
             attention.run(self.kv, self.sinks)
-            results.append(self.batch.attended.clone())
-        return torch.stack(results)
+            outputs.append(self.batch.attended.clone())
+        return torch.stack(outputs)
 
-    def share(self, prefixes):
+    def share_prefixes(self, prefixes):
+        """Gives the rows of each group the prefix pages of its first."""
         for length, rows in prefixes:
             first, *others = self.batch.slots[rows].tolist()
-            own = slice(length // PAGE_SIZE)
-            self.slots.pages[others, own] = self.slots.pages[first, own].clone()
+            prefix_pages = slice(length // PAGE_SIZE)
+            self.slots.pages[others, prefix_pages] = self.slots.pages[first, prefix_pages].clone()
 
-    def poison_behind(self, window):
-        for slot, (end, count) in zip(self.batch.slots.tolist(), self._rows, strict=False):
-            gone = max(end - count + 1 - window, 0) // PAGE_SIZE
-            self.kv[:, self.slots.pages[slot, :gone]] = torch.nan
+    def poison_kv_behind(self, window):
+        """Writes NaN to the pages that a sliding window has left behind."""
+        for slot, (seq_len, query_len) in zip(self.batch.slots.tolist(), self._rows, strict=False):
+            num_freed_pages = max(seq_len - query_len + 1 - window, 0) // PAGE_SIZE
+            self.kv[:, self.slots.pages[slot, :num_freed_pages]] = torch.nan
 
     def poison_unused_kv(self):
-        self.kv[:, ~self.used] = torch.nan
+        """Writes NaN to the KV locations that no sequence has."""
+        self.kv[:, ~self._is_kv_used] = torch.nan
 
 
-def random_lora(owners, inputs, widths, ranks, tile_size, dtype=DTYPE):
-    """`owners` has each token's adapter, or None; `ranks` each adapter's, for modules 1 and on."""
+def two_states(*args, **options):
+    """Returns two equal states: for the kernel under test, and for its reference."""
+    return StepState(*args, **options), StepState(*args, **options)
+
+
+def random_lora(token_adapters, in_features, widths, ranks, tile_size, dtype=DTYPE):
+    """`token_adapters` has each token's adapter or None. `ranks` has each adapter's, by module.
+
+    The modules of these `widths` are numbered from 1.
+    """
     torch.manual_seed(0)
-    table, size = torch.zeros(len(ranks), len(widths) + 2, 2, dtype=torch.int64), 16
-    for slot, own in enumerate(ranks):
-        for part, (width, rank) in enumerate(zip(widths, own, strict=False)):
-            table[slot, part + 1] = torch.tensor([size, rank])
-            size += -(-rank * (inputs + width) // 16) * 16
-    order, tiles = [], []
-    for slot in *range(len(ranks)), NO_ADAPTER:
-        wanted = None if slot == NO_ADAPTER else slot
-        group = [token for token, owner in enumerate(owners) if owner == wanted]
-        for first in range(0, len(group), tile_size):
-            tiles.append([slot, len(order) + first, min(tile_size, len(group) - first)])
-        order += group
-    whole = (
-        torch.tensor(v, dtype=torch.int32, device=DEVICE) for v in (order, [*tiles, [0, 0, 0]])
+    table = torch.zeros(len(ranks), len(widths) + 2, 2, dtype=torch.int64)
+    arena_size = 16
+    for adapter, adapter_ranks in enumerate(ranks):
+        for module, (width, rank) in enumerate(zip(widths, adapter_ranks, strict=False), 1):
+            table[adapter, module] = torch.tensor([arena_size, rank])
+            arena_size += cdiv(rank * (in_features + width), 16) * 16
+    order = []
+    tiles = []
+    for adapter in *range(len(ranks)), None:
+        tokens = [token for token, own in enumerate(token_adapters) if own == adapter]
+        slot = NO_ADAPTER if adapter is None else adapter
+        for start in range(0, len(tokens), tile_size):
+            tiles.append([slot, len(order) + start, min(tile_size, len(tokens) - start)])
+        order += tokens
+    empty_tile = [0, 0, 0]
+    return Lora(
+        arena=randn(arena_size, dtype=dtype) / 8,
+        table=table.to(DEVICE),
+        max_rank=40,
+        order=int32_tensor(order),
+        tiles=int32_tensor([*tiles, empty_tile]),
+        tile_size=tile_size,
     )
-    return Lora(noise(size, dtype=dtype) / 8, table.to(DEVICE), 40, *whole, tile_size)
 
 
-def random_quantized(outputs, inputs, bits, group, is_reordered=False):
+def random_quantized(out_features, in_features, bits, group_size, act_order=False):
     torch.manual_seed(0)
-    groups = outputs, -(-inputs // (group or inputs))
+    scales_shape = (out_features, cdiv(in_features, group_size or in_features))
     if bits == 8:
-        codes, zeros = (noise(outputs, inputs) * 50).to(FP8).view(torch.uint8), None
+        codes = (randn(out_features, in_features) * 50).to(FP8).view(torch.uint8)
+        zeros = None
     else:
-        codes = torch.randint(256, (outputs, inputs // 2), dtype=torch.uint8, device=DEVICE)
-        zeros = torch.randint(16, groups, dtype=torch.uint8, device=DEVICE)
-    order = torch.randperm(inputs, dtype=torch.int32, device=DEVICE) if is_reordered else None
-    scales = noise(*groups, dtype=torch.float32 if bits == 8 else torch.float16)
-    return Quantized(codes, scales, zeros, order, inputs, group)
+        codes_shape = (out_features, in_features // 2)
+        codes = torch.randint(256, codes_shape, dtype=torch.uint8, device=DEVICE)
+        zeros = torch.randint(16, scales_shape, dtype=torch.uint8, device=DEVICE)
+    order = torch.randperm(in_features, dtype=torch.int32, device=DEVICE) if act_order else None
+    scales = randn(*scales_shape, dtype=torch.float32 if bits == 8 else torch.float16)
+    return Quantized(
+        codes=codes, scales=scales, zeros=zeros, order=order, inputs=in_features, group=group_size
+    )
 
 
-def random_experts(count, hidden, width, form, dtype=DTYPE):
-    """`form` is "plain", "biased", "fp8", "int4" or "mxfp4"."""
-    parts = []
-    for outputs, inputs in (count * 2 * width, hidden), (count * hidden, width):
-        if form in ("plain", "biased"):
-            weight = noise(outputs, inputs, dtype=dtype) / inputs**0.5
+def random_experts(num_experts, hidden_size, width, weight_format, dtype=DTYPE):
+    """`weight_format` is "plain", "biased", "fp8", "int4" or "mxfp4"."""
+
+    def weight_and_bias(out_features, in_features):
+        if weight_format in ("plain", "biased"):
+            weight = randn(out_features, in_features, dtype=dtype) / in_features**0.5
         else:
-            weight = random_quantized(outputs, inputs, 8 if form == "fp8" else 4, 32)
-            scales = weight.scales / (50 if form == "fp8" else 5) / inputs**0.5
+            is_fp8 = weight_format == "fp8"
+            weight = random_quantized(out_features, in_features, 8 if is_fp8 else 4, 32)
+            scales = weight.scales / (50 if is_fp8 else 5) / in_features**0.5
             weight = replace(weight, scales=scales)
-            if form == "mxfp4":
+            if weight_format == "mxfp4":
                 weight = replace(weight, scales=scales.bfloat16(), zeros=None)
-        parts += [weight, noise(outputs, dtype=dtype) if form in ("biased", "mxfp4") else None]
-    return ExpertWeights(count, width, *parts)
+        has_bias = weight_format in ("biased", "mxfp4")
+        return weight, randn(out_features, dtype=dtype) if has_bias else None
+
+    up, up_bias = weight_and_bias(num_experts * 2 * width, hidden_size)
+    down, down_bias = weight_and_bias(num_experts * hidden_size, width)
+    return ExpertWeights(
+        count=num_experts, width=width, up=up, up_bias=up_bias, down=down, down_bias=down_bias
+    )

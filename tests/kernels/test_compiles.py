@@ -24,9 +24,9 @@ SHARED_BYTES = {
 TENSOR_COLUMNS = {100: 512}  # The others have no tensor memory.
 # Patterns of cases. Together they reach every kernel and every target.
 SAMPLE = {
-    80: ["attention 96 bf16 bf16 shared", "quantized int4 bf16 6?", "norms bf16", "prepare"],
+    80: ["attention 96 bf16 bf16 shared", "quantized int4 bf16 6?", "norms bf16", "prepare_inputs"],
     86: ["attention mla bf16 bf16 prefill", "moe plain bf16 8192", "lora bf16 64", "sample"],
-    89: ["attention 128 bf16 e4m3 store", "attention 128 bf16 e4m3 decode", "route"],
+    89: ["attention 128 bf16 e4m3 store", "attention 128 bf16 e4m3 decode", "select_experts"],
     90: [
         "attention mla bf16 bf16 prefill",
         "attention 128 bf16 bf16 decode",
@@ -35,8 +35,8 @@ SAMPLE = {
         "gemm bf16 8192x* gated",
         "deterministic bf16 3x8192 gated",
         "quantized fp8 bf16 16",
-        "gather bf16",
-        "stash bf16",
+        "gather_kv bf16",
+        "staging bf16",
     ],
     100: ["attention mla bf16 bf16 prefill", "attention 256 bf16 bf16 prefill"],
     120: ["attention 64-sinks bf16 bf16 decode", "moe mxfp4 bf16 1", "gemv fp16"],
@@ -44,20 +44,25 @@ SAMPLE = {
 
 
 def compile_cases(patterns, **variables):
-    """A report on each kernel that the cases launch. `patterns` are by compute capability."""
-    arguments = [f"{target}:{pattern}" for target, own in patterns.items() for pattern in own]
-    done = subprocess.run(
+    """Returns a report on each kernel that the cases launch. `patterns` are by capability."""
+    arguments = [
+        f"{target}:{pattern}"
+        for target, target_patterns in patterns.items()
+        for pattern in target_patterns
+    ]
+    process = subprocess.run(
         [sys.executable, "-m", "tests.kernels.compile_for_targets", *arguments],
         cwd=ROOT,
         env=environment(CUDA_VISIBLE_DEVICES="", **variables),
         capture_output=True,
         text=True,
     )
-    assert done.returncode == 0, done.stderr
-    return [json.loads(line) for line in done.stdout.splitlines()]
+    assert process.returncode == 0, process.stderr
+    return [json.loads(line) for line in process.stdout.splitlines()]
 
 
 def too_large(reports):
+    """Describes each kernel that needs more shared or tensor memory than its target has."""
     message = "sm_{capability}, {case}: {kernel} takes {shared_bytes} B, {tensor_columns} columns"
     return [
         message.format(**report)
@@ -68,7 +73,7 @@ def too_large(reports):
 
 
 def never_compiled(reports):
-    """The Triton functions in the source that no compiled kernel is or calls."""
+    """Returns the Triton functions in the source that no compiled kernel is or calls."""
     defined = set()
     for path in (ROOT / "appliance").rglob("*.py"):
         module = ".".join(path.relative_to(ROOT).with_suffix("").parts)
@@ -109,5 +114,5 @@ def test_every_tuning_compiles_and_fits(compiler, capability):
     assert {report["triton"] for report in reports} == {version}
     assert too_large(reports) == []
     missing_modules = {name.rpartition(".")[0] for name in never_compiled(reports)}
-    # Only Hopper takes our tiled GEMM.
+    # Only Hopper takes our GEMM.
     assert missing_modules == (set() if capability == 90 else {"appliance.kernels.cuda.gemm"})

@@ -1,19 +1,20 @@
-"""Staging through the GPU's one launch, against staging without it."""
+"""Staging of weight updates through the Triton kernel, against staging in plain torch."""
 
 import pytest
 import torch
 
 from appliance.protocol.commands import RefusedError
 from appliance.weight_sync.staging import Staging
-from tests.kernels.states import DEVICE, noise
+from tests.kernels.states import DEVICE, randn
 from tests.unit.test_staging import Table
 
-stash = pytest.importorskip("appliance.kernels.cuda.staging").stage_weights
+stage_weights = pytest.importorskip("appliance.kernels.cuda.staging").stage_weights
 DTYPE = torch.bfloat16 if DEVICE == "cuda" else torch.float16
 SIZES = 1, 6, 16 * 300, 16 * 300 + 1, 20_003, 50_000
 
 
-def staged(tensors, kernel, pages=7):
+def stage(tensors, kernel, pages=7):
+    """Stages and commits named tensors. Returns the weights and their checksums, by name."""
     table = {name: torch.zeros_like(tensor, dtype=DTYPE) for name, tensor in tensors}
     kv = torch.zeros(1, 2, 12, 16, 3, 100, dtype=DTYPE, device=DEVICE)
     staging = Staging(Table(table), kv, stash=kernel)
@@ -22,25 +23,30 @@ def staged(tensors, kernel, pages=7):
         staging.put_all(tensors)
     finally:
         assert kv.isfinite().all()
-    for name, one in staging.tensors.items():
-        one.write(table[name])
-    return table, {name: one.checksum for name, one in staging.tensors.items()}
+    for name, staged in staging.tensors.items():
+        staged.write(table[name])
+    return table, {name: staged.checksum for name, staged in staging.tensors.items()}
 
 
 @pytest.mark.parametrize("pages", [7, 2])
 def test_values_and_checksums_are_the_same(pages):
-    tensors = [(str(size), noise(size + 1, dtype=DTYPE)[1:]) for size in SIZES]
-    tensors += [("wide", noise(7, dtype=torch.float32))]
+    tensors = [(str(size), randn(size + 1, dtype=DTYPE)[1:]) for size in SIZES]
+    tensors += [("wide", randn(7, dtype=torch.float32))]
     calls = []
-    table, sums = staged(tensors, lambda *given: calls.append(given) or stash(*given), pages)
+
+    def recorded_kernel(*args):
+        calls.append(args)
+        return stage_weights(*args)
+
+    table, checksums = stage(tensors, recorded_kernel, pages)
     assert len(calls) == 1
-    assert sums == staged(tensors, None, pages)[1]
+    assert checksums == stage(tensors, None, pages)[1]
     assert all(torch.equal(table[name], tensor.to(DTYPE)) for name, tensor in tensors)
 
 
-@pytest.mark.parametrize("fault", [torch.nan, -torch.inf])
-def test_a_value_that_is_not_finite_is_refused_by_name(fault):
-    tensors = [(name, noise(5000, dtype=DTYPE)) for name in "abc"]
-    tensors[1][1][-1] = fault
+@pytest.mark.parametrize("value", [torch.nan, -torch.inf])
+def test_a_value_that_is_not_finite_is_refused_by_name(value):
+    tensors = [(name, randn(5000, dtype=DTYPE)) for name in "abc"]
+    tensors[1][1][-1] = value
     with pytest.raises(RefusedError, match="b holds NaN"):
-        staged(tensors, stash)
+        stage(tensors, stage_weights)

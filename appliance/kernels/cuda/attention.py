@@ -1,144 +1,181 @@
+"""The GPU's attention backend: it plans each step's rows for our Triton kernel or FlashInfer."""
+
 import logging
 from time import monotonic
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from appliance.config.model import AttentionSpec
 from appliance.kernels.cuda.backoff import Backoff
-from appliance.kernels.cuda.flashinfer_prefill import count_pairs, prompt_attention
-from appliance.kernels.cuda.paged_attention import Sharing, TritonAttention
+from appliance.kernels.cuda.flashinfer_prefill import PrefillRows, create_flashinfer_prefill
+from appliance.kernels.cuda.rounding import next_power_of_2
+from appliance.kernels.cuda.triton_attention import SharedPrefixes, TritonAttention
+from appliance.kernels.device_profile import device_profile
 from appliance.kernels.interface import AttentionGraphKey, Batch, Slots
 from appliance.kernels.upload import upload
-from appliance.protocol.plan import Prefix
+from appliance.protocol.plan import Prefix, cdiv
 from appliance.telemetry.metrics import flashinfer_failure_counter
 
-Tiles = NDArray[np.int32]
 log = logging.getLogger(__name__)
-_FEW_TOKENS = 512  # Up to here Triton takes the long rows too, and runs them beside the short.
-# FlashInfer plans on the host for a millisecond. The device runs so many layers meanwhile, with
-# Triton's attention, unless that costs more: if a layer has more pairs of a query and a key.
-_HEAD_START, _FEW_PAIRS = 2, 2 * 10**8
+_ALIGNMENT = 4  # In int32s. Triton compiles again for a pointer that is no multiple of 16 bytes.
 
 
 class PagedAttention:
-    """Many long rows of plain attention go to FlashInfer, and all others to our Triton kernel."""
+    """Attention with FlashInfer for large prefills, and with our Triton kernel for all else.
+
+    Triton also takes the prefills that FlashInfer does not support, or has just failed to plan.
+    """
 
     def __init__(
         self, slots: Slots, batch: Batch, spec: AttentionSpec, window: int, dtype: torch.dtype
     ) -> None:
-        self._ours = TritonAttention(slots, batch, spec, window)
         self._batch = batch
-        self._short_rows = 0
-        self._tiles: Tensor | None = None
-        self._long: tuple[Tensor, Tensor] | None = None  # FlashInfer's queries, and its output.
-        self._prompts = prompt_attention(batch.queries, spec, window, dtype)
+        self._device = batch.ends.device
+        self._profile = device_profile(self._device)
+        self._triton = TritonAttention(slots, batch, spec, window)
+        self._flashinfer = create_flashinfer_prefill(batch.queries, spec, window, dtype)
         self._backoff = Backoff()
-        self._unplanned: tuple[list[int], list[int], list[list[int]]] | None = None
-        self._layers_ahead = 0
-        self._can_share = not (window or spec.mla)
+        self._can_share_prefixes = not (window or spec.mla)
+
+        # Graphs hold the addresses of these two buffers.
+        # The rows of the first are `SharedPrefixes.lengths`, `.rows`, and then six for `.tiles`.
+        max_rows = cdiv(len(batch.ends), _ALIGNMENT) * _ALIGNMENT
+        self._prefix_buffer = batch.ends.new_zeros(8, max_rows)
+        # The second has the number of decode rows, and from _ALIGNMENT on, the prefill tiles.
+        max_tiles = next_power_of_2(self._profile.triton_prefill_max_tokens)
+        self._mixed_buffer = batch.ends.new_zeros(_ALIGNMENT + 3 * max_tiles)
+
+        # The plan of the current step.
         self._prefixes: list[Prefix] = []
-        self._sharing: Sharing | None = None
-        rows = -(-len(batch.ends) // 4) * 4  # So that each part is aligned.
-        self._words = batch.ends.new_zeros(8, rows)
-        self._mixed = batch.ends.new_zeros(4 + 3 * _FEW_TOKENS)  # The short rows' count, and tiles.
-        self._limit: Tensor | None = None
+        self._shared_prefixes: SharedPrefixes | None = None
+        self._num_decode_rows = 0  # Rounded up, if the true count is on the device.
+        self._num_decode_rows_on_device: Tensor | None = None
+        self._prefill_tiles: Tensor | None = None
+        self._flashinfer_queries_and_output: tuple[Tensor, Tensor] | None = None
+        self._deferred_prefill: PrefillRows | None = None  # For FlashInfer to plan, after a wait.
+        self._layers_until_plan = 0
 
     def plan(
-        self, num_decode_rows: int, counts: list[int], ends: list[int], pages: list[list[int]],
+        self,
+        num_decode_rows: int,
+        counts: list[int],
+        ends: list[int],
+        pages: list[list[int]],
         prefixes: list[Prefix],
-    ) -> AttentionGraphKey | None:  # fmt: skip
-        if self._can_share and prefixes != self._prefixes:
-            self._prefixes, self._sharing = prefixes, self._lay_out(prefixes) if prefixes else None
-        shared = (len(self._sharing.tiles),) if self._sharing else ()
-        self._short_rows, self._long, self._tiles, self._limit = num_decode_rows, None, None, None
-        self._unplanned = None
+    ) -> AttentionGraphKey | None:
+        if self._can_share_prefixes and prefixes != self._prefixes:
+            self._shared_prefixes = self._upload_prefixes(prefixes) if prefixes else None
+            self._prefixes = prefixes
+        prefix_key = (len(self._shared_prefixes.tiles),) if self._shared_prefixes else ()
+        self._num_decode_rows = num_decode_rows
+        self._num_decode_rows_on_device = None
+        self._prefill_tiles = None
+        self._flashinfer_queries_and_output = None
+        self._deferred_prefill = None
         if not counts:
-            return shared
-        if sum(counts) <= _FEW_TOKENS:
-            return self._plan_few(long_tiles(self._ours, num_decode_rows, counts)) + shared
-        if not (self._prompts and self._backoff.is_due(monotonic())):
-            self._plan_tiles(counts)
-        elif count_pairs(counts, ends) * self._ours.spec.num_heads <= _FEW_PAIRS:
-            self._unplanned, self._layers_ahead = (counts, ends, pages), _HEAD_START
-            self._plan_tiles(counts)
-        else:
-            self._plan_prompts(counts, ends, pages)
+            return prefix_key
+        if sum(counts) <= self._profile.triton_prefill_max_tokens:
+            return self._plan_small_prefill(counts) + prefix_key
+        self._plan_large_prefill(PrefillRows(query_lens=counts, seq_lens=ends, pages=pages))
         return None
 
     def run(self, kv: Tensor, sinks: Tensor | None) -> None:
-        if self._unplanned and not self._layers_ahead:
-            self._plan_prompts(*self._unplanned)
-        self._layers_ahead -= 1
-        if self._short_rows:
-            self._ours.short(self._short_rows, kv, sinks, self._sharing, self._limit, self._tiles)
-        elif self._tiles is not None:
-            self._ours.long(self._tiles, kv, sinks)
-        if self._long and self._prompts:
-            self._prompts.run(*self._long, kv)
+        if self._deferred_prefill and self._layers_until_plan == 0:
+            self._plan_flashinfer_prefill(self._deferred_prefill)
+        self._layers_until_plan -= 1
+        if self._num_decode_rows:
+            self._triton.decode(
+                self._num_decode_rows,
+                kv,
+                sinks,
+                shared_prefixes=self._shared_prefixes,
+                num_decode_rows=self._num_decode_rows_on_device,
+                prefill_tiles=self._prefill_tiles,
+            )
+        elif self._prefill_tiles is not None:
+            self._triton.prefill(self._prefill_tiles, kv, sinks)
+        if self._flashinfer and self._flashinfer_queries_and_output:
+            queries, output = self._flashinfer_queries_and_output
+            self._flashinfer.run(queries, output, kv)
 
-    def _plan_few(self, tiles: Tiles) -> AttentionGraphKey:
-        """Both launches are rounded up, and read their true sizes on the device."""
-        words = np.zeros(4 + 3 * (count := _rounded(len(tiles))), np.int32)
-        words[0], words[4:].reshape(-1, 3)[: len(tiles)] = self._short_rows, tiles
-        self._limit = self._mixed[: len(words)].copy_(upload(words, self._mixed.device))
-        self._tiles = self._limit[4:].view(count, 3)
-        self._short_rows = self._short_rows and min(
-            _rounded(self._short_rows), len(self._batch.ends)
-        )
-        return self._short_rows, count
+    def _plan_small_prefill(self, query_lens: list[int]) -> AttentionGraphKey:
+        """Gives the prefill rows to Triton, in launches that a graph can hold.
 
-    def _lay_out(self, prefixes: list[Prefix]) -> Sharing:
-        """In buffers that never move."""
-        words, size = np.zeros(self._words.shape, np.int32), self._ours.tile_tokens("shared")
-        order: list[int] = []
-        tiles: list[int] = []
-        for length, rows in prefixes:
-            words[0, rows] = length
-            for first in range(0, len(rows), size):
-                tiles += len(order) + first, length, min(size, len(rows) - first)
-            order += rows
-        words[1, : len(order)], words[2:].reshape(-1)[: len(tiles)] = order, tiles
-        self._words.copy_(upload(words, self._words.device))
-        count = _rounded(len(tiles) // 3)
-        return Sharing(self._words[0], self._words[1], self._words[2:].view(-1, 3)[:count])
+        Both grids are rounded up to a power of two, so that graphs are few. The kernels read the
+        true sizes on the device.
+        """
+        tiles = self._triton.prefill_tiles(self._num_decode_rows, query_lens)
+        num_tiles = next_power_of_2(len(tiles))
+        on_host = np.zeros(_ALIGNMENT + 3 * num_tiles, np.int32)
+        on_host[0] = self._num_decode_rows
+        on_host[_ALIGNMENT:].reshape(-1, 3)[: len(tiles)] = tiles
+        on_device = self._mixed_buffer[: len(on_host)]
+        on_device.copy_(upload(on_host, self._device))
+        self._num_decode_rows_on_device = on_device
+        self._prefill_tiles = on_device[_ALIGNMENT:].view(num_tiles, 3)
+        if self._num_decode_rows:
+            rounded = next_power_of_2(self._num_decode_rows)
+            self._num_decode_rows = min(rounded, len(self._batch.ends))
+        return self._num_decode_rows, num_tiles
 
-    def _plan_prompts(self, counts: list[int], ends: list[int], pages: list[list[int]]) -> None:
-        """Gives the long rows to FlashInfer, or to Triton if FlashInfer cannot plan them."""
-        assert self._prompts
-        self._unplanned = self._tiles = None
+    def _plan_large_prefill(self, prefill: PrefillRows) -> None:
+        if not (self._flashinfer and self._backoff.may_retry(monotonic())):
+            self._plan_triton_prefill(prefill)
+            return
+        num_pairs = prefill.num_query_key_pairs() * self._triton.spec.num_heads
+        if num_pairs > self._profile.flashinfer_plan_overlap_max_pairs:
+            self._plan_flashinfer_prefill(prefill)
+            return
+        # Triton takes the first layers, so that the device has work while FlashInfer plans.
+        self._deferred_prefill = prefill
+        self._layers_until_plan = self._profile.flashinfer_plan_overlap_layers
+        self._plan_triton_prefill(prefill)
+
+    def _plan_triton_prefill(self, prefill: PrefillRows) -> None:
+        tiles = self._triton.prefill_tiles(self._num_decode_rows, prefill.query_lens)
+        self._prefill_tiles = upload(tiles, self._device)
+
+    def _plan_flashinfer_prefill(self, prefill: PrefillRows) -> None:
+        """Gives the prefill rows to FlashInfer, or to Triton if FlashInfer cannot plan them."""
+        assert self._flashinfer
+        self._deferred_prefill = None
+        self._prefill_tiles = None
         started_at = monotonic()
         try:
-            self._prompts.plan(counts, ends, pages)
+            self._flashinfer.plan(prefill)
         except Exception as error:  # It lacks memory or workspace, or cannot compile for this GPU.
-            pause = self._backoff.failed(started_at, monotonic())
+            pause = self._backoff.record_failure(started_at, monotonic())
             flashinfer_failure_counter().inc()
             log.warning(
-                "FlashInfer failed, so Triton attends to prompts for %d s: %s", pause, error
+                "FlashInfer failed, so prefill attention runs on Triton for %d s: %s", pause, error
             )
-            self._plan_tiles(counts)
+            self._plan_triton_prefill(prefill)
             return
-        if self._backoff.failures:
-            log.info("FlashInfer attends to prompts again")
-        self._backoff.succeeded()
-        tokens = slice(self._short_rows, self._short_rows + sum(counts))
-        self._long = self._batch.queries[tokens], self._batch.attended[tokens]
+        if self._backoff.num_failures:
+            log.info("Prefill attention runs on FlashInfer again")
+        self._backoff.record_success()
+        batch = self._batch
+        tokens = slice(self._num_decode_rows, self._num_decode_rows + sum(prefill.query_lens))
+        self._flashinfer_queries_and_output = batch.queries[tokens], batch.attended[tokens]
 
-    def _plan_tiles(self, counts: list[int]) -> None:
-        self._tiles = upload(long_tiles(self._ours, self._short_rows, counts), self._words.device)
-
-
-def long_tiles(attention: TritonAttention, num_decode_rows: int, counts: list[int]) -> Tiles:
-    size, words = attention.tile_tokens("long"), list[int]()
-    for row, count in enumerate(counts, num_decode_rows):
-        own = [row, 0, size] * -(-count // size)
-        own[1::3], own[-1] = range(0, count, size), (count - 1) % size + 1
-        words += own
-    return np.array(words, np.int32).reshape(-1, 3)
-
-
-def _rounded(count: int) -> int:
-    """To a power of two, so that graphs are few."""
-    return 1 << (count - 1).bit_length()
+    def _upload_prefixes(self, prefixes: list[Prefix]) -> SharedPrefixes:
+        """Cuts each group into tiles, and copies the tables to their buffer on the device."""
+        tile_size = self._triton.tokens_per_tile("shared_prefix")
+        on_host = np.zeros(self._prefix_buffer.shape, np.int32)
+        grouped_rows: list[int] = []
+        flat_tiles: list[int] = []
+        for length, rows in prefixes:
+            on_host[0, rows] = length
+            for start in range(0, len(rows), tile_size):
+                flat_tiles += [len(grouped_rows) + start, length, min(tile_size, len(rows) - start)]
+            grouped_rows += rows
+        on_host[1, : len(grouped_rows)] = grouped_rows
+        on_host[2:].reshape(-1)[: len(flat_tiles)] = flat_tiles
+        on_device = self._prefix_buffer
+        on_device.copy_(upload(on_host, self._device))
+        num_tiles = next_power_of_2(len(flat_tiles) // 3)  # So that graphs are few.
+        return SharedPrefixes(
+            lengths=on_device[0], rows=on_device[1], tiles=on_device[2:].view(-1, 3)[:num_tiles]
+        )

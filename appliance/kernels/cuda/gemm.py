@@ -1,4 +1,7 @@
-"""A matrix product in tiles, which can end in a gated activation. No sum is split."""
+"""A GEMM on Hopper's TMA, which can end in a gated activation.
+
+There is no split-K, so each output is summed in one order, whatever the number of rows.
+"""
 
 from functools import cache
 from typing import NamedTuple
@@ -6,134 +9,225 @@ from typing import NamedTuple
 import torch
 import triton
 import triton.language as tl
-from msgspec.structs import astuple
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from appliance.config.model import Activation
-from appliance.kernels.cuda.layers import NO_ACTIVATION, activate
-from appliance.kernels.cuda.pdl import is_chained, take_turn
+from appliance.kernels.cuda.activation import activation_arguments, gated_activation
+from appliance.kernels.cuda.pdl import pdl_wait_then_launch, supports_pdl
+from appliance.protocol.plan import cdiv
 
 
-class Tiling(NamedTuple):
-    rows: int
-    outputs: int
-    inputs: int  # At once, of a matrix that is not quantized.
-    warps: int
-    stages: int
+class GemmConfig(NamedTuple):
+    """The tile shape and launch options of a GEMM of [M, K] by [N, K]."""
+
+    block_m: int
+    block_n: int  # With an activation, half are the gate's and half the up's.
+    block_k: int  # A quantized weight sets its own.
+    num_warps: int
+    num_stages: int
 
 
-WIDE = Tiling(128, 256, 64, 8, 4)
+LARGE_TILES = GemmConfig(block_m=128, block_n=256, block_k=64, num_warps=8, num_stages=4)
 
 
-def tiled_linear(
-    x: Tensor, weight: Tensor, bias: Tensor | None, tiling: Tiling,
-    activation: Activation | None = None, dtype: torch.dtype | None = None,
-) -> Tensor:  # fmt: skip
-    (rows, inputs), parts = x.shape, 2 if activation else 1
-    (height, width, depth, warps, stages), outputs = tiling, len(weight) // parts
-    x, out, width = x.contiguous(), x.new_empty(rows, outputs, dtype=dtype), width // parts
-    down, across, is_few = -(-rows // height), -(-outputs // width), rows < height
-    programs, halves, matrix = down * across, None, weight.view(parts, outputs, inputs)
-    # A program then stays, and loads for its next tile while the copy engine stores the last.
-    if stays := bool(activation) and tiling == WIDE and not outputs % 8:
-        programs = min(programs, _processors(x.device))
-        halves = TensorDescriptor.from_tensor(matrix, [parts, width // 2, depth])
-        across = _whole_columns(down, across, programs)
-    _tiled[(programs,)](
-        x if is_few else TensorDescriptor.from_tensor(x, [height, depth]),
-        TensorDescriptor.from_tensor(matrix, [parts, width, depth]), halves, bias, out,
-        TensorDescriptor.from_tensor(out, [height, width]) if stays else None, rows, across,
-        inputs, outputs, height, width, depth, is_few,
-        *(astuple(activation) if activation else NO_ACTIVATION),
-        num_warps=warps, num_stages=stages, launch_pdl=is_chained(),
-    )  # fmt: skip
+def gemm(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    config: GemmConfig,
+    activation: Activation | None = None,
+    out_dtype: torch.dtype | None = None,
+) -> Tensor:
+    """Returns x @ weight.T + bias. With an activation, `weight` is the gate's rows and the up's."""
+    num_rows, in_features = x.shape
+    num_matrices = 2 if activation else 1
+    out_features = len(weight) // num_matrices
+    block_m = config.block_m
+    block_n = config.block_n // num_matrices
+    block_k = config.block_k
+    x = x.contiguous()
+    out = x.new_empty(num_rows, out_features, dtype=out_dtype)
+    matrices = weight.view(num_matrices, out_features, in_features)
+
+    num_tiles_m = cdiv(num_rows, block_m)
+    num_tiles_n = cdiv(out_features, block_n)
+    num_programs = num_tiles_m * num_tiles_n
+    half_weight_desc = out_desc = None
+    # A persistent program loads for its next tile while TMA stores the last.
+    is_persistent = activation is not None and config == LARGE_TILES and out_features % 8 == 0
+    if is_persistent:
+        num_programs = min(num_programs, _num_sms(x.device))
+        num_tiles_n = _num_full_tiles_n(num_tiles_m, num_tiles_n, num_programs)
+        half_block = [num_matrices, block_n // 2, block_k]
+        half_weight_desc = TensorDescriptor.from_tensor(matrices, half_block)
+        out_desc = TensorDescriptor.from_tensor(out, [block_m, block_n])
+
+    x_uses_tma = num_rows >= block_m  # TMA is slow to fill in rows that are missing.
+    _gemm_kernel[(num_programs,)](
+        TensorDescriptor.from_tensor(x, [block_m, block_k]) if x_uses_tma else x,
+        TensorDescriptor.from_tensor(matrices, [num_matrices, block_n, block_k]),
+        half_weight_desc,
+        bias,
+        out,
+        out_desc,
+        M=num_rows,
+        num_tiles_n=num_tiles_n,
+        N=out_features,
+        K=in_features,
+        BLOCK_M=block_m,
+        BLOCK_N=block_n,
+        BLOCK_K=block_k,
+        X_IS_POINTER=not x_uses_tma,
+        **activation_arguments(activation),
+        num_warps=config.num_warps,
+        num_stages=config.num_stages,
+        launch_pdl=supports_pdl(),
+    )
     return out
 
 
-def gated_usage(x: Tensor, weight: Tensor) -> float:
-    """The share of the chip that `WIDE` tiles keep busy, if they end in an activation."""
-    down, across = -(-len(x) // WIDE.rows), -(-len(weight) // WIDE.outputs)
-    programs = _processors(x.device)
-    whole = _whole_columns(down, across, programs)
-    return down * across / programs / (-(-down * whole // programs) + (whole < across) / 2)
+def gated_gemm_utilization(x: Tensor, weight: Tensor) -> float:
+    """Returns the share of the SMs' time that a gated GEMM with `LARGE_TILES` keeps busy."""
+    num_tiles_m = cdiv(len(x), LARGE_TILES.block_m)
+    num_tiles_n = cdiv(len(weight), LARGE_TILES.block_n)
+    num_sms = _num_sms(x.device)
+    num_full_tiles_n = _num_full_tiles_n(num_tiles_m, num_tiles_n, num_sms)
+    num_waves: float = cdiv(num_tiles_m * num_full_tiles_n, num_sms)
+    if num_full_tiles_n < num_tiles_n:
+        num_waves += 0.5
+    return num_tiles_m * num_tiles_n / num_sms / num_waves
 
 
-def _whole_columns(down: int, across: int, programs: int) -> int:
-    """Of tiles. The others would leave half the chip idle in a last round, and so are halved."""
-    whole = down * across // programs * programs // down
-    return whole if whole and 2 * down * (across - whole) <= programs else across
+def _num_full_tiles_n(num_tiles_m: int, num_tiles_n: int, num_programs: int) -> int:
+    """Returns how many columns of tiles run at full width.
+
+    If the last wave would leave half the SMs idle, its tiles are cut in two to give those work.
+    """
+    num_full_waves = num_tiles_m * num_tiles_n // num_programs
+    num_full = num_full_waves * num_programs // num_tiles_m
+    num_half_tiles = 2 * num_tiles_m * (num_tiles_n - num_full)
+    return num_full if num_full and num_half_tiles <= num_programs else num_tiles_n
 
 
 @cache
-def _processors(device: torch.device) -> int:
+def _num_sms(device: torch.device) -> int:
+    """Returns the card's true count, not its profile's: each SM gets a persistent program."""
     if device.type != "cuda":
-        return 2
+        return 2  # So that in Triton's interpreter, small tests take several waves.
     return int(torch.cuda.get_device_properties(device).multi_processor_count)
 
 
-@triton.jit(do_not_specialize=["rows", "across"])
-def _tiled(
-    x, weight, halves, bias, out, out_tiles, rows, across, IN: tl.constexpr, OUT: tl.constexpr,
-    ROW_BLOCK: tl.constexpr, OUT_BLOCK: tl.constexpr, BLOCK: tl.constexpr, IS_FEW: tl.constexpr,
-    KIND: tl.constexpr, SLOPE: tl.constexpr, LIMIT: tl.constexpr,
-):  # fmt: skip
-    BAND: tl.constexpr = 16  # Tiles of rows that go through the matrix together, for the cache.
-    STAYS: tl.constexpr = out_tiles is not None
-    down = tl.cdiv(rows, ROW_BLOCK)
-    take_turn()
-    for tile in tl.range(tl.program_id(0), down * across, tl.num_programs(0), flatten=STAYS):
-        band, index = tile // (BAND * across), tile % (BAND * across)
-        height = tl.minimum(down - band * BAND, BAND)
-        top, left = (band * BAND + index % height) * ROW_BLOCK, index // height * OUT_BLOCK
-        _tile(
-            x, weight, bias, out, out_tiles, rows, top, left,
-            IN, OUT, ROW_BLOCK, OUT_BLOCK, BLOCK, IS_FEW, KIND, SLOPE, LIMIT,
+@triton.jit(do_not_specialize=["M", "num_tiles_n"])
+def _gemm_kernel(
+    x,
+    weight_desc,
+    half_weight_desc,
+    bias_ptr,
+    out_ptr,
+    out_desc,
+    M,
+    num_tiles_n,
+    N: tl.constexpr,
+    K: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    X_IS_POINTER: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    SLOPE: tl.constexpr,
+    LIMIT: tl.constexpr,
+):
+    """Computes out = activation(x @ weight.T + bias).
+
+    Grid: (tiles,), or if there is an `out_desc`, persistent: (at most the SMs,). The outputs past
+    `num_tiles_n` full tiles then go in tiles of half the width, at most one for each program.
+
+    x:      [M, K], as a pointer or a TMA descriptor.
+    weight: [1, N, K], or with an activation [2, N, K]: gate, then up. Its two descriptors load
+            blocks of BLOCK_N and of BLOCK_N // 2 outputs.
+    bias:   [N] or [2 * N] likewise, or None.
+    out:    [M, N]
+    """
+    GROUP_M: tl.constexpr = 16  # Tiles of rows that go through the weight together, for the L2.
+    IS_PERSISTENT: tl.constexpr = out_desc is not None
+    num_tiles_m = tl.cdiv(M, BLOCK_M)
+    pdl_wait_then_launch()
+    for tile in tl.range(
+        tl.program_id(0), num_tiles_m * num_tiles_n, tl.num_programs(0), flatten=IS_PERSISTENT
+    ):
+        group = tile // (GROUP_M * num_tiles_n)
+        tile_in_group = tile % (GROUP_M * num_tiles_n)
+        group_size_m = tl.minimum(num_tiles_m - group * GROUP_M, GROUP_M)
+        start_m = (group * GROUP_M + tile_in_group % group_size_m) * BLOCK_M
+        start_n = tile_in_group // group_size_m * BLOCK_N
+        _compute_tile(
+            x, weight_desc, bias_ptr, out_ptr, out_desc, M, start_m, start_n,
+            N, K, BLOCK_M, BLOCK_N, BLOCK_K, X_IS_POINTER, ACTIVATION, SLOPE, LIMIT,
         )  # fmt: skip
-    if STAYS:
-        half = tl.num_programs(0) - 1 - tl.program_id(0)
-        first = across * OUT_BLOCK + half // down * (OUT_BLOCK // 2)
-        if first < OUT:
-            _tile(
-                x, halves, bias, out, None, rows, half % down * ROW_BLOCK, first,
-                IN, OUT, ROW_BLOCK, OUT_BLOCK // 2, BLOCK, IS_FEW, KIND, SLOPE, LIMIT,
+    if IS_PERSISTENT:
+        # The last programs have had the fewest full tiles, so they take the first half tiles.
+        half_tile = tl.num_programs(0) - 1 - tl.program_id(0)
+        half_start_n = num_tiles_n * BLOCK_N + half_tile // num_tiles_m * (BLOCK_N // 2)
+        if half_start_n < N:
+            half_start_m = half_tile % num_tiles_m * BLOCK_M
+            _compute_tile(
+                x, half_weight_desc, bias_ptr, out_ptr, None, M, half_start_m, half_start_n,
+                N, K, BLOCK_M, BLOCK_N // 2, BLOCK_K, X_IS_POINTER, ACTIVATION, SLOPE, LIMIT,
             )  # fmt: skip
 
 
 @triton.jit
-def _tile(
-    x, weight, bias, out, out_tiles, rows, top, left, IN: tl.constexpr, OUT: tl.constexpr,
-    ROW_BLOCK: tl.constexpr, OUT_BLOCK: tl.constexpr, BLOCK: tl.constexpr, IS_FEW: tl.constexpr,
-    KIND: tl.constexpr, SLOPE: tl.constexpr, LIMIT: tl.constexpr,
-):  # fmt: skip
-    WIDTH: tl.constexpr = OUT_BLOCK * (1 if KIND == "" else 2)
-    DTYPE: tl.constexpr = weight.dtype
-    row = top + tl.arange(0, ROW_BLOCK)[:, None]
-    output = left + tl.arange(0, OUT_BLOCK)[None, :]
-    total = tl.zeros([ROW_BLOCK, WIDTH], tl.float32)
-    for start in range(0, IN, BLOCK):
-        if IS_FEW:  # The copy engine is slow to fill in rows that are missing.
-            column = start + tl.arange(0, BLOCK)[None, :]
-            given = tl.load(x + row * IN + column, mask=(row < rows) & (column < IN), other=0)
+def _compute_tile(
+    x,
+    weight_desc,
+    bias_ptr,
+    out_ptr,
+    out_desc,
+    M,
+    start_m,
+    start_n,
+    N: tl.constexpr,
+    K: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    X_IS_POINTER: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    SLOPE: tl.constexpr,
+    LIMIT: tl.constexpr,
+):
+    """Computes and stores the [BLOCK_M, BLOCK_N] outputs from (start_m, start_n) on."""
+    ACC_N: tl.constexpr = BLOCK_N * (1 if ACTIVATION == "" else 2)
+    DTYPE: tl.constexpr = weight_desc.dtype
+    offs_m = start_m + tl.arange(0, BLOCK_M)[:, None]
+    offs_n = start_n + tl.arange(0, BLOCK_N)[None, :]
+    acc = tl.zeros([BLOCK_M, ACC_N], tl.float32)
+    for start_k in range(0, K, BLOCK_K):
+        if X_IS_POINTER:
+            offs_k = start_k + tl.arange(0, BLOCK_K)[None, :]
+            x_block = tl.load(x + offs_m * K + offs_k, mask=(offs_m < M) & (offs_k < K), other=0)
         else:
-            given = x.load([top, start])
-        total = tl.dot(given, weight.load([0, left, start]).reshape(WIDTH, BLOCK).T, total)
-    if KIND == "":
-        result = _biased(total, bias, output, 0, OUT)
+            x_block = x.load([start_m, start_k])
+        weight_block = weight_desc.load([0, start_n, start_k]).reshape(ACC_N, BLOCK_K)
+        acc = tl.dot(x_block, weight_block.T, acc)
+    if ACTIVATION == "":
+        out = _add_bias(acc, bias_ptr, offs_n, 0, N)
     else:
-        gate, up = total.reshape(ROW_BLOCK, 2, OUT_BLOCK).permute(0, 2, 1).split()
-        # Rounded as in a step with adapters, which keeps product and activation apart.
-        gate = _biased(gate, bias, output, 0, OUT).to(DTYPE).to(tl.float32)
-        up = _biased(up, bias, output, OUT, OUT).to(DTYPE).to(tl.float32)
-        result = activate(gate, up, KIND, SLOPE, LIMIT)
-    if out_tiles is not None:
-        out_tiles.store([top, left], result.to(DTYPE))
+        gate, up = acc.reshape(BLOCK_M, 2, BLOCK_N).permute(0, 2, 1).split()
+        # Rounded as in a step with LoRA, where the GEMM and the activation are separate kernels.
+        gate = _add_bias(gate, bias_ptr, offs_n, 0, N).to(DTYPE).to(tl.float32)
+        up = _add_bias(up, bias_ptr, offs_n, N, N).to(DTYPE).to(tl.float32)
+        out = gated_activation(gate, up, ACTIVATION, SLOPE, LIMIT)
+    if out_desc is not None:
+        out_desc.store([start_m, start_n], out.to(DTYPE))
     else:
-        tl.store(out + row.to(tl.int64) * OUT + output, result, mask=(row < rows) & (output < OUT))
+        mask = (offs_m < M) & (offs_n < N)
+        tl.store(out_ptr + offs_m.to(tl.int64) * N + offs_n, out, mask=mask)
 
 
 @triton.jit
-def _biased(total, bias, output, FIRST: tl.constexpr, OUT: tl.constexpr):
-    if bias is not None:
-        total += tl.load(bias + FIRST + output, mask=output < OUT, other=0)
-    return total
+def _add_bias(acc, bias_ptr, offs_n, BIAS_OFFSET: tl.constexpr, N: tl.constexpr):
+    if bias_ptr is not None:
+        acc += tl.load(bias_ptr + BIAS_OFFSET + offs_n, mask=offs_n < N, other=0)
+    return acc

@@ -1,145 +1,124 @@
-"""Linear layers. Ours start sooner than cuBLAS's and fold neighbours in; it takes the rest."""
+"""Linear layers: the choice among our GEMV, our GEMM and cuBLAS.
+
+Ours start sooner than cuBLAS's kernels, and fuse the norm before them or the activation after them.
+cuBLAS fits its tiles better to the row counts in between, and takes those.
+"""
 
 import torch
 import torch.nn.functional as F
-import triton
-import triton.language as tl
-from msgspec.structs import astuple
 from torch import Tensor
 
 from appliance.config.model import Activation
-from appliance.kernels.cuda.gemm import WIDE, Tiling, gated_usage, tiled_linear
-from appliance.kernels.cuda.layers import NO_ACTIVATION, act_and_mul, activate, add_norm
-from appliance.kernels.cuda.pdl import is_chained, take_turn
+from appliance.kernels.cuda.activation import act_and_mul
+from appliance.kernels.cuda.gemm import LARGE_TILES, GemmConfig, gated_gemm_utilization, gemm
+from appliance.kernels.cuda.gemv import FusedNorm, gemv
+from appliance.kernels.cuda.norm import add_norm
+from appliance.kernels.cuda.rounding import next_power_of_2
 from appliance.kernels.cuda.target import HOPPER, major_capability
+from appliance.kernels.device_profile import DeviceProfile, device_profile
 from appliance.kernels.interface import Norm, Projected
+from appliance.protocol.plan import cdiv
 
-_FEW_ROWS = 2
-_ONE_TILE, _MANY_ROWS = 128, 896
-_HIGH_USAGE = 0.95
-_LEAST_OUTPUTS = 1024  # Fewer fill the chip only if their sums are split.
-_STAGED_CELLS = 100 << 10  # So many fit the shared memory.
-_MOST_INPUTS = 16384  # A program holds its rows of the matrix whole.
+_MAX_STAGES = 8
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    if _is_few(x):
-        return _launch(x, weight, bias, x.dtype)
-    tiling = _tiling(x, weight, is_gated=False)
-    return tiled_linear(x, weight, bias, tiling) if tiling else F.linear(x, weight, bias)
+    profile = device_profile(x.device)
+    if _suits_gemv(x, profile):
+        return gemv(x, weight, bias, x.dtype)
+    config = choose_gemm_config(x, weight, profile, is_gated=False)
+    if config:
+        return gemm(x, weight, bias, config)
+    return F.linear(x, weight, bias)
 
 
 def logits(hidden: Tensor, head: Tensor) -> Tensor:
-    if _is_few(hidden):
-        return _launch(hidden, head, None, torch.float32)
+    if _suits_gemv(hidden, device_profile(hidden.device)):
+        return gemv(hidden, head, None, torch.float32)
     return torch.mm(hidden, head.t(), out_dtype=torch.float32)
 
 
 def norm_linear(
-    x: Tensor, residual: Tensor, norm: Norm, scale: float, weight: Tensor, bias: Tensor | None,
+    x: Tensor,
+    residual: Tensor,
+    norm: Norm,
+    scale: float,
+    weight: Tensor,
+    bias: Tensor | None,
     activation: Activation | None,
-) -> Projected:  # fmt: skip
-    if not _is_few(x) or norm.bias is not None:
-        normed = add_norm(x, residual, norm, scale)
-        if activation and (tiling := _tiling(x, weight, is_gated=True)):
-            out = tiled_linear(normed, weight, bias, tiling, activation)
-        else:
-            out = linear(normed, weight, bias)
-            out = act_and_mul(out, activation) if activation else out
-        return Projected(out, normed, residual)
-    normed, total = torch.empty_like(x), torch.empty_like(x)  # Other programs still read the old.
-    before = residual, norm.weight, total, normed, norm.eps, scale, norm.offset
-    return Projected(_launch(x, weight, bias, x.dtype, activation, before), normed, total)
+) -> Projected:
+    profile = device_profile(x.device)
+    if _suits_gemv(x, profile) and norm.bias is None:
+        normed = torch.empty_like(x)
+        new_residual = torch.empty_like(x)  # Not in place: other programs still read the old one.
+        fused_norm = FusedNorm(
+            norm=norm, scale=scale, residual=residual, new_residual=new_residual, normed=normed
+        )
+        out = gemv(x, weight, bias, x.dtype, activation, fused_norm)
+        return Projected(out, normed, new_residual)
+
+    normed = add_norm(x, residual, norm, scale)
+    if not activation:
+        out = linear(normed, weight, bias)
+    elif config := choose_gemm_config(x, weight, profile, is_gated=True):
+        out = gemm(normed, weight, bias, config, activation)
+    else:
+        out = act_and_mul(linear(normed, weight, bias), activation)
+    return Projected(out, normed, residual)
 
 
-def _is_few(x: Tensor) -> bool:
-    return 0 < len(x) <= _FEW_ROWS and x.shape[1] <= _MOST_INPUTS and x.is_contiguous()
-
-
-def _tiling(x: Tensor, weight: Tensor, is_gated: bool) -> Tiling | None:
-    """Where it beats cuBLAS on an H100, which fits its tiles to the counts in between better."""
-    (rows, inputs), outputs = x.shape, len(weight)
-    is_aligned = weight.is_contiguous() and not (inputs % 8 or weight.data_ptr() % 16)
-    if not (rows and is_aligned and outputs >= _LEAST_OUTPUTS and _is_tuned(x)):
+def choose_gemm_config(
+    x: Tensor, weight: Tensor, profile: DeviceProfile, *, is_gated: bool
+) -> GemmConfig | None:
+    """Returns the tiles with which our GEMM beats cuBLAS, or None where cuBLAS is the choice."""
+    num_rows, in_features = x.shape
+    if num_rows > profile.gemm_max_rows and not is_gated:
         return None
-    if rows > _ONE_TILE:
-        pays = is_gated and (rows >= _MANY_ROWS or gated_usage(x, weight) >= _HIGH_USAGE)
-        return WIDE if pays else None
-    height, width = 64 if rows <= 64 else _ONE_TILE, triton.next_power_of_2(-(-outputs // 132))
-    if width >= 128:
-        return Tiling(height, 128, 128, 4, 3)
-    width = max(width, 16 << is_gated)
-    depth = 256 if width <= 32 and height == 64 and inputs <= 3072 else 128
-    return Tiling(height, width, depth, 4, min(_STAGED_CELLS // ((height + width) * depth), 8))
+    out_features = weight.shape[0]
+    if not num_rows or out_features < profile.gemm_min_out_features:
+        return None
+    if not (_is_tma_aligned(weight, in_features) and _is_gemm_tuned(x)):
+        return None
+    if num_rows <= profile.gemm_max_rows:
+        return _one_row_tile_config(num_rows, in_features, out_features, profile, is_gated=is_gated)
+    if num_rows >= profile.gated_gemm_min_rows:
+        return LARGE_TILES
+    fills_gpu = gated_gemm_utilization(x, weight) >= profile.gated_gemm_min_utilization
+    return LARGE_TILES if fills_gpu else None
 
 
-def _is_tuned(x: Tensor) -> bool:
-    """Off the GPU, in tests, everything is."""
+def _one_row_tile_config(
+    num_rows: int, in_features: int, out_features: int, profile: DeviceProfile, *, is_gated: bool
+) -> GemmConfig:
+    """Returns tiles that hold all the rows, and are narrow enough to give each SM about one."""
+    block_m = 64 if num_rows <= 64 else 128
+    block_n = next_power_of_2(cdiv(out_features, profile.num_sms))
+    if block_n >= 128:
+        return GemmConfig(block_m=block_m, block_n=128, block_k=128, num_warps=4, num_stages=3)
+    block_n = max(block_n, 32 if is_gated else 16)
+    block_k = 256 if block_n <= 32 and block_m == 64 and in_features <= 3072 else 128
+    elements_per_stage = (block_m + block_n) * block_k
+    num_stages = min(profile.gemm_shared_memory_elements // elements_per_stage, _MAX_STAGES)
+    return GemmConfig(
+        block_m=block_m, block_n=block_n, block_k=block_k, num_warps=4, num_stages=num_stages
+    )
+
+
+def _suits_gemv(x: Tensor, profile: DeviceProfile) -> bool:
+    num_rows, in_features = x.shape
+    return (
+        0 < num_rows <= profile.gemv_max_rows
+        and in_features <= profile.gemv_max_in_features
+        and x.is_contiguous()
+    )
+
+
+def _is_tma_aligned(weight: Tensor, in_features: int) -> bool:
+    """Whether each row of a 16-bit weight begins at a multiple of 16 bytes, as TMA needs."""
+    return weight.is_contiguous() and in_features % 8 == 0 and weight.data_ptr() % 16 == 0
+
+
+def _is_gemm_tuned(x: Tensor) -> bool:
+    """Whether our GEMM was tuned for this GPU and dtype. With no GPU, as in tests, it is used."""
     major = major_capability()
     return major is None or (major == HOPPER and x.itemsize == 2)
-
-
-def _tuning(outputs: int, inputs: int, is_gated: bool) -> tuple[int, int]:
-    """A program's outputs, and its warps."""
-    cells = 16384 if outputs * inputs > 1 << 23 else 8192
-    return max(cells // inputs >> is_gated, 1), 4 if inputs <= 4096 else 8
-
-
-def _launch(
-    x: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype,
-    activation: Activation | None = None,
-    before: tuple[object, ...] = (None, None, None, None, 0.0, 1.0, 0.0),
-) -> Tensor:  # fmt: skip
-    (rows, inputs), outputs = x.shape, len(weight) >> bool(activation)
-    out, width = x.new_empty(rows, outputs, dtype=dtype), triton.next_power_of_2(inputs)
-    height, warps = _tuning(outputs, width, bool(activation))
-    _project[(triton.cdiv(outputs, height),)](
-        x, weight, bias, out, *before, *(astuple(activation) if activation else NO_ACTIVATION),
-        rows, inputs, outputs, width, height, num_warps=warps, launch_pdl=is_chained(),
-    )  # fmt: skip
-    return out
-
-
-@triton.jit
-def _project(
-    x, weight, bias, out, residual, gains, new_residual, normed, eps,
-    SCALE: tl.constexpr, OFFSET: tl.constexpr,
-    KIND: tl.constexpr, SLOPE: tl.constexpr, LIMIT: tl.constexpr,
-    ROWS: tl.constexpr, IN: tl.constexpr, OUT: tl.constexpr,
-    IN_BLOCK: tl.constexpr, OUT_BLOCK: tl.constexpr,
-):  # fmt: skip
-    column, is_first = tl.arange(0, IN_BLOCK)[None, :], tl.program_id(0) == 0
-    output, inside = tl.program_id(0) * OUT_BLOCK + tl.arange(0, OUT_BLOCK), column < IN
-    own = tl.minimum(output, OUT - 1).to(tl.int64)
-    at = weight + own[:, None] * IN + column
-    first = tl.load(at, mask=inside, other=0, eviction_policy="evict_first")
-    if KIND != "":
-        second = tl.load(at + OUT * IN, mask=inside, other=0, eviction_policy="evict_first")
-    if gains is not None:
-        gain = tl.load(gains + column, mask=inside, other=0)
-    take_turn()
-    for row in tl.static_range(ROWS):
-        cell, factor = row * IN + column, 1.0
-        given = tl.load(x + cell, mask=inside, other=0).to(tl.float32)
-        if gains is not None:
-            earlier = tl.load(residual + cell, mask=inside, other=0)
-            total = (given * SCALE + earlier).to(earlier.dtype)
-            tl.store(new_residual + cell, total, mask=inside & is_first)
-            given = total.to(tl.float32)
-            factor = tl.rsqrt(tl.sum(given * given) / IN + eps)
-            given *= gain.to(tl.float32) + OFFSET
-            if is_first:
-                tl.store(normed + cell, given * factor, mask=inside)
-        result = _outputs(first, given, factor, bias, own)
-        if KIND != "":
-            up = _outputs(second, given, factor, bias, own + OUT)
-            result = activate(result, up, KIND, SLOPE, LIMIT)
-        tl.store(out + row * OUT + output, result, mask=output < OUT)
-
-
-@triton.jit
-def _outputs(matrix, given, factor, bias, output):
-    result = tl.sum(matrix.to(tl.float32) * given, axis=1) * factor
-    if bias is not None:
-        result += tl.load(bias + output)
-    return result

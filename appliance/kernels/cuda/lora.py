@@ -1,240 +1,426 @@
-"""LoRA for tiles of tokens that share an adapter: `_shrink` to its rank, and `_expand` back.
+"""Multi-LoRA, as in Punica: a shrink kernel computes x @ A.T, and an expand kernel adds that @ B.
 
-Ranks and offsets are read on the device, so one graph serves any mix of adapters. Most tiles that
-a graph allows for are empty, so a program goes through several, until it meets such a one.
+A tile is up to BLOCK_M tokens that share an adapter. Ranks and offsets are read on the device, so
+one graph serves any mix of adapters. Most tiles that a graph allows for are empty, so a program
+goes through several, until it meets an empty one. It reads the next tile's entry a tile ahead.
+
+All three kernels take these tensors, of which `Lora` describes the last four:
+
+shrunk:      [tokens, NUM_PARTS, SPLIT_K, MAX_RANK] in float32. A part is one module of a fused
+             projection, such as q, k or v, and x @ A.T is the sum over the splits.
+arena:       the adapters' A and B matrices.
+table:       [adapter slots, NUM_MODULES, 2]
+token_order: [tokens]
+tiles:       [num_tiles, 3]
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import triton
 import triton.language as tl
-from msgspec.structs import astuple
 from torch import Tensor
 
 from appliance.config.model import Activation
-from appliance.kernels.cuda.layers import activate
-from appliance.kernels.cuda.pdl import is_chained, start_next, take_turn, wait
+from appliance.kernels.cuda.activation import activation_arguments, gated_activation
+from appliance.kernels.cuda.pdl import (
+    pdl_launch_dependents,
+    pdl_wait,
+    pdl_wait_then_launch,
+    supports_pdl,
+)
 from appliance.kernels.interface import Lora
+from appliance.protocol.plan import cdiv
 
-_RANK_BLOCK = 16
-_FEW_TOKENS = 512
-_MOST_SPLITS = 8
-SMALL_TILE = 16
-
-
-class _Tuning(NamedTuple):
-    share: int  # Few tokens make few tiles, so a program takes only so many of a tile's inputs.
-    inputs: int
-    outputs: int
-    programs: int
-    warps: int
+SMALL_TILE_SIZE = 16
+_LARGE_TILE_SIZE = 64
+_SMALL_TILE_MAX_TOKENS = 512
+_BLOCK_R = 16
+_MAX_SPLIT_K = 8
 
 
-_SMALL, _LARGE = _Tuning(1024, 256, 128, 2048, 1), _Tuning(1 << 30, 128, 128, 4096, 4)
-_SMALL_GATED = _SMALL._replace(outputs=256, programs=1024, warps=4)
+class _LoraConfig(NamedTuple):
+    """The block sizes and launch options of a shrink and the expand after it."""
+
+    inputs_per_split: int  # Few tokens make few tiles, so their shrink uses split-K.
+    shrink_block_k: int
+    expand_block_n: int
+    expand_num_warps: int
+    max_programs: int
+
+
+_SMALL_CONFIG = _LoraConfig(
+    inputs_per_split=1024,
+    shrink_block_k=256,
+    expand_block_n=128,
+    expand_num_warps=1,
+    max_programs=2048,
+)
+_LARGE_CONFIG = _LoraConfig(
+    inputs_per_split=1 << 30,
+    shrink_block_k=128,
+    expand_block_n=128,
+    expand_num_warps=4,
+    max_programs=4096,
+)
+_SMALL_GATED_CONFIG = _SMALL_CONFIG._replace(
+    expand_block_n=256, expand_num_warps=4, max_programs=1024
+)
+_LARGE_GATED_CONFIG = _LARGE_CONFIG._replace(expand_block_n=64)
 
 
 def lora_tile_size(tokens: int) -> int:
-    return SMALL_TILE if tokens <= _FEW_TOKENS else 64
+    return SMALL_TILE_SIZE if tokens <= _SMALL_TILE_MAX_TOKENS else _LARGE_TILE_SIZE
 
 
 def add_lora(
     out: Tensor, x: Tensor, lora: Lora, module: int, widths: tuple[int, ...], inputs: int
 ) -> None:
-    tuning = _SMALL if lora.tile_size == SMALL_TILE else _LARGE
-    shrunk = _shrunk(x, lora, module, len(widths), inputs, tuning)
-    blocks = sum(-(-width // tuning.outputs) for width in widths)
-    _expand[(blocks, _at_once(blocks, lora, tuning))](
-        out, *shrunk, *(*widths, 0, 0)[:3], tuning.outputs,
-        num_warps=tuning.warps, launch_pdl=is_chained(),
-    )  # fmt: skip
+    config = _SMALL_CONFIG if lora.tile_size == SMALL_TILE_SIZE else _LARGE_CONFIG
+    common_arguments = _shrink(x, lora, module, config, num_parts=len(widths), in_features=inputs)
+    num_blocks_n = sum(cdiv(width, config.expand_block_n) for width in widths)
+    padded_widths = (*widths, 0, 0)
+    _lora_expand_kernel[(num_blocks_n, _num_parallel_tiles(num_blocks_n, lora, config))](
+        out,
+        *common_arguments,
+        N0=padded_widths[0],
+        N1=padded_widths[1],
+        N2=padded_widths[2],
+        BLOCK_N=config.expand_block_n,
+        num_warps=config.expand_num_warps,
+        launch_pdl=supports_pdl(),
+    )
 
 
 def gated_lora(
     gate_up: Tensor, x: Tensor, lora: Lora, module: int, activation: Activation
 ) -> Tensor:
-    tuning = _SMALL_GATED if lora.tile_size == SMALL_TILE else _LARGE._replace(outputs=64)
-    shrunk, width = _shrunk(x, lora, module, 2, x.shape[1], tuning), gate_up.shape[1] // 2
-    out, blocks = gate_up.new_empty(len(x), width), -(-width // tuning.outputs)
-    _expand_gated[(blocks, _at_once(blocks, lora, tuning))](
-        out, gate_up, *shrunk, width, tuning.outputs, *astuple(activation),
-        num_warps=tuning.warps, launch_pdl=is_chained(),
-    )  # fmt: skip
+    config = _SMALL_GATED_CONFIG if lora.tile_size == SMALL_TILE_SIZE else _LARGE_GATED_CONFIG
+    num_tokens, in_features = x.shape
+    common_arguments = _shrink(x, lora, module, config, num_parts=2, in_features=in_features)
+    width = gate_up.shape[1] // 2
+    out = gate_up.new_empty(num_tokens, width)
+    num_blocks_n = cdiv(width, config.expand_block_n)
+    _lora_expand_gated_kernel[(num_blocks_n, _num_parallel_tiles(num_blocks_n, lora, config))](
+        out,
+        gate_up,
+        *common_arguments,
+        N=width,
+        BLOCK_N=config.expand_block_n,
+        **activation_arguments(activation),
+        num_warps=config.expand_num_warps,
+        launch_pdl=supports_pdl(),
+    )
     return out
 
 
-def _shrunk(
-    x: Tensor, lora: Lora, module: int, parts: int, inputs: int, tuning: _Tuning
-) -> tuple[object, ...]:
-    """Returns the arguments that all three kernels take."""
-    is_ids = x.ndim == 1
-    splits = 1 if is_ids else min(-(-inputs // tuning.share), _MOST_SPLITS)
-    ranks = -(-lora.max_rank // _RANK_BLOCK) * _RANK_BLOCK
-    low = x.new_empty((len(x), parts, splits, ranks), dtype=torch.float32)
-    shared = (
-        low, lora.arena, lora.table, lora.order, lora.tiles, len(lora.tiles), module,
-        lora.table.shape[1], inputs, parts, splits, ranks, lora.tile_size, _RANK_BLOCK,
-    )  # fmt: skip
-    _shrink[(splits, parts, _at_once(splits * parts, lora, tuning))](
-        x, *shared, is_ids, tuning.inputs, launch_pdl=is_chained()
-    )
-    return shared
-
-
-def _at_once(programs: int, lora: Lora, tuning: _Tuning) -> int:
-    """Tiles, of which each takes `programs`."""
-    return min(max(tuning.programs // programs, 1), len(lora.tiles))
-
-
-@triton.jit(do_not_specialize=["most", "module"])
 def _shrink(
-    x, low, arena, table, order, tiles, most, module, MODULES: tl.constexpr, INPUTS: tl.constexpr,
-    PARTS: tl.constexpr, SPLITS: tl.constexpr, RANKS: tl.constexpr, TILE: tl.constexpr,
-    RANK_BLOCK: tl.constexpr, IS_IDS: tl.constexpr, BLOCK: tl.constexpr,
-):  # fmt: skip
-    SHARE: tl.constexpr = (INPUTS + SPLITS * BLOCK - 1) // (SPLITS * BLOCK) * BLOCK
-    split, part, tile = tl.program_id(0), tl.program_id(1), tl.program_id(2)
-    slot, begin, count = _tile(tile, most, tiles)
-    if (count == 0) | (slot < 0):
-        take_turn()
-    while (count > 0) & (slot >= 0):
-        token, real = _tokens(order, begin, count, TILE)
-        offset, rank = _place(table, slot * MODULES + module + part)
-        tile += tl.num_programs(2)
-        slot, begin, count = _tile(tile, most, tiles)
-        take_turn()
-        for first in range(0, rank, RANK_BLOCK):
-            row = first + tl.arange(0, RANK_BLOCK)[None, :]
-            a = arena + offset + row * INPUTS
-            if IS_IDS:
-                ids = tl.load(x + token, mask=real, other=0)
-                total = tl.load(a + ids, mask=real & (row < rank), other=0).to(tl.float32)
-            else:
-                total = tl.zeros([TILE, RANK_BLOCK], tl.float32)
-                for start in range(0, SHARE, BLOCK):
-                    column = split * SHARE + start + tl.arange(0, BLOCK)
-                    inside = column < INPUTS
-                    left = tl.load(x + token * INPUTS + column, mask=real & inside, other=0)
-                    right = tl.load(
-                        a + column[:, None], mask=inside[:, None] & (row < rank), other=0
-                    )
-                    total = tl.dot(left, right, total)
-            at = low + ((token * PARTS + part) * SPLITS + split) * RANKS + row
-            tl.store(at, total, mask=real)
+    x: Tensor,
+    lora: Lora,
+    first_module: int,
+    config: _LoraConfig,
+    *,
+    num_parts: int,
+    in_features: int,
+) -> tuple[Any, ...]:
+    """Launches the shrink, and returns the run of arguments that all three kernels take.
+
+    They are positional, since keywords would slow the eight launches of each layer.
+    """
+    x_is_token_ids = x.ndim == 1
+    split_k = 1 if x_is_token_ids else min(cdiv(in_features, config.inputs_per_split), _MAX_SPLIT_K)
+    max_rank = cdiv(lora.max_rank, _BLOCK_R) * _BLOCK_R
+    num_tiles = lora.tiles.shape[0]
+    num_modules = lora.table.shape[1]
+    shrunk = x.new_empty((x.shape[0], num_parts, split_k, max_rank), dtype=torch.float32)
+    common_arguments = (
+        shrunk,
+        lora.arena,
+        lora.table,
+        lora.order,
+        lora.tiles,
+        num_tiles,
+        first_module,
+        num_modules,
+        in_features,
+        num_parts,
+        split_k,
+        max_rank,
+        lora.tile_size,
+        _BLOCK_R,
+    )
+    grid = (split_k, num_parts, _num_parallel_tiles(split_k * num_parts, lora, config))
+    _lora_shrink_kernel[grid](
+        x,
+        *common_arguments,
+        X_IS_TOKEN_IDS=x_is_token_ids,
+        BLOCK_K=config.shrink_block_k,
+        launch_pdl=supports_pdl(),
+    )
+    return common_arguments
 
 
-@triton.jit(do_not_specialize=["most", "module"])
-def _expand(
-    out, low, arena, table, order, tiles, most, module, MODULES: tl.constexpr, INPUTS: tl.constexpr,
-    PARTS: tl.constexpr, SPLITS: tl.constexpr, RANKS: tl.constexpr, TILE: tl.constexpr,
-    RANK_BLOCK: tl.constexpr, FIRST: tl.constexpr, SECOND: tl.constexpr, THIRD: tl.constexpr,
-    BLOCK: tl.constexpr,
-):  # fmt: skip
-    FIRST_BLOCKS: tl.constexpr = (FIRST + BLOCK - 1) // BLOCK
-    SECOND_BLOCKS: tl.constexpr = (SECOND + BLOCK - 1) // BLOCK
-    block, tile = tl.program_id(0), tl.program_id(1)
-    past_first = (block >= FIRST_BLOCKS).to(tl.int32)
-    past_second = (block >= FIRST_BLOCKS + SECOND_BLOCKS).to(tl.int32)
-    part = past_first + past_second
-    block -= past_first * FIRST_BLOCKS + past_second * SECOND_BLOCKS
-    width = FIRST + past_first * (SECOND - FIRST) + past_second * (THIRD - SECOND)
-    column = block * BLOCK + tl.arange(0, BLOCK)[None, :]
-    inside, out = column < width, out + past_first * FIRST + past_second * SECOND
-    start_next()
-    slot, begin, count = _tile(tile, most, tiles)
-    while (count > 0) & (slot >= 0):
-        token, real = _tokens(order, begin, count, TILE)
-        offset, rank = _place(table, slot * MODULES + module + part)
-        tile += tl.num_programs(1)
-        slot, begin, count = _tile(tile, most, tiles)
-        if rank > 0:
-            target = out + token * (FIRST + SECOND + THIRD) + column
-            b, right = _first_rows(arena + offset + column, rank, width, inside, INPUTS, RANK_BLOCK)
-            before = tl.load(target, mask=real & inside, other=0)  # `_shrink` has waited for it.
-            wait()
-            source = low + (token * PARTS + part) * SPLITS * RANKS
-            after = _added(before, source, b, right, rank, width, real, inside, SPLITS, RANKS)
-            tl.store(target, after, mask=real & inside)
-    if tl.program_id(0) + tl.program_id(1) == 0:
-        wait()  # Even with no tokens, so that this launch ends after the one before.
+def _num_parallel_tiles(programs_per_tile: int, lora: Lora, config: _LoraConfig) -> int:
+    return min(max(config.max_programs // programs_per_tile, 1), lora.tiles.shape[0])
 
 
-@triton.jit(do_not_specialize=["most", "module"])
-def _expand_gated(
-    out, gate_up, low, arena, table, order, tiles, most, module, MODULES: tl.constexpr,
-    INPUTS: tl.constexpr, PARTS: tl.constexpr, SPLITS: tl.constexpr, RANKS: tl.constexpr,
-    TILE: tl.constexpr, RANK_BLOCK: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
-    KIND: tl.constexpr, SLOPE: tl.constexpr, LIMIT: tl.constexpr,
-):  # fmt: skip
-    tile, column = tl.program_id(1), tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)[None, :]
-    inside, arena = column < WIDTH, arena + column
-    start_next()
-    slot, begin, count = _tile(tile, most, tiles)
-    while count > 0:
-        token, real = _tokens(order, begin, count, TILE)
-        offset, rank = _place(table, slot * MODULES + module, slot >= 0)
-        up_offset, up_rank = _place(table, slot * MODULES + module + 1, slot >= 0)
-        tile += tl.num_programs(1)
-        slot, begin, count = _tile(tile, most, tiles)
-        b, right = _first_rows(arena + offset, rank, WIDTH, inside, INPUTS, RANK_BLOCK)
-        up_b, up_right = _first_rows(arena + up_offset, up_rank, WIDTH, inside, INPUTS, RANK_BLOCK)
-        at, source = gate_up + token * 2 * WIDTH + column, low + token * 2 * SPLITS * RANKS
-        gate = tl.load(at, mask=real & inside, other=0)  # `_shrink` has waited for both.
-        up = tl.load(at + WIDTH, mask=real & inside, other=0)
-        wait()
-        # What `_shrink` has not written counts as 0.
-        gate = _added(gate, source, b, right, rank, WIDTH, real & (rank > 0), inside, SPLITS, RANKS)
-        source, has_up = source + SPLITS * RANKS, real & (up_rank > 0)
-        up = _added(up, source, up_b, up_right, up_rank, WIDTH, has_up, inside, SPLITS, RANKS)
-        result = activate(gate.to(tl.float32), up.to(tl.float32), KIND, SLOPE, LIMIT)
-        tl.store(out + token * WIDTH + column, result, mask=real & inside)
-
-
-@triton.jit
-def _first_rows(place, rank, width, inside, INPUTS: tl.constexpr, RANK_BLOCK: tl.constexpr):
-    """Of B: where they lie, and their values."""
-    row = tl.arange(0, RANK_BLOCK)[:, None]
-    b = place + rank * INPUTS + row * width
-    return b, tl.load(b, mask=(row < rank) & inside, other=0)
-
-
-@triton.jit
-def _added(
-    before, source, b, right, rank, width, real, inside, SPLITS: tl.constexpr, RANKS: tl.constexpr
+@triton.jit(do_not_specialize=["num_tiles", "first_module"])
+def _lora_shrink_kernel(
+    x_ptr,
+    shrunk_ptr,
+    arena_ptr,
+    table_ptr,
+    token_order_ptr,
+    tiles_ptr,
+    num_tiles,
+    first_module,
+    NUM_MODULES: tl.constexpr,
+    K: tl.constexpr,
+    NUM_PARTS: tl.constexpr,
+    SPLIT_K: tl.constexpr,
+    MAX_RANK: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_R: tl.constexpr,
+    X_IS_TOKEN_IDS: tl.constexpr,
+    BLOCK_K: tl.constexpr,
 ):
-    row = tl.arange(0, right.shape[0])
-    source += row[None, :]
-    total = tl.dot(_summed(source, real, SPLITS, RANKS).to(right.dtype), right)
-    for first in tl.range(right.shape[0], rank, right.shape[0], num_stages=1):
-        more = tl.load(b + first * width, mask=(first + row[:, None] < rank) & inside, other=0)
-        total = tl.dot(_summed(source + first, real, SPLITS, RANKS).to(more.dtype), more, total)
-    return before + total.to(before.dtype)
+    """Computes shrunk = x @ A.T, over one split of the inputs, for the tokens that have an adapter.
+
+    Grid: (SPLIT_K, NUM_PARTS, tiles in parallel)
+
+    x: [tokens, K], or [tokens] of ids that stand for one-hot rows.
+    """
+    K_PER_SPLIT: tl.constexpr = (K + SPLIT_K * BLOCK_K - 1) // (SPLIT_K * BLOCK_K) * BLOCK_K
+    split = tl.program_id(0)
+    part = tl.program_id(1)
+    tile = tl.program_id(2)
+    adapter, tile_start, tile_len = _load_tile(tile, num_tiles, tiles_ptr)
+    if (tile_len == 0) | (adapter < 0):
+        pdl_wait_then_launch()
+    while (tile_len > 0) & (adapter >= 0):
+        tokens, mask_m = _load_tile_tokens(token_order_ptr, tile_start, tile_len, BLOCK_M)
+        offset, rank = _load_module(table_ptr, adapter * NUM_MODULES + first_module + part)
+        tile += tl.num_programs(2)
+        adapter, tile_start, tile_len = _load_tile(tile, num_tiles, tiles_ptr)
+        pdl_wait_then_launch()
+        for start_r in range(0, rank, BLOCK_R):
+            offs_r = start_r + tl.arange(0, BLOCK_R)[None, :]
+            a_ptrs = arena_ptr + offset + offs_r * K
+            if X_IS_TOKEN_IDS:
+                ids = tl.load(x_ptr + tokens, mask=mask_m, other=0)
+                acc = tl.load(a_ptrs + ids, mask=mask_m & (offs_r < rank), other=0).to(tl.float32)
+            else:
+                acc = tl.zeros([BLOCK_M, BLOCK_R], tl.float32)
+                for start_k in range(0, K_PER_SPLIT, BLOCK_K):
+                    offs_k = split * K_PER_SPLIT + start_k + tl.arange(0, BLOCK_K)
+                    mask_k = offs_k < K
+                    x = tl.load(x_ptr + tokens * K + offs_k, mask=mask_m & mask_k, other=0)
+                    a = tl.load(
+                        a_ptrs + offs_k[:, None], mask=mask_k[:, None] & (offs_r < rank), other=0
+                    )
+                    acc = tl.dot(x, a, acc)
+            shrunk_rows = (tokens * NUM_PARTS + part) * SPLIT_K + split
+            tl.store(shrunk_ptr + shrunk_rows * MAX_RANK + offs_r, acc, mask=mask_m)
+
+
+@triton.jit(do_not_specialize=["num_tiles", "first_module"])
+def _lora_expand_kernel(
+    out_ptr,
+    shrunk_ptr,
+    arena_ptr,
+    table_ptr,
+    token_order_ptr,
+    tiles_ptr,
+    num_tiles,
+    first_module,
+    NUM_MODULES: tl.constexpr,
+    K: tl.constexpr,
+    NUM_PARTS: tl.constexpr,
+    SPLIT_K: tl.constexpr,
+    MAX_RANK: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_R: tl.constexpr,
+    N0: tl.constexpr,
+    N1: tl.constexpr,
+    N2: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+):
+    """Computes out += shrunk @ B, for the tokens that have an adapter.
+
+    Grid: (blocks of BLOCK_N columns of each part in turn, tiles in parallel)
+
+    out: [tokens, N0 + N1 + N2], the widths of up to three parts.
+    """
+    NUM_BLOCKS_0: tl.constexpr = (N0 + BLOCK_N - 1) // BLOCK_N
+    NUM_BLOCKS_1: tl.constexpr = (N1 + BLOCK_N - 1) // BLOCK_N
+    block = tl.program_id(0)
+    tile = tl.program_id(1)
+    # Each of these is 0 or 1, which selects the part's width and columns without a branch.
+    past_part_0 = (block >= NUM_BLOCKS_0).to(tl.int32)
+    past_part_1 = (block >= NUM_BLOCKS_0 + NUM_BLOCKS_1).to(tl.int32)
+    part = past_part_0 + past_part_1
+    block -= past_part_0 * NUM_BLOCKS_0 + past_part_1 * NUM_BLOCKS_1
+    width = N0 + past_part_0 * (N1 - N0) + past_part_1 * (N2 - N1)
+    offs_n = block * BLOCK_N + tl.arange(0, BLOCK_N)[None, :]
+    mask_n = offs_n < width
+    part_ptr = out_ptr + past_part_0 * N0 + past_part_1 * N1
+    pdl_launch_dependents()
+    adapter, tile_start, tile_len = _load_tile(tile, num_tiles, tiles_ptr)
+    while (tile_len > 0) & (adapter >= 0):
+        tokens, mask_m = _load_tile_tokens(token_order_ptr, tile_start, tile_len, BLOCK_M)
+        offset, rank = _load_module(table_ptr, adapter * NUM_MODULES + first_module + part)
+        tile += tl.num_programs(1)
+        adapter, tile_start, tile_len = _load_tile(tile, num_tiles, tiles_ptr)
+        if rank > 0:
+            out_ptrs = part_ptr + tokens * (N0 + N1 + N2) + offs_n
+            b_ptrs, b = _prefetch_b(arena_ptr + offset + offs_n, rank, width, mask_n, K, BLOCK_R)
+            # This is safe before the wait: the shrink has waited for the kernel that wrote it.
+            out = tl.load(out_ptrs, mask=mask_m & mask_n, other=0)
+            pdl_wait()
+            shrunk_ptrs = shrunk_ptr + (tokens * NUM_PARTS + part) * SPLIT_K * MAX_RANK
+            out = _add_expanded(
+                out, shrunk_ptrs, b_ptrs, b, rank, width, mask_m, mask_n, SPLIT_K, MAX_RANK
+            )
+            tl.store(out_ptrs, out, mask=mask_m & mask_n)
+    is_first_program = tl.program_id(0) + tl.program_id(1) == 0
+    if is_first_program:
+        pdl_wait()  # Even with no tokens, so that this launch ends after the one before it.
+
+
+@triton.jit(do_not_specialize=["num_tiles", "first_module"])
+def _lora_expand_gated_kernel(
+    out_ptr,
+    gate_up_ptr,
+    shrunk_ptr,
+    arena_ptr,
+    table_ptr,
+    token_order_ptr,
+    tiles_ptr,
+    num_tiles,
+    first_module,
+    NUM_MODULES: tl.constexpr,
+    K: tl.constexpr,
+    NUM_PARTS: tl.constexpr,
+    SPLIT_K: tl.constexpr,
+    MAX_RANK: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_R: tl.constexpr,
+    N: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    SLOPE: tl.constexpr,
+    LIMIT: tl.constexpr,
+):
+    """Computes out = activation(gate + its LoRA) * (up + its LoRA), for all tokens.
+
+    Grid: (blocks of BLOCK_N columns, tiles in parallel)
+
+    out:     [tokens, N]
+    gate_up: [tokens, 2 * N]
+    """
+    tile = tl.program_id(1)
+    offs_n = tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N)[None, :]
+    mask_n = offs_n < N
+    arena_ptrs = arena_ptr + offs_n
+    pdl_launch_dependents()
+    adapter, tile_start, tile_len = _load_tile(tile, num_tiles, tiles_ptr)
+    while tile_len > 0:
+        tokens, mask_m = _load_tile_tokens(token_order_ptr, tile_start, tile_len, BLOCK_M)
+        gate_entry = adapter * NUM_MODULES + first_module
+        has_adapter = adapter >= 0
+        gate_offset, gate_rank = _load_module(table_ptr, gate_entry, has_adapter)
+        up_offset, up_rank = _load_module(table_ptr, gate_entry + 1, has_adapter)
+        tile += tl.num_programs(1)
+        adapter, tile_start, tile_len = _load_tile(tile, num_tiles, tiles_ptr)
+        gate_b_ptrs, gate_b = _prefetch_b(
+            arena_ptrs + gate_offset, gate_rank, N, mask_n, K, BLOCK_R
+        )
+        up_b_ptrs, up_b = _prefetch_b(arena_ptrs + up_offset, up_rank, N, mask_n, K, BLOCK_R)
+        gate_ptrs = gate_up_ptr + tokens * 2 * N + offs_n
+        shrunk_ptrs = shrunk_ptr + tokens * 2 * SPLIT_K * MAX_RANK
+        # These are safe before the wait: the shrink has waited for the kernel that wrote them.
+        gate = tl.load(gate_ptrs, mask=mask_m & mask_n, other=0)
+        up = tl.load(gate_ptrs + N, mask=mask_m & mask_n, other=0)
+        pdl_wait()
+        # The shrink wrote nothing for a rank of 0, so the masks make that count as zeros.
+        gate_mask = mask_m & (gate_rank > 0)
+        gate = _add_expanded(
+            gate, shrunk_ptrs, gate_b_ptrs, gate_b, gate_rank, N, gate_mask, mask_n,
+            SPLIT_K, MAX_RANK,
+        )  # fmt: skip
+        shrunk_ptrs += SPLIT_K * MAX_RANK
+        up_mask = mask_m & (up_rank > 0)
+        up = _add_expanded(
+            up, shrunk_ptrs, up_b_ptrs, up_b, up_rank, N, up_mask, mask_n, SPLIT_K, MAX_RANK
+        )
+        out = gated_activation(gate.to(tl.float32), up.to(tl.float32), ACTIVATION, SLOPE, LIMIT)
+        tl.store(out_ptr + tokens * N + offs_n, out, mask=mask_m & mask_n)
 
 
 @triton.jit
-def _summed(source, real, SPLITS: tl.constexpr, RANKS: tl.constexpr):
-    total = tl.load(source, mask=real, other=0)
-    for split in tl.static_range(1, SPLITS):
-        total += tl.load(source + split * RANKS, mask=real, other=0)
-    return total
+def _prefetch_b(module_ptrs, rank, width, mask_n, K: tl.constexpr, BLOCK_R: tl.constexpr):
+    """Returns the pointers to the first BLOCK_R rows of a module's B, and their values."""
+    offs_r = tl.arange(0, BLOCK_R)[:, None]
+    b_ptrs = module_ptrs + rank * K + offs_r * width
+    return b_ptrs, tl.load(b_ptrs, mask=(offs_r < rank) & mask_n, other=0)
 
 
 @triton.jit
-def _tile(tile, most, tiles):
-    at = tiles + 3 * tl.minimum(tile, most - 1)
-    return tl.load(at), tl.load(at + 1), tl.where(tile < most, tl.load(at + 2), 0)
+def _add_expanded(
+    base,
+    shrunk_ptrs,
+    b_ptrs,
+    first_b,
+    rank,
+    width,
+    mask_m,
+    mask_n,
+    SPLIT_K: tl.constexpr,
+    MAX_RANK: tl.constexpr,
+):
+    """Returns base + shrunk @ B, given what `_prefetch_b` returned."""
+    BLOCK_R: tl.constexpr = first_b.shape[0]
+    offs_r = tl.arange(0, BLOCK_R)
+    shrunk_ptrs += offs_r[None, :]
+    first_shrunk = _sum_splits(shrunk_ptrs, mask_m, SPLIT_K, MAX_RANK)
+    acc = tl.dot(first_shrunk.to(first_b.dtype), first_b)
+    for start_r in tl.range(BLOCK_R, rank, BLOCK_R, num_stages=1):
+        mask = (start_r + offs_r[:, None] < rank) & mask_n
+        b = tl.load(b_ptrs + start_r * width, mask=mask, other=0)
+        shrunk = _sum_splits(shrunk_ptrs + start_r, mask_m, SPLIT_K, MAX_RANK)
+        acc = tl.dot(shrunk.to(b.dtype), b, acc)
+    return base + acc.to(base.dtype)
 
 
 @triton.jit
-def _tokens(order, begin, count, TILE: tl.constexpr):
-    """And which of them are real, both as columns."""
-    index = tl.arange(0, TILE)[:, None]
-    return tl.load(order + begin + index, mask=index < count, other=0).to(tl.int64), index < count
+def _sum_splits(shrunk_ptrs, mask_m, SPLIT_K: tl.constexpr, MAX_RANK: tl.constexpr):
+    acc = tl.load(shrunk_ptrs, mask=mask_m, other=0)
+    for split in tl.static_range(1, SPLIT_K):
+        acc += tl.load(shrunk_ptrs + split * MAX_RANK, mask=mask_m, other=0)
+    return acc
 
 
 @triton.jit
-def _place(table, entry, has_adapter=True):
-    """A module's offset and rank."""
-    offset = tl.multiple_of(tl.load(table + 2 * entry, mask=has_adapter, other=0), 16)
-    return offset, tl.load(table + 2 * entry + 1, mask=has_adapter, other=0).to(tl.int32)
+def _load_tile(tile, num_tiles, tiles_ptr):
+    """Returns a tile's adapter slot, its start in `token_order`, and its length: 0 past the end."""
+    tile_ptr = tiles_ptr + 3 * tl.minimum(tile, num_tiles - 1)
+    adapter = tl.load(tile_ptr)
+    tile_start = tl.load(tile_ptr + 1)
+    tile_len = tl.where(tile < num_tiles, tl.load(tile_ptr + 2), 0)
+    return adapter, tile_start, tile_len
+
+
+@triton.jit
+def _load_tile_tokens(token_order_ptr, tile_start, tile_len, BLOCK_M: tl.constexpr):
+    """Returns the indices of a tile's tokens and their mask, both as [BLOCK_M, 1]."""
+    offs_m = tl.arange(0, BLOCK_M)[:, None]
+    tokens = tl.load(token_order_ptr + tile_start + offs_m, mask=offs_m < tile_len, other=0)
+    return tokens.to(tl.int64), offs_m < tile_len
+
+
+@triton.jit
+def _load_module(table_ptr, entry, has_adapter=True):
+    """Returns a module's offset in the arena and its rank, which are 0 with no adapter."""
+    offset = tl.multiple_of(tl.load(table_ptr + 2 * entry, mask=has_adapter, other=0), 16)
+    rank = tl.load(table_ptr + 2 * entry + 1, mask=has_adapter, other=0).to(tl.int32)
+    return offset, rank

@@ -1,147 +1,325 @@
-"""Routed experts. Tiles are found on the device, so a graph serves any routing.
+"""Fused MoE: the routed experts as two grouped GEMMs.
 
-A pair is a token and one of its experts. A tile has pairs of one expert.
+A pair is a token and one of its experts, numbered token * top_k + choice. A tile is up to BLOCK_M
+pairs of one expert. Programs find their tiles on the device, so one graph serves any routing.
 """
 
 import torch
 import triton
 import triton.language as tl
-from msgspec.structs import astuple
 from torch import Tensor
 
 from appliance.config.model import Activation
-from appliance.kernels.cuda.gemm import Tiling
-from appliance.kernels.cuda.layers import activate
-from appliance.kernels.cuda.pdl import is_chained, start_next, take_turn, wait
-from appliance.kernels.cuda.quantized import matrix, product
+from appliance.kernels.cuda.activation import activation_arguments, gated_activation
+from appliance.kernels.cuda.gemm import GemmConfig
+from appliance.kernels.cuda.pdl import (
+    pdl_launch_dependents,
+    pdl_wait,
+    pdl_wait_then_launch,
+    supports_pdl,
+)
+from appliance.kernels.cuda.quantized import gemm_tile, weight_arguments
+from appliance.kernels.cuda.rounding import next_power_of_2
 from appliance.kernels.interface import ExpertWeights
+from appliance.protocol.plan import cdiv
+
+_SUM_BLOCK_N = 1024
 
 
 def fused_moe(
-    x: Tensor, chosen: Tensor, shares: Tensor, weights: ExpertWeights, activation: Activation,
-    dense: Tensor | None = None, tiling: Tiling | None = None,
-) -> Tensor:  # fmt: skip
-    (tokens, hidden), pairs, count = x.shape, chosen.numel(), weights.count
-    height, outputs, inputs, warps, stages = tiling or _tiling(tokens, pairs / count, weights)
-    is_early, order, counts = is_chained(), chosen, None  # One token's pairs are its tiles.
-    if tokens > 1:
-        order, counts = (x.new_empty(size, dtype=torch.int32) for size in (count * tokens, count))
-        block = 512 if pairs <= 512 else 4096
-        _group[(count,)](chosen, order, counts, pairs, tokens, block, launch_pdl=is_early)
-    tiles = min(pairs // height + count, pairs) if tokens > 1 else pairs
-    shared = order, counts, tokens, count, triton.next_power_of_2(count), height, outputs
-    options = {"num_warps": warps, "num_stages": stages, "launch_pdl": is_early}
-    inner, parts, out = (
-        x.new_empty(pairs, weights.width),
-        x.new_empty(pairs, hidden),
-        torch.empty_like(x),
+    x: Tensor,
+    chosen: Tensor,
+    shares: Tensor,
+    weights: ExpertWeights,
+    activation: Activation,
+    dense: Tensor | None = None,
+    config: GemmConfig | None = None,
+) -> Tensor:
+    """Implements `Kernels.fused_moe`. `config` replaces the tiles that would suit the load."""
+    num_tokens, hidden_size = x.shape
+    top_k = chosen.shape[1]
+    num_pairs = chosen.numel()
+    num_experts = weights.count
+    config = config or _choose_config(num_tokens, num_pairs / num_experts, weights)
+
+    if num_tokens > 1:
+        expert_pairs, pair_counts = _group_pairs(chosen, num_experts)
+        max_tiles = min(num_pairs // config.block_m + num_experts, num_pairs)
+    else:  # Each pair of a single token is a tile, so there is nothing to group.
+        expert_pairs = chosen
+        pair_counts = None
+        max_tiles = num_pairs
+    gemm_arguments = {
+        "expert_pairs_ptr": expert_pairs,
+        "pair_counts_ptr": pair_counts,
+        "num_tokens": num_tokens,
+        "NUM_EXPERTS": num_experts,
+        "BLOCK_E": next_power_of_2(num_experts),
+        "BLOCK_M": config.block_m,
+        "BLOCK_N": config.block_n,
+        "num_warps": config.num_warps,
+        "num_stages": config.num_stages,
+        "launch_pdl": supports_pdl(),
+    }
+
+    intermediate = x.new_empty(num_pairs, weights.width)
+    pair_outputs = x.new_empty(num_pairs, hidden_size)
+    out = torch.empty_like(x)
+    _moe_gate_up_kernel[(cdiv(2 * weights.width, config.block_n), max_tiles)](
+        x,
+        weights.up_bias,
+        intermediate,
+        TOP_K=top_k,
+        N=weights.width,
+        **gemm_arguments,
+        **weight_arguments(weights.up, config.block_k),
+        **activation_arguments(activation),
     )
-    _widen[(triton.cdiv(2 * weights.width, outputs), tiles)](
-        x, weights.up_bias, inner, chosen.shape[1], weights.width, *astuple(activation),
-        *shared, *matrix(weights.up, inputs), **options,
-    )  # fmt: skip
-    _narrow[(triton.cdiv(hidden, outputs), tiles)](
-        inner, weights.down_bias, parts, hidden, *shared, *matrix(weights.down, inputs), **options
+    _moe_down_kernel[(cdiv(hidden_size, config.block_n), max_tiles)](
+        intermediate,
+        weights.down_bias,
+        pair_outputs,
+        N=hidden_size,
+        **gemm_arguments,
+        **weight_arguments(weights.down, config.block_k),
     )
-    _mix[(tokens, triton.cdiv(hidden, 1024))](
-        parts, chosen, shares, dense, out, count, chosen.shape[1], hidden, 1024, launch_pdl=is_early
+    _moe_sum_kernel[(num_tokens, cdiv(hidden_size, _SUM_BLOCK_N))](
+        pair_outputs,
+        chosen,
+        shares,
+        dense,
+        out,
+        NUM_EXPERTS=num_experts,
+        TOP_K=top_k,
+        N=hidden_size,
+        BLOCK_N=_SUM_BLOCK_N,
+        launch_pdl=supports_pdl(),
     )
     return out
 
 
-def _tiling(tokens: int, load: float, weights: ExpertWeights) -> Tiling:
-    """`load` is an expert's pairs, on average."""
+def _choose_config(num_tokens: int, pairs_per_expert: float, weights: ExpertWeights) -> GemmConfig:
     if not isinstance(weights.up, Tensor):
-        return Tiling(16 if load <= 16 else 64, 64, 64, 4, 3)
-    if tokens == 1:
-        return Tiling(16, 32, 128, 2, 6)
-    if load <= 8:
-        return Tiling(16, 64, 128, 4, 3)
-    return Tiling(64, 128, 64, 4, 3) if load <= 96 else Tiling(128, 128, 64, 8, 3)
+        block_m = 16 if pairs_per_expert <= 16 else 64
+        return GemmConfig(block_m=block_m, block_n=64, block_k=64, num_warps=4, num_stages=3)
+    if num_tokens == 1:
+        return GemmConfig(block_m=16, block_n=32, block_k=128, num_warps=2, num_stages=6)
+    if pairs_per_expert <= 8:
+        return GemmConfig(block_m=16, block_n=64, block_k=128, num_warps=4, num_stages=3)
+    if pairs_per_expert <= 96:
+        return GemmConfig(block_m=64, block_n=128, block_k=64, num_warps=4, num_stages=3)
+    return GemmConfig(block_m=128, block_n=128, block_k=64, num_warps=8, num_stages=3)
 
 
-@triton.jit(do_not_specialize=["pairs", "tokens"])
-def _group(chosen, order, counts, pairs, tokens, BLOCK: tl.constexpr):
-    """Lists each expert's pairs. It has at most one of each token."""
-    expert, found = tl.program_id(0), 0
-    take_turn()
-    for start in range(0, pairs, BLOCK):
-        pair = start + tl.arange(0, BLOCK)
-        is_own = (tl.load(chosen + pair, mask=pair < pairs, other=-1) == expert).to(tl.int32)
-        tl.store(order + expert * tokens + found + tl.cumsum(is_own, 0) - 1, pair, mask=is_own > 0)
-        found += tl.sum(is_own)
-    tl.store(counts + expert, found)
+def _group_pairs(topk_ids: Tensor, num_experts: int) -> tuple[Tensor, Tensor]:
+    """Returns the pairs of each expert, and how many each has."""
+    num_tokens = topk_ids.shape[0]
+    num_pairs = topk_ids.numel()
+    expert_pairs = topk_ids.new_empty(num_experts * num_tokens, dtype=torch.int32)
+    pair_counts = topk_ids.new_empty(num_experts, dtype=torch.int32)
+    _moe_group_pairs_kernel[(num_experts,)](
+        topk_ids,
+        expert_pairs,
+        pair_counts,
+        num_pairs,
+        num_tokens,
+        BLOCK_P=512 if num_pairs <= 512 else 4096,
+        launch_pdl=supports_pdl(),
+    )
+    return expert_pairs, pair_counts
 
 
-@triton.jit(do_not_specialize=["tokens"])
-def _widen(
-    x, bias, out, CHOSEN: tl.constexpr, OUT: tl.constexpr,
-    KIND: tl.constexpr, SLOPE: tl.constexpr, LIMIT: tl.constexpr,
-    order, counts, tokens, EXPERTS: tl.constexpr, PADDED: tl.constexpr, ROWS: tl.constexpr,
-    OUT_BLOCK: tl.constexpr, codes, scales, zeros,
-    BITS: tl.constexpr, IN: tl.constexpr, GROUP: tl.constexpr, BLOCK: tl.constexpr,
-):  # fmt: skip
-    expert, pair, real = _find_tile(order, counts, tokens, EXPERTS, PADDED, ROWS)
-    if expert < EXPERTS:
-        HALF: tl.constexpr = OUT_BLOCK // 2
-        first, both = tl.program_id(0) * HALF, tl.arange(0, OUT_BLOCK)  # Gate and up by turns.
-        own = (expert * 2 + both % 2) * OUT + tl.minimum(first + both // 2, OUT - 1)
-        rows, output = x + pair // CHOSEN * IN, first + tl.arange(0, HALF)[None, :]
-        total = product(rows, real, own, bias, codes, scales, zeros, BITS, IN, GROUP, BLOCK)
-        gate, up = tl.split(tl.reshape(total, ROWS, HALF, 2))
-        result = activate(gate, up, KIND, SLOPE, LIMIT)
-        tl.store(out + pair * OUT + output, result, mask=real & (output < OUT))
+@triton.jit(do_not_specialize=["num_pairs", "num_tokens"])
+def _moe_group_pairs_kernel(
+    topk_ids_ptr, expert_pairs_ptr, pair_counts_ptr, num_pairs, num_tokens, BLOCK_P: tl.constexpr
+):
+    """Lists the pairs of each expert, in order.
+
+    Grid: (experts,)
+
+    topk_ids:     [num_pairs]
+    expert_pairs: [experts, num_tokens], written. An expert has at most one pair of each token.
+    pair_counts:  [experts], written.
+    """
+    expert = tl.program_id(0)
+    num_found = 0
+    pdl_wait_then_launch()
+    for start in range(0, num_pairs, BLOCK_P):
+        pairs = start + tl.arange(0, BLOCK_P)
+        experts = tl.load(topk_ids_ptr + pairs, mask=pairs < num_pairs, other=-1)
+        matches = (experts == expert).to(tl.int32)
+        mask = matches > 0
+        next_free_ptr = expert_pairs_ptr + expert * num_tokens + num_found
+        tl.store(next_free_ptr + tl.cumsum(matches, 0) - 1, pairs, mask=mask)
+        num_found += tl.sum(matches)
+    tl.store(pair_counts_ptr + expert, num_found)
 
 
-@triton.jit(do_not_specialize=["tokens"])
-def _narrow(
-    x, bias, out, OUT: tl.constexpr,
-    order, counts, tokens, EXPERTS: tl.constexpr, PADDED: tl.constexpr, ROWS: tl.constexpr,
-    OUT_BLOCK: tl.constexpr, codes, scales, zeros,
-    BITS: tl.constexpr, IN: tl.constexpr, GROUP: tl.constexpr, BLOCK: tl.constexpr,
-):  # fmt: skip
-    expert, pair, real = _find_tile(order, counts, tokens, EXPERTS, PADDED, ROWS)
-    if expert < EXPERTS:
-        output = tl.program_id(0) * OUT_BLOCK + tl.arange(0, OUT_BLOCK)
-        rows, own = x + pair * IN, expert * OUT + tl.minimum(output, OUT - 1)
-        total = product(rows, real, own, bias, codes, scales, zeros, BITS, IN, GROUP, BLOCK)
-        tl.store(out + pair * OUT + output[None, :], total, mask=real & (output[None, :] < OUT))
+@triton.jit(do_not_specialize=["num_tokens"])
+def _moe_gate_up_kernel(
+    x_ptr,
+    bias_ptr,
+    out_ptr,
+    expert_pairs_ptr,
+    pair_counts_ptr,
+    num_tokens,
+    weight_ptr,
+    scales_ptr,
+    zeros_ptr,
+    TOP_K: tl.constexpr,
+    NUM_EXPERTS: tl.constexpr,
+    N: tl.constexpr,
+    K: tl.constexpr,
+    BITS: tl.constexpr,
+    GROUP_SIZE: tl.constexpr,
+    BLOCK_E: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    SLOPE: tl.constexpr,
+    LIMIT: tl.constexpr,
+):
+    """Computes each pair's activation(x @ gate.T) * (x @ up.T), with its expert's weights.
+
+    Grid: (blocks of BLOCK_N // 2 outputs, the most tiles that any routing can make)
+
+    x:      [num_tokens, K]
+    weight: [NUM_EXPERTS, 2, N, K]: gate, then up. It may be quantized, as `gemm_tile` reads it.
+    bias:   [NUM_EXPERTS, 2, N], or None.
+    out:    [pairs, N]
+    """
+    expert, pairs, mask_m = _find_tile(
+        expert_pairs_ptr, pair_counts_ptr, num_tokens, NUM_EXPERTS, BLOCK_E, BLOCK_M
+    )
+    if expert < NUM_EXPERTS:
+        HALF_N: tl.constexpr = BLOCK_N // 2
+        start_n = tl.program_id(0) * HALF_N
+        columns = tl.arange(0, BLOCK_N)  # Even ones are the gate's, and odd ones the up's.
+        weight_rows = (expert * 2 + columns % 2) * N + tl.minimum(start_n + columns // 2, N - 1)
+        x_row_ptrs = x_ptr + pairs // TOP_K * K
+        offs_n = start_n + tl.arange(0, HALF_N)[None, :]
+        acc = gemm_tile(
+            x_row_ptrs, mask_m, weight_rows, bias_ptr,
+            weight_ptr, scales_ptr, zeros_ptr, K, BITS, GROUP_SIZE, BLOCK_K,
+        )  # fmt: skip
+        gate, up = tl.split(tl.reshape(acc, BLOCK_M, HALF_N, 2))
+        out = gated_activation(gate, up, ACTIVATION, SLOPE, LIMIT)
+        tl.store(out_ptr + pairs * N + offs_n, out, mask=mask_m & (offs_n < N))
+
+
+@triton.jit(do_not_specialize=["num_tokens"])
+def _moe_down_kernel(
+    x_ptr,
+    bias_ptr,
+    out_ptr,
+    expert_pairs_ptr,
+    pair_counts_ptr,
+    num_tokens,
+    weight_ptr,
+    scales_ptr,
+    zeros_ptr,
+    NUM_EXPERTS: tl.constexpr,
+    N: tl.constexpr,
+    K: tl.constexpr,
+    BITS: tl.constexpr,
+    GROUP_SIZE: tl.constexpr,
+    BLOCK_E: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+):
+    """Computes each pair's x @ down.T, with its expert's weights.
+
+    Grid: (blocks of BLOCK_N outputs, the most tiles that any routing can make)
+
+    x:      [pairs, K]
+    weight: [NUM_EXPERTS, N, K]. It may be quantized, as `gemm_tile` reads it.
+    bias:   [NUM_EXPERTS, N], or None.
+    out:    [pairs, N]
+    """
+    expert, pairs, mask_m = _find_tile(
+        expert_pairs_ptr, pair_counts_ptr, num_tokens, NUM_EXPERTS, BLOCK_E, BLOCK_M
+    )
+    if expert < NUM_EXPERTS:
+        offs_n = tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N)
+        x_row_ptrs = x_ptr + pairs * K
+        weight_rows = expert * N + tl.minimum(offs_n, N - 1)
+        acc = gemm_tile(
+            x_row_ptrs, mask_m, weight_rows, bias_ptr,
+            weight_ptr, scales_ptr, zeros_ptr, K, BITS, GROUP_SIZE, BLOCK_K,
+        )  # fmt: skip
+        tl.store(out_ptr + pairs * N + offs_n[None, :], acc, mask=mask_m & (offs_n[None, :] < N))
 
 
 @triton.jit
 def _find_tile(
-    order, counts, tokens, EXPERTS: tl.constexpr, PADDED: tl.constexpr, ROWS: tl.constexpr
+    expert_pairs_ptr,
+    pair_counts_ptr,
+    num_tokens,
+    NUM_EXPERTS: tl.constexpr,
+    BLOCK_E: tl.constexpr,
+    BLOCK_M: tl.constexpr,
 ):
-    """This program's expert, which is EXPERTS or more if it has none, and pairs as [rows, 1]."""
-    tile, index = tl.program_id(1), tl.arange(0, ROWS)[:, None]
-    take_turn()
-    if counts is None:
-        expert, pair, real = tl.load(order + tile), tile + tl.zeros_like(index), index == 0
+    """Returns this program's expert, and its pairs and their mask as [BLOCK_M, 1].
+
+    The expert is NUM_EXPERTS or more if the program has no tile. `expert_pairs` and `pair_counts`
+    are those of `_moe_group_pairs_kernel`. For a single token they are its top-k ids and None.
+    """
+    tile = tl.program_id(1)
+    offs_m = tl.arange(0, BLOCK_M)[:, None]
+    pdl_wait_then_launch()
+    if pair_counts_ptr is None:
+        expert = tl.load(expert_pairs_ptr + tile)
+        pairs = tile + tl.zeros_like(offs_m)
+        mask_m = offs_m == 0
     else:
-        each = tl.arange(0, PADDED)
-        sizes = tl.load(counts + each, mask=each < EXPERTS, other=0)
-        tiles = tl.cdiv(sizes, ROWS)
-        is_before = tl.cumsum(tiles, 0) <= tile
-        expert = tl.sum(is_before.to(tl.int32))
-        index += (tile - tl.sum(tl.where(is_before, tiles, 0))) * ROWS
-        real = index < tl.sum(tl.where(each == expert, sizes, 0))
-        pair = tl.load(order + expert * tokens + index, mask=real, other=0)
-    return expert.to(tl.int64), pair.to(tl.int64), real
+        offs_e = tl.arange(0, BLOCK_E)
+        pair_counts = tl.load(pair_counts_ptr + offs_e, mask=offs_e < NUM_EXPERTS, other=0)
+        tile_counts = tl.cdiv(pair_counts, BLOCK_M)
+        is_earlier_expert = tl.cumsum(tile_counts, 0) <= tile
+        expert = tl.sum(is_earlier_expert.to(tl.int32))
+        first_tile = tl.sum(tl.where(is_earlier_expert, tile_counts, 0))
+        offs_m += (tile - first_tile) * BLOCK_M
+        mask_m = offs_m < tl.sum(tl.where(offs_e == expert, pair_counts, 0))
+        pairs = tl.load(expert_pairs_ptr + expert * num_tokens + offs_m, mask=mask_m, other=0)
+    return expert.to(tl.int64), pairs.to(tl.int64), mask_m
 
 
 @triton.jit
-def _mix(
-    parts, chosen, shares, dense, out, EXPERTS: tl.constexpr, CHOSEN: tl.constexpr,
-    WIDTH: tl.constexpr, BLOCK: tl.constexpr,
-):  # fmt: skip
-    token, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    inside, total = column < WIDTH, tl.zeros([BLOCK], tl.float32)
-    start_next()
-    wait()
-    if dense is not None:
-        total += tl.load(dense + token * WIDTH + column, mask=inside, other=0)
-    for rank in tl.static_range(CHOSEN):
-        pair = token * CHOSEN + rank
-        part = tl.load(parts + pair * WIDTH + column, mask=inside, other=0)
-        total += tl.where(tl.load(chosen + pair) < EXPERTS, part * tl.load(shares + pair), 0)
-    tl.store(out + token * WIDTH + column, total, mask=inside)
+def _moe_sum_kernel(
+    pair_outputs_ptr,
+    topk_ids_ptr,
+    topk_weights_ptr,
+    shared_output_ptr,
+    out_ptr,
+    NUM_EXPERTS: tl.constexpr,
+    TOP_K: tl.constexpr,
+    N: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+):
+    """Computes each token's weighted sum of its experts' outputs, plus the shared expert's.
+
+    An id of NUM_EXPERTS is another rank's expert, and adds nothing.
+
+    Grid: (tokens, blocks of BLOCK_N columns)
+
+    pair_outputs:           [tokens, TOP_K, N]
+    topk_ids, topk_weights: [tokens, TOP_K]
+    shared_output:          [tokens, N], or None.
+    out:                    [tokens, N]
+    """
+    token = tl.program_id(0).to(tl.int64)
+    offs_n = tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N)
+    mask = offs_n < N
+    acc = tl.zeros([BLOCK_N], tl.float32)
+    pdl_launch_dependents()
+    pdl_wait()
+    if shared_output_ptr is not None:
+        acc += tl.load(shared_output_ptr + token * N + offs_n, mask=mask, other=0)
+    for choice in tl.static_range(TOP_K):
+        pair = token * TOP_K + choice
+        pair_output = tl.load(pair_outputs_ptr + pair * N + offs_n, mask=mask, other=0)
+        is_local = tl.load(topk_ids_ptr + pair) < NUM_EXPERTS
+        acc += tl.where(is_local, pair_output * tl.load(topk_weights_ptr + pair), 0)
+    tl.store(out_ptr + token * N + offs_n, acc, mask=mask)

@@ -1,4 +1,4 @@
-"""The choice among experts, in one launch."""
+"""MoE routing in one kernel: softmax or sigmoid scores, grouped top-k, and normalization."""
 
 import torch
 import triton
@@ -6,63 +6,110 @@ import triton.language as tl
 from torch import Tensor
 
 from appliance.config.model import MoESpec
-from appliance.kernels.cuda.pdl import is_chained, start_next, wait
+from appliance.kernels.cuda.pdl import pdl_launch_dependents, pdl_wait, supports_pdl
+from appliance.kernels.cuda.rounding import next_power_of_2
 
 
 def select_experts(
     logits: Tensor, correction: Tensor | None, spec: MoESpec
 ) -> tuple[Tensor, Tensor]:
-    shape, padded = (len(logits), spec.top_k), triton.next_power_of_2
-    chosen, shares = logits.new_empty(shape, dtype=torch.int64), logits.new_empty(shape)
-    groups = spec.num_groups if spec.top_k_groups < spec.num_groups else 1
-    _route[(len(logits),)](
-        logits, correction, chosen, shares, spec.routed_scale,
-        spec.has_correction_bias, spec.renormalize,
-        groups, padded(groups), spec.top_k_groups, spec.num_experts // groups,
-        padded(spec.num_experts // groups), spec.top_k, padded(spec.top_k),
-        num_warps=1, launch_pdl=is_chained(),
-    )  # fmt: skip
-    return chosen, shares
+    num_tokens = len(logits)
+    top_k = spec.top_k
+    topk_ids = logits.new_empty((num_tokens, top_k), dtype=torch.int64)
+    topk_weights = logits.new_empty((num_tokens, top_k))
+    num_groups = spec.num_groups if spec.top_k_groups < spec.num_groups else 1
+    group_size = spec.num_experts // num_groups
+    _select_experts_kernel[(num_tokens,)](
+        logits,
+        correction,
+        topk_ids,
+        topk_weights,
+        SCALE=spec.routed_scale,
+        USE_SIGMOID=spec.has_correction_bias,
+        RENORMALIZE=spec.renormalize,
+        NUM_GROUPS=num_groups,
+        TOPK_GROUPS=spec.top_k_groups,
+        GROUP_SIZE=group_size,
+        TOP_K=top_k,
+        BLOCK_G=next_power_of_2(num_groups),
+        BLOCK_E=next_power_of_2(group_size),
+        BLOCK_K=next_power_of_2(top_k),
+        num_warps=1,
+        launch_pdl=supports_pdl(),
+    )
+    return topk_ids, topk_weights
 
 
 @triton.jit
-def _route(
-    logits, correction, chosen, shares, SCALE: tl.constexpr, IS_CORRECTED: tl.constexpr,
-    NORMALIZES: tl.constexpr, GROUPS: tl.constexpr, GROUP_BLOCK: tl.constexpr, KEPT: tl.constexpr,
-    SIZE: tl.constexpr, SIZE_BLOCK: tl.constexpr, CHOSEN: tl.constexpr, CHOSEN_BLOCK: tl.constexpr,
-):  # fmt: skip
-    """Even a token of NaNs gets distinct experts that exist."""
-    token, group, member = tl.program_id(0), tl.arange(0, GROUP_BLOCK), tl.arange(0, SIZE_BLOCK)
-    expert, real = group[:, None] * SIZE + member, (group[:, None] < GROUPS) & (member < SIZE)
-    start_next()
-    wait()
-    given = tl.load(logits + token * GROUPS * SIZE + expert, mask=real, other=-float("inf"))
-    if IS_CORRECTED:
-        scores = tl.sigmoid(given)
-    else:
-        scores = tl.exp(given - tl.max(given))
-        scores /= tl.sum(scores)
-    merits = scores
-    if correction is not None:
-        merits += tl.load(correction + expert, mask=real, other=0)
-    merits = tl.where(real, tl.where(merits > -1e30, merits, -1e30), -float("inf"))
-    if GROUPS > 1:
-        best, index = tl.max(merits, axis=1, return_indices=True)
-        if IS_CORRECTED:
-            best += tl.max(tl.where(member == index[:, None], -float("inf"), merits), axis=1)
-        is_ahead = (best > best[:, None]) | ((best == best[:, None]) & (group < group[:, None]))
-        is_kept = tl.sum(is_ahead.to(tl.int32), axis=1) < KEPT
-        merits = tl.where(is_kept[:, None], merits, tl.minimum(merits, -2e30))
+def _select_experts_kernel(
+    logits_ptr,
+    correction_bias_ptr,
+    topk_ids_ptr,
+    topk_weights_ptr,
+    SCALE: tl.constexpr,
+    USE_SIGMOID: tl.constexpr,
+    RENORMALIZE: tl.constexpr,
+    NUM_GROUPS: tl.constexpr,
+    TOPK_GROUPS: tl.constexpr,
+    GROUP_SIZE: tl.constexpr,
+    TOP_K: tl.constexpr,
+    BLOCK_G: tl.constexpr,
+    BLOCK_E: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+):
+    """Selects each token's TOP_K experts, best first, from its TOPK_GROUPS best groups.
 
-    rank = tl.arange(0, CHOSEN_BLOCK)
-    winners, parts = tl.zeros_like(rank), tl.zeros([CHOSEN_BLOCK], tl.float32)
-    for turn in tl.static_range(CHOSEN):
-        winner = tl.min(tl.where(merits == tl.max(merits), expert, GROUPS * SIZE))
-        is_winner = real & (expert == winner)
-        winners = tl.where(rank == turn, winner, winners)
-        parts = tl.where(rank == turn, tl.sum(tl.where(is_winner, scores, 0)), parts)
-        merits = tl.where(is_winner, -float("inf"), merits)
-    if NORMALIZES:
-        parts /= tl.sum(parts) + 1e-20
-    tl.store(chosen + token * CHOSEN + rank, winners, mask=rank < CHOSEN)
-    tl.store(shares + token * CHOSEN + rank, parts * SCALE, mask=rank < CHOSEN)
+    Even a token of NaNs gets distinct experts that exist. For that, a NaN ranks as -1e30, an expert
+    of a dropped group as -2e30, and only padding and experts already taken as -inf.
+
+    Grid: (tokens,)
+
+    logits:                 [tokens, NUM_GROUPS, GROUP_SIZE]
+    correction_bias:        [NUM_GROUPS, GROUP_SIZE], or None. It sways the choice, not the weights.
+    topk_ids, topk_weights: [tokens, TOP_K], written.
+    """
+    token = tl.program_id(0)
+    offs_g = tl.arange(0, BLOCK_G)
+    offs_e = tl.arange(0, BLOCK_E)
+    experts = offs_g[:, None] * GROUP_SIZE + offs_e
+    mask = (offs_g[:, None] < NUM_GROUPS) & (offs_e < GROUP_SIZE)
+    pdl_launch_dependents()
+    pdl_wait()
+    logit_ptrs = logits_ptr + token * NUM_GROUPS * GROUP_SIZE + experts
+    logits = tl.load(logit_ptrs, mask=mask, other=-float("inf"))
+    if USE_SIGMOID:
+        scores = tl.sigmoid(logits)
+    else:
+        scores = tl.exp(logits - tl.max(logits))
+        scores /= tl.sum(scores)
+
+    choice_scores = scores
+    if correction_bias_ptr is not None:
+        choice_scores += tl.load(correction_bias_ptr + experts, mask=mask, other=0)
+    choice_scores = tl.where(choice_scores > -1e30, choice_scores, -1e30)
+    choice_scores = tl.where(mask, choice_scores, -float("inf"))
+    if NUM_GROUPS > 1:
+        group_scores, best_in_group = tl.max(choice_scores, axis=1, return_indices=True)
+        if USE_SIGMOID:  # A group then scores the sum of its best two.
+            without_best = tl.where(offs_e == best_in_group[:, None], -float("inf"), choice_scores)
+            group_scores += tl.max(without_best, axis=1)
+        is_better = group_scores > group_scores[:, None]
+        wins_tie = (group_scores == group_scores[:, None]) & (offs_g < offs_g[:, None])
+        group_ranks = tl.sum((is_better | wins_tie).to(tl.int32), axis=1)
+        is_kept = (group_ranks < TOPK_GROUPS)[:, None]
+        choice_scores = tl.where(is_kept, choice_scores, tl.minimum(choice_scores, -2e30))
+
+    offs_k = tl.arange(0, BLOCK_K)
+    topk_ids = tl.zeros_like(offs_k)
+    topk_weights = tl.zeros([BLOCK_K], tl.float32)
+    for k in tl.static_range(TOP_K):
+        is_max = choice_scores == tl.max(choice_scores)
+        best = tl.min(tl.where(is_max, experts, NUM_GROUPS * GROUP_SIZE))
+        is_best = mask & (experts == best)
+        topk_ids = tl.where(offs_k == k, best, topk_ids)
+        topk_weights = tl.where(offs_k == k, tl.sum(tl.where(is_best, scores, 0)), topk_weights)
+        choice_scores = tl.where(is_best, -float("inf"), choice_scores)
+    if RENORMALIZE:
+        topk_weights /= tl.sum(topk_weights) + 1e-20
+    tl.store(topk_ids_ptr + token * TOP_K + offs_k, topk_ids, mask=offs_k < TOP_K)
+    tl.store(topk_weights_ptr + token * TOP_K + offs_k, topk_weights * SCALE, mask=offs_k < TOP_K)

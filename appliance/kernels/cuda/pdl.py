@@ -1,6 +1,7 @@
-"""Programmatic dependent launch: from Hopper on, a kernel starts while the one before it runs.
+"""Programmatic dependent launch (PDL): from Hopper on, a kernel starts while the last one runs.
 
-Until it has waited, a kernel writes nothing, and reads only weights and what `prepare_inputs` gave.
+Until it has called `pdl_wait`, a kernel writes nothing, and reads only weights and what
+`prepare_inputs` wrote. On older GPUs these functions compile to nothing.
 """
 
 from functools import cache
@@ -11,27 +12,30 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 
 @cache
-def is_chained() -> bool:
-    """Each kernel that waits is launched with this as its `launch_pdl`."""
+def supports_pdl() -> bool:
+    """Whether the GPU has PDL. Every kernel that waits is launched with this as `launch_pdl`."""
     return bool(tl.target_info.cuda_capability_geq(9))
 
 
 @triton.jit
-def wait():
-    """Until all earlier kernels have ended."""
+def pdl_wait():
+    """Waits until all earlier kernels have ended."""
     if tl.target_info.cuda_capability_geq(9):
         gdc_wait()
 
 
 @triton.jit
-def start_next():
-    """The next kernel starts once all of this one's programs have said so."""
+def pdl_launch_dependents():
+    """Lets the next kernel start, once every program of this one has called it."""
     if tl.target_info.cuda_capability_geq(9):
         gdc_launch_dependents()
 
 
 @triton.jit
-def take_turn():
-    """For a kernel that fills the chip. A small one lets the next start at once."""
-    wait()
-    start_next()
+def pdl_wait_then_launch():
+    """Waits, and only then lets the next kernel start: the order for a kernel that fills the GPU.
+
+    A small kernel does the reverse, so that the next one starts at once.
+    """
+    pdl_wait()
+    pdl_launch_dependents()

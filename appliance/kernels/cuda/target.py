@@ -10,6 +10,6 @@ DATACENTER_BLACKWELL = 10
 
 @cache
 def major_capability() -> int | None:
-    """The major number of the compute capability, or None without a GPU."""
+    """Returns the major number of the compute capability, or None without a GPU."""
     target = tl.target_info.current_target()
     return int(target.arch) // 10 if target else None

@@ -1,0 +1,136 @@
+"""QK norm, RoPE and the write to the KV cache, in one kernel."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from appliance.kernels.cuda.pdl import pdl_launch_dependents, pdl_wait, supports_pdl
+from appliance.kernels.cuda.rounding import next_power_of_2
+from appliance.kernels.interface import Batch, Rotary
+from appliance.protocol.plan import cdiv
+
+_ELEMENTS_PER_PROGRAM = 1024
+
+
+def rope_and_store_kv(qkv: Tensor, rotary: Rotary, batch: Batch, kv: Tensor) -> None:
+    _, num_q_heads, head_dim = batch.queries.shape
+    num_qkv_heads = qkv.shape[1] // head_dim
+    block_d = next_power_of_2(head_dim)
+    block_h = max(_ELEMENTS_PER_PROGRAM // block_d, 1)
+    q_weight = k_weight = None
+    eps = weight_offset = 0.0
+    if rotary.qk_norms:
+        q_norm, k_norm = rotary.qk_norms
+        q_weight = q_norm.weight
+        k_weight = k_norm.weight
+        eps = q_norm.eps
+        weight_offset = q_norm.offset
+    _rope_and_store_kv_kernel[(len(qkv), cdiv(num_qkv_heads, block_h))](
+        qkv,
+        rotary.angles,
+        q_weight,
+        k_weight,
+        batch.positions,
+        batch.locations,
+        batch.queries,
+        kv[0],
+        kv[-1],
+        eps,
+        WEIGHT_OFFSET=weight_offset,
+        NUM_Q_HEADS=num_q_heads,
+        NUM_KV_HEADS=kv.shape[-2],
+        NUM_QKV_HEADS=num_qkv_heads,
+        HEAD_DIM=head_dim,
+        NUM_PAIRS=rotary.angles.shape[1] // 2,
+        IS_INTERLEAVED=rotary.is_interleaved,
+        BLOCK_H=block_h,
+        BLOCK_D=block_d,
+        num_warps=2,
+        launch_pdl=supports_pdl(),
+    )
+
+
+@triton.jit
+def _rope_and_store_kv_kernel(
+    qkv_ptr,
+    cos_sin_ptr,
+    q_weight_ptr,
+    k_weight_ptr,
+    positions_ptr,
+    locations_ptr,
+    q_out_ptr,
+    k_cache_ptr,
+    v_cache_ptr,
+    eps,
+    WEIGHT_OFFSET: tl.constexpr,
+    NUM_Q_HEADS: tl.constexpr,
+    NUM_KV_HEADS: tl.constexpr,
+    NUM_QKV_HEADS: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    NUM_PAIRS: tl.constexpr,
+    IS_INTERLEAVED: tl.constexpr,
+    BLOCK_H: tl.constexpr,
+    BLOCK_D: tl.constexpr,
+):
+    """Norms and rotates the query and key heads, and stores keys and values in the KV cache.
+
+    Grid: (tokens, blocks of BLOCK_H heads)
+
+    qkv:                  [tokens, NUM_QKV_HEADS, HEAD_DIM]: query, key, then any value heads.
+    cos_sin:              [positions, 2 * NUM_PAIRS]. Later dimensions of a head are not rotated.
+    q_weight, k_weight:   [HEAD_DIM], or None for no QK norm.
+    positions, locations: [tokens]
+    q_out:                [tokens, NUM_Q_HEADS, HEAD_DIM]
+    k_cache, v_cache:     [locations, NUM_KV_HEADS, HEAD_DIM]
+    """
+    token = tl.program_id(0).to(tl.int64)
+    offs_d = tl.arange(0, BLOCK_D)[None, :]
+    offs_h = tl.program_id(1) * BLOCK_H + tl.arange(0, BLOCK_H)[:, None]
+    # Each dimension is rotated with a partner: its neighbour, or the one in the other half.
+    if IS_INTERLEAVED:
+        offs_pair = offs_d // 2
+        is_first_of_pair = offs_d % 2 == 0
+        offs_partner = offs_d ^ 1
+    else:
+        offs_pair = offs_d % NUM_PAIRS
+        is_first_of_pair = offs_d < NUM_PAIRS
+        offs_partner = (offs_d + NUM_PAIRS) % (2 * NUM_PAIRS)
+    mask = (offs_h < NUM_QKV_HEADS) & (offs_d < HEAD_DIM)
+    is_rotated = offs_d < 2 * NUM_PAIRS
+    is_query = offs_h < NUM_Q_HEADS
+    is_value = offs_h >= NUM_Q_HEADS + NUM_KV_HEADS
+
+    pdl_launch_dependents()
+    location = tl.load(locations_ptr + token).to(tl.int64)
+    position = tl.load(positions_ptr + token).to(tl.int64)
+    cos_ptrs = cos_sin_ptr + position * 2 * NUM_PAIRS + offs_pair
+    cos = tl.load(cos_ptrs, mask=is_rotated, other=1)
+    sin = tl.load(cos_ptrs + NUM_PAIRS, mask=is_rotated, other=0)
+    pdl_wait()
+
+    head_ptrs = qkv_ptr + (token * NUM_QKV_HEADS + offs_h) * HEAD_DIM
+    unchanged = tl.load(head_ptrs + offs_d, mask=mask, other=0).to(tl.float32)
+    x = unchanged
+    partner = tl.load(head_ptrs + offs_partner, mask=mask & is_rotated, other=0).to(tl.float32)
+    if q_weight_ptr is not None:
+        inv_rms = tl.rsqrt(tl.sum(x * x, axis=1) / HEAD_DIM + eps)[:, None]
+        weight = _load_norm_weight(q_weight_ptr, k_weight_ptr, is_query, offs_d, HEAD_DIM)
+        x *= inv_rms * (weight + WEIGHT_OFFSET)
+        weight = _load_norm_weight(q_weight_ptr, k_weight_ptr, is_query, offs_partner, HEAD_DIM)
+        partner *= inv_rms * (weight + WEIGHT_OFFSET)
+    rotated = x * cos + partner * tl.where(is_first_of_pair, -sin, sin)
+
+    q_mask = mask & is_query
+    tl.store(q_out_ptr + (token * NUM_Q_HEADS + offs_h) * HEAD_DIM + offs_d, rotated, mask=q_mask)
+    # A store to an FP8 cache saturates.
+    offs_cache = (location * NUM_KV_HEADS + offs_h - NUM_Q_HEADS) * HEAD_DIM + offs_d
+    tl.store(k_cache_ptr + offs_cache, rotated, mask=mask & ~is_query & ~is_value)
+    tl.store(v_cache_ptr + offs_cache - NUM_KV_HEADS * HEAD_DIM, unchanged, mask=mask & is_value)
+
+
+@triton.jit
+def _load_norm_weight(q_weight_ptr, k_weight_ptr, is_query, offs_d, HEAD_DIM: tl.constexpr):
+    """Returns the QK norm's weight for each head, as [BLOCK_H, BLOCK_D]."""
+    k_weight = tl.load(k_weight_ptr + offs_d, mask=offs_d < HEAD_DIM, other=0)
+    q_weight = tl.load(q_weight_ptr + offs_d, mask=offs_d < HEAD_DIM, other=0)
+    return tl.where(is_query, q_weight, k_weight).to(tl.float32)

@@ -1,0 +1,216 @@
+"""The GPU's attention against the reference: in bfloat16 on a GPU, else in Triton's interpreter."""
+
+from dataclasses import replace
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from appliance.config.model import MLASpec
+from appliance.kernels import reference
+from appliance.kernels.device_profile import H100
+from appliance.kernels.interface import FP8
+from appliance.protocol.plan import Prefix
+from tests.kernels.states import (
+    HEAD_SHAPES,
+    ON_GPU,
+    StepState,
+    assert_near,
+    gpu_only,
+    int32_tensor,
+    randn,
+    two_states,
+)
+
+cuda = pytest.importorskip("appliance.kernels.cuda")
+invariant = pytest.importorskip("appliance.kernels.cuda.batch_invariant").batch_invariant_kernels()
+attention = pytest.importorskip("appliance.kernels.cuda.attention")
+flashinfer_prefill = pytest.importorskip("appliance.kernels.cuda.flashinfer_prefill")
+
+needs_gpu = pytest.mark.skipif(not ON_GPU, reason="needs a GPU")
+KV_LORA_RANK = 512 if ON_GPU else 24
+# Each is a head shape, options of its spec, and a window.
+VARIANTS = {
+    "window": ((8, 2, 128 if ON_GPU else 16), {}, 37),
+    "sinks": ((16, 2, 64 if ON_GPU else 16), {"has_sinks": True}, 0),
+    "sinks and window": ((16, 2, 64 if ON_GPU else 16), {"has_sinks": True}, 128),
+    "soft cap": ((4, 2, 256 if ON_GPU else 16), {"softcap": 2.0, "scale": 0.2}, 0),
+    "odd heads": ((3, 3, 96 if ON_GPU else 20), {}, 0),
+    "mla": (
+        (20, 1, KV_LORA_RANK + (64 if ON_GPU else 16)),
+        {"mla": MLASpec(KV_LORA_RANK, 0, 128, 128), "scale": 0.07},
+        0,
+    ),
+}
+
+
+@pytest.mark.parametrize(
+    "seq_lens",
+    [
+        [1],
+        [700],
+        [15, 16, 17, 129],
+        [1 + 37 * i % 90 for i in range(70)],
+        *gpu_only([20_000, 3], [1 + 997 * i % 1500 for i in range(300)]),
+    ],
+    ids=lambda seq_lens: f"{len(seq_lens)} rows to {max(seq_lens)}",
+)
+@pytest.mark.parametrize("shape", HEAD_SHAPES)
+def test_decode(shape, seq_lens):
+    actual, expected = two_states([(seq_len, 1) for seq_len in seq_lens], shape, padding=[1])
+    num_rows = len(seq_lens)
+    for state in actual, expected:
+        state.prepare_inputs(reference)
+        state.poison_unused_kv()
+    actual.attend(cuda)
+    expected.attend(reference)
+    assert_near(actual.batch.attended[:num_rows], expected.batch.attended[:num_rows])
+    assert actual.batch.attended[num_rows].isfinite().all()
+
+
+@pytest.mark.parametrize(
+    "prefill_rows", [*gpu_only([]), [(80, 70)]], ids=lambda rows: f"{len(rows)} prefills"
+)
+@pytest.mark.parametrize(
+    ("shape", "options"),
+    [*((shape, {}) for shape in HEAD_SHAPES[: 4 if ON_GPU else 1]), VARIANTS["sinks"][:2]],
+)
+def test_shared_prefixes(shape, options, prefill_rows):
+    decode_rows = [(257 + 13 * row % 50, 1) for row in range(150 if ON_GPU else 21)]
+    prefixes = [Prefix(256, [0, 2, *range(5, len(decode_rows))]), Prefix(128, [1, 4])]
+    actual, expected = two_states(decode_rows + prefill_rows, shape, **options)
+    for state, kernels in (actual, cuda), (expected, reference):
+        state.prepare_inputs(reference)
+        state.poison_unused_kv()
+        state.share_prefixes(prefixes)
+        if kernels is cuda:  # Of a group, only the first row's table is read for the prefix.
+            state.kv[:, 0] = torch.nan
+            state.slots.pages[state.batch.slots[4], :8] = 0
+        state.attend(kernels, prefixes=prefixes)
+    assert_near(actual.batch.attended, expected.batch.attended)
+
+
+@needs_gpu
+@pytest.mark.parametrize(
+    ("shape", "is_fp8"), [*((shape, False) for shape in HEAD_SHAPES[:3]), (HEAD_SHAPES[0], True)]
+)
+def test_decodes_and_prefills_in_one_step(shape, is_fp8):
+    rows = [(33, 1), (500, 1), (2, 2), (1000, 1000), (777, 130), (64, 16)]
+    actual, expected = two_states(rows, shape)
+    for state in actual, expected:
+        state.prepare_inputs(reference)
+        state.poison_unused_kv()
+        if is_fp8:
+            state.kv = state.kv.to(FP8)
+    assert_near(actual.attend(cuda, num_layers=4), expected.attend(reference))
+
+
+@pytest.mark.parametrize(
+    ("name", "fast_kernels"),
+    [*((name, cuda) for name in VARIANTS), ("sinks and window", invariant)],
+)
+def test_variants(name, fast_kernels):
+    shape, options, window = VARIANTS[name]
+    rows = [(1, 1), (300, 1), (2, 2), (200, 19), *gpu_only((3000, 700), (500, 500))]
+    actual, expected = two_states(rows, shape, **options)
+    for state, kernels in (actual, fast_kernels), (expected, reference):
+        state.prepare_inputs(reference)
+        state.poison_unused_kv()
+        state.poison_kv_behind(window or 10**6)
+        state.attend(kernels, window)
+    assert_near(actual.batch.attended, expected.batch.attended)
+
+
+@pytest.mark.parametrize("dtype", [FP8, torch.float8_e5m2])
+def test_fp8_kv_cache(dtype):
+    actual, expected = two_states([(70, 1), (3, 1)], HEAD_SHAPES[0])
+    for state in actual, expected:
+        state.prepare_inputs(reference)
+        state.kv = state.kv.to(dtype)
+    actual.attend(cuda)
+    expected.attend(reference)
+    assert_near(actual.batch.attended, expected.batch.attended)
+
+
+@needs_gpu
+def test_pages_past_the_offsets_of_32_bits():
+    actual, expected = two_states([(300, 1), (200, 19)], HEAD_SHAPES[0])
+    first_page = 2**31 // actual.kv[0, 0].numel()
+    pool = actual.kv.new_empty(2, first_page + actual.kv.shape[1], *actual.kv.shape[2:])
+    pool[:, first_page:] = actual.kv
+    actual.kv = pool
+    actual.slots.pages.add_(first_page)
+    for state in actual, expected:
+        state.prepare_inputs(reference)
+    assert_near(actual.attend(cuda), expected.attend(reference))
+
+
+def test_a_gathered_value_that_is_not_finite_becomes_zero_and_its_key_nan():
+    kv = randn(2, 3, 16, 3, 16)
+    locations = [40, 3, 17, 4, 47]
+    expected = kv.flatten(1, 2)[:, locations]
+    gathered = randn(2, 5, 3, 16)
+    kv[1, 0, 3, 2, 5] = torch.nan
+    kv[1, 1, 1, 0, 0] = -torch.inf
+    for index in (1, 2, 5), (2, 0, 0):
+        expected[0][index] = torch.nan
+        expected[1][index] = 0
+    flashinfer_prefill.gather_kv(kv, int32_tensor(locations), *gathered)
+    torch.testing.assert_close(gathered, expected, rtol=0, atol=0, equal_nan=True)
+
+
+@needs_gpu
+@pytest.mark.parametrize("shape", HEAD_SHAPES[:3])
+def test_long_prefills_gather_their_kv_and_a_nan_stays_in_its_row(shape, monkeypatch):
+    calls = []
+    gather_kv = flashinfer_prefill.gather_kv
+    monkeypatch.setattr(
+        flashinfer_prefill, "gather_kv", lambda *args: calls.append(gather_kv(*args))
+    )
+    actual, expected = two_states([(33, 1), (3001, 3001), (2777, 1300), (5, 5)], shape)
+    for state in actual, expected:
+        state.prepare_inputs(reference)
+        state.poison_unused_kv()
+        state.kv[1, state.slots.pages[state.batch.slots[3], 0]] = torch.nan
+    outputs = actual.attend(cuda, num_layers=3)
+    assert bool(calls) == (torch.cuda.get_device_capability()[0] == 9)
+    assert_near(outputs[:, :-5], expected.attend(reference)[:, :-5])
+    assert outputs[:, -5:].isnan().all()
+
+
+@pytest.mark.parametrize(
+    ("seq_len", "expected"), [(600, "triton triton plan run run"), (10**6, "plan run run run run")]
+)
+def test_triton_takes_the_first_layers_while_flashinfer_plans_unless_the_context_is_long(
+    seq_len, expected, monkeypatch
+):
+    calls = []
+    flashinfer = SimpleNamespace(
+        plan=lambda *_: calls.append("plan"), run=lambda *_: calls.append("run")
+    )
+    monkeypatch.setattr(attention, "create_flashinfer_prefill", lambda *_: flashinfer)
+    monkeypatch.setattr(attention.TritonAttention, "prefill", lambda *_: calls.append("triton"))
+    state = StepState([(600, 600)])
+    paged = attention.PagedAttention(state.slots, state.batch, state.spec, 0, state.kv.dtype)
+    for _ in range(2):
+        paged.plan(0, counts=[600], ends=[seq_len], pages=[[]], prefixes=[])
+        for _ in range(4):
+            paged.run(state.kv, None)
+    assert calls == 2 * expected.split()
+
+
+def test_a_prefill_that_flashinfer_cannot_plan_goes_to_triton(monkeypatch, caplog):
+    class FailingFlashInfer:
+        def plan(self, *_, **__):
+            raise RuntimeError("Buffer overflow")
+
+    monkeypatch.setattr(attention, "create_flashinfer_prefill", lambda *_: FailingFlashInfer())
+    plans_at_once = replace(H100, flashinfer_plan_overlap_layers=0)
+    monkeypatch.setattr(attention, "device_profile", lambda _: plans_at_once)
+    shape = HEAD_SHAPES[0] if ON_GPU else HEAD_SHAPES[1]
+    actual, expected = two_states([(9, 1), (530, 520)], shape)
+    for state, kernels in (actual, cuda), (expected, reference):
+        state.prepare_inputs(reference)
+        state.attend(kernels)
+    assert_near(actual.batch.attended, expected.batch.attended)
+    assert "Buffer overflow" in caplog.text
