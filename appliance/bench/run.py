@@ -18,6 +18,7 @@ from appliance.bench.client import Api, BenchError, Target, Timing, timed_reques
 from appliance.bench.workloads import Workload
 
 _START_SECONDS = 600
+_PROBE_TOKENS = 16  # In the prompt that asks whether the server is up.
 
 
 class Results(TypedDict):
@@ -38,9 +39,11 @@ async def measure(
     async with aiohttp.ClientSession(
         connector=connector, headers=target.headers, timeout=timeout
     ) as http:
+        # No longer than the workloads' prompts, so that it fits any context that they fit.
+        probe_tokens = min([_PROBE_TOKENS, *(one.input_tokens for one in workloads.values())])
         started = perf_counter()
         with _launched(command) as server:
-            await _wait_for_first_reply(http, target, server)
+            await _wait_for_first_reply(http, target, server, probe_tokens)
             results["start_s"] = round(perf_counter() - started, 2) if server else None
             try:
                 info = await _get(http, f"{target.url}/server_info")
@@ -85,7 +88,10 @@ def _launched(command: list[str]) -> Iterator[subprocess.Popen[bytes] | None]:
 
 
 async def _wait_for_first_reply(
-    http: aiohttp.ClientSession, target: Target, server: subprocess.Popen[bytes] | None
+    http: aiohttp.ClientSession,
+    target: Target,
+    server: subprocess.Popen[bytes] | None,
+    probe_tokens: int,
 ) -> None:
     deadline = perf_counter() + _START_SECONDS
     while True:
@@ -93,7 +99,7 @@ async def _wait_for_first_reply(
             if target.api is not Api.GENERATE and not target.model:
                 models = (await _get(http, f"{target.url}/v1/models")).get("data")
                 target.model = models[0]["id"] if models else None
-            await timed_request(http, target, target.body(target.random_prompt(16), 1), 1)
+            await timed_request(http, target, target.body(target.random_prompt(probe_tokens), 1), 1)
         except (aiohttp.ClientError, BenchError) as error:
             may_be_starting = not isinstance(error, BenchError) or (error.status or 0) >= 500
             is_alive = server is not None and server.poll() is None

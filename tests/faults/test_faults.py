@@ -38,7 +38,7 @@ if "appliance.launch.engine_process" in sys.orig_argv:
 
     def forward(self, plan, heartbeat, real=ModelRunner.forward):
         if any(admission.tokens[0] == {POISON} for admission in plan.admissions):
-            time.sleep(2.3)  # Longer than a suspect request is run alone.
+            time.sleep(2.3)  # Longer than recovery runs a suspect request alone.
             raise torch.OutOfMemoryError("CUDA out of memory")
         return real(self, plan, heartbeat)
 

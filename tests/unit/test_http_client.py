@@ -1,5 +1,6 @@
-"""The commands' HTTP client, against small servers that record what they are sent."""
+"""The commands' HTTP clients, against small servers that record what they are sent."""
 
+import asyncio
 import json
 import os
 import socket
@@ -14,6 +15,9 @@ from types import SimpleNamespace
 import pytest
 from typer.testing import CliRunner
 
+from appliance.bench.client import Api, Target
+from appliance.bench.run import measure
+from appliance.bench.workloads import Workload
 from appliance.cli.connection import CommandError
 from appliance.cli.main import create_app
 from tests.support.server import ROOT
@@ -230,6 +234,18 @@ def test_chat_prints_a_reply_with_any_line_separator(server):
     lines = [f"data: {json.dumps(event, ensure_ascii=False)}\n\n" for event in events]
     server.will_reply("".join([*lines, "data: [DONE]\n\n"]).encode())
     assert run("chat hi", server.url).stdout == "".join(texts) + "\n"
+
+
+@pytest.mark.parametrize(("input_tokens", "probe_tokens"), [(6, 6), (128, 16)])
+def test_a_benchmarks_first_prompt_is_no_longer_than_its_workloads(
+    server, input_tokens, probe_tokens
+):
+    server.will_reply(b'data: {"completion_tokens": 1}\n\n')
+    server.will_reply(b"", 404)
+    target = Target(url=server.url, headers={}, api=Api.GENERATE, max_token_id=99)
+    workload = Workload(requests=1, input_tokens=input_tokens, output_tokens=1)
+    asyncio.run(measure(target, {"custom": workload}, repetitions=0, command=[]))
+    assert len(json.loads(server.requests[0].body)["input_ids"]) == probe_tokens
 
 
 def test_the_help_imports_no_http_library():
