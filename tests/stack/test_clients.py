@@ -210,8 +210,8 @@ def test_the_agents_sdk_runs_a_function_tool(server):
             settings = agents.ModelSettings(temperature=0, tool_choice="weather", max_tokens=200)
             model = agents.OpenAIResponsesModel("default", client)
             agent = agents.Agent("Guide", model=model, tools=[weather], model_settings=settings)
-            whole = await agents.ModelRunner.run(agent, WEATHER[0]["content"])
-            streamed = agents.ModelRunner.run_streamed(agent, WEATHER[0]["content"])
+            whole = await agents.Runner.run(agent, WEATHER[0]["content"])
+            streamed = agents.Runner.run_streamed(agent, WEATHER[0]["content"])
             async for _ in streamed.stream_events():
                 pass
             return whole.final_output, streamed.final_output

@@ -341,7 +341,7 @@ def test_flags_ports_volumes_and_drain_fit_the_product(objects, tmp_path):
         if number:
             assert own["lifecycle"]["preStop"]["sleep"]["seconds"] >= notice + first.drain_timeout
             assert not any("secret" in volume for volume in pod["volumes"])
-    assert [rank.place.rank for rank in ranks] == [*range(first.tp_size * first.pp_size)]
+    assert [rank.parallel.rank for rank in ranks] == [*range(first.tp_size * first.pp_size)]
     shared = volume_at(groups[0], first.shared_dir)["persistentVolumeClaim"]["claimName"]
     claims = {c["metadata"]["name"]: c["spec"] for c in of_kind(objects, "PersistentVolumeClaim")}
     assert shared == "nfs" or claims[shared]["accessModes"] == ["ReadWriteMany"]
