@@ -1,3 +1,5 @@
+"""Settings and fixtures that all tests share."""
+
 import os
 
 import pytest
@@ -28,7 +30,7 @@ def tiny(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def endless(tmp_path_factory):
-    """A model with room for a request that outlasts any test."""
+    """A tiny model whose context is long enough for a request that outlasts any test."""
     from tests.support.models import save_model
 
     return save_model(tmp_path_factory.mktemp("endless"), max_position_embeddings=200_000)

@@ -18,7 +18,8 @@ from safetensors.torch import load_file
 RELEASES = Path(__file__).with_name("releases")
 HOME = "/srv/appliance"  # Stands for the folder that holds `model` and `data`.
 FLAGS = "--served-model-name", "tiny", "--weight-snapshots", 1
-DUMP, WRITTEN = "database.sql", "written.json"
+DUMP = "database.sql"
+WRITTEN = "written.json"
 
 
 def origin(home, model):
@@ -50,7 +51,7 @@ def move(folder, model, old_home, new_home, more=()):
 
 
 def unpack(stored, home, database_url=None):
-    """Returns what was written."""
+    """Sets a release's stored data up in `home`, and returns its `written.json`."""
     shutil.copytree(stored, home)
     move(home, stored.parent / "model", HOME, home)
     shutil.copytree(stored.parent / "model", home / "model")

@@ -64,7 +64,8 @@ def command_lines(command, path="appliance"):
     for one in command.params:
         names = [*one.opts, *one.secondary_opts]
         names = [f"<{arguments.index(one) + 1}>"] if one in arguments else names
-        required += names[: one.required]
+        if one.required:
+            required.append(names[0])
         variables = [one.envvar] if isinstance(one.envvar, str) else one.envvar or []
         yield from (f"{path} {name}" for name in names)
         yield from (f"{path} {names[0]} from {variable}" for variable in variables)
@@ -88,12 +89,13 @@ def python_lines(name, value):
         parameters = [p for p in inspect.signature(value).parameters.values() if p.name != "self"]
         is_async = inspect.iscoroutinefunction(value) or inspect.isasyncgenfunction(value)
         yield f"{name} is {'async' if is_async else 'sync'}"
-        for place, one in enumerate(parameters, 1):
+        for position, one in enumerate(parameters, 1):
             stars = {one.VAR_POSITIONAL: "*", one.VAR_KEYWORD: "**"}.get(one.kind)
-            default = "" if one.default is one.empty else f" defaults to {one.default!r}"
             yield f"{name}({stars or one.name})"
-            yield from [f"{name}({one.name}){default}"] * bool(default)
-            yield from [f"{name}({one.name}) is at {place}"] * (one.kind < one.VAR_POSITIONAL)
+            if one.default is not one.empty:
+                yield f"{name}({one.name}) defaults to {one.default!r}"
+            if one.kind < one.VAR_POSITIONAL:
+                yield f"{name}({one.name}) is at {position}"
         named = (p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD))
         yield needs(name, [one.name for one in named if one.default is one.empty])
 
@@ -128,11 +130,11 @@ def broken(promises, lines):
     lines = set(lines)
     needed = dict(_split(line) for line in lines if NEEDS in line)
 
-    def asks_no_more(promise):
+    def requires_no_more(promise):
         subject, names = _split(promise)
         return NEEDS in promise and subject in needed and needed[subject] <= names
 
-    return sorted(promise for promise in set(promises) - lines if not asks_no_more(promise))
+    return sorted(promise for promise in set(promises) - lines if not requires_no_more(promise))
 
 
 def _split(line):
@@ -141,9 +143,9 @@ def _split(line):
 
 
 def extend(name, lines, folder=SNAPSHOTS):
-    """Never removes a line."""
-    whole = sorted(promised(name, folder) | set(lines))
-    (folder / f"{name}.txt").write_text("".join(f"{line}\n" for line in whole))
+    """Adds lines to a snapshot, and never removes one."""
+    merged = sorted(promised(name, folder) | set(lines))
+    (folder / f"{name}.txt").write_text("".join(f"{line}\n" for line in merged))
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""What each release stored opens whole."""
+"""The data that each release stored opens with nothing lost."""
 
 import pytest
 
@@ -7,13 +7,13 @@ from tests.compat.releases import FLAGS, RELEASES, unpack
 from tests.support.server import Server, bearer
 from tests.support.weights import probe
 
-PASSING = {"residency", "last_used_at"}  # Not stored, or changed by reading.
+VOLATILE = {"residency", "last_used_at"}  # Not stored, or changed by reading.
 
 
 def assert_holds(found, written):
     """A later release may answer with more fields."""
     if isinstance(written, dict):
-        for name in written.keys() - PASSING:
+        for name in written.keys() - VOLATILE:
             assert_holds(found[name], written[name])
     elif isinstance(written, list):
         for pair in zip(found, written, strict=True):
@@ -23,8 +23,8 @@ def assert_holds(found, written):
 
 
 def assert_answers(server, written, **more):
-    label, tokens, scores = written
-    assert probe(server, **more) == (label, tokens, pytest.approx(scores, abs=1e-4))
+    label, tokens, logprobs = written
+    assert probe(server, **more) == (label, tokens, pytest.approx(logprobs, abs=1e-4))
 
 
 def test_this_release_has_its_fixtures():
@@ -34,10 +34,12 @@ def test_this_release_has_its_fixtures():
 @pytest.mark.parametrize("kind", ["sqlite", pytest.param("postgres", marks=pytest.mark.stack)])
 @pytest.mark.parametrize("release", sorted(path.name for path in RELEASES.iterdir()))
 def test_a_releases_data_opens(release, kind, tmp_path, request):
-    home, stored = tmp_path / "home", RELEASES / release / kind
+    home = tmp_path / "home"
+    stored = RELEASES / release / kind
     url = request.getfixturevalue("postgres").new_database() if kind == "postgres" else None
     written = unpack(stored, home, url)
-    keys, probes = written["keys"], written["probes"]
+    keys = written["keys"]
+    probes = written["probes"]
     flags = [*FLAGS, *(["--database-url", url] if url else [])]
     with Server(home / "model", home, *flags, key=None) as server:
         for name in "api.key", "admin.key":
@@ -46,12 +48,12 @@ def test_a_releases_data_opens(release, kind, tmp_path, request):
         assert_holds(server.get("/audit")["data"][-len(audit) :], audit)
         for path, answer in written["admin"].items():
             assert_holds(server.get(path), answer)
-        own = bearer(keys["team"]["secret"])
+        headers = bearer(keys["team"]["secret"])
         for path, answer in written["data"].items():
-            assert_holds(server.http.get(path, headers=own).json(), answer)
+            assert_holds(server.http.get(path, headers=headers).json(), answer)
         follow_up = {"input": "And?", "previous_response_id": written["response"]}
         body = follow_up | {"max_output_tokens": 1}
-        assert server.http.post("/v1/responses", json=body, headers=own).status_code == 200
+        assert server.http.post("/v1/responses", json=body, headers=headers).status_code == 200
         assert server.ask(keys["revoked"]).status_code == 401
 
         # One of these was in the database, and all three are in the journal.

@@ -56,7 +56,8 @@ def schema(document, name):
     ],
 )
 def test_a_break_in_a_document_is_found(document, change, promise):
-    change(changed := deepcopy(document))
+    changed = deepcopy(document)
+    change(changed)
     assert promise in broken(promised("admin-api"), document_lines(changed))
 
 
@@ -96,6 +97,7 @@ def test_a_lost_method_or_a_new_argument_is_found(monkeypatch):
 
 def test_generating_again_hides_no_break(tmp_path):
     extend("some", ["a", "f needs x"], tmp_path)
-    extend("some", today := ["b", "f needs x y"], tmp_path)
+    today = ["b", "f needs x y"]
+    extend("some", today, tmp_path)
     assert "b" in promised("some", tmp_path)
     assert broken(promised("some", tmp_path), today) == ["a", "f needs x"]

@@ -28,9 +28,11 @@ HEADS = {"num_attention_heads": 1, "num_key_value_heads": 1}
 
 def fill(server, home):
     key = server.new_key(name="team", tenant="acme", requests_per_minute=6000, token_budget=10**6)
-    revoked, counted = server.new_key(name="revoked"), server.new_key(name="counted")
+    revoked = server.new_key(name="revoked")
+    counted = server.new_key(name="counted")
     server.admin.delete(f"/keys/{revoked['id']}").raise_for_status()
-    body, trainer = new_weights(home) | {"weight_version": "step-1"}, bearer(server.admin_key)
+    body = new_weights(home) | {"weight_version": "step-1"}
+    trainer = bearer(server.admin_key)
     server.http.post("/update_weights_from_tensor", json=body, headers=trainer).raise_for_status()
     probes = {"weights": probe(server)}
     for version, method, path in (1, "POST", "/adapters"), (2, "PUT", "/adapters/style"):
@@ -51,8 +53,10 @@ def fill(server, home):
     paths = [f"/v1/files/{file.id}{end}" for end in ("", "/content")]
     paths += [f"/v1/batches/{batch.id}", f"/v1/files/{output}/content"]
     paths += [f"/v1/responses/{response.id}{end}" for end in ("", "/input_items")]
-    own = bearer(key["secret"])
-    data = {path: server.http.get(path, headers=own).raise_for_status().json() for path in paths}
+    headers = bearer(key["secret"])
+    data = {
+        path: server.http.get(path, headers=headers).raise_for_status().json() for path in paths
+    }
     data[paths[0]]["expires_at"] = None  # See `dump`.
 
     server.ask(counted).raise_for_status()
@@ -112,12 +116,14 @@ def write(target, model, url=None):
     for path in filter(Path.is_file, target.rglob("*")):
         for private in home, ROOT, f"{socket.gethostname()}:":
             text = str(private).encode()
-            assert text not in (data := path.read_bytes()), f"{path} names {private}"
+            data = path.read_bytes()
+            assert text not in data, f"{path} names {private}"
             assert text.hex().encode() not in data.lower(), f"{path} names {private}"
 
 
 def main():
-    if (target := RELEASES / __version__).exists():
+    target = RELEASES / __version__
+    if target.exists():
         sys.exit(f"{target} exists, and a release's fixtures never change: raise the version")
     model = save_model(target / "model", **SMALL, **HEADS)
     write(target / "sqlite", model)

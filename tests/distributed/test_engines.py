@@ -1,4 +1,4 @@
-"""Whole appliances with several ranks, nodes and replicas."""
+"""Complete servers with several ranks, nodes and replicas."""
 
 import gzip
 import json
@@ -46,14 +46,8 @@ def checksum(server):
 def test_a_trainer_and_an_operator_reach_every_rank(endless, tmp_path, flags, names):
     tuned = perturbed(endless, tmp_path / "tuned", 0)
     adapter = save_adapter(endless, tmp_path / "adapter", target_modules="all-linear")
-    more = (
-        "--import-root",
-        tmp_path,
-        "--weight-snapshots",
-        1,
-        "--load-balance-method",
-        "round_robin",
-    )
+    more = ["--import-root", tmp_path, "--weight-snapshots", 1]
+    more += ["--load-balance-method", "round_robin"]
     with (
         Trainer(endless) as trainer,
         Server(
@@ -65,7 +59,7 @@ def test_a_trainer_and_an_operator_reach_every_rank(endless, tmp_path, flags, na
             for _ in range(2):
                 assert_serves(server, label, logprobs, **fields)
 
-        def trainers(tokens):
+        def trainer_logprobs(tokens):
             return trainer.do("logprobs", tokens=tokens)
 
         http = server.http
@@ -83,21 +77,22 @@ def test_a_trainer_and_an_operator_reach_every_rank(endless, tmp_path, flags, na
         trainer.do("train", seed=1)
         everything = list(trainer.do("describe"))
         assert trainer.push(http, "trainer", everything, weight_version="sent").status_code == 200
-        all_serve("sent", trainers)
+        all_serve("sent", trainer_logprobs)
         read = http.post("/get_weights_by_name", json={"name": UP, "truncate_size": 2})
         assert read.json() == trainer.do("values", name=UP)
 
         for route in "release", "resume":
             assert http.post(f"/{route}_memory_occupation", json={}).status_code == 200
         profile = server.create("/profiles", num_steps=50)
-        all_serve("sent", trainers)
+        all_serve("sent", trainer_logprobs)
         assert server.admin.post(f"/profiles/{profile['id']}/stop").json()["summary"]["steps"] == 12
         trace = server.admin.get(f"/profiles/{profile['id']}/trace").content
         events = json.loads(gzip.decompress(trace) if trace[0] == 31 else trace)["traceEvents"]
         pids = {event["pid"] for event in events if event.get("name") == "decode step"}
         assert pids == {server.children()[name].pid for name in names}
 
-        before, held = checksum(server), [send_and_hold(server, endless_body()) for _ in range(2)]
+        before = checksum(server)
+        held = [send_and_hold(server, endless_body()) for _ in range(2)]
         wait_for(lambda: server.get("/status")["running_requests"] == 2)
         old = server.children()
         server.kill(names[-1])
@@ -106,10 +101,10 @@ def test_a_trainer_and_an_operator_reach_every_rank(endless, tmp_path, flags, na
         assert old["engine"].is_running() == ("--dp" in flags)
         for connection in held:
             connection.close()
-        last = {"data_parallel_rank": int("--dp" in flags), "input_ids": [5]}
+        last = {"data_parallel_rank": 1 if "--dp" in flags else 0, "input_ids": [5]}
         last["sampling_params"] = {"max_new_tokens": 1}
         wait_for(lambda: http.post("/generate", json=last).is_success)
-        all_serve("sent", trainers)
+        all_serve("sent", trainer_logprobs)
         assert checksum(server) == before
         assert server.admin.post("/weight-versions/default/activate").json()["active"]
         all_serve("default", Reference(endless).logprobs)
@@ -117,7 +112,8 @@ def test_a_trainer_and_an_operator_reach_every_rank(endless, tmp_path, flags, na
 
 def test_replicas_share_load_and_one_serves_while_the_other_is_down(endless, tmp_path):
     with Server(endless, tmp_path, "--dp-size", 2) as server:
-        key, prompts = server.new_key(), [[token] * 200 for token in range(5, 9)]
+        key = server.new_key()
+        prompts = [[token] * 200 for token in range(5, 9)]
         cached = [server.ask(key, p).json()["meta_info"]["cached_tokens"] for p in prompts * 2]
         assert cached == [0] * 4 + [199] * 4
         held = [send_and_hold(server, endless_body()) for _ in range(6)]
@@ -136,8 +132,9 @@ def test_replicas_share_load_and_one_serves_while_the_other_is_down(endless, tmp
         assert server.usage(key)["requests"] == 12
 
 
-def test_a_replica_that_lost_its_weights_serves_nobody_until_it_gets_whole_ones(tiny, tmp_path):
-    tuned, flags = perturbed(tiny, tmp_path / "tuned", 0), ["--dp", 2, "--no-auth"]
+def test_a_replica_that_lost_its_weights_serves_nobody_until_it_gets_a_full_update(tiny, tmp_path):
+    tuned = perturbed(tiny, tmp_path / "tuned", 0)
+    flags = ["--dp", 2, "--no-auth"]
     with Server(tiny, tmp_path, *flags, "--load-balance-method", "round_robin", key=None) as server:
 
         def push(*names):
@@ -145,25 +142,26 @@ def test_a_replica_that_lost_its_weights_serves_nobody_until_it_gets_whole_ones(
                 "/update_weights_from_tensor", json=payload(tensors_of(tuned, *names))
             )
 
-        def serving():
-            asked = {"input_ids": [7], "sampling_params": {"max_new_tokens": 1}}
-            return {server.post("/generate", **asked)["meta_info"]["dp_rank"] for _ in range(4)}
+        def serving_replicas():
+            body = {"input_ids": [7], "sampling_params": {"max_new_tokens": 1}}
+            return {server.post("/generate", **body)["meta_info"]["dp_rank"] for _ in range(4)}
 
         adapter = save_adapter(tiny, server.data / "adapter")
         server.create("/adapters", name="a", source=str(adapter), pinned=True)
-        assert push().is_success and serving() == {0, 1}
+        assert push().is_success and serving_replicas() == {0, 1}
         server.kill("engine-dp1")
         wait_for(lambda: value(scrape(server), "appliance_weights_lost", dp_rank="1"))
         wait_for(lambda: value(scrape(server), "appliance_adapters_on_device", dp_rank="1"))
-        assert "send a whole update" in push(NORM).text and serving() == {0}
-        assert push().is_success and serving() == {0, 1}
+        assert "send a whole update" in push(NORM).text and serving_replicas() == {0}
+        assert push().is_success and serving_replicas() == {0, 1}
 
 
 @contextmanager
 def second_node(model, folder, *flags):
     folder.mkdir()
-    port, own = free_port(), ["--node-rank", 1, "--device", "cpu", "--data-dir", folder]
-    line = [sys.executable, "-m", "appliance", "serve", model, *flags, *own, "--port", port]
+    port = free_port()
+    node_flags = ["--node-rank", 1, "--device", "cpu", "--data-dir", folder]
+    line = [sys.executable, "-m", "appliance", "serve", model, *flags, *node_flags, "--port", port]
     with (folder / "log").open("w") as log:
         env = environment(OMP_NUM_THREADS="1")
         process = subprocess.Popen([*map(str, line)], cwd=ROOT, env=env, stdout=log, stderr=log)
@@ -178,9 +176,10 @@ def nodes(size):
     return "--tp", size, "--nnodes", 2, "--dist-init-addr", f"127.0.0.1:{free_port()}"
 
 
-def test_two_nodes_serve_balance_and_meet_again_after_one_is_lost(tmp_path):
+def test_two_nodes_serve_balance_and_rendezvous_again_after_one_is_lost(tmp_path):
     sizes = {"num_experts": 6, "max_position_embeddings": 200_000}
-    reference = save_family(model := tmp_path / "model", "qwen3 moe", **sizes)
+    model = tmp_path / "model"
+    reference = save_family(model, "qwen3 moe", **sizes)
     flags = *nodes(2), "--enable-eplb", "--eplb-rebalance-num-iterations", 4
     flags += "--ep-num-redundant-experts", 2
     with (
@@ -209,11 +208,12 @@ def test_two_nodes_serve_balance_and_meet_again_after_one_is_lost(tmp_path):
 
 @pytest.mark.parametrize("differs", ["the checkpoint", "kv_dtype"])
 def test_nodes_that_disagree_both_end_with_the_reason(tiny, tmp_path, differs):
-    flags, model = nodes(2), perturbed(tiny, tmp_path / "other", 0) if "check" in differs else tiny
-    own = ["--kv-cache-dtype", "fp8"] * (differs == "kv_dtype")
-    with second_node(model, tmp_path / "second", *flags, *own) as (second, _):
-        places = "--port", 0, "--admin-port", 0, "--data-dir", tmp_path / "first"
-        first = command("serve", tiny, *flags, *places, "--device", "cpu")
+    flags = nodes(2)
+    model = perturbed(tiny, tmp_path / "other", 0) if "check" in differs else tiny
+    node_flags = ["--kv-cache-dtype", "fp8"] if differs == "kv_dtype" else []
+    with second_node(model, tmp_path / "second", *flags, *node_flags) as (second, _):
+        first_flags = "--port", 0, "--admin-port", 0, "--data-dir", tmp_path / "first"
+        first = command("serve", tiny, *flags, *first_flags, "--device", "cpu")
         assert first.returncode == second.wait(60) == 1
     for log in first.stderr, (tmp_path / "second/log").read_text():
         assert re.search(f"disagree\\s+on\\s+{differs}", log) and "Traceback" not in log

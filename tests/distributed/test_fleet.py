@@ -41,14 +41,19 @@ from tests.support.weights import (
 )
 
 pytestmark = pytest.mark.stack
-NEWS_SECONDS = 2  # The bound of docs/fleet.md.
+SYNC_SECONDS = 2  # The bound of docs/fleet.md.
 CURRENT = "keys_current", "adapters_current", "weights_current"
 
 
 class Fleet(ExitStack):
+    """Starts appliances that share a database and a folder."""
+
     def __init__(self, model, url, folder):
         super().__init__()
-        self.model, self.url, self.folder, self.shared = model, url, folder, folder / "shared"
+        self.model = model
+        self.url = url
+        self.folder = folder
+        self.shared = folder / "shared"
         self.flags = ["--database-url", url, "--shared-dir", self.shared]
         self.shared.mkdir()
 
@@ -56,7 +61,7 @@ class Fleet(ExitStack):
         return Server(self.model, self.folder / name, *self.flags, *flags, **options)
 
     def pair(self, *flags):
-        """Started at once, on an empty database."""
+        """Two appliances, started at once on an empty database."""
         with ThreadPoolExecutor() as pool:
             starts = [pool.submit(self.node, name, *flags) for name in "ab"]
         for start in (start for start in starts if not start.exception()):
@@ -64,11 +69,12 @@ class Fleet(ExitStack):
         return [start.result() for start in starts]
 
     def checkpoint(self, name):
+        """Saves new weights in the shared folder, and returns their reference logprobs."""
         return Reference(perturbed(self.model, self.shared / name, sum(name.encode()))).logprobs
 
 
 @pytest.fixture(scope="module")
-def standing(endless, postgres, tmp_path_factory):
+def shared_fleet(endless, postgres, tmp_path_factory):
     with Fleet(endless, postgres.new_database(), tmp_path_factory.mktemp("fleet")) as fleet:
         adapter = save_adapter(endless, fleet.shared / "flag", 5)
         fleet.a, fleet.b = fleet.pair("--lora-paths", f"flag={adapter}")
@@ -86,15 +92,16 @@ def nodes(server):
     return {node["id"]: node for node in server.get("/nodes")["data"]}
 
 
-def entry(server):
+def node_row(server):
+    """A server's own row of /nodes."""
     return nodes(server)[server.get("/status")["node"]]
 
 
-def settle(server):
+def wait_until_synced(server):
     wait_for(lambda: all(node[name] for node in nodes(server).values() for name in CURRENT))
 
 
-def label(server):
+def weight_version(server):
     return server.get("/status")["weight_version"]
 
 
@@ -112,9 +119,10 @@ def commits(server):
     return server.log.count("Serving the weight version")
 
 
-def assert_at_rest(*servers):
+def assert_stable(*servers):
+    """Checks that no further weights are committed."""
     before = [*map(commits, servers)]
-    time.sleep(NEWS_SECONDS)
+    time.sleep(SYNC_SECONDS)
     assert [*map(commits, servers)] == before
 
 
@@ -134,8 +142,8 @@ def frozen(*processes):
             process.send_signal(signal.SIGCONT)
 
 
-def test_keys_usage_files_batches_and_responses_are_shared(standing):
-    a, b = standing.a, standing.b
+def test_keys_usage_files_batches_and_responses_are_shared(shared_fleet):
+    a, b = shared_fleet.a, shared_fleet.b
     key = a.new_key()
     wait_for(lambda: b.ask(key).status_code == 200)
     assert a.ask(key).status_code == 200
@@ -148,58 +156,60 @@ def test_keys_usage_files_batches_and_responses_are_shared(standing):
     response = here.responses.create(model="default", input="hi", max_output_tokens=2)
     assert there.responses.retrieve(response.id).output == response.output
     there.files.delete(batch.input_file_id)
-    assert not (standing.shared / "files" / batch.input_file_id).exists()
+    assert not (shared_fleet.shared / "files" / batch.input_file_id).exists()
     b.admin.delete(f"/keys/{key['id']}")
     wait_for(lambda: a.ask(key).status_code == 401)
 
 
-def test_adapters_are_shared_and_nodes_tells_who_lacks_one(standing):
-    a, b = standing.a, standing.b
+def test_adapters_are_shared_and_nodes_tells_who_lacks_one(shared_fleet):
+    a, b = shared_fleet.a, shared_fleet.b
     assert a.get("/adapters/flag")["version"] == 1
-    source = save_adapter(standing.model, standing.shared / "source", 1)
+    source = save_adapter(shared_fleet.model, shared_fleet.shared / "source", 1)
     digest = a.create("/adapters", name="x", source="source")["digest"]
-    settle(a)
-    assert probe(b, lora_path="x")[1] == adapted(standing.model, source).greedy(PROMPT, 6)
-    copy = standing.shared / "adapters" / f"{digest}.safetensors"
+    wait_until_synced(a)
+    assert probe(b, lora_path="x")[1] == adapted(shared_fleet.model, source).greedy(PROMPT, 6)
+    copy = shared_fleet.shared / "adapters" / f"{digest}.safetensors"
     hidden = copy.rename(copy.with_suffix(".hidden"))
     a.new_key()
-    assert "x: its copy is not" in wait_for(lambda: entry(b)["adapters_error"])
+    assert "x: its copy is not" in wait_for(lambda: node_row(b)["adapters_error"])
     done = command(
         "nodes", "--data-dir", a.data, env=environment(APPLIANCE_ADMIN_API_KEY=ADMIN_KEY)
     )
     assert (done.returncode, "x: its copy is not" in done.stdout) == (1, True), done.stderr
     hidden.rename(copy)
-    settle(a)
+    wait_until_synced(a)
 
 
-def test_weights_follow_from_either_port_and_a_lost_version_is_told(standing):
-    a, b, truth = standing.a, standing.b, standing.checkpoint("tuned")
+def test_weights_sync_from_either_port_and_a_lost_version_is_reported(shared_fleet):
+    a = shared_fleet.a
+    b = shared_fleet.b
+    reference = shared_fleet.checkpoint("tuned")
     control(a, "/update_weights_from_disk", model_path="tuned", weight_version="tuned")
-    wait_for(lambda: label(b) == "tuned")
-    assert_serves(b, "tuned", truth)
+    wait_for(lambda: weight_version(b) == "tuned")
+    assert_serves(b, "tuned", reference)
 
-    push(b, standing.model, "network", UP)
-    assert "no snapshot" in wait_for(lambda: entry(a)["weights_error"])
-    shown = entry(a)
+    push(b, shared_fleet.model, "network", UP)
+    assert "no snapshot" in wait_for(lambda: node_row(a)["weights_error"])
+    shown = node_row(a)
     assert (shown["desired_weight_version"], shown["weights_current"]) == ("network", False)
     metrics = a.admin.get(f"{a.admin_url}/metrics").text
     assert "\nappliance_weights_behind 1.0" in metrics
-    assert_serves(a, "tuned", truth)
+    assert_serves(a, "tuned", reference)
     before = commits(a), commits(b)
-    push(a, standing.model, "its own", UP)  # The same weights.
-    wait_for(lambda: entry(b)["desired_weight_version"] == "its own")
-    settle(a)
-    assert (label(b), commits(a), commits(b)) == ("network", before[0] + 1, before[1])
+    push(a, shared_fleet.model, "its own", UP)  # The same weights.
+    wait_for(lambda: node_row(b)["desired_weight_version"] == "its own")
+    wait_until_synced(a)
+    assert (weight_version(b), commits(a), commits(b)) == ("network", before[0] + 1, before[1])
 
     assert b.admin.post("/weight-versions/default/activate").status_code == 200
-    settle(b)
-    assert_serves(a, "default", Reference(standing.model).logprobs)
+    wait_until_synced(b)
+    assert_serves(a, "default", Reference(shared_fleet.model).logprobs)
 
 
-def test_a_budget_counts_what_the_other_has_reserved_and_spent(standing):
-    a, b = standing.a, standing.b
+def test_a_budget_counts_what_the_other_has_reserved_and_spent(shared_fleet):
+    a, b = shared_fleet.a, shared_fleet.b
     key = a.new_key(token_budget=150_000)
-    settle(a)
+    wait_until_synced(a)
 
     def left():
         reply = b.ask(key, 1, 199_000)
@@ -213,14 +223,18 @@ def test_a_budget_counts_what_the_other_has_reserved_and_spent(standing):
     wait_for(lambda: left() == 150_000 - used)
 
 
-def test_a_budget_is_overrun_by_no_more_than_the_last_seconds_admissions(standing):
-    servers, budget, size, admitted = (standing.a, standing.b), 3000, 50, ([], [])
-    key = standing.a.new_key(token_budget=budget)
-    settle(standing.a)
+def test_a_budget_is_overrun_by_no_more_than_the_last_seconds_admissions(shared_fleet):
+    servers = (shared_fleet.a, shared_fleet.b)
+    budget = 3000
+    size = 50
+    admitted = ([], [])
+    key = shared_fleet.a.new_key(token_budget=budget)
+    wait_until_synced(shared_fleet.a)
 
     def spend(number):
         while True:
-            sent, reply = time.monotonic(), servers[number].ask(key, size - 1, 1)
+            sent = time.monotonic()
+            reply = servers[number].ask(key, size - 1, 1)
             if "insufficient_quota" in reply.text:
                 return
             if reply.status_code == 200:
@@ -230,46 +244,46 @@ def test_a_budget_is_overrun_by_no_more_than_the_last_seconds_admissions(standin
     with ThreadPoolExecutor() as pool:
         list(pool.map(spend, (0, 1)))
     total = size * sum(map(len, admitted))
-    wait_for(lambda: spent(standing.a, key) == total)
+    wait_for(lambda: spent(shared_fleet.a, key) == total)
     first, final = sorted(admitted, key=lambda times: times[-1])
-    unheard = size * sum(end > final[-1][0] - NEWS_SECONDS for _, end in first)
-    assert budget <= total <= budget + unheard < 2 * budget
+    unsynced = size * sum(end > final[-1][0] - SYNC_SECONDS for _, end in first)
+    assert budget <= total <= budget + unsynced < 2 * budget
 
 
 @pytest.mark.long
-def test_a_trainer_comes_first_and_failures_and_rivals_settle(fleet):
+def test_a_trainer_comes_first_and_failures_and_concurrent_updates_converge(fleet):
     a, b = fleet.pair()
-    truth = {name: fleet.checkpoint(name) for name in ("one", "two", "three", "spoilt")}
+    reference = {name: fleet.checkpoint(name) for name in ("one", "two", "three", "spoilt")}
 
     def load(server, name, source=None):
         server.create("/weight-versions", version=name, model_path=source or name)
 
     control(b, "/begin_weight_update")
     load(a, "one")
-    wait_for(lambda: entry(b)["weights_error"] == "a trainer has an update open")
+    wait_for(lambda: node_row(b)["weights_error"] == "a trainer has an update open")
     control(b, "/update_weights_from_disk", model_path="two", weight_version="two")
     control(b, "/end_weight_update")
-    wait_for(lambda: label(a) == "two")
-    assert_serves(a, "two", truth["two"])
+    wait_for(lambda: weight_version(a) == "two")
+    assert_serves(a, "two", reference["two"])
     assert commits(b) == 1
 
     control(b, "/pause_generation")
     load(a, "spoilt")
-    wait_for(lambda: entry(b)["weights_error"] == "it is paused")
+    wait_for(lambda: node_row(b)["weights_error"] == "it is paused")
     file = fleet.shared / "spoilt/model.safetensors"
-    whole = file.read_bytes()
+    original = file.read_bytes()
     shutil.copy(fleet.shared / "one/model.safetensors", file)
     control(b, "/continue_generation")
-    wait_for(lambda: "files have changed" in (entry(b)["weights_error"] or ""))
-    file.write_bytes(whole)
-    assert_at_rest(a, b)
-    assert_serves(b, "two", truth["two"])
+    wait_for(lambda: "files have changed" in (node_row(b)["weights_error"] or ""))
+    file.write_bytes(original)
+    assert_stable(a, b)
+    assert_serves(b, "two", reference["two"])
     assert "'spoilt'" in b.get("/status")["weights_warning"]
     (failure,) = b.get("/audit", action="weights.follow", outcome="failed")["data"]
-    assert failure["actor_name"] == entry(b)["id"]
+    assert failure["actor_name"] == node_row(b)["id"]
     assert a.admin.post("/weight-versions/spoilt/activate").status_code == 200
-    settle(a)
-    assert_serves(b, "spoilt", truth["spoilt"])
+    wait_until_synced(a)
+    assert_serves(b, "spoilt", reference["spoilt"])
 
     def activate(server, name):
         assert server.admin.post(f"/weight-versions/{name}/activate").status_code == 200
@@ -281,19 +295,19 @@ def test_a_trainer_comes_first_and_failures_and_rivals_settle(fleet):
         ):
             before = commits(a) + commits(b)
             list(pool.map(*calls))
-            wait_for(lambda: label(a) == label(b))
-            settle(a)
-            assert_at_rest(a, b)
-            assert (probe(a), label(a) in calls[2]) == (probe(b), True)
+            wait_for(lambda: weight_version(a) == weight_version(b))
+            wait_until_synced(a)
+            assert_stable(a, b)
+            assert (probe(a), weight_version(a) in calls[2]) == (probe(b), True)
             assert commits(a) + commits(b) <= before + 4
 
-    with frozen(a.children()["admin"]):  # What it hears of late is not taken for the latest.
+    with frozen(a.children()["admin"]):  # A version that it learns of late is not the newest.
         push(a, fleet.shared / "one", "early")
         load(b, "late", "three")
-        wait_for(lambda: entry(b)["desired_weight_version"] == "late")
-    wait_for(lambda: label(a) == "late")
-    assert_at_rest(a, b)
-    assert label(b) == "late"
+        wait_for(lambda: node_row(b)["desired_weight_version"] == "late")
+    wait_for(lambda: weight_version(a) == "late")
+    assert_stable(a, b)
+    assert weight_version(b) == "late"
 
 
 @pytest.mark.long
@@ -308,36 +322,37 @@ def test_a_node_with_a_group_of_its_own_waits_for_its_trainer(fleet):
         trainer.join(to_a, "a")
         trainer.join(to_b, "b")
         assert trainer.push(to_a, "a", [UP], weight_version="1").status_code == 200
-        wait_for(lambda: "its own group 'b'" in (entry(b)["weights_error"] or ""))
+        wait_for(lambda: "its own group 'b'" in (node_row(b)["weights_error"] or ""))
         assert trainer.push(to_b, "b", [UP], weight_version="1").status_code == 200
-        settle(a)
-        assert_at_rest(a, b)
+        wait_until_synced(a)
+        assert_stable(a, b)
         assert (commits(a), commits(b)) == (1, 1)
         control(b, "/destroy_weights_update_group", group_name="b")
         assert trainer.push(to_a, "a", [NORM], weight_version="2").status_code == 200
-        wait_for(lambda: label(b) == "2")
+        wait_for(lambda: weight_version(b) == "2")
         assert probe(a) == probe(b)
 
 
 @pytest.mark.long
 def test_a_new_node_catches_up_before_it_is_ready(fleet):
-    a, truth = fleet.enter_context(fleet.node("a", "--weight-snapshots", 2)), fleet.checkpoint("x")
+    a = fleet.enter_context(fleet.node("a", "--weight-snapshots", 2))
+    reference = fleet.checkpoint("x")
     key = a.new_key(token_budget=100)
     a.ask(key)
     a.create("/adapters", name="x", source=str(save_adapter(fleet.model, fleet.shared / "lora")))
     push(a, fleet.shared / "x", "pushed")
-    wait_for(lambda: entry(a)["desired_weight_version"] == "pushed")
+    wait_for(lambda: node_row(a)["desired_weight_version"] == "pushed")
     with fleet.node("b") as b:
         assert b.log.index("Serving the weight version 'pushed'") < b.log.index("Ready in")
-        assert_serves(b, "pushed", truth)
+        assert_serves(b, "pushed", reference)
         assert b.ask(key).headers["x-ratelimit-remaining-tokens"] == "84"
         assert probe(b, lora_path="x") == probe(a, lora_path="x")
     assert len(nodes(a)) == 1
     assert a.admin.post("/weight-versions/default/activate").status_code == 200
-    with fleet.node("b") as b:  # Its own ledger names what the fleet has left behind.
-        assert (label(b), label(a)) == ("default", "default")
+    with fleet.node("b") as b:  # Its own weight registry names what the fleet has left behind.
+        assert (weight_version(b), weight_version(a)) == ("default", "default")
     push(a, fleet.shared / "x", "lost", UP)
-    wait_for(lambda: entry(a)["desired_weight_version"] == "lost")
+    wait_for(lambda: node_row(a)["desired_weight_version"] == "lost")
     shutil.rmtree(fleet.shared / "weights")
     with fleet.node("c") as c:
         assert "'lost' cannot be restored" in c.get("/status")["weights_warning"]
@@ -345,17 +360,17 @@ def test_a_new_node_catches_up_before_it_is_ready(fleet):
 
 
 @pytest.mark.long
-def test_weights_follow_between_nodes_that_divide_the_model_differently(fleet):
+def test_weights_sync_between_nodes_that_shard_the_model_differently(fleet):
     a = fleet.enter_context(fleet.node("a", "--tp-size", 2, "--weight-snapshots", 2))
     b = fleet.enter_context(fleet.node("b", "--dp-size", 2, "--weight-snapshots", 2))
-    for maker, other, name in (a, b, "x"), (b, a, "y"):
-        truth = fleet.checkpoint(name)
-        push(maker, fleet.shared / name, name)
-        wait_for(lambda other=other, name=name: entry(other)["weight_version"] == name)
-        assert_at_rest(a, b)
-        assert_serves(a, name, truth)
+    for source, other, name in (a, b, "x"), (b, a, "y"):
+        reference = fleet.checkpoint(name)
+        push(source, fleet.shared / name, name)
+        wait_for(lambda other=other, name=name: node_row(other)["weight_version"] == name)
+        assert_stable(a, b)
+        assert_serves(a, name, reference)
         for replica in 0, 1:
-            assert_serves(b, name, truth, data_parallel_rank=replica)
+            assert_serves(b, name, reference, data_parallel_rank=replica)
 
 
 @pytest.mark.long
@@ -364,8 +379,9 @@ def test_a_copy_stays_while_another_node_may_need_it(fleet):
     source = save_adapter(fleet.model, fleet.shared / "lora")
     digest = a.create("/adapters", name="x", source="lora")["digest"]
     copy = fleet.shared / f"adapters/{digest}.safetensors"
-    (importing := fleet.shared / "adapters/.import-elsewhere").mkdir()
-    settle(a)
+    importing = fleet.shared / "adapters/.import-elsewhere"
+    importing.mkdir()
+    wait_until_synced(a)
     with ThreadPoolExecutor() as pool:
         with send_and_hold(b, endless_body()):
             b.await_running(1)
@@ -382,9 +398,10 @@ def test_a_copy_stays_while_another_node_may_need_it(fleet):
 @pytest.mark.long
 @pytest.mark.parametrize("end", ["killed", "frozen", "stopped"])
 def test_another_node_finishes_a_batch_with_one_result_for_each_row(fleet, end):
-    servers, count = fleet.pair("--max-running-requests", 4), 1000
+    servers = fleet.pair("--max-running-requests", 4)
+    count = 1000
     key = servers[0].new_key()
-    settle(servers[0])
+    wait_until_synced(servers[0])
     clients = {node: node.openai.with_options(api_key=key["secret"]) for node in servers}
     batch = submit(clients[servers[0]], [row(i, prompt=str(i), max_tokens=8) for i in range(count)])
 
@@ -412,15 +429,16 @@ def test_another_node_finishes_a_batch_with_one_result_for_each_row(fleet, end):
 @pytest.mark.long
 def test_a_batch_stays_with_nodes_that_know_its_key_and_its_model(fleet):
     a = fleet.enter_context(fleet.node("a", key=None))
-    strangers = fleet.node("b"), fleet.node("c", "--served-model-name", "other", key=None)
-    b, c = map(fleet.enter_context, strangers)
+    others = fleet.node("b"), fleet.node("c", "--served-model-name", "other", key=None)
+    b, c = map(fleet.enter_context, others)
     key = a.new_key()
     control_key = bearer(a.admin_key)
     assert a.http.post("/release_memory_occupation", json={}, headers=control_key).is_success
-    wait_for(lambda: entry(a)["state"] == "asleep")
+    wait_for(lambda: node_row(a)["state"] == "asleep")
     own = submit(a.openai, [row(0)])
-    anyones = submit(client := a.openai.with_options(api_key=key["secret"]), [*map(row, range(9))])
-    assert len(finish(client, anyones)[1]) == 9
+    client = a.openai.with_options(api_key=key["secret"])
+    shared_batch = submit(client, [*map(row, range(9))])
+    assert len(finish(client, shared_batch)[1]) == 9
     wait_for(lambda: (b.log.count("/v1/completions"), c.log.count("/v1/completions")) == (9, 0))
     assert a.openai.batches.retrieve(own.id).status == "validating"
     assert a.http.post("/resume_memory_occupation", json={}, headers=control_key).is_success
@@ -432,15 +450,13 @@ def test_inference_goes_on_without_admin_or_the_database(endless, tmp_path):
     with Postgres() as postgres, Fleet(endless, postgres.new_database(), tmp_path) as fleet:
         a, b = fleet.pair()
         key = a.new_key(token_budget=100_030)
-        settle(a)
+        wait_until_synced(a)
         with send_and_hold(a, endless_body(), key["secret"]):
             wait_for(lambda: b.ask(key, 1, 199_000).headers["x-ratelimit-remaining-tokens"] == "25")
             postgres.stop()
         b.kill("admin")
         assert [node.ask(key).status_code for node in (a, b)] == [200, 200]
-        wait_for(
-            lambda: b.ask(key, 99, 1).status_code == 200
-        )  # The other's reservation has lapsed.
+        wait_for(lambda: b.ask(key, 99, 1).status_code == 200)  # The other's reservation lapses.
         postgres.start()
         wait_for(lambda: {node.get("/status")["database"] for node in (a, b)} == {"up"})
         wait_for(lambda: a.usage(key)["requests"] == 4)
@@ -471,7 +487,7 @@ def test_a_node_that_freezes_with_a_lock_holds_nobody_up_for_long(fleet):
 
 
 @pytest.mark.long
-def test_a_wrong_clock_and_a_twins_name_mislead_nobody(fleet):
+def test_a_wrong_clock_and_a_duplicate_name_mislead_nobody(fleet):
     site = fleet.folder / "site"
     site.mkdir()
     patch = "import time; now = time.time; time.time = lambda: now() + 3600"
@@ -480,34 +496,35 @@ def test_a_wrong_clock_and_a_twins_name_mislead_nobody(fleet):
     b = fleet.enter_context(fleet.node("b", env={"PYTHONPATH": str(site)}))
     fleet.checkpoint("x")
     b.create("/weight-versions", version="ahead", model_path="x")
-    wait_for(lambda: label(a) == "ahead")
+    wait_for(lambda: weight_version(a) == "ahead")
     a.create("/weight-versions", version="later", model_path="x")
-    wait_for(lambda: label(b) == "later")
+    wait_for(lambda: weight_version(b) == "later")
     shown = {(round(n["clock_offset"], -1), n["online"]) for n in nodes(b).values()}
     assert shown == {(0, True), (3600, True)}
 
-    name = entry(a)["id"]
+    name = node_row(a)["id"]
     with psycopg.connect(fleet.url) as connection:
         connection.execute("UPDATE nodes SET start_id = 'twin' WHERE id = %s", [name])
     wait_for(lambda: len(nodes(a)) == 3)
-    assert entry(a)["id"].startswith(f"{name}+")
+    assert node_row(a)["id"].startswith(f"{name}+")
 
 
 @pytest.mark.long
 def test_a_folder_has_one_database_and_a_backup_has_the_folder(fleet, postgres):
     a, b = fleet.pair()
-    saved, own = fleet.folder / "saved.zip", ["--data-dir", a.data, "--database-url", fleet.url]
+    saved = fleet.folder / "saved.zip"
+    own = ["--data-dir", a.data, "--database-url", fleet.url]
     source = save_adapter(fleet.model, fleet.shared / "lora")
     a.create("/adapters", name="x", source="lora")
     file = b.openai.files.create(file=("f", b"kept"), purpose="user_data")
     serve = ["serve", fleet.model, "--port", 0, "--admin-port", 0, "--data-dir", fleet.folder / "c"]
-    for args, fault in [
+    for args, error in [
         (["db", "backup", saved, *own], "name it with --shared-dir"),
         ([*serve, "--shared-dir", fleet.shared], "belongs to another database"),
         ([*serve, "--database-url", fleet.url, "--shared-dir", source], "is not the folder"),
     ]:
         done = command(*args)
-        assert (done.returncode, fault in done.stderr) == (1, True), done.stderr
+        assert (done.returncode, error in done.stderr) == (1, True), done.stderr
     assert command("db", "backup", saved, *own, "--shared-dir", fleet.shared).returncode == 0
 
     def assert_restored(server):

@@ -1,4 +1,4 @@
-"""Installed outside the checkout, as users install it, it answers the official client."""
+"""The package, installed outside the checkout as users do it, answers the official client."""
 
 import subprocess
 import sys

@@ -1,4 +1,4 @@
-"""The admin commands, on the appliance's own host, with no flag that names it."""
+"""The admin commands find the server on their own host, with no flag for its URL."""
 
 import gzip
 import json
@@ -13,7 +13,7 @@ from tests.support.server import Server, command, environment
 
 
 @pytest.mark.long
-def test_a_day_at_the_command_line(tiny, tmp_path):
+def test_the_admin_commands_manage_a_running_server(tiny, tmp_path):
     with Server(tiny, tmp_path, "--trusted-network", "127.0.0.0/8", key=None) as server:
         env = environment(APPLIANCE_DATA_DIR=str(server.data))
 
@@ -22,11 +22,8 @@ def test_a_day_at_the_command_line(tiny, tmp_path):
             assert (done.returncode, "Traceback" in done.stderr) == (status, False), done.stderr
             return json.loads(done.stdout) if "--json" in line else done.stdout or done.stderr
 
-        key = {
-            "secret": run(
-                "keys create [red]team --token-budget 90 --scope inference,metrics"
-            ).strip()
-        }
+        created = run("keys create [red]team --token-budget 90 --scope inference,metrics")
+        key = {"secret": created.strip()}
         profile = run("profiles start --json")["id"]
         assert server.ask(key).status_code == 200
         assert "aten::" in run("profiles stop")
@@ -52,27 +49,20 @@ def test_a_day_at_the_command_line(tiny, tmp_path):
 
 
 @pytest.mark.long
-def test_doctor_names_each_fault(tiny, tmp_path):
-    well = command("doctor", "--model", tiny, "--data-dir", tmp_path, "--device", "cpu")
-    assert (well.returncode, well.stdout.count("ok  ")) == (0, 7)
+def test_doctor_names_each_problem(tiny, tmp_path):
+    healthy = command("doctor", "--model", tiny, "--data-dir", tmp_path, "--device", "cpu")
+    assert (healthy.returncode, healthy.stdout.count("ok  ")) == (0, 7)
     (tmp_path / "appliance.db").write_text("not a database" * 100)
-    flags = [
-        "--model",
-        tmp_path / "none",
-        "--data-dir",
-        tmp_path,
-        "--device",
-        "cuda",
-        "--base-gpu-id",
-        99,
-    ]
-    ill = command("doctor", "--json", *flags)
-    failed = {result["check"] for result in json.loads(ill.stdout) if not result["ok"]}
-    assert (ill.returncode, failed >= {"gpu", "database", "model"}) == (1, True)
+    flags = ["--model", tmp_path / "none", "--data-dir", tmp_path]
+    flags += ["--device", "cuda", "--base-gpu-id", 99]
+    broken = command("doctor", "--json", *flags)
+    failed = {result["check"] for result in json.loads(broken.stdout) if not result["ok"]}
+    assert (broken.returncode, failed >= {"gpu", "database", "model"}) == (1, True)
 
 
-def test_a_chore_finds_its_file_among_the_flags(tmp_path, capsys):
-    data, saved = str(tmp_path / "data"), str(tmp_path / "saved.zip")
+def test_a_database_command_finds_its_file_among_the_flags(tmp_path, capsys):
+    data = str(tmp_path / "data")
+    saved = str(tmp_path / "saved.zip")
     maintenance.main("upgrade", "--data-dir", data)
     done = command("db", "backup", "--enable-metrics", saved, "--data-dir", data)
     assert (done.returncode, zipfile.is_zipfile(saved)) == (0, True), done.stderr

@@ -24,10 +24,10 @@ def test_token_ids_only_with_no_key_and_a_pool_smaller_than_the_context(tiny, tm
         assert "--page-size has no effect" in server.log
         params = {"max_new_tokens": None, "ignore_eos": True, "temperature": 0}
         body = {"input_ids": [1, 2, 3, 4], "sampling_params": params}
-        whole = httpx.post(f"{server.url}/generate", json=body).json()
-        assert (len(whole["output_ids"]), "text" in whole) == (60, False)
+        reply = httpx.post(f"{server.url}/generate", json=body).json()
+        assert (len(reply["output_ids"]), "text" in reply) == (60, False)
         stream = server.post("/generate", stream=True, **body)
-        assert [token for event in stream for token in event["output_ids"]] == whole["output_ids"]
+        assert [token for event in stream for token in event["output_ids"]] == reply["output_ids"]
         for path, bad, words in [
             ("/generate", {"text": "a"}, "--skip-tokenizer-init"),
             (
@@ -90,10 +90,7 @@ def test_speculation_is_reported_and_changes_no_stream(tiny, tmp_path):
         assert meta["spec_verify_ct"] + meta["spec_num_correct_drafts"] == 59
         assert (meta["spec_accept_rate"], 1 < meta["spec_accept_length"] <= 4) == (1, True)
 
-        def state():
-            return server.http.get("/server_info").json()["internal_states"][0]
-
-        wait_for(lambda: state()["avg_spec_accept_length"] == meta["spec_accept_length"])
+        wait_for(lambda: server.state()["avg_spec_accept_length"] == meta["spec_accept_length"])
         metrics = server.http.get("/metrics").text
         accepted = re.search(r"^appliance_drafts_accepted_total\S+ (\S+)", metrics, re.M)[1]
         assert float(accepted) == meta["spec_num_correct_drafts"]

@@ -1,3 +1,5 @@
+"""Starting and stopping: first start, SIGTERM, draining, and errors that end startup."""
+
 import json
 import os
 import re
@@ -16,7 +18,7 @@ from tests.support.families import edit_config
 from tests.support.server import Server, command, endless_body, read_to_end, send_and_hold, wait_for
 
 
-def alive(process):
+def is_alive(process):
     try:
         return process.status() != psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
@@ -31,7 +33,8 @@ def test_first_start_kill_and_second_start(tiny, tmp_path):
     finally:
         resource.setrlimit(resource.RLIMIT_NOFILE, limits)
     with first:
-        key_file, children = first.data / "api.key", first.children()
+        key_file = first.data / "api.key"
+        children = first.children()
         key = key_file.read_text().strip()
         assert key_file.stat().st_mode & 0o777 == 0o600
         assert f"kept in {key_file}" in first.log
@@ -43,7 +46,7 @@ def test_first_start_kill_and_second_start(tiny, tmp_path):
         assert json.loads(example)["object"] == "chat.completion"
         children["engine"].suspend()
         first.process.kill()
-        wait_for(lambda: not any(map(alive, children.values())))
+        wait_for(lambda: not any(map(is_alive, children.values())))
     with Server(tiny, tmp_path, "--port", first.url.rpartition(":")[2], key=None) as second:
         assert (second.url, key_file.read_text().strip()) == (first.url, key)
         assert key not in second.log
@@ -65,7 +68,7 @@ def test_sigterm_drains_then_exits_with_zero(endless, tmp_path):
         assert '"completion_tokens":200' in read_to_end(quick)
         assert read_to_end(slow).startswith("HTTP/1.1 503")
         assert server.process.wait(30) == 0
-        assert not any(map(alive, children))
+        assert not any(map(is_alive, children))
         assert "Traceback" not in server.log
 
 
@@ -85,7 +88,8 @@ def edit_weights(folder, change):
     save_file(change({k: v.clone() for k, v in tensors.items()}), folder / "model.safetensors")
 
 
-FAULTS = {
+# How to break a model's folder, by the words of the error that it must give.
+BREAKAGES = {
     "architecture T5Model is not supported": lambda f: edit_config(f, architectures=["T5Model"]),
     "too little memory": lambda f: edit_config(f, vocab_size=10**10),
     "config.json is not valid JSON": lambda f: (f / "config.json").write_text("{"),
@@ -107,53 +111,33 @@ def assert_one_sentence(done, words):
     assert re.fullmatch(f"appliance: .*{re.escape(words)}.*", done.stderr.splitlines()[-1])
 
 
-@pytest.mark.parametrize("words", FAULTS)
+@pytest.mark.parametrize("words", BREAKAGES)
 @pytest.mark.long
 def test_a_bad_model_ends_the_start_with_one_sentence(tiny, tmp_path, words):
     model = shutil.copytree(tiny, tmp_path / "model")
-    FAULTS[words](model)
-    done = command(
-        "serve",
-        "--model",
-        model,
-        "--port",
-        0,
-        "--admin-port",
-        0,
-        "--data-dir",
-        tmp_path,
-        "--device",
-        "cpu",
-    )
+    BREAKAGES[words](model)
+    flags = "--port", 0, "--admin-port", 0, "--data-dir", tmp_path, "--device", "cpu"
+    done = command("serve", "--model", model, *flags)
     assert_one_sentence(done, words)
 
 
-def test_an_unknown_hub_id_and_a_taken_port_do_too(tmp_path, monkeypatch):
+def test_an_unknown_hub_id_or_a_port_in_use_ends_the_start_with_one_sentence(tmp_path, monkeypatch):
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
-    flags = [
-        "serve",
-        "--model",
-        "nobody/nothing",
-        "--data-dir",
-        tmp_path,
-        "--admin-port",
-        0,
-        "--port",
-    ]
-    assert_one_sentence(
-        command(*flags, 0), "nobody/nothing is not a folder and could not be fetched"
-    )
+    serve = "serve", "--model", "nobody/nothing", "--data-dir", tmp_path, "--admin-port", 0
+    done = command(*serve, "--port", 0)
+    assert_one_sentence(done, "nobody/nothing is not a folder and could not be fetched")
     with socket.create_server(("127.0.0.1", 0)) as taken:
-        assert_one_sentence(command(*flags, taken.getsockname()[1]), "is in use")
+        assert_one_sentence(command(*serve, "--port", taken.getsockname()[1]), "is in use")
 
 
 @pytest.mark.long
 def test_the_drain_waits_for_a_slow_reader(tiny, tmp_path):
     with Server(tiny, tmp_path) as server:
-        scored = {"return_logprob": True, "logprob_start_len": 0, "top_logprobs_num": 128}
-        key, params = server.new_key(), {"n": 10, "max_new_tokens": 1}
+        logprobs = {"return_logprob": True, "logprob_start_len": 0, "top_logprobs_num": 128}
+        key = server.new_key()
+        params = {"n": 10, "max_new_tokens": 1}
         reader = send_and_hold(
-            server, endless_body(500, **scored) | {"sampling_params": params}, key["secret"]
+            server, endless_body(500, **logprobs) | {"sampling_params": params}, key["secret"]
         )
         wait_for(lambda: server.usage(key)["requests"])
         server.process.terminate()

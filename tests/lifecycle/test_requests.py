@@ -1,4 +1,4 @@
-"""However a request ends, its work stops and its pages come back."""
+"""However a request ends, its work stops and its KV blocks are freed."""
 
 import socket
 import time
@@ -20,38 +20,35 @@ def server(endless, tmp_path_factory):
         assert "Traceback" not in server.log
 
 
-def holds(server, running, waiting):
-    state = server.state()
-    return (state["num_running_reqs"], state["num_waiting_reqs"]) == (running, waiting)
-
-
 @pytest.mark.parametrize("stream", [False, True])
-@pytest.mark.parametrize("prompt", [5, 90_000], ids=["decoding", "in its prompt"])
-def test_hanging_up_stops_the_work_running_or_queued(server, prompt, stream):
+@pytest.mark.parametrize("prompt", [5, 90_000], ids=["decoding", "prefilling"])
+def test_a_disconnect_stops_the_work_running_or_queued(server, prompt, stream):
     with send_and_hold(server, endless_body(prompt, stream=stream)):
-        wait_for(lambda: holds(server, 1, 0))
+        wait_for(lambda: server.has_requests(running=1, waiting=0))
         with send_and_hold(server, endless_body(stream=stream)):
-            wait_for(lambda: holds(server, 1, 1))
-        wait_for(lambda: holds(server, 1, 0), 10)
+            wait_for(lambda: server.has_requests(running=1, waiting=1))
+        wait_for(lambda: server.has_requests(running=1, waiting=0), 10)
     server.wait_until_idle(10)
     assert len(server.post("/generate", **SHORT)["output_ids"]) == 3
 
 
 def test_a_full_queue_answers_at_once_and_the_server_stays_healthy(server):
     with send_and_hold(server, endless_body()), send_and_hold(server, endless_body()):
-        wait_for(lambda: holds(server, 1, 1))
+        wait_for(lambda: server.has_requests(running=1, waiting=1))
         response = server.http.post("/generate", json=SHORT | {"stream": True})
         assert (response.status_code, response.headers["Retry-After"]) == (503, "1")
         assert server.http.get("/health").status_code == 200
         with send_and_hold(server, endless_body(), server.new_key()["secret"]):
-            wait_for(lambda: holds(server, 1, 2))  # Another tenant still has its share.
+            wait_for(
+                lambda: server.has_requests(running=1, waiting=2)
+            )  # Another tenant still has its share.
     server.wait_until_idle(10)
     assert server.http.post("/v1/completions", json={"prompt": "a", "n": 3}).status_code == 400
 
 
-def test_a_frozen_engine_fails_health_and_new_callers_while_the_others_wait(server):
+def test_a_frozen_engine_fails_health_and_new_requests_while_the_others_wait(server):
     with send_and_hold(server, endless_body(stream=True)) as stream, stream.makefile("rb") as lines:
-        wait_for(lambda: holds(server, 1, 0))
+        wait_for(lambda: server.has_requests(running=1, waiting=0))
         engine = server.children()["engine"]
         engine.suspend()
         try:
@@ -66,15 +63,16 @@ def test_a_frozen_engine_fails_health_and_new_callers_while_the_others_wait(serv
 
 
 def test_a_client_that_stalls_is_cut_off_and_its_request_ends(server):
-    url, head = httpx.URL(server.url), f"POST /generate HTTP/1.1\r\nAuthorization: Bearer {KEY}\r\n"
-    starts = ["", head, f"{head}Content-Length: 99999\r\n\r\n{{", f"{head}X: {'x' * 70_000}"]
-    tricklers = [socket.create_connection((url.host, url.port), timeout=30) for _ in starts]
-    for connection, start in zip(tricklers, starts, strict=True):
-        connection.sendall(start.encode())
+    url = httpx.URL(server.url)
+    head = f"POST /generate HTTP/1.1\r\nAuthorization: Bearer {KEY}\r\n"
+    beginnings = ["", head, f"{head}Content-Length: 99999\r\n\r\n{{", f"{head}X: {'x' * 70_000}"]
+    stalled = [socket.create_connection((url.host, url.port), timeout=30) for _ in beginnings]
+    for connection, beginning in zip(stalled, beginnings, strict=True):
+        connection.sendall(beginning.encode())
     with send_and_hold(server, endless_body(stream=True, return_logprob=True, top_logprobs_num=99)):
         server.await_running(1)
         server.wait_until_idle()  # It never read.
-    assert [read_to_end(connection)[:12] for connection in tricklers] == [
+    assert [read_to_end(connection)[:12] for connection in stalled] == [
         "",
         "",
         "",

@@ -1,4 +1,4 @@
-"""A child that dies comes back, and takes nothing with it."""
+"""A child process that dies is restarted, and no request or usage is lost with it."""
 
 from concurrent.futures import ThreadPoolExecutor
 
@@ -23,45 +23,50 @@ def server(endless, tmp_path_factory):
         yield server
 
 
+def count_decoding(server):
+    return sum(request["completion_tokens"] > 9 for request in server.get("/requests")["data"])
+
+
+def last_by_sample(stream_events):
+    return {event["index"]: event for event in stream_events}.values()
+
+
+def logprobs_of(event, part):
+    return [logprob or 0 for logprob, *_ in event["meta_info"][part]]
+
+
 def test_requests_outlive_their_engine_once_with_the_tokens_that_they_would_have_had(server):
-    key, profile = server.new_key(), server.create("/profiles", start_step=10**9)
+    key = server.new_key()
+    profile = server.create("/profiles", start_step=10**9)
     sampled = {"max_new_tokens": 400, "ignore_eos": True, "n": 2, "frequency_penalty": 0.2}
     body = endless_body(20, stream=True, return_logprob=True, logprob_start_len=0)
     body["sampling_params"] = sampled | {"sampling_seed": 5, "temperature": 1}
-    twice = send_and_hold(server, endless_body(), key["secret"])
+    killed_twice = send_and_hold(server, endless_body(), key["secret"])
     with ThreadPoolExecutor() as pool:
         stream = pool.submit(
             server.http.post, "/generate", json=body, headers=bearer(key["secret"])
         )
-        wait_for(
-            lambda: (
-                [r["completion_tokens"] > 9 for r in server.get("/requests")["data"]] == [True] * 2
-            )
-        )
+        wait_for(lambda: count_decoding(server) == 2)
         server.children()["engine"].kill()
     assert ": wait\n\n" in stream.result().text
-    last, plain = (
-        {e["index"]: e for e in all}
-        for all in (events(stream.result()), server.post("/generate", **body))
-    )
-    for ours, expected in zip(last.values(), plain.values(), strict=True):
+    resumed = last_by_sample(events(stream.result()))
+    uninterrupted = last_by_sample(server.post("/generate", **body))
+    for ours, expected in zip(resumed, uninterrupted, strict=True):
         assert (ours["output_ids"], ours["text"]) == (expected["output_ids"], expected["text"])
         for part in "input_token_logprobs", "output_token_logprobs":
-            scores, truth = (
-                [s or 0 for s, *_ in one["meta_info"][part]] for one in (ours, expected)
-            )
-            assert scores == pytest.approx(truth, abs=1e-3)
+            assert logprobs_of(ours, part) == pytest.approx(logprobs_of(expected, part), abs=1e-3)
     assert (server.usage(key)["requests"], server.usage(key)["completion_tokens"]) == (1, 800)
 
     server.kill("engine")
-    assert "died twice" in read_to_end(twice)
+    assert "died twice" in read_to_end(killed_twice)
     wait_for(lambda: server.restarts("engine") == 2 and server.http.get("/ready").is_success)
     assert (server.usage(key)["requests"], server.usage(key)["aborted_requests"]) == (2, 1)
     wait_for(lambda: server.get(f"/profiles/{profile['id']}")["status"] == "failed")
 
 
-def test_a_stream_that_dies_with_its_front_is_charged_exactly(server):
-    key, control = server.new_key(max_concurrent=1, token_budget=BUDGET), bearer(server.admin_key)
+def test_a_stream_that_dies_with_its_frontend_is_charged_exactly(server):
+    key = server.new_key(max_concurrent=1, token_budget=BUDGET)
+    control = bearer(server.admin_key)
     server.ask(key, 10, 10)
     stream = TimedStream(server, key, n=2)
     wait_for(lambda: stream.delivered() > 50)
@@ -81,7 +86,7 @@ def test_a_stream_that_dies_with_its_front_is_charged_exactly(server):
     server.wait_until_idle()
 
 
-def test_a_prompt_that_dies_with_its_front_is_charged_as_far_as_it_was_computed(server):
+def test_a_prompt_that_dies_with_its_frontend_is_charged_as_far_as_it_was_computed(server):
     key = server.new_key()
     with send_and_hold(server, endless_body(90_000), key["secret"]):
         wait_for(lambda: server.state()["num_used_tokens"] > 3 * chunk_size(server))
@@ -112,7 +117,8 @@ def test_batch_rows_that_run_again_after_admins_death_are_charged_once(server):
     key = server.new_key(token_budget=BUDGET)
     client = server.openai.with_options(api_key=key["secret"])
     rows = [row(i, prompt=[7] * 5, max_tokens=60, ignore_eos=True) for i in range(20)]
-    batch, admin = submit(client, rows), server.children()["admin"]
+    batch = submit(client, rows)
+    admin = server.children()["admin"]
     wait_for(lambda: server.state()["num_running_reqs"])
     admin.suspend()
     server.wait_until_idle()  # Rows have finished, and admin will never store them.
@@ -130,7 +136,7 @@ def test_batch_rows_that_run_again_after_admins_death_are_charged_once(server):
 
 
 @pytest.mark.long
-def test_keys_budgets_and_unstored_usage_outlive_the_whole_tree(tiny, tmp_path):
+def test_keys_budgets_and_unstored_usage_outlive_all_processes(tiny, tmp_path):
     with Server(tiny, tmp_path) as first:
         key = first.new_key(token_budget=60, budget_period="month")
         first.children()["admin"].suspend()

@@ -41,7 +41,7 @@ def reply_on(connection):
     return json.loads(read_to_end(connection).partition("\r\n\r\n")[2])
 
 
-def test_a_reply_tells_of_both_engines(tmp_path):
+def test_a_reply_has_the_preemptions_and_routed_experts_of_both_engines(tmp_path):
     model = save_family(tmp_path / "model", "gpt-oss", max_position_embeddings=200_000).model
     flags = "--enable-return-routed-experts", "--max-total-tokens", 110_000
     body = endless_body(rid="one", return_routed_experts=True, input_ids=list(range(5, 50)))
@@ -57,10 +57,14 @@ def test_a_reply_tells_of_both_engines(tmp_path):
         reply = reply_on(held)
     assert reply["meta_info"]["num_retractions"] == 2
     tokens = torch.tensor([body["input_ids"] + reply["output_ids"][:-1]])
-    scores = torch.stack(model(tokens, output_router_logits=True).router_logits, 1)
-    routes = np.frombuffer(b64decode(reply["meta_info"]["routed_experts"]), np.int32)
-    chosen = scores.gather(2, torch.tensor(routes).long().view(*scores.shape[:2], 2))
-    torch.testing.assert_close(chosen, scores.topk(2).values, atol=1e-4, rtol=0)  # Ties may swap.
+    router_logits = torch.stack(model(tokens, output_router_logits=True).router_logits, 1)
+    routed_experts = np.frombuffer(b64decode(reply["meta_info"]["routed_experts"]), np.int32)
+    chosen = router_logits.gather(
+        2, torch.tensor(routed_experts).long().view(*router_logits.shape[:2], 2)
+    )
+    torch.testing.assert_close(
+        chosen, router_logits.topk(2).values, atol=1e-4, rtol=0
+    )  # Ties may swap.
 
 
 def test_a_deleted_adapter_is_kept_for_a_request_that_has_yet_to_be_sent_again(endless, tmp_path):
@@ -72,7 +76,8 @@ def test_a_deleted_adapter_is_kept_for_a_request_that_has_yet_to_be_sent_again(e
         await_more_tokens(server)
         assert server.admin.delete("/adapters/a").status_code == 204
         time.sleep(10)  # From now on, only its use keeps it.
-        (frontend := server.children()["front"]).suspend()
+        frontend = server.children()["front"]
+        frontend.suspend()
         try:
             server.kill("engine")
             wait_for(lambda: server.restarts("engine"))

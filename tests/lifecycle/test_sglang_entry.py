@@ -14,7 +14,8 @@ from tests.support.gateways import Scheduler, fault
 from tests.support.server import ADMIN_KEY, ROOT, bearer, environment, wait_for
 from tests.support.weights import UP, payload, tensors_of
 
-HTTP, GRPC = "sglang.launch_server", "sglang.srt.entrypoints.grpc_server"
+HTTP = "sglang.launch_server"
+GRPC = "sglang.srt.entrypoints.grpc_server"
 SHORT = {"input_ids": [7], "sampling_params": {"max_new_tokens": 1}}
 
 
@@ -23,10 +24,8 @@ def launch(module, model, folder, *flags):
     """Yields a client with no key, and the gRPC address."""
     flags = ["--model-path", model, "--port", 0, "--admin-port", 0, "--data-dir", folder, *flags]
     env = environment(PYTHONPATH=f"{ROOT}:{ROOT / 'ops/container'}", OMP_NUM_THREADS="1")
-    command, log = (
-        [sys.executable, "-m", module, "--device", "cpu", *map(str, flags)],
-        folder / "log",
-    )
+    command = [sys.executable, "-m", module, "--device", "cpu", *map(str, flags)]
+    log = folder / "log"
     with log.open("w") as file, subprocess.Popen(command, env=env, stdout=file, stderr=file) as run:
         try:
             wait_for(lambda: "Try it" in log.read_text() or run.poll() is not None, 500)
@@ -50,7 +49,8 @@ def assert_only_inference_is_open(keyless, address, admin_key):
                 url = re.sub(r"{.*?}", "x", path)
                 status = keyless.request(method, url, json={}, headers=headers).status_code
                 assert (status == 401, status == 403) == (not is_open(declared), False), path
-            closed |= set() if is_open(declared) else {path}
+            if not is_open(declared):
+                closed.add(path)
     assert {"/update_weights_from_disk", "/flush_cache", "/load_lora_adapter"} <= closed
     assert keyless.post("/abort_request", json={"abort_all": True}).status_code == 401
     assert keyless.post("/generate", json=SHORT).status_code == 200
@@ -101,7 +101,7 @@ def test_with_no_key_flag_control_needs_the_key_that_was_made(module, flags, tin
         (["--api-key", "secret"], 401, 401),
     ],
 )
-def test_a_flag_that_is_typed_decides(flags, inference, control, tiny, tmp_path):
+def test_an_explicit_flag_decides(flags, inference, control, tiny, tmp_path):
     with launch(GRPC, tiny, tmp_path, *flags) as (keyless, _):
         assert keyless.post("/generate", json=SHORT).status_code == inference
         assert keyless.post("/flush_cache").status_code == control

@@ -25,7 +25,7 @@ def client(server, key):
     return server.openai.with_options(api_key=key["secret"]).responses
 
 
-def unread(letter, size):
+def bulky_input(letter, size):
     """An input whose bulk is stored, but costs no tokens."""
     cut_short = {"type": "function_call", "call_id": "c", "name": "f", "status": "incomplete"}
     return [cut_short | {"arguments": letter * size}, {"role": "user", "content": "hi"}]
@@ -50,43 +50,57 @@ def locked(server, *statements):
         yield
 
 
-def pause(server, is_paused):
-    path, body = (
-        ("/pause_generation", {"mode": "in_place"}) if is_paused else ("/continue_generation", {})
-    )
+def pause(server):
+    control(server, "/pause_generation", mode="in_place")
+
+
+def resume(server):
+    control(server, "/continue_generation")
+
+
+def control(server, path, **body):
     server.http.post(path, json=body, headers=bearer(server.admin_key)).raise_for_status()
+
+
+def wait_until_finished(api, name):
+    wait_for(lambda: api.retrieve(name).usage)
+    return api.retrieve(name)
 
 
 def test_a_tenant_is_refused_before_it_is_charged_and_may_delete_to_go_on(server):
     key = server.new_key(token_budget=2000)
     api = client(server, key)
-    chain = [api.create(input=unread("a", 400_000), **SHORT)]
+    conversation = [api.create(input=bulky_input("a", 400_000), **SHORT)]
     for _ in range(3):
-        chain.append(api.create(input="more", previous_response_id=chain[-1].id, **SHORT))
-    chain.append(api.create(input=unread("b", 400_000), **SHORT))
+        conversation.append(
+            api.create(input="more", previous_response_id=conversation[-1].id, **SHORT)
+        )
+    conversation.append(api.create(input=bulky_input("b", 400_000), **SHORT))
     for background in False, True:
         with pytest.raises(openai.APIStatusError, match="max-tenant-response-bytes") as caught:
-            api.create(input=unread("c", 400_000), background=background, **SHORT)
+            api.create(input=bulky_input("c", 400_000), background=background, **SHORT)
         assert (caught.value.status_code, caught.value.code) == (413, "storage_quota_exceeded")
     assert server.usage(key)["requests"] == 5
-    assert api.create(input=unread("c", 400_000), store=False, **SHORT).output_text == "yes"
-    assert client(server, server.new_key()).create(input=unread("c", 400_000), **SHORT).store
-    api.delete(chain.pop().id)
-    assert api.create(input=unread("c", 400_000), **SHORT).store
+    assert api.create(input=bulky_input("c", 400_000), store=False, **SHORT).output_text == "yes"
+    assert client(server, server.new_key()).create(input=bulky_input("c", 400_000), **SHORT).store
+    api.delete(conversation.pop().id)
+    assert api.create(input=bulky_input("c", 400_000), **SHORT).store
 
 
-def test_running_requests_hold_their_room(server):
+def test_running_requests_reserve_their_storage(server):
     api = client(server, server.new_key())
-    with api.create(**ENDLESS | {"input": unread("a", 600_000)}, stream=True) as stream:
+    with api.create(**ENDLESS | {"input": bulky_input("a", 600_000)}, stream=True) as stream:
         next(stream)
         with pytest.raises(openai.APIStatusError, match="stored responses hold"):
-            api.create(input=unread("b", 600_000), **SHORT)
+            api.create(input=bulky_input("b", 600_000), **SHORT)
     server.wait_until_idle()
-    assert api.create(input=unread("b", 600_000), **SHORT).store
+    assert api.create(input=bulky_input("b", 600_000), **SHORT).store
 
 
 def test_a_history_that_is_sent_again_is_stored_once(server):
-    api, history, counts = client(server, server.new_key()), [], []
+    api = client(server, server.new_key())
+    history = []
+    counts = []
     for turn in range(5):
         history.append({"role": "user", "content": f"question {turn}"})
         response = api.create(input=history, **SHORT)
@@ -97,41 +111,43 @@ def test_a_history_that_is_sent_again_is_stored_once(server):
 
 
 def test_responses_outlast_a_locked_database_and_their_frontend(server):
-    key, stranger = server.new_key(), client(server, server.new_key())
+    key = server.new_key()
+    other_tenant = client(server, server.new_key())
     api = client(server, key)
-    pause(server, True)
+    pause(server)
     name = api.create(**ENDLESS, max_output_tokens=20, background=True).id
     with locked(server, "UPDATE stored_responses SET updated_at = updated_at - 70"):
         assert api.retrieve(name).status == "in_progress"
-        pause(server, False)
-        done = wait_for(lambda: (response := api.retrieve(name)).usage and response)
+        resume(server)
+        done = wait_until_finished(api, name)
         assert (done.status, done.usage.output_tokens) == ("incomplete", 20)
-        follower = api.create(input="more", previous_response_id=name, **SHORT)
-        assert follower.store and spooled(server) == {name, follower.id}
+        follow_up = api.create(input="more", previous_response_id=name, **SHORT)
+        assert follow_up.store and spooled(server) == {name, follow_up.id}
         server.kill("front")
-        assert [api.retrieve(name), api.retrieve(follower.id)] == [done, follower]
+        assert [api.retrieve(name), api.retrieve(follow_up.id)] == [done, follow_up]
         with pytest.raises(openai.NotFoundError):
-            stranger.retrieve(name)
+            other_tenant.retrieve(name)
     wait_for(lambda: not spooled(server))
-    assert [api.retrieve(name), api.retrieve(follower.id)] == [done, follower]
-    said = [item.content[0].text for item in api.input_items.list(follower.id, order="asc")]
-    assert said == ["hi", done.output_text, "more"]
-    assert server.usage(key)["completion_tokens"] == 20 + follower.usage.output_tokens
+    assert [api.retrieve(name), api.retrieve(follow_up.id)] == [done, follow_up]
+    texts = [item.content[0].text for item in api.input_items.list(follow_up.id, order="asc")]
+    assert texts == ["hi", done.output_text, "more"]
+    assert server.usage(key)["completion_tokens"] == 20 + follow_up.usage.output_tokens
     wait_for(lambda: server.http.get("/ready").status_code == 200)
 
 
 def test_responses_outlast_admin_and_count_towards_the_limit_meanwhile(server):
-    key, stranger = server.new_key(), client(server, server.new_key())
+    key = server.new_key()
+    other_tenant = client(server, server.new_key())
     api = client(server, key)
     name = api.create(**ENDLESS, background=True).id
     server.kill("admin")
     assert api.retrieve(name).status == "in_progress"
     with pytest.raises(openai.APIStatusError):
-        stranger.retrieve(name)
-    kept = api.create(input=unread("a", 600_000), **SHORT)
+        other_tenant.retrieve(name)
+    kept = api.create(input=bulky_input("a", 600_000), **SHORT)
     assert kept.store and api.retrieve(kept.id) == kept
     with pytest.raises(openai.APIStatusError, match="stored responses hold"):
-        api.create(input=unread("b", 600_000), **SHORT)
+        api.create(input=bulky_input("b", 600_000), **SHORT)
     server.get("/status")  # It waits for the new admin.
     wait_for(lambda: not spooled(server))
     assert api.retrieve(kept.id) == kept
@@ -139,24 +155,25 @@ def test_responses_outlast_admin_and_count_towards_the_limit_meanwhile(server):
     with pytest.raises(openai.NotFoundError):
         api.retrieve(name)
     api.delete(kept.id)
-    body = {"input": unread("b", 600_000), "max_output_tokens": 1}
+    body = {"input": bulky_input("b", 600_000), "max_output_tokens": 1}
     headers = bearer(key["secret"])
     wait_for(lambda: server.http.post("/v1/responses", json=body, headers=headers).is_success)
 
 
 def test_a_background_response_waits_in_memory_while_nothing_can_be_written(server):
-    api, folder = client(server, server.new_key()), server.data / "responses"
-    pause(server, True)
+    api = client(server, server.new_key())
+    folder = server.data / "responses"
+    pause(server)
     name = api.create(**ENDLESS, max_output_tokens=20, background=True).id
     folder.mkdir(exist_ok=True)
-    folder.rename(aside := folder.with_name("aside"))
+    aside = folder.rename(folder.with_name("aside"))
     folder.symlink_to("nowhere")
     with locked(server, "UPDATE stored_responses SET updated_at = updated_at - 70"):
-        pause(server, False)
+        resume(server)
         wait_for(lambda: server.log.count(f"Cannot keep the response {name}") > 1)
         assert api.retrieve(name).status == "in_progress"
         assert api.create(input="hi", **SHORT).store is False
-    done = wait_for(lambda: (response := api.retrieve(name)).usage and response)
+    done = wait_until_finished(api, name)
     assert (done.status, done.usage.output_tokens) == ("incomplete", 20)
     folder.unlink()
     aside.rename(folder)
@@ -165,12 +182,12 @@ def test_a_background_response_waits_in_memory_while_nothing_can_be_written(serv
 @pytest.mark.long
 def test_responses_outlast_a_stop_while_the_database_is_locked(endless, tmp_path):
     with Server(endless, tmp_path, "--drain-timeout", 3) as server:
-        pause(server, True)
+        pause(server)
         api = server.openai.responses
         short = api.create(**ENDLESS, max_output_tokens=20, background=True).id
         cut = api.create(**ENDLESS, background=True).id
         with locked(server):
-            pause(server, False)
+            resume(server)
             server.process.terminate()
             assert server.process.wait(40) == 0
         assert spooled(server) == {short, cut}

@@ -92,7 +92,8 @@ def test_langchain(server):
 @pytest.mark.long
 def test_lm_eval_scores_as_it_does_on_transformers(server, tmp_path):
     rows = [{"question": q, "choices": choices, "label": label} for q, choices, label in FACTS]
-    (data := tmp_path / "facts.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    data = tmp_path / "facts.jsonl"
+    data.write_text("\n".join(map(json.dumps, rows)))
     task = {
         "task": "facts",
         "dataset_path": "json",
@@ -140,10 +141,8 @@ def test_every_reply_of_a_real_model_that_stops_validates(server):
 
 @pytest.mark.stack
 def test_openais_responses(server):
-    api, quick = (
-        server.openai.responses,
-        {"model": "default", "temperature": 0, "max_output_tokens": 100},
-    )
+    api = server.openai.responses
+    quick = {"model": "default", "temperature": 0, "max_output_tokens": 100}
     first = api.parse(input=ABOUT, text_format=City, **quick)
     assert isinstance(first.output_parsed, City)
     with api.stream(
@@ -170,21 +169,21 @@ def test_anthropics_client(server):
         "tools": [tool],
         "tool_choice": {"type": "tool", "name": "weather"},
     }
-    whole = client.messages.create(**forced, **quick)
+    unstreamed = client.messages.create(**forced, **quick)
     with client.messages.stream(**forced, **quick) as stream:
         streamed = stream.get_final_message()
-    (use,) = whole.content
-    assert (whole.stop_reason, Weather(**use.input).city) == ("tool_use", "Paris")
+    (use,) = unstreamed.content
+    assert (unstreamed.stop_reason, Weather(**use.input).city) == ("tool_use", "Paris")
     assert (streamed.content[0].input, streamed.usage.output_tokens) == (
         use.input,
-        whole.usage.output_tokens,
+        unstreamed.usage.output_tokens,
     )
     counted = client.messages.count_tokens(model="default", **forced).input_tokens
-    assert counted == whole.usage.input_tokens + whole.usage.cache_read_input_tokens
+    assert counted == unstreamed.usage.input_tokens + unstreamed.usage.cache_read_input_tokens
     result = {"type": "tool_result", "tool_use_id": use.id, "content": "18 degrees"}
     turns = [
         *WEATHER,
-        {"role": "assistant", "content": whole.content},
+        {"role": "assistant", "content": unstreamed.content},
         {"role": "user", "content": [result]},
     ]
     assert client.messages.create(messages=turns, **quick | {"max_tokens": 8}).content[0].text
@@ -197,12 +196,12 @@ def test_the_agents_sdk_runs_a_function_tool(server):
     import agents
 
     agents.set_tracing_disabled(True)
-    asked = []
+    cities = []
 
     @agents.function_tool
     def weather(city: Literal["Paris", "Rome"]) -> str:
         """Gets the weather in a city."""
-        asked.append(city)
+        cities.append(city)
         return "It is 18 degrees."
 
     async def talk():
@@ -210,11 +209,11 @@ def test_the_agents_sdk_runs_a_function_tool(server):
             settings = agents.ModelSettings(temperature=0, tool_choice="weather", max_tokens=200)
             model = agents.OpenAIResponsesModel("default", client)
             agent = agents.Agent("Guide", model=model, tools=[weather], model_settings=settings)
-            whole = await agents.Runner.run(agent, WEATHER[0]["content"])
+            unstreamed = await agents.Runner.run(agent, WEATHER[0]["content"])
             streamed = agents.Runner.run_streamed(agent, WEATHER[0]["content"])
             async for _ in streamed.stream_events():
                 pass
-            return whole.final_output, streamed.final_output
+            return unstreamed.final_output, streamed.final_output
 
-    whole, streamed = asyncio.run(talk())
-    assert (asked, whole) == (["Paris", "Paris"], streamed) and whole
+    unstreamed, streamed = asyncio.run(talk())
+    assert (cities, unstreamed) == (["Paris", "Paris"], streamed) and unstreamed

@@ -1,4 +1,4 @@
-"""Each form of the stack as Compose reads them: what one file names, another must provide."""
+"""Each form of the Compose stack, as Compose reads it: what one file names, another provides."""
 
 import json
 import os
@@ -58,7 +58,8 @@ def services(form, tmp_path_factory):
 @pytest.fixture(scope="module")
 def files(services, tmp_path_factory):
     """Runs the `secrets` service's script. Maps a service's path to what it would find there."""
-    volumes, maker = tmp_path_factory.mktemp("volumes"), services["secrets"]
+    volumes = tmp_path_factory.mktemp("volumes")
+    maker = services["secrets"]
     program, target = maker["command"]
     sources = {}
     for mount in maker["volumes"]:
@@ -85,7 +86,7 @@ def files(services, tmp_path_factory):
 @pytest.fixture(scope="module")
 def appliances(services, form):
     names = [name for name in services if name.startswith("appliance")]
-    assert len(names) == 1 + ("fleet" in form)
+    assert len(names) == (2 if "fleet" in form else 1)
     return names
 
 
@@ -119,7 +120,8 @@ def assert_served(services, files, url, by=None):
 
 
 def test_the_gpu_and_the_build(services, form, appliances):
-    target, dockerfile = form.removeprefix("fleet-"), (ROOT / "Dockerfile").read_text()
+    target = form.removeprefix("fleet-")
+    dockerfile = (ROOT / "Dockerfile").read_text()
     stage = re.search(rf"^FROM \S+ AS {target}\n(.*?)(^FROM|\Z)", dockerfile, re.S | re.M)[1]
     start_hours = re.search(r"^HEALTHCHECK .* --start-period=(\d+)h ", stage, re.M)[1]
     assert int(start_hours) >= 48  # 700 GB at 40 Mbit/s.
@@ -153,9 +155,8 @@ def test_ports_volumes_and_health(services, files, appliances):
         for url in re.findall(r"http://[^']+", str(service.get("healthcheck"))):
             assert_served(services, files, url, by=name)
         for other, wait in service.get("depends_on", {}).items():
-            check = services[other].get(
-                "healthcheck", {"test": other in appliances}
-            )  # The image's.
+            # An appliance has the health check of its image.
+            check = services[other].get("healthcheck", {"test": other in appliances})
             assert wait["condition"] != "service_healthy" or check["test"]
         if name != "secrets" and "-secrets" in str(service.get("volumes")):
             assert service["depends_on"]["secrets"]["condition"] == "service_completed_successfully"
@@ -193,7 +194,7 @@ def test_prometheus_has_its_rules_its_targets_and_its_key(services, files, appli
 
 
 @pytest.mark.parametrize("form", ["fleet-gpu"], indirect=True)
-def test_a_fleet_shares_one_folder_and_nothing_that_is_a_nodes_own(services, files, appliances):
+def test_a_fleet_shares_one_folder_and_no_nodes_data_folder(services, files, appliances):
     def volume(name, setting):
         folder = str(getattr(appliance_settings(services, files, name), setting))
         return next(m["source"] for m in services[name]["volumes"] if m["target"] == folder)
@@ -214,7 +215,9 @@ def test_a_fleet_shares_one_folder_and_nothing_that_is_a_nodes_own(services, fil
 @pytest.mark.long
 def test_the_fleets_own_commands_let_each_key_through_and_nobody_else(tiny, postgres, tmp_path):
     """Its services as processes, with this host's addresses and folders in their commands."""
-    services, port, first = resolve(tmp_path, "fleet-gpu"), free_port(), tmp_path / "a/data"
+    services = resolve(tmp_path, "fleet-gpu")
+    port = free_port()
+    first = tmp_path / "a/data"
     flags = "--database-url", postgres.new_database(), "--shared-dir", first
     with ExitStack() as stack:
         a = stack.enter_context(Server(tiny, tmp_path / "a", *flags, key=None))
@@ -237,23 +240,24 @@ def test_the_fleets_own_commands_let_each_key_through_and_nobody_else(tiny, post
             with suppress(httpx.TransportError):
                 return http.get("/readiness").json().get("healthy_workers")
 
-        def ask(headers, **more):
+        def complete(headers, **more):
             body = {"model": "default", "prompt": "a", "max_tokens": 2, **more}
             return http.post("/v1/completions", json=body, headers=headers).status_code
 
         wait_for(lambda: healthy() == 2)
-        key, made = a.new_key(), bearer((first / "api.key").read_text().strip())
+        key = a.new_key()
+        made = bearer((first / "api.key").read_text().strip())
         a.create("/adapters", name="x", source=str(save_adapter(tiny, first / "x")))
         wait_for(lambda: all(node["adapters_current"] for node in a.get("/nodes")["data"]))
         for headers, status in (made, 200), (bearer(key["secret"]), 200), ({}, 401):
-            assert [ask(headers, lora_path="x") for _ in range(4)] == [status] * 4
+            assert [complete(headers, lora_path="x") for _ in range(4)] == [status] * 4
         wait_for(lambda: all(node.log.count("/v1/completions") == 6 for node in (a, b)))
         wait_for(lambda: a.get("/usage", key_id=key["id"], model="x")["data"][0]["requests"] == 4)
         for headers in {}, bearer(a.admin_key):
             for method, path in ("GET", "/workers"), ("POST", "/flush_cache"):
                 assert http.request(method, path, headers=headers).status_code == 401
         b.process.terminate()
-        assert [ask(made) for _ in range(6)] == [200] * 6
+        assert [complete(made) for _ in range(6)] == [200] * 6
 
 
 def test_grafana_has_its_sources_its_dashboards_and_its_secrets(services, files):
@@ -262,10 +266,8 @@ def test_grafana_has_its_sources_its_dashboards_and_its_secrets(services, files)
             files("grafana", f"/etc/grafana/provisioning/{kind}/appliance.yml").read_text()
         )
 
-    sources, variables = (
-        provisioned("datasources")["datasources"],
-        services["grafana"]["environment"],
-    )
+    sources = provisioned("datasources")["datasources"]
+    variables = services["grafana"]["environment"]
     for source in sources:
         assert_served(services, files, source["url"])
     folder = files("grafana", provisioned("dashboards")["providers"][0]["options"]["path"])

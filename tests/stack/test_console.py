@@ -61,7 +61,8 @@ def test_a_first_run_leads_to_a_first_reply(console):
 
 
 def test_a_key_from_its_making_to_its_end(ui, console, server, endless, tmp_path):
-    (expect, _), page = ui, console.page
+    (expect, _) = ui
+    page = console.page
     console.visit("Keys")
     console.press("New key")
     page.get_by_label("Name", exact=True).fill(HOSTILE)
@@ -98,8 +99,8 @@ def test_a_key_from_its_making_to_its_end(ui, console, server, endless, tmp_path
     page.get_by_label("Message", exact=True).fill(HOSTILE)
     page.keyboard.press("Enter")
     expect(page.get_by_text(re.compile(r"\d+ tokens in, 12 out · first after"))).to_have_count(2)
-    asked = {"messages": [{"role": "user", "content": HOSTILE}], "temperature": 0, "max_tokens": 12}
-    replies = [server.post("/v1/chat/completions", model=m, **asked) for m in ("tiny", "<b>tuned")]
+    chat = {"messages": [{"role": "user", "content": HOSTILE}], "temperature": 0, "max_tokens": 12}
+    replies = [server.post("/v1/chat/completions", model=m, **chat) for m in ("tiny", "<b>tuned")]
     texts = [reply["choices"][0]["message"]["content"] for reply in replies]
     assert page.locator(".thread div > p").all_text_contents() == texts and len(set(texts)) == 2
 
@@ -147,7 +148,8 @@ def test_a_key_from_its_making_to_its_end(ui, console, server, endless, tmp_path
 
 
 def test_weights_requests_batches_and_the_cache(ui, console, server, endless):
-    (expect, _), page = ui, console.page
+    (expect, _) = ui
+    page = console.page
     tuned = perturbed(endless, server.data / "tuned", 0)
     server.create("/weight-versions", version="step/1", model_path=str(tuned))
     console.visit("Weights")
@@ -161,7 +163,8 @@ def test_weights_requests_batches_and_the_cache(ui, console, server, endless):
     key = server.new_key(name="patient")
     waiting = send_and_hold(server, endless_body(), key["secret"])
     row = {"custom_id": "a", "method": "POST", "url": "/v1/completions", "body": {"prompt": "Hi"}}
-    files, headers = {"file": ("rows.jsonl", json.dumps(row))}, bearer(key["secret"])
+    files = {"file": ("rows.jsonl", json.dumps(row))}
+    headers = bearer(key["secret"])
     file = server.http.post(
         "/v1/files", files=files, data={"purpose": "batch"}, headers=headers
     ).json()
@@ -204,7 +207,8 @@ def test_each_page_is_accessible_and_fits(ui, server, theme, width):
 
 
 def test_the_keyboard_alone_makes_a_key_and_backs_out_of_revoking_it(ui, console, server):
-    (expect, _), page = ui, console.page
+    (expect, _) = ui
+    page = console.page
     console.sees("Overview")
 
     def reach(name):
@@ -232,8 +236,10 @@ def test_the_keyboard_alone_makes_a_key_and_backs_out_of_revoking_it(ui, console
 
 
 def test_a_metrics_key_only_looks_and_learns_of_an_outage_and_of_its_end(ui, server):
-    (expect, open_console), key = ui, server.new_key(scopes=["metrics"])
-    page = (console := open_console(server, key["secret"])).page
+    (expect, open_console) = ui
+    key = server.new_key(scopes=["metrics"])
+    console = open_console(server, key["secret"])
+    page = console.page
     titles = ["Overview", "Usage", "Requests", "Batches"]
     expect(page.get_by_role("navigation", name="Console").get_by_role("link")).to_have_text(titles)
     with send_and_hold(server, endless_body()):

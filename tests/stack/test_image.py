@@ -60,12 +60,14 @@ def model(tmp_path_factory):
         pytest.param("gpu", "own", marks=GPU_IMAGE),
     ],
 )
-def test_it_answers_as_its_own_user_with_no_network_and_is_healthy_when_ready(
+def test_the_image_answers_as_its_own_user_with_no_network_and_is_healthy_when_ready(
     request, model, tmp_path, target, start
 ):
     image = request.getfixturevalue(target)
-    config, inside = image.config, image.inside(f"--volume={model}:/model:ro", *VARIABLES)
-    port, log = free_port(), tmp_path / "log"
+    config = image.config
+    inside = image.inside(f"--volume={model}:/model:ro", *VARIABLES)
+    port = free_port()
+    log = tmp_path / "log"
     serve = {
         "own": config["Cmd"],
         "sglang": ["python3", "-m", "sglang.launch_server", "--tp", "1"],
@@ -92,10 +94,8 @@ def test_it_answers_as_its_own_user_with_no_network_and_is_healthy_when_ready(
     try:
         wait_for(lambda: is_healthy() or server.poll() is not None, 180)
         assert server.poll() is None, log.read_text()
-        url, body = (
-            f"http://127.0.0.1:{port}/v1/chat/completions",
-            {"messages": "What is the capital of France?", "temperature": 0},
-        )
+        url = f"http://127.0.0.1:{port}/v1/chat/completions"
+        body = {"messages": "What is the capital of France?", "temperature": 0}
         headers = {}
         if start == "own":
             assert httpx.post(url, json=body).status_code == 401

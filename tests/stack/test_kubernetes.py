@@ -98,14 +98,15 @@ def schema(shape):
     return strings if shape == "strings" else {"type": shape}
 
 
-def definition(group, version, kind, spec):
-    plural, shape = f"{kind.lower()}s", {"openAPIV3Schema": schema({"spec": spec})}
+def definition(stateful_set, version, kind, spec):
+    plural = f"{kind.lower()}s"
+    shape = {"openAPIV3Schema": schema({"spec": spec})}
     return {
         "apiVersion": "apiextensions.k8s.io/v1",
         "kind": "CustomResourceDefinition",
-        "metadata": {"name": f"{plural}.{group}"},
+        "metadata": {"name": f"{plural}.{stateful_set}"},
         "spec": {
-            "group": group,
+            "group": stateful_set,
             "scope": "Namespaced",
             "names": {"kind": kind, "plural": plural},
             "versions": [{"name": version, "served": True, "storage": True, "schema": shape}],
@@ -118,10 +119,13 @@ class Cluster(ExitStack):
 
     def __init__(self, folder):
         super().__init__()
-        self._folder, self._config = folder, folder / "kubeconfig"
+        self._folder = folder
+        self._config = folder / "kubeconfig"
 
     def start(self):
-        folder, token, port = self._folder, secrets.token_hex(16), free_port()
+        folder = self._folder
+        token = secrets.token_hex(16)
+        port = free_port()
         store, peer = (f"http://127.0.0.1:{free_port()}" for _ in range(2))
         (folder / "tokens").write_text(f"{token},test,test,system:masters\n")
         subprocess.run(["openssl", "genrsa", "-out", folder / "key", "2048"], check=True)
@@ -160,7 +164,7 @@ class Cluster(ExitStack):
             "metadata": {"name": "llm", "labels": labels},
         }
         definitions = [definition(*names, spec) for names, spec in CUSTOM.items()]
-        assert not self.faults([space, *definitions], dry_run="none")
+        assert not self.errors([space, *definitions], dry_run="none")
         assert not self.run("kubectl", "wait", "crd", "--all", "--for=condition=Established").stderr
 
     def run(self, name, *args, text=""):
@@ -174,7 +178,7 @@ class Cluster(ExitStack):
         )
 
     def helm(self, verb, values, *more):
-        names = ["llm"] * (verb != "lint")
+        names = [] if verb == "lint" else ["llm"]
         return self.run("helm", verb, *names, CHART, "--values=-", *more, text=json.dumps(values))
 
     def render(self, values):
@@ -182,8 +186,8 @@ class Cluster(ExitStack):
         assert not done.returncode, done.stderr
         return [*filter(None, yaml.safe_load_all(done.stdout))]
 
-    def faults(self, objects, dry_run="server"):
-        """Each set's pod is sent too, since the server checks a template less than a pod."""
+    def errors(self, objects, dry_run="server"):
+        """The API server's errors. Each set's pod is sent too, as templates get fewer checks."""
         text = yaml.safe_dump_all([*objects, *map(first_pod, of_kind(objects, "StatefulSet"))])
         flags = f"--dry-run={dry_run}", "--validate=strict", "--warnings-as-errors"
         done = self.run("kubectl", "apply", *flags, "--filename=-", text=text)
@@ -212,14 +216,15 @@ def of_kind(objects, kind):
     return [one for one in objects if one["kind"] == kind]
 
 
-def container(group):
-    (only,) = group["spec"]["template"]["spec"]["containers"]
+def container(stateful_set):
+    (only,) = stateful_set["spec"]["template"]["spec"]["containers"]
     return only
 
 
-def first_pod(group):
-    template, name = group["spec"]["template"], group["metadata"]["name"]
-    claims = [claim["metadata"]["name"] for claim in group["spec"]["volumeClaimTemplates"]]
+def first_pod(stateful_set):
+    template = stateful_set["spec"]["template"]
+    name = stateful_set["metadata"]["name"]
+    claims = [claim["metadata"]["name"] for claim in stateful_set["spec"]["volumeClaimTemplates"]]
     own = [{"name": n, "persistentVolumeClaim": {"claimName": f"{n}-{name}-0"}} for n in claims]
     return {
         "apiVersion": "v1",
@@ -229,23 +234,24 @@ def first_pod(group):
     }
 
 
-def volume_at(group, path):
-    (mount,) = (m for m in container(group)["volumeMounts"] if m["mountPath"] == str(path))
-    return next(v for v in first_pod(group)["spec"]["volumes"] if v["name"] == mount["name"])
+def volume_at(stateful_set, path):
+    (mount,) = (m for m in container(stateful_set)["volumeMounts"] if m["mountPath"] == str(path))
+    return next(v for v in first_pod(stateful_set)["spec"]["volumes"] if v["name"] == mount["name"])
 
 
-def settings_of(group, folder):
+def settings_of(stateful_set, folder):
     """What the pod with the index 0 would read. Each secret's text ends in its key."""
-    program_name, verb, *flags = container(group)["args"]
+    program_name, verb, *flags = container(stateful_set)["args"]
     assert (program_name, verb) == ("appliance", "serve")
-    variables = {variable["name"] for variable in container(group)["env"]}
+    variables = {variable["name"] for variable in container(stateful_set)["env"]}
     for index, flag in enumerate(flags):
         assert set(re.findall(r"\$\((\w+)\)", flag)) <= variables & {"POD_INDEX"}
         name, value = flag.replace("$(POD_INDEX)", "0").split("=", 1)
         if name.endswith("-file"):
-            items = volume_at(group, Path(value).parent)["secret"]["items"]
+            items = volume_at(stateful_set, Path(value).parent)["secret"]["items"]
             (key,) = (item["key"] for item in items if item["path"] == Path(value).name)
-            (value := folder / key).write_text("postgresql:///" * ("url" in key) + key)
+            value = folder / key
+            value.write_text(f"postgresql:///{key}" if "url" in key else key)
         flags[index] = f"{name}={value}"
     settings, notes = read_settings(flags, {})
     assert notes == []
@@ -256,13 +262,13 @@ def selected(selector, things, labels):
     return [thing for thing in things if selector.items() <= labels(thing).items()]
 
 
-def groups_of(objects, selector):
-    groups = of_kind(objects, "StatefulSet")
-    return selected(selector, groups, lambda g: g["spec"]["template"]["metadata"]["labels"])
+def stateful_sets_of(objects, selector):
+    stateful_sets = of_kind(objects, "StatefulSet")
+    return selected(selector, stateful_sets, lambda g: g["spec"]["template"]["metadata"]["labels"])
 
 
 def test_the_server_accepts_every_form(cluster, objects):
-    assert not cluster.faults(objects)
+    assert not cluster.errors(objects)
 
 
 def test_helm_lints_installs_and_upgrades_it(cluster):
@@ -279,7 +285,7 @@ def test_helm_lints_installs_and_upgrades_it(cluster):
 
 
 @pytest.mark.parametrize(
-    ("right", "wrong", "fault"),
+    ("right", "wrong", "error"),
     [
         ("startupProbe", "startProbe", "unknown field"),
         ("nvidia.com/gpu: 1", "nvidia.com/gpu: 0.5", "must be an integer"),
@@ -293,23 +299,23 @@ def test_helm_lints_installs_and_upgrades_it(cluster):
         ("threshold: '64'", "threshold: 64", "must be of type string"),
     ],
 )
-def test_a_planted_fault_is_found(cluster, right, wrong, fault):
+def test_a_planted_error_is_found(cluster, right, wrong, error):
     text = yaml.safe_dump_all(cluster.render(FORMS["keda"]))
     assert right in text
-    assert fault in cluster.faults([*yaml.safe_load_all(text.replace(right, wrong))])
+    assert error in cluster.errors([*yaml.safe_load_all(text.replace(right, wrong))])
 
 
 def test_bad_values_are_refused(cluster, tmp_path):
-    for values, fault in [
+    for values, error in [
         ({"replica": 3}, "replica"),
         ({"nodes": 0}, "nodes"),
         ({"flags": {"api_key": "x"}}, "flags.api-key is set by the chart"),
         ({"nodes": 2, "autoscaling": {"enabled": True}}, "set replicas"),
     ]:
-        assert fault in cluster.helm("template", values).stderr
-    (group,) = of_kind(cluster.render({"flags": {"tp-sise": 2}}), "StatefulSet")
+        assert error in cluster.helm("template", values).stderr
+    (stateful_set,) = of_kind(cluster.render({"flags": {"tp-sise": 2}}), "StatefulSet")
     with pytest.raises(StartError, match="did you mean --tp-size"):
-        settings_of(group, tmp_path)
+        settings_of(stateful_set, tmp_path)
 
 
 def test_flags_arrive_as_they_were_written(cluster, tmp_path):
@@ -319,30 +325,34 @@ def test_flags_arrive_as_they_were_written(cluster, tmp_path):
 
 
 def test_flags_ports_volumes_and_drain_fit_the_product(objects, tmp_path):
-    groups, dockerfile = of_kind(objects, "StatefulSet"), (ROOT / "Dockerfile").read_text()
-    first, ranks = settings_of(groups[0], tmp_path), []
-    notice = container(groups[0])["lifecycle"]["preStop"]["sleep"]["seconds"]
-    for number, group in enumerate(groups):
-        settings, own = settings_of(group, tmp_path), container(group)
-        pod = group["spec"]["template"]["spec"]
-        assert (settings.nnodes, settings.node_rank) == (len(groups), number)
+    stateful_sets = of_kind(objects, "StatefulSet")
+    dockerfile = (ROOT / "Dockerfile").read_text()
+    first = settings_of(stateful_sets[0], tmp_path)
+    ranks = []
+    notice = container(stateful_sets[0])["lifecycle"]["preStop"]["sleep"]["seconds"]
+    for number, stateful_set in enumerate(stateful_sets):
+        settings = settings_of(stateful_set, tmp_path)
+        own = container(stateful_set)
+        pod = stateful_set["spec"]["template"]["spec"]
+        assert (settings.nnodes, settings.node_rank) == (len(stateful_sets), number)
         assert (settings.dist_init_addr, settings.host) == (first.dist_init_addr, "0.0.0.0")
-        ranks += (here := local_ranks(settings))
+        here = local_ranks(settings)
+        ranks += here
         assert len(here) == own["resources"].get("limits", {}).get("nvidia.com/gpu", 1)
         served = {"data": settings.port, "admin": settings.admin_port, "grpc": settings.grpc_port}
         assert all(port["containerPort"] == served[port["name"]] for port in own["ports"])
         assert f"USER {pod['securityContext']['runAsUser']}:" in dockerfile
         assert re.findall(r"HF_HOME=(\S+)", dockerfile)[0] == "/models"
-        assert "persistentVolumeClaim" in volume_at(group, "/models")
-        data = volume_at(group, settings.data_dir)["persistentVolumeClaim"]["claimName"]
-        assert data.endswith(first_pod(group)["metadata"]["name"])
-        assert volume_at(group, "/dev/shm")["emptyDir"]["medium"] == "Memory"
+        assert "persistentVolumeClaim" in volume_at(stateful_set, "/models")
+        data = volume_at(stateful_set, settings.data_dir)["persistentVolumeClaim"]["claimName"]
+        assert data.endswith(first_pod(stateful_set)["metadata"]["name"])
+        assert volume_at(stateful_set, "/dev/shm")["emptyDir"]["medium"] == "Memory"
         assert pod["terminationGracePeriodSeconds"] >= notice + first.drain_timeout + 10
         if number:
             assert own["lifecycle"]["preStop"]["sleep"]["seconds"] >= notice + first.drain_timeout
             assert not any("secret" in volume for volume in pod["volumes"])
     assert [rank.parallel.rank for rank in ranks] == [*range(first.tp_size * first.pp_size)]
-    shared = volume_at(groups[0], first.shared_dir)["persistentVolumeClaim"]["claimName"]
+    shared = volume_at(stateful_sets[0], first.shared_dir)["persistentVolumeClaim"]["claimName"]
     claims = {c["metadata"]["name"]: c["spec"] for c in of_kind(objects, "PersistentVolumeClaim")}
     assert shared == "nfs" or claims[shared]["accessModes"] == ["ReadWriteMany"]
     assert (first.admin_host, first.database) == ("0.0.0.0", "postgresql:///database-url")
@@ -351,30 +361,36 @@ def test_flags_ports_volumes_and_drain_fit_the_product(objects, tmp_path):
 
 
 def test_each_object_finds_what_it_names(objects, tmp_path):
-    groups, services = of_kind(objects, "StatefulSet"), of_kind(objects, "Service")
-    first, name = settings_of(groups[0], tmp_path), groups[0]["metadata"]["name"]
+    stateful_sets = of_kind(objects, "StatefulSet")
+    services = of_kind(objects, "Service")
+    first = settings_of(stateful_sets[0], tmp_path)
+    name = stateful_sets[0]["metadata"]["name"]
     for service in services:
         is_headless = service["spec"].get("clusterIP") == "None"
         assert (
-            groups_of(objects, service["spec"]["selector"]) == groups[: None if is_headless else 1]
+            stateful_sets_of(objects, service["spec"]["selector"])
+            == stateful_sets[: None if is_headless else 1]
         )
-        ports = {port["name"] for port in container(groups[0])["ports"]}
+        ports = {port["name"] for port in container(stateful_sets[0])["ports"]}
         assert {port["targetPort"] for port in service["spec"]["ports"]} <= ports
-    (names,) = (s for s in services if s["metadata"]["name"] == groups[0]["spec"]["serviceName"])
+    (names,) = (
+        s for s in services if s["metadata"]["name"] == stateful_sets[0]["spec"]["serviceName"]
+    )
     assert (names["spec"]["clusterIP"], names["spec"]["publishNotReadyAddresses"]) == ("None", True)
-    if groups[1:]:
+    if stateful_sets[1:]:
         assert first.dist_init_addr.startswith(f"{name}-0.{names['metadata']['name']}:")
     (budget,) = of_kind(objects, "PodDisruptionBudget")
-    assert groups_of(objects, budget["spec"]["selector"]["matchLabels"]) == groups
+    assert stateful_sets_of(objects, budget["spec"]["selector"]["matchLabels"]) == stateful_sets
     for monitor in (one["spec"] for one in of_kind(objects, "ServiceMonitor")):
-        (endpoint,), wanted = monitor["endpoints"], monitor["selector"]["matchLabels"]
+        (endpoint,) = monitor["endpoints"]
+        wanted = monitor["selector"]["matchLabels"]
         (service,) = selected(wanted, services, lambda one: one["metadata"]["labels"])
         assert (
             [port["name"] for port in service["spec"]["ports"]] == [endpoint["port"]] == ["admin"]
         )
         assert service["metadata"]["labels"][monitor["jobLabel"]] == "appliance"
         assert endpoint["authorization"]["credentials"] == {
-            "name": volume_at(groups[0], "/secrets")["secret"]["secretName"],
+            "name": volume_at(stateful_sets[0], "/secrets")["secret"]["secretName"],
             "key": first.metrics_api_key.get_secret_value(),
         }
         for scaler in of_kind(objects, "ScaledObject"):
@@ -382,17 +398,20 @@ def test_each_object_finds_what_it_names(objects, tmp_path):
             assert set(labels) == {f'namespace="llm",service="{service["metadata"]["name"]}"'}
     scalers = of_kind(objects, "ScaledObject") + of_kind(objects, "HorizontalPodAutoscaler")
     assert [s["spec"]["scaleTargetRef"]["name"] for s in scalers] == [name] * len(scalers)
-    assert ("replicas" in groups[0]["spec"]) != bool(scalers)
+    assert ("replicas" in stateful_sets[0]["spec"]) != bool(scalers)
 
 
 def test_the_probes_and_metrics_exist(cluster, tiny, tmp_path):
-    def statuses(group, url):
-        probes = [probe for name, probe in container(group).items() if name.endswith("Probe")]
+    def statuses(stateful_set, url):
+        probes = [
+            probe for name, probe in container(stateful_set).items() if name.endswith("Probe")
+        ]
         assert {probe["httpGet"]["port"] for probe in probes} == {"data"}
         return [httpx.get(url + probe["httpGet"]["path"]).status_code for probe in probes]
 
     split = cluster.render(FORMS["multi-node"])
-    (first, second, _), (monitor,) = of_kind(split, "StatefulSet"), of_kind(split, "ServiceMonitor")
+    (first, second, _) = of_kind(split, "StatefulSet")
+    (monitor,) = of_kind(split, "ServiceMonitor")
     with Server(tiny, tmp_path, "--metrics-api-key", "scrape") as server:
         assert statuses(first, server.url) == [200] * 3
         path = monitor["spec"]["endpoints"][0]["path"]
@@ -401,10 +420,8 @@ def test_the_probes_and_metrics_exist(cluster, tiny, tmp_path):
     assert len(named) == 4
     assert set(named) <= set(re.findall(r"^([\w:]+)\{", text, re.M))
 
-    port, processes = (
-        Port("127.0.0.1", 0, "--port"),
-        SimpleNamespace(supervisor_status=SupervisorStatus("starting")),
-    )
+    port = Port("127.0.0.1", 0, "--port")
+    processes = SimpleNamespace(supervisor_status=SupervisorStatus("starting"))
     answer_probes(port, processes)
     assert statuses(second, port.url) == [503, 503, 200]
     processes.supervisor_status = SupervisorStatus("ready")

@@ -25,7 +25,7 @@ def test_the_lock_is_current(project, lock):
     assert (project / lock.path).read_text() == (ROOT / lock.path).read_text(), "make lock"
 
 
-def test_the_gpu_lock_is_whole_and_has_wheels_for_the_python_of_cudas_base(project):
+def test_the_gpu_lock_is_complete_and_has_wheels_for_the_python_of_cudas_base(project):
     resolve(GPU, project, ["--only-binary=:all:"], python="3.12")
     assert (project / GPU.path).read_text() == (ROOT / GPU.path).read_text()
 

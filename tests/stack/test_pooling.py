@@ -10,7 +10,8 @@ import pytest
 from tests.support.server import Server, wait_for
 
 pytestmark = pytest.mark.stack
-EMBEDDER, RERANKER = "sentence-transformers/all-MiniLM-L6-v2", "cross-encoder/ms-marco-MiniLM-L6-v2"
+EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
+RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
 WORDS = "the river bank opens at nine and Größe 東京 costs $4.50 in Berlin, but why? unbelievable"
 TEXTS = [
     " ".join(random.Random(n).choices(WORDS.split(), k=n)) for n in (1, 3, 140, 20, 900, 55, 8)

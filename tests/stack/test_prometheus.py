@@ -44,7 +44,9 @@ def test_every_panel_and_annotation_has_data(tiny, tmp_path):
             "appliance:30001", server.admin_url.removeprefix("http://")
         )
         config.write_text(text.replace("/secrets/key", str(tmp_path / "key")))
-        address, key, done = f"127.0.0.1:{free_port()}", server.new_key(), threading.Event()
+        address = f"127.0.0.1:{free_port()}"
+        key = server.new_key()
+        done = threading.Event()
         flags = [
             f"--config.file={config}",
             f"--storage.tsdb.path={tmp_path}/db",
@@ -70,7 +72,7 @@ def test_every_panel_and_annotation_has_data(tiny, tmp_path):
                 )
                 server.ask(key, 40, 8)
 
-        def ask(path, **query):
+        def prometheus_api(path, **query):
             try:
                 response = httpx.get(f"http://{address}/api/v1/{path}", params=query)
             except httpx.TransportError:
@@ -81,10 +83,11 @@ def test_every_panel_and_annotation_has_data(tiny, tmp_path):
         def has_data(query):
             return any(
                 not math.isnan(float(row["value"][1]))
-                for row in ask("query", query=query).get("result", ())
+                for row in prometheus_api("query", query=query).get("result", ())
             )
 
-        spare, sender = server.new_key()["id"], threading.Thread(target=traffic)
+        spare = server.new_key()["id"]
+        sender = threading.Thread(target=traffic)
         prometheus = subprocess.Popen(["prometheus", *flags])
         try:
             wait_for(lambda: has_data("appliance_restarts_total"))
@@ -101,7 +104,7 @@ def test_every_panel_and_annotation_has_data(tiny, tmp_path):
                 wait_for(all_answer, 90)
             finally:
                 assert empty == set()
-            rules = ask("rules")["groups"][0]["rules"]
+            rules = prometheus_api("rules")["groups"][0]["rules"]
             assert "err" not in {rule["health"] for rule in rules}
             names = {
                 word

@@ -1,4 +1,4 @@
-"""The real gateways, and a gateway's view of the gRPC port."""
+"""The real gateways, and a client of the gRPC port."""
 
 import os
 import re
@@ -18,7 +18,7 @@ VERSIONS = {"smg": "1.13.0", "sglang-router": "0.3.2"}
 
 
 def installed(name):
-    """Each has an environment of its own, since both bring a command `smg`."""
+    """The Python of a gateway's own virtual environment. Both install a command `smg`."""
     home = Path(sys.prefix, "gateways", f"{name}-{VERSIONS[name]}")
     if not (home / "done").exists():
         subprocess.run([sys.executable, "-m", "venv", "--clear", home], check=True)
@@ -28,8 +28,11 @@ def installed(name):
 
 
 class Gateway:
+    """A running gateway, once `workers` of its workers are healthy."""
+
     def __init__(self, name, folder, *flags, workers=2, key=KEY):
-        port, self._log = free_port(), folder / f"{name}.log"
+        port = free_port()
+        self._log = folder / f"{name}.log"
         flags = ["--host", "127.0.0.1", "--port", port, *flags]
         flags += ["--prometheus-host", "127.0.0.1", "--prometheus-port", free_port()]
         module = f"{name.replace('-', '_')}.launch_router"
@@ -65,6 +68,7 @@ class Gateway:
         return self._log.read_text()
 
     def healthy(self):
+        """The number of healthy workers, or None until the gateway listens."""
         assert self.process.poll() is None, self.log
         with suppress(httpx.TransportError):
             return sum(w["is_healthy"] for w in self.http.get("/workers").json()["workers"])
@@ -76,7 +80,7 @@ def grpc_address(server):
 
 
 class Scheduler:
-    """`scheduler.Method(**fields)` calls with a key, on a connection of its own."""
+    """A client of SGLang's gRPC service, on its own connection: `scheduler.Method(**fields)`."""
 
     def __init__(self, server, key=KEY):
         options = [("grpc.use_local_subchannel_pool", 1), ("grpc.enable_http_proxy", 0)]
@@ -93,11 +97,12 @@ class Scheduler:
 
     def __getattr__(self, name):
         method = pb.DESCRIPTOR.services_by_name["SglangScheduler"].methods_by_name[name]
-        kind, call = method.input_type._concrete_class, getattr(self._stub, name)
+        kind = method.input_type._concrete_class
+        call = getattr(self._stub, name)
         return lambda **fields: call(kind(**fields), metadata=self.metadata, timeout=120)
 
     def generate(self, ids, count=8, params=None, **fields):
-        """Greedy, as an unset temperature is."""
+        """Starts a generation. It is greedy, since the temperature is unset."""
         params = {"max_new_tokens": count, "ignore_eos": True} | (params or {})
         return self.Generate(tokenized={"input_ids": ids}, sampling_params=params, **fields)
 
@@ -107,10 +112,11 @@ class Scheduler:
 
 
 def fault(call):
-    """The name of the code that it fails with, and its message."""
+    """The name of a gRPC call's status code, and its message."""
     try:
         reply = call()
-        _ = list(reply) if hasattr(reply, "cancel") else reply
+        if hasattr(reply, "cancel"):  # A stream raises only when it is read.
+            list(reply)
     except grpc.RpcError as error:
         return error.code().name, error.details()
     return "OK", ""

@@ -1,4 +1,4 @@
-"""A stand-in for the Hub, which serves folders."""
+"""A mock of the Hugging Face Hub, which serves local folders."""
 
 import hashlib
 import json
@@ -12,7 +12,7 @@ COMMIT = "1" * 40
 
 @contextmanager
 def serve_hub(root, intercept=lambda path: None, is_mirror=lambda: False):
-    """`root/owner/name` is a repository. Yields the variables that lead a client here.
+    """`root/owner/name` is a repository. Yields the variables that point a client here.
 
     `intercept` may give a status and headers to answer a path with. A mirror serves only files,
     and its 404 has none of the Hub's headers.
@@ -20,6 +20,7 @@ def serve_hub(root, intercept=lambda path: None, is_mirror=lambda: False):
 
     class Handler(BaseHTTPRequestHandler):
         def do_HEAD(self):
+            """Sends the headers, and returns the body that a GET would have."""
             address = self.path.partition("?")[0]
             if refusal := intercept(address):
                 self.send_response(refusal[0])

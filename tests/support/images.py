@@ -17,7 +17,8 @@ class Image:
     """A container of one of the Dockerfile's targets."""
 
     def __init__(self, target, work):
-        self.target, self._work = target, work
+        self.target = target
+        self._work = work
         self._buildah = ["buildah", "--storage-driver=vfs"]
         self._buildah += [f"--root={work}/root", f"--runroot={work}/run"]
 
@@ -42,7 +43,7 @@ class Image:
         self._run("rmi", "--all", "--force")
 
     def inside(self, *options):
-        """The words that run a command in the container."""
+        """The prefix of a command line that runs it in the container."""
         return [*self._buildah, "run", "--isolation=chroot", *options, self._container, "--"]
 
     def _run(self, *args):

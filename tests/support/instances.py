@@ -20,20 +20,26 @@ def random_number(rng):
 
 def described_value(rng, depth=2):
     """A value, and a schema that can be enforced in full and whose bounds it often touches."""
-    kinds = [_string, _number, _integer, _constant] + [_array, _record, _map] * bool(depth)
+    kinds = [_string, _number, _integer, _constant]
+    if depth:
+        kinds += [_array, _record, _map]
     value, schema = rng.choice(kinds)(rng, depth - 1)
     if depth and rng.random() < 0.2:
         return value, {"anyOf": [described_value(rng, 0)[1], schema]}
-    return value, {"allOf": [schema, {}]} if rng.random() < 0.1 else schema
+    if rng.random() < 0.1:
+        return value, {"allOf": [schema, {}]}
+    return value, schema
 
 
 def _some(rng, **keywords):
+    """A random subset of the keywords."""
     return {name: value for name, value in keywords.items() if rng.random() < 0.6}
 
 
 def _sizes(rng, unit, size):
-    least, most = rng.choice([size, size // 2]), size + rng.choice([0, 0, 1, 200])
-    return _some(rng, **{f"min{unit}": least, f"max{unit}": most})
+    shortest = rng.choice([size, size // 2])
+    longest = size + rng.choice([0, 0, 1, 200])
+    return _some(rng, **{f"min{unit}": shortest, f"max{unit}": longest})
 
 
 def _string(rng, _):
@@ -56,7 +62,8 @@ def _number(rng, _):
 
 def _integer(rng, _):
     value = 3 * rng.choice([0, 1, -7, 333, 10**20, -(10**9)])
-    low, high = value - rng.choice([0, 1, 1000]), value + rng.choice([1, 1000])
+    low = value - rng.choice([0, 1, 1000])
+    high = value + rng.choice([1, 1000])
     choices = [_some(rng, minimum=low, exclusiveMaximum=high), {"multipleOf": 3}]
     return value, {"type": "integer"} | rng.choice(choices)
 
@@ -68,7 +75,8 @@ def _constant(rng, _):
 
 def _array(rng, depth):
     pairs = [described_value(rng, depth) for _ in range(rng.randrange(4))]
-    values, schemas = [value for value, _ in pairs], [schema for _, schema in pairs]
+    values = [value for value, _ in pairs]
+    schemas = [schema for _, schema in pairs]
     choices = [
         {"items": {"anyOf": [*schemas, {"type": "null"}]}},
         {"prefixItems": [*schemas, {"type": "null"}], "items": False},

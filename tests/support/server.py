@@ -15,16 +15,19 @@ import psutil
 from msgspec.json import decode, encode
 
 ROOT = Path(__file__).parents[2]
-KEY, ADMIN_KEY = "test-key", "test-admin-key"
+KEY = "test-key"
+ADMIN_KEY = "test-admin-key"
 
 
 def environment(**more):
+    """The environment of a subprocess: ours, without what would change a server's settings."""
     kept = {k: v for k, v in os.environ.items() if not k.startswith("APPLIANCE_")}
     kept.pop("TRITON_INTERPRET", None)
     return kept | more
 
 
 def command(*args, **options):
+    """Runs `appliance ARGS` to its end, and captures its output."""
     return subprocess.run(
         [sys.executable, "-m", "appliance", *map(str, args)],
         **{"cwd": ROOT, "env": environment(), "capture_output": True, "text": True} | options,
@@ -37,6 +40,7 @@ def bearer(secret):
 
 
 def wait_for(condition, seconds=60):
+    """Polls until `condition` returns a true value, and returns that."""
     deadline = time.monotonic() + seconds
     while not (value := condition()):
         assert time.monotonic() < deadline, "the condition never held"
@@ -45,7 +49,7 @@ def wait_for(condition, seconds=60):
 
 
 def events(response):
-    """The JSON events of a whole stream, which must end as the protocol says."""
+    """The JSON events of a finished SSE stream, which must end as the protocol says."""
     assert response.headers["content-type"].startswith("text/event-stream")
     *frames, done, rest = response.text.split("\n\n")
     assert (done, rest) == ("data: [DONE]", "")
@@ -53,20 +57,17 @@ def events(response):
 
 
 class Server:
+    """A running `appliance serve`, with clients for its ports.
+
+    With `key=None`, the server generates its keys, and the clients read them from its data folder.
+    """
+
     def __init__(self, model, folder, *flags, key=KEY, device="cpu", program=None, env=None):
         folder.mkdir(exist_ok=True)
-        self.data, self._log = folder / "data", folder / "serve.log"
-        flags = [
-            "--port",
-            0,
-            "--admin-port",
-            0,
-            "--data-dir",
-            self.data,
-            "--device",
-            device,
-            *flags,
-        ]
+        self.data = folder / "data"
+        self._log = folder / "serve.log"
+        ports = "--port", 0, "--admin-port", 0
+        flags = [*ports, "--data-dir", self.data, "--device", device, *flags]
         flags += ["--model-path", model] if model else []
         flags += ["--api-key", key, "--admin-api-key", ADMIN_KEY] if key else []
         if isinstance(model, Path):  # Tiny, and so only slowed by threads that spin.
@@ -115,15 +116,17 @@ class Server:
         return self._log.read_text()
 
     def line_of(self, response):
-        """A call's line in the log, which is written after its reply has been sent."""
+        """A request's line in the log, which is written after its reply has been sent."""
         assert response.status_code == 200, response.text
         line = re.compile(rf"(?m)^.* front: .*{response.headers['x-request-id']}.*\n")
         return wait_for(lambda: line.search(self.log))[0]
 
     def children(self):
+        """The supervisor's child processes, by name."""
         return {p["name"]: psutil.Process(p["pid"]) for p in self.get("/status")["processes"]}
 
     def kill(self, role, process=None):
+        """Kills a child. Pass its `process` if admin cannot answer, to look it up."""
         process = process or self.children()[role]
         process.kill()
         process.wait(30)
@@ -131,17 +134,19 @@ class Server:
             client._transport.close()
 
     def restarts(self, role):
-        """How often it has died; or False until all is ready again."""
+        """How often a child has restarted, or False until the server is ready again."""
         status = self.get("/status")
         (child,) = [p for p in status["processes"] if p["name"] == role] or [{"restarts": 0}]
         return status["state"] == "ready" and child["restarts"]
 
     def get(self, path, **query):
+        """A GET on the admin API, which must succeed."""
         response = self.admin.get(path, params=query)
         assert response.status_code == 200, response.text
         return response.json()
 
     def create(self, path, **body):
+        """A POST on the admin API, which must create something."""
         response = self.admin.post(path, json=body)
         assert response.status_code == 201, response.text
         return response.json()
@@ -150,7 +155,10 @@ class Server:
         return self.create("/keys", **{"name": uuid.uuid4().hex} | fields)
 
     def ask(self, key, prompt=5, count=3, **params):
-        """A /generate call with one of `new_key`'s keys, whatever its status."""
+        """Calls /generate with a key from `new_key`, and returns the response, of any status.
+
+        `prompt` is token ids or their number, and `count` the number of tokens to generate.
+        """
         ids = prompt if isinstance(prompt, list) else [7] * prompt
         params |= {"max_new_tokens": count, "ignore_eos": True}
         body = {"input_ids": ids, "sampling_params": params}
@@ -162,12 +170,18 @@ class Server:
     def await_running(self, count):
         wait_for(lambda: self.state()["num_running_reqs"] == count)
 
+    def has_requests(self, *, running, waiting):
+        state = self.state()
+        return (state["num_running_reqs"], state["num_waiting_reqs"]) == (running, waiting)
+
     def post(self, path, **body):
+        """A POST on the data port, which must succeed. A stream is returned as its events."""
         response = self.http.post(path, json=body)
         assert response.status_code == 200, response.text
         return events(response) if body.get("stream") else response.json()
 
     def state(self):
+        """The first replica's load, from /server_info."""
         return self.http.get("/server_info").json()["internal_states"][0]
 
     def wait_until_idle(self, seconds=60):
@@ -176,13 +190,15 @@ class Server:
 
 
 def endless_body(prompt=5, **more):
+    """The body of a /generate request that outlasts any test."""
     params = {"max_new_tokens": 100_000, "ignore_eos": True}
     return {"input_ids": [7] * prompt, "sampling_params": params, **more}
 
 
 def send_and_hold(server, body, key=KEY):
-    """A connection with a request on it. Closing it is how a client hangs up."""
-    url, data = httpx.URL(server.url), encode(body)
+    """Sends a /generate request, and returns its socket. Closing that is a client's disconnect."""
+    url = httpx.URL(server.url)
+    data = encode(body)
     connection = socket.create_connection((url.host, url.port), timeout=60)
     head = f"POST /generate HTTP/1.1\r\nHost: x\r\nAuthorization: Bearer {key}\r\n"
     head += "Connection: close\r\n"

@@ -135,7 +135,8 @@ def test_no_error_shows_a_secret(name, tmp_path):
         assert "s3cret" not in refusal(line.format(flag(name))), line
     assert "s3cret" not in refusal("", **{f"{name.upper()}_FILE": "s3cret"})
     for value in "*s3cret", "!s3cret", "!s3cret!a", "[s3cret]", "'s3cret":
-        (file := tmp_path / "a.yaml").write_text(f"{name}: {value}")
+        file = tmp_path / "a.yaml"
+        file.write_text(f"{name}: {value}")
         message = refusal(f"--config {file}")
         assert "s3cret" not in message
         assert "a.yaml line 1" in message

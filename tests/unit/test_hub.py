@@ -1,4 +1,4 @@
-"""The Hub's faults, as its real client meets them."""
+"""Fetching from the Hub, with its real client: errors, outages, mirrors and the cache."""
 
 import json
 import shutil
@@ -67,7 +67,7 @@ def read(name="org/model", **flags):
     return read_model(name, Settings(device="cpu", **flags))
 
 
-def start(name="org/model"):
+def start_server(name="org/model"):
     return Path(read(name)[0].folder)
 
 
@@ -82,59 +82,60 @@ def write_index(folder, names):
     update_json(folder / "model.safetensors.index.json", weight_map=weight_map)
 
 
-def load(source="org/model", roots=()):
+def load_weights(source="org/model", roots=()):
     model = SimpleNamespace(folder="", spec=SimpleNamespace(encoder=None))
     config = SimpleNamespace(roots=roots, model_path="", model=model)
     return find_checkpoint(source, config, SimpleNamespace(find_difference=lambda path: None))
 
 
-def load_folder(folder):
-    return load(str(folder), roots=[folder.parent])
+def load_weights_from(folder):
+    return load_weights(str(folder), roots=[folder.parent])
 
 
 @pytest.mark.parametrize("words", REFUSALS)
 def test_each_refusal_is_named_at_a_start_a_load_and_an_import(hub, tmp_path, words):
     hub.intercept = lambda path: REFUSALS[words]
     with pytest.raises(StartError, match=words):
-        start()
+        start_server()
     with pytest.raises(ApiError, match=words):
-        load()
+        load_weights()
     with pytest.raises(ApiError, match=words):
         AdapterFetcher(tmp_path, 100).from_source("org/model", ImportRoots([]))
 
 
 def test_a_cached_branch_serves_a_start_but_never_passes_for_new_weights(hub, monkeypatch):
-    folder, files = start(), load()
+    folder = start_server()
+    files = load_weights()
     hub.intercept = lambda path: (503, {})
-    assert (start(), load(f"org/model@{COMMIT}")) == (folder, files)
+    assert (start_server(), load_weights(f"org/model@{COMMIT}")) == (folder, files)
     with pytest.raises(ApiError, match="answered 503"):
-        load()
+        load_weights()
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
-    assert (start(), load()) == (folder, files)
+    assert (start_server(), load_weights()) == (folder, files)
     with pytest.raises(StartError, match="HF_HUB_OFFLINE"):
-        start("org/other")
+        start_server("org/other")
 
 
 def test_a_hub_that_fails_after_naming_a_new_commit_passes_off_no_old_one(
     hub, tmp_path, monkeypatch
 ):
-    load()
+    load_weights()
     monkeypatch.setattr("tests.support.hub.COMMIT", "2" * 40)
     (tmp_path / "org/model/model.safetensors").write_text("new")
     lookups = iter([None, (503, {})])
     hub.intercept = lambda path: next(lookups, None)
-    assert [Path(file).read_text() for file in load()] == ["new"]
+    assert [Path(file).read_text() for file in load_weights()] == ["new"]
 
 
 @pytest.mark.timeout(30)
 def test_a_hub_that_never_answers_holds_up_no_start(hub, monkeypatch):
-    folder = start()
+    folder = start_server()
     monkeypatch.setattr(constants, "HF_HUB_ETAG_TIMEOUT", 0.1)
-    with socket.create_server(("127.0.0.1", 0)) as mute:
-        hub.point_at(f"http://127.0.0.1:{mute.getsockname()[1]}")
-        assert start() == folder
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        hub.point_at(f"http://127.0.0.1:{silent.getsockname()[1]}")
+        assert start_server() == folder
         with pytest.raises(StartError, match="did not answer"):
-            start("org/other")
+            start_server("org/other")
 
 
 def test_all_files_come_from_the_commit_of_the_config(hub, tmp_path, monkeypatch):
@@ -143,20 +144,20 @@ def test_all_files_come_from_the_commit_of_the_config(hub, tmp_path, monkeypatch
             monkeypatch.setattr("tests.support.hub.COMMIT", "2" * 40)
 
     hub.intercept = push_meanwhile
-    folder = start()
+    folder = start_server()
     assert (folder / "model.safetensors").exists()
     assert [path.name for path in folder.parent.iterdir()] == [COMMIT]
 
 
 def test_a_mirror_with_no_listing_serves_a_start_and_later_offline_ones(mirror, monkeypatch):
     update_json(mirror.folder / "generation_config.json", top_k=7)
-    asked = []
-    mirror.intercept = asked.append
+    requested = []
+    mirror.intercept = requested.append
     model, text = read()
     assert model.sampling_defaults["top_k"] == 7
     assert text.chat_template == read(str(mirror.folder))[1].chat_template
-    assert Path(load()[0]).samefile(f"{model.folder}/model.safetensors")
-    assert [path for path in asked if "/resolve/" not in path] == []
+    assert Path(load_weights()[0]).samefile(f"{model.folder}/model.safetensors")
+    assert [path for path in requested if "/resolve/" not in path] == []
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     assert read() == (model, text)
 
@@ -174,7 +175,7 @@ def test_a_cache_that_transformers_filled_serves_offline(hub, monkeypatch):
     model, text = read()
     assert text.chat_template == tokenizer.chat_template
     shards = find_shards(Path(model.folder))
-    assert len(load()) == len(shards) > 1
+    assert len(load_weights()) == len(shards) > 1
 
     shards[0].unlink()
     with pytest.raises(StartError, match=f"{shards[0].name}.*unset HF_HUB_OFFLINE"):
@@ -194,15 +195,15 @@ def test_shards_have_any_names_and_download_together(hub):
             both.wait()
 
     hub.intercept = wait_for_the_other
-    assert [shard.read_text() for shard in find_shards(start())] == names
-    assert [Path(shard).read_text() for shard in load()] == names
-    assert [Path(shard).read_text() for shard in load_folder(hub.folder)] == names
+    assert [shard.read_text() for shard in find_shards(start_server())] == names
+    assert [Path(shard).read_text() for shard in load_weights()] == names
+    assert [Path(shard).read_text() for shard in load_weights_from(hub.folder)] == names
 
 
 def test_the_config_may_name_the_weights(mirror):
     (mirror.folder / "own.safetensors").write_text("own")
     update_json(mirror.folder / "config.json", transformers_weights="own.safetensors")
-    assert [shard.read_text() for shard in find_shards(start())] == ["own"]
+    assert [shard.read_text() for shard in find_shards(start_server())] == ["own"]
 
 
 @pytest.mark.parametrize("name", ["../other.safetensors", "{root}/org/other.safetensors", 3])
@@ -210,11 +211,11 @@ def test_an_index_names_no_path_outside_the_model(hub, tmp_path, name):
     (tmp_path / "org/other.safetensors").write_text("other")
     write_index(hub.folder, [name.format(root=tmp_path) if isinstance(name, str) else name])
     for attempt in (
-        start,
-        load,
-        lambda: start(str(hub.folder)),
+        start_server,
+        load_weights,
+        lambda: start_server(str(hub.folder)),
         lambda: find_shards(hub.folder),
-        lambda: load_folder(hub.folder),
+        lambda: load_weights_from(hub.folder),
     ):
         with pytest.raises((StartError, ApiError), match="inside the model's folder"):
             attempt()
@@ -222,29 +223,29 @@ def test_an_index_names_no_path_outside_the_model(hub, tmp_path, name):
 
 def test_a_missing_file_is_named(mirror):
     with pytest.raises(StartError, match=r"shows no config\.json"):
-        start("org/other")
+        start_server("org/other")
     (mirror.folder / "model.safetensors").unlink()
     with pytest.raises(StartError, match="weights in safetensors"):
-        start()
+        start_server()
     write_index(mirror.folder, ["lost.safetensors"])
     with pytest.raises(StartError, match=r"has no 'lost\.safetensors'"):
-        start()
+        start_server()
 
 
 @pytest.mark.parametrize("name", ["generation_config.json", "chat_template.jinja", "modules.json"])
 def test_an_optional_file_that_fails_is_not_taken_as_absent(hub, name):
     hub.intercept = lambda path: (503, {}) if path.endswith(name) else None
     with pytest.raises(StartError, match="answered 503"):
-        start()
+        start_server()
     hub.intercept = lambda path: (503, {})
     with pytest.raises(StartError, match="answered 503"):  # The part that was cached is no model.
-        start()
+        start_server()
 
 
 def test_a_first_start_outlasts_a_short_outage(hub):
     answers = iter([(503, {})] * 3)
     hub.intercept = lambda path: next(answers, None)
-    assert (start() / "model.safetensors").exists()
+    assert (start_server() / "model.safetensors").exists()
 
 
 def test_a_tokenizer_of_its_own_brings_its_named_templates(mirror, tmp_path):
@@ -275,7 +276,7 @@ def test_a_tokenizers_code_and_its_own_files_come_only_when_trusted(mirror, tmp_
     )
     auto_map = {"AutoTokenizer": [None, "own.Own"]}
     update_json(mirror.folder / "tokenizer_config.json", auto_map=auto_map)
-    assert not list(start().glob("*.py"))
+    assert not list(start_server().glob("*.py"))
     assert read(trust_remote_code=True)[1].chat_template == "words"
 
 
@@ -309,11 +310,11 @@ def test_a_draft_model_may_be_a_pickle(mirror, tmp_path):
     assert Path(draft.folder, "pytorch_model.bin").exists()
 
 
-@pytest.mark.parametrize(("name", "place"), [("./vit", "org/model/vit"), ("org/vit", "org/vit")])
-def test_a_vision_tower_is_in_a_folder_or_a_repository(mirror, tmp_path, name, place):
-    transformers.CLIPVisionConfig().save_pretrained(tmp_path / place)
-    transformers.CLIPImageProcessorPil(image_mean=[0.0] * 3).save_pretrained(tmp_path / place)
-    (tmp_path / place / "pytorch_model.bin").write_text("tower")
+@pytest.mark.parametrize(("name", "location"), [("./vit", "org/model/vit"), ("org/vit", "org/vit")])
+def test_a_vision_tower_is_in_a_folder_or_a_repository(mirror, tmp_path, name, location):
+    transformers.CLIPVisionConfig().save_pretrained(tmp_path / location)
+    transformers.CLIPImageProcessorPil(image_mean=[0.0] * 3).save_pretrained(tmp_path / location)
+    (tmp_path / location / "pytorch_model.bin").write_text("tower")
     update_json(
         mirror.folder / "config.json",
         architectures=["LlavaLlamaForCausalLM"],

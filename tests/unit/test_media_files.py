@@ -1,4 +1,4 @@
-"""Files as people save them, and as they should not."""
+"""Decoding images, video and audio: files as people save them, and damaged or oversized ones."""
 
 import random
 
@@ -48,27 +48,27 @@ def test_sixteen_bits_transparency_and_rotation():
     exif = Image.Exif()
     exif[0x0112] = 6
     for kind in "JPEG", "PNG", "WEBP":
-        turned = saved(picture(80, 60).rotate(90, expand=True), kind, exif=exif)
-        assert distance(decode_image(turned), picture(80, 60)) < 6
+        rotated = saved(picture(80, 60).rotate(90, expand=True), kind, exif=exif)
+        assert distance(decode_image(rotated), picture(80, 60)) < 6
 
 
 @pytest.mark.parametrize(
     "form",
     [("mp4", "mpeg4", "yuv420p"), ("mp4", "libx264", "yuv420p"), ("webm", "libvpx", "yuv420p")],
 )
-def test_clips(form):
+def test_each_video_format(form):
     chosen = frames_of(clip(FRAMES, 5, *form))
     assert [np.argmin([distance(frame, given) for given in FRAMES]) for frame in chosen] == [0, 9]
 
 
 @pytest.mark.parametrize("form", [("wav", "pcm_s16le"), ("flac", "flac"), ("mp3", "libmp3lame")])
-def test_sound_is_mixed_down_and_resampled(form):
+def test_audio_is_mixed_down_and_resampled(form):
     samples = decode_audio(sound(tone(1, 44_100), 44_100, *form, channels=2), 16_000, 32_000)
     assert len(samples) == pytest.approx(16_000, abs=50)
     assert distance(samples[:15_000], tone(1)[:15_000]) < 0.03
 
 
-def test_caps(monkeypatch):
+def test_limits_on_size(monkeypatch):
     with pytest.raises(MediaError, match="pixels"):
         decode_image(saved(Image.new("1", (9000, 9000))))
     with pytest.raises(MediaError, match="one side"):
@@ -80,7 +80,8 @@ def test_caps(monkeypatch):
     with pytest.raises(MediaError, match="sample rate"):
         decode_audio(sound(tone(0.01), 50_000_017), 16_000, 32_000)
     monkeypatch.setattr(limits, "MAX_CALL_IMAGE_PIXELS", 2000)
-    decode_image(saved(FRAMES[0]), budget := DecodeBudget())
+    budget = DecodeBudget()
+    decode_image(saved(FRAMES[0]), budget)
     with pytest.raises(MediaError, match="in all"):
         decode_image(saved(FRAMES[0]), budget)
     for name, value in ("VIDEO_SECONDS", 1), ("CALL_VIDEO_PIXELS", 10_000), ("FRAME_PIXELS", 1000):
@@ -97,14 +98,15 @@ def test_a_playlist_opens_no_file(tmp_path, monkeypatch):
 
 
 def test_a_damaged_file_is_read_or_refused():
-    rng, refused = random.Random(0), 0
-    for decode, whole in [
+    rng = random.Random(0)
+    refused = 0
+    for decode, intact in [
         *((decode_image, saved(FRAMES[0], kind)) for kind in ("PNG", "JPEG", "WEBP")),
         (frames_of, clip(FRAMES, 5, "mp4", "mpeg4", "yuv420p")),
         (lambda data: decode_audio(data, 16_000, 32_000), sound(tone(0.02))),
     ]:
         for _ in range(60):
-            data = bytearray(whole[: rng.choice([len(whole), rng.randrange(1, len(whole))])])
+            data = bytearray(intact[: rng.choice([len(intact), rng.randrange(1, len(intact))])])
             for _ in range(5):
                 data[rng.randrange(-min(len(data), 900), min(len(data), 60))] = rng.randrange(256)
             try:

@@ -1,3 +1,5 @@
+"""Settings from flags, variables and files: their precedence, spellings and errors."""
+
 import pytest
 
 from appliance.config.errors import StartError
@@ -11,7 +13,8 @@ def read(line="", **environment):
 
 
 def test_a_flag_beats_the_environment_which_beats_the_file(tmp_path):
-    (file := tmp_path / "a.yaml").write_text("port: 1\nhost: file\nrevision: file\n")
+    file = tmp_path / "a.yaml"
+    file.write_text("port: 1\nhost: file\nrevision: file\n")
     settings = read(f"--config {file} --port=3", PORT="2", HOST="env", REVISION="")
     assert (settings.port, settings.host, settings.revision) == (3, "env", "file")
 
@@ -30,7 +33,8 @@ def test_a_file_as_people_save_it(tmp_path, encoding):
         "revision:",
         "served_model_name: 2026-13-01",
     ]
-    (file := tmp_path / "a.yaml").write_bytes("\r\n".join(lines).encode(encoding))
+    file = tmp_path / "a.yaml"
+    file.write_bytes("\r\n".join(lines).encode(encoding))
     settings = read(CONFIG=str(file))
     assert (settings.model_path, settings.weight_version, settings.revision) == (
         "org/name",
@@ -54,7 +58,8 @@ def test_a_file_as_people_save_it(tmp_path, encoding):
     ],
 )
 def test_a_bad_file_names_its_line(tmp_path, text, words):
-    (file := tmp_path / "a.yaml").write_bytes(text)
+    file = tmp_path / "a.yaml"
+    file.write_bytes(text)
     with pytest.raises(StartError, match=words):
         read(f"--config {file}")
 
@@ -93,7 +98,8 @@ def test_lists_spellings_and_kubernetes_variables():
 
 
 def test_a_secret_comes_from_a_file_and_is_never_shown(tmp_path):
-    (file := tmp_path / "key").write_bytes(b"\xef\xbb\xbfs3cret\r\n")
+    file = tmp_path / "key"
+    file.write_bytes(b"\xef\xbb\xbfs3cret\r\n")
     settings = read(API_KEY_FILE=str(file))
     assert settings.api_key.get_secret_value() == "s3cret"
     assert "s3cret" not in f"{settings!r}{settings.public()}"
