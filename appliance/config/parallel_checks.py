@@ -3,6 +3,7 @@
 from appliance.config.errors import StartError
 from appliance.config.model import (
     AttentionSpec,
+    DecoderSpec,
     EncoderSpec,
     LayerSpec,
     MlpSpec,
@@ -21,20 +22,21 @@ def check_model(spec: ModelSpec, parallel: ParallelConfig, settings: Settings) -
         raise StartError("this model has no experts")
     if isinstance(spec, EncoderSpec) and settings.offloads_kv:
         raise StartError("an encoder has no KV cache to offload or transfer")
-    if parallel.world_size > 1 and (
-        isinstance(spec, EncoderSpec) or spec.uses_transformers_backend
-    ):
+    if isinstance(spec, DecoderSpec) and not spec.uses_transformers_backend:
+        _check_sharding(spec, parallel)
+    elif parallel.world_size > 1:
         raise StartError(
             "encoders, and models on the Transformers backend, take one rank: use --dp-size"
         )
-    if isinstance(spec, EncoderSpec):
-        return
+
+
+def _check_sharding(spec: DecoderSpec, parallel: ParallelConfig) -> None:
     if parallel.pp_size > spec.num_layers:
         raise StartError(f"--pp-size {parallel.pp_size} is more than the {spec.num_layers} layers")
     for attention in spec.attention_groups:
         _check_heads(attention, parallel.heads.size)
-    if moe:
-        _check_experts(moe, parallel)
+    if spec.moe:
+        _check_experts(spec.moe, parallel)
     for layer in spec.layers:
         _check_row_parallel_widths(layer, spec.quantization, parallel)
     if spec.quantization and spec.quantization.desc_act and parallel.tp_size > 1:

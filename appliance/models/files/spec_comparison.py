@@ -1,8 +1,8 @@
 """Compares the computation of a checkpoint with that of the served model.
 
-Both configs are read as at a start, so their spelling and the defaults that they leave out do not
-matter. Where `transformers` runs the layers, the spec does not describe them, and the settings
-of those layers are compared too.
+Both configs are read as at startup, so their spelling and the defaults that they leave out do not
+matter. The spec does not describe a tower or a decoder on the Transformers backend, so their
+config keys are compared too.
 """
 
 import math
@@ -36,6 +36,8 @@ class _ByLayer(list[Any]):
 
 
 class _Difference(NamedTuple):
+    """One value in which the checkpoint differs from the served model."""
+
     name: str
     found: Any
     served: Any
@@ -44,7 +46,7 @@ class _Difference(NamedTuple):
 def find_difference(
     model: ModelInfo, start_values: dict[str, Any], values: dict[str, Any]
 ) -> str | None:
-    """Returns what a checkpoint computes otherwise than `model` does, or None if nothing.
+    """Describes how a checkpoint's computation differs from `model`'s, or returns None.
 
     `values` is the checkpoint's config.json, and `start_values` is the served model's, before any
     override. Each part of the computation may be that of either model, with or without overrides.
@@ -54,21 +56,21 @@ def find_difference(
     accepted = [_computation(model, served_config, model.spec)]
     known_configs = [served_config.to_dict()]
     with suppress(StartError):  # It may be only the overrides that make it a supported model.
-        start_config = _read(model, start_values, family)
+        start_config = _read_config(model, start_values, family)
         known_configs.append(start_config.to_dict())
-        accepted.append(_computation(model, start_config, _spec(start_config, family)))
+        accepted.append(_computation(model, start_config, _read_spec(start_config, family)))
 
     # Trainers rename `architectures` after their wrappers, so the type decides the family.
     known_types = {None, model.model_type, family.model_type, start_values.get("model_type")}
     try:
         if values.get("model_type") not in known_types:
             family = family_of(values)
-        config = _read(model, values, family)
+        config = _read_config(model, values, family)
     except StartError as error:
         return f"its config cannot be read: {error}"
 
     try:
-        found = _computation(model, config, _spec(config, family))
+        found = _computation(model, config, _read_spec(config, family))
     except StartError as error:
         problems = [str(error)]
     else:
@@ -81,7 +83,7 @@ def find_difference(
     return f"only the weights can change, but {message}"
 
 
-def _read(model: ModelInfo, values: dict[str, Any], family: Family) -> Any:
+def _read_config(model: ModelInfo, values: dict[str, Any], family: Family) -> Any:
     values = {"architectures": model.architectures} | values
     if values.get("mm_vision_tower"):  # The original LLaVA leaves this to the tower's own folder.
         values["vision_config"] = model.config.get("vision_config")
@@ -91,7 +93,7 @@ def _read(model: ModelInfo, values: dict[str, Any], family: Family) -> Any:
         raise StartError(" ".join(str(error).split())[:200]) from None
 
 
-def _spec(config: Any, family: Family) -> ModelSpec:
+def _read_spec(config: Any, family: Family) -> ModelSpec:
     try:
         spec = family.describe(config)
     except (KeyError, TypeError, ValueError, AttributeError, ArithmeticError) as error:
@@ -153,8 +155,10 @@ def _differences(name: str, found: Any, served: Any) -> Iterator[_Difference]:
         for key in found | served:
             yield from _differences(f"{name}.{key}", found.get(key), served.get(key))
     elif isinstance(found, _ByLayer) and isinstance(served, _ByLayer):
-        by_layer = ([*_differences(name, *pair)] for pair in zip(found, served, strict=False))
-        yield from next(filter(None, by_layer), [])
+        for found_layer, served_layer in zip(found, served, strict=False):
+            if differences := list(_differences(name, found_layer, served_layer)):
+                yield from differences
+                break
     elif not _is_equal(found, served):
         yield _Difference(name, found, served)
 

@@ -1,6 +1,6 @@
 """The TTFT with KV offloading, by whether the prefix is on the device, the host or the disk.
 
-python ops/benchmarks/tiers.py PREFIX_TOKENS MODEL [SERVE FLAGS]
+python ops/benchmarks/offloading.py PREFIX_TOKENS MODEL [SERVE FLAGS]
 """
 
 import random

@@ -1,6 +1,6 @@
 """The frontends' CPU time for each token that they stream, over W5.
 
-python ops/benchmarks/front.py API MODEL [SERVE FLAGS]
+python ops/benchmarks/frontend.py API MODEL [SERVE FLAGS]
 """
 
 import sys
