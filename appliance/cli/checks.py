@@ -17,7 +17,7 @@ from appliance.config.model import Activation
 from appliance.config.process_configs import engine_config
 from appliance.config.settings import Settings
 from appliance.engine.device import DRIVER_FILE, is_before_ampere, start_cuda, wants_gpu
-from appliance.engine.memory_plan import size_engine
+from appliance.engine.memory_plan import plan_memory
 from appliance.frontend.startup.model import read_model
 from appliance.launch import host
 from appliance.models.files.model_info import choose_model
@@ -117,5 +117,5 @@ def model(settings: Settings) -> str:
         missing = [shard for shard in find_shards(Path(info.folder)) if not shard.exists()]
         if missing:
             raise StartError(f"{missing[0]} is missing: fetch it again")
-    sizes = size_engine(engine_config(settings, info))
+    sizes = plan_memory(engine_config(settings, info))
     return f"{name} ({info.architectures[0]}): {sizes}"

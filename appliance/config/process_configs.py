@@ -65,10 +65,10 @@ def engine_config(
             vocabulary_file, settings.grammar_timeout, settings.grammar_cache_bytes
         ),
         speculation=speculation if settings.speculative_algorithm else None,
-        window_ratio=settings.swa_full_tokens_ratio,
+        swa_full_tokens_ratio=settings.swa_full_tokens_ratio,
         records_routed_experts=settings.enable_return_routed_experts,
         balance=_balance_config(settings),
-        tiers=_offload_config(settings),
+        offload=_offload_config(settings),
         kv_transfer=_kv_transfer_config(settings),
         events=_events_config(settings),
     )

@@ -81,6 +81,10 @@ class Communicator:
         ]
         return [*map(min, zip(*rows, strict=True))]
 
+    def all_reduce_max(self, *values: int) -> list[int]:
+        """The largest of each value, over all ranks."""
+        return [-value for value in self.all_reduce_min(*(-value for value in values))]
+
     def all_reduce(self, x: Tensor) -> Tensor:
         """In place, over the stage's ranks."""
         if self._stage:

@@ -11,6 +11,7 @@ from statistics import fmean
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from prometheus_client import Counter
 
 from appliance.config.errors import first_line
 from appliance.config.model import DecoderSpec
@@ -21,6 +22,7 @@ from appliance.distributed.worker_links import answers
 from appliance.models.sharded_weights import ShardedWeights
 from appliance.protocol.commands import RefusedError
 from appliance.protocol.messages import BALANCE_WINDOWS
+from appliance.protocol.step_hook import RetiredStep, StepHook
 from appliance.protocol.workers import MoveExperts
 from appliance.runner.expert_loads import ExpertLoads
 from appliance.weight_sync.global_weights import GlobalWeights
@@ -28,7 +30,7 @@ from appliance.weight_sync.global_weights import GlobalWeights
 _RECORDED_STEPS = 1000
 
 
-class ExpertBalancer:
+class ExpertBalancer(StepHook):
     """A step's balance is the ranks' mean load over the highest, averaged over the layers."""
 
     def __init__(
@@ -39,9 +41,10 @@ class ExpertBalancer:
         loads: ExpertLoads,
         communicator: Communicator,
         replica: int,
+        move_counter: Counter,
     ) -> None:
         assert spec.moe
-        self.on_move: Callable[[int], None] = lambda experts: None
+        self._move_counter = move_counter
         self._config = config
         self._whole = whole
         self._loads = loads
@@ -62,7 +65,11 @@ class ExpertBalancer:
         balances = self._balances or [1.0]
         return tuple(fmean(islice(reversed(balances), steps)) for steps in BALANCE_WINDOWS)
 
-    def observe(self, by_slot: NDArray[np.int32]) -> None:
+    def after_commit(self, step: RetiredStep) -> None:
+        if step.result.expert_loads is not None:
+            self._observe(step.result.expert_loads)
+
+    def _observe(self, by_slot: NDArray[np.int32]) -> None:
         """One step's tokens, as [layers, slots]."""
         layers, own = np.array(self._layers), by_slot[self._layers]
         by_rank = own.reshape(len(layers), self._communicator.parallel.ep_size, -1).sum(2)
@@ -78,8 +85,8 @@ class ExpertBalancer:
                 self._due += [(layer, self._totals[layer].copy()) for layer in self._layers]
             self._totals[:] = 0
 
-    def move_due(self, settle: Callable[[], None]) -> None:
-        """One layer, so that the pause is short. An update in progress puts it off."""
+    def before_plan(self, drain: Callable[[], None]) -> None:
+        """Moves one layer's experts, so that the pause is short. An open update puts it off."""
         whole, weights = self._whole, self._whole.weights
         if not self._due or not whole.lock.acquire(blocking=False):
             return
@@ -91,13 +98,13 @@ class ExpertBalancer:
             new = rebalance(old, totals, self._communicator.parallel.ep_size)
             if moved := int((old != new).sum()):
                 assert isinstance(weights, ShardedWeights)
-                settle()
+                drain()
                 others = whole.workers.start_all(MoveExperts(layer, new.tolist()))
                 weights.move_experts(layer, new.tolist(), self._communicator)
                 answers(others)
                 self._placements[layer] = new
-                self._loads.follow(layer, new)
-                self.on_move(moved)
+                self._loads.set_expert_map(layer, new)
+                self._move_counter.inc(moved)
         finally:
             whole.lock.release()
 

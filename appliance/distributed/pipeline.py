@@ -1,4 +1,4 @@
-"""Passes a step's tensors from rank 0 to the others, along the stages, and back."""
+"""Passes a step's tensors from rank 0 to the others, along the pipeline stages, and back."""
 
 from collections.abc import Callable, Sequence
 
@@ -6,31 +6,39 @@ import torch
 from torch import Tensor
 
 from appliance.distributed.communicator import Communicator
+from appliance.kernels.buffers import PagedBatch
 from appliance.kernels.interface import as_bytes
-from appliance.runner.kv_pools import Paging
 
 
-class Relay:
+class PipelineLink:
+    """One rank's input and output of a step: its batch and its hidden states, in one message."""
+
     def __init__(
         self,
         communicator: Communicator,
-        pagings: Sequence[Paging],
+        by_group: Sequence[PagedBatch],
+        *,
         inputs: Tensor,
         mrope_deltas: Tensor | None,
-        traces: Sequence[Tensor],
+        layer_outputs: Sequence[Tensor],
     ) -> None:
-        """Each stage adds its layers' part to `traces`, which are by token like `inputs`."""
-        batch = pagings[0].batch
-        self.inputs = inputs
+        """Each stage adds its layers' part to `layer_outputs`, which go by token like `inputs`."""
+        batch = by_group[0].batch
+        self.inputs = inputs  # The hidden states from which this rank's layers begin.
+        self.is_first_rank = communicator.parallel.rank == 0
         self._communicator = communicator
         self._by_row = [batch.slots, batch.ends, batch.last]
-        self._by_token = [batch.ids, batch.positions, *(p.batch.locations for p in pagings)]
-        self._by_token += [] if mrope_deltas is None else mrope_deltas.unbind()
-        self._traces = [*traces] if communicator.parallel.pp_size > 1 else []
+        self._by_token = [batch.ids, batch.positions]
+        self._by_token += [group.batch.locations for group in by_group]
+        if mrope_deltas is not None:
+            self._by_token += mrope_deltas.unbind()
+        if communicator.parallel.pp_size > 1:
+            self._by_token += layer_outputs
 
-    def take(self, rows: int, tokens: int) -> None:
-        """Before the rank's layers. Rank 0 has filled the batch and the inputs."""
-        parts, parallel = self._parts(rows, tokens, self.inputs), self._communicator.parallel
+    def receive(self, num_rows: int, num_tokens: int) -> None:
+        """Fills the batch and the inputs. Rank 0 has them, and sends them to its stage's ranks."""
+        parallel = self._communicator.parallel
+        parts = self._parts(num_rows, num_tokens, self.inputs)
         if parallel.pp_rank:
             self._fill(parts, self._communicator.receive)
         elif parallel.rank:
@@ -38,24 +46,31 @@ class Relay:
         elif parallel.tp_size > 1:
             self._communicator.broadcast(torch.cat(parts))
 
-    def pass_on(self, rows: int, tokens: int, states: Tensor) -> Callable[[], Tensor]:
-        """On rank 0, the result gives the final states, and puts this step's batch back."""
+    def send_on(self, num_rows: int, num_tokens: int, hidden: Tensor) -> Callable[[], Tensor]:
+        """Sends the step to the next stage.
+
+        On rank 0, the returned function waits for the final hidden states, and puts this step's
+        batch back.
+        """
         if self._communicator.parallel.pp_size == 1:
-            return lambda: states
-        self._communicator.send(torch.cat(self._parts(rows, tokens, states)))
+            return lambda: hidden
+        self._communicator.send(torch.cat(self._parts(num_rows, num_tokens, hidden)))
 
         def finish() -> Tensor:
-            self._fill(self._parts(rows, tokens, self.inputs), self._communicator.receive)
-            return self.inputs[:tokens]
+            self._fill(self._parts(num_rows, num_tokens, self.inputs), self._communicator.receive)
+            return self.inputs[:num_tokens]
 
         return finish
 
-    def _parts(self, rows: int, tokens: int, states: Tensor) -> list[Tensor]:
-        by_token = [part[:tokens] for part in (*self._by_token, *self._traces, states)]
-        return [*map(as_bytes, [part[:rows] for part in self._by_row] + by_token)]
+    def _parts(self, num_rows: int, num_tokens: int, hidden: Tensor) -> list[Tensor]:
+        """Views of the message's parts, as bytes."""
+        parts = [tensor[:num_rows] for tensor in self._by_row]
+        parts += [tensor[:num_tokens] for tensor in (*self._by_token, hidden)]
+        return [as_bytes(part) for part in parts]
 
     def _fill(self, parts: list[Tensor], receive: Callable[[Tensor], None]) -> None:
-        sizes = [*map(len, parts)]
-        receive(data := parts[0].new_empty(sum(sizes)))
-        for part, piece in zip(parts, data.split_with_sizes(sizes), strict=True):
+        sizes = [len(part) for part in parts]
+        message = parts[0].new_empty(sum(sizes))
+        receive(message)
+        for part, piece in zip(parts, message.split_with_sizes(sizes), strict=True):
             part.copy_(piece)

@@ -17,15 +17,18 @@ from torch import Tensor
 from appliance.config.errors import first_line
 from appliance.distributed.communicator import Communicator
 from appliance.distributed.worker_links import Link
-from appliance.engine.profiler import FollowerProfiler
+from appliance.engine.profiler import WorkerProfiler
 from appliance.kernels.download import Fence, from_bytes, to_bytes
 from appliance.models.sharded_weights import ShardedWeights
 from appliance.protocol import workers
 from appliance.protocol.commands import Ack, RefusedError, SetLogLevel, StartProfile, StopProfile
-from appliance.protocol.weights import JoinGroup, LeaveGroup, Memory, ReleaseMemory, ResumeMemory
+from appliance.protocol.plan import FULL_ATTENTION
+from appliance.protocol.weights import JoinGroup, LeaveGroup, ReleaseMemory, ResumeMemory
 from appliance.protocol.workers import Aside, InTurn, Order
-from appliance.runner.lora.adapter_store import AdapterPart
-from appliance.runner.sleep import releasables
+from appliance.runner.device_state import DeviceState
+from appliance.runner.graph_sizes import GraphSizes
+from appliance.runner.lora.adapter_store import AdapterShard
+from appliance.runner.sleep import ReleasableMemory
 from appliance.runner.stage import Stage
 from appliance.telemetry.logs import set_log_level
 from appliance.weight_sync.global_weights import own_value
@@ -46,17 +49,22 @@ class Driver:
 
 class Worker:
     def __init__(
-        self, driver: Driver, weights: ShardedWeights, stage: Stage, communicator: Communicator
+        self,
+        driver: Driver,
+        weights: ShardedWeights,
+        state: DeviceState,
+        stage: Stage,
+        communicator: Communicator,
     ) -> None:
         on_gpu = communicator.device.type == "cuda"
         self._driver = driver
         self._weights = weights
+        self._state = state
         self._stage = stage
         self._communicator = communicator
         self._stream = torch.cuda.Stream() if on_gpu else None
-        self._profiler = FollowerProfiler(on_gpu)
-        self._memories = releasables(weights.tensors.values(), stage.scratch)
-        self._released: set[Memory] = set()
+        self._profiler = WorkerProfiler(on_gpu=on_gpu)
+        self._memory = ReleasableMemory(weights.tensors.values(), state.scratch)
         self._groups: dict[str, Group] = {}
         self._stagings: dict[int, Staging] = {}
 
@@ -79,41 +87,46 @@ class Worker:
             self._driver.link.send(msgspec.msgpack.encode(Ack(number, value, refusal)))
 
     def _in_turn(self, task: InTurn) -> object:
-        stage, table = self._stage, self._weights.tensors
+        state, stage, table = self._state, self._stage, self._weights.tensors
         match task:
             case workers.Step():
-                padding = stage.passes.padding(plan := task.plan())
+                padding = stage.graphs.sizes.padding(plan := task.plan())
                 with self._profiler.step(plan):
-                    stage.apply(plan, padding)
-                    stage.run(plan, padding, None, lambda: None)
-                self._profiler.tick(idle=False)
+                    state.apply(plan, padding)
+                    stage.run(plan, padding)
+                self._profiler.tick(is_idle=False)
             case workers.LoadAdapter(slot, offset, values, places):
-                part = AdapterPart(
-                    from_bytes(values, stage.adapters.arena.dtype), torch.tensor(places)
+                part = AdapterShard(
+                    from_bytes(values, state.adapters.arena.dtype), torch.tensor(places)
                 )
-                stage.adapters.load(slot, offset, part)
+                state.adapters.load(slot, offset, part)
             case workers.CaptureGraphs(rows, tokens):
-                stage.passes.capture(rows, tokens)
-            case workers.ResetGraphs(records):
+                stage.graphs.capture_all(GraphSizes(decode=rows, prefill=tokens))
+            case workers.ResetGraphs(recaptures):
                 Fence(self._communicator.device).wait()
-                stage.restart_graphs() if records else stage.passes.forget()
+                if recaptures:
+                    stage.recapture_graphs()
+                else:
+                    stage.graphs.free()
             case workers.MoveExperts(layer, experts):
                 self._weights.move_experts(layer, experts, self._communicator)
                 Fence(self._communicator.device).wait()
             case workers.SavePages(moves):
-                assert stage.host
-                stage.host.save(moves)
+                assert state.host_pages
+                state.host_pages.save(moves)
             case workers.Describe():
                 return workers.Description(
-                    self._weights.checksums, stage.host.page_bytes if stage.host else 0
+                    self._weights.checksums, state.host_pages.page_bytes if state.host_pages else 0
                 )
             case workers.OpenStaging(number, pages):
-                staging = self._stagings[number] = Staging(self._weights, stage.kv)
+                staging = self._stagings[number] = Staging(
+                    self._weights, state.kv.pools[FULL_ATTENTION]
+                )
                 staging.borrow(
-                    [] if stage.parallel.attn_dp_rank else pages
+                    [] if self._communicator.parallel.attn_dp_rank else pages
                 )  # They are the first lane's.
-                if stage.host:
-                    stage.host.wait()
+                if state.host_pages:
+                    state.host_pages.wait()
                 Fence(self._communicator.device).wait()
             case workers.CommitStagings(numbers):
                 for name, staged in combine(
@@ -127,7 +140,7 @@ class Worker:
             case StartProfile():
                 self._profiler.start(task)
             case StopProfile():
-                return self._profiler.hand_in()
+                return self._profiler.take_traces()
             case SetLogLevel(level):
                 set_log_level(level)
             case _:
@@ -147,7 +160,7 @@ class Worker:
             self._acknowledge(number, None, RefusedError(first_line(error)[:300]))
 
     def _aside(self, task: Aside) -> object:
-        table, host = self._weights.tensors, self._stage.host
+        table, host = self._weights.tensors, self._state.host_pages
         match task:
             case JoinGroup(name):
                 self._aside(LeaveGroup(name))
@@ -160,12 +173,10 @@ class Worker:
                 if left := self._groups.pop(name, None):
                     left.close()
             case ReleaseMemory(tags):
-                tags, self._released = tags - self._released, self._released | tags
-                return sum(self._memories[tag].release() for tag in tags)
+                return sum(self._memory.release(tag) for tag in tags)
             case ResumeMemory(tags):
-                for tag in tags & self._released:
-                    self._memories[tag].resume()
-                    self._released.remove(tag)
+                for tag in tags:
+                    self._memory.resume(tag)
             case workers.PutPart(number, name, data):
                 if name in table:
                     part = from_bytes(data, table[name].dtype).view(table[name].shape)

@@ -1,1 +1,1 @@
-"""The process that owns the device."""
+"""The engine: its loop, the builder that puts it together, and the server that feeds it."""

@@ -1,12 +1,14 @@
-"""Times steps on this device, so that the scheduler can tell which drafts pay."""
+"""Times steps on this device, so that the scheduler can tell which draft tokens pay."""
 
 import time
 from collections.abc import Callable
 from functools import partial
 
 import numpy as np
+import torch
 
 from appliance.config.engine import DraftCosts
+from appliance.engine.memory_plan import MemoryPlan
 from appliance.kernels.download import Fence
 from appliance.kernels.interface import PADDING_SLOT
 from appliance.protocol.plan import NO_TOKEN, Plan
@@ -14,54 +16,80 @@ from appliance.runner.model_runner import ModelRunner
 
 # On a busy host a step that just fits a time slice would seem several times cheaper than one that
 # does not, and no draft would ever seem to pay. Over many slices, both lose the same share.
-_SPELL_SECONDS = 0.05
+_MIN_TIMED_SECONDS = 0.05
 
 
 def time_each(
-    works: list[Callable[[], object]], turns: int, clock: Callable[[], float] = time.perf_counter
+    works: list[Callable[[], object]],
+    num_rounds: int,
+    clock: Callable[[], float] = time.perf_counter,
 ) -> list[float]:
-    """The seconds that a call takes, on average over a spell, in the best of its turns."""
+    """The seconds that each function takes: its mean over repeated calls, in its best round."""
 
-    def spell(work: Callable[[], object]) -> float:
-        started, calls = clock(), 0
-        while (seconds := clock() - started) < _SPELL_SECONDS or not calls:
+    def mean_seconds(work: Callable[[], object]) -> float:
+        started = clock()
+        num_calls = 0
+        while True:
             work()
-            calls += 1
-        return seconds / calls
+            num_calls += 1
+            seconds = clock() - started
+            if seconds >= _MIN_TIMED_SECONDS:
+                return seconds / num_calls
 
-    rounds = [[spell(work) for work in works] for _ in range(turns)]
+    rounds = [[mean_seconds(work) for work in works] for _ in range(num_rounds)]
     return [min(times) for times in zip(*rounds, strict=True)]
 
 
-def measure_costs(runner: ModelRunner, most_rows: int, length: int, kv_share: float) -> DraftCosts:
-    """Before any request. `kv_share` is the bytes of a token's KV over those of the weights."""
-    drafter, turns = runner.drafter, 3 if runner.kv.is_cuda else 2
-
-    def table(work: Callable[[Plan], object], sizes: list[int]) -> list[float]:
-        def finish(plan: Plan) -> None:
-            work(plan)
-            Fence(runner.kv.device).wait()
-
-        plans = [Plan([PADDING_SLOT] * rows, [1] * rows, [0] * rows) for rows in sizes]
-        least = time_each([partial(finish, plan) for plan in plans], turns)
-        rising = np.minimum.accumulate(least[::-1])[::-1]  # Noise only ever adds time.
-        return [*map(float, np.interp(range(most_rows + 1), sizes, rising))]
+def measure_draft_costs(runner: ModelRunner, memory: MemoryPlan, draft_length: int) -> DraftCosts:
+    """Times steps of padding. It must run before any request."""
+    max_rows = memory.step.draft_rows
+    drafter = runner.drafter
 
     def step(plan: Plan) -> None:
-        runner.sample(runner.forward(plan, lambda: None)(), None)
+        finish_forward = runner.forward(plan, lambda: None)
+        runner.sample(finish_forward(), None)
 
-    def feed(plan: Plan) -> None:
+    def update(plan: Plan) -> None:
         assert drafter
-        drafter.feed(plan, len(plan.slots) + len(runner.passes.padding(plan)))
+        drafter.update(plan, len(plan.slots) + len(runner.stage.graphs.sizes.padding(plan)))
 
     def propose(plan: Plan) -> None:
         assert drafter
-        plan.chains = {row: [NO_TOKEN] * length for row in range(len(plan.slots))}
+        plan.draft_tokens = {row: [NO_TOKEN] * draft_length for row in range(len(plan.slots))}
         drafter.propose(plan)
 
-    steps = table(step, sorted({min(1 << i, most_rows) for i in range(most_rows.bit_length() + 1)}))
-    feeds = levels = [0.0] * len(steps)
+    powers_of_two = {min(1 << power, max_rows) for power in range(max_rows.bit_length() + 1)}
+    step_seconds = _seconds_by_rows(step, sorted(powers_of_two), memory.device)
+    update_seconds = token_seconds = [0.0] * len(step_seconds)
     if drafter:
-        feeds, chains = map(partial(table, sizes=[1, most_rows]), (feed, propose))
-        levels = [seconds / length for seconds in chains]
-    return DraftCosts(steps, feeds, levels, steps[1] * kv_share)
+        update_seconds = _seconds_by_rows(update, [1, max_rows], memory.device)
+        propose_seconds = _seconds_by_rows(propose, [1, max_rows], memory.device)
+        token_seconds = [seconds / draft_length for seconds in propose_seconds]
+    # A step of one row reads the weights, and KV is read at the same rate.
+    kv_token_bytes = memory.kv_bytes / memory.max_total_tokens
+    return DraftCosts(
+        step=step_seconds,
+        drafter_update=update_seconds,
+        draft_token=token_seconds,
+        kv_token=step_seconds[1] * kv_token_bytes / memory.weight_bytes,
+    )
+
+
+def _seconds_by_rows(
+    work: Callable[[Plan], object], timed_sizes: list[int], device: torch.device
+) -> list[float]:
+    """The time of `work` for each number of rows up to the last size, interpolated."""
+
+    def run_to_end(plan: Plan) -> None:
+        work(plan)
+        Fence(device).wait()
+
+    plans = [
+        Plan(slots=[PADDING_SLOT] * size, query_lens=[1] * size, seq_lens=[0] * size)
+        for size in timed_sizes
+    ]
+    num_rounds = 3 if device.type == "cuda" else 2
+    seconds = time_each([partial(run_to_end, plan) for plan in plans], num_rounds)
+    # Noise only ever adds time, so no size is taken to cost more than a larger one.
+    rising = np.minimum.accumulate(seconds[::-1])[::-1]
+    return [float(each) for each in np.interp(range(timed_sizes[-1] + 1), timed_sizes, rising)]

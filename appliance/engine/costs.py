@@ -1,68 +1,94 @@
-"""The least that a step must read and compute: its weights once, and each row's KV."""
+"""A step's floor: the bytes that it must read, and the arithmetic that it must do."""
 
+from typing import NamedTuple
+
+from appliance.config.cache_groups import cache_groups
 from appliance.config.layout import num_dense_weights, num_expert_weights
-from appliance.config.model import EncoderSpec, ModelSpec
+from appliance.config.model import DecoderSpec, ModelSpec
 from appliance.protocol.messages import EngineInfo
 from appliance.protocol.plan import Plan
 
 
+class _AttentionCost(NamedTuple):
+    """Layers with the same attention."""
+
+    num_layers: int
+    window: int  # 0 is all tokens.
+    pair_flops: int  # Of one query and one key, over all heads.
+
+
 class StepCost:
-    """Tokens are taken to choose their experts at random."""
+    """Counts the weights once, and each row's KV. Tokens are taken to choose experts at random."""
 
     def __init__(self, spec: ModelSpec, info: EngineInfo) -> None:
-        self._dense = num_dense_weights(spec)
-        self._routed = num_expert_weights(spec)
-        if isinstance(spec, EncoderSpec):
-            self._share, self._head, quantization = 0.0, 0, None
-            self._pair_flops = 4 * spec.hidden_size
-            self._groups = [(spec.num_layers, 0), (0, 0)]
-        else:
-            attention, moe, quantization = spec.layers[0].mixer, spec.moe, spec.quantization
-            self._share = moe.top_k / moe.num_experts if moe else 0.0
-            self._head = spec.vocab_size * spec.hidden_size
-            self._pair_flops = 2 * attention.num_heads * (attention.head_dim + attention.value_dim)
-            num_windowed = sum(1 for layer in spec.layers if layer.mixer.window)
-            self._groups = [(spec.num_layers - num_windowed, 0), (num_windowed, spec.window)]
-        (full, _), (windowed, _) = self._groups
-        cells = full * info.max_total_tokens + windowed * info.window_tokens
-        self._token_bytes = info.kv_bytes * info.ranks // cells  # In one layer, on all ranks.
-        self._ranks = info.ranks
+        self._num_ranks = info.ranks
+        self._dense_weights = num_dense_weights(spec)
+        self._expert_weights = num_expert_weights(spec)
         self._item_bytes = 4 if info.dtype == "float32" else 2
-        self._routed_bytes = quantization.bits / 8 if quantization else self._item_bytes
-        is_plain = quantization and quantization.method == "mxfp4"
-        self._dense_bytes = self._item_bytes if is_plain else self._routed_bytes
+        self._dense_item_bytes: float = self._item_bytes
+        self._expert_item_bytes: float = self._item_bytes
+        self._expert_share = 0.0  # Of the experts, that one token takes.
+        self._head_weights = 0
+        self._kv_token_bytes = 0  # In one layer, on all ranks.
+        self._attentions = [_AttentionCost(spec.num_layers, 0, 4 * spec.hidden_size)]
+        if isinstance(spec, DecoderSpec):
+            self._describe_decoder(spec, info)
 
-    def of(self, plan: Plan, tokens: int) -> tuple[int, int]:
-        """Bytes and floating-point operations, for each rank."""
-        touched = self._routed * (1 - (1 - self._share) ** tokens)
-        size = self._dense * self._dense_bytes + touched * self._routed_bytes
-        size += self._head * self._item_bytes
-        products = tokens * (self._dense + self._routed * self._share)
-        flops = 2 * (products + len(plan.slots) * self._head)
-        for layers, window in self._groups:
-            if layers:
-                context, pairs = _attended(plan, window)
-                size += layers * context * self._token_bytes
-                flops += layers * pairs * self._pair_flops
-        return int(size / self._ranks), int(flops / self._ranks)
+    def of(self, plan: Plan, num_tokens: int) -> tuple[int, int]:
+        """The bytes and the floating-point operations, for each rank."""
+        used_experts = 1 - (1 - self._expert_share) ** num_tokens
+        num_bytes = self._dense_weights * self._dense_item_bytes
+        num_bytes += self._expert_weights * used_experts * self._expert_item_bytes
+        num_bytes += self._head_weights * self._item_bytes
+        token_weights = self._dense_weights + self._expert_weights * self._expert_share
+        flops = 2 * (num_tokens * token_weights + len(plan.slots) * self._head_weights)
+        for attention in self._attentions:
+            num_kv_tokens, num_pairs = _attended(plan, attention.window)
+            num_bytes += attention.num_layers * num_kv_tokens * self._kv_token_bytes
+            flops += attention.num_layers * num_pairs * attention.pair_flops
+        return int(num_bytes / self._num_ranks), int(flops / self._num_ranks)
+
+    def _describe_decoder(self, spec: DecoderSpec, info: EngineInfo) -> None:
+        self._head_weights = spec.vocab_size * spec.hidden_size
+        if spec.moe:
+            self._expert_share = spec.moe.top_k / spec.moe.num_experts
+        if spec.quantization:
+            self._expert_item_bytes = spec.quantization.bits / 8
+            if spec.quantization.method != "mxfp4":  # That format is for the experts alone.
+                self._dense_item_bytes = self._expert_item_bytes
+        self._attentions = []
+        num_cells = 0  # One token in one layer.
+        for group in cache_groups(spec):
+            attention = group.attention
+            pool_tokens = info.group_tokens.get(group.name, info.max_total_tokens)
+            num_cells += len(group.layers) * pool_tokens
+            if group.layers:
+                flops = 2 * attention.num_heads * (attention.head_dim + attention.value_dim)
+                self._attentions.append(_AttentionCost(len(group.layers), attention.window, flops))
+        self._kv_token_bytes = info.kv_bytes * info.ranks // num_cells
 
 
 def _attended(plan: Plan, window: int) -> tuple[int, int]:
     """In one layer: the tokens whose KV is read, and the pairs of a query and a key."""
-    short, ends = plan.short_rows, plan.ends
-    seen = [min(end, window) for end in ends[:short]] if window else ends[:short]
-    pairs = context = sum(seen)
-    for row, chain in plan.chains.items():  # Drafts share their sequence's KV.
-        context -= sum(seen[row : row + len(chain)])
-    for length, rows in () if window else plan.prefixes:
-        context -= length * (len(rows) - sum(len(plan.chains.get(row, ())) for row in rows) - 1)
-    for count, end in zip(plan.counts[short:], ends[short:], strict=True):
-        most = window or end
-        context += min(end, most + count - 1)
-        pairs += _pairs(end, most) - _pairs(end - count, most)
-    return context, pairs
+    first_prefill = plan.num_single_token_rows
+    visible = plan.seq_lens[:first_prefill]
+    if window:
+        visible = [min(seq_len, window) for seq_len in visible]
+    num_pairs = num_kv_tokens = sum(visible)
+    for row, drafts in plan.draft_tokens.items():  # Drafts share their sequence's KV.
+        num_kv_tokens -= sum(visible[row : row + len(drafts)])
+    if not window:
+        for prefix in plan.prefixes:
+            num_draft_rows = sum(len(plan.draft_tokens.get(row, ())) for row in prefix.rows)
+            num_kv_tokens -= prefix.length * (len(prefix.rows) - num_draft_rows - 1)
+    prefills = zip(plan.query_lens[first_prefill:], plan.seq_lens[first_prefill:], strict=True)
+    for query_len, seq_len in prefills:
+        reach = window or seq_len
+        num_kv_tokens += min(seq_len, reach + query_len - 1)
+        num_pairs += _causal_pairs(seq_len, reach) - _causal_pairs(seq_len - query_len, reach)
+    return num_kv_tokens, num_pairs
 
 
-def _pairs(length: int, window: int) -> int:
-    inside = min(length, window)
-    return inside * (inside + 1) // 2 + (length - inside) * window
+def _causal_pairs(length: int, window: int) -> int:
+    num_inside = min(length, window)
+    return num_inside * (num_inside + 1) // 2 + (length - num_inside) * window

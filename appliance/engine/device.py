@@ -1,4 +1,4 @@
-"""Chooses the device and the dtype."""
+"""Chooses the device and the dtypes."""
 
 import os
 import warnings
@@ -8,6 +8,7 @@ import torch
 
 from appliance.config.engine import EngineConfig
 from appliance.config.errors import StartError, first_line
+from appliance.config.model import DecoderSpec
 
 DRIVER_FILE = Path("/dev/nvidiactl")
 
@@ -31,7 +32,8 @@ def start_cuda(gpu_id: int) -> None:
         raise StartError(
             f"CUDA cannot start ({cause}): see `appliance doctor`, or pass --device cpu"
         ) from None
-    if gpu_id >= (count := torch.cuda.device_count()):
+    count = torch.cuda.device_count()
+    if gpu_id >= count:
         raise StartError(
             f"GPU {gpu_id} was asked for, but torch sees only {count}: check --tp-size, --dp-size, "
             "--base-gpu-id and CUDA_VISIBLE_DEVICES, and in Compose, GPUS"
@@ -39,6 +41,7 @@ def start_cuda(gpu_id: int) -> None:
 
 
 def choose_device(config: EngineConfig) -> torch.device:
+    """Also makes it the process's device, and sets torch's threads for it."""
     if not wants_gpu(config.device):
         if config.rendezvous.neighbours > 1:
             torch.set_num_threads(max(torch.get_num_threads() // config.rendezvous.neighbours, 1))
@@ -55,6 +58,7 @@ def is_before_ampere(device: torch.device) -> bool:
 
 
 def choose_dtype(config: EngineConfig, device: torch.device) -> torch.dtype:
+    """The dtype of the weights and the activations."""
     name = config.dtype
     if name == "auto" and device.type == "cpu":
         name = "float32"  # Most CPUs emulate 16-bit GEMMs, slowly.
@@ -68,3 +72,21 @@ def choose_dtype(config: EngineConfig, device: torch.device) -> torch.dtype:
             "there and overflows with some models, such as Gemma"
         )
     return {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}[name]
+
+
+def choose_kv_dtype(config: EngineConfig, device: torch.device, dtype: torch.dtype) -> torch.dtype:
+    """The KV cache's dtype, given the model's. Refuses FP8, there or in weights, before Ada."""
+    formats = [spec.quantization for spec in decoder_specs(config) if spec.quantization]
+    has_fp8 = config.kv_dtype != "auto" or any(each.method == "fp8" for each in formats)
+    if has_fp8 and device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 9):
+        raise StartError("FP8 needs a GPU of compute capability 8.9 or more: use 16 bits, or AWQ")
+    dtypes = {"auto": dtype, "fp8_e4m3": torch.float8_e4m3fn, "fp8_e5m2": torch.float8_e5m2}
+    return dtypes[config.kv_dtype]
+
+
+def decoder_specs(config: EngineConfig) -> list[DecoderSpec]:
+    """The decoders that the device must run: the model, unless it is an encoder, and its draft."""
+    specs = [config.model.decoder] if config.model.decoder else []
+    if config.speculation and config.speculation.model:
+        specs.append(config.speculation.model.spec)
+    return specs

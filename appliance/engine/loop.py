@@ -1,128 +1,136 @@
-"""The engine's one loop."""
+"""The engine's loop: plan a step, launch it, and retire an earlier one."""
 
 import time
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
-from torch import Tensor
-
-from appliance.distributed.expert_balancer import ExpertBalancer
-from appliance.engine.monitor import Monitor
 from appliance.engine.profiler import Profiler
-from appliance.grammar.store import GrammarStore
-from appliance.kv_cache.events import KVCacheEvents
-from appliance.kv_cache.offload.offloader import KVOffloader
-from appliance.protocol.messages import EngineInfo
 from appliance.protocol.plan import Plan, PrerequisiteError
-from appliance.protocol.weights import Memory
-from appliance.runner.encoder_runner import EncoderRunner
-from appliance.runner.grammar_masks import TokenMasks
-from appliance.runner.lora.adapter_store import AdapterStore
-from appliance.runner.model_runner import ModelRunner
-from appliance.runner.sleep import releasables
-from appliance.runner.steps import Forward, PendingStep
+from appliance.protocol.step_hook import RetiredStep, StepHook
+from appliance.runner.grammar_masks import GrammarMasks
+from appliance.runner.steps import ForwardOutput, PendingStep, Runner
 from appliance.scheduler.scheduler import Scheduler
-from appliance.weight_sync.registry import WeightRegistry
 
 
-class Engine:
-    """With a depth of 2, the host plans and launches a step while the device runs the last."""
+class _Launched(NamedTuple):
+    """A step whose forward pass is under way, perhaps in a later pipeline stage."""
+
+    planned_at: float
+    finish_forward: Callable[[], ForwardOutput]
+
+
+class _Sampled(NamedTuple):
+    """A step whose sampling is under way."""
+
+    planned_at: float
+    plan: Plan
+    pending: PendingStep
+
+
+class EngineLoop:
+    """Keeps up to `depth` steps in flight.
+
+    With two, the host plans and launches a step while the device runs the one before. With pipeline
+    parallelism, each stage has a step of its own.
+    """
 
     def __init__(
         self,
         scheduler: Scheduler,
-        runner: ModelRunner | EncoderRunner,
-        store: AdapterStore,
-        grammars: GrammarStore,
-        registry: WeightRegistry,
-        depth: int,
-        info: EngineInfo,
+        runner: Runner,
+        *,
         profiler: Profiler,
-        draft_weights: Iterable[Tensor] = (),
-        stages: int = 1,
+        hooks: Sequence[StepHook],
+        depth: int,
+        pp_size: int,
     ) -> None:
-        self.scheduler = scheduler
-        self.store = store
-        self.grammars = grammars
-        self.registry = registry
-        self.table = registry.weights.tensors
-        self.memories = releasables([*self.table.values(), *draft_weights], runner.scratch)
-        self.trail: KVCacheEvents | None = None
-        self.tiers: KVOffloader | None = None
-        self.balancer: ExpertBalancer | None = None
-        self.released: frozenset[Memory] = frozenset()
-        self.info = info
-        self.profiler = profiler
-        self.monitor: Monitor | None = None  # None while it warms up.
-        self.planned_at = 0.0
-        self.runner = runner
+        self.planned_at = 0.0  # The time of the last plan.
+        self._scheduler = scheduler
+        self._runner = runner
+        self._profiler = profiler
+        self._hooks = hooks
         self._depth = depth
-        self._stages = stages
-        self._in_stages: deque[tuple[float, Callable[[], Forward]]] = deque()  # Not yet sampled.
-        self._in_flight: deque[tuple[Plan, float, PendingStep]] = deque()
+        self._pp_size = pp_size
+        self._launched: deque[_Launched] = deque()
+        self._sampled: deque[_Sampled] = deque()
 
     def step(self, heartbeat: Callable[[], None] = lambda: None) -> bool:
-        """Says whether there was work. `pulse` is called whenever a slow step makes progress."""
-        if self.balancer and not self.scheduler.is_asleep:
-            self.balancer.move_due(self.settle)
-        if self.tiers:
-            self.tiers.save()
-        self.planned_at = time.monotonic()
-        plan = self.scheduler.plan(self.planned_at)
-        is_busy = bool(plan.slots or plan.preempted or self._in_flight or self._in_stages)
-        self.runner.load_adapters(plan.loads)
-        if self.monitor:
-            self.monitor.planned(plan)
+        """Returns whether there was work. `heartbeat` is called as a slow step makes progress."""
+        plan = self._plan()
+        is_busy = bool(plan.slots or plan.has_preempted or self._sampled or self._launched)
         if plan.slots:
-            with self.profiler.step(plan):
-                self._in_stages.append((self.planned_at, self.runner.forward(plan, heartbeat)))
-                self._sample(keep=self._stages - 1)
+            with self._profiler.step(plan):
+                finish_forward = self._runner.forward(plan, heartbeat)
+                self._launched.append(_Launched(self.planned_at, finish_forward))
+                self._sample(keep=self._pp_size - 1)
             self._retire(keep=self._depth - 1)
-        else:
-            self._sample(keep=max(len(self._in_stages) - 1, 0))
-            self._retire(keep=max(len(self._in_flight) - 1, 0))
-        self.profiler.tick(self.scheduler.idle)
+        else:  # Nothing can be launched until an earlier step has moved on.
+            self._sample(keep=max(len(self._launched) - 1, 0))
+            self._retire(keep=max(len(self._sampled) - 1, 0))
+        self._profiler.tick(is_idle=self._scheduler.is_idle)
         return is_busy
 
-    def settle(self) -> None:
+    def drain(self) -> None:
+        """Retires all steps in flight."""
         self._sample(keep=0)
         self._retire(keep=0)
-        if self.tiers:
-            self.tiers.settle()
+        for hook in self._hooks:
+            hook.after_drain()
+
+    def _plan(self) -> Plan:
+        if not self._scheduler.gate.is_asleep:
+            for hook in self._hooks:
+                hook.before_plan(self.drain)
+        self.planned_at = time.monotonic()
+        plan = self._scheduler.plan(self.planned_at)
+        self._runner.load_adapters(plan.adapter_loads)
+        for hook in self._hooks:
+            hook.after_plan(plan)
+        return plan
 
     def _sample(self, keep: int) -> None:
-        while len(self._in_stages) > keep:
-            planned_at, complete = self._in_stages.popleft()
-            plan = (forward := complete()).plan
-            pending = self.runner.sample(
-                forward, self._masks(forward) if plan.constrained_rows else None
+        """Launches the sampling of all steps but the newest `keep`."""
+        while len(self._launched) > keep:
+            planned_at, finish_forward = self._launched.popleft()
+            output = finish_forward()
+            masks = self._grammar_masks(output) if output.plan.constrained_rows else None
+            self._sampled.append(
+                _Sampled(planned_at, output.plan, self._runner.sample(output, masks))
             )
-            self._in_flight.append((plan, planned_at, pending))
 
-    def _masks(self, forward: Forward) -> TokenMasks:
-        """Masks need the latest tokens. The device runs the forward pass meanwhile."""
-        self._retire(keep=0)
-        constrained_rows, drafts, index = forward.plan.constrained_rows, forward.drafts(), 0
-        rows = [
-            row + i for row, *_ in constrained_rows for i in range(1 + len(drafts.get(row, ())))
-        ]
-        masks = TokenMasks(rows, self.info.sampled_ids, self.runner.kv.device)
+    def _grammar_masks(self, output: ForwardOutput) -> GrammarMasks:
+        """Fills the masks on the host, while the device runs the forward pass."""
+        self._retire(keep=0)  # A matcher needs its sequence's latest token.
+        drafts = output.draft_tokens()
+        constrained_rows = output.plan.constrained_rows
+        rows: list[int] = []
+        for each in constrained_rows:
+            rows += range(each.row, each.row + 1 + len(drafts.get(each.row, ())))
+        masks = self._runner.new_grammar_masks(rows)
+        index = 0
         for row, sequence_id, matcher in constrained_rows:
+            own_drafts = drafts.get(row, [])
             try:
-                matcher.fill(masks.words, index, drafts.get(row, []))
+                matcher.fill(masks.words, index, own_drafts)
             except PrerequisiteError as error:
-                self.scheduler.abort(sequence_id, error)
-            index += 1 + len(drafts.get(row, ()))
+                self._scheduler.outputs.abort(sequence_id, error)
+            index += 1 + len(own_drafts)
         return masks
 
     def _retire(self, keep: int) -> None:
-        while len(self._in_flight) > keep:
-            plan, launched_at, pending = self._in_flight.popleft()
-            self.scheduler.publish()
-            generated = self.scheduler.commit(result := pending.result())
-            if self.balancer and result.expert_loads is not None:
-                self.balancer.observe(result.expert_loads)
-            if self.monitor:
-                load = self.scheduler.load()
-                self.monitor.retired(plan, launched_at, pending.graphed, generated, load)
-                self.monitor.verified(plan, result)
+        """Waits for the results of all steps but the newest `keep`, and commits them."""
+        while len(self._sampled) > keep:
+            planned_at, plan, pending = self._sampled.popleft()
+            self._scheduler.publish()
+            result = pending.result()
+            num_generated_tokens = self._scheduler.commit(result)
+            step = RetiredStep(
+                plan=plan,
+                result=result,
+                planned_at=planned_at,
+                is_graphed=pending.is_graphed,
+                num_generated_tokens=num_generated_tokens,
+            )
+            for hook in self._hooks:
+                hook.after_commit(step)

@@ -5,14 +5,16 @@ from dataclasses import dataclass
 import torch
 
 from appliance.config.engine import EngineConfig
-from appliance.config.model import ModelSpec
-from appliance.runner import memory
+from appliance.config.model import EncoderSpec, LayerSpec, MlpSpec, ModelSpec
+from appliance.kernels.device_profile import device_profile
 
-_GPU_TOKENS, _GPU_SLOTS = 8192, 512
-_CPU_TOKENS, _CPU_SLOTS = 512, 64
-_GPU_DRAFT_ROWS, _CPU_DRAFT_ROWS = 256, 32  # Past these, a row costs what its token is worth.
+_GPU_TOKENS = 8192
+_GPU_SLOTS = 512
+_CPU_TOKENS = 512
+_CPU_SLOTS = 64
+_CPU_DRAFT_ROWS = 32  # Past these, a row costs what its token is worth.
 _DIVISORS = 1, 2, 4, 8  # Of a GPU's default step.
-_MOST_SHARE = 1 / 3  # Of the memory that the weights leave, for a step of a default size.
+_MAX_STEP_SHARE = 1 / 3  # Of the memory that the weights leave, for a step of a default size.
 # A GPU also holds the libraries' kernels and workspaces, and CUDA graphs, more for a larger step.
 _LIBRARY_BYTES = 640 << 20
 _GRAPH_BYTES = 896 << 20
@@ -37,45 +39,83 @@ class StepSize:
 
 
 @dataclass(frozen=True, kw_only=True)
-class StepCosts:
+class StepMemory:
     """What the memory of a step depends on, beside its size."""
 
     specs: list[ModelSpec]  # This rank's part of the model, and the draft model.
     dtype: torch.dtype
-    on_gpu: bool
+    device: torch.device
     max_length: int  # No sequence is longer.
 
     def bytes_for(self, step: StepSize) -> int:
-        size = sum(
-            memory.working_bytes(spec, self.dtype, step.max_tokens, step.max_rows, self.max_length)
-            for spec in self.specs
-        )
-        if not self.on_gpu:
+        """A bound on what the step needs beside weights and KV."""
+        size = sum(self._model_bytes(spec, step) for spec in self.specs)
+        if self.device.type != "cuda":
             return size
         size += _DRAFT_WORKSPACE_BYTES * (len(self.specs) - 1)
         scale = min(max(step.tokens / _GPU_TOKENS, step.slots / _GPU_SLOTS), 1)
         return size + _LIBRARY_BYTES + int(_GRAPH_BYTES * scale)
 
+    def _model_bytes(self, spec: ModelSpec, step: StepSize) -> int:
+        if isinstance(spec, EncoderSpec):
+            width = 3 * spec.intermediate_size + 5 * spec.hidden_size
+            rotary_dims = 0
+        else:
+            width = max(_activation_width(layer, spec.hidden_size) for layer in spec.layers)
+            rotary_dims = sum(rope.rotary_dim for rope in spec.ropes)
+        activations = step.max_tokens * (width + 4 * spec.hidden_size) * self.dtype.itemsize
+        logits = step.max_rows * spec.vocab_size * 4  # Penalties and logprobs work on copies.
+        # By position: each slot's tokens and page tables, and the tables of RoPE.
+        tables = self.max_length * (step.max_rows * 5 + rotary_dims * 4)
+        return 2 * activations + 4 * logits + tables
 
-def step_size(config: EngineConfig, on_gpu: bool, divisor: int = 1) -> StepSize:
+
+def step_size(config: EngineConfig, device: torch.device, divisor: int = 1) -> StepSize:
     """The sizes that flags give, and for the others, the defaults over `divisor`."""
-    tokens, slots = (_GPU_TOKENS, _GPU_SLOTS) if on_gpu else (_CPU_TOKENS, _CPU_SLOTS)
-    slots = config.slots or slots // divisor
+    on_gpu = device.type == "cuda"
+    default_tokens = _GPU_TOKENS if on_gpu else _CPU_TOKENS
+    default_slots = _GPU_SLOTS if on_gpu else _CPU_SLOTS
+    slots = config.slots or default_slots // divisor
     draft_rows = 0
     if config.speculation:
-        most = _GPU_DRAFT_ROWS if on_gpu else _CPU_DRAFT_ROWS
-        draft_rows = min(slots * (1 + config.speculation.length), most)
-    return StepSize(
-        tokens=config.step_tokens or tokens // divisor, slots=slots, draft_rows=draft_rows
-    )
+        max_draft_rows = device_profile(device).max_draft_rows if on_gpu else _CPU_DRAFT_ROWS
+        draft_rows = min(slots * (1 + config.speculation.length), max_draft_rows)
+    tokens = config.step_tokens or default_tokens // divisor
+    return StepSize(tokens=tokens, slots=slots, draft_rows=draft_rows)
 
 
-def step_divisor(config: EngineConfig, costs: StepCosts, room: int) -> int:
-    """How much smaller than the default a step must be, if the weights leave `room` bytes."""
-    if not costs.on_gpu:
+def step_divisor(config: EngineConfig, memory: StepMemory, free_bytes: int) -> int:
+    """How much smaller than the default a step must be, if the weights leave `free_bytes`."""
+    if memory.device.type != "cuda":
         return 1
     for divisor in _DIVISORS:
-        step = step_size(config, on_gpu=True, divisor=divisor)
-        if costs.bytes_for(step) <= room * _MOST_SHARE:
+        step = step_size(config, memory.device, divisor)
+        if memory.bytes_for(step) <= free_bytes * _MAX_STEP_SHARE:
             return divisor
     return _DIVISORS[-1]
+
+
+def paced_step_tokens(config: EngineConfig, device: torch.device, weight_bytes: int) -> int:
+    """The tokens that make a step with decodes just compute-bound, or 0 for no pacing.
+
+    A small model's are more, and so are an MoE's, whose experts each get few tokens.
+    """
+    if config.pace is not None:
+        return config.pace
+    if device.type != "cuda":
+        return 0
+    profile = device_profile(device)
+    decoder = config.model.decoder
+    sparsity = decoder.moe.num_experts // decoder.moe.top_k if decoder and decoder.moe else 1
+    return profile.paced_step_tokens * max(sparsity, profile.paced_weight_bytes // weight_bytes)
+
+
+def _activation_width(layer: LayerSpec, hidden_size: int) -> int:
+    """The values that a layer's attention and MLP hold for each token."""
+    attention = layer.mixer
+    mlp = layer.mlp
+    qkv = (3 * attention.num_heads + 2 * attention.num_kv_heads) * attention.head_dim
+    if isinstance(mlp, MlpSpec):
+        return qkv + 3 * mlp.intermediate_size
+    shared = 3 * mlp.shared_expert.intermediate_size if mlp.shared_expert else 0
+    return qkv + shared + mlp.top_k * (mlp.intermediate_size + hidden_size) + 8 * mlp.num_experts

@@ -1,69 +1,105 @@
 """Runs each kind of step once, so that no user's request waits for a compiler or an allocator."""
 
 import logging
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from appliance.engine.loop import Engine
+from appliance.engine.loop import EngineLoop
+from appliance.kernels.device_profile import DeviceProfile
+from appliance.protocol.messages import EngineInfo
 from appliance.protocol.request import Identity, LogprobOptions, Request, Sampling
-from appliance.scheduler.prefixes import LEAST_SAVING
+from appliance.scheduler.scheduler import Scheduler
 from appliance.telemetry.progress import progress
 
 log = logging.getLogger(__name__)
-_SHARED = 1024
-_ADAPTED_LENGTHS = 8, 64, 96, 128, 640  # Each has matrix kernels of its own.
-_GROUPS = 1, 1, 2, 4, 8, 16, 32, 64, 128, 1  # A prompt comes beside each power of two of rows.
-_STEPS_TO_DECODE = 4  # From a request's arrival until all its sequences do.
+_SHORT_PROMPT = 8
+_SHARED_PREFIX = 1024
+_NUM_OUTPUT_TOKENS = 3
+_LORA_LENGTHS = 8, 64, 96, 128, 640  # Each has GEMM kernels of its own.
+_BATCH_GROWTH = 1, 1, 2, 4, 8, 16, 32, 64, 128, 1  # A prefill comes beside each power of two.
+_STEPS_TO_DECODE = 4  # From a request's arrival until all its sequences decode.
 
 
-def warm_up(engine: Engine, generates: bool) -> None:
-    """The engine's scheduler must find an adapter under any digest."""
-    info = engine.info
+class _Arrival(NamedTuple):
+    """A request that comes while the earlier ones decode."""
+
+    prompt_length: int
+    num_sequences: int
+
+
+def warm_up(
+    loop: EngineLoop,
+    scheduler: Scheduler,
+    profile: DeviceProfile,
+    info: EngineInfo,
+    *,
+    generates: bool,
+) -> None:
+    """The scheduler must find an adapter under any digest."""
     on_gpu = info.device == "cuda"
     if on_gpu:
         log.info("Warming up; a first start compiles attention, which takes a few minutes")
-    plain = Sampling(max_tokens=3)
-    shaped = replace(
-        plain, min_tokens=2, stop_ids=frozenset([0]), temperature=1.0, top_p=0.5,
-        repetition_penalty=1.1, logit_bias={0: 1.0},
-    )  # fmt: skip
-    room = max(info.max_request_tokens - plain.max_tokens, 0)
-    longest = min(info.chunked_prefill_size if on_gpu else 8, room)
-    lengths = {min(length, longest) for length in _ADAPTED_LENGTHS if info.adapter_slots}
-    requests = [
-        Request(0, [0] * length, plain, n=2, identity=Identity(adapter=str(length)))
-        for length in sorted(lengths)
-    ]
-    requests += [
-        Request(0, [0] * longest, plain),
-        Request(
-            0, [1] * min(8, room), shaped, n=2, logprob_options=LogprobOptions(top=2, prompt_from=0)
-        ),
-    ]
+    for request in progress(_lone_requests(info, generates=generates), "Warming up"):
+        scheduler.add(request)
+        _run_until_idle(loop, scheduler)
+    if not (on_gpu and generates):
+        return
+    _run_mixed_steps(loop, scheduler, info, [_Arrival(_SHORT_PROMPT, n) for n in _BATCH_GROWTH])
+    # Enough sequences for their prefix to be read once, where attention can do that.
+    num_sharing = profile.shared_prefix_min_saved_tokens // _SHARED_PREFIX + 1
+    arrivals = [_Arrival(_SHARED_PREFIX + 1, num_sharing), _Arrival(_SHORT_PROMPT, 1)]
+    _run_mixed_steps(loop, scheduler, info, arrivals)
+
+
+def _lone_requests(info: EngineInfo, *, generates: bool) -> list[Request]:
+    """Requests with adapters, with the longest prefill, and with every sampling option."""
+    max_prompt = info.max_request_tokens - _NUM_OUTPUT_TOKENS
+    if max_prompt <= 0:
+        return []
+    longest = min(info.chunked_prefill_size if info.device == "cuda" else _SHORT_PROMPT, max_prompt)
     if not generates:
-        requests = [Request(0, [0] * longest, Sampling(max_tokens=0), hidden_from=0)]
-    for request in progress(requests if room else [], "Warming up"):
-        engine.scheduler.add(request)
-        _finish(engine)
-    if on_gpu and generates:
-        _pile_up(engine, [(8, rows) for rows in _GROUPS])
-        _pile_up(engine, [(_SHARED + 1, LEAST_SAVING // _SHARED + 1), (8, 1)])
+        return [Request(0, [0] * longest, Sampling(max_tokens=0), hidden_from=0)]
+    greedy = Sampling(max_tokens=_NUM_OUTPUT_TOKENS)
+    lora_lengths = {min(length, longest) for length in _LORA_LENGTHS if info.adapter_slots}
+    requests = [
+        Request(0, [0] * length, greedy, n=2, identity=Identity(adapter=str(length)))
+        for length in sorted(lora_lengths)
+    ]
+    requests.append(Request(0, [0] * longest, greedy))
+    all_options = replace(
+        greedy,
+        min_tokens=2,
+        stop_ids=frozenset([0]),
+        temperature=1.0,
+        top_p=0.5,
+        repetition_penalty=1.1,
+        logit_bias={0: 1.0},
+    )
+    prompt = [1] * min(_SHORT_PROMPT, max_prompt)
+    logprobs = LogprobOptions(top=2, prompt_from=0)
+    requests.append(Request(0, prompt, all_options, n=2, logprob_options=logprobs))
+    return requests
 
 
-def _pile_up(engine: Engine, groups: list[tuple[int, int]]) -> None:
-    """A group is a prompt's length and its sequences. It comes while the earlier ones decode."""
-    sequences = 0
-    engine.scheduler.flush(None)
-    for token, (length, rows) in enumerate(groups):
-        if (room := engine.info.max_request_tokens - length) > 0:
-            engine.scheduler.add(Request(sequences, [token] * length, Sampling(room), n=rows))
-            sequences += rows
-            for _ in range(_STEPS_TO_DECODE):
-                engine.step()
-    engine.scheduler.abort_all(range(sequences))
-    _finish(engine)
+def _run_mixed_steps(
+    loop: EngineLoop, scheduler: Scheduler, info: EngineInfo, arrivals: list[_Arrival]
+) -> None:
+    num_sequences = 0
+    scheduler.flush()
+    for token, arrival in enumerate(arrivals):
+        max_tokens = info.max_request_tokens - arrival.prompt_length
+        if max_tokens <= 0:
+            continue
+        prompt = [token] * arrival.prompt_length
+        scheduler.add(Request(num_sequences, prompt, Sampling(max_tokens), n=arrival.num_sequences))
+        num_sequences += arrival.num_sequences
+        for _ in range(_STEPS_TO_DECODE):
+            loop.step()
+    scheduler.abort(range(num_sequences))
+    _run_until_idle(loop, scheduler)
 
 
-def _finish(engine: Engine) -> None:
-    while not engine.scheduler.idle:
-        engine.step()
+def _run_until_idle(loop: EngineLoop, scheduler: Scheduler) -> None:
+    while not scheduler.is_idle:
+        loop.step()

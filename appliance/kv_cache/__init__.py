@@ -1,1 +1,1 @@
-"""Which KV page holds which tokens. No torch."""
+"""The KV cache: which page holds which tokens, and how pages leave the device and come back."""

@@ -3,7 +3,7 @@
 from statistics import fmean
 from typing import Any
 
-from msgspec.structs import astuple, replace
+from msgspec.structs import replace
 
 from appliance.protocol.commands import (
     Action,
@@ -18,7 +18,6 @@ from appliance.protocol.weights import CheckWeights, ListGroups, ReleaseMemory
 _SUMMED_CAPACITIES = (
     "max_total_tokens",
     "max_running_requests",
-    "window_tokens",
     "host_tokens",
     "adapter_slots",
 )
@@ -34,6 +33,7 @@ def merge_infos(infos: list[EngineInfo]) -> EngineInfo:
         name: sum(getattr(info, name) for info in infos) for name in _SUMMED_CAPACITIES
     }
     max_request_tokens = min(info.max_request_tokens for info in infos)
+    capacities["group_tokens"] = _sum_by_name([info.group_tokens for info in infos])
     return replace(infos[0], max_request_tokens=max_request_tokens, **capacities)
 
 
@@ -41,8 +41,18 @@ def merge_loads(loads: list[Load]) -> Load:
     """Sums each field."""
     if len(loads) == 1:
         return loads[0]
-    values_by_field = zip(*map(astuple, loads), strict=True)
-    return Load(*map(sum, values_by_field))
+    sums: dict[str, Any] = {
+        name: sum(getattr(load, name) for load in loads)
+        for name in Load.__struct_fields__
+        if name != "group_tokens_in_use"
+    }
+    by_group = _sum_by_name([load.group_tokens_in_use for load in loads])
+    return Load(group_tokens_in_use=by_group, **sums)
+
+
+def _sum_by_name(counts: list[dict[str, int]]) -> dict[str, int]:
+    names = {name for each in counts for name in each}
+    return {name: sum(each.get(name, 0) for each in counts) for name in names}
 
 
 def merge_rates(rates: list[Rates]) -> Rates:

@@ -40,7 +40,8 @@ class EngineInfo(Struct, frozen=True, tag=True):
     adapter_slots: int
     adapter_bytes: int
     sampled_ids: int = 0  # Token ids from here on are padding, and are never sampled.
-    window_tokens: int = 0  # The capacity of the sliding-window layers' KV cache.
+    # The capacities of the cache groups other than full attention, by their names.
+    group_tokens: dict[str, int] = {}
     ranks: int = 1
     host_tokens: int = 0  # The capacity of the KV cache in host memory.
 
@@ -55,15 +56,16 @@ class Load(Struct, frozen=True, array_like=True):
     adapters_on_device: int = 0
     adapters_in_use: int = 0  # By a running sequence.
     offline: int = 0  # Of those that run. Offline sequences that wait are counted nowhere.
-    window_tokens_in_use: int = 0
+    group_tokens_in_use: dict[str, int] = {}  # As `EngineInfo.group_tokens`.
 
-    def window_usage(self, info: EngineInfo) -> float:
-        """The fraction of the sliding-window layers' KV cache that is in use."""
-        return self.window_tokens_in_use / (info.window_tokens or 1)
+    def group_usage(self, name: str, info: EngineInfo) -> float:
+        """The fraction of a cache group's pool that is in use, or 0 if there is no such group."""
+        return self.group_tokens_in_use.get(name, 0) / (info.group_tokens.get(name) or 1)
 
     def usage(self, info: EngineInfo) -> float:
         """The fraction of the KV cache that is in use, in its fullest pool."""
-        return max(self.kv_tokens_in_use / info.max_total_tokens, self.window_usage(info))
+        others = [self.group_usage(name, info) for name in info.group_tokens]
+        return max([self.kv_tokens_in_use / info.max_total_tokens, *others])
 
 
 class Rates(Struct, frozen=True, array_like=True):

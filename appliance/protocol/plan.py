@@ -1,4 +1,4 @@
-"""One step: what the scheduler hands the runner, and what comes back."""
+"""One engine step: the plan that the scheduler gives the runner, and the result that comes back."""
 
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple, Protocol
@@ -10,11 +10,12 @@ if TYPE_CHECKING:
     import numpy as np
     from numpy.typing import NDArray
 
-PAGE_SIZE = 16
-PREFIX_UNIT = 128
+PAGE_SIZE = 16  # Tokens in a KV page, which vLLM calls a block.
+PREFIX_UNIT = 128  # Attention shares prefixes in multiples of this many tokens.
 NULL_PAGE = 0  # Padding writes here, and nothing reads it.
+FULL_ATTENTION = 0  # The index of the cache group that every decoder has.
 NO_TOKEN = -1  # Sampled from a row with no finite logit.
-REJECTED = -2  # In place of the sample of a row whose draft was wrong.
+REJECTED = -2  # In place of the sample of a row whose draft token was wrong.
 NO_ADAPTER = -1  # In place of an adapter's slot.
 
 
@@ -29,29 +30,21 @@ def pages_for(num_tokens: int) -> int:
 
 
 class PrerequisiteError(Exception):
-    """What a request depends on has failed. That ends the request alone."""
+    """The failure of something that one request needs: its adapter, its grammar or its KV.
 
-    def __init__(self, message: str, is_refusal: bool = False, is_partners: bool = False) -> None:
+    That request ends with an error, and no other is affected.
+    """
+
+    def __init__(
+        self, message: str, *, is_refusal: bool = False, is_partners: bool = False
+    ) -> None:
         super().__init__(message)
         self.is_refusal = is_refusal  # The fault lies in the request.
-        self.is_partners = is_partners  # It lies with the other worker.
-
-
-class Admission(NamedTuple):
-    """A sequence takes over a slot."""
-
-    slot: int
-    request: Request
-    seed: int
-    tokens: list[int]  # The prompt, and the output so far if it was preempted.
-    computed: int  # How many of them have their KV in place.
-    resumed: bool
-    adapter: int = NO_ADAPTER
-    attn_dp_rank: int = 0  # The ranks that hold its KV.
+        self.is_partners = is_partners  # The fault lies with the other disaggregated worker.
 
 
 class HostAdapter(Protocol):
-    """An adapter in host memory, of which the scheduler knows only this."""
+    """A LoRA adapter in host memory, as far as the scheduler knows it."""
 
     @property
     def size(self) -> int:
@@ -59,8 +52,10 @@ class HostAdapter(Protocol):
 
 
 class GrammarMatcher(Protocol):
+    """The state of one sequence in its grammar."""
+
     def fill(self, masks: "NDArray[np.int32]", index: int, drafts: list[int]) -> None:
-        """Sets a bit for each token that may follow those that have been committed.
+        """Sets a bit in `masks[index]` for each token that may follow the committed ones.
 
         The masks after `index` are for what may follow each of `drafts`.
         """
@@ -70,46 +65,79 @@ class GrammarMatcher(Protocol):
 
 
 class Grammar(Protocol):
-    def follow(self, request: Request, tokens: list[int]) -> GrammarMatcher: ...
+    """A compiled grammar, which any number of sequences can follow."""
+
+    def follow(self, request: Request, tokens: list[int]) -> GrammarMatcher:
+        """A matcher that reads the sequence's `tokens` as they grow."""
 
 
-class Delivery(Protocol):
-    """Pages on their way to host memory, from a disk or from another worker."""
+class PendingKV(Protocol):
+    """A prompt's KV pages on their way to host memory, from a disk or from a prefill worker."""
 
     def done(self) -> bool: ...
 
     def result(self) -> int | None:
-        """The tokens that the other worker found cached. It may raise `PrerequisiteError`."""
+        """The number of tokens that the prefill worker found cached, if there is such a worker.
+
+        Raises `PrerequisiteError` if the transfer failed.
+        """
 
     def close(self) -> None:
-        """Ends it, and lets go of its pages."""
+        """Ends the transfer, and unpins its pages."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Admission:
+    """A sequence that takes over a slot on the device."""
+
+    slot: int
+    request: Request
+    seed: int
+    tokens: list[int]  # The prompt, and the output so far if the sequence was preempted.
+    num_computed_tokens: int  # Those whose KV is in place already.
+    is_resumed: bool
+    adapter_slot: int = NO_ADAPTER
+    attn_dp_rank: int = 0  # The DP-attention rank that holds its KV.
 
 
 class ConstrainedRow(NamedTuple):
+    """A row whose next token a grammar restricts."""
+
     row: int
     sequence_id: int
     matcher: GrammarMatcher
 
 
 class AdapterLoad(NamedTuple):
+    """A copy of a LoRA adapter into the device's arena."""
+
     slot: int
     offset: int
     adapter: HostAdapter
 
 
 class PageGrant(NamedTuple):
+    """New entries of a slot's page table in one cache group."""
+
     slot: int
-    first: int  # Where `pages` begin in the slot's page table.
+    group: int
+    first: int  # Where `pages` begin in the page table.
     pages: list[int]
-    is_window: bool = False  # They are of the windowed layers' pool.
+
+
+class PageCopy(NamedTuple):
+    """A copy of a partly matched page, so that its new owner can go on writing."""
+
+    group: int
+    source: int
+    target: int
 
 
 class PageMove(NamedTuple):
-    """Between the device and a slot of host memory. Either page may be the null page."""
+    """A copy of one page's tokens between the device and host memory, in either direction."""
 
-    slot: int
-    page: int
-    window_page: int
+    host_slot: int
+    pages: tuple[int, ...]  # By cache group. The null page leaves a group out.
 
 
 class Span(NamedTuple):
@@ -121,61 +149,77 @@ class Span(NamedTuple):
 
 
 class Prefix(NamedTuple):
-    """Rows that decode, and whose first tokens have the same KV."""
+    """Decode rows whose first tokens have the same KV."""
 
     length: int  # A multiple of PREFIX_UNIT.
     rows: list[int]
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, kw_only=True)
 class Plan:
-    """Rows of (slot, token count), the short ones of a single token first."""
+    """The batch of one step, and the changes to the device's state that precede it.
+
+    A row is some consecutive tokens of one sequence. Decodes come first, each followed by a row
+    for each of its draft tokens. Then come prefill chunks of one token, and then the longer ones.
+    """
 
     slots: list[int] = field(default_factory=list)
-    counts: list[int] = field(default_factory=list)
-    ends: list[int] = field(default_factory=list)  # Lengths after it, if all drafts stand.
-    prefill_pages: list[list[int]] = field(default_factory=list)  # The pages of each long row.
-    prefixes: list[Prefix] = field(default_factory=list)  # Worth reading once for all rows.
-    spans: list[Span] = field(default_factory=list)  # Each scores the prompt token that follows.
-    taps: list[Span] = field(default_factory=list)  # Their hidden states are reported.
-    routed_experts: list[Span] = field(default_factory=list)  # Their experts are, cached ones' too.
+    query_lens: list[int] = field(default_factory=list)  # The tokens that each row computes.
+    seq_lens: list[int] = field(default_factory=list)  # After the step, if no draft is rejected.
+    num_decode_rows: int = 0  # Including those of draft tokens.
+    # The full-attention pages of each row with more than one token.
+    prefill_pages: list[list[int]] = field(default_factory=list)
+    prefixes: list[Prefix] = field(default_factory=list)  # Worth reading once for all their rows.
     constrained_rows: list[ConstrainedRow] = field(default_factory=list)
-    # By row, the drafts that have the rows after it. NO_TOKEN leaves one to the draft model.
-    chains: dict[int, list[int]] = field(default_factory=dict)
-    feeds_drafter: bool = False
-    decode_rows: int = 0  # They come first, drafts' included.
-    preempted: bool = False
-    flushes: int = 0  # So far. After one, no encoded medium may be reused either.
-    # Applied before the rows run:
-    loads: list[AdapterLoad] = field(default_factory=list)  # Even if there are no rows.
+    # By the row that they follow. NO_TOKEN leaves a token to the draft model.
+    draft_tokens: dict[int, list[int]] = field(default_factory=dict)
+    updates_drafter: bool = False  # The draft model computes its own KV of these rows.
+    has_preempted: bool = False
+    num_flushes: int = 0  # So far. After a flush, no encoded media item may be reused either.
+
+    # What requests have asked to be told:
+    # Each position gives the logprob of the prompt token that follows it.
+    prompt_logprob_spans: list[Span] = field(default_factory=list)
+    hidden_state_spans: list[Span] = field(default_factory=list)
+    routed_expert_spans: list[Span] = field(default_factory=list)  # Cached positions too.
+
+    # What happens before the rows run, in this order:
+    adapter_loads: list[AdapterLoad] = field(default_factory=list)  # Even if there are no rows.
     admissions: list[Admission] = field(default_factory=list)
+    copies: list[PageCopy] = field(default_factory=list)
+    restores: list[PageMove] = field(default_factory=list)  # From host memory.
     grants: list[PageGrant] = field(default_factory=list)
-    copies: list[tuple[int, int]] = field(default_factory=list)  # (from page, to page)
-    window_copies: list[tuple[int, int]] = field(default_factory=list)
-    restores: list[PageMove] = field(default_factory=list)  # After the copies.
 
     @property
     def kind(self) -> str:
-        return "decode" if self.decode_rows == len(self.slots) else "prompt"
+        """The step's label in metrics and profiles."""
+        return "decode" if self.num_decode_rows == len(self.slots) else "prompt"
 
     @property
-    def short_rows(self) -> int:
+    def num_single_token_rows(self) -> int:
+        """The rows that attention treats as decodes."""
         return len(self.slots) - len(self.prefill_pages)
 
     @property
-    def drafts(self) -> int:
-        return sum(map(len, self.chains.values()))
+    def num_tokens(self) -> int:
+        return sum(self.query_lens)
 
-    def shift(self, row: int) -> int:
-        """From a position in the row's sequence to its index among the step's tokens."""
-        return sum(self.counts[: row + 1]) - self.ends[row]
+    @property
+    def num_draft_tokens(self) -> int:
+        return sum(map(len, self.draft_tokens.values()))
+
+    def token_offset(self, row: int) -> int:
+        """What turns a position in the row's sequence into an index among the step's tokens."""
+        return sum(self.query_lens[: row + 1]) - self.seq_lens[row]
 
 
 @dataclass(slots=True)
 class StepResult:
+    """What a step has computed, on the host. The dicts go by row."""
+
     tokens: list[int]  # One for each row; meaningless where a row ends inside its prompt.
-    logprobs: dict[int, TokenLogprobs] = field(default_factory=dict)  # By row.
-    prompt_logprobs: dict[int, list[TokenLogprobs]] = field(default_factory=dict)  # By row.
-    hidden: dict[int, bytes] = field(default_factory=dict)  # By row.
-    routed_experts: dict[int, bytes] = field(default_factory=dict)  # By row.
-    expert_loads: "NDArray[np.int32] | None" = None  # Tokens, by [layer, slot of an expert].
+    logprobs: dict[int, TokenLogprobs] = field(default_factory=dict)
+    prompt_logprobs: dict[int, list[TokenLogprobs]] = field(default_factory=dict)
+    hidden_states: dict[int, bytes] = field(default_factory=dict)
+    routed_experts: dict[int, bytes] = field(default_factory=dict)
+    expert_loads: "NDArray[np.int32] | None" = None  # Tokens, by [layer, expert slot].

@@ -3,7 +3,7 @@
 from msgspec import Struct
 
 from appliance.protocol.commands import Ack, SetLogLevel, StartProfile, StopProfile
-from appliance.protocol.plan import Admission, PageGrant, PageMove, Plan, Prefix
+from appliance.protocol.plan import Admission, PageCopy, PageGrant, PageMove, Plan, Prefix
 from appliance.protocol.request import Request, Sampling
 from appliance.protocol.weights import (
     Broadcast,
@@ -13,7 +13,7 @@ from appliance.protocol.weights import (
     ResumeMemory,
 )
 
-_NOBODY = Request(0, [], Sampling(0))
+_NO_REQUEST = Request(0, [], Sampling(0))
 
 
 class Introduction(Struct, frozen=True):
@@ -26,32 +26,49 @@ class Welcome(Struct, frozen=True):
     refusal: str = ""
 
 
-class Step(Struct, frozen=True, tag=True):
-    """What layers need of a plan. Tokens and true lengths follow from device to device."""
+class SlotOwner(Struct, frozen=True, array_like=True):
+    """What a worker rank needs of an admission."""
+
+    slot: int
+    adapter_slot: int
+    attn_dp_rank: int
+
+
+class Step(Struct, frozen=True, tag=True, kw_only=True):
+    """What the layers need of a plan. Tokens and true lengths follow from device to device."""
 
     slots: list[int]
-    counts: list[int]
-    ends: list[int]
+    query_lens: list[int]
+    seq_lens: list[int]
+    num_decode_rows: int
     prefill_pages: list[list[int]]
     prefixes: list[Prefix]
-    decode_rows: int
-    seats: list[tuple[int, int, int]]  # Of each admission: its slot, its adapter's, and its lane.
-    grants: list[PageGrant]
-    copies: list[tuple[int, int]]
-    window_copies: list[tuple[int, int]]
+    copies: list[PageCopy]
     restores: list[PageMove]
+    grants: list[PageGrant]
+    owners: list[SlotOwner]
 
     @classmethod
     def of(cls, plan: Plan) -> "Step":
-        seats = [(one.slot, one.adapter, one.attn_dp_rank) for one in plan.admissions]
-        shared = {name: getattr(plan, name) for name in cls.__struct_fields__ if name != "seats"}
-        return cls(seats=seats, **shared)
+        owners = [SlotOwner(a.slot, a.adapter_slot, a.attn_dp_rank) for a in plan.admissions]
+        shared = {name: getattr(plan, name) for name in cls.__struct_fields__ if name != "owners"}
+        return cls(owners=owners, **shared)
 
     def plan(self) -> Plan:
         admissions = [
-            Admission(slot, _NOBODY, 0, [], 0, False, *rest) for slot, *rest in self.seats
+            Admission(
+                slot=owner.slot,
+                request=_NO_REQUEST,
+                seed=0,
+                tokens=[],
+                num_computed_tokens=0,
+                is_resumed=False,
+                adapter_slot=owner.adapter_slot,
+                attn_dp_rank=owner.attn_dp_rank,
+            )
+            for owner in self.owners
         ]
-        shared = {name: getattr(self, name) for name in self.__struct_fields__ if name != "seats"}
+        shared = {name: getattr(self, name) for name in self.__struct_fields__ if name != "owners"}
         return Plan(admissions=admissions, **shared)
 
 
@@ -68,7 +85,7 @@ class CaptureGraphs(Struct, frozen=True, tag=True):
 
 
 class ResetGraphs(Struct, frozen=True, tag=True):
-    records: bool  # Otherwise they are forgotten.
+    recaptures: bool  # Otherwise they are freed.
 
 
 class MoveExperts(Struct, frozen=True, tag=True):

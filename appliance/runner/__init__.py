@@ -1,1 +1,1 @@
-"""Runs the scheduler's plans on the device."""
+"""The model runner, which turns the scheduler's plans into work on the device."""

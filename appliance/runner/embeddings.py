@@ -1,8 +1,7 @@
-"""Positions whose embeddings are not a token's: a request gives them, or its media do."""
+"""Input embeddings that are not a token's: those that a request gives, and those of its media."""
 
 from collections import OrderedDict
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -17,87 +16,108 @@ from appliance.protocol.request import MediaItem, Request
 _CACHE_BYTES = 256 << 20
 
 
-class Given(NamedTuple):
+class InputEmbeddings(NamedTuple):
+    """The embeddings that replace some of a step's token embeddings."""
+
     indices: Tensor  # Among the step's tokens.
     vectors: Tensor  # [indices, hidden]
 
 
-class EncodedMedia:
-    """The tower's latest results. As with KV, tenants and salts share none."""
+class _Span(NamedTuple):
+    """Consecutive positions of a prompt whose embeddings have one source."""
+
+    start: int
+    stop: int
+    item: MediaItem | None = None  # None if the request gives them.
+    offset: int = 0  # Where they begin among the item's embeddings.
+
+
+class EncoderCache:
+    """The tower's most recent outputs. As with KV, tenants and salts share none."""
 
     def __init__(self, tower: MediaEncoder) -> None:
         self._tower = tower
-        self._results: OrderedDict[tuple[object, ...], Tensor] = OrderedDict()
-        self._bytes = 0
+        self._outputs: OrderedDict[tuple[object, ...], Tensor] = OrderedDict()
+        self._num_bytes = 0
 
     def clear(self) -> None:
-        self._results.clear()
-        self._bytes = 0
+        self._outputs.clear()
+        self._num_bytes = 0
 
-    def of(self, item: MediaItem, request: Request, heartbeat: Callable[[], None]) -> Tensor:
+    def encode(self, item: MediaItem, request: Request, heartbeat: Callable[[], None]) -> Tensor:
         key = request.identity.tenant, request.identity.salt, item.digest
-        if key not in self._results:
-            self._results[key] = self._tower.encode(item, heartbeat)
-            self._bytes += self._results[key].nbytes
-        self._results.move_to_end(key)
-        while self._bytes > _CACHE_BYTES and len(self._results) > 1:
-            self._bytes -= self._results.popitem(last=False)[1].nbytes
-        return self._results[key]
+        if key not in self._outputs:
+            self._outputs[key] = self._tower.encode(item, heartbeat)
+            self._num_bytes += self._outputs[key].nbytes
+        self._outputs.move_to_end(key)
+        while self._num_bytes > _CACHE_BYTES and len(self._outputs) > 1:
+            _, oldest = self._outputs.popitem(last=False)
+            self._num_bytes -= oldest.nbytes
+        return self._outputs[key]
 
 
-@dataclass(frozen=True, slots=True)
-class _Piece:
-    start: int  # In the prompt.
-    stop: int
-    item: MediaItem | None = None
-    offset: int = 0  # Where it begins among the item's embeddings.
+class EmbeddingInputs:
+    """Finds each step's input embeddings. A media item is encoded when a chunk first reaches it."""
 
-
-class GivenEmbeddings:
     def __init__(self, device: torch.device, tower: MediaEncoder | None) -> None:
-        self.media = EncodedMedia(tower) if tower else None
+        self._encoder_cache = EncoderCache(tower) if tower else None
         self._device = device
-        self._flushes = 0
-        self._pending: dict[int, tuple[Request, list[_Piece]]] = {}  # By slot, until computed.
+        self._num_flushes = 0
+        self._prefilling: dict[int, tuple[Request, list[_Span]]] = {}  # By slot.
 
-    def for_step(self, plan: Plan, heartbeat: Callable[[], None]) -> Given | None:
-        if self.media and plan.flushes != self._flushes:
-            self._flushes = plan.flushes
-            self.media.clear()
-        for slot, request, *_ in plan.admissions:
-            self._pending.pop(slot, None)
+    def clear_cache(self) -> None:
+        if self._encoder_cache:
+            self._encoder_cache.clear()
+
+    def for_step(self, plan: Plan, heartbeat: Callable[[], None]) -> InputEmbeddings | None:
+        if plan.num_flushes != self._num_flushes:
+            self._num_flushes = plan.num_flushes
+            self.clear_cache()
+        for admission in plan.admissions:
+            request = admission.request
+            self._prefilling.pop(admission.slot, None)
             if request.embeddings or request.media:
-                self._pending[slot] = request, _pieces(request)
+                self._prefilling[admission.slot] = request, _spans(request)
+        if not self._prefilling:
+            return None
+
         indices: list[int] = []
-        parts = []
-        for row, slot in enumerate(plan.slots if self._pending else ()):
-            if slot in self._pending:
-                (request, pieces), end, shift = self._pending[slot], plan.ends[row], plan.shift(row)
-                for piece in pieces:
-                    start, stop = max(piece.start, end - plan.counts[row]), min(piece.stop, end)
-                    if start < stop:
-                        indices += range(start + shift, stop + shift)
-                        first = piece.offset + start - piece.start
-                        wanted = slice(first, first + stop - start)
-                        parts.append(self._vectors(request, piece.item, wanted, heartbeat))
-                if end >= len(request.prompt):
-                    del self._pending[slot]
-        return Given(upload(indices, self._device), torch.cat(parts)) if indices else None
+        vectors = []
+        for row, slot in enumerate(plan.slots):
+            if slot not in self._prefilling:
+                continue
+            request, spans = self._prefilling[slot]
+            row_end = plan.seq_lens[row]
+            row_start = row_end - plan.query_lens[row]
+            offset = plan.token_offset(row)
+            for span in spans:
+                start = max(span.start, row_start)
+                stop = min(span.stop, row_end)
+                if start < stop:
+                    indices += range(start + offset, stop + offset)
+                    vectors.append(self._vectors(request, span, range(start, stop), heartbeat))
+            if row_end >= len(request.prompt):
+                del self._prefilling[slot]
+        if not indices:
+            return None
+        return InputEmbeddings(upload(indices, self._device), torch.cat(vectors))
 
     def _vectors(
-        self, request: Request, item: MediaItem | None, wanted: slice, heartbeat: Callable[[], None]
+        self, request: Request, span: _Span, positions: range, heartbeat: Callable[[], None]
     ) -> Tensor:
-        if item and self.media:
-            return self.media.of(item, request, heartbeat)[wanted].float()
-        vectors = np.frombuffer(request.embeddings, np.float32).reshape(len(request.prompt), -1)
-        return upload(vectors[wanted].copy(), self._device, np.float32)
+        first = span.offset + positions.start - span.start
+        wanted = slice(first, first + len(positions))
+        if span.item and self._encoder_cache:
+            return self._encoder_cache.encode(span.item, request, heartbeat)[wanted].float()
+        given = np.frombuffer(request.embeddings, np.float32).reshape(len(request.prompt), -1)
+        return upload(given[wanted].copy(), self._device, np.float32)
 
 
-def _pieces(request: Request) -> list[_Piece]:
-    pieces = [_Piece(0, len(request.prompt))] if request.embeddings else []
+def _spans(request: Request) -> list[_Span]:
+    spans = [_Span(0, len(request.prompt))] if request.embeddings else []
     for item in request.media:
         offset = 0
         for start, stop in item.spans:
-            pieces.append(_Piece(start, stop, item, offset))
+            spans.append(_Span(start, stop, item, offset))
             offset += stop - start
-    return pieces
+    return spans

@@ -1,4 +1,4 @@
-"""Runs an encoder's steps: whole prompts, with no KV and nothing to sample."""
+"""The runner of an encoder."""
 
 from collections.abc import Callable
 
@@ -10,48 +10,59 @@ from appliance.config.model import PoolingMode
 from appliance.kernels.download import Fence, download
 from appliance.kernels.upload import upload
 from appliance.models.encoder import Encoder
-from appliance.protocol.plan import PAGE_SIZE, AdapterLoad, Plan
-from appliance.runner.grammar_masks import TokenMasks
+from appliance.protocol.plan import AdapterLoad, Plan
+from appliance.runner.grammar_masks import GrammarMasks
 from appliance.runner.pooling import pool
-from appliance.runner.steps import Forward, PendingStep
+from appliance.runner.steps import ForwardOutput, PendingStep, StepDetails
 
 
 class EncoderRunner:
-    """Has the methods of `Runner` that the engine calls."""
+    """A `Runner` whose steps take whole prompts, with no KV, adapters, graphs or sampling."""
 
-    def __init__(self, encoder: Encoder, mode: PoolingMode, device: torch.device) -> None:
-        self.kv = torch.zeros(1, 2, 1, PAGE_SIZE, 1, 64, device=device)  # Only the null page.
+    def __init__(self, encoder: Encoder, pooling: PoolingMode, device: torch.device) -> None:
+        # A pool of no layers, so that weight updates are staged in host memory.
+        self.kv_pool = torch.empty(0, 1, 1, 1, 1, 1, device=device)
         self.scratch: list[Tensor] = []
         self._encoder = encoder
-        self._mode = mode
+        self._pooling = pooling
+        self._device = device
 
     def load_adapters(self, loads: list[AdapterLoad]) -> None:
-        """It has no slots for any."""
+        assert not loads
 
-    def forget_graphs(self) -> None:
-        """It records none."""
-
-    def record_graphs(self) -> None:
-        """It records none."""
-
-    def forward(self, plan: Plan, heartbeat: Callable[[], None]) -> Callable[[], Forward]:
-        encoder, requests = self._encoder, {a.slot: a.request for a in plan.admissions}
+    def forward(self, plan: Plan, heartbeat: Callable[[], None]) -> Callable[[], ForwardOutput]:
+        requests = {admission.slot: admission.request for admission in plan.admissions}
         columns = []
-        for request in map(requests.__getitem__, plan.slots):
+        for slot in plan.slots:
+            request = requests[slot]
             positions = np.arange(len(request.prompt))
-            columns.append(
-                np.array([request.prompt, positions, positions >= request.second_segment])
-            )
-        inputs = upload(np.concatenate(columns, axis=1), self.kv.device)
+            token_types = positions >= request.second_segment
+            columns.append(np.array([request.prompt, positions, token_types]))
+        inputs = upload(np.concatenate(columns, axis=1), self._device)
         heartbeat()
-        pooled = encoder.forward(inputs, plan.counts, firsts_only=self._mode == "cls")
-        if self._mode != "cls":
-            pooled = torch.stack([pool(row, self._mode) for row in pooled.split(plan.counts)])
-        vectors = download(
-            (encoder.classify(pooled) if encoder.spec.num_labels else pooled).float()
-        )
-        return lambda: Forward(plan, vectors, [], dict(enumerate(vectors)), graphed=False)
+        vectors = download(self._encode(inputs, plan.query_lens).float())
+        details = StepDetails(hidden_states=dict(enumerate(vectors)))
+        return lambda: ForwardOutput(plan=plan, logits=vectors, details=details)
 
-    def sample(self, forward: Forward, masks: TokenMasks | None) -> PendingStep:
-        tokens = torch.zeros(len(forward.plan.slots), dtype=torch.int32)  # None is asked for.
-        return PendingStep(Fence(self.kv.device), tokens, [], forward.hidden, [], None, False)
+    def new_grammar_masks(self, rows: list[int]) -> GrammarMasks:
+        raise AssertionError("an encoder's requests have no grammar")
+
+    def sample(self, output: ForwardOutput, masks: GrammarMasks | None) -> PendingStep:
+        tokens = torch.zeros(len(output.plan.slots), dtype=torch.int32)  # No request wants any.
+        return PendingStep(fence=Fence(self._device), tokens=tokens, details=output.details)
+
+    def free_graphs(self) -> None:
+        """An encoder has none."""
+
+    def recapture_graphs(self) -> None:
+        """An encoder has none."""
+
+    def _encode(self, inputs: Tensor, lengths: list[int]) -> Tensor:
+        """An embedding, or the classifier's scores, for each prompt."""
+        encoder = self._encoder
+        if self._pooling == "cls":
+            pooled = encoder.forward(inputs, lengths, firsts_only=True)
+        else:
+            hidden = encoder.forward(inputs, lengths, firsts_only=False)
+            pooled = torch.stack([pool(states, self._pooling) for states in hidden.split(lengths)])
+        return encoder.classify(pooled) if encoder.spec.num_labels else pooled

@@ -1,98 +1,72 @@
-"""A model's KV on the device: a pool for the layers that keep all, and one for those that slide."""
+"""A model's KV on the device: a pool and an attention kernel for each cache group."""
 
 from collections.abc import Sequence
-from itertools import chain
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from appliance.config.model import DecoderSpec
-from appliance.kernels.interface import (
-    Attention,
-    AttentionGraphKey,
-    Batch,
-    Kernels,
-    LayerCache,
-    Slots,
-)
-from appliance.kernels.upload import upload
+from appliance.config.cache_groups import cache_groups
+from appliance.kernels.buffers import PagedBatch, zeros
+from appliance.kernels.interface import Attention, AttentionGraphKey, Kernels, LayerCache
+from appliance.models.interfaces import CausalLM
 from appliance.protocol.plan import PAGE_SIZE, Plan
-from appliance.runner.memory import zeros
-
-_COPY_PAGES = 32  # A copy passes through a buffer of this many pages, in all layers.
 
 
-class Paging(NamedTuple):
-    """One numbering of pages: its page tables, and where the step's tokens lie in them."""
+class KVPools:
+    """The KV of one pipeline stage's layers, and the attention that reads it.
 
-    slots: Slots
-    batch: Batch
-    pages: int
-
-
-class KvCache:
-    """A pool is [layers, parts, the null page and the others, PAGE_SIZE, kv_heads, head_dim]."""
+    A pool is [layers, keys and values, the null page and the others, PAGE_SIZE, heads, head_dim].
+    """
 
     def __init__(
         self,
-        spec: DecoderSpec,
-        sinks: Sequence[Tensor | None],
+        model: CausalLM,
         kernels: Kernels,
+        *,
         dtype: torch.dtype,
-        pagings: Sequence[Paging],
-        first: int = 0,
+        by_group: Sequence[PagedBatch],
+        stage_layers: range,
     ) -> None:
-        """A layer for each of `sinks`, from the model's `first` on.
+        self.batch = by_group[0].batch
+        self.pools: list[Tensor] = []  # By cache group.
+        self._sinks = model.attention_sinks
+        self._group_attentions: list[Attention] = []
+        caches: dict[int, LayerCache] = {}
+        attentions: dict[int, Attention] = {}
+        for group, (slots, batch, num_pages) in zip(
+            cache_groups(model.spec), by_group, strict=True
+        ):
+            spec = group.attention
+            layers = group.layers_in(stage_layers)
+            page_shape = (PAGE_SIZE, spec.num_kv_heads, spec.head_dim)
+            shape = (len(layers), spec.kv_parts, num_pages + 1, *page_shape)
+            pool = zeros(shape, dtype, batch.ids.device)
+            self.pools.append(pool)
+            if not layers:
+                continue
+            attention = kernels.attention(slots, batch, spec, spec.window, dtype)
+            self._group_attentions.append(attention)
+            for index, layer in enumerate(layers):
+                caches[layer] = LayerCache(batch, pool[index])
+                attentions[layer] = attention
+        self.layer_caches = [caches[layer] for layer in stage_layers]
+        self._layer_attentions = [attentions[layer] for layer in stage_layers]
 
-        Windowed layers take the last of `pagings`, and the others the first.
+    def plan_attention(self, plan: Plan, num_decode_rows: int) -> AttentionGraphKey | None:
+        """Prepares a step's attention. `num_decode_rows` may include padding.
+
+        Steps of one size with equal results may replay the same graph. With None, none may.
         """
-        attention, places = spec.layers[0].mixer, dict[int, tuple[LayerCache, Attention]]()
-        self.batch, self.pools = pagings[0].batch, list[Tensor]()
-        self._sinks = sinks
-        self._attentions: list[Attention] = []
-        for (slots, batch, pages), slides in (pagings[0], False), (pagings[-1], True):
-            layers = [
-                i for i in range(len(sinks)) if bool(spec.layers[first + i].mixer.window) == slides
-            ]
-            page = PAGE_SIZE, attention.num_kv_heads, attention.head_dim
-            shape = len(layers), attention.kv_parts, pages + 1, *page
-            self.pools.append(pool := zeros(shape, dtype, batch.ids.device))
-            if layers:
-                own = kernels.attention(slots, batch, attention, spec.window * slides, dtype)
-                self._attentions.append(own)
-                places |= {
-                    layer: (LayerCache(batch, pool[i]), own) for i, layer in enumerate(layers)
-                }
-        self._places = [places[layer] for layer in range(len(sinks))]
-        self.layer_caches = [site for site, _ in self._places]
-
-    def plan(self, plan: Plan, short_rows: int) -> AttentionGraphKey | None:
-        """`short_rows` may include padding."""
-        long = plan.counts[short_rows:], plan.ends[short_rows:], plan.prefill_pages
-        each = [attention.plan(short_rows, *long, plan.prefixes) for attention in self._attentions]
-        return None if None in each else tuple(chain.from_iterable(filter(None, each)))
+        query_lens = plan.query_lens[num_decode_rows:]
+        seq_lens = plan.seq_lens[num_decode_rows:]
+        keys = [
+            attention.plan(num_decode_rows, query_lens, seq_lens, plan.prefill_pages, plan.prefixes)
+            for attention in self._group_attentions
+        ]
+        if None in keys:
+            return None
+        return tuple(value for key in keys if key for value in key)
 
     def attend(self, layer: int) -> None:
-        site, attention = self._places[layer]
-        attention.run(site.kv, self._sinks[layer])
-
-
-def copy_pages(pools: Sequence[Tensor], copies: list[tuple[int, int]]) -> None:
-    """In the plan's order: a page may be a source first, and then be evicted to be a target."""
-    for start in range(0, len(copies) if pools else 0, _COPY_PAGES):
-        sources, targets = upload(copies[start : start + _COPY_PAGES], pools[0].device).T
-        for pool in pools:
-            pool[:, :, targets] = pool[:, :, sources]
-
-
-def head_buffers(
-    spec: DecoderSpec, tokens: int, dtype: torch.dtype, device: torch.device
-) -> dict[str, Tensor]:
-    """Those of a `Batch`."""
-    attention = spec.layers[0].mixer
-    heads = tokens, attention.num_heads
-    return {
-        "queries": zeros((*heads, attention.head_dim), dtype, device),
-        "attended": zeros((*heads, attention.value_dim), dtype, device),
-    }
+        """Runs the attention of one of the stage's layers."""
+        self._layer_attentions[layer].run(self.layer_caches[layer].kv, self._sinks[layer])

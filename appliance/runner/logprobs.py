@@ -1,4 +1,4 @@
-"""Logprobs of chosen tokens, of their likeliest rivals, and of those that a request names."""
+"""Logprobs: of the chosen tokens, of the likeliest ones, and of those that a request names."""
 
 import math
 
@@ -11,42 +11,46 @@ from appliance.kernels.upload import upload
 from appliance.protocol.output import TokenLogprobs
 from appliance.protocol.request import LogprobOptions
 
+_ALIGNMENT = 8
+
 
 class PendingLogprobs:
-    """Computed on the device at once, and read after the step's fence."""
+    """The logprobs of some positions. They are launched at once, and read after the fence."""
 
     def __init__(
-        self,
-        logits: Tensor,
-        chosen: Tensor,
-        logprob_options: list[LogprobOptions],
-        sampled_ids: int,
+        self, logits: Tensor, chosen: Tensor, options: list[LogprobOptions], sampled_ids: int
     ) -> None:
-        if odd := -logits.shape[1] % 8:  # Or the order of a row's sum would depend on its address.
-            logits = pad(logits, (0, odd), value=-math.inf)
+        """Each of the first three has an entry for each position."""
+        # Unaligned, the order of a row's sum would depend on its address.
+        if num_missing := -logits.shape[1] % _ALIGNMENT:
+            logits = pad(logits, (0, num_missing), value=-math.inf)
         logprobs = logits.log_softmax(dim=1).nan_to_num_(nan=math.nan)  # JSON has no -Infinity.
-        most = max(logprob_options.top for logprob_options in logprob_options)
-        top = logprobs[:, :sampled_ids].topk(min(most, sampled_ids), dim=1)
-        self._scorings = logprob_options
+        max_top = max(each.top for each in options)
+        top = logprobs[:, :sampled_ids].topk(min(max_top, sampled_ids), dim=1)
+        self._options = options
         self._chosen = download(logprobs.gather(1, chosen.clamp(min=0).long()[:, None])[:, 0])
         self._top_ids = download(top.indices)
         self._top_logprobs = download(top.values)
-        self._asked: Tensor | None = None
-        if width := max(len(logprob_options.ids) for logprob_options in logprob_options):
-            ids = [
-                logprob_options.ids + (0,) * (width - len(logprob_options.ids))
-                for logprob_options in logprob_options
-            ]
-            self._asked = download(logprobs.gather(1, upload(ids, logits.device, np.int64)))
+        self._requested: Tensor | None = None
+        if max_ids := max(len(each.ids) for each in options):
+            ids = [each.ids + (0,) * (max_ids - len(each.ids)) for each in options]
+            self._requested = download(logprobs.gather(1, upload(ids, logits.device, np.int64)))
 
     def read(self) -> list[TokenLogprobs]:
-        columns = self._chosen.tolist(), self._top_ids.tolist(), self._top_logprobs.tolist()
-        named = [[]] * len(self._scorings) if self._asked is None else self._asked.tolist()
+        columns = zip(
+            self._options,
+            self._chosen.tolist(),
+            self._top_ids.tolist(),
+            self._top_logprobs.tolist(),
+            [[]] * len(self._options) if self._requested is None else self._requested.tolist(),
+            strict=True,
+        )
         return [
             TokenLogprobs(
-                logprob, ids[: wanted.top], logprobs[: wanted.top], asked[: len(wanted.ids)]
+                logprob,
+                top_ids[: options.top],
+                top_logprobs[: options.top],
+                requested[: len(options.ids)],
             )
-            for logprob, ids, logprobs, asked, wanted in zip(
-                *columns, named, self._scorings, strict=True
-            )
+            for options, logprob, top_ids, top_logprobs, requested in columns
         ]

@@ -1,4 +1,4 @@
-"""For models whose rotary positions follow a picture's rows and columns, and a clip's time."""
+"""M-RoPE, in which rotary positions follow an image's rows and columns, and a video's time."""
 
 import numpy as np
 from numpy.typing import NDArray
@@ -9,27 +9,29 @@ from appliance.protocol.plan import Plan
 
 
 class MRopeDeltas:
+    """Fills the buffer of [3, tokens] that the model adds to each pass's positions."""
+
     def __init__(self, buffer: Tensor) -> None:
-        """The model adds `buffer`, which is [3, tokens], to each pass's positions."""
         self._buffer = buffer
-        self._mrope_deltas: dict[int, NDArray[np.int32]] = {}  # By slot.
+        self._by_slot: dict[int, NDArray[np.int32]] = {}
         self._is_zero = True
 
-    def send(self, plan: Plan) -> None:
-        for slot, request, *_ in plan.admissions:
-            self._mrope_deltas.pop(slot, None)
-            if request.mrope_deltas:
-                self._mrope_deltas[slot] = np.frombuffer(request.mrope_deltas, np.int32).reshape(
-                    3, -1
-                )
-        if self._mrope_deltas.keys().isdisjoint(plan.slots):
+    def fill(self, plan: Plan) -> None:
+        for admission in plan.admissions:
+            self._by_slot.pop(admission.slot, None)
+            if data := admission.request.mrope_deltas:
+                self._by_slot[admission.slot] = np.frombuffer(data, np.int32).reshape(3, -1)
+        if self._by_slot.keys().isdisjoint(plan.slots):
             if not self._is_zero:
                 self._buffer.zero_()
             self._is_zero = True
             return
-        step, first = np.zeros((3, sum(plan.counts)), np.int32), 0
-        for slot, count, end in zip(plan.slots, plan.counts, plan.ends, strict=True):
-            if (own := self._mrope_deltas.get(slot)) is not None:
-                step[:, first : first + count] = own.take(range(end - count, end), 1, mode="clip")
-            first += count
-        self._buffer[:, :first], self._is_zero = upload(step, self._buffer.device), False
+        deltas = np.zeros((3, plan.num_tokens), np.int32)
+        start = 0
+        for slot, query_len, end in zip(plan.slots, plan.query_lens, plan.seq_lens, strict=True):
+            if slot in self._by_slot:  # All positions of the output take the last delta.
+                own = self._by_slot[slot].take(range(end - query_len, end), axis=1, mode="clip")
+                deltas[:, start : start + query_len] = own
+            start += query_len
+        self._buffer[:, :start] = upload(deltas, self._buffer.device)
+        self._is_zero = False

@@ -1,17 +1,17 @@
-"""From hidden states to one vector."""
+"""Pooling: from a prompt's hidden states to one vector."""
 
 from torch import Tensor
 
 from appliance.config.model import PoolingMode
 
 
-def pool(states: Tensor, mode: PoolingMode) -> Tensor:
-    """Of a prompt, or of a chunk of it. A mean is left as a sum, for the front to finish."""
+def pool(hidden: Tensor, mode: PoolingMode) -> Tensor:
+    """Pools a prompt, or a chunk of one. A mean is left as a sum, for the frontend to finish."""
     match mode:
         case "cls":
-            return states[0]
+            return hidden[0]
         case "lasttoken":
-            return states[-1]
+            return hidden[-1]
         case "max":
-            return states.amax(0)
-    return states.float().sum(0)
+            return hidden.amax(0)
+    return hidden.float().sum(0)

@@ -1,29 +1,32 @@
-"""The experts that each token went to. They lie by page, as KV does, and so are cached with it."""
+"""The routed experts of each token, for requests that ask for them."""
 
 import torch
 from torch import Tensor
 
+from appliance.kernels.buffers import PagedBatch, zeros
 from appliance.kernels.download import download
 from appliance.kernels.interface import locate
 from appliance.protocol.plan import PAGE_SIZE, Plan
-from appliance.runner.kv_pools import Paging
-from appliance.runner.memory import zeros
 
 
 class RoutedExpertsCache:
-    def __init__(self, latest: Tensor, paging: Paging) -> None:
-        """Each pass fills `latest`, which is [tokens, layers, chosen]."""
-        shape = 1, 1, paging.pages + 1, PAGE_SIZE, *latest.shape[1:]
-        self.pool = zeros(shape, latest.dtype, latest.device)
-        self._latest = latest
-        self._paging = paging
+    """A pool that stores each token's experts by page, as KV is, so that a prefix hit has them."""
 
-    def record(self, plan: Plan, tokens: int) -> dict[int, Tensor]:
-        """After the pass. Returns what the plan asks for, by row."""
-        (slots, batch, _), kept, asked = self._paging, self.pool.flatten(0, 3), {}
-        kept[batch.locations[:tokens]] = self._latest[:tokens]
-        for row, start, stop in plan.routed_experts:
-            positions = torch.arange(start, stop, device=kept.device)
-            locations = locate(slots, torch.full_like(positions, plan.slots[row]), positions)
-            asked[row] = download(kept[locations].int())
-        return asked
+    def __init__(self, step_experts: Tensor, paged: PagedBatch) -> None:
+        """Each pass fills `step_experts`, which is [tokens, layers, top_k]."""
+        shape = (1, 1, paged.num_pages + 1, PAGE_SIZE, *step_experts.shape[1:])
+        self.pool = zeros(shape, step_experts.dtype, step_experts.device)
+        self._step_experts = step_experts
+        self._paged = paged
+
+    def record(self, plan: Plan, num_tokens: int) -> dict[int, Tensor]:
+        """Stores the last pass's experts, and returns those that the plan asks for, by row."""
+        by_location = self.pool.flatten(0, 3)
+        by_location[self._paged.batch.locations[:num_tokens]] = self._step_experts[:num_tokens]
+        by_row = {}
+        for span in plan.routed_expert_spans:
+            positions = torch.arange(span.start, span.stop, device=self.pool.device)
+            slots = torch.full_like(positions, plan.slots[span.row])
+            locations = locate(self._paged.slots, slots, positions)
+            by_row[span.row] = download(by_location[locations].int())
+        return by_row

@@ -1,60 +1,94 @@
-"""A step on its way through the device: after its forward pass, and after its sampling."""
+"""A step on its way through the device, and the interface of the runners that take it there."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Protocol
 
 from torch import Tensor
 
 from appliance.kernels.download import Fence
-from appliance.protocol.plan import Plan, StepResult
+from appliance.protocol.plan import AdapterLoad, Plan, StepResult
+from appliance.runner.grammar_masks import GrammarMasks
 from appliance.runner.logprobs import PendingLogprobs
-from appliance.runner.speculative.draft_tokens import Chains
+from appliance.runner.speculative.draft_rows import DraftRows
 
 
-@dataclass(frozen=True, slots=True)
-class Forward:
+@dataclass(frozen=True, slots=True, kw_only=True)
+class StepDetails:
+    """What a forward pass gives beside the logits, on its way to the host. The dicts go by row."""
+
+    # Each is a row and some of its positions, in their order.
+    prompt_logprobs: list[tuple[int, PendingLogprobs]] = field(default_factory=list)
+    hidden_states: dict[int, Tensor] = field(default_factory=dict)
+    routed_experts: dict[int, Tensor] = field(default_factory=dict)
+    expert_loads: Tensor | None = None
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class ForwardOutput:
+    """A step whose forward pass has been launched."""
+
     plan: Plan
     logits: Tensor  # [rows, vocabulary]
-    prompt_logprobs: list[tuple[int, PendingLogprobs]]  # By row, in order of position.
-    hidden: dict[int, Tensor]  # By row.
-    graphed: bool
-    tokens: int = 0  # With padding.
-    chains: Chains | None = None
-    ids: tuple[Fence, Tensor] | None = None  # Of the rows, if a grammar must see drafts.
-    routed_experts: dict[int, Tensor] = field(default_factory=dict)  # By row.
-    loads: Tensor | None = None  # Of the experts.
+    details: StepDetails
+    is_graphed: bool = False
+    num_tokens: int = 0  # With padding.
+    draft_rows: DraftRows | None = None
 
-    def drafts(self) -> dict[int, list[int]]:
-        """By the row that they follow. It waits for the draft model, and not for the main one."""
-        if not self.ids:
-            return {}
-        self.ids[0].wait()
-        ids = self.ids[1].tolist()
-        return {row: ids[row + 1 :][: len(chain)] for row, chain in self.plan.chains.items()}
+    def draft_tokens(self) -> dict[int, list[int]]:
+        """By the row that they follow. It waits for the draft model, and not for the target."""
+        return self.draft_rows.read_tokens() if self.draft_rows else {}
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, kw_only=True)
 class PendingStep:
+    """A step whose sampling has been launched. Its tensors may be read once `fence` is passed."""
+
     fence: Fence
     tokens: Tensor
-    prompt_logprobs: list[tuple[int, PendingLogprobs]]
-    hidden: dict[int, Tensor]
-    scored_rows: list[int]
-    logprobs: PendingLogprobs | None
-    graphed: bool
-    routed_experts: dict[int, Tensor] = field(default_factory=dict)
-    loads: Tensor | None = None
+    details: StepDetails
+    is_graphed: bool = False
+    logprobs: PendingLogprobs | None = None
+    logprob_rows: list[int] = field(default_factory=list)
 
     def result(self) -> StepResult:
         """The one place where the host waits for the device."""
         self.fence.wait()
+        details = self.details
         result = StepResult(self.tokens.tolist())
         if self.logprobs:
-            result.logprobs = dict(zip(self.scored_rows, self.logprobs.read(), strict=True))
-        for row, logprobs in self.prompt_logprobs:
+            result.logprobs = dict(zip(self.logprob_rows, self.logprobs.read(), strict=True))
+        for row, logprobs in details.prompt_logprobs:
             result.prompt_logprobs.setdefault(row, []).extend(logprobs.read())
-        result.hidden = {row: states.numpy().tobytes() for row, states in self.hidden.items()}
-        result.routed_experts = {
-            row: experts.numpy().tobytes() for row, experts in self.routed_experts.items()
-        }
-        result.expert_loads = None if self.loads is None else self.loads.numpy()
+        for row, states in details.hidden_states.items():
+            result.hidden_states[row] = states.numpy().tobytes()
+        for row, experts in details.routed_experts.items():
+            result.routed_experts[row] = experts.numpy().tobytes()
+        if details.expert_loads is not None:
+            result.expert_loads = details.expert_loads.numpy()
         return result
+
+
+class Runner(Protocol):
+    """What the engine needs of a decoder's runner, or of an encoder's."""
+
+    kv_pool: Tensor  # Of the full-attention group. Weight updates are staged in its pages.
+    scratch: list[Tensor]  # The tensors whose values need not outlast a release of memory.
+
+    def load_adapters(self, loads: list[AdapterLoad]) -> None: ...
+
+    def forward(self, plan: Plan, heartbeat: Callable[[], None]) -> Callable[[], ForwardOutput]:
+        """Launches the layers, and returns a function that launches the rest of the pass.
+
+        With several pipeline stages, later plans are launched before that function is called.
+        """
+
+    def new_grammar_masks(self, rows: list[int]) -> GrammarMasks: ...
+
+    def sample(self, output: ForwardOutput, masks: GrammarMasks | None) -> PendingStep: ...
+
+    def free_graphs(self) -> None:
+        """Called before memory is released, since graphs hold addresses."""
+
+    def recapture_graphs(self) -> None:
+        """Called once all memory is back."""

@@ -1,1 +1,1 @@
-"""Which tokens each step computes. No torch, clock or socket."""
+"""The scheduler, which decides what each step computes. It knows no torch, clock or socket."""

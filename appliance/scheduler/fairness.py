@@ -1,4 +1,4 @@
-"""Whose turn it is. Tenants share tokens by weight, by virtual counters (arXiv 2401.00588)."""
+"""Fair queueing: tenants share tokens by weight, through virtual counters (arXiv 2401.00588)."""
 
 from bisect import bisect_left, bisect_right, insort
 from collections import defaultdict
@@ -8,14 +8,13 @@ from operator import attrgetter
 
 from appliance.scheduler.sequence import Account, Sequence
 
-_LOOKAHEAD = 32
-_by_rank = attrgetter("rank")
+_LOOKAHEAD = 32  # Of a tenant's sequences, so many may pass one that waits for a prerequisite.
 _by_queue_key = attrgetter("queue_key")
 _by_served = attrgetter("served")
 
 
 class FairQueue:
-    """The tenant that has been served least goes first; within it, priority and then age decide.
+    """The waiting sequences. The tenant served least goes first; within it, priority, then age.
 
     While a tenant's oldest request is about as old as its callers are when they hang up, its
     newest goes first instead, and no more of its sequences run than can end in time. So an
@@ -26,9 +25,9 @@ class FairQueue:
     def __init__(self) -> None:
         self.now = 0.0  # On the clock of `Request.arrived_at`.
         self._accounts: dict[tuple[str, bool], Account] = {}
-        self._backlogged: dict[Account, None] = {}
-        # For live and for offline work: the least counter that waited, at the last admission.
-        self._clocks = [0.0, 0.0]
+        self._backlogged: dict[Account, None] = {}  # Those with a waiting sequence.
+        # By `is_offline`: the lowest counter that was backlogged at the last admission.
+        self._virtual_times = {False: 0.0, True: 0.0}
 
     def __bool__(self) -> bool:
         return bool(self._backlogged)
@@ -38,44 +37,48 @@ class FairQueue:
 
     @property
     def has_live(self) -> bool:
+        """Whether any sequence waits that is not offline."""
         return not all(account.is_offline for account in self._backlogged)
 
     def live(self) -> Iterator[Sequence]:
-        return (
-            s for account in self._backlogged if not account.is_offline for s in account.waiting
-        )
+        """The sequences that are not offline."""
+        for account in self._backlogged:
+            if not account.is_offline:
+                yield from account.waiting
 
-    def account(self, tenant: str, is_offline: bool) -> Account:
+    def account(self, tenant: str, *, is_offline: bool) -> Account:
         return self._accounts.setdefault((tenant, is_offline), Account(is_offline))
 
-    def push(self, sequence: Sequence, has_begun: bool = False) -> None:
+    def push(self, sequence: Sequence, *, has_begun: bool = False) -> None:
         """Queues a sequence. One for which work has been done goes before the new ones."""
-        account, request = sequence.account, sequence.request
-        account.patience = request.patience or account.patience
+        account = sequence.account
+        account.patience = sequence.request.patience or account.patience
         if has_begun:
             sequence.queue_key = sequence.queue_key._replace(is_new=False)
         if not account.waiting:
             # Absence earns no credit.
-            account.served = max(account.served, self._clocks[account.is_offline])
+            account.served = max(account.served, self._virtual_times[account.is_offline])
             self._backlogged[account] = None
         insort(account.waiting, sequence, key=_by_queue_key)
 
-    def in_turn(self, is_offline: bool) -> Iterator[Sequence]:
-        """The first few of each tenant: those who may pass one that waits for a prerequisite."""
+    def in_turn(self, *, is_offline: bool) -> Iterator[Sequence]:
+        """The first few sequences of each tenant, in the order in which they may be admitted."""
         for account in sorted(self._backlogged, key=_by_served):
             if account.is_offline is is_offline:
                 yield from _next_in_line(account, self.now)
 
     def take(self, sequence: Sequence) -> None:
-        # One that passed others must not move the clock past them.
-        kind = sequence.is_offline
-        least = min(account.served for account in self._backlogged if account.is_offline is kind)
-        self._clocks[kind] = max(self._clocks[kind], least)
+        """Removes a sequence that is being admitted."""
+        is_offline = sequence.is_offline
+        # The lowest, since one that has passed others must not move the time past them.
+        lowest = min(a.served for a in self._backlogged if a.is_offline is is_offline)
+        self._virtual_times[is_offline] = max(self._virtual_times[is_offline], lowest)
         if sequence.queue_key.is_new:
-            sequence.account.admitted_arrival = sequence.request.arrived_at
+            sequence.account.last_admitted_arrival = sequence.request.arrived_at
         self.discard(sequence)
 
     def discard(self, sequence: Sequence) -> None:
+        """Removes a sequence, if it is queued."""
         waiting = sequence.account.waiting
         at = bisect_left(waiting, sequence.queue_key, key=_by_queue_key)
         if at < len(waiting) and waiting[at] is sequence:
@@ -84,8 +87,47 @@ class FairQueue:
                 del self._backlogged[sequence.account]
 
 
+def choose_victim(running: Collection[Sequence], claimant: Sequence | None) -> Sequence | None:
+    """The sequence to preempt: the last of the tenant that has most of the batch, for its weight.
+
+    Any offline sequence goes first. For a waiting `claimant`, that tenant must have been served
+    more, and must still have more of the batch afterwards. Failing that, the claimant may preempt
+    a sequence of its own tenant with a lower priority.
+    """
+    offline = [sequence for sequence in running if sequence.is_offline]
+    if offline:
+        return offline[-1]
+    batch_shares: defaultdict[Account, float] = defaultdict(float)
+    for sequence in running:
+        batch_shares[sequence.account] += sequence.token_cost
+    heaviest = max(batch_shares, key=batch_shares.__getitem__)
+    if claimant is None:
+        return _last_of(heaviest, running)
+
+    account = claimant.account
+    if heaviest.served > account.served:
+        victim = _last_of(heaviest, running)
+        their_share = batch_shares[heaviest] - victim.token_cost
+        if their_share >= batch_shares.get(account, 0) + claimant.token_cost:
+            return victim
+    if account in batch_shares:
+        victim = _last_of(account, running)
+        if victim.request.priority < claimant.request.priority:
+            return victim
+    return None
+
+
+def _last_of(account: Account, running: Collection[Sequence]) -> Sequence:
+    """The tenant's newest running sequence among those of its lowest priority."""
+    return max(
+        (sequence for sequence in running if sequence.account is account),
+        key=lambda s: (s.queue_key.negated_priority, s.queue_key.arrival_number),
+    )
+
+
 def _next_in_line(account: Account, now: float) -> list[Sequence]:
-    waiting, patience = account.waiting, account.patience
+    waiting = account.waiting
+    patience = account.patience
     oldest = waiting[0].queue_key
     is_overloaded = (
         patience is not None
@@ -95,41 +137,13 @@ def _next_in_line(account: Account, now: float) -> list[Sequence]:
     )
     if not (patience and is_overloaded):
         return waiting[:_LOOKAHEAD]
-    if patience.max_running is not None and account.running >= patience.max_running:
+    if patience.max_running is not None and account.num_running >= patience.max_running:
         return []
     # A call is answered only when all of its prompts are, so one that has begun goes on.
-    last_call = oldest._replace(arrived_at=account.admitted_arrival, number=-1)
+    last_call = oldest._replace(arrived_at=account.last_admitted_arrival, arrival_number=-1)
     start = bisect_left(waiting, last_call, key=_by_queue_key)
-    if start < len(waiting) and waiting[start].queue_key._replace(number=-1) == last_call:
+    if start < len(waiting) and waiting[start].queue_key._replace(arrival_number=-1) == last_call:
         return waiting[start : start + _LOOKAHEAD]
+    # The newest of the highest priority.
     end = bisect_right(waiting, oldest._replace(arrived_at=inf), key=_by_queue_key)
     return waiting[max(end - _LOOKAHEAD, 0) : end][::-1]
-
-
-def choose_victim(running: Collection[Sequence], claimant: Sequence | None) -> Sequence | None:
-    """The last in rank of the tenant that has most of the batch, for its weight.
-
-    For a `claimant` that waits, only if that tenant has had more and would still have more of the
-    batch; failing that, one of the claimant's own tenant with a lower priority. Any offline
-    sequence goes before these.
-    """
-    if offline := [sequence for sequence in running if sequence.is_offline]:
-        return offline[-1]
-    seats: defaultdict[Account, float] = defaultdict(float)
-    for sequence in running:
-        seats[sequence.account] += sequence.cost
-
-    def last_of(account: Account) -> Sequence:
-        return max((sequence for sequence in running if sequence.account is account), key=_by_rank)
-
-    largest = max(seats, key=seats.__getitem__)
-    if claimant is None:
-        return last_of(largest)
-    own = claimant.account
-    if largest.served > own.served:
-        victim = last_of(largest)
-        if seats[largest] - victim.cost >= seats.get(own, 0) + claimant.cost:
-            return victim
-    if own in seats and (victim := last_of(own)).request.priority < claimant.request.priority:
-        return victim
-    return None

@@ -1,57 +1,78 @@
-"""Lays the sequences that a step serves out as the rows of its plan."""
+"""Lays out the sequences that a step serves as the rows of its plan."""
+
+from typing import NamedTuple
 
 from appliance.protocol.plan import ConstrainedRow, Plan, Span, pages_for
 from appliance.scheduler.sequence import Sequence
 
-Rows = list[Sequence | None]  # None for a draft's, which belongs to the sequence before it.
+# The sequence of each row. A draft token's row has None, and belongs to the sequence before it.
+Rows = list[Sequence | None]
 
 
-def lay_out(
-    plan: Plan,
-    decodes: list[Sequence],
-    drafts: dict[Sequence, list[int]],
-    chunks: list[tuple[int, Sequence]],
+class Chunk(NamedTuple):
+    """The part of a prompt that one step computes. The sequence counts it as scheduled."""
+
+    sequence: Sequence
+    num_tokens: int
+
+
+def lay_out_rows(
+    plan: Plan, decodes: list[Sequence], drafts: dict[Sequence, list[int]], chunks: list[Chunk]
 ) -> Rows:
+    """Fills in the plan's rows, in the order that `Plan` describes."""
     rows: Rows = []
     if drafts:
         for sequence in decodes:
-            _add_chain(plan, sequence, chain := drafts.get(sequence, []))
-            rows += [sequence, *[None] * len(chain)]
+            tokens = drafts.get(sequence, [])
+            _add_decode(plan, sequence, tokens)
+            rows += [sequence, *[None] * len(tokens)]
     else:
         rows += decodes
         plan.slots = [sequence.slot for sequence in decodes]
-        plan.ends = [sequence.scheduled for sequence in decodes]
-    plan.counts, plan.decode_rows = [1] * len(rows), len(rows)
-    for size, sequence in sorted(chunks, key=lambda chunk: chunk[0] > 1):
-        _add_chunk(plan, sequence, size)
-        rows.append(sequence)
-    for row, owner in enumerate(rows):
-        if owner and owner.matcher and owner.scheduled >= owner.filled:
-            plan.constrained_rows.append(ConstrainedRow(row, owner.id, owner.matcher))
-        if owner and owner.tap_next is not None and owner.tap_next < owner.scheduled:
-            plan.taps.append(Span(row, owner.tap_next, owner.scheduled))
-            owner.tap_next = owner.scheduled
-        if owner and owner.route_next is not None and owner.route_next < owner.scheduled:
-            plan.routed_experts.append(Span(row, owner.route_next, owner.scheduled))
-            owner.route_next = owner.scheduled
+        plan.seq_lens = [sequence.num_scheduled_tokens for sequence in decodes]
+    plan.query_lens = [1] * len(rows)
+    plan.num_decode_rows = len(rows)
+    for chunk in sorted(chunks, key=lambda chunk: chunk.num_tokens > 1):
+        _add_chunk(plan, chunk)
+        rows.append(chunk.sequence)
+    _add_requested_details(plan, rows)
     return rows
 
 
-def _add_chain(plan: Plan, sequence: Sequence, chain: list[int]) -> None:
-    if chain:
-        plan.chains[len(plan.slots)] = chain
-    plan.slots += [sequence.slot] * (1 + len(chain))
-    plan.ends += range(sequence.scheduled - len(chain), sequence.scheduled + 1)
+def _add_decode(plan: Plan, sequence: Sequence, drafts: list[int]) -> None:
+    if drafts:
+        plan.draft_tokens[len(plan.slots)] = drafts
+    end = sequence.num_scheduled_tokens
+    plan.slots += [sequence.slot] * (1 + len(drafts))
+    plan.seq_lens += range(end - len(drafts), end + 1)
 
 
-def _add_chunk(plan: Plan, sequence: Sequence, size: int) -> None:
-    end = sequence.scheduled
-    stop = min(end, sequence.score_stop)
-    if sequence.score_next < stop:
-        plan.spans.append(Span(len(plan.slots), sequence.score_next, stop))
-        sequence.score_next = stop
+def _add_chunk(plan: Plan, chunk: Chunk) -> None:
+    sequence = chunk.sequence
+    end = sequence.num_scheduled_tokens
+    logprobs_end = min(end, sequence.prompt_logprobs_end)
+    if sequence.next_prompt_logprob < logprobs_end:
+        span = Span(len(plan.slots), sequence.next_prompt_logprob, logprobs_end)
+        plan.prompt_logprob_spans.append(span)
+        sequence.next_prompt_logprob = logprobs_end
     plan.slots.append(sequence.slot)
-    plan.counts.append(size)
-    plan.ends.append(end)
-    if size > 1:
-        plan.prefill_pages.append(sequence.lease.pages[: pages_for(end)])
+    plan.query_lens.append(chunk.num_tokens)
+    plan.seq_lens.append(end)
+    if chunk.num_tokens > 1:
+        plan.prefill_pages.append(sequence.pages.full_pages[: pages_for(end)])
+
+
+def _add_requested_details(plan: Plan, rows: Rows) -> None:
+    """Notes the rows that need a grammar's mask, or report hidden states or routed experts."""
+    for row, sequence in enumerate(rows):
+        if sequence is None:
+            continue
+        end = sequence.num_scheduled_tokens
+        if sequence.matcher and end >= sequence.num_prefill_tokens:
+            plan.constrained_rows.append(ConstrainedRow(row, sequence.id, sequence.matcher))
+        if sequence.next_hidden_state is not None and sequence.next_hidden_state < end:
+            plan.hidden_state_spans.append(Span(row, sequence.next_hidden_state, end))
+            sequence.next_hidden_state = end
+        if sequence.next_routed_experts is not None and sequence.next_routed_experts < end:
+            plan.routed_expert_spans.append(Span(row, sequence.next_routed_experts, end))
+            sequence.next_routed_experts = end

@@ -1,110 +1,165 @@
-"""Decides which drafts a step verifies: those that are expected to save time, and no others."""
+"""Decides which draft tokens a step verifies: those that are expected to save time."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from appliance.config.engine import DraftingConfig
 from appliance.protocol.plan import NO_TOKEN
-from appliance.scheduler.ngram import Lookup, Odds, first_odds
+from appliance.scheduler.ngram import AcceptanceRate, NgramProposer, initial_match_rates
 from appliance.scheduler.sequence import Sequence
 
 _TOLERANCE = 0.005  # The share of decoding's time that may be lost on drafts.
-_SAVINGS = 8  # The most that earlier gains can pay for, in steps.
-# A draft model's odds are learnt only from its drafts. So they start high, and creep back there.
-_HOPE, _CREEP = 0.9, 0.02
-_FORCED_CHANCE = 0.9  # The text is certain, but the model may cut it into other tokens.
+_MAX_CREDIT_STEPS = 8  # The most that earlier gains can pay for.
+# A draft model's rate is learnt only from its drafts. So it starts high, and creeps back there.
+_OPTIMISTIC_RATE = 0.9
+_RATE_CREEP = 0.02
+_FORCED_RATE = 0.9  # A grammar's text is certain, but the model may cut it into other tokens.
 
 
-class _Offer(NamedTuple):
+class _Candidate(NamedTuple):
+    """A draft token that a step could verify."""
+
     chance: float  # That it is accepted, and so all before it.
     sequence: Sequence
-    depth: int
+    depth: int  # 1 for the first draft token.
     token: int  # NO_TOKEN if the draft model is to choose it.
 
 
+class _Selection(NamedTuple):
+    """How many of the best candidates to verify, and what the step should then take."""
+
+    num_candidates: int
+    seconds: float
+
+
 @dataclass(slots=True)
-class _Seat:
-    lookup: Lookup | None
-    model: Odds | None  # None once the draft model has missed one of the sequence's steps.
+class _Proposers:
+    """Where one sequence's draft tokens come from."""
+
+    ngram: NgramProposer | None = None
+    model_rate: AcceptanceRate | None = None  # None once the draft model has missed a step.
 
 
 class DraftPlanner:
-    """Whatever the estimates, time is spent only while `credit` is positive. It grows by what
-    accepted drafts save and by the tolerance, and shrinks by what all drafting costs."""
+    """Chooses draft tokens by their chance of acceptance and the measured cost of a row.
+
+    Whatever the estimates, time is spent only while `credit` is positive. That grows by what
+    accepted drafts save and by a tolerance, and shrinks by what all drafting costs.
+    """
 
     def __init__(self, config: DraftingConfig) -> None:
-        self.credit = _SAVINGS / 2 * config.costs.step[1]
+        self.credit = _MAX_CREDIT_STEPS / 2 * config.costs.step[1]  # In seconds.
         self._config = config
-        self._match_odds = first_odds()
-        self._seats: dict[int, _Seat] = {}
-        self._token_worth = 0.0
+        self._match_rates = initial_match_rates()
+        self._proposers: dict[int, _Proposers] = {}  # By slot.
+        self._seconds_per_token = 0.0  # Of the last step, had it been without drafts.
 
-    def seat(self, sequence: Sequence) -> None:
-        """Rows of batches get no drafts, nor do sequences that report states or experts."""
-        self._seats.pop(sequence.slot, None)
-        if not sequence.is_offline and sequence.tap_next is None and sequence.route_next is None:
-            has_model = self._config.has_model
-            self._seats[sequence.slot] = _Seat(
-                None if has_model else Lookup(sequence.tokens, self._match_odds),
-                Odds(_HOPE, memory=12) if has_model else None,
-            )
-
-    def choose(self, rows: list[Sequence]) -> tuple[dict[Sequence, list[int]], bool]:
-        """For a step that only decodes: the drafts, and whether the draft model keeps up."""
-        costs, count = self._config.costs, len(rows)
-        seats = {s: self._seats[s.slot] for s in rows if s.slot in self._seats}
-        if count >= len(costs.step) - 1 or self.credit <= 0:
-            for seat in seats.values():
-                seat.model = None
-            self.credit += _TOLERANCE * costs.step[min(count, len(costs.step) - 1)]
-            return {}, False
-        is_fed = any(seat.model for seat in seats.values())
-        context = costs.context * sum(sequence.scheduled for sequence in rows)
-        plain = costs.step[count] + context
-        offers = [offer for item in seats.items() for offer in self._offers(*item)]
-        offers.sort(key=lambda offer: -offer.chance)
-
-        spent, taken = plain + is_fed * costs.feed[count], 0
-        best, tokens, levels = count / spent, float(count), 0
-        for size, offer in zip(range(count + 1, len(costs.step)), offers, strict=False):
-            tokens += offer.chance
-            context += costs.context * offer.sequence.scheduled
-            levels = max(levels, offer.depth) if offer.token == NO_TOKEN else levels
-            seconds = costs.step[size] + context + is_fed * costs.feed[size]
-            seconds += levels * costs.level[count]
-            if tokens / seconds > best:
-                best, spent, taken = tokens / seconds, seconds, size - count
-        self.credit = min(self.credit, _SAVINGS * plain) + (1 + _TOLERANCE) * plain - spent
-        self._token_worth = plain / count
-        chains: dict[Sequence, list[int]] = {}
-        for offer in offers[:taken]:
-            chains.setdefault(offer.sequence, []).append(offer.token)
-        return chains, is_fed
-
-    def settle(self, sequence: Sequence, drafts: list[int], accepted: int) -> None:
-        self.credit += accepted * self._token_worth
-        seat = self._seats[sequence.slot]
-        if drafts[0] == NO_TOKEN and seat.model:  # A lookup learns by itself.
-            for index in range(min(accepted + 1, len(drafts))):
-                seat.model.learn(index < accepted)
-
-    def _offers(self, sequence: Sequence, seat: _Seat) -> list[_Offer]:
-        """The host knows only committed tokens, so its guesses must also cover those in flight."""
-        unseen = sequence.scheduled - len(sequence.tokens)
-        # With overlap, drafts that reached the end would keep the sequence out of the next step.
-        room = max(sequence.last_end - sequence.scheduled - bool(unseen), 0)
-        length = min(self._config.length, room)
-        forced = sequence.matcher.forced(unseen + length) if sequence.matcher and length else []
-        if len(forced) > unseen:
-            guesses = [(token, _FORCED_CHANCE) for token in forced]
-        elif seat.model:
-            seat.model.chance += _CREEP * max(_HOPE - seat.model.chance, 0)
-            guesses, unseen = [(NO_TOKEN, seat.model.chance)] * length, 0
+    def admit(self, sequence: Sequence) -> None:
+        """Offline sequences get no drafts, nor do those that report hidden states or experts."""
+        self._proposers.pop(sequence.slot, None)
+        reports_positions = (
+            sequence.next_hidden_state is not None or sequence.next_routed_experts is not None
+        )
+        if sequence.is_offline or reports_positions:
+            return
+        if self._config.has_model:
+            proposers = _Proposers(model_rate=AcceptanceRate(_OPTIMISTIC_RATE, memory=12))
         else:
-            guesses = seat.lookup.guess(unseen + length) if seat.lookup else []
-        offers, chance = [], 1.0
-        for depth, (token, odds) in enumerate(guesses, 1 - unseen):
-            chance *= odds
+            proposers = _Proposers(ngram=NgramProposer(sequence.tokens, self._match_rates))
+        self._proposers[sequence.slot] = proposers
+
+    def choose(self, decodes: list[Sequence]) -> tuple[dict[Sequence, list[int]], bool]:
+        """For a step with no prefill: the draft tokens, and whether the draft model keeps up."""
+        costs = self._config.costs
+        max_rows = len(costs.step) - 1
+        proposers = {s: self._proposers[s.slot] for s in decodes if s.slot in self._proposers}
+        if len(decodes) >= max_rows or self.credit <= 0:
+            for each in proposers.values():
+                each.model_rate = None
+            self.credit += _TOLERANCE * costs.step[min(len(decodes), max_rows)]
+            return {}, False
+
+        updates_drafter = any(each.model_rate for each in proposers.values())
+        candidates = [c for s, each in proposers.items() for c in self._candidates(s, each)]
+        candidates.sort(key=lambda candidate: -candidate.chance)
+        kv_seconds = costs.kv_token * sum(sequence.num_scheduled_tokens for sequence in decodes)
+        selection = self._select(
+            candidates, len(decodes), kv_seconds, updates_drafter=updates_drafter
+        )
+
+        plain_seconds = costs.step[len(decodes)] + kv_seconds
+        self.credit = min(self.credit, _MAX_CREDIT_STEPS * plain_seconds)
+        self.credit += (1 + _TOLERANCE) * plain_seconds - selection.seconds
+        self._seconds_per_token = plain_seconds / len(decodes)
+        drafts: dict[Sequence, list[int]] = {}
+        for candidate in candidates[: selection.num_candidates]:
+            drafts.setdefault(candidate.sequence, []).append(candidate.token)
+        return drafts, updates_drafter
+
+    def record_result(self, sequence: Sequence, drafts: list[int], num_accepted: int) -> None:
+        self.credit += num_accepted * self._seconds_per_token
+        model_rate = self._proposers[sequence.slot].model_rate
+        if drafts[0] == NO_TOKEN and model_rate:  # An n-gram proposer learns by itself.
+            for index in range(min(num_accepted + 1, len(drafts))):
+                model_rate.learn(is_accepted=index < num_accepted)
+
+    def _select(
+        self,
+        candidates: list[_Candidate],
+        num_decodes: int,
+        kv_seconds: float,
+        *,
+        updates_drafter: bool,
+    ) -> _Selection:
+        """The number of candidates that gives most expected tokens a second."""
+        costs = self._config.costs
+
+        def forward_seconds(num_rows: int) -> float:
+            drafter_seconds = costs.drafter_update[num_rows] if updates_drafter else 0.0
+            return costs.step[num_rows] + kv_seconds + drafter_seconds
+
+        best = _Selection(0, forward_seconds(num_decodes))
+        best_rate = num_decodes / best.seconds
+        expected_tokens = float(num_decodes)
+        model_depth = 0
+        spare_rows = len(costs.step) - 1 - num_decodes
+        for number, candidate in enumerate(candidates[:spare_rows], 1):
+            expected_tokens += candidate.chance
+            kv_seconds += costs.kv_token * candidate.sequence.num_scheduled_tokens
+            if candidate.token == NO_TOKEN:
+                model_depth = max(model_depth, candidate.depth)
+            seconds = forward_seconds(num_decodes + number)
+            seconds += model_depth * costs.draft_token[num_decodes]
+            if expected_tokens / seconds > best_rate:
+                best = _Selection(number, seconds)
+                best_rate = expected_tokens / seconds
+        return best
+
+    def _candidates(self, sequence: Sequence, proposers: _Proposers) -> list[_Candidate]:
+        """The host knows only committed tokens, so its guesses must also cover those in flight."""
+        num_in_flight = sequence.num_scheduled_tokens - len(sequence.tokens)
+        room = sequence.max_computed_tokens - sequence.num_scheduled_tokens
+        if num_in_flight:  # Drafts that reached the end would keep it out of the next step.
+            room -= 1
+        length = min(self._config.length, max(room, 0))
+
+        forced = []
+        if sequence.matcher and length:
+            forced = sequence.matcher.forced(num_in_flight + length)
+        guesses: list[tuple[int, float]] = []
+        if len(forced) > num_in_flight:
+            guesses = [(token, _FORCED_RATE) for token in forced]
+        elif rate := proposers.model_rate:
+            rate.chance += _RATE_CREEP * max(_OPTIMISTIC_RATE - rate.chance, 0)
+            guesses = [(NO_TOKEN, rate.chance)] * length
+            num_in_flight = 0  # The draft model runs on the device, which has them.
+        elif proposers.ngram:
+            guesses = proposers.ngram.guess(num_in_flight + length)
+
+        candidates = []
+        chance = 1.0
+        for depth, (token, own_chance) in enumerate(guesses, 1 - num_in_flight):
+            chance *= own_chance
             if depth > 0:
-                offers.append(_Offer(chance, sequence, depth, token))
-        return offers
+                candidates.append(_Candidate(chance, sequence, depth, token))
+        return candidates

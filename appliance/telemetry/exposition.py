@@ -12,6 +12,7 @@ from prometheus_client.multiprocess import MultiProcessCollector
 from prometheus_client.registry import Collector
 
 from appliance import __version__
+from appliance.config.cache_groups import SlidingWindowSpec
 from appliance.config.telemetry import TelemetryConfig
 from appliance.protocol.client import EngineClient
 from appliance.protocol.messages import BALANCE_WINDOWS, EngineInfo, Load
@@ -190,12 +191,12 @@ def _kv_cache_readings(replica: Replica, info: EngineInfo) -> list[Reading]:
         Reading(
             "swa_token_usage",
             "Share of the sliding-window KV pool in use.",
-            load.window_usage(info),
+            load.group_usage(SlidingWindowSpec.name, info),
         ),
         Reading(
             "swa_used_tokens",
             "Sliding-window KV cache tokens that requests hold.",
-            load.window_tokens_in_use,
+            load.group_tokens_in_use.get(SlidingWindowSpec.name, 0),
         ),
         Reading("max_total_num_tokens", "Size of the KV cache, in tokens.", total),
         Reading("num_pages", "Size of the KV cache, in pages.", total // PAGE_SIZE),

@@ -5,6 +5,7 @@ import threading
 import time
 from collections.abc import Iterable
 from concurrent.futures import wait
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
@@ -12,9 +13,6 @@ import torch
 
 from appliance.config.errors import first_line
 from appliance.distributed.worker_links import answers
-from appliance.engine.calls import LoopCalls
-from appliance.engine.loop import Engine
-from appliance.engine.pause_gate import PauseGate
 from appliance.kernels.download import Fence
 from appliance.protocol.commands import Command, RefusedError
 from appliance.protocol.weights import (
@@ -28,10 +26,15 @@ from appliance.protocol.weights import (
     Version,
 )
 from appliance.protocol.workers import ReceiveParts
+from appliance.runner.sleep import ReleasableMemory
+from appliance.scheduler.scheduler import Scheduler
+from appliance.telemetry.metrics import WeightMetrics
 from appliance.weight_sync.checksum import checksum
 from appliance.weight_sync.files import names_in, read_files
 from appliance.weight_sync.groups import Group
+from appliance.weight_sync.loop_calls import LoopCalls
 from appliance.weight_sync.pickles import open_on, read_pickle
+from appliance.weight_sync.registry import WeightRegistry
 from appliance.weight_sync.staging import Staged, Staging
 from appliance.weight_sync.transaction import Opener, Sender, Transaction
 
@@ -44,23 +47,34 @@ _CANNOT_FINISH = (
 _PARTING_SECONDS = 10  # For a trainer that has destroyed its groups to end what it began.
 
 
+@dataclass(frozen=True, kw_only=True)
+class UpdateTarget:
+    """The parts of an engine that a weight update works on."""
+
+    registry: WeightRegistry
+    scheduler: Scheduler
+    kv_pool: torch.Tensor  # An update is staged in pages that it borrows from here.
+    memory: ReleasableMemory
+    max_request_tokens: int
+    metrics: WeightMetrics
+
+
 class Updates:
     """Each call has a thread. They receive side by side, and take `lock` for all else."""
 
     def __init__(
         self,
-        engine: Engine,
+        target: UpdateTarget,
         loop: LoopCalls,
-        gate: PauseGate,
         groups: dict[str, Group],
         seconds: float,
     ) -> None:
         self.lock = threading.RLock()
         self.staged_label: str | None = None
-        self._engine = engine
-        self._registry = engine.registry
+        self._target = target
+        self._registry = target.registry
         self._loop = loop
-        self._gate = gate
+        self._gate = target.scheduler.gate
         self._groups = groups
         self._seconds = seconds
         self._deadline: threading.Timer | None = None
@@ -76,9 +90,7 @@ class Updates:
 
     def update(self, order: UpdateWeights, command: Command) -> Version | None:
         sender = self._sender(order)
-        staging = self._registry.whole.new_staging(
-            self._engine.runner.kv, isinstance(sender, Group)
-        )
+        staging = self._registry.whole.new_staging(self._target.kv_pool, isinstance(sender, Group))
         replaces = order.source.replaces if isinstance(order.source, Restore) else None
         if (
             replaces and command.has_stale_weights
@@ -139,7 +151,7 @@ class Updates:
         # First, since the lock's holder may be an update that waits for the running requests.
         self._loop.call(partial(self._gate.pause, mode))
         with self.lock:
-            if not self._engine.scheduler.is_paused:  # The lock's holder was a continue.
+            if not self._gate.is_paused:  # The lock's holder was a continue.
                 self._loop.call(partial(self._gate.pause, mode))
             self._enter("pause")
 
@@ -205,8 +217,7 @@ class Updates:
 
     def _receive(self, order: UpdateWeights, sender: Sender, staging: Staging) -> None:
         def make_room(names: list[str]) -> None:
-            pages, longest = staging.pages_for(names), self._engine.info.max_request_tokens
-            staging.borrow(self._loop.call(partial(self._engine.scheduler.lend, pages, longest)))
+            staging.borrow(self._loop.call(partial(self._lend, staging.pages_for(names))))
             self._registry.whole.open(staging)
 
         tensors: Iterable[tuple[str, torch.Tensor]] = ()
@@ -224,7 +235,7 @@ class Updates:
                     wait(others)  # They may be writing to its pages.
                 answers(others)
             case Payload(path, pickled=True):
-                opener = partial(open_on, self._engine.runner.kv.device)
+                opener = partial(open_on, self._target.kv_pool.device)
                 opened = read_pickle(Path(path).read_bytes(), opener)
                 make_room([name for name, _ in opened])
                 staging.put_all(opened)
@@ -246,15 +257,21 @@ class Updates:
             if order.source.version.checksum not in (None, found):
                 raise RefusedError("its files have changed since it was made")
 
+    def _lend(self, num_pages: int) -> list[int]:
+        """Runs on the engine's loop. A sleeping engine's KV pool may be gone."""
+        if self._gate.is_asleep:
+            return []
+        return self._target.scheduler.kv.lend(num_pages, self._target.max_request_tokens)
+
     def _commit(self, transaction: Transaction, command: Command) -> Version:
-        engine, registry, staged = self._engine, self._registry, transaction.staged
-        scheduler, last = engine.scheduler, transaction.calls[-1][0]
-        running = transaction.running or ("in_place" if scheduler.is_stopped else "wait")
+        registry, staged = self._registry, transaction.staged
+        scheduler, last = self._target.scheduler, transaction.calls[-1][0]
+        running = transaction.running or ("in_place" if self._gate.is_stopped else "wait")
         if not staged and running != "abort":
             running = "in_place"
 
         def is_due() -> bool:
-            return running != "wait" or scheduler.is_drained or scheduler.is_stopped
+            return running != "wait" or scheduler.is_drained or self._gate.is_stopped
 
         def commit() -> None:
             if running == "wait" and not scheduler.is_drained:
@@ -262,13 +279,12 @@ class Updates:
             registry.files.replace_latest(version)  # First: it is all that can fail.
             started = time.monotonic()
             registry.commit(version, staged, [staging for _, staging in transaction.calls])
-            Fence(engine.runner.kv.device).wait()
+            Fence(self._target.kv_pool.device).wait()
             self._gate.change_weights(running, is_same=not staged)
-            if engine.monitor:
-                engine.monitor.weights.committed(time.monotonic() - started)
+            self._target.metrics.committed(time.monotonic() - started)
 
         try:
-            if "weights" in engine.released:
+            if "weights" in self._target.memory.released:
                 raise RefusedError("the weights' memory is released: resume it first", "conflict")
             if command.has_stale_weights and len(staged) < len(registry.shapes):
                 raise RefusedError("it lacks the newest weights: send a whole update", "conflict")
@@ -365,12 +381,11 @@ class Updates:
         for staging in stagings:
             pages, staging.pages = pages + staging.pages, []
         if pages:
-            Fence(self._engine.runner.kv.device).wait()
-            self._loop.post(partial(self._engine.scheduler.take_back, pages))
+            Fence(self._target.kv_pool.device).wait()
+            self._loop.post(partial(self._target.scheduler.kv.take_back, pages))
 
     def _count_failure(self) -> None:
-        if self._engine.monitor:
-            self._engine.monitor.weights.failures.inc()
+        self._target.metrics.failures.inc()
 
 
 def _dropped(transaction: Transaction) -> RefusedError:

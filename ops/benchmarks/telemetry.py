@@ -24,10 +24,12 @@ REPETITIONS = 6
 # Run as sitecustomize.py in the baseline's processes.
 SILENCE = """
 from appliance.engine.monitor import Monitor
+from appliance.engine.step_log import StepLog
 from appliance.frontend.generation.observer import GenerationObserver
 from appliance.web.exchange import Exchange
 for owner, names in (
-    (Monitor, "planned retired"),
+    (Monitor, "after_plan after_commit"),
+    (StepLog, "after_commit"),
     (GenerationObserver, "on_token_gaps on_first_token on_settled on_reply_end"),
     (Exchange, "on_route_matched close"),
 ):

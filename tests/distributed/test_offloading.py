@@ -8,7 +8,7 @@ from appliance.config.kv_sharing import OffloadConfig
 from appliance.protocol.commands import FlushCache
 from appliance.protocol.request import Identity
 from tests.support.drafters import save_lookalike
-from tests.support.engine import ask, generate, random_prompt, start_engine
+from tests.support.engine import ask, counted, generate, random_prompt, start_engine
 from tests.support.families import save_family
 from tests.support.ranks import start_ranks
 from tests.support.server import wait_for
@@ -19,7 +19,7 @@ SMALL = {"max_total_tokens": 144, "step_tokens": 40, "depth": 2}
 
 
 def on_disk(folder, most_bytes=10**9):
-    return {"tiers": OffloadConfig(4, 0, str(folder), most_bytes)}
+    return {"offload": OffloadConfig(4, 0, str(folder), most_bytes)}
 
 
 def files(folder):
@@ -31,11 +31,11 @@ def files(folder):
 def reply_to(engine, prompt=PROMPT, **fields):
     """Also waits until its pages are on the disk."""
     (reply,) = generate(engine, [ask(prompt, 8) | fields])
-    engine.settle()
-    if disk := engine.tiers.disk:
+    engine.loop.drain()
+    if disk := engine.offloader.disk:
         disk.flush(FlushCache(tenant="nobody")).result()
-    table, size = engine.tiers.store.table, engine.info.host_tokens // 16
-    wait_for(lambda: table.available == size)  # No pin is left.
+    table, size = engine.offloader.store.table, engine.info.host_tokens // 16
+    wait_for(lambda: table.num_available == size)  # No pin is left.
     return reply
 
 
@@ -56,20 +56,20 @@ def test_an_evicted_prefix_comes_back_from_the_host(family, tmp_path):
         "records_routed_experts": more["returns_routed_experts"],
         "kv_dtype": "fp8_e4m3" if "llama" in family else "auto",
     }
-    engine = start_engine(tmp_path, tiers=OffloadConfig(4), **SMALL | options)
+    engine = start_engine(tmp_path, offload=OffloadConfig(4), **SMALL | options)
     first = reply_to(engine, **more)
     reply_to(engine, OTHER)
     assert_same(reply_to(engine, **more), first, 96)
     assert reply_to(engine, identity=Identity("another")).last.cached_tokens == 0
-    assert engine.tiers.flush(FlushCache(""))[0] == (107 // 16) + (127 // 16)
+    assert engine.offloader.flush(FlushCache(""))[0] == (107 // 16) + (127 // 16)
     reply_to(engine, OTHER)
     assert reply_to(engine).last.cached_tokens <= 16
 
 
 def test_a_host_tier_smaller_than_the_prompt_keeps_its_start(tiny):
-    engine = start_engine(tiny, tiers=OffloadConfig(0.34), **SMALL | {"step_tokens": 128})
+    engine = start_engine(tiny, offload=OffloadConfig(0.34), **SMALL | {"step_tokens": 128})
     first = reply_to(engine)
-    engine.scheduler.flush(None)
+    engine.scheduler.flush()
     assert_same(reply_to(engine), first, 48)
 
 
@@ -87,10 +87,11 @@ def test_the_disk_outlasts_the_engine_and_a_damaged_page_is_a_miss(tiny, tmp_pat
     ]
     for index, damaged in zip([5, 3, 2, 1], damages, strict=True):
         pages[index].write_bytes(damaged)
-        engine, events = start_engine(tiny, **on_disk(tmp_path)), []
-        engine.tiers.disk.on_page = events.append
+        engine = start_engine(tiny, **on_disk(tmp_path))
         assert_same(reply_to(engine), first, 16 * index)
-        assert events == ["read"] * index + ["corrupt", "written"]
+        counters = engine.metrics.offload_pages
+        counts = [counted(counters[event]) for event in ("read", "corrupt", "written")]
+        assert counts == [index, 1, 1]
 
 
 def test_pages_on_disk_serve_only_the_same_weights_format_and_tenant(tiny, tmp_path):
@@ -105,7 +106,7 @@ def test_pages_on_disk_serve_only_the_same_weights_format_and_tenant(tiny, tmp_p
         start_engine(shutil.copytree(tiny, tmp_path / "moved"), **options),
     ]
     assert [reply_to(other).last.cached_tokens for other in others] == [0, 0, 0, 96]
-    on_host, from_disk = engine.tiers.flush(FlushCache("../other", tiers=frozenset(["disk"])))
+    on_host, from_disk = engine.offloader.flush(FlushCache("../other", tiers=frozenset(["disk"])))
     assert (on_host, from_disk.result(), len(files(tmp_path / "cache"))) == (0, 6, 24)
 
 
@@ -116,7 +117,7 @@ def test_the_disk_keeps_to_its_cap_and_one_that_fails_costs_only_hits(tiny, tmp_
         assert (
             0
             < sum(page.stat().st_size for page in files(tmp_path))
-            == engine.tiers.disk.bytes
+            == engine.offloader.disk.num_bytes
             <= cap
         )
     assert reply_to(start_engine(tiny, **on_disk(tmp_path, cap)), last).last.cached_tokens == 96

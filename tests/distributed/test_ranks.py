@@ -10,7 +10,7 @@ from appliance.protocol.request import Identity
 from appliance.weight_sync.staging import combine
 from tests.support.adapters import save_adapter, shelve
 from tests.support.drafters import add_mtp, save_eagle, save_lookalike
-from tests.support.engine import ask, generate, random_prompt, start_engine
+from tests.support.engine import ask, counted, generate, random_prompt, start_engine
 from tests.support.families import FAMILIES, save_family
 from tests.support.media import MediaModel, asks_of
 from tests.support.models import save_model
@@ -177,8 +177,8 @@ def test_drafts_change_nothing(algorithm, form, tmp_path):
 
 def update(engine, tensors):
     whole = engine.registry.whole
-    staging = whole.new_staging(engine.runner.kv, is_broadcast=False)
-    staging.borrow(engine.scheduler.lend(staging.pages_for(list(tensors)) // 2, 0))
+    staging = whole.new_staging(engine.runner.kv_pool, is_broadcast=False)
+    staging.borrow(engine.scheduler.kv.lend(staging.pages_for(list(tensors)) // 2, 0))
     whole.open(staging)
     for item in tensors.items():
         staging.put(*item)
@@ -186,8 +186,8 @@ def update(engine, tensors):
     before = {name: whole.value(name, staged) for name in staged}
     engine.registry.commit(engine.registry.first, staged, [staging])
     whole.drop([staging])
-    engine.scheduler.take_back(staging.pages)
-    engine.scheduler.flush(None)
+    engine.scheduler.kv.take_back(staging.pages)
+    engine.scheduler.flush()
     assert all(torch.equal(whole.value(name, {}), before[name]) for name in staged)
     return before
 
@@ -208,17 +208,17 @@ def test_balancing_evens_a_skewed_load_and_changes_no_output(tmp_path):
         assert engine.registry.sums({}) == alone.registry.sums({})
         values = update(engine, tensors)
         assert all(map(torch.equal, values.values(), update(alone, tensors).values()))
-        expected, moves = generate(alone, asks), []
-        engine.balancer.on_move = moves.append
-        engine.balancer.record("start")
+        expected = generate(alone, asks)
+        moves = engine.metrics.expert_moves
+        engine.expert_balancer.record("start")
         assert_same(generate(engine, asks), expected)
-        before, (name,) = engine.balancer.balance[0], engine.balancer.record("dump")
-        assert not moves
+        before, (name,) = engine.expert_balancer.balance[0], engine.expert_balancer.record("dump")
+        assert counted(moves) == 0
         for _ in range(2):
             assert_same(generate(engine, asks), expected)
-        after = engine.balancer.balance[0]
-        print(f"balance {before:.2f} before, {after:.2f} after, {sum(moves)} moves")
-        assert moves and after > before + 0.15
+        after = engine.expert_balancer.balance[0]
+        print(f"balance {before:.2f} before, {after:.2f} after, {counted(moves)} moves")
+        assert counted(moves) > 0 and after > before + 0.15
 
         for tensor in tensors.values():  # Updates find the experts where they have gone.
             tensor += torch.randn_like(tensor) / 30
@@ -233,8 +233,8 @@ def test_balancing_evens_a_skewed_load_and_changes_no_output(tmp_path):
 
 @long
 def test_no_expert_moves_while_the_balance_is_above_the_threshold(models):
-    balance, moves = BalanceConfig(interval=5, threshold=0.5), []
+    balance = BalanceConfig(interval=5, threshold=0.5)
     with start_ranks({"tp_size": 2, "ep_size": 2}, models / "moe", balance=balance) as engine:
-        engine.balancer.on_move = moves.append
         generate(engine, crowd())
-        assert not moves and 0.5 < engine.balancer.balance[2] < 0.95
+        assert counted(engine.metrics.expert_moves) == 0
+        assert 0.5 < engine.expert_balancer.balance[2] < 0.95

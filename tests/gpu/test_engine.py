@@ -90,7 +90,7 @@ def test_rows_that_share_prefixes_err_no_more_than_those_that_do_not(tmp_path, m
         ]
         found = torch.tensor([logprob for reply in replies for logprob in reply.logprobs])
         errors.append((found - torch.cat(truths)).abs().mean())
-        monkeypatch.setattr("appliance.scheduler.prefixes.LEAST_SAVING", 10**9)
+        monkeypatch.setattr(engine.scheduler, "_shared_prefixes", None)
     assert errors[0] < 1.2 * errors[1]
 
 

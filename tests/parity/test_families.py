@@ -42,7 +42,7 @@ def test_each_family(name, tmp_path):
     reference, asks = save_family(tmp_path, name), chat()
     engine = start_engine(tmp_path, step_tokens=27, depth=2, warm_up=True)
     assert {name: t.tolist() for name, t in engine.registry.read(engine.registry.first)} == {
-        name: t.tolist() for name, t in engine.table.items()
+        name: t.tolist() for name, t in engine.registry.weights.tensors.items()
     }
     assert not read_model(str(tmp_path), Settings())[0].pooling
     cold = generate(engine, asks)
@@ -89,11 +89,11 @@ def test_a_hybrid_model_with_drafts_and_too_few_window_pages(tmp_path):
     reference, stem = save_family(tmp_path, "gemma3"), random_prompt(5, 0) * 30
     asks = [ask([*stem[: 19 * i], i], 30) for i in range(8)]
     engine = start_engine(
-        tmp_path, "STANDALONE", tmp_path, window_ratio=0.02, step_tokens=40, depth=2
+        tmp_path, "STANDALONE", tmp_path, swa_full_tokens_ratio=0.02, step_tokens=40, depth=2
     )
     replies = generate(engine, asks, steps_between=2)
     assert_equal_to_reference(reference, asks, replies)
-    assert engine.info.window_tokens == 160
+    assert engine.info.group_tokens == {"sliding_window": 160}
     assert any(r.accepted for r in replies) and any(r.last.cached_tokens for r in replies)
 
 
@@ -151,18 +151,18 @@ def test_a_trainers_state_dict_replaces_the_weights(name, tmp_path):
         parameter.data += torch.randn_like(parameter) / 30
     tensors, staging = (
         reference.model.state_dict(),
-        Staging(engine.registry.weights, engine.runner.kv),
+        Staging(engine.registry.weights, engine.runner.kv_pool),
     )
-    staging.borrow(pages := engine.scheduler.lend(staging.pages_for(list(tensors)), 0))
+    staging.borrow(pages := engine.scheduler.kv.lend(staging.pages_for(list(tensors)), 0))
     for item in tensors.items():
         staging.put(*item)
     staged = combine([staging])
-    assert staged.keys() == engine.table.keys()
+    assert staged.keys() == engine.registry.weights.tensors.keys()
     assert {each.cells is None for each in staged.values()} == {
         name == "mistral"
     }  # It has no pages.
     engine.registry.commit(engine.registry.first, staged, [staging])
-    engine.scheduler.take_back(pages)
+    engine.scheduler.kv.take_back(pages)
     assert_equal_to_reference(reference, chat(), generate(engine, chat()))
 
 
@@ -190,7 +190,7 @@ def test_buffers_that_old_files_saved_are_passed_over(tmp_path):
     edit_tensors(tmp_path, lambda t: t.update({f"transformer.h.0.attn.{k}": old[k] for k in old}))
     engine = start_engine(tmp_path)
     read = read_files([str(tmp_path / "model.safetensors")], engine.registry.weights.table_name)
-    assert dict(read).keys() == engine.table.keys()
+    assert dict(read).keys() == engine.registry.weights.tensors.keys()
     assert_equal_to_reference(reference, chat(), generate(engine, chat()))
 
 

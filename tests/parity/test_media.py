@@ -43,6 +43,6 @@ def test_a_tenants_pictures_are_encoded_once_until_the_weights_change(tmp_path):
     assert {tuple(r.tokens) for r in replies} == {
         tuple(generate(start_engine(tmp_path), [fields])[0].tokens)
     }
-    torch.nn.init.zeros_(engine.table["visual.merger.mlp.2.weight"])
-    engine.scheduler.change_weights("wait", is_same=False)
+    torch.nn.init.zeros_(engine.registry.weights.tensors["visual.merger.mlp.2.weight"])
+    engine.scheduler.gate.change_weights("wait", is_same=False)
     assert generate(engine, [fields])[0].logprobs != pytest.approx(replies[0].logprobs, abs=1e-3)

@@ -30,10 +30,12 @@ def test_each_format_equals_its_dequantized_weights(biased, tmp_path, name):
     (reply,) = generate(engine, [ask(PROMPT, 10, prompt_from=0)])
     expected = Reference(plain).logprobs(PROMPT + reply.tokens).tolist()
     assert reply.logprobs == pytest.approx(expected, abs=1e-3)
-    down = engine.table["model.layers.0.mlp.down_proj.weight"]
+    down = engine.registry.weights.tensors["model.layers.0.mlp.down_proj.weight"]
     assert down.nbytes == 64 * 96 // (1 if "fp8" in name else 2)
     with pytest.raises(RefusedError, match="quantized"):
-        Staging(engine.registry.weights, engine.runner.kv).put("model.norm.weight", torch.ones(64))
+        Staging(engine.registry.weights, engine.runner.kv_pool).put(
+            "model.norm.weight", torch.ones(64)
+        )
 
 
 @pytest.mark.parametrize(
@@ -58,9 +60,9 @@ def test_fp8_kv_equals_a_reference_that_rounds_its_cache(tiny, name, dtype):
     assert (reply.logprobs, reply.last.cached_tokens) == (pytest.approx(expected, abs=1e-3), 21)
 
     staging = Staging(
-        engine.registry.weights, engine.runner.kv
+        engine.registry.weights, engine.runner.kv_pool
     )  # Weights cannot wait in such pages.
-    assert staging.pages_for(list(engine.table)) == 0
+    assert staging.pages_for(list(engine.registry.weights.tensors)) == 0
 
 
 @pytest.mark.parametrize(

@@ -35,7 +35,7 @@ def test_outputs_equal_a_naive_loop_with_more_adapters_than_room():
                 rig.step()
             if rng.random() < 0.2:
                 aborted.add(victim := rng.randrange(2 * index + 2))
-                rig.scheduler.abort(victim)
+                rig.scheduler.abort([victim])
             if rng.random() < 0.1:
                 rig.scheduler.adapters.pin(rng.sample(names[1:], 2))
         rig.drain()
@@ -44,7 +44,7 @@ def test_outputs_equal_a_naive_loop_with_more_adapters_than_room():
             for index in range(one.n):
                 if one.id + index not in aborted:
                     assert rig.replies[one.id + index].tokens == naive(one, index), seed
-        loads += rig.loads
+        loads += rig.num_adapter_loads
     assert loads > 800
 
 
@@ -77,7 +77,7 @@ def test_a_pinned_adapter_is_loaded_unasked_and_outlasts_others():
     for id, name in enumerate("abcd"):
         rig.scheduler.add(using(id, name))
     rig.drain()
-    assert (list(rig.scheduler.adapters), rig.loads) == (["p", "d"], 5)
+    assert (list(rig.scheduler.adapters), rig.num_adapter_loads) == (["p", "d"], 5)
 
 
 def test_an_adapter_that_cannot_be_read_or_cannot_fit_fails_its_requests_alone():

@@ -5,11 +5,16 @@ import random
 import pytest
 
 from appliance.config.engine import DraftCosts
-from appliance.scheduler.ngram import Lookup, first_odds
+from appliance.scheduler.ngram import NgramProposer, initial_match_rates
 from tests.support.rig import Rig, request
 
 ROWS = range(33)
-COSTS = DraftCosts([1 + max(n - 16, 0) / 16 for n in ROWS], [0.1] * 33, [0.15] * 33, 1e-4)
+COSTS = DraftCosts(
+    step=[1 + max(n - 16, 0) / 16 for n in ROWS],
+    drafter_update=[0.1] * 33,
+    draft_token=[0.15] * 33,
+    kv_token=1e-4,
+)
 
 
 def decoding_time(streams, drafter, depth):
@@ -20,10 +25,10 @@ def decoding_time(streams, drafter, depth):
     rig.drain()
     total = 0
     for plan in rig.plans:
-        total += COSTS.step[len(plan.slots)] + COSTS.context * sum(plan.ends)
-        if plan.kind == "decode" and drafter not in (None, "lookup"):
-            levels = max(map(len, plan.chains.values()), default=0)
-            total += COSTS.feed[0] * plan.feeds_drafter + COSTS.level[0] * levels
+        total += COSTS.step[len(plan.slots)] + COSTS.kv_token * sum(plan.seq_lens)
+        if plan.kind == "decode" and drafter not in (None, "ngram"):
+            levels = max(map(len, plan.draft_tokens.values()), default=0)
+            total += COSTS.drafter_update[0] * plan.updates_drafter + COSTS.draft_token[0] * levels
     return total
 
 
@@ -31,7 +36,7 @@ def decoding_time(streams, drafter, depth):
 @pytest.mark.parametrize("streams", [1, 6, 32])
 def test_drafts_that_fail_cost_under_two_percent_and_good_ones_pay(streams, depth):
     plain = decoding_time(streams, None, depth)
-    for drafter in "lookup", 0.0, 0.3:  # The fake device's text is random.
+    for drafter in "ngram", 0.0, 0.3:  # The fake device's text is random.
         assert decoding_time(streams, drafter, depth) < 1.02 * plain, drafter
     assert decoding_time(streams, 0.9, depth) < {1: 0.55, 6: 0.75, 32: 1.02}[streams] * plain
 
@@ -40,7 +45,7 @@ def test_a_lookup_goes_on_from_the_latest_of_the_longest_matches():
     rng = random.Random(0)
     for _ in range(300):
         tokens = rng.choices([0, 1, 0xD800, 200_000], k=rng.randint(1, 60))
-        guessed = [token for token, _ in Lookup(tokens, first_odds()).guess(70)]
+        guessed = [token for token, _ in NgramProposer(tokens, initial_match_rates()).guess(70)]
         matches = [
             (size, end)
             for size in range(1, 9)
@@ -53,8 +58,8 @@ def test_a_lookup_goes_on_from_the_latest_of_the_longest_matches():
 def test_a_lookup_learns_its_odds_from_the_text():
     chances = []
     for text in list(range(50)) * 8, random.Random(0).choices(range(20), k=400):
-        tokens, odds = [], first_odds()
-        lookup = Lookup(tokens, odds)
+        tokens, odds = [], initial_match_rates()
+        lookup = NgramProposer(tokens, odds)
         for token in text:
             tokens.append(token)
             guesses = lookup.guess(1)

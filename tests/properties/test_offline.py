@@ -25,7 +25,7 @@ def test_any_mix_gives_the_right_outputs_and_no_step_shares_a_live_prompt(arriva
     is_offline = {}
     for plan in rig.plans:
         is_offline |= {a.slot: a.request.is_offline for a in plan.admissions}
-        if any(not is_offline[slot] for slot in plan.slots[plan.decode_rows :]):
+        if any(not is_offline[slot] for slot in plan.slots[plan.num_decode_rows :]):
             assert not any(is_offline[slot] for slot in plan.slots)
 
 
@@ -35,7 +35,10 @@ def test_a_live_request_passes_a_full_batch_and_then_steps_stay_short():
         rig.scheduler.add(request(number, [number] * 40, 30, is_offline=True))
     for _ in range(12):
         rig.step()
-    assert (max(sum(plan.counts) for plan in rig.plans), rig.scheduler.load().offline) == (32, 4)
+    assert (max(sum(plan.query_lens) for plan in rig.plans), rig.scheduler.load().offline) == (
+        32,
+        4,
+    )
     assert rig.scheduler.load().waiting == 0
     rig.scheduler.add(request(99, [1] * 20, 1))
     rig.step(), rig.step()
@@ -43,7 +46,7 @@ def test_a_live_request_passes_a_full_batch_and_then_steps_stay_short():
     before = len(rig.plans)
     for _ in range(50):
         rig.step()
-    assert max(sum(plan.counts) for plan in rig.plans[before:]) == 2
+    assert max(sum(plan.query_lens) for plan in rig.plans[before:]) == 2
     rig.drain()
 
 

@@ -67,7 +67,7 @@ class Callers:
         if is_answered:
             self.answered.append((call["tenant"], call["timeout"], call["sent"], self.now))
         elif self.now - call["sent"] >= call["timeout"]:
-            self.rig.scheduler.abort_all(call["ids"])
+            self.rig.scheduler.abort(call["ids"])
         else:
             return False
         ending = CallOutcome(
@@ -141,7 +141,7 @@ def test_the_newest_goes_first_but_never_past_a_higher_priority(expires_at, orde
     for number in range(4):
         fields = {"arrived_at": 1 + 3 * number, "priority": int(number == 0), "patience": patience}
         rig.scheduler.add(request(number, [number], **fields))
-    while not rig.scheduler.idle:
+    while not rig.scheduler.is_idle:
         rig.step(now=10)
     assert [a.request.id for plan in rig.plans for a in plan.admissions] == order
 

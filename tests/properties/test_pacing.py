@@ -13,7 +13,7 @@ def next_step(decodes, prompts, length, pace=16):
     for index in range(prompts):
         rig.scheduler.add(request(50 + index, [2] * length))
     rig.step()
-    return sum(rig.plans[-1].counts)
+    return sum(rig.plans[-1].query_lens)
 
 
 @pytest.mark.parametrize(

@@ -39,11 +39,12 @@ def test_a_small_saving_and_another_tenants_pages_make_no_group():
 
 
 @pytest.mark.parametrize("seed", range(6))
-def test_groups_stay_true_through_drafts_preemptions_and_flushes(seed, monkeypatch):
-    monkeypatch.setattr("appliance.scheduler.prefixes.LEAST_SAVING", 1)
+def test_groups_stay_true_through_drafts_preemptions_and_flushes(seed):
     rng, stems = random.Random(seed), [text(400, stem) for stem in range(2)]
     drafter = [None, 0.8][seed % 2]
-    rig = Rig(pages=rng.choice([70, 200]), step_tokens=150, depth=2, drafter=drafter)
+    rig = Rig(
+        pages=rng.choice([70, 200]), step_tokens=150, depth=2, drafter=drafter, min_saved_tokens=1
+    )
     asks = [
         request(
             3 * i, rng.choice(stems)[: rng.randint(100, 400)] + text(i, i), 30, n=rng.randint(1, 3)
@@ -55,7 +56,7 @@ def test_groups_stay_true_through_drafts_preemptions_and_flushes(seed, monkeypat
         for _ in range(rng.randint(0, 6)):
             rig.step()
         if rng.random() < 0.15:
-            rig.scheduler.flush(None)
+            rig.scheduler.flush()
     rig.drain()
     assert all(rig.replies[a.id + i].tokens == naive(a, i) for a in asks for i in range(a.n))
-    assert any(plan.prefixes and bool(plan.chains) == bool(drafter) for plan in rig.plans)
+    assert any(plan.prefixes and bool(plan.draft_tokens) == bool(drafter) for plan in rig.plans)

@@ -6,7 +6,7 @@ from collections import Counter
 import pytest
 from msgspec.structs import replace
 
-from appliance.kv_cache.groups.sliding_window import least_pages
+from appliance.kv_cache.groups.sliding_window import min_pages
 from appliance.protocol.output import FinishReason
 from appliance.protocol.plan import NO_TOKEN, PAGE_SIZE, StepResult
 from appliance.protocol.request import Identity, LogprobOptions, Request, Sampling
@@ -33,22 +33,24 @@ def random_request(rng, next_id, stems, capacity):
 
 
 FORMS = [
-    *[(0, {})] * 8,
-    *[(window, {}) for window in (1, 5, 16, 17, 40)],
+    *[((), {})] * 8,
+    *[((window,), {}) for window in (1, 5, 16, 17, 40)],
     *[
         (w, form)
-        for w in (0, 17)
-        for form in ({"attn_dp_size": 2}, {"stages": 3}, {"host_pages": 9})
+        for w in ((), (17,))
+        for form in ({"attn_dp_size": 2}, {"pp_size": 3}, {"host_pages": 9})
     ],
-    (0, {"attn_dp_size": 3, "stages": 2}),
-    (5, {"host_pages": 40, "stages": 2}),
+    ((), {"attn_dp_size": 3, "pp_size": 2}),
+    ((5,), {"host_pages": 40, "pp_size": 2}),
+    ((5, 40), {}),
+    ((17, 33), {"host_pages": 20}),
 ]
 
 
 @pytest.mark.parametrize(
-    ("batch", "window", "form"), [(i, *f) for i, f in enumerate(FORMS)], ids=str
+    ("batch", "windows", "form"), [(i, *f) for i, f in enumerate(FORMS)], ids=str
 )
-def test_outputs_equal_a_naive_loop_and_nothing_leaks(batch, window, form):
+def test_outputs_equal_a_naive_loop_and_nothing_leaks(batch, windows, form):
     seen = Counter()
     for seed in range(batch * 50, batch * 50 + 50):
         rng = random.Random(seed)
@@ -58,16 +60,15 @@ def test_outputs_equal_a_naive_loop_and_nothing_leaks(batch, window, form):
             step_tokens=rng.choice([1, 7, 32, 200]),
             depth=rng.choice([1, 2, 3]),
             share=rng.random() < 0.85,
-            drafter=[None, "lookup", None, 0.8][seed % 4],
+            drafter=[None, "ngram", None, 0.8][seed % 4],
             pace=[0, 0, 16][seed % 3],
-            window=window,
-            window_pages=window and min(pages, least_pages(window) + seed % 3 * 4),
+            windows={window: min(pages, min_pages(window) + seed % 3 * 4) for window in windows},
             **form,
         )
         stems = [rng.choices(range(VOCABULARY), k=70) for _ in range(2)]
         requests, aborted, ids = [], set(), 0
         for _ in range(14):
-            requests.append(random_request(rng, ids, stems, rig.config.pages * PAGE_SIZE))
+            requests.append(random_request(rng, ids, stems, pages * PAGE_SIZE))
             rig.scheduler.add(requests[-1])
             ids += requests[-1].n
             for _ in range(rng.choice([0, 0, 1, 5, 30])):
@@ -76,7 +77,7 @@ def test_outputs_equal_a_naive_loop_and_nothing_leaks(batch, window, form):
                 rig.scheduler.flush(rng.choice([None, "", "other"]))
             if rng.random() < 0.25:
                 aborted.add(victim := rng.randrange(ids))
-                rig.scheduler.abort(victim)
+                rig.scheduler.abort([victim])
         rig.drain()
 
         assert sorted(rig.finished) == list(range(ids))
@@ -104,9 +105,9 @@ def test_outputs_equal_a_naive_loop_and_nothing_leaks(batch, window, form):
                 assert [score.logprob for score in reply.prompt_logprobs] == scored, seed
         seen.update(copies=sum(len(plan.copies) for plan in rig.plans))
         seen.update(restores=sum(len(plan.restores) for plan in rig.plans))
-        if rig.trail:
-            rig.follow_trail(rig.trail)
-            assert rig.store.table.available == form["host_pages"]
+        if rig.connector:
+            rig.drain_connector()
+            assert rig.store.table.num_available == form["host_pages"]
             assert len(rig.announced) * PAGE_SIZE <= rig.scheduler.load().kv_tokens_cached
     assert bool(seen["restores"]) == ("host_pages" in form)
     assert min(seen[k] for k in ("preempted", "cached", "copies", "accepted", "rejected")) > 0
@@ -118,7 +119,7 @@ def test_n_samples_compute_the_prompt_once(length, share):
     rig = Rig(depth=2, share=share)
     rig.scheduler.add(request(0, range(length), count=1, n=6))
     rig.drain()
-    assert sum(sum(plan.counts) for plan in rig.plans) == length + 5
+    assert sum(sum(plan.query_lens) for plan in rig.plans) == length + 5
 
 
 def test_a_prefix_is_reused_to_the_token_within_one_identity_only():
@@ -151,7 +152,7 @@ def test_a_step_mixes_decodes_with_a_chunk_of_a_prompt():
     rig.step()
     rig.scheduler.add(request(1, range(100, 170)))
     rig.drain()
-    assert [plan.counts for plan in rig.plans[1:5]] == [[1, 31], [1, 31], [1, 8], [1, 1]]
+    assert [plan.query_lens for plan in rig.plans[1:5]] == [[1, 31], [1, 31], [1, 8], [1, 1]]
 
 
 def test_a_higher_priority_takes_the_slot_of_a_lower_one():
@@ -178,7 +179,7 @@ def test_a_row_with_no_finite_logit_fails_alone():
     scheduler.add(request(1, [3, 4]))
     scheduler.plan()
     scheduler.commit(StepResult([NO_TOKEN, 7]))
-    outputs = [output for output in scheduler.take_outputs()[0] if not output.admitted]
+    outputs = [output for output in scheduler.outputs.take()[0] if not output.admitted]
     assert [(o.tokens, o.finish) for o in outputs] == [([], FinishReason.ERROR), ([7], None)]
     scheduler.check()
 
@@ -197,16 +198,16 @@ def test_a_flush_under_load_forgets_one_tenants_prefixes_and_harms_nobody():
     rig.drain()
     assert [rig.replies[id].last.cached_tokens for id in (2, 3)] == [0, 39]
     assert [rig.replies[one.id].tokens for one in running] == [naive(one, 0) for one in running]
-    assert rig.scheduler.flush(None) > 0
+    assert rig.scheduler.flush() > 0
     assert rig.scheduler.load().kv_tokens_cached == 0
 
 
 def test_a_long_request_holds_a_window_and_its_next_turn_is_cached():
-    rig, held = Rig(pages=400, depth=2, window=100, window_pages=40), []
+    rig, held = Rig(pages=400, depth=2, windows={100: 40}), []
     rig.scheduler.add(first := request(0, range(3000), count=500))
-    while not rig.scheduler.idle:
+    while not rig.scheduler.is_idle:
         rig.step()
-        held.append(rig.scheduler.load().window_tokens_in_use)
+        held.append(rig.scheduler.load().group_tokens_in_use["sliding_window"])
     assert max(held) <= 100 + 2 * 64 + 3 * PAGE_SIZE
     assert max(held[-400:]) <= 100 + 3 * PAGE_SIZE
     turn = first.prompt + rig.replies[0].tokens[:-3] + [7, 7]
@@ -219,7 +220,7 @@ def test_a_long_request_holds_a_window_and_its_next_turn_is_cached():
 
 @pytest.mark.parametrize(("pages", "window_pages"), [(64, 16), (16, 16)])
 def test_sequences_that_all_run_out_of_pages_at_once(pages, window_pages):
-    rig = Rig(pages=pages, window=64, window_pages=window_pages)
+    rig = Rig(pages=pages, windows={64: window_pages})
     asked = [request(id, [id] * 10, count=100) for id in range(4)]
     for one in asked:
         rig.scheduler.add(one)

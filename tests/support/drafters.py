@@ -108,7 +108,7 @@ def eagle_logits(tensors, model, layers, tokens, drafts):
 def watch_drafts(engine, monkeypatch):
     """Collects (settled tokens, drafts so far, logits) of every draft that the model makes."""
     drafter, seen = engine.runner.drafter, []
-    logits = drafter._network.compute_logits
+    logits = drafter._model.compute_logits
 
     def watched(hidden, lora):
         out = logits(hidden, lora)
@@ -118,7 +118,7 @@ def watch_drafts(engine, monkeypatch):
             seen.append((tokens[:settled], tokens[settled:], row.clone()))
         return out
 
-    monkeypatch.setattr(drafter._network, "compute_logits", watched)
+    monkeypatch.setattr(drafter._model, "compute_logits", watched)
     return seen
 
 

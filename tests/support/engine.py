@@ -26,7 +26,9 @@ from appliance.protocol.request import (
 from tests.support.models import END, TOKENS
 
 ENDS = frozenset([END])
-FREE_DRAFTS = DraftCosts([1.0] * 33, [0.0] * 33, [0.0] * 33, 0.0)
+FREE_DRAFTS = DraftCosts(
+    step=[1.0] * 33, drafter_update=[0.0] * 33, draft_token=[0.0] * 33, kv_token=0.0
+)
 
 
 @dataclass
@@ -73,6 +75,11 @@ def engine_config(folder, algorithm=None, draft_folder=None, flags=(), **options
     return EngineConfig(model, **defaults | options)
 
 
+def counted(counter):
+    """The value of one of an engine's counters."""
+    return counter.collect()[0].samples[0].value
+
+
 def random_prompt(length, seed):
     return random.Random(seed).choices(range(3, TOKENS), k=length)
 
@@ -104,8 +111,8 @@ def generate(engine, asks, steps_between=0):
     replies, total = defaultdict(Reply), 0
 
     def step():
-        engine.step()
-        for output in engine.scheduler.take_outputs().get(0, []):
+        engine.loop.step()
+        for output in engine.scheduler.outputs.take().get(0, []):
             replies[output.id].add(output)
 
     for fields in asks:
@@ -113,7 +120,7 @@ def generate(engine, asks, steps_between=0):
         total += fields["n"]
         for _ in range(steps_between):
             step()
-    while not engine.scheduler.idle:
+    while not engine.scheduler.is_idle:
         step()
     engine.scheduler.check()
     assert engine.scheduler.load().kv_tokens_in_use == 0

@@ -134,7 +134,9 @@ def test_the_cost_of_a_step():
     cost = StepCost(spec, EngineInfo("cpu", "float32", 0, 100, 0, 0, 0, 3200, 0, 0, None, 0, 0))
     layers, head = 2 * (16 + 8 + 8 + 16 + 3 * 32), 40
     pairs = 9 + (3 + 4 + 5)  # One token at the end of nine, and the last three of five.
-    assert cost.of(Plan([0, 1], [1, 3], [9, 5], [[1]]), 4) == (
+    assert cost.of(
+        Plan(slots=[0, 1], query_lens=[1, 3], seq_lens=[9, 5], prefill_pages=[[1]]), 4
+    ) == (
         4 * (layers + head) + 32 * (9 + 5),
         2 * (4 * layers + 2 * head) + pairs * 2 * 2 * 2 * 2 * 2,
     )
@@ -143,7 +145,9 @@ def test_the_cost_of_a_step():
 def test_a_shared_prefix_costs_one_reading():
     spec = SMALL_DECODER
     cost = StepCost(spec, EngineInfo("cpu", "float32", 0, 100, 0, 0, 0, 3200, 0, 0, None, 0, 0))
-    plan = Plan([0, 0, 1, 2], [1] * 4, [200, 201, 300, 400], chains={0: [7]})
+    plan = Plan(
+        slots=[0, 0, 1, 2], query_lens=[1] * 4, seq_lens=[200, 201, 300, 400], draft_tokens={0: [7]}
+    )
     size, flops = cost.of(plan, 4)
     plan.prefixes = [Prefix(128, [0, 1, 2, 3])]
     assert cost.of(plan, 4) == (size - 32 * 2 * 128, flops)
@@ -151,10 +155,27 @@ def test_a_shared_prefix_costs_one_reading():
 
 def test_the_cost_of_a_step_with_experts_and_a_window():
     spec = SMALL_DECODER.with_attention([0], window=4).with_layers(mlp=MoESpec(4, 2, 8))
-    info = EngineInfo("cpu", "float32", 0, 100, 0, 0, 0, 2400, 0, 0, None, 0, 0, window_tokens=50)
+    info = EngineInfo(
+        "cpu",
+        "float32",
+        0,
+        100,
+        0,
+        0,
+        0,
+        2400,
+        0,
+        0,
+        None,
+        0,
+        0,
+        group_tokens={"sliding_window": 50},
+    )
     dense, experts, head = 2 * 48, 2 * 4 * 3 * 32, 40
     pairs = 9 + (3 + 4 + 5) + 4 + (3 + 4 + 4)
-    assert StepCost(spec, info).of(Plan([0, 1], [1, 3], [9, 5], [[1]]), 4) == (
+    assert StepCost(spec, info).of(
+        Plan(slots=[0, 1], query_lens=[1, 3], seq_lens=[9, 5], prefill_pages=[[1]]), 4
+    ) == (
         4 * (dense + experts * 15 // 16 + head) + 16 * (9 + 5 + 4 + 5),
         2 * (4 * (dense + experts // 2) + 2 * head) + pairs * 16,
     )

@@ -9,7 +9,7 @@ from appliance.config.model import DraftModel
 from appliance.distributed.communicator import Communicator
 from appliance.engine import device as devices
 from appliance.engine.kernel_choice import choose_kernels
-from appliance.engine.memory_plan import size_engine
+from appliance.engine.memory_plan import plan_memory
 from appliance.kernels import reference
 from appliance.runner import memory
 from tests.support.cards import SHAPES, SMALL_CARDS
@@ -28,7 +28,7 @@ def size_for(monkeypatch):
         monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "Tesla T4")
         flags = {"skip_tokenizer_init": True, "json_model_override_args": dict(overrides)}
         config = engine_config(SHAPES / shape, flags=flags, max_total_tokens=None, **options)
-        return size_engine(config, Communicator(CUDA))
+        return plan_memory(config, Communicator(CUDA))
 
     return size
 
@@ -42,12 +42,12 @@ def test_a_small_card_keeps_room_for_its_kv_pool(size_for, card):
 @pytest.mark.parametrize("shape", [path.name for path in SHAPES.iterdir()])
 def test_a_large_card_keeps_the_largest_step(size_for, shape):
     sizes = size_for(79 * memory.GIB, shape)
-    assert (sizes.step_tokens, sizes.runner.slots) == (8192, 512)
+    assert (sizes.step.tokens, sizes.step.slots) == (8192, 512)
 
 
 def test_sizes_that_flags_give_are_kept_on_a_small_card(size_for):
     sizes = size_for(22 * memory.GIB, "llama-3.1-8b", slots=300, step_tokens=5000)
-    assert (sizes.step_tokens, sizes.runner.slots) == (5000, 300)
+    assert (sizes.step.tokens, sizes.step.slots) == (5000, 300)
 
 
 def test_a_model_that_does_not_fit_is_refused_with_its_size(size_for):

@@ -6,12 +6,13 @@ from types import ModuleType
 import pytest
 import torch
 
-from appliance.kv_cache.pool import PagePool
+from appliance.kv_cache.manager import KVCacheManager
 from appliance.models.weight_table import WeightTable
 from appliance.protocol.commands import RefusedError
-from appliance.runner.sleep import Releasable
+from appliance.runner.sleep import ReleasableMemory
 from appliance.weight_sync import checksum, staging
 from appliance.weight_sync.pickles import Handle, read_pickle
+from tests.support.rig import cache_pools
 
 
 class Table(WeightTable):
@@ -46,9 +47,15 @@ def test_tensors_come_back_whole_from_pages_and_from_the_host(pages, dtype, monk
 
 
 def test_all_loans_together_leave_the_pages_of_the_longest_request():
-    pool = PagePool(100)
-    assert [len(pool.lend(count, kept=40)) for count in (61, 50, 11, 10, 1)] == [0, 50, 0, 10, 0]
-    assert [len(pool.lend(count, kept=1)) for count in (16, 15)] == [0, 15]
+    pool = KVCacheManager(cache_pools(100, {}), 0, None).full_attention
+    assert [len(pool.lend(count, num_kept=40)) for count in (61, 50, 11, 10, 1)] == [
+        0,
+        50,
+        0,
+        10,
+        0,
+    ]
+    assert [len(pool.lend(count, num_kept=1)) for count in (16, 15)] == [0, 15]
     pool.check([])
 
 
@@ -64,9 +71,9 @@ def test_a_checksum_sees_each_bit_and_the_order():
 def test_released_memory_is_freed_and_views_follow_it_back():
     whole = torch.randn(6, 4)
     views, before = [whole[:2], whole[2:]], whole.clone()
-    memory = Releasable(views, keep=True)
-    assert (memory.release(), whole.untyped_storage().nbytes()) == (96, 0)
-    memory.resume()
+    memory = ReleasableMemory(weights=views, scratch=[])
+    assert (memory.release("weights"), whole.untyped_storage().nbytes()) == (96, 0)
+    memory.resume("weights")
     assert torch.equal(torch.cat(views), before)
 
 

@@ -6,11 +6,11 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from appliance.config.engine import UpdateConfig
-from appliance.engine.calls import LoopCalls
-from appliance.engine.pause_gate import PauseGate
+from appliance.engine.trainer_commands import update_target
 from appliance.protocol.commands import Command, RefusedError
 from appliance.protocol.request import Request, Sampling
 from appliance.protocol.weights import Files, Restore, UpdateWeights
+from appliance.weight_sync.loop_calls import LoopCalls
 from appliance.weight_sync.updater import Updates
 from tests.support.engine import start_engine
 from tests.support.server import wait_for
@@ -42,7 +42,7 @@ class Updater:
         self._tuned = perturbed(model, folder / "tuned", 0) / "model.safetensors"
         self._pool = pool
         self._calls = LoopCalls()
-        self._updates = Updates(self.engine, self._calls, PauseGate(self.engine.scheduler), {}, 30)
+        self._updates = Updates(update_target(self.engine), self._calls, {}, 30)
         self._updates.lock = self.lock
 
     def train(self):
@@ -54,7 +54,7 @@ class Updater:
 
     def run_until(self, condition):
         def has_run():
-            self._calls.run_due(self.engine.settle, lambda: None)
+            self._calls.run_due(self.engine.loop.drain, lambda: None)
             return condition()
 
         wait_for(has_run)
@@ -71,13 +71,13 @@ def updater(tiny, tmp_path):
 
 def test_it_yields_to_an_update_that_waits_for_requests(updater, monkeypatch):
     scheduler, holds = updater.engine.scheduler, []
-    monkeypatch.setattr(scheduler, "hold", holds.append)
+    monkeypatch.setattr(scheduler.gate, "hold", holds.append)
     scheduler.add(Request(0, [5, 6, 7], Sampling(4)))
     trained = updater.train()
     updater.run_until(lambda: holds)
     followed = updater.follow(seen=updater.engine.registry.first)
     updater.run_until(lambda: updater.lock.was_awaited)
-    scheduler.abort_all([0])
+    scheduler.abort([0])
     updater.run_until(lambda: trained.done() and followed.done())
     assert updater.engine.registry.active == trained.result()
     with pytest.raises(RefusedError, match="a trainer"):

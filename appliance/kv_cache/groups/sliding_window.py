@@ -1,133 +1,174 @@
-"""The pages of sliding-window layers. A sequence lets go of those behind its window."""
+"""The cache group of sliding-window layers."""
 
+import sys
 from collections import Counter, OrderedDict
 from collections.abc import Iterable
-from dataclasses import dataclass
 
+from appliance.config.cache_groups import SlidingWindowSpec
+from appliance.kv_cache.groups.base import (
+    CacheGroup,
+    MemoryBudget,
+    MemoryClaim,
+    PageTable,
+    PrefixHit,
+)
+from appliance.kv_cache.prefix_cache import PrefixCache
 from appliance.kv_cache.radix_tree import Node
-from appliance.protocol.plan import NULL_PAGE, PAGE_SIZE, pages_for
+from appliance.protocol.plan import NULL_PAGE, PAGE_SIZE, PageCopy, pages_for
+
+_DEFAULT_RATIO = 0.5  # Of this pool's pages to the full-attention pool's.
+_FREE_FULL_PAGES_PER_PAGE = 8  # Where those cost nothing, they should never run out first.
 
 
-@dataclass(slots=True)
-class WindowLease:
-    first: int  # Where `pages` begin in the sequence.
-    pages: list[int]
-    copy: tuple[int, int] | None = None
-
-    @property
-    def end(self) -> int:
-        return self.first + len(self.pages)
-
-    def page_at(self, index: int) -> int:
-        return self.pages[index - self.first] if index >= self.first else NULL_PAGE
-
-
-def least_pages(window: int) -> int:
+def min_pages(window: int) -> int:
     """What one sequence needs at its admission: the window behind it, and as much ahead."""
     return 2 * (pages_for(window) + 2)
 
 
-class WindowPool:
-    """A page is free, held, or evictable. Evicted, it leaves its node in the tree."""
+class SlidingWindowGroup(CacheGroup[SlidingWindowSpec]):
+    """A pool in which a sequence holds only the pages inside its window.
 
-    def __init__(self, pages: int, window: int, below: int = 0) -> None:
-        self.size = pages
-        self._window = window
-        self._numbers = range(below + 1, below + pages + 1)
-        self._free = list(reversed(self._numbers))
-        self._holders: Counter[int] = Counter()
-        self._nodes: dict[int, Node] = {}
+    A page is free, held by sequences, or evictable. Eviction has an order of its own, and leaves
+    the page's node in the tree, without a page of this group.
+    """
+
+    def __init__(
+        self, spec: SlidingWindowSpec, *, index: int, page_numbers: range, prefix_cache: PrefixCache
+    ) -> None:
+        super().__init__(spec, index=index, page_numbers=page_numbers, prefix_cache=prefix_cache)
+        self._ref_counts: Counter[int] = Counter()
+        self._nodes: dict[int, Node] = {}  # Of the cached pages.
         self._evictable: OrderedDict[int, None] = OrderedDict()  # Least recently used first.
 
+    @staticmethod
+    def claim_memory(spec: SlidingWindowSpec, page_bytes: int, budget: MemoryBudget) -> MemoryClaim:
+        ratio = spec.full_tokens_ratio or _DEFAULT_RATIO
+        least = min_pages(spec.window)
+        num_pages = int(budget.num_bytes * ratio / (budget.full_page_bytes + ratio * page_bytes))
+        if not spec.full_tokens_ratio:  # A window for each slot, as much for the cache, and a step.
+            num_pages = min(num_pages, budget.num_slots * least + pages_for(budget.step_tokens))
+        num_pages = max(num_pages, least)
+
+        affordable = budget.num_bytes // (budget.full_page_bytes + page_bytes)
+        if budget.full_page_bytes:
+            if num_pages <= affordable:
+                return MemoryClaim(num_pages=num_pages, max_full_pages=sys.maxsize)
+            # Too small to slide for certain, so it must hold a sequence whole.
+            return MemoryClaim(num_pages=affordable, max_full_pages=affordable)
+        num_pages = min(num_pages, affordable)  # All layers slide.
+        if num_pages < least:
+            return MemoryClaim(num_pages=num_pages, max_full_pages=num_pages)
+        plenty = max(_FREE_FULL_PAGES_PER_PAGE * num_pages, pages_for(budget.context_length))
+        return MemoryClaim(num_pages=num_pages, max_full_pages=plenty)
+
+    @staticmethod
+    def useful_pages(spec: SlidingWindowSpec, num_full_pages: int) -> int:
+        by_ratio = int(num_full_pages * (spec.full_tokens_ratio or 1))
+        return min(max(by_ratio, min_pages(spec.window)), num_full_pages)
+
     @property
-    def available(self) -> int:
+    def num_available(self) -> int:
         return len(self._free) + len(self._evictable)
 
-    def usable(self, is_present: Iterable[bool], matched: int) -> int:
-        """The most of `matched` tokens after which the whole window is there, page for page."""
-        best = present_from = 0
-        for index, is_there in enumerate(is_present):
-            length = min((index + 1) * PAGE_SIZE, matched)
-            if not is_there:
-                present_from = index + 1
-            elif present_from <= self._first_seen(length):
+    def longest_hit(self, is_cached: Iterable[bool], num_tokens: int) -> int:
+        """The longest prefix whose whole last window is cached."""
+        best = 0
+        cached_from = 0  # The first of the pages that are all cached, up to this one.
+        for index, has_page in enumerate(is_cached):
+            length = min((index + 1) * PAGE_SIZE, num_tokens)
+            if not has_page:
+                cached_from = index + 1
+            elif cached_from <= self._first_page_seen(length):
                 best = length
         return best
 
-    def acquire(
-        self, nodes: list[Node], reused: int, tokens: int, spare: int
-    ) -> WindowLease | None:
-        """The window before `reused`, and room for as much of the prompt after it.
+    def num_pages_to_admit(self, hit: PrefixHit, num_tokens: int) -> int:
+        first, shared = self._shared_pages(hit)
+        num_held = sum(1 for page in shared if page not in self._evictable)
+        return self._first_end(hit, num_tokens) - first - num_held
 
-        Pages past `nodes` are fresh, for the caller to restore.
-        """
-        first = self._first_seen(reused)
-        whole = max(min(reused // PAGE_SIZE, len(nodes)), first)
-        shared = [node.window_page for node in nodes[first:whole]]
-        needed = pages_for(min(tokens, reused + self._window)) - whole
-        if needed + sum(page in self._evictable for page in shared) + spare > self.available:
-            return None
+    def allocate(self, hit: PrefixHit, num_tokens: int) -> PageTable:
+        """The window before the hit's end, and room for as much of the prompt after it."""
+        first, shared = self._shared_pages(hit)
         for page in shared:
             self._hold(page)
-        source = nodes[whole].window_page if reused % PAGE_SIZE else NULL_PAGE
+        source = hit.partial.pages[self.index] if hit.partial else NULL_PAGE
         if source in self._evictable:
             self._evictable.move_to_end(source)
-        fresh = [self._take() for _ in range(needed)]
-        return WindowLease(first, shared + fresh, (source, fresh[0]) if source else None)
+        fresh = self.take_pages(self._first_end(hit, num_tokens) - first - len(shared))
+        table = PageTable(first=first, pages=shared + fresh)
+        if source != NULL_PAGE:
+            table.copy = PageCopy(self.index, source, fresh[0])
+        return table
 
-    def extend(self, lease: WindowLease, tokens: int) -> list[int]:
-        """Adds pages until it has room for `tokens`, or there are no more. Returns them."""
-        fresh = [self._take() for _ in range(min(pages_for(tokens) - lease.end, self.available))]
-        lease.pages += fresh
-        return fresh
+    def take_pages(self, count: int) -> list[int]:
+        pages = []
+        for _ in range(count):
+            if not self._free:
+                self.forget(self._nodes[next(iter(self._evictable))])
+            pages.append(self._free.pop())
+            self._hold(pages[-1])
+        return pages
 
-    def slide(self, lease: WindowLease, computed: int) -> None:
-        """One page more is kept, for a next turn that differs from this one's last tokens."""
-        self._drop(lease, self._first_seen(computed - PAGE_SIZE) - lease.first)
+    def free_unneeded(self, table: PageTable, num_computed_tokens: int) -> None:
+        """Keeps one page more, for a next turn that differs from this one's last tokens."""
+        first_kept = self._first_page_seen(num_computed_tokens - PAGE_SIZE)
+        self._drop_first(table, first_kept - table.first)
 
-    def release(self, lease: WindowLease) -> None:
-        self._drop(lease, len(lease.pages))
+    def publish(self, table: PageTable, path: list[Node], start: int) -> None:
+        for index in range(max(start, table.first), len(path)):
+            node = path[index]
+            if node.pages[self.index] == NULL_PAGE:
+                page = table.page_at(index)
+                node.pages[self.index] = page
+                self._nodes[page] = node
 
-    def publish(self, lease: WindowLease, index: int, node: Node) -> None:
-        if index >= lease.first and node.window_page == NULL_PAGE:
-            node.window_page = lease.pages[index - lease.first]
-            self._nodes[node.window_page] = node
+    def release(self, table: PageTable, path: list[Node]) -> None:
+        self._drop_first(table, len(table.pages))
 
     def forget(self, node: Node) -> None:
-        """It has left the tree."""
-        page, node.window_page = node.window_page, NULL_PAGE
+        page = node.pages[self.index]
+        node.pages[self.index] = NULL_PAGE
         self._nodes.pop(page, None)
         if page in self._evictable:
             del self._evictable[page]
             self._free.append(page)
 
-    def check(self, leases: Iterable[WindowLease], tree: Iterable[Node]) -> None:
-        assert self._holders == Counter(page for lease in leases for page in lease.pages)
-        assert self._nodes == {node.window_page: node for node in tree if node.window_page}
-        assert self._evictable.keys() == self._nodes.keys() - self._holders.keys()
-        owned = [*self._free, *self._holders, *self._evictable]
-        assert sorted(owned) == list(self._numbers), "a window's page leaked"
+    def check(self, held: list[tuple[PageTable, list[Node]]]) -> None:
+        assert self._ref_counts == Counter(page for table, _ in held for page in table.pages)
+        cached = {node.pages[self.index]: node for node in self._prefix_cache.tree}
+        cached.pop(NULL_PAGE, None)
+        assert self._nodes == cached
+        assert self._evictable.keys() == self._nodes.keys() - self._ref_counts.keys()
+        owned = [*self._free, *self._ref_counts, *self._evictable]
+        assert sorted(owned) == list(self._page_numbers), "a page leaked or has two owners"
 
-    def _first_seen(self, position: int) -> int:
-        return max(position + 1 - self._window, 0) // PAGE_SIZE
+    def _first_page_seen(self, position: int) -> int:
+        """The index of the first page that the token at `position` attends to."""
+        return max(position + 1 - self.spec.window, 0) // PAGE_SIZE
+
+    def _shared_pages(self, hit: PrefixHit) -> tuple[int, list[int]]:
+        """The index of the first page in the hit's last window, and the cached pages from there."""
+        first = self._first_page_seen(hit.num_tokens)
+        return first, [node.pages[self.index] for node in hit.path[first:]]
+
+    def _first_end(self, hit: PrefixHit, num_tokens: int) -> int:
+        """The end of a sequence's page table at its admission."""
+        return pages_for(min(num_tokens, hit.num_tokens + self.spec.window))
 
     def _hold(self, page: int) -> None:
         self._evictable.pop(page, None)
-        self._holders[page] += 1
+        self._ref_counts[page] += 1
 
-    def _drop(self, lease: WindowLease, count: int) -> None:
+    def _drop_first(self, table: PageTable, count: int) -> None:
         for _ in range(count):
-            page, lease.first = lease.pages.pop(0), lease.first + 1
-            self._holders[page] -= 1
-            if not self._holders[page]:
-                del self._holders[page]
-                if page in self._nodes:
-                    self._evictable[page] = None
-                else:
-                    self._free.append(page)
-
-    def _take(self) -> int:
-        if not self._free:
-            self.forget(self._nodes[next(iter(self._evictable))])
-        self._hold(page := self._free.pop())
-        return page
+            page = table.pages.pop(0)
+            table.first += 1
+            self._ref_counts[page] -= 1
+            if self._ref_counts[page]:
+                continue
+            del self._ref_counts[page]
+            if page in self._nodes:
+                self._evictable[page] = None
+            else:
+                self._free.append(page)

@@ -1,6 +1,6 @@
 """Pages on disk: a file for each, named by its digest, in folders by tenant and adapter.
 
-A file is the mark, a byte that says whether windowed layers have their part, a CRC-32 of the
+A file is the mark, a byte with a bit for each cache group that has its part, a CRC-32 of the
 digest and the rest, and each rank's bytes. Any other file is a miss, and is removed.
 """
 
@@ -11,15 +11,17 @@ import secrets
 import shutil
 import time
 import zlib
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import BinaryIO
 
+from prometheus_client import Counter
+
 from appliance.config.errors import StartError
-from appliance.kv_cache.offload.host_table import Entry
+from appliance.kv_cache.offload.host_table import HostEntry
 from appliance.kv_cache.offload.page_store import Arrival, PageStore
 from appliance.protocol.commands import FlushCache, RefusedError
 from appliance.protocol.request import Identity
@@ -34,9 +36,11 @@ _QUIET_SECONDS = 60
 class DiskTier:
     """It has no index, so several engines can share a folder. A file's time is its last use."""
 
-    def __init__(self, folder: Path, most_bytes: int, store: PageStore) -> None:
-        self.on_page: Callable[[str], None] = lambda event: None
-        self.bytes = 0  # At the last look, and what we have written since.
+    def __init__(
+        self, folder: Path, most_bytes: int, store: PageStore, page_counters: Mapping[str, Counter]
+    ) -> None:
+        self._page_counters = page_counters
+        self.num_bytes = 0  # At the last look, and what we have written since.
         self._folder = folder / "pages"
         self._most_bytes = most_bytes
         self._store = store
@@ -55,8 +59,8 @@ class DiskTier:
             ) from None
         self._writer.submit(self._trim, 0)
 
-    def write(self, entries: list[Entry]) -> None:
-        digests = [entry.digest for entry in entries if entry.digest not in self._queued]
+    def write(self, entries: list[HostEntry]) -> None:
+        digests = [entry.block_hash for entry in entries if entry.block_hash not in self._queued]
         if digests and len(self._queued) < 2 * len(self._store.table):
             self._queued.update(digests)
             self._writer.submit(self._write_all, digests)
@@ -95,19 +99,19 @@ class DiskTier:
                     self._store.table.unpin([entry])
         _touch(paths[::-1])
 
-    def _write(self, entry: Entry) -> Path:
-        path = self._path(entry.identity, entry.digest)
+    def _write(self, entry: HostEntry) -> Path:
+        path = self._path(entry.identity, entry.block_hash)
         with suppress(OSError), path.open("rb") as file:
             is_whole = os.fstat(file.fileno()).st_size == self._file_bytes
-            if is_whole and file.read(_HEADER_BYTES)[len(_MARK)] >= entry.has_window:
-                return path
-        is_full = self.bytes + self._file_bytes > self._most_bytes
+            if is_whole and not entry.group_mask & ~file.read(_HEADER_BYTES)[len(_MARK)]:
+                return path  # The file has every group that the entry has.
+        is_full = self.num_bytes + self._file_bytes > self._most_bytes
         if is_full or self._unseen > self._most_bytes * _TRIM_SHARE:  # Others may write too.
             self._trim(self._file_bytes)
         if self._file_bytes > self._most_bytes:
             return path
-        flag = bytes([entry.has_window])
-        parts, check = self._store.read(entry), zlib.crc32(entry.digest + flag)
+        flag = bytes([entry.group_mask])
+        parts, check = self._store.read(entry), zlib.crc32(entry.block_hash + flag)
         for part in parts:
             check = zlib.crc32(part, check)
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -118,8 +122,11 @@ class DiskTier:
             draft.replace(path)
         finally:
             draft.unlink(missing_ok=True)
-        self.bytes, self._unseen = self.bytes + self._file_bytes, self._unseen + self._file_bytes
-        self.on_page("written")
+        self.num_bytes, self._unseen = (
+            self.num_bytes + self._file_bytes,
+            self._unseen + self._file_bytes,
+        )
+        self._page_counters["written"].inc()
         return path
 
     def _read_all(self, arrival: Arrival, identity: Identity, digests: list[bytes]) -> None:
@@ -147,10 +154,10 @@ class DiskTier:
             if not (is_whole and header.startswith(_MARK)):
                 return self._discard(path)
             fill = partial(self._fill, path, file, header)
-            return arrival.receive(digest, bool(header[len(_MARK)]), fill)
+            return arrival.receive(digest, header[len(_MARK)], fill)
 
-    def _fill(self, path: Path, file: BinaryIO, header: bytes, entry: Entry) -> bool:
-        check = zlib.crc32(entry.digest + header[len(_MARK) : -4])
+    def _fill(self, path: Path, file: BinaryIO, header: bytes, entry: HostEntry) -> bool:
+        check = zlib.crc32(entry.block_hash + header[len(_MARK) : -4])
 
         def read_into(buffer: memoryview) -> None:
             nonlocal check
@@ -160,12 +167,12 @@ class DiskTier:
         self._store.fill(entry, read_into)
         if check != int.from_bytes(header[-4:]):
             return self._discard(path)
-        self.on_page("read")
+        self._page_counters["read"].inc()
         return True
 
     def _discard(self, path: Path) -> bool:
         path.unlink(missing_ok=True)
-        self.on_page("corrupt")
+        self._page_counters["corrupt"].inc()
         return False
 
     def _trim(self, needed: int) -> None:
@@ -178,7 +185,7 @@ class DiskTier:
                 with suppress(OSError):
                     os.unlink(path)
                 total -= size
-        self.bytes, self._unseen = total, 0
+        self.num_bytes, self._unseen = total, 0
 
     def _remove(self, order: FlushCache) -> int:
         tenant, pages = "*" if order.tenant is None else _name(order.tenant), 0

@@ -1,105 +1,130 @@
-"""KV pages in host memory. Copies to it run beside the steps, on a stream of their own."""
+"""One rank's KV pages in host memory, and the copies to and from the device."""
 
 import math
 import weakref
 from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from appliance.config.errors import StartError
+from appliance.kernels.buffers import zeros
 from appliance.kernels.download import Fence
 from appliance.kernels.upload import upload
 from appliance.protocol.plan import NULL_PAGE, PageGrant, PageMove
-from appliance.runner.memory import zeros
 
-_AT_ONCE = 32  # Pages that pass through one buffer on the device.
+_PAGES_PER_COPY = 32  # They pass through one buffer on the device.
 _WORDS = torch.int64, torch.int32, torch.int16, torch.uint8  # Wide ones are gathered faster.
 
 
-class HostPages:
-    """A slot holds one page of each pool, side by side."""
+class _Save(NamedTuple):
+    """Copies to the host that may still be reading the device's pages."""
 
-    def __init__(self, pools: Sequence[Tensor], window: Tensor, slots: int) -> None:
-        self._pools = [(pool, pool is window) for pool in (*pools, window) if pool.numel()]
-        sizes = [pool.nbytes // pool.shape[2] for pool, _ in self._pools]
+    fence: Fence
+    pages: set[tuple[int, int]]  # Each is a cache group and a page.
+
+
+class _Block(NamedTuple):
+    """Some pages of one pool, which are copied together."""
+
+    pool: Tensor  # As [pages, layers * parts, words].
+    pages: Tensor
+    host_rows: list[Tensor]
+
+
+class HostPages:
+    """Pinned slots, each of which holds one page of every pool, side by side.
+
+    Copies to the host run beside the steps, on a stream of their own.
+    """
+
+    def __init__(self, pools: Sequence[tuple[int, Tensor]], num_slots: int) -> None:
+        """Each pool comes with the cache group whose page numbers it has."""
+        self._pools = [(group, pool) for group, pool in pools if pool.numel()]
+        sizes = [pool.nbytes // pool.shape[2] for _, pool in self._pools]
         self.page_bytes = sum(sizes)
-        self._rows = zeros((slots, self.page_bytes), torch.uint8, torch.device("cpu"))
-        self._columns = self._rows.split_with_sizes(sizes, dim=1)
-        self._device = window.device
+        self._slots = zeros((num_slots, self.page_bytes), torch.uint8, torch.device("cpu"))
+        self._by_pool = self._slots.split_with_sizes(sizes, dim=1)
+        self._device = pools[0][1].device
+        on_gpu = self._device.type == "cuda"
         # Streams of the usual priority come from a few that trainers' threads also get, and block.
-        self._stream = torch.cuda.Stream(priority=-1) if window.is_cuda else None
-        self._last = Fence(self._device)  # Each stream waits for the other, so it covers both.
-        self._fences = [self._last] * slots  # Of each slot's last copy.
-        self._reading: deque[tuple[Fence, set[tuple[int, bool]]]] = deque()
-        if window.is_cuda:  # Torch's own pinned blocks are rounded up to a power of two.
-            if int(
-                torch.cuda.cudart().cudaHostRegister(self._rows.data_ptr(), self._rows.nbytes, 0)
-            ):
-                raise StartError(
-                    f"cannot pin {self._rows.nbytes / 1e9:.1f} GB: lower --hicache-size"
-                )
-            weakref.finalize(self, _unpin, self._rows).atexit = False
+        self._stream = torch.cuda.Stream(priority=-1) if on_gpu else None
+        self._last_copy = Fence(self._device)  # Each stream waits for the other, so it covers both.
+        self._fences = [self._last_copy] * num_slots  # Of each slot's last copy.
+        self._saves: deque[_Save] = deque()
+        if on_gpu:
+            self._pin()
 
     def save(self, moves: list[PageMove]) -> None:
+        """Starts to copy pages to the host, after the steps that have been launched."""
         if self._stream:
             self._stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(self._stream) if self._stream else nullcontext():
-            for by_page, pages, rows in self._batches(moves):
-                block = by_page[pages].contiguous().flatten(1).view(torch.uint8)
-                for row, page in zip(rows, block, strict=True):
+            for pool, pages, host_rows in self._blocks(moves):
+                gathered = pool[pages].contiguous().flatten(1).view(torch.uint8)
+                for row, page in zip(host_rows, gathered, strict=True):
                     row.copy_(page, non_blocking=True)
-            self._mark(moves)
-        read = {(m.page, False) for m in moves} | {(m.window_page, True) for m in moves}
-        self._reading.append((self._last, read))
+            self._record_fence(moves)
+        read = {(group, page) for move in moves for group, page in enumerate(move.pages)}
+        self._saves.append(_Save(self._last_copy, read))
 
-    def protect(self, grants: list[PageGrant]) -> None:
-        """A step that is given a page which is still being saved must wait for that."""
-        while self._reading and self._reading[0][0].is_passed:
-            self._reading.popleft()
-        if self._reading and self._stream:
-            given = {(page, grant.is_window) for grant in grants for page in grant.pages}
-            if any(given & read for _, read in self._reading):
+    def wait_for_saves_of(self, grants: list[PageGrant]) -> None:
+        """Makes the next step wait, if it is given a page that is still being saved."""
+        while self._saves and self._saves[0].fence.is_passed:
+            self._saves.popleft()
+        if self._saves and self._stream:
+            granted = {(grant.group, page) for grant in grants for page in grant.pages}
+            if any(granted & save.pages for save in self._saves):
                 torch.cuda.current_stream().wait_stream(self._stream)
 
     def restore(self, moves: list[PageMove]) -> None:
+        """Copies pages to the device, before the next step."""
         if self._stream:
             torch.cuda.current_stream().wait_stream(self._stream)
-        for by_page, pages, rows in self._batches(moves):
-            block = by_page.new_empty(len(rows), *by_page.shape[1:])
-            for row, page in zip(rows, block.flatten(1).view(torch.uint8), strict=True):
+        for pool, pages, host_rows in self._blocks(moves):
+            gathered = pool.new_empty(len(host_rows), *pool.shape[1:])
+            for row, page in zip(host_rows, gathered.flatten(1).view(torch.uint8), strict=True):
                 page.copy_(row, non_blocking=True)
-            by_page[pages] = block
-        self._mark(moves)
+            pool[pages] = gathered
+        self._record_fence(moves)
 
     def wait(self) -> None:
-        self._last.wait()
+        """Waits for all copies."""
+        self._last_copy.wait()
 
     def view(self, slot: int) -> memoryview:
-        """For any thread, once the slot's copies have run."""
+        """A slot's bytes, for any thread, once its copies have run."""
         self._fences[slot].wait()
-        return self._rows[slot].numpy().data
+        return self._slots[slot].numpy().data
 
-    def _mark(self, moves: list[PageMove]) -> None:
-        self._last = Fence(self._device)
+    def _pin(self) -> None:
+        """Torch's own pinned blocks would be rounded up to a power of two."""
+        num_bytes = self._slots.nbytes
+        error = torch.cuda.cudart().cudaHostRegister(self._slots.data_ptr(), num_bytes, 0)
+        if int(error):
+            raise StartError(f"cannot pin {num_bytes / 1e9:.1f} GB: lower --hicache-size")
+        weakref.finalize(self, _unpin, self._slots).atexit = False
+
+    def _record_fence(self, moves: list[PageMove]) -> None:
+        self._last_copy = Fence(self._device)
         for move in moves:
-            self._fences[move.slot] = self._last
+            self._fences[move.host_slot] = self._last_copy
 
-    def _batches(self, moves: list[PageMove]) -> Iterator[tuple[Tensor, Tensor, list[Tensor]]]:
-        """A pool as [pages, cells, words], some of its pages, and their places in host memory."""
-        for (pool, is_window), column in zip(self._pools, self._columns, strict=True):
-            width = math.prod(pool.shape[3:]) * pool.itemsize
-            word = next(word for word in _WORDS if not width % word.itemsize)
+    def _blocks(self, moves: list[PageMove]) -> Iterator[_Block]:
+        for (group, pool), host in zip(self._pools, self._by_pool, strict=True):
+            cell_bytes = math.prod(pool.shape[3:]) * pool.itemsize
+            word = next(word for word in _WORDS if cell_bytes % word.itemsize == 0)
             by_page = pool.flatten(3).flatten(0, 1).view(word).transpose(0, 1)
-            pairs = [(m.slot, m.window_page if is_window else m.page) for m in moves]
-            pairs = [pair for pair in pairs if pair[1] != NULL_PAGE]
-            for start in range(0, len(pairs), _AT_ONCE):
-                slots, pages = zip(*pairs[start : start + _AT_ONCE], strict=True)
-                yield by_page, upload(pages, self._device), [column[slot] for slot in slots]
+            own_moves = [move for move in moves if move.pages[group] != NULL_PAGE]
+            for start in range(0, len(own_moves), _PAGES_PER_COPY):
+                some = own_moves[start : start + _PAGES_PER_COPY]
+                pages = upload([move.pages[group] for move in some], self._device)
+                yield _Block(by_page, pages, [host[move.host_slot] for move in some])
 
 
-def _unpin(rows: Tensor) -> None:
-    """Before they are freed, or CUDA would refuse whatever next gets their address."""
-    torch.cuda.cudart().cudaHostUnregister(rows.data_ptr())
+def _unpin(memory: Tensor) -> None:
+    """Runs before it is freed, or CUDA would refuse whatever next gets its address."""
+    torch.cuda.cudart().cudaHostUnregister(memory.data_ptr())

@@ -1,88 +1,111 @@
-"""Which slot of host memory holds which page. Any thread may use it."""
+"""The index of the KV pages in host memory."""
 
 import threading
 from collections import OrderedDict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
+from appliance.protocol.plan import NULL_PAGE
 from appliance.protocol.request import Identity
 
 
-@dataclass(slots=True, eq=False)
-class Entry:
-    digest: bytes
+@dataclass(slots=True, eq=False, kw_only=True)
+class HostEntry:
+    """One page of tokens in host memory."""
+
+    block_hash: bytes
     identity: Identity
     slot: int
-    has_window: bool  # The windowed layers' page was still there when it was saved.
-    pins: int = 1
+    group_mask: int  # A bit for each cache group that still had its page when this was saved.
+    pin_count: int = 1
+
+    def has_group(self, group: int) -> bool:
+        return bool(self.group_mask & (1 << group))
+
+
+def group_mask_of(pages: Sequence[int]) -> int:
+    """The mask of the cache groups that have a page among `pages`."""
+    return sum(1 << group for group, page in enumerate(pages) if page != NULL_PAGE)
 
 
 class HostTable:
-    """Whoever gets an entry has pinned it, and must `unpin` it."""
+    """An LRU map from block hashes to slots of host memory, for any thread.
 
-    def __init__(self, slots: int) -> None:
+    Whoever gets an entry has pinned it, and must `unpin` it.
+    """
+
+    def __init__(self, num_slots: int) -> None:
         self.lock = threading.RLock()
-        self.flushes = 0
-        self._free = list(reversed(range(slots)))
-        self._entries: dict[bytes, Entry] = {}
-        self._evictable: OrderedDict[Entry, None] = OrderedDict()  # Least recently used first.
+        self.num_flushes = 0
+        self._free_slots = list(reversed(range(num_slots)))
+        self._entries: dict[bytes, HostEntry] = {}
+        self._evictable: OrderedDict[HostEntry, None] = OrderedDict()  # Least recently used first.
 
     def __len__(self) -> int:
         return len(self._entries)
 
     @property
-    def available(self) -> int:
-        return len(self._free) + len(self._evictable)
+    def num_available(self) -> int:
+        return len(self._free_slots) + len(self._evictable)
 
-    def pin(self, digest: bytes) -> Entry | None:
+    def pin(self, block_hash: bytes) -> HostEntry | None:
         with self.lock:
-            if entry := self._entries.get(digest):
+            entry = self._entries.get(block_hash)
+            if entry:
                 self._evictable.pop(entry, None)
-                entry.pins += 1
+                entry.pin_count += 1
             return entry
 
-    def pin_run(self, digests: Iterable[bytes]) -> list[Entry]:
-        """Up to the first that is missing."""
-        run = []
-        for digest in digests:
-            if not (entry := self.pin(digest)):
+    def pin_prefix(self, block_hashes: Iterable[bytes]) -> list[HostEntry]:
+        """Pins these pages up to the first that is missing."""
+        entries = []
+        for block_hash in block_hashes:
+            entry = self.pin(block_hash)
+            if not entry:
                 break
-            run.append(entry)
-        return run
+            entries.append(entry)
+        return entries
 
-    def reserve(self, digest: bytes, identity: Identity, has_window: bool) -> Entry | None:
-        """A slot to fill. Nobody finds it before `publish`."""
+    def reserve(self, block_hash: bytes, identity: Identity, group_mask: int) -> HostEntry | None:
+        """A slot to fill, unless all are pinned. Nobody finds the entry before `publish`."""
         with self.lock:
-            if not self._free and self._evictable:
-                self._forget(next(iter(self._evictable)))
-            return Entry(digest, identity, self._free.pop(), has_window) if self._free else None
+            if not self._free_slots and self._evictable:
+                self._remove(next(iter(self._evictable)))
+            if not self._free_slots:
+                return None
+            slot = self._free_slots.pop()
+        return HostEntry(block_hash=block_hash, identity=identity, slot=slot, group_mask=group_mask)
 
-    def publish(self, entry: Entry) -> None:
+    def publish(self, entry: HostEntry) -> None:
+        """Makes a reserved entry the one that its hash finds."""
         with self.lock:
-            if earlier := self._entries.get(entry.digest):
-                self._forget(earlier)
-            self._entries[entry.digest] = entry
+            if earlier := self._entries.get(entry.block_hash):
+                self._remove(earlier)
+            self._entries[entry.block_hash] = entry
 
-    def unpin(self, entries: list[Entry]) -> None:
-        """The last goes first, since a page is of no use without those before it."""
+    def unpin(self, entries: list[HostEntry]) -> None:
+        """The last is evicted first, since a page is of no use without those before it."""
         with self.lock:
             for entry in reversed(entries):
-                entry.pins -= 1
-                if not entry.pins and self._entries.get(entry.digest) is entry:
+                entry.pin_count -= 1
+                if entry.pin_count:
+                    continue
+                if self._entries.get(entry.block_hash) is entry:
                     self._evictable[entry] = None
-                elif not entry.pins:
-                    self._free.append(entry.slot)
+                else:
+                    self._free_slots.append(entry.slot)
 
-    def flush(self, chosen: Callable[[Identity], bool]) -> int:
+    def flush(self, is_chosen: Callable[[Identity], bool]) -> int:
+        """Removes the pages of some identities, and returns their number."""
         with self.lock:
-            self.flushes += 1
-            entries = [entry for entry in self._entries.values() if chosen(entry.identity)]
+            self.num_flushes += 1
+            entries = [entry for entry in self._entries.values() if is_chosen(entry.identity)]
             for entry in entries:
-                self._forget(entry)
+                self._remove(entry)
             return len(entries)
 
-    def _forget(self, entry: Entry) -> None:
-        del self._entries[entry.digest]
-        if not entry.pins:
+    def _remove(self, entry: HostEntry) -> None:
+        del self._entries[entry.block_hash]
+        if not entry.pin_count:
             del self._evictable[entry]
-            self._free.append(entry.slot)
+            self._free_slots.append(entry.slot)

@@ -1,66 +1,89 @@
-"""What the engine's loop asks of the tiers below the device."""
+"""KV offloading: the step hook that copies pages to host memory and to disk."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from pathlib import Path
 
+from prometheus_client import Counter
+
 from appliance.config.kv_sharing import OffloadConfig
+from appliance.kv_cache.connector import KVConnector
 from appliance.kv_cache.events import KVCacheEvents
 from appliance.kv_cache.offload.disk import DiskTier
 from appliance.kv_cache.offload.page_store import PageStore
-from appliance.kv_cache.transfer.decode import Collector
+from appliance.kv_cache.offload.queue import OffloadQueue
+from appliance.kv_cache.transfer.decode import KVReceiver
 from appliance.protocol.commands import FlushCache
-from appliance.protocol.plan import Delivery
+from appliance.protocol.plan import PendingKV, Plan
 from appliance.protocol.request import Request
+from appliance.protocol.step_hook import StepHook
 
 
-class KVOffloader:
-    """Each full page is written through. All that comes back passes through host memory."""
+class KVOffloader(StepHook):
+    """Writes each full page through to host memory, and from there to the disk.
+
+    All pages that come back, from the disk or from a prefill worker, pass through host memory.
+    """
 
     def __init__(
         self,
         config: OffloadConfig,
-        trail: KVCacheEvents,
         store: PageStore,
+        *,
         kv_format: str,
-        weights: Callable[[], str],
+        weights_fingerprint: Callable[[], str],
+        events: KVCacheEvents | None,
+        receiver: KVReceiver | None,
+        page_counters: Mapping[str, Counter],
     ) -> None:
-        self.trail = trail
         self.store = store
         self.kv_format = kv_format
-        self.weights = weights
-        self.disk = (
-            DiskTier(Path(config.folder), config.disk_bytes, store) if config.folder else None
+        self.weights_fingerprint = weights_fingerprint
+        self.disk = None
+        if config.folder:
+            self.disk = DiskTier(Path(config.folder), config.disk_bytes, store, page_counters)
+        self._receiver = receiver
+        self._page_counters = page_counters
+        self._queue = OffloadQueue(store.table, saves=config.writes)
+        self.connector = KVConnector(
+            namespace=lambda: kv_format + weights_fingerprint(),
+            events=events,
+            offload=self._queue,
+            fetch=self._fetch,
         )
-        self.collector: Collector | None = None
-        self.on_save: Callable[[int], None] = lambda pages: None
 
-    def save(self) -> None:
-        """Before a plan, which may give the pages to others."""
-        trail = self.trail
-        if trail.restoring:
-            self.store.table.unpin(trail.restoring)
-            trail.restoring = []
-        if trail.offers:
-            changed, trail.offers = self.store.save(trail.offers), []
-            self.on_save(len(changed))
-            if self.disk:
-                self.disk.write(changed)
+    def before_plan(self, drain: Callable[[], None]) -> None:
+        self.save()  # The plan may give the offered pages to others.
 
-    def settle(self) -> None:
-        """After it, another thread may write to any page that no sequence holds."""
+    def after_plan(self, plan: Plan) -> None:
+        if plan.restores:
+            self._page_counters["restored"].inc(len(plan.restores))
+
+    def after_drain(self) -> None:
         self.save()
         self.store.pages.wait()
 
-    def deliver(self, request: Request, digests: list[bytes], present: int) -> Delivery | None:
-        if self.collector and request.bootstrap_room:
-            return self.collector.fetch(request, digests, present, self.weights())
-        if self.disk and digests[present:]:
-            return self.disk.fetch(request.identity, digests[present:])
-        return None
+    def save(self) -> None:
+        """Starts to copy the pages that the scheduler has offered."""
+        self._queue.unpin_restored()
+        if offers := self._queue.take_offers():
+            changed = self.store.save(offers)
+            self._page_counters["saved"].inc(len(changed))
+            if self.disk:
+                self.disk.write(changed)
 
-    def flush(self, order: FlushCache) -> tuple[int, Future[int] | None]:
-        """The pages that left host memory, and those that will have left the disk."""
+    def flush(self, flush: FlushCache) -> tuple[int, Future[int] | None]:
+        """Returns the pages that have left host memory, and those that will have left the disk."""
         self.save()
-        on_host = self.store.table.flush(order.covers) if order.reaches("host") else 0
-        return on_host, self.disk.flush(order) if self.disk and order.reaches("disk") else None
+        host_pages = self.store.table.flush(flush.covers) if flush.reaches("host") else 0
+        disk_pages = self.disk.flush(flush) if self.disk and flush.reaches("disk") else None
+        return host_pages, disk_pages
+
+    def _fetch(
+        self, request: Request, block_hashes: list[bytes], num_on_device: int
+    ) -> PendingKV | None:
+        if self._receiver and request.bootstrap_room:
+            weights = self.weights_fingerprint()
+            return self._receiver.fetch(request, block_hashes, num_on_device, weights)
+        missing = block_hashes[num_on_device:]
+        return self.disk.fetch(request.identity, missing) if self.disk and missing else None

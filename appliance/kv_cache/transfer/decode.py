@@ -12,7 +12,7 @@ import msgspec
 
 from appliance.config.errors import first_line
 from appliance.config.kv_sharing import KVTransferConfig
-from appliance.kv_cache.offload.host_table import Entry
+from appliance.kv_cache.offload.host_table import HostEntry
 from appliance.kv_cache.offload.page_store import Arrival, PageStore
 from appliance.kv_cache.transfer import messages
 from appliance.protocol.channel import Channel, set_socket_timeout, split_address
@@ -25,7 +25,7 @@ _AT_ONCE = 256
 _CONNECT_SECONDS = 5
 
 
-class Collector:
+class KVReceiver:
     def __init__(
         self, config: KVTransferConfig, store: PageStore, kv_format: str, metrics: KVTransferMetrics
     ) -> None:
@@ -36,7 +36,7 @@ class Collector:
         self._threads = ThreadPoolExecutor(_AT_ONCE, "kv_transfer")
         self._open: dict[Arrival, bool] = {}  # Whether the prefill worker has the request.
 
-    def queues(self) -> tuple[int, int]:
+    def queue_lengths(self) -> tuple[int, int]:
         """Requests whose partner has not come, and those that wait for their pages."""
         gathered = list(self._open.copy().values())
         return gathered.count(False), gathered.count(True)
@@ -114,29 +114,29 @@ class Collector:
                 raise RefusedError("its --disaggregation-secret is another")
             if isinstance(answer, messages.Pages):
                 self._open[arrival] = True
-                self._receive(arrival, end, digests, answer.has_windows)
+                self._receive(arrival, end, digests, answer.group_masks)
                 channel.send(messages.Done())
             return answer
 
     def _receive(
-        self, arrival: Arrival, end: socket.socket, digests: list[bytes], has_windows: list[bool]
+        self, arrival: Arrival, end: socket.socket, digests: list[bytes], group_masks: list[int]
     ) -> None:
         def read_into(buffer: memoryview) -> None:
             if end.recv_into(buffer, 0, socket.MSG_WAITALL) < len(buffer):
                 raise RefusedError("it left, or fell silent, during the transfer")
 
-        def fill(entry: Entry) -> bool:
+        def fill(entry: HostEntry) -> bool:
             self._store.fill(entry, read_into)
             return True
 
         started, size, kept = time.monotonic(), sum(self._store.sizes), 0
-        for digest, has_window in zip(digests, has_windows, strict=False):
-            if arrival.receive(digest, has_window, fill):
+        for digest, group_mask in zip(digests, group_masks, strict=False):
+            if arrival.receive(digest, group_mask, fill):
                 kept += 1
             else:
                 read_into(memoryview(bytearray(size)))
         self._metrics.recomputed_pages.inc(len(digests) - kept)
-        self._metrics.observe_transfer(len(has_windows) * size, time.monotonic() - started)
+        self._metrics.observe_transfer(len(group_masks) * size, time.monotonic() - started)
 
 
 def _hang_up(end: socket.socket) -> None:

@@ -47,7 +47,7 @@ class Pages(Struct, frozen=True, tag=True):
     """Their bytes follow. There may be fewer than were wanted: the rest is computed again."""
 
     proof: bytes
-    has_windows: list[bool]
+    group_masks: list[int]  # Of each page: the cache groups that have their part.
     cached_tokens: int
 
 

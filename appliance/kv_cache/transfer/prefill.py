@@ -6,6 +6,7 @@ import select
 import socket
 import threading
 import time
+from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -15,15 +16,15 @@ import msgspec
 
 from appliance.config.errors import StartError
 from appliance.config.kv_sharing import KVTransferConfig
-from appliance.kv_cache.offload.host_table import Entry
+from appliance.kv_cache.offload.host_table import HostEntry
 from appliance.kv_cache.offload.offloader import KVOffloader
+from appliance.kv_cache.radix_tree import PrefixKey
 from appliance.kv_cache.transfer import messages
 from appliance.protocol.channel import Channel, set_socket_timeout
 from appliance.protocol.commands import RefusedError
 from appliance.protocol.output import FinishReason, Output
-from appliance.protocol.plan import PAGE_SIZE, PrerequisiteError
+from appliance.protocol.plan import PrerequisiteError
 from appliance.protocol.request import Request
-from appliance.scheduler.scheduler import Scheduler
 from appliance.telemetry.metrics import KVTransferMetrics
 
 _MOST_CONNECTIONS = 4096
@@ -40,7 +41,7 @@ class _Room:
     is_sending: bool = False
     last: Output | None = None  # Once it is computed; and then these too:
     weights: str = ""
-    entries: list[Entry | None] = field(default_factory=list)
+    entries: list[HostEntry | None] = field(default_factory=list)
     fault: str | None = None  # Empty once the pages have arrived.
 
 
@@ -51,14 +52,14 @@ class BootstrapServer:
         self,
         config: KVTransferConfig,
         replica: int,
-        tiers: KVOffloader,
-        scheduler: Scheduler,
+        offloader: KVOffloader,
+        abort: Callable[[int, PrerequisiteError], None],
         metrics: KVTransferMetrics,
     ) -> None:
         self._config = config
         self._replica = replica
-        self._tiers = tiers
-        self._scheduler = scheduler
+        self._offloader = offloader
+        self._abort = abort
         self._metrics = metrics
         self._by_number: dict[int, _Room] = {}
         self._by_id: dict[int, _Room] = {}
@@ -75,22 +76,23 @@ class BootstrapServer:
             ) from None
         threading.Thread(target=self._accept, args=[listener], daemon=True).start()
 
-    def __bool__(self) -> bool:
+    @property
+    def has_rooms(self) -> bool:
         return bool(self._by_id)
 
-    def queues(self) -> tuple[int, int]:
+    def queue_lengths(self) -> tuple[int, int]:
         """Requests whose partner has not come, and those that only wait for their transfer."""
         rooms = self._by_id.values()
         return sum(not r.has_partner for r in rooms), sum(
             r.has_partner and bool(r.last) for r in rooms
         )
 
-    def arrive(self, request: Request) -> None:
+    def add(self, request: Request) -> None:
         """After the scheduler has it."""
         if not request.bootstrap_room:
             return
         if request.bootstrap_room.number in self._by_number:
-            self._scheduler.abort(request.id, _error("another request is in this bootstrap_room"))
+            self._abort(request.id, _error("another request is in this bootstrap_room"))
             return
         with self._changed:
             room = _Room(request, time.monotonic() + self._config.seconds)
@@ -126,7 +128,7 @@ class BootstrapServer:
             if room.fault is not None and not room.is_sending:
                 self._close(room)
                 if not (last := room.last):
-                    self._scheduler.abort(room.request.id, _error(room.fault))
+                    self._abort(room.request.id, _error(room.fault))
                     continue
                 if room.fault:
                     last.finish, last.error, last.is_partners = FinishReason.ERROR, room.fault, True
@@ -134,12 +136,15 @@ class BootstrapServer:
         return outputs
 
     def _offer(self, room: _Room, last: Output) -> None:
-        tiers, request = self._tiers, room.request
-        tiers.save()
-        chain = tiers.trail.chain(request.identity, request.media_hashes, None)
-        digests = chain.of(request.prompt, len(request.prompt) // PAGE_SIZE)
+        offloader, request = self._offloader, room.request
+        offloader.save()
+        key = PrefixKey(request.identity, request.prompt, request.media_hashes)
+        digests = offloader.connector.block_hashes(key).up_to(request.prompt, len(request.prompt))
         with self._changed:
-            room.entries, room.weights = [*map(tiers.store.table.pin, digests)], tiers.weights()
+            room.entries, room.weights = (
+                [*map(offloader.store.table.pin, digests)],
+                offloader.weights_fingerprint(),
+            )
             room.last = last
             self._changed.notify_all()
 
@@ -152,7 +157,7 @@ class BootstrapServer:
         assert room.request.bootstrap_room
         with self._changed:
             del self._by_id[room.request.id], self._by_number[room.request.bootstrap_room.number]
-        self._tiers.store.table.unpin([*filter(None, room.entries)])
+        self._offloader.store.table.unpin([*filter(None, room.entries)])
 
     def _accept(self, listener: socket.socket) -> None:
         while self._connections.acquire():
@@ -196,7 +201,7 @@ class BootstrapServer:
                     if room.has_partner or want.prompt != messages.prompt_digest(room.request):
                         return "it has another request in this bootstrap_room"
                     room.has_partner = True
-                    if want.kv_format != self._tiers.kv_format:
+                    if want.kv_format != self._offloader.kv_format:
                         self._end(
                             room,
                             _MISMATCH,
@@ -241,9 +246,9 @@ class BootstrapServer:
         assert room.last
         wanted = room.entries[max(want.first, 0) :][: want.count * (want.weights == room.weights)]
         entries = [*filter(None, takewhile(bool, wanted))]
-        started, store = time.monotonic(), self._tiers.store
+        started, store = time.monotonic(), self._offloader.store
         channel.send(
-            messages.Pages(proof, [e.has_window for e in entries], room.last.cached_tokens)
+            messages.Pages(proof, [e.group_mask for e in entries], room.last.cached_tokens)
         )
         for entry in entries:
             for part in store.read(entry):

@@ -1,10 +1,9 @@
-"""Reads adapters from disk into host memory, off the loop, laid out as the device wants them."""
+"""The LoRA adapters in host memory. They are read from disk off the engine's loop."""
 
 import json
 import threading
 import time
 from collections import OrderedDict
-from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -17,59 +16,68 @@ from appliance.config.engine import AdapterConfig
 from appliance.config.errors import first_line
 from appliance.config.layout import adaptable_modules, local_spec, packed_size
 from appliance.config.model import HEAD, DecoderSpec, ModelSpec
-from appliance.config.parallel import SINGLE_RANK, ParallelConfig
+from appliance.config.parallel import ParallelConfig
 from appliance.config.paths import adapter_file
 from appliance.layers.shards import shard_adapter
 from appliance.protocol.plan import HostAdapter, PrerequisiteError
 from appliance.runner.memory import free_and_total
+from appliance.telemetry.metrics import AdapterMetrics
 
-_HOST_SHARE = 0.25  # Of what is free at the start.
+_HOST_SHARE = 0.25  # Of the host memory that is free at the start.
+_Matrices = dict[str, tuple[Tensor, Tensor]]  # A and B, by module.
 
 
-class AdapterPart(NamedTuple):
+class AdapterShard(NamedTuple):
+    """One rank's part of an adapter, laid out as the device's arena wants it."""
+
     values: Tensor
-    table: Tensor  # [modules, 2]: offset in `values`, and rank.
+    table: Tensor  # [modules, 2]: offset in `values`, and LoRA rank.
 
 
 @dataclass(frozen=True, slots=True)
 class PackedAdapter:
-    parts: list[AdapterPart]  # By rank.
+    """A `HostAdapter`."""
+
+    shards: list[AdapterShard]  # By rank.
     changes_head: bool
 
     @property
     def size(self) -> int:
-        return max(len(part.values) for part in self.parts)
+        return max(len(shard.values) for shard in self.shards)
 
 
 class AdapterStore:
-    """Keeps the most recently used. A ticket keeps its adapter alive, evicted or not."""
+    """An LRU cache of adapters, by digest. A future keeps its adapter alive, evicted or not."""
 
     def __init__(
         self,
         config: AdapterConfig,
         spec: ModelSpec,
+        *,
         dtype: torch.dtype,
-        pinned: bool,
-        parallel: ParallelConfig = SINGLE_RANK,
+        pins_memory: bool,
+        parallel: ParallelConfig,
+        metrics: AdapterMetrics,
     ) -> None:
-        self.on_read: Callable[[float, int], None] = lambda seconds, on_host: None
         self._config = config
         self._spec = spec
-        self._place = parallel
-        self._modules = (
-            adaptable_modules(local_spec(spec, parallel)) if isinstance(spec, DecoderSpec) else {}
-        )
         self._dtype = dtype
-        self._pinned = pinned
-        # Torch rounds a pinned block up to a power of two.
-        self._max_bytes = free_and_total(torch.device("cpu"))[0] * _HOST_SHARE / (1 + pinned)
+        self._pins_memory = pins_memory
+        self._parallel = parallel
+        self._metrics = metrics
+        own_spec = local_spec(spec, parallel) if isinstance(spec, DecoderSpec) else spec
+        self._modules = adaptable_modules(own_spec)
+        self._max_bytes = free_and_total(torch.device("cpu"))[0] * _HOST_SHARE
+        if pins_memory:  # Torch rounds a pinned block up to a power of two.
+            self._max_bytes /= 2
         self._readers = ThreadPoolExecutor(max_workers=2, thread_name_prefix="adapters")
         self._lock = threading.Lock()
-        self._tickets: dict[str, Future[HostAdapter]] = {}
+        self._futures: dict[str, Future[HostAdapter]] = {}
         self._bytes: OrderedDict[str, int] = OrderedDict()  # Least recently used first.
 
     @property
     def digests(self) -> list[str]:
+        """Of the adapters that are in host memory."""
         with self._lock:
             return list(self._bytes)
 
@@ -77,15 +85,15 @@ class AdapterStore:
         with self._lock:
             if digest in self._bytes:
                 self._bytes.move_to_end(digest)
-            elif digest not in self._tickets:
-                self._tickets[digest] = self._readers.submit(self._load, digest)
-            return self._tickets[digest]
+            elif digest not in self._futures:
+                self._futures[digest] = self._readers.submit(self._load, digest)
+            return self._futures[digest]
 
     def fetch_blank(self, _digest: str) -> Future[HostAdapter]:
-        """An adapter that changes nothing, yet takes the kernels that any other does."""
-        ticket = Future[HostAdapter]()
-        ticket.set_result(PackedAdapter(self._parts({}), changes_head=True))
-        return ticket
+        """For warming up: an adapter that changes nothing, yet runs the kernels that any does."""
+        future = Future[HostAdapter]()
+        future.set_result(PackedAdapter(self._shards({}), changes_head=True))
+        return future
 
     def _load(self, digest: str) -> HostAdapter:
         started = time.monotonic()
@@ -93,14 +101,15 @@ class AdapterStore:
             adapter = self._read(digest)
         except (SafetensorError, OSError, KeyError, ValueError, TypeError, RuntimeError) as error:
             with self._lock:
-                del self._tickets[digest]
+                del self._futures[digest]
             reason = first_line(error).replace(self._config.folder, "adapters")
             raise PrerequisiteError(f"the adapter's stored copy is unreadable ({reason})") from None
         with self._lock:
-            self._bytes[digest] = sum(part.values.nbytes for part in adapter.parts)
+            self._bytes[digest] = sum(shard.values.nbytes for shard in adapter.shards)
             while len(self._bytes) > 1 and self._is_over_limit():
-                del self._tickets[self._bytes.popitem(last=False)[0]]
-            self.on_read(time.monotonic() - started, len(self._bytes))
+                oldest, _ = self._bytes.popitem(last=False)
+                del self._futures[oldest]
+            self._metrics.read(time.monotonic() - started, len(self._bytes))
         return adapter
 
     def _is_over_limit(self) -> bool:
@@ -109,29 +118,32 @@ class AdapterStore:
         return sum(self._bytes.values()) > self._max_bytes
 
     def _read(self, digest: str) -> PackedAdapter:
+        matrices: _Matrices = {}
         with safe_open(adapter_file(self._config.folder, digest), framework="pt") as file:
             scales: dict[str, float] = json.loads(file.metadata()["scales"])
-            pairs = {m: (file.get_tensor(f"{m}.A"), file.get_tensor(f"{m}.B")) for m in scales}
-        scaled = {module: (a, b.float() * scales[module]) for module, (a, b) in pairs.items()}
-        return PackedAdapter(self._parts(scaled), HEAD in pairs)
+            for module, scale in scales.items():
+                scaled_b = file.get_tensor(f"{module}.B").float() * scale
+                matrices[module] = file.get_tensor(f"{module}.A"), scaled_b
+        return PackedAdapter(self._shards(matrices), changes_head=HEAD in matrices)
 
-    def _parts(self, pairs: dict[str, tuple[Tensor, Tensor]]) -> list[AdapterPart]:
-        return [self._pack(pairs, self._place.at(rank)) for rank in range(self._place.world_size)]
+    def _shards(self, matrices: _Matrices) -> list[AdapterShard]:
+        ranks = range(self._parallel.world_size)
+        return [self._pack(matrices, self._parallel.at(rank)) for rank in ranks]
 
-    def _pack(
-        self, pairs: dict[str, tuple[Tensor, Tensor]], parallel: ParallelConfig
-    ) -> AdapterPart:
-        """A rank has the columns of A and of B that go with its part of the module."""
+    def _pack(self, matrices: _Matrices, parallel: ParallelConfig) -> AdapterShard:
+        """A rank has the columns of A and of B that go with its part of each module."""
         assert isinstance(self._spec, DecoderSpec)
-        pairs = shard_adapter(self._spec, pairs, parallel)
-        places, size = dict.fromkeys(self._modules, (0, 0)), 0
-        for module, (a, _) in pairs.items():
-            places[module] = size, len(a)
+        matrices = shard_adapter(self._spec, matrices, parallel)
+        table = dict.fromkeys(self._modules, (0, 0))
+        size = 0
+        for module, (a, _) in matrices.items():
+            table[module] = size, len(a)
             size += packed_size(len(a), *self._modules[module])
-        values = torch.empty(size, dtype=self._dtype, pin_memory=self._pinned and not parallel.rank)
-        for module, pair in pairs.items():
-            start, rank = places[module]
-            for part, width in zip(pair, self._modules[module], strict=True):
-                values[start : start + rank * width].view(rank, width).copy_(part)
-                start += rank * width
-        return AdapterPart(values, torch.tensor(list(places.values())))
+        is_pinned = self._pins_memory and parallel.rank == 0  # The others' go through a socket.
+        values = torch.empty(size, dtype=self._dtype, pin_memory=is_pinned)
+        for module, pair in matrices.items():
+            start, lora_rank = table[module]
+            for matrix, width in zip(pair, self._modules[module], strict=True):
+                values[start : start + lora_rank * width].view(lora_rank, width).copy_(matrix)
+                start += lora_rank * width
+        return AdapterShard(values, torch.tensor(list(table.values())))

@@ -1,10 +1,11 @@
-"""How other threads have something done between two steps."""
+"""The way by which a command's thread has something done on the engine's loop."""
 
 import os
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
+from math import inf
 from queue import SimpleQueue
 from typing import Any, NamedTuple, TypeVar
 
@@ -12,6 +13,8 @@ T = TypeVar("T")
 
 
 class _Call(NamedTuple):
+    """A function that waits for the loop."""
+
     work: Callable[[], Any]
     is_due: Callable[[], bool]
     deadline: float
@@ -19,35 +22,32 @@ class _Call(NamedTuple):
 
 
 class LoopCalls:
+    """A queue of functions that the engine's loop runs with no step in flight."""
+
     def __init__(self) -> None:
-        self.bell, self._rope = os.pipe()  # The loop also waits for this to be readable.
-        os.set_blocking(self._rope, False)
+        self.wakeup_fd, self._wakeup_writer = os.pipe()  # An idle loop waits for it to be readable.
+        os.set_blocking(self._wakeup_writer, False)
         self._arrived: SimpleQueue[_Call] = SimpleQueue()
         self._waiting: list[_Call] = []
 
     def call(
-        self,
-        work: Callable[[], T],
-        when: Callable[[], bool] = lambda: True,
-        seconds: float = float("inf"),
+        self, work: Callable[[], T], when: Callable[[], bool] = lambda: True, seconds: float = inf
     ) -> T:
-        """Runs `work` with no step in flight. Raises TimeoutError if `when` is not met in time."""
+        """Runs `work` on the loop. Raises TimeoutError if `when` does not hold in time."""
         return self.post(work, when, seconds).result()
 
     def post(
-        self,
-        work: Callable[[], T],
-        when: Callable[[], bool] = lambda: True,
-        seconds: float = float("inf"),
+        self, work: Callable[[], T], when: Callable[[], bool] = lambda: True, seconds: float = inf
     ) -> Future[T]:
-        """As `call`, without waiting. Those that are due run in the order of their posting."""
+        """As `call`, without waiting. Calls that are due run in the order of their posting."""
         result: Future[T] = Future()
         self._arrived.put(_Call(work, when, time.monotonic() + seconds, result))
-        with suppress(BlockingIOError):  # A busy loop does not listen, and need not.
-            os.write(self._rope, b"\0")
+        with suppress(BlockingIOError):  # A busy loop does not read the pipe, and need not.
+            os.write(self._wakeup_writer, b"\0")
         return result
 
     def run_due(self, before: Callable[[], None], after: Callable[[], None]) -> None:
+        """The loop's side. `before` precedes each call, and `after` follows each that succeeds."""
         while not self._arrived.empty():
             self._waiting.append(self._arrived.get())
         for call in self._waiting[:]:
@@ -66,5 +66,5 @@ class LoopCalls:
                 continue
             self._waiting.remove(call)
 
-    def silence(self) -> None:
-        os.read(self.bell, 1 << 16)
+    def clear_wakeup(self) -> None:
+        os.read(self.wakeup_fd, 1 << 16)

@@ -1,0 +1,83 @@
+"""Builds the parts through which KV leaves an engine: KV events, offloading and KV transfer."""
+
+from dataclasses import dataclass
+
+from appliance.config.engine import EngineConfig
+from appliance.engine.compatibility import kv_format
+from appliance.engine.metrics import EngineMetrics
+from appliance.engine.rank import LoadedRank
+from appliance.kv_cache.connector import KVConnector
+from appliance.kv_cache.events import KVCacheEvents
+from appliance.kv_cache.offload.host_table import HostTable
+from appliance.kv_cache.offload.offloader import KVOffloader
+from appliance.kv_cache.offload.page_store import PageStore
+from appliance.kv_cache.transfer.decode import KVReceiver
+from appliance.kv_cache.transfer.prefill import BootstrapServer
+from appliance.runner.model_runner import ModelRunner
+from appliance.runner.steps import Runner
+from appliance.scheduler.scheduler import Scheduler
+from appliance.telemetry.metrics import KVTransferMetrics
+from appliance.weight_sync.registry import WeightRegistry
+
+
+@dataclass(frozen=True, kw_only=True)
+class KVSharing:
+    """Those of the parts that are turned on, and the scheduler's connector to them."""
+
+    connector: KVConnector | None = None
+    events: KVCacheEvents | None = None
+    offloader: KVOffloader | None = None
+    receiver: KVReceiver | None = None
+
+
+def build_kv_sharing(
+    rank: LoadedRank, runner: Runner, registry: WeightRegistry, metrics: EngineMetrics
+) -> KVSharing:
+    config = rank.config
+    if not (isinstance(runner, ModelRunner) and (config.offload or config.events)):
+        return KVSharing()
+    page_format = kv_format(config, rank.plan)
+    events = KVCacheEvents() if config.events else None
+    if not config.offload:
+        connector = KVConnector(namespace=lambda: page_format + registry.fingerprint, events=events)
+        return KVSharing(connector=connector, events=events)
+
+    assert runner.state.host_pages
+    weights = registry.whole
+    store = PageStore(
+        HostTable(rank.plan.runner.host_pages),
+        runner.state.host_pages,
+        weights.workers,
+        [description.page_bytes for description in weights.descriptions],
+    )
+    receiver = None
+    if config.kv_transfer and config.kv_transfer.mode == "decode":
+        transfer_metrics = KVTransferMetrics(metrics.labels)
+        receiver = KVReceiver(config.kv_transfer, store, page_format, transfer_metrics)
+    offloader = KVOffloader(
+        config.offload,
+        store,
+        kv_format=page_format,
+        weights_fingerprint=lambda: registry.fingerprint,
+        events=events,
+        receiver=receiver,
+        page_counters=metrics.offload_pages,
+    )
+    return KVSharing(
+        connector=offloader.connector, events=events, offloader=offloader, receiver=receiver
+    )
+
+
+def build_bootstrap_server(
+    config: EngineConfig, sharing: KVSharing, scheduler: Scheduler, metrics: EngineMetrics
+) -> BootstrapServer | None:
+    """A prefill worker's server, which listens from now on."""
+    if not (config.kv_transfer and config.kv_transfer.mode == "prefill" and sharing.offloader):
+        return None
+    return BootstrapServer(
+        config.kv_transfer,
+        config.replica,
+        sharing.offloader,
+        scheduler.outputs.abort,
+        KVTransferMetrics(metrics.labels),
+    )

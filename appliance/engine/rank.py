@@ -1,0 +1,122 @@
+"""What every rank does first: plan its memory, choose its kernels, and load its model."""
+
+import logging
+from dataclasses import dataclass
+
+import torch
+
+from appliance.config.engine import EngineConfig
+from appliance.distributed.communicator import Communicator
+from appliance.distributed.worker_links import Workers
+from appliance.engine.kernel_choice import choose_kernels, has_mla
+from appliance.engine.memory_plan import MemoryPlan, plan_memory
+from appliance.kernels import reference
+from appliance.kernels.device_profile import device_profile
+from appliance.kernels.interface import Kernels
+from appliance.models.builder import LoadedModel, load_model
+from appliance.models.encoder import Encoder
+from appliance.runner import memory
+from appliance.runner.builder import RunnerBuilder
+from appliance.runner.encoder_runner import EncoderRunner
+from appliance.runner.graph_sizes import GraphSizes, decode_graph_sizes, prefill_graph_sizes
+from appliance.runner.model_runner import ModelRunner
+from appliance.runner.steps import Runner
+from appliance.weight_sync.checksum import tensor_sum
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, kw_only=True)
+class LoadedRank:
+    """A rank whose weights are on its device, and from which its runner is built."""
+
+    config: EngineConfig
+    communicator: Communicator
+    plan: MemoryPlan
+    kernels: Kernels
+    model: LoadedModel
+
+    @property
+    def on_gpu(self) -> bool:
+        return self.plan.device.type == "cuda"
+
+    @property
+    def has_cuda_kernels(self) -> bool:
+        return self.kernels is not reference
+
+    @property
+    def has_cascade_attention(self) -> bool:
+        """Whether attention can read a shared prefix once for all its rows."""
+        config = self.config
+        if config.is_deterministic or config.parallel.attn_dp_size > 1:
+            return False
+        return self.has_cuda_kernels and not has_mla(config.model.decoder)
+
+    def runner_builder(self) -> RunnerBuilder:
+        """For a decoder."""
+        model = self.model.model
+        assert not isinstance(model, Encoder)
+        return RunnerBuilder(
+            config=self.plan.runner,
+            model=model,
+            kernels=self.kernels,
+            communicator=self.communicator,
+            dtype=self.plan.dtype,
+            kv_dtype=self.plan.kv_dtype,
+        )
+
+    def build_runner(self, workers: Workers) -> Runner:
+        """For rank 0."""
+        loaded = self.model
+        if isinstance(loaded.model, Encoder):
+            return EncoderRunner(loaded.model, self.plan.runner.pooling or "cls", self.plan.device)
+        return self.runner_builder().model_runner(workers, loaded.tower, loaded.draft_model)
+
+    def capture_graphs(self, runner: Runner) -> int:
+        """Captures CUDA graphs if this model can have any. Returns the memory that they took."""
+        can_capture = (
+            self.has_cuda_kernels
+            and self.communicator.allows_graphs
+            and not self.config.model.uses_transformers_backend  # Its code may wait for the GPU.
+        )
+        if not (can_capture and isinstance(runner, ModelRunner)):
+            return 0
+        free_before, _ = memory.free_and_total(self.plan.device)
+        runner.capture_graphs(self._graph_sizes())
+        torch.cuda.empty_cache()
+        free_after, _ = memory.free_and_total(self.plan.device)
+        return max(free_before - free_after, 0)
+
+    def _graph_sizes(self) -> GraphSizes:
+        config = self.config
+        plan = self.plan
+        decode: list[int] = []
+        prefill: list[int] = []
+        if config.decode_graphs:
+            max_rows = plan.runner.max_rows
+            decode = decode_graph_sizes(min(config.max_graph_rows or max_rows, max_rows))
+        if config.prompt_graphs:
+            prefill = prefill_graph_sizes(
+                plan.runner.max_tokens,
+                num_parameters=plan.weight_bytes // plan.dtype.itemsize,
+                launch_bound_flops=device_profile(plan.device).launch_bound_flops,
+            )
+        return GraphSizes(decode=decode, prefill=prefill)
+
+
+def load_rank(config: EngineConfig, communicator: Communicator) -> LoadedRank:
+    plan = plan_memory(config, communicator)
+    kernels = choose_kernels(config, plan.dtype, plan.device)
+    log.info("%s", plan)
+    model = load_model(
+        config,
+        dtype=plan.dtype,
+        kernels=kernels,
+        communicator=communicator,
+        max_length=plan.runner.max_length,
+        max_step_tokens=plan.runner.max_tokens,
+        checksum=tensor_sum,
+    )
+    return LoadedRank(
+        config=config, communicator=communicator, plan=plan, kernels=kernels, model=model
+    )

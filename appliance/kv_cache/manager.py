@@ -1,0 +1,230 @@
+"""The KV cache manager, which coordinates the prefix cache and the cache groups."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any
+
+from appliance.config.cache_groups import CachePool
+from appliance.kv_cache.block_hashes import BlockHashes
+from appliance.kv_cache.connector import KVConnector
+from appliance.kv_cache.groups import GROUP_CLASSES
+from appliance.kv_cache.groups.base import CacheGroup, PageTable, PrefixHit
+from appliance.kv_cache.groups.full_attention import FullAttentionGroup
+from appliance.kv_cache.offload.host_table import HostEntry
+from appliance.kv_cache.prefix_cache import PrefixCache
+from appliance.kv_cache.radix_tree import Node, PrefixKey
+from appliance.protocol.plan import FULL_ATTENTION, NULL_PAGE, PAGE_SIZE, PageMove, pages_for
+from appliance.protocol.request import Identity
+
+
+@dataclass(slots=True, kw_only=True)
+class SequencePages:
+    """All that one running sequence holds of the KV cache."""
+
+    identity: Identity
+    tables: list[PageTable]  # By cache group.
+    path: list[Node]  # The nodes of the prefix cache that it holds, from the root down.
+    num_cached_tokens: int  # Those that it found at its admission.
+    restores: list[PageMove]  # What must come from host memory before its first step.
+    block_hashes: BlockHashes | None
+    attn_dp_rank: int
+    is_flushed: bool = False  # Its nodes have left the tree, and it adds no more.
+
+    @property
+    def full_pages(self) -> list[int]:
+        """Its pages of the full-attention group. An encoder's sequence has none."""
+        return self.tables[FULL_ATTENTION].pages if self.tables else []
+
+
+class KVCacheManager:
+    """The KV pages of one DP-attention rank, which double as its prefix cache.
+
+    A sequence gets pages in all cache groups or in none, and a prefix hit is the longest that every
+    group can serve. An encoder has no groups, and so holds and caches nothing.
+    """
+
+    def __init__(
+        self, pools: Sequence[CachePool], attn_dp_rank: int, connector: KVConnector | None
+    ) -> None:
+        self._attn_dp_rank = attn_dp_rank
+        self._events = connector.events if connector else None
+        self._offload = connector.offload if connector else None
+        self._prefix_cache = PrefixCache(len(pools), self._forget, self._events)
+        self.groups: list[CacheGroup[Any]] = [
+            GROUP_CLASSES[type(pool.spec)](
+                pool.spec,
+                index=index,
+                page_numbers=pool.page_numbers(attn_dp_rank),
+                prefix_cache=self._prefix_cache,
+            )
+            for index, pool in enumerate(pools)
+        ]
+
+    @property
+    def full_attention(self) -> FullAttentionGroup | None:
+        group = self.groups[FULL_ATTENTION] if self.groups else None
+        assert group is None or isinstance(group, FullAttentionGroup)
+        return group
+
+    @property
+    def num_cached_pages(self) -> int:
+        """The pages that only the prefix cache holds."""
+        return self._prefix_cache.num_evictable
+
+    def find_prefix(self, key: PrefixKey, max_tokens: int) -> PrefixHit:
+        """The longest prefix that every group has on the device."""
+        nodes, num_tokens = self._prefix_cache.tree.match(key, max_tokens)
+        num_tokens = self._longest_common_hit(nodes, [], num_tokens)
+        num_full_pages, num_more_tokens = divmod(num_tokens, PAGE_SIZE)
+        partial = nodes[num_full_pages] if num_more_tokens else None
+        return PrefixHit(path=nodes[:num_full_pages], partial=partial, num_tokens=num_tokens)
+
+    def allocate(
+        self,
+        key: PrefixKey,
+        *,
+        max_cached_tokens: int,
+        num_spare_pages: int,
+        block_hashes: BlockHashes | None,
+    ) -> SequencePages | None:
+        """The pages with which a sequence starts, reusing what the device and host memory have.
+
+        Returns None if that would leave any group fewer than `num_spare_pages`.
+        """
+        num_tokens = len(key.tokens)
+        hit = self.find_prefix(key, max_cached_tokens)
+        full = self.full_attention
+        # Host memory cannot change this group's answer, and a waiting sequence asks in every step.
+        if full and full.num_pages_to_admit(hit, num_tokens) + num_spare_pages > full.num_available:
+            return None
+        on_host = self._continue_on_host(key, hit.path, max_cached_tokens, block_hashes)
+        if on_host:
+            num_pages = len(hit.path) + len(on_host)
+            hit = PrefixHit(path=hit.path, partial=None, num_tokens=num_pages * PAGE_SIZE)
+        for group in self.groups[1:]:
+            if group.num_pages_to_admit(hit, num_tokens) + num_spare_pages > group.num_available:
+                return None
+
+        self._prefix_cache.hold(hit.path)
+        if hit.partial:
+            self._prefix_cache.touch(hit.partial)
+        # Full attention goes last: it may evict the partial node, and so the others' pages of it.
+        tables = [group.allocate(hit, num_tokens) for group in reversed(self.groups)][::-1]
+        restores = [
+            PageMove(entry.slot, tuple(table.page_at(index) for table in tables))
+            for index, entry in enumerate(on_host, len(hit.path))
+        ]
+        return SequencePages(
+            identity=key.identity,
+            tables=tables,
+            path=hit.path,
+            num_cached_tokens=hit.num_tokens,
+            restores=restores,
+            block_hashes=block_hashes,
+            attn_dp_rank=self._attn_dp_rank,
+        )
+
+    def max_tokens(self, pages: SequencePages, wanted: int) -> int:
+        """The length, up to `wanted`, for which every group can give the sequence pages."""
+        for group, table in zip(self.groups, pages.tables, strict=True):
+            wanted = min(wanted, group.max_tokens(table))
+        return wanted
+
+    def grow(self, pages: SequencePages, num_tokens: int) -> list[list[int]]:
+        """Adds pages up to a length that `max_tokens` allows. Returns the new ones, by group."""
+        added = []
+        for group, table in zip(self.groups, pages.tables, strict=True):
+            num_missing = pages_for(num_tokens) - table.end
+            fresh = group.take_pages(num_missing) if num_missing > 0 else []
+            table.pages += fresh
+            added.append(fresh)
+        return added
+
+    def free_unneeded(self, pages: SequencePages, num_computed_tokens: int) -> None:
+        """Lets go of the pages that no later token of the sequence will read."""
+        for group, table in zip(self.groups, pages.tables, strict=True):
+            group.free_unneeded(table, num_computed_tokens)
+
+    def publish(self, pages: SequencePages, key: PrefixKey, num_tokens: int) -> None:
+        """Lets others reuse the KV of the first `num_tokens`, which a retired step has written."""
+        if pages.is_flushed or not self.groups:
+            return
+        self._prefix_cache.drop_partial_leaf(pages.path)
+        start = len(pages.path)
+        branch = self._prefix_cache.extend(key, pages.path, num_tokens)
+        for group, table in zip(self.groups, pages.tables, strict=True):
+            group.publish(table, pages.path, start)
+        if not pages.block_hashes:
+            return
+        first_new = len(pages.path) - len(branch)
+        hashes = pages.block_hashes.up_to(key.tokens, num_tokens)[first_new:]
+        full_nodes = branch[: len(hashes)]
+        for node, block_hash in zip(full_nodes, hashes, strict=False):
+            node.block_hash = block_hash
+        if self._offload:
+            self._offload.offer(pages.identity, pages.path[start:])
+        if self._events and full_nodes:
+            tokens = key.tokens[first_new * PAGE_SIZE : (first_new + len(full_nodes)) * PAGE_SIZE]
+            self._events.stored(full_nodes, tokens)
+
+    def release(self, pages: SequencePages) -> None:
+        if self._offload and not pages.is_flushed:  # A prefix in use must not age in host memory.
+            self._offload.offer(pages.identity, pages.path)
+        for group, table in zip(self.groups, pages.tables, strict=True):
+            group.release(table, pages.path)
+        self._prefix_cache.release(pages.path, is_flushed=pages.is_flushed)
+
+    def flush(self, is_chosen: Callable[[Identity], bool], held: Iterable[SequencePages]) -> int:
+        """Forgets the prefixes of some identities, and returns their tokens.
+
+        Pages that sequences hold are freed when the last of those ends.
+        """
+        for pages in held:
+            pages.is_flushed |= is_chosen(pages.identity)
+        if self._offload:
+            self._offload.take_offers()  # Their pages may be free now.
+        return self._prefix_cache.flush(is_chosen)
+
+    def check(self, held: list[SequencePages]) -> None:
+        """Asserts that, given what all sequences hold, nothing has leaked."""
+        self._prefix_cache.check(pages.path for pages in held)
+        for group in self.groups:
+            group.check([(pages.tables[group.index], pages.path) for pages in held])
+
+    def _longest_common_hit(
+        self, nodes: list[Node], on_host: list[HostEntry], num_tokens: int
+    ) -> int:
+        """Shortens a hit until all groups agree, since one may not serve what another chose."""
+        while True:
+            before = num_tokens
+            for group in self.groups:
+                is_cached = _presence(group.index, nodes, on_host)
+                num_tokens = group.longest_hit(islice(is_cached, pages_for(num_tokens)), num_tokens)
+            if num_tokens == before:
+                return num_tokens
+
+    def _continue_on_host(
+        self, key: PrefixKey, path: list[Node], max_tokens: int, block_hashes: BlockHashes | None
+    ) -> list[HostEntry]:
+        """The pages in host memory that lengthen the hit of `path`."""
+        if not (self._offload and block_hashes):
+            return []
+        hashes = block_hashes.up_to(key.tokens, max_tokens)
+        entries = self._offload.pin_for_restore(hashes[len(path) :])
+        if not entries:
+            return []
+        num_tokens = self._longest_common_hit(path, entries, (len(path) + len(entries)) * PAGE_SIZE)
+        return entries[: max(num_tokens // PAGE_SIZE - len(path), 0)]
+
+    def _forget(self, node: Node) -> None:
+        for group in self.groups:
+            group.forget(node)
+
+
+def _presence(group: int, nodes: list[Node], on_host: list[HostEntry]) -> Iterator[bool]:
+    """For each page of a prefix, whether one cache group has it."""
+    for node in nodes:
+        yield node.pages[group] != NULL_PAGE
+    for entry in on_host:
+        yield entry.has_group(group)

@@ -1,0 +1,106 @@
+"""Puts a decoder's runner together: all of it on rank 0, and only the stage on a worker rank."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from appliance.config.engine import RunnerConfig
+from appliance.distributed.communicator import Communicator
+from appliance.distributed.pipeline import PipelineLink
+from appliance.distributed.worker_links import Workers
+from appliance.kernels.buffers import zeros
+from appliance.kernels.interface import Kernels
+from appliance.models.interfaces import CausalLM, MediaEncoder
+from appliance.protocol.plan import FULL_ATTENTION
+from appliance.runner.buffers import StepBuffers
+from appliance.runner.device_state import DeviceState
+from appliance.runner.expert_loads import ExpertLoads
+from appliance.runner.kv_pools import KVPools
+from appliance.runner.lora.device_adapters import DeviceAdapters
+from appliance.runner.model_runner import ModelRunner
+from appliance.runner.routed_experts import RoutedExpertsCache
+from appliance.runner.speculative.drafters import new_drafter
+from appliance.runner.stage import Stage
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunnerBuilder:
+    """What every part of one rank's runner is built from."""
+
+    config: RunnerConfig
+    model: CausalLM
+    kernels: Kernels
+    communicator: Communicator
+    dtype: torch.dtype
+    kv_dtype: torch.dtype
+
+    def model_runner(
+        self, workers: Workers, tower: MediaEncoder | None, draft_model: CausalLM | None
+    ) -> ModelRunner:
+        """For rank 0."""
+        config = self.config
+        buffers = self._buffers()
+        drafter = new_drafter(config, draft_model, self.kernels, buffers) if draft_model else None
+        extra_pools = list(drafter.kv.pools) if drafter else []
+        routed_experts = expert_loads = None
+        moe = self.model.spec.moe
+        step_experts = buffers.forward.routed_experts
+        if step_experts is not None and config.records_routed_experts:
+            routed_experts = RoutedExpertsCache(step_experts, buffers.by_group[FULL_ATTENTION])
+            extra_pools.append(routed_experts.pool)
+        if moe and step_experts is not None and config.counts_expert_loads:
+            num_redundant = self.communicator.parallel.redundant
+            expert_loads = ExpertLoads(step_experts, moe.num_experts, num_redundant)
+        state = self._state(buffers, extra_pools)
+        return ModelRunner(
+            config,
+            self.model,
+            self.kernels,
+            state=state,
+            stage=Stage(self.model, state, self._link(buffers)),
+            workers=workers,
+            tower=tower,
+            drafter=drafter,
+            routed_experts=routed_experts,
+            expert_loads=expert_loads,
+        )
+
+    def worker_stage(self) -> tuple[DeviceState, Stage]:
+        """For any other rank."""
+        buffers = self._buffers()
+        state = self._state(buffers, extra_pools=[])
+        return state, Stage(self.model, state, self._link(buffers))
+
+    def _buffers(self) -> StepBuffers:
+        return StepBuffers(self.config, self.model.spec, self.dtype, self.communicator)
+
+    def _state(self, buffers: StepBuffers, extra_pools: Sequence[Tensor]) -> DeviceState:
+        spec = self.model.spec
+        dp_attention = buffers.dp_attention
+        kv = KVPools(
+            self.model,
+            self.kernels,
+            dtype=self.kv_dtype,
+            by_group=dp_attention.by_group if dp_attention else buffers.by_group,
+            stage_layers=self.communicator.parallel.layers(spec.num_layers),
+        )
+        device = self.communicator.device
+        adapters = DeviceAdapters(self.config, spec, self.kernels, self.dtype, device)
+        return DeviceState(
+            buffers, kv, adapters, extra_pools=extra_pools, num_host_pages=self.config.host_pages
+        )
+
+    def _link(self, buffers: StepBuffers) -> PipelineLink | None:
+        if self.communicator.parallel.world_size == 1:
+            return None
+        shape = (self.config.max_tokens, self.model.spec.hidden_size)
+        layer_outputs = buffers.forward.aux_hidden_states, buffers.forward.routed_experts
+        return PipelineLink(
+            self.communicator,
+            buffers.by_group,
+            inputs=zeros(shape, self.dtype, self.communicator.device),
+            mrope_deltas=buffers.forward.mrope_deltas,
+            layer_outputs=[tensor for tensor in layer_outputs if tensor is not None],
+        )

@@ -1,0 +1,71 @@
+"""From a step's logits to its tokens and their logprobs."""
+
+from typing import NamedTuple
+
+import numpy as np
+from torch import Tensor
+
+from appliance.kernels.interface import Batch, Kernels, Slots
+from appliance.kernels.upload import upload
+from appliance.protocol.plan import Admission, Plan
+from appliance.protocol.request import LogprobOptions
+from appliance.runner.grammar_masks import GrammarMasks
+from appliance.runner.logits_processor import LogitsProcessor
+from appliance.runner.logprobs import PendingLogprobs
+
+
+class _LogprobRequest(NamedTuple):
+    """What one slot's request asks for."""
+
+    options: LogprobOptions
+    temperature: float  # 1 if it is greedy.
+
+
+class Sampler:
+    """Applies penalties and grammar masks, and samples each row with its slot's settings."""
+
+    def __init__(self, kernels: Kernels, slots: Slots, batch: Batch, sampled_ids: int) -> None:
+        self._kernels = kernels
+        self._slots = slots
+        self._batch = batch
+        self._sampled_ids = sampled_ids
+        self._logits_processor = LogitsProcessor(slots, batch)
+        self._logprob_requests: dict[int, _LogprobRequest] = {}  # By slot.
+
+    def admit(self, admissions: list[Admission]) -> None:
+        for admission in admissions:
+            request = admission.request
+            self._logits_processor.admit(admission.slot, request)
+            self._logprob_requests.pop(admission.slot, None)
+            if request.logprob_options:
+                self._logprob_requests[admission.slot] = _LogprobRequest(
+                    request.logprob_options, request.sampling.temperature or 1.0
+                )
+
+    def sample(self, logits: Tensor, plan: Plan, masks: GrammarMasks | None) -> Tensor:
+        """Returns a token for each row, and stores it in the row's slot. It changes `logits`."""
+        self._logits_processor.apply(logits, plan)
+        if masks:
+            masks.apply(logits)
+        return self._kernels.sample(logits[:, : self._sampled_ids], self._slots, self._batch)
+
+    def output_logprobs(
+        self, logits: Tensor, tokens: Tensor, plan: Plan
+    ) -> tuple[list[int], PendingLogprobs | None]:
+        """The rows that want logprobs, and those of their sampled tokens."""
+        requests = self._logprob_requests
+        rows = [row for row, slot in enumerate(plan.slots) if slot in requests] if requests else []
+        if not rows:
+            return [], None
+        own = [requests[plan.slots[row]] for row in rows]
+        index = upload(rows, logits.device)
+        temperatures = upload([each.temperature for each in own], logits.device, np.float32)
+        scaled = logits[index].div_(temperatures[:, None])
+        options = [each.options for each in own]
+        return rows, PendingLogprobs(scaled, tokens[index], options, self._sampled_ids)
+
+    def prompt_logprobs(self, logits: Tensor, slot: int, start: int) -> PendingLogprobs:
+        """From the logits of a prompt's positions from `start` on, those of the tokens after."""
+        next_tokens = self._slots.tokens[slot, start + 1 : start + 1 + len(logits)]
+        options = [self._logprob_requests[slot].options] * len(logits)
+        return PendingLogprobs(logits, next_tokens, options, self._sampled_ids)
