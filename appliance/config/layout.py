@@ -37,6 +37,21 @@ class LinearModule(NamedTuple):
     input_size: int
     output_size: int
     sharding: Sharding | None = None
+    expert: int | None = None  # The routed expert that it belongs to.
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.output_size, self.input_size
+
+    @property
+    def output_sharding(self) -> Sharding | None:
+        """The sharding, if the module is column-parallel."""
+        return self.sharding if self.sharding and self.sharding.dim == 0 else None
+
+    @property
+    def input_sharding(self) -> Sharding | None:
+        """The sharding, if the module is row-parallel."""
+        return self.sharding if self.sharding and self.sharding.dim == 1 else None
 
 
 class LinearSpec(NamedTuple):
@@ -90,6 +105,14 @@ def mla_q_b_proj(spec: AttentionSpec) -> LinearSpec:
     """Declares MLA's GEMM from the queries' latent to the queries."""
     assert spec.mla
     return LinearSpec((_mla_queries("q_b_proj", spec, spec.mla.q_lora_rank),))
+
+
+def mla_kv_b_proj(spec: AttentionSpec) -> LinearModule:
+    """Declares MLA's matrix from the KV latent to each head's key and value."""
+    assert spec.mla
+    output_size = spec.num_heads * (spec.mla.qk_nope_head_dim + spec.mla.v_head_dim)
+    outputs = Section(output_size, spec.num_heads)
+    return column_parallel("kv_b_proj", "attention", spec.mla.kv_lora_rank, outputs)
 
 
 def _mla_queries(name: str, spec: AttentionSpec, input_size: int) -> LinearModule:
@@ -177,11 +200,10 @@ def num_dense_weights(spec: ModelSpec) -> int:
         return spec.num_layers * (attention + 2 * spec.hidden_size * spec.intermediate_size)
     total = 0
     for index, layer in enumerate(spec.layers):
-        modules = layer_modules(spec, index).values()
+        modules = list(layer_modules(spec, index).values())
+        if layer.mixer.mla:
+            modules.append(mla_kv_b_proj(layer.mixer))
         total += sum(module.input_size * module.output_size for module in modules)
-        if mla := layer.mixer.mla:
-            kv_b_outputs = layer.mixer.num_heads * (mla.qk_nope_head_dim + mla.v_head_dim)
-            total += mla.kv_lora_rank * kv_b_outputs
     return total
 
 

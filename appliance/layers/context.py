@@ -1,7 +1,8 @@
 """What the runner tells a model about one forward pass."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Self
 
 from torch import Tensor
 
@@ -28,6 +29,19 @@ class ForwardBuffers:
     # With DP attention: the tokens that this rank attends for.
     dp_tokens: DPTokenSelection | None = None
 
+    def save_aux_hidden_states(self, layer: int, states: Tensor) -> None:
+        """Keeps a copy of a layer's input, if a draft head reads it."""
+        if self.aux_hidden_states is None:
+            return
+        for column, aux_layer in enumerate(self.aux_layers):
+            if aux_layer == layer:
+                self.aux_hidden_states[: len(states), column] = states
+
+    def save_routed_experts(self, layer: int, topk_ids: Tensor) -> None:
+        """Keeps a copy of the experts that a layer has selected, if they are recorded."""
+        if self.routed_experts is not None:
+            self.routed_experts[: len(topk_ids), layer] = topk_ids
+
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class ForwardContext:
@@ -41,3 +55,9 @@ class ForwardContext:
     # If given, only these tokens go on past the last layer's attention, under `lora.by_row`.
     last_token_indices: Tensor | None = None
     buffers: ForwardBuffers = ForwardBuffers()
+    # With M-RoPE, the decoder makes this for its layers: cosines and sines for each token.
+    mrope_table: Tensor | None = None
+
+    def for_last_tokens(self) -> Self:
+        """Returns the context of what runs once only `last_token_indices` are left."""
+        return replace(self, lora=self.lora.by_row) if self.lora else self

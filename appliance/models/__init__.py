@@ -1,1 +1,1 @@
-"""One decoder, the families that describe it, and its weights."""
+"""The models that are built from the layers, the families that describe them, and their loading."""

@@ -1,28 +1,33 @@
 """Builds one rank's models and loads their weights."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import cast
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
 from appliance.config.engine import EngineConfig
 from appliance.config.model import DecoderSpec, EncoderSpec, ModelInfo
-from appliance.config.parallel import SINGLE_RANK, ParallelConfig
 from appliance.distributed.communicator import Communicator
+from appliance.kernels import reference
 from appliance.kernels.interface import Kernels
+from appliance.layers.env import ModelEnv
+from appliance.layers.parameters import Parameters
+from appliance.layers.rope import RopeTables
 from appliance.models.decoder import Decoder
+from appliance.models.decoder_weights import DecoderWeights
 from appliance.models.eagle import EagleHead, EagleWeights
-from appliance.models.encoder import Encoder
+from appliance.models.encoder import Encoder, EncoderWeights
 from appliance.models.interfaces import CausalLM, MediaEncoder
 from appliance.models.loader import load_checkpoint, load_dummy
 from appliance.models.mtp import MtpHead, MtpWeights
-from appliance.models.rope import Angles
 from appliance.models.sharded_weights import ShardedWeights
 from appliance.models.weight_table import WeightTable
-from appliance.models.weights import Weights
+
+if TYPE_CHECKING:
+    from appliance.models.towers import Tower
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,7 +38,11 @@ class LoadedModel:
     weights: WeightTable
     tower: MediaEncoder | None = None
     draft_model: CausalLM | None = None
-    draft_tensors: list[Tensor] = field(default_factory=list)
+    draft_weights: WeightTable | None = None
+
+    @property
+    def draft_tensors(self) -> list[Tensor]:
+        return list(self.draft_weights.tensors.values()) if self.draft_weights else []
 
 
 def load_model(
@@ -51,120 +60,134 @@ def load_model(
     `max_length` bounds a sequence. With several ranks, `checksum` is taken of each tensor as it
     is loaded, since no rank holds the whole of it afterwards.
     """
-    is_read = not config.dummy_weights
-    weights = new_weights(
-        config.model, dtype, communicator.device, is_read, config.parallel, checksum
+    builder = _Builder(
+        dtype=dtype,
+        kernels=kernels,
+        communicator=communicator,
+        rope_tables=RopeTables(max_length, config.model.context_length, communicator.device),
+        max_step_tokens=max_step_tokens,
+        reads_files=not config.dummy_weights,
+        checksum=checksum if communicator.parallel.world_size > 1 else None,
     )
+    loaded = builder.build(config)
     if config.dummy_weights:
-        load_dummy(weights)
-    if isinstance(weights, Encoder):
-        return LoadedModel(model=weights, weights=weights)
-    model, draft, tensors = _new_models(
-        config, weights, kernels, max_length, max_step_tokens, communicator
-    )
-    tower = weights.tower if isinstance(weights, Weights) else None
-    return LoadedModel(
-        model=model,
-        weights=weights,
-        tower=cast(MediaEncoder, tower),
-        draft_model=draft,
-        draft_tensors=tensors,
-    )
+        load_dummy(loaded.weights)
+    elif not config.model.uses_transformers_backend:  # `transformers` has read those itself.
+        load_checkpoint(loaded.weights, Path(config.model.folder))
+    loaded.weights.finish_loading()
+
+    draft = config.speculation.model if config.speculation else None
+    if draft and loaded.draft_weights:
+        if config.dummy_weights:
+            load_dummy(loaded.draft_weights)
+        else:
+            load_checkpoint(loaded.draft_weights, Path(draft.folder), allows_pickle=True)
+        loaded.draft_weights.finish_loading()
+    return loaded
 
 
 def count_weight_bytes(config: EngineConfig, dtype: torch.dtype) -> int:
     """Returns the bytes of the weights that `load_model` would allocate on this rank."""
-    meta = torch.device("meta")
-    total = new_weights(config.model, dtype, meta, parallel=config.parallel).num_bytes
-    if config.speculation and config.speculation.model and not config.parallel.rank:
-        total += new_draft_weights(config.speculation.model.spec, dtype, meta).num_bytes
-    return total
+    communicator = Communicator(torch.device("meta"), config.parallel)
+    built = _Builder.without_data(dtype, communicator).build(config)
+    return built.weights.num_bytes + sum(tensor.nbytes for tensor in built.draft_tensors)
 
 
-def new_weights(
-    model: ModelInfo,
-    dtype: torch.dtype,
-    device: torch.device,
-    is_read: bool = False,
-    parallel: ParallelConfig = SINGLE_RANK,
-    checksum: Callable[[Tensor], int] = id,
-) -> WeightTable:
-    """With `is_read`, they hold the checkpoint's values."""
-    if model.uses_transformers_backend:
-        from appliance.models.transformers_backend import TransformersWeights
+@dataclass(frozen=True, kw_only=True)
+class _Builder:
+    """Builds models on the communicator's device, with their weights allocated but not filled."""
 
-        return TransformersWeights(model, dtype, device, is_read)
-    weights: WeightTable
-    if isinstance(model.spec, EncoderSpec):
-        weights = Encoder(model.spec, dtype, device)
-    else:
-        tower = (
-            _new_tower(model, dtype, device, is_read) if model.media and not parallel.rank else None
+    dtype: torch.dtype
+    kernels: Kernels
+    communicator: Communicator
+    rope_tables: RopeTables
+    max_step_tokens: int = 0
+    reads_files: bool = False  # Some weights are read while they are built.
+    checksum: Callable[[Tensor], int] | None = None  # If given, the decoder's table is sharded.
+
+    @classmethod
+    def without_data(cls, dtype: torch.dtype, communicator: Communicator) -> "_Builder":
+        """Returns a builder of models on the meta device, which declare but never run."""
+        # Arithmetic on the meta device would import much of torch's compiler.
+        rope_tables = RopeTables(num_positions=1, context_length=1, device=torch.device("cpu"))
+        return cls(
+            dtype=dtype, kernels=reference, communicator=communicator, rope_tables=rope_tables
         )
-        parts = model.spec, dtype, device, not model.pooling, tower
-        weights = (
-            ShardedWeights(*parts, parallel, checksum)
-            if parallel.world_size > 1
-            else Weights(*parts)
+
+    def build(self, config: EngineConfig) -> LoadedModel:
+        built = self._build_target(config.model)
+        draft = config.speculation.model if config.speculation else None
+        if not draft or self.communicator.parallel.rank:
+            return built
+        single_rank = replace(self, communicator=Communicator(self.communicator.device))
+        draft_model, draft_weights = single_rank._build_draft(draft.spec, built.model)
+        return replace(built, draft_model=draft_model, draft_weights=draft_weights)
+
+    def _build_target(self, info: ModelInfo) -> LoadedModel:
+        spec = info.spec
+        params = self._new_params()
+        if isinstance(spec, EncoderSpec):
+            return LoadedModel(model=Encoder(spec, params), weights=EncoderWeights(params))
+        if spec.uses_transformers_backend:
+            from appliance.models import transformers_backend as backend
+
+            table = backend.TransformersWeights(info, params, reads_files=self.reads_files)
+            model = backend.TransformersDecoder(table, self._env(spec))
+            return LoadedModel(model=model, weights=table)
+
+        generates = not info.pooling
+        tower = self._build_tower(info) if info.media and not params.parallel.rank else None
+        decoder = Decoder(params, self._env(spec), generates=generates)
+        if not self.checksum:
+            weights = DecoderWeights(spec, params, generates=generates, tower=tower)
+            return LoadedModel(model=decoder, weights=weights, tower=tower)
+        weights = ShardedWeights(
+            spec,
+            params,
+            global_params=self._declare_unsharded(spec, generates=generates),
+            routed_experts=decoder.routed_experts(),
+            checksum=self.checksum,
+            generates=generates,
+            tower=tower,
         )
-    if is_read:
-        load_checkpoint(weights, Path(model.folder))
-    return weights
+        return LoadedModel(model=decoder, weights=weights, tower=tower)
 
+    def _declare_unsharded(self, spec: DecoderSpec, *, generates: bool) -> Parameters:
+        """Returns the parameters that the decoder would have on a single rank, with no data."""
+        builder = self.without_data(self.dtype, Communicator(torch.device("meta")))
+        params = builder._new_params()
+        Decoder(params, builder._env(spec), generates=generates)
+        return params
 
-def _new_tower(
-    model: ModelInfo, dtype: torch.dtype, device: torch.device, is_read: bool
-) -> WeightTable:
-    from appliance.models.towers import Tower, VisionCheckpoint
+    def _build_tower(self, info: ModelInfo) -> "Tower":
+        from appliance.models.towers import SeparateVisionWeights, Tower
 
-    tower = Tower(model, dtype, device)
-    if is_read and model.media and not model.media.has_own_weights:
-        load_checkpoint(VisionCheckpoint(tower), Path(model.media.folder), allows_pickle=True)
-    return tower
+        assert info.media
+        tower = Tower(info, self._new_params())
+        if self.reads_files and not info.media.has_own_weights:
+            folder = Path(info.media.folder)
+            load_checkpoint(SeparateVisionWeights(tower), folder, allows_pickle=True)
+        return tower
 
+    def _build_draft(
+        self, spec: DecoderSpec, target: CausalLM | Encoder
+    ) -> tuple[CausalLM, WeightTable]:
+        params = self._new_params()
+        env = self._env(spec)
+        if not spec.eagle:
+            return Decoder(params, env), DecoderWeights(spec, params)
+        assert isinstance(target, Decoder)
+        if spec.eagle.is_mtp:
+            return MtpHead(params, env, target, self.max_step_tokens), MtpWeights(spec, params)
+        return EagleHead(params, env, target, self.max_step_tokens), EagleWeights(params)
 
-def new_draft_weights(
-    spec: DecoderSpec, dtype: torch.dtype, device: torch.device
-) -> Weights | EagleWeights | MtpWeights:
-    if not spec.eagle:
-        return Weights(spec, dtype, device)
-    return (MtpWeights if spec.eagle.is_mtp else EagleWeights)(spec, dtype, device)
+    def _new_params(self) -> Parameters:
+        return Parameters(self.dtype, self.communicator.device, self.communicator.parallel)
 
-
-def _new_models(
-    config: EngineConfig,
-    main: WeightTable,
-    kernels: Kernels,
-    max_length: int,
-    max_step_tokens: int,
-    communicator: Communicator,
-) -> tuple[CausalLM, CausalLM | None, list[Tensor]]:
-    """The main one; and the one that drafts, with its weights."""
-    like, spec = main.new(0), config.model.decoder
-    assert spec
-    angles = Angles(max_length, config.model.context_length, like.device)
-    network: CausalLM
-    if isinstance(main, Weights):
-        network = Decoder(spec, main.stack, angles, kernels, communicator)
-    else:
-        from appliance.models.transformers_backend import TransformersDecoder, TransformersWeights
-
-        assert isinstance(main, TransformersWeights)
-        network = TransformersDecoder(spec, main, kernels, max_length)
-    if communicator.parallel.rank or not (
-        config.speculation and (model := config.speculation.model)
-    ):
-        return network, None, []
-    weights = new_draft_weights(model.spec, like.dtype, like.device)
-    if config.dummy_weights:
-        load_dummy(weights)
-    else:
-        load_checkpoint(weights, Path(model.folder), allows_pickle=True)
-    tensors = list(weights.tensors.values())
-    if isinstance(weights, Weights):
-        return network, Decoder(model.spec, weights.stack, angles, kernels), tensors
-    assert isinstance(main, Weights)
-    shared = angles, kernels, max_step_tokens
-    if isinstance(weights, MtpWeights):
-        return network, MtpHead(model.spec, weights, main.stack, *shared), tensors
-    return network, EagleHead(model.spec, weights, main.stack.embedding, *shared), tensors
+    def _env(self, spec: DecoderSpec) -> ModelEnv:
+        return ModelEnv(
+            model=spec,
+            kernels=self.kernels,
+            communicator=self.communicator,
+            rope_tables=self.rope_tables,
+        )

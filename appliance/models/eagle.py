@@ -1,91 +1,93 @@
-"""An EAGLE-3 head: one layer, which predicts from a hidden state and the token that followed it."""
+"""The EAGLE-3 draft head."""
 
 import torch
 from torch import Tensor
 
-from appliance.config.model import DecoderSpec
-from appliance.kernels.interface import Kernels, Lora, Norm, Rotary
+from appliance.config.layout import ATTENTION, MLP, LinearModule, LinearSpec
+from appliance.config.model import MlpSpec
+from appliance.kernels.interface import Lora
+from appliance.layers.attention import Attention
 from appliance.layers.context import ForwardContext
-from appliance.models.rope import Angles
-from appliance.models.weight_table import Linear, WeightTable
-from appliance.models.weights import new_layer, new_norm
-
-
-class EagleWeights(WeightTable):
-    """It has no embeddings of its own, and its head may know only the commonest tokens."""
-
-    def __init__(self, spec: DecoderSpec, dtype: torch.dtype, device: torch.device) -> None:
-        super().__init__(dtype, device)
-        assert spec.eagle
-        hidden, known = spec.hidden_size, spec.eagle.vocab_size
-        self.fuse = self.linear("", len(spec.eagle.aux_layers) * hidden, {"fc": hidden}, False)
-        self.state_norm = new_norm(self, "midlayer.hidden_norm", spec)
-        self.layer = new_layer(self, "midlayer.", spec, 0, inputs=2 * hidden)
-        self.norm = new_norm(self, "norm", spec)
-        self.head = self.weight("lm_head", known, hidden)
-        self.shifts = torch.zeros(known, dtype=torch.int64, device=device)  # From row to token id.
-        if known < spec.vocab_size:
-            self.tensors["d2t"] = self.shifts
-
-    def table_name(self, name: str) -> str | None:
-        name = name.removeprefix("model.").replace("layers.0.", "midlayer.")
-        is_spare = name in ("embed_tokens.weight", "t2d", "d2t") or name.endswith("inv_freq")
-        return None if is_spare and name not in self.tensors else name
+from appliance.layers.env import ModelEnv
+from appliance.layers.linear import Linear
+from appliance.layers.mlp import GatedMLP
+from appliance.layers.norm import PlainNorm, ResidualNorm
+from appliance.layers.parameters import Parameters
+from appliance.models.decoder import Decoder
+from appliance.models.weight_table import WeightTable
 
 
 class EagleHead:
-    """A `Network`. Each token's state must be in `states` before `forward`."""
+    """A `CausalLM` of one layer, which predicts from a hidden state and the token that followed.
 
-    def __init__(
-        self,
-        spec: DecoderSpec,
-        weights: EagleWeights,
-        embedding: Tensor,
-        angles: Angles,
-        kernels: Kernels,
-        max_tokens: int,
-    ) -> None:
+    The embeddings are the target model's. The LM head is its own, and may know only the commonest
+    tokens. Before `forward`, the caller puts each token's hidden state into `input_states`.
+    """
+
+    def __init__(self, params: Parameters, env: ModelEnv, target: Decoder, max_tokens: int) -> None:
+        spec = env.model
+        (layer,) = spec.layers
+        assert spec.eagle and target.embedding and isinstance(layer.mlp, MlpSpec)
+        hidden_size = spec.hidden_size
         self.spec = spec
         self.attention_sinks: list[Tensor | None] = [None]
-        self.input_states = embedding.new_zeros(max_tokens, spec.hidden_size)
-        self._weights = weights
-        self._embedding = embedding
-        self._rotary = Rotary(angles(spec.ropes[0]))
-        self._kernels = kernels
-        rows = torch.arange(len(weights.shifts), device=embedding.device)
-        self._ids = (rows + weights.shifts).clamp(0, spec.vocab_size - 1)
+        self.input_states = target.embedding.weight.new_zeros(max_tokens, hidden_size)
+        self._embedding = target.embedding.weight
+        self._kernels = env.kernels
 
-    def combine_hidden_states(self, features: Tensor) -> Tensor:
-        """States, from the main model's [tokens, tapped layers * hidden]."""
-        return self._project(features, self._weights.fuse)
+        fc = LinearModule("fc", len(spec.eagle.aux_layers) * hidden_size, hidden_size)
+        self._fc = Linear(LinearSpec((fc,)), params, env)
+        midlayer = params.child("midlayer").in_layer(0)
+        self._embedding_norm = ResidualNorm(midlayer.child("input_layernorm"), env, 1.0)
+        self._state_norm = PlainNorm(midlayer.child("hidden_norm"), env)
+        self._attention = Attention(
+            layer.mixer, self._embedding_norm, midlayer.child(ATTENTION), env, 2 * hidden_size
+        )
+        self._mlp_norm = ResidualNorm(midlayer.child("post_attention_layernorm"), env, 1.0)
+        self._mlp = GatedMLP(layer.mlp, self._mlp_norm, midlayer.child(MLP), env)
+        self._norm = PlainNorm(params.child("norm"), env)
+
+        num_rows = spec.eagle.vocab_size
+        self._lm_head = params.add("lm_head.weight", num_rows, hidden_size)
+        self._id_offsets = None  # From each row of the LM head to its token's id.
+        if num_rows < spec.vocab_size:
+            self._id_offsets = params.add("d2t", num_rows, dtype=torch.int64)
+        self._token_ids = torch.empty(num_rows, dtype=torch.int64, device=params.device)
+        params.after_loading.append(self._fill_token_ids)
+
+    def combine_hidden_states(self, aux_hidden_states: Tensor) -> Tensor:
+        """Turns the target model's [tokens, auxiliary layers * hidden] into input states."""
+        return self._fc.apply(aux_hidden_states)
 
     def embed(self, ids: Tensor, lora: Lora | None) -> Tensor:
         return self._embedding.index_select(0, ids)
 
-    def forward(self, x: Tensor, context: ForwardContext) -> Tensor:
-        """The next states, which are not normed."""
-        kernels, layer, project = self._kernels, self._weights.layer, self._project
-        linears, residual = layer.linears, self.input_states[: len(x)].clone()
-        both = self._norm(x, layer.attention_norm), self._norm(residual, self._weights.state_norm)
-        kernels.rope_and_store_kv(
-            project(torch.cat(both, 1), linears["qkv"]), self._rotary, *context.layer_caches[0]
-        )
-        context.attend(0)
-        x = project(context.layer_caches[0].batch.attended[: len(x)].flatten(1), linears["output"])
-        assert layer.mlp_norm
-        x = project(kernels.add_norm(x, residual, layer.mlp_norm, 1.0), linears["gate_up"])
-        return residual + project(
-            kernels.act_and_mul(x, self.spec.layers[0].mlp.activation), linears["down"]
-        )
+    def forward(self, hidden: Tensor, context: ForwardContext) -> Tensor:
+        """Returns the next hidden states, which are not normed."""
+        attention = self._attention
+        residual = self.input_states[: len(hidden)].clone()
+        embeddings = self._embedding_norm.forward(hidden, None)
+        both = torch.cat([embeddings, self._state_norm.forward(residual)], dim=1)
+        attended = attention.mix(attention.in_proj.forward(both, context), context)
+        normed = self._mlp_norm.forward(attention.project_output(attended, context), residual)
+        return residual + self._mlp.forward_normed(normed, context)
 
     def compute_logits(self, hidden: Tensor, lora: Lora | None) -> Tensor:
-        """Over the main model's vocabulary."""
-        known = self._kernels.logits(self._norm(hidden, self._weights.norm), self._weights.head)
-        out = known.new_full((len(known), self.spec.vocab_size), -torch.inf)
-        return out.index_copy_(1, self._ids, known)
+        """Returns logits over the target model's vocabulary."""
+        draft_logits = self._kernels.logits(self._norm.forward(hidden), self._lm_head)
+        logits = draft_logits.new_full((len(hidden), self.spec.vocab_size), -torch.inf)
+        return logits.index_copy_(1, self._token_ids, draft_logits)
 
-    def _project(self, x: Tensor, linear: Linear) -> Tensor:
-        return linear.apply(x, self._kernels)
+    def _fill_token_ids(self) -> None:
+        ids = torch.arange(len(self._token_ids), out=self._token_ids)
+        if self._id_offsets is not None:
+            ids.add_(self._id_offsets).clamp_(0, self.spec.vocab_size - 1)
 
-    def _norm(self, x: Tensor, norm: Norm) -> Tensor:
-        return self._kernels.add_norm(x, None, norm, 1.0)
+
+class EagleWeights(WeightTable):
+    """The parameters of an `EagleHead`."""
+
+    def table_name(self, name: str) -> str | None:
+        name = name.removeprefix("model.").replace("layers.0.", "midlayer.")
+        is_optional = name in ("embed_tokens.weight", "t2d", "d2t") or name.endswith("inv_freq")
+        return None if is_optional and name not in self.tensors else name

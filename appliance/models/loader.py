@@ -1,4 +1,4 @@
-"""Fills the weight table from safetensors files, or with noise."""
+"""Fills a weight table from safetensors files, or with random values."""
 
 from pathlib import Path
 
@@ -9,45 +9,47 @@ from torch import Tensor
 from appliance.config.errors import StartError, first_line
 from appliance.config.weight_files import PICKLE, list_shards
 from appliance.models.quantized import quantize
-from appliance.models.weight_table import Named, WeightTable
+from appliance.models.weight_table import NamedTensors, WeightTable
 from appliance.telemetry.progress import progress
 
 _DUMMY_RANGE = 1e-3  # As SGLang's, so that benchmarks multiply the same kind of numbers.
+_DUMMY_CODE_LIMIT = 127  # As an FP8, 127 is NaN.
+_DUMMY_ZERO_POINT_LIMIT = 16
 
 
 def load_dummy(weights: WeightTable) -> None:
-    is_whole = weights.global_tensors is weights.tensors
-    for name, tensor in dummy_tensors(weights, in_place=is_whole):
-        if not is_whole:
+    """Fills the table with the values of `dummy_tensors`."""
+    is_sharded = weights.global_tensors is not weights.tensors
+    for name, tensor in dummy_tensors(weights, in_place=not is_sharded):
+        if is_sharded:
             _assign(weights, name, tensor)
 
 
-def dummy_tensors(weights: WeightTable, in_place: bool = False) -> Named:
-    """The same at every call, and on every rank."""
-    generator = torch.Generator(device := weights.device).manual_seed(0)
+def dummy_tensors(weights: WeightTable, *, in_place: bool = False) -> NamedTensors:
+    """Yields random values for the whole model, the same at every call and on every rank."""
+    generator = torch.Generator(weights.device).manual_seed(0)
     for name, like in weights.global_tensors.items():
-        tensor = like if in_place else torch.empty_like(like, device=device)
+        tensor = like if in_place else torch.empty_like(like, device=weights.device)
         if tensor.is_floating_point():
-            yield name, tensor.uniform_(-_DUMMY_RANGE, _DUMMY_RANGE, generator=generator)
-        elif tensor.dtype == torch.uint8:  # As an FP8, 127 is NaN.
-            yield (
-                name,
-                tensor.random_(0, 16 if name.endswith("zeros") else 127, generator=generator),
-            )
+            tensor.uniform_(-_DUMMY_RANGE, _DUMMY_RANGE, generator=generator)
+        elif tensor.dtype == torch.uint8:
+            limit = _DUMMY_ZERO_POINT_LIMIT if name.endswith("zeros") else _DUMMY_CODE_LIMIT
+            tensor.random_(0, limit, generator=generator)
         else:
-            yield name, tensor.zero_()
+            tensor.zero_()
+        yield name, tensor
 
 
-def load_checkpoint(weights: WeightTable, folder: Path, allows_pickle: bool = False) -> None:
-    missing = set(weights.tensors)
-    seconds = {}
-    read = _read(folder, allows_pickle, weights)
-    tensors: Named = (own for name, tensor in read for own in weights.table_tensors(name, tensor))
+def load_checkpoint(weights: WeightTable, folder: Path, *, allows_pickle: bool = False) -> None:
+    """Fills the table from a folder's files. An unknown or missing tensor ends the start."""
+    tensors = _read_for_table(weights, folder, allows_pickle=allows_pickle)
     if (spec := weights.quantization) and spec.method != "mxfp4":  # That comes in our own form.
         tensors = quantize(tensors, spec, weights.global_tensors, weights.device)
+    missing = set(weights.tensors)
+    tied = {}
     for name, tensor in tensors:
         if name in weights.tied_names:
-            seconds[name] = tensor
+            tied[name] = tensor
         else:
             _assign(weights, name, tensor)
             missing.discard(name)
@@ -56,8 +58,9 @@ def load_checkpoint(weights: WeightTable, folder: Path, allows_pickle: bool = Fa
             f"the checkpoint in {folder} lacks {len(missing)} tensors, {min(missing)} among them: "
             "check that its files are complete and belong to its config.json"
         )
-    for name, tensor in seconds.items():
-        if not torch.equal(tensor.to(tied := weights.tensors[weights.tied_names[name]]), tied):
+    for name, tensor in tied.items():
+        loaded = weights.tensors[weights.tied_names[name]]
+        if not torch.equal(tensor.to(loaded), loaded):
             raise StartError(
                 f"config.json ties the embeddings but the checkpoint's {name} differs from them: "
                 """pass --json-model-override-args '{"tie_word_embeddings": false}'"""
@@ -65,6 +68,7 @@ def load_checkpoint(weights: WeightTable, folder: Path, allows_pickle: bool = Fa
 
 
 def find_shards(folder: Path) -> list[Path]:
+    """Returns the safetensors files of a folder, which must have some."""
     shards = list_shards(folder)
     if not shards:
         raise StartError(
@@ -74,15 +78,22 @@ def find_shards(folder: Path) -> list[Path]:
     return shards
 
 
-def _read(folder: Path, allows_pickle: bool, weights: WeightTable) -> Named:
-    pickled = folder / PICKLE
-    if allows_pickle and pickled.exists() and not list_shards(folder):
-        try:
-            tensors = torch.load(pickled, map_location="cpu", weights_only=True).items()
-        except Exception as error:  # The unpickler raises whatever it meets.
-            raise StartError(f"cannot read {pickled} as tensors: {first_line(error)}") from None
-        yield from tensors
-        return
+def _read_for_table(weights: WeightTable, folder: Path, *, allows_pickle: bool) -> NamedTensors:
+    is_pickled = allows_pickle and (folder / PICKLE).exists() and not list_shards(folder)
+    tensors = _read_pickle(folder / PICKLE) if is_pickled else _read_safetensors(folder, weights)
+    for name, tensor in tensors:
+        yield from weights.table_tensors(name, tensor)
+
+
+def _read_pickle(path: Path) -> NamedTensors:
+    try:
+        tensors = torch.load(path, map_location="cpu", weights_only=True).items()
+    except Exception as error:  # The unpickler raises whatever it meets.
+        raise StartError(f"cannot read {path} as tensors: {first_line(error)}") from None
+    yield from tensors
+
+
+def _read_safetensors(folder: Path, weights: WeightTable) -> NamedTensors:
     for shard in progress(find_shards(folder), "Loading weights"):
         try:
             with safe_open(shard, framework="pt") as file:
@@ -93,15 +104,17 @@ def _read(folder: Path, allows_pickle: bool, weights: WeightTable) -> Named:
 
 
 def _assign(weights: WeightTable, name: str, tensor: Tensor) -> None:
-    target = weights.global_tensors.get(name)
-    if target is None or target.shape != tensor.shape:
-        expected = "no such tensor" if target is None else list(target.shape)
+    """Checks a whole tensor against its declaration, and copies this rank's shard into place."""
+    declared = weights.global_tensors.get(name)
+    if declared is None or declared.shape != tensor.shape:
+        expected = "no such tensor" if declared is None else list(declared.shape)
         raise StartError(
             f"the checkpoint has {name} of shape {list(tensor.shape)} where config.json implies "
             f"{expected}: check that the two belong together"
         )
-    if target.is_floating_point() and tensor.itemsize == 1:
+    if declared.is_floating_point() and tensor.itemsize == 1:
         raise StartError(f"{name} is quantized, but config.json does not say so: check the two")
-    if (part := weights.local_shard(name, tensor)) is not None:
-        weights.tensors[name].copy_(part)
+    shard = weights.local_shard(name, tensor)
+    if shard is not None:
+        weights.tensors[name].copy_(shard)
         weights.on_loaded(name, tensor)

@@ -1,71 +1,79 @@
-"""DeepSeek's head for multi-token prediction: one more layer, which its checkpoint brings."""
+"""DeepSeek's draft head for multi-token prediction (MTP)."""
 
 import torch
 from torch import Tensor
 
+from appliance.config.layout import LAYERS
 from appliance.config.model import DecoderSpec
-from appliance.kernels.interface import Kernels, Lora
+from appliance.kernels.interface import Lora
 from appliance.layers.context import ForwardContext
-from appliance.models.decoder import Decoder
-from appliance.models.experts import unstack_experts
-from appliance.models.rope import Angles
-from appliance.models.weight_table import Named, WeightTable
-from appliance.models.weights import Stack, new_layer, new_norm
+from appliance.layers.env import ModelEnv
+from appliance.layers.norm import PlainNorm, ResidualNorm
+from appliance.layers.parameters import Parameters
+from appliance.models.decoder import Decoder, build_layer
+from appliance.models.moe_checkpoints import unstack_experts
+from appliance.models.weight_table import NamedTensors, WeightTable
 
-
-class MtpWeights(WeightTable):
-    """The embeddings and the output head are the main model's."""
-
-    def __init__(self, spec: DecoderSpec, dtype: torch.dtype, device: torch.device) -> None:
-        super().__init__(dtype, device, spec.quantization)
-        assert spec.eagle
-        self._spec, hidden = spec, spec.hidden_size
-        self._prefix = at = f"model.layers.{spec.eagle.aux_layers[0]}."
-        self.input_norms = [new_norm(self, at + name, spec) for name in ("enorm", "hnorm")]
-        self.join = self.weight(at + "eh_proj", hidden, 2 * hidden)
-        self.layer = new_layer(self, at, spec, 0)
-        self.norm = new_norm(self, at + "shared_head.norm", spec)
-
-    def table_name(self, name: str) -> str | None:
-        is_spare = name.endswith(("embed_tokens.weight", "shared_head.head.weight", "inv_freq"))
-        return name if name.startswith(self._prefix) and not is_spare else None
-
-    def table_tensors(self, name: str, tensor: Tensor) -> Named:
-        for own, whole in super().table_tensors(name, tensor):
-            yield from unstack_experts(own, whole, self._spec.moe)
+_UNUSED = ("embed_tokens.weight", "shared_head.head.weight", "inv_freq")
 
 
 class MtpHead:
-    """A `Network`. Each token's state must be in `states` before `forward`."""
+    """A `CausalLM` of one more decoder layer, which the target model's checkpoint brings.
 
-    def __init__(
-        self,
-        spec: DecoderSpec,
-        weights: MtpWeights,
-        main: Stack,
-        angles: Angles,
-        kernels: Kernels,
-        max_tokens: int,
-    ) -> None:
-        stack = main._replace(layers=[weights.layer], norm=weights.norm)
-        self._decoder = Decoder(spec, stack, angles, kernels)
-        self._weights = weights
-        self._kernels = kernels
-        self.spec, self.attention_sinks = spec, self._decoder.attention_sinks
-        self.input_states = main.embedding.new_zeros(max_tokens, spec.hidden_size)
+    The embeddings and the LM head are the target model's. Before `forward`, the caller puts each
+    token's hidden state into `input_states`.
+    """
 
-    def combine_hidden_states(self, features: Tensor) -> Tensor:
-        """The main model's final hidden states serve as they are."""
-        return features
+    def __init__(self, params: Parameters, env: ModelEnv, target: Decoder, max_tokens: int) -> None:
+        spec = env.model
+        assert target.embedding
+        params = params.child(_module_name(spec)).in_layer(0)
+        self._embedding_norm = PlainNorm(params.child("enorm"), env)
+        self._state_norm = PlainNorm(params.child("hnorm"), env)
+        self._eh_proj = params.add("eh_proj.weight", spec.hidden_size, 2 * spec.hidden_size)
+        self._layer = build_layer(spec.layers[0], params, env)
+        self._norm = ResidualNorm(params.child("shared_head.norm"), env, spec.scales.residual)
+        self._target = target
+        self._kernels = env.kernels
+        self.spec = spec
+        self.attention_sinks = [self._layer.mixer.sinks]
+        self.input_states = target.embedding.weight.new_zeros(max_tokens, spec.hidden_size)
+
+    def combine_hidden_states(self, aux_hidden_states: Tensor) -> Tensor:
+        """Returns the target model's final hidden states, which serve as they are."""
+        return aux_hidden_states
 
     def embed(self, ids: Tensor, lora: Lora | None) -> Tensor:
-        return self._decoder.embed(ids, None)
+        return self._target.embed(ids, None)
 
-    def forward(self, x: Tensor, context: ForwardContext) -> Tensor:
-        inputs = zip((x, self.input_states[: len(x)]), self._weights.input_norms, strict=True)
-        both = torch.cat([self._kernels.add_norm(v, None, norm, 1.0) for v, norm in inputs], 1)
-        x = self._kernels.linear(both, self._weights.join, None)
-        return self._decoder.forward(x, context)
+    def forward(self, hidden: Tensor, context: ForwardContext) -> Tensor:
+        states = self.input_states[: len(hidden)]
+        both = [self._embedding_norm.forward(hidden), self._state_norm.forward(states)]
+        hidden = self._kernels.linear(torch.cat(both, dim=1), self._eh_proj, None)
+        hidden, residual = self._layer.forward(hidden, torch.zeros_like(hidden), context)
+        return self._norm.forward(hidden, residual)
 
     def compute_logits(self, hidden: Tensor, lora: Lora | None) -> Tensor:
-        return self._decoder.compute_logits(hidden, None)
+        return self._target.compute_logits(hidden, None)
+
+
+class MtpWeights(WeightTable):
+    """The parameters of an `MtpHead`, among those of the target model's checkpoint."""
+
+    def __init__(self, spec: DecoderSpec, params: Parameters) -> None:
+        super().__init__(params, spec.quantization)
+        self._moe = spec.moe
+        self._prefix = f"{_module_name(spec)}."
+
+    def table_name(self, name: str) -> str | None:
+        return name if name.startswith(self._prefix) and not name.endswith(_UNUSED) else None
+
+    def table_tensors(self, name: str, tensor: Tensor) -> NamedTensors:
+        if self.table_name(name):
+            yield from unstack_experts(name, tensor, self._moe)
+
+
+def _module_name(spec: DecoderSpec) -> str:
+    """Returns the head's name in the checkpoint, where it is the layer after the last."""
+    assert spec.eagle
+    return f"{LAYERS}.{spec.eagle.aux_layers[0]}"

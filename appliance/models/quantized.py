@@ -10,7 +10,7 @@ from appliance.config.errors import StartError, first_line
 from appliance.config.model import QuantSpec
 from appliance.kernels.interface import FP8, Quantized
 from appliance.kernels.reference.quantized import dequantize
-from appliance.models.weight_table import Named
+from appliance.models.weight_table import NamedTensors
 
 _SCALES = ("weight_scale", "weight_scale_inv")  # Two names for the same factor.
 _PACKED = ("qweight", "qzeros", "scales")
@@ -24,7 +24,7 @@ def quantize(
     spec: QuantSpec,
     table: Mapping[str, Tensor],
     device: torch.device,
-) -> Named:
+) -> NamedTensors:
     """A module's tensors wait here until all of them have been read."""
     waiting: defaultdict[str, dict[str, Tensor]] = defaultdict(dict)
     needed = {"awq": {*_PACKED}, "gptq": {*_PACKED}, "fp8": {"weight", "scale"}}[spec.method]

@@ -1,98 +1,111 @@
-"""The weights of one rank among several."""
+"""The weight table of one rank among several."""
 
 import zlib
 from collections.abc import Callable
 
 import numpy as np
-import torch
 from torch import Tensor
 
-from appliance.config.layout import local_spec
 from appliance.config.model import DecoderSpec
 from appliance.config.parallel import ParallelConfig
+from appliance.config.sharding import shard_shape, share_in
 from appliance.distributed.communicator import Communicator
 from appliance.distributed.expert_map import ExpertMap, initial_expert_map
-from appliance.models.shards import cut, owner, paste, share_of
+from appliance.layers.parameters import Parameters, Placement
+from appliance.layers.routed_experts import RoutedExperts, local_experts
+from appliance.layers.shards import take_shard, write_shard
+from appliance.models.decoder_weights import DecoderWeights, layer_of
 from appliance.models.weight_table import WeightTable
-from appliance.models.weights import Weights
 
 
-class ShardedWeights(Weights):
+class ShardedWeights(DecoderWeights):
+    """A rank's shards, and where every shard of the model lies, as the layers declared it."""
+
     def __init__(
         self,
         spec: DecoderSpec,
-        dtype: torch.dtype,
-        device: torch.device,
+        params: Parameters,
+        *,
+        global_params: Parameters,
+        routed_experts: dict[int, RoutedExperts],
+        checksum: Callable[[Tensor], int],
         generates: bool,
         tower: WeightTable | None,
-        parallel: ParallelConfig,
-        checksum: Callable[[Tensor], int],
     ) -> None:
-        super().__init__(spec, dtype, device, generates, tower, parallel)
-        meta, experts = torch.device("meta"), spec.moe
-        self.spec = spec
-        self.parallel = parallel
-        self.global_tensors = Weights(spec, dtype, meta, generates, tower).tensors
-        self.checksums: dict[str, int] = {}  # Of the whole tensors that fall to it.
-        self.expert_maps: dict[int, ExpertMap] = {  # Of all stages' layers.
-            layer: initial_expert_map(experts.num_experts, parallel.redundant)
-            for layer in spec.moe_layers
-            if experts
-        }
-        self._parts = Weights(local_spec(spec, parallel), dtype, meta, generates).tensors
+        """`global_params` are those of the same model on a single rank, with no data."""
+        super().__init__(spec, params, generates=generates, tower=tower)
+        self.parallel = params.parallel
+        self.global_params = global_params
+        self.global_tensors = global_params.tensors | (tower.tensors if tower else {})
+        # The checksums of whole tensors, of those that this rank is the one to take.
+        self.checksums: dict[str, int] = {}
         self._checksum = checksum
+        self._routed_experts = routed_experts
+        self._expert_maps: dict[int, ExpertMap] = {}  # By layer, of all pipeline stages.
+        if spec.moe:
+            initial = initial_expert_map(spec.moe.num_experts, self.parallel.redundant)
+            self._expert_maps = dict.fromkeys(spec.moe_layers, initial)
 
     def should_load(self, name: str) -> bool:
-        """Rank 0 also reads what nobody knows, and so refuses it."""
-        if not (own := self.table_name(name)):
+        table_name = self.table_name(name)
+        if not table_name:
             return False
-        if (weight := f"{own.rpartition('.')[0]}.weight") in self.global_tensors:
-            return weight in self.tensors
-        layer = owner(own)[0]
-        is_known = layer is not None and layer < self.spec.num_layers
-        return (
-            layer in self.parallel.layers(self.spec.num_layers)
-            if is_known
-            else not self.parallel.rank
-        )
+        # A quantized module's tensors have other names in the checkpoint than in the table.
+        module_weight = f"{table_name.rpartition('.')[0]}.weight"
+        if module_weight in self.global_tensors:
+            return module_weight in self.tensors
+        layer = layer_of(table_name)
+        if layer is not None and layer < self.spec.num_layers:
+            return layer in self.parallel.layers(self.spec.num_layers)
+        return self.parallel.rank == 0  # Rank 0 reads what belongs nowhere, and so refuses it.
 
-    def local_shard(self, name: str, whole: Tensor) -> Tensor | None:
-        return self.shard_for(self.parallel, name, whole) if name in self.tensors else None
+    def local_shard(self, name: str, tensor: Tensor) -> Tensor | None:
+        return self.shard_for(self.parallel, name, tensor) if name in self.tensors else None
 
-    def shard_for(self, parallel: ParallelConfig, name: str, whole: Tensor) -> Tensor:
-        return cut(self.spec, parallel, name, whole, self.shard_shape(name))
+    def shard_for(self, parallel: ParallelConfig, name: str, tensor: Tensor) -> Tensor:
+        """Returns any rank's shard of one of the model's tensors."""
+        return take_shard(tensor, self._placement(name).sharding, parallel)
 
-    def write_shard(self, parallel: ParallelConfig, name: str, whole: Tensor, part: Tensor) -> None:
-        paste(self.spec, parallel, name, whole, part)
+    def write_shard(
+        self, parallel: ParallelConfig, name: str, tensor: Tensor, shard: Tensor
+    ) -> None:
+        """Copies any rank's shard to where it lies in the whole `tensor`."""
+        write_shard(tensor, shard, self._placement(name).sharding, parallel)
 
-    def shard_shape(self, name: str) -> torch.Size:
-        return self._parts.get(name, self.global_tensors[name]).shape
+    def shard_shape(self, name: str) -> tuple[int, ...]:
+        """Returns the shape of a tensor's shards, which is the same on all ranks."""
+        shape = self.global_tensors[name].shape
+        return shard_shape(shape, self._placement(name).sharding, self.parallel)
 
     def ranks_holding(self, name: str) -> list[ParallelConfig]:
-        """The ranks that may have a part of it. Of some biases and norms, only a few do."""
-        (layer, expert), places = (
-            owner(name),
-            map(self.parallel.at, range(self.parallel.world_size)),
-        )
-        if layer is None and not name.startswith("model.norm."):
+        """Returns the ranks that may have a shard. Of some biases and norms, only a few do."""
+        layer, expert, _ = self._placement(name)
+        if layer is None:
             return [self.parallel.at(0)]
-        layer = self.spec.num_layers - 1 if layer is None else layer
-        stage = [parallel for parallel in places if layer in parallel.layers(self.spec.num_layers)]
+        ranks = map(self.parallel.at, range(self.parallel.world_size))
+        stage = [rank for rank in ranks if layer in rank.layers(self.spec.num_layers)]
         if expert is None:
             return stage
-        held = self.expert_maps[layer].reshape(self.parallel.ep_size, -1)
-        return [parallel for parallel in stage if expert in held[parallel.experts.number]]
+        return [rank for rank in stage if expert in local_experts(self._expert_maps[layer], rank)]
 
-    def on_loaded(self, name: str, whole: Tensor) -> None:
-        own, (number, size) = self.tensors[name], share_of(name, self.parallel)
-        if own.shape == whole.shape:
-            self.checksums[name] = self._checksum(own)
-        elif zlib.crc32(name.encode()) % size == number:
-            self.checksums[name] = self._checksum(whole.to(own).contiguous())
+    def on_loaded(self, name: str, tensor: Tensor) -> None:
+        """Takes the tensor's checksum. The ranks that share a tensor take turns, by its name."""
+        shard = self.tensors[name]
+        sharding = self._placement(name).sharding
+        if not sharding or shard.shape == tensor.shape:
+            self.checksums[name] = self._checksum(shard)
+            return
+        rank, num_ranks = share_in(sharding.group, self.parallel)
+        if zlib.crc32(name.encode()) % num_ranks == rank:
+            self.checksums[name] = self._checksum(tensor.to(shard).contiguous())
 
     def move_experts(self, layer: int, experts: list[int], communicator: Communicator) -> None:
-        """Every rank calls it at the same point, with no step in flight."""
-        old, new = self.expert_maps[layer], np.array(experts)
-        self.expert_maps[layer], layers = new, self.parallel.layers(self.spec.num_layers)
-        if layer in layers and (mixture := self.stack.layers[layer - layers.start].experts):
-            mixture.move(old, new, self.tensors, communicator)
+        """Gives a layer a new expert map. All ranks call this together, with no step in flight."""
+        old = self._expert_maps[layer]
+        new = self._expert_maps[layer] = np.array(experts)
+        if layer in self._routed_experts:
+            self._routed_experts[layer].move(old, new, communicator)
+
+    def _placement(self, name: str) -> Placement:
+        """Returns a tensor's placement. A tower's have none, and lie whole on rank 0."""
+        return self.global_params.placements.get(name, Placement())

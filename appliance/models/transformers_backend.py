@@ -1,9 +1,9 @@
-"""Runs a decoder of `transformers`, with its attention replaced by ours."""
+"""The Transformers backend: runs a decoder of `transformers`, with our paged attention in it."""
 
 from collections.abc import Callable
 from copy import copy, deepcopy
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -15,175 +15,228 @@ from transformers import (
 )
 
 from appliance.config.errors import StartError, first_line
-from appliance.config.model import DecoderSpec, ModelInfo
-from appliance.kernels.interface import Kernels, Lora, Rotary
+from appliance.config.model import ModelInfo
+from appliance.kernels.interface import Lora
 from appliance.layers.context import ForwardContext
-from appliance.models.weight_table import Named, WeightTable
+from appliance.layers.env import ModelEnv
+from appliance.layers.paged_attention import PagedAttention
+from appliance.layers.parameters import Parameters
+from appliance.models.weight_table import NamedTensors, WeightTable
 
-_ATTENTION = "appliance"
-_UNLEARNT = ".attn.bias", ".attention.bias", "masked_bias", "inv_freq", "position_ids"
-_UNKNOWN_TO_US = "s_aux", "position_bias", "alibi", "attention_mask"
+_ATTENTION_NAME = "appliance"
+_SAVED_BUFFERS = (".attn.bias", ".attention.bias", "masked_bias", "inv_freq", "position_ids")
+_UNSUPPORTED_OPTIONS = ("s_aux", "position_bias", "alibi", "attention_mask")
+_PROBE_TOLERANCE = 0.02
 
 
 def _attention(
     module: nn.Module, q: Tensor, k: Tensor, v: Tensor, attention_mask: Any = None, **options: Any
 ) -> tuple[Tensor, None]:
+    """The attention that `transformers` calls. It hands over to the pass's `paged` argument."""
     if options.get("is_causal") is None:
         options["is_causal"] = getattr(module, "is_causal", True)
     return options.pop("paged")(q, k, v, attention_mask=attention_mask, **options), None
 
 
 class TransformersWeights(WeightTable):
-    """Under the names that the model's `named_parameters` gives."""
+    """A model of `transformers`, with its parameters under the names of `named_parameters`."""
 
-    def __init__(
-        self, model: ModelInfo, dtype: torch.dtype, device: torch.device, is_read: bool = False
-    ) -> None:
-        super().__init__(dtype, device)
-        config = AutoConfig.for_model(**deepcopy(model.config))
-        kind: Any = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
-        if not kind.is_backend_compatible():
-            raise StartError(f"{kind.__name__} is not supported: its attention cannot be replaced")
-        AttentionInterface.register(_ATTENTION, _attention)
-        options = {"dtype": dtype, "attn_implementation": _ATTENTION}
-        self._load = partial(_read, kind, model.folder, config=config, **options)
-        if is_read:
+    def __init__(self, info: ModelInfo, params: Parameters, *, reads_files: bool) -> None:
+        """With `reads_files`, `transformers` loads the checkpoint as it builds the model."""
+        super().__init__(params)
+        config = AutoConfig.for_model(**deepcopy(info.config))
+        model_class: Any = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+        if not model_class.is_backend_compatible():
+            raise StartError(
+                f"{model_class.__name__} is not supported: its attention cannot be replaced"
+            )
+        AttentionInterface.register(_ATTENTION_NAME, _attention)
+        options = {"dtype": self.dtype, "attn_implementation": _ATTENTION_NAME}
+        self._load = partial(_from_pretrained, model_class, info.folder, config=config, **options)
+        if reads_files:
             self.module = self._load()
             for parameter in self.module.parameters():  # They may be mapped from the files.
-                parameter.data = parameter.data.to(device, copy=True).contiguous()
-            self.module.to(device)
+                parameter.data = parameter.data.to(self.device, copy=True).contiguous()
+            self.module.to(self.device)
         else:
-            with device:
+            with self.device:
                 self.module = AutoModelForCausalLM.from_config(config, **options)
-        self.module.eval().requires_grad_(False)
-        firsts: dict[Tensor, str] = {}
+        self.module.eval().requires_grad_(requires_grad=False)
+        first_names: dict[Tensor, str] = {}
         for name, parameter in self.module.named_parameters(remove_duplicate=False):
-            if firsts.setdefault(parameter, name) == name:
-                self.tensors[name] = parameter.data
+            if parameter in first_names:
+                self.tied_names[name] = first_names[parameter]
             else:
-                self.tied_names[name] = firsts[parameter]
+                first_names[parameter] = name
+                self.tensors[name] = parameter.data
 
     def table_name(self, name: str) -> str | None:
-        whole = f"{self.module.base_model_prefix}.{name}"
-        own = whole if whole in self.tensors else name
-        return None if own not in self.tensors and name.endswith(_UNLEARNT) else own
+        prefixed = f"{self.module.base_model_prefix}.{name}"
+        if prefixed in self.tensors:
+            return prefixed
+        return None if name not in self.tensors and name.endswith(_SAVED_BUFFERS) else name
 
-    def reread(self) -> Named:
-        """`transformers` may rename and stack the tensors of its files."""
+    def reread(self) -> NamedTensors:
+        """Loads the checkpoint again, since `transformers` may rename and stack its tensors."""
         yield from self._load().state_dict().items()
 
 
-def _read(kind: Any, folder: str, **options: Any) -> Any:
+def _from_pretrained(model_class: Any, folder: str, **options: Any) -> Any:
     try:
-        module, found = kind.from_pretrained(
+        module, report = model_class.from_pretrained(
             folder, use_safetensors=True, output_loading_info=True, **options
         )
     except Exception as error:  # Its loaders raise errors of many kinds.
         raise StartError(f"cannot read the weights in {folder}: {first_line(error)}") from None
-    for key, fault in ("missing_keys", "lacks"), ("unexpected_keys", "has an unexpected"):
-        if names := [name for name in found[key] if not name.endswith(_UNLEARNT)]:
+    for key, problem in ("missing_keys", "lacks"), ("unexpected_keys", "has an unexpected"):
+        if names := [name for name in report[key] if not name.endswith(_SAVED_BUFFERS)]:
             raise StartError(
-                f"the checkpoint in {folder} {fault} {min(names)}: "
+                f"the checkpoint in {folder} {problem} {min(names)}: "
                 "check that its files are complete and belong to its config.json"
             )
     return module
 
 
-class _Passed(nn.Module):
-    """Stands in for the layers, and for their output, so that the model runs only its head."""
+class _IdentityBackbone(nn.Module):
+    """A stand-in for a model's layers that returns its input, so that only the LM head runs."""
 
     def forward(self, *_: Any, inputs_embeds: Tensor, **__: Any) -> Any:
-        return _Output([inputs_embeds])
+        return _BackboneOutput([inputs_embeds])
 
     @property
-    def decoder(self) -> "_Passed":
+    def decoder(self) -> "_IdentityBackbone":
         return self
 
 
-class _Output(list[Tensor]):
+class _BackboneOutput(list[Tensor]):
+    """Hidden states that can be read by index or by name, as those of `transformers` can."""
+
     def __getattr__(self, name: str) -> Tensor | None:
         return self[0] if name == "last_hidden_state" else None
 
 
-class TransformersDecoder:
-    """A `Network`. A step's tokens go through as one sequence, with their own positions."""
+class _AttentionCall(NamedTuple):
+    """What a layer asks of attention."""
 
-    def __init__(
-        self, spec: DecoderSpec, weights: TransformersWeights, kernels: Kernels, positions: int
-    ) -> None:
-        self.spec = spec
+    num_heads: int
+    num_kv_heads: int
+    key_dim: int
+    value_dim: int
+    window: int
+    softcap: float
+    unsupported_options: tuple[str, ...] = ()
+
+
+class TransformersDecoder:
+    """A `CausalLM`. A step's tokens go through the model as one sequence, with their positions."""
+
+    def __init__(self, weights: TransformersWeights, env: ModelEnv) -> None:
+        self.spec = spec = env.model
         self.attention_sinks: list[Tensor | None] = [None] * spec.num_layers
         self._model = model = weights.module
-        self._head = copy(model)
-        self._head._modules = model._modules | {model.base_model_prefix: _Passed()}
-        self._kernels = kernels
-        still = torch.tensor([1.0, 0.0], device=model.device)  # It turns its own keys.
-        self._rotary = Rotary(still.repeat(positions, 1))
-        self._probe()
+        self._lm_head = copy(model)
+        self._lm_head._modules = model._modules | {model.base_model_prefix: _IdentityBackbone()}
+        # The spec has no RoPE, since the model rotates its own queries and keys.
+        self._attentions = [
+            PagedAttention(layer.mixer, weights.params.in_layer(index), env)
+            for index, layer in enumerate(spec.layers)
+        ]
+        self._max_length = len(env.rope_tables.get(None))
+        weights.params.after_loading.append(self._probe)
 
     def embed(self, ids: Tensor, lora: Lora | None) -> Tensor:
         embeddings: Tensor = self._model.get_input_embeddings()(ids)
         return embeddings
 
-    def forward(self, x: Tensor, context: ForwardContext) -> Tensor:
-        layers, dim = iter(enumerate(context.layer_caches)), self.spec.layers[0].mixer.head_dim
+    def forward(self, hidden: Tensor, context: ForwardContext) -> Tensor:
+        attentions = iter(self._attentions)
 
         def paged(
             q: Tensor, k: Tensor, v: Tensor, scaling: float | None = None, **_: Any
         ) -> Tensor:
-            index, (batch, kv) = next(layers)
-            if scaling and abs((factor := scaling * dim**0.5) - 1) > 1e-6:
+            # The kernel scales by the usual 1 / sqrt(head_dim), so the queries take the rest.
+            factor = scaling * q.shape[3] ** 0.5 if scaling else 1
+            if abs(factor - 1) > 1e-6:
                 q = q * factor
-            heads = torch.cat([q, k, v], 1)[0].transpose(0, 1).flatten(1).to(x.dtype)
-            self._kernels.rope_and_store_kv(heads.contiguous(), self._rotary, batch, kv)
-            context.attend(index)
-            return batch.attended[None, : len(x)]
+            qkv = torch.cat([q, k, v], 1)[0].transpose(0, 1).flatten(1).to(hidden.dtype)
+            return next(attentions).forward(qkv.contiguous(), context)[None]
 
-        return self._run(x, context.layer_caches[0].batch.positions[: len(x)], paged)
+        positions = context.layer_caches[0].batch.positions[: len(hidden)]
+        return self._run_layers(hidden, positions, paged)
 
     def compute_logits(self, hidden: Tensor, lora: Lora | None) -> Tensor:
-        logits: Tensor = self._head(inputs_embeds=hidden[None]).logits[0].float()
+        logits: Tensor = self._lm_head(inputs_embeds=hidden[None]).logits[0].float()
         return logits
 
-    def _run(self, x: Tensor, positions: Tensor, paged: Callable[..., Tensor]) -> Tensor:
+    def _run_layers(self, x: Tensor, positions: Tensor, paged: Callable[..., Tensor]) -> Tensor:
         hidden: Tensor = self._model.base_model(
             inputs_embeds=x[None], position_ids=positions[None].long(), use_cache=False, paged=paged
         )[0][0]
         return hidden
 
     def _probe(self) -> None:
-        """Each layer must attend once, as the config implies; and tokens must meet nowhere else."""
-        spec, attention, calls = self.spec, self.spec.layers[0].mixer, list[tuple[Any, ...]]()
+        """Refuses a model that would compute wrongly on our attention, by three trial passes.
+
+        Each layer must attend once, as the config implies, and tokens must meet nowhere else.
+        """
+        calls: list[_AttentionCall] = []
 
         def record(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
-            unknown = [name for name in _UNKNOWN_TO_US if options.get(name) is not None]
-            unknown += [] if options["is_causal"] else ["is_causal"]
-            window, cap = (options.get(name) or 0 for name in ("sliding_window", "softcap"))
-            is_reached = spec.window or window < len(self._rotary.angles)
-            calls.append(
-                (q.shape[1], *k.shape[1::2], v.shape[3], window * bool(is_reached), cap, *unknown)
-            )
+            calls.append(self._describe_call(q, k, v, options))
+            # This result depends on each token's own query and key alone.
             return (q + k.mean(1, keepdim=True)).transpose(1, 2).contiguous()
 
         ids = torch.tensor([0, 1, 2, 2, 2, 1, 2, 0], device=self._model.device)
+        repeats = [7, 5, 6]  # Where the first three ids come again.
         try:
-            hidden = self._run(self.embed(ids, None), ids, record).float()
-            embeddings, in_order = self.embed(ids, None), torch.arange(len(ids), device=ids.device)
-            ours = self._run(embeddings, in_order, record).float()
+            # With ids as positions, equal ids must give equal hidden states.
+            by_id = self._run_layers(self.embed(ids, None), ids, record).float()
+            positions = torch.arange(len(ids), device=ids.device)
+            ours = self._run_layers(self.embed(ids, None), positions, record).float()
             theirs = self._model.base_model(ids[None], use_cache=False, paged=record)[0][0]
-            self.compute_logits(hidden.to(self._model.dtype), None)
+            self.compute_logits(by_id.to(self._model.dtype), None)
         except Exception as error:  # Whatever its code does with what it did not expect.
             raise self._refusal(f"it fails on our attention ({first_line(error)[:120]})") from None
-        shape = attention.num_heads, attention.num_kv_heads, attention.head_dim, attention.head_dim
-        expected = [(*shape, layer.mixer.window, attention.softcap) for layer in spec.layers]
-        if calls != 3 * expected:
+        if calls != 3 * self._expected_calls():
             raise self._refusal("its layers do not attend as its config implies")
-        if (hidden[:3] - hidden[[7, 5, 6]]).norm() > 0.02 * hidden[:3].norm():
+        if (by_id[:3] - by_id[repeats]).norm() > _PROBE_TOLERANCE * by_id[:3].norm():
             raise self._refusal("its tokens meet outside attention, or ignore their positions")
-        if (ours - theirs).norm() > 0.02 * ours.norm():
+        if (ours - theirs).norm() > _PROBE_TOLERANCE * ours.norm():
             raise self._refusal(
                 "it numbers its positions, or embeds its tokens, in a way of its own"
             )
+
+    def _describe_call(
+        self, q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any]
+    ) -> _AttentionCall:
+        unsupported = [name for name in _UNSUPPORTED_OPTIONS if options.get(name) is not None]
+        if not options["is_causal"]:
+            unsupported.append("is_causal")
+        window = options.get("sliding_window") or 0
+        if window >= self._max_length and not self.spec.window:  # No request reaches past it.
+            window = 0
+        return _AttentionCall(
+            num_heads=q.shape[1],
+            num_kv_heads=k.shape[1],
+            key_dim=k.shape[3],
+            value_dim=v.shape[3],
+            window=window,
+            softcap=options.get("softcap") or 0,
+            unsupported_options=tuple(unsupported),
+        )
+
+    def _expected_calls(self) -> list[_AttentionCall]:
+        return [
+            _AttentionCall(
+                num_heads=layer.mixer.num_heads,
+                num_kv_heads=layer.mixer.num_kv_heads,
+                key_dim=layer.mixer.head_dim,
+                value_dim=layer.mixer.head_dim,
+                window=layer.mixer.window,
+                softcap=layer.mixer.softcap,
+            )
+            for layer in self.spec.layers
+        ]
 
     def _refusal(self, reason: str) -> StartError:
         return StartError(f"{type(self._model).__name__} is not supported: {reason}")

@@ -1,6 +1,6 @@
 """Converts a torch pickle: `python -m appliance.models.unpickle FILE.bin FILE.safetensors`.
 
-It is a process of its own, so that admin needs no torch and a hostile file can only end this.
+Admin runs this as a subprocess, so that it needs no torch, and a hostile file cannot crash it.
 """
 
 import sys
@@ -12,6 +12,7 @@ from appliance.config.errors import first_line
 
 
 def main(source: str, target: str) -> None:
+    """Writes the tensors of `source` to `target`, or exits with the reason that it cannot."""
     try:
         tensors = torch.load(source, map_location="cpu", weights_only=True)
     except Exception as error:  # The unpickler raises whatever it meets.
@@ -21,7 +22,10 @@ def main(source: str, target: str) -> None:
         sys.exit("it is not a mapping from names to tensors")
     if any(tensor.nbytes > tensor.untyped_storage().nbytes() for tensor in tensors.values()):
         sys.exit("a tensor is larger than its data")
-    copies = {str(k): v.clone(memory_format=torch.contiguous_format) for k, v in tensors.items()}
+    copies = {
+        str(name): tensor.clone(memory_format=torch.contiguous_format)
+        for name, tensor in tensors.items()
+    }
     save_file(copies, target)
 
 

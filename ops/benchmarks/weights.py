@@ -21,10 +21,13 @@ import torch
 import torch.multiprocessing
 from serving import ADMIN_KEY, API_KEY, APPLIANCE, serving
 
+from appliance.config.engine import EngineConfig
 from appliance.config.settings import Settings
+from appliance.distributed.communicator import Communicator
 from appliance.frontend.startup.model import read_model
-from appliance.models.loader import load_dummy
-from appliance.models.weights import Weights
+from appliance.kernels import reference
+from appliance.models.builder import load_model
+from appliance.weight_sync.checksum import tensor_sum
 from appliance.weight_sync.files import write_snapshot
 
 ON_GPU = torch.cuda.is_available()
@@ -95,10 +98,16 @@ def measure_release(url: str, free_without_server: int) -> None:
 
 def main(model: str, bench_flags: str, *flags: str) -> None:
     info, _ = read_model(model, Settings(load_format="dummy", skip_tokenizer_init=True))
-    assert info.decoder
-    weights = Weights(info.decoder, torch.bfloat16, torch.device("cuda" if ON_GPU else "cpu"))
-    load_dummy(weights)
-    tensors = weights.tensors
+    loaded = load_model(
+        EngineConfig(info, dummy_weights=True),
+        dtype=torch.bfloat16,
+        kernels=reference,
+        communicator=Communicator(torch.device("cuda" if ON_GPU else "cpu")),
+        max_length=1,
+        max_step_tokens=1,
+        checksum=tensor_sum,
+    )
+    tensors = loaded.weights.tensors
     with tempfile.TemporaryDirectory() as root:
         folder = Path(root, "new")
         write_snapshot(folder, tensors, lambda name: tensors[name].to("cpu", copy=True))

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from appliance.kv_cache.manager import KVCacheManager
+from appliance.layers.parameters import Parameters
 from appliance.models.weight_table import WeightTable
 from appliance.protocol.commands import RefusedError
 from appliance.runner.sleep import ReleasableMemory
@@ -17,7 +18,7 @@ from tests.support.rig import cache_pools
 
 class Table(WeightTable):
     def __init__(self, table):
-        super().__init__(torch.float32, "cpu")
+        super().__init__(Parameters(torch.float32, "cpu"))
         self.tensors = self.global_tensors = table
 
     def table_name(self, name):

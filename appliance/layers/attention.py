@@ -1,0 +1,47 @@
+"""Multi-head and grouped-query attention."""
+
+from torch import Tensor
+
+from appliance.config import layout
+from appliance.config.model import AttentionSpec
+from appliance.config.sharding import split
+from appliance.layers.context import ForwardContext
+from appliance.layers.env import ModelEnv
+from appliance.layers.linear import Linear
+from appliance.layers.mixer import Mixer
+from appliance.layers.norm import InputNorm, norm_weights
+from appliance.layers.paged_attention import PagedAttention
+from appliance.layers.parameters import Parameters
+from appliance.layers.qk_norm import unfused_qk_norm
+
+
+class Attention(Mixer):
+    """Attention whose heads are divided among the ranks."""
+
+    def __init__(
+        self,
+        spec: AttentionSpec,
+        norm: InputNorm,
+        params: Parameters,
+        env: ModelEnv,
+        input_size: int | None = None,
+    ) -> None:
+        """`input_size` is by default the hidden size."""
+        super().__init__(norm, params, env)
+        hidden_size = env.model.hidden_size
+        self.in_proj = Linear(layout.qkv_proj(spec, input_size or hidden_size), params, env)
+        self.out_proj = Linear(layout.o_proj(spec, hidden_size), params, env)
+        if spec.has_sinks:
+            by_head = split("attention", spec.num_heads)
+            self.sinks = params.add("sinks", spec.num_heads, sharding=by_head)
+        head_norms = None
+        if spec.qk_norm == "head_rms":
+            q_norm = norm_weights(params.child("q_norm"), env, spec.head_dim)
+            k_norm = norm_weights(params.child("k_norm"), env, spec.head_dim)
+            head_norms = (q_norm, k_norm)
+        self._qk_norm = unfused_qk_norm(spec, params, env)
+        self._paged_attention = PagedAttention(spec, params, env, head_norms)
+
+    def mix(self, projected: Tensor, context: ForwardContext) -> Tensor:
+        qkv = self._qk_norm.forward(projected) if self._qk_norm else projected
+        return self._paged_attention.forward(qkv, context)

@@ -1,0 +1,26 @@
+"""The table of token embeddings."""
+
+from torch import Tensor
+
+from appliance.config.model import EMBEDDING
+from appliance.kernels.interface import Lora
+from appliance.layers.env import ModelEnv
+from appliance.layers.parameters import Parameters
+
+
+class Embedding:
+    """Looks tokens up. The table is not sharded: rank 0 holds all of it."""
+
+    def __init__(self, params: Parameters, env: ModelEnv) -> None:
+        model = env.model
+        self.weight = params.add(f"{EMBEDDING}.weight", model.vocab_size, model.hidden_size)
+        self._scale = model.scales.embedding
+        self._lora_index = env.lora_indices[EMBEDDING]
+        self._kernels = env.kernels
+
+    def forward(self, ids: Tensor, lora: Lora | None) -> Tensor:
+        out = self.weight.index_select(0, ids)
+        if lora:
+            vocab_size, hidden_size = self.weight.shape
+            self._kernels.add_lora(out, ids, lora, self._lora_index, (hidden_size,), vocab_size)
+        return out if self._scale == 1 else out * self._scale

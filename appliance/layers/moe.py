@@ -1,0 +1,70 @@
+"""The mixture of experts (MoE): a router, routed experts and any shared expert."""
+
+import torch
+from torch import Tensor
+
+from appliance.config.model import MoESpec
+from appliance.layers.context import ForwardContext
+from appliance.layers.env import ModelEnv
+from appliance.layers.mlp import GatedMLP
+from appliance.layers.norm import InputNorm
+from appliance.layers.parameters import Parameters
+from appliance.layers.routed_experts import RoutedExperts
+
+
+class Router:
+    """Selects each token's experts. Every rank has all of it."""
+
+    def __init__(self, spec: MoESpec, params: Parameters, env: ModelEnv) -> None:
+        self._weight = params.add("weight", spec.num_experts, env.model.hidden_size)
+        self._bias = params.add("bias", spec.num_experts) if spec.bias else None
+        self._correction_bias = None
+        if spec.has_correction_bias:
+            self._correction_bias = params.add(
+                "e_score_correction_bias", spec.num_experts, dtype=torch.float32
+            )
+        self._spec = spec
+        self._kernels = env.kernels
+
+    def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """Returns each token's experts and their weights, both [tokens, top_k]."""
+        logits = self._kernels.logits(x, self._weight)
+        if self._bias is not None:
+            logits = logits + self._bias
+        return self._kernels.select_experts(logits, self._correction_bias, self._spec)
+
+
+class MoE:
+    """The sublayer that takes the place of an MLP."""
+
+    def __init__(self, spec: MoESpec, norm: InputNorm, params: Parameters, env: ModelEnv) -> None:
+        assert params.layer is not None
+        self.experts = RoutedExperts(spec, params.child("experts"), env)
+        self._router = Router(spec, params.child("gate"), env)
+        self._shared_expert = self._shared_gate = None
+        if spec.shared_expert:
+            shared_params = params.child(spec.shared_expert_name)
+            self._shared_expert = GatedMLP(spec.shared_expert, norm, shared_params, env)
+        if spec.has_shared_gate:
+            self._shared_gate = params.add("shared_expert_gate.weight", 1, env.model.hidden_size)
+        self._norm = norm
+        self._layer = params.layer
+        self._kernels = env.kernels
+        self._communicator = env.communicator
+
+    def forward(
+        self, hidden: Tensor, residual: Tensor, context: ForwardContext
+    ) -> tuple[Tensor, Tensor]:
+        """Returns the output and the residual stream, to which it is not yet added."""
+        shared = self._shared_expert
+        if shared:  # The norm is fused with the shared expert's first GEMM.
+            intermediate, normed, residual = shared.gate_up(hidden, residual, context)
+        else:
+            normed = self._norm.forward(hidden, residual)
+        topk_ids, topk_weights = self._router.forward(normed)
+        shared_output = shared.down_proj.forward(intermediate, context) if shared else None
+        context.buffers.save_routed_experts(self._layer, topk_ids)
+        if shared_output is not None and self._shared_gate is not None:
+            shared_output *= self._kernels.linear(normed, self._shared_gate, None).sigmoid()
+        hidden = self.experts.forward(normed, topk_ids, topk_weights, shared_output)
+        return self._communicator.all_reduce(hidden), residual

@@ -1,0 +1,42 @@
+"""The core of every kind of attention: RoPE, the KV cache and the attention kernel."""
+
+from dataclasses import replace
+
+from torch import Tensor
+
+from appliance.config.model import AttentionSpec
+from appliance.kernels.interface import Norm, Rotary
+from appliance.layers.context import ForwardContext
+from appliance.layers.env import ModelEnv
+from appliance.layers.parameters import Parameters
+
+
+class PagedAttention:
+    """Rotates queries and keys, stores the new KV in its pages, and attends to all of it."""
+
+    def __init__(
+        self,
+        spec: AttentionSpec,
+        params: Parameters,
+        env: ModelEnv,
+        head_norms: tuple[Norm, Norm] | None = None,
+    ) -> None:
+        """`head_norms` are RMS norms of each query and key head, which the RoPE kernel applies."""
+        assert params.layer is not None
+        is_interleaved = bool(spec.rope and spec.rope.is_interleaved)
+        self._rotary = Rotary(env.rope_tables.get(spec.rope), head_norms, is_interleaved)
+        self._cache_index = env.stage_layers.index(params.layer)
+        self._kernels = env.kernels
+
+    def forward(self, qkv: Tensor, context: ForwardContext) -> Tensor:
+        """Turns each token's query, key and value heads into [tokens, heads, value_dim].
+
+        The result lies in the batch's buffer, which the next layer overwrites.
+        """
+        cache = context.layer_caches[self._cache_index]
+        rotary = self._rotary
+        if context.mrope_table is not None:
+            rotary = replace(rotary, angles=context.mrope_table)
+        self._kernels.rope_and_store_kv(qkv, rotary, cache.batch, cache.kv)
+        context.attend(self._cache_index)
+        return cache.batch.attended[: len(qkv)]

@@ -1,0 +1,70 @@
+"""The decoder's weight table, which knows the ways that checkpoints spell their names."""
+
+import re
+
+from torch import Tensor
+
+from appliance.config.model import EMBEDDING, HEAD, DecoderSpec
+from appliance.layers.parameters import Parameters
+from appliance.models.moe_checkpoints import respell, unstack_experts, unstacked_names
+from appliance.models.weight_table import NamedTensors, WeightTable
+
+_MULTIMODAL_PREFIX = re.compile(r"^(model\.)?(language_model\.(model\.)*|text_model\.)")
+_LAYER = re.compile(r"model\.layers\.(\d+)\.")
+_SAVED_BUFFERS = ("rotary_emb.inv_freq", "embeddings.position_ids")  # Old files have them.
+
+
+def layer_of(name: str) -> int | None:
+    """Returns the index of the layer that a checkpoint's tensor is named after, if any."""
+    found = _LAYER.match(name)
+    return int(found[1]) if found else None
+
+
+class DecoderWeights(WeightTable):
+    """The parameters of a `Decoder`, and of its tower if it has one."""
+
+    def __init__(
+        self,
+        spec: DecoderSpec,
+        params: Parameters,
+        *,
+        generates: bool = True,
+        tower: WeightTable | None = None,
+    ) -> None:
+        super().__init__(params, spec.quantization)
+        self.spec = spec
+        self.tower = tower
+        self._moe = spec.moe
+        self._generates = generates
+        if f"{EMBEDDING}.weight" in self.tensors and f"{HEAD}.weight" not in self.tensors:
+            self.tied_names[f"{HEAD}.weight"] = f"{EMBEDDING}.weight"
+        if tower:
+            self.tensors.update(tower.tensors)
+
+    def table_name(self, name: str) -> str | None:
+        if self.tower and (tower_name := self.tower.table_name(name)):
+            return None if tower_name.endswith(_SAVED_BUFFERS) else tower_name
+        name = _MULTIMODAL_PREFIX.sub("model.", name).replace(f"model.{HEAD}", HEAD)
+        if name.startswith(("layers.", "embed_tokens.", "norm.")):  # Saved with no head.
+            name = f"model.{name}"
+        if self._is_unused(name):
+            return None
+        return respell(name) if self._moe else name
+
+    def table_names(self, name: str) -> list[str]:
+        table_name = self.table_name(name)
+        return unstacked_names(table_name, self._moe) if table_name else []
+
+    def table_tensors(self, name: str, tensor: Tensor) -> NamedTensors:
+        if table_name := self.table_name(name):
+            yield from unstack_experts(table_name, tensor, self._moe)
+
+    def _is_unused(self, name: str) -> bool:
+        spec = self.spec
+        mtp_layers = range(spec.num_layers, spec.num_layers + spec.num_mtp_layers)
+        return (
+            name.endswith(_SAVED_BUFFERS)
+            or name.removeprefix("model.").startswith(spec.ignored_prefixes)
+            or (name == f"{HEAD}.weight" and not self._generates)
+            or layer_of(name) in mtp_layers
+        )

@@ -1,0 +1,64 @@
+"""The ways in which checkpoints name and stack their experts."""
+
+import re
+
+import torch
+from torch import Tensor
+
+from appliance.config.model import MoESpec
+from appliance.models.weight_table import NamedTensors
+
+_SPELLINGS = (
+    (".block_sparse_moe.", ".mlp."),
+    (".router.layer.", ".gate."),
+    (".router.", ".gate."),
+    (".input_linear.weight", ".experts.gate_up_proj"),
+    (".output_linear.weight", ".experts.down_proj"),
+    (".w1.", ".gate_proj."),
+    (".w3.", ".up_proj."),
+    (".w2.", ".down_proj."),
+)
+_STACKED = re.compile(r"(.*\.experts)\.(gate_up|down)_proj(?:_(bias|blocks|scales))?")
+
+
+def respell(name: str) -> str:
+    """Returns a tensor's name with the MoE's modules called as `layers/moe.py` calls them."""
+    for spelling, standard in _SPELLINGS:
+        name = name.replace(spelling, standard)
+    return name
+
+
+def unstacked_names(name: str, spec: MoESpec | None) -> list[str]:
+    """Returns the names that `unstack_experts` yields."""
+    stacked = _STACKED.fullmatch(name)
+    if not (spec and stacked):
+        return [name]
+    prefix, projections, suffix = stacked.groups()
+    return [
+        f"{prefix}.{expert}.{projection}_proj.{suffix or 'weight'}"
+        for expert in range(spec.num_experts)
+        for projection in projections.split("_")
+    ]
+
+
+def unstack_experts(name: str, tensor: Tensor, spec: MoESpec | None) -> NamedTensors:
+    """Splits a tensor of all experts into one for each. Any other tensor passes through."""
+    stacked = _STACKED.fullmatch(name)
+    if not (spec and stacked and tensor.ndim >= 2 and len(tensor) == spec.num_experts):
+        yield name, tensor
+        return
+    prefix, projections, suffix = stacked.groups()
+    if suffix == "blocks":  # MXFP4: [experts, outputs, groups, 16 bytes].
+        tensor, suffix = tensor.flatten(2), "weight"
+    elif suffix == "scales":  # Powers of two.
+        tensor = torch.exp2(tensor.float() - 127)
+    elif not suffix:
+        suffix = "weight"
+        tensor = tensor.mT if spec.is_interleaved else tensor
+    for expert, rows in enumerate(tensor):
+        if projections == "down":
+            yield f"{prefix}.{expert}.down_proj.{suffix}", rows
+        else:
+            gate, up = (rows[::2], rows[1::2]) if spec.is_interleaved else rows.tensor_split(2)
+            yield f"{prefix}.{expert}.gate_proj.{suffix}", gate
+            yield f"{prefix}.{expert}.up_proj.{suffix}", up
