@@ -24,7 +24,7 @@ class DeviceProfile:
     """Up to this many rows take the GEMV, which fuses the norm before it. Tuned."""
 
     gemv_max_in_features: int
-    """The widest input of the GEMV, since a program holds whole rows of the weight in registers."""
+    """The GEMV's widest input, since a program holds whole rows of the weight. Estimated."""
 
     gemm_max_rows: int
     """Up to this many rows, one tile's worth, our GEMM beats cuBLAS. Tuned."""
@@ -33,7 +33,10 @@ class DeviceProfile:
     """Fewer outputs fill the SMs only with split-K, which cuBLAS has and our GEMM lacks. Tuned."""
 
     gemm_shared_memory_elements: int
-    """The 16-bit elements that a GEMM's pipeline stages may take of a block's shared memory."""
+    """The 16-bit elements that a GEMM's pipeline stages may hold in shared memory.
+
+    From CUDA's limit for a block, less a margin. The compile tests check that they fit.
+    """
 
     gated_gemm_min_rows: int
     """From this many rows on, our GEMM with its fused activation beats cuBLAS's. Tuned."""
@@ -42,7 +45,10 @@ class DeviceProfile:
     """With fewer rows it still does, if its tiles keep this share of the SMs busy. Tuned."""
 
     quantized_gemm_max_rows: int
-    """With more rows, a quantized weight is dequantized whole, and cuBLAS multiplies. Estimated."""
+    """With more rows, a quantized weight is dequantized whole, and cuBLAS multiplies. Estimated.
+
+    It is also the quantized GEMM's largest tile, and so must be a power of two.
+    """
 
     # Attention: our Triton kernel or FlashInfer.
 
@@ -53,16 +59,16 @@ class DeviceProfile:
     """Layers that run on Triton while FlashInfer plans, which takes the host about 1 ms. Tuned."""
 
     flashinfer_plan_overlap_max_pairs: int
-    """With more query-key pairs in a layer, over all heads, the overlap does not pay."""
+    """With more query-key pairs in a layer, over all heads, the overlap does not pay. Tuned."""
 
     ragged_kv_min_reads: int
-    """The reads of an average key that pay for gathering paged KV into one piece.
+    """The reads of an average key that pay for gathering paged KV into one piece. Tuned.
 
     FlashInfer was timed a fifth faster over such KV.
     """
 
     shared_prefix_min_saved_tokens: int
-    """The KV reads that shared prefixes must save, to pay for two more launches a layer."""
+    """The KV reads that shared prefixes must save, to pay for two more launches a layer. Tuned."""
 
     # The size of a step.
 
@@ -70,7 +76,7 @@ class DeviceProfile:
     """A step with more GEMM work outlasts its kernel launches, and needs no graph. Estimated."""
 
     memory_bound_rows: int
-    """A GEMM of this many rows waits for its weights, and costs little more than one row's."""
+    """A GEMM of this many rows waits for its weights, and costs little more than one. Estimated."""
 
     max_draft_rows: int
     """Past this many rows in a step, a draft token costs what it is worth. Estimated."""
