@@ -115,7 +115,7 @@ class PagedAttention:
 
     def _gather(self, cache: Tensor, locations: Tensor) -> Tensor:
         """Returns the keys or values at `locations`, as [rows, kv_heads, kv_len, head_dim]."""
-        gathered = cache.flatten(0, 1).index_select(0, locations.flatten())
+        gathered: Tensor = cache.flatten(0, 1).index_select(0, locations.flatten())
         gathered = gathered.unflatten(0, locations.shape)
         return gathered.to(self._batch.queries.dtype).transpose(1, 2)
 
