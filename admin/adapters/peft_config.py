@@ -113,7 +113,7 @@ class Targets:
         self._deadline = time.monotonic() + _PATTERN_TIMEOUT_SECONDS
 
     def among(self, modules: Iterable[str]) -> list[str]:
-        """Those of `modules` that are adapted."""
+        """Filters `modules` to the adapted ones."""
         excluded = self._config.exclude_modules
         return [m for m in modules if self._is_targeted(m) and not self._matches(excluded, m)]
 

@@ -18,7 +18,7 @@ _MAX_WAIT_SECONDS = 4
 
 
 class Claims:
-    """This appliance's claims on batches, which are stored in their `runner` column."""
+    """The claims of this appliance on batches, which are stored in their `runner` column."""
 
     def __init__(
         self,

@@ -31,9 +31,9 @@ _ERROR_OUTCOMES = ["failed", "stopped", ""]  # The last is that of a line that n
 
 
 class Position(NamedTuple):
-    """A line's place in the order in which a batch's rows are sent."""
+    """A line's position in the order in which a batch's rows are sent."""
 
-    turn: str
+    turn: str  # The sort key, as in `LineRow`.
     line: int
 
 

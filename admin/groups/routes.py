@@ -15,7 +15,7 @@ router = new_router("/admin/v1/weight-groups")
 async def join_group(
     body: NewGroup, response: Response, admin: Admin, entry: AuditEntry, wait: bool = True
 ) -> GroupOut:
-    """Joins a trainer's process group. The trainer must join within the timeout, or: 504."""
+    """Joins a trainer's process group. If the trainer does not join in time, the status is 504."""
     row = await admin.groups.register(body)
     if wait:
         return await admin.groups.join(row, entry)

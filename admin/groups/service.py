@@ -23,7 +23,7 @@ _LOST = GroupState("lost", "the engine has restarted since")
 
 
 class Groups:
-    """This appliance's weight update groups.
+    """The weight update groups of this appliance.
 
     The engine knows each group's state. The rows are what is left when it has died.
     """

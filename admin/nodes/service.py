@@ -37,7 +37,7 @@ _FORGET_SECONDS = 86400
 
 
 class Nodes:
-    """This appliance's status, and the rows of all that share its database."""
+    """The status of this appliance, and the rows of all that share its database."""
 
     def __init__(
         self,

@@ -34,7 +34,8 @@ class ChoiceRow(Table, table=True):
     __tablename__ = "weight_choices"
 
     origin: str = Field(primary_key=True)
-    version: dict[str, Any] = Field(sa_type=sa.JSON)  # Whole, since history is pruned and restored.
+    # The version itself, and not its id, since the history is pruned and restored.
+    version: dict[str, Any] = Field(sa_type=sa.JSON)
     is_new: bool  # It was chosen by being made, and not by a later activation.
     chosen_at: float = Field(sa_type=sa.Double)  # By the database's clock. The later one stands.
 

@@ -73,7 +73,8 @@ class WeightVersions:
         is_from_group = body.group and body.names and not body.model_path
         if not (is_from_files or is_from_group):
             raise invalid("model_path", "give either it, or group with names, dtypes and shapes")
-        if is_from_files and (refusal := await self._label_refusal(body)):
+        refusal = await self._label_refusal(body) if is_from_files else None
+        if refusal:
             raise conflict(refusal, "version")
 
     async def create(self, body: NewVersion, entry: Audit) -> WeightsOut:

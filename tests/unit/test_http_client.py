@@ -29,7 +29,7 @@ ADAPTER = {"name": "a", "versions": []}
 class Handler(BaseHTTPRequestHandler):
     def handle_any(self):
         status, body, headers = self.server.replies.pop(0)
-        length = int(self.headers.get("Content-Length", 0))
+        length = 0 if status == 413 else int(self.headers.get("Content-Length", 0))
         request = SimpleNamespace(
             path=self.path, headers=self.headers, body=self.rfile.read(length)
         )
@@ -120,6 +120,13 @@ def test_an_adapter_folder_is_uploaded_with_its_fields(server, tmp_path):
     server.will_reply(ADAPTER)
     assert run("adapters create Größe --unpinned", server.url, tmp_path).exit_code == 0
     assert form_of(server.requests[0]) == files | {"name": "Größe".encode(), "pinned": b"false"}
+
+
+def test_an_upload_that_is_refused_before_it_is_read_gets_the_servers_message(server, tmp_path):
+    (tmp_path / "big.zip").write_bytes(bytes(16 << 20))
+    server.will_reply({"error": {"message": "too large"}}, 413)
+    with pytest.raises(CommandError, match="413: too large"):
+        run("adapters create a", server.url, "big.zip")
 
 
 def test_a_batch_is_uploaded_from_a_pipe_and_its_results_are_saved(server, tmp_path):
