@@ -165,11 +165,9 @@ class QuantSpec(Struct, frozen=True):
     def bits(self) -> int:
         return 8 if self.method == "fp8" else 4
 
-    def covers(self, module: str) -> bool:
-        """Says whether the linear module of this name is quantized."""
-        if self.method == "mxfp4":
-            return ".experts." in module
-        return not any(_matches(pattern, module) for pattern in self.ignored_modules)
+    def ignores(self, module: str) -> bool:
+        """Says whether the checkpoint's config leaves the module of this name unquantized."""
+        return any(_matches(pattern, module) for pattern in self.ignored_modules)
 
 
 def _matches(pattern: str, module: str) -> bool:

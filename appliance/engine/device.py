@@ -9,6 +9,7 @@ import torch
 from appliance.config.engine import EngineConfig
 from appliance.config.errors import StartError, first_line
 from appliance.config.model import DecoderSpec
+from appliance.layers.quantization import check_device
 
 DRIVER_FILE = Path("/dev/nvidiactl")
 
@@ -76,9 +77,10 @@ def choose_dtype(config: EngineConfig, device: torch.device) -> torch.dtype:
 
 def choose_kv_dtype(config: EngineConfig, device: torch.device, dtype: torch.dtype) -> torch.dtype:
     """The KV cache's dtype, given the model's. Refuses FP8, there or in weights, before Ada."""
-    formats = [spec.quantization for spec in decoder_specs(config) if spec.quantization]
-    has_fp8 = config.kv_dtype != "auto" or any(each.method == "fp8" for each in formats)
-    if has_fp8 and device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 9):
+    for spec in decoder_specs(config):
+        check_device(spec.quantization, device)
+    is_fp8 = config.kv_dtype != "auto"
+    if is_fp8 and device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 9):
         raise StartError("FP8 needs a GPU of compute capability 8.9 or more: use 16 bits, or AWQ")
     dtypes = {"auto": dtype, "fp8_e4m3": torch.float8_e4m3fn, "fp8_e5m2": torch.float8_e5m2}
     return dtypes[config.kv_dtype]

@@ -19,9 +19,10 @@ class Linear:
     """
 
     def __init__(self, spec: LinearSpec, params: Parameters, env: ModelEnv) -> None:
-        self.method = choose_method(env.model.quantization, spec.modules, params.prefix)
+        self.method = choose_method(env.model.quantization, spec.modules, params)
         self.weight = self.method.create_weight(spec.modules, params)
         self.bias = _create_bias(spec.modules, params) if spec.bias else None
+        params.after_loading.append(self._process_after_loading)
         self._kernels = env.kernels
         # The modules are neighbours in the adapters' table. One that no adapter has, such as a
         # draft head's, never runs under a LoRA mapping.
@@ -65,6 +66,9 @@ class Linear:
         else:
             out = kernels.act_and_mul(self.forward(normed, context), activation)
         return Projected(out, normed, residual)
+
+    def _process_after_loading(self) -> None:
+        self.weight = self.method.process_after_loading(self.weight)
 
 
 def _create_bias(modules: tuple[LinearModule, ...], params: Parameters) -> Tensor | None:

@@ -12,6 +12,7 @@ from appliance.layers.mixer import Mixer
 from appliance.layers.norm import InputNorm, PlainNorm
 from appliance.layers.paged_attention import PagedAttention
 from appliance.layers.parameters import Parameters
+from appliance.layers.quantization import create_dequantized_weight
 
 _LATENT_NORM_EPS = 1e-6  # Whatever the config says of the other norms.
 
@@ -46,8 +47,8 @@ class MLA(Mixer):
         kv_norm = params.child("kv_a_layernorm")
         self._kv_norm = PlainNorm(kv_norm, env, mla.kv_lora_rank, _LATENT_NORM_EPS)
 
-        module = layout.mla_kv_b_proj(spec)
-        kv_b = params.add(f"{module.name}.weight", *module.shape, sharding=module.sharding)
+        # This matrix is multiplied head by head, which no quantized kernel does.
+        kv_b = create_dequantized_weight(env.model.quantization, layout.mla_kv_b_proj(spec), params)
         kv_b = kv_b.view(self._num_heads, -1, self._latent_dim)
         self._key_up = kv_b[:, : self._nope_dim]  # [heads, nope_dim, latent_dim]
         self._value_up = kv_b[:, self._nope_dim :]  # [heads, v_head_dim, latent_dim]

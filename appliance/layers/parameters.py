@@ -28,6 +28,15 @@ class Placement(NamedTuple):
     sharding: Sharding | None = None
 
 
+class QuantizedModule(NamedTuple):
+    """A linear module whose tensors a linear method converts as they are loaded."""
+
+    name: str
+    shape: tuple[int, int]  # [outputs, inputs]
+    fused_with: str  # The first of the modules that run as one GEMM with it.
+    is_dequantized: bool = False  # Its layer holds it in the model's dtype.
+
+
 @dataclass(frozen=True, slots=True)
 class Parameters:
     """One rank's parameters, seen from one module, whose name is the prefix of theirs.
@@ -45,6 +54,7 @@ class Parameters:
     placements: dict[str, Placement] = field(default_factory=dict)
     # The tensors that each routed expert was declared with, by layer and expert.
     by_expert: dict[tuple[int | None, int], dict[str, Tensor]] = field(default_factory=dict)
+    quantized_modules: dict[str, QuantizedModule] = field(default_factory=dict)
     # Each of these is called once, when the weights have been loaded.
     after_loading: list[Callable[[], None]] = field(default_factory=list)
 

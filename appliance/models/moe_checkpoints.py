@@ -2,7 +2,6 @@
 
 import re
 
-import torch
 from torch import Tensor
 
 from appliance.config.model import MoESpec
@@ -48,11 +47,7 @@ def unstack_experts(name: str, tensor: Tensor, spec: MoESpec | None) -> NamedTen
         yield name, tensor
         return
     prefix, projections, suffix = stacked.groups()
-    if suffix == "blocks":  # MXFP4: [experts, outputs, groups, 16 bytes].
-        tensor, suffix = tensor.flatten(2), "weight"
-    elif suffix == "scales":  # Powers of two.
-        tensor = torch.exp2(tensor.float() - 127)
-    elif not suffix:
+    if not suffix:
         suffix = "weight"
         tensor = tensor.mT if spec.is_interleaved else tensor
     for expert, rows in enumerate(tensor):

@@ -23,7 +23,8 @@ class WeightTable(ABC):
         self.device = params.device
         self.quantization = quantization
         self.tensors = params.tensors  # This rank's.
-        # The whole model's names and shapes. With several ranks, these tensors have no data.
+        # The whole model's declarations, names and shapes. With several ranks, these have no data.
+        self.global_params = params
         self.global_tensors = self.tensors
         self.tied_names: dict[str, str] = {}  # From a second name to the one in the table.
 

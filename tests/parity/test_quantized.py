@@ -9,9 +9,13 @@ from safetensors.torch import load_file, save_file
 from transformers import DynamicCache
 
 from appliance.config.errors import StartError
+from appliance.config.model import QuantSpec
+from appliance.kernels import reference
+from appliance.layers.quantization import check_device
 from appliance.protocol.commands import RefusedError
 from appliance.weight_sync.staging import Staging
 from tests.support.engine import ask, generate, random_prompt, start_engine
+from tests.support.families import save_family
 from tests.support.models import Reference, save_model
 from tests.support.quantized import FORMATS, save_quantized
 
@@ -36,6 +40,63 @@ def test_each_format_equals_its_dequantized_weights(biased, tmp_path, name):
         Staging(engine.registry.weights, engine.runner.kv_pool).put(
             "model.norm.weight", torch.ones(64)
         )
+
+
+MLA_SIZES = {
+    "hidden_size": 64,
+    "intermediate_size": 64,
+    "moe_intermediate_size": 32,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 4,
+    "kv_lora_rank": 64,
+    "q_lora_rank": 32,
+    "qk_nope_head_dim": 16,
+    "v_head_dim": 16,
+}
+
+
+@pytest.mark.parametrize(
+    ("name", "num_dense_layers"), [("fp8 by block", 1), ("awq", 1), ("gptq reordered", 3)]
+)
+def test_quantized_mla_and_experts_equal_their_dequantized_weights(
+    name, num_dense_layers, tmp_path
+):
+    base = tmp_path / "base"
+    save_family(base, "deepseek v3", first_k_dense_replace=num_dense_layers, **MLA_SIZES)
+    packed, plain = save_quantized(base, tmp_path, FORMATS[name])
+    (reply,) = generate(start_engine(packed), [ask(PROMPT, 10, prompt_from=0)])
+    expected = Reference(plain).logprobs(PROMPT + reply.tokens).tolist()
+    assert reply.logprobs == pytest.approx(expected, abs=1e-3)
+
+
+@pytest.mark.parametrize(("group_size", "gathers"), [(32, True), (-1, False)])
+def test_act_order_gathers_inputs_only_if_it_moves_some(
+    biased, tmp_path, monkeypatch, group_size, gathers
+):
+    config = FORMATS["gptq reordered"] | {"group_size": group_size}
+    packed, plain = save_quantized(biased, tmp_path, config)
+    has_order = set()
+    quantized_linear = reference.quantized_linear
+
+    def watched(x, weight, bias):
+        has_order.add(weight.order is not None)
+        return quantized_linear(x, weight, bias)
+
+    monkeypatch.setattr(reference, "quantized_linear", watched)
+    (reply,) = generate(start_engine(packed), [ask(PROMPT, 0, prompt_from=0)])
+    assert reply.logprobs == pytest.approx(Reference(plain).logprobs(PROMPT).tolist(), abs=1e-3)
+    assert has_order == {gathers}
+
+
+def test_a_method_names_the_gpu_that_it_needs(monkeypatch):
+    gpu = torch.device("cuda")
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (8, 6))
+    check_device(QuantSpec("awq"), gpu)
+    check_device(QuantSpec("fp8"), torch.device("cpu"))
+    with pytest.raises(StartError, match=r"FP8 needs a GPU of compute capability 8\.9"):
+        check_device(QuantSpec("fp8"), gpu)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (8, 9))
+    check_device(QuantSpec("fp8"), gpu)
 
 
 @pytest.mark.parametrize(

@@ -38,7 +38,7 @@ def save_quantized(model, folder, config):
     for name, weight in list(stored.items()):
         restored[name] = weight
         is_kept = config and "ignore" in config and "1.mlp.down" in name
-        if name.endswith("proj.weight") and not is_kept:
+        if name.endswith(("proj.weight", "proj_with_mqa.weight")) and not is_kept:
             is_int4 = config and config["quant_method"] in ("awq", "gptq")
             parts, restored[name] = (_int4 if is_int4 else _fp8)(stored.pop(name).float(), config)
             stored |= {name.replace("weight", key): t.contiguous() for key, t in parts.items()}

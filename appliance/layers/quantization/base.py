@@ -1,15 +1,16 @@
 """The interface of a linear method."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from typing import Generic, TypeVar
+from collections.abc import Mapping, Sequence
+from types import MappingProxyType
+from typing import ClassVar, Generic, TypeVar
 
 from torch import Tensor
 
 from appliance.config.layout import LinearModule
-from appliance.config.model import Activation
+from appliance.config.model import Activation, QuantSpec
 from appliance.kernels.interface import ExpertWeights, Kernels, Norm, Projected
-from appliance.layers.parameters import Parameters
+from appliance.layers.parameters import Parameters, QuantizedModule
 
 Weight = TypeVar("Weight")
 
@@ -23,6 +24,14 @@ class LinearMethod(ABC, Generic[Weight]):
     @abstractmethod
     def create_weight(self, modules: Sequence[LinearModule], params: Parameters) -> Weight:
         """Declares the tensors of one matrix, whose rows are those of `modules` in order."""
+
+    def process_after_loading(self, weight: Weight) -> Weight:
+        """Returns the weight to apply, once this rank's shards are loaded: the moment to repack.
+
+        Repacked values must lie in declared tensors, since only those are counted, and are freed
+        while the engine sleeps.
+        """
+        return weight
 
     @abstractmethod
     def apply(self, kernels: Kernels, x: Tensor, weight: Weight, bias: Tensor | None) -> Tensor:
@@ -64,3 +73,42 @@ class LinearMethod(ABC, Generic[Weight]):
         A method overrides this if the usual MoE kernels cannot read its weights.
         """
         return kernels.fused_moe(x, topk_slots, topk_weights, experts, activation, shared_output)
+
+
+class QuantizedMethod(LinearMethod[Weight]):
+    """A linear method whose checkpoints need converting, and which may need a certain GPU.
+
+    A checkpoint's tensors are named here without their module, as in "qweight".
+    """
+
+    min_capability: ClassVar[tuple[int, int]] = (0, 0)  # The CUDA compute capability it needs.
+    aliases: ClassVar[Mapping[str, str]] = MappingProxyType({})  # From a name to the usual one.
+    # Tensors that are skipped unless they are among `checkpoint_tensors`. Today activations stay in
+    # the model's dtype, and the KV cache has no scales.
+    unused_tensors: ClassVar[frozenset[str]] = frozenset(
+        {"input_scale", "activation_scale", "k_scale", "v_scale", "kv_scale", "g_idx"}
+    )
+    converts_on_device: ClassVar[bool] = True
+
+    def __init__(self, spec: QuantSpec) -> None:
+        self.spec = spec
+
+    @property
+    @abstractmethod
+    def checkpoint_tensors(self) -> set[str]:
+        """The tensors that the checkpoint has for each quantized module."""
+
+    def quantizes(self, name: str, module: LinearModule) -> bool:
+        """Says whether the module with this full name is quantized."""
+        return not self.spec.ignores(name)
+
+    @abstractmethod
+    def convert(self, module: QuantizedModule, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+        """Turns a whole module's `checkpoint_tensors` into those that `create_weight` declared.
+
+        Raises `ValueError`, or whatever torch does, if they are not in the method's format.
+        """
+
+    @abstractmethod
+    def dequantize(self, module: QuantizedModule, converted: dict[str, Tensor]) -> Tensor:
+        """Returns the matrix that the result of `convert` stands for."""

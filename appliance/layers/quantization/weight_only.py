@@ -1,49 +1,78 @@
-"""The layout that today's quantized formats share in memory."""
+"""The layout in memory that today's quantized formats share, and its kernels."""
 
 from collections.abc import Sequence
+from typing import ClassVar
 
 import torch
 from torch import Tensor
 
 from appliance.config.layout import LinearModule
-from appliance.config.model import QuantSpec
 from appliance.config.sharding import shard_shape, split
 from appliance.kernels.interface import Kernels, Quantized
-from appliance.layers.parameters import Declaration, Parameters
-from appliance.layers.quantization.base import LinearMethod
+from appliance.kernels.reference.quantized import dequantize
+from appliance.layers.parameters import Declaration, Parameters, QuantizedModule
+from appliance.layers.quantization.base import QuantizedMethod
 from appliance.protocol.plan import cdiv
 
 
-class WeightOnlyMethod(LinearMethod[Quantized]):
-    """Holds codes with a scale for each group of inputs. Activations stay in the model's dtype."""
+class WeightOnlyMethod(QuantizedMethod[Quantized]):
+    """A format whose activations stay in the model's dtype.
 
-    def __init__(self, spec: QuantSpec) -> None:
-        self.spec = spec
+    Each module has its codes in `weight`, as bytes. For each group of inputs, each output has one
+    of its `scales`, and with integer codes one of its `zeros`.
+    """
+
+    scale_dtype: ClassVar[torch.dtype]
+    has_zero_points: ClassVar[bool] = False
 
     def create_weight(self, modules: Sequence[LinearModule], params: Parameters) -> Quantized:
-        spec = self.spec
         first = modules[0]
-        num_bytes = first.input_size * spec.bits // 8
-        num_groups = cdiv(first.input_size, spec.group_size or first.input_size)
-        float_codes = {"fp8": torch.float32, "mxfp4": torch.bfloat16}
-        scale_dtype = float_codes.get(spec.method, torch.float16)
+        num_bytes = first.input_size * self.spec.bits // 8
+        num_groups = cdiv(first.input_size, self.spec.group_size or first.input_size)
         codes = params.add_stacked(_declare(modules, "weight", num_bytes), torch.uint8)
-        scales = params.add_stacked(_declare(modules, "scales", num_groups), scale_dtype)
-        zeros = order = None
-        if spec.method not in float_codes:
+        scales = params.add_stacked(_declare(modules, "scales", num_groups), self.scale_dtype)
+        zeros = None
+        if self.has_zero_points:
             zeros = params.add_stacked(_declare(modules, "zeros", num_groups), torch.uint8)
-        if spec.desc_act:
-            order = params.add(f"{first.name}.order", first.input_size, dtype=torch.int32)
-            for module in modules[1:]:
-                params.register(Declaration(f"{module.name}.order", (first.input_size,)), order)
         _, local_inputs = shard_shape(first.shape, first.sharding, params.parallel)
-        return Quantized(codes, scales, zeros, order, local_inputs, spec.group_size)
+        return Quantized(
+            codes=codes,
+            scales=scales,
+            zeros=zeros,
+            order=None,
+            inputs=local_inputs,
+            group=self.spec.group_size,
+        )
+
+    def dequantize(self, module: QuantizedModule, converted: dict[str, Tensor]) -> Tensor:
+        weight = Quantized(
+            codes=converted["weight"],
+            scales=converted["scales"],
+            zeros=converted.get("zeros"),
+            order=None,
+            inputs=module.shape[1],
+            group=self.spec.group_size,
+        )
+        return dequantize(weight, slice(None))
 
     def apply(self, kernels: Kernels, x: Tensor, weight: Quantized, bias: Tensor | None) -> Tensor:
         return kernels.quantized_linear(x, weight, bias)
 
 
-def _declare(modules: Sequence[LinearModule], name: str, num_columns: int) -> list[Declaration]:
+def unpack_int4(words: Tensor, nibbles: Sequence[int] = range(8)) -> Tensor:
+    """Unpacks each int32 of a matrix into eight columns. `nibbles` says where each one lies."""
+    if words.dtype != torch.int32:
+        raise ValueError(f"it is packed in {words.dtype}")
+    columns = [((words >> 4 * nibble) & 15).to(torch.uint8) for nibble in nibbles]
+    return torch.stack(columns, dim=-1).flatten(1)
+
+
+def pack_int4(codes: Tensor) -> Tensor:
+    """Packs each two columns into a byte, with the first in its low half."""
+    return codes[:, ::2] | (codes[:, 1::2] << 4)
+
+
+def _declare(modules: Sequence[LinearModule], suffix: str, num_columns: int) -> list[Declaration]:
     """Declares a tensor of each module, with a row for each output.
 
     The columns follow the inputs, and are sharded with them. A single column serves all inputs.
@@ -54,5 +83,5 @@ def _declare(modules: Sequence[LinearModule], name: str, num_columns: int) -> li
         if module.input_sharding and num_columns > 1:
             sharding = split(module.input_sharding.group, num_columns, dim=1)
         shape = (module.output_size, num_columns)
-        declarations.append(Declaration(f"{module.name}.{name}", shape, sharding, module.expert))
+        declarations.append(Declaration(f"{module.name}.{suffix}", shape, sharding, module.expert))
     return declarations
