@@ -14,7 +14,14 @@ from appliance.kv_cache.groups.full_attention import FullAttentionGroup
 from appliance.kv_cache.offload.host_table import HostEntry
 from appliance.kv_cache.prefix_cache import PrefixCache
 from appliance.kv_cache.radix_tree import Node, PrefixKey
-from appliance.protocol.plan import FULL_ATTENTION, NULL_PAGE, PAGE_SIZE, PageMove, pages_for
+from appliance.protocol.plan import (
+    FULL_ATTENTION,
+    NULL_PAGE,
+    PAGE_SIZE,
+    PageGrant,
+    PageMove,
+    pages_for,
+)
 from appliance.protocol.request import Identity
 
 
@@ -125,26 +132,28 @@ class KVCacheManager:
             attn_dp_rank=self._attn_dp_rank,
         )
 
-    def max_tokens(self, pages: SequencePages, wanted: int) -> int:
-        """The length, up to `wanted`, for which every group can give the sequence pages."""
-        for group, table in zip(self.groups, pages.tables, strict=True):
-            wanted = min(wanted, group.max_tokens(table))
-        return wanted
+    def grow(self, pages: SequencePages, slot: int, wanted: int, grants: list[PageGrant]) -> int:
+        """Adds pages for a length of `wanted` tokens, or for as many as every group can serve.
 
-    def grow(self, pages: SequencePages, num_tokens: int) -> list[list[int]]:
-        """Adds pages up to a length that `max_tokens` allows. Returns the new ones, by group."""
-        added = []
-        for group, table in zip(self.groups, pages.tables, strict=True):
-            num_missing = pages_for(num_tokens) - table.end
-            fresh = group.take_pages(num_missing) if num_missing > 0 else []
-            table.pages += fresh
-            added.append(fresh)
-        return added
+        Returns that length. The new pages are added to `grants`.
+        """
+        for group in self.groups:
+            capacity = (pages.tables[group.index].end + group.num_available) * PAGE_SIZE
+            wanted = min(wanted, capacity)
+        num_pages = pages_for(wanted)
+        for group in self.groups:
+            table = pages.tables[group.index]
+            first = table.end
+            if first < num_pages:
+                fresh = group.take_pages(num_pages - first)
+                table.pages += fresh
+                grants.append(PageGrant(slot, group.index, first, fresh))
+        return wanted
 
     def free_unneeded(self, pages: SequencePages, num_computed_tokens: int) -> None:
         """Lets go of the pages that no later token of the sequence will read."""
-        for group, table in zip(self.groups, pages.tables, strict=True):
-            group.free_unneeded(table, num_computed_tokens)
+        for group in self.groups:
+            group.free_unneeded(pages.tables[group.index], num_computed_tokens)
 
     def publish(self, pages: SequencePages, key: PrefixKey, num_tokens: int) -> None:
         """Lets others reuse the KV of the first `num_tokens`, which a retired step has written."""

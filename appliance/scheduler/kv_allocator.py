@@ -103,20 +103,16 @@ class KVAllocator:
         pages = sequence.pages
         manager = self._managers[pages.attn_dp_rank]
         start = sequence.num_scheduled_tokens
-        end = manager.max_tokens(pages, start + num_tokens)
+        end = manager.grow(pages, sequence.slot, start + num_tokens, plan.grants)
         if end == start:
             self.starved_rank = pages.attn_dp_rank
-            return 0
-        for group, fresh in enumerate(manager.grow(pages, end)):
-            if fresh:
-                first = pages.tables[group].end - len(fresh)
-                plan.grants.append(PageGrant(sequence.slot, group, first, fresh))
         return end - start
 
     def reserve_decode(self, plan: Plan, sequence: Sequence) -> bool:
         """Finds pages for one more token. A rejected draft may have left them in place."""
-        self._manager(sequence).free_unneeded(sequence.pages, sequence.num_computed_tokens)
-        return bool(self.reserve(plan, sequence, 1))
+        pages = sequence.pages
+        self._managers[pages.attn_dp_rank].free_unneeded(pages, sequence.num_computed_tokens)
+        return self.reserve(plan, sequence, 1) == 1
 
     def publish(self, sequence: Sequence, num_tokens: int) -> None:
         """Caches what a retiring step wrote of a prompt."""

@@ -30,17 +30,19 @@ def test_bits_depend_on_neither_batch_nor_chunks_nor_cache(kind, tmp_path):
         for i in range(77)
     ]
 
-    def outputs(is_deterministic, chosen=asks, steps_between=0, algorithm=None, **options):
+    def outputs(chosen=asks, steps_between=0, algorithm=None, is_deterministic=True, **options):
         fast = {"device": "cuda", "slots": 80, "max_total_tokens": 65536} | options
         fast |= {"is_deterministic": is_deterministic, "adapters": AdapterConfig(str(shelf))}
         engine = start_engine(model, algorithm, **fast)
         cold, warm = (generate(engine, chosen, steps_between) for _ in range(2))
         return [[(reply.tokens, reply.logprobs) for reply in run] for run in (cold, warm)]
 
-    alone, again = outputs(True, asks[::19], slots=1)
-    crowd, warm = outputs(True)
+    alone, again = outputs(asks[::19], slots=1)
+    crowd, warm = outputs()
     assert alone == again == crowd[::19]
     assert crowd == warm
-    assert outputs(True, steps_between=1, step_tokens=100, max_total_tokens=4096) == [crowd] * 2
-    assert outputs(True, asks[::19], algorithm="NGRAM") == [alone] * 2
-    assert outputs(False, asks[::19], slots=1)[0] != outputs(False, step_tokens=300)[0][::19]
+    assert outputs(steps_between=1, step_tokens=100, max_total_tokens=4096) == [crowd] * 2
+    assert outputs(asks[::19], algorithm="NGRAM") == [alone] * 2
+    varying_alone, _ = outputs(asks[::19], slots=1, is_deterministic=False)
+    varying_crowd, _ = outputs(step_tokens=300, is_deterministic=False)
+    assert varying_alone != varying_crowd[::19]

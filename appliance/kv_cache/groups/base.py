@@ -8,7 +8,7 @@ from typing import Generic, NamedTuple, TypeVar
 from appliance.config.cache_groups import CacheGroupSpec
 from appliance.kv_cache.prefix_cache import PrefixCache
 from appliance.kv_cache.radix_tree import Node
-from appliance.protocol.plan import NULL_PAGE, PAGE_SIZE, PageCopy
+from appliance.protocol.plan import NULL_PAGE, PageCopy
 
 Spec = TypeVar("Spec", bound=CacheGroupSpec)
 
@@ -124,7 +124,3 @@ class CacheGroup(ABC, Generic[Spec]):
     @abstractmethod
     def check(self, held: list[tuple[PageTable, list[Node]]]) -> None:
         """Asserts that, given every sequence's table and path, each page has exactly one owner."""
-
-    def max_tokens(self, table: PageTable) -> int:
-        """The length that a sequence could reach with all available pages."""
-        return (table.end + self.num_available) * PAGE_SIZE

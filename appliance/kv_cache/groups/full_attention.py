@@ -63,12 +63,9 @@ class FullAttentionGroup(CacheGroup[FullAttentionSpec]):
         return table
 
     def take_pages(self, count: int) -> list[int]:
-        pages = self._free[: -count - 1 : -1]
-        del self._free[len(self._free) - len(pages) :]
-        while len(pages) < count:
+        for _ in range(count - len(self._free)):
             self._prefix_cache.evict()
-            pages.append(self._free.pop())
-        return pages
+        return [self._free.pop() for _ in range(count)]
 
     def free_unneeded(self, table: PageTable, num_computed_tokens: int) -> None:
         """Every later token reads all pages."""
