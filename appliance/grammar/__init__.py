@@ -1,1 +1,1 @@
-"""Constrained output: compiling grammars, and following them token by token."""
+"""Constrained decoding: compiles grammars, and masks the tokens that they do not allow."""

@@ -1,4 +1,4 @@
-"""Sets of characters, and how a pattern spells one member: as plain text, or inside JSON."""
+"""Sets of characters, and the pattern for one member: as plain text, or inside a JSON string."""
 
 import json
 from collections.abc import Iterable
@@ -21,13 +21,16 @@ _ALL_ESCAPES = (
 
 def without(ranges: Iterable[tuple[int, int]], holes: Ranges) -> Ranges:
     """The ranges, less the holes."""
-    kept, holes = [], sorted(holes)
+    holes = sorted(holes)
+    kept = []
     for low, high in ranges:
         for start, end in holes:
             if start <= high and low <= end:
-                kept += [(low, start - 1)] * (low < start)
+                if low < start:
+                    kept.append((low, start - 1))
                 low = end + 1
-        kept += [(low, high)] * (low <= high)
+        if low <= high:
+            kept.append((low, high))
     return kept
 
 
@@ -57,37 +60,43 @@ def in_either_case(ranges: Ranges) -> Ranges:
     return found
 
 
-def as_text(ranges: Ranges) -> str:
-    """A class of these characters, which reads the same in a pattern and in EBNF."""
-    spans = (_member(low) + f"-{_member(high)}" * (low < high) for low, high in ranges)
+def text_pattern(ranges: Ranges) -> str:
+    """The character class of a set, which reads the same in a regex and in EBNF."""
+    spans = [
+        f"{_class_member(low)}-{_class_member(high)}" if low < high else _class_member(low)
+        for low, high in ranges
+    ]
     return f"[{''.join(spans)}]"
 
 
-def as_json(ranges: Ranges) -> str:
-    """One of these characters inside a JSON string. It reads the same in a pattern and in EBNF."""
-    plain = plain_in_json(ranges)
-    forms = [as_text(plain)] if plain else []
+def json_pattern(ranges: Ranges) -> str:
+    """The pattern for one of these characters in a JSON string, the same in a regex and in EBNF."""
+    plain = unescaped_in_json(ranges)
+    forms = [text_pattern(plain)] if plain else []
     forms += _ALL_ESCAPES if ranges == all_but([]) else _escapes(without(ranges, plain))
     return f"({'|'.join(forms)})"
 
 
-def plain_in_json(ranges: Ranges) -> Ranges:
+def unescaped_in_json(ranges: Ranges) -> Ranges:
     """The characters of a set that JSON writes without an escape."""
     return without(ranges, _ESCAPED_IN_JSON)
 
 
 def _escapes(ranges: Ranges) -> list[str]:
-    """The usual escape of each character. Those that differ only at the end share a class."""
+    """The patterns for the usual JSON escape of each character.
+
+    Escapes that differ only in their last character share a class.
+    """
     endings: dict[str, str] = {}
     for low, high in ranges:
         for code in range(low, high + 1):
             escape = json.dumps(chr(code))[1:-1]
             endings[escape[:-1]] = endings.get(escape[:-1], "") + escape[-1]
     return [
-        "".join(as_text(ranges_of(characters)) for characters in [*start, last])
+        "".join(text_pattern(ranges_of(characters)) for characters in [*start, last])
         for start, last in endings.items()
     ]
 
 
-def _member(code: int) -> str:
+def _class_member(code: int) -> str:
     return chr(code) if code > 127 or chr(code).isalnum() else f"\\u{code:04x}"

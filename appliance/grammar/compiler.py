@@ -10,34 +10,36 @@ from appliance.grammar.counted import CountedCharacters
 from appliance.grammar.json_schema import regex_expression, schema_ebnf
 from appliance.grammar.patterns import translate_search_pattern
 from appliance.grammar.strings import text_without
+from appliance.protocol.plan import cdiv
 
 _Tag = dict[str, Any]
 
 
 def compile_tag(xgrammar: Any, compiler: Any, tag: str) -> str:
     """The serialized grammar of a structural tag. Raises ValueError, or as xgrammar does."""
-    whole = json.loads(tag)
-    nodes = list(_nodes(whole["format"]))
+    root = json.loads(tag)
+    nodes = list(_walk(root["format"]))
     counted = None if any(map(_prevents_counting, nodes)) else CountedCharacters()
     for node in nodes:
-        if (ebnf := _as_ebnf(node, counted)) is not None:
+        ebnf = _as_ebnf(node, counted)
+        if ebnf is not None:
             node.clear()
             node.update(type="grammar", grammar=ebnf)
-    grammar = xgrammar.Grammar.from_structural_tag(json.dumps(whole, ensure_ascii=False))
+    grammar = xgrammar.Grammar.from_structural_tag(json.dumps(root, ensure_ascii=False))
     compiled = compiler.compile_grammar(grammar)
-    mask = np.full((1, -(-compiled.tokenizer_info.vocab_size // 32)), -1, np.int32)
-    xgrammar.GrammarMatcher(compiled).fill_next_token_bitmask(mask)
-    if not mask.any():
+    first_mask = np.full((1, cdiv(compiled.tokenizer_info.vocab_size, 32)), -1, np.int32)
+    xgrammar.GrammarMatcher(compiled).fill_next_token_bitmask(first_mask)
+    if not first_mask.any():
         raise ValueError("no output can satisfy it")
     serialized: str = compiled.serialize_json()
     return counted.add_escapes(serialized) if counted else serialized
 
 
-def _nodes(node: _Tag) -> Iterator[_Tag]:
+def _walk(node: _Tag) -> Iterator[_Tag]:
     yield node
     children = [node["content"]] if "content" in node else []
     for child in [*children, *node.get("elements", []), *node.get("tags", [])]:
-        yield from _nodes(child)
+        yield from _walk(child)
 
 
 def _prevents_counting(node: _Tag) -> bool:
@@ -47,11 +49,11 @@ def _prevents_counting(node: _Tag) -> bool:
 
 
 def _as_ebnf(node: _Tag, counted: CountedCharacters | None) -> str | None:
+    """The EBNF that replaces a node, or None for a node that xgrammar takes as it is."""
     if node["type"] == "json_schema":
         return schema_ebnf(node["json_schema"], counted)
     if node["type"] == "raw_string":
-        pattern = translate_search_pattern(
-            node["pattern"], filler=text_without(node["end"]), unrolls=True
-        )
+        filler = text_without(node["end"])
+        pattern = translate_search_pattern(node["pattern"], filler=filler, unrolls=True)
         return f"root ::= {regex_expression(pattern)}"
     return None

@@ -1,4 +1,4 @@
-"""Writes the EBNF for a narrowed JSON Schema (see `frontend.constraints.schemas`).
+"""Writes the EBNF for a narrowed JSON Schema (see `frontend.inputs.constraints.schemas`).
 
 xgrammar's own converter leaves out valid values: escapes in a string of bounded length, a seventh
 decimal, a tuple that ends early. A serialized grammar grows with the square of its rules, so each
@@ -8,10 +8,15 @@ string and number is one rule.
 import json
 from typing import Any
 
-from appliance.grammar.characters import Ranges, all_but, as_json, plain_in_json
+from appliance.grammar.characters import all_but, json_pattern, unescaped_in_json
 from appliance.grammar.counted import CountedCharacters
 from appliance.grammar.numbers import number_pattern
-from appliance.grammar.patterns import counted_end, repeat, translate_search_pattern
+from appliance.grammar.patterns import (
+    CountedEnd,
+    repeat,
+    split_counted_end,
+    translate_search_pattern,
+)
 from appliance.grammar.strings import unlisted_key
 
 Schema = dict[str, Any]
@@ -19,7 +24,8 @@ Schema = dict[str, Any]
 # At most 8 in a row, so that no bias can keep an object open. A look-ahead only saves time.
 _SPACE_RULE = r'space ::= Regex("[ \\n\\t]{0,8}") (=["{}\[\],:0-9tfn\-])'
 _AFTER_STRING = r" (=[ \n\t,:}\]])"
-_COMMA, _COLON = 'space "," space', 'space ":" space'
+_COMMA = 'space "," space'
+_COLON = 'space ":" space'
 _NUMBER = "-{0,1}(0|[1-9][0-9]*)([.][0-9]+){0,1}([eE][-+]{0,1}[0-9]+){0,1}"
 _ANY_TYPE = ("null", "boolean", "number", "string", "array", "object")
 _MAX_UNROLLED = 2  # Of a string's counted characters, each of which is slow to compile.
@@ -27,34 +33,38 @@ _MAX_UNROLLED = 2  # Of a string's counted characters, each of which is slow to 
 
 def schema_ebnf(schema: Schema, counted: CountedCharacters | None) -> str:
     """The grammar of a schema's values. Without `counted`, long strings are slow to compile."""
-    return _Writer(counted).write(schema)
+    return _EbnfWriter(counted).write(schema)
 
 
 def regex_expression(pattern: str) -> str:
-    """The body of a rule that matches a respelt pattern."""
+    """The body of an EBNF rule that matches a pattern from `grammar.patterns`."""
     return f"Regex({_literal(pattern)})"
 
 
-class _Writer:
-    """The rules of one schema. Each method returns an expression that can stand in a sequence."""
+class _EbnfWriter:
+    """Collects the rules of one schema.
+
+    Each method returns an expression that can stand in a sequence.
+    """
 
     def __init__(self, counted: CountedCharacters | None) -> None:
         self._counted = counted
         self._names: dict[str, str] = {}  # By body.
         self._bodies: dict[str, str] = {}  # By name.
-        self._characters: dict[str, None] = {}  # The rules that replace placeholders.
+        self._character_rules: dict[str, None] = {}  # The rules that replace placeholders.
 
     def write(self, schema: Schema) -> str:
         for name, definition in schema.get("$defs", {}).items():
             self._bodies[name] = self._value(definition)
         root = self._value({key: value for key, value in schema.items() if key != "$defs"})
-        if self._characters:  # A rule that can never begin keeps them in the grammar.
-            self._bodies["never"] = " | ".join(f"never {name}" for name in self._characters)
+        if self._character_rules:  # A rule that can never begin keeps them in the grammar.
+            self._bodies["never"] = " | ".join(f"never {name}" for name in self._character_rules)
             root += " | never"
         rules = [f"{name} ::= {body}" for name, body in self._bodies.items()]
         return "\n".join([f"root ::= {root}", _SPACE_RULE, *rules])
 
     def _rule(self, body: str, prefix: str = "r") -> str:
+        """The name of a rule with this body. Equal bodies share one."""
         name = self._names.setdefault(body, f"{prefix}{len(self._names)}")
         self._bodies[name] = body
         return name
@@ -100,7 +110,7 @@ class _Writer:
         return self._rule(regex_expression(pattern))
 
     def _multiples(self, step: int) -> str:
-        """A rule for each remainder that the digits so far may leave."""
+        """The multiples of `step`, with a rule for each remainder that digits so far may leave."""
         for remainder in range(step):
             options = ['""'] if remainder == 0 else []
             options += [f'"{d}" m{step}_{(10 * remainder + d) % step}' for d in range(10)]
@@ -110,88 +120,130 @@ class _Writer:
 
     def _string(self, schema: Schema) -> str:
         if "pattern" not in schema:
-            least, most = schema.get("minLength", 0), schema.get("maxLength")
-            counted = self._count("", all_but([]), least, most)
-            return counted or self._quoted(repeat(as_json(all_but([])), least, most))
-        parts = counted_end(schema["pattern"], as_json)
-        if parts and (counted := self._count(*parts)):
+            anything = CountedEnd(
+                "", all_but([]), schema.get("minLength", 0), schema.get("maxLength")
+            )
+            if counted := self._counted_string(anything):
+                return counted
+            character = json_pattern(anything.characters)
+            return self._quoted(repeat(character, anything.min_count, anything.max_count))
+        parts = split_counted_end(schema["pattern"], json_pattern)
+        counted = self._counted_string(parts) if parts else None
+        if counted:
             return counted
-        return self._quoted(translate_search_pattern(schema["pattern"], as_json, unrolls=True))
+        return self._quoted(translate_search_pattern(schema["pattern"], json_pattern, unrolls=True))
 
     def _quoted(self, pattern: str) -> str:
         return self._rule(regex_expression(f'"{pattern}"') + _AFTER_STRING)
 
-    def _count(self, start: str, characters: Ranges, least: int, most: int | None) -> str | None:
+    def _counted_string(self, parts: CountedEnd) -> str | None:
         """A string that ends with counted characters. None if they are to be unrolled."""
-        is_short = (least if most is None else most) <= _MAX_UNROLLED
-        if not self._counted or is_short or not plain_in_json(characters):
+        largest_count = parts.min_count if parts.max_count is None else parts.max_count
+        is_short = largest_count <= _MAX_UNROLLED
+        if not self._counted or is_short or not unescaped_in_json(parts.characters):
             return None
-        name = self._counted.name(characters)
-        self._characters[name] = None
-        self._bodies[name] = as_json(characters)
-        body = rf'{self._counted.placeholder(characters)}{_times(least, most)} "\""'
-        opening = self._rule(regex_expression(f'"{start}')) if start else r'"\""'
+        name = self._counted.rule_name(parts.characters)
+        self._character_rules[name] = None
+        self._bodies[name] = json_pattern(parts.characters)
+        placeholder = self._counted.placeholder(parts.characters)
+        body = rf'{placeholder}{_quantifier(parts.min_count, parts.max_count)} "\""'
+        opening = self._rule(regex_expression(f'"{parts.prefix}')) if parts.prefix else r'"\""'
         return f"{opening} {self._rule(body, prefix=f'{name}_x')}"
 
     def _array(self, schema: Schema) -> str:
-        firsts = [self._value(item) for item in schema.get("prefixItems", [])]
-        least, most = schema.get("minItems", 0), schema.get("maxItems")
+        leading = [self._value(item) for item in schema.get("prefixItems", [])]
+        min_count = schema.get("minItems", 0)
+        max_count = schema.get("maxItems")
         ending = 'space "]"'
-        if schema.get("items") is not False and most != len(firsts):
+        if schema.get("items") is not False and max_count != len(leading):
             item = self._value(schema.get("items", True))
-            firsts = firsts or [item]
-            ending = self._more(item, len(firsts), least, most) + ending
-        for count in reversed(range(len(firsts))):  # What follows so many items.
-            options = [f"{_COMMA if count else 'space'} {firsts[count]} {ending}"]
-            ending = self._either([*options, 'space "]"']) if count >= least else options[0]
+            leading = leading or [item]
+            ending = self._more_items(item, len(leading), min_count, max_count) + ending
+        for count in reversed(range(len(leading))):  # `ending` becomes what follows so many items.
+            separator = _COMMA if count else "space"
+            ending = f"{separator} {leading[count]} {ending}"
+            if count >= min_count:
+                ending = self._either([ending, 'space "]"'])
         return self._rule(f'"[" {ending}')
 
-    def _more(self, item: str, count: int, least: int, most: int | None) -> str:
-        """The items that bring `count` of them to between `least` and `most`."""
-        if most == count:
+    def _more_items(self, item: str, count: int, min_count: int, max_count: int | None) -> str:
+        """The items that bring `count` of them to between `min_count` and `max_count`."""
+        if max_count == count:
             return ""
-        times = _times(max(least - count, 0), None if most is None else most - count)
-        return f"{self._rule(f'{_COMMA} {item}')}{times} "
+        max_more = None if max_count is None else max_count - count
+        quantifier = _quantifier(max(min_count - count, 0), max_more)
+        return f"{self._rule(f'{_COMMA} {item}')}{quantifier} "
 
     def _object(self, schema: Schema) -> str:
+        """An object whose listed keys come in their order, followed by any unlisted ones.
+
+        The rules are built from the last key back to the first. `endings` says, for each number
+        of members written so far, what may follow them. Without a maximum, `top_count` stands for
+        all larger numbers too.
+        """
         listed = schema.get("properties", {})
         required = set(schema.get("required", []))
-        least, most = schema.get("minProperties", 0), schema.get("maxProperties")
-        unlisted = self._unlisted(schema)
-        # By the number of members so far: what follows them. Without a maximum, the last of
-        # these numbers stands for all larger ones.
-        top = max(least, 1) if most is None else min(most, len(listed) + 1)
-        endings = {
-            count: (self._more(unlisted, count, least, most) if unlisted else "") + 'space "}"'
-            for count in range(1, top + 1)
-            if unlisted or count >= least
-        }
-        starts = ['space "}"'] if least == 0 else []
+        min_count = schema.get("minProperties", 0)
+        max_count = schema.get("maxProperties")
+        top_count = max(min_count, 1) if max_count is None else min(max_count, len(listed) + 1)
+        unlisted = self._unlisted_member(schema)
+        endings = {}
+        for count in range(1, top_count + 1):
+            if unlisted:
+                endings[count] = (
+                    self._more_items(unlisted, count, min_count, max_count) + 'space "}"'
+                )
+            elif count >= min_count:
+                endings[count] = 'space "}"'
+        starts = ['space "}"'] if min_count == 0 else []  # What may follow the opening brace.
         if unlisted and endings:
             starts.append(f"space {unlisted} {endings[1]}")
         for key, value in reversed(listed.items()):
             if value is False:
                 continue
             member = f"{_constant(key)} {_COLON} {self._value(value)}"
-            if key in required:
+            is_required = key in required
+            if is_required:
                 starts = []
-            if key not in required or top > 1:  # Each is needed twice.
-                endings = {count: self._named(ending) for count, ending in endings.items()}
+            if not is_required or top_count > 1:  # Each is needed twice.
+                endings = {count: self._as_rule(ending) for count, ending in endings.items()}
             if 1 in endings:
                 starts.append(f"space {member} {endings[1]}")
-            later, endings = endings, {}
-            for count in range(1, top + 1):
-                next_count = min(count + 1, top) if most is None else count + 1
-                options = [f"{_COMMA} {member} {later[next_count]}"] if next_count in later else []
-                if key not in required and count in later:
-                    options.append(later[count])
-                if options:
-                    endings[count] = self._either(options) if options[1:] else options[0]
+            endings = self._endings_before(
+                member,
+                endings,
+                top_count,
+                is_required=is_required,
+                has_maximum=max_count is not None,
+            )
         return self._either([f'"{{" {start}' for start in starts])
 
-    def _unlisted(self, schema: Schema) -> str | None:
+    def _endings_before(
+        self,
+        member: str,
+        after: dict[int, str],
+        top_count: int,
+        *,
+        is_required: bool,
+        has_maximum: bool,
+    ) -> dict[int, str]:
+        """An object's endings before a listed member, given its endings `after` that member."""
+        endings = {}
+        for count in range(1, top_count + 1):
+            next_count = count + 1 if has_maximum else min(count + 1, top_count)
+            options = []
+            if next_count in after:
+                options.append(f"{_COMMA} {member} {after[next_count]}")
+            if not is_required and count in after:
+                options.append(after[count])
+            if options:
+                endings[count] = self._either(options) if len(options) > 1 else options[0]
+        return endings
+
+    def _unlisted_member(self, schema: Schema) -> str | None:
         """A member whose key is not listed, if there may be one."""
-        if (value := schema.get("additionalProperties", True)) is False:
+        value = schema.get("additionalProperties", True)
+        if value is False:
             return None
         if schema.get("properties"):
             key = self._quoted(unlisted_key(schema["properties"]))
@@ -199,7 +251,7 @@ class _Writer:
             key = self._value(schema.get("propertyNames", {"type": "string"}))
         return f"{key} {_COLON} {self._value(value)}"
 
-    def _named(self, expression: str) -> str:
+    def _as_rule(self, expression: str) -> str:
         return expression if expression in self._bodies else self._rule(expression)
 
 
@@ -219,8 +271,10 @@ def _enclosed(opening: str, items: list[str], closing: str) -> str:
     return f'"{opening}" space {inside} "{closing}"'
 
 
-def _times(least: int, most: int | None) -> str:
-    return "*" if (least, most) == (0, None) else f"{{{least},{'' if most is None else most}}}"
+def _quantifier(min_count: int, max_count: int | None) -> str:
+    if max_count is not None:
+        return f"{{{min_count},{max_count}}}"
+    return f"{{{min_count},}}" if min_count else "*"
 
 
 def _literal(text: str) -> str:

@@ -1,4 +1,4 @@
-"""Loads xgrammar, which no start waits for, and tells it the vocabulary."""
+"""Imports xgrammar on first use, so that no start waits for it, and reads its vocabulary."""
 
 import sys
 from collections.abc import Iterator
@@ -15,38 +15,39 @@ from appliance.protocol.request import GrammarVocabulary
 
 
 def load_xgrammar() -> Any:
-    """A request waits for this, and a gateway may give up on it within seconds.
+    """Imports xgrammar quickly, since a request waits, and a gateway may give up within seconds.
 
-    So it goes without `transformers`, of which it takes three class names; and without
-    `ml_dtypes`, which is optional, and whose import holds the interpreter's lock for a second.
+    So it goes without `transformers`, of which it takes three class names; and without `ml_dtypes`,
+    which is optional, and whose import holds the interpreter's lock for a second.
     """
-    stand_in = ModuleType("transformers")
+    stub = ModuleType("transformers")
     for name in "PreTrainedTokenizerBase", "PreTrainedTokenizerFast", "LogitsProcessor":
-        setattr(stand_in, name, object)
-    with _unless_loaded("transformers", stand_in), _unless_loaded("ml_dtypes", None):
+        setattr(stub, name, object)
+    with _stubbed("transformers", stub), _stubbed("ml_dtypes", None):
         import xgrammar
     return xgrammar
 
 
 def load_xgrammar_without_torch() -> Any:
-    """For a process that only compiles: xgrammar names torch as it loads, and needs it no more."""
-    with _unless_loaded("torch", None), _unless_loaded("ml_dtypes", None):
-        import_module("tvm_ffi")  # Its binding would use a stand-in, and can do with none.
-    with _unless_loaded("torch", MagicMock()):
+    """Imports xgrammar for a process that only compiles, and so never calls torch."""
+    with _stubbed("torch", None), _stubbed("ml_dtypes", None):
+        import_module("tvm_ffi")  # Its binding would use a stub of torch, but can do without.
+    with _stubbed("torch", MagicMock()):
         return load_xgrammar()
 
 
 def read_vocabulary(xgrammar: Any, file: str) -> Any:
-    spellings = msgspec.msgpack.decode(Path(file).read_bytes(), type=GrammarVocabulary)
-    return xgrammar.TokenizerInfo(spellings.tokens, stop_token_ids=spellings.end_ids)
+    """xgrammar's `TokenizerInfo` for the vocabulary that a frontend has written to `file`."""
+    vocabulary = msgspec.msgpack.decode(Path(file).read_bytes(), type=GrammarVocabulary)
+    return xgrammar.TokenizerInfo(vocabulary.tokens, stop_token_ids=vocabulary.end_ids)
 
 
 @contextmanager
-def _unless_loaded(name: str, stand_in: Any) -> Iterator[None]:
-    """With None, importing it fails."""
-    sys.modules.setdefault(name, stand_in)
+def _stubbed(name: str, stub: Any) -> Iterator[None]:
+    """Puts a stub in a module's place, unless it is loaded. With None, importing it fails."""
+    sys.modules.setdefault(name, stub)
     try:
         yield
     finally:
-        if sys.modules.get(name) is stand_in:
+        if sys.modules.get(name) is stub:
             sys.modules.pop(name, None)

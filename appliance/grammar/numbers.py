@@ -7,12 +7,16 @@ from itertools import groupby
 
 from appliance.grammar.patterns import repeat
 
-_ZERO, _ONE, _TEN = Decimal(0), Decimal(1), Decimal(10)
+_ZERO = Decimal(0)
+_ONE = Decimal(1)
+_TEN = Decimal(10)
 _INFINITY = Decimal("Infinity")
-_SMALLEST, _LARGEST = Decimal(repr(math.ulp(0))), Decimal(repr(sys.float_info.max))
+_SMALLEST = Decimal(repr(math.ulp(0)))
+_LARGEST = Decimal(repr(sys.float_info.max))
 # People write the numbers near such a bound with an exponent.
-_SMALL_BOUND, _LARGE_BOUND = Decimal("1e-3"), Decimal("1e16")
-# So many significant digits spell any float. Without a limit, a model may repeat a 9 for ever.
+_SMALL_BOUND = Decimal("1e-3")
+_LARGE_BOUND = Decimal("1e16")
+# So many significant digits can write any float. Without a limit, a model may repeat 9 for ever.
 _MAX_DIGITS = 17
 _MAX_ZEROS = 322  # After the point. With one more, a digit under 5 could be read as zero.
 
@@ -21,21 +25,23 @@ def number_pattern(minimum: float | None, maximum: float | None, is_integer: boo
     """The pattern for all numbers from `minimum` to `maximum`. None is no bound."""
     low = -_INFINITY if minimum is None else Decimal(repr(minimum))
     high = _INFINITY if maximum is None else Decimal(repr(maximum))
-    spell = _integers if is_integer else _numbers
+    unsigned = _integers if is_integer else _numbers
     options = []
     if high >= 0:
-        options.append(spell(max(_ZERO, low), high))
+        options.append(unsigned(max(_ZERO, low), high))
     if low < 0:
         nearest = max(_ONE if is_integer else _ZERO, high.copy_negate())
-        options.append("-" + spell(nearest, low.copy_negate()))
+        options.append("-" + unsigned(nearest, low.copy_negate()))
     return _either(options)
 
 
 def _integers(low: Decimal, high: Decimal) -> str:
+    """The unsigned integers from `low` to `high`."""
     return _positional(low, high, has_fraction=False)
 
 
 def _numbers(low: Decimal, high: Decimal) -> str:
+    """The unsigned numbers from `low` to `high`, with or without a fraction or an exponent."""
     options = _scientific(low, high)
     zeros = max(-high.adjusted(), 0)
     if low <= _SMALLEST < high and zeros <= _MAX_ZEROS:
@@ -54,8 +60,8 @@ def _near_zero(zeros: int, has_zero: bool) -> str:
 
 def _positional(low: Decimal, high: Decimal, has_fraction: bool) -> str:
     """The numbers without a sign or an exponent."""
-    shortest = _whole_digits(low)
-    longest = _whole_digits(high) if high.is_finite() else None
+    shortest = _num_integer_digits(low)
+    longest = _num_integer_digits(high) if high.is_finite() else None
     if shortest == longest:
         return _between(_digits(low), _digits(high), shortest, has_fraction)
     options = [_between(_digits(low), None, shortest, has_fraction)]
@@ -77,15 +83,21 @@ def _scientific(low: Decimal, high: Decimal) -> list[str]:
         _SMALLEST < bound <= _SMALL_BOUND or _LARGE_BOUND <= bound < _INFINITY
         for bound in (low, high)
     )
-    least, most = (_ONE, _TEN) if is_extreme else (max(low, _ONE), high)
-    low, high = max(low, _SMALLEST), min(high, _LARGEST)
-    lowest, highest = low.adjusted(), high.adjusted()
+    min_mantissa = _ONE if is_extreme else max(low, _ONE)
+    max_mantissa = _TEN if is_extreme else high
+    low = max(low, _SMALLEST)
+    high = min(high, _LARGEST)
+    lowest = low.adjusted()
+    highest = high.adjusted()
+    # Only at the lowest and the highest exponent does a bound limit the mantissa.
+    exponent_ranges = {(lowest, lowest), (lowest + 1, highest - 1), (highest, highest)}
     options = []
-    for first, last in sorted({(lowest, lowest), (lowest + 1, highest - 1), (highest, highest)}):
-        start = max(least, Decimal(f"{low:f}e{-first}"))
-        end = min(most, Decimal(f"{high:f}e{-last}"))
+    for first, last in sorted(exponent_ranges):
+        start = max(min_mantissa, Decimal(f"{low:f}e{-first}"))
+        end = min(max_mantissa, Decimal(f"{high:f}e{-last}"))
         if first <= last and start <= end and start < _TEN:
-            mantissa = _between(_digits(start), _digits(end) if end < _TEN else None, 1, True)
+            end_digits = _digits(end) if end < _TEN else None
+            mantissa = _between(_digits(start), end_digits, 1, has_fraction=True)
             options.append(f"{mantissa}[eE]{_exponents(first, last)}")
     return options
 
@@ -99,41 +111,44 @@ def _exponents(first: int, last: int) -> str:
     return _either(options)
 
 
-def _between(low: str, high: str | None, whole: int, has_fraction: bool) -> str:
+def _between(low: str, high: str | None, before_point: int, has_fraction: bool) -> str:
     """The rest of a number that has so far equalled its bounds, given the rest of their digits.
 
-    Zeros follow both, and `high` is None once the number is below it. `whole` counts the digits
-    that are still to come before the point, and is negative after it.
+    Zeros follow both, and `high` is None once the number is below it. `before_point` counts the
+    digits that are still to come before the point, and is negative after it.
     """
     if not low and not high:
         digit = "[0-9]" if high is None else "0"
-        if whole < 0:
+        if before_point < 0:
             return repeat(digit, 0, _MAX_DIGITS)
         fraction = f"([.]{repeat(digit, 1, _MAX_DIGITS)}){{0,1}}" if has_fraction else ""
-        return repeat(digit, whole, whole) + fraction
+        return repeat(digit, before_point, before_point) + fraction
     first = int(low[:1] or 0)
     last = 9 if high is None else int(high[:1] or 0)
 
     def bounds_after(digit: int) -> tuple[str, str | None]:
-        is_at_high = high is not None and digit == last
-        return low[1:] if digit == first else "", (high or "")[1:] if is_at_high else None
+        next_low = low[1:] if digit == first else ""
+        next_high = high[1:] if high is not None and digit == last else None
+        return next_low, next_high
 
     options = []
     for (next_low, next_high), digits in groupby(range(first, last + 1), bounds_after):
         members = "".join(map(str, digits))
-        options.append(f"[{members}]{_between(next_low, next_high, whole - 1, has_fraction)}")
-    rest = ("[.]" if whole == 0 else "") + _either(options)
-    may_end = whole <= 0 and not low
+        after = _between(next_low, next_high, before_point - 1, has_fraction)
+        options.append(f"[{members}]{after}")
+    rest = ("[.]" if before_point == 0 else "") + _either(options)
+    may_end = before_point <= 0 and not low
     return f"({rest}){{0,1}}" if may_end else rest
 
 
 def _digits(number: Decimal) -> str:
+    """A number's digits, without its sign, its point and any zeros at its end."""
     return f"{number.copy_abs():f}".replace(".", "").rstrip("0")
 
 
-def _whole_digits(number: Decimal) -> int:
+def _num_integer_digits(number: Decimal) -> int:
     return len(f"{number.copy_abs():f}".partition(".")[0])
 
 
 def _either(options: list[str]) -> str:
-    return f"({'|'.join(options)})" if options[1:] else options[0]
+    return f"({'|'.join(options)})" if len(options) > 1 else options[0]

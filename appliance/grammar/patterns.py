@@ -1,6 +1,10 @@
-"""Respells a regular expression in the few forms that xgrammar reads as Python and JavaScript do.
+"""Translates a regex into the few forms that xgrammar reads as Python and JavaScript do.
 
 The result holds only classes, groups, alternatives and counts, and must match a whole text.
+
+Python's own parser reads the regex. It gives a sequence of (kind, value) items, where the value of
+a repeat is (min, max, items), of a BRANCH (None, alternatives), and of a SUBPATTERN (group, flags
+set, flags cleared, items).
 """
 
 import re
@@ -10,11 +14,13 @@ from importlib import import_module
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
-from appliance.grammar.characters import Ranges, all_but, as_text, in_either_case, normalized
+from appliance.grammar.characters import Ranges, all_but, in_either_case, normalized, text_pattern
 
-Spell = Callable[[Ranges], str]  # The pattern for one character of a set.
+CharacterPattern = Callable[[Ranges], str]  # Writes the pattern for one character of a set.
 
 _PARSER: Any = import_module("re._parser")
+_FIRST = 0  # The index of the item at a sequence's start,
+_LAST = -1  # and at its end.
 _CATEGORIES = MappingProxyType(
     {
         "DIGIT": [(48, 57)],
@@ -22,12 +28,13 @@ _CATEGORIES = MappingProxyType(
         "SPACE": [(9, 13), (32, 32)],
     }
 )
+# Python or JavaScript takes these for white space too.
 _OTHER_SPACES = [(28, 31), (0x85, 0x85), (0xA0, 0xA0), (0x1680, 0x1680), (0x2000, 0x200A)]
 _OTHER_SPACES += [(0x2028, 0x2029), (0x202F, 0x202F), (0x205F, 0x205F), (0x3000, 0x3000)]
 _OTHER_SPACES += [(0xFEFF, 0xFEFF)]
 _LINE_ENDS = [(10, 10), (13, 13), (0x2028, 0x2029)]
-_JAVASCRIPT = re.compile(r"\\\\|(\(\?<\w+>)|(\\[wds])-")
-_UNREADABLE = re.compile(r"\\(?:[pPkc]|u\{)")
+_JAVASCRIPT_SYNTAX = re.compile(r"\\\\|(?P<named_group>\(\?<\w+>)|(?P<category>\\[wds])-")
+_JAVASCRIPT_ESCAPES = re.compile(r"\\(?:[pPkc]|u\{)")  # Valid there, but Python cannot read them.
 _REPEATS = ("MAX_REPEAT", "MIN_REPEAT")
 _MAX_LENGTH = 1 << 16
 _MAX_FOLDED = 1 << 15  # Characters whose other case is looked up, for one pattern.
@@ -35,217 +42,274 @@ _MAX_UNROLLED = 128  # For a larger count, xgrammar tries every token anew at ea
 
 
 class NotRegularError(ValueError):
-    """It is a pattern, but no grammar can follow it."""
+    """A regex is valid, but no grammar can enforce it."""
 
 
 class CountedEnd(NamedTuple):
     """An anchored pattern that ends with a counted class, such as `^id-[a-z]{1,200}$`."""
 
-    start: str  # Respelt.
+    prefix: str  # The translated pattern before the class.
     characters: Ranges
-    least: int
-    most: int | None
+    min_count: int
+    max_count: int | None
 
 
 def translate_pattern(pattern: str) -> str:
-    """The pattern for a whole match. Raises ValueError."""
-    return _respell(pattern, as_text, filler="", unrolls=False)
+    """The pattern for a text that matches as a whole. Raises ValueError."""
+    return _translate(pattern, text_pattern, filler="", unrolls=False)
 
 
 def translate_search_pattern(
-    pattern: str, spell: Spell = as_text, filler: str = "", unrolls: bool = False
+    pattern: str,
+    character_pattern: CharacterPattern = text_pattern,
+    filler: str = "",
+    unrolls: bool = False,
 ) -> str:
     """The pattern for any text that holds a match, as JSON Schema has it. Raises ValueError.
 
-    `filler` is the pattern for the text around the match, which is by default any.
+    `filler` is the pattern for the text around the match, which is by default any. With `unrolls`,
+    counts are written as `repeat` does.
     """
-    return _respell(pattern, spell, filler or f"{spell(all_but([]))}*", unrolls)
+    filler = filler or f"{character_pattern(all_but([]))}*"
+    return _translate(pattern, character_pattern, filler, unrolls)
 
 
 def search_lengths(pattern: str) -> tuple[int, int | None]:
-    """The least and the most characters of a text that holds a match."""
+    """The minimum and maximum length of a text that holds a match."""
     parsed = _parse(pattern)
-    least, most = parsed.getwidth()
-    is_whole = all(_anchors(parsed, 0)) and all(_anchors(parsed, -1))
-    return least, most if is_whole and most < _PARSER.MAXREPEAT - 1 else None
+    min_length, max_length = parsed.getwidth()
+    is_anchored = all(_anchors(parsed, _FIRST)) and all(_anchors(parsed, _LAST))
+    is_bounded = is_anchored and max_length < _PARSER.MAXREPEAT - 1
+    return min_length, max_length if is_bounded else None
 
 
-def counted_end(pattern: str, spell: Spell) -> CountedEnd | None:
+def split_counted_end(pattern: str, character_pattern: CharacterPattern) -> CountedEnd | None:
     """The parts of a pattern, if it is anchored and ends with a counted class."""
     parsed = _parse(pattern)
     items = _ungrouped(parsed)
-    if len(items) < 3 or not all(_anchors(items, 0)) or str(items[-1][0]) != "AT":
+    if len(items) < 3 or not all(_anchors(items, _FIRST)):
         return None
-    kind, value = items[-2]
-    if str(kind) not in _REPEATS or len(repeated := _ungrouped(value[2])) != 1:
+    *prefix_items, (kind, value), (last_kind, _) = items
+    if str(last_kind) != "AT" or str(kind) not in _REPEATS:
         return None
-    speller = _Speller(parsed.state.flags, spell, filler="", unrolls=True)
-    if (characters := speller.characters(*repeated[0])) is None:
+    repeated = _ungrouped(value[2])
+    if len(repeated) != 1:
         return None
-    start = speller.sequence(items[:-2], is_first=True, is_last=False)
-    return CountedEnd(start, characters, *_counts(value))
+    translator = _Translator(parsed.state.flags, character_pattern, filler="", unrolls=True)
+    characters = translator.characters(*repeated[0])
+    if characters is None:
+        return None
+    prefix = translator.sequence(prefix_items, is_first=True, is_last=False)
+    return CountedEnd(prefix, characters, *_counts(value))
 
 
-def repeat(atom: str, least: int, most: int | None) -> str:
-    """A counted repeat, of which xgrammar prepares the mask for every position."""
-    whole_blocks, least = divmod(least, _MAX_UNROLLED)
-    blocks = _count(atom, _MAX_UNROLLED, _MAX_UNROLLED) * whole_blocks
-    if most is not None:
-        most -= whole_blocks * _MAX_UNROLLED
-    if most is None or most <= _MAX_UNROLLED:
-        return blocks + _count(atom, least, most)
-    nested = most - _MAX_UNROLLED  # One after another, optional parts would be ambiguous.
-    last = _count(atom, 0, _MAX_UNROLLED - least)
-    return blocks + _count(atom, least, least) + f"({atom}" * nested + last + "){0,1}" * nested
+def repeat(atom: str, min_count: int, max_count: int | None) -> str:
+    """A counted repeat, in pieces so short that xgrammar prepares the mask for every position."""
+    num_blocks, min_count = divmod(min_count, _MAX_UNROLLED)
+    blocks = _counted(atom, _MAX_UNROLLED, _MAX_UNROLLED) * num_blocks
+    if max_count is not None:
+        max_count -= num_blocks * _MAX_UNROLLED
+    if max_count is None or max_count <= _MAX_UNROLLED:
+        return blocks + _counted(atom, min_count, max_count)
+    depth = max_count - _MAX_UNROLLED  # One after another, optional parts would be ambiguous.
+    innermost = _counted(atom, 0, _MAX_UNROLLED - min_count)
+    optional = f"({atom}" * depth + innermost + "){0,1}" * depth
+    return blocks + _counted(atom, min_count, min_count) + optional
 
 
-def _count(atom: str, least: int, most: int | None) -> str:
-    if most is None:
-        return _count(atom, least - 1, least - 1) + f"{atom}+" if least else f"{atom}*"
-    return f"{atom}{{{least},{most}}}" if most else ""
+def _counted(atom: str, min_count: int, max_count: int | None) -> str:
+    if max_count is not None:
+        return f"{atom}{{{min_count},{max_count}}}" if max_count else ""
+    if min_count == 0:
+        return f"{atom}*"
+    return _counted(atom, min_count - 1, min_count - 1) + f"{atom}+"
 
 
-def _respell(pattern: str, spell: Spell, filler: str, unrolls: bool) -> str:
+def _translate(
+    pattern: str, character_pattern: CharacterPattern, filler: str, unrolls: bool
+) -> str:
     if len(pattern) > _MAX_LENGTH:
         raise ValueError(f"the pattern is longer than {_MAX_LENGTH:,} characters")
     try:
         parsed = _parse(pattern)
         if filler and parsed.state.flags & re.MULTILINE:
             raise NotRegularError("the anchors of lines cannot be enforced")
-        speller = _Speller(parsed.state.flags, spell, filler, unrolls)
-        return f"({speller.sequence(parsed, is_first=True, is_last=True)})"
+        translator = _Translator(parsed.state.flags, character_pattern, filler, unrolls)
+        return f"({translator.sequence(parsed, is_first=True, is_last=True)})"
     except (re.error, RecursionError, OverflowError) as error:
-        kind = NotRegularError if _UNREADABLE.search(pattern) else ValueError
+        kind = NotRegularError if _JAVASCRIPT_ESCAPES.search(pattern) else ValueError
         raise kind(f"cannot read the pattern {pattern[:80]!r}: {error}") from None
 
 
 def _parse(pattern: str) -> Any:
-    source = _JAVASCRIPT.sub(lambda m: "(" if m[1] else rf"{m[2]}\-" if m[2] else m[0], pattern)
+    source = _JAVASCRIPT_SYNTAX.sub(_as_python_syntax, pattern)
     with warnings.catch_warnings(action="ignore"):
         return _PARSER.parse(source)
 
 
+def _as_python_syntax(match: re.Match[str]) -> str:
+    if match["named_group"]:
+        return "("
+    if match["category"]:  # A hyphen after it begins no range.
+        return rf"{match['category']}\-"
+    return match[0]
+
+
 def _counts(repeated: Any) -> tuple[int, int | None]:
-    least, most, _ = repeated
-    return least, None if most == _PARSER.MAXREPEAT else most
+    min_count, max_count, _ = repeated
+    return min_count, None if max_count == _PARSER.MAXREPEAT else max_count
 
 
 def _ungrouped(items: Any) -> list[Any]:
-    """The items of a sequence, with each plain group replaced by its own."""
+    """The items of a sequence, with each group that changes no flag replaced by its own items."""
     flat: list[Any] = []
     for kind, value in items:
-        is_group = str(kind) == "SUBPATTERN" and not (value[1] or value[2])
-        flat += _ungrouped(value[3]) if is_group else [(kind, value)]
+        if str(kind) == "SUBPATTERN":
+            _, flags_set, flags_cleared, inner = value
+            if not (flags_set or flags_cleared):
+                flat += _ungrouped(inner)
+                continue
+        flat.append((kind, value))
     return flat
 
 
-def _anchors(items: Any, end: int) -> list[bool]:
-    """For each alternative, whether it has an anchor at its start (0) or at its end (-1)."""
-    if not (items := _ungrouped(items)):
+def _anchors(sequence: Any, side: int) -> list[bool]:
+    """For each alternative, whether it has an anchor at that side: `_FIRST` or `_LAST`."""
+    items = _ungrouped(sequence)
+    if not items:
         return [False]
-    kind, value = items[end]
+    kind, value = items[side]
     if str(kind) == "BRANCH":
-        return [found for branch in value[1] for found in _anchors(branch, end)]
-    return [str(kind) == "AT" and ("END" if end else "BEGINNING") in str(value)]
+        return [found for branch in value[1] for found in _anchors(branch, side)]
+    anchor = "BEGINNING" if side == _FIRST else "END"
+    return [str(kind) == "AT" and anchor in str(value)]
 
 
-def _trimmed(given: Any, end: int) -> list[Any]:
-    """A sequence with any repeat at its start (0) or end (-1) at its least, for beside a filler."""
-    if not (items := _ungrouped(given)):
+def _trimmed(sequence: Any, side: int) -> list[Any]:
+    """A sequence with any repeat at that side cut to its minimum: a filler matches the rest."""
+    items = _ungrouped(sequence)
+    if not items:
         return items
-    kind, value = items[end]
+    kind, value = items[side]
     if str(kind) in _REPEATS:
-        items[end] = kind, (value[0], value[0], value[2])
+        min_count, _, inner = value
+        items[side] = kind, (min_count, min_count, inner)
     elif str(kind) == "BRANCH":
-        items[end] = kind, (None, [_trimmed(branch, end) for branch in value[1]])
+        items[side] = kind, (None, [_trimmed(branch, side) for branch in value[1]])
     return items
 
 
-class _Speller:
-    """A walk over one parsed pattern."""
+class _Translator:
+    """A walk over one parsed pattern, which writes its translation."""
 
-    def __init__(self, flags: int, spell: Spell, filler: str, unrolls: bool) -> None:
-        self._spell = spell
+    def __init__(
+        self, flags: int, character_pattern: CharacterPattern, filler: str, unrolls: bool
+    ) -> None:
+        self._character_pattern = character_pattern
         self._filler = filler
         self._unrolls = unrolls
         self._ignores_case = bool(flags & re.IGNORECASE)
-        self._folded = 0
-        self._any = all_but([] if flags & re.DOTALL else _LINE_ENDS)
+        self._num_folded = 0
+        self._dot = all_but([] if flags & re.DOTALL else _LINE_ENDS)
 
-    def sequence(self, given: Any, is_first: bool, is_last: bool) -> str:
-        """The flags say where anchors may stand. In a search, an end without one gets a filler."""
-        items, before, after = _ungrouped(given), "", ""
-        if self._filler and is_first and not any(_anchors(items, 0)):
-            before, is_first = self._filler, False
-            items = _trimmed(items, 0)
-        if self._filler and is_last and not any(_anchors(items, -1)):
-            after, is_last = self._filler, False
-            items = _trimmed(items, -1)
+    def sequence(self, sequence: Any, is_first: bool, is_last: bool) -> str:
+        """Translates a sequence, which may have anchors only if it is first or last in the pattern.
+
+        In a search, an end that has no anchor gets the filler.
+        """
+        items = _ungrouped(sequence)
+        before = after = ""
+        if self._filler and is_first and not any(_anchors(items, _FIRST)):
+            before = self._filler
+            is_first = False
+            items = _trimmed(items, _FIRST)
+        if self._filler and is_last and not any(_anchors(items, _LAST)):
+            after = self._filler
+            is_last = False
+            items = _trimmed(items, _LAST)
         last = len(items) - 1
-        spelt = "".join(
+        middle = "".join(
             self._item(str(kind), value, is_first and index == 0, is_last and index == last)
             for index, (kind, value) in enumerate(items)
         )
-        return before + spelt + after if spelt else before or after
+        if not middle:  # Two fillers in a row would be ambiguous.
+            return before or after
+        return before + middle + after
 
     def characters(self, kind: Any, value: Any) -> Ranges | None:
         """The set that an item matches, if it is one character."""
         match str(kind):
             case "LITERAL":
-                ranges = self._cased([(value, value)])
+                ranges = self._case_folded([(value, value)])
             case "NOT_LITERAL":
-                ranges = self._all_but([(value, value)])
+                ranges = self._negated([(value, value)])
             case "ANY":
-                ranges = self._any
+                ranges = self._dot
             case "IN":
                 ranges = self._class(value)
             case _:
                 return None
-        if not (ranges := normalized(ranges)):
+        ranges = normalized(ranges)
+        if not ranges:
             raise NotRegularError("a class holds no character")
         return ranges
 
     def _item(self, kind: str, value: Any, is_first: bool, is_last: bool) -> str:
-        if (ranges := self.characters(kind, value)) is not None:
-            return self._spell(ranges)
+        ranges = self.characters(kind, value)
+        if ranges is not None:
+            return self._character_pattern(ranges)
         if kind == "BRANCH":
-            return f"({'|'.join(self.sequence(s, is_first, is_last) for s in value[1])})"
+            branches = [self.sequence(branch, is_first, is_last) for branch in value[1]]
+            return f"({'|'.join(branches)})"
         if kind in _REPEATS:
             inner = self.sequence(value[2], is_first=False, is_last=False)
-            return inner and self._repeat(f"({inner})", *_counts(value))
-        is_start, is_end = "BEGINNING" in str(value), "END" in str(value)
-        if kind == "AT" and ((is_first and is_start) or (is_last and is_end)):
+            return self._repeat(f"({inner})", *_counts(value)) if inner else ""
+        is_outer = (is_first and "BEGINNING" in str(value)) or (is_last and "END" in str(value))
+        if kind == "AT" and is_outer:
             return ""
         raise NotRegularError(
             "look-arounds, back-references, inner anchors and local flags cannot be enforced"
         )
 
-    def _repeat(self, atom: str, least: int, most: int | None) -> str:
+    def _repeat(self, atom: str, min_count: int, max_count: int | None) -> str:
         if self._unrolls:
-            return repeat(atom, least, most)
-        count = f"{{{least},{'' if most is None else most}}}"
-        return "" if most == 0 else atom + {"{0,}": "*", "{1,}": "+"}.get(count, count)
+            return repeat(atom, min_count, max_count)
+        if max_count is None and min_count > 1:
+            return f"{atom}{{{min_count},}}"
+        return _counted(atom, min_count, max_count)
 
     def _class(self, members: Any) -> Ranges:
-        is_negated, ranges = str(members[0][0]) == "NEGATE", Ranges()
-        for kind, value in members[is_negated:]:
-            if str(kind) != "CATEGORY":
-                ranges += self._cased([value if str(kind) == "RANGE" else (value, value)])
-                continue
-            name, is_not = str(value).rpartition("_")[2], "NOT" in str(value)
-            named = _CATEGORIES[name] + _OTHER_SPACES * (name == "SPACE" and is_not != is_negated)
-            ranges += all_but(named) if is_not else named
-        return self._all_but(ranges) if is_negated else ranges
+        is_negated = str(members[0][0]) == "NEGATE"
+        ranges: Ranges = []
+        for kind, value in members[1:] if is_negated else members:
+            if str(kind) == "CATEGORY":
+                ranges += _category(str(value), is_in_negated_class=is_negated)
+            elif str(kind) == "RANGE":
+                ranges += self._case_folded([value])
+            else:
+                ranges += self._case_folded([(value, value)])
+        return self._negated(ranges) if is_negated else ranges
 
-    def _cased(self, ranges: Ranges) -> Ranges:
+    def _case_folded(self, ranges: Ranges) -> Ranges:
         if not self._ignores_case:
             return ranges
-        self._folded += sum(high - low for low, high in ranges)
-        if self._folded > _MAX_FOLDED:
+        self._num_folded += sum(high - low for low, high in ranges)
+        if self._num_folded > _MAX_FOLDED:
             raise NotRegularError("classes this large cannot be enforced where case is ignored")
         return in_either_case(ranges)
 
-    def _all_but(self, ranges: Ranges) -> Ranges:
+    def _negated(self, ranges: Ranges) -> Ranges:
         if self._ignores_case:
             raise NotRegularError("a negated class cannot be enforced where case is ignored")
         return all_but(ranges)
+
+
+def _category(category: str, is_in_negated_class: bool) -> Ranges:
+    """The set of a category such as CATEGORY_DIGIT or CATEGORY_NOT_SPACE."""
+    name = category.rpartition("_")[2]
+    is_complement = "NOT" in category
+    ranges = _CATEGORIES[name]
+    # Where white space is forbidden, all that any engine takes for it must be.
+    if name == "SPACE" and is_complement != is_in_negated_class:
+        ranges = ranges + _OTHER_SPACES
+    return all_but(ranges) if is_complement else ranges

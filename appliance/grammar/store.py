@@ -1,10 +1,10 @@
-"""Compiled grammars, made off the loop and kept up to a number of bytes."""
+"""The engine's cache of compiled grammars, which compiles off the engine's loop."""
 
 import os
 import threading
 from collections import OrderedDict, defaultdict
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any
+from typing import Any, NamedTuple
 
 from appliance.config.engine import GrammarConfig
 from appliance.config.errors import first_line
@@ -14,54 +14,77 @@ from appliance.grammar.worker import CompileWorker
 from appliance.protocol.plan import Grammar, PrerequisiteError
 
 
+class _Library(NamedTuple):
+    """xgrammar, and the model's vocabulary in the forms that it and the matchers need."""
+
+    xgrammar: Any
+    tokenizer_info: Any
+    token_bytes: list[bytes]
+
+
 class GrammarStore:
-    """Keeps the most recently used. A ticket keeps its grammar alive, evicted or not."""
+    """An LRU cache of compiled grammars, limited by their size in bytes.
+
+    Whoever holds a grammar's future keeps that grammar alive, evicted or not.
+    """
 
     def __init__(self, config: GrammarConfig) -> None:
         self.bytes = 0
         self._config = config
         self._worker = CompileWorker(config)
         # More than one tenant may use, so that a tenant's slow grammars delay only its own.
-        count = min(max((os.cpu_count() or 1) // 2, 4), 16)
-        self._threads = ThreadPoolExecutor(count, thread_name_prefix="grammars")
-        self._lock, self._loading = threading.Lock(), threading.Lock()
-        self._tickets: dict[str, Future[Grammar]] = {}
+        num_threads = min(max((os.cpu_count() or 1) // 2, 4), 16)
+        self._threads = ThreadPoolExecutor(num_threads, thread_name_prefix="grammars")
+        self._lock = threading.Lock()
+        self._futures: dict[str, Future[Grammar]] = {}  # By structural tag.
         self._sizes: OrderedDict[str, int] = OrderedDict()  # Least recently used first.
-        self._allowances: defaultdict[str, MaskTimeBudget] = defaultdict(MaskTimeBudget)
-        self._loaded: tuple[Any, Any, list[bytes]] | None = None
+        self._budgets: defaultdict[str, MaskTimeBudget] = defaultdict(MaskTimeBudget)
+        self._library_lock = threading.Lock()
+        self._library: _Library | None = None
 
     def fetch(self, tag: str) -> Future[Grammar]:
+        """The future of a structural tag's grammar, which starts to compile if it is not cached."""
         with self._lock:
             if tag in self._sizes:
                 self._sizes.move_to_end(tag)
-            elif tag not in self._tickets:
-                self._tickets[tag] = self._threads.submit(self._make, tag)
-            return self._tickets[tag]
+            elif tag not in self._futures:
+                self._futures[tag] = self._threads.submit(self._compile, tag)
+            return self._futures[tag]
 
-    def _make(self, tag: str) -> Grammar:
+    def _compile(self, tag: str) -> Grammar:
         try:
             serialized = self._worker.compile(tag)
-            xgrammar, vocabulary, spellings = self._library()
-            compiled = xgrammar.CompiledGrammar.deserialize_json(serialized, vocabulary)
+            library = self._load_library()
+            compiled = library.xgrammar.CompiledGrammar.deserialize_json(
+                serialized, library.tokenizer_info
+            )
         except Exception as error:  # Whatever it is, it must end only the requests that wait.
             with self._lock:
-                del self._tickets[tag]
+                del self._futures[tag]
             if isinstance(error, PrerequisiteError):
                 raise
             raise PrerequisiteError(f"the grammar cannot be loaded: {first_line(error)}") from None
-        with self._lock:
-            self._sizes[tag] = size = compiled.memory_size_bytes + len(tag)
-            self.bytes += size
-            while self.bytes > self._config.cache_bytes:
-                oldest, size = self._sizes.popitem(last=False)
-                del self._tickets[oldest]
-                self.bytes -= size
-        return CompiledGrammar(xgrammar.GrammarMatcher, compiled, spellings, self._allowances)
+        self._charge_and_evict(tag, compiled.memory_size_bytes + len(tag))
+        return CompiledGrammar(
+            matcher_class=library.xgrammar.GrammarMatcher,
+            compiled=compiled,
+            token_bytes=library.token_bytes,
+            budgets=self._budgets,
+        )
 
-    def _library(self) -> tuple[Any, Any, list[bytes]]:
-        with self._loading:
-            if not self._loaded:
+    def _charge_and_evict(self, tag: str, num_bytes: int) -> None:
+        with self._lock:
+            self._sizes[tag] = num_bytes
+            self.bytes += num_bytes
+            while self.bytes > self._config.cache_bytes:
+                oldest, freed_bytes = self._sizes.popitem(last=False)
+                del self._futures[oldest]
+                self.bytes -= freed_bytes
+
+    def _load_library(self) -> _Library:
+        with self._library_lock:
+            if not self._library:
                 xgrammar = load_xgrammar()
-                vocabulary = read_vocabulary(xgrammar, self._config.vocabulary_file)
-                self._loaded = xgrammar, vocabulary, vocabulary.decoded_vocab
-            return self._loaded
+                tokenizer_info = read_vocabulary(xgrammar, self._config.vocabulary_file)
+                self._library = _Library(xgrammar, tokenizer_info, tokenizer_info.decoded_vocab)
+            return self._library

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable
 
-from appliance.grammar.characters import all_but, as_json, as_text, ranges_of, without
+from appliance.grammar.characters import all_but, json_pattern, ranges_of, text_pattern, without
 
 _Trie = dict[str, "_Trie"]  # The key "" marks the end of a word.
 
@@ -22,31 +22,32 @@ def unlisted_key(listed: Iterable[str]) -> str:
 
     def other_used(node: _Trie) -> str | None:
         others = without(used, ranges_of("".join(node)))
-        return as_json(others) if others else None
+        return json_pattern(others) if others else None
 
     # A class that begins most tokens is slow to compile, so all prefixes share the widest.
-    exits = [f"{_paths(trie, lambda _: '')}{as_json(all_but(used))}", _paths(trie, other_used)]
-    longer = f"({'|'.join(filter(None, exits))}){as_json(all_but([]))}*"
+    exits = [f"{_paths(trie, lambda _: '')}{json_pattern(all_but(used))}", _paths(trie, other_used)]
+    longer = f"({'|'.join(filter(None, exits))}){json_pattern(all_but([]))}*"
     shorter = _paths(trie, lambda node: None if "" in node else "")
     return longer if shorter is None else f"({longer}|{shorter})"
 
 
 def text_without(marker: str) -> str:
     """The pattern for text that does not hold a marker, whose first character comes only once."""
-    plain = as_text(all_but(ranges_of(marker[0])))
+    plain = text_pattern(all_but(ranges_of(marker[0])))
     follows = ""  # What may come after the marker's first character.
     for character in reversed(marker[1:]):
-        other = as_text(all_but(ranges_of(marker[0] + character)))
-        same = f"|{as_text(ranges_of(character))}{follows}" if follows else ""
+        other = text_pattern(all_but(ranges_of(marker[0] + character)))
+        same = f"|{text_pattern(ranges_of(character))}{follows}" if follows else ""
         follows = f"({other}{plain}*{same}){{0,1}}"
-    return f"{plain}*({as_text(ranges_of(marker[0]))}{follows})*"
+    return f"{plain}*({text_pattern(ranges_of(marker[0]))}{follows})*"
 
 
 def _paths(node: _Trie, ending: Callable[[_Trie], str | None]) -> str | None:
     """The pattern for a path into the trie and then its node's `ending`. None matches nothing."""
-    options = [ending(node)]
+    own_ending = ending(node)
+    options = [] if own_ending is None else [own_ending]
     for character, child in node.items():
-        if character and (rest := _paths(child, ending)) is not None:
-            options.append(as_json(ranges_of(character)) + rest)
-    possible = [option for option in options if option is not None]
-    return f"({'|'.join(possible)})" if possible else None
+        rest = _paths(child, ending) if character else None
+        if rest is not None:
+            options.append(json_pattern(ranges_of(character)) + rest)
+    return f"({'|'.join(options)})" if options else None

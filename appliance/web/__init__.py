@@ -1,1 +1,1 @@
-"""What the data port and the admin port share."""
+"""The HTTP plumbing that the data port and the admin port share."""

@@ -1,4 +1,4 @@
-"""Decides who a caller is, and records what it is refused."""
+"""Authentication: finds a caller's key, checks its scopes, and audits the calls that fail."""
 
 import ipaddress
 import time
@@ -15,16 +15,18 @@ from appliance.access.keys import ANONYMOUS, Key, KeyRing, Scope
 from appliance.web.errors import ApiError, unauthorized, unavailable
 
 # Only a private Unix socket puts this in the ASGI scope: the key that another process has checked.
-PROXIED = "appliance.relayed"
+PROXIED = "appliance.proxied"
 _KEY_ID_HEADER = "x-relayed-key-id"
 _TRUSTED_HEADER = "x-relayed-trusted"  # Beside it, if that anonymous caller may do anything.
 _ALWAYS_AUDITED = (401, 403, 429)
 _HOW_TO_SEND = "send one as `Authorization: Bearer KEY`"
-# Whoever --open-inference lets in.
+# The key of a caller whom --open-inference lets in.
 _GUEST = replace(ANONYMOUS, scopes=frozenset([Scope.INFERENCE]))
 
 
 class Authenticator:
+    """The key check of one port."""
+
     def __init__(
         self,
         port: str,
@@ -32,23 +34,25 @@ class Authenticator:
         journal: Journal,
         max_body_bytes: int,
         trusted_networks: Sequence[str] = (),
-        is_open: bool = False,
+        no_auth: bool = False,
         is_inference_open: bool = False,
     ) -> None:
         self.max_body_bytes = max_body_bytes
         self.port = port
         self._keys = keys
         self._journal = journal
-        self._is_open = is_open
+        self._no_auth = no_auth
         self._is_inference_open = is_inference_open
         self._trusted = [ipaddress.ip_network(network) for network in trusted_networks]
 
     def admit(self, request: Request, scopes: Sequence[Scope]) -> None:
-        key = request.state.caller = self._identify(request)
+        """Sets the request's caller. Raises 401 or 403 unless its key has one of the scopes."""
+        key = self._identify(request)
+        request.state.caller = key
         if not any(map(key.allows, scopes)):
             require(key, scopes[0])
 
-    def entry(self, request: Request, target: str = "", detail: str = "") -> Audit:
+    def audit_entry(self, request: Request, target: str = "", detail: str = "") -> Audit:
         """The audit record of this call, should it succeed."""
         key: Key | None = getattr(request.state, "caller", None)
         return Audit(
@@ -61,42 +65,45 @@ class Authenticator:
             time=time.time(),
         )
 
-    def refused(self, request: Request, error: ApiError) -> None:
+    def audit_failure(self, request: Request, error: ApiError) -> None:
+        """Audits a failed change, and any call that a key check or a limit has refused."""
         if error.is_audited or not hasattr(request.state, "action"):
             return
-        if error.status in _ALWAYS_AUDITED or request.state.changes:
+        if error.status in _ALWAYS_AUDITED or request.state.is_change:
             target = " ".join(map(str, request.path_params.values()))[:128]
-            entry = self.entry(request, target, f"{error.status}: {error.message[:300]}")
+            entry = self.audit_entry(request, target, f"{error.status}: {error.message[:300]}")
             self._journal.write_coalesced(entry, "refused" if error.status < 500 else "failed")
 
     def _identify(self, request: Request) -> Key:
         if not self._keys.is_loaded:
             raise unavailable("the server is starting")
         if PROXIED in request.scope:
-            key = self._keys.current(request.scope[PROXIED])
-            if key is ANONYMOUS and _TRUSTED_HEADER not in request.headers:
-                return _GUEST
-            if key and not (key.expires_at and key.expires_at <= time.time()):
-                return key
-            raise unauthorized("the API key has expired, or was revoked")
-        scheme, _, bearer = request.headers.get("authorization", "").partition(" ")
-        offered = [bearer.strip()] if scheme.lower() == "bearer" else []
-        offered += request.headers.getlist("x-api-key")[:1]
-        for secret in offered:
+            return self._proxied_key(request)
+        secrets = _offered_secrets(request.headers)
+        for secret in secrets:
             if key := self._keys.find(secret, time.time()):
                 return key
         # Even from a trusted peer a bad key fails, or revoking one would raise its rights.
-        if self._is_open or (not offered and self._is_trusted(request)):
+        if self._no_auth or (not secrets and self._is_trusted(request)):
             return ANONYMOUS
         # OpenAI's clients always send a key, if only a placeholder. But the owner of an expired
         # key must not go on, unaware, among the guests, who share their files.
-        if self._is_inference_open and not any(map(self._keys.knows, offered)):
+        if self._is_inference_open and not any(map(self._keys.knows, secrets)):
             return _GUEST
-        fault = "the API key is wrong, expired or revoked" if offered else "an API key is needed"
-        raise unauthorized(f"{fault}: {_HOW_TO_SEND}")
+        reason = "the API key is wrong, expired or revoked" if secrets else "an API key is needed"
+        raise unauthorized(f"{reason}: {_HOW_TO_SEND}")
+
+    def _proxied_key(self, request: Request) -> Key:
+        """The key that another of our processes has checked, if that key is still valid."""
+        key = self._keys.current(request.scope[PROXIED])
+        if key is ANONYMOUS and _TRUSTED_HEADER not in request.headers:
+            return _GUEST
+        if key is None or (key.expires_at and key.expires_at <= time.time()):
+            raise unauthorized("the API key has expired, or was revoked")
+        return key
 
     def _is_trusted(self, request: Request) -> bool:
-        """By the socket's address. The server is told to believe no forwarding header."""
+        """Whether the socket's address is in a trusted network. No forwarding header counts."""
         if not self._trusted or not request.client:
             return False
         address = ipaddress.ip_address(request.client.host)
@@ -104,7 +111,15 @@ class Authenticator:
         return any(address in network for network in self._trusted)
 
 
+def _offered_secrets(headers: Headers) -> list[str]:
+    """The API keys in a request's `Authorization` and `X-API-Key` headers."""
+    scheme, _, bearer = headers.get("authorization", "").partition(" ")
+    secrets = [bearer.strip()] if scheme.lower() == "bearer" else []
+    return secrets + headers.getlist("x-api-key")[:1]
+
+
 def require(key: Key, scope: Scope) -> None:
+    """Raises 403 if the key lacks the scope, or 401 if its caller is a guest."""
     if key.allows(scope):
         return
     if key is _GUEST:
@@ -121,10 +136,13 @@ def proxy_headers(caller: Key) -> dict[str, str]:
 
 
 def for_proxied_calls(app: ASGIApp) -> ASGIApp:
-    """For a private socket alone, where our other process names the key that it has checked."""
+    """Wraps an application so that it believes the key id in a call's header.
 
-    async def relayed(scope: AsgiScope, receive: Receive, send: Send) -> None:
+    Use it only on a private socket, where our other process has checked the key.
+    """
+
+    async def mark_proxied(scope: AsgiScope, receive: Receive, send: Send) -> None:
         scope[PROXIED] = Headers(scope=scope).get(_KEY_ID_HEADER, "")
         await app(scope, receive, send)
 
-    return relayed
+    return mark_proxied

@@ -36,35 +36,43 @@ class BarrierClient(EngineClient):
         self._barrier = peers.lookup(_NAME)
 
     async def command(self, action: Action) -> Ack:
+        if isinstance(action, _AFFECTS_REQUESTS):
+            await self._wait_for_barrier()
+        return await super().command(action)
+
+    async def _wait_for_barrier(self) -> None:
         engines: list[str] = []
         # An engine that dies meanwhile leaves more requests to be sent again.
-        while isinstance(action, _AFFECTS_REQUESTS) and engines != self.available_addresses:
+        while engines != self.available_addresses:
             engines = self.available_addresses
             try:
                 await self._barrier.broadcast(engines, self.frontend)
             except ApiError as error:
                 raise EngineUnavailableError(error.message) from None
-        return await super().command(action)
 
 
 def serve_barrier(
-    peers: Peers, engine: EngineClient, unfinished: Sized, send_waiting: Callable[[], None]
+    peers: Peers, engine: EngineClient, unfinished_sequences: Sized, resend_lost: Callable[[], None]
 ) -> None:
-    """A frontend's side. `send_waiting` sends the requests whose engine has died."""
+    """Registers a frontend's side of the barrier.
+
+    `resend_lost` sends the requests whose engine has died.
+    """
 
     async def barrier(engines: list[str], caller: int) -> None:
-        if not unfinished:
+        if not unfinished_sequences:
             return
         try:
             async with asyncio.timeout(_CONNECT_SECONDS):
                 # The caller may have heard of an engine's restart before this frontend has.
                 while not set(engines) <= set(engine.available_addresses):  # noqa: ASYNC110
                     await asyncio.sleep(_POLL_SECONDS)
-            send_waiting()
+            resend_lost()
             if caller != engine.frontend:  # Its own command follows the requests in one socket.
                 await engine.command(Ping())
         except TimeoutError:
-            raise unavailable(f"front {peers.number} cannot reach the engine: try again") from None
+            message = f"frontend {peers.number} cannot reach the engine: try again"
+            raise unavailable(message) from None
         except EngineUnavailableError as error:
             raise unavailable(str(error)) from None
 

@@ -29,34 +29,35 @@ class ParsedRequest(Request):
         return self._parsed
 
 
-async def read_request(request: Request, limit: int) -> ParsedRequest:
-    raw = await read_body(request, limit)
+async def read_request(request: Request, max_bytes: int) -> ParsedRequest:
+    """The request with its JSON body read and parsed. A large body is parsed in a thread."""
+    raw = await read_body(request, max_bytes)
     is_large = len(raw) > LARGE_BODY_BYTES
     parsed = await asyncio.to_thread(parse_body, raw) if is_large else parse_body(raw)
     return ParsedRequest(request, raw, parsed)
 
 
 async def read_body(
-    request: Request, limit: int, wait_for_room: Callable[[], Awaitable[object]] | None = None
+    request: Request, max_bytes: int, wait_if_large: Callable[[], Awaitable[object]] | None = None
 ) -> bytes:
-    """The bytes of a JSON body.
+    """The bytes of a JSON body, without a byte order mark.
 
-    Reading pauses for `wait_for_room` once the body proves to be large, and so does the deadline.
+    Once the body proves to be large, reading and its deadline pause for `wait_if_large`.
     """
-    too_large = f"the body is larger than the limit of {limit:,} bytes"
-    if int(request.headers.get("content-length", 0)) > limit:
+    too_large = f"the body is larger than the limit of {max_bytes:,} bytes"
+    if int(request.headers.get("content-length", 0)) > max_bytes:
         raise ApiError(413, too_large)
     raw = bytearray()
     try:
         async with asyncio.timeout(_BODY_SECONDS) as deadline:
             async for chunk in request.stream():
                 raw += chunk
-                if len(raw) > limit:
+                if len(raw) > max_bytes:
                     raise ApiError(413, too_large)
-                if wait_for_room and len(raw) > LARGE_BODY_BYTES:
+                if wait_if_large and len(raw) > LARGE_BODY_BYTES:
                     deadline.reschedule(None)
-                    await wait_for_room()
-                    wait_for_room = None
+                    await wait_if_large()
+                    wait_if_large = None
                     deadline.reschedule(asyncio.get_running_loop().time() + _BODY_SECONDS)
     except TimeoutError:
         raise ApiError(408, f"the body did not arrive within {_BODY_SECONDS} s") from None

@@ -10,6 +10,8 @@ _TYPES = MappingProxyType(
 
 
 class ApiError(Exception):
+    """An error for the caller: an HTTP status, a message, and the field at fault (`param`)."""
+
     is_audited = False  # Set if admin has recorded it already.
 
     def __init__(
@@ -29,21 +31,25 @@ class ApiError(Exception):
         self.extra: dict[str, Any] = {}
 
     def as_sglang_result(self, **extra: Any) -> Self:
-        """For SGLang's control routes, which answer any fault of the caller's with 400."""
-        self.status = 400 if self.status in (404, 409, 504) else self.status
+        """Reshapes the error for SGLang's control routes, where a caller's error is a 400."""
+        if self.status in (404, 409, 504):
+            self.status = 400
         self.extra = {"success": False, **extra}
         return self
 
     def body(self) -> dict[str, Any]:
-        """OpenAI's shape."""
-        kind = _TYPES.get(self.status) or (
-            "invalid_request_error" if self.status < 500 else "server_error"
-        )
-        code = self.code or self.status
-        return {"error": {"message": self.message, "type": kind, "param": self.param, "code": code}}
+        """The error's JSON, in OpenAI's shape."""
+        default_type = "invalid_request_error" if self.status < 500 else "server_error"
+        error = {
+            "message": self.message,
+            "type": _TYPES.get(self.status, default_type),
+            "param": self.param,
+            "code": self.code or self.status,
+        }
+        return {"error": error}
 
     def body_with_sglang_keys(self) -> dict[str, Any]:
-        """With SGLang's flat keys too, so that both kinds of client find the message."""
+        """OpenAI's shape plus SGLang's flat keys, so that both kinds of client find the message."""
         body = self.body()
         return {"object": "error", **body["error"], "code": self.status, **body, **self.extra}
 

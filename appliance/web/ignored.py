@@ -9,16 +9,21 @@ _MORE = "..."
 
 
 class IgnoredFields:
-    """The first few of their names, percent-encoded, since a caller may choose any."""
+    """The names of a request's ignored fields.
+
+    Only the first few are kept, cut short and percent-encoded, since a caller may choose any.
+    """
 
     def __init__(self) -> None:
         self._names: dict[str, None] = {}
 
     def add(self, name: str) -> None:
-        if len(self._names) <= _MAX_NAMES:
-            encoded = quote(name[: _MAX_NAME_LENGTH + 1], safe="")
-            is_long = len(encoded) > _MAX_NAME_LENGTH
-            self._names[encoded[:_MAX_NAME_LENGTH] + _MORE if is_long else encoded] = None
+        if len(self._names) > _MAX_NAMES:
+            return
+        encoded = quote(name[: _MAX_NAME_LENGTH + 1], safe="")
+        if len(encoded) > _MAX_NAME_LENGTH:
+            encoded = encoded[:_MAX_NAME_LENGTH] + _MORE
+        self._names[encoded] = None
 
     def headers(self) -> dict[str, str]:
         names = [*self._names]

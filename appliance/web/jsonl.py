@@ -8,10 +8,13 @@ from typing import Any, NamedTuple
 
 from pydantic_core import from_json
 
-_PATIENCE = 1000  # Lines with no object among them, after one that looked like another format.
+# If a file's first line looks like another format, reading gives up after so many with no object.
+_MAX_LINES_WITHOUT_OBJECT = 1000
 
 
 class Line(NamedTuple):
+    """One line of a file: its parsed value and its text, or else why it could not be parsed."""
+
     number: int
     value: Any
     error: str = ""
@@ -19,56 +22,60 @@ class Line(NamedTuple):
 
 
 class NotJsonLinesError(ValueError):
-    pass
+    """The whole file is in another format, such as a JSON array or CSV."""
 
 
-def read_lines(path: Path, longest: int) -> Iterator[Line]:
-    """Skips blank lines. Raises NotJsonLinesError if the whole file is of another kind."""
-    other_kind, has_object = None, False
-    for number, text in _texts(path, longest):
-        too_long = Line(number, None, f"it is longer than {longest:,} characters")
-        line = too_long if len(text) >= longest else _parsed(number, text)
-        other_kind = _kind(text) if other_kind is None else other_kind
+def read_lines(path: Path, max_length: int) -> Iterator[Line]:
+    """Parses each line that is not blank. Raises NotJsonLinesError for a file of another kind."""
+    other_format = None
+    has_object = False
+    for number, text in _numbered_lines(path, max_length):
+        line = _parse_line(number, text, max_length)
+        if other_format is None:
+            other_format = _guess_other_format(text)
         has_object = has_object or isinstance(line.value, dict)
         # An array's last element, on a line of its own, would pass for a row.
-        if (
-            other_kind
-            and not has_object
-            and (text == "[" or text.startswith("[{") or number > _PATIENCE)
-        ):
+        opens_array = text == "[" or text.startswith("[{")
+        if other_format and not has_object and (opens_array or number > _MAX_LINES_WITHOUT_OBJECT):
             break
         yield line
-    if other_kind and not has_object:
-        raise NotJsonLinesError(f"the file is {other_kind}: write one JSON object on each line")
+    if other_format and not has_object:
+        raise NotJsonLinesError(f"the file is {other_format}: write one JSON object on each line")
 
 
-def _texts(path: Path, longest: int) -> Iterator[tuple[int, str]]:
-    """Of a line that is too long, only the start."""
+def _numbered_lines(path: Path, max_length: int) -> Iterator[tuple[int, str]]:
+    """The stripped lines that are not blank. One that is too long is cut to `max_length`."""
     with path.open("rb") as raw:
         encoding = json.detect_encoding(raw.read(4))
         raw.seek(0)
         errors = "surrogateescape" if encoding.startswith("utf-8") else "replace"
-        file, number = io.TextIOWrapper(raw, encoding, errors), 0
-        while text := file.readline(longest):
-            number, rest = number + 1, text
-            while rest and not rest.endswith("\n"):
-                rest = file.readline(longest)
-            if kept := text.strip("\ufeff \t\n\0"):
-                yield number, text if len(text) == longest else kept
+        file = io.TextIOWrapper(raw, encoding, errors)
+        number = 0
+        while text := file.readline(max_length):
+            number += 1
+            skipped = text
+            while skipped and not skipped.endswith("\n"):
+                skipped = file.readline(max_length)
+            if stripped := text.strip("\ufeff \t\n\0"):
+                yield number, text if len(text) == max_length else stripped
 
 
-def _kind(first: str) -> str:
-    """What a file that begins so may be, other than JSON Lines."""
-    if first.startswith("["):
+def _guess_other_format(first_line: str) -> str:
+    """What a file with this first line may be, other than JSON Lines. "" if nothing suggests it."""
+    if first_line.startswith("["):
         return "a JSON array"
-    if first == "{":
+    if first_line == "{":
         return "JSON that spans lines"
-    if first.startswith(("PK\x03\x04", "\x1f\udc8b")):
+    if first_line.startswith(("PK\x03\x04", "\x1f\udc8b")):
         return "an archive or a spreadsheet"
-    return "a CSV" if not first.startswith("{") and any(mark in first for mark in ",;\t") else ""
+    if not first_line.startswith("{") and any(mark in first_line for mark in ",;\t"):
+        return "a CSV"
+    return ""
 
 
-def _parsed(number: int, text: str) -> Line:
+def _parse_line(number: int, text: str, max_length: int) -> Line:
+    if len(text) >= max_length:
+        return Line(number, None, f"it is longer than {max_length:,} characters")
     try:
         return Line(number, from_json(text.encode(), allow_inf_nan=False), text=text)
     except UnicodeEncodeError:

@@ -1,4 +1,4 @@
-"""Lets a front, or admin, run a function in a front, for what only that one holds."""
+"""Remote calls into a frontend, from another frontend or admin, for state that only it holds."""
 
 import asyncio
 import socket
@@ -15,83 +15,95 @@ from appliance.web.errors import ApiError, unavailable
 
 Args = TypeVarTuple("Args")
 R = TypeVar("R")
-_SECONDS = 30
+_TIMEOUT_SECONDS = 30
 
 
 class PeerDiedError(ApiError):
-    """That front has died, and with it all that it held."""
+    """The frontend that was called has died, and with it all that it held."""
 
 
 class Peers:
-    """Arguments and results are plain data. Only the links' private folder leads here."""
+    """One process's registry of callable functions, and its client for the other frontends'.
 
-    def __init__(self, paths: Paths, number: int, count: int) -> None:
-        """Admin's `number` is that of no front."""
+    Arguments and results are plain data. The sockets lie in a folder that only our processes open.
+    """
+
+    def __init__(self, paths: Paths, number: int, num_frontends: int) -> None:
+        """`number` is this frontend's. Admin passes one that no frontend has."""
         self.number = number
-        self.count = count
+        self.num_frontends = num_frontends
         self._paths = paths
         self._functions: dict[str, Callable[..., Awaitable[Any]]] = {}
 
     def register(
         self, function: Callable[[*Args], Awaitable[R]], name: str = ""
     ) -> "PeerFunction[*Args, R]":
-        self._functions[name := name or function.__qualname__] = function
-        return PeerFunction(partial(self._call, name), self.count)
+        """Lets other processes call `function` here. Returns a handle on it in all frontends."""
+        name = name or function.__qualname__
+        self._functions[name] = function
+        return PeerFunction(partial(self._call, name), self.num_frontends)
 
     def lookup(self, name: str) -> "PeerFunction[*tuple[Any, ...], Any]":
-        """One that the fronts have shared under that name."""
-        return PeerFunction(partial(self._call, name), self.count)
+        """A handle on the function that the frontends have registered under that name."""
+        return PeerFunction(partial(self._call, name), self.num_frontends)
 
     async def listen(self, listener: socket.socket) -> asyncio.AbstractServer:
         return await asyncio.start_unix_server(
-            self._answer, sock=listener, backlog=socket.SOMAXCONN
+            self._serve_call, sock=listener, backlog=socket.SOMAXCONN
         )
 
     async def _call(self, name: str, frontend: int, args: tuple[Any, ...]) -> Any:
         if frontend == self.number:
             return await self._functions[name](*args)
         try:
-            async with asyncio.timeout(_SECONDS):
+            async with asyncio.timeout(_TIMEOUT_SECONDS):
                 reader, writer = await asyncio.open_unix_connection(
                     str(self._paths.peer_socket(frontend))
                 )
                 with closing(writer):
                     writer.write(encode((name, args)))
                     writer.write_eof()
-                    result, fault = decode(await reader.read())
+                    result, error = decode(await reader.read())
         except (TimeoutError, BlockingIOError):
-            raise unavailable(f"front {frontend} is not answering: try again") from None
+            raise unavailable(f"frontend {frontend} is not answering: try again") from None
         except (OSError, DecodeError):
-            message = f"front {frontend} is restarting: try again"
+            message = f"frontend {frontend} is restarting: try again"
             raise PeerDiedError(503, message, headers={"Retry-After": "1"}) from None
-        if fault:
-            raise ApiError(*fault)
+        if error:
+            raise ApiError(**error)
         return result
 
-    async def _answer(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+    async def _serve_call(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         with closing(writer), suppress(OSError, DecodeError):  # The caller has died.
             name, args = decode(await reader.read())
             try:
-                writer.write(encode((await self._functions[name](*args), None)))
+                result = await self._functions[name](*args)
+                writer.write(encode((result, None)))
             except ApiError as error:
-                writer.write(encode((None, (error.status, error.message, error.param))))
+                fields = {"status": error.status, "message": error.message, "param": error.param}
+                writer.write(encode((None, fields)))
 
 
 class PeerFunction(Generic[*Args, R]):
-    def __init__(self, call: Callable[[int, tuple[Any, ...]], Awaitable[Any]], count: int) -> None:
+    """A function that every frontend has registered."""
+
+    def __init__(
+        self, call: Callable[[int, tuple[Any, ...]], Awaitable[Any]], num_frontends: int
+    ) -> None:
         self._call = call
-        self._count = count
+        self._num_frontends = num_frontends
 
     async def call(self, frontend: int, *args: *Args) -> R:
+        """Calls the function in one frontend."""
         return cast(R, await self._call(frontend, args))
 
     async def broadcast(self, *args: *Args) -> dict[int, R]:
-        """The results of the fronts that live."""
+        """Calls the function in all frontends. Returns the results of those that live."""
         results: dict[int, R] = {}
 
-        async def ask(frontend: int) -> None:
+        async def collect(frontend: int) -> None:
             with suppress(PeerDiedError):
                 results[frontend] = await self.call(frontend, *args)
 
-        await asyncio.gather(*map(ask, range(self._count)))
+        await asyncio.gather(*map(collect, range(self._num_frontends)))
         return results

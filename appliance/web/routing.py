@@ -1,4 +1,4 @@
-"""What stands before every route: the key check, then the body's limit, then the parse."""
+"""The steps before every route's function: the key check, the body's limit, and the parse."""
 
 from collections.abc import Callable, Coroutine, Mapping
 from typing import Annotated, Any
@@ -24,7 +24,10 @@ def needs(
     max_body: int = 0,
     is_rate_limited: bool = True,
 ) -> dict[str, Any]:
-    """A route's `openapi_extra`. Any of the scopes will do; a change names its audited action."""
+    """The `openapi_extra` of a route that needs a key with any of these scopes.
+
+    A route that changes something names its audited `action`. `max_body` raises its body limit.
+    """
     declared = {"x-scopes": [scope, *others], "security": [{"key": []}]}
     optional = {
         "x-action": action,
@@ -35,15 +38,17 @@ def needs(
 
 
 def public() -> dict[str, Any]:
+    """The `openapi_extra` of a route that needs no key."""
     return {"x-scopes": []}
 
 
 def new_router(prefix: str = "", kind: "type[GuardedRoute] | None" = None) -> APIRouter:
+    """A router whose routes must declare `needs` or `public`."""
     return APIRouter(prefix=prefix, route_class=kind or GuardedRoute, strict_content_type=False)
 
 
 def public_reason(error: Exception) -> str:
-    """In a few words, which other callers may see."""
+    """A short reason for a failure, which callers other than the one who failed may see."""
     if isinstance(error, ApiError):
         return error.message[:300]
     if isinstance(error, RequestValidationError):
@@ -51,13 +56,15 @@ def public_reason(error: Exception) -> str:
     return "a call could not be carried out"
 
 
-def admit(request: Request, path: str, declared: Mapping[str, Any]) -> None:
+def authorize(request: Request, path: str, declared: Mapping[str, Any]) -> None:
     """Checks the key against what `needs` or `public` has declared for that route."""
-    scopes, action = declared["x-scopes"], declared.get("x-action")
+    scopes = declared["x-scopes"]
+    action = declared.get("x-action")
     request.state.action = action or f"{request.method} {path}"
-    request.state.changes = action is not None
+    request.state.is_change = action is not None
     exchange = exchange_of(request.scope)
-    exchange.on_route_matched(path, request.method, action, not scopes or path == "/metrics")
+    is_quiet = not scopes or path == "/metrics"
+    exchange.on_route_matched(path, request.method, action, is_quiet)
     if scopes:
         try:
             request.app.state.authenticator.admit(request, scopes)
@@ -70,16 +77,19 @@ def caller_of(request: Request) -> Key:
     return key
 
 
-async def _entry(request: Request) -> Audit:
+async def _audit_entry(request: Request) -> Audit:
     authenticator: Authenticator = request.app.state.authenticator
-    return authenticator.entry(request)
+    return authenticator.audit_entry(request)
 
 
-AuditEntry = Annotated[Audit, Depends(_entry)]
+AuditEntry = Annotated[Audit, Depends(_audit_entry)]
 
 
 class GuardedRoute(APIRoute):
-    """The check hangs on the matched route, so no spelling of a path can get round it."""
+    """A route that checks the caller's key before it reads the body.
+
+    The check hangs on the matched route, so no spelling of a path can get round it.
+    """
 
     @property
     def action(self) -> str | None:
@@ -103,47 +113,52 @@ class GuardedRoute(APIRoute):
         declared = self.openapi_extra or {}
         if "x-scopes" not in declared:
             raise TypeError(f"{self.path} declares no scope: pass openapi_extra=needs(...)")
-        handle, query_names = super().get_route_handler(), _query_names(self.dependant)
+        handle = super().get_route_handler()
+        query_names = _query_names(self.dependant)
 
-        async def guarded(request: Request) -> Response:
-            admit(request, self.path, declared)
+        async def authorize_and_handle(request: Request) -> Response:
+            authorize(request, self.path, declared)
             try:
-                return await admitted(request, request.app.state.authenticator)
+                if self.path.startswith("/admin/"):
+                    _refuse_unknown_query(request, query_names)
+                return await read_and_handle(request)
             except Exception as error:
                 await self.failed(request, error)
                 raise
 
-        async def admitted(request: Request, authenticator: Authenticator) -> Response:
-            if self.path.startswith("/admin/"):  # A misspelt filter must not pass for none.
-                for name in request.query_params.keys() - query_names - {"wait"}:
-                    raise invalid(
-                        name[:80], f"this call takes {', '.join(sorted(query_names)) or 'no query'}"
-                    )
+        async def read_and_handle(request: Request) -> Response:
             if not self.body_field:
-                return await traced(request)
-            limit = max(authenticator.max_body_bytes, declared.get("x-max-body-bytes", 0))
-            if body_reader := request.app.state.body_reader:
-                response: Response = await body_reader.serve(self, request, limit, traced)
+                return await handle_in_span(request)
+            state = request.app.state
+            max_bytes = max(state.authenticator.max_body_bytes, declared.get("x-max-body-bytes", 0))
+            if reader := state.body_reader:
+                response: Response = await reader.serve(self, request, max_bytes, handle_in_span)
                 return response
-            return await traced(await read_request(request, limit))
+            return await handle_in_span(await read_request(request, max_bytes))
 
-        async def traced(request: Request) -> Response:
+        async def handle_in_span(request: Request) -> Response:
             # An error's text may repeat the caller's, so it stays out of the span.
             span = exchange_of(request.scope).span
             with use_span(span, record_exception=False, set_status_on_exception=False):
                 return await handle(request)
 
-        return guarded
+        return authorize_and_handle
 
 
 async def read_json(request: Request) -> Any:
-    """For a route that also takes other kinds of body, and so declares none."""
-    return await (
-        await read_request(request, request.app.state.authenticator.max_body_bytes)
-    ).json()
+    """Reads a JSON body for a route that also takes other kinds, and so declares none."""
+    parsed = await read_request(request, request.app.state.authenticator.max_body_bytes)
+    return await parsed.json()
 
 
 def _query_names(dependant: Dependant) -> set[str]:
-    return {field.alias for field in dependant.query_params}.union(
-        *map(_query_names, dependant.dependencies)
-    )
+    """The query parameters that a route and its dependencies take."""
+    names = {field.alias for field in dependant.query_params}
+    return names.union(*map(_query_names, dependant.dependencies))
+
+
+def _refuse_unknown_query(request: Request, known: set[str]) -> None:
+    """Raises 400 for an unknown parameter, so that a misspelt filter does not pass for none."""
+    if unknown := request.query_params.keys() - known - {"wait"}:
+        takes = ", ".join(sorted(known)) or "no query"
+        raise invalid(unknown.pop()[:80], f"this call takes {takes}")

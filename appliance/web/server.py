@@ -8,16 +8,18 @@ from pathlib import Path
 import uvicorn
 from starlette.types import ASGIApp
 
-from appliance.web.connections import impatient_protocol
+from appliance.web.connections import slow_client_protocol
 
 _KEEP_ALIVE_SECONDS = 120  # Longer than load balancers', so that they close first.
 
 
 class Server(uvicorn.Server):
+    """A uvicorn server that drops slow clients, and leaves signals to the supervisor."""
+
     def __init__(self, app: ASGIApp, client_seconds: float = 60) -> None:
         config = uvicorn.Config(
             app,
-            http=impatient_protocol(client_seconds),
+            http=slow_client_protocol(client_seconds),
             ws="none",
             lifespan="off",
             log_config=None,
@@ -33,10 +35,11 @@ class Server(uvicorn.Server):
 
     @contextlib.contextmanager
     def capture_signals(self) -> Iterator[None]:
-        yield  # Signals are the supervisor's.
+        yield
 
 
 def private_listener(path: Path) -> socket.socket:
+    """A listening Unix socket, for our other processes. It replaces any file at `path`."""
     listener = socket.socket(socket.AF_UNIX)
     path.unlink(missing_ok=True)
     listener.bind(str(path))

@@ -26,7 +26,7 @@ from appliance.frontend.outputs.parsers.message import MessageParser, ParserConf
 from appliance.frontend.outputs.parsers.parts import ParsedMessage
 from appliance.frontend.outputs.parsers.tools import Tool, Toolset
 from appliance.frontend.outputs.stop_patterns import StopPatterns
-from appliance.grammar.characters import as_json
+from appliance.grammar.characters import json_pattern
 from appliance.grammar.patterns import translate_pattern, translate_search_pattern
 from appliance.protocol.commands import RefusedError
 from appliance.web.errors import ApiError
@@ -123,7 +123,7 @@ def stop_pattern(data):
 
 
 def pattern(data):
-    for spell in translate_pattern, lambda source: translate_search_pattern(source, as_json):
+    for spell in translate_pattern, lambda source: translate_search_pattern(source, json_pattern):
         try:
             spelt = spell(text_of(data))
         except ValueError:

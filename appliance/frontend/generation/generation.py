@@ -68,7 +68,7 @@ class Generation:
     def stages(self) -> dict[str, tuple[float, float]]:
         """When each stage that it has reached began and ended."""
         end = self.ended_at or time.monotonic()
-        moments = [self.call.exchange.arrived, self.submitted_at]
+        moments = [self.call.exchange.arrived_at, self.submitted_at]
         if self.admitted_at:
             moments.append(max(self.admitted_at, self.submitted_at))
         if self.admitted_at and (self.first_token_at or not self.num_unfinished):

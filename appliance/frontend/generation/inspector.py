@@ -38,7 +38,7 @@ class RequestInspector:
         """The rows of batches wait by design, and so are left out."""
         if generation.call.is_offline:
             return
-        arrived, now = generation.call.exchange.arrived, generation.ended_at
+        arrived, now = generation.call.exchange.arrived_at, generation.ended_at
         if generation.first_token_at:
             self._latencies.append((now, generation.first_token_at - arrived, now - arrived))
         if not self._minutes or self._minutes[-1][0] != now // 60:
@@ -95,11 +95,11 @@ def _view(generation: Generation) -> RequestView:
         call.caller.name,
         call.caller.tenant,
         call.jobs[0].model,
-        call.exchange.wall_ns(call.exchange.arrived) / 1e9,
+        call.exchange.wall_ns(call.exchange.arrived_at) / 1e9,
         len(generation.choices),
         sum(len(job.request.prompt) for job in call.jobs),
         generation.cached_tokens,
         generation.completion_tokens,
-        round(1e3 * ((ended or time.monotonic()) - call.exchange.arrived), 2),
+        round(1e3 * ((ended or time.monotonic()) - call.exchange.arrived_at), 2),
         **generation.timings(),
     )

@@ -34,7 +34,7 @@ class GenerationObserver:
     def on_first_token(self, generation: Generation, now: float) -> None:
         if not generation.call.is_offline:
             self._metrics.time_to_first_token.observe_many(
-                now - generation.call.exchange.arrived, 1
+                now - generation.call.exchange.arrived_at, 1
             )
 
     def on_settled(self, generation: Generation, usage: Usage) -> None:
@@ -62,7 +62,7 @@ class GenerationObserver:
         metrics.queue_time.observe_many(
             stages["prefill_waiting"][1] - stages["prefill_waiting"][0], 1
         )
-        metrics.e2e_latency.observe_many(stages["decode_loop"][1] - call.exchange.arrived, 1)
+        metrics.e2e_latency.observe_many(stages["decode_loop"][1] - call.exchange.arrived_at, 1)
 
     def on_reply_end(self, generation: Generation) -> None:
         """When the reply has ended, or its client has left."""
@@ -110,12 +110,12 @@ class GenerationObserver:
                 "gen_ai.usage.output_tokens": counts["completion_tokens"],
                 **{f"gen_ai.usage.{name}": count for name, count in counts.items()},
                 "gen_ai.latency.time_in_queue": admitted - queued,
-                "gen_ai.latency.e2e": [*stages.values()][-1][1] - exchange.arrived,
+                "gen_ai.latency.e2e": [*stages.values()][-1][1] - exchange.arrived_at,
                 "appliance.tenant": call.caller.tenant,
             }
         )
         if generation.first_token_at:
-            first_token = generation.first_token_at - exchange.arrived
+            first_token = generation.first_token_at - exchange.arrived_at
             root.set_attribute("gen_ai.latency.time_to_first_token", first_token)
         if generation.error:
             root.set_status(trace.StatusCode.ERROR, generation.error.message)

@@ -136,7 +136,7 @@ class GenerationService:
         try:
             for choice in generation.choices:
                 self._open[generation.first_id + choice.index] = generation, choice
-            if call.exchange.arrived < self._aborted_before:  # It was still being prepared then.
+            if call.exchange.arrived_at < self._aborted_before:  # It was still being prepared then.
                 self._abort_unsent(generation)
             else:
                 self._submit(generation)
@@ -308,7 +308,7 @@ class GenerationService:
     def _abort_earlier(self, moment: float) -> None:
         """Completes the engine's abort, for the requests that it held or had not yet received."""
         self._aborted_before = moment
-        for generation in [g for g in self._live if g.call.exchange.arrived < moment]:
+        for generation in [g for g in self._live if g.call.exchange.arrived_at < moment]:
             self._abort(generation, generation.choices)
 
     def _send_recovered(self) -> None:

@@ -33,4 +33,4 @@ class CallLimits:
                 429, str(over), over.limit, "rate_limit_exceeded", over.headers
             ) from None
         exchange.reply_headers |= reservation.headers
-        exchange.held.callback(lambda: self._table.settle(reservation, 0, time.time()))
+        exchange.cleanups.callback(lambda: self._table.settle(reservation, 0, time.time()))

@@ -56,7 +56,7 @@ class Sessions:
     """A session belongs to its tenant, and all of a tenant's lie in one front's memory."""
 
     def __init__(self, peers: Peers) -> None:
-        store, self._frontends = _Store(), peers.count
+        store, self._frontends = _Store(), peers.num_frontends
         self._open, self._close = peers.register(store.open), peers.register(store.close)
         self._history, self._record = peers.register(store.history), peers.register(store.record)
 

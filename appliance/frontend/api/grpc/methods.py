@@ -18,10 +18,10 @@ from google.protobuf.message_factory import GetMessageClass
 from appliance.access.journal import Audit
 from appliance.frontend.context import FrontendContext
 from appliance.telemetry.traces import Tracing
-from appliance.web.app import GuardedApp, refuse
+from appliance.web.app import GuardedApp, record_failure
 from appliance.web.errors import ApiError
 from appliance.web.exchange import Exchange
-from appliance.web.routing import admit
+from appliance.web.routing import authorize
 
 log = logging.getLogger(__name__)
 _CODES = MappingProxyType(
@@ -55,7 +55,7 @@ class Rpc:
 
     @property
     def entry(self) -> Audit:
-        entry: Audit = self.request.app.state.authenticator.entry(self.request)
+        entry: Audit = self.request.app.state.authenticator.audit_entry(self.request)
         return entry
 
 
@@ -103,7 +103,7 @@ class Guard:
         return grpc.unary_unary_rpc_method_handler(answer)
 
     def _admitted(self, request: Request, path: str, method: Method, size: int) -> Rpc:
-        admit(request, path, method.declared)
+        authorize(request, path, method.declared)
         return Rpc(self._frontend, request, size, request.state.trailers)
 
     @contextmanager
@@ -128,7 +128,7 @@ class Guard:
         except Exception as cause:
             if context.done() or isinstance(cause, grpc.aio.InternalError):  # The caller has left.
                 return
-            error = refuse(request, cause)
+            error = record_failure(request, cause)
             if error.status == 500 and error is not cause:
                 log.exception("A gRPC call failed")
             exchange.status = error.status

@@ -134,7 +134,7 @@ class _Renderer(Renderer):
             meta["reasoning_tokens"] = choice.num_reasoning_tokens
         if choice.finish_reason:
             meta["dp_rank"] = choice.replica
-            meta["e2e_latency"] = time.monotonic() - generation.call.exchange.arrived
+            meta["e2e_latency"] = time.monotonic() - generation.call.exchange.arrived_at
             meta["timings"] = generation.timings()
             meta["num_retractions"] = choice.preemptions
             meta |= choice.routed_experts_fields()
