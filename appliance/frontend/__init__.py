@@ -1,1 +1,1 @@
-"""The HTTP data plane: authenticates, validates, tokenizes and streams."""
+"""The frontend: serves the APIs, and authenticates, validates, tokenizes and streams."""

@@ -1,4 +1,4 @@
-"""Passes calls to admin, which applies, stores and audits them."""
+"""Proxies calls to admin, which applies, stores and audits them."""
 
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -17,16 +17,19 @@ from appliance.web.exchange import exchange_of
 from appliance.web.routing import caller_of
 
 _TIMEOUT_SECONDS = 3600  # A download or a weight update has its own, shorter deadline.
-_PASSED = ("content-type", "content-length", "content-disposition")
+_PASSED_HEADERS = ("content-type", "content-length", "content-disposition")
 
 
 class AdminProxy:
+    """A client of admin's private socket, which calls in the name of a request's key."""
+
     def __init__(self, socket: Path) -> None:
         self._socket = socket
 
     async def call(
         self, request: Request, path: str, body: object, method: str = "POST"
     ) -> dict[str, Any]:
+        """Sends JSON to a path under /admin/v1, and returns the answer's JSON."""
         async with self.open(request, method, path, json=body) as reply:
             answer: dict[str, Any] = {} if reply.status == 204 else await reply.json()
         return answer
@@ -35,6 +38,7 @@ class AdminProxy:
     async def open(
         self, request: Request, method: str, path: str, **options: Any
     ) -> AsyncIterator[aiohttp.ClientResponse]:
+        """Admin's response, not yet read. An error of admin's is raised as our own."""
         url = URL(f"http://admin/admin/v1{path}", encoded=True)
         try:
             async with (
@@ -49,8 +53,10 @@ class AdminProxy:
                 http.request(method, url, **options) as reply,
             ):
                 if not reply.ok:
-                    fault = (await reply.json())["error"]
-                    error = ApiError(reply.status, fault["message"], fault["param"], fault["code"])
+                    details = (await reply.json())["error"]
+                    error = ApiError(
+                        reply.status, details["message"], details["param"], details["code"]
+                    )
                     error.is_audited = True
                     raise error
                 yield reply
@@ -61,7 +67,7 @@ class AdminProxy:
 
 
 class ProxiedResponse(Response):
-    """Admin's answer to the same request. Neither body is held whole."""
+    """Admin's response to the same request. Both bodies are streamed."""
 
     def __init__(self, proxy: AdminProxy, request: Request, path: str) -> None:
         super().__init__()
@@ -73,16 +79,18 @@ class ProxiedResponse(Response):
         request = self._request
         options: dict[str, Any] = {"params": request.query_params.multi_items()}
         if request.method == "POST":
-            kind = request.headers.get("content-type", "application/json")
-            options |= {"data": request.stream(), "headers": {"content-type": kind}}
+            content_type = request.headers.get("content-type", "application/json")
+            options |= {"data": request.stream(), "headers": {"content-type": content_type}}
         async with self._proxy.open(request, request.method, self._path, **options) as reply:
-            headers = {name: reply.headers[name] for name in _PASSED if name in reply.headers}
+            headers = {
+                name: reply.headers[name] for name in _PASSED_HEADERS if name in reply.headers
+            }
             body = reply.content.iter_chunked(1 << 16)
             await StreamingResponse(body, reply.status, headers)(scope, receive, send)
 
 
-def checked_id(kind: str, name: str) -> str:
-    """Only a plain one may become part of a path."""
+def checked_id(content_type: str, name: str) -> str:
+    """A caller's id for a file, a batch or a response, if it is safe in a path. Else 404."""
     if len(name) > 100 or not (name.isascii() and name.replace("_", "").replace("-", "").isalnum()):
-        raise not_found(kind, name)
+        raise not_found(content_type, name)
     return name

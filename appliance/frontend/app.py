@@ -1,4 +1,4 @@
-"""The data port's application."""
+"""Builds a frontend's services, and the data port's application over them."""
 
 import time
 from pathlib import Path
@@ -15,8 +15,7 @@ from appliance.config.paths import Paths
 from appliance.config.telemetry import TelemetryConfig
 from appliance.frontend.admin_proxy import AdminProxy
 from appliance.frontend.api.anthropic import routes as anthropic
-from appliance.frontend.api.openai import chat, completions, files_and_batches
-from appliance.frontend.api.openai import models as cards
+from appliance.frontend.api.openai import chat, completions, files_and_batches, models
 from appliance.frontend.api.pooling import routes as pooling
 from appliance.frontend.api.pooling.jobs import PoolingJobs
 from appliance.frontend.api.responses import routes as responses
@@ -38,6 +37,7 @@ from appliance.frontend.api.sglang import (
     weights,
 )
 from appliance.frontend.context import FrontendContext
+from appliance.frontend.generation.admission import AdmissionControl
 from appliance.frontend.generation.grammar_client import GrammarClient
 from appliance.frontend.generation.metering import Meter
 from appliance.frontend.generation.observer import GenerationObserver
@@ -47,6 +47,7 @@ from appliance.frontend.inputs.body_reader import BodyReader
 from appliance.frontend.inputs.call_limits import CallLimits
 from appliance.frontend.inputs.job_builder import JobBuilder
 from appliance.frontend.inputs.media.loader import MediaLoader
+from appliance.frontend.inputs.prompts import PromptProcessor
 from appliance.frontend.inputs.replica_routing import JobRouter
 from appliance.frontend.inputs.seeds import Seeds
 from appliance.frontend.inputs.sessions import Sessions
@@ -60,103 +61,85 @@ from appliance.web.barrier import BarrierClient
 from appliance.web.errors import ApiError
 from appliance.web.peers import Peers
 
-_INFERENCE = (
-    generate,
-    chat,
-    completions,
-    responses,
-    anthropic,
-    score,
-    pooling,
-    sessions,
-    tokenize,
-    parsing,
-)
-_ROUTES = (
-    *_INFERENCE,
-    files_and_batches,
-    cards,
-    info,
-    control,
-    adapters,
-    weights,
-    pause,
-    loads,
-    experts,
+_ROUTE_MODULES = (
+    *(generate, chat, completions, responses, anthropic, score, pooling),  # The busiest first.
+    *(sessions, tokenize, parsing, files_and_batches, models, info),
+    *(control, adapters, weights, pause, loads, experts),
 )
 
 
 def build_frontend(
     config: FrontendConfig, paths: Paths, telemetry: TelemetryConfig, number: int
 ) -> FrontendContext:
+    """The services of the frontend with that number, not yet running."""
     peers = Peers(paths, number, config.num_frontends)
-    jobs = JobBuilder(config, Seeds(paths.seeds, config.requests.random_seed))
+    prompts = PromptProcessor(config)
+    vocabulary = prompts.encoder("text").vocabulary if config.text else None
     engine = BarrierClient(config.watchdog_seconds, config.routing, peers)
-    vocabulary = jobs.encoder("text").vocabulary if config.text else None
-    keys, journal = KeyRing(paths.keys), Journal(paths.data.journal, Path(paths.runtime_dir))
+    keys = KeyRing(paths.keys)
+    journal = Journal(paths.data.journal, Path(paths.runtime_dir))
     observer = GenerationObserver(
         telemetry, vocabulary, config.log_requests, config.log_requests_level
     )
+    occupancy = Occupancy(paths.holdings, number, config.num_frontends)
     service = GenerationService(
-        engine,
-        keys,
-        Meter(QuotaTable(paths.quotas), journal),
-        GrammarClient(
-            engine, paths.vocabulary, lambda: jobs.prompter("text").formats.grammar_vocabulary()
+        engine=engine,
+        keys=keys,
+        admission=AdmissionControl(engine, occupancy, config.max_queued),
+        meter=Meter(QuotaTable(paths.quotas), journal),
+        grammars=GrammarClient(
+            engine, paths.vocabulary, lambda: prompts.formats("text").grammar_vocabulary()
         ),
-        vocabulary,
-        config.max_queued,
-        observer,
-        Occupancy(paths.holdings, number, config.num_frontends),
-        peers,
+        vocabulary=vocabulary,
+        observer=observer,
+        peers=peers,
     )
-    models = ModelSelector(config.requests, AdapterCatalog(paths.adapters))
-    exposition = Exposition(paths.metrics, telemetry, service.engine)
-    proxy = AdminProxy(paths.admin_socket)
-    calls = CallLimits(QuotaTable(paths.quotas.with_suffix(".calls")))
+    admin = AdminProxy(paths.admin_socket)
+    call_limits = CallLimits(QuotaTable(paths.quotas.with_suffix(".calls")))
     preprocessing = PreprocessingPool()
+    spool = ResponseSpool(paths.data.responses)
     return FrontendContext(
-        config,
-        models,
-        calls,
-        BodyReader(preprocessing, calls, config.http.max_body_bytes),
-        preprocessing,
-        jobs,
-        MediaLoader(config),
-        PoolingJobs(config, jobs),
-        service,
-        JobRouter(config, engine),
-        peers,
-        Sessions(peers),
-        BackgroundRuns(peers),
-        ResponseStore(proxy, ResponseSpool(paths.data.responses), config.tenant_response_bytes),
-        keys,
-        journal,
-        observer,
-        LogSettings(paths.logging, observer, peers),
-        exposition,
-        proxy,
-        paths.data.weights,
-        int(time.time()),
+        config=config,
+        models=ModelSelector(config.requests, AdapterCatalog(paths.adapters)),
+        call_limits=call_limits,
+        body_reader=BodyReader(preprocessing, call_limits, config.http.max_body_bytes),
+        preprocessing=preprocessing,
+        prompts=prompts,
+        jobs=JobBuilder(config, prompts, Seeds(paths.seeds, config.requests.random_seed)),
+        media=MediaLoader(config),
+        pooling=PoolingJobs(config, prompts),
+        service=service,
+        job_router=JobRouter(config, engine),
+        peers=peers,
+        sessions=Sessions(peers),
+        background_runs=BackgroundRuns(peers),
+        responses=ResponseStore(admin, spool, config.tenant_response_bytes),
+        keys=keys,
+        journal=journal,
+        observer=observer,
+        log_settings=LogSettings(paths.logging, observer, peers),
+        exposition=Exposition(paths.metrics, telemetry, engine),
+        admin=admin,
+        incoming_tensors_dir=paths.data.weights,
+        started_at=int(time.time()),
     )
 
 
 def create_app(frontend: FrontendContext) -> GuardedApp:
+    """The data port's application, with the routes of every API."""
     http = frontend.config.http
-    app = GuardedApp(
-        "Appliance",
-        [*(module.router for module in _ROUTES), clouds.router_for(http.vertex_path)],
-        Authenticator(
-            "data",
-            frontend.keys,
-            frontend.journal,
-            http.max_body_bytes,
-            http.trusted_networks,
-            http.no_auth,
-            http.open_inference,
-        ),
-        _error_body,
+    routers = [module.router for module in _ROUTE_MODULES]
+    routers.append(clouds.router_for(http.vertex_path))
+    authenticator = Authenticator(
+        port="data",
+        keys=frontend.keys,
+        journal=frontend.journal,
+        max_body_bytes=http.max_body_bytes,
+        trusted_networks=http.trusted_networks,
+        no_auth=http.no_auth,
+        is_inference_open=http.open_inference,
     )
+    app = GuardedApp("Appliance", routers, authenticator, _error_body)
     app.state.frontend = frontend
     app.state.body_reader = frontend.body_reader
     if http.allowed_origins:
@@ -171,8 +154,6 @@ def create_app(frontend: FrontendContext) -> GuardedApp:
 
 
 def _error_body(path: str, error: ApiError) -> object:
-    return (
-        anthropic.error_body(error)
-        if path.startswith(anthropic.PREFIX)
-        else error.body_with_sglang_keys()
-    )
+    if path.startswith(anthropic.PREFIX):
+        return anthropic.error_body(error)
+    return error.body_with_sglang_keys()

@@ -37,12 +37,12 @@ class BatchRowServer:
         with closing(writer), suppress(OSError, EOFError):  # Admin has died.
             row = await read_message(reader, RowRequest)
             stopped = asyncio.Event()
-            hang_up = asyncio.create_task(_until_hang_up(reader, stopped))
+            disconnect = asyncio.create_task(_until_disconnect(reader, stopped))
             scope = _scope(row)
             body = await self._call(scope, row.body, stopped)
             exchange = exchange_of(scope)
             async with self._meter.row_usage(exchange) as usages:
-                if not hang_up.done():
+                if not disconnect.done():
                     headers = exchange.reply_headers | exchange.ignored.headers()
                     reply = RowReply(
                         status=exchange.status,
@@ -52,10 +52,13 @@ class BatchRowServer:
                         headers=headers,
                     )
                     write_message(writer, reply)
-                await hang_up
+                await disconnect
 
     async def _call(self, scope: Scope, body: bytes, stopped: asyncio.Event) -> bytes:
-        """Returns the response's body. To the application, a stop is a client that has left."""
+        """Runs a row, and returns its response's body.
+
+        To the application, a stop looks like a client that has disconnected.
+        """
         unread: list[Message] = [{"type": "http.request", "body": body}]
         response = bytearray()
 
@@ -75,7 +78,8 @@ class BatchRowServer:
         return bytes(response)
 
 
-async def _until_hang_up(reader: asyncio.StreamReader, stopped: asyncio.Event) -> None:
+async def _until_disconnect(reader: asyncio.StreamReader, stopped: asyncio.Event) -> None:
+    """Waits for admin to close the connection. That, or any byte before it, stops the row."""
     with suppress(OSError):
         while await reader.read(1):
             stopped.set()

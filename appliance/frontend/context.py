@@ -1,4 +1,4 @@
-"""What the routes of a front work with."""
+"""The parts of a frontend that its routes work with."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,6 +19,7 @@ from appliance.frontend.inputs.body_reader import BodyReader
 from appliance.frontend.inputs.call_limits import CallLimits
 from appliance.frontend.inputs.job_builder import JobBuilder
 from appliance.frontend.inputs.media.loader import MediaLoader
+from appliance.frontend.inputs.prompts import PromptProcessor
 from appliance.frontend.inputs.replica_routing import JobRouter
 from appliance.frontend.inputs.sessions import Sessions
 from appliance.frontend.inputs.thread_pools import PreprocessingPool
@@ -28,13 +29,16 @@ from appliance.telemetry.exposition import Exposition
 from appliance.web.peers import Peers
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, kw_only=True)
 class FrontendContext:
+    """One frontend's services. A route gets them through a `Frontend` parameter."""
+
     config: FrontendConfig
     models: ModelSelector
     call_limits: CallLimits
     body_reader: BodyReader
     preprocessing: PreprocessingPool
+    prompts: PromptProcessor
     jobs: JobBuilder
     media: MediaLoader
     pooling: PoolingJobs
@@ -42,7 +46,7 @@ class FrontendContext:
     job_router: JobRouter
     peers: Peers
     sessions: Sessions
-    runs: BackgroundRuns
+    background_runs: BackgroundRuns
     responses: ResponseStore
     keys: KeyRing
     journal: Journal
@@ -50,7 +54,7 @@ class FrontendContext:
     log_settings: LogSettings
     exposition: Exposition
     admin: AdminProxy
-    incoming: Path  # Where a request's tensors wait for the engine.
+    incoming_tensors_dir: Path  # Where a request's tensors wait for the engine.
     started_at: int
 
 

@@ -1,4 +1,4 @@
-"""What /configure_logging has set. It lies in a file, for the fronts that start later."""
+"""What /configure_logging has set. It lies in a file, for the frontends that start later."""
 
 from pathlib import Path
 from typing import Any
@@ -11,6 +11,8 @@ from appliance.web.peers import Peers
 
 
 class LogSettings:
+    """The changes to the log's settings, as a file of JSON lines that all frontends apply."""
+
     def __init__(self, path: Path, observer: GenerationObserver, peers: Peers) -> None:
         self._path = path
         self._observer = observer
@@ -18,12 +20,13 @@ class LogSettings:
         path.touch()
 
     async def change(self, changes: dict[str, Any]) -> None:
-        with self._path.open("ab") as file:  # Appending loses no change that another front makes.
+        with self._path.open("ab") as file:  # Appending loses no change of another frontend's.
             file.write(encode(changes) + b"\n")
         await self._apply.broadcast()
 
     async def apply(self) -> None:
-        lines = Decoder().decode_lines(self._path.read_bytes().rpartition(b"\n")[0])
+        complete_lines, _, _ = self._path.read_bytes().rpartition(b"\n")
+        lines = Decoder().decode_lines(complete_lines)
         settings = {name: value for line in lines for name, value in line.items()}
         observer = self._observer
         observer.log_requests = settings.get("log_requests", observer.log_requests)

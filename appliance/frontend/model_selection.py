@@ -9,52 +9,58 @@ from appliance.web.errors import ApiError, conflict
 
 
 class SelectedModel(NamedTuple):
+    """The base model or one of its LoRA adapters."""
+
     name: str  # What keys allow, and usage is counted under.
     adapter: str = ""  # Its digest.
 
 
 class ModelSelector:
+    """Resolves a request's `model` and `lora_path`, and checks that its key may use them."""
+
     def __init__(self, config: RequestConfig, catalog: AdapterCatalog) -> None:
         self.base = SelectedModel(config.served_name)
         self._base_names = (config.served_name, config.model_path, "default", "")
         self._catalog = catalog
 
     def adapters(self, caller: Key) -> dict[str, Listing]:
-        listings = self._catalog.listings.items()
+        """The adapters that are served and that the caller may use, by name."""
         return {
-            name: a for name, a in listings if not a.unavailable_reason and may_use(caller, name)
+            name: listing
+            for name, listing in self._catalog.listings.items()
+            if not listing.unavailable_reason and may_use(caller, name)
         }
 
-    def sources(self) -> dict[str, str]:
+    def adapter_sources(self) -> dict[str, str]:
         return {name: listing.source for name, listing in self._catalog.listings.items()}
 
     def choose(self, caller: Key, model: str = "", lora_path: str | None = None) -> SelectedModel:
-        """An adapter in `model` beats one in `lora_path`, as in SGLang."""
+        """The model that a request names. An adapter in `model` beats `lora_path`, as in SGLang."""
         if model not in self._base_names:
-            served = self._adapter("model", model)
+            selected = self._adapter("model", model)
         else:
-            served = self._adapter("lora_path", lora_path) if lora_path else self.base
-        if not may_use(caller, served.name):
-            message = f"this key may not use the model {served.name!r}"
+            selected = self._adapter("lora_path", lora_path) if lora_path else self.base
+        if not may_use(caller, selected.name):
+            message = f"this key may not use the model {selected.name!r}"
             raise ApiError(403, message, "model", "model_not_allowed")
-        return served
+        return selected
 
     def _adapter(self, field: str, given: str) -> SelectedModel:
-        listings, names = self._catalog.listings, [given]
-        if field == "model":  # A base model's name may hold a colon itself.
+        names = [given]
+        if field == "model":  # It may be BASE:ADAPTER, and a base's name may hold a colon itself.
             names += [given.removeprefix(f"{base}:") for base in self._base_names]
+        listings = self._catalog.listings
         for name in names:
             if listing := listings.get(name):
                 if listing.unavailable_reason:
-                    raise conflict(
-                        f"the adapter {name!r} is not served: {listing.unavailable_reason}", field
-                    )
+                    message = f"the adapter {name!r} is not served: {listing.unavailable_reason}"
+                    raise conflict(message, field)
                 return SelectedModel(name, listing.digest)
         if field == "lora_path":
             message = f"lora_path: no adapter is named {given!r}; /v1/models lists them"
-        else:
-            message = f"model {given!r} is not served here: use {self.base.name!r}, or an adapter"
-        raise ApiError(404 if field == "model" else 400, message, field, "model_not_found")
+            raise ApiError(400, message, field, "model_not_found")
+        message = f"model {given!r} is not served here: use {self.base.name!r}, or an adapter"
+        raise ApiError(404, message, field, "model_not_found")
 
 
 def may_use(caller: Key, name: str) -> bool:

@@ -1,3 +1,5 @@
+"""Keys, public paths and CORS on the data port."""
+
 import httpx
 import pytest
 
@@ -26,10 +28,10 @@ def test_a_route_with_no_scope_cannot_be_declared():
     ("origin", "allowed"), [("https://app.example", True), ("https://x.example", False)]
 )
 def test_preflights_need_no_key_but_an_allowed_origin(server, origin, allowed):
-    asked = {
+    fields = {
         "Access-Control-Request-Method": "POST",
         "Access-Control-Request-Headers": "authorization",
     }
-    response = httpx.options(f"{server.url}/generate", headers={"Origin": origin, **asked})
+    response = httpx.options(f"{server.url}/generate", headers={"Origin": origin, **fields})
     assert (response.status_code == 200) == allowed
     assert response.headers.get("access-control-allow-origin") == (origin if allowed else None)

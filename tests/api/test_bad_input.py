@@ -1,4 +1,4 @@
-"""Each gets a 400 that names its field, before any byte of a stream, and hurts nobody else."""
+"""Bad input gets a 400 that names its field, before any byte of a stream, and hurts nobody."""
 
 import json
 import socket
@@ -13,8 +13,8 @@ from appliance.frontend.api.openai.chat_request import ChatRequest
 from appliance.frontend.api.openai.completions import CompletionRequest
 from appliance.frontend.api.sglang.request import GenerateRequest, SamplingParams
 
-CHAT, TEXT, NATIVE = "/v1/chat/completions", "/v1/completions", "/generate"
-GOOD = {CHAT: {"messages": "hi"}, TEXT: {"prompt": "hi"}, NATIVE: {"text": "hi"}}
+CHAT, TEXT, GENERATE = "/v1/chat/completions", "/v1/completions", "/generate"
+GOOD = {CHAT: {"messages": "hi"}, TEXT: {"prompt": "hi"}, GENERATE: {"text": "hi"}}
 JSON = {"Content-Type": "application/json"}
 NAN, INF = float("nan"), float("inf")
 SAMPLING = {
@@ -49,7 +49,7 @@ SAMPLING = {
     "stop_regex": ["(", "a*", "((a{999}){999}){999}", ["a"] * 33, "a" * 257],
     "thinking_budget": [-1],
 }
-OWN = {
+BY_ROUTE = {
     CHAT: {
         "messages": [
             [],
@@ -106,7 +106,7 @@ OWN = {
         "suffix": ["end"],
         "lora_path": ["mine"],
     },
-    NATIVE: {
+    GENERATE: {
         "text": ["", [5], None, "x" * 100_000],
         "sampling_params": [
             {"max_tokns": 5},
@@ -125,25 +125,29 @@ OWN = {
 
 def cases():
     for path in GOOD:
-        for field, values in (SAMPLING | OWN[path]).items():
+        for field, values in (SAMPLING | BY_ROUTE[path]).items():
             for value in values:
-                nested = path == NATIVE and field in SAMPLING
+                nested = path == GENERATE and field in SAMPLING
                 change = {"sampling_params": {field: value}} if nested else {field: value}
                 yield path, GOOD[path] | change, field
     for ids in [], [384], [[1], [-1]], "text", [2**70], [None]:
-        yield NATIVE, {"input_ids": ids}, "input_ids"
-    yield NATIVE, {"text": "a", "input_ids": [1]}, "text"
-    yield NATIVE, {"text": "a", "return_logprob": True, "logprob_start_len": 9}, "logprob_start_len"
+        yield GENERATE, {"input_ids": ids}, "input_ids"
+    yield GENERATE, {"text": "a", "input_ids": [1]}, "text"
+    yield (
+        GENERATE,
+        {"text": "a", "return_logprob": True, "logprob_start_len": 9},
+        "logprob_start_len",
+    )
     yield TEXT, {"prompt": "a", "regex": "a", "ebnf": 'root ::= "a"'}, "one constraint"
     yield (
-        NATIVE,
+        GENERATE,
         {"text": "a", "sampling_params": {"n": 4096}, "return_hidden_states": True},
         "hidden",
     )
     yield TEXT, {"prompt": "a", "n": 4096, "max_tokens": 400, "logprobs": 128}, "max_tokens"
     yield TEXT, {"prompt": "a", "min_tokens": 1, "stop_token_ids": [*range(384)]}, "min_tokens"
     yield TEXT, {"prompt": "a"} | dict.fromkeys(map(str, range(300))), "fields"
-    yield NATIVE, {"text": "a", "sampling_params": {"top_p": 2}}, "sampling_params.top_p"
+    yield GENERATE, {"text": "a", "sampling_params": {"top_p": 2}}, "sampling_params.top_p"
     yield TEXT, {"prompt": ["a"] * 5, "n": 4096}, "n"
     yield TEXT, {"prompt": [5] * 400, "n": 4096, "echo": True, "logprobs": 9}, "prompt"
 
@@ -193,7 +197,7 @@ def test_a_large_body_is_refused_before_it_is_sent(server):
             b"Content-Length: 9999999999\r\n\r\n"
         )
         assert connection.recv(100).startswith(b"HTTP/1.1 413")
-    chunked = server.http.post(NATIVE, content=(b" " * 2**16 for _ in range(17)), headers=JSON)
+    chunked = server.http.post(GENERATE, content=(b" " * 2**16 for _ in range(17)), headers=JSON)
     assert (chunked.status_code, "1,048,576" in chunked.text) == (413, True)
 
 
@@ -220,15 +224,15 @@ def changes(model):
 @given(
     chat=changes(ChatRequest),
     text=changes(CompletionRequest),
-    native=changes(GenerateRequest),
+    generate=changes(GenerateRequest),
     params=changes(SamplingParams),
 )
-def test_no_value_in_any_field_is_a_server_error(server, chat, text, native, params):
+def test_no_value_in_any_field_is_a_server_error(server, chat, text, generate, params):
     bodies = [
         (CHAT, GOOD[CHAT] | chat | {"max_tokens": 2}),
         (TEXT, GOOD[TEXT] | {"max_tokens": 2} | text),
-        (NATIVE, {"input_ids": [1], "sampling_params": {"max_new_tokens": 2}} | native),
-        (NATIVE, GOOD[NATIVE] | {"sampling_params": {"max_new_tokens": 2} | params}),
+        (GENERATE, {"input_ids": [1], "sampling_params": {"max_new_tokens": 2}} | generate),
+        (GENERATE, GOOD[GENERATE] | {"sampling_params": {"max_new_tokens": 2} | params}),
     ]
     for path, body in bodies:
         response = server.http.post(path, content=json.dumps(body), headers=JSON)

@@ -1,3 +1,5 @@
+"""/v1/completions, against `transformers`."""
+
 import json
 
 import pytest
@@ -12,17 +14,17 @@ def complete(server, **body):
     return server.post("/v1/completions", **GREEDY | body)
 
 
-def fold(chunks):
+def join_chunks(chunks):
+    """The choices that a stream's chunks add up to."""
     choices = {}
     for piece in (piece for chunk in chunks for piece in chunk["choices"]):
-        if (choice := choices.setdefault(piece["index"], piece)) is not piece:
-            assert choice["finish_reason"] is None
-            for key, values in (piece["logprobs"] or {}).items():
-                choice["logprobs"][key] += values
-            choice |= piece | {
-                "text": choice["text"] + piece["text"],
-                "logprobs": choice["logprobs"],
-            }
+        choice = choices.setdefault(piece["index"], piece)
+        if choice is piece:
+            continue
+        assert choice["finish_reason"] is None
+        for key, values in (piece["logprobs"] or {}).items():
+            choice["logprobs"][key] += values
+        choice |= piece | {"text": choice["text"] + piece["text"], "logprobs": choice["logprobs"]}
     return [choices[index] for index in sorted(choices)]
 
 
@@ -36,7 +38,7 @@ def test_every_prompt_form(server, tokenizer, reference, form, echo, stream):
     options = {"stream_options": {"include_usage": True}} if stream else {}
     reply = complete(server, prompt=prompt, n=2, echo=echo, logprobs=2, stream=stream, **options)
     choices, usage = (
-        (fold(reply), reply[-1]["usage"]) if stream else (reply["choices"], reply["usage"])
+        (join_chunks(reply), reply[-1]["usage"]) if stream else (reply["choices"], reply["usage"])
     )
 
     assert [choice["index"] for choice in choices] == list(range(2 * count))
@@ -47,7 +49,8 @@ def test_every_prompt_form(server, tokenizer, reference, form, echo, stream):
         given, text = ids[choice["index"] // 2], TEXTS[choice["index"] // 2]
         output = reference.greedy(given, 10)
         expected = [None, *reference.logprobs(given + output).tolist()][0 if echo else len(given) :]
-        assert choice["text"] == text * echo + tokenizer.decode(output, skip_special_tokens=True)
+        echoed = text if echo else ""
+        assert choice["text"] == echoed + tokenizer.decode(output, skip_special_tokens=True)
         assert choice["finish_reason"] == "length"
         assert choice["logprobs"]["token_logprobs"] == pytest.approx(expected, abs=1e-3)
         assert {len(values) for values in choice["logprobs"].values()} == {len(expected)}
@@ -55,15 +58,15 @@ def test_every_prompt_form(server, tokenizer, reference, form, echo, stream):
         assert (len(last), max(last.values())) == (2, choice["logprobs"]["token_logprobs"][-1])
 
 
-def test_echo_with_no_output_scores_the_prompt_alike_warm_and_cold(server):
+def test_echo_with_no_output_gives_the_same_prompt_logprobs_warm_and_cold(server):
     prompt = "The lazy dog wakes up and the assistant answers"
     cold, warm = (
         complete(server, prompt=prompt, echo=True, max_tokens=0, logprobs=0) for _ in "12"
     )
-    scores = cold["choices"][0]["logprobs"]
+    logprobs = cold["choices"][0]["logprobs"]
     assert (cold["choices"][0]["text"], cold["usage"]["completion_tokens"]) == (prompt, 0)
-    assert scores["token_logprobs"] == warm["choices"][0]["logprobs"]["token_logprobs"]
-    for token, offset in list(zip(scores["tokens"], scores["text_offset"], strict=True))[1:]:
+    assert logprobs["token_logprobs"] == warm["choices"][0]["logprobs"]["token_logprobs"]
+    for token, offset in list(zip(logprobs["tokens"], logprobs["text_offset"], strict=True))[1:]:
         assert prompt.startswith(token, offset)
 
 
@@ -73,7 +76,7 @@ def test_a_stop_string_across_three_tokens(server, tokenizer, keep, stream):
     (dog,) = tokenizer.encode(" dog", add_special_tokens=False)
     body = {"logit_bias": {dog: 100}, "stop": ["zzz", "og dog d"], "max_tokens": 400}
     reply = complete(server, prompt="A", no_stop_trim=keep, stream=stream, **body)
-    (choice,) = fold(reply) if stream else reply["choices"]
+    (choice,) = join_chunks(reply) if stream else reply["choices"]
     assert choice["text"] == (" dog dog d" if keep else " d")
     assert (choice["finish_reason"], choice["matched_stop"]) == ("stop", "og dog d")
     assert stream or reply["usage"]["completion_tokens"] == 3
@@ -132,7 +135,7 @@ def test_the_default_length_is_16_and_an_exact_fit_is_legal(server):
     assert length(510, max_tokens=None) == length(510, max_tokens=2) == 2
 
 
-def test_a_stream_with_very_many_logprobs_folds_to_the_whole_reply(server):
+def test_a_stream_with_very_many_logprobs_adds_up_to_the_full_reply(server):
     body = {
         "prompt": list(range(3, 300)),
         "echo": True,
@@ -141,11 +144,9 @@ def test_a_stream_with_very_many_logprobs_folds_to_the_whole_reply(server):
         "max_completion_tokens": 90,
     }
     body["logit_bias"] = {370: 100}  # A padding row, which must take no probability either.
-    whole, streamed = (
-        complete(server, **body)["choices"],
-        fold(complete(server, stream=True, **body)),
-    )
-    for ours, theirs in zip(streamed, whole, strict=True):
+    full = complete(server, **body)["choices"]
+    streamed = join_chunks(complete(server, stream=True, **body))
+    for ours, theirs in zip(streamed, full, strict=True):
         assert (ours["text"], ours["logprobs"]["tokens"]) == (
             theirs["text"],
             theirs["logprobs"]["tokens"],

@@ -21,25 +21,25 @@ from tests.support.gateways import Scheduler, fault
 from tests.support.models import BOS, save_model
 from tests.support.server import Server
 
-CHAT, TEXT, NATIVE = "/v1/chat/completions", "/v1/completions", "/generate"
+CHAT, TEXT, GENERATE = "/v1/chat/completions", "/v1/completions", "/generate"
 RESPONSES, MESSAGES = "/v1/responses", "/v1/messages"
 TURNS = [{"role": "user", "content": "hi"}]
 GOOD = {
     CHAT: {"messages": TURNS},
     TEXT: {"prompt": "hi"},
-    NATIVE: {"text": "hi"},
+    GENERATE: {"text": "hi"},
     RESPONSES: {"input": "hi", "store": False},
     MESSAGES: {"messages": TURNS},
 }
 BODIES = {
     CHAT: ChatRequest,
     TEXT: CompletionRequest,
-    NATIVE: GenerateRequest,
+    GENERATE: GenerateRequest,
     RESPONSES: ResponsesRequest,
     MESSAGES: MessagesRequest,
 }
 IGNORED = "x-ignored-fields"
-everywhere = pytest.mark.parametrize("path", GOOD)
+on_every_route = pytest.mark.parametrize("path", GOOD)
 
 
 def send(server, path, **fields):
@@ -50,19 +50,18 @@ def text_of(server, path, **fields):
     response = send(server, path, **fields)
     assert (response.status_code, response.headers.get(IGNORED)) == (200, None), response.text
     reply = response.json()
-    if path == NATIVE:
+    if path == GENERATE:
         return reply["text"]
     if path in (CHAT, TEXT):
-        return (
-            reply["choices"][0].get("message", {}).get("content", reply["choices"][0].get("text"))
-        )
+        choice = reply["choices"][0]
+        return choice["message"]["content"] if path == CHAT else choice["text"]
     return (reply["output"][0] if path == RESPONSES else reply)["content"][0]["text"]
 
 
-@everywhere
-def test_every_spelling_of_a_constraint_holds(server, path):
+@on_every_route
+def test_every_field_for_a_constraint_holds(server, path):
     schema, grammar = {"const": 7}, 'root ::= "7"'
-    spellings = [
+    variants = [
         *({name: schema} for name in ("json_schema", "guided_json")),
         {"guided_json": json.dumps(schema), "guided_decoding_backend": "xgrammar"},
         *({name: "7"} for name in ("regex", "guided_regex")),
@@ -72,7 +71,7 @@ def test_every_spelling_of_a_constraint_holds(server, path):
         *({"structured_outputs": one} for one in ({"regex": "7"}, {"grammar": grammar})),
         {"structured_outputs": {"choice": ["7"]}},
     ]
-    for fields in spellings:
+    for fields in variants:
         assert text_of(server, path, **fields).strip() == "7", fields
     an_object = text_of(server, path, structured_outputs={"json_object": True}, max_tokens=12)
     assert an_object.lstrip().startswith("{")
@@ -84,12 +83,11 @@ def test_a_choice_is_literal_and_each_can_be_made(server):
     assert {choice["text"] for choice in reply["choices"]} == set(choices)
 
 
-@everywhere
+@on_every_route
 def test_synonyms_have_the_effect_of_our_names(server, tokenizer, path):
     letters = {"logit_bias": {tokenizer.convert_tokens_to_ids("a"): 100}}
-    for (
-        name
-    ) in "max_tokens max_completion_tokens max_new_tokens max_output_tokens n_predict".split():  # noqa: SIM905
+    limits = "max_tokens", "max_completion_tokens", "max_new_tokens", "max_output_tokens"
+    for name in *limits, "n_predict":
         assert text_of(server, path, **letters, **{name: 3}) == "aaa", name
     assert text_of(server, path, **letters, max_tokens=5, n_predict=2) == "aa"
     assert text_of(server, path, **letters, max_tokens=2, n_predict=-1) == "aa"
@@ -104,10 +102,12 @@ def test_synonyms_have_the_effect_of_our_names(server, tokenizer, path):
 
 def test_the_top_level_of_generate_joins_its_sampling_params(server):
     params = {"regex": "a{9}"}
-    assert len(server.post(NATIVE, text="hi", sampling_params=params, n=2)) == 2
-    assert text_of(server, NATIVE, sampling_params={"guided_regex": "a{9}", "n_predict": 2}) == "aa"
+    assert len(server.post(GENERATE, text="hi", sampling_params=params, n=2)) == 2
+    assert (
+        text_of(server, GENERATE, sampling_params={"guided_regex": "a{9}", "n_predict": 2}) == "aa"
+    )
     for given in {"regex": "b"}, [params, params]:
-        assert send(server, NATIVE, sampling_params=given, regex="c").json()["param"] == "regex"
+        assert send(server, GENERATE, sampling_params=given, regex="c").json()["param"] == "regex"
 
 
 def test_the_prompt_obeys_its_switches(server, tokenizer):
@@ -155,12 +155,12 @@ REFUSED = {
 }
 
 
-@everywhere
+@on_every_route
 def test_what_would_change_the_answer_is_refused_by_name(server, path):
     own = {
         CHAT: {"echo": True, "add_special_tokens": True, "system": "x", "max_new_tokens": 600},
         TEXT: {"tools": [{}], "add_generation_prompt": False, "return_logprob": True},
-        NATIVE: {"logprobs": 1, "add_generation_prompt": False, "best_of": 2},
+        GENERATE: {"logprobs": 1, "add_generation_prompt": False, "best_of": 2},
         RESPONSES: {"n": 2, "response_format": {"type": "json_object"}, "max_tokens": 600},
         MESSAGES: {"n": 2, "logprobs": True, "return_token_ids": True},
     }
@@ -174,7 +174,7 @@ def test_what_would_change_the_answer_is_refused_by_name(server, path):
 def test_the_other_places_of_a_field_refuse_it_too(server):
     video = {"type": "video_url", "video_url": {"url": "", "fps": 1}}
     for path, body, name in [
-        (NATIVE, {"text": "a", "sampling_params": {"bad_words": ["a"]}}, "bad_words"),
+        (GENERATE, {"text": "a", "sampling_params": {"bad_words": ["a"]}}, "bad_words"),
         ("/invocations", {"prompt": "a", "bad_words": ["a"]}, "bad_words"),
         ("/vertex_generate", {"instances": [{"text": "a", "regex": "a"}]}, "regex"),
         ("/vertex_generate", {"instances": [{"text": "a"}], "top_k": 1}, "top_k"),
@@ -193,14 +193,14 @@ def test_the_other_places_of_a_field_refuse_it_too(server):
         assert "return_top_p_token_ids" in fault(lambda: scheduler.generate([5], params=params))[1]
 
 
-@everywhere
+@on_every_route
 def test_null_and_default_values_change_nothing(server, path):
     greedy = {"temperature": 0, "max_tokens": 4, "regex": "[a-z]{9}"}
     own = BODIES[path].accepted_names()
-    lacking = [name for name in BODIES[path].unsupported if name not in own]
-    defaults = {name: (*BODIES[path].unsupported[name], None)[0] for name in lacking}
+    unsupported = [name for name in BODIES[path].unsupported if name not in own]
+    defaults = {name: (*BODIES[path].unsupported[name], None)[0] for name in unsupported}
     expected = text_of(server, path, **greedy)
-    assert text_of(server, path, **greedy, **dict.fromkeys([*lacking, "unknown"])) == expected
+    assert text_of(server, path, **greedy, **dict.fromkeys([*unsupported, "unknown"])) == expected
     assert text_of(server, path, **greedy, **defaults, user="me") == expected
     usual = {
         "bad_words": [],
@@ -226,7 +226,7 @@ def test_no_field_of_one_route_or_of_a_client_library_is_unknown_to_another_rout
     assert not HINTS & {*GENERATION_FIELDS, *POOLING_FIELDS}
 
 
-@everywhere
+@on_every_route
 @pytest.mark.parametrize("stream", [False, True])
 def test_an_unknown_field_is_named_in_a_header(server, path, stream):
     fields = {"temprature": 0, "a\r\nSet-Cookie: é,": 1, "custom_params": {"mine": 1}}
@@ -241,7 +241,7 @@ def test_the_header_is_bounded_and_reaches_every_kind_of_route(server):
     assert (header.count(","), header[-5:], len(header) < 1200) == (16, ", ...", True)
     for path, body, names in [
         (CHAT, {"messages": [TURNS[0] | {"x": 1}] * 2, "max_tokens": 1}, "messages.x"),
-        (NATIVE, {"text": "a", "model": "unknown", "max_new_tokens": 1}, "model"),
+        (GENERATE, {"text": "a", "model": "unknown", "max_new_tokens": 1}, "model"),
         (RESPONSES, {"input": "a", "text": {"verbosity": "low"}, "n_predict": 1}, "text.verbosity"),
         ("/invocations", {"prompt": "a", "x": 1, "max_tokens": 1}, "x"),
         ("/detokenize", {"tokens": [1], "x": 1}, "x"),

@@ -1,3 +1,5 @@
+"""/generate, against `transformers`."""
+
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -33,17 +35,17 @@ def test_the_stopping_token_is_in_the_ids_but_not_the_text(server):
 
 @pytest.mark.parametrize("start", [-1, 0, 17, 29, 30])
 def test_logprobs(server, reference, start):
-    asked = {"return_logprob": True, "top_logprobs_num": 2, "return_text_in_logprobs": True}
-    reply = generate(server, input_ids=IDS, logprob_start_len=start, **asked)
+    fields = {"return_logprob": True, "top_logprobs_num": 2, "return_text_in_logprobs": True}
+    reply = generate(server, input_ids=IDS, logprob_start_len=start, **fields)
     meta, expected = reply["meta_info"], reference.logprobs(IDS + reply["output_ids"]).tolist()
     shown = IDS[start:] if start >= 0 else []
     assert [token for _, token, _ in meta["input_token_logprobs"]] == shown
-    scores = [score for score, _, _ in meta["input_token_logprobs"]]
-    assert scores == pytest.approx([None, *expected[start:29]] if shown else [], abs=1e-3)
+    logprobs = [logprob for logprob, _, _ in meta["input_token_logprobs"]]
+    assert logprobs == pytest.approx([None, *expected[start:29]] if shown else [], abs=1e-3)
     assert [top and len(top) for top in meta["input_top_logprobs"]] == [None, *[2] * 29][
         : len(shown)
     ]
-    assert [score for score, _, _ in meta["output_token_logprobs"]] == pytest.approx(
+    assert [logprob for logprob, _, _ in meta["output_token_logprobs"]] == pytest.approx(
         expected[29:], abs=1e-3
     )
     assert [top[0] for top in meta["output_top_logprobs"]] == meta["output_token_logprobs"]
@@ -53,16 +55,17 @@ def test_logprobs(server, reference, start):
 def test_a_stream_is_cumulative(server):
     body = {"input_ids": IDS, "return_logprob": True, "logprob_start_len": 0}
     params = {"max_new_tokens": 60, "stream_interval": 7}
-    whole, stream = generate(server, params, **body), generate(server, params, stream=True, **body)
+    full = generate(server, params, **body)
+    stream = generate(server, params, stream=True, **body)
     assert len(stream) <= 10
     for event in stream:
         meta = event["meta_info"]
-        assert whole["text"].startswith(event["text"])
-        assert event["output_ids"] == whole["output_ids"][: meta["completion_tokens"]]
+        assert full["text"].startswith(event["text"])
+        assert event["output_ids"] == full["output_ids"][: meta["completion_tokens"]]
         assert len(meta["output_token_logprobs"]) == meta["completion_tokens"]
         assert len(meta["input_token_logprobs"]) == len(IDS)
         assert (meta["finish_reason"] is None) == (event is not stream[-1])
-    assert stream[-1]["text"] == whole["text"]
+    assert stream[-1]["text"] == full["text"]
 
 
 def test_a_batch_is_flat_and_takes_values_for_each_prompt(server, reference):

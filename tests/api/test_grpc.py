@@ -1,3 +1,5 @@
+"""The gRPC port, through the client that a gateway would use."""
+
 import hashlib
 import io
 import math
@@ -14,7 +16,7 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
 from smg_grpc_proto import sglang_scheduler_pb2 as pb
 from transformers import AutoModel, AutoModelForSequenceClassification, AutoTokenizer
 
-from appliance.frontend.api.grpc.methods import Guard, Method
+from appliance.frontend.api.grpc.methods import Method, MethodGuard
 from appliance.frontend.api.grpc.request import as_body
 from appliance.frontend.api.grpc.server import SCHEDULER
 from tests.support.adapters import save_adapter
@@ -25,7 +27,7 @@ from tests.support.server import ADMIN_KEY, ROOT, Server, environment, free_port
 
 IDS = list(range(100, 130))
 SERVICE = pb.DESCRIPTOR.services_by_name["SglangScheduler"]
-OPENS = {
+METHODS_BY_SCOPE = {
     "inference": "Generate Embed Abort GetModelInfo GetServerInfo GetLoads GetTokenizer",
     "weights": "Abort GetModelInfo GetServerInfo GetLoads FlushCache",
     "metrics": "GetLoads",
@@ -45,10 +47,10 @@ def operator(server):
         yield scheduler
 
 
-def test_a_stream_has_every_token_in_a_chunk_and_ends_as_a_whole_reply_does(user, reference):
+def test_a_stream_has_every_token_in_a_chunk_and_ends_as_a_full_reply_does(user, reference):
     expected = reference.greedy(IDS, 8)
-    whole = user.complete(IDS)
-    assert (whole.output_ids, whole.finish_reason, whole.prompt_tokens) == (expected, "length", 30)
+    full = user.complete(IDS)
+    assert (full.output_ids, full.finish_reason, full.prompt_tokens) == (expected, "length", 30)
     replies = list(user.generate(IDS, params={"n": 2}, stream=True, request_id="mine"))
     assert {reply.request_id for reply in replies} == {"mine"}
     for index in range(2):
@@ -74,8 +76,8 @@ def test_zero_is_a_value(user, reference):
         "stop",
         "matched_token_id",
     )
-    asked = pb.GenerateRequest(disaggregated_params={}, data_parallel_rank=0, sampling_params={})
-    body = as_body(asked, 64)
+    message = pb.GenerateRequest(disaggregated_params={}, data_parallel_rank=0, sampling_params={})
+    body = as_body(message, 64)
     assert (body.bootstrap_room, body.data_parallel_rank) == ([0], 0)
     assert (body.sampling_params[0].max_new_tokens, body.sampling_params[0].top_p) == (None, 1)
 
@@ -88,22 +90,22 @@ def test_no_stop_trim_is_passed_on():
 
 
 def test_logprobs_and_hidden_states(user, reference):
-    asked = {"return_logprob": True, "logprob_start_len": 20, "top_logprobs_num": 2}
-    *chunks, last = user.generate(IDS, 4, stream=True, return_hidden_states=True, **asked)
-    whole, tokens = last.complete, IDS + list(last.complete.output_ids)
+    fields = {"return_logprob": True, "logprob_start_len": 20, "top_logprobs_num": 2}
+    *chunks, last = user.generate(IDS, 4, stream=True, return_hidden_states=True, **fields)
+    full, tokens = last.complete, IDS + list(last.complete.output_ids)
     table = reference.logits(tokens).log_softmax(-1)
     expected = [table[i - 1, tokens[i]].item() for i in range(21, 34)]
-    first, *scores = whole.input_logprobs.token_logprobs
+    first, *logprobs = full.input_logprobs.token_logprobs
     assert not first.HasField("value")
-    found = [score.value for score in scores] + list(whole.output_logprobs.token_logprobs)
+    found = [logprob.value for logprob in logprobs] + list(full.output_logprobs.token_logprobs)
     assert found == pytest.approx(expected, abs=1e-4)
-    assert whole.output_logprobs.top_logprobs[0].token_ids == table[29].topk(2).indices.tolist()
-    assert chunks[0].chunk.input_logprobs == whole.input_logprobs
+    assert full.output_logprobs.top_logprobs[0].token_ids == table[29].topk(2).indices.tolist()
+    assert chunks[0].chunk.input_logprobs == full.input_logprobs
     assert not any(chunk.chunk.HasField("input_logprobs") for chunk in chunks[1:])
     assert [s for c in chunks for s in c.chunk.output_logprobs.token_logprobs] == found[9:]
-    assert len(whole.all_hidden_states) == 33
+    assert len(full.all_hidden_states) == 33
     state = reference.hidden_states(tokens)[32].tolist()
-    assert whole.all_hidden_states[32].values == pytest.approx(state, abs=1e-4)
+    assert full.all_hidden_states[32].values == pytest.approx(state, abs=1e-4)
 
 
 def test_constraints_stops_and_embeddings(user, tokenizer, reference):
@@ -117,7 +119,7 @@ def test_constraints_stops_and_embeddings(user, tokenizer, reference):
     assert user.complete([], input_embeds=vectors).output_ids == reference.greedy(IDS, 8)
 
 
-def test_a_thought_is_counted_and_a_grammar_waits_for_its_end(scripted):
+def test_reasoning_is_counted_and_a_grammar_waits_for_its_end(scripted):
     tokenizer = AutoTokenizer.from_pretrained(scripted.http.get("/model_info").json()["model_path"])
     body = {"input_ids": tokenizer.encode("@calls"), "sampling_params": {"temperature": 0}}
     assert "reasoning_tokens" not in scripted.post("/generate", **body)["meta_info"]
@@ -165,19 +167,21 @@ def test_a_message_that_is_too_large_or_malformed(user):
 
 
 def test_every_method_wants_a_key_with_its_scope(server):
-    keys = {scope: server.new_key(scopes=[scope])["secret"] for scope in OPENS}
+    keys = {scope: server.new_key(scopes=[scope])["secret"] for scope in METHODS_BY_SCOPE}
     for scope, key in (keys | {"none": None, "wrong": "wrong"}).items():
         with Scheduler(server, key) as scheduler:
             for name in SERVICE.methods_by_name:
                 code, _ = fault(getattr(scheduler, name))
-                if name in ["HealthCheck", *OPENS.get(scope, "").split()]:
+                if name in ["HealthCheck", *METHODS_BY_SCOPE.get(scope, "").split()]:
                     assert code in ("OK", "INVALID_ARGUMENT"), (scope, name)
                 else:
-                    assert code == ("PERMISSION_DENIED" if scope in OPENS else "UNAUTHENTICATED")
+                    assert code == (
+                        "PERMISSION_DENIED" if scope in METHODS_BY_SCOPE else "UNAUTHENTICATED"
+                    )
 
 
 def test_a_method_with_no_scope_fails_the_start():
-    guard, others = Guard(None, SimpleNamespace(), None), dict(SCHEDULER)
+    guard, others = MethodGuard(None, SimpleNamespace(), None), dict(SCHEDULER)
     handle = others.pop("Abort").handle
     for methods in others, others | {"Abort": Method(handle, {})}:
         with pytest.raises(TypeError, match="Abort declares no scope"):
@@ -188,7 +192,8 @@ def test_limits_usage_and_metrics_are_those_of_http(server):
     key = server.new_key(token_budget=100)
     assert server.ask(key, 30, 10).status_code == 200
     with Scheduler(server, key["secret"]) as scheduler:
-        list(call := scheduler.generate(IDS, 10))
+        call = scheduler.generate(IDS, 10)
+        list(call)
         assert dict(call.trailing_metadata())["x-ratelimit-remaining-tokens"] == "20"
         assert fault(lambda: scheduler.generate(IDS, 10))[0] == "RESOURCE_EXHAUSTED"
     usage = server.usage(key)
@@ -235,13 +240,13 @@ def test_information(user, tokenizer, tmp_path):
 
 def test_health_and_reflection_need_no_key(user):
     health = health_pb2_grpc.HealthStub(user.channel)
-    asked = health_pb2.HealthCheckRequest(service=SERVICE.full_name)
-    watch = health.Watch(asked)
+    message = health_pb2.HealthCheckRequest(service=SERVICE.full_name)
+    watch = health.Watch(message)
     assert (
-        health.Check(asked).status == next(watch).status == health_pb2.HealthCheckResponse.SERVING
+        health.Check(message).status == next(watch).status == health_pb2.HealthCheckResponse.SERVING
     )
     watch.cancel()
-    assert fault(lambda: health.Check(type(asked)(service="other")))[0] == "NOT_FOUND"
+    assert fault(lambda: health.Check(type(message)(service="other")))[0] == "NOT_FOUND"
     database = ProtoReflectionDescriptorDatabase(user.channel)
     assert {SERVICE.full_name, "grpc.health.v1.Health"} <= set(database.get_services())
     assert database.FindFileContainingSymbol(SERVICE.full_name).package == "sglang.grpc.scheduler"
@@ -252,7 +257,8 @@ def test_control_methods_take_effect_and_are_audited(server, user, operator, tin
     assert operator.FlushCache().success
     plain = user.complete(IDS)
     assert plain.cached_tokens == 0
-    save_adapter(tiny, folder := server.data / "grpc-adapter", strength=1)
+    folder = server.data / "grpc-adapter"
+    save_adapter(tiny, folder, strength=1)
     fields = {"lora_name": "mine", "lora_path": str(folder), "pinned": True}
     assert "lora_id" in fault(lambda: operator.LoadLoRAAdapter(lora_id="other", **fields))[1]
     assert operator.LoadLoRAAdapter(lora_id="mine", **fields).loaded_lora_ids == ["mine"]
@@ -281,7 +287,8 @@ def test_kv_events_are_replayed_followed_and_resumed(server, user, operator):
 
     first, second = list(range(300, 260, -1)), list(range(250, 210, -1))
     user.complete(first, 1)
-    number, pages = stored(stream := operator.SubscribeKvEvents(), first)
+    stream = operator.SubscribeKvEvents()
+    number, pages = stored(stream, first)
     assert [list(block.token_ids) for block in pages.blocks] == [first[:16], first[16:32]]
     assert (pages.HasField("parent_block_hash"), pages.medium, pages.tier) == (False, "GPU", 1)
     user.complete(second, 1)

@@ -61,7 +61,7 @@ def test_a_reader_that_waits_loses_no_id(server):
     assert json.loads(last[6:])["output_ids"] == server.post("/generate", **body)["output_ids"]
 
 
-def test_an_abort_before_the_first_token_has_a_whole_reply(server):
+def test_an_abort_before_the_first_token_has_a_full_reply(server):
     body = {"input_ids": IDS, "rid": "early", "return_logprob": True}
     whole = server.post("/generate", **body, sampling_params={"max_new_tokens": 1})
     server.http.post("/pause_generation", headers=bearer(ADMIN_KEY)).raise_for_status()

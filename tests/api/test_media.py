@@ -1,4 +1,4 @@
-"""Pictures and clips through each API, and from where."""
+"""Images, video and audio through each API, and the hosts that they may come from."""
 
 from base64 import b64encode
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -9,8 +9,11 @@ import pytest
 from tests.support.media import MediaModel, clip, data_url, picture, saved, sound, tone
 from tests.support.server import Server
 
-CHAT, IMAGE, MARK = "/v1/chat/completions", picture(50, 40), "<|image_pad|>"
-PNG, FRAMES = saved(IMAGE), [picture(40, 24, seed) for seed in range(4)]
+CHAT = "/v1/chat/completions"
+PLACEHOLDER = "<|image_pad|>"
+IMAGE = picture(50, 40)
+PNG = saved(IMAGE)
+FRAMES = [picture(40, 24, seed) for seed in range(4)]
 GREEDY = {"temperature": 0, "ignore_eos": True, "logit_bias": {360: -1e4, 361: -1e4}}
 
 
@@ -21,7 +24,8 @@ class Files(BaseHTTPRequestHandler):
         self.send_response(302 if target else 404 if self.path == "/gone" else 200)
         self.send_header("Location", target or "")
         self.end_headers()
-        self.wfile.write(b"" if target else PNG + bytes(2**20 * (self.path == "/large")))
+        padding = bytes(2**20 if self.path == "/large" else 0)
+        self.wfile.write(b"" if target else PNG + padding)
 
     def log_message(self, *_):
         pass
@@ -29,7 +33,7 @@ class Files(BaseHTTPRequestHandler):
 
 @pytest.fixture(scope="module")
 def hosts():
-    """The first is allowed, and the second is not."""
+    """Two file servers, of which only the first is an allowed media host."""
     servers = [ThreadingHTTPServer(("127.0.0.1", 0), Files) for _ in range(2)]
     for one in servers:
         one.visits, one.url = 0, f"http://127.0.0.1:{one.server_port}"
@@ -41,7 +45,7 @@ def hosts():
 
 
 @pytest.fixture(scope="module")
-def seeing(tmp_path_factory, hosts):
+def vision_server(tmp_path_factory, hosts):
     home = tmp_path_factory.mktemp("media")
     model = MediaModel(home / "model", "qwen vl")
     flags = "--allowed-media-host", hosts[0].url.removeprefix("http://"), "--max-body-bytes", 2**20
@@ -68,48 +72,49 @@ def assert_greedy(model, text, items, tokens):
     assert tokens == logits.argmax(1).tolist()
 
 
-def test_every_api_sees_the_same_picture(seeing, hosts):
-    text, encoded = (
-        f"<|start|>user\n({MARK})Who?<|end|>\n<|start|>assistant\n",
-        b64encode(PNG).decode(),
-    )
-    first = chat(seeing, part(PNG)).json()
-    (choice,), count = first["choices"], first["usage"]["prompt_tokens"]
-    inputs = seeing.model.inputs(text, [IMAGE])
+def test_every_api_sees_the_same_image(vision_server, hosts):
+    text = f"<|start|>user\n({PLACEHOLDER})Who?<|end|>\n<|start|>assistant\n"
+    encoded = b64encode(PNG).decode()
+    first = chat(vision_server, part(PNG)).json()
+    (choice,) = first["choices"]
+    count = first["usage"]["prompt_tokens"]
+    inputs = vision_server.model.inputs(text, [IMAGE])
     assert choice["prompt_token_ids"] == inputs["input_ids"][0, 1:].tolist()
     for url in f"{hosts[0].url}/a", f"{hosts[0].url}/?to=/a", f"DATA:;base64,{encoded.rstrip('=')}":
-        reply = chat(seeing, part(url)).json()
+        reply = chat(vision_server, part(url)).json()
         assert reply["choices"][0]["token_ids"] == choice["token_ids"]
         assert reply["usage"]["prompt_tokens_details"]["cached_tokens"] == count - 1
 
     block = {"type": "image", "source": {"type": "base64", "data": encoded}}
     messages = [{"role": "user", "content": [block, {"type": "text", "text": "Who?"}]}]
-    assert seeing.post("/v1/messages/count_tokens", messages=messages)["input_tokens"] == count
+    assert (
+        vision_server.post("/v1/messages/count_tokens", messages=messages)["input_tokens"] == count
+    )
     result = {"type": "tool_result", "tool_use_id": "a", "content": [block]}
-    shown = seeing.post(
+    shown = vision_server.post(
         "/v1/messages/count_tokens", messages=[{"role": "user", "content": [result]}]
     )
     assert shown["input_tokens"] > choice["prompt_token_ids"].count(360)
-    usage = seeing.post("/v1/messages", messages=messages, max_tokens=1)["usage"]
+    usage = vision_server.post("/v1/messages", messages=messages, max_tokens=1)["usage"]
     assert usage["cache_read_input_tokens"] == count - 1
     parts = [
         {"type": "input_image", "image_url": data_url(PNG)},
         {"type": "input_text", "text": "Who?"},
     ]
-    stored = seeing.openai.responses.create(
+    stored = vision_server.openai.responses.create(
         input=[{"role": "user", "content": parts}], max_output_tokens=1
     )
-    again = seeing.openai.responses.create(
+    again = vision_server.openai.responses.create(
         input="So?", previous_response_id=stored.id, max_output_tokens=1
     )
     assert again.usage.input_tokens_details.cached_tokens >= count
     assert stored.usage.input_tokens_details.cached_tokens == count - 1
 
 
-def test_each_prompt_of_a_batch_has_its_own_media(seeing):
+def test_each_prompt_of_a_batch_has_its_own_media(vision_server):
     other = picture(30, 30, 7)
-    texts = [f"A {MARK} b", "None", f"A {MARK} <|video_pad|> {MARK} c"]
-    replies = seeing.post(
+    texts = [f"A {PLACEHOLDER} b", "None", f"A {PLACEHOLDER} <|video_pad|> {PLACEHOLDER} c"]
+    replies = vision_server.post(
         "/generate",
         text=texts,
         image_data=[
@@ -122,23 +127,25 @@ def test_each_prompt_of_a_batch_has_its_own_media(seeing):
     )
     each = [[IMAGE], [], [other, (FRAMES, 2), IMAGE]]
     for text, items, reply in zip(texts, each, replies, strict=True):
-        assert_greedy(seeing.model, text, items, reply["output_ids"])
+        assert_greedy(vision_server.model, text, items, reply["output_ids"])
 
 
-def test_a_dropped_turn_takes_its_pictures_with_it(seeing):
+def test_a_dropped_turn_takes_its_images_with_it(vision_server):
     last = {"role": "user", "content": [part(PNG), {"type": "text", "text": "Who?"}]}
     old = {"role": "user", "content": [part(saved(picture(30, 30, 7))), *[part(PNG)] * 40]}
-    response = chat(seeing, messages=[old, last])
+    response = chat(vision_server, messages=[old, last])
     assert response.headers["x-truncated-messages"] == "1"
-    assert response.json()["choices"] == chat(seeing, part(PNG)).json()["choices"]
+    assert response.json()["choices"] == chat(vision_server, part(PNG)).json()["choices"]
 
 
-def test_a_placeholder_that_is_typed_stays_text(seeing):
-    reply = chat(seeing, {"type": "text", "text": MARK}, part(clip(FRAMES, 2), "video_url")).json()
+def test_a_placeholder_that_is_typed_stays_text(vision_server):
+    reply = chat(
+        vision_server, {"type": "text", "text": PLACEHOLDER}, part(clip(FRAMES, 2), "video_url")
+    ).json()
     assert {360, 361} & {*reply["choices"][0]["prompt_token_ids"]} == {361}
 
 
-def test_bad_media_get_a_400_that_says_why(seeing, hosts, tmp_path):
+def test_bad_media_get_a_400_that_says_why(vision_server, hosts, tmp_path):
     (tmp_path / "own.png").write_bytes(PNG)
     allowed, other = (host.url for host in hosts)
     for words, parts in [
@@ -159,25 +166,25 @@ def test_bad_media_get_a_400_that_says_why(seeing, hosts, tmp_path):
         ("the limit is 256", [part("")] * 257),
         ("a part is", [{"type": "image_url"}]),
     ]:
-        response = chat(seeing, *parts)
+        response = chat(vision_server, *parts)
         assert (response.status_code, words in response.text) == (400, True), response.text
     assert hosts[1].visits == 0
     for words, body in [
-        ("1 of <|image_pad|>, but 0", {"text": MARK}),
-        ("1 of <|image_pad|>, but 2", {"text": MARK, "image_data": [data_url(PNG)] * 2}),
+        ("1 of <|image_pad|>, but 0", {"text": PLACEHOLDER}),
+        ("1 of <|image_pad|>, but 2", {"text": PLACEHOLDER, "image_data": [data_url(PNG)] * 2}),
         ("0 of <|image_pad|>, but 1", {"input_ids": [5], "image_data": data_url(PNG)}),
-        ("3 values for 2", {"text": [MARK] * 2, "image_data": [data_url(PNG)] * 3}),
+        ("3 values for 2", {"text": [PLACEHOLDER] * 2, "image_data": [data_url(PNG)] * 3}),
         ("the limit is 256", {"text": ["a"] * 4096, "image_data": [[None] * 2000]}),
-        ("image_data", {"text": MARK, "image_data": [5]}),
+        ("image_data", {"text": PLACEHOLDER, "image_data": [5]}),
         ("not a token id", {"input_ids": [360, [1], 360.0], "image_data": data_url(PNG)}),
     ]:
-        response = seeing.http.post("/generate", json=body)
+        response = vision_server.http.post("/generate", json=body)
         assert (response.status_code, words in response.text) == (400, True), response.text
 
 
 @pytest.mark.long
 @pytest.mark.parametrize("kind", ["qwen audio", "yi-vl"])
-def test_sound_and_a_template_that_takes_only_text(kind, tmp_path):
+def test_audio_and_a_template_that_takes_only_text(kind, tmp_path):
     model = MediaModel(tmp_path / "model", kind)
     audio = {"data": b64encode(sound(tone(1))).decode(), "format": "wav"}
     given, item, text = {

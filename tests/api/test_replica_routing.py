@@ -1,11 +1,11 @@
-"""Replicas and rooms, as far as one plain worker shows them."""
+"""Replica pins and bootstrap rooms, as far as one worker with no disaggregation shows them."""
 
 from pathlib import Path
 
 import pytest
 
 from appliance.frontend.api.sglang.request import GenerateRequest
-from appliance.frontend.inputs.replica_routing import rooms
+from appliance.frontend.inputs.bootstrap_rooms import bootstrap_rooms
 from appliance.protocol.request import BootstrapRoom
 from appliance.web.errors import ApiError
 from tests.support.families import EXPERTS
@@ -20,34 +20,36 @@ BODIES = {
 }
 
 
-def found(host, port, room, prompts=1, n=1):
+def rooms_for(host, port, room, prompts=1, n=1):
     fields = {"bootstrap_host": host, "bootstrap_port": port, "bootstrap_room": room}
-    return rooms(GenerateRequest.read(fields), prompts, n)
+    return bootstrap_rooms(GenerateRequest.read(fields), prompts, n)
 
 
-def test_rooms():
-    assert found("Prefill", None, 0) == [BootstrapRoom(0, "prefill:8998")]
-    assert found("::1", 9, 5) == found("[::1]", 9, 5) == [BootstrapRoom(5, "[::1]:9")]
-    assert found("a", 9, 2**64 - 1, prompts=2) == [
+def test_bootstrap_rooms():
+    assert rooms_for("Prefill", None, 0) == [BootstrapRoom(0, "prefill:8998")]
+    assert rooms_for("::1", 9, 5) == rooms_for("[::1]", 9, 5) == [BootstrapRoom(5, "[::1]:9")]
+    assert rooms_for("a", 9, 2**64 - 1, prompts=2) == [
         BootstrapRoom(2**64 - 1, "a:9"),
         BootstrapRoom(0, "a:9"),
     ]
-    assert found(["a", "b"], [9, None], [7, 3], prompts=2) == [
+    assert rooms_for(["a", "b"], [9, None], [7, 3], prompts=2) == [
         BootstrapRoom(7, "a:9"),
         BootstrapRoom(3, "b:8998"),
     ]
-    assert found(["a"] * 3, [9] * 3, [4, 5, 6], n=3) == [BootstrapRoom(4, "a:9")]
+    assert rooms_for(["a"] * 3, [9] * 3, [4, 5, 6], n=3) == [BootstrapRoom(4, "a:9")]
 
 
-def test_the_marker_means_no_room_and_only_with_room_zero():
-    assert found("2.2.2.2", None, 0) == found("2.2.2.2", 8998, 0, prompts=3) == []
-    assert found("2.2.2.2", None, 1) == [BootstrapRoom(1, "2.2.2.2:8998")]  # Which is then no peer.
+def test_the_fake_host_means_no_room_and_only_with_room_zero():
+    assert rooms_for("2.2.2.2", None, 0) == rooms_for("2.2.2.2", 8998, 0, prompts=3) == []
+    assert rooms_for("2.2.2.2", None, 1) == [
+        BootstrapRoom(1, "2.2.2.2:8998")
+    ]  # Which is then no peer.
 
 
 @pytest.mark.parametrize("room", [None, [1, None], [1, 1], [1, 2, 3]])
 def test_each_prompt_needs_one_room(room):
     with pytest.raises(ApiError, match="bootstrap_room"):
-        found("a", 9, room, prompts=2)
+        rooms_for("a", 9, room, prompts=2)
 
 
 @pytest.mark.parametrize("path", BODIES)

@@ -34,7 +34,7 @@ ROUTES = [
 
 
 @pytest.fixture(scope="module")
-def faulty(tiny, tmp_path_factory):
+def faulty_server(tiny, tmp_path_factory):
     folder = tmp_path_factory.mktemp("faulty")
     (folder / "sitecustomize.py").write_text(FAULTY_GRAMMARS)
     with Server(tiny, folder, "--grpc-port", 0, env={"PYTHONPATH": f"{folder}:{ROOT}"}) as server:
@@ -69,10 +69,10 @@ def request(route, maximum):
 
 @pytest.mark.parametrize("stream", [False, True])
 @pytest.mark.parametrize("route", ROUTES)
-def test_an_invalid_reply_is_an_error_and_a_valid_one_is_not(faulty, route, stream):
+def test_an_invalid_reply_is_an_error_and_a_valid_one_is_not(faulty_server, route, stream):
     def send(maximum):
         path, body = request(route, maximum)
-        response = faulty.http.post(path, json=body | {"stream": stream})
+        response = faulty_server.http.post(path, json=body | {"stream": stream})
         ends = [f':"{end}"' for end in ("stop", "tool_calls", "end_turn")]
         ends += ['"stop_reason":"tool_use"', '"status":"completed"']
         has_stopped = any(end in response.text for end in ends)
@@ -83,7 +83,7 @@ def test_an_invalid_reply_is_an_error_and_a_valid_one_is_not(faulty, route, stre
 
 
 @pytest.mark.parametrize("stream", [False, True])
-def test_an_invalid_reply_is_an_error_over_grpc(faulty, stream):
+def test_an_invalid_reply_is_an_error_over_grpc(faulty_server, stream):
     def send(maximum):
         _, body = request("completions", maximum)
         params = {"json_schema": json.dumps(body["json_schema"]), "ignore_eos": False}
@@ -92,16 +92,16 @@ def test_an_invalid_reply_is_an_error_over_grpc(faulty, stream):
                 endings.append(reply.complete.finish_reason)
 
     endings = []
-    with Scheduler(faulty) as scheduler:
+    with Scheduler(faulty_server) as scheduler:
         send(maximum=6)
         code, message = fault(lambda: send(maximum=5))
     assert (code, endings) == ("INTERNAL", ["stop"])
     assert "breaks its schema's maximum" in message
 
 
-def test_a_compilation_that_passes_its_deadline_may_be_tried_again(faulty):
+def test_a_compilation_that_passes_its_deadline_may_be_tried_again(faulty_server):
     body = {"prompt": "A", "json_schema": {"type": "boolean"}}
-    response = faulty.http.post("/v1/completions", json=body)
+    response = faulty_server.http.post("/v1/completions", json=body)
     assert (response.status_code, "retry-after" in response.headers) == (503, True)
     assert "too busy to compile" in response.text
 

@@ -38,17 +38,17 @@ def test_every_call_is_one_of_the_keys_requests(server):
     assert server.http.post("/close_session", json={"session_id": name}, headers=headers).is_success
 
 
-def test_a_call_holds_its_place_from_its_head_to_its_reply(server):
+def test_a_call_counts_as_concurrent_from_its_headers_to_its_reply(server):
     key, url = server.new_key(max_concurrent=1, token_budget=100), httpx.URL(server.url)
     body = b'{"prompt": "hi"}'
     head = f"POST /tokenize HTTP/1.1\r\nHost: x\r\nAuthorization: Bearer {key['secret']}\r\n"
     head += f"Connection: close\r\nExpect: 100-continue\r\nContent-Length: {len(body)}\r\n\r\n"
-    for hangs_up in False, True:
+    for disconnects in False, True:
         with socket.create_connection((url.host, url.port), timeout=60) as connection:
             connection.sendall(head.encode())
             assert connection.recv(100).startswith(b"HTTP/1.1 100")
             assert server.ask(key).json()["param"] == "max_concurrent"
-            if not hangs_up:
+            if not disconnects:
                 connection.sendall(body)
                 assert read_to_end(connection).startswith("HTTP/1.1 200")
                 assert server.ask(key).status_code == 200

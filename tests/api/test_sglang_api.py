@@ -1,4 +1,4 @@
-"""The rest of SGLang's interface, against `transformers`."""
+"""SGLang's API beyond plain generation, against `transformers`."""
 
 import torch
 
@@ -9,11 +9,11 @@ from tests.support.server import bearer
 GREEDY = {"temperature": 0, "max_new_tokens": 6, "ignore_eos": True}
 
 
-def close(ours, theirs):
+def assert_close(ours, theirs):
     torch.testing.assert_close(torch.tensor(ours), theirs, atol=2e-4, rtol=1e-4)
 
 
-def refused(server, path, field, **body):
+def is_refused(server, path, field, **body):
     response = server.http.post(path, json=body)
     return response.status_code == 400 and field in response.json()["message"]
 
@@ -37,7 +37,7 @@ def test_embeddings_in_place_of_tokens(server, reference):
         [1.0] * 64,
         [[[]]],
     ):
-        assert refused(server, "/generate", "input_embeds", input_embeds=bad), bad
+        assert is_refused(server, "/generate", "input_embeds", input_embeds=bad), bad
 
 
 def test_hidden_states(server, reference):
@@ -49,10 +49,12 @@ def test_hidden_states(server, reference):
         first, *steps = reply["meta_info"]["hidden_states"]
         expected = reference.hidden_states(prompt + reply["output_ids"][:-1])
         assert (len(first), len(steps)) == (20, 5)
-        close(first + steps, expected)
+        assert_close(first + steps, expected)
     fields = {"prompt": prompt, "temperature": 0, "max_tokens": 6, "return_hidden_states": True}
-    close(server.post("/v1/completions", **fields)["choices"][0]["hidden_states"], expected[-1])
-    close(
+    assert_close(
+        server.post("/v1/completions", **fields)["choices"][0]["hidden_states"], expected[-1]
+    )
+    assert_close(
         server.post("/v1/completions", **fields, stream=True)[-1]["choices"][0]["hidden_states"],
         expected[-1],
     )
@@ -67,8 +69,8 @@ def test_logprobs_of_named_ids(server, reference):
         first, *rows = meta["input_token_ids_logprobs"] + meta["output_token_ids_logprobs"]
         expected = reference.logits(prompt + reply["output_ids"][:-1]).log_softmax(-1)[:, named]
         assert (first, [token for _, token, _ in rows[0]]) == (None, named)
-        close([[logprob for logprob, _, _ in row] for row in rows], expected)
-    assert refused(server, "/generate", "token_ids_logprob", text="a", token_ids_logprob=[384])
+        assert_close([[logprob for logprob, _, _ in row] for row in rows], expected)
+    assert is_refused(server, "/generate", "token_ids_logprob", text="a", token_ids_logprob=[384])
 
 
 def test_scores(server, reference, tokenizer):
@@ -81,13 +83,13 @@ def test_scores(server, reference, tokenizer):
         "/v1/score", query="The ", items=["dog", "fox runs"], label_token_ids=labels
     )
     texts = [tokenizer.encode(text) for text in ("The dog", "The fox runs")]
-    close(reply["scores"], torch.stack([*map(expected, texts)]))
+    assert_close(reply["scores"], torch.stack([*map(expected, texts)]))
     assert (reply["object"], reply["usage"]["total_tokens"]) == ("scoring", sum(map(len, texts)))
     fields = {"label_token_ids": labels, "apply_softmax": True, "item_first": True}
     (row,) = server.post("/v1/score", query=[4], items=[[6, 7]], **fields)["scores"]
-    close(row, expected([6, 7, 4]) / expected([6, 7, 4]).sum())
-    assert refused(server, "/v1/score", "items", query="a", items=[[1]], label_token_ids=[1])
-    assert refused(
+    assert_close(row, expected([6, 7, 4]) / expected([6, 7, 4]).sum())
+    assert is_refused(server, "/v1/score", "items", query="a", items=[[1]], label_token_ids=[1])
+    assert is_refused(
         server, "/v1/score", "label_token_ids", query="a", items="b", label_token_ids=[-1]
     )
 
@@ -111,12 +113,12 @@ def test_stop_patterns(server):
     )["choices"]
     assert whole.startswith(cut["text"] + cut["matched_stop"]) and cut["finish_reason"] == "stop"
     slow = {"regex": "a{60}", "stop_regex": r"(a|aa)+\1{2}b|(a|a?)+c"}
-    assert refused(server, "/generate", "too long to match", text="A", sampling_params=slow)
+    assert is_refused(server, "/generate", "too long to match", text="A", sampling_params=slow)
 
 
 def test_sessions(server, reference):
     name = server.post("/open_session", capacity_of_str_len=1000)
-    assert refused(server, "/open_session", "open already", session_id=name)
+    assert is_refused(server, "/open_session", "open already", session_id=name)
 
     def turn(new, history, **params):
         fields = {"sampling_params": GREEDY, "session_params": {"id": name} | params}
@@ -128,7 +130,7 @@ def test_sessions(server, reference):
 
     def is_known(rid):
         body = {"text": "a", "sampling_params": GREEDY, "session_params": {"id": name, "rid": rid}}
-        return not refused(server, "/generate", "session_params", **body)
+        return not is_refused(server, "/generate", "session_params", **body)
 
     root, tokens = turn([5, 6, 7], [])
     branch, longer = turn([8], tokens, rid=root)
@@ -139,7 +141,7 @@ def test_sessions(server, reference):
         "input_ids": [5] * 510,
         "session_params": {"id": name, "rid": root, "replace": True},
     }
-    assert refused(server, "/generate", "context", **too_long) and is_known(leaf)
+    assert is_refused(server, "/generate", "context", **too_long) and is_known(leaf)
     turn([10], tokens, rid=root, replace=True)
     assert [*map(is_known, [root, branch, leaf, "other"])] == [True, False, False, False]
     reply = server.post(
@@ -171,8 +173,8 @@ def test_tokenize_and_detokenize(server, tokenizer):
         "text": "<|bos|>"
     }
     for bad in [384], [[1], 2], "a", [-1]:
-        assert refused(server, "/detokenize", "tokens", tokens=bad)
-    assert refused(server, "/tokenize", "prompt", prompt=[1])
+        assert is_refused(server, "/detokenize", "tokens", tokens=bad)
+    assert is_refused(server, "/tokenize", "prompt", prompt=[1])
 
 
 def test_vertex_and_sagemaker(server, reference):
@@ -184,7 +186,7 @@ def test_vertex_and_sagemaker(server, reference):
         reference.greedy(i["input_ids"], 6) for i in instances
     ]
     assert server.post("/vertex_generate", instances=[]) == []
-    assert refused(
+    assert is_refused(
         server,
         "/vertex_generate",
         "top_p",
@@ -196,8 +198,8 @@ def test_vertex_and_sagemaker(server, reference):
         server.post("/invocations", prompt="hi", max_tokens=1, stream=True)[0]["object"]
         == "text_completion"
     )
-    assert refused(server, "/invocations", "messages", input="hi")
+    assert is_refused(server, "/invocations", "messages", input="hi")
 
 
 def test_a_generation_model_says_how_to_embed(server):
-    assert refused(server, "/encode", "--is-embedding", text="a")
+    assert is_refused(server, "/encode", "--is-embedding", text="a")

@@ -1,4 +1,4 @@
-"""Tools and thoughts through a real server, on scripted tokens."""
+"""Tool calls and reasoning through a real server, on scripted tokens."""
 
 import json
 import re
@@ -29,31 +29,34 @@ def body(cue, **more):
     return usual | {"chat_template_kwargs": {"cue": cue}} | more
 
 
-def both_ways(server, request):
-    """The whole reply, once it has been compared with the fold of its stream."""
-    whole = server.post(CHAT, **request)
-    (choice,), folded, calls = whole["choices"], {"content": "", "reasoning_content": ""}, []
+def full_and_streamed(server, request):
+    """The full reply, once it has been compared with what its stream adds up to."""
+    full = server.post(CHAT, **request)
+    (choice,) = full["choices"]
+    joined = {"content": "", "reasoning_content": ""}
+    calls = []
     *chunks, last = server.post(
         CHAT, **request, stream=True, stream_options={"include_usage": True}
     )
     for delta in (chunk["choices"][0]["delta"] for chunk in chunks):
-        for key in folded:
-            folded[key] += delta.get(key, "")
+        for key in joined:
+            joined[key] += delta.get(key, "")
         for call in delta.get("tool_calls", []):
             assert ("id" in call) == ("name" in call["function"]) == (call["index"] == len(calls))
-            calls += [{"name": call["function"]["name"], "arguments": ""}] if "id" in call else []
+            if "id" in call:
+                calls.append({"name": call["function"]["name"], "arguments": ""})
             calls[call["index"]]["arguments"] += call["function"]["arguments"]
     message = choice["message"]
-    assert folded == {key: message[key] or "" for key in folded}
+    assert joined == {key: message[key] or "" for key in joined}
     assert calls == [call["function"] for call in message["tool_calls"] or []]
     reasons = [chunk["choices"][0]["finish_reason"] for chunk in chunks]
     assert reasons == [None] * (len(chunks) - 1) + [choice["finish_reason"]]
-    assert last["usage"]["reasoning_tokens"] == whole["usage"]["reasoning_tokens"]
+    assert last["usage"]["reasoning_tokens"] == full["usage"]["reasoning_tokens"]
     if request.get("logprobs"):
         scored = [e for c in chunks for e in (c["choices"][0]["logprobs"] or {}).get("content", [])]
         assert [e["bytes"] for e in scored] == [e["bytes"] for e in choice["logprobs"]["content"]]
-        assert len(scored) == whole["usage"]["completion_tokens"]
-    return choice | message | {"usage": whole["usage"], "calls": calls}
+        assert len(scored) == full["usage"]["completion_tokens"]
+    return choice | message | {"usage": full["usage"], "calls": calls}
 
 
 def prompt_of(server, request):
@@ -66,8 +69,8 @@ def test_the_parsers_come_from_the_template(scripted):
     assert (info["tool_call_parser"], info["reasoning_parser"]) == ("hermes", "qwen3")
 
 
-def test_a_thought_some_text_and_two_calls(scripted):
-    reply = both_ways(scripted, body("@calls", logprobs=True))
+def test_reasoning_text_and_two_calls(scripted):
+    reply = full_and_streamed(scripted, body("@calls", logprobs=True))
     assert (reply["reasoning_content"], reply["content"]) == ("Two of them.", "One moment.")
     assert reply["calls"] == [
         {"name": "add", "arguments": '{"a": 1}'},
@@ -79,14 +82,14 @@ def test_a_thought_some_text_and_two_calls(scripted):
     assert len(ids) == 2 and all(re.fullmatch("call_[0-9a-f]{24}", one) for one in ids)
 
 
-def test_calls_that_are_not_wanted_not_whole_or_not_calls(scripted):
-    unwanted = both_ways(scripted, body("@calls", tool_choice="none"))
+def test_calls_that_are_not_wanted_incomplete_or_not_calls(scripted):
+    unwanted = full_and_streamed(scripted, body("@calls", tool_choice="none"))
     assert (unwanted["content"].count("<tool_call>"), unwanted["tool_calls"]) == (2, None)
     assert "Adds." not in prompt_of(scripted, body("", tool_choice="none"))
-    cut = both_ways(scripted, body("@calls", max_tokens=6))
+    cut = full_and_streamed(scripted, body("@calls", max_tokens=6))
     assert (cut["finish_reason"], cut["calls"][0]["arguments"]) == ("length", '{"a"')
-    assert both_ways(scripted, body("@broken"))["finish_reason"] == "stop"
-    mention = both_ways(scripted, body("@mention"))
+    assert full_and_streamed(scripted, body("@broken"))["finish_reason"] == "stop"
+    mention = full_and_streamed(scripted, body("@mention"))
     assert (mention["content"], mention["tool_calls"]) == ("Write <tool_call> to call one.", None)
 
 
@@ -98,11 +101,11 @@ def test_calls_that_are_not_wanted_not_whole_or_not_calls(scripted):
         {"type": "allowed_tools", "allowed_tools": {"mode": "required", "tools": TOOLS[:1]}},
     ],
 )
-def test_a_forced_call_follows_the_thought(scripted, choice):
+def test_a_forced_call_follows_reasoning(scripted, choice):
     request = body(
         "@opened<think>", tool_choice=choice, parallel_tool_calls=False, thinking_budget=1
     )
-    reply = both_ways(scripted, request | {"temperature": 1, "seed": 3, "max_tokens": 200})
+    reply = full_and_streamed(scripted, request | {"temperature": 1, "seed": 3, "max_tokens": 200})
     (call,) = reply["calls"]
     assert (reply["reasoning_content"], reply["content"]) == ("Still thinking", None)
     assert reply["finish_reason"] == "tool_calls"
@@ -110,42 +113,42 @@ def test_a_forced_call_follows_the_thought(scripted, choice):
     assert choice == "required" or call["name"] == "add"
 
 
-def test_the_thought_starts_where_the_prompt_left_it(scripted):
-    opened = both_ways(scripted, body("@opened<think>", tools=None))
+def test_reasoning_starts_where_the_prompt_left_it(scripted):
+    opened = full_and_streamed(scripted, body("@opened<think>", tools=None))
     assert (opened["reasoning_content"], opened["content"]) == ("Still thinking.", "Four")
-    kept = both_ways(scripted, body("@opened<think>", separate_reasoning=False))
+    kept = full_and_streamed(scripted, body("@opened<think>", separate_reasoning=False))
     assert (kept["reasoning_content"], kept["content"]) == (None, "Still thinking.</think>Four")
-    hidden = both_ways(scripted, body("@opened<think>", reasoning={"exclude": True}))
+    hidden = full_and_streamed(scripted, body("@opened<think>", reasoning={"exclude": True}))
     assert (hidden["reasoning_content"], hidden["usage"]["reasoning_tokens"]) == (None, 2)
-    off = both_ways(
+    off = full_and_streamed(
         scripted,
         body("", tools=None, messages="hi", reasoning_effort="none", max_tokens=9)
         | {"chat_template_kwargs": {"last": "@opened<think>"}},
     )
     assert (off["reasoning_content"], bool(off["content"])) == (None, True)
-    cut = both_ways(
+    cut = full_and_streamed(
         scripted, body("", tool_choice="required", reasoning={"enabled": False}, max_tokens=2)
     )
     assert (cut["content"], cut["tool_calls"], cut["finish_reason"]) == ("", None, "length")
-    begun = [
+    partial = [
         {"role": "user", "content": "hi"},
         {"role": "assistant", "content": "<think>Still thinking"},
     ]
-    continued = both_ways(scripted, body("", messages=begun, continue_final_message=True))
+    continued = full_and_streamed(scripted, body("", messages=partial, continue_final_message=True))
     assert (continued["reasoning_content"], continued["content"]) == (".", "Four")
     chunks = scripted.post(CHAT, **body("@calls"), stream=True, stream_reasoning=False)
-    thoughts = [c["choices"][0]["delta"].get("reasoning_content") for c in chunks]
-    assert [*filter(None, thoughts)] == ["Two of them."]
+    pieces = [c["choices"][0]["delta"].get("reasoning_content") for c in chunks]
+    assert [*filter(None, pieces)] == ["Two of them."]
 
 
 @pytest.mark.parametrize("cue", ["@opened<think>", "@endless"])
-def test_a_constraint_starts_after_the_thought_which_a_budget_ends(scripted, cue):
+def test_a_constraint_starts_after_reasoning_which_a_budget_ends(scripted, cue):
     for budget in (
         {"thinking_budget": 1},
         {"reasoning": {"max_tokens": 1}},
         {"custom_params": {"thinking_budget": 1}},
     ):
-        reply = both_ways(scripted, body(cue, tools=None, regex="yes|no", **budget))
+        reply = full_and_streamed(scripted, body(cue, tools=None, regex="yes|no", **budget))
         assert (reply["content"] in ("yes", "no"), reply["finish_reason"]) == (True, "stop")
         assert reply["reasoning_content"].startswith(("Still thinking", "Well"))
     params = {"regex": "yes|no", "thinking_budget": 1, "temperature": 0}
@@ -165,7 +168,7 @@ def test_switches_reach_the_template(scripted):
     assert ending(reasoning={"enabled": False}) == off
     assert ending(reasoning_effort="none") == f"none{off}"
     assert ending(reasoning={"enable": False}, chat_template_kwargs={"enable_thinking": True}) == ""
-    reply = both_ways(
+    reply = full_and_streamed(
         scripted, body("", tools=None, reasoning={"enabled": False}, regex="<think>a")
     )
     assert (reply["content"], reply["reasoning_content"]) == ("<think>a", None)
@@ -201,7 +204,9 @@ def test_markers_that_are_special_tokens_and_ids_that_count_the_conversation(tmp
         tmp_path, KIMI[1], [KIMI], special=[p for p in KIMI if p[0] == "<"]
     ) as server:
         for choice in "auto", "required":
-            reply = both_ways(server, body("@kimi", messages=history(2), tool_choice=choice))
+            reply = full_and_streamed(
+                server, body("@kimi", messages=history(2), tool_choice=choice)
+            )
             assert [call["id"] for call in reply["tool_calls"]] == ["functions.add:2"]
             assert (reply["calls"][0]["arguments"], reply["content"]) == ('{"a": 2}', None)
 

@@ -33,7 +33,7 @@ def named_events(server, path, **body):
     return events
 
 
-def gist(response):
+def summary(response):
     return [
         (item["type"], item.get("arguments") or item["content"][0]["text"], item["status"])
         for item in response["output"]
@@ -42,19 +42,17 @@ def gist(response):
 
 def test_a_response_and_its_typed_events(scripted):
     request = {"input": "hi", "tools": FUNCTIONS, "metadata": {"k": "v"}, **cue("@calls")}
-    whole, events = (
-        scripted.post(RESPONSES, **request),
-        named_events(scripted, RESPONSES, **request),
-    )
-    Response.model_validate(whole)
-    assert gist(whole) == gist(events[-1]["response"]) == [
+    full = scripted.post(RESPONSES, **request)
+    events = named_events(scripted, RESPONSES, **request)
+    Response.model_validate(full)
+    assert summary(full) == summary(events[-1]["response"]) == [
         ("reasoning", "Two of them.", "completed"),
         ("message", "One moment.", "completed"),
         ("function_call", '{"a": 1}', "completed"),
         ("function_call", "{}", "completed"),
     ]  # fmt: skip
-    assert whole["usage"]["output_tokens_details"] == {"reasoning_tokens": 4}
-    assert (whole["status"], whole["metadata"], whole["store"]) == ("completed", {"k": "v"}, True)
+    assert full["usage"]["output_tokens_details"] == {"reasoning_tokens": 4}
+    assert (full["status"], full["metadata"], full["store"]) == ("completed", {"k": "v"}, True)
     assert [EVENT.validate_python(e).sequence_number for e in events] == [*range(len(events))]
     kinds = [event["type"].removeprefix("response.") for event in events]
     prose = "content_part.added {0}.delta {0}.done content_part.done".format
@@ -65,16 +63,15 @@ def test_a_response_and_its_typed_events(scripted):
     assert [
         kind for kind, after in zip(kinds, [*kinds[1:], ""], strict=True) if kind != after
     ] == expected.split()
-    for index, (_, text, _) in enumerate(gist(whole)):
+    for index, (_, text, _) in enumerate(summary(full)):
         assert (
             "".join(e["delta"] for e in events if "delta" in e and e["output_index"] == index)
             == text
         )
-    assert [e["item"] for e in events if e["type"].endswith("item.done")] == events[-1]["response"][
-        "output"
-    ]
+    done_items = [e["item"] for e in events if e["type"].endswith("item.done")]
+    assert done_items == events[-1]["response"]["output"]
     cut = named_events(scripted, RESPONSES, **request, max_output_tokens=6)[-1]
-    assert (cut["type"], gist(cut["response"])[-1][2]) == ("response.incomplete", "incomplete")
+    assert (cut["type"], summary(cut["response"])[-1][2]) == ("response.incomplete", "incomplete")
     assert cut["response"]["incomplete_details"] == {"reason": "max_output_tokens"}
 
 
@@ -136,12 +133,10 @@ def test_a_prompt_that_cannot_fit_is_still_counted(server):
 def test_a_message_and_its_events(scripted):
     request = {"messages": [{"role": "user", "content": "hi"}], "max_tokens": 99, "tools": TOOLS}
     request |= {"thinking": {"type": "enabled", "budget_tokens": 50}, **cue("@calls")}
-    whole, (start, *events, delta, stop) = (
-        scripted.post(MESSAGES, **request),
-        named_events(scripted, MESSAGES, **request),
-    )
+    full = scripted.post(MESSAGES, **request)
+    start, *events, delta, stop = named_events(scripted, MESSAGES, **request)
     values = [
-        block.get("thinking") or block.get("text") or block["input"] for block in whole["content"]
+        block.get("thinking") or block.get("text") or block["input"] for block in full["content"]
     ]
     assert values == ["Two of them.", "One moment.", {"a": 1}, {}]
     assert [e["type"] for e in (start, delta, stop)] == [
@@ -149,9 +144,9 @@ def test_a_message_and_its_events(scripted):
         "message_delta",
         "message_stop",
     ]
-    assert whole["stop_reason"] == delta["delta"]["stop_reason"] == "tool_use"
-    assert whole["usage"]["output_tokens"] == delta["usage"]["output_tokens"] == 9
-    for index, (block, value) in enumerate(zip(whole["content"], values, strict=True)):
+    assert full["stop_reason"] == delta["delta"]["stop_reason"] == "tool_use"
+    assert full["usage"]["output_tokens"] == delta["usage"]["output_tokens"] == 9
+    for index, (block, value) in enumerate(zip(full["content"], values, strict=True)):
         first, *deltas, last = (event for event in events if event["index"] == index)
         assert (first["content_block"]["type"], last["type"]) == (
             block["type"],
@@ -169,7 +164,7 @@ def test_a_message_and_its_events(scripted):
 
 def test_structured_text_and_forced_calls(server):
     form = {"type": "json_schema", "name": "flag", "schema": FLAG, "strict": True}
-    assert_valid(gist(server.post(RESPONSES, input="hi", text={"format": form}))[0][1], FLAG)
+    assert_valid(summary(server.post(RESPONSES, input="hi", text={"format": form}))[0][1], FLAG)
     turns = [{"role": "user", "content": "hi"}]
     reply = server.post(MESSAGES, messages=turns, output_config={"format": form})
     assert reply["stop_reason"] == "end_turn"

@@ -30,9 +30,10 @@ def call_and_result(name, result="8"):
 
 
 @pytest.fixture(scope="module")
-def cutting(tiny, tmp_path_factory):
+def truncating_server(tiny, tmp_path_factory):
     home = tmp_path_factory.mktemp("cutting")
-    (template := home / "tools.jinja").write_text(TEMPLATE.replace("MARK", "<tool_call>"))
+    template = home / "tools.jinja"
+    template.write_text(TEMPLATE.replace("MARK", "<tool_call>"))
     with Server(tiny, home, "--allow-auto-truncate", "--chat-template", template) as server:
         yield server
         assert "Traceback" not in server.log
@@ -50,37 +51,52 @@ def chat(server, messages, **fields):
     return int(response.headers.get(DROPPED, 0)), response.json()["choices"][0]["prompt_token_ids"]
 
 
-@pytest.mark.parametrize(("max_tokens", "room"), [(1, 1), (100, 100), (9000, 256), (None, 128)])
-def test_the_most_turns_that_leave_room_for_the_reply_are_kept(cutting, max_tokens, room):
+@pytest.mark.parametrize(
+    ("max_tokens", "reply_tokens"), [(1, 1), (100, 100), (9000, 256), (None, 128)]
+)
+def test_the_most_turns_that_leave_room_for_the_reply_are_kept(
+    truncating_server, max_tokens, reply_tokens
+):
     old = history(60)
-    dropped, prompt = chat(cutting, [SYSTEM, *old, LAST], max_tokens=max_tokens, regex="a")
-    assert (dropped % 2, prompt) == (0, tokens(cutting, [SYSTEM, *old[dropped:], LAST]))
-    assert len(prompt) <= 512 - room < len(tokens(cutting, [SYSTEM, *old[dropped - 2 :], LAST]))
-    assert chat(cutting, [SYSTEM, *old[:4], LAST], max_tokens=max_tokens, regex="a")[0] == 0
+    dropped, prompt = chat(
+        truncating_server, [SYSTEM, *old, LAST], max_tokens=max_tokens, regex="a"
+    )
+    assert (dropped % 2, prompt) == (0, tokens(truncating_server, [SYSTEM, *old[dropped:], LAST]))
+    assert (
+        len(prompt)
+        <= 512 - reply_tokens
+        < len(tokens(truncating_server, [SYSTEM, *old[dropped - 2 :], LAST]))
+    )
+    assert (
+        chat(truncating_server, [SYSTEM, *old[:4], LAST], max_tokens=max_tokens, regex="a")[0] == 0
+    )
 
 
 @pytest.mark.parametrize("stream", [False, True])
-def test_every_chat_route_says_what_it_dropped(cutting, stream):
+def test_every_chat_route_says_what_it_dropped(truncating_server, stream):
     messages = [SYSTEM, *history(60), LAST]
-    dropped, _ = chat(cutting, messages)
+    dropped, _ = chat(truncating_server, messages)
     for path, body in [
         (CHAT, {"messages": messages}),
         ("/v1/responses", {"instructions": "Be brief.", "input": messages[1:]}),
         ("/v1/messages", {"system": "Be brief.", "messages": messages[1:]}),
     ]:
         body |= {"max_tokens": 1, "stream": stream}
-        assert cutting.http.post(path, json=body).headers[DROPPED] == str(dropped), path
+        assert truncating_server.http.post(path, json=body).headers[DROPPED] == str(dropped), path
 
 
-def test_a_tool_call_goes_with_its_results(cutting):
+def test_a_tool_call_goes_with_its_results(truncating_server):
     call, result = call_and_result("c1")
     parted = [user("7" * 600), call, user("Hurry."), result]
-    assert chat(cutting, [*parted, LAST]) == (4, tokens(cutting, [LAST]))
+    assert chat(truncating_server, [*parted, LAST]) == (4, tokens(truncating_server, [LAST]))
     rounds = [LAST, *call_and_result("c2"), *call_and_result("c3")]
-    assert chat(cutting, [user("7" * 5_000_000), *rounds]) == (1, tokens(cutting, rounds))
+    assert chat(truncating_server, [user("7" * 5_000_000), *rounds]) == (
+        1,
+        tokens(truncating_server, rounds),
+    )
 
 
-def test_a_last_turn_that_cannot_fit_is_refused_and_never_cut(cutting):
+def test_a_last_turn_that_cannot_fit_is_refused_and_never_cut(truncating_server):
     use = {"type": "tool_use", "id": "c", "name": "add", "input": {}}
     result = {"type": "tool_result", "tool_use_id": "c", "content": "7" * 600}
     blocks = [
@@ -97,19 +113,21 @@ def test_a_last_turn_that_cannot_fit_is_refused_and_never_cut(cutting):
         ("/v1/messages", {"messages": blocks}),
         ("/v1/score", {"query": "7" * 600, "items": ["a"], "label_token_ids": [5]}),
     ]:
-        response = cutting.http.post(path, json=body)
+        response = truncating_server.http.post(path, json=body)
         assert (response.status_code, "shorten it" in response.text) == (400, True), response.text
         assert "--allow-auto-truncate" not in response.text
-    assert chat(cutting, [*history(3), user("7" * 480)], max_tokens=200)[0] == 6
+    assert chat(truncating_server, [*history(3), user("7" * 480)], max_tokens=200)[0] == 6
 
 
-def test_a_raw_prompt_keeps_its_start_and_says_so(cutting):
+def test_a_raw_prompt_keeps_its_start_and_says_so(truncating_server):
     body = {"prompt": ["7" * 5_000_000, "a"], "max_tokens": 1}
-    response = cutting.http.post("/v1/completions", json=body)
+    response = truncating_server.http.post("/v1/completions", json=body)
     assert response.json()["usage"]["prompt_tokens"] == 511 + 2
     assert response.headers["x-truncated-prompts"] == "1"
     for count, header in (600, "1"), (5, None):
-        reply = cutting.http.post("/generate", json={"input_ids": [5] * count, "max_new_tokens": 1})
+        reply = truncating_server.http.post(
+            "/generate", json={"input_ids": [5] * count, "max_new_tokens": 1}
+        )
         assert reply.headers.get("x-truncated-prompts") == header
 
 
@@ -120,8 +138,8 @@ def test_a_request_can_ask_for_it(server):
     assert (response.json()["truncation"], int(response.headers[DROPPED]) > 0) == ("auto", True)
 
 
-@pytest.mark.parametrize(("power", "most"), [(1, 5), (6, 20)])
-def test_the_conversation_is_rendered_only_a_few_times(power, most):
+@pytest.mark.parametrize(("power", "max_renders"), [(1, 5), (6, 20)])
+def test_the_conversation_is_rendered_only_a_few_times(power, max_renders):
     messages, counted = [Message(**user("a"))] * 16_384, []
 
     def count_tokens(start):
@@ -129,4 +147,4 @@ def test_the_conversation_is_rendered_only_a_few_times(power, most):
         return (len(messages) - start) ** power
 
     assert earliest_start(messages, count_tokens, 5000**power) == len(messages) - 5000
-    assert len(counted) <= most
+    assert len(counted) <= max_renders

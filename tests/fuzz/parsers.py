@@ -14,11 +14,12 @@ _FLAGS = "-timeout=20", "-max_len=2048", "-verbosity=0", "-print_final_stats=1",
 
 
 def fuzz(target, seeds, flags):
-    """In a child, since libFuzzer ends its process. Returns whether it found nothing."""
+    """Runs one target in a child, since libFuzzer ends its process. True if it found nothing."""
     with tempfile.TemporaryDirectory() as corpus:
         for number, seed in enumerate(seeds):
             Path(corpus, str(number)).write_bytes(seed)
-        if not (child := os.fork()):
+        child = os.fork()
+        if child == 0:
             resource.setrlimit(resource.RLIMIT_DATA, (_MEMORY, _MEMORY))
             atheris.Setup([sys.argv[0], corpus, *_FLAGS, *flags], target)
             atheris.Fuzz()
@@ -35,7 +36,8 @@ def main():
     for name in [word for word in sys.argv[1:] if word not in flags] or TARGETS:
         print(f"Fuzzing {name}", flush=True)
         kept = f"-artifact_prefix={tempfile.gettempdir()}/fuzz-{name}-"
-        failed += [] if fuzz(*TARGETS[name], [kept, *flags]) else [name]
+        if not fuzz(*TARGETS[name], [kept, *flags]):
+            failed.append(name)
     sys.exit(f"Faults in: {', '.join(failed)}" if failed else 0)
 
 

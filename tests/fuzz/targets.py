@@ -33,7 +33,8 @@ from appliance.web.errors import ApiError
 from appliance.weight_sync.pickles import read_pickle
 
 URL = "/v1/completions"
-CALLS, THOUGHTS = sorted(TOOL_FORMATS), [None, *sorted(REASONING_FORMATS)]
+CALLS = sorted(TOOL_FORMATS)
+REASONING = [None, *sorted(REASONING_FORMATS)]
 SCHEMA = {
     "type": "object",
     "properties": {
@@ -65,17 +66,22 @@ def text_of(data):
 
 def reply(data):
     """Any cut gives what the whole gives, and a whole call's arguments are an object."""
-    (calls, thoughts, step), text = data[:3].ljust(3), text_of(data[3:])
-    known = REASONING_FORMATS.get(THOUGHTS[thoughts % len(THOUGHTS)])
-    start = "inside" if known and known.starts_inside else "before"
-    reading = ParserConfig(known, start, TOOL_FORMATS[CALLS[calls % len(CALLS)]], TOOLS)
-    whole, cut = MessageParser(reading), MessageParser(reading)
+    tool_index, reasoning_index, step = data[:3].ljust(3)
+    text = text_of(data[3:])
+    known = REASONING_FORMATS.get(REASONING[reasoning_index % len(REASONING)])
+    parser_config = ParserConfig(
+        reasoning_format=known,
+        start="inside" if known and known.starts_inside else "before",
+        tool_format=TOOL_FORMATS[CALLS[tool_index % len(CALLS)]],
+        toolset=TOOLS,
+    )
+    whole, cut = MessageParser(parser_config), MessageParser(parser_config)
     for end in range(0, len(text), step % 7 + 1):
-        cut.advance(text[:end], ended=False)
+        cut.advance(text[:end], is_final=False)
     for parser in whole, cut:
-        parser.advance(text, ended=True)
-    message = ParsedMessage.of(whole.parts)
-    assert (ParsedMessage.of(cut.parts), cut.called_tools) == (message, whole.called_tools)
+        parser.advance(text, is_final=True)
+    message = ParsedMessage.from_parts(whole.parts)
+    assert (ParsedMessage.from_parts(cut.parts), cut.called_tools) == (message, whole.called_tools)
     for part in message.text, *(arguments for _, arguments in message.calls):
         part.encode()  # A lone surrogate could not be sent.
 
@@ -85,7 +91,7 @@ def reply_seeds():
     for index, name in enumerate(CALLS):
         for syntax in TOOL_FORMATS[name].syntaxes:
             yield bytes([index, 0, 0]) + syntax.format_calls(calls).encode()
-    for index, name in enumerate(THOUGHTS[1:], 1):
+    for index, name in enumerate(REASONING[1:], 1):
         known = REASONING_FORMATS[name]
         yield bytes([0, index, 0]) + f"{known.opening}hm{known.closing}Yes".encode()
 
@@ -123,13 +129,16 @@ def stop_pattern(data):
 
 
 def pattern(data):
-    for spell in translate_pattern, lambda source: translate_search_pattern(source, json_pattern):
+    for translate in (
+        translate_pattern,
+        lambda source: translate_search_pattern(source, json_pattern),
+    ):
         try:
-            spelt = spell(text_of(data))
+            translated = translate(text_of(data))
         except ValueError:
             continue
-        spelt.encode()
-        assert spelt.count("(") == spelt.count(")")  # Literal ones are escaped.
+        translated.encode()
+        assert translated.count("(") == translated.count(")")  # Literal ones are escaped.
 
 
 def schema(data):
@@ -141,13 +150,14 @@ def schema(data):
     with suppress(ApiError):
         json.dumps(schema_grammar("schema", given).tag, allow_nan=False)
         if isinstance(given, dict):
-            Tool("f", given).kinds("s")
+            Tool("f", given).argument_types("s")
 
 
 def on_disk(read):
     def target(data):
         with tempfile.TemporaryDirectory() as folder:
-            (path := Path(folder, "input")).write_bytes(data)
+            path = Path(folder, "input")
+            path.write_bytes(data)
             read(path)
 
     return target
@@ -175,7 +185,8 @@ def adapter_zip(path):
 
 def zip_seeds():
     for method in zipfile.ZIP_DEFLATED, zipfile.ZIP_BZIP2, zipfile.ZIP_LZMA:
-        with zipfile.ZipFile(buffer := io.BytesIO(), "w", method) as archive:
+        buffer = io.BytesIO()
+        with zipfile.ZipFile(buffer, "w", method) as archive:
             for name in "adapter_config.json", "adapter_model.safetensors":
                 with archive.open(f"a/{name}", "w") as member:
                     member.write(b"{}" * 9)
@@ -195,7 +206,8 @@ def image(data):
 
 def image_seeds():
     for kind in "PNG", "JPEG", "GIF", "WEBP":
-        Image.new("RGB", (3, 2)).save(buffer := io.BytesIO(), kind)
+        buffer = io.BytesIO()
+        Image.new("RGB", (3, 2)).save(buffer, kind)
         yield buffer.getvalue()
 
 

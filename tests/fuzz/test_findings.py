@@ -28,7 +28,7 @@ def test_a_short_pickle_cannot_ask_for_much_memory(code):
 def test_a_damaged_zip_is_bad_input(whole, tmp_path):
     first = zipfile.ZipFile(io.BytesIO(whole)).infolist()[0]
     start = 30 + len(first.filename)
-    spoilt = whole[: start + 4] + b"\xff" * 2 + whole[start + 6 :]
-    for damaged in whole[10:], spoilt:
+    corrupt = whole[: start + 4] + b"\xff" * 2 + whole[start + 6 :]
+    for damaged in whole[10:], corrupt:
         with pytest.raises(AdapterError, match="cannot be read"):
             AdapterFetcher(tmp_path, 1 << 20).from_uploads([("a.zip", io.BytesIO(damaged))])

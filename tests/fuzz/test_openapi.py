@@ -69,7 +69,7 @@ def good_bodies(tiny):
 
 
 def real_names(server, path):
-    """Of things that exist, by the path's parameter."""
+    """Path parameters that name things which exist, and which it creates."""
     if "{key_id}" in path:
         return {"key_id": server.new_key()["id"]}
     if "/adapters/" in path:
@@ -85,12 +85,13 @@ def real_names(server, path):
         file = client.files.create(file=("rows.jsonl", row), purpose="batch")
         if "{file_id}" in path:
             return {"file_id": file.id}
-        asked = {"endpoint": "/v1/completions", "completion_window": "24h"}
-        return {"batch_id": client.batches.create(input_file_id=file.id, **asked).id}
+        fields = {"endpoint": "/v1/completions", "completion_window": "24h"}
+        return {"batch_id": client.batches.create(input_file_id=file.id, **fields).id}
     return {"version": "default"} if "{version}" in path else {}
 
 
 def pinned(value, port):
+    """A body in which every host and port is that of the socket which the test holds."""
     pins = dict.fromkeys(["master_address", "bootstrap_host"], "127.0.0.1")
     pins |= dict.fromkeys(["master_port", "bootstrap_port"], port)
     if isinstance(value, dict):
@@ -98,7 +99,7 @@ def pinned(value, port):
     return [pinned(item, port) for item in value] if isinstance(value, list) else value
 
 
-def wake(server):
+def unblock(server):
     """Ends whatever makes later calls wait by design, or could silence the log."""
     paths = "resume_memory_occupation end_weight_update continue_generation release_requests"
     for path in *paths.split(), "stop_profile":
@@ -113,7 +114,7 @@ def modes_of(operation):
 
 
 def try_operation(server, session, operation, mode, good, port):
-    """Returns the statuses."""
+    """Sends generated calls to one operation, and returns their statuses."""
     names, statuses = real_names(server, operation.path), []
 
     @seed(f"{SEED} {operation.label} {mode}")
@@ -125,8 +126,9 @@ def try_operation(server, session, operation, mode, good, port):
             if good and isinstance(case.body, dict):
                 kept = random.sample([*case.body], min(len(case.body), random.randint(1, 3)))
                 case.body = good | {name: case.body[name] for name in kept}
-        if (asked := [one.name for one in operation.query]) and random.random() < 0.4:
-            case.query = {random.choice(asked): random.choice(WRONG)}
+        query_names = [one.name for one in operation.query]
+        if query_names and random.random() < 0.4:
+            case.query = {random.choice(query_names): random.choice(WRONG)}
         if operation.path in GROUPS and operation.method.upper() == "POST":
             peer = {"master_address": "127.0.0.1", "master_port": port, "timeout_seconds": 0.1}
             case.body = (case.body if isinstance(case.body, dict) else {}) | peer
@@ -165,7 +167,7 @@ def test_no_call_is_a_server_error(server, good_bodies, held_port, port):
                 statuses = try_operation(server, session, operation, mode, good, held_port)
                 assert statuses, operation.label
                 seen.update(statuses)
-            wake(server)
+            unblock(server)
     assert {200, 400, 404} <= seen
     assert probe(server)[1]
     server.wait_until_idle()

@@ -61,7 +61,7 @@ CALLS = [
         "</invoke></minimax:tool_call>"),
     ("gemma4", "<|tool_call>call:add{a:1}<tool_call|>"),
 ]  # fmt: skip
-THOUGHTS = [
+REASONING = [
     ("deepseek-r1", "two and two</think>Four"),
     ("qwen3-thinking", "<think>\ntwo and two\n</think>\n\nFour"),
     ("qwen3", "<think>two and two</think>Four"),
@@ -94,23 +94,28 @@ SCHEMAS = {
 TOOLS = {name: Tool(name, schema, is_strict=True) for name, schema in SCHEMAS.items()}
 
 
-def reading(calls=None, thoughts=None, **choice):
-    known = REASONING_FORMATS.get(thoughts)
-    start = "inside" if known and known.starts_inside else "before"
-    return ParserConfig(known, start, TOOL_FORMATS.get(calls), calls and Toolset(TOOLS, **choice))
+def parser_config(calls=None, reasoning_name=None, **choice):
+    known = REASONING_FORMATS.get(reasoning_name)
+    return ParserConfig(
+        reasoning_format=known,
+        start="inside" if known and known.starts_inside else "before",
+        tool_format=TOOL_FORMATS.get(calls),
+        toolset=Toolset(TOOLS, **choice) if calls else None,
+    )
 
 
 def calls_of(message):
     return [(name, json.loads(arguments)) for name, arguments in message.calls]
 
 
-def fed(text, how, sizes):
-    parser = MessageParser(how)
+def parse_in_pieces(text, config, sizes):
+    """The message, whether it called tools, and its number of reasoning characters."""
+    parser = MessageParser(config)
     for end in accumulate(sizes):
-        parser.advance(text[:end], ended=False)
-    parser.advance(text, ended=True)
+        parser.advance(text[:end], is_final=False)
+    parser.advance(text, is_final=True)
     return (
-        ParsedMessage.of(parser.parts),
+        ParsedMessage.from_parts(parser.parts),
         parser.called_tools,
         parser.num_reasoning_tokens(range(len(text))),
     )
@@ -118,26 +123,28 @@ def fed(text, how, sizes):
 
 def test_every_format_has_an_example():
     assert {*map(id, TOOL_FORMATS.values())} == {id(TOOL_FORMATS[name]) for name, _ in CALLS}
-    assert {*REASONING_FORMATS.values()} == {REASONING_FORMATS[name] for name, _ in THOUGHTS}
+    assert {*REASONING_FORMATS.values()} == {REASONING_FORMATS[name] for name, _ in REASONING}
 
 
 @pytest.mark.parametrize(("name", "text"), CALLS)
 def test_a_call(name, text):
     for sizes in [], [1] * len(text):
-        message, called, _ = fed(text, reading(name), sizes)
+        message, called, _ = parse_in_pieces(text, parser_config(name), sizes)
         assert (calls_of(message), message.text, called) == ([("add", {"a": 1})], "", True)
     unknown = text.replace("add", "sub")
-    assert parse(unknown, reading(name)) == ParsedMessage(
+    assert parse(unknown, parser_config(name)) == ParsedMessage(
         text='{"a":1}' if name == "gpt-oss" else unknown
     )
 
 
-@pytest.mark.parametrize(("name", "text"), THOUGHTS)
-def test_a_thought(name, text):
+@pytest.mark.parametrize(("name", "text"), REASONING)
+def test_reasoning(name, text):
     for sizes in [], [1] * len(text):
-        assert fed(text, reading(thoughts=name), sizes)[0] == ParsedMessage("two and two", "Four")
+        assert parse_in_pieces(text, parser_config(reasoning_name=name), sizes)[0] == ParsedMessage(
+            "two and two", "Four"
+        )
     unclosed = text[: text.index("two and") + 7]
-    assert fed(unclosed, reading(thoughts=name), []) == (
+    assert parse_in_pieces(unclosed, parser_config(reasoning_name=name), []) == (
         ParsedMessage("two and"),
         False,
         len(unclosed),
@@ -147,28 +154,32 @@ def test_a_thought(name, text):
         if REASONING_FORMATS[name].starts_inside
         else ParsedMessage(text=" Four\n")
     )
-    assert parse(" Four\n", reading(thoughts=name)) == plain
+    assert parse(" Four\n", parser_config(reasoning_name=name)) == plain
 
 
 @pytest.mark.parametrize(
-    ("calls", "thoughts"),
+    ("calls", "reasoning_name"),
     [(name, None) for name in FORMATS]
-    + [(name if name in TOOL_FORMATS else "hermes", name) for name, _ in THOUGHTS],
+    + [(name if name in TOOL_FORMATS else "hermes", name) for name, _ in REASONING],
 )
 @settings(max_examples=40)
 @given(data=st.data(), sizes=st.lists(st.integers(1, 9), max_size=80))
-def test_any_cut_gives_what_the_whole_gives(calls, thoughts, data, sizes):
-    how = reading(calls, thoughts)
-    examples = [text for name, text in CALLS + THOUGHTS if name in (calls, thoughts)]
-    words = [*markers(how.tool_format).split(), *'{}[]()",:=\\ \n', "add", "now", "é", "1", "<"]
+def test_any_cut_gives_what_the_whole_gives(calls, reasoning_name, data, sizes):
+    config = parser_config(calls, reasoning_name)
+    examples = [text for name, text in CALLS + REASONING if name in (calls, reasoning_name)]
+    words = [*markers(config.tool_format).split(), *'{}[]()",:=\\ \n', "add", "now", "é", "1", "<"]
     cuts = st.builds(
         lambda t, a, b: t[a:][:b], st.sampled_from(examples), *[st.integers(0, 99)] * 2
     )
     pieces = st.sampled_from(examples) | cuts | st.sampled_from(words)
     text = "".join(data.draw(st.lists(pieces, max_size=6)))
-    whole = fed(text, how, [])
-    assert fed(text, how, sizes) == whole == fed(text, how, [1] * len(text))
-    if not (whole[0].calls or thoughts or how.has_channels):
+    whole = parse_in_pieces(text, config, [])
+    assert (
+        parse_in_pieces(text, config, sizes)
+        == whole
+        == parse_in_pieces(text, config, [1] * len(text))
+    )
+    if not (whole[0].calls or reasoning_name or config.is_harmony):
         assert whole[0].text == text
 
 
@@ -185,17 +196,18 @@ def test_parallel_calls_keep_their_values_and_their_types(name):
     for syntax in TOOL_FORMATS[name].syntaxes:
         wanted = calls[:1] if TOOL_FORMATS[name].is_single else calls
         before = "" if syntax.is_bare or name == "gpt-oss" else "Let me see."
-        message = parse(f"{before}\n{syntax.format_calls(wanted)}\n", reading(name))
+        message = parse(f"{before}\n{syntax.format_calls(wanted)}\n", parser_config(name))
         assert (calls_of(message), message.text) == (wanted, before)
 
 
 @pytest.mark.parametrize("name", sorted({*FORMATS} - {"pythonic", "gemma4"}))
 def test_arguments_are_sent_as_they_come(name):
     text = TOOL_FORMATS[name].syntaxes[0].format_calls([("add_note", {"text": "first second"})])
-    parser = MessageParser(reading(name))
-    parser.advance(cut := text[: text.index("second")], ended=False)
-    assert ParsedMessage.of(parser.parts).calls == [("add_note", '{"text": "first ')]
-    parser.advance(cut, ended=True)
+    parser = MessageParser(parser_config(name))
+    cut = text[: text.index("second")]
+    parser.advance(cut, is_final=False)
+    assert ParsedMessage.from_parts(parser.parts).calls == [("add_note", '{"text": "first ')]
+    parser.advance(cut, is_final=True)
     assert not parser.called_tools
 
 
@@ -220,29 +232,29 @@ def test_arguments_are_sent_as_they_come(name):
     ids=lambda value: value[:40],
 )
 def test_what_only_looks_like_a_call_is_text(name, text):
-    assert parse(text, reading(name)) == ParsedMessage(text=text)
+    assert parse(text, parser_config(name)) == ParsedMessage(text=text)
 
 
 def test_odd_but_clear_calls():
     python = r"[add_note(text='it\'s\x41', tag=None, rows=(1, -2,), meta={'on': False}), now()]"
     note = {"text": "it'sA", "tag": None, "rows": [1, -2], "meta": {"on": False}}
-    assert calls_of(parse(python, reading("pythonic"))) == [("add_note", note), ("now", {})]
+    assert calls_of(parse(python, parser_config("pythonic"))) == [("add_note", note), ("now", {})]
     for rest in "}", ', "arguments": null}', ', "arguments": {}':
-        message = parse(f'<tool_call>{{"name": "now"{rest}</tool_call>', reading("hermes"))
+        message = parse(f'<tool_call>{{"name": "now"{rest}</tool_call>', parser_config("hermes"))
         assert message == ParsedMessage(calls=[("now", "{}")])
-    call, how = dict(CALLS)["kimi_k2"], reading("kimi_k2", "kimi_k2")
-    assert parse(f"<think>hm{call}", how) == ParsedMessage("hm", "", [("add", '{"a":1}')])
-    inside = parse(f"<think>{CALLS[1][1]}</think>No.", reading("hermes", "qwen3"))
+    call, config = dict(CALLS)["kimi_k2"], parser_config("kimi_k2", "kimi_k2")
+    assert parse(f"<think>hm{call}", config) == ParsedMessage("hm", "", [("add", '{"a":1}')])
+    inside = parse(f"<think>{CALLS[1][1]}</think>No.", parser_config("hermes", "qwen3"))
     assert inside == ParsedMessage(CALLS[1][1], "No.")
 
 
 @pytest.mark.parametrize("name", FORMATS)
 def test_what_the_grammar_allows_parses_and_validates(name):
-    how = reading(name, "qwen3", is_required=True)
-    grammar, seen = compiled(reply_grammar(None, how, 3)), set()
-    phrases = [*markers(how.tool_format).split(), "_note"]
+    config = parser_config(name, "qwen3", is_required=True)
+    grammar, seen = compiled(reply_grammar(None, config, 3)), set()
+    phrases = [*markers(config.tool_format).split(), "_note"]
     for text in filter(None, (walk(grammar, seed, phrases, 3000) for seed in range(40))):
-        message, called, _ = fed(text, how, [])
+        message, called, _ = parse_in_pieces(text, config, [])
         assert (called, message.text) == (True, ""), text
         for tool, arguments in message.calls:
             seen.add(tool)
@@ -252,31 +264,31 @@ def test_what_the_grammar_allows_parses_and_validates(name):
 
 @pytest.mark.parametrize("name", FORMATS)
 def test_auto_leaves_text_free_and_holds_calls_to_their_schemas(name):
-    how, syntax = reading(name, is_parallel=False), TOOL_FORMATS[name].syntaxes[0]
-    heading = "<|channel|>final<|message|>" * (name == "gpt-oss")
-    grammar, good = compiled(reply_grammar(None, how, None)), ("add", {"a": 1})
+    config, syntax = parser_config(name, is_parallel=False), TOOL_FORMATS[name].syntaxes[0]
+    heading = "<|channel|>final<|message|>" if name == "gpt-oss" else ""
+    grammar, good = compiled(reply_grammar(None, config, None)), ("add", {"a": 1})
     assert accepts(grammar, f"{heading}Some <b>text</b>.")
     assert accepts(grammar, syntax.format_calls([good]))
     for calls in [("add", {"a": "x"})], [("sub", {})], [good, good]:
         assert not accepts(grammar, syntax.format_calls(calls))
     grammar = compiled(
-        reply_grammar(schema_grammar("response_format", {"type": "null"}), how, None)
+        reply_grammar(schema_grammar("response_format", {"type": "null"}), config, None)
     )
     assert accepts(grammar, f"{heading}null") and accepts(grammar, syntax.format_calls([good]))
     assert not accepts(grammar, f"{heading}Some text.")
 
 
-def test_a_tag_format_refuses_what_it_cannot_spell_only_under_strict():
-    def rule(is_strict):
+def test_a_tag_format_refuses_what_it_cannot_enforce_only_under_strict():
+    def grammar_for(is_strict):
         tool = Tool("f", {"properties": {"a": {"type": "string", "minLength": 99}}}, is_strict)
         toolset = Toolset({"f": tool}, is_required=True)
         return reply_grammar(
             None, ParserConfig(tool_format=TOOL_FORMATS["glm"], toolset=toolset), None
         )
 
-    assert rule(False).unenforced == {"minLength"}
+    assert grammar_for(is_strict=False).unenforced == {"minLength"}
     with pytest.raises(ApiError, match="minLength cannot be enforced"):
-        rule(True)
+        grammar_for(is_strict=True)
 
 
 @pytest.mark.parametrize("name", sorted({*FORMATS} - {"pythonic", "llama3"}))
@@ -289,6 +301,6 @@ def test_other_templates():
     assert detect_tools("""{{ '{"name": "' + call.name + '", "parameters": ' }}""") == "llama3"
     assert detect_tools("in the format of [func_name1(params_name1=") == "pythonic"
     assert (detect_tools("{{ m.content }}"), detect_reasoning("{{ m.content }}")) == (None, None)
-    for name, text in THOUGHTS[2:]:
-        section = "<|tool_calls_section_begin|>" * (name == "kimi_k2")
+    for name, text in REASONING[2:]:
+        section = "<|tool_calls_section_begin|>" if name == "kimi_k2" else ""
         assert detect_reasoning(text + section) == name

@@ -18,6 +18,7 @@ from appliance.frontend.outputs.parsers.formats import TOOL_FORMATS
 from appliance.frontend.outputs.parsers.message import ParserConfig, parse
 from appliance.frontend.outputs.parsers.tools import Tool, Toolset
 from appliance.grammar.compiler import compile_tag
+from appliance.protocol.plan import cdiv
 from tests.support.grammars import accepts, compiled, walk
 from tests.support.instances import described_value, random_number, spell
 from tests.support.schemas import assert_valid
@@ -50,7 +51,7 @@ def test_valid_instances_are_accepted():
         ({"type": "integer", "minimum": 1e23, "maximum": 1e23}, f"{10**23}", f"{10**23 - 1}"),
     ],
 )
-def test_spellings_of_bounded_numbers(schema, good, bad):
+def test_ways_to_write_bounded_numbers(schema, good, bad):
     grammar = grammar_of({"type": "number"} | schema)
     assert [text for text in f"{good} {bad}".split() if accepts(grammar, text)] == good.split()
 
@@ -66,14 +67,14 @@ def test_a_number_is_accepted_exactly_if_it_is_within_its_bounds():
         if low == high:
             bounds = {"minimum": low, "maximum": high}
         schema = {"type": "number"} | bounds
-        grammar, judge = grammar_of(schema), jsonschema.Draft202012Validator(schema)
+        grammar, validator = grammar_of(schema), jsonschema.Draft202012Validator(schema)
         near = [math.nextafter(b, side) for b in (low, high) for side in (-math.inf, math.inf)]
         others = [0, low / 2 + high / 2, *(random_number(rng) for _ in range(10))]
         for number in [low, high, *near, *others]:
-            assert accepts(grammar, f"{Decimal(repr(number or 0)):f}") == judge.is_valid(number)
-            assert judge.is_valid(number) or not accepts(grammar, repr(number))
-        for turn in range(5):
-            assert judge.is_valid(float(walk(grammar, turn))), schema
+            assert accepts(grammar, f"{Decimal(repr(number or 0)):f}") == validator.is_valid(number)
+            assert validator.is_valid(number) or not accepts(grammar, repr(number))
+        for walk_seed in range(5):
+            assert validator.is_valid(float(walk(grammar, walk_seed))), schema
 
 
 def random_pattern(rng, depth=3):
@@ -142,14 +143,15 @@ def test_masks_count_an_escape_as_one_character_however_tokens_cut_it(has_budget
     vocabulary = xgrammar.TokenizerInfo([*words, "[", "]", ""], stop_token_ids=[len(words) + 2])
     schema = {"items": {"type": "string", "minLength": 2, "maxLength": 5}, "minItems": 9}
     elements = [schema_grammar("", schema).tag]
-    elements += [{"type": "any_text", "max_chars": 1}] * has_budget
+    if has_budget:
+        elements.append({"type": "any_text", "max_chars": 1})
     tag = {"type": "structural_tag", "format": {"type": "sequence", "elements": elements}}
     compiler = xgrammar.GrammarCompiler(vocabulary, max_threads=1, cache_enabled=False)
     serialized = compile_tag(xgrammar, compiler, json.dumps(tag))
     grammar = xgrammar.CompiledGrammar.deserialize_json(serialized, vocabulary)
     matcher, rng, text = xgrammar.GrammarMatcher(grammar), random.Random(0), '["'
     assert matcher.accept_string(text)
-    mask = np.zeros((1, -(-vocabulary.vocab_size // 32)), np.int32)
+    mask = np.zeros((1, cdiv(vocabulary.vocab_size, 32)), np.int32)
     while text.count('","') < 12 or not text.endswith('","'):
         matcher.fill_next_token_bitmask(mask)
         allowed = np.unpackbits(mask.view(np.uint8), bitorder="little")
@@ -167,8 +169,8 @@ def test_masks_count_an_escape_as_one_character_however_tokens_cut_it(has_budget
 
 def tool_grammar(name, parameters):
     toolset = Toolset({"f": Tool("f", parameters, is_strict=True)}, is_required=True)
-    reading = ParserConfig(tool_format=TOOL_FORMATS[name], toolset=toolset)
-    return compiled(reply_grammar(None, reading, None)), reading
+    parser_config = ParserConfig(tool_format=TOOL_FORMATS[name], toolset=toolset)
+    return compiled(reply_grammar(None, parser_config, None)), parser_config
 
 
 @pytest.mark.parametrize("name", ["hermes", "qwen3_coder", "deepseekv32", "gemma4", "pythonic"])
@@ -187,10 +189,11 @@ def test_arguments_in_each_style(name):
         ({"type": "object", "properties": {}}, [{}], [{"a": 1}]),
         ({"additionalProperties": {"type": "string"}}, [{}, {"a": "1", "b": "c"}], []),
     ]:
-        grammar, reading = tool_grammar(name, parameters)
+        grammar, parser_config = tool_grammar(name, parameters)
         for arguments in valid:
-            assert accepts(grammar, text := syntax.format_calls([("f", arguments)])), text
-            assert json.loads(parse(text, reading).calls[0][1]) == arguments
+            text = syntax.format_calls([("f", arguments)])
+            assert accepts(grammar, text), text
+            assert json.loads(parse(text, parser_config).calls[0][1]) == arguments
         for arguments in invalid:
             assert not accepts(grammar, syntax.format_calls([("f", arguments)]))
 

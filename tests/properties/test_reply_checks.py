@@ -18,9 +18,9 @@ from tests.support.instances import described_value, spell
 SMALL = {"properties": {"a": {"type": "integer", "maximum": 5}}, "required": ["a"]}
 
 
-def fault(rule, text, reading=None, is_ended=True):
-    check = reply_grammar(rule, reading or ParserConfig(), None).check
-    return asyncio.run(check.find_violation(text, is_ended))
+def violation(grammar, text, parser_config=None, is_complete=True):
+    check = reply_grammar(grammar, parser_config or ParserConfig(), None).check
+    return asyncio.run(check.find_violation(text, is_complete))
 
 
 def altered(rng, value):
@@ -38,21 +38,24 @@ def altered(rng, value):
     return rng.choice([1, "a", None, [], {}])
 
 
-def test_its_verdict_is_that_of_a_validator():
+def test_the_check_agrees_with_jsonschema():
     verdicts = []
     for seed in range(400):
         rng = random.Random(seed)
         value, schema = described_value(rng)
-        rule, judge = schema_grammar("", schema, True), jsonschema.Draft202012Validator(schema)
+        grammar, validator = (
+            schema_grammar("", schema, is_strict=True),
+            jsonschema.Draft202012Validator(schema),
+        )
         for instance in value, altered(rng, value), altered(rng, value):
-            verdicts.append(judge.is_valid(instance))
-            assert (fault(rule, spell(instance)) is None) == verdicts[-1], (schema, instance)
+            verdicts.append(validator.is_valid(instance))
+            assert (violation(grammar, spell(instance)) is None) == verdicts[-1], (schema, instance)
     assert verdicts.count(False) > 200
 
 
 @pytest.mark.parametrize("text", ['{"adam_eps":   }', "", "{} {}", '{"a": NaN}'])
 def test_what_is_not_json(text):
-    assert fault(schema_grammar("", {"type": "object"}), text) == "it is not JSON"
+    assert violation(schema_grammar("", {"type": "object"}), text) == "it is not JSON"
 
 
 @pytest.mark.parametrize(
@@ -69,8 +72,8 @@ def test_what_is_not_json(text):
         ({"type": "number", "exclusiveMinimum": True, "minimum": 0.1}, 0.10000000000000002),
     ],
 )
-def test_it_asks_for_no_more_than_is_claimed(schema, value):
-    assert fault(schema_grammar("", schema), json.dumps(value)) is None
+def test_the_check_skips_what_the_grammar_does_not_enforce(schema, value):
+    assert violation(schema_grammar("", schema), json.dumps(value)) is None
 
 
 @pytest.mark.parametrize(
@@ -85,9 +88,9 @@ def test_it_asks_for_no_more_than_is_claimed(schema, value):
     ids=["label", "host", "mailbox", "domain label", "address"],
 )
 def test_a_name_that_is_too_long_breaks_its_format(name, longest, too_long):
-    rule = schema_grammar("", {"type": "string", "format": name}, True)
-    assert fault(rule, json.dumps(longest)) is None
-    assert fault(rule, json.dumps(too_long)) == "it breaks its schema's format"
+    grammar = schema_grammar("", {"type": "string", "format": name}, is_strict=True)
+    assert violation(grammar, json.dumps(longest)) is None
+    assert violation(grammar, json.dumps(too_long)) == "it breaks its schema's format"
 
 
 @pytest.mark.parametrize("name", ["qwen3_coder", "glm45"])
@@ -103,66 +106,65 @@ def test_raw_text_takes_the_type_under_which_it_is_valid(name, argument, values)
     small = SMALL | {"type": "object"}
     schema = {"properties": {"x": argument}, "$defs": {"small": small}}
     toolset = Toolset({"f": Tool("f", schema, is_strict=True)})
-    reading = ParserConfig(tool_format=TOOL_FORMATS[name], toolset=toolset)
+    parser_config = ParserConfig(tool_format=TOOL_FORMATS[name], toolset=toolset)
     for value in values:
         text = TOOL_FORMATS[name].syntaxes[0].format_calls([("f", {"x": value})])
-        ((_, arguments),) = parse(text, reading).calls
+        ((_, arguments),) = parse(text, parser_config).calls
         assert json.loads(arguments) == {"x": value}
-        assert fault(None, text, reading) is None
+        assert violation(None, text, parser_config) is None
 
 
 def test_reasoning_is_not_part_of_the_answer():
-    reading = ParserConfig(REASONING_FORMATS["qwen3"], "inside", separates_reasoning=False)
-    rule = schema_grammar("", SMALL)
-    assert fault(rule, "hm " * 999 + '</think>\n{"a": 5}', reading) is None
-    assert "maximum" in fault(rule, '{"a": 5}</think>{"a": 6}', reading)
+    parser_config = ParserConfig(
+        reasoning_format=REASONING_FORMATS["qwen3"], start="inside", separates_reasoning=False
+    )
+    grammar = schema_grammar("", SMALL)
+    assert violation(grammar, "hm " * 999 + '</think>\n{"a": 5}', parser_config) is None
+    assert "maximum" in violation(grammar, '{"a": 5}</think>{"a": 6}', parser_config)
 
 
 @pytest.mark.parametrize("name", ["hermes", "qwen3_coder", "gemma4", "gpt-oss"])
 def test_calls(name):
     toolset = Toolset({"f": Tool("f", SMALL, is_strict=True)})
-    reading, syntax = (
-        ParserConfig(tool_format=TOOL_FORMATS[name], toolset=toolset),
-        TOOL_FORMATS[name],
-    )
-    good, bad = (syntax.syntaxes[0].format_calls([("f", {"a": a})]) for a in (5, 6))
+    parser_config = ParserConfig(tool_format=TOOL_FORMATS[name], toolset=toolset)
+    good, bad = (TOOL_FORMATS[name].syntaxes[0].format_calls([("f", {"a": a})]) for a in (5, 6))
     for answer in None, schema_grammar("response_format", {"type": "null"}):
-        assert fault(answer, good, reading) is None
-        assert fault(answer, bad, reading) == "the call of f breaks its schema's maximum"
-    assert fault(None, "No call.", reading) is None
+        assert violation(answer, good, parser_config) is None
+        assert violation(answer, bad, parser_config) == "the call of f breaks its schema's maximum"
+    assert violation(None, "No call.", parser_config) is None
     forced = ParserConfig(
         tool_format=TOOL_FORMATS[name], toolset=Toolset(toolset.tools, is_required=True)
     )
-    assert "lacks the call" in fault(None, "No call.", forced)
+    assert "lacks the call" in violation(None, "No call.", forced)
 
 
 def test_structures():
     structures = [{"begin": "<f>", "schema": s, "end": "</f>"} for s in (SMALL, {"type": "string"})]
     form = {"type": "structural_tag", "structures": structures, "triggers": ["<f"]}
-    rule = ResponseFormat.model_validate(form).output_grammar("response_format")
-    assert fault(rule, 'One <f>{"a": 5}</f>, and <f>"<f>6"</f>.') is None
-    assert fault(rule, 'One <f>{"a": 5}</f>, and <f>{"a": 6}</f>.')
-    assert fault(rule, 'Cut by a stop: <f>{"a', is_ended=False) is None
+    grammar = ResponseFormat.model_validate(form).output_grammar("response_format")
+    assert violation(grammar, 'One <f>{"a": 5}</f>, and <f>"<f>6"</f>.') is None
+    assert violation(grammar, 'One <f>{"a": 5}</f>, and <f>{"a": 6}</f>.')
+    assert violation(grammar, 'Cut by a stop: <f>{"a', is_complete=False) is None
 
 
 def test_exponential_schemas_and_patterns_are_still_judged():
     twice = [{"items": {"$ref": "#"}, "type": "array"}, {"items": {"$ref": "#"}, "type": "array"}]
-    assert fault(schema_grammar("", {"anyOf": twice}), "[" * 60 + "1" + "]" * 60)
-    assert fault(schema_grammar("", {"pattern": "^(a+)+$"}), json.dumps("a" * 5000 + "!"))
+    assert violation(schema_grammar("", {"anyOf": twice}), "[" * 60 + "1" + "]" * 60)
+    assert violation(schema_grammar("", {"pattern": "^(a+)+$"}), json.dumps("a" * 5000 + "!"))
 
 
-def test_a_long_check_leaves_turns_to_others():
-    rule = schema_grammar("", {"items": {"type": "integer"}})
+def test_a_long_check_yields_to_the_event_loop():
+    grammar = schema_grammar("", {"items": {"type": "integer"}})
 
-    async def count_turns():
+    async def count_yields():
         check = asyncio.create_task(
-            rule.check.find_violation(json.dumps([*range(9999), "a"]), True)
+            grammar.check.find_violation(json.dumps([*range(9999), "a"]), is_complete=True)
         )
-        turns = 0
+        num_yields = 0
         while not check.done():
-            turns += 1
+            num_yields += 1
             await asyncio.sleep(0)
-        return turns, check.result()
+        return num_yields, check.result()
 
-    turns, found = asyncio.run(count_turns())
-    assert turns > 3 and "type" in found
+    num_yields, found = asyncio.run(count_yields())
+    assert num_yields > 3 and "type" in found

@@ -17,10 +17,11 @@ from tests.support.schemas import FORMATS, assert_valid, varied_schema
 def test_random_walks_validate_and_no_schema_is_edited():
     for seed in range(300):
         schema = varied_schema(seed)
-        grammar = compiled(schema_grammar("schema", copy := deepcopy(schema), is_strict=True))
+        copy = deepcopy(schema)
+        grammar = compiled(schema_grammar("schema", copy, is_strict=True))
         assert copy == schema
-        for turn in range(4):
-            assert_valid(walk(grammar, 4 * seed + turn, limit=20_000), schema)
+        for attempt in range(4):
+            assert_valid(walk(grammar, 4 * seed + attempt, limit=20_000), schema)
 
 
 ATOMS = [*'ab."é-', r"\d", r"\.", r"\\", r"\n", r"\s", r"\S", r"\w", "[^a]", "[東-杲]", r'["\\]']
@@ -134,9 +135,9 @@ def test_formats(name):
     ],
 )
 def test_what_cannot_be_enforced_is_named(schema, keywords):
-    rule = schema_grammar("", schema)
-    assert sorted(rule.unenforced) == keywords.split()
-    json.loads(walk(compiled(rule), 0, limit=20_000))
+    grammar = schema_grammar("", schema)
+    assert sorted(grammar.unenforced) == keywords.split()
+    json.loads(walk(compiled(grammar), 0, limit=20_000))
 
 
 @pytest.mark.parametrize(

@@ -1,3 +1,5 @@
+"""The incremental detokenizer and its stop strings, however tokens are grouped."""
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -44,7 +46,7 @@ def encode(tokenizer, text):
 
 
 def cut(text, stops, keep):
-    """The rule, stated on whole text."""
+    """The text up to its first stop string, and that string: the rule, stated on whole text."""
     for end in range(len(text) + 1):
         if found := [stop for stop in stops if text[:end].endswith(stop)]:
             stop = max(found, key=len)
@@ -55,7 +57,7 @@ def cut(text, stops, keep):
 @pytest.mark.parametrize("tokenizer", [BYTE_LEVEL, SENTENCEPIECE], ids=["bytes", "sentencepiece"])
 @settings(max_examples=400)
 @given(text=TEXT, stops=STOPS, keep=st.booleans(), sizes=st.lists(st.integers(1, 5), min_size=1))
-def test_any_grouping_of_tokens_folds_to_the_whole_text(tokenizer, text, stops, keep, sizes):
+def test_any_grouping_of_tokens_adds_up_to_the_whole_text(tokenizer, text, stops, keep, sizes):
     tokens = encode(tokenizer, text)
     job = Job(Request(0, [1], Sampling(len(tokens))), TextOptions(tuple(sorted(stops)), keep), "")
     choice = Choice(0, job, Vocabulary(tokenizer), None)

@@ -52,4 +52,4 @@ class InterruptedPattern:
 def test_the_time_of_other_threads_does_not_spend_a_stop_pattern():
     patterns = StopPatterns(["b+"])
     patterns._patterns = [InterruptedPattern(patterns._patterns[0], timeouts=3)]
-    assert (patterns.search("abba", 0), patterns.is_spent) == ((1, [(1, 3)]), False)
+    assert (patterns.search("abba", 0), patterns.is_out_of_time) == ((1, [(1, 3)]), False)

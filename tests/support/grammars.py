@@ -15,8 +15,9 @@ COMPILER = xgrammar.GrammarCompiler(VOCABULARY, max_threads=1, cache_enabled=Fal
 WEIGHTS = [40 if b == END or chr(b) in '"}],\\<\n' else 1 if b < 128 else 0.1 for b in range(257)]
 
 
-def compiled(rule):
-    tag = json.dumps({"type": "structural_tag", "format": rule.tag})
+def compiled(output_grammar):
+    """xgrammar's grammar for an `OutputGrammar`."""
+    tag = json.dumps({"type": "structural_tag", "format": output_grammar.tag})
     serialized = compile_tag(xgrammar, COMPILER, tag)
     return xgrammar.CompiledGrammar.deserialize_json(serialized, VOCABULARY)
 
@@ -28,11 +29,15 @@ def accepts(grammar, text):
 
 def walk(grammar, seed, phrases=(), limit=1500):
     """A text that the grammar allows, or None if it grew too long. Phrases are tried whole."""
-    rng, matcher = random.Random(seed), xgrammar.GrammarMatcher(grammar)
-    mask, data = np.zeros((1, 9), np.int32), bytearray()
+    rng = random.Random(seed)
+    matcher = xgrammar.GrammarMatcher(grammar)
+    mask = np.zeros((1, 9), np.int32)
+    data = bytearray()
     while len(data) < limit:
-        if phrases and matcher.accept_string(phrase := rng.choice(phrases)):
-            data += phrase.encode()
+        if phrases:
+            phrase = rng.choice(phrases)
+            if matcher.accept_string(phrase):
+                data += phrase.encode()
         matcher.fill_next_token_bitmask(mask)
         allowed = np.unpackbits(mask.view(np.uint8), bitorder="little")[:257].nonzero()[0].tolist()
         assert allowed, f"no token can follow {data}"

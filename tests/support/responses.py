@@ -23,7 +23,7 @@ def parsed(state):
 
 
 def total_size(database):
-    """Of all rows, which the tenants' counts must add up to."""
+    """The size of all rows, which the tenants' counts must add up to."""
     with database.read() as session:
         *sizes, counted = (
             session.scalar(sa.select(sa.func.sum(table.size))) or 0

@@ -1,4 +1,4 @@
-"""Varied JSON Schemas, made from a seed, and an independent judge of replies."""
+"""Varied JSON Schemas, made from a seed, and an independent validation of replies."""
 
 import json
 import random
@@ -112,7 +112,7 @@ def _node(rng, depth):
 
 
 def varied_schema(seed):
-    """One that can be enforced in full, and whose values are short."""
+    """A schema that a grammar can enforce in full, and whose values are short."""
     rng = random.Random(seed)
     branch = {"anyOf": [{"$ref": "#/definitions/tree"}, {"type": "null"}, {"type": "boolean"}]}
     tree = {"type": "object", "properties": {"leaf": _leaf(rng), "next": branch}}

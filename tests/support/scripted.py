@@ -28,7 +28,10 @@ SCRIPTS = [
 
 
 def save_scripted_model(folder, template, scripts, special=()):
-    """A script is a cue and the pieces that follow it. A piece stands in only one place."""
+    """Saves a model that follows scripts: each is a cue, and the pieces of text after it.
+
+    Each piece becomes one token, and so may stand in only one place.
+    """
     save_model(folder, vocab_size=512, hidden_size=128, tie_word_embeddings=False)
     tokenizer = AutoTokenizer.from_pretrained(folder)
     pieces = [piece for script in scripts for piece in script]

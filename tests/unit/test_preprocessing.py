@@ -19,9 +19,9 @@ from appliance.web.errors import ApiError
 LARGE = 1 << 20
 
 
-def request_of(tenant, has_left=False):
+def request_of(tenant, has_disconnected=False):
     async def is_disconnected():
-        return has_left
+        return has_disconnected
 
     state = SimpleNamespace(caller=SimpleNamespace(tenant=tenant))
     return SimpleNamespace(state=state, is_disconnected=is_disconnected)
@@ -86,11 +86,13 @@ def test_work_is_skipped_for_a_caller_who_left_and_a_cancelled_one_keeps_its_slo
     async def run():
         preprocessing, release, done = PreprocessingPool(), threading.Event(), []
 
-        def submit(work, has_left=False):
-            return asyncio.create_task(preprocessing.run(request_of("a", has_left), LARGE, work))
+        def submit(work, has_disconnected=False):
+            return asyncio.create_task(
+                preprocessing.run(request_of("a", has_disconnected), LARGE, work)
+            )
 
         running = [submit(release.wait), submit(release.wait)]
-        left = submit(lambda: done.append("left"), has_left=True)
+        left = submit(lambda: done.append("left"), has_disconnected=True)
         waiting = submit(lambda: done.append(release.is_set()))
         await asyncio.sleep(0)
         for task in running:
@@ -155,7 +157,7 @@ def test_a_text_past_a_limit_is_never_tokenized_whole(encoder, monkeypatch, star
         for encode in (
             lambda text: encoder.encode([text]),
             lambda text: encoder.encode_segments("input", ["a"], text, None),
-            lambda text: encoder.encode_chat([{"role": "user", "content": text}], [], {}, False),
+            lambda text: encoder.encode_chat([{"role": "user", "content": text}], [], {}),
         ):
             sizes.clear()
             with pytest.raises(ApiError, match=f"more {words} than the limit"):

@@ -1,3 +1,5 @@
+"""The built-in chat templates, and how a conversation is adapted to other templates."""
+
 import shutil
 
 import pytest
@@ -11,7 +13,7 @@ from appliance.frontend.inputs.tokenizer import TextEncoder
 from appliance.frontend.outputs.model_formats import ModelFormats
 from appliance.frontend.startup.model import read_model
 
-TALK = [
+MESSAGES = [
     {"role": role, "content": text}
     for role, text in zip(["system", "user", "assistant", "user"], "SUAV", strict=True)
 ]
@@ -51,11 +53,12 @@ def render(folder, conversation, **flags):
 
 @pytest.mark.parametrize("name", CHAT_TEMPLATES)
 def test_built_in_templates(tiny, name):
-    assert render(tiny, Conversation(TALK), chat_template=name) == EXPECTED[name]
+    assert render(tiny, Conversation(MESSAGES), chat_template=name) == EXPECTED[name]
 
 
 def test_parallel_calls_are_split_for_a_template_that_takes_one_a_turn(tiny, tmp_path):
-    (file := tmp_path / "template.jinja").write_text(
+    file = tmp_path / "template.jinja"
+    file.write_text(
         "{{ tools | length }}<tool_call>{% for m in messages %} {{ m.role }}"
         "{% if m.tool_calls | length > 1 %}{{ raise_exception('one') }}{% endif %}{% endfor %}"
     )
@@ -69,7 +72,7 @@ def test_an_unknown_name_lists_the_known_ones(tiny):
         read_model(str(tiny), Settings(chat_template="chat-ml"))
 
 
-def test_tokens_of_a_template_end_replies_and_choose_the_filling(tiny, tmp_path):
+def test_tokens_of_a_template_end_replies_and_choose_the_fill_in_the_middle_tokens(tiny, tmp_path):
     folder = shutil.copytree(tiny, tmp_path / "model")
     tokenizer = AutoTokenizer.from_pretrained(folder)
     marks = "<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>"
@@ -100,6 +103,7 @@ def test_tokens_of_a_template_end_replies_and_choose_the_filling(tiny, tmp_path)
         ),
     ],
 )
-def test_templates_with_their_own_ways(tiny, tmp_path, template, expected):
-    (file := tmp_path / "template.jinja").write_text(template)
+def test_templates_that_need_the_conversation_adapted(tiny, tmp_path, template, expected):
+    file = tmp_path / "template.jinja"
+    file.write_text(template)
     assert render(tiny, Conversation(HISTORY, TOOLS), chat_template=str(file)) == expected

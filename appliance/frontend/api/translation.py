@@ -1,4 +1,4 @@
-"""Asks for a chat reply on behalf of another API, whose own names then stand in any error."""
+"""The base of the APIs that are translated to a chat request: Messages and Responses."""
 
 from typing import Any
 
@@ -9,7 +9,7 @@ from appliance.frontend.inputs.body import Body
 from appliance.frontend.inputs.known_fields import CHAT_FIELDS, SYNONYMS
 
 # Ours and SGLang's, which these APIs take beside their own fields.
-_EXTRAS = (
+_EXTRA_FIELDS = (
     "top_k min_p seed stop stop_regex stop_token_ids min_tokens ignore_eos logit_bias "
     "frequency_penalty presence_penalty repetition_penalty chat_template_kwargs thinking_budget "
     "custom_params no_stop_trim skip_special_tokens spaces_between_special_tokens "
@@ -25,7 +25,7 @@ class TranslatedRequest(Body):
 
     synonyms = SYNONYMS
     unsupported = CHAT_FIELDS
-    forwarded = frozenset(_EXTRAS.split())
+    forwarded = frozenset(_EXTRA_FIELDS.split())
 
     chat_fields: SkipJsonSchema[dict[str, Any]] = Field({}, exclude=True)
 

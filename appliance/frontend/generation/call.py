@@ -8,21 +8,18 @@ from appliance.frontend.inputs.job import Job
 from appliance.web.exchange import Exchange
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, kw_only=True)
 class ApiCall:
-    """One HTTP or gRPC call's work."""
+    """One HTTP or gRPC call that is ready to run: its caller, and a job for each prompt."""
 
     caller: Key
     exchange: Exchange
     jobs: list[Job]
-    stream_interval: (
-        int | None
-    )  # Tokens between two wakings of the reader; None wakes it at the end.
-    # What /abort_request knows it by, and each of its choices:
-    name: str
-    choice_names: Sequence[tuple[str, ...]] = ()
+    stream_interval: int | None  # Tokens between two events. None if the reply is not streamed.
+    name: str  # The id by which /abort_request finds the call,
+    choice_names: Sequence[tuple[str, ...]] = ()  # and the ids by which it finds each choice.
 
     @property
     def is_offline(self) -> bool:
-        """Only the rows of batches are relayed to a front."""
+        """Whether the call is a row of a batch: admin proxies no other kind to a frontend."""
         return self.exchange.is_proxied

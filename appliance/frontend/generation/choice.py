@@ -18,100 +18,125 @@ from appliance.protocol.replica import Replica
 
 
 class Choice:
-    """One sequence. Its lists and text only grow."""
+    """The output so far of one sequence. Its lists and its text only grow."""
 
     def __init__(
         self, index: int, job: Job, vocabulary: Vocabulary | None, first_sample: "Choice | None"
     ) -> None:
-        self.index = index
+        self.index = index  # Among all choices of its call.
         self.job = job
         self.request = job.request
         self.model = job.model
-        self.first_sample = (
-            first_sample or self
-        )  # The prompt's first choice, which computes and scores it.
-        self.stream = TextStream(vocabulary, job.text) if vocabulary else None
+        # The first of its prompt's `n` choices, which has the prompt's counts and logprobs.
+        self.first_sample = first_sample or self
+        self.replica: int | None = 0  # None from its engine's death until it is sent again.
+
+        self.tokens: list[int] = []
+        self.text_stream = TextStream(vocabulary, job.text_options) if vocabulary else None
         self.parser = MessageParser(job.parser_config) if job.parser_config else None
         self.parts: list[Part] = self.parser.parts if self.parser else []
-        self.tokens: list[int] = []
+        self.finish_reason: FinishReason | None = None
+        self.matched_stop: int | str | None = None
+        self.is_aborted = False
+
         self.logprobs: list[TokenLogprobs] = []
-        self.next_token_logprobs: TokenLogprobs | None = (
-            None  # Of the position after a prompt that has no output.
-        )
-        self.hidden, self.routed_experts = bytearray(), bytearray()
-        self._routed_experts_at = self._earlier_preemptions = 0
         self.prompt_logprobs: list[TokenLogprobs] = []
-        self.versions: dict[int, str] = {}  # Of the weights, by the first token that each gave.
-        self.replica: int | None = 0  # None from its engine's death until it is sent again.
-        self.is_aborted = self._is_resumed = False
+        # Of the position after the prompt, for a request that asks for no output.
+        self.next_token_logprobs: TokenLogprobs | None = None
+        self.hidden = bytearray()
+        self.routed_experts = bytearray()
+        self.weight_versions: dict[int, str] = {}  # By the index of the first token that each gave.
+
         self.last_token_at = 0.0
         self.prompt_tokens = 0  # Computed or cached, so far.
         self.cached_tokens = 0
-        self.preemptions = 0
-        self.drafts = self.num_accepted_drafts = 0
-        self.finish_reason: FinishReason | None = None
-        self.matched_stop: int | str | None = None
+        self.num_preemptions = 0
+        self.num_draft_tokens = 0
+        self.num_accepted_drafts = 0
+
+        # These change when the sequence is sent to another engine.
+        self._is_resumed = False
+        self._routed_experts_offset = 0
+        self._num_earlier_preemptions = 0
 
     @property
     def text(self) -> str:
-        return self.stream.text if self.stream else ""
+        return self.text_stream.text if self.text_stream else ""
 
     @property
     def offsets(self) -> list[int]:
-        return self.stream.offsets if self.stream else []
+        """Where in the text each token begins."""
+        return self.text_stream.offsets if self.text_stream else []
 
     @property
     def num_reasoning_tokens(self) -> int:
         return self.parser.num_reasoning_tokens(self.offsets) if self.parser else 0
 
+    @property
+    def is_completed(self) -> bool:
+        """Whether the sequence has ended by a stop or by its length, and not by abort or error."""
+        return self.finish_reason in (FinishReason.STOP, FinishReason.LENGTH)
+
+    @property
+    def called_tools(self) -> bool:
+        """Whether the reply has tool calls, and none was left unfinished."""
+        return self.parser is not None and self.parser.called_tools
+
     def hidden_states(self) -> NDArray[np.float32]:
-        """[positions, hidden]"""
+        """The hidden states that the engine has sent, as [positions, hidden size]."""
         return np.frombuffer(self.hidden, np.float32).reshape(-1, self.job.hidden_size)
 
     def routed_experts_fields(self) -> dict[str, str]:
+        """The reply's `routed_experts`, if the request asked for them."""
         if not self.request.returns_routed_experts:
             return {}
-        size = (
-            4
-            * self.job.experts_per_token
-            * (len(self.request.prompt) + max(len(self.tokens) - 1, 0))
-        )
-        return {"routed_experts": b64encode(self.routed_experts[:size]).decode()}
+        num_positions = len(self.request.prompt) + max(len(self.tokens) - 1, 0)
+        num_bytes = 4 * self.job.experts_per_token * num_positions
+        return {"routed_experts": b64encode(self.routed_experts[:num_bytes]).decode()}
 
     def weight_version_fields(self) -> dict[str, Any]:
-        """The version of the last token; and of each range of tokens, if there are several."""
-        versions, count = self.versions.copy(), len(self.tokens)
+        """The weight version of the last token; and of each range of tokens, if they differ."""
+        versions = self.weight_versions.copy()  # This may run in a thread, while they change.
         if len(versions) == 1:
             return {"weight_version": versions[0]}
-        starts = [start for start in versions if start < max(count, 1)]
-        ranges = [
-            {"version": versions[a], "start": a, "end": b} for a, b in pairwise([*starts, count])
-        ]
-        return {"weight_version": versions[starts[-1]]} | (
-            {"weight_versions": ranges} if starts[1:] else {}
-        )
+        num_tokens = len(self.tokens)
+        starts = [start for start in versions if start < max(num_tokens, 1)]
+        fields: dict[str, Any] = {"weight_version": versions[starts[-1]]}
+        if len(starts) > 1:
+            fields["weight_versions"] = [
+                {"version": versions[start], "start": start, "end": end}
+                for start, end in pairwise([*starts, num_tokens])
+            ]
+        return fields
 
     def snapshot(self) -> "Choice":
-        """For another thread to read, while this one grows."""
-        twin = copy(self)
-        twin.stream, twin.tokens, twin.parts = copy(self.stream), self.tokens[:], self.parts[:]
-        return twin
+        """A copy for another thread to read, while this one grows."""
+        snapshot = copy(self)
+        snapshot.text_stream = copy(self.text_stream)
+        snapshot.tokens = self.tokens[:]
+        snapshot.parts = self.parts[:]
+        return snapshot
 
     def resume(self, replica: Replica) -> None:
-        """It has been sent to another engine, which reports some things from the start."""
-        self.replica, self._is_resumed = replica.number, bool(self.tokens)
-        self._routed_experts_at, self._earlier_preemptions = 0, self.preemptions
+        """Notes that the sequence was sent to another engine, which reports some things anew."""
+        self.replica = replica.number
+        self._is_resumed = bool(self.tokens)
+        self._routed_experts_offset = 0
+        self._num_earlier_preemptions = self.num_preemptions
         if not self.tokens:
-            self.hidden, self.versions = bytearray(), {0: replica.state.weight_version}
+            self.hidden = bytearray()
+            self.weight_versions = {0: replica.state.weight_version}
 
     def add_output(self, output: Output) -> None:
+        """Takes in what one step has added to the sequence."""
         if not self._is_resumed:
             self.cached_tokens = output.cached_tokens
-        self.preemptions = max(self.preemptions, self._earlier_preemptions + output.preemptions)
+        num_preemptions = self._num_earlier_preemptions + output.preemptions
+        self.num_preemptions = max(self.num_preemptions, num_preemptions)
         if not self.tokens:
-            # If the leader is aborted on the way, the next choice computes and scores the prompt.
-            computed = len(self.request.prompt) if output.tokens else output.prompt_tokens
-            self.first_sample.prompt_tokens = max(self.first_sample.prompt_tokens, computed)
+            # If the first sample is aborted on the way, the next one computes the prompt.
+            num_computed = len(self.request.prompt) if output.tokens else output.prompt_tokens
+            self.first_sample.prompt_tokens = max(self.first_sample.prompt_tokens, num_computed)
         if output.prompt_logprobs:
             self.prompt_logprobs += output.prompt_logprobs
             self.first_sample.prompt_logprobs = self.prompt_logprobs
@@ -120,48 +145,49 @@ class Choice:
                 self.hidden.clear()
             self.hidden += output.hidden
         if output.routed_experts:
-            start, self._routed_experts_at = (
-                self._routed_experts_at,
-                self._routed_experts_at + len(output.routed_experts),
-            )
-            self.routed_experts[start : self._routed_experts_at] = output.routed_experts
+            start = self._routed_experts_offset
+            self._routed_experts_offset += len(output.routed_experts)
+            self.routed_experts[start : self._routed_experts_offset] = output.routed_experts
         if output.logprobs and not output.tokens:
             self.next_token_logprobs = output.logprobs[0]
-        before = len(self.tokens)
-        self._absorb_tokens(output)
+        num_earlier_tokens = len(self.tokens)
+        self._add_tokens(output)
         if output.drafts:
-            self.drafts += output.drafts
-            self.num_accepted_drafts += len(self.tokens) - before - 1
+            self.num_draft_tokens += output.drafts
+            self.num_accepted_drafts += len(self.tokens) - num_earlier_tokens - 1
         if self.parser:
-            self.parser.advance(self.text, ended=self.finish_reason is not None)
+            self.parser.advance(self.text, is_final=self.finish_reason is not None)
         if self.finish_reason is FinishReason.STOP and self._is_cut_short():
-            self.finish_reason, self.matched_stop = (
-                FinishReason.LENGTH,
-                None,
-            )  # `stop` promises a valid output.
+            self.finish_reason = FinishReason.LENGTH  # `stop` promises a valid output.
+            self.matched_stop = None
 
-    async def schema_fault(self) -> str | None:
+    async def schema_violation(self) -> str | None:
         """How a finished reply breaks its schemas, if it does."""
-        grammar, constraint = self.job.grammar, self.request.constraint
+        grammar = self.job.grammar
+        constraint = self.request.constraint
         assert grammar and grammar.check and constraint
         # The last token may be the model's end, whose text the caller can ask to keep.
         text = self.text[: self.offsets[-1]] if isinstance(self.matched_stop, int) else self.text
-        return await grammar.check.find_violation(
-            text, is_ended=self.matched_stop in constraint.end_ids
-        )
+        is_complete = self.matched_stop in constraint.end_ids
+        return await grammar.check.find_violation(text, is_complete)
 
     def _is_cut_short(self) -> bool:
-        """By a stop of the caller's, where the grammar wanted more."""
-        grammar, constraint = self.job.grammar, self.request.constraint
+        """Whether a stop of the caller's ended the reply where its grammar wanted more."""
+        grammar = self.job.grammar
+        constraint = self.request.constraint
         if not (grammar and constraint) or self.matched_stop in constraint.end_ids:
             return False
-        text, has_calls = self.text, any(part.kind == "call" for part in self.parts)
-        is_open = any(text.rfind(begin) > text.rfind(end) for begin, end in grammar.structures)
-        is_in_call = has_calls and self.parser and not self.parser.called_tools
-        return not grammar.is_free or is_open or bool(is_in_call)
+        if not grammar.allows_free_text:
+            return True
+        text = self.text
+        if any(text.rfind(begin) > text.rfind(end) for begin, end in grammar.structure_markers):
+            return True
+        has_calls = any(part.kind == "call" for part in self.parts)
+        return has_calls and not self.called_tools
 
-    def _absorb_tokens(self, output: Output) -> None:
-        stream = self.stream
+    def _add_tokens(self, output: Output) -> None:
+        """Adds the tokens up to any stop string, and notes why the sequence has finished."""
+        stream = self.text_stream
         for index, token in enumerate(output.tokens):
             self.tokens.append(token)
             if output.logprobs:
@@ -169,7 +195,8 @@ class Choice:
             if stream:
                 stream.push(token, token in self.request.sampling.stop_ids)
                 if stream.matched_stop is not None:
-                    self.finish_reason, self.matched_stop = FinishReason.STOP, stream.matched_stop
+                    self.finish_reason = FinishReason.STOP
+                    self.matched_stop = stream.matched_stop
                     return
         if output.finish:
             self.finish_reason = output.finish

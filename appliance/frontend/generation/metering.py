@@ -1,7 +1,6 @@
 """Reserves a call's tokens at admission, and settles them once, from the engine's counts."""
 
 import asyncio
-import dataclasses
 import time
 from bisect import bisect_right
 from collections import defaultdict
@@ -19,24 +18,28 @@ from appliance.access.rate_limits import OverLimitError
 from appliance.frontend.generation.choice import Choice
 from appliance.frontend.generation.generation import Generation
 from appliance.frontend.inputs.job import Job
-from appliance.protocol.output import FinishReason, Output
+from appliance.protocol.output import Output
 from appliance.web.errors import ApiError
 from appliance.web.exchange import Exchange
 
 
 class _CountedChoice(NamedTuple):
+    """A choice with its counters in shared memory, which outlast this process."""
+
     choice: Choice
     counter: memoryview
-    prompt_counter: memoryview  # The one that has the prompt.
+    prompt_counter: memoryview  # That of its first sample, which counts the prompt.
 
 
 class _FinishedRow(NamedTuple):
+    """A batch's row that has ended, and that admin has yet to charge for."""
+
     reservation: Reservation
     usages: list[Usage]
 
 
 class Meter:
-    """A call's way through the quotas and the journal: `reserve`, `start`, `count`, `settle`."""
+    """Takes each call through the quotas and the journal: `reserve`, `start`, `count`, `settle`."""
 
     def __init__(self, quotas: QuotaTable, journal: Journal) -> None:
         self._quotas = quotas
@@ -49,35 +52,43 @@ class Meter:
     def reserve(
         self, key: Key, jobs: list[Job], is_offline: bool = False
     ) -> tuple[Reservation, list[Job]]:
-        """Returns the jobs too, shortened to what is left if they named no length."""
-        least, most = (sum(_tokens(job, cap) for job in jobs) for cap in (1, None))
+        """Reserves the most tokens that the jobs can use, or raises 429.
+
+        Returns the jobs too. Those that named no length are shortened to what the quota has left.
+        """
+
+        def total_tokens(cap: int | None) -> int:
+            return sum(_max_total_tokens(job, cap) for job in jobs)
+
+        needed = total_tokens(cap=1)
+        wanted = total_tokens(cap=None)
         key = replace(key, requests_per_minute=None)  # `CallLimits` has counted the call already.
         try:
-            reservation = self._quotas.reserve(key, least, most, time.time(), is_offline)
+            reservation = self._quotas.reserve(key, needed, wanted, time.time(), is_offline)
         except OverLimitError as over:
             code = "insufficient_quota" if over.limit == "token_budget" else "rate_limit_exceeded"
             raise ApiError(429, str(over), over.limit, code, over.headers) from None
-        if reservation.tokens == most:
+        if reservation.tokens == wanted:
             return reservation, jobs
         caps = range(1, max(job.request.sampling.max_tokens for job in jobs) + 1)
-        cap = bisect_right(caps, reservation.tokens, key=lambda c: sum(_tokens(j, c) for j in jobs))
-        return reservation, [_shortened(job, cap) for job in jobs]
+        largest_cap = bisect_right(caps, reservation.tokens, key=total_tokens)
+        return reservation, [_shortened(job, largest_cap) for job in jobs]
 
     def start(self, generation: Generation) -> None:
-        """From now on the call is charged even if this process dies."""
+        """Journals a call's start, so that it is charged even if this process dies."""
         call = generation.call
         if call.is_offline:  # Admin would send the row again.
             self._rows[call.exchange] = asyncio.get_running_loop().create_future()
             return
         if call.jobs[0].is_prefill_only:  # Its decode worker may be charging for the prompt.
             return
-        key, now = call.caller, time.time()
+        key = call.caller
+        now = time.time()
         for model, choices in _by_model(generation).items():
-            if running := self._journal.start(
-                Started(
-                    time=now, key_id=key.id, tenant=key.tenant, model=model, choices=len(choices)
-                )
-            ):
+            started = Started(
+                time=now, key_id=key.id, tenant=key.tenant, model=model, choices=len(choices)
+            )
+            if running := self._journal.start(started):
                 self._running[generation, model] = running
                 self._assign_counters(generation, choices, running.counters)
 
@@ -92,8 +103,12 @@ class Meter:
                 self._count_prompt(output.id)
 
     def settle(self, reservation: Reservation, generation: Generation) -> Usage:
-        """Returns the total. A call that names several models gets a record for each."""
-        key, now = reservation.key, time.time()
+        """Charges a call for what it used, and returns the total.
+
+        A call that names several models gets a record for each.
+        """
+        key = reservation.key
+        now = time.time()
         total = _usage(key, "", generation.choices, now)
         by_model = {} if generation.is_charged_by_decode_worker else _by_model(generation)
         usages = [_usage(key, model, choices, now) for model, choices in by_model.items()]
@@ -102,7 +117,7 @@ class Meter:
             reservation = self._quotas.shrink(reservation, used)
             self._rows[generation.call.exchange].set_result(_FinishedRow(reservation, usages))
             return total
-        # The table comes first, since admin raises it to what the journal has brought the ledger.
+        # The quota table comes first, since admin raises it to the usage in the journal.
         self._quotas.settle(reservation, used, now)
         for usage in usages:
             if running := self._running.pop((generation, usage.model), None):
@@ -110,8 +125,8 @@ class Meter:
             else:
                 self._journal.write(usage)
         for choice in generation.choices:
-            self._counted.pop(generation.first_id + choice.index, None)
-            self._decoding.pop(generation.first_id + choice.index, None)
+            self._counted.pop(generation.sequence_id(choice), None)
+            self._decoding.pop(generation.sequence_id(choice), None)
         return total
 
     @asynccontextmanager
@@ -130,13 +145,13 @@ class Meter:
     def _assign_counters(
         self, generation: Generation, choices: list[Choice], counters: memoryview
     ) -> None:
-        own = {
-            c: counters[i * COUNTS_PER_CHOICE : (i + 1) * COUNTS_PER_CHOICE]
-            for i, c in enumerate(choices)
+        by_choice = {
+            choice: counters[index * COUNTS_PER_CHOICE : (index + 1) * COUNTS_PER_CHOICE]
+            for index, choice in enumerate(choices)
         }
         for choice in choices:
-            counted = _CountedChoice(choice, own[choice], own[choice.first_sample])
-            self._counted[generation.first_id + choice.index] = counted
+            counted = _CountedChoice(choice, by_choice[choice], by_choice[choice.first_sample])
+            self._counted[generation.sequence_id(choice)] = counted
 
     def _count_prompt(self, sequence_id: int) -> None:
         """Counts a choice up to its first tokens. After those, only its completion grows."""
@@ -157,35 +172,31 @@ def _by_model(generation: Generation) -> dict[str, list[Choice]]:
 
 def _usage(key: Key, model: str, choices: list[Choice], now: float) -> Usage:
     first_samples = [choice for choice in choices if choice.first_sample is choice]
-    prompt_tokens = sum(first_sample.prompt_tokens for first_sample in first_samples)
+    prompt_tokens = sum(choice.prompt_tokens for choice in first_samples)
     return Usage(
         time=now,
         key_id=key.id,
         tenant=key.tenant,
         model=model,
         prompt_tokens=prompt_tokens,
-        cached_tokens=min(
-            sum(first_sample.cached_tokens for first_sample in first_samples), prompt_tokens
-        ),
+        cached_tokens=min(sum(choice.cached_tokens for choice in first_samples), prompt_tokens),
         completion_tokens=sum(len(choice.tokens) for choice in choices),
-        aborted=any(
-            choice.finish_reason not in (FinishReason.STOP, FinishReason.LENGTH)
-            for choice in choices
-        ),
+        aborted=not all(choice.is_completed for choice in choices),
     )
 
 
-def _length(job: Job, cap: int | None) -> int:
+def _capped_max_tokens(job: Job, cap: int | None) -> int:
+    """A job's `max_tokens` under a cap, which binds only a job that named no length."""
     sampling = job.request.sampling
     if cap is None or not job.has_default_length:
         return sampling.max_tokens
     return min(sampling.max_tokens, max(cap, sampling.min_tokens))
 
 
-def _tokens(job: Job, cap: int | None) -> int:
-    return len(job.request.prompt) + job.request.n * _length(job, cap)
+def _max_total_tokens(job: Job, cap: int | None) -> int:
+    return len(job.request.prompt) + job.request.n * _capped_max_tokens(job, cap)
 
 
 def _shortened(job: Job, cap: int) -> Job:
-    sampling = replace(job.request.sampling, max_tokens=_length(job, cap))
-    return dataclasses.replace(job, request=replace(job.request, sampling=sampling))
+    sampling = replace(job.request.sampling, max_tokens=_capped_max_tokens(job, cap))
+    return job.with_request(sampling=sampling)

@@ -1,5 +1,6 @@
-"""What tenants hold of the queue and of the room for media, in all fronts together."""
+"""What each tenant holds of the queues and of the memory for media, in all frontends together."""
 
+import math
 import mmap
 import os
 import zlib
@@ -8,42 +9,53 @@ from pathlib import Path
 
 import numpy as np
 
-_BUCKETS = 4096  # Tenants that fall into the same one have one share between them.
-_ROW = 1 + _BUCKETS  # The total comes first.
+_NUM_BUCKETS = 4096  # Tenants that hash to the same one have one share between them.
+_NUM_COLUMNS = 1 + _NUM_BUCKETS  # The total comes first.
 
 
 class Resource(IntEnum):
+    """Something of which the frontends together may hold only so much."""
+
     ONLINE_SEQUENCES = 0
-    OFFLINE_SEQUENCES = 1
+    OFFLINE_SEQUENCES = 1  # Of the rows of batches.
     MEDIA_BYTES = 2
 
 
 class Occupancy:
-    """A table of [kinds, fronts, row] in shared memory. Each front writes only its own rows."""
+    """A table of [resources, frontends, tenants] in shared memory.
 
-    def __init__(self, path: Path, frontend: int, frontends: int) -> None:
+    Each frontend writes only its own rows, so the table needs no lock.
+    """
+
+    def __init__(self, path: Path, frontend: int, num_frontends: int) -> None:
+        shape = len(Resource), num_frontends, _NUM_COLUMNS
         with open(os.open(path, os.O_RDWR | os.O_CREAT, 0o600), "r+b") as file:
-            file.truncate(8 * len(Resource) * frontends * _ROW)
+            file.truncate(8 * math.prod(shape))
             memory = mmap.mmap(file.fileno(), 0)
-        self._table = np.frombuffer(memory, np.int64).reshape(len(Resource), frontends, _ROW)
-        self._own = self._table[:, frontend]
-        self._own[:] = 0  # What the front before this one held has ended with it.
+        self._table = np.frombuffer(memory, np.int64).reshape(shape)
+        self._own_rows = self._table[:, frontend]
+        self._own_rows[:] = 0  # What the last process with this number held has ended with it.
 
-    def add(self, kind: Resource, tenant: str, amount: int) -> None:
-        self._own[kind, 0] += amount
-        self._own[kind, _column(tenant)] += amount
+    def add(self, resource: Resource, tenant: str, amount: int) -> None:
+        self._own_rows[resource, 0] += amount
+        self._own_rows[resource, _column(tenant)] += amount
 
-    def total(self, kind: Resource) -> int:
-        return int(self._table[kind, :, 0].sum())
+    def total(self, resource: Resource) -> int:
+        return int(self._table[resource, :, 0].sum())
 
-    def admits(self, kind: Resource, tenant: str, amount: int, room: int) -> bool:
-        """One tenant's flood must not shut the others out: each may still fill an equal share."""
-        if self.total(kind) + amount <= room:
+    def admits(self, resource: Resource, tenant: str, amount: int, capacity: int) -> bool:
+        """Whether a tenant may take so much more.
+
+        Past the capacity, each tenant may still fill an equal share of it, so that one tenant's
+        flood does not shut the others out.
+        """
+        if self.total(resource) + amount <= capacity:
             return True
-        held = self._table[kind].sum(axis=0)
+        held = self._table[resource].sum(axis=0)
         held[_column(tenant)] += amount
-        return bool(held[_column(tenant)] <= room // np.count_nonzero(held[1:]))
+        num_tenants = np.count_nonzero(held[1:])
+        return bool(held[_column(tenant)] <= capacity // num_tenants)
 
 
 def _column(tenant: str) -> int:
-    return 1 + zlib.crc32(tenant.encode()) % _BUCKETS
+    return 1 + zlib.crc32(tenant.encode()) % _NUM_BUCKETS

@@ -1,1 +1,1 @@
-"""Between text and tokens."""
+"""From a request's body to validated jobs: fields, templates, tokens, media and grammars."""

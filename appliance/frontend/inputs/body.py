@@ -1,4 +1,4 @@
-"""How every request body on the data port is read."""
+"""The base class of every request body on the data port, and what it does with unknown fields."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -22,8 +22,8 @@ from appliance.frontend.inputs.known_fields import (
     UNSET_AT_MINUS_ONE,
     USUAL_DEFAULTS,
     UnsupportedFields,
+    unsupported_fields,
 )
-from appliance.frontend.inputs.known_fields import unsupported_fields as unsupported_fields
 from appliance.web.bodies import MAX_FIELDS
 from appliance.web.errors import invalid
 from appliance.web.ignored import IgnoredFields
@@ -57,10 +57,10 @@ class Body(BaseModel):
     model_config = ConfigDict(allow_inf_nan=False, protected_namespaces=())
     synonyms: ClassVar[tuple[tuple[str, ...], ...]] = ()
     unsupported: ClassVar[UnsupportedFields] = unsupported_fields("")
-    hints: ClassVar[frozenset[str]] = HINTS
-    nullable: ClassVar[tuple[str, ...]] = ()
+    hints: ClassVar[frozenset[str]] = HINTS  # No answer depends on these.
+    nullable: ClassVar[tuple[str, ...]] = ()  # Fields in which null is a value of its own.
     forwarded: ClassVar[frozenset[str]] = frozenset()  # Fields of another body: see `_arrange`.
-    _own_names: ClassVar[Mapping[str, str]] = {}  # For each name that it takes.
+    _canonical_names: ClassVar[Mapping[str, str]] = {}  # By each name that the body takes.
 
     @classmethod
     def __pydantic_init_subclass__(cls, **options: Any) -> None:
@@ -68,11 +68,11 @@ class Body(BaseModel):
         for name, info in cls.model_fields.items():
             alias = info.validation_alias or name
             names.update(map(str, alias.choices if isinstance(alias, AliasChoices) else [alias]))
-        table_names: dict[str, str] = {}
+        canonical_names: dict[str, str] = {}
         for group in cls.synonyms:
-            if own := next((name for name in group if name in names), None):
-                table_names |= dict.fromkeys(group, own)
-        cls._own_names = table_names | {name: name for name in names}
+            if canonical := next((name for name in group if name in names), None):
+                canonical_names |= dict.fromkeys(group, canonical)
+        cls._canonical_names = canonical_names | {name: name for name in names}
 
     @classmethod
     def read(cls, data: dict[str, Any], validation: ValidationContext | None = None) -> Self:
@@ -80,20 +80,20 @@ class Body(BaseModel):
         try:
             return cls.model_validate(data, context=validation or ValidationContext())
         except ValidationError as error:
-            fault = error.errors()[0]
+            first = error.errors()[0]
             raise RequestValidationError(
-                [{**fault, "loc": ("body", *fault["loc"])}], body=data
+                [{**first, "loc": ("body", *first["loc"])}], body=data
             ) from None
 
     @classmethod
     def accepted_names(cls) -> frozenset[str]:
         """The names of the fields that it honours, with their synonyms."""
-        return frozenset(cls._own_names)
+        return frozenset(cls._canonical_names)
 
     @classmethod
     def knows(cls, name: str) -> bool:
         """Whether it honours or refuses a field of that name."""
-        return name in cls._own_names or name in cls.unsupported
+        return name in cls._canonical_names or name in cls.unsupported
 
     @classmethod
     def _arrange(cls, fields: dict[str, Any]) -> dict[str, Any]:
@@ -102,7 +102,8 @@ class Body(BaseModel):
 
     @model_validator(mode="before")
     @classmethod
-    def _screen(cls, data: object, info: ValidationInfo) -> object:
+    def _sort_fields(cls, data: object, info: ValidationInfo) -> object:
+        """Leaves only the fields that the body has, under their canonical names."""
         if not isinstance(data, dict):
             return data
         if len(data) > MAX_FIELDS:
@@ -111,29 +112,27 @@ class Body(BaseModel):
         for name, value in data.items():
             if value is None and name not in cls.nullable:
                 continue
-            own = cls._own_names.get(name)
+            canonical = cls._canonical_names.get(name)
             path = f"{info.field_name}.{name}" if info.field_name else name
-            if own is None and cls._is_unknown(name, path, value):
-                if cls.model_config.get("extra") == "forbid":
-                    fields[name] = value
-                elif info.context:
-                    info.context.ignored.add(path)
-            elif own and not (name in UNSET_AT_MINUS_ONE and value == -1):
-                merge_field(fields, own, value, path)
-                if own != name and own not in data and info.context:
-                    info.context.caller_names[own] = name
+            if canonical:
+                if name in UNSET_AT_MINUS_ONE and value == -1:
+                    continue
+                merge_field(fields, canonical, value, path)
+                if canonical not in data and info.context:
+                    info.context.caller_names[canonical] = name
+            elif name in cls.unsupported:
+                refuse_unless_harmless(path, value, cls.unsupported[name])
+            elif name in cls.hints:
+                continue
+            elif cls.model_config.get("extra") == "forbid":
+                fields[name] = value  # Pydantic refuses it.
+            elif info.context:
+                info.context.ignored.add(path)
         return cls._arrange(fields)
-
-    @classmethod
-    def _is_unknown(cls, name: str, path: str, value: object) -> bool:
-        """Judges a field that the body does not have. Raises if the answer would depend on it."""
-        if name in cls.unsupported:
-            refuse_unless_harmless(path, value, cls.unsupported[name])
-            return False
-        return name not in cls.hints
 
 
 def refuse_unless_harmless(path: str, value: object, harmless: tuple[object, ...]) -> None:
+    """Refuses an unsupported field, unless it is unset or has a value that asks for nothing."""
     if value is None or (isinstance(value, list) and value.count(None) == len(value)):
         return  # A list of nulls is unset for each prompt of a batch.
     # 0 equals False, but is a value.
@@ -153,5 +152,5 @@ def merge_field(fields: dict[str, Any], name: str, value: Any, path: str) -> Non
 
 
 def _is_unset(name: str, value: object) -> bool:
-    """Whether it is what a gateway adds for a field that its caller left out."""
+    """Whether a value is what a gateway adds for a field that its caller left out."""
     return value is None or value is False or value in ("", [], {}, USUAL_DEFAULTS.get(name))

@@ -1,4 +1,4 @@
-"""How a body enters the data port: counted, then parsed and validated in its tenant's turn."""
+"""Reads a data-port body: rate limits first, then parsing and validation in a fair pool."""
 
 from collections.abc import Awaitable, Callable
 from contextlib import AsyncExitStack
@@ -12,7 +12,11 @@ from appliance.frontend.inputs.body import Body, ValidationContext
 from appliance.frontend.inputs.call_limits import CallLimits
 from appliance.frontend.inputs.field_names import rename_error_fields
 from appliance.frontend.inputs.json_budget import JsonBudget
-from appliance.frontend.inputs.thread_pools import JSON_BYTES, PreprocessingPool, TenantSemaphores
+from appliance.frontend.inputs.thread_pools import (
+    JSON_BYTES_PER_COST,
+    PreprocessingPool,
+    TenantSemaphores,
+)
 from appliance.web.bodies import ParsedRequest, parse_body, read_body, read_request
 from appliance.web.errors import invalid
 from appliance.web.exchange import exchange_of
@@ -26,10 +30,10 @@ class BodyReader:
     """The steps between a route's key check and its function."""
 
     def __init__(
-        self, preprocessing: PreprocessingPool, calls: CallLimits, max_body_bytes: int
+        self, preprocessing: PreprocessingPool, call_limits: CallLimits, max_body_bytes: int
     ) -> None:
         self._preprocessing = preprocessing
-        self._calls = calls
+        self._call_limits = call_limits
         self._max_body_bytes = max_body_bytes
         self._large_bodies = TenantSemaphores(_LARGE_BODIES_PER_TENANT)
 
@@ -37,7 +41,7 @@ class BodyReader:
         self,
         route: GuardedRoute,
         request: Request,
-        limit: int,
+        max_bytes: int,
         handle: Callable[[Request], Awaitable[Response]],
     ) -> Response:
         """Calls `handle` with a request whose `json()` is the validated body."""
@@ -45,12 +49,12 @@ class BodyReader:
             JsonBudget(self._max_body_bytes), exchange_of(request.scope).ignored
         )
         request.state.validation = validation
-        async with AsyncExitStack() as held:
-            held.enter_context(rename_error_fields(validation.caller_names))
+        async with AsyncExitStack() as cleanups:
+            cleanups.enter_context(rename_error_fields(validation.caller_names))
             if Scope.INFERENCE in route.scopes:
-                parsed = await self._read_in_turn(route, request, limit, held)
+                parsed = await self._read_fairly(route, request, max_bytes, cleanups)
             else:  # A control operation waits for nobody.
-                parsed = await read_request(request, limit)
+                parsed = await read_request(request, max_bytes)
                 body = _validated(route, await parsed.json(), validation)
                 parsed = ParsedRequest(request, await parsed.body(), body)
             return await handle(parsed)
@@ -62,34 +66,37 @@ class BodyReader:
         make_fields: Callable[[], dict[str, Any]],
         is_slow: bool = False,
     ) -> B:
-        """The body that a route makes out of its own, validated in the tenant's turn."""
-        size = len(await request.body()) // JSON_BYTES
+        """Validates a body that a route makes out of its own, in the preprocessing pool."""
+        cost = len(await request.body()) // JSON_BYTES_PER_COST
         return await self._preprocessing.run(
-            request, size, lambda: model.read(make_fields(), request.state.validation), is_slow
+            request, cost, lambda: model.read(make_fields(), request.state.validation), is_slow
         )
 
-    async def _read_in_turn(
-        self, route: GuardedRoute, request: Request, limit: int, held: AsyncExitStack
+    async def _read_fairly(
+        self, route: GuardedRoute, request: Request, max_bytes: int, cleanups: AsyncExitStack
     ) -> ParsedRequest:
-        caller, validation = caller_of(request), request.state.validation
+        caller = caller_of(request)
+        validation = request.state.validation
         if route.is_rate_limited:
-            self._calls.admit(caller, exchange_of(request.scope))
-        wait_for_room = partial(held.enter_async_context, self._large_bodies.of(caller.tenant))
-        raw = await read_body(request, limit, wait_for_room)
+            self._call_limits.admit(caller, exchange_of(request.scope))
+        wait_if_large = partial(cleanups.enter_async_context, self._large_bodies.of(caller.tenant))
+        raw = await read_body(request, max_bytes, wait_if_large)
 
-        def work() -> object:
+        def parse_and_validate() -> object:
             try:
                 validation.budget.charge(raw)
             except ValueError as error:
                 raise invalid("body", str(error)) from None
             return _validated(route, parse_body(raw), validation)
 
-        body = await self._preprocessing.run(request, len(raw) // JSON_BYTES, work)
+        body = await self._preprocessing.run(
+            request, len(raw) // JSON_BYTES_PER_COST, parse_and_validate
+        )
         return ParsedRequest(request, raw, body)
 
 
 def _validated(route: GuardedRoute, data: object, validation: ValidationContext) -> object:
-    """The data as the route's model. What is no object, or has no model, is left to FastAPI."""
+    """The data as the route's `Body`. Anything else is left for FastAPI to validate."""
     assert route.body_field
     annotation = route.body_field.field_info.annotation
     for kind in annotation, *get_args(annotation):

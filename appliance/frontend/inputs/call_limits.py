@@ -12,7 +12,7 @@ from appliance.web.exchange import Exchange
 
 
 class CallLimits:
-    """The count of each key's calls, whether or not they go on to generate.
+    """Counts each key's calls, whether or not they go on to generate.
 
     Its table is not the one for tokens, which learns of a call only once that is prepared.
     """

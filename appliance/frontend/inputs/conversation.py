@@ -1,14 +1,15 @@
-"""From a conversation, whichever API it came through, to a prompt and a way to read the reply."""
+"""From a conversation, whichever API it came through, to a prompt and its reply's parser."""
 
 import hashlib
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
+from itertools import groupby
 from typing import Any
 
 from appliance.config.frontend import TextConfig
 from appliance.frontend.inputs.tokenizer import TOO_LONG, TextEncoder
 from appliance.frontend.outputs.model_formats import ModelFormats
 from appliance.frontend.outputs.parsers.formats import CallSyntax, as_json
-from appliance.frontend.outputs.parsers.message import ParserConfig, ReasoningStart
+from appliance.frontend.outputs.parsers.message import ParserConfig
 from appliance.frontend.outputs.parsers.tools import Toolset
 from appliance.web.errors import ApiError
 
@@ -17,32 +18,38 @@ Message = dict[str, Any]  # As templates take it, with each call's arguments as 
 
 @dataclass(frozen=True, slots=True)
 class Conversation:
+    """The input of a chat template."""
+
     messages: list[Message]
     tools: list[dict[str, Any]] = field(default_factory=list)  # As the model is shown them.
+    _: KW_ONLY
     variables: dict[str, Any] = field(default_factory=dict)
-    continues: bool = False  # The reply goes on from the last message.
-    adds_generation_prompt: bool = True  # Unless it continues.
+    continue_final_message: bool = False
+    add_generation_prompt: bool = True  # Unless the final message is continued.
 
 
 class ChatPromptBuilder:
+    """Renders conversations, and adapts them to templates that lack or restrict tools."""
+
     def __init__(self, config: TextConfig, encoder: TextEncoder, formats: ModelFormats) -> None:
         self.formats = formats
         self._config = config
         self._encoder = encoder
 
     def prompt(self, conversation: Conversation) -> list[int]:
+        """The token ids of the first variant of a conversation that the template accepts."""
         refusals: list[ApiError] = []
-        for messages, tools in self._forms(conversation):
+        for messages, tools in self._variants(conversation):
             try:
                 return self._encoder.encode_chat(
                     messages,
                     tools,
                     conversation.variables,
-                    conversation.continues,
-                    conversation.adds_generation_prompt,
+                    continue_final_message=conversation.continue_final_message,
+                    add_generation_prompt=conversation.add_generation_prompt,
                 )
             except ApiError as error:
-                if error.code == TOO_LONG:  # No other form is shorter.
+                if error.code == TOO_LONG:  # No other variant is shorter.
                     raise
                 refusals.append(error)
         raise refusals[0]
@@ -50,47 +57,56 @@ class ChatPromptBuilder:
     def parser_config(
         self,
         prompt: list[int],
-        begun: str | None,
+        *,
+        continued_text: str | None,
         toolset: Toolset | None,
         separates_reasoning: bool,
         is_constrained: bool,
     ) -> ParserConfig:
-        """`begun` is the text that the reply goes on from, if it does."""
+        """How to parse the reply to a prompt, which may go on from `continued_text`."""
         formats = self.formats
-        usual: ReasoningStart = (
-            "inside"
-            if formats.reasoning_format and formats.reasoning_format.starts_inside
-            else "before"
-        )
-        start = formats.start_after(prompt) or (formats.start_within(begun) if begun else usual)
+        start = formats.start_after_prompt(prompt)
+        if start is None and continued_text:
+            start = formats.start_after_text(continued_text)
+        elif start is None:
+            start = "inside" if formats.starts_inside_reasoning else "before"
         return ParserConfig(
-            formats.reasoning_format,
-            start,
-            formats.tool_format,
-            toolset,
-            separates_reasoning,
-            is_constrained,
+            reasoning_format=formats.reasoning_format,
+            start=start,
+            tool_format=formats.tool_format,
+            toolset=toolset,
+            separates_reasoning=separates_reasoning,
+            calls_come_first=is_constrained,
         )
 
-    def _forms(self, conversation: Conversation) -> list[tuple[list[Message], list[Any]]]:
-        """The usual form, then those for the templates that are known to refuse it."""
-        messages, tools, calls = conversation.messages, conversation.tools, self.formats.tool_format
+    def _variants(self, conversation: Conversation) -> list[tuple[list[Message], list[Any]]]:
+        """The usual messages and tools, then those for the templates that refuse them."""
+        messages = conversation.messages
+        tools = conversation.tools
+        tool_format = self.formats.tool_format
+        syntax = tool_format.syntaxes[0]
         has_calls = any(message.get("tool_calls") for message in messages)
-        if self._config.tool_template:
-            if "tool_calls" not in self._config.tool_template:  # It would drop them in silence.
-                return [([_with_spelt_calls(m, calls.syntaxes[0]) for m in messages], tools)]
-            if calls.id_length:
-                messages = [_with_short_ids(message, calls.id_length) for message in messages]
-            others = [[*map(_with_encoded_arguments, messages)], _one_call_a_turn(messages)]
-            return [(form, tools) for form in [messages, *others * has_calls]]
-        messages = _as_plain_turns(messages, calls.syntaxes[0]) if has_calls else messages
-        if not tools:
-            return [(messages, [])]
-        description = _description(tools, calls.syntaxes[0])
-        return [(_prefaced(messages, description, role), []) for role in ("system", "user")]
+        if not self._config.tool_template:  # The tools and calls must be shown as plain text.
+            if has_calls:
+                messages = _as_plain_turns(messages, syntax)
+            if not tools:
+                return [(messages, [])]
+            description = _description(tools, syntax)
+            return [(_prefaced(messages, description, role), []) for role in ("system", "user")]
+        if "tool_calls" not in self._config.tool_template:  # It would drop them in silence.
+            return [([_with_calls_as_text(message, syntax) for message in messages], tools)]
+        if tool_format.id_length:
+            messages = [_with_short_ids(message, tool_format.id_length) for message in messages]
+        variants = [messages]
+        if has_calls:
+            variants.append([*map(_with_encoded_arguments, messages)])
+            variants.append(_one_call_per_message(messages))
+        return [(variant, tools) for variant in variants]
 
 
 def _with_short_ids(message: Message, length: int) -> Message:
+    """The message with each call id hashed to the length that its template demands."""
+
     def short(given: str) -> str:
         is_short = len(given) == length and given.isalnum()
         return given if is_short else hashlib.sha256(given.encode()).hexdigest()[:length]
@@ -102,6 +118,7 @@ def _with_short_ids(message: Message, length: int) -> Message:
 
 
 def _with_encoded_arguments(message: Message) -> Message:
+    """The message with each call's arguments as JSON text, for a template that joins strings."""
     calls = [
         call
         | {"function": call["function"] | {"arguments": as_json(call["function"]["arguments"])}}
@@ -110,7 +127,8 @@ def _with_encoded_arguments(message: Message) -> Message:
     return message | {"tool_calls": calls} if calls else message
 
 
-def _one_call_a_turn(messages: list[Message]) -> list[Message]:
+def _one_call_per_message(messages: list[Message]) -> list[Message]:
+    """The messages with parallel calls split up, for a template that takes one at a time."""
     turns: list[Message] = []
     later: list[Message] = []  # Each follows the result of the call before it.
     for message in messages:
@@ -126,29 +144,28 @@ def _one_call_a_turn(messages: list[Message]) -> list[Message]:
 
 
 def _as_plain_turns(messages: list[Message], syntax: CallSyntax) -> list[Message]:
-    """For a template that knows no tools: calls become text, and results a user's turn."""
+    """The messages for a template with no tools: calls become text, and results a user's turn."""
     turns: list[Message] = []
-    results: list[str] = []
-    for message in [*messages, {}]:
-        if message.get("role") in ("tool", "function"):
-            results.append(f"<tool_response>\n{message['content']}\n</tool_response>")
-            continue
-        if results:
+    for are_results, group in groupby(messages, lambda m: m["role"] in ("tool", "function")):
+        if are_results:
+            results = [f"<tool_response>\n{m['content']}\n</tool_response>" for m in group]
             turns.append({"role": "user", "content": "\n".join(results)})
-            results = []
-        turns.append(_with_spelt_calls(message, syntax))
-    return turns[:-1]
+        else:
+            turns += [_with_calls_as_text(message, syntax) for message in group]
+    return turns
 
 
-def _with_spelt_calls(message: Message, syntax: CallSyntax) -> Message:
+def _with_calls_as_text(message: Message, syntax: CallSyntax) -> Message:
     turn = dict(message)
-    if functions := [call["function"] for call in turn.pop("tool_calls", [])]:
-        spelt = syntax.format_calls([(f["name"], f["arguments"]) for f in functions])
-        turn["content"] = f"{turn['content']}\n{spelt}".lstrip()
+    functions = [call["function"] for call in turn.pop("tool_calls", [])]
+    if functions:
+        text = syntax.format_calls([(f["name"], f["arguments"]) for f in functions])
+        turn["content"] = f"{turn['content']}\n{text}".lstrip()
     return turn
 
 
 def _description(tools: list[dict[str, Any]], syntax: CallSyntax) -> str:
+    """The instructions that tell a model its tools, where its template does not."""
     listed = "\n".join(as_json(tool["function"]) for tool in tools)
     example = syntax.format_calls([("tool_name", {"argument_name": "value"})])
     return (
@@ -159,9 +176,10 @@ def _description(tools: list[dict[str, Any]], syntax: CallSyntax) -> str:
 
 
 def _prefaced(messages: list[Message], text: str, role: str) -> list[Message]:
+    """The messages with `text` in their system message, or else first of all under `role`."""
     first, *rest = messages
     if first["role"] in ("system", "developer"):
         return [first | {"content": f"{first['content']}\n\n{text}"}, *rest]
-    if role == "user" == first["role"]:
+    if role == "user" and first["role"] == "user":
         return [first | {"content": f"{text}\n\n{first['content']}"}, *rest]
     return [{"role": role, "content": text}, *messages]

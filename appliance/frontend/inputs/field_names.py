@@ -11,16 +11,19 @@ from appliance.web.errors import ApiError
 
 @contextmanager
 def rename_error_fields(names: Mapping[str, str]) -> Iterator[None]:
-    """Puts the caller's name for a field, which `names` gives for ours, into any error."""
+    """Rewrites an error from the block to name the caller's field. `names` maps ours to theirs."""
     try:
         yield
     except (ApiError, RequestValidationError) as cause:
         error = as_api_error(cause)
         param = error.param or ""
-        head, _, inside = param.removeprefix("sampling_params.").partition(".")
-        if head not in names:
+        field, _, inner_path = param.removeprefix("sampling_params.").partition(".")
+        if field not in names:
             raise
-        last = inside.rpartition(".")[2]
-        shown = f"{names[head]}, in {last}" if last and not last.isdigit() else names[head]
-        error.message, error.param = error.message.replace(param, shown, 1), names[head]
+        shown = names[field]
+        innermost = inner_path.rpartition(".")[2]
+        if innermost and not innermost.isdigit():
+            shown += f", in {innermost}"
+        error.message = error.message.replace(param, shown, 1)
+        error.param = names[field]
         raise error from None

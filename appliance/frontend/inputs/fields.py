@@ -19,7 +19,6 @@ from appliance.frontend.inputs.constraints.fields import (
     GrammarSource,
     ResponseFormat,
     StructuredOutputs,
-    constraint_grammar,
 )
 from appliance.frontend.inputs.constraints.tags import OutputGrammar
 from appliance.frontend.inputs.known_fields import GENERATION_FIELDS, SYNONYMS, unsupported_fields
@@ -31,7 +30,7 @@ def as_list(value: object) -> object:
 
 
 def _few_biases(biases: object) -> object:
-    """Pydantic would check a mapping's length only after each of its entries."""
+    """Checks the number of biases first: pydantic would do so only after each entry."""
     if isinstance(biases, dict) and len(biases) > limits.MAX_LOGIT_BIASES:
         raise ValueError(f"{len(biases):,} entries, but the limit is {limits.MAX_LOGIT_BIASES:,}")
     return biases
@@ -58,7 +57,7 @@ _OneOrMore = BeforeValidator(as_list, json_schema_input_type=str | list[str])
 _IDS = {"type": "array", "items": {"type": "integer"}}
 _TEXTS = [{"type": "string"}, {"type": "array", "items": {"type": "string"}}]
 _ID_LISTS = [_IDS, {"type": "array", "items": _IDS}]
-# Prompts are checked by `jobs.py`: a union would report each wrong item of a huge list, four times.
+# Prompts are checked by `prompts.py`: a union would report each wrong item of a list four times.
 AnyPrompts = Annotated[Any, WithJsonSchema({"anyOf": _TEXTS + _ID_LISTS})]
 TextPrompts = Annotated[Any, WithJsonSchema({"anyOf": _TEXTS})]
 IdPrompts = Annotated[Any, WithJsonSchema({"anyOf": _ID_LISTS})]
@@ -92,7 +91,7 @@ class SamplingDefaults(Body):
 
 
 class CustomParams(Body):
-    """SGLang hands these to a request's own code. This one needs none."""
+    """SGLang's parameters for custom logit processors. Only `thinking_budget` is honoured."""
 
     unsupported = unsupported_fields("return_top_p_token_ids")
 
@@ -100,6 +99,8 @@ class CustomParams(Body):
 
 
 class SamplingFields(SamplingDefaults):
+    """The fields for sampling, stopping and constraining that every generation route takes."""
+
     synonyms = SYNONYMS
     unsupported = GENERATION_FIELDS
 
@@ -128,18 +129,19 @@ class SamplingFields(SamplingDefaults):
     custom_params: CustomParams = CustomParams()
 
     @property
-    def budget(self) -> int | None:
-        """Of tokens in the thought."""
+    def reasoning_budget(self) -> int | None:
+        """The most tokens that a reply may reason for, if the request limits them."""
         given = self.thinking_budget
         return self.custom_params.thinking_budget if given is None else given
 
     @property
-    def is_slow(self) -> bool:
-        """To prepare, however small its body is."""
+    def is_slow_to_prepare(self) -> bool:
+        """Whether preparing the request can take long, however small its body is."""
         return bool(self.constraints or self.stop_regex)
 
     @property
     def constraints(self) -> list[GivenConstraint]:
+        """Every constraint that the request names, in any API's field."""
         given = []
         if self.response_format and self.response_format.type != "text":
             given.append(
@@ -147,17 +149,21 @@ class SamplingFields(SamplingDefaults):
             )
         for name, kind in _CONSTRAINT_KINDS.items():
             value = getattr(self, name)
-            if value not in (None, "") and (value or kind != "choice"):
+            is_set = bool(value) if kind == "choice" else value not in (None, "")
+            if is_set:
                 given.append(GivenConstraint(name, kind, value))
-        return given + self.structured_outputs.constraints() if self.structured_outputs else given
+        if self.structured_outputs:
+            given += self.structured_outputs.constraints()
+        return given
 
     @property
-    def is_closed(self) -> bool:
-        """A constraint allows no free text."""
-        return any(not constraint.is_tagged for constraint in self.constraints)
+    def is_fully_constrained(self) -> bool:
+        """Whether a constraint leaves the answer no free text."""
+        return any(not constraint.allows_free_text for constraint in self.constraints)
 
     def output_grammar(self) -> OutputGrammar | None:
+        """The grammar of the answer, from the request's one constraint."""
         given = self.constraints
         if len(given) > 1:
             raise invalid(given[1].field, f"give one constraint, but there is {given[0].field} too")
-        return constraint_grammar(*given[0]) if given else None
+        return given[0].output_grammar() if given else None

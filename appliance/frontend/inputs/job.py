@@ -1,8 +1,10 @@
-"""What a route asks for, and the checked job that it becomes."""
+"""What a route asks for one prompt, and the validated job that this becomes."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any, Literal, NamedTuple
+
+import msgspec
 
 from appliance.frontend.inputs.constraints.tags import OutputGrammar
 from appliance.frontend.inputs.fields import SamplingFields
@@ -13,11 +15,11 @@ from appliance.frontend.outputs.detokenizer import TextOptions
 from appliance.frontend.outputs.parsers.message import ParserConfig
 from appliance.protocol.request import LogprobOptions, Request
 
-HiddenPositions = Literal["none", "last", "all"]  # Which positions' hidden states a reply carries.
+HiddenPositions = Literal["none", "last", "all"]  # Whose hidden states a reply carries.
 
 
 class FieldValue(NamedTuple):
-    """A value with the field that it came from, for errors."""
+    """A value with the name of the field that it came from, for errors."""
 
     field: str
     value: Any
@@ -26,57 +28,66 @@ class FieldValue(NamedTuple):
 _NO_MINIMUM = FieldValue("min_tokens", 0)
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, kw_only=True)
 class JobSpec:
-    """What a route wants for one prompt."""
+    """What a route asks for one prompt, in the same form for every API. `JobBuilder` checks it."""
 
     model: SelectedModel
     prompt: FieldValue  # Token ids.
-    fields: SamplingFields
-    max_tokens: FieldValue  # None: `default_tokens`.
+    sampling: SamplingFields
+    max_tokens: FieldValue  # None: `default_max_tokens`.
     min_tokens: FieldValue = _NO_MINIMUM
-    default_tokens: int | None = None  # None: until the context is full.
+    default_max_tokens: int | None = None  # None: until the context is full.
     seed: int | None = None
     logprob_options: LogprobOptions | None = None
-    echo: bool = False
-    salt: tuple[str, ...] = ()
+    echo: bool = False  # The reply repeats the prompt.
+    salt: tuple[str, ...] = ()  # For the prefix cache.
     priority: int = 0
-    parser_config: ParserConfig | None = None  # Only a reply to a conversation is parsed.
-    turn: SessionTurn | None = None
+    parser_config: ParserConfig | None = None  # Only a chat request has one.
+    session_turn: SessionTurn | None = None
     embeddings: bytes = b""
     hidden: HiddenPositions = "none"
     returns_routed_experts: bool = False
     media: Sequence[ProcessedMedia] = ()
-    may_reason: bool = False  # Of a raw prompt: its reply may begin with a thought.
+    may_reason: bool = False  # For a raw prompt: its reply may begin with reasoning.
     may_truncate: bool = True  # --allow-auto-truncate may cut its prompt's end.
 
 
 @dataclass(frozen=True, slots=True)
 class Job:
-    """One prompt, ready for the engine but for its id."""
+    """One validated prompt: the engine's request, less its id, and how to read its outputs."""
 
     request: Request
-    text: TextOptions
+    text_options: TextOptions
     model: str
+    _: KW_ONLY
     has_default_length: bool = False  # It named no `max_tokens`, so a quota may shorten it.
     grammar: OutputGrammar | None = None
     parser_config: ParserConfig | None = None
-    turn: SessionTurn | None = None
+    session_turn: SessionTurn | None = None
     hidden: HiddenPositions = "none"
     hidden_size: int = 0
-    experts_per_token: int = 0  # The experts that one position has, in all layers.
+    experts_per_token: int = 0  # Routed experts, in all layers.
     is_truncated: bool = False  # Its prompt's end was cut.
 
     @property
     def is_prefill_only(self) -> bool:
-        return self.request.bootstrap_room is not None and not self.request.bootstrap_room.peer
+        """Whether this is a prefill worker's part of a disaggregated request."""
+        room = self.request.bootstrap_room
+        return room is not None and not room.peer
 
     @property
     def is_decode_only(self) -> bool:
-        return self.request.bootstrap_room is not None and bool(self.request.bootstrap_room.peer)
+        """Whether this is a decode worker's part of a disaggregated request."""
+        room = self.request.bootstrap_room
+        return room is not None and bool(room.peer)
+
+    def with_request(self, **changes: Any) -> "Job":
+        """A copy whose request has these fields changed."""
+        return replace(self, request=msgspec.structs.replace(self.request, **changes))
 
 
 def truncation_headers(jobs: Sequence[Job]) -> dict[str, str]:
     """The header that tells a caller how many of its prompts were cut."""
-    count = sum(job.is_truncated for job in jobs)
-    return {"x-truncated-prompts": str(count)} if count else {}
+    num_truncated = len([job for job in jobs if job.is_truncated])
+    return {"x-truncated-prompts": str(num_truncated)} if num_truncated else {}

@@ -12,26 +12,26 @@ _CHUNK_BYTES = 64 << 10
 
 
 class JsonBudget:
-    """What is left for one request: for its body, and then for the JSON inside its strings."""
+    """The JSON that one request may still have parsed: its body, then any inside its strings."""
 
     def __init__(self, max_body_bytes: int = 0) -> None:
         """The limits grow with a body limit that is above the default."""
         self.max_values = max(limits.MAX_JSON_VALUES, max_body_bytes // 8)
         self._max_nodes = max(limits.MAX_JSON_NODES, max_body_bytes // 64)
-        self._values = 0
-        self._nodes = 0
+        self._num_values = 0
+        self._num_nodes = 0
 
     def charge(self, text: bytes) -> None:
         """Counts a JSON text. Raises ValueError as soon as a limit is passed."""
         for syntax in _outside_strings(text):
-            self._values += syntax.count(b",")
-            self._nodes += syntax.count(b"{") + syntax.count(b"[") + syntax.count(b":")
-            if self._nodes > self._max_nodes:
+            self._num_values += syntax.count(b",")
+            self._num_nodes += syntax.count(b"{") + syntax.count(b"[") + syntax.count(b":")
+            if self._num_nodes > self._max_nodes:
                 raise ValueError(
                     f"the request has more objects, lists and fields than the limit of "
                     f"{self._max_nodes:,}: send fewer messages, blocks or prompts"
                 )
-            if self._values >= self.max_values:
+            if self._num_values >= self.max_values:
                 raise ValueError(
                     f"the request has more values than the limit of {self.max_values:,}: "
                     "send fewer at once"

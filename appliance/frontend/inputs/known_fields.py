@@ -13,7 +13,10 @@ UnsupportedFields = Mapping[str, tuple[object, ...]]
 def unsupported_fields(
     names: str, base: UnsupportedFields | None = None, **harmless: tuple[object, ...]
 ) -> UnsupportedFields:
-    """Known fields that we cannot honour, each with the values that ask for nothing."""
+    """A table of fields that we cannot honour, each with the values that ask for nothing.
+
+    `names` lists, with spaces between, those for which any empty value does so.
+    """
     empty: UnsupportedFields = dict.fromkeys(names.split(), ("", [], {}, False))
     return MappingProxyType({**(base or {}), **empty, **harmless})
 

@@ -2,43 +2,48 @@
 
 from appliance.frontend.inputs import limits
 from appliance.frontend.inputs.job import Job, JobSpec
-from appliance.protocol.request import Request
+from appliance.protocol.request import LogprobOptions, Request
 from appliance.web.errors import invalid
 
+_FEWER_PROMPTS = "send fewer prompts at once"
+_FEWER_TOKENS = "ask for fewer tokens"
 
-def check_sizes(asks: list[JobSpec], jobs: list[Job]) -> None:
-    requests, first = [job.request for job in jobs], asks[0]
-    echoed = sum(_echoed(r) for r, ask in zip(requests, asks, strict=True) if ask.echo)
-    what = "prompt tokens and logprobs"
-    _check(first.prompt.field, echoed, what, limits.MAX_ECHOED, "send fewer prompts at once")
-    scored = sum(
-        r.sampling.max_tokens * r.n * r.logprob_options.width for r in requests if r.logprob_options
-    )
-    _check(first.max_tokens.field, scored, "logprobs", limits.MAX_OUTPUT_LOGPROBS, "lower it")
-    positions = sum(
-        r.n * (len(r.prompt) + r.sampling.max_tokens if job.hidden == "all" else 1)
-        for r, job in zip(requests, jobs, strict=True)
-        if job.hidden != "none"
-    )
-    values, advice = positions * jobs[0].hidden_size, "ask for fewer tokens"
-    _check("return_hidden_states", values, "numbers", limits.MAX_HIDDEN_VALUES, advice)
-    routed = sum(
-        r.n * (len(r.prompt) + r.sampling.max_tokens) for r in requests if r.returns_routed_experts
-    )
-    _check(
-        "return_routed_experts",
-        routed * jobs[0].experts_per_token,
-        "numbers",
-        limits.MAX_ROUTES,
-        advice,
-    )
-    listed = sum(map(_listed_ids, requests))
-    what, advice = "biases, stop ids and scored ids in all", "send fewer prompts at once"
-    _check(first.prompt.field, listed, what, limits.MAX_CALL_LISTED_IDS, advice)
+
+def check_sizes(specs: list[JobSpec], jobs: list[Job]) -> None:
+    """Raises 400 if a call's jobs together pass a limit that each may keep alone."""
+    _check_reply_size(specs, jobs)
+    requests = [job.request for job in jobs]
+    num_ids = sum(map(_num_listed_ids, requests))
+    what = "biases, stop ids and scored ids in all"
+    _check(specs[0].prompt.field, num_ids, what, limits.MAX_CALL_LISTED_IDS, _FEWER_PROMPTS)
     if grammar := next((job.grammar for job in jobs if job.grammar), None):
-        size = sum(len(r.constraint.tag) for r in requests if r.constraint)
-        what, advice = "bytes of grammar in all", "send fewer prompts at once"
-        _check(grammar.field, size, what, limits.MAX_CALL_GRAMMAR_BYTES, advice)
+        num_bytes = sum(len(request.constraint.tag) for request in requests if request.constraint)
+        what = "bytes of grammar in all"
+        _check(grammar.field, num_bytes, what, limits.MAX_CALL_GRAMMAR_BYTES, _FEWER_PROMPTS)
+
+
+def _check_reply_size(specs: list[JobSpec], jobs: list[Job]) -> None:
+    num_echoed = num_logprobs = num_hidden = num_experts = 0
+    for spec, job in zip(specs, jobs, strict=True):
+        request = job.request
+        max_length = len(request.prompt) + request.sampling.max_tokens
+        if spec.echo:
+            num_echoed += _num_echoed_values(request)
+        if request.logprob_options:
+            num_logprobs += request.n * request.sampling.max_tokens * request.logprob_options.width
+        if job.hidden != "none":
+            num_positions = max_length if job.hidden == "all" else 1
+            num_hidden += request.n * num_positions * job.hidden_size
+        if request.returns_routed_experts:
+            num_experts += request.n * max_length * job.experts_per_token
+    first = specs[0]
+    what = "prompt tokens and logprobs"
+    _check(first.prompt.field, num_echoed, what, limits.MAX_ECHOED, _FEWER_PROMPTS)
+    _check(first.max_tokens.field, num_logprobs, "logprobs", limits.MAX_OUTPUT_LOGPROBS, "lower it")
+    _check("return_hidden_states", num_hidden, "numbers", limits.MAX_HIDDEN_VALUES, _FEWER_TOKENS)
+    _check(
+        "return_routed_experts", num_experts, "numbers", limits.MAX_ROUTED_EXPERTS, _FEWER_TOKENS
+    )
 
 
 def _check(field: str, count: int, what: str, limit: int, advice: str) -> None:
@@ -46,14 +51,12 @@ def _check(field: str, count: int, what: str, limit: int, advice: str) -> None:
         raise invalid(field, f"that makes {count:,} {what}, but the limit is {limit:,}: {advice}")
 
 
-def _listed_ids(request: Request) -> int:
-    scored = len(request.logprob_options.ids) if request.logprob_options else 0
-    return len(request.sampling.logit_bias) + len(request.sampling.stop_ids) + scored
+def _num_listed_ids(request: Request) -> int:
+    num_logprob_ids = len(request.logprob_options.ids) if request.logprob_options else 0
+    return len(request.sampling.logit_bias) + len(request.sampling.stop_ids) + num_logprob_ids
 
 
-def _echoed(request: Request) -> int:
-    logprob_options = request.logprob_options
-    start, width = (
-        (logprob_options.prompt_from, logprob_options.width) if logprob_options else (0, 0)
-    )
-    return (len(request.prompt) - (start or 0)) * request.n * (1 + width)
+def _num_echoed_values(request: Request) -> int:
+    options = request.logprob_options or LogprobOptions()
+    num_positions = len(request.prompt) - (options.prompt_from or 0)
+    return num_positions * request.n * (1 + options.width)

@@ -6,36 +6,39 @@ from typing import NamedTuple
 
 
 class ChatTemplate(NamedTuple):
+    """A built-in chat template, in Jinja."""
+
     source: str
     turn_end: str = ""  # Ends a reply, beside the model's own end tokens.
 
 
-def _turns(system: str, user: str, assistant: str, bos: bool = True) -> str:
-    """Each argument is a turn's text, with `@` for the content."""
+def _template_from_turns(system: str, user: str, assistant: str, bos: bool = True) -> str:
+    """The template that writes each role's turn so, with `@` for the content and `$` for EOS."""
     cases = "".join(
-        f"{{% if m.role == '{role}' %}}{{{{ {_joined(turn)} }}}}{{% endif %}}"
+        f"{{% if m.role == '{role}' %}}{{{{ {_as_jinja(turn)} }}}}{{% endif %}}"
         for role, turn in (("system", system), ("user", user), ("assistant", assistant))
     )
     other = "{% if m.role not in ['system', 'user', 'assistant'] %}"
     other += "{{ raise_exception('the role ' + m.role + ' has no place here') }}{% endif %}"
-    opening = _joined(assistant.partition("@")[0].rstrip(" "))
+    start = "{{ bos_token or '' }}" if bos else ""
+    generation_prompt = _as_jinja(assistant.partition("@")[0].rstrip(" "))
     return (
-        "{{ bos_token or '' }}" * bos
-        + f"{{% for m in messages %}}{cases}{other}{{% endfor %}}"
-        + f"{{% if add_generation_prompt %}}{{{{ {opening} }}}}{{% endif %}}"
+        f"{start}{{% for m in messages %}}{cases}{other}{{% endfor %}}"
+        f"{{% if add_generation_prompt %}}{{{{ {generation_prompt} }}}}{{% endif %}}"
     )
 
 
-def _joined(turn: str) -> str:
+def _as_jinja(turn: str) -> str:
     return repr(turn).replace("@", "' + m.content + '").replace("$", "' + eos_token + '")
 
 
-def _role_turns(turn: str, bos: bool = True) -> str:
+def _template_from_turn(turn: str, bos: bool = True) -> str:
+    """The template that writes all turns alike, with `{}` for the role."""
     system, user, assistant = (turn.format(role) for role in ("system", "user", "assistant"))
-    return _turns(system, user, assistant, bos)
+    return _template_from_turns(system, user, assistant, bos)
 
 
-# These two put the system's text inside the first instruction.
+# For Llama 2 and Mistral, which put the system's text inside the first instruction.
 _INSTRUCTIONS = (
     "{% set has_system = messages[0].role == 'system' %}"
     "{% for m in messages[has_system | int :] %}"
@@ -48,7 +51,9 @@ _GEMMA_USER = "<start_of_turn>user\n@<end_of_turn>\n"
 
 CHAT_TEMPLATES: Mapping[str, ChatTemplate] = MappingProxyType(
     {
-        "chatml": ChatTemplate(_role_turns("<|im_start|>{}\n@<|im_end|>\n", False), "<|im_end|>"),
+        "chatml": ChatTemplate(
+            _template_from_turn("<|im_start|>{}\n@<|im_end|>\n", bos=False), "<|im_end|>"
+        ),
         "llama-2": ChatTemplate(
             _INSTRUCTIONS.replace("EACH", "true").replace(
                 "SYSTEM", r"'<<SYS>>\n' + messages[0].content + '\n<</SYS>>\n\n'"
@@ -60,18 +65,24 @@ CHAT_TEMPLATES: Mapping[str, ChatTemplate] = MappingProxyType(
             )
         ),
         "llama-3-instruct": ChatTemplate(
-            _role_turns("<|start_header_id|>{}<|end_header_id|>\n\n@<|eot_id|>"), "<|eot_id|>"
+            _template_from_turn("<|start_header_id|>{}<|end_header_id|>\n\n@<|eot_id|>"),
+            "<|eot_id|>",
         ),
         "gemma-it": ChatTemplate(
-            _turns(_GEMMA_USER, _GEMMA_USER, "<start_of_turn>model\n@<end_of_turn>\n"),
+            _template_from_turns(
+                _GEMMA_USER, _GEMMA_USER, "<start_of_turn>model\n@<end_of_turn>\n"
+            ),
             "<end_of_turn>",
         ),
-        "vicuna_v1.1": ChatTemplate(_turns("@ ", "USER: @ ", "ASSISTANT: @$"), "USER:"),
+        "vicuna_v1.1": ChatTemplate(
+            _template_from_turns("@ ", "USER: @ ", "ASSISTANT: @$"), "USER:"
+        ),
         "yi-vl": ChatTemplate(
-            _turns("@\n\n", "### Human: @\n", "### Assistant: @\n", False), "\n###"
+            _template_from_turns("@\n\n", "### Human: @\n", "### Assistant: @\n", bos=False),
+            "\n###",
         ),
         "alpaca": ChatTemplate(
-            _turns("@\n\n", "### Instruction:\n@\n\n", "### Response:\n@\n\n"),
+            _template_from_turns("@\n\n", "### Instruction:\n@\n\n", "### Response:\n@\n\n"),
             "\n\n### Instruction:",
         ),
     }

@@ -1,4 +1,4 @@
-"""Shares the frontend's threads among tenants."""
+"""Thread pools that the tenants share fairly, for the CPU work of preparing requests."""
 
 import asyncio
 from collections.abc import Awaitable, Callable
@@ -12,10 +12,11 @@ from appliance.web.errors import ApiError
 from appliance.web.routing import caller_of
 
 T = TypeVar("T")
-ID_BYTES = 128  # Bytes of ids that count as one of text: they are checked far faster.
-JSON_BYTES = 16  # Bytes of JSON that are validated in the time that one of text is tokenized.
-_INLINE_BYTES = 1 << 10  # So much text is tokenized in about the time that a thread takes to wake.
-_QUICK_BYTES = 8 << 10  # And so much in a few milliseconds.
+# Work is costed in bytes of text to tokenize. So many bytes of another kind cost as much as one:
+ID_BYTES_PER_COST = 128  # Token ids to check.
+JSON_BYTES_PER_COST = 16  # JSON to validate.
+_MAX_INLINE_COST = 1 << 10  # About the time that a thread takes to wake.
+_MAX_QUICK_COST = 8 << 10  # A few milliseconds.
 _THREADS = 6
 _THREADS_PER_TENANT = 2
 
@@ -39,32 +40,32 @@ class FairThreadPool:
 
     def __init__(self, name: str) -> None:
         self._threads = ThreadPoolExecutor(_THREADS, thread_name_prefix=name)
-        self._slots = TenantSemaphores(_THREADS_PER_TENANT)
+        self._semaphores = TenantSemaphores(_THREADS_PER_TENANT)
 
     async def run(
         self,
         tenant: str,
         work: Callable[[], T],
-        has_left: Callable[[], Awaitable[bool]] | None = None,
+        is_disconnected: Callable[[], Awaitable[bool]] | None = None,
     ) -> T:
-        """The result of `work`, which is skipped if its caller `has_left` while it waited."""
-        slots = self._slots.of(tenant)
-        must_wait = slots.locked()
-        await slots.acquire()
+        """The result of `work`, which is skipped if its caller disconnected while it waited."""
+        semaphore = self._semaphores.of(tenant)
+        must_wait = semaphore.locked()
+        await semaphore.acquire()
         try:
-            if must_wait and has_left and await has_left():
+            if must_wait and is_disconnected and await is_disconnected():
                 raise ApiError(499, "the client left before its turn came")
             running = asyncio.get_running_loop().run_in_executor(self._threads, work)
         except BaseException:
-            slots.release()
+            semaphore.release()
             raise
         # A thread cannot be cancelled, so its slot is taken until the work ends.
-        running.add_done_callback(lambda _: slots.release())
+        running.add_done_callback(lambda _: semaphore.release())
         return await asyncio.shield(running)
 
 
 class PreprocessingPool:
-    """Where a request is parsed, validated, rendered and tokenized.
+    """The threads in which requests are parsed, validated, rendered and tokenized.
 
     Small requests have threads of their own, so that they never queue behind large ones.
     """
@@ -74,10 +75,10 @@ class PreprocessingPool:
         self._slow = FairThreadPool("prepare")
 
     async def run(
-        self, request: Request, size: int, work: Callable[[], T], is_slow: bool = False
+        self, request: Request, cost: int, work: Callable[[], T], is_slow: bool = False
     ) -> T:
-        """`size` is the work's cost, as bytes of text to tokenize."""
-        if size <= _INLINE_BYTES and not is_slow:
+        """The result of `work`, run where its `cost` suits. Slow work takes long at any size."""
+        if cost <= _MAX_INLINE_COST and not is_slow:
             return work()
-        pool = self._slow if is_slow or size > _QUICK_BYTES else self._quick
+        pool = self._slow if is_slow or cost > _MAX_QUICK_COST else self._quick
         return await pool.run(caller_of(request).tenant, work, request.is_disconnected)

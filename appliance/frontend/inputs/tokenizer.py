@@ -1,13 +1,11 @@
-"""From prompts and conversations to token ids."""
+"""The tokenizer: from prompts and conversations to token ids, within limits on their size."""
 
-import inspect
 import secrets
 from collections.abc import Callable, Iterator
 from functools import cached_property
 from typing import Any, NamedTuple
 
 import regex
-from jinja2 import TemplateError
 from tokenizers import Encoding, Tokenizer
 from transformers import AutoTokenizer
 
@@ -15,15 +13,14 @@ from appliance.config.errors import StartError, first_line
 from appliance.config.frontend import TextConfig
 from appliance.config.media import Modality
 from appliance.frontend.inputs import limits
+from appliance.frontend.inputs.chat_template import ChatTemplateRenderer
 from appliance.frontend.outputs.vocabulary import Vocabulary
 from appliance.web.errors import ApiError, invalid
 
 TOO_LONG = "context_length_exceeded"  # The code of an error.
 _PIECE_CHARACTERS = 32 << 10  # A tokenizer needs hundreds of bytes for each token in work.
 _BATCH_CHARACTERS = 256 << 10
-_SEAM_TOKENS = 16  # A cut in a text changes fewer tokens than this.
-_RESERVED = frozenset(["messages", "conversations", "raise_exception", "strftime_now"])
-_TEMPLATE_ERRORS = TemplateError, TypeError, ValueError, LookupError, AttributeError, RecursionError
+_BOUNDARY_TOKENS = 16  # A cut in a text changes fewer tokens than this.
 
 
 class Segments(NamedTuple):
@@ -35,17 +32,17 @@ class Segments(NamedTuple):
 
 
 class TextEncoder:
-    """Safe to call from several threads. Encoding releases the interpreter's lock."""
+    """A model's tokenizer. It is safe to call from several threads, and encoding frees the GIL."""
 
     def __init__(self, config: TextConfig, context_length: int = 0) -> None:
         self._config = config
         self.max_characters = max(limits.MAX_TEXT_CHARACTERS, 16 * context_length)
         self.max_tokens = max(limits.MAX_TEXT_TOKENS, 2 * context_length)
         try:
-            self._source: Any = AutoTokenizer.from_pretrained(
+            tokenizer: Any = AutoTokenizer.from_pretrained(
                 config.folder, trust_remote_code=config.trust_remote_code
             )
-            self._backend: Tokenizer = self._source.backend_tokenizer
+            self._backend: Tokenizer = tokenizer.backend_tokenizer
         except Exception as error:  # Loaders raise whatever their parsers do.
             raise StartError(
                 f"cannot load a tokenizer from {config.folder} ({first_line(error)}): "
@@ -53,54 +50,31 @@ class TextEncoder:
             ) from None
         self._backend.no_truncation()
         self._backend.no_padding()
-        self._cutting: dict[int, Tokenizer] = {}  # Copies, by the length that they cut to.
+        self._truncating: dict[int, Tokenizer] = {}  # Copies, by the length that they cut to.
         pieces = self._backend.get_vocab()
         self._backend.add_special_tokens([*config.placeholders.values()])  # If they are not yet.
         self.placeholders: dict[Modality, int] = {
-            kind: self.encode([text], add_special=False)[0][-1]
-            for kind, text in config.placeholders.items()
+            modality: self.encode([text], add_special=False)[0][-1]
+            for modality, text in config.placeholders.items()
         }
-        # Stands for a medium inside a message's text. No caller can know it.
-        self._stand_in = secrets.token_hex(16)
+        self.chat_template = ChatTemplateRenderer(tokenizer, config)
         self.vocabulary = Vocabulary(self._backend)
         self.size = max(pieces.values()) + 1
-        self.longest_token = max(map(len, pieces))
-        self.end_id: int | None = self._source.eos_token_id
-        self.start_id: int | None = self._source.bos_token_id
-        self._specials = {self.vocabulary.label(i): i for i in self.vocabulary.special_ids}
-        longest_first = sorted(self._specials, key=len, reverse=True)
-        self._special = regex.compile(f"({'|'.join(map(regex.escape, longest_first)) or '(?!)'})")
-        self._reserved = _RESERVED | {
-            *inspect.signature(self._source.apply_chat_template).parameters,
-            *self._source.special_tokens_map,
-        }
-
-    @property
-    def templates(self) -> dict[str, str | None]:
-        """The chat templates that came with the tokenizer, by name."""
-        templates = self._source.chat_template
-        return templates if isinstance(templates, dict) else {"default": templates}
-
-    def stand_in(self, modality: Modality) -> str:
-        return f"{self._stand_in}{modality}{self._stand_in}"
-
-    def takes_parts(self, template: str, placeholders: dict[Modality, str]) -> bool:
-        modality, placeholder = next(iter(placeholders.items()))
-        message = {"role": "user", "content": self._parts(self.stand_in(modality))}
-        try:
-            return placeholder in self._source.apply_chat_template(
-                [message], chat_template=template, tokenize=False
-            )
-        except _TEMPLATE_ERRORS:
-            return False
+        self.longest_token = max(map(len, pieces))  # In characters.
+        self.end_id: int | None = tokenizer.eos_token_id
+        self.start_id: int | None = tokenizer.bos_token_id
+        self._special_ids = {self.vocabulary.label(i): i for i in self.vocabulary.special_ids}
+        longest_first = sorted(self._special_ids, key=len, reverse=True)
+        alternatives = "|".join(map(regex.escape, longest_first)) or "(?!)"  # Or match nothing.
+        self._special_pattern = regex.compile(f"({alternatives})")
 
     def id_of(self, piece: str) -> int | None:
         token: int | None = self._backend.token_to_id(piece)
         return token
 
-    def leading(self, text: str, tokens: int) -> str:
-        """A start of the text that has more than `tokens` tokens, or else the whole text."""
-        return _leading(self._backend, text, tokens, self.max_characters)
+    def leading(self, text: str, num_tokens: int) -> str:
+        """A start of the text that has more than `num_tokens` tokens, or else the whole text."""
+        return _leading(self._backend, text, num_tokens, self.max_characters)
 
     def check_characters(self, field: str, count: int) -> None:
         if count > self.max_characters:
@@ -112,26 +86,27 @@ class TextEncoder:
     ) -> list[list[int]]:
         for text in texts:
             self._check_size(field, text, self._backend)
-        return [one.ids for one in _encodings(field, self._backend, texts, add_special)]
+        return [encoding.ids for encoding in _encodings(field, self._backend, texts, add_special)]
 
     def encode_segments(
-        self, field: str, texts: list[str], query: str | None, cut: int | None
+        self, field: str, texts: list[str], query: str | None, truncate_to: int | None
     ) -> list[Segments]:
-        """The ids of each text, after the query if there is one. A cut keeps the markers."""
-        if cut:
-            texts = [self.leading(text, cut) for text in texts]
-            query = query and self.leading(query, cut)
+        """The ids of each text, after the query if there is one. Truncation keeps the markers."""
+        if truncate_to:
+            texts = [self.leading(text, truncate_to) for text in texts]
+            if query:
+                query = self.leading(query, truncate_to)
         for text in [*texts, query or ""]:
             self._check_size(field, text, self._backend)
         inputs: list[Any] = texts if query is None else [(query, text) for text in texts]
-        if cut and cut not in self._cutting:
-            cutting = Tokenizer.from_str(self._backend.to_str())
-            cutting.enable_truncation(cut)
-            self._cutting[cut] = cutting
-        encodings = _encodings(field, self._cutting[cut] if cut else self._backend, inputs, True)
+        tokenizer = self._truncating_tokenizer(truncate_to) if truncate_to else self._backend
         return [
-            Segments(one.ids, [*one.type_ids, 1].index(1), bool(one.overflowing))
-            for one in encodings
+            Segments(
+                ids=encoding.ids,
+                second_start=[*encoding.type_ids, 1].index(1),  # The length, if there is no pair.
+                is_truncated=bool(encoding.overflowing),
+            )
+            for encoding in _encodings(field, tokenizer, inputs, add_special=True)
         ]
 
     def decode(self, lists: list[list[int]], skip_special: bool) -> list[str]:
@@ -143,42 +118,57 @@ class TextEncoder:
         messages: list[dict[str, Any]],
         tools: list[Any],
         variables: dict[str, Any],
-        continue_last: bool,
+        *,
+        continue_final_message: bool = False,
         add_generation_prompt: bool = True,
     ) -> list[int]:
-        """The template's own ids, except that special tokens typed by the caller stay text."""
-        if reserved := sorted(self._reserved & variables.keys()):
-            raise invalid("chat_template_kwargs", f"{reserved[0]!r} is not for a request to set")
-        variables = variables | {"tools": tools} if tools else variables
-        marker, disguised = secrets.token_hex(8), False
-        characters = 0
+        """The ids of a rendered conversation, in which special tokens that a caller typed are text.
 
-        def disguise(match: regex.Match[str]) -> str:
-            nonlocal disguised
-            disguised = True
-            return f"{marker}{self._specials[match[0]]}{marker}"
+        Before rendering, each of those is escaped: replaced by its id between two random markers.
+        """
+        self.chat_template.check_variables(variables)
+        if tools:
+            variables = variables | {"tools": tools}
+        marker = secrets.token_hex(8)
+        has_escapes = False
+        num_characters = 0
 
-        def disguise_all(text: str) -> str:
-            nonlocal characters
-            characters += len(text)
-            self.check_characters("messages", characters)
-            return str(self._special.sub(disguise, text, concurrent=_is_long(text)))
+        def escape_token(match: regex.Match[str]) -> str:
+            nonlocal has_escapes
+            has_escapes = True
+            return f"{marker}{self._special_ids[match[0]]}{marker}"
+
+        def escape_text(text: str) -> str:
+            nonlocal num_characters
+            num_characters += len(text)
+            self.check_characters("messages", num_characters)
+            return str(self._special_pattern.sub(escape_token, text, concurrent=_is_long(text)))
 
         if not self._config.allow_special_tokens:
-            messages, variables = _map_text([messages, variables], disguise_all)
-        prompt = self._render(messages, variables, continue_last, add_generation_prompt)
-        if not disguised:
-            return self.encode([prompt], add_special=False, field="messages")[0]
+            messages = _map_text(messages, escape_text)
+            variables = _map_text(variables, escape_text)
+        prompt = self.chat_template.render(
+            messages, variables, continue_final_message, add_generation_prompt
+        )
+        if has_escapes:
+            return self._encode_escaped(prompt, marker)
+        return self.encode([prompt], add_special=False, field="messages")[0]
 
-        # Text and the template's own specials, in turn.
-        parts = self._special.split(prompt, concurrent=_is_long(prompt))
-        hidden = regex.compile(rf"{marker}(\d+){marker}")
-        texts = [hidden.sub(lambda m: self.vocabulary.label(int(m[1])), t) for t in parts[::2]]
+    def _encode_escaped(self, prompt: str, marker: str) -> list[int]:
+        """Encodes the template's special tokens as themselves, and the escaped ones as text."""
+        parts = self._special_pattern.split(prompt, concurrent=_is_long(prompt))
+        escaped = regex.compile(rf"{marker}(\d+){marker}")
+
+        def unescape(match: regex.Match[str]) -> str:
+            return self.vocabulary.label(int(match[1]))
+
+        texts = [escaped.sub(unescape, text) for text in parts[::2]]
+        special_tokens = parts[1::2]
         self._check_size("messages", "".join(texts), self._plain)
-        first, *rest = _encodings("messages", self._plain, texts, False)
+        first, *rest = _encodings("messages", self._plain, texts, add_special=False)
         ids: list[int] = first.ids
-        for special, encoding in zip(parts[1::2], rest, strict=True):
-            ids += [self._specials[special], *encoding.ids]
+        for special_token, encoding in zip(special_tokens, rest, strict=True):
+            ids += [self._special_ids[special_token], *encoding.ids]
         return ids
 
     def _check_size(self, field: str, text: str, tokenizer: Tokenizer) -> None:
@@ -188,76 +178,36 @@ class TextEncoder:
             message = f"{field}: more tokens than the limit of {self.max_tokens:,}: shorten it"
             raise ApiError(400, message, field, TOO_LONG)
 
+    def _truncating_tokenizer(self, max_length: int) -> Tokenizer:
+        if max_length not in self._truncating:
+            tokenizer = Tokenizer.from_str(self._backend.to_str())
+            tokenizer.enable_truncation(max_length)
+            self._truncating[max_length] = tokenizer
+        return self._truncating[max_length]
+
     @cached_property
     def _plain(self) -> Tokenizer:
-        """A copy that spells special tokens out."""
+        """A copy of the tokenizer that encodes special tokens as plain text."""
         plain = Tokenizer.from_str(self._backend.to_str())
         plain.encode_special_tokens = True
         return plain
-
-    def _parts(self, content: str) -> list[dict[str, str]]:
-        pieces = enumerate(content.split(self._stand_in))  # Text and modalities, in turn.
-        parts = [{"type": p, p: ""} if i % 2 else {"type": "text", "text": p} for i, p in pieces]
-        return [part for part in parts if part.get("text") != ""] or parts
-
-    def _with_media(self, content: str) -> str | list[dict[str, str]]:
-        if self._config.wants_content_parts:
-            return self._parts(content)
-        for modality, placeholder in self._config.placeholders.items():
-            content = content.replace(self.stand_in(modality), f"{placeholder}\n")
-        return content
-
-    def _render(
-        self,
-        messages: list[dict[str, Any]],
-        variables: dict[str, Any],
-        continue_last: bool,
-        add_generation_prompt: bool,
-    ) -> str:
-        template = (
-            self._config.tool_template if "tools" in variables else self._config.chat_template
-        )
-        if not template:
-            raise invalid(
-                "messages",
-                "this model has no chat template: use /v1/completions, "
-                "or start with --chat-template",
-            )
-        if "developer" not in template:
-            messages = [m | {"role": "system"} if m["role"] == "developer" else m for m in messages]
-        if self._config.placeholders:
-            messages = [m | {"content": self._with_media(m["content"])} for m in messages]
-        try:
-            prompt: str = self._source.apply_chat_template(
-                messages,
-                chat_template=template,
-                tokenize=False,
-                add_generation_prompt=add_generation_prompt and not continue_last,
-                continue_final_message=continue_last,
-                **variables,
-            )
-        except _TEMPLATE_ERRORS as error:
-            raise invalid(
-                "messages", f"the chat template refuses them: {first_line(error)}"
-            ) from None
-        return prompt
 
 
 def _is_long(text: str) -> bool:
     return len(text) > _PIECE_CHARACTERS
 
 
-def _leading(tokenizer: Tokenizer, text: str, tokens: int, max_characters: int) -> str:
-    """The first pieces of a text that have more than `tokens` tokens, or else the whole text."""
-    piece = min(max(4 * tokens, 1024), _PIECE_CHARACTERS)
-    if len(text) <= piece or len(text.encode()) <= tokens:
+def _leading(tokenizer: Tokenizer, text: str, num_tokens: int, max_characters: int) -> str:
+    """The first pieces of a text that have more than `num_tokens` tokens, or else all of it."""
+    piece = min(max(4 * num_tokens, 1024), _PIECE_CHARACTERS)
+    if len(text) <= piece or len(text.encode()) <= num_tokens:
         return text
     count = 0
     for start in range(0, min(len(text), max_characters), piece):
         end = start + piece
         (encoding,) = tokenizer.encode_batch_fast([text[start:end]], add_special_tokens=False)
-        count += len(encoding) - _SEAM_TOKENS
-        if count > tokens:
+        count += len(encoding) - _BOUNDARY_TOKENS
+        if count > num_tokens:
             return text[:end]
     return text
 
@@ -277,18 +227,21 @@ def _encodings(
 
 
 def _batches(inputs: list[Any]) -> Iterator[list[Any]]:
-    batch, characters = [], 0
+    batch = []
+    characters = 0
     for one in inputs:
         batch.append(one)
         characters += len(one) if isinstance(one, str) else sum(map(len, one))
         if characters >= _BATCH_CHARACTERS:
             yield batch
-            batch, characters = [], 0
+            batch = []
+            characters = 0
     if batch:
         yield batch
 
 
 def _map_text(value: Any, change: Callable[[str], str]) -> Any:
+    """A copy of a JSON value with `change` applied to every string, keys included."""
     if isinstance(value, str):
         return change(value)
     if isinstance(value, list):

@@ -1,1 +1,1 @@
-"""From sampled tokens to replies."""
+"""From sampled tokens to replies: detokenizing, parsing, checking and sending."""

@@ -1,4 +1,4 @@
-"""A reply as a list of blocks that open, grow and close, as the newer APIs send it."""
+"""A reply as content blocks that start, grow and stop, as Messages and Responses send it."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -8,11 +8,15 @@ from appliance.frontend.generation.choice import Choice
 from appliance.frontend.outputs.parsers.parts import Part, merged
 from appliance.frontend.outputs.renderer import StreamCursor
 
+BlockKind = Literal["reasoning", "text", "call"]
+
 
 @dataclass(slots=True)
 class Block:
+    """One stretch of reasoning or of text, or one tool call, whose text is its arguments."""
+
     index: int
-    kind: Literal["reasoning", "text", "call"]
+    kind: BlockKind
     id: str
     name: str = ""  # Of the tool.
     pieces: list[str] = field(default_factory=list)
@@ -23,43 +27,58 @@ class Block:
 
 
 class BlockEvent(NamedTuple):
-    what: Literal["start", "delta", "stop"]
+    """A change to one block. Only a `delta` has text."""
+
+    type: Literal["start", "delta", "stop"]
     block: Block
     text: str = ""
 
 
 class BlockBuilder:
-    def __init__(self, seed: str, shows_reasoning: bool = True) -> None:
-        """A block's id is `seed` and its index."""
-        self.all: list[Block] = []
-        self._seed = seed
+    """Turns a choice's growing output into blocks."""
+
+    def __init__(self, id_prefix: str, shows_reasoning: bool = True) -> None:
+        self.blocks: list[Block] = []
+        self._id_prefix = id_prefix
         self._shows_reasoning = shows_reasoning
-        self._cursor, self._parts = StreamCursor(), 0
+        self._cursor = StreamCursor()
+        self._num_parts_seen = 0
         self._is_open = False
 
     def advance(self, choice: Choice) -> Iterator[BlockEvent]:
-        """What the choice has gained since the last call."""
-        _, text, _ = self._cursor.advance(choice)
-        parts = choice.parts[self._parts :] if choice.parser else [Part("text", text)] * bool(text)
-        self._parts += len(parts)
-        for kind, text in merged(
-            p for p in parts if self._shows_reasoning or p.kind != "reasoning"
-        ):
-            if kind != "arguments" and (
-                kind == "call" or not self.all or self.all[-1].kind != kind
-            ):
-                yield from self._close()
-                index, name = len(self.all), text if kind == "call" else ""
-                self.all.append(Block(index, kind, f"{self._seed}{index:02x}", name))
-                self._is_open = True
-                yield BlockEvent("start", self.all[-1])
-            if kind != "call":
-                self.all[-1].pieces.append(text)
-                yield BlockEvent("delta", self.all[-1], text)
+        """The events for what the choice has gained since the last call."""
+        for kind, text in merged(self._new_parts(choice)):
+            if kind == "call":
+                yield from self._start(kind, name=text)
+                continue
+            if kind != "arguments" and (not self.blocks or self.blocks[-1].kind != kind):
+                yield from self._start(kind)
+            self.blocks[-1].pieces.append(text)
+            yield BlockEvent("delta", self.blocks[-1], text)
         if choice.finish_reason:
-            yield from self._close()
+            yield from self._stop()
 
-    def _close(self) -> Iterator[BlockEvent]:
+    def catch_up(self, choice: Choice) -> None:
+        """Brings `blocks` up to date, for a reply that sends no events."""
+        for _ in self.advance(choice):
+            pass
+
+    def _new_parts(self, choice: Choice) -> list[Part]:
+        if not choice.parser:
+            text = self._cursor.advance(choice).text
+            return [Part("text", text)] if text else []
+        parts = choice.parts[self._num_parts_seen :]
+        self._num_parts_seen += len(parts)
+        return [part for part in parts if self._shows_reasoning or part.kind != "reasoning"]
+
+    def _start(self, kind: BlockKind, name: str = "") -> Iterator[BlockEvent]:
+        yield from self._stop()
+        index = len(self.blocks)
+        self.blocks.append(Block(index, kind, f"{self._id_prefix}{index:02x}", name))
+        self._is_open = True
+        yield BlockEvent("start", self.blocks[-1])
+
+    def _stop(self) -> Iterator[BlockEvent]:
         if self._is_open:
             self._is_open = False
-            yield BlockEvent("stop", self.all[-1])
+            yield BlockEvent("stop", self.blocks[-1])

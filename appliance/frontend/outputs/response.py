@@ -25,7 +25,7 @@ _STREAM_HEADERS = (
 
 
 class GenerationResponse(Response):
-    """Owns the generation: it starts when this is sent, and cannot outlive the sending."""
+    """A response that owns its generation, which starts when this is sent and cannot outlive it."""
 
     def __init__(self, service: GenerationService, call: ApiCall, renderer: Renderer) -> None:
         super().__init__()
@@ -34,74 +34,83 @@ class GenerationResponse(Response):
         self._renderer = renderer
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        await self._service.compile(self._call)
+        await self._service.compile_grammars(self._call)
         with self._service.generate(self._call) as generation:
             if self._call.stream_interval:
-                await _unless_disconnected(receive, self._stream(generation, send))
+                sending = self._send_stream(generation, send)
             else:
-                await _unless_disconnected(receive, self._whole(generation, scope, receive, send))
+                sending = self._send_full(generation, scope, receive, send)
+            await _unless_disconnected(receive, sending)
 
-    async def _whole(
+    async def _send_full(
         self, generation: Generation, scope: Scope, receive: Receive, send: Send
     ) -> None:
         await generation.changes()
-        await self._renderer.conclude(generation)
+        await self._renderer.finalize(generation)
 
         def render() -> bytes:
-            return encode(self._renderer.whole(generation))
+            return encode(self._renderer.full_reply(generation))
 
         is_large = sum(map(num_reply_values, generation.choices)) > MAX_INLINE_VALUES
         body = await asyncio.to_thread(render) if is_large else render()
         await Response(body, 200, generation.headers, "application/json")(scope, receive, send)
 
-    async def _stream(self, generation: Generation, send: Send) -> None:
+    async def _send_stream(self, generation: Generation, send: Send) -> None:
+        renderer = self._renderer
         headers = [(name.encode(), value.encode()) for name, value in generation.headers.items()]
         await send(
             {"type": "http.response.start", "status": 200, "headers": [*_STREAM_HEADERS, *headers]}
         )
-        renderer, sent = self._renderer, Counter[int]()  # Logprobs, by choice.
-        if body := renderer.frames(renderer.opening(generation)):
+        if body := renderer.encode_events(renderer.first_events(generation)):
             await send({"type": "http.response.body", "body": body, "more_body": True})
+        with suppress(ApiError):  # It is `generation.error`, which the last events tell.
+            await self._send_changes(generation, send)
+        await renderer.finalize(generation)
+        error = generation.error
+        events = renderer.error_events(error) if error else renderer.last_events(generation)
+        body = renderer.encode_events(events) + renderer.terminator
+        await send({"type": "http.response.body", "body": body})
+
+    async def _send_changes(self, generation: Generation, send: Send) -> None:
+        renderer = self._renderer
+        num_values_sent: Counter[int] = Counter()  # By choice.
 
         def render(choices: list[Choice]) -> bytes:
-            return renderer.frames(
-                e for choice in choices for e in renderer.events(generation, choice)
+            return renderer.encode_events(
+                event for choice in choices for event in renderer.events(generation, choice)
             )
 
         async def keep_alive() -> None:
             await send({"type": "http.response.body", "body": b": wait\n\n", "more_body": True})
 
-        with suppress(ApiError):  # It is the generation's own.
-            while changed := await generation.changes(keep_alive):
-                news = 0
-                for choice in changed:
-                    if choice.request.logprob_options or choice.hidden or choice.routed_experts:
-                        news += num_reply_values(choice) - sent[choice.index]
-                        sent[choice.index] = num_reply_values(choice)
-                if news > MAX_INLINE_VALUES:
-                    body = await asyncio.to_thread(
-                        render, [choice.snapshot() for choice in changed]
-                    )
-                else:
-                    body = render(changed)
-                if body:
-                    await send({"type": "http.response.body", "body": body, "more_body": True})
-        await renderer.conclude(generation)
-        error = generation.error
-        last = renderer.frames(renderer.failure(error) if error else renderer.closing(generation))
-        await send({"type": "http.response.body", "body": last + renderer.ending})
+        while changed := await generation.changes(keep_alive):
+            num_new_values = 0
+            for choice in changed:
+                if choice.request.logprob_options or choice.hidden or choice.routed_experts:
+                    num_values = num_reply_values(choice)
+                    num_new_values += num_values - num_values_sent[choice.index]
+                    num_values_sent[choice.index] = num_values
+            if num_new_values > MAX_INLINE_VALUES:
+                body = await asyncio.to_thread(render, [choice.snapshot() for choice in changed])
+            else:
+                body = render(changed)
+            if body:
+                await send({"type": "http.response.body", "body": body, "more_body": True})
 
 
 async def _unless_disconnected(receive: Receive, reply: Coroutine[Any, Any, None]) -> None:
-    async def disconnect() -> None:
+    """Runs `reply`, and cancels it if the client disconnects first."""
+
+    async def wait_for_disconnect() -> None:
         while (await receive())["type"] != "http.disconnect":
             pass
 
-    sending, leaving = asyncio.create_task(reply), asyncio.create_task(disconnect())
+    sending = asyncio.create_task(reply)
+    disconnect = asyncio.create_task(wait_for_disconnect())
     try:
-        await asyncio.wait([sending, leaving], return_when=asyncio.FIRST_COMPLETED)
+        await asyncio.wait([sending, disconnect], return_when=asyncio.FIRST_COMPLETED)
         if sending.done():
             sending.result()
     finally:
         sending.cancel()
-        leaving.cancel()
+        disconnect.cancel()

@@ -1,45 +1,51 @@
-"""Stop patterns, which run on the event loop and so have a budget of its CPU time."""
+"""The regexes of `stop_regex`, which run on the event loop and so have a budget of CPU time."""
 
 from time import thread_time
 from typing import Any
 
 from appliance.web.patterns import compile_pattern
 
-REACH = 1024  # A match is at most this long, and sees as much text before it.
-_SAVED_SECONDS, _SECONDS_PER_TOKEN = 0.1, 0.0002
+MAX_MATCH_LENGTH = 1024  # A match also sees as many characters before it.
+_BURST_SECONDS = 0.1  # The most that the budget holds.
+_SECONDS_PER_TOKEN = 0.0002  # What each search adds to it.
 
 
 class StopPatterns:
-    """Shared by the choices of a request."""
+    """A request's compiled stop patterns, and the time budget that its choices share."""
 
     def __init__(self, sources: list[str]) -> None:
+        """Raises ValueError for a pattern that cannot be used."""
         self._patterns = [*map(compile_pattern, sources)]
-        self._credit = _SAVED_SECONDS
-        if self.search("", 0)[1]:
+        self._seconds_left = _BURST_SECONDS
+        _, empty_matches = self.search("", 0)
+        if empty_matches:
             raise ValueError("it matches the empty text")
 
     @property
-    def is_spent(self) -> bool:
-        return self._credit <= 0
+    def is_out_of_time(self) -> bool:
+        return self._seconds_left <= 0
 
     def search(self, text: str, start: int) -> tuple[int, list[tuple[int, int]]]:
         """Where a match could still begin, and the spans of those that are complete."""
-        safe, spans, began = len(text), [], thread_time()
-        credit = min(self._credit + _SECONDS_PER_TOKEN, _SAVED_SECONDS)
+        partial_start = len(text)
+        spans: list[tuple[int, int]] = []
+        if self.is_out_of_time:
+            return partial_start, spans
+        deadline = thread_time() + min(self._seconds_left + _SECONDS_PER_TOKEN, _BURST_SECONDS)
         try:
-            for pattern in () if self.is_spent else self._patterns:
-                for is_partial in False, True:
-                    if match := _search(pattern, text, start, is_partial, began + credit):
-                        safe = min(safe, match.start())
-                        spans += [] if is_partial else [match.span()]
+            for pattern in self._patterns:
+                if match := _search(pattern, text, start, deadline, is_partial=False):
+                    partial_start = min(partial_start, match.start())
+                    spans.append(match.span())
+                if match := _search(pattern, text, start, deadline, is_partial=True):
+                    partial_start = min(partial_start, match.start())
+            self._seconds_left = deadline - thread_time()
         except (TimeoutError, MemoryError):
-            self._credit = 0
-        if not self.is_spent:
-            self._credit = credit - (thread_time() - began)
-        return max(safe, len(text) - REACH), spans
+            self._seconds_left = 0
+        return max(partial_start, len(text) - MAX_MATCH_LENGTH), spans
 
 
-def _search(pattern: Any, text: str, start: int, is_partial: bool, deadline: float) -> Any:
+def _search(pattern: Any, text: str, start: int, deadline: float, is_partial: bool) -> Any:
     """A search that raises TimeoutError once this thread's CPU time has reached `deadline`.
 
     The library's timeout counts the time of all threads, so others may make it end early.

@@ -27,7 +27,7 @@ def read_tokenizer(
     encoder = TextEncoder(TextConfig(str(folder), settings.trust_remote_code))
 
     template_name = settings.chat_template
-    template = encoder.templates.get(template_name or "default")
+    template = encoder.chat_template.templates.get(template_name or "default")
     if media and not template_name:
         if (folder / "chat_template.json").exists():  # The processor's template.
             template = _read_template(folder / "chat_template.json")
@@ -39,14 +39,16 @@ def read_tokenizer(
 
     tool_template = template
     if not template_name:
-        tool_template = encoder.templates.get("tool_use") or template
+        tool_template = encoder.chat_template.templates.get("tool_use") or template
     tool_format = _flag_choice(settings, "tool_call_parser", formats.TOOL_FORMATS)
     if tool_template and _renders_tools(tool_template):
         tool_format = tool_format or formats.detect_tools(tool_template)
     else:
         tool_template = None
 
-    wants_parts = bool(media and template and encoder.takes_parts(template, media.placeholders))
+    wants_parts = bool(
+        media and template and encoder.chat_template.takes_parts(template, media.placeholders)
+    )
     text = TextConfig(
         folder=str(folder),
         trust_remote_code=settings.trust_remote_code,

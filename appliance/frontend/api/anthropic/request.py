@@ -18,6 +18,8 @@ _AS_BLOCKS = BeforeValidator(
 
 
 class _Text(Body):
+    """A text block."""
+
     type: Literal["text"]
     text: str
 
@@ -26,6 +28,8 @@ _Texts = Annotated[list[Annotated[_Text, Discriminator("type")]], Field(fail_fas
 
 
 class _Source(Body):
+    """Where an image's bytes are."""
+
     hints = frozenset(["media_type"])  # The bytes themselves say it.
 
     type: Literal["base64", "url"]
@@ -34,22 +38,28 @@ class _Source(Body):
 
 
 class _Image(Body):
+    """An image block."""
+
     type: Literal["image"]
     source: _Source
 
 
-def _part(block: _Text | _Image) -> dict[str, Any]:
+def _chat_part(block: _Text | _Image) -> dict[str, Any]:
     if isinstance(block, _Text):
         return block.model_dump()
     return {"type": "image_url", "image_url": block.source.url or block.source.data}
 
 
 class _Thinking(Body):
+    """The reasoning of an earlier reply."""
+
     type: Literal["thinking", "redacted_thinking"]
     thinking: str = ""
 
 
 class _ToolUse(Body):
+    """A tool call of an earlier reply."""
+
     type: Literal["tool_use"]
     id: Label
     name: Label
@@ -57,6 +67,8 @@ class _ToolUse(Body):
 
 
 class _ToolResult(Body):
+    """What a tool call returned."""
+
     type: Literal["tool_result"]
     tool_use_id: Label
     content: Annotated[
@@ -64,8 +76,8 @@ class _ToolResult(Body):
     ] = []
     is_error: bool = False
 
-    def parts(self) -> list[dict[str, Any]]:
-        parts = [*map(_part, self.content)]
+    def chat_parts(self) -> list[dict[str, Any]]:
+        parts = [*map(_chat_part, self.content)]
         if self.is_error:
             text = parts.pop(0)["text"] if parts and "text" in parts[0] else ""
             parts.insert(0, {"type": "text", "text": f"Error: {text}"})
@@ -73,6 +85,8 @@ class _ToolResult(Body):
 
 
 class Turn(Body):
+    """One message of the conversation."""
+
     role: Literal["user", "assistant", "system"]
     content: Annotated[
         list[Annotated[_Text | _Image | _Thinking | _ToolUse | _ToolResult, Discriminator("type")]],
@@ -81,38 +95,40 @@ class Turn(Body):
     ]
 
     def as_messages(self) -> list[dict[str, Any]]:
+        """A chat message for each tool result, and then one for any other blocks."""
         blocks = self.content
         results = [
-            {
-                "role": "tool",
-                "tool_call_id": block.tool_use_id,
-                "content": block.parts(),
-            }
+            {"role": "tool", "tool_call_id": block.tool_use_id, "content": block.chat_parts()}
             for block in blocks
             if isinstance(block, _ToolResult)
         ]
-        uses = [block for block in blocks if isinstance(block, _ToolUse)]
-        reasoning_format = [block.thinking for block in blocks if isinstance(block, _Thinking)]
-        own = {
+        if results and len(results) == len(blocks):
+            return results
+        reasoning = [block.thinking for block in blocks if isinstance(block, _Thinking)]
+        message = {
             "role": self.role,
             "shares_turn": bool(results),
-            "content": [_part(block) for block in blocks if isinstance(block, _Text | _Image)],
-            "reasoning_content": "\n".join(reasoning_format) or None,
+            "content": [_chat_part(block) for block in blocks if isinstance(block, _Text | _Image)],
+            "reasoning_content": "\n".join(reasoning) or None,
             "tool_calls": [
-                {"id": use.id, "function": {"name": use.name, "arguments": use.input}}
-                for use in uses
+                {"id": block.id, "function": {"name": block.name, "arguments": block.input}}
+                for block in blocks
+                if isinstance(block, _ToolUse)
             ],
         }
-        return results if results and len(results) == len(blocks) else [*results, own]
+        return [*results, message]
 
 
 def _only_custom(tool: object) -> object:
-    if isinstance(tool, dict) and (kind := tool.get("type") or "custom") != "custom":
+    kind = tool.get("type") if isinstance(tool, dict) else None
+    if kind and kind != "custom":
         raise ValueError(f"the tool type {str(kind)[:40]} is not supported: give an input_schema")
     return tool
 
 
 class Tool(Body):
+    """A tool that the model may call."""
+
     name: str
     description: str | None = None
     input_schema: dict[str, Any]
@@ -120,22 +136,30 @@ class Tool(Body):
 
 
 class ToolChoice(Body):
+    """Whether the model must call a tool, and which."""
+
     type: Literal["auto", "any", "tool", "none"] = "auto"
     name: str = ""
     disable_parallel_tool_use: bool = False
 
 
 class Thinking(Body):
+    """Whether the model reasons before it answers, and for how many tokens."""
+
     type: Literal["enabled", "disabled", "adaptive"] = "disabled"
     budget_tokens: ThinkingBudget | None = None
 
 
 class OutputConfig(Body):
+    """The format of the answer, and the reasoning effort."""
+
     format: dict[str, Any] | None = None
     effort: Effort | None = None
 
 
 class MessagesRequest(TranslatedRequest):
+    """The body of /v1/messages."""
+
     forwarded = TranslatedRequest.forwarded - {"stop"}  # It is a synonym of `stop_sequences`.
 
     model: Label = "default"
@@ -155,26 +179,31 @@ class MessagesRequest(TranslatedRequest):
     tool_choice: ToolChoice = ToolChoice()
     thinking: Thinking = Thinking()
     output_config: OutputConfig = OutputConfig()
-    output_format: dict[str, Any] | None = None  # Its earlier place.
+    output_format: dict[str, Any] | None = None  # Anthropic's older `output_config.format`.
 
     @property
-    def thinks(self) -> bool:
+    def wants_reasoning(self) -> bool:
         if "thinking" not in self.model_fields_set:
             return bool(self.chat_fields.get("thinking_budget"))
         return self.thinking.type != "disabled"
 
     def as_chat(self) -> dict[str, Any]:
-        system = [{"role": "system", "content": _joined(self.system)}] if self.system else []
-        messages = system + [message for turn in self.messages for message in turn.as_messages()]
+        """The fields of the chat request that this stands for."""
+        messages = [message for turn in self.messages for message in turn.as_messages()]
+        if self.system:
+            system_text = "\n".join(block.text for block in self.system)
+            messages.insert(0, {"role": "system", "content": system_text})
         if messages[-1].get("tool_calls"):
             raise invalid("messages", "the last tool_use has no tool_result after it")
-        choice, form = self.tool_choice, self.output_config.format or self.output_format
-        modes = {"any": "required", "tool": {"function": {"name": choice.name}}}
+        choice = self.tool_choice
+        chat_choices = {"any": "required", "tool": {"function": {"name": choice.name}}}
         functions = [
             tool.model_dump(exclude={"input_schema"}) | {"parameters": tool.input_schema}
             for tool in self.tools
         ]
-        reasoning = {"enabled": self.thinks, "max_tokens": self.thinking.budget_tokens}
+        response_format = self.output_config.format or self.output_format
+        if response_format:
+            response_format = response_format | {"strict": True}
         return {
             **self.chat_fields,
             **self.model_dump(include={"model", "max_tokens", "temperature", "top_p", "stream"}),
@@ -182,12 +211,12 @@ class MessagesRequest(TranslatedRequest):
             "continue_final_message": messages[-1]["role"] == "assistant",
             "stop": self.stop_sequences,
             "tools": [{"function": function} for function in functions],
-            "tool_choice": modes.get(choice.type, choice.type),
+            "tool_choice": chat_choices.get(choice.type, choice.type),
             "parallel_tool_calls": not choice.disable_parallel_tool_use,
-            "response_format": form and form | {"strict": True},
-            "reasoning": reasoning | {"effort": self.output_config.effort},
+            "response_format": response_format,
+            "reasoning": {
+                "enabled": self.wants_reasoning,
+                "max_tokens": self.thinking.budget_tokens,
+                "effort": self.output_config.effort,
+            },
         }
-
-
-def _joined(blocks: list[_Text]) -> str:
-    return "\n".join(block.text for block in blocks)

@@ -1,4 +1,4 @@
-"""/v1/messages"""
+"""/v1/messages and /v1/messages/count_tokens, with their replies and events."""
 
 import secrets
 from collections.abc import Iterable
@@ -25,14 +25,14 @@ from appliance.web.routing import caller_of, needs, new_router
 
 PREFIX = "/v1/messages"
 router = new_router(PREFIX)
-_NAMES = {"stop": "stop_sequences", "response_format": "output_config.format"}
-_ERRORS = {
+_FIELD_NAMES = {"stop": "stop_sequences", "response_format": "output_config.format"}
+_ERROR_TYPES = {
     404: "not_found_error",
     413: "request_too_large",
     500: "api_error",
     503: "overloaded_error",
 }
-_DELTAS = {
+_DELTA_TYPES_AND_KEYS = {
     "text": ("text_delta", "text"),
     "reasoning": ("thinking_delta", "thinking"),
     "call": ("input_json_delta", "partial_json"),
@@ -41,18 +41,20 @@ _SIGNATURE = "unsigned"  # Clients want one, and send it back. Nothing checks it
 
 
 def error_body(error: ApiError) -> dict[str, Any]:
-    kind = _ERRORS.get(error.status) or error.body()["error"]["type"]
+    """An error's JSON, in Anthropic's shape."""
+    kind = _ERROR_TYPES.get(error.status) or error.body()["error"]["type"]
     return {"type": "error", "error": {"type": kind, "message": error.message}}
 
 
 @router.post("", openapi_extra=needs(Scope.INFERENCE))
 async def create_message(body: MessagesRequest, request: Request, frontend: Frontend) -> Response:
-    name = f"msg_{secrets.token_hex(12)}"
-    with rename_error_fields(_NAMES):
+    message_id = f"msg_{secrets.token_hex(12)}"
+    with rename_error_fields(_FIELD_NAMES):
         chat = await frontend.body_reader.validate(request, ChatRequest, body.as_chat)
-        call = await prepare_chat(chat, request, frontend, name)
+        call = await prepare_chat(chat, request, frontend, message_id)
     model = body.model if "model" in body.model_fields_set else call.jobs[0].model
-    return GenerationResponse(frontend.service, call, _Events(name, model, body.thinks))
+    renderer = _MessageRenderer(message_id, model, shows_reasoning=body.wants_reasoning)
+    return GenerationResponse(frontend.service, call, renderer)
 
 
 @router.post("/count_tokens", openapi_extra=needs(Scope.INFERENCE))
@@ -60,73 +62,76 @@ async def count_tokens(
     body: MessagesRequest, request: Request, frontend: Frontend
 ) -> dict[str, int]:
     frontend.models.choose(caller_of(request), body.model)
-    with rename_error_fields(_NAMES):
+    with rename_error_fields(_FIELD_NAMES):
         chat = await frontend.body_reader.validate(request, ChatRequest, body.as_chat)
         prompt = await prompt_tokens(chat, frontend, request)
     return {"input_tokens": len(prompt)}
 
 
-class _Events(NamedEventRenderer):
-    def __init__(self, name: str, model: str, shows_reasoning: bool) -> None:
-        self._head = {"id": name, "type": "message", "role": "assistant", "model": model}
-        self._blocks = BlockBuilder(secrets.token_hex(11), shows_reasoning)
+class _MessageRenderer(NamedEventRenderer):
+    """Renders a reply as a message of content blocks, or as that message's events."""
+
+    def __init__(self, message_id: str, model: str, shows_reasoning: bool) -> None:
+        self._head = {"id": message_id, "type": "message", "role": "assistant", "model": model}
+        self._builder = BlockBuilder(secrets.token_hex(11), shows_reasoning)
         self._has_started = False
 
-    def whole(self, generation: Generation) -> object:
+    def full_reply(self, generation: Generation) -> object:
         (choice,) = generation.choices
-        list(self._blocks.advance(choice))
-        content = [*map(_content, self._blocks.all)]
-        return self._head | {"content": content, **_ending(choice), "usage": _usage(choice)}
+        self._builder.catch_up(choice)
+        content = [*map(_content_block, self._builder.blocks)]
+        return self._head | {"content": content, **_stop_fields(choice), "usage": _usage(choice)}
 
     def events(self, generation: Generation, choice: Choice) -> Iterable[object]:
         if not self._has_started:  # Only now is it known how much was cached.
             self._has_started = True
             empty: dict[str, Any] = {"content": [], "stop_reason": None, "stop_sequence": None}
-            yield {
-                "type": "message_start",
-                "message": self._head | empty | {"usage": _usage(choice)},
-            }
-        for what, block, text in self._blocks.advance(choice):
-            place, (kind, key) = {"index": block.index}, _DELTAS[block.kind]
-            if what == "start":
-                yield {"type": "content_block_start", **place, "content_block": _content(block)}
-            elif what == "delta":
-                yield {"type": "content_block_delta", **place, "delta": {"type": kind, key: text}}
+            message = self._head | empty | {"usage": _usage(choice)}
+            yield {"type": "message_start", "message": message}
+        for event_type, block, text in self._builder.advance(choice):
+            index = block.index
+            if event_type == "start":
+                content = _content_block(block)
+                yield {"type": "content_block_start", "index": index, "content_block": content}
+            elif event_type == "delta":
+                delta_type, key = _DELTA_TYPES_AND_KEYS[block.kind]
+                delta = {"type": delta_type, key: text}
+                yield {"type": "content_block_delta", "index": index, "delta": delta}
             else:
                 if block.kind == "reasoning":
-                    signed = {"type": "signature_delta", "signature": _SIGNATURE}
-                    yield {"type": "content_block_delta", **place, "delta": signed}
-                yield {"type": "content_block_stop", **place}
+                    delta = {"type": "signature_delta", "signature": _SIGNATURE}
+                    yield {"type": "content_block_delta", "index": index, "delta": delta}
+                yield {"type": "content_block_stop", "index": index}
 
-    def closing(self, generation: Generation) -> Iterable[object]:
+    def last_events(self, generation: Generation) -> Iterable[object]:
         (choice,) = generation.choices
-        yield {"type": "message_delta", "delta": _ending(choice), "usage": _usage(choice)}
+        yield {"type": "message_delta", "delta": _stop_fields(choice), "usage": _usage(choice)}
         yield {"type": "message_stop"}
 
-    def failure(self, error: ApiError) -> Iterable[object]:
+    def error_events(self, error: ApiError) -> Iterable[object]:
         yield error_body(error)
 
 
-def _content(block: Block) -> dict[str, Any]:
+def _content_block(block: Block) -> dict[str, Any]:
     if block.kind == "text":
         return {"type": "text", "text": block.text}
     if block.kind == "reasoning":
         return {"type": "thinking", "thinking": block.text, "signature": _SIGNATURE}
     arguments = {}
-    with suppress(ValueError):  # A call that was cut short keeps the arguments that are whole.
+    with suppress(ValueError):  # A call that was cut short keeps the arguments that are complete.
         arguments = from_json(block.text, allow_partial=True, allow_inf_nan=False)
     return {"type": "tool_use", "id": f"toolu_{block.id}", "name": block.name, "input": arguments}
 
 
-def _ending(choice: Choice) -> dict[str, Any]:
+def _stop_fields(choice: Choice) -> dict[str, Any]:
     if choice.finish_reason is not FinishReason.STOP:
         reason = "max_tokens" if choice.finish_reason is FinishReason.LENGTH else "pause_turn"
-    elif choice.parser and choice.parser.called_tools:
+    elif choice.called_tools:
         reason = "tool_use"
     else:
         reason = "stop_sequence" if isinstance(choice.matched_stop, str) else "end_turn"
-    matched = choice.matched_stop if reason == "stop_sequence" else None
-    return {"stop_reason": reason, "stop_sequence": matched}
+    stop_sequence = choice.matched_stop if reason == "stop_sequence" else None
+    return {"stop_reason": reason, "stop_sequence": stop_sequence}
 
 
 def _usage(choice: Choice) -> dict[str, int]:

@@ -1,4 +1,4 @@
-"""The scheduler's own health check, and the standard service."""
+"""The scheduler service's own health check, and gRPC's standard health service."""
 
 import asyncio
 from collections.abc import AsyncGenerator
@@ -14,32 +14,34 @@ _SERVICES = "", "sglang.grpc.scheduler.SglangScheduler"
 _WATCH_SECONDS = 0.1
 
 
-async def health_check(asked: Any, rpc: Rpc) -> Any:
+async def health_check(message: Any, rpc: Rpc) -> Any:
     unavailable_reason = rpc.frontend.service.unavailable_reason
     return pb.HealthCheckResponse(
         healthy=not unavailable_reason, message=unavailable_reason or "ready"
     )
 
 
-async def check(asked: Any, rpc: Rpc) -> Any:
-    if asked.service not in _SERVICES:
-        raise not_found("service", asked.service)
-    return health_pb2.HealthCheckResponse(status=_status(asked.service, rpc))
+async def check(message: Any, rpc: Rpc) -> Any:
+    if message.service not in _SERVICES:
+        raise not_found("service", message.service)
+    return health_pb2.HealthCheckResponse(status=_status(message.service, rpc))
 
 
-async def list_all(asked: Any, rpc: Rpc) -> Any:
+async def list_all(message: Any, rpc: Rpc) -> Any:
     statuses = {name: {"status": _status(name, rpc)} for name in _SERVICES}
     return health_pb2.HealthListResponse(statuses=statuses)
 
 
-async def watch(asked: Any, rpc: Rpc) -> AsyncGenerator[Any]:
-    """It ends with the drain, which it would otherwise hold up."""
-    last = ""
+async def watch(message: Any, rpc: Rpc) -> AsyncGenerator[Any]:
+    """Streams each change of status, until a drain begins, which it would otherwise hold up."""
+    last_status = ""
     while True:
-        is_last = rpc.frontend.service.is_draining
-        if (status := _status(asked.service, rpc)) != last:
-            yield health_pb2.HealthCheckResponse(status=(last := status))
-        if is_last:
+        is_draining = rpc.frontend.service.is_draining
+        status = _status(message.service, rpc)
+        if status != last_status:
+            last_status = status
+            yield health_pb2.HealthCheckResponse(status=status)
+        if is_draining:
             return
         await asyncio.sleep(_WATCH_SECONDS)
 

@@ -1,4 +1,4 @@
-"""What a gateway asks about the model, the server and its load."""
+"""The gRPC methods by which a gateway asks about the model, the server and its load."""
 
 import hashlib
 import io
@@ -16,8 +16,8 @@ from smg_grpc_proto.generated import common_pb2
 
 from appliance import __version__
 from appliance.frontend.api.grpc.methods import Rpc
-from appliance.frontend.api.sglang import info as native_info
-from appliance.frontend.api.sglang import loads as native_loads
+from appliance.frontend.api.sglang import info as sglang_info
+from appliance.frontend.api.sglang import loads as sglang_loads
 from appliance.web.errors import conflict
 
 _CHUNK_BYTES = 1 << 20
@@ -28,50 +28,54 @@ _TOKENIZER_FILES = (
 )
 
 
-async def model_info(asked: Any, rpc: Rpc) -> Any:
-    frontend, model = rpc.frontend, rpc.frontend.config.model
-    known, labels = await native_info.model_info(frontend), model.pooling and model.pooling.labels
+async def model_info(message: Any, rpc: Rpc) -> Any:
+    frontend = rpc.frontend
+    model = frontend.config.model
+    http_info = await sglang_info.model_info(frontend)
     same = "model_path tokenizer_path is_generation weight_version served_model_name model_type"
-    preferred, defaults = known["preferred_sampling_params"], model.sampling_defaults
-    longest = frontend.service.info.max_request_tokens
+    labels = model.pooling.labels if model.pooling else ()
+    preferred = http_info["preferred_sampling_params"]
+    defaults = model.sampling_defaults
+    max_length = frontend.service.info.max_request_tokens
     ids = {name: model.config.get(name) for name in ("pad_token_id", "bos_token_id")}
     return pb.GetModelInfoResponse(
-        **{name: known[name] for name in same.split()},
+        **{name: http_info[name] for name in same.split()},
         **{name: value if isinstance(value, int) else -1 for name, value in ids.items()},
         architectures=model.architectures,
         preferred_sampling_params=json.dumps(preferred) if preferred else "",
         default_sampling_params_json=json.dumps(defaults) if defaults else "",
-        max_context_length=longest,
-        max_req_input_len=longest - 1,
+        max_context_length=max_length,
+        max_req_input_len=max_length - 1,
         vocab_size=model.spec.vocab_size,
-        supports_vision=known["has_image_understanding"],
+        supports_vision=http_info["has_image_understanding"],
         eos_token_ids=sorted(model.end_ids),
         id2label_json=json.dumps(dict(enumerate(labels))) if labels else "",
-        num_labels=len(labels or ()),
+        num_labels=len(labels),
     )
 
 
-async def server_info(asked: Any, rpc: Rpc) -> Any:
-    frontend, engine = rpc.frontend, rpc.frontend.service.engine
-    known = await native_info.server_info(frontend)
-    own = "max_total_num_tokens", "max_req_input_len", "internal_states"
+async def server_info(message: Any, rpc: Rpc) -> Any:
+    frontend = rpc.frontend
+    engine = frontend.service.engine
+    http_info = await sglang_info.server_info(frontend)
+    scheduler_names = "max_total_num_tokens", "max_req_input_len", "internal_states"
     return pb.GetServerInfoResponse(
-        server_args={name: value for name, value in known.items() if name not in own},
-        scheduler_info={name: known[name] for name in own},
+        server_args={k: v for k, v in http_info.items() if k not in scheduler_names},
+        scheduler_info={name: http_info[name] for name in scheduler_names},
         active_requests=engine.load.running + engine.load.waiting,
         is_paused=engine.state.paused,
         uptime_seconds=time.time() - frontend.started_at,
         sglang_version=__version__,
         server_type="grpc",
         start_time={"seconds": frontend.started_at},
-        max_total_num_tokens=known["max_total_num_tokens"],
+        max_total_num_tokens=http_info["max_total_num_tokens"],
     )
 
 
-async def loads(asked: Any, rpc: Rpc) -> Any:
-    rank = asked.dp_rank if asked.HasField("dp_rank") else None
-    known = await native_loads.loads(rpc.frontend, rank, ",".join(asked.include) or "all")
-    entries = known["loads"]
+async def loads(message: Any, rpc: Rpc) -> Any:
+    rank = message.dp_rank if message.HasField("dp_rank") else None
+    http_loads = await sglang_loads.loads(rpc.frontend, rank, ",".join(message.include) or "all")
+    entries = http_loads["loads"]
     for entry in entries:
         del entry["num_total_tokens"]
         entry["num_total_reqs"] = entry["num_running_reqs"] + entry["num_waiting_reqs"]
@@ -87,12 +91,14 @@ async def loads(asked: Any, rpc: Rpc) -> Any:
         "avg_throughput": fmean(column("gen_throughput")),
         "avg_utilization": fmean(column("utilization")),
     }
-    count = len(rpc.frontend.service.engine.replicas)
-    return pb.GetLoadsResponse(**known, dp_rank_count=count, aggregate=aggregate)
+    num_replicas = len(rpc.frontend.service.engine.replicas)
+    return pb.GetLoadsResponse(**http_loads, dp_rank_count=num_replicas, aggregate=aggregate)
 
 
-async def tokenizer(asked: Any, rpc: Rpc) -> AsyncGenerator[Any]:
-    if not (text := rpc.frontend.config.text):
+async def tokenizer(message: Any, rpc: Rpc) -> AsyncGenerator[Any]:
+    """Streams the tokenizer's files as a zip, whose digest comes with the last chunk."""
+    text = rpc.frontend.config.text
+    if not text:
         raise conflict("there is no tokenizer (--skip-tokenizer-init)")
     archive, digest = await rpc.frontend.preprocessing.run(
         rpc.request, 0, lambda: _archive(text.folder, text.chat_template), is_slow=True
@@ -105,7 +111,7 @@ async def tokenizer(asked: Any, rpc: Rpc) -> AsyncGenerator[Any]:
 
 @lru_cache(maxsize=1)
 def _archive(folder: str, template: str | None) -> tuple[bytes, str]:
-    """A zip with no times in it, so that equal tokenizers have equal digests."""
+    """A zip of the tokenizer, and its digest. It holds no times, so equal files give one digest."""
     paths = [Path(folder, name) for name in _TOKENIZER_FILES.split()]
     files = {path.name: path.read_bytes() for path in paths if path.is_file()}
     if template:  # The one that is served, in both places where a reader may look.
@@ -113,7 +119,8 @@ def _archive(folder: str, template: str | None) -> tuple[bytes, str]:
         files["tokenizer_config.json"] = json.dumps(config | {"chat_template": template}).encode()
         files["chat_template.jinja"] = template.encode()
         files.pop("chat_template.json", None)
-    with zipfile.ZipFile(buffer := io.BytesIO(), "w") as archive:
+    buffer = io.BytesIO()
+    with zipfile.ZipFile(buffer, "w") as archive:
         for name, data in files.items():
             archive.writestr(zipfile.ZipInfo(name), data, zipfile.ZIP_DEFLATED)
     return buffer.getvalue(), hashlib.sha256(buffer.getvalue()).hexdigest()

@@ -1,4 +1,4 @@
-"""What stands before every method: the key check, then the parse. It is HTTP's own."""
+"""Wraps each gRPC method in HTTP's own key check, telemetry and errors."""
 
 import asyncio
 import inspect
@@ -24,7 +24,7 @@ from appliance.web.exchange import Exchange
 from appliance.web.routing import authorize
 
 log = logging.getLogger(__name__)
-_CODES = MappingProxyType(
+_STATUS_CODES = MappingProxyType(
     {
         400: "INVALID_ARGUMENT",
         401: "UNAUTHENTICATED",
@@ -41,37 +41,47 @@ _CODES = MappingProxyType(
         504: "DEADLINE_EXCEEDED",
     }
 )
-_MESSAGE_LENGTH = 600  # It travels escaped in a header, of which clients take 8 KiB.
+_MAX_DETAILS_LENGTH = 600  # It travels escaped in a header, of which clients take 8 KiB.
 
 
 @dataclass(frozen=True, slots=True)
 class Rpc:
-    """One admitted call. `request` has no body: it carries the caller to what HTTP's routes use."""
+    """One call whose key has been checked.
+
+    `request` has no body: it carries the caller to the code that HTTP's routes use.
+    """
 
     frontend: FrontendContext
     request: Request
-    size: int
-    headers: dict[str, str]  # For the reply's trailers.
+    num_bytes: int  # Of the message.
+    trailers: dict[str, str]  # What would be the headers of an HTTP reply.
 
     @property
-    def entry(self) -> Audit:
+    def audit_entry(self) -> Audit:
         entry: Audit = self.request.app.state.authenticator.audit_entry(self.request)
         return entry
 
 
 class Method(NamedTuple):
+    """A method's handler, and the scopes that it needs."""
+
     handle: Callable[[Any, Rpc], Any]  # A coroutine, or for a stream an asynchronous generator.
     declared: Mapping[str, Any]  # From `needs` or `public`.
 
 
-class Guard:
+class MethodGuard:
+    """Makes the handlers for the gRPC library, which check the key before they parse."""
+
     def __init__(self, frontend: FrontendContext, app: GuardedApp, tracing: Tracing) -> None:
         self._frontend = frontend
         self._app = app
         self._tracing = tracing
 
     def handlers(self, descriptors: Iterable[Any], methods: Mapping[str, Method]) -> dict[str, Any]:
-        return {one.name: self._handler(one, _declared(one.name, methods)) for one in descriptors}
+        """A handler for each method of a service, by name. Raises if one declares no scope."""
+        return {
+            one.name: self._handler(one, _declared_method(one.name, methods)) for one in descriptors
+        }
 
     def _handler(self, descriptor: Any, method: Method) -> Any:
         path = f"/{descriptor.containing_service.full_name}/{descriptor.name}"
@@ -84,15 +94,15 @@ class Guard:
             except DecodeError:
                 raise ApiError(400, f"the message is no {kind.name}") from None
 
-        async def answer(raw: bytes, context: Any) -> bytes:
-            with self._call(context) as request:
-                rpc = self._admitted(request, path, method, len(raw))
+        async def unary(raw: bytes, context: Any) -> bytes:
+            with self._exchange(context) as request:
+                rpc = self._authorize(request, path, method, len(raw))
                 return bytes((await method.handle(read(raw), rpc)).SerializeToString())
             return b""
 
         async def stream(raw: bytes, context: Any) -> None:
-            with self._call(context) as request:
-                rpc = self._admitted(request, path, method, len(raw))
+            with self._exchange(context) as request:
+                rpc = self._authorize(request, path, method, len(raw))
                 replies: AsyncGenerator[Any] = method.handle(read(raw), rpc)
                 async with aclosing(replies):  # So that a cancelled call's work ends at once.
                     async for reply in replies:
@@ -100,22 +110,22 @@ class Guard:
 
         if inspect.isasyncgenfunction(method.handle):
             return grpc.unary_stream_rpc_method_handler(stream)
-        return grpc.unary_unary_rpc_method_handler(answer)
+        return grpc.unary_unary_rpc_method_handler(unary)
 
-    def _admitted(self, request: Request, path: str, method: Method, size: int) -> Rpc:
+    def _authorize(self, request: Request, path: str, method: Method, size: int) -> Rpc:
         authorize(request, path, method.declared)
         return Rpc(self._frontend, request, size, request.state.trailers)
 
     @contextmanager
-    def _call(self, context: Any) -> Iterator[Request]:
-        """A fault ends here, as the call's status."""
+    def _exchange(self, context: Any) -> Iterator[Request]:
+        """Gives a call an `Exchange`, and turns any exception into the call's status."""
         metadata = context.invocation_metadata()
         scope: dict[str, Any] = {
             "type": "http",
             "method": "POST",
             "app": self._app,
             "headers": [(k.encode(), v.encode()) for k, v in metadata if isinstance(v, str)],
-            "client": _client(context.peer()),
+            "client": _client_address(context.peer()),
         }
         exchange = Exchange(scope, self._app.state.metrics, self._tracing)
         scope["appliance.exchange"] = exchange
@@ -133,8 +143,8 @@ class Guard:
                 log.exception("A gRPC call failed")
             exchange.status = error.status
             trailers |= error.headers or {}
-            context.set_code(grpc.StatusCode[_CODES.get(error.status, "INTERNAL")])
-            context.set_details(error.message[:_MESSAGE_LENGTH])
+            context.set_code(grpc.StatusCode[_STATUS_CODES.get(error.status, "INTERNAL")])
+            context.set_details(error.message[:_MAX_DETAILS_LENGTH])
         finally:
             trailers |= exchange.added_headers()
             context.set_trailing_metadata([(k.lower(), v) for k, v in trailers.items()])
@@ -142,18 +152,18 @@ class Guard:
 
 
 async def _receive_nothing() -> Any:
-    """The ASGI channel of a call. A caller's leaving cancels its task, and so is no message."""
+    """The ASGI channel of a call, which stays silent: a disconnect cancels the call's task."""
     await asyncio.Event().wait()
 
 
-def _declared(name: str, methods: Mapping[str, Method]) -> Method:
+def _declared_method(name: str, methods: Mapping[str, Method]) -> Method:
     if name not in methods or "x-scopes" not in methods[name].declared:
         raise TypeError(f"the method {name} declares no scope: give it needs(...) or public()")
     return methods[name]
 
 
-def _client(peer: str) -> tuple[str, int] | None:
-    """From `ipv4:10.0.0.1:5` or `ipv6:%5B::1%5D:5`."""
+def _client_address(peer: str) -> tuple[str, int] | None:
+    """The host and the port in a peer such as `ipv4:10.0.0.1:5` or `ipv6:%5B::1%5D:5`."""
     family, _, address = unquote(peer).partition(":")
     host, _, port = address.rpartition(":")
     return (host.strip("[]"), int(port)) if family in ("ipv4", "ipv6") else None

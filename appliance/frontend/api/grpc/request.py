@@ -1,4 +1,4 @@
-"""From a GenerateRequest to the body of /generate, which checks it."""
+"""Converts a gRPC GenerateRequest to the body of /generate, which then validates it."""
 
 from base64 import b64encode
 from types import MappingProxyType
@@ -10,19 +10,21 @@ from appliance.frontend.api.sglang.request import GenerateRequest
 from appliance.frontend.inputs.body import ValidationContext
 from appliance.web.errors import invalid
 
-# Of our fields, those that have another name here.
-NAMES = MappingProxyType({"lora_path": "lora_id", "rid": "request_id", "ebnf": "ebnf_grammar"})
-_VALUES = (
+# The gRPC name of each of our fields that has another one there.
+GRPC_FIELD_NAMES = MappingProxyType(
+    {"lora_path": "lora_id", "rid": "request_id", "ebnf": "ebnf_grammar"}
+)
+_PLAIN_SAMPLING_FIELDS = (
     "temperature min_p frequency_penalty presence_penalty min_new_tokens ignore_eos no_stop_trim "
     "skip_special_tokens spaces_between_special_tokens"
 )
 _NEVER_ZERO = "top_p", "top_k", "repetition_penalty", "n"  # So in these, 0 means unset.
-_PREPARED = "pixel_values", "model_specific_tensors", "mm_placeholders"
+_PREPROCESSED_FIELDS = "pixel_values", "model_specific_tensors", "mm_placeholders"
 
 
-def check_lengths(asked: Any, limit: int) -> None:
+def check_lengths(message: Any, limit: int) -> None:
     """Refuses a repeated field of more than `limit` values, before any of them is converted."""
-    for field, value in asked.ListFields():
+    for field, value in message.ListFields():
         if field.is_repeated:
             if len(value) > limit:
                 raise invalid(field.name, f"{len(value):,} values, but the limit is {limit:,}")
@@ -31,37 +33,37 @@ def check_lengths(asked: Any, limit: int) -> None:
 
 
 def as_body(
-    asked: Any, hidden_size: int, validation: ValidationContext | None = None
+    message: Any, hidden_size: int, validation: ValidationContext | None = None
 ) -> GenerateRequest:
     body = {
-        "rid": asked.request_id or None,
-        "input_ids": [*asked.tokenized.input_ids],
-        "sampling_params": _sampling(asked),
-        "lora_path": asked.lora_id or None,
-        "token_ids_logprob": [*asked.token_ids_logprob] or None,
-        **_media(asked.mm_inputs),
+        "rid": message.request_id or None,
+        "input_ids": [*message.tokenized.input_ids],
+        "sampling_params": _sampling_params(message),
+        "lora_path": message.lora_id or None,
+        "token_ids_logprob": [*message.token_ids_logprob] or None,
+        **_media_fields(message.mm_inputs),
     }
     same = "stream return_logprob logprob_start_len top_logprobs_num return_hidden_states"
     for name in [*same.split(), "custom_logit_processor", "require_reasoning"]:
-        body[name] = getattr(asked, name)
-    if values := [*asked.input_embeds]:
+        body[name] = getattr(message, name)
+    if values := [*message.input_embeds]:
         rows = [values[i : i + hidden_size] for i in range(0, len(values), hidden_size)]
         body |= {"input_embeds": rows, "input_ids": body["input_ids"] or None}
-    if asked.HasField("data_parallel_rank"):
-        body["data_parallel_rank"] = asked.data_parallel_rank
-    if asked.HasField("disaggregated_params"):
-        given = asked.disaggregated_params
+    if message.HasField("data_parallel_rank"):
+        body["data_parallel_rank"] = message.data_parallel_rank
+    if message.HasField("disaggregated_params"):
+        given = message.disaggregated_params
         body["bootstrap_host"] = given.bootstrap_host
         body["bootstrap_port"] = given.bootstrap_port or None
         body["bootstrap_room"] = given.bootstrap_room % 2**32
     return GenerateRequest.read(body, validation)
 
 
-def _sampling(asked: Any) -> dict[str, Any]:
-    if not asked.HasField("sampling_params"):
+def _sampling_params(message: Any) -> dict[str, Any]:
+    if not message.HasField("sampling_params"):
         return {"max_new_tokens": None}
-    given = asked.sampling_params
-    params = {name: getattr(given, name) for name in _VALUES.split()}
+    given = message.sampling_params
+    params = {name: getattr(given, name) for name in _PLAIN_SAMPLING_FIELDS.split()}
     params |= {name: getattr(given, name) or None for name in _NEVER_ZERO}
     for name in "max_new_tokens", "stream_interval":
         params[name] = getattr(given, name) if given.HasField(name) else None
@@ -78,11 +80,11 @@ def _sampling(asked: Any) -> dict[str, Any]:
     }
 
 
-def _media(given: Any) -> dict[str, list[str]]:
+def _media_fields(given: Any) -> dict[str, list[str]]:
     for field, _ in given.ListFields():
-        if field.name in _PREPARED:
-            fix = "send the files in image_data, or let the gateway call this server over HTTP"
-            raise invalid(f"mm_inputs.{field.name}", f"this server prepares media itself: {fix}")
+        if field.name in _PREPROCESSED_FIELDS:
+            advice = "send the files in image_data, or let the gateway call this server over HTTP"
+            raise invalid(f"mm_inputs.{field.name}", f"this server prepares media itself: {advice}")
     media = {}
     for kind in "image", "video", "audio":
         urls, files = getattr(given, f"{kind}_urls"), getattr(given, f"{kind}_data")

@@ -1,4 +1,4 @@
-"""The listener, and each method's scope."""
+"""The gRPC listener, and each method's handler and scopes."""
 
 from types import MappingProxyType
 
@@ -10,31 +10,35 @@ from smg_grpc_proto import sglang_scheduler_pb2 as pb
 from appliance.access.keys import Scope
 from appliance.config.errors import StartError
 from appliance.frontend.api.grpc import control, events, health, inference, info
-from appliance.frontend.api.grpc.methods import Guard, Method
-from appliance.frontend.api.sglang.loads import READERS
+from appliance.frontend.api.grpc.methods import Method, MethodGuard
+from appliance.frontend.api.sglang.loads import LOAD_READERS
 from appliance.frontend.context import FrontendContext
 from appliance.telemetry.traces import Tracing
 from appliance.web.app import GuardedApp
 from appliance.web.routing import needs, public
 
-_USERS = Scope.INFERENCE, Scope.WEIGHTS
+_INFERENCE_OR_WEIGHTS = Scope.INFERENCE, Scope.WEIGHTS
 SCHEDULER = MappingProxyType(
     {
         "Generate": Method(inference.generate, needs(Scope.INFERENCE)),
         "Embed": Method(inference.embed, needs(Scope.INFERENCE)),
         "HealthCheck": Method(health.health_check, public()),
-        "Abort": Method(control.abort, needs(*_USERS, action="request.abort")),
-        "GetModelInfo": Method(info.model_info, needs(*_USERS)),
-        "GetServerInfo": Method(info.server_info, needs(*_USERS)),
-        "GetLoads": Method(info.loads, READERS),
+        "Abort": Method(control.abort, needs(*_INFERENCE_OR_WEIGHTS, action="request.abort")),
+        "GetModelInfo": Method(info.model_info, needs(*_INFERENCE_OR_WEIGHTS)),
+        "GetServerInfo": Method(info.server_info, needs(*_INFERENCE_OR_WEIGHTS)),
+        "GetLoads": Method(info.loads, LOAD_READERS),
         "GetTokenizer": Method(info.tokenizer, needs(Scope.INFERENCE)),
         # The events hold all tenants' prompts.
         "SubscribeKvEvents": Method(events.subscribe, needs(Scope.ADMIN)),
         "FlushCache": Method(control.flush_cache, needs(Scope.WEIGHTS, action="cache.flush")),
         "StartProfile": Method(control.start_profile, needs(Scope.ADMIN, action="profile.start")),
         "StopProfile": Method(control.stop_profile, needs(Scope.ADMIN, action="profile.stop")),
-        "LoadLoRAAdapter": Method(control.load, needs(Scope.ADAPTERS, action="adapter.create")),
-        "UnloadLoRAAdapter": Method(control.unload, needs(Scope.ADAPTERS, action="adapter.delete")),
+        "LoadLoRAAdapter": Method(
+            control.load_adapter, needs(Scope.ADAPTERS, action="adapter.create")
+        ),
+        "UnloadLoRAAdapter": Method(
+            control.unload_adapter, needs(Scope.ADAPTERS, action="adapter.delete")
+        ),
         "ListLoadedLoRAAdapters": Method(control.list_adapters, needs(Scope.ADAPTERS)),
     }
 )
@@ -48,7 +52,7 @@ _HEALTH = MappingProxyType(
 
 
 class GrpcServer:
-    """Every front listens on the same port, and the kernel deals the connections out."""
+    """One frontend's gRPC server. All share a port, and the kernel spreads the connections."""
 
     def __init__(self, frontend: FrontendContext, app: GuardedApp, tracing: Tracing) -> None:
         self._address = frontend.config.grpc_address
@@ -63,7 +67,8 @@ class GrpcServer:
             "grpc.server.max_pending_requests_hard_limit": frontend.config.max_queued + 3000,
         }
         self._server = grpc.aio.server(options=[*options.items()])
-        guard, names = Guard(frontend, app, tracing), [reflection.SERVICE_NAME]
+        guard = MethodGuard(frontend, app, tracing)
+        names = [reflection.SERVICE_NAME]
         for module, methods in (pb, SCHEDULER), (health_pb2, _HEALTH):
             (service,) = module.DESCRIPTOR.services_by_name.values()
             # The health package is not pinned. A method that it gains is left unimplemented.

@@ -10,15 +10,17 @@ from appliance.frontend.inputs.body import Body
 from appliance.frontend.inputs.conversation import Conversation
 from appliance.frontend.inputs.fields import IdPrompts, ThinkingBudget, TopCount
 from appliance.frontend.inputs.job import FieldValue
-from appliance.frontend.inputs.job_builder import JobBuilder
 from appliance.frontend.inputs.known_fields import CHAT_FIELDS
 from appliance.frontend.inputs.media.sources import MediaInput
+from appliance.frontend.inputs.prompts import PromptProcessor
 from appliance.web.errors import invalid
 
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "ultra", "max"]
 
 
 class Reasoning(Body):
+    """Whether and how long the model reasons, and whether the reply shows it."""
+
     effort: Effort | None = Field(None, validation_alias=AliasChoices("effort", "reasoning_effort"))
     enabled: bool | None = Field(None, validation_alias=AliasChoices("enabled", "enable"))
     max_tokens: ThinkingBudget | None = None
@@ -26,6 +28,8 @@ class Reasoning(Body):
 
 
 class ChatRequest(ToolRequest):
+    """The body of /v1/chat/completions."""
+
     unsupported = CHAT_FIELDS
 
     messages: Messages = []
@@ -43,18 +47,20 @@ class ChatRequest(ToolRequest):
     stream_reasoning: bool = True
 
     @property
-    def budget(self) -> int | None:
-        """Some templates open a thought whatever they are told."""
-        is_off = self._thinking_variables().get("thinking") is False
-        given = 0 if is_off else self.reasoning.max_tokens
-        return super().budget if given is None else given
+    def reasoning_budget(self) -> int | None:
+        """The most tokens of reasoning: 0 if it is off, since some templates open it regardless."""
+        if self._thinking_variables().get("thinking") is False:
+            return 0
+        given = self.reasoning.max_tokens
+        return super().reasoning_budget if given is None else given
 
     @property
     def shows_reasoning(self) -> bool:
         return self.include_reasoning and not self.reasoning.exclude
 
     @property
-    def begun(self) -> str | None:
+    def continued_text(self) -> str | None:
+        """The text of the assistant's that the reply goes on from, if it does."""
         return self.messages[-1].text() if self.continue_final_message and self.messages else None
 
     @property
@@ -66,12 +72,27 @@ class ChatRequest(ToolRequest):
             if isinstance(part, MediaInput)
         ]
 
-    def to_prompt(self, builder: JobBuilder, must_fit: bool = True) -> FieldValue:
+    def to_prompt(self, prompts: PromptProcessor, must_fit: bool = True) -> FieldValue:
+        """The prompt's token ids, with a placeholder for each media item."""
         if self.input_ids is not None:
             if not isinstance(self.input_ids, list):
                 raise invalid("input_ids", "give a list of token ids")
-            builder.check_ids("input_ids", self.input_ids)
+            prompts.check_ids("input_ids", self.input_ids)
             return FieldValue("input_ids", self.input_ids)
+        self._check_messages()
+        if must_fit:
+            prompts.check_length("messages", sum(len(message.text()) for message in self.messages))
+        media_marker = prompts.encoder("messages").chat_template.media_marker
+        conversation = Conversation(
+            messages=[message.for_template(media_marker) for message in self.messages],
+            tools=self.shown_tools(),
+            variables=self._thinking_variables() | self.chat_template_kwargs,
+            continue_final_message=self.continue_final_message,
+            add_generation_prompt=self.add_generation_prompt,
+        )
+        return FieldValue("messages", prompts.chat_builder("messages").prompt(conversation))
+
+    def _check_messages(self) -> None:
         if not self.messages:
             raise invalid("messages", "Field required")
         if self.continue_final_message and self.messages[-1].role != "assistant":
@@ -79,21 +100,12 @@ class ChatRequest(ToolRequest):
         for index, message in enumerate(self.messages):
             if message.tool_calls and message.role != "assistant":
                 raise invalid(f"messages.{index}.tool_calls", "only the assistant calls tools")
-        if must_fit:
-            builder.check_length("messages", sum(len(message.text()) for message in self.messages))
-        stand_in = builder.encoder("messages").stand_in
-        conversation = Conversation(
-            [message.for_template(stand_in) for message in self.messages],
-            self.shown_tools(),
-            self._thinking_variables() | self.chat_template_kwargs,
-            self.continue_final_message,
-            self.add_generation_prompt,
-        )
-        return FieldValue("messages", builder.prompter("messages").prompt(conversation))
 
     def _thinking_variables(self) -> dict[str, Any]:
-        effort, is_on = self.reasoning.effort or self.reasoning_effort, self.reasoning.enabled
+        """The template's variables for the reasoning effort, and for reasoning on or off."""
+        effort = self.reasoning.effort or self.reasoning_effort
         variables: dict[str, Any] = {"reasoning_effort": effort} if effort else {}
+        is_on = self.reasoning.enabled
         if is_on is None and effort:
             is_on = effort != "none"
         switches = "enable_thinking", "thinking"  # Families differ in the name.

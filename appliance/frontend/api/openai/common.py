@@ -1,4 +1,4 @@
-"""What chat and text completions share."""
+"""The request fields and the reply's envelope that chat and text completions share."""
 
 import time
 from collections.abc import Iterable
@@ -10,15 +10,18 @@ from pydantic import model_validator
 from appliance.frontend.generation.choice import Choice
 from appliance.frontend.generation.generation import Generation
 from appliance.frontend.inputs.body import Body
+from appliance.frontend.inputs.bootstrap_rooms import Hosts, Ports, Rooms
 from appliance.frontend.inputs.fields import Label, Priority, SamplingFields, Seed, TokenCount
 from appliance.frontend.inputs.job import FieldValue, JobSpec
-from appliance.frontend.inputs.replica_routing import Hosts, Ports, Rank, Rooms
+from appliance.frontend.inputs.replica_routing import Rank
 from appliance.frontend.inputs.sessions import SessionParams, SessionTurn
 from appliance.frontend.model_selection import SelectedModel
 from appliance.web.errors import invalid
 
 
 class StreamOptions(Body):
+    """When a stream reports its usage."""
+
     hints = frozenset(["include_obfuscation"])
 
     include_usage: bool = False
@@ -26,6 +29,8 @@ class StreamOptions(Body):
 
 
 class OpenAIRequest(SamplingFields):
+    """The fields of both chat and text completions."""
+
     model: Label = "default"
     lora_path: Label | None = None
     max_tokens: TokenCount | None = None
@@ -51,22 +56,24 @@ class OpenAIRequest(SamplingFields):
 
     @property
     def output_limit(self) -> FieldValue:
+        """The limit on the output's tokens, with the field that gave it."""
         field = "max_tokens" if self.max_completion_tokens is None else "max_completion_tokens"
         return FieldValue(field, getattr(self, field))
 
-    def ask(
+    def job_spec(
         self, model: SelectedModel, prompt: FieldValue, turn: SessionTurn | None, **more: Any
     ) -> JobSpec:
+        """The spec for one prompt. `more` holds the fields that only one route sets."""
         return JobSpec(
             model=model,
             prompt=prompt,
-            fields=self,
+            sampling=self,
             max_tokens=self.output_limit,
             min_tokens=FieldValue("min_tokens", self.min_tokens),
             seed=self.seed,
             salt=(self.extra_key, self.cache_salt),
             priority=self.priority,
-            turn=turn,
+            session_turn=turn,
             hidden="last" if self.return_hidden_states else "none",
             returns_routed_experts=self.return_routed_experts,
             **more,
@@ -80,19 +87,19 @@ class OpenAIRequest(SamplingFields):
 
 
 class Envelope:
-    """The keys around a reply's choices."""
+    """The keys around a reply's choices. Each method's `kind` is the reply's `object`."""
 
     def __init__(self, request: OpenAIRequest, model: str, default_id: str) -> None:
-        self._options = request.stream_options
-        self.with_ids = request.return_token_ids
         self.id = request.rid or default_id
+        self.returns_token_ids = request.return_token_ids
+        self._options = request.stream_options
         self._head = {
             "id": self.id,
             "created": int(time.time()),
             "model": request.model if "model" in request.model_fields_set else model,
         }
 
-    def whole(self, kind: str, generation: Generation, choices: list[Any]) -> dict[str, Any]:
+    def full_reply(self, kind: str, generation: Generation, choices: list[Any]) -> dict[str, Any]:
         return {
             **self._head,
             "object": kind,
@@ -103,24 +110,29 @@ class Envelope:
         }
 
     def chunk(self, kind: str, generation: Generation, choice: Any) -> dict[str, Any]:
-        so_far = usage(generation) if self._options.continuous_usage_stats else None
-        chunk = {**self._head, "object": kind, "choices": [choice], "usage": so_far}
-        return chunk | {"metadata": _metadata(generation)} if choice["finish_reason"] else chunk
+        usage_so_far = usage(generation) if self._options.continuous_usage_stats else None
+        chunk = {**self._head, "object": kind, "choices": [choice], "usage": usage_so_far}
+        if choice["finish_reason"]:
+            chunk["metadata"] = _metadata(generation)
+        return chunk
 
-    def extras(
-        self, choice: Choice, tokens: slice, is_first: bool, is_last: bool
+    def trainer_fields(
+        self, choice: Choice, token_range: slice, *, is_first: bool, is_last: bool
     ) -> dict[str, Any]:
-        """What a choice carries for trainers."""
-        extras = choice.weight_version_fields() | choice.routed_experts_fields() if is_last else {}
-        if is_last and choice.hidden:
-            extras["hidden_states"] = choice.hidden_states()[-1].tolist()
-        if self.with_ids:
-            extras["token_ids"] = choice.tokens[tokens]
-        if self.with_ids and is_first:
-            extras["prompt_token_ids"] = choice.request.prompt
-        return extras
+        """What a choice carries for trainers: ids, weight versions, experts and hidden states."""
+        fields: dict[str, Any] = {}
+        if is_last:
+            fields |= choice.weight_version_fields() | choice.routed_experts_fields()
+            if choice.hidden:
+                fields["hidden_states"] = choice.hidden_states()[-1].tolist()
+        if self.returns_token_ids:
+            fields["token_ids"] = choice.tokens[token_range]
+            if is_first:
+                fields["prompt_token_ids"] = choice.request.prompt
+        return fields
 
-    def closing(self, kind: str, generation: Generation) -> Iterable[object]:
+    def usage_chunks(self, kind: str, generation: Generation) -> Iterable[object]:
+        """The chunk that ends a stream with its usage, if the request asked for one."""
         if self._options.include_usage:
             yield {
                 **self._head,
@@ -132,17 +144,20 @@ class Envelope:
 
 
 def usage(generation: Generation) -> dict[str, Any]:
-    prompt, completion = generation.prompt_tokens, generation.completion_tokens
-    reasoning = sum(choice.num_reasoning_tokens for choice in generation.choices)
+    """A generation's token counts, in OpenAI's shape."""
+    prompt_tokens = generation.prompt_tokens
+    completion_tokens = generation.completion_tokens
+    reasoning_tokens = sum(choice.num_reasoning_tokens for choice in generation.choices)
     return {
-        "prompt_tokens": prompt,
-        "completion_tokens": completion,
-        "total_tokens": prompt + completion,
+        "prompt_tokens": prompt_tokens,
+        "completion_tokens": completion_tokens,
+        "total_tokens": prompt_tokens + completion_tokens,
         "prompt_tokens_details": {"cached_tokens": generation.cached_tokens},
-        "completion_tokens_details": {"reasoning_tokens": reasoning},
-        "reasoning_tokens": reasoning,
+        "completion_tokens_details": {"reasoning_tokens": reasoning_tokens},
+        "reasoning_tokens": reasoning_tokens,
     }
 
 
 def _metadata(generation: Generation) -> dict[str, Any]:
+    """The weight version of the choice that has the newest token."""
     return max(generation.choices, key=attrgetter("last_token_at")).weight_version_fields()

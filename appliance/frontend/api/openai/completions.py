@@ -1,4 +1,4 @@
-"""/v1/completions"""
+"""/v1/completions, with its reply."""
 
 from collections import defaultdict
 from collections.abc import Iterable
@@ -15,10 +15,11 @@ from appliance.frontend.generation.generation import Generation
 from appliance.frontend.inputs import limits
 from appliance.frontend.inputs.fields import AnyPrompts, TopCount
 from appliance.frontend.inputs.job import FieldValue, Job, truncation_headers
+from appliance.frontend.inputs.prompts import as_batch
 from appliance.frontend.inputs.sessions import SessionTurn
 from appliance.frontend.model_selection import SelectedModel
 from appliance.frontend.outputs.detokenizer import TextOptions, TextStream
-from appliance.frontend.outputs.renderer import Renderer, StreamCursor
+from appliance.frontend.outputs.renderer import Delta, Renderer, StreamCursor
 from appliance.frontend.outputs.response import GenerationResponse
 from appliance.frontend.outputs.vocabulary import Vocabulary
 from appliance.protocol.output import TokenLogprobs
@@ -29,9 +30,12 @@ from appliance.web.routing import caller_of, needs, new_router
 
 router = new_router()
 _KIND = "text_completion"
+_DEFAULT_MAX_TOKENS = 16
 
 
 class CompletionRequest(OpenAIRequest):
+    """The body of /v1/completions."""
+
     prompt: AnyPrompts
     suffix: str = ""
     echo: bool = False
@@ -40,140 +44,156 @@ class CompletionRequest(OpenAIRequest):
 
 
 class _Echo(NamedTuple):
+    """A prompt's text, and where in it each token begins."""
+
     text: str
     offsets: list[int]
 
 
 @router.post("/v1/completions", openapi_extra=needs(Scope.INFERENCE))
 async def completions(body: CompletionRequest, request: Request, frontend: Frontend) -> Response:
-    model = frontend.models.choose(caller_of(request), body.model, body.lora_path)
-    turn = await frontend.sessions.next_turn(caller_of(request).tenant, body.session_params)
+    caller = caller_of(request)
+    exchange = exchange_of(request.scope)
+    model = frontend.models.choose(caller, body.model, body.lora_path)
+    turn = await frontend.sessions.next_turn(caller.tenant, body.session_params)
     jobs, echoes = await frontend.preprocessing.run(
         request,
         len(await request.body()),
-        lambda: _jobs(body, model, turn, frontend),
-        body.is_slow or bool(body.suffix),
+        lambda: _build_jobs(body, model, turn, frontend),
+        is_slow=body.is_slow_to_prepare or bool(body.suffix),
     )
-    config, vocabulary = frontend.config.requests, frontend.jobs.encoder("prompt").vocabulary
-    exchange = exchange_of(request.scope)
     exchange.reply_headers |= truncation_headers(jobs)
     envelope = Envelope(body, model.name, f"cmpl-{exchange.id}")
-    renderer = _Renderer(envelope, vocabulary, echoes)
-    interval = config.stream_interval if body.stream else None
-    jobs = frontend.job_router.place(jobs, body, exchange)
-    call = ApiCall(caller_of(request), exchange, jobs, interval, envelope.id)
+    renderer = _CompletionRenderer(envelope, frontend.prompts.encoder("prompt").vocabulary, echoes)
+    call = ApiCall(
+        caller=caller,
+        exchange=exchange,
+        jobs=frontend.job_router.route(jobs, body, exchange),
+        stream_interval=frontend.config.requests.stream_interval if body.stream else None,
+        name=envelope.id,
+    )
     return GenerationResponse(frontend.service, call, renderer)
 
 
-def _jobs(
+def _build_jobs(
     body: CompletionRequest,
     model: SelectedModel,
     turn: SessionTurn | None,
     frontend: FrontendContext,
 ) -> tuple[list[Job], list[_Echo]]:
-    vocabulary = frontend.jobs.encoder("prompt").vocabulary
-    given, prompts = frontend.jobs.prompts(
-        "prompt", _filled(body, frontend), body.add_special_tokens
-    )
-    logprob_options = (
-        None if body.logprobs is None else LogprobOptions(body.logprobs, 0 if body.echo else None)
-    )
-    asks = [
-        body.ask(
+    """A job for each prompt; and with `echo`, each prompt's text."""
+    vocabulary = frontend.prompts.encoder("prompt").vocabulary
+    given = _fill_in_the_middle(body, frontend) if body.suffix else body.prompt
+    prompts = frontend.prompts.tokenize("prompt", given, body.add_special_tokens)
+    logprob_options = None
+    if body.logprobs is not None:
+        logprob_options = LogprobOptions(top=body.logprobs, prompt_from=0 if body.echo else None)
+    specs = [
+        body.job_spec(
             model,
             FieldValue("prompt", prompt),
             turn,
-            default_tokens=16,
+            default_max_tokens=_DEFAULT_MAX_TOKENS,
             logprob_options=logprob_options,
             echo=body.echo,
         )
         for prompt in prompts
     ]
-    jobs = frontend.jobs.build(asks, frontend.service.info.max_request_tokens)
+    jobs = frontend.jobs.build(specs, frontend.service.info.max_request_tokens)
     if not body.echo:
         return jobs, []
     echoes = []
-    for source, prompt, job in zip(given, prompts, jobs, strict=True):
+    for source, prompt, job in zip(as_batch("prompt", given), prompts, jobs, strict=True):
         kept = job.request.prompt
         text = source if isinstance(source, str) and len(kept) == len(prompt) else None
         echoes.append(_echo(text, kept, vocabulary, body.skip_special_tokens))
     return jobs, echoes
 
 
-def _filled(body: CompletionRequest, frontend: FrontendContext) -> Any:
-    """The prompts, with the suffix set into each."""
-    if not body.suffix:
-        return body.prompt
-    if not (frontend.config.text and (filling := frontend.config.text.fim_tokens)):
+def _fill_in_the_middle(body: CompletionRequest, frontend: FrontendContext) -> list[str]:
+    """The prompts, each with the suffix and the model's fill-in-the-middle tokens."""
+    fim_tokens = frontend.config.text.fim_tokens if frontend.config.text else None
+    if not fim_tokens:
         raise invalid("suffix", "the model has no tokens for it: start with --completion-template")
     texts = body.prompt if isinstance(body.prompt, list) else [body.prompt]
     if body.echo or set(map(type, texts)) != {str}:
         raise invalid("suffix", "it needs prompts that are text, and no echo")
     if len(body.suffix) * len(texts) > limits.MAX_REPEATED_TEXT:
         raise invalid("suffix", "it would be repeated too often: send fewer prompts at once")
-    before, between, after = filling
+    before, between, after = fim_tokens
     return [f"{before}{text}{between}{body.suffix}{after}" for text in texts]
 
 
 def _echo(text: str | None, ids: list[int], vocabulary: Vocabulary, skip_special: bool) -> _Echo:
+    """The echo of a prompt: the caller's own `text` if there is one, or else its ids decoded."""
     stream = TextStream(vocabulary, TextOptions(skip_special=skip_special and text is None))
     for token in ids:
         stream.push(token)
     stream.close()
     if text is None:
         return _Echo(stream.text, stream.offsets)
-    added = max(stream.text.rfind(text), 0)  # A BOS or a space that the tokenizer put in front.
+    added = max(stream.text.rfind(text), 0)  # A BOS or a space that the tokenizer put first.
     return _Echo(text, [min(max(offset - added, 0), len(text)) for offset in stream.offsets])
 
 
-class _Renderer(Renderer):
+class _CompletionRenderer(Renderer):
+    """Renders choices as text. A full reply is one chunk that has everything."""
+
     def __init__(self, envelope: Envelope, vocabulary: Vocabulary, echoes: list[_Echo]) -> None:
         self._envelope = envelope
         self._vocabulary = vocabulary
         self._echoes = echoes
         self._cursors: defaultdict[int, StreamCursor] = defaultdict(StreamCursor)
 
-    def whole(self, generation: Generation) -> object:
-        return self._envelope.whole(_KIND, generation, [*map(self._news, generation.choices)])
+    def full_reply(self, generation: Generation) -> object:
+        entries = [*map(self._next_entry, generation.choices)]
+        return self._envelope.full_reply(_KIND, generation, entries)
 
     def events(self, generation: Generation, choice: Choice) -> Iterable[object]:
-        news = self._news(choice)
-        if news["text"] or news["logprobs"] or news.get("token_ids") or choice.finish_reason:
-            yield self._envelope.chunk(_KIND, generation, news)
+        entry = self._next_entry(choice)
+        if entry["text"] or entry["logprobs"] or entry.get("token_ids") or choice.finish_reason:
+            yield self._envelope.chunk(_KIND, generation, entry)
 
-    def closing(self, generation: Generation) -> Iterable[object]:
-        return self._envelope.closing(_KIND, generation)
+    def last_events(self, generation: Generation) -> Iterable[object]:
+        return self._envelope.usage_chunks(_KIND, generation)
 
-    def _news(self, choice: Choice) -> dict[str, Any]:
-        first, text, new = self._cursors[choice.index].advance(choice)
+    def _next_entry(self, choice: Choice) -> dict[str, Any]:
+        """The entry of `choices` for what a choice has gained since the last call."""
+        new = self._cursors[choice.index].advance(choice)
         echo = self._echoes[choice.index // choice.request.n] if self._echoes else None
-        logprobs = None
-        if choice.request.logprob_options:
-            tokens = choice.tokens[new]
-            scores: list[TokenLogprobs | None] = [*choice.logprobs[new]]
-            offsets = [offset + (len(echo.text) if echo else 0) for offset in choice.offsets[new]]
-            if echo and first:
-                scores = [None, *choice.first_sample.prompt_logprobs, *scores]
-                known = len(scores) - len(tokens)  # Fewer than the prompt has, if it was aborted.
-                tokens = choice.request.prompt[:known] + tokens
-                offsets = echo.offsets[:known] + offsets
-            logprobs = {
-                "tokens": [*map(self._vocabulary.label, tokens)],
-                "token_logprobs": [score.logprob if score else None for score in scores],
-                "top_logprobs": [self._top(score) if score else None for score in scores],
-                "text_offset": offsets,
-            }
+        is_last = choice.finish_reason is not None
         return {
             "index": choice.index,
-            "text": echo.text + text if echo and first else text,
-            "logprobs": logprobs,
+            "text": echo.text + new.text if echo and new.is_first else new.text,
+            "logprobs": self._logprobs(choice, new, echo)
+            if choice.request.logprob_options
+            else None,
             "finish_reason": choice.finish_reason,
             "matched_stop": choice.matched_stop,
-            **self._envelope.extras(choice, new, first, bool(choice.finish_reason)),
+            **self._envelope.trainer_fields(
+                choice, new.token_range, is_first=new.is_first, is_last=is_last
+            ),
         }
 
-    def _top(self, score: TokenLogprobs) -> dict[str, float]:
+    def _logprobs(self, choice: Choice, new: Delta, echo: _Echo | None) -> dict[str, Any]:
+        tokens = choice.tokens[new.token_range]
+        entries: list[TokenLogprobs | None] = [*choice.logprobs[new.token_range]]
+        echo_length = len(echo.text) if echo else 0
+        offsets = [echo_length + offset for offset in choice.offsets[new.token_range]]
+        if echo and new.is_first:
+            entries = [None, *choice.first_sample.prompt_logprobs, *entries]
+            num_echoed = len(entries) - len(tokens)  # Fewer than the prompt has, after an abort.
+            tokens = choice.request.prompt[:num_echoed] + tokens
+            offsets = echo.offsets[:num_echoed] + offsets
+        return {
+            "tokens": [*map(self._vocabulary.label, tokens)],
+            "token_logprobs": [entry.logprob if entry else None for entry in entries],
+            "top_logprobs": [self._top_logprobs(entry) if entry else None for entry in entries],
+            "text_offset": offsets,
+        }
+
+    def _top_logprobs(self, entry: TokenLogprobs) -> dict[str, float]:
         top: dict[str, float] = {}
-        for token, logprob in zip(score.top_ids, score.top_logprobs, strict=True):
+        for token, logprob in zip(entry.top_ids, entry.top_logprobs, strict=True):
             top.setdefault(self._vocabulary.label(token), logprob)  # Two tokens may read alike.
         return top

@@ -15,7 +15,7 @@ _INFERENCE = needs(Scope.INFERENCE)
 
 @router.post("/files", openapi_extra=_INFERENCE)
 async def upload_file(request: Request, frontend: Frontend) -> Response:
-    """A form with `file`, `purpose`, and perhaps `expires_after[seconds]`."""
+    """Uploads a file, as a form with `file`, `purpose`, and perhaps `expires_after[seconds]`."""
     if int(request.headers.get("content-length", 0)) > MAX_UPLOAD_BYTES:
         raise ApiError(413, f"the upload is over {MAX_UPLOAD_BYTES:,} bytes: split the file")
     return ProxiedResponse(frontend.admin, request, "/stored/files")
@@ -23,7 +23,7 @@ async def upload_file(request: Request, frontend: Frontend) -> Response:
 
 @router.get("/files", openapi_extra=_INFERENCE)
 async def list_files(request: Request, frontend: Frontend) -> Response:
-    """With `purpose`, `after`, `limit` and `order`."""
+    """Lists the tenant's files. The query takes `purpose`, `after`, `limit` and `order`."""
     return ProxiedResponse(frontend.admin, request, "/stored/files")
 
 
@@ -43,7 +43,10 @@ async def file_content(file_id: str, request: Request, frontend: Frontend) -> Re
 @router.post("/batches", openapi_extra=_INFERENCE)
 @router.get("/batches", openapi_extra=_INFERENCE)
 async def batches(request: Request, frontend: Frontend) -> Response:
-    """A new one has `input_file_id`, `endpoint`, `metadata` and `output_expires_after`."""
+    """Lists batches, or creates one.
+
+    A new one has `input_file_id`, `endpoint`, `metadata` and `output_expires_after`.
+    """
     return ProxiedResponse(frontend.admin, request, "/stored/batches")
 
 

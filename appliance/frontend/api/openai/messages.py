@@ -30,7 +30,8 @@ def _part(part: object) -> str | MediaInput:
         case {"type": "image_url" | "video_url" | "audio_url" as kind, **rest}:
             given = rest.get(kind)
             refuse_media_options(kind, given)
-            if isinstance(url := given.get("url") if isinstance(given, dict) else given, str):
+            url = given.get("url") if isinstance(given, dict) else given
+            if isinstance(url, str):
                 return MediaInput(cast(Modality, kind.removesuffix("_url")), url)
     raise ValueError(
         'a part is {"type": "text", "text": "..."}, {"type": "image_url", "image_url": '
@@ -50,17 +51,23 @@ def _as_messages(given: object) -> object:
 
 
 class FunctionCall(Body):
+    """The tool that an earlier reply called, and its arguments."""
+
     name: Label
     arguments: Annotated[dict[str, Any], BeforeValidator(_decoded, json_schema_input_type=str)] = {}
 
 
 class ToolCall(Body):
+    """A tool call of an earlier reply."""
+
     id: Label = ""
     type: Literal["function"] = "function"
     function: FunctionCall
 
 
 class Message(Body):
+    """One message of the conversation."""
+
     unsupported = unsupported_fields("function_call audio tools")
     synonyms = (("reasoning_content", "reasoning"),)
 
@@ -70,25 +77,26 @@ class Message(Body):
     ]
     content: Annotated[
         list[Any], BeforeValidator(_parts, json_schema_input_type=str | list[dict[str, Any]])
-    ] = []  # Of strings and attachments.
+    ] = []  # Of strings and `MediaInput`s.
     name: Label | None = None
     tool_calls: Annotated[list[ToolCall], Field(max_length=limits.MAX_TOOLS, fail_fast=True)] = []
     tool_call_id: Label | None = None
     reasoning_content: str | None = None
     # Another API sent it in one turn with the tool results before it.
-    shares_turn: SkipJsonSchema[bool] = Field(False, exclude=True)
+    shares_turn: SkipJsonSchema[bool] = Field(default=False, exclude=True)
 
-    def text(self, stand_in: Callable[[Modality], str] = lambda modality: "") -> str:
+    def text(self, media_marker: Callable[[Modality], str] = lambda modality: "") -> str:
+        """The content as one string, with a marker for each media item."""
         return "".join(
-            "\n".join(parts) if is_text else "".join(stand_in(part.modality) for part in parts)
+            "\n".join(parts) if is_text else "".join(media_marker(part.modality) for part in parts)
             for is_text, parts in groupby(self.content, lambda part: isinstance(part, str))
         )
 
-    def for_template(self, stand_in: Callable[[Modality], str]) -> dict[str, Any]:
-        """Templates test for a key's presence."""
+    def for_template(self, media_marker: Callable[[Modality], str]) -> dict[str, Any]:
+        """The message as templates take it, without unset keys, whose presence they test for."""
         left_out = {"content"} if self.tool_calls else {"content", "tool_calls"}
         fields = self.model_dump(exclude_none=True, exclude=left_out)
-        return {"role": self.role, "content": self.text(stand_in)} | fields
+        return {"role": self.role, "content": self.text(media_marker)} | fields
 
 
 Messages = Annotated[

@@ -1,4 +1,4 @@
-"""/v1/models"""
+"""/v1/models: the base model and its adapters."""
 
 from typing import Any
 
@@ -14,11 +14,11 @@ router = new_router()
 
 @router.get("/v1/models", openapi_extra=needs(Scope.INFERENCE))
 async def list_models(request: Request, frontend: Frontend) -> dict[str, Any]:
-    caller, base = caller_of(request), frontend.models.base.name
+    caller = caller_of(request)
+    base = frontend.models.base.name
     cards = [_card(frontend, base, frontend.started_at)] if may_use(caller, base) else []
-    cards += [
-        _card(frontend, name, a.created_at) for name, a in frontend.models.adapters(caller).items()
-    ]
+    for name, listing in frontend.models.adapters(caller).items():
+        cards.append(_card(frontend, name, listing.created_at))
     return {"object": "list", "data": cards}
 
 

@@ -7,7 +7,7 @@ from pydantic import BeforeValidator, Field
 from appliance.frontend.api.openai.common import OpenAIRequest
 from appliance.frontend.inputs import limits
 from appliance.frontend.inputs.body import Body
-from appliance.frontend.inputs.constraints.schemas import SchemaError, checked
+from appliance.frontend.inputs.constraints.schemas import SchemaError, checked_schema
 from appliance.frontend.outputs.parsers.tools import Tool, Toolset
 from appliance.web.errors import invalid
 
@@ -15,6 +15,8 @@ _Name = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.-]{1,256}$")]
 
 
 class Function(Body):
+    """A function that the model may call."""
+
     name: _Name
     description: str = ""
     parameters: dict[str, Any] = {"type": "object", "properties": {}}
@@ -22,6 +24,8 @@ class Function(Body):
 
 
 class FunctionTool(Body):
+    """A tool, which is always a function."""
+
     type: Literal["function"] = "function"
     function: Function
 
@@ -30,6 +34,8 @@ Tools = Annotated[list[FunctionTool], Field(max_length=limits.MAX_TOOLS, fail_fa
 
 
 class ToolChoice(Body):
+    """Whether the model must call a tool, and which it may call."""
+
     mode: Literal["none", "auto", "required"] = "auto"
     tools: Tools | None = None  # Only these may be called.
     is_single: bool = False
@@ -44,6 +50,8 @@ def _as_choice(given: object) -> object:
 
 
 class ToolRequest(OpenAIRequest):
+    """The fields of a chat request that offer tools."""
+
     tools: Tools = []
     tool_choice: Annotated[
         ToolChoice, BeforeValidator(_as_choice, json_schema_input_type=str | dict[str, Any])
@@ -51,8 +59,9 @@ class ToolRequest(OpenAIRequest):
     parallel_tool_calls: bool = True
 
     def toolset(self) -> Toolset | None:
-        """None if no tool may be called."""
-        tools, choice = by_name(self.tools), self.tool_choice
+        """The tools that the reply may call, or None if it may call none."""
+        tools = tools_by_name(self.tools)
+        choice = self.tool_choice
         if choice.tools is not None:
             names = [tool.function.name for tool in choice.tools]
             if unknown := [name for name in names if name not in tools]:
@@ -62,23 +71,23 @@ class ToolRequest(OpenAIRequest):
             raise invalid("tool_choice", "it requires a call, but there are no tools")
         if choice.mode == "none" or not tools:
             return None
-        return Toolset(
-            tools, choice.mode == "required", self.parallel_tool_calls and not choice.is_single
-        )
+        is_parallel = self.parallel_tool_calls and not choice.is_single
+        return Toolset(tools, is_required=choice.mode == "required", is_parallel=is_parallel)
 
     def shown_tools(self) -> list[dict[str, Any]]:
-        """All of them, whichever is chosen, so that the prompt's start stays in the cache."""
+        """The tools for the template: all, whichever is chosen, so that the prefix stays cached."""
         shown = [] if self.tool_choice.mode == "none" else self.tools
         return [t.model_dump(exclude_none=True, exclude={"function": {"strict"}}) for t in shown]
 
 
-def by_name(listed: list[FunctionTool]) -> dict[str, Tool]:
+def tools_by_name(listed: list[FunctionTool]) -> dict[str, Tool]:
+    """The tools with their schemas checked. Raises 400 for a bad schema or a repeated name."""
     tools: dict[str, Tool] = {}
     for index, function in enumerate(tool.function for tool in listed):
         if function.name in tools:
             raise invalid("tools", f"two are named {function.name!r}")
         try:
-            parameters = checked(function.parameters)
+            parameters = checked_schema(function.parameters)
         except SchemaError as error:
             raise invalid(f"tools.{index}.function.parameters", str(error)) from None
         tools[function.name] = Tool(function.name, parameters, function.strict)

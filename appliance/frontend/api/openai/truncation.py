@@ -3,15 +3,15 @@
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from functools import lru_cache
-from itertools import accumulate, islice
+from itertools import accumulate
 from typing import NamedTuple
 
 from appliance.frontend.api.openai.chat_request import ChatRequest
 from appliance.frontend.api.openai.messages import Message
 from appliance.frontend.inputs.job import FieldValue
-from appliance.frontend.inputs.job_builder import JobBuilder
 from appliance.frontend.inputs.media.processor import ProcessedMedia
 from appliance.frontend.inputs.media.sources import MediaInput
+from appliance.frontend.inputs.prompts import PromptProcessor
 from appliance.frontend.inputs.tokenizer import TOO_LONG
 from appliance.web.errors import ApiError
 
@@ -21,44 +21,46 @@ _GUESSES = 4  # By interpolation, which is usually right. Then bisection bounds 
 _MESSAGE_CHARACTERS = 16  # About what a template adds to each.
 
 
-class RecentPrompt(NamedTuple):
+class TruncatedPrompt(NamedTuple):
     """The prompt of a conversation's instructions and newest turns."""
 
     prompt: FieldValue
     media: list[ProcessedMedia]
-    dropped: int  # Messages.
+    num_dropped_messages: int
 
 
-def recent_prompt(
-    body: ChatRequest, media: list[ProcessedMedia], budget: int, builder: JobBuilder
-) -> RecentPrompt:
-    """As many turns as fit `budget` tokens. The last is kept even if it does not."""
+def truncate_history(
+    body: ChatRequest, media: list[ProcessedMedia], budget: int, prompts: PromptProcessor
+) -> TruncatedPrompt:
+    """The prompt with as many turns as fit `budget` tokens. The last is kept in any case."""
     items = iter(media)
     media_by_message = [
-        [*islice(items, sum(isinstance(part, MediaInput) for part in message.content))]
+        [next(items) for part in message.content if isinstance(part, MediaInput)]
         for message in body.messages
     ]
 
     @lru_cache(maxsize=2)  # The one that is chosen is usually among the last to be counted.
-    def render(start: int) -> RecentPrompt:
+    def render(start: int) -> TruncatedPrompt:
         kept = _kept_from(body.messages, start)
         shorter = body.model_copy(update={"messages": [body.messages[i] for i in kept]})
         kept_media = [item for i in kept for item in media_by_message[i]]
-        return RecentPrompt(shorter.to_prompt(builder), kept_media, len(body.messages) - len(kept))
+        return TruncatedPrompt(
+            shorter.to_prompt(prompts), kept_media, len(body.messages) - len(kept)
+        )
 
     def count_tokens(start: int) -> int | None:
         try:
-            recent = render(start)
+            truncated = render(start)
         except ApiError as error:
             if error.code != TOO_LONG:
                 raise
             return None
-        return len(builder.fill(recent.prompt, recent.media).tokens)
+        return len(prompts.expand_media(truncated.prompt, truncated.media).tokens)
 
     return render(earliest_start(body.messages, count_tokens, budget))
 
 
-def reply_room(max_tokens: int | None, max_length: int, may_shorten: bool) -> int:
+def tokens_for_reply(max_tokens: int | None, max_length: int, may_shorten: bool) -> int:
     """The tokens that truncation keeps free for the reply."""
     if max_tokens is None:
         return min(_USUAL_REPLY_TOKENS, max_length // 4)
@@ -82,25 +84,31 @@ def earliest_start(
     if long_tokens is not None and long_tokens <= budget:
         return 0
     starts = _turn_starts(messages)
-    too_long, fitting = 0, len(starts) - 1  # Indices of `starts`.
+    # The search narrows these two indices of `starts`.
+    too_long = 0
+    fitting = len(starts) - 1
     fitting_tokens = count_tokens(starts[fitting]) if fitting else None
     if fitting_tokens is None or fitting_tokens > budget:
         return starts[fitting]
     offsets = [0, *accumulate(map(_characters, messages))]
-    dropped = [offsets[start] for start in starts]  # Characters.
-    guesses = _GUESSES
+    dropped_characters = [offsets[start] for start in starts]
+    guesses_left = _GUESSES
     while fitting - too_long > 1:
         middle = (too_long + fitting) // 2
-        if guesses and long_tokens is not None:
-            guesses -= 1
+        if guesses_left and long_tokens is not None:
+            guesses_left -= 1
             share = (long_tokens - budget) / (long_tokens - fitting_tokens)
-            target = dropped[too_long] + share * (dropped[fitting] - dropped[too_long])
-            middle = bisect_left(dropped, target, too_long + 1, fitting - 1)
+            target = dropped_characters[too_long] + share * (
+                dropped_characters[fitting] - dropped_characters[too_long]
+            )
+            middle = bisect_left(dropped_characters, target, too_long + 1, fitting - 1)
         tokens = count_tokens(starts[middle])
         if tokens is not None and tokens <= budget:
-            fitting, fitting_tokens = middle, tokens
+            fitting = middle
+            fitting_tokens = tokens
         else:
-            too_long, long_tokens = middle, tokens
+            too_long = middle
+            long_tokens = tokens
     return starts[fitting]
 
 

@@ -1,1 +1,1 @@
-"""Embeddings, scores and reranking: prompts that give one vector and no token."""
+"""Embeddings, classification and reranking: prompts that give one vector and no token."""

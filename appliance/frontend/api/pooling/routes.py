@@ -1,7 +1,6 @@
-"""/v1/embeddings, /encode, /classify, /v1/classify and /v1/rerank"""
+"""/v1/embeddings, /encode, /classify, /v1/classify and /v1/rerank."""
 
 import base64
-import dataclasses
 import time
 from collections.abc import Callable
 from typing import Annotated, Any, Literal
@@ -15,7 +14,7 @@ from pydantic import BeforeValidator, Field
 
 from appliance.access.keys import Scope
 from appliance.frontend.api.pooling.jobs import Purpose, vectors
-from appliance.frontend.api.sglang.request import is_batch, sample_ids, source
+from appliance.frontend.api.sglang.batch_fields import is_batch, prompt_field, request_ids
 from appliance.frontend.context import Frontend
 from appliance.frontend.generation.call import ApiCall
 from appliance.frontend.generation.generation import Generation
@@ -40,10 +39,12 @@ from appliance.web.routing import caller_of, needs, new_router
 
 router = new_router()
 _INFERENCE = needs(Scope.INFERENCE)
-_Table = NDArray[np.float32]
+_Floats = NDArray[np.float32]
 
 
 class PoolingRequest(Body):
+    """The fields that every pooling route takes."""
+
     unsupported = POOLING_FIELDS
 
     model: Label = "default"
@@ -61,6 +62,8 @@ class PoolingRequest(Body):
 
 
 class EmbeddingsRequest(PoolingRequest):
+    """The body of /v1/embeddings."""
+
     synonyms = (("normalize", "use_activation"),)
 
     input: AnyPrompts
@@ -68,10 +71,14 @@ class EmbeddingsRequest(PoolingRequest):
 
 
 class ClassifyRequest(PoolingRequest):
+    """The body of /v1/classify."""
+
     input: AnyPrompts
 
 
 class EncodeRequest(PoolingRequest):
+    """The body of /encode and /classify."""
+
     synonyms = EmbeddingsRequest.synonyms
 
     text: TextPrompts = None
@@ -82,6 +89,8 @@ _Document = Annotated[str, BeforeValidator(lambda d: d.get("text") if isinstance
 
 
 class RerankRequest(PoolingRequest):
+    """The body of /v1/rerank."""
+
     synonyms = (("top_n", "top_k"),)
 
     query: Annotated[str, Field(min_length=1)]
@@ -92,17 +101,17 @@ class RerankRequest(PoolingRequest):
 
 @router.post("/v1/embeddings", openapi_extra=_INFERENCE)
 async def embeddings(body: EmbeddingsRequest, request: Request, frontend: Frontend) -> Response:
-    def encoded(vector: _Table) -> object:
+    def encoded(vector: _Floats) -> object:
         if body.encoding_format == "float":
             return _as_json(vector)
         return base64.b64encode(vector.astype("<f4").tobytes()).decode()
 
-    def render(generation: Generation, table: _Table) -> object:
+    def render(generation: Generation, table: _Floats) -> object:
         data = [
             {"object": "embedding", "index": index, "embedding": encoded(vector)}
             for index, vector in enumerate(table)
         ]
-        return _listing(body, generation, data)
+        return _list_reply(body, generation, data)
 
     return await _respond("embed", body, FieldValue("input", body.input), render, request, frontend)
 
@@ -110,17 +119,14 @@ async def embeddings(body: EmbeddingsRequest, request: Request, frontend: Fronte
 @router.post("/encode", openapi_extra=_INFERENCE)
 @router.put("/encode", openapi_extra=_INFERENCE)
 async def encode(body: EncodeRequest, request: Request, frontend: Frontend) -> Response:
-    """As in SGLang, a model with a score head gives its scores here too."""
-    pooling = frontend.config.model.pooling
-    return await _native(
-        "classify" if pooling and pooling.labels else "embed", body, request, frontend
-    )
+    """Embeds prompts. As in SGLang, a model with a classifier head gives its scores here too."""
+    return await _respond_as_sglang(frontend.pooling.encode_purpose, body, request, frontend)
 
 
 @router.post("/classify", openapi_extra=_INFERENCE)
 @router.put("/classify", openapi_extra=_INFERENCE)
 async def classify(body: EncodeRequest, request: Request, frontend: Frontend) -> Response:
-    return await _native("classify", body, request, frontend)
+    return await _respond_as_sglang("classify", body, request, frontend)
 
 
 @router.post("/v1/classify", openapi_extra=_INFERENCE)
@@ -129,8 +135,8 @@ async def classify_with_labels(
 ) -> Response:
     labels = frontend.pooling.require("classify").labels
 
-    def render(generation: Generation, table: _Table) -> object:
-        chances = _softmax(table) if len(labels) > 1 else _sigmoid(table)
+    def render(generation: Generation, table: _Floats) -> object:
+        probabilities = _softmax(table) if len(labels) > 1 else _sigmoid(table)
         data = [
             {
                 "index": i,
@@ -138,10 +144,10 @@ async def classify_with_labels(
                 "probs": row.tolist(),
                 "num_classes": len(row),
             }
-            for i, row in enumerate(chances)
+            for i, row in enumerate(probabilities)
         ]
         head = {"id": f"classify-{generation.call.name}", "created": int(time.time())}
-        return head | _listing(body, generation, data)
+        return head | _list_reply(body, generation, data)
 
     return await _respond(
         "classify", body, FieldValue("input", body.input), render, request, frontend
@@ -155,65 +161,76 @@ async def rerank(body: RerankRequest, request: Request, frontend: Frontend) -> R
     if len(body.query) * len(body.documents) > limits.MAX_REPEATED_TEXT:
         raise invalid("documents", "the query would be repeated too often: send fewer at once")
 
-    def render(generation: Generation, table: _Table) -> object:
-        scores, metas = (_sigmoid(table) if pooling.is_sigmoid else table)[:, 0], _metas(generation)
-        return [
-            {"score": float(scores[index]), "index": index, "meta_info": metas[index]}
-            | ({"document": body.documents[index]} if body.return_documents else {})
-            for index in np.argsort(-scores, kind="stable")[: body.top_n].tolist()
-        ]
+    def render(generation: Generation, table: _Floats) -> object:
+        scores = (_sigmoid(table) if pooling.is_sigmoid else table)[:, 0]
+        meta_infos = _meta_infos(generation)
+        results = []
+        for index in np.argsort(-scores, kind="stable")[: body.top_n].tolist():
+            result = {"score": float(scores[index]), "index": index, "meta_info": meta_infos[index]}
+            if body.return_documents:
+                result["document"] = body.documents[index]
+            results.append(result)
+        return results
 
-    given = FieldValue("documents", body.documents)
-    return await _respond("rerank", body, given, render, request, frontend, body.query)
+    documents = FieldValue("documents", body.documents)
+    return await _respond("rerank", body, documents, render, request, frontend, query=body.query)
 
 
-async def _native(
+async def _respond_as_sglang(
     purpose: Purpose, body: EncodeRequest, request: Request, frontend: Frontend
 ) -> Response:
-    given = FieldValue(*source(text=body.text, input_ids=body.input_ids))
+    prompts = prompt_field(text=body.text, input_ids=body.input_ids)
 
-    def render(generation: Generation, table: _Table) -> object:
-        pairs = zip(map(_as_json, table), _metas(generation), strict=True)
+    def render(generation: Generation, table: _Floats) -> object:
+        pairs = zip(map(_as_json, table), _meta_infos(generation), strict=True)
         replies = [{"embedding": vector, "meta_info": meta} for vector, meta in pairs]
-        return replies if is_batch(*given) else replies[0]
+        return replies if is_batch(prompts) else replies[0]
 
-    return await _respond(purpose, body, given, render, request, frontend)
+    return await _respond(purpose, body, prompts, render, request, frontend)
 
 
 async def _respond(
     purpose: Purpose,
     body: PoolingRequest,
-    given: FieldValue,
-    render: Callable[[Generation, _Table], object],
+    prompts: FieldValue,
+    render: Callable[[Generation, _Floats], object],
     request: Request,
     frontend: Frontend,
     query: str | None = None,
 ) -> Response:
-    size = len(await request.body())
-    call = await prepare_pooling(purpose, body, given, size, request, frontend, query)
-    pooling = frontend.pooling.require(purpose)
-    reply = NonStreamingRenderer(
-        lambda done: render(done, vectors(done, pooling, body.dimensions, body.normalize))
+    """The response of any pooling route, whose `render` gets the vector of each prompt."""
+    body_bytes = len(await request.body())
+    call = await prepare_pooling(
+        purpose, body, prompts, request, frontend, body_bytes=body_bytes, query=query
     )
-    return GenerationResponse(frontend.service, call, reply)
+    pooling = frontend.pooling.require(purpose)
+
+    def render_vectors(generation: Generation) -> object:
+        return render(generation, vectors(generation, pooling, body.dimensions, body.normalize))
+
+    return GenerationResponse(frontend.service, call, NonStreamingRenderer(render_vectors))
 
 
 async def prepare_pooling(
     purpose: Purpose,
     body: PoolingRequest,
-    given: FieldValue,
-    body_bytes: int,
+    prompts: FieldValue,
     request: Request,
     frontend: Frontend,
+    *,
+    body_bytes: int,
     query: str | None = None,
 ) -> ApiCall:
-    caller, exchange = caller_of(request), exchange_of(request.scope)
+    """Checks and tokenizes a pooling request, and returns the call that is ready to run."""
+    caller = caller_of(request)
+    exchange = exchange_of(request.scope)
     model = frontend.models.choose(caller, body.model, body.lora_path)
-    pooling, size = frontend.pooling.require(purpose), frontend.config.model.spec.hidden_size
-    if body.dimensions and (pooling.labels or body.dimensions > size):
-        raise invalid(
-            "dimensions", "scores cannot be cut" if pooling.labels else f"there are {size}"
-        )
+    pooling = frontend.pooling.require(purpose)
+    hidden_size = frontend.config.model.spec.hidden_size
+    if body.dimensions and pooling.labels:
+        raise invalid("dimensions", "scores cannot be cut")
+    if body.dimensions and body.dimensions > hidden_size:
+        raise invalid("dimensions", f"there are {hidden_size}")
     if body.normalize is not None and pooling.labels:
         raise invalid("normalize", "it is for embeddings, and this model gives scores")
     truncate = body.truncate or body.truncate_prompt_tokens is not None
@@ -221,32 +238,37 @@ async def prepare_pooling(
     jobs = await frontend.preprocessing.run(
         request,
         body_bytes,
-        lambda: frontend.pooling.build(model, given, max_length, truncate, query),
+        lambda: frontend.pooling.build(model, prompts, max_length, truncate, query),
         is_slow=truncate or query is not None,
     )
-    jobs = [_as_asked(job, body) for job in jobs]
+    jobs = [_with_priority_and_salt(job, body) for job in jobs]
     exchange.reply_headers |= truncation_headers(jobs)
-    name, ids = sample_ids(body.rid, exchange.id, len(jobs), 1)
-    return ApiCall(caller, exchange, frontend.job_router.pin(jobs, body), None, name, ids)
+    name, choice_names = request_ids(body.rid, exchange.id, num_prompts=len(jobs), n=1)
+    return ApiCall(
+        caller=caller,
+        exchange=exchange,
+        jobs=frontend.job_router.pin_replica(jobs, body),
+        stream_interval=None,
+        name=name,
+        choice_names=choice_names,
+    )
 
 
-def _as_asked(job: Job, body: PoolingRequest) -> Job:
-    """The job with the request's priority and cache salt."""
+def _with_priority_and_salt(job: Job, body: PoolingRequest) -> Job:
     salt = body.extra_key, body.cache_salt
     if not (body.priority or any(salt)):
         return job
     identity = replace(job.request.identity, salt=salt if any(salt) else ())
-    request = replace(job.request, identity=identity, priority=body.priority)
-    return dataclasses.replace(job, request=request)
+    return job.with_request(identity=identity, priority=body.priority)
 
 
-def _listing(body: PoolingRequest, generation: Generation, data: list[Any]) -> dict[str, Any]:
+def _list_reply(body: PoolingRequest, generation: Generation, data: list[Any]) -> dict[str, Any]:
     model = body.model if "model" in body.model_fields_set else generation.choices[0].model
     usage = dict.fromkeys(["prompt_tokens", "total_tokens"], generation.prompt_tokens)
     return {"object": "list", "data": data, "model": model, "usage": usage}
 
 
-def _metas(generation: Generation) -> list[dict[str, Any]]:
+def _meta_infos(generation: Generation) -> list[dict[str, Any]]:
     return [
         {
             "id": names[-1],
@@ -258,15 +280,15 @@ def _metas(generation: Generation) -> list[dict[str, Any]]:
     ]
 
 
-def _as_json(vector: _Table) -> Raw:
-    """One vector, encoded by itself: a whole table at once would hold the interpreter's lock."""
+def _as_json(vector: _Floats) -> Raw:
+    """The JSON of one vector. Encoding a whole table at once would hold the GIL for long."""
     return Raw(json.encode(vector.tolist()))
 
 
-def _sigmoid(table: _Table) -> _Table:
+def _sigmoid(table: _Floats) -> _Floats:
     return np.asarray(np.exp(-np.logaddexp(0, -table)), np.float32)
 
 
-def _softmax(table: _Table) -> _Table:
+def _softmax(table: _Floats) -> _Floats:
     weights = np.exp(table - table.max(axis=1, keepdims=True))
     return np.asarray(weights / weights.sum(axis=1, keepdims=True), np.float32)

@@ -1,4 +1,4 @@
-"""A response, whole or as its typed events."""
+"""The reply of /v1/responses: a response object, or its typed events."""
 
 import secrets
 import time
@@ -9,142 +9,151 @@ from typing import Any
 from appliance.frontend.api.responses.items import Item, output_text, reasoning_text
 from appliance.frontend.generation.choice import Choice
 from appliance.frontend.generation.generation import Generation
-from appliance.frontend.outputs.blocks import Block, BlockBuilder, BlockEvent
+from appliance.frontend.outputs.blocks import Block, BlockBuilder
 from appliance.frontend.outputs.renderer import NamedEventRenderer
 from appliance.protocol.output import FinishReason
 from appliance.web.errors import ApiError
 
-Save = Callable[[dict[str, Any]], Awaitable[bool]]  # Says if the response was stored.
-_PREFIXES = {"reasoning": "rs", "text": "msg", "call": "fc"}
-_STREAMS = {"reasoning": "reasoning_text", "text": "output_text", "call": "function_call_arguments"}
+Save = Callable[[dict[str, Any]], Awaitable[bool]]  # Returns whether the response was stored.
+_ID_PREFIXES = {"reasoning": "rs", "text": "msg", "call": "fc"}
+_EVENT_NAMES = {
+    "reasoning": "reasoning_text",
+    "text": "output_text",
+    "call": "function_call_arguments",
+}
+_STATUSES = {None: "in_progress", FinishReason.STOP: "completed", FinishReason.LENGTH: "incomplete"}
 
 
-class ResponseEvents(NamedEventRenderer):
+class ResponseRenderer(NamedEventRenderer):
+    """Renders a reply as a response with an output item for each block, and saves it at its end."""
+
     def __init__(self, fields: dict[str, Any], save: Save) -> None:
         """`fields` are the id, and what the response repeats of its request."""
         self.fields = fields | {"object": "response", "created_at": int(time.time())}
         self._save = save
-        self._blocks = BlockBuilder(secrets.token_hex(11))
-        self._numbers = count()
+        self._builder = BlockBuilder(secrets.token_hex(11))
+        self._sequence_numbers = count()
         self._generation: Generation | None = None
-        self._concluded_at: int | None = None
+        self._finalized_at: int | None = None
 
     def response(self, status: str = "", error: ApiError | None = None) -> dict[str, Any]:
-        """As it stands. Without a `status`, it has that of the generation."""
-        generation, usage = self._generation, None
-        finish = generation.choices[0].finish_reason if generation else None
-        ended = {
-            FinishReason.STOP: "completed",
-            FinishReason.LENGTH: "incomplete",
-            None: "in_progress",
-        }
-        status = "failed" if error else status or ended.get(finish, "cancelled")
-        if generation and status not in ("queued", "in_progress"):
-            prompt, output = generation.prompt_tokens, generation.completion_tokens
-            usage = {
-                "input_tokens": prompt,
-                "input_tokens_details": {
-                    "cached_tokens": generation.cached_tokens,
-                    "cache_write_tokens": 0,
-                },
-                "output_tokens": output,
-                "output_tokens_details": {
-                    "reasoning_tokens": generation.choices[0].num_reasoning_tokens
-                },
-                "total_tokens": prompt + output,
-            }
+        """The response object as it stands. Without a `status`, it has the generation's."""
+        generation = self._generation
+        finish_reason = generation.choices[0].finish_reason if generation else None
+        if error:
+            status = "failed"
+        elif not status:
+            status = _STATUSES.get(finish_reason, "cancelled")
+        has_ended = status not in ("queued", "in_progress")
+        has_stopped = finish_reason is FinishReason.STOP
+        incomplete_details = {"reason": "max_output_tokens"} if status == "incomplete" else None
         return self.fields | {
             "status": status,
-            "completed_at": self._concluded_at if status == "completed" else None,
+            "completed_at": self._finalized_at if status == "completed" else None,
             "error": {"code": "server_error", "message": error.message} if error else None,
-            "incomplete_details": {"reason": "max_output_tokens"}
-            if status == "incomplete"
-            else None,
-            "output": [
-                self._item(block, finish is FinishReason.STOP) for block in self._blocks.all
-            ],
-            "usage": usage,
+            "incomplete_details": incomplete_details,
+            "output": [self._item(block, has_stopped) for block in self._builder.blocks],
+            "usage": _usage(generation) if generation and has_ended else None,
         }
 
-    def opening(self, generation: Generation) -> Iterable[object]:
-        first = "queued" if self.fields["background"] else "in_progress"
-        yield self._event("created", response=self.response(first))
-        if first == "queued":
-            yield self._event("queued", response=self.response(first))
+    def first_events(self, generation: Generation) -> Iterable[object]:
+        status = "queued" if self.fields["background"] else "in_progress"
+        yield self._event("created", response=self.response(status))
+        if status == "queued":
+            yield self._event("queued", response=self.response(status))
         yield self._event("in_progress", response=self.response())
         self._generation = generation
 
     def events(self, generation: Generation, choice: Choice) -> Iterable[object]:
-        for change in self._blocks.advance(choice):
-            yield from self._events(
-                change, choice.finish_reason is FinishReason.STOP or not choice.finish_reason
-            )
+        is_last_complete = choice.finish_reason in (None, FinishReason.STOP)
+        for event_type, block, text in self._builder.advance(choice):
+            if event_type == "delta":
+                yield self._content_event("delta", block, delta=text)
+            elif event_type == "start":
+                yield from self._start_events(block, self._item(block, is_last_complete))
+            else:
+                yield from self._stop_events(block, self._item(block, is_last_complete))
 
-    async def conclude(self, generation: Generation) -> None:
-        """It is stored before the caller learns of its end, and so can be continued at once."""
+    async def finalize(self, generation: Generation) -> None:
+        """Stores the response before its caller sees the end, so it can be continued at once."""
         if self._generation is None:
             self._generation = generation
-            list(self._blocks.advance(generation.choices[0]))
-        self._concluded_at = int(time.time())
+            self._builder.catch_up(generation.choices[0])
+        self._finalized_at = int(time.time())
         self.fields["store"] = await self._save(self.response(error=generation.error))
 
-    def whole(self, generation: Generation) -> object:
+    def full_reply(self, generation: Generation) -> object:
         return self.response()
 
-    def closing(self, generation: Generation) -> Iterable[object]:
+    def last_events(self, generation: Generation) -> Iterable[object]:
         response = self.response()
-        kind = "completed" if response["status"] == "completed" else "incomplete"
-        yield self._event(kind, response=response)
+        name = "completed" if response["status"] == "completed" else "incomplete"
+        yield self._event(name, response=response)
 
-    def failure(self, error: ApiError) -> Iterable[object]:
+    def error_events(self, error: ApiError) -> Iterable[object]:
         yield self._event("failed", response=self.response(error=error))
 
-    def _events(self, change: BlockEvent, is_whole: bool) -> Iterator[object]:
-        what, block, text = change
-        place, stream = {"output_index": block.index}, _STREAMS[block.kind]
-        inside: dict[str, Any] = place | {"item_id": self._id(block)}
-        inside |= {} if block.kind == "call" else {"content_index": 0}
-        scores: dict[str, Any] = {"logprobs": []} if block.kind == "text" else {}
-        if what == "delta":
-            yield self._event(f"{stream}.delta", **inside, **scores, delta=text)
-            return
-        item = self._item(block, is_whole)
-        if what == "start":
-            empty: Item = (
-                item | {"status": "in_progress"} | ({"content": []} if "content" in item else {})
-            )
-            yield self._event("output_item.added", **place, item=empty)
-        elif block.kind == "call":
-            yield self._event(f"{stream}.done", **inside, name=block.name, arguments=block.text)
-        else:
-            yield self._event(f"{stream}.done", **inside, **scores, text=block.text)
+    def _start_events(self, block: Block, item: Item) -> Iterator[object]:
+        empty_item = item | {"status": "in_progress"}
+        if "content" in item:
+            empty_item["content"] = []
+        yield self._event("output_item.added", output_index=block.index, item=empty_item)
         if block.kind != "call":
-            kind = "content_part.added" if what == "start" else "content_part.done"
-            yield self._event(kind, **inside, part=item["content"][0])
-        if what == "stop":
-            yield self._event("output_item.done", **place, item=item)
+            yield self._event("content_part.added", **_location(block), part=item["content"][0])
 
-    def _item(self, block: Block, is_last_whole: bool) -> Item:
-        is_whole = is_last_whole or block is not self._blocks.all[-1]
-        head = {"id": self._id(block), "status": "completed" if is_whole else "incomplete"}
+    def _stop_events(self, block: Block, item: Item) -> Iterator[object]:
+        if block.kind == "call":
+            yield self._content_event("done", block, name=block.name, arguments=block.text)
+        else:
+            yield self._content_event("done", block, text=block.text)
+            yield self._event("content_part.done", **_location(block), part=item["content"][0])
+        yield self._event("output_item.done", output_index=block.index, item=item)
+
+    def _item(self, block: Block, is_last_complete: bool) -> Item:
+        """A block's output item. Only the last block can have been cut short."""
+        is_complete = is_last_complete or block is not self._builder.blocks[-1]
+        head = {"id": _item_id(block), "status": "completed" if is_complete else "incomplete"}
         if block.kind == "reasoning":
-            return head | {
-                "type": "reasoning",
-                "summary": [],
-                "content": [reasoning_text(block.text)],
-            }
+            content = [reasoning_text(block.text)]
+            return head | {"type": "reasoning", "summary": [], "content": content}
         if block.kind == "text":
-            return head | {
-                "type": "message",
-                "role": "assistant",
-                "content": [output_text(block.text)],
-            }
+            content = [output_text(block.text)]
+            return head | {"type": "message", "role": "assistant", "content": content}
         call = {"call_id": f"call_{block.id}", "name": block.name, "arguments": block.text}
         return head | {"type": "function_call", **call}
 
-    def _event(self, kind: str, **fields: Any) -> dict[str, Any]:
-        return {"type": f"response.{kind}", "sequence_number": next(self._numbers), **fields}
+    def _content_event(self, suffix: str, block: Block, **fields: Any) -> dict[str, Any]:
+        if block.kind == "text":
+            fields = {"logprobs": [], **fields}
+        return self._event(f"{_EVENT_NAMES[block.kind]}.{suffix}", **_location(block), **fields)
 
-    @staticmethod
-    def _id(block: Block) -> str:
-        return f"{_PREFIXES[block.kind]}_{block.id}"
+    def _event(self, event_name: str, **fields: Any) -> dict[str, Any]:
+        number = next(self._sequence_numbers)
+        return {"type": f"response.{event_name}", "sequence_number": number, **fields}
+
+
+def _item_id(block: Block) -> str:
+    return f"{_ID_PREFIXES[block.kind]}_{block.id}"
+
+
+def _location(block: Block) -> dict[str, Any]:
+    """The fields by which an event says which content it is about."""
+    location = {"output_index": block.index, "item_id": _item_id(block)}
+    if block.kind != "call":
+        location["content_index"] = 0
+    return location
+
+
+def _usage(generation: Generation) -> dict[str, Any]:
+    input_tokens = generation.prompt_tokens
+    output_tokens = generation.completion_tokens
+    return {
+        "input_tokens": input_tokens,
+        "input_tokens_details": {
+            "cached_tokens": generation.cached_tokens,
+            "cache_write_tokens": 0,
+        },
+        "output_tokens": output_tokens,
+        "output_tokens_details": {"reasoning_tokens": generation.choices[0].num_reasoning_tokens},
+        "total_tokens": input_tokens + output_tokens,
+    }

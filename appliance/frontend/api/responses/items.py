@@ -1,6 +1,8 @@
 """The items of a conversation, and the chat messages that they stand for."""
 
 import hashlib
+from collections.abc import Iterator
+from itertools import groupby
 from typing import Annotated, Any, Literal, Self
 
 from msgspec.json import encode
@@ -21,10 +23,12 @@ _ID_PREFIXES = {
 
 
 def _texts(content: object) -> list[Any]:
+    """The text of each part of a content that may hold only text."""
     if not isinstance(content, list):
         return [content]
     for part in content:
-        if (kind := part.get("type") if isinstance(part, dict) else None) not in _TEXT_PARTS:
+        kind = part.get("type") if isinstance(part, dict) else None
+        if kind not in _TEXT_PARTS:
             raise ValueError(f"parts of type {str(kind)[:40]} are not supported: send text")
     return [part.get("text", part.get("refusal")) for part in content]
 
@@ -37,18 +41,23 @@ _Texts = Annotated[
 
 
 class _Image(Body):
+    """An image in a message."""
+
     type: Literal["input_image"]
     image_url: str
     detail: Literal["auto", "low", "high", "original"] = "auto"
 
 
 def _content(content: object) -> object:
+    """A message's parts, with each text part reduced to its string."""
     if not isinstance(content, list):
         return [content]
-    return [part if _kind(part) == "input_image" else _texts([part])[0] for part in content]
+    return [part if _item_type(part) == "input_image" else _texts([part])[0] for part in content]
 
 
 class _Message(Body):
+    """A message of any role."""
+
     id: Label = ""
     role: Literal["user", "assistant", "system", "developer"]
     content: Annotated[
@@ -70,14 +79,16 @@ class _Message(Body):
 
     def item(self) -> Item:
         def text(given: str) -> Item:
-            is_own = self.role == "assistant"
-            return output_text(given) if is_own else {"type": "input_text", "text": given}
+            is_output = self.role == "assistant"
+            return output_text(given) if is_output else {"type": "input_text", "text": given}
 
         parts = [text(p) if isinstance(p, str) else p.model_dump() for p in self.content]
         return _item("message", self.id, role=self.role, content=parts)
 
 
 class _Call(Body):
+    """A tool call of an earlier response."""
+
     id: Label = ""
     call_id: Label
     name: Label
@@ -89,6 +100,8 @@ class _Call(Body):
 
 
 class _Output(Body):
+    """What a tool call returned."""
+
     id: Label = ""
     call_id: Label
     output: _Texts
@@ -99,6 +112,8 @@ class _Output(Body):
 
 
 class _Reasoning(Body):
+    """The reasoning of an earlier response."""
+
     id: Label = ""
     content: _Texts = []
 
@@ -106,19 +121,17 @@ class _Reasoning(Body):
         return _item("reasoning", self.id, summary=[], content=[*map(reasoning_text, self.content)])
 
 
-def _kind(item: object) -> str:
+def _item_type(item: object) -> str:
     return str(item.get("type") or "message")[:40] if isinstance(item, dict) else "message"
 
 
 def _supported(item: object) -> object:
-    if (kind := _kind(item)) not in (
-        "message",
-        "function_call",
-        "function_call_output",
-        "reasoning",
-    ):
-        fix = ": send the item itself, or previous_response_id" * (kind == "item_reference")
-        raise ValueError(f"items of type {kind} are not supported{fix}")
+    kind = _item_type(item)
+    if kind not in _ID_PREFIXES:
+        advice = (
+            ": send the item itself, or previous_response_id" if kind == "item_reference" else ""
+        )
+        raise ValueError(f"items of type {kind} are not supported{advice}")
     return item
 
 
@@ -129,7 +142,7 @@ Input = Annotated[
             | Annotated[_Call, Tag("function_call")]
             | Annotated[_Output, Tag("function_call_output")]
             | Annotated[_Reasoning, Tag("reasoning")],
-            Discriminator(_kind),
+            Discriminator(_item_type),
             BeforeValidator(_supported),
         ]
     ],
@@ -164,35 +177,49 @@ def with_ids(items: list[Item]) -> list[Item]:
 
 
 def as_messages(items: list[Item]) -> list[dict[str, Any]]:
-    """An assistant's thought, text and calls are several items, and one message."""
-    messages: list[dict[str, Any]] = []
-    texts: dict[tuple[int, str], list[str]] = {}  # By message and field.
+    """The chat messages for items. An assistant's reasoning, text and calls become one message."""
+    messages = []
+    for is_assistants, group in groupby(_without_cut_calls(items), _is_assistants):
+        if is_assistants:
+            messages.append(_assistant_message([*group]))
+        else:
+            messages += map(_other_message, group)
+    return messages
+
+
+def _without_cut_calls(items: list[Item]) -> Iterator[Item]:
+    """Drops each call that was cut short; or only its arguments, if it has an output."""
     answered = {item["call_id"] for item in items if item["type"] == "function_call_output"}
     for item in items:
-        if item["type"] == "function_call" and item["status"] != "completed":  # It was cut short.
-            if item["call_id"] not in answered:
-                continue
-            item = item | {"arguments": "{}"}
-        if item["type"] == "function_call_output":
-            messages.append(
-                {"role": "tool", "tool_call_id": item["call_id"], "content": item["output"]}
-            )
-            continue
-        if item.get("role", "assistant") != "assistant":
-            messages.append({"role": item["role"], "content": [*map(_chat_part, item["content"])]})
-            continue
-        text = "\n".join(part["text"] for part in item.get("content", []))
-        if not messages or messages[-1]["role"] != "assistant":
-            messages.append({"role": "assistant", "content": "", "tool_calls": []})
+        if item["type"] != "function_call" or item["status"] == "completed":
+            yield item
+        elif item["call_id"] in answered:
+            yield item | {"arguments": "{}"}
+
+
+def _is_assistants(item: Item) -> bool:
+    role: str = item.get("role", "assistant")
+    return role == "assistant" and item["type"] != "function_call_output"
+
+
+def _assistant_message(items: list[Item]) -> dict[str, Any]:
+    calls = []
+    texts: dict[str, list[str]] = {}  # By the message's field.
+    for item in items:
         if item["type"] == "function_call":
             function = {"name": item["name"], "arguments": item["arguments"]}
-            messages[-1]["tool_calls"].append({"id": item["call_id"], "function": function})
-        elif text:
-            key = "content" if item["type"] == "message" else "reasoning_content"
-            texts.setdefault((len(messages) - 1, key), []).append(text)
-    for (index, key), pieces in texts.items():
-        messages[index][key] = "\n".join(pieces)
-    return messages
+            calls.append({"id": item["call_id"], "function": function})
+        elif text := "\n".join(part["text"] for part in item.get("content", [])):
+            field = "content" if item["type"] == "message" else "reasoning_content"
+            texts.setdefault(field, []).append(text)
+    joined = {field: "\n".join(pieces) for field, pieces in texts.items()}
+    return {"role": "assistant", "content": "", "tool_calls": calls} | joined
+
+
+def _other_message(item: Item) -> dict[str, Any]:
+    if item["type"] == "function_call_output":
+        return {"role": "tool", "tool_call_id": item["call_id"], "content": item["output"]}
+    return {"role": item["role"], "content": [*map(_chat_part, item["content"])]}
 
 
 def _chat_part(part: Item) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""One response's record."""
+"""The stored record of one response."""
 
 import asyncio
 from typing import Any
@@ -18,8 +18,10 @@ _NO_ITEMS = b"[]"
 
 
 class ResponseRecord:
-    def __init__(self, store: ResponseStore, request: Request, name: str) -> None:
-        self.name = name
+    """One response in the store, as the request's tenant may see and change it."""
+
+    def __init__(self, store: ResponseStore, request: Request, response_id: str) -> None:
+        self.id = response_id
         self.tenant = caller_of(request).tenant
         self._store = store
         self._request = request
@@ -27,6 +29,7 @@ class ResponseRecord:
         self._is_started = False
 
     def set_input(self, items: list[Item]) -> None:
+        """Keeps the input items, to store with the response. Raises 413 if they are too large."""
         self._items = encode(items)
         if len(self._items) > _MAX_INPUT_BYTES:
             message = (
@@ -36,16 +39,16 @@ class ResponseRecord:
             raise ApiError(413, message, "input")
 
     async def start(self, response: dict[str, Any]) -> None:
-        """Only a background response is stored before it runs."""
+        """Stores a background response before it runs. Any other is stored only at its end."""
         await self._store.start(self._request, self._saved(response, self._items))
         self._is_started = True
 
     async def report_progress(self, response: dict[str, Any]) -> str:
-        """Returns the stored status, which is `cancelled` after a cancel or a deletion."""
+        """Stores the response so far. Returns its status: `cancelled` after a cancel or delete."""
         return await self._store.report_progress(self._request, self._saved(response, _NO_ITEMS))
 
     async def finish(self, response: dict[str, Any]) -> bool:
-        """Returns whether the response is safe. A caller that leaves now does not stop that."""
+        """Stores the ended response, even if its caller leaves. Returns whether it is safe."""
         saved = self._saved(response, self._items)
         finishing = self._store.finish(self._request, saved, spool_first=self._is_started)
         is_safe = await asyncio.shield(finishing)
@@ -54,7 +57,8 @@ class ResponseRecord:
         return is_safe
 
     async def load(self, with_items: bool = False) -> tuple[dict[str, Any], list[Item]]:
-        state = await self._store.load(self._request, self.name, with_items)
+        """The stored response, and its input items if they are wanted."""
+        state = await self._store.load(self._request, self.id, with_items)
         response = decode(state.response) | {"status": state.status}
         if response["status"] == "failed" and not response["error"]:
             message = "the server stopped while it ran"
@@ -62,11 +66,11 @@ class ResponseRecord:
         return response, decode(state.items) if with_items else []
 
     async def cancel(self) -> None:
-        await self._store.cancel(self._request, self.name)
+        await self._store.cancel(self._request, self.id)
 
     async def delete(self) -> None:
-        await self._store.delete(self._request, self.name)
+        await self._store.delete(self._request, self.id)
 
     def _saved(self, response: dict[str, Any], items: bytes) -> SavedResponse:
         state = ResponseState(response["status"], Raw(encode(response)), Raw(items))
-        return SavedResponse(self.name, self.tenant, state, is_first=not self._is_started)
+        return SavedResponse(self.id, self.tenant, state, is_first=not self._is_started)

@@ -16,12 +16,15 @@ from appliance.web.fields import Metadata
 
 
 def _only_functions(tool: object) -> object:
-    if isinstance(tool, dict) and (kind := tool.get("type", "function")) != "function":
+    kind = tool.get("type", "function") if isinstance(tool, dict) else "function"
+    if kind != "function":
         raise ValueError(f"the tool type {str(kind)[:40]} is not supported: only function is")
     return tool
 
 
 class Function(Body):
+    """A function that the model may call."""
+
     name: str
     description: str | None = None
     parameters: dict[str, Any] | None = None
@@ -29,22 +32,28 @@ class Function(Body):
 
 
 class Text(Body):
+    """The format of the answer."""
+
     format: dict[str, Any] = {"type": "text"}
     verbosity: Literal["low", "medium", "high"] | None = None  # Repeated, and reported as ignored.
 
     @field_validator("verbosity")
     @classmethod
-    def _report(cls, verbosity: str, info: ValidationInfo) -> str:
+    def _report_ignored(cls, verbosity: str, info: ValidationInfo) -> str:
         if info.context:
             info.context.ignored.add("text.verbosity")
         return verbosity
 
 
 class Reasoning(Body):
+    """How much the model reasons before it answers."""
+
     effort: Effort | None = None
 
 
 class ResponsesRequest(TranslatedRequest):
+    """The body of /v1/responses."""
+
     unsupported = unsupported_fields(
         "prompt context_management image", base=TranslatedRequest.unsupported
     )
@@ -64,7 +73,7 @@ class ResponsesRequest(TranslatedRequest):
     parallel_tool_calls: bool = True
     text: Text = Text()
     reasoning: Reasoning = Reasoning()
-    # A thought comes in the clear, and so needs no encrypted copy.
+    # Reasoning comes in the clear, and so needs no encrypted copy.
     include: Annotated[list[Literal["reasoning.encrypted_content"]], Field(fail_fast=True)] = []
     metadata: Metadata = {}
     truncation: Literal["auto", "disabled"] = "disabled"
@@ -73,6 +82,7 @@ class ResponsesRequest(TranslatedRequest):
     background: bool = False
 
     def as_chat(self, items: list[Item]) -> dict[str, Any]:
+        """The fields of the chat request for these items, which include any earlier responses'."""
         if not items:
             raise invalid("input", "Field required")
         called = {item["call_id"] for item in items if item["type"] == "function_call"}
@@ -87,19 +97,20 @@ class ResponsesRequest(TranslatedRequest):
             "max_tokens": self.max_output_tokens,
             "tools": [{"function": tool.model_dump()} for tool in self.tools],
             "truncation": self.truncation,
-            "tool_choice": self._chat_choice(),
+            "tool_choice": self._chat_tool_choice(),
             "response_format": self.text.format,
             "reasoning_effort": self.reasoning.effort,
         }
 
-    def echo(self) -> dict[str, Any]:
+    def echoed_fields(self) -> dict[str, Any]:
         """The fields that a response repeats."""
         return self.model_dump(exclude={"input", "include", "stream", "tools"}) | {
             "tools": [{"type": "function", **tool.model_dump()} for tool in self.tools],
         }
 
-    def _chat_choice(self) -> object:
-        if isinstance(choice := self.tool_choice, str):
+    def _chat_tool_choice(self) -> object:
+        choice = self.tool_choice
+        if isinstance(choice, str):
             return choice
         is_listed = choice.get("type") == "allowed_tools"
         named = choice.get("tools") if is_listed else [choice]

@@ -1,4 +1,4 @@
-"""/v1/responses"""
+"""/v1/responses: creating, reading, cancelling and deleting responses."""
 
 import dataclasses
 import secrets
@@ -15,20 +15,24 @@ from appliance.frontend.admin_proxy import checked_id
 from appliance.frontend.api.openai.chat import prepare_chat, prompt_tokens
 from appliance.frontend.api.openai.chat_request import ChatRequest
 from appliance.frontend.api.responses.background import BackgroundRun
-from appliance.frontend.api.responses.events import ResponseEvents
+from appliance.frontend.api.responses.events import ResponseRenderer
 from appliance.frontend.api.responses.items import Item, with_ids
 from appliance.frontend.api.responses.records import ResponseRecord
 from appliance.frontend.api.responses.request import ResponsesRequest
 from appliance.frontend.context import Frontend
 from appliance.frontend.inputs.field_names import rename_error_fields
-from appliance.frontend.inputs.thread_pools import JSON_BYTES
+from appliance.frontend.inputs.thread_pools import JSON_BYTES_PER_COST
 from appliance.frontend.outputs.response import GenerationResponse
 from appliance.web.errors import ApiError, invalid
 from appliance.web.routing import caller_of, needs, new_router
 
 router = new_router("/v1/responses")
 _INFERENCE = needs(Scope.INFERENCE)
-_NAMES = {"messages": "input", "max_tokens": "max_output_tokens", "response_format": "text.format"}
+_FIELD_NAMES = {
+    "messages": "input",
+    "max_tokens": "max_output_tokens",
+    "response_format": "text.format",
+}
 _ITEM_BYTES = 512  # What storing an item costs, besides its content.
 
 
@@ -37,6 +41,7 @@ async def _record(response_id: str, request: Request, frontend: Frontend) -> Res
 
 
 async def _until_sent() -> AsyncIterator[AsyncExitStack]:
+    """An exit stack that is closed once the response has been sent."""
     async with AsyncExitStack() as stack:
         yield stack
 
@@ -51,35 +56,37 @@ async def create_response(
 ) -> Response:
     if body.background and not body.store:
         raise invalid("background", "it needs `store: true`")
-    items, name = await _items(body, request, frontend), f"resp_{secrets.token_hex(16)}"
-    record = ResponseRecord(frontend.responses, request, name)
+    items = await _input_items(body, request, frontend)
+    response_id = f"resp_{secrets.token_hex(16)}"
+    record = ResponseRecord(frontend.responses, request, response_id)
     if body.store:
-        size = len(await request.body()) + _ITEM_BYTES * len(body.input)
-        await until_sent.enter_async_context(frontend.responses.reserve(request, size))
+        num_bytes = len(await request.body()) + _ITEM_BYTES * len(body.input)
+        await until_sent.enter_async_context(frontend.responses.reserve(request, num_bytes))
         record.set_input(items)
-    with rename_error_fields(_NAMES):
+    with rename_error_fields(_FIELD_NAMES):
         chat = await _as_chat(body, items, request, frontend)
-        call = await prepare_chat(
-            chat, request, frontend, name, has_history=len(items) > len(body.input)
-        )
+        has_history = len(items) > len(body.input)
+        call = await prepare_chat(chat, request, frontend, response_id, has_history)
     if body.stream or body.background:
         call = dataclasses.replace(call, stream_interval=frontend.config.requests.stream_interval)
 
     async def save(response: dict[str, Any]) -> bool:
         if body.background:
-            return await run.save_last(response)
-        is_kept = body.store and not call.jobs[0].is_prefill_only  # Nobody learns that half's id.
-        return is_kept and await record.finish(response)
+            return await run.save_final(response)
+        if not body.store or call.jobs[0].is_prefill_only:  # Nobody learns a prefill worker's id.
+            return False
+        return await record.finish(response)
 
     model = body.model if "model" in body.model_fields_set else call.jobs[0].model
-    events = ResponseEvents(body.echo() | {"id": name, "model": model}, save)
-    response = GenerationResponse(frontend.service, call, events)
+    renderer = ResponseRenderer(body.echoed_fields() | {"id": response_id, "model": model}, save)
+    response = GenerationResponse(frontend.service, call, renderer)
     if not body.background:
         return response
-    run, queued = BackgroundRun(events, record), events.response("queued")
+    queued = renderer.response("queued")
+    run = BackgroundRun(renderer, record)
     await run.start(response, request.scope)
-    frontend.runs.add(name, run)
-    return await _followed(frontend, name, 0) if body.stream else JSONResponse(queued)
+    frontend.background_runs.add(response_id, run)
+    return await _event_stream(frontend, response_id, 0) if body.stream else JSONResponse(queued)
 
 
 @router.post("/input_tokens", openapi_extra=_INFERENCE)
@@ -87,8 +94,8 @@ async def count_input_tokens(
     body: ResponsesRequest, request: Request, frontend: Frontend
 ) -> dict[str, Any]:
     frontend.models.choose(caller_of(request), body.model)
-    items = await _items(body, request, frontend)
-    with rename_error_fields(_NAMES):
+    items = await _input_items(body, request, frontend)
+    with rename_error_fields(_FIELD_NAMES):
         chat = await _as_chat(body, items, request, frontend)
         prompt = await prompt_tokens(chat, frontend, request)
     return {"object": "response.input_tokens", "input_tokens": len(prompt)}
@@ -104,16 +111,15 @@ async def get_response(
     response = await _poll(record, frontend)
     if not stream:
         return JSONResponse(response)
-    return await _followed(frontend, response["id"], starting_after + 1)
+    return await _event_stream(frontend, response["id"], starting_after + 1)
 
 
 @router.delete("/{response_id}", openapi_extra=_INFERENCE)
 async def delete_response(response_id: str, record: Stored, frontend: Frontend) -> dict[str, Any]:
     await record.delete()
-    await frontend.runs.cancel(response_id, forget=True)
-    await frontend.responses.discard_spooled(
-        response_id
-    )  # A run that was stopped has saved its end.
+    await frontend.background_runs.cancel(response_id, forget=True)
+    # A run that was stopped just now has saved its end.
+    await frontend.responses.discard_spooled(response_id)
     return {"id": response_id, "object": "response.deleted", "deleted": True}
 
 
@@ -123,8 +129,9 @@ async def cancel_response(record: Stored, frontend: Frontend) -> dict[str, Any]:
     if not response["background"]:
         raise invalid("response_id", "only a response in the background can be cancelled")
     await record.cancel()
-    await frontend.runs.cancel(response["id"])
-    return (await record.load())[0]
+    await frontend.background_runs.cancel(response["id"])
+    response, _ = await record.load()
+    return response
 
 
 @router.get("/{response_id}/input_items", openapi_extra=_INFERENCE)
@@ -134,34 +141,40 @@ async def input_items(
     limit: Annotated[int, Query(ge=1, le=100)] = 20,
     order: Literal["asc", "desc"] = "desc",
 ) -> dict[str, Any]:
-    items = (await record.load(with_items=True))[1][:: 1 if order == "asc" else -1]
-    names = [None, *(item["id"] for item in items)]
-    if after not in names:
-        raise invalid("after", "no input item has this id")
-    rest = items[len(names) - 1 - names[::-1].index(after) :]
-    data, ends = rest[:limit], [item["id"] for item in rest[:limit]] or [None]
-    more = len(rest) > limit
+    _, items = await record.load(with_items=True)
+    if order == "desc":
+        items.reverse()
+    if after is not None:
+        indices = {item["id"]: index for index, item in enumerate(items)}  # The last, if repeated.
+        if after not in indices:
+            raise invalid("after", "no input item has this id")
+        items = items[indices[after] + 1 :]
+    page = items[:limit]
     return {
         "object": "list",
-        "data": data,
-        "first_id": ends[0],
-        "last_id": ends[-1],
-        "has_more": more,
+        "data": page,
+        "first_id": page[0]["id"] if page else None,
+        "last_id": page[-1]["id"] if page else None,
+        "has_more": len(items) > limit,
     }
 
 
 async def _poll(record: ResponseRecord, frontend: Frontend) -> dict[str, Any]:
-    """A response that runs here can be read without admin, and has not failed."""
+    """The stored response; or a live run's own, if admin is down or takes that run for dead."""
     try:
         response, _ = await record.load()
     except ApiError as error:
-        running = error.status >= 500 and await frontend.runs.progress(record.name, record.tenant)
+        if error.status < 500:
+            raise
+        running = await frontend.background_runs.progress(record.id, record.tenant)
         if not running:
             raise
         return dict(decode(running))
-    if response["status"] == "failed" and response["usage"] is None:  # It was judged by silence.
-        running = await frontend.runs.progress(record.name, record.tenant)
-        return dict(decode(running)) if running else (await record.load())[0]
+    if response["status"] == "failed" and response["usage"] is None:  # It has only been silent.
+        running = await frontend.background_runs.progress(record.id, record.tenant)
+        if running:
+            return dict(decode(running))
+        response, _ = await record.load()  # It may have ended meanwhile.
     return response
 
 
@@ -174,21 +187,23 @@ async def _as_chat(
     )
 
 
-async def _items(body: ResponsesRequest, request: Request, frontend: Frontend) -> list[Item]:
+async def _input_items(body: ResponsesRequest, request: Request, frontend: Frontend) -> list[Item]:
+    """The items of the whole conversation: those of any earlier responses, then the body's."""
     history = await _history(body.previous_response_id, request, frontend)
 
-    def work() -> list[Item]:
+    def collect() -> list[Item]:
         return with_ids([*history, *(given.item() for given in body.input)])
 
-    size = len(await request.body()) // JSON_BYTES
-    return await frontend.preprocessing.run(request, size, work, is_slow=bool(history))
+    cost = len(await request.body()) // JSON_BYTES_PER_COST
+    return await frontend.preprocessing.run(request, cost, collect, is_slow=bool(history))
 
 
-async def _history(name: str | None, request: Request, frontend: Frontend) -> list[Item]:
-    if name is None:
+async def _history(response_id: str | None, request: Request, frontend: Frontend) -> list[Item]:
+    if response_id is None:
         return []
     try:
-        earlier, items = await (await _record(name, request, frontend)).load(with_items=True)
+        record = await _record(response_id, request, frontend)
+        earlier, items = await record.load(with_items=True)
     except ApiError as error:
         error.param = "previous_response_id"
         error.message = f"{error.param}: {error.message}"
@@ -198,8 +213,9 @@ async def _history(name: str | None, request: Request, frontend: Frontend) -> li
     return [*items, *earlier["output"]]
 
 
-async def _followed(frontend: Frontend, name: str, start: int) -> Response:
-    if not (events := await frontend.runs.follow(name, start)):
+async def _event_stream(frontend: Frontend, response_id: str, start: int) -> Response:
+    events = await frontend.background_runs.follow(response_id, start)
+    if not events:
         raise invalid("stream", "only a recent response that ran here in the background has events")
     headers = {"cache-control": "no-cache", "x-accel-buffering": "no"}
     return StreamingResponse(events, headers=headers, media_type="text/event-stream")

@@ -1,4 +1,4 @@
-"""A frontend's way to store responses: through admin, or through the spool while that fails."""
+"""Stores responses through admin, or in a spool on the disk while admin or its database fails."""
 
 import asyncio
 import logging
@@ -26,7 +26,7 @@ _BACKOFF_SECONDS = 5  # After such a call has failed, none is made for this long
 
 
 @dataclass
-class _Holding:
+class _TenantBytes:
     """The bytes that count towards a tenant's limit."""
 
     stored: int = 0  # As admin last told.
@@ -36,40 +36,42 @@ class _Holding:
 
 
 class ResponseStore:
-    def __init__(self, proxy: AdminProxy, spool: ResponseSpool, tenant_bytes: int) -> None:
+    """A frontend's client for stored responses, which enforces each tenant's limit on bytes."""
+
+    def __init__(self, proxy: AdminProxy, spool: ResponseSpool, max_tenant_bytes: int) -> None:
         self._proxy = proxy
         self._spool = spool
-        self._tenant_bytes = tenant_bytes
+        self._max_tenant_bytes = max_tenant_bytes
         self._retry_at = 0.0
-        self._tenants: defaultdict[str, _Holding] = defaultdict(_Holding)
+        self._tenants: defaultdict[str, _TenantBytes] = defaultdict(_TenantBytes)
 
     @asynccontextmanager
-    async def reserve(self, request: Request, size: int) -> AsyncIterator[None]:
-        """Holds room for a request's input, or refuses it if its tenant has none."""
-        holding = self._tenants[caller_of(request).tenant]
-        ahead = holding.reserved
-        holding.reserved += size
+    async def reserve(self, request: Request, num_bytes: int) -> AsyncIterator[None]:
+        """Reserves bytes for a request's input while the block lasts, or raises 413."""
+        usage = self._tenants[caller_of(request).tenant]
+        reserved_by_others = usage.reserved
+        usage.reserved += num_bytes
         try:
             with suppress(ApiError):  # Inference goes on while the database is down.
-                await self._refresh(request, holding)
-            held = holding.stored + holding.spooled + ahead
-            if held + size > self._tenant_bytes:
+                await self._refresh(request, usage)
+            held = usage.stored + usage.spooled + reserved_by_others
+            if held + num_bytes > self._max_tenant_bytes:
                 message = (
-                    f"your stored responses hold {held:,} of {self._tenant_bytes:,} bytes, and "
-                    f"this one needs {size:,}: delete some, pass `store: false`, or ask the "
+                    f"your stored responses hold {held:,} of {self._max_tenant_bytes:,} bytes, and "
+                    f"this one needs {num_bytes:,}: delete some, pass `store: false`, or ask the "
                     "operator to raise --max-tenant-response-bytes"
                 )
                 raise ApiError(413, message, "store", "storage_quota_exceeded")
             yield
         finally:
-            holding.reserved -= size
+            usage.reserved -= num_bytes
 
     async def start(self, request: Request, saved: SavedResponse) -> None:
         """Stores a background response that has yet to run, or raises."""
         await self._call(request, "PUT", encode(saved), _FIRST_SAVE_SECONDS)
 
     async def report_progress(self, request: Request, saved: SavedResponse) -> str:
-        """Returns the stored status, which is `cancelled` after a cancel or a deletion."""
+        """Stores a running response. Returns its status: `cancelled` after a cancel or delete."""
         try:
             answer = await self._call_briefly(request, "PUT", encode(saved))
         except ApiError:
@@ -79,7 +81,7 @@ class ResponseStore:
         return str(answer["status"])
 
     async def finish(self, request: Request, saved: SavedResponse, spool_first: bool) -> bool:
-        """Returns whether the response is safe, in the database or in the spool.
+        """Stores an ended response. Returns whether it is safe, in the database or in the spool.
 
         With `spool_first`, it outlasts this process even while admin is slow to answer.
         """
@@ -90,40 +92,43 @@ class ResponseStore:
         except ApiError:
             is_spooled = is_spooled or await self._write_to_spool(saved)
             if is_spooled:
-                holding = self._tenants[saved.tenant]
-                holding.spooled += len(data)
-                holding.last_spooled = saved.id
+                usage = self._tenants[saved.tenant]
+                usage.spooled += len(data)
+                usage.last_spooled = saved.id
             return is_spooled
         if is_spooled:
             await self.discard_spooled(saved.id)
         return True
 
-    async def load(self, request: Request, name: str, with_items: bool) -> ResponseState:
-        """Looks in the spool first, since a response leaves it only once it is in the database."""
-        spooled = await asyncio.to_thread(self._spool.read, name)
+    async def load(self, request: Request, response_id: str, with_items: bool) -> ResponseState:
+        """Reads a response: from the spool first, which it leaves only once in the database."""
+        spooled = await asyncio.to_thread(self._spool.read, response_id)
         if spooled and spooled.tenant == caller_of(request).tenant:
             return spooled.state
         query = {"with_items": str(with_items)}
-        async with self._proxy.open(request, "GET", f"{_PATH}/{name}", params=query) as reply:
+        async with self._proxy.open(
+            request, "GET", f"{_PATH}/{response_id}", params=query
+        ) as reply:
             return decode(await reply.read(), type=ResponseState)
 
-    async def cancel(self, request: Request, name: str) -> None:
-        await self._proxy.call(request, f"{_PATH}/{name}/cancel", None)
+    async def cancel(self, request: Request, response_id: str) -> None:
+        await self._proxy.call(request, f"{_PATH}/{response_id}/cancel", None)
 
-    async def delete(self, request: Request, name: str) -> None:
-        await self._proxy.call(request, f"{_PATH}/{name}", None, "DELETE")
+    async def delete(self, request: Request, response_id: str) -> None:
+        await self._proxy.call(request, f"{_PATH}/{response_id}", None, "DELETE")
 
-    async def discard_spooled(self, name: str) -> None:
+    async def discard_spooled(self, response_id: str) -> None:
         with suppress(OSError):  # Admin removes it too.
-            await asyncio.to_thread(self._spool.remove, name)
+            await asyncio.to_thread(self._spool.remove, response_id)
 
-    async def _refresh(self, request: Request, holding: _Holding) -> None:
-        last = holding.last_spooled
+    async def _refresh(self, request: Request, usage: _TenantBytes) -> None:
+        last = usage.last_spooled
         is_drained = last and not await asyncio.to_thread(self._spool.contains, last)
         answer = await self._call_briefly(request, "GET")
-        holding.stored = answer["bytes"]
-        if is_drained and last == holding.last_spooled:
-            holding.spooled, holding.last_spooled = 0, ""
+        usage.stored = answer["bytes"]
+        if is_drained and last == usage.last_spooled:
+            usage.spooled = 0
+            usage.last_spooled = ""
 
     async def _write_to_spool(self, saved: SavedResponse) -> bool:
         # A shutdown cancels every task, but waits for a thread's work that is shielded.

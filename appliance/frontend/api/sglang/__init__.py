@@ -1,1 +1,1 @@
-"""SGLang's routes."""
+"""SGLang's API: /generate, and its routes for control, information and training."""

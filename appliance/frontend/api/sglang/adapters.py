@@ -1,4 +1,4 @@
-"""SGLang's routes for adapters."""
+"""SGLang's routes for loading and unloading LoRA adapters."""
 
 from typing import Any
 from urllib.parse import quote
@@ -16,10 +16,14 @@ router = new_router()
 
 
 class UnloadRequest(Body):
+    """The adapter to unload."""
+
     lora_name: Label
 
 
 class LoadRequest(UnloadRequest):
+    """The adapter to load, and the name to serve it under."""
+
     lora_path: Label
     pinned: bool = False
 
@@ -29,23 +33,29 @@ async def load_lora_adapter(
     body: LoadRequest, request: Request, frontend: Frontend
 ) -> dict[str, Any]:
     fields = {"name": body.lora_name, "source": body.lora_path, "pinned": body.pinned}
-    return await _proxy(request, frontend, "POST", "/adapters", fields)
+    return await _call_admin(request, frontend, "POST", "/adapters", fields)
 
 
 @router.post("/unload_lora_adapter", openapi_extra=needs(Scope.ADAPTERS, action="adapter.delete"))
 async def unload_lora_adapter(
     body: UnloadRequest, request: Request, frontend: Frontend
 ) -> dict[str, Any]:
-    """Returns at once. Requests that have the adapter finish with it."""
-    return await _proxy(request, frontend, "DELETE", f"/adapters/{quote(body.lora_name, safe='')}")
+    """Unloads an adapter, and returns at once. Requests that have it finish with it."""
+    return await _call_admin(
+        request, frontend, "DELETE", f"/adapters/{quote(body.lora_name, safe='')}"
+    )
 
 
-async def _proxy(
+async def _call_admin(
     request: Request, frontend: FrontendContext, method: str, path: str, body: object = None
 ) -> dict[str, Any]:
     try:
         await frontend.admin.call(request, path, body, method)
     except ApiError as error:
-        loaded = frontend.models.sources()
+        loaded = frontend.models.adapter_sources()
         raise error.as_sglang_result(error_message=error.message, loaded_adapters=loaded) from None
-    return {"success": True, "error_message": "", "loaded_adapters": frontend.models.sources()}
+    return {
+        "success": True,
+        "error_message": "",
+        "loaded_adapters": frontend.models.adapter_sources(),
+    }

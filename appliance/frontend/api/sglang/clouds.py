@@ -15,7 +15,7 @@ from appliance.frontend.context import Frontend
 from appliance.frontend.inputs import limits
 from appliance.frontend.inputs.body import Body
 from appliance.frontend.inputs.known_fields import GENERATION_FIELDS, unsupported_fields
-from appliance.frontend.inputs.thread_pools import ID_BYTES
+from appliance.frontend.inputs.thread_pools import ID_BYTES_PER_COST
 from appliance.frontend.outputs.renderer import NonStreamingRenderer
 from appliance.frontend.outputs.response import GenerationResponse
 from appliance.web.errors import invalid
@@ -26,6 +26,8 @@ _INPUTS = "text", "input_ids", "input_embeds", "image_data", "video_data", "audi
 
 
 class VertexRequest(Body):
+    """Vertex AI's body: the inputs of /generate in `instances`, and the rest in `parameters`."""
+
     unsupported = unsupported_fields(" ".join(GenerateRequest.forwarded), base=GENERATION_FIELDS)
 
     instances: Annotated[list[dict[str, Any]], Field(max_length=limits.MAX_PROMPTS, fail_fast=True)]
@@ -33,6 +35,7 @@ class VertexRequest(Body):
 
 
 def router_for(vertex_path: str) -> APIRouter:
+    """The two routes. Vertex AI names its path in an environment variable."""
     router = new_router()
     router.post(vertex_path, openapi_extra=needs(Scope.INFERENCE))(vertex_generate)
     router.post("/invocations", openapi_extra=needs(Scope.INFERENCE))(invocations)
@@ -42,21 +45,23 @@ def router_for(vertex_path: str) -> APIRouter:
 async def vertex_generate(body: VertexRequest, request: Request, frontend: Frontend) -> Response:
     if not body.instances:
         return Response("[]", media_type="application/json")
-    size = len(await request.body()) // ID_BYTES
-    await frontend.preprocessing.run(request, size, lambda: _screen(body, request))
+    cost = len(await request.body()) // ID_BYTES_PER_COST
+    await frontend.preprocessing.run(request, cost, lambda: _check_instances(body, request))
     columns = {name: [instance.get(name) for instance in body.instances] for name in _INPUTS}
     given = {name: column for name, column in columns.items() if any(column)}
     if body.parameters.get("stream"):
         raise invalid("parameters.stream", "this route does not stream: use /generate")
-    native = await frontend.body_reader.validate(
+    generate_body = await frontend.body_reader.validate(
         request, GenerateRequest, lambda: body.parameters | given
     )
-    call, renderer = await prepare(native, request, frontend)
-    reply = NonStreamingRenderer(lambda generation: {"predictions": renderer.whole(generation)})
-    return GenerationResponse(frontend.service, call, reply)
+    call, renderer = await prepare(generate_body, request, frontend)
+    predictions = NonStreamingRenderer(
+        lambda generation: {"predictions": renderer.full_reply(generation)}
+    )
+    return GenerationResponse(frontend.service, call, predictions)
 
 
-def _screen(body: VertexRequest, request: Request) -> None:
+def _check_instances(body: VertexRequest, request: Request) -> None:
     """Refuses or reports what the instances hold beside their inputs."""
     for instance in body.instances:
         for name, value in instance.items():

@@ -1,4 +1,4 @@
-"""SGLang's control routes."""
+"""SGLang's control routes: aborts, cache flushes, profiles and logging."""
 
 from typing import Annotated, Literal
 
@@ -24,11 +24,15 @@ _FLUSH = needs(Scope.WEIGHTS, action="cache.flush")
 
 
 class AbortRequest(Body):
+    """The request to abort, or all."""
+
     rid: Label = ""
     abort_all: bool = False
 
 
 class FlushRequest(Body):
+    """Whose cached prefixes to flush. With neither field, everyone's."""
+
     tenant: Label | None = None
     adapter: Label | None = None
 
@@ -36,7 +40,7 @@ class FlushRequest(Body):
 async def _flush_target(
     tenant: str | None = None, adapter: str | None = None, body: FlushRequest | None = None
 ) -> dict[str, str | None]:
-    """Whose pages a flush names, in its query or its body."""
+    """The tenant and the adapter that a flush names, in its query or its body."""
     in_query = {"tenant": tenant, "adapter": adapter}
     in_body = body.model_dump(exclude_none=True) if body else {}
     for name, value in in_body.items():
@@ -49,6 +53,8 @@ FlushTarget = Annotated[dict[str, str | None] | None, Depends(_flush_target)]
 
 
 class StartProfileRequest(Body):
+    """What to profile, and for how many steps."""
+
     unsupported = unsupported_fields(
         "output_dir profile_stages"
     )  # No request names a path to write to.
@@ -62,6 +68,8 @@ class StartProfileRequest(Body):
 
 
 class LoggingRequest(Body):
+    """The log's settings to change."""
+
     unsupported = unsupported_fields("dump_requests_folder crash_dump_folder")
 
     log_requests: bool | None = None
@@ -85,8 +93,8 @@ async def clear_disk_tier(
     request: Request, frontend: Frontend, target: FlushTarget
 ) -> PlainTextResponse:
     if not frontend.config.public_settings["hicache_storage_backend"]:
-        fix = "start with --enable-hierarchical-cache --hicache-storage-backend file"
-        raise ApiError(400, f"there is no disk tier to clear: {fix}")
+        advice = "start with --enable-hierarchical-cache --hicache-storage-backend file"
+        raise ApiError(400, f"there is no disk tier to clear: {advice}")
     await frontend.admin.call(request, "/cache-flushes", (target or {}) | {"tiers": ["disk"]})
     return PlainTextResponse("Hierarchical cache storage backend cleared.\n")
 
@@ -96,8 +104,8 @@ async def clear_disk_tier(
 async def start_profile(
     request: Request, frontend: Frontend, body: StartProfileRequest | None = None
 ) -> PlainTextResponse:
-    asked = body or StartProfileRequest()
-    fields = asked.model_dump(exclude_none=True)
+    settings = body or StartProfileRequest()
+    fields = settings.model_dump(exclude_none=True)
     fields["by_stage"] = fields.pop("profile_by_stage")
     profile = await frontend.admin.call(request, "/profiles", fields)
     return PlainTextResponse(f"Start profiling.\nThe session is {profile['id']}.\n")
@@ -122,21 +130,21 @@ async def abort_request(
 
 
 async def abort(body: AbortRequest, request: Request, frontend: Frontend, entry: Audit) -> int:
-    """Returns the number of sequences."""
+    """Aborts requests and audits that. Returns the number of sequences."""
     caller = caller_of(request)
     if body.abort_all:
         require(caller, Scope.WEIGHTS)
     elif not body.rid:
         raise invalid("rid", "name a request, or pass abort_all")
     tenant = None if caller.allows(Scope.WEIGHTS) else caller.tenant
-    count = await frontend.service.abort(None if body.abort_all else body.rid, tenant)
+    num_aborted = await frontend.service.abort(None if body.abort_all else body.rid, tenant)
     target = "all" if body.abort_all else body.rid
-    entry = replace(entry, target=target, detail=f"{count} sequences")
-    if count:
+    entry = replace(entry, target=target, detail=f"{num_aborted} sequences")
+    if num_aborted:
         frontend.journal.write(entry)
     else:  # These cost a caller nothing to repeat.
         frontend.journal.write_coalesced(entry, entry.outcome)
-    return count
+    return num_aborted
 
 
 @router.get("/configure_logging", openapi_extra=needs(Scope.ADMIN, action="logging.configure"))
@@ -144,11 +152,11 @@ async def abort(body: AbortRequest, request: Request, frontend: Frontend, entry:
 async def configure_logging(
     frontend: Frontend, entry: AuditEntry, body: LoggingRequest | None = None
 ) -> Response:
-    asked = body or LoggingRequest()
-    await frontend.log_settings.change(asked.model_dump(exclude_none=True))
-    if asked.log_level:
-        frontend.service.engine.notify(SetLogLevel(asked.log_level))
+    settings = body or LoggingRequest()
+    await frontend.log_settings.change(settings.model_dump(exclude_none=True))
+    if settings.log_level:
+        frontend.service.engine.notify(SetLogLevel(settings.log_level))
     frontend.journal.write(
-        replace(entry, target="logging", detail=asked.model_dump_json(exclude_none=True))
+        replace(entry, target="logging", detail=settings.model_dump_json(exclude_none=True))
     )
     return Response()

@@ -1,4 +1,4 @@
-"""SGLang's routes for the recorder of the experts' loads."""
+"""SGLang's routes for recording the expert distribution of an MoE model."""
 
 from typing import Literal
 
@@ -34,12 +34,12 @@ async def stop_record(frontend: Frontend, entry: AuditEntry) -> PlainTextRespons
 @router.get("/dump_expert_distribution_record", openapi_extra=_DUMP)
 @router.post("/dump_expert_distribution_record", openapi_extra=_DUMP)
 async def dump_record(frontend: Frontend, entry: AuditEntry) -> PlainTextResponse:
-    """Each line after the first names a file."""
+    """Writes the record to files. Each line of the reply after the first names one."""
     return await _record("dump", "Dump expert distribution record.", frontend, entry)
 
 
 async def _record(
-    action: Literal["start", "stop", "dump"], done: str, frontend: FrontendContext, entry: Audit
+    action: Literal["start", "stop", "dump"], message: str, frontend: FrontendContext, entry: Audit
 ) -> PlainTextResponse:
     try:
         files = (await frontend.service.engine.command(RecordExperts(action))).value
@@ -48,4 +48,4 @@ async def _record(
     except EngineUnavailableError as error:
         raise unavailable(str(error)) from None
     frontend.journal.write(replace(entry, target="engine", detail=", ".join(files)))
-    return PlainTextResponse("\n".join([done, *files, ""]))
+    return PlainTextResponse("\n".join([message, *files, ""]))

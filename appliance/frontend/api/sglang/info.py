@@ -1,4 +1,4 @@
-"""Health, and what is being served."""
+"""The routes for health and metrics, and those that say what is being served."""
 
 from typing import Any
 
@@ -31,7 +31,7 @@ async def health(frontend: Frontend) -> Response:
 
 @router.get("/ready", openapi_extra=public())
 async def ready(frontend: Frontend) -> Response:
-    """As /health, but 503 while memory is released."""
+    """200 as /health does, but 503 while the engine's memory is released."""
     if frontend.service.engine.state.released:
         raise unavailable("the engine's memory is released")
     return await health(frontend)
@@ -51,11 +51,9 @@ async def liveness() -> Response:
 @router.get("/model_info", openapi_extra=needs(Scope.INFERENCE, Scope.WEIGHTS))
 @router.get("/get_model_info", openapi_extra=needs(Scope.INFERENCE, Scope.WEIGHTS))
 async def model_info(frontend: Frontend) -> dict[str, Any]:
-    config, settings, text = (
-        frontend.config.requests,
-        frontend.config.public_settings,
-        frontend.config.text,
-    )
+    config = frontend.config.requests
+    settings = frontend.config.public_settings
+    text = frontend.config.text
     return {
         "model_path": config.model_path,
         "tokenizer_path": settings["tokenizer_path"] or config.model_path,
@@ -77,19 +75,20 @@ async def model_info(frontend: Frontend) -> dict[str, Any]:
 @router.get("/server_info", openapi_extra=needs(Scope.INFERENCE, Scope.WEIGHTS))
 @router.get("/get_server_info", openapi_extra=needs(Scope.INFERENCE, Scope.WEIGHTS))
 async def server_info(frontend: Frontend) -> dict[str, Any]:
-    engine, settings = frontend.service.info, frontend.config.public_settings
+    engine = frontend.service.info
+    settings = frontend.config.public_settings
     is_prefill = frontend.config.disaggregation_mode == "prefill"
     port = settings["disaggregation_bootstrap_port"] if is_prefill else None
     # Gateways take `dp_size` for the ranks that a request can be pinned to.
-    count = len(frontend.service.engine.replicas)
+    num_replicas = len(frontend.service.engine.replicas)
     return {
         **settings,
         **await model_info(frontend),
-        "dp_size": count,
-        "attn_dp_size": attention_groups(settings),
+        "dp_size": num_replicas,
+        "attn_dp_size": attention_dp_size(settings),
         "ep_size": settings["ep_size"] or (settings["tp_size"] if settings["enable_eplb"] else 1),
         "disaggregation_bootstrap_port": port,
-        "kv_events": _kv_events(settings["kv_events_config"], count),
+        "kv_events": _kv_events(settings["kv_events_config"], num_replicas),
         "device": engine.device,
         "dtype": engine.dtype,
         "context_length": frontend.config.model.context_length,
@@ -100,18 +99,20 @@ async def server_info(frontend: Frontend) -> dict[str, Any]:
         "max_req_input_len": engine.max_request_tokens - 1,
         "version": __version__,
         "internal_states": [
-            _state(frontend, replica, info) for replica, info in replicas(frontend)
+            _internal_state(frontend, replica, info) for replica, info in replicas(frontend)
         ],
     }
 
 
-def attention_groups(settings: dict[str, Any]) -> int:
+def attention_dp_size(settings: dict[str, Any]) -> int:
+    """The number of DP-attention ranks that the settings give. 1 is no DP attention."""
     implied = settings["dp_size"] if settings["enable_dp_attention"] else 1
     return int(settings["attn_dp_size"] or implied)
 
 
-def _state(frontend: Frontend, replica: Replica, info: EngineInfo) -> dict[str, Any]:
-    load, rates = replica.load, replica.rates
+def _internal_state(frontend: Frontend, replica: Replica, info: EngineInfo) -> dict[str, Any]:
+    load = replica.load
+    rates = replica.rates
     state = {
         "last_gen_throughput": rates.tokens_per_second,
         "num_running_reqs": load.running,
@@ -132,8 +133,8 @@ def _state(frontend: Frontend, replica: Replica, info: EngineInfo) -> dict[str, 
     return state
 
 
-def _kv_events(given: dict[str, Any], count: int) -> dict[str, Any] | None:
-    """None unless another machine can subscribe."""
+def _kv_events(given: dict[str, Any], num_replicas: int) -> dict[str, Any] | None:
+    """Where KV events are published. None unless another machine can subscribe."""
     if given["publisher"] == "null" or not given["endpoint"].startswith("tcp://"):
         return None
     host, _, port = given["endpoint"].removeprefix("tcp://").rpartition(":")
@@ -143,5 +144,5 @@ def _kv_events(given: dict[str, Any], count: int) -> dict[str, Any] | None:
         "endpoint_port_base": int(port),
         "topic": given["topic"],
         "block_size": PAGE_SIZE,
-        "dp_size": count,
+        "dp_size": num_replicas,
     }

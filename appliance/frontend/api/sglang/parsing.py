@@ -6,7 +6,7 @@ from typing import TypeVar
 from fastapi import Request, Response
 
 from appliance.access.keys import Scope
-from appliance.frontend.api.openai.tools import Tools, by_name
+from appliance.frontend.api.openai.tools import Tools, tools_by_name
 from appliance.frontend.api.sglang.tokenize import check_count, json_response
 from appliance.frontend.context import Frontend
 from appliance.frontend.inputs.body import Body
@@ -25,12 +25,16 @@ _MAX_PARSED = 1 << 20  # Characters.
 
 
 class ParseCallsRequest(Body):
+    """A model's output in which to find tool calls. The parser is by default the server's."""
+
     text: str
     tools: Tools = []
     tool_call_parser: Label | None = None
 
 
 class SeparateRequest(Body):
+    """A model's output to split into reasoning and answer."""
+
     text: str
     reasoning_parser: Label | None = None
 
@@ -39,41 +43,44 @@ class SeparateRequest(Body):
 async def parse_function_call(
     body: ParseCallsRequest, request: Request, frontend: Frontend
 ) -> Response:
-    own = frontend.config.text.tool_format if frontend.config.text else None
-    calls = _known("tool_call_parser", body.tool_call_parser or own, TOOL_FORMATS)
+    default = frontend.config.text.tool_format if frontend.config.text else None
+    tool_format = _format_named("tool_call_parser", body.tool_call_parser or default, TOOL_FORMATS)
 
-    def work() -> Response:
-        tools = by_name(body.tools)
-        parser_config = ParserConfig(
-            tool_format=calls, toolset=Toolset(tools), streams_arguments=False
+    def respond() -> Response:
+        tools = tools_by_name(body.tools)
+        config = ParserConfig(
+            tool_format=tool_format, toolset=Toolset(tools), streams_arguments=False
         )
-        message, names = parse(_bounded(body.text), parser_config), [*tools]
-        listed = [
+        message = parse(_bounded(body.text), config)
+        names = [*tools]
+        calls = [
             {"tool_index": names.index(name), "name": name, "parameters": arguments}
             for name, arguments in message.calls
         ]
-        return json_response(normal_text=message.text, calls=listed)
+        return json_response(normal_text=message.text, calls=calls)
 
     is_slow = bool(body.tools)
-    return await frontend.preprocessing.run(request, len(await request.body()), work, is_slow)
+    return await frontend.preprocessing.run(request, len(await request.body()), respond, is_slow)
 
 
 @router.post("/separate_reasoning", openapi_extra=_INFERENCE)
 async def separate_reasoning(
     body: SeparateRequest, request: Request, frontend: Frontend
 ) -> Response:
-    own = frontend.config.text.reasoning_format if frontend.config.text else None
-    reasoning_format = _known("reasoning_parser", body.reasoning_parser or own, REASONING_FORMATS)
-    parser_config = ParserConfig(
-        reasoning_format, "inside" if reasoning_format.starts_inside else "before"
+    default = frontend.config.text.reasoning_format if frontend.config.text else None
+    name = body.reasoning_parser or default
+    reasoning_format = _format_named("reasoning_parser", name, REASONING_FORMATS)
+    config = ParserConfig(
+        reasoning_format=reasoning_format,
+        start="inside" if reasoning_format.starts_inside else "before",
     )
     message = await frontend.preprocessing.run(
-        request, len(await request.body()), lambda: parse(_bounded(body.text), parser_config)
+        request, len(await request.body()), lambda: parse(_bounded(body.text), config)
     )
     return json_response(reasoning_text=message.reasoning, text=message.text)
 
 
-def _known(field: str, name: str | None, formats: Mapping[str, T]) -> T:
+def _format_named(field: str, name: str | None, formats: Mapping[str, T]) -> T:
     if name is None or name not in formats:
         raise invalid(field, f"choose from {', '.join(sorted(formats))}")
     return formats[name]

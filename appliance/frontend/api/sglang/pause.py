@@ -1,4 +1,4 @@
-"""Routes that stop the engine for a while: pausing, holding, and giving memory back."""
+"""The routes that stop the engine for a while: pausing, holding, and releasing memory."""
 
 from typing import Annotated, get_args
 
@@ -7,7 +7,7 @@ from pydantic import Field
 from appliance.access.keys import Scope
 from appliance.frontend.api.sglang.trainer import Trainer
 from appliance.frontend.inputs.body import Body
-from appliance.protocol import weights as orders
+from appliance.protocol import weights as actions
 from appliance.protocol.weights import Memory, PauseMode
 from appliance.web.routing import needs, new_router
 
@@ -17,10 +17,14 @@ _RESUME = needs(Scope.WEIGHTS, action="memory.resume")
 
 
 class PauseRequest(Body):
+    """What becomes of the running requests during a pause."""
+
     mode: PauseMode = "abort"
 
 
 class MemoryRequest(Body):
+    """The kinds of memory to release or to take back. None means all."""
+
     tags: Annotated[list[Memory], Field(max_length=8)] = []
 
     @property
@@ -31,26 +35,26 @@ class MemoryRequest(Body):
 @router.post("/pause_generation", openapi_extra=needs(Scope.WEIGHTS, action="engine.pause"))
 async def pause(trainer: Trainer, body: PauseRequest | None = None) -> dict[str, str]:
     mode = (body or PauseRequest()).mode
-    await trainer.change(orders.Pause(mode), mode)
+    await trainer.change(actions.Pause(mode), mode)
     return _ok("Generation is paused.")
 
 
 @router.post("/continue_generation", openapi_extra=needs(Scope.WEIGHTS, action="engine.continue"))
 async def go_on(trainer: Trainer) -> dict[str, str]:
-    """Commits the updates since the pause. If one failed: 400, and the old weights go on."""
-    await trainer.update(orders.Continue())
+    """Ends a pause, and commits its updates. If one failed: 400, and the old weights go on."""
+    await trainer.update(actions.Continue())
     return _ok("Generation continues.")
 
 
 @router.post("/hold_requests", openapi_extra=needs(Scope.WEIGHTS, action="requests.hold"))
 async def hold(trainer: Trainer) -> dict[str, str]:
-    await trainer.change(orders.Hold(True))
+    await trainer.change(actions.Hold(is_on=True))
     return _ok("New requests wait for /release_requests.")
 
 
 @router.post("/release_requests", openapi_extra=needs(Scope.WEIGHTS, action="requests.release"))
 async def release(trainer: Trainer) -> dict[str, str]:
-    await trainer.change(orders.Hold(False))
+    await trainer.change(actions.Hold(is_on=False))
     return _ok("The held requests are queued.")
 
 
@@ -58,14 +62,14 @@ async def release(trainer: Trainer) -> dict[str, str]:
 @router.post("/release_memory_occupation", openapi_extra=_RELEASE)
 async def release_memory(trainer: Trainer, body: MemoryRequest | None = None) -> None:
     tags = (body or MemoryRequest()).chosen
-    await trainer.change(orders.ReleaseMemory(tags), ", ".join(sorted(tags)))
+    await trainer.change(actions.ReleaseMemory(tags), ", ".join(sorted(tags)))
 
 
 @router.get("/resume_memory_occupation", openapi_extra=_RESUME)
 @router.post("/resume_memory_occupation", openapi_extra=_RESUME)
 async def resume_memory(trainer: Trainer, body: MemoryRequest | None = None) -> None:
     tags = (body or MemoryRequest()).chosen
-    await trainer.change(orders.ResumeMemory(tags), ", ".join(sorted(tags)))
+    await trainer.change(actions.ResumeMemory(tags), ", ".join(sorted(tags)))
 
 
 def _ok(message: str) -> dict[str, str]:

@@ -28,6 +28,8 @@ router = new_router()
 
 
 class ScoreRequest(Body):
+    """The body of /v1/score."""
+
     unsupported = unsupported_fields("", base=POOLING_FIELDS, temperature=(1,))
 
     model: Label = "default"
@@ -37,7 +39,7 @@ class ScoreRequest(Body):
     query: AnyPrompts = ""
     items: AnyPrompts
     label_token_ids: Annotated[
-        list[StrictInt], Field(min_length=1, max_length=limits.MAX_SCORED_IDS, fail_fast=True)
+        list[StrictInt], Field(min_length=1, max_length=limits.MAX_LOGPROB_IDS, fail_fast=True)
     ]
     apply_softmax: bool = False
     item_first: bool = False
@@ -45,62 +47,67 @@ class ScoreRequest(Body):
 
 @router.post("/v1/score", openapi_extra=needs(Scope.INFERENCE))
 async def score(body: ScoreRequest, request: Request, frontend: Frontend) -> Response:
-    caller, exchange = caller_of(request), exchange_of(request.scope)
+    caller = caller_of(request)
+    exchange = exchange_of(request.scope)
     model = frontend.models.choose(caller, body.model, body.lora_path)
-    size = len(await request.body())
+    cost = len(await request.body())
     jobs = await frontend.preprocessing.run(
-        request, size, lambda: _jobs(body, model, frontend), is_slow=True
+        request, cost, lambda: _build_jobs(body, model, frontend), is_slow=True
     )
 
     def render(generation: Generation) -> dict[str, Any]:
         require_finished(generation)
-        rows = [
-            choice.next_token_logprobs.requested_logprobs
+        scores = [
+            _probabilities(choice.next_token_logprobs.requested_logprobs, body.apply_softmax)
             for choice in generation.choices
             if choice.next_token_logprobs
         ]
-        scores = [_probabilities(row, body.apply_softmax) for row in rows]
         name = body.model if "model" in body.model_fields_set else model.name
         return {"object": "scoring", "model": name, "scores": scores, "usage": usage(generation)}
 
-    call = ApiCall(caller, exchange, jobs, None, exchange.id)
+    call = ApiCall(
+        caller=caller, exchange=exchange, jobs=jobs, stream_interval=None, name=exchange.id
+    )
     return GenerationResponse(frontend.service, call, NonStreamingRenderer(render))
 
 
-def _jobs(body: ScoreRequest, model: SelectedModel, frontend: FrontendContext) -> list[Job]:
+def _build_jobs(body: ScoreRequest, model: SelectedModel, frontend: FrontendContext) -> list[Job]:
+    """For each item, a job that samples nothing, and reports the labels' next-token logprobs."""
+    joined = _joined_prompts(body)
+    frontend.prompts.check_ids("label_token_ids", body.label_token_ids)
+    neutral = SamplingFields(**SamplingDefaults().model_dump())  # Whatever the model's defaults.
+    logprob_options = LogprobOptions(ids=tuple(body.label_token_ids))
+    specs = [
+        JobSpec(
+            model=model,
+            prompt=FieldValue("items", prompt),
+            sampling=neutral,
+            max_tokens=FieldValue("max_tokens", 0),
+            logprob_options=logprob_options,
+            salt=(body.extra_key, body.cache_salt),
+            may_truncate=False,
+        )
+        for prompt in frontend.prompts.tokenize("items", joined)
+    ]
+    return frontend.jobs.build(specs, frontend.service.info.max_request_tokens)
+
+
+def _joined_prompts(body: ScoreRequest) -> list[Any]:
+    """The query joined with each item: all text, or all token ids."""
     given = body.items
     is_batch = isinstance(given, list) and given and isinstance(given[0], str | list)
     items = given if is_batch else [given]
-    query = body.query or (items[0][:0] if isinstance(items[0], str | list) else "")
+    query = body.query or ([] if isinstance(items[0], list) else "")
     if not isinstance(query, str | list) or set(map(type, items)) != {type(query)}:
         raise invalid("items", "give the query and the items both as text, or both as token ids")
     if len(query) * len(items) > limits.MAX_REPEATED_TEXT:
         raise invalid("items", "the query would be repeated too often: send fewer at once")
-    joined = [item + query if body.item_first else query + item for item in items]
-    frontend.jobs.check_ids("label_token_ids", body.label_token_ids)
-    plain = SamplingFields(**SamplingDefaults().model_dump())  # Whatever the model's defaults are.
-    logprob_options, nothing = (
-        LogprobOptions(ids=tuple(body.label_token_ids)),
-        FieldValue("max_tokens", 0),
-    )
-    salt = body.extra_key, body.cache_salt
-    asks = [
-        JobSpec(
-            model,
-            FieldValue("items", prompt),
-            plain,
-            nothing,
-            logprob_options=logprob_options,
-            salt=salt,
-            may_truncate=False,
-        )
-        for prompt in frontend.jobs.prompts("items", joined)[1]
-    ]
-    return frontend.jobs.build(asks, frontend.service.info.max_request_tokens)
+    return [item + query if body.item_first else query + item for item in items]
 
 
-def _probabilities(logprobs: list[float], among_themselves: bool) -> list[float]:
-    if not among_themselves:
+def _probabilities(logprobs: list[float], apply_softmax: bool) -> list[float]:
+    """The labels' probabilities: over the vocabulary, or with softmax among themselves."""
+    if not apply_softmax:
         return [*map(math.exp, logprobs)]
     best = max(logprobs)
     weights = [math.exp(logprob - best) for logprob in logprobs]

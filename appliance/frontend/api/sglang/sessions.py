@@ -1,4 +1,4 @@
-"""/open_session and /close_session"""
+"""/open_session and /close_session."""
 
 from typing import Annotated
 
@@ -16,7 +16,10 @@ _NEEDS = needs(Scope.INFERENCE, is_rate_limited=False)  # Sessions have limits o
 
 
 class OpenRequest(Body):
-    """`capacity_of_str_len` and `streaming` are hints, which the prefix cache makes needless."""
+    """The session to open, which closes after `timeout` seconds without use.
+
+    `capacity_of_str_len` and `streaming` are hints, which the prefix cache makes needless.
+    """
 
     hints = frozenset(["capacity_of_str_len", "streaming"])
 
@@ -25,6 +28,8 @@ class OpenRequest(Body):
 
 
 class CloseRequest(Body):
+    """The session to close."""
+
     session_id: Label
 
 

@@ -1,4 +1,4 @@
-"""Routes that work on text alone: the tokenizer and the parsers."""
+"""/tokenize and /detokenize."""
 
 from typing import Any
 
@@ -11,6 +11,7 @@ from appliance.frontend.context import Frontend
 from appliance.frontend.inputs import limits
 from appliance.frontend.inputs.body import Body
 from appliance.frontend.inputs.fields import IdPrompts, TextPrompts
+from appliance.frontend.inputs.prompts import PromptProcessor
 from appliance.web.errors import invalid
 from appliance.web.routing import caller_of, needs, new_router
 
@@ -19,7 +20,7 @@ _INFERENCE = needs(Scope.INFERENCE)
 
 
 class TokenizeRequest(ChatRequest):
-    """`prompt`, or the fields of a chat request."""
+    """What to tokenize: `prompt`, or the fields of a chat request."""
 
     synonyms = (*ChatRequest.synonyms, ("prompt", "content"))
 
@@ -28,6 +29,8 @@ class TokenizeRequest(ChatRequest):
 
 
 class DetokenizeRequest(Body):
+    """A list of token ids to decode, or a list of those."""
+
     tokens: IdPrompts
     skip_special_tokens: bool = True
 
@@ -37,47 +40,50 @@ class DetokenizeRequest(Body):
 async def tokenize(body: TokenizeRequest, request: Request, frontend: Frontend) -> Response:
     media = await frontend.media.load(caller_of(request).tenant, body.media_inputs)
 
-    def work() -> Response:
-        given, limit = body.prompt, frontend.config.model.context_length
-        if given is None:
-            body.toolset()
-            tokens = [
-                frontend.jobs.fill(body.to_prompt(frontend.jobs, must_fit=False), media).tokens
-            ]
+    def respond() -> Response:
+        if body.prompt is None:
+            body.toolset()  # Raises if the tools are invalid.
+            prompt = body.to_prompt(frontend.prompts, must_fit=False)
+            lists = [frontend.prompts.expand_media(prompt, media).tokens]
         else:
-            texts = given if isinstance(given, list) else [given]
-            check_count("prompt", len(texts), "texts", limits.MAX_PROMPTS)
-            if not set(map(type, texts)) <= {str}:
-                raise invalid("prompt", "give a string, or a list of those")
-            encoder = frontend.jobs.encoder("prompt")
-            encoder.check_characters("prompt", sum(map(len, texts)))
-            tokens = encoder.encode(texts, body.add_special_tokens)
-        if isinstance(given, list):
-            return json_response(tokens=tokens, count=[*map(len, tokens)], max_model_len=limit)
-        return json_response(tokens=tokens[0], count=len(tokens[0]), max_model_len=limit)
+            lists = _encode_texts(body, frontend.prompts)
+        limit = frontend.config.model.context_length
+        if isinstance(body.prompt, list):
+            return json_response(tokens=lists, count=[*map(len, lists)], max_model_len=limit)
+        return json_response(tokens=lists[0], count=len(lists[0]), max_model_len=limit)
 
     is_slow = bool(media or body.tools)
-    return await frontend.preprocessing.run(request, len(await request.body()), work, is_slow)
+    return await frontend.preprocessing.run(request, len(await request.body()), respond, is_slow)
 
 
 @router.post("/detokenize", openapi_extra=_INFERENCE)
 @router.post("/v1/detokenize", openapi_extra=_INFERENCE)
 async def detokenize(body: DetokenizeRequest, request: Request, frontend: Frontend) -> Response:
-    def work() -> Response:
+    def respond() -> Response:
         given = body.tokens
         is_batch = isinstance(given, list) and bool(given) and isinstance(given[0], list)
         lists = given if is_batch else [given]
         check_count("tokens", len(lists), "lists", limits.MAX_PROMPTS)
         if not all(isinstance(ids, list) for ids in lists):
             raise invalid("tokens", "give a list of token ids, or a list of those")
-        encoder = frontend.jobs.encoder("tokens")
+        encoder = frontend.prompts.encoder("tokens")
         check_count("tokens", sum(map(len, lists)), "ids", encoder.max_tokens)
         for ids in lists:
-            frontend.jobs.check_ids("tokens", ids)
+            frontend.prompts.check_ids("tokens", ids)
         texts = encoder.decode(lists, body.skip_special_tokens)
         return json_response(text=texts if is_batch else texts[0])
 
-    return await frontend.preprocessing.run(request, len(await request.body()), work)
+    return await frontend.preprocessing.run(request, len(await request.body()), respond)
+
+
+def _encode_texts(body: TokenizeRequest, prompts: PromptProcessor) -> list[list[int]]:
+    texts = body.prompt if isinstance(body.prompt, list) else [body.prompt]
+    check_count("prompt", len(texts), "texts", limits.MAX_PROMPTS)
+    if not all(isinstance(text, str) for text in texts):
+        raise invalid("prompt", "give a string, or a list of those")
+    encoder = prompts.encoder("prompt")
+    encoder.check_characters("prompt", sum(map(len, texts)))
+    return encoder.encode(texts, body.add_special_tokens)
 
 
 def check_count(field: str, count: int, what: str, limit: int) -> None:
@@ -86,4 +92,5 @@ def check_count(field: str, count: int, what: str, limit: int) -> None:
 
 
 def json_response(**fields: Any) -> Response:
+    """A response that is encoded at once, and so in the thread that makes it."""
     return Response(encode(fields), media_type="application/json")

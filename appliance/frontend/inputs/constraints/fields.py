@@ -18,7 +18,7 @@ JsonSchema = dict[str, Any] | bool
 
 
 def _decoded(value: object, info: ValidationInfo) -> object:
-    """SGLang sends JSON inside a string, and an empty one for none."""
+    """Decodes JSON that came inside a string, as SGLang sends it. An empty string is none."""
     return (embedded_json(value, info) if value else None) if isinstance(value, str) else value
 
 
@@ -26,6 +26,8 @@ EncodedJson = Annotated[Any, BeforeValidator(_decoded, json_schema_input_type=st
 
 
 class NamedSchema(Body):
+    """The `json_schema` of a response format."""
+
     name: str = ""
     description: str = ""
     schema_: JsonSchema = Field(alias="schema")
@@ -33,12 +35,16 @@ class NamedSchema(Body):
 
 
 class Structure(Body):
+    """One structure of a structural tag: a JSON value between two markers."""
+
     begin: _Marker
-    schema_: JsonSchema = Field(True, alias="schema")
+    schema_: JsonSchema = Field(default=True, alias="schema")
     end: _Marker
 
 
 class ResponseFormat(Body):
+    """The form that a reply must take."""
+
     unsupported = unsupported_fields("at_least_one stop_after_first format")
     hints = Body.hints | {"name", "description"}  # They stand beside a flat `schema`.
 
@@ -50,6 +56,7 @@ class ResponseFormat(Body):
     triggers: Annotated[list[_Marker], Field(max_length=limits.MAX_TOOLS, fail_fast=True)] = []
 
     def output_grammar(self, field: str) -> OutputGrammar | None:
+        """The grammar of an answer in this format. None for plain text."""
         if self.type == "json_object":
             return tags.schema_grammar(field, {"type": "object"})
         if self.type == "json_schema":
@@ -57,9 +64,9 @@ class ResponseFormat(Body):
             if source.schema_ is None:
                 raise invalid(field, "it needs json_schema.schema")
             return tags.schema_grammar(field, source.schema_, source.strict)
-        return self._structures(field) if self.type == "structural_tag" else None
+        return self._structural_tag_grammar(field) if self.type == "structural_tag" else None
 
-    def _structures(self, field: str) -> OutputGrammar:
+    def _structural_tag_grammar(self, field: str) -> OutputGrammar:
         if not self.structures or not self.triggers:
             raise invalid(field, "a structural tag needs structures and triggers")
         grammars = [tags.schema_grammar(field, one.schema_, self.strict) for one in self.structures]
@@ -67,10 +74,12 @@ class ResponseFormat(Body):
             {"type": "tag", "begin": one.begin, "content": grammar.tag, "end": one.end}
             for one, grammar in zip(self.structures, grammars, strict=True)
         ]
-        tag = {"type": "triggered_tags", "triggers": self.triggers, "tags": listed}
-        pairs = tuple((one.begin, one.end) for one in self.structures if one.end)
         return OutputGrammar(
-            field, tag, frozenset().union(*(r.unenforced for r in grammars)), True, pairs
+            field,
+            {"type": "triggered_tags", "triggers": self.triggers, "tags": listed},
+            unenforced=frozenset(keyword for grammar in grammars for keyword in grammar.unenforced),
+            allows_free_text=True,
+            structure_markers=tuple((one.begin, one.end) for one in self.structures if one.end),
         )
 
 
@@ -89,54 +98,54 @@ class StructuredOutputs(Body):
     structural_tag: EncodedJson = None
 
     def constraints(self) -> list["GivenConstraint"]:
-        given = [
-            ("json", "json_schema", self.json_),
-            ("json_object", "json_schema", {"type": "object"} if self.json_object else None),
-            ("regex", "regex", self.regex),
-            ("choice", "choice", self.choice),
-            ("grammar", "ebnf", self.grammar),
-            ("structural_tag", "structural_tag", self.structural_tag),
+        def named(name: str, kind: str, value: object) -> GivenConstraint:
+            return GivenConstraint(f"structured_outputs.{name}", kind, value)
+
+        candidates = [
+            named("json", "json_schema", self.json_),
+            named("json_object", "json_schema", {"type": "object"} if self.json_object else None),
+            named("regex", "regex", self.regex),
+            named("choice", "choice", self.choice),
+            named("grammar", "ebnf", self.grammar),
+            named("structural_tag", "structural_tag", self.structural_tag),
         ]
-        return [
-            GivenConstraint(f"structured_outputs.{name}", kind, value)
-            for name, kind, value in given
-            if value not in (None, "", [])
-        ]
+        return [constraint for constraint in candidates if constraint.value not in (None, "", [])]
 
 
 class GivenConstraint(NamedTuple):
-    """A constraint as a request spells it."""
+    """A constraint as a request gives it."""
 
     field: str
     kind: str
     value: Any
 
     @property
-    def is_tagged(self) -> bool:
-        """Whether it allows free text around its structures."""
+    def allows_free_text(self) -> bool:
+        """Whether it is a structural tag, which allows free text around its structures."""
         kind: str = self.value.type if self.kind == "response_format" else self.kind
         return kind == "structural_tag"
 
-
-def constraint_grammar(field: str, kind: str, given: Any) -> OutputGrammar | None:
-    match kind:
-        case "json_schema":
-            return tags.schema_grammar(field, given)
-        case "choice":
-            return OutputGrammar(field, tags.either(*map(tags.sequence, given)))
-        case "regex":
-            try:
-                return OutputGrammar(field, tags.pattern(given))
-            except ValueError as error:
-                raise invalid(field, str(error)) from None
-        case "ebnf":
-            return OutputGrammar(field, {"type": "grammar", "grammar": given})
-        case "structural_tag":
-            try:
-                given = ResponseFormat.model_validate(given | {"type": kind})
-            except (ValidationError, TypeError):
-                raise invalid(
-                    field, "it needs triggers, and structures of {begin, schema, end}"
-                ) from None
-    grammar: OutputGrammar | None = given.output_grammar(field)
-    return grammar
+    def output_grammar(self) -> OutputGrammar | None:
+        """The grammar of the answer. Raises 400 if the constraint is invalid."""
+        field, kind, value = self
+        match kind:
+            case "json_schema":
+                return tags.schema_grammar(field, value)
+            case "choice":
+                return OutputGrammar(field, tags.either(*map(tags.sequence, value)))
+            case "regex":
+                try:
+                    return OutputGrammar(field, tags.pattern(value))
+                except ValueError as error:
+                    raise invalid(field, str(error)) from None
+            case "ebnf":
+                return OutputGrammar(field, {"type": "grammar", "grammar": value})
+            case "structural_tag":
+                try:
+                    response_format = ResponseFormat.model_validate(value | {"type": kind})
+                except (ValidationError, TypeError):
+                    message = "it needs triggers, and structures of {begin, schema, end}"
+                    raise invalid(field, message) from None
+            case _:
+                response_format = value
+        return response_format.output_grammar(field)

@@ -1,6 +1,7 @@
-"""For each JSON type, the keywords that a grammar enforces, and in what form.
+"""For each JSON type, narrows a schema's keywords to the forms that a grammar enforces.
 
-Each function takes the keywords that it has dealt with out of `left`.
+Each `narrow_*` function removes the keywords that it enforces from `remaining`, so what is left
+there is unenforced. It returns None if no value satisfies them.
 """
 
 import math
@@ -11,12 +12,14 @@ from fractions import Fraction
 from types import MappingProxyType
 from typing import Any
 
+from appliance.frontend.inputs.constraints.string_formats import FORMATS
 from appliance.grammar.patterns import NotRegularError, search_lengths, translate_search_pattern
+from appliance.protocol.plan import cdiv
 
 Schema = dict[str, Any]
-Narrow = Callable[[Any], Schema | None]  # None: no value satisfies it.
+Narrow = Callable[[Any], Schema | None]  # Narrows a subschema. None: no value satisfies it.
 
-BY_TYPE: Mapping[str, tuple[str, ...]] = MappingProxyType(
+KEYWORDS_BY_TYPE: Mapping[str, tuple[str, ...]] = MappingProxyType(
     {
         kind: tuple(names.split())
         for kind, names in {
@@ -30,125 +33,96 @@ BY_TYPE: Mapping[str, tuple[str, ...]] = MappingProxyType(
     }
 )
 
-_LEAP_YEAR = r"(\d\d(0[48]|[2468][048]|[13579][26])|(0[48]|[2468][048]|[13579][26])00)"
-_YEAR = r"([1-9]\d\d\d|0[1-9]\d\d|00[1-9]\d|000[1-9])"
-_DAY = r"((0[1-9]|1[0-2])-(0[1-9]|1\d|2[0-8])|(0[13-9]|1[0-2])-(29|30)|(0[13578]|1[02])-31)"
-_DATE = rf"({_YEAR}-{_DAY}|{_LEAP_YEAR}-02-29)"
-_CLOCK = r"([01]\d|2[0-3]):[0-5]\d"
-_TIME = rf"{_CLOCK}:[0-5]\d(\.\d{{1,9}})?(Z|[+-]{_CLOCK})"
-_HOURS = r"T(\d+H(\d+M(\d+S)?)?|\d+M(\d+S)?|\d+S)"
-_LABEL = r"[a-zA-Z0-9]+(-+[a-zA-Z0-9]+)*"  # Counting its length would make each mask slow.
-_MAILBOX = r"[\w!#$%&'*+/=?^`{|}~-]+"
-_HEX = "[0-9a-fA-F]"
-_OCTET = r"(25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)"
-_IPV4 = rf"{_OCTET}(\.{_OCTET}){{3}}"
 
-
-def _ipv6() -> str:
-    """Eight groups, or fewer around a `::`. An IPv4 address may follow `::` or `::ffff:`."""
-    group = f"{_HEX}{{1,4}}"
-    forms = [f"({group}:){{7}}{group}", f"({group}:){{7}}:", f"::([fF]{{4}}:)?{_IPV4}"]
-    for before in range(7):
-        start = f"({group}:){{{before}}}" if before else ":"
-        forms.append(f"{start}:({group}(:{group}){{0,{6 - before}}})?")
-    return "|".join(forms)
-
-
-def _uri_text(others: str) -> str:
-    return rf"([\w.~!$&'()*+,;={others}-]|%{_HEX}{_HEX})"
-
-
-_AUTHORITY = rf"({_uri_text(':')}*@)?({_uri_text('')}*|\[({_ipv6()})\])(:\d+)?"
-_URI_PATH = rf"(//{_AUTHORITY}(/{_uri_text(':@/')}*)?|/?({_uri_text(':@')}{_uri_text(':@/')}*)?)"
-FORMATS: Mapping[str, str] = MappingProxyType(
-    {
-        name: f"^({pattern})$"
-        for name, pattern in {
-            "date": _DATE,
-            "time": _TIME,
-            "date-time": f"{_DATE}T{_TIME}",
-            "duration": rf"P(\d+W|(\d+Y(\d+M(\d+D)?)?|\d+M(\d+D)?|\d+D)({_HOURS})?|{_HOURS})",
-            "email": rf"{_MAILBOX}(\.{_MAILBOX})*@{_LABEL}(\.{_LABEL})+",
-            "hostname": rf"{_LABEL}(\.{_LABEL})*",
-            "ipv4": _IPV4,
-            "ipv6": _ipv6(),
-            "uuid": rf"{_HEX}{{8}}(-{_HEX}{{4}}){{3}}-{_HEX}{{12}}",
-            "uuid4": rf"{_HEX}{{8}}-{_HEX}{{4}}-4{_HEX}{{3}}-[89abAB]{_HEX}{{3}}-{_HEX}{{12}}",
-            "uri": rf"[a-zA-Z][a-zA-Z0-9+.-]*:{_URI_PATH}"
-            rf"(\?{_uri_text(':@/?')}*)?(#{_uri_text(':@/?')}*)?",
-        }.items()
-    }
-)
-_MAX_MULTIPLES = 1024
-
-
-def for_string(left: Schema, _: Narrow) -> Schema | None:
-    pattern = None
-    with suppress(NotRegularError):
-        if "pattern" in left:
-            translate_search_pattern(left["pattern"])
-            pattern = left.pop("pattern")
-    if pattern is None and left.get("format") in FORMATS:
-        pattern = FORMATS[left.pop("format")]
-    if pattern is None:
-        return _counts(left, "minLength", "maxLength")
-    if left.keys() & {"minLength", "maxLength"}:
-        least, most = search_lengths(pattern)
-        if left.get("minLength", 0) <= least:
-            left.pop("minLength", None)
-        if most is not None and left.get("maxLength", most) >= most:
-            left.pop("maxLength", None)
-    return {"pattern": pattern}
+_MAX_MULTIPLES = 1024  # That an `enum` lists, and the largest `multipleOf` that a grammar tracks.
+_MAX_COUNT = 2**24  # Of characters or items. More than a context holds, and so as good as no limit.
 
 
 def exact(number: float) -> Decimal:
-    """A number as its schema spells it, rather than as the nearest binary fraction."""
+    """A number as its schema writes it, rather than as the nearest binary fraction."""
     return Decimal(repr(number))
 
 
-def for_integer(left: Schema, _: Narrow) -> Schema | None:
-    lows, highs = [], []
-    if "minimum" in left:
-        lows.append(math.ceil(exact(left.pop("minimum"))))
-    if "exclusiveMinimum" in left:
-        lows.append(math.floor(exact(left.pop("exclusiveMinimum"))) + 1)
-    if "maximum" in left:
-        highs.append(math.floor(exact(left.pop("maximum"))))
-    if "exclusiveMaximum" in left:
-        highs.append(math.ceil(exact(left.pop("exclusiveMaximum"))) - 1)
-    if (bounds := _bounds(lows, highs)) is None:
+def narrow_string(remaining: Schema, _: Narrow) -> Schema | None:
+    """Narrows a string to one pattern, or else to its lengths."""
+    pattern = None
+    with suppress(NotRegularError):
+        if "pattern" in remaining:
+            translate_search_pattern(remaining["pattern"])
+            pattern = remaining.pop("pattern")
+    if pattern is None and remaining.get("format") in FORMATS:
+        pattern = FORMATS[remaining.pop("format")]
+    if pattern is None:
+        return _take_counts(remaining, "minLength", "maxLength")
+    if remaining.keys() & {"minLength", "maxLength"}:  # The pattern may imply them.
+        min_length, max_length = search_lengths(pattern)
+        if remaining.get("minLength", 0) <= min_length:
+            remaining.pop("minLength", None)
+        if max_length is not None and remaining.get("maxLength", max_length) >= max_length:
+            remaining.pop("maxLength", None)
+    return {"pattern": pattern}
+
+
+def narrow_integer(remaining: Schema, _: Narrow) -> Schema | None:
+    """Narrows an integer to inclusive bounds, to a list of multiples, or to a small step."""
+    bounds = _take_integer_bounds(remaining)
+    if bounds is None:
         return None
-    step = Fraction(exact(left.get("multipleOf", 1)))
-    if step != int(step) or step == 1:
-        if 1 % step == 0:
-            left.pop("multipleOf", None)
-    elif lows and highs:
-        first = max(lows) + -max(lows) % int(step)
-        multiples = range(first, min(highs) + 1, int(step))[: _MAX_MULTIPLES + 1]
+    exact_step = Fraction(exact(remaining.get("multipleOf", 1)))
+    if 1 % exact_step == 0:  # Every integer is a multiple.
+        remaining.pop("multipleOf", None)
+        return bounds
+    step = int(exact_step)
+    if step != exact_step:
+        return bounds
+    if not bounds and step <= _MAX_MULTIPLES:
+        del remaining["multipleOf"]
+        return {"multipleOf": step}
+    if "minimum" in bounds and "maximum" in bounds:
+        first = cdiv(bounds["minimum"], step) * step
+        multiples = range(first, bounds["maximum"] + 1, step)[: _MAX_MULTIPLES + 1]
         if len(multiples) <= _MAX_MULTIPLES:
-            del left["multipleOf"]
+            del remaining["multipleOf"]
             return {"enum": [*multiples]} if multiples else None
-    elif not bounds and step <= _MAX_MULTIPLES:
-        return {"multipleOf": int(left.pop("multipleOf"))}
     return bounds
 
 
-def for_number(left: Schema, _: Narrow) -> Schema | None:
-    """An exclusive bound becomes the next float, so that no value rounds to the bound itself."""
-    if (step := left.get("multipleOf")) and step == int(step):
-        whole = for_integer(left, _)
-        return None if whole is None else whole | {"type": "integer"}
-    lows = [left.pop("minimum")] if "minimum" in left else []
-    highs = [left.pop("maximum")] if "maximum" in left else []
-    if "exclusiveMinimum" in left:
-        lows.append(math.nextafter(left.pop("exclusiveMinimum"), math.inf))
-    if "exclusiveMaximum" in left:
-        highs.append(math.nextafter(left.pop("exclusiveMaximum"), -math.inf))
-    return None if math.inf in lows or -math.inf in highs else _bounds(lows, highs)
+def _take_integer_bounds(remaining: Schema) -> Schema | None:
+    lows = []
+    highs = []
+    if "minimum" in remaining:
+        lows.append(math.ceil(exact(remaining.pop("minimum"))))
+    if "exclusiveMinimum" in remaining:
+        lows.append(math.floor(exact(remaining.pop("exclusiveMinimum"))) + 1)
+    if "maximum" in remaining:
+        highs.append(math.floor(exact(remaining.pop("maximum"))))
+    if "exclusiveMaximum" in remaining:
+        highs.append(math.ceil(exact(remaining.pop("exclusiveMaximum"))) - 1)
+    return _tightest_bounds(lows, highs)
 
 
-def _bounds(lows: Sequence[float], highs: Sequence[float]) -> Schema | None:
-    """The tightest of each. None if no number lies between them."""
+def narrow_number(remaining: Schema, narrow: Narrow) -> Schema | None:
+    """Narrows a number to inclusive bounds, or to an integer if its `multipleOf` is one.
+
+    An exclusive bound becomes the next float, so that no value rounds to the bound itself.
+    """
+    step = remaining.get("multipleOf")
+    if step and step == int(step):
+        integer = narrow_integer(remaining, narrow)
+        return None if integer is None else integer | {"type": "integer"}
+    lows = [remaining.pop("minimum")] if "minimum" in remaining else []
+    highs = [remaining.pop("maximum")] if "maximum" in remaining else []
+    if "exclusiveMinimum" in remaining:
+        lows.append(math.nextafter(remaining.pop("exclusiveMinimum"), math.inf))
+    if "exclusiveMaximum" in remaining:
+        highs.append(math.nextafter(remaining.pop("exclusiveMaximum"), -math.inf))
+    if math.inf in lows or -math.inf in highs:
+        return None
+    return _tightest_bounds(lows, highs)
+
+
+def _tightest_bounds(lows: Sequence[float], highs: Sequence[float]) -> Schema | None:
+    """The `minimum` and the `maximum`. None if no number lies between them."""
     bounds = {"minimum": max(lows, key=exact)} if lows else {}
     if highs:
         bounds["maximum"] = min(highs, key=exact)
@@ -156,97 +130,130 @@ def _bounds(lows: Sequence[float], highs: Sequence[float]) -> Schema | None:
     return None if is_empty else bounds
 
 
-def for_array(left: Schema, narrow: Narrow) -> Schema | None:
-    firsts: list[Schema] = []
-    given = left.pop("prefixItems", [])
-    while given[len(firsts) :] and (item := narrow(given[len(firsts)])) is not None:
-        firsts.append(item)
-    rest = narrow(left.pop("items", left.pop("unevaluatedItems", True)))
-    if rest is None or len(firsts) < len(given):
-        rest, left["maxItems"] = None, min(left.get("maxItems", len(firsts)), len(firsts))
-    if (counts := _counts(left, "minItems", "maxItems")) is None:
+def narrow_array(remaining: Schema, narrow: Narrow) -> Schema | None:
+    """Narrows an array, which must end before the first item that no value satisfies."""
+    given_prefix = remaining.pop("prefixItems", [])
+    prefix: list[Schema] = []
+    for given in given_prefix:
+        item = narrow(given)
+        if item is None:
+            break
+        prefix.append(item)
+    rest = narrow(remaining.pop("items", remaining.pop("unevaluatedItems", True)))
+    if rest is None or len(prefix) < len(given_prefix):
+        rest = None
+        remaining["maxItems"] = min(remaining.get("maxItems", len(prefix)), len(prefix))
+    counts = _take_counts(remaining, "minItems", "maxItems")
+    if counts is None:
         return None
-    if not left.get("uniqueItems") or counts.get("maxItems", 2) < 2:
-        left.pop("uniqueItems", None)
-    firsts = firsts[: counts.get("maxItems")]
-    return counts | {"items": False if rest is None else rest} | _some(prefixItems=firsts)
+    if not remaining.get("uniqueItems") or counts.get("maxItems", 2) < 2:
+        remaining.pop("uniqueItems", None)
+    prefix = prefix[: counts.get("maxItems")]
+    return counts | {"items": False if rest is None else rest} | _non_empty(prefixItems=prefix)
 
 
-def for_object(left: Schema, narrow: Narrow) -> Schema | None:
-    """Beside listed keys, others are written only where the schema asks for them.
+def narrow_object(remaining: Schema, narrow: Narrow) -> Schema | None:
+    """Narrows an object. Beside listed keys, others are written only if the schema asks for them.
 
     A listed key that no value satisfies stays in `properties`, as False.
     """
-    listed, required = left.pop("properties", {}), left.pop("required", [])
-    others = left.pop("additionalProperties", left.pop("unevaluatedProperties", None))
-    is_free = others is None or bool(left.get("patternProperties"))
+    listed = remaining.pop("properties", {})
+    required = remaining.pop("required", [])
+    others = remaining.pop("additionalProperties", remaining.pop("unevaluatedProperties", None))
+    unlisted = True if others is None or remaining.get("patternProperties") else others
     properties: dict[str, Schema | bool] = {}
     for key in [*listed, *(key for key in required if key not in listed)]:
-        value = narrow(listed.get(key, True if is_free else others))
+        value = narrow(listed.get(key, unlisted))
         if value is None and key in required:
             return None
         properties[key] = False if value is None else value
-    writable = sum(value is not False for value in properties.values())
-    least, most = left.get("minProperties", 0), left.pop("maxProperties", None)
+    num_writable = len([value for value in properties.values() if value is not False])
     if others is None:
-        others = not any(value is not False for value in listed.values()) or least > writable
-    names = None
+        lists_nothing = all(value is False for value in listed.values())
+        others = lists_nothing or remaining.get("minProperties", 0) > num_writable
+    key_schema = None
     if properties:
-        rest = narrow(others)
+        other_values = narrow(others)
     else:
-        names, rest = _map_members(left, others, narrow)
-    if left.get("propertyNames") in (True, {"type": "string"}):
-        del left["propertyNames"]
-    if most is not None and most < max(least, len(required)):
+        key_schema, other_values = _narrow_map(remaining, others, narrow)
+    if remaining.get("propertyNames") in (True, {"type": "string"}):
+        del remaining["propertyNames"]
+    counts = _take_member_counts(
+        remaining, len(required), num_writable, has_others=other_values is not None
+    )
+    if counts is None:
         return None
-    if rest is None and least > writable:
+    narrowed = _non_empty(properties=properties, required=required, propertyNames=key_schema)
+    additional = False if other_values is None else (other_values or True)
+    return narrowed | counts | {"additionalProperties": additional}
+
+
+def _take_member_counts(
+    remaining: Schema, num_required: int, num_writable: int, has_others: bool
+) -> Schema | None:
+    """The `minProperties` and `maxProperties` that a grammar must count, and can."""
+    min_count = remaining.get("minProperties", 0)
+    max_count = remaining.pop("maxProperties", None)
+    if max_count is not None and max_count < max(min_count, num_required):
+        return None
+    if not has_others and min_count > num_writable:
         return None
     counts = {}
-    if most is not None and (rest is not None or most < writable):
-        counts["maxProperties"] = min(int(most), 2**30)
-    if least <= len(required):
-        left.pop("minProperties", None)
-    elif least == 1 or rest is None:  # Otherwise a key could be repeated to reach it.
-        counts["minProperties"] = int(left.pop("minProperties"))
-    own = _some(properties=properties, required=required, propertyNames=names)
-    return own | counts | {"additionalProperties": False if rest is None else rest or True}
+    if max_count is not None and (has_others or max_count < num_writable):
+        counts["maxProperties"] = min(int(max_count), 2**30)
+    if min_count <= num_required:
+        remaining.pop("minProperties", None)
+    elif min_count == 1 or not has_others:  # Otherwise a key could be repeated to reach it.
+        counts["minProperties"] = int(remaining.pop("minProperties"))
+    return counts
 
 
-def _map_members(left: Schema, others: Any, narrow: Narrow) -> tuple[Schema | None, Schema | None]:
-    """The keys and the values of an object that lists none. Without values, it is empty."""
-    patterns = left.get("patternProperties")
+def _narrow_map(
+    remaining: Schema, others: Any, narrow: Narrow
+) -> tuple[Schema | None, Schema | None]:
+    """The schemas of the keys and of the values of an object that lists no key.
+
+    With None for its values, the object must be empty.
+    """
+    patterns = remaining.get("patternProperties")
     if not patterns:
-        left.pop("patternProperties", None)
-        names = narrow({"allOf": [left.pop("propertyNames", True), {"type": "string"}]})
-        return names, None if names is None else narrow(others)
-    keys = [for_string({"pattern": pattern}, narrow) for pattern in patterns]
-    if len(keys) == 1 and keys[0] and "propertyNames" not in left:
-        (value,) = patterns.values()
-        if (rest := narrow(value)) is not None:
-            del left["patternProperties"]
-            return {"type": "string", **keys[0]}, rest
+        remaining.pop("patternProperties", None)
+        key_schema = narrow({"allOf": [remaining.pop("propertyNames", True), {"type": "string"}]})
+        if key_schema is None:
+            return None, None
+        return key_schema, narrow(others)
+    keys = [narrow_string({"pattern": pattern}, narrow) for pattern in patterns]
+    if len(keys) == 1 and keys[0] and "propertyNames" not in remaining:
+        (given,) = patterns.values()
+        values = narrow(given)
+        if values is not None:
+            del remaining["patternProperties"]
+            return {"type": "string", **keys[0]}, values
     # No grammar tells which patterns a key matches, so it may have the value of any.
-    names = {"anyOf": [{"type": "string", **(key or {})} for key in keys]}
-    return names if others is False else None, narrow({"anyOf": [*patterns.values(), others]})
+    values = narrow({"anyOf": [*patterns.values(), others]})
+    if others is not False:
+        return None, values
+    return {"anyOf": [{"type": "string", **(key or {})} for key in keys]}, values
 
 
-def _counts(left: Schema, least: str, most: str) -> Schema | None:
-    counts = {name: int(left.pop(name)) for name in (least, most) if name in left}
-    if counts.get(most, 0) > 2**24:  # More than a context holds.
-        del counts[most]
-    return counts if counts.get(least, 0) <= counts.get(most, 2**24) else None
+def _take_counts(remaining: Schema, min_keyword: str, max_keyword: str) -> Schema | None:
+    keywords = [keyword for keyword in (min_keyword, max_keyword) if keyword in remaining]
+    counts = {keyword: int(remaining.pop(keyword)) for keyword in keywords}
+    if counts.get(max_keyword, 0) > _MAX_COUNT:
+        del counts[max_keyword]
+    return counts if counts.get(min_keyword, 0) <= counts.get(max_keyword, _MAX_COUNT) else None
 
 
-def _some(**values: Any) -> Schema:
+def _non_empty(**values: Any) -> Schema:
     return {name: value for name, value in values.items() if value}
 
 
-FOR_TYPE: Mapping[str, Callable[[Schema, Narrow], Schema | None]] = MappingProxyType(
+NARROWERS_BY_TYPE: Mapping[str, Callable[[Schema, Narrow], Schema | None]] = MappingProxyType(
     {
-        "object": for_object,
-        "array": for_array,
-        "string": for_string,
-        "integer": for_integer,
-        "number": for_number,
+        "object": narrow_object,
+        "array": narrow_array,
+        "string": narrow_string,
+        "integer": narrow_integer,
+        "number": narrow_number,
     }
 )

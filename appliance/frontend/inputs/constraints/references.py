@@ -20,26 +20,30 @@ def resolve(reference: str, root: Any) -> Any:
     return node if isinstance(node, dict | bool) else None
 
 
-def kind_of(value: object) -> str:
+def json_type(value: object) -> str:
+    """The JSON Schema type of a value. A whole float is an integer."""
     if isinstance(value, float):
         return "integer" if value.is_integer() else "number"
     names = {bool: "boolean", int: "integer", str: "string", list: "array", dict: "object"}
     return names.get(type(value), "null")
 
 
-def values_of(schema: dict[str, Any]) -> list[Any] | None:
+def enum_values(schema: dict[str, Any]) -> list[Any] | None:
+    """The values of a schema's `const` or `enum`, or None if it has neither."""
     return [schema["const"]] if "const" in schema else schema.get("enum")
 
 
-def types_of(schema: dict[str, Any]) -> list[str]:
+def declared_types(schema: dict[str, Any]) -> list[str]:
+    """A schema's own `type`, as a list."""
     given = schema.get("type", [])
     return [given] if isinstance(given, str) else given
 
 
-def kinds_of(schema: Any, root: Any) -> set[str]:
-    """The JSON types that a value may have. Empty if the schema does not say."""
-    kinds: set[str] = set()
-    pending, seen = [schema], set[int]()
+def allowed_types(schema: Any, root: Any) -> set[str]:
+    """The JSON types that a value may have, in all alternatives. Empty if any does not say."""
+    types: set[str] = set()
+    pending = [schema]
+    seen: set[int] = set()
     while pending:
         node = pending.pop()
         if not isinstance(node, dict) or len(seen) > _MAX_VISITS:
@@ -47,10 +51,11 @@ def kinds_of(schema: Any, root: Any) -> set[str]:
         if id(node) in seen:
             continue
         seen.add(id(node))
-        if own := types_of(node) or [*map(kind_of, values_of(node) or [])]:
-            kinds.update(own)
+        node_types = declared_types(node) or [*map(json_type, enum_values(node) or [])]
+        if node_types:
+            types.update(node_types)
         elif "$ref" in node:
             pending.append(resolve(node["$ref"], root))
-        else:
+        else:  # None stands for a node that says nothing.
             pending += node.get("anyOf") or node.get("oneOf") or node.get("allOf", [None])[:1]
-    return kinds
+    return types

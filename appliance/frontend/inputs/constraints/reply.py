@@ -1,4 +1,4 @@
-"""The grammar of a whole reply: a thought, and then an answer or tool calls."""
+"""The grammar of a whole reply: any reasoning, and then an answer or tool calls."""
 
 import re
 from dataclasses import replace
@@ -12,73 +12,95 @@ from appliance.frontend.inputs.constraints.tags import (
     sequence,
 )
 from appliance.frontend.inputs.constraints.tool_calls import tool_calls_grammar
-from appliance.frontend.outputs.parsers.formats import HARMONY, ReasoningFormat
+from appliance.frontend.outputs.parsers.formats import HARMONY, ReasoningFormat, ToolFormat
 from appliance.frontend.outputs.parsers.message import ParserConfig
-from appliance.frontend.outputs.reply_check import ReplyCheck, Structures
+from appliance.frontend.outputs.parsers.tools import Toolset
+from appliance.frontend.outputs.reply_check import ReplyCheck, StructureCheck
 from appliance.web.errors import invalid
 
 
 def reply_grammar(
-    answer: OutputGrammar | None, parser_config: ParserConfig, thinking_budget: int | None
+    answer: OutputGrammar | None, config: ParserConfig, reasoning_budget: int | None
 ) -> OutputGrammar | None:
-    """None if the reply needs no grammar."""
-    reasoning_format = HARMONY if parser_config.has_channels else parser_config.reasoning_format
-    may_reason = reasoning_format is not None and parser_config.start != "after"
-    toolset, heading = (
-        parser_config.toolset,
-        reasoning_format.answer if reasoning_format and may_reason else "",
-    )
+    """Joins the answer's grammar with those of reasoning and tools. None if nothing needs one."""
+    reasoning = HARMONY if config.is_harmony else config.reasoning_format
+    if config.start == "after":
+        reasoning = None
+    toolset = config.toolset
     if toolset and toolset.is_required and answer and answer.field != "response_format":
         raise invalid(answer.field, "it cannot hold together with a tool_choice that forces a call")
-    binds_calls = toolset and (
-        answer
-        or toolset.is_required
-        or not toolset.is_parallel
-        or any(tool.is_strict for tool in toolset.tools.values())
-    )
-    if not (answer or binds_calls or (may_reason and thinking_budget is not None)):
+    constrains_calls = toolset is not None and (answer is not None or _needs_grammar(toolset))
+    has_budget = reasoning is not None and reasoning_budget is not None
+    if not (answer or constrains_calls or has_budget):
         return None
-    opening = reasoning_format.opening if reasoning_format and may_reason else ""
-    grammar = answer or OutputGrammar("thinking_budget", tags.free_text(opening), is_free=True)
-    tag, check = sequence(heading, grammar.tag), grammar.check
+
+    opening = reasoning.opening if reasoning else ""
+    header = reasoning.answer_header if reasoning else ""
+    grammar = answer or OutputGrammar(
+        "thinking_budget", tags.free_text(opening), allows_free_text=True
+    )
+    check = grammar.check
     if grammar.tag["type"] == "triggered_tags":
-        check = ReplyCheck(structures=Structures(grammar.tag, grammar.unenforced))
-    if toolset and parser_config.tool_format and (binds_calls or heading):
-        calls = tool_calls_grammar(toolset, parser_config.tool_format)
+        check = ReplyCheck(structures=StructureCheck(grammar.tag, grammar.unenforced))
+    grammar = replace(grammar, tag=sequence(header, grammar.tag), check=check)
+
+    if toolset and config.tool_format and (constrains_calls or header):
+        calls = tool_calls_grammar(toolset, config.tool_format)
         if toolset.is_required:
-            grammar, tag, check = calls, calls.tag, calls.check
+            grammar = calls
         else:
-            if binds_calls and calls.check:
-                check = replace(check or calls.check, tools=calls.check.tools)
-            if not (answer or heading):
-                tag = _text_and_calls(parser_config, calls.tag, opening)
+            if not (answer or header):
+                text_and_calls = _text_and_calls(config.tool_format, calls.tag, opening)
+                grammar = replace(grammar, tag=text_and_calls)
             field = f"{answer.field} or tools" if answer else "tools"
-            grammar = replace(
-                grammar, field=field, unenforced=grammar.unenforced | calls.unenforced
-            )
-            tag = either(calls.tag, tag)
-    if reasoning_format and may_reason:
-        tag = sequence(
-            _reasoning(reasoning_format, parser_config.start == "inside", thinking_budget), tag
-        )
-    return replace(grammar, tag=tag, check=check and check.parsed_with(parser_config))
+            grammar = _answer_or_calls(field, grammar, calls, checks_calls=constrains_calls)
+
+    tag = grammar.tag
+    if reasoning:
+        is_open = config.start == "inside"
+        tag = sequence(_reasoning_tag(reasoning, is_open, reasoning_budget), tag)
+    check = grammar.check.parsed_with(config) if grammar.check else None
+    return replace(grammar, tag=tag, check=check)
 
 
-def _text_and_calls(parser_config: ParserConfig, calls: Tag, thought_opening: str) -> Tag:
-    assert parser_config.tool_format
-    syntaxes = parser_config.tool_format.syntaxes
-    text = tags.free_text(thought_opening, *(s.trigger for s in syntaxes if not s.is_bare))
-    if bare := [(s.opening + s.head(""))[0] for s in syntaxes if s.is_bare]:
-        # Here only the first character tells a call from text.
-        return sequence(tags.pattern(rf"[^\s<{re.escape(''.join(bare))}]"), text)
+def _needs_grammar(toolset: Toolset) -> bool:
+    """Whether the request demands something of its calls that only a grammar can promise."""
+    has_strict_tool = any(tool.is_strict for tool in toolset.tools.values())
+    return toolset.is_required or not toolset.is_parallel or has_strict_tool
+
+
+def _answer_or_calls(
+    field: str, answer: OutputGrammar, calls: OutputGrammar, checks_calls: bool
+) -> OutputGrammar:
+    check = answer.check
+    if checks_calls and calls.check:
+        check = replace(check or calls.check, tools=calls.check.tools)
+    return replace(
+        answer,
+        field=field,
+        tag=either(calls.tag, answer.tag),
+        unenforced=answer.unenforced | calls.unenforced,
+        check=check,
+    )
+
+
+def _text_and_calls(tool_format: ToolFormat, calls: Tag, reasoning_opening: str) -> Tag:
+    """Free text, which calls may follow if a marker tells them from it."""
+    triggers = [syntax.trigger for syntax in tool_format.syntaxes if not syntax.is_bare]
+    text = tags.free_text(reasoning_opening, *triggers)
+    bare_starts = "".join((s.opening + s.head(""))[0] for s in tool_format.syntaxes if s.is_bare)
+    if bare_starts:  # Here only the first character tells a call from text.
+        return sequence(tags.pattern(rf"[^\s<{re.escape(bare_starts)}]"), text)
     return sequence(text, optional(calls))
 
 
-def _reasoning(reasoning_format: ReasoningFormat, is_open: bool, budget: int | None) -> Tag:
-    text = tags.free_text(reasoning_format.ended_by) | (
-        {} if budget is None else {"max_tokens": budget}
-    )
-    begin = "" if is_open else reasoning_format.opening
-    reasoning = {"type": "tag", "begin": begin, "content": text, "end": reasoning_format.closing}
-    whole = sequence(reasoning, "" if reasoning_format.answer else tags.pattern(r"\n{0,2}"))
-    return whole if is_open else optional(whole)
+def _reasoning_tag(reasoning: ReasoningFormat, is_open: bool, budget: int | None) -> Tag:
+    """Reasoning of at most `budget` tokens, which is optional unless the prompt has opened it."""
+    text = tags.free_text(reasoning.ended_by)
+    if budget is not None:
+        text["max_tokens"] = budget
+    begin = "" if is_open else reasoning.opening
+    enclosed = {"type": "tag", "begin": begin, "content": text, "end": reasoning.closing}
+    blank_lines = "" if reasoning.answer_header else tags.pattern(r"\n{0,2}")
+    tag = sequence(enclosed, blank_lines)
+    return tag if is_open else optional(tag)

@@ -1,6 +1,6 @@
-"""Narrows a JSON Schema to one that a grammar enforces in full, and names what it had to leave out.
+"""Narrows a JSON Schema to one that a grammar enforces in full, and names what it left out.
 
-In the narrow form a node is a `$ref` into `$defs`, an `anyOf`, an `enum`, or one `type` with its
+In the narrowed form a node is a `$ref` into `$defs`, an `anyOf`, an `enum`, or one `type` with its
 keywords; `{}` is any value.
 """
 
@@ -14,18 +14,24 @@ from typing import Any, NamedTuple
 import jsonschema_rs
 
 from appliance.frontend.inputs import limits
-from appliance.frontend.inputs.constraints.keywords import BY_TYPE, FOR_TYPE, Schema
+from appliance.frontend.inputs.constraints.keywords import (
+    KEYWORDS_BY_TYPE,
+    NARROWERS_BY_TYPE,
+    Schema,
+)
 from appliance.frontend.inputs.constraints.references import (
-    kind_of,
-    kinds_of,
+    allowed_types,
+    declared_types,
+    enum_values,
+    json_type,
     resolve,
-    types_of,
-    values_of,
 )
 
 _GENERAL = "type enum const $ref allOf anyOf oneOf not if $dynamicRef $recursiveRef"
-# All others only annotate, or count only beside one of these.
-_ASSERTING = frozenset([*_GENERAL.split(), *(name for names in BY_TYPE.values() for name in names)])
+# The keywords that constrain a value. All others only annotate, or count only beside one of these.
+_ASSERTING = frozenset(
+    [*_GENERAL.split(), *(name for names in KEYWORDS_BY_TYPE.values() for name in names)]
+)
 _TIGHTER: Mapping[str, Any] = MappingProxyType(
     dict.fromkeys(["minimum", "exclusiveMinimum", "minLength", "minItems", "minProperties"], max)
     | dict.fromkeys(["maximum", "exclusiveMaximum", "maxLength", "maxItems", "maxProperties"], min)
@@ -33,9 +39,9 @@ _TIGHTER: Mapping[str, Any] = MappingProxyType(
 _METASCHEMA = jsonschema_rs.validator_for(  # The library holds a copy, and fetches nothing.
     {"$ref": "https://json-schema.org/draft/2020-12/schema"}, validate_formats=False
 )
-_CHECKED_PLACE = re.compile(r"#(/(\$defs|definitions)/[^/%]+)?")
+_CHECKED_LOCATION = re.compile(r"#(/(\$defs|definitions)/[^/%]+)?")
 _MAX_STRAY_REFERENCES = 256
-# Each of these holds for what its own schema does not list in the other.
+# In each pair, the first keyword holds for what its own schema does not list under the second.
 _CLOSING = (
     *product(
         ["additionalProperties", "unevaluatedProperties"], ["properties", "patternProperties"]
@@ -46,22 +52,24 @@ _BOUNDS = frozenset([*_TIGHTER, "multipleOf"])
 
 
 class SchemaError(ValueError):
-    pass
+    """A caller's schema is invalid, too large, or satisfied by no value."""
 
 
 class NarrowedSchema(NamedTuple):
+    """A schema in the narrowed form, with its `$defs` and the keywords that it leaves out."""
+
     schema: Schema
     definitions: dict[str, Schema]
     unenforced: set[str]
-    source: Any  # The caller's schema, in the words of draft 2020-12.
+    source: Any  # The caller's schema, converted to draft 2020-12.
 
 
-def checked(given: Any) -> Any:
-    """A copy in the words of draft 2020-12. Raises SchemaError."""
+def checked_schema(given: Any) -> Any:
+    """A copy of a caller's schema, converted to draft 2020-12. Raises SchemaError."""
     references: set[str] = set()
     schema = _modernized(given, references)
     # A target may lie under a keyword that nothing checks.
-    elsewhere = [name for name in references if not _CHECKED_PLACE.fullmatch(name)]
+    elsewhere = [name for name in references if not _CHECKED_LOCATION.fullmatch(name)]
     if len(elsewhere) > _MAX_STRAY_REFERENCES:
         raise SchemaError("too many references point outside $defs: move their targets there")
     try:
@@ -76,31 +84,37 @@ def checked(given: Any) -> Any:
     return schema
 
 
-def _modernized(node: Any, references: set[str], holds_names: bool = False) -> Any:
-    """Earlier drafts spell tuples and exclusive bounds in other ways."""
+def _modernized(node: Any, references: set[str], keys_are_names: bool = False) -> Any:
+    """A copy with the tuples and exclusive bounds of earlier drafts converted.
+
+    Each `$ref` is added to `references`. In a node such as `properties`, keys are not keywords.
+    """
     if isinstance(node, list):
         return [_modernized(item, references) for item in node]
     if not isinstance(node, dict):
         return node
+    if keys_are_names:
+        return {name: _modernized(value, references) for name, value in node.items()}
     copy = {}
     for key, value in node.items():
-        is_named = not holds_names and key in ("properties", "$defs", "definitions")
-        changed = _modernized(value, references, is_named)
-        copy[key] = value if key in ("const", "enum") and not holds_names else changed
-    if holds_names:
-        return copy
+        converted = _modernized(value, references, key in ("properties", "$defs", "definitions"))
+        copy[key] = value if key in ("const", "enum") else converted
     if isinstance(copy.get("$ref"), str):
         references.add(copy["$ref"])
     if isinstance(copy.get("items"), list):
-        copy["prefixItems"], copy["items"] = copy["items"], copy.pop("additionalItems", True)
-    for bound, flag in ("minimum", "exclusiveMinimum"), ("maximum", "exclusiveMaximum"):
-        if isinstance(copy.get(flag), bool) and copy.pop(flag) and bound in copy:
-            copy[flag] = copy.pop(bound)
+        copy["prefixItems"] = copy["items"]
+        copy["items"] = copy.pop("additionalItems", True)
+    for bound, exclusive in ("minimum", "exclusiveMinimum"), ("maximum", "exclusiveMaximum"):
+        if isinstance(copy.get(exclusive), bool):
+            is_exclusive = copy.pop(exclusive)
+            if is_exclusive and bound in copy:
+                copy[exclusive] = copy.pop(bound)
     return copy
 
 
 def narrow_schema(given: Any) -> NarrowedSchema:
-    schema = checked(given)
+    """Checks and narrows a caller's schema. Raises SchemaError."""
+    schema = checked_schema(given)
     narrower = _Narrower(schema)
     try:
         narrowed = narrower.narrow(schema)
@@ -116,37 +130,42 @@ def narrow_schema(given: Any) -> NarrowedSchema:
 
 
 class _Narrower:
+    """A walk over one schema, with a limit on its work. None stands for an unsatisfiable schema."""
+
     def __init__(self, root: Any) -> None:
         self.definitions: dict[str, Schema] = {}
         self.unenforced: set[str] = set()
         self._root = root
-        self._names: dict[str, str] = {}
+        self._definition_names: dict[str, str] = {}  # By the JSON of the schema with the `$ref`.
         self._work = 0
 
     def narrow(self, given: Any) -> Schema | None:
-        """None if no value satisfies it."""
-        if (schema := self._asserting(given)) is None:
+        schema = self._assertions_of(given)
+        if schema is None:
             return None
         if "$ref" in schema:
             return self._define(schema)
         if "allOf" in schema:
-            return self.narrow(self._flat(schema))
+            return self.narrow(self._flatten(schema))
         for keyword in "anyOf", "oneOf":
             if branches := schema.pop(keyword, None):
                 if keyword == "oneOf" and not self._are_disjoint(schema, branches):
                     self.unenforced.add(keyword)
                 joined = [self._merge(schema, branch) if schema else branch for branch in branches]
                 return _any_of([*map(self.narrow, joined)])
-        kinds = types_of(schema) or [k for k, names in BY_TYPE.items() if schema.keys() & names]
         self.unenforced |= schema.keys() & {"not", "if", "$dynamicRef", "$recursiveRef"}
-        if (values := values_of(schema)) is not None:
-            return self._enum(schema, values)
-        return _any_of([self._typed(schema, kind) for kind in kinds]) if kinds else {}
+        values = enum_values(schema)
+        if values is not None:
+            return self._narrow_enum(schema, values)
+        types = declared_types(schema) or _implied_types(schema)
+        return _any_of([self._narrow_type(schema, kind) for kind in types]) if types else {}
 
-    def _asserting(self, given: Any) -> Schema | None:
-        self._spend(1 + (len(given.get("properties", ())) if isinstance(given, dict) else 0))
+    def _assertions_of(self, given: Any) -> Schema | None:
+        """A shallow copy with only the keywords that constrain a value."""
         if not isinstance(given, dict):
+            self._spend(1)
             return {} if given else None
+        self._spend(1 + len(given.get("properties", ())))
         schema = {name: value for name, value in given.items() if name in _ASSERTING}
         return None if schema.get("not") in (True, {}) else schema
 
@@ -156,21 +175,27 @@ class _Narrower:
             raise SchemaError(f"the schema unfolds into over {limits.MAX_SCHEMA_PARTS:,} parts")
 
     def _define(self, schema: Schema) -> Schema:
+        """A reference to the definition of a schema that has a `$ref`, which is narrowed once."""
         key = json.dumps(schema, sort_keys=True)
-        if key not in self._names:
-            name = self._names[key] = f"d{len(self._names)}"
-            if (narrowed := self.narrow(self._flat(schema))) is None:
+        if key not in self._definition_names:
+            name = f"d{len(self._definition_names)}"
+            self._definition_names[key] = name  # First, since the definition may refer to itself.
+            narrowed = self.narrow(self._flatten(schema))
+            if narrowed is None:
                 raise SchemaError(f"no value can satisfy {schema['$ref'][:80]!r}")
             self.definitions[name] = narrowed
-        return {"$ref": f"#/$defs/{self._names[key]}"}
+        return {"$ref": f"#/$defs/{self._definition_names[key]}"}
 
-    def _flat(self, given: Any) -> Schema | None:
-        """With its `$ref` and `allOf` merged into it."""
-        if (schema := self._asserting(given)) is None:
+    def _flatten(self, given: Any) -> Schema | None:
+        """The schema with its `$ref` and its `allOf` merged into it."""
+        schema = self._assertions_of(given)
+        if schema is None:
             return None
         parts = schema.pop("allOf", [])
-        if (reference := schema.pop("$ref", None)) is not None:
-            if (target := resolve(reference, self._root)) is None:
+        reference = schema.pop("$ref", None)
+        if reference is not None:
+            target = resolve(reference, self._root)
+            if target is None:
                 raise SchemaError(f"the $ref {reference[:80]!r} points to nothing in this schema")
             parts = [target, *parts]
         for part in parts:
@@ -178,16 +203,12 @@ class _Narrower:
         return schema
 
     def _merge(self, first: Any, second: Any) -> Schema | None:
-        """What satisfies both."""
-        a, b = self._flat(first), self._flat(second)
+        """The schema of the values that satisfy both."""
+        a = self._flatten(first)
+        b = self._flatten(second)
         if a is None or b is None:
             return None
-        for one, other in (a, b), (b, a):
-            for closing, listing in _CLOSING:
-                listed = one.get(listing, [])
-                is_wider = any(item not in listed for item in other.get(listing, []))
-                if one.get(closing, True) is not True and is_wider:
-                    self.unenforced.add(closing)
+        self.unenforced |= _lost_closings(a, b) | _lost_closings(b, a)
         merged = a | b
         for name in [name for name in a if name in b and a[name] != b[name]]:
             if name == "properties":
@@ -196,8 +217,8 @@ class _Narrower:
             elif name == "required":
                 merged[name] = [*dict.fromkeys(a[name] + b[name])]
             elif name == "type":
-                kinds = dict.fromkeys(types_of(a) + types_of(b))
-                merged[name] = [k for k in kinds if _allows(a, k) and _allows(b, k)]
+                types = dict.fromkeys(declared_types(a) + declared_types(b))
+                merged[name] = [kind for kind in types if _allows(a, kind) and _allows(b, kind)]
                 if not merged[name]:
                     return None
             elif name in _TIGHTER:
@@ -206,60 +227,88 @@ class _Narrower:
                 self.unenforced.add(name)
         return merged
 
-    def _enum(self, schema: Schema, values: list[Any]) -> Schema | None:
+    def _narrow_enum(self, schema: Schema, values: list[Any]) -> Schema | None:
         self._spend(len(values) // 16)
         if "const" in schema and "enum" in schema and schema["const"] not in schema["enum"]:
             return None
-        values = [value for value in values if _allows(schema, kind_of(value))]
+        values = [value for value in values if _allows(schema, json_type(value))]
         if any(type(value) is int and abs(value) >= 2**63 for value in values):
             raise SchemaError("an integer in an enum must fit in 64 bits")
-        if bounds := {name: schema.pop(name) for name in schema.keys() & _BOUNDS}:
+        bounds = {name: schema.pop(name) for name in schema.keys() & _BOUNDS}
+        if bounds:
             values = [*filter(jsonschema_rs.Draft202012Validator(bounds).is_valid, values)]
-        for kind in {kind_of(value).replace("integer", "number") for value in values}:
-            self.unenforced |= schema.keys() & BY_TYPE.get(kind, ())
+        for kind in {_base_type(json_type(value)) for value in values}:
+            self.unenforced |= schema.keys() & KEYWORDS_BY_TYPE.get(kind, ())
         return {"enum": values} if values else None
 
-    def _typed(self, schema: Schema, kind: str) -> Schema | None:
-        names = BY_TYPE.get(kind.replace("integer", "number"), ())
+    def _narrow_type(self, schema: Schema, kind: str) -> Schema | None:
+        keywords = KEYWORDS_BY_TYPE.get(_base_type(kind), ())
         self._spend(len(schema.get("pattern", "")) // 16)
-        left = {name: schema[name] for name in names if name in schema}
-        own = FOR_TYPE[kind](left, self.narrow) if kind in FOR_TYPE else {}
-        if own is None:
+        remaining = {keyword: schema[keyword] for keyword in keywords if keyword in schema}
+        narrow_keywords = NARROWERS_BY_TYPE.get(kind)
+        narrowed = narrow_keywords(remaining, self.narrow) if narrow_keywords else {}
+        if narrowed is None:
             return None
-        self.unenforced |= left.keys()
-        return own if "enum" in own else {"type": kind} | own
+        self.unenforced |= remaining.keys()
+        return narrowed if "enum" in narrowed else {"type": kind} | narrowed
 
     def _are_disjoint(self, shared: Schema, branches: list[Any]) -> bool:
-        """By their types, their values, or those of a property that both require."""
+        """Whether it is plain that no value fits two branches, so that `oneOf` is an `anyOf`."""
         self._spend(len(branches) ** 2 // 8)
+        merged = [self._merge(shared, branch) for branch in branches]
+        possible = [schema for schema in merged if schema is not None]
+        return all(self._differ(a, b, by_members=True) for a, b in combinations(possible, 2))
 
-        def differ(a: Schema, b: Schema, deep: bool = True) -> bool:
-            kinds = [
-                {kind.replace("integer", "number") for kind in kinds_of(s, self._root)}
-                for s in (a, b)
-            ]
-            if all(kinds) and not kinds[0] & kinds[1]:
-                return True
-            if (ours := values_of(a)) and (theirs := values_of(b)):
-                self._spend(len(ours) * len(theirs) // 1024)
-                return not any(value in theirs for value in ours)
-            keys = [key for key in a.get("required", []) if key in b.get("required", [])]
-            return (deep and kinds[0] & kinds[1] == {"object"}) and any(
-                differ(member(a, key), member(b, key), deep=False) for key in keys
-            )
+    def _differ(self, a: Schema, b: Schema, by_members: bool) -> bool:
+        """Whether two schemas differ in type, in values, or in a property that both require."""
+        a_types = {*map(_base_type, allowed_types(a, self._root))}
+        b_types = {*map(_base_type, allowed_types(b, self._root))}
+        if a_types and b_types and a_types.isdisjoint(b_types):
+            return True
+        a_values = enum_values(a)
+        b_values = enum_values(b)
+        if a_values and b_values:
+            self._spend(len(a_values) * len(b_values) // 1024)
+            return not any(value in b_values for value in a_values)
+        if not by_members or a_types & b_types != {"object"}:
+            return False
+        keys = [key for key in a.get("required", []) if key in b.get("required", [])]
+        return any(
+            self._differ(self._member(a, key), self._member(b, key), by_members=False)
+            for key in keys
+        )
 
-        def member(schema: Schema, key: str) -> Schema:
-            return self._flat(schema.get("properties", {}).get(key, True)) or {}
+    def _member(self, schema: Schema, key: str) -> Schema:
+        return self._flatten(schema.get("properties", {}).get(key, True)) or {}
 
-        flat = [s for branch in branches if (s := self._merge(shared, branch)) is not None]
-        return all(differ(a, b) for a, b in combinations(flat, 2))
+
+def _lost_closings(schema: Schema, other: Schema) -> set[str]:
+    """The keywords such as `additionalProperties` that a merge with `other` would weaken."""
+    lost = set()
+    for closing, listing in _CLOSING:
+        listed = schema.get(listing, [])
+        is_wider = any(item not in listed for item in other.get(listing, []))
+        if is_wider and schema.get(closing, True) is not True:
+            lost.add(closing)
+    return lost
+
+
+def _implied_types(schema: Schema) -> list[str]:
+    """The types whose keywords a schema uses."""
+    return [kind for kind, keywords in KEYWORDS_BY_TYPE.items() if schema.keys() & keywords]
+
+
+def _base_type(kind: str) -> str:
+    return "number" if kind == "integer" else kind
 
 
 def _allows(schema: Schema, kind: str) -> bool:
-    kinds = types_of(schema)
-    return not kinds or kind in kinds or (kind == "integer" and "number" in kinds)
+    types = declared_types(schema)
+    return not types or kind in types or _base_type(kind) in types
 
 
 def _any_of(branches: list[Schema | None]) -> Schema | None:
     possible = [branch for branch in branches if branch is not None]
-    return {"anyOf": possible} if possible[1:] else next(iter(possible), None)
+    if len(possible) > 1:
+        return {"anyOf": possible}
+    return possible[0] if possible else None

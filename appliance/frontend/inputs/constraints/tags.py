@@ -1,6 +1,6 @@
-"""The pieces of a structural tag, and a constraint made of them."""
+"""Builders for the nodes of xgrammar's structural tags, and the grammar that a request gets."""
 
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 from appliance.frontend.inputs.constraints.keywords import Schema
@@ -15,17 +15,20 @@ Tag = dict[str, Any]
 
 @dataclass(frozen=True, slots=True)
 class OutputGrammar:
-    """What an answer must be."""
+    """A structural tag that a reply must match, with what the frontend must know about it."""
 
-    field: str  # That asked for it.
+    field: str  # The request's field that asked for it.
     tag: Tag
+    _: KW_ONLY
     unenforced: frozenset[str] = frozenset()  # Keywords of its schemas.
-    is_free: bool = False  # Text that is cut short still keeps to it,
-    structures: tuple[tuple[str, str], ...] = ()  # unless the cut is between one of these pairs.
+    # Text that a stop cuts short still matches, unless the cut is inside a structure.
+    allows_free_text: bool = False
+    structure_markers: tuple[tuple[str, str], ...] = ()  # Where each structure begins and ends.
     check: ReplyCheck | None = None  # Of a finished reply, if there are schemas.
 
 
-def screened(field: str, schema: Any, is_strict: bool) -> NarrowedSchema:
+def narrow_or_refuse(field: str, schema: Any, is_strict: bool) -> NarrowedSchema:
+    """Narrows a schema. Raises 400 if it is invalid, or is strict and cannot be fully enforced."""
     try:
         narrowed = narrow_schema(schema)
     except SchemaError as error:
@@ -44,16 +47,17 @@ def refuse_unenforced(field: str, keywords: set[str]) -> None:
 
 
 def schema_grammar(field: str, schema: Any, is_strict: bool = False) -> OutputGrammar:
-    narrowed = screened(field, schema, is_strict)
+    """The grammar of an answer that is one JSON value of a caller's schema."""
+    narrowed = narrow_or_refuse(field, schema, is_strict)
     tag = json_value(narrowed.schema, narrowed.definitions)
     check = ReplyCheck(answer=Validator(narrowed.source, narrowed.unenforced))
-    return OutputGrammar(field, tag, frozenset(narrowed.unenforced), check=check)
+    return OutputGrammar(field, tag, unenforced=frozenset(narrowed.unenforced), check=check)
 
 
 def json_value(schema: Schema, definitions: dict[str, Schema]) -> Tag:
     """A value of a narrowed schema. Any value needs no definitions."""
-    whole = schema | {"$defs": definitions} if definitions and schema else schema
-    return {"type": "json_schema", "json_schema": whole}
+    with_definitions = schema | {"$defs": definitions} if definitions and schema else schema
+    return {"type": "json_schema", "json_schema": with_definitions}
 
 
 def raw_string(searched: str, end: str) -> Tag:
@@ -62,15 +66,17 @@ def raw_string(searched: str, end: str) -> Tag:
 
 
 def pattern(text: str) -> Tag:
-    """Raises ValueError."""
+    """Text that matches a regex as a whole. Raises ValueError."""
     return {"type": "regex", "pattern": translate_pattern(text)}
 
 
 def free_text(*excluded: str) -> Tag:
+    """Any text that holds none of these markers."""
     return {"type": "any_text", "excludes": sorted(set(filter(None, excluded)))}
 
 
 def sequence(*items: Tag | str) -> Tag:
+    """The items in order, where a string is literal text and an empty one is left out."""
     tags = [
         {"type": "const_string", "value": item} if isinstance(item, str) else item
         for item in items
@@ -78,11 +84,11 @@ def sequence(*items: Tag | str) -> Tag:
     ]
     if not tags:
         return {"type": "const_string", "value": ""}
-    return {"type": "sequence", "elements": tags} if tags[1:] else tags[0]
+    return {"type": "sequence", "elements": tags} if len(tags) > 1 else tags[0]
 
 
 def either(*tags: Tag) -> Tag:
-    return {"type": "or", "elements": tags} if tags[1:] else tags[0]
+    return {"type": "or", "elements": tags} if len(tags) > 1 else tags[0]
 
 
 def optional(tag: Tag) -> Tag:

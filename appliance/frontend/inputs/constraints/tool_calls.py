@@ -1,4 +1,4 @@
-"""The grammar of tool calls, from the same spellings that the parser reads."""
+"""The grammar of tool calls, from the same `CallSyntax` that the parser reads."""
 
 import re
 from collections.abc import Iterator
@@ -40,23 +40,25 @@ _NAMING_KEYWORDS = (
     "unevaluatedProperties",
 )
 _MAX_COUNTED = 16  # Each counted character takes as long to compile as a small schema.
+_Style = TagArguments | LiteralArguments
 
 
-def tool_calls_grammar(toolset: Toolset, calls: ToolFormat) -> OutputGrammar:
-    """One call or more, and nothing else."""
+def tool_calls_grammar(toolset: Toolset, tool_format: ToolFormat) -> OutputGrammar:
+    """The grammar of one tool call or more, and nothing else."""
     schemas = {
-        name: tags.screened(f"tools.{name}", _parameters(tool), tool.is_strict)
+        name: tags.narrow_or_refuse(f"tools.{name}", _parameters(tool), tool.is_strict)
         for name, tool in toolset.tools.items()
     }
+    is_parallel = toolset.is_parallel and not tool_format.is_single
     sections = []
-    for syntax in calls.syntaxes:
-        call = either(*(_call(syntax, t, schemas[t.name]) for t in toolset.tools.values()))
-        more = repeated(sequence(syntax.separator, call))
-        is_parallel = toolset.is_parallel and not calls.is_single
-        sections.append(sequence(syntax.opening, call, more if is_parallel else "", syntax.closing))
+    for syntax in tool_format.syntaxes:
+        call = either(*(_call(syntax, tool, schemas[tool.name]) for tool in toolset.tools.values()))
+        more_calls = repeated(sequence(syntax.separator, call)) if is_parallel else ""
+        sections.append(sequence(syntax.opening, call, more_calls, syntax.closing))
     unenforced = frozenset(name for schema in schemas.values() for name in schema.unenforced)
     validators = {name: Validator(s.source, s.unenforced) for name, s in schemas.items()}
-    return OutputGrammar("tools", either(*sections), unenforced, check=ReplyCheck(tools=validators))
+    check = ReplyCheck(tools=validators)
+    return OutputGrammar("tools", either(*sections), unenforced=unenforced, check=check)
 
 
 def _parameters(tool: Tool) -> Schema:
@@ -68,14 +70,15 @@ def _parameters(tool: Tool) -> Schema:
 
 
 def _call(syntax: CallSyntax, tool: Tool, narrowed: NarrowedSchema) -> Tag:
-    style, field = syntax.arguments, f"tools.{tool.name}"
+    """One call of a tool. What its syntax cannot enforce is added to `narrowed.unenforced`."""
+    field = f"tools.{tool.name}"
     objects = [*_branches(narrowed.schema, narrowed)]
     if any(branch.get("type") != "object" for branch in objects):
         raise invalid(field, "its parameters must be the schema of an object")
-    if style is None:
+    if syntax.arguments is None:
         arguments = tags.json_value(narrowed.schema, narrowed.definitions)
     else:
-        arguments = either(*(_members(branch, style, narrowed) for branch in objects))
+        arguments = either(*(_arguments(branch, syntax.arguments, narrowed) for branch in objects))
     if tool.is_strict:
         tags.refuse_unenforced(field, narrowed.unenforced)
     number = tags.pattern(r":\d{1,6}") if syntax.is_numbered else ""
@@ -83,7 +86,9 @@ def _call(syntax: CallSyntax, tool: Tool, narrowed: NarrowedSchema) -> Tag:
 
 
 def _branches(schema: Schema, narrowed: NarrowedSchema) -> Iterator[Schema]:
-    pending, seen = [schema], set()
+    """A schema's alternatives, through any `anyOf` and `$ref`."""
+    pending = [schema]
+    seen = set()
     while pending:
         node = pending.pop(0)
         if "anyOf" in node:
@@ -95,53 +100,57 @@ def _branches(schema: Schema, narrowed: NarrowedSchema) -> Iterator[Schema]:
             pending.append(narrowed.definitions[node["$ref"].rpartition("/")[2]])
 
 
-def _members(
-    schema: Schema, style: TagArguments | LiteralArguments, narrowed: NarrowedSchema
-) -> Tag:
+def _arguments(schema: Schema, style: _Style, narrowed: NarrowedSchema) -> Tag:
+    """The arguments of one object's schema, in a style other than JSON."""
     narrowed.unenforced.update(schema.keys() & {"minProperties", "maxProperties"})
-    required, members = schema.get("required", []), {}
+    required = schema.get("required", [])
+    members = {}
     for key, value in schema.get("properties", {}).items():
         if value is False:
             continue
-        if re.fullmatch(_PLAIN_KEY, key) and (member := _member(key, value, style, narrowed)):
+        member = _member(key, value, style, narrowed) if re.fullmatch(_PLAIN_KEY, key) else None
+        if member:
             members[key] = member
         else:
             narrowed.unenforced.add("required" if key in required else "properties")
-    if "properties" not in schema and (member := _unlisted_member(schema, style, narrowed)):
-        if isinstance(style, TagArguments):
-            return repeated(member)
-        members[""] = member
-    if isinstance(style, TagArguments):
-        return sequence(
-            *(tag if key in required else optional(tag) for key, tag in members.items())
-        )
-    comma, listed = tags.pattern(", ?"), list[Tag]()
-    if firsts := [key for key in members if key in required][:1]:
-        listed.append(members.pop(firsts[0]))
-        for key, tag in members.items():
-            listed.append(
-                sequence(comma, tag) if key in required else optional(sequence(comma, tag))
-            )
-    elif members:  # None can be counted on to come first.
+    unlisted = None if "properties" in schema else _unlisted_member(schema, style, narrowed)
+    if isinstance(style, LiteralArguments):
+        if unlisted:
+            members[""] = unlisted
+        return sequence(style.opening, *_comma_separated(members, required), style.closing)
+    if unlisted:
+        return repeated(unlisted)
+    return sequence(*(tag if key in required else optional(tag) for key, tag in members.items()))
+
+
+def _comma_separated(members: dict[str, Tag], required: list[str]) -> list[Tag]:
+    """The members with commas between them. A required one comes first, and so needs none."""
+    if not members:
+        return []
+    comma = tags.pattern(", ?")
+    first = next((key for key in members if key in required), None)
+    if first is None:  # No member can be counted on to come first, so any order is allowed.
         member = either(*members.values())
-        listed.append(optional(sequence(member, repeated(sequence(comma, member)))))
-    return sequence(style.opening, *listed, style.closing)
+        return [optional(sequence(member, repeated(sequence(comma, member))))]
+    listed = [members[first]]
+    for key, member in members.items():
+        if key != first:
+            after_comma = sequence(comma, member)
+            listed.append(after_comma if key in required else optional(after_comma))
+    return listed
 
 
-def _unlisted_member(
-    schema: Schema, style: TagArguments | LiteralArguments, narrowed: NarrowedSchema
-) -> Tag | None:
+def _unlisted_member(schema: Schema, style: _Style, narrowed: NarrowedSchema) -> Tag | None:
     """An argument of a tool that lists none, but takes some."""
-    if (value := schema["additionalProperties"]) is False:
+    value = schema["additionalProperties"]
+    if value is False:
         return None
     if schema.get("propertyNames") != {"type": "string"}:
         narrowed.unenforced.update(["patternProperties", "propertyNames"])
     return _member(tags.pattern(_PLAIN_KEY), {} if value is True else value, style, narrowed)
 
 
-def _member(
-    key: Tag | str, schema: Schema, style: TagArguments | LiteralArguments, narrowed: NarrowedSchema
-) -> Tag | None:
+def _member(key: Tag | str, schema: Schema, style: _Style, narrowed: NarrowedSchema) -> Tag | None:
     values = [_value(branch, style, narrowed) for branch in _branches(schema, narrowed)]
     if not values:
         return None
@@ -150,47 +159,57 @@ def _member(
     return sequence(key, style.assign, either(*values))
 
 
-def _value(schema: Schema, style: TagArguments | LiteralArguments, narrowed: NarrowedSchema) -> Tag:
-    """Strings are raw text, and all else is JSON."""
+def _value(schema: Schema, style: _Style, narrowed: NarrowedSchema) -> Tag:
+    """One argument's value: raw text for a string, if the style has that, and otherwise JSON."""
     if isinstance(style, TagArguments):
-        end, before, after = style.after.strip(), style.between + style.pad, ""
+        end_marker = style.after.strip()
+        before_text = style.between + style.pad
+        after_text = ""
         before_json = (style.between_json or style.between) + style.pad
     else:
-        end, before, after, before_json = style.quote, style.quote, style.quote, ""
-    if not end or (schema and "enum" not in schema and schema["type"] != "string"):
+        end_marker = before_text = after_text = style.quote
+        before_json = ""
+    is_never_text = schema and "enum" not in schema and schema["type"] != "string"
+    if not end_marker or is_never_text:
         return sequence(before_json, tags.json_value(schema, narrowed.definitions))
-    if not schema and before != before_json:  # The format marks strings, so any value needs both.
-        as_text = sequence(before, tags.free_text(end), after)
-        return either(as_text, sequence(before_json, tags.json_value(schema, {})))
+    if (
+        not schema and before_text != before_json
+    ):  # The style marks strings, so any value needs both.
+        text = sequence(before_text, tags.free_text(end_marker), after_text)
+        return either(text, sequence(before_json, tags.json_value(schema, {})))
     if "enum" in schema:
-        return either(
-            *(
-                sequence(before, v, after)
-                if isinstance(v, str)
-                else sequence(before_json, as_json(v))
-                for v in schema["enum"]
-            )
-        )
+        options = [
+            sequence(before_text, value, after_text)
+            if isinstance(value, str)
+            else sequence(before_json, as_json(value))
+            for value in schema["enum"]
+        ]
+        return either(*options)
     if "pattern" in schema:
-        return sequence(before, tags.raw_string(schema["pattern"], end), after)
-    least = schema.get("minLength", 0)
-    if least > _MAX_COUNTED:
-        least = 0
+        return sequence(before_text, tags.raw_string(schema["pattern"], end_marker), after_text)
+    min_length = schema.get("minLength", 0)
+    if min_length > _MAX_COUNTED:
+        min_length = 0
         narrowed.unenforced.add("minLength")
-    return sequence(before, _raw_text(least, schema.get("maxLength"), end), after)
+    text = _raw_text(min_length, schema.get("maxLength"), end_marker)
+    return sequence(before_text, text, after_text)
 
 
-def _raw_text(least: int, most: int | None, end: str) -> Tag:
-    """Text of bounded length. The end marker must not begin among the first `least` characters."""
+def _raw_text(min_length: int, max_length: int | None, end_marker: str) -> Tag:
+    """Text of bounded length, in whose first `min_length` characters no end marker begins."""
 
-    def rest(written: int) -> Tag:
-        return tags.free_text(end) | ({} if most is None else {"max_chars": most - written})
+    def rest(num_written: int) -> Tag:
+        text = tags.free_text(end_marker)
+        if max_length is not None:
+            text["max_chars"] = max_length - num_written
+        return text
 
-    if not least:
+    if not min_length:
         return rest(0)
-    first, second = map(re.escape, end[:2])
-    options = [sequence(tags.pattern(f"[^{first}]{{{least}}}"), rest(least))]
-    if most is None or most > least:  # Such as markup, which begins as the marker does.
-        start = f"(?s).[^{second}]{{{least - 1}}}[^{first}{second}]"
-        options.append(sequence(tags.pattern(start), rest(least + 1)))
+    first, second = map(re.escape, end_marker[:2])
+    options = [sequence(tags.pattern(f"[^{first}]{{{min_length}}}"), rest(min_length))]
+    if max_length is None or max_length > min_length:
+        # Text such as markup, which may begin as the marker does.
+        start = f"(?s).[^{second}]{{{min_length - 1}}}[^{first}{second}]"
+        options.append(sequence(tags.pattern(start), rest(min_length + 1)))
     return either(*options)

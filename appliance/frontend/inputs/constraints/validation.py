@@ -10,16 +10,17 @@ from collections.abc import Collection, Generator, Iterable, Iterator
 from decimal import Decimal
 from functools import lru_cache
 from types import MappingProxyType
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import jsonschema_rs
 
-from appliance.frontend.inputs.constraints.keywords import FORMATS, Schema, exact
-from appliance.frontend.inputs.constraints.references import kind_of, resolve, types_of
+from appliance.frontend.inputs.constraints.keywords import Schema, exact
+from appliance.frontend.inputs.constraints.references import declared_types, json_type, resolve
+from appliance.frontend.inputs.constraints.string_formats import FORMATS
 from appliance.grammar.patterns import translate_search_pattern
 
-# It yields between its steps, and returns the keyword that is broken, if one is.
-Steps = Generator[None, None, str | None]
+# A validation yields between its steps, and returns the keyword that is broken, if one is.
+ValidationSteps = Generator[None, None, str | None]
 
 _LIMITS = MappingProxyType(  # Of a number, or of the size of anything else.
     {
@@ -44,7 +45,7 @@ _PATTERN_OPTIONS = jsonschema_rs.RegexOptions(size_limit=1 << 20, syntax="engine
 _MAX_PATTERN_LENGTH = 4096
 
 
-class UndecidedError(Exception):
+class PatternTooLargeError(Exception):
     """A pattern is too large to be checked quickly."""
 
 
@@ -59,19 +60,27 @@ def read_json(text: str, start: int = 0) -> tuple[Any, int]:
 
 
 class Validator:
-    """A schema in the words of draft 2020-12, less the keywords that are named as unenforced."""
+    """A draft 2020-12 schema, less the keywords that are named as unenforced."""
 
     def __init__(self, schema: Any, unenforced: Collection[str]) -> None:
         self.root = schema
         self.unenforced = unenforced
 
-    def validate(self, value: Any) -> Steps:
+    def validate(self, value: Any) -> ValidationSteps:
         """The steps of validating a value from `read_json`."""
         return self.validate_part(self.root, value)
 
-    def validate_part(self, part: Any, value: Any) -> Steps:
+    def validate_part(self, part: Any, value: Any) -> ValidationSteps:
         """The steps of validating a value against one of the schemas inside the root."""
         return _Validation(self).check(part, value)
+
+
+class _Application(NamedTuple):
+    """A keyword's demand that a value, or a part of one, satisfy a subschema."""
+
+    keyword: str
+    schema: Any
+    value: Any
 
 
 class _Validation:
@@ -81,36 +90,47 @@ class _Validation:
         self._validator = validator
         self._verdicts: dict[tuple[str, int], str | None] = {}  # By reference and value.
 
-    def check(self, given: Any, value: Any) -> Steps:
+    def check(self, given: Any, value: Any) -> ValidationSteps:
         yield
         if not isinstance(given, dict):
             return "false" if given is False else None
         enforced: set[str] = given.keys() - self._validator.unenforced
         schema = {keyword: given[keyword] for keyword in enforced}
-        if broken := self._broken_assertion(schema, value):
+        broken = self._broken_assertion(schema, value)
+        if not broken:
+            broken = yield from self._check_alternatives(schema, value)
+        if broken:
             return broken
-        for keyword in enforced & {"const", "enum"}:
+        for keyword, subschema, part in self._subschemas(given, value):
+            if keyword in schema:
+                broken = yield from self.check(subschema, part)
+                if broken:
+                    return keyword if subschema is False else broken
+            yield
+        return None
+
+    def _check_alternatives(self, schema: Schema, value: Any) -> ValidationSteps:
+        """The steps of checking `const`, `enum`, `$ref`, `anyOf` and `oneOf`."""
+        for keyword in schema.keys() & {"const", "enum"}:
             options = schema["enum"] if keyword == "enum" else [schema["const"]]
             if not (yield from _is_among(value, options)):
                 return keyword
-        if "$ref" in schema and (broken := (yield from self._follow(schema["$ref"], value))):
-            return broken
+        if "$ref" in schema:
+            broken = yield from self._follow(schema["$ref"], value)
+            if broken:
+                return broken
         # The branches of a `oneOf` that is enforced cannot overlap.
-        for keyword in enforced & {"anyOf", "oneOf"}:
+        for keyword in schema.keys() & {"anyOf", "oneOf"}:
             if not (yield from self._fits_any(schema[keyword], value)):
                 return keyword
-        for keyword, part, inner in self._parts(given, value):
-            if keyword in schema and (broken := (yield from self.check(part, inner))):
-                return keyword if part is False else broken
-            yield
         return None
 
     def _broken_assertion(self, schema: Schema, value: Any) -> str | None:
         """The first keyword that the value itself breaks, whatever it holds."""
         is_number = isinstance(value, Decimal)
-        kind = "number" if is_number else kind_of(value)
+        kind = "number" if is_number else json_type(value)
         is_integer = is_number and value == value.to_integral_value()
-        kinds = types_of(schema)
+        kinds = declared_types(schema)
         if kinds and kind not in kinds and not (is_integer and "integer" in kinds):
             return "type"
         for keyword, holds in _LIMITS.get(kind, ()):
@@ -129,7 +149,7 @@ class _Validation:
                 return "format"
         return None
 
-    def _follow(self, reference: str, value: Any) -> Steps:
+    def _follow(self, reference: str, value: Any) -> ValidationSteps:
         key = reference, id(value)
         if key not in self._verdicts:
             target = resolve(reference, self._validator.root)
@@ -142,47 +162,48 @@ class _Validation:
                 return True
         return False
 
-    def _parts(self, schema: Schema, value: Any) -> Iterator[tuple[str, Any, Any]]:
-        """Each keyword that applies a schema to the value or to a part of it, with those two."""
-        for part in schema.get("allOf", []):
-            yield "allOf", part, value
+    def _subschemas(self, schema: Schema, value: Any) -> Iterator[_Application]:
+        """Each subschema that applies to the value, or to one of its items or members."""
+        for subschema in schema.get("allOf", []):
+            yield _Application("allOf", subschema, value)
         if isinstance(value, list):
-            firsts = schema.get("prefixItems", [])
+            prefix = schema.get("prefixItems", [])
             others = _closing(schema, "items", "unevaluatedItems")
             for index, item in enumerate(value):
-                if index < len(firsts):
-                    yield "prefixItems", firsts[index], item
+                if index < len(prefix):
+                    yield _Application("prefixItems", prefix[index], item)
                 elif others:
-                    yield others, schema[others], item
+                    yield _Application(others, schema[others], item)
         elif isinstance(value, dict):
             for key, item in value.items():
-                yield from self._member_parts(schema, key, item)
+                yield from self._member_subschemas(schema, key, item)
 
-    def _member_parts(self, schema: Schema, key: str, item: Any) -> Iterator[tuple[str, Any, Any]]:
-        yield "propertyNames", schema.get("propertyNames"), key
+    def _member_subschemas(self, schema: Schema, key: str, item: Any) -> Iterator[_Application]:
+        yield _Application("propertyNames", schema.get("propertyNames"), key)
         is_listed = key in schema.get("properties", {})
         if is_listed:
-            yield "properties", schema["properties"][key], item
+            yield _Application("properties", schema["properties"][key], item)
         patterns = schema.get("patternProperties", {})
         if patterns and "patternProperties" in self._validator.unenforced:
             return
-        for pattern, part in patterns.items():
+        for pattern, subschema in patterns.items():
             is_match = _matches(pattern, key)
             is_listed = is_listed or is_match
-            yield "patternProperties", part if is_match else True, item
+            # Even a miss is a step, so that many patterns cannot hold the event loop.
+            yield _Application("patternProperties", subschema if is_match else True, item)
         others = _closing(schema, "additionalProperties", "unevaluatedProperties")
         if others and not is_listed:
-            yield others, schema[others], item
+            yield _Application(others, schema[others], item)
 
 
 def _matches(pattern: str, text: str) -> bool:
     """Whether the text holds a match, as the grammar reads the pattern."""
     if len(pattern) > _MAX_PATTERN_LENGTH:
-        raise UndecidedError
+        raise PatternTooLargeError
     try:
         return _compiled(pattern).is_valid(text)
     except ValueError:
-        raise UndecidedError from None
+        raise PatternTooLargeError from None
 
 
 def _has_legal_lengths(format_name: str | None, text: str) -> bool:

@@ -1,1 +1,1 @@
-"""Pictures, video and sound: from a request to the positions of a prompt."""
+"""Images, video and audio: from a request's URLs and bytes to positions in its prompt."""

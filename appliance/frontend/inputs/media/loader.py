@@ -1,4 +1,4 @@
-"""Fetches and prepares a call's media, off the event loop."""
+"""Fetches and processes a call's media items, off the event loop."""
 
 import asyncio
 from functools import partial
@@ -16,46 +16,54 @@ _CALLS_PER_TENANT = 2
 
 
 class MediaLoader:
+    """Loads media items, with limits on how many calls do so at once."""
+
     def __init__(self, config: FrontendConfig) -> None:
         media = config.model.media
         self.modalities = set(media.placeholders if media else ())
-        self._preparer = MediaProcessor(config.model) if media else None
+        self._processor = MediaProcessor(config.model) if media else None
         self._downloader = Downloader(config.media_hosts, config.http.max_body_bytes)
-        self._workers = FairThreadPool("media")
-        self._tenant_turns = TenantSemaphores(_CALLS_PER_TENANT)
-        self._turns = asyncio.Semaphore(_CALLS_AT_ONCE)
+        self._threads = FairThreadPool("media")
+        self._tenant_semaphores = TenantSemaphores(_CALLS_PER_TENANT)
+        self._semaphore = asyncio.Semaphore(_CALLS_AT_ONCE)
 
-    async def load(self, tenant: str, media_inputs: list[MediaInput]) -> list[ProcessedMedia]:
-        if not media_inputs:
+    async def load(self, tenant: str, inputs: list[MediaInput]) -> list[ProcessedMedia]:
+        """The processed item for each input. One that is repeated is processed once."""
+        if not inputs:
             return []
-        for modality, _, field in media_inputs:
-            if modality not in self.modalities:
-                raise invalid(field, f"this model takes no {modality}")
-        if len(media_inputs) > limits.MAX_MEDIA:
-            field = media_inputs[-1].field
-            raise invalid(
-                field, f"{len(media_inputs):,} media, but the limit is {limits.MAX_MEDIA}"
-            )
-        files = await self._downloader.fetch([one for one in media_inputs if one.is_remote])
-        budget, size = DecodeBudget(), 0
-        known: dict[tuple[str, str], ProcessedMedia] = {}
-        async with self._tenant_turns.of(tenant), self._turns:
-            for one in media_inputs:
-                if one[:2] not in known:
-                    work = partial(self._prepare, one, files.get(one.source), budget)
-                    known[one[:2]] = await self._workers.run(tenant, work)
-                size += len(known[one[:2]].media.data)
-                if size > limits.MAX_CALL_MEDIA_BYTES:
+        self._check(inputs)
+        files = await self._downloader.fetch([item for item in inputs if item.is_remote])
+        budget = DecodeBudget()
+        cache: dict[tuple[str, str], ProcessedMedia] = {}
+        loaded = []
+        num_bytes = 0
+        async with self._tenant_semaphores.of(tenant), self._semaphore:
+            for item in inputs:
+                key = item.modality, item.source
+                if key not in cache:
+                    work = partial(self._process, item, files.get(item.source), budget)
+                    cache[key] = await self._threads.run(tenant, work)
+                loaded.append(cache[key])
+                num_bytes += len(cache[key].item.data)
+                if num_bytes > limits.MAX_CALL_MEDIA_BYTES:
                     limit = f"{limits.MAX_CALL_MEDIA_BYTES:,} bytes"
-                    raise invalid(one.field, f"the call's media, once scaled, pass {limit}")
-        return [known[one[:2]] for one in media_inputs]
+                    raise invalid(item.field, f"the call's media, once scaled, pass {limit}")
+        return loaded
 
-    def _prepare(
-        self, attachment: MediaInput, data: bytes | None, budget: DecodeBudget
+    def _check(self, inputs: list[MediaInput]) -> None:
+        for item in inputs:
+            if item.modality not in self.modalities:
+                raise invalid(item.field, f"this model takes no {item.modality}")
+        if len(inputs) > limits.MAX_MEDIA:
+            message = f"{len(inputs):,} media items, but the limit is {limits.MAX_MEDIA}"
+            raise invalid(inputs[-1].field, message)
+
+    def _process(
+        self, item: MediaInput, downloaded: bytes | None, budget: DecodeBudget
     ) -> ProcessedMedia:
-        assert self._preparer
+        assert self._processor
+        data = item.inline_bytes() if downloaded is None else downloaded
         try:
-            data = attachment.inline_bytes() if data is None else data
-            return self._preparer.process(attachment.modality, data, budget)
+            return self._processor.process(item.modality, data, budget)
         except MediaError as error:
-            raise invalid(attachment.field, str(error)) from None
+            raise invalid(item.field, str(error)) from None

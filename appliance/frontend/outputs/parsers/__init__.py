@@ -1,1 +1,1 @@
-"""From a reply's text to its thought, its answer and its tool calls."""
+"""Streaming parsers that split a reply's text into reasoning, an answer and tool calls."""

@@ -1,4 +1,8 @@
-"""The three ways to spell arguments. Each parser writes JSON, and says if it reached their end."""
+"""Parsers for a tool call's arguments: as JSON, as tags, or as literals.
+
+Each public parser writes the arguments to its call as JSON, and returns whether it reached their
+end.
+"""
 
 import ast
 import re
@@ -9,32 +13,36 @@ from types import MappingProxyType
 
 from pydantic_core import from_json
 
-from appliance.frontend.inputs.constraints.references import kind_of
+from appliance.frontend.inputs.constraints.references import json_type
 from appliance.frontend.outputs.parsers.formats import LiteralArguments, TagArguments, as_json
 from appliance.frontend.outputs.parsers.parts import CallWriter
-from appliance.frontend.outputs.parsers.reader import Reader, Sink, Step
+from appliance.frontend.outputs.parsers.reader import ParseStep, Reader, Sink
 from appliance.frontend.outputs.parsers.tools import Tool
 
 _OUTSIDE_STRINGS = re.compile(r"[\s\w,:.+-]*")
-_INSIDE = MappingProxyType({quote: re.compile(rf"[^{quote}\\]*") for quote in "\"'"})
+_INSIDE_STRING = MappingProxyType({quote: re.compile(rf"[^{quote}\\]*") for quote in "\"'"})
 _TAG_KEY = re.compile(r'[^<>"\n]*')
 _WORD = re.compile(r"[\w.+$-]*")
-_PYTHON = MappingProxyType({"True": "true", "False": "false", "None": "null"})
+_PYTHON_CONSTANTS = MappingProxyType({"True": "true", "False": "false", "None": "null"})
+_CLOSING_BRACKETS = MappingProxyType({"{": "}", "[": "]", "(": ")"})
 _MAX_DEPTH = 64
 
 
-def json_arguments(reader: Reader, call: CallWriter) -> Step[bool]:
-    yield from reader.space()
+def json_arguments(reader: Reader, call: CallWriter) -> ParseStep[bool]:
+    """Parses a JSON object, whose text is passed on as it comes."""
+    yield from reader.take_space()
     if not (yield from reader.take("{")):
         return False
-    call.write("{" + (yield from reader.space()))
+    space = yield from reader.take_space()
+    call.write("{" + space)
     if not (yield from reader.peek('"', "}")):
         return False
     call.commit()
     depth = 1
     while depth:
-        yield from reader.run(_OUTSIDE_STRINGS, call.write)
-        if not (mark := (yield from reader.take(*'"{}[]'))):
+        yield from reader.take_while(_OUTSIDE_STRINGS, call.write)
+        mark = yield from reader.take('"', "{", "}", "[", "]")
+        if not mark:
             return False
         call.write(mark)
         if mark != '"':
@@ -44,7 +52,8 @@ def json_arguments(reader: Reader, call: CallWriter) -> Step[bool]:
     return True
 
 
-def json_string(reader: Reader) -> Step[str | None]:
+def json_string(reader: Reader) -> ParseStep[str | None]:
+    """Parses one JSON string, and returns its value."""
     pieces = ['"']
     if (yield from reader.take('"')) and (yield from _rest_of_string(reader, '"', pieces.append)):
         return _unquoted("".join(pieces))
@@ -53,140 +62,167 @@ def json_string(reader: Reader) -> Step[str | None]:
 
 def tag_arguments(
     reader: Reader, call: CallWriter, tool: Tool, tags: TagArguments, end: str
-) -> Step[bool]:
-    """`end` is the word that follows the last argument."""
-    lead = "{"
-    while (yield from reader.maybe(tags.before)):
-        key = (yield from reader.run(_TAG_KEY)).strip()
-        if tags.between_json and (yield from reader.maybe(tags.between_json)):
-            kinds: set[str] = set()
-        elif key and (yield from reader.loosely(tags.between)):
-            kinds = {"string"} if tags.between_json else tool.kinds(key)
+) -> ParseStep[bool]:
+    """Parses arguments that each stand in a tag. `end` is the word that follows the last."""
+    separator = "{"
+    while (yield from reader.try_words(tags.before)):
+        key = (yield from reader.take_while(_TAG_KEY)).strip()
+        if tags.between_json and (yield from reader.try_words(tags.between_json)):
+            types: set[str] = set()
+        elif key and (yield from reader.take_words(tags.between)):
+            types = {"string"} if tags.between_json else tool.argument_types(key)
         else:
             return False
-        call.write(f"{lead}{as_json(key)}: ")
+        call.write(f"{separator}{as_json(key)}: ")
         call.commit()
-        if not (yield from _tag_value(reader, call, tags, kinds, partial(tool.refuses, key))):
+        if not (yield from _tag_value(reader, call, tags, types, partial(tool.refuses, key))):
             return False
-        lead = ", "
-    yield from reader.space()
+        separator = ", "
+    yield from reader.take_space()
     if not (yield from reader.peek(end)):
         return False
-    call.write("{}" if lead == "{" else "}")
+    call.write("{}" if separator == "{" else "}")
     return True
 
 
-def literal_arguments(reader: Reader, call: CallWriter, style: LiteralArguments) -> Step[bool]:
-    """Any value could yet turn out to be an expression, so nothing is sent before the end."""
+def literal_arguments(reader: Reader, call: CallWriter, style: LiteralArguments) -> ParseStep[bool]:
+    """Parses arguments that are written as a programming language's literals.
+
+    Any value could yet turn out to be an expression, so nothing is sent before the end.
+    """
     if not (yield from reader.take(style.opening)):
         return False
-    members = yield from _items(reader, style, style.closing, style.assign, _MAX_DEPTH)
-    if members is not None:
-        call.write(f"{{{members}}}")
-    return members is not None
+    members = yield from _literal_items(reader, style, style.closing, style.assign, _MAX_DEPTH)
+    if members is None:
+        return False
+    call.write(f"{{{members}}}")
+    return True
 
 
-def _rest_of_string(reader: Reader, quote: str, sink: Sink) -> Step[bool]:
+def _rest_of_string(reader: Reader, quote: str, sink: Sink) -> ParseStep[bool]:
+    """Passes on a string's text from after its opening quote through its closing one."""
     while True:
-        yield from reader.run(_INSIDE[quote], sink)
-        if not (mark := (yield from reader.character())):
+        yield from reader.take_while(_INSIDE_STRING[quote], sink)
+        mark = yield from reader.take_character()
+        if not mark:
             return False
         sink(mark)
         if mark == quote:
             return True
-        sink((yield from reader.character()))
+        escaped = yield from reader.take_character()
+        sink(escaped)
 
 
 def _tag_value(
     reader: Reader,
     call: CallWriter,
     tags: TagArguments,
-    kinds: set[str],
+    types: set[str],
     refuses: Callable[[str], bool],
-) -> Step[bool]:
+) -> ParseStep[bool]:
+    """Parses the raw text of one value. Only one that must be a string is streamed."""
+
+    def write_escaped(text: str) -> None:
+        call.write(as_json(text)[1:-1])
+
     ends = {tags.pad + tags.after.strip(), tags.after.strip()}
     yield from reader.take(tags.pad)
-    if kinds == {"string"}:
+    if types == {"string"}:
         call.write('"')
-        if found := (yield from reader.through(ends, lambda t: call.write(as_json(t)[1:-1]))):
-            call.write('"')
-    else:
-        pieces: list[str] = []
-        if found := (yield from reader.through(ends, pieces.append)):
-            call.write(_typed("".join(pieces), kinds, refuses))
-    return bool(found)
+        if not (yield from reader.take_through(ends, write_escaped)):
+            return False
+        call.write('"')
+        return True
+    pieces: list[str] = []
+    if not (yield from reader.take_through(ends, pieces.append)):
+        return False
+    call.write(_raw_text_as_json("".join(pieces), types, refuses))
+    return True
 
 
-def _typed(text: str, kinds: set[str], refuses: Callable[[str], bool]) -> str:
-    """Raw text is JSON if it parses as a value that the schema allows, and otherwise a string."""
-    spelt = _PYTHON.get(text.strip(), text.strip())
+def _raw_text_as_json(text: str, types: set[str], refuses: Callable[[str], bool]) -> str:
+    """The text itself if it is JSON of a value that the schema allows, and otherwise a string."""
+    as_value = _PYTHON_CONSTANTS.get(text.strip(), text.strip())
     try:
-        kind = kind_of(from_json(spelt, allow_inf_nan=False))
+        value_type = json_type(from_json(as_value, allow_inf_nan=False))
     except ValueError:
         return as_json(text)
-    if "string" not in kinds:
-        return spelt
-    string = as_json(text)
-    fits = kind != "string" and (kind in kinds or (kind == "integer" and "number" in kinds))
-    if not fits or (refuses(spelt) and not refuses(string)):
-        return string
-    return spelt
+    if "string" not in types:
+        return as_value
+    as_string = as_json(text)
+    is_allowed = value_type in types or (value_type == "integer" and "number" in types)
+    if value_type == "string" or not is_allowed:
+        return as_string
+    return as_string if refuses(as_value) and not refuses(as_string) else as_value
 
 
-def _items(
-    reader: Reader, style: LiteralArguments, closing: str, assign: str, depth: int
-) -> Step[str | None]:
-    """Values, with keys if there is an `assign`, up to and with `closing`."""
+def _literal_items(
+    reader: Reader, style: LiteralArguments, closing: str, assign: str, depth_left: int
+) -> ParseStep[str | None]:
+    """The JSON of the values through `closing`, with keys if there is an `assign`."""
     items: list[str] = []
-    while not (yield from reader.maybe(closing)):
+    while not (yield from reader.try_words(closing)):
         key = ""
         if assign:
-            yield from reader.space()
-            name = (yield from reader.run(_WORD)) or (yield from _string(reader, style))
-            if not name or not (yield from reader.loosely(assign)):
+            yield from reader.take_space()
+            name: str | None = yield from reader.take_while(_WORD)
+            if not name:
+                name = yield from _literal_string(reader, style)
+            if not name or not (yield from reader.take_words(assign)):
                 return None
             key = f"{as_json(name)}: "
-        if not depth or (value := (yield from _literal(reader, style, depth - 1))) is None:
+        if not depth_left:
+            return None
+        value = yield from _literal(reader, style, depth_left - 1)
+        if value is None:
             return None
         items.append(key + value)
-        if not (yield from reader.loosely(",")) and not (yield from reader.peek(closing)):
+        if not (yield from reader.take_words(",")) and not (yield from reader.peek(closing)):
             return None
     return ", ".join(items)
 
 
-def _literal(reader: Reader, style: LiteralArguments, depth: int) -> Step[str | None]:
-    yield from reader.space()
-    if opening := (yield from reader.take(*"{[(")):
-        closing, assign = "}])"["{[(".index(opening)], ":" if opening == "{" else ""
-        items = yield from _items(reader, style, closing, assign, depth)
-        return None if items is None else f"{{{items}}}" if assign else f"[{items}]"
-    if word := (yield from reader.run(_WORD)):
-        return _PYTHON.get(word, word)  # What is no JSON either fails with the whole call.
-    text = yield from _string(reader, style)
+def _literal(reader: Reader, style: LiteralArguments, depth_left: int) -> ParseStep[str | None]:
+    """The JSON of one literal. A tuple becomes an array."""
+    yield from reader.take_space()
+    opening = yield from reader.take(*_CLOSING_BRACKETS)
+    if opening:
+        is_object = opening == "{"
+        assign = ":" if is_object else ""
+        closing = _CLOSING_BRACKETS[opening]
+        items = yield from _literal_items(reader, style, closing, assign, depth_left)
+        if items is None:
+            return None
+        return f"{{{items}}}" if is_object else f"[{items}]"
+    word = yield from reader.take_while(_WORD)
+    if word:
+        return _PYTHON_CONSTANTS.get(word, word)  # A word that is not JSON fails the whole call.
+    text = yield from _literal_string(reader, style)
     return None if text is None else as_json(text)
 
 
-def _string(reader: Reader, style: LiteralArguments) -> Step[str | None]:
+def _literal_string(reader: Reader, style: LiteralArguments) -> ParseStep[str | None]:
     quote = yield from reader.take('"', "'", style.quote)
     if not quote:
         return None
     pieces: list[str] = []
     if quote == style.quote:
-        return "".join(pieces) if (yield from reader.through([quote], pieces.append)) else None
+        is_closed = yield from reader.take_through([quote], pieces.append)
+        return "".join(pieces) if is_closed else None
     if not (yield from _rest_of_string(reader, quote, pieces.append)):
         return None
     return _unquoted(quote + "".join(pieces))
 
 
 def _unquoted(literal: str) -> str | None:
-    """Of one string, as JSON or Python writes it."""
+    """The value of a string as JSON or Python writes it, or None if it is invalid."""
     try:
         text: str = from_json(literal)
     except ValueError:
         try:
             with warnings.catch_warnings(action="ignore"):  # Of an unknown escape.
                 text = ast.literal_eval(literal.replace("\n", "\\n"))
-            text.encode()  # A lone surrogate.
+            text.encode()  # Raises for a lone surrogate.
         except (ValueError, SyntaxError):
             return None
     return text

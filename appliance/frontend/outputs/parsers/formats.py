@@ -1,6 +1,7 @@
-"""How each family of models spells its tool calls and its thoughts.
+"""How each family of models writes its tool calls and its reasoning.
 
-White space in a spelling is what a grammar writes there. A parser takes any amount, or none.
+Both the parsers and the grammars are made from these tables. White space in a syntax is what a
+grammar writes there. A parser takes any amount, or none.
 """
 
 import json
@@ -12,7 +13,10 @@ from typing import Any
 
 @dataclass(frozen=True, slots=True)
 class TagArguments:
-    """Each argument is `before` KEY `between` VALUE `after`. A string is raw text."""
+    """Arguments in XML-like tags: each is `before` KEY `between` VALUE `after`.
+
+    A string is raw text, and any other value is JSON.
+    """
 
     before: str
     between: str
@@ -20,20 +24,39 @@ class TagArguments:
     pad: str = ""  # On both sides of a value.
     between_json: str = ""  # Replaces `between` where the value is not a string.
 
+    def format(self, arguments: dict[str, Any]) -> str:
+        tags = []
+        for key, value in arguments.items():
+            if isinstance(value, str):
+                between = self.between
+            else:
+                between = self.between_json or self.between
+                value = as_json(value)
+            tags.append(f"{self.before}{key}{between}{self.pad}{value}{self.pad}{self.after}")
+        return "".join(tags)
+
 
 @dataclass(frozen=True, slots=True)
 class LiteralArguments:
-    """The arguments are `opening` KEY `assign` VALUE, ... `closing`. A string is quoted."""
+    """Arguments as in a programming language: `opening` KEY `assign` VALUE, ... `closing`."""
 
     opening: str
     assign: str
     closing: str
-    quote: str = ""  # Around raw text. Python's quotes always count.
+    quote: str = ""  # Around a string's raw text. Python's quotes always count too.
+
+    def format(self, arguments: dict[str, Any]) -> str:
+        members = []
+        for key, value in arguments.items():
+            is_raw = isinstance(value, str) and self.quote
+            literal = f"{self.quote}{value}{self.quote}" if is_raw else as_json(value)
+            members.append(key + self.assign + literal)
+        return self.opening + ",".join(members) + self.closing
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, kw_only=True)
 class CallSyntax:
-    """`opening`, the calls with `separator` between them, and `closing`.
+    """One way to write tool calls: `opening`, the calls with `separator` between, and `closing`.
 
     A call is `before` NAME `between` ARGUMENTS `after`.
     """
@@ -45,73 +68,64 @@ class CallSyntax:
     after: str = ""
     separator: str = ""
     closing: str = ""
-    envelope: str = ""  # The name is in a JSON object, and the arguments are under this key.
+    arguments_key: str = ""  # If set, a call is a JSON object with "name" and this key.
     is_numbered: bool = False  # NAME is followed by a colon and the call's number.
     is_bare: bool = False  # It has no marker, and so counts only where the answer begins.
 
     @property
     def trigger(self) -> str:
+        """The marker that shows, in free text, that calls begin."""
         return (self.opening or self.before).split()[0]
 
     def head(self, name: str) -> str:
-        """A call up to its number, if it has one."""
-        if self.envelope:
-            return f'{self.before}{{"name": {json.dumps(name)}, "{self.envelope}": '
+        """A call's text up to its number, if it has one, or else up to `between`."""
+        if self.arguments_key:
+            return f'{self.before}{{"name": {json.dumps(name)}, "{self.arguments_key}": '
         return self.before + name
 
     @property
     def tail(self) -> str:
-        return "}" * bool(self.envelope) + self.after
+        """A call's text after its arguments."""
+        return "}" + self.after if self.arguments_key else self.after
 
     def format_calls(self, calls: list[tuple[str, dict[str, Any]]]) -> str:
-        spelt = [
-            f"{self.head(name)}{f':{k}' * self.is_numbered}{self.between}"
-            f"{self._spell_arguments(arguments)}{self.tail}"
-            for k, (name, arguments) in enumerate(calls)
-        ]
-        return self.opening + self.separator.join(spelt) + self.closing
-
-    def _spell_arguments(self, arguments: dict[str, Any]) -> str:
-        style, parts = self.arguments, []
-        if style is None:
-            return as_json(arguments)
-        for key, value in arguments.items():
-            is_text = isinstance(value, str)
-            if isinstance(style, LiteralArguments):
-                quoted = style.quote + value + style.quote if is_text and style.quote else None
-                parts.append(key + style.assign + (quoted or as_json(value)))
-            else:
-                between = style.between if is_text else style.between_json or style.between
-                padded = style.pad + (value if is_text else as_json(value)) + style.pad
-                parts.append(style.before + key + between + padded + style.after)
-        if isinstance(style, LiteralArguments):
-            return style.opening + ",".join(parts) + style.closing
-        return "".join(parts)
+        """The text of these (name, arguments) calls, as the model would write it."""
+        format_arguments = self.arguments.format if self.arguments else as_json
+        texts = []
+        for index, (name, arguments) in enumerate(calls):
+            number = f":{index}" if self.is_numbered else ""
+            start = self.head(name) + number + self.between
+            texts.append(start + format_arguments(arguments) + self.tail)
+        return self.opening + self.separator.join(texts) + self.closing
 
 
 @dataclass(frozen=True, slots=True)
 class ToolFormat:
+    """What --tool-call-parser names. Where we write a call ourselves, we use the first syntax."""
+
     syntaxes: tuple[CallSyntax, ...]
-    sign: str  # What shows in a chat template that uses this format.
-    id_length: int = 0  # Its template accepts only ids of this length.
+    template_marker: str  # Text that shows in a chat template that uses this format.
+    id_length: int = 0  # If set, its template accepts only call ids of this length.
     is_single: bool = False  # A reply ends with its first call.
 
 
 @dataclass(frozen=True, slots=True)
 class ReasoningFormat:
+    """What --reasoning-parser names: the markers around a reply's reasoning."""
+
     opening: str
     closing: str
-    starts_inside: bool = False  # Even if the prompt did not open a thought.
+    starts_inside: bool = False  # A reply reasons even if the prompt has no `opening`.
     ended_by: str = ""  # The answer may also begin with this, in place of `closing`.
-    answer: str = ""  # Harmony's heading of the answer.
+    answer_header: str = ""  # What Harmony writes before the answer.
 
 
 def as_json(value: object) -> str:
     return json.dumps(value, ensure_ascii=False)
 
 
-def markers(described: ToolFormat | ReasoningFormat) -> str:
-    """All of its fixed text."""
+def markers(output_format: ToolFormat | ReasoningFormat) -> str:
+    """All of a format's fixed text, joined by spaces."""
 
     def texts(value: object) -> Iterator[str]:
         if isinstance(value, tuple):
@@ -120,25 +134,26 @@ def markers(described: ToolFormat | ReasoningFormat) -> str:
         elif isinstance(value, str):
             yield value
 
-    return " ".join(texts(astuple(described)))
+    return " ".join(texts(astuple(output_format)))
 
 
-def _format(sign: str, **syntax: Any) -> ToolFormat:
-    return ToolFormat((CallSyntax(**syntax),), sign)
+def _single_syntax(template_marker: str, **syntax: Any) -> ToolFormat:
+    return ToolFormat((CallSyntax(**syntax),), template_marker)
 
 
 def _deepseek(text: str) -> str:
-    """DeepSeek and Step write their markers with wide bars."""
+    """Puts in the wide bars and low blocks of DeepSeek's and Step's markers, for | and ~."""
     return text.replace("|", "\uff5c").replace("~", "\u2581")
 
 
-def _named(table: dict[str, Any]) -> Any:
+def _with_aliases(table: dict[str, Any]) -> Any:
+    """A table in which each of a key's space-separated names is a key of its own."""
     return MappingProxyType(
         {name: value for names, value in table.items() for name in names.split()}
     )
 
 
-_LLAMA = CallSyntax(opening="<|python_tag|>", envelope="parameters", separator="; ")
+_LLAMA = CallSyntax(opening="<|python_tag|>", arguments_key="parameters", separator="; ")
 _DEEPSEEK = CallSyntax(
     opening=_deepseek("<|tool~calls~begin|>"),
     before=_deepseek("<|tool~call~begin|>"),
@@ -146,11 +161,13 @@ _DEEPSEEK = CallSyntax(
     after=_deepseek("<|tool~call~end|>"),
     closing=_deepseek("<|tool~calls~end|>"),
 )
-_GRANITE = CallSyntax("<|tool_call|> [", envelope="arguments", separator=", ", closing="]")
+_GRANITE = CallSyntax(
+    opening="<|tool_call|> [", arguments_key="arguments", separator=", ", closing="]"
+)
 _KIMI_SECTION = "<|tool_calls_section_begin|>"
 
-# A template is given the first format whose sign it holds.
-TOOL_FORMATS: Mapping[str, ToolFormat] = _named(
+# A template is given the first format whose `template_marker` it holds.
+TOOL_FORMATS: Mapping[str, ToolFormat] = _with_aliases(
     {
         "gpt-oss": ToolFormat(
             (
@@ -159,10 +176,10 @@ TOOL_FORMATS: Mapping[str, ToolFormat] = _named(
                     between=" <|constrain|>json<|message|>",
                 ),
             ),
-            sign="<|channel|>",
+            template_marker="<|channel|>",
             is_single=True,
         ),
-        "kimi_k2": _format(
+        "kimi_k2": _single_syntax(
             _KIMI_SECTION,
             opening=_KIMI_SECTION,
             before="<|tool_call_begin|>functions.",
@@ -171,7 +188,7 @@ TOOL_FORMATS: Mapping[str, ToolFormat] = _named(
             after="<|tool_call_end|>",
             closing="<|tool_calls_section_end|>",
         ),
-        "deepseekv32": _format(
+        "deepseekv32": _single_syntax(
             "DSML",
             opening=_deepseek("<|DSML|function_calls>\n"),
             before=_deepseek('<|DSML|invoke name="'),
@@ -185,7 +202,7 @@ TOOL_FORMATS: Mapping[str, ToolFormat] = _named(
             after=_deepseek("</|DSML|invoke>\n"),
             closing=_deepseek("</|DSML|function_calls>"),
         ),
-        "step3": _format(
+        "step3": _single_syntax(
             "<steptml:invoke",
             opening=_deepseek("<|tool_calls_begin|>"),
             before=_deepseek('<|tool_call_begin|>function<|tool_sep|><steptml:invoke name="'),
@@ -204,10 +221,10 @@ TOOL_FORMATS: Mapping[str, ToolFormat] = _named(
                     separator="\n",
                 ),
             ),
-            sign=f"```{_DEEPSEEK.after}",
+            template_marker=f"```{_DEEPSEEK.after}",
         ),
         "deepseekv31": ToolFormat((_DEEPSEEK,), _DEEPSEEK.opening),
-        "minimax-m2": _format(
+        "minimax-m2": _single_syntax(
             "<minimax:tool_call>",
             opening="<minimax:tool_call>\n",
             before='<invoke name="',
@@ -216,13 +233,13 @@ TOOL_FORMATS: Mapping[str, ToolFormat] = _named(
             after="</invoke>\n",
             closing="</minimax:tool_call>",
         ),
-        "gemma4": _format(
+        "gemma4": _single_syntax(
             "<|tool_call>",
             before="<|tool_call>call:",
             arguments=LiteralArguments("{", ":", "}", quote='<|"|>'),
             after="<tool_call|>",
         ),
-        "qwen3_coder step3p5 step5 nanbeige": _format(
+        "qwen3_coder step3p5 step5 nanbeige": _single_syntax(
             "<parameter=",
             before="<tool_call>\n<function=",
             between=">\n",
@@ -230,7 +247,7 @@ TOOL_FORMATS: Mapping[str, ToolFormat] = _named(
             after="</function>\n</tool_call>",
             separator="\n",
         ),
-        "glm45 glm": _format(
+        "glm45 glm": _single_syntax(
             "<arg_key>",
             before="<tool_call>",
             between="\n",
@@ -240,23 +257,25 @@ TOOL_FORMATS: Mapping[str, ToolFormat] = _named(
         ),
         "mistral": ToolFormat(
             (
-                CallSyntax("[TOOL_CALLS] [", envelope="arguments", separator=", ", closing="]"),
+                CallSyntax(
+                    opening="[TOOL_CALLS] [", arguments_key="arguments", separator=", ", closing="]"
+                ),
                 CallSyntax(before="[TOOL_CALLS]", between="[ARGS]"),
             ),
-            sign="[TOOL_CALLS]",
+            template_marker="[TOOL_CALLS]",
             id_length=9,
         ),
         "granite": ToolFormat(  # The small models leave the bars out.
-            (_GRANITE, replace(_GRANITE, opening="<tool_call> [")), sign="<|tool_call|>"
+            (_GRANITE, replace(_GRANITE, opening="<tool_call> [")), template_marker="<|tool_call|>"
         ),
-        "hermes qwen25 qwen": _format(
+        "hermes qwen25 qwen": _single_syntax(
             "<tool_call>",
             before="<tool_call>\n",
-            envelope="arguments",
+            arguments_key="arguments",
             after="\n</tool_call>",
             separator="\n",
         ),
-        "pythonic": _format(
+        "pythonic": _single_syntax(
             "[func_name1(",
             opening="[",
             arguments=LiteralArguments("(", "=", ")"),
@@ -265,7 +284,7 @@ TOOL_FORMATS: Mapping[str, ToolFormat] = _named(
             is_bare=True,
         ),
         "llama3": ToolFormat(
-            (replace(_LLAMA, opening="", is_bare=True), _LLAMA), sign='"parameters": '
+            (replace(_LLAMA, opening="", is_bare=True), _LLAMA), template_marker='"parameters": '
         ),
     }
 )
@@ -274,10 +293,10 @@ _THINK = ReasoningFormat("<think>", "</think>")
 HARMONY = ReasoningFormat(
     "<|channel|>analysis<|message|>",
     "<|end|><|start|>assistant",
-    answer="<|channel|>final<|message|>",
+    answer_header="<|channel|>final<|message|>",
 )
 # A template is given the first format whose opening, or whose other ending, it holds.
-REASONING_FORMATS: Mapping[str, ReasoningFormat] = _named(
+REASONING_FORMATS: Mapping[str, ReasoningFormat] = _with_aliases(
     {
         "gpt-oss": HARMONY,
         "kimi": ReasoningFormat("◁think▷", "◁/think▷"),
@@ -290,13 +309,23 @@ REASONING_FORMATS: Mapping[str, ReasoningFormat] = _named(
 )
 
 
+def is_harmony(reasoning_format: ReasoningFormat | None, tool_format: ToolFormat | None) -> bool:
+    """Whether replies are in gpt-oss's channels, which carry both reasoning and tool calls."""
+    return reasoning_format is HARMONY or tool_format is TOOL_FORMATS["gpt-oss"]
+
+
 def detect_tools(template: str) -> str | None:
-    joined = "".join(template.replace("'", "").replace("+", "").split())  # As Jinja would.
-    signs = {name: "".join(known.sign.split()) for name, known in TOOL_FORMATS.items()}
-    return next((name for name, sign in signs.items() if sign in joined), None)
+    """The name of the tool format that a chat template writes."""
+    # Jinja joins 'a' + 'b', so a marker may be split among strings.
+    joined = "".join(template.replace("'", "").replace("+", "").split())
+    for name, tool_format in TOOL_FORMATS.items():
+        if "".join(tool_format.template_marker.split()) in joined:
+            return name
+    return None
 
 
 def detect_reasoning(template: str) -> str | None:
+    """The name of the reasoning format that a chat template writes."""
     for name, known in REASONING_FORMATS.items():
         if (known.opening in template or known.closing in template) and known.ended_by in template:
             return name

@@ -1,172 +1,194 @@
-"""Parses a whole reply: its thought, then its answer with any tool calls."""
+"""The parser of a whole reply: its reasoning, then its answer with any tool calls."""
 
 import re
 from bisect import bisect_left
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
 from appliance.frontend.outputs.parsers.formats import (
-    HARMONY,
-    TOOL_FORMATS,
     CallSyntax,
     ReasoningFormat,
     ToolFormat,
+    is_harmony,
 )
 from appliance.frontend.outputs.parsers.parts import ParsedMessage, Part, TextWriter
-from appliance.frontend.outputs.parsers.reader import Reader, Sink, Step
-from appliance.frontend.outputs.parsers.tool_calls import CallParser
+from appliance.frontend.outputs.parsers.reader import ParseStep, Reader
+from appliance.frontend.outputs.parsers.tool_calls import ToolCallParser
 from appliance.frontend.outputs.parsers.tools import Toolset
 
-ReasoningStart = Literal[
-    "before", "inside", "after"
-]  # Where the prompt left off, against the thought.
+# Where a reply's first token stands: before any reasoning, inside it, or after it.
+ReasoningStart = Literal["before", "inside", "after"]
 
-_HEADINGS, _BODY_ENDS = ("<|channel|>", "<|start|>", "to="), ("<|end|>", "<|call|>", "<|return|>")
+# Of Harmony's messages:
+_HEADER_STARTS = ("<|channel|>", "<|start|>", "to=")
+_BODY_ENDS = ("<|end|>", "<|call|>", "<|return|>")
 _RECIPIENT = re.compile(r"to=(?:functions\.)?([\w.-]+)")
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, kw_only=True)
 class ParserConfig:
-    """How to read one request's replies."""
+    """How to parse one request's replies."""
 
     reasoning_format: ReasoningFormat | None = None
     start: ReasoningStart = "before"
     tool_format: ToolFormat | None = None
     toolset: Toolset | None = None
-    separates_reasoning: bool = True  # If not, it stays in the text, with its markers.
+    separates_reasoning: bool = True  # If not, reasoning stays in the text, with its markers.
     calls_come_first: bool = False  # Any other answer is constrained, and so holds no call.
     streams_arguments: bool = True  # If not, a malformed call can still be left as text.
 
     @property
     def is_needed(self) -> bool:
-        """If not, all of the text is the answer."""
+        """Whether a reply can hold anything but its answer."""
         return bool(self.toolset or (self.reasoning_format and self.start != "after"))
 
     @property
-    def has_channels(self) -> bool:
-        return self.reasoning_format is HARMONY or self.tool_format is TOOL_FORMATS["gpt-oss"]
+    def is_harmony(self) -> bool:
+        return is_harmony(self.reasoning_format, self.tool_format)
 
 
 class MessageParser:
-    def __init__(self, parser_config: ParserConfig) -> None:
-        self.parts: list[Part] = []
-        self._parser_config = parser_config
-        self._reader = Reader()
-        self._text, self._reasoning = (
-            TextWriter(self.parts, "text"),
-            TextWriter(self.parts, "reasoning"),
-        )
-        tools = parser_config.toolset.tools if parser_config.toolset else {}
-        self._calls = CallParser(self._reader, self.parts, tools, parser_config.streams_arguments)
-        self._thought_edges: list[int] = []  # Where each thought begins and ends.
-        self._steps = self._channels() if parser_config.has_channels else self._thought_and_answer()
+    """Parses one reply as its text grows, and appends what it finds to `parts`."""
 
-    def advance(self, text: str, ended: bool) -> None:
-        """Takes all the text so far."""
-        self._reader.text, self._reader.ended = text, ended
+    def __init__(self, config: ParserConfig) -> None:
+        self.parts: list[Part] = []
+        self._config = config
+        self._reader = Reader()
+        self._text = TextWriter(self.parts, "text")
+        self._reasoning = TextWriter(self.parts, "reasoning")
+        tools = config.toolset.tools if config.toolset else {}
+        self._calls = ToolCallParser(self._reader, self.parts, tools, config.streams_arguments)
+        self._reasoning_edges: list[int] = []  # Where each stretch of reasoning begins and ends.
+        self._steps = self._parse_harmony() if config.is_harmony else self._parse_reply()
+
+    def advance(self, text: str, is_final: bool) -> None:
+        """Parses what is new in `text`, which is all of the reply so far."""
+        self._reader.text = text
+        self._reader.is_final = is_final
         next(self._steps, None)
-        if ended:
+        if is_final:
             self._text.close()
 
     @property
     def called_tools(self) -> bool:
-        """There are calls, and none was left unfinished."""
-        return bool(self._calls.calls) and all(call.is_whole for call in self._calls.calls)
+        """Whether there are tool calls, and none was left unfinished."""
+        calls = self._calls.calls
+        return bool(calls) and all(call.is_complete for call in calls)
 
     def num_reasoning_tokens(self, offsets: list[int]) -> int:
-        """Of the tokens that begin at these offsets. Markers count."""
-        edges = [bisect_left(offsets, edge) for edge in self._thought_edges]
-        edges += [len(offsets)] * (len(edges) % 2)
+        """How many of the tokens at these text offsets are reasoning, or its markers."""
+        edges = [bisect_left(offsets, edge) for edge in self._reasoning_edges]
+        if len(edges) % 2:  # The last stretch is still open.
+            edges.append(len(offsets))
         return sum(edges[1::2]) - sum(edges[::2])
 
-    def _thought_and_answer(self) -> Step[None]:
-        reader, parser_config = self._reader, self._parser_config
-        if (reasoning_format := parser_config.reasoning_format) and parser_config.start != "after":
-            is_opened = yield from reader.maybe(reasoning_format.opening)
-            if is_opened or parser_config.start == "inside":
-                if not parser_config.separates_reasoning:
-                    self._text(reader.text[: reader.at])
-                yield from self._think(0, [reasoning_format.closing], reasoning_format.ended_by)
-        syntaxes = (
-            parser_config.tool_format.syntaxes
-            if parser_config.tool_format and parser_config.toolset
-            else ()
-        )
-        start = reader.at
-        if not (yield from self._section(syntaxes)):
-            reader.at = start
-        marked = [] if parser_config.calls_come_first else [s for s in syntaxes if not s.is_bare]
+    def _parse_reply(self) -> ParseStep[None]:
+        reader = self._reader
+        config = self._config
+        reasoning = config.reasoning_format
+        if reasoning and config.start != "after":
+            is_opened = yield from reader.try_words(reasoning.opening)
+            if is_opened or config.start == "inside":
+                if not config.separates_reasoning:
+                    self._text.write(reader.text[: reader.position])
+                yield from self._parse_reasoning(0, [reasoning.closing], reasoning.ended_by)
+        yield from self._parse_answer()
+
+    def _parse_answer(self) -> ParseStep[None]:
+        reader = self._reader
+        config = self._config
+        syntaxes = config.tool_format.syntaxes if config.tool_format and config.toolset else ()
+        start = reader.position
+        if not (yield from self._parse_calls(syntaxes)):
+            reader.position = start
+        # Past the answer's start, only a marker can begin a call.
+        marked = [] if config.calls_come_first else [s for s in syntaxes if not s.is_bare]
         triggers = {syntax.trigger for syntax in marked}
         # Where a call is forced, text can only be the start of one that was cut short.
-        text: Sink = (
-            len if parser_config.toolset and parser_config.toolset.is_required else self._text
-        )
-        while (yield from reader.until(triggers, text)):
-            start = reader.at
-            if not (yield from self._section(tuple(marked))):
-                text(reader.text[start : reader.at])
+        is_forced = config.toolset and config.toolset.is_required
+        write_text = _discard if is_forced else self._text.write
+        while (yield from reader.take_until(triggers, write_text)):
+            start = reader.position
+            if not (yield from self._parse_calls(marked)):
+                write_text(reader.text[start : reader.position])
 
-    def _think(self, start: int, closings: list[str], ended_by: str = "") -> Step[None]:
-        reader, is_separate = self._reader, self._parser_config.separates_reasoning
-        self._thought_edges.append(start)
-        self._reasoning.marker()
-        ends = [*closings, ended_by] if ended_by else closings
-        found = yield from reader.until(ends, self._reasoning if is_separate else self._text)
-        if found in closings:
-            reader.at += len(found)
-            if not is_separate:
-                self._text(found)
-        if found:
-            self._thought_edges.append(reader.at)
-        if is_separate:
-            self._text.marker()
-
-    def _section(self, syntaxes: tuple[CallSyntax, ...]) -> Step[bool]:
-        """What fails is never read again from within, so that the time stays linear."""
+    def _parse_reasoning(
+        self, start: int, closings: Sequence[str], ended_by: str = ""
+    ) -> ParseStep[None]:
+        """Parses reasoning that began at `start`, through a closing or up to `ended_by`."""
         reader = self._reader
-        start = furthest = reader.at
+        is_separate = self._config.separates_reasoning
+        self._reasoning_edges.append(start)
+        self._reasoning.note_marker()
+        ends = [*closings, ended_by] if ended_by else closings
+        writer = self._reasoning if is_separate else self._text
+        end = yield from reader.take_until(ends, writer.write)
+        if end and end in closings:
+            reader.position += len(end)
+            if not is_separate:
+                self._text.write(end)
+        if end:
+            self._reasoning_edges.append(reader.position)
+        if is_separate:
+            self._text.note_marker()
+
+    def _parse_calls(self, syntaxes: Sequence[CallSyntax]) -> ParseStep[bool]:
+        """Parses calls in the first syntax that fits, and returns whether one did.
+
+        Text that failed is never parsed again from within, so that the time stays linear.
+        """
+        reader = self._reader
+        start = furthest = reader.position
         for syntax in syntaxes:
-            reader.at = start
+            reader.position = start
             if (yield from self._calls.section(syntax)):
-                self._text.marker()
+                self._text.note_marker()
                 return True
-            furthest = max(furthest, reader.at)
-        reader.at = furthest
+            furthest = max(furthest, reader.position)
+        reader.position = furthest
         return False
 
-    def _channels(self) -> Step[None]:
-        """Harmony: messages whose heading says what each is. Text with no heading is an answer."""
+    def _parse_harmony(self) -> ParseStep[None]:
+        """Parses messages whose header says what each is. Text with no header is an answer."""
         reader = self._reader
-        if self._parser_config.start == "inside":
-            yield from self._think(0, [*_BODY_ENDS])
+        if self._config.start == "inside":
+            yield from self._parse_reasoning(0, _BODY_ENDS)
         while True:
-            start, heading = reader.at, list[str]()
-            yield from reader.space()
-            if not (yield from reader.peek(*_HEADINGS)):
-                reader.at = start
-            elif not (yield from reader.through(["<|message|>"], heading.append)):
-                if heading[0] != "<":
-                    self._text(reader.text[start:])
+            start = reader.position
+            header: list[str] = []
+            yield from reader.take_space()
+            if not (yield from reader.peek(*_HEADER_STARTS)):
+                reader.position = start
+            elif not (yield from reader.take_through(["<|message|>"], header.append)):
+                if header[0] != "<":  # It was text that begins with "to=", and no header.
+                    self._text.write(reader.text[start:])
                 return
-            yield from self._channel(start, "".join(heading))
-            if reader.at == start:
+            yield from self._parse_harmony_body(start, "".join(header))
+            if reader.position == start:
                 return
 
-    def _channel(self, start: int, heading: str) -> Step[None]:
-        reader, body = self._reader, self._reader.at
-        if recipient := _RECIPIENT.search(heading):
-            if (yield from self._calls.call(CallSyntax(), recipient[1])):
-                self._text.marker()
+    def _parse_harmony_body(self, message_start: int, header: str) -> ParseStep[None]:
+        reader = self._reader
+        body_start = reader.position
+        if recipient := _RECIPIENT.search(header):
+            if (yield from self._calls.call(CallSyntax(), name=recipient[1])):
+                self._text.note_marker()
             else:
-                reader.at = body
-        elif "analysis" in heading:
-            yield from self._think(start, [*_BODY_ENDS])
+                reader.position = body_start
+        elif "analysis" in header:
+            yield from self._parse_reasoning(message_start, _BODY_ENDS)
             return
-        ends = _BODY_ENDS if not self._parser_config.calls_come_first else ()
-        yield from reader.through(ends, self._text)
+        ends = () if self._config.calls_come_first else _BODY_ENDS
+        yield from reader.take_through(ends, self._text.write)
 
 
-def parse(text: str, parser_config: ParserConfig) -> ParsedMessage:
-    parser = MessageParser(parser_config)
-    parser.advance(text, ended=True)
-    return ParsedMessage.of(parser.parts)
+def parse(text: str, config: ParserConfig) -> ParsedMessage:
+    """Parses a reply that is complete."""
+    parser = MessageParser(config)
+    parser.advance(text, is_final=True)
+    return ParsedMessage.from_parts(parser.parts)
+
+
+def _discard(text: str) -> None:
+    pass

@@ -8,7 +8,10 @@ from pydantic_core import from_json
 
 
 class Part(NamedTuple):
-    """The text of a `call` is the tool's name, and `arguments` belong to the last call."""
+    """A piece of a parsed reply.
+
+    The text of a `call` is the tool's name, and `arguments` belong to the last call.
+    """
 
     kind: Literal["reasoning", "text", "call", "arguments"]
     text: str
@@ -16,14 +19,14 @@ class Part(NamedTuple):
 
 @dataclass(slots=True)
 class ParsedMessage:
-    """The fold of its parts."""
+    """A reply's parts, joined."""
 
     reasoning: str = ""
     text: str = ""
     calls: list[tuple[str, str]] = field(default_factory=list)  # Names and arguments.
 
     @classmethod
-    def of(cls, parts: Iterable[Part]) -> Self:
+    def from_parts(cls, parts: Iterable[Part]) -> Self:
         message = cls()
         for kind, text in merged(parts):
             if kind == "call":
@@ -39,9 +42,10 @@ class ParsedMessage:
 
 
 def merged(parts: Iterable[Part]) -> list[Part]:
+    """The parts, with neighbours of one kind joined. Each call stays a part of its own."""
     runs: list[list[Part]] = []
     for part in parts:
-        if runs and part.kind == runs[-1][0].kind != "call":
+        if runs and part.kind != "call" and part.kind == runs[-1][0].kind:
             runs[-1].append(part)
         else:
             runs.append([part])
@@ -49,61 +53,76 @@ def merged(parts: Iterable[Part]) -> list[Part]:
 
 
 class TextWriter:
-    """Holds white space back until it knows whether text or a marker follows."""
+    """Appends text or reasoning to a reply's parts.
+
+    White space between a marker and either end of the text is dropped, so white space is held back
+    until it is clear whether text or a marker follows.
+    """
 
     def __init__(self, parts: list[Part], kind: Literal["reasoning", "text"]) -> None:
         self._parts = parts
         self._kind = kind
-        self._held = ""
-        self._is_empty, self._has_marker = True, False
+        self._held_space = ""
+        self._is_empty = True
+        self._is_after_marker = False
 
-    def __call__(self, text: str) -> None:
-        if kept := text.rstrip():
-            ready = kept.lstrip() if self._is_empty and self._has_marker else self._held + kept
-            self._parts.append(Part(self._kind, ready))
-            self._held, self._is_empty, self._has_marker = text[len(kept) :], False, False
-        else:
-            self._held += text
+    def write(self, text: str) -> None:
+        stripped = text.rstrip()
+        if not stripped:
+            self._held_space += text
+            return
+        is_start = self._is_empty and self._is_after_marker
+        ready = stripped.lstrip() if is_start else self._held_space + stripped
+        self._parts.append(Part(self._kind, ready))
+        self._held_space = text[len(stripped) :]
+        self._is_empty = False
+        self._is_after_marker = False
 
-    def marker(self) -> None:
-        """White space between a marker and either end of the text is dropped."""
-        self._has_marker = True
+    def note_marker(self) -> None:
+        self._is_after_marker = True
 
     def close(self) -> None:
-        if self._held and not self._has_marker:
-            self._parts.append(Part(self._kind, self._held))
+        if self._held_space and not self._is_after_marker:
+            self._parts.append(Part(self._kind, self._held_space))
 
 
 class CallWriter:
-    """A call is kept back until `commit`, since what has been sent cannot become text again."""
+    """Appends one tool call to a reply's parts.
+
+    The call is kept back until `commit` or `finish`, since what has been sent cannot become text
+    again.
+    """
 
     def __init__(self, parts: list[Part], is_streamed: bool) -> None:
         self.name = ""
-        self.is_committed = self.is_whole = False
+        self.is_committed = self.is_complete = False
         self._parts = parts
         self._is_streamed = is_streamed
         self._arguments: list[str] = []
 
     def write(self, text: str) -> None:
+        """Adds to the JSON of the arguments."""
         self._arguments.append(text)
         if self.is_committed:
             self._parts.append(Part("arguments", text))
 
     def commit(self) -> None:
-        """The name is known, and the arguments have begun as they should."""
+        """Starts to stream the call, whose arguments have begun well, if its name is known."""
         if self._is_streamed and self.name:
             self._send()
 
     def finish(self) -> None:
+        """Ends the call, which is complete if it has a name and an object for arguments."""
         try:
             arguments = from_json("".join(self._arguments), allow_inf_nan=False)
         except ValueError:
             return
         if self.name and isinstance(arguments, dict):
-            self.is_whole = True
+            self.is_complete = True
             self._send()
 
     def _send(self) -> None:
         if not self.is_committed:
             self.is_committed = True
-            self._parts += Part("call", self.name), Part("arguments", "".join(self._arguments))
+            self._parts.append(Part("call", self.name))
+            self._parts.append(Part("arguments", "".join(self._arguments)))

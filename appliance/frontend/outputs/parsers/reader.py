@@ -1,7 +1,7 @@
-"""Reads text that is still growing.
+"""A cursor over text that is still growing.
 
-A parser is a generator that calls these methods with `yield from`. Each waits until the text so
-far settles its answer, so no parser can depend on how the text was cut.
+A parser is a generator that calls these methods with `yield from`. Each waits until the text so far
+settles its answer, so no parser can depend on how the text was cut.
 """
 
 import re
@@ -9,84 +9,91 @@ from collections.abc import Callable, Collection, Generator
 from typing import TypeVar
 
 T = TypeVar("T")
-Step = Generator[None, None, T]
-Sink = Callable[[str], object]
+ParseStep = Generator[None, None, T]  # It yields while it waits for more text, and returns a T.
+Sink = Callable[[str], object]  # It is given text as soon as that is read.
 
 _SPACE = re.compile(r"\s*")
 
 
 class Reader:
+    """The text so far, a position in it, and whether any more will come."""
+
     def __init__(self) -> None:
         self.text = ""
-        self.at = 0
-        self.ended = False
+        self.position = 0
+        self.is_final = False
 
-    def peek(self, *literals: str) -> Step[str | None]:
-        """The longest of them that comes next."""
+    def peek(self, *literals: str) -> ParseStep[str | None]:
+        """The longest of the literals that comes next, if any does."""
         longest = max(map(len, literals), default=0)
         while True:
-            rest = self.text[self.at : self.at + longest]
-            if self.ended or not any(s != rest and s.startswith(rest) for s in literals):
+            rest = self.text[self.position : self.position + longest]
+            if self.is_final or not any(s != rest and s.startswith(rest) for s in literals):
                 return max(filter(rest.startswith, literals), key=len, default=None)
             yield
 
-    def take(self, *literals: str) -> Step[str | None]:
+    def take(self, *literals: str) -> ParseStep[str | None]:
+        """As `peek`, but moves past the literal."""
         found = yield from self.peek(*literals)
-        self.at += len(found or "")
+        self.position += len(found or "")
         return found
 
-    def loosely(self, literal: str) -> Step[bool]:
-        """Takes its words, with any white space before each."""
+    def take_words(self, literal: str) -> ParseStep[bool]:
+        """Takes a literal's words, with any white space before each. A failure takes part."""
         for word in literal.split():
-            yield from self.space()
+            yield from self.take_space()
             if not (yield from self.take(word)):
                 return False
         return True
 
-    def maybe(self, literal: str) -> Step[bool]:
-        """As `loosely`, but takes nothing unless all of it is there."""
-        start = self.at
-        if not (found := (yield from self.loosely(literal))):
-            self.at = start
-        return found
+    def try_words(self, literal: str) -> ParseStep[bool]:
+        """As `take_words`, but takes nothing unless all of the literal is there."""
+        start = self.position
+        is_found = yield from self.take_words(literal)
+        if not is_found:
+            self.position = start
+        return is_found
 
-    def space(self) -> Step[str]:
-        return self.run(_SPACE)
+    def take_space(self) -> ParseStep[str]:
+        return self.take_while(_SPACE)
 
-    def run(self, characters: re.Pattern[str], sink: Sink | None = None) -> Step[str]:
-        """Takes as many as there are of one class of characters."""
-        start = self.at
+    def take_while(self, characters: re.Pattern[str], sink: Sink | None = None) -> ParseStep[str]:
+        """Takes the whole run that a pattern such as `[a-z]*` matches."""
+        start = self.position
         while True:
-            match = characters.match(self.text, self.at)
+            match = characters.match(self.text, self.position)
             assert match
-            self.at = match.end()
+            self.position = match.end()
             if sink and match[0]:
                 sink(match[0])
-            if self.ended or self.at < len(self.text):
-                return self.text[start : self.at]
+            if self.is_final or self.position < len(self.text):
+                return self.text[start : self.position]
             yield
 
-    def character(self) -> Step[str]:
-        """Empty at the end."""
-        while not self.ended and self.at == len(self.text):
+    def take_character(self) -> ParseStep[str]:
+        """Takes one character, or returns "" at the end of the text."""
+        while not self.is_final and self.position == len(self.text):
             yield
-        found = self.text[self.at : self.at + 1]
-        self.at += len(found)
+        found = self.text[self.position : self.position + 1]
+        self.position += len(found)
         return found
 
-    def until(self, markers: Collection[str], sink: Sink) -> Step[str | None]:
+    def take_until(self, markers: Collection[str], sink: Sink) -> ParseStep[str | None]:
         """Passes text on up to the first of the markers, which it returns but does not take."""
-        firsts = "".join(re.escape(marker[0]) for marker in markers)
-        plain = re.compile(f"[^{firsts}]*" if markers else "(?s).*")
+        first_characters = "".join(re.escape(marker[0]) for marker in markers)
+        plain = re.compile(f"[^{first_characters}]*" if markers else "(?s).*")
         while True:
-            yield from self.run(plain, sink)
-            if found := (yield from self.peek(*markers)):
-                return found
-            if not (character := (yield from self.character())):
+            yield from self.take_while(plain, sink)
+            marker = yield from self.peek(*markers)
+            if marker:
+                return marker
+            character = yield from self.take_character()
+            if not character:
                 return None
             sink(character)
 
-    def through(self, markers: Collection[str], sink: Sink) -> Step[str | None]:
-        found = yield from self.until(markers, sink)
-        self.at += len(found or "")
-        return found
+    def take_through(self, markers: Collection[str], sink: Sink) -> ParseStep[str | None]:
+        """As `take_until`, but moves past the marker too."""
+        marker = yield from self.take_until(markers, sink)
+        self.position += len(marker or "")
+        return marker

@@ -1,19 +1,22 @@
-"""Parses the tool calls of any spelling."""
+"""The parser of tool calls, for any `CallSyntax`."""
 
 import re
 
 from appliance.frontend.outputs.parsers import arguments
 from appliance.frontend.outputs.parsers.formats import CallSyntax, LiteralArguments, TagArguments
 from appliance.frontend.outputs.parsers.parts import CallWriter, Part
-from appliance.frontend.outputs.parsers.reader import Reader, Step
+from appliance.frontend.outputs.parsers.reader import ParseStep, Reader
 from appliance.frontend.outputs.parsers.tools import Tool
 
-NAME = re.compile(r"[\w.-]*")
+_NAME = re.compile(r"[\w.-]*")
 _DIGITS = re.compile(r"\d*")
-_ARGUMENT_KEYS, _OTHER_KEYS = ('"arguments"', '"parameters"'), ('"type"', '"id"')
+_ARGUMENT_KEYS = ('"arguments"', '"parameters"')
+_IGNORED_KEYS = ('"type"', '"id"')
 
 
-class CallParser:
+class ToolCallParser:
+    """Parses the tool calls of one reply, and appends them to its parts."""
+
     def __init__(
         self, reader: Reader, parts: list[Part], tools: dict[str, Tool], is_streamed: bool
     ) -> None:
@@ -23,94 +26,114 @@ class CallParser:
         self._tools = tools
         self._is_streamed = is_streamed
 
-    def section(self, syntax: CallSyntax) -> Step[bool]:
-        """Says if it held a call. If not, the reader is where that became clear."""
+    def section(self, syntax: CallSyntax) -> ParseStep[bool]:
+        """Parses a run of calls, and returns whether there was one.
+
+        If there was none, the reader is left where that became clear.
+        """
         reader = self._reader
-        if not (yield from reader.loosely(syntax.opening)) or not (yield from self.call(syntax)):
+        if not (yield from reader.take_words(syntax.opening)):
             return False
-        while not (syntax.closing and (yield from reader.maybe(syntax.closing))):
-            start = reader.at
-            yield from reader.maybe(syntax.separator)
+        if not (yield from self.call(syntax)):
+            return False
+        while not (syntax.closing and (yield from reader.try_words(syntax.closing))):
+            start = reader.position
+            yield from reader.try_words(syntax.separator)
             if not (yield from self.call(syntax)):
-                reader.at = start
+                reader.position = start
                 break
         return True
 
-    def call(self, syntax: CallSyntax, name: str = "") -> Step[bool]:
-        """Given a `name`, it begins at the arguments."""
-        reader, call = self._reader, CallWriter(self._parts, self._is_streamed)
-        if syntax.envelope:
-            is_closed = (yield from reader.loosely(syntax.before)) and (
-                yield from self._envelope(call)
-            )
+    def call(self, syntax: CallSyntax, name: str = "") -> ParseStep[bool]:
+        """Parses one call, and returns whether it was sent. A `name` skips to the arguments."""
+        reader = self._reader
+        call = CallWriter(self._parts, self._is_streamed)
+        is_closed = False
+        if syntax.arguments_key:
+            if (yield from reader.take_words(syntax.before)):
+                is_closed = yield from self._json_call(call)
         else:
-            call.name = name or (yield from self._heading(syntax))
-            is_closed = call.name in self._tools and (yield from self._arguments(syntax, call))
+            call.name = name or (yield from self._name(syntax))
+            if call.name in self._tools:
+                is_closed = yield from self._arguments(syntax, call)
         if is_closed:
             call.finish()
         if call.is_committed:
             self.calls.append(call)
             for word in syntax.after.split():
-                yield from reader.maybe(word)
+                yield from reader.try_words(word)
         return call.is_committed
 
-    def _heading(self, syntax: CallSyntax) -> Step[str]:
+    def _name(self, syntax: CallSyntax) -> ParseStep[str]:
+        """Parses a call up to its arguments, and returns the tool's name, or "" if it fails."""
         reader = self._reader
-        if not (yield from reader.loosely(syntax.before)):
+        if not (yield from reader.take_words(syntax.before)):
             return ""
-        yield from reader.space()
-        name = yield from reader.run(NAME)
+        yield from reader.take_space()
+        name = yield from reader.take_while(_NAME)
         if syntax.is_numbered and (yield from reader.take(":")):
-            yield from reader.run(_DIGITS)
-        return name if (yield from reader.loosely(syntax.between)) else ""
+            yield from reader.take_while(_DIGITS)
+        return name if (yield from reader.take_words(syntax.between)) else ""
 
-    def _arguments(self, syntax: CallSyntax, call: CallWriter) -> Step[bool]:
-        reader, style = self._reader, syntax.arguments
+    def _arguments(self, syntax: CallSyntax, call: CallWriter) -> ParseStep[bool]:
+        reader = self._reader
+        style = syntax.arguments
         if isinstance(style, LiteralArguments):
             return (yield from arguments.literal_arguments(reader, call, style))
-        end = (syntax.after.split() or [""])[0]
+        end = next(iter(syntax.after.split()), "")
         if isinstance(style, TagArguments):
             tool = self._tools[call.name]
             return (yield from arguments.tag_arguments(reader, call, tool, style, end))
-        yield from reader.space()
+        yield from reader.take_space()
         if end and (yield from reader.peek(end)):
             call.write("{}")
             return True
         return (yield from arguments.json_arguments(reader, call))
 
-    def _envelope(self, call: CallWriter) -> Step[bool]:
-        """The keys may come in any order, and the arguments may be missing, null or a string."""
-        reader, has_arguments = self._reader, False
-        mark = "," if (yield from reader.loosely("{")) else None
+    def _json_call(self, call: CallWriter) -> ParseStep[bool]:
+        """Parses a call that is one JSON object, whose keys may come in any order."""
+        reader = self._reader
+        has_arguments = False
+        mark = "," if (yield from reader.take_words("{")) else None
         while mark == ",":
-            yield from reader.space()
-            key = yield from reader.take('"name"', *_ARGUMENT_KEYS, *_OTHER_KEYS)
-            if not key or not (yield from reader.loosely(":")):
+            yield from reader.take_space()
+            key = yield from reader.take('"name"', *_ARGUMENT_KEYS, *_IGNORED_KEYS)
+            if not key or not (yield from reader.take_words(":")):
                 break
-            yield from reader.space()
+            yield from reader.take_space()
             if key in _ARGUMENT_KEYS:
-                if has_arguments or not (yield from self._enveloped_arguments(call)):
+                if has_arguments or not (yield from self._json_call_arguments(call)):
                     break
                 has_arguments = True
-            elif (text := (yield from arguments.json_string(reader))) is None:
+            elif not (yield from self._json_call_string(key, call)):
                 break
-            elif key == '"name"':
-                if call.name or text not in self._tools:
-                    break
-                call.name = text
-            yield from reader.space()
+            yield from reader.take_space()
             mark = yield from reader.take(",", "}")
         if mark == "}" and not has_arguments:
             call.write("{}")
         return mark == "}" or call.is_committed
 
-    def _enveloped_arguments(self, call: CallWriter) -> Step[bool]:
+    def _json_call_string(self, key: str, call: CallWriter) -> ParseStep[bool]:
+        """Parses the value of the name, which must be a known tool's, or of an ignored key."""
+        text = yield from arguments.json_string(self._reader)
+        if text is None:
+            return False
+        if key == '"name"':
+            if call.name or text not in self._tools:
+                return False
+            call.name = text
+        return True
+
+    def _json_call_arguments(self, call: CallWriter) -> ParseStep[bool]:
+        """Parses arguments that are an object, null, or JSON inside a string."""
         reader = self._reader
         if (yield from reader.peek("{")):
             return (yield from arguments.json_arguments(reader, call))
-        text = (
-            "" if (yield from reader.take("null")) else (yield from arguments.json_string(reader))
-        )
-        if text is not None:
-            call.write(text or "{}")
-        return text is not None
+        if (yield from reader.take("null")):
+            call.write("{}")
+            return True
+        text = yield from arguments.json_string(reader)
+        if text is None:
+            return False
+        call.write(text or "{}")
+        return True

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
-from appliance.frontend.inputs.constraints.references import kinds_of, resolve
-from appliance.frontend.inputs.constraints.validation import Steps, Validator, read_json
+from appliance.frontend.inputs.constraints.references import allowed_types, resolve
+from appliance.frontend.inputs.constraints.validation import ValidationSteps, Validator, read_json
 
 _MAX_PARTS = 1000
 _MAX_STEPS = 1000  # Of validating one value, which is done on the event loop.
@@ -13,36 +13,44 @@ _SLOW_KEYWORDS = frozenset(["pattern", "format", "patternProperties"])
 
 @dataclass(frozen=True, slots=True)
 class Tool:
+    """A function that a model may call, with the JSON Schema of its arguments."""
+
     name: str
     parameters: dict[str, Any]
     is_strict: bool = False
 
-    def kinds(self, key: str) -> set[str]:
+    def argument_types(self, key: str) -> set[str]:
         """The JSON types that an argument may have. Empty if its schema does not say."""
         root = self.parameters
-        return {kind for schema in _properties(root, key) for kind in kinds_of(schema, root)}
+        return {
+            kind for schema in _argument_schemas(root, key) for kind in allowed_types(schema, root)
+        }
 
-    def refuses(self, key: str, spelt: str) -> bool:
+    def refuses(self, key: str, value_json: str) -> bool:
         """Whether a quick look shows that an argument cannot have this JSON value."""
         validator = Validator(self.parameters, _SLOW_KEYWORDS)
-        schemas = [schema for schema in _properties(self.parameters, key) if schema is not None]
-        either = {"anyOf": schemas or [True]}
+        schemas = [
+            schema for schema in _argument_schemas(self.parameters, key) if schema is not None
+        ]
+        any_of = {"anyOf": schemas or [True]}
         try:
-            value, _ = read_json(spelt)
-            return _ends_in_fault(validator.validate_part(either, value))
+            value, _ = read_json(value_json)
+            return _fails_quickly(validator.validate_part(any_of, value))
         except (ValueError, RecursionError, ArithmeticError):
             return False
 
 
 @dataclass(frozen=True, slots=True)
 class Toolset:
+    """The tools that a reply may call, and what `tool_choice` demands."""
+
     tools: dict[str, Tool]  # Those that may be called, by name.
     is_required: bool = False
     is_parallel: bool = True
 
 
-def _ends_in_fault(steps: Steps) -> bool:
-    """Whether a validation finds a fault within its first steps."""
+def _fails_quickly(steps: ValidationSteps) -> bool:
+    """Whether a validation finds a violation within its first steps."""
     try:
         for _ in range(_MAX_STEPS):
             next(steps)
@@ -51,9 +59,10 @@ def _ends_in_fault(steps: Steps) -> bool:
     return False
 
 
-def _properties(root: dict[str, Any], key: str) -> list[Any]:
+def _argument_schemas(root: dict[str, Any], key: str) -> list[Any]:
     """The schemas of an argument, in every part and alternative of the tool's schema."""
-    listed, unlisted = [], []
+    listed = []
+    unlisted = []
     pending: list[Any] = [root]
     seen = set[int]()
     while pending and len(seen) < _MAX_PARTS:

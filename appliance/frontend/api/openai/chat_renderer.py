@@ -1,0 +1,163 @@
+"""The reply of /v1/chat/completions, in full or as chunks."""
+
+import secrets
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from appliance.frontend.api.openai.chat_request import ChatRequest
+from appliance.frontend.api.openai.common import Envelope
+from appliance.frontend.generation.choice import Choice
+from appliance.frontend.generation.generation import Generation
+from appliance.frontend.inputs.prompts import PromptProcessor
+from appliance.frontend.outputs.parsers.parts import ParsedMessage, Part, merged
+from appliance.frontend.outputs.renderer import Renderer, StreamCursor
+from appliance.protocol.output import FinishReason
+
+_CHUNK = "chat.completion.chunk"
+_NO_TOKENS = slice(0)
+
+
+@dataclass(slots=True)
+class _Progress:
+    """How much of one choice has been streamed."""
+
+    cursor: StreamCursor = field(default_factory=StreamCursor)
+    num_parts: int = 0
+    num_calls: int = 0
+
+
+class ChatRenderer(Renderer):
+    """Renders choices as an assistant's messages, with their reasoning and tool calls."""
+
+    def __init__(self, body: ChatRequest, envelope: Envelope, prompts: PromptProcessor) -> None:
+        self._envelope = envelope
+        self._vocabulary = prompts.encoder("messages").vocabulary
+        self._shows_reasoning = body.shows_reasoning
+        self._streams_reasoning = body.stream_reasoning
+        self._numbers_calls = prompts.formats("messages").tool_format.syntaxes[0].is_numbered
+        self._num_earlier_calls = sum(len(message.tool_calls) for message in body.messages)
+        self._progress: defaultdict[int, _Progress] = defaultdict(_Progress)
+
+    def full_reply(self, generation: Generation) -> object:
+        choices = [
+            {
+                "index": choice.index,
+                "message": self._message(choice),
+                "logprobs": self._logprobs(choice, slice(None)),
+                **_finish_fields(choice),
+                **self._envelope.trainer_fields(choice, slice(None), is_first=True, is_last=True),
+            }
+            for choice in generation.choices
+        ]
+        return self._envelope.full_reply("chat.completion", generation, choices)
+
+    def events(self, generation: Generation, choice: Choice) -> Iterable[object]:
+        progress = self._progress[choice.index]
+        new = progress.cursor.advance(choice)
+        if new.is_first:
+            yield self._chunk(generation, choice, {"role": "assistant", "content": ""})
+        if choice.parser:
+            deltas = [*self._parsed_deltas(choice, progress)]
+        else:
+            deltas = [{"content": new.text}] if new.text else []
+        token_range = new.token_range
+        if not deltas:  # Tokens with no text yet may still have logprobs or ids to send.
+            has_ids = self._envelope.returns_token_ids and choice.tokens[token_range]
+            if has_ids or choice.logprobs[token_range]:
+                deltas = [{"content": ""}]
+        for delta in deltas:
+            yield self._chunk(generation, choice, delta, token_range)
+            token_range = _NO_TOKENS  # The first chunk has them all.
+        if choice.finish_reason:
+            yield self._chunk(generation, choice, {}, is_last=True)
+
+    def last_events(self, generation: Generation) -> Iterable[object]:
+        return self._envelope.usage_chunks(_CHUNK, generation)
+
+    def _chunk(
+        self,
+        generation: Generation,
+        choice: Choice,
+        delta: dict[str, Any],
+        token_range: slice = _NO_TOKENS,
+        is_last: bool = False,
+    ) -> object:
+        is_first = "role" in delta
+        entry = {
+            "index": choice.index,
+            "delta": delta,
+            "logprobs": self._logprobs(choice, token_range) if token_range.stop else None,
+            **(
+                _finish_fields(choice) if is_last else {"finish_reason": None, "matched_stop": None}
+            ),
+            **self._envelope.trainer_fields(
+                choice, token_range, is_first=is_first, is_last=is_last
+            ),
+        }
+        return self._envelope.chunk(_CHUNK, generation, entry)
+
+    def _message(self, choice: Choice) -> dict[str, Any]:
+        if choice.parser:
+            message = ParsedMessage.from_parts(choice.parts)
+        else:
+            message = ParsedMessage(text=choice.text)
+        calls = [self._tool_call(index, *call) for index, call in enumerate(message.calls)]
+        reasoning = message.reasoning if self._shows_reasoning else ""
+        return {
+            "role": "assistant",
+            "content": message.text or (None if calls else ""),
+            "reasoning_content": reasoning or None,
+            "tool_calls": calls or None,
+        }
+
+    def _parsed_deltas(self, choice: Choice, progress: _Progress) -> Iterator[dict[str, Any]]:
+        parts: list[Part] = choice.parts[progress.num_parts :]
+        if not (self._streams_reasoning or choice.finish_reason):  # It is held back until it ends.
+            while parts and parts[-1].kind == "reasoning":
+                parts.pop()
+        progress.num_parts += len(parts)
+        for kind, text in merged(parts):
+            if kind == "call":
+                yield {"tool_calls": [self._tool_call(progress.num_calls, text, "")]}
+                progress.num_calls += 1
+            elif kind == "arguments":
+                call = {"index": progress.num_calls - 1, "function": {"arguments": text}}
+                yield {"tool_calls": [call]}
+            elif kind == "text":
+                yield {"content": text}
+            elif self._shows_reasoning:
+                yield {"reasoning_content": text}
+
+    def _tool_call(self, index: int, name: str, arguments: str) -> dict[str, Any]:
+        if self._numbers_calls:  # The model expects ids that count through the conversation.
+            call_id = f"functions.{name}:{self._num_earlier_calls + index}"
+        else:
+            call_id = f"call_{secrets.token_hex(12)}"
+        return {
+            "index": index,
+            "id": call_id,
+            "type": "function",
+            "function": {"name": name, "arguments": arguments},
+        }
+
+    def _logprobs(self, choice: Choice, token_range: slice) -> object:
+        if not choice.request.logprob_options:
+            return None
+        content = []
+        tokens = choice.tokens[token_range]
+        for token, entry in zip(tokens, choice.logprobs[token_range], strict=True):
+            top = [*map(self._token_logprob, entry.top_ids, entry.top_logprobs)]
+            content.append(self._token_logprob(token, entry.logprob) | {"top_logprobs": top})
+        return {"content": content}
+
+    def _token_logprob(self, token: int, logprob: float) -> dict[str, Any]:
+        data = list(self._vocabulary.bytes_of(token))
+        return {"token": self._vocabulary.label(token), "logprob": logprob, "bytes": data}
+
+
+def _finish_fields(choice: Choice) -> dict[str, Any]:
+    if choice.finish_reason is FinishReason.STOP and choice.called_tools:
+        return {"finish_reason": "tool_calls", "matched_stop": None}
+    return {"finish_reason": choice.finish_reason, "matched_stop": choice.matched_stop}
