@@ -69,8 +69,8 @@ class Paths(Struct, frozen=True):
         return Path(self.runtime_dir, "seeds")
 
     @property
-    def holdings(self) -> Path:
-        return Path(self.runtime_dir, "holdings")
+    def occupancy(self) -> Path:
+        return Path(self.runtime_dir, "occupancy")
 
     @property
     def logging(self) -> Path:

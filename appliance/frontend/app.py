@@ -81,7 +81,7 @@ def build_frontend(
     observer = GenerationObserver(
         telemetry, vocabulary, config.log_requests, config.log_requests_level
     )
-    occupancy = Occupancy(paths.holdings, number, config.num_frontends)
+    occupancy = Occupancy(paths.occupancy, number, config.num_frontends)
     service = GenerationService(
         engine=engine,
         keys=keys,

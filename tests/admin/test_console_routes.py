@@ -74,7 +74,7 @@ def test_a_pause_holds_requests_until_it_is_lifted(server):
 def test_usage_can_put_the_largest_first_and_names_a_key_that_is_its_own_tenant(server):
     many, large = server.new_key(), server.new_key(tenant="large")
     for key, prompt in (many, 5), (many, 5), (large, 90):
-        server.ask(key, prompt)
+        server.generate(key, prompt)
     for order, expected in (
         ("tokens", ["large", many["name"]]),
         ("requests", [many["name"], "large"]),

@@ -24,7 +24,7 @@ def test_caches_are_private_and_a_flush_under_load_changes_no_output(server):
     first, same, other = (server.new_key(tenant=tenant) for tenant in ("red", "red", "blue"))
 
     def cached(key):
-        return server.ask(key, PROMPT).json()["meta_info"]["cached_tokens"]
+        return server.generate(key, PROMPT).json()["meta_info"]["cached_tokens"]
 
     assert [cached(first), cached(same), cached(other)] == [0, 59, 0]
     flush = server.create("/cache-flushes", tenant="red")
@@ -34,7 +34,9 @@ def test_caches_are_private_and_a_flush_under_load_changes_no_output(server):
     assert latest_audit(server, "cache.flush") == (flush["id"], "success", "admin")
 
     def outputs():
-        return [reply["output_ids"] for reply in server.ask(first, PROMPT, 300, n=4, seed=1).json()]
+        return [
+            reply["output_ids"] for reply in server.generate(first, PROMPT, 300, n=4, seed=1).json()
+        ]
 
     with ThreadPoolExecutor(1) as pool:
         running = pool.submit(outputs)
@@ -119,7 +121,7 @@ def test_a_profile_by_steps_and_by_stage(server):
     profile = server.create("/profiles", num_steps=20)
     assert server.admin.post("/profiles").status_code == 409
     assert server.admin.get(f"/profiles/{profile['id']}/trace").status_code == 409
-    assert server.ask(key, 30, 40).status_code == 200
+    assert server.generate(key, 30, 40).status_code == 200
     summary = finished(server, profile)["summary"]
     assert step_names(server, profile) == ["prompt step"] + ["decode step"] * 19
     assert (summary["steps"], 0 < summary["idle_share"] < 1) == (20, True)
@@ -128,7 +130,7 @@ def test_a_profile_by_steps_and_by_stage(server):
     assert server.admin.post(f"/profiles/{profile['id']}/stop").status_code == 409
 
     staged = server.create("/profiles", num_steps=2, by_stage=True)
-    server.ask(key, [9] * 1500, 10)
+    server.generate(key, [9] * 1500, 10)
     stages = finished(server, staged)["summary"]["stages"]
     assert {stage: part["steps"] for stage, part in stages.items()} == {"prompt": 2, "decode": 2}
     assert step_names(server, staged, stage="decode") == ["decode step"] * 2

@@ -119,7 +119,7 @@ def test_backup_restore_and_recovery_while_serving(tiny, new_url, tmp_path):
         flags = ["--data-dir", server.data, "--database-url", url]
         kept = server.new_key(token_budget=100)
         profile = server.create("/profiles", num_steps=1)["id"]
-        server.ask(kept)
+        server.generate(kept)
         wait_for(lambda: server.get(f"/profiles/{profile}")["status"] == "done")
         trace = server.admin.get(f"/profiles/{profile}/trace").content
         assert command("db", "backup", saved, *flags).returncode == 0
@@ -127,7 +127,7 @@ def test_backup_restore_and_recovery_while_serving(tiny, new_url, tmp_path):
         assert saved.stat().st_mode & 0o777 == 0o600
 
         later = server.new_key()
-        server.ask(kept, 80, 10)
+        server.generate(kept, 80, 10)
         server.admin.delete(f"/keys/{kept['id']}")
         server.admin.delete(f"/profiles/{profile}")
         escaping = shutil.copy(saved, tmp_path / "escaping.zip")
@@ -138,14 +138,14 @@ def test_backup_restore_and_recovery_while_serving(tiny, new_url, tmp_path):
         for bad in cut, escaping:
             done = command("db", "restore", bad, *flags)
             assert (done.returncode, "Traceback" in done.stderr) == (1, False)
-        assert server.ask(later).status_code == 200
+        assert server.generate(later).status_code == 200
 
         assert command("db", "restore", *flags, saved).returncode == 0
-        assert server.ask(later).status_code == 401
+        assert server.generate(later).status_code == 401
         assert server.usage(kept)["requests"] == 1
-        assert server.ask(kept).headers["x-ratelimit-remaining-tokens"] == "84"
+        assert server.generate(kept).headers["x-ratelimit-remaining-tokens"] == "84"
         assert server.admin.get(f"/profiles/{profile}/trace").content == trace
-        assert server.ask(server.new_key()).status_code == 200
+        assert server.generate(server.new_key()).status_code == 200
         assert server.create("/cache-flushes")["tokens_freed"] > 0
 
         for _ in range(2):
@@ -161,7 +161,7 @@ def test_backup_restore_and_recovery_while_serving(tiny, new_url, tmp_path):
     assert command("db", "restore", saved, "--data-dir", elsewhere / "data").returncode == 0
     with Server(tiny, elsewhere, key=None) as restored:
         assert restored.admin_key == server.admin_key
-        assert restored.ask(kept).headers["x-ratelimit-remaining-tokens"] == "84"
+        assert restored.generate(kept).headers["x-ratelimit-remaining-tokens"] == "84"
 
 
 @pytest.mark.long
@@ -169,10 +169,12 @@ def test_appliances_that_share_a_database_share_its_keys(server, tiny, tmp_path)
     url = server.process.args[server.process.args.index("--database-url") + 1]
     with Server(tiny, tmp_path, "--database-url", url, key=None) as second:
         key = server.new_key()
-        wait_for(lambda: second.ask(key).status_code == 200)
+        wait_for(lambda: second.generate(key).status_code == 200)
         wait_for(lambda: server.usage(key)["requests"] == 1)
         assert len(server.get("/nodes")["data"]) == 2
-        assert second.ask({"secret": "test-key"}).status_code == 401  # A flag's key is its own.
+        assert (
+            second.generate({"secret": "test-key"}).status_code == 401
+        )  # A flag's key is its own.
         server.admin.delete(f"/keys/{key['id']}")
-        wait_for(lambda: second.ask(key).status_code == 401)
+        wait_for(lambda: second.generate(key).status_code == 401)
     assert len(server.get("/nodes")["data"]) == 1

@@ -19,7 +19,7 @@ def test_a_secret_is_shown_once_and_stored_nowhere(server):
     key = server.new_key()
     assert (key["scopes"], key["tenant"], key["last_used_at"]) == (["inference"], key["id"], None)
     assert key["secret"].startswith(key["prefix"])
-    assert server.ask(key).status_code == 200
+    assert server.generate(key).status_code == 200
     shown = server.get(f"/keys/{key['id']}")
     assert datetime.fromisoformat(shown["last_used_at"]) >= datetime.fromisoformat(
         shown["created_at"]
@@ -33,13 +33,13 @@ def test_a_secret_is_shown_once_and_stored_nowhere(server):
 
 def test_a_patch_changes_only_what_it_names_and_holds_at_once(server):
     key = server.new_key(models=["other"], max_concurrent=4, weight=2)
-    assert server.ask(key).status_code == 403
+    assert server.generate(key).status_code == 403
     assert server.http.get("/v1/models", headers=bearer(key["secret"])).json()["data"] == []
     changed = server.admin.patch(
         f"/keys/{key['id']}", json={"models": ["tiny"], "max_concurrent": None}
     ).json()
     assert (changed["models"], changed["max_concurrent"], changed["weight"]) == (["tiny"], None, 2)
-    assert server.ask(key).status_code == 200
+    assert server.generate(key).status_code == 200
 
 
 def test_a_revoked_key_fails_at_once_and_its_requests_end(server):
@@ -49,7 +49,7 @@ def test_a_revoked_key_fails_at_once_and_its_requests_end(server):
         unstreamed = send_and_hold(server, endless_body(stream=False), key["secret"])
         server.await_running(3)
         assert server.admin.delete(f"/keys/{key['id']}").status_code == 204
-        assert server.ask(key).status_code == 401
+        assert server.generate(key).status_code == 401
         assert read_to_end(unstreamed).startswith("HTTP/1.1 401")
         assert "revoked" in read_to_end(stream)[-300:]
         server.await_running(1)
@@ -65,16 +65,19 @@ def test_rotation_and_expiry(server):
         return server.admin.post(f"/keys/{first['id']}/rotate", json=body or None).json()
 
     second = rotate(grace_seconds=600)
-    assert [server.ask(key).status_code for key in (first, second)] == [200, 200]
+    assert [server.generate(key).status_code for key in (first, second)] == [200, 200]
     retried = rotate(grace_seconds=600)
-    assert [server.ask(key).status_code for key in (first, second, retried)] == [200, 200, 200]
+    assert [server.generate(key).status_code for key in (first, second, retried)] == [200, 200, 200]
     third = rotate()
-    assert [server.ask(key).status_code for key in (first, retried, third)] == [401, 401, 200]
+    assert [server.generate(key).status_code for key in (first, retried, third)] == [401, 401, 200]
     assert (third["id"], third["budget_used"]) == (first["id"], 40)
     fourth = rotate(grace_seconds=0.5)
     expiring = server.new_key(expires_at=soon(2))
-    wait_for(lambda: server.ask(third).status_code == server.ask(expiring).status_code == 401, 10)
-    assert server.ask(fourth).status_code == 200
+    wait_for(
+        lambda: server.generate(third).status_code == server.generate(expiring).status_code == 401,
+        10,
+    )
+    assert server.generate(fourth).status_code == 200
 
 
 def test_the_last_admin_key_cannot_be_removed_in_any_way(server):

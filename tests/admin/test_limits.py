@@ -10,9 +10,9 @@ from tests.support.server import bearer, endless_body, send_and_hold, wait_for
 
 def test_thirty_at_once_against_a_nearly_spent_budget(server):
     key = server.new_key(token_budget=1000, budget_period="month")
-    assert server.ask(key, 780, 20).status_code == 200
+    assert server.generate(key, 780, 20).status_code == 200
     with ThreadPoolExecutor(30) as pool:
-        replies = list(pool.map(lambda _: server.ask(key, 10, 40), range(30)))
+        replies = list(pool.map(lambda _: server.generate(key, 10, 40), range(30)))
     assert sorted(reply.status_code for reply in replies) == [200] * 4 + [429] * 26
     assert all(int(r.headers["Retry-After"]) >= 1 for r in replies if r.status_code == 429)
     assert server.get(f"/keys/{key['id']}")["budget_used"] == 1000
@@ -22,7 +22,7 @@ def test_thirty_at_once_against_a_nearly_spent_budget(server):
 
 def test_a_request_with_no_length_is_capped_at_what_is_left(server):
     key = server.new_key(token_budget=51)
-    replies = server.ask(key, 10, None, n=2).json()
+    replies = server.generate(key, 10, None, n=2).json()
     assert [reply["meta_info"]["finish_reason"] for reply in replies] == [
         {"type": "length", "length": 20}
     ] * 2
@@ -49,12 +49,14 @@ def test_what_was_reserved_but_not_used_comes_back(server):
 
 def test_rates_carry_openais_headers(server):
     key = server.new_key(requests_per_minute=3, tokens_per_minute=60)
-    first = server.ask(key).headers
+    first = server.generate(key).headers
     assert first["x-ratelimit-limit-requests"] == "3"
     assert first["x-ratelimit-remaining-requests"] == "2"
     assert first["x-ratelimit-limit-tokens"] == "60"
     assert first["x-ratelimit-remaining-tokens"] == "52"
-    assert server.ask(key, 50, 50).json()["param"] == "tokens_per_minute"  # It counts as a request.
+    assert (
+        server.generate(key, 50, 50).json()["param"] == "tokens_per_minute"
+    )  # It counts as a request.
     with server.http.stream(
         "POST",
         "/v1/completions",
@@ -62,7 +64,7 @@ def test_rates_carry_openais_headers(server):
         headers=bearer(key["secret"]),
     ) as second:
         assert second.headers["x-ratelimit-remaining-requests"] == "0"
-    third = server.ask(key)
+    third = server.generate(key)
     assert (third.status_code, third.json()["param"]) == (429, "requests_per_minute")
     assert 1 <= int(third.headers["Retry-After"]) <= 30
 
@@ -72,12 +74,12 @@ def test_a_client_that_hangs_up_is_charged_and_frees_its_reservation(server, str
     key = server.new_key(max_concurrent=1, token_budget=100_010)
     with send_and_hold(server, endless_body(stream=stream), key["secret"]):
         wait_for(lambda: server.state()["num_used_tokens"] > 32)
-        assert server.ask(key, 1, 1).json()["param"] == "max_concurrent"
+        assert server.generate(key, 1, 1).json()["param"] == "max_concurrent"
     wait_for(lambda: server.usage(key)["requests"])
     usage = server.usage(key)
     assert (usage["aborted_requests"], usage["prompt_tokens"]) == (1, 5)
     assert 16 < usage["completion_tokens"] == usage["aborted_tokens"] - 5
-    left = server.ask(key, 1, 1).headers["x-ratelimit-remaining-tokens"]
+    left = server.generate(key, 1, 1).headers["x-ratelimit-remaining-tokens"]
     assert int(left) == 100_010 - usage["aborted_tokens"] - 2
 
 

@@ -16,7 +16,7 @@ def name():
 
 
 def cached(server, key):
-    return server.ask(key, PROMPT).json()["meta_info"]["cached_tokens"]
+    return server.generate(key, PROMPT).json()["meta_info"]["cached_tokens"]
 
 
 def flush(server, tenant):
@@ -66,7 +66,7 @@ def test_filters_know_a_keys_own_tenant_by_the_keys_name(server, name):
     key, other = server.new_key(name=name), server.new_key()
     row = {"custom_id": "a", "body": {"prompt": "hi", "max_tokens": 1}}
     for one in key, other:
-        server.ask(one)
+        server.generate(one)
         client = server.openai.with_options(api_key=one["secret"])
         file = client.files.create(file=("rows", json.dumps(row).encode()), purpose="batch")
         client.batches.create(

@@ -50,7 +50,7 @@ def test_the_ledger_equals_the_replies(server):
 
 def test_a_name_that_looks_like_a_formula_stays_text_in_csv(server):
     key = server.new_key(name='=cmd|"a",b', tenant="@team")
-    server.ask(key)
+    server.generate(key)
     query = {"format": "csv", "key_id": key["id"], "group_by": "key,tenant,day"}
     (row,) = csv.DictReader(io.StringIO(server.admin.get("/usage", params=query).text))
     assert (row["key_name"], row["tenant"], row["prompt_tokens"]) == ('\'=cmd|"a",b', "'@team", "5")

@@ -17,7 +17,7 @@ from appliance.frontend.api.responses.request import ResponsesRequest
 from appliance.frontend.api.sglang.request import GenerateRequest, SamplingParams
 from appliance.frontend.inputs.known_fields import GENERATION_FIELDS, HINTS, POOLING_FIELDS
 from tests.admin.test_batches import finish, row, submit
-from tests.support.gateways import Scheduler, fault
+from tests.support.gateways import Scheduler, grpc_status
 from tests.support.models import BOS, save_model
 from tests.support.server import Server
 
@@ -190,7 +190,10 @@ def test_the_other_places_of_a_field_refuse_it_too(server):
         assert (response.status_code, name in response.json()["param"]) == (400, True), path
     with Scheduler(server) as scheduler:
         params = {"custom_params": {"return_top_p_token_ids": True}}
-        assert "return_top_p_token_ids" in fault(lambda: scheduler.generate([5], params=params))[1]
+        assert (
+            "return_top_p_token_ids"
+            in grpc_status(lambda: scheduler.generate([5], params=params))[1]
+        )
 
 
 @on_every_route

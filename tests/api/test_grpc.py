@@ -20,7 +20,7 @@ from appliance.frontend.api.grpc.methods import Method, MethodGuard
 from appliance.frontend.api.grpc.request import as_body
 from appliance.frontend.api.grpc.server import SCHEDULER
 from tests.support.adapters import save_adapter
-from tests.support.gateways import Scheduler, fault
+from tests.support.gateways import Scheduler, grpc_status
 from tests.support.models import END, ROWS, save_model
 from tests.support.otlp import Collector, attributes
 from tests.support.server import ADMIN_KEY, ROOT, Server, environment, free_port, wait_for
@@ -154,16 +154,16 @@ def test_reasoning_is_counted_and_a_grammar_waits_for_its_end(scripted):
     ],
 )
 def test_bad_input_names_its_field(user, field, change):
-    code, message = fault(lambda: user.generate(**{"ids": IDS} | change))
+    code, message = grpc_status(lambda: user.generate(**{"ids": IDS} | change))
     assert (code, field in message) == ("INVALID_ARGUMENT", True), message
 
 
 def test_a_message_that_is_too_large_or_malformed(user):
-    assert fault(lambda: user.generate([300] * 2**20))[0] == "RESOURCE_EXHAUSTED"
+    assert grpc_status(lambda: user.generate([300] * 2**20))[0] == "RESOURCE_EXHAUSTED"
     raw = user.channel.unary_stream(f"/{SERVICE.full_name}/Generate")
-    assert fault(lambda: raw(b"\xff", metadata=user.metadata))[0] == "INVALID_ARGUMENT"
-    assert fault(lambda: raw(b"\xff"))[0] == "UNAUTHENTICATED"
-    assert "--is-embedding" in fault(lambda: user.Embed(tokenized={"input_ids": IDS}))[1]
+    assert grpc_status(lambda: raw(b"\xff", metadata=user.metadata))[0] == "INVALID_ARGUMENT"
+    assert grpc_status(lambda: raw(b"\xff"))[0] == "UNAUTHENTICATED"
+    assert "--is-embedding" in grpc_status(lambda: user.Embed(tokenized={"input_ids": IDS}))[1]
 
 
 def test_every_method_wants_a_key_with_its_scope(server):
@@ -171,7 +171,7 @@ def test_every_method_wants_a_key_with_its_scope(server):
     for scope, key in (keys | {"none": None, "wrong": "wrong"}).items():
         with Scheduler(server, key) as scheduler:
             for name in SERVICE.methods_by_name:
-                code, _ = fault(getattr(scheduler, name))
+                code, _ = grpc_status(getattr(scheduler, name))
                 if name in ["HealthCheck", *METHODS_BY_SCOPE.get(scope, "").split()]:
                     assert code in ("OK", "INVALID_ARGUMENT"), (scope, name)
                 else:
@@ -190,12 +190,12 @@ def test_a_method_with_no_scope_fails_the_start():
 
 def test_limits_usage_and_metrics_are_those_of_http(server):
     key = server.new_key(token_budget=100)
-    assert server.ask(key, 30, 10).status_code == 200
+    assert server.generate(key, 30, 10).status_code == 200
     with Scheduler(server, key["secret"]) as scheduler:
         call = scheduler.generate(IDS, 10)
         list(call)
         assert dict(call.trailing_metadata())["x-ratelimit-remaining-tokens"] == "20"
-        assert fault(lambda: scheduler.generate(IDS, 10))[0] == "RESOURCE_EXHAUSTED"
+        assert grpc_status(lambda: scheduler.generate(IDS, 10))[0] == "RESOURCE_EXHAUSTED"
     usage = server.usage(key)
     assert (usage["requests"], usage["prompt_tokens"], usage["completion_tokens"]) == (2, 60, 20)
     labels = f'endpoint="/{SERVICE.full_name}/Generate",method="POST",status_code="429"'
@@ -228,7 +228,7 @@ def test_information(user, tokenizer, tmp_path):
     (load,) = user.GetLoads(include=["core", "memory"]).loads
     assert load.max_total_num_tokens == load.memory.token_capacity == info.max_total_num_tokens
     assert (load.HasField("queues"), user.GetLoads().loads[0].HasField("queues")) == (False, True)
-    assert fault(lambda: user.GetLoads(dp_rank=1))[0] == "INVALID_ARGUMENT"
+    assert grpc_status(lambda: user.GetLoads(dp_rank=1))[0] == "INVALID_ARGUMENT"
     chunks = list(user.GetTokenizer())
     archive = b"".join(chunk.data for chunk in chunks)
     assert chunks[-1].sha256 == hashlib.sha256(archive).hexdigest()
@@ -246,7 +246,7 @@ def test_health_and_reflection_need_no_key(user):
         health.Check(message).status == next(watch).status == health_pb2.HealthCheckResponse.SERVING
     )
     watch.cancel()
-    assert fault(lambda: health.Check(type(message)(service="other")))[0] == "NOT_FOUND"
+    assert grpc_status(lambda: health.Check(type(message)(service="other")))[0] == "NOT_FOUND"
     database = ProtoReflectionDescriptorDatabase(user.channel)
     assert {SERVICE.full_name, "grpc.health.v1.Health"} <= set(database.get_services())
     assert database.FindFileContainingSymbol(SERVICE.full_name).package == "sglang.grpc.scheduler"
@@ -260,7 +260,7 @@ def test_control_methods_take_effect_and_are_audited(server, user, operator, tin
     folder = server.data / "grpc-adapter"
     save_adapter(tiny, folder, strength=1)
     fields = {"lora_name": "mine", "lora_path": str(folder), "pinned": True}
-    assert "lora_id" in fault(lambda: operator.LoadLoRAAdapter(lora_id="other", **fields))[1]
+    assert "lora_id" in grpc_status(lambda: operator.LoadLoRAAdapter(lora_id="other", **fields))[1]
     assert operator.LoadLoRAAdapter(lora_id="mine", **fields).loaded_lora_ids == ["mine"]
     listed = operator.ListLoadedLoRAAdapters().loaded_adapters
     assert list(listed) == [pb.LoadedLoRAAdapter(lora_id="mine", **fields)]
@@ -269,8 +269,8 @@ def test_control_methods_take_effect_and_are_audited(server, user, operator, tin
     adapted = user.complete(IDS, lora_id="mine").output_ids
     assert plain.output_ids != adapted == over_http["output_ids"]
     assert operator.UnloadLoRAAdapter(lora_name="mine").loaded_lora_ids == []
-    assert "output_dir" in fault(lambda: operator.StartProfile(output_dir="/tmp"))[1]
-    assert fault(operator.StopProfile)[0] == "FAILED_PRECONDITION"
+    assert "output_dir" in grpc_status(lambda: operator.StartProfile(output_dir="/tmp"))[1]
+    assert grpc_status(operator.StopProfile)[0] == "FAILED_PRECONDITION"
     seen = {(entry["action"], entry["outcome"]) for entry in server.get("/audit")["data"]}
     done = {(action, "success") for action in ("cache.flush", "adapter.create", "adapter.delete")}
     assert done | {("profile.start", "refused")} <= seen
@@ -300,12 +300,12 @@ def test_kv_events_are_replayed_followed_and_resumed(server, user, operator):
         resumed = scheduler.SubscribeKvEvents(start_sequence_number=later)
         assert next(resumed).sequence_number == later
         server.admin.delete(f"/keys/{key['id']}")
-        assert fault(lambda: resumed)[0] == "UNAUTHENTICATED"
+        assert grpc_status(lambda: resumed)[0] == "UNAUTHENTICATED"
 
 
 @pytest.mark.long
 def test_kv_events_do_not_resume_from_another_engines_number(operator):
-    code, _ = fault(lambda: operator.SubscribeKvEvents(start_sequence_number=10**9))
+    code, _ = grpc_status(lambda: operator.SubscribeKvEvents(start_sequence_number=10**9))
     assert code == "OUT_OF_RANGE"
 
 
@@ -321,8 +321,8 @@ def test_embed_equals_encode_and_is_traced(tmp_path):
             assert reply.embedding == pytest.approx(expected, abs=1e-5)
             assert (reply.embedding_dim, reply.prompt_tokens) == (64, 30)
             assert not scheduler.GetModelInfo().is_generation
-            assert fault(lambda: scheduler.generate(IDS))[0] == "INVALID_ARGUMENT"
-            assert fault(scheduler.SubscribeKvEvents)[0] == "UNIMPLEMENTED"
+            assert grpc_status(lambda: scheduler.generate(IDS))[0] == "INVALID_ARGUMENT"
+            assert grpc_status(scheduler.SubscribeKvEvents)[0] == "UNIMPLEMENTED"
     routes = [attributes(span).get("http.route") for span in collector.trace(trace)]
     assert f"/{SERVICE.full_name}/Embed" in routes
 

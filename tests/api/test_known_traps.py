@@ -97,5 +97,5 @@ def test_ctrl_c_is_for_the_supervisor_alone(server):
     before = server.children()
     for child in before.values():
         child.send_signal(signal.SIGINT)
-    assert server.ask(server.new_key()).status_code == 200
+    assert server.generate(server.new_key()).status_code == 200
     assert server.children() == before

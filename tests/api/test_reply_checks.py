@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tests.support.gateways import Scheduler, fault
+from tests.support.gateways import Scheduler, grpc_status
 from tests.support.server import ROOT, Server
 
 # Python runs this in each of the server's processes. It makes every schema's grammar wrong,
@@ -94,7 +94,7 @@ def test_an_invalid_reply_is_an_error_over_grpc(faulty_server, stream):
     endings = []
     with Scheduler(faulty_server) as scheduler:
         send(maximum=6)
-        code, message = fault(lambda: send(maximum=5))
+        code, message = grpc_status(lambda: send(maximum=5))
     assert (code, endings) == ("INTERNAL", ["stop"])
     assert "breaks its schema's maximum" in message
 

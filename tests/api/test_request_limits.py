@@ -6,7 +6,7 @@ import socket
 import httpx
 import pytest
 
-from tests.support.gateways import Scheduler, fault
+from tests.support.gateways import Scheduler, grpc_status
 from tests.support.server import bearer, read_to_end, wait_for
 
 TURNS = [{"role": "user", "content": "hi"}]
@@ -25,8 +25,8 @@ CALLS = {
 def test_every_call_is_one_of_the_keys_requests(server):
     key = server.new_key(requests_per_minute=1)
     with Scheduler(server, key["secret"]) as scheduler:
-        assert fault(lambda: scheduler.generate([10**6]))[0] == "INVALID_ARGUMENT"
-        assert fault(lambda: scheduler.generate([5]))[0] == "RESOURCE_EXHAUSTED"
+        assert grpc_status(lambda: scheduler.generate([10**6]))[0] == "INVALID_ARGUMENT"
+        assert grpc_status(lambda: scheduler.generate([5]))[0] == "RESOURCE_EXHAUSTED"
     for path, body in CALLS.items():
         headers = bearer(server.new_key(requests_per_minute=1)["secret"])
         first = server.http.post(path, json=body, headers=headers)
@@ -47,12 +47,12 @@ def test_a_call_counts_as_concurrent_from_its_headers_to_its_reply(server):
         with socket.create_connection((url.host, url.port), timeout=60) as connection:
             connection.sendall(head.encode())
             assert connection.recv(100).startswith(b"HTTP/1.1 100")
-            assert server.ask(key).json()["param"] == "max_concurrent"
+            assert server.generate(key).json()["param"] == "max_concurrent"
             if not disconnects:
                 connection.sendall(body)
                 assert read_to_end(connection).startswith("HTTP/1.1 200")
-                assert server.ask(key).status_code == 200
-    wait_for(lambda: server.ask(key).status_code == 200)
+                assert server.generate(key).status_code == 200
+    wait_for(lambda: server.generate(key).status_code == 200)
     assert server.usage(key)["prompt_tokens"] == 10  # Tokenizing spends none of the budget.
 
 

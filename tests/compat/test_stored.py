@@ -54,7 +54,7 @@ def test_a_releases_data_opens(release, kind, tmp_path, request):
         follow_up = {"input": "And?", "previous_response_id": written["response"]}
         body = follow_up | {"max_output_tokens": 1}
         assert server.http.post("/v1/responses", json=body, headers=headers).status_code == 200
-        assert server.ask(keys["revoked"]).status_code == 401
+        assert server.generate(keys["revoked"]).status_code == 401
 
         # One of these was in the database, and all three are in the journal.
         usage = server.usage(keys["counted"])

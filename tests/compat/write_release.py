@@ -59,13 +59,13 @@ def fill(server, home):
     }
     data[paths[0]]["expires_at"] = None  # See `dump`.
 
-    server.ask(counted).raise_for_status()
+    server.generate(counted).raise_for_status()
     assert server.usage(counted)["requests"] == 1
     paths = f"/keys/{key['id']}", "/adapters/style", "/weight-versions", "/audit"
     admin = {path: server.get(path) for path in paths}
     server.children()["admin"].suspend()  # So that the journal's end stays unread.
     for _ in range(2):
-        server.ask(counted).raise_for_status()
+        server.generate(counted).raise_for_status()
     keys = {"team": key, "revoked": revoked, "counted": counted}
     return {"keys": keys, "probes": probes, "data": data, "admin": admin, "response": response.id}
 

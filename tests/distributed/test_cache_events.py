@@ -37,7 +37,7 @@ def test_events_replay_and_load_figures(tiny, tmp_path, tmp_path_factory, encodi
 
             prompt, keys = random_prompt(49, 0), [server.new_key(), server.new_key()]
             for key, length in (keys[0], 33), (keys[0], 49), (keys[1], 49):
-                assert server.ask(key, prompt[:length], 1).status_code == 200
+                assert server.generate(key, prompt[:length], 1).status_code == 200
             server.create("/cache-flushes")
             frames = [news.recv_multipart() for _ in range(4)]
             assert [frame[:2] for frame in frames] == [[b"kv", n.to_bytes(8)] for n in range(4)]

@@ -114,7 +114,7 @@ def test_replicas_share_load_and_one_serves_while_the_other_is_down(endless, tmp
     with Server(endless, tmp_path, "--dp-size", 2) as server:
         key = server.new_key()
         prompts = [[token] * 200 for token in range(5, 9)]
-        cached = [server.ask(key, p).json()["meta_info"]["cached_tokens"] for p in prompts * 2]
+        cached = [server.generate(key, p).json()["meta_info"]["cached_tokens"] for p in prompts * 2]
         assert cached == [0] * 4 + [199] * 4
         held = [send_and_hold(server, endless_body()) for _ in range(6)]
         running = "sglang:num_running_reqs"
@@ -124,7 +124,7 @@ def test_replicas_share_load_and_one_serves_while_the_other_is_down(endless, tmp
 
         server.kill("engine")
         wait_for(lambda: value(scrape(server), running, dp_rank="0") == 0)
-        assert all(server.ask(key, p).status_code == 200 for p in prompts)
+        assert all(server.generate(key, p).status_code == 200 for p in prompts)
         assert server.http.get("/ready").status_code == 200
         assert value(scrape(server), running, dp_rank="1") >= 3
         for connection in held:

@@ -145,8 +145,8 @@ def frozen(*processes):
 def test_keys_usage_files_batches_and_responses_are_shared(shared_fleet):
     a, b = shared_fleet.a, shared_fleet.b
     key = a.new_key()
-    wait_for(lambda: b.ask(key).status_code == 200)
-    assert a.ask(key).status_code == 200
+    wait_for(lambda: b.generate(key).status_code == 200)
+    assert a.generate(key).status_code == 200
     wait_for(lambda: spent(a, key) == spent(b, key) == 16)
     here, there = (node.openai.with_options(api_key=key["secret"]) for node in (a, b))
     batch, results, errors = finish(there, submit(here, [*map(row, range(10))]))
@@ -158,7 +158,7 @@ def test_keys_usage_files_batches_and_responses_are_shared(shared_fleet):
     there.files.delete(batch.input_file_id)
     assert not (shared_fleet.shared / "files" / batch.input_file_id).exists()
     b.admin.delete(f"/keys/{key['id']}")
-    wait_for(lambda: a.ask(key).status_code == 401)
+    wait_for(lambda: a.generate(key).status_code == 401)
 
 
 def test_adapters_are_shared_and_nodes_tells_who_lacks_one(shared_fleet):
@@ -212,13 +212,13 @@ def test_a_budget_counts_what_the_other_has_reserved_and_spent(shared_fleet):
     wait_until_synced(a)
 
     def left():
-        reply = b.ask(key, 1, 199_000)
+        reply = b.generate(key, 1, 199_000)
         assert reply.status_code == 429
         return int(reply.headers["x-ratelimit-remaining-tokens"])
 
     with send_and_hold(a, endless_body(), key["secret"]):
         wait_for(lambda: left() == 150_000 - 100_005)
-        assert b.ask(key, 1, 60_000).status_code == 429
+        assert b.generate(key, 1, 60_000).status_code == 429
     used = wait_for(lambda: spent(a, key))
     wait_for(lambda: left() == 150_000 - used)
 
@@ -234,7 +234,7 @@ def test_a_budget_is_overrun_by_no_more_than_the_last_seconds_admissions(shared_
     def spend(number):
         while True:
             sent = time.monotonic()
-            reply = servers[number].ask(key, size - 1, 1)
+            reply = servers[number].generate(key, size - 1, 1)
             if "insufficient_quota" in reply.text:
                 return
             if reply.status_code == 200:
@@ -338,14 +338,14 @@ def test_a_new_node_catches_up_before_it_is_ready(fleet):
     a = fleet.enter_context(fleet.node("a", "--weight-snapshots", 2))
     reference = fleet.checkpoint("x")
     key = a.new_key(token_budget=100)
-    a.ask(key)
+    a.generate(key)
     a.create("/adapters", name="x", source=str(save_adapter(fleet.model, fleet.shared / "lora")))
     push(a, fleet.shared / "x", "pushed")
     wait_for(lambda: node_row(a)["desired_weight_version"] == "pushed")
     with fleet.node("b") as b:
         assert b.log.index("Serving the weight version 'pushed'") < b.log.index("Ready in")
         assert_serves(b, "pushed", reference)
-        assert b.ask(key).headers["x-ratelimit-remaining-tokens"] == "84"
+        assert b.generate(key).headers["x-ratelimit-remaining-tokens"] == "84"
         assert probe(b, lora_path="x") == probe(a, lora_path="x")
     assert len(nodes(a)) == 1
     assert a.admin.post("/weight-versions/default/activate").status_code == 200
@@ -452,11 +452,15 @@ def test_inference_goes_on_without_admin_or_the_database(endless, tmp_path):
         key = a.new_key(token_budget=100_030)
         wait_until_synced(a)
         with send_and_hold(a, endless_body(), key["secret"]):
-            wait_for(lambda: b.ask(key, 1, 199_000).headers["x-ratelimit-remaining-tokens"] == "25")
+            wait_for(
+                lambda: b.generate(key, 1, 199_000).headers["x-ratelimit-remaining-tokens"] == "25"
+            )
             postgres.stop()
         b.kill("admin")
-        assert [node.ask(key).status_code for node in (a, b)] == [200, 200]
-        wait_for(lambda: b.ask(key, 99, 1).status_code == 200)  # The other's reservation lapses.
+        assert [node.generate(key).status_code for node in (a, b)] == [200, 200]
+        wait_for(
+            lambda: b.generate(key, 99, 1).status_code == 200
+        )  # The other's reservation lapses.
         postgres.start()
         wait_for(lambda: {node.get("/status")["database"] for node in (a, b)} == {"up"})
         wait_for(lambda: a.usage(key)["requests"] == 4)
@@ -464,7 +468,7 @@ def test_inference_goes_on_without_admin_or_the_database(endless, tmp_path):
         for node in a, b:
             wait_for(
                 lambda n=node: (
-                    n.ask(key, 1, 199_000).headers["x-ratelimit-remaining-tokens"] == left
+                    n.generate(key, 1, 199_000).headers["x-ratelimit-remaining-tokens"] == left
                 )
             )
 
@@ -482,7 +486,7 @@ def test_a_node_that_freezes_with_a_lock_holds_nobody_up_for_long(fleet):
         subprocess.Popen([sys.executable, "-c", code, fleet.url], cwd=ROOT, **pipes) as stuck,
     ):
         stuck.stdout.readline()
-        assert a.ask(a.new_key()).status_code == 200
+        assert a.generate(a.new_key()).status_code == 200
         assert stuck.poll() is None
 
 

@@ -10,7 +10,7 @@ from msgspec.json import decode
 
 from appliance.frontend.generation.occupancy import Occupancy, Resource
 from appliance.frontend.inputs.seeds import Seeds
-from tests.support.gateways import Scheduler, fault, grpc_address
+from tests.support.gateways import Scheduler, grpc_address, grpc_status
 from tests.support.server import (
     ADMIN_KEY,
     KEY,
@@ -256,7 +256,7 @@ def test_a_replica_that_is_down_refuses_only_what_is_pinned_to_it(server):
             refusal = client.post("/generate", json=pinned)
             assert (refusal.status_code, "replica 1" in refusal.text) == (503, True)
             assert post(client, "/generate", **body)["meta_info"]["dp_rank"] == 0
-            assert fault(lambda: events)[0] == "DATA_LOSS"
+            assert grpc_status(lambda: events)[0] == "DATA_LOSS"
             wait_for(lambda: client.post("/generate", json=pinned).status_code == 200)
             wait_for(
                 lambda: requests_by_replica(server, client) == [0, 1]
@@ -273,7 +273,7 @@ def test_the_grpc_port_is_not_shared_with_another_appliance_and_drains(endless, 
         replies = scheduler.generate([7] * 5, 600, stream=True)
         next(replies)
         server.process.terminate()
-        assert fault(lambda: events)[0] == "DATA_LOSS"
+        assert grpc_status(lambda: events)[0] == "DATA_LOSS"
         assert list(replies)[-1].complete.completion_tokens == 600
         assert server.process.wait(15) == 0
         assert "Traceback" not in server.log

@@ -156,7 +156,7 @@ def assert_survives(deployment, fault, breaks_calls=False, uncharged_seconds=0):
         assert [found["id"] for found in server.get("/keys", name=key["name"])["data"]] == [
             key["id"]
         ]
-    assert server.ask(crowd.made_keys[0]).status_code == 200
+    assert server.generate(crowd.made_keys[0]).status_code == 200
     client = server.openai.with_options(api_key=batch_key["secret"])
     lines = client.files.content(
         wait_for(lambda: client.batches.retrieve(batch).output_file_id, 120)
@@ -178,7 +178,7 @@ def assert_survives(deployment, fault, breaks_calls=False, uncharged_seconds=0):
         f"/keys/{crowd.key['id']}", json={"token_budget": tokens + 8, "max_concurrent": 1}
     )
     # Exactly one request fits, so nothing is still reserved.
-    assert [server.ask(crowd.key).status_code for _ in range(2)] == [200, 429]
+    assert [server.generate(crowd.key).status_code for _ in range(2)] == [200, 429]
 
 
 @pytest.mark.parametrize("role", ["engine", "front", "admin"])

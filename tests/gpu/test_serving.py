@@ -27,7 +27,7 @@ def test_profiles_metrics_and_the_doctor_see_the_gpu(tmp_path):
     shape = ROOT / "ops/benchmarks/shapes/qwen3-0.6b"
     with Server(shape, tmp_path, *flags, device="cuda") as server:
         path = "/profiles/" + server.create("/profiles", num_steps=40, by_stage=True)["id"]
-        assert server.ask(server.new_key(), 300, 100).status_code == 200
+        assert server.generate(server.new_key(), 300, 100).status_code == 200
         wait_for(lambda: server.get(path)["status"] != "running")
         stages, metrics = server.get(path)["summary"]["stages"], server.http.get("/metrics").text
     print(stages["decode"] | {"top_kernels": stages["decode"]["top_kernels"][:3]})

@@ -25,7 +25,7 @@ def test_the_admin_commands_manage_a_running_server(tiny, tmp_path):
         created = run("keys create [red]team --token-budget 90 --scope inference,metrics")
         key = {"secret": created.strip()}
         profile = run("profiles start --json")["id"]
-        assert server.ask(key).status_code == 200
+        assert server.generate(key).status_code == 200
         assert "aten::" in run("profiles stop")
         run(f"profiles trace {profile} --output", tmp_path / "trace.gz")
         assert json.loads(gzip.decompress((tmp_path / "trace.gz").read_bytes()))["traceEvents"]
@@ -37,7 +37,7 @@ def test_the_admin_commands_manage_a_running_server(tiny, tmp_path):
         assert run("cache flush --json")["tokens_freed"] == 7
         assert "409" in run("keys create [red]team", status=1)
         run("keys revoke [red]team")
-        assert server.ask(key).status_code == 401
+        assert server.generate(key).status_code == 401
         run("keys rotate admin-api-key")  # Its file is rewritten, so commands go on working.
         assert "key.rotate" in run("audit")
         assert "ready" in run("status")

@@ -67,7 +67,7 @@ def test_requests_outlive_their_engine_once_with_the_tokens_that_they_would_have
 def test_a_stream_that_dies_with_its_frontend_is_charged_exactly(server):
     key = server.new_key(max_concurrent=1, token_budget=BUDGET)
     control = bearer(server.admin_key)
-    server.ask(key, 10, 10)
+    server.generate(key, 10, 10)
     stream = TimedStream(server, key, n=2)
     wait_for(lambda: stream.delivered() > 50)
     pause = server.http.post("/pause_generation", json={"mode": "in_place"}, headers=control)
@@ -82,7 +82,7 @@ def test_a_stream_that_dies_with_its_frontend_is_charged_exactly(server):
     assert usage["prompt_tokens"] == 10 + TimedStream.PROMPT_TOKENS
     assert usage["completion_tokens"] == 10 + stream.delivered()
     assert_budget_agrees(server, key)
-    assert server.ask(key).status_code == 200
+    assert server.generate(key).status_code == 200
     server.wait_until_idle()
 
 
@@ -103,13 +103,13 @@ def chunk_size(server):
 
 def test_inference_and_limits_go_on_while_admin_is_down(server):
     key = server.new_key(token_budget=60)
-    server.ask(key, 10, 10)
+    server.generate(key, 10, 10)
     admin = server.children()["admin"]
     admin.suspend()
-    assert [server.ask(key, 10, 10).status_code for _ in range(3)] == [200, 200, 429]
+    assert [server.generate(key, 10, 10).status_code for _ in range(3)] == [200, 200, 429]
     server.kill("admin", admin)
     assert server.restarts("admin") == 1
-    assert (server.usage(key)["requests"], server.ask(key, 1, 1).status_code) == (3, 429)
+    assert (server.usage(key)["requests"], server.generate(key, 1, 1).status_code) == (3, 429)
     assert server.http.post("/flush_cache", headers=bearer(server.admin_key)).status_code == 200
 
 
@@ -140,12 +140,12 @@ def test_keys_budgets_and_unstored_usage_outlive_all_processes(tiny, tmp_path):
     with Server(tiny, tmp_path) as first:
         key = first.new_key(token_budget=60, budget_period="month")
         first.children()["admin"].suspend()
-        assert first.ask(key, 20, 20).status_code == 200
+        assert first.generate(key, 20, 20).status_code == 200
         first.process.kill()
     with Server(tiny, tmp_path, "--trusted-network", "10.0.0.0/8", key=None) as second:
-        assert [second.ask(key, 10, 10).status_code for _ in range(2)] == [200, 429]
+        assert [second.generate(key, 10, 10).status_code for _ in range(2)] == [200, 429]
         assert second.usage(key)["completion_tokens"] == 30
-        assert second.ask({"secret": "test-key"}).status_code == 401  # Its flag is gone.
+        assert second.generate({"secret": "test-key"}).status_code == 401  # Its flag is gone.
         forged = {"Authorization": "", "X-Forwarded-For": "10.0.0.1"}
         assert second.http.get("/v1/models", headers=forged).status_code == 401
 
@@ -156,12 +156,12 @@ def test_inference_goes_on_while_postgres_is_down_and_usage_catches_up(tiny, tmp
         key = server.new_key()
         postgres.stop()
         try:
-            assert [server.ask(key).status_code for _ in range(5)] == [200] * 5
+            assert [server.generate(key).status_code for _ in range(5)] == [200] * 5
             assert server.admin.post("/keys", json={"name": "x"}).status_code == 503
             for role in "admin", "front":
                 server.kill(role)
                 wait_for(lambda role=role: server.restarts(role))
-            assert server.ask(key).status_code == 200
+            assert server.generate(key).status_code == 200
             wait_for(lambda: server.get("/status")["database"] == "down")
         finally:
             postgres.start()

@@ -10,7 +10,7 @@ import httpx
 import pytest
 
 from appliance.frontend.api.grpc.server import SCHEDULER
-from tests.support.gateways import Scheduler, fault
+from tests.support.gateways import Scheduler, grpc_status
 from tests.support.server import ADMIN_KEY, ROOT, bearer, environment, wait_for
 from tests.support.weights import UP, payload, tensors_of
 
@@ -59,7 +59,7 @@ def assert_only_inference_is_open(keyless, address, admin_key):
 
     with Scheduler(address, None) as scheduler:
         for name, method in SCHEDULER.items():
-            code, _ = fault(getattr(scheduler, name))
+            code, _ = grpc_status(getattr(scheduler, name))
             assert (code == "UNAUTHENTICATED") == (not is_open(method.declared)), name
         assert scheduler.complete([7]).completion_tokens == 8
     with Scheduler(address, admin_key) as scheduler:

@@ -132,14 +132,14 @@ def test_a_key_from_its_making_to_its_end(ui, console, server, endless, tmp_path
     console.press("Rotate")
     console.sees("cannot be shown again")
     rotated = {"secret": page.locator("pre").first.inner_text()}
-    assert [server.ask(one).status_code for one in (key, rotated)] == [401, 200]
+    assert [server.generate(one).status_code for one in (key, rotated)] == [401, 200]
     page.keyboard.press("Escape")
     console.press(f"Revoke {HOSTILE}")
     expect(page.get_by_role("dialog")).to_contain_text(f"Revoke the key “{HOSTILE}”?")
-    assert server.ask(rotated).status_code == 200
+    assert server.generate(rotated).status_code == 200
     console.press("Revoke")
     expect(console.row(HOSTILE)).to_have_count(0)
-    assert server.ask(rotated).status_code == 401
+    assert server.generate(rotated).status_code == 401
 
     console.visit("Audit")
     page.get_by_label("Actor, action or target").fill("key.revoke")
@@ -185,7 +185,7 @@ def test_weights_requests_batches_and_the_cache(ui, console, server, endless):
     console.press("Resume")
     console.sees("Pause generation")
 
-    server.ask(key, 40)
+    server.generate(key, 40)
     console.visit("Profiles and cache")
     page.get_by_label("Tenant").fill(key["id"])
     console.press("Flush…")

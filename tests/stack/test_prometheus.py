@@ -55,8 +55,8 @@ def test_every_panel_and_annotation_has_data(tiny, tmp_path):
 
         def traffic():
             while not done.wait(0.2):
-                server.ask(key, 40, 8)
-                server.ask(key, 40, 9999)
+                server.generate(key, 40, 8)
+                server.generate(key, 40, 9999)
                 label = {"new_version": "next", "abort_all_requests": False}
                 httpx.post(
                     f"{server.url}/update_weight_version",
@@ -70,7 +70,7 @@ def test_every_panel_and_annotation_has_data(tiny, tmp_path):
                     f"{server.admin_url}/admin/v1/keys/{spare}/rotate",
                     headers=bearer(server.admin_key),
                 )
-                server.ask(key, 40, 8)
+                server.generate(key, 40, 8)
 
         def prometheus_api(path, **query):
             try:

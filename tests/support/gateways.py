@@ -111,7 +111,7 @@ class Scheduler:
         return reply.complete
 
 
-def fault(call):
+def grpc_status(call):
     """The name of a gRPC call's status code, and its message."""
     try:
         reply = call()

@@ -72,7 +72,7 @@ def assert_budget_agrees(server, key):
     assert server.get(f"/keys/{key['id']}")["token_budget"] == BUDGET
 
     def remaining():
-        refusal = server.ask(key, 1, 100_000, n=11)
+        refusal = server.generate(key, 1, 100_000, n=11)
         assert refusal.status_code == 429
         return int(refusal.headers["x-ratelimit-remaining-tokens"])
 

@@ -154,7 +154,7 @@ class Server:
     def new_key(self, **fields):
         return self.create("/keys", **{"name": uuid.uuid4().hex} | fields)
 
-    def ask(self, key, prompt=5, count=3, **params):
+    def generate(self, key, prompt=5, count=3, **params):
         """Calls /generate with a key from `new_key`, and returns the response, of any status.
 
         `prompt` is token ids or their number, and `count` the number of tokens to generate.

@@ -34,10 +34,10 @@ def server(endless, tmp_path_factory):
 def test_counts_are_exact_through_a_restart_of_each_child(server):
     key = server.new_key(tenant='a"b\\c', requests_per_minute=4)
     for role in "front", "engine", "admin":
-        assert server.ask(key, 40, 12, n=3).status_code == 200
+        assert server.generate(key, 40, 12, n=3).status_code == 200
         server.kill(role)
         wait_for(lambda role=role: server.restarts(role) and server.http.get("/ready").is_success)
-    assert server.ask(key, 40, 10**6).status_code == 400
+    assert server.generate(key, 40, 10**6).status_code == 400
     server.create("/cache-flushes")
     server.http.post("/flush_cache", headers=bearer(server.admin_key))
     samples = scrape(server)
