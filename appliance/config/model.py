@@ -47,8 +47,8 @@ class MLASpec(Struct, frozen=True):
 
 
 # "head_rms" is one RMS norm for all query heads and one for all key heads. "head_layer" is a layer
-# norm of its own for each head.
-QKNorm = Literal["none", "head_rms", "head_layer"]
+# norm of its own for each head. "full_rms" is an RMS norm over all heads together.
+QKNorm = Literal["none", "head_rms", "head_layer", "full_rms"]
 
 
 class AttentionSpec(Struct, frozen=True):
@@ -119,9 +119,9 @@ class MoESpec(Struct, frozen=True, tag="moe"):
     has_shared_gate: bool = False
 
 
-# "pre" has a norm before each sublayer, and "sandwich" one after it too. "parallel" has one norm,
-# whose output goes to both sublayers.
-NormPlacement = Literal["pre", "sandwich", "parallel"]
+# "pre" has a norm before each sublayer, "post" one after it, and "sandwich" both. "parallel" has
+# one norm, whose output goes to both sublayers.
+NormPlacement = Literal["pre", "post", "sandwich", "parallel"]
 
 
 class LayerSpec(Struct, frozen=True, kw_only=True):

@@ -17,6 +17,7 @@ from appliance.layers.lm_head import LMHead
 from appliance.layers.moe import MoE
 from appliance.layers.norm import ResidualNorm
 from appliance.layers.parameters import Parameters
+from appliance.layers.post_norm import PostNormLayer
 from appliance.layers.rope import MRope
 from appliance.layers.routed_experts import RoutedExperts
 
@@ -24,6 +25,7 @@ _LayerType = Callable[[LayerSpec, Parameters, ModelEnv], DecoderLayer]
 _LAYER_TYPES: Mapping[NormPlacement, _LayerType] = MappingProxyType(
     {
         "pre": PreNormLayer,
+        "post": PostNormLayer,
         "sandwich": SandwichLayer,
         "parallel": ParallelLayer,
     }

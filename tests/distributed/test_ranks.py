@@ -5,12 +5,14 @@ import pytest
 import torch
 
 from appliance.config.engine import AdapterConfig
-from appliance.config.parallel import BalanceConfig
+from appliance.config.errors import StartError
+from appliance.config.parallel import BalanceConfig, ParallelConfig
+from appliance.models.builder import count_weight_bytes
 from appliance.protocol.request import Identity
 from appliance.weight_sync.staging import combine
 from tests.support.adapters import save_adapter, shelve
 from tests.support.drafters import add_mtp, save_eagle, save_lookalike
-from tests.support.engine import ask, counted, generate, random_prompt, start_engine
+from tests.support.engine import ask, counted, engine_config, generate, random_prompt, start_engine
 from tests.support.families import FAMILIES, save_family
 from tests.support.media import MediaModel, asks_of
 from tests.support.models import save_model
@@ -115,6 +117,21 @@ def test_an_adapter_of_joined_projections(tmp_path):
     save_family(base := tmp_path / "base", "phi3")
     digest, options = with_adapter(base, tmp_path, ["qkv_proj", "gate_up_proj", "down_proj"])
     compare({"tp_size": 2}, base, crowd(digest), **options)
+
+
+@long
+@pytest.mark.parametrize("form", [{"tp_size": 4}, {"tp_size": 2, "attn_dp_size": 2}], ids=str)
+def test_a_qk_norm_over_all_heads(form, tmp_path):
+    save_family(base := tmp_path / "base", "olmo2", **EIGHT_HEADS)
+    digest, options = with_adapter(base, tmp_path, ["q_proj", "k_proj", "down_proj"])
+    compare(form, base, crowd(digest), **options)
+
+
+def test_a_qk_norm_over_all_heads_is_refused_where_dp_attention_shards_them(tmp_path):
+    save_family(tmp_path, "olmo2")
+    config = engine_config(tmp_path, parallel=ParallelConfig(tp_size=4, attn_dp_size=2))
+    with pytest.raises(StartError, match="a QK norm over all heads"):
+        count_weight_bytes(config, torch.float32)
 
 
 @long

@@ -27,6 +27,8 @@ FAMILIES = {
     "gemma3": WIDE,
     "phi3": SHAPE,
     "stablelm in parallel": SHAPE,
+    "olmo2": SHAPE,
+    "smollm3": SHAPE,
     "qwen2 moe": SHAPE,
     "granite moe": SHAPE,
     "deepseek v3": LATENT,

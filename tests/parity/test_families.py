@@ -9,6 +9,8 @@ from appliance.config.engine import AdapterConfig
 from appliance.config.errors import StartError
 from appliance.config.settings import Settings
 from appliance.frontend.startup.model import read_model
+from appliance.models import families
+from appliance.models.transformers_backend import TransformersWeights
 from appliance.protocol.request import Identity
 from appliance.weight_sync.files import read_files
 from appliance.weight_sync.staging import Staging, combine
@@ -129,6 +131,8 @@ def test_routed_experts_are_reported_for_cached_and_preempted_positions_too(tmp_
     [
         ("phi3", ["qkv_proj", "gate_up_proj", "down_proj"]),
         ("gemma2", ["embed_tokens", "k_proj", "lm_head"]),
+        ("olmo2", ["q_proj", "k_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]),
+        ("smollm3", ["q_proj", "v_proj", "up_proj"]),
         ("qwen2 moe", ["q_proj", "o_proj"]),
         ("deepseek v2", ["q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "o_proj"]),
     ],
@@ -164,6 +168,21 @@ def test_a_trainers_state_dict_replaces_the_weights(name, tmp_path):
     engine.registry.commit(engine.registry.first, staged, [staging])
     engine.scheduler.kv.take_back(pages)
     assert_equal_to_reference(reference, chat(), generate(engine, chat()))
+
+
+@pytest.mark.parametrize("name", ["olmo2", "smollm3"])
+def test_weight_versions_from_the_transformers_backend_fit_the_native_family(
+    name, tmp_path, monkeypatch
+):
+    """Release 0.1.0 ran these on the backend. A stored version is known by these two values."""
+    save_family(tmp_path, name)
+    native = start_engine(tmp_path).registry
+    monkeypatch.setattr(families, "FAMILIES", {})
+    backend = start_engine(tmp_path).registry
+    assert isinstance(backend.weights, TransformersWeights)
+    assert not isinstance(native.weights, TransformersWeights)
+    assert native.first.origin == backend.first.origin
+    assert native.fingerprint == backend.fingerprint
 
 
 @pytest.mark.parametrize(
@@ -202,7 +221,7 @@ UNFIT = {
     "lfm2": {"full_attn_idxs": [1]},
     "gemma": {"use_bidirectional_attention": True},
     "roberta": {"is_decoder": True, "num_key_value_heads": 6, "pad_token_id": 1},
-    "olmo2": {"rope_parameters": LONGROPE | {"original_max_position_embeddings": 64}},
+    "olmo": {"rope_parameters": LONGROPE | {"original_max_position_embeddings": 64}},
 }
 
 

@@ -8,6 +8,7 @@ import transformers as hf
 from PIL import Image, ImageDraw
 
 from tests.support.media import data_url, saved
+from tests.support.models import Reference
 from tests.support.server import Server
 
 pytestmark = pytest.mark.long
@@ -76,7 +77,35 @@ def test_smolvlm_on_a_picture(tmp_path):
     assert "circle" in expected
 
 
-def test_gpt2_through_the_fallback(tmp_path):
+@pytest.mark.parametrize("name", ["allenai/OLMo-2-0425-1B-Instruct", "HuggingFaceTB/SmolLM3-3B"])
+def test_logprobs_of_a_chat(name, tmp_path):
+    """The server and the reference run in turn, since two copies in float32 may not fit."""
+    messages = [
+        {"role": "system", "content": "Answer briefly. /no_think /system_override"},
+        {"role": "user", "content": "What is the capital of France?"},
+    ]
+    prompt = hf.AutoTokenizer.from_pretrained(name).apply_chat_template(
+        messages, add_generation_prompt=True, return_dict=False
+    )
+    with Server(name, tmp_path, "--context-length", 512, "--max-loras-per-batch", 0) as server:
+        result = server.post(
+            "/generate",
+            input_ids=prompt,
+            sampling_params={"temperature": 0, "max_new_tokens": 10},
+            return_logprob=True,
+            logprob_start_len=0,
+        )
+        assert "not among our families" not in server.log
+    meta = result["meta_info"]
+    logprobs, tokens, _ = zip(
+        *meta["input_token_logprobs"], *meta["output_token_logprobs"], strict=True
+    )
+    expected = Reference(name).logprobs(list(tokens)).tolist()
+    assert list(logprobs[1:]) == pytest.approx(expected, abs=1e-3)
+    assert "Paris" in result["text"]
+
+
+def test_gpt2_on_the_transformers_backend(tmp_path):
     name, prompt = "openai-community/gpt2", "The history of the bicycle begins"
     inputs = hf.AutoTokenizer.from_pretrained(name)(prompt, return_tensors="pt")
     expected = greedy_text(hf.AutoModelForCausalLM, name, inputs, 40)

@@ -63,6 +63,14 @@ FAMILIES = {
         "use_parallel_residual": True,
         "qk_layernorm": True,
     },
+    "olmo2": {"kind": "olmo2", "attention_bias": True},
+    "smollm3": {"kind": "smollm3", "no_rope_layers": [1, 0, 1], "tie_word_embeddings": True},
+    "smollm3 with windows": {
+        "kind": "smollm3",
+        "no_rope_layers": [0, 1, 0],
+        "use_sliding_window": True,
+    }
+    | WINDOW,
     "xverse": {"rename": ("XverseForCausalLM", "xverse")},
     "xverse moe": {"rename": ("XverseMoeForCausalLM", "xverse")},
     "mixtral": {"kind": "mixtral"} | EXPERTS,

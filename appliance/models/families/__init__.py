@@ -33,6 +33,8 @@ _DECODERS = {
     "Phi3": Family("phi3", dense.phi3),
     "Granite": Family("granite", dense.granite),
     "StableLm": Family("stablelm", dense.stablelm),
+    "Olmo2": Family("olmo2", dense.olmo2),
+    "SmolLM3": Family("smollm3", dense.smollm3),
     "Xverse": Family("llama", moe.xverse),
     "XverseMoe": Family("llama", moe.xverse),
     "Mixtral": Family("mixtral", moe.mixtral),

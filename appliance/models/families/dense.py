@@ -122,6 +122,18 @@ def stablelm(config: Config) -> DecoderSpec:
     return spec.with_attention(qkv_bias=config.use_qkv_bias, qk_norm=qk_norm)
 
 
+def olmo2(config: Config) -> DecoderSpec:
+    spec = llama(config).with_layers(norm_placement="post")
+    return spec.with_attention(qk_norm="full_rms").with_mlp(bias=False)
+
+
+def smollm3(config: Config) -> DecoderSpec:
+    # Despite its name, `no_rope_layers` has a 1 for each layer that has RoPE.
+    layers = range(config.num_hidden_layers)
+    without_rope = [index for index in layers if not config.no_rope_layers[index]]
+    return mistral(config).with_attention(without_rope, rope=None)
+
+
 def eagle3(config: Config, main: DecoderSpec) -> DecoderSpec:
     """Describes an EAGLE-3 draft head for the target model `main`."""
     spec = llama(config)
