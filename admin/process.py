@@ -25,7 +25,7 @@ from appliance.web.server import Server, private_listener
 
 def run(parent: Parent) -> None:
     """The entry point of the admin process."""
-    start = parent.orders.get()
+    start = parent.messages.get()
     assert isinstance(start, StartAdmin)
     configure_logs("admin", start.telemetry)
     uvloop.run(_serve(parent, start))

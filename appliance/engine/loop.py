@@ -122,7 +122,7 @@ class EngineLoop:
         """Waits for the results of all steps but the newest `keep`, and commits them."""
         while len(self._sampled) > keep:
             planned_at, plan, pending = self._sampled.popleft()
-            self._scheduler.publish()
+            self._scheduler.cache_prefills()
             result = pending.result()
             num_generated_tokens = self._scheduler.commit(result)
             step = RetiredStep(

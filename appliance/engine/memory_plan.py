@@ -77,7 +77,7 @@ def plan_memory(config: EngineConfig, communicator: Communicator | None = None) 
     if footprint.groups:
         kv_budget = MemoryBudget(
             num_bytes=budget,
-            full_page_bytes=page_bytes[FULL_ATTENTION],
+            full_attention_page_bytes=page_bytes[FULL_ATTENTION],
             num_slots=step.slots,
             step_tokens=step.tokens,
             context_length=config.model.context_length,

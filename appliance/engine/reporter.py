@@ -68,8 +68,9 @@ class Reporter:
     def report(self, *, with_heartbeat: bool = False) -> None:
         """Sends the outputs since the last call. A heartbeat goes with them anyway if it is due."""
         engine = self._engine
-        if self._events and engine.kv_events:  # They go out before the replies that they belong to.
-            if events := engine.kv_events.drain():
+        if self._events:  # They go out before the replies that they belong to.
+            events = engine.kv_events.drain() if engine.kv_events else []  # An encoder has none.
+            if events:
                 self._events.publish(events)
             self._events.replay()
         outputs = engine.scheduler.outputs.take()

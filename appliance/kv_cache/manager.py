@@ -117,7 +117,9 @@ class KVCacheManager:
         if hit.partial:
             self._prefix_cache.touch(hit.partial)
         # Full attention goes last: it may evict the partial node, and so the others' pages of it.
-        tables = [group.allocate(hit, num_tokens) for group in reversed(self.groups)][::-1]
+        tables: list[PageTable] = []
+        for group in reversed(self.groups):
+            tables.insert(0, group.allocate(hit, num_tokens))
         restores = [
             PageMove(entry.slot, tuple(table.page_at(index) for table in tables))
             for index, entry in enumerate(on_host, len(hit.path))
@@ -155,7 +157,7 @@ class KVCacheManager:
         for group in self.groups:
             group.free_unneeded(pages.tables[group.index], num_computed_tokens)
 
-    def publish(self, pages: SequencePages, key: PrefixKey, num_tokens: int) -> None:
+    def cache_pages(self, pages: SequencePages, key: PrefixKey, num_tokens: int) -> None:
         """Lets others reuse the KV of the first `num_tokens`, which a retired step has written."""
         if pages.is_flushed or not self.groups:
             return
@@ -163,7 +165,7 @@ class KVCacheManager:
         start = len(pages.path)
         branch = self._prefix_cache.extend(key, pages.path, num_tokens)
         for group, table in zip(self.groups, pages.tables, strict=True):
-            group.publish(table, pages.path, start)
+            group.cache_pages(table, pages.path, start)
         if not pages.block_hashes:
             return
         first_new = len(pages.path) - len(branch)

@@ -21,7 +21,7 @@ def size_pools(
         claim = GROUP_CLASSES[type(spec)].claim_memory(spec, size, budget)
         claims.insert(0, claim)
         budget = replace(budget, num_bytes=budget.num_bytes - claim.num_pages * size)
-    num_full_pages = choose_full_pages(min(claim.max_full_pages for claim in claims))
+    num_full_pages = choose_full_pages(min(claim.max_full_attention_pages for claim in claims))
     pools = []
     for spec, claim in zip(specs, claims, strict=True):
         useful = GROUP_CLASSES[type(spec)].useful_pages(spec, num_full_pages)

@@ -33,7 +33,7 @@ class Parent:
         sock = socket.socket(fileno=descriptor)
         sock.set_inheritable(False)
         self._channel: Channel[ToChild] = Channel(sock, msgspec.msgpack.Decoder(ToChild))
-        self.orders: SimpleQueue[ToChild] = SimpleQueue()  # The supervisor's messages.
+        self.messages: SimpleQueue[ToChild] = SimpleQueue()  # The supervisor's messages.
         if sys.platform == "linux":  # This kills even a process whose threads cannot run.
             ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
         threading.Thread(target=self._listen, daemon=True).start()
@@ -41,9 +41,9 @@ class Parent:
     async def until_drain(self, on_status: Callable[[SupervisorStatus], None]) -> Drain:
         """Passes each status from the supervisor to `on_status`, until a `Drain` comes."""
         while True:
-            while self.orders.empty():  # noqa: ASYNC110 (a waiting thread would block the exit)
+            while self.messages.empty():  # noqa: ASYNC110 (a waiting thread would block the exit)
                 await asyncio.sleep(0.02)
-            match self.orders.get():
+            match self.messages.get():
                 case SupervisorStatus() as supervisor_status:
                     on_status(supervisor_status)
                 case Drain() as drain:
@@ -63,13 +63,13 @@ class Parent:
     def report_hung(self, engine_address: str) -> None:
         self._channel.send(Hung(engine_address))
 
-    def fail(self, message: str, is_echo: bool = False) -> None:
-        """Reports why the child is about to exit. `is_echo` blames another process's failure."""
-        self._channel.send(Failed(message, is_secondary=is_echo))
+    def fail(self, message: str, *, is_secondary: bool = False) -> None:
+        """Reports why the child is about to exit. A secondary failure follows another process's."""
+        self._channel.send(Failed(message, is_secondary=is_secondary))
 
     def _listen(self) -> None:
         while message := self._channel.receive():
-            self.orders.put(message)
+            self.messages.put(message)
         os._exit(1)
 
 

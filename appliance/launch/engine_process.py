@@ -13,7 +13,7 @@ from appliance.telemetry.progress import Phases
 
 def run(parent: Parent) -> None:
     """Builds the rank that the supervisor names, and serves until the process ends."""
-    start = parent.orders.get()
+    start = parent.messages.get()
     assert isinstance(start, StartEngine)
     configure_logs(start.name, start.telemetry)
     config = start.config
@@ -30,5 +30,5 @@ def run(parent: Parent) -> None:
 
 def _exit_after_loss(parent: Parent, rank: int) -> None:
     """Exits at once, since the main thread may be waiting in a collective."""
-    parent.fail(f"rank {rank} has gone: see the log of its node", is_echo=True)
+    parent.fail(f"rank {rank} has gone: see the log of its node", is_secondary=True)
     os._exit(1)

@@ -27,7 +27,7 @@ async def _serve(parent: Parent) -> None:
     from appliance.frontend.app import build_frontend, create_app
     from appliance.frontend.batch_rows import BatchRowServer
 
-    start = parent.orders.get()
+    start = parent.messages.get()
     assert isinstance(start, StartFrontend)
     configure_logs("front", start.telemetry)
     tracing = Tracing("front", start.telemetry)

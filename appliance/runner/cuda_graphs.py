@@ -59,7 +59,7 @@ class GraphRunner:
         num_tokens: int,
         *,
         lora: Lora | None = None,
-        given: InputEmbeddings | None = None,
+        input_embeds: InputEmbeddings | None = None,
         heartbeat: Callable[[], None] = lambda: None,
         local_plan: Plan | None = None,
     ) -> Tensor:
@@ -79,15 +79,17 @@ class GraphRunner:
             num_kept_rows=self._forward_pass.num_kept_rows(plan, num_tokens),
         )
         # All ranks must capture alike, which with DP attention they could not.
-        may_be_full = bool(not local_plan and plan.prefill_pages and attention_key)
+        can_use_full_graph = bool(not local_plan and plan.prefill_pages and attention_key)
         shape = full
-        if is_piecewise and not (may_be_full and full in self._captures):
+        if is_piecewise and not (can_use_full_graph and full in self._captures):
             shape = full._replace(is_piecewise=True, attention_key=())
 
-        capture = None if given else self._captures.get(shape)  # Graphs begin from token ids.
+        capture = (
+            None if input_embeds else self._captures.get(shape)
+        )  # Graphs begin from token ids.
         if capture:
             self._replay(capture)
-            if may_be_full and shape.is_piecewise:
+            if can_use_full_graph and shape.is_piecewise:
                 self._count_use(full, lora)
             return capture.hidden
 
@@ -96,9 +98,9 @@ class GraphRunner:
             self._kv.attend(layer)
 
         hidden = self._forward_pass.run(
-            num_tokens, shape.num_kept_rows, lora=lora, attend=attend, given=given
+            num_tokens, shape.num_kept_rows, lora=lora, attend=attend, input_embeds=input_embeds
         )
-        if self.sizes.has_graph(plan, num_tokens) and not given:
+        if self.sizes.has_graph(plan, num_tokens) and not input_embeds:
             with torch.cuda.stream(self._stream):  # Capturing runs nothing, and so waits for none.
                 self._capture(shape, lora)
         return hidden

@@ -40,7 +40,7 @@ class ForwardPass:
         self._memory_bound_rows = device_profile(kv.batch.ids.device).memory_bound_rows
 
     def num_kept_rows(self, plan: Plan, num_tokens: int) -> int:
-        """The number of last tokens that a trimmed pass ends with, or 0 if it is not trimmed."""
+        """The rows, with padding, whose last tokens alone finish the last layer; 0 if all do."""
         if not plan.prefill_pages or plan.prompt_logprob_spans or plan.hidden_state_spans:
             return 0
         num_kept = self.num_kept_rows_of_size(num_tokens)
@@ -54,10 +54,12 @@ class ForwardPass:
         num_kept = min(num_kept, len(self.kv.batch.last))
         return num_kept if num_tokens > 2 * num_kept else 0
 
-    def embed(self, num_tokens: int, lora: Lora | None, given: InputEmbeddings | None) -> Tensor:
+    def embed(
+        self, num_tokens: int, lora: Lora | None, input_embeds: InputEmbeddings | None
+    ) -> Tensor:
         embeddings = self._model.embed(self.kv.batch.ids[:num_tokens], lora)
-        if given:
-            embeddings[given.indices] = given.vectors.to(embeddings.dtype)
+        if input_embeds:
+            embeddings[input_embeds.indices] = input_embeds.vectors.to(embeddings.dtype)
         return embeddings
 
     def run(
@@ -67,11 +69,11 @@ class ForwardPass:
         *,
         lora: Lora | None,
         attend: Callable[[int], None],
-        given: InputEmbeddings | None = None,
+        input_embeds: InputEmbeddings | None = None,
     ) -> Tensor:
         """Returns the final hidden states of all tokens, or of the kept rows' last tokens."""
         if self._inputs is None:
-            hidden = self.embed(num_tokens, lora, given)
+            hidden = self.embed(num_tokens, lora, input_embeds)
         else:
             hidden = self._inputs[:num_tokens]
         last_token_indices = None

@@ -86,12 +86,12 @@ class ModelRunner:
         graph_sizes = self.stage.graphs.sizes
         padding = graph_sizes.padding(plan)
         draft_rows = self._prepare_inputs(plan, padding)
-        given = self._embedding_inputs.for_step(plan, heartbeat)
+        input_embeds = self._embedding_inputs.for_step(plan, heartbeat)
         if self._mrope_deltas:
             self._mrope_deltas.fill(plan)
-        final_hidden = self.stage.run(plan, padding, given, heartbeat)
+        final_hidden = self.stage.run(plan, padding, input_embeds, heartbeat)
         num_tokens = plan.num_tokens + sum(padding)
-        is_graphed = graph_sizes.has_graph(plan, num_tokens) and not given
+        is_graphed = graph_sizes.has_graph(plan, num_tokens) and not input_embeds
         return partial(
             self._finish_forward, plan, final_hidden, num_tokens, draft_rows, is_graphed=is_graphed
         )

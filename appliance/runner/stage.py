@@ -44,7 +44,7 @@ class Stage:
         self,
         plan: Plan,
         padding: list[int],
-        given: InputEmbeddings | None = None,
+        input_embeds: InputEmbeddings | None = None,
         heartbeat: Callable[[], None] = lambda: None,
     ) -> Callable[[], Tensor]:
         """Launches the layers, and returns a function that gives the final hidden states.
@@ -58,8 +58,8 @@ class Stage:
         link = self._link
         if link:
             if link.is_first_rank:
-                link.inputs[:num_tokens] = self._forward_pass.embed(num_tokens, lora, given)
-                given = None
+                link.inputs[:num_tokens] = self._forward_pass.embed(num_tokens, lora, input_embeds)
+                input_embeds = None
             link.receive(num_rows, num_tokens)
 
         local_plan = None
@@ -73,7 +73,12 @@ class Stage:
                 tokens.lora = self._adapters.for_local_rows(local_plan, num_local_tokens)
 
         hidden = self.graphs.run(
-            plan, num_tokens, lora=lora, given=given, heartbeat=heartbeat, local_plan=local_plan
+            plan,
+            num_tokens,
+            lora=lora,
+            input_embeds=input_embeds,
+            heartbeat=heartbeat,
+            local_plan=local_plan,
         )
         return link.send_on(num_rows, num_tokens, hidden) if link else lambda: hidden
 

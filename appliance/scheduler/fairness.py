@@ -36,11 +36,11 @@ class FairQueue:
         return (sequence for account in self._backlogged for sequence in account.waiting)
 
     @property
-    def has_live(self) -> bool:
+    def has_online(self) -> bool:
         """Whether any sequence waits that is not offline."""
         return not all(account.is_offline for account in self._backlogged)
 
-    def live(self) -> Iterator[Sequence]:
+    def online(self) -> Iterator[Sequence]:
         """The sequences that are not offline."""
         for account in self._backlogged:
             if not account.is_offline:

@@ -41,8 +41,8 @@ class KVAllocator:
         return any(group.lent for group in self._full_groups)
 
     @property
-    def is_shortage_temporary(self) -> bool:
-        """Whether what ran out is a group that frees pages as its sequences advance."""
+    def has_full_attention_pages(self) -> bool:
+        """Whether the starved rank has any left, so that another of its groups has run out."""
         return bool(self._full_groups[self.starved_rank].num_available)
 
     def usage(self) -> KVUsage:
@@ -114,17 +114,17 @@ class KVAllocator:
         self._managers[pages.attn_dp_rank].free_unneeded(pages, sequence.num_computed_tokens)
         return self.reserve(plan, sequence, 1) == 1
 
-    def publish(self, sequence: Sequence, num_tokens: int) -> None:
+    def cache_prefill(self, sequence: Sequence, num_tokens: int) -> None:
         """Caches what a retiring step wrote of a prompt."""
         manager = self._manager(sequence)
-        manager.publish(sequence.pages, sequence.prefix_key, num_tokens)
+        manager.cache_pages(sequence.pages, sequence.prefix_key, num_tokens)
         manager.free_unneeded(sequence.pages, num_tokens)
 
     def release(self, sequence: Sequence) -> None:
         """Caches all that a sequence has computed, and lets go of its pages."""
         manager = self._manager(sequence)
         num_tokens = min(sequence.num_computed_tokens, len(sequence.tokens))
-        manager.publish(sequence.pages, sequence.prefix_key, num_tokens)
+        manager.cache_pages(sequence.pages, sequence.prefix_key, num_tokens)
         manager.release(sequence.pages)
 
     def evict_ahead(self, num_tokens: int) -> None:

@@ -8,6 +8,7 @@ from appliance.scheduler.fairness import FairQueue
 from appliance.scheduler.sequence import Sequence
 
 _MAX_PACED_STEPS = 256  # Prompts that would take more steps at the pace are not paced.
+_PACED_TOKENS_PER_SEQUENCE = 4  # With more sequences than this allows, nothing is paced.
 _BUSY_SHARE = 1 / 32
 _QUIET_SHARE = 1 / 2
 _QUIET_STEPS = 1000
@@ -22,9 +23,9 @@ def prefill_budget(
     little. That gains nothing once the sequences at hand would make it compute-bound anyway.
     """
     step_tokens = config.step_tokens
-    max_sequences = config.pace // 4
+    max_sequences = config.pace // _PACED_TOKENS_PER_SEQUENCE
     if 0 < num_decodes <= max_sequences and (prefilling or queue):
-        waiting = list(islice(queue.live(), max_sequences + 1))
+        waiting = list(islice(queue.online(), max_sequences + 1))
         num_sequences = num_decodes + len(prefilling) + len(waiting)
         backlog = sum(s.num_prefill_tokens - s.num_scheduled_tokens for s in prefilling)
         backlog += sum(len(s.tokens) for s in waiting)
@@ -37,22 +38,22 @@ def prefill_budget(
 class OfflinePacer:
     """The share of a step that offline work gets.
 
-    It is small, so that a live request never waits long for the step in flight. It grows once no
-    live request has come for many steps.
+    It is small, so that an online request never waits long for the step in flight. It grows once no
+    online request has come for many steps.
     """
 
     def __init__(self, step_tokens: int) -> None:
         self._step_tokens = step_tokens
         self._num_quiet_steps = _QUIET_STEPS
 
-    def note_live_request(self) -> None:
+    def note_online_request(self) -> None:
         self._num_quiet_steps = 0
 
     def note_step(self) -> None:
         self._num_quiet_steps += 1
 
-    def budget(self, *, has_live_decodes: bool) -> int:
+    def budget(self, *, has_online_decodes: bool) -> int:
         """In tokens."""
-        is_busy = has_live_decodes or self._num_quiet_steps < _QUIET_STEPS
+        is_busy = has_online_decodes or self._num_quiet_steps < _QUIET_STEPS
         share = _BUSY_SHARE if is_busy else _QUIET_SHARE
         return max(int(self._step_tokens * share), 1)

@@ -24,7 +24,7 @@ from appliance.scheduler.sequence_table import SequenceTable
 from appliance.scheduler.shared_prefixes import SharedPrefixes
 from appliance.scheduler.speculation import DraftPlanner
 
-_Admits = Literal["live", "offline", "none"]  # Which waiting sequences may be admitted.
+_Admits = Literal["online", "offline", "none"]  # Which waiting sequences may be admitted.
 
 
 @dataclass(slots=True)
@@ -79,11 +79,11 @@ class Scheduler:
         sequences = self._sequences
         num_running = len(sequences.running)
         num_offline = len(sequences.offline & sequences.running.keys()) if sequences.offline else 0
-        num_live = len(sequences.unfinished) - len(sequences.offline)
+        num_online = len(sequences.unfinished) - len(sequences.offline)
         usage = self.kv.usage()
         return Load(
             running=num_running,
-            waiting=num_live - (num_running - num_offline),
+            waiting=num_online - (num_running - num_offline),
             offline=num_offline,
             kv_tokens_in_use=usage.in_use,
             kv_tokens_cached=usage.cached,
@@ -102,7 +102,7 @@ class Scheduler:
 
     def add(self, request: Request) -> None:
         if not request.is_offline:
-            self._offline_pacer.note_live_request()
+            self._offline_pacer.note_online_request()
         # A request that was resumed after its engine died is not new, and so is not held.
         self._sequences.add(request, is_held=self.gate.is_holding and not request.resumed)
 
@@ -133,7 +133,7 @@ class Scheduler:
         budget = prefill_budget(
             self._config, len(running.decodes), running.prefilling, self._sequences.waiting
         )
-        admits: _Admits = "none" if running.is_out_of_pages else "live"
+        admits: _Admits = "none" if running.is_out_of_pages else "online"
         chunks = self._schedule_prefills(plan, running.prefilling, budget, admits)
         has_spare_budget = sum(chunk.num_tokens for chunk in chunks) < budget
         if self._sequences.offline and not chunks:
@@ -154,7 +154,7 @@ class Scheduler:
             plan.has_preempted = True
         return plan
 
-    def publish(self) -> None:
+    def cache_prefills(self) -> None:
         """Caches the prompts of the oldest plan in flight. Its commit must be the next call.
 
         This needs no result, and nor does making room for the next prompts. So both are done
@@ -164,7 +164,7 @@ class Scheduler:
         for row in range(plan.num_decode_rows, len(rows)):
             sequence = rows[row]
             if sequence and not sequence.is_finished:
-                self.kv.publish(sequence, plan.seq_lens[row])
+                self.kv.cache_prefill(sequence, plan.seq_lens[row])
         if plan.admissions:
             self.kv.evict_ahead(self._config.step_tokens)
 
@@ -180,7 +180,7 @@ class Scheduler:
         self._sequences.check()
 
     def _schedule_decodes(self, plan: Plan, *, is_offline: bool, limit: int) -> _Running:
-        """Schedules a token for each live, or each offline, sequence that is past its prompt."""
+        """Schedules a token for each online, or each offline, sequence that is past its prompt."""
         candidates: Iterable[Sequence] = self._sequences.running
         if self._sequences.offline:
             candidates = [s for s in candidates if s.is_offline is is_offline][:limit]
@@ -197,8 +197,8 @@ class Scheduler:
                     continue
                 sequence.num_scheduled_tokens = position + 1
                 running.decodes.append(sequence)
-        if running.is_out_of_pages and self.kv.is_shortage_temporary:
-            # A prefill chunk in flight may free pages when it retires.
+        if running.is_out_of_pages and self.kv.has_full_attention_pages:
+            # Another group ran out, and a prefill chunk in flight may free its pages on retiring.
             running.is_out_of_pages = all(each.kind == "decode" for each, _ in self._in_flight)
         return running
 
@@ -214,13 +214,13 @@ class Scheduler:
         return prefilling + ready[:decodes_per_stage]
 
     def _schedule_offline(self, plan: Plan, running: _Running) -> list[Chunk]:
-        """Adds offline work to a step with no live prefill. Its sequences join `running`."""
-        budget = self._offline_pacer.budget(has_live_decodes=bool(running.decodes))
+        """Adds offline work to a step with no online prefill. Its sequences join `running`."""
+        budget = self._offline_pacer.budget(has_online_decodes=bool(running.decodes))
         offline = self._schedule_decodes(plan, is_offline=True, limit=budget)
         running.decodes += offline.decodes
         running.prefilling += offline.prefilling
         running.is_out_of_pages |= offline.is_out_of_pages
-        must_yield = running.is_out_of_pages or self._sequences.waiting.has_live
+        must_yield = running.is_out_of_pages or self._sequences.waiting.has_online
         admits: _Admits = "none" if must_yield else "offline"
         budget -= len(offline.decodes)
         return self._schedule_prefills(plan, offline.prefilling, budget, admits)
@@ -298,7 +298,7 @@ class Scheduler:
     def _choose_victim(self, *, is_out_of_pages: bool, has_spare_budget: bool) -> Sequence | None:
         """The sequence to preempt, if pages ran out or a waiting one has a better claim."""
         running = self._sequences.running
-        draining_adapters: set[str] = set()  # Those in the way of a live sequence.
+        draining_adapters: set[str] = set()  # Those in the way of an online sequence.
         claimant = None
         if has_spare_budget and not is_out_of_pages:
             claimant = self._prerequisites.first_ready(

@@ -5,18 +5,11 @@ from collections import defaultdict
 from itertools import pairwise
 from typing import NamedTuple
 
-from appliance.protocol.plan import PAGE_SIZE, PREFIX_UNIT, Prefix
+from appliance.protocol.plan import FULL_ATTENTION, PAGE_SIZE, PREFIX_UNIT, Prefix
 from appliance.scheduler.rows import Rows
 
 _PAGES_PER_UNIT = PREFIX_UNIT // PAGE_SIZE
 _MAX_SPLITS = 4  # How often a group is split again where its rows part.
-
-
-class _Member(NamedTuple):
-    """A decode row and its pages. Sorting members puts those with long shared prefixes together."""
-
-    pages: list[int]
-    row: int
 
 
 class _Group(NamedTuple):
@@ -51,20 +44,23 @@ class SharedPrefixes:
 
 
 def _find_prefixes(rows: Rows, min_saved_tokens: int) -> list[Prefix]:
-    by_first_unit: defaultdict[int, list[_Member]] = defaultdict(list)
+    # A member is a row's pages and its number: a plain tuple, since this runs for every row.
+    by_first_unit: defaultdict[int, list[tuple[list[int], int]]] = defaultdict(list)
     for row, sequence in enumerate(rows):
-        pages = sequence.pages.full_pages if sequence else []
+        if sequence is None:
+            continue
+        pages = sequence.pages.tables[FULL_ATTENTION].pages
         if len(pages) > _PAGES_PER_UNIT:
-            by_first_unit[pages[_PAGES_PER_UNIT - 1]].append(_Member(pages, row))
+            by_first_unit[pages[_PAGES_PER_UNIT - 1]].append((pages, row))
     prefixes = []
     saved_tokens = 0
     for members in by_first_unit.values():
         if len(members) < 2:
             continue
-        members.sort()
-        lengths = [_shared_length(a.pages, b.pages) for a, b in pairwise(members)]
+        members.sort()  # Those with long shared prefixes become neighbours.
+        lengths = [_shared_length(a, b) for (a, _), (b, _) in pairwise(members)]
         for group in _best_groups(lengths, 0, len(members), _MAX_SPLITS):
-            own_rows = [member.row for member in members[group.start : group.stop]]
+            own_rows = [row for _, row in members[group.start : group.stop]]
             prefixes.append(Prefix(group.length, _with_draft_rows(rows, own_rows)))
             saved_tokens += group.saved_tokens
     return prefixes if saved_tokens >= min_saved_tokens else []

@@ -27,7 +27,7 @@ seconds = []
 for _ in range(500):
     start = perf_counter()
     result = StepResult([1] * len(scheduler.plan().slots))
-    scheduler.publish()
+    scheduler.cache_prefills()
     scheduler.commit(result)
     scheduler.outputs.take()
     seconds.append(perf_counter() - start)

@@ -6,6 +6,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
+import zmq
 from transformers import AutoConfig, AutoModel, AutoModelForSequenceClassification
 
 from appliance.config.engine import AdapterConfig
@@ -19,6 +20,7 @@ from appliance.frontend.startup.model import read_model
 from appliance.protocol.request import Request, Sampling
 from tests.support.engine import generate, random_prompt, start_engine
 from tests.support.models import save_model
+from tests.support.server import Server
 
 PROMPTS = [random_prompt(length, length) for length in (1, 2, 40, 7, 90, 33)]
 POOLS = {
@@ -96,3 +98,21 @@ def test_what_is_not_computed_is_refused_by_name(tmp_path, pooling, more, words)
     name_modules(tmp_path, pooling, *more)
     with pytest.raises(StartError, match=words):
         read_model(str(tmp_path), Settings(skip_tokenizer_init=True))
+
+
+@pytest.mark.long
+def test_an_encoder_has_no_kv_pool_and_answers_a_routers_replay_request(tmp_path, tmp_path_factory):
+    folder = save_model(tmp_path / "model", "bert", auto=AutoModel)
+    name_modules(folder, {"pooling_mode": "mean"})
+    sockets = tmp_path_factory.mktemp("z")
+    ends = {"endpoint": f"ipc://{sockets}/e", "replay_endpoint": f"ipc://{sockets}/r"}
+    flags = "--kv-events-config", json.dumps(ends | {"publisher": "zmq", "topic": "kv"})
+    with Server(folder, tmp_path, *flags) as server, zmq.Context() as context:
+        assert len(server.post("/v1/embeddings", input=PROMPTS)["data"]) == len(PROMPTS)
+        assert "KV pool" not in server.log
+        context.linger = 0
+        context.rcvtimeo = 30_000
+        with context.socket(zmq.DEALER) as replay:
+            replay.connect(ends["replay_endpoint"])
+            replay.send_multipart([b"", bytes(8)])
+            assert replay.recv_multipart() == [b"", b"kv", b"\xff" * 8, b""]

@@ -295,7 +295,7 @@ class Rig:
             self.plans.append(plan)
             self.in_flight.append(self.device.run(plan))
         while len(self.in_flight) > (self.depth - 1 if plan.slots else 0):
-            self.scheduler.publish()
+            self.scheduler.cache_prefills()
             self.scheduler.commit(self.in_flight.popleft())
         for output in self.scheduler.outputs.take().get(0, []):
             self.replies[output.id].add(output)

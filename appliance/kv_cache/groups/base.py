@@ -43,7 +43,7 @@ class MemoryBudget:
     """The memory that the cache groups divide, and the load that they must serve."""
 
     num_bytes: int
-    full_page_bytes: int  # Of one page of the full-attention group.
+    full_attention_page_bytes: int  # Of one page of the full-attention group.
     num_slots: int
     step_tokens: int
     context_length: int
@@ -53,7 +53,9 @@ class MemoryClaim(NamedTuple):
     """The pool that a cache group wants."""
 
     num_pages: int
-    max_full_pages: int  # The largest full-attention pool, and so sequence, that it can serve.
+    max_full_attention_pages: (
+        int  # The largest full-attention pool, and so sequence, that it can serve.
+    )
 
 
 class CacheGroup(ABC, Generic[Spec]):
@@ -110,7 +112,7 @@ class CacheGroup(ABC, Generic[Spec]):
         """Lets go of the pages that no later token of the sequence will read."""
 
     @abstractmethod
-    def publish(self, table: PageTable, path: list[Node], start: int) -> None:
+    def cache_pages(self, table: PageTable, path: list[Node], start: int) -> None:
         """Gives the sequence's pages to those nodes of `path[start:]` that have none."""
 
     @abstractmethod

@@ -36,7 +36,7 @@ class FullAttentionGroup(CacheGroup[FullAttentionSpec]):
     def claim_memory(spec: FullAttentionSpec, page_bytes: int, budget: MemoryBudget) -> MemoryClaim:
         """All that is left. With no layers, its pages cost nothing, and only count tokens."""
         num_pages = budget.num_bytes // page_bytes if page_bytes else sys.maxsize
-        return MemoryClaim(num_pages=num_pages, max_full_pages=num_pages)
+        return MemoryClaim(num_pages=num_pages, max_full_attention_pages=num_pages)
 
     @staticmethod
     def useful_pages(spec: FullAttentionSpec, num_full_pages: int) -> int:
@@ -65,12 +65,16 @@ class FullAttentionGroup(CacheGroup[FullAttentionSpec]):
     def take_pages(self, count: int) -> list[int]:
         for _ in range(count - len(self._free)):
             self._prefix_cache.evict()
-        return [self._free.pop() for _ in range(count)]
+        start = len(self._free) - count
+        pages = self._free[start:]
+        del self._free[start:]
+        pages.reverse()  # So that pages which were never used come in ascending order.
+        return pages
 
     def free_unneeded(self, table: PageTable, num_computed_tokens: int) -> None:
         """Every later token reads all pages."""
 
-    def publish(self, table: PageTable, path: list[Node], start: int) -> None:
+    def cache_pages(self, table: PageTable, path: list[Node], start: int) -> None:
         group = self.index
         for node, page in zip(path[start:], table.pages[start:], strict=False):
             if node.pages[group] == NULL_PAGE:

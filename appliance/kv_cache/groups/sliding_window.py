@@ -44,22 +44,24 @@ class SlidingWindowGroup(CacheGroup[SlidingWindowSpec]):
     def claim_memory(spec: SlidingWindowSpec, page_bytes: int, budget: MemoryBudget) -> MemoryClaim:
         ratio = spec.full_tokens_ratio or _DEFAULT_RATIO
         least = min_pages(spec.window)
-        num_pages = int(budget.num_bytes * ratio / (budget.full_page_bytes + ratio * page_bytes))
+        num_pages = int(
+            budget.num_bytes * ratio / (budget.full_attention_page_bytes + ratio * page_bytes)
+        )
         if not spec.full_tokens_ratio:  # A window for each slot, as much for the cache, and a step.
             num_pages = min(num_pages, budget.num_slots * least + pages_for(budget.step_tokens))
         num_pages = max(num_pages, least)
 
-        affordable = budget.num_bytes // (budget.full_page_bytes + page_bytes)
-        if budget.full_page_bytes:
+        affordable = budget.num_bytes // (budget.full_attention_page_bytes + page_bytes)
+        if budget.full_attention_page_bytes:
             if num_pages <= affordable:
-                return MemoryClaim(num_pages=num_pages, max_full_pages=sys.maxsize)
+                return MemoryClaim(num_pages=num_pages, max_full_attention_pages=sys.maxsize)
             # Too small to slide for certain, so it must hold a sequence whole.
-            return MemoryClaim(num_pages=affordable, max_full_pages=affordable)
+            return MemoryClaim(num_pages=affordable, max_full_attention_pages=affordable)
         num_pages = min(num_pages, affordable)  # All layers slide.
         if num_pages < least:
-            return MemoryClaim(num_pages=num_pages, max_full_pages=num_pages)
+            return MemoryClaim(num_pages=num_pages, max_full_attention_pages=num_pages)
         plenty = max(_FREE_FULL_PAGES_PER_PAGE * num_pages, pages_for(budget.context_length))
-        return MemoryClaim(num_pages=num_pages, max_full_pages=plenty)
+        return MemoryClaim(num_pages=num_pages, max_full_attention_pages=plenty)
 
     @staticmethod
     def useful_pages(spec: SlidingWindowSpec, num_full_pages: int) -> int:
@@ -78,14 +80,14 @@ class SlidingWindowGroup(CacheGroup[SlidingWindowSpec]):
             length = min((index + 1) * PAGE_SIZE, num_tokens)
             if not has_page:
                 cached_from = index + 1
-            elif cached_from <= self._first_page_seen(length):
+            elif cached_from <= self._first_page_in_window(length):
                 best = length
         return best
 
     def num_pages_to_admit(self, hit: PrefixHit, num_tokens: int) -> int:
         first, shared = self._shared_pages(hit)
         num_held = sum(1 for page in shared if page not in self._evictable)
-        return self._first_end(hit, num_tokens) - first - num_held
+        return self._end_at_admission(hit, num_tokens) - first - num_held
 
     def allocate(self, hit: PrefixHit, num_tokens: int) -> PageTable:
         """The window before the hit's end, and room for as much of the prompt after it."""
@@ -95,7 +97,7 @@ class SlidingWindowGroup(CacheGroup[SlidingWindowSpec]):
         source = hit.partial.pages[self.index] if hit.partial else NULL_PAGE
         if source in self._evictable:
             self._evictable.move_to_end(source)
-        fresh = self.take_pages(self._first_end(hit, num_tokens) - first - len(shared))
+        fresh = self.take_pages(self._end_at_admission(hit, num_tokens) - first - len(shared))
         table = PageTable(first=first, pages=shared + fresh)
         if source != NULL_PAGE:
             table.copy = PageCopy(self.index, source, fresh[0])
@@ -112,10 +114,10 @@ class SlidingWindowGroup(CacheGroup[SlidingWindowSpec]):
 
     def free_unneeded(self, table: PageTable, num_computed_tokens: int) -> None:
         """Keeps one page more, for a next turn that differs from this one's last tokens."""
-        first_kept = self._first_page_seen(num_computed_tokens - PAGE_SIZE)
+        first_kept = self._first_page_in_window(num_computed_tokens - PAGE_SIZE)
         self._drop_first(table, first_kept - table.first)
 
-    def publish(self, table: PageTable, path: list[Node], start: int) -> None:
+    def cache_pages(self, table: PageTable, path: list[Node], start: int) -> None:
         for index in range(max(start, table.first), len(path)):
             node = path[index]
             if node.pages[self.index] == NULL_PAGE:
@@ -143,16 +145,16 @@ class SlidingWindowGroup(CacheGroup[SlidingWindowSpec]):
         owned = [*self._free, *self._ref_counts, *self._evictable]
         assert sorted(owned) == list(self._page_numbers), "a page leaked or has two owners"
 
-    def _first_page_seen(self, position: int) -> int:
+    def _first_page_in_window(self, position: int) -> int:
         """The index of the first page that the token at `position` attends to."""
         return max(position + 1 - self.spec.window, 0) // PAGE_SIZE
 
     def _shared_pages(self, hit: PrefixHit) -> tuple[int, list[int]]:
         """The index of the first page in the hit's last window, and the cached pages from there."""
-        first = self._first_page_seen(hit.num_tokens)
+        first = self._first_page_in_window(hit.num_tokens)
         return first, [node.pages[self.index] for node in hit.path[first:]]
 
-    def _first_end(self, hit: PrefixHit, num_tokens: int) -> int:
+    def _end_at_admission(self, hit: PrefixHit, num_tokens: int) -> int:
         """The end of a sequence's page table at its admission."""
         return pages_for(min(num_tokens, hit.num_tokens + self.spec.window))
 
