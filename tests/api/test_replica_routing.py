@@ -1,12 +1,16 @@
 """Replica pins and bootstrap rooms, as far as one worker with no disaggregation shows them."""
 
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 from appliance.frontend.api.sglang.request import GenerateRequest
 from appliance.frontend.inputs.bootstrap_rooms import bootstrap_rooms
-from appliance.protocol.request import BootstrapRoom
+from appliance.frontend.inputs.job import Job
+from appliance.frontend.inputs.replica_routing import JobRouter
+from appliance.frontend.outputs.detokenizer import TextOptions
+from appliance.protocol.request import BootstrapRoom, Request, Sampling
 from appliance.web.errors import ApiError
 from tests.support.families import EXPERTS
 from tests.support.models import save_model
@@ -50,6 +54,25 @@ def test_the_fake_host_means_no_room_and_only_with_room_zero():
 def test_each_prompt_needs_one_room(room):
     with pytest.raises(ApiError, match="bootstrap_room"):
         rooms_for("a", 9, room, prompts=2)
+
+
+def test_each_worker_takes_its_own_part_of_a_disaggregated_request():
+    fields = {"bootstrap_host": "a", "bootstrap_port": 9, "bootstrap_room": 5}
+    job = Job(Request(id=0, prompt=[1], sampling=Sampling(max_tokens=8), n=2), TextOptions(), "m")
+    exchange = SimpleNamespace(path="/generate", is_proxied=False)
+
+    def part_of(mode):
+        config = SimpleNamespace(disaggregation_mode=mode, peers=["a:9"])
+        router = JobRouter(config, SimpleNamespace(replicas=[None, None]))
+        (routed,) = router.route([job], GenerateRequest.read(fields), exchange)
+        return routed.request
+
+    prefill = part_of("prefill")
+    assert (prefill.bootstrap_room, prefill.replica) == (BootstrapRoom(5), 1)
+    assert (prefill.n, prefill.sampling.max_tokens) == (1, 1)
+    decode = part_of("decode")
+    assert decode.bootstrap_room == BootstrapRoom(5, "a:9")
+    assert (decode.n, decode.sampling.max_tokens) == (2, 8)
 
 
 @pytest.mark.parametrize("path", BODIES)
