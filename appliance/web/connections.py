@@ -20,6 +20,8 @@ def slow_client_protocol(seconds: float) -> type[HttpToolsProtocol]:
     """
 
     class Protocol(_SlowClientProtocol):
+        """The protocol with its period bound, since uvicorn passes only its own arguments."""
+
         period_seconds = seconds
 
     return Protocol

@@ -64,6 +64,7 @@ class Body(BaseModel):
 
     @classmethod
     def __pydantic_init_subclass__(cls, **options: Any) -> None:
+        """Maps each name that a subclass takes, synonyms included, to its field's own."""
         names = set(cls.forwarded)
         for name, info in cls.model_fields.items():
             alias = info.validation_alias or name

@@ -199,12 +199,12 @@ def _is_long(text: str) -> bool:
 
 def _leading(tokenizer: Tokenizer, text: str, num_tokens: int, max_characters: int) -> str:
     """The first pieces of a text that have more than `num_tokens` tokens, or else all of it."""
-    piece = min(max(4 * num_tokens, 1024), _PIECE_CHARACTERS)
-    if len(text) <= piece or len(text.encode()) <= num_tokens:
+    piece_length = min(max(4 * num_tokens, 1024), _PIECE_CHARACTERS)
+    if len(text) <= piece_length or len(text.encode()) <= num_tokens:
         return text
     count = 0
-    for start in range(0, min(len(text), max_characters), piece):
-        end = start + piece
+    for start in range(0, min(len(text), max_characters), piece_length):
+        end = start + piece_length
         (encoding,) = tokenizer.encode_batch_fast([text[start:end]], add_special_tokens=False)
         count += len(encoding) - _BOUNDARY_TOKENS
         if count > num_tokens:

@@ -33,7 +33,7 @@ class Reader:
             yield
 
     def take(self, *literals: str) -> ParseStep[str | None]:
-        """As `peek`, but moves past the literal."""
+        """Takes the longest of the literals that comes next, if any does."""
         found = yield from self.peek(*literals)
         self.position += len(found or "")
         return found
@@ -47,7 +47,7 @@ class Reader:
         return True
 
     def try_words(self, literal: str) -> ParseStep[bool]:
-        """As `take_words`, but takes nothing unless all of the literal is there."""
+        """Takes a literal's words as `take_words` does, but nothing unless all are there."""
         start = self.position
         is_found = yield from self.take_words(literal)
         if not is_found:
@@ -93,7 +93,7 @@ class Reader:
             sink(character)
 
     def take_through(self, markers: Collection[str], sink: Sink) -> ParseStep[str | None]:
-        """As `take_until`, but moves past the marker too."""
+        """Passes text on up to the first of the markers, which it takes and returns."""
         marker = yield from self.take_until(markers, sink)
         self.position += len(marker or "")
         return marker
