@@ -9,7 +9,7 @@ from sqlmodel import Field
 
 from admin.db.database import Table
 from admin.fields import Input, Output, Source, Text
-from appliance.protocol.weights import Running
+from appliance.protocol.weights import RunningPolicy
 from appliance.web.fields import PerTensor
 
 
@@ -43,14 +43,14 @@ class ChoiceRow(Table, table=True):
 class Activation(Input):
     """What running requests do when a version is activated."""
 
-    running_requests: Running = "wait"
+    running_requests: RunningPolicy = "wait"
 
 
 class NewVersion(Input):
     """A new version: from `model_path`, or from a `group` with `names`, `dtypes` and `shapes`."""
 
     # Null is the data port's default: "wait", unless generation is paused or memory is released.
-    running_requests: Running | None = "wait"
+    running_requests: RunningPolicy | None = "wait"
     version: Text | None = None  # By default, one is made from the checksum.
     model_path: Source | None = None
     group: Text | None = None

@@ -25,7 +25,7 @@ from appliance.protocol.weights import (
     ForgetVersions,
     ListVersions,
     Restore,
-    Running,
+    RunningPolicy,
     UpdateWeights,
     Version,
 )
@@ -93,7 +93,7 @@ class WeightVersions:
         )
         return await self._update(update, entry)
 
-    async def activate(self, name: str, running: Running, entry: Audit) -> WeightsOut:
+    async def activate(self, name: str, running: RunningPolicy, entry: Audit) -> WeightsOut:
         """Restores a version by its label or id, and in a fleet makes it the fleet's choice."""
         await self._copy_history(with_checksum=True)
         row = await asyncio.to_thread(self._find, name)

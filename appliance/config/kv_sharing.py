@@ -1,36 +1,41 @@
-"""How KV, and news of it, leave the device: to lower tiers, to other workers, and to routers."""
+"""The settings of KV offloading, of KV transfer between workers, and of KV events for routers."""
 
 from typing import Literal
 
 from msgspec import Struct
 
 
-class OffloadConfig(Struct, frozen=True):
-    ratio: float | None = None  # Of the KV pool. With no `host_bytes` either: enough to hand over.
+class OffloadConfig(Struct, frozen=True, kw_only=True):
+    """KV offloading to host memory, and from there to a disk."""
+
+    # Host memory's size over the KV pool's. With no `host_bytes` either, it is for KV transfer.
+    ratio: float | None = None
     host_bytes: int = 0
     folder: str = ""  # Of the disk tier, if there is one.
     disk_bytes: int = 0
-    writes: bool = True
+    saves_pages: bool = True  # Otherwise host memory holds only what a prefill worker sends.
 
 
-class KVTransferConfig(Struct, frozen=True):
+class KVTransferConfig(Struct, frozen=True, kw_only=True):
+    """One worker's part in prefill/decode disaggregation."""
+
     mode: Literal["prefill", "decode"]
     host: str
-    port: int
-    peers: list[str] = []
+    port: int  # Of the first replica's bootstrap server. Each further replica takes the next.
+    peers: list[str] = []  # The prefill workers to which a decode worker may connect.
     secret: str = ""
-    seconds: float = 120
-    replicas: int = 1
+    timeout_seconds: float = 120
+    num_replicas: int = 1
 
 
-class EventsConfig(Struct, frozen=True):
-    """An empty endpoint is off. Fronts can follow the events without any."""
+class EventsConfig(Struct, frozen=True, kw_only=True):
+    """Where KV events are published. An empty endpoint is off, and frontends need none."""
 
     endpoint: str = ""
     replay_endpoint: str = ""
     load_endpoint: str = ""
-    bind: bool | None = None
+    bind: bool | None = None  # With None, the endpoint's form decides.
     topic: str = ""
-    buffer_steps: int = 10_000
-    hwm: int = 100_000
-    as_arrays: bool = False
+    buffer_steps: int = 10_000  # The batches of events that are kept for replay.
+    hwm: int = 100_000  # ZMQ's high-water mark.
+    as_arrays: bool = False  # Events are encoded as arrays, and not as maps.

@@ -230,7 +230,7 @@ def local_spec(spec: DecoderSpec, parallel: ParallelConfig) -> DecoderSpec:
 
 def local_attention(spec: AttentionSpec, parallel: ParallelConfig) -> AttentionSpec:
     """Returns the spec with one rank's heads."""
-    num_ranks = parallel.heads.size
+    num_ranks = parallel.attn_tp.size
     return replace(
         spec,
         num_heads=spec.num_heads // num_ranks,
@@ -243,6 +243,6 @@ def _local_mlp(spec: MlpSpec | MoESpec, parallel: ParallelConfig) -> MlpSpec | M
         return replace(spec, intermediate_size=spec.intermediate_size // parallel.tp_size)
     return replace(
         spec,
-        intermediate_size=spec.intermediate_size // parallel.expert_width.size,
+        intermediate_size=spec.intermediate_size // parallel.moe_tp.size,
         shared_expert=spec.shared_expert and _local_mlp(spec.shared_expert, parallel),
     )

@@ -1,4 +1,4 @@
-"""How one model is divided among ranks."""
+"""How one model is divided among ranks, and how those ranks find one another."""
 
 from typing import NamedTuple
 
@@ -6,22 +6,25 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 
-class Share(NamedTuple):
-    """One of `size` equal parts."""
+class GroupRank(NamedTuple):
+    """A rank's index in a group of ranks that divide something evenly, and that group's size."""
 
-    number: int = 0
+    rank: int = 0
     size: int = 1
 
 
-class ParallelConfig(Struct, frozen=True):
-    """One rank. Rank 0 also schedules, embeds, drafts and samples."""
+class ParallelConfig(Struct, frozen=True, kw_only=True):
+    """One rank, and the parallel sizes of its engine.
+
+    Ranks are numbered stage by stage. Rank 0 also schedules, embeds, drafts and samples.
+    """
 
     rank: int = 0
     tp_size: int = 1
     pp_size: int = 1
-    ep_size: int = 1
-    attn_dp_size: int = 1  # Parts of `tp`, each of which attends to sequences of its own.
-    redundant: int = 0  # Copies of experts in each layer.
+    ep_size: int = 1  # It divides `tp_size`.
+    attn_dp_size: int = 1  # It divides `tp_size`. Each part attends to sequences of its own.
+    num_redundant_experts: int = 0  # In each MoE layer.
 
     @property
     def world_size(self) -> int:
@@ -36,47 +39,56 @@ class ParallelConfig(Struct, frozen=True):
         return self.rank % self.tp_size // (self.tp_size // self.attn_dp_size)
 
     @property
-    def mlp(self) -> Share:
-        return Share(self.rank % self.tp_size, self.tp_size)
+    def tp(self) -> GroupRank:
+        """Among all ranks of its pipeline stage, which divide a dense MLP."""
+        return GroupRank(self.rank % self.tp_size, self.tp_size)
 
     @property
-    def heads(self) -> Share:
-        return Share(self.rank % (size := self.tp_size // self.attn_dp_size), size)
+    def attn_tp(self) -> GroupRank:
+        """Among the ranks that divide attention's heads."""
+        size = self.tp_size // self.attn_dp_size
+        return GroupRank(self.rank % size, size)
 
     @property
-    def experts(self) -> Share:
-        """Which of them it holds,"""
-        return Share(self.rank % self.tp_size // (self.tp_size // self.ep_size), self.ep_size)
+    def moe_ep(self) -> GroupRank:
+        """Among the ranks that hold different routed experts."""
+        return GroupRank(self.tp.rank // self.moe_tp.size, self.ep_size)
 
     @property
-    def expert_width(self) -> Share:
-        """and which part of each."""
-        return Share(self.rank % (size := self.tp_size // self.ep_size), size)
+    def moe_tp(self) -> GroupRank:
+        """Among the ranks that divide the width of the same routed experts."""
+        size = self.tp_size // self.ep_size
+        return GroupRank(self.rank % size, size)
 
-    def at(self, rank: int) -> "ParallelConfig":
+    def with_rank(self, rank: int) -> "ParallelConfig":
         return replace(self, rank=rank)
 
-    def layers(self, total: int) -> range:
-        """The first stage has the output head too, and so no more layers than any other."""
-        return range(
-            total * self.pp_rank // self.pp_size, total * (self.pp_rank + 1) // self.pp_size
-        )
+    def stage_layers(self, num_layers: int) -> range:
+        """The layers of this rank's pipeline stage.
+
+        The first stage has the output head too, and so no more layers than any other.
+        """
+        start = num_layers * self.pp_rank // self.pp_size
+        stop = num_layers * (self.pp_rank + 1) // self.pp_size
+        return range(start, stop)
 
 
 SINGLE_RANK = ParallelConfig()
 
 
-class RendezvousConfig(Struct, frozen=True):
+class RendezvousConfig(Struct, frozen=True, kw_only=True):
     """Where an engine's ranks find one another."""
 
     address: str = ""  # A Unix socket's path; or with several machines, HOST:PORT.
     is_remote: bool = False
-    seconds: float = 1800
+    timeout_seconds: float = 1800  # Of the rendezvous, and of each collective.
     shares_gpu: bool = False
-    neighbours: int = 1  # Ranks of all engines that share this machine.
+    num_local_ranks: int = 1  # Those of all engines that share this machine.
 
 
-class BalanceConfig(Struct, frozen=True):
+class BalanceConfig(Struct, frozen=True, kw_only=True):
+    """The settings of expert load balancing, and of the recorder of the experts' loads."""
+
     folder: str = ""  # For the recorder's dumps.
-    interval: int = 0  # Steps between two rounds of moves; 0 only counts.
-    threshold: float = 1.0
+    interval: int = 0  # The steps between two rounds of rebalancing. With 0, it only counts.
+    threshold: float = 1.0  # No expert moves while the balance is above this.

@@ -34,7 +34,7 @@ def _check_sharding(spec: DecoderSpec, parallel: ParallelConfig) -> None:
     if parallel.pp_size > spec.num_layers:
         raise StartError(f"--pp-size {parallel.pp_size} is more than the {spec.num_layers} layers")
     for attention in spec.attention_groups:
-        _check_heads(attention, parallel.heads.size)
+        _check_heads(attention, parallel.attn_tp.size)
     if spec.moe:
         _check_experts(spec.moe, parallel)
     for layer in spec.layers:
@@ -53,7 +53,7 @@ def _check_heads(attention: AttentionSpec, num_shards: int) -> None:
 
 
 def _check_experts(experts: MoESpec, parallel: ParallelConfig) -> None:
-    num_physical = experts.num_experts + parallel.redundant
+    num_physical = experts.num_experts + parallel.num_redundant_experts
     if num_physical % parallel.ep_size:
         raise StartError(f"--ep-size {parallel.ep_size} does not divide the {num_physical} experts")
     if num_physical > experts.num_experts * parallel.ep_size:
@@ -72,12 +72,12 @@ def _check_row_parallel_widths(
     group_size = 1 if is_mxfp4 else expert_group_size  # MXFP4 covers only the routed experts.
 
     value_dim = attention.mla.v_head_dim if attention.mla else attention.head_dim
-    _check_width(attention.num_heads * value_dim, parallel.heads.size, group_size)
+    _check_width(attention.num_heads * value_dim, parallel.attn_tp.size, group_size)
     dense = layer.mlp if isinstance(layer.mlp, MlpSpec) else layer.mlp.shared_expert
     if dense:
         _check_width(dense.intermediate_size, parallel.tp_size, group_size)
     if isinstance(layer.mlp, MoESpec):
-        _check_width(layer.mlp.intermediate_size, parallel.expert_width.size, expert_group_size)
+        _check_width(layer.mlp.intermediate_size, parallel.moe_tp.size, expert_group_size)
 
 
 def _group_size(quantization: QuantSpec | None) -> int:

@@ -82,9 +82,9 @@ def rank_config(
     rendezvous = RendezvousConfig(
         address=remote_address or paths.rendezvous(rank.replica),
         is_remote=remote_address is not None,
-        seconds=settings.dist_timeout,
+        timeout_seconds=settings.dist_timeout,
         shares_gpu=settings.gpu_id_step == 0,
-        neighbours=num_local_ranks,
+        num_local_ranks=num_local_ranks,
     )
     return replace(
         engine,
@@ -116,7 +116,7 @@ def _offload_config(settings: Settings) -> OffloadConfig | None:
         host_bytes=int(settings.hicache_size * 1e9),
         folder=str(disk_folder) if settings.hicache_storage_backend else "",
         disk_bytes=int(settings.hicache_storage_size * 1e9),
-        writes=not is_decode_worker or settings.disaggregation_decode_enable_offload_kvcache,
+        saves_pages=not is_decode_worker or settings.disaggregation_decode_enable_offload_kvcache,
     )
 
 
@@ -130,8 +130,8 @@ def _kv_transfer_config(settings: Settings) -> KVTransferConfig | None:
         port=settings.disaggregation_bootstrap_port,
         peers=settings.disaggregation_peer,
         secret=secret.get_secret_value() if secret else "",
-        seconds=settings.disaggregation_timeout,
-        replicas=settings.replicas,
+        timeout_seconds=settings.disaggregation_timeout,
+        num_replicas=settings.replicas,
     )
 
 

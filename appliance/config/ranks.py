@@ -33,7 +33,7 @@ def local_ranks(settings: Settings) -> list[Rank]:
         ep_size=settings.ep_size or (settings.tp_size if settings.enable_eplb else 1),
         attn_dp_size=settings.attn_dp_size
         or (settings.dp_size if settings.enable_dp_attention else 1),
-        redundant=settings.ep_num_redundant_experts,
+        num_redundant_experts=settings.ep_num_redundant_experts,
     )
     _check_parallel_flags(settings, parallel)
     _check_eplb_flags(settings, parallel)
@@ -45,7 +45,7 @@ def local_ranks(settings: Settings) -> list[Rank]:
     for replica in range(settings.replicas):
         for rank in range(first_rank, first_rank + ranks_per_node):
             gpu_id = settings.base_gpu_id + len(ranks) * settings.gpu_id_step
-            ranks.append(Rank(replica, parallel.at(rank), gpu_id))
+            ranks.append(Rank(replica, parallel.with_rank(rank), gpu_id))
     return ranks
 
 

@@ -2,17 +2,17 @@
 
 from typing import Literal, NamedTuple
 
-from appliance.config.parallel import ParallelConfig, Share
+from appliance.config.parallel import GroupRank, ParallelConfig
 
 # The ranks that divide a tensor. Attention's are fewer than the MLP's under DP attention, and a
 # routed expert's are fewer under expert parallelism.
 RankGroup = Literal["attention", "mlp", "expert"]
 
 
-def share_in(group: RankGroup, parallel: ParallelConfig) -> Share:
+def rank_in(group: RankGroup, parallel: ParallelConfig) -> GroupRank:
     """Returns the rank's index in its group, and the size of that group."""
-    shares = {"attention": parallel.heads, "mlp": parallel.mlp, "expert": parallel.expert_width}
-    return shares[group]
+    groups = {"attention": parallel.attn_tp, "mlp": parallel.tp, "expert": parallel.moe_tp}
+    return groups[group]
 
 
 class Section(NamedTuple):
@@ -32,7 +32,7 @@ class Sharding(NamedTuple):
 
     def ranges(self, parallel: ParallelConfig) -> list[range]:
         """Returns the indices along `dim` that the rank holds, section by section."""
-        rank, num_ranks = share_in(self.group, parallel)
+        rank, num_ranks = rank_in(self.group, parallel)
         ranges = []
         section_start = 0
         for section in self.sections:

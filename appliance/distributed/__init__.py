@@ -1,1 +1,1 @@
-"""What joins the ranks of one engine."""
+"""What joins the ranks of one engine, for tensor, pipeline, data and expert parallelism."""

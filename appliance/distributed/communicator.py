@@ -1,4 +1,4 @@
-"""The collectives of one rank. With one rank, each does nothing."""
+"""The collectives of one rank. With a single rank, each does nothing."""
 
 import json
 import os
@@ -10,106 +10,128 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from appliance.config.parallel import SINGLE_RANK, ParallelConfig, RendezvousConfig
+from appliance.config.parallel import SINGLE_RANK, ParallelConfig
 from appliance.distributed.rendezvous import Rendezvous
+
+_SENDER, _RECEIVER = 0, 1  # The ranks in the group of one hop between pipeline stages.
 
 
 class Communicator:
-    """NCCL and gloo take the same calls: sums and broadcasts, which both have for any device."""
+    """One rank's process groups, on NCCL or on gloo.
 
-    def __init__(self, device: torch.device, parallel: ParallelConfig = SINGLE_RANK) -> None:
+    It uses only all-reduce and broadcast, which both backends have for any device.
+    """
+
+    def __init__(
+        self,
+        device: torch.device,
+        parallel: ParallelConfig = SINGLE_RANK,
+        rendezvous: Rendezvous | None = None,
+    ) -> None:
+        """With a rendezvous, it blocks until all ranks have connected their groups."""
         self.device = device
         self.parallel = parallel
         self.allows_graphs = True
-        self._store: Any = None
-        self._stage: Any = None  # The ranks with the same layers.
-        self._experts: Any = None  # Those of them with the same part of different experts.
-        self._inbound: Any = None
-        self._outbound: Any = None
-        self._sending: deque[Any] = deque()
-        self._rounds = count()
-
-    def join(self, gathered: Rendezvous, rendezvous: RendezvousConfig) -> None:
-        parallel, self._store = self.parallel, gathered.store
-        (column, tp_size), stage, dist = parallel.mlp, parallel.pp_rank, _distributed()
-        is_nccl = self.device.type == "cuda" and not rendezvous.shares_gpu
-        self.allows_graphs, timeout = is_nccl, timedelta(seconds=rendezvous.seconds)
-
-        def connect(name: str, rank: int, size: int) -> Any:
-            store = dist.PrefixStore(name, gathered.store)
-            if is_nccl:  # Trainers' groups, which block, have the streams of the usual priority.
-                options = dist.ProcessGroupNCCL.Options(is_high_priority_stream=True)
-                options._timeout = timeout
-                return dist.ProcessGroupNCCL(store, rank, size, options)
-            if os.environ.get("GLOO_SOCKET_IFNAME"):
-                return dist.ProcessGroupGloo(store, rank, size, timeout)
-            options = dist.ProcessGroupGloo._Options()
-            options._devices = [dist.ProcessGroupGloo.create_device(hostname=gathered.host)]
-            options._timeout = timeout
-            return dist.ProcessGroupGloo(store, rank, size, options)
-
-        def group(name: str, rank: int, size: int) -> Any:
-            """Used once now: NCCL connects at a first use, which must not meet a step in flight."""
-            if size == 1:
-                return None
-            (made := connect(name, rank, size)).broadcast(
-                one := torch.zeros(1, device=self.device), 0
-            ).wait()
-            one.item()
-            return made
-
-        self._stage = group(f"stage {stage}", column, tp_size)
-        self._experts = group(f"experts {stage} {parallel.expert_width.number}", *parallel.experts)
-        # A group for each hop: NCCL would run both directions between two ranks on one stream.
-        for hop in range(
-            parallel.pp_size if column == 0 and parallel.pp_size > 1 else parallel.pp_size - 1
-        ):
-            if hop == stage:
-                self._outbound = group(f"hop {hop} {column}", 0, 2)
-            elif (hop + 1) % parallel.pp_size == stage:
-                self._inbound = group(f"hop {hop} {column}", 1, 2)
+        self._store = rendezvous.store if rendezvous else None
+        self._store_rounds = count()
+        self._pending_sends: deque[Any] = deque()
+        # A group is None where this rank would be alone in it.
+        self._tp_group: Any = None  # The ranks of this pipeline stage.
+        self._ep_group: Any = None  # Those of them with the same shard of different experts.
+        self._from_previous_stage: Any = None
+        self._to_next_stage: Any = None
+        if rendezvous:
+            self._connect(rendezvous)
 
     def all_reduce_min(self, *values: int) -> list[int]:
-        """Of each value, over all ranks."""
+        """The least of each value, over all ranks. It goes through the store, and so is slow."""
         if not self._store:
-            return [*values]
-        name = f"least {next(self._rounds)}"
-        self._store.set(f"{name} {self.parallel.rank}", json.dumps(values))
-        rows = [
-            json.loads(self._store.get(f"{name} {rank}"))
-            for rank in range(self.parallel.world_size)
-        ]
-        return [*map(min, zip(*rows, strict=True))]
+            return list(values)
+        key = f"min {next(self._store_rounds)}"
+        self._store.set(f"{key} {self.parallel.rank}", json.dumps(values))
+        ranks = range(self.parallel.world_size)
+        by_rank = [json.loads(self._store.get(f"{key} {rank}")) for rank in ranks]
+        return [min(column) for column in zip(*by_rank, strict=True)]
 
     def all_reduce_max(self, *values: int) -> list[int]:
         """The largest of each value, over all ranks."""
         return [-value for value in self.all_reduce_min(*(-value for value in values))]
 
     def all_reduce(self, x: Tensor) -> Tensor:
-        """In place, over the stage's ranks."""
-        if self._stage:
-            self._stage.allreduce([x]).wait()
+        """Sums `x` in place over the tensor-parallel ranks."""
+        if self._tp_group:
+            self._tp_group.allreduce([x]).wait()
         return x
 
     def broadcast(self, x: Tensor) -> None:
-        """From the stage's first rank to its others."""
-        if self._stage:
-            self._stage.broadcast(x, 0).wait()
+        """Copies `x` from the first tensor-parallel rank to the others."""
+        if self._tp_group:
+            self._tp_group.broadcast(x, 0).wait()
 
     def broadcast_expert(self, x: Tensor, source: int) -> None:
-        self._experts.broadcast(x, source).wait()
+        """Copies `x` from one expert-parallel rank to the others."""
+        self._ep_group.broadcast(x, source).wait()
 
     def receive(self, x: Tensor) -> None:
-        """From the stage before. Rank 0 hears from the last."""
-        self._inbound.broadcast(x, 0).wait()
+        """Fills `x` from the previous pipeline stage. Rank 0 hears from the last."""
+        self._from_previous_stage.broadcast(x, _SENDER).wait()
 
     def send(self, x: Tensor) -> None:
-        """It does not wait, so `x` must stay as it is."""
-        while self._sending and self._sending[0].is_completed():
-            self._sending.popleft()
-        if self._outbound:
-            self._sending.append(self._outbound.broadcast(x, 0))
+        """Sends `x` to the next pipeline stage. It does not wait, so `x` must stay as it is."""
+        while self._pending_sends and self._pending_sends[0].is_completed():
+            self._pending_sends.popleft()
+        if self._to_next_stage:
+            self._pending_sends.append(self._to_next_stage.broadcast(x, _SENDER))
+
+    def _connect(self, rendezvous: Rendezvous) -> None:
+        """Makes the groups, in the same order on all ranks, since each blocks for its members."""
+        parallel = self.parallel
+        stage = parallel.pp_rank
+        tp_rank = parallel.tp.rank
+        # NCCL refuses two ranks on one GPU, and a CUDA graph cannot hold gloo's collectives.
+        uses_nccl = self.device.type == "cuda" and not rendezvous.config.shares_gpu
+        self.allows_graphs = uses_nccl
+        new_group = _new_nccl_group if uses_nccl else _new_gloo_group
+
+        def connect(name: str, rank: int, size: int) -> Any:
+            if size == 1:
+                return None
+            group = new_group(rendezvous, name, rank, size)
+            # NCCL connects at a group's first use, which must not meet a step in flight.
+            probe = torch.zeros(1, device=self.device)
+            group.broadcast(probe, 0).wait()
+            probe.item()
+            return group
+
+        self._tp_group = connect(f"stage {stage}", tp_rank, parallel.tp_size)
+        self._ep_group = connect(f"experts {stage} {parallel.moe_tp.rank}", *parallel.moe_ep)
+        # A group for each hop: NCCL would run both directions between two ranks on one stream.
+        # Only rank 0 needs the last stage's output, so only its ring is closed.
+        is_ring = tp_rank == 0 and parallel.pp_size > 1
+        num_hops = parallel.pp_size if is_ring else parallel.pp_size - 1
+        for hop in range(num_hops):
+            if hop == stage:
+                self._to_next_stage = connect(f"hop {hop} {tp_rank}", _SENDER, 2)
+            elif (hop + 1) % parallel.pp_size == stage:
+                self._from_previous_stage = connect(f"hop {hop} {tp_rank}", _RECEIVER, 2)
 
 
-def _distributed() -> Any:
-    return torch.distributed  # Its stubs lack most of what we use.
+def _new_nccl_group(rendezvous: Rendezvous, name: str, rank: int, size: int) -> Any:
+    dist: Any = torch.distributed  # Its stubs lack most of this.
+    store = dist.PrefixStore(name, rendezvous.store)
+    # Trainers' groups, which block, have the streams of the usual priority.
+    options = dist.ProcessGroupNCCL.Options(is_high_priority_stream=True)
+    options._timeout = timedelta(seconds=rendezvous.config.timeout_seconds)
+    return dist.ProcessGroupNCCL(store, rank, size, options)
+
+
+def _new_gloo_group(rendezvous: Rendezvous, name: str, rank: int, size: int) -> Any:
+    dist: Any = torch.distributed  # Its stubs lack most of this.
+    store = dist.PrefixStore(name, rendezvous.store)
+    timeout = timedelta(seconds=rendezvous.config.timeout_seconds)
+    if os.environ.get("GLOO_SOCKET_IFNAME"):
+        return dist.ProcessGroupGloo(store, rank, size, timeout)
+    options = dist.ProcessGroupGloo._Options()
+    options._devices = [dist.ProcessGroupGloo.create_device(hostname=rendezvous.local_host)]
+    options._timeout = timeout
+    return dist.ProcessGroupGloo(store, rank, size, options)

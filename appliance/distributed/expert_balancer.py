@@ -1,4 +1,4 @@
-"""Watches how evenly the ranks' experts are loaded, records it, and moves experts to even it."""
+"""Expert-parallel load balancing (EPLB), and the recorder of the experts' loads."""
 
 import time
 from collections import deque
@@ -7,6 +7,7 @@ from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 from statistics import fmean
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -18,7 +19,7 @@ from appliance.config.model import DecoderSpec
 from appliance.config.parallel import BalanceConfig
 from appliance.distributed.communicator import Communicator
 from appliance.distributed.expert_map import initial_expert_map, rebalance
-from appliance.distributed.worker_links import answers
+from appliance.distributed.worker_links import wait_for_all
 from appliance.models.sharded_weights import ShardedWeights
 from appliance.protocol.commands import RefusedError
 from appliance.protocol.messages import BALANCE_WINDOWS
@@ -27,94 +28,135 @@ from appliance.protocol.workers import MoveExperts
 from appliance.runner.expert_loads import ExpertLoads
 from appliance.weight_sync.global_weights import GlobalWeights
 
-_RECORDED_STEPS = 1000
+_MAX_RECORDED_STEPS = 1000
+
+
+class _DueLayer(NamedTuple):
+    """A layer that waits to be rebalanced, with the tokens that each of its experts has had."""
+
+    layer: int
+    expert_tokens: NDArray[np.int64]
 
 
 class ExpertBalancer(StepHook):
-    """A step's balance is the ranks' mean load over the highest, averaged over the layers."""
+    """The step hook that measures how evenly the ranks are loaded, and moves experts to even it.
+
+    A step's balance is the ranks' mean load over the highest, averaged over the MoE layers.
+    """
 
     def __init__(
         self,
         config: BalanceConfig,
         spec: DecoderSpec,
-        whole: GlobalWeights,
+        *,
+        global_weights: GlobalWeights,
         loads: ExpertLoads,
         communicator: Communicator,
         replica: int,
         move_counter: Counter,
     ) -> None:
         assert spec.moe
-        self._move_counter = move_counter
         self._config = config
-        self._whole = whole
+        self._global_weights = global_weights
         self._loads = loads
         self._communicator = communicator
         self._replica = replica
-        self._layers = spec.moe_layers
-        first = initial_expert_map(spec.moe.num_experts, communicator.parallel.redundant)
-        self._placements = np.tile(first, (spec.num_layers, 1))
-        self._totals = np.zeros((spec.num_layers, spec.moe.num_experts), np.int64)  # Of this round.
-        self._steps = 0
-        self._balances: deque[float] = deque(maxlen=max(BALANCE_WINDOWS))
-        self._due: deque[tuple[int, NDArray[np.int64]]] = deque()  # Layers, with their totals.
-        self._recorded: deque[NDArray[np.int32]] = deque(maxlen=_RECORDED_STEPS)
+        self._move_counter = move_counter
+        self._moe_layers = spec.moe_layers
+        self._ep_size = communicator.parallel.ep_size
+
+        num_experts = spec.moe.num_experts
+        expert_map = initial_expert_map(num_experts, communicator.parallel.num_redundant_experts)
+        self._expert_maps = np.tile(expert_map, (spec.num_layers, 1))
+        # [layers, experts], since the last decision on whether to rebalance.
+        self._expert_tokens = np.zeros((spec.num_layers, num_experts), np.int64)
+        self._num_steps = 0
+        self._step_balances: deque[float] = deque(maxlen=max(BALANCE_WINDOWS))
+        self._due_layers: deque[_DueLayer] = deque()
+        self._recorded_steps: deque[NDArray[np.int32]] = deque(maxlen=_MAX_RECORDED_STEPS)
         self._is_recording = False
 
     @property
     def balance(self) -> tuple[float, ...]:
-        balances = self._balances or [1.0]
+        """The mean balance of the last steps, for each length in `BALANCE_WINDOWS`."""
+        balances = self._step_balances or [1.0]
         return tuple(fmean(islice(reversed(balances), steps)) for steps in BALANCE_WINDOWS)
 
     def after_commit(self, step: RetiredStep) -> None:
         if step.result.expert_loads is not None:
-            self._observe(step.result.expert_loads)
-
-    def _observe(self, by_slot: NDArray[np.int32]) -> None:
-        """One step's tokens, as [layers, slots]."""
-        layers, own = np.array(self._layers), by_slot[self._layers]
-        by_rank = own.reshape(len(layers), self._communicator.parallel.ep_size, -1).sum(2)
-        self._balances.append(float((by_rank.mean(1) / by_rank.max(1)).mean()))
-        cells = layers[:, None] * self._totals.shape[1] + self._placements[layers]
-        by_expert = np.bincount(cells.flatten(), own.flatten(), self._totals.size)
-        self._totals += (counts := by_expert.astype(np.int32).reshape(self._totals.shape))
-        if self._is_recording:
-            self._recorded.append(counts)
-        self._steps += 1
-        if self._config.interval and not self._steps % self._config.interval and not self._due:
-            if self.balance[-1] <= self._config.threshold:
-                self._due += [(layer, self._totals[layer].copy()) for layer in self._layers]
-            self._totals[:] = 0
+            self._count_step(step.result.expert_loads)
+            self._schedule_rebalancing()
 
     def before_plan(self, drain: Callable[[], None]) -> None:
-        """Moves one layer's experts, so that the pause is short. An open update puts it off."""
-        whole, weights = self._whole, self._whole.weights
-        if not self._due or not whole.lock.acquire(blocking=False):
+        """Rebalances one layer at a time, so that the pause is short.
+
+        A staged update has shards for the experts where they are now, and so puts this off. The
+        loop never waits for the lock, since its holder may be waiting for other ranks.
+        """
+        lock = self._global_weights.expert_map_lock
+        if not self._due_layers or not lock.acquire(blocking=False):
             return
         try:
-            if whole.open_stagings:
-                return
-            layer, totals = self._due.popleft()
-            old = self._placements[layer]
-            new = rebalance(old, totals, self._communicator.parallel.ep_size)
-            if moved := int((old != new).sum()):
-                assert isinstance(weights, ShardedWeights)
-                drain()
-                others = whole.workers.start_all(MoveExperts(layer, new.tolist()))
-                weights.move_experts(layer, new.tolist(), self._communicator)
-                answers(others)
-                self._placements[layer] = new
-                self._loads.set_expert_map(layer, new)
-                self._move_counter.inc(moved)
+            if not self._global_weights.has_open_stagings:
+                self._rebalance(self._due_layers.popleft(), drain)
         finally:
-            whole.lock.release()
+            lock.release()
 
     def record(self, action: str) -> list[str]:
-        if action != "dump":
-            if action == "start":
-                self._recorded.clear()
-            self._is_recording = action == "start"
-            return []
-        counts = np.array(self._recorded, np.int32).reshape(-1, *self._totals.shape)
+        """Starts, stops or dumps the recording. Returns the names of the files that it wrote."""
+        if action == "dump":
+            return [self._dump().name]
+        if action == "start":
+            self._recorded_steps.clear()
+        self._is_recording = action == "start"
+        return []
+
+    def _count_step(self, slot_tokens: NDArray[np.int32]) -> None:
+        """Adds one step's tokens, given as [layers, expert slots]."""
+        layers = np.array(self._moe_layers)
+        by_slot = slot_tokens[layers]
+        by_rank = by_slot.reshape(len(layers), self._ep_size, -1).sum(axis=2)
+        self._step_balances.append(float((by_rank.mean(axis=1) / by_rank.max(axis=1)).mean()))
+
+        # One bincount sums the copies of each expert, for all layers at once.
+        totals = self._expert_tokens
+        flat_indices = layers[:, None] * totals.shape[1] + self._expert_maps[layers]
+        flat_counts = np.bincount(flat_indices.flatten(), by_slot.flatten(), totals.size)
+        by_expert = flat_counts.astype(np.int32).reshape(totals.shape)
+        totals += by_expert
+        if self._is_recording:
+            self._recorded_steps.append(by_expert)
+        self._num_steps += 1
+
+    def _schedule_rebalancing(self) -> None:
+        interval = self._config.interval
+        if not interval or self._num_steps % interval != 0 or self._due_layers:
+            return
+        if self.balance[-1] <= self._config.threshold:
+            for layer in self._moe_layers:
+                self._due_layers.append(_DueLayer(layer, self._expert_tokens[layer].copy()))
+        self._expert_tokens[:] = 0
+
+    def _rebalance(self, due: _DueLayer, drain: Callable[[], None]) -> None:
+        old_map = self._expert_maps[due.layer]
+        new_map = rebalance(old_map, due.expert_tokens, self._ep_size)
+        num_moves = np.count_nonzero(old_map != new_map)
+        if not num_moves:
+            return
+        weights = self._global_weights.weights
+        assert isinstance(weights, ShardedWeights)
+        drain()
+        task = MoveExperts(due.layer, new_map.tolist())
+        worker_moves = self._global_weights.workers.submit_all(task)  # All ranks must take part.
+        weights.move_experts(task.layer, task.expert_map, self._communicator)
+        wait_for_all(worker_moves)
+        self._expert_maps[due.layer] = new_map
+        self._loads.set_expert_map(due.layer, new_map)
+        self._move_counter.inc(int(num_moves))
+
+    def _dump(self) -> Path:
+        """Writes the recorded steps in the format of SGLang's recorder, and forgets them."""
+        counts = np.array(self._recorded_steps, np.int32).reshape(-1, *self._expert_tokens.shape)
         folder = Path(self._config.folder)
         path = folder / f"expert_distribution_recorder_{time.time()}_{self._replica}.pt"
         content = {
@@ -129,5 +171,5 @@ class ExpertBalancer(StepHook):
             with suppress(OSError):
                 path.unlink()
             raise RefusedError(f"cannot write the dump: {first_line(error)}") from None
-        self._recorded.clear()
-        return [path.name]
+        self._recorded_steps.clear()
+        return path

@@ -1,70 +1,96 @@
-"""Which expert lies in which slot. Each rank has an equal run of slots, and no expert twice."""
+"""Expert maps, which say which logical expert lies in each physical slot of a layer.
+
+Each expert-parallel rank has an equal run of slots, and no expert twice. With redundant experts,
+there are more slots than experts, and the copies of an expert share its tokens.
+"""
 
 import numpy as np
 from numpy.typing import NDArray
 
-ExpertMap = NDArray[np.int64]  # The expert in each slot of one layer.
-TURNS = 64  # Tokens take an expert's copies in turn, by their index in the step modulo this.
-_PASSES = 3  # A spare copy may first have to leave a rank that has the busy expert already.
-_LEAST_GAIN = 0.01  # Of the busiest rank's load, for a change to be worth its copies.
+ExpertMap = NDArray[np.int64]
+# Tokens go to an expert's copies round-robin, by their index in the step modulo this.
+_ROUND_ROBIN_PERIOD = 64
+_NUM_PASSES = 3  # A spare copy may first have to leave a rank that has the busy expert already.
+_MIN_GAIN = 0.01  # Of the busiest rank's load, for a new map to be worth its copies.
+_MIN_SWAP_GAIN = _MIN_GAIN / 10
 
 
-def initial_expert_map(experts: int, redundant: int) -> ExpertMap:
-    return np.arange(experts + redundant) % experts
+def initial_expert_map(num_experts: int, num_redundant: int) -> ExpertMap:
+    return np.arange(num_experts + num_redundant) % num_experts
 
 
-def slots_by_turn(expert_map: ExpertMap, experts: int) -> NDArray[np.int64]:
-    """[experts, turns]: the slot that a token goes to."""
-    copies = np.bincount(expert_map, minlength=experts)
-    turns = np.arange(TURNS if len(expert_map) > experts else 1)
-    first = np.cumsum(copies) - copies
-    indices = first[:, None] + turns % copies[:, None]
-    return np.array(np.argsort(expert_map, kind="stable")[indices], np.int64)
+def logical_to_physical(expert_map: ExpertMap, num_experts: int) -> NDArray[np.int64]:
+    """The slot that takes a token, as [experts, the token's index modulo the number of columns]."""
+    period = _ROUND_ROBIN_PERIOD if len(expert_map) > num_experts else 1
+    num_copies = np.bincount(expert_map, minlength=num_experts)
+    slots_by_expert = np.argsort(expert_map, kind="stable")
+    first_copy = np.cumsum(num_copies) - num_copies
+    chosen_copy = np.arange(period) % num_copies[:, None]
+    return np.array(slots_by_expert[first_copy[:, None] + chosen_copy], np.int64)
 
 
-def rebalance(expert_map: ExpertMap, loads: NDArray[np.int64], ranks: int) -> ExpertMap:
-    """Improves on the placement that there is, so that few experts move."""
-    better = expert_map.reshape(ranks, -1).copy()
-    for _ in range(_PASSES):
-        _copy_the_busiest(better, loads)
-        while _swap_once(better, loads):
+def rebalance(expert_map: ExpertMap, loads: NDArray[np.int64], num_ranks: int) -> ExpertMap:
+    """A map that lowers the busiest rank's load, given each expert's, or else the same map.
+
+    It starts from the present map, so that few experts move.
+    """
+    present = expert_map.reshape(num_ranks, -1)
+    candidate = present.copy()
+    for _ in range(_NUM_PASSES):
+        _replicate_busiest(candidate, loads)
+        while _swap_once(candidate, loads):
             pass
-    before, after = (
-        _slot_loads(p.reshape(ranks, -1), loads).sum(1).max() for p in (expert_map, better)
-    )
-    return better.flatten() if after < before * (1 - _LEAST_GAIN) else expert_map
+    peak_before = _slot_loads(present, loads).sum(axis=1).max()
+    peak_after = _slot_loads(candidate, loads).sum(axis=1).max()
+    return candidate.flatten() if peak_after < peak_before * (1 - _MIN_GAIN) else expert_map
 
 
-def _slot_loads(held: ExpertMap, loads: NDArray[np.int64]) -> NDArray[np.float64]:
-    shares: NDArray[np.float64] = loads / np.bincount(held.flatten(), minlength=len(loads))
-    return shares[held]
+def _slot_loads(by_rank: ExpertMap, loads: NDArray[np.int64]) -> NDArray[np.float64]:
+    """The load of each slot. Like `by_rank`, it is [ranks, slots of a rank]."""
+    num_copies = np.bincount(by_rank.flatten(), minlength=len(loads))
+    load_per_copy: NDArray[np.float64] = loads / num_copies
+    return load_per_copy[by_rank]
 
 
-def _copy_the_busiest(held: ExpertMap, loads: NDArray[np.int64]) -> None:
-    """`held` is [ranks, slots]. Spare copies of quiet experts become copies of busy ones."""
-    wanted = np.ones_like(loads)
-    for _ in range(held.size - len(loads)):
-        wanted[np.argmax(np.where(wanted < len(held), loads / wanted, -1))] += 1
+def _replicate_busiest(by_rank: ExpertMap, loads: NDArray[np.int64]) -> None:
+    """Turns spare copies of quiet experts into copies of busy ones, in place."""
+    num_ranks = len(by_rank)
+    wanted_copies = np.ones_like(loads)
+    for _ in range(by_rank.size - len(loads)):
+        load_per_copy = np.where(wanted_copies < num_ranks, loads / wanted_copies, -1)
+        wanted_copies[np.argmax(load_per_copy)] += 1
+
     for expert in np.argsort(-loads, kind="stable"):
-        while (surplus := np.bincount(held.flatten()) - wanted)[expert] < 0:
-            is_spare = (surplus[held] > 0) & ~(held == expert).any(1, keepdims=True)
-            if not is_spare.any():
+        while True:
+            surplus = np.bincount(by_rank.flatten()) - wanted_copies
+            if surplus[expert] >= 0:
                 break
-            totals = _slot_loads(held, loads).sum(1, keepdims=True)
-            held.flat[np.argmin(np.where(is_spare, totals, np.inf))] = expert
+            rank_has_expert = (by_rank == expert).any(axis=1, keepdims=True)
+            is_usable = (surplus[by_rank] > 0) & ~rank_has_expert
+            if not is_usable.any():
+                break
+            rank_loads = _slot_loads(by_rank, loads).sum(axis=1, keepdims=True)
+            slot_on_idlest_rank = np.argmin(np.where(is_usable, rank_loads, np.inf))
+            by_rank.flat[slot_on_idlest_rank] = expert
 
 
-def _swap_once(held: ExpertMap, loads: NDArray[np.int64]) -> bool:
-    """Of one of the busiest rank's experts with the one elsewhere that helps most."""
-    each = _slot_loads(held, loads)
-    totals = each.sum(1)
-    top = int(totals.argmax())
-    shift = each[top][:, None, None] - each  # [its slots, ranks, slots]
-    peaks = np.maximum(totals[top] - shift, totals[:, None] + shift)
-    is_there = (held[top][:, None, None] == held).any(2, keepdims=True)
-    peaks[is_there | np.isin(held, held[top])] = np.inf
-    slot, *other = np.unravel_index(peaks.argmin(), peaks.shape)
-    if peaks.min() >= totals[top] * (1 - _LEAST_GAIN / 10):
+def _swap_once(by_rank: ExpertMap, loads: NDArray[np.int64]) -> bool:
+    """Makes the best swap between the busiest rank and another, in place, if any helps enough."""
+    slot_loads = _slot_loads(by_rank, loads)
+    rank_loads = slot_loads.sum(axis=1)
+    busiest = int(rank_loads.argmax())
+
+    # These have an entry for each swap: [slots of the busiest rank, ranks, slots of a rank].
+    moved_load = slot_loads[busiest][:, None, None] - slot_loads
+    peaks = np.maximum(rank_loads[busiest] - moved_load, rank_loads[:, None] + moved_load)
+    other_has_expert = (by_rank[busiest][:, None, None] == by_rank).any(axis=2, keepdims=True)
+    busiest_has_expert = np.isin(by_rank, by_rank[busiest])
+    peaks[other_has_expert | busiest_has_expert] = np.inf
+
+    if peaks.min() >= rank_loads[busiest] * (1 - _MIN_SWAP_GAIN):
         return False
-    held[top, slot], held[*other] = held[*other], held[top, slot]
+    slot, other_rank, other_slot = np.unravel_index(peaks.argmin(), peaks.shape)
+    expert = by_rank[busiest, slot]
+    by_rank[busiest, slot] = by_rank[other_rank, other_slot]
+    by_rank[other_rank, other_slot] = expert
     return True

@@ -13,8 +13,8 @@ from appliance.config.telemetry import TelemetryConfig
 from appliance.distributed.communicator import Communicator
 from appliance.distributed.expert_balancer import ExpertBalancer
 from appliance.distributed.rendezvous import gather_ranks
-from appliance.distributed.worker import Driver, Worker
-from appliance.distributed.worker_links import Workers
+from appliance.distributed.worker import Worker
+from appliance.distributed.worker_links import DriverLink, Workers
 from appliance.engine.calibration import measure_draft_costs
 from appliance.engine.compatibility import rank_settings
 from appliance.engine.costs import StepCost
@@ -58,12 +58,13 @@ def build_engine(
 ) -> Engine:
     """Builds rank 0, once all worker ranks have come."""
     with _explaining_out_of_memory():
-        communicator = Communicator(choose_device(config), config.parallel)
+        device = choose_device(config)
+        rendezvous = None
         workers = Workers()
         if config.parallel.world_size > 1:
-            gathered = gather_ranks(config.parallel, config.rendezvous, rank_settings(config))
-            workers = Workers(gathered.ends, on_loss)
-            communicator.join(gathered, config.rendezvous)
+            rendezvous = gather_ranks(config.parallel, config.rendezvous, rank_settings(config))
+            workers = Workers(rendezvous.sockets, on_loss)
+        communicator = Communicator(device, config.parallel, rendezvous)
         return _build_engine(
             load_rank(config, communicator), workers, telemetry, phases or Phases()
         )
@@ -72,15 +73,15 @@ def build_engine(
 def build_worker(config: EngineConfig, on_loss: OnLoss) -> Worker:
     """Builds any rank but the first."""
     with _explaining_out_of_memory():
-        communicator = Communicator(choose_device(config), config.parallel)
-        gathered = gather_ranks(config.parallel, config.rendezvous, rank_settings(config))
-        driver = Driver(gathered.ends[0], partial(on_loss, 0))
-        communicator.join(gathered, config.rendezvous)
+        device = choose_device(config)
+        rendezvous = gather_ranks(config.parallel, config.rendezvous, rank_settings(config))
+        driver = DriverLink(rendezvous.sockets[0], config.parallel.rank, partial(on_loss, 0))
+        communicator = Communicator(device, config.parallel, rendezvous)
         rank = load_rank(config, communicator)
         weights = rank.model.weights
         assert isinstance(weights, ShardedWeights)
         state, stage = rank.runner_builder().worker_stage()
-        return Worker(driver, weights, state, stage, communicator)
+        return Worker(driver, weights=weights, state=state, stage=stage, communicator=communicator)
 
 
 def _build_engine(
@@ -210,11 +211,11 @@ def _expert_balancer(
     return ExpertBalancer(
         config.balance,
         decoder,
-        weights,
-        runner.expert_loads,
-        rank.communicator,
-        config.replica,
-        metrics.expert_moves,
+        global_weights=weights,
+        loads=runner.expert_loads,
+        communicator=rank.communicator,
+        replica=config.replica,
+        move_counter=metrics.expert_moves,
     )
 
 

@@ -100,7 +100,7 @@ class LoopCommands:
                 engine.profiler.stop(folder)
             case SetLogLevel(level):
                 set_log_level(level)
-                engine.workers.tell(action)
+                engine.workers.send(action)
         return None
 
     def _flush(self, command_id: int, flush: FlushCache, reply: Reply) -> None:

@@ -44,8 +44,10 @@ def start_cuda(gpu_id: int) -> None:
 def choose_device(config: EngineConfig) -> torch.device:
     """Also makes it the process's device, and sets torch's threads for it."""
     if not wants_gpu(config.device):
-        if config.rendezvous.neighbours > 1:
-            torch.set_num_threads(max(torch.get_num_threads() // config.rendezvous.neighbours, 1))
+        if config.rendezvous.num_local_ranks > 1:
+            torch.set_num_threads(
+                max(torch.get_num_threads() // config.rendezvous.num_local_ranks, 1)
+            )
         return torch.device("cpu")
     start_cuda(config.gpu_id)
     torch.cuda.set_device(config.gpu_id)

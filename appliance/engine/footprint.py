@@ -40,7 +40,7 @@ def measure_footprint(
         own = local_spec(decoder, parallel)
         specs = [own]
         groups = cache_groups(own, config.swa_full_tokens_ratio)
-        stage_layers = parallel.layers(own.num_layers)
+        stage_layers = parallel.stage_layers(own.num_layers)
         page_bytes = [group.page_bytes(stage_layers, kv_dtype.itemsize) for group in groups]
         if parallel.rank == 0:
             draft = config.speculation.model if config.speculation else None

@@ -12,7 +12,7 @@ from appliance.config.model import AttentionSpec, DecoderSpec
 from appliance.engine.device import decoder_specs, is_before_ampere
 from appliance.kernels import reference
 from appliance.kernels.interface import Kernels
-from appliance.weight_sync.staging import Stash
+from appliance.weight_sync.staging import StagingKernel
 
 log = logging.getLogger(__name__)
 _HOPPER = 9
@@ -40,7 +40,7 @@ def choose_kernels(config: EngineConfig, dtype: torch.dtype, device: torch.devic
     return reference
 
 
-def choose_staging_kernel(kernels: Kernels) -> Stash | None:
+def choose_staging_kernel(kernels: Kernels) -> StagingKernel | None:
     """The kernel that stages a weight update in one launch, if these kernels have one."""
     if kernels is reference:
         return None

@@ -43,12 +43,12 @@ def build_kv_sharing(
         return KVSharing(connector=connector, events=events)
 
     assert runner.state.host_pages
-    weights = registry.whole
+    weights = registry.global_weights
     store = PageStore(
         HostTable(rank.plan.runner.host_pages),
         runner.state.host_pages,
         weights.workers,
-        [description.page_bytes for description in weights.descriptions],
+        [description.host_page_bytes for description in weights.worker_descriptions],
     )
     receiver = None
     if config.kv_transfer and config.kv_transfer.mode == "decode":
@@ -76,8 +76,8 @@ def build_bootstrap_server(
         return None
     return BootstrapServer(
         config.kv_transfer,
-        config.replica,
-        sharing.offloader,
-        scheduler.outputs.abort,
-        KVTransferMetrics(metrics.labels),
+        replica=config.replica,
+        offloader=sharing.offloader,
+        abort=scheduler.outputs.abort,
+        metrics=KVTransferMetrics(metrics.labels),
     )

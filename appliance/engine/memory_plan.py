@@ -63,7 +63,9 @@ def plan_memory(config: EngineConfig, communicator: Communicator | None = None) 
     footprint = measure_footprint(config, device, dtype, kv_dtype)
     step, budget = _choose_step(config, footprint, dtype, communicator)
 
-    free_host_bytes = memory.free_and_total(torch.device("cpu"))[0] // config.rendezvous.neighbours
+    free_host_bytes = (
+        memory.free_and_total(torch.device("cpu"))[0] // config.rendezvous.num_local_ranks
+    )
     budget, free_host_bytes = communicator.all_reduce_min(budget, free_host_bytes)
     weight_bytes, *page_bytes = communicator.all_reduce_max(
         footprint.weight_bytes, *footprint.page_bytes
@@ -124,7 +126,7 @@ def _choose_step(
     """The largest step of all ranks, and the bytes that it leaves this one for KV and adapters."""
     device = communicator.device
     is_shared = config.rendezvous.shares_gpu or device.type != "cuda"
-    num_ranks = config.rendezvous.neighbours if is_shared else 1
+    num_ranks = config.rendezvous.num_local_ranks if is_shared else 1
     free_bytes = memory.free_and_total(device)[0] // num_ranks
     free_bytes -= footprint.weight_bytes + footprint.reserved_bytes
 

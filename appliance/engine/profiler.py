@@ -71,7 +71,7 @@ class Profiler:
         self.stop()  # Admin allows one session at a time, so it has forgotten any other.
         deadline = time.monotonic() + (options.duration_seconds or _MAX_SECONDS)
         self._session = _Session(options, deadline)
-        self._workers.tell(options)
+        self._workers.send(options)
 
     def stop(self, folder: str | None = None) -> None:
         """Ends the session that writes to `folder`, or with None, any."""
@@ -81,7 +81,7 @@ class Profiler:
         self._save_trace(session)
         self._session = None
         folder = session.options.folder
-        traces_by_rank = self._workers.ask(StopProfile(folder))
+        traces_by_rank = self._workers.call_all(StopProfile(folder))
         try:
             for rank, traces in enumerate(traces_by_rank, 1):
                 for name, data in traces.items():

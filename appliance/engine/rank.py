@@ -21,7 +21,7 @@ from appliance.runner.encoder_runner import EncoderRunner
 from appliance.runner.graph_sizes import GraphSizes, decode_graph_sizes, prefill_graph_sizes
 from appliance.runner.model_runner import ModelRunner
 from appliance.runner.steps import Runner
-from appliance.weight_sync.checksum import tensor_sum
+from appliance.weight_sync.checksum import tensor_checksum
 
 log = logging.getLogger(__name__)
 
@@ -115,7 +115,7 @@ def load_rank(config: EngineConfig, communicator: Communicator) -> LoadedRank:
         communicator=communicator,
         max_length=plan.runner.max_length,
         max_step_tokens=plan.runner.max_tokens,
-        checksum=tensor_sum,
+        checksum=tensor_checksum,
     )
     return LoadedRank(
         config=config, communicator=communicator, plan=plan, kernels=kernels, model=model

@@ -75,7 +75,7 @@ class Reporter:
             self._events.replay()
         outputs = engine.scheduler.outputs.take()
         if engine.bootstrap_server is not None:
-            outputs = engine.bootstrap_server.release(outputs)
+            outputs = engine.bootstrap_server.filter_outputs(outputs)
         self._send(outputs, with_heartbeat=with_heartbeat)
 
     def heartbeat(self) -> None:

@@ -31,7 +31,7 @@ class SleepController:
             try:
                 for tag in sorted(tags - memory.released):
                     num_bytes += memory.release(tag)
-                    num_bytes += sum(self._engine.workers.ask(ReleaseMemory(frozenset([tag]))))
+                    num_bytes += sum(self._engine.workers.call_all(ReleaseMemory(frozenset([tag]))))
             finally:
                 self._loop.call(self._wake_if_resumed)
             return num_bytes
@@ -40,7 +40,7 @@ class SleepController:
         memory = self._engine.memory
         with self._weights_lock:
             for tag in sorted(tags & memory.released, reverse=True):
-                self._engine.workers.ask(ResumeMemory(frozenset([tag])))
+                self._engine.workers.call_all(ResumeMemory(frozenset([tag])))
                 memory.resume(tag)
             self._loop.call(self._wake_if_resumed)
 

@@ -22,7 +22,7 @@ from appliance.protocol.weights import (
 )
 from appliance.weight_sync.commands import WeightSync
 from appliance.weight_sync.loop_calls import LoopCalls
-from appliance.weight_sync.updater import UpdateTarget
+from appliance.weight_sync.target import UpdateTarget
 
 log = logging.getLogger(__name__)
 

@@ -22,7 +22,7 @@ class ModelEnv:
     @property
     def stage_layers(self) -> range:
         """The layers of this rank's pipeline stage."""
-        return self.communicator.parallel.layers(self.model.num_layers)
+        return self.communicator.parallel.stage_layers(self.model.num_layers)
 
     @cached_property
     def lora_indices(self) -> dict[str, int]:

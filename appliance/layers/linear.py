@@ -4,7 +4,7 @@ from torch import Tensor
 
 from appliance.config.layout import LinearModule, LinearSpec
 from appliance.config.model import Activation
-from appliance.config.sharding import shard_shape, share_in
+from appliance.config.sharding import rank_in, shard_shape
 from appliance.kernels.interface import Norm, Projected
 from appliance.layers.context import ForwardContext
 from appliance.layers.env import ModelEnv
@@ -74,7 +74,7 @@ class Linear:
 def _create_bias(modules: tuple[LinearModule, ...], params: Parameters) -> Tensor | None:
     """Declares the bias. Row-parallel results are summed, so only their first rank has it."""
     row_sharding = modules[0].input_sharding
-    if row_sharding and share_in(row_sharding.group, params.parallel).number > 0:
+    if row_sharding and rank_in(row_sharding.group, params.parallel).rank > 0:
         return None
     return params.add_stacked(
         [

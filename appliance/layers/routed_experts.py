@@ -11,7 +11,7 @@ from appliance.config.layout import LinearSpec
 from appliance.config.model import MlpSpec, MoESpec
 from appliance.config.parallel import ParallelConfig
 from appliance.distributed.communicator import Communicator
-from appliance.distributed.expert_map import ExpertMap, initial_expert_map, slots_by_turn
+from appliance.distributed.expert_map import ExpertMap, initial_expert_map, logical_to_physical
 from appliance.kernels.interface import ExpertWeights, as_bytes
 from appliance.layers.env import ModelEnv
 from appliance.layers.linear import Linear
@@ -21,7 +21,7 @@ from appliance.layers.parameters import Parameters
 def local_experts(expert_map: ExpertMap, parallel: ParallelConfig) -> list[int]:
     """Returns the expert in each of the rank's slots."""
     by_rank = expert_map.reshape(parallel.ep_size, -1)
-    return [int(expert) for expert in by_rank[parallel.experts.number]]
+    return [int(expert) for expert in by_rank[parallel.moe_ep.rank]]
 
 
 class RoutedExperts:
@@ -35,7 +35,7 @@ class RoutedExperts:
         self._spec = spec
         self._params = params
         self._kernels = env.kernels
-        expert_map = initial_expert_map(spec.num_experts, params.parallel.redundant)
+        expert_map = initial_expert_map(spec.num_experts, params.parallel.num_redundant_experts)
         experts = local_experts(expert_map, params.parallel)
         mlp = MlpSpec(spec.intermediate_size, spec.bias)
         gate_up = layout.gate_up_proj(mlp, env.model.hidden_size, group="expert")
@@ -59,7 +59,7 @@ class RoutedExperts:
     def move(self, old: ExpertMap, new: ExpertMap, communicator: Communicator) -> None:
         """Moves the experts from one map's slots to another's, in place, so graphs stay valid."""
         parallel = communicator.parallel
-        ep_rank = parallel.experts.number
+        ep_rank = parallel.moe_ep.rank
         sizes = [tensor.nbytes for tensor in self._slots[0].values()]
         arrivals = {}  # A slot is written only when all have been read.
         for target in np.flatnonzero(old != new):
@@ -87,7 +87,7 @@ class RoutedExperts:
         parallel = self._params.parallel
         return ExpertWeights(
             count=len(self._slots),
-            width=self._spec.intermediate_size // parallel.expert_width.size,
+            width=self._spec.intermediate_size // parallel.moe_tp.size,
             up=self._gate_up.weight,
             up_bias=self._gate_up.bias,
             down=self._down.weight,
@@ -106,8 +106,8 @@ class RoutedExperts:
     def _local_slots(self, expert_map: ExpertMap) -> Tensor:
         """Returns [experts, turns]: this rank's slot, or one past the last for another rank's."""
         num_slots = len(self._slots)
-        first_slot = self._params.parallel.experts.number * num_slots
-        slots = slots_by_turn(expert_map, self._spec.num_experts) - first_slot
+        first_slot = self._params.parallel.moe_ep.rank * num_slots
+        slots = logical_to_physical(expert_map, self._spec.num_experts) - first_slot
         return torch.from_numpy(np.where((slots >= 0) & (slots < num_slots), slots, num_slots))
 
     def _tensors_of(self, expert: int) -> dict[str, Tensor]:

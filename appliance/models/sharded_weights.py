@@ -8,7 +8,7 @@ from torch import Tensor
 
 from appliance.config.model import DecoderSpec
 from appliance.config.parallel import ParallelConfig
-from appliance.config.sharding import shard_shape, share_in
+from appliance.config.sharding import rank_in, shard_shape
 from appliance.distributed.communicator import Communicator
 from appliance.distributed.expert_map import ExpertMap, initial_expert_map
 from appliance.layers.parameters import Parameters, Placement
@@ -43,7 +43,7 @@ class ShardedWeights(DecoderWeights):
         self._routed_experts = routed_experts
         self._expert_maps: dict[int, ExpertMap] = {}  # By layer, of all pipeline stages.
         if spec.moe:
-            initial = initial_expert_map(spec.moe.num_experts, self.parallel.redundant)
+            initial = initial_expert_map(spec.moe.num_experts, self.parallel.num_redundant_experts)
             self._expert_maps = dict.fromkeys(spec.moe_layers, initial)
 
     def should_load(self, name: str) -> bool:
@@ -56,7 +56,7 @@ class ShardedWeights(DecoderWeights):
             return module_weight in self.tensors
         layer = layer_of(table_name)
         if layer is not None and layer < self.spec.num_layers:
-            return layer in self.parallel.layers(self.spec.num_layers)
+            return layer in self.parallel.stage_layers(self.spec.num_layers)
         return self.parallel.rank == 0  # Rank 0 reads what belongs nowhere, and so refuses it.
 
     def local_shard(self, name: str, tensor: Tensor) -> Tensor | None:
@@ -81,9 +81,9 @@ class ShardedWeights(DecoderWeights):
         """Returns the ranks that may have a shard. Of some biases and norms, only a few do."""
         layer, expert, _ = self._placement(name)
         if layer is None:
-            return [self.parallel.at(0)]
-        ranks = map(self.parallel.at, range(self.parallel.world_size))
-        stage = [rank for rank in ranks if layer in rank.layers(self.spec.num_layers)]
+            return [self.parallel.with_rank(0)]
+        ranks = map(self.parallel.with_rank, range(self.parallel.world_size))
+        stage = [rank for rank in ranks if layer in rank.stage_layers(self.spec.num_layers)]
         if expert is None:
             return stage
         return [rank for rank in stage if expert in local_experts(self._expert_maps[layer], rank)]
@@ -95,7 +95,7 @@ class ShardedWeights(DecoderWeights):
         if not sharding or shard.shape == tensor.shape:
             self.checksums[name] = self._checksum(shard)
             return
-        rank, num_ranks = share_in(sharding.group, self.parallel)
+        rank, num_ranks = rank_in(sharding.group, self.parallel)
         if zlib.crc32(name.encode()) % num_ranks == rank:
             self.checksums[name] = self._checksum(tensor.to(shard).contiguous())
 

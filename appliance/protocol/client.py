@@ -15,7 +15,7 @@ from appliance.protocol.replica import Replica
 from appliance.protocol.replica_router import ReplicaRouter, ReplicaRouting
 from appliance.protocol.request import Request
 from appliance.protocol.supervisor_status import SupervisorStatus
-from appliance.protocol.weights import Change, JoinGroup, ListVersions, ReadWeight, State
+from appliance.protocol.weights import AllReplicasAction, JoinGroup, ListVersions, ReadWeight, State
 
 _DEFAULT_ROUTING = ReplicaRouting()
 _POLL_SECONDS = 0.01
@@ -171,11 +171,11 @@ class EngineClient:
     def _targets(self, action: Action) -> list[Replica]:
         """The replicas to send a command to, the one with the newest weights first.
 
-        A `Change` needs every replica. Any other command goes to those that are available.
+        An `AllReplicasAction` needs every replica. Any other goes to those that are available.
         """
         if reason := self.unavailable_reason:
             raise EngineUnavailableError(reason)
-        if isinstance(action, Change):
+        if isinstance(action, AllReplicasAction):
             for replica in self.replicas:
                 if reason := replica.unavailable_reason:
                     raise EngineUnavailableError(f"replica {replica.number}: {reason}")

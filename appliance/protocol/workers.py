@@ -1,6 +1,6 @@
-"""What rank 0 tells the other ranks of its engine."""
+"""The messages between rank 0 and the worker ranks of its engine."""
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from appliance.protocol.commands import Ack, SetLogLevel, StartProfile, StopProfile
 from appliance.protocol.plan import Admission, PageCopy, PageGrant, PageMove, Plan, Prefix
@@ -16,13 +16,21 @@ from appliance.protocol.weights import (
 _NO_REQUEST = Request(0, [], Sampling(0))
 
 
-class Introduction(Struct, frozen=True):
+class RendezvousRequest(Struct, frozen=True):
+    """A worker rank's first message.
+
+    This and the reply are encoded alike in all releases, so that nodes of two releases are told
+    that they differ.
+    """
+
     rank: int
-    traits: dict[str, str]  # What all ranks must agree on.
+    settings: dict[str, str] = field(name="traits")  # What all ranks must agree on.
 
 
-class Welcome(Struct, frozen=True):
-    store: str = ""  # A file, or a port of rank 0's machine.
+class RendezvousReply(Struct, frozen=True):
+    """Rank 0's answer, once all ranks have come or one has been refused."""
+
+    store: str = ""  # Of torch.distributed: a file, or a port of rank 0's machine.
     refusal: str = ""
 
 
@@ -49,12 +57,15 @@ class Step(Struct, frozen=True, tag=True, kw_only=True):
     owners: list[SlotOwner]
 
     @classmethod
-    def of(cls, plan: Plan) -> "Step":
-        owners = [SlotOwner(a.slot, a.adapter_slot, a.attn_dp_rank) for a in plan.admissions]
-        shared = {name: getattr(plan, name) for name in cls.__struct_fields__ if name != "owners"}
-        return cls(owners=owners, **shared)
+    def from_plan(cls, plan: Plan) -> "Step":
+        owners = [
+            SlotOwner(admission.slot, admission.adapter_slot, admission.attn_dp_rank)
+            for admission in plan.admissions
+        ]
+        return cls(owners=owners, **{name: getattr(plan, name) for name in _PLAN_FIELDS})
 
-    def plan(self) -> Plan:
+    def to_plan(self) -> Plan:
+        """A plan whose admissions have no request and no tokens, which only rank 0 reads."""
         admissions = [
             Admission(
                 slot=owner.slot,
@@ -68,11 +79,15 @@ class Step(Struct, frozen=True, tag=True, kw_only=True):
             )
             for owner in self.owners
         ]
-        shared = {name: getattr(self, name) for name in self.__struct_fields__ if name != "owners"}
-        return Plan(admissions=admissions, **shared)
+        return Plan(admissions=admissions, **{name: getattr(self, name) for name in _PLAN_FIELDS})
+
+
+_PLAN_FIELDS = tuple(name for name in Step.__struct_fields__ if name != "owners")
 
 
 class LoadAdapter(Struct, frozen=True, tag=True):
+    """Puts the rank's shard of a LoRA adapter into a slot, at `offset` in the arena."""
+
     slot: int
     offset: int
     values: bytes
@@ -80,113 +95,118 @@ class LoadAdapter(Struct, frozen=True, tag=True):
 
 
 class CaptureGraphs(Struct, frozen=True, tag=True):
-    rows: list[int]
-    tokens: list[int]
+    """Captures the CUDA graphs of these sizes."""
+
+    decode_rows: list[int]
+    prefill_tokens: list[int]
 
 
 class ResetGraphs(Struct, frozen=True, tag=True):
-    recaptures: bool  # Otherwise they are freed.
+    """Discards the CUDA graphs, whose tensors are about to move or have moved."""
+
+    recaptures: bool  # Otherwise they are only freed.
 
 
 class MoveExperts(Struct, frozen=True, tag=True):
+    """Gives one layer a new expert map."""
+
     layer: int
-    experts: list[int]  # Of each slot, on all ranks.
+    expert_map: list[int]
 
 
 class SavePages(Struct, frozen=True, tag=True):
+    """Starts to copy KV pages to host memory."""
+
     moves: list[PageMove]
 
 
-class Describe(Struct, frozen=True, tag=True):
-    """Its acknowledgement carries a `Description`."""
-
-
-class Description(Struct, frozen=True):
-    sums: dict[str, int]  # Of its share of the first weights' whole tensors.
-    page_bytes: int  # In host memory.
-
-
-class CommitStagings(Struct, frozen=True, tag=True):
-    stagings: list[int]
-
-
-class DropStagings(Struct, frozen=True, tag=True):
-    stagings: list[int]
-
-
-class OpenStaging(Struct, frozen=True, tag=True):
-    staging: int
-    pages: list[int]
-
-
-class PutPart(Struct, frozen=True, tag=True):
-    """The rank's own part of a tensor. With no staging, it goes straight into the weights."""
-
-    staging: int | None
-    name: str
-    data: bytes
-
-
-class ReceiveParts(Struct, frozen=True, tag=True):
-    staging: int
-    call: Broadcast
-    most_bytes: int
-
-
-class ReadPart(Struct, frozen=True, tag=True):
-    """Its acknowledgement carries the bytes as they would be after a commit, or None."""
-
-    name: str
-    staging: int | None
-
-
 class ReadPage(Struct, frozen=True, tag=True):
-    slot: int
+    """Asks for the rank's bytes of a page in host memory."""
+
+    host_slot: int
 
 
 class WritePage(Struct, frozen=True, tag=True):
-    slot: int
+    """Sets the rank's bytes of a page in host memory."""
+
+    host_slot: int
     data: bytes
 
 
-# These are carried out in order, between two steps,
-InTurn = (
-    Step
-    | LoadAdapter
-    | CaptureGraphs
-    | ResetGraphs
-    | MoveExperts
-    | SavePages
-    | Describe
-    | OpenStaging
-    | CommitStagings
-    | DropStagings
-    | StartProfile
-    | StopProfile
-    | SetLogLevel
-)
-# and these begin in that order, each in a thread.
-Aside = (
-    JoinGroup
-    | LeaveGroup
-    | ReleaseMemory
-    | ResumeMemory
-    | PutPart
-    | ReceiveParts
-    | ReadPart
-    | ReadPage
-    | WritePage
-)
-Task = InTurn | Aside
+class DescribeRank(Struct, frozen=True, tag=True):
+    """Asks for a `RankDescription`."""
 
 
-class Order(Struct, frozen=True, tag=True):
+class RankDescription(Struct, frozen=True):
+    """What rank 0 must know of a worker rank once that has loaded."""
+
+    checksums: dict[str, int]  # Of those global tensors that fell to this rank to checksum.
+    host_page_bytes: int
+
+
+class OpenStaging(Struct, frozen=True, tag=True):
+    """Opens a staging for a weight update, in these KV pages."""
+
+    staging_id: int
+    pages: list[int]
+
+
+class CommitStagings(Struct, frozen=True, tag=True):
+    """Copies these stagings into the weights. A later one's tensor wins."""
+
+    staging_ids: list[int]
+
+
+class DropStagings(Struct, frozen=True, tag=True):
+    """Forgets these stagings."""
+
+    staging_ids: list[int]
+
+
+class PutShard(Struct, frozen=True, tag=True):
+    """Stages the rank's shard of a tensor. With no staging, it goes straight into the weights."""
+
+    staging_id: int | None
+    name: str
+    data: bytes
+
+
+class ReceiveShards(Struct, frozen=True, tag=True):
+    """Takes part in a trainer's broadcasts, and stages the rank's shard of each tensor."""
+
+    staging_id: int
+    broadcast: Broadcast
+    max_bytes: int
+
+
+class ReadShard(Struct, frozen=True, tag=True):
+    """Asks for a shard's bytes as they would be after a commit, or None if the rank has none."""
+
+    name: str
+    staging_id: int | None
+
+
+OrderedWeightTask = OpenStaging | CommitStagings | DropStagings
+BackgroundWeightTask = JoinGroup | LeaveGroup | PutShard | ReceiveShards | ReadShard
+ControlTask = DescribeRank | StartProfile | StopProfile | SetLogLevel
+RunnerTask = Step | LoadAdapter | CaptureGraphs | ResetGraphs | MoveExperts | SavePages
+
+# A rank runs these one after another, in the order of their sending.
+OrderedTask = RunnerTask | OrderedWeightTask | ControlTask
+# These may block. Each starts in that same order, and then runs in a thread beside the steps.
+BackgroundTask = BackgroundWeightTask | ReleaseMemory | ResumeMemory | ReadPage | WritePage
+Task = OrderedTask | BackgroundTask
+
+
+class TaskMessage(Struct, frozen=True, tag=True):
+    """A task on its way to a worker rank."""
+
     task: Task
     id: int | None = None  # Set if it must be acknowledged.
 
 
-class Beat(Struct, frozen=True, tag=True):
-    pass
+class LinkHeartbeat(Struct, frozen=True, tag=True):
+    """A sign of life, which both ends of a link send."""
 
 
-OnLink = Order | Ack | Beat
+LinkMessage = TaskMessage | Ack | LinkHeartbeat

@@ -51,7 +51,7 @@ class RunnerBuilder:
             routed_experts = RoutedExpertsCache(step_experts, buffers.by_group[FULL_ATTENTION])
             extra_pools.append(routed_experts.pool)
         if moe and step_experts is not None and config.counts_expert_loads:
-            num_redundant = self.communicator.parallel.redundant
+            num_redundant = self.communicator.parallel.num_redundant_experts
             expert_loads = ExpertLoads(step_experts, moe.num_experts, num_redundant)
         state = self._state(buffers, extra_pools)
         return ModelRunner(
@@ -84,7 +84,7 @@ class RunnerBuilder:
             self.kernels,
             dtype=self.kv_dtype,
             by_group=dp_attention.by_group if dp_attention else buffers.by_group,
-            stage_layers=self.communicator.parallel.layers(spec.num_layers),
+            stage_layers=self.communicator.parallel.stage_layers(spec.num_layers),
         )
         device = self.communicator.device
         adapters = DeviceAdapters(self.config, spec, self.kernels, self.dtype, device)

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from appliance.distributed.expert_map import ExpertMap, initial_expert_map, slots_by_turn
+from appliance.distributed.expert_map import ExpertMap, initial_expert_map, logical_to_physical
 from appliance.kernels.download import download
 from appliance.kernels.upload import upload
 
@@ -16,7 +16,7 @@ class ExpertLoads:
         """Each pass fills `step_experts`, which is [tokens, layers, top_k]."""
         device = step_experts.device
         num_layers = step_experts.shape[1]
-        slots = slots_by_turn(initial_expert_map(num_experts, num_redundant), num_experts)
+        slots = logical_to_physical(initial_expert_map(num_experts, num_redundant), num_experts)
         self._step_experts = step_experts
         self._num_slots = num_experts + num_redundant
         # [layers, experts, turns]
@@ -24,7 +24,7 @@ class ExpertLoads:
         self._layers = torch.arange(num_layers, device=device)[:, None]
 
     def set_expert_map(self, layer: int, expert_map: ExpertMap) -> None:
-        slots = slots_by_turn(expert_map, self._slots.shape[1])
+        slots = logical_to_physical(expert_map, self._slots.shape[1])
         self._slots[layer] = upload(slots, self._slots.device, np.int64)
 
     def count(self, num_tokens: int) -> Tensor:

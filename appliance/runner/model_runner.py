@@ -77,11 +77,11 @@ class ModelRunner:
             self.state.adapters.load(slot, offset, own, changes_head=adapter.changes_head)
             for rank, shard in enumerate(others, 1):
                 task = LoadAdapter(slot, offset, to_bytes(shard.values), shard.table.tolist())
-                self._workers.tell(task, rank)
+                self._workers.send(task, rank)
 
     def forward(self, plan: Plan, heartbeat: Callable[[], None]) -> Callable[[], ForwardOutput]:
         if self._workers:
-            self._workers.tell(Step.of(plan))
+            self._workers.send(Step.from_plan(plan))
         self._sampler.admit(plan.admissions)
         graph_sizes = self.stage.graphs.sizes
         padding = graph_sizes.padding(plan)
@@ -122,20 +122,20 @@ class ModelRunner:
 
     def capture_graphs(self, sizes: GraphSizes) -> None:
         """Captures the CUDA graphs of all ranks, and of the draft model."""
-        self._workers.tell(CaptureGraphs(sizes.decode, sizes.prefill))
+        self._workers.send(CaptureGraphs(sizes.decode, sizes.prefill))
         self.stage.graphs.capture_all(sizes)
         if self.drafter:
             self.drafter.graphs.capture_all(sizes)
 
     def free_graphs(self) -> None:
-        self._workers.ask(ResetGraphs(recaptures=False))
+        self._workers.call_all(ResetGraphs(recaptures=False))
         self.stage.graphs.free()
         if self.drafter:
             self.drafter.graphs.free()
         self._embedding_inputs.clear_cache()
 
     def recapture_graphs(self) -> None:
-        self._workers.tell(ResetGraphs(recaptures=True))
+        self._workers.send(ResetGraphs(recaptures=True))
         self.stage.recapture_graphs()
         if self.drafter:
             self.drafter.graphs.recapture()

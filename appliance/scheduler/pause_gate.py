@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from appliance.protocol.weights import PauseMode, Running
+from appliance.protocol.weights import PauseMode, RunningPolicy
 from appliance.scheduler.adapters import AdapterSlots
 from appliance.scheduler.outputs import OutputProcessor
 from appliance.scheduler.sequence_table import SequenceTable
@@ -75,7 +75,7 @@ class PauseGate:
         self.is_asleep = False
         self.release("sleep")
 
-    def change_weights(self, running: Running, *, is_same: bool) -> None:
+    def change_weights(self, running: RunningPolicy, *, is_same: bool) -> None:
         """Deals with the running requests and the prefix cache when an update commits."""
         if running == "abort":
             # Requests that came during a hold are waiting for the new weights.

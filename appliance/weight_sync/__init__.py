@@ -1,1 +1,4 @@
-"""Where new weights come from, and where they wait. All of it runs off the engine's loop."""
+"""Weight updates from trainers and from files: receiving, staging and committing them.
+
+All of it runs in other threads than the engine's loop, which does only the commit itself.
+"""

@@ -1,4 +1,7 @@
-"""Checksums that are computed where the tensor is. They catch accidents, not forgeries."""
+"""Checksums of tensors, computed on the tensor's device. They catch accidents, not forgeries.
+
+Stored weight versions hold these values, so the arithmetic is a stored format.
+"""
 
 import hashlib
 from collections.abc import Mapping
@@ -8,30 +11,35 @@ from torch import Tensor
 
 from appliance.kernels.interface import CHECKSUM_FACTOR
 
-CHUNK = 1 << 24  # Elements that are worked on at once, which bounds the temporary memory.
+CHUNK_ELEMENTS = 1 << 24  # So many are worked on at once, which bounds the temporary memory.
+CHECKSUM_MODULUS = 2**64
+_WORD_BYTES = 8
 
 
-def chunk_sum(chunk: Tensor, first: int) -> int:
-    """Of the flat elements from `first` on. A tensor's is the sum of its chunks'."""
+def chunk_checksum(chunk: Tensor, start: int) -> int:
+    """The checksum of a flat tensor's elements from index `start` on.
+
+    Each 64-bit word is hashed with its index, so a tensor's checksum is the sum of its chunks'.
+    """
     data = chunk.view(torch.uint8)
-    if len(data) % 8 or data.storage_offset() % 8:
-        data = torch.cat([data, data.new_zeros(-len(data) % 8)])
-    start = first * chunk.itemsize // 8
-    mixed = torch.arange(start, start + len(data) // 8, device=chunk.device)
-    mixed.mul_(CHECKSUM_FACTOR).add_(data.view(torch.int64))
+    if len(data) % _WORD_BYTES or data.storage_offset() % _WORD_BYTES:
+        data = torch.cat([data, data.new_zeros(-len(data) % _WORD_BYTES)])
+    first_word = start * chunk.itemsize // _WORD_BYTES
+    num_words = len(data) // _WORD_BYTES
+    hashes = torch.arange(first_word, first_word + num_words, device=chunk.device)
+    hashes.mul_(CHECKSUM_FACTOR).add_(data.view(torch.int64))
     for _ in range(2):
-        mixed.bitwise_xor_(mixed >> 32).mul_(CHECKSUM_FACTOR)
-    return int(mixed.sum())
+        hashes.bitwise_xor_(hashes >> 32).mul_(CHECKSUM_FACTOR)
+    return int(hashes.sum())
 
 
-def tensor_sum(tensor: Tensor) -> int:
-    chunks = enumerate(tensor.view(-1).split_with_sizes(chunk_sizes(tensor.numel(), CHUNK)))
-    return sum(chunk_sum(chunk, index * CHUNK) for index, chunk in chunks) % 2**64
+def tensor_checksum(tensor: Tensor) -> int:
+    flat = tensor.view(-1)
+    starts = range(0, len(flat), CHUNK_ELEMENTS)
+    total = sum(chunk_checksum(flat[start : start + CHUNK_ELEMENTS], start) for start in starts)
+    return total % CHECKSUM_MODULUS
 
 
-def chunk_sizes(total: int, size: int) -> list[int]:
-    return [min(size, total - first) for first in range(0, total, size)]
-
-
-def checksum(sums: Mapping[str, int]) -> str:
-    return hashlib.sha256(str(sorted(sums.items())).encode()).hexdigest()
+def model_checksum(tensor_checksums: Mapping[str, int]) -> str:
+    """The checksum of a weight version, from those of its tensors by name."""
+    return hashlib.sha256(str(sorted(tensor_checksums.items())).encode()).hexdigest()

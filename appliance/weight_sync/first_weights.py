@@ -8,31 +8,44 @@ import msgspec
 
 from appliance.config.errors import first_line
 from appliance.config.private_files import write_private
-from appliance.weight_sync.checksum import checksum
+from appliance.weight_sync.checksum import model_checksum
 
 log = logging.getLogger(__name__)
 
 
-class Sighting(msgspec.Struct, frozen=True):
-    original: str  # The weights' checksum at the first start,
-    current: str  # and at this one.
-    stamps: list[tuple[int, int, int]]  # While these stay, no start computes it again.
+class FirstWeightsRecord(msgspec.Struct, frozen=True, kw_only=True):
+    """The checksums of the model's files. This is a stored format: the `.first` file, as JSON."""
+
+    original: str  # The checksum at the very first start.
+    current: str  # The checksum at this start.
+    # Each file's size, mtime and ctime. While these stay, no start computes the checksum again.
+    stamps: list[tuple[int, int, int]]
 
 
-def sight(record: Path, files: Iterable[Path], sums: Callable[[], Mapping[str, int]]) -> Sighting:
-    """`sums` are of the tensors just loaded from `files`. Only their values count as a change."""
-    stamps = [(s.st_size, s.st_mtime_ns, s.st_ctime_ns) for s in map(Path.stat, files)]
+def record_first_weights(
+    record_file: Path,
+    model_files: Iterable[Path],
+    tensor_checksums: Callable[[], Mapping[str, int]],
+) -> FirstWeightsRecord:
+    """Brings the record up to date with the tensors that were just loaded from `model_files`.
+
+    Only other values count as a change. A file that was touched or copied does not.
+    """
+    statuses = [path.stat() for path in model_files]
+    stamps = [(status.st_size, status.st_mtime_ns, status.st_ctime_ns) for status in statuses]
     try:
-        last = msgspec.json.decode(record.read_bytes(), type=Sighting)
+        previous = msgspec.json.decode(record_file.read_bytes(), type=FirstWeightsRecord)
     except (OSError, ValueError):
-        last = None
-    if last and last.stamps == stamps:
-        return last
-    current = checksum(sums())
-    found = Sighting(last.original if last else current, current, stamps)
+        previous = None
+    if previous and previous.stamps == stamps:
+        return previous
+
+    current = model_checksum(tensor_checksums())
+    original = previous.original if previous else current
+    record = FirstWeightsRecord(original=original, current=current, stamps=stamps)
     try:
-        record.parent.mkdir(exist_ok=True)
-        write_private(record, msgspec.json.encode(found).decode())
+        record_file.parent.mkdir(exist_ok=True)
+        write_private(record_file, msgspec.json.encode(record).decode())
     except OSError as error:  # A full disk must not prevent a start.
         log.warning("A change to the model's files would go unnoticed: %s", first_line(error))
-    return found
+    return record

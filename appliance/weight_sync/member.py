@@ -1,9 +1,8 @@
-"""A rank in a trainer's broadcast group."""
+"""The calls to torch.distributed by which a rank takes part in a trainer's process group."""
 
 import os
 import time
 from datetime import timedelta
-from itertools import count
 from typing import Any
 
 import torch
@@ -11,52 +10,58 @@ from torch import Tensor
 
 from appliance.protocol.weights import JoinGroup
 
-_POLL_SECONDS, _POLLS_PER_PING = 0.0005, 500
+_POLL_SECONDS = 0.0005
+_POLLS_PER_PING = 500
+_TRAINER_RANK = 0
 
 
-class Member:
-    def __init__(self, order: JoinGroup, device: torch.device) -> None:
-        self._order = order
+class GroupMember:
+    """One rank of a trainer's process group, which only receives. Its calls may block for ever."""
+
+    def __init__(self, options: JoinGroup, device: torch.device) -> None:
+        self._options = options
         self._device = device
         self._store: Any = None
-        self._group: Any = None
+        self._process_group: Any = None
 
     def join(self) -> None:
-        order, timeout = self._order, timedelta(seconds=self._order.timeout_seconds)
         dist: Any = torch.distributed  # Its stubs lack most of this.
-        address = order.master_address.strip("[]")
-        store = self._store = dist.TCPStore(
-            address, order.master_port, order.world_size, is_master=False, timeout=timeout
+        options = self._options
+        timeout = timedelta(seconds=options.timeout_seconds)
+        host = options.master_address.strip("[]")
+        self._store = dist.TCPStore(
+            host, options.master_port, options.world_size, is_master=False, timeout=timeout
         )
         # The prefixes that trainers and torch put on a group's keys. With others, both sides hang.
-        prefixed = store
-        for prefix in order.name, f"{order.name}/", f"{self._device.type}/":
-            prefixed = dist.PrefixStore(prefix, prefixed)
-        place = prefixed, order.rank_offset, order.world_size
-        if order.backend == "gloo":
-            self._group = dist.ProcessGroupGloo(*place, timeout)
+        store = self._store
+        for prefix in options.name, f"{options.name}/", f"{self._device.type}/":
+            store = dist.PrefixStore(prefix, store)
+        if options.backend == "gloo":
+            group_class = dist.ProcessGroupGloo
         else:
             # By default a lost peer makes torch end the process.
             os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "2"
             os.environ["TORCH_NCCL_ENABLE_MONITORING"] = "0"
-            self._group = dist.ProcessGroupNCCL(*place, timeout)
+            group_class = dist.ProcessGroupNCCL
+        self._process_group = group_class(store, options.rank_offset, options.world_size, timeout)
 
-    def receive(self, size: int) -> Tensor:
-        """One broadcast's bytes. What a short one leaves unwritten reads as NaN."""
-        data = torch.full((size,), 0xFF, dtype=torch.uint8, device=self._device)
-        work = self._group.broadcast(data, 0)
-        polls = count(1)
+    def receive(self, num_bytes: int) -> Tensor:
+        """Receives one broadcast, as bytes. What a short one leaves unwritten reads as NaN."""
+        data = torch.full((num_bytes,), 0xFF, dtype=torch.uint8, device=self._device)
+        work = self._process_group.broadcast(data, _TRAINER_RANK)
+        num_polls = 0
         while not work.is_completed():  # Neither backend is sure to notice a death inside a tensor.
             time.sleep(_POLL_SECONDS)
-            if not next(polls) % _POLLS_PER_PING:
+            num_polls += 1
+            if num_polls % _POLLS_PER_PING == 0:
                 self.ping()
         work.wait()
         return data
 
     def ping(self) -> None:
-        """Raises once the trainer, which hosts the store, has gone."""
+        """Raises an error if the trainer, which hosts the store, has gone."""
         self._store.num_keys()
 
     def close(self) -> None:
-        if self._group and self._order.backend == "nccl":
-            self._group.abort()
+        if self._process_group and self._options.backend == "nccl":
+            self._process_group.abort()

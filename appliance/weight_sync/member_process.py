@@ -1,4 +1,8 @@
-"""A gloo member in a process of its own, since gloo aborts on a broadcast that is too long."""
+"""A gloo group's member in a subprocess, since gloo aborts on a broadcast that is too long.
+
+Each request to the subprocess is a number: the bytes to receive, or `_PING`. It answers with `_OK`
+and any data, or with the text of an error, after which it ends.
+"""
 
 import ctypes
 import os
@@ -13,74 +17,84 @@ from torch import Tensor
 
 from appliance.config.errors import first_line
 from appliance.protocol.weights import JoinGroup
-from appliance.weight_sync.member import Member
+from appliance.weight_sync.member import GroupMember
 
-_PING, _PR_SET_PDEATHSIG = 2**63, 1
+_REQUEST_BYTES = 8
+_PING = 2**63
+_OK = b"\0"
+_MAX_ERROR_BYTES = 4096
+_PR_SET_PDEATHSIG = 1
 
 
-class Outpost:
-    """Has the methods of `Member`. Make it in a thread that lasts as long as it should."""
+class SubprocessMember:
+    """A proxy with the methods of `GroupMember`.
 
-    def __init__(self, order: JoinGroup) -> None:
-        self._socket, far = socket.socketpair()
-        arguments = str(far.fileno()), msgspec.json.encode(order).decode()
-        with far:
+    The kernel kills the subprocess when the thread that made this object ends.
+    """
+
+    def __init__(self, options: JoinGroup) -> None:
+        self._socket, child_socket = socket.socketpair()
+        arguments = str(child_socket.fileno()), msgspec.json.encode(options).decode()
+        with child_socket:
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-m", __name__, *arguments],
-                pass_fds=[far.fileno()],
+                pass_fds=[child_socket.fileno()],
                 stderr=subprocess.DEVNULL,  # Torch prints a native stack for each retry.
             )
-        self._socket.recv(1)  # Its imports do not count against the trainer.
+        self._socket.recv(len(_OK))  # Its imports must not count against the trainer's timeout.
 
     def join(self) -> None:
-        self._await_success()
+        self._expect_ok()  # The subprocess joins as soon as it has started.
 
-    def receive(self, size: int) -> Tensor:
-        self._socket.sendall(size.to_bytes(8))
-        self._await_success()
-        data = torch.empty(size, dtype=torch.uint8)
-        view = data.numpy().data
-        while len(view):
-            if not (count := self._socket.recv_into(view, 0, socket.MSG_WAITALL)):
+    def receive(self, num_bytes: int) -> Tensor:
+        self._socket.sendall(num_bytes.to_bytes(_REQUEST_BYTES))
+        self._expect_ok()
+        data = torch.empty(num_bytes, dtype=torch.uint8)
+        unfilled = data.numpy().data
+        while len(unfilled):
+            num_received = self._socket.recv_into(unfilled, 0, socket.MSG_WAITALL)
+            if not num_received:
                 raise ConnectionError("the receiving process ended")
-            view = view[count:]
+            unfilled = unfilled[num_received:]
         return data
 
     def ping(self) -> None:
-        self._socket.sendall(_PING.to_bytes(8))
-        self._await_success()
+        self._socket.sendall(_PING.to_bytes(_REQUEST_BYTES))
+        self._expect_ok()
 
     def close(self) -> None:
         self._process.kill()
         self._process.wait()
 
-    def _await_success(self) -> None:
-        if (first := self._socket.recv(1)) != b"\0":
-            reason = (first + self._socket.recv(4096)).decode(errors="replace")
-            raise ConnectionError(
-                reason or "gloo gave up, as it does if more is sent than announced"
-            )
+    def _expect_ok(self) -> None:
+        answer = self._socket.recv(len(_OK))
+        if answer == _OK:
+            return
+        reason = (answer + self._socket.recv(_MAX_ERROR_BYTES)).decode(errors="replace")
+        raise ConnectionError(reason or "gloo gave up, as it does if more is sent than announced")
 
 
-def _serve(end: socket.socket, order: JoinGroup) -> None:
+def _serve(parent: socket.socket, options: JoinGroup) -> None:
+    """The subprocess's main function."""
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     torch.set_num_threads(1)
-    member = Member(order, torch.device("cpu"))
+    member = GroupMember(options, torch.device("cpu"))
     try:
-        end.sendall(b"\0")
+        parent.sendall(_OK)
         member.join()
-        end.sendall(b"\0")
-        while request := end.recv(8, socket.MSG_WAITALL):
-            if (size := int.from_bytes(request)) == _PING:
+        parent.sendall(_OK)
+        while request := parent.recv(_REQUEST_BYTES, socket.MSG_WAITALL):
+            number = int.from_bytes(request)
+            if number == _PING:
                 member.ping()
-                end.sendall(b"\0")
+                parent.sendall(_OK)
             else:
-                data = member.receive(size)
-                end.sendall(b"\0")
-                end.sendall(data.numpy().data)
+                data = member.receive(number)
+                parent.sendall(_OK)
+                parent.sendall(data.numpy().data)
     except RuntimeError as error:
-        end.sendall(first_line(error).encode())
+        parent.sendall(first_line(error).encode())
     os._exit(0)
 
 

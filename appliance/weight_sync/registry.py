@@ -3,10 +3,9 @@
 import hashlib
 import logging
 import secrets
-import shutil
 import time
 from collections.abc import Callable, Mapping
-from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -14,81 +13,75 @@ from msgspec.structs import replace
 from appliance.config.engine import EngineConfig
 from appliance.config.errors import StartError, first_line
 from appliance.models.loader import dummy_tensors, find_shards
+from appliance.models.weight_table import NamedTensors, WeightTable
 from appliance.protocol.commands import RefusedError
-from appliance.protocol.weights import Version
-from appliance.weight_sync.checksum import checksum
-from appliance.weight_sync.files import Tensors, read_files, write_snapshot
-from appliance.weight_sync.first_weights import sight
+from appliance.protocol.weights import FileSets, Version
+from appliance.weight_sync.checksum import model_checksum
+from appliance.weight_sync.files import read_files
+from appliance.weight_sync.first_weights import record_first_weights
 from appliance.weight_sync.global_weights import GlobalWeights
-from appliance.weight_sync.staging import Staged, Staging
+from appliance.weight_sync.snapshots import prune_snapshots, write_snapshot
+from appliance.weight_sync.staging import StagedTensor, Staging
 from appliance.weight_sync.version_files import VersionFiles
 
 log = logging.getLogger(__name__)
-_MAX_LAYERS = 64
+_MAX_FILE_SETS = 64  # Past so many partial updates, a version is not read again from their files.
 
 
 class WeightRegistry:
-    """It keeps files of its own, so that an engine restores its weights with no database."""
+    """The engine's weight versions: the first, which it loaded at its start, and the active one.
 
-    def __init__(self, config: EngineConfig, whole: GlobalWeights) -> None:
+    It keeps files of its own, so that an engine restores its weights with no database.
+    """
+
+    def __init__(self, config: EngineConfig, global_weights: GlobalWeights) -> None:
+        self.global_weights = global_weights
+        self.weights = global_weights.weights
         self._config = config
-        self.whole, self.weights = whole, whole.weights
-        self.shapes = table = whole.weights.global_tensors
         self._folder = Path(config.updates.folder)
-        self._snapshots = Path(config.updates.snapshot_folder or self._folder / "snapshots")
-        label, dtype = config.updates.first_label, next(iter(table.values())).dtype
-        shapes = sorted((name, *tensor.shape) for name, tensor in table.items())
-        start = config.model.folder, shapes, config.dummy_weights, dtype, label
-        origin = hashlib.sha256(str(start).encode()).hexdigest()[:16]
-        self.first = self.active = Version(
-            f"wv_{origin}", label, origin, "start", time.time(), recipe=[]
+        self._snapshot_root = Path(config.updates.snapshot_folder or self._folder / "snapshots")
+        self._checksums: dict[str, int] = {}  # Of the active tensors, from their first use on.
+
+        origin = _origin(config, self.weights)
+        self.first = Version(
+            id=f"wv_{origin}",
+            label=config.updates.first_label,
+            origin=origin,
+            source="start",
+            created_at=time.time(),
+            recipe=[],
         )
+        self.active = self.first
         self.changed_at = 0.0
-        self.warning: str | None = None
-        self.unfinished = self._folder / f"{origin}.unfinished"
+        self.warning: str | None = None  # Set if the start found other weights than it should.
         self.files = VersionFiles(self._folder, origin)
-        self._sums: dict[str, int] = {}
+        # It exists while a transaction is open, so that a restarted engine knows of the loss.
+        self.open_transaction_file = self._folder / f"{origin}.unfinished"
 
     @property
     def fingerprint(self) -> str:
-        """Equal for equal weights, in any process."""
+        """A string that is equal for equal weights, in any process."""
         if self._config.dummy_weights and self.active.id == self.first.id:
             return "dummy"
-        return self.active.checksum or checksum(self.sums({}))
+        return self.active.checksum or model_checksum(self.tensor_checksums({}))
 
     def restore(self) -> None:
-        """At the start, over the first weights, to which it falls back."""
-        for litter in self._folder.glob("incoming-*"):
-            litter.unlink(missing_ok=True)
-        change = None if self._config.dummy_weights else self._identify_first()
-        if change:
-            log.warning("WEIGHTS CHANGED: %s", change)
-        if not self.files.latest_file.exists():
-            self.warning = change
-            return
-        label, is_touched = "unknown", False
-        try:
-            version = self.files.read_latest()
-            label = version.label
-            if version.id == self.first.id:
-                return
-            is_touched = bool(version.recipe)
-            for name, tensor in self.read(version, with_first=False):
-                self.whole.assign(name, tensor)
-            if checksum(self.whole.sums()) != version.checksum:
-                raise RefusedError("its files have changed")
-            self.active, self.changed_at = version, self.files.latest_file.stat().st_mtime
-            log.info("Serving the weight version %r", label)
-        except (RefusedError, OSError, ValueError, KeyError, RuntimeError) as error:
-            for name, tensor in self.read(self.first) if is_touched else ():
-                self.whole.assign(name, tensor)
-            self.warning = (
-                f"the weight version {label!r} was active, and cannot be restored "
-                f"({first_line(error)}): serving {self.first.label!r}, the first weights"
-            )
-            log.error("WEIGHTS LOST: %s", self.warning)
+        """At the start, loads the version that was active. If it cannot, the first weights stay."""
+        for leftover in self._folder.glob("incoming-*"):  # Payloads of interrupted requests.
+            leftover.unlink(missing_ok=True)
+        change_warning = None if self._config.dummy_weights else self._identify_first_weights()
+        if change_warning:
+            log.warning("WEIGHTS CHANGED: %s", change_warning)
+        if self.files.latest_file.exists():
+            self._restore_latest()
+        else:
+            self.warning = change_warning
 
-    def read(self, version: Version, with_first: bool = True) -> Tensors:
+    def read(self, version: Version, *, with_first_weights: bool = True) -> NamedTensors:
+        """Yields each of a version's tensors once, from the newest files that have it.
+
+        Without `with_first_weights`, those that no update has changed are left out.
+        """
         if version.recipe is None:
             raise RefusedError("it came over the network, and --weight-snapshots kept no copy")
         if version.origin != self.first.origin:
@@ -98,82 +91,142 @@ class WeightRegistry:
         def is_wanted(name: str) -> bool:
             return not seen.issuperset(self.weights.table_names(name))
 
-        for layer in [*version.recipe, None] if with_first else version.recipe:
-            if len(seen) == len(self.shapes):
+        # These are generators, so none opens a file before it is its turn.
+        sources = [read_files(paths, is_wanted) for paths in version.recipe]
+        if with_first_weights:
+            sources.append(self._read_first_weights(is_wanted))
+        for source in sources:
+            if len(seen) == len(self.weights.global_tensors):
                 return
-            for name, tensor in (
-                self._first_tensors(is_wanted) if layer is None else read_files(layer, is_wanted)
-            ):
-                for called, part in self.weights.table_tensors(name, tensor):
-                    if (own := self.weights.tied_names.get(called, called)) not in seen:
-                        seen.add(own)
-                        yield own, part
+            for checkpoint_name, checkpoint_tensor in source:
+                for name, tensor in self.weights.table_tensors(checkpoint_name, checkpoint_tensor):
+                    name = self.weights.tied_names.get(name, name)
+                    if name not in seen:
+                        seen.add(name)
+                        yield name, tensor
 
-    def sums(self, staged: Mapping[str, Staged]) -> dict[str, int]:
-        """Of each tensor, as it would be after a commit."""
-        if not self._sums:
-            self._sums = self.whole.sums()
+    def tensor_checksums(self, staged: Mapping[str, StagedTensor]) -> dict[str, int]:
+        """The checksum of each tensor, as it would be after a commit of `staged`.
+
+        The first call reads the weights, and so must come before the first commit.
+        """
+        if not self._checksums:
+            self._checksums = self.global_weights.initial_checksums()
             if self.active is self.first:
-                self.first = self.active = replace(self.first, checksum=checksum(self._sums))
-        return self._sums | {name: tensor.checksum for name, tensor in staged.items()}
+                self.first = replace(self.first, checksum=model_checksum(self._checksums))
+                self.active = self.first
+        return self._checksums | {name: tensor.checksum for name, tensor in staged.items()}
 
-    def draft(
+    def new_version(
         self,
+        staged: Mapping[str, StagedTensor],
+        *,
         label: str | None,
         source: str,
-        layers: list[list[str]] | None,
-        staged: Mapping[str, Staged],
+        file_sets: FileSets | None,
         nonce: str,
     ) -> Version:
-        """`layers` are the files that `staged` came from, newest first, if all of it did."""
-        total, under = checksum(self.sums(staged)), self.active.recipe
-        under = [] if len(staged) == len(self.shapes) else under
-        recipe = None if layers is None or under is None else layers + under
-        recipe = None if recipe and len(recipe) > _MAX_LAYERS else recipe
+        """The version that a commit of `staged` would make. It writes a snapshot if one is due.
+
+        `file_sets` are the files that `staged` came from, or None if any of it came otherwise.
+        """
+        checksum = model_checksum(self.tensor_checksums(staged))
+        recipe = self._recipe(staged, file_sets)
         if recipe is None and self._config.updates.snapshots:
-            home = self._snapshots / f"{self.first.origin}-{total}"
-            recipe = [
-                write_snapshot(home, self.shapes, lambda name: self.whole.value(name, staged))
-            ]
-        label = label or f"update-{total[:8]}"
-        number = f"wv_{nonce or secrets.token_hex(8)}"
-        return Version(number, label, self.first.origin, source, time.time(), total, recipe)
+            folder = self._snapshot_root / f"{self.first.origin}-{checksum}"
+            read = partial(self.global_weights.read, staged=staged)
+            recipe = [write_snapshot(folder, self.weights.global_tensors, read)]
+        return Version(
+            id=f"wv_{nonce or secrets.token_hex(8)}",
+            label=label or f"update-{checksum[:8]}",
+            origin=self.first.origin,
+            source=source,
+            created_at=time.time(),
+            checksum=checksum,
+            recipe=recipe,
+        )
 
     def commit(
-        self, version: Version, staged: Mapping[str, Staged], stagings: list[Staging]
+        self, version: Version, staged: Mapping[str, StagedTensor], stagings: list[Staging]
     ) -> None:
-        self.whole.commit(staged, stagings)
-        self._sums = self.sums(staged)
-        self.active, self.warning, self.changed_at = version, None, time.time()
+        """Copies the staged tensors into the weights, and makes `version` the active one."""
+        self.global_weights.commit(staged, stagings)
+        self._checksums = self.tensor_checksums(staged)
+        self.active = version
+        self.warning = None
+        self.changed_at = time.time()
 
-    def prune(self) -> None:
-        """With snapshots off, those of an earlier start are left alone."""
-        if kept := self._config.updates.snapshots:
-            in_use = {Path(layer[0]).parent for layer in self.active.recipe or ()}
-            ages = {}
-            for home in self._snapshots.glob("[!.]*"):  # A fleet's other models keep theirs here.
-                if home.name.rpartition("-")[0] in ("", self.first.origin):
-                    with suppress(FileNotFoundError):
-                        ages[home] = -home.stat().st_mtime
-            homes = sorted(ages, key=ages.__getitem__)
-            for home in set(homes[kept:]) - in_use:
-                shutil.rmtree(home, ignore_errors=True)
+    def prune_snapshots(self) -> None:
+        """Removes old snapshots. With snapshots off, those of an earlier start are left alone."""
+        if num_kept := self._config.updates.snapshots:
+            in_use = {Path(paths[0]).parent for paths in self.active.recipe or ()}
+            origin = self.first.origin
+            prune_snapshots(self._snapshot_root, origin, num_kept=num_kept, in_use=in_use)
 
-    def _identify_first(self) -> str | None:
-        """Other weights in the same files are another version. Returns the warning of that."""
-        first, folder = self.first, Path(self._config.model.folder)
-        found = sight(self._folder / f"{first.origin}.first", find_shards(folder), self.whole.sums)
-        number = hashlib.sha256(f"{first.origin} {found.current}".encode()).hexdigest()[:16]
-        is_same = found.current == found.original
-        label = first.label if is_same else f"{first.label}-{found.current[:8]}"
-        self.first = self.active = replace(
-            first, id=f"wv_{number}", label=label, checksum=found.current
-        )
-        if is_same:
+    def _recipe(
+        self, staged: Mapping[str, StagedTensor], file_sets: FileSets | None
+    ) -> FileSets | None:
+        """The files from which the weights could be read again after this update, if any."""
+        replaces_all = len(staged) == len(self.weights.global_tensors)
+        older_sets = [] if replaces_all else self.active.recipe
+        if file_sets is None or older_sets is None:
             return None
-        return f"the files in {folder} no longer hold {first.label!r}: their weights are {label!r}"
+        recipe = file_sets + older_sets
+        return recipe if len(recipe) <= _MAX_FILE_SETS else None
 
-    def _first_tensors(self, is_wanted: Callable[[str], bool]) -> Tensors:
+    def _restore_latest(self) -> None:
+        label = "unknown"
+        may_have_written = False
+        try:
+            version = self.files.read_latest()
+            label = version.label
+            if version.id == self.first.id:
+                return
+            may_have_written = bool(version.recipe)
+            self._assign_all(self.read(version, with_first_weights=False))
+            if model_checksum(self.global_weights.initial_checksums()) != version.checksum:
+                raise RefusedError("its files have changed")
+            self.changed_at = self.files.latest_file.stat().st_mtime
+            self.active = version
+            log.info("Serving the weight version %r", label)
+        except (RefusedError, OSError, ValueError, KeyError, RuntimeError) as error:
+            if may_have_written:
+                self._assign_all(self.read(self.first))
+            self.warning = (
+                f"the weight version {label!r} was active, and cannot be restored "
+                f"({first_line(error)}): serving {self.first.label!r}, the first weights"
+            )
+            log.error("WEIGHTS LOST: %s", self.warning)
+
+    def _assign_all(self, tensors: NamedTensors) -> None:
+        for name, tensor in tensors:
+            self.global_weights.assign(name, tensor)
+
+    def _identify_first_weights(self) -> str | None:
+        """Names the first version by its values, since other weights in the same files are another.
+
+        Returns a warning if they are not those of the very first start.
+        """
+        first = self.first
+        model_folder = Path(self._config.model.folder)
+        record = record_first_weights(
+            self._folder / f"{first.origin}.first",
+            find_shards(model_folder),
+            self.global_weights.initial_checksums,
+        )
+        has_changed = record.current != record.original
+        label = f"{first.label}-{record.current[:8]}" if has_changed else first.label
+        version_id = "wv_" + _short_hash(f"{first.origin} {record.current}")
+        self.first = replace(first, id=version_id, label=label, checksum=record.current)
+        self.active = self.first
+        if not has_changed:
+            return None
+        return (
+            f"the files in {model_folder} no longer hold {first.label!r}: "
+            f"their weights are {label!r}"
+        )
+
+    def _read_first_weights(self, is_wanted: Callable[[str], bool]) -> NamedTensors:
         if self._config.dummy_weights:
             yield from dummy_tensors(self.weights)
             return
@@ -182,3 +235,16 @@ class WeightRegistry:
             yield from self.weights.reread() or read_files(map(str, shards), is_wanted)
         except StartError:
             raise RefusedError("the files that the appliance started with have gone") from None
+
+
+def _origin(config: EngineConfig, weights: WeightTable) -> str:
+    """A hash of what the engine starts with. Stored files are named by it: keep it as it is."""
+    tensors = weights.global_tensors
+    shapes = sorted((name, *tensor.shape) for name, tensor in tensors.items())
+    dtype = next(iter(tensors.values())).dtype
+    start = config.model.folder, shapes, config.dummy_weights, dtype, config.updates.first_label
+    return _short_hash(str(start))
+
+
+def _short_hash(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:16]

@@ -1,9 +1,13 @@
-"""Checked tensors that wait for their commit: in borrowed KV pages, or else in host memory."""
+"""Checked tensors that wait for their commit: in borrowed KV pages, or else in host memory.
+
+The KV pool is [layers, keys and values, pages, ...]. A cell is the keys, or the values, of one page
+in one layer, and a tensor takes as many cells as it needs, wherever they lie.
+"""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import chain, starmap
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,18 +15,22 @@ from torch import Tensor
 from appliance.kernels.download import Fence
 from appliance.models.weight_table import WeightTable
 from appliance.protocol.commands import RefusedError
-from appliance.weight_sync.checksum import CHUNK, chunk_sum
+from appliance.protocol.plan import cdiv
+from appliance.weight_sync.checksum import CHECKSUM_MODULUS, CHUNK_ELEMENTS, chunk_checksum
 
-Stash = Callable[[list[Tensor], Tensor, Tensor], list[int | None]]  # The GPU's kernel.
-_FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+# Copies tensors into cells of the pool, and returns each one's checksum, or None if not finite.
+StagingKernel = Callable[[list[Tensor], Tensor, Tensor], list[int | None]]
+_FLOAT_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
-@dataclass(frozen=True, slots=True)
-class Staged:
-    checksum: int
-    values: Tensor  # Flat on the host; or all cells of the KV pool,
-    cells: Tensor | None  # of which these are ours.
-    staging: int = 0  # Under this number, the other ranks hold their parts.
+@dataclass(frozen=True, slots=True, kw_only=True)
+class StagedTensor:
+    """This rank's shard of a new tensor, in the dtype of the weights."""
+
+    checksum: int  # On rank 0, that of the global tensor.
+    values: Tensor  # The flat tensor on the host, or all cells of the KV pool.
+    cells: Tensor | None  # The indices of its cells, if it lies in the KV pool.
+    staging_id: int  # The worker ranks hold their shards under the same id.
 
     def write(self, target: Tensor) -> None:
         """Fills `target` with as many of the first elements as it holds."""
@@ -30,155 +38,218 @@ class Staged:
         if self.cells is None:
             flat.copy_(self.values[: len(flat)], non_blocking=flat.is_cuda)
             return
-        width = self.values.shape[1]
-        whole, rest = divmod(len(flat), width)
-        rows = flat[: whole * width].view(whole, width)
-        if whole:
-            torch.index_select(self.values, 0, self.cells[:whole], out=rows)
-        if rest:
-            flat[-rest:] = self.values[self.cells[whole : whole + 1], :rest][0]
+        cell_size = self.values.shape[1]
+        num_full_cells, remainder = divmod(len(flat), cell_size)
+        if num_full_cells:
+            rows = flat[: num_full_cells * cell_size].view(num_full_cells, cell_size)
+            torch.index_select(self.values, 0, self.cells[:num_full_cells], out=rows)
+        if remainder:
+            last_cell = self.cells[num_full_cells : num_full_cells + 1]
+            flat[-remainder:] = self.values[last_cell, :remainder][0]
+
+
+class _KernelCopy(NamedTuple):
+    """A tensor for the staging kernel, with the cells that it is to fill."""
+
+    tensor: Tensor
+    cells: Tensor
 
 
 class Staging:
-    """One call's. A cell is the keys, or the values, of one page in one layer."""
+    """The tensors of one update call, on one rank."""
 
     def __init__(
-        self, weights: WeightTable, kv: Tensor, number: int = 0, stash: Stash | None = None
+        self,
+        weights: WeightTable,
+        kv_pool: Tensor,
+        *,
+        staging_id: int = 0,
+        kernel: StagingKernel | None = None,
+        on_put: Callable[[str, Tensor], None] | None = None,
     ) -> None:
-        self.number = number
-        self._stash = stash
-        self.on_put: Callable[[str, Tensor], None] = lambda name, whole: None
-        self.tensors: dict[str, Staged] = {}
+        """With several ranks, `on_put` gets each global tensor once it has been checked."""
+        self.id = staging_id
+        self.tensors: dict[str, StagedTensor] = {}
         self.pages: list[int] = []
         self._weights = weights
-        self._table = weights.tensors
+        self._kv_pool = kv_pool
+        self._kernel = kernel
+        self._on_put = on_put
         self._is_quantized = not all(map(torch.is_floating_point, weights.global_tensors.values()))
-        self._kv = kv
-        self._width = math.prod(kv.shape[3:])
-        self._page_cells = math.prod(kv.shape[:2])
+        self._cell_size = math.prod(kv_pool.shape[3:])
+        self._cells_per_page = math.prod(kv_pool.shape[:2])
         self._free_cells = torch.empty(0, dtype=torch.int64)
 
-    def pages_for(self, names: Sequence[str]) -> int:
-        owns = [own for name in names for own in self._weights.table_names(name)]
-        targets = [self._table[own] for n in owns if (own := self.table_name(n)) in self._table]
-        targets = [target for target in targets if target.dtype == self._kv.dtype]
-        cells = sum(-(-target.numel() // self._width) for target in targets)
-        return -(-cells // self._page_cells) if self._page_cells else 0
+    def pages_for(self, checkpoint_names: Sequence[str]) -> int:
+        """The KV pages that would hold these tensors. Only those of the pool's dtype use any."""
+        num_cells = 0
+        for checkpoint_name in checkpoint_names:
+            for name in self._weights.table_names(checkpoint_name):
+                target = self._weights.tensors.get(self.untied_name(name))
+                if target is not None and target.dtype == self._kv_pool.dtype:
+                    num_cells += cdiv(target.numel(), self._cell_size)
+        return cdiv(num_cells, self._cells_per_page) if self._cells_per_page else 0
 
     def borrow(self, pages: list[int]) -> None:
+        """Takes KV pages to fill. What does not fit into them goes to host memory."""
         self.pages = pages
-        parts = torch.arange(self._page_cells)[:, None] * self._kv.shape[2]
-        cells = parts + torch.tensor(pages, dtype=torch.int64)
-        self._free_cells = cells.flatten().to(self._kv.device)
+        cells_of_page_0 = torch.arange(self._cells_per_page)[:, None] * self._kv_pool.shape[2]
+        cells = cells_of_page_0 + torch.tensor(pages, dtype=torch.int64)
+        self._free_cells = cells.flatten().to(self._kv_pool.device)
 
-    def table_name(self, name: str) -> str:
-        """Trainers send a tied head under both of its names."""
+    def give_up_pages(self) -> list[int]:
+        """Returns the borrowed pages, to the first caller only."""
+        pages, self.pages = self.pages, []
+        return pages
+
+    def untied_name(self, name: str) -> str:
+        """The name under which the table has a tensor. Trainers send a tied head under both."""
         return self._weights.tied_names.get(name, name)
 
-    def put(self, name: str, tensor: Tensor) -> None:
-        self.put_all([(name, tensor)])
+    def put(self, checkpoint_name: str, tensor: Tensor) -> None:
+        """Checks and stages a global tensor, as a checkpoint would name it and lay it out."""
+        self.put_all([(checkpoint_name, tensor)])
 
     def put_all(self, tensors: list[tuple[str, Tensor]]) -> None:
-        """Those that need only a copy within the device get it together."""
+        """Stages several tensors. Those that need only a copy within the GPU share one launch."""
         if self._is_quantized:
             raise RefusedError("the model is quantized, and its weights cannot be changed")
-        ready: dict[str, tuple[Tensor, Tensor]] = {}
-        for name, tensor in chain.from_iterable(starmap(self._weights.table_tensors, tensors)):
-            dtype = self._check(name, tensor, is_repeated=name in self.tensors or name in ready)
-            is_alike = tensor.device == self._kv.device and tensor.dtype == dtype
-            is_plain = (
-                self._weights.global_tensors is self._table and tensor.is_contiguous() and is_alike
-            )
-            if self._stash and is_plain and (cells := self._take(tensor, dtype)) is not None:
-                ready[name] = tensor, cells
-            else:
-                self._put(name, tensor, dtype)
-        if self._stash and ready:
-            (values, places), pool = (
-                zip(*ready.values(), strict=True),
-                self._kv.view(-1, self._width),
-            )
-            sums = self._stash([*values], pool, torch.cat(places))
-            for name, cells, total in zip(ready, places, sums, strict=True):
-                if total is None:
-                    raise _not_finite(name, pool.dtype)
-                self.tensors[name] = Staged(total, pool, cells, self.number)
+        copies: dict[str, _KernelCopy] = {}
+        for checkpoint_name, checkpoint_tensor in tensors:
+            for name, tensor in self._weights.table_tensors(checkpoint_name, checkpoint_tensor):
+                dtype = self._check(name, tensor)
+                if name in self.tensors or name in copies:
+                    raise RefusedError(f"{name} is sent twice")
+                cells = (
+                    self._take_cells(tensor, dtype) if self._fits_kernel(tensor, dtype) else None
+                )
+                if cells is None:
+                    self._put_global(name, tensor, dtype)
+                else:
+                    copies[name] = _KernelCopy(tensor, cells)
+        if copies:
+            self._run_kernel(copies)
 
-    def put_part(self, name: str, part: Tensor) -> None:
-        """On another rank than the first, which checks names and shapes."""
-        self.tensors[name] = self._store(name, part, self._table[name].dtype)
+    def put_shard(self, name: str, shard: Tensor) -> None:
+        """Stages a worker rank's shard. Rank 0 checks the names and shapes."""
+        self.tensors[name] = self._store(name, shard, self._weights.tensors[name].dtype)
 
-    def _check(self, name: str, tensor: Tensor, is_repeated: bool) -> torch.dtype:
-        """Returns the type that it is to have."""
-        target = self._weights.global_tensors.get(self.table_name(name))
+    def _check(self, name: str, tensor: Tensor) -> torch.dtype:
+        """Refuses a tensor that does not fit the model. Returns the dtype that it is to have."""
+        target = self._weights.global_tensors.get(self.untied_name(name))
         if target is None:
             raise RefusedError(f"the model has no tensor named {name[:200]!r}")
         if tensor.shape != target.shape:
             shapes = f"{list(tensor.shape)}, but the model's is {list(target.shape)}"
             raise RefusedError(f"{name} has shape {shapes}")
-        if tensor.dtype not in _FLOATS:
+        if tensor.dtype not in _FLOAT_DTYPES:
             raise RefusedError(f"{name} is of type {tensor.dtype}: send 16- or 32-bit floats")
-        if is_repeated:
-            raise RefusedError(f"{name} is sent twice")
         return target.dtype
 
-    def _put(self, name: str, tensor: Tensor, dtype: torch.dtype) -> None:
-        part = self._weights.local_shard(self.table_name(name), tensor)
-        staged = self._store(name, tensor[:0] if part is None else part, dtype)
-        if part is not tensor:  # The checksum, and the check, are of the whole.
-            total = sum(chunk_sum(*item) for item in self._chunks(name, tensor, dtype))
-            staged = replace(staged, checksum=total % 2**64)
-        self.tensors[name] = staged
-        self.on_put(self.table_name(name), tensor)
+    def _fits_kernel(self, tensor: Tensor, dtype: torch.dtype) -> bool:
+        """Whether the kernel can take a tensor. It neither shards, converts nor uploads."""
+        return (
+            self._kernel is not None
+            and self._weights.global_tensors is self._weights.tensors
+            and tensor.is_contiguous()
+            and tensor.device == self._kv_pool.device
+            and tensor.dtype == dtype
+        )
 
-    def _take(self, tensor: Tensor, dtype: torch.dtype) -> Tensor | None:
-        """Cells for it, if there are enough."""
-        count = -(-tensor.numel() // self._width)
-        if not (0 < count <= len(self._free_cells) and dtype == self._kv.dtype):
+    def _run_kernel(self, copies: dict[str, _KernelCopy]) -> None:
+        assert self._kernel
+        pool = self._kv_pool.view(-1, self._cell_size)
+        tensors = [copy.tensor for copy in copies.values()]
+        all_cells = torch.cat([copy.cells for copy in copies.values()])
+        checksums = self._kernel(tensors, pool, all_cells)
+        for (name, copy), checksum in zip(copies.items(), checksums, strict=True):
+            if checksum is None:
+                raise _not_finite_error(name, pool.dtype)
+            self.tensors[name] = StagedTensor(
+                checksum=checksum, values=pool, cells=copy.cells, staging_id=self.id
+            )
+
+    def _put_global(self, name: str, tensor: Tensor, dtype: torch.dtype) -> None:
+        shard = self._weights.local_shard(self.untied_name(name), tensor)
+        staged = self._store(name, tensor[:0] if shard is None else shard, dtype)
+        if (
+            shard is not tensor
+        ):  # The checksum, and the check for NaN, must cover all ranks' shards.
+            chunks = self._finite_chunks(name, tensor, dtype)
+            total = sum(chunk_checksum(chunk, start) for start, chunk in chunks)
+            staged = replace(staged, checksum=total % CHECKSUM_MODULUS)
+        self.tensors[name] = staged
+        if self._on_put:
+            self._on_put(self.untied_name(name), tensor)
+
+    def _take_cells(self, tensor: Tensor, dtype: torch.dtype) -> Tensor | None:
+        """Takes free cells for a tensor, if there are enough and the pool has its dtype."""
+        num_cells = cdiv(tensor.numel(), self._cell_size)
+        if dtype != self._kv_pool.dtype or not 0 < num_cells <= len(self._free_cells):
             return None
-        cells, self._free_cells = self._free_cells[:count], self._free_cells[count:]
+        cells = self._free_cells[:num_cells]
+        self._free_cells = self._free_cells[num_cells:]
         return cells
 
-    def _store(self, name: str, tensor: Tensor, dtype: torch.dtype) -> Staged:
-        cells, total = self._take(tensor, dtype), 0
-        if cells is not None:
-            values = self._kv.view(-1, self._width)
+    def _store(self, name: str, tensor: Tensor, dtype: torch.dtype) -> StagedTensor:
+        """Copies a tensor into cells or into host memory, a chunk at a time."""
+        cells = self._take_cells(tensor, dtype)
+        if cells is None:
+            values = torch.empty(tensor.numel(), dtype=dtype, pin_memory=self._kv_pool.is_cuda)
         else:
-            values = torch.empty(tensor.numel(), dtype=dtype, pin_memory=self._kv.is_cuda)
-        for chunk, first in self._chunks(name, tensor, dtype):
-            total += chunk_sum(chunk, first)
+            values = self._kv_pool.view(-1, self._cell_size)
+        total = 0
+        for start, chunk in self._finite_chunks(name, tensor, dtype):
+            total += chunk_checksum(chunk, start)
             if cells is None:
-                values[first : first + len(chunk)].copy_(chunk)
+                values[start : start + len(chunk)].copy_(chunk)
                 continue
-            if missing := -len(chunk) % self._width:
-                chunk = torch.cat([chunk, chunk.new_zeros(missing)])
-            rows = chunk.view(-1, self._width)
-            values.index_copy_(0, cells[first // self._width :][: len(rows)], rows)
-        Fence(self._kv.device).wait()  # Its sender may now reuse `tensor`.
-        return Staged(total % 2**64, values, cells, self.number)
+            if padding := -len(chunk) % self._cell_size:
+                chunk = torch.cat([chunk, chunk.new_zeros(padding)])
+            rows = chunk.view(-1, self._cell_size)
+            first_cell = start // self._cell_size
+            values.index_copy_(0, cells[first_cell : first_cell + len(rows)], rows)
+        Fence(self._kv_pool.device).wait()  # Its sender may now reuse `tensor`.
+        return StagedTensor(
+            checksum=total % CHECKSUM_MODULUS, values=values, cells=cells, staging_id=self.id
+        )
 
-    def _chunks(
+    def _finite_chunks(
         self, name: str, tensor: Tensor, dtype: torch.dtype
-    ) -> Iterator[tuple[Tensor, int]]:
-        """On the device, each with the index of its first element."""
-        flat, size = tensor.contiguous().view(-1), max(CHUNK // self._width, 1) * self._width
-        for first in range(0, len(flat), size):
-            chunk = flat[first : first + size].to(self._kv.device).to(dtype)
+    ) -> Iterator[tuple[int, Tensor]]:
+        """Yields chunks of whole cells on the device, each after its first element's index."""
+        flat = tensor.contiguous().view(-1)
+        chunk_size = max(CHUNK_ELEMENTS // self._cell_size, 1) * self._cell_size
+        for start in range(0, len(flat), chunk_size):
+            chunk = flat[start : start + chunk_size].to(self._kv_pool.device).to(dtype)
             if not chunk.isfinite().all():  # Before it is stored: masks do not hide a NaN in KV.
-                raise _not_finite(name, dtype)
-            yield chunk, first
+                raise _not_finite_error(name, dtype)
+            yield start, chunk
 
 
-def _not_finite(name: str, dtype: torch.dtype) -> RefusedError:
-    return RefusedError(f"{name} holds NaN or infinite values, as {dtype}")
+def combine(stagings: Sequence[Staging]) -> dict[str, StagedTensor]:
+    """All tensors of several calls, by their names in the table. A later call's tensor wins.
 
-
-def combine(stagings: Sequence[Staging]) -> dict[str, Staged]:
-    """By the table's names. A later call's tensor replaces an earlier one's."""
+    Tied tensors that differ are refused.
+    """
     tensors = {name: staged for staging in stagings for name, staged in staging.tensors.items()}
     for name in list(tensors):
-        if (own := stagings[0].table_name(name)) != name:
-            second = tensors.pop(name)
-            if tensors.setdefault(own, second).checksum != second.checksum:
-                raise RefusedError(f"{name} differs from {own}, but they are tied")
+        untied_name = stagings[0].untied_name(name)
+        if untied_name != name:
+            tied = tensors.pop(name)
+            if tensors.setdefault(untied_name, tied).checksum != tied.checksum:
+                raise RefusedError(f"{name} differs from {untied_name}, but they are tied")
     return tensors
+
+
+def value_after_commit(live: Tensor, staged: StagedTensor | None) -> Tensor:
+    """A copy on the host of a rank's tensor, or of the one that is staged to replace it."""
+    value = live
+    if staged:
+        value = torch.empty_like(live)
+        staged.write(value)
+    return value.to("cpu", copy=True)
+
+
+def _not_finite_error(name: str, dtype: torch.dtype) -> RefusedError:
+    return RefusedError(f"{name} holds NaN or infinite values, as {dtype}")

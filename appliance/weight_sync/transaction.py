@@ -1,51 +1,79 @@
-"""Updates that are committed together, or not at all."""
+"""A transaction: update calls that are committed together, or not at all."""
 
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, NamedTuple
 
-from appliance.protocol.weights import Broadcast, Files, Payload, Restore, Running, UpdateWeights
-from appliance.weight_sync.groups import Group
-from appliance.weight_sync.staging import Staged, Staging, combine
+from appliance.protocol.weights import (
+    Broadcast,
+    Files,
+    FileSets,
+    Payload,
+    Restore,
+    RunningPolicy,
+    UpdateWeights,
+)
+from appliance.weight_sync.staging import StagedTensor, Staging, combine
+from appliance.weight_sync.trainer_group import TrainerGroup
 
-Opener = Literal["begin", "pause"]
-Sender = Group | Literal["tensors", "files", "anyone"]  # The last, if we cannot know who it was.
-_BY_STRENGTH: tuple[Running, ...] = ("wait", "in_place", "recompute", "abort")
+# A pair of commands that holds a transaction open: begin and end, or pause and continue.
+Scope = Literal["begin", "pause"]
+# The way by which a call's tensors come. It is all that tells one trainer's calls from another's.
+Transport = TrainerGroup | Literal["tensors", "files", "unknown"]
+
+_WEAKEST_FIRST: tuple[RunningPolicy, ...] = ("wait", "in_place", "recompute", "abort")
+_MAX_SOURCE_LENGTH = 1024
 
 
-@dataclass
+class StagedCall(NamedTuple):
+    """An update call whose tensors have all been received and checked."""
+
+    action: UpdateWeights
+    staging: Staging
+
+
+@dataclass(kw_only=True)
 class Transaction:
-    openers: set[Opener] = field(default_factory=set)  # It ends when the last of them has.
-    senders: set[Sender] = field(default_factory=set)
-    calls: list[tuple[UpdateWeights, Staging]] = field(default_factory=list)
-    receiving: int = 0
-    error: str | None = None
+    """The update calls that will make one weight version. The updater's lock guards it."""
 
-    def involves(self, sender: Sender) -> bool:
-        return sender in self.senders or "anyone" in self.senders
+    scopes: set[Scope] = field(default_factory=set)  # It ends with the last of them.
+    transports: set[Transport] = field(default_factory=set)
+    calls: list[StagedCall] = field(default_factory=list)
+    num_receiving: int = 0  # Calls that have begun, and are not among `calls` yet.
+    error: str | None = None  # Why it has failed. It then has no calls, and takes none.
+
+    def may_have_used(self, transport: Transport) -> bool:
+        return transport in self.transports or "unknown" in self.transports
+
+    def staged(self) -> dict[str, StagedTensor]:
+        """The tensors of all its calls. Tied tensors that differ are refused."""
+        return combine(self.stagings)
 
     @property
-    def staged(self) -> dict[str, Staged]:
-        return combine([staging for _, staging in self.calls])
+    def stagings(self) -> list[Staging]:
+        return [call.staging for call in self.calls]
 
     @property
     def label(self) -> str | None:
-        labels = [
-            o.source.version.label if isinstance(o.source, Restore) else o.label
-            for o, _ in self.calls
-        ]
-        return next(filter(None, reversed(labels)), None)
+        """The last label that any call has given."""
+        for action, _ in reversed(self.calls):
+            source = action.source
+            label = source.version.label if isinstance(source, Restore) else action.label
+            if label:
+                return label
+        return None
 
     @property
-    def running(self) -> Running | None:
+    def running_policy(self) -> RunningPolicy | None:
         """The strongest way of treating running requests that any call has asked for."""
-        asked = [order.running for order, _ in self.calls if order.running]
-        return max(asked, key=_BY_STRENGTH.index) if asked else None
+        policies = [call.action.running for call in self.calls if call.action.running]
+        return max(policies, key=_WEAKEST_FIRST.index) if policies else None
 
     @property
     def source(self) -> str:
+        """Where its tensors came from, in words for the version's history."""
         names = []
-        for order, _ in self.calls:
-            match order.source:
+        for call in self.calls:
+            match call.action.source:
                 case Files(name):
                     names.append(name)
                 case Broadcast(group):
@@ -54,18 +82,18 @@ class Transaction:
                     names.append("tensors")
                 case Restore(version):
                     names.append(f"version {version.label}")
-        return ", ".join(dict.fromkeys(names))[:1024] or "label"
+        return ", ".join(dict.fromkeys(names))[:_MAX_SOURCE_LENGTH] or "label"
 
     @property
-    def layers(self) -> list[list[str]] | None:
-        """The files that it came from, newest first, if all of it did."""
-        layers = []
-        for order, _ in reversed(self.calls):
-            match order.source:
+    def file_sets(self) -> FileSets | None:
+        """The files that its tensors came from, or None if any came over the network."""
+        file_sets = []
+        for call in reversed(self.calls):
+            match call.action.source:
                 case Files(_, paths):
-                    layers.append(paths)
-                case Restore(version):
-                    return layers + (version.recipe or [])
+                    file_sets.append(paths)
+                case Restore(version):  # It has all tensors, so earlier calls do not count.
+                    return file_sets + (version.recipe or [])
                 case Broadcast() | Payload():
                     return None
-        return layers
+        return file_sets

@@ -27,8 +27,8 @@ from appliance.distributed.communicator import Communicator
 from appliance.frontend.startup.model import read_model
 from appliance.kernels import reference
 from appliance.models.builder import load_model
-from appliance.weight_sync.checksum import tensor_sum
-from appliance.weight_sync.files import write_snapshot
+from appliance.weight_sync.checksum import tensor_checksum
+from appliance.weight_sync.snapshots import write_snapshot
 
 ON_GPU = torch.cuda.is_available()
 
@@ -105,7 +105,7 @@ def main(model: str, bench_flags: str, *flags: str) -> None:
         communicator=Communicator(torch.device("cuda" if ON_GPU else "cpu")),
         max_length=1,
         max_step_tokens=1,
-        checksum=tensor_sum,
+        checksum=tensor_checksum,
     )
     tensors = loaded.weights.tensors
     with tempfile.TemporaryDirectory() as root:

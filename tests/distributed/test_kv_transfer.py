@@ -152,9 +152,18 @@ def test_another_prompt_or_secret_gets_no_pages(pair):
     for junk in b"GET / HTTP/1.1\r\n\r\n", b"\0\0\0\1\xc1", len(deep).to_bytes(4) + deep, None:
         with socket.create_connection(("127.0.0.1", pair.port)) as end:
             channel = Channel(end, msgspec.msgpack.Decoder(messages.ToDecode))
-            proof = messages.proof("another", "decode", channel.receive().nonce)
+            proof = messages.prove("another", "decode", channel.receive().nonce)
             end.sendall(junk) if junk else channel.send(
-                messages.Want(proof, b"", 0, b"", "", "", 0, 1)
+                messages.PageRequest(
+                    proof=proof,
+                    nonce=b"",
+                    bootstrap_room=0,
+                    prompt_hash=b"",
+                    kv_format="",
+                    weights_fingerprint="",
+                    first_page=0,
+                    num_pages=1,
+                )
             )
             answer = channel.receive()
             assert answer is None if junk else "secret" in answer.reason

@@ -19,7 +19,7 @@ SMALL = {"max_total_tokens": 144, "step_tokens": 40, "depth": 2}
 
 
 def on_disk(folder, most_bytes=10**9):
-    return {"offload": OffloadConfig(4, 0, str(folder), most_bytes)}
+    return {"offload": OffloadConfig(ratio=4, folder=str(folder), disk_bytes=most_bytes)}
 
 
 def files(folder):
@@ -56,7 +56,7 @@ def test_an_evicted_prefix_comes_back_from_the_host(family, tmp_path):
         "records_routed_experts": more["returns_routed_experts"],
         "kv_dtype": "fp8_e4m3" if "llama" in family else "auto",
     }
-    engine = start_engine(tmp_path, offload=OffloadConfig(4), **SMALL | options)
+    engine = start_engine(tmp_path, offload=OffloadConfig(ratio=4), **SMALL | options)
     first = reply_to(engine, **more)
     reply_to(engine, OTHER)
     assert_same(reply_to(engine, **more), first, 96)
@@ -67,7 +67,7 @@ def test_an_evicted_prefix_comes_back_from_the_host(family, tmp_path):
 
 
 def test_a_host_tier_smaller_than_the_prompt_keeps_its_start(tiny):
-    engine = start_engine(tiny, offload=OffloadConfig(0.34), **SMALL | {"step_tokens": 128})
+    engine = start_engine(tiny, offload=OffloadConfig(ratio=0.34), **SMALL | {"step_tokens": 128})
     first = reply_to(engine)
     engine.scheduler.flush()
     assert_same(reply_to(engine), first, 48)

@@ -39,7 +39,7 @@ WITH_EXPERTS = [
     {"tp_size": 4, "ep_size": 2},
     {"tp_size": 2, "ep_size": 2, "attn_dp_size": 2},
 ]
-WITH_EXPERTS += [{"tp_size": 2, "ep_size": 2, "pp_size": 2, "redundant": 2}]
+WITH_EXPERTS += [{"tp_size": 2, "ep_size": 2, "pp_size": 2, "num_redundant_experts": 2}]
 QUICK = [("dense", {"tp_size": 4}), ("moe", WITH_EXPERTS[3]), ("mla", WITH_EXPERTS[2])]
 TIGHT = {"step_tokens": 24, "max_total_tokens": 176, "depth": 2}
 
@@ -193,19 +193,19 @@ def test_drafts_change_nothing(algorithm, form, tmp_path):
 
 
 def update(engine, tensors):
-    whole = engine.registry.whole
+    whole = engine.registry.global_weights
     staging = whole.new_staging(engine.runner.kv_pool, is_broadcast=False)
     staging.borrow(engine.scheduler.kv.lend(staging.pages_for(list(tensors)) // 2, 0))
     whole.open(staging)
     for item in tensors.items():
         staging.put(*item)
     staged = combine([staging])
-    before = {name: whole.value(name, staged) for name in staged}
+    before = {name: whole.read(name, staged) for name in staged}
     engine.registry.commit(engine.registry.first, staged, [staging])
     whole.drop([staging])
     engine.scheduler.kv.take_back(staging.pages)
     engine.scheduler.flush()
-    assert all(torch.equal(whole.value(name, {}), before[name]) for name in staged)
+    assert all(torch.equal(whole.read(name, {}), before[name]) for name in staged)
     return before
 
 
@@ -217,12 +217,12 @@ def test_balancing_evens_a_skewed_load_and_changes_no_output(tmp_path):
         layer.mlp.gate.e_score_correction_bias[4:7] += 0.5
     tensors, alone = model.state_dict(), start_engine(tmp_path)
     form, balance = (
-        {"tp_size": 4, "ep_size": 4, "redundant": 4},
-        BalanceConfig(str(tmp_path / "dumps"), 40),
+        {"tp_size": 4, "ep_size": 4, "num_redundant_experts": 4},
+        BalanceConfig(folder=str(tmp_path / "dumps"), interval=40),
     )
     asks = [ask(random_prompt(9, i), 38, temperature=1.0, seed=i) for i in range(8)]
     with start_ranks(form, tmp_path, balance=balance) as engine:
-        assert engine.registry.sums({}) == alone.registry.sums({})
+        assert engine.registry.tensor_checksums({}) == alone.registry.tensor_checksums({})
         values = update(engine, tensors)
         assert all(map(torch.equal, values.values(), update(alone, tensors).values()))
         expected = generate(alone, asks)

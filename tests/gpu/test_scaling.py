@@ -21,7 +21,7 @@ FAST = {"device": "cuda", "slots": 16, "max_total_tokens": 4096, "step_tokens": 
         {"tp_size": 2},
         {"pp_size": 2},
         {"tp_size": 2, "attn_dp_size": 2},
-        {"tp_size": 2, "ep_size": 2, "redundant": 2},
+        {"tp_size": 2, "ep_size": 2, "num_redundant_experts": 2},
     ],
     ids=str,
 )
@@ -45,7 +45,7 @@ def test_ranks_are_as_near_float32_as_transformers_bfloat16_is(form, tmp_path):
 
 
 def test_a_prefix_from_host_memory_gives_what_it_gave_on_the_device(tmp_path):
-    engine = start_engine(save_model(tmp_path, **SHAPE), offload=OffloadConfig(4), **FAST)
+    engine = start_engine(save_model(tmp_path, **SHAPE), offload=OffloadConfig(ratio=4), **FAST)
     asks = [ask(random_prompt(3009, seed), 8) for seed in range(3)]
     on_device = [generate(engine, [fields])[0] for fields in asks for _ in range(2)][1::2]
     for fields, expected in zip(asks, on_device, strict=True):

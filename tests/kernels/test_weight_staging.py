@@ -17,7 +17,7 @@ def stage(tensors, kernel, pages=7):
     """Stages and commits named tensors. Returns the weights and their checksums, by name."""
     table = {name: torch.zeros_like(tensor, dtype=DTYPE) for name, tensor in tensors}
     kv = torch.zeros(1, 2, 12, 16, 3, 100, dtype=DTYPE, device=DEVICE)
-    staging = Staging(Table(table), kv, stash=kernel)
+    staging = Staging(Table(table), kv, kernel=kernel)
     staging.borrow([9, 2, 5, 11, 1, 3, 7][:pages])
     try:
         staging.put_all(tensors)

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from appliance.distributed.expert_map import initial_expert_map, rebalance, slots_by_turn
+from appliance.distributed.expert_map import initial_expert_map, logical_to_physical, rebalance
 
 
 def busiest(expert_map, loads, ranks):
@@ -21,7 +21,7 @@ def test_every_expert_keeps_a_slot_and_no_round_makes_it_worse(experts, redundan
         assert set(new) == set(range(experts))
         assert all(len(set(held)) == len(held) for held in new.reshape(ranks, -1))
         assert busiest(new, loads, ranks) <= busiest(expert_map, loads, ranks)
-        slots = slots_by_turn(expert_map := new, experts)
+        slots = logical_to_physical(expert_map := new, experts)
         assert (new[slots] == np.arange(experts)[:, None]).all()
         assert set(slots.flatten()) == set(range(len(new)))
 

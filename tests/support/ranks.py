@@ -25,11 +25,16 @@ def start_ranks(form, *args, **options):
     context.set_forkserver_preload([__name__])  # So that only the first waits for imports.
     with tempfile.TemporaryDirectory() as folder:
         rendezvous = RendezvousConfig(
-            f"{folder}/ranks", seconds=60, shares_gpu=True, neighbours=parallel.world_size
+            address=f"{folder}/ranks",
+            timeout_seconds=60,
+            shares_gpu=True,
+            num_local_ranks=parallel.world_size,
         )
         config = engine_config(*args, parallel=parallel, rendezvous=rendezvous, **options)
         others = [
-            context.Process(target=follow, args=[replace(config, parallel=parallel.at(rank))])
+            context.Process(
+                target=follow, args=[replace(config, parallel=parallel.with_rank(rank))]
+            )
             for rank in range(1, parallel.world_size)
         ]
         threads = torch.get_num_threads()

@@ -12,7 +12,7 @@ from appliance.models.weight_table import WeightTable
 from appliance.protocol.commands import RefusedError
 from appliance.runner.sleep import ReleasableMemory
 from appliance.weight_sync import checksum, staging
-from appliance.weight_sync.pickles import Handle, read_pickle
+from appliance.weight_sync.pickles import IpcHandle, read_pickle
 from tests.support.rig import cache_pools
 
 
@@ -28,7 +28,7 @@ class Table(WeightTable):
 @pytest.mark.parametrize("pages", [[], [3], [4, 1, 2]])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_tensors_come_back_whole_from_pages_and_from_the_host(pages, dtype, monkeypatch):
-    monkeypatch.setattr(staging, "CHUNK", 70)
+    monkeypatch.setattr(staging, "CHUNK_ELEMENTS", 70)
     shapes = {"a": (5, 33), "b": (7,), "c": (4, 32), "d": (1,)}
     table = {name: torch.zeros(shape, dtype=dtype) for name, shape in shapes.items()}
     kv, sent = (
@@ -44,7 +44,7 @@ def test_tensors_come_back_whole_from_pages_and_from_the_host(pages, dtype, monk
     for name, staged in stage.tensors.items():
         staged.write(table[name])
         assert torch.equal(table[name], sent[name].to(dtype))
-        assert staged.checksum == checksum.tensor_sum(table[name])
+        assert staged.checksum == checksum.tensor_checksum(table[name])
 
 
 def test_all_loans_together_leave_the_pages_of_the_longest_request():
@@ -66,7 +66,7 @@ def test_a_checksum_sees_each_bit_and_the_order():
     for bit in range(tensor.nbytes * 8):
         variants.append(tensor.clone())
         variants[-1].view(-1).view(torch.uint8)[bit // 8] ^= 1 << bit % 8
-    assert len(set(map(checksum.tensor_sum, variants))) == len(variants)
+    assert len(set(map(checksum.tensor_checksum, variants))) == len(variants)
 
 
 def test_released_memory_is_freed_and_views_follow_it_back():
@@ -111,7 +111,7 @@ def test_sglangs_pickles_are_read_through_the_allow_list_alone(sglang, tmp_path)
     flat = torch.cat([a.view(torch.uint8), b.view(-1).view(torch.uint8)])
 
     def handle(tensor, **changes):
-        fields = Handle(
+        fields = IpcHandle(
             torch.Tensor, tensor.shape, tensor.stride(), 0, torch.storage.TypedStorage,
             tensor.dtype, "uuid", bytes(tensor.view(-1).view(torch.uint8)), tensor.nbytes, 0, False,
             b"/torch_1_2_0", 0, b"", False,

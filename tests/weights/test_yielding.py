@@ -11,7 +11,7 @@ from appliance.protocol.commands import Command, RefusedError
 from appliance.protocol.request import Request, Sampling
 from appliance.protocol.weights import Files, Restore, UpdateWeights
 from appliance.weight_sync.loop_calls import LoopCalls
-from appliance.weight_sync.updater import Updates
+from appliance.weight_sync.updater import WeightUpdater
 from tests.support.engine import start_engine
 from tests.support.server import wait_for
 from tests.support.weights import perturbed
@@ -42,7 +42,7 @@ class Updater:
         self._tuned = perturbed(model, folder / "tuned", 0) / "model.safetensors"
         self._pool = pool
         self._calls = LoopCalls()
-        self._updates = Updates(update_target(self.engine), self._calls, {}, 30)
+        self._updates = WeightUpdater(update_target(self.engine), self._calls, {}, 30)
         self._updates.lock = self.lock
 
     def train(self):

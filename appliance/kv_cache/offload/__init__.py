@@ -1,1 +1,1 @@
-"""KV beyond the device: host memory, disk, and the other worker."""
+"""KV offloading: pages of the prefix cache in host memory and on disk."""

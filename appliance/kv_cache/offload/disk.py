@@ -1,7 +1,8 @@
-"""Pages on disk: a file for each, named by its digest, in folders by tenant and adapter.
+"""KV pages on disk: a file for each, named by its block hash, in folders by tenant and adapter.
 
-A file is the mark, a byte with a bit for each cache group that has its part, a CRC-32 of the
-digest and the rest, and each rank's bytes. Any other file is a miss, and is removed.
+A file has the magic bytes, a byte with a bit for each cache group that has its part, a CRC-32, and
+then each rank's bytes. The CRC covers the block hash, that byte and the ranks' bytes. Any other
+file is a miss, and is removed.
 """
 
 import hashlib
@@ -11,212 +12,263 @@ import secrets
 import shutil
 import time
 import zlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, NamedTuple
 
 from prometheus_client import Counter
 
 from appliance.config.errors import StartError
 from appliance.kv_cache.offload.host_table import HostEntry
-from appliance.kv_cache.offload.page_store import Arrival, PageStore
+from appliance.kv_cache.offload.page_fetch import PageFetch
+from appliance.kv_cache.offload.page_store import PageStore
 from appliance.protocol.commands import FlushCache, RefusedError
 from appliance.protocol.request import Identity
 
 log = logging.getLogger(__name__)
-_MARK, _HEADER_BYTES = b"APKV1", 10
-_READ_SECONDS = 10  # Then the request goes on with what has come.
-_TRIM_SHARE = 1 / 16  # Of the cap: what a trim frees.
-_QUIET_SECONDS = 60
+_MAGIC = b"APKV1"
+_GROUP_MASK_OFFSET = len(_MAGIC)
+_CRC_BYTES = 4
+_HEADER_BYTES = len(_MAGIC) + 1 + _CRC_BYTES
+_NUM_READERS = 4
+_READ_TIMEOUT_SECONDS = 10  # Then the request goes on with the pages that have come.
+_EVICTED_FRACTION = 1 / 16  # Of the cap: what an eviction frees.
+_SECONDS_BETWEEN_WARNINGS = 60
+
+
+class _PageFile(NamedTuple):
+    """A file in the cache. These sort by their last use."""
+
+    used_at_ns: int
+    num_bytes: int
+    path: str
 
 
 class DiskTier:
-    """It has no index, so several engines can share a folder. A file's time is its last use."""
+    """An LRU cache of pages in a folder, which is filled from host memory and read into it.
+
+    It has no index, so several engines can share a folder. A file's mtime is its last use. One
+    thread does all writing and removing, in the order of the calls.
+    """
 
     def __init__(
-        self, folder: Path, most_bytes: int, store: PageStore, page_counters: Mapping[str, Counter]
+        self, folder: Path, max_bytes: int, store: PageStore, page_counters: Mapping[str, Counter]
     ) -> None:
-        self._page_counters = page_counters
-        self.num_bytes = 0  # At the last look, and what we have written since.
+        self.num_bytes = 0  # What the last scan found, and what this engine has written since.
         self._folder = folder / "pages"
-        self._most_bytes = most_bytes
+        self._max_bytes = max_bytes
         self._store = store
-        self._file_bytes = _HEADER_BYTES + sum(store.sizes)
-        self._readers = ThreadPoolExecutor(4, "disk-read")
+        self._page_counters = page_counters
+        self._file_bytes = _HEADER_BYTES + store.page_bytes
+        self._readers = ThreadPoolExecutor(_NUM_READERS, "disk-read")
         self._writer = ThreadPoolExecutor(1, "disk-write")
-        self._queued: set[bytes] = set()  # No more than host memory holds.
-        self._unseen = 0  # Bytes written since the last look.
+        self._queued_hashes: set[bytes] = set()
+        self._bytes_since_scan = 0
         self._flushes: list[Future[int]] = []
-        self._next_warning = 0.0
+        self._next_warning_at = 0.0
         try:
             self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         except OSError as error:
             raise StartError(
                 f"cannot make {self._folder} ({error.strerror}): set --hicache-storage-dir"
             ) from None
-        self._writer.submit(self._trim, 0)
+        self._writer.submit(self._scan_and_evict)
 
     def write(self, entries: list[HostEntry]) -> None:
-        digests = [entry.block_hash for entry in entries if entry.block_hash not in self._queued]
-        if digests and len(self._queued) < 2 * len(self._store.table):
-            self._queued.update(digests)
-            self._writer.submit(self._write_all, digests)
+        """Queues pages to be written. They are not pinned, so a slow disk only misses some."""
+        queued = self._queued_hashes
+        block_hashes = [entry.block_hash for entry in entries if entry.block_hash not in queued]
+        # A longer queue would hold mostly pages that have left host memory.
+        if block_hashes and len(queued) < 2 * len(self._store.table):
+            queued.update(block_hashes)
+            self._writer.submit(self._write_pages, block_hashes)
 
-    def fetch(self, identity: Identity, digests: list[bytes]) -> Arrival | None:
+    def fetch(self, identity: Identity, block_hashes: list[bytes]) -> PageFetch | None:
+        """Starts to read these pages into host memory, up to the first that the disk lacks."""
         self._flushes = [flush for flush in self._flushes if not flush.done()]
         if self._flushes:  # What it would read may be about to go.
             return None
-        deadline = time.monotonic() + _READ_SECONDS
-        arrival = Arrival(self._store.table, identity, lambda: time.monotonic() > deadline)
-        if missing := digests[arrival.keep_run(digests) :]:
-            self._readers.submit(self._read_all, arrival, identity, missing)
+        deadline = time.monotonic() + _READ_TIMEOUT_SECONDS
+        fetch = PageFetch(self._store.table, identity, deadline=deadline)
+        num_present = fetch.pin_present(block_hashes)
+        if missing := block_hashes[num_present:]:
+            self._readers.submit(self._read_pages, fetch, identity, missing)
         else:
-            arrival.outcome.set_result(None)
-        return arrival
+            fetch.finish()
+        return fetch
 
-    def flush(self, order: FlushCache) -> Future[int]:
-        """Its result is the number of pages, once what was to be written before has been."""
-        self._flushes.append(self._writer.submit(self._remove, order))
-        return self._flushes[-1]
+    def flush(self, flush: FlushCache) -> Future[int]:
+        """Removes pages, after all earlier writes. The future gets their number."""
+        num_pages = self._writer.submit(self._remove, flush)
+        self._flushes.append(num_pages)
+        return num_pages
 
-    def _path(self, identity: Identity, digest: bytes) -> Path:
-        group = self._folder / _name(identity.tenant) / _name(identity.adapter)
-        return group / digest[:1].hex() / digest.hex()
+    def _path(self, identity: Identity, block_hash: bytes) -> Path:
+        folder = self._folder / _folder_name(identity.tenant) / _folder_name(identity.adapter)
+        return folder / block_hash[:1].hex() / block_hash.hex()
 
-    def _write_all(self, digests: list[bytes]) -> None:
+    def _write_pages(self, block_hashes: list[bytes]) -> None:
         paths = []
-        for digest in reversed(digests):  # Each becomes host memory's most recently used.
-            self._queued.discard(digest)
-            if entry := self._store.table.pin(digest):
-                try:
-                    paths.append(self._write(entry))
-                except (OSError, RefusedError) as error:
-                    self._warn(error)
-                finally:
-                    self._store.table.unpin([entry])
-        _touch(paths[::-1])
+        # Backwards: each becomes host memory's most recently used, and the first matters most.
+        for block_hash in reversed(block_hashes):
+            self._queued_hashes.discard(block_hash)
+            entry = self._store.table.pin(block_hash)
+            if not entry:
+                continue
+            try:
+                path = self._path(entry.identity, block_hash)
+                self._write_page(entry, path)
+                paths.append(path)
+            except (OSError, RefusedError) as error:
+                self._warn(error)
+            finally:
+                self._store.table.unpin([entry])
+        _mark_used(paths[::-1])
 
-    def _write(self, entry: HostEntry) -> Path:
-        path = self._path(entry.identity, entry.block_hash)
-        with suppress(OSError), path.open("rb") as file:
-            is_whole = os.fstat(file.fileno()).st_size == self._file_bytes
-            if is_whole and not entry.group_mask & ~file.read(_HEADER_BYTES)[len(_MARK)]:
-                return path  # The file has every group that the entry has.
-        is_full = self.num_bytes + self._file_bytes > self._most_bytes
-        if is_full or self._unseen > self._most_bytes * _TRIM_SHARE:  # Others may write too.
-            self._trim(self._file_bytes)
-        if self._file_bytes > self._most_bytes:
-            return path
-        flag = bytes([entry.group_mask])
-        parts, check = self._store.read(entry), zlib.crc32(entry.block_hash + flag)
-        for part in parts:
-            check = zlib.crc32(part, check)
-        path.parent.mkdir(parents=True, exist_ok=True)
-        draft = path.with_suffix(f".{secrets.token_hex(4)}")
-        try:
-            with open(os.open(draft, os.O_WRONLY | os.O_CREAT, 0o600), "wb") as file:
-                file.writelines([_MARK + flag + check.to_bytes(4), *parts])
-            draft.replace(path)
-        finally:
-            draft.unlink(missing_ok=True)
-        self.num_bytes, self._unseen = (
-            self.num_bytes + self._file_bytes,
-            self._unseen + self._file_bytes,
-        )
+    def _write_page(self, entry: HostEntry, path: Path) -> None:
+        if self._has_all_groups(path, entry):
+            return
+        is_full = self.num_bytes + self._file_bytes > self._max_bytes
+        # Other engines may write too, which only a scan shows.
+        is_scan_due = self._bytes_since_scan > self._max_bytes * _EVICTED_FRACTION
+        if is_full or is_scan_due:
+            self._scan_and_evict(self._file_bytes)
+        if self._file_bytes > self._max_bytes:
+            return
+
+        group_mask = bytes([entry.group_mask])  # Before the bytes: a save may add to the entry.
+        shards = self._store.read(entry)
+        crc = zlib.crc32(entry.block_hash + group_mask)
+        for shard in shards:
+            crc = zlib.crc32(shard, crc)
+        _write_atomically(path, [_MAGIC + group_mask + crc.to_bytes(_CRC_BYTES), *shards])
+        self.num_bytes += self._file_bytes
+        self._bytes_since_scan += self._file_bytes
         self._page_counters["written"].inc()
-        return path
 
-    def _read_all(self, arrival: Arrival, identity: Identity, digests: list[bytes]) -> None:
+    def _has_all_groups(self, path: Path, entry: HostEntry) -> bool:
+        """Whether the page's file exists, and has the part of each cache group that `entry` has."""
+        with suppress(OSError), path.open("rb") as file:
+            if self._has_page_size(file):
+                stored_mask = file.read(_HEADER_BYTES)[_GROUP_MASK_OFFSET]
+                return (entry.group_mask & ~stored_mask) == 0
+        return False
+
+    def _has_page_size(self, file: BinaryIO) -> bool:
+        return os.fstat(file.fileno()).st_size == self._file_bytes
+
+    def _read_pages(self, fetch: PageFetch, identity: Identity, block_hashes: list[bytes]) -> None:
         paths = []
         try:
-            for digest in digests:
-                path = self._path(identity, digest)
-                if arrival.closed.is_set() or not (
-                    arrival.keep_run([digest]) or self._read(arrival, digest, path)
-                ):
+            for block_hash in block_hashes:
+                if fetch.is_closed:
+                    break
+                path = self._path(identity, block_hash)
+                is_present = (
+                    fetch.pin_present([block_hash]) > 0
+                )  # Another request may have read it.
+                if not is_present and not self._read_page(fetch, block_hash, path):
                     break
                 paths.append(path)
-        except FileNotFoundError:
+        except FileNotFoundError:  # A plain miss.
             pass
         except (OSError, RefusedError) as error:
             self._warn(error)
         finally:
-            arrival.outcome.set_result(None)
-        _touch(paths)
+            fetch.finish()
+        _mark_used(paths)
 
-    def _read(self, arrival: Arrival, digest: bytes, path: Path) -> bool:
+    def _read_page(self, fetch: PageFetch, block_hash: bytes, path: Path) -> bool:
         with path.open("rb", buffering=0) as file:
             header = file.read(_HEADER_BYTES)
-            is_whole = os.fstat(file.fileno()).st_size == self._file_bytes
-            if not (is_whole and header.startswith(_MARK)):
-                return self._discard(path)
-            fill = partial(self._fill, path, file, header)
-            return arrival.receive(digest, header[len(_MARK)], fill)
+            if not (self._has_page_size(file) and header.startswith(_MAGIC)):
+                self._discard_corrupt(path)
+                return False
+            fill = partial(self._fill_entry, path, file, header)
+            return fetch.add_page(block_hash, header[_GROUP_MASK_OFFSET], fill)
 
-    def _fill(self, path: Path, file: BinaryIO, header: bytes, entry: HostEntry) -> bool:
-        check = zlib.crc32(entry.block_hash + header[len(_MARK) : -4])
+    def _fill_entry(self, path: Path, file: BinaryIO, header: bytes, entry: HostEntry) -> bool:
+        """Reads the rest of a file into host memory, and returns whether its CRC is right."""
+        crc = zlib.crc32(entry.block_hash + bytes([header[_GROUP_MASK_OFFSET]]))
 
         def read_into(buffer: memoryview) -> None:
-            nonlocal check
+            nonlocal crc
             os.readv(file.fileno(), [buffer])
-            check = zlib.crc32(buffer, check)
+            crc = zlib.crc32(buffer, crc)
 
         self._store.fill(entry, read_into)
-        if check != int.from_bytes(header[-4:]):
-            return self._discard(path)
+        if crc != int.from_bytes(header[-_CRC_BYTES:]):
+            self._discard_corrupt(path)
+            return False
         self._page_counters["read"].inc()
         return True
 
-    def _discard(self, path: Path) -> bool:
+    def _discard_corrupt(self, path: Path) -> None:
         path.unlink(missing_ok=True)
         self._page_counters["corrupt"].inc()
-        return False
 
-    def _trim(self, needed: int) -> None:
-        files = sorted(_files(self._folder))
-        total = sum(size for _, size, _ in files)
-        if total + needed > self._most_bytes:
-            for _, size, path in files:
-                if total + needed <= self._most_bytes * (1 - _TRIM_SHARE):
+    def _scan_and_evict(self, bytes_needed: int = 0) -> None:
+        """Counts the folder's bytes. Past the cap, it removes the least recently used files."""
+        files = sorted(_page_files(self._folder))
+        num_bytes = sum(file.num_bytes for file in files)
+        if num_bytes + bytes_needed > self._max_bytes:
+            for file in files:
+                if num_bytes + bytes_needed <= self._max_bytes * (1 - _EVICTED_FRACTION):
                     break
                 with suppress(OSError):
-                    os.unlink(path)
-                total -= size
-        self.num_bytes, self._unseen = total, 0
+                    os.unlink(file.path)
+                num_bytes -= file.num_bytes
+        self.num_bytes = num_bytes
+        self._bytes_since_scan = 0
 
-    def _remove(self, order: FlushCache) -> int:
-        tenant, pages = "*" if order.tenant is None else _name(order.tenant), 0
-        for adapter in ["*"] if order.adapters is None else map(_name, order.adapters):
-            for group in self._folder.glob(f"{tenant}/{adapter}"):
-                pages += sum(1 for _ in _files(group))
-                shutil.rmtree(group, ignore_errors=True)
-        self._trim(0)
-        return pages
+    def _remove(self, flush: FlushCache) -> int:
+        tenant = "*" if flush.tenant is None else _folder_name(flush.tenant)
+        adapters = ["*"] if flush.adapters is None else map(_folder_name, flush.adapters)
+        num_pages = 0
+        for adapter in adapters:
+            for folder in self._folder.glob(f"{tenant}/{adapter}"):
+                num_pages += sum(1 for _ in _page_files(folder))
+                shutil.rmtree(folder, ignore_errors=True)
+        self._scan_and_evict()
+        return num_pages
 
     def _warn(self, error: Exception) -> None:
-        if time.monotonic() > self._next_warning:
-            self._next_warning = time.monotonic() + _QUIET_SECONDS
+        if time.monotonic() > self._next_warning_at:
+            self._next_warning_at = time.monotonic() + _SECONDS_BETWEEN_WARNINGS
             log.warning("The disk tier misses pages: %s", error)
 
 
-def _name(text: str) -> str:
+def _folder_name(text: str) -> str:
+    """A safe name for a tenant or an adapter, which may be any text."""
     return hashlib.sha256(text.encode()).hexdigest()[:32]
 
 
-def _files(folder: Path) -> Iterable[tuple[int, int, str]]:
-    """The time, size and path of each."""
+def _write_atomically(path: Path, parts: list[memoryview | bytes]) -> None:
+    """Writes a file that only its owner may read. It is not synced: the CRC catches a torn one."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    temporary = path.with_suffix(f".{secrets.token_hex(4)}")
+    try:
+        with open(os.open(temporary, os.O_WRONLY | os.O_CREAT, 0o600), "wb") as file:
+            file.writelines(parts)
+        temporary.replace(path)
+    finally:
+        temporary.unlink(missing_ok=True)
+
+
+def _page_files(folder: Path) -> Iterator[_PageFile]:
     for parent, _, names in os.walk(folder):
         for name in names:
-            with suppress(OSError):
-                status = os.stat(path := os.path.join(parent, name))
-                yield status.st_mtime_ns, status.st_size, path
+            path = os.path.join(parent, name)
+            with suppress(OSError):  # Another engine may have removed it.
+                status = os.stat(path)
+                yield _PageFile(status.st_mtime_ns, status.st_size, path)
 
 
-def _touch(paths: list[Path]) -> None:
-    """The last is made the oldest, since a page is of no use without those before it."""
+def _mark_used(paths: list[Path]) -> None:
+    """Makes a prefix's files the newest. The last is evicted first, as it needs those before it."""
     now = time.time_ns()
     for index, path in enumerate(paths):
         with suppress(OSError):

@@ -44,7 +44,7 @@ class KVOffloader(StepHook):
             self.disk = DiskTier(Path(config.folder), config.disk_bytes, store, page_counters)
         self._receiver = receiver
         self._page_counters = page_counters
-        self._queue = OffloadQueue(store.table, saves=config.writes)
+        self._queue = OffloadQueue(store.table, saves=config.saves_pages)
         self.connector = KVConnector(
             namespace=lambda: kv_format + weights_fingerprint(),
             events=events,

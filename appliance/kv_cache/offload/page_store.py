@@ -1,10 +1,8 @@
-"""Host memory as one store of whole pages, whichever ranks hold their parts."""
+"""The KV pages in the host memory of all ranks, as one store."""
 
-import threading
 from collections.abc import Callable
-from concurrent.futures import Future
 
-from appliance.distributed.worker_links import Workers, answers
+from appliance.distributed.worker_links import Workers, wait_for_all
 from appliance.kv_cache.offload.host_pages import HostPages
 from appliance.kv_cache.offload.host_table import HostEntry, HostTable, group_mask_of
 from appliance.kv_cache.offload.queue import Offer, OfferedPage
@@ -14,13 +12,16 @@ from appliance.protocol.workers import ReadPage, SavePages, WritePage
 
 
 class PageStore:
+    """Rank 0's access to pages in host memory. All ranks keep a page's shards in one slot."""
+
     def __init__(
-        self, table: HostTable, pages: HostPages, workers: Workers, their_bytes: list[int]
+        self, table: HostTable, pages: HostPages, workers: Workers, worker_page_bytes: list[int]
     ) -> None:
         self.table = table
         self.pages = pages
-        self.sizes = [pages.page_bytes, *their_bytes]
+        self.page_bytes = pages.page_bytes + sum(worker_page_bytes)  # Over all ranks.
         self._workers = workers
+        self._worker_page_bytes = worker_page_bytes
 
     def save(self, offers: list[Offer]) -> list[HostEntry]:
         """Starts to copy what host memory lacks of these pages. It runs on the engine's loop.
@@ -46,10 +47,24 @@ class PageStore:
                         moves.append(PageMove(entry.slot, missing))
                         changed.append(entry)
             if moves:
-                self._workers.tell(SavePages(moves))
+                self._workers.send(SavePages(moves))
                 self.pages.save(moves)
             self.table.unpin(pinned)
         return changed
+
+    def read(self, entry: HostEntry) -> list[memoryview | bytes]:
+        """Each rank's bytes of a page. Any thread may call it, while the entry is pinned."""
+        return [self.pages.view(entry.slot), *self._workers.call_all(ReadPage(entry.slot))]
+
+    def fill(self, entry: HostEntry, read_into: Callable[[memoryview], None]) -> None:
+        """Fills a reserved entry. `read_into` is called for each rank's bytes, in order."""
+        read_into(self.pages.view(entry.slot))
+        writes = []
+        for rank, num_bytes in enumerate(self._worker_page_bytes, start=1):
+            shard = bytearray(num_bytes)
+            read_into(memoryview(shard))
+            writes.append(self._workers.submit(WritePage(entry.slot, bytes(shard)), rank))
+        wait_for_all(writes)
 
     def _add(self, page: OfferedPage, identity: Identity) -> HostEntry | None:
         """A pinned entry that has no group's part yet, unless host memory is all pinned."""
@@ -57,65 +72,3 @@ class PageStore:
         if entry:
             self.table.publish(entry)
         return entry
-
-    def read(self, entry: HostEntry) -> list[memoryview | bytes]:
-        """For any thread, while the entry is pinned."""
-        return [self.pages.view(entry.slot), *self._workers.ask(ReadPage(entry.slot))]
-
-    def fill(self, entry: HostEntry, read_into: Callable[[memoryview], None]) -> None:
-        read_into(self.pages.view(entry.slot))
-        sent = []
-        for rank, size in enumerate(self.sizes[1:], 1):
-            read_into(memoryview(data := bytearray(size)))
-            sent.append(self._workers.start(WritePage(entry.slot, bytes(data)), rank))
-        answers(sent)
-
-
-class Arrival:
-    """A `PendingKV`. Its pages stay pinned until the sequence has its own, or has ended."""
-
-    def __init__(self, table: HostTable, identity: Identity, is_late: Callable[[], bool]) -> None:
-        self.outcome: Future[int | None] = Future()
-        self.closed = threading.Event()
-        self.on_close: Callable[[], None] = lambda: None
-        self._table = table
-        self._identity = identity
-        self._is_late = is_late
-        self._flushes = table.num_flushes
-        self._pinned: list[HostEntry] = []
-
-    def keep_run(self, digests: list[bytes]) -> int:
-        """Pins those of the first pages that are in host memory already. Returns their number."""
-        self._keep(run := self._table.pin_prefix(digests))
-        return len(run)
-
-    def receive(self, digest: bytes, group_mask: int, fill: Callable[[HostEntry], bool]) -> bool:
-        """Says whether there was room, and `fill` found the page good."""
-        if not (entry := self._table.reserve(digest, self._identity, group_mask)):
-            return False
-        try:
-            is_good = fill(entry)
-            with self._table.lock:
-                if is_good and self._table.num_flushes == self._flushes:
-                    self._table.publish(entry)
-        finally:
-            self._keep([entry])
-        return is_good
-
-    def done(self) -> bool:
-        return self.outcome.done() or self._is_late()
-
-    def result(self) -> int | None:
-        return self.outcome.result() if self.outcome.done() else None
-
-    def close(self) -> None:
-        self.closed.set()
-        self.on_close()
-        self._keep([])
-
-    def _keep(self, entries: list[HostEntry]) -> None:
-        with self._table.lock:
-            self._pinned += entries
-            if self.closed.is_set():
-                self._table.unpin(self._pinned)
-                self._pinned = []

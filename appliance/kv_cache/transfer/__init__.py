@@ -1,1 +1,1 @@
-"""KV transfer between a prefill worker and a decode worker."""
+"""KV transfer from a prefill worker to a decode worker, for prefill/decode disaggregation."""

@@ -128,7 +128,7 @@ class AdapterStore:
 
     def _shards(self, matrices: _Matrices) -> list[AdapterShard]:
         ranks = range(self._parallel.world_size)
-        return [self._pack(matrices, self._parallel.at(rank)) for rank in ranks]
+        return [self._pack(matrices, self._parallel.with_rank(rank)) for rank in ranks]
 
     def _pack(self, matrices: _Matrices, parallel: ParallelConfig) -> AdapterShard:
         """A rank has the columns of A and of B that go with its part of each module."""

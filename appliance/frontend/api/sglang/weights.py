@@ -16,7 +16,7 @@ from appliance.frontend.context import Frontend
 from appliance.frontend.inputs.body import Body
 from appliance.frontend.inputs.fields import Label
 from appliance.protocol import weights as actions
-from appliance.protocol.weights import Running
+from appliance.protocol.weights import RunningPolicy
 from appliance.web.auth import require
 from appliance.web.fields import PerTensor, Text
 from appliance.web.routing import caller_of, needs, new_router
@@ -51,10 +51,10 @@ class Update(Body):
 
     weight_version: Text | None = None
     abort_all_requests: bool = False
-    running_requests: Running | None = None
+    running_requests: RunningPolicy | None = None
 
     @property
-    def running(self) -> Running | None:
+    def running(self) -> RunningPolicy | None:
         return "abort" if self.abort_all_requests else self.running_requests
 
 
