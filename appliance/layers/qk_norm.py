@@ -8,7 +8,7 @@ from torch import Tensor
 
 from appliance.config.errors import StartError
 from appliance.config.model import AttentionSpec
-from appliance.config.sharding import Section, Sharding, share_in
+from appliance.config.sharding import Section, Sharding, rank_in
 from appliance.kernels.interface import Norm
 from appliance.layers.env import ModelEnv
 from appliance.layers.parameters import Declaration, Parameters
@@ -58,7 +58,7 @@ class FullWidthRMSNorm:
     """OLMo 2's QK norm: one RMS norm over all query heads together, and one over all key heads."""
 
     def __init__(self, spec: AttentionSpec, params: Parameters, env: ModelEnv) -> None:
-        _, self._num_ranks = share_in("attention", params.parallel)
+        _, self._num_ranks = rank_in("attention", params.parallel)
         if self._num_ranks > 1 and params.parallel.attn_dp_size > 1:
             raise StartError(
                 "a QK norm over all heads needs one rank in each group of DP attention: "
