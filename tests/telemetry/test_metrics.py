@@ -6,7 +6,7 @@ import pytest
 
 from appliance.config.model import AttentionSpec, DecoderSpec, LayerSpec, MlpSpec, MoESpec
 from appliance.engine.costs import StepCost
-from appliance.engine.monitor import Window
+from appliance.engine.monitor import MovingSum
 from appliance.protocol.messages import EngineInfo
 from appliance.protocol.plan import Plan, Prefix
 from tests.support.metrics import scrape, value
@@ -113,10 +113,10 @@ def test_a_callers_request_id_is_kept_only_if_it_is_sane(server):
 
 
 def test_a_window_forgets():
-    window = Window(10)
+    window = MovingSum(10)
     for second in range(100, 130):
         window.add(7, second + 0.1)
-    assert (window.rate(129.999), window.total(135), window.total(139)) == (
+    assert (window.per_second(129.999), window.total(135), window.total(139)) == (
         pytest.approx(7, 0.01),
         28,
         0,
