@@ -33,7 +33,7 @@ class Encoder:
             dense = _Linear(params, [dense_name], size, size)
             self._classifier = (dense, _Linear(params, [output_name], size, spec.num_labels))
 
-    def forward(self, inputs: Tensor, lengths: list[int], firsts_only: bool) -> Tensor:
+    def forward(self, inputs: Tensor, lengths: list[int], *, first_tokens_only: bool) -> Tensor:
         """Returns the hidden states of all tokens, or of each prompt's first one.
 
         `inputs` is [3, tokens]: ids, positions and token types.
@@ -44,7 +44,7 @@ class Encoder:
         hidden = self._embedding_norm.forward(hidden)
         for layer in self._layers:
             is_last = layer is self._layers[-1]
-            hidden = layer.forward(hidden, lengths, firsts_only=firsts_only and is_last)
+            hidden = layer.forward(hidden, lengths, first_tokens_only=first_tokens_only and is_last)
         return hidden
 
     def classify(self, pooled: Tensor) -> Tensor:
@@ -77,10 +77,10 @@ class _EncoderLayer:
         self._mlp_norm = _LayerNorm(spec, params.child("output.LayerNorm"))
         self._spec = spec
 
-    def forward(self, hidden: Tensor, lengths: list[int], *, firsts_only: bool) -> Tensor:
+    def forward(self, hidden: Tensor, lengths: list[int], *, first_tokens_only: bool) -> Tensor:
         q, k, v = self._qkv.forward(hidden).unflatten(1, (3, self._spec.num_heads, -1)).unbind(1)
         query_lengths = lengths
-        if firsts_only:
+        if first_tokens_only:
             starts = torch.tensor([0, *accumulate(lengths[:-1])])
             starts = starts.to(hidden.device, non_blocking=True)
             hidden = hidden[starts]

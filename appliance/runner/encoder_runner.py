@@ -61,8 +61,8 @@ class EncoderRunner:
         """An embedding, or the classifier's scores, for each prompt."""
         encoder = self._encoder
         if self._pooling == "cls":
-            pooled = encoder.forward(inputs, lengths, firsts_only=True)
+            pooled = encoder.forward(inputs, lengths, first_tokens_only=True)
         else:
-            hidden = encoder.forward(inputs, lengths, firsts_only=False)
+            hidden = encoder.forward(inputs, lengths, first_tokens_only=False)
             pooled = torch.stack([pool(states, self._pooling) for states in hidden.split(lengths)])
         return encoder.classify(pooled) if encoder.spec.num_labels else pooled

@@ -6,14 +6,22 @@ from threading import Thread
 
 import pytest
 
-from tests.support.media import MediaModel, clip, data_url, picture, saved, sound, tone
+from tests.support.media import (
+    MediaModel,
+    audio_file,
+    data_url,
+    image_file,
+    random_image,
+    tone,
+    video_file,
+)
 from tests.support.server import Server
 
 CHAT = "/v1/chat/completions"
 PLACEHOLDER = "<|image_pad|>"
-IMAGE = picture(50, 40)
-PNG = saved(IMAGE)
-FRAMES = [picture(40, 24, seed) for seed in range(4)]
+IMAGE = random_image(50, 40)
+PNG = image_file(IMAGE)
+FRAMES = [random_image(40, 24, seed) for seed in range(4)]
 GREEDY = {"temperature": 0, "ignore_eos": True, "logit_bias": {360: -1e4, 361: -1e4}}
 
 
@@ -112,7 +120,7 @@ def test_every_api_sees_the_same_image(vision_server, hosts):
 
 
 def test_each_prompt_of_a_batch_has_its_own_media(vision_server):
-    other = picture(30, 30, 7)
+    other = random_image(30, 30, 7)
     texts = [f"A {PLACEHOLDER} b", "None", f"A {PLACEHOLDER} <|video_pad|> {PLACEHOLDER} c"]
     replies = vision_server.post(
         "/generate",
@@ -120,9 +128,9 @@ def test_each_prompt_of_a_batch_has_its_own_media(vision_server):
         image_data=[
             b64encode(PNG).decode(),
             None,
-            [data_url(saved(other)), {"url": data_url(PNG)}],
+            [data_url(image_file(other)), {"url": data_url(PNG)}],
         ],
-        video_data=[None, None, data_url(clip(FRAMES, 2))],
+        video_data=[None, None, data_url(video_file(FRAMES, 2))],
         sampling_params=GREEDY | {"max_new_tokens": 6},
     )
     each = [[IMAGE], [], [other, (FRAMES, 2), IMAGE]]
@@ -132,7 +140,10 @@ def test_each_prompt_of_a_batch_has_its_own_media(vision_server):
 
 def test_a_dropped_turn_takes_its_images_with_it(vision_server):
     last = {"role": "user", "content": [part(PNG), {"type": "text", "text": "Who?"}]}
-    old = {"role": "user", "content": [part(saved(picture(30, 30, 7))), *[part(PNG)] * 40]}
+    old = {
+        "role": "user",
+        "content": [part(image_file(random_image(30, 30, 7))), *[part(PNG)] * 40],
+    }
     response = chat(vision_server, messages=[old, last])
     assert response.headers["x-truncated-messages"] == "1"
     assert response.json()["choices"] == chat(vision_server, part(PNG)).json()["choices"]
@@ -140,7 +151,9 @@ def test_a_dropped_turn_takes_its_images_with_it(vision_server):
 
 def test_a_placeholder_that_is_typed_stays_text(vision_server):
     reply = chat(
-        vision_server, {"type": "text", "text": PLACEHOLDER}, part(clip(FRAMES, 2), "video_url")
+        vision_server,
+        {"type": "text", "text": PLACEHOLDER},
+        part(video_file(FRAMES, 2), "video_url"),
     ).json()
     assert {360, 361} & {*reply["choices"][0]["prompt_token_ids"]} == {361}
 
@@ -152,8 +165,8 @@ def test_bad_media_get_a_400_that_says_why(vision_server, hosts, tmp_path):
         ("not a whole PNG", [part(PNG[:200])]),
         ("not a whole PNG", [part(b"")]),
         ("not a whole video", [part(b"text", "video_url")]),
-        ("holds no video", [part(sound(tone(1)), "video_url")]),
-        ("takes no audio", [part(sound(tone(1)), "audio_url")]),
+        ("holds no video", [part(audio_file(tone(1)), "video_url")]),
+        ("takes no audio", [part(audio_file(tone(1)), "audio_url")]),
         ("base64", [part(f"file://{tmp_path}/own.png")]),
         ("base64", [part(f"{tmp_path}/own.png")]),
         ("is not allowed", [part(other)]),
@@ -186,7 +199,7 @@ def test_bad_media_get_a_400_that_says_why(vision_server, hosts, tmp_path):
 @pytest.mark.parametrize("kind", ["qwen audio", "yi-vl"])
 def test_audio_and_a_template_that_takes_only_text(kind, tmp_path):
     model = MediaModel(tmp_path / "model", kind)
-    audio = {"data": b64encode(sound(tone(1))).decode(), "format": "wav"}
+    audio = {"data": b64encode(audio_file(tone(1))).decode(), "format": "wav"}
     given, item, text = {
         "yi-vl": (part(PNG), IMAGE, "### Human: <image_placeholder>\nWho?\n### Assistant:"),
         "qwen audio": (

@@ -10,11 +10,11 @@ from appliance.config.parallel import BalanceConfig, ParallelConfig
 from appliance.models.builder import count_weight_bytes
 from appliance.protocol.request import Identity
 from appliance.weight_sync.staging import combine
-from tests.support.adapters import save_adapter, shelve
+from tests.support.adapters import save_adapter, store_adapter
 from tests.support.drafters import add_mtp, save_eagle, save_lookalike
 from tests.support.engine import ask, counted, engine_config, generate, random_prompt, start_engine
 from tests.support.families import FAMILIES, save_family
-from tests.support.media import MediaModel, asks_of
+from tests.support.media import MediaModel, media_requests
 from tests.support.models import save_model
 from tests.support.quantized import FORMATS, save_quantized
 from tests.support.ranks import start_ranks
@@ -80,7 +80,9 @@ def compare(form, folder, asks, *drafts, **options):
 
 
 def with_adapter(base, folder, modules):
-    digest = shelve(base, save_adapter(base, folder / "adapter", target_modules=modules), folder)
+    digest = store_adapter(
+        base, save_adapter(base, folder / "adapter", target_modules=modules), folder
+    )
     return digest, {"adapters": AdapterConfig(str(folder), slots=1)}
 
 
@@ -149,7 +151,7 @@ def test_pictures(form, tmp_path):
     compare(
         form,
         tmp_path,
-        list(asks_of(tmp_path, MediaModel(tmp_path, "qwen vl"))),
+        list(media_requests(tmp_path, MediaModel(tmp_path, "qwen vl"))),
         max_total_tokens=1024,
     )
 

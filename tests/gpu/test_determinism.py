@@ -5,7 +5,7 @@ import torch
 
 from appliance.config.engine import AdapterConfig
 from appliance.protocol.request import Identity
-from tests.support.adapters import OPTIONS, save_adapter, shelve
+from tests.support.adapters import OPTIONS, save_adapter, store_adapter
 from tests.support.engine import ask, generate, random_prompt, start_engine
 from tests.support.models import save_model
 
@@ -23,7 +23,9 @@ def test_bits_depend_on_neither_batch_nor_chunks_nor_cache(kind, tmp_path):
     model = save_model(tmp_path / "model", kind, **SHAPE | KINDS[kind])
     stem, shelf, digest = random_prompt(1500, 99), tmp_path / "shelf", ""
     if kind == "llama":
-        digest = shelve(model, save_adapter(model, tmp_path / "a", **OPTIONS["all-linear"]), shelf)
+        digest = store_adapter(
+            model, save_adapter(model, tmp_path / "a", **OPTIONS["all-linear"]), shelf
+        )
     asks = [
         ask(stem[: 19 * i] + random_prompt(1 + i, i), 24, temperature=1.0, seed=i)
         | {"identity": Identity(adapter=digest * (i % 2))}

@@ -11,7 +11,7 @@ from appliance.config.engine import AdapterConfig
 from appliance.kernels.download import Fence
 from appliance.kernels.upload import upload
 from appliance.protocol.request import Identity
-from tests.support.adapters import OPTIONS, adapted, save_adapter, shelve
+from tests.support.adapters import OPTIONS, adapted, save_adapter, store_adapter
 from tests.support.engine import ask, generate, random_prompt, start_engine
 from tests.support.models import Reference, save_model
 
@@ -122,7 +122,7 @@ def test_no_request_waits_for_a_kernel_to_compile(tmp_path, monkeypatch):
     model = save_model(tmp_path / "model", **SHAPE | sizes)
     folder = save_adapter(model, tmp_path / "adapter", **OPTIONS["everything"])
     adapters = AdapterConfig(str(tmp_path / "shelf"))
-    digest, compiled = shelve(model, folder, tmp_path / "shelf"), []
+    digest, compiled = store_adapter(model, folder, tmp_path / "shelf"), []
     monkeypatch.setattr(
         triton.knobs.runtime, "jit_cache_hook", lambda **facts: compiled.append(facts["repr"])
     )
@@ -165,7 +165,7 @@ def test_float32_takes_the_reference_kernels_and_equals_transformers(tiny):
 def test_adapters_are_as_near_float32_as_pefts_bfloat16_is(model, options, tmp_path):
     names = ["everything", "all-linear", "patterns", "rslora", "head"]
     folders = [save_adapter(model, tmp_path / n, strength=0.02, **OPTIONS[n]) for n in names]
-    digests = [shelve(model, folder, tmp_path / "shelf") for folder in folders] + [""]
+    digests = [store_adapter(model, folder, tmp_path / "shelf") for folder in folders] + [""]
     adapters = AdapterConfig(str(tmp_path / "shelf"), slots=3)
     engine = start_engine(model, adapters=adapters, **FAST | options)
     asks = [a | {"identity": Identity(adapter=digests[i % 6])} for i, a in enumerate(crowd())]

@@ -14,7 +14,7 @@ from tests.support.engine import (
     start_engine,
 )
 from tests.support.families import save_family
-from tests.support.media import MediaModel, asks_of, prompts
+from tests.support.media import MediaModel, media_requests, prompts
 from tests.support.models import Reference, save_model
 
 FAST = {"device": "cuda", "slots": 8, "step_tokens": 100}
@@ -81,7 +81,7 @@ def test_drafts(algorithm, tmp_path):
 @pytest.mark.parametrize("kind", ["llava next", "smolvlm", "qwen vl", "qwen audio"])
 def test_media(kind, tmp_path):
     model = MediaModel(tmp_path, kind, SHAPE)
-    asks = list(asks_of(tmp_path, model))
+    asks = list(media_requests(tmp_path, model))
     replies = generate(start_engine(tmp_path, **FAST | {"step_tokens": 20}), asks)
     for (text, items), fields, reply in zip(prompts(model), asks, replies, strict=True):
         logits = model.logits(model.inputs(text, items), reply.tokens)

@@ -10,7 +10,7 @@ import torch
 from admin.adapters.peft_config import AdapterError
 from appliance.config.engine import AdapterConfig
 from appliance.protocol.request import Identity
-from tests.support.adapters import OPTIONS, adapted, edit, save_adapter, shelve
+from tests.support.adapters import OPTIONS, adapted, edit, save_adapter, store_adapter
 from tests.support.engine import ask, generate, random_prompt, start_engine
 from tests.support.models import SMOL, save_model
 from tests.support.server import Server, endless_body, send_and_hold
@@ -25,23 +25,26 @@ from tests.support.server import Server, endless_body, send_and_hold
     ],
 )
 def test_each_option_equals_peft(tmp_path, kind, tied, names):
-    base, shelf = save_model(tmp_path / "base", kind, tie_word_embeddings=tied), tmp_path / "shelf"
+    base = save_model(tmp_path / "base", kind, tie_word_embeddings=tied)
+    store = tmp_path / "store"
     folders = [save_adapter(base, tmp_path / n, seed, **OPTIONS[n]) for seed, n in enumerate(names)]
-    digests = [shelve(base, folder, shelf) for folder in folders] + [""]
-    config = AdapterConfig(str(shelf), max_rank=40, slots=3, max_on_host=2)
+    digests = [store_adapter(base, folder, store) for folder in folders] + [""]
+    config = AdapterConfig(str(store), max_rank=40, slots=3, max_on_host=2)
     engine = start_engine(base, adapters=config, step_tokens=50, depth=2, max_total_tokens=256)
-    stem = random_prompt(37, 0)  # The same for all, so that a cache blind to adapters would show.
-    asks = [
-        ask(stem + random_prompt(3, turn), 12, prompt_from=0 if turn else None)
+    prefix = random_prompt(37, 0)  # The same for all, so that a cache blind to adapters would show.
+    requests = [
+        ask(prefix + random_prompt(3, turn), 12, prompt_from=0 if turn else None)
         | {"identity": Identity(adapter=digest)}
         for turn in range(2)
         for digest in digests
     ]
-    replies, plain = generate(engine, asks), adapted(base, None)
+    replies = generate(engine, requests)
+    plain = adapted(base, None)
     for index, folder in enumerate([*folders, None]):
         reference = adapted(base, folder)
-        for fields, reply in list(zip(asks, replies, strict=True))[index :: len(digests)]:
-            tokens, count = fields["prompt"] + reply.tokens, len(reply.logprobs)
+        for fields, reply in list(zip(requests, replies, strict=True))[index :: len(digests)]:
+            tokens = fields["prompt"] + reply.tokens
+            count = len(reply.logprobs)
             expected = reference.logprobs(tokens)[-count:]
             assert reply.logprobs == pytest.approx(expected.tolist(), abs=1e-4), folder
             assert not folder or (plain.logprobs(tokens)[-count:] - expected).abs().max() > 1e-2
@@ -49,15 +52,15 @@ def test_each_option_equals_peft(tmp_path, kind, tied, names):
 
 def test_adapters_reach_the_few_tokens_that_end_the_last_layer(tiny, tmp_path):
     folders = [save_adapter(tiny, tmp_path / str(i), i, **OPTIONS["all-linear"]) for i in range(2)]
-    digests = [shelve(tiny, folder, tmp_path / "shelf") for folder in folders]
-    engine = start_engine(tiny, adapters=AdapterConfig(str(tmp_path / "shelf")), slots=3)
+    digests = [store_adapter(tiny, folder, tmp_path / "store") for folder in folders]
+    engine = start_engine(tiny, adapters=AdapterConfig(str(tmp_path / "store")), slots=3)
     for turn in range(2):  # In the second, both are loaded and all three share a step.
-        asks = [
+        requests = [
             ask(random_prompt(20, turn), 1) | {"identity": Identity(adapter=digest)}
             for digest in ["", *digests]
         ]
-        replies = generate(engine, asks)
-    for folder, fields, reply in zip([None, *folders], asks, replies, strict=True):
+        replies = generate(engine, requests)
+    for folder, fields, reply in zip([None, *folders], requests, replies, strict=True):
         expected = adapted(tiny, folder).logprobs(fields["prompt"] + reply.tokens)[-1:]
         assert reply.logprobs == pytest.approx(expected.tolist(), abs=1e-4)
 
@@ -97,15 +100,16 @@ def test_every_other_option_is_refused_by_name(tiny, tmp_path):
     plain = (folder / "adapter_config.json").read_text()
     for name, value in REFUSED.items():
         with pytest.raises(AdapterError, match=name):
-            shelve(tiny, edit(folder, **{name: value}), tmp_path / "shelf")
+            store_adapter(tiny, edit(folder, **{name: value}), tmp_path / "store")
         (folder / "adapter_config.json").write_text(plain)
-    assert not list((tmp_path / "shelf").iterdir())
+    assert not list((tmp_path / "store").iterdir())
 
 
 @pytest.mark.long
 def test_a_real_model_equals_peft_beside_aborts_and_after_a_restart(tmp_path):
     names = list(OPTIONS)
-    prompt, expected = random_prompt(24, 0), {}
+    prompt = random_prompt(24, 0)
+    expected = {}
     for seed, name in enumerate(names):
         save_adapter(SMOL, tmp_path / name, seed, strength=0.02, **OPTIONS[name])
 

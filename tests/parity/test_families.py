@@ -14,7 +14,7 @@ from appliance.models.transformers_backend import TransformersWeights
 from appliance.protocol.request import Identity
 from appliance.weight_sync.files import read_files
 from appliance.weight_sync.staging import Staging, combine
-from tests.support.adapters import adapted, save_adapter, shelve
+from tests.support.adapters import adapted, save_adapter, store_adapter
 from tests.support.drafters import add_mtp, hot_crowd, watch_drafts
 from tests.support.engine import (
     ask,
@@ -25,8 +25,8 @@ from tests.support.engine import (
 )
 from tests.support.families import (
     AWKWARD,
+    BACKEND_FAMILIES,
     FAMILIES,
-    FOREIGN,
     edit_config,
     edit_tensors,
     save_family,
@@ -34,24 +34,27 @@ from tests.support.families import (
 from tests.support.models import save_model
 
 
-def chat():
-    stem = random_prompt(90, 0)
-    return [ask(stem, 30, prompt_from=0), ask([*stem[:70], 5], 6), ask([7], 30)]
+def chat_requests():
+    prefix = random_prompt(90, 0)
+    return [ask(prefix, 30, prompt_from=0), ask([*prefix[:70], 5], 6), ask([7], 30)]
 
 
-@pytest.mark.parametrize("name", FAMILIES | FOREIGN)
+@pytest.mark.parametrize("name", FAMILIES | BACKEND_FAMILIES)
 def test_each_family(name, tmp_path):
-    reference, asks = save_family(tmp_path, name), chat()
+    reference = save_family(tmp_path, name)
+    requests = chat_requests()
     engine = start_engine(tmp_path, step_tokens=27, depth=2, warm_up=True)
     assert {name: t.tolist() for name, t in engine.registry.read(engine.registry.first)} == {
         name: t.tolist() for name, t in engine.registry.weights.tensors.items()
     }
     assert not read_model(str(tmp_path), Settings())[0].pooling
-    cold = generate(engine, asks)
-    assert_equal_to_reference(reference, asks, cold)
-    asks = [ask(fields["prompt"] + r.tokens, 5) for fields, r in zip(asks, cold, strict=True)]
-    warm = generate(engine, asks)
-    assert_equal_to_reference(reference, asks, warm)
+    cold = generate(engine, requests)
+    assert_equal_to_reference(reference, requests, cold)
+    requests = [
+        ask(fields["prompt"] + r.tokens, 5) for fields, r in zip(requests, cold, strict=True)
+    ]
+    warm = generate(engine, requests)
+    assert_equal_to_reference(reference, requests, warm)
     assert [reply.last.cached_tokens for reply in warm] == [119, 76, 30]
 
 
@@ -62,9 +65,9 @@ def test_longrope_takes_the_factors_for_the_servers_context(context, tmp_path):
     reference = save_family(
         tmp_path, "phi3", rope_parameters=rope, original_max_position_embeddings=100
     )
-    asks = [ask(random_prompt(context - 20, 0), 9, prompt_from=0)]
+    requests = [ask(random_prompt(context - 20, 0), 9, prompt_from=0)]
     engine = start_engine(tmp_path, flags={"context_length": context})
-    assert_equal_to_reference(reference, asks, generate(engine, asks))
+    assert_equal_to_reference(reference, requests, generate(engine, requests))
 
 
 def test_mxfp4_experts(tmp_path):
@@ -84,26 +87,33 @@ def test_mxfp4_experts(tmp_path):
 
     edit_tensors(tmp_path, pack)
     edit_config(tmp_path, quantization_config={"quant_method": "mxfp4"})
-    assert_equal_to_reference(reference, chat(), generate(start_engine(tmp_path), chat()))
+    assert_equal_to_reference(
+        reference, chat_requests(), generate(start_engine(tmp_path), chat_requests())
+    )
 
 
-def test_a_hybrid_model_with_drafts_and_too_few_window_pages(tmp_path):
-    reference, stem = save_family(tmp_path, "gemma3"), random_prompt(5, 0) * 30
-    asks = [ask([*stem[: 19 * i], i], 30) for i in range(8)]
+def test_a_model_with_sliding_windows_and_drafts_and_too_few_window_pages(tmp_path):
+    reference = save_family(tmp_path, "gemma3")
+    prefix = random_prompt(5, 0) * 30
+    requests = [ask([*prefix[: 19 * i], i], 30) for i in range(8)]
     engine = start_engine(
         tmp_path, "STANDALONE", tmp_path, swa_full_tokens_ratio=0.02, step_tokens=40, depth=2
     )
-    replies = generate(engine, asks, steps_between=2)
-    assert_equal_to_reference(reference, asks, replies)
+    replies = generate(engine, requests, steps_between=2)
+    assert_equal_to_reference(reference, requests, replies)
     assert engine.info.group_tokens == {"sliding_window": 160}
     assert any(r.accepted for r in replies) and any(r.last.cached_tokens for r in replies)
 
 
 def test_an_mtp_heads_logits_are_the_references(tmp_path, monkeypatch):
     reference = add_mtp(tmp_path, save_family(tmp_path, "deepseek v3").model)
-    engine, asks = start_engine(tmp_path, "NEXTN", step_tokens=16, depth=2), hot_crowd([])
-    seen, replies = watch_drafts(engine, monkeypatch), generate(engine, asks, steps_between=5)
-    assert [r.tokens for r in replies] == [r.tokens for r in generate(start_engine(tmp_path), asks)]
+    engine = start_engine(tmp_path, "NEXTN", step_tokens=16, depth=2)
+    requests = hot_crowd([])
+    seen = watch_drafts(engine, monkeypatch)
+    replies = generate(engine, requests, steps_between=5)
+    assert [r.tokens for r in replies] == [
+        r.tokens for r in generate(start_engine(tmp_path), requests)
+    ]
     assert all(0 < reply.accepted < reply.drafts for reply in replies)
     for tokens, drafts, logits in seen[::3]:
         torch.testing.assert_close(logits, reference(tokens, drafts), atol=1e-3, rtol=0)
@@ -114,13 +124,15 @@ def test_routed_experts_are_reported_for_cached_and_preempted_positions_too(tmp_
     engine = start_engine(
         tmp_path, records_routed_experts=True, step_tokens=16, max_total_tokens=144, depth=2
     )
-    generate(engine, chat()[:1])
-    asks = [ask(random_prompt(41, 0), 30, n=3, temperature=1.0) | {"returns_routed_experts": True}]
-    replies = generate(engine, asks)
+    generate(engine, chat_requests()[:1])
+    requests = [
+        ask(random_prompt(41, 0), 30, n=3, temperature=1.0) | {"returns_routed_experts": True}
+    ]
+    replies = generate(engine, requests)
     assert replies[0].last.cached_tokens == 40 and any(r.last.preemptions for r in replies)
     for reply in replies:
         out = model(
-            torch.tensor([asks[0]["prompt"] + reply.tokens[:-1]]), output_router_logits=True
+            torch.tensor([requests[0]["prompt"] + reply.tokens[:-1]]), output_router_logits=True
         )
         expected = torch.stack(out.router_logits, 1).topk(3).indices
         assert np.frombuffer(reply.routed_experts, np.int32).tolist() == expected.flatten().tolist()
@@ -138,25 +150,26 @@ def test_routed_experts_are_reported_for_cached_and_preempted_positions_too(tmp_
     ],
 )
 def test_adapters_of_the_dense_layers_equal_peft(name, modules, tmp_path):
-    base, shelf = tmp_path / "base", tmp_path / "shelf"
+    base = tmp_path / "base"
+    store = tmp_path / "store"
     save_family(base, name)
     folder = save_adapter(base, tmp_path / "adapter", target_modules=modules)
-    asks = [
-        fields | {"identity": Identity(adapter=shelve(base, folder, shelf))} for fields in chat()
+    requests = [
+        fields | {"identity": Identity(adapter=store_adapter(base, folder, store))}
+        for fields in chat_requests()
     ]
-    replies = generate(start_engine(base, adapters=AdapterConfig(str(shelf), slots=1)), asks)
-    assert_equal_to_reference(adapted(base, folder), asks, replies)
+    replies = generate(start_engine(base, adapters=AdapterConfig(str(store), slots=1)), requests)
+    assert_equal_to_reference(adapted(base, folder), requests, replies)
 
 
 @pytest.mark.parametrize("name", ["mistral", "granite moe", "deepseek v3", "gpt-oss", "gpt2"])
 def test_a_trainers_state_dict_replaces_the_weights(name, tmp_path):
-    reference, engine = save_family(tmp_path, name), start_engine(tmp_path)
+    reference = save_family(tmp_path, name)
+    engine = start_engine(tmp_path)
     for parameter in reference.model.parameters():
         parameter.data += torch.randn_like(parameter) / 30
-    tensors, staging = (
-        reference.model.state_dict(),
-        Staging(engine.registry.weights, engine.runner.kv_pool),
-    )
+    tensors = reference.model.state_dict()
+    staging = Staging(engine.registry.weights, engine.runner.kv_pool)
     staging.borrow(pages := engine.scheduler.kv.lend(staging.pages_for(list(tensors)), 0))
     for item in tensors.items():
         staging.put(*item)
@@ -167,7 +180,7 @@ def test_a_trainers_state_dict_replaces_the_weights(name, tmp_path):
     }  # It has no pages.
     engine.registry.commit(engine.registry.first, staged, [staging])
     engine.scheduler.kv.take_back(pages)
-    assert_equal_to_reference(reference, chat(), generate(engine, chat()))
+    assert_equal_to_reference(reference, chat_requests(), generate(engine, chat_requests()))
 
 
 @pytest.mark.parametrize("name", ["olmo2", "smollm3"])
@@ -203,18 +216,18 @@ def test_what_is_not_implemented_is_named(name, changes, words, tmp_path):
         start_engine(tmp_path)
 
 
-def test_buffers_that_old_files_saved_are_passed_over(tmp_path):
+def test_buffers_that_old_files_saved_are_skipped(tmp_path):
     reference = save_family(tmp_path, "gpt2")
     old = {"bias": torch.ones(1, 1, 4, 4).bool(), "masked_bias": torch.tensor(-1e4)}
     edit_tensors(tmp_path, lambda t: t.update({f"transformer.h.0.attn.{k}": old[k] for k in old}))
     engine = start_engine(tmp_path)
     read = read_files([str(tmp_path / "model.safetensors")], engine.registry.weights.table_name)
     assert dict(read).keys() == engine.registry.weights.tensors.keys()
-    assert_equal_to_reference(reference, chat(), generate(engine, chat()))
+    assert_equal_to_reference(reference, chat_requests(), generate(engine, chat_requests()))
 
 
 LONGROPE = {"rope_type": "longrope", "short_factor": [1.0] * 6, "long_factor": [2.0] * 6}
-UNFIT = {
+UNSUPPORTED_BY_BACKEND = {
     "bloom": {},
     "gptj": {"rotary_dim": 4},
     "mamba": {},
@@ -225,7 +238,9 @@ UNFIT = {
 }
 
 
-@pytest.mark.parametrize(("kind", "more"), UNFIT.items(), ids=list(UNFIT))
+@pytest.mark.parametrize(
+    ("kind", "more"), UNSUPPORTED_BY_BACKEND.items(), ids=list(UNSUPPORTED_BY_BACKEND)
+)
 def test_a_decoder_that_cannot_use_our_attention_is_refused(kind, more, tmp_path):
     save_model(tmp_path, kind, **AWKWARD | more)
     with pytest.raises(StartError, match="not supported"):

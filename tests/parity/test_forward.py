@@ -46,14 +46,14 @@ MODELS = {
 @pytest.mark.parametrize("name", MODELS)
 def test_each_kind_of_model(name, tmp_path):
     folder = save_model(tmp_path, **MODELS[name])
-    asks = [ask(random_prompt(150, 0), 12, prompt_from=0), ask(random_prompt(1, 1), 20)]
-    assert_equal_to_reference(Reference(folder), asks, generate(start_engine(folder), asks))
+    requests = [ask(random_prompt(150, 0), 12, prompt_from=0), ask(random_prompt(1, 1), 20)]
+    assert_equal_to_reference(Reference(folder), requests, generate(start_engine(folder), requests))
 
 
-def crowd():
-    stem = random_prompt(90, 99)
+def mixed_requests():
+    prefix = random_prompt(90, 99)
     return [
-        ask(stem[: 7 * i] + random_prompt(1 + 5 * i % 23, i), 40, prompt_from=[None, 0, i][i % 3])
+        ask(prefix[: 7 * i] + random_prompt(1 + 5 * i % 23, i), 40, prompt_from=[None, 0, i][i % 3])
         for i in range(13)
     ]
 
@@ -62,33 +62,43 @@ def crowd():
 @pytest.mark.parametrize(
     "options",
     [{}, {"slots": 1}, {"step_tokens": 3}, {"max_total_tokens": 256}, {"share_prefixes": False}],
-    ids=["crowd", "alone", "tiny chunks", "tiny pool", "no cache"],
+    ids=["batched", "alone", "tiny chunks", "tiny pool", "no cache"],
 )
 def test_whatever_the_batch_and_the_cache_hold(tiny, options, depth):
-    engine, reference, asks = start_engine(tiny, depth=depth, **options), Reference(tiny), crowd()
-    cold, warm = generate(engine, asks, steps_between=1), generate(engine, asks)
-    assert_equal_to_reference(reference, asks, cold)
-    assert_equal_to_reference(reference, asks, warm)
+    engine = start_engine(tiny, depth=depth, **options)
+    reference = Reference(tiny)
+    requests = mixed_requests()
+    cold = generate(engine, requests, steps_between=1)
+    warm = generate(engine, requests)
+    assert_equal_to_reference(reference, requests, cold)
+    assert_equal_to_reference(reference, requests, warm)
     assert any(reply.last.preemptions for reply in cold) == ("max_total_tokens" in options)
     assert any(reply.last.cached_tokens for reply in warm) != ("share_prefixes" in options)
 
 
 @pytest.mark.parametrize("slots", [3, 200])
 def test_only_a_rows_last_token_ends_the_last_layer(tiny, slots, monkeypatch):
-    engine, kept = start_engine(tiny, slots=slots, step_tokens=300), []
+    engine = start_engine(tiny, slots=slots, step_tokens=300)
+    kept = []  # The number of tokens that each pass ends with.
     forward = Decoder.forward
-    monkeypatch.setattr(Decoder, "forward", lambda *a: kept.append(len(out := forward(*a))) or out)
+
+    def watched(*arguments):
+        hidden = forward(*arguments)
+        kept.append(len(hidden))
+        return hidden
+
+    monkeypatch.setattr(Decoder, "forward", watched)
     # With many slots, one step has more rows than are kept.
-    asks = [ask(random_prompt(400 if i < 2 else 2, i), 3) for i in range(min(slots, 150))]
-    asks[1] = ask(random_prompt(9, 1), 3) if slots > 3 else asks[1]
-    assert_equal_to_reference(Reference(tiny), asks[:9], generate(engine, asks)[:9])
+    requests = [ask(random_prompt(400 if i < 2 else 2, i), 3) for i in range(min(slots, 150))]
+    requests[1] = ask(random_prompt(9, 1), 3) if slots > 3 else requests[1]
+    assert_equal_to_reference(Reference(tiny), requests[:9], generate(engine, requests)[:9])
     assert (kept[0], max(kept)) == ((128, 184) if slots > 3 else (4, 4))  # One row is padding.
 
 
 def test_a_request_may_fill_the_context_exactly(tiny):
-    asks = [ask(random_prompt(500, 0), 12), ask(random_prompt(512, 1), 0, prompt_from=0)]
-    replies = generate(start_engine(tiny, max_total_tokens=512, depth=2), asks)
-    assert_equal_to_reference(Reference(tiny), asks, replies)
+    requests = [ask(random_prompt(500, 0), 12), ask(random_prompt(512, 1), 0, prompt_from=0)]
+    replies = generate(start_engine(tiny, max_total_tokens=512, depth=2), requests)
+    assert_equal_to_reference(Reference(tiny), requests, replies)
 
 
 def test_a_model_that_gives_nan_scores_no_prompt(tiny, tmp_path):

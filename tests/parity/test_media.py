@@ -1,4 +1,4 @@
-"""Each model that takes media against `transformers` and its processors."""
+"""Each multimodal model against `transformers` and its processors."""
 
 import pytest
 import torch
@@ -8,7 +8,7 @@ from tests.support.engine import ask, generate, start_engine
 from tests.support.media import (
     KINDS,
     MediaModel,
-    asks_of,
+    media_requests,
     prompts,
 )
 
@@ -16,9 +16,12 @@ from tests.support.media import (
 @pytest.mark.parametrize("kind", KINDS)
 def test_each_kind_in_chunks_and_with_a_warm_cache(kind, tmp_path):
     model = MediaModel(tmp_path, kind)
-    engine, asks = start_engine(tmp_path, step_tokens=7, depth=2), list(asks_of(tmp_path, model))
-    replies = generate(engine, asks[:1]) + generate(engine, [*asks[1:], ask([5, 6], 30)])[:-1]
-    for (text, items), fields, reply in zip(prompts(model), asks, replies, strict=True):
+    engine = start_engine(tmp_path, step_tokens=7, depth=2)
+    requests = list(media_requests(tmp_path, model))
+    replies = (
+        generate(engine, requests[:1]) + generate(engine, [*requests[1:], ask([5, 6], 30)])[:-1]
+    )
+    for (text, items), fields, reply in zip(prompts(model), requests, replies, strict=True):
         inputs = model.inputs(text, items)
         assert fields["prompt"] == inputs["input_ids"][0].tolist()
         logits = model.logits(inputs, reply.tokens)
@@ -26,15 +29,17 @@ def test_each_kind_in_chunks_and_with_a_warm_cache(kind, tmp_path):
         best = logits.log_softmax(1)[:, : model.sampled].max(1)
         assert reply.tokens == best.indices.tolist()
         assert reply.logprobs == pytest.approx(best.values.tolist(), abs=1e-3)
-    second_begins, length = asks[0]["media"][1].spans[0][0], len(asks[0]["prompt"])
+    second_begins = requests[0]["media"][1].spans[0][0]
+    length = len(requests[0]["prompt"])
     assert [reply.last.cached_tokens for reply in replies[:3]] == [0, second_begins, length - 1]
     assert replies[0].logprobs != pytest.approx(replies[1].logprobs, abs=1e-3)
 
 
-def test_a_tenants_pictures_are_encoded_once_until_the_weights_change(tmp_path):
+def test_a_tenants_images_are_encoded_once_until_the_weights_change(tmp_path):
     model = MediaModel(tmp_path, "qwen vl")
     engine = start_engine(tmp_path, "NGRAM", share_prefixes=False, step_tokens=7)
-    fields, runs = next(asks_of(tmp_path, model)), []
+    fields = next(media_requests(tmp_path, model))
+    runs = []
     engine.registry.weights.tower._module.register_forward_hook(lambda *_: runs.append(1))
     replies = generate(engine, [fields, fields])
     assert len(runs) == 2

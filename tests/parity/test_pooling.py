@@ -1,4 +1,4 @@
-"""Embeddings and scores against `transformers`, through the engine and the front's pooling."""
+"""Embeddings and scores against `transformers`, through the engine and the frontend's pooling."""
 
 import json
 from types import SimpleNamespace
@@ -41,19 +41,23 @@ def name_modules(folder, pooling, *more):
 
 
 def ours(folder, **fields):
+    """Returns our vectors for all prompts, with a cold cache and then with a warm one."""
     model, _ = read_model(str(folder), Settings())
     engine = start_engine(
         folder, step_tokens=32, depth=2, warm_up=True, adapters=AdapterConfig(slots=0)
     )
-    asks = [
+    requests = [
         {"prompt": p, "sampling": Sampling(0), "n": 1, "hidden_from": 0} | fields for p in PROMPTS
     ]
     choices = []
-    for asked, reply in zip(asks * 2, generate(engine, asks) + generate(engine, asks), strict=True):
+    for request, reply in zip(
+        requests * 2, generate(engine, requests) + generate(engine, requests), strict=True
+    ):
         size = model.spec.num_labels or model.spec.hidden_size
-        job = Job(Request(0, **asked), TextOptions(), "", hidden_size=size)
-        choices.append(choice := Choice(0, job, None, None))
+        job = Job(Request(0, **request), TextOptions(), "", hidden_size=size)
+        choice = Choice(0, job, None, None)
         choice.hidden += reply.hidden
+        choices.append(choice)
     return vectors(SimpleNamespace(choices=choices), model.pooling)
 
 
@@ -64,8 +68,10 @@ def ours(folder, **fields):
 )
 @torch.no_grad()
 def test_embeddings(tmp_path, kind, mode):
-    folder, normalizes = save_model(tmp_path, kind, auto=AutoModel), mode != "mean_sqrt_len_tokens"
-    name_modules(folder, {"pooling_mode": mode}, *["Normalize"] * normalizes)
+    folder = save_model(tmp_path, kind, auto=AutoModel)
+    normalizes = mode != "mean_sqrt_len_tokens"
+    more_modules = ["Normalize"] if normalizes else []
+    name_modules(folder, {"pooling_mode": mode}, *more_modules)
     model = AutoModel.from_pretrained(folder).eval()
     theirs = torch.stack([POOLS[mode](model(torch.tensor([p]))[0][0]) for p in PROMPTS * 2])
     theirs = torch.nn.functional.normalize(theirs) if normalizes else theirs
@@ -77,7 +83,8 @@ def test_embeddings(tmp_path, kind, mode):
 def test_scores(tmp_path, kind):
     auto = AutoModelForSequenceClassification
     folder = save_model(tmp_path, kind, auto=auto, num_labels=3, pad_token_id=1)
-    model, theirs = auto.from_pretrained(folder).eval(), []
+    model = auto.from_pretrained(folder).eval()
+    theirs = []
     for prompt in PROMPTS * 2:
         ids = torch.tensor([prompt])
         segments = {"token_type_ids": (torch.arange(len(prompt)) >= 5).long()[None]}

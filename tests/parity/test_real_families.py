@@ -1,4 +1,4 @@
-"""Published weights of a mixture, a vision model and a foreign decoder, through the API."""
+"""Published weights of several families and of the Transformers backend, through the API."""
 
 import json
 
@@ -7,7 +7,7 @@ import torch
 import transformers as hf
 from PIL import Image, ImageDraw
 
-from tests.support.media import data_url, saved
+from tests.support.media import data_url, image_file
 from tests.support.models import Reference
 from tests.support.server import Server
 
@@ -62,8 +62,9 @@ def test_granite_moe_and_its_tool_calls(tmp_path):
         assert "17" in reply(server, messages, 40, tools=[WEATHER]).message.content
 
 
-def test_smolvlm_on_a_picture(tmp_path):
-    name, image = "HuggingFaceTB/SmolVLM-256M-Instruct", Image.new("RGB", (800, 200), "white")
+def test_smolvlm_on_an_image(tmp_path):
+    name = "HuggingFaceTB/SmolVLM-256M-Instruct"
+    image = Image.new("RGB", (800, 200), "white")
     ImageDraw.Draw(image).ellipse((320, 20, 480, 180), "red")
     question = {"type": "text", "text": "Describe the shape and its colour."}
     processor = hf.AutoProcessor.from_pretrained(name)
@@ -71,7 +72,10 @@ def test_smolvlm_on_a_picture(tmp_path):
     text = processor.apply_chat_template(messages, add_generation_prompt=True)
     inputs = processor(text=text, images=[image], return_tensors="pt")
     expected = greedy_text(hf.AutoModelForImageTextToText, name, inputs, 24)
-    messages[0]["content"][0] = {"type": "image_url", "image_url": {"url": data_url(saved(image))}}
+    messages[0]["content"][0] = {
+        "type": "image_url",
+        "image_url": {"url": data_url(image_file(image))},
+    }
     with Server(name, tmp_path) as server:
         assert [reply(server, messages, 24).message.content for _ in range(2)] == [expected] * 2
     assert "circle" in expected

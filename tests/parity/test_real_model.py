@@ -22,7 +22,9 @@ LENGTH = 24
 
 @pytest.fixture(scope="module")
 def expected():
-    reference, tokenizer, answers = Reference(SMOL), AutoTokenizer.from_pretrained(SMOL), {}
+    reference = Reference(SMOL)
+    tokenizer = AutoTokenizer.from_pretrained(SMOL)
+    answers = {}
     for question in QUESTIONS:
         messages = [{"role": "user", "content": question}]
         ids = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=False)
@@ -42,23 +44,24 @@ def check(server, expected, question):
         max_tokens=LENGTH,
         logprobs=True,
     )
-    (choice,), (text, logprobs) = reply.choices, expected[question]
+    (choice,) = reply.choices
+    text, logprobs = expected[question]
     assert choice.message.content == text
     assert [entry.logprob for entry in choice.logprobs.content] == pytest.approx(logprobs, abs=1e-3)
     return reply.usage.prompt_tokens_details.cached_tokens
 
 
-def check_crowd(server, expected):
+def check_concurrently(server, expected):
     with ThreadPoolExecutor(len(QUESTIONS)) as pool:
         return list(pool.map(lambda question: check(server, expected, question), QUESTIONS))
 
 
-def test_the_default_model_alone_in_a_crowd_and_warm(tmp_path, expected):
+def test_the_default_model_alone_in_a_batch_and_with_a_warm_cache(tmp_path, expected):
     with Server(None, tmp_path, key=None) as server:
         assert check(server, expected, QUESTIONS[0]) == 0
         assert "Paris" in expected[QUESTIONS[0]][0]
-        check_crowd(server, expected)
-        assert min(check_crowd(server, expected)) > 30
+        check_concurrently(server, expected)
+        assert min(check_concurrently(server, expected)) > 30
 
 
 @pytest.mark.long

@@ -12,7 +12,7 @@ from appliance.grammar.store import GrammarStore
 from appliance.models.files.draft import read_draft_model
 from appliance.protocol.output import FinishReason
 from appliance.protocol.request import Identity
-from tests.support.adapters import OPTIONS, save_adapter, shelve
+from tests.support.adapters import OPTIONS, save_adapter, store_adapter
 from tests.support.drafters import eagle_logits, hot_crowd, save_eagle, save_lookalike, watch_drafts
 from tests.support.engine import (
     ENDS,
@@ -51,7 +51,7 @@ def mix(home, grammars):
     """Options for an engine, requests with every feature, and their replies with no drafts."""
     model, stem = home / "main", random_prompt(6, 99) * 7
     adapter = save_adapter(model, home / "adapter", **OPTIONS["everything"])
-    adapted = {"identity": Identity(adapter=shelve(model, adapter, home / "shelf"))}
+    adapted = {"identity": Identity(adapter=store_adapter(model, adapter, home / "shelf"))}
     options = {"adapters": AdapterConfig(str(home / "shelf"), slots=1)}
     few = {"logit_bias": dict.fromkeys([2, 7, 8], 30.0), "stop_ids": ENDS}
     kinds = [

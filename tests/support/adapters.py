@@ -57,14 +57,17 @@ def save_adapter(base, folder, seed=0, dtype=None, pickled=False, strength=0.1, 
 
 
 def edit(folder, change=None, **config):
+    """Changes a saved adapter's tensors with the function `change`, and its config."""
     if change:
-        change(tensors := {k: v.clone() for k, v in load_file(folder / WEIGHTS).items()})
+        tensors = {name: tensor.clone() for name, tensor in load_file(folder / WEIGHTS).items()}
+        change(tensors)
         save_file(tensors, folder / WEIGHTS)
     (folder / CONFIG).write_text(json.dumps(json.loads((folder / CONFIG).read_text()) | config))
     return folder
 
 
 def adapted(base, folder, **options):
+    """Returns the reference model with the adapter in `folder`, or with none."""
     reference = Reference(base, **options)
     if folder:
         with warnings.catch_warnings(action="ignore"):
@@ -72,7 +75,7 @@ def adapted(base, folder, **options):
     return reference
 
 
-def shelve(base, source, folder):
+def store_adapter(base, source, folder):
     """Stores an adapter as admin does, for an engine with no admin. Returns its digest."""
     from admin.adapters.store import AdapterStore
     from admin.import_roots import ImportRoots

@@ -95,7 +95,7 @@ FAMILIES = {
     | EXPERTS
     | HYBRID,
 }
-FOREIGN = {
+BACKEND_FAMILIES = {
     "gpt2": {"kind": "gpt2", "scale_attn_by_inverse_layer_idx": True, "num_key_value_heads": 6},
     "opt": {"kind": "opt", "ffn_dim": 50, "num_key_value_heads": 6},
     "cohere": {"kind": "cohere", "logit_scale": 0.7},
@@ -117,8 +117,8 @@ def edit_tensors(folder, change):
 
 
 def save_family(folder, name, **changes):
-    """Returns the reference."""
-    options = AWKWARD | (FAMILIES | FOREIGN)[name] | changes
+    """Saves a family's small checkpoint, and returns its reference model."""
+    options = AWKWARD | (FAMILIES | BACKEND_FAMILIES)[name] | changes
     rename = options.pop("rename", None)
     reference = Reference(save_model(folder, **options))
     if name == "xverse moe":
@@ -130,25 +130,28 @@ def save_family(folder, name, **changes):
 
 
 def _add_xverse_experts(model, tensors):
-    """XVERSE-MoE as its makers describe it: a Llama whose MLPs are shared experts, plus the two
-    routed experts with the highest softmax scores, each weighted by its score."""
-    hidden, width = model.config.hidden_size, model.config.intermediate_size
+    """Turns a Llama and its checkpoint into XVERSE-MoE, as its makers describe it.
+
+    Each MLP becomes shared experts, plus the two routed experts with the highest softmax scores,
+    each weighted by its score.
+    """
+    hidden = model.config.hidden_size
+    width = model.config.intermediate_size
     for index, layer in enumerate(model.model.layers):
         at = f"model.layers.{index}.mlp."
         for name in [name for name in tensors if name.startswith(at)]:
             del tensors[name]
         tensors[at + "router.weight"] = torch.randn(5, hidden) / 5
-        for name, size in {f"experts.{i}": width for i in range(5)}.items() | {
-            ("shared_experts", 2 * width)
-        }:
+        widths = {f"experts.{i}": width for i in range(5)} | {"shared_experts": 2 * width}
+        for name, size in widths.items():
             for part in "gate", "up", "down":
                 shape = (hidden, size) if part == "down" else (size, hidden)
                 tensors[f"{at}{name}.{part}_proj.weight"] = torch.randn(shape) / 8
 
         def forward(x, at=at):
-            def expert(own):
+            def expert(module):
                 gate, up, down = (
-                    tensors[f"{at}{own}.{p}_proj.weight"] for p in ("gate", "up", "down")
+                    tensors[f"{at}{module}.{p}_proj.weight"] for p in ("gate", "up", "down")
                 )
                 return (F.silu(x @ gate.T) * (x @ up.T)) @ down.T
 

@@ -1,4 +1,4 @@
-"""Pictures and clips, small checkpoints that take them, and `transformers` as the reference."""
+"""Media files, small checkpoints that take them, and `transformers` as the reference."""
 
 import json
 from base64 import b64encode
@@ -54,13 +54,14 @@ KINDS = [
 ]
 
 
-def picture(width, height, seed=0):
+def random_image(width, height, seed=0):
     coarse = np.random.default_rng(seed).integers(256, size=(5, 5, 3), dtype=np.uint8)
     return Image.fromarray(coarse).resize((width, height), Image.BILINEAR)
 
 
-def saved(image, kind="PNG", **options):
-    image.save(file := BytesIO(), kind, **options)
+def image_file(image, kind="PNG", **options):
+    file = BytesIO()
+    image.save(file, kind, **options)
     return file.getvalue()
 
 
@@ -68,8 +69,9 @@ def data_url(data):
     return f"data:application/octet-stream;base64,{b64encode(data).decode()}"
 
 
-def clip(frames, rate, kind="mov", codec="png", pixels="rgb24"):
-    with av.open(file := BytesIO(), "w", kind) as container:
+def video_file(frames, rate, kind="mov", codec="png", pixels="rgb24"):
+    file = BytesIO()
+    with av.open(file, "w", kind) as container:
         stream = container.add_stream(codec, rate)
         stream.width, stream.height, stream.pix_fmt = *frames[0].size, pixels
         for frame in [*map(av.VideoFrame.from_image, frames), None]:
@@ -82,9 +84,10 @@ def tone(seconds, rate=16_000, pitch=440):
     return (np.sin(2 * np.pi * pitch * times * (1 + times)) / 2).astype(np.float32)
 
 
-def sound(samples, rate=16_000, kind="wav", codec="pcm_f32le", channels=1):
+def audio_file(samples, rate=16_000, kind="wav", codec="pcm_f32le", channels=1):
     layout = ["mono", "stereo"][channels - 1]
-    with av.open(file := BytesIO(), "w", kind) as container:
+    file = BytesIO()
+    with av.open(file, "w", kind) as container:
         stream = container.add_stream(codec, rate, layout=layout)
         frame = av.AudioFrame.from_ndarray(np.tile(samples, (channels, 1)), "fltp", layout)
         frame.sample_rate = rate
@@ -94,23 +97,26 @@ def sound(samples, rate=16_000, kind="wav", codec="pcm_f32le", channels=1):
 
 
 class MediaModel:
-    """Saves a checkpoint. `inputs` does with `transformers` what a server does with a prompt."""
+    """A small multimodal checkpoint, which is saved to `folder`, and its reference model."""
 
     def __init__(self, folder, kind, text=()):
         torch.manual_seed(0)
-        self.kind, self.is_original = kind, kind.startswith(("original", "yi"))
-        self.marks = {
+        self.kind = kind
+        self.is_original = kind.startswith(("original", "yi"))  # In the original LLaVA's layout.
+        self.placeholders = {
             "qwen vl": {"image": "<|image_pad|>", "video": "<|video_pad|>"},
             "qwen audio": {"audio": "<|AUDIO|>"},
             "yi-vl": {"image": "<image_placeholder>"},
         }.get(kind, {"image": "<image>"})
-        template = PARTS_TEMPLATE.replace("MARKS", repr(self.marks))
+        template = PARTS_TEMPLATE.replace("MARKS", repr(self.placeholders))
         self.tokenizer = new_tokenizer(None if self.is_original else template)
-        if self.is_original:  # Theirs do not know the placeholder.
+        if self.is_original:  # Their tokenizers do not know the placeholder.
             self.tokenizer.save_pretrained(folder)
-        tags = [f"<row_{row}_col_{column}>" for row in "123" for column in "123"]
-        tags += ["<fake_token_around_image>", "<global-img>", "<end_of_utterance>"]
-        self.tokenizer.add_tokens([*self.marks.values(), *tags * ("smol" in kind)], True)
+        special_tokens = list(self.placeholders.values())
+        if "smol" in kind:
+            special_tokens += [f"<row_{row}_col_{column}>" for row in "123" for column in "123"]
+            special_tokens += ["<fake_token_around_image>", "<global-img>", "<end_of_utterance>"]
+        self.tokenizer.add_tokens(special_tokens, special_tokens=True)
         self.sampled = TOKENS if self.is_original else len(self.tokenizer)
         self.text = TEXT | dict(text)
         config, self.processor = self._describe()
@@ -123,28 +129,30 @@ class MediaModel:
                 part.save_pretrained(folder)
 
     def inputs(self, text, items):
-        """`items` are pictures, (frames, their rate) or samples."""
+        """Runs the processor of `transformers` on images, (frames, rate) pairs or samples."""
         if self.kind == "qwen vl":
             return self._qwen_inputs(text, items)
         if self.kind == "qwen audio":
-            whole = hf.Qwen2AudioProcessor(self.processor, self.tokenizer)
-            return dict(whole(text=text, audio=items, sampling_rate=16_000, return_tensors="pt"))
+            full_processor = hf.Qwen2AudioProcessor(self.processor, self.tokenizer)
+            return dict(
+                full_processor(text=text, audio=items, sampling_rate=16_000, return_tensors="pt")
+            )
         if "smol" in self.kind:
-            whole = hf.Idefics3Processor(self.processor, self.tokenizer, image_seq_len=4)
+            full_processor = hf.Idefics3Processor(self.processor, self.tokenizer, image_seq_len=4)
         else:
             if self.kind in ("original llava", "yi-vl"):
                 items = [self._padded(item) for item in items]
-            make = hf.LlavaNextProcessor if self._is_tiled else hf.LlavaProcessor
-            whole = make(
+            cls = hf.LlavaNextProcessor if self._is_tiled else hf.LlavaProcessor
+            full_processor = cls(
                 *(self.processor, self.tokenizer, 6, "default"),
-                image_token=self.marks["image"],
+                image_token=self.placeholders["image"],
                 num_additional_image_tokens=1,
             )
-        return dict(whole(text=text, images=items, return_tensors="pt"))
+        return dict(full_processor(text=text, images=items, return_tensors="pt"))
 
     @torch.no_grad()
     def logits(self, inputs, more):
-        """Of the position before each of the tokens `more`."""
+        """Returns the logits that predict each of the tokens `more`, which follow the prompt."""
         ids = torch.cat([inputs["input_ids"], torch.tensor([more[:-1]]).long()], 1)
         given = inputs | {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
         if "mm_token_type_ids" in inputs:
@@ -158,7 +166,8 @@ class MediaModel:
         return self.kind.endswith(("next", "tiles"))
 
     def _describe(self):
-        text, vision = deepcopy(self.text), dict(VISION)
+        text = deepcopy(self.text)
+        vision = dict(VISION)
         if self.kind == "qwen audio":
             audio = {"d_model": 24, "encoder_layers": 2, "encoder_attention_heads": 2}
             audio |= {"encoder_ffn_dim": 30, "num_mel_bins": 20, "max_source_positions": 100}
@@ -179,8 +188,8 @@ class MediaModel:
             return config, hf.Qwen2VLImageProcessorPil(patch_size=4, size=size)
         text["model_type"] = "llama"
         if "smol" in self.kind:
-            make = hf.SmolVLMConfig if self.kind == "smolvlm2" else hf.Idefics3Config
-            config = make(
+            cls = hf.SmolVLMConfig if self.kind == "smolvlm2" else hf.Idefics3Config
+            config = cls(
                 text_config=text, vision_config=vision, image_token_id=TOKENS, pad_token_id=0
             )
             sizes = {"size": {"longest_edge": 72}, "max_image_size": {"longest_edge": 24}}
@@ -195,21 +204,24 @@ class MediaModel:
         return hf.LlavaConfig(**parts, image_token_index=TOKENS), hf.CLIPImageProcessorPil(**sizes)
 
     def _padded(self, image):
-        side, mean = max(image.size), tuple(int(255 * x) for x in self.processor.image_mean)
+        side = max(image.size)
+        mean = tuple(int(255 * x) for x in self.processor.image_mean)
         square = Image.new("RGB", (side, side), mean)
         square.paste(image, ((side - image.width) // 2, (side - image.height) // 2))
         return square
 
     def _save_original(self, folder):
-        """As published: Yi-VL is a LLaVA whose projector has a layer norm after each layer."""
-        inner, tower = self.model.model, folder / "vit"
-        first, second = inner.multi_modal_projector.linear_1, inner.multi_modal_projector.linear_2
+        """Saves the original layout. Yi-VL's projector has a layer norm after each layer."""
+        inner = self.model.model
+        tower = folder / "vit"
+        first = inner.multi_modal_projector.linear_1
+        second = inner.multi_modal_projector.linear_2
         layers = [first, nn.GELU(), second]
         if self.kind == "yi-vl":
             norms = [randomize(nn.LayerNorm(second.out_features)) for _ in range(2)]
             layers = [first, norms[0], nn.GELU(), second, norms[1]]
         inner.multi_modal_projector = nn.Sequential(*layers)
-        seeing = {
+        vision_tensors = {
             f"vision_model.{name.removeprefix('vision_model.')}": tensor
             for name, tensor in inner.vision_tower.state_dict().items()
         }
@@ -221,38 +233,49 @@ class MediaModel:
         hf.CLIPImageProcessorPil(**sizes).save_pretrained(tower)
         config = self.text | {"architectures": ["LlavaLlamaForCausalLM"], "model_type": "llava"}
         config |= {"mm_vision_tower": "./vit", "image_aspect_ratio": "pad"}
-        config["mm_projector_type"] = "mlp2x_gelu" + "_Norm" * (self.kind == "yi-vl")
+        config["mm_projector_type"] = "mlp2x_gelu_Norm" if self.kind == "yi-vl" else "mlp2x_gelu"
         if self._is_tiled:
             config |= {"image_aspect_ratio": "anyres", "image_grid_pinpoints": GRIDS}
             config["mm_patch_merge_type"] = "spatial_unpad"
             tensors["model.image_newline"] = inner.image_newline.data
         if self.kind == "original llava":  # It leaves the tower to a checkpoint of its own.
-            torch.save(seeing | {"logit_scale": torch.ones(())}, tower / "pytorch_model.bin")
+            torch.save(
+                vision_tensors | {"logit_scale": torch.ones(())}, tower / "pytorch_model.bin"
+            )
         else:
-            tensors |= {f"model.vision_tower.vision_tower.{k}": v for k, v in seeing.items()}
+            tensors |= {
+                f"model.vision_tower.vision_tower.{k}": v for k, v in vision_tensors.items()
+            }
         save_file(dict(tensors), folder / "model.safetensors")
         (folder / "config.json").write_text(json.dumps(config))
 
     def _qwen_inputs(self, text, items):
-        """Its processor for video needs torchvision, so frames go through the one for pictures."""
-        inputs, counts = {}, {"image": [], "video": []}
+        """Qwen's video processor needs torchvision, so frames go through its image processor."""
+        inputs = {}
+        counts = {"image": [], "video": []}
         for item in items:
             kind = "video" if isinstance(item, tuple) else "image"
             out = self.processor(item[0] if kind == "video" else item, return_tensors="pt")
-            pixels, grid = out["pixel_values"], out["image_grid_thw"][:1]
+            pixels = out["pixel_values"]
+            grid = out["image_grid_thw"][:1]
             if kind == "video":
                 grid[0, 0] = len(item[0]) // 2
                 stills = pixels.view(grid[0, 0], 2, -1, 3, 2, 16)[..., 0, :]
                 pixels = stills.permute(0, 2, 3, 1, 4).flatten(2).flatten(0, 1)
                 inputs.setdefault("second_per_grid_ts", []).append(torch.tensor([2 / item[1]]))
-            inputs.setdefault("pixel_values" + "_videos" * (kind == "video"), []).append(pixels)
+            pixels_key = "pixel_values_videos" if kind == "video" else "pixel_values"
+            inputs.setdefault(pixels_key, []).append(pixels)
             inputs.setdefault(f"{kind}_grid_thw", []).append(grid)
             counts[kind].append(len(pixels) // 4)
-        for kind, mark in self.marks.items():
-            first, *rest = text.split(mark)
-            text = first + "".join(mark * n + r for n, r in zip(counts[kind], rest, strict=True))
+        for kind, placeholder in self.placeholders.items():
+            first, *rest = text.split(placeholder)
+            text = first + "".join(
+                placeholder * n + r for n, r in zip(counts[kind], rest, strict=True)
+            )
         ids = self.tokenizer(text, return_tensors="pt")["input_ids"]
-        kinds = (ids == TOKENS) + 2 * (ids == TOKENS + 1)
+        kinds = torch.zeros_like(ids)
+        kinds[ids == TOKENS] = 1  # Image.
+        kinds[ids == TOKENS + 1] = 2  # Video.
         return {k: torch.cat(v) for k, v in inputs.items()} | {
             "input_ids": ids,
             "mm_token_type_ids": kinds,
@@ -260,30 +283,32 @@ class MediaModel:
 
 
 def prompts(model):
-    """The second differs from the first only in the content of its last item."""
-    if "audio" in model.marks:
+    """Yields texts with their items. The second differs from the first only in its last item."""
+    if "audio" in model.placeholders:
         items = [tone(0.73), tone(2), tone(2, pitch=300)]
     else:
-        items = [picture(70, 31), picture(33, 58, 1), picture(33, 58, 2)]
-    mark = next(iter(model.marks.values()))
-    text = f"The quick {mark} brown fox jumps{mark} over the dog"
+        items = [random_image(70, 31), random_image(33, 58, 1), random_image(33, 58, 2)]
+    placeholder = next(iter(model.placeholders.values()))
+    text = f"The quick {placeholder} brown fox jumps{placeholder} over the dog"
     yield from [(text, items[:2]), (text, items[::2]), (text, items[:2])]
-    if "video" in model.marks:
-        frames = [picture(40, 24, seed) for seed in range(6)]
-        yield f"A {model.marks['video']} and {mark}?", [(frames, 2), items[0]]
+    if "video" in model.placeholders:
+        frames = [random_image(40, 24, seed) for seed in range(6)]
+        yield f"A {model.placeholders['video']} and {placeholder}?", [(frames, 2), items[0]]
 
 
 def as_file(item):
     if isinstance(item, tuple):
-        return "video", clip(*item)
-    return ("image", saved(item)) if hasattr(item, "mode") else ("audio", sound(item))
+        return "video", video_file(*item)
+    return ("image", image_file(item)) if hasattr(item, "mode") else ("audio", audio_file(item))
 
 
-def asks_of(folder, model):
+def media_requests(folder, model):
+    """Yields an engine request for each of `prompts`, preprocessed as the frontend does."""
     info, text = read_model(str(folder), Settings())
-    preparer, encoder = MediaProcessor(info), TextEncoder(text)
+    processor = MediaProcessor(info)
+    encoder = TextEncoder(text)
     for prompt, items in prompts(model):
-        prepared = [preparer.process(*as_file(item), DecodeBudget()) for item in items]
+        prepared = [processor.process(*as_file(item), DecodeBudget()) for item in items]
         filled = expand_placeholders(
             "text", encoder.encode([prompt])[0], prepared, encoder, info.spec.vocab_size
         )

@@ -70,7 +70,7 @@ def save_model(
 
 @torch.no_grad()
 def randomize(model):
-    """The usual start has flat logits, unit norms and zero biases."""
+    """Gives every parameter values that matter, as the usual flat logits and zero biases do not."""
     for name, parameter in model.named_parameters():
         if parameter.ndim >= 2:
             inputs = parameter.shape[-1] if parameter.ndim == 3 else parameter[0].numel()
@@ -93,8 +93,10 @@ def new_tokenizer(template=TEMPLATE):
 
 
 class Reference:
+    """A checkpoint as `transformers` runs it."""
+
     def __init__(self, folder, dtype=torch.float32, device="cpu"):
-        # Only the eager one caps scores.
+        # Only eager attention applies a soft cap.
         caps = getattr(AutoConfig.from_pretrained(folder), "attn_logit_softcapping", None)
         attention = "eager" if caps else None
         self.model = (
@@ -116,7 +118,7 @@ class Reference:
         return self.model.model(ids).last_hidden_state[0].float().cpu()
 
     def logprobs(self, tokens):
-        """Of each token but the first."""
+        """Returns the logprob of each token but the first."""
         table = self.logits(tokens)[:-1].log_softmax(-1)
         return table.gather(1, torch.tensor(tokens[1:])[:, None])[:, 0]
 

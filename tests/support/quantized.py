@@ -32,17 +32,22 @@ FORMATS = {
 
 
 def save_quantized(model, folder, config):
-    """Returns the folders of the quantized model and of the dequantized one."""
+    """Quantizes a checkpoint, and returns the folders of the result and of it dequantized."""
     packed, plain = (shutil.copytree(model, folder / name) for name in ("packed", "plain"))
-    stored, restored = load_file(model / "model.safetensors"), {}
+    stored = load_file(model / "model.safetensors")
+    dequantized = {}
     for name, weight in list(stored.items()):
-        restored[name] = weight
-        is_kept = config and "ignore" in config and "1.mlp.down" in name
-        if name.endswith(("proj.weight", "proj_with_mqa.weight")) and not is_kept:
+        dequantized[name] = weight
+        is_ignored = config and "ignore" in config and "1.mlp.down" in name
+        if name.endswith(("proj.weight", "proj_with_mqa.weight")) and not is_ignored:
             is_int4 = config and config["quant_method"] in ("awq", "gptq")
-            parts, restored[name] = (_int4 if is_int4 else _fp8)(stored.pop(name).float(), config)
+            parts, dequantized[name] = (_int4 if is_int4 else _fp8)(
+                stored.pop(name).float(), config
+            )
             stored |= {name.replace("weight", key): t.contiguous() for key, t in parts.items()}
-    save_file({name: t.contiguous() for name, t in restored.items()}, plain / "model.safetensors")
+    save_file(
+        {name: t.contiguous() for name, t in dequantized.items()}, plain / "model.safetensors"
+    )
     if config:
         save_file(stored, packed / "model.safetensors")
         values = json.loads((model / "config.json").read_text()) | {"quantization_config": config}
@@ -51,7 +56,8 @@ def save_quantized(model, folder, config):
 
 
 def _fp8(weight, config):
-    rows, columns = 1, weight.shape[1]
+    rows = 1
+    columns = weight.shape[1]
     if config and config["quant_method"] == "fp8":
         rows, columns = config.get("weight_block_size", weight.shape)
     peaks = torch.max_pool2d(weight.abs()[None], (rows, columns), ceil_mode=True)[0]
@@ -73,7 +79,8 @@ def _int4(weight, config):
     if config.get("desc_act"):
         groups = groups[torch.randperm(len(groups), generator=torch.Generator().manual_seed(0))]
     members = weight[groups.argsort(stable=True)].unflatten(0, (-1, size))
-    low, high = members.amin(1).clamp(max=0), members.amax(1).clamp(min=0)
+    low = members.amin(1).clamp(max=0)
+    high = members.amax(1).clamp(min=0)
     scales = ((high - low).clamp(min=1e-4) / 15).half()
     zeros = (-low / scales).round().clamp(1, 15)
     codes = (weight / scales[groups] + zeros[groups]).round().clamp(0, 15)
@@ -81,9 +88,10 @@ def _int4(weight, config):
         order = [0, 2, 4, 6, 1, 3, 5, 7]
         parts = {"qweight": _pack(codes, order), "qzeros": _pack(zeros, order)}
     else:
+        zero_point_offset = 0 if "checkpoint_format" in config else 1
         parts = {
             "qweight": _pack(codes.T, range(8)).T,
-            "qzeros": _pack(zeros - int("checkpoint_format" not in config), range(8)),
+            "qzeros": _pack(zeros - zero_point_offset, range(8)),
             "g_idx": groups.int(),
         }
     return parts | {"scales": scales}, ((codes - zeros[groups]) * scales[groups].float()).T

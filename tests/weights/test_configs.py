@@ -9,13 +9,13 @@ from transformers import AutoConfig
 from appliance.config.settings import Settings
 from appliance.frontend.startup.model import read_model
 from appliance.models.files.spec_comparison import find_difference
-from tests.support.families import AWKWARD, FAMILIES, FOREIGN, edit_config
+from tests.support.families import AWKWARD, BACKEND_FAMILIES, FAMILIES, edit_config
 from tests.support.media import KINDS, MediaModel
 from tests.support.weights import assert_serves
 
 LLAMA3 = {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 ORIGINAL = {"original_max_position_embeddings": 128}
-OPTIONS = FAMILIES | FOREIGN | {"llama": {}, "qwen3": {"kind": "qwen3"}}
+OPTIONS = FAMILIES | BACKEND_FAMILIES | {"llama": {}, "qwen3": {"kind": "qwen3"}}
 SAVED_ELSEWHERE = {
     "transformers_version": "4.44.0",
     "architectures": ["FSDPWrapped"],
