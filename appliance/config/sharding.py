@@ -53,7 +53,8 @@ def shard_shape(
     shape: tuple[int, ...], sharding: Sharding | None, parallel: ParallelConfig
 ) -> tuple[int, ...]:
     """Returns the shape of the rank's shard. With no sharding, the tensor is replicated."""
+    if not sharding or parallel.tp_size == 1:  # A shortcut, since MoE models have many tensors.
+        return tuple(shape)
     sizes = list(shape)
-    if sharding:
-        sizes[sharding.dim] = sum(map(len, sharding.ranges(parallel)))
+    sizes[sharding.dim] = sum(map(len, sharding.ranges(parallel)))
     return tuple(sizes)
