@@ -187,6 +187,9 @@ class DecoderSpec(Struct, frozen=True, kw_only=True, tag="decoder"):
     norm_eps: float = 1e-6
     tied_embeddings: bool = False
     scales: Scales = Scales()
+    # The LM head is loaded even if the model only embeds. Stored weight versions of the families
+    # that once ran on the Transformers backend include it.
+    always_loads_lm_head: bool = False
     num_mtp_layers: int = 0  # In a checkpoint, these follow the last layer.
     ignored_prefixes: tuple[str, ...] = ()  # The checkpoint's tensors with such names are skipped.
     num_labels: int = 0  # The outputs of a classifier head.

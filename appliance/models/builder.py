@@ -135,7 +135,7 @@ class _Builder:
             model = backend.TransformersDecoder(table, self._env(spec))
             return LoadedModel(model=model, weights=table)
 
-        generates = not info.pooling
+        generates = spec.always_loads_lm_head or not info.pooling
         tower = self._build_tower(info) if info.media and not params.parallel.rank else None
         decoder = Decoder(params, self._env(spec), generates=generates)
         if not self.checksum:

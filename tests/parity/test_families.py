@@ -183,15 +183,17 @@ def test_a_trainers_state_dict_replaces_the_weights(name, tmp_path):
     assert_equal_to_reference(reference, chat_requests(), generate(engine, chat_requests()))
 
 
-@pytest.mark.parametrize("name", ["olmo2", "smollm3"])
+@pytest.mark.parametrize(
+    ("name", "flags"), [("olmo2", {}), ("smollm3", {}), ("olmo2", {"is_embedding": True})]
+)
 def test_weight_versions_from_the_transformers_backend_fit_the_native_family(
-    name, tmp_path, monkeypatch
+    name, flags, tmp_path, monkeypatch
 ):
     """Release 0.1.0 ran these on the backend. A stored version is known by these two values."""
     save_family(tmp_path, name)
-    native = start_engine(tmp_path).registry
+    native = start_engine(tmp_path, flags=flags).registry
     monkeypatch.setattr(families, "FAMILIES", {})
-    backend = start_engine(tmp_path).registry
+    backend = start_engine(tmp_path, flags=flags).registry
     assert isinstance(backend.weights, TransformersWeights)
     assert not isinstance(native.weights, TransformersWeights)
     assert native.first.origin == backend.first.origin

@@ -123,7 +123,7 @@ def stablelm(config: Config) -> DecoderSpec:
 
 
 def olmo2(config: Config) -> DecoderSpec:
-    spec = llama(config).with_layers(norm_placement="post")
+    spec = _keeping_lm_head(llama(config), config).with_layers(norm_placement="post")
     return spec.with_attention(qk_norm="full_rms").with_mlp(bias=False)
 
 
@@ -131,7 +131,12 @@ def smollm3(config: Config) -> DecoderSpec:
     # Despite its name, `no_rope_layers` has a 1 for each layer that has RoPE.
     layers = range(config.num_hidden_layers)
     without_rope = [index for index in layers if not config.no_rope_layers[index]]
-    return mistral(config).with_attention(without_rope, rope=None)
+    return _keeping_lm_head(mistral(config), config).with_attention(without_rope, rope=None)
+
+
+def _keeping_lm_head(spec: DecoderSpec, config: Config) -> DecoderSpec:
+    has_head = any(name.endswith("ForCausalLM") for name in config.architectures)
+    return replace(spec, always_loads_lm_head=has_head)
 
 
 def eagle3(config: Config, main: DecoderSpec) -> DecoderSpec:
