@@ -1,4 +1,4 @@
-"""What a router hears of the cache, and the tiers' routes."""
+"""The KV events that a router subscribes to, and the routes of KV offloading."""
 
 import json
 
@@ -16,30 +16,35 @@ pytestmark = pytest.mark.long
 @pytest.mark.parametrize("encoding", ["maps", "arrays"])
 def test_events_replay_and_load_figures(tiny, tmp_path, tmp_path_factory, encoding):
     sockets = tmp_path_factory.mktemp("z")
-    ends = {
+    endpoints = {
         name: f"ipc://{sockets}/{name[0]}"
         for name in ("endpoint", "replay_endpoint", "load_endpoint")
     }
-    config = json.dumps(ends | {"publisher": "zmq", "topic": "kv", "encoding": encoding})
+    config = json.dumps(endpoints | {"publisher": "zmq", "topic": "kv", "encoding": encoding})
     flags = "--kv-events-config", config, "--max-total-tokens", 64
     with Server(tiny, tmp_path, *flags) as server, zmq.Context() as context:
-        context.linger, context.rcvtimeo = 0, 30_000
+        context.linger = 0
+        context.rcvtimeo = 30_000
         with (
-            context.socket(zmq.SUB) as news,
+            context.socket(zmq.SUB) as subscriber,
             context.socket(zmq.SUB) as loads,
             context.socket(zmq.DEALER) as replay,
         ):
-            for socket, address in zip((news, replay, loads), ends.values(), strict=True):
+            for socket, address in zip(
+                (subscriber, replay, loads), endpoints.values(), strict=True
+            ):
                 socket.connect(address)
-            news.subscribe(b"kv"), loads.subscribe(b"kv")
+            subscriber.subscribe(b"kv")
+            loads.subscribe(b"kv")
             figures = [msgspec.msgpack.decode(loads.recv_multipart()[1]) for _ in range(2)][1]
             assert (figures["kv_total_blocks"], figures["request_active_slots"]) == (4, 0)
 
-            prompt, keys = random_prompt(49, 0), [server.new_key(), server.new_key()]
+            prompt = random_prompt(49, 0)
+            keys = [server.new_key(), server.new_key()]
             for key, length in (keys[0], 33), (keys[0], 49), (keys[1], 49):
                 assert server.generate(key, prompt[:length], 1).status_code == 200
             server.create("/cache-flushes")
-            frames = [news.recv_multipart() for _ in range(4)]
+            frames = [subscriber.recv_multipart() for _ in range(4)]
             assert [frame[:2] for frame in frames] == [[b"kv", n.to_bytes(8)] for n in range(4)]
             events = [e for frame in frames for e in msgspec.msgpack.decode(frame[2])[1]]
             if encoding == "maps":
@@ -63,19 +68,19 @@ def test_events_replay_and_load_figures(tiny, tmp_path, tmp_path_factory, encodi
 def test_the_disk_tier_outlasts_a_restart_until_it_is_cleared(tiny, tmp_path):
     flags = "--enable-hierarchical-cache", "--hicache-storage-backend", "file", "--no-auth"
 
-    def cached():
+    def num_cached_tokens():
         params = {"max_new_tokens": 1}
         reply = server.post("/generate", input_ids=random_prompt(70, 0), sampling_params=params)
         return reply["meta_info"]["cached_tokens"]
 
     with Server(tiny, tmp_path, *flags, key=None) as server:
-        assert (cached(), cached()) == (0, 69)
+        assert (num_cached_tokens(), num_cached_tokens()) == (0, 69)
         server.create("/cache-flushes", tiers=["device"])
-        assert cached() == 64
+        assert num_cached_tokens() == 64
         wait_for(lambda: value(scrape(server), "appliance_tier_pages_total", event="written") == 4)
     with Server(tiny, tmp_path, *flags, key=None) as server:
-        assert cached() == 64
+        assert num_cached_tokens() == 64
         wait_for(lambda: value(scrape(server), "appliance_host_cache_tokens") == 64)
         server.create("/cache-flushes", tiers=["device", "host"])
         assert server.http.post("/clear_hicache_storage_backend").status_code == 200
-        assert cached() == 0
+        assert num_cached_tokens() == 0

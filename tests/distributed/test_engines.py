@@ -60,7 +60,7 @@ def test_a_trainer_and_an_operator_reach_every_rank(endless, tmp_path, flags, na
                 assert_serves(server, label, logprobs, **fields)
 
         def trainer_logprobs(tokens):
-            return trainer.do("logprobs", tokens=tokens)
+            return trainer.call("logprobs", tokens=tokens)
 
         http = server.http
         assert set(server.children()) == {*names, "front", "admin"}
@@ -74,12 +74,12 @@ def test_a_trainer_and_an_operator_reach_every_rank(endless, tmp_path, flags, na
         all_serve("disk", Reference(tuned).logprobs)
 
         trainer.join(http, "trainer", world_size=5)
-        trainer.do("train", seed=1)
-        everything = list(trainer.do("describe"))
+        trainer.call("train", seed=1)
+        everything = list(trainer.call("describe"))
         assert trainer.push(http, "trainer", everything, weight_version="sent").status_code == 200
         all_serve("sent", trainer_logprobs)
         read = http.post("/get_weights_by_name", json={"name": UP, "truncate_size": 2})
-        assert read.json() == trainer.do("values", name=UP)
+        assert read.json() == trainer.call("values", name=UP)
 
         for route in "release", "resume":
             assert http.post(f"/{route}_memory_occupation", json={}).status_code == 200

@@ -14,37 +14,37 @@ from tests.support.ranks import start_ranks
 from tests.support.server import wait_for
 from tests.support.weights import perturbed
 
-PROMPT, OTHER = random_prompt(100, 0), random_prompt(120, 1)
+PROMPT = random_prompt(100, 0)
+OTHER = random_prompt(120, 1)
 SMALL = {"max_total_tokens": 144, "step_tokens": 40, "depth": 2}
 
 
-def on_disk(folder, most_bytes=10**9):
-    return {"offload": OffloadConfig(ratio=4, folder=str(folder), disk_bytes=most_bytes)}
+def on_disk(folder, max_bytes=10**9):
+    return {"offload": OffloadConfig(ratio=4, folder=str(folder), disk_bytes=max_bytes)}
 
 
-def files(folder):
-    return sorted(
-        (p for p in folder.rglob("*") if p.is_file()), key=lambda p: -p.stat().st_mtime_ns
-    )
+def page_files(folder):
+    """The disk tier's files, the most recently used first."""
+    paths = [path for path in folder.rglob("*") if path.is_file()]
+    return sorted(paths, key=lambda path: -path.stat().st_mtime_ns)
 
 
 def reply_to(engine, prompt=PROMPT, **fields):
-    """Also waits until its pages are on the disk."""
+    """Generates a reply, and waits until its pages are on the disk."""
     (reply,) = generate(engine, [ask(prompt, 8) | fields])
     engine.loop.drain()
     if disk := engine.offloader.disk:
-        disk.flush(FlushCache(tenant="nobody")).result()
-    table, size = engine.offloader.store.table, engine.info.host_tokens // 16
-    wait_for(lambda: table.num_available == size)  # No pin is left.
+        disk.flush(FlushCache(tenant="nobody")).result()  # It queues behind all writes.
+    table = engine.offloader.store.table
+    num_host_pages = engine.info.host_tokens // 16
+    wait_for(lambda: table.num_available == num_host_pages)  # No pin is left.
     return reply
 
 
-def assert_same(reply, first, cached):
-    assert (reply.last.cached_tokens, reply.tokens, reply.routed_experts) == (
-        cached,
-        first.tokens,
-        first.routed_experts,
-    )
+def assert_same(reply, first, num_cached_tokens):
+    assert reply.last.cached_tokens == num_cached_tokens
+    assert reply.tokens == first.tokens
+    assert reply.routed_experts == first.routed_experts
     assert reply.logprobs == pytest.approx(first.logprobs, abs=1e-4)
 
 
@@ -76,16 +76,15 @@ def test_a_host_tier_smaller_than_the_prompt_keeps_its_start(tiny):
 def test_the_disk_outlasts_the_engine_and_a_damaged_page_is_a_miss(tiny, tmp_path):
     first = reply_to(start_engine(tiny, **on_disk(tmp_path)))
     assert_same(reply_to(start_engine(tiny, **on_disk(tmp_path))), first, 96)
-    pages = files(tmp_path)  # In the prompt's order.
-    assert len(pages) == 6 and {page.stat().st_mode & 0o777 for page in pages} == {0o600}
+    pages = page_files(tmp_path)  # In the prompt's order.
+    assert len(pages) == 6
+    assert {page.stat().st_mode & 0o777 for page in pages} == {0o600}
     good = [page.read_bytes() for page in pages]
-    damages = [
-        good[4],
-        good[3][:-1],
-        b"",
-        good[1][:900] + bytes([good[1][900] ^ 1]) + good[1][901:],
-    ]
-    for index, damaged in zip([5, 3, 2, 1], damages, strict=True):
+    flipped = bytearray(good[1])
+    flipped[900] ^= 1
+    # Another page's bytes, a truncated file, an empty one, and a flipped bit.
+    damages = {5: good[4], 3: good[3][:-1], 2: b"", 1: flipped}
+    for index, damaged in damages.items():
         pages[index].write_bytes(damaged)
         engine = start_engine(tiny, **on_disk(tmp_path))
         assert_same(reply_to(engine), first, 16 * index)
@@ -96,7 +95,8 @@ def test_the_disk_outlasts_the_engine_and_a_damaged_page_is_a_miss(tiny, tmp_pat
 
 def test_pages_on_disk_serve_only_the_same_weights_format_and_tenant(tiny, tmp_path):
     options = on_disk(tmp_path / "cache")
-    reply_to(engine := start_engine(tiny, **options))
+    engine = start_engine(tiny, **options)
+    reply_to(engine)
     assert reply_to(engine, identity=Identity("../other")).last.cached_tokens == 0
     overrides = {"json_model_override_args": {"rms_norm_eps": 0.1}}
     others = [
@@ -107,27 +107,27 @@ def test_pages_on_disk_serve_only_the_same_weights_format_and_tenant(tiny, tmp_p
     ]
     assert [reply_to(other).last.cached_tokens for other in others] == [0, 0, 0, 96]
     on_host, from_disk = engine.offloader.flush(FlushCache("../other", tiers=frozenset(["disk"])))
-    assert (on_host, from_disk.result(), len(files(tmp_path / "cache"))) == (0, 6, 24)
+    assert (on_host, from_disk.result(), len(page_files(tmp_path / "cache"))) == (0, 6, 24)
 
 
 def test_the_disk_keeps_to_its_cap_and_one_that_fails_costs_only_hits(tiny, tmp_path):
-    engine = start_engine(tiny, **SMALL | on_disk(tmp_path, cap := 70_000))
+    cap = 70_000
+    engine = start_engine(tiny, **SMALL | on_disk(tmp_path, cap))
     for seed in range(4):
-        reply_to(engine, last := random_prompt(100, seed))
-        assert (
-            0
-            < sum(page.stat().st_size for page in files(tmp_path))
-            == engine.offloader.disk.num_bytes
-            <= cap
-        )
+        last = random_prompt(100, seed)
+        reply_to(engine, last)
+        num_bytes = sum(page.stat().st_size for page in page_files(tmp_path))
+        assert 0 < num_bytes <= cap
+        assert engine.offloader.disk.num_bytes == num_bytes
     assert reply_to(start_engine(tiny, **on_disk(tmp_path, cap)), last).last.cached_tokens == 96
     shutil.rmtree(tmp_path / "pages")
     (tmp_path / "pages").touch()
     assert len(reply_to(engine, OTHER).tokens) == 8
 
 
-def test_ranks_keep_their_parts_in_one_file_with_the_drafters(tiny, tmp_path):
-    draft, replies = save_lookalike(tiny, tmp_path / "draft", noise=0.03), []
+def test_one_file_has_all_ranks_shards_and_the_draft_models_kv(tiny, tmp_path):
+    draft = save_lookalike(tiny, tmp_path / "draft", noise=0.03)
+    replies = []
     for _ in range(2):
         with start_ranks(
             {"tp_size": 2}, tiny, "STANDALONE", draft, **on_disk(tmp_path / "cache")

@@ -1,4 +1,4 @@
-"""Each parallel form against one process, with gloo and a process for each rank."""
+"""Each parallel layout against one process, with gloo and a process for each rank."""
 
 import numpy as np
 import pytest
@@ -26,56 +26,63 @@ MODELS = {
     "moe": ("qwen3 moe", EIGHT_HEADS | {"num_experts": 8, "moe_intermediate_size": 24}),
     "mla": ("deepseek v3", EIGHT_HEADS | {"num_key_value_heads": 8, "moe_intermediate_size": 24}),
 }
-FORMS = [
+LAYOUTS = [
     {"tp_size": 2},
     {"tp_size": 4},
     {"pp_size": 3},
     {"tp_size": 2, "pp_size": 2},
     {"tp_size": 2, "attn_dp_size": 2},
+    {"tp_size": 4, "attn_dp_size": 2},
+    {"tp_size": 2, "pp_size": 2, "attn_dp_size": 2},
 ]
-FORMS += [{"tp_size": 4, "attn_dp_size": 2}, {"tp_size": 2, "pp_size": 2, "attn_dp_size": 2}]
-WITH_EXPERTS = [
+EP_LAYOUTS = [
     {"tp_size": 2, "ep_size": 2},
     {"tp_size": 4, "ep_size": 2},
     {"tp_size": 2, "ep_size": 2, "attn_dp_size": 2},
+    {"tp_size": 2, "ep_size": 2, "pp_size": 2, "num_redundant_experts": 2},
 ]
-WITH_EXPERTS += [{"tp_size": 2, "ep_size": 2, "pp_size": 2, "num_redundant_experts": 2}]
-QUICK = [("dense", {"tp_size": 4}), ("moe", WITH_EXPERTS[3]), ("mla", WITH_EXPERTS[2])]
+QUICK = [("dense", {"tp_size": 4}), ("moe", EP_LAYOUTS[3]), ("mla", EP_LAYOUTS[2])]
+QUICK_WITH_DRAFTS = "EAGLE3", {"tp_size": 2, "pp_size": 2}
+# So few pages and tokens that prompts are chunked, and requests are preempted.
 TIGHT = {"step_tokens": 24, "max_total_tokens": 176, "depth": 2}
 
 
 @pytest.fixture(scope="module")
 def models(tmp_path_factory):
-    home = tmp_path_factory.mktemp("ranks")
+    folder = tmp_path_factory.mktemp("ranks")
     for kind, (family, sizes) in MODELS.items():
-        save_family(home / kind, family, **sizes)
-    return home
+        save_family(folder / kind, family, **sizes)
+    return folder
 
 
-def crowd(adapter=""):
-    stem, adapted = random_prompt(37, 0), {"identity": Identity(adapter=adapter)}
+def mixed_requests(adapter=""):
+    """Requests that use all kinds of sampling and output, some with a common prefix."""
+    prefix = random_prompt(37, 0)
+    adapted = {"identity": Identity(adapter=adapter)}
     return [
-        ask(stem, 25, prompt_from=0),
-        ask([*stem, 5], 22, n=3, temperature=1.0, seed=3),
+        ask(prefix, 25, prompt_from=0),
+        ask([*prefix, 5], 22, n=3, temperature=1.0, seed=3),
         ask(random_prompt(6, 1) * 9, 20, repetition_penalty=1.2) | adapted,
         ask(random_prompt(1, 2), 30) | {"hidden_from": 0},
-        ask(stem[:21] + random_prompt(30, 3), 18, temperature=0.8, top_k=5, seed=4) | adapted,
+        ask(prefix[:21] + random_prompt(30, 3), 18, temperature=0.8, top_k=5, seed=4) | adapted,
     ]
 
 
 def assert_same(replies, expected):
-    for reply, alone in zip(replies, expected, strict=True):
-        assert reply.tokens == alone.tokens
-        assert reply.logprobs == pytest.approx(alone.logprobs, abs=1e-3)
-        assert reply.routed_experts == alone.routed_experts
-        states = (np.frombuffer(one.hidden, np.float32) for one in (reply, alone))
+    for reply, single_rank in zip(replies, expected, strict=True):
+        assert reply.tokens == single_rank.tokens
+        assert reply.logprobs == pytest.approx(single_rank.logprobs, abs=1e-3)
+        assert reply.routed_experts == single_rank.routed_experts
+        states = (np.frombuffer(one.hidden, np.float32) for one in (reply, single_rank))
         np.testing.assert_allclose(*states, atol=1e-3)
 
 
-def compare(form, folder, asks, *drafts, **options):
-    expected = generate(start_engine(folder, **options), asks)
-    with start_ranks(form, folder, *drafts, **TIGHT | options) as engine:
-        assert_same(replies := generate(engine, asks, steps_between=2), expected)
+def compare_with_one_rank(layout, folder, requests, *drafts, **options):
+    """Asserts that ranks in this layout reply as one process does, and returns the replies."""
+    expected = generate(start_engine(folder, **options), requests)
+    with start_ranks(layout, folder, *drafts, **TIGHT | options) as engine:
+        replies = generate(engine, requests, steps_between=2)
+        assert_same(replies, expected)
     return replies
 
 
@@ -87,23 +94,29 @@ def with_adapter(base, folder, modules):
 
 
 @pytest.mark.parametrize(
-    ("kind", "form"),
+    ("kind", "layout"),
     [
-        pytest.param(kind, form, marks=[] if (kind, form) in QUICK else [long], id=f"{kind} {form}")
+        pytest.param(
+            kind, layout, marks=[] if (kind, layout) in QUICK else [long], id=f"{kind} {layout}"
+        )
         for kind in MODELS
-        for form in FORMS + WITH_EXPERTS * (kind != "dense")
+        for layout in (LAYOUTS if kind == "dense" else LAYOUTS + EP_LAYOUTS)
     ],
 )
-def test_each_form_gives_one_processs_tokens_with_an_adapter_too(models, tmp_path, kind, form):
+def test_each_layout_gives_the_tokens_of_one_process_with_an_adapter_too(
+    models, tmp_path, kind, layout
+):
     modules = {
         "dense": "q_proj k_proj v_proj o_proj gate_proj up_proj down_proj embed_tokens lm_head",
         "moe": "q_proj v_proj o_proj",
         "mla": "q_a_proj q_b_proj kv_a_proj_with_mqa o_proj",
     }
     digest, options = with_adapter(models / kind, tmp_path, modules[kind].split())
-    asks = crowd(digest)
-    asks[0]["returns_routed_experts"] = options["records_routed_experts"] = kind != "dense"
-    replies = compare(form, models / kind, asks, **options)
+    requests = mixed_requests(digest)
+    has_experts = kind != "dense"
+    requests[0]["returns_routed_experts"] = has_experts
+    options["records_routed_experts"] = has_experts
+    replies = compare_with_one_rank(layout, models / kind, requests, **options)
     assert any(reply.last.cached_tokens for reply in replies)
 
 
@@ -111,22 +124,23 @@ def test_each_form_gives_one_processs_tokens_with_an_adapter_too(models, tmp_pat
 @pytest.mark.parametrize("name", FAMILIES)
 def test_each_family_over_two_ranks_in_two_stages(name, tmp_path):
     save_family(tmp_path, name)
-    compare({"tp_size": 2, "pp_size": 2}, tmp_path, crowd())
+    compare_with_one_rank({"tp_size": 2, "pp_size": 2}, tmp_path, mixed_requests())
 
 
 @long
-def test_an_adapter_of_joined_projections(tmp_path):
-    save_family(base := tmp_path / "base", "phi3")
+def test_an_adapter_of_fused_projections(tmp_path):
+    base = tmp_path / "base"
+    save_family(base, "phi3")
     digest, options = with_adapter(base, tmp_path, ["qkv_proj", "gate_up_proj", "down_proj"])
-    compare({"tp_size": 2}, base, crowd(digest), **options)
+    compare_with_one_rank({"tp_size": 2}, base, mixed_requests(digest), **options)
 
 
 @long
-@pytest.mark.parametrize("form", [{"tp_size": 4}, {"tp_size": 2, "attn_dp_size": 2}], ids=str)
-def test_a_qk_norm_over_all_heads(form, tmp_path):
+@pytest.mark.parametrize("layout", [{"tp_size": 4}, {"tp_size": 2, "attn_dp_size": 2}], ids=str)
+def test_a_qk_norm_over_all_heads(layout, tmp_path):
     save_family(base := tmp_path / "base", "olmo2", **EIGHT_HEADS)
     digest, options = with_adapter(base, tmp_path, ["q_proj", "k_proj", "down_proj"])
-    compare(form, base, crowd(digest), **options)
+    compare_with_one_rank(layout, base, mixed_requests(digest), **options)
 
 
 def test_a_qk_norm_over_all_heads_is_refused_where_dp_attention_shards_them(tmp_path):
@@ -141,15 +155,17 @@ def test_a_qk_norm_over_all_heads_is_refused_where_dp_attention_shards_them(tmp_
 def test_each_quantized_format(name, tmp_path):
     base = save_model(tmp_path / "base", "qwen2", intermediate_size=128)
     packed, _ = save_quantized(base, tmp_path, FORMATS[name])
-    form = {"pp_size": 2} if (FORMATS[name] or {}).get("desc_act") else {"tp_size": 2, "pp_size": 2}
-    compare(form, packed, crowd(), flags={"quantization": name.split()[0]})
+    layout = (
+        {"pp_size": 2} if (FORMATS[name] or {}).get("desc_act") else {"tp_size": 2, "pp_size": 2}
+    )
+    compare_with_one_rank(layout, packed, mixed_requests(), flags={"quantization": name.split()[0]})
 
 
 @long
-@pytest.mark.parametrize("form", [{"tp_size": 2, "attn_dp_size": 2}, {"pp_size": 2}], ids=str)
-def test_pictures(form, tmp_path):
-    compare(
-        form,
+@pytest.mark.parametrize("layout", [{"tp_size": 2, "attn_dp_size": 2}, {"pp_size": 2}], ids=str)
+def test_images(layout, tmp_path):
+    compare_with_one_rank(
+        layout,
         tmp_path,
         list(media_requests(tmp_path, MediaModel(tmp_path, "qwen vl"))),
         max_total_tokens=1024,
@@ -157,8 +173,8 @@ def test_pictures(form, tmp_path):
 
 
 @long
-def test_random_weights_are_the_same_in_any_form(models):
-    compare(
+def test_random_weights_are_the_same_in_any_layout(models):
+    compare_with_one_rank(
         {"tp_size": 2, "ep_size": 2, "pp_size": 2},
         models / "moe",
         [ask([5] * 9, 0, prompt_from=0)],
@@ -167,47 +183,53 @@ def test_random_weights_are_the_same_in_any_form(models):
 
 
 @pytest.mark.parametrize(
-    ("algorithm", "form"),
+    ("algorithm", "layout"),
     [
         pytest.param(
-            a,
-            f,
-            marks=[] if (a, len(f)) == ("EAGLE3", 2) and "pp_size" in f else [long],
-            id=f"{a} {f}",
+            algorithm,
+            layout,
+            marks=[] if (algorithm, layout) == QUICK_WITH_DRAFTS else [long],
+            id=f"{algorithm} {layout}",
         )
-        for a in ("NGRAM", "STANDALONE", "EAGLE3", "NEXTN")
-        for f in ({"tp_size": 2, "pp_size": 2}, {"tp_size": 2, "attn_dp_size": 2})
+        for algorithm in ("NGRAM", "STANDALONE", "EAGLE3", "NEXTN")
+        for layout in ({"tp_size": 2, "pp_size": 2}, {"tp_size": 2, "attn_dp_size": 2})
     ],
 )
-def test_drafts_change_nothing(algorithm, form, tmp_path):
-    model, draft = tmp_path / "main", None
+def test_drafts_change_nothing(algorithm, layout, tmp_path):
+    model = tmp_path / "main"
+    draft = tmp_path / "draft" if algorithm in ("STANDALONE", "EAGLE3") else None
     if algorithm == "NEXTN":
         add_mtp(model, save_family(model, "deepseek v3").model)
     else:
         save_model(model, num_hidden_layers=8)
     if algorithm == "STANDALONE":
-        save_lookalike(model, draft := tmp_path / "draft", noise=0.03)
+        save_lookalike(model, draft, noise=0.03)
     if algorithm == "EAGLE3":
-        save_eagle(draft := tmp_path / "draft")
-    asks = [*crowd(), ask([9], 30, logit_bias={7: 30.0}), ask([8], 40, temperature=5.0, seed=1)]
-    replies = compare(form, model, asks, algorithm, draft)
+        save_eagle(draft)
+    requests = [
+        *mixed_requests(),
+        ask([9], 30, logit_bias={7: 30.0}),
+        ask([8], 40, temperature=5.0, seed=1),
+    ]
+    replies = compare_with_one_rank(layout, model, requests, algorithm, draft)
     assert 0 < sum(r.accepted for r in replies) < sum(r.drafts for r in replies)
 
 
 def update(engine, tensors):
-    whole = engine.registry.global_weights
-    staging = whole.new_staging(engine.runner.kv_pool, is_broadcast=False)
+    """Commits tensors, half staged in KV pages and half on the host. Returns what was staged."""
+    weights = engine.registry.global_weights
+    staging = weights.new_staging(engine.runner.kv_pool, is_broadcast=False)
     staging.borrow(engine.scheduler.kv.lend(staging.pages_for(list(tensors)) // 2, 0))
-    whole.open(staging)
+    weights.open(staging)
     for item in tensors.items():
         staging.put(*item)
     staged = combine([staging])
-    before = {name: whole.read(name, staged) for name in staged}
+    before = {name: weights.read(name, staged) for name in staged}
     engine.registry.commit(engine.registry.first, staged, [staging])
-    whole.drop([staging])
+    weights.drop([staging])
     engine.scheduler.kv.take_back(staging.pages)
     engine.scheduler.flush()
-    assert all(torch.equal(whole.read(name, {}), before[name]) for name in staged)
+    assert all(torch.equal(weights.read(name, {}), before[name]) for name in staged)
     return before
 
 
@@ -217,43 +239,42 @@ def test_balancing_evens_a_skewed_load_and_changes_no_output(tmp_path):
     model = save_family(tmp_path, "deepseek v3", **sizes).model
     for layer in model.model.layers[1:]:  # The second rank's experts are everyone's favourites.
         layer.mlp.gate.e_score_correction_bias[4:7] += 0.5
-    tensors, alone = model.state_dict(), start_engine(tmp_path)
-    form, balance = (
-        {"tp_size": 4, "ep_size": 4, "num_redundant_experts": 4},
-        BalanceConfig(folder=str(tmp_path / "dumps"), interval=40),
-    )
-    asks = [ask(random_prompt(9, i), 38, temperature=1.0, seed=i) for i in range(8)]
-    with start_ranks(form, tmp_path, balance=balance) as engine:
-        assert engine.registry.tensor_checksums({}) == alone.registry.tensor_checksums({})
+    tensors = model.state_dict()
+    single_rank = start_engine(tmp_path)
+    layout = {"tp_size": 4, "ep_size": 4, "num_redundant_experts": 4}
+    balance = BalanceConfig(folder=str(tmp_path / "dumps"), interval=40)
+    requests = [ask(random_prompt(9, i), 38, temperature=1.0, seed=i) for i in range(8)]
+    with start_ranks(layout, tmp_path, balance=balance) as engine:
+        assert engine.registry.tensor_checksums({}) == single_rank.registry.tensor_checksums({})
         values = update(engine, tensors)
-        assert all(map(torch.equal, values.values(), update(alone, tensors).values()))
-        expected = generate(alone, asks)
+        assert all(map(torch.equal, values.values(), update(single_rank, tensors).values()))
+        expected = generate(single_rank, requests)
         moves = engine.metrics.expert_moves
         engine.expert_balancer.record("start")
-        assert_same(generate(engine, asks), expected)
-        before, (name,) = engine.expert_balancer.balance[0], engine.expert_balancer.record("dump")
+        assert_same(generate(engine, requests), expected)
+        before = engine.expert_balancer.balance[0]
+        (name,) = engine.expert_balancer.record("dump")
         assert counted(moves) == 0
         for _ in range(2):
-            assert_same(generate(engine, asks), expected)
+            assert_same(generate(engine, requests), expected)
         after = engine.expert_balancer.balance[0]
         print(f"balance {before:.2f} before, {after:.2f} after, {counted(moves)} moves")
         assert counted(moves) > 0 and after > before + 0.15
 
         for tensor in tensors.values():  # Updates find the experts where they have gone.
             tensor += torch.randn_like(tensor) / 30
-        update(engine, tensors), update(alone, tensors)
-        assert_same(generate(engine, asks[:2]), generate(alone, asks[:2]))
+        update(engine, tensors)
+        update(single_rank, tensors)
+        assert_same(generate(engine, requests[:2]), generate(single_rank, requests[:2]))
     counts = torch.load(tmp_path / "dumps" / name)["logical_count"]
-    assert counts.shape == (38, 3, 12) and counts.sum(2)[:2].tolist() == [
-        [0, 216, 216],
-        [0, 24, 24],
-    ]
+    assert counts.shape == (38, 3, 12)
+    assert counts.sum(2)[:2].tolist() == [[0, 216, 216], [0, 24, 24]]
 
 
 @long
 def test_no_expert_moves_while_the_balance_is_above_the_threshold(models):
     balance = BalanceConfig(interval=5, threshold=0.5)
     with start_ranks({"tp_size": 2, "ep_size": 2}, models / "moe", balance=balance) as engine:
-        generate(engine, crowd())
+        generate(engine, mixed_requests())
         assert counted(engine.metrics.expert_moves) == 0
         assert 0.5 < engine.expert_balancer.balance[2] < 0.95

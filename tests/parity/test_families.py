@@ -15,7 +15,7 @@ from appliance.protocol.request import Identity
 from appliance.weight_sync.files import read_files
 from appliance.weight_sync.staging import Staging, combine
 from tests.support.adapters import adapted, save_adapter, store_adapter
-from tests.support.drafters import add_mtp, hot_crowd, watch_drafts
+from tests.support.drafters import add_mtp, hot_requests, watch_drafts
 from tests.support.engine import (
     ask,
     assert_equal_to_reference,
@@ -108,7 +108,7 @@ def test_a_model_with_sliding_windows_and_drafts_and_too_few_window_pages(tmp_pa
 def test_an_mtp_heads_logits_are_the_references(tmp_path, monkeypatch):
     reference = add_mtp(tmp_path, save_family(tmp_path, "deepseek v3").model)
     engine = start_engine(tmp_path, "NEXTN", step_tokens=16, depth=2)
-    requests = hot_crowd([])
+    requests = hot_requests([])
     seen = watch_drafts(engine, monkeypatch)
     replies = generate(engine, requests, steps_between=5)
     assert [r.tokens for r in replies] == [

@@ -13,7 +13,13 @@ from appliance.models.files.draft import read_draft_model
 from appliance.protocol.output import FinishReason
 from appliance.protocol.request import Identity
 from tests.support.adapters import OPTIONS, save_adapter, store_adapter
-from tests.support.drafters import eagle_logits, hot_crowd, save_eagle, save_lookalike, watch_drafts
+from tests.support.drafters import (
+    eagle_logits,
+    hot_requests,
+    save_eagle,
+    save_lookalike,
+    watch_drafts,
+)
 from tests.support.engine import (
     ENDS,
     ask,
@@ -101,7 +107,7 @@ def test_a_standalone_drafters_logits_are_transformers(home, tmp_path, monkeypat
     draft = save_model(tmp_path, "qwen3", head_dim=8, hidden_size=48, vocab_size=TOKENS + 1)
     engine = start_engine(home / "main", "STANDALONE", draft, step_tokens=16, depth=2)
     seen, reference = watch_drafts(engine, monkeypatch), Reference(draft)
-    replies = generate(engine, hot_crowd(random_prompt(21, 9)), steps_between=5)
+    replies = generate(engine, hot_requests(random_prompt(21, 9)), steps_between=5)
     assert replies[2].last.cached_tokens == 21
     assert all(0 < reply.accepted < reply.drafts for reply in replies)
     for tokens, drafts, logits in seen:
@@ -123,7 +129,7 @@ def test_an_eagle_heads_logits_are_the_references(home, tmp_path, monkeypatch, c
     tensors = save_eagle(tmp_path / "head", **changes)
     engine = start_engine(home / "main", "EAGLE3", tmp_path / "head", step_tokens=16, depth=2)
     seen, model = watch_drafts(engine, monkeypatch), Reference(home / "main").model
-    replies = generate(engine, hot_crowd([]), steps_between=5)
+    replies = generate(engine, hot_requests([]), steps_between=5)
     assert all(0 < reply.accepted < reply.drafts for reply in replies)
     assert {len(drafts) for _, drafts, _ in seen} == {0, 1, 2}
     for tokens, drafts, logits in seen:

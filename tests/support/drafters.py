@@ -12,11 +12,14 @@ from tests.support.engine import ask, random_prompt
 from tests.support.families import edit_config, edit_tensors
 from tests.support.models import ROWS
 
-HIDDEN, WIDTH, KNOWN, THETA = 64, 80, 330, 500.0
+HIDDEN_SIZE = 64
+INTERMEDIATE_SIZE = 80
+DRAFT_VOCAB_SIZE = 330
+ROPE_THETA = 500.0
 
 
 def save_lookalike(model, folder, noise):
-    """A draft model that mostly agrees."""
+    """Saves a noisy copy of `model`, as a draft model that mostly agrees with it."""
     shutil.copytree(model, folder)
     torch.manual_seed(1)
     tensors = load_file(model / "model.safetensors")
@@ -25,25 +28,26 @@ def save_lookalike(model, folder, noise):
     return folder
 
 
-def save_eagle(folder, pickled=False, hidden=HIDDEN, head_dim=8, **changes):
-    """In the layout of the published heads."""
+def save_eagle(folder, pickled=False, hidden=HIDDEN_SIZE, head_dim=8, **changes):
+    """Saves a random EAGLE-3 head in the layout of the published ones. Returns its tensors."""
     torch.manual_seed(2)
     shapes = {
         "fc": (hidden, 3 * hidden),
-        "lm_head": (KNOWN, hidden),
+        "lm_head": (DRAFT_VOCAB_SIZE, hidden),
         "midlayer.self_attn.q_proj": (4 * head_dim, 2 * hidden),
         "midlayer.self_attn.k_proj": (head_dim, 2 * hidden),
         "midlayer.self_attn.v_proj": (head_dim, 2 * hidden),
         "midlayer.self_attn.o_proj": (hidden, 4 * head_dim),
-        "midlayer.mlp.gate_proj": (WIDTH, hidden),
-        "midlayer.mlp.up_proj": (WIDTH, hidden),
-        "midlayer.mlp.down_proj": (hidden, WIDTH),
+        "midlayer.mlp.gate_proj": (INTERMEDIATE_SIZE, hidden),
+        "midlayer.mlp.up_proj": (INTERMEDIATE_SIZE, hidden),
+        "midlayer.mlp.down_proj": (hidden, INTERMEDIATE_SIZE),
     }
     tensors = {f"{name}.weight": torch.randn(s) * 1.5 / s[1] ** 0.5 for name, s in shapes.items()}
     for name in "hidden_norm", "input_layernorm", "post_attention_layernorm":
         tensors[f"midlayer.{name}.weight"] = 1 + torch.randn(hidden) / 5
-    ids = torch.randperm(ROWS)[:KNOWN].sort().values
-    tensors["norm.weight"], tensors["d2t"] = 1 + torch.randn(hidden) / 5, ids - torch.arange(KNOWN)
+    ids = torch.randperm(ROWS)[:DRAFT_VOCAB_SIZE].sort().values
+    tensors["norm.weight"] = 1 + torch.randn(hidden) / 5
+    tensors["d2t"] = ids - torch.arange(DRAFT_VOCAB_SIZE)
     tensors["t2d"] = torch.isin(torch.arange(ROWS), ids)
     folder.mkdir()
     if pickled:
@@ -54,14 +58,14 @@ def save_eagle(folder, pickled=False, hidden=HIDDEN, head_dim=8, **changes):
         "architectures": ["LlamaForCausalLMEagle3"],
         "model_type": "llama",
         "hidden_size": hidden,
-        "intermediate_size": WIDTH,
+        "intermediate_size": INTERMEDIATE_SIZE,
         "num_hidden_layers": 1,
         "num_attention_heads": 4,
         "num_key_value_heads": 1,
         "head_dim": head_dim,
         "vocab_size": ROWS,
-        "draft_vocab_size": KNOWN,
-        "rope_theta": THETA,
+        "draft_vocab_size": DRAFT_VOCAB_SIZE,
+        "rope_theta": ROPE_THETA,
         "rms_norm_eps": 1e-5,
     }
     (folder / "config.json").write_text(json.dumps(config | changes))
@@ -70,26 +74,28 @@ def save_eagle(folder, pickled=False, hidden=HIDDEN, head_dim=8, **changes):
 
 @torch.no_grad()
 def eagle_logits(tensors, model, layers, tokens, drafts):
-    """For the token after `tokens + drafts`, where the main model has seen all tokens but one."""
+    """The head's logits after `tokens + drafts`. The main model has seen all `tokens` but one."""
 
     def weight(name):
         return tensors[f"{name}.weight"]
 
     def norm(x, name):
-        return F.rms_norm(x, [HIDDEN], weight(name), 1e-5)
+        return F.rms_norm(x, [HIDDEN_SIZE], weight(name), 1e-5)
 
     def heads(x, name):
         return (x @ weight(f"midlayer.self_attn.{name}").T).unflatten(1, (-1, 8)).transpose(0, 1)
 
     def rotate(x):
-        angles = torch.outer(torch.arange(x.shape[1]), THETA ** -(torch.arange(4) / 4))
-        turned = torch.complex(*x.chunk(2, -1)) * torch.polar(torch.ones_like(angles), angles)
-        return torch.cat([turned.real, turned.imag], -1)
+        angles = torch.outer(torch.arange(x.shape[1]), ROPE_THETA ** -(torch.arange(4) / 4))
+        rotated = torch.complex(*x.chunk(2, -1)) * torch.polar(torch.ones_like(angles), angles)
+        return torch.cat([rotated.real, rotated.imag], -1)
 
     def layer(states, ids):
         embedded = norm(model.get_input_embeddings().weight[ids], "midlayer.input_layernorm")
         x = torch.cat([embedded, norm(states, "midlayer.hidden_norm")], 1)
-        q, k, v = rotate(heads(x, "q_proj")), rotate(heads(x, "k_proj")), heads(x, "v_proj")
+        q = rotate(heads(x, "q_proj"))
+        k = rotate(heads(x, "k_proj"))
+        v = heads(x, "v_proj")
         attended = F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
         x = states + attended.transpose(0, 1).flatten(1) @ weight("midlayer.self_attn.o_proj").T
         normed = norm(x, "midlayer.post_attention_layernorm")
@@ -106,44 +112,56 @@ def eagle_logits(tensors, model, layers, tokens, drafts):
 
 
 def watch_drafts(engine, monkeypatch):
-    """Collects (settled tokens, drafts so far, logits) of every draft that the model makes."""
-    drafter, seen = engine.runner.drafter, []
+    """Collects (accepted tokens, drafts so far, logits) of every draft that the model makes."""
+    drafter = engine.runner.drafter
+    seen = []
     logits = drafter._model.compute_logits
 
     def watched(hidden, lora):
         out = logits(hidden, lora)
         for slot, end, row in zip(drafter._batch.slots, drafter._batch.ends, out, strict=False):
             tokens = drafter._slots.tokens[slot, :end].tolist()
-            settled = int(drafter._slots.computed[slot]) + 1
-            seen.append((tokens[:settled], tokens[settled:], row.clone()))
+            num_accepted = int(drafter._slots.computed[slot]) + 1
+            seen.append((tokens[:num_accepted], tokens[num_accepted:], row.clone()))
         return out
 
     monkeypatch.setattr(drafter._model, "compute_logits", watched)
     return seen
 
 
-def hot_crowd(stem):
-    """The noise decides, so that even a random head's drafts often stand."""
-    prompts = stem + random_prompt(20, 0), random_prompt(1, 1), stem + random_prompt(3, 2)
+def hot_requests(prefix):
+    """Requests so hot that the noise decides, so even a random head's drafts are often accepted."""
+    prompts = prefix + random_prompt(20, 0), random_prompt(1, 1), prefix + random_prompt(3, 2)
     return [ask(prompt, 24, temperature=5.0, seed=i) for i, prompt in enumerate(prompts)]
 
 
 def add_mtp(folder, model):
-    """Gives a DeepSeek checkpoint a head, whose layer copies its last. Returns the reference."""
-    count, hidden = model.config.num_hidden_layers, model.config.hidden_size
-    last, at = f"model.layers.{count - 1}.", f"model.layers.{count}."
-    own = {name: 1 + torch.randn(hidden) / 5 for name in ("enorm", "hnorm", "shared_head.norm")}
-    own["eh_proj"] = torch.randn(hidden, 2 * hidden) / hidden**0.5
-    own["embed_tokens"] = own["shared_head.head"] = model.lm_head.weight.data
+    """Adds an MTP head with a copy of a DeepSeek model's last layer. Returns its reference."""
+    num_layers = model.config.num_hidden_layers
+    hidden = model.config.hidden_size
+    last_prefix = f"model.layers.{num_layers - 1}."
+    head_prefix = f"model.layers.{num_layers}."
+    head_weights = {
+        name: 1 + torch.randn(hidden) / 5 for name in ("enorm", "hnorm", "shared_head.norm")
+    }
+    head_weights["eh_proj"] = torch.randn(hidden, 2 * hidden) / hidden**0.5
+    head_weights["embed_tokens"] = head_weights["shared_head.head"] = model.lm_head.weight.data
 
     def add(tensors):
-        tensors |= {k.replace(last, at): v.clone() for k, v in tensors.items() if last in k}
-        tensors |= {f"{at}{name}.weight": tensor.clone() for name, tensor in own.items()}
+        tensors |= {
+            k.replace(last_prefix, head_prefix): v.clone()
+            for k, v in tensors.items()
+            if last_prefix in k
+        }
+        tensors |= {
+            f"{head_prefix}{name}.weight": tensor.clone() for name, tensor in head_weights.items()
+        }
 
     edit_tensors(folder, add)
     edit_config(folder, num_nextn_predict_layers=1)
     head = deepcopy(model.model)
-    head.layers, head.norm.weight.data = head.layers[-1:], own["shared_head.norm"]
+    head.layers = head.layers[-1:]
+    head.norm.weight.data = head_weights["shared_head.norm"]
 
     @torch.no_grad()
     def logits(tokens, drafts):
@@ -154,10 +172,10 @@ def add_mtp(folder, model):
                 "hnorm": states,
             }
             both = [
-                F.rms_norm(x, [hidden], own[n], model.config.rms_norm_eps)
+                F.rms_norm(x, [hidden], head_weights[n], model.config.rms_norm_eps)
                 for n, x in inputs.items()
             ]
-            x = torch.cat(both, 1) @ own["eh_proj"].T
+            x = torch.cat(both, 1) @ head_weights["eh_proj"].T
             out = head(inputs_embeds=x[None], use_cache=False).last_hidden_state[0]
             states = torch.cat([states, out[-1:]])
         return model.lm_head(states[-1])

@@ -13,15 +13,16 @@ from appliance.engine.builder import build_engine, build_worker
 from tests.support.engine import engine_config
 
 
-def follow(config):
+def run_worker(config):
     torch.set_num_threads(1)
     build_worker(config, lambda rank: os._exit(0)).run()
 
 
 @contextmanager
-def start_ranks(form, *args, **options):
-    """`form` has the sizes of a `Place`. On a GPU, all ranks share the one card."""
-    context, parallel = multiprocessing.get_context("forkserver"), ParallelConfig(**form)
+def start_ranks(sizes, *args, **options):
+    """`sizes` are fields of a `ParallelConfig`. On a GPU, all ranks share the one card."""
+    parallel = ParallelConfig(**sizes)
+    context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload([__name__])  # So that only the first waits for imports.
     with tempfile.TemporaryDirectory() as folder:
         rendezvous = RendezvousConfig(
@@ -31,20 +32,20 @@ def start_ranks(form, *args, **options):
             num_local_ranks=parallel.world_size,
         )
         config = engine_config(*args, parallel=parallel, rendezvous=rendezvous, **options)
-        others = [
+        workers = [
             context.Process(
-                target=follow, args=[replace(config, parallel=parallel.with_rank(rank))]
+                target=run_worker, args=[replace(config, parallel=parallel.with_rank(rank))]
             )
             for rank in range(1, parallel.world_size)
         ]
-        threads = torch.get_num_threads()
+        num_threads = torch.get_num_threads()
         try:
-            for process in others:
+            for process in workers:
                 process.start()
             yield build_engine(config)
-            assert all(process.is_alive() for process in others)
+            assert all(process.is_alive() for process in workers)
         finally:
-            torch.set_num_threads(threads)
-            for process in others:
+            torch.set_num_threads(num_threads)
+            for process in workers:
                 process.kill()
                 process.join()

@@ -1,4 +1,4 @@
-"""Sizes that cannot work end the start, with the reason."""
+"""Parallel sizes that cannot work end the start, with the reason."""
 
 import pytest
 
@@ -52,7 +52,7 @@ def test_each_rank_has_a_name_and_a_gpu():
         ('--kv-events-config {"publisher":"kafka"}', "--kv-events-config"),
     ],
 )
-def test_a_form_that_cannot_work_is_refused(line, words):
+def test_a_layout_that_cannot_work_is_refused(line, words):
     with pytest.raises(StartError, match=words):
         ranks_of(line)
 

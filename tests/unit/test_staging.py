@@ -1,3 +1,5 @@
+"""Staging of weight updates, their checksums, and the pickles of CUDA IPC handles."""
+
 import os
 import pickle
 import sys
@@ -17,6 +19,8 @@ from tests.support.rig import cache_pools
 
 
 class Table(WeightTable):
+    """A weight table of any tensors."""
+
     def __init__(self, table):
         super().__init__(Parameters(torch.float32, "cpu"))
         self.tensors = self.global_tensors = table
@@ -27,14 +31,12 @@ class Table(WeightTable):
 
 @pytest.mark.parametrize("pages", [[], [3], [4, 1, 2]])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_tensors_come_back_whole_from_pages_and_from_the_host(pages, dtype, monkeypatch):
+def test_tensors_come_back_unchanged_from_pages_and_from_the_host(pages, dtype, monkeypatch):
     monkeypatch.setattr(staging, "CHUNK_ELEMENTS", 70)
     shapes = {"a": (5, 33), "b": (7,), "c": (4, 32), "d": (1,)}
     table = {name: torch.zeros(shape, dtype=dtype) for name, shape in shapes.items()}
-    kv, sent = (
-        torch.zeros(2, 2, 6, 16, 1, 2, dtype=dtype),
-        {n: torch.randn(s) for n, s in shapes.items()},
-    )
+    kv = torch.zeros(2, 2, 6, 16, 1, 2, dtype=dtype)
+    sent = {name: torch.randn(shape) for name, shape in shapes.items()}
     stage = staging.Staging(Table(table), kv)
     assert stage.pages_for([*table, "unknown"]) == 3
     stage.borrow(pages)
@@ -49,13 +51,8 @@ def test_tensors_come_back_whole_from_pages_and_from_the_host(pages, dtype, monk
 
 def test_all_loans_together_leave_the_pages_of_the_longest_request():
     pool = KVCacheManager(cache_pools(100, {}), 0, None).full_attention
-    assert [len(pool.lend(count, num_kept=40)) for count in (61, 50, 11, 10, 1)] == [
-        0,
-        50,
-        0,
-        10,
-        0,
-    ]
+    num_lent = [len(pool.lend(count, num_kept=40)) for count in (61, 50, 11, 10, 1)]
+    assert num_lent == [0, 50, 0, 10, 0]
     assert [len(pool.lend(count, num_kept=1)) for count in (16, 15)] == [0, 15]
     pool.check([])
 
@@ -70,15 +67,19 @@ def test_a_checksum_sees_each_bit_and_the_order():
 
 
 def test_released_memory_is_freed_and_views_follow_it_back():
-    whole = torch.randn(6, 4)
-    views, before = [whole[:2], whole[2:]], whole.clone()
+    fused = torch.randn(6, 4)
+    views = [fused[:2], fused[2:]]
+    before = fused.clone()
     memory = ReleasableMemory(weights=views, scratch=[])
-    assert (memory.release("weights"), whole.untyped_storage().nbytes()) == (96, 0)
+    assert memory.release("weights") == 96
+    assert fused.untyped_storage().nbytes() == 0
     memory.resume("weights")
     assert torch.equal(torch.cat(views), before)
 
 
 class Call:
+    """An object whose pickle calls a function."""
+
     def __init__(self, function, *arguments):
         self.call = function, arguments
 
@@ -88,7 +89,7 @@ class Call:
 
 @pytest.fixture
 def sglang(monkeypatch):
-    """Its names, so that pickle writes them as a trainer's would."""
+    """Stand-ins under SGLang's names, so that pickle writes them as a trainer's would."""
 
     def define(module, name):
         for end in range(1, module.count(".") + 2):
@@ -107,15 +108,28 @@ def sglang(monkeypatch):
 
 def test_sglangs_pickles_are_read_through_the_allow_list_alone(sglang, tmp_path):
     rebuild, metadata, local = sglang
-    a, b = torch.randn(3).bfloat16(), torch.randn(2, 2)
+    a = torch.randn(3).bfloat16()
+    b = torch.randn(2, 2)
     flat = torch.cat([a.view(torch.uint8), b.view(-1).view(torch.uint8)])
 
     def handle(tensor, **changes):
         fields = IpcHandle(
-            torch.Tensor, tensor.shape, tensor.stride(), 0, torch.storage.TypedStorage,
-            tensor.dtype, "uuid", bytes(tensor.view(-1).view(torch.uint8)), tensor.nbytes, 0, False,
-            b"/torch_1_2_0", 0, b"", False,
-        )  # fmt: skip
+            tensor_class=torch.Tensor,
+            shape=tensor.shape,
+            strides=tensor.stride(),
+            offset=0,
+            storage_class=torch.storage.TypedStorage,
+            dtype=tensor.dtype,
+            device="uuid",
+            memory=bytes(tensor.view(-1).view(torch.uint8)),
+            storage_bytes=tensor.nbytes,
+            storage_offset=0,
+            requires_grad=False,
+            counter=b"/torch_1_2_0",
+            counter_offset=0,
+            event=b"",
+            has_event=False,
+        )
         return Call(rebuild, *fields._replace(**changes))
 
     def bucket(end=22):
@@ -127,10 +141,12 @@ def test_sglangs_pickles_are_read_through_the_allow_list_alone(sglang, tmp_path)
         return {"flattened_tensor": handle(flat), "metadata": described}
 
     def read(value):
-        def opener(found):
+        def open_handle(found):
             return torch.frombuffer(bytearray(found.memory), dtype=found.dtype).view(found.shape)
 
-        return {name: tensor.tolist() for name, tensor in read_pickle(pickle.dumps(value), opener)}
+        return {
+            name: tensor.tolist() for name, tensor in read_pickle(pickle.dumps(value), open_handle)
+        }
 
     nested = [("a", handle(a)), ("b", local(values=[pickle.dumps(handle(b))]))]
     assert read(bucket()) == read(nested) == {"a": a.tolist(), "b": b.tolist()}

@@ -1,3 +1,5 @@
+"""One server for all tests of weight updates, with the checkpoints to send to it."""
+
 import httpx
 import pytest
 
@@ -9,32 +11,41 @@ from tests.support.weights import perturbed
 
 @pytest.fixture(scope="package")
 def base(tmp_path_factory):
+    """The checkpoint that the server starts with."""
     shape = {"vocab_size": 32768, "max_position_embeddings": 200_000, "tie_word_embeddings": True}
     return save_model(tmp_path_factory.mktemp("base"), **shape)
 
 
 @pytest.fixture(scope="package")
-def root(base, tmp_path_factory):
-    root = tmp_path_factory.mktemp("checkpoints")
+def import_root(base, tmp_path_factory):
+    """A folder with two other checkpoints of the same model, "one" and "two"."""
+    import_root = tmp_path_factory.mktemp("checkpoints")
     for seed, name in enumerate(["one", "two"]):
-        perturbed(base, root / name, seed)
-    return root
+        perturbed(base, import_root / name, seed)
+    return import_root
 
 
 @pytest.fixture(scope="package")
-def truth(base, root):
+def references(base, import_root):
     return {
         "default": Reference(base),
-        "one": Reference(root / "one"),
-        "two": Reference(root / "two"),
+        "one": Reference(import_root / "one"),
+        "two": Reference(import_root / "two"),
     }
 
 
 @pytest.fixture(scope="package")
-def shared_server(base, root, tmp_path_factory):
+def shared_server(base, import_root, tmp_path_factory):
     hub = tmp_path_factory.mktemp("hub")
     perturbed(base, hub / "org/tuned", 1)
-    flags = "--import-root", root, "--trusted-network", "127.0.0.0/8", "--weight-update-timeout", 6
+    flags = (
+        "--import-root",
+        import_root,
+        "--trusted-network",
+        "127.0.0.0/8",
+        "--weight-update-timeout",
+        6,
+    )
     with (
         serve_hub(hub) as variables,
         Server(
@@ -60,6 +71,6 @@ def server(shared_server):
 
 @pytest.fixture
 def keyless(server):
-    """As slime calls."""
+    """A client with no key, as slime has. The server trusts its network."""
     with httpx.Client(base_url=server.url, timeout=60) as http:
         yield http

@@ -1,4 +1,4 @@
-"""Control calls see the requests that are not in the engine."""
+"""Pauses, aborts and updates also reach the requests that are not in the engine yet."""
 
 import json
 import threading
@@ -7,13 +7,8 @@ from contextlib import contextmanager
 
 import pytest
 
-from tests.support.server import (
-    endless_body,
-    read_to_end,
-    send_and_hold,
-    wait_for,
-)
-from tests.weights.test_waiting import versions
+from tests.support.server import endless_body, send_and_hold, wait_for
+from tests.support.weights import read_reply, versions_of
 
 
 @contextmanager
@@ -23,12 +18,6 @@ def suspended(process):
         yield
     finally:
         process.resume()
-
-
-def reply_on(connection):
-    head, _, body = read_to_end(connection).partition("\r\n\r\n")
-    assert head.startswith("HTTP/1.1 200"), body
-    return json.loads(body)
 
 
 @pytest.mark.parametrize(
@@ -43,19 +32,21 @@ def reply_on(connection):
 def test_an_abort_ends_a_request_that_has_not_reached_the_engine(
     server, keyless, path, body, is_aborted
 ):
-    data, go_on = json.dumps(endless_body(sampling_params={"max_new_tokens": 0})), threading.Event()
+    data = json.dumps(endless_body(sampling_params={"max_new_tokens": 0}))
+    go_on = threading.Event()
 
-    def slowly():
+    def stalling_body():
         yield data[:1].encode()
         go_on.wait(60)
         yield data[1:].encode()
 
     def is_open():
         lines = keyless.get("/metrics").text.splitlines()
-        return any("active" in x and '"/generate"' in x and x.endswith(" 1.0") for x in lines)
+        gauges = [line for line in lines if "active" in line and '"/generate"' in line]
+        return any(line.endswith(" 1.0") for line in gauges)
 
     with ThreadPoolExecutor() as pool:
-        reply = pool.submit(keyless.post, "/generate", content=slowly())
+        reply = pool.submit(keyless.post, "/generate", content=stalling_body())
         wait_for(is_open)
         assert keyless.post(path, json=body).status_code == 200
         keyless.post("/continue_generation")
@@ -74,11 +65,11 @@ def test_a_pause_aborts_held_requests_and_an_update_inside_it_spares_new_ones(se
     held = send_and_hold(server, short)
     wait_for(lambda: server.state()["num_waiting_reqs"] == 1)
     keyless.post("/pause_generation", json={"mode": "abort"})
-    assert reply_on(held)["meta_info"]["finish_reason"]["type"] == "abort"
+    assert read_reply(held)["meta_info"]["finish_reason"]["type"] == "abort"
     keyless.post("/release_requests")
     new = send_and_hold(server, short)
     wait_for(lambda: server.state()["num_waiting_reqs"] == 1)
     keyless.post("/update_weight_version", json={"new_version": "next"})
     keyless.post("/continue_generation")
-    reply = reply_on(new)
-    assert (versions(reply), len(reply["output_ids"])) == (["next"], 2)
+    reply = read_reply(new)
+    assert (versions_of(reply), len(reply["output_ids"])) == (["next"], 2)

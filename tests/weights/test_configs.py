@@ -1,4 +1,4 @@
-"""Which configs a checkpoint may have."""
+"""Which `config.json` the checkpoint of a weight update may have."""
 
 import json
 import shutil
@@ -29,7 +29,7 @@ SAVED_ELSEWHERE = {
 
 
 def changed(values, changes):
-    """None removes a key, and a dotted key reaches into an object."""
+    """A copy of `values` with changes. None removes a key, and a dotted key is a nested one."""
     values = json.loads(json.dumps(values))
     for key, value in changes.items():
         outer, _, inner = key.rpartition(".")
@@ -40,17 +40,18 @@ def changed(values, changes):
     return values
 
 
-def serve(folder, **flags):
-    """Returns the config.json, and a function from changes to it to the refusal."""
+def config_checker(folder, **flags):
+    """Returns the config.json, and a function that says what some changes to it alter."""
     model, _ = read_model(str(folder), Settings(load_format="dummy", **flags))
     values = json.loads((folder / "config.json").read_text())
     return values, lambda changes: find_difference(model, values, changed(values, changes))
 
 
-def serve_family(folder, name, more=(), **flags):
+def family_config_checker(folder, name, more=(), **flags):
     options = AWKWARD | {"vocab_size": 100, "max_position_embeddings": 512} | OPTIONS[name]
     options |= dict(more)
-    rename, _ = options.pop("rename", None), options.pop("is_stacked", None)
+    rename = options.pop("rename", None)
+    options.pop("is_stacked", None)
     config = AutoConfig.for_model(options.pop("kind", "llama"), **json.loads(json.dumps(options)))
     stem = type(config).__name__.removesuffix("Config").removesuffix("Text")
     usual = "GPT2LMHeadModel" if name == "gpt2" else f"{stem}ForCausalLM"
@@ -58,11 +59,11 @@ def serve_family(folder, name, more=(), **flags):
     config.save_pretrained(folder)
     if rename:
         edit_config(folder, architectures=[rename[0]], model_type=rename[1])
-    return serve(folder, skip_tokenizer_init=True, **flags)
+    return config_checker(folder, skip_tokenizer_init=True, **flags)
 
 
-def test_a_checkpoint_that_computes_otherwise_is_refused(server, keyless, root, truth):
-    folder = shutil.copytree(root / "one", root / "reconfigured")
+def test_a_checkpoint_that_computes_otherwise_is_refused(server, keyless, import_root, references):
+    folder = shutil.copytree(import_root / "one", import_root / "reconfigured")
     values = json.loads((folder / "config.json").read_text())
 
     def load(**changes):
@@ -73,10 +74,10 @@ def test_a_checkpoint_that_computes_otherwise_is_refused(server, keyless, root, 
     refused = load(rms_norm_eps=0.1)
     assert refused.status_code == 400
     assert "norm_eps is 0.1 where the served model has 1e-06" in refused.json()["message"]
-    assert_serves(server, "default", truth["default"].logprobs)
+    assert_serves(server, "default", references["default"].logprobs)
     harmless = {"hidden_act": "swish", "mlp_bias": None} | SAVED_ELSEWHERE
     assert load(rope_parameters=None, rope_theta=10_000, **harmless).status_code == 200
-    assert_serves(server, "respelt", truth["one"].logprobs)
+    assert_serves(server, "respelt", references["one"].logprobs)
 
 
 @pytest.mark.parametrize(
@@ -117,60 +118,61 @@ def test_a_checkpoint_that_computes_otherwise_is_refused(server, keyless, root, 
     ],
 )
 def test_a_changed_computation_is_named(family, changes, named, tmp_path):
-    _, refusal = serve_family(tmp_path, family)
-    assert named in refusal(changes)
+    _, difference = family_config_checker(tmp_path, family)
+    assert named in difference(changes)
 
 
 @pytest.mark.parametrize("family", OPTIONS)
 def test_a_config_that_is_only_saved_differently_is_accepted(family, tmp_path):
-    values, refusal = serve_family(tmp_path, family, context_length=64)
-    respelt = dict(SAVED_ELSEWHERE)
-    if "rope_theta" in (rope := values.get("rope_parameters", {})):
+    values, difference = family_config_checker(tmp_path, family, context_length=64)
+    resaved = dict(SAVED_ELSEWHERE)
+    rope = values.get("rope_parameters", {})
+    if "rope_theta" in rope:
         scaling = {
             key: value for key, value in rope.items() if key not in ("rope_theta", "rope_type")
         }
-        respelt["rope_parameters"] = None
-        respelt["rope_scaling"] = scaling | {"type": rope["rope_type"]}
-        respelt["rope_theta"] = int(rope["rope_theta"])
-        respelt["max_position_embeddings"] = 256
-    assert refusal({}) is None
-    assert refusal(respelt) is None
+        resaved["rope_parameters"] = None
+        resaved["rope_scaling"] = scaling | {"type": rope["rope_type"]}
+        resaved["rope_theta"] = int(rope["rope_theta"])
+        resaved["max_position_embeddings"] = 256
+    assert difference({}) is None
+    assert difference(resaved) is None
 
 
 def test_a_window_counts_only_where_a_request_can_reach_past_it(tmp_path):
-    _, refusal = serve_family(tmp_path, "mistral", context_length=16)
-    assert refusal({"sliding_window": 16}) is None
-    assert "sliding_window" in refusal({"sliding_window": 15})
+    _, difference = family_config_checker(tmp_path, "mistral", context_length=16)
+    assert difference({"sliding_window": 16}) is None
+    assert "sliding_window" in difference({"sliding_window": 15})
 
 
 def test_a_model_that_is_quantized_as_it_loads_takes_16_bit_checkpoints(tmp_path):
-    _, refusal = serve_family(tmp_path, "llama", quantization="fp8")
-    assert refusal(SAVED_ELSEWHERE) is None
+    _, difference = family_config_checker(tmp_path, "llama", quantization="fp8")
+    assert difference(SAVED_ELSEWHERE) is None
 
 
 def test_a_classifiers_labels_keep_their_order(tmp_path):
     more = {"architectures": ["LlamaForSequenceClassification"], "id2label": {0: "no", 1: "yes"}}
-    _, refusal = serve_family(tmp_path, "llama", more)
-    assert refusal(SAVED_ELSEWHERE) is None
-    assert "id2label" in refusal({"id2label": {0: "yes", 1: "no"}})
+    _, difference = family_config_checker(tmp_path, "llama", more)
+    assert difference(SAVED_ELSEWHERE) is None
+    assert "id2label" in difference({"id2label": {0: "yes", 1: "no"}})
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen3", "cohere"])
 @pytest.mark.parametrize("scaling", [{"type": "linear"}, {"type": "yarn"}, LLAMA3 | ORIGINAL])
 def test_a_checkpoint_may_have_the_starts_overrides_or_lack_them(family, scaling, tmp_path):
     overrides = {"rope_scaling": scaling | {"factor": 4.0}, "rms_norm_eps": 0.01}
-    values, refusal = serve_family(tmp_path, family, json_model_override_args=overrides)
+    values, difference = family_config_checker(tmp_path, family, json_model_override_args=overrides)
     theta = {"rope_theta": values["rope_parameters"]["rope_theta"]}
-    assert refusal({}) is None
-    assert refusal(overrides | theta) is None
-    assert refusal({"rope_parameters": overrides["rope_scaling"] | theta}) is None
-    assert "factor" in refusal({"rope_scaling": scaling | {"factor": 2.0}} | theta)
+    assert difference({}) is None
+    assert difference(overrides | theta) is None
+    assert difference({"rope_parameters": overrides["rope_scaling"] | theta}) is None
+    assert "factor" in difference({"rope_scaling": scaling | {"factor": 2.0}} | theta)
 
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_towers_settings_count(kind, tmp_path):
     MediaModel(tmp_path, kind)
-    values, refusal = serve(tmp_path)
+    values, difference = config_checker(tmp_path)
     if "mm_vision_tower" in values:
         harmless = {"mm_vision_tower": "/elsewhere/vit"}
         harmful = {"mm_vision_select_layer": -1, "mm_vision_tower": "./other"}
@@ -185,6 +187,6 @@ def test_a_towers_settings_count(kind, tmp_path):
         harmless = {"vision_config.attention_dropout": 0.5, "vision_config.is_decoder": False}
         harmful = {"vision_config.layer_norm_eps": 0.1, "vision_config.num_attention_heads": 4}
         harmful |= {"projector_hidden_act": "relu"} if "llava" in kind else {"scale_factor": 4}
-    assert refusal(SAVED_ELSEWHERE | harmless) is None
+    assert difference(SAVED_ELSEWHERE | harmless) is None
     for key, value in harmful.items():
-        assert key in refusal({key: value})
+        assert key in difference({key: value})

@@ -1,3 +1,5 @@
+"""The example of an RL loop, against a real model."""
+
 import re
 import subprocess
 import sys

@@ -5,13 +5,16 @@ from concurrent.futures import ThreadPoolExecutor, wait
 import pytest
 
 from tests.support.server import wait_for
-from tests.support.weights import UP, payload, probe, tensors_of
-from tests.weights.test_updates import DISK, TENSORS, rollout
-
-
-def versions(reply):
-    meta = reply["meta_info"]
-    return [span["version"] for span in meta.get("weight_versions", ())] or [meta["weight_version"]]
+from tests.support.weights import (
+    FROM_DISK,
+    FROM_TENSORS,
+    UP,
+    payload,
+    probe,
+    rollout,
+    tensors_of,
+    versions_of,
+)
 
 
 def tokens_so_far(server):
@@ -25,8 +28,8 @@ def pool():
 
 
 @pytest.fixture
-def running(server, keyless, pool):
-    """A request that has tokens, and goes on until `end` is called, which gives its reply."""
+def start_request(server, keyless, pool):
+    """Starts an endless request, and returns a function that aborts it and gives its reply."""
 
     def end():
         keyless.post("/abort_request", json={"rid": "old"})
@@ -45,10 +48,10 @@ def running(server, keyless, pool):
 
 @pytest.mark.parametrize("mode", ["in_place", "retract"])
 def test_an_activation_during_a_pause_lets_requests_finish_first(
-    server, keyless, pool, running, mode
+    server, keyless, pool, start_request, mode
 ):
     server.create("/weight-versions", version=mode, model_path="one")
-    end = running()
+    end = start_request()
     server.admin.post("/generation/pause", json={"mode": mode})
     late = pool.submit(rollout, keyless, 5)
     assert server.admin.post("/weight-versions/default/activate").json()["status"] == "staged"
@@ -56,27 +59,33 @@ def test_an_activation_during_a_pause_lets_requests_finish_first(
     resume = pool.submit(server.admin.post, "/generation/resume")
     wait_for(lambda: tokens_so_far(server) > paused_at + 5)
     assert not late.done()
-    assert versions(end()) == [mode]
+    assert versions_of(end()) == [mode]
     assert resume.result().json()["weight_version"] == "default"
-    assert versions(late.result()) == ["default"]
+    assert versions_of(late.result()) == ["default"]
 
 
-def test_by_default_a_trainers_update_leaves_paused_requests_to_the_mode(server, keyless, running):
-    end = running()
+def test_by_default_a_trainers_update_leaves_paused_requests_to_the_mode(
+    server, keyless, start_request
+):
+    end = start_request()
     keyless.post("/pause_generation", json={"mode": "in_place"})
     body = {"model_path": "one", "weight_version": "new", "keep_pause": True}
-    assert keyless.post(DISK, json=body).status_code == 200
+    assert keyless.post(FROM_DISK, json=body).status_code == 200
     paused_at = tokens_so_far(server)
     assert keyless.post("/continue_generation").status_code == 200
     wait_for(lambda: tokens_so_far(server) > paused_at)
-    assert versions(end()) == ["default", "new"]
+    assert versions_of(end()) == ["default", "new"]
     keyless.post("/update_weight_version", json={"new_version": "not staged"})
     assert probe(server)[0] == "not staged"
 
 
-def test_a_pause_fails_the_update_that_is_waiting(server, keyless, root, pool, running):
-    end = running()
-    update = pool.submit(keyless.post, TENSORS, json=payload(tensors_of(root / "one", UP)))
+def test_a_pause_fails_the_update_that_is_waiting(
+    server, keyless, import_root, pool, start_request
+):
+    end = start_request()
+    update = pool.submit(
+        keyless.post, FROM_TENSORS, json=payload(tensors_of(import_root / "one", UP))
+    )
 
     def is_holding():
         short = pool.submit(rollout, keyless, 1)
@@ -88,21 +97,24 @@ def test_a_pause_fails_the_update_that_is_waiting(server, keyless, root, pool, r
     assert "cannot finish" in update.result().json()["message"]
     keyless.post("/continue_generation")  # It may report the same failure.
     assert probe(server)[0] == "default"
-    assert versions(end()) == ["default"]
+    assert versions_of(end()) == ["default"]
 
 
-def test_with_memory_released_only_earlier_requests_fail_an_update(server, keyless, pool, running):
+def test_with_memory_released_only_earlier_requests_fail_an_update(
+    server, keyless, pool, start_request
+):
     def load():
         body = {"model_path": "one", "version": "asleep", "reuse_label": True}
         return server.admin.post("/weight-versions", json=body)
 
-    end = running()
+    end = start_request()
     keyless.post("/release_memory_occupation", json={"tags": ["kv_cache"]})
     late = pool.submit(rollout, keyless, 5)
     wait_for(lambda: server.state()["num_waiting_reqs"] == 2)
     refused = load()
-    assert versions(end()) == ["default"]
+    assert versions_of(end()) == ["default"]
     accepted = load()
     keyless.post("/resume_memory_occupation")
-    assert (refused.status_code, "cannot finish" in refused.text) == (409, True)
-    assert (accepted.status_code, versions(late.result())) == (201, ["asleep"])
+    assert refused.status_code == 409
+    assert "cannot finish" in refused.text
+    assert (accepted.status_code, versions_of(late.result())) == (201, ["asleep"])

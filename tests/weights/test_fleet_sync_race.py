@@ -1,4 +1,4 @@
-"""A fleet's follower never replaces the weights that a trainer has just sent."""
+"""A node that syncs its weights with the fleet's never replaces those a trainer has just sent."""
 
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -33,7 +33,7 @@ class WatchedLock:
         self._lock.release()
 
 
-class Updater:
+class IdleEngine:
     """An engine that takes no step, so that a request stays until it is aborted."""
 
     def __init__(self, model, folder, pool):
@@ -42,13 +42,14 @@ class Updater:
         self._tuned = perturbed(model, folder / "tuned", 0) / "model.safetensors"
         self._pool = pool
         self._calls = LoopCalls()
-        self._updates = WeightUpdater(update_target(self.engine), self._calls, {}, 30)
-        self._updates.lock = self.lock
+        self._updater = WeightUpdater(update_target(self.engine), self._calls, {}, 30)
+        self._updater.lock = self.lock
 
     def train(self):
         return self._send(UpdateWeights(Files("tuned", [str(self._tuned)]), "trained", "wait"))
 
-    def follow(self, seen):
+    def sync(self, seen):
+        """Restores the first weights as admin's sync would, having seen that version active."""
         first = self.engine.registry.first
         return self._send(UpdateWeights(Restore(first, replaces=seen.id), first.label, "wait"))
 
@@ -59,39 +60,40 @@ class Updater:
 
         wait_for(has_run)
 
-    def _send(self, order):
-        return self._pool.submit(self._updates.update, order, Command(0, order))
+    def _send(self, action):
+        return self._pool.submit(self._updater.update, action, Command(0, action))
 
 
 @pytest.fixture
-def updater(tiny, tmp_path):
+def node(tiny, tmp_path):
     with ThreadPoolExecutor() as pool:
-        yield Updater(tiny, tmp_path, pool)
+        yield IdleEngine(tiny, tmp_path, pool)
 
 
-def test_it_yields_to_an_update_that_waits_for_requests(updater, monkeypatch):
-    scheduler, holds = updater.engine.scheduler, []
+def test_a_sync_yields_to_an_update_that_waits_for_requests(node, monkeypatch):
+    scheduler = node.engine.scheduler
+    holds = []
     monkeypatch.setattr(scheduler.gate, "hold", holds.append)
     scheduler.add(Request(0, [5, 6, 7], Sampling(4)))
-    trained = updater.train()
-    updater.run_until(lambda: holds)
-    followed = updater.follow(seen=updater.engine.registry.first)
-    updater.run_until(lambda: updater.lock.was_awaited)
+    trained = node.train()
+    node.run_until(lambda: holds)
+    synced = node.sync(seen=node.engine.registry.first)
+    node.run_until(lambda: node.lock.was_awaited)
     scheduler.abort([0])
-    updater.run_until(lambda: trained.done() and followed.done())
-    assert updater.engine.registry.active == trained.result()
+    node.run_until(lambda: trained.done() and synced.done())
+    assert node.engine.registry.active == trained.result()
     with pytest.raises(RefusedError, match="a trainer"):
-        followed.result()
+        synced.result()
 
 
-def test_it_yields_to_an_update_that_was_committed_since_it_looked(updater):
-    trained = updater.train()
-    updater.run_until(trained.done)
-    late = updater.follow(seen=updater.engine.registry.first)
-    updater.run_until(late.done)
-    assert updater.engine.registry.active == trained.result()
+def test_a_sync_yields_to_an_update_that_was_committed_since_it_looked(node):
+    trained = node.train()
+    node.run_until(trained.done)
+    late = node.sync(seen=node.engine.registry.first)
+    node.run_until(late.done)
+    assert node.engine.registry.active == trained.result()
     with pytest.raises(RefusedError, match="a trainer"):
         late.result()
-    informed = updater.follow(seen=trained.result())
-    updater.run_until(informed.done)
-    assert informed.result() == updater.engine.registry.first
+    informed = node.sync(seen=trained.result())
+    node.run_until(informed.done)
+    assert informed.result() == node.engine.registry.first
