@@ -1,7 +1,7 @@
 """Prints the API's replies: as tables for people, or as JSON for scripts."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Annotated, Any
 
 import typer
@@ -25,14 +25,22 @@ def print_table(rows: list[dict[str, Any]], columns: str, as_json: bool) -> None
 
 
 def print_fields(fields: Mapping[str, Any], as_json: bool) -> None:
-    """Prints one object, with a line for each field."""
+    """Prints one object, with a line for each field, and for each field of a nested object."""
     if as_json:
         print(json.dumps(fields, indent=2))
         return
     table = Table(box=None, show_header=False)
-    for name, value in fields.items():
-        table.add_row(name.replace("_", " "), _cell(name, value))
+    for name, value in _flatten(fields):
+        table.add_row(_plain_text(name.replace("_", " ")), _cell(name, value))
     _print(table)
+
+
+def _flatten(fields: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for name, value in fields.items():
+        if isinstance(value, Mapping) and value:
+            yield from _flatten(value, f"{prefix}{name}_")
+        else:
+            yield prefix + name, value
 
 
 def _print(table: Table) -> None:
@@ -40,12 +48,17 @@ def _print(table: Table) -> None:
 
 
 def _cell(name: str, value: Any) -> Text:
-    """A field's value as `Text`, so that no name is read as markup."""
+    """Formats a field's value."""
     if value is None:
         return Text("-")
     if isinstance(value, list):
-        return Text(", ".join(map(str, value)))
+        return _plain_text(", ".join(map(str, value)))
     if name == "time" or name.endswith("_at"):
         return Text(f"{value[:19]}Z")  # To the second.
-    text = f"{value:,}" if type(value) is int and name != "pid" else str(value)
+    is_count = type(value) is int and not name.endswith(("pid", "port"))
+    return _plain_text(f"{value:,}" if is_count else str(value))
+
+
+def _plain_text(text: str) -> Text:
+    """Wraps users' text so that none of it is read as markup, or as a terminal's control code."""
     return Text(text if text.isprintable() else ascii(text))
