@@ -508,7 +508,7 @@ def test_a_wrong_clock_and_a_duplicate_name_mislead_nobody(fleet):
 
     name = node_row(a)["id"]
     with psycopg.connect(fleet.url) as connection:
-        connection.execute("UPDATE nodes SET start_id = 'twin' WHERE id = %s", [name])
+        connection.execute("UPDATE nodes SET start_id = 'duplicate' WHERE id = %s", [name])
     wait_for(lambda: len(nodes(a)) == 3)
     assert node_row(a)["id"].startswith(f"{name}+")
 

@@ -8,7 +8,7 @@ from appliance.config.kv_sharing import OffloadConfig
 from appliance.protocol.commands import FlushCache
 from appliance.protocol.request import Identity
 from tests.support.drafters import save_lookalike
-from tests.support.engine import ask, counted, generate, random_prompt, start_engine
+from tests.support.engine import ask, counter_value, generate, random_prompt, start_engine
 from tests.support.families import save_family
 from tests.support.ranks import start_ranks
 from tests.support.server import wait_for
@@ -89,7 +89,7 @@ def test_the_disk_outlasts_the_engine_and_a_damaged_page_is_a_miss(tiny, tmp_pat
         engine = start_engine(tiny, **on_disk(tmp_path))
         assert_same(reply_to(engine), first, 16 * index)
         counters = engine.metrics.offload_pages
-        counts = [counted(counters[event]) for event in ("read", "corrupt", "written")]
+        counts = [counter_value(counters[event]) for event in ("read", "corrupt", "written")]
         assert counts == [index, 1, 1]
 
 

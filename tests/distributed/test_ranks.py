@@ -12,7 +12,14 @@ from appliance.protocol.request import Identity
 from appliance.weight_sync.staging import combine
 from tests.support.adapters import save_adapter, store_adapter
 from tests.support.drafters import add_mtp, save_eagle, save_lookalike
-from tests.support.engine import ask, counted, engine_config, generate, random_prompt, start_engine
+from tests.support.engine import (
+    ask,
+    counter_value,
+    engine_config,
+    generate,
+    random_prompt,
+    start_engine,
+)
 from tests.support.families import FAMILIES, save_family
 from tests.support.media import MediaModel, media_requests
 from tests.support.models import save_model
@@ -254,12 +261,12 @@ def test_balancing_evens_a_skewed_load_and_changes_no_output(tmp_path):
         assert_same(generate(engine, requests), expected)
         before = engine.expert_balancer.balance[0]
         (name,) = engine.expert_balancer.record("dump")
-        assert counted(moves) == 0
+        assert counter_value(moves) == 0
         for _ in range(2):
             assert_same(generate(engine, requests), expected)
         after = engine.expert_balancer.balance[0]
-        print(f"balance {before:.2f} before, {after:.2f} after, {counted(moves)} moves")
-        assert counted(moves) > 0 and after > before + 0.15
+        print(f"balance {before:.2f} before, {after:.2f} after, {counter_value(moves)} moves")
+        assert counter_value(moves) > 0 and after > before + 0.15
 
         for tensor in tensors.values():  # Updates find the experts where they have gone.
             tensor += torch.randn_like(tensor) / 30
@@ -276,5 +283,5 @@ def test_no_expert_moves_while_the_balance_is_above_the_threshold(models):
     balance = BalanceConfig(interval=5, threshold=0.5)
     with start_ranks({"tp_size": 2, "ep_size": 2}, models / "moe", balance=balance) as engine:
         generate(engine, mixed_requests())
-        assert counted(engine.metrics.expert_moves) == 0
+        assert counter_value(engine.metrics.expert_moves) == 0
         assert 0.5 < engine.expert_balancer.balance[2] < 0.95

@@ -10,7 +10,6 @@ import psutil
 import pytest
 
 from tests.support.adapters import save_adapter
-from tests.support.crowd import Crowd
 from tests.support.disks import fill, small_disk
 from tests.support.ledger import BUDGET, TimedStream, assert_budget_agrees
 from tests.support.server import (
@@ -22,6 +21,7 @@ from tests.support.server import (
     send_and_hold,
     wait_for,
 )
+from tests.support.traffic import Traffic
 from tests.support.weights import perturbed
 
 pytestmark = pytest.mark.long
@@ -115,11 +115,11 @@ def start_batch(server, key):
 def assert_survives(deployment, fault, breaks_calls=False, uncharged_seconds=0):
     """Injects a fault under load, and checks the replies, the ledger and what was stored."""
     batch_key, stream_key = (deployment.server.new_key(token_budget=BUDGET) for _ in range(2))
-    crowd = Crowd(deployment.server)
+    traffic = Traffic(deployment.server)
     batch = start_batch(deployment.server, batch_key)
     stream = TimedStream(deployment.server, stream_key)
-    with crowd:
-        wait_for(lambda: crowd.counts["answered"] > 4 and crowd.made_keys)
+    with traffic:
+        wait_for(lambda: traffic.counts["answered"] > 4 and traffic.made_keys)
         wait_for(lambda: stream.delivered(uncharged_seconds) > UNSENT_TOKENS)
         if uncharged_seconds:  # That wait may have outlasted the batch.
             batch_key = deployment.server.new_key(token_budget=BUDGET)
@@ -127,13 +127,13 @@ def assert_survives(deployment, fault, breaks_calls=False, uncharged_seconds=0):
         assert wait_for(lambda: deployment.server.usage(batch_key)["requests"]) < ROWS
         fault()
         server = deployment.server
-        answered = crowd.counts["answered"]
-        made = len(crowd.made_keys)
+        answered = traffic.counts["answered"]
+        made = len(traffic.made_keys)
         wait_for(
-            lambda: crowd.counts["answered"] > answered + 8 and len(crowd.made_keys) > made, 120
+            lambda: traffic.counts["answered"] > answered + 8 and len(traffic.made_keys) > made, 120
         )
-    assert crowd.wrong == []
-    assert breaks_calls or not crowd.counts["broken"]
+    assert traffic.wrong == []
+    assert breaks_calls or not traffic.counts["broken"]
 
     delivered = stream.finish(server)
     usage = server.usage(stream_key)
@@ -142,8 +142,8 @@ def assert_survives(deployment, fault, breaks_calls=False, uncharged_seconds=0):
     assert usage["completion_tokens"] <= delivered + (UNSENT_TOKENS if stream.is_broken else 0)
 
     # A reply that broke on its way is charged for some or all of its tokens.
-    usage = server.usage(crowd.key)
-    counts = crowd.counts
+    usage = server.usage(traffic.key)
+    counts = traffic.counts
     assert counts["answered"] <= usage["requests"] <= counts["answered"] + counts["broken"]
     num_completed = usage["requests"] - usage["aborted_requests"]
     tokens = usage["prompt_tokens"] + usage["completion_tokens"]
@@ -152,11 +152,11 @@ def assert_survives(deployment, fault, breaks_calls=False, uncharged_seconds=0):
         and tokens - usage["aborted_tokens"] == 60 * num_completed
     )
     assert usage["aborted_tokens"] <= 60 * usage["aborted_requests"]
-    for key in crowd.made_keys:
+    for key in traffic.made_keys:
         assert [found["id"] for found in server.get("/keys", name=key["name"])["data"]] == [
             key["id"]
         ]
-    assert server.generate(crowd.made_keys[0]).status_code == 200
+    assert server.generate(traffic.made_keys[0]).status_code == 200
     client = server.openai.with_options(api_key=batch_key["secret"])
     lines = client.files.content(
         wait_for(lambda: client.batches.retrieve(batch).output_file_id, 120)
@@ -172,13 +172,13 @@ def assert_survives(deployment, fault, breaks_calls=False, uncharged_seconds=0):
 
     server.wait_until_idle()
     assert server.get("/requests")["total"] == 0
-    for key in batch_key, stream_key, crowd.key:
+    for key in batch_key, stream_key, traffic.key:
         assert_budget_agrees(server, key)
     server.admin.patch(
-        f"/keys/{crowd.key['id']}", json={"token_budget": tokens + 8, "max_concurrent": 1}
+        f"/keys/{traffic.key['id']}", json={"token_budget": tokens + 8, "max_concurrent": 1}
     )
     # Exactly one request fits, so nothing is still reserved.
-    assert [server.generate(crowd.key).status_code for _ in range(2)] == [200, 429]
+    assert [server.generate(traffic.key).status_code for _ in range(2)] == [200, 429]
 
 
 @pytest.mark.parametrize("role", ["engine", "front", "admin"])

@@ -1,4 +1,4 @@
-"""Families, drafts, media and the other features on the tuned path, with graphs."""
+"""Families, drafts, media and the other features on the CUDA kernels, with graphs."""
 
 import pytest
 import torch
@@ -14,14 +14,15 @@ from tests.support.engine import (
     start_engine,
 )
 from tests.support.families import save_family
+from tests.support.gpu import load_references, logprob_errors
 from tests.support.media import MediaModel, media_requests, prompts
 from tests.support.models import Reference, save_model
 
-FAST = {"device": "cuda", "slots": 8, "step_tokens": 100}
+ON_GPU = {"device": "cuda", "slots": 8, "step_tokens": 100}
 SHAPE = {"hidden_size": 256, "intermediate_size": 384, "num_attention_heads": 4}
 WIDE = SHAPE | {"head_dim": 64}
-LATENT = SHAPE | {"num_key_value_heads": 4, "kv_lora_rank": 512, "qk_rope_head_dim": 64}
-LATENT |= {"moe_intermediate_size": 128, "q_lora_rank": 64}
+MLA = SHAPE | {"num_key_value_heads": 4, "kv_lora_rank": 512, "qk_rope_head_dim": 64}
+MLA |= {"moe_intermediate_size": 128, "q_lora_rank": 64}
 FAMILIES = {
     "gemma2": WIDE,
     "gemma3": WIDE,
@@ -31,59 +32,56 @@ FAMILIES = {
     "smollm3": SHAPE,
     "qwen2 moe": SHAPE,
     "granite moe": SHAPE,
-    "deepseek v3": LATENT,
+    "deepseek v3": MLA,
     "gpt-oss": WIDE,
     "starcoder2": SHAPE,
 }
 
 
-def crowd(**more):
-    stem = random_prompt(9, 0) * 40
-    return [ask([*stem[: 70 * i], i], 30, prompt_from=[None, 0][i % 2]) | more for i in range(6)]
+def mixed_requests():
+    prefix = random_prompt(9, 0) * 40
+    return [ask([*prefix[: 70 * i], i], 30, prompt_from=[None, 0][i % 2]) for i in range(6)]
 
 
-def assert_as_near_as_bfloat16(folder, asks, replies):
-    """By quantiles, since a near tie between experts falls either way."""
-    exact, rounded = (Reference(folder, dtype, "cuda") for dtype in (torch.float32, torch.bfloat16))
-    ours, theirs = [], []
-    for fields, reply in zip(asks, replies, strict=True):
-        tokens, count = fields["prompt"] + reply.tokens, len(reply.logprobs)
-        truth = exact.logprobs(tokens)[-count:]
-        ours.append((torch.tensor(reply.logprobs) - truth).abs())
-        theirs.append((rounded.logprobs(tokens)[-count:] - truth).abs())
-    ours, theirs = torch.cat(ours), torch.cat(theirs)
-    for share in 0.5, 0.9:
-        assert ours.quantile(share) < 1.5 * theirs.quantile(share)
+def assert_as_near_as_bfloat16(folder, requests, replies):
+    """Compares the errors by quantiles, since a near tie between experts falls either way."""
+    exact, rounded = load_references(folder)
+    ours, theirs = logprob_errors(exact, rounded, requests, replies)
+    for quantile in 0.5, 0.9:
+        assert ours.quantile(quantile) < 1.5 * theirs.quantile(quantile)
 
 
 @pytest.mark.parametrize("name", FAMILIES)
 def test_each_kind_of_layer(name, tmp_path):
     save_family(tmp_path, name, **FAMILIES[name])
-    engine, asks = start_engine(tmp_path, **FAST), crowd()
-    replies = generate(engine, asks, steps_between=2) + generate(engine, asks)
-    assert_as_near_as_bfloat16(tmp_path, asks * 2, replies)
+    engine = start_engine(tmp_path, **ON_GPU)
+    requests = mixed_requests()
+    replies = generate(engine, requests, steps_between=2) + generate(engine, requests)
+    assert_as_near_as_bfloat16(tmp_path, requests * 2, replies)
 
 
 @pytest.mark.parametrize("algorithm", ["NGRAM", "STANDALONE", "EAGLE3", "NEXTN"])
 def test_drafts(algorithm, tmp_path):
-    main, draft = tmp_path / "main", {"STANDALONE": "main", "EAGLE3": "head"}.get(algorithm)
+    main = tmp_path / "main"
+    draft = {"STANDALONE": main, "EAGLE3": tmp_path / "head"}.get(algorithm)
     if algorithm == "NEXTN":
-        add_mtp(main, save_family(main, "deepseek v3", **LATENT).model)
+        add_mtp(main, save_family(main, "deepseek v3", **MLA).model)
     else:
         save_model(main, "mistral", sliding_window=50, num_hidden_layers=8, **WIDE)
         save_eagle(tmp_path / "head", hidden=256, head_dim=64)
-    engine, asks = start_engine(main, algorithm, draft and tmp_path / draft, **FAST), crowd()
-    replies = generate(engine, asks, steps_between=2)
+    engine = start_engine(main, algorithm, draft, **ON_GPU)
+    requests = mixed_requests()
+    replies = generate(engine, requests, steps_between=2)
     assert sum(reply.drafts for reply in replies)
-    assert_as_near_as_bfloat16(main, asks, replies)
+    assert_as_near_as_bfloat16(main, requests, replies)
 
 
 @pytest.mark.parametrize("kind", ["llava next", "smolvlm", "qwen vl", "qwen audio"])
 def test_media(kind, tmp_path):
     model = MediaModel(tmp_path, kind, SHAPE)
-    asks = list(media_requests(tmp_path, model))
-    replies = generate(start_engine(tmp_path, **FAST | {"step_tokens": 20}), asks)
-    for (text, items), fields, reply in zip(prompts(model), asks, replies, strict=True):
+    requests = list(media_requests(tmp_path, model))
+    replies = generate(start_engine(tmp_path, **ON_GPU | {"step_tokens": 20}), requests)
+    for (text, items), fields, reply in zip(prompts(model), requests, replies, strict=True):
         logits = model.logits(model.inputs(text, items), reply.tokens)
         logits[:, [*fields["sampling"].logit_bias]] -= 1e4
         truth = logits.log_softmax(1)[range(len(logits)), reply.tokens]
@@ -91,24 +89,35 @@ def test_media(kind, tmp_path):
 
 
 def test_masks_embeddings_and_hidden_states(tmp_path):
-    folder, prompt = save_model(tmp_path, **WIDE), random_prompt(150, 0)
-    grammars, spellings = grammar_config(folder, tmp_path)
+    folder = save_model(tmp_path, **WIDE)
+    prompt = random_prompt(150, 0)
+    grammars, token_bytes = grammar_config(folder, tmp_path)
     reference = Reference(folder)
     vectors = reference.model.get_input_embeddings().weight.data[prompt].numpy().tobytes()
-    given = ask([0] * len(prompt), 1) | {"embeddings": vectors, "hidden_from": 0}
-    ruled = ask([5], 40, stop_ids=ENDS, temperature=1.0) | constrained("regex", pattern="[0-9]{12}")
-    embedded, masked = generate(start_engine(folder, grammars=grammars, **FAST), [given, ruled])
+    with_embeddings = ask([0] * len(prompt), 1) | {"embeddings": vectors, "hidden_from": 0}
+    with_regex = ask([5], 40, stop_ids=ENDS, temperature=1.0) | constrained(
+        "regex", pattern="[0-9]{12}"
+    )
+    embedded, masked = generate(
+        start_engine(folder, grammars=grammars, **ON_GPU), [with_embeddings, with_regex]
+    )
     states = torch.frombuffer(bytearray(embedded.hidden), dtype=torch.float32).view(len(prompt), -1)
     expected = reference.hidden_states(prompt)
     assert (states - expected).norm() < 0.03 * expected.norm()
-    text = b"".join(spellings[token] for token in masked.tokens)
-    assert (text.isdigit(), len(text)) == (True, 12)
+    text = b"".join(token_bytes[token] for token in masked.tokens)
+    assert text.isdigit()
+    assert len(text) == 12
 
 
 @pytest.mark.parametrize("options", [{"flags": {"quantization": "fp8"}}, {"kv_dtype": "fp8_e4m3"}])
 def test_fp8_errs_as_much_as_on_the_cpu(options, tmp_path):
-    folder, asks = save_model(tmp_path, **WIDE), [ask(random_prompt(300, 0), 0, prompt_from=0)]
-    ours, theirs = (generate(start_engine(folder, **options | on), asks)[0] for on in (FAST, {}))
-    truth = Reference(folder).logprobs(asks[0]["prompt"])
-    ours, theirs = ((torch.tensor(reply.logprobs) - truth).abs().mean() for reply in (ours, theirs))
-    assert 0.7 < ours / theirs < 1.3
+    folder = save_model(tmp_path, **WIDE)
+    prompt = random_prompt(300, 0)
+    truth = Reference(folder).logprobs(prompt)
+
+    def mean_error(**device_options):
+        engine = start_engine(folder, **options | device_options)
+        (reply,) = generate(engine, [ask(prompt, 0, prompt_from=0)])
+        return (torch.tensor(reply.logprobs) - truth).abs().mean()
+
+    assert 0.7 < mean_error(**ON_GPU) / mean_error() < 1.3

@@ -1,4 +1,4 @@
-"""Ranks that share the one card over gloo, and the tiers' copies."""
+"""Ranks that share one GPU over gloo, and the copies of KV offloading."""
 
 import pytest
 import torch
@@ -6,17 +6,16 @@ import torch
 from appliance.config.kv_sharing import OffloadConfig
 from appliance.config.parallel import BalanceConfig
 from tests.support.engine import ask, generate, random_prompt, start_engine
-from tests.support.models import Reference, save_model
+from tests.support.gpu import SHAPE, load_references
+from tests.support.models import save_model
 from tests.support.ranks import start_ranks
 
-SHAPE = {"hidden_size": 512, "intermediate_size": 1024, "num_hidden_layers": 4, "head_dim": 128}
-SHAPE |= {"max_position_embeddings": 4096, "dtype": torch.bfloat16}
 EXPERTS = {"num_experts": 8, "num_experts_per_tok": 8, "moe_intermediate_size": 128}
-FAST = {"device": "cuda", "slots": 16, "max_total_tokens": 4096, "step_tokens": 512}
+ON_GPU = {"device": "cuda", "slots": 16, "max_total_tokens": 4096, "step_tokens": 512}
 
 
 @pytest.mark.parametrize(
-    "form",
+    "sizes",
     [
         {"tp_size": 2},
         {"pp_size": 2},
@@ -25,18 +24,19 @@ FAST = {"device": "cuda", "slots": 16, "max_total_tokens": 4096, "step_tokens": 
     ],
     ids=str,
 )
-def test_ranks_are_as_near_float32_as_transformers_bfloat16_is(form, tmp_path):
-    has_experts = "ep_size" in form  # Each token takes all, so that no rounding changes a choice.
+def test_ranks_are_as_near_float32_as_transformers_bfloat16_is(sizes, tmp_path):
+    has_experts = "ep_size" in sizes  # Each token takes all, so that no rounding changes a choice.
     kind, more = ("qwen3_moe", EXPERTS) if has_experts else ("llama", {})
     model = save_model(tmp_path, kind, **SHAPE | more)
-    exact, rounded = (Reference(model, dtype, "cuda") for dtype in (torch.float32, torch.bfloat16))
-    asks = [ask(random_prompt(1 + 131 * i, i), 24, prompt_from=0) for i in range(6)]
+    exact, rounded = load_references(model)
+    requests = [ask(random_prompt(1 + 131 * i, i), 24, prompt_from=0) for i in range(6)]
     balance = BalanceConfig(interval=5) if has_experts else None
-    with start_ranks(form, model, balance=balance, memory_fraction=0.1, **FAST) as engine:
-        replies = generate(engine, asks, steps_between=2)
+    with start_ranks(sizes, model, balance=balance, memory_fraction=0.1, **ON_GPU) as engine:
+        replies = generate(engine, requests, steps_between=2)
     ours, theirs = [], []
-    for fields, reply in zip(asks, replies, strict=True):
-        truth = exact.logprobs(tokens := fields["prompt"] + reply.tokens)
+    for fields, reply in zip(requests, replies, strict=True):
+        tokens = fields["prompt"] + reply.tokens
+        truth = exact.logprobs(tokens)
         ours.append((torch.tensor(reply.logprobs) - truth).abs())
         theirs.append((rounded.logprobs(tokens) - truth).abs())
     ours, theirs = torch.cat(ours), torch.cat(theirs)
@@ -45,10 +45,13 @@ def test_ranks_are_as_near_float32_as_transformers_bfloat16_is(form, tmp_path):
 
 
 def test_a_prefix_from_host_memory_gives_what_it_gave_on_the_device(tmp_path):
-    engine = start_engine(save_model(tmp_path, **SHAPE), offload=OffloadConfig(ratio=4), **FAST)
-    asks = [ask(random_prompt(3009, seed), 8) for seed in range(3)]
-    on_device = [generate(engine, [fields])[0] for fields in asks for _ in range(2)][1::2]
-    for fields, expected in zip(asks, on_device, strict=True):
+    engine = start_engine(save_model(tmp_path, **SHAPE), offload=OffloadConfig(ratio=4), **ON_GPU)
+    requests = [ask(random_prompt(3009, seed), 8) for seed in range(3)]
+    on_device = []
+    for fields in requests:
+        generate(engine, [fields])  # Caches the prompt, and evicts the one before it.
+        on_device += generate(engine, [fields])
+    for fields, expected in zip(requests, on_device, strict=True):
         (reply,) = generate(engine, [fields])
         assert reply.last.cached_tokens == expected.last.cached_tokens == 3008
         assert (reply.tokens, reply.logprobs) == (expected.tokens, expected.logprobs)

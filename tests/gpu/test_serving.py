@@ -1,3 +1,5 @@
+"""A whole server on the GPU, with random weights in the benchmarks' shapes."""
+
 import re
 
 import pytest
@@ -29,12 +31,12 @@ def test_profiles_metrics_and_the_doctor_see_the_gpu(tmp_path):
         path = "/profiles/" + server.create("/profiles", num_steps=40, by_stage=True)["id"]
         assert server.generate(server.new_key(), 300, 100).status_code == 200
         wait_for(lambda: server.get(path)["status"] != "running")
-        stages, metrics = server.get(path)["summary"]["stages"], server.http.get("/metrics").text
+        stages = server.get(path)["summary"]["stages"]
+        metrics = server.http.get("/metrics").text
     print(stages["decode"] | {"top_kernels": stages["decode"]["top_kernels"][:3]})
     assert (stages["prompt"]["steps"], stages["decode"]["steps"]) == (1, 40)
-    assert "paged_attention_kernel" in [
-        kernel["name"] for kernel in stages["decode"]["top_kernels"]
-    ]
+    kernel_names = [kernel["name"] for kernel in stages["decode"]["top_kernels"]]
+    assert "paged_attention_kernel" in kernel_names
     for name in "memory_used_bytes", "memory_total_bytes", "power_watts", "temperature_celsius":
         assert float(re.search(rf"^appliance_gpu_{name} (\S+)", metrics, re.M)[1]) > 0
     assert re.search(r'mode="decode_cuda_graph".* 99.0', metrics)
@@ -42,7 +44,7 @@ def test_profiles_metrics_and_the_doctor_see_the_gpu(tmp_path):
     assert doctor.returncode == 0, doctor.stdout + doctor.stderr
 
 
-def test_drafts_are_taken_up_at_the_costs_that_the_start_measures(tmp_path):
+def test_drafts_are_used_at_the_costs_measured_at_startup(tmp_path):
     flags = ["--load-format", "dummy", "--skip-tokenizer-init", "--max-total-tokens", 4096]
     flags += ["--speculative-algorithm", "NGRAM"]
     params = {"max_new_tokens": 100, "temperature": 0, "logit_bias": {"7": 100}}

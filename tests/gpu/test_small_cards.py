@@ -1,4 +1,4 @@
-"""A small card, played by a large one whose other memory is taken. Nothing else may use the GPU."""
+"""A small GPU, simulated by taking a large one's other memory. Nothing else may use the GPU."""
 
 import json
 import time
@@ -29,16 +29,16 @@ def heaviest_traffic(server, pool_tokens):
     prompts = [[i + 1] * (9000 if i == 200 else 40) for i in range(260)]
     prompts += [[7] * 1500 + [i + 1] * (10 + 7 * i) for i in range(100)]
     prompts.append([9] * (pool_tokens - 20))
-    logprob_options = {"return_logprob": True, "logprob_start_len": 0, "top_logprobs_num": 5}
+    logprob_fields = {"return_logprob": True, "logprob_start_len": 0, "top_logprobs_num": 5}
     replies = server.post(
-        "/generate", input_ids=prompts[:260], sampling_params=params, **logprob_options
+        "/generate", input_ids=prompts[:260], sampling_params=params, **logprob_fields
     )
     replies += server.post("/generate", input_ids=prompts[260:], sampling_params=params)
     assert [len(reply["output_ids"]) for reply in replies] == [20] * len(prompts)
 
 
 @pytest.mark.parametrize("card", SMALL_CARDS.values(), ids=SMALL_CARDS, indirect=True)
-def test_it_has_room_for_a_useful_pool_and_for_its_heaviest_step(card, tmp_path):
+def test_a_small_gpu_has_memory_for_a_useful_pool_and_for_its_heaviest_step(card, tmp_path):
     flags = ["--load-format", "dummy", "--skip-tokenizer-init"]
     flags += ["--json-model-override-args", json.dumps(card.overrides)]
     with (
@@ -53,6 +53,6 @@ def test_it_has_room_for_a_useful_pool_and_for_its_heaviest_step(card, tmp_path)
             time.sleep(0.05)
         traffic.result()
     print(f"{pool_tokens:,} tokens; MiB free: {free[0] >> 20} when ready, least {min(free) >> 20}")
-    assert pool_tokens >= card.least_tokens
+    assert pool_tokens >= card.min_pool_tokens
     assert "out of memory" not in server.log.lower()
     assert "FlashInfer" not in server.log

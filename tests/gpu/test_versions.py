@@ -1,3 +1,5 @@
+"""The packages that these tests run on are those of the GPU image."""
+
 from importlib.metadata import distributions
 
 from packaging.utils import canonicalize_name

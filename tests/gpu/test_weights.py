@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.multiprocessing
 
-from tests.gpu.test_engine import SHAPE
+from tests.support.gpu import SHAPE
 from tests.support.models import save_model
 from tests.support.server import ADMIN_KEY, Server, bearer
 from tests.support.weights import perturbed, probe, tensors_of
@@ -18,7 +18,7 @@ def test_graphs_outlast_an_update_by_handles_and_a_release(tmp_path):
     new = perturbed(base, tmp_path / "new", 0)
     flags = "--allow-pickled-tensors", "--max-running-requests", 16, "--mem-fraction-static", 0.4
     with Server(new, tmp_path / "cold", *flags, device="cuda") as server:
-        _, tokens, scores = probe(server)
+        _, tokens, logprobs = probe(server)
     tensors = [(name, tensor.cuda()) for name, tensor in tensors_of(new).items()]
     torch.cuda.synchronize()
     before, _ = torch.cuda.mem_get_info()
@@ -28,14 +28,14 @@ def test_graphs_outlast_an_update_by_handles_and_a_release(tmp_path):
             response = server.http.post(path, json=body, headers=bearer(ADMIN_KEY))
             assert response.status_code == 200, response.text
 
-        assert probe(server)[2] != scores
+        assert probe(server)[2] != logprobs
         handles = base64.b64encode(ForkingPickler.dumps(tensors)).decode()
         post("/update_weights_from_tensor", serialized_named_tensors=[handles], weight_version="1")
-        assert probe(server) == ("1", tokens, pytest.approx(scores, abs=1e-6))
+        assert probe(server) == ("1", tokens, pytest.approx(logprobs, abs=1e-6))
         taken = before - torch.cuda.mem_get_info()[0]
         post("/release_memory_occupation")
         assert before - torch.cuda.mem_get_info()[0] < 0.1 * taken
         post("/resume_memory_occupation")
         for _ in range(2):  # Without its graphs, and then with them.
             post("/flush_cache")
-            assert probe(server) == ("1", tokens, pytest.approx(scores, abs=0.05))
+            assert probe(server) == ("1", tokens, pytest.approx(logprobs, abs=0.05))

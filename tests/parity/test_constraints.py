@@ -21,19 +21,22 @@ from tests.support.models import END, TOKENS, Reference
 
 @pytest.fixture(scope="module")
 def engine(tiny, tmp_path_factory):
+    """An engine with a small KV pool, and the bytes of each token."""
     grammars, tokens = grammar_config(tiny, tmp_path_factory.mktemp("grammars"))
     engine = start_engine(tiny, depth=2, step_tokens=16, max_total_tokens=160, grammars=grammars)
     return engine, tokens
 
 
 def test_all_at_once_equals_the_reference(tiny, engine):
-    (engine, spelt), reference = engine, Reference(tiny)
-    digits = torch.tensor([not token.isdigit() for token in spelt])
-    prompts, asks = [random_prompt(30 + seed, seed) for seed in range(9)], []
+    """The requests take turns to have a grammar, embeddings for a prompt, and neither."""
+    engine, token_bytes = engine
+    reference = Reference(tiny)
+    non_digits = torch.tensor([not token.isdigit() for token in token_bytes])
+    prompts = [random_prompt(30 + seed, seed) for seed in range(9)]
+    requests = []
     for index, prompt in enumerate(prompts):
-        fields = ask(prompt, 45, stop_ids=ENDS if index % 3 == 0 else frozenset()) | {
-            "hidden_from": 0
-        }
+        stop_ids = ENDS if index % 3 == 0 else frozenset()
+        fields = ask(prompt, 45, stop_ids=stop_ids) | {"hidden_from": 0}
         if index % 3 == 0:
             fields |= constrained("regex", pattern="[0-9]{40}")
         elif index % 3 == 1:
@@ -43,15 +46,15 @@ def test_all_at_once_equals_the_reference(tiny, engine):
                 "embeddings": vectors.tobytes(),
                 "identity": Identity(salt=(str(index),)),
             }
-        asks.append(fields | {"priority": index})  # Each newcomer preempts.
-    generate(engine, asks[:1])  # So that the others do not finish while it compiles.
-    replies = generate(engine, asks, steps_between=9)
+        requests.append(fields | {"priority": index})  # Each newcomer preempts.
+    generate(engine, requests[:1])  # So that the others do not finish while it compiles.
+    replies = generate(engine, requests, steps_between=9)
     for index, (prompt, reply) in enumerate(zip(prompts, replies, strict=True)):
         if index % 3:
             assert reply.tokens == reference.greedy(prompt, 45)
         else:
             only_digits = reference.greedy(
-                prompt, 40, lambda logits, _: logits[:TOKENS].masked_fill(digits, -torch.inf)
+                prompt, 40, lambda logits, _: logits[:TOKENS].masked_fill(non_digits, -torch.inf)
             )
             assert reply.tokens == [*only_digits, END]
         states = torch.tensor(np.frombuffer(reply.hidden, np.float32)).view(-1, 64)
@@ -63,7 +66,8 @@ def test_all_at_once_equals_the_reference(tiny, engine):
 
 
 def test_penalties_count_no_placeholder_of_an_embedding(tiny, engine):
-    reference, prompt = Reference(tiny), random_prompt(8, 0)
+    reference = Reference(tiny)
+    prompt = random_prompt(8, 0)
     vectors = reference.model.get_input_embeddings().weight[prompt].detach().numpy()
     first = reference.greedy(prompt, 1)
 
@@ -78,7 +82,7 @@ def test_penalties_count_no_placeholder_of_an_embedding(tiny, engine):
 
 def test_a_bad_or_a_slow_grammar_ends_its_request_alone(engine):
     ambiguous = 'root ::= x "!"\nx ::= x x x | x x | [a-z]'
-    asks = [
+    requests = [
         ask([5], 150, stop_ids=ENDS) | constrained("grammar", grammar="root ::= missing"),
         ask([5], 9, stop_ids=ENDS) | constrained("grammar", grammar='root ::= "a" x\nx ::= x'),
         ask([5], 150, n=4, stop_ids=ENDS, logit_bias={3: -1e9})
@@ -86,22 +90,22 @@ def test_a_bad_or_a_slow_grammar_ends_its_request_alone(engine):
         | constrained("grammar", grammar=ambiguous),
         ask([5], 20),
     ]
-    bad, dead, *slow, plain = generate(engine[0], asks)
-    assert (dead.last.is_refusal, "dead end" in dead.last.error) == (True, True)
-    assert (bad.last.finish, bad.last.is_refusal, "missing" in bad.last.error) == (
-        FinishReason.ERROR,
-        True,
-        True,
-    )
+    bad, dead, *slow, plain = generate(engine[0], requests)
+    assert dead.last.is_refusal is True
+    assert "dead end" in dead.last.error
+    assert bad.last.finish is FinishReason.ERROR
+    assert bad.last.is_refusal is True
+    assert "missing" in bad.last.error
     assert all("too long for each token" in reply.last.error for reply in slow)
     assert len(plain.tokens) == 20
 
 
-def test_a_tenants_slow_masks_share_one_allowance():
-    allowance = MaskTimeBudget()
-    allowance.spend("ambiguous", 1.5)
-    assert (allowance.permits("ambiguous"), allowance.permits("plain")) == (False, True)
-    allowance.spend("another", 50)
-    assert not allowance.permits("plain")
-    allowance.counted_at -= 300
-    assert allowance.permits("another")
+def test_a_tenants_slow_masks_share_one_time_budget():
+    budget = MaskTimeBudget()
+    budget.spend("ambiguous", 1.5)
+    assert not budget.permits("ambiguous")
+    assert budget.permits("plain")
+    budget.spend("another", 50)
+    assert not budget.permits("plain")
+    budget.counted_at -= 300
+    assert budget.permits("another")

@@ -1,3 +1,5 @@
+"""The sampler and the logits processor, against their definitions on `transformers`' logits."""
+
 from collections import Counter
 
 import pytest
@@ -22,22 +24,24 @@ def reference(tiny):
 
 
 @pytest.mark.parametrize(
-    "cut",
+    "filters",
     [{}, {"top_k": 5}, {"top_p": 0.4}, {"min_p": 0.2}, {"top_k": 9, "top_p": 0.5, "min_p": 0.1}],
     ids=str,
 )
-def test_samples_follow_the_cut_distribution(engine, reference, cut):
-    draws, temperature = 2000, 0.7
-    chances, ids = (
-        (reference.logits(PROMPT)[-1, :TOKENS] / temperature).softmax(-1).sort(descending=True)
-    )
+def test_samples_follow_the_filtered_distribution(engine, reference, filters):
+    draws = 2000
+    temperature = 0.7
+    logits = reference.logits(PROMPT)[-1, :TOKENS]
+    probabilities, ids = (logits / temperature).softmax(-1).sort(descending=True)
     allowed = (
-        (torch.arange(TOKENS) < cut.get("top_k", TOKENS))
-        & (chances.cumsum(0) - chances < cut.get("top_p", 2))
-        & (chances >= cut.get("min_p", 0) * chances[0])
+        (torch.arange(TOKENS) < filters.get("top_k", TOKENS))
+        & (probabilities.cumsum(0) - probabilities < filters.get("top_p", 2))
+        & (probabilities >= filters.get("min_p", 0) * probabilities[0])
     )
-    expected = chances[allowed] / chances[allowed].sum() * draws
-    replies = generate(engine, [ask(PROMPT, 1, n=draws, temperature=temperature, seed=1, **cut)])
+    expected = probabilities[allowed] / probabilities[allowed].sum() * draws
+    replies = generate(
+        engine, [ask(PROMPT, 1, n=draws, temperature=temperature, seed=1, **filters)]
+    )
     counts = Counter(reply.tokens[0] for reply in replies)
     assert set(counts) <= set(ids[allowed].tolist())
     observed = torch.tensor([counts[token] for token in ids[allowed].tolist()])
@@ -50,20 +54,20 @@ def test_samples_follow_the_cut_distribution(engine, reference, cut):
 def test_the_seeds_that_people_type_draw_as_fairly_as_any(engine, reference, stride):
     draws = 600
     expected = reference.logits(PROMPT)[-1, :TOKENS].softmax(-1) * draws
-    asks = [ask(PROMPT, 1, temperature=1.0, seed=seed * stride) for seed in range(draws)]
-    tokens = torch.tensor([reply.tokens[0] for reply in generate(engine, asks)])
+    requests = [ask(PROMPT, 1, temperature=1.0, seed=seed * stride) for seed in range(draws)]
+    tokens = torch.tensor([reply.tokens[0] for reply in generate(engine, requests)])
     assert (tokens.bincount(minlength=TOKENS) < expected + 5 * expected.sqrt() + 3).all()
 
 
-def test_a_seed_fixes_the_output_through_crowds_and_preemption(engine, tiny):
-    def asks():
+def test_a_seed_fixes_the_output_through_batching_and_preemption(engine, tiny):
+    def requests():
         fields = {"temperature": 1.0, "top_p": 0.9, "frequency_penalty": 0.5}
         return [ask(PROMPT, 50, n=2, seed=seed, **fields) for seed in (0, 1, 2**32, 2**64 - 1)]
 
-    alone = [reply.tokens for one in asks() for reply in generate(engine, [one])]
-    squeezed = generate(start_engine(tiny, max_total_tokens=160, step_tokens=8, depth=2), asks())
-    assert any(reply.last.preemptions for reply in squeezed)
-    assert [reply.tokens for reply in squeezed] == alone
+    alone = [reply.tokens for fields in requests() for reply in generate(engine, [fields])]
+    batched = generate(start_engine(tiny, max_total_tokens=160, step_tokens=8, depth=2), requests())
+    assert any(reply.last.preemptions for reply in batched)
+    assert [reply.tokens for reply in batched] == alone
     assert len(set(map(tuple, alone))) == len(alone)
 
 
@@ -73,10 +77,9 @@ def test_a_seed_fixes_the_output_through_crowds_and_preemption(engine, tiny):
 def test_penalties_equal_their_definitions(engine, reference, repetition, frequency, presence):
     bias = {7: 3.0, 11: 2.5}  # So that tokens repeat.
 
-    def shape(logits, tokens):
-        logits = RepetitionPenaltyLogitsProcessor(float(repetition))(
-            torch.tensor([tokens]), logits[None]
-        )[0]
+    def process_logits(logits, tokens):
+        penalize = RepetitionPenaltyLogitsProcessor(float(repetition))
+        logits = penalize(torch.tensor([tokens]), logits[None])[0]
         for token, count in Counter(tokens[len(PROMPT) :]).items():
             logits[token] -= frequency * count + presence
         for token, value in bias.items():
@@ -84,18 +87,19 @@ def test_penalties_equal_their_definitions(engine, reference, repetition, freque
         return logits
 
     penalties = {"repetition_penalty": repetition, "frequency_penalty": frequency}
-    shaped, plain = generate(
+    penalized, plain = generate(
         engine,
         [ask(PROMPT, 30, presence_penalty=presence, logit_bias=bias, **penalties), ask(PROMPT, 30)],
     )
-    assert shaped.tokens == reference.greedy(PROMPT, 30, shape)
+    assert penalized.tokens == reference.greedy(PROMPT, 30, process_logits)
     assert plain.tokens == reference.greedy(PROMPT, 30)
-    before = PROMPT + shaped.tokens[:-1]
-    last = shape(reference.logits(before)[-1], before).log_softmax(-1)[shaped.tokens[-1]]
-    assert shaped.logprobs[-1] == pytest.approx(float(last), abs=1e-3)
+    before = PROMPT + penalized.tokens[:-1]
+    logprobs = process_logits(reference.logits(before)[-1], before).log_softmax(-1)
+    last = logprobs[penalized.tokens[-1]]
+    assert penalized.logprobs[-1] == pytest.approx(float(last), abs=1e-3)
 
 
-def test_logprobs_follow_the_temperature_but_not_the_cut(engine, reference):
+def test_logprobs_follow_the_temperature_but_not_top_k(engine, reference):
     (reply,) = generate(engine, [ask(PROMPT, 1, temperature=0.5, top_k=1)])
     expected = (reference.logits(PROMPT)[-1] / 0.5).log_softmax(-1)[reply.tokens[0]]
     assert reply.logprobs == pytest.approx([float(expected)], abs=1e-3)
@@ -114,7 +118,7 @@ def test_rows_past_the_tokenizer_are_never_sampled_or_listed(engine):
     bias = dict.fromkeys(range(TOKENS, ROWS), 100.0)
     replies = generate(engine, [ask(PROMPT, 8, temperature=t, logit_bias=bias) for t in (0, 5)])
     assert max(token for reply in replies for token in reply.tokens) < TOKENS
-    assert max(max(score.top_ids) for reply in replies for score in reply.output_logprobs) < TOKENS
+    assert max(max(entry.top_ids) for reply in replies for entry in reply.output_logprobs) < TOKENS
 
 
 def test_a_request_with_every_token_masked_fails_alone(engine, reference):

@@ -31,7 +31,7 @@ from tests.support.engine import (
 )
 from tests.support.models import TOKENS, Reference, save_model
 
-FORM = "The quick brown fox [a-z]{3} over the lazy dog, [0-9]{2} and the assistant answers"
+PATTERN = "The quick brown fox [a-z]{3} over the lazy dog, [0-9]{2} and the assistant answers"
 
 
 @pytest.fixture(scope="module")
@@ -45,7 +45,7 @@ def home(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def grammars(home):
-    """All engines share one store, whose compiler takes seconds to start."""
+    """Makes all engines share one grammar store, whose compiler takes seconds to start."""
     store = GrammarStore(grammar_config(home / "main", home)[0])
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("appliance.engine.builder.GrammarStore", lambda config: store)
@@ -53,32 +53,35 @@ def grammars(home):
 
 
 @pytest.fixture(scope="module")
-def mix(home, grammars):
+def baseline(home, grammars):
     """Options for an engine, requests with every feature, and their replies with no drafts."""
-    model, stem = home / "main", random_prompt(6, 99) * 7
+    model = home / "main"
+    prefix = random_prompt(6, 99) * 7
     adapter = save_adapter(model, home / "adapter", **OPTIONS["everything"])
-    adapted = {"identity": Identity(adapter=store_adapter(model, adapter, home / "shelf"))}
-    options = {"adapters": AdapterConfig(str(home / "shelf"), slots=1)}
-    few = {"logit_bias": dict.fromkeys([2, 7, 8], 30.0), "stop_ids": ENDS}
+    adapted = {"identity": Identity(adapter=store_adapter(model, adapter, home / "store"))}
+    options = {"adapters": AdapterConfig(str(home / "store"), slots=1)}
+    three_tokens = {"logit_bias": dict.fromkeys([2, 7, 8], 30.0), "stop_ids": ENDS}
     kinds = [
         lambda p: ask(p, 40, prompt_from=0),
         lambda p: ask(p, 37, n=2, temperature=4.0, top_p=0.95, seed=5),
         lambda p: ask(p, 40, temperature=0.7, top_k=5, seed=6) | adapted,
         lambda p: ask(p, 33, repetition_penalty=1.3, frequency_penalty=0.1, temperature=3.0),
-        lambda p: ask(p, 40, min_tokens=21, temperature=9.0, **few),
-        lambda p: ask(p, 90, stop_ids=ENDS, temperature=3.0) | constrained("regex", pattern=FORM),
+        lambda p: ask(p, 40, min_tokens=21, temperature=9.0, **three_tokens),
+        lambda p: (
+            ask(p, 90, stop_ids=ENDS, temperature=3.0) | constrained("regex", pattern=PATTERN)
+        ),
         lambda p: ask(p, 40, stop_ids=ENDS) | constrained("regex", 19, pattern="[0-9]+") | adapted,
         lambda p: ask(p, 50, logit_bias={9: 3.5}),
         lambda p: ask(p, 9) | {"hidden_from": 0},
         lambda p: ask(p, 2) | {"logprob_options": None},
-        lambda p: ask(p, 40, logit_bias={7: 30.0}),  # Lookups foresee it, whatever the timing.
+        lambda p: ask(p, 40, logit_bias={7: 30.0}),  # N-grams predict it, whatever the timing.
     ]
-    prompts = [stem[: 5 * i] + random_prompt(1 + i % 3, i) for i in range(len(kinds))]
-    asks = [kinds[i](prompt) | {"priority": i} for i, prompt in enumerate(prompts)]
-    return options, asks, generate(start_engine(model, **options), asks)
+    prompts = [prefix[: 5 * i] + random_prompt(1 + i % 3, i) for i in range(len(kinds))]
+    requests = [kinds[i](prompt) | {"priority": i} for i, prompt in enumerate(prompts)]
+    return options, requests, generate(start_engine(model, **options), requests)
 
 
-def speculating(home, algorithm, **options):
+def start_speculative_engine(home, algorithm, **options):
     draft = home / algorithm if algorithm != "NGRAM" else None
     return start_engine(home / "main", algorithm, draft, **options)
 
@@ -92,9 +95,11 @@ def speculating(home, algorithm, **options):
     ],
 )
 @pytest.mark.parametrize("algorithm", ["NGRAM", "STANDALONE", "EAGLE3"])
-def test_replies_are_those_without_drafts(home, mix, algorithm, options):
-    common, asks, expected = mix
-    replies = generate(speculating(home, algorithm, **common | options), asks, steps_between=4)
+def test_replies_are_those_without_drafts(home, baseline, algorithm, options):
+    common, requests, expected = baseline
+    replies = generate(
+        start_speculative_engine(home, algorithm, **common | options), requests, steps_between=4
+    )
     for reply, plain in zip(replies, expected, strict=True):
         assert (reply.tokens, reply.last.finish) == (plain.tokens, plain.last.finish)
         assert reply.logprobs == pytest.approx(plain.logprobs, abs=1e-3)
@@ -106,7 +111,8 @@ def test_replies_are_those_without_drafts(home, mix, algorithm, options):
 def test_a_standalone_drafters_logits_are_transformers(home, tmp_path, monkeypatch):
     draft = save_model(tmp_path, "qwen3", head_dim=8, hidden_size=48, vocab_size=TOKENS + 1)
     engine = start_engine(home / "main", "STANDALONE", draft, step_tokens=16, depth=2)
-    seen, reference = watch_drafts(engine, monkeypatch), Reference(draft)
+    seen = watch_drafts(engine, monkeypatch)
+    reference = Reference(draft)
     replies = generate(engine, hot_requests(random_prompt(21, 9)), steps_between=5)
     assert replies[2].last.cached_tokens == 21
     assert all(0 < reply.accepted < reply.drafts for reply in replies)
@@ -128,7 +134,8 @@ def test_a_standalone_drafters_logits_are_transformers(home, tmp_path, monkeypat
 def test_an_eagle_heads_logits_are_the_references(home, tmp_path, monkeypatch, changes, layers):
     tensors = save_eagle(tmp_path / "head", **changes)
     engine = start_engine(home / "main", "EAGLE3", tmp_path / "head", step_tokens=16, depth=2)
-    seen, model = watch_drafts(engine, monkeypatch), Reference(home / "main").model
+    seen = watch_drafts(engine, monkeypatch)
+    model = Reference(home / "main").model
     replies = generate(engine, hot_requests([]), steps_between=5)
     assert all(0 < reply.accepted < reply.drafts for reply in replies)
     assert {len(drafts) for _, drafts, _ in seen} == {0, 1, 2}
@@ -138,28 +145,29 @@ def test_an_eagle_heads_logits_are_the_references(home, tmp_path, monkeypatch, c
 
 
 def test_what_a_grammar_forces_is_drafted(home, grammars):
-    engine = speculating(home, "NGRAM")
+    engine = start_speculative_engine(home, "NGRAM")
     longest_first = {"logit_bias": {token: 20.0 + token for token in range(259, TOKENS)}}
     fields = ask([5], 90, stop_ids=ENDS, **longest_first)
     endless = constrained("grammar", grammar='root ::= "a" root')
     dead_end = constrained("grammar", grammar='root ::= "012" x\nx ::= x')
-    form, looping, stuck = generate(
-        engine, [fields | rule for rule in (constrained("regex", pattern=FORM), endless, dead_end)]
-    )
-    assert form.last.finish is FinishReason.STOP
-    assert form.accepted > len(form.tokens) / 3
+    constraints = [constrained("regex", pattern=PATTERN), endless, dead_end]
+    matching, looping, stuck = generate(engine, [fields | constraint for constraint in constraints])
+    assert matching.last.finish is FinishReason.STOP
+    assert matching.accepted > len(matching.tokens) / 3
     assert (looping.last.finish, looping.accepted) == (FinishReason.LENGTH, 66)
-    assert (len(stuck.tokens), "dead end" in stuck.last.error) == (3, True)
+    assert len(stuck.tokens) == 3
+    assert "dead end" in stuck.last.error
 
 
 def test_a_stop_among_accepted_drafts_ends_the_reply_there(tiny):
-    fields, engine = ask([5, 6], 12, temperature=2.0), start_engine(tiny, "STANDALONE", tiny)
-    (whole,) = generate(engine, [fields])
-    assert whole.accepted == whole.drafts == 8
+    engine = start_engine(tiny, "STANDALONE", tiny)
+    fields = ask([5, 6], 12, temperature=2.0)
+    (complete,) = generate(engine, [fields])
+    assert complete.accepted == complete.drafts == 8
     for length in range(1, 7):
-        sampling = replace(fields["sampling"], stop_ids=frozenset([whole.tokens[length - 1]]))
-        (cut,) = generate(engine, [fields | {"sampling": sampling}])
-        assert (cut.tokens, len(cut.output_logprobs)) == (whole.tokens[:length], length)
+        sampling = replace(fields["sampling"], stop_ids=frozenset([complete.tokens[length - 1]]))
+        (stopped,) = generate(engine, [fields | {"sampling": sampling}])
+        assert (stopped.tokens, len(stopped.output_logprobs)) == (complete.tokens[:length], length)
 
 
 def test_a_draft_model_that_does_not_suit_is_refused(home, tiny, tmp_path):
@@ -171,8 +179,8 @@ def test_a_draft_model_that_does_not_suit_is_refused(home, tiny, tmp_path):
         return read_draft_model(read_model(str(main), settings)[0], settings)
 
     other = save_model(tmp_path / "other")
-    words = (other / "tokenizer.json").read_text()
-    (other / "tokenizer.json").write_text(words.replace('"a": ', '"a": 1'))
+    tokenizer_json = (other / "tokenizer.json").read_text()
+    (other / "tokenizer.json").write_text(tokenizer_json.replace('"a": ', '"a": 1'))
     save_eagle(tmp_path / "narrow", hidden=32)
     for arguments, flags, message in [
         (("STANDALONE",), {}, "give both"),

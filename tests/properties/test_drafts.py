@@ -1,4 +1,4 @@
-"""Which drafts are verified, with a clock that is made of the costs that the planner is told."""
+"""Which drafts are verified, when each step takes the time that the planner expects."""
 
 import random
 
@@ -20,15 +20,17 @@ COSTS = DraftCosts(
 def decoding_time(streams, drafter, depth):
     rig = Rig(pages=400, slots=streams, step_tokens=400, depth=depth, drafter=drafter, costs=COSTS)
     # Equal lengths would keep the plain run in lockstep, where no slot is ever empty.
-    for index in range({1: 20, 6: 120, 32: 96}[streams]):
+    num_requests = {1: 20, 6: 120, 32: 96}[streams]
+    for index in range(num_requests):
         rig.scheduler.add(request(index, [index % 5, 1, 2], count=40 + index * 7 % 41))
     rig.drain()
     total = 0
     for plan in rig.plans:
         total += COSTS.step[len(plan.slots)] + COSTS.kv_token * sum(plan.seq_lens)
         if plan.kind == "decode" and drafter not in (None, "ngram"):
-            levels = max(map(len, plan.draft_tokens.values()), default=0)
-            total += COSTS.drafter_update[0] * plan.updates_drafter + COSTS.draft_token[0] * levels
+            num_draft_steps = max(map(len, plan.draft_tokens.values()), default=0)
+            update_cost = COSTS.drafter_update[0] if plan.updates_drafter else 0
+            total += update_cost + COSTS.draft_token[0] * num_draft_steps
     return total
 
 
@@ -38,10 +40,11 @@ def test_drafts_that_fail_cost_under_two_percent_and_good_ones_pay(streams, dept
     plain = decoding_time(streams, None, depth)
     for drafter in "ngram", 0.0, 0.3:  # The fake device's text is random.
         assert decoding_time(streams, drafter, depth) < 1.02 * plain, drafter
-    assert decoding_time(streams, 0.9, depth) < {1: 0.55, 6: 0.75, 32: 1.02}[streams] * plain
+    max_ratio = {1: 0.55, 6: 0.75, 32: 1.02}[streams]
+    assert decoding_time(streams, 0.9, depth) < max_ratio * plain
 
 
-def test_a_lookup_goes_on_from_the_latest_of_the_longest_matches():
+def test_an_ngram_draft_goes_on_from_the_latest_of_the_longest_matches():
     rng = random.Random(0)
     for _ in range(300):
         tokens = rng.choices([0, 1, 0xD800, 200_000], k=rng.randint(1, 60))
@@ -52,17 +55,22 @@ def test_a_lookup_goes_on_from_the_latest_of_the_longest_matches():
             for end in range(size, len(tokens))
             if tokens[end - size : end] == tokens[-size:]
         ]
-        assert guessed == ((tokens[max(matches)[1] :] * 70)[:70] if matches else [])
+        expected = []
+        if matches:
+            _, match_end = max(matches)
+            expected = (tokens[match_end:] * 70)[:70]
+        assert guessed == expected
 
 
-def test_a_lookup_learns_its_odds_from_the_text():
-    chances = []
+def test_the_ngram_proposer_learns_its_match_rates_from_the_text():
+    probabilities = []
     for text in list(range(50)) * 8, random.Random(0).choices(range(20), k=400):
-        tokens, odds = [], initial_match_rates()
-        lookup = NgramProposer(tokens, odds)
+        tokens = []
+        proposer = NgramProposer(tokens, initial_match_rates())
         for token in text:
             tokens.append(token)
-            guesses = lookup.guess(1)
-        chances.append(guesses[0][1])
-    assert chances[0] > 0.98
-    assert chances[1] < 0.2
+            guesses = proposer.guess(1)
+        _, probability = guesses[0]
+        probabilities.append(probability)
+    assert probabilities[0] > 0.98
+    assert probabilities[1] < 0.2

@@ -1,3 +1,5 @@
+"""Tenants share the scheduler by their weights, on the fake device."""
+
 import random
 from itertools import count
 
@@ -7,12 +9,17 @@ from tests.support.rig import Rig, request
 
 
 class Tenants:
+    """A scheduler with several tenants' requests, and a count of what each has been served."""
+
     def __init__(self, **options):
         self.rig = Rig(**{"pages": 400, "slots": 16, "depth": 2} | options)
-        self.requests, self._ids, self._rng = [], count(), random.Random(0)
+        self.requests = []
+        self._ids = count()
+        self._rng = random.Random(0)
 
-    def send(self, tenant, number, prompt=8, output=20, **fields):
-        for _ in range(number):
+    def send(self, tenant, num_requests, prompt=8, output=20, **fields):
+        """Adds requests with these numbers of tokens, and returns the last one's id."""
+        for _ in range(num_requests):
             tokens = self._rng.choices(range(1000), k=prompt)
             self.requests.append(request(next(self._ids), tokens, output, tenant, **fields))
             self.rig.scheduler.add(self.requests[-1])
@@ -23,12 +30,13 @@ class Tenants:
             self.rig.step()
 
     def served(self, tenant):
-        own = [
-            (one, self.rig.replies[one.id].tokens)
-            for one in self.requests
-            if one.identity.tenant == tenant
-        ]
-        return sum(len(one.prompt) + len(tokens) for one, tokens in own if tokens)
+        """Returns the prompt and output tokens of the tenant's requests that have any output."""
+        num_tokens = 0
+        for sent in self.requests:
+            output = self.rig.replies[sent.id].tokens
+            if sent.identity.tenant == tenant and output:
+                num_tokens += len(sent.prompt) + len(output)
+        return num_tokens
 
 
 @pytest.mark.parametrize("pages", [400, 24], ids=["short of slots", "short of pages"])

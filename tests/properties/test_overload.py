@@ -1,6 +1,7 @@
 """Goodput under overload, with the real scheduler and a clock that counts its steps."""
 
 import random
+from dataclasses import dataclass
 from itertools import count
 
 import pytest
@@ -13,17 +14,34 @@ from tests.support.rig import Rig, request
 OUTPUT = 20
 
 
+@dataclass(kw_only=True)
+class Call:
+    """One HTTP call, with a request for each of its prompts."""
+
+    ids: list
+    tenant: str
+    timeout: float
+    sent_at: float
+    started_at: float  # The last time at which one of its requests had no token yet.
+    answered_at: float | None = None
+
+
 class Callers:
-    """Plays the frontend, and callers who hang up after so many seconds.
+    """The frontend, and callers who disconnect after so many seconds.
 
     A step takes 0.04 s, and 0.025 s more for each row. So a request runs for 5 s in a batch of 8.
     """
 
     def __init__(self, slots=8, learns=True):
-        self.rig, self.now = Rig(pages=400, slots=slots), 0.0
+        self.rig = Rig(pages=400, slots=slots)
+        self.now = 0.0
         self.capacity = slots / (OUTPUT * self._step_seconds(slots))  # Prompts a second.
-        self.estimator, self.answered = PatienceEstimator(), []  # (tenant, timeout, sent, answered)
-        self._learns, self._open, self._ids, self._rng = learns, [], count(), random.Random(0)
+        self.estimator = PatienceEstimator()
+        self.answered = []
+        self._learns = learns
+        self._open = []
+        self._ids = count()
+        self._rng = random.Random(0)
 
     def send(self, tenant="a", timeout=float("inf"), prompts=1):
         self.now += 1e-6
@@ -32,52 +50,55 @@ class Callers:
         for number in ids:
             output = self._rng.randint(OUTPUT // 2, OUTPUT * 3 // 2)
             self.rig.scheduler.add(request(number, [number], output, tenant, **fields))
-        self._open.append({"ids": ids, "tenant": tenant, "timeout": timeout, "sent": self.now})
+        self._open.append(
+            Call(ids=ids, tenant=tenant, timeout=timeout, sent_at=self.now, started_at=self.now)
+        )
 
     def run(self, seconds, load=0, **caller):
-        """`load` is the rate of random arrivals, as a multiple of capacity."""
-        rate, end, due = (
-            load * self.capacity / caller.get("prompts", 1),
-            self.now + seconds,
-            self.now,
-        )
+        """Steps for so long. `load` is the rate of random arrivals, as a multiple of capacity."""
+        calls_per_second = load * self.capacity / caller.get("prompts", 1)
+        end = self.now + seconds
+        next_arrival = self.now
         while self.now < end:
-            while rate and due <= self.now:
+            while calls_per_second and next_arrival <= self.now:
                 self.send(**caller)
-                due += self._rng.expovariate(rate)
+                next_arrival += self._rng.expovariate(calls_per_second)
             self.rig.step(self.now)
             running = self.rig.scheduler.load().running
             self.now += self._step_seconds(running)
-            self._open = [call for call in self._open if not self._ends(call, running)]
+            self._open = [call for call in self._open if not self._end_if_due(call, running)]
 
     def goodput(self, since, prompts=1):
-        answers = sum(at > since for *_, at in self.answered)
-        return answers * prompts / (self.now - since) / self.capacity
+        """Returns the rate of answered prompts, as a fraction of capacity."""
+        answers = [call for call in self.answered if call.answered_at > since]
+        return len(answers) * prompts / (self.now - since) / self.capacity
 
     def _step_seconds(self, rows):
         return 0.04 + 0.025 * rows
 
-    def _ends(self, call, running):
-        replies = [self.rig.replies[i] for i in call["ids"]]
+    def _end_if_due(self, call, running):
+        """Ends a call that is answered or has timed out, and says whether it did."""
+        replies = [self.rig.replies[i] for i in call.ids]
         if not all(reply.tokens for reply in replies):
-            call["started"] = self.now
+            call.started_at = self.now
         is_answered = all(
             reply.last and reply.last.finish is FinishReason.LENGTH for reply in replies
         )
         if is_answered:
-            self.answered.append((call["tenant"], call["timeout"], call["sent"], self.now))
-        elif self.now - call["sent"] >= call["timeout"]:
-            self.rig.scheduler.abort(call["ids"])
+            call.answered_at = self.now
+            self.answered.append(call)
+        elif self.now - call.sent_at >= call.timeout:
+            self.rig.scheduler.abort(call.ids)
         else:
             return False
-        ending = CallOutcome(
-            submitted_at=call["sent"],
-            started_at=call.get("started", call["sent"]),
+        outcome = CallOutcome(
+            submitted_at=call.sent_at,
+            started_at=call.started_at,
             ended_at=self.now,
             is_disconnect=not is_answered,
         )
         if self._learns:
-            self.estimator.observe(call["tenant"], ending, running)
+            self.estimator.observe(call.tenant, outcome, running)
         return True
 
 
@@ -117,18 +138,23 @@ def test_a_caller_who_waits_gets_everything_even_among_those_who_do_not():
     for _ in range(200):
         callers.send()
     callers.run(200 / callers.capacity + 40, load=3, timeout=12)
-    assert sum(timeout > 12 for _, timeout, *_ in callers.answered) == 200
+    assert len([call for call in callers.answered if call.timeout > 12]) == 200
 
 
-def test_one_tenants_hang_ups_leave_anothers_order_alone():
+def test_one_tenants_disconnects_leave_anothers_order_alone():
     callers = Callers()
     for _ in range(100):
         callers.run(1, load=3, timeout=12)
         callers.send("b")
-    own = [(sent, at) for tenant, _, sent, at in callers.answered if tenant == "b"]
-    assert len(own) > 50
+    calls = [call for call in callers.answered if call.tenant == "b"]
+    assert len(calls) > 50
     assert callers.estimator.patience("b") is None
-    overtaken = [a for a, a_at in own for b, b_at in own if a < b and a_at > b_at + 7.5]
+    overtaken = [
+        earlier
+        for earlier in calls
+        for later in calls
+        if earlier.sent_at < later.sent_at and earlier.answered_at > later.answered_at + 7.5
+    ]
     assert overtaken == []  # By more than the longest run.
 
 
@@ -139,7 +165,8 @@ def test_the_newest_goes_first_but_never_past_a_higher_priority(expires_at, orde
     rig = Rig(slots=1)
     patience = Patience(safe_wait=1, longest_wait=20, expires_at=expires_at)
     for number in range(4):
-        fields = {"arrived_at": 1 + 3 * number, "priority": int(number == 0), "patience": patience}
+        priority = 1 if number == 0 else 0
+        fields = {"arrived_at": 1 + 3 * number, "priority": priority, "patience": patience}
         rig.scheduler.add(request(number, [number], **fields))
     while not rig.scheduler.is_idle:
         rig.step(now=10)
@@ -149,8 +176,8 @@ def test_the_newest_goes_first_but_never_past_a_higher_priority(expires_at, orde
 def test_callers_who_leave_a_reply_that_hardly_queued_teach_nothing():
     estimator = PatienceEstimator()
     for at in range(10):
-        ending = CallOutcome(
+        outcome = CallOutcome(
             submitted_at=at, started_at=at + 0.1, ended_at=at + 5, is_disconnect=True
         )
-        estimator.observe("a", ending, running=1)
+        estimator.observe("a", outcome, running=1)
     assert estimator.patience("a") is None

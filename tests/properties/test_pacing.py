@@ -1,11 +1,12 @@
-"""Prompts ride along with few decodes, and take whole steps otherwise."""
+"""Prefill chunks are small beside a few decodes, and fill the step otherwise."""
 
 import pytest
 
 from tests.support.rig import Rig, request
 
 
-def next_step(decodes, prompts, length, pace=16):
+def next_step_tokens(decodes, prompts, length, pace=16):
+    """Returns the tokens of the first step after `prompts` of this `length` join `decodes`."""
     rig = Rig(pages=2000, slots=16, step_tokens=100, pace=pace)
     for index in range(decodes):
         rig.scheduler.add(request(index, [1], 50))
@@ -19,12 +20,12 @@ def next_step(decodes, prompts, length, pace=16):
 @pytest.mark.parametrize(
     ("decodes", "prompts", "length", "tokens"),
     [(2, 2, 200, 16), (0, 2, 200, 100), (2, 3, 200, 100), (1, 1, 4096, 16), (1, 1, 4097, 100)],
-    ids=["paced", "nobody decodes", "a crowd", "256 steps", "a longer backlog"],
+    ids=["paced", "nobody decodes", "many requests", "256 steps", "a longer backlog"],
 )
 def test_a_steps_tokens(decodes, prompts, length, tokens):
-    assert next_step(decodes, prompts, length) == tokens
+    assert next_step_tokens(decodes, prompts, length) == tokens
 
 
 @pytest.mark.parametrize("pace", [0, 400])
 def test_no_pace_passes_the_chunk_size(pace):
-    assert next_step(2, 2, 200, pace) == 100
+    assert next_step_tokens(2, 2, 200, pace) == 100

@@ -19,7 +19,7 @@ class Card(NamedTuple):
     usable_bytes: int  # What CUDA may allocate, its own context included.
     shape: str
     overrides: dict
-    least_tokens: int
+    min_pool_tokens: int
 
 
 SMALL_CARDS = {

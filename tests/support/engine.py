@@ -33,6 +33,8 @@ FREE_DRAFTS = DraftCosts(
 
 @dataclass
 class Reply:
+    """The outputs of one sequence, joined."""
+
     tokens: list = field(default_factory=list)
     output_logprobs: list = field(default_factory=list)
     prompt_logprobs: list = field(default_factory=list)
@@ -55,7 +57,7 @@ class Reply:
 
     @property
     def logprobs(self):
-        return [score.logprob for score in self.prompt_logprobs + self.output_logprobs]
+        return [entry.logprob for entry in self.prompt_logprobs + self.output_logprobs]
 
 
 def start_engine(*args, **options):
@@ -63,7 +65,7 @@ def start_engine(*args, **options):
 
 
 def engine_config(folder, algorithm=None, draft_folder=None, flags=(), **options):
-    """With an algorithm of speculation, it verifies as many drafts as it can."""
+    """Returns a small CPU engine's config. With `algorithm`, it verifies every draft it can."""
     model, _ = read_model(str(folder), Settings(**dict(flags)))
     if algorithm:
         path = draft_folder and str(draft_folder)
@@ -75,8 +77,8 @@ def engine_config(folder, algorithm=None, draft_folder=None, flags=(), **options
     return EngineConfig(model, **defaults | options)
 
 
-def counted(counter):
-    """The value of one of an engine's counters."""
+def counter_value(counter):
+    """Returns the value of one of an engine's counters."""
     return counter.collect()[0].samples[0].value
 
 
@@ -85,6 +87,7 @@ def random_prompt(length, seed):
 
 
 def ask(prompt, count, n=1, prompt_from=None, **sampling):
+    """Returns the fields of a `Request` for `count` tokens with logprobs, all but its id."""
     return {
         "prompt": prompt,
         "sampling": Sampling(count, **sampling),
@@ -93,52 +96,55 @@ def ask(prompt, count, n=1, prompt_from=None, **sampling):
     }
 
 
-def constrained(kind, linger=0, **source):
+def constrained(kind, min_tokens=0, **source):
+    """Returns the request field for a grammar, given as a format of xgrammar's structural tags."""
     tag = json.dumps({"type": "structural_tag", "format": {"type": kind, **source}})
-    return {"constraint": Constraint(tag, ENDS, linger)}
+    return {"constraint": Constraint(tag, ENDS, min_tokens)}
 
 
 def grammar_config(model, folder):
-    """And the bytes of each token."""
+    """Returns a `GrammarConfig` for the model's vocabulary, and the bytes of each token."""
     vocabulary = Vocabulary(Tokenizer.from_file(str(model / "tokenizer.json")))
     tokens = [b"" if i <= END else vocabulary.bytes_of(i) for i in range(TOKENS)]
     (folder / "vocabulary").write_bytes(msgspec.msgpack.encode(GrammarVocabulary(tokens, [END])))
     return GrammarConfig(str(folder / "vocabulary")), tokens
 
 
-def generate(engine, asks, steps_between=0):
-    """One reply for each sequence, in order."""
-    replies, total = defaultdict(Reply), 0
+def generate(engine, requests, steps_between=0):
+    """Runs the requests to their end, and returns a `Reply` for each sequence, in order."""
+    replies = defaultdict(Reply)
+    num_sequences = 0
 
     def step():
         engine.loop.step()
         for output in engine.scheduler.outputs.take().get(0, []):
             replies[output.id].add(output)
 
-    for fields in asks:
-        engine.scheduler.add(Request(total, **fields))
-        total += fields["n"]
+    for fields in requests:
+        engine.scheduler.add(Request(num_sequences, **fields))
+        num_sequences += fields["n"]
         for _ in range(steps_between):
             step()
     while not engine.scheduler.is_idle:
         step()
     engine.scheduler.check()
     assert engine.scheduler.load().kv_tokens_in_use == 0
-    return [replies[index] for index in range(total)]
+    return [replies[index] for index in range(num_sequences)]
 
 
-def assert_equal_to_reference(reference, asks, replies):
-    for fields, reply in zip(asks, replies, strict=True):
-        tokens, count = fields["prompt"] + reply.tokens, fields["sampling"].max_tokens
-        table = reference.logits(tokens)[:-1].log_softmax(-1)
-        best = table[:, : reference.sampled].topk(3)
-        assert reply.tokens == best.indices[len(table) - count :, 0].tolist()
+def assert_equal_to_reference(reference, requests, replies):
+    """Asserts that greedy replies have the reference's tokens, logprobs and top logprobs."""
+    for fields, reply in zip(requests, replies, strict=True):
+        tokens = fields["prompt"] + reply.tokens
+        max_tokens = fields["sampling"].max_tokens
+        logprobs = reference.logits(tokens)[:-1].log_softmax(-1)
+        best = logprobs[:, : reference.sampled].topk(3)
+        assert reply.tokens == best.indices[len(logprobs) - max_tokens :, 0].tolist()
         first = fields["logprob_options"].prompt_from
-        first = len(fields["prompt"]) - 1 if first is None else first
-        assert reply.logprobs == pytest.approx(
-            reference.logprobs(tokens)[first:].tolist(), abs=1e-3
-        )
-        tops = torch.tensor(
-            [score.top_logprobs for score in reply.prompt_logprobs + reply.output_logprobs]
-        )
-        torch.testing.assert_close(tops, best.values[first:], atol=1e-3, rtol=0)
+        if first is None:
+            first = len(fields["prompt"]) - 1
+        expected = reference.logprobs(tokens)[first:].tolist()
+        assert reply.logprobs == pytest.approx(expected, abs=1e-3)
+        entries = reply.prompt_logprobs + reply.output_logprobs
+        top_logprobs = torch.tensor([entry.top_logprobs for entry in entries])
+        torch.testing.assert_close(top_logprobs, best.values[first:], atol=1e-3, rtol=0)

@@ -57,7 +57,7 @@ def sample(context, seed):
     return hash((tuple(context), seed)) % VOCABULARY
 
 
-def naive(request, index):
+def naive_output(request, index):
     """The output of one of a request's sequences, computed with no scheduler and no cache."""
     tokens = list(request.prompt)
     for _ in range(request.sampling.max_tokens):
@@ -216,7 +216,7 @@ class Rig:
         slots=8,
         step_tokens=64,
         depth=1,
-        share=True,
+        prefix_caching=True,
         adapter_slots=4,
         read_steps=0,
         drafter=None,
@@ -237,7 +237,7 @@ class Rig:
             num_slots=slots,
             step_tokens=step_tokens,
             pace=pace,
-            enable_prefix_caching=share,
+            enable_prefix_caching=prefix_caching,
             shared_prefix_min_saved_tokens=min_saved_tokens,
             adapter_slots=adapter_slots,
             adapter_space=ARENA,

@@ -157,7 +157,7 @@ def replies_validate(server, count, max_tokens):
         }
         fields = {"temperature": 1, "seed": seed, "max_tokens": max_tokens, "response_format": form}
         body = fields | {"messages": "Some JSON."}
-        # On a CPU, a long reply in this crowd takes minutes.
+        # On a CPU, a long reply in this batch takes minutes.
         response = server.http.post("/v1/chat/completions", json=body, timeout=500)
         if response.status_code == 500:
             assert_refused_for_a_name(server, body, schema)

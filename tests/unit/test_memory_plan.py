@@ -36,7 +36,7 @@ def size_for(monkeypatch):
 @pytest.mark.parametrize("card", SMALL_CARDS.values(), ids=SMALL_CARDS)
 def test_a_small_card_keeps_room_for_its_kv_pool(size_for, card):
     sizes = size_for(card.usable_bytes, card.shape, card.overrides)
-    assert sizes.runner.max_length >= card.least_tokens
+    assert sizes.runner.max_length >= card.min_pool_tokens
 
 
 @pytest.mark.parametrize("shape", [path.name for path in SHAPES.iterdir()])

@@ -1,4 +1,4 @@
-"""Callers who keep an appliance busy, and count what it has acknowledged."""
+"""Clients that keep a server busy, and count what it has acknowledged."""
 
 import random
 import threading
@@ -11,17 +11,24 @@ from tests.support.ledger import BUDGET
 from tests.support.server import bearer, events
 
 
-class Crowd:
-    """Each request has one of a few seeds, so that every reply has a known right answer."""
+class Traffic:
+    """Threads that generate text and create keys, until the `with` block ends.
+
+    Each request has one of a few seeds, so that every reply has a known right answer.
+    """
 
     def __init__(self, server, callers=4):
-        self.server, self.key = server, server.new_key(token_budget=BUDGET)
-        self.counts, self.made_keys, self.wrong = Counter(), [], []
+        self.server = server
+        self.key = server.new_key(token_budget=BUDGET)
+        self.counts = Counter()  # By outcome: "answered", "refused" or "broken".
+        self.made_keys = []
+        self.wrong = []  # The replies that no fault excuses.
         self._answers = [
             server.post("/generate", **self._body(seed))["output_ids"] for seed in range(4)
         ]
-        self._stop, self._lock = threading.Event(), threading.Lock()
-        self._threads = [threading.Thread(target=self._ask, args=[i]) for i in range(callers)]
+        self._stop = threading.Event()
+        self._lock = threading.Lock()
+        self._threads = [threading.Thread(target=self._generate, args=[i]) for i in range(callers)]
         self._threads.append(threading.Thread(target=self._make_keys))
 
     def __enter__(self):
@@ -38,29 +45,31 @@ class Crowd:
         params = {"max_new_tokens": 40, "ignore_eos": True, "temperature": 1, "sampling_seed": seed}
         return {"input_ids": [9 + seed] * 20, "sampling_params": params}
 
-    def _ask(self, caller):
+    def _generate(self, caller):
         rng = random.Random(caller)
         with httpx.Client(headers=bearer(self.key["secret"]), timeout=120) as http:
             while not self._stop.is_set():
-                body = self._body(seed := rng.randrange(4)) | {"stream": bool(caller % 2)}
+                seed = rng.randrange(4)
+                body = self._body(seed) | {"stream": caller % 2 == 1}
                 try:
                     reply = http.post(f"{self.server.url}/generate", json=body)
                 except httpx.TransportError as error:
                     outcome = "refused" if isinstance(error, httpx.ConnectError) else "broken"
                 else:
-                    outcome = self._judge(reply, body["stream"], seed)
+                    outcome = self._check_reply(reply, body["stream"], seed)
                 with self._lock:
                     self.counts[outcome] += 1
                 self._stop.wait(0 if outcome == "answered" else 0.2)
 
-    def _judge(self, reply, is_stream, seed):
+    def _check_reply(self, reply, is_stream, seed):
+        """Returns the call's outcome, and keeps the reply if it is wrong."""
         if reply.status_code == 503 and "during this request" not in reply.text:
             return "refused"
         if not reply.is_success:
             self.wrong.append(reply.text)
-        elif (last := events(reply)[-1] if is_stream else reply.json()).get(
-            "output_ids"
-        ) != self._answers[seed]:
+            return "answered"
+        last = events(reply)[-1] if is_stream else reply.json()
+        if last.get("output_ids") != self._answers[seed]:
             self.wrong.append(last)
         return "answered"
 
