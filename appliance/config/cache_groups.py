@@ -19,11 +19,11 @@ class CacheGroupSpec:
     layers: tuple[int, ...]  # Among all of the model's.
 
     def layers_in(self, stage_layers: range) -> list[int]:
-        """Those of its layers that one pipeline stage has."""
+        """Returns the group's layers that lie in one pipeline stage."""
         return [layer for layer in self.layers if layer in stage_layers]
 
     def page_bytes(self, stage_layers: range, itemsize: int) -> int:
-        """The size of one page in all of its layers that a pipeline stage has."""
+        """Returns the size of one page, over the group's layers in one pipeline stage."""
         attention = self.attention
         token_values = attention.kv_parts * attention.num_kv_heads * attention.head_dim
         return len(self.layers_in(stage_layers)) * PAGE_SIZE * token_values * itemsize

@@ -28,7 +28,7 @@ class Communicator:
         parallel: ParallelConfig = SINGLE_RANK,
         rendezvous: Rendezvous | None = None,
     ) -> None:
-        """With a rendezvous, it blocks until all ranks have connected their groups."""
+        """Blocks, if given a rendezvous, until all ranks have connected their groups."""
         self.device = device
         self.parallel = parallel
         self.allows_graphs = True

@@ -15,12 +15,16 @@ from appliance.protocol.plan import FULL_ATTENTION, PAGE_SIZE, PageCopy, Plan
 
 @dataclass(slots=True)
 class DPTokenSelection:
-    """Those of a step's tokens that this rank attends for."""
+    """The tokens of a step whose attention this DP-attention rank computes."""
 
     local_indices: Tensor  # For each of this rank's tokens, its index among all.
     inverse_indices: Tensor  # For each of all tokens, its index among this rank's, or -1.
-    num_local_tokens: int = 0  # A CUDA graph takes as many as the step has, and 0 says so.
+    num_local_tokens: int = 0  # 0 in a CUDA graph, which takes as many as the whole step has.
     lora: Lora | None = None  # The LoRA mapping of this rank's tokens.
+
+    def num_selected(self, num_step_tokens: int) -> int:
+        """Returns how many of `local_indices` a forward pass reads."""
+        return self.num_local_tokens or num_step_tokens
 
 
 class DPAttention:

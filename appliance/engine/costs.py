@@ -69,7 +69,7 @@ class StepCost:
 
 
 def _attended(plan: Plan, window: int) -> tuple[int, int]:
-    """In one layer: the tokens whose KV is read, and the pairs of a query and a key."""
+    """Returns one layer's number of tokens whose KV is read, and of query-key pairs."""
     first_prefill = plan.num_single_token_rows
     visible = plan.seq_lens[:first_prefill]
     if window:

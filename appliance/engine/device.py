@@ -42,7 +42,7 @@ def start_cuda(gpu_id: int) -> None:
 
 
 def choose_device(config: EngineConfig) -> torch.device:
-    """Also makes it the process's device, and sets torch's threads for it."""
+    """Chooses the rank's device, makes it the process's, and sets torch's threads for it."""
     if not wants_gpu(config.device):
         if config.rendezvous.num_local_ranks > 1:
             torch.set_num_threads(

@@ -22,7 +22,7 @@ from appliance.weight_sync.registry import WeightRegistry
 
 @dataclass(frozen=True, kw_only=True)
 class KVSharing:
-    """Those of the parts that are turned on, and the scheduler's connector to them."""
+    """KV events, offloading and transfer where enabled, and the scheduler's connector to them."""
 
     connector: KVConnector | None = None
     events: KVCacheEvents | None = None

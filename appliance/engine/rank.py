@@ -53,7 +53,7 @@ class LoadedRank:
         return self.has_cuda_kernels and not has_mla(config.model.decoder)
 
     def runner_builder(self) -> RunnerBuilder:
-        """For a decoder."""
+        """Returns the builder of a decoder's runner. An encoder has none."""
         model = self.model.model
         assert not isinstance(model, Encoder)
         return RunnerBuilder(
@@ -66,7 +66,7 @@ class LoadedRank:
         )
 
     def build_runner(self, workers: Workers) -> Runner:
-        """For rank 0."""
+        """Builds the runner of rank 0, for a decoder or an encoder."""
         loaded = self.model
         if isinstance(loaded.model, Encoder):
             return EncoderRunner(loaded.model, self.plan.runner.pooling or "cls", self.plan.device)

@@ -48,7 +48,7 @@ class Reporter:
         self._dead_frontends: list[int] = []
         self._next_heartbeat = 0.0
 
-    def greet(self, number: int, peer: Peer) -> None:
+    def add_frontend(self, number: int, peer: Peer) -> None:
         """Adds a frontend, and tells it the engine's state and sizes."""
         self._frontends.setdefault(number, _Frontend(peer)).peer = peer
         self._send({}, with_heartbeat=True)

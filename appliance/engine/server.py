@@ -103,7 +103,7 @@ class EngineServer:
                 if bootstrap_server:
                     bootstrap_server.abort(ids)
             case Hello(frontend):
-                self._reporter.greet(frontend, peer)
+                self._reporter.add_frontend(frontend, peer)
             case Command(_, action) if isinstance(action, TrainerAction):
                 self._trainer_commands.start(message, action, partial(self._socket.send, peer))
             case Command():

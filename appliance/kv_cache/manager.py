@@ -40,7 +40,7 @@ class SequencePages:
 
     @property
     def full_pages(self) -> list[int]:
-        """Its pages of the full-attention group. An encoder's sequence has none."""
+        """The sequence's pages in the full-attention group. An encoder's sequence has none."""
         return self.tables[FULL_ATTENTION].pages if self.tables else []
 
 
@@ -234,7 +234,7 @@ class KVCacheManager:
 
 
 def _presence(group: int, nodes: list[Node], on_host: list[HostEntry]) -> Iterator[bool]:
-    """For each page of a prefix, whether one cache group has it."""
+    """Yields, for each page of a prefix, whether one cache group has it."""
     for node in nodes:
         yield node.pages[group] != NULL_PAGE
     for entry in on_host:

@@ -69,7 +69,7 @@ class Mixer(ABC):
     ) -> MixerOutput:
         """Mixes only this rank's tokens, and lets the all-reduce gather those of the others."""
         local_context = replace(context, lora=tokens.lora) if context.lora else context
-        local_indices = tokens.local_indices[: tokens.num_local_tokens or len(hidden)]
+        local_indices = tokens.local_indices[: tokens.num_selected(len(hidden))]
         inverse_indices = tokens.inverse_indices[: len(hidden)]
         normed = self._norm.forward(hidden, residual)
         projected = self.in_proj.forward(normed[local_indices], local_context)

@@ -62,7 +62,7 @@ class MRope:
         if deltas is None:
             return context
         if dp_tokens := context.buffers.dp_tokens:
-            deltas = deltas[:, dp_tokens.local_indices[: dp_tokens.num_local_tokens or num_tokens]]
+            deltas = deltas[:, dp_tokens.local_indices[: dp_tokens.num_selected(num_tokens)]]
         else:
             deltas = deltas[:, :num_tokens]
         positions = context.layer_caches[0].batch.positions[: deltas.shape[1]]
@@ -92,7 +92,8 @@ def _interpolation_weights(spec: RopeSpec, frequencies: Tensor) -> Tensor:
         if spec.truncate:
             first, last = math.floor(first), math.ceil(last)
         first, last = max(first, 0), min(last, spec.rotary_dim - 1)
-        return ((torch.arange(num_pairs) - first) / (last - first or 1e-3)).clamp(0, 1)
+        blended_range = last - first if last != first else 1e-3
+        return ((torch.arange(num_pairs) - first) / blended_range).clamp(0, 1)
     return torch.ones(num_pairs) if spec.kind == "linear" else torch.zeros(num_pairs)
 
 

@@ -61,7 +61,7 @@ class RoutedExperts:
         parallel = communicator.parallel
         ep_rank = parallel.moe_ep.rank
         sizes = [tensor.nbytes for tensor in self._slots[0].values()]
-        arrivals = {}  # A slot is written only when all have been read.
+        received = {}  # By slot. None is written until all have been read.
         for target in np.flatnonzero(old != new):
             source = np.flatnonzero(old == new[target])[0]
             source_rank, source_slot = divmod(int(source), len(self._slots))
@@ -72,8 +72,8 @@ class RoutedExperts:
                 data = self._slot_table.new_empty(sum(sizes), dtype=torch.uint8)
             communicator.broadcast_expert(data, source_rank)
             if target_rank == ep_rank:
-                arrivals[target_slot] = data.split_with_sizes(sizes)
-        for slot, parts in arrivals.items():
+                received[target_slot] = data.split_with_sizes(sizes)
+        for slot, parts in received.items():
             for tensor, part in zip(self._slots[slot].values(), parts, strict=True):
                 as_bytes(tensor).copy_(part)
         for name in self._named_tensors(old):

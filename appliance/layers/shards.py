@@ -48,7 +48,9 @@ def shard_adapter(
 
     `matrices` has each module's A as [LoRA rank, inputs], and its B as [LoRA rank, outputs].
     """
-    shardings: dict[str, Sharding | None] = {} if parallel.rank else {EMBEDDING: None, HEAD: None}
+    shardings: dict[str, Sharding | None] = {}
+    if parallel.rank == 0:
+        shardings = {EMBEDDING: None, HEAD: None}
     for index in parallel.stage_layers(spec.num_layers):
         shardings |= {name: module.sharding for name, module in layer_modules(spec, index).items()}
     shards = {}

@@ -117,7 +117,7 @@ class _Builder:
     def build(self, config: EngineConfig) -> LoadedModel:
         built = self._build_target(config.model)
         draft = config.speculation.model if config.speculation else None
-        if not draft or self.communicator.parallel.rank:
+        if not draft or self.communicator.parallel.rank > 0:
             return built
         single_rank = replace(self, communicator=Communicator(self.communicator.device))
         draft_model, draft_weights = single_rank._build_draft(draft.spec, built.model)
@@ -136,7 +136,8 @@ class _Builder:
             return LoadedModel(model=model, weights=table)
 
         generates = spec.always_loads_lm_head or not info.pooling
-        tower = self._build_tower(info) if info.media and not params.parallel.rank else None
+        has_tower = info.media is not None and params.parallel.rank == 0
+        tower = self._build_tower(info) if has_tower else None
         decoder = Decoder(params, self._env(spec), generates=generates)
         if not self.checksum:
             weights = DecoderWeights(spec, params, generates=generates, tower=tower)

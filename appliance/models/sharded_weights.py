@@ -37,7 +37,7 @@ class ShardedWeights(DecoderWeights):
         self.parallel = params.parallel
         self.global_params = global_params
         self.global_tensors = global_params.tensors | (tower.tensors if tower else {})
-        # The checksums of whole tensors, of those that this rank is the one to take.
+        # The checksums of whole tensors, for those that `on_loaded` assigns to this rank.
         self.checksums: dict[str, int] = {}
         self._checksum = checksum
         self._routed_experts = routed_experts
@@ -89,7 +89,7 @@ class ShardedWeights(DecoderWeights):
         return [rank for rank in stage if expert in local_experts(self._expert_maps[layer], rank)]
 
     def on_loaded(self, name: str, tensor: Tensor) -> None:
-        """Takes the tensor's checksum. The ranks that share a tensor take turns, by its name."""
+        """Takes the tensor's checksum. For a sharded one, a hash of its name picks the rank."""
         shard = self.tensors[name]
         sharding = self._placement(name).sharding
         if not sharding or shard.shape == tensor.shape:
@@ -102,7 +102,8 @@ class ShardedWeights(DecoderWeights):
     def move_experts(self, layer: int, experts: list[int], communicator: Communicator) -> None:
         """Gives a layer a new expert map. All ranks call this together, with no step in flight."""
         old = self._expert_maps[layer]
-        new = self._expert_maps[layer] = np.array(experts)
+        new = np.array(experts)
+        self._expert_maps[layer] = new
         if layer in self._routed_experts:
             self._routed_experts[layer].move(old, new, communicator)
 

@@ -32,7 +32,7 @@ _PROBE_TOLERANCE = 0.02
 def _attention(
     module: nn.Module, q: Tensor, k: Tensor, v: Tensor, attention_mask: Any = None, **options: Any
 ) -> tuple[Tensor, None]:
-    """The attention that `transformers` calls. It hands over to the pass's `paged` argument."""
+    """The attention that `transformers` calls. It delegates to the pass's `paged` argument."""
     if options.get("is_causal") is None:
         options["is_causal"] = getattr(module, "is_causal", True)
     return options.pop("paged")(q, k, v, attention_mask=attention_mask, **options), None
@@ -154,7 +154,7 @@ class TransformersDecoder:
         def paged(
             q: Tensor, k: Tensor, v: Tensor, scaling: float | None = None, **_: Any
         ) -> Tensor:
-            # The kernel scales by the usual 1 / sqrt(head_dim), so the queries take the rest.
+            # The kernel scales by 1 / sqrt(head_dim), so the queries get any further factor.
             factor = scaling * q.shape[3] ** 0.5 if scaling else 1
             if abs(factor - 1) > 1e-6:
                 q = q * factor
@@ -177,7 +177,7 @@ class TransformersDecoder:
     def _probe(self) -> None:
         """Refuses a model that would compute wrongly on our attention, by three trial passes.
 
-        Each layer must attend once, as the config implies, and tokens must meet nowhere else.
+        Each layer must attend once, as the config implies, and nothing else may mix tokens.
         """
         calls: list[_AttentionCall] = []
 
@@ -197,7 +197,7 @@ class TransformersDecoder:
             self.compute_logits(by_id.to(self._model.dtype), None)
         except Exception as error:  # Whatever its code does with what it did not expect.
             raise self._refusal(f"it fails on our attention ({first_line(error)[:120]})") from None
-        if calls != 3 * self._expected_calls():
+        if calls != 3 * self._expected_calls():  # Once for each pass.
             raise self._refusal("its layers do not attend as its config implies")
         if (by_id[:3] - by_id[repeats]).norm() > _PROBE_TOLERANCE * by_id[:3].norm():
             raise self._refusal("its tokens meet outside attention, or ignore their positions")

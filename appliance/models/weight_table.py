@@ -55,7 +55,7 @@ class WeightTable(ABC):
         return tensor
 
     def on_loaded(self, name: str, tensor: Tensor) -> None:
-        """Is called with each tensor of the first weights, once this rank's shard is in place."""
+        """A hook for each tensor loaded at startup, called once this rank's shard is in place."""
         return
 
     def finish_loading(self) -> None:

@@ -154,7 +154,7 @@ class EngineClient:
                 tasks.create_task(replica.run_watchdog())
 
     def _choose_replica(self, request: Request) -> Replica:
-        """Only replicas with the newest weights serve, so that no two replies mix versions."""
+        """Picks a replica among those with the newest weights, so that replies mix no versions."""
         if request.replica is not None:
             return self.replicas[request.replica]
         if len(self.replicas) == 1:

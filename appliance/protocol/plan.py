@@ -48,7 +48,7 @@ class HostAdapter(Protocol):
 
     @property
     def size(self) -> int:
-        """In elements of the device's arena."""
+        """The adapter's size, in elements of the device's arena."""
 
 
 class GrammarMatcher(Protocol):

@@ -129,7 +129,7 @@ class Request(Struct, frozen=True, tag=True):
 
     @property
     def media_hashes(self) -> dict[int, int]:
-        """By position, what the prefix cache uses for each media item's first token.
+        """The prefix cache's key for each media item's first token, by its position.
 
         The value is the item's digest, made negative so that it equals no token id.
         """

@@ -39,7 +39,7 @@ class RunnerBuilder:
     def model_runner(
         self, workers: Workers, tower: MediaEncoder | None, draft_model: CausalLM | None
     ) -> ModelRunner:
-        """For rank 0."""
+        """Builds the runner of rank 0, which samples and drives the other ranks."""
         config = self.config
         buffers = self._buffers()
         drafter = new_drafter(config, draft_model, self.kernels, buffers) if draft_model else None
@@ -68,7 +68,7 @@ class RunnerBuilder:
         )
 
     def worker_stage(self) -> tuple[DeviceState, Stage]:
-        """For any other rank."""
+        """Builds the device state and the stage of a rank other than 0."""
         buffers = self._buffers()
         state = self._state(buffers, extra_pools=[])
         return state, Stage(self.model, state, self._link(buffers))

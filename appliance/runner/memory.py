@@ -16,7 +16,7 @@ _CGROUP_FILES = (
 
 
 def free_and_total(device: torch.device) -> tuple[int, int]:
-    """In bytes. On the CPU, they respect the container's limit."""
+    """Returns the device's free and total bytes, on the CPU within the container's limit."""
     if device.type == "cuda":
         return torch.cuda.mem_get_info(device)
     host = psutil.virtual_memory()

@@ -65,7 +65,7 @@ class Sampler:
         return rows, PendingLogprobs(scaled, tokens[index], options, self._sampled_ids)
 
     def prompt_logprobs(self, logits: Tensor, slot: int, start: int) -> PendingLogprobs:
-        """From the logits of a prompt's positions from `start` on, those of the tokens after."""
+        """Takes each next prompt token's logprob from the logits at positions from `start` on."""
         next_tokens = self._slots.tokens[slot, start + 1 : start + 1 + len(logits)]
         options = [self._logprob_requests[slot].options] * len(logits)
         return PendingLogprobs(logits, next_tokens, options, self._sampled_ids)

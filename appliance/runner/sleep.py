@@ -42,7 +42,7 @@ class _Region:
     """
 
     def __init__(self, tensors: Iterable[Tensor], *, keeps_values: bool) -> None:
-        """With `keeps_values` they wait in host memory. Without, they come back as zeros."""
+        """`keeps_values` saves the tensors in host memory. Otherwise they come back as zeros."""
         storages = {t.untyped_storage().data_ptr(): t.untyped_storage() for t in tensors}
         self._blocks = [
             torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)

@@ -69,7 +69,7 @@ class Stage:
             tokens = dp_attention.tokens
             tokens.lora = None
             if lora:
-                num_local_tokens = tokens.num_local_tokens or num_tokens
+                num_local_tokens = tokens.num_selected(num_tokens)
                 tokens.lora = self._adapters.for_local_rows(local_plan, num_local_tokens)
 
         hidden = self.graphs.run(

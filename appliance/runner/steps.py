@@ -36,7 +36,10 @@ class ForwardOutput:
     draft_rows: DraftRows | None = None
 
     def draft_tokens(self) -> dict[int, list[int]]:
-        """By the row that they follow. It waits for the draft model, and not for the target."""
+        """Returns the draft tokens, by the row that they follow.
+
+        The call waits for the draft model, and not for the target model.
+        """
         return self.draft_rows.read_tokens() if self.draft_rows else {}
 
 

@@ -53,7 +53,7 @@ class OfflinePacer:
         self._num_quiet_steps += 1
 
     def budget(self, *, has_online_decodes: bool) -> int:
-        """In tokens."""
+        """Returns the number of tokens that offline work may take in the next step."""
         is_busy = has_online_decodes or self._num_quiet_steps < _QUIET_STEPS
         share = _BUSY_SHARE if is_busy else _QUIET_SHARE
         return max(int(self._step_tokens * share), 1)

@@ -67,7 +67,10 @@ def _find_prefixes(rows: Rows, min_saved_tokens: int) -> list[Prefix]:
 
 
 def _shared_length(left: list[int], right: list[int]) -> int:
-    """In whole units. Two sequences that have one page have the same tokens up to its end."""
+    """Returns the tokens that two page tables share, rounded down to a `PREFIX_UNIT`.
+
+    Two sequences that have the same page have the same tokens up to its end.
+    """
     last_pages = range(_PAGES_PER_UNIT - 1, min(len(left), len(right)), _PAGES_PER_UNIT)
     num_units = bisect_left(last_pages, x=True, key=lambda index: left[index] != right[index])
     return num_units * PREFIX_UNIT

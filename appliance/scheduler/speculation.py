@@ -69,7 +69,7 @@ class DraftPlanner:
         self._proposers[sequence.slot] = proposers
 
     def choose(self, decodes: list[Sequence]) -> tuple[dict[Sequence, list[int]], bool]:
-        """For a step with no prefill: the draft tokens, and whether the draft model keeps up."""
+        """Returns a decode step's draft tokens, and whether the step updates the drafter."""
         costs = self._config.costs
         max_rows = len(costs.step) - 1
         proposers = {s: self._proposers[s.slot] for s in decodes if s.slot in self._proposers}

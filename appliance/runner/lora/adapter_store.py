@@ -90,7 +90,7 @@ class AdapterStore:
             return self._futures[digest]
 
     def fetch_blank(self, _digest: str) -> Future[HostAdapter]:
-        """For warming up: an adapter that changes nothing, yet runs the kernels that any does."""
+        """Returns an adapter for the warmup, which changes nothing but runs the LoRA kernels."""
         future = Future[HostAdapter]()
         future.set_result(PackedAdapter(self._shards({}), changes_head=True))
         return future

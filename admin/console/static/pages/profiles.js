@@ -98,7 +98,7 @@ function Sessions() {
         <${Field} label="Steps to record" name="steps" type="number" min="1" defaultValue="20"
           placeholder="Until stopped" />
         <button class="primary">Start a profile</button>
-        <${Check} name="by_stage" label="Prompt and decode steps apart" />
+        <${Check} name="by_stage" label="Separate prefill and decode steps" />
       </form>
       <${Notice}>${action.error?.message}<//>
       <${PagedTable} label="Profiles" pages=${pages} columns=${columns}

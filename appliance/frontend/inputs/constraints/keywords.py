@@ -1,4 +1,4 @@
-"""For each JSON type, narrows a schema's keywords to the forms that a grammar enforces.
+"""Narrows a schema's keywords, for each JSON type, to the forms that a grammar enforces.
 
 Each `narrow_*` function removes the keywords that it enforces from `remaining`, so what is left
 there is unenforced. It returns None if no value satisfies them.

@@ -1,4 +1,4 @@
-"""For each kind of vision or audio tower: its input, and what an item's placeholder becomes."""
+"""Media processors, which make each kind of tower's input and expand an item's placeholder."""
 
 import hashlib
 from collections.abc import Callable
