@@ -37,10 +37,10 @@ def measure_footprint(
     groups: list[CacheGroupSpec] = []
     page_bytes: list[int] = []
     if decoder:
-        own = local_spec(decoder, parallel)
-        specs = [own]
-        groups = cache_groups(own, config.swa_full_tokens_ratio)
-        stage_layers = parallel.stage_layers(own.num_layers)
+        local = local_spec(decoder, parallel)
+        specs = [local]
+        groups = cache_groups(local, config.swa_full_tokens_ratio)
+        stage_layers = parallel.stage_layers(local.num_layers)
         page_bytes = [group.page_bytes(stage_layers, kv_dtype.itemsize) for group in groups]
         if parallel.rank == 0:
             draft = config.speculation.model if config.speculation else None

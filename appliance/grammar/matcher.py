@@ -99,7 +99,7 @@ class _Matcher:
             self._fill_row(masks, index + num_accepted, num_accepted)
         self._roll_back(num_accepted)
 
-    def forced(self, most: int) -> list[int]:
+    def forced(self, max_tokens: int) -> list[int]:
         """The next tokens, up to a limit, for as long as the grammar leaves no choice of text.
 
         xgrammar's own search for forced text does not end if the text does not.
@@ -108,7 +108,7 @@ class _Matcher:
         if not (self._budget.permits(self._grammar) and self._accept_new_tokens()):
             return tokens
         mask = np.empty((1, cdiv(len(self._grammar.token_bytes), 32)), np.int32)
-        while len(tokens) < most and self._fill_row(mask, 0, len(tokens)):
+        while len(tokens) < max_tokens and self._fill_row(mask, 0, len(tokens)):
             token = self._forced_token(mask[0])
             if token is None or not self._accept(token):
                 break

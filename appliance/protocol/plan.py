@@ -60,7 +60,7 @@ class GrammarMatcher(Protocol):
         The masks after `index` are for what may follow each of `drafts`.
         """
 
-    def forced(self, most: int) -> list[int]:
+    def forced(self, max_tokens: int) -> list[int]:
         """The next tokens, for as long as the grammar leaves no choice of text."""
 
 

@@ -62,7 +62,7 @@ class LogitsProcessor:
         if not rows:
             return
         ids, values = zip(*(self._biases[plan.slots[row]] for row in rows), strict=True)
-        row_of_each = upload(np.repeat(rows, [len(own) for own in ids]), logits.device)
+        row_of_each = upload(np.repeat(rows, [len(row_ids) for row_ids in ids]), logits.device)
         logits[row_of_each, torch.cat(ids)] += torch.cat(values)
 
     def _forbid_early_stops(self, logits: Tensor, requests: dict[int, Request]) -> None:

@@ -73,8 +73,8 @@ class ModelRunner:
     def load_adapters(self, loads: list[AdapterLoad]) -> None:
         for slot, offset, adapter in loads:
             assert isinstance(adapter, PackedAdapter)
-            own, *others = adapter.shards
-            self.state.adapters.load(slot, offset, own, changes_head=adapter.changes_head)
+            local_shard, *others = adapter.shards
+            self.state.adapters.load(slot, offset, local_shard, changes_head=adapter.changes_head)
             for rank, shard in enumerate(others, 1):
                 task = LoadAdapter(slot, offset, to_bytes(shard.values), shard.table.tolist())
                 self._workers.send(task, rank)

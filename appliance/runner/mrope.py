@@ -30,8 +30,10 @@ class MRopeDeltas:
         start = 0
         for slot, query_len, end in zip(plan.slots, plan.query_lens, plan.seq_lens, strict=True):
             if slot in self._by_slot:  # All positions of the output take the last delta.
-                own = self._by_slot[slot].take(range(end - query_len, end), axis=1, mode="clip")
-                deltas[:, start : start + query_len] = own
+                slot_deltas = self._by_slot[slot].take(
+                    range(end - query_len, end), axis=1, mode="clip"
+                )
+                deltas[:, start : start + query_len] = slot_deltas
             start += query_len
         self._buffer[:, :start] = upload(deltas, self._buffer.device)
         self._is_zero = False

@@ -57,11 +57,13 @@ class Sampler:
         rows = [row for row, slot in enumerate(plan.slots) if slot in requests] if requests else []
         if not rows:
             return [], None
-        own = [requests[plan.slots[row]] for row in rows]
+        row_requests = [requests[plan.slots[row]] for row in rows]
         index = upload(rows, logits.device)
-        temperatures = upload([each.temperature for each in own], logits.device, np.float32)
+        temperatures = upload(
+            [each.temperature for each in row_requests], logits.device, np.float32
+        )
         scaled = logits[index].div_(temperatures[:, None])
-        options = [each.options for each in own]
+        options = [each.options for each in row_requests]
         return rows, PendingLogprobs(scaled, tokens[index], options, self._sampled_ids)
 
     def prompt_logprobs(self, logits: Tensor, slot: int, start: int) -> PendingLogprobs:

@@ -43,13 +43,15 @@ class SlidingWindowGroup(CacheGroup[SlidingWindowSpec]):
     @staticmethod
     def claim_memory(spec: SlidingWindowSpec, page_bytes: int, budget: MemoryBudget) -> MemoryClaim:
         ratio = spec.full_tokens_ratio or _DEFAULT_RATIO
-        least = min_pages(spec.window)
+        pages_per_request = min_pages(spec.window)
         num_pages = int(
             budget.num_bytes * ratio / (budget.full_attention_page_bytes + ratio * page_bytes)
         )
         if not spec.full_tokens_ratio:  # A window for each slot, as much for the cache, and a step.
-            num_pages = min(num_pages, budget.num_slots * least + pages_for(budget.step_tokens))
-        num_pages = max(num_pages, least)
+            num_pages = min(
+                num_pages, budget.num_slots * pages_per_request + pages_for(budget.step_tokens)
+            )
+        num_pages = max(num_pages, pages_per_request)
 
         affordable = budget.num_bytes // (budget.full_attention_page_bytes + page_bytes)
         if budget.full_attention_page_bytes:
@@ -58,7 +60,7 @@ class SlidingWindowGroup(CacheGroup[SlidingWindowSpec]):
             # Too small to slide for certain, so it must hold a sequence whole.
             return MemoryClaim(num_pages=affordable, max_full_attention_pages=affordable)
         num_pages = min(num_pages, affordable)  # All layers slide.
-        if num_pages < least:
+        if num_pages < pages_per_request:
             return MemoryClaim(num_pages=num_pages, max_full_attention_pages=num_pages)
         plenty = max(_FREE_FULL_PAGES_PER_PAGE * num_pages, pages_for(budget.context_length))
         return MemoryClaim(num_pages=num_pages, max_full_attention_pages=plenty)
