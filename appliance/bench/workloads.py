@@ -58,5 +58,6 @@ WORKLOADS: Mapping[str, Workload] = MappingProxyType(
         "W9": Workload(
             requests=256, input_tokens=1024, output_tokens=256, concurrency=64, schemas=20
         ),
+        "W13": Workload(requests=32, input_tokens=1024, output_tokens=256, concurrency=8),
     }
 )
