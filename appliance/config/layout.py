@@ -21,6 +21,7 @@ from appliance.config.model import (
     MoESpec,
 )
 from appliance.config.parallel import ParallelConfig
+from appliance.config.quantization import ANY_EXPERT
 from appliance.config.sharding import RankGroup, Section, Sharding, split
 from appliance.protocol.plan import cdiv
 
@@ -136,6 +137,12 @@ def down_proj(spec: MlpSpec, hidden_size: int, group: RankGroup = "mlp") -> Line
     return LinearSpec((module,), spec.bias)
 
 
+def expert_linears(spec: MoESpec, hidden_size: int) -> tuple[LinearSpec, LinearSpec]:
+    """Declares one routed expert's two GEMMs: gate and up, and then down."""
+    mlp = MlpSpec(spec.intermediate_size, spec.bias)
+    return gate_up_proj(mlp, hidden_size, "expert"), down_proj(mlp, hidden_size, "expert")
+
+
 def layer_modules(spec: DecoderSpec, index: int) -> dict[str, LinearModule]:
     """Returns one layer's linear modules that LoRA can change, by their full names.
 
@@ -146,6 +153,26 @@ def layer_modules(spec: DecoderSpec, index: int) -> dict[str, LinearModule]:
         for prefix, linear in _linears(spec.layers[index], spec.hidden_size)
         for module in linear.modules
     }
+
+
+def layer_gemms(layer: LayerSpec, index: int, hidden_size: int) -> list[list[LinearModule]]:
+    """Returns the modules of each GEMM that can be quantized, with their full names.
+
+    One expert, whose number is `ANY_EXPERT`, stands for all routed experts.
+    """
+    linears = list(_linears(layer, hidden_size))
+    if layer.mixer.mla:
+        linears.append((ATTENTION, LinearSpec((mla_kv_b_proj(layer.mixer),))))
+    if isinstance(layer.mlp, MoESpec):
+        for linear in expert_linears(layer.mlp, hidden_size):
+            linears.append((f"{MLP}.experts.{ANY_EXPERT}", linear))
+    return [
+        [
+            module._replace(name=f"{LAYERS}.{index}.{prefix}.{module.name}")
+            for module in linear.modules
+        ]
+        for prefix, linear in linears
+    ]
 
 
 def _linears(layer: LayerSpec, hidden_size: int) -> Iterator[tuple[str, LinearSpec]]:

@@ -1,6 +1,5 @@
 """A model as data: the spec of its layers, and what its files say about serving it."""
 
-import re
 from collections.abc import Container
 from typing import Any, Literal, Self
 
@@ -8,6 +7,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from appliance.config.media import MediaSpec
+from appliance.config.quantization import QuantSpec
 
 EMBEDDING = "model.embed_tokens"
 HEAD = "lm_head"
@@ -148,32 +148,6 @@ class EagleSpec(Struct, frozen=True, kw_only=True):
     aux_layers: tuple[int, ...]  # The target model's layers whose inputs the head reads.
     vocab_size: int  # The tokens that the head can draft.
     is_mtp: bool = False  # DeepSeek's multi-token prediction, which reads the final hidden states.
-
-
-class QuantSpec(Struct, frozen=True):
-    """The format of the linear layers between the embeddings and the LM head."""
-
-    method: Literal["fp8", "awq", "gptq", "mxfp4"]
-    group_size: int = 0  # Inputs that share a scale. 0 is all.
-    block_rows: int = 1  # Outputs that share a scale, in the checkpoint.
-    ignored_modules: tuple[str, ...] = ()  # Not quantized: parts of names, or "re:PATTERN".
-    quantize_on_load: bool = False  # The checkpoint is in 16 bits.
-    desc_act: bool = False  # GPTQ's `g_idx` says which inputs make a group.
-    zero_point_offset: int = 0  # GPTQ's first format stores each zero point less one.
-
-    @property
-    def bits(self) -> int:
-        return 8 if self.method == "fp8" else 4
-
-    def ignores(self, module: str) -> bool:
-        """Says whether the checkpoint's config leaves the module of this name unquantized."""
-        return any(_matches(pattern, module) for pattern in self.ignored_modules)
-
-
-def _matches(pattern: str, module: str) -> bool:
-    if pattern.startswith("re:"):
-        return bool(re.match(pattern.removeprefix("re:"), module))
-    return f".{pattern}." in f".{module}."
 
 
 class DecoderSpec(Struct, frozen=True, kw_only=True, tag="decoder"):

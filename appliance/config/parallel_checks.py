@@ -1,18 +1,18 @@
 """Checks that a model can be sharded as the parallel sizes ask, before any weight is loaded."""
 
 from appliance.config.errors import StartError
+from appliance.config.layout import LinearModule, layer_gemms
 from appliance.config.model import (
     AttentionSpec,
     DecoderSpec,
     EncoderSpec,
-    LayerSpec,
-    MlpSpec,
     ModelSpec,
     MoESpec,
-    QuantSpec,
 )
 from appliance.config.parallel import ParallelConfig
+from appliance.config.quantization import WeightFormat
 from appliance.config.settings import Settings
+from appliance.config.sharding import rank_in
 
 
 def check_model(spec: ModelSpec, parallel: ParallelConfig, settings: Settings) -> None:
@@ -37,10 +37,10 @@ def _check_sharding(spec: DecoderSpec, parallel: ParallelConfig) -> None:
         _check_heads(attention, parallel.attn_tp.size)
     if spec.moe:
         _check_experts(spec.moe, parallel)
-    for layer in spec.layers:
-        _check_row_parallel_widths(layer, spec.quantization, parallel)
-    if spec.quantization and spec.quantization.desc_act and parallel.tp_size > 1:
-        raise StartError("GPTQ with desc_act cannot be sharded: use --pp-size")
+    for index, layer in enumerate(spec.layers):
+        for module, *_ in layer_gemms(layer, index, spec.hidden_size):
+            format_ = spec.quantization.format_of(module.name) if spec.quantization else None
+            _check_row_parallel(module, format_, parallel)
 
 
 def _check_heads(attention: AttentionSpec, num_shards: int) -> None:
@@ -62,29 +62,26 @@ def _check_experts(experts: MoESpec, parallel: ParallelConfig) -> None:
         )
 
 
-def _check_row_parallel_widths(
-    layer: LayerSpec, quantization: QuantSpec | None, parallel: ParallelConfig
+def _check_row_parallel(
+    module: LinearModule, format_: WeightFormat | None, parallel: ParallelConfig
 ) -> None:
-    """Checks the linear layers whose input is sharded, as no shard may split a scale's group."""
-    attention = layer.mixer
-    expert_group_size = _group_size(quantization)
-    is_mxfp4 = quantization and quantization.method == "mxfp4"
-    group_size = 1 if is_mxfp4 else expert_group_size  # MXFP4 covers only the routed experts.
-
-    value_dim = attention.mla.v_head_dim if attention.mla else attention.head_dim
-    _check_width(attention.num_heads * value_dim, parallel.attn_tp.size, group_size)
-    dense = layer.mlp if isinstance(layer.mlp, MlpSpec) else layer.mlp.shared_expert
-    if dense:
-        _check_width(dense.intermediate_size, parallel.tp_size, group_size)
-    if isinstance(layer.mlp, MoESpec):
-        _check_width(layer.mlp.intermediate_size, parallel.moe_tp.size, expert_group_size)
+    """Checks a linear module whose input is sharded, as no shard may split a scale's group."""
+    if not module.input_sharding:
+        return
+    num_shards = rank_in(module.input_sharding.group, parallel).size
+    if format_ and format_.desc_act and num_shards > 1:
+        raise StartError(
+            f"{module.name} has act-order (desc_act, or actorder 'group'), and cannot be sharded: "
+            "use --pp-size"
+        )
+    _check_width(module.input_size, num_shards, _group_size(format_))
 
 
-def _group_size(quantization: QuantSpec | None) -> int:
+def _group_size(format_: WeightFormat | None) -> int:
     """The number of inputs that must stay together: a scale's group, or else a packed byte."""
-    if not quantization:
+    if not format_:
         return 1
-    return quantization.group_size or 8 // quantization.bits
+    return format_.group_size or 8 // format_.bits
 
 
 def _check_width(width: int, num_shards: int, group_size: int) -> None:

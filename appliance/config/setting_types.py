@@ -63,8 +63,16 @@ ChunkSize = Annotated[int, AfterValidator(_chunk_size)]
 JsonObject = Annotated[dict[str, Any], _parse_json]
 LogLevel = Annotated[Literal["debug", "info", "warning", "error", "critical"], lower]
 Quantization = Annotated[
-    Literal["fp8", "mxfp4", "awq", "gptq"] | None,
-    _aliases({"auto": None, "w8a8_fp8": "fp8", "awq_marlin": "awq", "gptq_marlin": "gptq"}),
+    Literal["fp8", "mxfp4", "awq", "gptq", "compressed-tensors", "modelopt", "auto-round"] | None,
+    _aliases(
+        {
+            "auto": None,
+            "w8a8_fp8": "fp8",
+            "awq_marlin": "awq",
+            "gptq_marlin": "gptq",
+            "modelopt_fp8": "modelopt",
+        }
+    ),
     lower,
 ]
 KvDtype = Annotated[Literal["auto", "fp8_e4m3", "fp8_e5m2"], _aliases({"fp8": "fp8_e4m3"}), lower]

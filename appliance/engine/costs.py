@@ -1,10 +1,12 @@
 """A step's floor: the bytes that it must read, and the arithmetic that it must do."""
 
+from itertools import chain
 from typing import NamedTuple
 
 from appliance.config.cache_groups import cache_groups
-from appliance.config.layout import num_dense_weights, num_expert_weights
+from appliance.config.layout import layer_gemms, num_dense_weights, num_expert_weights
 from appliance.config.model import DecoderSpec, ModelSpec
+from appliance.config.quantization import ANY_EXPERT, QuantSpec
 from appliance.protocol.messages import EngineInfo
 from appliance.protocol.plan import Plan
 
@@ -53,9 +55,7 @@ class StepCost:
         if spec.moe:
             self._expert_share = spec.moe.top_k / spec.moe.num_experts
         if spec.quantization:
-            self._expert_item_bytes = spec.quantization.bits / 8
-            if spec.quantization.method != "mxfp4":  # That format is for the experts alone.
-                self._dense_item_bytes = self._expert_item_bytes
+            self._describe_formats(spec, spec.quantization)
         self._attentions = []
         num_cells = 0  # One token in one layer.
         for group in cache_groups(spec):
@@ -66,6 +66,23 @@ class StepCost:
                 flops = 2 * attention.num_heads * (attention.head_dim + attention.value_dim)
                 self._attentions.append(_AttentionCost(len(group.layers), attention.window, flops))
         self._kv_token_bytes = info.kv_bytes * info.ranks // num_cells
+
+    def _describe_formats(self, spec: DecoderSpec, quantization: QuantSpec) -> None:
+        """Finds the mean bytes of a weight, since each module may have its own format."""
+        dense_bytes = 0.0
+        expert_bytes = 0.0
+        for index, layer in enumerate(spec.layers):
+            for module in chain(*layer_gemms(layer, index, spec.hidden_size)):
+                format_ = quantization.format_of(module.name)
+                item_bytes = format_.bits / 8 if format_ else self._item_bytes
+                num_bytes = module.input_size * module.output_size * item_bytes
+                if spec.moe and ANY_EXPERT in module.name:
+                    expert_bytes += spec.moe.num_experts * num_bytes
+                else:
+                    dense_bytes += num_bytes
+        self._dense_item_bytes = dense_bytes / self._dense_weights
+        if spec.moe:
+            self._expert_item_bytes = expert_bytes / self._expert_weights
 
 
 def _attended(plan: Plan, window: int) -> tuple[int, int]:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from appliance.config.parallel import SINGLE_RANK, ParallelConfig
+from appliance.config.quantization import WeightFormat
 from appliance.config.sharding import Sharding, shard_shape
 
 
@@ -33,6 +34,7 @@ class QuantizedModule(NamedTuple):
 
     name: str
     shape: tuple[int, int]  # [outputs, inputs]
+    format: WeightFormat
     fused_with: str  # The first of the modules that run as one GEMM with it.
     is_dequantized: bool = False  # Its layer holds it in the model's dtype.
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from appliance.config import layout
 from appliance.config.layout import LinearSpec
-from appliance.config.model import MlpSpec, MoESpec
+from appliance.config.model import MoESpec
 from appliance.config.parallel import ParallelConfig
 from appliance.distributed.communicator import Communicator
 from appliance.distributed.expert_map import ExpertMap, initial_expert_map, logical_to_physical
@@ -37,9 +37,7 @@ class RoutedExperts:
         self._kernels = env.kernels
         expert_map = initial_expert_map(spec.num_experts, params.parallel.num_redundant_experts)
         experts = local_experts(expert_map, params.parallel)
-        mlp = MlpSpec(spec.intermediate_size, spec.bias)
-        gate_up = layout.gate_up_proj(mlp, env.model.hidden_size, group="expert")
-        down = layout.down_proj(mlp, env.model.hidden_size, group="expert")
+        gate_up, down = layout.expert_linears(spec, env.model.hidden_size)
         self._gate_up = Linear(_for_each_expert(gate_up, experts), params, env)
         self._down = Linear(_for_each_expert(down, experts), params, env)
         # The tensors in each slot, by their names within an expert.

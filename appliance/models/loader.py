@@ -8,7 +8,6 @@ from torch import Tensor
 
 from appliance.config.errors import StartError, first_line
 from appliance.config.weight_files import PICKLE, list_shards
-from appliance.layers.quantization import quantized_method
 from appliance.layers.quantization.checkpoint import convert_checkpoint
 from appliance.models.weight_table import NamedTensors, WeightTable
 from appliance.telemetry.progress import progress
@@ -45,8 +44,7 @@ def load_checkpoint(weights: WeightTable, folder: Path, *, allows_pickle: bool =
     """Fills the table from a folder's files. An unknown or missing tensor ends the start."""
     tensors = _read_for_table(weights, folder, allows_pickle=allows_pickle)
     if weights.quantization:
-        method = quantized_method(weights.quantization)
-        tensors = convert_checkpoint(tensors, method, weights.global_params, weights.device)
+        tensors = convert_checkpoint(tensors, weights.global_params, weights.device)
     missing = set(weights.tensors)
     tied = {}
     for name, tensor in tensors:

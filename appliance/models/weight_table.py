@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from torch import Tensor
 
-from appliance.config.model import QuantSpec
+from appliance.config.quantization import QuantSpec
 from appliance.layers.parameters import Parameters
 
 NamedTensors = Iterator[tuple[str, Tensor]]

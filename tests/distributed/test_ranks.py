@@ -11,6 +11,7 @@ from appliance.models.builder import count_weight_bytes
 from appliance.protocol.request import Identity
 from appliance.weight_sync.staging import combine
 from tests.support.adapters import save_adapter, store_adapter
+from tests.support.compressed import INT4, SCHEMES, save_compressed
 from tests.support.drafters import add_mtp, save_eagle, save_lookalike
 from tests.support.engine import (
     ask,
@@ -23,7 +24,7 @@ from tests.support.engine import (
 from tests.support.families import FAMILIES, save_family
 from tests.support.media import MediaModel, media_requests
 from tests.support.models import save_model
-from tests.support.quantized import FORMATS, save_quantized
+from tests.support.quantized import FORMATS, MIXED_FORMATS, save_quantized
 from tests.support.ranks import start_ranks
 
 long = pytest.mark.long
@@ -166,6 +167,41 @@ def test_each_quantized_format(name, tmp_path):
         {"pp_size": 2} if (FORMATS[name] or {}).get("desc_act") else {"tp_size": 2, "pp_size": 2}
     )
     compare_with_one_rank(layout, packed, mixed_requests(), flags={"quantization": name.split()[0]})
+
+
+@long
+@pytest.mark.parametrize("name", MIXED_FORMATS)
+def test_each_config_of_mixed_formats(name, tmp_path):
+    base = save_model(tmp_path / "base", "qwen2", intermediate_size=128)
+    packed, _ = save_quantized(base, tmp_path, *MIXED_FORMATS[name])
+    compare_with_one_rank(
+        {"pp_size" if name == "gptq dynamic" else "tp_size": 2}, packed, mixed_requests()
+    )
+
+
+@pytest.mark.parametrize(
+    ("name", "ep_size"),
+    [
+        ("several groups", 1),
+        pytest.param("several groups", 2, marks=long),
+        *(pytest.param(name, 1, marks=long) for name in SCHEMES if name != "several groups"),
+    ],
+)
+def test_compressed_tensors_with_experts_and_an_adapter(name, ep_size, tmp_path):
+    sizes = {"intermediate_size": 128, "moe_intermediate_size": 64, "mlp_only_layers": [0]}
+    base = save_model(tmp_path / "base", "qwen3_moe", num_experts=4, num_experts_per_tok=2, **sizes)
+    packed, _ = save_compressed(base, tmp_path, SCHEMES[name])
+    digest, options = with_adapter(base, tmp_path, ["q_proj", "v_proj", "o_proj"])
+    compare_with_one_rank(
+        {"tp_size": 2, "ep_size": ep_size}, packed, mixed_requests(digest), **options
+    )
+
+
+@long
+def test_act_order_in_column_parallel_modules(tmp_path):
+    groups = [{"targets": ["re:.*(q|k|v|gate|up)_proj"], "weights": INT4}]
+    packed, _ = save_compressed(save_model(tmp_path / "base"), tmp_path, groups, has_g_idx=True)
+    compare_with_one_rank({"tp_size": 2}, packed, mixed_requests())
 
 
 @long

@@ -8,18 +8,23 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import DynamicCache
 
+from appliance.config.engine import AdapterConfig
 from appliance.config.errors import StartError
-from appliance.config.model import QuantSpec
+from appliance.config.quantization import QuantSpec, WeightFormat
 from appliance.kernels import reference
 from appliance.layers.quantization import check_device
 from appliance.protocol.commands import RefusedError
+from appliance.protocol.request import Identity
 from appliance.weight_sync.staging import Staging
-from tests.support.engine import ask, generate, random_prompt, start_engine
-from tests.support.families import save_family
+from tests.support.adapters import adapted, save_adapter, store_adapter
+from tests.support.compressed import FP8_BY_ROW, INT4, SCHEMES, save_compressed
+from tests.support.engine import ask, engine_config, generate, random_prompt, start_engine
+from tests.support.families import edit_config, edit_tensors, save_family
 from tests.support.models import Reference, save_model
-from tests.support.quantized import FORMATS, save_quantized
+from tests.support.quantized import FORMATS, MIXED_FORMATS, save_quantized
 
 PROMPT = random_prompt(40, 0)
+NO_GPTQ_KEYS = {"bits": None, "group_size": None, "desc_act": None}
 
 
 @pytest.fixture(scope="module")
@@ -42,6 +47,94 @@ def test_each_format_equals_its_dequantized_weights(biased, tmp_path, name):
         )
 
 
+def assert_equals_reference(packed, reference, **options):
+    (reply,) = generate(start_engine(packed, **options), [ask(PROMPT, 3, prompt_from=0)])
+    expected = reference.logprobs(PROMPT + reply.tokens).tolist()
+    assert reply.logprobs == pytest.approx(expected, abs=1e-3)
+
+
+@pytest.mark.parametrize("name", MIXED_FORMATS)
+def test_each_module_has_the_format_that_the_config_gives_it(biased, tmp_path, name):
+    packed, plain = save_quantized(biased, tmp_path, *MIXED_FORMATS[name])
+    assert_equals_reference(packed, Reference(plain), flags={"quantization": name.split()[0]})
+
+
+@pytest.fixture(scope="module")
+def with_experts(tmp_path_factory):
+    """Three families of MoE, each in a folder of its name."""
+    folder = tmp_path_factory.mktemp("experts")
+    save_family(folder / "deepseek", "deepseek v3", **MLA_SIZES)
+    save_model(folder / "mixtral", "mixtral", num_local_experts=3)
+    save_model(folder / "qwen", "qwen3_moe", moe_intermediate_size=32, **QWEN_EXPERTS)
+    return folder
+
+
+@pytest.mark.parametrize("name", ["gptq dynamic", "auto-round as gptq", "modelopt"])
+def test_experts_have_the_format_that_the_config_gives_them(with_experts, tmp_path, name):
+    packed, plain = save_quantized(with_experts / "qwen", tmp_path, *MIXED_FORMATS[name])
+    assert_equals_reference(packed, Reference(plain))
+
+
+@pytest.mark.parametrize("name", SCHEMES)
+def test_compressed_tensors_equal_transformers_on_the_same_files(biased, tmp_path, name):
+    packed, _ = save_compressed(biased, tmp_path, SCHEMES[name])
+    assert len(engine_config(packed).model.spec.quantization.formats) == len(SCHEMES[name])
+    flags = {"quantization": "compressed-tensors"}
+    assert_equals_reference(packed, Reference(packed), flags=flags)
+
+
+def test_compressed_tensors_that_are_padded_to_whole_words(tmp_path):
+    save_family(tmp_path / "base", "mistral")  # Its MLP has a width of 50.
+    packed, _ = save_compressed(tmp_path / "base", tmp_path, SCHEMES["w4a16 by row, asymmetric"])
+    assert_equals_reference(packed, Reference(packed))
+
+
+def test_fp8_activations_and_kv_scales_are_not_applied(biased, tmp_path):
+    fp8 = {"type": "float", "strategy": "tensor"}
+    group = {"targets": ["Linear"], "weights": FP8_BY_ROW, "input_activations": fp8}
+    packed, plain = save_compressed(biased, tmp_path, [group])
+    config = json.loads((packed / "config.json").read_text())["quantization_config"]
+    assert config["format"] == "float-quantized"
+    edit_config(packed, quantization_config=config | {"kv_cache_scheme": fp8})
+    scales = {f"model.layers.0.self_attn.{part}_scale": torch.ones(1) / 3 for part in "kv"}
+    edit_tensors(packed, lambda tensors: tensors.update(scales))
+    assert_equals_reference(packed, Reference(plain))
+
+
+@pytest.mark.parametrize("name", ["w4a16 by group", "w4a16 by group, asymmetric"])
+def test_compressed_tensors_with_act_order(biased, tmp_path, name):
+    packed, plain = save_compressed(biased, tmp_path, SCHEMES[name], has_g_idx=True)
+    assert_equals_reference(packed, Reference(plain))
+
+
+@pytest.mark.parametrize(
+    ("family", "groups"),
+    [
+        ("deepseek", SCHEMES["several groups"]),
+        ("qwen", SCHEMES["w4a16 by group, asymmetric"]),
+        ("mixtral", [{"targets": [r"re:.*block_sparse_moe.*\.w[13]$"], "weights": INT4}]),
+    ],
+)
+def test_compressed_experts(with_experts, tmp_path, family, groups):
+    packed, plain = save_compressed(with_experts / family, tmp_path, groups)
+    assert_equals_reference(packed, Reference(plain))
+
+
+@pytest.mark.parametrize("name", ["several groups", "gptq dynamic"])
+def test_an_adapter_on_mixed_formats_equals_peft(biased, tmp_path, name):
+    if name in SCHEMES:
+        packed, plain = save_compressed(biased, tmp_path, SCHEMES[name])
+    else:
+        packed, plain = save_quantized(biased, tmp_path, *MIXED_FORMATS[name])
+    adapter = save_adapter(biased, tmp_path / "adapter", target_modules="all-linear")
+    identity = Identity(adapter=store_adapter(packed, adapter, tmp_path / "store"))
+    engine = start_engine(packed, adapters=AdapterConfig(str(tmp_path / "store")))
+    (reply,) = generate(engine, [ask(PROMPT, 3, prompt_from=0) | {"identity": identity}])
+    expected = adapted(plain, adapter).logprobs(PROMPT + reply.tokens).tolist()
+    assert reply.logprobs == pytest.approx(expected, abs=1e-3)
+
+
+QWEN_EXPERTS = {"num_experts": 3, "num_experts_per_tok": 2}
 MLA_SIZES = {
     "hidden_size": 64,
     "intermediate_size": 64,
@@ -91,12 +184,14 @@ def test_act_order_gathers_inputs_only_if_it_moves_some(
 def test_a_method_names_the_gpu_that_it_needs(monkeypatch):
     gpu = torch.device("cuda")
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (8, 6))
-    check_device(QuantSpec("awq"), gpu)
-    check_device(QuantSpec("fp8"), torch.device("cpu"))
+    awq = QuantSpec({"up": WeightFormat(method="awq")})
+    mixed = QuantSpec(awq.modules | {"down": WeightFormat(method="fp8")})
+    check_device(awq, gpu)
+    check_device(mixed, torch.device("cpu"))
     with pytest.raises(StartError, match=r"FP8 needs a GPU of compute capability 8\.9"):
-        check_device(QuantSpec("fp8"), gpu)
+        check_device(mixed, gpu)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (8, 9))
-    check_device(QuantSpec("fp8"), gpu)
+    check_device(mixed, gpu)
 
 
 @pytest.mark.parametrize(
@@ -132,13 +227,14 @@ def test_fp8_kv_equals_a_reference_that_rounds_its_cache(tiny, name, dtype):
         ({"bits": 8}, None, "bits 8"),
         ({"group_size": 24}, None, "groups of 24"),
         ({"group_size": 64}, None, "groups differ in size"),
-        ({"dynamic": {"-:.*down.*": {}}}, None, "has dynamic"),
+        ({"dynamic": {"-:.*down.*": {}}}, None, "down_proj.* config.json implies no such"),
+        ({"desc_act": False}, None, "its g_idx has another group size, or act-order"),
         ({"checkpoint_format": "marlin"}, None, "checkpoint_format 'marlin'"),
         ({"quant_method": "bitsandbytes"}, None, "'bitsandbytes' is not supported"),
         ({"quant_method": "awq", "version": "gemv"}, None, "version 'gemv'"),
-        ({"quant_method": "awq"}, None, "config.json"),
-        ({"quant_method": "fp8"}, None, "config.json"),
-        ({"quant_method": "compressed-tensors"}, None, "incomplete"),
+        ({"quant_method": "awq", "desc_act": False}, None, "config.json"),
+        ({"quant_method": "fp8"} | NO_GPTQ_KEYS, None, "config.json"),
+        ({"quant_method": "compressed-tensors"} | NO_GPTQ_KEYS, None, "incomplete"),
         ({}, "fp8", "the checkpoint is gptq"),
     ],
 )

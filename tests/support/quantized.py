@@ -1,11 +1,14 @@
 """Writes a model in each quantized format, and beside it the weights that the format stands for."""
 
 import json
+import re
 import shutil
 
 import numpy as np
 import torch
 from safetensors.torch import load_file, save_file
+
+from tests.support.families import edit_config
 
 FP8 = torch.float8_e4m3fn
 CHANNELS = {"type": "float", "num_bits": 8, "strategy": "channel", "symmetric": True}
@@ -29,45 +32,121 @@ FORMATS = {
         "checkpoint_format": "gptq_v2",
     },
 }
+AUTO_ROUND = {"quant_method": "auto-round", "bits": 4, "group_size": 32, "data_type": "int"}
+MODELOPT_FILE = {
+    "producer": {"name": "modelopt", "version": "0.23.0"},
+    "quantization": {
+        "quant_algo": "FP8",
+        "kv_cache_quant_algo": None,
+        "exclude_modules": ["lm_head", "model.layers.1.self_attn*"],
+    },
+}
+_BY_ROW = {"group_size": -1}
+# Each is a config, and what it means: the row of FORMATS that the modules are written in, for the
+# first expression that is found in their names. None leaves them unquantized.
+MIXED_FORMATS = {
+    "gptq dynamic": (
+        FORMATS["gptq"]
+        | {
+            "dynamic": {
+                r"+:.*\.mlp\.": {"group_size": 32, "desc_act": False},
+                r".*\.1\.": {"group_size": 32, "desc_act": True, "bits": 4},
+                r"-:.*\.0\.mlp\.down": {},
+            }
+        },
+        {
+            r"0\.mlp\.down": None,
+            "mlp": FORMATS["gptq"] | {"group_size": 32},
+            r"layers\.1": FORMATS["gptq reordered"],
+            "": FORMATS["gptq"],
+        },
+    ),
+    "gptq with only a format": (
+        {"quant_method": "gptq", "bits": 4, "group_size": 32, "format": "gptq_v2"},
+        {"": FORMATS["gptq v2"]},
+    ),
+    "auto-round as gptq": (
+        AUTO_ROUND
+        | {
+            "packing_format": "auto_round:auto_gptq",
+            "extra_config": {
+                ".*down_proj.*": _BY_ROW,
+                ".*layers\\.1\\.mlp.*": {"bits": 16, "data_type": "float"},
+                "model.layers.0.mlp.down_proj": {"bits": 16},
+            },
+        },
+        {
+            r"0\.mlp\.down": None,
+            "down": FORMATS["gptq"],
+            r"1\.mlp": None,
+            "": FORMATS["gptq"] | {"group_size": 32},
+        },
+    ),
+    "auto-round as gptq v2": (
+        AUTO_ROUND | {"packing_format": "auto_round", "block_name_to_quantize": "model.layers.1"},
+        {r"layers\.1": FORMATS["gptq v2"], "": None},
+    ),
+    "auto-round as awq": (
+        AUTO_ROUND | {"packing_format": "auto_round:auto_awq", "extra_config": {"o_proj": _BY_ROW}},
+        {"o_proj": FORMATS["awq"] | _BY_ROW, "": FORMATS["awq"]},
+    ),
+    "modelopt": (
+        {"quant_method": "modelopt", "quant_algo": "FP8", "ignore": ["lm_head", "*.o_proj"]},
+        {"o_proj": None, "": FORMATS["fp8 by tensor"]},
+    ),
+    "modelopt in its own file": (
+        MODELOPT_FILE,
+        {r"1\.self_attn": None, "": FORMATS["fp8 by tensor"]},
+    ),
+}
 
 
-def save_quantized(model, folder, config):
-    """Quantizes a checkpoint, and returns the folders of the result and of it dequantized."""
+def save_quantized(model, folder, config, formats=None):
+    """Quantizes a checkpoint, and returns the folders of the result and of it dequantized.
+
+    `formats` are as in MIXED_FORMATS. Without them, all modules are in the format of `config`.
+    """
     packed, plain = (shutil.copytree(model, folder / name) for name in ("packed", "plain"))
+    if not formats:
+        formats = {r"1\.mlp\.down": None} if config and "ignore" in config else {}
+        formats[""] = config or FORMATS["fp8 by row"]
     stored = load_file(model / "model.safetensors")
-    dequantized = {}
-    for name, weight in list(stored.items()):
-        dequantized[name] = weight
-        is_ignored = config and "ignore" in config and "1.mlp.down" in name
-        if name.endswith(("proj.weight", "proj_with_mqa.weight")) and not is_ignored:
-            is_int4 = config and config["quant_method"] in ("awq", "gptq")
-            parts, dequantized[name] = (_int4 if is_int4 else _fp8)(
-                stored.pop(name).float(), config
-            )
+    dequantized = dict(stored)
+    for name in filter(is_linear_weight, dequantized):
+        format_ = next(formats[pattern] for pattern in formats if re.search(pattern, name))
+        if format_:
+            quantize = _int4 if format_["quant_method"] in ("awq", "gptq") else _fp8
+            parts, dequantized[name] = quantize(stored.pop(name).float(), format_)
             stored |= {name.replace("weight", key): t.contiguous() for key, t in parts.items()}
     save_file(
         {name: t.contiguous() for name, t in dequantized.items()}, plain / "model.safetensors"
     )
     if config:
         save_file(stored, packed / "model.safetensors")
-        values = json.loads((model / "config.json").read_text()) | {"quantization_config": config}
-        (packed / "config.json").write_text(json.dumps(values))
+        if "quantization" in config:
+            (packed / "hf_quant_config.json").write_text(json.dumps(config))
+        else:
+            edit_config(packed, quantization_config=config)
     return packed, plain
+
+
+def is_linear_weight(name):
+    return bool(re.search(r"(proj|proj_with_mqa|\.w[123])\.weight$", name))
 
 
 def _fp8(weight, config):
     rows = 1
     columns = weight.shape[1]
-    if config and config["quant_method"] == "fp8":
+    if config["quant_method"] == "fp8":
         rows, columns = config.get("weight_block_size", weight.shape)
     peaks = torch.max_pool2d(weight.abs()[None], (rows, columns), ceil_mode=True)[0]
     scales = peaks / 448
     each = torch.kron(scales, torch.ones(rows, columns))[: len(weight), : weight.shape[1]]
     codes = (weight / each).clamp(-448, 448).to(FP8)
     parts = {"weight": codes, "weight_scale": scales}
-    if config and "weight_block_size" in config:
+    if "weight_block_size" in config:
         parts = {"weight": codes, "weight_scale_inv": scales}
-    elif config and "activation_scheme" in config:
+    elif "activation_scheme" in config:
         parts |= {"weight_scale": scales.reshape([]), "input_scale": torch.tensor(0.3)}
     return parts, codes.float() * each
 

@@ -2,9 +2,11 @@
 
 import re
 
+import msgspec
 import pytest
 
 from appliance.config.model import AttentionSpec, DecoderSpec, LayerSpec, MlpSpec, MoESpec
+from appliance.config.quantization import QuantSpec, WeightFormat
 from appliance.engine.costs import StepCost
 from appliance.engine.monitor import MovingSum
 from appliance.protocol.messages import EngineInfo
@@ -140,6 +142,20 @@ def test_the_cost_of_a_step():
         4 * (layers + head) + 32 * (9 + 5),
         2 * (4 * layers + 2 * head) + pairs * 2 * 2 * 2 * 2 * 2,
     )
+
+
+def test_each_module_costs_the_bytes_of_its_own_format():
+    spec = SMALL_DECODER.with_layers([1], mlp=MoESpec(4, 4, 8))
+    modules = {
+        "model.layers.0.mlp.down_proj": WeightFormat(method="fp8"),
+        "model.layers.1.mlp.experts.*.down_proj": WeightFormat(method="awq"),
+    }
+    quantized = msgspec.structs.replace(spec, quantization=QuantSpec(modules))
+    info = EngineInfo("cpu", "float32", 0, 100, 0, 0, 0, 3200, 0, 0, None, 0, 0)
+    plan = Plan(slots=[0], query_lens=[1], seq_lens=[9])
+    size, flops = StepCost(spec, info).of(plan, 1)
+    saved = 32 * (4 - 1) + 4 * 32 * (4 - 0.5)
+    assert StepCost(quantized, info).of(plan, 1) == (pytest.approx(size - saved, abs=1), flops)
 
 
 def test_a_shared_prefix_costs_one_reading():

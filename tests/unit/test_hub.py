@@ -200,6 +200,15 @@ def test_shards_have_any_names_and_download_together(hub):
     assert [Path(shard).read_text() for shard in load_weights_from(hub.folder)] == names
 
 
+def test_modelopts_file_is_read_before_any_weight_is_fetched(hub):
+    update_json(hub.folder / "hf_quant_config.json", quantization={"quant_algo": "NVFP4"})
+    paths = []
+    hub.intercept = paths.append
+    with pytest.raises(StartError, match="NVFP4"):
+        read()
+    assert paths and not any("safetensors" in path for path in paths)
+
+
 def test_the_config_may_name_the_weights(mirror):
     (mirror.folder / "own.safetensors").write_text("own")
     update_json(mirror.folder / "config.json", transformers_weights="own.safetensors")

@@ -8,7 +8,8 @@ from typing import ClassVar, Generic, TypeVar
 from torch import Tensor
 
 from appliance.config.layout import LinearModule
-from appliance.config.model import Activation, QuantSpec
+from appliance.config.model import Activation
+from appliance.config.quantization import WeightFormat
 from appliance.kernels.interface import ExpertWeights, Kernels, Norm, Projected
 from appliance.layers.parameters import Parameters, QuantizedModule
 
@@ -83,24 +84,22 @@ class QuantizedMethod(LinearMethod[Weight]):
 
     min_capability: ClassVar[tuple[int, int]] = (0, 0)  # The CUDA compute capability it needs.
     aliases: ClassVar[Mapping[str, str]] = MappingProxyType({})  # From a name to the usual one.
-    # Tensors that are skipped unless they are among `checkpoint_tensors`. Today activations stay in
-    # the model's dtype, and the KV cache has no scales.
-    unused_tensors: ClassVar[frozenset[str]] = frozenset(
-        {"input_scale", "activation_scale", "k_scale", "v_scale", "kv_scale", "g_idx"}
-    )
     converts_on_device: ClassVar[bool] = True
 
-    def __init__(self, spec: QuantSpec) -> None:
-        self.spec = spec
+    def __init__(self, format_: WeightFormat) -> None:
+        self.format = format_
 
     @property
     @abstractmethod
     def checkpoint_tensors(self) -> set[str]:
         """The tensors that the checkpoint has for each quantized module."""
 
-    def quantizes(self, name: str, module: LinearModule) -> bool:
-        """Says whether the module with this full name is quantized."""
-        return not self.spec.ignores(name)
+    def is_redundant(self, suffix: str, tensor: Tensor) -> bool:
+        """Says whether a module's tensor that is not among `checkpoint_tensors` can be skipped.
+
+        Raises `ValueError` if the tensor contradicts the format.
+        """
+        return False
 
     @abstractmethod
     def convert(self, module: QuantizedModule, tensors: dict[str, Tensor]) -> dict[str, Tensor]:

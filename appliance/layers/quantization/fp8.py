@@ -8,6 +8,7 @@ from torch import Tensor
 from appliance.kernels.interface import FP8
 from appliance.layers.parameters import QuantizedModule
 from appliance.layers.quantization.weight_only import WeightOnlyMethod
+from appliance.protocol.plan import cdiv
 
 
 class FP8Method(WeightOnlyMethod):
@@ -19,18 +20,22 @@ class FP8Method(WeightOnlyMethod):
 
     @property
     def checkpoint_tensors(self) -> set[str]:
-        return {"weight"} if self.spec.quantize_on_load else {"weight", "weight_scale"}
+        return {"weight"} if self.format.quantize_on_load else {"weight", "weight_scale"}
 
     def convert(self, module: QuantizedModule, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
         weight = tensors["weight"]
-        if self.spec.quantize_on_load:
+        if self.format.quantize_on_load:
             return quantize_by_row(weight)
         if weight.dtype != FP8:
             raise ValueError(f"its weight is {weight.dtype}")
         num_rows, _ = module.shape
+        if not tensors["weight_scale"].is_floating_point():
+            raise ValueError(f"its scales are {tensors['weight_scale'].dtype}")
         scales = tensors["weight_scale"].float()
-        if self.spec.group_size:
-            scales = scales.repeat_interleave(self.spec.block_rows, dim=0)[:num_rows]
+        if self.format.group_size:
+            if scales.shape[:1] != (cdiv(num_rows, self.format.block_rows),):
+                raise ValueError(f"its scales have the shape {list(scales.shape)}")
+            scales = scales.repeat_interleave(self.format.block_rows, dim=0)[:num_rows]
         else:
             scales = scales.reshape(-1, 1).expand(num_rows, 1)
         return {"weight": weight.view(torch.uint8), "scales": scales}

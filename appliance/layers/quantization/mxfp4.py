@@ -3,7 +3,6 @@
 import torch
 from torch import Tensor
 
-from appliance.config.layout import LinearModule
 from appliance.layers.parameters import QuantizedModule
 from appliance.layers.quantization.weight_only import WeightOnlyMethod
 
@@ -19,9 +18,6 @@ class MXFP4Method(WeightOnlyMethod):
     @property
     def checkpoint_tensors(self) -> set[str]:
         return {"blocks", "scales"}
-
-    def quantizes(self, name: str, module: LinearModule) -> bool:
-        return module.expert is not None
 
     def convert(self, module: QuantizedModule, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
         return {

@@ -22,13 +22,13 @@ class WeightOnlyMethod(QuantizedMethod[Quantized]):
     of its `scales`, and with integer codes one of its `zeros`.
     """
 
-    scale_dtype: ClassVar[torch.dtype]
+    scale_dtype: ClassVar[torch.dtype | None]  # None is the model's dtype.
     has_zero_points: ClassVar[bool] = False
 
     def create_weight(self, modules: Sequence[LinearModule], params: Parameters) -> Quantized:
         first = modules[0]
-        num_bytes = first.input_size * self.spec.bits // 8
-        num_groups = cdiv(first.input_size, self.spec.group_size or first.input_size)
+        num_bytes = first.input_size * self.format.bits // 8
+        num_groups = cdiv(first.input_size, self.format.group_size or first.input_size)
         codes = params.add_stacked(_declare(modules, "weight", num_bytes), torch.uint8)
         scales = params.add_stacked(_declare(modules, "scales", num_groups), self.scale_dtype)
         zeros = None
@@ -41,7 +41,7 @@ class WeightOnlyMethod(QuantizedMethod[Quantized]):
             zeros=zeros,
             order=None,
             inputs=local_inputs,
-            group=self.spec.group_size,
+            group=self.format.group_size,
         )
 
     def dequantize(self, module: QuantizedModule, converted: dict[str, Tensor]) -> Tensor:
@@ -51,25 +51,12 @@ class WeightOnlyMethod(QuantizedMethod[Quantized]):
             zeros=converted.get("zeros"),
             order=None,
             inputs=module.shape[1],
-            group=self.spec.group_size,
+            group=self.format.group_size,
         )
         return dequantize(weight, slice(None))
 
     def apply(self, kernels: Kernels, x: Tensor, weight: Quantized, bias: Tensor | None) -> Tensor:
         return kernels.quantized_linear(x, weight, bias)
-
-
-def unpack_int4(words: Tensor, nibbles: Sequence[int] = range(8)) -> Tensor:
-    """Unpacks each int32 of a matrix into eight columns. `nibbles` says where each one lies."""
-    if words.dtype != torch.int32:
-        raise ValueError(f"it is packed in {words.dtype}")
-    columns = [((words >> 4 * nibble) & 15).to(torch.uint8) for nibble in nibbles]
-    return torch.stack(columns, dim=-1).flatten(1)
-
-
-def pack_int4(codes: Tensor) -> Tensor:
-    """Packs each two columns into a byte, with the first in its low half."""
-    return codes[:, ::2] | (codes[:, 1::2] << 4)
 
 
 def _declare(modules: Sequence[LinearModule], suffix: str, num_columns: int) -> list[Declaration]:

@@ -13,7 +13,11 @@ from appliance.models.families.dense import eagle3
 from appliance.models.families.moe import mtp
 from appliance.models.files.hub import ModelFiles, open_model
 from appliance.models.files.model_info import describe, read_values
-from appliance.models.files.quantization import QUANTIZED, with_quantization
+from appliance.models.files.quantization import (
+    check_unused_scales,
+    find_quantization_config,
+    with_quantization,
+)
 from appliance.models.files.tokenizer import fetch_tokenizer
 
 
@@ -28,13 +32,14 @@ def read_draft_model(target: ModelInfo, settings: Settings) -> DraftModel | None
     if not name:
         return None
     files = open_model(name, settings.speculative_draft_model_revision, settings.download_dir)
-    values = read_values(files.folder, overrides={})
+    values = find_quantization_config(read_values(files.folder, overrides={}), files)
     if settings.speculative_algorithm == "EAGLE3":
         family = Family("llama", partial(eagle3, main=target.decoder))
         _, spec = describe(files.folder, values, family)
     else:
         spec = _standalone_spec(name, files, values, target)
-    spec = with_quantization(spec, values.get(QUANTIZED), None)
+    spec = with_quantization(spec, values, None)
+    check_unused_scales(spec, settings)
     assert isinstance(spec, DecoderSpec)
     if settings.load_format != "dummy":
         files.fetch_weights(allows_pickle=True)

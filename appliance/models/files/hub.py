@@ -37,6 +37,7 @@ from appliance.config.weight_files import PICKLE, entry_names, is_inside, shard_
 log = logging.getLogger(__name__)
 _PARALLEL_DOWNLOADS = 8
 _COMMIT = re.compile(r"[0-9a-f]{40}")
+_NO_GGUF = "GGUF is not supported, so choose a copy in safetensors"
 _ADVICE_BY_STATUS = {
     401: "the Hub refuses HF_TOKEN: set a valid one",
     402: "the account has used up its downloads: wait, or raise its allowance",
@@ -151,12 +152,21 @@ def open_model(
 ) -> ModelFiles:
     """The files of a folder or of a Hub id. `probes` are as in `open_snapshot`."""
     folder = Path(name).expanduser()
+    if _is_gguf(folder):
+        raise StartError(f"{name} cannot be served: {_NO_GGUF}")
     if folder.is_dir():
         return ModelFiles(folder.absolute())
     if folder.exists() or name.startswith(("/", ".", "~")):
         raise StartError(f"{name} is not a folder: give a model's folder, or a Hub id")
     log.info("Fetching the description of %s", name)
     return open_snapshot(name, revision, probes, cache=cache)
+
+
+def _is_gguf(path: Path) -> bool:
+    """Whether a path is a GGUF file, or a folder that has some and no config.json."""
+    if path.is_dir():
+        return not (path / "config.json").exists() and any(path.glob("*.gguf"))
+    return path.suffix == ".gguf"
 
 
 def open_snapshot(
@@ -219,9 +229,8 @@ def _resolve_on_hub(
             hf_hub_download(repository, probe, revision=revision, cache_dir=cache)
             path = hf_hub_download(repository, probe, revision=found.commit_hash, cache_dir=cache)
             return _snapshot_of(repository, probe, str(path), cache)
-    raise FetchError(
-        repository, f"the Hub shows no {probes[0]} in it: check its spelling and its revision"
-    )
+    advice = _NO_GGUF if "gguf" in repository.lower() else "check its spelling and its revision"
+    raise FetchError(repository, f"the Hub shows no {probes[0]} in it: {advice}")
 
 
 def _find_cached(

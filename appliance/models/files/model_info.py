@@ -25,7 +25,11 @@ from appliance.models.files.media import (
     read_vision_config,
 )
 from appliance.models.files.pooling import read_pooling
-from appliance.models.files.quantization import QUANTIZED, with_quantization
+from appliance.models.files.quantization import (
+    check_unused_scales,
+    find_quantization_config,
+    with_quantization,
+)
 
 log = logging.getLogger(__name__)
 
@@ -67,6 +71,7 @@ def open_checkpoint(name: str, settings: Settings) -> Checkpoint:
     files = open_model(name, settings.revision, settings.download_dir)
     folder = files.folder
     values = read_values(folder, settings.json_model_override_args)
+    values = find_quantization_config(values, files)
     family = family_of(values)
     media = None
     tower_files = None
@@ -79,7 +84,8 @@ def open_checkpoint(name: str, settings: Settings) -> Checkpoint:
         media = fetch_processor(family.media, tower_files or files)
 
     config, spec = describe(folder, values, family)
-    spec = with_quantization(spec, values.get(QUANTIZED), settings.quantization)
+    spec = with_quantization(spec, values, settings.quantization)
+    check_unused_scales(spec, settings)
     decoder = spec if isinstance(spec, DecoderSpec) else None
     if decoder and decoder.uses_transformers_backend:
         log.warning(

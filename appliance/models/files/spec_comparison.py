@@ -101,7 +101,8 @@ def _read_spec(config: Any, family: Family) -> ModelSpec:
     # The original LLaVA's settings are all moved into its text config.
     for part in config, config.get_text_config():
         if quantization := getattr(part, QUANTIZED, None):
-            return with_quantization(spec, quantization, None)
+            values = {"architectures": config.architectures, QUANTIZED: quantization}
+            return with_quantization(spec, values, None)
     return spec
 
 
@@ -121,11 +122,8 @@ def _computation(model: ModelInfo, config: Any, spec: ModelSpec) -> dict[str, An
 def _decoder_parts(spec: DecoderSpec) -> dict[str, Any]:
     """The spec as plain data, with a part for each aspect of the layers."""
     quantization = spec.quantization
-    if quantization and quantization.quantize_on_load:  # By --quantization, from 16 bits.
-        quantization = None
-    elif quantization:
-        ignored = tuple(sorted(set(quantization.ignored_modules)))
-        quantization = replace(quantization, ignored_modules=ignored)
+    if quantization and any(format_.quantize_on_load for format_ in quantization.formats):
+        quantization = None  # By --quantization, from 16 bits.
     spec = replace(spec, quantization=quantization, num_mtp_layers=0)
     parts: dict[str, Any] = msgspec.to_builtins(spec) | {"num_layers": spec.num_layers}
     for layer in parts.pop("layers"):

@@ -1,0 +1,118 @@
+"""Reads a checkpoint's `quantization_config`, and --quantization, into a `QuantSpec`.
+
+Each library's config has a reader, which refuses what cannot run and returns its `Rules`. Those
+are then applied to each linear module of the model.
+"""
+
+import logging
+import re
+from collections.abc import Callable, Mapping
+from types import MappingProxyType
+from typing import Any
+
+from msgspec.structs import replace
+
+from appliance.config.errors import StartError
+from appliance.config.files import read_optional_json
+from appliance.config.model import DecoderSpec, EncoderSpec, ModelSpec
+from appliance.config.quantization import WeightFormat
+from appliance.config.settings import Settings
+from appliance.models.files.hub import ModelFiles
+from appliance.models.files.quantization.auto_round import read_auto_round
+from appliance.models.files.quantization.awq import read_awq
+from appliance.models.files.quantization.compressed_tensors import read_compressed_tensors
+from appliance.models.files.quantization.fp8 import read_fp8
+from appliance.models.files.quantization.gptq import read_gptq
+from appliance.models.files.quantization.modelopt import read_modelopt
+from appliance.models.files.quantization.mxfp4 import read_mxfp4
+from appliance.models.files.quantization.resolution import resolve
+from appliance.models.files.quantization.rules import Config, Rules
+
+log = logging.getLogger(__name__)
+QUANTIZED = "quantization_config"
+_EARLY_KEY = "compression_config"  # Where early releases of compressed-tensors wrote it.
+_MODELOPT_FILE = "hf_quant_config.json"
+_READERS: Mapping[str, Callable[[Config], Rules]] = MappingProxyType(
+    {
+        "auto-round": read_auto_round,
+        "awq": read_awq,
+        "compressed-tensors": read_compressed_tensors,
+        "fbgemm_fp8": read_fp8,
+        "fp8": read_fp8,
+        "gptq": read_gptq,
+        "modelopt": read_modelopt,
+        "mxfp4": read_mxfp4,
+    }
+)
+_FP8_ON_LOAD = WeightFormat(method="fp8", quantize_on_load=True)
+
+
+def find_quantization_config(values: dict[str, Any], files: ModelFiles) -> dict[str, Any]:
+    """The values of a config.json, with a `quantization_config` that is kept in another place."""
+    if values.get(QUANTIZED) not in (None, {}, {"quant_method": "modelopt"}):
+        return values
+    if "config_groups" in (values.get(_EARLY_KEY) or ()):
+        return values | {QUANTIZED: values[_EARLY_KEY]}
+    files.fetch(_MODELOPT_FILE)
+    config = read_optional_json(files.folder / _MODELOPT_FILE, "the model's")
+    return values | {QUANTIZED: config | {"quant_method": "modelopt"}} if config else values
+
+
+def with_quantization(spec: ModelSpec, values: dict[str, Any], requested: str | None) -> ModelSpec:
+    """The spec with its quantization, from a config.json's `values` or the flag's `requested`."""
+    config = values.get(QUANTIZED)
+    if not (config or requested):
+        return spec
+    if isinstance(spec, EncoderSpec) or spec.eagle:
+        raise StartError("an encoder or an EAGLE head cannot be quantized: choose a 16-bit one")
+    if spec.uses_transformers_backend:
+        raise StartError("only our own families can be quantized: choose a 16-bit checkpoint")
+    try:
+        method = _quant_method(config) if config else "fp8"
+        rules = _READERS[method](config) if config else Rules(lambda name: _FP8_ON_LOAD)
+        quantization = resolve(rules, spec, config or {}, values)
+    except re.error as error:
+        raise StartError(
+            f"quantization_config has the pattern {error.pattern!r:.200}, which is not valid: "
+            f"{error}"
+        ) from None
+    except (KeyError, TypeError, ValueError, AttributeError):
+        raise StartError("the model's quantization_config is incomplete: fetch it again") from None
+    if requested not in {None, method, *(format_.method for format_ in quantization.formats)}:
+        actual = f"is {method}" if config else "is not quantized"
+        raise StartError(
+            f"--quantization is {requested}, but the checkpoint {actual}: leave it out"
+        )
+    return replace(spec, quantization=quantization)
+
+
+def check_unused_scales(spec: ModelSpec, settings: Settings) -> None:
+    """Refuses an FP8 KV cache that lacks the checkpoint's scales, and logs what stays wider."""
+    quantization = spec.quantization if isinstance(spec, DecoderSpec) else None
+    if not quantization:
+        return
+    if quantization.has_kv_scales and settings.kv_cache_dtype != "auto":
+        raise StartError(
+            "the checkpoint has a kv_cache_scheme, whose scales are not supported with "
+            f"--kv-cache-dtype {settings.kv_cache_dtype}: leave the flag out"
+        )
+    if quantization.has_kv_scales:
+        log.info("The checkpoint's kv_cache_scheme is not used: the KV cache stays in --dtype")
+    if quantization.has_fp8_activations:
+        log.info("The checkpoint's FP8 runs weight-only: activations stay in --dtype")
+
+
+def _quant_method(config: Config) -> str:
+    if "quant_method" not in config:
+        if config.keys() & {"quant_algo", "quantization"}:
+            return "modelopt"
+        raise StartError(
+            "quantization_config has no quant_method, as from MLX or an early bitsandbytes, which "
+            f"are not supported: {', '.join(_READERS)} are"
+        )
+    method = str(config["quant_method"]).lower()
+    if method not in _READERS:
+        raise StartError(
+            f"the quantization {method!r:.80} is not supported: {', '.join(_READERS)} are"
+        )
+    return method

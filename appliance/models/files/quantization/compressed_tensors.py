@@ -1,0 +1,152 @@
+"""Reads the configs of compressed-tensors, which llmcompressor writes."""
+
+import re
+from collections.abc import Mapping
+from typing import Generic, TypeVar
+
+from appliance.config.model import EMBEDDING, HEAD
+from appliance.config.quantization import WeightFormat
+from appliance.models.files.quantization.rules import (
+    Config,
+    Rules,
+    check_keys,
+    read_group_size,
+    read_kv_scheme,
+    refuse,
+)
+
+Value = TypeVar("Value")
+_KEYS = frozenset(
+    {
+        "config_groups",
+        "format",
+        "ignore",
+        "kv_cache_scheme",
+        "quant_method",
+        # These change no number.
+        "dequantize",
+        "global_compression_ratio",
+        "run_compressed",
+        "use_optimized_inference",
+        "version",
+    }
+)
+_SCHEMES = (("FP8", "FP8"), ("FP8", "16-bit"), ("INT4", "16-bit"))  # Weights and activations.
+_GROUP_KEYS = frozenset({"targets", "weights", "input_activations"})
+_WEIGHT_KEYS = frozenset(
+    {"type", "num_bits", "group_size", "observer", "observer_kwargs", "zp_dtype"}
+)
+_SCALE_DTYPES = ("torch.float16", "torch.bfloat16", "torch.float32")
+_ORDERS_IN_G_IDX = ("group", "dynamic", True)
+_ORDERS_IN_CODES = ("weight", "static", False)  # Only the calibration went in another order.
+
+
+class _Targets(Generic[Value]):
+    """Values by target: a module's full name, "re:" and an expression, or a class's name.
+
+    A name comes before any expression, and a class last. Expressions go in alphabetical order, as
+    in the library.
+    """
+
+    def __init__(self, values: Mapping[str, Value]) -> None:
+        self._values = values
+        self._patterns = [
+            (re.compile(target.removeprefix("re:")), values[target])
+            for target in sorted(values)
+            if target.startswith("re:")
+        ]
+
+    def find(self, name: str, class_name: str) -> Value | None:
+        if name in self._values:
+            return self._values[name]
+        for pattern, value in self._patterns:
+            if pattern.match(name):
+                return value
+        return self._values.get(class_name)
+
+
+def read_compressed_tensors(config: Config) -> Rules:
+    # A "dense" sparsity config only reports that some weights are zero.
+    if (config.get("sparsity_config") or {}).get("format") == "dense":
+        config = config | {"sparsity_config": None}
+    # Early releases said "frozen" of compressed weights too.
+    check_keys(config, _KEYS, quantization_status=("compressed", "frozen"))
+    groups = config["config_groups"]
+    formats: dict[str, WeightFormat] = {}
+    for name, group in groups.items():
+        if not isinstance(group, dict):
+            refuse(f"the preset {name!r:.80} in place of a group")
+        formats |= dict.fromkeys(group["targets"], _read_group(group, config.get("format")))
+    targets = _Targets(formats)
+    ignored = _Targets(dict.fromkeys(config.get("ignore") or (), "ignored"))
+
+    def format_of(name: str, class_name: str = "Linear") -> WeightFormat | None:
+        return None if ignored.find(name, class_name) else targets.find(name, class_name)
+
+    if format_of(EMBEDDING, "Embedding"):
+        refuse(f"a quantized {EMBEDDING}")
+    # A multimodal config may ignore the head under either name.
+    head_names = [HEAD] if HEAD in formats else [HEAD, f"language_model.{HEAD}"]
+    return Rules(
+        format_of,
+        quantizes_head=all(map(format_of, head_names)),
+        has_kv_scales=read_kv_scheme(config.get("kv_cache_scheme")),
+        has_fp8_activations=any(group.get("input_activations") for group in groups.values()),
+    )
+
+
+def _read_group(group: Config, default_packing: str | None) -> WeightFormat:
+    group = group | {"format": group.get("format") or default_packing}
+    weights = _number_format(group.get("weights"))
+    activations = _number_format(group.get("input_activations"))
+    if (weights, activations) not in _SCHEMES:
+        refuse(
+            f"{weights} weights with {activations} activations ({group['format']!s:.80})",
+            "the scheme is FP8 or W4A16",
+        )
+    if weights == "FP8":
+        check_keys(group, _GROUP_KEYS, format=("float-quantized", "naive-quantized"))
+        return _read_fp8(group["weights"])
+    check_keys(group, _GROUP_KEYS, format=("pack-quantized",))
+    return _read_int4(group["weights"])
+
+
+def _number_format(arguments: Config | None) -> str:
+    """Names the numbers of weights or activations, as in "FP8" or "INT4"."""
+    if not arguments:
+        return "16-bit"
+    kind = arguments.get("type", "int").upper().replace("FLOAT", "FP")
+    return f"{kind}{arguments.get('num_bits', 8)}"
+
+
+def _read_fp8(weights: Config) -> WeightFormat:
+    check_keys(
+        weights,
+        _WEIGHT_KEYS | {"block_structure"},
+        strategy=("tensor", "channel", "group", "block"),
+        symmetric=(True,),
+        actorder=_ORDERS_IN_CODES,
+        scale_dtype=_SCALE_DTYPES,
+    )
+    block = weights.get("block_structure") or (1, weights.get("group_size"))
+    block_rows, block_columns = map(int, block.split("x")) if isinstance(block, str) else block
+    return WeightFormat(
+        method="fp8", group_size=read_group_size(block_columns), block_rows=int(block_rows)
+    )
+
+
+def _read_int4(weights: Config) -> WeightFormat:
+    check_keys(
+        weights,
+        _WEIGHT_KEYS,
+        strategy=("channel", "group"),
+        symmetric=(True, False),
+        actorder=_ORDERS_IN_CODES + _ORDERS_IN_G_IDX,
+        scale_dtype=_SCALE_DTYPES,
+    )
+    return WeightFormat(
+        method="pack-quantized",
+        group_size=read_group_size(weights.get("group_size")),
+        desc_act=weights.get("actorder") in _ORDERS_IN_G_IDX,
+        omits_zero_points=weights.get("symmetric") is not False,
+    )

@@ -1,0 +1,45 @@
+"""Reads the configs of NVIDIA's ModelOpt, from config.json or from hf_quant_config.json."""
+
+import fnmatch
+
+from appliance.config.quantization import WeightFormat
+from appliance.models.files.quantization.module_names import ModuleSet, as_list
+from appliance.models.files.quantization.rules import (
+    Config,
+    Rules,
+    check_keys,
+    read_kv_scheme,
+    refuse,
+)
+
+_FORMAT = WeightFormat(method="fp8")  # Its tensors are those of any FP8 by tensor or by row.
+_ALGORITHMS = ("FP8", "FP8_PER_CHANNEL_PER_TOKEN")
+_KEYS = frozenset(
+    {
+        "exclude_modules",
+        "ignore",
+        "kv_cache_quant_algo",
+        "kv_cache_scheme",
+        "config_groups",  # It repeats `quant_algo` in the words of compressed-tensors.
+        "group_size",  # Older releases wrote one for every algorithm.
+        "producer",
+        "quant_library",
+        "quant_method",
+    }
+)
+
+
+def read_modelopt(config: Config) -> Rules:
+    """Reads either file's spelling. Excluded modules are names, or patterns as in a shell."""
+    config = config | config.get("quantization", {}) | {"quantization": None}
+    check_keys(config, _KEYS, quant_algo=_ALGORITHMS)
+    if not config["quant_algo"]:
+        refuse("no quant_algo", f"it is {' or '.join(map(repr, _ALGORITHMS))}")
+    entries = as_list(config.get("exclude_modules")) + as_list(config.get("ignore"))
+    excluded = ModuleSet(entries, [fnmatch.translate(entry) for entry in entries if "*" in entry])
+    kv_scheme = config.get("kv_cache_scheme") or config.get("kv_cache_quant_algo")
+    return Rules(
+        lambda name: None if name in excluded else _FORMAT,
+        has_kv_scales=read_kv_scheme(kv_scheme),
+        has_fp8_activations=True,
+    )

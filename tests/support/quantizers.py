@@ -1,0 +1,108 @@
+"""Quantizes a model with a real library, and saves what `transformers` makes of the result.
+
+python quantizers.py RECIPE MODEL FOLDER TOKEN...
+
+It runs in an environment of its own, since llmcompressor needs an older `transformers` than ours.
+"""
+
+import json
+import sys
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+
+def with_llmcompressor(model, scheme, folder):
+    from compressed_tensors.quantization import preset_name_to_scheme
+    from llmcompressor import oneshot
+    from llmcompressor.modifiers.quantization import QuantizationModifier
+
+    if scheme == "FP8":
+        group = preset_name_to_scheme("FP8_DYNAMIC", ["Linear"])
+        group.input_activations = None
+    else:
+        group = preset_name_to_scheme(scheme, ["Linear"])
+        group.weights.group_size = 64  # SmolLM2's width of 576 is no multiple of the usual 128.
+    recipe = QuantizationModifier(config_groups={"group_0": group}, ignore=["lm_head"])
+    oneshot(model=model, recipe=recipe)
+    model.save_pretrained(folder, save_compressed=True)
+
+
+def with_auto_round(model, tokenizer, packing, folder):
+    from auto_round import AutoRound
+
+    overrides = {"model.layers.0.mlp.down_proj": {"bits": 16}, "o_proj": {"group_size": 64}}
+    AutoRound(
+        model,
+        tokenizer,
+        group_size=32,
+        sym="gptq" in packing,
+        iters=0,  # Rounds to the nearest code, which needs no data.
+        disable_opt_rtn=True,
+        layer_config=overrides,
+    ).quantize_and_save(folder, format=packing)
+
+
+def with_modelopt(model, preset, folder, ids):
+    import modelopt.torch.quantization as mtq
+    from modelopt.torch.export import export_hf_checkpoint
+
+    mtq.quantize(model, getattr(mtq, preset), lambda model: model(ids))
+    export_hf_checkpoint(model, export_dir=folder)
+
+
+def dequantized(source, folder):
+    """Returns the model with ModelOpt's or AWQ's weights, which `transformers` cannot run here."""
+    from auto_round.export.export_to_awq.utils import dequantize_gemm
+
+    model = AutoModelForCausalLM.from_pretrained(source)
+    tensors = load_file(folder / "model.safetensors")
+    for name, module in model.named_modules():
+        if f"{name}.weight_scale" in tensors:
+            scales = tensors[f"{name}.weight_scale"].reshape(-1, 1)
+            module.weight.data = tensors[f"{name}.weight"].float() * scales
+        elif f"{name}.qweight" in tensors:
+            scales = tensors[f"{name}.scales"].float()
+            packed = tensors[f"{name}.qweight"], tensors[f"{name}.qzeros"]
+            group_size = module.in_features // len(scales)
+            module.weight.data = dequantize_gemm(*packed, scales, 4, group_size).T
+        elif hasattr(module, "weight"):
+            module.weight.data = tensors[f"{name}.weight"]
+    return model
+
+
+def undo_float16(model, folder):
+    """Puts a model back in float32, which AutoRound's loader has rounded to float16."""
+    torch.nn.Module.float(model)
+    model.load_state_dict(load_file(folder / "model.safetensors"), strict=False)
+    model.model.rotary_emb = type(model.model.rotary_emb)(model.config)
+
+
+def main(recipe, source, folder, *tokens):
+    model = AutoModelForCausalLM.from_pretrained(source)
+    tokenizer = AutoTokenizer.from_pretrained(source)
+    ids = torch.tensor([[*map(int, tokens)]])
+    if recipe.endswith("_CFG"):
+        with_modelopt(model, recipe, folder, ids)
+    elif recipe.startswith("auto_round"):
+        with_auto_round(model, tokenizer, recipe, folder)
+    else:
+        with_llmcompressor(model, recipe, folder)
+    (config,) = Path(folder).rglob("config.json")  # AutoRound may add a folder.
+    tokenizer.save_pretrained(config.parent)
+    if recipe.endswith(("_CFG", "awq")):
+        reference = dequantized(source, config.parent)
+    else:
+        reference = AutoModelForCausalLM.from_pretrained(config.parent, dtype=torch.float32)
+    if recipe.endswith("gptq"):
+        undo_float16(reference, config.parent)
+    with torch.no_grad():
+        table = reference(ids).logits[0, :-1].log_softmax(-1)
+    logprobs = table.gather(1, ids[0, 1:, None])[:, 0]
+    (config.parent / "logprobs.json").write_text(json.dumps(logprobs.tolist()))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
