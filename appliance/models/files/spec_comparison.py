@@ -124,7 +124,7 @@ def _decoder_parts(spec: DecoderSpec) -> dict[str, Any]:
     quantization = spec.quantization
     if quantization and any(format_.quantize_on_load for format_ in quantization.formats):
         quantization = None  # By --quantization, from 16 bits.
-    spec = replace(spec, quantization=quantization, num_mtp_layers=0)
+    spec = replace(spec, quantization=quantization, num_mtp_layers=0, always_loads_lm_head=False)
     parts: dict[str, Any] = msgspec.to_builtins(spec) | {"num_layers": spec.num_layers}
     for layer in parts.pop("layers"):
         mixer = layer.pop("mixer")
