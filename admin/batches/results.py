@@ -5,11 +5,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from msgspec import Raw
-from msgspec.json import decode, encode
+from msgspec.json import decode
 
 from admin.batches.models import LineRow
 from appliance.access.batch_rows import RowReply
 from appliance.access.journal import Usage
+from appliance.web.jsonl import encode_on_one_line
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -88,4 +89,4 @@ def _encode_line(line: int, custom_id: bytes, *, response: object = None, error:
         "response": response,
         "error": error,
     }
-    return encode(fields) + b"\n"
+    return encode_on_one_line(fields) + b"\n"

@@ -1,4 +1,4 @@
-"""Reads JSON Lines as people save them, a line at a time."""
+"""JSON that takes one line: read from files as people save them, and written for any reader."""
 
 import io
 import json
@@ -6,10 +6,15 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from msgspec.json import encode
 from pydantic_core import from_json
 
 # If a file's first line looks like another format, reading gives up after so many with no object.
 _MAX_LINES_WITHOUT_OBJECT = 1000
+# JSON allows these in a string, but `str.splitlines` and httpx's `iter_lines` end a line at each.
+_LINE_BREAK_ESCAPES = tuple(
+    (chr(code).encode(), b"\\u%04x" % code) for code in (0x85, 0x2028, 0x2029)
+)
 
 
 class Line(NamedTuple):
@@ -23,6 +28,15 @@ class Line(NamedTuple):
 
 class NotJsonLinesError(ValueError):
     """The whole file is in another format, such as a JSON array or CSV."""
+
+
+def encode_on_one_line(value: object) -> bytes:
+    """Encodes JSON with no character that a reader could take for the end of a line."""
+    data = encode(value)
+    if not data.isascii():
+        for line_break, escape in _LINE_BREAK_ESCAPES:
+            data = data.replace(line_break, escape)
+    return data
 
 
 def read_lines(path: Path, max_length: int) -> Iterator[Line]:

@@ -65,6 +65,16 @@ def new_client(server, **limits):
     return key, server.openai.with_options(api_key=key["secret"])
 
 
+def test_a_result_is_one_line_for_splitlines(server):
+    _, client = new_client(server)
+    text = "a\x85b\u2028c\u2029d"
+    batch, _, _ = finish(client, submit(client, [row(text, prompt=text, echo=True, max_tokens=1)]))
+    (line,) = client.files.content(batch.output_file_id).text.splitlines()
+    result = json.loads(line)
+    assert result["custom_id"] == text
+    assert result["response"]["body"]["choices"][0]["text"].startswith(text)
+
+
 def test_files(server):
     _, client = new_client(server)
     _, stranger = new_client(server)

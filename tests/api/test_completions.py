@@ -153,3 +153,13 @@ def test_a_stream_with_very_many_logprobs_adds_up_to_the_full_reply(server):
         )
         assert len(ours["logprobs"]["tokens"]) == 387
         assert ours["logprobs"]["token_logprobs"][-1] > -10
+
+
+def test_an_event_is_one_line_for_httpx(server):
+    text = "a\x85b\u2028c\u2029d"
+    body = GREEDY | {"prompt": text, "echo": True, "stream": True}
+    with server.http.stream("POST", "/v1/completions", json=body) as reply:
+        lines = [line.removeprefix("data: ") for line in reply.iter_lines() if line]
+    assert lines.pop() == "[DONE]"
+    (choice,) = join_chunks(map(json.loads, lines))
+    assert choice["text"].startswith(text)

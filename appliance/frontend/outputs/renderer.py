@@ -5,12 +5,12 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from msgspec import Struct
-from msgspec.json import encode
 
 from appliance.frontend.generation.choice import Choice
 from appliance.frontend.generation.generation import Generation
 from appliance.protocol.output import FinishReason
 from appliance.web.errors import ApiError, conflict
+from appliance.web.jsonl import encode_on_one_line
 
 MAX_INLINE_VALUES = 2048  # A reply with more logprobs than this is rendered in a thread.
 
@@ -46,7 +46,7 @@ class Renderer(ABC):
 
     def encode_events(self, events: Iterable[Any]) -> bytes:
         """The events as server-sent events."""
-        return b"".join([b"data: %b\n\n" % encode(event) for event in events])
+        return b"".join([b"data: %b\n\n" % encode_on_one_line(event) for event in events])
 
 
 class NamedEventRenderer(Renderer):
@@ -55,9 +55,7 @@ class NamedEventRenderer(Renderer):
     terminator = b""
 
     def encode_events(self, events: Iterable[Any]) -> bytes:
-        return b"".join(
-            [b"event: %b\ndata: %b\n\n" % (e["type"].encode(), encode(e)) for e in events]
-        )
+        return b"".join([encode_named_event(event) for event in events])
 
 
 class NonStreamingRenderer(Renderer):
@@ -98,6 +96,11 @@ class StreamCursor:
         self.num_characters = len(text)
         self.num_tokens = num_tokens
         return delta
+
+
+def encode_named_event(event: dict[str, Any]) -> bytes:
+    """One server-sent event, under the name in its `type`."""
+    return b"event: %b\ndata: %b\n\n" % (event["type"].encode(), encode_on_one_line(event))
 
 
 def require_finished(generation: Generation) -> None:

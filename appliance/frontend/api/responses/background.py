@@ -11,6 +11,7 @@ from starlette.types import Message, Scope
 
 from appliance.frontend.api.responses.events import ResponseRenderer
 from appliance.frontend.api.responses.records import ResponseRecord
+from appliance.frontend.outputs.renderer import encode_named_event
 from appliance.frontend.outputs.response import GenerationResponse
 from appliance.web.errors import ApiError
 from appliance.web.peers import Peers
@@ -170,4 +171,4 @@ async def _stream(
             yield b"".join(frames)
     except ApiError as error:  # The run's frontend has died.
         event = {"type": "error", "code": "server_error", "message": error.message, "param": None}
-        yield b"event: error\ndata: %b\n\n" % encode(event | {"sequence_number": start})
+        yield encode_named_event(event | {"sequence_number": start})
