@@ -7,6 +7,13 @@ from msgspec import Struct
 
 ANY_EXPERT = "*"  # Stands for the number in the names of a layer's routed experts.
 _EXPERT_NUMBER = re.compile(r"(?<=\.experts\.)\d+")
+# The numbers that a quantized weight is held in. "fp8" is E4M3. "int8" is signed, and the unsigned
+# integers have zero points. The last two are E2M1, with scales in E8M0 and in E4M3.
+CodeType = Literal["fp8", "int8", "uint8", "uint4", "mxfp4", "nvfp4"]
+
+
+def code_bits(code_type: CodeType) -> int:
+    return 8 if code_type in ("fp8", "int8", "uint8") else 4
 
 
 class WeightFormat(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -21,8 +28,12 @@ class WeightFormat(Struct, frozen=True, kw_only=True, omit_defaults=True):
     omits_zero_points: bool = False  # The format is symmetric, and the checkpoint stores none.
 
     @property
+    def code_type(self) -> CodeType:
+        return self.method if self.method in ("fp8", "mxfp4") else "uint4"
+
+    @property
     def bits(self) -> int:
-        return 8 if self.method == "fp8" else 4
+        return code_bits(self.code_type)
 
 
 class QuantSpec(Struct, frozen=True):

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from appliance.config.model import Activation, AttentionSpec, MoESpec
+from appliance.config.quantization import CodeType, code_bits
 from appliance.protocol.plan import PAGE_SIZE, Prefix
 
 PADDING_SLOT = -1  # The slot of a row that only fills a step up to a graph's size.
@@ -19,6 +20,7 @@ PADDING_SLOT = -1  # The slot of a row that only fills a step up to a graph's si
 AttentionGraphKey = tuple[int, ...]
 CHECKSUM_FACTOR = 0x9E3779B97F4A7C15 - 2**64  # The multiplier of the weights' hash, as an int64.
 FP8 = torch.float8_e4m3fn
+MIN_INPUT_RANGE = 1e-12  # A dynamic scale is made for at least this magnitude, and so is never 0.
 
 
 @dataclass(frozen=True, slots=True)
@@ -97,20 +99,31 @@ class Rotary:
     is_interleaved: bool = False  # Pairs are neighbours (GPT-J), and not the two halves (NeoX).
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, kw_only=True)
 class Quantized:
-    """A quantized weight of [outputs, inputs], whose values are (code - zero) * scale."""
+    """A quantized weight of [outputs, inputs], whose values are (code - zero) * scale * row scale.
 
+    The shapes below hold until `Kernels.repack`. Routed experts lie one after the other in it.
+    """
+
+    code_type: CodeType
     codes: Tensor  # Bytes. Of two 4-bit codes in one, the first is in the low half.
-    scales: Tensor  # [outputs, groups]
-    zeros: Tensor | None  # Likewise. Without them, the codes are floats: E4M3 or E2M1.
-    order: Tensor | None  # The input that each column multiplies, for GPTQ's act-order.
+    scales: Tensor  # [outputs, groups]: floats, but for MXFP4 and NVFP4 the bytes of their format.
     inputs: int
     group: int  # The number of columns that share a scale; 0 is all.
+    block_rows: int = 1  # Each run of this many outputs, in every module, has equal scales.
+    zeros: Tensor | None = None  # [outputs, groups] of bytes, for unsigned codes.
+    row_scales: Tensor | None = None  # [outputs, 1] in float32, for NVFP4.
+    order: Tensor | None = None  # The input that each column multiplies, for GPTQ's act-order.
+    # W8A8: each token's inputs are rounded to `code_type` too, with a scale for each group.
+    quantizes_input: bool = False
+    # [experts, or 1] in float32, with any stride: static scales for that. Without them, a scale
+    # maps the largest magnitude in its group to the largest code.
+    input_scales: Tensor | None = None
 
     @property
     def bits(self) -> int:
-        return 8 * self.codes.shape[1] // self.inputs
+        return code_bits(self.code_type)
 
 
 @dataclass(frozen=True, slots=True)
@@ -176,8 +189,24 @@ class Kernels(Protocol):
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         """Returns x @ weight.T + bias, for an `x` of [tokens, inputs]."""
 
-    def quantized_linear(self, x: Tensor, weight: Quantized, bias: Tensor | None) -> Tensor:
-        """Computes `linear` with a quantized weight. `x` is not quantized."""
+    def repack(self, weight: Quantized, num_experts: int) -> Quantized:
+        """Returns a loaded weight as these kernels take it, having reordered its tensors in place.
+
+        Each expert's bytes stay its own; a dense layer has one. 8-bit codes with one scale in a
+        row stay as they are, so that a weight update can overwrite them.
+        """
+
+    def quantized_linear(
+        self, x: Tensor, weight: Quantized, bias: Tensor | None,
+        input_activation: Activation | None = None,
+    ) -> Tensor:  # fmt: skip
+        """Computes `linear` with a repacked weight, and with an activation, `act_and_mul` first."""
+
+    def quantized_norm_linear(
+        self, x: Tensor, residual: Tensor, norm: Norm, scale: float, weight: Quantized,
+        bias: Tensor | None, activation: Activation | None,
+    ) -> Projected:  # fmt: skip
+        """Computes `norm_linear` with a repacked weight."""
 
     def logits(self, hidden: Tensor, head: Tensor) -> Tensor:
         """Computes `linear` with no bias and a float32 result."""

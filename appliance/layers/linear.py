@@ -24,6 +24,7 @@ class Linear:
         self.bias = _create_bias(spec.modules, params) if spec.bias else None
         params.after_loading.append(self._process_after_loading)
         self._kernels = env.kernels
+        self._num_experts = len(spec.modules) // _modules_per_expert(spec)
         # The modules are neighbours in the adapters' table. One that no adapter has, such as a
         # draft head's, never runs under a LoRA mapping.
         self._lora_index = env.lora_indices.get(params.prefix + spec.modules[0].name, -1)
@@ -67,8 +68,20 @@ class Linear:
             out = kernels.act_and_mul(self.forward(normed, context), activation)
         return Projected(out, normed, residual)
 
+    def fuses_input_activation(self, num_tokens: int, context: ForwardContext) -> bool:
+        """Says whether to call `apply_after_activation`. LoRA needs the activated input itself."""
+        return not context.lora and self.method.fuses_input_activation(self.weight, num_tokens)
+
+    def apply_after_activation(self, gate_up: Tensor, activation: Activation) -> Tensor:
+        """Runs a gated activation, and multiplies by the base weights alone."""
+        return self.method.apply_after_activation(
+            self._kernels, gate_up, activation, self.weight, self.bias
+        )
+
     def _process_after_loading(self) -> None:
-        self.weight = self.method.process_after_loading(self.weight)
+        self.weight = self.method.process_after_loading(
+            self._kernels, self.weight, self._num_experts
+        )
 
 
 def _create_bias(modules: tuple[LinearModule, ...], params: Parameters) -> Tensor | None:
@@ -84,3 +97,8 @@ def _create_bias(modules: tuple[LinearModule, ...], params: Parameters) -> Tenso
             for module in modules
         ]
     )
+
+
+def _modules_per_expert(spec: LinearSpec) -> int:
+    """Counts the modules of one routed expert, or all of a dense layer's."""
+    return len({module.name.rpartition(".")[2] for module in spec.modules})

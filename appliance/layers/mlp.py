@@ -28,8 +28,12 @@ class GatedMLP:
         self, hidden: Tensor, residual: Tensor, context: ForwardContext
     ) -> tuple[Tensor, Tensor]:
         """Returns the output and the residual stream, to which it is not yet added."""
-        intermediate, _, residual = self.gate_up(hidden, residual, context)
-        hidden = self.down_proj.forward(intermediate, context)
+        if self.down_proj.fuses_input_activation(len(hidden), context):
+            gate_up, _, residual = self._norm.project(hidden, residual, self.gate_up_proj, context)
+            hidden = self.down_proj.apply_after_activation(gate_up, self._activation)
+        else:
+            intermediate, _, residual = self.gate_up(hidden, residual, context)
+            hidden = self.down_proj.forward(intermediate, context)
         return self._communicator.all_reduce(hidden), residual
 
     def gate_up(self, hidden: Tensor, residual: Tensor, context: ForwardContext) -> Projected:

@@ -1,6 +1,7 @@
 """Fills a weight table from safetensors files, or with random values."""
 
 from pathlib import Path
+from types import MappingProxyType
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -14,7 +15,8 @@ from appliance.telemetry.progress import progress
 
 _DUMMY_RANGE = 1e-3  # As SGLang's, so that benchmarks multiply the same kind of numbers.
 _DUMMY_CODE_LIMIT = 127  # As an FP8, 127 is NaN.
-_DUMMY_ZERO_POINT_LIMIT = 16
+# Zero points have 4 bits, and an E8M0 scale of 117 is about as large as the dummy range.
+_DUMMY_BYTE_LIMITS = MappingProxyType({"zeros": 16, "scales": 118})
 
 
 def load_dummy(weights: WeightTable) -> None:
@@ -33,7 +35,7 @@ def dummy_tensors(weights: WeightTable, *, in_place: bool = False) -> NamedTenso
         if tensor.is_floating_point():
             tensor.uniform_(-_DUMMY_RANGE, _DUMMY_RANGE, generator=generator)
         elif tensor.dtype == torch.uint8:
-            limit = _DUMMY_ZERO_POINT_LIMIT if name.endswith("zeros") else _DUMMY_CODE_LIMIT
+            limit = _DUMMY_BYTE_LIMITS.get(name.rpartition(".")[2], _DUMMY_CODE_LIMIT)
             tensor.random_(0, limit, generator=generator)
         else:
             tensor.zero_()

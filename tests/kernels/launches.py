@@ -178,7 +178,12 @@ def new_weight(weight_format, out_features, in_features, dtype):
         torch.empty_like(scales, dtype=torch.uint8) if weight_format.startswith("int4") else None
     )
     return Quantized(
-        codes=codes, scales=scales, zeros=zeros, order=None, inputs=in_features, group=group_size
+        code_type="fp8" if bits == 8 else "uint4",
+        codes=codes,
+        scales=scales,
+        zeros=zeros,
+        inputs=in_features,
+        group=group_size,
     )
 
 

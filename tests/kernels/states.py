@@ -196,7 +196,13 @@ def random_quantized(out_features, in_features, bits, group_size, act_order=Fals
     order = torch.randperm(in_features, dtype=torch.int32, device=DEVICE) if act_order else None
     scales = randn(*scales_shape, dtype=torch.float32 if bits == 8 else torch.float16)
     return Quantized(
-        codes=codes, scales=scales, zeros=zeros, order=order, inputs=in_features, group=group_size
+        code_type="fp8" if bits == 8 else "uint4",
+        codes=codes,
+        scales=scales,
+        zeros=zeros,
+        order=order,
+        inputs=in_features,
+        group=group_size,
     )
 
 
@@ -212,7 +218,12 @@ def random_experts(num_experts, hidden_size, width, weight_format, dtype=DTYPE):
             scales = weight.scales / (50 if is_fp8 else 5) / in_features**0.5
             weight = replace(weight, scales=scales)
             if weight_format == "mxfp4":
-                weight = replace(weight, scales=scales.bfloat16(), zeros=None)
+                weight = replace(
+                    weight,
+                    code_type="mxfp4",
+                    scales=(scales.float().abs().log2() + 127).byte(),
+                    zeros=None,
+                )
         has_bias = weight_format in ("biased", "mxfp4")
         return weight, randn(out_features, dtype=dtype) if has_bias else None
 

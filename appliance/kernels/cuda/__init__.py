@@ -11,7 +11,7 @@ from appliance.kernels.cuda.lora import add_lora, gated_lora, lora_tile_size
 from appliance.kernels.cuda.moe import fused_moe
 from appliance.kernels.cuda.moe_routing import select_experts
 from appliance.kernels.cuda.norm import add_norm
-from appliance.kernels.cuda.quantized import quantized_linear
+from appliance.kernels.cuda.quantized import quantized_linear, quantized_norm_linear, repack
 from appliance.kernels.cuda.rope import rope_and_store_kv
 from appliance.kernels.cuda.sampling import sample
 
@@ -28,6 +28,8 @@ __all__ = [
     "norm_linear",
     "prepare_inputs",
     "quantized_linear",
+    "quantized_norm_linear",
+    "repack",
     "rope_and_store_kv",
     "sample",
     "select_experts",

@@ -8,15 +8,42 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from appliance.config.model import Activation
+from appliance.kernels.cuda.activation import act_and_mul
+from appliance.kernels.cuda.norm import add_norm
 from appliance.kernels.device_profile import device_profile
-from appliance.kernels.interface import Quantized
+from appliance.kernels.interface import Norm, Projected, Quantized
 from appliance.protocol.plan import cdiv
 
 _BLOCK_N = 32
 _MAX_BLOCK_K = 128
 
 
-def quantized_linear(x: Tensor, weight: Quantized, bias: Tensor | None) -> Tensor:
+def repack(weight: Quantized, num_experts: int) -> Quantized:
+    return weight
+
+
+def quantized_norm_linear(
+    x: Tensor,
+    residual: Tensor,
+    norm: Norm,
+    scale: float,
+    weight: Quantized,
+    bias: Tensor | None,
+    activation: Activation | None,
+) -> Projected:
+    normed = add_norm(x, residual, norm, scale)
+    out = quantized_linear(normed, weight, bias)
+    if activation:
+        out = act_and_mul(out, activation)
+    return Projected(out, normed, residual)
+
+
+def quantized_linear(
+    x: Tensor, weight: Quantized, bias: Tensor | None, input_activation: Activation | None = None
+) -> Tensor:
+    if input_activation:
+        x = act_and_mul(x, input_activation)
     if weight.order is not None:
         x = x.index_select(1, weight.order)
     num_rows, in_features = x.shape
@@ -219,4 +246,7 @@ def _unpack_block(
         else:
             unscaled = codes.to(tl.float32)
             unscaled -= tl.load(zeros_ptr + offs_group).to(tl.float32)[:, None]
-    return unscaled, tl.load(scales_ptr + offs_group).to(tl.float32)
+    scales = tl.load(scales_ptr + offs_group).to(tl.float32)
+    if scales_ptr.dtype.element_ty == tl.uint8:
+        scales = tl.exp2(scales - 127)
+    return unscaled, scales

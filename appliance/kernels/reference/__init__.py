@@ -7,7 +7,7 @@ from appliance.kernels.reference.linear import linear, logits, norm_linear
 from appliance.kernels.reference.lora import add_lora, gated_lora, lora_tile_size
 from appliance.kernels.reference.moe import fused_moe, select_experts
 from appliance.kernels.reference.norm import add_norm
-from appliance.kernels.reference.quantized import quantized_linear
+from appliance.kernels.reference.quantized import quantized_linear, quantized_norm_linear, repack
 from appliance.kernels.reference.rope import rope_and_store_kv
 from appliance.kernels.reference.sampling import sample
 
@@ -24,6 +24,8 @@ __all__ = [
     "norm_linear",
     "prepare_inputs",
     "quantized_linear",
+    "quantized_norm_linear",
+    "repack",
     "rope_and_store_kv",
     "sample",
     "select_experts",

@@ -7,7 +7,7 @@ from appliance.config.model import Activation, MoESpec
 from appliance.kernels.interface import ExpertWeights, Quantized
 from appliance.kernels.reference.activation import act_and_mul
 from appliance.kernels.reference.linear import linear
-from appliance.kernels.reference.quantized import dequantize
+from appliance.kernels.reference.quantized import dequantize, round_input
 
 
 def select_experts(
@@ -55,6 +55,7 @@ def _expert_linear(
     """Computes `linear` with one expert's rows of a stacked weight and bias."""
     rows = slice(expert * out_features, (expert + 1) * out_features)
     if isinstance(stacked, Quantized):
+        x = round_input(x, stacked, expert)
         weight = dequantize(stacked, rows).to(x.dtype)
     else:
         weight = stacked[rows]

@@ -26,11 +26,11 @@ class LinearMethod(ABC, Generic[Weight]):
     def create_weight(self, modules: Sequence[LinearModule], params: Parameters) -> Weight:
         """Declares the tensors of one matrix, whose rows are those of `modules` in order."""
 
-    def process_after_loading(self, weight: Weight) -> Weight:
+    def process_after_loading(self, kernels: Kernels, weight: Weight, num_experts: int) -> Weight:
         """Returns the weight to apply, once this rank's shards are loaded: the moment to repack.
 
         Repacked values must lie in declared tensors, since only those are counted, and are freed
-        while the engine sleeps.
+        while the engine sleeps. A dense layer has one expert.
         """
         return weight
 
@@ -38,6 +38,7 @@ class LinearMethod(ABC, Generic[Weight]):
     def apply(self, kernels: Kernels, x: Tensor, weight: Weight, bias: Tensor | None) -> Tensor:
         """Returns `x` times the transposed matrix, plus the bias."""
 
+    @abstractmethod
     def apply_after_norm(
         self,
         kernels: Kernels,
@@ -49,15 +50,25 @@ class LinearMethod(ABC, Generic[Weight]):
         bias: Tensor | None,
         activation: Activation | None,
     ) -> Projected:
-        """Runs the residual add, the norm, `apply` and any gated activation.
+        """Runs the residual add, the norm, `apply` and any gated activation, fused if it can."""
 
-        A method overrides this to fuse some of them.
+    def fuses_input_activation(self, weight: Weight, num_tokens: int) -> bool:
+        """Says whether a gated activation is better left to `apply_after_activation`.
+
+        Otherwise the GEMM before the activation fuses it.
         """
-        normed = kernels.add_norm(hidden, residual, norm, scale)
-        out = self.apply(kernels, normed, weight, bias)
-        if activation:
-            out = kernels.act_and_mul(out, activation)
-        return Projected(out, normed, residual)
+        return False
+
+    def apply_after_activation(
+        self,
+        kernels: Kernels,
+        gate_up: Tensor,
+        activation: Activation,
+        weight: Weight,
+        bias: Tensor | None,
+    ) -> Tensor:
+        """Runs a gated activation, and then `apply`."""
+        return self.apply(kernels, kernels.act_and_mul(gate_up, activation), weight, bias)
 
     def apply_moe(
         self,

@@ -9,7 +9,7 @@ from torch import Tensor
 from appliance.config.errors import StartError
 from appliance.config.layout import LinearModule
 from appliance.config.quantization import WeightFormat
-from appliance.kernels.interface import Quantized
+from appliance.kernels.interface import Kernels, Quantized
 from appliance.layers.parameters import Declaration, Parameters, QuantizedModule
 from appliance.layers.quantization.weight_only import WeightOnlyMethod
 
@@ -49,12 +49,14 @@ class Int4Method(WeightOnlyMethod):
         weight = super().dequantize(module, converted)
         return weight[:, converted["order"].argsort()] if self.format.desc_act else weight
 
-    def process_after_loading(self, weight: Quantized) -> Quantized:
+    def process_after_loading(
+        self, kernels: Kernels, weight: Quantized, num_experts: int
+    ) -> Quantized:
         """Drops an order that moves no input, as with one group, so that no call gathers."""
-        if weight.order is None:
-            return weight
-        identity = torch.arange(weight.inputs, dtype=torch.int32, device=weight.order.device)
-        return replace(weight, order=None) if torch.equal(weight.order, identity) else weight
+        identity = torch.arange(weight.inputs, dtype=torch.int32, device=weight.codes.device)
+        if weight.order is not None and torch.equal(weight.order, identity):
+            weight = replace(weight, order=None)
+        return super().process_after_loading(kernels, weight, num_experts)
 
     def pack_codes(
         self, module: QuantizedModule, codes: Tensor, g_idx: Tensor | None

@@ -6,13 +6,11 @@ from torch import Tensor
 from appliance.layers.parameters import QuantizedModule
 from appliance.layers.quantization.weight_only import WeightOnlyMethod
 
-_EXPONENT_BIAS = 127
-
 
 class MXFP4Method(WeightOnlyMethod):
     """Reads 4-bit floats (E2M1) in blocks of 32, each with a power of two as its scale (E8M0)."""
 
-    scale_dtype = torch.bfloat16
+    scale_dtype = torch.uint8
     converts_on_device = False  # The codes are already packed as the kernels read them.
 
     @property
@@ -22,5 +20,5 @@ class MXFP4Method(WeightOnlyMethod):
     def convert(self, module: QuantizedModule, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
         return {
             "weight": tensors["blocks"].flatten(1),  # From [outputs, groups, 16 bytes].
-            "scales": torch.exp2(tensors["scales"].float() - _EXPONENT_BIAS),
+            "scales": tensors["scales"],
         }

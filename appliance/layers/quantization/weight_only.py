@@ -7,8 +7,10 @@ import torch
 from torch import Tensor
 
 from appliance.config.layout import LinearModule
+from appliance.config.model import Activation
 from appliance.config.sharding import shard_shape, split
-from appliance.kernels.interface import Kernels, Quantized
+from appliance.kernels.device_profile import device_profile
+from appliance.kernels.interface import Kernels, Norm, Projected, Quantized
 from appliance.kernels.reference.quantized import dequantize
 from appliance.layers.parameters import Declaration, Parameters, QuantizedModule
 from appliance.layers.quantization.base import QuantizedMethod
@@ -36,27 +38,62 @@ class WeightOnlyMethod(QuantizedMethod[Quantized]):
             zeros = params.add_stacked(_declare(modules, "zeros", num_groups), torch.uint8)
         _, local_inputs = shard_shape(first.shape, first.sharding, params.parallel)
         return Quantized(
+            code_type=self.format.code_type,
             codes=codes,
             scales=scales,
             zeros=zeros,
-            order=None,
             inputs=local_inputs,
             group=self.format.group_size,
         )
 
     def dequantize(self, module: QuantizedModule, converted: dict[str, Tensor]) -> Tensor:
         weight = Quantized(
+            code_type=self.format.code_type,
             codes=converted["weight"],
             scales=converted["scales"],
             zeros=converted.get("zeros"),
-            order=None,
             inputs=module.shape[1],
             group=self.format.group_size,
         )
         return dequantize(weight, slice(None))
 
+    def process_after_loading(
+        self, kernels: Kernels, weight: Quantized, num_experts: int
+    ) -> Quantized:
+        return kernels.repack(weight, num_experts)
+
     def apply(self, kernels: Kernels, x: Tensor, weight: Quantized, bias: Tensor | None) -> Tensor:
         return kernels.quantized_linear(x, weight, bias)
+
+    def apply_after_norm(
+        self,
+        kernels: Kernels,
+        hidden: Tensor,
+        residual: Tensor,
+        norm: Norm,
+        scale: float,
+        weight: Quantized,
+        bias: Tensor | None,
+        activation: Activation | None,
+    ) -> Projected:
+        return kernels.quantized_norm_linear(
+            hidden, residual, norm, scale, weight, bias, activation
+        )
+
+    def fuses_input_activation(self, weight: Quantized, num_tokens: int) -> bool:
+        """One kernel activates and quantizes, unless a GEMV quantizes its input for itself."""
+        gemv_max_rows = device_profile(weight.codes.device).gemv_max_rows
+        return weight.quantizes_input and num_tokens > gemv_max_rows
+
+    def apply_after_activation(
+        self,
+        kernels: Kernels,
+        gate_up: Tensor,
+        activation: Activation,
+        weight: Quantized,
+        bias: Tensor | None,
+    ) -> Tensor:
+        return kernels.quantized_linear(gate_up, weight, bias, activation)
 
 
 def _declare(modules: Sequence[LinearModule], suffix: str, num_columns: int) -> list[Declaration]:
