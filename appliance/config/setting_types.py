@@ -63,11 +63,21 @@ ChunkSize = Annotated[int, AfterValidator(_chunk_size)]
 JsonObject = Annotated[dict[str, Any], _parse_json]
 LogLevel = Annotated[Literal["debug", "info", "warning", "error", "critical"], lower]
 Quantization = Annotated[
-    Literal["fp8", "mxfp4", "awq", "gptq", "compressed-tensors", "modelopt", "auto-round"] | None,
+    Literal[
+        "fp8",
+        "w8a8_fp8",
+        "w8a16_fp8",
+        "mxfp4",
+        "awq",
+        "gptq",
+        "compressed-tensors",
+        "modelopt",
+        "auto-round",
+    ]
+    | None,
     _aliases(
         {
             "auto": None,
-            "w8a8_fp8": "fp8",
             "awq_marlin": "awq",
             "gptq_marlin": "gptq",
             "modelopt_fp8": "modelopt",

@@ -73,7 +73,7 @@ class Settings(BaseModel):
     dtype: Dtype = "auto"
     """`auto` is float32 on a CPU; on a GPU it is bfloat16, or float16 if the checkpoint is."""
     quantization: Quantization = None
-    """`fp8` quantizes a 16-bit checkpoint as it loads. A quantized one needs no flag."""
+    """`fp8` quantizes a 16-bit checkpoint. `w8a8_fp8` and `w8a16_fp8` fix the activations' bits."""
     kv_cache_dtype: KvDtype = "auto"
     """An FP8 KV cache holds twice the tokens of a 16-bit one. `auto` is `--dtype`."""
     weight_version: str = "default"

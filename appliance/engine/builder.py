@@ -26,6 +26,7 @@ from appliance.engine.loop import EngineLoop
 from appliance.engine.metrics import EngineMetrics
 from appliance.engine.monitor import Monitor
 from appliance.engine.profiler import Profiler
+from appliance.engine.quantization_choice import quantization_methods
 from appliance.engine.rank import LoadedRank, load_rank
 from appliance.engine.step_log import StepLog
 from appliance.engine.step_size import paced_step_tokens
@@ -248,4 +249,5 @@ def _engine_info(rank: LoadedRank, graph_bytes: int) -> EngineInfo:
         group_tokens=group_tokens,
         ranks=parallel.world_size,
         host_tokens=sizes.host_pages * PAGE_SIZE,
+        quantization_methods=quantization_methods(rank.config),
     )

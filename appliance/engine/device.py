@@ -9,7 +9,6 @@ import torch
 from appliance.config.engine import EngineConfig
 from appliance.config.errors import StartError, first_line
 from appliance.config.model import DecoderSpec
-from appliance.layers.quantization import check_device
 
 DRIVER_FILE = Path("/dev/nvidiactl")
 
@@ -78,9 +77,7 @@ def choose_dtype(config: EngineConfig, device: torch.device) -> torch.dtype:
 
 
 def choose_kv_dtype(config: EngineConfig, device: torch.device, dtype: torch.dtype) -> torch.dtype:
-    """The KV cache's dtype, given the model's. Refuses FP8, there or in weights, before Ada."""
-    for spec in decoder_specs(config):
-        check_device(spec.quantization, device)
+    """The KV cache's dtype, given the model's. Refuses FP8 before Ada."""
     is_fp8 = config.kv_dtype != "auto"
     if is_fp8 and device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 9):
         raise StartError("FP8 needs a GPU of compute capability 8.9 or more: use 16 bits, or AWQ")

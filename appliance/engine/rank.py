@@ -10,6 +10,7 @@ from appliance.distributed.communicator import Communicator
 from appliance.distributed.worker_links import Workers
 from appliance.engine.kernel_choice import choose_kernels, has_mla
 from appliance.engine.memory_plan import MemoryPlan, plan_memory
+from appliance.engine.quantization_choice import choose_quantization
 from appliance.kernels import reference
 from appliance.kernels.device_profile import device_profile
 from appliance.kernels.interface import Kernels
@@ -105,6 +106,7 @@ class LoadedRank:
 
 
 def load_rank(config: EngineConfig, communicator: Communicator) -> LoadedRank:
+    config = choose_quantization(config, communicator.device)
     plan = plan_memory(config, communicator)
     kernels = choose_kernels(config, plan.dtype, plan.device)
     log.info("%s", plan)

@@ -1,7 +1,6 @@
 """Fills a weight table from safetensors files, or with random values."""
 
 from pathlib import Path
-from types import MappingProxyType
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -9,14 +8,12 @@ from torch import Tensor
 
 from appliance.config.errors import StartError, first_line
 from appliance.config.weight_files import PICKLE, list_shards
+from appliance.layers.quantization import quantized_method
 from appliance.layers.quantization.checkpoint import convert_checkpoint
 from appliance.models.weight_table import NamedTensors, WeightTable
 from appliance.telemetry.progress import progress
 
 _DUMMY_RANGE = 1e-3  # As SGLang's, so that benchmarks multiply the same kind of numbers.
-_DUMMY_CODE_LIMIT = 127  # As an FP8, 127 is NaN.
-# Zero points have 4 bits, and an E8M0 scale of 117 is about as large as the dummy range.
-_DUMMY_BYTE_LIMITS = MappingProxyType({"zeros": 16, "scales": 118})
 
 
 def load_dummy(weights: WeightTable) -> None:
@@ -32,11 +29,12 @@ def dummy_tensors(weights: WeightTable, *, in_place: bool = False) -> NamedTenso
     generator = torch.Generator(weights.device).manual_seed(0)
     for name, like in weights.global_tensors.items():
         tensor = like if in_place else torch.empty_like(like, device=weights.device)
-        if tensor.is_floating_point():
+        module_name, _, suffix = name.rpartition(".")
+        module = weights.global_params.quantized_modules.get(module_name)
+        if module and not module.is_dequantized and suffix != "bias":
+            quantized_method(module.format).fill_dummy(suffix, tensor, _DUMMY_RANGE, generator)
+        elif tensor.is_floating_point():
             tensor.uniform_(-_DUMMY_RANGE, _DUMMY_RANGE, generator=generator)
-        elif tensor.dtype == torch.uint8:
-            limit = _DUMMY_BYTE_LIMITS.get(name.rpartition(".")[2], _DUMMY_CODE_LIMIT)
-            tensor.random_(0, limit, generator=generator)
         else:
             tensor.zero_()
         yield name, tensor

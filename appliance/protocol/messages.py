@@ -44,6 +44,7 @@ class EngineInfo(Struct, frozen=True, tag=True):
     group_tokens: dict[str, int] = {}
     ranks: int = 1
     host_tokens: int = 0  # The capacity of the KV cache in host memory.
+    quantization_methods: list[str] = []  # As chosen for the device, such as "w8a8_fp8".
 
 
 class Load(Struct, frozen=True, array_like=True):

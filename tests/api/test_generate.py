@@ -111,6 +111,7 @@ def test_information(server):
         "org/tiny",
         ["LlamaForCausalLM"],
     )
+    assert model["quantization_methods"] == []
     assert (info["dtype"], info["tp_size"], info["disaggregation_mode"]) == ("float32", 1, "null")
     assert (
         info["max_total_num_tokens"] == info["internal_states"][0]["memory_usage"]["token_capacity"]

@@ -24,7 +24,7 @@ from tests.support.engine import (
 from tests.support.families import FAMILIES, save_family
 from tests.support.media import MediaModel, media_requests
 from tests.support.models import save_model
-from tests.support.quantized import FORMATS, MIXED_FORMATS, save_quantized
+from tests.support.quantized import FORMATS, MIXED_FORMATS, save_quantized, weight_only_flags
 from tests.support.ranks import start_ranks
 
 long = pytest.mark.long
@@ -166,7 +166,7 @@ def test_each_quantized_format(name, tmp_path):
     layout = (
         {"pp_size": 2} if (FORMATS[name] or {}).get("desc_act") else {"tp_size": 2, "pp_size": 2}
     )
-    compare_with_one_rank(layout, packed, mixed_requests(), flags={"quantization": name.split()[0]})
+    compare_with_one_rank(layout, packed, mixed_requests(), flags=weight_only_flags(name))
 
 
 @long
@@ -175,7 +175,10 @@ def test_each_config_of_mixed_formats(name, tmp_path):
     base = save_model(tmp_path / "base", "qwen2", intermediate_size=128)
     packed, _ = save_quantized(base, tmp_path, *MIXED_FORMATS[name])
     compare_with_one_rank(
-        {"pp_size" if name == "gptq dynamic" else "tp_size": 2}, packed, mixed_requests()
+        {"pp_size" if name == "gptq dynamic" else "tp_size": 2},
+        packed,
+        mixed_requests(),
+        flags=weight_only_flags(name),
     )
 
 
@@ -195,6 +198,29 @@ def test_compressed_tensors_with_experts_and_an_adapter(name, ep_size, tmp_path)
     compare_with_one_rank(
         {"tp_size": 2, "ep_size": ep_size}, packed, mixed_requests(digest), **options
     )
+
+
+@long
+@pytest.mark.parametrize(
+    ("name", "ep_size"), [("fp8 by tensor", 1), ("fp8 by tensor", 2), ("fp8 by block", 1)]
+)
+def test_8_bit_activations_on_two_ranks_and_after_experts_move(name, ep_size, tmp_path):
+    """The requests are short, so that a value which noise rounds the other way spoils only one."""
+    sizes = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 128}
+    base = save_model(tmp_path / "base", "qwen3_moe", head_dim=32, **sizes)
+    packed, _ = save_quantized(base, tmp_path, FORMATS[name])
+    requests = [ask(random_prompt(2, seed), 3) for seed in range(10)]
+    expected = generate(start_engine(packed), requests)
+    layout = {"tp_size": 2, "ep_size": ep_size}
+    options = {}
+    if ep_size > 1:
+        layout["num_redundant_experts"] = 2
+        options["balance"] = BalanceConfig(interval=2)
+    with start_ranks(layout, packed, **options) as engine:
+        for _ in range(3):
+            replies = zip(generate(engine, requests), expected, strict=True)
+            assert sum(a.logprobs == pytest.approx(b.logprobs, abs=1e-3) for a, b in replies) >= 8
+        assert ep_size == 1 or counter_value(engine.metrics.expert_moves) > 0
 
 
 @long

@@ -10,9 +10,8 @@ from transformers import DynamicCache
 
 from appliance.config.engine import AdapterConfig
 from appliance.config.errors import StartError
-from appliance.config.quantization import QuantSpec, WeightFormat
 from appliance.kernels import reference
-from appliance.layers.quantization import check_device
+from appliance.kernels.reference.quantized import dequantize
 from appliance.protocol.commands import RefusedError
 from appliance.protocol.request import Identity
 from appliance.weight_sync.staging import Staging
@@ -21,7 +20,7 @@ from tests.support.compressed import FP8_BY_ROW, INT4, SCHEMES, save_compressed
 from tests.support.engine import ask, engine_config, generate, random_prompt, start_engine
 from tests.support.families import edit_config, edit_tensors, save_family
 from tests.support.models import Reference, save_model
-from tests.support.quantized import FORMATS, MIXED_FORMATS, save_quantized
+from tests.support.quantized import FORMATS, MIXED_FORMATS, save_quantized, weight_only_flags
 
 PROMPT = random_prompt(40, 0)
 NO_GPTQ_KEYS = {"bits": None, "group_size": None, "desc_act": None}
@@ -35,7 +34,7 @@ def biased(tmp_path_factory):
 @pytest.mark.parametrize("name", FORMATS)
 def test_each_format_equals_its_dequantized_weights(biased, tmp_path, name):
     packed, plain = save_quantized(biased, tmp_path, FORMATS[name])
-    engine = start_engine(packed, flags={"quantization": name.split()[0]})
+    engine = start_engine(packed, flags=weight_only_flags(name))
     (reply,) = generate(engine, [ask(PROMPT, 10, prompt_from=0)])
     expected = Reference(plain).logprobs(PROMPT + reply.tokens).tolist()
     assert reply.logprobs == pytest.approx(expected, abs=1e-3)
@@ -56,7 +55,7 @@ def assert_equals_reference(packed, reference, **options):
 @pytest.mark.parametrize("name", MIXED_FORMATS)
 def test_each_module_has_the_format_that_the_config_gives_it(biased, tmp_path, name):
     packed, plain = save_quantized(biased, tmp_path, *MIXED_FORMATS[name])
-    assert_equals_reference(packed, Reference(plain), flags={"quantization": name.split()[0]})
+    assert_equals_reference(packed, Reference(plain), flags=weight_only_flags(name))
 
 
 @pytest.fixture(scope="module")
@@ -72,7 +71,7 @@ def with_experts(tmp_path_factory):
 @pytest.mark.parametrize("name", ["gptq dynamic", "auto-round as gptq", "modelopt"])
 def test_experts_have_the_format_that_the_config_gives_them(with_experts, tmp_path, name):
     packed, plain = save_quantized(with_experts / "qwen", tmp_path, *MIXED_FORMATS[name])
-    assert_equals_reference(packed, Reference(plain))
+    assert_equals_reference(packed, Reference(plain), flags=weight_only_flags(name))
 
 
 @pytest.mark.parametrize("name", SCHEMES)
@@ -89,7 +88,7 @@ def test_compressed_tensors_that_are_padded_to_whole_words(tmp_path):
     assert_equals_reference(packed, Reference(packed))
 
 
-def test_fp8_activations_and_kv_scales_are_not_applied(biased, tmp_path):
+def test_weight_only_fp8_applies_no_activation_or_kv_scales(biased, tmp_path):
     fp8 = {"type": "float", "strategy": "tensor"}
     group = {"targets": ["Linear"], "weights": FP8_BY_ROW, "input_activations": fp8}
     packed, plain = save_compressed(biased, tmp_path, [group])
@@ -98,7 +97,7 @@ def test_fp8_activations_and_kv_scales_are_not_applied(biased, tmp_path):
     edit_config(packed, quantization_config=config | {"kv_cache_scheme": fp8})
     scales = {f"model.layers.0.self_attn.{part}_scale": torch.ones(1) / 3 for part in "kv"}
     edit_tensors(packed, lambda tensors: tensors.update(scales))
-    assert_equals_reference(packed, Reference(plain))
+    assert_equals_reference(packed, Reference(plain), flags=weight_only_flags("fp8"))
 
 
 @pytest.mark.parametrize("name", ["w4a16 by group", "w4a16 by group, asymmetric"])
@@ -157,7 +156,8 @@ def test_quantized_mla_and_experts_equal_their_dequantized_weights(
     base = tmp_path / "base"
     save_family(base, "deepseek v3", first_k_dense_replace=num_dense_layers, **MLA_SIZES)
     packed, plain = save_quantized(base, tmp_path, FORMATS[name])
-    (reply,) = generate(start_engine(packed), [ask(PROMPT, 10, prompt_from=0)])
+    engine = start_engine(packed, flags=weight_only_flags(name))
+    (reply,) = generate(engine, [ask(PROMPT, 10, prompt_from=0)])
     expected = Reference(plain).logprobs(PROMPT + reply.tokens).tolist()
     assert reply.logprobs == pytest.approx(expected, abs=1e-3)
 
@@ -181,17 +181,19 @@ def test_act_order_gathers_inputs_only_if_it_moves_some(
     assert has_order == {gathers}
 
 
-def test_a_method_names_the_gpu_that_it_needs(monkeypatch):
-    gpu = torch.device("cuda")
-    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (8, 6))
-    awq = QuantSpec({"up": WeightFormat(method="awq")})
-    mixed = QuantSpec(awq.modules | {"down": WeightFormat(method="fp8")})
-    check_device(awq, gpu)
-    check_device(mixed, torch.device("cpu"))
-    with pytest.raises(StartError, match=r"FP8 needs a GPU of compute capability 8\.9"):
-        check_device(mixed, gpu)
-    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (8, 9))
-    check_device(mixed, gpu)
+@pytest.mark.parametrize("name", FORMATS)
+def test_dummy_weights_are_small_and_run(biased, tmp_path, monkeypatch, name):
+    packed, _ = save_quantized(biased, tmp_path, FORMATS[name])
+    weights = []
+    monkeypatch.setattr(reference, "repack", lambda weight, _: weights.append(weight) or weight)
+    engine = start_engine(packed, flags={"quantization": name.split()[0]}, dummy_weights=True)
+    assert weights
+    for weight in weights:
+        values = dequantize(weight, slice(None))
+        assert -2e-3 < values.min() < -2e-4 < 2e-4 < values.max() < 2e-3
+        assert weight.input_scales is None or weight.input_scales.min() > 0
+    (reply,) = generate(engine, [ask(PROMPT, 2, prompt_from=0)])
+    assert torch.tensor(reply.logprobs).isfinite().all()
 
 
 @pytest.mark.parametrize(
@@ -236,6 +238,7 @@ def test_fp8_kv_equals_a_reference_that_rounds_its_cache(tiny, name, dtype):
         ({"quant_method": "fp8"} | NO_GPTQ_KEYS, None, "config.json"),
         ({"quant_method": "compressed-tensors"} | NO_GPTQ_KEYS, None, "incomplete"),
         ({}, "fp8", "the checkpoint is gptq"),
+        ({}, "w8a8_fp8", "the checkpoint is gptq"),
     ],
 )
 def test_what_is_not_implemented_is_refused_by_name(biased, tmp_path, changes, flag, message):

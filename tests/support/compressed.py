@@ -36,6 +36,20 @@ SCHEMES["several groups"] = [
     {"targets": ["re:.*mlp.*(gate|up)_proj$"], "weights": INT4 | ASYMMETRIC},
     {"targets": ["re:.*down_proj$", "model.layers.0.self_attn.o_proj"], "weights": INT4},
 ]
+BY_TOKEN = {"strategy": "token", "dynamic": True}
+_FLOAT = {"type": "float"}
+_W8A8 = {
+    "fp8 static": (_WEIGHTS["fp8 by tensor"], _FLOAT | {"strategy": "tensor"}),
+    "fp8 dynamic": (FP8_BY_ROW, _FLOAT | BY_TOKEN),
+    "fp8 by block": (
+        _WEIGHTS["fp8 by block"],
+        _FLOAT | {"strategy": "group", "group_size": 32, "dynamic": True},
+    ),
+}
+W8A8_SCHEMES = {
+    name: [{"targets": ["Linear"], "weights": weights, "input_activations": activations}]
+    for name, (weights, activations) in _W8A8.items()
+}
 _IGNORED = ["lm_head", r"re:.*\.1\.self_attn\.o_proj"]
 
 
@@ -107,7 +121,7 @@ def _set_scales(module):
     module.weight_scale.copy_(scales.view_as(module.weight_scale))
     module.weight_zero_point.copy_(zero_points.view_as(module.weight_zero_point))
     if hasattr(module, "input_scale"):
-        module.input_scale.fill_(0.3)
+        module.input_scale.fill_(0.03)
 
 
 def _shuffle(name, module):

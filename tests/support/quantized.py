@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+import zlib
 
 import numpy as np
 import torch
@@ -117,6 +118,8 @@ def save_quantized(model, folder, config, formats=None):
         if format_:
             quantize = _int4 if format_["quant_method"] in ("awq", "gptq") else _fp8
             parts, dequantized[name] = quantize(stored.pop(name).float(), format_)
+            if format_.get("activation_scheme") == "static":
+                parts["input_scale"] = _input_scale(name)
             stored |= {name.replace("weight", key): t.contiguous() for key, t in parts.items()}
     save_file(
         {name: t.contiguous() for name, t in dequantized.items()}, plain / "model.safetensors"
@@ -134,6 +137,17 @@ def is_linear_weight(name):
     return bool(re.search(r"(proj|proj_with_mqa|\.w[123])\.weight$", name))
 
 
+def weight_only_flags(name):
+    """The flags that run a row of FORMATS or MIXED_FORMATS with no 8-bit activations."""
+    method = name.split()[0]
+    return {"quantization": "w8a16_fp8" if method in ("fp8", "modelopt") else method}
+
+
+def _input_scale(name):
+    """Differs from module to module, and is small enough that some activations are clipped."""
+    return torch.tensor((3 + zlib.crc32(name.encode()) % 97 / 20) / 448)
+
+
 def _fp8(weight, config):
     rows = 1
     columns = weight.shape[1]
@@ -147,7 +161,7 @@ def _fp8(weight, config):
     if "weight_block_size" in config:
         parts = {"weight": codes, "weight_scale_inv": scales}
     elif "activation_scheme" in config:
-        parts |= {"weight_scale": scales.reshape([]), "input_scale": torch.tensor(0.3)}
+        parts["weight_scale"] = scales.reshape([])
     return parts, codes.float() * each
 
 

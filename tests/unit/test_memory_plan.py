@@ -3,9 +3,7 @@
 import pytest
 import torch
 
-from appliance.config.engine import SpeculationConfig
 from appliance.config.errors import StartError
-from appliance.config.model import DraftModel
 from appliance.distributed.communicator import Communicator
 from appliance.engine import device as devices
 from appliance.engine.kernel_choice import choose_kernels
@@ -55,13 +53,9 @@ def test_a_model_that_does_not_fit_is_refused_with_its_size(size_for):
         size_for(12 * memory.GIB, "llama-3.1-8b")
 
 
-def test_fp8_is_refused_before_ada_in_a_draft_model_too(size_for, tiny):
-    draft = engine_config(tiny, flags={"quantization": "fp8"}).model
-    speculation = SpeculationConfig(3, DraftModel(draft.folder, draft.spec))
-    a100 = {"usable_bytes": 39 * memory.GIB, "shape": "qwen3-0.6b", "capability": (8, 0)}
-    for options in {"kv_dtype": "fp8_e4m3"}, {"speculation": speculation}:
-        with pytest.raises(StartError, match=r"FP8 needs .* 8\.9"):
-            size_for(**a100, **options)
+def test_an_fp8_kv_cache_is_refused_before_ada(size_for):
+    with pytest.raises(StartError, match=r"FP8 needs .* 8\.9"):
+        size_for(39 * memory.GIB, "qwen3-0.6b", capability=(8, 0), kv_dtype="fp8_e4m3")
 
 
 def test_a_t4_is_refused_bfloat16_and_runs_float16_on_the_reference_kernels(size_for, tiny):

@@ -43,6 +43,10 @@ def compressed(*groups, **more):
     } | more
 
 
+def fp8_with(activations):
+    return compressed(group(E4M3, input_activations=activations), format="float-quantized")
+
+
 @pytest.fixture
 def read(tmp_path):
     """Returns the function that reads a folder with only a config.json."""
@@ -75,6 +79,9 @@ def unquantized(info):
         (compressed(group(NVFP4), format="nvfp4-pack-quantized"), "FP4 weights.*nvfp4"),
         (compressed(group(), group(INT8, [DOWN])), "INT8 weights"),
         (compressed(group(E4M3), format="mxfp8-quantized"), "format 'mxfp8-quantized'"),
+        (fp8_with(E4M3 | {"symmetric": False}), "symmetric False"),
+        (fp8_with(E4M3 | {"strategy": "channel"}), "strategy 'channel'"),
+        (fp8_with(E4M3 | {"dynamic": True, "group_size": 32}), "activations in groups of 32"),
         (compressed(format="marlin-24"), "format 'marlin-24'"),
         (compressed(group(output_activations=E4M3)), "output_activations"),
         (compressed(group(INT4 | {"dynamic": True})), "dynamic True"),
@@ -151,6 +158,25 @@ def test_gguf_is_refused_by_name(tmp_path):
 )
 def test_each_way_to_select_modules(read, config, expected):
     assert unquantized(read(config)) == expected
+
+
+@pytest.mark.parametrize(
+    ("config", "flag", "expected"),
+    [
+        ({"quant_method": "fp8"}, None, "dynamic"),
+        ({"quant_method": "fbgemm_fp8"}, "fp8", "dynamic"),
+        (FP8, "w8a8_fp8", "static"),
+        (FP8, "w8a16_fp8", None),
+        (MODELOPT, "modelopt", "static"),
+        (MODELOPT | {"quant_algo": "FP8_PER_CHANNEL_PER_TOKEN"}, None, "dynamic"),
+        (fp8_with(E4M3), None, "static"),
+        (fp8_with(E4M3 | {"dynamic": True}), None, "dynamic"),
+        (fp8_with(None), "fp8", None),
+        (fp8_with(None), "w8a8_fp8", "dynamic"),
+    ],
+)
+def test_activations_follow_the_config_and_then_the_flag(read, config, flag, expected):
+    assert read(config, quantization=flag).spec.quantization.format_of(DOWN).activations == expected
 
 
 def test_a_name_wins_over_an_expression_and_that_over_a_class(read):

@@ -13,7 +13,7 @@ from appliance.kernels.reference.norm import add_norm
 _SLICE_ELEMENTS = 1 << 20  # So that a slice is still in the CPU's cache when it is multiplied.
 _MIN_SLICE_ROWS = 256
 _E2M1_MAGNITUDES = (0, 0.5, 1, 1.5, 2, 3, 4, 6)  # Codes 8 to 15 are their negatives.
-_E8M0_BIAS = 127
+E8M0_BIAS = 127
 
 
 def repack(weight: Quantized, num_experts: int) -> Quantized:
@@ -66,8 +66,8 @@ def round_input(x: Tensor, weight: Quantized, expert: int) -> Tensor:
     else:
         scales = weight.input_scales[expert]
     scaled = (groups / scales).clamp(limits.min, limits.max)
-    codes = scaled.to(FP8).float() if is_fp8 else scaled.round()
-    return (codes * scales).flatten(1)[:, : weight.inputs].to(x.dtype)
+    codes: Tensor = scaled.to(FP8).float() if is_fp8 else scaled.round()
+    return codes.mul(scales).flatten(1)[:, : weight.inputs].to(x.dtype)
 
 
 def dequantize(weight: Quantized, rows: slice) -> Tensor:
@@ -98,7 +98,7 @@ def _code_values(weight: Quantized, rows: slice) -> Tensor:
 def _scale_values(weight: Quantized, rows: slice) -> Tensor:
     scales = weight.scales[rows]
     if weight.code_type == "mxfp4":
-        return torch.exp2(scales.float() - _E8M0_BIAS)
+        return torch.exp2(scales.float() - E8M0_BIAS)
     if weight.row_scales is not None:
         return scales.view(FP8).float() * weight.row_scales[rows]
     return scales.float()

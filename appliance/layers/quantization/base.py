@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from types import MappingProxyType
 from typing import ClassVar, Generic, TypeVar
 
-from torch import Tensor
+from torch import Generator, Tensor
 
 from appliance.config.layout import LinearModule
 from appliance.config.model import Activation
@@ -88,12 +88,11 @@ class LinearMethod(ABC, Generic[Weight]):
 
 
 class QuantizedMethod(LinearMethod[Weight]):
-    """A linear method whose checkpoints need converting, and which may need a certain GPU.
+    """A linear method whose checkpoints need converting.
 
     A checkpoint's tensors are named here without their module, as in "qweight".
     """
 
-    min_capability: ClassVar[tuple[int, int]] = (0, 0)  # The CUDA compute capability it needs.
     aliases: ClassVar[Mapping[str, str]] = MappingProxyType({})  # From a name to the usual one.
     converts_on_device: ClassVar[bool] = True
 
@@ -122,3 +121,7 @@ class QuantizedMethod(LinearMethod[Weight]):
     @abstractmethod
     def dequantize(self, module: QuantizedModule, converted: dict[str, Tensor]) -> Tensor:
         """Returns the matrix that the result of `convert` stands for."""
+
+    @abstractmethod
+    def fill_dummy(self, suffix: str, tensor: Tensor, limit: float, generator: Generator) -> None:
+        """Fills a declared tensor, so that the matrix has random values up to about `limit`."""

@@ -14,8 +14,8 @@ from appliance.layers.parameters import Parameters, QuantizedModule
 from appliance.layers.quantization import quantized_method
 from appliance.layers.quantization.base import QuantizedMethod
 
-# These are skipped unless a module's method reads them. Today activations stay in the model's
-# dtype, and the KV cache has no scales.
+# These are skipped unless a module's method reads them. A weight-only one reads no activation's
+# scale, and the KV cache has no scales.
 _UNUSED_SCALES = frozenset({"input_scale", "activation_scale", "k_scale", "v_scale", "kv_scale"})
 
 

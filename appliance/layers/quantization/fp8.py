@@ -1,44 +1,66 @@
 """FP8 weights (E4M3), from a checkpoint that has them or from one in 16 bits."""
 
-from types import MappingProxyType
-
 import torch
-from torch import Tensor
+from torch import Generator, Tensor
 
-from appliance.kernels.interface import FP8
+from appliance.config.model import Activation
+from appliance.kernels.interface import FP8, Kernels, Norm, Projected, Quantized
 from appliance.layers.parameters import QuantizedModule
-from appliance.layers.quantization.weight_only import WeightOnlyMethod
-from appliance.protocol.plan import cdiv
+from appliance.layers.quantization.w8a8 import W8A8Method
+
+_NEVER_NAN = 0b1111_0111  # NaN has all bits of the exponent set, and this mask clears one.
 
 
-class FP8Method(WeightOnlyMethod):
-    """Reads scales by tensor, by row or by block, and holds them by row and group."""
+class FP8Method(W8A8Method):
+    """Reads a checkpoint in FP8, or quantizes one in 16 bits as it loads."""
 
-    min_capability = (8, 9)
-    scale_dtype = torch.float32
-    aliases = MappingProxyType({"weight_scale_inv": "weight_scale"})  # They are the same factor.
+    code_dtype = FP8
+    max_code = torch.finfo(FP8).max
 
     @property
     def checkpoint_tensors(self) -> set[str]:
-        return {"weight"} if self.format.quantize_on_load else {"weight", "weight_scale"}
+        return {"weight"} if self.format.quantize_on_load else super().checkpoint_tensors
 
     def convert(self, module: QuantizedModule, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-        weight = tensors["weight"]
         if self.format.quantize_on_load:
-            return quantize_by_row(weight)
-        if weight.dtype != FP8:
-            raise ValueError(f"its weight is {weight.dtype}")
-        num_rows, _ = module.shape
-        if not tensors["weight_scale"].is_floating_point():
-            raise ValueError(f"its scales are {tensors['weight_scale'].dtype}")
-        scales = tensors["weight_scale"].float()
-        if self.format.group_size:
-            if scales.shape[:1] != (cdiv(num_rows, self.format.block_rows),):
-                raise ValueError(f"its scales have the shape {list(scales.shape)}")
-            scales = scales.repeat_interleave(self.format.block_rows, dim=0)[:num_rows]
-        else:
-            scales = scales.reshape(-1, 1).expand(num_rows, 1)
-        return {"weight": weight.view(torch.uint8), "scales": scales}
+            return quantize_by_row(tensors["weight"])
+        return super().convert(module, tensors)
+
+    def fill_dummy(self, suffix: str, tensor: Tensor, limit: float, generator: Generator) -> None:
+        super().fill_dummy(suffix, tensor, limit, generator)
+        if suffix == "weight":
+            tensor &= _NEVER_NAN
+
+
+class BoundedFP8Method(FP8Method):
+    """FBGEMM's W8A8, which clips a token's outliers so that its other values keep their bits.
+
+    The clipping comes between the GEMM and what precedes it, so neither is fused with it.
+    """
+
+    def apply(self, kernels: Kernels, x: Tensor, weight: Quantized, bias: Tensor | None) -> Tensor:
+        bound = self.format.activation_bound
+        return super().apply(kernels, x.clamp(-bound, bound), weight, bias)
+
+    def apply_after_norm(
+        self,
+        kernels: Kernels,
+        hidden: Tensor,
+        residual: Tensor,
+        norm: Norm,
+        scale: float,
+        weight: Quantized,
+        bias: Tensor | None,
+        activation: Activation | None,
+    ) -> Projected:
+        normed = kernels.add_norm(hidden, residual, norm, scale)
+        out = self.apply(kernels, normed, weight, bias)
+        if activation:
+            out = kernels.act_and_mul(out, activation)
+        return Projected(out, normed, residual)
+
+    def fuses_input_activation(self, weight: Quantized, num_tokens: int) -> bool:
+        return False
 
 
 def quantize_by_row(weight: Tensor) -> dict[str, Tensor]:

@@ -4,23 +4,24 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
-from torch import Tensor
+from torch import Generator, Tensor
 
 from appliance.config.errors import StartError
 from appliance.config.layout import LinearModule
 from appliance.config.quantization import WeightFormat
 from appliance.kernels.interface import Kernels, Quantized
 from appliance.layers.parameters import Declaration, Parameters, QuantizedModule
-from appliance.layers.quantization.weight_only import WeightOnlyMethod
+from appliance.layers.quantization.scaled_codes import ScaledCodesMethod
 
 
-class Int4Method(WeightOnlyMethod):
+class Int4Method(ScaledCodesMethod):
     """A format of 4-bit integers, with a scale and a zero point for each group of inputs.
 
     With act-order, `g_idx` gives each input's group. The columns are then sorted by group, and the
     kernel gathers its input in that `order`.
     """
 
+    max_code = 8
     has_zero_points = True
 
     def __init__(self, format_: WeightFormat) -> None:
@@ -48,6 +49,14 @@ class Int4Method(WeightOnlyMethod):
     def dequantize(self, module: QuantizedModule, converted: dict[str, Tensor]) -> Tensor:
         weight = super().dequantize(module, converted)
         return weight[:, converted["order"].argsort()] if self.format.desc_act else weight
+
+    def fill_dummy(self, suffix: str, tensor: Tensor, limit: float, generator: Generator) -> None:
+        if suffix == "zeros":
+            tensor.fill_(self.max_code)
+        elif suffix == "order":
+            tensor.copy_(torch.randperm(len(tensor), generator=generator, device=tensor.device))
+        else:
+            super().fill_dummy(suffix, tensor, limit, generator)
 
     def process_after_loading(
         self, kernels: Kernels, weight: Quantized, num_experts: int

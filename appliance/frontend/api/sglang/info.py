@@ -54,6 +54,7 @@ async def model_info(frontend: Frontend) -> dict[str, Any]:
     config = frontend.config.requests
     settings = frontend.config.public_settings
     text = frontend.config.text
+    engine = frontend.service.engine.info  # None while it starts.
     return {
         "model_path": config.model_path,
         "tokenizer_path": settings["tokenizer_path"] or config.model_path,
@@ -68,6 +69,7 @@ async def model_info(frontend: Frontend) -> dict[str, Any]:
         "reasoning_parser": text.reasoning_format if text else None,
         "tool_call_parser": text.tool_format if text else None,
         "load_format": settings["load_format"],
+        "quantization_methods": engine.quantization_methods if engine else None,
         "disaggregation_mode": frontend.config.disaggregation_mode,
     }
 

@@ -15,7 +15,7 @@ from msgspec.structs import replace
 from appliance.config.errors import StartError
 from appliance.config.files import read_optional_json
 from appliance.config.model import DecoderSpec, EncoderSpec, ModelSpec
-from appliance.config.quantization import WeightFormat
+from appliance.config.quantization import QuantSpec, WeightFormat
 from appliance.config.settings import Settings
 from appliance.models.files.hub import ModelFiles
 from appliance.models.files.quantization.auto_round import read_auto_round
@@ -44,7 +44,11 @@ _READERS: Mapping[str, Callable[[Config], Rules]] = MappingProxyType(
         "mxfp4": read_mxfp4,
     }
 )
-_FP8_ON_LOAD = WeightFormat(method="fp8", quantize_on_load=True)
+_FP8_ON_LOAD = WeightFormat(method="fp8", quantize_on_load=True, activations="dynamic")
+
+_FP8_SCHEMES: Mapping[str | None, Callable[[QuantSpec], QuantSpec]] = MappingProxyType(
+    {"w8a8_fp8": QuantSpec.with_fp8_activations, "w8a16_fp8": QuantSpec.without_fp8_activations}
+)
 
 
 def find_quantization_config(values: dict[str, Any], files: ModelFiles) -> dict[str, Any]:
@@ -78,7 +82,10 @@ def with_quantization(spec: ModelSpec, values: dict[str, Any], requested: str | 
         ) from None
     except (KeyError, TypeError, ValueError, AttributeError):
         raise StartError("the model's quantization_config is incomplete: fetch it again") from None
-    if requested not in {None, method, *(format_.method for format_ in quantization.formats)}:
+    names = {None, method, *(format_.method for format_ in quantization.formats)}
+    if "fp8" in names and requested in _FP8_SCHEMES:
+        quantization = _FP8_SCHEMES[requested](quantization)
+    elif requested not in names:
         actual = f"is {method}" if config else "is not quantized"
         raise StartError(
             f"--quantization is {requested}, but the checkpoint {actual}: leave it out"
@@ -98,8 +105,6 @@ def check_unused_scales(spec: ModelSpec, settings: Settings) -> None:
         )
     if quantization.has_kv_scales:
         log.info("The checkpoint's kv_cache_scheme is not used: the KV cache stays in --dtype")
-    if quantization.has_fp8_activations:
-        log.info("The checkpoint's FP8 runs weight-only: activations stay in --dtype")
 
 
 def _quant_method(config: Config) -> str:

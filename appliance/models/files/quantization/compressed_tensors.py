@@ -4,6 +4,8 @@ import re
 from collections.abc import Mapping
 from typing import Generic, TypeVar
 
+from msgspec.structs import replace
+
 from appliance.config.model import EMBEDDING, HEAD
 from appliance.config.quantization import WeightFormat
 from appliance.models.files.quantization.rules import (
@@ -33,7 +35,7 @@ _KEYS = frozenset(
 )
 _SCHEMES = (("FP8", "FP8"), ("FP8", "16-bit"), ("INT4", "16-bit"))  # Weights and activations.
 _GROUP_KEYS = frozenset({"targets", "weights", "input_activations"})
-_WEIGHT_KEYS = frozenset(
+_NUMBER_KEYS = frozenset(
     {"type", "num_bits", "group_size", "observer", "observer_kwargs", "zp_dtype"}
 )
 _SCALE_DTYPES = ("torch.float16", "torch.bfloat16", "torch.float32")
@@ -91,7 +93,6 @@ def read_compressed_tensors(config: Config) -> Rules:
         format_of,
         quantizes_head=all(map(format_of, head_names)),
         has_kv_scales=read_kv_scheme(config.get("kv_cache_scheme")),
-        has_fp8_activations=any(group.get("input_activations") for group in groups.values()),
     )
 
 
@@ -106,7 +107,7 @@ def _read_group(group: Config, default_packing: str | None) -> WeightFormat:
         )
     if weights == "FP8":
         check_keys(group, _GROUP_KEYS, format=("float-quantized", "naive-quantized"))
-        return _read_fp8(group["weights"])
+        return _with_activations(_read_fp8(group["weights"]), group.get("input_activations"))
     check_keys(group, _GROUP_KEYS, format=("pack-quantized",))
     return _read_int4(group["weights"])
 
@@ -122,7 +123,7 @@ def _number_format(arguments: Config | None) -> str:
 def _read_fp8(weights: Config) -> WeightFormat:
     check_keys(
         weights,
-        _WEIGHT_KEYS | {"block_structure"},
+        _NUMBER_KEYS | {"block_structure"},
         strategy=("tensor", "channel", "group", "block"),
         symmetric=(True,),
         actorder=_ORDERS_IN_CODES,
@@ -135,10 +136,29 @@ def _read_fp8(weights: Config) -> WeightFormat:
     )
 
 
+def _with_activations(format_: WeightFormat, activations: Config | None) -> WeightFormat:
+    """Adds 8-bit activations. Dynamic scales follow the weights' groups, which must be as fine."""
+    if not activations:
+        return format_
+    is_dynamic = bool(activations.get("dynamic"))
+    check_keys(
+        activations,
+        _NUMBER_KEYS,
+        strategy=("tensor", "token", "group") if is_dynamic else ("tensor",),
+        dynamic=(True, False),
+        symmetric=(True,),
+        scale_dtype=_SCALE_DTYPES,
+    )
+    group_size = read_group_size(activations.get("group_size"))
+    if group_size and (not format_.group_size or group_size % format_.group_size):
+        refuse(f"activations in groups of {group_size}", "the weights have the same groups")
+    return replace(format_, activations="dynamic" if is_dynamic else "static")
+
+
 def _read_int4(weights: Config) -> WeightFormat:
     check_keys(
         weights,
-        _WEIGHT_KEYS,
+        _NUMBER_KEYS,
         strategy=("channel", "group"),
         symmetric=(True, False),
         actorder=_ORDERS_IN_CODES + _ORDERS_IN_G_IDX,

@@ -14,7 +14,7 @@ _KEYS = IGNORE_LIST_KEYS | {
     "quant_method",
     "weight_block_size",
     "kv_cache_scheme",
-    "activation_scale_ub",  # It bounds the scales of 8-bit activations.
+    "activation_scale_ub",
     "dequantize",  # It tells `transformers` to hold the same weights in 16 bits.
 }
 
@@ -28,12 +28,24 @@ def read_fp8(config: Config) -> Rules:
         scale_fmt=("float", "ue8m0"),  # With the latter, the scales are powers of two.
     )
     block_rows, block_columns = config.get("weight_block_size") or (1, 0)
+    is_static = str(config.get("activation_scheme")).lower() == "static"
     format_ = WeightFormat(
-        method="fp8", group_size=read_group_size(block_columns), block_rows=int(block_rows)
+        method="fp8",
+        group_size=read_group_size(block_columns),
+        block_rows=int(block_rows),
+        activations="static" if is_static else "dynamic",
+        activation_bound=float(config.get("activation_scale_ub") or 0),
     )
+    # The MoE kernels cannot bound the activations between an expert's two GEMMs.
+    expert_format = format_.weight_only() if format_.activation_bound else format_
     ignored = ignored_modules(config)
+
+    def format_of(name: str) -> WeightFormat | None:
+        if name in ignored:
+            return None
+        return expert_format if ".experts." in name else format_
+
     return Rules(
-        lambda name: None if name in ignored else format_,
+        format_of,
         has_kv_scales=read_kv_scheme(config.get("kv_cache_scheme")),
-        has_fp8_activations=True,
     )

@@ -1,6 +1,8 @@
 """Reads the configs of NVIDIA's ModelOpt, from config.json or from hf_quant_config.json."""
 
 import fnmatch
+from collections.abc import Mapping
+from types import MappingProxyType
 
 from appliance.config.quantization import WeightFormat
 from appliance.models.files.quantization.module_names import ModuleSet, as_list
@@ -12,8 +14,13 @@ from appliance.models.files.quantization.rules import (
     refuse,
 )
 
-_FORMAT = WeightFormat(method="fp8")  # Its tensors are those of any FP8 by tensor or by row.
-_ALGORITHMS = ("FP8", "FP8_PER_CHANNEL_PER_TOKEN")
+_FORMATS: Mapping[str, WeightFormat] = MappingProxyType(
+    {
+        "FP8": WeightFormat(method="fp8", activations="static"),
+        "FP8_PER_CHANNEL_PER_TOKEN": WeightFormat(method="fp8", activations="dynamic"),
+    }
+)
+_ALGORITHMS = tuple(_FORMATS)
 _KEYS = frozenset(
     {
         "exclude_modules",
@@ -35,11 +42,11 @@ def read_modelopt(config: Config) -> Rules:
     check_keys(config, _KEYS, quant_algo=_ALGORITHMS)
     if not config["quant_algo"]:
         refuse("no quant_algo", f"it is {' or '.join(map(repr, _ALGORITHMS))}")
+    format_ = _FORMATS[config["quant_algo"].upper()]
     entries = as_list(config.get("exclude_modules")) + as_list(config.get("ignore"))
     excluded = ModuleSet(entries, [fnmatch.translate(entry) for entry in entries if "*" in entry])
     kv_scheme = config.get("kv_cache_scheme") or config.get("kv_cache_quant_algo")
     return Rules(
-        lambda name: None if name in excluded else _FORMAT,
+        lambda name: None if name in excluded else format_,
         has_kv_scales=read_kv_scheme(kv_scheme),
-        has_fp8_activations=True,
     )

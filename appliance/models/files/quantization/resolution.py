@@ -47,9 +47,7 @@ def resolve(rules: Rules, spec: DecoderSpec, config: Config, values: dict[str, A
             "quantization_config selects none of the model's linear layers: "
             "check that it belongs to this model"
         )
-    return QuantSpec(
-        modules, has_kv_scales=rules.has_kv_scales, has_fp8_activations=rules.has_fp8_activations
-    )
+    return QuantSpec(modules, has_kv_scales=rules.has_kv_scales)
 
 
 def _spelling(config: Config, architecture: str) -> Callable[[str], str]:
@@ -108,6 +106,8 @@ def _describe(format_: WeightFormat | None) -> str:
         words.append("symmetric")
     if format_.desc_act:
         words.append("act-order")
+    if format_.activations:
+        words.append(f"{format_.activations} 8-bit activations")
     return ", ".join(words)
 
 

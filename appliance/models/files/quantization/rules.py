@@ -15,7 +15,6 @@ class Rules(NamedTuple):
     format_of: Callable[[str], WeightFormat | None]  # For a linear module of a decoder layer.
     quantizes_head: bool = False
     has_kv_scales: bool = False
-    has_fp8_activations: bool = False
 
 
 def check_keys(config: Config, known: Container[str] = (), /, **allowed: tuple[Any, ...]) -> None:

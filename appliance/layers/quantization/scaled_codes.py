@@ -1,13 +1,15 @@
 """The layout in memory that today's quantized formats share, and its kernels."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import ClassVar
 
 import torch
-from torch import Tensor
+from torch import Generator, Tensor
 
 from appliance.config.layout import LinearModule
 from appliance.config.model import Activation
+from appliance.config.parallel import ParallelConfig
 from appliance.config.sharding import shard_shape, split
 from appliance.kernels.device_profile import device_profile
 from appliance.kernels.interface import Kernels, Norm, Projected, Quantized
@@ -16,15 +18,19 @@ from appliance.layers.parameters import Declaration, Parameters, QuantizedModule
 from appliance.layers.quantization.base import QuantizedMethod
 from appliance.protocol.plan import cdiv
 
+_DUMMY_INPUT_RANGE = 4  # A dummy norm's outputs, as a multiple of its weights.
 
-class WeightOnlyMethod(QuantizedMethod[Quantized]):
-    """A format whose activations stay in the model's dtype.
+
+class ScaledCodesMethod(QuantizedMethod[Quantized]):
+    """A format whose weights are codes times scales, which the usual kernels multiply.
 
     Each module has its codes in `weight`, as bytes. For each group of inputs, each output has one
-    of its `scales`, and with integer codes one of its `zeros`.
+    of its `scales`, and with integer codes one of its `zeros`. Static 8-bit activations add
+    one number, `input_scale`.
     """
 
     scale_dtype: ClassVar[torch.dtype | None]  # None is the model's dtype.
+    max_code: ClassVar[float]  # The largest magnitude that a code stands for.
     has_zero_points: ClassVar[bool] = False
 
     def create_weight(self, modules: Sequence[LinearModule], params: Parameters) -> Quantized:
@@ -36,6 +42,11 @@ class WeightOnlyMethod(QuantizedMethod[Quantized]):
         zeros = None
         if self.has_zero_points:
             zeros = params.add_stacked(_declare(modules, "zeros", num_groups), torch.uint8)
+        input_scales = None
+        if self.format.activations == "static":
+            parts = [Declaration(f"{m.name}.input_scale", (1,), expert=m.expert) for m in modules]
+            input_scales = params.add_stacked(parts, torch.float32)
+        block_rows = self.format.block_rows
         _, local_inputs = shard_shape(first.shape, first.sharding, params.parallel)
         return Quantized(
             code_type=self.format.code_type,
@@ -44,6 +55,9 @@ class WeightOnlyMethod(QuantizedMethod[Quantized]):
             zeros=zeros,
             inputs=local_inputs,
             group=self.format.group_size,
+            block_rows=block_rows if _has_whole_blocks(modules, block_rows, params.parallel) else 1,
+            quantizes_input=bool(self.format.activations),
+            input_scales=input_scales,
         )
 
     def dequantize(self, module: QuantizedModule, converted: dict[str, Tensor]) -> Tensor:
@@ -57,9 +71,22 @@ class WeightOnlyMethod(QuantizedMethod[Quantized]):
         )
         return dequantize(weight, slice(None))
 
+    def fill_dummy(self, suffix: str, tensor: Tensor, limit: float, generator: Generator) -> None:
+        if suffix == "weight":
+            tensor.random_(0, 256, generator=generator)
+        elif suffix == "input_scale":
+            tensor.fill_(_DUMMY_INPUT_RANGE * limit / self.max_code)
+        else:
+            tensor.fill_(limit / self.max_code)
+
     def process_after_loading(
         self, kernels: Kernels, weight: Quantized, num_experts: int
     ) -> Quantized:
+        """Gives modules with one input the largest of their static scales, and repacks."""
+        if weight.input_scales is not None:
+            by_expert = weight.input_scales.view(num_experts, -1)
+            by_expert.copy_(by_expert.amax(1, keepdim=True))
+            weight = replace(weight, input_scales=by_expert[:, 0])
         return kernels.repack(weight, num_experts)
 
     def apply(self, kernels: Kernels, x: Tensor, weight: Quantized, bias: Tensor | None) -> Tensor:
@@ -94,6 +121,17 @@ class WeightOnlyMethod(QuantizedMethod[Quantized]):
         bias: Tensor | None,
     ) -> Tensor:
         return kernels.quantized_linear(gate_up, weight, bias, activation)
+
+
+def _has_whole_blocks(
+    modules: Sequence[LinearModule], block_rows: int, parallel: ParallelConfig
+) -> bool:
+    """Says whether this rank's rows of each module start and end where blocks of scales do."""
+    for sharding, size in {(module.output_sharding, module.output_size) for module in modules}:
+        for rows in sharding.ranges(parallel) if sharding else [range(size)]:
+            if rows.start % block_rows or rows.stop % block_rows:
+                return False
+    return True
 
 
 def _declare(modules: Sequence[LinearModule], suffix: str, num_columns: int) -> list[Declaration]:
