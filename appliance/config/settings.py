@@ -230,7 +230,7 @@ class Settings(BaseModel):
     max_prefill_tokens: Count = 16384
     """Upper bound on the tokens per step. It applies if given, or if chunked prefill is off."""
     paced_step_size: Annotated[int, Field(ge=0)] | None = None
-    """Fewer tokens per step while few requests decode; 0 is off. Default: 512 or more on a GPU."""
+    """Fewer tokens per step while few requests decode; 0 is off. Default: measured on a GPU."""
     disable_overlap_schedule: bool = False
     """Finish each step before scheduling the next."""
     disable_cuda_graph: bool = False

@@ -1,10 +1,13 @@
 """Builds an engine whole: rank 0 with all its parts, or a worker rank."""
 
+import logging
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 
+import msgspec
 import torch
 
 from appliance.config.engine import DraftingConfig, EngineConfig, SchedulerConfig
@@ -15,7 +18,7 @@ from appliance.distributed.expert_balancer import ExpertBalancer
 from appliance.distributed.rendezvous import gather_ranks
 from appliance.distributed.worker import Worker
 from appliance.distributed.worker_links import DriverLink, Workers
-from appliance.engine.calibration import measure_draft_costs
+from appliance.engine.calibration import measure_draft_costs, measure_pace
 from appliance.engine.compatibility import rank_settings
 from appliance.engine.costs import StepCost
 from appliance.engine.device import choose_device
@@ -25,12 +28,13 @@ from appliance.engine.kv_sharing import build_bootstrap_server, build_kv_sharing
 from appliance.engine.loop import EngineLoop
 from appliance.engine.metrics import EngineMetrics
 from appliance.engine.monitor import Monitor
+from appliance.engine.pace import Pace
 from appliance.engine.profiler import Profiler
 from appliance.engine.quantization_choice import quantization_methods
+from appliance.engine.random_prompts import RandomPrompts
 from appliance.engine.rank import LoadedRank, load_rank
 from appliance.engine.step_log import StepLog
-from appliance.engine.step_size import paced_step_tokens
-from appliance.engine.warmup import warm_up
+from appliance.engine.warmup import warm_up, warm_up_sizes
 from appliance.grammar.store import GrammarStore
 from appliance.kernels.device_profile import device_profile
 from appliance.models.sharded_weights import ShardedWeights
@@ -47,7 +51,9 @@ from appliance.telemetry.progress import Phases
 from appliance.weight_sync.global_weights import GlobalWeights
 from appliance.weight_sync.registry import WeightRegistry
 
+log = logging.getLogger(__name__)
 OnLoss = Callable[[int], None]  # Hears of a rank that has gone.
+_NewTrial = Callable[[int], tuple[EngineLoop, Scheduler]]  # Takes the tokens of a step.
 _DEFAULT_TELEMETRY = TelemetryConfig()
 
 
@@ -112,21 +118,31 @@ def _build_engine(
     )
     grammars = GrammarStore(config.grammars)
     profiler = Profiler(on_gpu=rank.on_gpu, workers=workers, replica=config.replica)
-    new_scheduler = partial(
-        Scheduler, scheduler_config, fetch_grammar=grammars.fetch, clock=time.monotonic
-    )
+    new_scheduler = partial(Scheduler, fetch_grammar=grammars.fetch, clock=time.monotonic)
     new_loop = partial(
         EngineLoop, profiler=profiler, depth=_depth(rank), pp_size=config.parallel.pp_size
     )
-    if config.warm_up:  # A scheduler of its own and no hooks, so that it leaves no trace.
-        scheduler = new_scheduler(fetch_adapter=adapter_store.fetch_blank)
-        loop = new_loop(scheduler, runner, hooks=[])
-        profile = device_profile(rank.plan.device)
-        warm_up(loop, scheduler, profile, info, generates=not config.model.pooling)
+
+    def new_trial(step_tokens: int) -> tuple[EngineLoop, Scheduler]:
+        """A scheduler of its own and no hooks, so that its steps leave no trace."""
+        trial_config = replace(scheduler_config, step_tokens=step_tokens)
+        scheduler = new_scheduler(trial_config, fetch_adapter=adapter_store.fetch_blank)
+        return new_loop(scheduler, runner, hooks=[]), scheduler
+
+    if config.warm_up:
+        _warm_up(rank, info, new_trial)
+    pace = _pace(rank, runner, info, new_trial)
+    info = msgspec.structs.replace(
+        info, paced_step_size=pace.tokens, paced_step_seconds=pace.seconds
+    )
     phases.end("warm_up")
 
     kv_sharing = build_kv_sharing(rank, runner, registry, metrics)
-    scheduler = new_scheduler(fetch_adapter=adapter_store.fetch, connector=kv_sharing.connector)
+    scheduler = new_scheduler(
+        replace(scheduler_config, pace=pace.tokens),
+        fetch_adapter=adapter_store.fetch,
+        connector=kv_sharing.connector,
+    )
     expert_balancer = _expert_balancer(rank, runner, weights, metrics)
     monitor = Monitor(metrics, StepCost(config.model.spec, info))
     step_log = StepLog(telemetry.decode_log_interval, info, scheduler.load)
@@ -151,6 +167,31 @@ def _build_engine(
         bootstrap_server=build_bootstrap_server(config, kv_sharing, scheduler, metrics),
         expert_balancer=expert_balancer,
     )
+
+
+def _warm_up(rank: LoadedRank, info: EngineInfo, new_trial: _NewTrial) -> None:
+    model = rank.config.model
+    step = rank.plan.step
+    generates = not model.pooling
+    profile = device_profile(rank.plan.device)
+    warm_up(*new_trial(step.tokens), profile, info, generates=generates)
+    if rank.has_cuda_kernels:
+        prompts = RandomPrompts(info, generates=generates)
+        # Beside an adapter, a quantized GEMM cannot fuse the activation, and so is another kernel.
+        with_adapter = bool(info.adapter_slots and model.decoder and model.decoder.quantization)
+        warm_up_sizes(*new_trial(step.max_tokens), prompts, step, with_adapter=with_adapter)
+
+
+def _pace(rank: LoadedRank, runner: Runner, info: EngineInfo, new_trial: _NewTrial) -> Pace:
+    config = rank.config
+    if config.pace is not None or config.model.pooling or not rank.on_gpu:
+        return Pace(config.pace or 0)
+    _, scheduler = new_trial(rank.plan.step.tokens)
+    pace = measure_pace(scheduler, runner, info)
+    if pace.seconds is not None:
+        milliseconds = 1e3 * pace.seconds
+        log.info("A paced step has %d tokens, and takes %.1f ms", pace.tokens, milliseconds)
+    return pace
 
 
 @contextmanager
@@ -182,7 +223,6 @@ def _scheduler_config(rank: LoadedRank, runner: Runner) -> SchedulerConfig:
         pools=plan.runner.pools,
         num_slots=plan.step.slots,
         step_tokens=plan.step.tokens,
-        pace=paced_step_tokens(config, plan.device, plan.weight_bytes),
         enable_prefix_caching=config.share_prefixes,
         shared_prefix_min_saved_tokens=min_saved_tokens,
         adapter_slots=plan.runner.adapter_slots,

@@ -95,21 +95,6 @@ def step_divisor(config: EngineConfig, memory: StepMemory, free_bytes: int) -> i
     return _DIVISORS[-1]
 
 
-def paced_step_tokens(config: EngineConfig, device: torch.device, weight_bytes: int) -> int:
-    """The tokens that make a step with decodes just compute-bound, or 0 for no pacing.
-
-    A small model's are more, and so are an MoE's, whose experts each get few tokens.
-    """
-    if config.pace is not None:
-        return config.pace
-    if device.type != "cuda":
-        return 0
-    profile = device_profile(device)
-    decoder = config.model.decoder
-    sparsity = decoder.moe.num_experts // decoder.moe.top_k if decoder and decoder.moe else 1
-    return profile.paced_step_tokens * max(sparsity, profile.paced_weight_bytes // weight_bytes)
-
-
 def _activation_width(layer: LayerSpec, hidden_size: int) -> int:
     """The values that a layer's attention and MLP hold for each token."""
     attention = layer.mixer

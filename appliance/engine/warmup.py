@@ -6,8 +6,11 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from appliance.engine.loop import EngineLoop
+from appliance.engine.random_prompts import RandomPrompts
+from appliance.engine.step_size import StepSize
 from appliance.kernels.device_profile import DeviceProfile
 from appliance.protocol.messages import EngineInfo
+from appliance.protocol.plan import cdiv
 from appliance.protocol.request import Identity, LogprobOptions, Request, Sampling
 from appliance.scheduler.scheduler import Scheduler
 from appliance.telemetry.progress import progress
@@ -50,6 +53,36 @@ def warm_up(
     num_sharing = profile.shared_prefix_min_saved_tokens // _SHARED_PREFIX + 1
     arrivals = [_Arrival(_SHARED_PREFIX + 1, num_sharing), _Arrival(_SHORT_PROMPT, 1)]
     _run_mixed_steps(loop, scheduler, info, arrivals)
+
+
+def warm_up_sizes(
+    loop: EngineLoop,
+    scheduler: Scheduler,
+    prompts: RandomPrompts,
+    step: StepSize,
+    *,
+    with_adapter: bool,
+) -> None:
+    """Runs steps of all sizes that have kernels of their own. They may exceed `step.tokens`.
+
+    GEMMs change their tiles at powers of two, and Triton compiles apart for multiples of 16. So
+    each range runs at both ends. That covers the last layer's trimmed rows too.
+    """
+    # Prompts keep half of a step however many sequences decode.
+    largest = max(step.tokens, step.max_rows + cdiv(step.tokens, 2))
+    powers = [1 << power for power in range(largest.bit_length() + 1)]
+    upper_ends = sorted({min(size, largest) for size in powers})
+    sizes = sorted({*upper_ends, *(size + 1 for size in powers if size < largest)})
+    batches = [prompts.for_step(size) for size in sizes]
+    # CUDA graphs pad decodes to other sizes than prompts.
+    batches += [prompts.for_step(size, size) for size in sizes if size <= step.slots]
+    if with_adapter:
+        batches += [prompts.for_step(size, adapter="sizes") for size in upper_ends]
+    for requests in progress(batches, "Warming up each size of step"):
+        scheduler.flush()
+        for request in requests:
+            scheduler.add(request)
+        _run_until_idle(loop, scheduler)
 
 
 def _lone_requests(info: EngineInfo, *, generates: bool) -> list[Request]:

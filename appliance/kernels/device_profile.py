@@ -81,18 +81,6 @@ class DeviceProfile:
     max_draft_rows: int
     """Past this many rows in a step, a draft token costs what it is worth. Estimated."""
 
-    paced_step_tokens: int
-    """A token beyond these in a step costs twice what one within them does.
-
-    Timed on Llama 3.1 8B, where 256 and 320 served 8% and 3% less.
-    """
-
-    paced_weight_bytes: int
-    """The weights of the model that `paced_step_tokens` was timed on.
-
-    Smaller ones are read too soon for mixed steps of that size to pay, and get larger steps.
-    """
-
 
 H100 = DeviceProfile(
     num_sms=132,
@@ -112,8 +100,6 @@ H100 = DeviceProfile(
     launch_bound_flops=12e12,
     memory_bound_rows=128,
     max_draft_rows=256,
-    paced_step_tokens=512,
-    paced_weight_bytes=16 * 10**9,
 )
 
 

@@ -45,6 +45,8 @@ class EngineInfo(Struct, frozen=True, tag=True):
     ranks: int = 1
     host_tokens: int = 0  # The capacity of the KV cache in host memory.
     quantization_methods: list[str] = []  # As chosen for the device, such as "w8a8_fp8".
+    paced_step_size: int = 0  # In tokens. 0 is no pacing.
+    paced_step_seconds: float | None = None  # None if a flag gave the size.
 
 
 class Load(Struct, frozen=True, array_like=True):

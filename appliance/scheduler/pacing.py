@@ -8,7 +8,7 @@ from appliance.scheduler.fairness import FairQueue
 from appliance.scheduler.sequence import Sequence
 
 _MAX_PACED_STEPS = 256  # Prompts that would take more steps at the pace are not paced.
-_PACED_TOKENS_PER_SEQUENCE = 4  # With more sequences than this allows, nothing is paced.
+_MAX_PACED_SEQUENCES = 128  # More come in a burst, or fill the step with their decodes.
 _BUSY_SHARE = 1 / 32
 _QUIET_SHARE = 1 / 2
 _QUIET_STEPS = 1000
@@ -20,16 +20,15 @@ def prefill_budget(
     """The number of prompt tokens that a step with so many decodes may take.
 
     A step of few decodes is bound by reading the weights, so prompt tokens up to the pace cost it
-    little. That gains nothing once the sequences at hand would make it compute-bound anyway.
+    little. With many sequences at hand, it is faster to fill the batch first.
     """
     step_tokens = config.step_tokens
-    max_sequences = config.pace // _PACED_TOKENS_PER_SEQUENCE
-    if 0 < num_decodes <= max_sequences and (prefilling or queue):
-        waiting = list(islice(queue.online(), max_sequences + 1))
+    if config.pace and 0 < num_decodes <= _MAX_PACED_SEQUENCES and (prefilling or queue):
+        waiting = list(islice(queue.online(), _MAX_PACED_SEQUENCES + 1))
         num_sequences = num_decodes + len(prefilling) + len(waiting)
         backlog = sum(s.num_prefill_tokens - s.num_scheduled_tokens for s in prefilling)
         backlog += sum(len(s.tokens) for s in waiting)
-        if num_sequences <= max_sequences and backlog <= _MAX_PACED_STEPS * config.pace:
+        if num_sequences <= _MAX_PACED_SEQUENCES and backlog <= _MAX_PACED_STEPS * config.pace:
             step_tokens = min(step_tokens, config.pace)
     # Prompts keep half of the step however many sequences decode.
     return max(step_tokens - num_decodes, cdiv(step_tokens, 2))

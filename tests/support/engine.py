@@ -73,7 +73,7 @@ def engine_config(folder, algorithm=None, draft_folder=None, flags=(), **options
         options["speculation"] = SpeculationConfig(
             3, read_draft_model(model, settings), FREE_DRAFTS
         )
-    defaults = {"device": "cpu", "max_total_tokens": 8192, "warm_up": False}
+    defaults = {"device": "cpu", "max_total_tokens": 8192, "warm_up": False, "pace": 0}
     return EngineConfig(model, **defaults | options)
 
 

@@ -96,6 +96,8 @@ async def server_info(frontend: Frontend) -> dict[str, Any]:
         "context_length": frontend.config.model.context_length,
         "max_running_requests": engine.max_running_requests,
         "chunked_prefill_size": engine.chunked_prefill_size,
+        "paced_step_size": engine.paced_step_size,
+        "paced_step_ms": engine.paced_step_seconds and round(1e3 * engine.paced_step_seconds, 1),
         "page_size": PAGE_SIZE,
         "max_total_num_tokens": engine.max_total_tokens,
         "max_req_input_len": engine.max_request_tokens - 1,
