@@ -4,11 +4,52 @@ from itertools import chain
 from typing import NamedTuple
 
 from appliance.config.cache_groups import cache_groups
-from appliance.config.layout import layer_gemms, num_dense_weights, num_expert_weights
+from appliance.config.layout import LinearModule, layer_gemms, num_dense_weights, num_expert_weights
 from appliance.config.model import DecoderSpec, ModelSpec
-from appliance.config.quantization import ANY_EXPERT, QuantSpec
+from appliance.config.quantization import ANY_EXPERT, WeightFormat
 from appliance.protocol.messages import EngineInfo
-from appliance.protocol.plan import Plan
+from appliance.protocol.plan import Plan, cdiv
+
+
+class LayerWeights(NamedTuple):
+    """Totals over some of the matrices of a decoder's layers."""
+
+    num_weights: int
+    num_bytes: float  # With scales and zero points.
+    num_w8a8_weights: int  # Those that multiply 8-bit activations.
+
+
+def layer_weights(spec: DecoderSpec, item_bytes: int, *, of_experts: bool) -> LayerWeights:
+    """Counts the routed experts, or all else. A weight that is not quantized has `item_bytes`."""
+    num_copies = spec.moe.num_experts if spec.moe and of_experts else 1
+    num_weights = 0
+    num_bytes = 0.0
+    num_w8a8_weights = 0
+    for index, layer in enumerate(spec.layers):
+        for module in chain(*layer_gemms(layer, index, spec.hidden_size)):
+            if (ANY_EXPERT in module.name) != of_experts:
+                continue
+            format_ = spec.quantization.format_of(module.name) if spec.quantization else None
+            size = num_copies * module.input_size * module.output_size
+            num_weights += size
+            if format_:
+                num_bytes += size * format_.bits / 8 + num_copies * _scale_bytes(module, format_)
+                num_w8a8_weights += size if format_.activations else 0
+            else:
+                num_bytes += size * item_bytes
+    return LayerWeights(num_weights, num_bytes, num_w8a8_weights)
+
+
+def _scale_bytes(module: LinearModule, format_: WeightFormat) -> float:
+    """The bytes of a module's scales and zero points, as checkpoints store them."""
+    num_groups = cdiv(module.input_size, format_.group_size or module.input_size)
+    num_scales = num_groups * cdiv(module.output_size, format_.block_rows)
+    if format_.code_type in ("mxfp4", "nvfp4"):
+        return num_scales
+    if format_.code_type in ("fp8", "int8"):
+        return 4 * num_scales
+    zero_point_bytes = 0 if format_.omits_zero_points else format_.bits / 8
+    return (2 + zero_point_bytes) * num_scales
 
 
 class _AttentionCost(NamedTuple):
@@ -55,7 +96,7 @@ class StepCost:
         if spec.moe:
             self._expert_share = spec.moe.top_k / spec.moe.num_experts
         if spec.quantization:
-            self._describe_formats(spec, spec.quantization)
+            self._describe_formats(spec)
         self._attentions = []
         num_cells = 0  # One token in one layer.
         for group in cache_groups(spec):
@@ -67,22 +108,13 @@ class StepCost:
                 self._attentions.append(_AttentionCost(len(group.layers), attention.window, flops))
         self._kv_token_bytes = info.kv_bytes * info.ranks // num_cells
 
-    def _describe_formats(self, spec: DecoderSpec, quantization: QuantSpec) -> None:
+    def _describe_formats(self, spec: DecoderSpec) -> None:
         """Finds the mean bytes of a weight, since each module may have its own format."""
-        dense_bytes = 0.0
-        expert_bytes = 0.0
-        for index, layer in enumerate(spec.layers):
-            for module in chain(*layer_gemms(layer, index, spec.hidden_size)):
-                format_ = quantization.format_of(module.name)
-                item_bytes = format_.bits / 8 if format_ else self._item_bytes
-                num_bytes = module.input_size * module.output_size * item_bytes
-                if spec.moe and ANY_EXPERT in module.name:
-                    expert_bytes += spec.moe.num_experts * num_bytes
-                else:
-                    dense_bytes += num_bytes
-        self._dense_item_bytes = dense_bytes / self._dense_weights
+        dense = layer_weights(spec, self._item_bytes, of_experts=False)
+        self._dense_item_bytes = dense.num_bytes / self._dense_weights
         if spec.moe:
-            self._expert_item_bytes = expert_bytes / self._expert_weights
+            experts = layer_weights(spec, self._item_bytes, of_experts=True)
+            self._expert_item_bytes = experts.num_bytes / self._expert_weights
 
 
 def _attended(plan: Plan, window: int) -> tuple[int, int]:

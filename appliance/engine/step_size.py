@@ -5,7 +5,9 @@ from dataclasses import dataclass
 import torch
 
 from appliance.config.engine import EngineConfig
-from appliance.config.model import EncoderSpec, LayerSpec, MlpSpec, ModelSpec
+from appliance.config.layout import layer_gemms
+from appliance.config.model import DecoderSpec, EncoderSpec, LayerSpec, MlpSpec, ModelSpec
+from appliance.config.quantization import ANY_EXPERT
 from appliance.kernels.device_profile import device_profile
 
 _GPU_TOKENS = 8192
@@ -19,6 +21,7 @@ _MAX_STEP_SHARE = 1 / 3  # Of the memory that the weights leave, for a step of a
 _LIBRARY_BYTES = 640 << 20
 _GRAPH_BYTES = 896 << 20
 _DRAFT_WORKSPACE_BYTES = 256 << 20  # A draft model has an attention workspace of its own.
+_FUSED_DEQUANTIZE_TOKENS = 512  # A larger step may dequantize a dense weight whole, for cuBLAS.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,6 +55,8 @@ class StepMemory:
         size = sum(self._model_bytes(spec, step) for spec in self.specs)
         if self.device.type != "cuda":
             return size
+        # Once in the CUDA graphs' pool, and once for the steps that have no graph.
+        size += 2 * sum(self._quantized_gemm_bytes(spec, step) for spec in self.specs)
         size += _DRAFT_WORKSPACE_BYTES * (len(self.specs) - 1)
         scale = min(max(step.tokens / _GPU_TOKENS, step.slots / _GPU_SLOTS), 1)
         return size + _LIBRARY_BYTES + int(_GRAPH_BYTES * scale)
@@ -68,6 +73,24 @@ class StepMemory:
         # By position: each slot's tokens and page tables, and the tables of RoPE.
         tables = self.max_length * (step.max_rows * 5 + rotary_dims * 4)
         return 2 * activations + 4 * logits + tables
+
+    def _quantized_gemm_bytes(self, spec: ModelSpec, step: StepSize) -> int:
+        """The most that one GEMM adds: its inputs in 8 bits, or its weight dequantized."""
+        if not (isinstance(spec, DecoderSpec) and spec.quantization):
+            return 0
+        sizes = [0]
+        for index, layer in enumerate(spec.layers):
+            for modules in layer_gemms(layer, index, spec.hidden_size):
+                first = modules[0]
+                format_ = spec.quantization.format_of(first.name)
+                is_expert = ANY_EXPERT in first.name
+                if format_ and format_.activations:
+                    rows_per_token = spec.moe.top_k if spec.moe and is_expert else 1
+                    sizes.append(step.max_tokens * rows_per_token * first.input_size)
+                elif format_ and not is_expert and step.max_tokens > _FUSED_DEQUANTIZE_TOKENS:
+                    num_outputs = sum(module.output_size for module in modules)
+                    sizes.append(num_outputs * first.input_size * self.dtype.itemsize)
+        return max(sizes)
 
 
 def step_size(config: EngineConfig, device: torch.device, divisor: int = 1) -> StepSize:

@@ -1,67 +1,119 @@
-"""Prints the manual's tables from `results`, and draws their chart. It needs matplotlib."""
+"""Prints the manual's tables from `results`, and draws their chart, which needs matplotlib.
 
+With `--quantized`, it prints the tables of `results/quantized`, and the floor of any run not there.
+"""
+
+import argparse
 import json
 from pathlib import Path
 from statistics import median
-from typing import Any
-
-from matplotlib import rc_context
-from matplotlib.figure import Figure
+from typing import Any, NamedTuple
 
 from appliance.bench.workloads import WORKLOADS, Workload
-from appliance.config.layout import num_dense_weights, num_expert_weights
-from appliance.config.model import DecoderSpec
+from appliance.config.model import AttentionSpec, DecoderSpec
 from appliance.config.settings import Settings
+from appliance.engine.costs import LayerWeights, layer_weights
 from appliance.frontend.startup.model import read_model
 
 HERE = Path(__file__).parent
-# What an H100 sustains.
-BYTES_PER_SECOND = 3.0e12
+# What the cards sustain. Their arithmetic is the same.
+BYTES_PER_SECOND = {"h100": 3.0e12, "h200": 4.3e12}
 FLOPS = 700e12
+FP8_FLOPS = 1300e12
+ITEM_BYTES = 2
+SHAPES = "deepseek-v2-lite", "llama-3.1-8b", "qwen3-0.6b", "qwen3-30b-a3b"
 COMPARED = "llama-3.1-8b", "qwen3-0.6b"
-Runs = dict[str, list[float]]  # The figure of each run, by workload.
+# By the name in the results' files: the shape, and its `--quantization`.
+QUANTIZED = {
+    "llama-3.1-8b-fp8": ("llama-3.1-8b", "fp8"),
+    "llama-3.1-8b-awq": ("llama-3.1-8b-awq", None),
+    "qwen3-30b-a3b-fp8": ("qwen3-30b-a3b-fp8", None),
+    "gpt-oss-20b": ("gpt-oss-20b", None),
+}
+QUANTIZED_WORKLOADS = "W1", "W4", "W13", "W5"
+Runs = dict[str, list[dict[str, float]]]  # The figures of each run, by workload.
 
 
-def floor(spec: DecoderSpec, workload: Workload) -> float:
+class Comparison(NamedTuple):
+    """Both servers' runs on one shape, and the floor of each workload."""
+
+    shape: str
+    ours: Runs
+    theirs: Runs
+    floors: dict[str, float]
+
+
+def floor(spec: DecoderSpec, workload: Workload, bytes_per_second: float) -> float:
     """The hardware's limit in tokens a second, or for a single output token in milliseconds."""
-    attention = spec.layers[0].mixer
-    dense = num_dense_weights(spec)
-    routed = num_expert_weights(spec)
+    dense = layer_weights(spec, ITEM_BYTES, of_experts=False)
+    routed = layer_weights(spec, ITEM_BYTES, of_experts=True)
     lm_head = spec.vocab_size * spec.hidden_size
     active_share = spec.moe.top_k / spec.moe.num_experts if spec.moe else 0.0
+    batch = workload.concurrency or workload.requests
+    output = workload.output_tokens
+
+    # Each decode step reads the weights once, but only the experts that its batch is routed to.
+    share_read = 1 - (1 - active_share) ** batch
+    step_bytes = dense.num_bytes + ITEM_BYTES * lm_head + routed.num_bytes * share_read
+    token_seconds = gemm_seconds(dense) + gemm_seconds(routed) * active_share
+    request_seconds = (workload.input_tokens + output) * token_seconds
+    request_seconds += output * 2 * lm_head / FLOPS
+    seconds = max(output * step_bytes / bytes_per_second, batch * request_seconds)
+
+    for layer in spec.layers:
+        seconds += attention_seconds(layer.mixer, workload, bytes_per_second)
+    return batch * output / seconds if output > 1 else 1e3 * seconds
+
+
+def gemm_seconds(weights: LayerWeights) -> float:
+    """The time of one token's arithmetic with these weights."""
+    num_16_bit = weights.num_weights - weights.num_w8a8_weights
+    return 2 * (num_16_bit / FLOPS + weights.num_w8a8_weights / FP8_FLOPS)
+
+
+def attention_seconds(
+    attention: AttentionSpec, workload: Workload, bytes_per_second: float
+) -> float:
+    """One layer's time for a batch of requests: its KV reads in decode, and its arithmetic."""
     batch = workload.concurrency or workload.requests
     prompt = workload.input_tokens
     output = workload.output_tokens
     shared = workload.shared_prefix
+    window = attention.window or shared + prompt + output
 
-    # Each decode step reads the weights once, but only the experts that its batch is routed to.
-    share_read = 1 - (1 - active_share) ** batch
-    weight_bytes = 2 * output * (dense + lm_head + routed * share_read)
-    active = dense + routed * active_share
-    gemm_flops = 2 * batch * ((prompt + output) * active + output * lm_head)
-    gemm_seconds = max(weight_bytes / BYTES_PER_SECOND, gemm_flops / FLOPS)
+    def num_pairs(start: int, stop: int) -> float:
+        """Of the queries at these positions, and the keys that they see."""
+        full_from = min(max(window, start), stop)
+        return (full_from**2 - start**2) / 2 + (stop - full_from) * window
 
-    # A shared prefix's KV is read once for the whole batch, and then costs compute instead.
-    token_bytes = (
-        2 * spec.num_layers * attention.kv_parts * attention.num_kv_heads * attention.head_dim
-    )
-    kv_bytes = token_bytes * output * (shared + batch * (prompt + output / 2))
-    query_key_pairs = batch * (prompt * (shared + prompt / 2) + output * shared)
-    num_heads = spec.num_layers * attention.num_heads
-    pair_flops = 2 * num_heads * (attention.head_dim + attention.value_dim)
-    attention_seconds = kv_bytes / BYTES_PER_SECOND + query_key_pairs * pair_flops / FLOPS
-
-    seconds = gemm_seconds + attention_seconds
-    return batch * output / seconds if output > 1 else 1e3 * seconds
+    prefill_pairs = batch * num_pairs(shared, shared + prompt)
+    kv_reads = batch * num_pairs(shared + prompt, shared + prompt + output)
+    shared_pairs = 0
+    if not attention.window:
+        # A shared prefix's KV is read once for the whole batch, and then costs compute instead.
+        kv_reads -= (batch - 1) * output * shared
+        shared_pairs = batch * output * shared
+    token_bytes = ITEM_BYTES * attention.kv_parts * attention.num_kv_heads * attention.head_dim
+    pair_flops = 2 * attention.num_heads * (attention.head_dim + attention.value_dim)
+    flops = (prefill_pairs + shared_pairs) * pair_flops
+    return kv_reads * token_bytes / bytes_per_second + flops / FLOPS
 
 
-def read_runs(server: str, shape: str) -> Runs:
-    file = HERE / "results" / f"{server}-{shape}.json"
-    workloads = json.loads(file.read_text())["workloads"] if file.exists() else {}
-    return {
-        name: [run.get("tokens_per_s", run["ttft_ms"]) for run in runs]
-        for name, runs in workloads.items()
-    }
+def read_spec(shape: str, quantization: Any = None) -> DecoderSpec:
+    settings = Settings(load_format="dummy", skip_tokenizer_init=True, quantization=quantization)
+    model, _ = read_model(str(HERE / "shapes" / shape), settings)
+    assert model.decoder
+    return model.decoder
+
+
+def read_runs(folder: Path, server: str, shape: str) -> Runs:
+    file = folder / f"{server}-{shape}.json"
+    return json.loads(file.read_text())["workloads"] if file.exists() else {}
+
+
+def figures(runs: list[dict[str, float]]) -> list[float]:
+    """Each run's throughput, or its time to the first token if it has only one."""
+    return [run.get("tokens_per_s", run["ttft_ms"]) for run in runs]
 
 
 def speedup(workload: str, ours: float, theirs: float) -> float:
@@ -74,26 +126,36 @@ def format_figure(value: float) -> str:
 
 
 def median_and_range(values: list[float]) -> str:
+    if not values:
+        return ""
     middle, low, high = map(format_figure, (median(values), min(values), max(values)))
     return middle if low == high else f"{middle} ({low} to {high})"
 
 
-def print_table(shape: str, ours: Runs, theirs: Runs, floors: dict[str, float]) -> None:
+def print_table(comparison: Comparison) -> None:
+    shape, ours, theirs, floors = comparison
     print(f"\n| {shape} | Appliance | SGLang | Speed | Floor | Of the floor |")
-    for name, runs in ours.items():
-        sglang_cells = ["", ""]
-        if name in theirs:
-            ratio = speedup(name, median(runs), median(theirs[name]))
-            sglang_cells = [median_and_range(theirs[name]), f"{ratio:.2f}x"]
-        share_of_floor = speedup(name, median(runs), floors[name])
-        floor_cells = [format_figure(floors[name]), f"{share_of_floor:.0%}"]
-        print("", name, median_and_range(runs), *sglang_cells, *floor_cells, "", sep=" | ")
+    for name, limit in floors.items():
+        our_figures = figures(ours.get(name, []))
+        their_figures = figures(theirs.get(name, []))
+        ratio = share_of_floor = ""
+        if our_figures:
+            share_of_floor = f"{speedup(name, median(our_figures), limit):.0%}"
+        if our_figures and their_figures:
+            ratio = f"{speedup(name, median(our_figures), median(their_figures)):.2f}x"
+        cells = map(median_and_range, (our_figures, their_figures))
+        print("", name, *cells, ratio, format_figure(limit), share_of_floor, "", sep=" | ")
+    if "W5" in ours:
+        gaps = [[run["gap_p99_ms"] for run in runs.get("W5", [])] for runs in (ours, theirs)]
+        print("", "W5, p99 ITL, ms", *map(median_and_range, gaps), "", "", "", "", sep=" | ")
 
 
-def draw_bars(chart: Any, shape: str, ours: Runs, theirs: Runs, floors: dict[str, float]) -> None:
+def draw_bars(chart: Any, comparison: Comparison) -> None:
+    shape, ours, theirs, floors = comparison
     for offset, label, results in (-0.2, "Appliance", ours), (0.2, "SGLang 0.5.17", theirs):
         percents = [
-            100 * speedup(name, median(runs), floors[name]) for name, runs in results.items()
+            100 * speedup(name, median(figures(runs)), floors[name])
+            for name, runs in results.items()
         ]
         positions = [index + offset for index in range(len(percents))]
         bars = chart.bar(positions, percents, width=0.4, label=label)
@@ -101,25 +163,50 @@ def draw_bars(chart: Any, shape: str, ours: Runs, theirs: Runs, floors: dict[str
     chart.set(title=shape, xticks=range(len(ours)), xticklabels=list(ours), ylim=(0, 108))
 
 
-def main() -> None:
+def draw_chart(comparisons: list[Comparison]) -> None:
+    from matplotlib import rc_context
+    from matplotlib.figure import Figure
+
     figure = Figure(figsize=(9, 3.2), layout="constrained")
-    charts = dict(zip(COMPARED, figure.subplots(1, 2, sharey=True), strict=True))
-    for folder in sorted((HERE / "shapes").iterdir()):
-        model, _ = read_model(str(folder), Settings(load_format="dummy", skip_tokenizer_init=True))
-        assert model.decoder
-        shape = folder.name
-        ours = read_runs("appliance", shape)
-        theirs = read_runs("sglang", shape)
-        floors = {name: floor(model.decoder, WORKLOADS[name]) for name in ours}
-        print_table(shape, ours, theirs, floors)
-        if shape in charts:
-            draw_bars(charts[shape], shape, ours, theirs, floors)
-    charts[COMPARED[0]].set_ylabel("Speed, in % of the floor's")
-    charts[COMPARED[1]].legend(frameon=False, ncols=2)
+    left, right = figure.subplots(1, 2, sharey=True)
+    for chart, comparison in zip((left, right), comparisons, strict=True):
+        draw_bars(chart, comparison)
+    left.set_ylabel("Speed, in % of the floor's")
+    right.legend(frameon=False, ncols=2)
     with rc_context({"svg.fonttype": "none", "svg.hashsalt": ""}):
         figure.savefig(
             HERE.parents[1] / "docs" / "performance.svg", metadata={"Date": None, "Creator": None}
         )
+
+
+def compare(
+    folder: Path, shape: str, spec: DecoderSpec, card: str, workloads: tuple[str, ...] = ()
+) -> Comparison:
+    """Covers `workloads`, or else those that we have run."""
+    ours = read_runs(folder, "appliance", shape)
+    floors = {
+        name: floor(spec, WORKLOADS[name], BYTES_PER_SECOND[card]) for name in workloads or ours
+    }
+    return Comparison(shape, ours, read_runs(folder, "sglang", shape), floors)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--quantized", action="store_true")
+    parser.add_argument("--card", choices=BYTES_PER_SECOND, default="h100", help="of the results")
+    arguments = parser.parse_args()
+    results = HERE / "results"
+    if arguments.quantized:
+        for name, model in QUANTIZED.items():
+            spec = read_spec(*model)
+            print_table(
+                compare(results / "quantized", name, spec, arguments.card, QUANTIZED_WORKLOADS)
+            )
+        return
+    comparisons = [compare(results, shape, read_spec(shape), arguments.card) for shape in SHAPES]
+    for comparison in comparisons:
+        print_table(comparison)
+    draw_chart([comparison for comparison in comparisons if comparison.shape in COMPARED])
 
 
 if __name__ == "__main__":

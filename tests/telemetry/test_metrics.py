@@ -154,7 +154,8 @@ def test_each_module_costs_the_bytes_of_its_own_format():
     info = EngineInfo("cpu", "float32", 0, 100, 0, 0, 0, 3200, 0, 0, None, 0, 0)
     plan = Plan(slots=[0], query_lens=[1], seq_lens=[9])
     size, flops = StepCost(spec, info).of(plan, 1)
-    saved = 32 * (4 - 1) + 4 * 32 * (4 - 0.5)
+    scales = 4 * 4 + 4 * 4 * 2.5  # Each of 4 rows has a float32, or a float16 and a zero point.
+    saved = 32 * (4 - 1) + 4 * 32 * (4 - 0.5) - scales
     assert StepCost(quantized, info).of(plan, 1) == (pytest.approx(size - saved, abs=1), flops)
 
 

@@ -2,12 +2,14 @@
 
 import pytest
 import torch
+from msgspec.structs import replace
 
 from appliance.config.errors import StartError
 from appliance.distributed.communicator import Communicator
 from appliance.engine import device as devices
 from appliance.engine.kernel_choice import choose_kernels
 from appliance.engine.memory_plan import plan_memory
+from appliance.engine.step_size import StepMemory, StepSize
 from appliance.kernels import reference
 from appliance.runner import memory
 from tests.support.cards import SHAPES, SMALL_CARDS
@@ -46,6 +48,28 @@ def test_a_large_card_keeps_the_largest_step(size_for, shape):
 def test_sizes_that_flags_give_are_kept_on_a_small_card(size_for):
     sizes = size_for(22 * memory.GIB, "llama-3.1-8b", slots=300, step_tokens=5000)
     assert (sizes.step.tokens, sizes.step.slots) == (5000, 300)
+
+
+@pytest.mark.parametrize(
+    ("shape", "quantization", "tokens", "gemm_bytes"),
+    [
+        ("llama-3.1-8b-awq", None, 8192, 2 * 14336 * 4096 * 2),  # Gate and up, in bfloat16.
+        ("llama-3.1-8b-awq", None, 256, 0),
+        ("llama-3.1-8b", "fp8", 8192, (8192 + 64) * 14336),  # The inputs of down.
+        ("qwen3-30b-a3b-fp8", None, 8192, (8192 + 64) * 8 * 2048),  # Those of a token's 8 experts.
+        ("gpt-oss-20b", None, 8192, 0),  # Experts are never dequantized whole.
+    ],
+)
+def test_a_step_has_memory_for_its_quantized_gemms(shape, quantization, tokens, gemm_bytes):
+    flags = {"skip_tokenizer_init": True, "load_format": "dummy", "quantization": quantization}
+    quantized = engine_config(SHAPES / shape, flags=flags).model.spec
+
+    def step_bytes(spec):
+        step_memory = StepMemory(specs=[spec], dtype=torch.bfloat16, device=CUDA, max_length=4096)
+        return step_memory.bytes_for(StepSize(tokens=tokens, slots=64, draft_rows=0))
+
+    plain = replace(quantized, quantization=None)
+    assert step_bytes(quantized) - step_bytes(plain) == 2 * gemm_bytes
 
 
 def test_a_model_that_does_not_fit_is_refused_with_its_size(size_for):
