@@ -115,6 +115,12 @@ class Worker:
                     checksums=self._weights.checksums,
                     host_page_bytes=host_pages.page_bytes if host_pages else 0,
                 )
+            case tasks.ClearClipCount():
+                assert self._state.kv.clip_counter
+                self._state.kv.clip_counter.clear()
+            case tasks.ReadClipCount():
+                assert self._state.kv.clip_counter
+                return self._state.kv.clip_counter.read()
             case StartProfile():
                 self._profiler.start(task)
             case StopProfile():

@@ -19,6 +19,7 @@ from appliance.distributed.rendezvous import gather_ranks
 from appliance.distributed.worker import Worker
 from appliance.distributed.worker_links import DriverLink, Workers
 from appliance.engine.calibration import measure_draft_costs, measure_pace
+from appliance.engine.clip_monitor import ClipMonitor
 from appliance.engine.compatibility import rank_settings
 from appliance.engine.costs import StepCost
 from appliance.engine.device import choose_device
@@ -147,6 +148,8 @@ def _build_engine(
     monitor = Monitor(metrics, StepCost(config.model.spec, info))
     step_log = StepLog(telemetry.decode_log_interval, info, scheduler.load)
     hooks: list[StepHook | None] = [expert_balancer, kv_sharing.offloader, monitor, step_log]
+    if isinstance(runner, ModelRunner) and (clip_counter := runner.state.kv.clip_counter):
+        hooks.append(ClipMonitor(clip_counter, workers, metrics.clipped_kv, config.kv_dtype))
     tensors = [*rank.model.weights.tensors.values(), *rank.model.draft_tensors]
     return Engine(
         info=info,

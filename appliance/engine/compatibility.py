@@ -13,6 +13,7 @@ from appliance import __version__
 from appliance.config.engine import EngineConfig
 from appliance.config.errors import StartError
 from appliance.engine.memory_plan import MemoryPlan
+from appliance.models.kv_scales import KVScales
 from appliance.models.loader import find_shards
 
 _SAMPLE_BYTES = 1 << 16
@@ -30,7 +31,7 @@ def rank_settings(config: EngineConfig) -> dict[str, str]:
     return versions | settings | {"the checkpoint": weights}
 
 
-def kv_format(config: EngineConfig, plan: MemoryPlan) -> str:
+def kv_format(config: EngineConfig, plan: MemoryPlan, kv_scales: KVScales) -> str:
     """A hash of all that decides a page's bytes, but for the weights."""
     model = config.model
     draft = config.speculation.model if config.speculation else None
@@ -43,6 +44,7 @@ def kv_format(config: EngineConfig, plan: MemoryPlan) -> str:
         "context_length": model.context_length if has_longrope else None,
         "config": model.config if runs_transformers else None,
         "dtypes": [str(plan.dtype), str(plan.kv_dtype)],
+        "kv_scales": [(layer, kv_scales[layer].tolist()) for layer in sorted(kv_scales)],
         "ranks": [config.parallel.tp_size, config.parallel.pp_size],
         "draft": draft.spec if draft else None,
         "has_routed_experts": config.records_routed_experts,

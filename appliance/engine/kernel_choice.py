@@ -60,7 +60,7 @@ def _check_deterministic(config: EngineConfig, *, uses_cuda: bool) -> None:
     widths = [module.input_size for modules in layers for module in modules.values()]
     unsupported = {
         "latent attention": has_mla(spec),
-        "quantized weights": spec and spec.quantization,
+        "quantized weights": spec and spec.quantization and spec.quantization.modules,
         "the Transformers backend": config.model.uses_transformers_backend,
         "widths that are no multiples of 8": any(width % 8 for width in widths),
         "another GPU than Hopper": uses_cuda and torch.cuda.get_device_capability()[0] != _HOPPER,

@@ -36,7 +36,7 @@ def build_kv_sharing(
     config = rank.config
     if not (isinstance(runner, ModelRunner) and (config.offload or config.events)):
         return KVSharing()
-    page_format = kv_format(config, rank.plan)
+    page_format = kv_format(config, rank.plan, rank.kv_scales)
     events = KVCacheEvents() if config.events else None
     if not config.offload:
         connector = KVConnector(namespace=lambda: page_format + registry.fingerprint, events=events)

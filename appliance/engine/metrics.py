@@ -7,6 +7,7 @@ from appliance.telemetry.metrics import (
     DraftMetrics,
     StepMetrics,
     WeightMetrics,
+    clipped_kv_counter,
     engine_labels,
     expert_move_counter,
     flashinfer_failure_counter,
@@ -27,4 +28,5 @@ class EngineMetrics:
         self.weights = WeightMetrics(config.model_name)
         self.offload_pages = offload_page_counters(config.model_name)
         self.expert_moves = expert_move_counter(config.model_name)
+        self.clipped_kv = clipped_kv_counter(config.model_name)
         flashinfer_failure_counter()  # The kernels count. This shows the series from the start.

@@ -2,6 +2,7 @@
 
 import logging
 from dataclasses import dataclass
+from pathlib import Path
 
 import torch
 
@@ -13,9 +14,10 @@ from appliance.engine.memory_plan import MemoryPlan, plan_memory
 from appliance.engine.quantization_choice import choose_quantization
 from appliance.kernels import reference
 from appliance.kernels.device_profile import device_profile
-from appliance.kernels.interface import Kernels
+from appliance.kernels.interface import FP8, Kernels
 from appliance.models.builder import LoadedModel, load_model
 from appliance.models.encoder import Encoder
+from appliance.models.kv_scales import KVScales, read_kv_scales
 from appliance.runner import memory
 from appliance.runner.builder import RunnerBuilder
 from appliance.runner.encoder_runner import EncoderRunner
@@ -36,6 +38,7 @@ class LoadedRank:
     plan: MemoryPlan
     kernels: Kernels
     model: LoadedModel
+    kv_scales: KVScales  # Of the whole model.
 
     @property
     def on_gpu(self) -> bool:
@@ -64,6 +67,7 @@ class LoadedRank:
             communicator=self.communicator,
             dtype=self.plan.dtype,
             kv_dtype=self.plan.kv_dtype,
+            kv_scales=self.kv_scales,
         )
 
     def build_runner(self, workers: Workers) -> Runner:
@@ -110,6 +114,10 @@ def load_rank(config: EngineConfig, communicator: Communicator) -> LoadedRank:
     plan = plan_memory(config, communicator)
     kernels = choose_kernels(config, plan.dtype, plan.device)
     log.info("%s", plan)
+    kv_scales: KVScales = {}
+    # Scales are calibrated for E4M3. E5M2 has about the range of float16, and needs none.
+    if plan.kv_dtype == FP8 and config.model.decoder and not config.dummy_weights:
+        kv_scales = read_kv_scales(Path(config.model.folder), config.model.decoder)
     model = load_model(
         config,
         dtype=plan.dtype,
@@ -120,5 +128,10 @@ def load_rank(config: EngineConfig, communicator: Communicator) -> LoadedRank:
         checksum=tensor_checksum,
     )
     return LoadedRank(
-        config=config, communicator=communicator, plan=plan, kernels=kernels, model=model
+        config=config,
+        communicator=communicator,
+        plan=plan,
+        kernels=kernels,
+        model=model,
+        kv_scales=kv_scales,
     )

@@ -63,6 +63,15 @@ class Batch:
     attended: Tensor  # [tokens, heads, value_dim]
 
 
+@dataclass(frozen=True, slots=True, kw_only=True)
+class KVQuantization:
+    """How one layer's keys and values are stored in an FP8 cache: divided by their scales."""
+
+    scales: Tensor  # [2, kv_heads] in float32: those of keys, then of values.
+    limit: float  # Beyond this magnitude, a value loses more by saturating than by rounding.
+    num_clipped: Tensor  # [1] of int64: counts such values, but for those of padding.
+
+
 class LayerCache(NamedTuple):
     """One layer's KV cache, and the batch that says where a step's tokens go in it."""
 
@@ -70,6 +79,9 @@ class LayerCache(NamedTuple):
     # [2, pages, PAGE_SIZE, kv_heads, head_dim]: keys, then values. MLA has the keys alone, and each
     # of them ends in its value.
     kv: Tensor
+    quantization: KVQuantization | None = None
+    # [heads, 1]: the values' scales, which attention's output lacks. None if they are all 1.
+    output_scales: Tensor | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -243,10 +255,15 @@ class Kernels(Protocol):
     ) -> Projected:  # fmt: skip
         """Computes `add_norm`, `linear` and, with an activation, `act_and_mul`."""
 
-    def rope_and_store_kv(self, qkv: Tensor, rotary: Rotary, batch: Batch, kv: Tensor) -> None:
+    def rope_and_store_kv(
+        self, qkv: Tensor, rotary: Rotary, batch: Batch, kv: Tensor,
+        quantization: KVQuantization | None = None,
+    ) -> None:  # fmt: skip
         """Applies QK norm and RoPE, and writes queries to `batch.queries` and KV to the cache.
 
         `qkv` is [tokens, heads * head_dim], with the query, the key and any value heads in turn.
+        With `quantization`, each query is multiplied by its keys' scale, so that attention's scores
+        are right as they are.
         """
 
     def act_and_mul(self, gate_up: Tensor, activation: Activation) -> Tensor:

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+import torch
 from torch import Tensor
 
 from appliance.config.model import AttentionSpec
@@ -31,12 +32,16 @@ class PagedAttention:
     def forward(self, qkv: Tensor, context: ForwardContext) -> Tensor:
         """Turns each token's query, key and value heads into [tokens, heads, value_dim].
 
-        The result lies in the batch's buffer, which the next layer overwrites.
+        The result may lie in the batch's buffer, which the next layer overwrites.
         """
         cache = context.layer_caches[self._cache_index]
         rotary = self._rotary
         if context.mrope_table is not None:
             rotary = replace(rotary, angles=context.mrope_table)
-        self._kernels.rope_and_store_kv(qkv, rotary, cache.batch, cache.kv)
+        self._kernels.rope_and_store_kv(qkv, rotary, cache.batch, cache.kv, cache.quantization)
         context.attend(self._cache_index)
-        return cache.batch.attended[: len(qkv)]
+        attended = cache.batch.attended[: len(qkv)]
+        if cache.output_scales is None:
+            return attended
+        # Not in place: attention may skip rows of padding, which would then grow with each layer.
+        return torch.mul(attended, cache.output_scales, out=torch.empty_like(attended))

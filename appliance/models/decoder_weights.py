@@ -12,6 +12,18 @@ from appliance.models.weight_table import NamedTensors, WeightTable
 _MULTIMODAL_PREFIX = re.compile(r"^(model\.)?(language_model\.(model\.)*|text_model\.)")
 _LAYER = re.compile(r"model\.layers\.(\d+)\.")
 _SAVED_BUFFERS = ("rotary_emb.inv_freq", "embeddings.position_ids")  # Old files have them.
+# These tensors are no weights. `kv_scales.py` reads those that an FP8 KV cache needs.
+ATTENTION_SCALES = tuple(
+    f".{part}_{kind}" for part in ("q", "k", "v", "kv", "prob") for kind in ("scale", "zero_point")
+)
+_UNUSED = _SAVED_BUFFERS + ATTENTION_SCALES
+
+
+def decoder_name(name: str) -> str:
+    """Returns a tensor's name as a checkpoint of only the decoder and its head would have it."""
+    name = _MULTIMODAL_PREFIX.sub("model.", name).replace(f"model.{HEAD}", HEAD)
+    is_headless = name.startswith(("layers.", "embed_tokens.", "norm."))
+    return f"model.{name}" if is_headless else name
 
 
 def layer_of(name: str) -> int | None:
@@ -43,10 +55,8 @@ class DecoderWeights(WeightTable):
 
     def table_name(self, name: str) -> str | None:
         if self.tower and (tower_name := self.tower.table_name(name)):
-            return None if tower_name.endswith(_SAVED_BUFFERS) else tower_name
-        name = _MULTIMODAL_PREFIX.sub("model.", name).replace(f"model.{HEAD}", HEAD)
-        if name.startswith(("layers.", "embed_tokens.", "norm.")):  # Saved with no head.
-            name = f"model.{name}"
+            return None if tower_name.endswith(_UNUSED) else tower_name
+        name = decoder_name(name)
         if self._is_unused(name):
             return None
         return respell(name) if self._moe else name
@@ -63,7 +73,7 @@ class DecoderWeights(WeightTable):
         spec = self.spec
         mtp_layers = range(spec.num_layers, spec.num_layers + spec.num_mtp_layers)
         return (
-            name.endswith(_SAVED_BUFFERS)
+            name.endswith(_UNUSED)
             or name.removeprefix("model.").startswith(spec.ignored_prefixes)
             or (name == f"{HEAD}.weight" and not self._generates)
             or layer_of(name) in mtp_layers

@@ -1,5 +1,6 @@
 """Fills a weight table from safetensors files, or with random values."""
 
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 import torch
@@ -78,9 +79,24 @@ def find_shards(folder: Path) -> list[Path]:
     return shards
 
 
+def read_safetensors(shards: Iterable[Path], is_wanted: Callable[[str], object]) -> NamedTensors:
+    """Yields the files' tensors whose names are wanted. A damaged file ends the start."""
+    for shard in shards:
+        try:
+            with safe_open(shard, framework="pt") as file:
+                for name in filter(is_wanted, file.keys()):
+                    yield name, file.get_tensor(name)
+        except (SafetensorError, OSError) as error:
+            raise StartError(f"cannot read {shard} ({first_line(error)}): fetch it again") from None
+
+
 def _read_for_table(weights: WeightTable, folder: Path, *, allows_pickle: bool) -> NamedTensors:
     is_pickled = allows_pickle and (folder / PICKLE).exists() and not list_shards(folder)
-    tensors = _read_pickle(folder / PICKLE) if is_pickled else _read_safetensors(folder, weights)
+    if is_pickled:
+        tensors = _read_pickle(folder / PICKLE)
+    else:
+        shards = progress(find_shards(folder), "Loading weights")
+        tensors = read_safetensors(shards, weights.should_load)
     for name, tensor in tensors:
         yield from weights.table_tensors(name, tensor)
 
@@ -91,16 +107,6 @@ def _read_pickle(path: Path) -> NamedTensors:
     except Exception as error:  # The unpickler raises whatever it meets.
         raise StartError(f"cannot read {path} as tensors: {first_line(error)}") from None
     yield from tensors
-
-
-def _read_safetensors(folder: Path, weights: WeightTable) -> NamedTensors:
-    for shard in progress(find_shards(folder), "Loading weights"):
-        try:
-            with safe_open(shard, framework="pt") as file:
-                for name in filter(weights.should_load, file.keys()):
-                    yield name, file.get_tensor(name)
-        except (SafetensorError, OSError) as error:
-            raise StartError(f"cannot read {shard} ({first_line(error)}): fetch it again") from None
 
 
 def _assign(weights: WeightTable, name: str, tensor: Tensor) -> None:

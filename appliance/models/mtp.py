@@ -11,10 +11,11 @@ from appliance.layers.env import ModelEnv
 from appliance.layers.norm import PlainNorm, ResidualNorm
 from appliance.layers.parameters import Parameters
 from appliance.models.decoder import Decoder, build_layer
+from appliance.models.decoder_weights import ATTENTION_SCALES
 from appliance.models.moe_checkpoints import unstack_experts
 from appliance.models.weight_table import NamedTensors, WeightTable
 
-_UNUSED = ("embed_tokens.weight", "shared_head.head.weight", "inv_freq")
+_UNUSED = ("embed_tokens.weight", "shared_head.head.weight", "inv_freq", *ATTENTION_SCALES)
 
 
 class MtpHead:

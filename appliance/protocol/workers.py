@@ -133,6 +133,14 @@ class WritePage(Struct, frozen=True, tag=True):
     data: bytes
 
 
+class ClearClipCount(Struct, frozen=True, tag=True):
+    """Forgets the values that the rank's FP8 KV cache has clipped."""
+
+
+class ReadClipCount(Struct, frozen=True, tag=True):
+    """Asks how many values the rank's FP8 KV cache has clipped."""
+
+
 class DescribeRank(Struct, frozen=True, tag=True):
     """Asks for a `RankDescription`."""
 
@@ -188,7 +196,9 @@ class ReadShard(Struct, frozen=True, tag=True):
 
 OrderedWeightTask = OpenStaging | CommitStagings | DropStagings
 BackgroundWeightTask = JoinGroup | LeaveGroup | PutShard | ReceiveShards | ReadShard
-ControlTask = DescribeRank | StartProfile | StopProfile | SetLogLevel
+ControlTask = (
+    DescribeRank | ClearClipCount | ReadClipCount | StartProfile | StopProfile | SetLogLevel
+)
 RunnerTask = Step | LoadAdapter | CaptureGraphs | ResetGraphs | MoveExperts | SavePages
 
 # A rank runs these one after another, in the order of their sending.

@@ -13,6 +13,7 @@ from appliance.distributed.worker_links import Workers
 from appliance.kernels.buffers import zeros
 from appliance.kernels.interface import Kernels
 from appliance.models.interfaces import CausalLM, MediaEncoder
+from appliance.models.kv_scales import KVScales, shard_kv_scales
 from appliance.protocol.plan import FULL_ATTENTION
 from appliance.runner.buffers import StepBuffers
 from appliance.runner.device_state import DeviceState
@@ -35,6 +36,7 @@ class RunnerBuilder:
     communicator: Communicator
     dtype: torch.dtype
     kv_dtype: torch.dtype
+    kv_scales: KVScales
 
     def model_runner(
         self, workers: Workers, tower: MediaEncoder | None, draft_model: CausalLM | None
@@ -85,6 +87,7 @@ class RunnerBuilder:
             dtype=self.kv_dtype,
             by_group=dp_attention.by_group if dp_attention else buffers.by_group,
             stage_layers=self.communicator.parallel.stage_layers(spec.num_layers),
+            scales=shard_kv_scales(self.kv_scales, self.communicator.parallel),
         )
         device = self.communicator.device
         adapters = DeviceAdapters(self.config, spec, self.kernels, self.dtype, device)

@@ -122,9 +122,9 @@ class GraphRunner:
         """Follows `free`. The largest are captured now, and the others when they are needed."""
         if not (self.sizes.decode or self.sizes.prefill):
             return
-        for batch, _ in self._kv.layer_caches:  # All padding again.
-            batch.ends.zero_()
-            batch.locations.zero_()
+        for cache in self._kv.layer_caches:  # All padding again.
+            cache.batch.ends.zero_()
+            cache.batch.locations.zero_()
         self._capture_sizes(GraphSizes(self.sizes.decode[-1:], self.sizes.prefill[-1:]))
 
     def _replay(self, capture: _Capture) -> None:

@@ -1,15 +1,27 @@
 """A model's KV on the device: a pool and an attention kernel for each cache group."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from types import MappingProxyType
 
 import torch
 from torch import Tensor
 
 from appliance.config.cache_groups import cache_groups
+from appliance.config.model import AttentionSpec
 from appliance.kernels.buffers import PagedBatch, zeros
-from appliance.kernels.interface import Attention, AttentionGraphKey, Kernels, LayerCache
+from appliance.kernels.interface import (
+    Attention,
+    AttentionGraphKey,
+    Kernels,
+    KVQuantization,
+    LayerCache,
+)
 from appliance.models.interfaces import CausalLM
 from appliance.protocol.plan import PAGE_SIZE, Plan
+from appliance.runner.clip_counter import ClipCounter
+
+# Half a step past the largest number of each format. Up to there, saturating is only rounding.
+_CLIP_LIMITS = MappingProxyType({torch.float8_e4m3fn: 464.0, torch.float8_e5m2: 61_440.0})
 
 
 class KVPools:
@@ -26,8 +38,11 @@ class KVPools:
         dtype: torch.dtype,
         by_group: Sequence[PagedBatch],
         stage_layers: range,
+        scales: Mapping[int, Tensor] = MappingProxyType({}),
     ) -> None:
+        """`scales` are this rank's `KVScales`, for an FP8 `dtype`."""
         self.batch = by_group[0].batch
+        self.clip_counter = ClipCounter(self.batch.ids.device) if dtype in _CLIP_LIMITS else None
         self.pools: list[Tensor] = []  # By cache group.
         self._sinks = model.attention_sinks
         self._group_attentions: list[Attention] = []
@@ -47,7 +62,9 @@ class KVPools:
             attention = kernels.attention(slots, batch, spec, spec.window, dtype)
             self._group_attentions.append(attention)
             for index, layer in enumerate(layers):
-                caches[layer] = LayerCache(batch, pool[index])
+                caches[layer] = self._with_scales(
+                    LayerCache(batch, pool[index]), spec, scales.get(layer)
+                )
                 attentions[layer] = attention
         self.layer_caches = [caches[layer] for layer in stage_layers]
         self._layer_attentions = [attentions[layer] for layer in stage_layers]
@@ -70,3 +87,21 @@ class KVPools:
     def attend(self, layer: int) -> None:
         """Runs the attention of one of the stage's layers."""
         self._layer_attentions[layer].run(self.layer_caches[layer].kv, self._sinks[layer])
+
+    def _with_scales(
+        self, cache: LayerCache, spec: AttentionSpec, scales: Tensor | None
+    ) -> LayerCache:
+        """Adds what a layer needs to use an FP8 cache. Any other cache is returned as it is."""
+        if not self.clip_counter:
+            return cache
+        if scales is None:
+            scales = torch.ones(2, spec.num_kv_heads)
+        device = cache.kv.device
+        quantization = KVQuantization(
+            scales=scales.to(device),
+            limit=_CLIP_LIMITS[cache.kv.dtype],
+            num_clipped=self.clip_counter.on_device,
+        )
+        by_head = scales[1].repeat_interleave(spec.num_heads // spec.num_kv_heads)
+        output_scales = by_head[:, None].to(device) if (by_head != 1).any() else None
+        return cache._replace(quantization=quantization, output_scales=output_scales)

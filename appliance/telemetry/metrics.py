@@ -261,6 +261,14 @@ def expert_move_counter(model: str) -> Counter:
     )
 
 
+def clipped_kv_counter(model: str) -> Counter:
+    return _counter(
+        "appliance_kv_clipped_values_total",
+        "Numbers that were too large for the FP8 KV cache.",
+        model_name=model,
+    )
+
+
 @cache
 def flashinfer_failure_counter() -> Counter:
     """The counter of failed FlashInfer plans, for any rank and for a draft model too.

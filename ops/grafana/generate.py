@@ -140,11 +140,19 @@ def engine() -> Rows:
                 "flops",
                 "Computed from the batch.",
             ),
+        ],
+        [
             graph(
                 "FlashInfer failures",
                 {"plans": rate("appliance_flashinfer_plan_failures_total")},
                 "ops",
                 "After each, prefill uses a slower kernel for a while. The log has the cause.",
+            ),
+            graph(
+                "Clipped in the FP8 KV cache",
+                {"values": rate("appliance_kv_clipped_values_total")},
+                "ops",
+                "Outputs are less accurate. The log has the remedy.",
             ),
         ],
         [

@@ -21,6 +21,7 @@ from appliance.kernels.interface import (
     FP8,
     Batch,
     ExpertWeights,
+    KVQuantization,
     Lora,
     Norm,
     Quantized,
@@ -217,7 +218,15 @@ def attention(spec, window, dtype, kv_dtype, mode):
                 rotary = Rotary(torch.empty(4096, 64), is_interleaved=True)
             else:
                 rotary = Rotary(torch.empty(4096, spec.head_dim), (norm, norm))
-            cuda.rope_and_store_kv(torch.empty(MAX_ROWS, width, dtype=dtype), rotary, batch, kv)
+            quantization = None
+            if kv_dtype != dtype:
+                quantization = KVQuantization(
+                    scales=torch.empty(2, spec.num_kv_heads),
+                    limit=464.0,
+                    num_clipped=torch.empty(1, dtype=torch.int64),
+                )
+            qkv = torch.empty(MAX_ROWS, width, dtype=dtype)
+            cuda.rope_and_store_kv(qkv, rotary, batch, kv, quantization)
 
 
 def norms(dtype):

@@ -87,8 +87,10 @@ def test_gauges_and_log_lines_follow_the_batch(server):
     assert 0.6 * decodes / 10 <= server.log.count("Decode batch. #running-req: ") <= decodes / 10
 
 
-def test_flashinfer_failures_are_shown_before_the_first(server):
-    name = "appliance_flashinfer_plan_failures_total"
+@pytest.mark.parametrize(
+    "name", ["appliance_flashinfer_plan_failures_total", "appliance_kv_clipped_values_total"]
+)
+def test_rare_events_are_shown_before_the_first(server, name):
     assert [sample.value for sample in scrape(server, private=False) if sample.name == name] == [0]
 
 

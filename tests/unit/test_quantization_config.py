@@ -94,6 +94,9 @@ def unquantized(info):
         (compressed(transform_config={"config_groups": {"u": {}}}), "transform_config"),
         (compressed(quantization_status="calibration"), "quantization_status"),
         (compressed(kv_cache_scheme=NVFP4), "kv_cache_scheme"),
+        (compressed(kv_cache_scheme=E4M3 | {"dynamic": True}), "kv_cache_scheme.*dynamic"),
+        (compressed(kv_cache_scheme=E4M3 | {"symmetric": False}), "kv_cache_scheme.*symmetric"),
+        (compressed(kv_cache_scheme=E4M3 | {"strategy": "group"}), "kv_cache_scheme.*group"),
         (compressed(config_groups={"W4A16": ["Linear"]}), "preset 'W4A16'"),
         (compressed(ignore=[]), "a quantized lm_head"),
         (compressed(group(targets=["Linear", "Embedding"])), "a quantized model.embed_tokens"),
@@ -240,15 +243,19 @@ def test_each_module_is_checked_for_sharding_in_its_own_format(read):
         FP8 | {"kv_cache_scheme": "static"},
         MODELOPT | {"kv_cache_scheme": {"dynamic": False, "num_bits": 8, "type": "float"}},
         {"quantization": {"quant_algo": "FP8", "kv_cache_quant_algo": "FP8"}},
+        {"quantization": {"quant_algo": None, "kv_cache_quant_algo": "FP8"}},
+        compressed(
+            group(), group(None, ["LlamaAttention"], input_activations=E4M3), kv_cache_scheme=E4M3
+        ),
     ],
 )
-def test_kv_scales_are_never_dropped_from_an_fp8_cache(read, config, caplog):
+def test_the_log_says_when_kv_scales_are_not_used(read, config, caplog):
     with caplog.at_level(logging.INFO):
+        assert read(config, kv_cache_dtype="fp8").spec.quantization.has_kv_scales
+        assert "kv_cache_scheme" not in caplog.text
         read(config)
-    assert "kv_cache_scheme is not used" in caplog.text
-    with pytest.raises(StartError, match=r"kv_cache_scheme.*--kv-cache-dtype fp8_e4m3"):
-        read(config, kv_cache_dtype="fp8")
-    read(compressed(), kv_cache_dtype="fp8")
+        read(config, kv_cache_dtype="fp8_e5m2")
+    assert caplog.text.count("kv_cache_scheme is used only with --kv-cache-dtype fp8_e4m3") == 2
 
 
 def test_a_config_may_lie_outside_quantization_config(read, tmp_path):

@@ -6,13 +6,20 @@ from torch import Tensor
 
 from appliance.kernels.cuda.pdl import pdl_launch_dependents, pdl_wait, supports_pdl
 from appliance.kernels.cuda.rounding import next_power_of_2
-from appliance.kernels.interface import Batch, Rotary
-from appliance.protocol.plan import cdiv
+from appliance.kernels.interface import Batch, KVQuantization, Rotary
+from appliance.protocol.plan import PAGE_SIZE, cdiv
 
 _ELEMENTS_PER_PROGRAM = 1024
+_NULL_PAGE_END = tl.constexpr(PAGE_SIZE)  # Padding has the locations below this.
 
 
-def rope_and_store_kv(qkv: Tensor, rotary: Rotary, batch: Batch, kv: Tensor) -> None:
+def rope_and_store_kv(
+    qkv: Tensor,
+    rotary: Rotary,
+    batch: Batch,
+    kv: Tensor,
+    quantization: KVQuantization | None = None,
+) -> None:
     _, num_q_heads, head_dim = batch.queries.shape
     num_qkv_heads = qkv.shape[1] // head_dim
     block_d = next_power_of_2(head_dim)
@@ -35,7 +42,10 @@ def rope_and_store_kv(qkv: Tensor, rotary: Rotary, batch: Batch, kv: Tensor) -> 
         batch.queries,
         kv[0],
         kv[-1],
+        quantization and quantization.scales,
+        quantization and quantization.num_clipped,
         eps,
+        CLIP_LIMIT=quantization and quantization.limit,
         WEIGHT_OFFSET=weight_offset,
         NUM_Q_HEADS=num_q_heads,
         NUM_KV_HEADS=kv.shape[-2],
@@ -61,7 +71,10 @@ def _rope_and_store_kv_kernel(
     q_out_ptr,
     k_cache_ptr,
     v_cache_ptr,
+    kv_scales_ptr,
+    num_clipped_ptr,
     eps,
+    CLIP_LIMIT: tl.constexpr,
     WEIGHT_OFFSET: tl.constexpr,
     NUM_Q_HEADS: tl.constexpr,
     NUM_KV_HEADS: tl.constexpr,
@@ -82,6 +95,8 @@ def _rope_and_store_kv_kernel(
     positions, locations: [tokens]
     q_out:                [tokens, NUM_Q_HEADS, HEAD_DIM]
     k_cache, v_cache:     [locations, NUM_KV_HEADS, HEAD_DIM]
+    kv_scales:            [2, NUM_KV_HEADS], or None unless the cache is in FP8.
+    num_clipped:          [1], or None likewise. It counts the stored values beyond CLIP_LIMIT.
     """
     token = tl.program_id(0).to(tl.int64)
     offs_d = tl.arange(0, BLOCK_D)[None, :]
@@ -106,11 +121,15 @@ def _rope_and_store_kv_kernel(
     cos_ptrs = cos_sin_ptr + position * 2 * NUM_PAIRS + offs_pair
     cos = tl.load(cos_ptrs, mask=is_rotated, other=1)
     sin = tl.load(cos_ptrs + NUM_PAIRS, mask=is_rotated, other=0)
+    if kv_scales_ptr is not None:  # A query takes the scale of its keys.
+        key_of_query = offs_h // (NUM_Q_HEADS // NUM_KV_HEADS)
+        offs_scale = tl.where(is_query, key_of_query, offs_h - NUM_Q_HEADS)
+        scale = tl.load(kv_scales_ptr + offs_scale, mask=offs_h < NUM_QKV_HEADS, other=1)
     pdl_wait()
 
     head_ptrs = qkv_ptr + (token * NUM_QKV_HEADS + offs_h) * HEAD_DIM
-    unchanged = tl.load(head_ptrs + offs_d, mask=mask, other=0).to(tl.float32)
-    x = unchanged
+    unrotated = tl.load(head_ptrs + offs_d, mask=mask, other=0).to(tl.float32)
+    x = unrotated
     partner = tl.load(head_ptrs + offs_partner, mask=mask & is_rotated, other=0).to(tl.float32)
     if q_weight_ptr is not None:
         inv_rms = tl.rsqrt(tl.sum(x * x, axis=1) / HEAD_DIM + eps)[:, None]
@@ -119,13 +138,20 @@ def _rope_and_store_kv_kernel(
         weight = _load_norm_weight(q_weight_ptr, k_weight_ptr, is_query, offs_partner, HEAD_DIM)
         partner *= inv_rms * (weight + WEIGHT_OFFSET)
     rotated = x * cos + partner * tl.where(is_first_of_pair, -sin, sin)
+    if kv_scales_ptr is not None:
+        rotated = tl.where(is_query, rotated * scale, rotated / scale)
+        unrotated /= scale
+        is_clipped = tl.abs(tl.where(is_value, unrotated, rotated)) > CLIP_LIMIT
+        num_clipped = tl.sum((is_clipped & mask & ~is_query).to(tl.int32))
+        should_count = (num_clipped > 0) & (location >= _NULL_PAGE_END)
+        tl.atomic_add(num_clipped_ptr, num_clipped.to(tl.int64), mask=should_count, sem="relaxed")
 
     q_mask = mask & is_query
     tl.store(q_out_ptr + (token * NUM_Q_HEADS + offs_h) * HEAD_DIM + offs_d, rotated, mask=q_mask)
     # A store to an FP8 cache saturates.
     offs_cache = (location * NUM_KV_HEADS + offs_h - NUM_Q_HEADS) * HEAD_DIM + offs_d
     tl.store(k_cache_ptr + offs_cache, rotated, mask=mask & ~is_query & ~is_value)
-    tl.store(v_cache_ptr + offs_cache - NUM_KV_HEADS * HEAD_DIM, unchanged, mask=mask & is_value)
+    tl.store(v_cache_ptr + offs_cache - NUM_KV_HEADS * HEAD_DIM, unrotated, mask=mask & is_value)
 
 
 @triton.jit

@@ -3,11 +3,18 @@
 import torch
 from torch import Tensor
 
-from appliance.kernels.interface import Batch, Rotary
+from appliance.kernels.interface import Batch, KVQuantization, Rotary
 from appliance.kernels.reference.norm import apply_norm
+from appliance.protocol.plan import PAGE_SIZE
 
 
-def rope_and_store_kv(qkv: Tensor, rotary: Rotary, batch: Batch, kv: Tensor) -> None:
+def rope_and_store_kv(
+    qkv: Tensor,
+    rotary: Rotary,
+    batch: Batch,
+    kv: Tensor,
+    quantization: KVQuantization | None = None,
+) -> None:
     num_tokens = len(qkv)
     num_q_heads = batch.queries.shape[1]
     num_kv_heads, head_dim = kv.shape[-2:]
@@ -18,15 +25,22 @@ def rope_and_store_kv(qkv: Tensor, rotary: Rotary, batch: Batch, kv: Tensor) -> 
         q_norm, k_norm = rotary.qk_norms
         queries, keys = qk.tensor_split([num_q_heads], dim=1)
         qk = torch.cat([apply_norm(queries, q_norm), apply_norm(keys, k_norm)], dim=1)
-    qk = _apply_rope(qk, rotary, batch.positions[:num_tokens]).to(qkv.dtype)
-    batch.queries[:num_tokens] = qk[:, :num_q_heads]
-
-    new_kv = torch.cat([qk[:, num_q_heads:], values], dim=1)
+    qk = _apply_rope(qk, rotary, batch.positions[:num_tokens])
+    queries, keys = qk.tensor_split([num_q_heads], dim=1)
+    new_kv = torch.cat([keys, values], dim=1)
     new_kv = new_kv.unflatten(1, (-1, num_kv_heads)).transpose(0, 1)  # Keys, then any values.
-    if kv.dtype != new_kv.dtype:  # An FP8 cache saturates.
-        limit = torch.finfo(kv.dtype).max
-        new_kv = new_kv.clamp(-limit, limit).to(kv.dtype)
-    kv.flatten(1, 2)[:, batch.locations[:num_tokens]] = new_kv
+    locations = batch.locations[:num_tokens]
+    if quantization:
+        scales = quantization.scales
+        queries = queries * scales[0, :, None].repeat_interleave(num_q_heads // num_kv_heads, dim=0)
+        new_kv = new_kv / scales[: len(kv), None, :, None]
+        is_padding = locations[:, None, None] < PAGE_SIZE
+        quantization.num_clipped.add_(((new_kv.abs() > quantization.limit) & ~is_padding).sum())
+    if kv.dtype != qkv.dtype:  # An FP8 cache saturates.
+        largest = torch.finfo(kv.dtype).max
+        new_kv = new_kv.clamp(-largest, largest)
+    batch.queries[:num_tokens] = queries
+    kv.flatten(1, 2)[:, locations] = new_kv.to(kv.dtype)
 
 
 def _apply_rope(x: Tensor, rotary: Rotary, positions: Tensor) -> Tensor:

@@ -14,9 +14,8 @@ from appliance.layers.parameters import Parameters, QuantizedModule
 from appliance.layers.quantization import quantized_method
 from appliance.layers.quantization.base import QuantizedMethod
 
-# These are skipped unless a module's method reads them. A weight-only one reads no activation's
-# scale, and the KV cache has no scales.
-_UNUSED_SCALES = frozenset({"input_scale", "activation_scale", "k_scale", "v_scale", "kv_scale"})
+# These are skipped unless a module's method reads them, as a weight-only one does not.
+_UNUSED_SCALES = frozenset({"input_scale", "activation_scale"})
 
 
 def convert_checkpoint(

@@ -94,17 +94,18 @@ def with_quantization(spec: ModelSpec, values: dict[str, Any], requested: str | 
 
 
 def check_unused_scales(spec: ModelSpec, settings: Settings) -> None:
-    """Refuses an FP8 KV cache that lacks the checkpoint's scales, and logs what stays wider."""
-    quantization = spec.quantization if isinstance(spec, DecoderSpec) else None
-    if not quantization:
+    """Refuses KV scales that the cache cannot use, and logs those that it does not need."""
+    if not (
+        isinstance(spec, DecoderSpec) and spec.quantization and spec.quantization.has_kv_scales
+    ):
         return
-    if quantization.has_kv_scales and settings.kv_cache_dtype != "auto":
+    if settings.kv_cache_dtype != "fp8_e4m3":
+        log.info("The checkpoint's kv_cache_scheme is used only with --kv-cache-dtype fp8_e4m3")
+    elif any(layer.mixer.mla for layer in spec.layers):
         raise StartError(
-            "the checkpoint has a kv_cache_scheme, whose scales are not supported with "
-            f"--kv-cache-dtype {settings.kv_cache_dtype}: leave the flag out"
+            "the checkpoint has a kv_cache_scheme, whose scales MLA does not support: "
+            "use --kv-cache-dtype fp8_e5m2, which needs no scales, or auto"
         )
-    if quantization.has_kv_scales:
-        log.info("The checkpoint's kv_cache_scheme is not used: the KV cache stays in --dtype")
 
 
 def _quant_method(config: Config) -> str:

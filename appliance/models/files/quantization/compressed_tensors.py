@@ -74,6 +74,8 @@ def read_compressed_tensors(config: Config) -> Rules:
     # Early releases said "frozen" of compressed weights too.
     check_keys(config, _KEYS, quantization_status=("compressed", "frozen"))
     groups = config["config_groups"]
+    if config.get("kv_cache_scheme"):
+        groups = {name: group for name, group in groups.items() if not _is_for_attention(group)}
     formats: dict[str, WeightFormat] = {}
     for name, group in groups.items():
         if not isinstance(group, dict):
@@ -94,6 +96,16 @@ def read_compressed_tensors(config: Config) -> Rules:
         quantizes_head=all(map(format_of, head_names)),
         has_kv_scales=read_kv_scheme(config.get("kv_cache_scheme")),
     )
+
+
+def _is_for_attention(group: Config | list[str]) -> bool:
+    """Whether a group only repeats the `kv_cache_scheme`, for queries too. Ours stay in 16 bits."""
+    if not isinstance(group, dict) or group.get("weights") or group.get("output_activations"):
+        return False
+    targets_attention = all(
+        re.search(r"(Attention|attn)\$?$", target) for target in group["targets"]
+    )
+    return targets_attention and _number_format(group.get("input_activations")) == "FP8"
 
 
 def _read_group(group: Config, default_packing: str | None) -> WeightFormat:

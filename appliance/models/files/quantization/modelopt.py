@@ -40,12 +40,14 @@ def read_modelopt(config: Config) -> Rules:
     """Reads either file's spelling. Excluded modules are names, or patterns as in a shell."""
     config = config | config.get("quantization", {}) | {"quantization": None}
     check_keys(config, _KEYS, quant_algo=_ALGORITHMS)
+    kv_scheme = config.get("kv_cache_scheme") or config.get("kv_cache_quant_algo")
+    if kv_scheme and not (config.get("quant_algo") or config.get("config_groups")):
+        return Rules(lambda name: None, has_kv_scales=read_kv_scheme(kv_scheme))
     if not config["quant_algo"]:
         refuse("no quant_algo", f"it is {' or '.join(map(repr, _ALGORITHMS))}")
     format_ = _FORMATS[config["quant_algo"].upper()]
     entries = as_list(config.get("exclude_modules")) + as_list(config.get("ignore"))
     excluded = ModuleSet(entries, [fnmatch.translate(entry) for entry in entries if "*" in entry])
-    kv_scheme = config.get("kv_cache_scheme") or config.get("kv_cache_quant_algo")
     return Rules(
         lambda name: None if name in excluded else format_,
         has_kv_scales=read_kv_scheme(kv_scheme),

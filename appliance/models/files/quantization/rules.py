@@ -55,9 +55,17 @@ def read_kv_scheme(scheme: Config | str | None) -> bool:
     if not scheme:
         return False
     if isinstance(scheme, dict):
-        is_fp8 = (scheme.get("type"), scheme.get("num_bits", 8)) == ("float", 8)
+        is_supported = (
+            (scheme.get("type"), scheme.get("num_bits", 8)) == ("float", 8)
+            and scheme.get("strategy") in (None, "tensor", "attn_head")
+            and scheme.get("symmetric", True)
+            and not scheme.get("dynamic")
+        )
     else:
-        is_fp8 = scheme.lower() in ("fp8", "static")
-    if not is_fp8:
-        refuse(f"the kv_cache_scheme {scheme!r:.200}")
+        is_supported = scheme.lower() in ("fp8", "static")
+    if not is_supported:
+        refuse(
+            f"the kv_cache_scheme {scheme!r:.300}",
+            "it is FP8, with static and symmetric scales by tensor or by head",
+        )
     return True
