@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
+from functools import cached_property
 
 from torch import Tensor
 
@@ -31,6 +32,26 @@ class WeightTable(ABC):
     @property
     def num_bytes(self) -> int:
         return sum(tensor.nbytes for tensor in self.tensors.values())
+
+    @property
+    def is_prequantized(self) -> bool:
+        """Whether the checkpoint was quantized elsewhere, so that no update could match it."""
+        formats = self.quantization.formats if self.quantization else []
+        return not all(format_.quantize_on_load for format_ in formats)
+
+    @cached_property
+    def scales_names(self) -> dict[str, str]:
+        """For each matrix that is quantized as it loads, the name of its scales."""
+        return {
+            f"{name}.weight": f"{name}.scales"
+            for name, module in self.global_params.quantized_modules.items()
+            if module.format.quantize_on_load
+        }
+
+    @cached_property
+    def quantized_names(self) -> frozenset[str]:
+        """The names of those matrices, and of their scales."""
+        return frozenset([*self.scales_names, *self.scales_names.values()])
 
     @abstractmethod
     def table_name(self, name: str) -> str | None:

@@ -8,6 +8,7 @@ from appliance.protocol import weights as actions
 from appliance.protocol.commands import Command, RefusedError
 from appliance.weight_sync.checksum import model_checksum
 from appliance.weight_sync.loop_calls import LoopCalls
+from appliance.weight_sync.quantization import dequantize
 from appliance.weight_sync.target import UpdateTarget
 from appliance.weight_sync.trainer_group import TrainerGroup
 from appliance.weight_sync.updater import WeightUpdater
@@ -137,14 +138,18 @@ class WeightSync:
         return [registry.first, *registry.files.versions()]
 
     def _read_weight(self, name: str, num_rows: int) -> object:
-        """A tensor's first rows as lists, as they would be after the open transaction's commit."""
+        """A tensor's first rows as lists, as they would be after the open transaction's commit.
+
+        A matrix that was quantized here gives the values that its codes stand for.
+        """
         weights = self._registry.weights
         name = weights.table_name(name) or name
         name = weights.tied_names.get(name, name)
         tensor = weights.global_tensors.get(name)
         if tensor is None:
             raise RefusedError(f"the model has no tensor named {name[:200]!r}")
-        if not tensor.is_floating_point():
+        scales_name = weights.scales_names.get(name)
+        if not (tensor.is_floating_point() or scales_name):
             raise RefusedError(f"{name} is quantized, and cannot be read")
         values_per_row = tensor.numel() // len(tensor)
         if min(num_rows, len(tensor)) * values_per_row > _MAX_VALUES_IN_REPLY:
@@ -153,7 +158,12 @@ class WeightSync:
             )
         with self._updater.lock:
             self._target.require_weights()
-            return self._registry.global_weights.read(name, self._updater.staged, num_rows).tolist()
+            staged = self._updater.staged
+            read = self._registry.global_weights.read
+            rows = read(name, staged, num_rows)
+            if scales_name:
+                rows = dequantize(rows, read(scales_name, staged, num_rows))
+        return rows.tolist()
 
     def _check_weights(self, kind: str) -> str:
         checksum = self._checksum()

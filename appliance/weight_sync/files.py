@@ -15,7 +15,13 @@ from appliance.models.weight_table import NamedTensors
 from appliance.protocol.commands import RefusedError
 
 _HEADER_LENGTH_BYTES = 8
-_DTYPES = {"F16": torch.float16, "BF16": torch.bfloat16, "F32": torch.float32, "F64": torch.float64}
+_DTYPES = {
+    "F16": torch.float16,
+    "BF16": torch.bfloat16,
+    "F32": torch.float32,
+    "F64": torch.float64,
+    "U8": torch.uint8,  # The FP8 codes in a snapshot.
+}
 
 
 def tensor_names(paths: Iterable[str]) -> list[str]:
@@ -48,7 +54,7 @@ def read_files(paths: Iterable[str], is_wanted: Callable[[str], object]) -> Name
 def _read_tensor(file: BufferedReader, data_start: int, name: str, entry: dict[str, Any]) -> Tensor:
     dtype = _DTYPES.get(entry["dtype"])
     if dtype is None:
-        raise RefusedError(f"{name[:200]} is of type {entry['dtype']}: send floats")
+        raise RefusedError(f"{name[:200]} is of type {entry['dtype']}: send 16- or 32-bit floats")
     start, stop = entry["data_offsets"]
     data = torch.empty(stop - start, dtype=torch.uint8)
     file.seek(data_start + start)

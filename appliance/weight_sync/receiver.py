@@ -15,6 +15,7 @@ from appliance.weight_sync.checksum import model_checksum
 from appliance.weight_sync.files import read_files, tensor_names
 from appliance.weight_sync.loop_calls import LoopCalls
 from appliance.weight_sync.pickles import open_on_device, read_pickle
+from appliance.weight_sync.quantization import require_updatable
 from appliance.weight_sync.staging import Staging
 from appliance.weight_sync.target import UpdateTarget
 from appliance.weight_sync.trainer_group import TrainerGroup
@@ -42,6 +43,8 @@ class WeightReceiver:
 
     def receive(self, source: UpdateSource | None, transport: Transport, staging: Staging) -> None:
         """Stages all tensors of `source`. After an error too, the caller must `release`."""
+        if source and not isinstance(source, Broadcast):  # That must be received in any case.
+            require_updatable(self._weights)
         match source:
             case Broadcast():
                 assert isinstance(transport, TrainerGroup)
@@ -94,7 +97,7 @@ class WeightReceiver:
     def _receive_version(self, version: Version, staging: Staging) -> None:
         self._open(staging, self._weights.global_tensors)
         for name, tensor in self._target.registry.read(version):
-            staging.put(name, tensor)
+            staging.put_stored(name, tensor)
         checksums = {name: staged.checksum for name, staged in staging.tensors.items()}
         if version.checksum not in (None, model_checksum(checksums)):
             raise RefusedError("its files have changed since it was made")

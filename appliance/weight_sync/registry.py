@@ -4,7 +4,7 @@ import hashlib
 import logging
 import secrets
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from functools import partial
 from pathlib import Path
 
@@ -20,6 +20,8 @@ from appliance.weight_sync.checksum import model_checksum
 from appliance.weight_sync.files import read_files
 from appliance.weight_sync.first_weights import record_first_weights
 from appliance.weight_sync.global_weights import GlobalWeights
+from appliance.weight_sync.other_history import find_version_left_behind
+from appliance.weight_sync.quantization import as_declared
 from appliance.weight_sync.snapshots import prune_snapshots, write_snapshot
 from appliance.weight_sync.staging import StagedTensor, Staging
 from appliance.weight_sync.version_files import VersionFiles
@@ -76,10 +78,12 @@ class WeightRegistry:
             self._restore_latest()
         else:
             self.warning = change_warning
+        self._warn_of_other_history()
 
     def read(self, version: Version, *, with_first_weights: bool = True) -> NamedTensors:
         """Yields each of a version's tensors once, from the newest files that have it.
 
+        They come as the table declares them, so a quantized matrix comes as codes and scales.
         Without `with_first_weights`, those that no update has changed are left out.
         """
         if version.recipe is None:
@@ -102,8 +106,9 @@ class WeightRegistry:
                 for name, tensor in self.weights.table_tensors(checkpoint_name, checkpoint_tensor):
                     name = self.weights.tied_names.get(name, name)
                     if name not in seen:
-                        seen.add(name)
-                        yield name, tensor
+                        declared = as_declared(self.weights, name, tensor)
+                        seen.update(declared)
+                        yield from declared.items()
 
     def tensor_checksums(self, staged: Mapping[str, StagedTensor]) -> dict[str, int]:
         """The checksum of each tensor, as it would be after a commit of `staged`.
@@ -198,6 +203,21 @@ class WeightRegistry:
             )
             log.error("WEIGHTS LOST: %s", self.warning)
 
+    def _warn_of_other_history(self) -> None:
+        """Warns if an update was active until --quantization was added or removed."""
+        scales_names = set(self.weights.scales_names.values())
+        unquantized_origin = _origin(self._config, self.weights, without=scales_names)
+        version = find_version_left_behind(self._folder, self.first.origin, unquantized_origin)
+        if not version:
+            return
+        how = "without" if scales_names else "with"
+        warning = (
+            f"the weight version {version.label!r} was active {how} --quantization, and comes back "
+            f"only in such a start: serving {self.active.label!r} until you send or load it again"
+        )
+        log.error("WEIGHTS LOST: %s", warning)
+        self.warning = f"{self.warning}; {warning}" if self.warning else warning
+
     def _assign_all(self, tensors: NamedTensors) -> None:
         for name, tensor in tensors:
             self.global_weights.assign(name, tensor)
@@ -230,17 +250,26 @@ class WeightRegistry:
         if self._config.dummy_weights:
             yield from dummy_tensors(self.weights)
             return
+        weights = self.weights
+        known_names = weights.global_tensors.keys() | weights.tied_names.keys()
+
+        def was_loaded(name: str) -> bool:
+            """Quantizing skips some tensors, such as unused scales."""
+            return is_wanted(name) and not known_names.isdisjoint(weights.table_names(name))
+
         try:
             shards = find_shards(Path(self._config.model.folder))
-            yield from self.weights.reread() or read_files(map(str, shards), is_wanted)
+            yield from weights.reread() or read_files(map(str, shards), was_loaded)
         except StartError:
             raise RefusedError("the files that the appliance started with have gone") from None
 
 
-def _origin(config: EngineConfig, weights: WeightTable) -> str:
+def _origin(config: EngineConfig, weights: WeightTable, without: Collection[str] = ()) -> str:
     """A hash of what the engine starts with. Stored files are named by it: keep it as it is."""
     tensors = weights.global_tensors
-    shapes = sorted((name, *tensor.shape) for name, tensor in tensors.items())
+    shapes = sorted(
+        (name, *tensor.shape) for name, tensor in tensors.items() if name not in without
+    )
     dtype = next(iter(tensors.values())).dtype
     start = config.model.folder, shapes, config.dummy_weights, dtype, config.updates.first_label
     return _short_hash(str(start))

@@ -1,7 +1,8 @@
 """Checked tensors that wait for their commit: in borrowed KV pages, or else in host memory.
 
 The KV pool is [layers, keys and values, pages, ...]. A cell is the keys, or the values, of one page
-in one layer, and a tensor takes as many cells as it needs, wherever they lie.
+in one layer, and a tensor takes as many cells as it needs, wherever they lie. The codes and scales
+of a quantized matrix lie in cells as raw bytes, whatever the pool's dtype.
 """
 
 import math
@@ -17,6 +18,11 @@ from appliance.models.weight_table import WeightTable
 from appliance.protocol.commands import RefusedError
 from appliance.protocol.plan import cdiv
 from appliance.weight_sync.checksum import CHECKSUM_MODULUS, CHUNK_ELEMENTS, chunk_checksum
+from appliance.weight_sync.quantization import (
+    not_finite_error,
+    quantize_in_batches,
+    require_updatable,
+)
 
 # Copies tensors into cells of the pool, and returns each one's checksum, or None if not finite.
 StagingKernel = Callable[[list[Tensor], Tensor, Tensor], list[int | None]]
@@ -28,7 +34,7 @@ class StagedTensor:
     """This rank's shard of a new tensor, in the dtype of the weights."""
 
     checksum: int  # On rank 0, that of the global tensor.
-    values: Tensor  # The flat tensor on the host, or all cells of the KV pool.
+    values: Tensor  # The flat tensor on the host, or all cells of the KV pool in its dtype.
     cells: Tensor | None  # The indices of its cells, if it lies in the KV pool.
     staging_id: int  # The worker ranks hold their shards under the same id.
 
@@ -75,19 +81,22 @@ class Staging:
         self._kv_pool = kv_pool
         self._kernel = kernel
         self._on_put = on_put
-        self._is_quantized = not all(map(torch.is_floating_point, weights.global_tensors.values()))
         self._cell_size = math.prod(kv_pool.shape[3:])
         self._cells_per_page = math.prod(kv_pool.shape[:2])
         self._free_cells = torch.empty(0, dtype=torch.int64)
+        self._raw_cells: list[Tensor] = []  # Those that were taken for codes and scales.
 
     def pages_for(self, checkpoint_names: Sequence[str]) -> int:
-        """The KV pages that would hold these tensors. Only those of the pool's dtype use any."""
+        """The KV pages that would hold these tensors, as far as they can lie in the pool."""
+        weights = self._weights
+        names = [name for each in checkpoint_names for name in weights.table_names(each)]
+        scales = {weights.scales_names[name] for name in names if name in weights.scales_names}
+        names += scales.difference(names)
         num_cells = 0
-        for checkpoint_name in checkpoint_names:
-            for name in self._weights.table_names(checkpoint_name):
-                target = self._weights.tensors.get(self.untied_name(name))
-                if target is not None and target.dtype == self._kv_pool.dtype:
-                    num_cells += cdiv(target.numel(), self._cell_size)
+        for name in names:
+            target = weights.tensors.get(self.untied_name(name))
+            if target is not None and self._fits_pool(name, target.dtype):
+                num_cells += cdiv(target.numel(), self._cell_size_for(name))
         return cdiv(num_cells, self._cells_per_page) if self._cells_per_page else 0
 
     def borrow(self, pages: list[int]) -> None:
@@ -98,8 +107,13 @@ class Staging:
         self._free_cells = cells.flatten().to(self._kv_pool.device)
 
     def give_up_pages(self) -> list[int]:
-        """Returns the borrowed pages, to the first caller only."""
+        """Returns the borrowed pages, to the first caller only, who must then wait for the device.
+
+        Raw bytes are zeroed: as KV they may be NaN, which masks do not hide.
+        """
         pages, self.pages = self.pages, []
+        if pages and self._raw_cells:
+            self._pool_as(torch.int64).index_fill_(0, torch.cat(self._raw_cells), 0)
         return pages
 
     def untied_name(self, name: str) -> str:
@@ -112,23 +126,31 @@ class Staging:
 
     def put_all(self, tensors: list[tuple[str, Tensor]]) -> None:
         """Stages several tensors. Those that need only a copy within the GPU share one launch."""
-        if self._is_quantized:
-            raise RefusedError("the model is quantized, and its weights cannot be changed")
+        require_updatable(self._weights)
         copies: dict[str, _KernelCopy] = {}
+        to_quantize: dict[str, Tensor] = {}
         for checkpoint_name, checkpoint_tensor in tensors:
             for name, tensor in self._weights.table_tensors(checkpoint_name, checkpoint_tensor):
                 dtype = self._check(name, tensor)
-                if name in self.tensors or name in copies:
+                if name in self.tensors or name in copies or name in to_quantize:
                     raise RefusedError(f"{name} is sent twice")
-                cells = (
-                    self._take_cells(tensor, dtype) if self._fits_kernel(tensor, dtype) else None
-                )
-                if cells is None:
-                    self._put_global(name, tensor, dtype)
+                if name in self._weights.scales_names:
+                    to_quantize[name] = tensor
                 else:
-                    copies[name] = _KernelCopy(tensor, cells)
-        if copies:
-            self._run_kernel(copies)
+                    self._put_or_queue(name, tensor, dtype, copies)
+        self._run_kernel(copies, self._kv_pool.dtype)
+        for batch in quantize_in_batches(self._weights, to_quantize):
+            self._put_quantized(batch)
+
+    def put_stored(self, name: str, tensor: Tensor) -> None:
+        """Stages a tensor of a stored version. Unlike a trainer's, it may be codes or scales."""
+        if name not in self._weights.quantized_names:
+            self.put(name, tensor)
+            return
+        target = self._weights.global_tensors[name]
+        if (tensor.shape, tensor.dtype) != (target.shape, target.dtype):
+            raise RefusedError(f"{name} has another shape or type than the model's")
+        self._put_quantized({name: tensor})
 
     def put_shard(self, name: str, shard: Tensor) -> None:
         """Stages a worker rank's shard. Rank 0 checks the names and shapes."""
@@ -139,12 +161,30 @@ class Staging:
         target = self._weights.global_tensors.get(self.untied_name(name))
         if target is None:
             raise RefusedError(f"the model has no tensor named {name[:200]!r}")
+        if name in self._weights.quantized_names and name not in self._weights.scales_names:
+            raise RefusedError(f"the server computes {name}: send only the unquantized weight")
         if tensor.shape != target.shape:
             shapes = f"{list(tensor.shape)}, but the model's is {list(target.shape)}"
             raise RefusedError(f"{name} has shape {shapes}")
         if tensor.dtype not in _FLOAT_DTYPES:
             raise RefusedError(f"{name} is of type {tensor.dtype}: send 16- or 32-bit floats")
         return target.dtype
+
+    def _put_quantized(self, tensors: dict[str, Tensor]) -> None:
+        copies: dict[str, _KernelCopy] = {}
+        for name, tensor in tensors.items():
+            self._put_or_queue(name, tensor, tensor.dtype, copies)
+        self._run_kernel(copies, torch.int16)  # As integers, all bytes are finite.
+
+    def _put_or_queue(
+        self, name: str, tensor: Tensor, dtype: torch.dtype, copies: dict[str, _KernelCopy]
+    ) -> None:
+        """Adds a global tensor to `copies` if the kernel can stage it, and else stages it now."""
+        cells = self._take_cells(name, tensor, dtype) if self._fits_kernel(tensor, dtype) else None
+        if cells is None:
+            self._put_global(name, tensor, dtype)
+        else:
+            copies[name] = _KernelCopy(tensor, cells)
 
     def _fits_kernel(self, tensor: Tensor, dtype: torch.dtype) -> bool:
         """Whether the kernel can take a tensor. It neither shards, converts nor uploads."""
@@ -154,19 +194,26 @@ class Staging:
             and tensor.is_contiguous()
             and tensor.device == self._kv_pool.device
             and tensor.dtype == dtype
+            and tensor.nbytes % 2 == 0
         )
 
-    def _run_kernel(self, copies: dict[str, _KernelCopy]) -> None:
+    def _run_kernel(self, copies: dict[str, _KernelCopy], dtype: torch.dtype) -> None:
+        """Stages the queued tensors, whose bytes the kernel reads as the 16-bit `dtype`."""
+        if not copies:
+            return
         assert self._kernel
-        pool = self._kv_pool.view(-1, self._cell_size)
+        pool = self._pool_as(dtype)
         tensors = [copy.tensor for copy in copies.values()]
+        if dtype != self._kv_pool.dtype:
+            tensors = [tensor.view(-1).view(dtype) for tensor in tensors]
         all_cells = torch.cat([copy.cells for copy in copies.values()])
         checksums = self._kernel(tensors, pool, all_cells)
         for (name, copy), checksum in zip(copies.items(), checksums, strict=True):
             if checksum is None:
-                raise _not_finite_error(name, pool.dtype)
+                raise not_finite_error(name, dtype)
+            values = pool if copy.tensor.dtype == dtype else pool.view(copy.tensor.dtype)
             self.tensors[name] = StagedTensor(
-                checksum=checksum, values=pool, cells=copy.cells, staging_id=self.id
+                checksum=checksum, values=values, cells=copy.cells, staging_id=self.id
             )
 
     def _put_global(self, name: str, tensor: Tensor, dtype: torch.dtype) -> None:
@@ -182,32 +229,49 @@ class Staging:
         if self._on_put:
             self._on_put(self.untied_name(name), tensor)
 
-    def _take_cells(self, tensor: Tensor, dtype: torch.dtype) -> Tensor | None:
-        """Takes free cells for a tensor, if there are enough and the pool has its dtype."""
-        num_cells = cdiv(tensor.numel(), self._cell_size)
-        if dtype != self._kv_pool.dtype or not 0 < num_cells <= len(self._free_cells):
+    def _fits_pool(self, name: str, dtype: torch.dtype) -> bool:
+        return dtype == self._kv_pool.dtype or name in self._weights.quantized_names
+
+    def _cell_size_for(self, name: str) -> int:
+        """The number of a tensor's elements that a cell holds."""
+        if name not in self._weights.quantized_names:
+            return self._cell_size
+        cell_bytes = self._cell_size * self._kv_pool.itemsize
+        return cell_bytes // self._weights.global_tensors[name].itemsize
+
+    def _pool_as(self, dtype: torch.dtype) -> Tensor:
+        """The KV pool with a row for each cell, and its bytes read as `dtype`."""
+        return self._kv_pool.view(-1, self._cell_size).view(dtype)
+
+    def _take_cells(self, name: str, tensor: Tensor, dtype: torch.dtype) -> Tensor | None:
+        """Takes free cells for a tensor, if there are enough and it can lie in the pool."""
+        num_cells = cdiv(tensor.numel(), self._cell_size_for(name))
+        if not self._fits_pool(name, dtype) or not 0 < num_cells <= len(self._free_cells):
             return None
         cells = self._free_cells[:num_cells]
         self._free_cells = self._free_cells[num_cells:]
+        if name in self._weights.quantized_names:
+            self._raw_cells.append(cells)
         return cells
 
     def _store(self, name: str, tensor: Tensor, dtype: torch.dtype) -> StagedTensor:
         """Copies a tensor into cells or into host memory, a chunk at a time."""
-        cells = self._take_cells(tensor, dtype)
+        cells = self._take_cells(name, tensor, dtype)
+        cell_size = self._cell_size_for(name)
         if cells is None:
             values = torch.empty(tensor.numel(), dtype=dtype, pin_memory=self._kv_pool.is_cuda)
         else:
-            values = self._kv_pool.view(-1, self._cell_size)
+            values = self._pool_as(dtype)
         total = 0
         for start, chunk in self._finite_chunks(name, tensor, dtype):
             total += chunk_checksum(chunk, start)
             if cells is None:
                 values[start : start + len(chunk)].copy_(chunk)
                 continue
-            if padding := -len(chunk) % self._cell_size:
+            if padding := -len(chunk) % cell_size:
                 chunk = torch.cat([chunk, chunk.new_zeros(padding)])
-            rows = chunk.view(-1, self._cell_size)
-            first_cell = start // self._cell_size
+            rows = chunk.view(-1, cell_size)
+            first_cell = start // cell_size
             values.index_copy_(0, cells[first_cell : first_cell + len(rows)], rows)
         Fence(self._kv_pool.device).wait()  # Its sender may now reuse `tensor`.
         return StagedTensor(
@@ -219,11 +283,13 @@ class Staging:
     ) -> Iterator[tuple[int, Tensor]]:
         """Yields chunks of whole cells on the device, each after its first element's index."""
         flat = tensor.contiguous().view(-1)
-        chunk_size = max(CHUNK_ELEMENTS // self._cell_size, 1) * self._cell_size
+        cell_size = self._cell_size_for(name)
+        chunk_size = max(CHUNK_ELEMENTS // cell_size, 1) * cell_size
         for start in range(0, len(flat), chunk_size):
             chunk = flat[start : start + chunk_size].to(self._kv_pool.device).to(dtype)
-            if not chunk.isfinite().all():  # Before it is stored: masks do not hide a NaN in KV.
-                raise _not_finite_error(name, dtype)
+            # Before it is stored: masks do not hide a NaN in KV.
+            if dtype.is_floating_point and not chunk.isfinite().all():
+                raise not_finite_error(name, dtype)
             yield start, chunk
 
 
@@ -249,7 +315,3 @@ def value_after_commit(live: Tensor, staged: StagedTensor | None) -> Tensor:
         value = torch.empty_like(live)
         staged.write(value)
     return value.to("cpu", copy=True)
-
-
-def _not_finite_error(name: str, dtype: torch.dtype) -> RefusedError:
-    return RefusedError(f"{name} holds NaN or infinite values, as {dtype}")

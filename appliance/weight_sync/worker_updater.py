@@ -20,6 +20,7 @@ from appliance.protocol.workers import (
     ReadShard,
     ReceiveShards,
 )
+from appliance.weight_sync.quantization import as_declared
 from appliance.weight_sync.staging import Staging, combine, value_after_commit
 from appliance.weight_sync.trainer_group import TrainerGroup
 
@@ -45,8 +46,7 @@ class WorkerUpdater:
             case CommitStagings(staging_ids):
                 self._commit(staging_ids)
             case DropStagings(staging_ids):
-                for staging_id in staging_ids:
-                    self._stagings.pop(staging_id, None)
+                self._drop(staging_ids)
 
     def run_background(self, task: BackgroundWeightTask) -> object:
         """Runs a task in a thread of its own, beside the steps."""
@@ -78,6 +78,13 @@ class WorkerUpdater:
         for name, staged in combine(stagings).items():
             staged.write(self._weights.tensors[name])
         Fence(self._weights.device).wait()
+
+    def _drop(self, staging_ids: list[int]) -> None:
+        for staging_id in staging_ids:
+            if staging := self._stagings.pop(staging_id, None):
+                staging.give_up_pages()
+        if self._weights.quantized_names:  # Their cells are being zeroed.
+            Fence(self._weights.device).wait()
 
     def _join_group(self, task: JoinGroup) -> None:
         self._leave_group(task.name)  # One that has failed may still have the name.
@@ -113,7 +120,9 @@ class WorkerUpdater:
         weights = self._weights
         for name, tensor in weights.table_tensors(checkpoint_name, checkpoint_tensor):
             if name in weights.tensors and tensor.shape == weights.global_tensors[name].shape:
-                staging.put_shard(name, weights.shard_for(self._parallel, name, tensor))
+                # A matrix is quantized whole, since a row's scale covers all ranks' columns.
+                for part_name, part in as_declared(weights, name, tensor).items():
+                    staging.put_shard(part_name, weights.shard_for(self._parallel, part_name, part))
 
     def _read_shard(self, task: ReadShard) -> object:
         staged = None

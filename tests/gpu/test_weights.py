@@ -7,10 +7,15 @@ import pytest
 import torch
 import torch.multiprocessing
 
+from appliance.config.engine import UpdateConfig
+from appliance.protocol.commands import RefusedError
+from appliance.protocol.weights import BeginUpdate, EndUpdate
+from tests.support.engine import start_engine
 from tests.support.gpu import SHAPE
 from tests.support.models import save_model
 from tests.support.server import ADMIN_KEY, Server, bearer
-from tests.support.weights import perturbed, probe, tensors_of
+from tests.support.updater import Updater, state_of
+from tests.support.weights import UP, perturbed, probe, tensors_of
 
 
 def test_graphs_outlast_an_update_by_handles_and_a_release(tmp_path):
@@ -39,3 +44,25 @@ def test_graphs_outlast_an_update_by_handles_and_a_release(tmp_path):
         for _ in range(2):  # Without its graphs, and then with them.
             post("/flush_cache")
             assert probe(server) == ("1", tokens, pytest.approx(logprobs, abs=0.05))
+
+
+def test_graphs_outlast_an_update_that_is_quantized_to_fp8(tmp_path):
+    base = save_model(tmp_path / "base", **SHAPE)
+    new = perturbed(base, tmp_path / "new", 0)
+    options = {"device": "cuda", "slots": 4, "step_tokens": 64, "flags": {"quantization": "fp8"}}
+    options["updates"] = UpdateConfig(folder=str(tmp_path / "versions"))
+    expected = state_of(start_engine(new, **options))
+    updater = Updater(start_engine(base, **options))
+    first = state_of(updater.engine)
+    assert first["checksum"] != expected["checksum"]
+
+    tensors = tensors_of(new)
+    with pytest.raises(RefusedError, match="NaN"):
+        updater.send(tensors | {UP: tensors[UP].index_fill(1, torch.tensor([7]), torch.nan)}, new)
+    updater.apply(BeginUpdate())
+    updater.load(new)
+    assert updater.engine.scheduler.kv.has_lent_pages
+    updater.apply(EndUpdate())
+    updater.assert_has(expected, tolerance=0.05)
+    updater.activate(updater.registry.first)
+    updater.assert_has(first, tolerance=0.05)

@@ -3,10 +3,12 @@
 import pytest
 import torch
 
+from appliance.layers.quantization.fp8 import quantize_by_row
 from appliance.protocol.commands import RefusedError
+from appliance.weight_sync.checksum import tensor_checksum
 from appliance.weight_sync.staging import Staging
 from tests.kernels.states import DEVICE, randn
-from tests.unit.test_staging import Table
+from tests.unit.test_staging import Table, fp8_table
 
 stage_weights = pytest.importorskip("appliance.kernels.cuda.staging").stage_weights
 DTYPE = torch.bfloat16 if DEVICE == "cuda" else torch.float16
@@ -50,3 +52,28 @@ def test_a_value_that_is_not_finite_is_refused_by_name(value):
     tensors[1][1][-1] = value
     with pytest.raises(RefusedError, match="b holds NaN"):
         stage(tensors, stage_weights)
+
+
+def test_codes_and_scales_are_staged_as_bytes():
+    shapes = {"a": (70, 300), "odd": (3, 5), "c": (2, 4801)}
+    sent = {name: randn(*shape, dtype=DTYPE) for name, shape in shapes.items()}
+    table = fp8_table(shapes, DTYPE, DEVICE)
+    kv = torch.zeros(1, 2, 12, 16, 3, 100, dtype=DTYPE, device=DEVICE)
+    num_tensors = []
+
+    def recorded_kernel(tensors, *args):
+        num_tensors.append(len(tensors))
+        return stage_weights(tensors, *args)
+
+    staging = Staging(table, kv, kernel=recorded_kernel)
+    staging.borrow([9, 2, 5, 11, 1])
+    staging.put_all([(f"{name}.weight", tensor) for name, tensor in sent.items()])
+    assert num_tensors == [5]  # All but the codes with an odd number of bytes.
+    for module, tensor in sent.items():
+        for suffix, expected in quantize_by_row(tensor).items():
+            name = f"{module}.{suffix}"
+            staging.tensors[name].write(table.tensors[name])
+            assert torch.equal(table.tensors[name], expected)
+            assert staging.tensors[name].checksum == tensor_checksum(expected)
+    staging.give_up_pages()
+    assert not kv.view(torch.uint8).any()

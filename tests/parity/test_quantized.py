@@ -40,10 +40,10 @@ def test_each_format_equals_its_dequantized_weights(biased, tmp_path, name):
     assert reply.logprobs == pytest.approx(expected, abs=1e-3)
     down = engine.registry.weights.tensors["model.layers.0.mlp.down_proj.weight"]
     assert down.nbytes == 64 * 96 // (1 if "fp8" in name else 2)
-    with pytest.raises(RefusedError, match="quantized"):
-        Staging(engine.registry.weights, engine.runner.kv_pool).put(
-            "model.norm.weight", torch.ones(64)
-        )
+    if FORMATS[name]:
+        staging = Staging(engine.registry.weights, engine.runner.kv_pool)
+        with pytest.raises(RefusedError, match="quantized"):
+            staging.put("model.norm.weight", torch.ones(64))
 
 
 def assert_equals_reference(packed, reference, **options):

@@ -8,12 +8,14 @@ from types import ModuleType
 import pytest
 import torch
 
+from appliance.config.quantization import WeightFormat
 from appliance.kv_cache.manager import KVCacheManager
-from appliance.layers.parameters import Parameters
+from appliance.layers.parameters import Parameters, QuantizedModule
+from appliance.layers.quantization.fp8 import quantize_by_row
 from appliance.models.weight_table import WeightTable
 from appliance.protocol.commands import RefusedError
 from appliance.runner.sleep import ReleasableMemory
-from appliance.weight_sync import checksum, staging
+from appliance.weight_sync import checksum, quantization, staging
 from appliance.weight_sync.pickles import IpcHandle, read_pickle
 from tests.support.rig import cache_pools
 
@@ -47,6 +49,57 @@ def test_tensors_come_back_unchanged_from_pages_and_from_the_host(pages, dtype, 
         staged.write(table[name])
         assert torch.equal(table[name], sent[name].to(dtype))
         assert staged.checksum == checksum.tensor_checksum(table[name])
+
+
+def fp8_table(shapes, dtype, device="cpu"):
+    """A table of modules that are quantized as they load."""
+    table = Table({})
+    table.dtype = dtype
+    table.device = torch.device(device)
+    format_ = WeightFormat(method="fp8", quantize_on_load=True)
+    for name, shape in shapes.items():
+        table.params.quantized_modules[name] = QuantizedModule(name, shape, format_, name)
+        table.tensors[f"{name}.weight"] = torch.zeros(shape, dtype=torch.uint8, device=device)
+        table.tensors[f"{name}.scales"] = torch.zeros(shape[0], 1, device=device)
+    return table
+
+
+@pytest.mark.parametrize("num_pages", [0, 2, 8])
+@pytest.mark.parametrize("kv_dtype", [torch.float32, torch.float16, torch.float8_e4m3fn])
+def test_matrices_are_staged_as_fp8_and_leave_no_bytes_in_the_pool(
+    num_pages, kv_dtype, monkeypatch
+):
+    monkeypatch.setattr(staging, "CHUNK_ELEMENTS", 70)
+    monkeypatch.setattr(quantization, "CHUNK_ELEMENTS", 70)
+    monkeypatch.setattr(quantization, "_BATCH_BYTES", 200)
+    shapes = {"a": (5, 33), "b": (3, 100), "c": (9, 8)}
+    table = fp8_table(shapes, torch.bfloat16)
+    kv = torch.zeros(2, 2, 8, 16, 1, 2, dtype=kv_dtype)
+    sent = {name: torch.randn(shape).bfloat16() for name, shape in shapes.items()}
+    stage = staging.Staging(table, kv)
+    needed = {4: 3, 2: 4, 1: 6}[kv.itemsize]
+    assert stage.pages_for(list(table.scales_names)) == needed
+    assert stage.pages_for(list(table.tensors)) == needed
+    stage.borrow(list(range(num_pages)))
+    stage.put_all([(f"{name}.weight", tensor) for name, tensor in sent.items()])
+    in_pool = [staged.cells is not None for staged in stage.tensors.values()]
+    assert (any(in_pool), all(in_pool)) == (num_pages > 0, num_pages >= needed)
+    for module, tensor in sent.items():
+        for suffix, expected in quantize_by_row(tensor).items():
+            name = f"{module}.{suffix}"
+            stage.tensors[name].write(table.tensors[name])
+            assert torch.equal(table.tensors[name], expected)
+            assert stage.tensors[name].checksum == checksum.tensor_checksum(expected)
+    assert stage.give_up_pages() == list(range(num_pages))
+    assert not kv.view(torch.uint8).any()
+
+
+def test_a_matrix_must_be_finite_in_the_models_dtype_though_it_is_held_in_fp8():
+    table = fp8_table({"a": (2, 4), "b": (2, 4)}, torch.float16)
+    largest = torch.full((2, 4), torch.finfo(torch.float16).max)
+    stage = staging.Staging(table, torch.zeros(1, 2, 1, 16, 1, 2))
+    with pytest.raises(RefusedError, match=r"b\.weight holds NaN or infinite"):
+        stage.put_all([("a.weight", largest), ("b.weight", 2 * largest)])
 
 
 def test_all_loans_together_leave_the_pages_of_the_longest_request():

@@ -148,6 +148,7 @@ def test_a_window_counts_only_where_a_request_can_reach_past_it(tmp_path):
 def test_a_model_that_is_quantized_as_it_loads_takes_16_bit_checkpoints(tmp_path):
     _, difference = family_config_checker(tmp_path, "llama", quantization="fp8")
     assert difference(SAVED_ELSEWHERE) is None
+    assert "quantization" in difference({"quantization_config": {"quant_method": "fp8"}})
 
 
 def test_a_classifiers_labels_keep_their_order(tmp_path):
