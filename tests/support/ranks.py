@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import pickle
 import tempfile
 from contextlib import contextmanager
 
@@ -32,6 +33,8 @@ def start_ranks(sizes, *args, **options):
             num_local_ranks=parallel.world_size,
         )
         config = engine_config(*args, parallel=parallel, rendezvous=rendezvous, **options)
+        # All ranks get a copy, as in a server: msgspec omits a float's default only by identity.
+        config = pickle.loads(pickle.dumps(config))
         workers = [
             context.Process(
                 target=run_worker, args=[replace(config, parallel=parallel.with_rank(rank))]
