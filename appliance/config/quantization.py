@@ -22,19 +22,23 @@ def code_bits(code_type: CodeType) -> int:
 class WeightFormat(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """How a checkpoint stores one linear module's weight. `method` names its linear method."""
 
-    method: Literal["fp8", "awq", "gptq", "mxfp4", "pack-quantized"]
+    method: Literal["fp8", "int8", "mxfp4", "nvfp4", "awq", "gptq", "pack-quantized"]
+    int_bits: int = 4  # Of the last three methods' unsigned integers: 4 or 8.
     group_size: int = 0  # Inputs that share a scale. 0 is all.
     block_rows: int = 1  # Outputs that share a scale, in the checkpoint.
     quantize_on_load: bool = False  # The checkpoint is in 16 bits.
     desc_act: bool = False  # Act-order: a tensor `g_idx` says which inputs make a group.
     zero_point_offset: int = 0  # GPTQ's first format stores each zero point less one.
     omits_zero_points: bool = False  # The format is symmetric, and the checkpoint stores none.
+    inverts_global_scale: bool = False  # compressed-tensors stores the inverse of NVFP4's.
     activations: ActivationScheme | None = None  # Set for W8A8. None is weight-only.
     activation_bound: float = 0.0  # Larger activations are clipped before they are scaled.
 
     @property
     def code_type(self) -> CodeType:
-        return self.method if self.method in ("fp8", "mxfp4") else "uint4"
+        if self.method in ("fp8", "int8", "mxfp4", "nvfp4"):
+            return self.method
+        return "uint8" if self.int_bits == 8 else "uint4"
 
     @property
     def bits(self) -> int:

@@ -67,6 +67,7 @@ Quantization = Annotated[
         "fp8",
         "w8a8_fp8",
         "w8a16_fp8",
+        "w8a8_int8",
         "mxfp4",
         "awq",
         "gptq",
@@ -80,6 +81,7 @@ Quantization = Annotated[
             "auto": None,
             "awq_marlin": "awq",
             "gptq_marlin": "gptq",
+            "modelopt_fp4": "modelopt",
             "modelopt_fp8": "modelopt",
         }
     ),

@@ -80,7 +80,7 @@ def choose_kv_dtype(config: EngineConfig, device: torch.device, dtype: torch.dty
     """The KV cache's dtype, given the model's. Refuses FP8 before Ada."""
     is_fp8 = config.kv_dtype != "auto"
     if is_fp8 and device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 9):
-        raise StartError("FP8 needs a GPU of compute capability 8.9 or more: use 16 bits, or AWQ")
+        raise StartError("FP8 needs a GPU of compute capability 8.9 or more: drop --kv-cache-dtype")
     dtypes = {"auto": dtype, "fp8_e4m3": torch.float8_e4m3fn, "fp8_e5m2": torch.float8_e5m2}
     return dtypes[config.kv_dtype]
 

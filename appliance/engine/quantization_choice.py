@@ -17,8 +17,9 @@ def choose_quantization(config: EngineConfig, device: torch.device) -> EngineCon
     """Returns the config with the formats that the device will run. A CPU emulates them all."""
     if device.type == "cuda" and torch.cuda.get_device_capability(device) < _FIRST_WITH_FP8:
         config = _without_fp8_activations(config)
-    if methods := quantization_methods(config):
-        log.info("Quantized layers run as %s", ", ".join(methods))
+    for method in quantization_methods(config):
+        note = ", which is weight-only: activations stay in --dtype" if "a16_" in method else ""
+        log.info("Quantized layers run as %s%s", method, note)
     return config
 
 

@@ -1,10 +1,12 @@
 """Each quantized format against `transformers` on the weights that it stands for."""
 
 import json
+import logging
 import warnings
 
 import pytest
 import torch
+from compressed_tensors.quantization.quant_scheme import NVFP4
 from safetensors.torch import load_file, save_file
 from transformers import DynamicCache
 
@@ -16,7 +18,13 @@ from appliance.protocol.commands import RefusedError
 from appliance.protocol.request import Identity
 from appliance.weight_sync.staging import Staging
 from tests.support.adapters import adapted, save_adapter, store_adapter
-from tests.support.compressed import FP8_BY_ROW, INT4, SCHEMES, save_compressed
+from tests.support.compressed import (
+    FP8_BY_ROW,
+    INT4,
+    SCHEMES,
+    save_compressed,
+    unpack_fp4_in_float32,
+)
 from tests.support.engine import ask, engine_config, generate, random_prompt, start_engine
 from tests.support.families import edit_config, edit_tensors, save_family
 from tests.support.models import Reference, save_model
@@ -24,6 +32,11 @@ from tests.support.quantized import FORMATS, MIXED_FORMATS, save_quantized, weig
 
 PROMPT = random_prompt(40, 0)
 NO_GPTQ_KEYS = {"bits": None, "group_size": None, "desc_act": None}
+
+
+@pytest.fixture(autouse=True)
+def exact_fp4(monkeypatch):
+    unpack_fp4_in_float32(monkeypatch)
 
 
 @pytest.fixture(scope="module")
@@ -39,7 +52,7 @@ def test_each_format_equals_its_dequantized_weights(biased, tmp_path, name):
     expected = Reference(plain).logprobs(PROMPT + reply.tokens).tolist()
     assert reply.logprobs == pytest.approx(expected, abs=1e-3)
     down = engine.registry.weights.tensors["model.layers.0.mlp.down_proj.weight"]
-    assert down.nbytes == 64 * 96 // (1 if "fp8" in name else 2)
+    assert down.nbytes == 64 * 96 // (1 if "8" in name else 2)
     if FORMATS[name]:
         staging = Staging(engine.registry.weights, engine.runner.kv_pool)
         with pytest.raises(RefusedError, match="quantized"):
@@ -68,7 +81,9 @@ def with_experts(tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize("name", ["gptq dynamic", "auto-round as gptq", "modelopt"])
+@pytest.mark.parametrize(
+    "name", ["gptq dynamic", "auto-round as gptq", "modelopt", "modelopt mixed"]
+)
 def test_experts_have_the_format_that_the_config_gives_them(with_experts, tmp_path, name):
     packed, plain = save_quantized(with_experts / "qwen", tmp_path, *MIXED_FORMATS[name])
     assert_equals_reference(packed, Reference(plain), flags=weight_only_flags(name))
@@ -80,6 +95,14 @@ def test_compressed_tensors_equal_transformers_on_the_same_files(biased, tmp_pat
     assert len(engine_config(packed).model.spec.quantization.formats) == len(SCHEMES[name])
     flags = {"quantization": "compressed-tensors"}
     assert_equals_reference(packed, Reference(packed), flags=flags)
+
+
+def test_4_bit_activations_are_not_computed(biased, tmp_path, caplog):
+    group = {key: arguments.model_dump() for key, arguments in NVFP4.items()}
+    packed, plain = save_compressed(biased, tmp_path, [group | {"targets": ["Linear"]}])
+    with caplog.at_level(logging.INFO):
+        assert_equals_reference(packed, Reference(plain))
+    assert "w4a16_nvfp4, which is weight-only" in caplog.text
 
 
 def test_compressed_tensors_that_are_padded_to_whole_words(tmp_path):
@@ -111,6 +134,9 @@ def test_compressed_tensors_with_act_order(biased, tmp_path, name):
     [
         ("deepseek", SCHEMES["several groups"]),
         ("qwen", SCHEMES["w4a16 by group, asymmetric"]),
+        ("deepseek", SCHEMES["nvfp4"]),
+        ("qwen", SCHEMES["mxfp4"]),
+        ("qwen", SCHEMES["w8a16 by row"]),
         ("mixtral", [{"targets": [r"re:.*block_sparse_moe.*\.w[13]$"], "weights": INT4}]),
     ],
 )
@@ -119,8 +145,8 @@ def test_compressed_experts(with_experts, tmp_path, family, groups):
     assert_equals_reference(packed, Reference(plain))
 
 
-@pytest.mark.parametrize("name", ["several groups", "gptq dynamic"])
-def test_an_adapter_on_mixed_formats_equals_peft(biased, tmp_path, name):
+@pytest.mark.parametrize("name", ["several groups", "gptq dynamic", "nvfp4", "w8a16 by row"])
+def test_an_adapter_on_quantized_weights_equals_peft(biased, tmp_path, name):
     if name in SCHEMES:
         packed, plain = save_compressed(biased, tmp_path, SCHEMES[name])
     else:
@@ -226,7 +252,8 @@ def test_fp8_kv_equals_a_reference_that_rounds_its_cache(tiny, name, dtype):
 @pytest.mark.parametrize(
     ("changes", "flag", "message"),
     [
-        ({"bits": 8}, None, "bits 8"),
+        ({"bits": 3}, None, "bits 3"),
+        ({"bits": 8}, None, "config.json"),
         ({"group_size": 24}, None, "groups of 24"),
         ({"group_size": 64}, None, "groups differ in size"),
         ({"dynamic": {"-:.*down.*": {}}}, None, "down_proj.* config.json implies no such"),

@@ -21,8 +21,15 @@ from tests.support.compressed import W8A8_SCHEMES, save_compressed
 from tests.support.engine import ask, engine_config, generate, random_prompt, start_engine
 from tests.support.families import edit_tensors
 from tests.support.models import Reference, save_model
-from tests.support.quantized import FORMATS, MIXED_FORMATS, save_quantized
-from tests.support.quantized_inputs import RecordedInputs, input_rounding, logprobs_following
+from tests.support.quantized import (
+    FORMATS,
+    INT8_DYNAMIC,
+    INT8_STATIC,
+    MIXED_FORMATS,
+    save_quantized,
+)
+from tests.support.quantized_comparison import logprobs_following
+from tests.support.quantized_inputs import RecordedInputs, input_rounding
 
 PROMPT = random_prompt(40, 0)
 REQUEST = ask(PROMPT, 0, prompt_from=0)
@@ -62,6 +69,15 @@ def test_each_format_rounds_its_inputs(request, tmp_path, model, name, flag, gro
     engine = start_engine(packed if FORMATS[name] else base, flags={"quantization": flag})
     assert engine.info.quantization_methods == ["w8a8_fp8"]
     assert_rounds_as(Reference(plain), recorder, engine)
+
+
+@pytest.mark.parametrize("model", ["dense", "with_experts"])
+@pytest.mark.parametrize("config", [INT8_DYNAMIC, INT8_STATIC], ids=["dynamic", "static"])
+def test_int8_rounds_its_inputs(request, tmp_path, model, config):
+    """compressed-tensors is no reference for dynamic scales: it divides by 127.5, and not 127."""
+    packed, plain = save_quantized(request.getfixturevalue(model), tmp_path, config)
+    engine = start_engine(packed, flags={"quantization": "w8a8_int8"})
+    assert_rounds_as(Reference(plain), RecordedInputs(input_rounding(packed, plain)), engine)
 
 
 @pytest.mark.parametrize("name", W8A8_SCHEMES)

@@ -6,14 +6,16 @@ import zlib
 
 import torch
 from compressed_tensors import ModelCompressor
+from compressed_tensors.compressors.nvfp4.helpers import unpack_fp4_from_uint8
 from compressed_tensors.compressors.pack_quantized.helpers import pack_to_int32, unpack_from_int32
 from compressed_tensors.quantization import QuantizationConfig, apply_quantization_config
-from compressed_tensors.quantization.utils import calculate_qparams
+from compressed_tensors.quantization.quant_scheme import MXFP4A16, NVFP4A16
+from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
 from safetensors.torch import load_file, save_file
 from torch import nn
 
 from tests.support.families import edit_config
-from tests.support.quantized import is_linear_weight
+from tests.support.quantized import INT8, is_linear_weight
 
 INT4 = {"num_bits": 4, "strategy": "group", "group_size": 32}
 INT4_BY_ROW = {"num_bits": 4, "strategy": "channel"}
@@ -28,6 +30,10 @@ _WEIGHTS = {
     "w4a16 by group, asymmetric": INT4 | ASYMMETRIC,
     "w4a16 by row": INT4_BY_ROW,
     "w4a16 by row, asymmetric": INT4_BY_ROW | ASYMMETRIC,
+    "w8a16 by row": INT8,
+    "w8a16 by group, asymmetric": INT4 | ASYMMETRIC | {"num_bits": 8},
+    "nvfp4": NVFP4A16["weights"].model_dump(),
+    "mxfp4": MXFP4A16["weights"].model_dump(),
 }
 # Each is the groups of a config.
 SCHEMES = {name: [{"targets": ["Linear"], "weights": args}] for name, args in _WEIGHTS.items()}
@@ -45,6 +51,7 @@ _W8A8 = {
         _WEIGHTS["fp8 by block"],
         _FLOAT | {"strategy": "group", "group_size": 32, "dynamic": True},
     ),
+    "int8 static": (INT8, {"strategy": "tensor"}),
 }
 W8A8_SCHEMES = {
     name: [{"targets": ["Linear"], "weights": weights, "input_activations": activations}]
@@ -90,6 +97,11 @@ def save_compressed(model, folder, groups, has_g_idx=False):
     return packed, plain
 
 
+def unpack_fp4_in_float32(monkeypatch):
+    """Keeps the library from rounding the weights to bfloat16 as it decompresses FP4."""
+    monkeypatch.setattr(unpack_fp4_from_uint8, "__defaults__", (torch.float32,))
+
+
 def _linear_modules(weights):
     """Builds modules under the checkpoint's own names, with one for each expert's projection."""
     root = nn.Module()
@@ -117,11 +129,16 @@ def _set_scales(module):
     )
     high = torch.max_pool2d(weight, block, ceil_mode=True)[0]
     low = -torch.max_pool2d(-weight, block, ceil_mode=True)[0]
-    scales, zero_points = calculate_qparams(low, high, args)
+    global_scale = None
+    if hasattr(module, "weight_global_scale"):
+        global_scale = module.weight_global_scale.copy_(generate_gparam(low.min(), high.max()))
+    scales, zero_points = calculate_qparams(low, high, args, global_scale)
     module.weight_scale.copy_(scales.view_as(module.weight_scale))
     module.weight_zero_point.copy_(zero_points.view_as(module.weight_zero_point))
     if hasattr(module, "input_scale"):
         module.input_scale.fill_(0.03)
+    if hasattr(module, "input_global_scale"):
+        module.input_global_scale.fill_(500)
 
 
 def _shuffle(name, module):

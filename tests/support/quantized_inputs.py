@@ -1,21 +1,13 @@
-"""References for W8A8, in which a GEMM's input is rounded to 8 bits.
-
-Float noise tips a few values over a rounding boundary, and each of those tips more in the layers
-after it, until two correct programs differ almost as much as either does from weight-only. No
-tolerance on logprobs survives that. So the engine's rounded inputs are compared with the
-reference's at every GEMM, where a few may differ, and the engine then goes on with the reference's.
-"""
+"""References for W8A8, in which a GEMM's input is rounded to 8 bits."""
 
 import re
 
-import pytest
 import torch
 import torch.nn.functional as F
 from safetensors.torch import load_file
 from torch.overrides import TorchFunctionMode
 
 FP8 = torch.float8_e4m3fn
-MAX_TIPPED = 3  # Values in one token's input. Another scale or no rounding changes nearly all.
 
 
 class RecordedInputs(TorchFunctionMode):
@@ -69,27 +61,3 @@ def _round(x, dtype, static_scale):
     scale = static_scale or x.abs().amax(-1, keepdim=True) / high
     scaled = (x / scale).clamp(low, high)
     return (scaled.to(FP8).float() if dtype == FP8 else scaled.round()) * scale
-
-
-def logprobs_following(rows, engine, request):
-    """Returns an engine's logprobs, as it checks and then takes the recorded `rows` as inputs."""
-    from appliance.kernels.reference import moe, quantized
-    from tests.support.engine import generate
-
-    recorded = {width: torch.cat(parts) for width, parts in rows.items()}
-    round_input = quantized.round_input
-
-    def follow(x, weight, expert):
-        if not weight.quantizes_input:
-            return x
-        ours = round_input(x, weight, expert)
-        candidates = recorded[x.shape[1]]
-        theirs = candidates[torch.cdist(ours.double(), candidates.double()).argmin(1)]
-        assert (~ours.isclose(theirs, rtol=1e-4, atol=0)).sum(1).max() <= MAX_TIPPED
-        return theirs
-
-    with pytest.MonkeyPatch.context() as patch:
-        for module in quantized, moe:
-            patch.setattr(module, "round_input", follow)
-        (reply,) = generate(engine, [request])
-    return reply.logprobs

@@ -1,6 +1,6 @@
 """Quantizes a model with a real library, and saves what `transformers` makes of the result.
 
-python quantizers.py RECIPE MODEL FOLDER TOKEN...
+python -m tests.support.quantizers RECIPE MODEL FOLDER TOKEN...
 
 It runs in an environment of its own, since llmcompressor needs an older `transformers` than ours.
 """
@@ -13,20 +13,23 @@ import torch
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from tests.support.quantized_inputs import RecordedInputs, input_rounding
 
-def with_llmcompressor(model, scheme, folder):
+
+def with_llmcompressor(model, scheme, folder, ids):
     from compressed_tensors.quantization import preset_name_to_scheme
     from llmcompressor import oneshot
     from llmcompressor.modifiers.quantization import QuantizationModifier
 
-    if scheme == "FP8":
-        group = preset_name_to_scheme("FP8_DYNAMIC", ["Linear"])
-        group.input_activations = None
-    else:
-        group = preset_name_to_scheme(scheme, ["Linear"])
+    group = preset_name_to_scheme(scheme, ["Linear"])
+    calibration = {}
+    if scheme == "W4A16":
         group.weights.group_size = 64  # SmolLM2's width of 576 is no multiple of the usual 128.
+    elif scheme == "NVFP4":
+        batches = torch.utils.data.DataLoader([{"input_ids": ids[0]}])
+        calibration = {"dataset": batches, "pipeline": "basic"}
     recipe = QuantizationModifier(config_groups={"group_0": group}, ignore=["lm_head"])
-    oneshot(model=model, recipe=recipe)
+    oneshot(model=model, recipe=recipe, **calibration)
     model.save_pretrained(folder, save_compressed=True)
 
 
@@ -56,11 +59,19 @@ def with_modelopt(model, preset, folder, ids):
 def dequantized(source, folder):
     """Returns the model with ModelOpt's or AWQ's weights, which `transformers` cannot run here."""
     from auto_round.export.export_to_awq.utils import dequantize_gemm
+    from modelopt.torch.quantization.qtensor import NVFP4QTensor
 
     model = AutoModelForCausalLM.from_pretrained(source)
     tensors = load_file(folder / "model.safetensors")
     for name, module in model.named_modules():
-        if f"{name}.weight_scale" in tensors:
+        if f"{name}.weight_scale_2" in tensors:
+            codes = NVFP4QTensor(module.weight.shape, torch.float32, tensors[f"{name}.weight"])
+            module.weight.data = codes.dequantize(
+                scale=tensors[f"{name}.weight_scale"],
+                double_scale=tensors[f"{name}.weight_scale_2"],
+                block_sizes={-1: 16},
+            )
+        elif f"{name}.weight_scale" in tensors:
             scales = tensors[f"{name}.weight_scale"].reshape(-1, 1)
             module.weight.data = tensors[f"{name}.weight"].float() * scales
         elif f"{name}.qweight" in tensors:
@@ -80,6 +91,18 @@ def undo_float16(model, folder):
     model.model.rotary_emb = type(model.model.rotary_emb)(model.config)
 
 
+def load_weight_only_fp4(folder):
+    """Loads NVFP4 with no 4-bit activations, and with no rounding of the weights to bfloat16."""
+    from compressed_tensors.compressors.nvfp4.helpers import unpack_fp4_from_uint8
+
+    unpack_fp4_from_uint8.__defaults__ = (torch.float32,)
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    for module in model.modules():
+        if hasattr(module, "quantization_scheme"):
+            module.quantization_scheme.input_activations = None
+    return model
+
+
 def main(recipe, source, folder, *tokens):
     model = AutoModelForCausalLM.from_pretrained(source)
     tokenizer = AutoTokenizer.from_pretrained(source)
@@ -89,19 +112,27 @@ def main(recipe, source, folder, *tokens):
     elif recipe.startswith("auto_round"):
         with_auto_round(model, tokenizer, recipe, folder)
     else:
-        with_llmcompressor(model, recipe, folder)
+        with_llmcompressor(model, recipe, folder, ids)
     (config,) = Path(folder).rglob("config.json")  # AutoRound may add a folder.
     tokenizer.save_pretrained(config.parent)
     if recipe.endswith(("_CFG", "awq")):
         reference = dequantized(source, config.parent)
+    elif recipe == "NVFP4":
+        reference = load_weight_only_fp4(config.parent)
     else:
         reference = AutoModelForCausalLM.from_pretrained(config.parent, dtype=torch.float32)
     if recipe.endswith("gptq"):
         undo_float16(reference, config.parent)
-    with torch.no_grad():
+    recorder = RecordedInputs()
+    if recipe.startswith("FP8") and recipe.endswith("_CFG"):
+        plain = config.parent.with_name("plain")
+        reference.save_pretrained(plain)
+        recorder = RecordedInputs(input_rounding(config.parent, plain))
+    with torch.no_grad(), recorder:
         table = reference(ids).logits[0, :-1].log_softmax(-1)
     logprobs = table.gather(1, ids[0, 1:, None])[:, 0]
     (config.parent / "logprobs.json").write_text(json.dumps(logprobs.tolist()))
+    torch.save(recorder.rows, config.parent / "inputs.pt")
 
 
 if __name__ == "__main__":

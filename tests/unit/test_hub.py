@@ -201,10 +201,10 @@ def test_shards_have_any_names_and_download_together(hub):
 
 
 def test_modelopts_file_is_read_before_any_weight_is_fetched(hub):
-    update_json(hub.folder / "hf_quant_config.json", quantization={"quant_algo": "NVFP4"})
+    update_json(hub.folder / "hf_quant_config.json", quantization={"quant_algo": "W4A8_AWQ"})
     paths = []
     hub.intercept = paths.append
-    with pytest.raises(StartError, match="NVFP4"):
+    with pytest.raises(StartError, match="W4A8_AWQ"):
         read()
     assert paths and not any("safetensors" in path for path in paths)
 

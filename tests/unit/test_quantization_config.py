@@ -47,6 +47,15 @@ def fp8_with(activations):
     return compressed(group(E4M3, input_activations=activations), format="float-quantized")
 
 
+def int8_with(weights, activations):
+    return compressed(group(weights, input_activations=activations), format="int-quantized")
+
+
+def modelopt_mixed(name, algorithm):
+    layers = {name: {"quant_algo": algorithm}}
+    return MODELOPT | {"quant_algo": "MIXED_PRECISION", "quantized_layers": layers}
+
+
 @pytest.fixture
 def read(tmp_path):
     """Returns the function that reads a folder with only a config.json."""
@@ -72,12 +81,18 @@ def unquantized(info):
         ({"quant_method": "bitsandbytes"}, "'bitsandbytes' is not supported"),
         ({"quant_method": "gguf"}, "'gguf' is not supported"),
         ({"group_size": 64, "bits": 4}, "no quant_method, as from MLX"),
-        (compressed(group(INT8)), "INT8 weights with 16-bit activations"),
-        (compressed(group(INT8, input_activations=INT8)), "INT8 weights with INT8 activations"),
+        (compressed(group(INT4 | {"num_bits": 3})), "INT3 weights with 16-bit activations"),
+        (compressed(group(input_activations=INT8)), "INT4 weights with INT8 activations"),
+        (compressed(group(INT8), format="int-quantized"), "format 'int-quantized'"),
+        (int8_with(INT8, INT8 | {"strategy": "tensor", "symmetric": False}), "symmetric False"),
+        (int8_with(INT8 | {"symmetric": False}, INT8), "symmetric False"),
+        (int8_with(INT8 | {"group_size": 128}, INT8), "group_size 128"),
         (compressed(group(input_activations=E4M3)), "INT4 weights with FP8 activations"),
         (compressed(group(None, input_activations=E4M3)), "16-bit weights with FP8 activations"),
-        (compressed(group(NVFP4), format="nvfp4-pack-quantized"), "FP4 weights.*nvfp4"),
-        (compressed(group(), group(INT8, [DOWN])), "INT8 weights"),
+        (compressed(group(NVFP4), format="mxfp4-pack-quantized"), "format 'mxfp4-pack-quantized'"),
+        (compressed(group(NVFP4 | {"group_size": 64}), format=None), "group_size 64"),
+        (compressed(group(NVFP4, input_activations=E4M3)), "FP4 weights with FP8 activations"),
+        (compressed(group(), group(INT8 | {"num_bits": 6}, [DOWN])), "INT6 weights"),
         (compressed(group(E4M3), format="mxfp8-quantized"), "format 'mxfp8-quantized'"),
         (fp8_with(E4M3 | {"symmetric": False}), "symmetric False"),
         (fp8_with(E4M3 | {"strategy": "channel"}), "strategy 'channel'"),
@@ -104,7 +119,7 @@ def unquantized(info):
         (compressed(ignore=["lm_head", "re:("]), r"pattern '\('"),
         (compressed(ignore=["lm_head", "re:.*k_proj"]), r"0.self_attn.k_proj \(not quantized\)"),
         (GPTQ | {"dynamic": {".*up_proj": {"group_size": 32}}}, "gate_proj.*groups of 32.*GEMM"),
-        (GPTQ | {"dynamic": {"+:.*down": {"bits": 8}}}, "bits 8"),
+        (GPTQ | {"dynamic": {"+:.*down": {"bits": 3}}}, "bits 3"),
         (GPTQ | {"dynamic": {"+:.*down": {"adapter": {"rank": 8}}}}, "adapter"),
         (GPTQ | {"rotation": "hadamard"}, "rotation 'hadamard'"),
         (GPTQ | {"pack_dtype": "int16"}, "pack_dtype 'int16'"),
@@ -120,10 +135,16 @@ def unquantized(info):
         (AUTO_ROUND | {"packing_format": "auto_round:mlx"}, "packing_format 'auto_round:mlx'"),
         (AUTO_ROUND | {"backend": "gptq:marlin"}, "'gptq:marlin'"),
         (AUTO_ROUND | {"rotation_config": {"block_size": 32}}, "rotation_config"),
-        (AUTO_ROUND | {"extra_config": {DOWN: {"bits": 8}}}, "bits 8"),
+        (AUTO_ROUND | {"extra_config": {DOWN: {"bits": 3}}}, "bits 3"),
+        (AUTO_ROUND | {"bits": 8, "packing_format": "auto_round:auto_awq"}, "bits 8"),
+        (AWQ | {"bits": 8}, "bits 8"),
         (AUTO_ROUND | {"extra_config": {"lm_head": {"bits": 4}}}, "a quantized lm_head"),
         (AUTO_ROUND | {"extra_config": {"model.embed_tokens": {"bits": 4}}}, "embed_tokens"),
-        (MODELOPT | {"quant_algo": "NVFP4"}, "quant_algo 'NVFP4'"),
+        (MODELOPT | {"quant_algo": "NVFP4_AWQ"}, "quant_algo 'NVFP4_AWQ'"),
+        (MODELOPT | {"quant_algo": "NVFP4", "group_size": 32}, "group_size 32"),
+        (modelopt_mixed(DOWN, "MXFP8"), "quant_algo 'MXFP8'"),
+        (modelopt_mixed("lm_head", "NVFP4"), "a quantized lm_head"),
+        (modelopt_mixed("model.embed_tokens", "FP8"), "a quantized model.embed_tokens"),
         ({"quantization": {"quant_algo": "W4A16_AWQ"}}, "quant_algo 'W4A16_AWQ'"),
         (MODELOPT | {"kv_cache_scheme": "NVFP4"}, "kv_cache_scheme 'NVFP4'"),
         (FP8 | {"fmt": "e5m2"}, "fmt 'e5m2'"),

@@ -13,16 +13,20 @@ from appliance.layers.quantization.awq import AWQMethod
 from appliance.layers.quantization.base import LinearMethod, QuantizedMethod
 from appliance.layers.quantization.fp8 import BoundedFP8Method, FP8Method
 from appliance.layers.quantization.gptq import GPTQMethod
+from appliance.layers.quantization.int8 import Int8Method
 from appliance.layers.quantization.mxfp4 import MXFP4Method
+from appliance.layers.quantization.nvfp4 import NVFP4Method
 from appliance.layers.quantization.pack_quantized import PackQuantizedMethod
 from appliance.layers.quantization.unquantized import UnquantizedMethod
 
 _METHODS: Mapping[str, type[QuantizedMethod[Any]]] = MappingProxyType(
     {
         "fp8": FP8Method,
+        "int8": Int8Method,
         "awq": AWQMethod,
         "gptq": GPTQMethod,
         "mxfp4": MXFP4Method,
+        "nvfp4": NVFP4Method,
         "pack-quantized": PackQuantizedMethod,
     }
 )

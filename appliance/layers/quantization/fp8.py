@@ -15,7 +15,6 @@ class FP8Method(W8A8Method):
     """Reads a checkpoint in FP8, or quantizes one in 16 bits as it loads."""
 
     code_dtype = FP8
-    max_code = torch.finfo(FP8).max
 
     @property
     def checkpoint_tensors(self) -> set[str]:

@@ -1,14 +1,14 @@
-"""GPTQ's 4-bit weights, with act-order (`desc_act`) or without."""
+"""GPTQ's 4-bit and 8-bit weights, with act-order (`desc_act`) or without."""
 
 import torch
 from torch import Tensor
 
 from appliance.layers.parameters import QuantizedModule
-from appliance.layers.quantization.int4 import Int4Method, unpack_int4
+from appliance.layers.quantization.unsigned_int import UnsignedIntMethod
 
 
-class GPTQMethod(Int4Method):
-    """Reads matrices of [inputs, outputs], with eight inputs packed into each int32."""
+class GPTQMethod(UnsignedIntMethod):
+    """Reads matrices of [inputs, outputs], with neighbouring inputs packed into each int32."""
 
     scale_dtype = torch.float16
 
@@ -18,7 +18,8 @@ class GPTQMethod(Int4Method):
         return packed | {"g_idx"} if self.format.desc_act else packed
 
     def convert(self, module: QuantizedModule, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-        codes = unpack_int4(tensors["qweight"].T)
-        zeros = (unpack_int4(tensors["qzeros"]).T + self.format.zero_point_offset) & 15
+        codes = self.unpack(tensors["qweight"].T)
+        zeros = self.unpack(tensors["qzeros"]).T + self.format.zero_point_offset
+        zeros &= 2**self.format.bits - 1
         converted = {"scales": tensors["scales"].T, "zeros": zeros}
         return converted | self.pack_codes(module, codes, tensors.get("g_idx"))

@@ -1,4 +1,4 @@
-"""The 4-bit weights of compressed-tensors (W4A16), in its `pack-quantized` format."""
+"""The integer weights of compressed-tensors (W4A16 and W8A16), in its `pack-quantized` format."""
 
 from types import MappingProxyType
 
@@ -6,15 +6,14 @@ import torch
 from torch import Tensor
 
 from appliance.layers.parameters import QuantizedModule
-from appliance.layers.quantization.int4 import Int4Method, unpack_int4
-
-_SIGN_OFFSET = 8  # Codes and zero points run from -8 to 7, and are stored with this added.
+from appliance.layers.quantization.unsigned_int import UnsignedIntMethod
 
 
-class PackQuantizedMethod(Int4Method):
-    """Reads matrices of [outputs, inputs], with eight inputs packed into each int32.
+class PackQuantizedMethod(UnsignedIntMethod):
+    """Reads matrices of [outputs, inputs], with neighbouring inputs packed into each int32.
 
-    Zero points have eight outputs in each int32. Both are padded to whole words.
+    Zero points have neighbouring outputs in each int32. Both are padded to whole words, and are
+    signed numbers that are stored with half their range added.
     """
 
     scale_dtype = None  # The checkpoint has them in its model's dtype, often bfloat16.
@@ -34,19 +33,18 @@ class PackQuantizedMethod(Int4Method):
         if shape != list(module.shape):
             raise ValueError(f"its shape is {shape}")
         num_outputs, num_inputs = module.shape
-        codes = _unpack_rows(tensors["weight_packed"], num_inputs)
+        codes = self._unpack_rows(tensors["weight_packed"], num_inputs)
         scales = tensors["weight_scale"]
         if self.format.omits_zero_points:
-            zeros = torch.full_like(scales, _SIGN_OFFSET, dtype=torch.uint8)
+            zeros = torch.full_like(scales, self.max_code, dtype=torch.uint8)
         else:
-            zeros = _unpack_rows(tensors["weight_zero_point"].T, num_outputs).T
+            zeros = self._unpack_rows(tensors["weight_zero_point"].T, num_outputs).T
         converted = {"scales": scales, "zeros": zeros}
         return converted | self.pack_codes(module, codes, tensors.get("g_idx"))
 
-
-def _unpack_rows(words: Tensor, length: int) -> Tensor:
-    """Unpacks rows of `length` values, and drops their padding."""
-    values = unpack_int4(words)
-    if not 0 <= values.shape[1] - length < 8:
-        raise ValueError(f"it packs {length} values into {words.shape[1]} words")
-    return values[:, :length]
+    def _unpack_rows(self, words: Tensor, length: int) -> Tensor:
+        """Unpacks rows of `length` values, and drops their padding."""
+        values = self.unpack(words)
+        if not 0 <= values.shape[1] - length < 32 // self.format.bits:
+            raise ValueError(f"it packs {length} values into {words.shape[1]} words")
+        return values[:, :length]

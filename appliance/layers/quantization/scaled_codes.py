@@ -1,7 +1,8 @@
 """The layout in memory that today's quantized formats share, and its kernels."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from types import MappingProxyType
 from typing import ClassVar
 
 import torch
@@ -10,6 +11,7 @@ from torch import Generator, Tensor
 from appliance.config.layout import LinearModule
 from appliance.config.model import Activation
 from appliance.config.parallel import ParallelConfig
+from appliance.config.quantization import CodeType
 from appliance.config.sharding import shard_shape, split
 from appliance.kernels.device_profile import device_profile
 from appliance.kernels.interface import Kernels, Norm, Projected, Quantized
@@ -18,6 +20,9 @@ from appliance.layers.parameters import Declaration, Parameters, QuantizedModule
 from appliance.layers.quantization.base import QuantizedMethod
 from appliance.protocol.plan import cdiv
 
+_MAX_CODES: Mapping[CodeType, int] = MappingProxyType(
+    {"fp8": 448, "int8": 128, "uint8": 128, "uint4": 8, "mxfp4": 6, "nvfp4": 6}
+)
 _DUMMY_INPUT_RANGE = 4  # A dummy norm's outputs, as a multiple of its weights.
 
 
@@ -30,8 +35,13 @@ class ScaledCodesMethod(QuantizedMethod[Quantized]):
     """
 
     scale_dtype: ClassVar[torch.dtype | None]  # None is the model's dtype.
-    max_code: ClassVar[float]  # The largest magnitude that a code stands for.
     has_zero_points: ClassVar[bool] = False
+    has_row_scales: ClassVar[bool] = False
+
+    @property
+    def max_code(self) -> int:
+        """The largest magnitude that a code stands for, with any zero point in the middle."""
+        return _MAX_CODES[self.format.code_type]
 
     def create_weight(self, modules: Sequence[LinearModule], params: Parameters) -> Quantized:
         first = modules[0]
@@ -42,6 +52,9 @@ class ScaledCodesMethod(QuantizedMethod[Quantized]):
         zeros = None
         if self.has_zero_points:
             zeros = params.add_stacked(_declare(modules, "zeros", num_groups), torch.uint8)
+        row_scales = None
+        if self.has_row_scales:
+            row_scales = params.add_stacked(_declare(modules, "row_scales", 1), torch.float32)
         input_scales = None
         if self.format.activations == "static":
             parts = [Declaration(f"{m.name}.input_scale", (1,), expert=m.expert) for m in modules]
@@ -53,6 +66,7 @@ class ScaledCodesMethod(QuantizedMethod[Quantized]):
             codes=codes,
             scales=scales,
             zeros=zeros,
+            row_scales=row_scales,
             inputs=local_inputs,
             group=self.format.group_size,
             block_rows=block_rows if _has_whole_blocks(modules, block_rows, params.parallel) else 1,
@@ -66,6 +80,7 @@ class ScaledCodesMethod(QuantizedMethod[Quantized]):
             codes=converted["weight"],
             scales=converted["scales"],
             zeros=converted.get("zeros"),
+            row_scales=converted.get("row_scales"),
             inputs=module.shape[1],
             group=self.format.group_size,
         )

@@ -85,7 +85,7 @@ def with_quantization(spec: ModelSpec, values: dict[str, Any], requested: str | 
     names = {None, method, *(format_.method for format_ in quantization.formats)}
     if "fp8" in names and requested in _FP8_SCHEMES:
         quantization = _FP8_SCHEMES[requested](quantization)
-    elif requested not in names:
+    elif requested not in names and requested not in quantization.schemes:
         actual = f"is {method}" if config else "is not quantized"
         raise StartError(
             f"--quantization is {requested}, but the checkpoint {actual}: leave it out"

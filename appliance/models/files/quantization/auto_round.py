@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from appliance.config.model import EMBEDDING, HEAD
 from appliance.config.quantization import WeightFormat
-from appliance.models.files.quantization.int4_options import check_int4_keys, read_selection
+from appliance.models.files.quantization.int_options import check_int_keys, read_selection
 from appliance.models.files.quantization.rules import Config, Rules, read_group_size, refuse
 
 _MODULE_NAME = re.compile(r"[\w.]*layers\.\d+\.\w+\.[\w.]+")
@@ -64,6 +64,9 @@ def _is_quantized(options: Config) -> bool:
 
 
 def _read_format(config: Config) -> WeightFormat:
-    check_int4_keys(config, "extra_config", packing_format=tuple(_PACKINGS))
+    check_int_keys(config, "extra_config", packing_format=tuple(_PACKINGS))
     packing = _PACKINGS[(config["packing_format"] or "auto").lower()]
-    return replace(packing, group_size=read_group_size(config["group_size"]))
+    bits = int(config.get("bits") or 4)
+    if packing == _AWQ and bits != 4:
+        refuse(f"bits {bits} in AWQ's packing", "it is 4")
+    return replace(packing, int_bits=bits, group_size=read_group_size(config["group_size"]))

@@ -1,7 +1,7 @@
 """Reads the configs whose `quant_method` is `awq`."""
 
 from appliance.config.quantization import WeightFormat
-from appliance.models.files.quantization.int4_options import check_int4_keys, read_selection
+from appliance.models.files.quantization.int_options import check_int_keys, read_selection
 from appliance.models.files.quantization.rules import Config, Rules, read_group_size, refuse
 
 
@@ -9,8 +9,8 @@ def read_awq(config: Config) -> Rules:
     # AutoRound stores zero points even where it says that there are none.
     zero_point = (True, False) if config.get("provider") == "auto-round" else (True,)
     gemm = ("gemm",)
-    check_int4_keys(
-        config, version=gemm, format=gemm, checkpoint_format=gemm, zero_point=zero_point
+    check_int_keys(
+        config, bits=(4,), version=gemm, format=gemm, checkpoint_format=gemm, zero_point=zero_point
     )
     if config.get("backend") == "llm-awq":  # The only backend with a packing of its own.
         refuse("backend 'llm-awq'")

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from types import MappingProxyType
 from typing import Generic, TypeVar
 
 from msgspec.structs import replace
@@ -33,11 +34,20 @@ _KEYS = frozenset(
         "version",
     }
 )
-_SCHEMES = (("FP8", "FP8"), ("FP8", "16-bit"), ("INT4", "16-bit"))  # Weights and activations.
+_ACTIVATIONS_BY_WEIGHTS = MappingProxyType(
+    {
+        "FP8": ("FP8", "16-bit"),
+        "INT8": ("INT8", "16-bit"),
+        "INT4": ("16-bit",),
+        "FP4": ("FP4", "16-bit"),  # Both run weight-only.
+    }
+)
 _GROUP_KEYS = frozenset({"targets", "weights", "input_activations"})
 _NUMBER_KEYS = frozenset(
     {"type", "num_bits", "group_size", "observer", "observer_kwargs", "zp_dtype"}
 )
+_MXFP4 = WeightFormat(method="mxfp4", group_size=32)
+_NVFP4 = WeightFormat(method="nvfp4", group_size=16, inverts_global_scale=True)
 _SCALE_DTYPES = ("torch.float16", "torch.bfloat16", "torch.float32")
 _ORDERS_IN_G_IDX = ("group", "dynamic", True)
 _ORDERS_IN_CODES = ("weight", "static", False)  # Only the calibration went in another order.
@@ -112,16 +122,21 @@ def _read_group(group: Config, default_packing: str | None) -> WeightFormat:
     group = group | {"format": group.get("format") or default_packing}
     weights = _number_format(group.get("weights"))
     activations = _number_format(group.get("input_activations"))
-    if (weights, activations) not in _SCHEMES:
+    if activations not in _ACTIVATIONS_BY_WEIGHTS.get(weights, ()):
         refuse(
             f"{weights} weights with {activations} activations ({group['format']!s:.80})",
-            "the scheme is FP8 or W4A16",
+            "the scheme is FP8, W8A8, W8A16, W4A16, NVFP4 or MXFP4",
         )
+    if weights == "FP4":
+        return _read_fp4(group)
     if weights == "FP8":
         check_keys(group, _GROUP_KEYS, format=("float-quantized", "naive-quantized"))
         return _with_activations(_read_fp8(group["weights"]), group.get("input_activations"))
+    if activations == "INT8":
+        check_keys(group, _GROUP_KEYS, format=("int-quantized", "naive-quantized"))
+        return _with_activations(_read_int8(group["weights"]), group["input_activations"])
     check_keys(group, _GROUP_KEYS, format=("pack-quantized",))
-    return _read_int4(group["weights"])
+    return _read_packed_int(group["weights"])
 
 
 def _number_format(arguments: Config | None) -> str:
@@ -148,6 +163,19 @@ def _read_fp8(weights: Config) -> WeightFormat:
     )
 
 
+def _read_int8(weights: Config) -> WeightFormat:
+    check_keys(
+        weights,
+        _NUMBER_KEYS,
+        strategy=("tensor", "channel"),
+        group_size=(-1,),
+        symmetric=(True,),
+        actorder=_ORDERS_IN_CODES,
+        scale_dtype=_SCALE_DTYPES,
+    )
+    return WeightFormat(method="int8")
+
+
 def _with_activations(format_: WeightFormat, activations: Config | None) -> WeightFormat:
     """Adds 8-bit activations. Dynamic scales follow the weights' groups, which must be as fine."""
     if not activations:
@@ -167,7 +195,25 @@ def _with_activations(format_: WeightFormat, activations: Config | None) -> Weig
     return replace(format_, activations="dynamic" if is_dynamic else "static")
 
 
-def _read_int4(weights: Config) -> WeightFormat:
+def _read_fp4(group: Config) -> WeightFormat:
+    """Reads MXFP4 or NVFP4, which the size of their groups tells apart."""
+    weights = group["weights"]
+    is_mxfp4 = weights["group_size"] == _MXFP4.group_size
+    format_ = _MXFP4 if is_mxfp4 else _NVFP4
+    check_keys(group, _GROUP_KEYS, format=(f"{format_.method}-pack-quantized",))
+    check_keys(
+        weights,
+        _NUMBER_KEYS,
+        group_size=(format_.group_size,),
+        strategy=("group",) if is_mxfp4 else ("tensor_group",),
+        scale_dtype=("torch.uint8",) if is_mxfp4 else ("torch.float8_e4m3fn",),
+        symmetric=(True,),
+        actorder=_ORDERS_IN_CODES,
+    )
+    return format_
+
+
+def _read_packed_int(weights: Config) -> WeightFormat:
     check_keys(
         weights,
         _NUMBER_KEYS,
@@ -178,6 +224,7 @@ def _read_int4(weights: Config) -> WeightFormat:
     )
     return WeightFormat(
         method="pack-quantized",
+        int_bits=int(weights.get("num_bits", 8)),
         group_size=read_group_size(weights.get("group_size")),
         desc_act=weights.get("actorder") in _ORDERS_IN_G_IDX,
         omits_zero_points=weights.get("symmetric") is not False,

@@ -3,7 +3,7 @@
 import re
 
 from appliance.config.quantization import WeightFormat
-from appliance.models.files.quantization.int4_options import check_int4_keys, read_selection
+from appliance.models.files.quantization.int_options import check_int_keys, read_selection
 from appliance.models.files.quantization.module_names import ModuleSet
 from appliance.models.files.quantization.rules import Config, Rules, read_group_size, refuse
 
@@ -35,12 +35,13 @@ def read_gptq(config: Config) -> Rules:
 
 
 def _read_format(config: Config) -> WeightFormat:
-    check_int4_keys(config, "desc_act", "dynamic", format=_VERSIONS, checkpoint_format=_VERSIONS)
+    check_int_keys(config, "desc_act", "dynamic", format=_VERSIONS, checkpoint_format=_VERSIONS)
     versions = {config[key].lower() for key in ("format", "checkpoint_format") if config.get(key)}
     if len(versions) > 1:  # Libraries differ in which of the two wins.
         refuse("a format that differs from its checkpoint_format", "they agree")
     return WeightFormat(
         method="gptq",
+        int_bits=int(config.get("bits") or 4),
         group_size=read_group_size(config["group_size"]),
         desc_act=bool(config.get("desc_act")),
         zero_point_offset=0 if "gptq_v2" in versions else 1,

@@ -97,7 +97,7 @@ def _common_format(formats: dict[str, WeightFormat | None]) -> WeightFormat | No
 def _describe(format_: WeightFormat | None) -> str:
     if not format_:
         return "not quantized"
-    words: list[str] = [format_.method]
+    words = [f"{format_.method} in {format_.bits} bits"]
     if format_.block_rows > 1:
         words.append(f"blocks of {format_.block_rows} by {format_.group_size}")
     elif format_.group_size:

@@ -33,13 +33,15 @@ _KEYS = IGNORE_LIST_KEYS.union(
 )
 
 
-def check_int4_keys(config: Config, *known: str, **allowed: tuple[object, ...]) -> None:
-    """As `check_keys`, for INT4 weights with 16-bit activations."""
+def check_int_keys(
+    config: Config, *known: str, bits: tuple[int, ...] = (4, 8), **allowed: tuple[object, ...]
+) -> None:
+    """As `check_keys`, for integer weights with 16-bit activations."""
     check_keys(
         config,
         _KEYS.union(known),
         data_type=("int", "int_sym", "int_asym"),
-        bits=(4,),
+        bits=bits,
         w_bit=(4,),
         act_bits=(16, 32),
         pack_dtype=("int32",),

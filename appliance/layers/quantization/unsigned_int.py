@@ -1,4 +1,4 @@
-"""What the INT4 formats share: zero points, and an optional order of the columns."""
+"""What the formats of unsigned integers share: zero points, and any order of the columns."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -14,14 +14,13 @@ from appliance.layers.parameters import Declaration, Parameters, QuantizedModule
 from appliance.layers.quantization.scaled_codes import ScaledCodesMethod
 
 
-class Int4Method(ScaledCodesMethod):
-    """A format of 4-bit integers, with a scale and a zero point for each group of inputs.
+class UnsignedIntMethod(ScaledCodesMethod):
+    """A format of 4-bit or 8-bit integers, with a scale and a zero point for each group of inputs.
 
     With act-order, `g_idx` gives each input's group. The columns are then sorted by group, and the
     kernel gathers its input in that `order`.
     """
 
-    max_code = 8
     has_zero_points = True
 
     def __init__(self, format_: WeightFormat) -> None:
@@ -67,14 +66,28 @@ class Int4Method(ScaledCodesMethod):
             weight = replace(weight, order=None)
         return super().process_after_loading(kernels, weight, num_experts)
 
+    def unpack(self, words: Tensor, places: Sequence[int] = ()) -> Tensor:
+        """Unpacks each int32 of a matrix into columns. `places` says where in it each one lies."""
+        if words.dtype != torch.int32:
+            raise ValueError(f"it is packed in {words.dtype}")
+        bits = self.format.bits
+        mask = 2**bits - 1
+        shifts = [bits * place for place in places or range(32 // bits)]
+        columns = [((words >> shift) & mask).to(torch.uint8) for shift in shifts]
+        return torch.stack(columns, dim=-1).flatten(1)
+
     def pack_codes(
         self, module: QuantizedModule, codes: Tensor, g_idx: Tensor | None
     ) -> dict[str, Tensor]:
         """Returns the `weight` and any `order`, for unpacked `codes` of [outputs, inputs]."""
         if g_idx is None:
-            return {"weight": _pack_int4(codes)}
+            return {"weight": self._pack_bytes(codes)}
         order = self._read_order(module, g_idx)
-        return {"order": order, "weight": _pack_int4(codes[:, order])}
+        return {"order": order, "weight": self._pack_bytes(codes[:, order])}
+
+    def _pack_bytes(self, codes: Tensor) -> Tensor:
+        """Packs each two columns of 4 bits into a byte, with the first in its low half."""
+        return codes if self.format.bits == 8 else codes[:, ::2] | (codes[:, 1::2] << 4)
 
     def _read_order(self, module: QuantizedModule, g_idx: Tensor) -> Tensor:
         """Returns the inputs sorted by group, so that a group's columns are neighbours."""
@@ -90,16 +103,3 @@ class Int4Method(ScaledCodesMethod):
         group_size = self.format.group_size or len(groups)
         expected = torch.arange(len(groups), device=groups.device) // group_size
         return torch.equal(groups.long(), expected)
-
-
-def unpack_int4(words: Tensor, nibbles: Sequence[int] = range(8)) -> Tensor:
-    """Unpacks each int32 of a matrix into eight columns. `nibbles` says where each one lies."""
-    if words.dtype != torch.int32:
-        raise ValueError(f"it is packed in {words.dtype}")
-    columns = [((words >> 4 * nibble) & 15).to(torch.uint8) for nibble in nibbles]
-    return torch.stack(columns, dim=-1).flatten(1)
-
-
-def _pack_int4(codes: Tensor) -> Tensor:
-    """Packs each two columns into a byte, with the first in its low half."""
-    return codes[:, ::2] | (codes[:, 1::2] << 4)
