@@ -21,7 +21,6 @@ _MAX_STEP_SHARE = 1 / 3  # Of the memory that the weights leave, for a step of a
 _LIBRARY_BYTES = 640 << 20
 _GRAPH_BYTES = 896 << 20
 _DRAFT_WORKSPACE_BYTES = 256 << 20  # A draft model has an attention workspace of its own.
-_FUSED_DEQUANTIZE_TOKENS = 512  # A larger step may dequantize a dense weight whole, for cuBLAS.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -78,6 +77,7 @@ class StepMemory:
         """The most that one GEMM adds: its inputs in 8 bits, or its weight dequantized."""
         if not (isinstance(spec, DecoderSpec) and spec.quantization):
             return 0
+        dequantizes = step.max_tokens >= device_profile(self.device).dequantize_min_rows
         sizes = [0]
         for index, layer in enumerate(spec.layers):
             for modules in layer_gemms(layer, index, spec.hidden_size):
@@ -87,7 +87,7 @@ class StepMemory:
                 if format_ and format_.activations:
                     rows_per_token = spec.moe.top_k if spec.moe and is_expert else 1
                     sizes.append(step.max_tokens * rows_per_token * first.input_size)
-                elif format_ and not is_expert and step.max_tokens > _FUSED_DEQUANTIZE_TOKENS:
+                elif format_ and not is_expert and dequantizes:
                     num_outputs = sum(module.output_size for module in modules)
                     sizes.append(num_outputs * first.input_size * self.dtype.itemsize)
         return max(sizes)

@@ -44,11 +44,11 @@ class DeviceProfile:
     gated_gemm_min_utilization: float
     """With fewer rows it still does, if its tiles keep this share of the SMs busy. Tuned."""
 
-    quantized_gemm_max_rows: int
-    """With more rows, a quantized weight is dequantized whole, and cuBLAS multiplies. Estimated.
+    dequantize_min_rows: int
+    """From this many rows on, a weight-only GEMM is faster on a dequantized copy. Tuned."""
 
-    It is also the quantized GEMM's largest tile, and so must be a power of two.
-    """
+    scaled_mm_min_rows: int
+    """From this many rows on, cuBLAS beats our GEMM in FP8. Tuned."""
 
     # Attention: our Triton kernel or FlashInfer.
 
@@ -91,7 +91,8 @@ H100 = DeviceProfile(
     gemm_shared_memory_elements=100 << 10,  # 200 KiB, of the 227 that a block can have.
     gated_gemm_min_rows=896,
     gated_gemm_min_utilization=0.95,
-    quantized_gemm_max_rows=64,
+    dequantize_min_rows=384,
+    scaled_mm_min_rows=129,
     triton_prefill_max_tokens=512,
     flashinfer_plan_overlap_layers=2,
     flashinfer_plan_overlap_max_pairs=2 * 10**8,

@@ -316,8 +316,8 @@ def test_a_node_with_a_group_of_its_own_waits_for_its_trainer(fleet):
     fleet.checkpoint("x")
     with (
         Trainer(fleet.shared / "x") as trainer,
-        httpx.Client(base_url=a.url, headers=bearer(ADMIN_KEY)) as to_a,
-        httpx.Client(base_url=b.url, headers=bearer(ADMIN_KEY)) as to_b,
+        httpx.Client(base_url=a.url, headers=bearer(ADMIN_KEY), timeout=120) as to_a,
+        httpx.Client(base_url=b.url, headers=bearer(ADMIN_KEY), timeout=120) as to_b,
     ):
         trainer.join(to_a, "a")
         trainer.join(to_b, "b")

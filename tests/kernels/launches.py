@@ -24,16 +24,16 @@ from appliance.kernels.interface import (
     KVQuantization,
     Lora,
     Norm,
-    Quantized,
     Rotary,
     Slots,
 )
 from appliance.protocol.plan import PAGE_SIZE
+from tests.kernels.weights import random_weight
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 DTYPES = {"bf16": BF16, "fp16": FP16}
 FP8_DTYPES = {"e4m3": FP8, "e5m2": torch.float8_e5m2}
-FP8_CAPABILITY = 89  # The engine refuses FP8 below it.
+FP8_CAPABILITY = 89  # Below it, FP8 weights run weight-only, and an FP8 KV cache is refused.
 MAX_ROWS = 512
 # Each is a spec and a window.
 ATTENTIONS = {
@@ -47,19 +47,19 @@ ATTENTIONS = {
     "mla-256": (AttentionSpec(32, 1, 320, mla=MLASpec(256, 1024, 64, 128)), 0),
 }
 WIDEST_ATTENTIONS = "128", "256", "mla"  # Of each set of tunings.
-# Each is bits, the columns that share a scale, and the type of the scales.
-QUANTIZATIONS = {
-    "fp8": (8, 128, FP32),
-    "int4": (4, 128, FP16),
-    "int4-64": (4, 64, FP16),
-    "mxfp4": (4, 32, BF16),
-}
+# A step's tokens, with which dense layers and routed experts take each of their tiles.
+QUANTIZED_ROWS = 1, 8, 16, 32, 64, 128, 256, 8192
+MOE_TOKENS = 1, 64, 256, 512, 2048, 8192
+TUNED_FORMATS = "fp8", "fp8-block", "int4", "w8a16-fp8"  # The others share their tiles.
+OTHER_FORMATS = "int8-static", "int8-group", "w8a16", "mxfp4", "nvfp4"
 
 
 def cases(capability):
     """Yields the name and the call of each case that the engine allows on such a GPU."""
     has_fp8 = capability >= FP8_CAPABILITY
-    weight_formats = [name for name in QUANTIZATIONS if has_fp8 or name != "fp8"]
+    formats = [*TUNED_FORMATS, *OTHER_FORMATS]
+    if not has_fp8:
+        formats = [name for name in formats if not name.startswith("fp8")]
     for shape in ATTENTIONS:
         for dtype, kv_dtype in attention_dtypes(shape):
             if has_fp8 or kv_dtype not in FP8_DTYPES:
@@ -71,13 +71,12 @@ def cases(capability):
         yield f"staging {name}", partial(staging, dtype)
         for num_tokens in 64, 8192:
             yield f"lora {name} {num_tokens}", partial(lora, dtype, num_tokens)
-        for weight_format, num_rows in product(weight_formats, (16, 64, 65)):
-            call = partial(quantized_gemm, weight_format, dtype, num_rows)
-            yield f"quantized {weight_format} {name} {num_rows}", call
-        yield from moe_cases(name, dtype, weight_formats)
+        yield from quantized_cases(name, dtype, formats)
+        yield from moe_cases(name, dtype, formats)
         yield from gemm_cases(name, dtype)
         if capability == 90:  # The engine refuses deterministic inference on other GPUs.
             yield from deterministic_cases(name, dtype)
+    yield "staging int16", partial(staging, torch.int16)
     yield "prepare_inputs", prepare_inputs
     yield "select_experts", select_experts
     yield "sample", sample
@@ -106,15 +105,20 @@ def attention_cases(shape, dtype, kv_dtype):
         yield name, partial(attention, spec, window, *dtypes, mode)
 
 
-def moe_cases(name, dtype, weight_formats):
-    quantized_sizes = (1, 64, 8192) if dtype == BF16 else (8192,)
-    combinations = [
-        *product(["plain"], (1, 64, 2048, 8192)),
-        *product(weight_formats, quantized_sizes),
-    ]
-    for weight_format, num_tokens in combinations:
-        call = partial(moe, cuda, weight_format, dtype, num_tokens)
-        yield f"moe {weight_format} {name} {num_tokens}", call
+def quantized_cases(name, dtype, formats):
+    for weight_format in formats:
+        is_tuned = weight_format in TUNED_FORMATS and dtype == BF16
+        for num_rows in QUANTIZED_ROWS if is_tuned else (1, 256):
+            call = partial(quantized_gemm, weight_format, dtype, num_rows)
+            yield f"quantized {weight_format} {name} {num_rows}", call
+
+
+def moe_cases(name, dtype, formats):
+    tuned = ["plain", "fp8-block", "mxfp4"] if dtype == BF16 else ["plain"]
+    for weight_format in "plain", *formats:
+        for num_tokens in MOE_TOKENS if weight_format in tuned else (8192,):
+            call = partial(moe, cuda, weight_format, dtype, num_tokens)
+            yield f"moe {weight_format} {name} {num_tokens}", call
 
 
 def gemm_cases(name, dtype):
@@ -169,23 +173,9 @@ def new_batch(spec=ATTENTIONS["128"][0], dtype=BF16):
     return Batch(*(empty_int32(MAX_ROWS) for _ in range(6)), queries=queries, attended=attended)
 
 
-def new_weight(weight_format, out_features, in_features, dtype):
-    if weight_format == "plain":
-        return torch.empty(out_features, in_features, dtype=dtype)
-    bits, group_size, scale_dtype = QUANTIZATIONS[weight_format]
-    codes = torch.empty(out_features, in_features * bits // 8, dtype=torch.uint8)
-    scales = torch.empty(out_features, in_features // group_size, dtype=scale_dtype)
-    zeros = (
-        torch.empty_like(scales, dtype=torch.uint8) if weight_format.startswith("int4") else None
-    )
-    return Quantized(
-        code_type="fp8" if bits == 8 else "uint4",
-        codes=codes,
-        scales=scales,
-        zeros=zeros,
-        inputs=in_features,
-        group=group_size,
-    )
+def new_weight(weight_format, out_features, in_features, dtype, num_experts=1):
+    weight = random_weight(weight_format, out_features, in_features, num_experts, dtype, "meta")
+    return weight if weight_format == "plain" else cuda.repack(weight, num_experts)
 
 
 def attention(spec, window, dtype, kv_dtype, mode):
@@ -259,7 +249,9 @@ def logits(kernels, dtype, num_rows):
 
 def quantized_gemm(weight_format, dtype, num_rows):
     x = torch.empty(num_rows, 8192, dtype=dtype)
-    cuda.quantized_linear(x, new_weight(weight_format, 57_344, 8192, dtype), x.new_empty(57_344))
+    weight = new_weight(weight_format, 4096, 8192, dtype)
+    bias = x.new_empty(4096)
+    cuda.quantized_norm_linear(x, x, Norm(x[0], 1e-5), 1.0, weight, bias, Activation())
 
 
 def moe(kernels, weight_format, dtype, num_tokens):
@@ -271,9 +263,9 @@ def moe(kernels, weight_format, dtype, num_tokens):
     weights = ExpertWeights(
         count=num_experts,
         width=width,
-        up=new_weight(weight_format, num_experts * 2 * width, hidden_size, dtype),
+        up=new_weight(weight_format, 2 * width, hidden_size, dtype, num_experts),
         up_bias=x.new_empty(num_experts * 2 * width) if is_gpt_oss else None,
-        down=new_weight(weight_format, num_experts * hidden_size, width, dtype),
+        down=new_weight(weight_format, hidden_size, width, dtype, num_experts),
         down_bias=x.new_empty(num_experts * hidden_size) if is_gpt_oss else None,
     )
     kernels.fused_moe(

@@ -1,18 +1,14 @@
 """Random device state for the kernels to work on, and the comparison of their results."""
 
-from dataclasses import replace
 from itertools import accumulate
 
 import torch
 
 from appliance.config.model import AttentionSpec
 from appliance.kernels.interface import (
-    FP8,
     PADDING_SLOT,
     Batch,
-    ExpertWeights,
     Lora,
-    Quantized,
     Slots,
 )
 from appliance.protocol.plan import NO_ADAPTER, PAGE_SIZE, cdiv, pages_for
@@ -39,11 +35,11 @@ def int32_tensor(values):
     return torch.tensor(values, dtype=torch.int32, device=DEVICE)
 
 
-def assert_near(actual, expected):
+def assert_near(actual, expected, bound=None):
     """Bounds the relative error of each row."""
     error = (actual.float() - expected.float()).norm(dim=-1)
     relative_error = error / (expected.float().norm(dim=-1) + 1e-9)
-    assert relative_error.max() < (1.5e-2 if ON_GPU else 1e-5)
+    assert relative_error.max() < (bound or (1.5e-2 if ON_GPU else 1e-5))
 
 
 def _randint(*shape, low=0, high=1):
@@ -180,55 +176,4 @@ def random_lora(token_adapters, in_features, widths, ranks, tile_size, dtype=DTY
         order=int32_tensor(order),
         tiles=int32_tensor([*tiles, empty_tile]),
         tile_size=tile_size,
-    )
-
-
-def random_quantized(out_features, in_features, bits, group_size, act_order=False):
-    torch.manual_seed(0)
-    scales_shape = (out_features, cdiv(in_features, group_size or in_features))
-    if bits == 8:
-        codes = (randn(out_features, in_features) * 50).to(FP8).view(torch.uint8)
-        zeros = None
-    else:
-        codes_shape = (out_features, in_features // 2)
-        codes = torch.randint(256, codes_shape, dtype=torch.uint8, device=DEVICE)
-        zeros = torch.randint(16, scales_shape, dtype=torch.uint8, device=DEVICE)
-    order = torch.randperm(in_features, dtype=torch.int32, device=DEVICE) if act_order else None
-    scales = randn(*scales_shape, dtype=torch.float32 if bits == 8 else torch.float16)
-    return Quantized(
-        code_type="fp8" if bits == 8 else "uint4",
-        codes=codes,
-        scales=scales,
-        zeros=zeros,
-        order=order,
-        inputs=in_features,
-        group=group_size,
-    )
-
-
-def random_experts(num_experts, hidden_size, width, weight_format, dtype=DTYPE):
-    """`weight_format` is "plain", "biased", "fp8", "int4" or "mxfp4"."""
-
-    def weight_and_bias(out_features, in_features):
-        if weight_format in ("plain", "biased"):
-            weight = randn(out_features, in_features, dtype=dtype) / in_features**0.5
-        else:
-            is_fp8 = weight_format == "fp8"
-            weight = random_quantized(out_features, in_features, 8 if is_fp8 else 4, 32)
-            scales = weight.scales / (50 if is_fp8 else 5) / in_features**0.5
-            weight = replace(weight, scales=scales)
-            if weight_format == "mxfp4":
-                weight = replace(
-                    weight,
-                    code_type="mxfp4",
-                    scales=(scales.float().abs().log2() + 127).byte(),
-                    zeros=None,
-                )
-        has_bias = weight_format in ("biased", "mxfp4")
-        return weight, randn(out_features, dtype=dtype) if has_bias else None
-
-    up, up_bias = weight_and_bias(num_experts * 2 * width, hidden_size)
-    down, down_bias = weight_and_bias(num_experts * hidden_size, width)
-    return ExpertWeights(
-        count=num_experts, width=width, up=up, up_bias=up_bias, down=down, down_bias=down_bias
     )

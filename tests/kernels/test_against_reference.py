@@ -1,9 +1,7 @@
 """Each CUDA kernel against its reference: in bfloat16 on a GPU, else in Triton's interpreter.
 
-Attention's kernels are in `test_attention.py`.
+Attention, the routed experts and quantized weights have files of their own.
 """
-
-from dataclasses import replace
 
 import pytest
 import torch
@@ -18,9 +16,7 @@ from tests.kernels.states import (
     assert_near,
     gpu_only,
     randn,
-    random_experts,
     random_lora,
-    random_quantized,
     two_states,
 )
 
@@ -69,48 +65,6 @@ def test_act_and_mul(width, activation):
     gate_up = randn(3, 2 * width) * 4
     expected = reference.act_and_mul(gate_up.float(), activation)
     assert_near(cuda.act_and_mul(gate_up, activation), expected)
-
-
-def random_routing(num_tokens, num_experts, top_k):
-    """Returns each token's expert ids and their weights."""
-    weights, ids = randn(num_tokens, num_experts, dtype=torch.float32).softmax(1).topk(top_k)
-    return ids, weights
-
-
-@pytest.mark.parametrize(
-    ("num_tokens", "sizes", "weight_format"),
-    [
-        (1, (5, 72, 22), "plain"),
-        (90, (3, 72, 70), "biased"),
-        *((7, (4, 64, 96), weight_format) for weight_format in ("fp8", "int4", "mxfp4")),
-        *gpu_only(*((num_tokens, (128, 2048, 768), "plain") for num_tokens in (1, 64, 2000))),
-    ],
-)
-def test_fused_moe(num_tokens, sizes, weight_format):
-    num_experts, hidden_size, width = sizes
-    weights = random_experts(num_experts, hidden_size, width, weight_format)
-    x = randn(num_tokens, hidden_size)
-    topk_ids, topk_weights = random_routing(num_tokens, num_experts, min(num_experts - 1, 8))
-    activation = SILU if weights.up_bias is None else CLAMPED
-    shared_output = x if weight_format == "biased" else None
-    args = x, topk_ids, topk_weights, weights, activation, shared_output
-    assert_near(cuda.fused_moe(*args), reference.fused_moe(*args))
-
-
-def test_fused_moe_with_only_one_matrix_quantized():
-    down = random_experts(4, 64, 96, "plain").down
-    weights = replace(random_experts(4, 64, 96, "int4"), down=down)
-    args = randn(3, 64), *random_routing(3, num_experts=4, top_k=2), weights, SILU
-    assert_near(cuda.fused_moe(*args), reference.fused_moe(*args))
-
-
-@pytest.mark.parametrize("num_tokens", [1, 9])
-def test_another_ranks_experts_add_nothing(num_tokens):
-    weights = replace(random_experts(3, 64, 32, "plain"), is_partial=True)
-    x = randn(num_tokens, 64)
-    topk_ids, topk_weights = random_routing(num_tokens, num_experts=6, top_k=4)
-    args = x, topk_ids.clamp(max=3), topk_weights, weights, SILU
-    assert_near(cuda.fused_moe(*args), reference.fused_moe(*args))
 
 
 @pytest.mark.parametrize(
@@ -181,28 +135,6 @@ def test_logits(kernels, num_rows):
     logits = kernels.logits(hidden, head)
     assert logits.dtype == torch.float32
     assert_near(logits, reference.logits(hidden.float(), head.float()))
-
-
-@pytest.mark.parametrize("num_rows", [1, 17, 70])
-@pytest.mark.parametrize(
-    ("bits", "group_size", "shape"),
-    [
-        (8, 0, (40, 200)),
-        (8, 128, (70, 320)),
-        (4, 32, (24, 96)),
-        (4, 0, (8, 136)),
-        *gpu_only((8, 0, (6144, 4096)), (4, 128, (4096, 14336))),
-    ],
-)
-def test_quantized_linear(num_rows, bits, group_size, shape):
-    out_features, in_features = shape
-    weight = random_quantized(
-        out_features, in_features, bits, group_size, act_order=group_size == 32
-    )
-    x = randn(num_rows, in_features)
-    bias = randn(out_features) if group_size else None
-    expected = reference.quantized_linear(x.float(), weight, bias)
-    assert_near(cuda.quantized_linear(x, weight, bias), expected)
 
 
 @pytest.mark.parametrize("kind", ["plain", "qk norm", "partial", "mla"])

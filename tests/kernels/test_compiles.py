@@ -24,7 +24,12 @@ SHARED_BYTES = {
 TENSOR_COLUMNS = {100: 512}  # The others have no tensor memory.
 # Patterns of cases. Together they reach every kernel and every target.
 SAMPLE = {
-    80: ["attention 96 bf16 bf16 shared", "quantized int4 bf16 6?", "norms bf16", "prepare_inputs"],
+    80: [
+        "attention 96 bf16 bf16 shared",
+        "quantized w8a16-fp8 bf16 8192",
+        "norms bf16",
+        "prepare_inputs",
+    ],
     86: ["attention mla bf16 bf16 prefill", "moe plain bf16 8192", "lora bf16 64", "sample"],
     89: ["attention 128 bf16 e4m3 store", "attention 128 bf16 e4m3 decode", "select_experts"],
     90: [
@@ -34,7 +39,11 @@ SAMPLE = {
         "gemm bf16 3x2048x3072 plain",
         "gemm bf16 8192x* gated",
         "deterministic bf16 3x8192 gated",
-        "quantized fp8 bf16 16",
+        "quantized fp8-block bf16 1",
+        "quantized fp8 bf16 8",
+        "quantized int8-static bf16 1",
+        "quantized int4 bf16 16",
+        "moe fp8-block bf16 64",
         "gather_kv bf16",
         "staging bf16",
     ],
@@ -113,6 +122,9 @@ def test_every_tuning_compiles_and_fits(compiler, capability):
     reports = compile_cases({capability: ["*"]}, **variables)
     assert {report["triton"] for report in reports} == {version}
     assert too_large(reports) == []
-    missing_modules = {name.rpartition(".")[0] for name in never_compiled(reports)}
-    # Only Hopper takes our GEMM.
-    assert missing_modules == (set() if capability == 90 else {"appliance.kernels.cuda.gemm"})
+    missing = never_compiled(reports)
+    if capability != 90:
+        missing.remove("appliance.kernels.cuda.gemm_tile._wait_for_wgmma")
+    missing_modules = {name.rpartition(".")[0] for name in missing}
+    hopper_only = {"appliance.kernels.cuda.gemm"}
+    assert missing_modules == (set() if capability == 90 else hopper_only)

@@ -11,7 +11,8 @@ from appliance.kernels.cuda.lora import add_lora, gated_lora, lora_tile_size
 from appliance.kernels.cuda.moe import fused_moe
 from appliance.kernels.cuda.moe_routing import select_experts
 from appliance.kernels.cuda.norm import add_norm
-from appliance.kernels.cuda.quantized import quantized_linear, quantized_norm_linear, repack
+from appliance.kernels.cuda.quantized.linear import quantized_linear, quantized_norm_linear
+from appliance.kernels.cuda.quantized.repack import repack
 from appliance.kernels.cuda.rope import rope_and_store_kv
 from appliance.kernels.cuda.sampling import sample
 

@@ -14,6 +14,7 @@ from torch import Tensor
 from appliance.config.model import Activation, AttentionSpec
 from appliance.kernels import cuda
 from appliance.kernels.cuda.gemm import LARGE_TILES, GemmConfig, gemm
+from appliance.kernels.cuda.gemm_tile import TileConfig
 from appliance.kernels.cuda.lora import SMALL_TILE_SIZE
 from appliance.kernels.cuda.triton_attention import TritonAttention
 from appliance.kernels.device_profile import device_profile
@@ -21,7 +22,7 @@ from appliance.kernels.interface import AttentionGraphKey, Batch, Kernels, Norm,
 from appliance.kernels.upload import upload
 from appliance.protocol.plan import Prefix, cdiv
 
-_MOE_CONFIG = GemmConfig(block_m=64, block_n=128, block_k=64, num_warps=4, num_stages=3)
+_MOE_CONFIG = TileConfig(block_m=64, block_n=128, block_k=64, num_warps=4, num_stages=3, swap=False)
 
 
 def batch_invariant_kernels() -> Kernels:

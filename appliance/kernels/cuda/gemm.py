@@ -23,7 +23,7 @@ class GemmConfig(NamedTuple):
 
     block_m: int
     block_n: int  # With an activation, half are the gate's and half the up's.
-    block_k: int  # A quantized weight sets its own.
+    block_k: int
     num_warps: int
     num_stages: int
 

@@ -26,6 +26,11 @@ class FusedNorm(NamedTuple):
     new_residual: Tensor
     normed: Tensor
 
+    @classmethod
+    def create(cls, residual: Tensor, norm: Norm, scale: float) -> "FusedNorm":
+        new_residual = torch.empty_like(residual)  # Not in place: other programs read the old one.
+        return cls(norm, scale, residual, new_residual, normed=torch.empty_like(residual))
+
 
 def gemv(
     x: Tensor,
@@ -48,7 +53,7 @@ def gemv(
         weight,
         bias,
         out,
-        **_norm_arguments(fused_norm),
+        **norm_arguments(fused_norm),
         **activation_arguments(activation),
         M=num_rows,
         N=out_features,
@@ -61,7 +66,8 @@ def gemv(
     return out
 
 
-def _norm_arguments(fused_norm: FusedNorm | None) -> dict[str, Tensor | float | None]:
+def norm_arguments(fused_norm: FusedNorm | None) -> dict[str, Tensor | float | None]:
+    """Returns the arguments of a kernel that calls `load_input_row`."""
     if fused_norm is None:
         return {
             "residual_ptr": None,
@@ -107,20 +113,18 @@ def _gemv_kernel(
 ):
     """Computes out = activation(norm(x * SCALE + residual) @ weight.T + bias).
 
-    A program loads BLOCK_N whole rows of the weight while the kernel before it still runs. Every
-    program computes the norm for itself, and the first one stores it.
+    A program loads BLOCK_N whole rows of the weight while the kernel before it still runs.
 
     Grid: (blocks of BLOCK_N outputs,)
 
-    x:                              [M, K]
-    weight:                         [N, K], or with an activation [2 * N, K]: gate, then up.
-    bias:                           [N] or [2 * N] likewise, or None.
-    out:                            [M, N]
-    norm_weight:                    [K], or None for no norm and no residual.
-    residual, new_residual, normed: [M, K]. The last two are written.
+    x:      [M, K]
+    weight: [N, K], or with an activation [2 * N, K]: gate, then up.
+    bias:   [N] or [2 * N] likewise, or None.
+    out:    [M, N]
+
+    The norm's tensors are as in `load_input_row`.
     """
     offs_k = tl.arange(0, BLOCK_K)[None, :]
-    is_first_program = tl.program_id(0) == 0
     offs_n = tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N)
     mask_k = offs_k < K
     weight_rows = tl.minimum(offs_n, N - 1).to(tl.int64)
@@ -130,28 +134,50 @@ def _gemv_kernel(
         up_weight = tl.load(
             weight_ptrs + N * K, mask=mask_k, other=0, eviction_policy="evict_first"
         )
+    norm_weight = None
     if norm_weight_ptr is not None:
         norm_weight = tl.load(norm_weight_ptr + offs_k, mask=mask_k, other=0)
     pdl_wait_then_launch()
 
     for row in tl.static_range(M):
-        offs_x = row * K + offs_k
-        inv_rms = 1.0
-        x = tl.load(x_ptr + offs_x, mask=mask_k, other=0).to(tl.float32)
-        if norm_weight_ptr is not None:
-            residual = tl.load(residual_ptr + offs_x, mask=mask_k, other=0)
-            new_residual = (x * SCALE + residual).to(residual.dtype)
-            tl.store(new_residual_ptr + offs_x, new_residual, mask=mask_k & is_first_program)
-            x = new_residual.to(tl.float32)
-            inv_rms = tl.rsqrt(tl.sum(x * x) / K + eps)
-            x *= norm_weight.to(tl.float32) + NORM_WEIGHT_OFFSET
-            if is_first_program:
-                tl.store(normed_ptr + offs_x, x * inv_rms, mask=mask_k)
+        x, inv_rms = load_input_row(
+            x_ptr, residual_ptr, norm_weight, new_residual_ptr, normed_ptr, eps, row, offs_k,
+            SCALE, NORM_WEIGHT_OFFSET, K,
+        )  # fmt: skip
         out = _dot_rows(weight, x, inv_rms, bias_ptr, weight_rows)
         if ACTIVATION != "":
             up = _dot_rows(up_weight, x, inv_rms, bias_ptr, weight_rows + N)
             out = gated_activation(out, up, ACTIVATION, SLOPE, LIMIT)
         tl.store(out_ptr + row * N + offs_n, out, mask=offs_n < N)
+
+
+@triton.jit
+def load_input_row(
+    x_ptr, residual_ptr, norm_weight, new_residual_ptr, normed_ptr, eps, row, offs_k,
+    SCALE: tl.constexpr, NORM_WEIGHT_OFFSET: tl.constexpr, K: tl.constexpr,
+):  # fmt: skip
+    """Returns a row of a GEMV's input in float32, as a vector and a factor that it still lacks.
+
+    Every program computes the norm for itself, and the first one stores it.
+
+    norm_weight:                    the loaded values, or None for no norm and no residual.
+    residual, new_residual, normed: [rows, K]. The last two are written.
+    """
+    is_first_program = tl.program_id(0) == 0
+    mask_k = offs_k < K
+    offs_x = row * K + offs_k
+    inv_rms = 1.0
+    x = tl.load(x_ptr + offs_x, mask=mask_k, other=0).to(tl.float32)
+    if norm_weight is not None:
+        residual = tl.load(residual_ptr + offs_x, mask=mask_k, other=0)
+        new_residual = (x * SCALE + residual).to(residual.dtype)
+        tl.store(new_residual_ptr + offs_x, new_residual, mask=mask_k & is_first_program)
+        x = new_residual.to(tl.float32)
+        inv_rms = tl.rsqrt(tl.sum(x * x) / K + eps)
+        x *= norm_weight.to(tl.float32) + NORM_WEIGHT_OFFSET
+        if is_first_program:
+            tl.store(normed_ptr + offs_x, x * inv_rms, mask=mask_k)
+    return x, inv_rms
 
 
 @triton.jit

@@ -24,7 +24,7 @@ _MAX_STAGES = 8
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     profile = device_profile(x.device)
-    if _suits_gemv(x, profile):
+    if suits_gemv(x, profile):
         return gemv(x, weight, bias, x.dtype)
     config = choose_gemm_config(x, weight, profile, is_gated=False)
     if config:
@@ -33,7 +33,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 
 def logits(hidden: Tensor, head: Tensor) -> Tensor:
-    if _suits_gemv(hidden, device_profile(hidden.device)):
+    if suits_gemv(hidden, device_profile(hidden.device)):
         return gemv(hidden, head, None, torch.float32)
     return torch.mm(hidden, head.t(), out_dtype=torch.float32)
 
@@ -47,24 +47,22 @@ def norm_linear(
     bias: Tensor | None,
     activation: Activation | None,
 ) -> Projected:
-    profile = device_profile(x.device)
-    if _suits_gemv(x, profile) and norm.bias is None:
-        normed = torch.empty_like(x)
-        new_residual = torch.empty_like(x)  # Not in place: other programs still read the old one.
-        fused_norm = FusedNorm(
-            norm=norm, scale=scale, residual=residual, new_residual=new_residual, normed=normed
-        )
+    if suits_gemv(x, device_profile(x.device)) and norm.bias is None:
+        fused_norm = FusedNorm.create(residual, norm, scale)
         out = gemv(x, weight, bias, x.dtype, activation, fused_norm)
-        return Projected(out, normed, new_residual)
-
+        return Projected(out, fused_norm.normed, fused_norm.new_residual)
     normed = add_norm(x, residual, norm, scale)
-    if not activation:
-        out = linear(normed, weight, bias)
-    elif config := choose_gemm_config(x, weight, profile, is_gated=True):
-        out = gemm(normed, weight, bias, config, activation)
-    else:
-        out = act_and_mul(linear(normed, weight, bias), activation)
-    return Projected(out, normed, residual)
+    if activation:
+        return Projected(gated_linear(normed, weight, bias, activation), normed, residual)
+    return Projected(linear(normed, weight, bias), normed, residual)
+
+
+def gated_linear(x: Tensor, weight: Tensor, bias: Tensor | None, activation: Activation) -> Tensor:
+    """Computes `linear`, and then `act_and_mul`."""
+    config = choose_gemm_config(x, weight, device_profile(x.device), is_gated=True)
+    if config:
+        return gemm(x, weight, bias, config, activation)
+    return act_and_mul(linear(x, weight, bias), activation)
 
 
 def choose_gemm_config(
@@ -104,7 +102,7 @@ def _one_row_tile_config(
     )
 
 
-def _suits_gemv(x: Tensor, profile: DeviceProfile) -> bool:
+def suits_gemv(x: Tensor, profile: DeviceProfile) -> bool:
     num_rows, in_features = x.shape
     return (
         0 < num_rows <= profile.gemv_max_rows

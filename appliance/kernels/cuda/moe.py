@@ -4,26 +4,39 @@ A pair is a token and one of its experts, numbered token * top_k + choice. A til
 pairs of one expert. Programs find their tiles on the device, so one graph serves any routing.
 """
 
+from typing import NamedTuple
+
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from appliance.config.model import Activation
-from appliance.kernels.cuda.activation import activation_arguments, gated_activation
-from appliance.kernels.cuda.gemm import GemmConfig
+from appliance.kernels.cuda.activation import activation_arguments
+from appliance.kernels.cuda.gemm_tile import GemmInput, TileConfig, gemm_tile, store_tile
 from appliance.kernels.cuda.pdl import (
     pdl_launch_dependents,
     pdl_wait,
     pdl_wait_then_launch,
     supports_pdl,
 )
-from appliance.kernels.cuda.quantized import gemm_tile, weight_arguments
+from appliance.kernels.cuda.quantized.inputs import quantize
+from appliance.kernels.cuda.quantized.repack import weight_argument
 from appliance.kernels.cuda.rounding import next_power_of_2
-from appliance.kernels.interface import ExpertWeights
+from appliance.kernels.cuda.tile_tuning import moe_config
+from appliance.kernels.interface import ExpertWeights, Quantized
 from appliance.protocol.plan import cdiv
 
 _SUM_BLOCK_N = 1024
+
+
+class _Routing(NamedTuple):
+    """Which pairs each expert has, as one argument of a Triton kernel."""
+
+    expert_pairs: Tensor  # Of `_moe_group_pairs_kernel`, or for a single token its top-k ids.
+    pair_counts: Tensor | None  # Likewise, or for a single token None.
+    NUM_EXPERTS: tl.constexpr
+    BLOCK_E: tl.constexpr
 
 
 def fused_moe(
@@ -33,56 +46,24 @@ def fused_moe(
     weights: ExpertWeights,
     activation: Activation,
     dense: Tensor | None = None,
-    config: GemmConfig | None = None,
+    config: TileConfig | None = None,
 ) -> Tensor:
     """Implements `Kernels.fused_moe`. `config` replaces the tiles that would suit the load."""
     num_tokens, hidden_size = x.shape
-    top_k = chosen.shape[1]
-    num_pairs = chosen.numel()
     num_experts = weights.count
-    config = config or _choose_config(num_tokens, num_pairs / num_experts, weights)
-
-    if num_tokens > 1:
+    expert_pairs = chosen
+    pair_counts = None
+    if num_tokens > 1:  # Each pair of a single token is a tile, so there is nothing to group.
         expert_pairs, pair_counts = _group_pairs(chosen, num_experts)
-        max_tiles = min(num_pairs // config.block_m + num_experts, num_pairs)
-    else:  # Each pair of a single token is a tile, so there is nothing to group.
-        expert_pairs = chosen
-        pair_counts = None
-        max_tiles = num_pairs
-    gemm_arguments = {
-        "expert_pairs_ptr": expert_pairs,
-        "pair_counts_ptr": pair_counts,
-        "num_tokens": num_tokens,
-        "NUM_EXPERTS": num_experts,
-        "BLOCK_E": next_power_of_2(num_experts),
-        "BLOCK_M": config.block_m,
-        "BLOCK_N": config.block_n,
-        "num_warps": config.num_warps,
-        "num_stages": config.num_stages,
-        "launch_pdl": supports_pdl(),
-    }
-
-    intermediate = x.new_empty(num_pairs, weights.width)
-    pair_outputs = x.new_empty(num_pairs, hidden_size)
+    block_e = next_power_of_2(num_experts)
+    routing = _Routing(expert_pairs, pair_counts, tl.constexpr(num_experts), tl.constexpr(block_e))
+    intermediate = _grouped_gemm(
+        x, chosen, routing, weights.up, weights.up_bias, activation, config
+    )
+    pair_outputs = _grouped_gemm(
+        intermediate, chosen, routing, weights.down, weights.down_bias, None, config
+    )
     out = torch.empty_like(x)
-    _moe_gate_up_kernel[(cdiv(2 * weights.width, config.block_n), max_tiles)](
-        x,
-        weights.up_bias,
-        intermediate,
-        TOP_K=top_k,
-        N=weights.width,
-        **gemm_arguments,
-        **weight_arguments(weights.up, config.block_k),
-        **activation_arguments(activation),
-    )
-    _moe_down_kernel[(cdiv(hidden_size, config.block_n), max_tiles)](
-        intermediate,
-        weights.down_bias,
-        pair_outputs,
-        N=hidden_size,
-        **gemm_arguments,
-        **weight_arguments(weights.down, config.block_k),
-    )
     _moe_sum_kernel[(num_tokens, cdiv(hidden_size, _SUM_BLOCK_N))](
         pair_outputs,
         chosen,
@@ -90,7 +71,7 @@ def fused_moe(
         dense,
         out,
         NUM_EXPERTS=num_experts,
-        TOP_K=top_k,
+        TOP_K=chosen.shape[1],
         N=hidden_size,
         BLOCK_N=_SUM_BLOCK_N,
         launch_pdl=supports_pdl(),
@@ -98,17 +79,48 @@ def fused_moe(
     return out
 
 
-def _choose_config(num_tokens: int, pairs_per_expert: float, weights: ExpertWeights) -> GemmConfig:
-    if not isinstance(weights.up, Tensor):
-        block_m = 16 if pairs_per_expert <= 16 else 64
-        return GemmConfig(block_m=block_m, block_n=64, block_k=64, num_warps=4, num_stages=3)
+def _grouped_gemm(
+    x: Tensor,
+    topk_ids: Tensor,
+    routing: _Routing,
+    weight: Tensor | Quantized,
+    bias: Tensor | None,
+    activation: Activation | None,
+    config: TileConfig | None,
+) -> Tensor:
+    """Returns a row for each pair. `x` has a row for each token, or for each pair."""
+    num_tokens = len(topk_ids)
+    num_pairs = topk_ids.numel()
+    num_experts = routing.NUM_EXPERTS.value
+    config = config or moe_config(num_tokens, num_pairs / num_experts, weight)
+    gemm_input = GemmInput(x)
+    if isinstance(weight, Quantized) and weight.quantizes_input:
+        has_static_scales = weight.input_scales is not None
+        gemm_input = quantize(x, weight, experts=topk_ids if has_static_scales else None)
+    argument = weight_argument(weight, num_experts)
+    num_rows = argument.N.value
+    out = x.new_empty(num_pairs, num_rows // 2 if activation else num_rows)
+    max_tiles = min(num_pairs // config.block_m + num_experts, num_pairs)
     if num_tokens == 1:
-        return GemmConfig(block_m=16, block_n=32, block_k=128, num_warps=2, num_stages=6)
-    if pairs_per_expert <= 8:
-        return GemmConfig(block_m=16, block_n=64, block_k=128, num_warps=4, num_stages=3)
-    if pairs_per_expert <= 96:
-        return GemmConfig(block_m=64, block_n=128, block_k=64, num_warps=4, num_stages=3)
-    return GemmConfig(block_m=128, block_n=128, block_k=64, num_warps=8, num_stages=3)
+        max_tiles = num_pairs
+    _moe_gemm_kernel[(cdiv(num_rows, config.block_n), max_tiles)](
+        gemm_input,
+        argument,
+        bias,
+        out,
+        routing,
+        num_tokens,
+        PAIRS_PER_ROW=num_pairs // len(gemm_input.data),
+        BLOCK_M=config.block_m,
+        BLOCK_N=config.block_n,
+        BLOCK_K=config.block_k,
+        SWAP=config.swap,
+        **activation_arguments(activation),
+        num_warps=config.num_warps,
+        num_stages=config.num_stages,
+        launch_pdl=supports_pdl(),
+    )
+    return out
 
 
 def _group_pairs(topk_ids: Tensor, num_experts: int) -> tuple[Tensor, Tensor]:
@@ -156,134 +168,70 @@ def _moe_group_pairs_kernel(
 
 
 @triton.jit(do_not_specialize=["num_tokens"])
-def _moe_gate_up_kernel(
-    x_ptr,
+def _moe_gemm_kernel(
+    x,
+    weight,
     bias_ptr,
     out_ptr,
-    expert_pairs_ptr,
-    pair_counts_ptr,
+    routing,
     num_tokens,
-    weight_ptr,
-    scales_ptr,
-    zeros_ptr,
-    TOP_K: tl.constexpr,
-    NUM_EXPERTS: tl.constexpr,
-    N: tl.constexpr,
-    K: tl.constexpr,
-    BITS: tl.constexpr,
-    GROUP_SIZE: tl.constexpr,
-    BLOCK_E: tl.constexpr,
+    PAIRS_PER_ROW: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
+    SWAP: tl.constexpr,
     ACTIVATION: tl.constexpr,
     SLOPE: tl.constexpr,
     LIMIT: tl.constexpr,
 ):
-    """Computes each pair's activation(x @ gate.T) * (x @ up.T), with its expert's weights.
+    """Computes each pair's activation(x @ weight.T + bias), with its expert's weight.
 
-    Grid: (blocks of BLOCK_N // 2 outputs, the most tiles that any routing can make)
+    Grid: (blocks of BLOCK_N of an expert's rows, the most tiles that any routing can make)
 
-    x:      [num_tokens, K]
-    weight: [NUM_EXPERTS, 2, N, K]: gate, then up. It may be quantized, as `gemm_tile` reads it.
-    bias:   [NUM_EXPERTS, 2, N], or None.
-    out:    [pairs, N]
+    x:      a `GemmInput` of pairs / PAIRS_PER_ROW rows.
+    weight: a `WeightArgument`. With an activation, an expert's rows are the gate's, then the up's.
+    bias:   [experts, an expert's rows], or None.
+    out:    [pairs, an expert's rows, or with an activation half of them]
     """
-    expert, pairs, mask_m = _find_tile(
-        expert_pairs_ptr, pair_counts_ptr, num_tokens, NUM_EXPERTS, BLOCK_E, BLOCK_M
-    )
-    if expert < NUM_EXPERTS:
-        HALF_N: tl.constexpr = BLOCK_N // 2
-        start_n = tl.program_id(0) * HALF_N
-        columns = tl.arange(0, BLOCK_N)  # Even ones are the gate's, and odd ones the up's.
-        weight_rows = (expert * 2 + columns % 2) * N + tl.minimum(start_n + columns // 2, N - 1)
-        x_row_ptrs = x_ptr + pairs // TOP_K * K
-        offs_n = start_n + tl.arange(0, HALF_N)[None, :]
+    IS_GATED: tl.constexpr = ACTIVATION != ""
+    OUT_N: tl.constexpr = BLOCK_N // 2 if IS_GATED else BLOCK_N
+    expert, pairs, mask_m = _find_tile(routing, num_tokens, BLOCK_M)
+    if expert < routing.NUM_EXPERTS:
+        start_n = tl.program_id(0) * OUT_N
         acc = gemm_tile(
-            x_row_ptrs, mask_m, weight_rows, bias_ptr,
-            weight_ptr, scales_ptr, zeros_ptr, K, BITS, GROUP_SIZE, BLOCK_K,
+            x, pairs // PAIRS_PER_ROW, mask_m, weight, expert, start_n, 0, weight.K,
+            BLOCK_N, BLOCK_K, IS_GATED, SWAP,
         )  # fmt: skip
-        gate, up = tl.split(tl.reshape(acc, BLOCK_M, HALF_N, 2))
-        out = gated_activation(gate, up, ACTIVATION, SLOPE, LIMIT)
-        tl.store(out_ptr + pairs * N + offs_n, out, mask=mask_m & (offs_n < N))
-
-
-@triton.jit(do_not_specialize=["num_tokens"])
-def _moe_down_kernel(
-    x_ptr,
-    bias_ptr,
-    out_ptr,
-    expert_pairs_ptr,
-    pair_counts_ptr,
-    num_tokens,
-    weight_ptr,
-    scales_ptr,
-    zeros_ptr,
-    NUM_EXPERTS: tl.constexpr,
-    N: tl.constexpr,
-    K: tl.constexpr,
-    BITS: tl.constexpr,
-    GROUP_SIZE: tl.constexpr,
-    BLOCK_E: tl.constexpr,
-    BLOCK_M: tl.constexpr,
-    BLOCK_N: tl.constexpr,
-    BLOCK_K: tl.constexpr,
-):
-    """Computes each pair's x @ down.T, with its expert's weights.
-
-    Grid: (blocks of BLOCK_N outputs, the most tiles that any routing can make)
-
-    x:      [pairs, K]
-    weight: [NUM_EXPERTS, N, K]. It may be quantized, as `gemm_tile` reads it.
-    bias:   [NUM_EXPERTS, N], or None.
-    out:    [pairs, N]
-    """
-    expert, pairs, mask_m = _find_tile(
-        expert_pairs_ptr, pair_counts_ptr, num_tokens, NUM_EXPERTS, BLOCK_E, BLOCK_M
-    )
-    if expert < NUM_EXPERTS:
-        offs_n = tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N)
-        x_row_ptrs = x_ptr + pairs * K
-        weight_rows = expert * N + tl.minimum(offs_n, N - 1)
-        acc = gemm_tile(
-            x_row_ptrs, mask_m, weight_rows, bias_ptr,
-            weight_ptr, scales_ptr, zeros_ptr, K, BITS, GROUP_SIZE, BLOCK_K,
-        )  # fmt: skip
-        tl.store(out_ptr + pairs * N + offs_n[None, :], acc, mask=mask_m & (offs_n[None, :] < N))
+        store_tile(
+            acc, weight, expert, bias_ptr, out_ptr, pairs, mask_m, start_n, ACTIVATION, SLOPE, LIMIT
+        )
 
 
 @triton.jit
-def _find_tile(
-    expert_pairs_ptr,
-    pair_counts_ptr,
-    num_tokens,
-    NUM_EXPERTS: tl.constexpr,
-    BLOCK_E: tl.constexpr,
-    BLOCK_M: tl.constexpr,
-):
-    """Returns this program's expert, and its pairs and their mask as [BLOCK_M, 1].
+def _find_tile(routing, num_tokens, BLOCK_M: tl.constexpr):
+    """Returns this program's expert, and its pairs and their mask as [BLOCK_M].
 
-    The expert is NUM_EXPERTS or more if the program has no tile. `expert_pairs` and `pair_counts`
-    are those of `_moe_group_pairs_kernel`. For a single token they are its top-k ids and None.
+    The expert is NUM_EXPERTS or more if the program has no tile.
     """
     tile = tl.program_id(1)
-    offs_m = tl.arange(0, BLOCK_M)[:, None]
+    offs_m = tl.arange(0, BLOCK_M)
     pdl_wait_then_launch()
-    if pair_counts_ptr is None:
-        expert = tl.load(expert_pairs_ptr + tile)
+    if routing.pair_counts is None:
+        expert = tl.load(routing.expert_pairs + tile).to(tl.int32)
         pairs = tile + tl.zeros_like(offs_m)
         mask_m = offs_m == 0
     else:
-        offs_e = tl.arange(0, BLOCK_E)
-        pair_counts = tl.load(pair_counts_ptr + offs_e, mask=offs_e < NUM_EXPERTS, other=0)
+        offs_e = tl.arange(0, routing.BLOCK_E)
+        mask_e = offs_e < routing.NUM_EXPERTS
+        pair_counts = tl.load(routing.pair_counts + offs_e, mask=mask_e, other=0)
         tile_counts = tl.cdiv(pair_counts, BLOCK_M)
         is_earlier_expert = tl.cumsum(tile_counts, 0) <= tile
         expert = tl.sum(is_earlier_expert.to(tl.int32))
         first_tile = tl.sum(tl.where(is_earlier_expert, tile_counts, 0))
         offs_m += (tile - first_tile) * BLOCK_M
         mask_m = offs_m < tl.sum(tl.where(offs_e == expert, pair_counts, 0))
-        pairs = tl.load(expert_pairs_ptr + expert * num_tokens + offs_m, mask=mask_m, other=0)
-    return expert.to(tl.int64), pairs.to(tl.int64), mask_m
+        pairs = tl.load(routing.expert_pairs + expert * num_tokens + offs_m, mask=mask_m, other=0)
+    return expert, pairs, mask_m
 
 
 @triton.jit

@@ -49,12 +49,27 @@ def _add_norm_kernel(
     Grid: (tokens,)
 
     x, residual, out: [tokens, N]
-    weight, bias:     [N]. With a bias the norm is LayerNorm, and without one RMSNorm.
+    weight, bias:     [N], as in `add_norm_row`.
     """
-    offs_n = tl.arange(0, BLOCK_N)
-    mask = offs_n < N
-    offs = tl.program_id(0).to(tl.int64) * N + offs_n
-    weight = tl.load(weight_ptr + offs_n, mask=mask).to(tl.float32) + WEIGHT_OFFSET
+    columns = tl.arange(0, BLOCK_N)
+    mask = columns < N
+    normed = add_norm_row(
+        x_ptr, residual_ptr, weight_ptr, bias_ptr, eps, columns, mask, SCALE, WEIGHT_OFFSET, N
+    )
+    tl.store(out_ptr + tl.program_id(0).to(tl.int64) * N + columns, normed, mask=mask)
+
+
+@triton.jit
+def add_norm_row(
+    x_ptr, residual_ptr, weight_ptr, bias_ptr, eps, columns, mask,
+    SCALE: tl.constexpr, WEIGHT_OFFSET: tl.constexpr, N: tl.constexpr,
+):  # fmt: skip
+    """Updates the residual of this program's token, and returns its norm in float32.
+
+    With a bias the norm is LayerNorm, and without one RMSNorm. This also waits for earlier kernels.
+    """
+    offs = tl.program_id(0).to(tl.int64) * N + columns
+    weight = tl.load(weight_ptr + columns, mask=mask).to(tl.float32) + WEIGHT_OFFSET
     pdl_launch_dependents()
     pdl_wait()
     x = tl.load(x_ptr + offs, mask=mask, other=0)
@@ -67,5 +82,5 @@ def _add_norm_kernel(
         x = tl.where(mask, x - tl.sum(x) / N, 0)
     x *= tl.rsqrt(tl.sum(x * x) / N + eps) * weight
     if bias_ptr is not None:
-        x += tl.load(bias_ptr + offs_n, mask=mask)
-    tl.store(out_ptr + offs, x, mask=mask)
+        x += tl.load(bias_ptr + columns, mask=mask)
+    return x

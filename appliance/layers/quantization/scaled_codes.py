@@ -13,7 +13,6 @@ from appliance.config.model import Activation
 from appliance.config.parallel import ParallelConfig
 from appliance.config.quantization import CodeType
 from appliance.config.sharding import shard_shape, split
-from appliance.kernels.device_profile import device_profile
 from appliance.kernels.interface import Kernels, Norm, Projected, Quantized
 from appliance.kernels.reference.quantized import dequantize
 from appliance.layers.parameters import Declaration, Parameters, QuantizedModule
@@ -123,9 +122,8 @@ class ScaledCodesMethod(QuantizedMethod[Quantized]):
         )
 
     def fuses_input_activation(self, weight: Quantized, num_tokens: int) -> bool:
-        """One kernel activates and quantizes, unless a GEMV quantizes its input for itself."""
-        gemv_max_rows = device_profile(weight.codes.device).gemv_max_rows
-        return weight.quantizes_input and num_tokens > gemv_max_rows
+        """One kernel activates and quantizes, but a single token's GEMV quantizes for itself."""
+        return weight.quantizes_input and num_tokens > 1
 
     def apply_after_activation(
         self,
