@@ -1,5 +1,6 @@
 """Reads a data-port body: rate limits first, then parsing and validation in a fair pool."""
 
+import re
 from collections.abc import Awaitable, Callable
 from contextlib import AsyncExitStack
 from functools import partial
@@ -13,17 +14,25 @@ from appliance.frontend.inputs.call_limits import CallLimits
 from appliance.frontend.inputs.field_names import rename_error_fields
 from appliance.frontend.inputs.json_budget import JsonBudget
 from appliance.frontend.inputs.thread_pools import (
+    ID_BYTES_PER_COST,
     JSON_BYTES_PER_COST,
     PreprocessingPool,
     TenantSemaphores,
 )
-from appliance.web.bodies import ParsedRequest, parse_body, read_body, read_request
+from appliance.web.bodies import (
+    LARGE_BODY_BYTES,
+    ParsedRequest,
+    parse_body,
+    read_body,
+    read_request,
+)
 from appliance.web.errors import invalid
 from appliance.web.exchange import exchange_of
 from appliance.web.routing import GuardedRoute, caller_of
 
 B = TypeVar("B", bound=Body)
 _LARGE_BODIES_PER_TENANT = 16  # In memory and not yet prepared. Further ones are not read yet.
+_TOKEN_IDS = re.compile(rb'"(?:input_ids|prompt)": ?\[[0-9, ]*')
 
 
 class BodyReader:
@@ -89,10 +98,19 @@ class BodyReader:
                 raise invalid("body", str(error)) from None
             return _validated(route, parse_body(raw), validation)
 
-        body = await self._preprocessing.run(
-            request, len(raw) // JSON_BYTES_PER_COST, parse_and_validate
-        )
+        body = await self._preprocessing.run(request, parsing_cost(raw), parse_and_validate)
         return ParsedRequest(request, raw, body)
+
+
+def parsing_cost(raw: bytes) -> int:
+    """The cost of parsing and validating a body, in which a prompt of token ids is cheap.
+
+    Such prompts then stay on the event loop. Through the threads, a burst of them would reach the
+    engine a few at a time, between the events of the running streams.
+    """
+    ids = _TOKEN_IDS.search(raw) if len(raw) <= LARGE_BODY_BYTES else None
+    id_bytes = ids.end() - ids.start() if ids else 0
+    return id_bytes // ID_BYTES_PER_COST + (len(raw) - id_bytes) // JSON_BYTES_PER_COST
 
 
 def _validated(route: GuardedRoute, data: object, validation: ValidationContext) -> object:
