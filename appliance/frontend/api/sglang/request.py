@@ -69,6 +69,11 @@ class SamplingParams(SamplingFields):
     stream_interval: Annotated[int, Field(ge=1)] | None = None
 
 
+def _for_all(value: int | str | None) -> Any:
+    """A `PerPrompt` field's default. Pydantic would deep-copy a plain list for each request."""
+    return Field(default_factory=[value].copy, json_schema_extra={"default": [value]})
+
+
 class GenerateRequest(Body):
     """The body of /generate. Most fields take one value, or a list with one for each prompt."""
 
@@ -88,24 +93,26 @@ class GenerateRequest(Body):
     audio_data: _Sources = []
     sampling_params: PerPrompt[SamplingParams] = [SamplingParams()]
     rid: PerPrompt[Label] | None = None
-    lora_path: PerPrompt[Label | None] = [None]
+    lora_path: PerPrompt[Label | None] = _for_all(None)
     stream: bool = False
-    return_logprob: PerPrompt[bool] = [False]
-    logprob_start_len: PerPrompt[Annotated[int, Field(ge=-1)]] = [-1]
-    top_logprobs_num: PerPrompt[TopCount] = [0]
+    return_logprob: PerPrompt[bool] = _for_all(value=False)
+    logprob_start_len: PerPrompt[Annotated[int, Field(ge=-1)]] = _for_all(-1)
+    top_logprobs_num: PerPrompt[TopCount] = _for_all(0)
     return_text_in_logprobs: bool = False
     priority: Priority = 0
-    extra_key: PerPrompt[Label] = [""]
-    cache_salt: PerPrompt[Label] = [""]
-    token_ids_logprob: Annotated[PerPrompt[_Ids | None], BeforeValidator(_as_id_lists)] = [None]
-    return_hidden_states: PerPrompt[bool] = [False]
-    return_routed_experts: PerPrompt[bool] = [False]
+    extra_key: PerPrompt[Label] = _for_all("")
+    cache_salt: PerPrompt[Label] = _for_all("")
+    token_ids_logprob: Annotated[PerPrompt[_Ids | None], BeforeValidator(_as_id_lists)] = _for_all(
+        None
+    )
+    return_hidden_states: PerPrompt[bool] = _for_all(value=False)
+    return_routed_experts: PerPrompt[bool] = _for_all(value=False)
     session_params: SessionParams | None = None
     data_parallel_rank: Rank = None
     routed_dp_rank: Rank = None
-    bootstrap_host: Hosts = [None]
-    bootstrap_port: Ports = [None]
-    bootstrap_room: Rooms = [None]
+    bootstrap_host: Hosts = _for_all(None)
+    bootstrap_port: Ports = _for_all(None)
+    bootstrap_room: Rooms = _for_all(None)
     require_reasoning: bool = False
 
     @classmethod
