@@ -19,6 +19,7 @@ from tests.support.quantized import FORMATS, INT8_DYNAMIC, INT8_STATIC, save_qua
 DEVICE = "cuda"
 SIZES = {"slots": 16, "step_tokens": 320, "dtype": "bfloat16"}
 TOP_LOGPROBS = 16  # Each position gives so many errors, which steadies their quantiles.
+QUANTILES = 0.5, 0.98
 MARGIN = 1.5
 GROUPS = {"group_size": 128}
 FP8_BY_BLOCK = FORMATS["fp8 by block"] | {"weight_block_size": [128, 128]}
@@ -52,7 +53,11 @@ def dense(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def with_experts(tmp_path_factory):
-    sizes = {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 256}
+    """Each token takes all experts.
+
+    A near tie between two would fall either way, and attention would carry that to later tokens.
+    """
+    sizes = {"num_experts": 4, "num_experts_per_tok": 4, "moe_intermediate_size": 256}
     sizes["num_hidden_layers"] = 2
     return save_model(tmp_path_factory.mktemp("experts"), "qwen3_moe", **SHAPE | sizes)
 
@@ -90,7 +95,7 @@ def errors_of(engine, yardstick, reference, requests):
     return torch.cat(ours), torch.cat(theirs)
 
 
-def assert_errs_as_its_format(packed, reference, quantiles, fields=(), **options):
+def assert_errs_as_its_format(packed, reference, fields=(), **options):
     engine = start_engine(packed, device=DEVICE, **SIZES | options)
     yardstick = start_engine(packed, **SIZES | options)
     ratios = []
@@ -98,7 +103,7 @@ def assert_errs_as_its_format(packed, reference, quantiles, fields=(), **options
         logprob_options = LogprobOptions(TOP_LOGPROBS, requests[0]["logprob_options"].prompt_from)
         requests = [one | dict(fields) | {"logprob_options": logprob_options} for one in requests]
         ours, theirs = errors_of(engine, yardstick, reference, requests)
-        ratios += [float(ours.quantile(share) / theirs.quantile(share)) for share in quantiles]
+        ratios += [float(ours.quantile(share) / theirs.quantile(share)) for share in QUANTILES]
         print(f"{name}: median error {ours.median():.4f}, the format's {theirs.median():.4f}")
     assert all(ratio < MARGIN for ratio in ratios), ratios
 
@@ -108,16 +113,15 @@ def test_dense(dense, tmp_path, name):
     config, flag = METHODS[name]
     packed, plain = save_unclipped(dense, tmp_path, config)
     reference = Reference(plain, device=DEVICE)
-    assert_errs_as_its_format(packed, reference, (0.5, 0.98), flags={"quantization": flag})
+    assert_errs_as_its_format(packed, reference, flags={"quantization": flag})
 
 
 @pytest.mark.parametrize("name", [name for name in METHODS if name != "gptq-act-order"])
 def test_experts(with_experts, tmp_path, name):
-    """The largest errors are left out, since a near tie between experts falls either way."""
     config, flag = METHODS[name]
     packed, plain = save_unclipped(with_experts, tmp_path, config)
     reference = Reference(plain, device=DEVICE)
-    assert_errs_as_its_format(packed, reference, (0.5, 0.7), flags={"quantization": flag})
+    assert_errs_as_its_format(packed, reference, flags={"quantization": flag})
 
 
 def test_an_adapter(dense, tmp_path):
@@ -127,7 +131,6 @@ def test_an_adapter(dense, tmp_path):
     assert_errs_as_its_format(
         packed,
         adapted(plain, adapter, device=DEVICE),
-        (0.5, 0.98),
         {"identity": identity},
         flags={"quantization": "w8a8_fp8"},
         adapters=AdapterConfig(str(tmp_path / "store")),
