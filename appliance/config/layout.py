@@ -242,6 +242,16 @@ def num_expert_weights(spec: ModelSpec) -> int:
     return len(spec.moe_layers) * spec.moe.num_experts * per_expert
 
 
+def active_share(spec: ModelSpec) -> float:
+    """Returns the share of the layers' weights that one token is multiplied by."""
+    if isinstance(spec, EncoderSpec) or not spec.moe:
+        return 1.0
+    num_dense = num_dense_weights(spec)
+    num_routed = num_expert_weights(spec)
+    num_active = num_dense + num_routed * spec.moe.top_k / spec.moe.num_experts
+    return num_active / (num_dense + num_routed)
+
+
 def local_spec(spec: DecoderSpec, parallel: ParallelConfig) -> DecoderSpec:
     """Returns the spec with one rank's heads and widths, and still all layers and experts."""
     layers = tuple(

@@ -7,6 +7,7 @@ from pathlib import Path
 import torch
 
 from appliance.config.engine import EngineConfig
+from appliance.config.layout import active_share
 from appliance.distributed.communicator import Communicator
 from appliance.distributed.worker_links import Workers
 from appliance.engine.kernel_choice import choose_kernels, has_mla
@@ -103,7 +104,7 @@ class LoadedRank:
         if config.prompt_graphs:
             prefill = prefill_graph_sizes(
                 plan.runner.max_tokens,
-                num_parameters=plan.weight_bytes // plan.dtype.itemsize,
+                active_weight_bytes=int(plan.weight_bytes * active_share(config.model.spec)),
                 launch_bound_flops=device_profile(plan.device).launch_bound_flops,
             )
         return GraphSizes(decode=decode, prefill=prefill)

@@ -35,9 +35,13 @@ def decode_graph_sizes(max_rows: int) -> list[int]:
 
 
 def prefill_graph_sizes(
-    max_tokens: int, num_parameters: int, launch_bound_flops: float
+    max_tokens: int, active_weight_bytes: int, launch_bound_flops: float
 ) -> list[int]:
-    """Larger steps than these keep the GPU busy for longer than their launches take."""
-    launch_bound_tokens = int(launch_bound_flops / (2 * num_parameters))
+    """Larger steps than these keep the GPU busy for longer than their launches take.
+
+    `active_weight_bytes` are those that one token is multiplied by. A weight takes two FLOPs, so a
+    byte takes one. In FP8 it takes two, but at twice the rate.
+    """
+    launch_bound_tokens = int(launch_bound_flops / active_weight_bytes)
     limit = min(max_tokens, max(launch_bound_tokens, _ALWAYS_GRAPHED_TOKENS))
     return [size for size in _PREFILL_SIZES if size <= limit]

@@ -5,13 +5,16 @@ import torch
 from msgspec.structs import replace
 
 from appliance.config.errors import StartError
+from appliance.config.layout import active_share
 from appliance.distributed.communicator import Communicator
 from appliance.engine import device as devices
 from appliance.engine.kernel_choice import choose_kernels
 from appliance.engine.memory_plan import plan_memory
 from appliance.engine.step_size import StepMemory, StepSize
 from appliance.kernels import reference
+from appliance.kernels.device_profile import H100
 from appliance.runner import memory
+from appliance.runner.graph_sizes import prefill_graph_sizes
 from tests.support.cards import SHAPES, SMALL_CARDS
 from tests.support.engine import engine_config
 
@@ -43,6 +46,17 @@ def test_a_small_card_keeps_room_for_its_kv_pool(size_for, card):
 def test_a_large_card_keeps_the_largest_step(size_for, shape):
     sizes = size_for(79 * memory.GIB, shape)
     assert (sizes.step.tokens, sizes.step.slots) == (8192, 512)
+
+
+@pytest.mark.parametrize(
+    ("shape", "largest"),
+    [("llama-3.1-8b", 2048), ("qwen3-30b-a3b-fp8", 4096), ("qwen3-0.6b", 8192)],
+)
+def test_prefills_get_graphs_by_the_weights_that_a_token_takes(size_for, shape, largest):
+    sizes = size_for(79 * memory.GIB, shape)
+    spec = engine_config(SHAPES / shape, flags={"skip_tokenizer_init": True}).model.spec
+    active_bytes = sizes.weight_bytes * active_share(spec)
+    assert prefill_graph_sizes(8192, active_bytes, H100.launch_bound_flops)[-1] == largest
 
 
 def test_sizes_that_flags_give_are_kept_on_a_small_card(size_for):
