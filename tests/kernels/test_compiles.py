@@ -125,6 +125,9 @@ def test_every_tuning_compiles_and_fits(compiler, capability):
     missing = never_compiled(reports)
     if capability != 90:
         missing.remove("appliance.kernels.cuda.gemm_tile._wait_for_wgmma")
+    if capability < 89:  # It has no FP8 activations.
+        for name in "_dot_fp8_chunks", "_to_float16_pairs", "_add_pairs":
+            missing.remove(f"appliance.kernels.cuda.quantized.gemv.{name}")
     missing_modules = {name.rpartition(".")[0] for name in missing}
     hopper_only = {"appliance.kernels.cuda.gemm"}
     assert missing_modules == (set() if capability == 90 else hopper_only)
