@@ -8,6 +8,7 @@ import json
 import re
 import subprocess
 import sys
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -22,7 +23,7 @@ from appliance.config.admin import ImportConfig
 from appliance.config.errors import first_line
 from appliance.config.layout import adaptable_modules, packed_size
 from appliance.config.model import EMBEDDING, HEAD, ModelInfo
-from appliance.config.weight_files import list_shards
+from appliance.config.weight_files import decoder_name, list_shards
 
 Array = NDArray[Any]
 WEIGHTS = "adapter_model.safetensors"
@@ -40,6 +41,7 @@ _TENSOR_NAME = re.compile(
     r"(?:base_model\.model\.)?(?P<module>.+?)\."
     r"(?:lora_(?P<side>[AB])\.weight|lora_embedding_(?P<table>[AB])|(?:base_layer\.)?weight)"
 )
+_DECODER_PREFIX = re.compile(r"(?:base_model\.model\.)?([\w.]+?\.)(?:layers|embed\w+)\.")
 
 
 class AdapterSize(NamedTuple):
@@ -53,9 +55,12 @@ def convert(folder: Path, target: Path, limits: ImportConfig, dtype: str) -> Ada
     """Converts the adapter in `folder` to the file `target`. `dtype` is the engine's."""
     config = read_config(folder / CONFIG)
     shapes = adaptable_modules(limits.model.spec)
-    matrices = _by_module(_read_tensors(folder), limits.model)
+    saved = _read_tensors(folder)
+    peft_names = _peft_names(limits.model, saved)
+    our_names = {theirs: ours for ours, theirs in peft_names.items()}
+    matrices = _by_module(saved, our_names, limits.model)
     targets = Targets(config)
-    modules = targets.among(shapes)
+    modules = [our_names[name] for name in targets.among(our_names)]
     if _is_tied(config, limits.model) and EMBEDDING in modules:
         _tie_head(matrices)
         modules = list(dict.fromkeys([*modules, HEAD]))
@@ -72,7 +77,7 @@ def convert(folder: Path, target: Path, limits: ImportConfig, dtype: str) -> Ada
     ranks = {}
     scales = {}
     for module in sorted(modules):
-        rank, scale = targets.rank_and_scale(module)
+        rank, scale = targets.rank_and_scale(peft_names[module])
         ranks[module] = rank
         scales[module] = scale
         inputs, outputs = shapes[module]
@@ -123,9 +128,26 @@ def _unpickle(source: Path, target: Path) -> None:
         raise AdapterError(f"{PICKLE} is cut short, damaged or unsafe ({reason})")
 
 
-def _by_module(tensors: dict[str, Array], model: ModelInfo) -> dict[str, Array]:
+def _peft_names(model: ModelInfo, tensor_names: Iterable[str]) -> dict[str, str]:
+    """Each adaptable module's name in the model that the adapter was trained on.
+
+    The decoder's prefix depends on that model's class, and so is taken from the adapter.
+    """
+    spec = model.decoder
+    if not spec:
+        return {}
+    found = (match[1] for match in map(_DECODER_PREFIX.match, tensor_names) if match)
+    prefix = next((each for each in found if decoder_name(each) == "model."), "model.")
+    return {
+        name: re.sub(r"^model\.", prefix, spec.checkpoint_name(name))
+        for name in adaptable_modules(spec)
+    }
+
+
+def _by_module(
+    tensors: dict[str, Array], our_names: dict[str, str], model: ModelInfo
+) -> dict[str, Array]:
     """The LoRA matrices, renamed to `MODULE.A` and `MODULE.B`."""
-    modules = adaptable_modules(model.spec)
     matrices: dict[str, Array] = {}
     unmatched = []
     for name, tensor in sorted(tensors.items()):
@@ -133,10 +155,10 @@ def _by_module(tensors: dict[str, Array], model: ModelInfo) -> dict[str, Array]:
         if parts is None:
             unmatched.append(name)
             continue
-        module = parts["module"]
+        module = our_names.get(parts["module"])
         side = parts["table"] if module == EMBEDDING else parts["side"]
         is_base_weight = not (parts["side"] or parts["table"])
-        if side and module in modules and f"{module}.{side}" not in matrices:
+        if side and module and f"{module}.{side}" not in matrices:
             matrices[f"{module}.{side}"] = tensor
         elif is_base_weight and module in (EMBEDDING, HEAD):
             _check_base_copy(name, tensor, module, model)
@@ -185,12 +207,14 @@ def _check_range(name: str, tensor: Array, scale: float, dtype: str) -> None:
 def _check_base_copy(name: str, tensor: Array, module: str, model: ModelInfo) -> None:
     """Checks that the base embeddings, which PEFT saves beside their adapter, are unchanged."""
     _check_tensor(name, tensor, (model.spec.vocab_size, model.spec.hidden_size))
+    assert model.decoder
     base_name = f"{EMBEDDING if model.has_tied_embeddings else module}.weight"
     for shard in filter(Path.exists, list_shards(Path(model.folder))):
         with safe_open(shard, framework="np") as file:
-            if base_name not in file.keys():  # noqa: SIM118 (it is not iterable)
+            keys = {model.decoder.our_name(decoder_name(key)): key for key in file.offset_keys()}
+            if base_name not in keys:
                 continue
-            base = file.get_tensor(base_name)
+            base = file.get_tensor(keys[base_name])
         for start in range(0, len(base), 4096):
             saved = tensor[start : start + 4096].astype(np.float32)
             original = base[start : start + 4096].astype(np.float32)

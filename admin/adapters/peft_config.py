@@ -10,7 +10,6 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from appliance.config.model import EMBEDDING, HEAD
 from appliance.web.errors import ApiError
 from appliance.web.patterns import compile_pattern
 
@@ -127,7 +126,7 @@ class Targets:
         config = self._config
         targets = config.target_modules
         if isinstance(targets, str) and targets.lower() == "all-linear":
-            return module not in (EMBEDDING, HEAD)
+            return ".layers." in module
         if not self._matches(targets, module):
             return False
         layers = config.layers_to_transform

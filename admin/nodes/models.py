@@ -92,11 +92,13 @@ class Phase(BaseModel):
 class Memory(BaseModel):
     """The bytes in use on the first replica's first device.
 
-    `gpu_used` and `gpu_total` count other programs too.
+    `state` is a hybrid model's recurrent states. `gpu_used` and `gpu_total` count other programs
+    too.
     """
 
     weights: int
     kv: int
+    state: int
     adapters: int
     graphs: int
     gpu_used: int | None

@@ -115,6 +115,7 @@ class Nodes:
         return Memory(
             weights=info.weight_bytes,
             kv=info.kv_bytes,
+            state=info.state_bytes,
             adapters=info.adapter_bytes,
             graphs=info.graph_bytes,
             gpu_used=gpu.get("memory_used_bytes"),

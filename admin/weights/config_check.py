@@ -45,7 +45,7 @@ class ConfigCheck:
         try:
             process = subprocess.run(
                 python_command("appliance.models.files.compare_specs"),
-                input=msgspec.json.encode([self._model, self._start_values, values]),
+                input=msgspec.msgpack.encode([self._model, self._start_values, values]),
                 env=python_environment(os.environ),
                 capture_output=True,
                 timeout=_TIMEOUT_SECONDS,

@@ -15,6 +15,8 @@ if TYPE_CHECKING:  # `appliance --help` imports this module.
     import aiohttp
 
 _COMPLETION_TOKENS = re.compile(rb'"completion_tokens": ?(\d+)\D')
+_CACHED_TOKENS = re.compile(rb'"cached_tokens": ?(\d+)\D')
+_OUTPUT_IDS = re.compile(rb'"output_ids": ?(\[[^\]]*\])')
 _TEXT_EVENT = re.compile(rb'"(?:content|text)": ?"[^"]')
 # Each is one token in common vocabularies.
 _WORDS = (
@@ -95,19 +97,38 @@ class Timing:
     # One for each later token. Those that arrive together share the wait for them.
     inter_token: list[float]
     longest_wait: float
+    cached_tokens: int  # Of the prompt, or 0 if the server does not say.
+
+
+def output_ids(events: list[bytes], num_tokens: int) -> list[int]:
+    """The tokens in a stream from /generate, whose events each have the new ones, or all so far."""
+    lists = [json.loads(found) for each in events for found in _OUTPUT_IDS.findall(each)]
+    ids: list[int] = max(lists, key=len, default=[])
+    if len(ids) < num_tokens:
+        ids = [token for each in lists for token in each]
+    if len(ids) < num_tokens:
+        raise BenchError("a workload with several turns needs the output_ids of --api generate")
+    return ids[-num_tokens:]
 
 
 async def timed_request(
-    http: "aiohttp.ClientSession", target: Target, body: bytes, new_tokens: int
+    http: "aiohttp.ClientSession",
+    target: Target,
+    body: bytes,
+    new_tokens: int,
+    kept_events: list[bytes] | None = None,
 ) -> Timing:
-    """Sends a request, and times its tokens. It must give exactly `new_tokens` of them."""
+    """Sends a request, and times its tokens. It must give exactly `new_tokens` of them.
+
+    Its events are added to any `kept_events`.
+    """
     started_at = last_token_at = perf_counter()
     first_token = None
     inter_token: list[float] = []
     longest_wait = 0.0
     num_seen = 0
     num_reported = 0
-    pending = b""
+    pending = last_counted = b""
     headers = {"Content-Type": "application/json"}
     async with http.post(target.route, data=body, headers=headers) as reply:
         if not reply.ok:
@@ -117,6 +138,9 @@ async def timed_request(
             events, _, pending = (pending + data).rpartition(b"\n\n")
             if counts := _COMPLETION_TOKENS.findall(events):
                 num_reported = int(counts[-1])
+                last_counted = events
+            if kept_events is not None:
+                kept_events.append(events)
             if target.api is Api.GENERATE:
                 num_new = num_reported - num_seen
             else:  # OpenAI's events carry no count, so each one with text stands for a token.
@@ -135,4 +159,5 @@ async def timed_request(
         raise BenchError(f"asked for {new_tokens} tokens but got {num_reported}")
     if first_token is None:  # No token had any text.
         first_token = perf_counter() - started_at
-    return Timing(first_token, inter_token, longest_wait)
+    cached = _CACHED_TOKENS.findall(last_counted)
+    return Timing(first_token, inter_token, longest_wait, int(cached[-1]) if cached else 0)

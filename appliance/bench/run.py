@@ -14,7 +14,7 @@ from typing import Any, TypedDict
 
 import aiohttp
 
-from appliance.bench.client import Api, BenchError, Target, Timing, timed_request
+from appliance.bench.client import Api, BenchError, Target, Timing, output_ids, timed_request
 from appliance.bench.workloads import Workload
 
 _START_SECONDS = 600
@@ -63,7 +63,8 @@ async def measure(
 def _warm_up(workload: Workload) -> Workload:
     """A short run at the workload's concurrency."""
     concurrency = min(workload.concurrency or workload.requests, workload.requests)
-    return replace(workload, requests=concurrency, output_tokens=min(workload.output_tokens, 16))
+    output_tokens = min(workload.output_tokens, 16)
+    return replace(workload, requests=concurrency, output_tokens=output_tokens, turns=1)
 
 
 @contextlib.contextmanager
@@ -120,22 +121,37 @@ async def _run_once(
 ) -> dict[str, float]:
     prefix = target.random_prompt(workload.shared_prefix)
 
-    def fresh_body(new_tokens: int, index: int = 0) -> bytes:
-        prompt = prefix + target.random_prompt(workload.input_tokens)
+    num_tokens = workload.output_tokens
+
+    def fresh_prompt() -> list[Any]:
+        return prefix + target.random_prompt(workload.input_tokens)
+
+    def body_of(index: int, prompt: list[Any], new_tokens: int = num_tokens) -> bytes:
         return target.body(prompt, new_tokens, workload.adapter(index), workload.schema(index))
 
     if prefix:
-        await timed_request(http, target, fresh_body(1), 1)
-    bodies = [fresh_body(workload.output_tokens, index) for index in range(workload.requests)]
+        await timed_request(http, target, body_of(0, fresh_prompt(), 1), 1)
+    prompts = [fresh_prompt() for _ in range(workload.requests)]
+    first_bodies = [body_of(index, prompt) for index, prompt in enumerate(prompts)]
     concurrency_limit = asyncio.Semaphore(workload.concurrency or workload.requests)
+    timings: list[Timing] = []
 
-    async def send(body: bytes) -> Timing:
+    async def run_session(index: int) -> None:
+        prompt = prompts[index]
+        body = first_bodies[index]
         async with concurrency_limit:
-            return await timed_request(http, target, body, workload.output_tokens)
+            for _ in range(workload.turns - 1):
+                events: list[bytes] = []
+                timings.append(await timed_request(http, target, body, num_tokens, events))
+                prompt += output_ids(events, num_tokens) + target.random_prompt(
+                    workload.turn_tokens
+                )
+                body = body_of(index, prompt)
+            timings.append(await timed_request(http, target, body, num_tokens))
 
     started_at = perf_counter()
     cpu_at_start = process_time()
-    timings = await asyncio.gather(*map(send, bodies))
+    await asyncio.gather(*map(run_session, range(workload.requests)))
     wall_seconds = perf_counter() - started_at
     return _summarize(workload, timings, wall_seconds, process_time() - cpu_at_start)
 
@@ -153,7 +169,10 @@ def _summarize(
     if len(ttfts) >= 20:
         result["ttft_p95_ms"] = 1e3 * quantiles(ttfts, n=20, method="inclusive")[18]
     if workload.output_tokens > 1:
-        result["tokens_per_s"] = workload.requests * workload.output_tokens / wall_seconds
+        result["tokens_per_s"] = len(timings) * workload.output_tokens / wall_seconds
+    if workload.turns > 1:
+        num_cached = sum(timing.cached_tokens for timing in timings)
+        result["cached_percent"] = 100 * num_cached / workload.num_prompt_tokens
     if len(gaps) > 1:
         result["gap_ms"] = 1e3 * median(gaps)
         result["gap_p99_ms"] = 1e3 * quantiles(gaps, n=100, method="inclusive")[98]

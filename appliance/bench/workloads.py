@@ -28,6 +28,16 @@ class Workload:
     adapters: tuple[str, ...] = ()
     zipf: float | None = None  # The Zipf exponent by which adapters are chosen. None: round robin.
     schemas: int = 0  # The number of JSON schemas that constrain the requests, round robin.
+    # Each request begins a session. A later turn adds the last reply and `turn_tokens` more.
+    turns: int = 1
+    turn_tokens: int = 0
+
+    @property
+    def num_prompt_tokens(self) -> int:
+        """Of all turns of all sessions, with those that are cached."""
+        first = self.shared_prefix + self.input_tokens
+        growth = self.output_tokens + self.turn_tokens
+        return self.requests * sum(first + turn * growth for turn in range(self.turns))
 
     def schema(self, request_index: int) -> dict[str, Any] | None:
         """A request's JSON schema, which is too long to finish: a field takes 4 tokens or more."""
@@ -57,6 +67,14 @@ WORKLOADS: Mapping[str, Workload] = MappingProxyType(
         "W5": Workload(requests=256, input_tokens=1024, output_tokens=256, concurrency=64),
         "W9": Workload(
             requests=256, input_tokens=1024, output_tokens=256, concurrency=64, schemas=20
+        ),
+        "W10": Workload(
+            requests=16,
+            input_tokens=6000,
+            output_tokens=200,
+            shared_prefix=10_000,
+            turns=6,
+            turn_tokens=2000,
         ),
         "W13": Workload(requests=32, input_tokens=1024, output_tokens=256, concurrency=8),
     }

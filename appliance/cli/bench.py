@@ -33,6 +33,7 @@ _COLUMNS = (
     ("ttft_p95_ms", "p95 TTFT, ms"),
     ("gap_p99_ms", "p99 ITL, ms"),
     ("gap_max_ms", "max ITL, ms"),
+    ("cached_percent", "cache hits, %"),
     ("client_cpu", "client CPU"),
 )
 
@@ -44,7 +45,7 @@ def bench(
     api: Annotated[Api, typer.Option(help="The route to load.")] = Api.GENERATE,
     model: Annotated[str | None, typer.Option(help="Default: the first that is listed.")] = None,
     only: Annotated[
-        str, typer.Option(help="Standard workloads. W9 needs a tokenizer.")
+        str, typer.Option(help="Standard workloads. W9 needs a tokenizer, and W10 --api generate.")
     ] = "W1,W2,W3,W4,W5",
     requests: Annotated[int | None, typer.Option(min=1, help="Run your own workload.")] = None,
     input_tokens: Annotated[int, typer.Option(min=1, help="With --requests.")] = 128,

@@ -1,51 +1,113 @@
 """Cache groups as data: which layers of a decoder keep which kind of state."""
 
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from appliance.config.errors import StartError
 from appliance.config.model import AttentionSpec, DecoderSpec
-from appliance.protocol.plan import PAGE_SIZE
+from appliance.config.recurrent import RecurrentSpec
+from appliance.protocol.plan import PAGE_SIZE, cdiv
+
+MAX_SNAPSHOT_LAG = 64  # A prompt or a reply has a snapshot among its last so many tokens.
+_STATE_ITEM_BYTES = 4  # Recurrent state is float32, since its errors add up.
+_STATE_ALIGNMENT = 16  # In items.
+
+
+class StateLimits(Struct, frozen=True, kw_only=True):
+    """The memory for recurrent state, as the flags ask for it."""
+
+    memory_ratio: float = 0.9  # To the memory of the KV cache.
+    max_states: int | None = None  # Of running sequences and snapshots. It replaces the ratio.
 
 
 @dataclass(frozen=True, kw_only=True)
-class CacheGroupSpec:
-    """Layers whose KV has one shape and one lifetime, and which so share a page table."""
+class CacheGroupSpec(ABC):
+    """Layers whose state has one shape and one lifetime, and which so share a page table."""
 
     name: ClassVar[str]  # Of its kind, in reports of the engine's load.
-    attention: AttentionSpec
     layers: tuple[int, ...]  # Among all of the model's.
 
     def layers_in(self, stage_layers: range) -> list[int]:
         """Returns the group's layers that lie in one pipeline stage."""
         return [layer for layer in self.layers if layer in stage_layers]
 
+    @abstractmethod
     def page_bytes(self, stage_layers: range, itemsize: int) -> int:
         """Returns the size of one page, over the group's layers in one pipeline stage."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class AttentionGroupSpec(CacheGroupSpec):
+    """Layers whose pages hold KV."""
+
+    attention: AttentionSpec
+
+    def page_bytes(self, stage_layers: range, itemsize: int) -> int:
         attention = self.attention
         token_values = attention.kv_parts * attention.num_kv_heads * attention.head_dim
         return len(self.layers_in(stage_layers)) * PAGE_SIZE * token_values * itemsize
 
 
 @dataclass(frozen=True, kw_only=True)
-class FullAttentionSpec(CacheGroupSpec):
+class FullAttentionSpec(AttentionGroupSpec):
     """Layers that attend to all earlier tokens."""
 
     name = "full_attention"
 
 
 @dataclass(frozen=True, kw_only=True)
-class SlidingWindowSpec(CacheGroupSpec):
+class SlidingWindowSpec(AttentionGroupSpec):
     """Layers that attend to the last `window` tokens."""
 
     name = "sliding_window"
     full_tokens_ratio: float | None = None  # Of its pool to the full-attention pool, if given.
+    # A sequence holds so many tokens more than its window, for a next turn that begins earlier.
+    rewind_tokens: int = PAGE_SIZE
 
     @property
     def window(self) -> int:
         return self.attention.window
+
+
+@dataclass(frozen=True, kw_only=True)
+class RecurrentStateSpec(CacheGroupSpec):
+    """Recurrent layers. A page is a snapshot of their state, as it was after a page of tokens.
+
+    Beside the pool, each slot has a state of the same size, which its sequence advances.
+    """
+
+    name = "recurrent_state"
+    mixer: RecurrentSpec
+    max_drafts: int = 0  # Of one sequence in one step.
+    limits: StateLimits
+
+    @property
+    def shapes(self) -> list[tuple[int, ...]]:
+        """The tensors of one state in one layer, in the order of `LayerState`'s fields."""
+        mixer = self.mixer
+        shapes: list[tuple[int, ...]] = [
+            (mixer.conv_width - 1 + self.max_drafts, mixer.conv_channels)
+        ]
+        if scan := mixer.scan:
+            shapes.append((scan.num_heads, scan.value_dim, scan.key_dim))
+            if self.max_drafts:  # One step reads the last one's drafts while it writes its own.
+                shapes.append((2 * self.max_drafts + 1, scan.input_size + 2 * scan.num_heads))
+        return shapes
+
+    @property
+    def aligned_sizes(self) -> list[int]:
+        """The items that each of those takes."""
+        sizes = map(math.prod, self.shapes)
+        return [cdiv(size, _STATE_ALIGNMENT) * _STATE_ALIGNMENT for size in sizes]
+
+    def page_bytes(self, stage_layers: range, itemsize: int) -> int:
+        return len(self.layers_in(stage_layers)) * sum(self.aligned_sizes) * _STATE_ITEM_BYTES
 
 
 class CachePool(NamedTuple):
@@ -60,15 +122,34 @@ class CachePool(NamedTuple):
         return range(first, first + self.num_pages)
 
 
-def cache_groups(
+def state_pool(pools: Sequence[CachePool]) -> CachePool | None:
+    """A hybrid model's pool of snapshots, which is the last of its pools."""
+    return pools[-1] if pools and isinstance(pools[-1].spec, RecurrentStateSpec) else None
+
+
+def state_group(
+    spec: DecoderSpec, max_drafts: int, limits: StateLimits
+) -> RecurrentStateSpec | None:
+    """A hybrid model's group of recurrent layers. It follows the groups of attention."""
+    if not spec.recurrent:
+        return None
+    return RecurrentStateSpec(
+        layers=tuple(spec.recurrent_layers),
+        mixer=spec.recurrent,
+        max_drafts=max_drafts,
+        limits=limits,
+    )
+
+
+def attention_groups(
     spec: DecoderSpec, swa_full_tokens_ratio: float | None = None
-) -> list[CacheGroupSpec]:
-    """A decoder's groups. The first is full attention, even if no layer has that.
+) -> list[AttentionGroupSpec]:
+    """A decoder's groups that hold KV. The first is full attention, even if no layer has that.
 
     The prefix cache, a draft model's KV and the routed experts all go by that group's pages.
     """
-    full: list[CacheGroupSpec] = []
-    others: list[CacheGroupSpec] = []
+    full: list[AttentionGroupSpec] = []
+    others: list[AttentionGroupSpec] = []
     for attention, layers in spec.attention_groups.items():
         if attention.window:
             others.append(
@@ -76,6 +157,7 @@ def cache_groups(
                     attention=attention,
                     layers=tuple(layers),
                     full_tokens_ratio=swa_full_tokens_ratio,
+                    rewind_tokens=MAX_SNAPSHOT_LAG if spec.recurrent else PAGE_SIZE,
                 )
             )
         else:

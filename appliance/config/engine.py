@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from msgspec import Struct
 
-from appliance.config.cache_groups import CachePool
+from appliance.config.cache_groups import CachePool, StateLimits
 from appliance.config.kv_sharing import EventsConfig, KVTransferConfig, OffloadConfig
 from appliance.config.model import DraftModel, ModelInfo, PoolingMode
 from appliance.config.parallel import BalanceConfig, ParallelConfig, RendezvousConfig
@@ -62,6 +62,7 @@ class RunnerConfig:
     adapter_space: int
     max_lora_rank: int
     host_pages: int = 0  # For KV offloading.
+    host_pages_per_snapshot: int = 0  # So many of them hold a snapshot of recurrent state.
     pooling: PoolingMode | None = None
     records_routed_experts: bool = False
     counts_expert_loads: bool = False
@@ -119,6 +120,7 @@ class EngineConfig(Struct, frozen=True):
     memory_fraction: float | None = None
     max_total_tokens: int | None = None
     swa_full_tokens_ratio: float | None = None
+    state_limits: StateLimits = StateLimits()
     slots: int | None = None  # The most sequences that run.
     step_tokens: int | None = None  # The most prefill tokens in a step.
     pace: int | None = None

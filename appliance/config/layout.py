@@ -5,10 +5,10 @@ LoRA adapters against them, and has no torch. A layer declares its other paramet
 """
 
 from collections.abc import Iterator
-from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from appliance.config.linear import LinearModule, LinearSpec, column_parallel, row_parallel
 from appliance.config.model import (
     EMBEDDING,
     HEAD,
@@ -16,13 +16,15 @@ from appliance.config.model import (
     DecoderSpec,
     EncoderSpec,
     LayerSpec,
+    MixerSpec,
     MlpSpec,
     ModelSpec,
     MoESpec,
 )
 from appliance.config.parallel import ParallelConfig
 from appliance.config.quantization import ANY_EXPERT
-from appliance.config.sharding import RankGroup, Section, Sharding, split
+from appliance.config.recurrent_layout import local_recurrent, recurrent_linears
+from appliance.config.sharding import RankGroup, Section
 from appliance.protocol.plan import cdiv
 
 LAYERS = "model.layers"
@@ -31,58 +33,21 @@ MLP = "mlp"
 _ADAPTER_ALIGNMENT = 16
 
 
-class LinearModule(NamedTuple):
-    """One linear module of a checkpoint, whose weight is [output_size, input_size]."""
-
-    name: str
-    input_size: int
-    output_size: int
-    sharding: Sharding | None = None
-    expert: int | None = None  # The routed expert that it belongs to.
-
-    @property
-    def shape(self) -> tuple[int, int]:
-        return self.output_size, self.input_size
-
-    @property
-    def output_sharding(self) -> Sharding | None:
-        """The sharding, if the module is column-parallel."""
-        return self.sharding if self.sharding and self.sharding.dim == 0 else None
-
-    @property
-    def input_sharding(self) -> Sharding | None:
-        """The sharding, if the module is row-parallel."""
-        return self.sharding if self.sharding and self.sharding.dim == 1 else None
-
-
-class LinearSpec(NamedTuple):
-    """Linear modules with the same input, which run as one GEMM."""
-
-    modules: tuple[LinearModule, ...]
-    bias: bool = False
-
-
-def column_parallel(
-    name: str, group: RankGroup, input_size: int, *outputs: Section
-) -> LinearModule:
-    """Declares a module of which each rank computes a part of the outputs."""
-    output_size = sum(section.size for section in outputs)
-    return LinearModule(name, input_size, output_size, Sharding(group, 0, outputs))
-
-
-def row_parallel(name: str, group: RankGroup, input_size: int, output_size: int) -> LinearModule:
-    """Declares a module of which each rank takes a part of the inputs. An all-reduce follows."""
-    return LinearModule(name, input_size, output_size, split(group, input_size, dim=1))
-
-
 def qkv_proj(spec: AttentionSpec, input_size: int) -> LinearSpec:
-    q = Section(spec.num_heads * spec.head_dim, spec.num_heads)
+    q_head_size = 2 * spec.head_dim if spec.output_gate == "element" else spec.head_dim
+    q = Section(spec.num_heads * q_head_size, spec.num_heads)
     kv = Section(spec.num_kv_heads * spec.head_dim, spec.num_kv_heads)
     outputs = {"q_proj": [q], "k_proj": [kv], "v_proj": [kv]}
     if spec.has_fused_qkv:
         outputs = {"qkv_proj": [q, kv, kv]}
     modules = [column_parallel(name, "attention", input_size, *outputs[name]) for name in outputs]
     return LinearSpec(tuple(modules), spec.qkv_bias)
+
+
+def head_gate_proj(spec: AttentionSpec, input_size: int) -> LinearSpec:
+    """Declares the GEMM that gives each head's output gate."""
+    heads = Section(spec.num_heads)
+    return LinearSpec((column_parallel("g_proj", "attention", input_size, heads),))
 
 
 def o_proj(spec: AttentionSpec, hidden_size: int) -> LinearSpec:
@@ -128,6 +93,8 @@ def gate_up_proj(spec: MlpSpec, hidden_size: int, group: RankGroup = "mlp") -> L
     outputs = {"gate_proj": [half], "up_proj": [half]}
     if spec.has_fused_gate_up:
         outputs = {"gate_up_proj": [half, half]}
+    elif not spec.activation.is_gated:
+        outputs = {"up_proj": [half]}
     modules = [column_parallel(name, group, hidden_size, *outputs[name]) for name in outputs]
     return LinearSpec(tuple(modules), spec.bias)
 
@@ -139,8 +106,16 @@ def down_proj(spec: MlpSpec, hidden_size: int, group: RankGroup = "mlp") -> Line
 
 def expert_linears(spec: MoESpec, hidden_size: int) -> tuple[LinearSpec, LinearSpec]:
     """Declares one routed expert's two GEMMs: gate and up, and then down."""
-    mlp = MlpSpec(spec.intermediate_size, spec.bias)
-    return gate_up_proj(mlp, hidden_size, "expert"), down_proj(mlp, hidden_size, "expert")
+    mlp = MlpSpec(spec.intermediate_size, spec.bias, spec.activation)
+    size = spec.latent_size or hidden_size
+    return gate_up_proj(mlp, size, "expert"), down_proj(mlp, size, "expert")
+
+
+def latent_linears(spec: MoESpec, hidden_size: int) -> tuple[LinearSpec, LinearSpec]:
+    """Declares the GEMMs to the routed experts' latent, and back. Every rank has all of both."""
+    to_latent = LinearModule("fc1_latent_proj", hidden_size, spec.latent_size)
+    from_latent = LinearModule("fc2_latent_proj", spec.latent_size, hidden_size)
+    return LinearSpec((to_latent,)), LinearSpec((from_latent,))
 
 
 def layer_modules(spec: DecoderSpec, index: int) -> dict[str, LinearModule]:
@@ -161,8 +136,8 @@ def layer_gemms(layer: LayerSpec, index: int, hidden_size: int) -> list[list[Lin
     One expert, whose number is `ANY_EXPERT`, stands for all routed experts.
     """
     linears = list(_linears(layer, hidden_size))
-    if layer.mixer.mla:
-        linears.append((ATTENTION, LinearSpec((mla_kv_b_proj(layer.mixer),))))
+    if layer.attention and layer.attention.mla:
+        linears.append((ATTENTION, LinearSpec((mla_kv_b_proj(layer.attention),))))
     if isinstance(layer.mlp, MoESpec):
         for linear in expert_linears(layer.mlp, hidden_size):
             linears.append((f"{MLP}.experts.{ANY_EXPERT}", linear))
@@ -177,24 +152,37 @@ def layer_gemms(layer: LayerSpec, index: int, hidden_size: int) -> list[list[Lin
 
 def _linears(layer: LayerSpec, hidden_size: int) -> Iterator[tuple[str, LinearSpec]]:
     """Yields each GEMM with the name of the sublayer that has it."""
-    attention = layer.mixer
-    if attention.mla:
-        if attention.mla.q_lora_rank:
-            yield ATTENTION, mla_q_b_proj(attention)
-        yield ATTENTION, mla_input_proj(attention, hidden_size)
-    else:
-        yield ATTENTION, qkv_proj(attention, hidden_size)
-    yield ATTENTION, o_proj(attention, hidden_size)
+    if layer.attention:
+        for linear in _attention_linears(layer.attention, hidden_size):
+            yield ATTENTION, linear
+    if layer.recurrent:
+        for linear in recurrent_linears(layer.recurrent, hidden_size):
+            yield layer.recurrent.module_name, linear
 
     if isinstance(layer.mlp, MoESpec):
         prefix = f"{MLP}.{layer.mlp.shared_expert_name}"
         mlp = layer.mlp.shared_expert
+        if layer.mlp.latent_size:
+            for linear in latent_linears(layer.mlp, hidden_size):
+                yield MLP, linear
     else:
         prefix = MLP
         mlp = layer.mlp
     if mlp:
         yield prefix, gate_up_proj(mlp, hidden_size)
         yield prefix, down_proj(mlp, hidden_size)
+
+
+def _attention_linears(attention: AttentionSpec, hidden_size: int) -> Iterator[LinearSpec]:
+    if attention.mla:
+        if attention.mla.q_lora_rank:
+            yield mla_q_b_proj(attention)
+        yield mla_input_proj(attention, hidden_size)
+    else:
+        yield qkv_proj(attention, hidden_size)
+    if attention.output_gate == "head":
+        yield head_gate_proj(attention, hidden_size)
+    yield o_proj(attention, hidden_size)
 
 
 def adaptable_modules(spec: ModelSpec) -> dict[str, tuple[int, int]]:
@@ -228,8 +216,8 @@ def num_dense_weights(spec: ModelSpec) -> int:
     total = 0
     for index, layer in enumerate(spec.layers):
         modules = list(layer_modules(spec, index).values())
-        if layer.mixer.mla:
-            modules.append(mla_kv_b_proj(layer.mixer))
+        if layer.attention and layer.attention.mla:
+            modules.append(mla_kv_b_proj(layer.attention))
         total += sum(module.input_size * module.output_size for module in modules)
     return total
 
@@ -238,7 +226,8 @@ def num_expert_weights(spec: ModelSpec) -> int:
     """Returns the elements of the matrices of all routed experts, in all layers."""
     if isinstance(spec, EncoderSpec) or not spec.moe:
         return 0
-    per_expert = 3 * spec.hidden_size * spec.moe.intermediate_size
+    gate_up, down = expert_linears(spec.moe, spec.hidden_size)
+    per_expert = sum(each.input_size * each.output_size for each in gate_up.modules + down.modules)
     return len(spec.moe_layers) * spec.moe.num_experts * per_expert
 
 
@@ -257,8 +246,8 @@ def local_spec(spec: DecoderSpec, parallel: ParallelConfig) -> DecoderSpec:
     layers = tuple(
         replace(
             layer,
-            mixer=local_attention(layer.mixer, parallel),
-            mlp=_local_mlp(layer.mlp, parallel),
+            mixer=layer.mixer and _local_mixer(layer.mixer, parallel),
+            mlp=layer.mlp and _local_mlp(layer.mlp, parallel),
         )
         for layer in spec.layers
     )
@@ -273,6 +262,12 @@ def local_attention(spec: AttentionSpec, parallel: ParallelConfig) -> AttentionS
         num_heads=spec.num_heads // num_ranks,
         num_kv_heads=max(spec.num_kv_heads // num_ranks, 1),
     )
+
+
+def _local_mixer(spec: MixerSpec, parallel: ParallelConfig) -> MixerSpec:
+    if isinstance(spec, AttentionSpec):
+        return local_attention(spec, parallel)
+    return local_recurrent(spec, parallel)
 
 
 def _local_mlp(spec: MlpSpec | MoESpec, parallel: ParallelConfig) -> MlpSpec | MoESpec:

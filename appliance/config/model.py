@@ -1,6 +1,6 @@
 """A model as data: the spec of its layers, and what its files say about serving it."""
 
-from collections.abc import Container
+from collections.abc import Container, Iterable
 from typing import Any, Literal, Self
 
 from msgspec import Struct
@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from appliance.config.media import MediaSpec
 from appliance.config.quantization import QuantSpec
+from appliance.config.recurrent import RecurrentSpec
 
 EMBEDDING = "model.embed_tokens"
 HEAD = "lm_head"
@@ -32,6 +33,7 @@ class RopeSpec(Struct, frozen=True, kw_only=True):
     is_interleaved: bool = False  # Neighbours are rotated together, and not the two halves.
     # M-RoPE: how many frequencies follow a media item's time, its rows and its columns.
     mrope_sections: tuple[int, ...] = ()
+    num_still_pairs: int = 0  # Proportional RoPE leaves so many of the slowest pairs unrotated.
 
 
 class MLASpec(Struct, frozen=True):
@@ -50,8 +52,12 @@ class MLASpec(Struct, frozen=True):
 # norm of its own for each head. "full_rms" is an RMS norm over all heads together.
 QKNorm = Literal["none", "head_rms", "head_layer", "full_rms"]
 
+# A sigmoid that multiplies attention's output. With "element", `q_proj` gives each head's gates
+# after its query. With "head", `g_proj` gives one for each head.
+OutputGate = Literal["none", "element", "head"]
 
-class AttentionSpec(Struct, frozen=True):
+
+class AttentionSpec(Struct, frozen=True, tag="attention"):
     """One layer's causal attention."""
 
     num_heads: int
@@ -67,6 +73,7 @@ class AttentionSpec(Struct, frozen=True):
     softcap: float = 0.0  # Squashes the scores into this bound.
     has_sinks: bool = False  # Each head has a score that stands for no token.
     mla: MLASpec | None = None
+    output_gate: OutputGate = "none"
 
     @property
     def value_dim(self) -> int:
@@ -80,18 +87,23 @@ class AttentionSpec(Struct, frozen=True):
 
 
 class Activation(Struct, frozen=True):
-    """The activation of a gated MLP.
+    """The activation of an MLP.
 
     GELU is its tanh form. `clamped` is gpt-oss's, the only one that has a slope and a limit.
+    `relu2` is the squared ReLU, the only one that has no gate.
     """
 
-    kind: Literal["silu", "gelu", "clamped"] = "silu"
+    kind: Literal["silu", "gelu", "clamped", "relu2"] = "silu"
     slope: float = 1.0
     limit: float = 0.0
 
+    @property
+    def is_gated(self) -> bool:
+        return self.kind != "relu2"
+
 
 class MlpSpec(Struct, frozen=True, tag="mlp"):
-    """A gated MLP."""
+    """An MLP, which has a gate if its activation does."""
 
     intermediate_size: int
     bias: bool = False
@@ -100,7 +112,7 @@ class MlpSpec(Struct, frozen=True, tag="mlp"):
 
 
 class MoESpec(Struct, frozen=True, tag="moe"):
-    """A mixture of experts (MoE), each of which is a gated MLP."""
+    """A mixture of experts (MoE), each of which is an MLP."""
 
     num_experts: int
     top_k: int  # Experts for each token.
@@ -117,19 +129,29 @@ class MoESpec(Struct, frozen=True, tag="moe"):
     shared_expert: MlpSpec | None = None  # Takes every token.
     shared_expert_name: str = "shared_experts"
     has_shared_gate: bool = False
+    latent_size: int = 0  # If given, the routed experts work on a projection to this size.
 
 
 # "pre" has a norm before each sublayer, "post" one after it, and "sandwich" both. "parallel" has
-# one norm, whose output goes to both sublayers.
-NormPlacement = Literal["pre", "post", "sandwich", "parallel"]
+# one norm, whose output goes to both sublayers. "single" has a norm and only one sublayer.
+NormPlacement = Literal["pre", "post", "sandwich", "parallel", "single"]
+MixerSpec = AttentionSpec | RecurrentSpec
 
 
 class LayerSpec(Struct, frozen=True, kw_only=True):
     """A decoder layer: a mixer, which moves information between tokens, and then an MLP."""
 
-    mixer: AttentionSpec
-    mlp: MlpSpec | MoESpec
+    mixer: MixerSpec | None
+    mlp: MlpSpec | MoESpec | None
     norm_placement: NormPlacement = "pre"
+
+    @property
+    def attention(self) -> AttentionSpec | None:
+        return self.mixer if isinstance(self.mixer, AttentionSpec) else None
+
+    @property
+    def recurrent(self) -> RecurrentSpec | None:
+        return None if isinstance(self.mixer, AttentionSpec) else self.mixer
 
 
 class Scales(Struct, frozen=True, kw_only=True):
@@ -147,7 +169,7 @@ class EagleSpec(Struct, frozen=True, kw_only=True):
 
     aux_layers: tuple[int, ...]  # The target model's layers whose inputs the head reads.
     vocab_size: int  # The tokens that the head can draft.
-    is_mtp: bool = False  # DeepSeek's multi-token prediction, which reads the final hidden states.
+    is_mtp: bool = False  # Multi-token prediction, which reads the final hidden states.
 
 
 class DecoderSpec(Struct, frozen=True, kw_only=True, tag="decoder"):
@@ -164,7 +186,10 @@ class DecoderSpec(Struct, frozen=True, kw_only=True, tag="decoder"):
     # The LM head is loaded even if the model only embeds. Stored weight versions of the families
     # that once ran on the Transformers backend include it.
     always_loads_lm_head: bool = False
-    num_mtp_layers: int = 0  # In a checkpoint, these follow the last layer.
+    num_mtp_layers: int = 0  # By our names, these follow the last layer.
+    mtp_layer: LayerSpec | None = None  # The first of them, which is the only one that runs.
+    # Parts of names, each as the checkpoint has it and as we do. The first that is found applies.
+    renames: tuple[tuple[str, str], ...] = ()
     ignored_prefixes: tuple[str, ...] = ()  # The checkpoint's tensors with such names are skipped.
     num_labels: int = 0  # The outputs of a classifier head.
     eagle: EagleSpec | None = None
@@ -176,6 +201,21 @@ class DecoderSpec(Struct, frozen=True, kw_only=True, tag="decoder"):
         return len(self.layers)
 
     @property
+    def attentions(self) -> dict[int, AttentionSpec]:
+        """The attention of each layer that has any."""
+        layers = enumerate(self.layers)
+        return {index: layer.attention for index, layer in layers if layer.attention}
+
+    @property
+    def recurrent(self) -> RecurrentSpec | None:
+        """A hybrid model's recurrent mixer, which is the same in all layers that have one."""
+        return next((layer.recurrent for layer in self.layers if layer.recurrent), None)
+
+    @property
+    def recurrent_layers(self) -> list[int]:
+        return [index for index, layer in enumerate(self.layers) if layer.recurrent]
+
+    @property
     def attention_groups(self) -> dict[AttentionSpec, list[int]]:
         """Each distinct attention, with the layers that have it.
 
@@ -183,19 +223,19 @@ class DecoderSpec(Struct, frozen=True, kw_only=True, tag="decoder"):
         share a KV pool and an attention kernel.
         """
         groups: dict[AttentionSpec, list[int]] = {}
-        for index, layer in enumerate(self.layers):
-            groups.setdefault(replace(layer.mixer, rope=None), []).append(index)
+        for index, attention in self.attentions.items():
+            groups.setdefault(replace(attention, rope=None), []).append(index)
         return groups
 
     @property
     def window(self) -> int:
         """The longest sliding window of any layer, or 0 if none has one."""
-        return max(layer.mixer.window for layer in self.layers)
+        return max(attention.window for attention in self.attentions.values())
 
     @property
     def ropes(self) -> list[RopeSpec]:
         """The distinct RoPEs of the layers."""
-        return list(dict.fromkeys(layer.mixer.rope for layer in self.layers if layer.mixer.rope))
+        return list(dict.fromkeys(each.rope for each in self.attentions.values() if each.rope))
 
     @property
     def mrope(self) -> RopeSpec | None:
@@ -211,6 +251,14 @@ class DecoderSpec(Struct, frozen=True, kw_only=True, tag="decoder"):
     def moe_layers(self) -> list[int]:
         return [index for index, layer in enumerate(self.layers) if isinstance(layer.mlp, MoESpec)]
 
+    def our_name(self, name: str) -> str:
+        """Returns our name for a tensor or a module of the checkpoint."""
+        return _rename(name, self.renames)
+
+    def checkpoint_name(self, name: str) -> str:
+        """Returns the checkpoint's name for one of our tensors or modules."""
+        return _rename(name, ((ours, theirs) for theirs, ours in self.renames))
+
     def with_layers(self, only: Container[int] | None = None, **changes: Any) -> Self:
         """Returns a copy with these fields changed in all layers, or in those of `only`."""
         layers = tuple(
@@ -222,15 +270,25 @@ class DecoderSpec(Struct, frozen=True, kw_only=True, tag="decoder"):
     def with_attention(self, only: Container[int] | None = None, **changes: Any) -> Self:
         """Returns a copy with the attention changed in all layers, or in those of `only`."""
         layers = list(self.layers)
-        for index, layer in enumerate(layers):
+        for index, attention in self.attentions.items():
             if only is None or index in only:
-                layers[index] = replace(layer, mixer=replace(layer.mixer, **changes))
+                layers[index] = replace(layers[index], mixer=replace(attention, **changes))
         return replace(self, layers=tuple(layers))
 
     def with_mlp(self, **changes: Any) -> Self:
         """Returns a copy with these fields changed in each layer's MLP or MoE."""
-        layers = tuple(replace(layer, mlp=replace(layer.mlp, **changes)) for layer in self.layers)
+        layers = tuple(
+            replace(layer, mlp=layer.mlp and replace(layer.mlp, **changes)) for layer in self.layers
+        )
         return replace(self, layers=layers)
+
+
+def _rename(name: str, pairs: Iterable[tuple[str, str]]) -> str:
+    dotted = f"{name}."  # A part may end with the dot that follows a module's name.
+    for old, new in pairs:
+        if old in dotted:
+            return dotted.replace(old, new, 1).removesuffix(".")
+    return name
 
 
 class EncoderSpec(Struct, frozen=True, kw_only=True, tag="encoder"):

@@ -1,7 +1,8 @@
 """Checks that a model can be sharded as the parallel sizes ask, before any weight is loaded."""
 
 from appliance.config.errors import StartError
-from appliance.config.layout import LinearModule, layer_gemms
+from appliance.config.layout import layer_gemms
+from appliance.config.linear import LinearModule
 from appliance.config.model import (
     AttentionSpec,
     DecoderSpec,
@@ -11,6 +12,7 @@ from appliance.config.model import (
 )
 from appliance.config.parallel import ParallelConfig
 from appliance.config.quantization import WeightFormat
+from appliance.config.recurrent import Mamba2Spec, RecurrentSpec
 from appliance.config.settings import Settings
 from appliance.config.sharding import rank_in
 
@@ -22,6 +24,8 @@ def check_model(spec: ModelSpec, parallel: ParallelConfig, settings: Settings) -
         raise StartError("this model has no experts")
     if isinstance(spec, EncoderSpec) and settings.offloads_kv:
         raise StartError("an encoder has no KV cache to offload or transfer")
+    if isinstance(spec, DecoderSpec) and spec.recurrent:
+        _check_hybrid(parallel, settings)
     if isinstance(spec, DecoderSpec) and not spec.uses_transformers_backend:
         _check_sharding(spec, parallel)
     elif parallel.world_size > 1:
@@ -30,11 +34,23 @@ def check_model(spec: ModelSpec, parallel: ParallelConfig, settings: Settings) -
         )
 
 
+def _check_hybrid(parallel: ParallelConfig, settings: Settings) -> None:
+    unsupported = {
+        "DP attention": parallel.attn_dp_size > 1,
+        "--disaggregation-mode": settings.disaggregation_mode in ("prefill", "decode"),
+    }
+    for feature, is_used in unsupported.items():
+        if is_used:
+            raise StartError(f"{feature} does not work with recurrent layers: leave it out")
+
+
 def _check_sharding(spec: DecoderSpec, parallel: ParallelConfig) -> None:
     if parallel.pp_size > spec.num_layers:
         raise StartError(f"--pp-size {parallel.pp_size} is more than the {spec.num_layers} layers")
     for attention in spec.attention_groups:
         _check_heads(attention, parallel.attn_tp.size)
+    if spec.recurrent:
+        _check_recurrent(spec.recurrent, parallel.attn_tp.size)
     if spec.moe:
         _check_experts(spec.moe, parallel)
     for index, layer in enumerate(spec.layers):
@@ -50,6 +66,18 @@ def _check_heads(attention: AttentionSpec, num_shards: int) -> None:
         raise StartError(f"{num_shards} ranks do not divide the {heads} heads")
     if kv_heads % num_shards and num_shards % kv_heads:
         raise StartError(f"{num_shards} ranks neither divide nor repeat the {kv_heads} KV heads")
+
+
+def _check_recurrent(spec: RecurrentSpec, num_shards: int) -> None:
+    if not spec.scan:
+        return
+    heads = spec.scan.num_heads
+    key_heads = spec.scan.num_key_heads
+    if heads % num_shards:
+        raise StartError(f"{num_shards} ranks do not divide the {heads} recurrent heads")
+    may_repeat = isinstance(spec, Mamba2Spec) and num_shards % key_heads == 0
+    if key_heads % num_shards and not may_repeat:
+        raise StartError(f"{num_shards} ranks do not divide the {key_heads} recurrent key heads")
 
 
 def _check_experts(experts: MoESpec, parallel: ParallelConfig) -> None:

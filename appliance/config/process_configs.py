@@ -8,6 +8,7 @@ import time
 from msgspec.structs import replace
 
 from appliance.config.admin import AdminConfig, ImportConfig, LocalKey
+from appliance.config.cache_groups import StateLimits
 from appliance.config.engine import (
     AdapterConfig,
     EngineConfig,
@@ -66,6 +67,9 @@ def engine_config(
         ),
         speculation=speculation if settings.speculative_algorithm else None,
         swa_full_tokens_ratio=settings.swa_full_tokens_ratio,
+        state_limits=StateLimits(
+            memory_ratio=settings.mamba_full_memory_ratio, max_states=settings.max_mamba_cache_size
+        ),
         records_routed_experts=settings.enable_return_routed_experts,
         balance=_balance_config(settings),
         offload=_offload_config(settings),

@@ -87,6 +87,11 @@ SGLANG_FLAGS: Mapping[str, SglangFlag] = MappingProxyType(
     )
     | _flags(Accepted("constraints always use xgrammar"), one_value="grammar_backend")
     | _flags(Refused("FP8 KV has no scales"), one_value="quantization_param_path")
+    | _flags(Refused("recurrent state is float32", ("float32",)), one_value="mamba_ssm_dtype")
+    | _flags(
+        Accepted("snapshots of recurrent state are taken where a conversation can go on"),
+        one_value="mamba_scheduler_strategy mamba_track_interval",
+    )
     | _flags(Refused("weights stay on the device", ("0", *_OFF)), one_value="cpu_offload_gb")
     | _flags(
         Refused("a higher priority goes first", _OFF), switches="schedule_low_priority_values_first"

@@ -1,12 +1,23 @@
-"""The names of a checkpoint's safetensors files, as its config and its index give them."""
+"""The names of a checkpoint's safetensors files, and of the tensors in them."""
 
+import re
 from pathlib import Path, PurePosixPath
 
 from appliance.config.errors import StartError
 from appliance.config.files import read_json, read_optional_json
+from appliance.config.model import HEAD
 
 PICKLE = "pytorch_model.bin"
 USUAL_ENTRIES = ("model.safetensors", "model.safetensors.index.json")
+_DECODER_PREFIX = re.compile(r"^(model\.)?(language_model\.(model\.)*|text_model\.|backbone\.)")
+_DECODER_PARTS = ("layers.", "embed_tokens.", "embeddings.", "norm.", "norm_f.", "embedding_norm.")
+
+
+def decoder_name(name: str) -> str:
+    """Returns a tensor's name as a checkpoint of only the decoder and its head would have it."""
+    name = _DECODER_PREFIX.sub("model.", name).replace(f"model.{HEAD}", HEAD)
+    is_headless = name.startswith(_DECODER_PARTS)
+    return f"model.{name}" if is_headless else name
 
 
 def is_inside(name: object) -> bool:

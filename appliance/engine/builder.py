@@ -10,6 +10,7 @@ from functools import partial
 import msgspec
 import torch
 
+from appliance.config.cache_groups import AttentionGroupSpec
 from appliance.config.engine import DraftingConfig, EngineConfig, SchedulerConfig
 from appliance.config.errors import StartError, first_line
 from appliance.config.telemetry import TelemetryConfig
@@ -269,8 +270,9 @@ def _engine_info(rank: LoadedRank, graph_bytes: int) -> EngineInfo:
     parallel = rank.config.parallel
     group_tokens: dict[str, int] = {}
     for pool in sizes.pools[1:]:
-        num_tokens = parallel.attn_dp_size * pool.num_pages * PAGE_SIZE
-        group_tokens[pool.spec.name] = group_tokens.get(pool.spec.name, 0) + num_tokens
+        if isinstance(pool.spec, AttentionGroupSpec):
+            num_tokens = parallel.attn_dp_size * pool.num_pages * PAGE_SIZE
+            group_tokens[pool.spec.name] = group_tokens.get(pool.spec.name, 0) + num_tokens
     gpu_uuid = None
     if rank.on_gpu:
         gpu_uuid = f"GPU-{torch.cuda.get_device_properties(plan.device).uuid}"
@@ -283,6 +285,8 @@ def _engine_info(rank: LoadedRank, graph_bytes: int) -> EngineInfo:
         chunked_prefill_size=plan.step.tokens,
         weight_bytes=plan.weight_bytes,
         kv_bytes=plan.kv_bytes,
+        state_bytes=plan.state_bytes,
+        max_snapshots=plan.max_snapshots,
         graph_bytes=graph_bytes,
         free_bytes=memory.free_and_total(plan.device)[0] if rank.on_gpu else 0,
         gpu_uuid=gpu_uuid,

@@ -10,6 +10,7 @@ import msgspec
 import torch
 
 from appliance import __version__
+from appliance.config.cache_groups import RecurrentStateSpec
 from appliance.config.engine import EngineConfig
 from appliance.config.errors import StartError
 from appliance.engine.memory_plan import MemoryPlan
@@ -46,6 +47,11 @@ def kv_format(config: EngineConfig, plan: MemoryPlan, kv_scales: KVScales) -> st
         "dtypes": [str(plan.dtype), str(plan.kv_dtype)],
         "kv_scales": [(layer, kv_scales[layer].tolist()) for layer in sorted(kv_scales)],
         "ranks": [config.parallel.tp_size, config.parallel.pp_size],
+        "state": [
+            pool.spec.shapes
+            for pool in plan.runner.pools
+            if isinstance(pool.spec, RecurrentStateSpec)
+        ],
         "draft": draft.spec if draft else None,
         "has_routed_experts": config.records_routed_experts,
         "is_deterministic": config.is_deterministic,

@@ -3,8 +3,9 @@
 from itertools import chain
 from typing import NamedTuple
 
-from appliance.config.cache_groups import cache_groups
-from appliance.config.layout import LinearModule, layer_gemms, num_dense_weights, num_expert_weights
+from appliance.config.cache_groups import attention_groups
+from appliance.config.layout import layer_gemms, num_dense_weights, num_expert_weights
+from appliance.config.linear import LinearModule
 from appliance.config.model import DecoderSpec, ModelSpec
 from appliance.config.quantization import ANY_EXPERT, WeightFormat
 from appliance.protocol.messages import EngineInfo
@@ -61,7 +62,10 @@ class _AttentionCost(NamedTuple):
 
 
 class StepCost:
-    """Counts the weights once, and each row's KV. Tokens are taken to choose experts at random."""
+    """Counts the weights once, each row's KV, and its recurrent state, which is read and written.
+
+    Tokens are taken to choose experts at random.
+    """
 
     def __init__(self, spec: ModelSpec, info: EngineInfo) -> None:
         self._num_ranks = info.ranks
@@ -73,6 +77,8 @@ class StepCost:
         self._expert_share = 0.0  # Of the experts, that one token takes.
         self._head_weights = 0
         self._kv_token_bytes = 0  # In one layer, on all ranks.
+        num_states = info.max_running_requests + info.max_snapshots
+        self._state_bytes = info.state_bytes * info.ranks // num_states  # Of one sequence.
         self._attentions = [_AttentionCost(spec.num_layers, 0, 4 * spec.hidden_size)]
         if isinstance(spec, DecoderSpec):
             self._describe_decoder(spec, info)
@@ -83,6 +89,7 @@ class StepCost:
         num_bytes = self._dense_weights * self._dense_item_bytes
         num_bytes += self._expert_weights * used_experts * self._expert_item_bytes
         num_bytes += self._head_weights * self._item_bytes
+        num_bytes += 2 * self._state_bytes * (len(plan.slots) - plan.num_draft_tokens)
         token_weights = self._dense_weights + self._expert_weights * self._expert_share
         flops = 2 * (num_tokens * token_weights + len(plan.slots) * self._head_weights)
         for attention in self._attentions:
@@ -99,7 +106,7 @@ class StepCost:
             self._describe_formats(spec)
         self._attentions = []
         num_cells = 0  # One token in one layer.
-        for group in cache_groups(spec):
+        for group in attention_groups(spec):
             attention = group.attention
             pool_tokens = info.group_tokens.get(group.name, info.max_total_tokens)
             num_cells += len(group.layers) * pool_tokens

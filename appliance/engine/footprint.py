@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import torch
 
-from appliance.config.cache_groups import CacheGroupSpec, cache_groups
+from appliance.config.cache_groups import CacheGroupSpec, attention_groups, state_group
 from appliance.config.engine import EngineConfig
 from appliance.config.layout import local_spec
 from appliance.config.model import DecoderSpec, ModelSpec
@@ -39,7 +39,10 @@ def measure_footprint(
     if decoder:
         local = local_spec(decoder, parallel)
         specs = [local]
-        groups = cache_groups(local, config.swa_full_tokens_ratio)
+        groups += attention_groups(local, config.swa_full_tokens_ratio)
+        max_drafts = config.speculation.length if config.speculation else 0
+        if recurrent := state_group(local, max_drafts, config.state_limits):
+            groups.append(recurrent)
         stage_layers = parallel.stage_layers(local.num_layers)
         page_bytes = [group.page_bytes(stage_layers, kv_dtype.itemsize) for group in groups]
         if parallel.rank == 0:
@@ -68,7 +71,9 @@ def _extra_page_bytes(config: EngineConfig, decoder: DecoderSpec, dtype: torch.d
     if config.speculation and config.speculation.model:
         draft = config.speculation.model.spec
         layers = range(draft.num_layers)
-        num_bytes += sum(group.page_bytes(layers, dtype.itemsize) for group in cache_groups(draft))
+        num_bytes += sum(
+            group.page_bytes(layers, dtype.itemsize) for group in attention_groups(draft)
+        )
     if config.records_routed_experts and decoder.moe:
         num_bytes += PAGE_SIZE * decoder.num_layers * decoder.moe.top_k * torch.int16.itemsize
     return num_bytes

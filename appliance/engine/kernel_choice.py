@@ -26,6 +26,7 @@ def choose_kernels(config: EngineConfig, dtype: torch.dtype, device: torch.devic
         wants_cuda
         and dtype != torch.float32
         and all(_is_supported(attention) for attention in attentions)
+        and _has_supported_scan(config.model.decoder)
         and not is_before_ampere(device)
     )
     if config.is_deterministic:
@@ -60,6 +61,7 @@ def _check_deterministic(config: EngineConfig, *, uses_cuda: bool) -> None:
     widths = [module.input_size for modules in layers for module in modules.values()]
     unsupported = {
         "latent attention": has_mla(spec),
+        "recurrent layers": spec and spec.recurrent,
         "quantized weights": spec and spec.quantization and spec.quantization.modules,
         "the Transformers backend": config.model.uses_transformers_backend,
         "widths that are no multiples of 8": any(width % 8 for width in widths),
@@ -83,6 +85,11 @@ def _cuda_kernels(*, is_deterministic: bool) -> Kernels:
     from appliance.kernels.cuda.batch_invariant import batch_invariant_kernels
 
     return batch_invariant_kernels() if is_deterministic else cuda
+
+
+def _has_supported_scan(spec: DecoderSpec | None) -> bool:
+    scan = spec.recurrent.scan if spec and spec.recurrent else None
+    return not scan or scan.key_dim <= 256
 
 
 def _is_supported(attention: AttentionSpec) -> bool:

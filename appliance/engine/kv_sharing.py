@@ -45,7 +45,7 @@ def build_kv_sharing(
     assert runner.state.host_pages
     weights = registry.global_weights
     store = PageStore(
-        HostTable(rank.plan.runner.host_pages),
+        HostTable(rank.plan.runner.host_pages, rank.plan.runner.host_pages_per_snapshot),
         runner.state.host_pages,
         weights.workers,
         [description.host_page_bytes for description in weights.worker_descriptions],

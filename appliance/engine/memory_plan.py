@@ -1,11 +1,11 @@
 """The memory plan: divides a device among the weights, a step, the adapters and the KV pools."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
 
-from appliance.config.cache_groups import CachePool
+from appliance.config.cache_groups import CachePool, state_pool
 from appliance.config.engine import EngineConfig, RunnerConfig
 from appliance.distributed.communicator import Communicator
 from appliance.engine.device import choose_device, choose_dtype, choose_kv_dtype
@@ -13,8 +13,9 @@ from appliance.engine.footprint import Footprint, measure_footprint
 from appliance.engine.pool_sizes import adapter_capacity, num_full_pages, num_host_pages
 from appliance.engine.step_size import StepMemory, StepSize, step_divisor, step_size
 from appliance.kv_cache.groups.base import MemoryBudget
-from appliance.kv_cache.sizing import size_pools
-from appliance.protocol.plan import FULL_ATTENTION, PAGE_SIZE
+from appliance.kv_cache.groups.recurrent_state import SNAPSHOTS_PER_SLOT
+from appliance.kv_cache.sizing import affordable_slots, size_pools
+from appliance.protocol.plan import FULL_ATTENTION, PAGE_SIZE, cdiv
 from appliance.runner import memory
 
 
@@ -29,6 +30,7 @@ class MemoryPlan:
     runner: RunnerConfig
     weight_bytes: int  # Of the rank that has most.
     kv_bytes: int
+    state_bytes: int  # Of a hybrid model's recurrent states.
 
     @property
     def dtype_name(self) -> str:
@@ -42,11 +44,26 @@ class MemoryPlan:
             return runner.num_slots * runner.max_length
         return runner.pools[FULL_ATTENTION].num_pages * PAGE_SIZE
 
+    @property
+    def max_snapshots(self) -> int:
+        snapshots = state_pool(self.runner.pools)
+        return snapshots.num_pages if snapshots else 0
+
+    @property
+    def lacks_snapshots(self) -> bool:
+        """Whether a hybrid model's running sequences would crowd out each other's snapshots."""
+        return 0 < self.max_snapshots < SNAPSHOTS_PER_SLOT * self.step.slots
+
     def __str__(self) -> str:
         kv_pool = ""
         if self.runner.pools:
             kv_gib = self.kv_bytes / memory.GIB
             kv_pool = f"KV pool {self.max_total_tokens:,} tokens in {kv_gib:.2f} GiB, "
+        if self.state_bytes:
+            kv_pool += (
+                f"recurrent states of {self.step.slots:,} sequences and {self.max_snapshots:,} "
+                f"snapshots in {self.state_bytes / memory.GIB:.2f} GiB, "
+            )
         return (
             f"{self.device}, {self.dtype_name}: weights {self.weight_bytes / memory.GIB:.2f} GiB, "
             f"{kv_pool}requests of up to {self.runner.max_length:,} tokens, steps of up to "
@@ -73,9 +90,14 @@ def plan_memory(config: EngineConfig, communicator: Communicator | None = None) 
     adapters = adapter_capacity(config.adapters, footprint.specs[0], budget // dtype.itemsize)
     budget -= adapters.space * dtype.itemsize
 
+    if not config.slots:
+        step = replace(
+            step, slots=affordable_slots(footprint.groups, page_bytes, budget, step.slots)
+        )
+
     pools: tuple[CachePool, ...] = ()
     max_length = config.model.context_length
-    host_pages = 0
+    host_pages = kv_bytes = state_bytes = host_pages_per_snapshot = 0
     if footprint.groups:
         kv_budget = MemoryBudget(
             num_bytes=budget,
@@ -88,9 +110,17 @@ def plan_memory(config: EngineConfig, communicator: Communicator | None = None) 
         pools = size_pools(footprint.groups, page_bytes, kv_budget, choose_full_pages)
         full_pages = pools[FULL_ATTENTION].num_pages
         max_length = min(max_length, full_pages * PAGE_SIZE)
+        kv_page_bytes = page_bytes
+        if snapshots := state_pool(pools):
+            *kv_page_bytes, snapshot_bytes = page_bytes
+            state_bytes = (step.slots + snapshots.num_pages) * snapshot_bytes
+            host_pages_per_snapshot = cdiv(snapshot_bytes, sum(kv_page_bytes))
+        sizes = zip(pools, kv_page_bytes, strict=False)
+        kv_bytes = sum(pool.num_pages * size for pool, size in sizes)
         if config.offload:
+            snapshot_pages = snapshots.num_pages * host_pages_per_snapshot if snapshots else 0
             host_pages = num_host_pages(
-                config.offload, full_pages, sum(page_bytes), free_host_bytes
+                config.offload, full_pages + snapshot_pages, sum(kv_page_bytes), free_host_bytes
             )
 
     runner = RunnerConfig(
@@ -104,6 +134,7 @@ def plan_memory(config: EngineConfig, communicator: Communicator | None = None) 
         adapter_space=adapters.space,
         max_lora_rank=config.adapters.max_rank,
         host_pages=host_pages,
+        host_pages_per_snapshot=host_pages_per_snapshot,
         pooling=config.model.pooling.mode if config.model.pooling else None,
         records_routed_experts=config.records_routed_experts,
         counts_expert_loads=config.balance is not None,
@@ -116,7 +147,8 @@ def plan_memory(config: EngineConfig, communicator: Communicator | None = None) 
         step=step,
         runner=runner,
         weight_bytes=weight_bytes,
-        kv_bytes=sum(pool.num_pages * size for pool, size in zip(pools, page_bytes, strict=True)),
+        kv_bytes=kv_bytes,
+        state_bytes=state_bytes,
     )
 
 

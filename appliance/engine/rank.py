@@ -115,6 +115,13 @@ def load_rank(config: EngineConfig, communicator: Communicator) -> LoadedRank:
     plan = plan_memory(config, communicator)
     kernels = choose_kernels(config, plan.dtype, plan.device)
     log.info("%s", plan)
+    if plan.lacks_snapshots:
+        log.warning(
+            "Only %d snapshots of recurrent state fit beside %d sequences, so under load "
+            "conversations will miss the prefix cache: lower --max-running-requests",
+            plan.max_snapshots,
+            plan.step.slots,
+        )
     kv_scales: KVScales = {}
     # Scales are calibrated for E4M3. E5M2 has about the range of float16, and needs none.
     if plan.kv_dtype == FP8 and config.model.decoder and not config.dummy_weights:

@@ -6,7 +6,7 @@ import torch
 
 from appliance.config.engine import EngineConfig
 from appliance.config.layout import layer_gemms
-from appliance.config.model import DecoderSpec, EncoderSpec, LayerSpec, MlpSpec, ModelSpec
+from appliance.config.model import DecoderSpec, EncoderSpec, LayerSpec, MlpSpec, ModelSpec, MoESpec
 from appliance.config.quantization import ANY_EXPERT
 from appliance.kernels.device_profile import device_profile
 
@@ -119,11 +119,19 @@ def step_divisor(config: EngineConfig, memory: StepMemory, free_bytes: int) -> i
 
 
 def _activation_width(layer: LayerSpec, hidden_size: int) -> int:
-    """The values that a layer's attention and MLP hold for each token."""
-    attention = layer.mixer
-    mlp = layer.mlp
-    qkv = (3 * attention.num_heads + 2 * attention.num_kv_heads) * attention.head_dim
-    if isinstance(mlp, MlpSpec):
-        return qkv + 3 * mlp.intermediate_size
-    shared = 3 * mlp.shared_expert.intermediate_size if mlp.shared_expert else 0
-    return qkv + shared + mlp.top_k * (mlp.intermediate_size + hidden_size) + 8 * mlp.num_experts
+    """The values that a layer's mixer and MLP hold for each token."""
+    return _mixer_width(layer) + _mlp_width(layer.mlp, hidden_size)
+
+
+def _mixer_width(layer: LayerSpec) -> int:
+    if attention := layer.attention:
+        qkv = (3 * attention.num_heads + 2 * attention.num_kv_heads) * attention.head_dim
+        return qkv if attention.output_gate == "none" else 2 * qkv
+    return 5 * layer.recurrent.conv_channels if layer.recurrent else 0
+
+
+def _mlp_width(mlp: MlpSpec | MoESpec | None, hidden_size: int) -> int:
+    if not isinstance(mlp, MoESpec):
+        return 3 * mlp.intermediate_size if mlp else 0
+    routed = mlp.top_k * (mlp.intermediate_size + hidden_size) + 8 * mlp.num_experts
+    return routed + _mlp_width(mlp.shared_expert, hidden_size)

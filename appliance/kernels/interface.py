@@ -12,6 +12,8 @@ from torch import Tensor
 
 from appliance.config.model import Activation, AttentionSpec, MoESpec
 from appliance.config.quantization import CodeType, code_bits
+from appliance.config.recurrent import RecurrentSpec
+from appliance.kernels.recurrent import Recurrence, StateBatch
 from appliance.protocol.plan import PAGE_SIZE, Prefix
 
 PADDING_SLOT = -1  # The slot of a row that only fills a step up to a graph's size.
@@ -144,7 +146,7 @@ class ExpertWeights:
 
     count: int
     width: int  # Each expert's intermediate size.
-    up: Tensor | Quantized  # [experts * 2 * width, hidden]: each one's gate, then its up.
+    up: Tensor | Quantized  # [experts * 2 * width, hidden]: each one's gate, if any, and up.
     up_bias: Tensor | None
     down: Tensor | Quantized  # [experts * hidden, width]
     down_bias: Tensor | None
@@ -298,6 +300,17 @@ class Kernels(Protocol):
         """Returns the attention for all layers of one spec and sliding window (0 for none).
 
         `dtype` is the KV cache's, which may be FP8. Pages behind the window are never read.
+        """
+
+    def recurrence(self, spec: RecurrentSpec, batch: StateBatch) -> Recurrence:
+        """Returns the operations of a hybrid model's recurrent layers."""
+
+    def gated_norm(
+        self, x: Tensor, gate: Tensor, norm: Norm, group_size: int, *, gates_first: bool
+    ) -> Tensor:
+        """Multiplies by SiLU of `gate`, before or after an RMSNorm over each group of columns.
+
+        The norm's weight covers one group, or all. The rows of `gate` may have any stride.
         """
 
     def sample(self, logits: Tensor, slots: Slots, batch: Batch) -> Tensor:

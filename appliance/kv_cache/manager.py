@@ -11,7 +11,8 @@ from appliance.kv_cache.connector import KVConnector
 from appliance.kv_cache.groups import GROUP_CLASSES
 from appliance.kv_cache.groups.base import CacheGroup, PageTable, PrefixHit
 from appliance.kv_cache.groups.full_attention import FullAttentionGroup
-from appliance.kv_cache.offload.host_table import HostEntry
+from appliance.kv_cache.groups.recurrent_state import RecurrentStateGroup, SnapshotTable
+from appliance.kv_cache.offload.queue import HostPrefix
 from appliance.kv_cache.prefix_cache import PrefixCache
 from appliance.kv_cache.radix_tree import Node, PrefixKey
 from appliance.protocol.plan import (
@@ -23,6 +24,8 @@ from appliance.protocol.plan import (
     pages_for,
 )
 from appliance.protocol.request import Identity
+
+_NOT_ON_HOST = HostPrefix(entries=[])
 
 
 @dataclass(slots=True, kw_only=True)
@@ -42,6 +45,12 @@ class SequencePages:
     def full_pages(self) -> list[int]:
         """The sequence's pages in the full-attention group. An encoder's sequence has none."""
         return self.tables[FULL_ATTENTION].pages if self.tables else []
+
+    @property
+    def snapshots(self) -> SnapshotTable | None:
+        """The sequence's table in a hybrid model's group of recurrent layers."""
+        last = self.tables[-1] if self.tables else None
+        return last if isinstance(last, SnapshotTable) else None
 
 
 class KVCacheManager:
@@ -81,11 +90,16 @@ class KVCacheManager:
 
     def find_prefix(self, key: PrefixKey, max_tokens: int) -> PrefixHit:
         """The longest prefix that every group has on the device."""
-        nodes, num_tokens = self._prefix_cache.tree.match(key, max_tokens)
-        num_tokens = self._longest_common_hit(nodes, [], num_tokens)
+        nodes, num_matched = self._prefix_cache.tree.match(key, max_tokens)
+        num_tokens = self._longest_common_hit(nodes, _NOT_ON_HOST, num_matched)
         num_full_pages, num_more_tokens = divmod(num_tokens, PAGE_SIZE)
         partial = nodes[num_full_pages] if num_more_tokens else None
-        return PrefixHit(path=nodes[:num_full_pages], partial=partial, num_tokens=num_tokens)
+        return PrefixHit(
+            path=nodes[:num_full_pages],
+            partial=partial,
+            num_tokens=num_tokens,
+            num_matched_tokens=num_matched,
+        )
 
     def allocate(
         self,
@@ -103,15 +117,14 @@ class KVCacheManager:
         hit = self.find_prefix(key, max_cached_tokens)
         full = self.full_attention
         # Host memory cannot change this group's answer, and a waiting sequence asks in every step.
-        if full and full.num_pages_to_admit(hit, num_tokens) + num_spare_pages > full.num_available:
+        if full and not full.can_admit(hit, num_tokens, num_spare_pages):
             return None
         on_host = self._continue_on_host(key, hit.path, max_cached_tokens, block_hashes)
-        if on_host:
-            num_pages = len(hit.path) + len(on_host)
-            hit = PrefixHit(path=hit.path, partial=None, num_tokens=num_pages * PAGE_SIZE)
-        for group in self.groups[1:]:
-            if group.num_pages_to_admit(hit, num_tokens) + num_spare_pages > group.num_available:
-                return None
+        if on_host.entries:
+            num_pages = len(hit.path) + len(on_host.entries)
+            hit = hit._replace(partial=None, num_tokens=num_pages * PAGE_SIZE)
+        if not all(group.can_admit(hit, num_tokens, num_spare_pages) for group in self.groups[1:]):
+            return None
 
         self._prefix_cache.hold(hit.path)
         if hit.partial:
@@ -122,8 +135,10 @@ class KVCacheManager:
             tables.insert(0, group.allocate(hit, num_tokens))
         restores = [
             PageMove(entry.slot, tuple(table.page_at(index) for table in tables))
-            for index, entry in enumerate(on_host, len(hit.path))
+            for index, entry in enumerate(on_host.entries, len(hit.path))
         ]
+        if on_host.snapshot_slots:
+            restores[-1] = restores[-1]._replace(snapshot_slots=on_host.snapshot_slots)
         return SequencePages(
             identity=key.identity,
             tables=tables,
@@ -140,14 +155,13 @@ class KVCacheManager:
         Returns that length. The new pages are added to `grants`.
         """
         for group in self.groups:
-            capacity = (pages.tables[group.index].end + group.num_available) * PAGE_SIZE
-            wanted = min(wanted, capacity)
+            wanted = min(wanted, group.max_length(pages.tables[group.index]))
         num_pages = pages_for(wanted)
         for group in self.groups:
             table = pages.tables[group.index]
             first = table.end
             if first < num_pages:
-                fresh = group.take_pages(num_pages - first)
+                fresh = group.next_pages(table, num_pages - first)
                 table.pages += fresh
                 grants.append(PageGrant(slot, group.index, first, fresh))
         return wanted
@@ -203,39 +217,41 @@ class KVCacheManager:
         for group in self.groups:
             group.check([(pages.tables[group.index], pages.path) for pages in held])
 
-    def _longest_common_hit(
-        self, nodes: list[Node], on_host: list[HostEntry], num_tokens: int
-    ) -> int:
+    def _longest_common_hit(self, nodes: list[Node], on_host: HostPrefix, num_tokens: int) -> int:
         """Shortens a hit until all groups agree, since one may not serve what another chose."""
         while True:
             before = num_tokens
             for group in self.groups:
-                is_cached = _presence(group.index, nodes, on_host)
+                is_cached = _presence(group, nodes, on_host)
                 num_tokens = group.longest_hit(islice(is_cached, pages_for(num_tokens)), num_tokens)
             if num_tokens == before:
                 return num_tokens
 
     def _continue_on_host(
         self, key: PrefixKey, path: list[Node], max_tokens: int, block_hashes: BlockHashes | None
-    ) -> list[HostEntry]:
+    ) -> HostPrefix:
         """The pages in host memory that lengthen the hit of `path`."""
         if not (self._offload and block_hashes):
-            return []
+            return _NOT_ON_HOST
         hashes = block_hashes.up_to(key.tokens, max_tokens)
-        entries = self._offload.pin_for_restore(hashes[len(path) :])
-        if not entries:
-            return []
-        num_tokens = self._longest_common_hit(path, entries, (len(path) + len(entries)) * PAGE_SIZE)
-        return entries[: max(num_tokens // PAGE_SIZE - len(path), 0)]
+        found = self._offload.pin_for_restore(hashes[len(path) :])
+        if not found.entries:
+            return _NOT_ON_HOST
+        num_tokens = (len(path) + len(found.entries)) * PAGE_SIZE
+        num_usable = self._longest_common_hit(path, found, num_tokens) // PAGE_SIZE - len(path)
+        if num_usable <= 0:
+            return _NOT_ON_HOST
+        return found._replace(entries=found.entries[:num_usable])
 
     def _forget(self, node: Node) -> None:
         for group in self.groups:
             group.forget(node)
 
 
-def _presence(group: int, nodes: list[Node], on_host: list[HostEntry]) -> Iterator[bool]:
+def _presence(group: CacheGroup[Any], nodes: list[Node], on_host: HostPrefix) -> Iterator[bool]:
     """Yields, for each page of a prefix, whether one cache group has it."""
     for node in nodes:
-        yield node.pages[group] != NULL_PAGE
-    for entry in on_host:
-        yield entry.has_group(group)
+        yield node.pages[group.index] != NULL_PAGE
+    has_snapshots = isinstance(group, RecurrentStateGroup)
+    for entry in on_host.entries:
+        yield entry is on_host.entries[-1] if has_snapshots else entry.has_group(group.index)

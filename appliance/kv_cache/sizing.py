@@ -8,6 +8,17 @@ from appliance.kv_cache.groups import GROUP_CLASSES
 from appliance.kv_cache.groups.base import MemoryBudget, MemoryClaim
 
 
+def affordable_slots(
+    specs: Sequence[CacheGroupSpec], page_bytes: Sequence[int], num_bytes: int, max_slots: int
+) -> int:
+    """Up to `max_slots`, or fewer if a group keeps much for each."""
+    for spec, size in zip(specs, page_bytes, strict=True):
+        max_slots = min(
+            max_slots, GROUP_CLASSES[type(spec)].affordable_slots(spec, size, num_bytes)
+        )
+    return max_slots
+
+
 def size_pools(
     specs: Sequence[CacheGroupSpec],
     page_bytes: Sequence[int],
@@ -20,10 +31,11 @@ def size_pools(
     for spec, size in zip(reversed(specs), reversed(page_bytes), strict=True):
         claim = GROUP_CLASSES[type(spec)].claim_memory(spec, size, budget)
         claims.insert(0, claim)
-        budget = replace(budget, num_bytes=budget.num_bytes - claim.num_pages * size)
+        num_bytes = (claim.num_pages + claim.num_slot_pages) * size
+        budget = replace(budget, num_bytes=budget.num_bytes - num_bytes)
     num_full_pages = choose_full_pages(min(claim.max_full_attention_pages for claim in claims))
     pools = []
     for spec, claim in zip(specs, claims, strict=True):
         useful = GROUP_CLASSES[type(spec)].useful_pages(spec, num_full_pages)
-        pools.append(CachePool(spec, min(claim.num_pages, useful)))
+        pools.append(CachePool(spec, min(claim.num_pages, max(useful, claim.min_useful_pages))))
     return tuple(pools)

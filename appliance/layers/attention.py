@@ -1,5 +1,6 @@
 """Multi-head and grouped-query attention."""
 
+import torch
 from torch import Tensor
 
 from appliance.config import layout
@@ -41,7 +42,23 @@ class Attention(Mixer):
             head_norms = (q_norm, k_norm)
         self._qk_norm = unfused_qk_norm(spec, params, env)
         self._paged_attention = PagedAttention(spec, params, env, head_norms)
+        self._gate_proj = None
+        if spec.output_gate == "head":
+            self._gate_proj = Linear(layout.head_gate_proj(spec, hidden_size), params, env)
+        self._local = layout.local_attention(spec, params.parallel)
 
-    def mix(self, projected: Tensor, context: ForwardContext) -> Tensor:
+    def mix(self, projected: Tensor, normed: Tensor, context: ForwardContext) -> Tensor:
+        gates = None
+        if self._local.output_gate == "element":
+            projected, gates = self._split_gates(projected)
+        elif self._gate_proj:
+            gates = self._gate_proj.forward(normed, context)[:, :, None]
         qkv = self._qk_norm.forward(projected) if self._qk_norm else projected
-        return self._paged_attention.forward(qkv, context)
+        attended = self._paged_attention.forward(qkv, context)
+        return attended if gates is None else attended * gates.sigmoid()
+
+    def _split_gates(self, projected: Tensor) -> tuple[Tensor, Tensor]:
+        """Returns the query, key and value heads, and the gates that followed each query."""
+        heads = projected.unflatten(1, (-1, self._local.head_dim))
+        with_gates, kv = heads.tensor_split([2 * self._local.num_heads], dim=1)
+        return torch.cat([with_gates[:, ::2], kv], dim=1).flatten(1), with_gates[:, 1::2]

@@ -1,6 +1,6 @@
 """What the runner tells a model about one forward pass."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -8,6 +8,7 @@ from torch import Tensor
 
 from appliance.distributed.dp_attention import DPTokenSelection
 from appliance.kernels.interface import LayerCache, Lora
+from appliance.kernels.recurrent import LayerState, Recurrence
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -47,16 +48,23 @@ class ForwardBuffers:
 class ForwardContext:
     """All that a forward pass needs beside the weights and the hidden states."""
 
-    layer_caches: Sequence[LayerCache]  # One for each of this pipeline stage's layers.
-    # Turns `batch.queries` into `batch.attended`, given an index into `layer_caches`. Attention is
-    # the one operation whose shape differs between steps of one size, so CUDA graphs are cut here.
+    layer_caches: Mapping[int, LayerCache]  # By layer, for those of this stage that attend.
+    # Turns `batch.queries` into `batch.attended`, for a layer. Attention is the one operation whose
+    # launches differ between steps of one size, so CUDA graphs are cut here.
     attend: Callable[[int], None]
+    layer_states: Mapping[int, LayerState]  # Likewise, for the recurrent layers.
+    recurrence: Recurrence | None  # Their kernels.
     lora: Lora | None = None  # The LoRA mapping: which adapter each token has.
     # If given, only these tokens go on past the last layer's attention, under `lora.by_row`.
     last_token_indices: Tensor | None = None
     buffers: ForwardBuffers = ForwardBuffers()
     # With M-RoPE, the decoder makes this for its layers: cosines and sines for each token.
     mrope_table: Tensor | None = None
+
+    @property
+    def positions(self) -> Tensor:
+        """Each token's position. The stage must have a layer that attends."""
+        return next(iter(self.layer_caches.values())).batch.positions
 
     def for_last_tokens(self) -> Self:
         """Returns the context of what runs once only `last_token_indices` are left."""

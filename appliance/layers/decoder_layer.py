@@ -9,26 +9,30 @@ from typing import Protocol
 from torch import Tensor
 
 from appliance.config.layout import ATTENTION, MLP
-from appliance.config.model import LayerSpec, MlpSpec, MoESpec
+from appliance.config.model import AttentionSpec, LayerSpec, MlpSpec, MoESpec
+from appliance.config.recurrent import GatedDeltaSpec, Mamba2Spec, ShortConvSpec
 from appliance.layers.attention import Attention
 from appliance.layers.context import ForwardContext
 from appliance.layers.env import ModelEnv
+from appliance.layers.gated_delta import GatedDeltaNet
+from appliance.layers.mamba import Mamba2
 from appliance.layers.mixer import Mixer
 from appliance.layers.mla import MLA
-from appliance.layers.mlp import GatedMLP
+from appliance.layers.mlp import DenseMLP
 from appliance.layers.moe import MoE
 from appliance.layers.norm import InputNorm, PlainNorm, ResidualNorm
 from appliance.layers.parameters import Parameters
+from appliance.layers.short_conv import ShortConv
 
 
 class DecoderLayer(Protocol):
     """One layer of a decoder."""
 
     @property
-    def mixer(self) -> Mixer: ...
+    def mixer(self) -> Mixer | None: ...
 
     @property
-    def mlp(self) -> GatedMLP | MoE: ...
+    def mlp(self) -> DenseMLP | MoE | None: ...
 
     def forward(
         self, hidden: Tensor, residual: Tensor, context: ForwardContext
@@ -81,7 +85,7 @@ class ParallelLayer:
         assert isinstance(spec.mlp, MlpSpec)
         norm = ResidualNorm(params.child("input_layernorm"), env, input_scale(params, env))
         self.mixer = build_mixer(spec, norm, params, env)
-        self.mlp = GatedMLP(spec.mlp, norm, params.child(MLP), env)
+        self.mlp = DenseMLP(spec.mlp, norm, params.child(MLP), env)
         self._scale = env.model.scales.residual
 
     def forward(
@@ -92,18 +96,50 @@ class ParallelLayer:
         return self.mlp.forward_normed(normed, context), residual
 
 
+class SingleSublayer:
+    """Nemotron's layer, which has a norm and then either a mixer or an MLP."""
+
+    def __init__(self, spec: LayerSpec, params: Parameters, env: ModelEnv) -> None:
+        assert params.layer is not None
+        norm = ResidualNorm(params.child("norm"), env, input_scale(params, env))
+        self.mixer = build_mixer(spec, norm, params, env) if spec.mixer else None
+        self.mlp = build_mlp(spec, norm, params, env) if spec.mlp else None
+        self._layer = params.layer
+
+    def forward(
+        self, hidden: Tensor, residual: Tensor, context: ForwardContext
+    ) -> tuple[Tensor, Tensor]:
+        if self.mixer:
+            hidden, residual, _, _ = self.mixer.forward(hidden, residual, context)
+        if self.mlp:
+            hidden, residual = self.mlp.forward(hidden, residual, context)
+            context.buffers.save_aux_hidden_states(self._layer, residual)
+        return hidden, residual
+
+
 def build_mixer(spec: LayerSpec, norm: InputNorm, params: Parameters, env: ModelEnv) -> Mixer:
-    if spec.mixer.mla:
-        return MLA(spec.mixer, norm, params.child(ATTENTION), env)
-    return Attention(spec.mixer, norm, params.child(ATTENTION), env)
+    mixer = spec.mixer
+    assert mixer
+    if isinstance(mixer, AttentionSpec):
+        attention_type = MLA if mixer.mla else Attention
+        return attention_type(mixer, norm, params.child(ATTENTION), env)
+    params = params.child(mixer.module_name)
+    match mixer:
+        case ShortConvSpec():
+            return ShortConv(mixer, norm, params, env)
+        case GatedDeltaSpec():
+            return GatedDeltaNet(mixer, norm, params, env)
+        case Mamba2Spec():
+            return Mamba2(mixer, norm, params, env)
 
 
 def build_mlp(
     spec: LayerSpec, norm: InputNorm, params: Parameters, env: ModelEnv
-) -> GatedMLP | MoE:
+) -> DenseMLP | MoE:
+    assert spec.mlp
     if isinstance(spec.mlp, MoESpec):
         return MoE(spec.mlp, norm, params.child(MLP), env)
-    return GatedMLP(spec.mlp, norm, params.child(MLP), env)
+    return DenseMLP(spec.mlp, norm, params.child(MLP), env)
 
 
 def input_scale(params: Parameters, env: ModelEnv) -> float:

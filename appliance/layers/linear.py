@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from appliance.config.layout import LinearModule, LinearSpec
+from appliance.config.linear import LinearModule, LinearSpec
 from appliance.config.model import Activation
 from appliance.config.sharding import rank_in, shard_shape
 from appliance.kernels.interface import Norm, Projected

@@ -43,8 +43,8 @@ class Mixer(ABC):
         self._communicator = env.communicator
 
     @abstractmethod
-    def mix(self, projected: Tensor, context: ForwardContext) -> Tensor:
-        """Mixes the tokens, given the output of `in_proj`, and updates the layer's cache."""
+    def mix(self, projected: Tensor, normed: Tensor, context: ForwardContext) -> Tensor:
+        """Mixes the tokens, given the output and the input of `in_proj`, and updates the cache."""
 
     def project_output(self, mixed: Tensor, context: ForwardContext) -> Tensor:
         """Returns this rank's partial sum of the output, given some rows of `mix`'s result."""
@@ -55,7 +55,7 @@ class Mixer(ABC):
             return self._forward_dp_attention(hidden, residual, context, dp_tokens)
         projected, normed, residual = self._norm.project(hidden, residual, self.in_proj, context)
         context.buffers.save_aux_hidden_states(self._layer, residual)
-        mixed = self.mix(projected, context)
+        mixed = self.mix(projected, normed, context)
         if self._is_last and context.last_token_indices is not None:
             mixed = mixed.index_select(0, context.last_token_indices)
             normed = normed.index_select(0, context.last_token_indices)
@@ -72,8 +72,10 @@ class Mixer(ABC):
         local_indices = tokens.local_indices[: tokens.num_selected(len(hidden))]
         inverse_indices = tokens.inverse_indices[: len(hidden)]
         normed = self._norm.forward(hidden, residual)
-        projected = self.in_proj.forward(normed[local_indices], local_context)
+        local_normed = normed[local_indices]
+        projected = self.in_proj.forward(local_normed, local_context)
         context.buffers.save_aux_hidden_states(self._layer, residual)
-        local = self.project_output(self.mix(projected, local_context), local_context)
+        mixed = self.mix(projected, local_normed, local_context)
+        local = self.project_output(mixed, local_context)
         scattered = local[inverse_indices].masked_fill_(inverse_indices[:, None] < 0, 0)
         return MixerOutput(self._communicator.all_reduce(scattered), residual, normed, context)

@@ -54,7 +54,7 @@ class MLA(Mixer):
         self._value_up = kv_b[:, self._nope_dim :]  # [heads, v_head_dim, latent_dim]
         self._paged_attention = PagedAttention(spec, params, env)
 
-    def mix(self, projected: Tensor, context: ForwardContext) -> Tensor:
+    def mix(self, projected: Tensor, normed: Tensor, context: ForwardContext) -> Tensor:
         kv_dim = self._latent_dim + self._rope_dim
         q, latent, k_rope = projected.tensor_split([-kv_dim, -self._rope_dim], dim=1)
         if self._q_norm and self._q_b_proj:

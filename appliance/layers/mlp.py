@@ -1,4 +1,4 @@
-"""The gated MLP."""
+"""The MLP."""
 
 from torch import Tensor
 
@@ -12,8 +12,11 @@ from appliance.layers.norm import InputNorm
 from appliance.layers.parameters import Parameters
 
 
-class GatedMLP:
-    """down(activation(gate(x)) * up(x)), with the intermediate size divided among the ranks."""
+class DenseMLP:
+    """down(activation(gate(x)) * up(x)), with the intermediate size divided among the ranks.
+
+    With the squared ReLU it has no gate, and is down(activation(up(x))).
+    """
 
     def __init__(self, spec: MlpSpec, norm: InputNorm, params: Parameters, env: ModelEnv) -> None:
         hidden_size = env.model.hidden_size
@@ -28,7 +31,9 @@ class GatedMLP:
         self, hidden: Tensor, residual: Tensor, context: ForwardContext
     ) -> tuple[Tensor, Tensor]:
         """Returns the output and the residual stream, to which it is not yet added."""
-        if self.down_proj.fuses_input_activation(len(hidden), context):
+        if self._activation.is_gated and self.down_proj.fuses_input_activation(
+            len(hidden), context
+        ):
             gate_up, _, residual = self._norm.project(hidden, residual, self.gate_up_proj, context)
             hidden = self.down_proj.apply_after_activation(gate_up, self._activation)
         else:
@@ -38,7 +43,11 @@ class GatedMLP:
 
     def gate_up(self, hidden: Tensor, residual: Tensor, context: ForwardContext) -> Projected:
         """Runs the first half: the norm, the gate and up GEMM, and the activation."""
-        return self._norm.project(hidden, residual, self.gate_up_proj, context, self._activation)
+        gated = self._activation if self._activation.is_gated else None
+        projected = self._norm.project(hidden, residual, self.gate_up_proj, context, gated)
+        if not gated:
+            projected.out.relu_().square_()
+        return projected
 
     def forward_normed(self, normed: Tensor, context: ForwardContext) -> Tensor:
         """Returns the output for an input that the caller has normed."""

@@ -3,10 +3,12 @@
 import torch
 from torch import Tensor
 
+from appliance.config import layout
 from appliance.config.model import MoESpec
 from appliance.layers.context import ForwardContext
 from appliance.layers.env import ModelEnv
-from appliance.layers.mlp import GatedMLP
+from appliance.layers.linear import Linear
+from appliance.layers.mlp import DenseMLP
 from appliance.layers.norm import InputNorm
 from appliance.layers.parameters import Parameters
 from appliance.layers.routed_experts import RoutedExperts
@@ -44,9 +46,13 @@ class MoE:
         self._shared_expert = self._shared_gate = None
         if spec.shared_expert:
             shared_params = params.child(spec.shared_expert_name)
-            self._shared_expert = GatedMLP(spec.shared_expert, norm, shared_params, env)
+            self._shared_expert = DenseMLP(spec.shared_expert, norm, shared_params, env)
         if spec.has_shared_gate:
             self._shared_gate = params.add("shared_expert_gate.weight", 1, env.model.hidden_size)
+        self._latent_projs = None
+        if spec.latent_size:
+            linears = layout.latent_linears(spec, env.model.hidden_size)
+            self._latent_projs = [Linear(linear, params, env) for linear in linears]
         self._norm = norm
         self._layer = params.layer
         self._kernels = env.kernels
@@ -66,5 +72,12 @@ class MoE:
         context.buffers.save_routed_experts(self._layer, topk_ids)
         if shared_output is not None and self._shared_gate is not None:
             shared_output *= self._kernels.linear(normed, self._shared_gate, None).sigmoid()
-        hidden = self.experts.forward(normed, topk_ids, topk_weights, shared_output)
+        if self._latent_projs:
+            to_latent, from_latent = self._latent_projs
+            latent = to_latent.forward(normed, context)
+            routed = self.experts.forward(latent, topk_ids, topk_weights, None)
+            hidden = from_latent.forward(routed, context)
+            hidden = hidden if shared_output is None else hidden.add_(shared_output)
+        else:
+            hidden = self.experts.forward(normed, topk_ids, topk_weights, shared_output)
         return self._communicator.all_reduce(hidden), residual

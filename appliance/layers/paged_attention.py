@@ -26,7 +26,7 @@ class PagedAttention:
         assert params.layer is not None
         is_interleaved = bool(spec.rope and spec.rope.is_interleaved)
         self._rotary = Rotary(env.rope_tables.get(spec.rope), head_norms, is_interleaved)
-        self._cache_index = env.stage_layers.index(params.layer)
+        self._layer = params.layer
         self._kernels = env.kernels
 
     def forward(self, qkv: Tensor, context: ForwardContext) -> Tensor:
@@ -34,12 +34,12 @@ class PagedAttention:
 
         The result may lie in the batch's buffer, which the next layer overwrites.
         """
-        cache = context.layer_caches[self._cache_index]
+        cache = context.layer_caches[self._layer]
         rotary = self._rotary
         if context.mrope_table is not None:
             rotary = replace(rotary, angles=context.mrope_table)
         self._kernels.rope_and_store_kv(qkv, rotary, cache.batch, cache.kv, cache.quantization)
-        context.attend(self._cache_index)
+        context.attend(self._layer)
         attended = cache.batch.attended[: len(qkv)]
         if cache.output_scales is None:
             return attended

@@ -44,6 +44,7 @@ class RopeTables:
         else:
             interpolated = _interpolation_weights(spec, base)
             scaled = base / spec.factor * interpolated + base * (1 - interpolated)
+        scaled[len(scaled) - spec.num_still_pairs :] = 0
         return scaled.to(self._positions)
 
 
@@ -65,13 +66,13 @@ class MRope:
             deltas = deltas[:, dp_tokens.local_indices[: dp_tokens.num_selected(num_tokens)]]
         else:
             deltas = deltas[:, :num_tokens]
-        positions = context.layer_caches[0].batch.positions[: deltas.shape[1]]
+        positions = context.positions[: deltas.shape[1]]
         table = _cos_sin((positions + deltas)[self._axes].T * self._frequencies, self._spec)
         rows = torch.arange(len(positions), dtype=positions.dtype, device=positions.device)
-        layer_caches = [
-            cache._replace(batch=replace(cache.batch, positions=rows))
-            for cache in context.layer_caches
-        ]
+        layer_caches = {
+            layer: cache._replace(batch=replace(cache.batch, positions=rows))
+            for layer, cache in context.layer_caches.items()
+        }
         return replace(context, layer_caches=layer_caches, mrope_table=table)
 
 

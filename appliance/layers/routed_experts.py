@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from appliance.config import layout
-from appliance.config.layout import LinearSpec
+from appliance.config.linear import LinearSpec
 from appliance.config.model import MoESpec
 from appliance.config.parallel import ParallelConfig
 from appliance.distributed.communicator import Communicator

@@ -10,7 +10,13 @@ from appliance.config.layout import LAYERS, local_spec
 from appliance.config.model import LayerSpec, NormPlacement
 from appliance.kernels.interface import Lora
 from appliance.layers.context import ForwardContext
-from appliance.layers.decoder_layer import DecoderLayer, ParallelLayer, PreNormLayer, SandwichLayer
+from appliance.layers.decoder_layer import (
+    DecoderLayer,
+    ParallelLayer,
+    PreNormLayer,
+    SandwichLayer,
+    SingleSublayer,
+)
 from appliance.layers.embedding import Embedding
 from appliance.layers.env import ModelEnv
 from appliance.layers.lm_head import LMHead
@@ -28,6 +34,7 @@ _LAYER_TYPES: Mapping[NormPlacement, _LayerType] = MappingProxyType(
         "post": PostNormLayer,
         "sandwich": SandwichLayer,
         "parallel": ParallelLayer,
+        "single": SingleSublayer,
     }
 )
 
@@ -66,7 +73,9 @@ class Decoder:
             norm_params = params.child("model.norm").in_layer(last)
             self._norm = ResidualNorm(norm_params, env, spec.scales.residual)
         self._mrope = MRope(spec.mrope, env.rope_tables) if spec.mrope else None
-        self.attention_sinks = [layer.mixer.sinks for layer in self._layers.values()]
+        self.attention_sinks = {
+            index: layer.mixer.sinks for index, layer in self._layers.items() if layer.mixer
+        }
 
     def forward(self, hidden: Tensor, context: ForwardContext) -> Tensor:
         """Returns the final hidden states, or on an earlier pipeline stage the residual stream."""

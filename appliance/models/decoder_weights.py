@@ -5,11 +5,11 @@ import re
 from torch import Tensor
 
 from appliance.config.model import EMBEDDING, HEAD, DecoderSpec
+from appliance.config.weight_files import decoder_name
 from appliance.layers.parameters import Parameters
 from appliance.models.moe_checkpoints import respell, unstack_experts, unstacked_names
 from appliance.models.weight_table import NamedTensors, WeightTable
 
-_MULTIMODAL_PREFIX = re.compile(r"^(model\.)?(language_model\.(model\.)*|text_model\.)")
 _LAYER = re.compile(r"model\.layers\.(\d+)\.")
 _SAVED_BUFFERS = ("rotary_emb.inv_freq", "embeddings.position_ids")  # Old files have them.
 # These tensors are no weights. `kv_scales.py` reads those that an FP8 KV cache needs.
@@ -17,13 +17,6 @@ ATTENTION_SCALES = tuple(
     f".{part}_{kind}" for part in ("q", "k", "v", "kv", "prob") for kind in ("scale", "zero_point")
 )
 _UNUSED = _SAVED_BUFFERS + ATTENTION_SCALES
-
-
-def decoder_name(name: str) -> str:
-    """Returns a tensor's name as a checkpoint of only the decoder and its head would have it."""
-    name = _MULTIMODAL_PREFIX.sub("model.", name).replace(f"model.{HEAD}", HEAD)
-    is_headless = name.startswith(("layers.", "embed_tokens.", "norm."))
-    return f"model.{name}" if is_headless else name
 
 
 def layer_of(name: str) -> int | None:
@@ -56,7 +49,7 @@ class DecoderWeights(WeightTable):
     def table_name(self, name: str) -> str | None:
         if self.tower and (tower_name := self.tower.table_name(name)):
             return None if tower_name.endswith(_UNUSED) else tower_name
-        name = decoder_name(name)
+        name = self.spec.our_name(decoder_name(name))
         if self._is_unused(name):
             return None
         return respell(name) if self._moe else name

@@ -3,14 +3,15 @@
 import torch
 from torch import Tensor
 
-from appliance.config.layout import ATTENTION, MLP, LinearModule, LinearSpec
+from appliance.config.layout import ATTENTION, MLP
+from appliance.config.linear import LinearModule, LinearSpec
 from appliance.config.model import MlpSpec
 from appliance.kernels.interface import Lora
 from appliance.layers.attention import Attention
 from appliance.layers.context import ForwardContext
 from appliance.layers.env import ModelEnv
 from appliance.layers.linear import Linear
-from appliance.layers.mlp import GatedMLP
+from appliance.layers.mlp import DenseMLP
 from appliance.layers.norm import PlainNorm, ResidualNorm
 from appliance.layers.parameters import Parameters
 from appliance.models.decoder import Decoder
@@ -27,10 +28,12 @@ class EagleHead:
     def __init__(self, params: Parameters, env: ModelEnv, target: Decoder, max_tokens: int) -> None:
         spec = env.model
         (layer,) = spec.layers
-        assert spec.eagle and target.embedding and isinstance(layer.mlp, MlpSpec)
+        assert (
+            spec.eagle and target.embedding and layer.attention and isinstance(layer.mlp, MlpSpec)
+        )
         hidden_size = spec.hidden_size
         self.spec = spec
-        self.attention_sinks: list[Tensor | None] = [None]
+        self.attention_sinks: dict[int, Tensor | None] = {}
         self.input_states = target.embedding.weight.new_zeros(max_tokens, hidden_size)
         self._embedding = target.embedding.weight
         self._kernels = env.kernels
@@ -41,10 +44,10 @@ class EagleHead:
         self._embedding_norm = ResidualNorm(midlayer.child("input_layernorm"), env, 1.0)
         self._state_norm = PlainNorm(midlayer.child("hidden_norm"), env)
         self._attention = Attention(
-            layer.mixer, self._embedding_norm, midlayer.child(ATTENTION), env, 2 * hidden_size
+            layer.attention, self._embedding_norm, midlayer.child(ATTENTION), env, 2 * hidden_size
         )
         self._mlp_norm = ResidualNorm(midlayer.child("post_attention_layernorm"), env, 1.0)
-        self._mlp = GatedMLP(layer.mlp, self._mlp_norm, midlayer.child(MLP), env)
+        self._mlp = DenseMLP(layer.mlp, self._mlp_norm, midlayer.child(MLP), env)
         self._norm = PlainNorm(params.child("norm"), env)
 
         num_rows = spec.eagle.vocab_size
@@ -68,7 +71,7 @@ class EagleHead:
         residual = self.input_states[: len(hidden)].clone()
         embeddings = self._embedding_norm.forward(hidden, None)
         both = torch.cat([embeddings, self._state_norm.forward(residual)], dim=1)
-        attended = attention.mix(attention.in_proj.forward(both, context), context)
+        attended = attention.mix(attention.in_proj.forward(both, context), both, context)
         normed = self._mlp_norm.forward(attention.project_output(attended, context), residual)
         return residual + self._mlp.forward_normed(normed, context)
 

@@ -15,7 +15,7 @@ class CausalLM(Protocol):
     """One rank's part of a decoder: our own, the Transformers backend, or a draft head."""
 
     spec: DecoderSpec  # With this rank's heads and widths, and all pipeline stages' layers.
-    attention_sinks: list[Tensor | None]  # One entry for each of this stage's layers.
+    attention_sinks: dict[int, Tensor | None]  # By layer. One that is missing has none.
 
     def embed(self, ids: Tensor, lora: Lora | None) -> Tensor:
         """Returns the tokens' embeddings, as [tokens, hidden]."""

@@ -6,6 +6,7 @@ are, and stored weight versions do not depend on the cache's dtype.
 
 import logging
 import re
+from functools import partial
 from pathlib import Path
 from types import MappingProxyType
 
@@ -16,8 +17,8 @@ from appliance.config.errors import StartError
 from appliance.config.model import AttentionSpec, DecoderSpec
 from appliance.config.parallel import ParallelConfig
 from appliance.config.sharding import Section, Sharding
+from appliance.config.weight_files import decoder_name
 from appliance.layers.shards import take_shard
-from appliance.models.decoder_weights import decoder_name
 from appliance.models.loader import find_shards, read_safetensors
 
 log = logging.getLogger(__name__)
@@ -33,13 +34,15 @@ _REMEDY = "use --kv-cache-dtype fp8_e5m2, which needs no scales, or auto"
 def read_kv_scales(folder: Path, spec: DecoderSpec) -> KVScales:
     """Returns the whole model's scales for an E4M3 cache, whether or not its config names them."""
     scales: KVScales = {}
-    for name, tensor in read_safetensors(find_shards(folder), _parse_name):
-        found = _parse_name(name)
+    parse_name = partial(_parse_name, spec)
+    attentions = spec.attentions
+    for name, tensor in read_safetensors(find_shards(folder), parse_name):
+        found = parse_name(name)
         assert found
         layer = int(found[1])
-        if layer >= spec.num_layers:  # An MTP head, whose KV stays in the model's dtype.
+        attention = attentions.get(layer)
+        if not attention:  # An MTP head, whose KV stays in the model's dtype.
             continue
-        attention = spec.layers[layer].mixer
         values = tensor.float().flatten()
         if found[3] == "scale":
             _check_scales(name, values, attention)
@@ -47,7 +50,7 @@ def read_kv_scales(folder: Path, spec: DecoderSpec) -> KVScales:
             scales[layer][_ROWS[found[2]]] = values
         elif values.any():
             raise StartError(f"{name} is not 0, and the KV cache has no zero points: {_REMEDY}")
-    log.info("The checkpoint has KV scales for %d of %d layers", len(scales), spec.num_layers)
+    log.info("The checkpoint has KV scales for %d of %d layers", len(scales), len(attentions))
     return scales
 
 
@@ -61,8 +64,8 @@ def shard_kv_scales(scales: KVScales, parallel: ParallelConfig) -> KVScales:
     return shards
 
 
-def _parse_name(name: str) -> re.Match[str] | None:
-    return _NAME.fullmatch(decoder_name(name))
+def _parse_name(spec: DecoderSpec, name: str) -> re.Match[str] | None:
+    return _NAME.fullmatch(spec.our_name(decoder_name(name)))
 
 
 def _check_scales(name: str, values: Tensor, attention: AttentionSpec) -> None:

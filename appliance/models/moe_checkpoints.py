@@ -17,7 +17,7 @@ _SPELLINGS = (
     (".w3.", ".up_proj."),
     (".w2.", ".down_proj."),
 )
-_STACKED = re.compile(r"(.*\.experts)\.(gate_up|down)_proj(?:_(bias|blocks|scales))?")
+_STACKED = re.compile(r"(.*\.experts)\.(gate_up|up|down)_proj(?:_(bias|blocks|scales))?")
 
 
 def respell(name: str) -> str:
@@ -51,8 +51,8 @@ def unstack_experts(name: str, tensor: Tensor, spec: MoESpec | None) -> NamedTen
         suffix = "weight"
         tensor = tensor.mT if spec.is_interleaved else tensor
     for expert, rows in enumerate(tensor):
-        if projections == "down":
-            yield f"{prefix}.{expert}.down_proj.{suffix}", rows
+        if projections != "gate_up":
+            yield f"{prefix}.{expert}.{projections}_proj.{suffix}", rows
         else:
             gate, up = (rows[::2], rows[1::2]) if spec.is_interleaved else rows.tensor_split(2)
             yield f"{prefix}.{expert}.gate_proj.{suffix}", gate

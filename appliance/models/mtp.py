@@ -1,4 +1,4 @@
-"""DeepSeek's draft head for multi-token prediction (MTP)."""
+"""The draft head for multi-token prediction (MTP). Its tensors have DeepSeek's names."""
 
 import torch
 from torch import Tensor
@@ -37,7 +37,7 @@ class MtpHead:
         self._target = target
         self._kernels = env.kernels
         self.spec = spec
-        self.attention_sinks = [self._layer.mixer.sinks]
+        self.attention_sinks = {0: self._layer.mixer.sinks if self._layer.mixer else None}
         self.input_states = target.embedding.weight.new_zeros(max_tokens, spec.hidden_size)
 
     def combine_hidden_states(self, aux_hidden_states: Tensor) -> Tensor:
@@ -63,15 +63,17 @@ class MtpWeights(WeightTable):
 
     def __init__(self, spec: DecoderSpec, params: Parameters) -> None:
         super().__init__(params, spec.quantization)
+        self._spec = spec
         self._moe = spec.moe
         self._prefix = f"{_module_name(spec)}."
 
     def table_name(self, name: str) -> str | None:
+        name = self._spec.our_name(name)
         return name if name.startswith(self._prefix) and not name.endswith(_UNUSED) else None
 
     def table_tensors(self, name: str, tensor: Tensor) -> NamedTensors:
-        if self.table_name(name):
-            yield from unstack_experts(name, tensor, self._moe)
+        if table_name := self.table_name(name):
+            yield from unstack_experts(table_name, tensor, self._moe)
 
 
 def _module_name(spec: DecoderSpec) -> str:

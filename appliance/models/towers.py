@@ -2,16 +2,16 @@
 
 import re
 from collections.abc import Callable
-from copy import deepcopy
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import AutoConfig, AutoModel
+from transformers import AutoModel
 from transformers.initialization import no_init_weights
 
 from appliance.config.model import ModelInfo
 from appliance.layers.parameters import Parameters
+from appliance.models.files.config_json import config_from_json
 from appliance.models.weight_table import WeightTable
 from appliance.protocol.request import MediaItem
 
@@ -141,7 +141,7 @@ class Tower(WeightTable):
         super().__init__(params)
         assert info.media
         kinds = {"llava": _Llava, "smolvlm": _SmolVlm, "qwen_vl": _QwenVl, "qwen_audio": _QwenAudio}
-        config = AutoConfig.for_model(**deepcopy(info.config))
+        config = config_from_json(info.config)
         with self.device, no_init_weights():
             self._module = kinds[info.media.kind](config).eval().requires_grad_(requires_grad=False)
         for name, parameter in self._module.named_parameters():

@@ -1,7 +1,7 @@
 """The Transformers backend: runs a decoder of `transformers`, with our paged attention in it."""
 
 from collections.abc import Callable
-from copy import copy, deepcopy
+from copy import copy
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -10,7 +10,6 @@ from torch import Tensor, nn
 from transformers import (
     MODEL_FOR_CAUSAL_LM_MAPPING,
     AttentionInterface,
-    AutoConfig,
     AutoModelForCausalLM,
 )
 
@@ -21,6 +20,7 @@ from appliance.layers.context import ForwardContext
 from appliance.layers.env import ModelEnv
 from appliance.layers.paged_attention import PagedAttention
 from appliance.layers.parameters import Parameters
+from appliance.models.files.config_json import config_from_json
 from appliance.models.weight_table import NamedTensors, WeightTable
 
 _ATTENTION_NAME = "appliance"
@@ -44,7 +44,7 @@ class TransformersWeights(WeightTable):
     def __init__(self, info: ModelInfo, params: Parameters, *, reads_files: bool) -> None:
         """With `reads_files`, `transformers` loads the checkpoint as it builds the model."""
         super().__init__(params)
-        config = AutoConfig.for_model(**deepcopy(info.config))
+        config = config_from_json(info.config)
         model_class: Any = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
         if not model_class.is_backend_compatible():
             raise StartError(
@@ -132,14 +132,14 @@ class TransformersDecoder:
 
     def __init__(self, weights: TransformersWeights, env: ModelEnv) -> None:
         self.spec = spec = env.model
-        self.attention_sinks: list[Tensor | None] = [None] * spec.num_layers
+        self.attention_sinks: dict[int, Tensor | None] = {}
         self._model = model = weights.module
         self._lm_head = copy(model)
         self._lm_head._modules = model._modules | {model.base_model_prefix: _IdentityBackbone()}
         # The spec has no RoPE, since the model rotates its own queries and keys.
         self._attentions = [
-            PagedAttention(layer.mixer, weights.params.in_layer(index), env)
-            for index, layer in enumerate(spec.layers)
+            PagedAttention(attention, weights.params.in_layer(index), env)
+            for index, attention in spec.attentions.items()
         ]
         self._max_length = len(env.rope_tables.get(None))
         weights.params.after_loading.append(self._probe)
@@ -161,7 +161,7 @@ class TransformersDecoder:
             qkv = torch.cat([q, k, v], 1)[0].transpose(0, 1).flatten(1).to(hidden.dtype)
             return next(attentions).forward(qkv.contiguous(), context)[None]
 
-        positions = context.layer_caches[0].batch.positions[: len(hidden)]
+        positions = context.positions[: len(hidden)]
         return self._run_layers(hidden, positions, paged)
 
     def compute_logits(self, hidden: Tensor, lora: Lora | None) -> Tensor:
@@ -228,14 +228,14 @@ class TransformersDecoder:
     def _expected_calls(self) -> list[_AttentionCall]:
         return [
             _AttentionCall(
-                num_heads=layer.mixer.num_heads,
-                num_kv_heads=layer.mixer.num_kv_heads,
-                key_dim=layer.mixer.head_dim,
-                value_dim=layer.mixer.head_dim,
-                window=layer.mixer.window,
-                softcap=layer.mixer.softcap,
+                num_heads=attention.num_heads,
+                num_kv_heads=attention.num_kv_heads,
+                key_dim=attention.head_dim,
+                value_dim=attention.head_dim,
+                window=attention.window,
+                softcap=attention.softcap,
             )
-            for layer in self.spec.layers
+            for attention in self.spec.attentions.values()
         ]
 
     def _refusal(self, reason: str) -> StartError:

@@ -20,6 +20,7 @@ _SUMMED_CAPACITIES = (
     "max_running_requests",
     "host_tokens",
     "adapter_slots",
+    "max_snapshots",
 )
 _AVERAGED_RATES = ("cache_hit_rate", "accept_length", "overall_accept_length")
 _GROUP_STATUSES_WORST_FIRST = ("lost", "failed", "joining", "ready")

@@ -40,13 +40,15 @@ class EngineInfo(Struct, frozen=True, tag=True):
     adapter_slots: int
     adapter_bytes: int
     sampled_ids: int = 0  # Token ids from here on are padding, and are never sampled.
-    # The capacities of the cache groups other than full attention, by their names.
+    # The capacities of the KV pools other than that of full attention, by their groups' names.
     group_tokens: dict[str, int] = {}
     ranks: int = 1
     host_tokens: int = 0  # The capacity of the KV cache in host memory.
     quantization_methods: list[str] = []  # As chosen for the device, such as "w8a8_fp8".
     paced_step_size: int = 0  # In tokens. 0 is no pacing.
     paced_step_seconds: float | None = None  # None if a flag gave the size.
+    state_bytes: int = 0  # A hybrid model's recurrent states: of the slots, and snapshots.
+    max_snapshots: int = 0
 
 
 class Load(Struct, frozen=True, array_like=True):
@@ -60,6 +62,8 @@ class Load(Struct, frozen=True, array_like=True):
     adapters_in_use: int = 0  # By a running sequence.
     offline: int = 0  # Of those that run. Offline sequences that wait are counted nowhere.
     group_tokens_in_use: dict[str, int] = {}  # As `EngineInfo.group_tokens`.
+    snapshots_in_use: int = 0  # Of recurrent state.
+    snapshots_cached: int = 0
 
     def group_usage(self, name: str, info: EngineInfo) -> float:
         """The fraction of a cache group's pool that is in use, or 0 if there is no such group."""

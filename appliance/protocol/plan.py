@@ -138,6 +138,23 @@ class PageMove(NamedTuple):
 
     host_slot: int
     pages: tuple[int, ...]  # By cache group. The null page leaves a group out.
+    # A snapshot of recurrent state is too large for `host_slot`, and is cut up among these.
+    snapshot_slots: tuple[int, ...] = ()
+
+
+class StateLoad(NamedTuple):
+    """A copy of a snapshot into a slot's recurrent state, from which its new owner goes on."""
+
+    slot: int
+    page: int
+    length: int  # The tokens that the snapshot has seen.
+
+
+class Snapshot(NamedTuple):
+    """A point in a prefill row at which the recurrent state goes to the page that ends there."""
+
+    row: int
+    length: int
 
 
 class Span(NamedTuple):
@@ -169,6 +186,7 @@ class Plan:
     num_decode_rows: int = 0  # Including those of draft tokens.
     # The full-attention pages of each row with more than one token.
     prefill_pages: list[list[int]] = field(default_factory=list)
+    snapshots: list[Snapshot] = field(default_factory=list)  # In those rows, in order.
     prefixes: list[Prefix] = field(default_factory=list)  # Worth reading once for all their rows.
     constrained_rows: list[ConstrainedRow] = field(default_factory=list)
     # By the row that they follow. NO_TOKEN leaves a token to the draft model.
@@ -188,6 +206,7 @@ class Plan:
     admissions: list[Admission] = field(default_factory=list)
     copies: list[PageCopy] = field(default_factory=list)
     restores: list[PageMove] = field(default_factory=list)  # From host memory.
+    state_loads: list[StateLoad] = field(default_factory=list)
     grants: list[PageGrant] = field(default_factory=list)
 
     @property

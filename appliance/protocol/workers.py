@@ -3,7 +3,16 @@
 from msgspec import Struct, field
 
 from appliance.protocol.commands import Ack, SetLogLevel, StartProfile, StopProfile
-from appliance.protocol.plan import Admission, PageCopy, PageGrant, PageMove, Plan, Prefix
+from appliance.protocol.plan import (
+    Admission,
+    PageCopy,
+    PageGrant,
+    PageMove,
+    Plan,
+    Prefix,
+    Snapshot,
+    StateLoad,
+)
 from appliance.protocol.request import Request, Sampling
 from appliance.protocol.weights import (
     Broadcast,
@@ -50,9 +59,11 @@ class Step(Struct, frozen=True, tag=True, kw_only=True):
     seq_lens: list[int]
     num_decode_rows: int
     prefill_pages: list[list[int]]
+    snapshots: list[Snapshot]
     prefixes: list[Prefix]
     copies: list[PageCopy]
     restores: list[PageMove]
+    state_loads: list[StateLoad]
     grants: list[PageGrant]
     owners: list[SlotOwner]
 

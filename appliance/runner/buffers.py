@@ -78,7 +78,7 @@ def new_head_buffers(
     spec: DecoderSpec, num_tokens: int, dtype: torch.dtype, device: torch.device
 ) -> tuple[Tensor, Tensor]:
     """A batch's `queries` and `attended`, which all layers share."""
-    attention = spec.layers[0].mixer
+    attention = next(iter(spec.attentions.values()))
     queries = zeros((num_tokens, attention.num_heads, attention.head_dim), dtype, device)
     attended = zeros((num_tokens, attention.num_heads, attention.value_dim), dtype, device)
     return queries, attended

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from appliance.config.cache_groups import RecurrentStateSpec
 from appliance.config.engine import RunnerConfig
 from appliance.distributed.communicator import Communicator
 from appliance.distributed.pipeline import PipelineLink
@@ -21,6 +22,7 @@ from appliance.runner.expert_loads import ExpertLoads
 from appliance.runner.kv_pools import KVPools
 from appliance.runner.lora.device_adapters import DeviceAdapters
 from appliance.runner.model_runner import ModelRunner
+from appliance.runner.recurrent_states import RecurrentStates
 from appliance.runner.routed_experts import RoutedExpertsCache
 from appliance.runner.speculative.drafters import new_drafter
 from appliance.runner.stage import Stage
@@ -81,18 +83,25 @@ class RunnerBuilder:
     def _state(self, buffers: StepBuffers, extra_pools: Sequence[Tensor]) -> DeviceState:
         spec = self.model.spec
         dp_attention = buffers.dp_attention
+        stage_layers = self.communicator.parallel.stage_layers(spec.num_layers)
         kv = KVPools(
             self.model,
             self.kernels,
             dtype=self.kv_dtype,
             by_group=dp_attention.by_group if dp_attention else buffers.by_group,
-            stage_layers=self.communicator.parallel.stage_layers(spec.num_layers),
+            stage_layers=stage_layers,
             scales=shard_kv_scales(self.kv_scales, self.communicator.parallel),
         )
+        recurrent = None
+        last_group = self.config.pools[-1].spec
+        if isinstance(last_group, RecurrentStateSpec):
+            recurrent = RecurrentStates(
+                last_group, self.kernels, buffers.by_group[-1], stage_layers
+            )
         device = self.communicator.device
         adapters = DeviceAdapters(self.config, spec, self.kernels, self.dtype, device)
         return DeviceState(
-            buffers, kv, adapters, extra_pools=extra_pools, num_host_pages=self.config.host_pages
+            buffers, kv, adapters, recurrent=recurrent, extra_pools=extra_pools, config=self.config
         )
 
     def _link(self, buffers: StepBuffers) -> PipelineLink | None:

@@ -32,7 +32,8 @@ class _Shape(NamedTuple):
 class _Capture(NamedTuple):
     """A recorded forward pass."""
 
-    graphs: list[torch.cuda.CUDAGraph]  # If piecewise, layer i attends between i and i + 1.
+    graphs: list[torch.cuda.CUDAGraph]
+    layers: list[int]  # If piecewise, the one that attends after each graph but the last.
     hidden: Tensor
 
 
@@ -70,7 +71,7 @@ class GraphRunner:
         attended = local_plan or plan
         is_piecewise = bool(plan.prefill_pages) or num_tokens not in self.sizes.decode
         num_decode_rows = attended.num_single_token_rows if is_piecewise else num_tokens
-        attention_key = self._kv.plan_attention(attended, num_decode_rows)
+        attention_key = self._forward_pass.plan(attended, num_decode_rows, is_mixed=is_piecewise)
         full = _Shape(
             num_tokens=num_tokens,
             is_piecewise=False,
@@ -84,9 +85,8 @@ class GraphRunner:
         if is_piecewise and not (can_use_full_graph and full in self._captures):
             shape = full._replace(is_piecewise=True, attention_key=())
 
-        capture = (
-            None if input_embeds else self._captures.get(shape)
-        )  # Graphs begin from token ids.
+        # Graphs begin from token ids.
+        capture = None if input_embeds else self._captures.get(shape)
         if capture:
             self._replay(capture)
             if can_use_full_graph and shape.is_piecewise:
@@ -122,13 +122,11 @@ class GraphRunner:
         """Follows `free`. The largest are captured now, and the others when they are needed."""
         if not (self.sizes.decode or self.sizes.prefill):
             return
-        for cache in self._kv.layer_caches:  # All padding again.
-            cache.batch.ends.zero_()
-            cache.batch.locations.zero_()
+        self._kv.clear_batch()
         self._capture_sizes(GraphSizes(self.sizes.decode[-1:], self.sizes.prefill[-1:]))
 
     def _replay(self, capture: _Capture) -> None:
-        for layer, graph in enumerate(capture.graphs[:-1]):
+        for graph, layer in zip(capture.graphs, capture.layers, strict=False):
             graph.replay()
             self._kv.attend(layer)
         capture.graphs[-1].replay()
@@ -150,7 +148,8 @@ class GraphRunner:
         with torch.cuda.stream(self._stream):
             # Largest first, so that the others fit in the memory that it took.
             for shape in progress(sorted(shapes, reverse=True), "Capturing CUDA graphs"):
-                self._kv.plan_attention(Plan(), 0 if shape.is_piecewise else shape.num_tokens)
+                num_decode_rows = 0 if shape.is_piecewise else shape.num_tokens
+                self._forward_pass.plan(Plan(), num_decode_rows, is_mixed=shape.is_piecewise)
                 self._forward_pass.run(
                     shape.num_tokens, shape.num_kept_rows, lora=None, attend=self._kv.attend
                 )
@@ -162,13 +161,15 @@ class GraphRunner:
         if torch.cuda.mem_get_info()[0] < _CAPTURE_BYTES:
             torch.cuda.empty_cache()  # The driver cannot take what torch keeps in reserve.
         graphs: list[torch.cuda.CUDAGraph] = []
+        layers: list[int] = []
 
         def begin_graph() -> None:
             graphs.append(torch.cuda.CUDAGraph())
             # Other threads may pin memory meanwhile.
             graphs[-1].capture_begin(self._memory_pool, capture_error_mode="thread_local")
 
-        def cut_at_attention(_layer: int) -> None:
+        def cut_at_attention(layer: int) -> None:
+            layers.append(layer)
             graphs[-1].capture_end()
             begin_graph()
 
@@ -178,7 +179,7 @@ class GraphRunner:
             shape.num_tokens, shape.num_kept_rows, lora=lora, attend=attend
         )
         graphs[-1].capture_end()
-        self._captures[shape] = _Capture(graphs, hidden)
+        self._captures[shape] = _Capture(graphs, layers, hidden)
 
         keyed = [each for each in self._captures if each.attention_key]
         for oldest in keyed[:-_MAX_KEYED_GRAPHS]:

@@ -4,18 +4,20 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
+from appliance.config.engine import RunnerConfig
 from appliance.kernels.upload import upload
 from appliance.kv_cache.offload.host_pages import HostPages
 from appliance.protocol.plan import FULL_ATTENTION, PageCopy, Plan
 from appliance.runner.buffers import StepBuffers
 from appliance.runner.kv_pools import KVPools
 from appliance.runner.lora.device_adapters import DeviceAdapters
+from appliance.runner.recurrent_states import RecurrentStates
 
 _PAGES_PER_COPY = 32  # A copy passes through a buffer of this many pages, in all layers.
 
 
 class DeviceState:
-    """The slots, the KV pages and the adapters of one rank."""
+    """The slots, the KV pages, the recurrent states and the adapters of one rank."""
 
     def __init__(
         self,
@@ -23,8 +25,9 @@ class DeviceState:
         kv: KVPools,
         adapters: DeviceAdapters,
         *,
+        recurrent: RecurrentStates | None,
         extra_pools: Sequence[Tensor],
-        num_host_pages: int,
+        config: RunnerConfig,
     ) -> None:
         """`extra_pools` go by the full-attention group's pages, on all DP-attention ranks.
 
@@ -32,17 +35,24 @@ class DeviceState:
         """
         self.buffers = buffers
         self.kv = kv
+        self.recurrent = recurrent
         self.adapters = adapters
         self._extra_pools = extra_pools
         self.host_pages = None
-        if num_host_pages:
+        if config.host_pages:
             pools = [*enumerate(kv.pools), *((FULL_ATTENTION, pool) for pool in extra_pools)]
-            self.host_pages = HostPages(pools, num_host_pages)
+            self.host_pages = HostPages(
+                pools,
+                config.host_pages,
+                recurrent.pool if recurrent else None,
+                config.host_pages_per_snapshot,
+            )
 
     @property
     def scratch(self) -> list[Tensor]:
         """The tensors whose values need not outlast a release of memory."""
-        return [*self._extra_pools, *self.kv.pools, self.adapters.arena]
+        states = [self.recurrent.pool] if self.recurrent else []
+        return [*self._extra_pools, *self.kv.pools, *states, self.adapters.arena]
 
     def apply(self, plan: Plan, padding: list[int]) -> Tensor:
         """Makes the changes that precede the plan's rows, and returns their layout."""
@@ -56,6 +66,8 @@ class DeviceState:
             _copy_pages([pool], group, plan.copies)
         if self.host_pages and plan.restores:
             self.host_pages.restore(plan.restores)
+        if self.recurrent:
+            self.recurrent.load(plan.state_loads)
         return self.buffers.slot_table.apply(plan, padding)
 
 

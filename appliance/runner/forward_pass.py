@@ -5,12 +5,13 @@ from collections.abc import Callable
 from torch import Tensor
 
 from appliance.kernels.device_profile import device_profile
-from appliance.kernels.interface import Lora
+from appliance.kernels.interface import AttentionGraphKey, Lora
 from appliance.layers.context import ForwardBuffers, ForwardContext
 from appliance.models.interfaces import CausalLM
 from appliance.protocol.plan import Plan
 from appliance.runner.embeddings import InputEmbeddings
 from appliance.runner.kv_pools import KVPools
+from appliance.runner.recurrent_states import RecurrentStates
 
 _TOKENS_PER_KEPT_ROW = 16
 
@@ -24,6 +25,7 @@ class ForwardPass:
         kv: KVPools,
         buffers: ForwardBuffers,
         *,
+        states: RecurrentStates | None = None,
         inputs: Tensor | None = None,
         may_trim: bool = False,
     ) -> None:
@@ -33,11 +35,21 @@ class ForwardPass:
         the plan asks about the others.
         """
         self.kv = kv
+        self._states = states
         self._model = model
         self._buffers = buffers
         self._inputs = inputs
         self._may_trim = may_trim
         self._memory_bound_rows = device_profile(kv.batch.ids.device).memory_bound_rows
+
+    def plan(self, plan: Plan, num_decode_rows: int, *, is_mixed: bool) -> AttentionGraphKey | None:
+        """Prepares a step's attention and recurrent layers, and returns the attention's key.
+
+        With `is_mixed`, a graph of the pass will also serve steps with prefills.
+        """
+        if self._states:
+            self._states.plan(plan, num_decode_rows, is_mixed=is_mixed)
+        return self.kv.plan_attention(plan, num_decode_rows)
 
     def num_kept_rows(self, plan: Plan, num_tokens: int) -> int:
         """The rows, with padding, whose last tokens alone finish the last layer; 0 if all do."""
@@ -82,6 +94,8 @@ class ForwardPass:
         context = ForwardContext(
             layer_caches=self.kv.layer_caches,
             attend=attend,
+            layer_states=self._states.layer_states if self._states else {},
+            recurrence=self._states.recurrence if self._states else None,
             lora=lora,
             last_token_indices=last_token_indices,
             buffers=self._buffers,

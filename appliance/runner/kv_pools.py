@@ -6,7 +6,7 @@ from types import MappingProxyType
 import torch
 from torch import Tensor
 
-from appliance.config.cache_groups import cache_groups
+from appliance.config.cache_groups import attention_groups
 from appliance.config.model import AttentionSpec
 from appliance.kernels.buffers import PagedBatch, zeros
 from appliance.kernels.interface import (
@@ -43,13 +43,14 @@ class KVPools:
         """`scales` are this rank's `KVScales`, for an FP8 `dtype`."""
         self.batch = by_group[0].batch
         self.clip_counter = ClipCounter(self.batch.ids.device) if dtype in _CLIP_LIMITS else None
-        self.pools: list[Tensor] = []  # By cache group.
+        self.pools: list[Tensor] = []  # By cache group, of those that hold KV.
+        self.layer_caches: dict[int, LayerCache] = {}  # Of the stage's layers that attend.
+        self._batches = [group.batch for group in by_group]
         self._sinks = model.attention_sinks
+        self._layer_attentions: dict[int, Attention] = {}
         self._group_attentions: list[Attention] = []
-        caches: dict[int, LayerCache] = {}
-        attentions: dict[int, Attention] = {}
         for group, (slots, batch, num_pages) in zip(
-            cache_groups(model.spec), by_group, strict=True
+            attention_groups(model.spec), by_group, strict=False
         ):
             spec = group.attention
             layers = group.layers_in(stage_layers)
@@ -62,12 +63,10 @@ class KVPools:
             attention = kernels.attention(slots, batch, spec, spec.window, dtype)
             self._group_attentions.append(attention)
             for index, layer in enumerate(layers):
-                caches[layer] = self._with_scales(
+                self.layer_caches[layer] = self._with_scales(
                     LayerCache(batch, pool[index]), spec, scales.get(layer)
                 )
-                attentions[layer] = attention
-        self.layer_caches = [caches[layer] for layer in stage_layers]
-        self._layer_attentions = [attentions[layer] for layer in stage_layers]
+                self._layer_attentions[layer] = attention
 
     def plan_attention(self, plan: Plan, num_decode_rows: int) -> AttentionGraphKey | None:
         """Prepares a step's attention. `num_decode_rows` may include padding.
@@ -86,7 +85,13 @@ class KVPools:
 
     def attend(self, layer: int) -> None:
         """Runs the attention of one of the stage's layers."""
-        self._layer_attentions[layer].run(self.layer_caches[layer].kv, self._sinks[layer])
+        self._layer_attentions[layer].run(self.layer_caches[layer].kv, self._sinks.get(layer))
+
+    def clear_batch(self) -> None:
+        """Makes every row and token of the batch padding."""
+        for batch in self._batches:
+            batch.ends.zero_()
+            batch.locations.zero_()
 
     def _with_scales(
         self, cache: LayerCache, spec: AttentionSpec, scales: Tensor | None

@@ -35,6 +35,7 @@ class Stage:
             model,
             state.kv,
             buffers,
+            states=state.recurrent,
             inputs=link.inputs if link else None,
             may_trim=isinstance(model, Decoder) and not needs_all_tokens,
         )

@@ -6,8 +6,9 @@ from typing import NamedTuple
 
 from appliance.config.engine import SchedulerConfig
 from appliance.kv_cache.connector import KVConnector
+from appliance.kv_cache.groups.recurrent_state import RecurrentStateGroup
 from appliance.kv_cache.manager import KVCacheManager, SequencePages
-from appliance.protocol.plan import PAGE_SIZE, PageGrant, Plan, pages_for
+from appliance.protocol.plan import PAGE_SIZE, PageGrant, Plan, StateLoad, pages_for
 from appliance.protocol.request import Identity
 from appliance.scheduler.sequence import Sequence
 
@@ -17,7 +18,9 @@ class KVUsage(NamedTuple):
 
     in_use: int  # In the full-attention group.
     cached: int  # There too, but held by no sequence.
-    in_use_by_group: dict[str, int]  # In the other groups, by their names.
+    in_use_by_group: dict[str, int]  # In the other groups that hold KV, by their names.
+    snapshots_in_use: int  # Of recurrent state. These two count snapshots, and not tokens.
+    snapshots_cached: int
 
 
 class KVAllocator:
@@ -47,14 +50,25 @@ class KVAllocator:
 
     def usage(self) -> KVUsage:
         in_use = sum(group.num_pages - group.num_available for group in self._full_groups)
-        cached = 0
+        cached = snapshots_in_use = snapshots_cached = 0
         by_group: dict[str, int] = {}
         for manager in self._managers:
             cached += manager.num_cached_pages
             for group in manager.groups[1:]:
-                num_tokens = (group.num_pages - group.num_available) * PAGE_SIZE
-                by_group[group.spec.name] = by_group.get(group.spec.name, 0) + num_tokens
-        return KVUsage(in_use * PAGE_SIZE, cached * PAGE_SIZE, by_group)
+                num_held = group.num_pages - group.num_available
+                if isinstance(group, RecurrentStateGroup):
+                    snapshots_in_use += num_held
+                    snapshots_cached += group.num_evictable
+                else:
+                    name = group.spec.name
+                    by_group[name] = by_group.get(name, 0) + num_held * PAGE_SIZE
+        return KVUsage(
+            in_use=in_use * PAGE_SIZE,
+            cached=cached * PAGE_SIZE,
+            in_use_by_group=by_group,
+            snapshots_in_use=snapshots_in_use,
+            snapshots_cached=snapshots_cached,
+        )
 
     def has_fetched(self, sequence: Sequence) -> bool:
         """Whether the prompt's KV from elsewhere is in host memory. The first call asks for it."""
@@ -94,6 +108,10 @@ class KVAllocator:
             if table.copy:
                 plan.copies.append(table.copy)
         plan.restores += sequence.pages.restores
+        snapshots = sequence.pages.snapshots
+        if snapshots and snapshots.pages:
+            length = sequence.pages.num_cached_tokens
+            plan.state_loads.append(StateLoad(sequence.slot, snapshots.pages[0], length))
 
     def reserve(self, plan: Plan, sequence: Sequence, num_tokens: int) -> int:
         """Finds pages for up to `num_tokens` more tokens, and returns for how many it did.

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from appliance.protocol.plan import ConstrainedRow, Plan, Span, pages_for
+from appliance.protocol.plan import ConstrainedRow, Plan, Snapshot, Span, pages_for
 from appliance.scheduler.sequence import Sequence
 
 # The sequence of each row. A draft token's row has None, and belongs to the sequence before it.
@@ -60,6 +60,9 @@ def _add_chunk(plan: Plan, chunk: Chunk) -> None:
     plan.seq_lens.append(end)
     if chunk.num_tokens > 1:
         plan.prefill_pages.append(sequence.pages.full_pages[: pages_for(end)])
+        if snapshots := sequence.pages.snapshots:
+            lengths = snapshots.snapshot_lengths(end - chunk.num_tokens, end)
+            plan.snapshots += [Snapshot(len(plan.slots) - 1, length) for length in lengths]
 
 
 def _add_requested_details(plan: Plan, rows: Rows) -> None:

@@ -88,6 +88,8 @@ class Scheduler:
             kv_tokens_in_use=usage.in_use,
             kv_tokens_cached=usage.cached,
             group_tokens_in_use=usage.in_use_by_group,
+            snapshots_in_use=usage.snapshots_in_use,
+            snapshots_cached=usage.snapshots_cached,
             adapters_on_device=len(self.adapters),
             adapters_in_use=self.adapters.num_held,
         )

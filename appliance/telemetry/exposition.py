@@ -243,6 +243,9 @@ def _appliance_gauges(
             info.host_tokens,
         ),
         ("disk_cache_bytes", "Size of the KV cache offloaded to disk.", rates.disk_bytes),
+        ("state_snapshots", "Recurrent states that the prefix cache can hold.", info.max_snapshots),
+        ("state_snapshots_in_use", "Snapshots that requests hold.", load.snapshots_in_use),
+        ("state_snapshots_cached", "Snapshots that only the cache holds.", load.snapshots_cached),
         ("paused", "1 while generation is paused.", state.paused),
         ("asleep", "1 while device memory is released.", bool(state.released)),
         ("weights_lost", "1 if a restart could not restore the weights.", bool(state.warning)),
@@ -255,6 +258,7 @@ def _appliance_gauges(
     for use, size in (
         ("weights", info.weight_bytes),
         ("kv", info.kv_bytes),
+        ("state", info.state_bytes),
         ("graphs", info.graph_bytes),
         ("adapters", info.adapter_bytes),
     ):

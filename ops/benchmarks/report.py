@@ -10,6 +10,7 @@ from statistics import median
 from typing import Any, NamedTuple
 
 from appliance.bench.workloads import WORKLOADS, Workload
+from appliance.config.cache_groups import StateLimits, state_group
 from appliance.config.model import AttentionSpec, DecoderSpec
 from appliance.config.settings import Settings
 from appliance.engine.costs import LayerWeights, layer_weights
@@ -60,8 +61,11 @@ def floor(spec: DecoderSpec, workload: Workload, bytes_per_second: float) -> flo
     request_seconds += output * 2 * lm_head / FLOPS
     seconds = max(output * step_bytes / bytes_per_second, batch * request_seconds)
 
-    for layer in spec.layers:
-        seconds += attention_seconds(layer.mixer, workload, bytes_per_second)
+    for attention in spec.attentions.values():
+        seconds += attention_seconds(attention, workload, bytes_per_second)
+    if states := state_group(spec, max_drafts=0, limits=StateLimits()):
+        state_bytes = states.page_bytes(range(spec.num_layers), ITEM_BYTES)
+        seconds += batch * output * 2 * state_bytes / bytes_per_second  # Read, and written.
     return batch * output / seconds if output > 1 else 1e3 * seconds
 
 

@@ -1,16 +1,12 @@
 """Each parallel layout against one process, with gloo and a process for each rank."""
 
-import numpy as np
 import pytest
 import torch
 
-from appliance.config.engine import AdapterConfig
 from appliance.config.errors import StartError
 from appliance.config.parallel import BalanceConfig, ParallelConfig
 from appliance.models.builder import count_weight_bytes
-from appliance.protocol.request import Identity
 from appliance.weight_sync.staging import combine
-from tests.support.adapters import save_adapter, store_adapter
 from tests.support.compressed import INT4, SCHEMES, save_compressed
 from tests.support.drafters import add_mtp, save_eagle, save_lookalike
 from tests.support.engine import (
@@ -25,7 +21,13 @@ from tests.support.families import FAMILIES, save_family
 from tests.support.media import MediaModel, media_requests
 from tests.support.models import save_model
 from tests.support.quantized import FORMATS, MIXED_FORMATS, save_quantized, weight_only_flags
-from tests.support.ranks import start_ranks
+from tests.support.ranks import (
+    assert_same,
+    compare_with_one_rank,
+    mixed_requests,
+    start_ranks,
+    with_adapter,
+)
 
 long = pytest.mark.long
 EIGHT_HEADS = {"hidden_size": 64, "num_attention_heads": 8, "intermediate_size": 48}
@@ -51,8 +53,6 @@ EP_LAYOUTS = [
 ]
 QUICK = [("dense", {"tp_size": 4}), ("moe", EP_LAYOUTS[3]), ("mla", EP_LAYOUTS[2])]
 QUICK_WITH_DRAFTS = "EAGLE3", {"tp_size": 2, "pp_size": 2}
-# So few pages and tokens that prompts are chunked, and requests are preempted.
-TIGHT = {"step_tokens": 24, "max_total_tokens": 176, "depth": 2}
 
 
 @pytest.fixture(scope="module")
@@ -61,44 +61,6 @@ def models(tmp_path_factory):
     for kind, (family, sizes) in MODELS.items():
         save_family(folder / kind, family, **sizes)
     return folder
-
-
-def mixed_requests(adapter=""):
-    """Requests that use all kinds of sampling and output, some with a common prefix."""
-    prefix = random_prompt(37, 0)
-    adapted = {"identity": Identity(adapter=adapter)}
-    return [
-        ask(prefix, 25, prompt_from=0),
-        ask([*prefix, 5], 22, n=3, temperature=1.0, seed=3),
-        ask(random_prompt(6, 1) * 9, 20, repetition_penalty=1.2) | adapted,
-        ask(random_prompt(1, 2), 30) | {"hidden_from": 0},
-        ask(prefix[:21] + random_prompt(30, 3), 18, temperature=0.8, top_k=5, seed=4) | adapted,
-    ]
-
-
-def assert_same(replies, expected):
-    for reply, single_rank in zip(replies, expected, strict=True):
-        assert reply.tokens == single_rank.tokens
-        assert reply.logprobs == pytest.approx(single_rank.logprobs, abs=1e-3)
-        assert reply.routed_experts == single_rank.routed_experts
-        states = (np.frombuffer(one.hidden, np.float32) for one in (reply, single_rank))
-        np.testing.assert_allclose(*states, atol=1e-3)
-
-
-def compare_with_one_rank(layout, folder, requests, *drafts, **options):
-    """Asserts that ranks in this layout reply as one process does, and returns the replies."""
-    expected = generate(start_engine(folder, **options), requests)
-    with start_ranks(layout, folder, *drafts, **TIGHT | options) as engine:
-        replies = generate(engine, requests, steps_between=2)
-        assert_same(replies, expected)
-    return replies
-
-
-def with_adapter(base, folder, modules):
-    digest = store_adapter(
-        base, save_adapter(base, folder / "adapter", target_modules=modules), folder
-    )
-    return digest, {"adapters": AdapterConfig(str(folder), slots=1)}
 
 
 @pytest.mark.parametrize(

@@ -8,11 +8,13 @@ import pytest
 
 from tests.support.adapters import save_adapter
 from tests.support.engine import random_prompt
+from tests.support.hybrids import save_hybrid
 from tests.support.metrics import scrape, value
 from tests.support.server import Server
 from tests.support.weights import perturbed
 
 pytestmark = pytest.mark.long
+OFFLOADING = "--enable-hierarchical-cache --hicache-storage-backend file"
 SCHEMA = '{"type": "object", "properties": {"a": {"enum": [1, 22]}, "b": {"type": "boolean"}}}'
 
 
@@ -40,11 +42,14 @@ def random_request(rng, number):
 
 
 @pytest.mark.parametrize(
-    "topology",
-    ["", "--enable-hierarchical-cache --hicache-storage-backend file --pp 2"],
-    ids=["one process", "pipeline and offloading"],
+    ("hybrid", "topology"),
+    [(None, ""), (None, f"{OFFLOADING} --pp 2"), ("qwen3.5", f"{OFFLOADING} --tp 2")],
+    ids=["one process", "pipeline and offloading", "hybrid"],
 )
-def test_each_finished_reply_is_that_of_the_same_request_alone(tiny, tmp_path, topology):
+def test_each_finished_reply_is_that_of_the_same_request_alone(tiny, tmp_path, hybrid, topology):
+    if hybrid:
+        tiny = tmp_path / "hybrid"
+        save_hybrid(tiny, hybrid)
     flags = "--max-total-tokens 256 --chunked-prefill-size 24 --max-loras-per-batch 2 --no-auth"
     flags += f" --speculative-algorithm NGRAM --import-root {tmp_path} {topology}"
     rng = random.Random(topology)

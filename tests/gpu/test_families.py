@@ -14,7 +14,7 @@ from tests.support.engine import (
     start_engine,
 )
 from tests.support.families import save_family
-from tests.support.gpu import load_references, logprob_errors
+from tests.support.gpu import assert_as_near_as_bfloat16
 from tests.support.media import MediaModel, media_requests, prompts
 from tests.support.models import Reference, save_model
 
@@ -41,14 +41,6 @@ FAMILIES = {
 def mixed_requests():
     prefix = random_prompt(9, 0) * 40
     return [ask([*prefix[: 70 * i], i], 30, prompt_from=[None, 0][i % 2]) for i in range(6)]
-
-
-def assert_as_near_as_bfloat16(folder, requests, replies):
-    """Compares the errors by quantiles, since a near tie between experts falls either way."""
-    exact, rounded = load_references(folder)
-    ours, theirs = logprob_errors(exact, rounded, requests, replies)
-    for quantile in 0.5, 0.9:
-        assert ours.quantile(quantile) < 1.5 * theirs.quantile(quantile)
 
 
 @pytest.mark.parametrize("name", FAMILIES)

@@ -9,8 +9,11 @@ from itertools import product
 
 import torch
 
+from appliance.config.cache_groups import RecurrentStateSpec, StateLimits
 from appliance.config.model import Activation, AttentionSpec, MLASpec, MoESpec
+from appliance.config.recurrent import GatedDeltaSpec, Mamba2Spec, ScanShape, ShortConvSpec
 from appliance.kernels import cuda
+from appliance.kernels.buffers import PagedBatch
 from appliance.kernels.cuda import batch_invariant
 from appliance.kernels.cuda.flashinfer_prefill import gather_kv
 from appliance.kernels.cuda.linear import choose_gemm_config
@@ -27,7 +30,9 @@ from appliance.kernels.interface import (
     Rotary,
     Slots,
 )
-from appliance.protocol.plan import PAGE_SIZE
+from appliance.kernels.recurrent import ScanInputs, ScanWeights
+from appliance.protocol.plan import PAGE_SIZE, Plan
+from appliance.runner.recurrent_states import RecurrentStates
 from tests.kernels.weights import random_weight
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
@@ -45,6 +50,12 @@ ATTENTIONS = {
     "256-capped": (AttentionSpec(16, 8, 256, softcap=50.0), 4096),  # Gemma 2
     "mla": (AttentionSpec(128, 1, 576, mla=MLASpec(512, 1536, 128, 128)), 0),  # DeepSeek-V3
     "mla-256": (AttentionSpec(32, 1, 320, mla=MLASpec(256, 1024, 64, 128)), 0),
+}
+RECURRENT = {
+    "conv": ShortConvSpec(conv_channels=2048, conv_width=7),  # LFM3
+    "delta": GatedDeltaSpec(scan=ScanShape(32, 16, 128, 128), conv_width=4),  # Qwen3.5-9B
+    "mamba": Mamba2Spec(scan=ScanShape(128, 8, 128, 64), conv_width=4),  # Nemotron 3 Super
+    "mamba-256": Mamba2Spec(scan=ScanShape(128, 1, 256, 64), conv_width=4),
 }
 WIDEST_ATTENTIONS = "128", "256", "mla"  # Of each set of tunings.
 # A step's tokens, with which dense layers and routed experts take each of their tiles.
@@ -71,6 +82,8 @@ def cases(capability):
         yield f"staging {name}", partial(staging, dtype)
         for num_tokens in 64, 8192:
             yield f"lora {name} {num_tokens}", partial(lora, dtype, num_tokens)
+        for shape, spec in RECURRENT.items():
+            yield f"recurrent {shape} {name}", partial(recurrent, spec, dtype)
         yield from quantized_cases(name, dtype, formats)
         yield from moe_cases(name, dtype, formats)
         yield from gemm_cases(name, dtype)
@@ -217,6 +230,27 @@ def attention(spec, window, dtype, kv_dtype, mode):
                 )
             qkv = torch.empty(MAX_ROWS, width, dtype=dtype)
             cuda.rope_and_store_kv(qkv, rotary, batch, kv, quantization)
+
+
+def recurrent(spec, dtype):
+    """Launches a mixed step with drafts, and a decode step without."""
+    for max_drafts in 3, 0:
+        group = RecurrentStateSpec(
+            layers=(0,), mixer=spec, max_drafts=max_drafts, limits=StateLimits()
+        )
+        states = RecurrentStates(group, cuda, PagedBatch(new_slots(), new_batch(), 64), range(1))
+        states.plan(Plan(), 0, is_mixed=bool(max_drafts))
+        x = torch.empty(64, spec.conv_channels, dtype=dtype)
+        weight = x.new_empty(spec.conv_channels, 1, spec.conv_width)
+        states.recurrence.conv(x, weight, x[0], states.layer_states[0])
+        if not spec.scan:
+            continue
+        is_mamba = isinstance(spec, Mamba2Spec)
+        by_head = torch.empty(spec.scan.num_heads)
+        weights = ScanWeights(by_head, by_head, by_head if is_mamba else None)
+        out = states.recurrence.scan(ScanInputs(x, x, x), weights, states.layer_states[0])
+        group_size = out.shape[1] // spec.scan.num_key_heads if is_mamba else spec.scan.value_dim
+        cuda.gated_norm(out, x, Norm(x[0], 1e-5), group_size, gates_first=is_mamba)
 
 
 def norms(dtype):

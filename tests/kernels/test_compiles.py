@@ -44,6 +44,7 @@ SAMPLE = {
         "quantized int8-static bf16 1",
         "quantized int4 bf16 16",
         "moe fp8-block bf16 64",
+        "recurrent delta bf16",
         "gather_kv bf16",
         "staging bf16",
     ],

@@ -233,7 +233,7 @@ UNSUPPORTED_BY_BACKEND = {
     "bloom": {},
     "gptj": {"rotary_dim": 4},
     "mamba": {},
-    "lfm2": {"full_attn_idxs": [1]},
+    "olmo_hybrid": {},
     "gemma": {"use_bidirectional_attention": True},
     "roberta": {"is_decoder": True, "num_key_value_heads": 6, "pad_token_id": 1},
     "olmo": {"rope_parameters": LONGROPE | {"original_max_position_embeddings": 64}},

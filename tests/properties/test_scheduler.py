@@ -10,7 +10,7 @@ from appliance.kv_cache.groups.sliding_window import min_pages
 from appliance.protocol.output import FinishReason
 from appliance.protocol.plan import NO_TOKEN, PAGE_SIZE, StepResult
 from appliance.protocol.request import Identity, LogprobOptions, Request, Sampling
-from tests.support.rig import VOCABULARY, Rig, cells, naive_output, request
+from tests.support.rig import VOCABULARY, Rig, cells, naive_output, request, window_spec
 
 
 def random_request(rng, next_id, prefixes, capacity):
@@ -44,6 +44,10 @@ CONFIGS = [
     ((5,), {"host_pages": 40, "pp_size": 2}),
     ((5, 40), {}),
     ((17, 33), {"host_pages": 20}),
+    *[((), {"snapshots": count}) for count in (1, 3, 40)],
+    ((), {"snapshots": 4, "pp_size": 2}),
+    ((), {"snapshots": 2, "host_pages": 30}),
+    ((17,), {"snapshots": 5, "host_pages": 30}),
 ]
 
 
@@ -90,6 +94,7 @@ def expected_prompt_logprobs(rig, sent, index):
 )
 def test_outputs_equal_a_naive_loop_and_nothing_leaks(batch, windows, options):
     seen = Counter()
+    is_hybrid = "snapshots" in options
     for seed in range(batch * 50, batch * 50 + 50):
         rng = random.Random(seed)
         pages = rng.choice([1, 3, 6, 10, 60])
@@ -101,7 +106,10 @@ def test_outputs_equal_a_naive_loop_and_nothing_leaks(batch, windows, options):
             prefix_caching=rng.random() < 0.85,
             drafter=[None, "ngram", None, 0.8][seed % 4],
             pace=[0, 0, 16][seed % 3],
-            windows={window: min(pages, min_pages(window) + seed % 3 * 4) for window in windows},
+            windows={
+                window: min(pages, min_pages(window_spec(window, is_hybrid)) + seed % 3 * 4)
+                for window in windows
+            },
             **options,
         )
         requests, aborted = run_random_traffic(rig, rng, pages * PAGE_SIZE)
@@ -120,7 +128,7 @@ def test_outputs_equal_a_naive_loop_and_nothing_leaks(batch, windows, options):
                 assert reply.last.finish is (FinishReason.STOP if stopped else FinishReason.LENGTH)
                 prompt_logprobs = [entry.logprob for entry in reply.prompt_logprobs]
                 assert prompt_logprobs == expected_prompt_logprobs(rig, sent, index), seed
-        seen.update(copies=sum(len(plan.copies) for plan in rig.plans))
+        seen.update(copies=sum(len(plan.copies + plan.state_loads) for plan in rig.plans))
         seen.update(restores=sum(len(plan.restores) for plan in rig.plans))
         if rig.connector:
             rig.drain_connector()

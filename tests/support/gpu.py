@@ -30,3 +30,11 @@ def logprob_errors(exact, rounded, requests, replies):
         ours.append((torch.tensor(reply.logprobs) - truth).abs())
         theirs.append((rounded.logprobs(tokens)[-num_logprobs:] - truth).abs())
     return torch.cat(ours), torch.cat(theirs)
+
+
+def assert_as_near_as_bfloat16(folder, requests, replies):
+    """Compares the errors by quantiles, since a near tie between experts falls either way."""
+    exact, rounded = load_references(folder)
+    ours, theirs = logprob_errors(exact, rounded, requests, replies)
+    for quantile in 0.5, 0.9:
+        assert ours.quantile(quantile) < 1.5 * theirs.quantile(quantile)

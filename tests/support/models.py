@@ -46,6 +46,7 @@ def save_model(
     dtype=torch.float32,
     auto=AutoModelForCausalLM,
     is_stacked=False,
+    adjust=lambda model: None,
     **changes,
 ):
     shape = {
@@ -61,7 +62,8 @@ def save_model(
     }
     torch.manual_seed(0)
     model = auto.from_config(AutoConfig.for_model(kind, **deepcopy(shape | changes)))
-    randomize(model).to(dtype).save_pretrained(
+    adjust(randomize(model))
+    model.to(dtype).save_pretrained(
         folder, max_shard_size=shard_size, save_original_format=not is_stacked
     )
     new_tokenizer().save_pretrained(folder)

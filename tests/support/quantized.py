@@ -170,7 +170,7 @@ def save_quantized(model, folder, config, formats=None):
 
 
 def is_linear_weight(name):
-    return bool(re.search(r"(proj|proj_with_mqa|\.w[123])\.weight$", name))
+    return bool(re.search(r"(proj|proj_with_mqa|in_proj_\w+|\.w[123])\.weight$", name))
 
 
 def weight_only_flags(name):

@@ -6,12 +6,17 @@ import pickle
 import tempfile
 from contextlib import contextmanager
 
+import numpy as np
+import pytest
 import torch
 from msgspec.structs import replace
 
+from appliance.config.engine import AdapterConfig
 from appliance.config.parallel import ParallelConfig, RendezvousConfig
 from appliance.engine.builder import build_engine, build_worker
-from tests.support.engine import engine_config
+from appliance.protocol.request import Identity
+from tests.support.adapters import save_adapter, store_adapter
+from tests.support.engine import ask, engine_config, generate, random_prompt, start_engine
 
 
 def run_worker(config):
@@ -52,3 +57,45 @@ def start_ranks(sizes, *args, **options):
             for process in workers:
                 process.kill()
                 process.join()
+
+
+# So few pages and tokens that prompts are chunked, and requests are preempted.
+TIGHT = {"step_tokens": 24, "max_total_tokens": 176, "depth": 2}
+
+
+def mixed_requests(adapter=""):
+    """Requests that use all kinds of sampling and output, some with a common prefix."""
+    prefix = random_prompt(37, 0)
+    adapted = {"identity": Identity(adapter=adapter)}
+    return [
+        ask(prefix, 25, prompt_from=0),
+        ask([*prefix, 5], 22, n=3, temperature=1.0, seed=3),
+        ask(random_prompt(6, 1) * 9, 20, repetition_penalty=1.2) | adapted,
+        ask(random_prompt(1, 2), 30) | {"hidden_from": 0},
+        ask(prefix[:21] + random_prompt(30, 3), 18, temperature=0.8, top_k=5, seed=4) | adapted,
+    ]
+
+
+def assert_same(replies, expected):
+    for reply, single_rank in zip(replies, expected, strict=True):
+        assert reply.tokens == single_rank.tokens
+        assert reply.logprobs == pytest.approx(single_rank.logprobs, abs=1e-3)
+        assert reply.routed_experts == single_rank.routed_experts
+        states = (np.frombuffer(one.hidden, np.float32) for one in (reply, single_rank))
+        np.testing.assert_allclose(*states, atol=1e-3)
+
+
+def compare_with_one_rank(layout, folder, requests, *drafts, **options):
+    """Asserts that ranks in this layout reply as one process does, and returns the replies."""
+    expected = generate(start_engine(folder, **options), requests)
+    with start_ranks(layout, folder, *drafts, **TIGHT | options) as engine:
+        replies = generate(engine, requests, steps_between=2)
+        assert_same(replies, expected)
+    return replies
+
+
+def with_adapter(base, folder, modules):
+    digest = store_adapter(
+        base, save_adapter(base, folder / "adapter", target_modules=modules), folder
+    )
+    return digest, {"adapters": AdapterConfig(str(folder), slots=1)}

@@ -1,4 +1,4 @@
-"""Drives a scheduler with a fake device, whose KV cell is a hash of its context."""
+"""Drives a scheduler with a fake device, whose KV cells and states are hashes of their context."""
 
 import random
 from collections import defaultdict, deque
@@ -8,9 +8,18 @@ from types import SimpleNamespace
 
 import pytest
 
-from appliance.config.cache_groups import CachePool, FullAttentionSpec, SlidingWindowSpec
+from appliance.config.cache_groups import (
+    MAX_SNAPSHOT_LAG,
+    CachePool,
+    FullAttentionSpec,
+    RecurrentStateSpec,
+    SlidingWindowSpec,
+    StateLimits,
+    state_pool,
+)
 from appliance.config.engine import DraftingConfig, SchedulerConfig
 from appliance.config.model import AttentionSpec
+from appliance.config.recurrent import ShortConvSpec
 from appliance.distributed.worker_links import Workers
 from appliance.kv_cache.connector import KVConnector
 from appliance.kv_cache.events import KVCacheEvents
@@ -72,12 +81,21 @@ def request(id, prompt, count=4, tenant="", **fields):
     return Request(id, list(prompt), Sampling(count), **{"identity": Identity(tenant)} | fields)
 
 
-def cache_pools(pages, windows):
+def window_spec(window, is_hybrid=False):
+    rewind_tokens = MAX_SNAPSHOT_LAG if is_hybrid else PAGE_SIZE
+    attention = AttentionSpec(1, 1, 1, window=window)
+    return SlidingWindowSpec(attention=attention, layers=(), rewind_tokens=rewind_tokens)
+
+
+def cache_pools(pages, windows, snapshots=0):
     """`windows` maps the window of each sliding-window group to its number of pages."""
     pools = [CachePool(FullAttentionSpec(attention=AttentionSpec(1, 1, 1), layers=()), pages)]
     for window, num_pages in windows.items():
-        attention = AttentionSpec(1, 1, 1, window=window)
-        pools.append(CachePool(SlidingWindowSpec(attention=attention, layers=()), num_pages))
+        pools.append(CachePool(window_spec(window, bool(snapshots)), num_pages))
+    if snapshots:
+        mixer = ShortConvSpec(conv_channels=1, conv_width=2)
+        spec = RecurrentStateSpec(layers=(), mixer=mixer, max_drafts=5, limits=StateLimits())
+        pools.append(CachePool(spec, snapshots))
     return tuple(pools)
 
 
@@ -86,6 +104,9 @@ class Slot:
     admission: Admission
     tokens: list
     num_computed: int
+    # A hybrid's state has seen `state_length` tokens. Accepted drafts follow a step later.
+    state: object = None
+    state_length: int = 0
 
 
 class FakeDevice:
@@ -99,6 +120,9 @@ class FakeDevice:
         self.host = {}  # By cache group and host slot.
         self.page_tables = defaultdict(dict)  # By cache group and slot.
         self.slots = {}
+        self.snapshots = {}  # By page.
+        self.is_hybrid = state_pool(config.pools) is not None
+        self.num_kv_groups = len(config.pools) - self.is_hybrid
         self.arena = [""] * ARENA
         self.adapter_ranges = {NO_ADAPTER: slice(0, 0)}
 
@@ -107,8 +131,13 @@ class FakeDevice:
         self.arena[self.adapter_ranges[slot]] = adapter.values
 
     def save(self, moves):
-        for host_slot, pages in moves:
-            for group, page in enumerate(pages):
+        for host_slot, pages, snapshot_slots in moves:
+            for slot in snapshot_slots:
+                self.host |= {(group, slot): None for group in range(self.num_kv_groups)}
+                self.host["snapshot", slot] = self.snapshots[pages[-1]]
+            if not snapshot_slots:
+                self.host["snapshot", host_slot] = None
+            for group, page in enumerate(pages[: self.num_kv_groups]):
                 if page != NULL_PAGE:
                     self.host[group, host_slot] = list(self.kv[group, page])
                 elif pages[FULL_ATTENTION] != NULL_PAGE:  # The slot has a new owner.
@@ -145,10 +174,15 @@ class FakeDevice:
             self.page_tables[group, slot] |= dict(enumerate(pages, first))
         for group, source, target in plan.copies:
             self.kv[group, target] = list(self.kv[group, source])
-        for host_slot, pages in plan.restores:
-            for group, page in enumerate(pages):
+        for host_slot, pages, snapshot_slots in plan.restores:
+            for group, page in enumerate(pages[: self.num_kv_groups]):
                 if page != NULL_PAGE:
                     self.kv[group, page] = list(self.host[group, host_slot])
+            if snapshot_slots:
+                (self.snapshots[pages[-1]],) = {self.host["snapshot", s] for s in snapshot_slots}
+        for slot, page, length in plan.state_loads:
+            self.slots[slot].state = self.snapshots[page]
+            self.slots[slot].state_length = length
 
     def run_row(self, plan, row, result):
         slot = plan.slots[row]
@@ -169,9 +203,12 @@ class FakeDevice:
             context.append(hash((previous, state.tokens[position])))
             self.write(slot, position, context[-1])
         # A layer writes all its new cells, and only then reads its window.
-        for group, pool in enumerate(self.config.pools[1:], 1):
+        for group, pool in enumerate(self.config.pools[1 : self.num_kv_groups], 1):
             first_seen = max(start + 1 - pool.spec.window, 0)
             assert self.read(group, slot, range(first_seen, end)) == context[first_seen:]
+        is_draft = row > 0 and plan.slots[row - 1] == slot
+        if self.is_hybrid and not is_draft:
+            self.advance_state(plan, row, context)
 
         result.tokens.append(sample(context, state.admission.seed))
         if end >= len(state.admission.tokens):
@@ -182,13 +219,29 @@ class FakeDevice:
                 TokenLogprobs(cell, [], [], []) for cell in context[span.start : span.stop]
             ]
 
+    def advance_state(self, plan, row, context):
+        """The state after a token is that token's KV cell. A prefill saves it only where told."""
+        slot = plan.slots[row]
+        own = self.slots[slot]
+        assert own.state == (context[own.state_length - 1] if own.state_length else None)
+        num_pending = len(context) - plan.query_lens[row] - own.state_length
+        assert 0 <= num_pending <= (5 if row < plan.num_decode_rows else 0)
+        table = self.page_tables[self.num_kv_groups, slot]
+        for length in range(own.state_length + 1, len(context) + 1):
+            page = NULL_PAGE if length % PAGE_SIZE else table[length // PAGE_SIZE - 1]
+            if plan.query_lens[row] > 1:
+                assert ((row, length) in plan.snapshots) == (page != NULL_PAGE)
+            self.snapshots[page] = context[length - 1]
+        own.state = context[-1]
+        own.state_length = len(context)
+
     def read(self, group, slot, positions):
         table = self.page_tables[group, slot]
         return [self.kv[group, table[at // PAGE_SIZE]][at % PAGE_SIZE] for at in positions]
 
     def write(self, slot, position, cell):
         index, offset = divmod(position, PAGE_SIZE)
-        for group in range(len(self.config.pools)):
+        for group in range(self.num_kv_groups):
             self.kv[group, self.page_tables[group, slot][index]][offset] = cell
 
     def check_prefixes(self, plan):
@@ -222,6 +275,7 @@ class Rig:
         drafter=None,
         costs=FREE_DRAFTS,
         windows=None,
+        snapshots=0,
         attn_dp_size=1,
         pp_size=1,
         host_pages=0,
@@ -233,7 +287,7 @@ class Rig:
         if drafter is not None:
             drafting = DraftingConfig(length=5, has_model=drafter != "ngram", costs=costs)
         self.config = SchedulerConfig(
-            pools=cache_pools(pages, windows or {}),
+            pools=cache_pools(pages, windows or {}, snapshots),
             num_slots=slots,
             step_tokens=step_tokens,
             pace=pace,
@@ -246,7 +300,7 @@ class Rig:
             pp_size=pp_size,
         )
         self.device = FakeDevice(self.config, drafter)
-        table = HostTable(host_pages)
+        table = HostTable(host_pages, slots_per_snapshot=2 if snapshots else 0)
         host = SimpleNamespace(page_bytes=1, save=self.device.save)
         self.store = PageStore(table, host, Workers(), [])
         self.connector = None
@@ -309,7 +363,7 @@ class Rig:
             if self.scheduler.is_idle:
                 load = self.scheduler.load()
                 assert (load.running, load.waiting, load.kv_tokens_in_use) == (0, 0, 0)
-                assert not any(load.group_tokens_in_use.values())
+                assert not any([*load.group_tokens_in_use.values(), load.snapshots_in_use])
                 return
         pytest.fail("the scheduler made no progress")
 

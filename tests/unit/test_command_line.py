@@ -17,6 +17,7 @@ SGLANG_EXAMPLES = """
 --attention-backend fa3 --sampling-backend pytorch --torch-compile-max-bs 8 --disable-flashinfer
 --enable-mla --attention-reduce-in-fp32 --lora-backend triton --enable-p2p-check
 --disable-custom-all-reduce --show-time-cost --disable-disk-cache --efficient-weight-load
+--mamba-ssm-dtype float32 --mamba-scheduler-strategy extra_buffer --mamba-track-interval 256
 --grammar-backend xgrammar --cpu-offload-gb 0 --schedule-low-priority-values-first false
 --enable-custom-logit-processor false --speculative-eagle-topk 1
 --speculative-attention-mode decode --speculative-ngram-match-type BFS

@@ -36,7 +36,7 @@ def replays(monkeypatch):
     )
     kv = SimpleNamespace(
         batch=SimpleNamespace(ids=torch.zeros(16)),
-        layer_caches=[],
+        layer_caches={},
         attend=id,
         plan_attention=lambda plan, num_decode_rows: (
             *plan.query_lens[num_decode_rows:],

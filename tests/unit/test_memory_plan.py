@@ -42,7 +42,7 @@ def test_a_small_card_keeps_room_for_its_kv_pool(size_for, card):
     assert sizes.runner.max_length >= card.min_pool_tokens
 
 
-@pytest.mark.parametrize("shape", [path.name for path in SHAPES.iterdir()])
+@pytest.mark.parametrize("shape", [p.name for p in SHAPES.iterdir() if "qwen3.5" not in p.name])
 def test_a_large_card_keeps_the_largest_step(size_for, shape):
     sizes = size_for(79 * memory.GIB, shape)
     assert (sizes.step.tokens, sizes.step.slots) == (8192, 512)
@@ -57,6 +57,15 @@ def test_prefills_get_graphs_by_the_weights_that_a_token_takes(size_for, shape, 
     spec = engine_config(SHAPES / shape, flags={"skip_tokenizer_init": True}).model.spec
     active_bytes = sizes.weight_bytes * active_share(spec)
     assert prefill_graph_sizes(8192, active_bytes, H100.launch_bound_flops)[-1] == largest
+
+
+@pytest.mark.parametrize("shape", ["qwen3.5-9b", "qwen3.5-35b-a3b-fp8"])
+def test_a_hybrids_slots_and_snapshots_come_from_memory(size_for, shape):
+    sizes = size_for(79 * memory.GIB, shape)
+    assert 64 <= sizes.step.slots < 512
+    assert sizes.max_snapshots >= 3 * sizes.step.slots
+    assert sizes.state_bytes / sizes.kv_bytes == pytest.approx(0.9, abs=0.01)
+    assert f"recurrent states of {sizes.step.slots} sequences and" in str(sizes)
 
 
 def test_sizes_that_flags_give_are_kept_on_a_small_card(size_for):

@@ -13,6 +13,8 @@ from appliance.kernels.cuda.moe_routing import select_experts
 from appliance.kernels.cuda.norm import add_norm
 from appliance.kernels.cuda.quantized.linear import quantized_linear, quantized_norm_linear
 from appliance.kernels.cuda.quantized.repack import repack
+from appliance.kernels.cuda.recurrent.gated_norm import gated_norm
+from appliance.kernels.cuda.recurrent.launch import TritonRecurrence as recurrence
 from appliance.kernels.cuda.rope import rope_and_store_kv
 from appliance.kernels.cuda.sampling import sample
 
@@ -23,6 +25,7 @@ __all__ = [
     "attention",
     "fused_moe",
     "gated_lora",
+    "gated_norm",
     "linear",
     "logits",
     "lora_tile_size",
@@ -30,6 +33,7 @@ __all__ = [
     "prepare_inputs",
     "quantized_linear",
     "quantized_norm_linear",
+    "recurrence",
     "repack",
     "rope_and_store_kv",
     "sample",

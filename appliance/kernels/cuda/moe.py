@@ -57,9 +57,10 @@ def fused_moe(
         expert_pairs, pair_counts = _group_pairs(chosen, num_experts)
     block_e = next_power_of_2(num_experts)
     routing = _Routing(expert_pairs, pair_counts, tl.constexpr(num_experts), tl.constexpr(block_e))
-    intermediate = _grouped_gemm(
-        x, chosen, routing, weights.up, weights.up_bias, activation, config
-    )
+    gated = activation if activation.is_gated else None
+    intermediate = _grouped_gemm(x, chosen, routing, weights.up, weights.up_bias, gated, config)
+    if not gated:
+        intermediate.relu_().square_()
     pair_outputs = _grouped_gemm(
         intermediate, chosen, routing, weights.down, weights.down_bias, None, config
     )

@@ -6,8 +6,9 @@ from appliance.kernels.reference.inputs import prepare_inputs
 from appliance.kernels.reference.linear import linear, logits, norm_linear
 from appliance.kernels.reference.lora import add_lora, gated_lora, lora_tile_size
 from appliance.kernels.reference.moe import fused_moe, select_experts
-from appliance.kernels.reference.norm import add_norm
+from appliance.kernels.reference.norm import add_norm, gated_norm
 from appliance.kernels.reference.quantized import quantized_linear, quantized_norm_linear, repack
+from appliance.kernels.reference.recurrent import Recurrence as recurrence
 from appliance.kernels.reference.rope import rope_and_store_kv
 from appliance.kernels.reference.sampling import sample
 
@@ -18,6 +19,7 @@ __all__ = [
     "attention",
     "fused_moe",
     "gated_lora",
+    "gated_norm",
     "linear",
     "logits",
     "lora_tile_size",
@@ -25,6 +27,7 @@ __all__ = [
     "prepare_inputs",
     "quantized_linear",
     "quantized_norm_linear",
+    "recurrence",
     "repack",
     "rope_and_store_kv",
     "sample",

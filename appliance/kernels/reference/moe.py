@@ -40,10 +40,11 @@ def fused_moe(
 ) -> Tensor:
     out = torch.zeros_like(x, dtype=torch.float32) if dense is None else dense.float().clone()
     local_experts = chosen[chosen < weights.count].unique().tolist()
+    up_features = 2 * weights.width if activation.is_gated else weights.width
     for expert in local_experts:
         tokens, choices = (chosen == expert).nonzero().T
-        gate_up = _expert_linear(x[tokens], weights.up, weights.up_bias, expert, 2 * weights.width)
-        intermediate = act_and_mul(gate_up, activation)
+        up = _expert_linear(x[tokens], weights.up, weights.up_bias, expert, up_features)
+        intermediate = act_and_mul(up, activation) if activation.is_gated else up.relu_().square_()
         down = _expert_linear(intermediate, weights.down, weights.down_bias, expert, x.shape[1])
         out.index_add_(0, tokens, down * shares[tokens, choices, None])
     return out.to(x.dtype)

@@ -18,3 +18,13 @@ def apply_norm(x: Tensor, norm: Norm) -> Tensor:
         return F.layer_norm(x, x.shape[-1:], norm.weight.float(), norm.bias.float(), norm.eps)
     weight = norm.weight.float() + norm.offset if norm.offset else norm.weight
     return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + norm.eps) * weight
+
+
+def gated_norm(
+    x: Tensor, gate: Tensor, norm: Norm, group_size: int, *, gates_first: bool
+) -> Tensor:
+    factors = F.silu(gate.float())
+    values = x.float() * factors if gates_first else x.float()
+    normed = F.rms_norm(values.unflatten(1, (-1, group_size)), [group_size], eps=norm.eps)
+    out = (normed * norm.weight.view(-1, group_size)).flatten(1)
+    return (out if gates_first else out * factors).to(x.dtype)

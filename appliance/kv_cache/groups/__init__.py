@@ -4,11 +4,21 @@ from collections.abc import Mapping
 from types import MappingProxyType
 from typing import Any
 
-from appliance.config.cache_groups import CacheGroupSpec, FullAttentionSpec, SlidingWindowSpec
+from appliance.config.cache_groups import (
+    CacheGroupSpec,
+    FullAttentionSpec,
+    RecurrentStateSpec,
+    SlidingWindowSpec,
+)
 from appliance.kv_cache.groups.base import CacheGroup
 from appliance.kv_cache.groups.full_attention import FullAttentionGroup
+from appliance.kv_cache.groups.recurrent_state import RecurrentStateGroup
 from appliance.kv_cache.groups.sliding_window import SlidingWindowGroup
 
 GROUP_CLASSES: Mapping[type[CacheGroupSpec], type[CacheGroup[Any]]] = MappingProxyType(
-    {FullAttentionSpec: FullAttentionGroup, SlidingWindowSpec: SlidingWindowGroup}
+    {
+        FullAttentionSpec: FullAttentionGroup,
+        SlidingWindowSpec: SlidingWindowGroup,
+        RecurrentStateSpec: RecurrentStateGroup,
+    }
 )

@@ -1,5 +1,6 @@
 """The interface of a cache group."""
 
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -8,7 +9,7 @@ from typing import Generic, NamedTuple, TypeVar
 from appliance.config.cache_groups import CacheGroupSpec
 from appliance.kv_cache.prefix_cache import PrefixCache
 from appliance.kv_cache.radix_tree import Node
-from appliance.protocol.plan import NULL_PAGE, PageCopy
+from appliance.protocol.plan import NULL_PAGE, PAGE_SIZE, PageCopy
 
 Spec = TypeVar("Spec", bound=CacheGroupSpec)
 
@@ -25,6 +26,10 @@ class PageTable:
     def end(self) -> int:
         return self.first + len(self.pages)
 
+    @property
+    def held_pages(self) -> list[int]:
+        return [page for page in self.pages if page != NULL_PAGE]
+
     def page_at(self, index: int) -> int:
         return self.pages[index - self.first] if index >= self.first else NULL_PAGE
 
@@ -36,6 +41,7 @@ class PrefixHit(NamedTuple):
     path: list[Node]
     partial: Node | None  # A node that shares only its first tokens with the prompt's next page.
     num_tokens: int
+    num_matched_tokens: int  # The tree has so many, even if some group cannot serve them all.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,9 +59,10 @@ class MemoryClaim(NamedTuple):
     """The pool that a cache group wants."""
 
     num_pages: int
-    max_full_attention_pages: (
-        int  # The largest full-attention pool, and so sequence, that it can serve.
-    )
+    # The largest full-attention pool, and so sequence, that it can serve.
+    max_full_attention_pages: int = sys.maxsize
+    num_slot_pages: int = 0  # Beside the pool, for what the slots keep.
+    min_useful_pages: int = 0  # However small the full-attention pool is.
 
 
 class CacheGroup(ABC, Generic[Spec]):
@@ -77,6 +84,11 @@ class CacheGroup(ABC, Generic[Spec]):
         self._free = list(reversed(page_numbers))
 
     @staticmethod
+    def affordable_slots(spec: Spec, page_bytes: int, num_bytes: int) -> int:
+        """The most slots that suit a budget of `num_bytes`, if a slot costs the group anything."""
+        return sys.maxsize
+
+    @staticmethod
     @abstractmethod
     def claim_memory(spec: Spec, page_bytes: int, budget: MemoryBudget) -> MemoryClaim:
         """The group's share of the budget. The full-attention group claims last."""
@@ -96,8 +108,8 @@ class CacheGroup(ABC, Generic[Spec]):
         """The most of `num_tokens` that it can reuse, given which of their pages it has."""
 
     @abstractmethod
-    def num_pages_to_admit(self, hit: PrefixHit, num_tokens: int) -> int:
-        """How many available pages `allocate` would use up, cached ones that it holds included."""
+    def can_admit(self, hit: PrefixHit, num_tokens: int, num_spare_pages: int) -> bool:
+        """Whether `allocate` would leave so many pages for the running sequences to grow into."""
 
     @abstractmethod
     def allocate(self, hit: PrefixHit, num_tokens: int) -> PageTable:
@@ -106,6 +118,14 @@ class CacheGroup(ABC, Generic[Spec]):
     @abstractmethod
     def take_pages(self, count: int) -> list[int]:
         """Takes available pages for a sequence, evicting cached ones if it must."""
+
+    def max_length(self, table: PageTable) -> int:
+        """The tokens that a sequence can have, if it gets all available pages."""
+        return (table.end + self.num_available) * PAGE_SIZE
+
+    def next_pages(self, table: PageTable, count: int) -> list[int]:
+        """Takes the entries that follow the last of a sequence's page table."""
+        return self.take_pages(count)
 
     @abstractmethod
     def free_unneeded(self, table: PageTable, num_computed_tokens: int) -> None:

@@ -49,9 +49,9 @@ class FullAttentionGroup(CacheGroup[FullAttentionSpec]):
     def longest_hit(self, is_cached: Iterable[bool], num_tokens: int) -> int:
         return num_tokens
 
-    def num_pages_to_admit(self, hit: PrefixHit, num_tokens: int) -> int:
+    def can_admit(self, hit: PrefixHit, num_tokens: int, num_spare_pages: int) -> bool:
         num_held = sum(1 for node in hit.path if node.ref_count)
-        return pages_for(num_tokens) - num_held
+        return pages_for(num_tokens) - num_held + num_spare_pages <= self.num_available
 
     def allocate(self, hit: PrefixHit, num_tokens: int) -> PageTable:
         shared = [node.pages[self.index] for node in hit.path]

@@ -12,7 +12,7 @@ import secrets
 import shutil
 import time
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
@@ -94,8 +94,8 @@ class DiskTier:
         deadline = time.monotonic() + _READ_TIMEOUT_SECONDS
         fetch = PageFetch(self._store.table, identity, deadline=deadline)
         num_present = fetch.pin_present(block_hashes)
-        if missing := block_hashes[num_present:]:
-            self._readers.submit(self._read_pages, fetch, identity, missing)
+        if num_present < len(block_hashes) or self._store.table.slots_per_snapshot:
+            self._readers.submit(self._read_prefix, fetch, identity, block_hashes, num_present)
         else:
             fetch.finish()
         return fetch
@@ -160,16 +160,34 @@ class DiskTier:
     def _has_page_size(self, file: BinaryIO) -> bool:
         return os.fstat(file.fileno()).st_size == self._file_bytes
 
-    def _read_pages(self, fetch: PageFetch, identity: Identity, block_hashes: list[bytes]) -> None:
+    def _read_prefix(
+        self, fetch: PageFetch, identity: Identity, block_hashes: list[bytes], num_present: int
+    ) -> None:
+        """Reads the pages that host memory lacks, and for a hybrid model their last snapshot."""
+        table = self._store.table
+        try:
+            num_present += self._read_pages(fetch, identity, block_hashes[num_present:])
+            for block_hash in (
+                reversed(block_hashes[:num_present]) if table.slots_per_snapshot else ()
+            ):
+                parts = table.snapshot_hashes(block_hash)
+                if self._read_pages(fetch, identity, parts) == table.slots_per_snapshot:
+                    break
+        finally:
+            fetch.finish()
+
+    def _read_pages(
+        self, fetch: PageFetch, identity: Identity, block_hashes: Iterable[bytes]
+    ) -> int:
+        """Returns how many are then in host memory, up to the first that the disk lacks."""
         paths = []
         try:
             for block_hash in block_hashes:
                 if fetch.is_closed:
                     break
                 path = self._path(identity, block_hash)
-                is_present = (
-                    fetch.pin_present([block_hash]) > 0
-                )  # Another request may have read it.
+                # Another request may have read it.
+                is_present = fetch.pin_present([block_hash]) > 0
                 if not is_present and not self._read_page(fetch, block_hash, path):
                     break
                 paths.append(path)
@@ -177,9 +195,8 @@ class DiskTier:
             pass
         except (OSError, RefusedError) as error:
             self._warn(error)
-        finally:
-            fetch.finish()
         _mark_used(paths)
+        return len(paths)
 
     def _read_page(self, fetch: PageFetch, block_hash: bytes, path: Path) -> bool:
         with path.open("rb", buffering=0) as file:

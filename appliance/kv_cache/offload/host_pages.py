@@ -14,7 +14,7 @@ from appliance.config.errors import StartError
 from appliance.kernels.buffers import zeros
 from appliance.kernels.download import Fence
 from appliance.kernels.upload import upload
-from appliance.protocol.plan import NULL_PAGE, PageGrant, PageMove
+from appliance.protocol.plan import NULL_PAGE, PageGrant, PageMove, cdiv
 
 _PAGES_PER_COPY = 32  # They pass through one buffer on the device.
 _WORDS = torch.int64, torch.int32, torch.int16, torch.uint8  # Wide ones are gathered faster.
@@ -38,16 +38,30 @@ class _Block(NamedTuple):
 class HostPages:
     """Pinned slots, each of which holds one page of every pool, side by side.
 
-    Copies to the host run beside the steps, on a stream of their own.
+    A slot may instead hold a part of a snapshot of recurrent state. Copies to the host run beside
+    the steps, on a stream of their own.
     """
 
-    def __init__(self, pools: Sequence[tuple[int, Tensor]], num_slots: int) -> None:
-        """Each pool comes with the cache group whose page numbers it has."""
+    def __init__(
+        self,
+        pools: Sequence[tuple[int, Tensor]],
+        num_slots: int,
+        snapshots: Tensor | None = None,
+        slots_per_snapshot: int = 0,
+    ) -> None:
+        """Each pool comes with the cache group whose page numbers it has.
+
+        `snapshots` has a row for each page of the last group.
+        """
         self._pools = [(group, pool) for group, pool in pools if pool.numel()]
         sizes = [pool.nbytes // pool.shape[2] for _, pool in self._pools]
-        self.page_bytes = sum(sizes)
+        self._snapshots = snapshots
+        part_bytes = 0
+        if snapshots is not None:
+            part_bytes = cdiv(snapshots.shape[1], slots_per_snapshot) * snapshots.itemsize
+        self.page_bytes = max(sum(sizes), part_bytes)
         self._slots = zeros((num_slots, self.page_bytes), torch.uint8, torch.device("cpu"))
-        self._by_pool = self._slots.split_with_sizes(sizes, dim=1)
+        self._by_pool = self._slots[:, : sum(sizes)].split_with_sizes(sizes, dim=1)
         self._device = pools[0][1].device
         on_gpu = self._device.type == "cuda"
         # Streams of the usual priority come from a few that trainers' threads also get, and block.
@@ -67,8 +81,15 @@ class HostPages:
                 gathered = pool[pages].contiguous().flatten(1).view(torch.uint8)
                 for row, page in zip(host_rows, gathered, strict=True):
                     row.copy_(page, non_blocking=True)
+            for on_device, on_host in self._snapshot_parts(moves):
+                on_host.copy_(on_device, non_blocking=True)
             self._record_fence(moves)
-        read = {(group, page) for move in moves for group, page in enumerate(move.pages)}
+        read = {
+            (group, page)
+            for move in moves
+            for group, page in enumerate(move.pages)
+            if page != NULL_PAGE
+        }
         self._saves.append(_Save(self._last_copy, read))
 
     def wait_for_saves_of(self, grants: list[PageGrant]) -> None:
@@ -89,6 +110,8 @@ class HostPages:
             for row, page in zip(host_rows, gathered.flatten(1).view(torch.uint8), strict=True):
                 page.copy_(row, non_blocking=True)
             pool[pages] = gathered
+        for on_device, on_host in self._snapshot_parts(moves):
+            on_device.copy_(on_host, non_blocking=True)
         self._record_fence(moves)
 
     def wait(self) -> None:
@@ -111,7 +134,16 @@ class HostPages:
     def _record_fence(self, moves: list[PageMove]) -> None:
         self._last_copy = Fence(self._device)
         for move in moves:
-            self._fences[move.host_slot] = self._last_copy
+            for slot in move.host_slot, *move.snapshot_slots:
+                self._fences[slot] = self._last_copy
+
+    def _snapshot_parts(self, moves: list[PageMove]) -> Iterator[tuple[Tensor, Tensor]]:
+        """Yields the bytes of each part: on the device, and in its slot."""
+        for move in moves:
+            if move.snapshot_slots and self._snapshots is not None and self._snapshots.numel():
+                parts = self._snapshots[move.pages[-1]].view(torch.uint8).split(self.page_bytes)
+                for part, slot in zip(parts, move.snapshot_slots, strict=False):
+                    yield part, self._slots[slot, : len(part)]
 
     def _blocks(self, moves: list[PageMove]) -> Iterator[_Block]:
         for (group, pool), host in zip(self._pools, self._by_pool, strict=True):

@@ -2,7 +2,7 @@
 
 import threading
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from appliance.protocol.plan import NULL_PAGE
@@ -31,10 +31,12 @@ def group_mask_of(pages: Sequence[int]) -> int:
 class HostTable:
     """An LRU map from block hashes to slots of host memory, for any thread.
 
-    Whoever gets an entry has pinned it, and must `unpin` it.
+    Whoever gets an entry has pinned it, and must `unpin` it. A snapshot of recurrent state is cut
+    into `slots_per_snapshot` entries, and so shares memory, the disk and their eviction with KV.
     """
 
-    def __init__(self, num_slots: int) -> None:
+    def __init__(self, num_slots: int, slots_per_snapshot: int = 0) -> None:
+        self.slots_per_snapshot = slots_per_snapshot
         self.lock = threading.RLock()
         self.num_flushes = 0
         self._free_slots = list(reversed(range(num_slots)))
@@ -65,6 +67,17 @@ class HostTable:
                 break
             entries.append(entry)
         return entries
+
+    def snapshot_hashes(self, block_hash: bytes) -> Iterator[bytes]:
+        """The keys of the parts of the snapshot at a page's end."""
+        return (block_hash + part.to_bytes(4) for part in range(self.slots_per_snapshot))
+
+    def pin_snapshot(self, block_hash: bytes) -> list[HostEntry]:
+        """Pins all parts of the snapshot at a page's end, or none if any is missing."""
+        with self.lock:
+            if not all(key in self._entries for key in self.snapshot_hashes(block_hash)):
+                return []
+            return self.pin_prefix(self.snapshot_hashes(block_hash))
 
     def reserve(self, block_hash: bytes, identity: Identity, group_mask: int) -> HostEntry | None:
         """A slot to fill, unless all are pinned. Nobody finds the entry before `publish`."""

@@ -1,6 +1,7 @@
 """The KV pages in the host memory of all ranks, as one store."""
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 from appliance.distributed.worker_links import Workers, wait_for_all
 from appliance.kv_cache.offload.host_pages import HostPages
@@ -9,6 +10,14 @@ from appliance.kv_cache.offload.queue import Offer, OfferedPage
 from appliance.protocol.plan import NULL_PAGE, PageMove
 from appliance.protocol.request import Identity
 from appliance.protocol.workers import ReadPage, SavePages, WritePage
+
+
+class _Saving(NamedTuple):
+    """What one call of `PageStore.save` has gathered."""
+
+    moves: list[PageMove]
+    changed: list[HostEntry]
+    pinned: list[HostEntry]
 
 
 class PageStore:
@@ -28,29 +37,17 @@ class PageStore:
 
         Returns the entries that have changed, which are not pinned.
         """
-        moves: list[PageMove] = []
-        changed: list[HostEntry] = []
-        pinned: list[HostEntry] = []
+        saving = _Saving(moves=[], changed=[], pinned=[])
         with self.table.lock:  # No thread may find an entry before its copy is under way.
             for offer in offers:
                 for page in offer.pages:
-                    entry = self.table.pin(page.block_hash) or self._add(page, offer.identity)
-                    if not entry:
+                    if not self._add_page(page, offer.identity, saving):
                         break
-                    pinned.append(entry)
-                    missing = tuple(
-                        NULL_PAGE if entry.has_group(group) else number
-                        for group, number in enumerate(page.pages)
-                    )
-                    if added_groups := group_mask_of(missing):
-                        entry.group_mask |= added_groups
-                        moves.append(PageMove(entry.slot, missing))
-                        changed.append(entry)
-            if moves:
-                self._workers.send(SavePages(moves))
-                self.pages.save(moves)
-            self.table.unpin(pinned)
-        return changed
+            if saving.moves:
+                self._workers.send(SavePages(saving.moves))
+                self.pages.save(saving.moves)
+            self.table.unpin(saving.pinned)
+        return saving.changed
 
     def read(self, entry: HostEntry) -> list[memoryview | bytes]:
         """Each rank's bytes of a page. Any thread may call it, while the entry is pinned."""
@@ -66,9 +63,43 @@ class PageStore:
             writes.append(self._workers.submit(WritePage(entry.slot, bytes(shard)), rank))
         wait_for_all(writes)
 
-    def _add(self, page: OfferedPage, identity: Identity) -> HostEntry | None:
+    def _add_page(self, page: OfferedPage, identity: Identity, saving: _Saving) -> bool:
+        """Orders the copy of what host memory lacks of a page. Returns whether there was room."""
+        entry = self.table.pin(page.block_hash) or self._add_entry(page.block_hash, identity)
+        if not entry:
+            return False
+        saving.pinned.append(entry)
+        kv_pages = page.pages[:-1] if self.table.slots_per_snapshot else page.pages
+        missing = tuple(
+            NULL_PAGE if entry.has_group(group) else number for group, number in enumerate(kv_pages)
+        )
+        if added_groups := group_mask_of(missing):
+            entry.group_mask |= added_groups
+            saving.moves.append(PageMove(entry.slot, missing))
+            saving.changed.append(entry)
+        if self.table.slots_per_snapshot and page.pages[-1] != NULL_PAGE:
+            self._add_snapshot(page, identity, saving)
+        return True
+
+    def _add_snapshot(self, page: OfferedPage, identity: Identity, saving: _Saving) -> None:
+        """Orders the copy of a whole snapshot, unless all of it is there, or it does not fit."""
+        table = self.table
+        if present := table.pin_snapshot(page.block_hash):
+            saving.pinned.extend(present)
+            return
+        if table.num_available < table.slots_per_snapshot:
+            return
+        added = (self._add_entry(key, identity) for key in table.snapshot_hashes(page.block_hash))
+        parts = [part for part in added if part]
+        saving.pinned.extend(parts)
+        saving.changed.extend(parts)
+        only_snapshot = (*[NULL_PAGE] * (len(page.pages) - 1), page.pages[-1])
+        slots = tuple(part.slot for part in parts)
+        saving.moves.append(PageMove(slots[0], only_snapshot, slots))
+
+    def _add_entry(self, block_hash: bytes, identity: Identity) -> HostEntry | None:
         """A pinned entry that has no group's part yet, unless host memory is all pinned."""
-        entry = self.table.reserve(page.block_hash, identity, group_mask=0)
+        entry = self.table.reserve(block_hash, identity, group_mask=0)
         if entry:
             self.table.publish(entry)
         return entry

@@ -21,6 +21,13 @@ class Offer(NamedTuple):
     pages: list[OfferedPage]
 
 
+class HostPrefix(NamedTuple):
+    """Consecutive pages that host memory has. A hybrid model's end at a snapshot."""
+
+    entries: list[HostEntry]
+    snapshot_slots: tuple[int, ...] = ()
+
+
 class OffloadQueue:
     """The pages to save, and those being restored, since the last plan."""
 
@@ -42,11 +49,17 @@ class OffloadQueue:
         offers, self._offers = self._offers, []
         return offers
 
-    def pin_for_restore(self, block_hashes: list[bytes]) -> list[HostEntry]:
-        """The entries of these pages, up to the first that host memory lacks."""
+    def pin_for_restore(self, block_hashes: list[bytes]) -> HostPrefix:
+        """These pages, up to the first that host memory lacks, and then back to a snapshot."""
         entries = self._table.pin_prefix(block_hashes)
         self._restoring += entries
-        return entries
+        if not self._table.slots_per_snapshot:
+            return HostPrefix(entries)
+        for index in reversed(range(len(entries))):
+            if parts := self._table.pin_snapshot(entries[index].block_hash):
+                self._restoring += parts
+                return HostPrefix(entries[: index + 1], tuple(part.slot for part in parts))
+        return HostPrefix([])
 
     def unpin_restored(self) -> None:
         """Called once the last plan's copies are under way."""

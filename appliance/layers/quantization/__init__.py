@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from appliance.config.layout import LinearModule
+from appliance.config.linear import LinearModule
 from appliance.config.quantization import QuantSpec, WeightFormat
 from appliance.layers.parameters import Parameters, QuantizedModule
 from appliance.layers.quantization.awq import AWQMethod

@@ -7,7 +7,7 @@ from typing import ClassVar, Generic, TypeVar
 
 from torch import Generator, Tensor
 
-from appliance.config.layout import LinearModule
+from appliance.config.linear import LinearModule
 from appliance.config.model import Activation
 from appliance.config.quantization import WeightFormat
 from appliance.kernels.interface import ExpertWeights, Kernels, Norm, Projected

@@ -8,7 +8,7 @@ from typing import ClassVar
 import torch
 from torch import Generator, Tensor
 
-from appliance.config.layout import LinearModule
+from appliance.config.linear import LinearModule
 from appliance.config.model import Activation
 from appliance.config.parallel import ParallelConfig
 from appliance.config.quantization import CodeType

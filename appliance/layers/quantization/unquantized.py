@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from appliance.config.layout import LinearModule
+from appliance.config.linear import LinearModule
 from appliance.config.model import Activation
 from appliance.kernels.interface import Kernels, Norm, Projected
 from appliance.layers.parameters import Declaration, Parameters

@@ -7,7 +7,7 @@ import torch
 from torch import Generator, Tensor
 
 from appliance.config.errors import StartError
-from appliance.config.layout import LinearModule
+from appliance.config.linear import LinearModule
 from appliance.config.quantization import WeightFormat
 from appliance.kernels.interface import Kernels, Quantized
 from appliance.layers.parameters import Declaration, Parameters, QuantizedModule

@@ -9,7 +9,16 @@ from msgspec.structs import replace
 from appliance.config.errors import StartError
 from appliance.config.media import MediaSpec
 from appliance.config.model import DecoderSpec, ModelSpec
-from appliance.models.families import dense, encoders, moe, multimodal, transformers_backend
+from appliance.models.families import (
+    dense,
+    encoders,
+    lfm,
+    mamba,
+    moe,
+    multimodal,
+    qwen_next,
+    transformers_backend,
+)
 from appliance.models.families.dense import Config
 
 
@@ -44,6 +53,14 @@ _DECODERS = {
     "DeepseekV2": Family("deepseek_v2", moe.deepseek_v2),
     "DeepseekV3": Family("deepseek_v3", moe.deepseek_v3),
     "GptOss": Family("gpt_oss", moe.gpt_oss),
+    "Lfm2": Family("lfm2", lfm.lfm2),
+    "Lfm2Moe": Family("lfm2_moe", lfm.lfm2_moe),
+    "Lfm3": Family("lfm3", lfm.lfm3),
+    "Qwen3Next": Family("qwen3_next", qwen_next.qwen3_next),
+    "Qwen3_5": Family("qwen3_5_text", qwen_next.qwen3_5, qwen_next.text_values),
+    "Qwen3_5Moe": Family("qwen3_5_moe_text", qwen_next.qwen3_5_moe, qwen_next.text_values),
+    "NemotronH": Family("nemotron_h", mamba.nemotron_h),
+    "GraniteMoeHybrid": Family("granitemoehybrid", mamba.granite_hybrid),
 }
 _ENCODERS = {
     "Bert": Family("bert", encoders.bert),
@@ -58,6 +75,7 @@ _WITH_TOWERS = {
     "Qwen2_5_VL": Family("qwen2_5_vl", multimodal.qwen_vl, media=multimodal.QWEN_VL),
     "Qwen2Audio": Family("qwen2_audio", multimodal.text_model, media=multimodal.QWEN_AUDIO),
 }
+_TEXT_ONLY = {name: _DECODERS[name] for name in ("Qwen3_5", "Qwen3_5Moe")}  # Without their towers.
 _LLAVA = Family("llava", multimodal.llava, multimodal.from_original_llava, multimodal.LLAVA)
 _YI_VL = _LLAVA._replace(media=multimodal.YI_VL)
 
@@ -82,7 +100,10 @@ FAMILIES: Mapping[str, Family] = MappingProxyType(
         f"{name}ForSequenceClassification": _with_classifier(family)
         for name, family in (_DECODERS | _ENCODERS).items()
     }
-    | {f"{name}ForConditionalGeneration": family for name, family in _WITH_TOWERS.items()}
+    | {
+        f"{name}ForConditionalGeneration": family
+        for name, family in (_WITH_TOWERS | _TEXT_ONLY).items()
+    }
     | {"LlavaLlamaForCausalLM": _LLAVA, "YiVLForCausalLM": _YI_VL}
     | {"Gemma3ForConditionalGeneration": Family("gemma3", _gemma3_text)}
 )

@@ -19,27 +19,32 @@ from appliance.models.families.rope import read_rope
 Config = Any  # A `transformers.PretrainedConfig`, whose attributes differ by family.
 
 
-def llama(config: Config) -> DecoderSpec:
+def attention_heads(config: Config) -> AttentionSpec:
+    """Describes attention with the config's heads, and nothing else."""
     num_heads = config.num_attention_heads
     num_kv_heads = config.num_key_value_heads or num_heads
     if num_heads % num_kv_heads:
         raise StartError(
             f"num_key_value_heads must divide the {num_heads} heads: check config.json"
         )
+    head_dim = getattr(config, "head_dim", None) or config.hidden_size // num_heads
+    return AttentionSpec(num_heads, num_kv_heads, head_dim)
+
+
+def llama(config: Config, intermediate_size: int | None = None) -> DecoderSpec:
+    """Describes Llama. `intermediate_size` replaces the config's."""
+    heads = attention_heads(config)
     if config.num_hidden_layers < 1:
         raise StartError("num_hidden_layers must be at least 1: check config.json")
-    head_dim = getattr(config, "head_dim", None) or config.hidden_size // num_heads
     max_positions = config.max_position_embeddings
     rope_parameters = config.rope_parameters.get("full_attention", config.rope_parameters)
-    rope = read_rope(rope_parameters, head_dim, max_positions)
+    rope = read_rope(rope_parameters, heads.head_dim, max_positions)
     if rope.kind == "yarn":  # Model cards add YaRN to a config and leave its length as it was.
         max_positions = max(max_positions, int(rope.original_max_positions * rope.factor))
     bias = getattr(config, "attention_bias", False)
-    attention = AttentionSpec(
-        num_heads, num_kv_heads, head_dim, rope=rope, qkv_bias=bias, output_bias=bias
-    )
+    attention = replace(heads, rope=rope, qkv_bias=bias, output_bias=bias)
     mlp = MlpSpec(
-        config.intermediate_size,
+        intermediate_size or config.intermediate_size,
         bias=getattr(config, "mlp_bias", False),
         activation=Activation(_activation(config)),
     )
@@ -165,7 +170,7 @@ def eagle3(config: Config, main: DecoderSpec) -> DecoderSpec:
 
 
 def _activation(config: Config) -> Literal["silu", "gelu"]:
-    name = getattr(config, "hidden_activation", None) or config.hidden_act
+    name = getattr(config, "hidden_activation", None) or getattr(config, "hidden_act", "silu")
     if name in ("silu", "swish"):
         return "silu"
     if name in ("gelu_pytorch_tanh", "gelu_new"):

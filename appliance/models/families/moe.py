@@ -5,17 +5,17 @@ from collections.abc import Container
 from msgspec.structs import replace
 
 from appliance.config.errors import StartError
-from appliance.config.model import Activation, DecoderSpec, EagleSpec, MLASpec, MoESpec
+from appliance.config.model import Activation, DecoderSpec, EagleSpec, MLASpec, MlpSpec, MoESpec
 from appliance.models.families.dense import Config, granite, llama, mistral, qwen2, qwen3
 from appliance.models.families.rope import yarn_mscale
 
 
 def mixtral(config: Config) -> DecoderSpec:
-    return _with_moe(mistral(config), _local_experts(config))
+    return with_moe(mistral(config), local_experts(config))
 
 
 def granite_moe(config: Config) -> DecoderSpec:
-    return _with_moe(granite(config), _local_experts(config))
+    return with_moe(granite(config), local_experts(config))
 
 
 def gpt_oss(config: Config) -> DecoderSpec:
@@ -25,18 +25,18 @@ def gpt_oss(config: Config) -> DecoderSpec:
         limit=getattr(config, "swiglu_limit", 7.0),
     )
     spec = mistral(config).with_attention(has_sinks=True).with_mlp(activation=activation)
-    return _with_moe(spec, replace(_local_experts(config), bias=True, is_interleaved=True))
+    return with_moe(spec, replace(local_experts(config), bias=True, is_interleaved=True))
 
 
 def qwen3_moe(config: Config) -> DecoderSpec:
-    return _with_moe(qwen3(config), _qwen_experts(config), _qwen_dense_layers(config))
+    return with_moe(qwen3(config), qwen_experts(config), qwen_dense_layers(config))
 
 
 def qwen2_moe(config: Config) -> DecoderSpec:
     spec = qwen2(config).with_attention(qkv_bias=config.qkv_bias)
-    moe = replace(_qwen_experts(config), shared_expert_name="shared_expert", has_shared_gate=True)
+    moe = replace(qwen_experts(config), shared_expert_name="shared_expert", has_shared_gate=True)
     shared_size = config.shared_expert_intermediate_size
-    return _with_moe(spec, moe, _qwen_dense_layers(config), shared_size=shared_size)
+    return with_moe(spec, moe, qwen_dense_layers(config), shared_size=shared_size)
 
 
 def xverse(config: Config) -> DecoderSpec:
@@ -50,32 +50,40 @@ def xverse(config: Config) -> DecoderSpec:
         renormalize=getattr(config, "norm_topk_prob", False),
     )
     num_shared = getattr(config, "num_shared_experts", 0) or 0
-    return _with_moe(llama(config), moe, shared_size=num_shared * config.intermediate_size)
+    return with_moe(llama(config), moe, shared_size=num_shared * config.intermediate_size)
 
 
 def deepseek_v2(config: Config) -> DecoderSpec:
-    _require(config, topk_method=("greedy", "group_limited_greedy"), norm_topk_prob=(False,))
-    _require(config, scoring_func=("softmax",))
-    moe = _deepseek_experts(config)
+    require(config, topk_method=("greedy", "group_limited_greedy"), norm_topk_prob=(False,))
+    require(config, scoring_func=("softmax",))
+    moe = deepseek_experts(config)
     return _deepseek(config, replace(moe, num_groups=1) if config.topk_method == "greedy" else moe)
 
 
 def deepseek_v3(config: Config) -> DecoderSpec:
-    _require(config, topk_method=("noaux_tc",), scoring_func=("sigmoid",))
-    spec = _deepseek(config, replace(_deepseek_experts(config), has_correction_bias=True))
-    return replace(spec, num_mtp_layers=getattr(config, "num_nextn_predict_layers", 0) or 0)
+    require(config, topk_method=("noaux_tc",), scoring_func=("sigmoid",))
+    spec = _deepseek(config, replace(deepseek_experts(config), has_correction_bias=True))
+    num_mtp_layers = getattr(config, "num_nextn_predict_layers", 0)
+    return (
+        replace(spec, num_mtp_layers=num_mtp_layers, mtp_layer=spec.layers[-1])
+        if num_mtp_layers
+        else spec
+    )
 
 
 def mtp(main: DecoderSpec) -> DecoderSpec:
     """Describes the multi-token prediction (MTP) head in the checkpoint of `main`."""
-    if not main.num_mtp_layers:
-        raise StartError("NEXTN needs a model with num_nextn_predict_layers: choose NGRAM")
+    if not main.mtp_layer:
+        raise StartError(
+            "NEXTN needs a model with num_nextn_predict_layers or mtp_num_hidden_layers: "
+            "choose NGRAM"
+        )
     head = EagleSpec(aux_layers=(main.num_layers,), vocab_size=main.vocab_size, is_mtp=True)
-    return replace(main, layers=main.layers[-1:], eagle=head)
+    return replace(main, layers=(main.mtp_layer,), eagle=head)
 
 
 def _deepseek(config: Config, moe: MoESpec) -> DecoderSpec:
-    _require(config, attention_bias=(False,), moe_layer_freq=(1,))
+    require(config, attention_bias=(False,), moe_layer_freq=(1,))
     spec = llama(config)
     rope = replace(spec.ropes[0], is_interleaved=getattr(config, "rope_interleave", True))
     mscale = yarn_mscale(rope.factor, config.rope_parameters.get("mscale_all_dim") or 0)
@@ -93,25 +101,26 @@ def _deepseek(config: Config, moe: MoESpec) -> DecoderSpec:
         mla=mla,
     )
     shared_size = config.moe_intermediate_size * (config.n_shared_experts or 0)
-    return _with_moe(spec, moe, range(config.first_k_dense_replace), shared_size=shared_size)
+    return with_moe(spec, moe, range(config.first_k_dense_replace), shared_size=shared_size)
 
 
-def _with_moe(
+def with_moe(
     spec: DecoderSpec, moe: MoESpec, dense_layers: Container[int] = (), *, shared_size: int = 0
 ) -> DecoderSpec:
     """Returns the spec with `moe` in place of the MLPs, from which it takes its activation."""
     mlp = spec.layers[0].mlp
+    assert isinstance(mlp, MlpSpec)
     shared_expert = replace(mlp, intermediate_size=shared_size) if shared_size else None
     moe = replace(moe, activation=mlp.activation, shared_expert=shared_expert)
     moe_layers = [index for index in range(spec.num_layers) if index not in dense_layers]
     return spec.with_layers(moe_layers, mlp=moe)
 
 
-def _local_experts(config: Config) -> MoESpec:
+def local_experts(config: Config) -> MoESpec:
     return MoESpec(config.num_local_experts, config.num_experts_per_tok, config.intermediate_size)
 
 
-def _qwen_experts(config: Config) -> MoESpec:
+def qwen_experts(config: Config) -> MoESpec:
     return MoESpec(
         config.num_experts,
         config.num_experts_per_tok,
@@ -120,7 +129,7 @@ def _qwen_experts(config: Config) -> MoESpec:
     )
 
 
-def _qwen_dense_layers(config: Config) -> list[int]:
+def qwen_dense_layers(config: Config) -> list[int]:
     return [
         index
         for index in range(config.num_hidden_layers)
@@ -128,7 +137,7 @@ def _qwen_dense_layers(config: Config) -> list[int]:
     ]
 
 
-def _deepseek_experts(config: Config) -> MoESpec:
+def deepseek_experts(config: Config) -> MoESpec:
     return MoESpec(
         config.n_routed_experts,
         config.num_experts_per_tok,
@@ -140,7 +149,7 @@ def _deepseek_experts(config: Config) -> MoESpec:
     )
 
 
-def _require(config: Config, **supported: tuple[object, ...]) -> None:
+def require(config: Config, **supported: tuple[object, ...]) -> None:
     """Refuses an option whose value is not listed. The first value is the option's default."""
     for name, values in supported.items():
         value = getattr(config, name, values[0])

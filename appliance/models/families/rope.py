@@ -13,6 +13,10 @@ from appliance.config.model import RopeSpec
 def read_rope(parameters: Mapping[str, Any], head_dim: int, max_positions: int) -> RopeSpec:
     kind = parameters.get("rope_type", "default")
     rotary_dim = int(head_dim * parameters.get("partial_rotary_factor", 1.0))
+    if kind == "proportional":  # It has the whole head's frequencies, and rotates only the fastest.
+        whole = {"rope_type": "linear", "partial_rotary_factor": 1.0}
+        rope = read_rope({"factor": 1.0, **parameters, **whole}, head_dim, max_positions)
+        return replace(rope, num_still_pairs=max(head_dim // 2 - rotary_dim // 2, 0))
     if rotary_dim % 2 or not 0 < rotary_dim <= head_dim:
         raise StartError(
             f"RoPE cannot rotate {rotary_dim} of {head_dim} dimensions: check config.json"
@@ -53,7 +57,8 @@ def read_rope(parameters: Mapping[str, Any], head_dim: int, max_positions: int) 
                 long_factors=tuple(parameters["long_factor"]),
             )
     raise StartError(
-        f"RoPE scaling {kind!r} is not supported: linear, llama3, yarn and longrope are"
+        f"RoPE scaling {kind!r} is not supported: linear, llama3, yarn, longrope and "
+        "proportional are"
     )
 
 

@@ -1,6 +1,7 @@
 """A subprocess that compares two model configs for admin, which then needs no `transformers`.
 
-Standard input has the arguments of `find_difference`, and standard output its result, as JSON.
+Standard input has the arguments of `find_difference` as MessagePack, since a config may hold an
+infinity. Standard output has its result as JSON.
 """
 
 import sys
@@ -16,7 +17,7 @@ def main() -> None:
     hide_torch()
     from appliance.models.files.spec_comparison import find_difference
 
-    model, start_values, values = msgspec.json.decode(
+    model, start_values, values = msgspec.msgpack.decode(
         sys.stdin.buffer.read(), type=tuple[ModelInfo, dict[str, Any], dict[str, Any]]
     )
     sys.stdout.buffer.write(msgspec.json.encode(find_difference(model, start_values, values)))

@@ -74,6 +74,8 @@ def _standalone_spec(
     _, spec = describe(files.folder, values, family)
     if isinstance(spec, DecoderSpec) and spec.uses_transformers_backend:
         raise StartError(unsupported)
+    if isinstance(spec, DecoderSpec) and spec.recurrent:
+        raise StartError(f"{name} has recurrent layers, and cannot draft: choose NEXTN or NGRAM")
     if isinstance(spec, EncoderSpec) or spec.num_labels or spec.vocab_size < target.sampled_ids:
         raise StartError(f"{name} cannot generate the model's {target.sampled_ids:,} tokens")
     # Fetch all of it, or the cache would hold a model that starts offline with parts missing.

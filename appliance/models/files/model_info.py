@@ -9,13 +9,13 @@ from pathlib import Path
 from typing import Any
 
 from msgspec.structs import replace
-from transformers import AutoConfig
 
 from appliance.config.errors import StartError
 from appliance.config.files import read_json, read_optional_json
 from appliance.config.model import DecoderSpec, ModelInfo, ModelSpec, Pooling
 from appliance.config.settings import DEFAULT_CPU_MODEL, DEFAULT_GPU_MODEL, Settings
 from appliance.models.families import Family, family_of
+from appliance.models.files.config_json import config_from_json
 from appliance.models.files.config_overrides import apply_overrides
 from appliance.models.files.hub import ModelFiles, open_model
 from appliance.models.files.media import (
@@ -146,7 +146,7 @@ def without_unreached_window(spec: ModelSpec, context: int) -> ModelSpec:
     """The spec with no sliding window, if no request of `context` tokens reaches past it."""
     if not isinstance(spec, DecoderSpec):
         return spec
-    unreached = [index for index, layer in enumerate(spec.layers) if layer.mixer.window >= context]
+    unreached = [index for index, each in spec.attentions.items() if each.window >= context]
     return spec.with_attention(unreached, window=0)
 
 
@@ -157,7 +157,7 @@ def read_values(folder: Path, overrides: dict[str, Any]) -> dict[str, Any]:
 
 def read_config(values: dict[str, Any], family: Family) -> Any:
     """The `transformers` config for the values of a config.json."""
-    return AutoConfig.for_model(**family.adapt(values) | {"model_type": family.model_type})
+    return config_from_json(family.adapt(values) | {"model_type": family.model_type})
 
 
 def describe(folder: Path, values: dict[str, Any], family: Family) -> tuple[Any, ModelSpec]:

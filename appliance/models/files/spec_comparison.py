@@ -13,11 +13,11 @@ from typing import Any, NamedTuple
 
 import msgspec
 from msgspec.structs import replace
-from transformers import AutoConfig
 
 from appliance.config.errors import StartError
 from appliance.config.model import DecoderSpec, ModelInfo, ModelSpec
 from appliance.models.families import Family, family_of
+from appliance.models.files.config_json import config_from_json
 from appliance.models.files.model_info import read_config, without_unreached_window
 from appliance.models.files.quantization import QUANTIZED, with_quantization
 from appliance.models.files.transformers_settings import (
@@ -52,7 +52,7 @@ def find_difference(
     override. Each part of the computation may be that of either model, with or without overrides.
     """
     family = family_of(model.config)
-    served_config = AutoConfig.for_model(**deepcopy(model.config))
+    served_config = config_from_json(model.config)
     accepted = [_computation(model, served_config, model.spec)]
     known_configs = [served_config.to_dict()]
     with suppress(StartError):  # It may be only the overrides that make it a supported model.
@@ -124,11 +124,13 @@ def _decoder_parts(spec: DecoderSpec) -> dict[str, Any]:
     quantization = spec.quantization
     if quantization and any(format_.quantize_on_load for format_ in quantization.formats):
         quantization = None  # By --quantization, from 16 bits.
-    spec = replace(spec, quantization=quantization, num_mtp_layers=0, always_loads_lm_head=False)
+    spec = replace(spec, quantization=quantization, always_loads_lm_head=False, renames=())
+    spec = replace(spec, num_mtp_layers=0, mtp_layer=None)
     parts: dict[str, Any] = msgspec.to_builtins(spec) | {"num_layers": spec.num_layers}
     for layer in parts.pop("layers"):
-        mixer = layer.pop("mixer")
-        aspects = {"rope": mixer.pop("rope"), "window": mixer.pop("window"), "attention": mixer}
+        mixer = layer.pop("mixer") or {}
+        aspects = {name: mixer.pop(name, None) for name in ("rope", "window")}
+        aspects["attention"] = mixer
         for name, value in (aspects | layer).items():
             parts.setdefault(name, _ByLayer()).append(value)
     return parts

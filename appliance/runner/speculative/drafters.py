@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from torch import Tensor
 
-from appliance.config.cache_groups import cache_groups
+from appliance.config.cache_groups import attention_groups
 from appliance.config.engine import RunnerConfig
 from appliance.kernels.buffers import PagedBatch
 from appliance.kernels.interface import Kernels
@@ -50,7 +50,7 @@ class Drafter(ABC):
             model,
             kernels,
             dtype=dtype,
-            by_group=[target._replace(batch=self._batch)] * len(cache_groups(model.spec)),
+            by_group=[target._replace(batch=self._batch)] * len(attention_groups(model.spec)),
             stage_layers=range(model.spec.num_layers),
         )
         self.graphs = GraphRunner(ForwardPass(model, self.kv, ForwardBuffers()))

@@ -70,6 +70,7 @@ function History({ samples }) {
 
 function Memory({ memory }) {
   const uses = { Weights: memory.weights, "KV pool": memory.kv, Adapters: memory.adapters };
+  if (memory.state) uses["Recurrent state"] = memory.state;
   if (memory.graphs) uses.Graphs = memory.graphs;
   const ours = Object.values(uses).reduce((a, b) => a + b);
   if (memory.gpu_used > ours) uses.Other = memory.gpu_used - ours;

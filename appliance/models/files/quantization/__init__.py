@@ -45,6 +45,8 @@ _READERS: Mapping[str, Callable[[Config], Rules]] = MappingProxyType(
     }
 )
 _FP8_ON_LOAD = WeightFormat(method="fp8", quantize_on_load=True, activations="dynamic")
+# These give one number for each head. Published checkpoints keep them in 16 bits too.
+_HEAD_GATES = (".in_proj_a", ".in_proj_b", ".in_proj_ba", ".g_proj")
 
 _FP8_SCHEMES: Mapping[str | None, Callable[[QuantSpec], QuantSpec]] = MappingProxyType(
     {"w8a8_fp8": QuantSpec.with_fp8_activations, "w8a16_fp8": QuantSpec.without_fp8_activations}
@@ -73,7 +75,7 @@ def with_quantization(spec: ModelSpec, values: dict[str, Any], requested: str | 
         raise StartError("only our own families can be quantized: choose a 16-bit checkpoint")
     try:
         method = _quant_method(config) if config else "fp8"
-        rules = _READERS[method](config) if config else Rules(lambda name: _FP8_ON_LOAD)
+        rules = _READERS[method](config) if config else Rules(_format_on_load)
         quantization = resolve(rules, spec, config or {}, values)
     except re.error as error:
         raise StartError(
@@ -101,11 +103,15 @@ def check_unused_scales(spec: ModelSpec, settings: Settings) -> None:
         return
     if settings.kv_cache_dtype != "fp8_e4m3":
         log.info("The checkpoint's kv_cache_scheme is used only with --kv-cache-dtype fp8_e4m3")
-    elif any(layer.mixer.mla for layer in spec.layers):
+    elif any(attention.mla for attention in spec.attention_groups):
         raise StartError(
             "the checkpoint has a kv_cache_scheme, whose scales MLA does not support: "
             "use --kv-cache-dtype fp8_e5m2, which needs no scales, or auto"
         )
+
+
+def _format_on_load(name: str) -> WeightFormat | None:
+    return None if name.endswith(_HEAD_GATES) else _FP8_ON_LOAD
 
 
 def _quant_method(config: Config) -> str:

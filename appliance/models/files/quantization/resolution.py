@@ -7,16 +7,17 @@ from typing import Any
 
 from appliance.config import layout
 from appliance.config.errors import StartError
-from appliance.config.layout import LinearModule
+from appliance.config.linear import LinearModule
 from appliance.config.model import HEAD, DecoderSpec, LayerSpec, MoESpec
 from appliance.config.quantization import ANY_EXPERT, QuantSpec, WeightFormat
 from appliance.models.files.quantization.rules import Config, Rules, refuse
 
-# Multimodal checkpoints have their decoder under one of these, by the word that gives it away.
+# Some checkpoints have their decoder under one of these, by the word that gives it away.
 _DECODER_PREFIXES = (
     ("model.language_model.layers", "model.language_model."),
     ("language_model", "language_model.model."),
     ("text_model", "model.text_model."),
+    ("backbone", "backbone."),
 )
 _MIXTRAL_NAMES = (
     (".mlp.", ".block_sparse_moe."),
@@ -34,10 +35,10 @@ def resolve(rules: Rules, spec: DecoderSpec, config: Config, values: dict[str, A
         refuse(f"a quantized {HEAD}")
     spell = _spelling(config, architecture)
     modules: dict[str, WeightFormat] = {}
-    mtp_layers = spec.layers[-1:] * min(spec.num_mtp_layers, 1)  # Only the first is ever run.
+    mtp_layers = (spec.mtp_layer,) if spec.mtp_layer else ()
     for index, layer in enumerate(spec.layers + mtp_layers):
         for gemm in layout.layer_gemms(layer, index, spec.hidden_size):
-            names = map(spell, _module_names(gemm, layer))
+            names = (spell(spec.checkpoint_name(name)) for name in _module_names(gemm, layer))
             format_ = _common_format({name: rules.format_of(name) for name in names})
             if format_:
                 _check_module(gemm[0], format_)
@@ -67,7 +68,7 @@ def _spelling(config: Config, architecture: str) -> Callable[[str], str]:
         if is_mixtral and ".experts." in name:
             for ours, theirs in _MIXTRAL_NAMES:
                 name = name.replace(ours, theirs)
-        return prefix + name.removeprefix("model.")
+        return prefix + name.removeprefix("model.") if name.startswith("model.") else name
 
     return spell
 

@@ -1,0 +1,77 @@
+"""Qwen3-Next, and Qwen3.5 and its later releases, most of whose layers are gated delta nets."""
+
+from typing import Any
+
+from msgspec.structs import replace
+
+from appliance.config.layout import LAYERS
+from appliance.config.model import DecoderSpec, MoESpec
+from appliance.config.recurrent import GatedDeltaSpec, ScanShape
+from appliance.models.families.dense import Config, llama
+from appliance.models.families.hybrid import layers_of_type, with_recurrent
+from appliance.models.families.moe import qwen_dense_layers, qwen_experts, require, with_moe
+
+# The parts of the MTP head, and their names in the layer after the last.
+_MTP_PARTS = (
+    ("mtp.layers.0.", ""),
+    ("mtp.fc.", "eh_proj."),
+    ("mtp.pre_fc_norm_embedding.", "enorm."),
+    ("mtp.pre_fc_norm_hidden.", "hnorm."),
+    ("mtp.norm.", "shared_head.norm."),
+)
+_OUTER_KEYS = ("architectures", "dtype", "tie_word_embeddings", "quantization_config", "id2label")
+
+
+def qwen3_5(config: Config) -> DecoderSpec:
+    """Describes the text model. For text alone, its M-RoPE is plain RoPE."""
+    return _hybrid(llama(config), config, has_fused_inputs=False)
+
+
+def qwen3_5_moe(config: Config) -> DecoderSpec:
+    moe = MoESpec(config.num_experts, config.num_experts_per_tok, config.moe_intermediate_size)
+    spec = _with_experts(llama(config, config.moe_intermediate_size), config, moe, dense_layers=[])
+    return _hybrid(spec, config, has_fused_inputs=False)
+
+
+def qwen3_next(config: Config) -> DecoderSpec:
+    spec = llama(config)
+    if config.num_experts:
+        spec = _with_experts(spec, config, qwen_experts(config), qwen_dense_layers(config))
+    return _hybrid(spec, config, has_fused_inputs=True)
+
+
+def text_values(values: dict[str, Any]) -> dict[str, Any]:
+    """Converts a multimodal config.json to that of its text model. Any other stays as it is."""
+    text: dict[str, Any] = values.get("text_config") or values
+    return text | {key: values[key] for key in _OUTER_KEYS if values.get(key) is not None}
+
+
+def _with_experts(
+    spec: DecoderSpec, config: Config, moe: MoESpec, dense_layers: list[int]
+) -> DecoderSpec:
+    moe = replace(moe, shared_expert_name="shared_expert", has_shared_gate=True)
+    return with_moe(spec, moe, dense_layers, shared_size=config.shared_expert_intermediate_size)
+
+
+def _hybrid(spec: DecoderSpec, config: Config, *, has_fused_inputs: bool) -> DecoderSpec:
+    """Adds the gates of attention, the MTP head and the recurrent layers."""
+    require(config, hidden_act=("silu", "swish"))
+    spec = spec.with_attention(qk_norm="head_rms", output_gate="element")
+    spec = replace(spec, norm="rms + 1", ignored_prefixes=("visual.", "mtp."))
+    # Qwen3-Next has a head, and its config does not say so.
+    if getattr(config, "mtp_num_hidden_layers", 1):
+        head = f"{LAYERS}.{spec.num_layers}."
+        renames = tuple((theirs, head + ours) for theirs, ours in _MTP_PARTS)
+        spec = replace(spec, num_mtp_layers=1, mtp_layer=spec.layers[-1], renames=renames)
+    scan = ScanShape(
+        num_heads=config.linear_num_value_heads,
+        num_key_heads=config.linear_num_key_heads,
+        key_dim=config.linear_key_head_dim,
+        value_dim=config.linear_value_head_dim,
+    )
+    mixer = GatedDeltaSpec(
+        scan=scan, conv_width=config.linear_conv_kernel_dim, has_fused_inputs=has_fused_inputs
+    )
+    return with_recurrent(
+        spec, mixer, layers_of_type(config, "linear_attention", ["full_attention"])
+    )
