@@ -126,7 +126,7 @@ class Targets:
         config = self._config
         targets = config.target_modules
         if isinstance(targets, str) and targets.lower() == "all-linear":
-            return ".layers." in module
+            return not module.endswith(("embed_tokens", "embeddings", "lm_head"))
         if not self._matches(targets, module):
             return False
         layers = config.layers_to_transform

@@ -53,6 +53,11 @@ class AttentionGroupSpec(CacheGroupSpec):
         token_values = attention.kv_parts * attention.num_kv_heads * attention.head_dim
         return len(self.layers_in(stage_layers)) * PAGE_SIZE * token_values * itemsize
 
+    def index_page_bytes(self, stage_layers: range, itemsize: int) -> int:
+        """Returns what a page takes beside that, for an indexer's keys. They are never FP8."""
+        head_dim = self.attention.indexer.head_dim if self.attention.indexer else 0
+        return len(self.layers_in(stage_layers)) * PAGE_SIZE * head_dim * itemsize
+
 
 @dataclass(frozen=True, kw_only=True)
 class FullAttentionSpec(AttentionGroupSpec):
@@ -86,6 +91,8 @@ class RecurrentStateSpec(CacheGroupSpec):
     mixer: RecurrentSpec
     max_drafts: int = 0  # Of one sequence in one step.
     limits: StateLimits
+    ngram_layers: tuple[int, ...] = ()  # These have one more convolution,
+    ngram_ring: tuple[int, int] = (0, 0)  # whose state has this shape.
 
     @property
     def shapes(self) -> list[tuple[int, ...]]:
@@ -100,14 +107,19 @@ class RecurrentStateSpec(CacheGroupSpec):
                 shapes.append((2 * self.max_drafts + 1, scan.input_size + 2 * scan.num_heads))
         return shapes
 
-    @property
-    def aligned_sizes(self) -> list[int]:
-        """The items that each of those takes."""
-        sizes = map(math.prod, self.shapes)
-        return [cdiv(size, _STATE_ALIGNMENT) * _STATE_ALIGNMENT for size in sizes]
+    def layer_shapes(self, layer: int) -> list[tuple[int, ...]]:
+        """`shapes`, and then any ring of the layer's n-gram convolution."""
+        return [*self.shapes, self.ngram_ring] if layer in self.ngram_layers else self.shapes
 
     def page_bytes(self, stage_layers: range, itemsize: int) -> int:
-        return len(self.layers_in(stage_layers)) * sum(self.aligned_sizes) * _STATE_ITEM_BYTES
+        layers = self.layers_in(stage_layers)
+        sizes = (aligned_size(shape) for layer in layers for shape in self.layer_shapes(layer))
+        return sum(sizes) * _STATE_ITEM_BYTES
+
+
+def aligned_size(shape: tuple[int, ...]) -> int:
+    """The items that one tensor of a recurrent state takes."""
+    return cdiv(math.prod(shape), _STATE_ALIGNMENT) * _STATE_ALIGNMENT
 
 
 class CachePool(NamedTuple):
@@ -133,11 +145,14 @@ def state_group(
     """A hybrid model's group of recurrent layers. It follows the groups of attention."""
     if not spec.recurrent:
         return None
+    ngram_span = max((each.conv_span for each in spec.ngram_layers.values()), default=1)
     return RecurrentStateSpec(
         layers=tuple(spec.recurrent_layers),
         mixer=spec.recurrent,
         max_drafts=max_drafts,
         limits=limits,
+        ngram_layers=tuple(spec.ngram_layers),
+        ngram_ring=(ngram_span - 1 + max_drafts, spec.stream_size),
     )
 
 

@@ -5,6 +5,7 @@ LoRA adapters against them, and has no torch. A layer declares its other paramet
 """
 
 from collections.abc import Iterator
+from itertools import product
 
 from msgspec.structs import replace
 
@@ -15,6 +16,7 @@ from appliance.config.model import (
     AttentionSpec,
     DecoderSpec,
     EncoderSpec,
+    IndexerSpec,
     LayerSpec,
     MixerSpec,
     MlpSpec,
@@ -25,10 +27,19 @@ from appliance.config.parallel import ParallelConfig
 from appliance.config.quantization import ANY_EXPERT
 from appliance.config.recurrent_layout import local_recurrent, recurrent_linears
 from appliance.config.sharding import RankGroup, Section
+from appliance.config.streams import (
+    CONNECTIONS,
+    FINAL_MIXER,
+    NGRAM_MODULE,
+    gate_linears,
+    ngram_linear,
+    share_linear,
+)
 from appliance.protocol.plan import cdiv
 
 LAYERS = "model.layers"
 ATTENTION = "self_attn"
+INDEXER = "indexer"
 MLP = "mlp"
 _ADAPTER_ALIGNMENT = 16
 
@@ -48,6 +59,12 @@ def head_gate_proj(spec: AttentionSpec, input_size: int) -> LinearSpec:
     """Declares the GEMM that gives each head's output gate."""
     heads = Section(spec.num_heads)
     return LinearSpec((column_parallel("g_proj", "attention", input_size, heads),))
+
+
+def index_proj(spec: IndexerSpec, input_size: int) -> LinearSpec:
+    """Declares the GEMM for an indexer's queries, and its one key."""
+    output_size = (spec.num_heads + 1) * spec.head_dim
+    return LinearSpec((LinearModule("index_qk_proj", input_size, output_size),))
 
 
 def o_proj(spec: AttentionSpec, hidden_size: int) -> LinearSpec:
@@ -121,12 +138,17 @@ def latent_linears(spec: MoESpec, hidden_size: int) -> tuple[LinearSpec, LinearS
 def layer_modules(spec: DecoderSpec, index: int) -> dict[str, LinearModule]:
     """Returns one layer's linear modules that LoRA can change, by their full names.
 
-    Those are all but the routed experts, the router and MLA's `kv_b_proj`.
+    Those are all but the routed experts, the router and MLA's `kv_b_proj`. The final mixer of
+    several residual streams goes with the last layer.
     """
+    linears = [
+        (f"{LAYERS}.{index}.{sublayer}", linear)
+        for sublayer, linear in _linears(spec.layers[index], spec.hidden_size)
+    ]
+    if spec.streams and index == spec.num_layers - 1:
+        linears += product([FINAL_MIXER], gate_linears(spec.streams, spec.hidden_size))
     return {
-        f"{LAYERS}.{index}.{prefix}.{module.name}": module
-        for prefix, linear in _linears(spec.layers[index], spec.hidden_size)
-        for module in linear.modules
+        f"{prefix}.{module.name}": module for prefix, linear in linears for module in linear.modules
     }
 
 
@@ -155,9 +177,12 @@ def _linears(layer: LayerSpec, hidden_size: int) -> Iterator[tuple[str, LinearSp
     if layer.attention:
         for linear in _attention_linears(layer.attention, hidden_size):
             yield ATTENTION, linear
+        if layer.attention.indexer:
+            yield f"{ATTENTION}.{INDEXER}", index_proj(layer.attention.indexer, hidden_size)
     if layer.recurrent:
         for linear in recurrent_linears(layer.recurrent, hidden_size):
             yield layer.recurrent.module_name, linear
+    yield from _stream_linears(layer, hidden_size)
 
     if isinstance(layer.mlp, MoESpec):
         prefix = f"{MLP}.{layer.mlp.shared_expert_name}"
@@ -171,6 +196,15 @@ def _linears(layer: LayerSpec, hidden_size: int) -> Iterator[tuple[str, LinearSp
     if mlp:
         yield prefix, gate_up_proj(mlp, hidden_size)
         yield prefix, down_proj(mlp, hidden_size)
+
+
+def _stream_linears(layer: LayerSpec, hidden_size: int) -> Iterator[tuple[str, LinearSpec]]:
+    if not layer.streams:
+        return
+    linears = *gate_linears(layer.streams, hidden_size), share_linear(layer.streams, hidden_size)
+    yield from product(CONNECTIONS, linears)
+    if layer.ngrams:
+        yield NGRAM_MODULE, ngram_linear(layer.ngrams, layer.streams, hidden_size)
 
 
 def _attention_linears(attention: AttentionSpec, hidden_size: int) -> Iterator[LinearSpec]:

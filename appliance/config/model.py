@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from appliance.config.media import MediaSpec
 from appliance.config.quantization import QuantSpec
 from appliance.config.recurrent import RecurrentSpec
+from appliance.config.streams import NgramSpec, StreamsSpec
 
 EMBEDDING = "model.embed_tokens"
 HEAD = "lm_head"
@@ -48,6 +49,18 @@ class MLASpec(Struct, frozen=True):
     v_head_dim: int
 
 
+class IndexerSpec(Struct, frozen=True, kw_only=True):
+    """Indexed attention: a token attends only to its own block, and to the best earlier ones.
+
+    A block has one key, from the mean of its tokens' keys, which all of the indexer's heads share.
+    """
+
+    num_heads: int
+    head_dim: int
+    block_size: int  # In tokens. It divides a page.
+    num_blocks: int  # Of the whole ones.
+
+
 # "head_rms" is one RMS norm for all query heads and one for all key heads. "head_layer" is a layer
 # norm of its own for each head. "full_rms" is an RMS norm over all heads together.
 QKNorm = Literal["none", "head_rms", "head_layer", "full_rms"]
@@ -74,6 +87,7 @@ class AttentionSpec(Struct, frozen=True, tag="attention"):
     has_sinks: bool = False  # Each head has a score that stands for no token.
     mla: MLASpec | None = None
     output_gate: OutputGate = "none"
+    indexer: IndexerSpec | None = None
 
     @property
     def value_dim(self) -> int:
@@ -133,8 +147,9 @@ class MoESpec(Struct, frozen=True, tag="moe"):
 
 
 # "pre" has a norm before each sublayer, "post" one after it, and "sandwich" both. "parallel" has
-# one norm, whose output goes to both sublayers. "single" has a norm and only one sublayer.
-NormPlacement = Literal["pre", "post", "sandwich", "parallel", "single"]
+# one norm, whose output goes to both sublayers. "single" has a norm and only one sublayer. "hyper"
+# has a hyper-connection around each sublayer.
+NormPlacement = Literal["pre", "post", "sandwich", "parallel", "single", "hyper"]
 MixerSpec = AttentionSpec | RecurrentSpec
 
 
@@ -144,6 +159,8 @@ class LayerSpec(Struct, frozen=True, kw_only=True):
     mixer: MixerSpec | None
     mlp: MlpSpec | MoESpec | None
     norm_placement: NormPlacement = "pre"
+    streams: StreamsSpec | None = None  # With "hyper". It is the same in all layers.
+    ngrams: NgramSpec | None = None  # Added to the streams before the mixer, a recurrent one.
 
     @property
     def attention(self) -> AttentionSpec | None:
@@ -214,6 +231,20 @@ class DecoderSpec(Struct, frozen=True, kw_only=True, tag="decoder"):
     @property
     def recurrent_layers(self) -> list[int]:
         return [index for index, layer in enumerate(self.layers) if layer.recurrent]
+
+    @property
+    def streams(self) -> StreamsSpec | None:
+        return self.layers[0].streams
+
+    @property
+    def stream_size(self) -> int:
+        """The width of the residual stream, or of all streams together."""
+        return self.hidden_size * (self.streams.count if self.streams else 1)
+
+    @property
+    def ngram_layers(self) -> dict[int, NgramSpec]:
+        """The n-gram embeddings of each layer that has any. They differ only in their tables."""
+        return {index: layer.ngrams for index, layer in enumerate(self.layers) if layer.ngrams}
 
     @property
     def attention_groups(self) -> dict[AttentionSpec, list[int]]:

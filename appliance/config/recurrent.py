@@ -45,6 +45,7 @@ class GatedDeltaSpec(Struct, frozen=True, kw_only=True, tag="gated_delta"):
     conv_width: int
     # The checkpoint has `in_proj_qkvz` and `in_proj_ba`, whose outputs go by key head.
     has_fused_inputs: bool = False
+    has_sigmoid_gate: bool = False  # The output's gate, which is otherwise SiLU.
 
     @property
     def conv_channels(self) -> int:

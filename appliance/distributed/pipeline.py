@@ -20,6 +20,7 @@ class PipelineLink:
         *,
         inputs: Tensor,
         mrope_deltas: Tensor | None,
+        ngram_embeddings: Tensor | None,
         layer_outputs: Sequence[Tensor],
     ) -> None:
         """Each stage adds its layers' part to `layer_outputs`, which go by token like `inputs`."""
@@ -32,6 +33,8 @@ class PipelineLink:
         self._by_token += [group.batch.locations for group in by_group]
         if mrope_deltas is not None:
             self._by_token += mrope_deltas.unbind()
+        if ngram_embeddings is not None:
+            self._by_token.append(ngram_embeddings)
         if communicator.parallel.pp_size > 1:
             self._by_token += layer_outputs
 

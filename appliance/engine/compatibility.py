@@ -48,7 +48,7 @@ def kv_format(config: EngineConfig, plan: MemoryPlan, kv_scales: KVScales) -> st
         "kv_scales": [(layer, kv_scales[layer].tolist()) for layer in sorted(kv_scales)],
         "ranks": [config.parallel.tp_size, config.parallel.pp_size],
         "state": [
-            pool.spec.shapes
+            (pool.spec.shapes, pool.spec.ngram_ring)
             for pool in plan.runner.pools
             if isinstance(pool.spec, RecurrentStateSpec)
         ],

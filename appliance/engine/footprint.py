@@ -45,6 +45,8 @@ def measure_footprint(
             groups.append(recurrent)
         stage_layers = parallel.stage_layers(local.num_layers)
         page_bytes = [group.page_bytes(stage_layers, kv_dtype.itemsize) for group in groups]
+        full_attention = attention_groups(local)[FULL_ATTENTION]
+        page_bytes[FULL_ATTENTION] += full_attention.index_page_bytes(stage_layers, dtype.itemsize)
         if parallel.rank == 0:
             draft = config.speculation.model if config.speculation else None
             specs += [draft.spec] if draft else []
@@ -58,7 +60,7 @@ def measure_footprint(
         reserved_bytes += _COLLECTIVE_BYTES if parallel.world_size > 1 else 0
     return Footprint(
         specs=specs,
-        weight_bytes=count_weight_bytes(config, dtype),
+        weight_bytes=count_weight_bytes(config, dtype, on_gpu=device.type == "cuda"),
         reserved_bytes=reserved_bytes,
         groups=groups,
         page_bytes=page_bytes,
@@ -71,9 +73,9 @@ def _extra_page_bytes(config: EngineConfig, decoder: DecoderSpec, dtype: torch.d
     if config.speculation and config.speculation.model:
         draft = config.speculation.model.spec
         layers = range(draft.num_layers)
-        num_bytes += sum(
-            group.page_bytes(layers, dtype.itemsize) for group in attention_groups(draft)
-        )
+        for group in attention_groups(draft):
+            num_bytes += group.page_bytes(layers, dtype.itemsize)
+            num_bytes += group.index_page_bytes(layers, dtype.itemsize)
     if config.records_routed_experts and decoder.moe:
         num_bytes += PAGE_SIZE * decoder.num_layers * decoder.moe.top_k * torch.int16.itemsize
     return num_bytes

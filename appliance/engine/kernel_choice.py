@@ -93,6 +93,8 @@ def _has_supported_scan(spec: DecoderSpec | None) -> bool:
 
 
 def _is_supported(attention: AttentionSpec) -> bool:
+    if attention.indexer and attention.indexer.head_dim > 256:
+        return False
     if not attention.mla:
         return 16 <= attention.head_dim <= 256
     rotary_dim = attention.head_dim - attention.value_dim

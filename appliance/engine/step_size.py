@@ -9,6 +9,7 @@ from appliance.config.layout import layer_gemms
 from appliance.config.model import DecoderSpec, EncoderSpec, LayerSpec, MlpSpec, ModelSpec, MoESpec
 from appliance.config.quantization import ANY_EXPERT
 from appliance.kernels.device_profile import device_profile
+from appliance.kernels.interface import MAX_INDEX_SCORES
 
 _GPU_TOKENS = 8192
 _GPU_SLOTS = 512
@@ -71,7 +72,18 @@ class StepMemory:
         logits = step.max_rows * spec.vocab_size * 4  # Penalties and logprobs work on copies.
         # By position: each slot's tokens and page tables, and the tables of RoPE.
         tables = self.max_length * (step.max_rows * 5 + rotary_dims * 4)
-        return 2 * activations + 4 * logits + tables
+        return 2 * (activations + self._index_bytes(spec, step)) + 4 * logits + tables
+
+    def _index_bytes(self, spec: ModelSpec, step: StepSize) -> int:
+        """An indexer's scores, and the blocks that it selects."""
+        attentions = spec.attention_groups if isinstance(spec, DecoderSpec) else {}
+        sizes = [
+            min(step.max_tokens * self.max_length // each.indexer.block_size, MAX_INDEX_SCORES)
+            + step.max_tokens * each.indexer.num_blocks
+            for each in attentions
+            if each.indexer
+        ]
+        return 4 * sum(sizes)
 
     def _quantized_gemm_bytes(self, spec: ModelSpec, step: StepSize) -> int:
         """The most that one GEMM adds: its inputs in 8 bits, or its weight dequantized."""
@@ -120,7 +132,8 @@ def step_divisor(config: EngineConfig, memory: StepMemory, free_bytes: int) -> i
 
 def _activation_width(layer: LayerSpec, hidden_size: int) -> int:
     """The values that a layer's mixer and MLP hold for each token."""
-    return _mixer_width(layer) + _mlp_width(layer.mlp, hidden_size)
+    streams = 8 * layer.streams.count * hidden_size if layer.streams else 0
+    return _mixer_width(layer) + _mlp_width(layer.mlp, hidden_size) + streams
 
 
 def _mixer_width(layer: LayerSpec) -> int:

@@ -5,7 +5,7 @@ KV location is a token's index in the cache: page * PAGE_SIZE + offset.
 """
 
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import Literal, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -20,7 +20,9 @@ PADDING_SLOT = -1  # The slot of a row that only fills a step up to a graph's si
 # The sizes of attention's launches that a step's token count does not settle. It is empty if all
 # rows decode and share no prefix.
 AttentionGraphKey = tuple[int, ...]
+Gating = Literal["silu, then norm", "norm, then silu", "norm, then sigmoid"]
 CHECKSUM_FACTOR = 0x9E3779B97F4A7C15 - 2**64  # The multiplier of the weights' hash, as an int64.
+MAX_INDEX_SCORES = 1 << 24  # Indexed attention on a GPU holds so many in float32 at once.
 FP8 = torch.float8_e4m3fn
 MIN_INPUT_RANGE = 1e-12  # A dynamic scale is made for at least this magnitude, and so is never 0.
 
@@ -74,6 +76,15 @@ class KVQuantization:
     num_clipped: Tensor  # [1] of int64: counts such values, but for those of padding.
 
 
+class IndexCache(NamedTuple):
+    """What selects the tokens that one layer attends to. Both are in the model's dtype."""
+
+    queries: Tensor  # [tokens, heads, head_dim]: the step's, which all layers share.
+    # [pages, PAGE_SIZE, head_dim]. The last token of a whole block has the block's key. Any other
+    # has its own, from which that is made. So a block is made anew if its last token is.
+    keys: Tensor
+
+
 class LayerCache(NamedTuple):
     """One layer's KV cache, and the batch that says where a step's tokens go in it."""
 
@@ -84,6 +95,7 @@ class LayerCache(NamedTuple):
     quantization: KVQuantization | None = None
     # [heads, 1]: the values' scales, which attention's output lacks. None if they are all 1.
     output_scales: Tensor | None = None
+    index_cache: IndexCache | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -170,7 +182,7 @@ class Lora:
     by_row: "Lora | None" = None  # The same for each row's last token, where only those go on.
 
 
-class Attention(Protocol):
+class PlannedAttention(Protocol):
     """Causal attention from `batch.queries` to paged KV, into `batch.attended`."""
 
     def plan(
@@ -186,8 +198,22 @@ class Attention(Protocol):
         Steps of one size whose keys are equal may replay the same graph. With None, none may.
         """
 
+
+class Attention(PlannedAttention, Protocol):
+    """Attention to all earlier tokens, or to a window of them."""
+
     def run(self, kv: Tensor, sinks: Tensor | None) -> None:
         """Computes one layer's attention for the planned step. `sinks` is [heads]."""
+
+
+class IndexedAttention(PlannedAttention, Protocol):
+    """Attention to the blocks that an indexer scores highest, and to the block that is not whole.
+
+    A block's score is the sum over the indexer's heads of relu(query * key). Ties go to the first.
+    """
+
+    def run(self, kv: Tensor, index: IndexCache) -> None:
+        """Computes one layer's attention for the planned step."""
 
 
 class Kernels(Protocol):
@@ -302,13 +328,18 @@ class Kernels(Protocol):
         `dtype` is the KV cache's, which may be FP8. Pages behind the window are never read.
         """
 
+    def indexed_attention(
+        self, slots: Slots, batch: Batch, spec: AttentionSpec
+    ) -> IndexedAttention:
+        """Returns the attention for all layers of a spec that has an indexer."""
+
     def recurrence(self, spec: RecurrentSpec, batch: StateBatch) -> Recurrence:
         """Returns the operations of a hybrid model's recurrent layers."""
 
     def gated_norm(
-        self, x: Tensor, gate: Tensor, norm: Norm, group_size: int, *, gates_first: bool
+        self, x: Tensor, gate: Tensor, norm: Norm, group_size: int, *, gating: Gating
     ) -> Tensor:
-        """Multiplies by SiLU of `gate`, before or after an RMSNorm over each group of columns.
+        """Multiplies by an activation of `gate`, and takes an RMSNorm over each group of columns.
 
         The norm's weight covers one group, or all. The rows of `gate` may have any stride.
         """

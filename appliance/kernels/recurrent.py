@@ -24,6 +24,7 @@ class LayerState(NamedTuple):
     conv: Tensor  # [states, ring, channels]: the convolution's latest inputs.
     matrix: Tensor | None = None  # [states, heads, value_dim, key_dim]
     drafts: Tensor | None = None  # [states, ring, a scan's inputs, then decays, then strengths]
+    ngram_conv: Tensor | None = None  # As `conv`, for the convolution of n-gram embeddings.
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

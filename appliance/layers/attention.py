@@ -8,6 +8,7 @@ from appliance.config.model import AttentionSpec
 from appliance.config.sharding import split
 from appliance.layers.context import ForwardContext
 from appliance.layers.env import ModelEnv
+from appliance.layers.indexer import Indexer
 from appliance.layers.linear import Linear
 from appliance.layers.mixer import Mixer
 from appliance.layers.norm import InputNorm, norm_weights
@@ -45,6 +46,7 @@ class Attention(Mixer):
         self._gate_proj = None
         if spec.output_gate == "head":
             self._gate_proj = Linear(layout.head_gate_proj(spec, hidden_size), params, env)
+        self._indexer = Indexer(spec, params.child(layout.INDEXER), env) if spec.indexer else None
         self._local = layout.local_attention(spec, params.parallel)
 
     def mix(self, projected: Tensor, normed: Tensor, context: ForwardContext) -> Tensor:
@@ -53,6 +55,8 @@ class Attention(Mixer):
             projected, gates = self._split_gates(projected)
         elif self._gate_proj:
             gates = self._gate_proj.forward(normed, context)[:, :, None]
+        if self._indexer:
+            self._indexer.forward(normed, context)
         qkv = self._qk_norm.forward(projected) if self._qk_norm else projected
         attended = self._paged_attention.forward(qkv, context)
         return attended if gates is None else attended * gates.sigmoid()

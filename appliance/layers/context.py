@@ -20,13 +20,17 @@ class ForwardBuffers:
     """
 
     # [max tokens, len(aux_layers), hidden]: filled with the inputs of those layers, for a draft
-    # head. The layer after the last stands for the final hidden states.
+    # head. The layer after the last stands for the final hidden states, or for all final streams.
     aux_hidden_states: Tensor | None = None
     aux_layers: tuple[int, ...] = ()
     # [max tokens, layers, top_k] of int16: filled with each token's experts.
     routed_experts: Tensor | None = None
     # [3, max tokens] of int32: added to the positions, to give M-RoPE's times, rows and columns.
     mrope_deltas: Tensor | None = None
+    # [max tokens, layers with n-grams, size]: their embeddings, which rank 0 looks up.
+    ngram_embeddings: Tensor | None = None
+    # [max tokens, streams, hidden]: takes several residual streams from one stage to the next.
+    streams: Tensor | None = None
     # With DP attention: the tokens that this rank attends for.
     dp_tokens: DPTokenSelection | None = None
 

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from appliance.config import recurrent_layout as layout
 from appliance.config.recurrent import GatedDeltaSpec
-from appliance.kernels.interface import Norm
+from appliance.kernels.interface import Gating, Norm
 from appliance.kernels.recurrent import ScanInputs
 from appliance.layers.causal_conv import CausalConv
 from appliance.layers.context import ForwardContext
@@ -32,6 +32,7 @@ class GatedDeltaNet(Mixer):
         self._scan = Scan(spec, params)
         # Unlike the model's other norms, it adds nothing to its weight.
         self._output_norm = Norm(params.add("norm.weight", spec.scan.value_dim), env.model.norm_eps)
+        self._gating: Gating = "norm, then sigmoid" if spec.has_sigmoid_gate else "norm, then silu"
         self._shape = layout.local_scan(spec.scan, params.parallel)
         self._orders = None
         if spec.has_fused_inputs:
@@ -54,7 +55,7 @@ class GatedDeltaNet(Mixer):
         inputs = ScanInputs(self._conv.forward(qkv, context), decays, strengths)
         out = self._scan.forward(inputs, context)
         return self._kernels.gated_norm(
-            out, gate, self._output_norm, shape.value_dim, gates_first=False
+            out, gate, self._output_norm, shape.value_dim, gating=self._gating
         )
 
 

@@ -48,7 +48,7 @@ class Mamba2(Mixer):
         if self._group_size > shape.value_size:
             return self._norm_across_ranks(out, gate)
         return self._kernels.gated_norm(
-            out, gate, self._output_norm, self._group_size, gates_first=True
+            out, gate, self._output_norm, self._group_size, gating="silu, then norm"
         )
 
     def _norm_across_ranks(self, x: Tensor, gate: Tensor) -> Tensor:

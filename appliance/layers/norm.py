@@ -2,6 +2,7 @@
 
 from typing import Protocol
 
+import torch.nn.functional as F
 from torch import Tensor
 
 from appliance.config.model import Activation
@@ -37,6 +38,19 @@ class PlainNorm:
 
     def forward(self, x: Tensor) -> Tensor:
         return self._kernels.add_norm(x, None, self._weights, 1.0)
+
+
+class StreamNorm:
+    """An RMS norm of each residual stream by itself, with a weight of its own, plus 1."""
+
+    def __init__(self, params: Parameters, env: ModelEnv) -> None:
+        self._weight = params.add("weight", env.model.stream_size).view(-1, env.model.hidden_size)
+        self._eps = env.model.norm_eps
+
+    def forward(self, streams: Tensor) -> Tensor:
+        """`streams` is [tokens, streams, hidden]."""
+        normed = F.rms_norm(streams.float(), streams.shape[2:], eps=self._eps)
+        return normed.addcmul_(normed, self._weight).to(streams.dtype)
 
 
 class InputNorm(Protocol):

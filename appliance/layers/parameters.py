@@ -10,6 +10,7 @@ from torch import Tensor
 from appliance.config.parallel import SINGLE_RANK, ParallelConfig
 from appliance.config.quantization import WeightFormat
 from appliance.config.sharding import Sharding, shard_shape
+from appliance.kernels.host_memory import mapped_zeros
 
 
 class Declaration(NamedTuple):
@@ -57,6 +58,7 @@ class Parameters:
     # The tensors that each routed expert was declared with, by layer and expert.
     by_expert: dict[tuple[int | None, int], dict[str, Tensor]] = field(default_factory=dict)
     quantized_modules: dict[str, QuantizedModule] = field(default_factory=dict)
+    on_host: list[Tensor] = field(default_factory=list)  # These take no GPU memory.
     # Each of these is called once, when the weights have been loaded.
     after_loading: list[Callable[[], None]] = field(default_factory=list)
 
@@ -96,6 +98,11 @@ class Parameters:
         self.placements[name] = Placement(self.layer, declaration.expert, declaration.sharding)
         if declaration.expert is not None:
             self.by_expert.setdefault((self.layer, declaration.expert), {})[name] = tensor
+
+    def allocate_on_host(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        """Returns a tensor that the device reads from host memory. The caller registers it."""
+        self.on_host.append(mapped_zeros(shape, dtype, self.device))
+        return self.on_host[-1]
 
     def _allocate(self, shape: tuple[int, ...], dtype: torch.dtype | None) -> Tensor:
         return torch.empty(shape, dtype=dtype or self.dtype, device=self.device)

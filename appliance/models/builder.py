@@ -22,7 +22,7 @@ from appliance.models.eagle import EagleHead, EagleWeights
 from appliance.models.encoder import Encoder, EncoderWeights
 from appliance.models.interfaces import CausalLM, MediaEncoder
 from appliance.models.loader import load_checkpoint, load_dummy
-from appliance.models.mtp import MtpHead, MtpWeights
+from appliance.models.mtp import MtpHead, MtpWeights, StreamsMtpHead
 from appliance.models.sharded_weights import ShardedWeights
 from appliance.models.weight_table import WeightTable
 
@@ -86,11 +86,13 @@ def load_model(
     return loaded
 
 
-def count_weight_bytes(config: EngineConfig, dtype: torch.dtype) -> int:
-    """Returns the bytes of the weights that `load_model` would allocate on this rank."""
+def count_weight_bytes(config: EngineConfig, dtype: torch.dtype, *, on_gpu: bool = False) -> int:
+    """Returns the bytes of the weights that `load_model` would allocate on this rank's device."""
     communicator = Communicator(torch.device("meta"), config.parallel)
     built = _Builder.without_data(dtype, communicator).build(config)
-    return built.weights.num_bytes + sum(tensor.nbytes for tensor in built.draft_tensors)
+    num_bytes = built.weights.num_bytes + sum(tensor.nbytes for tensor in built.draft_tensors)
+    host_bytes = sum(tensor.nbytes for tensor in built.weights.params.on_host)
+    return num_bytes - host_bytes if on_gpu else num_bytes
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -179,7 +181,8 @@ class _Builder:
             return Decoder(params, env), DecoderWeights(spec, params)
         assert isinstance(target, Decoder)
         if spec.eagle.is_mtp:
-            return MtpHead(params, env, target, self.max_step_tokens), MtpWeights(spec, params)
+            head_type = StreamsMtpHead if spec.streams else MtpHead
+            return head_type(params, env, target, self.max_step_tokens), MtpWeights(spec, params)
         return EagleHead(params, env, target, self.max_step_tokens), EagleWeights(params)
 
     def _new_params(self) -> Parameters:

@@ -3,11 +3,11 @@
 from collections.abc import Callable, Mapping
 from types import MappingProxyType
 
-import torch
 from torch import Tensor
 
 from appliance.config.layout import LAYERS, local_spec
 from appliance.config.model import LayerSpec, NormPlacement
+from appliance.config.streams import NGRAM_LOOKUP
 from appliance.kernels.interface import Lora
 from appliance.layers.context import ForwardContext
 from appliance.layers.decoder_layer import (
@@ -19,13 +19,15 @@ from appliance.layers.decoder_layer import (
 )
 from appliance.layers.embedding import Embedding
 from appliance.layers.env import ModelEnv
+from appliance.layers.hyper_connections import HyperConnectedLayer
 from appliance.layers.lm_head import LMHead
 from appliance.layers.moe import MoE
-from appliance.layers.norm import ResidualNorm
+from appliance.layers.ngram_embedding import NgramEmbedding
 from appliance.layers.parameters import Parameters
 from appliance.layers.post_norm import PostNormLayer
 from appliance.layers.rope import MRope
 from appliance.layers.routed_experts import RoutedExperts
+from appliance.models.residuals import SeveralStreams, SingleStream
 
 _LayerType = Callable[[LayerSpec, Parameters, ModelEnv], DecoderLayer]
 _LAYER_TYPES: Mapping[NormPlacement, _LayerType] = MappingProxyType(
@@ -35,6 +37,7 @@ _LAYER_TYPES: Mapping[NormPlacement, _LayerType] = MappingProxyType(
         "sandwich": SandwichLayer,
         "parallel": ParallelLayer,
         "single": SingleSublayer,
+        "hyper": HyperConnectedLayer,
     }
 )
 
@@ -55,23 +58,24 @@ class Decoder:
         spec = env.model
         self.spec = local_spec(spec, params.parallel)
         self.embedding = self.lm_head = self._classifier = None
+        self.ngram_embeddings: list[NgramEmbedding] = []
         if params.parallel.rank == 0:
             self.embedding = Embedding(params, env)
             is_tied = spec.tied_embeddings or not generates
             self.lm_head = LMHead(params, env, self.embedding.weight if is_tied else None)
             if spec.num_labels:
                 self._classifier = params.add("score.weight", spec.num_labels, spec.hidden_size)
+            self.ngram_embeddings = [
+                NgramEmbedding(ngrams, params.child(f"{LAYERS}.{index}.{NGRAM_LOOKUP}"))
+                for index, ngrams in spec.ngram_layers.items()
+            ]
         self._layers = {
             index: build_layer(
                 spec.layers[index], params.child(f"{LAYERS}.{index}").in_layer(index), env
             )
             for index in env.stage_layers
         }
-        self._norm = None
-        last = spec.num_layers - 1
-        if last in env.stage_layers:
-            norm_params = params.child("model.norm").in_layer(last)
-            self._norm = ResidualNorm(norm_params, env, spec.scales.residual)
+        self._residual = (SeveralStreams if spec.streams else SingleStream)(params, env)
         self._mrope = MRope(spec.mrope, env.rope_tables) if spec.mrope else None
         self.attention_sinks = {
             index: layer.mixer.sinks for index, layer in self._layers.items() if layer.mixer
@@ -81,14 +85,10 @@ class Decoder:
         """Returns the final hidden states, or on an earlier pipeline stage the residual stream."""
         if self._mrope:
             context = self._mrope.prepare(context, len(hidden))
-        residual = torch.zeros_like(hidden)
+        residual = self._residual.begin(hidden, context)
         for layer in self._layers.values():
             hidden, residual = layer.forward(hidden, residual, context)
-        if not self._norm:
-            return residual.add_(hidden, alpha=self.spec.scales.residual)
-        hidden = self._norm.forward(hidden, residual)
-        context.buffers.save_aux_hidden_states(self.spec.num_layers, hidden)
-        return hidden
+        return self._residual.end(hidden, residual, context)
 
     def embed(self, ids: Tensor, lora: Lora | None) -> Tensor:
         assert self.embedding

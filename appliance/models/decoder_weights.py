@@ -5,9 +5,11 @@ import re
 from torch import Tensor
 
 from appliance.config.model import EMBEDDING, HEAD, DecoderSpec
+from appliance.config.streams import NGRAM_LOOKUP, NgramSpec
 from appliance.config.weight_files import decoder_name
 from appliance.layers.parameters import Parameters
 from appliance.models.moe_checkpoints import respell, unstack_experts, unstacked_names
+from appliance.models.ngram_checkpoints import ngram_names, ngram_tensors
 from appliance.models.weight_table import NamedTensors, WeightTable
 
 _LAYER = re.compile(r"model\.layers\.(\d+)\.")
@@ -56,11 +58,21 @@ class DecoderWeights(WeightTable):
 
     def table_names(self, name: str) -> list[str]:
         table_name = self.table_name(name)
+        if table_name and (ngrams := self._ngrams_of(table_name)):
+            return ngram_names(table_name, ngrams)
         return unstacked_names(table_name, self._moe) if table_name else []
 
     def table_tensors(self, name: str, tensor: Tensor) -> NamedTensors:
-        if table_name := self.table_name(name):
+        table_name = self.table_name(name)
+        if table_name and (ngrams := self._ngrams_of(table_name)):
+            yield from ngram_tensors(table_name, tensor, ngrams)
+        elif table_name:
             yield from unstack_experts(table_name, tensor, self._moe)
+
+    def _ngrams_of(self, name: str) -> NgramSpec | None:
+        """Returns the spec of the table of n-grams that a tensor belongs to, if any."""
+        layer = layer_of(name) if f".{NGRAM_LOOKUP}." in name else None
+        return None if layer is None else self.spec.ngram_layers.get(layer)
 
     def _is_unused(self, name: str) -> bool:
         spec = self.spec

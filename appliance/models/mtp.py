@@ -8,7 +8,8 @@ from appliance.config.model import DecoderSpec
 from appliance.kernels.interface import Lora
 from appliance.layers.context import ForwardContext
 from appliance.layers.env import ModelEnv
-from appliance.layers.norm import PlainNorm, ResidualNorm
+from appliance.layers.hyper_connections import StreamMixer
+from appliance.layers.norm import PlainNorm, ResidualNorm, StreamNorm
 from appliance.layers.parameters import Parameters
 from appliance.models.decoder import Decoder, build_layer
 from appliance.models.decoder_weights import ATTENTION_SCALES
@@ -56,6 +57,46 @@ class MtpHead:
 
     def compute_logits(self, hidden: Tensor, lora: Lora | None) -> Tensor:
         return self._target.compute_logits(hidden, None)
+
+
+class StreamsMtpHead:
+    """The same for a model with hyper-connections, whose hidden states are all of its streams."""
+
+    def __init__(self, params: Parameters, env: ModelEnv, target: Decoder, max_tokens: int) -> None:
+        spec = env.model
+        assert target.embedding
+        params = params.child(_module_name(spec)).in_layer(0)
+        self._embedding_norm = PlainNorm(params.child("enorm"), env)
+        self._state_norm = StreamNorm(params.child("hnorm"), env)
+        self._e_proj = params.add("e_proj.weight", spec.hidden_size, spec.hidden_size)
+        self._h_proj = params.add("h_proj.weight", spec.hidden_size, spec.hidden_size)
+        self._layer = build_layer(spec.layers[0], params, env)
+        self._mixer = StreamMixer(params.child("hyper_connection_mixer"), env)
+        self._target = target
+        self._kernels = env.kernels
+        self.spec = spec
+        self.attention_sinks: dict[int, Tensor | None] = {}
+        self.input_states = target.embedding.weight.new_zeros(max_tokens, spec.stream_size)
+
+    def combine_hidden_states(self, aux_hidden_states: Tensor) -> Tensor:
+        return aux_hidden_states
+
+    def embed(self, ids: Tensor, lora: Lora | None) -> Tensor:
+        return self._target.embed(ids, None)
+
+    def forward(self, hidden: Tensor, context: ForwardContext) -> Tensor:
+        states = self._state_norm.forward(self._as_streams(self.input_states[: len(hidden)]))
+        streams = self._kernels.linear(states.flatten(0, 1), self._h_proj, None).view_as(states)
+        hidden = self._kernels.linear(self._embedding_norm.forward(hidden), self._e_proj, None)
+        _, streams = self._layer.forward(hidden, streams + hidden[:, None], context)
+        return streams.flatten(1)
+
+    def compute_logits(self, hidden: Tensor, lora: Lora | None) -> Tensor:
+        mixed = self._mixer.forward(self._as_streams(hidden), None)
+        return self._target.compute_logits(mixed, None)
+
+    def _as_streams(self, states: Tensor) -> Tensor:
+        return states.view(len(states), -1, self.spec.hidden_size)
 
 
 class MtpWeights(WeightTable):

@@ -55,7 +55,7 @@ class ShardedWeights(DecoderWeights):
         if module_weight in self.global_tensors:
             return module_weight in self.tensors
         layer = layer_of(table_name)
-        if layer is not None and layer < self.spec.num_layers:
+        if layer is not None and layer < self.spec.num_layers and not self._ngrams_of(table_name):
             return layer in self.parallel.stage_layers(self.spec.num_layers)
         return self.parallel.rank == 0  # Rank 0 reads what belongs nowhere, and so refuses it.
 

@@ -44,7 +44,7 @@ class StepBuffers:
         if parallel.attn_dp_size > 1:
             pool_sizes = [pool.num_pages for pool in config.pools]
             self.dp_attention = DPAttention(parallel.attn_dp_rank, self.by_group, pool_sizes)
-        self.forward = self._new_forward_buffers(config, spec, dtype, device)
+        self.forward = self._new_forward_buffers(config, spec, dtype, communicator)
 
     def prepare(self, kernels: Kernels, layout: Tensor, num_rows: int) -> None:
         """Fills each cache group's batch from the slots, and advances their lengths."""
@@ -54,22 +54,33 @@ class StepBuffers:
             kernels.prepare_inputs(layout, num_rows, slots, batch)
 
     def _new_forward_buffers(
-        self, config: RunnerConfig, spec: DecoderSpec, dtype: torch.dtype, device: torch.device
+        self,
+        config: RunnerConfig,
+        spec: DecoderSpec,
+        dtype: torch.dtype,
+        communicator: Communicator,
     ) -> ForwardBuffers:
+        device = communicator.device
         tokens = config.max_tokens
-        aux_hidden_states = routed_experts = mrope_deltas = None
+        aux_hidden_states = routed_experts = mrope_deltas = ngram_embeddings = streams = None
         if config.aux_layers:
-            shape = (tokens, len(config.aux_layers), spec.hidden_size)
+            shape = (tokens, len(config.aux_layers), spec.stream_size)
             aux_hidden_states = zeros(shape, dtype, device)
         if spec.moe and (config.records_routed_experts or config.counts_expert_loads):
             routed_experts = zeros((tokens, spec.num_layers, spec.moe.top_k), torch.int16, device)
         if spec.mrope:
             mrope_deltas = zeros((3, tokens), torch.int32, device)
+        if sizes := [ngrams.size for ngrams in spec.ngram_layers.values()]:
+            ngram_embeddings = zeros((tokens, len(sizes), sizes[0]), dtype, device)
+        if spec.streams and communicator.parallel.pp_size > 1:
+            streams = zeros((tokens, spec.streams.count, spec.hidden_size), dtype, device)
         return ForwardBuffers(
             aux_hidden_states=aux_hidden_states,
             aux_layers=config.aux_layers,
             routed_experts=routed_experts,
             mrope_deltas=mrope_deltas,
+            ngram_embeddings=ngram_embeddings,
+            streams=streams,
             dp_tokens=self.dp_attention.tokens if self.dp_attention else None,
         )
 

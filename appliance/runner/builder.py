@@ -47,7 +47,7 @@ class RunnerBuilder:
         config = self.config
         buffers = self._buffers()
         drafter = new_drafter(config, draft_model, self.kernels, buffers) if draft_model else None
-        extra_pools = list(drafter.kv.pools) if drafter else []
+        extra_pools = drafter.kv.pools + drafter.kv.index_pools if drafter else []
         routed_experts = expert_loads = None
         moe = self.model.spec.moe
         step_experts = buffers.forward.routed_experts
@@ -108,11 +108,13 @@ class RunnerBuilder:
         if self.communicator.parallel.world_size == 1:
             return None
         shape = (self.config.max_tokens, self.model.spec.hidden_size)
-        layer_outputs = buffers.forward.aux_hidden_states, buffers.forward.routed_experts
+        forward = buffers.forward
+        layer_outputs = forward.aux_hidden_states, forward.routed_experts, forward.streams
         return PipelineLink(
             self.communicator,
             buffers.by_group,
             inputs=zeros(shape, self.dtype, self.communicator.device),
-            mrope_deltas=buffers.forward.mrope_deltas,
+            mrope_deltas=forward.mrope_deltas,
+            ngram_embeddings=forward.ngram_embeddings,
             layer_outputs=[tensor for tensor in layer_outputs if tensor is not None],
         )

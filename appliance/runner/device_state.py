@@ -37,7 +37,7 @@ class DeviceState:
         self.kv = kv
         self.recurrent = recurrent
         self.adapters = adapters
-        self._extra_pools = extra_pools
+        self._extra_pools = extra_pools = [*extra_pools, *kv.index_pools]
         self.host_pages = None
         if config.host_pages:
             pools = [*enumerate(kv.pools), *((FULL_ATTENTION, pool) for pool in extra_pools)]

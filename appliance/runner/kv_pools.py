@@ -1,20 +1,23 @@
 """A model's KV on the device: a pool and an attention kernel for each cache group."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from types import MappingProxyType
 
 import torch
 from torch import Tensor
 
 from appliance.config.cache_groups import attention_groups
-from appliance.config.model import AttentionSpec
+from appliance.config.model import AttentionSpec, IndexerSpec
 from appliance.kernels.buffers import PagedBatch, zeros
 from appliance.kernels.interface import (
-    Attention,
     AttentionGraphKey,
+    IndexCache,
+    IndexedAttention,
     Kernels,
     KVQuantization,
     LayerCache,
+    PlannedAttention,
 )
 from appliance.models.interfaces import CausalLM
 from appliance.protocol.plan import PAGE_SIZE, Plan
@@ -44,11 +47,12 @@ class KVPools:
         self.batch = by_group[0].batch
         self.clip_counter = ClipCounter(self.batch.ids.device) if dtype in _CLIP_LIMITS else None
         self.pools: list[Tensor] = []  # By cache group, of those that hold KV.
+        # An indexer's keys, as a pool of one part and one head. They go by full-attention pages.
+        self.index_pools: list[Tensor] = []
         self.layer_caches: dict[int, LayerCache] = {}  # Of the stage's layers that attend.
         self._batches = [group.batch for group in by_group]
-        self._sinks = model.attention_sinks
-        self._layer_attentions: dict[int, Attention] = {}
-        self._group_attentions: list[Attention] = []
+        self._attends: dict[int, Callable[[], None]] = {}  # By layer.
+        self._group_attentions: list[PlannedAttention] = []
         for group, (slots, batch, num_pages) in zip(
             attention_groups(model.spec), by_group, strict=False
         ):
@@ -60,13 +64,18 @@ class KVPools:
             self.pools.append(pool)
             if not layers:
                 continue
+            for layer, kv in zip(layers, pool.unbind(), strict=True):
+                cache = self._with_scales(LayerCache(batch, kv), spec, scales.get(layer))
+                self.layer_caches[layer] = cache
+            if spec.indexer:
+                indexed = kernels.indexed_attention(slots, batch, spec)
+                self._add_indexed(indexed, spec.indexer, layers, num_pages)
+                continue
             attention = kernels.attention(slots, batch, spec, spec.window, dtype)
             self._group_attentions.append(attention)
-            for index, layer in enumerate(layers):
-                self.layer_caches[layer] = self._with_scales(
-                    LayerCache(batch, pool[index]), spec, scales.get(layer)
-                )
-                self._layer_attentions[layer] = attention
+            for layer in layers:
+                kv, sinks = self.layer_caches[layer].kv, model.attention_sinks.get(layer)
+                self._attends[layer] = partial(attention.run, kv, sinks)
 
     def plan_attention(self, plan: Plan, num_decode_rows: int) -> AttentionGraphKey | None:
         """Prepares a step's attention. `num_decode_rows` may include padding.
@@ -85,13 +94,27 @@ class KVPools:
 
     def attend(self, layer: int) -> None:
         """Runs the attention of one of the stage's layers."""
-        self._layer_attentions[layer].run(self.layer_caches[layer].kv, self._sinks.get(layer))
+        self._attends[layer]()
 
     def clear_batch(self) -> None:
         """Makes every row and token of the batch padding."""
         for batch in self._batches:
             batch.ends.zero_()
             batch.locations.zero_()
+
+    def _add_indexed(
+        self, attention: IndexedAttention, spec: IndexerSpec, layers: list[int], num_pages: int
+    ) -> None:
+        like = self.batch.queries
+        shape = (len(layers), 1, num_pages + 1, PAGE_SIZE, 1, spec.head_dim)
+        pool = zeros(shape, like.dtype, like.device)
+        queries = zeros((len(like), spec.num_heads, spec.head_dim), like.dtype, like.device)
+        self.index_pools.append(pool)
+        self._group_attentions.append(attention)
+        for layer, keys in zip(layers, pool[:, 0, :, :, 0].unbind(), strict=True):
+            index = IndexCache(queries, keys)
+            self.layer_caches[layer] = self.layer_caches[layer]._replace(index_cache=index)
+            self._attends[layer] = partial(attention.run, self.layer_caches[layer].kv, index)
 
     def _with_scales(
         self, cache: LayerCache, spec: AttentionSpec, scales: Tensor | None

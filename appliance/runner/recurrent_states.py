@@ -6,7 +6,7 @@ from itertools import pairwise
 
 import torch
 
-from appliance.config.cache_groups import RecurrentStateSpec
+from appliance.config.cache_groups import RecurrentStateSpec, aligned_size
 from appliance.kernels.buffers import PagedBatch, zeros
 from appliance.kernels.interface import Kernels
 from appliance.kernels.recurrent import TILE_TOKENS, LayerState, StateBatch, Tile
@@ -40,18 +40,17 @@ class RecurrentStates:
         self._lengths = batch.ends.new_zeros(num_slots + 1)
 
         layers = spec.layers_in(stage_layers)
-        shape = (1 + num_pages + num_slots, len(layers), sum(spec.aligned_sizes))
-        by_layer = zeros(shape, torch.float32, device)
-        self.pool = by_layer.flatten(1)
+        sizes = [aligned_size(shape) for layer in layers for shape in spec.layer_shapes(layer)]
+        self.pool = zeros((1 + num_pages + num_slots, sum(sizes)), torch.float32, device)
+        parts = iter(self.pool.split_with_sizes(sizes, dim=1))
         self.layer_states: dict[int, LayerState] = {}
-        for index, layer in enumerate(layers):
-            parts = by_layer[:, index].split_with_sizes(spec.aligned_sizes, dim=1)
-            self.layer_states[layer] = LayerState(
-                *(
-                    part[:, : math.prod(part_shape)].unflatten(1, part_shape)
-                    for part, part_shape in zip(parts, spec.shapes, strict=True)
-                )
-            )
+        for layer in layers:
+            tensors = [
+                next(parts)[:, : math.prod(shape)].unflatten(1, shape)
+                for shape in spec.layer_shapes(layer)
+            ]
+            ngram_conv = tensors.pop() if layer in spec.ngram_layers else None
+            self.layer_states[layer] = LayerState(*tensors)._replace(ngram_conv=ngram_conv)
 
     def load(self, loads: list[StateLoad]) -> None:
         for slot, page, length in loads:

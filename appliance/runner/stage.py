@@ -12,6 +12,7 @@ from appliance.runner.cuda_graphs import GraphRunner
 from appliance.runner.device_state import DeviceState
 from appliance.runner.embeddings import InputEmbeddings
 from appliance.runner.forward_pass import ForwardPass
+from appliance.runner.ngram_lookup import NgramLookup
 
 
 class Stage:
@@ -40,6 +41,12 @@ class Stage:
             may_trim=isinstance(model, Decoder) and not needs_all_tokens,
         )
         self.graphs = GraphRunner(self._forward_pass)
+        self._ngram_lookup = None
+        if isinstance(model, Decoder) and model.ngram_embeddings:
+            assert buffers.ngram_embeddings is not None
+            self._ngram_lookup = NgramLookup(
+                model.ngram_embeddings, state.buffers.by_group[0], buffers.ngram_embeddings
+            )
 
     def run(
         self,
@@ -56,6 +63,8 @@ class Stage:
         num_tokens = plan.num_tokens + sum(padding)
         num_kept_rows = self._forward_pass.num_kept_rows(plan, num_tokens)
         lora = self._adapters.for_step(plan, num_tokens, num_kept_rows)
+        if self._ngram_lookup:
+            self._ngram_lookup.run(num_rows, num_tokens)
         link = self._link
         if link:
             if link.is_first_rank:

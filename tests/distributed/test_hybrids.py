@@ -25,6 +25,7 @@ long = pytest.mark.long
     [
         ("qwen3.5", {"tp_size": 2, "pp_size": 2}, "NEXTN"),
         pytest.param("qwen3-next", {"tp_size": 2}, "NEXTN", marks=long),
+        pytest.param("qwen4 moe", {"tp_size": 2, "pp_size": 3}, "NEXTN", marks=long),
         pytest.param("granite-h dense", {"tp_size": 2}, "NGRAM", marks=long),
         pytest.param("nemotron-h latent", {"tp_size": 2, "pp_size": 3}, "NEXTN", marks=long),
         pytest.param("lfm3", {"tp_size": 2, "pp_size": 2}, "NGRAM", marks=long),
@@ -38,13 +39,15 @@ def test_ranks_reply_as_one_process_does(name, layout, algorithm, tmp_path):
     if algorithm == "NEXTN":
         add_mtp(base, reference.model)
     modules = {"qwen3.5": ["in_proj_qkv", "in_proj_a", "out_proj"], "qwen3-next": ["in_proj_qkvz"]}
+    modules["qwen4 moe"] = ["input_mix_weight_up", "index_qk_proj", "key_proj"]
     digest, options = with_adapter(base, tmp_path, ["q_proj", *modules.get(name, ["in_proj"])])
+    options["max_total_tokens"] = 96  # So few that some request is preempted, in any layout.
     replies = compare_with_one_rank(layout, base, mixed_requests(digest), algorithm, **options)
     assert any(reply.last.preemptions for reply in replies)
     assert any(reply.drafts for reply in replies) == bool(algorithm)
 
 
-@pytest.mark.parametrize("name", ["qwen3.5", "lfm3"])
+@pytest.mark.parametrize("name", ["qwen3.5", "qwen4 moe", "lfm3"])
 def test_an_evicted_snapshot_comes_back_from_the_host(name, tmp_path):
     save_hybrid(tmp_path, name)
     one_snapshot = {"state_limits": StateLimits(max_states=2), "slots": 1}

@@ -20,6 +20,10 @@ SIZES = {
     "lfm3": SHAPE | {"head_dim": 64},
     "qwen3.5": DELTA,
     "qwen3-next": DELTA | EXPERTS | {"shared_expert_intermediate_size": 128},
+    "qwen4 moe": DELTA
+    | EXPERTS
+    | {"shared_expert_intermediate_size": 128, "hc_lowrank": 64, "ple_embed_dim": 192}
+    | {"indexer_head_dim": 64, "indexer_budget": 128},
     "nemotron-h latent": MAMBA
     | {"moe_shared_expert_intermediate_size": 128, "moe_latent_size": 64},
     "granite-h": SHAPE | {"mamba_d_state": 128, "shared_intermediate_size": 128},
@@ -47,7 +51,7 @@ def test_each_family_cold_and_from_its_snapshots(name, tmp_path):
     assert_as_near_as_bfloat16(tmp_path, requests + next_turns, replies + warm)
 
 
-@pytest.mark.parametrize("name", ["qwen3.5", "nemotron-h latent"])
+@pytest.mark.parametrize("name", ["qwen3.5", "qwen4 moe", "nemotron-h latent"])
 def test_drafts(name, tmp_path):
     add_mtp(tmp_path, save_hybrid(tmp_path, name, **SIZES[name]).model)
     engine = start_engine(tmp_path, "NEXTN", **ON_GPU)

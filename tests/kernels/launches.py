@@ -10,7 +10,7 @@ from itertools import product
 import torch
 
 from appliance.config.cache_groups import RecurrentStateSpec, StateLimits
-from appliance.config.model import Activation, AttentionSpec, MLASpec, MoESpec
+from appliance.config.model import Activation, AttentionSpec, IndexerSpec, MLASpec, MoESpec
 from appliance.config.recurrent import GatedDeltaSpec, Mamba2Spec, ScanShape, ShortConvSpec
 from appliance.kernels import cuda
 from appliance.kernels.buffers import PagedBatch
@@ -24,6 +24,7 @@ from appliance.kernels.interface import (
     FP8,
     Batch,
     ExpertWeights,
+    IndexCache,
     KVQuantization,
     Lora,
     Norm,
@@ -84,6 +85,9 @@ def cases(capability):
             yield f"lora {name} {num_tokens}", partial(lora, dtype, num_tokens)
         for shape, spec in RECURRENT.items():
             yield f"recurrent {shape} {name}", partial(recurrent, spec, dtype)
+        yield f"indexed {name} plain", partial(indexed_attention, dtype, dtype)
+        if has_fp8:
+            yield f"indexed {name} e4m3", partial(indexed_attention, dtype, torch.float8_e4m3fn)
         yield from quantized_cases(name, dtype, formats)
         yield from moe_cases(name, dtype, formats)
         yield from gemm_cases(name, dtype)
@@ -250,7 +254,17 @@ def recurrent(spec, dtype):
         weights = ScanWeights(by_head, by_head, by_head if is_mamba else None)
         out = states.recurrence.scan(ScanInputs(x, x, x), weights, states.layer_states[0])
         group_size = out.shape[1] // spec.scan.num_key_heads if is_mamba else spec.scan.value_dim
-        cuda.gated_norm(out, x, Norm(x[0], 1e-5), group_size, gates_first=is_mamba)
+        gating = "silu, then norm" if is_mamba else "norm, then silu"
+        cuda.gated_norm(out, x, Norm(x[0], 1e-5), group_size, gating=gating)
+
+
+def indexed_attention(dtype, kv_dtype):
+    indexer = IndexerSpec(num_heads=16, head_dim=256, block_size=4, num_blocks=512)
+    spec = AttentionSpec(16, 2, 256, indexer=indexer)
+    kernel = cuda.indexed_attention(new_slots(), new_batch(spec, dtype), spec)
+    kernel.plan(8, [], [], [], [])
+    keys = torch.empty(64, 16, 256, dtype=dtype)
+    kernel.run(torch.empty(2, 64, 16, 2, 256, dtype=kv_dtype), IndexCache(keys, keys))
 
 
 def norms(dtype):

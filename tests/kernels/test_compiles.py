@@ -28,6 +28,7 @@ SAMPLE = {
         "attention 96 bf16 bf16 shared",
         "quantized w8a16-fp8 bf16 8192",
         "norms bf16",
+        "indexed bf16 plain",
         "prepare_inputs",
     ],
     86: ["attention mla bf16 bf16 prefill", "moe plain bf16 8192", "lora bf16 64", "sample"],

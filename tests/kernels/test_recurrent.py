@@ -136,16 +136,18 @@ def test_without_drafts_and_with_a_repeated_token():
 
 
 @pytest.mark.parametrize(
-    ("width", "group_size", "weight_size", "gates_first"),
-    [(42, 14, 14, False), (60, 30, 60, True), (3000, 3000, 3000, True)],
+    ("width", "group_size", "weight_size", "gating"),
+    [
+        (42, 14, 14, "norm, then silu"),
+        (42, 14, 14, "norm, then sigmoid"),
+        (60, 30, 60, "silu, then norm"),
+        (3000, 3000, 3000, "silu, then norm"),
+    ],
 )
-def test_gated_norm(width, group_size, weight_size, gates_first):
+def test_gated_norm(width, group_size, weight_size, gating):
     torch.manual_seed(0)
     x, gate = randn(3, width), randn(3, 2 * width)[:, width:]
     norm = Norm(randn(weight_size), 1e-5)
     assert_near(
-        *(
-            k.gated_norm(x, gate, norm, group_size, gates_first=gates_first)
-            for k in (cuda, reference)
-        )
+        *(k.gated_norm(x, gate, norm, group_size, gating=gating) for k in (cuda, reference))
     )

@@ -11,6 +11,7 @@ from appliance.bench.run import measure
 from appliance.bench.workloads import WORKLOADS
 from appliance.config.cache_groups import MAX_SNAPSHOT_LAG
 from tests.support.engine import random_prompt
+from tests.support.families import AWKWARD
 from tests.support.hybrids import save_hybrid
 from tests.support.metrics import scrape, value
 from tests.support.server import KEY, Server, bearer, wait_for
@@ -19,7 +20,7 @@ from tests.support.server import KEY, Server, bearer, wait_for
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
     folder = tmp_path_factory.mktemp("hybrid")
-    save_hybrid(folder / "model", "qwen3.5", max_position_embeddings=4096)
+    save_hybrid(folder / "model", "qwen4 moe", max_position_embeddings=4096)
     with Server(folder / "model", folder, "--max-total-tokens", 8192) as running:
         yield running
 
@@ -50,6 +51,12 @@ def test_the_states_memory_is_in_the_log_the_metrics_and_the_status(server):
     assert f" sequences and {num_snapshots:,} snapshots in " in server.log
     state_bytes = server.get("/status")["memory"]["state"]
     assert value(metrics, "appliance_memory_bytes", use="state") == state_bytes > 0
+
+
+def test_embeddings_are_refused_where_n_grams_need_tokens(server):
+    hidden_size = AWKWARD["hidden_size"]
+    response = server.http.post("/generate", json={"input_embeds": [[0.5] * hidden_size]})
+    assert (response.status_code, "n-grams of tokens" in response.text) == (400, True)
 
 
 def test_an_agents_next_turn_recomputes_only_its_last_tokens(server):

@@ -1,6 +1,7 @@
 """The families with recurrent layers against `transformers`, alone and with each feature."""
 
 import json
+import re
 
 import pytest
 import torch
@@ -71,7 +72,7 @@ def test_each_family_with_drafts_and_preemptions(name, tmp_path):
         assert reply.logprobs == pytest.approx(expected.tolist(), abs=1e-3)
 
 
-@pytest.mark.parametrize("name", ["qwen3.5", "qwen3-next", "nemotron-h latent"])
+@pytest.mark.parametrize("name", ["qwen3.5", "qwen3-next", "qwen4 moe", "nemotron-h latent"])
 def test_an_mtp_heads_logits_are_the_references(name, tmp_path, monkeypatch):
     reference = add_mtp(tmp_path, save_hybrid(tmp_path, name).model)
     engine = start_engine(tmp_path, "NEXTN", step_tokens=16, depth=2)
@@ -85,7 +86,7 @@ def test_an_mtp_heads_logits_are_the_references(name, tmp_path, monkeypatch):
         torch.testing.assert_close(logits, reference(tokens, drafts), atol=1e-3, rtol=0)
 
 
-@pytest.mark.parametrize("name", ["qwen3.5", "qwen3.5 moe"])
+@pytest.mark.parametrize("name", ["qwen3.5", "qwen3.5 moe", "qwen4", "qwen4 moe"])
 def test_a_multimodal_checkpoint_serves_its_text_model(name, tmp_path):
     reference = save_hybrid(tmp_path / "text", name)
     folder = tmp_path / "published"
@@ -103,6 +104,8 @@ def test_a_multimodal_checkpoint_serves_its_text_model(name, tmp_path):
         ("lfm3", "all-linear", "model"),
         ("qwen3.5", "all-linear", "model.language_model"),
         ("qwen3-next", ["in_proj_qkvz", "in_proj_ba", "out_proj", "q_proj"], "model"),
+        ("qwen4", "all-linear", "model.language_model"),
+        ("qwen4 moe", ["key_proj", "value_proj", "index_qk_proj"], "model"),
         (
             "nemotron-h latent",
             ["in_proj", "o_proj", "fc1_latent_proj", "fc2_latent_proj"],
@@ -120,7 +123,7 @@ def test_adapters_equal_peft(name, modules, prefix, tmp_path):
 
     def rename(tensors):
         for key in list(tensors):
-            tensors[key.replace("model.layers", f"{prefix}.layers")] = tensors.pop(key)
+            tensors[re.sub(r"model\.(?=layers|hyper)", f"{prefix}.", key)] = tensors.pop(key)
 
     identity = Identity(adapter=store_adapter(base, edit(folder, rename), tmp_path / "store"))
     requests = [fields | {"identity": identity} for fields in chat_requests()[1:]]
@@ -128,7 +131,9 @@ def test_adapters_equal_peft(name, modules, prefix, tmp_path):
     assert_equal_to_reference(reference, requests, generate(engine, requests))
 
 
-@pytest.mark.parametrize("name", ["lfm2 moe", "lfm3", "qwen3-next", "nemotron-h", "granite-h"])
+@pytest.mark.parametrize(
+    "name", ["lfm2 moe", "lfm3", "qwen3-next", "qwen4 moe", "nemotron-h", "granite-h"]
+)
 def test_a_trainers_state_dict_replaces_the_weights(name, tmp_path):
     reference = save_hybrid(tmp_path, name)
     engine = start_engine(tmp_path)

@@ -4,6 +4,7 @@ from copy import deepcopy
 
 import torch
 from transformers import AutoConfig, AutoModelForImageTextToText
+from transformers.modeling_layers import MtpModel
 
 from tests.support.families import (
     AWKWARD,
@@ -57,6 +58,22 @@ GRANITE_H = GRANITE | {
     "mamba_chunk_size": 16,
     "shared_intermediate_size": 26,
 }
+QWEN4 = DELTA | {
+    "hc_count": 3,
+    "hc_lowrank": 10,
+    "indexer_n_heads": 14,  # With few, many blocks would tie at a score of 0.
+    "indexer_head_dim": 26,
+    "indexer_budget": 20,
+}
+NGRAMS = {
+    "layer_types": [LINEAR, LINEAR, FULL],
+    "ple_layer_ids": [1, 2],
+    "ple_embed_dim": 30,
+    "heads_per_ngram": 3,
+    "ngram_vocab_size_base": 50,
+    "split_ngram_parts": 5,
+    "eos_token_id": 9,
+}
 HYBRIDS = {
     "lfm2": {"kind": "lfm2", "block_multiple_of": 10, "conv_bias": True} | CONV_LAYERS,
     "lfm2 moe": {"kind": "lfm2_moe", "num_dense_layers": 1, "routed_scaling_factor": 1.5}
@@ -66,6 +83,11 @@ HYBRIDS = {
     "qwen3.5": {"kind": "qwen3_5_text"} | DELTA,
     "qwen3.5 moe": {"kind": "qwen3_5_moe_text", "is_stacked": True} | DELTA | SHARED_EXPERTS,
     "qwen3-next": {"kind": "qwen3_next"} | DELTA | SHARED_EXPERTS,
+    "qwen4": {"kind": "qwen4_text", "indexer_compress_ratio": 2} | QWEN4,
+    "qwen4 moe": {"kind": "qwen4_moe_text", "is_stacked": True, "output_gate_type": "sigmoid"}
+    | QWEN4
+    | NGRAMS
+    | SHARED_EXPERTS,
     "nemotron-h": NEMOTRON,
     "nemotron-h latent": NEMOTRON
     | {"hybrid_override_pattern": "ME*EM-", "moe_latent_size": 18, "time_step_limit": [0.4, 1.1]},
@@ -116,6 +138,8 @@ def add_mtp(folder, model):
     The head has a copy of the model's first attention and of an MLP or MoE, each with its norm.
     """
     config = model.config
+    if hasattr(config, "hc_count"):
+        return _add_streams_mtp(folder, model)
     hidden = config.hidden_size
     index = config.layer_types.index(FULL)
     is_nemotron = config.model_type == "nemotron_h"
@@ -160,3 +184,50 @@ def add_mtp(folder, model):
         return model.lm_head(states[-1])
 
     return logits
+
+
+def _add_streams_mtp(folder, model):
+    """Qwen4's head. `transformers` has one, and reads it from the folder by its own names."""
+    hidden = model.config.hidden_size
+    copied = {"model.layers.2.": "mtp.layers.0.", "model.hyper": "mtp.hyper"}
+
+    def add(tensors):
+        for old, new in copied.items():
+            tensors |= {k.replace(old, new): v.clone() for k, v in tensors.items() if old in k}
+        for part, size in ("embedding", hidden), ("hidden", model.config.hc_count * hidden):
+            tensors[f"mtp.pre_fc_norm_{part}.weight"] = torch.randn(size) / 5
+            tensors[f"mtp.fc_{part}.weight"] = torch.randn(hidden, hidden) / hidden**0.5
+
+    edit_tensors(folder, add)
+    edit_config(folder, num_mtp_layers=1, mtp_layer_types=["indexed_attention"])
+    model = Reference(folder).model
+    head = MtpModel.from_pretrained(model).layers[0]
+    # A text model makes the masks and the RoPE for the head's layer.
+    host = deepcopy(model.model)
+    host.config.layer_types = ["indexed_attention"]
+    host.layers = torch.nn.ModuleList([_HeadAsLayer(head)])
+    host.hyper_connection_mixer = torch.nn.Identity()
+    model.model.hyper_connection_mixer = torch.nn.Identity()
+    mixer, head.hyper_connection_mixer = head.hyper_connection_mixer, torch.nn.Identity()
+
+    @torch.no_grad()
+    def logits(tokens, drafts):
+        states = model.model(torch.tensor([tokens[:-1]])).last_hidden_state
+        for length in range(len(drafts) + 1):
+            host.layers[0].states = states
+            out = host(torch.tensor([tokens[1:] + drafts[:length]]), use_cache=False)
+            states = torch.cat([states, out.last_hidden_state[:, -1:]], dim=1)
+        return model.lm_head(mixer(states[0, -1]))
+
+    return logits
+
+
+class _HeadAsLayer(torch.nn.Module):
+    def __init__(self, head):
+        super().__init__()
+        self.head = head
+        self.states = None
+
+    def forward(self, streams, position_embeddings, attention_mask, **_):
+        embeddings = streams[..., : self.head.config.hidden_size]
+        return self.head(embeddings, self.states, position_embeddings, attention_mask, None, None)

@@ -149,6 +149,8 @@ class JobBuilder:
         sampling = replace(shared.sampling, max_tokens=max_tokens, min_tokens=min_tokens, seed=seed)
         salt = spec.salt if any(spec.salt) else ()
         embeddings = spec.embeddings[: 4 * self._prompts.hidden_size * len(tokens)]
+        if embeddings and self._model.decoder and self._model.decoder.ngram_layers:
+            raise invalid("input_embeds", "this model looks up n-grams of tokens: send tokens")
         if embeddings:  # The tokens are placeholders, so the cache must tell these apart.
             salt = (*spec.salt, hashlib.sha256(embeddings).hexdigest())
         return Request(

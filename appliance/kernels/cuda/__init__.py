@@ -5,6 +5,7 @@
 
 from appliance.kernels.cuda.activation import act_and_mul
 from appliance.kernels.cuda.attention import PagedAttention as attention
+from appliance.kernels.cuda.indexed.launch import TritonIndexedAttention as indexed_attention
 from appliance.kernels.cuda.inputs import prepare_inputs
 from appliance.kernels.cuda.linear import linear, logits, norm_linear
 from appliance.kernels.cuda.lora import add_lora, gated_lora, lora_tile_size
@@ -26,6 +27,7 @@ __all__ = [
     "fused_moe",
     "gated_lora",
     "gated_norm",
+    "indexed_attention",
     "linear",
     "logits",
     "lora_tile_size",

@@ -2,6 +2,7 @@
 
 from appliance.kernels.reference.activation import act_and_mul
 from appliance.kernels.reference.attention import PagedAttention as attention
+from appliance.kernels.reference.indexed_attention import MaskedAttention as indexed_attention
 from appliance.kernels.reference.inputs import prepare_inputs
 from appliance.kernels.reference.linear import linear, logits, norm_linear
 from appliance.kernels.reference.lora import add_lora, gated_lora, lora_tile_size
@@ -20,6 +21,7 @@ __all__ = [
     "fused_moe",
     "gated_lora",
     "gated_norm",
+    "indexed_attention",
     "linear",
     "logits",
     "lora_tile_size",

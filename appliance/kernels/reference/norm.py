@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from appliance.kernels.interface import Norm
+from appliance.kernels.interface import Gating, Norm
 
 
 def add_norm(x: Tensor, residual: Tensor | None, norm: Norm, scale: float) -> Tensor:
@@ -20,10 +20,9 @@ def apply_norm(x: Tensor, norm: Norm) -> Tensor:
     return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + norm.eps) * weight
 
 
-def gated_norm(
-    x: Tensor, gate: Tensor, norm: Norm, group_size: int, *, gates_first: bool
-) -> Tensor:
-    factors = F.silu(gate.float())
+def gated_norm(x: Tensor, gate: Tensor, norm: Norm, group_size: int, *, gating: Gating) -> Tensor:
+    gates_first = gating == "silu, then norm"
+    factors = gate.float().sigmoid() if gating == "norm, then sigmoid" else F.silu(gate.float())
     values = x.float() * factors if gates_first else x.float()
     normed = F.rms_norm(values.unflatten(1, (-1, group_size)), [group_size], eps=norm.eps)
     out = (normed * norm.weight.view(-1, group_size)).flatten(1)

@@ -172,7 +172,7 @@ class Recurrence:
         offsets = input_offsets(spec)
 
         def heads_at(offset: int, num_heads: int, dim: int) -> Tensor:
-            heads = joined.narrow(1, offset, num_heads * dim).unflatten(1, (num_heads, dim))
+            heads: Tensor = joined.narrow(1, offset, num_heads * dim).unflatten(1, (num_heads, dim))
             return heads.transpose(0, 1).repeat_interleave(scan.num_heads // num_heads, dim=0)
 
         queries = heads_at(offsets.queries, scan.num_key_heads, scan.key_dim)

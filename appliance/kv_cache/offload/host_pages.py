@@ -1,7 +1,6 @@
 """One rank's KV pages in host memory, and the copies to and from the device."""
 
 import math
-import weakref
 from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
@@ -10,9 +9,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from appliance.config.errors import StartError
 from appliance.kernels.buffers import zeros
 from appliance.kernels.download import Fence
+from appliance.kernels.host_memory import pin
 from appliance.kernels.upload import upload
 from appliance.protocol.plan import NULL_PAGE, PageGrant, PageMove, cdiv
 
@@ -70,7 +69,7 @@ class HostPages:
         self._fences = [self._last_copy] * num_slots  # Of each slot's last copy.
         self._saves: deque[_Save] = deque()
         if on_gpu:
-            self._pin()
+            pin(self._slots, self, "lower --hicache-size")
 
     def save(self, moves: list[PageMove]) -> None:
         """Starts to copy pages to the host, after the steps that have been launched."""
@@ -123,14 +122,6 @@ class HostPages:
         self._fences[slot].wait()
         return self._slots[slot].numpy().data
 
-    def _pin(self) -> None:
-        """Torch's own pinned blocks would be rounded up to a power of two."""
-        num_bytes = self._slots.nbytes
-        error = torch.cuda.cudart().cudaHostRegister(self._slots.data_ptr(), num_bytes, 0)
-        if int(error):
-            raise StartError(f"cannot pin {num_bytes / 1e9:.1f} GB: lower --hicache-size")
-        weakref.finalize(self, _unpin, self._slots).atexit = False
-
     def _record_fence(self, moves: list[PageMove]) -> None:
         self._last_copy = Fence(self._device)
         for move in moves:
@@ -155,8 +146,3 @@ class HostPages:
                 some = own_moves[start : start + _PAGES_PER_COPY]
                 pages = upload([move.pages[group] for move in some], self._device)
                 yield _Block(by_page, pages, [host[move.host_slot] for move in some])
-
-
-def _unpin(memory: Tensor) -> None:
-    """Runs before it is freed, or CUDA would refuse whatever next gets its address."""
-    torch.cuda.cudart().cudaHostUnregister(memory.data_ptr())

@@ -16,6 +16,7 @@ from appliance.models.families import (
     mamba,
     moe,
     multimodal,
+    qwen4,
     qwen_next,
     transformers_backend,
 )
@@ -59,6 +60,8 @@ _DECODERS = {
     "Qwen3Next": Family("qwen3_next", qwen_next.qwen3_next),
     "Qwen3_5": Family("qwen3_5_text", qwen_next.qwen3_5, qwen_next.text_values),
     "Qwen3_5Moe": Family("qwen3_5_moe_text", qwen_next.qwen3_5_moe, qwen_next.text_values),
+    "Qwen4": Family("qwen4_text", qwen4.qwen4, qwen_next.text_values),
+    "Qwen4Moe": Family("qwen4_moe_text", qwen4.qwen4_moe, qwen_next.text_values),
     "NemotronH": Family("nemotron_h", mamba.nemotron_h),
     "GraniteMoeHybrid": Family("granitemoehybrid", mamba.granite_hybrid),
 }
@@ -75,7 +78,8 @@ _WITH_TOWERS = {
     "Qwen2_5_VL": Family("qwen2_5_vl", multimodal.qwen_vl, media=multimodal.QWEN_VL),
     "Qwen2Audio": Family("qwen2_audio", multimodal.text_model, media=multimodal.QWEN_AUDIO),
 }
-_TEXT_ONLY = {name: _DECODERS[name] for name in ("Qwen3_5", "Qwen3_5Moe")}  # Without their towers.
+# These are served without their towers.
+_TEXT_ONLY = {name: _DECODERS[name] for name in ("Qwen3_5", "Qwen3_5Moe", "Qwen4", "Qwen4Moe")}
 _LLAVA = Family("llava", multimodal.llava, multimodal.from_original_llava, multimodal.LLAVA)
 _YI_VL = _LLAVA._replace(media=multimodal.YI_VL)
 

@@ -29,14 +29,14 @@ def qwen3_5(config: Config) -> DecoderSpec:
 
 def qwen3_5_moe(config: Config) -> DecoderSpec:
     moe = MoESpec(config.num_experts, config.num_experts_per_tok, config.moe_intermediate_size)
-    spec = _with_experts(llama(config, config.moe_intermediate_size), config, moe, dense_layers=[])
+    spec = with_experts(llama(config, config.moe_intermediate_size), config, moe, dense_layers=[])
     return _hybrid(spec, config, has_fused_inputs=False)
 
 
 def qwen3_next(config: Config) -> DecoderSpec:
     spec = llama(config)
     if config.num_experts:
-        spec = _with_experts(spec, config, qwen_experts(config), qwen_dense_layers(config))
+        spec = with_experts(spec, config, qwen_experts(config), qwen_dense_layers(config))
     return _hybrid(spec, config, has_fused_inputs=True)
 
 
@@ -46,7 +46,7 @@ def text_values(values: dict[str, Any]) -> dict[str, Any]:
     return text | {key: values[key] for key in _OUTER_KEYS if values.get(key) is not None}
 
 
-def _with_experts(
+def with_experts(
     spec: DecoderSpec, config: Config, moe: MoESpec, dense_layers: list[int]
 ) -> DecoderSpec:
     moe = replace(moe, shared_expert_name="shared_expert", has_shared_gate=True)
@@ -54,24 +54,30 @@ def _with_experts(
 
 
 def _hybrid(spec: DecoderSpec, config: Config, *, has_fused_inputs: bool) -> DecoderSpec:
-    """Adds the gates of attention, the MTP head and the recurrent layers."""
+    spec = with_delta_nets(spec, config, "full_attention", has_fused_inputs=has_fused_inputs)
+    # Qwen3-Next has a head, and its config does not say so.
+    return with_mtp(spec, _MTP_PARTS) if getattr(config, "mtp_num_hidden_layers", 1) else spec
+
+
+def with_mtp(spec: DecoderSpec, parts: tuple[tuple[str, str], ...]) -> DecoderSpec:
+    """Adds an MTP head, which has attention and the last layer's MLP. `parts` are its renames."""
+    layer = replace(spec.layers[-1], mixer=spec.attentions[max(spec.attentions)], ngrams=None)
+    renames = tuple((theirs, f"{LAYERS}.{spec.num_layers}.{ours}") for theirs, ours in parts)
+    return replace(spec, num_mtp_layers=1, mtp_layer=layer, renames=renames)
+
+
+def with_delta_nets(
+    spec: DecoderSpec, config: Config, attention_type: str, **options: bool
+) -> DecoderSpec:
+    """Adds the gates of attention and the recurrent layers. `options` are `GatedDeltaSpec`'s."""
     require(config, hidden_act=("silu", "swish"))
     spec = spec.with_attention(qk_norm="head_rms", output_gate="element")
     spec = replace(spec, norm="rms + 1", ignored_prefixes=("visual.", "mtp."))
-    # Qwen3-Next has a head, and its config does not say so.
-    if getattr(config, "mtp_num_hidden_layers", 1):
-        head = f"{LAYERS}.{spec.num_layers}."
-        renames = tuple((theirs, head + ours) for theirs, ours in _MTP_PARTS)
-        spec = replace(spec, num_mtp_layers=1, mtp_layer=spec.layers[-1], renames=renames)
     scan = ScanShape(
         num_heads=config.linear_num_value_heads,
         num_key_heads=config.linear_num_key_heads,
         key_dim=config.linear_key_head_dim,
         value_dim=config.linear_value_head_dim,
     )
-    mixer = GatedDeltaSpec(
-        scan=scan, conv_width=config.linear_conv_kernel_dim, has_fused_inputs=has_fused_inputs
-    )
-    return with_recurrent(
-        spec, mixer, layers_of_type(config, "linear_attention", ["full_attention"])
-    )
+    mixer = GatedDeltaSpec(scan=scan, conv_width=config.linear_conv_kernel_dim, **options)
+    return with_recurrent(spec, mixer, layers_of_type(config, "linear_attention", [attention_type]))

@@ -61,6 +61,8 @@ def _check_flags(target: ModelInfo, settings: Settings) -> None:
         )
     if algorithm == "EAGLE3" and target.uses_transformers_backend:
         raise StartError("EAGLE3 needs one of our own families: choose NGRAM or STANDALONE")
+    if algorithm == "EAGLE3" and target.decoder and target.decoder.streams:
+        raise StartError("an EAGLE3 head cannot read several residual streams: choose NEXTN")
 
 
 def _standalone_spec(

@@ -13,13 +13,15 @@ from appliance.kernels.upload import upload
 from appliance.layers.context import ForwardBuffers
 from appliance.models.eagle import EagleHead
 from appliance.models.interfaces import CausalLM
-from appliance.models.mtp import MtpHead
+from appliance.models.mtp import MtpHead, StreamsMtpHead
 from appliance.protocol.plan import FULL_ATTENTION, NO_TOKEN, Plan
 from appliance.runner.buffers import StepBuffers, new_head_buffers
 from appliance.runner.cuda_graphs import GraphRunner
 from appliance.runner.forward_pass import ForwardPass
 from appliance.runner.kv_pools import KVPools
 from appliance.runner.slots import row_layout
+
+_Head = EagleHead | MtpHead | StreamsMtpHead
 
 
 class Drafter(ABC):
@@ -77,7 +79,7 @@ class Drafter(ABC):
 
     def skip(self, num_tokens: int) -> None:
         """Replaces `update` by zeros, so that an earlier owner's KV is never read."""
-        for pool in self.kv.pools:
+        for pool in self.kv.pools + self.kv.index_pools:
             pool.flatten(2, 3).index_fill_(2, self._batch.locations[:num_tokens].long(), 0)
 
     @abstractmethod
@@ -117,7 +119,7 @@ class EagleDrafter(Drafter):
     def __init__(
         self,
         config: RunnerConfig,
-        head: EagleHead | MtpHead,
+        head: _Head,
         kernels: Kernels,
         target: PagedBatch,
         aux_hidden_states: Tensor,
@@ -126,7 +128,7 @@ class EagleDrafter(Drafter):
         self._head = head
         self._aux_hidden_states = aux_hidden_states.flatten(1)  # Each target pass fills them.
         # By slot: the head's state at the last accepted position, and at the last drafted one.
-        states = head.input_states.new_zeros(2, config.num_slots, head.spec.hidden_size)
+        states = head.input_states.new_zeros(2, config.num_slots, head.spec.stream_size)
         self._accepted_states, self._drafted_states = states
 
     def update(self, plan: Plan, num_tokens: int) -> None:
@@ -162,7 +164,7 @@ def new_drafter(
     config: RunnerConfig, model: CausalLM, kernels: Kernels, buffers: StepBuffers
 ) -> Drafter:
     target = buffers.by_group[FULL_ATTENTION]
-    if not isinstance(model, EagleHead | MtpHead):
+    if not isinstance(model, _Head):
         return StandaloneDrafter(config, model, kernels, target)
     assert buffers.forward.aux_hidden_states is not None
     return EagleDrafter(config, model, kernels, target, buffers.forward.aux_hidden_states)

@@ -1,4 +1,4 @@
-"""The RMSNorm by groups, with a SiLU gate, that follows a scan."""
+"""The RMSNorm by groups, with a gate, that follows a scan."""
 
 import torch
 import triton
@@ -7,15 +7,13 @@ from torch import Tensor
 
 from appliance.kernels.cuda.pdl import pdl_launch_dependents, pdl_wait, supports_pdl
 from appliance.kernels.cuda.rounding import next_power_of_2
-from appliance.kernels.interface import Norm
+from appliance.kernels.interface import Gating, Norm
 from appliance.protocol.plan import cdiv
 
 _ELEMENTS_PER_PROGRAM = 1024
 
 
-def gated_norm(
-    x: Tensor, gate: Tensor, norm: Norm, group_size: int, *, gates_first: bool
-) -> Tensor:
+def gated_norm(x: Tensor, gate: Tensor, norm: Norm, group_size: int, *, gating: Gating) -> Tensor:
     num_tokens, width = x.shape
     block_n = next_power_of_2(group_size)
     block_g = max(_ELEMENTS_PER_PROGRAM // block_n, 1)
@@ -30,7 +28,8 @@ def gated_norm(
         STRIDE_WEIGHT=0 if len(norm.weight) == group_size else group_size,
         N=width,
         GROUP_SIZE=group_size,
-        GATES_FIRST=gates_first,
+        GATES_FIRST=gating == "silu, then norm",
+        IS_SIGMOID=gating == "norm, then sigmoid",
         BLOCK_G=block_g,
         BLOCK_N=block_n,
         num_warps=min(max(block_n // 512, 4), 16),
@@ -51,10 +50,11 @@ def _gated_norm_kernel(
     N: tl.constexpr,
     GROUP_SIZE: tl.constexpr,
     GATES_FIRST: tl.constexpr,
+    IS_SIGMOID: tl.constexpr,
     BLOCK_G: tl.constexpr,
     BLOCK_N: tl.constexpr,
 ):
-    """Computes out = norm(x) * silu(gate), or with GATES_FIRST, norm(x * silu(gate)).
+    """Computes out = norm(x) * act(gate), or with GATES_FIRST, norm(x * act(gate)).
 
     Grid: (tokens, blocks of BLOCK_G groups)
 
@@ -71,7 +71,7 @@ def _gated_norm_kernel(
     pdl_wait()
     x = tl.load(x_ptr + token * N + columns, mask=mask, other=0).to(tl.float32)
     gate = tl.load(gate_ptr + token * STRIDE_GATE + columns, mask=mask, other=0).to(tl.float32)
-    gate *= tl.sigmoid(gate)
+    gate = tl.sigmoid(gate) if IS_SIGMOID else gate * tl.sigmoid(gate)
     if GATES_FIRST:
         x *= gate
     x *= tl.rsqrt(tl.sum(x * x, axis=1, keep_dims=True) / GROUP_SIZE + eps) * weight

@@ -17,6 +17,7 @@ from appliance.config.files import read_optional_json
 from appliance.config.model import DecoderSpec, EncoderSpec, ModelSpec
 from appliance.config.quantization import QuantSpec, WeightFormat
 from appliance.config.settings import Settings
+from appliance.config.streams import NGRAM_LOOKUP
 from appliance.models.files.hub import ModelFiles
 from appliance.models.files.quantization.auto_round import read_auto_round
 from appliance.models.files.quantization.awq import read_awq
@@ -47,6 +48,7 @@ _READERS: Mapping[str, Callable[[Config], Rules]] = MappingProxyType(
 _FP8_ON_LOAD = WeightFormat(method="fp8", quantize_on_load=True, activations="dynamic")
 # These give one number for each head. Published checkpoints keep them in 16 bits too.
 _HEAD_GATES = (".in_proj_a", ".in_proj_b", ".in_proj_ba", ".g_proj")
+_STREAM_MODULES = ("_hyper_connection.", ".indexer.", ".ple.")  # So they do these of Qwen4.
 
 _FP8_SCHEMES: Mapping[str | None, Callable[[QuantSpec], QuantSpec]] = MappingProxyType(
     {"w8a8_fp8": QuantSpec.with_fp8_activations, "w8a16_fp8": QuantSpec.without_fp8_activations}
@@ -92,6 +94,8 @@ def with_quantization(spec: ModelSpec, values: dict[str, Any], requested: str | 
         raise StartError(
             f"--quantization is {requested}, but the checkpoint {actual}: leave it out"
         )
+    if config and method == "fp8":
+        spec = _with_fp8_tables(spec, rules)
     return replace(spec, quantization=quantization)
 
 
@@ -110,8 +114,18 @@ def check_unused_scales(spec: ModelSpec, settings: Settings) -> None:
         )
 
 
+def _with_fp8_tables(spec: DecoderSpec, rules: Rules) -> DecoderSpec:
+    """An FP8 checkpoint has its tables of n-grams in FP8 too, unless its config exempts them."""
+    for index, ngrams in spec.ngram_layers.items():
+        table = f"layers.{index}.{NGRAM_LOOKUP}.ngram_embedding"
+        if all(rules.format_of(prefix + table) for prefix in ("model.", "model.language_model.")):
+            spec = spec.with_layers([index], ngrams=replace(ngrams, is_fp8=True))
+    return spec
+
+
 def _format_on_load(name: str) -> WeightFormat | None:
-    return None if name.endswith(_HEAD_GATES) else _FP8_ON_LOAD
+    is_kept = name.endswith(_HEAD_GATES) or any(part in name for part in _STREAM_MODULES)
+    return None if is_kept else _FP8_ON_LOAD
 
 
 def _quant_method(config: Config) -> str:
