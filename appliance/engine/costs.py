@@ -77,8 +77,10 @@ class StepCost:
         self._expert_share = 0.0  # Of the experts, that one token takes.
         self._head_weights = 0
         self._kv_token_bytes = 0  # In one layer, on all ranks.
-        num_states = info.max_running_requests + info.max_snapshots
-        self._state_bytes = info.state_bytes * info.ranks // num_states  # Of one sequence.
+        self._state_bytes = 0  # Of one sequence, on all ranks.
+        if info.state_bytes:
+            num_states = info.max_running_requests + info.max_snapshots
+            self._state_bytes = info.state_bytes * info.ranks // num_states
         self._attentions = [_AttentionCost(spec.num_layers, 0, 4 * spec.hidden_size)]
         if isinstance(spec, DecoderSpec):
             self._describe_decoder(spec, info)
