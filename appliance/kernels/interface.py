@@ -123,6 +123,7 @@ class Rotary:
     angles: Tensor  # [positions, rotary dimensions]: cosines, then sines.
     qk_norms: tuple[Norm, Norm] | None = None  # RMSNorms over each query head and each key head.
     is_interleaved: bool = False  # Pairs are neighbours (GPT-J), and not the two halves (NeoX).
+    skips_gates: bool = False  # Each query head of the input is followed by its output gate.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -164,6 +165,13 @@ class ExpertWeights:
     down_bias: Tensor | None
     # With expert parallelism, an id of `count` stands for another rank's expert, and adds nothing.
     is_partial: bool = False
+
+
+class SharedOutput(NamedTuple):
+    """The output of an MoE layer's shared expert."""
+
+    hidden: Tensor
+    gate: Tensor | None = None  # [1, hidden]: a token takes sigmoid(x @ gate.T) of it.
 
 
 @dataclass(frozen=True, slots=True)
@@ -297,6 +305,12 @@ class Kernels(Protocol):
     def act_and_mul(self, gate_up: Tensor, activation: Activation) -> Tensor:
         """Returns the activation of each row's first half, times its second half."""
 
+    def sigmoid_gate(self, x: Tensor, gate: Tensor) -> Tensor:
+        """Returns x * sigmoid(gate), for an `x` of [tokens, heads, dim].
+
+        `gate` has a value for each element or for each head, and any strides of tokens and heads.
+        """
+
     def select_experts(
         self, logits: Tensor, correction: Tensor | None, spec: MoESpec
     ) -> tuple[Tensor, Tensor]:
@@ -312,12 +326,11 @@ class Kernels(Protocol):
         shares: Tensor,
         weights: ExpertWeights,
         activation: Activation,
-        dense: Tensor | None = None,
+        shared: SharedOutput | None = None,
     ) -> Tensor:
-        """Returns the weighted sum of each token's experts' outputs, plus `dense`.
+        """Returns the weighted sum of each token's experts' outputs, plus the shared expert's.
 
-        `chosen` and `shares` are the ids and weights from `select_experts`. `dense` is the shared
-        expert's output.
+        `chosen` and `shares` are the ids and weights from `select_experts`.
         """
 
     def attention(
@@ -341,7 +354,8 @@ class Kernels(Protocol):
     ) -> Tensor:
         """Multiplies by an activation of `gate`, and takes an RMSNorm over each group of columns.
 
-        The norm's weight covers one group, or all. The rows of `gate` may have any stride.
+        The norm's weight covers one group, or all. `gate` is [tokens, columns], or [tokens, parts,
+        whole groups' columns], and only its last stride must be 1.
         """
 
     def sample(self, logits: Tensor, slots: Slots, batch: Batch) -> Tensor:

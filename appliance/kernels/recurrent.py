@@ -52,8 +52,19 @@ class Tile(NamedTuple):
     row_length: int
 
 
+class Columns(NamedTuple):
+    """The column of an input that holds each channel."""
+
+    indices: Tensor  # [channels] of int32
+    run: int  # They come in runs of so many neighbours, each of which begins at a multiple of it.
+
+
 class ScanInputs(NamedTuple):
-    """What each token brings to a scan. The rows of the two gates may have any common stride."""
+    """What each token brings to a scan.
+
+    The two gates have the same strides, of which only the last must be 1. Their heads may lie in
+    several parts, as [tokens, parts, heads of a part].
+    """
 
     mixed: Tensor  # [tokens, input_size]: the convolution's output, as `input_offsets` divides it.
     decays: Tensor  # [tokens, heads], before the bias and the softplus that make it a time step.
@@ -102,10 +113,13 @@ class Recurrence(Protocol):
         them. Without `is_mixed`, every token is a decode row.
         """
 
-    def conv(self, x: Tensor, weight: Tensor, bias: Tensor | None, state: LayerState) -> Tensor:
+    def conv(
+        self, x: Tensor, weight: Tensor, bias: Tensor | None, state: LayerState,
+        columns: Columns | None = None,
+    ) -> Tensor:  # fmt: skip
         """Returns the depthwise causal convolution of `x`, whose rows may have any stride.
 
-        `weight` is [channels, 1, width].
+        `weight` is [channels, 1, width]. The channels are the first columns of `x`, or `columns`.
         """
 
     def scan(self, inputs: ScanInputs, weights: ScanWeights, state: LayerState) -> Tensor:

@@ -1,6 +1,5 @@
 """Multi-head and grouped-query attention."""
 
-import torch
 from torch import Tensor
 
 from appliance.config import layout
@@ -42,27 +41,24 @@ class Attention(Mixer):
             k_norm = norm_weights(params.child("k_norm"), env, spec.head_dim)
             head_norms = (q_norm, k_norm)
         self._qk_norm = unfused_qk_norm(spec, params, env)
+        assert not (self._qk_norm and spec.output_gate == "element"), "it would norm the gates"
         self._paged_attention = PagedAttention(spec, params, env, head_norms)
         self._gate_proj = None
         if spec.output_gate == "head":
             self._gate_proj = Linear(layout.head_gate_proj(spec, hidden_size), params, env)
         self._indexer = Indexer(spec, params.child(layout.INDEXER), env) if spec.indexer else None
         self._local = layout.local_attention(spec, params.parallel)
+        self._kernels = env.kernels
 
     def mix(self, projected: Tensor, normed: Tensor, context: ForwardContext) -> Tensor:
         gates = None
         if self._local.output_gate == "element":
-            projected, gates = self._split_gates(projected)
+            heads = projected.unflatten(1, (-1, self._local.head_dim))
+            gates = heads[:, 1 : 2 * self._local.num_heads : 2]  # Each follows its query.
         elif self._gate_proj:
             gates = self._gate_proj.forward(normed, context)[:, :, None]
         if self._indexer:
             self._indexer.forward(normed, context)
         qkv = self._qk_norm.forward(projected) if self._qk_norm else projected
         attended = self._paged_attention.forward(qkv, context)
-        return attended if gates is None else attended * gates.sigmoid()
-
-    def _split_gates(self, projected: Tensor) -> tuple[Tensor, Tensor]:
-        """Returns the query, key and value heads, and the gates that followed each query."""
-        heads = projected.unflatten(1, (-1, self._local.head_dim))
-        with_gates, kv = heads.tensor_split([2 * self._local.num_heads], dim=1)
-        return torch.cat([with_gates[:, ::2], kv], dim=1).flatten(1), with_gates[:, 1::2]
+        return attended if gates is None else self._kernels.sigmoid_gate(attended, gates)

@@ -5,6 +5,7 @@ from torch import Tensor
 from appliance.config.recurrent import RecurrentSpec
 from appliance.config.recurrent_layout import conv_sections
 from appliance.config.sharding import Sharding
+from appliance.kernels.recurrent import Columns
 from appliance.layers.context import ForwardContext
 from appliance.layers.parameters import Parameters
 
@@ -20,7 +21,7 @@ class CausalConv:
         self._bias = params.add("bias", channels, sharding=sharding) if has_bias else None
         self._layer = params.layer
 
-    def forward(self, x: Tensor, context: ForwardContext) -> Tensor:
+    def forward(self, x: Tensor, context: ForwardContext, columns: Columns | None = None) -> Tensor:
         assert context.recurrence
         state = context.layer_states[self._layer]
-        return context.recurrence.conv(x, self._weight, self._bias, state)
+        return context.recurrence.conv(x, self._weight, self._bias, state, columns)

@@ -1,12 +1,14 @@
 """Qwen's gated delta net."""
 
+import math
+
 import torch
 from torch import Tensor
 
 from appliance.config import recurrent_layout as layout
-from appliance.config.recurrent import GatedDeltaSpec
+from appliance.config.recurrent import GatedDeltaSpec, ScanShape
 from appliance.kernels.interface import Gating, Norm
-from appliance.kernels.recurrent import ScanInputs
+from appliance.kernels.recurrent import Columns, ScanInputs
 from appliance.layers.causal_conv import CausalConv
 from appliance.layers.context import ForwardContext
 from appliance.layers.env import ModelEnv
@@ -34,33 +36,30 @@ class GatedDeltaNet(Mixer):
         self._output_norm = Norm(params.add("norm.weight", spec.scan.value_dim), env.model.norm_eps)
         self._gating: Gating = "norm, then sigmoid" if spec.has_sigmoid_gate else "norm, then silu"
         self._shape = layout.local_scan(spec.scan, params.parallel)
-        self._orders = None
+        # Qwen3-Next's GEMMs give all that belongs to one key head, and then the next one's.
+        self._num_parts = self._shape.num_key_heads if spec.has_fused_inputs else 1
+        self._conv_columns = None
         if spec.has_fused_inputs:
-            shape = self._shape
-            sizes = [shape.key_size, shape.key_size, shape.value_size, shape.value_size]
-            self._orders = [
-                _order_by_part(each, shape.num_key_heads).to(params.device)
-                for each in (sizes, [shape.num_heads] * 2)
-            ]
+            self._conv_columns = _conv_columns(self._shape, params.device)
         self._kernels = env.kernels
 
     def mix(self, projected: Tensor, normed: Tensor, context: ForwardContext) -> Tensor:
         shape = self._shape
-        head_gates = self._gates_proj.forward(normed, context)
-        if self._orders:
-            projected = projected.index_select(1, self._orders[0])
-            head_gates = head_gates.index_select(1, self._orders[1])
-        qkv, gate = projected.tensor_split([shape.input_size], dim=1)
-        strengths, decays = head_gates.chunk(2, dim=1)
-        inputs = ScanInputs(self._conv.forward(qkv, context), decays, strengths)
-        out = self._scan.forward(inputs, context)
+        by_part = (self._num_parts, -1)
+        head_gates = self._gates_proj.forward(normed, context).unflatten(1, by_part)
+        strengths, decays = head_gates.chunk(2, dim=2)
+        gate = projected.unflatten(1, by_part)[:, :, shape.input_size // self._num_parts :]
+        mixed = self._conv.forward(projected, context, self._conv_columns)
+        out = self._scan.forward(ScanInputs(mixed, decays, strengths), context)
         return self._kernels.gated_norm(
             out, gate, self._output_norm, shape.value_dim, gating=self._gating
         )
 
 
-def _order_by_part(sizes: list[int], num_key_heads: int) -> Tensor:
-    """Returns the columns of each part in turn, where every key head has a share of each."""
-    by_head = torch.arange(sum(sizes), dtype=torch.int32).view(num_key_heads, -1)
-    parts = by_head.split_with_sizes([size // num_key_heads for size in sizes], dim=1)
-    return torch.cat([part.flatten() for part in parts])
+def _conv_columns(shape: ScanShape, device: torch.device) -> Columns:
+    """Returns where the queries, keys and values lie, if each key head's are followed by a gate."""
+    sizes = [shape.key_size, shape.key_size, shape.value_size, shape.value_size]
+    by_head = torch.arange(sum(sizes), dtype=torch.int32).view(shape.num_key_heads, -1)
+    *qkv, _ = by_head.split_with_sizes([size // shape.num_key_heads for size in sizes], dim=1)
+    indices = torch.cat([part.flatten() for part in qkv])
+    return Columns(indices.to(device), run=math.gcd(shape.key_dim, shape.value_dim))

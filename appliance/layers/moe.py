@@ -5,6 +5,7 @@ from torch import Tensor
 
 from appliance.config import layout
 from appliance.config.model import MoESpec
+from appliance.kernels.interface import SharedOutput
 from appliance.layers.context import ForwardContext
 from appliance.layers.env import ModelEnv
 from appliance.layers.linear import Linear
@@ -51,11 +52,11 @@ class MoE:
             self._shared_gate = params.add("shared_expert_gate.weight", 1, env.model.hidden_size)
         self._latent_projs = None
         if spec.latent_size:
+            assert not spec.has_shared_gate, "the kernel that applies it sees only the latent"
             linears = layout.latent_linears(spec, env.model.hidden_size)
             self._latent_projs = [Linear(linear, params, env) for linear in linears]
         self._norm = norm
         self._layer = params.layer
-        self._kernels = env.kernels
         self._communicator = env.communicator
 
     def forward(
@@ -68,16 +69,17 @@ class MoE:
         else:
             normed = self._norm.forward(hidden, residual)
         topk_ids, topk_weights = self._router.forward(normed)
-        shared_output = shared.down_proj.forward(intermediate, context) if shared else None
+        shared_output = None
+        if shared:
+            output = shared.down_proj.forward(intermediate, context)
+            shared_output = SharedOutput(output, self._shared_gate)
         context.buffers.save_routed_experts(self._layer, topk_ids)
-        if shared_output is not None and self._shared_gate is not None:
-            shared_output *= self._kernels.linear(normed, self._shared_gate, None).sigmoid()
         if self._latent_projs:
             to_latent, from_latent = self._latent_projs
             latent = to_latent.forward(normed, context)
             routed = self.experts.forward(latent, topk_ids, topk_weights, None)
             hidden = from_latent.forward(routed, context)
-            hidden = hidden if shared_output is None else hidden.add_(shared_output)
+            hidden = hidden.add_(shared_output.hidden) if shared_output else hidden
         else:
             hidden = self.experts.forward(normed, topk_ids, topk_weights, shared_output)
         return self._communicator.all_reduce(hidden), residual

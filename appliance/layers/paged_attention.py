@@ -24,8 +24,12 @@ class PagedAttention:
     ) -> None:
         """`head_norms` are RMS norms of each query and key head, which the RoPE kernel applies."""
         assert params.layer is not None
-        is_interleaved = bool(spec.rope and spec.rope.is_interleaved)
-        self._rotary = Rotary(env.rope_tables.get(spec.rope), head_norms, is_interleaved)
+        self._rotary = Rotary(
+            env.rope_tables.get(spec.rope),
+            head_norms,
+            is_interleaved=bool(spec.rope and spec.rope.is_interleaved),
+            skips_gates=spec.output_gate == "element",
+        )
         self._layer = params.layer
         self._kernels = env.kernels
 

@@ -12,7 +12,7 @@ from appliance.config.model import MoESpec
 from appliance.config.parallel import ParallelConfig
 from appliance.distributed.communicator import Communicator
 from appliance.distributed.expert_map import ExpertMap, initial_expert_map, logical_to_physical
-from appliance.kernels.interface import ExpertWeights, as_bytes
+from appliance.kernels.interface import ExpertWeights, SharedOutput, as_bytes
 from appliance.layers.env import ModelEnv
 from appliance.layers.linear import Linear
 from appliance.layers.parameters import Parameters
@@ -45,13 +45,13 @@ class RoutedExperts:
         self._slot_table = self._local_slots(expert_map).to(params.device)
 
     def forward(
-        self, x: Tensor, topk_ids: Tensor, topk_weights: Tensor, shared_output: Tensor | None
+        self, x: Tensor, topk_ids: Tensor, topk_weights: Tensor, shared: SharedOutput | None
     ) -> Tensor:
-        """Returns this rank's partial sum of the experts' outputs, plus `shared_output`."""
+        """Returns this rank's partial sum of the experts' outputs, plus the shared expert's."""
         weights = self._weights
         slots = self._slots_of(topk_ids) if weights.is_partial else topk_ids
         return self._gate_up.method.apply_moe(
-            self._kernels, x, slots, topk_weights, weights, self._spec.activation, shared_output
+            self._kernels, x, slots, topk_weights, weights, self._spec.activation, shared
         )
 
     def move(self, old: ExpertMap, new: ExpertMap, communicator: Communicator) -> None:

@@ -29,9 +29,10 @@ from appliance.kernels.interface import (
     Lora,
     Norm,
     Rotary,
+    SharedOutput,
     Slots,
 )
-from appliance.kernels.recurrent import ScanInputs, ScanWeights
+from appliance.kernels.recurrent import Columns, ScanInputs, ScanWeights
 from appliance.protocol.plan import PAGE_SIZE, Plan
 from appliance.runner.recurrent_states import RecurrentStates
 from tests.kernels.weights import random_weight
@@ -246,7 +247,8 @@ def recurrent(spec, dtype):
         states.plan(Plan(), 0, is_mixed=bool(max_drafts))
         x = torch.empty(64, spec.conv_channels, dtype=dtype)
         weight = x.new_empty(spec.conv_channels, 1, spec.conv_width)
-        states.recurrence.conv(x, weight, x[0], states.layer_states[0])
+        columns = None if max_drafts else Columns(empty_int32(spec.conv_channels), 128)
+        states.recurrence.conv(x, weight, x[0], states.layer_states[0], columns)
         if not spec.scan:
             continue
         is_mamba = isinstance(spec, Mamba2Spec)
@@ -273,6 +275,7 @@ def norms(dtype):
     cuda.add_norm(x, None, Norm(x[0], 1e-5, x[0]), 1.0)
     for activation in Activation(), Activation("gelu"), Activation("clamped", 1.702, 7.0):
         cuda.act_and_mul(x, activation)
+    cuda.sigmoid_gate(x.view(64, -1, 256), x.view(64, -1, 256))
 
 
 def gemv(dtype):
@@ -322,7 +325,7 @@ def moe(kernels, weight_format, dtype, num_tokens):
         torch.empty(num_tokens, top_k),
         weights,
         Activation("clamped", 1.702, 7.0) if is_gpt_oss else Activation(),
-        None if is_gpt_oss else x,
+        None if is_gpt_oss else SharedOutput(x, x[:1]),
     )
 
 

@@ -137,23 +137,31 @@ def test_logits(kernels, num_rows):
     assert_near(logits, reference.logits(hidden.float(), head.float()))
 
 
-@pytest.mark.parametrize("kind", ["plain", "qk norm", "partial", "mla"])
+@pytest.mark.parametrize("kind", ["plain", "qk norm", "partial", "gated", "mla"])
 @pytest.mark.parametrize("shape", [*HEAD_SHAPES, (3, 1, 80)])
 def test_rope_and_store_kv(shape, kind):
     num_heads, num_kv_heads, head_dim = shape
     mla = MLASpec(head_dim // 2, 0, 1, 1) if kind == "mla" else None
     actual, expected = two_states([(20, 1), (40, 19)], shape, mla=mla)
-    qkv = randn(20, (num_heads + len(actual.kv) * num_kv_heads) * head_dim)
+    num_gates = num_heads if kind == "gated" else 0
+    qkv = randn(20, (num_heads + num_gates + len(actual.kv) * num_kv_heads) * head_dim)
     qk_norms = None
     if kind == "qk norm":
         qk_norms = tuple(Norm(randn(head_dim), eps=1e-6, offset=1.0) for _ in range(2))
     rotary_dim = head_dim if kind in ("plain", "qk norm") else head_dim // 2
-    rotary = Rotary(randn(64, rotary_dim).float(), qk_norms, is_interleaved=kind == "mla")
+    angles = randn(64, rotary_dim).float()
+    rotary = Rotary(angles, qk_norms, is_interleaved=kind == "mla", skips_gates=kind == "gated")
     for state, kernels in (actual, cuda), (expected, reference):
         state.prepare_inputs(reference)
         kernels.rope_and_store_kv(qkv, rotary, state.batch, state.kv)
     assert_near(actual.batch.queries, expected.batch.queries)
     assert_near(actual.kv, expected.kv)
+
+
+@pytest.mark.parametrize("gate_size", [1, 200])
+def test_sigmoid_gate(gate_size):
+    x, gate = randn(3, 6, 200), randn(3, 14, gate_size)[:, 1:12:2]
+    assert_near(cuda.sigmoid_gate(x, gate), reference.sigmoid_gate(x, gate))
 
 
 @pytest.mark.skipif(not ON_GPU, reason="the interpreter rounds to FP8 in a way of its own")

@@ -8,6 +8,7 @@ import torch
 
 from appliance.config.model import Activation
 from appliance.kernels import reference
+from appliance.kernels.interface import SharedOutput
 from tests.kernels.states import ON_GPU, assert_near, gpu_only, randn
 from tests.kernels.weights import random_experts, repacked
 
@@ -63,7 +64,14 @@ def test_fused_moe(name, num_tokens, sizes, has_bias):
     x = randn(num_tokens, hidden_size)
     routing = random_routing(num_tokens, num_experts, min(num_experts - 1, 8))
     activation = CLAMPED if has_bias else SILU
-    assert_like_reference(x, *routing, weights, activation, x if has_bias else None)
+    assert_like_reference(x, *routing, weights, activation, SharedOutput(x) if has_bias else None)
+
+
+@pytest.mark.parametrize("hidden_size", [72, 1100])
+def test_the_shared_expert_is_gated_by_the_whole_input(hidden_size):
+    weights = random_experts("plain", 3, hidden_size, 16)
+    shared = SharedOutput(randn(2, hidden_size), gate=randn(1, hidden_size) / hidden_size**0.5)
+    assert_like_reference(randn(2, hidden_size), *random_routing(2, 3, 2), weights, SILU, shared)
 
 
 def test_fused_moe_with_only_one_matrix_quantized():

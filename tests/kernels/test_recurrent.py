@@ -11,7 +11,7 @@ from appliance.config.recurrent import GatedDeltaSpec, Mamba2Spec, ScanShape, Sh
 from appliance.kernels import reference
 from appliance.kernels.buffers import PagedBatch
 from appliance.kernels.interface import Norm, locate
-from appliance.kernels.recurrent import ScanInputs, ScanWeights
+from appliance.kernels.recurrent import Columns, ScanInputs, ScanWeights
 from appliance.protocol.plan import Plan, Snapshot, StateLoad
 from appliance.runner.recurrent_states import RecurrentStates
 from tests.kernels.states import DEVICE, ON_GPU, assert_near, gpu_only, int32_tensor, randn
@@ -53,7 +53,7 @@ class Device:
         self.states.pool.fill_(torch.nan)  # An earlier owner's.
         self.state = self.states.layer_states[0]
 
-    def step(self, rows, seed, num_padding=0, are_keys_alike=False):
+    def step(self, rows, seed, num_padding=0, are_keys_alike=False, is_interleaved=False):
         """`rows` are (slot, length after the step, tokens). Returns the real tokens' outputs."""
         plan = self._fill_batch(rows)
         is_mixed = bool(plan.prefill_pages)
@@ -73,7 +73,12 @@ class Device:
             projected[:] = projected[0].clone()
         x, decays, strengths = projected.split([channels, heads, heads], dim=1)
         recurrence = self.states.recurrence
-        out = recurrence.conv(x, weight, bias, self.state)
+        columns = None
+        if is_interleaved:
+            runs = int32_tensor(range(channels)).view(-1, 2 if spec.scan == SMALL else 128)
+            columns = Columns(runs.flip(0).flatten(), runs.shape[1])
+            decays, strengths = projected[:, channels:].unflatten(1, (2, -1)).chunk(2, dim=2)
+        out = recurrence.conv(x, weight, bias, self.state, columns)
         if isinstance(spec, GatedDeltaSpec):
             weights = ScanWeights(rates, step_bias, None)
             out = recurrence.scan(ScanInputs(out, decays, strengths), weights, self.state)
@@ -133,6 +138,20 @@ def test_without_drafts_and_with_a_repeated_token():
     actual, expected = (Device(SPECS[-3 if ON_GPU else 1], k, 0) for k in (cuda, reference))
     steps = [[(1, 15, 15), (2, 70, 70)], [(2, 71, 1), (1, 16, 1)], [(1, 17, 1)]]
     assert_same_steps(actual, expected, steps, are_keys_alike=True)
+
+
+def test_inputs_that_are_interleaved_by_key_head():
+    actual, expected = (Device(SPECS[-3 if ON_GPU else 1], k, 1) for k in (cuda, reference))
+    steps = [[(1, 20, 20)], drafts(1, 21, 1), [(1, 23, 1)]]
+    assert_same_steps(actual, expected, steps, is_interleaved=True)
+
+
+def test_gated_norm_with_its_gate_in_parts():
+    x, gate = randn(3, 84), randn(3, 3, 50)[:, :, 22:]
+    norm = Norm(randn(14), 1e-5)
+    assert_near(
+        *(k.gated_norm(x, gate, norm, 14, gating="norm, then silu") for k in (cuda, reference))
+    )
 
 
 @pytest.mark.parametrize(

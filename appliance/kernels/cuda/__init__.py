@@ -18,6 +18,7 @@ from appliance.kernels.cuda.recurrent.gated_norm import gated_norm
 from appliance.kernels.cuda.recurrent.launch import TritonRecurrence as recurrence
 from appliance.kernels.cuda.rope import rope_and_store_kv
 from appliance.kernels.cuda.sampling import sample
+from appliance.kernels.cuda.sigmoid_gate import sigmoid_gate
 
 __all__ = [
     "act_and_mul",
@@ -40,4 +41,5 @@ __all__ = [
     "rope_and_store_kv",
     "sample",
     "select_experts",
+    "sigmoid_gate",
 ]

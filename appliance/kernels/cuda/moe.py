@@ -24,7 +24,7 @@ from appliance.kernels.cuda.quantized.inputs import quantize
 from appliance.kernels.cuda.quantized.repack import weight_argument
 from appliance.kernels.cuda.rounding import next_power_of_2
 from appliance.kernels.cuda.tile_tuning import moe_config
-from appliance.kernels.interface import ExpertWeights, Quantized
+from appliance.kernels.interface import ExpertWeights, Quantized, SharedOutput
 from appliance.protocol.plan import cdiv
 
 _SUM_BLOCK_N = 1024
@@ -45,7 +45,7 @@ def fused_moe(
     shares: Tensor,
     weights: ExpertWeights,
     activation: Activation,
-    dense: Tensor | None = None,
+    shared: SharedOutput | None = None,
     config: TileConfig | None = None,
 ) -> Tensor:
     """Implements `Kernels.fused_moe`. `config` replaces the tiles that would suit the load."""
@@ -69,12 +69,15 @@ def fused_moe(
         pair_outputs,
         chosen,
         shares,
-        dense,
+        shared and shared.hidden,
+        shared and shared.gate,
+        x,
         out,
         NUM_EXPERTS=num_experts,
         TOP_K=chosen.shape[1],
         N=hidden_size,
         BLOCK_N=_SUM_BLOCK_N,
+        BLOCK_X=next_power_of_2(hidden_size),
         launch_pdl=supports_pdl(),
     )
     return out
@@ -241,11 +244,14 @@ def _moe_sum_kernel(
     topk_ids_ptr,
     topk_weights_ptr,
     shared_output_ptr,
+    shared_gate_ptr,
+    x_ptr,
     out_ptr,
     NUM_EXPERTS: tl.constexpr,
     TOP_K: tl.constexpr,
     N: tl.constexpr,
     BLOCK_N: tl.constexpr,
+    BLOCK_X: tl.constexpr,
 ):
     """Computes each token's weighted sum of its experts' outputs, plus the shared expert's.
 
@@ -256,16 +262,23 @@ def _moe_sum_kernel(
     pair_outputs:           [tokens, TOP_K, N]
     topk_ids, topk_weights: [tokens, TOP_K]
     shared_output:          [tokens, N], or None.
-    out:                    [tokens, N]
+    shared_gate:            [N], or None. The shared output is scaled by sigmoid(x * shared_gate).
+    x, out:                 [tokens, N]
     """
     token = tl.program_id(0).to(tl.int64)
     offs_n = tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N)
     mask = offs_n < N
     acc = tl.zeros([BLOCK_N], tl.float32)
     pdl_launch_dependents()
+    if shared_gate_ptr is not None:
+        offs_x = tl.arange(0, BLOCK_X)
+        gate = tl.load(shared_gate_ptr + offs_x, mask=offs_x < N, other=0).to(tl.float32)
     pdl_wait()
     if shared_output_ptr is not None:
         acc += tl.load(shared_output_ptr + token * N + offs_n, mask=mask, other=0)
+    if shared_gate_ptr is not None:
+        x = tl.load(x_ptr + token * N + offs_x, mask=offs_x < N, other=0)
+        acc *= tl.sigmoid(tl.sum(x * gate))
     for choice in tl.static_range(TOP_K):
         pair = token * TOP_K + choice
         pair_output = tl.load(pair_outputs_ptr + pair * N + offs_n, mask=mask, other=0)

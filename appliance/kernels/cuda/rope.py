@@ -21,7 +21,8 @@ def rope_and_store_kv(
     quantization: KVQuantization | None = None,
 ) -> None:
     _, num_q_heads, head_dim = batch.queries.shape
-    num_qkv_heads = qkv.shape[1] // head_dim
+    num_gates = num_q_heads if rotary.skips_gates else 0
+    num_qkv_heads = qkv.shape[1] // head_dim - num_gates
     block_d = next_power_of_2(head_dim)
     block_h = max(_ELEMENTS_PER_PROGRAM // block_d, 1)
     q_weight = k_weight = None
@@ -50,6 +51,7 @@ def rope_and_store_kv(
         NUM_Q_HEADS=num_q_heads,
         NUM_KV_HEADS=kv.shape[-2],
         NUM_QKV_HEADS=num_qkv_heads,
+        NUM_GATES=num_gates,
         HEAD_DIM=head_dim,
         NUM_PAIRS=rotary.angles.shape[1] // 2,
         IS_INTERLEAVED=rotary.is_interleaved,
@@ -79,6 +81,7 @@ def _rope_and_store_kv_kernel(
     NUM_Q_HEADS: tl.constexpr,
     NUM_KV_HEADS: tl.constexpr,
     NUM_QKV_HEADS: tl.constexpr,
+    NUM_GATES: tl.constexpr,
     HEAD_DIM: tl.constexpr,
     NUM_PAIRS: tl.constexpr,
     IS_INTERLEAVED: tl.constexpr,
@@ -89,7 +92,8 @@ def _rope_and_store_kv_kernel(
 
     Grid: (tokens, blocks of BLOCK_H heads)
 
-    qkv:                  [tokens, NUM_QKV_HEADS, HEAD_DIM]: query, key, then any value heads.
+    qkv:                  [tokens, NUM_QKV_HEADS + NUM_GATES, HEAD_DIM]: query heads, each followed
+                          by any gate, then key heads, then any value heads.
     cos_sin:              [positions, 2 * NUM_PAIRS]. Later dimensions of a head are not rotated.
     q_weight, k_weight:   [HEAD_DIM], or None for no QK norm.
     positions, locations: [tokens]
@@ -127,7 +131,8 @@ def _rope_and_store_kv_kernel(
         scale = tl.load(kv_scales_ptr + offs_scale, mask=offs_h < NUM_QKV_HEADS, other=1)
     pdl_wait()
 
-    head_ptrs = qkv_ptr + (token * NUM_QKV_HEADS + offs_h) * HEAD_DIM
+    input_heads = token * (NUM_QKV_HEADS + NUM_GATES) + offs_h + tl.minimum(offs_h, NUM_GATES)
+    head_ptrs = qkv_ptr + input_heads * HEAD_DIM
     unrotated = tl.load(head_ptrs + offs_d, mask=mask, other=0).to(tl.float32)
     x = unrotated
     partner = tl.load(head_ptrs + offs_partner, mask=mask & is_rotated, other=0).to(tl.float32)

@@ -1,6 +1,6 @@
 """The kernels in plain torch: the CPU path, and what the CUDA kernels are tested against."""
 
-from appliance.kernels.reference.activation import act_and_mul
+from appliance.kernels.reference.activation import act_and_mul, sigmoid_gate
 from appliance.kernels.reference.attention import PagedAttention as attention
 from appliance.kernels.reference.indexed_attention import MaskedAttention as indexed_attention
 from appliance.kernels.reference.inputs import prepare_inputs
@@ -34,4 +34,5 @@ __all__ = [
     "rope_and_store_kv",
     "sample",
     "select_experts",
+    "sigmoid_gate",
 ]

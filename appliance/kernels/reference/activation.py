@@ -15,3 +15,7 @@ def act_and_mul(gate_up: Tensor, activation: Activation) -> Tensor:
         return gate * torch.sigmoid(gate * activation.slope) * (up + 1)
     gate = F.silu(gate) if activation.kind == "silu" else F.gelu(gate, approximate="tanh")
     return gate.mul_(up)
+
+
+def sigmoid_gate(x: Tensor, gate: Tensor) -> Tensor:
+    return x * gate.sigmoid()

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from appliance.config.model import Activation, MoESpec
-from appliance.kernels.interface import ExpertWeights, Quantized
+from appliance.kernels.interface import ExpertWeights, Quantized, SharedOutput
 from appliance.kernels.reference.activation import act_and_mul
 from appliance.kernels.reference.linear import linear
 from appliance.kernels.reference.quantized import dequantize, round_input
@@ -36,9 +36,13 @@ def fused_moe(
     shares: Tensor,
     weights: ExpertWeights,
     activation: Activation,
-    dense: Tensor | None = None,
+    shared: SharedOutput | None = None,
 ) -> Tensor:
-    out = torch.zeros_like(x, dtype=torch.float32) if dense is None else dense.float().clone()
+    out = torch.zeros_like(x, dtype=torch.float32)
+    if shared:
+        out += shared.hidden
+        if shared.gate is not None:
+            out *= linear(x, shared.gate, None).sigmoid()
     local_experts = chosen[chosen < weights.count].unique().tolist()
     up_features = 2 * weights.width if activation.is_gated else weights.width
     for expert in local_experts:

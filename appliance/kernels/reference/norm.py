@@ -22,7 +22,8 @@ def apply_norm(x: Tensor, norm: Norm) -> Tensor:
 
 def gated_norm(x: Tensor, gate: Tensor, norm: Norm, group_size: int, *, gating: Gating) -> Tensor:
     gates_first = gating == "silu, then norm"
-    factors = gate.float().sigmoid() if gating == "norm, then sigmoid" else F.silu(gate.float())
+    gate = gate.flatten(1).float()
+    factors = gate.sigmoid() if gating == "norm, then sigmoid" else F.silu(gate)
     values = x.float() * factors if gates_first else x.float()
     normed = F.rms_norm(values.unflatten(1, (-1, group_size)), [group_size], eps=norm.eps)
     out = (normed * norm.weight.view(-1, group_size)).flatten(1)

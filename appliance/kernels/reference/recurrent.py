@@ -10,6 +10,7 @@ from torch import Tensor
 from appliance.config.recurrent import GatedDeltaSpec, Mamba2Spec, RecurrentSpec
 from appliance.kernels.recurrent import (
     L2_NORM_EPS,
+    Columns,
     LayerState,
     ScanInputs,
     ScanWeights,
@@ -81,11 +82,15 @@ class Recurrence:
             self._runs.append(_Run(slots[row], own[0].first_token, length, position, tiles=own))
         self._tokens = self._list_tokens()
 
-    def conv(self, x: Tensor, weight: Tensor, bias: Tensor | None, state: LayerState) -> Tensor:
+    def conv(
+        self, x: Tensor, weight: Tensor, bias: Tensor | None, state: LayerState,
+        columns: Columns | None = None,
+    ) -> Tensor:  # fmt: skip
         indices, states, positions, num_before, num_after = self._tokens
         ring = state.conv
         ring_size = ring.shape[1]
         width = weight.shape[2]
+        x = x.index_select(1, columns.indices) if columns else x[:, : len(weight)]
         inputs = x[indices].float()
         total = inputs * weight[:, 0, -1]
         for lag in range(1, width):
@@ -110,7 +115,8 @@ class Recurrence:
     def scan(self, inputs: ScanInputs, weights: ScanWeights, state: LayerState) -> Tensor:
         assert state.matrix is not None
         strengths = inputs.decays if inputs.strengths is None else inputs.strengths
-        joined = torch.cat([inputs.mixed, inputs.decays, strengths], dim=1).float()
+        gates = inputs.decays.flatten(1), strengths.flatten(1)
+        joined = torch.cat([inputs.mixed, *gates], dim=1).float()
         heads = self._by_head(joined, weights)
         out = torch.zeros_like(heads.values)
         for run in self._runs:

@@ -19,6 +19,8 @@ def rope_and_store_kv(
     num_q_heads = batch.queries.shape[1]
     num_kv_heads, head_dim = kv.shape[-2:]
     heads = qkv.unflatten(1, (-1, head_dim))
+    if rotary.skips_gates:
+        heads = torch.cat([heads[:, : 2 * num_q_heads : 2], heads[:, 2 * num_q_heads :]], dim=1)
     qk, values = heads.tensor_split([num_q_heads + num_kv_heads], dim=1)  # MLA has no values.
     qk = qk.float()
     if rotary.qk_norms:

@@ -10,7 +10,7 @@ from torch import Generator, Tensor
 from appliance.config.linear import LinearModule
 from appliance.config.model import Activation
 from appliance.config.quantization import WeightFormat
-from appliance.kernels.interface import ExpertWeights, Kernels, Norm, Projected
+from appliance.kernels.interface import ExpertWeights, Kernels, Norm, Projected, SharedOutput
 from appliance.layers.parameters import Parameters, QuantizedModule
 
 Weight = TypeVar("Weight")
@@ -78,13 +78,13 @@ class LinearMethod(ABC, Generic[Weight]):
         topk_weights: Tensor,
         experts: ExpertWeights,
         activation: Activation,
-        shared_output: Tensor | None,
+        shared: SharedOutput | None,
     ) -> Tensor:
-        """Returns the weighted sum of each token's experts, plus `shared_output`.
+        """Returns the weighted sum of each token's experts, plus the shared expert's output.
 
         A method overrides this if the usual MoE kernels cannot read its weights.
         """
-        return kernels.fused_moe(x, topk_slots, topk_weights, experts, activation, shared_output)
+        return kernels.fused_moe(x, topk_slots, topk_weights, experts, activation, shared)
 
 
 class QuantizedMethod(LinearMethod[Weight]):

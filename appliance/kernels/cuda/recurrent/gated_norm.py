@@ -25,6 +25,8 @@ def gated_norm(x: Tensor, gate: Tensor, norm: Norm, group_size: int, *, gating: 
         out,
         norm.eps,
         STRIDE_GATE=gate.stride(0),
+        STRIDE_PART=gate.stride(-2),
+        GROUPS_PER_PART=gate.shape[-1] // group_size,
         STRIDE_WEIGHT=0 if len(norm.weight) == group_size else group_size,
         N=width,
         GROUP_SIZE=group_size,
@@ -46,6 +48,8 @@ def _gated_norm_kernel(
     out_ptr,
     eps,
     STRIDE_GATE: tl.constexpr,
+    STRIDE_PART: tl.constexpr,
+    GROUPS_PER_PART: tl.constexpr,
     STRIDE_WEIGHT: tl.constexpr,
     N: tl.constexpr,
     GROUP_SIZE: tl.constexpr,
@@ -58,19 +62,22 @@ def _gated_norm_kernel(
 
     Grid: (tokens, blocks of BLOCK_G groups)
 
-    x, gate, out: [tokens, N]
-    weight:       [groups, GROUP_SIZE]
+    x, out: [tokens, N]
+    gate:   [tokens, parts, GROUPS_PER_PART, GROUP_SIZE]
+    weight: [groups, GROUP_SIZE]
     """
     token = tl.program_id(0).to(tl.int64)
     groups = tl.program_id(1) * BLOCK_G + tl.arange(0, BLOCK_G)[:, None]
     offs_n = tl.arange(0, BLOCK_N)[None, :]
     columns = groups * GROUP_SIZE + offs_n
+    offs_gate = groups // GROUPS_PER_PART * STRIDE_PART + groups % GROUPS_PER_PART * GROUP_SIZE
+    gate_ptrs = gate_ptr + token * STRIDE_GATE + offs_gate + offs_n
     mask = (groups < N // GROUP_SIZE) & (offs_n < GROUP_SIZE)
     weight = tl.load(weight_ptr + groups * STRIDE_WEIGHT + offs_n, mask=mask, other=0)
     pdl_launch_dependents()
     pdl_wait()
     x = tl.load(x_ptr + token * N + columns, mask=mask, other=0).to(tl.float32)
-    gate = tl.load(gate_ptr + token * STRIDE_GATE + columns, mask=mask, other=0).to(tl.float32)
+    gate = tl.load(gate_ptrs, mask=mask, other=0).to(tl.float32)
     gate = tl.sigmoid(gate) if IS_SIGMOID else gate * tl.sigmoid(gate)
     if GATES_FIRST:
         x *= gate

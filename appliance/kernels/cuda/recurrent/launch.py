@@ -1,6 +1,7 @@
 """Launches the recurrent kernels. Their tiles have not been tuned on any GPU."""
 
 import math
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -22,6 +23,7 @@ from appliance.kernels.cuda.rounding import next_power_of_2
 from appliance.kernels.cuda.target import HOPPER, major_capability
 from appliance.kernels.recurrent import (
     TILE_TOKENS,
+    Columns,
     LayerState,
     ScanInputs,
     ScanWeights,
@@ -34,14 +36,27 @@ from appliance.kernels.upload import upload
 from appliance.protocol.plan import PAGE_SIZE, cdiv
 
 _ALIGNMENT = 4  # In int32s.
-_DECODE_CHANNELS = 256
-_PREFILL_CHANNELS = 64
-_BLOCK_V = 32
+_VECTOR_SIZE = 8  # The elements of a thread's widest load.
 _MIN_DOT_SIZE = 16
 # In a mixed step, the rows that a grid takes at once. A program with no row ends at once.
 _DECODE_PROGRAMS = 32
 _PREFILL_PROGRAMS = 4
 _SPARE_TILES = 4  # Rows end inside tiles, and so do snapshots.
+
+
+class _Tuning(NamedTuple):
+    """The launch options of one kernel."""
+
+    block: int  # A program's channels, or its values of one head.
+    num_warps: int
+
+
+_CONV_DECODE = _Tuning(256, 2)
+_CONV_PREFILL = _Tuning(64, 4)
+_SCAN_DECODE = _Tuning(32, 4)
+_SCAN_ROWS = _Tuning(32, 4)
+_SCAN_ROWS_STAGES = 3
+_SCAN_TILES_WARPS = 4
 
 
 class TritonRecurrence:
@@ -84,15 +99,21 @@ class TritonRecurrence:
         on_host[self._tiles_start :] = np.ravel(tiles)
         self._table[: len(on_host)].copy_(upload(on_host, self._table.device))
 
-    def conv(self, x: Tensor, weight: Tensor, bias: Tensor | None, state: LayerState) -> Tensor:
-        num_tokens, channels = x.shape
+    def conv(
+        self, x: Tensor, weight: Tensor, bias: Tensor | None, state: LayerState,
+        columns: Columns | None = None,
+    ) -> Tensor:  # fmt: skip
+        num_tokens = len(x)
+        channels = len(weight)
         ring_size = state.conv.shape[1]
         conv = Conv(
             x=x,
+            columns=columns.indices if columns else None,
             weight=weight,
             bias=bias,
             rings=state.conv,
             out=self._output(x, channels),
+            RUN=tl.constexpr(math.gcd(columns.run, _VECTOR_SIZE) if columns else _VECTOR_SIZE),
             STRIDE_X=tl.constexpr(x.stride(0)),
             STRIDE_STATE=tl.constexpr(state.conv.stride(0)),
             CHANNELS=tl.constexpr(channels),
@@ -102,15 +123,20 @@ class TritonRecurrence:
             HAS_SILU=tl.constexpr(has_activation(self._spec)),
         )
         rows, num_programs = self._decode_launch(num_tokens)
-        conv_decode_kernel[(num_programs, cdiv(channels, _DECODE_CHANNELS))](
-            conv, rows, BLOCK_C=_DECODE_CHANNELS, num_warps=2, launch_pdl=supports_pdl()
+        conv_decode_kernel[(num_programs, cdiv(channels, _CONV_DECODE.block))](
+            conv,
+            rows,
+            BLOCK_C=_CONV_DECODE.block,
+            num_warps=_CONV_DECODE.num_warps,
+            launch_pdl=supports_pdl(),
         )
         if self._is_mixed:
-            conv_prefill_kernel[(_tile_programs(num_tokens), cdiv(channels, _PREFILL_CHANNELS))](
+            conv_prefill_kernel[(_tile_programs(num_tokens), cdiv(channels, _CONV_PREFILL.block))](
                 conv,
                 rows,
                 BLOCK_T=TILE_TOKENS,
-                BLOCK_C=_PREFILL_CHANNELS,
+                BLOCK_C=_CONV_PREFILL.block,
+                num_warps=_CONV_PREFILL.num_warps,
                 launch_pdl=supports_pdl(),
             )
         return conv.out
@@ -122,10 +148,14 @@ class TritonRecurrence:
         scan = _scan_argument(spec, inputs, weights, state, out)
         num_tokens = len(inputs.mixed)
         num_heads = spec.scan.num_heads
-        num_blocks = cdiv(spec.scan.value_dim, _BLOCK_V)
+        value_dim = spec.scan.value_dim
         rows, num_programs = self._decode_launch(num_tokens)
-        scan_decode_kernel[(num_programs, num_heads, num_blocks)](
-            scan, rows, BLOCK_V=_BLOCK_V, launch_pdl=supports_pdl()
+        scan_decode_kernel[(num_programs, num_heads, cdiv(value_dim, _SCAN_DECODE.block))](
+            scan,
+            rows,
+            BLOCK_V=_SCAN_DECODE.block,
+            num_warps=_SCAN_DECODE.num_warps,
+            launch_pdl=supports_pdl(),
         )
         if not self._is_mixed:
             return scan.out
@@ -136,15 +166,16 @@ class TritonRecurrence:
             solutions=torch.empty_like(scores) if isinstance(spec, GatedDeltaSpec) else None,
         )
         scan_tiles_kernel[(_tile_programs(num_tokens), num_heads)](
-            scan, rows, terms, num_stages=1, launch_pdl=supports_pdl()
+            scan, rows, terms, num_warps=_SCAN_TILES_WARPS, num_stages=1, launch_pdl=supports_pdl()
         )
         has_room = major_capability() == HOPPER and spec.scan.key_dim <= 128
-        scan_rows_kernel[(_PREFILL_PROGRAMS, num_heads, num_blocks)](
+        scan_rows_kernel[(_PREFILL_PROGRAMS, num_heads, cdiv(value_dim, _SCAN_ROWS.block))](
             scan,
             rows,
             terms,
-            BLOCK_V=_BLOCK_V,
-            num_stages=3 if has_room else 1,
+            BLOCK_V=_SCAN_ROWS.block,
+            num_warps=_SCAN_ROWS.num_warps,
+            num_stages=_SCAN_ROWS_STAGES if has_room else 1,
             launch_pdl=supports_pdl(),
         )
         return scan.out
@@ -191,6 +222,8 @@ def _scan_argument(
         drafts=state.drafts,
         out=out,
         STRIDE_GATES=tl.constexpr(inputs.decays.stride(0)),
+        STRIDE_PART=tl.constexpr(inputs.decays.stride(-2)),
+        HEADS_PER_PART=tl.constexpr(inputs.decays.shape[-1]),
         STRIDE_STATE=tl.constexpr(state.matrix.stride(0)),
         IS_DELTA=tl.constexpr(isinstance(spec, GatedDeltaSpec)),
         NUM_HEADS=tl.constexpr(shape.num_heads),

@@ -26,7 +26,9 @@ class Scan(NamedTuple):
     matrices: Tensor
     drafts: Tensor | None
     out: Tensor  # [tokens, NUM_HEADS * VALUE_DIM]
-    STRIDE_GATES: tl.constexpr  # Of `decays` and `strengths`.
+    STRIDE_GATES: tl.constexpr  # This and the next two are of `decays` and `strengths`.
+    STRIDE_PART: tl.constexpr
+    HEADS_PER_PART: tl.constexpr
     STRIDE_STATE: tl.constexpr
     IS_DELTA: tl.constexpr
     NUM_HEADS: tl.constexpr
@@ -41,6 +43,13 @@ class Scan(NamedTuple):
     MIN_TIME_STEP: tl.constexpr
     MAX_TIME_STEP: tl.constexpr
     BLOCK_K: tl.constexpr
+
+
+@triton.jit
+def gate_offsets(scan, tokens, head):
+    """Returns where a head's gates lie in `decays` and in `strengths`."""
+    in_token = head // scan.HEADS_PER_PART * scan.STRIDE_PART + head % scan.HEADS_PER_PART
+    return tokens * scan.STRIDE_GATES + in_token
 
 
 @triton.jit

@@ -10,7 +10,7 @@ from appliance.kernels.cuda.recurrent.rows import (
     run_length,
     snapshot_after,
 )
-from appliance.kernels.cuda.recurrent.scan import head_gates, inverse_lengths
+from appliance.kernels.cuda.recurrent.scan import gate_offsets, head_gates, inverse_lengths
 
 
 @triton.jit
@@ -24,12 +24,12 @@ def scan_decode_kernel(scan, rows, BLOCK_V: tl.constexpr):
     matrix_rows = tl.program_id(1) * scan.VALUE_DIM + offs_v[:, None]
     matrix_ptrs = scan.matrices + matrix_rows * scan.KEY_DIM + offs_k
     mask = (offs_v[:, None] < scan.VALUE_DIM) & (offs_k < scan.KEY_DIM)
-    pdl_wait_then_launch()
     num_rows = num_decode_rows(rows)
     for row in range(tl.program_id(0), num_rows, tl.num_programs(0)):
         length = run_length(rows, row, num_rows)
         if length > 0:
             _scan_run(scan, rows, row, length, matrix_ptrs, mask, offs_v)
+    pdl_wait_then_launch()  # For a program with no row.
 
 
 @triton.jit
@@ -37,6 +37,8 @@ def _scan_run(scan, rows, row, length, matrix_ptrs, mask, offs_v):
     state = own_state(rows, row)
     position = tl.load(rows.positions + row)
     matrix = tl.load(matrix_ptrs + state * scan.STRIDE_STATE, mask=mask & (position > 0), other=0)
+    page = snapshot_after(rows, row, position)
+    pdl_wait_then_launch()
     if rows.MAX_DRAFTS:
         num_pending = tl.load(rows.num_pending + row)
         for depth in range(num_pending):
@@ -44,11 +46,11 @@ def _scan_run(scan, rows, row, length, matrix_ptrs, mask, offs_v):
             mixed, decays, strengths = _kept_draft(scan, rows, state, earlier)
             key, value, decay, strength = _load_token(scan, mixed, decays, strengths, offs_v)
             matrix = _update(scan, matrix, key, value, decay, strength)
-            _take_snapshot(scan, rows, row, earlier, matrix, matrix_ptrs, mask)
+            _take_snapshot(scan, snapshot_after(rows, row, earlier), matrix, matrix_ptrs, mask)
 
     matrix, _, _, _, _ = _scan_token(scan, matrix, row, offs_v)
     tl.store(matrix_ptrs + state * scan.STRIDE_STATE, matrix, mask=mask)
-    _take_snapshot(scan, rows, row, position, matrix, matrix_ptrs, mask)
+    _take_snapshot(scan, page, matrix, matrix_ptrs, mask)
 
     if rows.MAX_DRAFTS:
         for depth in range(1, length):
@@ -59,15 +61,15 @@ def _scan_run(scan, rows, row, length, matrix_ptrs, mask, offs_v):
             # Programs that share a key or a gate all write the same numbers.
             tl.store(key_ptrs, key, mask=mask_k)
             tl.store(value_ptrs, value, mask=mask_v)
-            tl.store(decays + tl.program_id(1), decay)
-            tl.store(strengths + tl.program_id(1), strength)
+            tl.store(decays, decay)
+            tl.store(strengths, strength)
 
 
 @triton.jit
 def _scan_token(scan, matrix, token, offs_v):
     """Takes a token of the batch, and writes its output. Returns the matrix and the inputs."""
     mixed = scan.mixed + token * scan.INPUT_SIZE
-    gates = token * scan.STRIDE_GATES
+    gates = gate_offsets(scan, token, tl.program_id(1))
     key, value, decay, strength = _load_token(
         scan, mixed, scan.decays + gates, scan.strengths + gates, offs_v
     )
@@ -92,7 +94,7 @@ def _load_token(scan, mixed, decays, strengths, offs_v):
     value_ptrs, mask_v = _value_pointers(scan, mixed + scan.VALUES, offs_v)
     key = tl.load(key_ptrs, mask=mask_k, other=0).to(tl.float32)
     value = tl.load(value_ptrs, mask=mask_v, other=0).to(tl.float32)
-    return key, value, tl.load(decays + tl.program_id(1)), tl.load(strengths + tl.program_id(1))
+    return key, value, tl.load(decays), tl.load(strengths)
 
 
 @triton.jit
@@ -106,18 +108,18 @@ def _update(scan, matrix, key, value, decay, strength):
 
 
 @triton.jit
-def _take_snapshot(scan, rows, row, position, matrix, matrix_ptrs, mask):
-    page = snapshot_after(rows, row, position)
+def _take_snapshot(scan, page, matrix, matrix_ptrs, mask):
     if page > 0:
         tl.store(matrix_ptrs + page * scan.STRIDE_STATE, matrix, mask=mask)
 
 
 @triton.jit
 def _kept_draft(scan, rows, state, position):
-    """Returns where a draft's `mixed`, `decays` and `strengths` wait for the next step."""
+    """Returns where a draft's `mixed`, and this head's two gates, wait for the next step."""
     entry = position % (2 * rows.MAX_DRAFTS + 1)
     mixed = scan.drafts + state * scan.STRIDE_STATE + entry * (scan.INPUT_SIZE + 2 * scan.NUM_HEADS)
-    return mixed, mixed + scan.INPUT_SIZE, mixed + scan.INPUT_SIZE + scan.NUM_HEADS
+    decay = mixed + scan.INPUT_SIZE + tl.program_id(1)
+    return mixed, decay, decay + scan.NUM_HEADS
 
 
 @triton.jit

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from appliance.kernels.cuda.pdl import pdl_wait_then_launch
 from appliance.kernels.cuda.recurrent.rows import load_tile, own_state, snapshot_after
-from appliance.kernels.cuda.recurrent.scan import head_gates, inverse_lengths
+from appliance.kernels.cuda.recurrent.scan import gate_offsets, head_gates, inverse_lengths
 from appliance.kernels.recurrent import TILE_TOKENS
 
 _TILE = tl.constexpr(TILE_TOKENS)
@@ -43,7 +43,7 @@ def scan_tiles_kernel(scan, rows, terms):
         _, first_token, num_tokens, _, _ = load_tile(rows, tile)
         tokens = (first_token + offs_t).to(tl.int64)
         mask_t = offs_t < num_tokens
-        gates = tokens * scan.STRIDE_GATES + head
+        gates = gate_offsets(scan, tokens, head)
         decays = tl.load(scan.decays + gates, mask=mask_t, other=0)
         strengths = tl.load(scan.strengths + gates, mask=mask_t, other=0)
         log_decays, strengths = head_gates(scan, head, decays, strengths)
