@@ -22,7 +22,7 @@ _STATE_ALIGNMENT = 16  # In items.
 class StateLimits(Struct, frozen=True, kw_only=True):
     """The memory for recurrent state, as the flags ask for it."""
 
-    memory_ratio: float = 0.9  # To the memory of the KV cache.
+    memory_ratio: float | None = None  # To the memory of the KV cache. None suits it to the model.
     max_states: int | None = None  # Of running sequences and snapshots. It replaces the ratio.
 
 

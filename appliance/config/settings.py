@@ -219,8 +219,8 @@ class Settings(BaseModel):
     """Size of the KV cache, in tokens. Default: what fits."""
     swa_full_tokens_ratio: Annotated[float, Field(gt=0, le=1)] | None = None
     """KV cache of the sliding-window layers, as a fraction of that size. Default: up to 0.5."""
-    mamba_full_memory_ratio: Annotated[float, Field(gt=0, le=100)] = 0.9
-    """Most memory for a hybrid model's recurrent states, as a multiple of the KV cache's."""
+    mamba_full_memory_ratio: Annotated[float, Field(gt=0, le=100)] | None = None
+    """Most memory for recurrent states, as a multiple of the KV cache's. Default: 0.9 or more."""
     max_mamba_cache_size: Annotated[int, Field(ge=2)] | None = None
     """Number of those states: one for each sequence, and the rest snapshots. Default: by ratio."""
     disable_radix_cache: bool = False

@@ -90,11 +90,6 @@ def plan_memory(config: EngineConfig, communicator: Communicator | None = None) 
     adapters = adapter_capacity(config.adapters, footprint.specs[0], budget // dtype.itemsize)
     budget -= adapters.space * dtype.itemsize
 
-    if not config.slots:
-        step = replace(
-            step, slots=affordable_slots(footprint.groups, page_bytes, budget, step.slots)
-        )
-
     pools: tuple[CachePool, ...] = ()
     max_length = config.model.context_length
     host_pages = kv_bytes = state_bytes = host_pages_per_snapshot = 0
@@ -106,6 +101,9 @@ def plan_memory(config: EngineConfig, communicator: Communicator | None = None) 
             step_tokens=step.tokens,
             context_length=config.model.context_length,
         )
+        if not config.slots:
+            step = replace(step, slots=affordable_slots(footprint.groups, page_bytes, kv_budget))
+            kv_budget = replace(kv_budget, num_slots=step.slots)
         choose_full_pages = partial(num_full_pages, config, device, step.slots)
         pools = size_pools(footprint.groups, page_bytes, kv_budget, choose_full_pages)
         full_pages = pools[FULL_ATTENTION].num_pages

@@ -50,6 +50,7 @@ class Tile(NamedTuple):
     num_tokens: int
     row_offset: int  # The row's tokens before it.
     row_length: int
+    num_until_cut: int  # From its first token to the next snapshot, or else to the row's end.
 
 
 class Columns(NamedTuple):

@@ -9,14 +9,13 @@ from appliance.kv_cache.groups.base import MemoryBudget, MemoryClaim
 
 
 def affordable_slots(
-    specs: Sequence[CacheGroupSpec], page_bytes: Sequence[int], num_bytes: int, max_slots: int
+    specs: Sequence[CacheGroupSpec], page_bytes: Sequence[int], budget: MemoryBudget
 ) -> int:
-    """Up to `max_slots`, or fewer if a group keeps much for each."""
-    for spec, size in zip(specs, page_bytes, strict=True):
-        max_slots = min(
-            max_slots, GROUP_CLASSES[type(spec)].affordable_slots(spec, size, num_bytes)
-        )
-    return max_slots
+    """Up to the budget's slots, or fewer if a group keeps much for each."""
+    return min(
+        GROUP_CLASSES[type(spec)].affordable_slots(spec, size, budget)
+        for spec, size in zip(specs, page_bytes, strict=True)
+    )
 
 
 def size_pools(

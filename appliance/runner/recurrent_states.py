@@ -84,9 +84,11 @@ def prefill_tiles(plan: Plan) -> list[Tile]:
     for row in range(plan.num_single_token_rows, len(plan.slots)):
         row_length = plan.query_lens[row]
         for start, stop in pairwise([0, *cuts[row], row_length]):
-            tiles += [
-                Tile(row, first_token + offset, min(TILE_TOKENS, stop - offset), offset, row_length)
-                for offset in range(start, stop, TILE_TOKENS)
-            ]
+            for offset in range(start, stop, TILE_TOKENS):
+                num_left = stop - offset
+                num_tokens = min(TILE_TOKENS, num_left)
+                tiles.append(
+                    Tile(row, first_token + offset, num_tokens, offset, row_length, num_left)
+                )
         first_token += row_length
     return tiles

@@ -59,12 +59,12 @@ def test_prefills_get_graphs_by_the_weights_that_a_token_takes(size_for, shape, 
     assert prefill_graph_sizes(8192, active_bytes, H100.launch_bound_flops)[-1] == largest
 
 
-@pytest.mark.parametrize("shape", ["qwen3.5-9b", "qwen3.5-35b-a3b-fp8"])
-def test_a_hybrids_slots_and_snapshots_come_from_memory(size_for, shape):
+@pytest.mark.parametrize(("shape", "ratio"), [("qwen3.5-9b", 0.9), ("qwen3.5-35b-a3b-fp8", 1.56)])
+def test_a_hybrids_slots_and_snapshots_come_from_memory(size_for, shape, ratio):
     sizes = size_for(79 * memory.GIB, shape)
     assert 64 <= sizes.step.slots < 512
     assert sizes.max_snapshots >= 3 * sizes.step.slots
-    assert sizes.state_bytes / sizes.kv_bytes == pytest.approx(0.9, abs=0.01)
+    assert sizes.state_bytes / sizes.kv_bytes == pytest.approx(ratio, abs=0.01)
     assert f"recurrent states of {sizes.step.slots} sequences and" in str(sizes)
 
 

@@ -56,6 +56,8 @@ def _choose_config(mode: Mode, value_dim: int) -> _AttentionConfig:
     major = major_capability()
     fits_hopper_tiles = major == HOPPER or (major == DATACENTER_BLACKWELL and not is_mla_width)
     if 128 < value_dim <= 256:
+        if mode == "decode" and fits_hopper_tiles:
+            return config._replace(block_n=32, num_warps=4, min_programs=512)
         return config._replace(
             block_n=64 if fits_hopper_tiles else 32,
             num_warps=4,

@@ -84,9 +84,9 @@ class CacheGroup(ABC, Generic[Spec]):
         self._free = list(reversed(page_numbers))
 
     @staticmethod
-    def affordable_slots(spec: Spec, page_bytes: int, num_bytes: int) -> int:
-        """The most slots that suit a budget of `num_bytes`, if a slot costs the group anything."""
-        return sys.maxsize
+    def affordable_slots(spec: Spec, page_bytes: int, budget: MemoryBudget) -> int:
+        """The budget's slots, or fewer if they would cost the group too much."""
+        return budget.num_slots
 
     @staticmethod
     @abstractmethod

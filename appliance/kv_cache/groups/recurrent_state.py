@@ -20,6 +20,8 @@ SNAPSHOTS_PER_SLOT = 3  # A sequence holds one of its prompt, and up to two of i
 _FULL_PAGES_PER_SNAPSHOT = 16  # More snapshots would mostly outlast their KV.
 _MIN_USEFUL_SNAPSHOTS = 256
 _KEPT_FOR_PROMPTS = 64  # Replies leave one in so many pages available.
+_MIN_DEFAULT_RATIO = 0.9  # Of the states' memory to the KV cache's.
+_TOKENS_PER_SLOT = 8192  # The KV that a larger default still leaves for each slot.
 
 
 @dataclass(slots=True, kw_only=True)
@@ -55,9 +57,10 @@ class RecurrentStateGroup(LRUCacheGroup[RecurrentStateSpec]):
     """
 
     @staticmethod
-    def affordable_slots(spec: RecurrentStateSpec, page_bytes: int, num_bytes: int) -> int:
-        num_states = _max_states(spec, page_bytes, num_bytes)
-        return max((num_states - num_states // _KEPT_FOR_PROMPTS) // (1 + SNAPSHOTS_PER_SLOT), 1)
+    def affordable_slots(spec: RecurrentStateSpec, page_bytes: int, budget: MemoryBudget) -> int:
+        num_states = _max_states(spec, page_bytes, budget)
+        num_slots = (num_states - num_states // _KEPT_FOR_PROMPTS) // (1 + SNAPSHOTS_PER_SLOT)
+        return max(min(num_slots, budget.num_slots), 1)
 
     @staticmethod
     def claim_memory(
@@ -65,7 +68,7 @@ class RecurrentStateGroup(LRUCacheGroup[RecurrentStateSpec]):
     ) -> MemoryClaim:
         num_slots = budget.num_slots
         num_needed = SNAPSHOTS_PER_SLOT * num_slots
-        num_pages = _max_states(spec, page_bytes, budget.num_bytes) - num_slots
+        num_pages = _max_states(spec, page_bytes, budget) - num_slots
         if num_pages < 1:
             flag = "max-mamba-cache-size" if spec.limits.max_states else "mamba-full-memory-ratio"
             raise StartError(
@@ -174,9 +177,18 @@ class RecurrentStateGroup(LRUCacheGroup[RecurrentStateSpec]):
         return next((at for at in candidates if table.snapshot_at(at) != NULL_PAGE), 0)
 
 
-def _max_states(spec: RecurrentStateSpec, page_bytes: int, num_bytes: int) -> int:
-    ratio = spec.limits.memory_ratio
-    return spec.limits.max_states or int(num_bytes * ratio / (1 + ratio)) // page_bytes
+def _max_states(spec: RecurrentStateSpec, page_bytes: int, budget: MemoryBudget) -> int:
+    ratio = spec.limits.memory_ratio or _default_ratio(page_bytes, budget)
+    return spec.limits.max_states or int(budget.num_bytes * ratio / (1 + ratio)) // page_bytes
+
+
+def _default_ratio(page_bytes: int, budget: MemoryBudget) -> float:
+    """More than the least where slots would run out long before KV, and the whole context fits."""
+    kv_page_bytes = max(budget.full_attention_page_bytes, 1)
+    slot_bytes = (1 + SNAPSHOTS_PER_SLOT) * page_bytes
+    balanced = slot_bytes / (pages_for(_TOKENS_PER_SLOT) * kv_page_bytes)
+    beside_context = budget.num_bytes / (pages_for(budget.context_length) * kv_page_bytes) - 1
+    return max(_MIN_DEFAULT_RATIO, min(balanced, beside_context))
 
 
 def _useful_snapshots(num_full_pages: int) -> int:

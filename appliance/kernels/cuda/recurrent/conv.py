@@ -49,6 +49,7 @@ def conv_decode_kernel(conv, rows, BLOCK_C: tl.constexpr):
         if length > 0:
             state = own_state(rows, row)
             _convolve(conv, rows, state, row, offs_t, offs_t < length, length > 0, BLOCK_C)
+            _save(conv, rows, row, offs_t, offs_t < length, BLOCK_C)
             _remember(conv, rows, state, row, length, BLOCK_C)
     pdl_wait()  # For a program with no row.
 
@@ -71,6 +72,8 @@ def conv_prefill_kernel(conv, rows, BLOCK_T: tl.constexpr, BLOCK_C: tl.constexpr
         reads_ring = offs_t < tl.minimum(conv.WIDTH - 1, row_length)
         mask_t = tl.where(reads_ring, row_offset == 0, offs_t < row_offset + num_tokens)
         _convolve(conv, rows, state, row_start, offs_t, mask_t, row_offset == 0, BLOCK_C)
+        last_tokens = row_offset + num_tokens - 1 - tl.arange(0, conv.BLOCK_RING)[:, None]
+        _save(conv, rows, row_start, last_tokens, last_tokens >= row_offset, BLOCK_C)
         if row_offset == 0:
             _remember(conv, rows, state, row_start, row_length, BLOCK_C)
     pdl_wait()  # For a program with no tile.
@@ -78,12 +81,11 @@ def conv_prefill_kernel(conv, rows, BLOCK_T: tl.constexpr, BLOCK_C: tl.constexpr
 
 @triton.jit
 def _convolve(conv, rows, state, row_start, offs_t, mask_t, reads_ring, BLOCK_C: tl.constexpr):
-    """Writes the outputs of some of a sequence's tokens, and their inputs to any snapshot."""
+    """Writes the outputs of some of a sequence's tokens."""
     offs_c, mask_c, x_ptrs = _channels(conv, BLOCK_C)
     mask = mask_t & mask_c
     tokens = (row_start + offs_t).to(tl.int64)
     positions = tl.load(rows.positions + row_start) + offs_t
-    pages = tl.load(rows.locations + tokens, mask=mask_t, other=0).to(tl.int64) // PAGE
     weight_ptrs = conv.weight + offs_c * conv.WIDTH + conv.WIDTH - 1
 
     total = tl.zeros(mask.shape, tl.float32)
@@ -98,17 +100,24 @@ def _convolve(conv, rows, state, row_start, offs_t, mask_t, reads_ring, BLOCK_C:
             total += remembered * tl.load(weight_ptrs - lag, mask=mask_c, other=0)
     pdl_wait()
 
-    x = tl.load(x_ptrs + tokens * conv.STRIDE_X, mask=mask, other=0).to(tl.float32)
-    total += x * tl.load(weight_ptrs, mask=mask_c, other=0)
-    for lag in tl.static_range(1, conv.WIDTH):
-        earlier_ptrs = x_ptrs + (tokens - lag) * conv.STRIDE_X
-        earlier = tl.load(earlier_ptrs, mask=mask & (offs_t >= lag), other=0).to(tl.float32)
-        total += earlier * tl.load(weight_ptrs - lag, mask=mask_c, other=0)
+    x_ptrs += tokens * conv.STRIDE_X
+    for lag in tl.static_range(conv.WIDTH):
+        x = tl.load(x_ptrs - lag * conv.STRIDE_X, mask=mask & (offs_t >= lag), other=0)
+        total += x.to(tl.float32) * tl.load(weight_ptrs - lag, mask=mask_c, other=0)
     if conv.HAS_SILU:
         total *= tl.sigmoid(total)
     tl.store(conv.out + tokens * conv.CHANNELS + offs_c, total, mask=mask)
 
-    is_saved = mask & (pages > 0) & (positions % PAGE > PAGE - conv.WIDTH)
+
+@triton.jit
+def _save(conv, rows, row_start, offs_t, mask_t, BLOCK_C: tl.constexpr):
+    """Writes the inputs of some of a sequence's tokens to the snapshots that need them."""
+    offs_c, mask_c, x_ptrs = _channels(conv, BLOCK_C)
+    tokens = (row_start + offs_t).to(tl.int64)
+    positions = tl.load(rows.positions + row_start) + offs_t
+    pages = tl.load(rows.locations + tokens, mask=mask_t, other=0).to(tl.int64) // PAGE
+    is_saved = mask_c & (pages > 0) & (positions % PAGE > PAGE - conv.WIDTH)
+    x = tl.load(x_ptrs + tokens * conv.STRIDE_X, mask=is_saved)
     saved_ptrs = conv.rings + pages * conv.STRIDE_STATE + positions % conv.RING * conv.CHANNELS
     tl.store(saved_ptrs + offs_c, x, mask=is_saved)
 

@@ -1,4 +1,4 @@
-"""Launches the recurrent kernels. Their tiles have not been tuned on any GPU."""
+"""Launches the recurrent kernels. Their tiles were timed on an H100, with Qwen3.5's heads."""
 
 import math
 from typing import NamedTuple
@@ -52,11 +52,11 @@ class _Tuning(NamedTuple):
 
 
 _CONV_DECODE = _Tuning(256, 2)
-_CONV_PREFILL = _Tuning(64, 4)
+_CONV_PREFILL = _Tuning(32, 4)
 _SCAN_DECODE = _Tuning(32, 4)
 _SCAN_ROWS = _Tuning(32, 4)
-_SCAN_ROWS_STAGES = 3
-_SCAN_TILES_WARPS = 4
+# For keys of more than 128. With the tiles above, Triton 3.6 gave them wrong results on Hopper.
+_WIDE_SCAN_ROWS = _Tuning(64, 8)
 
 
 class TritonRecurrence:
@@ -161,21 +161,22 @@ class TritonRecurrence:
             return scan.out
         scores = scan.out.new_empty(num_tokens, num_heads, TILE_TOKENS)
         terms = TileTerms(
-            factors=scores.new_empty(num_tokens, num_heads, 3, dtype=torch.float32),
+            factors=scores.new_empty(num_tokens, num_heads, 4, dtype=torch.float32),
             scores=scores,
             solutions=torch.empty_like(scores) if isinstance(spec, GatedDeltaSpec) else None,
         )
         scan_tiles_kernel[(_tile_programs(num_tokens), num_heads)](
-            scan, rows, terms, num_warps=_SCAN_TILES_WARPS, num_stages=1, launch_pdl=supports_pdl()
+            scan, rows, terms, num_stages=1, launch_pdl=supports_pdl()
         )
+        tuning = _SCAN_ROWS if spec.scan.key_dim <= 128 else _WIDE_SCAN_ROWS
         has_room = major_capability() == HOPPER and spec.scan.key_dim <= 128
-        scan_rows_kernel[(_PREFILL_PROGRAMS, num_heads, cdiv(value_dim, _SCAN_ROWS.block))](
+        scan_rows_kernel[(_PREFILL_PROGRAMS, num_heads, cdiv(value_dim, tuning.block))](
             scan,
             rows,
             terms,
-            BLOCK_V=_SCAN_ROWS.block,
-            num_warps=_SCAN_ROWS.num_warps,
-            num_stages=_SCAN_ROWS_STAGES if has_room else 1,
+            BLOCK_V=tuning.block,
+            num_warps=tuning.num_warps,
+            STAGES=3 if has_room else 1,
             launch_pdl=supports_pdl(),
         )
         return scan.out

@@ -57,9 +57,14 @@ def run_length(rows, row, num_rows):
 
 @triton.jit
 def load_tile(rows, tile):
-    """Returns the fields of a `Tile`."""
+    """Returns the fields of a `Tile`, all but the last."""
     ptr = rows.tiles + tile * _TILE_FIELDS
     return tl.load(ptr), tl.load(ptr + 1), tl.load(ptr + 2), tl.load(ptr + 3), tl.load(ptr + 4)
+
+
+@triton.jit
+def num_until_cut(rows, tile):
+    return tl.load(rows.tiles + (tile + 1) * _TILE_FIELDS - 1)
 
 
 @triton.jit

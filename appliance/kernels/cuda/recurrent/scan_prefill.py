@@ -11,7 +11,12 @@ import triton.language as tl
 from torch import Tensor
 
 from appliance.kernels.cuda.pdl import pdl_wait_then_launch
-from appliance.kernels.cuda.recurrent.rows import load_tile, own_state, snapshot_after
+from appliance.kernels.cuda.recurrent.rows import (
+    load_tile,
+    num_until_cut,
+    own_state,
+    snapshot_after,
+)
 from appliance.kernels.cuda.recurrent.scan import gate_offsets, head_gates, inverse_lengths
 from appliance.kernels.recurrent import TILE_TOKENS
 
@@ -22,7 +27,8 @@ _TILE_LEVELS = tl.constexpr(TILE_TOKENS.bit_length() - 1)
 class TileTerms(NamedTuple):
     """What the first kernel leaves for the second. Each is [tokens, heads, ...]."""
 
-    # [3] in float32: the log of the decay since the tile's start, the query's factor, the key's.
+    # [4] in float32: the factors of a token's query and of its key, as they read the matrix from
+    # before the tile; that of its update at the tile's end; and the decay over the whole tile.
     factors: Tensor
     scores: Tensor  # [TILE_TOKENS]: the share of each of the tile's updates in a token's output.
     # [TILE_TOKENS], for the delta rule: the same for the share of each error in a token's update.
@@ -39,7 +45,9 @@ def scan_tiles_kernel(scan, rows, terms):
     offs_t = tl.arange(0, _TILE)
     is_causal = offs_t[:, None] >= offs_t[None, :]
     pdl_wait_then_launch()
-    for tile in range(tl.program_id(0), tl.load(rows.counts + 2), tl.num_programs(0)):
+    num_tiles = tl.load(rows.counts + 2)
+    # Most programs have one tile, so whatever was hoisted from the loop would only take registers.
+    for tile in tl.range(tl.program_id(0), num_tiles, tl.num_programs(0), disable_licm=True):
         _, first_token, num_tokens, _, _ = load_tile(rows, tile)
         tokens = (first_token + offs_t).to(tl.int64)
         mask_t = offs_t < num_tokens
@@ -58,16 +66,21 @@ def scan_tiles_kernel(scan, rows, terms):
             query_factors = inverse_lengths(queries) * scan.QUERY_SCALE
             key_factors = inverse_lengths(keys)
             overlaps = tl.dot(keys, keys.T) * between * key_factors
-            solution = _invert_unit_lower(overlaps * (strengths * key_factors)[:, None])
+            lower = overlaps * (strengths * key_factors)[:, None]
+            # Its values are small, and float16 is as precise as the tensor cores' float32.
+            solution = _invert_unit_lower(lower if keys.dtype.is_fp32() else lower.to(tl.float16))
             tl.store(terms.solutions + square, solution * strengths, mask=mask_t[:, None])
         else:
             query_factors = tl.full([_TILE], 1, tl.float32)
             key_factors = strengths
         scores = tl.dot(queries, keys.T) * between * query_factors[:, None] * key_factors
         tl.store(terms.scores + square, scores, mask=mask_t[:, None])
-        tl.store(terms.factors + 3 * by_head, since_start, mask=mask_t)
-        tl.store(terms.factors + 3 * by_head + 1, query_factors, mask=mask_t)
-        tl.store(terms.factors + 3 * by_head + 2, key_factors, mask=mask_t)
+        whole_tile = tl.min(tl.where(mask_t, since_start, 0))  # That of its last token.
+        factor_ptrs = terms.factors + 4 * by_head
+        tl.store(factor_ptrs, query_factors * tl.exp(since_start), mask=mask_t)
+        tl.store(factor_ptrs + 1, key_factors * tl.exp(since_start), mask=mask_t)
+        tl.store(factor_ptrs + 2, key_factors * tl.exp(whole_tile - since_start), mask=mask_t)
+        tl.store(factor_ptrs + 3, tl.exp(whole_tile), mask=mask_t)
 
 
 @triton.jit
@@ -82,75 +95,82 @@ def _invert_unit_lower(lower):
     inverse = tl.where(row == column, 1.0, 0.0)
     for level in tl.static_range(_TILE_LEVELS):
         is_between = (row > column) & ((row ^ column) >> level == 1)
-        between = tl.where(is_between, lower, 0)
-        if level == 0:
-            inverse -= between
-        else:
-            inverse -= tl.dot(tl.dot(inverse, between), inverse)
+        joined = lower
+        if level > 0:
+            blocks = inverse.to(lower.dtype)
+            joined = tl.dot(tl.dot(blocks, lower).to(lower.dtype), blocks)
+        inverse = tl.where(is_between, -joined, inverse)
     return inverse
 
 
 @triton.jit
-def scan_rows_kernel(scan, rows, terms, BLOCK_V: tl.constexpr):
+def scan_rows_kernel(scan, rows, terms, BLOCK_V: tl.constexpr, STAGES: tl.constexpr):
     """Writes the outputs of each prefill row, its snapshots, and its matrix at the end.
+
+    The innermost loop runs from cut to cut, so that its loads depend on none and can be pipelined.
 
     Grid: (any, heads, blocks of BLOCK_V of a head's values)
     """
-    offs_v = tl.program_id(2) * BLOCK_V + tl.arange(0, BLOCK_V)[None, :]
-    offs_k = tl.arange(0, scan.BLOCK_K)[:, None]
+    offs_v = tl.program_id(2) * BLOCK_V + tl.arange(0, BLOCK_V)
+    offs_k = tl.arange(0, scan.BLOCK_K)
     columns = tl.program_id(1) * scan.VALUE_DIM + offs_v
     mask_v = offs_v < scan.VALUE_DIM
-    matrix_ptrs = scan.matrices + columns * scan.KEY_DIM + offs_k  # Transposed.
-    mask = mask_v & (offs_k < scan.KEY_DIM)
+    matrix_ptrs = scan.matrices + columns[None, :] * scan.KEY_DIM + offs_k[:, None]  # Transposed.
+    mask = mask_v[None, :] & (offs_k[:, None] < scan.KEY_DIM)
     pdl_wait_then_launch()
     for index in range(tl.program_id(0), tl.load(rows.counts + 1), tl.num_programs(0)):
-        first_tile = tl.load(rows.first_tiles + index)
-        row, row_start, _, _, _ = load_tile(rows, first_tile)
+        tile = tl.load(rows.first_tiles + index)
+        end_tile = tl.load(rows.first_tiles + index + 1)
+        row, token, _, _, _ = load_tile(rows, tile)
         own_ptrs = matrix_ptrs + own_state(rows, row) * scan.STRIDE_STATE
-        start = tl.load(rows.positions + row_start)
-        matrix = tl.load(own_ptrs, mask=mask & (start > 0), other=0)
-        for tile in range(first_tile, tl.load(rows.first_tiles + index + 1)):
-            _, first_token, num_tokens, row_offset, _ = load_tile(rows, tile)
-            matrix = _scan_tile(scan, terms, matrix, first_token, num_tokens, columns, mask_v)
-            page = snapshot_after(rows, row, start + row_offset + num_tokens - 1)
+        position = tl.load(rows.positions + token)
+        matrix = tl.load(own_ptrs, mask=mask & (position > 0), other=0)
+        while tile < end_tile:
+            length = num_until_cut(rows, tile)
+            page = snapshot_after(rows, row, position + length - 1)
+            for first_token in tl.range(token, token + length, _TILE, num_stages=STAGES):
+                matrix = _scan_tile(
+                    scan, terms, matrix, first_token, token + length, columns, mask_v
+                )
             if page > 0:
                 tl.store(matrix_ptrs + page * scan.STRIDE_STATE, matrix, mask=mask)
+            tile += tl.cdiv(length, _TILE)
+            token += length
+            position += length
         tl.store(own_ptrs, matrix, mask=mask)
 
 
 @triton.jit
-def _scan_tile(scan, terms, matrix, first_token, num_tokens, columns, mask_v):
+def _scan_tile(scan, terms, matrix, first_token, end_token, columns, mask_v):
     """Writes a tile's outputs, and returns the matrix after it, as [keys, values]."""
     DTYPE: tl.constexpr = scan.mixed.dtype.element_ty
     offs_t = tl.arange(0, _TILE)
     tokens = (first_token + offs_t).to(tl.int64)
-    mask_t = offs_t < num_tokens
+    mask_t = first_token + offs_t < end_token
     mask = mask_t[:, None] & mask_v
     by_head = tokens * scan.NUM_HEADS + tl.program_id(1)
     square = by_head[:, None] * _TILE + offs_t
-    since_start = tl.load(terms.factors + 3 * by_head, mask=mask_t, other=0)
-    query_factors = tl.load(terms.factors + 3 * by_head + 1, mask=mask_t, other=0)
-    key_factors = tl.load(terms.factors + 3 * by_head + 2, mask=mask_t, other=0)
-    whole_tile = tl.min(since_start)  # That of its last token.
+    query_factors = tl.load(terms.factors + 4 * by_head, mask=mask_t, other=0)
+    update_factors = tl.load(terms.factors + 4 * by_head + 2, mask=mask_t, other=0)
+    decay = tl.load(terms.factors + 4 * (first_token * scan.NUM_HEADS + tl.program_id(1)) + 3)
     queries = _load_keys(scan, scan.QUERIES, tokens, mask_t)
     keys = _load_keys(scan, scan.KEYS, tokens, mask_t)
     value_ptrs = scan.mixed + tokens[:, None] * scan.INPUT_SIZE + scan.VALUES + columns
+    out_ptrs = scan.out + tokens[:, None] * scan.NUM_HEADS * scan.VALUE_DIM + columns
+    scores = tl.load(terms.scores + square, mask=mask_t[:, None], other=0)
     updates = tl.load(value_ptrs, mask=mask, other=0)
 
     rounded = matrix.to(DTYPE)
-    out = tl.dot(queries, rounded) * (query_factors * tl.exp(since_start))[:, None]
+    out = tl.dot(queries, rounded) * query_factors[:, None]
     if scan.IS_DELTA:
-        errors = updates - tl.dot(keys, rounded) * (key_factors * tl.exp(since_start))[:, None]
+        key_factors = tl.load(terms.factors + 4 * by_head + 1, mask=mask_t, other=0)
         solution = tl.load(terms.solutions + square, mask=mask_t[:, None], other=0)
+        errors = updates - tl.dot(keys, rounded) * key_factors[:, None]
         updates = tl.dot(solution, errors.to(DTYPE))
     else:
         out += tl.load(scan.skip + tl.program_id(1)) * updates
-    scores = tl.load(terms.scores + square, mask=mask_t[:, None], other=0)
-    out = tl.dot(scores, updates.to(DTYPE), out)
-    tl.store(scan.out + tokens[:, None] * scan.NUM_HEADS * scan.VALUE_DIM + columns, out, mask=mask)
-
-    at_end = updates * (key_factors * tl.exp(whole_tile - since_start))[:, None]
-    return tl.dot(keys.T, at_end.to(DTYPE), matrix * tl.exp(whole_tile))
+    tl.store(out_ptrs, tl.dot(scores, updates.to(DTYPE), out), mask=mask)
+    return tl.dot(keys.T, (updates * update_factors[:, None]).to(DTYPE), matrix * decay)
 
 
 @triton.jit
