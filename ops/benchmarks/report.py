@@ -1,6 +1,6 @@
 """Prints the manual's tables from `results`, and draws their chart, which needs matplotlib.
 
-With `--quantized`, it prints the tables of `results/quantized`, and the floor of any run not there.
+With `--quantized` or `--hybrid`, it prints the tables of that folder of `results`.
 """
 
 import argparse
@@ -32,6 +32,8 @@ QUANTIZED = {
     "gpt-oss-20b": ("gpt-oss-20b", None),
 }
 QUANTIZED_WORKLOADS = "W1", "W4", "W13", "W5"
+HYBRID = "qwen3.5-9b", "qwen3.5-35b-a3b-fp8"
+HYBRID_WORKLOADS = "W1", "W4", "W5"
 Runs = dict[str, list[dict[str, float]]]  # The figures of each run, by workload.
 
 
@@ -197,6 +199,7 @@ def compare(
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--quantized", action="store_true")
+    parser.add_argument("--hybrid", action="store_true")
     parser.add_argument("--card", choices=BYTES_PER_SECOND, default="h100", help="of the results")
     arguments = parser.parse_args()
     results = HERE / "results"
@@ -206,6 +209,11 @@ def main() -> None:
             print_table(
                 compare(results / "quantized", name, spec, arguments.card, QUANTIZED_WORKLOADS)
             )
+        return
+    if arguments.hybrid:
+        for name in HYBRID:
+            spec = read_spec(name)
+            print_table(compare(results / "hybrid", name, spec, arguments.card, HYBRID_WORKLOADS))
         return
     comparisons = [compare(results, shape, read_spec(shape), arguments.card) for shape in SHAPES]
     for comparison in comparisons:
