@@ -23,7 +23,7 @@ from appliance.config.admin import ImportConfig
 from appliance.config.errors import first_line
 from appliance.config.layout import adaptable_modules, packed_size
 from appliance.config.model import EMBEDDING, HEAD, ModelInfo
-from appliance.config.weight_files import decoder_name, list_shards
+from appliance.config.weight_files import decoder_name, is_in_tower, list_shards
 
 Array = NDArray[Any]
 WEIGHTS = "adapter_model.safetensors"
@@ -55,7 +55,7 @@ def convert(folder: Path, target: Path, limits: ImportConfig, dtype: str) -> Ada
     """Converts the adapter in `folder` to the file `target`. `dtype` is the engine's."""
     config = read_config(folder / CONFIG)
     shapes = adaptable_modules(limits.model.spec)
-    saved = _read_tensors(folder)
+    saved = _without_unused(_read_tensors(folder), limits.model)
     peft_names = _peft_names(limits.model, saved)
     our_names = {theirs: ours for ours, theirs in peft_names.items()}
     matrices = _by_module(saved, our_names, limits.model)
@@ -128,6 +128,25 @@ def _unpickle(source: Path, target: Path) -> None:
         raise AdapterError(f"{PICKLE} is cut short, damaged or unsafe ({reason})")
 
 
+def _without_unused(tensors: dict[str, Array], model: ModelInfo) -> dict[str, Array]:
+    """Leaves out what changes no output. PEFT's targets, such as `q_proj`, match in a tower too."""
+    spec = model.decoder
+    if not spec:
+        return tensors
+    kept = {}
+    for name, tensor in tensors.items():
+        module = name.removeprefix("base_model.model.")
+        if not (spec.has_towers and is_in_tower(module)):
+            if not decoder_name(module).removeprefix("model.").startswith(spec.ignored_prefixes):
+                kept[name] = tensor
+        elif model.media and not re.search(r"\.lora_(A|embedding_B)\b", name) and tensor.any():
+            raise AdapterError(
+                f"{name[:200]!r} changes the model's tower, which an adapter cannot do: merge it "
+                "into its model, or for text alone start with --language-model-only"
+            )
+    return kept
+
+
 def _peft_names(model: ModelInfo, tensor_names: Iterable[str]) -> dict[str, str]:
     """Each adaptable module's name in the model that the adapter was trained on.
 
@@ -138,10 +157,13 @@ def _peft_names(model: ModelInfo, tensor_names: Iterable[str]) -> dict[str, str]
         return {}
     found = (match[1] for match in map(_DECODER_PREFIX.match, tensor_names) if match)
     prefix = next((each for each in found if decoder_name(each) == "model."), "model.")
-    return {
+    names = {
         name: re.sub(r"^model\.", prefix, spec.checkpoint_name(name))
         for name in adaptable_modules(spec)
     }
+    if prefix == "language_model.model.":  # Before `transformers` 4.52, the head lay there too.
+        names[HEAD] = f"language_model.{HEAD}"
+    return names
 
 
 def _by_module(

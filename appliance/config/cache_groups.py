@@ -47,11 +47,15 @@ class AttentionGroupSpec(CacheGroupSpec):
     """Layers whose pages hold KV."""
 
     attention: AttentionSpec
+    readers: tuple[int, ...] = ()  # Further layers, which attend to the KV of one of `layers`.
+
+    @property
+    def token_values(self) -> int:
+        """The size of one token's KV in one layer."""
+        return self.attention.kv_parts * self.attention.num_kv_heads * self.attention.head_dim
 
     def page_bytes(self, stage_layers: range, itemsize: int) -> int:
-        attention = self.attention
-        token_values = attention.kv_parts * attention.num_kv_heads * attention.head_dim
-        return len(self.layers_in(stage_layers)) * PAGE_SIZE * token_values * itemsize
+        return len(self.layers_in(stage_layers)) * PAGE_SIZE * self.token_values * itemsize
 
     def index_page_bytes(self, stage_layers: range, itemsize: int) -> int:
         """Returns what a page takes beside that, for an indexer's keys. They are never FP8."""
@@ -78,6 +82,11 @@ class SlidingWindowSpec(AttentionGroupSpec):
     @property
     def window(self) -> int:
         return self.attention.window
+
+    @property
+    def tokens_ahead(self) -> int:
+        """A sequence is admitted with room for so many of its tokens. An image's must all fit."""
+        return max(self.window, self.attention.max_image_tokens)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -165,18 +174,22 @@ def attention_groups(
     """
     full: list[AttentionGroupSpec] = []
     others: list[AttentionGroupSpec] = []
-    for attention, layers in spec.attention_groups.items():
+    attentions = spec.attentions
+    for attention, members in spec.attention_groups.items():
+        layers = tuple(index for index in members if attentions[index].kv_source is None)
+        readers = tuple(index for index in members if index not in layers)
         if attention.window:
             others.append(
                 SlidingWindowSpec(
                     attention=attention,
-                    layers=tuple(layers),
+                    layers=layers,
+                    readers=readers,
                     full_tokens_ratio=swa_full_tokens_ratio,
                     rewind_tokens=MAX_SNAPSHOT_LAG if spec.recurrent else PAGE_SIZE,
                 )
             )
         else:
-            full.append(FullAttentionSpec(attention=attention, layers=tuple(layers)))
+            full.append(FullAttentionSpec(attention=attention, layers=layers, readers=readers))
     if len(full) > 1:
         raise StartError("full-attention layers that differ from each other are not supported")
     if not full:

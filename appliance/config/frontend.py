@@ -8,6 +8,9 @@ from appliance.config.media import Modality
 from appliance.config.model import ModelInfo
 from appliance.protocol.replica_router import ReplicaRouting
 
+# When a chat template gets a message's content as a list of parts, and not as a string.
+ContentParts = Literal["never", "with media", "always"]
+
 
 class TextConfig(Struct, frozen=True):
     """The model's tokenizer, with the templates and output parsers that go with it."""
@@ -23,7 +26,7 @@ class TextConfig(Struct, frozen=True):
     # For fill-in-the-middle: the tokens before the prompt, before the suffix, and after the suffix.
     fim_tokens: tuple[str, str, str] | None = None
     placeholders: dict[Modality, str] = {}
-    wants_content_parts: bool = False  # The chat template takes each message's content as a list.
+    content_parts: ContentParts = "never"
 
 
 class RequestConfig(Struct, frozen=True, kw_only=True):

@@ -49,16 +49,26 @@ def qkv_proj(spec: AttentionSpec, input_size: int) -> LinearSpec:
     q = Section(spec.num_heads * q_head_size, spec.num_heads)
     kv = Section(spec.num_kv_heads * spec.head_dim, spec.num_kv_heads)
     outputs = {"q_proj": [q], "k_proj": [kv], "v_proj": [kv]}
-    if spec.has_fused_qkv:
+    if spec.kv_source is not None:
+        outputs = {"q_proj": [q]}
+    elif spec.keys_are_values:
+        del outputs["v_proj"]
+    elif spec.has_fused_qkv:
         outputs = {"qkv_proj": [q, kv, kv]}
     modules = [column_parallel(name, "attention", input_size, *outputs[name]) for name in outputs]
     return LinearSpec(tuple(modules), spec.qkv_bias)
 
 
-def head_gate_proj(spec: AttentionSpec, input_size: int) -> LinearSpec:
-    """Declares the GEMM that gives each head's output gate."""
-    heads = Section(spec.num_heads)
-    return LinearSpec((column_parallel("g_proj", "attention", input_size, heads),))
+def output_gate_proj(spec: AttentionSpec, input_size: int) -> LinearSpec | None:
+    """Declares the GEMM for the gates of attention's output, if they have one of their own."""
+    match spec.output_gate:
+        case "head":
+            name, gates = "g_proj", Section(spec.num_heads)
+        case "separate":
+            name, gates = "gate_proj", Section(spec.num_heads * spec.head_dim, spec.num_heads)
+        case _:
+            return None
+    return LinearSpec((column_parallel(name, "attention", input_size, gates),))
 
 
 def index_proj(spec: IndexerSpec, input_size: int) -> LinearSpec:
@@ -135,41 +145,78 @@ def latent_linears(spec: MoESpec, hidden_size: int) -> tuple[LinearSpec, LinearS
     return LinearSpec((to_latent,)), LinearSpec((from_latent,))
 
 
+def per_layer_linears(input_size: int, hidden_size: int) -> tuple[LinearSpec, LinearSpec]:
+    """Declares the GEMMs to a layer's input from the per-layer embeddings, and back."""
+    gate = LinearModule("per_layer_input_gate", hidden_size, input_size)
+    projection = LinearModule("per_layer_projection", input_size, hidden_size)
+    return LinearSpec((gate,)), LinearSpec((projection,))
+
+
+def per_layer_model_projection(spec: DecoderSpec) -> LinearSpec:
+    """Declares the GEMM from a token's embedding to the inputs of all layers."""
+    size = sum(layer.per_layer_input_size for layer in spec.layers)
+    return LinearSpec((LinearModule("model.per_layer_model_projection", spec.hidden_size, size),))
+
+
 def layer_modules(spec: DecoderSpec, index: int) -> dict[str, LinearModule]:
     """Returns one layer's linear modules that LoRA can change, by their full names.
 
     Those are all but the routed experts, the router and MLA's `kv_b_proj`. The final mixer of
     several residual streams goes with the last layer.
     """
-    linears = [
-        (f"{LAYERS}.{index}.{sublayer}", linear)
-        for sublayer, linear in _linears(spec.layers[index], spec.hidden_size)
-    ]
+    if spec.backend and spec.backend.gemms:  # They all go with the first layer.
+        gemms = () if index else spec.backend.gemms
+        return {module.name: module for gemm in gemms for module in gemm.modules}
+    layer = spec.layers[index]
+    modules = _outer_gemm(spec, index)
+    for sublayer, linear in _linears(layer, spec.hidden_size):
+        modules += _named(linear, LAYERS, str(index), sublayer)
     if spec.streams and index == spec.num_layers - 1:
-        linears += product([FINAL_MIXER], gate_linears(spec.streams, spec.hidden_size))
-    return {
-        f"{prefix}.{module.name}": module for prefix, linear in linears for module in linear.modules
-    }
+        for linear in gate_linears(spec.streams, spec.hidden_size):
+            modules += _named(linear, FINAL_MIXER)
+    return {module.name: module for module in modules}
 
 
-def layer_gemms(layer: LayerSpec, index: int, hidden_size: int) -> list[list[LinearModule]]:
+def all_gemms(spec: DecoderSpec, *, with_mtp: bool = False) -> list[list[LinearModule]]:
     """Returns the modules of each GEMM that can be quantized, with their full names.
 
     One expert, whose number is `ANY_EXPERT`, stands for all routed experts.
     """
+    if spec.backend and spec.backend.gemms:
+        return [list(gemm.modules) for gemm in spec.backend.gemms] + [
+            _named(linear, name, ANY_EXPERT)
+            for name, moe in spec.backend.experts.items()
+            for linear in expert_linears(moe, spec.hidden_size)
+        ]
+    mtp_layers = (spec.mtp_layer,) if with_mtp and spec.mtp_layer else ()
+    gemms = [_outer_gemm(spec, 0)]
+    for index, layer in enumerate(spec.layers + mtp_layers):
+        gemms += _layer_gemms(layer, index, spec.hidden_size)
+    return [gemm for gemm in gemms if gemm]
+
+
+def _outer_gemm(spec: DecoderSpec, index: int) -> list[LinearModule]:
+    """Returns the modules that run before the layers. They go with the first."""
+    if index == 0 and spec.per_layer_embeddings:
+        return list(per_layer_model_projection(spec).modules)
+    return []
+
+
+def _layer_gemms(layer: LayerSpec, index: int, hidden_size: int) -> list[list[LinearModule]]:
     linears = list(_linears(layer, hidden_size))
     if layer.attention and layer.attention.mla:
         linears.append((ATTENTION, LinearSpec((mla_kv_b_proj(layer.attention),))))
     if isinstance(layer.mlp, MoESpec):
+        experts = "experts" if layer.mlp.is_beside_mlp else f"{MLP}.experts"
         for linear in expert_linears(layer.mlp, hidden_size):
-            linears.append((f"{MLP}.experts.{ANY_EXPERT}", linear))
-    return [
-        [
-            module._replace(name=f"{LAYERS}.{index}.{prefix}.{module.name}")
-            for module in linear.modules
-        ]
-        for prefix, linear in linears
-    ]
+            linears.append((f"{experts}.{ANY_EXPERT}", linear))
+    return [_named(linear, LAYERS, str(index), prefix) for prefix, linear in linears]
+
+
+def _named(linear: LinearSpec, *parents: str) -> list[LinearModule]:
+    """Returns a GEMM's modules with their full names. An empty parent adds nothing."""
+    prefix = ".".join(filter(None, parents))
+    return [module._replace(name=f"{prefix}.{module.name}") for module in linear.modules]
 
 
 def _linears(layer: LayerSpec, hidden_size: int) -> Iterator[tuple[str, LinearSpec]]:
@@ -183,9 +230,11 @@ def _linears(layer: LayerSpec, hidden_size: int) -> Iterator[tuple[str, LinearSp
         for linear in recurrent_linears(layer.recurrent, hidden_size):
             yield layer.recurrent.module_name, linear
     yield from _stream_linears(layer, hidden_size)
+    if layer.per_layer_input_size:
+        yield from product([""], per_layer_linears(layer.per_layer_input_size, hidden_size))
 
     if isinstance(layer.mlp, MoESpec):
-        prefix = f"{MLP}.{layer.mlp.shared_expert_name}"
+        prefix = MLP if layer.mlp.is_beside_mlp else f"{MLP}.{layer.mlp.shared_expert_name}"
         mlp = layer.mlp.shared_expert
         if layer.mlp.latent_size:
             for linear in latent_linears(layer.mlp, hidden_size):
@@ -214,8 +263,8 @@ def _attention_linears(attention: AttentionSpec, hidden_size: int) -> Iterator[L
         yield mla_input_proj(attention, hidden_size)
     else:
         yield qkv_proj(attention, hidden_size)
-    if attention.output_gate == "head":
-        yield head_gate_proj(attention, hidden_size)
+    if gate_proj := output_gate_proj(attention, hidden_size):
+        yield gate_proj
     yield o_proj(attention, hidden_size)
 
 
@@ -227,6 +276,9 @@ def adaptable_modules(spec: ModelSpec) -> dict[str, tuple[int, int]]:
     """
     if isinstance(spec, EncoderSpec):
         return {}
+    if spec.backend:
+        linears = (module for gemm in spec.backend.gemms for module in gemm.modules)
+        return {module.name: (module.input_size, module.output_size) for module in linears}
     modules = {
         EMBEDDING: (spec.vocab_size, spec.hidden_size),
         HEAD: (spec.hidden_size, spec.vocab_size),

@@ -6,6 +6,7 @@ from typing import Any, Literal, Self
 from msgspec import Struct
 from msgspec.structs import replace
 
+from appliance.config.linear import LinearSpec
 from appliance.config.media import MediaSpec
 from appliance.config.quantization import QuantSpec
 from appliance.config.recurrent import RecurrentSpec
@@ -34,7 +35,10 @@ class RopeSpec(Struct, frozen=True, kw_only=True):
     is_interleaved: bool = False  # Neighbours are rotated together, and not the two halves.
     # M-RoPE: how many frequencies follow a media item's time, its rows and its columns.
     mrope_sections: tuple[int, ...] = ()
+    mrope_takes_turns: bool = False  # Interleaved M-RoPE: the frequencies follow each axis in turn.
     num_still_pairs: int = 0  # Proportional RoPE leaves so many of the slowest pairs unrotated.
+    # Queries grow by this share of log(1 + position // original_max_positions), as in Llama 4.
+    query_growth: float = 0.0
 
 
 class MLASpec(Struct, frozen=True):
@@ -61,13 +65,15 @@ class IndexerSpec(Struct, frozen=True, kw_only=True):
     num_blocks: int  # Of the whole ones.
 
 
-# "head_rms" is one RMS norm for all query heads and one for all key heads. "head_layer" is a layer
-# norm of its own for each head. "full_rms" is an RMS norm over all heads together.
-QKNorm = Literal["none", "head_rms", "head_layer", "full_rms"]
+# "head_rms" is one RMS norm for all query heads and one for all key heads, and "weightless" the
+# same with no weights. "head_layer" is a layer norm of its own for each head. "full_rms" is an RMS
+# norm over all heads together.
+QKNorm = Literal["none", "head_rms", "weightless", "head_layer", "full_rms"]
 
 # A sigmoid that multiplies attention's output. With "element", `q_proj` gives each head's gates
-# after its query. With "head", `g_proj` gives one for each head.
-OutputGate = Literal["none", "element", "head"]
+# after its query. With "head", `g_proj` gives one for each head. With "separate", `gate_proj` gives
+# one for each element.
+OutputGate = Literal["none", "element", "head", "separate"]
 
 
 class AttentionSpec(Struct, frozen=True, tag="attention"):
@@ -88,6 +94,11 @@ class AttentionSpec(Struct, frozen=True, tag="attention"):
     mla: MLASpec | None = None
     output_gate: OutputGate = "none"
     indexer: IndexerSpec | None = None
+    norms_values: bool = False  # By an RMS norm with no weight.
+    keys_are_values: bool = False  # There is no `v_proj`. Values are keys before norm and RoPE.
+    kv_source: int | None = None  # If given, the layer has no KV, and reads that earlier layer's.
+    # An image's tokens also see its later ones, if this is not 0. None has more tokens than this.
+    max_image_tokens: int = 0
 
     @property
     def value_dim(self) -> int:
@@ -140,16 +151,19 @@ class MoESpec(Struct, frozen=True, tag="moe"):
     bias: bool = False
     # Stacked in a checkpoint, experts are [inputs, outputs], and gate and up columns alternate.
     is_interleaved: bool = False
+    may_be_transposed: bool = False  # They may be [inputs, outputs], where their shape says so.
     shared_expert: MlpSpec | None = None  # Takes every token.
     shared_expert_name: str = "shared_experts"
     has_shared_gate: bool = False
     latent_size: int = 0  # If given, the routed experts work on a projection to this size.
+    # Gemma 4's: the shared expert is the layer's `mlp`, and each of the two has norms of its own.
+    is_beside_mlp: bool = False
 
 
 # "pre" has a norm before each sublayer, "post" one after it, and "sandwich" both. "parallel" has
 # one norm, whose output goes to both sublayers. "single" has a norm and only one sublayer. "hyper"
-# has a hyper-connection around each sublayer.
-NormPlacement = Literal["pre", "post", "sandwich", "parallel", "single", "hyper"]
+# has a hyper-connection around each sublayer. "scaled" is Gemma 4's sandwich, which scales its sum.
+NormPlacement = Literal["pre", "post", "sandwich", "parallel", "single", "hyper", "scaled"]
 MixerSpec = AttentionSpec | RecurrentSpec
 
 
@@ -161,6 +175,7 @@ class LayerSpec(Struct, frozen=True, kw_only=True):
     norm_placement: NormPlacement = "pre"
     streams: StreamsSpec | None = None  # With "hyper". It is the same in all layers.
     ngrams: NgramSpec | None = None  # Added to the streams before the mixer, a recurrent one.
+    per_layer_input_size: int = 0  # With "scaled": its part of the per-layer embeddings.
 
     @property
     def attention(self) -> AttentionSpec | None:
@@ -181,12 +196,27 @@ class Scales(Struct, frozen=True, kw_only=True):
     logit_softcap: float = 0.0
 
 
+class PerLayerEmbeddingSpec(Struct, frozen=True, kw_only=True):
+    """A second table of embeddings, which gives each layer an input of its own."""
+
+    vocab_size: int
+    media_ids: tuple[int, ...] = ()  # These tokens take the row of `pad_id`.
+    pad_id: int = 0
+
+
 class EagleSpec(Struct, frozen=True, kw_only=True):
     """What makes a decoder a draft head, which reads the target model's hidden states."""
 
     aux_layers: tuple[int, ...]  # The target model's layers whose inputs the head reads.
     vocab_size: int  # The tokens that the head can draft.
     is_mtp: bool = False  # Multi-token prediction, which reads the final hidden states.
+
+
+class BackendSpec(Struct, frozen=True):
+    """The modules of a decoder of `transformers` that our own replace, by their full names."""
+
+    gemms: tuple[LinearSpec, ...] = ()
+    experts: dict[str, MoESpec] = {}
 
 
 class DecoderSpec(Struct, frozen=True, kw_only=True, tag="decoder"):
@@ -198,7 +228,14 @@ class DecoderSpec(Struct, frozen=True, kw_only=True, tag="decoder"):
     max_positions: int
     norm: Literal["rms", "rms + 1", "layer"] = "rms"
     norm_eps: float = 1e-6
+    post_norm_eps: float | None = None  # Of a sandwich's second norms. Default: `norm_eps`.
+    norms_embeddings: bool = False  # By an RMS norm with no weight. The final norm then adds no 1.
     tied_embeddings: bool = False
+    per_layer_embeddings: PerLayerEmbeddingSpec | None = None
+    has_towers: bool = (
+        False  # The checkpoint is multimodal. Towers that are not served are skipped.
+    )
+    num_deepstack_layers: int = 0  # After each of the first so many, images add further features.
     scales: Scales = Scales()
     # The LM head is loaded even if the model only embeds. Stored weight versions of the families
     # that once ran on the Transformers backend include it.
@@ -211,7 +248,11 @@ class DecoderSpec(Struct, frozen=True, kw_only=True, tag="decoder"):
     num_labels: int = 0  # The outputs of a classifier head.
     eagle: EagleSpec | None = None
     quantization: QuantSpec | None = None
-    uses_transformers_backend: bool = False  # `transformers` runs all of it but attention.
+    backend: BackendSpec | None = None  # If given, `transformers` runs the layers.
+
+    @property
+    def uses_transformers_backend(self) -> bool:
+        return self.backend is not None
 
     @property
     def num_layers(self) -> int:
@@ -250,12 +291,12 @@ class DecoderSpec(Struct, frozen=True, kw_only=True, tag="decoder"):
     def attention_groups(self) -> dict[AttentionSpec, list[int]]:
         """Each distinct attention, with the layers that have it.
 
-        RoPE is left out, since it is applied before the KV cache. So the layers of a group can
-        share a KV pool and an attention kernel.
+        RoPE and the source of the KV are left out. So the layers of a group can share a KV pool
+        and an attention kernel.
         """
         groups: dict[AttentionSpec, list[int]] = {}
         for index, attention in self.attentions.items():
-            groups.setdefault(replace(attention, rope=None), []).append(index)
+            groups.setdefault(replace(attention, rope=None, kv_source=None), []).append(index)
         return groups
 
     @property
@@ -274,6 +315,17 @@ class DecoderSpec(Struct, frozen=True, kw_only=True, tag="decoder"):
         return next((rope for rope in self.ropes if rope.mrope_sections), None)
 
     @property
+    def index_block_size(self) -> int:
+        """The block size of the layers' indexer, or 0 if they have none."""
+        indexers = (each.indexer for each in self.attentions.values())
+        return next((indexer.block_size for indexer in indexers if indexer), 0)
+
+    @property
+    def max_image_tokens(self) -> int:
+        """The largest of any layer's attention."""
+        return max(attention.max_image_tokens for attention in self.attentions.values())
+
+    @property
     def moe(self) -> MoESpec | None:
         """The MoE, which is the same in all layers that have one."""
         return next((layer.mlp for layer in self.layers if isinstance(layer.mlp, MoESpec)), None)
@@ -281,6 +333,14 @@ class DecoderSpec(Struct, frozen=True, kw_only=True, tag="decoder"):
     @property
     def moe_layers(self) -> list[int]:
         return [index for index, layer in enumerate(self.layers) if isinstance(layer.mlp, MoESpec)]
+
+    def without_media(self) -> Self:
+        """Returns a copy for text alone, whose M-RoPE is plain RoPE."""
+        spec = replace(self, num_deepstack_layers=0).with_attention(max_image_tokens=0)
+        if not self.mrope:
+            return spec
+        rope = replace(self.mrope, mrope_sections=(), mrope_takes_turns=False)
+        return spec.with_attention(rope=rope)
 
     def our_name(self, name: str) -> str:
         """Returns our name for a tensor or a module of the checkpoint."""
@@ -322,21 +382,39 @@ def _rename(name: str, pairs: Iterable[tuple[str, str]]) -> str:
     return name
 
 
-class EncoderSpec(Struct, frozen=True, kw_only=True, tag="encoder"):
-    """An encoder of BERT's kind, which has no KV cache and does not generate."""
+class DenseSpec(Struct, frozen=True, kw_only=True):
+    """A `Dense` module of sentence-transformers: a linear layer on the pooled vector."""
 
+    subfolder: str  # Holds its weights.
+    input_size: int
+    output_size: int
+    bias: bool
+    activation: Literal["Identity", "Tanh", "ReLU", "GELU"]
+
+
+class EncoderSpec(Struct, frozen=True, kw_only=True, tag="encoder"):
+    """A model whose tokens all see each other. It has no KV cache, and does not generate."""
+
+    kind: Literal["bert", "modernbert", "gemma3"]
     vocab_size: int
     hidden_size: int
-    num_layers: int
-    num_heads: int
+    # By layer. A window counts the token itself, and reaches as far ahead as behind.
+    attentions: tuple[AttentionSpec, ...]
     intermediate_size: int
     max_positions: int
     norm_eps: float
-    num_token_types: int
     gelu_approximation: Literal["none", "tanh"]
-    classifier_modules: tuple[str, str]  # The names of the classifier head's two linear layers.
-    position_offset: int = 0  # The row of the position table that a prompt's first token takes.
     num_labels: int = 0  # The outputs of a classifier head.
+    # BERT's:
+    num_token_types: int = 0
+    position_offset: int = 0  # The row of the position table that a prompt's first token takes.
+    classifier_modules: tuple[str, str] = ("", "")  # The names of the head's two linear layers.
+    # ModernBERT's:
+    biases: frozenset[Literal["norm", "mlp", "classifier"]] = frozenset()
+
+    @property
+    def num_layers(self) -> int:
+        return len(self.attentions)
 
 
 ModelSpec = DecoderSpec | EncoderSpec
@@ -362,10 +440,16 @@ class Pooling(Struct, frozen=True):
     prefix: str = ""  # Goes before each text.
     lowercases: bool = False
     length: int | None = None  # The most tokens that the model was tuned for.
+    is_chunked: bool = True  # The engine pools each chunk of a prompt, and the frontend joins them.
+    dense: tuple[DenseSpec, ...] = ()  # These follow the pooling, in an encoder's engine.
+    # A causal reranker's tokens for "no" and "yes". Its score is the difference of their logits.
+    verdict_ids: tuple[int, int] | None = None
 
     @property
     def purposes(self) -> tuple[str, ...]:
         """The tasks that the model can do."""
+        if self.verdict_ids:
+            return ("rerank",)
         if not self.labels:
             return ("embed",)
         return ("rerank", "classify") if len(self.labels) == 1 else ("classify",)
@@ -389,6 +473,14 @@ class ModelInfo(Struct, frozen=True):
     pooling: Pooling | None = None
     config: dict[str, Any] = {}  # config.json as it is served: with defaults and overrides.
     media: MediaSpec | None = None
+    causal_reranking: Pooling | None = None  # Of a model that generates, and can also rerank.
+
+    @property
+    def vector_size(self) -> int:
+        """The size of a pooled prompt: its embedding, or its scores."""
+        if self.pooling and self.pooling.dense:
+            return self.pooling.dense[-1].output_size
+        return self.spec.num_labels or self.spec.hidden_size
 
     @property
     def decoder(self) -> DecoderSpec | None:
@@ -404,6 +496,11 @@ class ModelInfo(Struct, frozen=True):
         return isinstance(self.spec, DecoderSpec) and self.spec.tied_embeddings
 
     @property
+    def has_towers(self) -> bool:
+        """Whether the checkpoint is multimodal, even if only its text is served."""
+        return isinstance(self.spec, DecoderSpec) and self.spec.has_towers
+
+    @property
     def uses_transformers_backend(self) -> bool:
         return isinstance(self.spec, DecoderSpec) and self.spec.uses_transformers_backend
 
@@ -412,6 +509,7 @@ class ModelInfo(Struct, frozen=True):
         """A sentence that says what the model can do, for a caller who asks for something else."""
         routes = {"embed": "/v1/embeddings", "rerank": "/v1/rerank", "classify": "/v1/classify"}
         if not self.pooling:
-            return "It can generate text (/v1/chat/completions)"
+            also = " and rerank (/v1/rerank)" if self.causal_reranking else ""
+            return f"It can generate text (/v1/chat/completions){also}"
         tasks = (f"{purpose} ({routes[purpose]})" for purpose in self.pooling.purposes)
         return "It can " + " and ".join(tasks)

@@ -1,7 +1,7 @@
 """Checks that a model can be sharded as the parallel sizes ask, before any weight is loaded."""
 
 from appliance.config.errors import StartError
-from appliance.config.layout import layer_gemms
+from appliance.config.layout import all_gemms
 from appliance.config.linear import LinearModule
 from appliance.config.model import (
     AttentionSpec,
@@ -47,16 +47,21 @@ def _check_hybrid(parallel: ParallelConfig, settings: Settings) -> None:
 def _check_sharding(spec: DecoderSpec, parallel: ParallelConfig) -> None:
     if parallel.pp_size > spec.num_layers:
         raise StartError(f"--pp-size {parallel.pp_size} is more than the {spec.num_layers} layers")
+    shares_kv = any(each.kv_source is not None for each in spec.attentions.values())
+    if parallel.pp_size > 1 and (shares_kv or spec.per_layer_embeddings):
+        raise StartError(
+            "--pp-size does not work with per-layer embeddings, or with KV that layers share: "
+            "use --tp-size"
+        )
     for attention in spec.attention_groups:
         _check_heads(attention, parallel.attn_tp.size)
     if spec.recurrent:
         _check_recurrent(spec.recurrent, parallel.attn_tp.size)
     if spec.moe:
         _check_experts(spec.moe, parallel)
-    for index, layer in enumerate(spec.layers):
-        for module, *_ in layer_gemms(layer, index, spec.hidden_size):
-            format_ = spec.quantization.format_of(module.name) if spec.quantization else None
-            _check_row_parallel(module, format_, parallel)
+    for module, *_ in all_gemms(spec):
+        format_ = spec.quantization.format_of(module.name) if spec.quantization else None
+        _check_row_parallel(module, format_, parallel)
 
 
 def _check_heads(attention: AttentionSpec, num_shards: int) -> None:

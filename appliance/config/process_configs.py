@@ -18,6 +18,7 @@ from appliance.config.engine import (
 )
 from appliance.config.frontend import FrontendConfig, HttpConfig, RequestConfig, TextConfig
 from appliance.config.kv_sharing import EventsConfig, KVTransferConfig, OffloadConfig
+from appliance.config.layout import adaptable_modules
 from appliance.config.model import DraftModel, ModelInfo
 from appliance.config.parallel import BalanceConfig, RendezvousConfig
 from appliance.config.paths import Paths
@@ -163,7 +164,7 @@ def _adapter_config(settings: Settings, model: ModelInfo) -> AdapterConfig:
         usual_rank = max_rank  # With both flags, that many adapters of that rank must fit.
     else:
         usual_rank = min(max_rank, default.usual_rank)
-    supports_lora = not (model.is_encoder or model.uses_transformers_backend)
+    supports_lora = bool(adaptable_modules(model.spec))
     return AdapterConfig(
         folder=str(settings.folders.adapters),
         max_rank=max_rank,

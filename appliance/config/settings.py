@@ -168,6 +168,10 @@ class Settings(BaseModel):
     """Memory for compiled grammars that no request is using."""
     is_embedding: bool = False
     """Serve embeddings from a generative model. Embedding models are detected without it."""
+    language_model_only: bool = False
+    """Serve a multimodal model's text alone, and leave its towers unloaded."""
+    model_impl: Literal["auto", "transformers"] = "auto"
+    """With `transformers`, even a decoder of our own families runs on the Transformers backend."""
     enable_return_hidden_states: bool = False
     """Let requests ask for the last layer's hidden states."""
     enable_return_routed_experts: bool = False

@@ -10,12 +10,29 @@ from appliance.config.model import HEAD
 PICKLE = "pytorch_model.bin"
 USUAL_ENTRIES = ("model.safetensors", "model.safetensors.index.json")
 _DECODER_PREFIX = re.compile(r"^(model\.)?(language_model\.(model\.)*|text_model\.|backbone\.)")
-_DECODER_PARTS = ("layers.", "embed_tokens.", "embeddings.", "norm.", "norm_f.", "embedding_norm.")
+_DECODER_PARTS = (
+    "layers.",
+    "embed_tokens",
+    "per_layer_",
+    "embeddings.",
+    "norm.",
+    "norm_f.",
+    "embedding_norm.",
+)
+_TOWER = re.compile(
+    r"(model\.)?\w*(vision|visual|image|video|audio|speech|projector|connector|resampler)"
+)
+
+
+def is_in_tower(name: str) -> bool:
+    """Whether a multimodal checkpoint's tensor belongs to a tower, or to its projector."""
+    return bool(_TOWER.match(name))
 
 
 def decoder_name(name: str) -> str:
     """Returns a tensor's name as a checkpoint of only the decoder and its head would have it."""
     name = _DECODER_PREFIX.sub("model.", name).replace(f"model.{HEAD}", HEAD)
+    name = name.replace("model.blocks.", "model.layers.")  # As `transformers` saves Kimi K2.5.
     is_headless = name.startswith(_DECODER_PARTS)
     return f"model.{name}" if is_headless else name
 

@@ -112,6 +112,11 @@ class DPAttention:
                 for row in rows
                 if row >= first_prefill
             ],
+            image_spans=[
+                span._replace(row=rows.index(span.row))
+                for span in plan.image_spans
+                if span.row in rows
+            ],
         )
 
     def _clear_batch(self) -> None:

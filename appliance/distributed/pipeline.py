@@ -19,11 +19,13 @@ class PipelineLink:
         by_group: Sequence[PagedBatch],
         *,
         inputs: Tensor,
-        mrope_deltas: Tensor | None,
-        ngram_embeddings: Tensor | None,
+        token_inputs: Sequence[Tensor],
         layer_outputs: Sequence[Tensor],
     ) -> None:
-        """Each stage adds its layers' part to `layer_outputs`, which go by token like `inputs`."""
+        """Rank 0 fills `token_inputs`, and each stage adds its layers' part to `layer_outputs`.
+
+        Both go by token, like `inputs`.
+        """
         batch = by_group[0].batch
         self.inputs = inputs  # The hidden states from which this rank's layers begin.
         self.is_first_rank = communicator.parallel.rank == 0
@@ -31,10 +33,7 @@ class PipelineLink:
         self._by_row = [batch.slots, batch.ends, batch.last]
         self._by_token = [batch.ids, batch.positions]
         self._by_token += [group.batch.locations for group in by_group]
-        if mrope_deltas is not None:
-            self._by_token += mrope_deltas.unbind()
-        if ngram_embeddings is not None:
-            self._by_token.append(ngram_embeddings)
+        self._by_token += token_inputs
         if communicator.parallel.pp_size > 1:
             self._by_token += layer_outputs
 

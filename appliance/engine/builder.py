@@ -97,7 +97,9 @@ def _build_engine(
     rank: LoadedRank, workers: Workers, telemetry: TelemetryConfig, phases: Phases
 ) -> Engine:
     config = rank.config
-    weights = GlobalWeights(rank.model.weights, workers, choose_staging_kernel(rank.kernels))
+    # An encoder has no KV pages to stage updates in.
+    staging_kernel = None if config.model.is_encoder else choose_staging_kernel(rank.kernels)
+    weights = GlobalWeights(rank.model.weights, workers, staging_kernel)
     registry = WeightRegistry(config, weights)
     if config.updates.folder:
         registry.restore()
@@ -140,10 +142,12 @@ def _build_engine(
     phases.end("warm_up")
 
     kv_sharing = build_kv_sharing(rank, runner, registry, metrics)
+    encoder_cache = runner.encoder_cache if isinstance(runner, ModelRunner) else None
     scheduler = new_scheduler(
         replace(scheduler_config, pace=pace.tokens),
         fetch_adapter=adapter_store.fetch,
         connector=kv_sharing.connector,
+        fetch_media=encoder_cache.fetch if encoder_cache else None,
     )
     expert_balancer = _expert_balancer(rank, runner, weights, metrics)
     monitor = Monitor(metrics, StepCost(config.model.spec, info))
@@ -179,7 +183,7 @@ def _warm_up(rank: LoadedRank, info: EngineInfo, new_trial: _NewTrial) -> None:
     generates = not model.pooling
     profile = device_profile(rank.plan.device)
     warm_up(*new_trial(step.tokens), profile, info, generates=generates)
-    if rank.has_cuda_kernels:
+    if rank.has_cuda_kernels and model.decoder:
         prompts = RandomPrompts(info, generates=generates)
         # Beside an adapter, a quantized GEMM cannot fuse the activation, and so is another kernel.
         with_adapter = bool(info.adapter_slots and model.decoder and model.decoder.quantization)

@@ -4,7 +4,7 @@ from itertools import chain
 from typing import NamedTuple
 
 from appliance.config.cache_groups import attention_groups
-from appliance.config.layout import layer_gemms, num_dense_weights, num_expert_weights
+from appliance.config.layout import all_gemms, num_dense_weights, num_expert_weights
 from appliance.config.linear import LinearModule
 from appliance.config.model import DecoderSpec, ModelSpec
 from appliance.config.quantization import ANY_EXPERT, WeightFormat
@@ -26,18 +26,17 @@ def layer_weights(spec: DecoderSpec, item_bytes: int, *, of_experts: bool) -> La
     num_weights = 0
     num_bytes = 0.0
     num_w8a8_weights = 0
-    for index, layer in enumerate(spec.layers):
-        for module in chain(*layer_gemms(layer, index, spec.hidden_size)):
-            if (ANY_EXPERT in module.name) != of_experts:
-                continue
-            format_ = spec.quantization.format_of(module.name) if spec.quantization else None
-            size = num_copies * module.input_size * module.output_size
-            num_weights += size
-            if format_:
-                num_bytes += size * format_.bits / 8 + num_copies * _scale_bytes(module, format_)
-                num_w8a8_weights += size if format_.activations else 0
-            else:
-                num_bytes += size * item_bytes
+    for module in chain(*all_gemms(spec)):
+        if (ANY_EXPERT in module.name) != of_experts:
+            continue
+        format_ = spec.quantization.format_of(module.name) if spec.quantization else None
+        size = num_copies * module.input_size * module.output_size
+        num_weights += size
+        if format_:
+            num_bytes += size * format_.bits / 8 + num_copies * _scale_bytes(module, format_)
+            num_w8a8_weights += size if format_.activations else 0
+        else:
+            num_bytes += size * item_bytes
     return LayerWeights(num_weights, num_bytes, num_w8a8_weights)
 
 
@@ -59,6 +58,7 @@ class _AttentionCost(NamedTuple):
     num_layers: int
     window: int  # 0 is all tokens.
     pair_flops: int  # Of one query and one key, over all heads.
+    token_values: int = 0  # Of one token's KV in one layer.
 
 
 class StepCost:
@@ -76,7 +76,7 @@ class StepCost:
         self._expert_item_bytes: float = self._item_bytes
         self._expert_share = 0.0  # Of the experts, that one token takes.
         self._head_weights = 0
-        self._kv_token_bytes = 0  # In one layer, on all ranks.
+        self._kv_value_bytes = 0.0  # With the copies that several ranks hold.
         self._state_bytes = 0  # Of one sequence, on all ranks.
         if info.state_bytes:
             num_states = info.max_running_requests + info.max_snapshots
@@ -96,7 +96,8 @@ class StepCost:
         flops = 2 * (num_tokens * token_weights + len(plan.slots) * self._head_weights)
         for attention in self._attentions:
             num_kv_tokens, num_pairs = _attended(plan, attention.window)
-            num_bytes += attention.num_layers * num_kv_tokens * self._kv_token_bytes
+            num_values = attention.num_layers * num_kv_tokens * attention.token_values
+            num_bytes += num_values * self._kv_value_bytes
             flops += attention.num_layers * num_pairs * attention.pair_flops
         return int(num_bytes / self._num_ranks), int(flops / self._num_ranks)
 
@@ -107,15 +108,17 @@ class StepCost:
         if spec.quantization:
             self._describe_formats(spec)
         self._attentions = []
-        num_cells = 0  # One token in one layer.
+        num_values = 0  # In all pools.
         for group in attention_groups(spec):
             attention = group.attention
             pool_tokens = info.group_tokens.get(group.name, info.max_total_tokens)
-            num_cells += len(group.layers) * pool_tokens
-            if group.layers:
+            num_values += len(group.layers) * pool_tokens * group.token_values
+            if num_layers := len(group.layers) + len(group.readers):
                 flops = 2 * attention.num_heads * (attention.head_dim + attention.value_dim)
-                self._attentions.append(_AttentionCost(len(group.layers), attention.window, flops))
-        self._kv_token_bytes = info.kv_bytes * info.ranks // num_cells
+                self._attentions.append(
+                    _AttentionCost(num_layers, attention.window, flops, group.token_values)
+                )
+        self._kv_value_bytes = info.kv_bytes * info.ranks / num_values
 
     def _describe_formats(self, spec: DecoderSpec) -> None:
         """Finds the mean bytes of a weight, since each module may have its own format."""

@@ -14,6 +14,7 @@ from appliance.runner.memory import GIB
 
 _COLLECTIVE_BYTES = 2 * GIB  # For NCCL's buffers.
 _TOWER_BYTES = 3 * GIB  # For its largest input, and the cache of its outputs.
+_QWEN3_TOWER_BYTES = 4 * GIB  # It interpolates positions in float32, for up to 65,536 patches.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,7 +57,8 @@ def measure_footprint(
 
     reserved_bytes = 0
     if device.type == "cuda":
-        reserved_bytes += _TOWER_BYTES if config.model.media else 0
+        if media := config.model.media:
+            reserved_bytes += _QWEN3_TOWER_BYTES if media.kind == "qwen3_vl" else _TOWER_BYTES
         reserved_bytes += _COLLECTIVE_BYTES if parallel.world_size > 1 else 0
     return Footprint(
         specs=specs,

@@ -8,7 +8,7 @@ import torch
 from appliance.config.engine import EngineConfig
 from appliance.config.errors import StartError
 from appliance.config.layout import layer_modules
-from appliance.config.model import AttentionSpec, DecoderSpec
+from appliance.config.model import AttentionSpec, DecoderSpec, EncoderSpec
 from appliance.engine.device import decoder_specs, is_before_ampere
 from appliance.kernels import reference
 from appliance.kernels.interface import Kernels
@@ -19,13 +19,15 @@ _HOPPER = 9
 
 
 def choose_kernels(config: EngineConfig, dtype: torch.dtype, device: torch.device) -> Kernels:
-    """The CUDA kernels for a decoder on a GPU that they support, and otherwise the reference."""
-    wants_cuda = device.type == "cuda" and not config.model.is_encoder
+    """The CUDA kernels on a GPU and for a model that they support, and otherwise the reference."""
+    wants_cuda = device.type == "cuda"
     attentions = [each for spec in decoder_specs(config) for each in spec.attention_groups]
+    in_encoder = config.model.spec.attentions if isinstance(config.model.spec, EncoderSpec) else ()
     uses_cuda = (
         wants_cuda
         and dtype != torch.float32
         and all(_is_supported(attention) for attention in attentions)
+        and all(attention.head_dim <= 256 for attention in in_encoder)
         and _has_supported_scan(config.model.decoder)
         and not is_before_ampere(device)
     )
@@ -35,7 +37,7 @@ def choose_kernels(config: EngineConfig, dtype: torch.dtype, device: torch.devic
         return _cuda_kernels(is_deterministic=config.is_deterministic)
     if wants_cuda:
         log.warning(
-            "The fast kernels need Ampere or later, a 16-bit dtype and heads of 16 to 256 "
+            "The fast kernels need Ampere or later, a 16-bit dtype and heads of 16 to 512 "
             "dimensions: using the reference kernels, which are much slower"
         )
     return reference
@@ -68,7 +70,7 @@ def _check_deterministic(config: EngineConfig, *, uses_cuda: bool) -> None:
         "another GPU than Hopper": uses_cuda and torch.cuda.get_device_capability()[0] != _HOPPER,
         "mean pooling": pooling and pooling.mode.startswith("mean"),
         "--tp-size": config.parallel.tp_size > 1,
-        "the CPU, float32 or an encoder": not uses_cuda,
+        "the CPU, float32 or an encoder": not (uses_cuda and spec),
     }
     for feature, is_used in unsupported.items():
         if is_used:
@@ -93,9 +95,9 @@ def _has_supported_scan(spec: DecoderSpec | None) -> bool:
 
 
 def _is_supported(attention: AttentionSpec) -> bool:
-    if attention.indexer and attention.indexer.head_dim > 256:
+    if attention.indexer and max(attention.indexer.head_dim, attention.head_dim) > 256:
         return False
     if not attention.mla:
-        return 16 <= attention.head_dim <= 256
+        return 16 <= attention.head_dim <= 512
     rotary_dim = attention.head_dim - attention.value_dim
     return 16 <= attention.value_dim <= 512 and rotary_dim in (16, 32, 64)

@@ -68,8 +68,10 @@ class EngineLoop:
         else:  # Nothing can be launched until an earlier step has moved on.
             self._sample(keep=max(len(self._launched) - 1, 0))
             self._retire(keep=max(len(self._sampled) - 1, 0))
+        if plan.encoder_budget:
+            self._runner.encode_media(plan.encoder_budget)
         self._profiler.tick(is_idle=self._scheduler.is_idle)
-        return is_busy
+        return is_busy or bool(plan.encoder_budget)
 
     def drain(self) -> None:
         """Retires all steps in flight."""

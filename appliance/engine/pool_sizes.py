@@ -31,8 +31,8 @@ def adapter_capacity(wanted: AdapterConfig, spec: ModelSpec, affordable: int) ->
     if not modules or wanted.slots == 0:
         return AdapterCapacity(slots=0, space=0)
     largest = sum(packed_size(wanted.max_rank, *shape) for shape in modules.values())
-    del modules[EMBEDDING], modules[HEAD]
-    usual = sum(packed_size(wanted.usual_rank, *shape) for shape in modules.values())
+    in_layers = (shape for name, shape in modules.items() if name not in (EMBEDDING, HEAD))
+    usual = sum(packed_size(wanted.usual_rank, *shape) for shape in in_layers)
     if wanted.slots is None:
         space = max(_DEFAULT_ADAPTER_SLOTS * usual, largest)
         space = min(space, affordable // _ADAPTER_SHARE_DIVISOR)

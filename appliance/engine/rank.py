@@ -17,13 +17,12 @@ from appliance.kernels import reference
 from appliance.kernels.device_profile import device_profile
 from appliance.kernels.interface import FP8, Kernels
 from appliance.models.builder import LoadedModel, load_model
-from appliance.models.encoder import Encoder
+from appliance.models.encoders.base import Encoder
 from appliance.models.kv_scales import KVScales, read_kv_scales
 from appliance.runner import memory
 from appliance.runner.builder import RunnerBuilder
 from appliance.runner.encoder_runner import EncoderRunner
 from appliance.runner.graph_sizes import GraphSizes, decode_graph_sizes, prefill_graph_sizes
-from appliance.runner.model_runner import ModelRunner
 from appliance.runner.steps import Runner
 from appliance.weight_sync.checksum import tensor_checksum
 
@@ -80,12 +79,9 @@ class LoadedRank:
 
     def capture_graphs(self, runner: Runner) -> int:
         """Captures CUDA graphs if this model can have any. Returns the memory that they took."""
-        can_capture = (
-            self.has_cuda_kernels
-            and self.communicator.allows_graphs
-            and not self.config.model.uses_transformers_backend  # Its code may wait for the GPU.
-        )
-        if not (can_capture and isinstance(runner, ModelRunner)):
+        if not (
+            self.has_cuda_kernels and self.communicator.allows_graphs and self.model.allows_graphs()
+        ):
             return 0
         free_before, _ = memory.free_and_total(self.plan.device)
         runner.capture_graphs(self._graph_sizes())

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 
 from appliance.config.engine import EngineConfig
-from appliance.config.layout import layer_gemms
+from appliance.config.layout import all_gemms
 from appliance.config.model import DecoderSpec, EncoderSpec, LayerSpec, MlpSpec, ModelSpec, MoESpec
 from appliance.config.quantization import ANY_EXPERT
 from appliance.kernels.device_profile import device_profile
@@ -31,6 +31,7 @@ class StepSize:
     tokens: int  # Of prefill.
     slots: int
     draft_rows: int  # A step with draft tokens has at most this many rows.
+    image_tokens: int = 0  # An image that must run in one step may take it so far past `tokens`.
 
     @property
     def max_rows(self) -> int:
@@ -38,7 +39,7 @@ class StepSize:
 
     @property
     def max_tokens(self) -> int:
-        return self.tokens + self.max_rows
+        return self.tokens + self.image_tokens + self.max_rows
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,9 +65,13 @@ class StepMemory:
     def _model_bytes(self, spec: ModelSpec, step: StepSize) -> int:
         if isinstance(spec, EncoderSpec):
             width = 3 * spec.intermediate_size + 5 * spec.hidden_size
-            rotary_dims = 0
+            rotary_dims = sum(
+                rope.rotary_dim for rope in {each.rope for each in spec.attentions} if rope
+            )
         else:
             width = max(_activation_width(layer, spec.hidden_size) for layer in spec.layers)
+            width += sum(2 * layer.per_layer_input_size for layer in spec.layers)
+            width += spec.num_deepstack_layers * spec.hidden_size
             rotary_dims = sum(rope.rotary_dim for rope in spec.ropes)
         activations = step.max_tokens * (width + 4 * spec.hidden_size) * self.dtype.itemsize
         logits = step.max_rows * spec.vocab_size * 4  # Penalties and logprobs work on copies.
@@ -91,17 +96,16 @@ class StepMemory:
             return 0
         dequantizes = step.max_tokens >= device_profile(self.device).dequantize_min_rows
         sizes = [0]
-        for index, layer in enumerate(spec.layers):
-            for modules in layer_gemms(layer, index, spec.hidden_size):
-                first = modules[0]
-                format_ = spec.quantization.format_of(first.name)
-                is_expert = ANY_EXPERT in first.name
-                if format_ and format_.activations:
-                    rows_per_token = spec.moe.top_k if spec.moe and is_expert else 1
-                    sizes.append(step.max_tokens * rows_per_token * first.input_size)
-                elif format_ and not is_expert and dequantizes:
-                    num_outputs = sum(module.output_size for module in modules)
-                    sizes.append(num_outputs * first.input_size * self.dtype.itemsize)
+        for modules in all_gemms(spec):
+            first = modules[0]
+            format_ = spec.quantization.format_of(first.name)
+            is_expert = ANY_EXPERT in first.name
+            if format_ and format_.activations:
+                rows_per_token = spec.moe.top_k if spec.moe and is_expert else 1
+                sizes.append(step.max_tokens * rows_per_token * first.input_size)
+            elif format_ and not is_expert and dequantizes:
+                num_outputs = sum(module.output_size for module in modules)
+                sizes.append(num_outputs * first.input_size * self.dtype.itemsize)
         return max(sizes)
 
 
@@ -116,7 +120,8 @@ def step_size(config: EngineConfig, device: torch.device, divisor: int = 1) -> S
         max_draft_rows = device_profile(device).max_draft_rows if on_gpu else _CPU_DRAFT_ROWS
         draft_rows = min(slots * (1 + config.speculation.length), max_draft_rows)
     tokens = config.step_tokens or default_tokens // divisor
-    return StepSize(tokens=tokens, slots=slots, draft_rows=draft_rows)
+    image_tokens = config.model.decoder.max_image_tokens if config.model.decoder else 0
+    return StepSize(tokens=tokens, slots=slots, draft_rows=draft_rows, image_tokens=image_tokens)
 
 
 def step_divisor(config: EngineConfig, memory: StepMemory, free_bytes: int) -> int:

@@ -65,6 +65,8 @@ class Batch:
     locations: Tensor  # [tokens]: page * PAGE_SIZE + offset, where the token's KV goes.
     queries: Tensor  # [tokens, heads, head_dim]
     attended: Tensor  # [tokens, heads, value_dim]
+    # [tokens], if a spec has `max_image_tokens`: how many later tokens of its row each one sees.
+    lookahead: Tensor | None = None
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -124,6 +126,9 @@ class Rotary:
     qk_norms: tuple[Norm, Norm] | None = None  # RMSNorms over each query head and each key head.
     is_interleaved: bool = False  # Pairs are neighbours (GPT-J), and not the two halves (NeoX).
     skips_gates: bool = False  # Each query head of the input is followed by its output gate.
+    norms_values: bool = False  # As `qk_norms` do, with no weight.
+    keys_are_values: bool = False  # The input has no value heads, and its key heads serve twice.
+    query_scales: Tensor | None = None  # [positions] in float32
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -195,13 +200,13 @@ class PlannedAttention(Protocol):
 
     def plan(
         self, num_decode_rows: int, counts: list[int], ends: list[int], pages: list[list[int]],
-        prefixes: list[Prefix],
+        prefixes: list[Prefix], *, looks_ahead: bool = False,
     ) -> AttentionGraphKey | None:  # fmt: skip
         """Prepares a step, for all its layers.
 
         `counts`, `ends` and `pages` describe the prefill rows, which follow the decode rows: their
         tokens in this step, their lengths after it, and their page tables. `prefixes` are the
-        groups of decode rows that share a prefix.
+        groups of decode rows that share a prefix. Unless it `looks_ahead`, no token has lookahead.
 
         Steps of one size whose keys are equal may replay the same graph. With None, none may.
         """
@@ -297,7 +302,7 @@ class Kernels(Protocol):
     ) -> None:  # fmt: skip
         """Applies QK norm and RoPE, and writes queries to `batch.queries` and KV to the cache.
 
-        `qkv` is [tokens, heads * head_dim], with the query, the key and any value heads in turn.
+        `qkv` is [tokens, heads * head_dim], with the query heads, and any key and value heads.
         With `quantization`, each query is multiplied by its keys' scale, so that attention's scores
         are right as they are.
         """
@@ -339,6 +344,15 @@ class Kernels(Protocol):
         """Returns the attention for all layers of one spec and sliding window (0 for none).
 
         `dtype` is the KV cache's, which may be FP8. Pages behind the window are never read.
+        """
+
+    def packed_attention(
+        self, q: Tensor, k: Tensor, v: Tensor, starts: Tensor, ends: Tensor, spec: AttentionSpec
+    ) -> Tensor:
+        """Returns an encoder's attention: each token's, to the tokens from its start to its end.
+
+        `q`, `k` and `v` are [tokens, heads, head_dim], with any stride of tokens. The spec's
+        window counts the token itself, and reaches as far ahead as behind.
         """
 
     def indexed_attention(

@@ -149,13 +149,17 @@ class KVCacheManager:
             attn_dp_rank=self._attn_dp_rank,
         )
 
+    def max_length(self, pages: SequencePages) -> int:
+        """The length to which a sequence could grow now."""
+        return min(group.max_length(pages.tables[group.index]) for group in self.groups)
+
     def grow(self, pages: SequencePages, slot: int, wanted: int, grants: list[PageGrant]) -> int:
         """Adds pages for a length of `wanted` tokens, or for as many as every group can serve.
 
         Returns that length. The new pages are added to `grants`.
         """
-        for group in self.groups:
-            wanted = min(wanted, group.max_length(pages.tables[group.index]))
+        if self.groups:
+            wanted = min(wanted, self.max_length(pages))
         num_pages = pages_for(wanted)
         for group in self.groups:
             table = pages.tables[group.index]

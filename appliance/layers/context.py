@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import NamedTuple, Self
 
 from torch import Tensor
 
@@ -26,7 +26,10 @@ class ForwardBuffers:
     # [max tokens, layers, top_k] of int16: filled with each token's experts.
     routed_experts: Tensor | None = None
     # [3, max tokens] of int32: added to the positions, to give M-RoPE's times, rows and columns.
+    # With an indexer, three more rows have those of the first token of each token's block.
     mrope_deltas: Tensor | None = None
+    # [max tokens, DeepStack's layers, hidden]: added to those layers' outputs. 0 but for images.
+    deepstack: Tensor | None = None
     # [max tokens, layers with n-grams, size]: their embeddings, which rank 0 looks up.
     ngram_embeddings: Tensor | None = None
     # [max tokens, streams, hidden]: takes several residual streams from one stage to the next.
@@ -48,6 +51,14 @@ class ForwardBuffers:
             self.routed_experts[: len(topk_ids), layer] = topk_ids
 
 
+class MRopeTables(NamedTuple):
+    """One pass's cosines and sines, with a row for each token in place of each position."""
+
+    by_token: Tensor
+    by_block: Tensor | None  # Those of the first token of its block, for an indexer.
+    rows: Tensor  # 0, 1, 2 and so on.
+
+
 @dataclass(frozen=True, slots=True, kw_only=True)
 class ForwardContext:
     """All that a forward pass needs beside the weights and the hidden states."""
@@ -62,13 +73,25 @@ class ForwardContext:
     # If given, only these tokens go on past the last layer's attention, under `lora.by_row`.
     last_token_indices: Tensor | None = None
     buffers: ForwardBuffers = ForwardBuffers()
-    # With M-RoPE, the decoder makes this for its layers: cosines and sines for each token.
-    mrope_table: Tensor | None = None
+    # The decoder makes these two for its layers.
+    mrope: MRopeTables | None = None
+    per_layer_inputs: Tensor | None = None  # [tokens, layers, size]
 
     @property
     def positions(self) -> Tensor:
         """Each token's position. The stage must have a layer that attends."""
         return next(iter(self.layer_caches.values())).batch.positions
+
+    @property
+    def ids(self) -> Tensor:
+        """Likewise each token's id. With DP attention too, these are of all ranks' tokens."""
+        return next(iter(self.layer_caches.values())).batch.ids
+
+    def of_kept_tokens(self, by_token: Tensor, num_kept: int) -> Tensor:
+        """Returns a tensor's rows of those tokens that are left after a layer's mixer."""
+        if self.last_token_indices is None or num_kept == len(by_token):
+            return by_token
+        return by_token.index_select(0, self.last_token_indices)
 
     def for_last_tokens(self) -> Self:
         """Returns the context of what runs once only `last_token_indices` are left."""

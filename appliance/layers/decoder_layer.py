@@ -20,6 +20,7 @@ from appliance.layers.mixer import Mixer
 from appliance.layers.mla import MLA
 from appliance.layers.mlp import DenseMLP
 from appliance.layers.moe import MoE
+from appliance.layers.moe_beside_mlp import MoEBesideMLP
 from appliance.layers.norm import InputNorm, PlainNorm, ResidualNorm
 from appliance.layers.parameters import Parameters
 from appliance.layers.short_conv import ShortConv
@@ -32,7 +33,7 @@ class DecoderLayer(Protocol):
     def mixer(self) -> Mixer | None: ...
 
     @property
-    def mlp(self) -> DenseMLP | MoE | None: ...
+    def mlp(self) -> DenseMLP | MoE | MoEBesideMLP | None: ...
 
     def forward(
         self, hidden: Tensor, residual: Tensor, context: ForwardContext
@@ -66,8 +67,9 @@ class SandwichLayer:
         mlp_norm = ResidualNorm(params.child("pre_feedforward_layernorm"), env, scale)
         self.mixer = build_mixer(spec, mixer_norm, params, env)
         self.mlp = build_mlp(spec, mlp_norm, params, env)
-        self._post_mixer_norm = PlainNorm(params.child("post_attention_layernorm"), env)
-        self._post_mlp_norm = PlainNorm(params.child("post_feedforward_layernorm"), env)
+        eps = env.model.post_norm_eps
+        self._post_mixer_norm = PlainNorm(params.child("post_attention_layernorm"), env, eps=eps)
+        self._post_mlp_norm = PlainNorm(params.child("post_feedforward_layernorm"), env, eps=eps)
 
     def forward(
         self, hidden: Tensor, residual: Tensor, context: ForwardContext

@@ -5,6 +5,7 @@ from torch import Tensor
 from appliance.config.model import EMBEDDING
 from appliance.kernels.interface import Lora
 from appliance.layers.env import ModelEnv
+from appliance.layers.norm import weightless_norm
 from appliance.layers.parameters import Parameters
 
 
@@ -15,6 +16,9 @@ class Embedding:
         model = env.model
         self.weight = params.add(f"{EMBEDDING}.weight", model.vocab_size, model.hidden_size)
         self._scale = model.scales.embedding
+        self._norm = None
+        if model.norms_embeddings:
+            self._norm = weightless_norm(params, env, model.hidden_size)
         self._lora_index = env.lora_indices[EMBEDDING]
         self._kernels = env.kernels
 
@@ -23,4 +27,6 @@ class Embedding:
         if lora:
             vocab_size, hidden_size = self.weight.shape
             self._kernels.add_lora(out, ids, lora, self._lora_index, (hidden_size,), vocab_size)
+        if self._norm:
+            out = self._kernels.add_norm(out, None, self._norm, 1.0)
         return out if self._scale == 1 else out * self._scale

@@ -37,19 +37,24 @@ class Indexer:
         heads = self._proj.forward(normed, context).unflatten(1, (-1, head_dim))
         queries = self._query_norm.forward(heads[:, :-1].reshape(-1, head_dim).contiguous())
         queries = queries.view(num_tokens, -1, head_dim)
-        index.queries[:num_tokens] = self._rotate(queries, positions)
+        offsets = positions % block_size
+        if context.mrope and context.mrope.by_block is not None:
+            angles, block_angles = context.mrope.by_token, context.mrope.by_block
+        else:
+            angles, block_angles = self._angles[positions], self._angles[positions - offsets]
+        index.queries[:num_tokens] = _rotate(queries, angles)
 
         own_keys = heads[:, -1]
         cells = index.keys.flatten(0, 1)
         cells[locations] = own_keys
         means = cells.unflatten(0, (-1, block_size))[locations // block_size].mean(1)
-        offsets = positions % block_size
-        block_keys = self._rotate(self._key_norm.forward(means)[:, None], positions - offsets)
+        block_keys = _rotate(self._key_norm.forward(means)[:, None], block_angles)
         ends_block = offsets[:, None] == block_size - 1
         cells[locations] = torch.where(ends_block, block_keys[:, 0], own_keys)
 
-    def _rotate(self, heads: Tensor, positions: Tensor) -> Tensor:
-        cos, sin = self._angles[positions][:, None].chunk(2, dim=2)
-        first, second, rest = heads.tensor_split([cos.shape[2], 2 * cos.shape[2]], dim=2)
-        rotated = [first * cos - second * sin, second * cos + first * sin]
-        return torch.cat([*(half.to(heads.dtype) for half in rotated), rest], dim=2)
+
+def _rotate(heads: Tensor, angles: Tensor) -> Tensor:
+    cos, sin = angles[:, None].chunk(2, dim=2)
+    first, second, rest = heads.tensor_split([cos.shape[2], 2 * cos.shape[2]], dim=2)
+    rotated = [first * cos - second * sin, second * cos + first * sin]
+    return torch.cat([*(half.to(heads.dtype) for half in rotated), rest], dim=2)

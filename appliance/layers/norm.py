@@ -1,7 +1,9 @@
 """RMS norms and layer norms, alone or fused with the residual add and the GEMM around them."""
 
+from dataclasses import replace
 from typing import Protocol
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -25,6 +27,11 @@ def norm_weights(
         bias=params.add("bias", size) if model.norm == "layer" else None,
         offset=1.0 if model.norm == "rms + 1" else 0.0,
     )
+
+
+def weightless_norm(params: Parameters, env: ModelEnv, size: int) -> Norm:
+    """Returns an RMS norm of which the checkpoint has nothing."""
+    return Norm(torch.ones(size, dtype=params.dtype, device=params.device), env.model.norm_eps)
 
 
 class PlainNorm:
@@ -79,9 +86,12 @@ class InputNorm(Protocol):
 class ResidualNorm:
     """The `InputNorm` of a pre-norm layer, whose sublayers take the norm of the residual stream."""
 
-    def __init__(self, params: Parameters, env: ModelEnv, scale: float) -> None:
+    def __init__(
+        self, params: Parameters, env: ModelEnv, scale: float, *, may_add_one: bool = True
+    ) -> None:
         """`scale` multiplies what is added to the residual stream."""
-        self._weights = norm_weights(params, env)
+        weights = norm_weights(params, env)
+        self._weights = weights if may_add_one else replace(weights, offset=0.0)
         self._scale = scale
         self._kernels = env.kernels
 

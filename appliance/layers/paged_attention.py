@@ -29,6 +29,9 @@ class PagedAttention:
             head_norms,
             is_interleaved=bool(spec.rope and spec.rope.is_interleaved),
             skips_gates=spec.output_gate == "element",
+            norms_values=spec.norms_values,
+            keys_are_values=spec.keys_are_values,
+            query_scales=env.rope_tables.query_scales(spec.rope),
         )
         self._layer = params.layer
         self._kernels = env.kernels
@@ -40,9 +43,11 @@ class PagedAttention:
         """
         cache = context.layer_caches[self._layer]
         rotary = self._rotary
-        if context.mrope_table is not None:
-            rotary = replace(rotary, angles=context.mrope_table)
-        self._kernels.rope_and_store_kv(qkv, rotary, cache.batch, cache.kv, cache.quantization)
+        batch = cache.batch
+        if context.mrope:
+            rotary = replace(rotary, angles=context.mrope.by_token)
+            batch = replace(batch, positions=context.mrope.rows)
+        self._kernels.rope_and_store_kv(qkv, rotary, batch, cache.kv, cache.quantization)
         context.attend(self._layer)
         attended = cache.batch.attended[: len(qkv)]
         if cache.output_scales is None:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from appliance.config.model import RopeSpec
-from appliance.layers.context import ForwardContext
+from appliance.layers.context import ForwardContext, MRopeTables
 
 
 class RopeTables:
@@ -19,6 +19,7 @@ class RopeTables:
         self._positions = torch.arange(num_positions, device=device).float()
         self._context_length = context_length
         self._tables: dict[RopeSpec | None, Tensor] = {}
+        self._query_scales: dict[RopeSpec, Tensor] = {}
 
     def get(self, spec: RopeSpec | None) -> Tensor:
         """Returns [positions, rotary_dim] in float32: the cosines, then the sines.
@@ -33,6 +34,15 @@ class RopeTables:
                 table = self._positions.new_tensor([1.0, 0.0]).repeat(len(self._positions), 1)
             self._tables[spec] = table
         return self._tables[spec]
+
+    def query_scales(self, spec: RopeSpec | None) -> Tensor | None:
+        """Returns the factor of each position's queries, if they have any."""
+        if not (spec and spec.query_growth):
+            return None
+        if spec not in self._query_scales:
+            num_contexts = (self._positions / spec.original_max_positions).floor()
+            self._query_scales[spec] = 1 + spec.query_growth * num_contexts.log1p()
+        return self._query_scales[spec]
 
     def frequencies(self, spec: RopeSpec) -> Tensor:
         """Returns the angle that each pair of dimensions advances by from position to position."""
@@ -51,29 +61,39 @@ class RopeTables:
 class MRope:
     """Multimodal RoPE, in which each frequency follows a token's time, its row or its column."""
 
-    def __init__(self, spec: RopeSpec, tables: RopeTables) -> None:
+    def __init__(self, spec: RopeSpec, tables: RopeTables, index_block_size: int) -> None:
+        """`index_block_size` is that of the model's indexer, or 0."""
         self._spec = spec
+        self._block_size = index_block_size
         self._frequencies = tables.frequencies(spec)
-        axes = torch.arange(3).repeat_interleave(torch.tensor(spec.mrope_sections))
+        sections = torch.tensor(spec.mrope_sections)
+        if spec.mrope_takes_turns:  # Time takes the turns of an axis that has had its share.
+            pairs = torch.arange(len(self._frequencies))
+            axes = torch.where(pairs // 3 < sections[pairs % 3], pairs % 3, 0)
+        else:
+            axes = torch.arange(3).repeat_interleave(sections)
         self._axes = axes.to(tables.device)  # The axis that each frequency follows.
 
     def prepare(self, context: ForwardContext, num_tokens: int) -> ForwardContext:
         """Returns the context with a table for this pass, in which each token has its own row."""
         deltas = context.buffers.mrope_deltas
-        if deltas is None:
+        if deltas is None or not context.layer_caches:
             return context
         if dp_tokens := context.buffers.dp_tokens:
             deltas = deltas[:, dp_tokens.local_indices[: dp_tokens.num_selected(num_tokens)]]
         else:
             deltas = deltas[:, :num_tokens]
         positions = context.positions[: deltas.shape[1]]
-        table = _cos_sin((positions + deltas)[self._axes].T * self._frequencies, self._spec)
+        by_block = None
+        if self._block_size:
+            by_block = self._table(positions - positions % self._block_size + deltas[3:])
         rows = torch.arange(len(positions), dtype=positions.dtype, device=positions.device)
-        layer_caches = {
-            layer: cache._replace(batch=replace(cache.batch, positions=rows))
-            for layer, cache in context.layer_caches.items()
-        }
-        return replace(context, layer_caches=layer_caches, mrope_table=table)
+        tables = MRopeTables(self._table(positions + deltas[:3]), by_block, rows)
+        return replace(context, mrope=tables)
+
+    def _table(self, positions: Tensor) -> Tensor:
+        """`positions` is [3, tokens]."""
+        return _cos_sin(positions[self._axes].T * self._frequencies, self._spec)
 
 
 def _cos_sin(angles: Tensor, spec: RopeSpec) -> Tensor:

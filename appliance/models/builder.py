@@ -19,7 +19,9 @@ from appliance.layers.rope import RopeTables
 from appliance.models.decoder import Decoder
 from appliance.models.decoder_weights import DecoderWeights
 from appliance.models.eagle import EagleHead, EagleWeights
-from appliance.models.encoder import Encoder, EncoderWeights
+from appliance.models.encoders import build_encoder
+from appliance.models.encoders.base import Encoder, EncoderWeights
+from appliance.models.encoders.dense import DenseModule
 from appliance.models.interfaces import CausalLM, MediaEncoder
 from appliance.models.loader import load_checkpoint, load_dummy
 from appliance.models.mtp import MtpHead, MtpWeights, StreamsMtpHead
@@ -27,7 +29,7 @@ from appliance.models.sharded_weights import ShardedWeights
 from appliance.models.weight_table import WeightTable
 
 if TYPE_CHECKING:
-    from appliance.models.towers import Tower
+    from appliance.models.towers.tower import Tower
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,6 +41,7 @@ class LoadedModel:
     tower: MediaEncoder | None = None
     draft_model: CausalLM | None = None
     draft_weights: WeightTable | None = None
+    allows_graphs: Callable[[], bool] = lambda: True  # It is known once the weights are loaded.
 
     @property
     def draft_tensors(self) -> list[Tensor]:
@@ -72,7 +75,7 @@ def load_model(
     loaded = builder.build(config)
     if config.dummy_weights:
         load_dummy(loaded.weights)
-    elif not config.model.uses_transformers_backend:  # `transformers` has read those itself.
+    elif loaded.weights.quantization or not config.model.uses_transformers_backend:
         load_checkpoint(loaded.weights, Path(config.model.folder))
     loaded.weights.finish_loading()
 
@@ -129,13 +132,17 @@ class _Builder:
         spec = info.spec
         params = self._new_params()
         if isinstance(spec, EncoderSpec):
-            return LoadedModel(model=Encoder(spec, params), weights=EncoderWeights(params))
+            return self._build_encoder(info, spec, params)
         if spec.uses_transformers_backend:
-            from appliance.models import transformers_backend as backend
+            from appliance.models.transformers_backend.decoder import TransformersDecoder
+            from appliance.models.transformers_backend.weights import TransformersWeights
 
-            table = backend.TransformersWeights(info, params, reads_files=self.reads_files)
-            model = backend.TransformersDecoder(table, self._env(spec))
-            return LoadedModel(model=model, weights=table)
+            env = self._env(spec)
+            table = TransformersWeights(info, params, env, reads_files=self.reads_files)
+            model = TransformersDecoder(table, env)
+            return LoadedModel(
+                model=model, weights=table, allows_graphs=lambda: model.allows_graphs
+            )
 
         generates = spec.always_loads_lm_head or not info.pooling
         has_tower = info.media is not None and params.parallel.rank == 0
@@ -155,6 +162,22 @@ class _Builder:
         )
         return LoadedModel(model=decoder, weights=weights, tower=tower)
 
+    def _build_encoder(self, info: ModelInfo, spec: EncoderSpec, params: Parameters) -> LoadedModel:
+        encoder = build_encoder(spec, params, self.kernels, self.rope_tables)
+        weights = EncoderWeights(params)
+        for dense in info.pooling.dense if info.pooling else ():
+            module = DenseModule(dense, params.device)
+            if self.reads_files:
+                load_checkpoint(module, Path(info.folder, dense.subfolder), allows_pickle=True)
+            elif params.device.type != "meta":
+                load_dummy(module)
+            encoder.after_pooling.append(module.forward)
+            weights.update_refusal = (
+                "the model's Dense modules have files of their own, which an update would leave "
+                "behind: start with the new model"
+            )
+        return LoadedModel(model=encoder, weights=weights)
+
     def _declare_unsharded(self, spec: DecoderSpec, *, generates: bool) -> Parameters:
         """Returns the parameters that the decoder would have on a single rank, with no data."""
         builder = self.without_data(self.dtype, Communicator(torch.device("meta")))
@@ -163,7 +186,7 @@ class _Builder:
         return params
 
     def _build_tower(self, info: ModelInfo) -> "Tower":
-        from appliance.models.towers import SeparateVisionWeights, Tower
+        from appliance.models.towers.tower import SeparateVisionWeights, Tower
 
         assert info.media
         tower = Tower(info, self._new_params())

@@ -1,6 +1,7 @@
 """The decoder, for every family."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from types import MappingProxyType
 
 from torch import Tensor
@@ -22,11 +23,14 @@ from appliance.layers.env import ModelEnv
 from appliance.layers.hyper_connections import HyperConnectedLayer
 from appliance.layers.lm_head import LMHead
 from appliance.layers.moe import MoE
+from appliance.layers.moe_beside_mlp import MoEBesideMLP
 from appliance.layers.ngram_embedding import NgramEmbedding
 from appliance.layers.parameters import Parameters
+from appliance.layers.per_layer_embeddings import PerLayerEmbeddings
 from appliance.layers.post_norm import PostNormLayer
 from appliance.layers.rope import MRope
 from appliance.layers.routed_experts import RoutedExperts
+from appliance.layers.scaled_layer import ScaledLayer
 from appliance.models.residuals import SeveralStreams, SingleStream
 
 _LayerType = Callable[[LayerSpec, Parameters, ModelEnv], DecoderLayer]
@@ -38,6 +42,7 @@ _LAYER_TYPES: Mapping[NormPlacement, _LayerType] = MappingProxyType(
         "parallel": ParallelLayer,
         "single": SingleSublayer,
         "hyper": HyperConnectedLayer,
+        "scaled": ScaledLayer,
     }
 )
 
@@ -76,7 +81,14 @@ class Decoder:
             for index in env.stage_layers
         }
         self._residual = (SeveralStreams if spec.streams else SingleStream)(params, env)
-        self._mrope = MRope(spec.mrope, env.rope_tables) if spec.mrope else None
+        self._mrope = None
+        if spec.mrope:
+            self._mrope = MRope(spec.mrope, env.rope_tables, spec.index_block_size)
+        self._per_layer_embeddings = None
+        if spec.per_layer_embeddings:
+            self._per_layer_embeddings = PerLayerEmbeddings(
+                spec.per_layer_embeddings, params.in_layer(0), env
+            )
         self.attention_sinks = {
             index: layer.mixer.sinks for index, layer in self._layers.items() if layer.mixer
         }
@@ -85,9 +97,16 @@ class Decoder:
         """Returns the final hidden states, or on an earlier pipeline stage the residual stream."""
         if self._mrope:
             context = self._mrope.prepare(context, len(hidden))
+        if self._per_layer_embeddings:
+            inputs = self._per_layer_embeddings.forward(hidden, context)
+            context = replace(context, per_layer_inputs=inputs)
+        num_tokens = len(hidden)
+        deepstack = context.buffers.deepstack
         residual = self._residual.begin(hidden, context)
-        for layer in self._layers.values():
+        for index, layer in self._layers.items():
             hidden, residual = layer.forward(hidden, residual, context)
+            if deepstack is not None and index < deepstack.shape[1]:
+                residual += context.of_kept_tokens(deepstack[:num_tokens, index], len(residual))
         return self._residual.end(hidden, residual, context)
 
     def embed(self, ids: Tensor, lora: Lora | None) -> Tensor:
@@ -107,4 +126,6 @@ class Decoder:
     def routed_experts(self) -> dict[int, RoutedExperts]:
         """Returns the experts of this stage's MoE layers, by the index of the layer."""
         mlps = {index: layer.mlp for index, layer in self._layers.items()}
-        return {index: mlp.experts for index, mlp in mlps.items() if isinstance(mlp, MoE)}
+        return {
+            index: mlp.experts for index, mlp in mlps.items() if isinstance(mlp, MoE | MoEBesideMLP)
+        }

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from appliance.config.model import EMBEDDING, HEAD, DecoderSpec
 from appliance.config.streams import NGRAM_LOOKUP, NgramSpec
-from appliance.config.weight_files import decoder_name
+from appliance.config.weight_files import decoder_name, is_in_tower
 from appliance.layers.parameters import Parameters
 from appliance.models.moe_checkpoints import respell, unstack_experts, unstacked_names
 from appliance.models.ngram_checkpoints import ngram_names, ngram_tensors
@@ -51,6 +51,8 @@ class DecoderWeights(WeightTable):
     def table_name(self, name: str) -> str | None:
         if self.tower and (tower_name := self.tower.table_name(name)):
             return None if tower_name.endswith(_UNUSED) else tower_name
+        if self.spec.has_towers and is_in_tower(name):
+            return None
         name = self.spec.our_name(decoder_name(name))
         if self._is_unused(name):
             return None

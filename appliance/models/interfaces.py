@@ -1,6 +1,5 @@
 """What the runner needs of a model."""
 
-from collections.abc import Callable
 from typing import Protocol
 
 from torch import Tensor
@@ -30,5 +29,5 @@ class CausalLM(Protocol):
 class MediaEncoder(Protocol):
     """A vision or audio tower."""
 
-    def encode(self, item: MediaItem, heartbeat: Callable[[], None]) -> Tensor:
-        """Returns embeddings as [positions, hidden], calling `heartbeat` as it makes progress."""
+    def encode(self, item: MediaItem) -> Tensor:
+        """Returns embeddings as [positions, hidden], with any of DeepStack's beside them."""

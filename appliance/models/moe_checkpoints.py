@@ -9,6 +9,7 @@ from appliance.models.weight_table import NamedTensors
 
 _SPELLINGS = (
     (".block_sparse_moe.", ".mlp."),
+    (".mlp.e_score_correction_bias", ".mlp.gate.e_score_correction_bias"),
     (".router.layer.", ".gate."),
     (".router.", ".gate."),
     (".input_linear.weight", ".experts.gate_up_proj"),
@@ -49,7 +50,13 @@ def unstack_experts(name: str, tensor: Tensor, spec: MoESpec | None) -> NamedTen
     prefix, projections, suffix = stacked.groups()
     if not suffix:
         suffix = "weight"
-        tensor = tensor.mT if spec.is_interleaved else tensor
+        # Qwen3-VL's are [inputs, outputs] as published, and the other way as they are trained.
+        width = spec.intermediate_size
+        is_upright = (
+            tensor.shape[-1] == width if projections == "down" else tensor.shape[1] == 2 * width
+        )
+        if spec.is_interleaved or (spec.may_be_transposed and not is_upright):
+            tensor = tensor.mT
     for expert, rows in enumerate(tensor):
         if projections != "gate_up":
             yield f"{prefix}.{expert}.{projections}_proj.{suffix}", rows

@@ -20,7 +20,12 @@ class SingleStream:
         last = env.model.num_layers - 1
         if last in env.stage_layers:
             norm_params = params.child("model.norm").in_layer(last)
-            self._norm = ResidualNorm(norm_params, env, env.model.scales.residual)
+            self._norm = ResidualNorm(
+                norm_params,
+                env,
+                env.model.scales.residual,
+                may_add_one=not env.model.norms_embeddings,
+            )
 
     def begin(self, hidden: Tensor, context: ForwardContext) -> Tensor:
         return torch.zeros_like(hidden)

@@ -28,16 +28,16 @@ class WeightTable(ABC):
         self.global_params = params
         self.global_tensors = self.tensors
         self.tied_names: dict[str, str] = {}  # From a second name to the one in the table.
+        self.update_refusal: str | None = None  # Why its weights cannot be changed, if so.
+        if quantization and not all(each.quantize_on_load for each in quantization.formats):
+            self.update_refusal = (
+                "the checkpoint is quantized, and its weights cannot be changed: "
+                "serve a 16-bit one, with --quantization fp8 if it is to run in FP8"
+            )
 
     @property
     def num_bytes(self) -> int:
         return sum(tensor.nbytes for tensor in self.tensors.values())
-
-    @property
-    def is_prequantized(self) -> bool:
-        """Whether the checkpoint was quantized elsewhere, so that no update could match it."""
-        formats = self.quantization.formats if self.quantization else []
-        return not all(format_.quantize_on_load for format_ in formats)
 
     @cached_property
     def scales_names(self) -> dict[str, str]:

@@ -86,6 +86,12 @@ class PendingKV(Protocol):
         """Ends the transfer, and unpins its pages."""
 
 
+class PendingMedia(Protocol):
+    """A media item on its way through the tower. Its embeddings last as long as this is held."""
+
+    def done(self) -> bool: ...
+
+
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Admission:
     """A sequence that takes over a slot on the device."""
@@ -187,12 +193,17 @@ class Plan:
     # The full-attention pages of each row with more than one token.
     prefill_pages: list[list[int]] = field(default_factory=list)
     snapshots: list[Snapshot] = field(default_factory=list)  # In those rows, in order.
+    # Images whose tokens attend to each other both ways, from where the row or the image begins.
+    image_spans: list[Span] = field(default_factory=list)
     prefixes: list[Prefix] = field(default_factory=list)  # Worth reading once for all their rows.
     constrained_rows: list[ConstrainedRow] = field(default_factory=list)
     # By the row that they follow. NO_TOKEN leaves a token to the draft model.
     draft_tokens: dict[int, list[int]] = field(default_factory=dict)
     updates_drafter: bool = False  # The draft model computes its own KV of these rows.
     has_preempted: bool = False
+    # The tower may do as much work beside this step as so many prompt tokens are, rows or not.
+    encoder_budget: int = 0
+    media: list[PendingMedia] = field(default_factory=list)  # Held for the rows that read them.
     num_flushes: int = 0  # So far. After a flush, no encoded media item may be reused either.
 
     # What requests have asked to be told:

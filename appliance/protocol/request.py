@@ -79,6 +79,7 @@ class MediaItem(Struct, frozen=True):
     shape: tuple[int, ...]
     layout: tuple[int, ...] = ()  # Any other sizes that the tower needs.
     spans: tuple[tuple[int, int], ...] = ()  # The prompt's positions that take its embeddings.
+    is_bidirectional: bool = False  # Those of a span all see each other, and so run in one step.
 
 
 class BootstrapRoom(Struct, frozen=True):

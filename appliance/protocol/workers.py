@@ -11,6 +11,7 @@ from appliance.protocol.plan import (
     Plan,
     Prefix,
     Snapshot,
+    Span,
     StateLoad,
 )
 from appliance.protocol.request import Request, Sampling
@@ -60,6 +61,7 @@ class Step(Struct, frozen=True, tag=True, kw_only=True):
     num_decode_rows: int
     prefill_pages: list[list[int]]
     snapshots: list[Snapshot]
+    image_spans: list[Span]
     prefixes: list[Prefix]
     copies: list[PageCopy]
     restores: list[PageMove]

@@ -69,7 +69,10 @@ class StepBuffers:
         if spec.moe and (config.records_routed_experts or config.counts_expert_loads):
             routed_experts = zeros((tokens, spec.num_layers, spec.moe.top_k), torch.int16, device)
         if spec.mrope:
-            mrope_deltas = zeros((3, tokens), torch.int32, device)
+            mrope_deltas = zeros((6 if spec.index_block_size else 3, tokens), torch.int32, device)
+        deepstack = None
+        if spec.num_deepstack_layers:
+            deepstack = zeros((tokens, spec.num_deepstack_layers, spec.hidden_size), dtype, device)
         if sizes := [ngrams.size for ngrams in spec.ngram_layers.values()]:
             ngram_embeddings = zeros((tokens, len(sizes), sizes[0]), dtype, device)
         if spec.streams and communicator.parallel.pp_size > 1:
@@ -79,6 +82,7 @@ class StepBuffers:
             aux_layers=config.aux_layers,
             routed_experts=routed_experts,
             mrope_deltas=mrope_deltas,
+            deepstack=deepstack,
             ngram_embeddings=ngram_embeddings,
             streams=streams,
             dp_tokens=self.dp_attention.tokens if self.dp_attention else None,
@@ -88,8 +92,8 @@ class StepBuffers:
 def new_head_buffers(
     spec: DecoderSpec, num_tokens: int, dtype: torch.dtype, device: torch.device
 ) -> tuple[Tensor, Tensor]:
-    """A batch's `queries` and `attended`, which all layers share."""
-    attention = next(iter(spec.attentions.values()))
+    """A batch's `queries` and `attended`, which all layers share. They suit the widest heads."""
+    attention = max(spec.attention_groups, key=lambda each: each.num_heads * each.head_dim)
     queries = zeros((num_tokens, attention.num_heads, attention.head_dim), dtype, device)
     attended = zeros((num_tokens, attention.num_heads, attention.value_dim), dtype, device)
     return queries, attended
@@ -110,4 +114,5 @@ def _new_batch(
         locations=zeros(by_token, torch.int32, device),
         queries=queries,
         attended=attended,
+        lookahead=zeros(by_token, torch.int32, device) if spec.max_image_tokens else None,
     )

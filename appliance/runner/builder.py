@@ -8,6 +8,7 @@ from torch import Tensor
 
 from appliance.config.cache_groups import RecurrentStateSpec
 from appliance.config.engine import RunnerConfig
+from appliance.config.layout import active_share, num_dense_weights, num_expert_weights
 from appliance.distributed.communicator import Communicator
 from appliance.distributed.pipeline import PipelineLink
 from appliance.distributed.worker_links import Workers
@@ -18,6 +19,7 @@ from appliance.models.kv_scales import KVScales, shard_kv_scales
 from appliance.protocol.plan import FULL_ATTENTION
 from appliance.runner.buffers import StepBuffers
 from appliance.runner.device_state import DeviceState
+from appliance.runner.encoder_cache import EncoderCache
 from appliance.runner.expert_loads import ExpertLoads
 from appliance.runner.kv_pools import KVPools
 from appliance.runner.lora.device_adapters import DeviceAdapters
@@ -65,7 +67,7 @@ class RunnerBuilder:
             state=state,
             stage=Stage(self.model, state, self._link(buffers)),
             workers=workers,
-            tower=tower,
+            encoder_cache=self._encoder_cache(tower) if tower else None,
             drafter=drafter,
             routed_experts=routed_experts,
             expert_loads=expert_loads,
@@ -76,6 +78,11 @@ class RunnerBuilder:
         buffers = self._buffers()
         state = self._state(buffers, extra_pools=[])
         return state, Stage(self.model, state, self._link(buffers))
+
+    def _encoder_cache(self, tower: MediaEncoder) -> EncoderCache:
+        spec = self.model.spec  # This rank's share, since it alone runs the tower.
+        num_weights = (num_dense_weights(spec) + num_expert_weights(spec)) * active_share(spec)
+        return EncoderCache(tower, self.communicator.device, token_flops=int(2 * num_weights))
 
     def _buffers(self) -> StepBuffers:
         return StepBuffers(self.config, self.model.spec, self.dtype, self.communicator)
@@ -110,11 +117,13 @@ class RunnerBuilder:
         shape = (self.config.max_tokens, self.model.spec.hidden_size)
         forward = buffers.forward
         layer_outputs = forward.aux_hidden_states, forward.routed_experts, forward.streams
+        token_inputs = [forward.ngram_embeddings, forward.deepstack]
+        if forward.mrope_deltas is not None:
+            token_inputs += forward.mrope_deltas.unbind()
         return PipelineLink(
             self.communicator,
             buffers.by_group,
             inputs=zeros(shape, self.dtype, self.communicator.device),
-            mrope_deltas=forward.mrope_deltas,
-            ngram_embeddings=forward.ngram_embeddings,
+            token_inputs=[tensor for tensor in token_inputs if tensor is not None],
             layer_outputs=[tensor for tensor in layer_outputs if tensor is not None],
         )

@@ -1,6 +1,5 @@
 """Input embeddings that are not a token's: those that a request gives, and those of its media."""
 
-from collections import OrderedDict
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -9,11 +8,9 @@ import torch
 from torch import Tensor
 
 from appliance.kernels.upload import upload
-from appliance.models.interfaces import MediaEncoder
 from appliance.protocol.plan import Plan
 from appliance.protocol.request import MediaItem, Request
-
-_CACHE_BYTES = 256 << 20
+from appliance.runner.encoder_cache import EncoderCache
 
 
 class InputEmbeddings(NamedTuple):
@@ -32,47 +29,22 @@ class _Span(NamedTuple):
     offset: int = 0  # Where they begin among the item's embeddings.
 
 
-class EncoderCache:
-    """The tower's most recent outputs. As with KV, tenants and salts share none."""
-
-    def __init__(self, tower: MediaEncoder) -> None:
-        self._tower = tower
-        self._outputs: OrderedDict[tuple[object, ...], Tensor] = OrderedDict()
-        self._num_bytes = 0
-
-    def clear(self) -> None:
-        self._outputs.clear()
-        self._num_bytes = 0
-
-    def encode(self, item: MediaItem, request: Request, heartbeat: Callable[[], None]) -> Tensor:
-        key = request.identity.tenant, request.identity.salt, item.digest
-        if key not in self._outputs:
-            self._outputs[key] = self._tower.encode(item, heartbeat)
-            self._num_bytes += self._outputs[key].nbytes
-        self._outputs.move_to_end(key)
-        while self._num_bytes > _CACHE_BYTES and len(self._outputs) > 1:
-            _, oldest = self._outputs.popitem(last=False)
-            self._num_bytes -= oldest.nbytes
-        return self._outputs[key]
-
-
 class EmbeddingInputs:
-    """Finds each step's input embeddings. A media item is encoded when a chunk first reaches it."""
+    """Finds each step's input embeddings, and fills the buffer of DeepStack's features."""
 
-    def __init__(self, device: torch.device, tower: MediaEncoder | None) -> None:
-        self._encoder_cache = EncoderCache(tower) if tower else None
+    def __init__(
+        self, device: torch.device, encoder_cache: EncoderCache | None, deepstack: Tensor | None
+    ) -> None:
+        self._encoder_cache = encoder_cache
         self._device = device
-        self._num_flushes = 0
+        self._deepstack = deepstack
+        self._num_deepstack_tokens = 0  # The buffer is zero from here on.
         self._prefilling: dict[int, tuple[Request, list[_Span]]] = {}  # By slot.
 
-    def clear_cache(self) -> None:
-        if self._encoder_cache:
-            self._encoder_cache.clear()
-
     def for_step(self, plan: Plan, heartbeat: Callable[[], None]) -> InputEmbeddings | None:
-        if plan.num_flushes != self._num_flushes:
-            self._num_flushes = plan.num_flushes
-            self.clear_cache()
+        if self._deepstack is not None and self._num_deepstack_tokens:
+            self._deepstack[: self._num_deepstack_tokens].zero_()
+            self._num_deepstack_tokens = 0
         for admission in plan.admissions:
             request = admission.request
             self._prefilling.pop(admission.slot, None)
@@ -93,24 +65,31 @@ class EmbeddingInputs:
             for span in spans:
                 start = max(span.start, row_start)
                 stop = min(span.stop, row_end)
-                if start < stop:
-                    indices += range(start + offset, stop + offset)
-                    vectors.append(self._vectors(request, span, range(start, stop), heartbeat))
+                if start >= stop:
+                    continue
+                indices += range(start + offset, stop + offset)
+                wanted = slice(span.offset + start - span.start, span.offset + stop - span.start)
+                if span.item and (cache := self._encoder_cache):
+                    encoding = cache.fetch(request, span.item, plan.num_flushes)
+                    features = cache.output(encoding, heartbeat)[wanted]
+                    vectors.append(self._split_deepstack(features, start + offset).float())
+                else:
+                    given = np.frombuffer(request.embeddings, np.float32).reshape(span.stop, -1)
+                    vectors.append(upload(given[wanted].copy(), self._device, np.float32))
             if row_end >= len(request.prompt):
                 del self._prefilling[slot]
         if not indices:
             return None
         return InputEmbeddings(upload(indices, self._device), torch.cat(vectors))
 
-    def _vectors(
-        self, request: Request, span: _Span, positions: range, heartbeat: Callable[[], None]
-    ) -> Tensor:
-        first = span.offset + positions.start - span.start
-        wanted = slice(first, first + len(positions))
-        if span.item and self._encoder_cache:
-            return self._encoder_cache.encode(span.item, request, heartbeat)[wanted].float()
-        given = np.frombuffer(request.embeddings, np.float32).reshape(len(request.prompt), -1)
-        return upload(given[wanted].copy(), self._device, np.float32)
+    def _split_deepstack(self, features: Tensor, first_token: int) -> Tensor:
+        """Copies DeepStack's features to their place in the step, and returns the embeddings."""
+        if self._deepstack is None:
+            return features
+        by_layer = features.unflatten(1, (-1, self._deepstack.shape[2]))
+        self._num_deepstack_tokens = first_token + len(features)
+        self._deepstack[first_token : self._num_deepstack_tokens] = by_layer[:, 1:]
+        return features[:, : self._deepstack.shape[2]]
 
 
 def _spans(request: Request) -> list[_Span]:

@@ -1,9 +1,11 @@
 """A model's KV on the device: a pool and an attention kernel for each cache group."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from types import MappingProxyType
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -12,6 +14,7 @@ from appliance.config.model import AttentionSpec, IndexerSpec
 from appliance.kernels.buffers import PagedBatch, zeros
 from appliance.kernels.interface import (
     AttentionGraphKey,
+    Batch,
     IndexCache,
     IndexedAttention,
     Kernels,
@@ -19,6 +22,7 @@ from appliance.kernels.interface import (
     LayerCache,
     PlannedAttention,
 )
+from appliance.kernels.upload import upload
 from appliance.models.interfaces import CausalLM
 from appliance.protocol.plan import PAGE_SIZE, Plan
 from appliance.runner.clip_counter import ClipCounter
@@ -51,12 +55,14 @@ class KVPools:
         self.index_pools: list[Tensor] = []
         self.layer_caches: dict[int, LayerCache] = {}  # Of the stage's layers that attend.
         self._batches = [group.batch for group in by_group]
+        self._has_lookahead = False
         self._attends: dict[int, Callable[[], None]] = {}  # By layer.
         self._group_attentions: list[PlannedAttention] = []
-        for group, (slots, batch, num_pages) in zip(
+        for group, (slots, shared_batch, num_pages) in zip(
             attention_groups(model.spec), by_group, strict=False
         ):
             spec = group.attention
+            batch = _with_heads(shared_batch, spec)
             layers = group.layers_in(stage_layers)
             page_shape = (PAGE_SIZE, spec.num_kv_heads, spec.head_dim)
             shape = (len(layers), spec.kv_parts, num_pages + 1, *page_shape)
@@ -73,7 +79,11 @@ class KVPools:
                 continue
             attention = kernels.attention(slots, batch, spec, spec.window, dtype)
             self._group_attentions.append(attention)
-            for layer in layers:
+            for layer in group.readers:
+                source = model.spec.attentions[layer].kv_source
+                assert source is not None
+                self.layer_caches[layer] = self.layer_caches[source]
+            for layer in *layers, *group.readers:
                 kv, sinks = self.layer_caches[layer].kv, model.attention_sinks.get(layer)
                 self._attends[layer] = partial(attention.run, kv, sinks)
 
@@ -82,10 +92,20 @@ class KVPools:
 
         Steps of one size with equal results may replay the same graph. With None, none may.
         """
+        if self.batch.lookahead is not None and (plan.image_spans or self._has_lookahead):
+            _fill_lookahead(self.batch.lookahead, plan)
+            self._has_lookahead = bool(plan.image_spans)
         query_lens = plan.query_lens[num_decode_rows:]
         seq_lens = plan.seq_lens[num_decode_rows:]
         keys = [
-            attention.plan(num_decode_rows, query_lens, seq_lens, plan.prefill_pages, plan.prefixes)
+            attention.plan(
+                num_decode_rows,
+                query_lens,
+                seq_lens,
+                plan.prefill_pages,
+                plan.prefixes,
+                looks_ahead=bool(plan.image_spans),
+            )
             for attention in self._group_attentions
         ]
         if None in keys:
@@ -133,3 +153,23 @@ class KVPools:
         by_head = scales[1].repeat_interleave(spec.num_heads // spec.num_kv_heads)
         output_scales = by_head[:, None].to(device) if (by_head != 1).any() else None
         return cache._replace(quantization=quantization, output_scales=output_scales)
+
+
+def _with_heads(batch: Batch, spec: AttentionSpec) -> Batch:
+    """Returns the batch with views of its `queries` and `attended` that suit one group's heads."""
+
+    def view(buffer: Tensor, dim: int) -> Tensor:
+        size = len(buffer) * spec.num_heads * dim
+        return buffer.view(-1)[:size].view(len(buffer), spec.num_heads, dim)
+
+    queries = view(batch.queries, spec.head_dim)
+    return replace(batch, queries=queries, attended=view(batch.attended, spec.value_dim))
+
+
+def _fill_lookahead(lookahead: Tensor, plan: Plan) -> None:
+    """Lets each token of the plan's images see up to its image's end."""
+    on_host = np.zeros(len(lookahead), np.int32)
+    for row, start, stop in plan.image_spans:
+        offset = plan.token_offset(row)
+        on_host[start + offset : stop + offset] = range(stop - start - 1, -1, -1)
+    lookahead.copy_(upload(on_host, lookahead.device))

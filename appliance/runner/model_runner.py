@@ -11,11 +11,12 @@ from appliance.distributed.worker_links import Workers
 from appliance.kernels.download import Fence, download, to_bytes
 from appliance.kernels.interface import Kernels
 from appliance.models.decoder import Decoder
-from appliance.models.interfaces import CausalLM, MediaEncoder
+from appliance.models.interfaces import CausalLM
 from appliance.protocol.plan import FULL_ATTENTION, AdapterLoad, Plan
 from appliance.protocol.workers import CaptureGraphs, LoadAdapter, ResetGraphs, Step
 from appliance.runner.device_state import DeviceState
 from appliance.runner.embeddings import EmbeddingInputs
+from appliance.runner.encoder_cache import EncoderCache
 from appliance.runner.expert_loads import ExpertLoads
 from appliance.runner.grammar_masks import GrammarMasks
 from appliance.runner.graph_sizes import GraphSizes
@@ -45,7 +46,7 @@ class ModelRunner:
         state: DeviceState,
         stage: Stage,
         workers: Workers,
-        tower: MediaEncoder | None,
+        encoder_cache: EncoderCache | None,
         drafter: Drafter | None,
         routed_experts: RoutedExpertsCache | None,
         expert_loads: ExpertLoads | None,
@@ -54,6 +55,7 @@ class ModelRunner:
         self.stage = stage
         self.drafter = drafter
         self.expert_loads = expert_loads
+        self.encoder_cache = encoder_cache
         self.kv_pool = state.kv.pools[FULL_ATTENTION]
         self.scratch = state.scratch
         self._config = config
@@ -66,9 +68,13 @@ class ModelRunner:
         self._sampler = Sampler(
             kernels, buffers.slot_table.slots, buffers.batch, config.sampled_ids
         )
-        self._embedding_inputs = EmbeddingInputs(self._device, tower)
+        self._embedding_inputs = EmbeddingInputs(
+            self._device, encoder_cache, buffers.forward.deepstack
+        )
         mrope_deltas = buffers.forward.mrope_deltas
-        self._mrope_deltas = None if mrope_deltas is None else MRopeDeltas(mrope_deltas)
+        self._mrope_deltas = None
+        if mrope_deltas is not None:
+            self._mrope_deltas = MRopeDeltas(mrope_deltas, model.spec.index_block_size)
 
     def load_adapters(self, loads: list[AdapterLoad]) -> None:
         for slot, offset, adapter in loads:
@@ -78,6 +84,10 @@ class ModelRunner:
             for rank, shard in enumerate(others, 1):
                 task = LoadAdapter(slot, offset, to_bytes(shard.values), shard.table.tolist())
                 self._workers.send(task, rank)
+
+    def encode_media(self, num_tokens: int) -> None:
+        assert self.encoder_cache
+        self.encoder_cache.advance(num_tokens)
 
     def forward(self, plan: Plan, heartbeat: Callable[[], None]) -> Callable[[], ForwardOutput]:
         if self._workers:
@@ -132,7 +142,8 @@ class ModelRunner:
         self.stage.graphs.free()
         if self.drafter:
             self.drafter.graphs.free()
-        self._embedding_inputs.clear_cache()
+        if self.encoder_cache:
+            self.encoder_cache.clear()
 
     def recapture_graphs(self) -> None:
         self._workers.send(ResetGraphs(recaptures=True))

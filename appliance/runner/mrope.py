@@ -9,10 +9,11 @@ from appliance.protocol.plan import Plan
 
 
 class MRopeDeltas:
-    """Fills the buffer of [3, tokens] that the model adds to each pass's positions."""
+    """Fills `ForwardBuffers.mrope_deltas`, which the model adds to each pass's positions."""
 
-    def __init__(self, buffer: Tensor) -> None:
+    def __init__(self, buffer: Tensor, index_block_size: int) -> None:
         self._buffer = buffer
+        self._block_size = index_block_size
         self._by_slot: dict[int, NDArray[np.int32]] = {}
         self._is_zero = True
 
@@ -26,14 +27,19 @@ class MRopeDeltas:
                 self._buffer.zero_()
             self._is_zero = True
             return
-        deltas = np.zeros((3, plan.num_tokens), np.int32)
+        deltas = np.zeros((len(self._buffer), plan.num_tokens), np.int32)
         start = 0
         for slot, query_len, end in zip(plan.slots, plan.query_lens, plan.seq_lens, strict=True):
-            if slot in self._by_slot:  # All positions of the output take the last delta.
-                slot_deltas = self._by_slot[slot].take(
-                    range(end - query_len, end), axis=1, mode="clip"
-                )
-                deltas[:, start : start + query_len] = slot_deltas
+            if slot in self._by_slot:
+                positions = np.arange(end - query_len, end)
+                deltas[:, start : start + query_len] = self._deltas_at(slot, positions)
             start += query_len
         self._buffer[:, :start] = upload(deltas, self._buffer.device)
         self._is_zero = False
+
+    def _deltas_at(self, slot: int, positions: NDArray[np.int64]) -> NDArray[np.int32]:
+        """All positions of the output take the last delta."""
+        wanted = [positions]
+        if self._block_size:
+            wanted.append(positions - positions % self._block_size)
+        return np.concatenate([self._by_slot[slot].take(at, axis=1, mode="clip") for at in wanted])

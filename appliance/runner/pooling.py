@@ -1,5 +1,6 @@
 """Pooling: from a prompt's hidden states to one vector."""
 
+import torch
 from torch import Tensor
 
 from appliance.config.model import PoolingMode
@@ -15,3 +16,13 @@ def pool(hidden: Tensor, mode: PoolingMode) -> Tensor:
         case "max":
             return hidden.amax(0)
     return hidden.float().sum(0)
+
+
+def pool_prompts(hidden: Tensor, offsets: Tensor, mode: PoolingMode) -> Tensor:
+    """Pools all tokens of several whole prompts, each of which runs from one offset to the next."""
+    reduction = "max" if mode == "max" else "sum"
+    pooled = torch.segment_reduce(hidden.float(), reduction, offsets=offsets, unsafe=True)
+    if mode == "max":
+        return pooled
+    lengths = offsets.diff()[:, None]
+    return pooled / (lengths if mode == "mean" else lengths.sqrt())

@@ -9,6 +9,7 @@ from torch import Tensor
 from appliance.kernels.download import Fence
 from appliance.protocol.plan import AdapterLoad, Plan, StepResult
 from appliance.runner.grammar_masks import GrammarMasks
+from appliance.runner.graph_sizes import GraphSizes
 from appliance.runner.logprobs import PendingLogprobs
 from appliance.runner.speculative.draft_rows import DraftRows
 
@@ -80,6 +81,9 @@ class Runner(Protocol):
 
     def load_adapters(self, loads: list[AdapterLoad]) -> None: ...
 
+    def encode_media(self, num_tokens: int) -> None:
+        """Lets the tower do about as much work as so many prompt tokens are."""
+
     def forward(self, plan: Plan, heartbeat: Callable[[], None]) -> Callable[[], ForwardOutput]:
         """Launches the layers, and returns a function that launches the rest of the pass.
 
@@ -89,6 +93,8 @@ class Runner(Protocol):
     def new_grammar_masks(self, rows: list[int]) -> GrammarMasks: ...
 
     def sample(self, output: ForwardOutput, masks: GrammarMasks | None) -> PendingStep: ...
+
+    def capture_graphs(self, sizes: GraphSizes) -> None: ...
 
     def free_graphs(self) -> None:
         """Called before memory is released, since graphs hold addresses."""

@@ -82,6 +82,12 @@ class KVAllocator:
         sequence.pending_kv.result()  # Raises if the transfer failed.
         return True
 
+    def num_cached_tokens(self, sequence: Sequence) -> int:
+        """How much of a waiting sequence the device has in its prefix cache."""
+        key = sequence.prefix_key
+        hits = (each.find_prefix(key, sequence.max_cached_tokens) for each in self._managers)
+        return max(hit.num_tokens for hit in hits)
+
     def allocate(self, sequence: Sequence, running: Collection[Sequence]) -> SequencePages | None:
         """The pages with which a sequence starts, on the rank with most room for it.
 
@@ -116,12 +122,16 @@ class KVAllocator:
     def reserve(self, plan: Plan, sequence: Sequence, num_tokens: int) -> int:
         """Finds pages for up to `num_tokens` more tokens, and returns for how many it did.
 
+        It may be more, to reach the end of an image that must run in one step.
         With room for none, no group grows, since a plan with no rows never reaches the device.
         """
         pages = sequence.pages
         manager = self._managers[pages.attn_dp_rank]
         start = sequence.num_scheduled_tokens
-        end = manager.grow(pages, sequence.slot, start + num_tokens, plan.grants)
+        end = start + num_tokens
+        if sequence.whole_spans and start < sequence.num_prefill_tokens:
+            end = sequence.chunk_end(end, manager.max_length(pages))
+        end = manager.grow(pages, sequence.slot, end, plan.grants)
         if end == start:
             self.starved_rank = pages.attn_dp_rank
         return end - start

@@ -7,6 +7,7 @@ from appliance.protocol.plan import Grammar, PrerequisiteError
 from appliance.scheduler.adapters import AdapterSlots
 from appliance.scheduler.fairness import FairQueue
 from appliance.scheduler.kv_allocator import KVAllocator
+from appliance.scheduler.media_gate import MAX_ENCODED_AHEAD, MediaGate
 from appliance.scheduler.outputs import OutputProcessor
 from appliance.scheduler.sequence import Sequence
 
@@ -14,7 +15,7 @@ FetchGrammar = Callable[[str], Future[Grammar]]
 
 
 class Prerequisites:
-    """A sequence's compiled grammar, its KV from a disk or another worker, and its adapter.
+    """A sequence's grammar, its KV from a disk or another worker, its adapter and its media.
 
     A sequence that waits for one keeps its place in the queue, and later ones pass it.
     """
@@ -25,11 +26,13 @@ class Prerequisites:
         kv: KVAllocator,
         adapters: AdapterSlots,
         outputs: OutputProcessor,
+        media: MediaGate | None,
     ) -> None:
         self._fetch_grammar = fetch_grammar
         self._kv = kv
         self._adapters = adapters
         self._outputs = outputs
+        self._media = media
 
     def first_ready(
         self, queue: FairQueue, *, is_offline: bool, draining_adapters: set[str]
@@ -38,16 +41,27 @@ class Prerequisites:
 
         `draining_adapters` gains the adapters that are in the way of a sequence that was passed.
         """
+        num_encoding = 0
         for sequence in queue.in_turn(is_offline=is_offline):
             try:
                 # Both are asked, so that the grammar and the KV are prepared side by side.
                 has_grammar = self._has_grammar(sequence)
                 has_kv = self._kv.has_fetched(sequence)
-                if has_grammar and has_kv and self._adapters.is_ready(sequence, draining_adapters):
+                if not (
+                    has_grammar and has_kv and self._adapters.is_ready(sequence, draining_adapters)
+                ):
+                    continue
+                if self._has_media(sequence, may_fetch=num_encoding < MAX_ENCODED_AHEAD):
                     return sequence
+                num_encoding += 1
             except PrerequisiteError as error:
                 self._outputs.abort(sequence.id, error)
         return None
+
+    def _has_media(self, sequence: Sequence, *, may_fetch: bool) -> bool:
+        if not (self._media and sequence.request.media):
+            return True
+        return self._media.may_start(sequence, may_fetch=may_fetch)
 
     def _has_grammar(self, sequence: Sequence) -> bool:
         constraint = sequence.request.constraint

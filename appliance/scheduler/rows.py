@@ -55,13 +55,19 @@ def _add_chunk(plan: Plan, chunk: Chunk) -> None:
         span = Span(len(plan.slots), sequence.next_prompt_logprob, logprobs_end)
         plan.prompt_logprob_spans.append(span)
         sequence.next_prompt_logprob = logprobs_end
+    start = end - chunk.num_tokens
+    plan.image_spans += [
+        Span(len(plan.slots), max(first, start), stop)
+        for first, stop in sequence.whole_spans
+        if start + 1 < stop <= end
+    ]
     plan.slots.append(sequence.slot)
     plan.query_lens.append(chunk.num_tokens)
     plan.seq_lens.append(end)
     if chunk.num_tokens > 1:
         plan.prefill_pages.append(sequence.pages.full_pages[: pages_for(end)])
         if snapshots := sequence.pages.snapshots:
-            lengths = snapshots.snapshot_lengths(end - chunk.num_tokens, end)
+            lengths = snapshots.snapshot_lengths(start, end)
             plan.snapshots += [Snapshot(len(plan.slots) - 1, length) for length in lengths]
 
 

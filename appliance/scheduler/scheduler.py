@@ -14,6 +14,7 @@ from appliance.protocol.request import Request
 from appliance.scheduler.adapters import AdapterSlots, FetchAdapter
 from appliance.scheduler.fairness import choose_victim
 from appliance.scheduler.kv_allocator import KVAllocator
+from appliance.scheduler.media_gate import FetchMedia, MediaGate
 from appliance.scheduler.outputs import OutputProcessor
 from appliance.scheduler.pacing import OfflinePacer, prefill_budget
 from appliance.scheduler.pause_gate import PauseGate
@@ -50,6 +51,7 @@ class Scheduler:
         fetch_grammar: FetchGrammar,
         clock: Callable[[], float],
         connector: KVConnector | None = None,
+        fetch_media: FetchMedia | None = None,
     ) -> None:
         """`clock` is that of `Request.arrived_at`."""
         self._config = config
@@ -59,7 +61,10 @@ class Scheduler:
         self._sequences = SequenceTable(config, self.kv, self.adapters)
         self.outputs = OutputProcessor(self._sequences, self._draft_planner)
         self.gate = PauseGate(self._sequences, self.outputs, self.adapters, clock)
-        self._prerequisites = Prerequisites(fetch_grammar, self.kv, self.adapters, self.outputs)
+        self._media = MediaGate(fetch_media, self.kv) if fetch_media else None
+        self._prerequisites = Prerequisites(
+            fetch_grammar, self.kv, self.adapters, self.outputs, self._media
+        )
         self._offline_pacer = OfflinePacer(config.step_tokens)
         min_saved = config.shared_prefix_min_saved_tokens
         self._shared_prefixes = None if min_saved is None else SharedPrefixes(min_saved)
@@ -130,6 +135,8 @@ class Scheduler:
         if self.gate.is_stopped:
             return plan
         self.adapters.load_pinned(plan.adapter_loads)
+        if self._media:
+            self._media.begin_plan()
 
         running = self._schedule_decodes(plan, is_offline=False, limit=self._config.num_slots)
         budget = prefill_budget(
@@ -145,8 +152,8 @@ class Scheduler:
         plan.updates_drafter = bool(chunks) or running.is_out_of_pages
         if running.decodes or chunks:
             self._lay_out(plan, running.decodes, chunks)
-        elif running.prefilling and not self._in_flight:  # Prompts have used up a group's pages.
-            running.is_out_of_pages = True
+        elif running.prefilling and not (self._in_flight or self._encoder_budget(running, budget)):
+            running.is_out_of_pages = True  # Prompts have used up a group's pages.
 
         victim = self._choose_victim(
             is_out_of_pages=running.is_out_of_pages, has_spare_budget=has_spare_budget
@@ -154,6 +161,7 @@ class Scheduler:
         if victim:
             self._sequences.preempt(victim)
             plan.has_preempted = True
+        plan.encoder_budget = self._encoder_budget(running, budget)  # A claimant may need it too.
         return plan
 
     def cache_prefills(self) -> None:
@@ -204,6 +212,15 @@ class Scheduler:
             running.is_out_of_pages = all(each.kind == "decode" for each, _ in self._in_flight)
         return running
 
+    def _encoder_budget(self, running: _Running, online_budget: int) -> int:
+        """The tower's share of this step, in prompt tokens. It is 0 if nobody waits for it."""
+        if self._media and self._media.has_online_waiting:
+            return online_budget
+        if not (self._media and self._media.has_offline_waiting):
+            return 0
+        has_online_decodes = any(not sequence.is_offline for sequence in running.decodes)
+        return self._offline_pacer.budget(has_online_decodes=has_online_decodes)
+
     def _micro_batch(self, candidates: list[Sequence]) -> list[Sequence]:
         """The prefills, and one pipeline stage's share of the decodes that are in no stage."""
         prefilling = [s for s in candidates if s.num_scheduled_tokens < s.num_prefill_tokens]
@@ -240,6 +257,10 @@ class Scheduler:
             num_tokens = sequence.num_prefill_tokens - sequence.num_scheduled_tokens
             if self._config.pools:  # An encoder keeps no KV, and so takes a prompt whole.
                 num_tokens = min(num_tokens, budget)
+            if self._media and sequence.request.media:
+                num_tokens = self._media.limit_chunk(plan, sequence, num_tokens)
+                if not num_tokens:
+                    continue
             num_tokens = self.kv.reserve(plan, sequence, num_tokens)
             if not num_tokens:
                 admits = "none"  # Nobody may take the pages that it waits for.

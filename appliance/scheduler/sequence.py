@@ -62,6 +62,7 @@ class Sequence:
     max_length: int
     max_computed_tokens: int  # One less than `max_length`, since the last token needs no KV.
     media_hashes: dict[int, int]
+    whole_spans: list[tuple[int, int]]  # Of the images that no chunk may end inside.
 
     # While it has a slot:
     slot: int = _NO_SLOT
@@ -117,6 +118,9 @@ class Sequence:
             max_length=max_length,
             max_computed_tokens=max(max_length - 1, len(prompt)),
             media_hashes=request.media_hashes,
+            whole_spans=[
+                span for item in request.media if item.is_bidirectional for span in item.spans
+            ],
             next_hidden_state=request.hidden_from,
             next_routed_experts=0 if request.returns_routed_experts else None,
         )
@@ -131,6 +135,18 @@ class Sequence:
         wants_logprobs = self.next_prompt_logprob < self.prompt_logprobs_end
         first = self.next_prompt_logprob if wants_logprobs else len(self.tokens) - 1
         return first if self.next_hidden_state is None else min(first, self.next_hidden_state)
+
+    def chunk_end(self, wanted: int, limit: int) -> int:
+        """Where the next chunk ends: not past `limit`, and in none of `whole_spans`.
+
+        That is past `wanted` only if the chunk would otherwise be empty.
+        """
+        start = self.num_scheduled_tokens
+        end = min(wanted, limit)
+        for first, stop in self.whole_spans:
+            if first < end < stop:
+                return stop if first <= start and stop <= limit else max(first, start)
+        return end
 
     def lead(self, siblings: list["Sequence"]) -> None:
         """Makes this the one of its request that computes the prompt and its logprobs."""

@@ -26,10 +26,12 @@ def record_first_weights(
     record_file: Path,
     model_files: Iterable[Path],
     tensor_checksums: Callable[[], Mapping[str, int]],
+    matches: Callable[[str, Mapping[str, int]], bool],
 ) -> FirstWeightsRecord:
     """Brings the record up to date with the tensors that were just loaded from `model_files`.
 
-    Only other values count as a change. A file that was touched or copied does not.
+    Only other values count as a change. A file that was touched or copied does not. `matches` says
+    whether a stored checksum is that of these tensors.
     """
     statuses = [path.stat() for path in model_files]
     stamps = [(status.st_size, status.st_mtime_ns, status.st_ctime_ns) for status in statuses]
@@ -40,7 +42,9 @@ def record_first_weights(
     if previous and previous.stamps == stamps:
         return previous
 
-    current = model_checksum(tensor_checksums())
+    checksums = tensor_checksums()
+    known = (previous.original, previous.current) if previous else ()
+    current = next((each for each in known if matches(each, checksums)), model_checksum(checksums))
     original = previous.original if previous else current
     record = FirstWeightsRecord(original=original, current=current, stamps=stamps)
     try:

@@ -19,12 +19,9 @@ _BATCH_BYTES = 1 << 26  # Small matrices, such as experts, share a check and a s
 
 
 def require_updatable(weights: WeightTable) -> None:
-    """Refuses an update to a checkpoint that was quantized elsewhere."""
-    if weights.is_prequantized:
-        raise RefusedError(
-            "the checkpoint is quantized, and its weights cannot be changed: "
-            "serve a 16-bit one, with --quantization fp8 if it is to run in FP8"
-        )
+    """Refuses an update that could not match the model, such as one quantized elsewhere."""
+    if weights.update_refusal:
+        raise RefusedError(weights.update_refusal)
 
 
 def as_declared(weights: WeightTable, name: str, tensor: Tensor) -> dict[str, Tensor]:

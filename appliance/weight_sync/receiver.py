@@ -11,7 +11,6 @@ from appliance.kernels.download import Fence
 from appliance.protocol.commands import RefusedError
 from appliance.protocol.weights import Broadcast, Files, Payload, Restore, UpdateSource, Version
 from appliance.protocol.workers import ReceiveShards
-from appliance.weight_sync.checksum import model_checksum
 from appliance.weight_sync.files import read_files, tensor_names
 from appliance.weight_sync.loop_calls import LoopCalls
 from appliance.weight_sync.pickles import open_on_device, read_pickle
@@ -99,7 +98,10 @@ class WeightReceiver:
         for name, tensor in self._target.registry.read(version):
             staging.put_stored(name, tensor)
         checksums = {name: staged.checksum for name, staged in staging.tensors.items()}
-        if version.checksum not in (None, model_checksum(checksums)):
+        registry = self._target.registry
+        if version.checksum and not registry.has_checksum(
+            version.checksum, checksums, staging.tensors
+        ):
             raise RefusedError("its files have changed since it was made")
 
     def _open(self, staging: Staging, names: Iterable[str]) -> None:

@@ -12,16 +12,18 @@ from msgspec.structs import replace
 
 from appliance.config.engine import EngineConfig
 from appliance.config.errors import StartError, first_line
+from appliance.config.weight_files import is_in_tower
 from appliance.models.loader import dummy_tensors, find_shards
 from appliance.models.weight_table import NamedTensors, WeightTable
 from appliance.protocol.commands import RefusedError
 from appliance.protocol.weights import FileSets, Version
-from appliance.weight_sync.checksum import model_checksum
+from appliance.weight_sync.checksum import model_checksum, tensor_checksum
 from appliance.weight_sync.files import read_files
 from appliance.weight_sync.first_weights import record_first_weights
 from appliance.weight_sync.global_weights import GlobalWeights
 from appliance.weight_sync.other_history import find_version_left_behind
 from appliance.weight_sync.quantization import as_declared
+from appliance.weight_sync.released_tables import released_checksum, released_table
 from appliance.weight_sync.snapshots import prune_snapshots, write_snapshot
 from appliance.weight_sync.staging import StagedTensor, Staging
 from appliance.weight_sync.version_files import VersionFiles
@@ -43,6 +45,12 @@ class WeightRegistry:
         self._folder = Path(config.updates.folder)
         self._snapshot_root = Path(config.updates.snapshot_folder or self._folder / "snapshots")
         self._checksums: dict[str, int] = {}  # Of the active tensors, from their first use on.
+        # The first checksums of what trainers leave out. While those hold, no older file is needed.
+        self._often_frozen = {
+            name: tensor_checksum(tensor)
+            for name, tensor in self.weights.tensors.items()
+            if (config.model.media and is_in_tower(name)) or name.endswith("correction_bias")
+        }
 
         origin = _origin(config, self.weights)
         self.first = Version(
@@ -122,6 +130,16 @@ class WeightRegistry:
                 self.active = self.first
         return self._checksums | {name: tensor.checksum for name, tensor in staged.items()}
 
+    def has_checksum(
+        self, checksum: str | None, checksums: Mapping[str, int], staged: Mapping[str, StagedTensor]
+    ) -> bool:
+        """Whether a stored checksum is that of the weights with `staged`, whose are `checksums`."""
+        if checksum == model_checksum(checksums):
+            return True
+        table = released_table(self._config.model, self.weights.global_tensors)
+        read = partial(self.global_weights.read, staged=staged)
+        return checksum == released_checksum(table, checksums, read)
+
     def new_version(
         self,
         staged: Mapping[str, StagedTensor],
@@ -172,7 +190,10 @@ class WeightRegistry:
         self, staged: Mapping[str, StagedTensor], file_sets: FileSets | None
     ) -> FileSets | None:
         """The files from which the weights could be read again after this update, if any."""
-        replaces_all = len(staged) == len(self.weights.global_tensors)
+        left_out = self.weights.global_tensors.keys() - staged.keys()
+        replaces_all = all(
+            self._checksums[name] == self._often_frozen.get(name) for name in left_out
+        )
         older_sets = [] if replaces_all else self.active.recipe
         if file_sets is None or older_sets is None:
             return None
@@ -189,8 +210,10 @@ class WeightRegistry:
                 return
             may_have_written = bool(version.recipe)
             self._assign_all(self.read(version, with_first_weights=False))
-            if model_checksum(self.global_weights.initial_checksums()) != version.checksum:
-                raise RefusedError("its files have changed")
+            if not self.has_checksum(version.checksum, self.global_weights.initial_checksums(), {}):
+                is_text_only = self._config.model.has_towers and not self._config.model.media
+                other_cause = ", or it was made with the tower loaded" if is_text_only else ""
+                raise RefusedError(f"its files have changed{other_cause}")
             self.changed_at = self.files.latest_file.stat().st_mtime
             self.active = version
             log.info("Serving the weight version %r", label)
@@ -204,15 +227,23 @@ class WeightRegistry:
             log.error("WEIGHTS LOST: %s", self.warning)
 
     def _warn_of_other_history(self) -> None:
-        """Warns if an update was active until --quantization was added or removed."""
-        scales_names = set(self.weights.scales_names.values())
-        unquantized_origin = _origin(self._config, self.weights, without=scales_names)
-        version = find_version_left_behind(self._folder, self.first.origin, unquantized_origin)
+        """Warns if an update was active until a flag that changes the table came or went."""
+        scales = set(self.weights.scales_names.values())
+        how = "without" if scales else "with"
+        self._warn_if_left_behind("quantized", scales, f"{how} --quantization")
+        if self._config.model.has_towers:
+            in_tower = set(filter(is_in_tower, self.weights.global_tensors))
+            how = "with" if in_tower else "without"
+            self._warn_if_left_behind("towers", in_tower, f"{how} --language-model-only")
+
+    def _warn_if_left_behind(self, kind: str, names: set[str], other_start: str) -> None:
+        """`names` are this start's tensors of that kind."""
+        plain_origin = _origin(self._config, self.weights, without=names)
+        version = find_version_left_behind(self._folder, self.first.origin, plain_origin, kind)
         if not version:
             return
-        how = "without" if scales_names else "with"
         warning = (
-            f"the weight version {version.label!r} was active {how} --quantization, and comes back "
+            f"the weight version {version.label!r} was active {other_start}, and comes back "
             f"only in such a start: serving {self.active.label!r} until you send or load it again"
         )
         log.error("WEIGHTS LOST: %s", warning)
@@ -233,6 +264,7 @@ class WeightRegistry:
             self._folder / f"{first.origin}.first",
             find_shards(model_folder),
             self.global_weights.initial_checksums,
+            partial(self.has_checksum, staged={}),
         )
         has_changed = record.current != record.original
         label = f"{first.label}-{record.current[:8]}" if has_changed else first.label
@@ -267,9 +299,8 @@ class WeightRegistry:
 def _origin(config: EngineConfig, weights: WeightTable, without: Collection[str] = ()) -> str:
     """A hash of what the engine starts with. Stored files are named by it: keep it as it is."""
     tensors = weights.global_tensors
-    shapes = sorted(
-        (name, *tensor.shape) for name, tensor in tensors.items() if name not in without
-    )
+    table = released_table(config.model, tensors)
+    shapes = sorted((name, *tensor.shape) for name, tensor in table.items() if name not in without)
     dtype = next(iter(tensors.values())).dtype
     start = config.model.folder, shapes, config.dummy_weights, dtype, config.updates.first_label
     return _short_hash(str(start))

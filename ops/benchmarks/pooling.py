@@ -1,16 +1,21 @@
-"""Compares embedding and reranking with sentence-transformers, on the CPU.
+"""Compares embedding and reranking with sentence-transformers.
 
-python ops/benchmarks/pooling.py
+python ops/benchmarks/pooling.py                    # Both, on the CPU.
+python ops/benchmarks/pooling.py SHAPE TOKENIZER    # Embedding on a GPU, with random weights.
 """
 
 import random
+import sys
 import time
 from collections.abc import Callable
 from statistics import median
+from tempfile import TemporaryDirectory
 
 import httpx
 import openai
+import torch
 from sentence_transformers import CrossEncoder, SentenceTransformer
+from transformers import AutoConfig, AutoModel, AutoTokenizer
 
 import appliance
 
@@ -34,10 +39,11 @@ def compare(name: str, ours: Callable[[], object], theirs: Callable[[], object])
         print(f"{name}, {who}: {median(runs):.1f} texts/s ({min(runs):.1f} to {max(runs):.1f})")
 
 
-def compare_embedding() -> None:
-    with appliance.Runtime(EMBEDDER, device="cpu") as runtime:
+def compare_embedding(model: str, device: str) -> None:
+    with appliance.Runtime(model, device=device) as runtime:
         client = openai.OpenAI(base_url=f"{runtime.url}/v1", api_key=runtime.api_key)
-        embedder = SentenceTransformer(EMBEDDER, device="cpu")
+        embedder = SentenceTransformer(model, device=device)
+        embedder.to(torch.float32 if device == "cpu" else torch.bfloat16)
         compare(
             "Embedding",
             lambda: client.embeddings.create(model="default", input=TEXTS),
@@ -58,6 +64,16 @@ def compare_reranking() -> None:
         )
 
 
+def compare_on_gpu(shape: str, tokenizer: str) -> None:
+    with TemporaryDirectory() as folder:
+        AutoModel.from_config(AutoConfig.from_pretrained(shape)).save_pretrained(folder)
+        AutoTokenizer.from_pretrained(tokenizer).save_pretrained(folder)
+        compare_embedding(folder, "cuda")
+
+
 if __name__ == "__main__":
-    compare_embedding()
-    compare_reranking()
+    if sys.argv[1:]:
+        compare_on_gpu(*sys.argv[1:])
+    else:
+        compare_embedding(EMBEDDER, "cpu")
+        compare_reranking()

@@ -16,6 +16,7 @@ from tests.support.media import (
     video_file,
 )
 from tests.support.server import Server
+from tests.support.vision import media_model
 
 CHAT = "/v1/chat/completions"
 PLACEHOLDER = "<|image_pad|>"
@@ -212,3 +213,30 @@ def test_audio_and_a_template_that_takes_only_text(kind, tmp_path):
         (choice,) = chat(server, given).json()["choices"]
     model.tokenizer.backend_tokenizer.post_processor = None  # The templates have no start token.
     assert_greedy(model, text, [item], choice["token_ids"])
+
+
+def test_a_model_whose_tower_is_not_loaded_chats_and_refuses_images(tmp_path):
+    MediaModel(tmp_path / "model", "smolvlm")  # Its template takes only lists of parts.
+    with Server(tmp_path / "model", tmp_path, "--language-model-only") as server:
+        messages = [{"role": "user", "content": "The quick brown fox"}]
+        tokens = server.post("/tokenize", messages=messages)["tokens"]
+        assert "The quick brown fox" in server.post("/detokenize", tokens=tokens)["text"]
+        assert chat(server).status_code == 200
+        refusal = chat(server, part(PNG))
+        assert refusal.status_code == 400
+        assert "takes no image, since only its text model is served" in refusal.text
+        assert not server.http.get("/model_info").json()["has_image_understanding"]
+
+
+@pytest.mark.parametrize("kind", ["gemma4 moe", "qwen3.5"])
+def test_a_chat_with_an_image_equals_transformers(kind, tmp_path):
+    model = media_model(tmp_path / "model", kind)
+    with Server(tmp_path / "model", tmp_path) as server:
+        choice = chat(server, part(PNG)).json()["choices"][0]
+    text = f"<|start|>user\n({model.marks['image']})Who?<|end|>\n<|start|>assistant\n"
+    inputs = model.inputs(text, [IMAGE])
+    for key in "input_ids", "mm_token_type_ids":  # The template has no BOS.
+        inputs[key] = inputs[key][:, 1:]
+    logits = model.logits(inputs, choice["token_ids"])[:, : model.sampled]
+    logits[:, [360, 361]] -= 1e4
+    assert choice["token_ids"] == logits.argmax(1).tolist()

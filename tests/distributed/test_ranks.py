@@ -28,6 +28,7 @@ from tests.support.ranks import (
     start_ranks,
     with_adapter,
 )
+from tests.support.vision import media_model
 
 long = pytest.mark.long
 EIGHT_HEADS = {"hidden_size": 64, "num_attention_heads": 8, "intermediate_size": 48}
@@ -94,7 +95,25 @@ def test_each_layout_gives_the_tokens_of_one_process_with_an_adapter_too(
 @pytest.mark.parametrize("name", FAMILIES)
 def test_each_family_over_two_ranks_in_two_stages(name, tmp_path):
     save_family(tmp_path, name)
-    compare_with_one_rank({"tp_size": 2, "pp_size": 2}, tmp_path, mixed_requests())
+    pp_size = 1 if name == "gemma4 small" else 2  # Its layers share KV.
+    compare_with_one_rank({"tp_size": 2, "pp_size": pp_size}, tmp_path, mixed_requests())
+
+
+@long
+@pytest.mark.parametrize(
+    ("kind", "layout"),
+    [
+        ("qwen3 vl", {"tp_size": 2, "pp_size": 3}),
+        ("qwen3 vl", {"tp_size": 2, "attn_dp_size": 2}),
+        ("gemma4 moe", {"tp_size": 2, "pp_size": 2}),
+        ("gemma4 moe", {"tp_size": 2, "attn_dp_size": 2}),
+        ("gemma4 small", {"tp_size": 2, "attn_dp_size": 2}),
+    ],
+    ids=str,
+)
+def test_deepstack_and_images_that_see_ahead(kind, layout, tmp_path):
+    requests = list(media_requests(tmp_path, media_model(tmp_path, kind)))
+    compare_with_one_rank(layout, tmp_path, requests)
 
 
 @long

@@ -15,17 +15,27 @@ from tests.support.engine import (
 )
 from tests.support.families import save_family
 from tests.support.gpu import assert_as_near_as_bfloat16
-from tests.support.media import MediaModel, media_requests, prompts
+from tests.support.media import media_requests, prompts
 from tests.support.models import Reference, save_model
+from tests.support.vision import media_model
 
 ON_GPU = {"device": "cuda", "slots": 8, "step_tokens": 100}
 SHAPE = {"hidden_size": 256, "intermediate_size": 384, "num_attention_heads": 4}
 WIDE = SHAPE | {"head_dim": 64}
 MLA = SHAPE | {"num_key_value_heads": 4, "kv_lora_rank": 512, "qk_rope_head_dim": 64}
 MLA |= {"moe_intermediate_size": 128, "q_lora_rank": 64}
+GEMMA4 = SHAPE | {"head_dim": 256, "global_head_dim": 512}
 FAMILIES = {
     "gemma2": WIDE,
     "gemma3": WIDE,
+    "gemma4": GEMMA4,
+    "gemma4 small": GEMMA4 | {"hidden_size_per_layer_input": 64},
+    "gemma4 moe": GEMMA4 | {"moe_intermediate_size": 128},
+    "ministral3": WIDE,
+    "muse glimmer": WIDE,
+    "glm-4.7-flash": MLA,
+    "kimi k2.5": MLA,
+    "minimax m2": WIDE | {"rotary_dim": 32},
     "phi3": SHAPE,
     "stablelm in parallel": SHAPE,
     "olmo2": SHAPE,
@@ -35,6 +45,7 @@ FAMILIES = {
     "deepseek v3": MLA,
     "gpt-oss": WIDE,
     "starcoder2": SHAPE,
+    "olmoe": SHAPE | {"num_key_value_heads": 4},
 }
 
 
@@ -50,6 +61,7 @@ def test_each_kind_of_layer(name, tmp_path):
     requests = mixed_requests()
     replies = generate(engine, requests, steps_between=2) + generate(engine, requests)
     assert_as_near_as_bfloat16(tmp_path, requests * 2, replies)
+    assert engine.runner.stage.graphs.sizes.decode
 
 
 @pytest.mark.parametrize("algorithm", ["NGRAM", "STANDALONE", "EAGLE3", "NEXTN"])
@@ -68,9 +80,21 @@ def test_drafts(algorithm, tmp_path):
     assert_as_near_as_bfloat16(main, requests, replies)
 
 
-@pytest.mark.parametrize("kind", ["llava next", "smolvlm", "qwen vl", "qwen audio"])
+MEDIA = dict.fromkeys(["llava next", "smolvlm", "qwen vl", "qwen audio"], SHAPE) | {
+    "qwen3 vl": WIDE,
+    "qwen3 vl moe": WIDE | {"moe_intermediate_size": 128},
+    "qwen3.5": WIDE | {"linear_key_head_dim": 32, "linear_value_head_dim": 32},
+    "gemma3": WIDE,
+    "gemma4 small": FAMILIES["gemma4 small"],
+    "gemma4 moe": FAMILIES["gemma4 moe"],
+    "gemma4 unified": GEMMA4,
+    "mistral3": WIDE,
+}
+
+
+@pytest.mark.parametrize("kind", MEDIA)
 def test_media(kind, tmp_path):
-    model = MediaModel(tmp_path, kind, SHAPE)
+    model = media_model(tmp_path, kind, MEDIA[kind])
     requests = list(media_requests(tmp_path, model))
     replies = generate(start_engine(tmp_path, **ON_GPU | {"step_tokens": 20}), requests)
     for (text, items), fields, reply in zip(prompts(model), requests, replies, strict=True):

@@ -18,7 +18,7 @@ from appliance.kernels.cuda import batch_invariant
 from appliance.kernels.cuda.flashinfer_prefill import gather_kv
 from appliance.kernels.cuda.linear import choose_gemm_config
 from appliance.kernels.cuda.staging import stage_weights
-from appliance.kernels.cuda.triton_attention import SharedPrefixes, TritonAttention
+from appliance.kernels.cuda.triton_attention import SharedPrefixes, TritonAttention, is_wide
 from appliance.kernels.device_profile import H100
 from appliance.kernels.interface import (
     FP8,
@@ -50,6 +50,8 @@ ATTENTIONS = {
     "128": (AttentionSpec(128, 8, 128), 0),  # Llama 3.1 405B
     "256": (AttentionSpec(16, 8, 256), 0),  # Gemma 3
     "256-capped": (AttentionSpec(16, 8, 256, softcap=50.0), 4096),  # Gemma 2
+    "256-images": (AttentionSpec(16, 8, 256, max_image_tokens=1120), 1024),  # Gemma 4
+    "512": (AttentionSpec(32, 4, 512, norms_values=True, keys_are_values=True), 0),  # Gemma 4
     "mla": (AttentionSpec(128, 1, 576, mla=MLASpec(512, 1536, 128, 128)), 0),  # DeepSeek-V3
     "mla-256": (AttentionSpec(32, 1, 320, mla=MLASpec(256, 1024, 64, 128)), 0),
 }
@@ -59,7 +61,7 @@ RECURRENT = {
     "mamba": Mamba2Spec(scan=ScanShape(128, 8, 128, 64), conv_width=4),  # Nemotron 3 Super
     "mamba-256": Mamba2Spec(scan=ScanShape(128, 1, 256, 64), conv_width=4),
 }
-WIDEST_ATTENTIONS = "128", "256", "mla"  # Of each set of tunings.
+WIDEST_ATTENTIONS = "128", "256", "512", "mla"  # Of each set of tunings.
 # A step's tokens, with which dense layers and routed experts take each of their tiles.
 QUANTIZED_ROWS = 1, 8, 16, 32, 64, 128, 256, 8192
 MOE_TOKENS = 1, 64, 256, 512, 2048, 8192
@@ -79,6 +81,7 @@ def cases(capability):
                 yield from attention_cases(shape, dtype, kv_dtype)
     for name, dtype in DTYPES.items():
         yield f"norms {name}", partial(norms, dtype)
+        yield f"packed_attention {name}", partial(packed_attention, dtype)
         yield f"gemv {name}", partial(gemv, dtype)
         yield f"gather_kv {name}", partial(kv_gather, dtype)
         yield f"staging {name}", partial(staging, dtype)
@@ -113,7 +116,7 @@ def attention_dtypes(shape):
 def attention_cases(shape, dtype, kv_dtype):
     spec, window = ATTENTIONS[shape]
     modes = ["decode", "prefill", "store"]
-    if not (window or spec.mla):
+    if not (window or spec.mla or is_wide(spec)):
         modes.append("shared")
     if kv_dtype == "bf16" and shape in WIDEST_ATTENTIONS:
         modes += ["mixed", "huge"]
@@ -188,7 +191,12 @@ def new_slots():
 def new_batch(spec=ATTENTIONS["128"][0], dtype=BF16):
     queries = torch.empty(MAX_ROWS, spec.num_heads, spec.head_dim, dtype=dtype)
     attended = torch.empty(MAX_ROWS, spec.num_heads, spec.value_dim, dtype=dtype)
-    return Batch(*(empty_int32(MAX_ROWS) for _ in range(6)), queries=queries, attended=attended)
+    return Batch(
+        *(empty_int32(MAX_ROWS) for _ in range(6)),
+        queries=queries,
+        attended=attended,
+        lookahead=empty_int32(MAX_ROWS) if spec.max_image_tokens else None,
+    )
 
 
 def new_weight(weight_format, out_features, in_features, dtype, num_experts=1):
@@ -220,12 +228,18 @@ def attention(spec, window, dtype, kv_dtype, mode):
         case "huge":
             triton_attention.decode(MAX_ROWS, kv, sinks, prefill_tiles=tiles)
         case "store":
-            width = (spec.num_heads + spec.kv_parts * spec.num_kv_heads) * spec.head_dim
+            num_parts = 1 if spec.keys_are_values else spec.kv_parts
+            width = (spec.num_heads + num_parts * spec.num_kv_heads) * spec.head_dim
             norm = Norm(torch.empty(spec.head_dim, dtype=dtype), 1e-6)
             if spec.mla:
                 rotary = Rotary(torch.empty(4096, 64), is_interleaved=True)
             else:
-                rotary = Rotary(torch.empty(4096, spec.head_dim), (norm, norm))
+                rotary = Rotary(
+                    torch.empty(4096, spec.head_dim),
+                    (norm, norm),
+                    norms_values=spec.norms_values,
+                    keys_are_values=spec.keys_are_values,
+                )
             quantization = None
             if kv_dtype != dtype:
                 quantization = KVQuantization(
@@ -267,6 +281,14 @@ def indexed_attention(dtype, kv_dtype):
     kernel.plan(8, [], [], [], [])
     keys = torch.empty(64, 16, 256, dtype=dtype)
     kernel.run(torch.empty(2, 64, 16, 2, 256, dtype=kv_dtype), IndexCache(keys, keys))
+
+
+def packed_attention(dtype):
+    bounds = empty_int32(MAX_ROWS)
+    for head_dim in 64, 128, 256:
+        heads = torch.empty(MAX_ROWS, 4, head_dim, dtype=dtype)
+        spec = AttentionSpec(4, 4, head_dim, window=65)
+        cuda.packed_attention(heads, heads, heads, bounds, bounds, spec)
 
 
 def norms(dtype):

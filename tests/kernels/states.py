@@ -117,7 +117,14 @@ class StepState:
         tables = self.slots.pages[self.batch.slots[num_decode_rows:]].tolist()
         pages = [table[: pages_for(length)] for table, length in zip(tables, seq_lens, strict=True)]
         attention = kernels.attention(self.slots, self.batch, self.spec, window, self.kv.dtype)
-        attention.plan(num_decode_rows, query_lens, seq_lens, pages, list(prefixes))
+        attention.plan(
+            num_decode_rows,
+            query_lens,
+            seq_lens,
+            pages,
+            list(prefixes),
+            looks_ahead=self.batch.lookahead is not None,
+        )
         outputs = []
         for _ in range(num_layers):
             self.batch.attended.fill_(torch.nan)

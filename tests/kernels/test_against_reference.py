@@ -158,6 +158,32 @@ def test_rope_and_store_kv(shape, kind):
     assert_near(actual.kv, expected.kv)
 
 
+@pytest.mark.parametrize(
+    ("num_kv_parts", "options"),
+    [
+        (2, {"norms_values": True}),
+        (1, {"norms_values": True, "keys_are_values": True}),
+        (0, {}),  # The layer reads another's KV.
+        (2, {"query_scales": 1 + randn(64).float().abs()}),
+    ],
+    ids=["norms values", "keys are values", "queries alone", "query scales"],
+)
+@pytest.mark.parametrize("shape", [(4, 2, 512), (3, 1, 80)])
+def test_ropes_further_modes(shape, num_kv_parts, options):
+    num_heads, num_kv_heads, head_dim = shape
+    actual, expected = two_states([(20, 1), (40, 19)], shape)
+    qkv = randn(20, (num_heads + num_kv_parts * num_kv_heads) * head_dim)
+    qk_norms = tuple(Norm(randn(head_dim), eps=1e-6) for _ in range(2))
+    rotary = Rotary(randn(64, head_dim).float(), qk_norms, **options)
+    before = actual.kv.clone()
+    for state, kernels in (actual, cuda), (expected, reference):
+        state.prepare_inputs(reference)
+        kernels.rope_and_store_kv(qkv, rotary, state.batch, state.kv)
+    assert_near(actual.batch.queries, expected.batch.queries)
+    assert_near(actual.kv, expected.kv)
+    assert torch.equal(actual.kv, before) == (num_kv_parts == 0)
+
+
 @pytest.mark.parametrize("gate_size", [1, 200])
 def test_sigmoid_gate(gate_size):
     x, gate = randn(3, 6, 200), randn(3, 14, gate_size)[:, 1:12:2]

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from appliance.config.model import MLASpec
+from appliance.config.model import AttentionSpec, MLASpec
 from appliance.kernels import reference
 from appliance.kernels.device_profile import H100
 from appliance.kernels.interface import FP8
@@ -35,6 +35,7 @@ VARIANTS = {
     "sinks": ((16, 2, 64 if ON_GPU else 16), {"has_sinks": True}, 0),
     "sinks and window": ((16, 2, 64 if ON_GPU else 16), {"has_sinks": True}, 128),
     "soft cap": ((4, 2, 256 if ON_GPU else 16), {"softcap": 2.0, "scale": 0.2}, 0),
+    "wide heads": ((16, 2, 512) if ON_GPU else (2, 1, 512), {"scale": 0.1}, 0),
     "odd heads": ((3, 3, 96 if ON_GPU else 20), {}, 0),
     "mla": (
         (20, 1, KV_LORA_RANK + (64 if ON_GPU else 16)),
@@ -119,6 +120,63 @@ def test_variants(name, fast_kernels):
         state.poison_kv_behind(window or 10**6)
         state.attend(kernels, window)
     assert_near(actual.batch.attended, expected.batch.attended)
+
+
+@pytest.mark.parametrize("window", [0, 37])
+@pytest.mark.parametrize("fast_kernels", [cuda, invariant], ids=["cuda", "invariant"])
+def test_an_images_tokens_see_its_later_ones(fast_kernels, window):
+    rows = [(300, 1), (200, 190), (90, 20)]
+    shape = (8, 2, 256) if ON_GPU else (4, 2, 16)
+    actual, expected = two_states(rows, shape, max_image_tokens=140)
+    lookahead = int32_tensor([0] * 211)
+    for start, stop in (5, 9), (30, 170), (191, 211):
+        lookahead[start:stop] = int32_tensor(range(stop - start - 1, -1, -1))
+    expected.prepare_inputs(reference)
+    (causal,) = expected.attend(reference, window)
+    actual.prepare_inputs(reference)
+    for state, kernels in (actual, fast_kernels), (expected, reference):
+        state.batch = replace(state.batch, lookahead=lookahead)
+        state.poison_unused_kv()
+        state.attend(kernels, window)
+    assert_near(actual.batch.attended, expected.batch.attended)
+    has_changed = (expected.batch.attended - causal).float().norm(dim=(1, 2)) > 0.02
+    assert has_changed[lookahead > 8].all()
+    assert not has_changed[lookahead == 0].any()
+
+
+def packed_prompts(lengths, spec):
+    """Returns q, k and v as views of one GEMM's output, and each token's start and end."""
+    sizes = [spec.num_heads, spec.num_kv_heads, spec.num_kv_heads]
+    heads = randn(sum(lengths), sum(sizes), spec.head_dim).split(sizes, 1)
+    counts = int32_tensor(lengths)
+    ends = counts.cumsum(0).int().repeat_interleave(counts)
+    return *heads, ends - counts.repeat_interleave(counts), ends
+
+
+@pytest.mark.parametrize(
+    "spec",
+    [
+        AttentionSpec(2, 2, 64),
+        AttentionSpec(2, 2, 26, window=9),
+        AttentionSpec(3, 1, 256 if ON_GPU else 16, window=65, scale=0.1),
+    ],
+    ids=["bert", "odd heads", "gemma"],
+)
+def test_packed_attention(spec):
+    inputs = packed_prompts([1, 7, 64, 3, 150, 1, 1, *gpu_only(2000)], spec)
+    assert_near(cuda.packed_attention(*inputs, spec), reference.packed_attention(*inputs, spec))
+
+
+@pytest.mark.filterwarnings("ignore:.*(invalid value|All-NaN):RuntimeWarning")
+def test_an_overflow_stays_in_its_packed_prompt():
+    spec = AttentionSpec(2, 2, 16)
+    inputs = packed_prompts([5, 4, 6], spec)
+    expected = reference.packed_attention(*inputs, spec)
+    inputs[2][6, :, 3] = torch.inf
+    actual = cuda.packed_attention(*inputs, spec)
+    others = [*range(5), *range(9, 15)]
+    assert_near(actual[others], expected[others])
+    assert actual[5:9].isnan().all()
 
 
 @pytest.mark.parametrize("dtype", [FP8, torch.float8_e5m2])

@@ -28,11 +28,17 @@ SAMPLE = {
         "attention 96 bf16 bf16 shared",
         "quantized w8a16-fp8 bf16 8192",
         "norms bf16",
+        "packed_attention bf16",
         "indexed bf16 plain",
         "prepare_inputs",
     ],
     86: ["attention mla bf16 bf16 prefill", "moe plain bf16 8192", "lora bf16 64", "sample"],
-    89: ["attention 128 bf16 e4m3 store", "attention 128 bf16 e4m3 decode", "select_experts"],
+    89: [
+        "attention 512 bf16 bf16 prefill",
+        "attention 128 bf16 e4m3 store",
+        "attention 128 bf16 e4m3 decode",
+        "select_experts",
+    ],
     90: [
         "attention mla bf16 bf16 prefill",
         "attention 128 bf16 bf16 decode",

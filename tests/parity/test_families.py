@@ -3,14 +3,14 @@
 import numpy as np
 import pytest
 import torch
+from transformers import AutoConfig
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from appliance.config.engine import AdapterConfig
 from appliance.config.errors import StartError
 from appliance.config.settings import Settings
 from appliance.frontend.startup.model import read_model
-from appliance.models import families
-from appliance.models.transformers_backend import TransformersWeights
+from appliance.models.transformers_backend.weights import TransformersWeights
 from appliance.protocol.request import Identity
 from appliance.weight_sync.files import read_files
 from appliance.weight_sync.staging import Staging, combine
@@ -146,6 +146,14 @@ def test_routed_experts_are_reported_for_cached_and_preempted_positions_too(tmp_
         ("olmo2", ["q_proj", "k_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]),
         ("smollm3", ["q_proj", "v_proj", "up_proj"]),
         ("qwen2 moe", ["q_proj", "o_proj"]),
+        (
+            "gemma4 small",
+            ["q_proj", "v_proj", "up_proj", "per_layer_projection", "per_layer_model_projection"],
+        ),
+        ("gemma4 moe", ["k_proj", "v_proj", "o_proj"]),
+        ("muse glimmer", ["gate_proj", "k_proj"]),
+        ("opt", ["k_proj", "out_proj", "fc1"]),
+        ("cohere", "all-linear"),
         ("deepseek v2", ["q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "o_proj"]),
     ],
 )
@@ -162,7 +170,9 @@ def test_adapters_of_the_dense_layers_equal_peft(name, modules, tmp_path):
     assert_equal_to_reference(adapted(base, folder), requests, replies)
 
 
-@pytest.mark.parametrize("name", ["mistral", "granite moe", "deepseek v3", "gpt-oss", "gpt2"])
+@pytest.mark.parametrize(
+    "name", ["mistral", "granite moe", "deepseek v3", "gpt-oss", "gemma4 moe", "gpt2", "olmoe"]
+)
 def test_a_trainers_state_dict_replaces_the_weights(name, tmp_path):
     reference = save_family(tmp_path, name)
     engine = start_engine(tmp_path)
@@ -184,16 +194,14 @@ def test_a_trainers_state_dict_replaces_the_weights(name, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("name", "flags"), [("olmo2", {}), ("smollm3", {}), ("olmo2", {"is_embedding": True})]
+    ("name", "flags"),
+    [("olmo2", {}), ("smollm3", {}), ("ministral3", {}), ("olmo2", {"is_embedding": True})],
 )
-def test_weight_versions_from_the_transformers_backend_fit_the_native_family(
-    name, flags, tmp_path, monkeypatch
-):
+def test_weight_versions_from_the_transformers_backend_fit_the_native_family(name, flags, tmp_path):
     """Release 0.1.0 ran these on the backend. A stored version is known by these two values."""
     save_family(tmp_path, name)
     native = start_engine(tmp_path, flags=flags).registry
-    monkeypatch.setattr(families, "FAMILIES", {})
-    backend = start_engine(tmp_path, flags=flags).registry
+    backend = start_engine(tmp_path, flags=flags | {"model_impl": "transformers"}).registry
     assert isinstance(backend.weights, TransformersWeights)
     assert not isinstance(native.weights, TransformersWeights)
     assert native.first.origin == backend.first.origin
@@ -216,6 +224,53 @@ def test_what_is_not_implemented_is_named(name, changes, words, tmp_path):
     edit_config(tmp_path, **changes)
     with pytest.raises(StartError, match=words):
         start_engine(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("kind", "architecture", "block"),
+    [
+        ("llama4", "Llama4ForConditionalGeneration", "chunked attention"),
+        ("llama4_text", "Llama4ForCausalLM", "chunked attention"),
+        ("whisper", "WhisperForConditionalGeneration", "an encoder with cross-attention"),
+        ("deepseek_v4", "DeepseekV4ForCausalLM", "compressed sparse attention"),
+        ("glm_moe_dsa", "GlmMoeDsaForCausalLM", "MLA with an indexer"),
+        ("mamba", "MambaForCausalLM", "layers"),
+        ("glm_ocr", "GlmOcrForConditionalGeneration", "a text model of the type 'glm_ocr_text'"),
+    ],
+)
+def test_a_model_is_refused_with_the_block_that_we_lack(kind, architecture, block, tmp_path):
+    AutoConfig.for_model(kind, architectures=[architecture]).save_pretrained(tmp_path)
+    with pytest.raises(StartError, match=f"since it needs {block}"):
+        read_model(str(tmp_path), Settings())
+
+
+def test_gemma4s_checkpoint_may_have_kv_weights_in_the_layers_that_share_kv(tmp_path):
+    reference = save_family(tmp_path, "gemma4 small")
+
+    def add(tensors):
+        for name in "k_proj", "v_proj", "k_norm":
+            source = tensors[f"model.layers.0.self_attn.{name}.weight"]
+            tensors[f"model.layers.2.self_attn.{name}.weight"] = source.clone()
+
+    edit_tensors(tmp_path, add)
+    engine = start_engine(tmp_path, "NGRAM")
+    assert [len(pool) for pool in engine.runner.state.kv.pools] == [1, 1]  # Of its four layers.
+    assert_equal_to_reference(reference, chat_requests(), generate(engine, chat_requests()))
+
+
+def test_gemma4_with_a_context_inside_its_window(tmp_path):
+    reference = save_family(tmp_path, "gemma4")
+    requests = [ask(random_prompt(12, 0), 8, prompt_from=0)]
+    engine = start_engine(tmp_path, flags={"context_length": 21})
+    assert_equal_to_reference(reference, requests, generate(engine, requests))
+
+
+def test_the_backend_runs_our_linear_layers_norms_and_experts(tmp_path):
+    save_family(tmp_path, "olmoe")
+    layers = start_engine(tmp_path).registry.weights.module.model.layers
+    kinds = {type(module).__name__ for module in layers.modules()}
+    assert {"LinearPart", "RMSNorm", "StackedExperts"} <= kinds
+    assert not kinds & {"Linear", "OlmoeRMSNorm", "OlmoeExperts"}
 
 
 def test_buffers_that_old_files_saved_are_skipped(tmp_path):

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 import zmq
-from transformers import AutoConfig, AutoModel, AutoModelForSequenceClassification
+from transformers import AutoConfig, AutoModel, AutoModelForSequenceClassification, AutoTokenizer
 
 from appliance.config.engine import AdapterConfig
 from appliance.config.errors import StartError
@@ -17,7 +17,10 @@ from appliance.frontend.generation.choice import Choice
 from appliance.frontend.inputs.job import Job
 from appliance.frontend.outputs.detokenizer import TextOptions
 from appliance.frontend.startup.model import read_model
+from appliance.protocol.commands import RefusedError
 from appliance.protocol.request import Request, Sampling
+from appliance.weight_sync.staging import Staging
+from tests.support.encoders import ENCODERS, embed_ids, save_with_dense_modules
 from tests.support.engine import generate, random_prompt, start_engine
 from tests.support.models import save_model
 from tests.support.server import Server
@@ -40,21 +43,20 @@ def name_modules(folder, pooling, *more):
     (folder / "Pooling/config.json").write_text(json.dumps(pooling))
 
 
-def ours(folder, **fields):
+def ours(folder, prompts=PROMPTS, **fields):
     """Returns our vectors for all prompts, with a cold cache and then with a warm one."""
     model, _ = read_model(str(folder), Settings())
     engine = start_engine(
         folder, step_tokens=32, depth=2, warm_up=True, adapters=AdapterConfig(slots=0)
     )
     requests = [
-        {"prompt": p, "sampling": Sampling(0), "n": 1, "hidden_from": 0} | fields for p in PROMPTS
+        {"prompt": p, "sampling": Sampling(0), "n": 1, "hidden_from": 0} | fields for p in prompts
     ]
     choices = []
     for request, reply in zip(
         requests * 2, generate(engine, requests) + generate(engine, requests), strict=True
     ):
-        size = model.spec.num_labels or model.spec.hidden_size
-        job = Job(Request(0, **request), TextOptions(), "", hidden_size=size)
+        job = Job(Request(0, **request), TextOptions(), "", hidden_size=model.vector_size)
         choice = Choice(0, job, None, None)
         choice.hidden += reply.hidden
         choices.append(choice)
@@ -64,11 +66,11 @@ def ours(folder, **fields):
 @pytest.mark.parametrize(
     ("kind", "mode"),
     [("bert", "mean"), ("bert", "cls"), ("xlm-roberta", "max"), ("xlm-roberta", "lasttoken")]
-    + [("qwen3", mode) for mode in POOLS],
+    + [(kind, mode) for kind in ("qwen3", "modernbert") for mode in POOLS],
 )
 @torch.no_grad()
 def test_embeddings(tmp_path, kind, mode):
-    folder = save_model(tmp_path, kind, auto=AutoModel)
+    folder = save_model(tmp_path, kind, auto=AutoModel, **ENCODERS.get(kind, {}))
     normalizes = mode != "mean_sqrt_len_tokens"
     more_modules = ["Normalize"] if normalizes else []
     name_modules(folder, {"pooling_mode": mode}, *more_modules)
@@ -92,10 +94,44 @@ def test_scores(tmp_path, kind):
     np.testing.assert_allclose(ours(folder, second_segment=5), torch.stack(theirs), atol=1e-4)
 
 
+@pytest.mark.parametrize(("pooling", "has_biases"), [("cls", False), ("mean", True)])
+@torch.no_grad()
+def test_modernberts_scores(tmp_path, pooling, has_biases):
+    auto = AutoModelForSequenceClassification
+    options = {f"{part}_bias": has_biases for part in ("norm", "mlp", "attention", "classifier")}
+    options |= ENCODERS["modernbert"] | {"classifier_pooling": pooling}
+    model = auto.from_pretrained(save_model(tmp_path, "modernbert", auto=auto, **options)).eval()
+    theirs = [model(torch.tensor([prompt])).logits[0] for prompt in PROMPTS * 2]
+    np.testing.assert_allclose(ours(tmp_path), torch.stack(theirs), atol=1e-4)
+
+
+@pytest.mark.parametrize("kind", ["gemma3_text", "bert"])
+@torch.no_grad()
+def test_dense_modules_equal_those_of_sentence_transformers(tmp_path, kind):
+    folder, model = save_with_dense_modules(tmp_path, kind)
+    theirs = [embed_ids(model, prompt) for prompt in PROMPTS * 2]
+    np.testing.assert_allclose(ours(folder), torch.stack(theirs), atol=1e-4)
+    engine = start_engine(folder)
+    with pytest.raises(RefusedError, match="Dense modules"):
+        Staging(engine.registry.weights, engine.runner.kv_pool).put_all([])
+
+
+@pytest.mark.long
+@torch.no_grad()
+def test_modernberts_published_weights():
+    name = "answerdotai/ModernBERT-base"
+    texts = ["The capital of France is [MASK].", "A window of 128 tokens slides along. " * 60]
+    prompts = AutoTokenizer.from_pretrained(name)(texts)["input_ids"]
+    model = AutoModel.from_pretrained(name, dtype=torch.float32).eval()
+    theirs = torch.stack([model(torch.tensor([prompt]))[0][0].mean(0) for prompt in prompts * 2])
+    np.testing.assert_allclose(ours(name, prompts), theirs, atol=1e-3)
+
+
 @pytest.mark.parametrize(
     ("pooling", "more", "words"),
     [
-        ({"pooling_mode_mean_tokens": True}, ["Dense"], "Dense module"),
+        ({"pooling_mode_mean_tokens": True}, ["LayerNorm"], "LayerNorm module"),
+        ({"pooling_mode": "mean"}, ["Normalize", "Dense"], "not in the order"),
         ({"pooling_mode_weightedmean_tokens": True}, [], "weightedmean"),
         ({"pooling_mode_cls_token": True, "pooling_mode_max_tokens": True}, [], "cls and max"),
     ],

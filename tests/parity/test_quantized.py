@@ -12,8 +12,10 @@ from transformers import DynamicCache
 
 from appliance.config.engine import AdapterConfig
 from appliance.config.errors import StartError
+from appliance.config.model import MoESpec
 from appliance.kernels import reference
 from appliance.kernels.reference.quantized import dequantize
+from appliance.models.moe_checkpoints import unstack_experts
 from appliance.protocol.commands import RefusedError
 from appliance.protocol.request import Identity
 from appliance.weight_sync.staging import Staging
@@ -286,3 +288,80 @@ def test_tensors_that_disagree_with_the_config_are_refused(biased, tmp_path):
         start_engine(packed)
     with pytest.raises(StartError, match="is not quantized"):
         start_engine(biased, flags={"quantization": "awq"})
+
+
+ALIGNED = {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 4, "head_dim": 16}
+ALIGNED_FAMILIES = {
+    "gemma4": ALIGNED | {"global_head_dim": 32},
+    "ministral3": ALIGNED,
+    "muse glimmer": ALIGNED,
+    "glm-4.7-flash": MLA_SIZES,
+    "kimi k2.5": MLA_SIZES,
+    "minimax m2": ALIGNED,
+    "cohere": ALIGNED,
+    "olmoe": ALIGNED | {"num_key_value_heads": 4},
+}
+
+
+@pytest.mark.parametrize(
+    ("family", "name"),
+    [
+        ("gemma4", "awq"),
+        ("ministral3", "fp8 by tensor"),
+        ("muse glimmer", "modelopt nvfp4"),
+        ("glm-4.7-flash", "fp8 by row"),
+        ("kimi k2.5", "gptq"),
+        ("minimax m2", "fp8 by row"),
+        ("cohere", "gptq reordered"),
+        ("olmoe", "awq"),
+        ("olmoe", "fp8 at load"),
+    ],
+)
+def test_other_families_and_the_transformers_backend(tmp_path, family, name):
+    save_family(tmp_path / "base", family, **ALIGNED_FAMILIES[family])
+    if family == "kimi k2.5":  # As it is published, and not as `transformers` saves it.
+        edit_tensors(tmp_path / "base", _as_published_kimi)
+    packed, plain = save_quantized(tmp_path / "base", tmp_path, FORMATS[name])
+    if family == "kimi k2.5":
+        config = json.loads((packed / "config.json").read_text())
+        config["text_config"] |= {
+            "model_type": "kimi_k2",
+            "quantization_config": config.pop("quantization_config"),
+        }
+        (packed / "config.json").write_text(json.dumps(config))
+    assert_equals_reference(packed, Reference(plain), flags=weight_only_flags(name))
+
+
+def test_gemma4s_experts_which_quantizers_save_one_by_one(tmp_path):
+    base = tmp_path / "base"
+    model = save_family(
+        base, "gemma4 moe", moe_intermediate_size=32, **ALIGNED_FAMILIES["gemma4"]
+    ).model
+    stacked = [name for name, _ in model.named_parameters() if ".experts." in name]
+
+    def unstack(tensors):
+        spec = MoESpec(7, 3, 32)
+        for name in stacked:
+            tensors.update(
+                (k, v.clone()) for k, v in unstack_experts(name, tensors.pop(name), spec)
+            )
+
+    edit_tensors(base, unstack)
+    formats = {"router": None, "": FORMATS["awq"]}
+    packed, plain = save_quantized(base, tmp_path, FORMATS["awq"], formats)
+
+    def stack(tensors):
+        for name in stacked:
+            prefix, _, parts = name.removesuffix("_proj").rpartition(".")
+            names = [
+                f"{prefix}.{i}.{part}_proj.weight" for i in range(7) for part in parts.split("_")
+            ]
+            tensors[name] = torch.cat([*map(tensors.pop, names)]).unflatten(0, (7, -1))
+
+    edit_tensors(plain, stack)
+    assert_equals_reference(packed, Reference(plain))
+
+
+def _as_published_kimi(tensors):
+    for name in [name for name in tensors if name.startswith("language_model")]:
+        tensors[name.replace(".blocks.", ".layers.")] = tensors.pop(name)

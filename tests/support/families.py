@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from safetensors.torch import load_file, save_file
 
-from tests.support.models import Reference, save_model
+from tests.support.models import ROWS, Reference, save_model, save_wrapped
 
 AWKWARD = {
     "hidden_size": 72,
@@ -44,6 +44,38 @@ DEEPSEEK = {
     "rope_parameters": YARN | {"rope_theta": 1e4, "mscale": 0.7, "mscale_all_dim": 0.7},
 }
 GEMMA = {"head_dim": 20, "query_pre_attn_scalar": 30}
+GEMMA4 = WINDOW | {
+    "num_hidden_layers": 4,
+    "layer_types": ["sliding_attention", "full_attention"] * 2,
+    "head_dim": 16,
+    "global_head_dim": 24,
+    "final_logit_softcapping": 5.0,
+}
+GEMMA4_LARGE = GEMMA4 | {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
+GEMMA4_SMALL = GEMMA4 | {
+    "hidden_size_per_layer_input": 10,
+    "vocab_size_per_layer_input": ROWS,
+    "num_kv_shared_layers": 2,
+    "use_double_wide_mlp": True,
+}
+GEMMA4_MOE = GEMMA4_LARGE | {
+    "hidden_size_per_layer_input": 0,
+    "enable_moe_block": True,
+    "num_experts": 7,
+    "top_k_experts": 3,
+    "moe_intermediate_size": 22,
+}
+MINISTRAL3 = {
+    "head_dim": 20,
+    "rope_parameters": YARN
+    | {"rope_theta": 1e4, "mscale": 1.0, "mscale_all_dim": 1.0, "llama_4_scaling_beta": 0.4},
+}
+TINY_TOWER = {
+    "hidden_size": 16,
+    "intermediate_size": 16,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 2,
+}
 FAMILIES = {
     "torch-native llama": {"rename": ("TorchNativeLlamaForCausalLM", "llama")},
     "mistral": {"kind": "mistral"} | WINDOW,
@@ -53,6 +85,13 @@ FAMILIES = {
     | HYBRID,
     "gemma3": {"kind": "gemma3_text", "rope_scaling": {"rope_type": "linear", "factor": 8.0}}
     | GEMMA
+    | HYBRID,
+    "gemma4": {"kind": "gemma4_text", "hidden_size_per_layer_input": 0} | GEMMA4_LARGE,
+    "gemma4 small": {"kind": "gemma4_text"} | GEMMA4_SMALL,
+    "gemma4 moe": {"kind": "gemma4_text"} | GEMMA4_MOE,
+    "gemma4 unified": {"kind": "gemma4_unified_text"} | GEMMA4_LARGE,
+    "ministral3": {"kind": "ministral3"} | MINISTRAL3,
+    "muse glimmer": {"wrapper": "muse_glimmer", "head_dim": 20, "layer_rope_theta": [1e4, 0, 1e4]}
     | HYBRID,
     "phi3": {"kind": "phi3", "partial_rotary_factor": 0.5} | WINDOW,
     "granite": {"kind": "granite"} | GRANITE,
@@ -91,6 +130,11 @@ FAMILIES = {
     "kimi k2": {"kind": "deepseek_v3", "rename": ("DeepseekV3ForCausalLM", "kimi_k2")}
     | DEEPSEEK
     | {"q_lora_rank": 18, "n_group": 1, "topk_group": 1},
+    "kimi k2.5": {"wrapper": "kimi_k25", "q_lora_rank": 18} | DEEPSEEK,
+    "glm-4.7-flash": {"kind": "glm4_moe_lite", "q_lora_rank": 18}
+    | DEEPSEEK
+    | {"mlp_layer_types": ["sparse", "dense", "sparse"], "rope_parameters": {"rope_theta": 1e4}},
+    "minimax m2": {"kind": "minimax_m2", "head_dim": 20, "rotary_dim": 10} | EXPERTS,
     "gpt-oss": {"kind": "gpt_oss", "head_dim": 16, "rope_parameters": YARN | {"rope_theta": 1e4}}
     | EXPERTS
     | HYBRID,
@@ -120,7 +164,14 @@ def save_family(folder, name, **changes):
     """Saves a family's small checkpoint, and returns its reference model."""
     options = AWKWARD | (FAMILIES | BACKEND_FAMILIES)[name] | changes
     rename = options.pop("rename", None)
-    reference = Reference(save_model(folder, **options))
+    if wrapper := options.pop("wrapper", None):  # Around a tower that we lack.
+        sizes = {"out_hidden_size": 64, "projector_hidden_size": 16, "projection_hidden_size": 16}
+        save_wrapped(
+            folder, wrapper, options, vision_config=TINY_TOWER, tie_word_embeddings=False, **sizes
+        )
+    else:
+        save_model(folder, **options)
+    reference = Reference(folder)
     if name == "xverse moe":
         edit_tensors(folder, lambda tensors: _add_xverse_experts(reference.model, tensors))
         edit_config(folder, num_experts=5, moe_top_k=2, num_shared_experts=2)

@@ -16,7 +16,7 @@ from torch import nn
 from appliance.config.settings import Settings
 from appliance.frontend.inputs.media.decoding import DecodeBudget
 from appliance.frontend.inputs.media.placeholders import expand_placeholders
-from appliance.frontend.inputs.media.processor import MediaProcessor
+from appliance.frontend.inputs.media.processors import new_processor
 from appliance.frontend.inputs.tokenizer import TextEncoder
 from appliance.frontend.startup.model import read_model
 from tests.support.engine import ask
@@ -155,11 +155,14 @@ class MediaModel:
         """Returns the logits that predict each of the tokens `more`, which follow the prompt."""
         ids = torch.cat([inputs["input_ids"], torch.tensor([more[:-1]]).long()], 1)
         given = inputs | {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
-        if "mm_token_type_ids" in inputs:
-            given["mm_token_type_ids"] = nn.functional.pad(
-                inputs["mm_token_type_ids"], (0, len(more) - 1)
-            )
+        for key in inputs.keys() & {"mm_token_type_ids", "token_type_ids"}:
+            given[key] = nn.functional.pad(inputs[key], (0, len(more) - 1))
         return self.model(**given, use_cache=False).logits[0, -len(more) :]
+
+    @property
+    def marks(self):
+        """What the chat template writes for an item."""
+        return self.placeholders
 
     @property
     def _is_tiled(self):
@@ -293,7 +296,7 @@ def prompts(model):
     yield from [(text, items[:2]), (text, items[::2]), (text, items[:2])]
     if "video" in model.placeholders:
         frames = [random_image(40, 24, seed) for seed in range(6)]
-        yield f"A {model.placeholders['video']} and {placeholder}?", [(frames, 2), items[0]]
+        yield f"A {model.marks['video']} and {placeholder}?", [(frames, 2), items[0]]
 
 
 def as_file(item):
@@ -302,17 +305,18 @@ def as_file(item):
     return ("image", image_file(item)) if hasattr(item, "mode") else ("audio", audio_file(item))
 
 
-def media_requests(folder, model):
-    """Yields an engine request for each of `prompts`, preprocessed as the frontend does."""
+def media_requests(folder, model, cases=None):
+    """Yields an engine request for each of `cases` or `prompts`, as the frontend makes it."""
     info, text = read_model(str(folder), Settings())
-    processor = MediaProcessor(info)
+    processor = new_processor(info)
     encoder = TextEncoder(text)
-    for prompt, items in prompts(model):
+    for prompt, items in cases or prompts(model):
         prepared = [processor.process(*as_file(item), DecodeBudget()) for item in items]
         filled = expand_placeholders(
             "text", encoder.encode([prompt])[0], prepared, encoder, info.spec.vocab_size
         )
-        banned = {"logit_bias": dict.fromkeys(encoder.placeholders.values(), -1e4)}
+        fillers = {filled.tokens[item.spans[0][0]] for item in filled.media} - {0}
+        banned = {"logit_bias": dict.fromkeys({*encoder.placeholders.values(), *fillers}, -1e4)}
         yield ask(filled.tokens, 8, **banned) | {
             "media": filled.media,
             "mrope_deltas": filled.mrope_deltas,

@@ -4,7 +4,13 @@ from copy import deepcopy
 
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerFast
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoTokenizer,
+    PreTrainedTokenizerFast,
+)
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 BOS, START, END = 0, 1, 2
@@ -20,6 +26,17 @@ TEMPLATE = (
     "<|start|>{{ m.role }}\n{{ m.content }}<|end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|start|>assistant\n{{ opening }}{% endif %}"
 )
+SHAPE = {
+    "vocab_size": ROWS,
+    "hidden_size": 64,
+    "intermediate_size": 96,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": CONTEXT,
+    "bos_token_id": BOS,
+    "eos_token_id": END,
+}
 
 
 def byte_level_tokenizer():
@@ -49,19 +66,8 @@ def save_model(
     adjust=lambda model: None,
     **changes,
 ):
-    shape = {
-        "vocab_size": ROWS,
-        "hidden_size": 64,
-        "intermediate_size": 96,
-        "num_hidden_layers": 2,
-        "num_attention_heads": 4,
-        "num_key_value_heads": 2,
-        "max_position_embeddings": CONTEXT,
-        "bos_token_id": BOS,
-        "eos_token_id": END,
-    }
     torch.manual_seed(0)
-    model = auto.from_config(AutoConfig.for_model(kind, **deepcopy(shape | changes)))
+    model = auto.from_config(AutoConfig.for_model(kind, **deepcopy(SHAPE | changes)))
     adjust(randomize(model))
     model.to(dtype).save_pretrained(
         folder, max_shard_size=shard_size, save_original_format=not is_stacked
@@ -78,11 +84,25 @@ def randomize(model):
             inputs = parameter.shape[-1] if parameter.ndim == 3 else parameter[0].numel()
             parameter.normal_(0, 1.5 / inputs**0.5)
         else:
-            parameter.normal_(1 if "norm" in name.lower() else 0, 0.2)
+            parameter.normal_(1 if "norm" in name.lower() or name.endswith("scale") else 0, 0.2)
     for name, buffer in model.named_buffers():
         if name.endswith("correction_bias"):
             buffer.normal_(0, 0.2)
+        elif name.endswith(("layer_scalar", "std_scale", "std_bias")):
+            buffer.uniform_(0.6, 1.2)
+        elif name.endswith(("put_min", "put_max")):  # Where Gemma 4's tower clips.
+            buffer.uniform_(1.5, 2.5).mul_(-1 if name.endswith("min") else 1)
     return model
+
+
+def save_wrapped(folder, kind, text, **options):
+    """Saves a multimodal model around the text model of this config, and returns it."""
+    torch.manual_seed(0)
+    config = AutoConfig.for_model(kind, text_config=deepcopy(SHAPE | text), **deepcopy(options))
+    model = AutoModelForImageTextToText.from_config(config, experts_implementation="eager")
+    randomize(model).save_pretrained(folder)
+    new_tokenizer().save_pretrained(folder)
+    return model.eval()
 
 
 def new_tokenizer(template=TEMPLATE):
@@ -99,10 +119,12 @@ class Reference:
 
     def __init__(self, folder, dtype=torch.float32, device="cpu"):
         # Only eager attention applies a soft cap.
-        caps = getattr(AutoConfig.from_pretrained(folder), "attn_logit_softcapping", None)
-        attention = "eager" if caps else None
+        config = AutoConfig.from_pretrained(folder)
+        attention = "eager" if getattr(config, "attn_logit_softcapping", None) else None
+        is_wrapped = hasattr(config, "text_config")
         self.model = (
-            AutoModelForCausalLM.from_pretrained(
+            (AutoModelForImageTextToText if is_wrapped else AutoModelForCausalLM)
+            .from_pretrained(
                 folder, dtype=dtype, attn_implementation=attention, experts_implementation="eager"
             )
             .to(device)

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from safetensors.torch import load_file, save_file
 
+from appliance.config.weight_files import is_in_tower
 from tests.support.families import edit_config
 
 FP8 = torch.float8_e4m3fn
@@ -170,7 +171,9 @@ def save_quantized(model, folder, config, formats=None):
 
 
 def is_linear_weight(name):
-    return bool(re.search(r"(proj|proj_with_mqa|in_proj_\w+|\.w[123])\.weight$", name))
+    return not is_in_tower(name) and bool(
+        re.search(r"(proj|proj_with_mqa|in_proj_\w+|\.w[123])\.weight$", name)
+    )
 
 
 def weight_only_flags(name):

@@ -7,7 +7,7 @@ from typing import Any
 from jinja2 import TemplateError
 
 from appliance.config.errors import first_line
-from appliance.config.frontend import TextConfig
+from appliance.config.frontend import ContentParts, TextConfig
 from appliance.config.media import Modality
 from appliance.web.errors import invalid
 
@@ -37,16 +37,19 @@ class ChatTemplateRenderer:
         """The text that stands for a media item in a message's content, until `render`."""
         return f"{self._media_fence}{modality}{self._media_fence}"
 
-    def takes_parts(self, template: str, placeholders: dict[Modality, str]) -> bool:
-        """Whether a template writes the placeholders itself, given content as a list of parts."""
-        modality, placeholder = next(iter(placeholders.items()))
-        message = {"role": "user", "content": self._as_parts(self.media_marker(modality))}
-        try:
-            return placeholder in self._tokenizer.apply_chat_template(
-                [message], chat_template=template, tokenize=False
-            )
-        except _TEMPLATE_ERRORS:
-            return False
+    def content_parts(
+        self, template: str | None, placeholders: dict[Modality, str]
+    ) -> ContentParts:
+        """Tries whether a template drops a string, and whether it writes placeholders itself."""
+        if not template:
+            return "never"
+        text = secrets.token_hex(8)
+        if text not in self._trial(template, text):
+            return "always" if text in self._trial(template, self._as_parts(text)) else "never"
+        for modality, placeholder in placeholders.items():
+            if placeholder in self._trial(template, self._as_parts(self.media_marker(modality))):
+                return "with media"
+        return "never"
 
     def check_variables(self, variables: dict[str, Any]) -> None:
         """Refuses `chat_template_kwargs` that would override the rendering's own arguments."""
@@ -70,7 +73,7 @@ class ChatTemplateRenderer:
             )
         if "developer" not in template:
             messages = [m | {"role": "system"} if m["role"] == "developer" else m for m in messages]
-        if config.placeholders:
+        if config.placeholders or config.content_parts == "always":
             messages = [m | {"content": self._with_media(m["content"])} for m in messages]
         try:
             prompt: str = self._tokenizer.apply_chat_template(
@@ -86,8 +89,21 @@ class ChatTemplateRenderer:
             raise invalid("messages", message) from None
         return prompt
 
+    def _trial(self, template: str, content: str | list[dict[str, str]]) -> str:
+        """What a template makes of one message. It is empty if the template refuses that."""
+        messages = [{"role": "user", "content": content}]
+        try:
+            return str(
+                self._tokenizer.apply_chat_template(
+                    messages, chat_template=template, tokenize=False
+                )
+            )
+        except _TEMPLATE_ERRORS:
+            return ""
+
     def _with_media(self, content: str) -> str | list[dict[str, str]]:
-        if self._config.wants_content_parts:
+        parts = self._config.content_parts
+        if parts == "always" or (parts == "with media" and self._media_fence in content):
             return self._as_parts(content)
         for modality, placeholder in self._config.placeholders.items():
             content = content.replace(self.media_marker(modality), f"{placeholder}\n")

@@ -8,7 +8,7 @@ import msgspec
 
 from appliance.frontend.inputs.constraints.tags import OutputGrammar
 from appliance.frontend.inputs.fields import SamplingFields
-from appliance.frontend.inputs.media.processor import ProcessedMedia
+from appliance.frontend.inputs.media.processors.base import ProcessedMedia
 from appliance.frontend.inputs.sessions import SessionTurn
 from appliance.frontend.model_selection import SelectedModel
 from appliance.frontend.outputs.detokenizer import TextOptions

@@ -149,8 +149,9 @@ class JobBuilder:
         sampling = replace(shared.sampling, max_tokens=max_tokens, min_tokens=min_tokens, seed=seed)
         salt = spec.salt if any(spec.salt) else ()
         embeddings = spec.embeddings[: 4 * self._prompts.hidden_size * len(tokens)]
-        if embeddings and self._model.decoder and self._model.decoder.ngram_layers:
-            raise invalid("input_embeds", "this model looks up n-grams of tokens: send tokens")
+        decoder = self._model.decoder
+        if embeddings and decoder and (decoder.ngram_layers or decoder.per_layer_embeddings):
+            raise invalid("input_embeds", "this model's layers look up its tokens: send tokens")
         if embeddings:  # The tokens are placeholders, so the cache must tell these apart.
             salt = (*spec.salt, hashlib.sha256(embeddings).hexdigest())
         return Request(

@@ -11,7 +11,7 @@ from appliance.frontend.inputs import limits
 from appliance.frontend.inputs.conversation import ChatPromptBuilder
 from appliance.frontend.inputs.job import FieldValue
 from appliance.frontend.inputs.media.placeholders import ExpandedPrompt, expand_placeholders
-from appliance.frontend.inputs.media.processor import ProcessedMedia
+from appliance.frontend.inputs.media.processors.base import ProcessedMedia
 from appliance.frontend.inputs.tokenizer import TOO_LONG, TextEncoder
 from appliance.frontend.outputs.model_formats import ModelFormats
 from appliance.web.errors import ApiError, invalid

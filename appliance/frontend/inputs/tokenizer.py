@@ -88,6 +88,13 @@ class TextEncoder:
             self._check_size(field, text, self._backend)
         return [encoding.ids for encoding in _encodings(field, self._backend, texts, add_special)]
 
+    def encode_as_text(self, field: str, texts: list[str]) -> list[list[int]]:
+        """The ids of a caller's texts for a prompt of ours, in which special tokens are text."""
+        tokenizer = self._backend if self._config.allow_special_tokens else self._plain
+        for text in texts:
+            self._check_size(field, text, tokenizer)
+        return [each.ids for each in _encodings(field, tokenizer, texts, add_special=False)]
+
     def encode_segments(
         self, field: str, texts: list[str], query: str | None, truncate_to: int | None
     ) -> list[Segments]:

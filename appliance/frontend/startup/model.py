@@ -2,15 +2,17 @@
 
 from msgspec.structs import replace
 
+from appliance.config.errors import StartError
 from appliance.config.frontend import TextConfig
 from appliance.config.media import MediaSpec
-from appliance.config.model import ModelInfo
+from appliance.config.model import ModelInfo, Pooling
 from appliance.config.settings import Settings
-from appliance.frontend.inputs.media.processor import read_processor
+from appliance.frontend.inputs.media.processors import read_processor
+from appliance.frontend.inputs.tokenizer import TextEncoder
 from appliance.frontend.startup.sampling_defaults import read_sampling_defaults
 from appliance.frontend.startup.text_config import read_tokenizer
-from appliance.models.files.hub import ModelFiles
-from appliance.models.files.model_info import open_checkpoint
+from appliance.models.families import RERANKER_KEY
+from appliance.models.files.model_info import Checkpoint, open_checkpoint
 
 
 def read_model(name: str, settings: Settings) -> tuple[ModelInfo, TextConfig | None]:
@@ -24,7 +26,7 @@ def read_model(name: str, settings: Settings) -> tuple[ModelInfo, TextConfig | N
         model = replace(model, media=_with_normalization(model.media))
     text = None
     if not settings.skip_tokenizer_init:
-        model, text = _with_tokenizer(model, checkpoint.files, settings)
+        model, text = _with_tokenizer(name, model, checkpoint, settings)
     defaults = read_sampling_defaults(checkpoint.generation_config, settings)
     model = replace(model, sampling_defaults=defaults)
     if settings.load_format != "dummy":
@@ -48,10 +50,12 @@ def _with_normalization(media: MediaSpec) -> MediaSpec:
 
 
 def _with_tokenizer(
-    model: ModelInfo, files: ModelFiles, settings: Settings
+    name: str, model: ModelInfo, checkpoint: Checkpoint, settings: Settings
 ) -> tuple[ModelInfo, TextConfig]:
     """Limits sampling to the tokenizer's ids, and adds its EOS and end-of-turn tokens."""
-    text, encoder = read_tokenizer(files, settings, model.media)
+    text, encoder = read_tokenizer(
+        checkpoint.files, settings, model.media, checkpoint.default_template
+    )
     end_of_turn_id = encoder.id_of(text.turn_end) if text.turn_end else None
     if end_of_turn_id is not None:  # A stop token serves, so no stop string is needed.
         text = replace(text, turn_end="")
@@ -64,4 +68,24 @@ def _with_tokenizer(
     model = replace(
         model, sampled_ids=min(encoder.size, vocab_size), end_ids=model.end_ids | end_ids
     )
+    if not model.pooling and _is_causal_reranker(name, model, text):
+        model = replace(model, causal_reranking=_causal_reranking(encoder))
     return model, text
+
+
+def _is_causal_reranker(name: str, model: ModelInfo, text: TextConfig) -> bool:
+    """Qwen3-Reranker's config is that of any Qwen3, so other signs must tell."""
+    return (
+        bool(model.config.get(RERANKER_KEY))
+        or "qwen3-reranker" in name.lower().replace("_", "-")
+        or "Judge whether the Document meets the requirements" in (text.chat_template or "")
+    )
+
+
+def _causal_reranking(encoder: TextEncoder) -> Pooling:
+    no, yes = encoder.id_of("no"), encoder.id_of("yes")
+    if no is None or yes is None:
+        raise StartError('a causal reranker needs the tokens "yes" and "no": check its tokenizer')
+    return Pooling(
+        "lasttoken", normalizes=False, labels=("yes",), is_sigmoid=True, verdict_ids=(no, yes)
+    )

@@ -20,7 +20,10 @@ from appliance.models.files.tokenizer import open_tokenizer
 
 
 def read_tokenizer(
-    model_files: ModelFiles, settings: Settings, media: MediaSpec | None = None
+    model_files: ModelFiles,
+    settings: Settings,
+    media: MediaSpec | None = None,
+    default_template: str = "",
 ) -> tuple[TextConfig, TextEncoder]:
     """The frontends' text config, and the tokenizer that was loaded to choose it."""
     folder = open_tokenizer(model_files, settings)
@@ -28,11 +31,12 @@ def read_tokenizer(
 
     template_name = settings.chat_template
     template = encoder.chat_template.templates.get(template_name or "default")
-    if media and not template_name:
-        if (folder / "chat_template.json").exists():  # The processor's template.
-            template = _read_template(folder / "chat_template.json")
+    if not template_name:
+        processor_template = folder / "chat_template.json"
+        if (media or not template) and processor_template.exists():
+            template = _read_template(processor_template)
         if not template:
-            template_name = media.template
+            template_name = default_template
     turn_end = ""
     if template_name and not template:
         template, turn_end = _built_in_or_file(template_name)
@@ -46,9 +50,7 @@ def read_tokenizer(
     else:
         tool_template = None
 
-    wants_parts = bool(
-        media and template and encoder.chat_template.takes_parts(template, media.placeholders)
-    )
+    placeholders = media.placeholders if media else {}
     text = TextConfig(
         folder=str(folder),
         trust_remote_code=settings.trust_remote_code,
@@ -59,8 +61,8 @@ def read_tokenizer(
         tool_format=tool_format or "hermes",
         reasoning_format=_reasoning_format(settings, template),
         fim_tokens=_fim_tokens(settings, encoder),
-        placeholders=media.placeholders if media else {},
-        wants_content_parts=wants_parts,
+        placeholders=placeholders,
+        content_parts=encoder.chat_template.content_parts(template, placeholders),
     )
     return text, encoder
 

@@ -12,6 +12,7 @@ from appliance.kernels.cuda.lora import add_lora, gated_lora, lora_tile_size
 from appliance.kernels.cuda.moe import fused_moe
 from appliance.kernels.cuda.moe_routing import select_experts
 from appliance.kernels.cuda.norm import add_norm
+from appliance.kernels.cuda.packed_attention import packed_attention
 from appliance.kernels.cuda.quantized.linear import quantized_linear, quantized_norm_linear
 from appliance.kernels.cuda.quantized.repack import repack
 from appliance.kernels.cuda.recurrent.gated_norm import gated_norm
@@ -33,6 +34,7 @@ __all__ = [
     "logits",
     "lora_tile_size",
     "norm_linear",
+    "packed_attention",
     "prepare_inputs",
     "quantized_linear",
     "quantized_norm_linear",

@@ -11,7 +11,7 @@ from appliance.config.model import AttentionSpec
 from appliance.kernels.cuda.backoff import Backoff
 from appliance.kernels.cuda.flashinfer_prefill import PrefillRows, create_flashinfer_prefill
 from appliance.kernels.cuda.rounding import next_power_of_2
-from appliance.kernels.cuda.triton_attention import SharedPrefixes, TritonAttention
+from appliance.kernels.cuda.triton_attention import SharedPrefixes, TritonAttention, is_wide
 from appliance.kernels.device_profile import device_profile
 from appliance.kernels.interface import AttentionGraphKey, Batch, Slots
 from appliance.kernels.upload import upload
@@ -37,7 +37,7 @@ class PagedAttention:
         self._triton = TritonAttention(slots, batch, spec, window)
         self._flashinfer = create_flashinfer_prefill(batch.queries, spec, window, dtype)
         self._backoff = Backoff()
-        self._can_share_prefixes = not (window or spec.mla)
+        self._can_share_prefixes = not (window or spec.mla or is_wide(spec))
 
         # Graphs hold the addresses of these two buffers.
         # The rows of the first are `SharedPrefixes.lengths`, `.rows`, and then six for `.tiles`.
@@ -64,6 +64,8 @@ class PagedAttention:
         ends: list[int],
         pages: list[list[int]],
         prefixes: list[Prefix],
+        *,
+        looks_ahead: bool = False,
     ) -> AttentionGraphKey | None:
         if self._can_share_prefixes and prefixes != self._prefixes:
             self._shared_prefixes = self._upload_prefixes(prefixes) if prefixes else None
@@ -78,7 +80,11 @@ class PagedAttention:
             return prefix_key
         if sum(counts) <= self._profile.triton_prefill_max_tokens:
             return self._plan_small_prefill(counts) + prefix_key
-        self._plan_large_prefill(PrefillRows(query_lens=counts, seq_lens=ends, pages=pages))
+        prefill = PrefillRows(query_lens=counts, seq_lens=ends, pages=pages)
+        if looks_ahead and self._triton.spec.max_image_tokens:
+            self._plan_triton_prefill(prefill)
+        else:
+            self._plan_large_prefill(prefill)
         return None
 
     def run(self, kv: Tensor, sinks: Tensor | None) -> None:

@@ -57,6 +57,8 @@ class BatchInvariantAttention:
         ends: list[int],
         pages: list[list[int]],
         prefixes: list[Prefix],
+        *,
+        looks_ahead: bool = False,
     ) -> AttentionGraphKey | None:
         self._tiles_by_launch = [self._decode_tiles[:num_decode_rows]] if num_decode_rows else []
         if not counts:

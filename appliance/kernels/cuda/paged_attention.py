@@ -20,6 +20,7 @@ def paged_attention_kernel(
     row_slots_ptr,
     seq_lens_ptr,
     last_token_ptr,
+    lookahead_ptr,
     tiles_ptr,
     num_decode_rows_ptr,
     prefix_rows_ptr,
@@ -66,6 +67,7 @@ def paged_attention_kernel(
     sinks:                           [heads], or None.
     page_table:                      [slots, max pages]
     row_slots, seq_lens, last_token: [rows]
+    lookahead:                       [tokens], as in `Batch`, or None. Only "prefill" has it.
     tiles:                           [tiles, 3]
     num_decode_rows:                 [1], or None if the grid has no rows beyond those.
     prefix_rows, prefix_lens:        as in `SharedPrefixes`. Read only if parts outnumber splits.
@@ -111,8 +113,13 @@ def paged_attention_kernel(
     if WINDOW:  # Blocks begin at the same positions, whatever the tile.
         window_start = kv_end - num_tokens + 1 - WINDOW
         kv_start = tl.maximum(window_start, 0) // BLOCK_N * BLOCK_N
-    split_len = tl.cdiv(kv_end - kv_start, num_splits * BLOCK_N) * BLOCK_N
-    split_end = tl.minimum(kv_end, kv_start + (split + 1) * split_len)
+    lookahead = 0
+    visible_end = kv_end
+    if lookahead_ptr is not None:  # No token of a tile sees further than its last one does.
+        lookahead = tl.load(lookahead_ptr + tokens, mask=mask_m, other=0)[:, None]
+        visible_end += tl.load(lookahead_ptr + tl.max(tokens), mask=num_tokens > 0, other=0)
+    split_len = tl.cdiv(visible_end - kv_start, num_splits * BLOCK_N) * BLOCK_N
+    split_end = tl.minimum(visible_end, kv_start + (split + 1) * split_len)
     if is_concurrent == 0:  # Otherwise the launch before this one has waited for both.
         pdl_wait()
     pdl_launch_dependents()
@@ -147,7 +154,7 @@ def paged_attention_kernel(
             k_rope = tl.load(k_cache_ptr + offs_kv + offs_rope, mask=mask_n[:, None], other=0.0)
             qk = tl.dot(q_rope, tl.trans(k_rope.to(q.dtype)), qk)
         qk = _cap_scores(qk, sm_scale, SOFTCAP)
-        qk = _mask_scores(qk, mask_n, positions, kv_end, offs_t, MODE, WINDOW)
+        qk = _mask_scores(qk, mask_n, positions, kv_end, offs_t, lookahead, MODE, WINDOW)
         m_new = tl.maximum(m_i, tl.max(qk, axis=1) * qk_scale)
         p = tl.exp2(qk * qk_scale - m_new[:, None])
         alpha = tl.exp2(m_i - m_new)
@@ -242,13 +249,15 @@ def _cap_scores(qk, sm_scale, SOFTCAP: tl.constexpr):
 
 
 @triton.jit
-def _mask_scores(qk, mask_n, positions, kv_end, offs_t, MODE: tl.constexpr, WINDOW: tl.constexpr):
+def _mask_scores(
+    qk, mask_n, positions, kv_end, offs_t, lookahead, MODE: tl.constexpr, WINDOW: tl.constexpr
+):
     """Returns the scores with -inf for each key that a query must not see."""
     if MODE == "decode":
         qk = tl.where(mask_n[None, :], qk, -float("inf"))
     elif MODE == "prefill":
         distance = (kv_end - offs_t)[:, None] - positions[None, :]  # 1 for a token's own key.
-        is_visible = distance > 0
+        is_visible = distance > -lookahead
         if WINDOW:
             is_visible &= distance <= WINDOW
         qk = tl.where(is_visible, qk, -float("inf"))

@@ -1,7 +1,7 @@
 """Programmatic dependent launch (PDL): from Hopper on, a kernel starts while the last one runs.
 
 Until it has called `pdl_wait`, a kernel writes nothing, and reads only weights, recurrent states,
-and what `prepare_inputs` wrote. On older GPUs these functions compile to nothing.
+and the step's batch. On older GPUs these functions compile to nothing.
 """
 
 from functools import cache

@@ -22,7 +22,10 @@ def rope_and_store_kv(
 ) -> None:
     _, num_q_heads, head_dim = batch.queries.shape
     num_gates = num_q_heads if rotary.skips_gates else 0
-    num_qkv_heads = qkv.shape[1] // head_dim - num_gates
+    num_input_heads = qkv.shape[1] // head_dim
+    num_qkv_heads = num_input_heads - num_gates
+    if rotary.keys_are_values:
+        num_qkv_heads += num_qkv_heads - num_q_heads
     block_d = next_power_of_2(head_dim)
     block_h = max(_ELEMENTS_PER_PROGRAM // block_d, 1)
     q_weight = k_weight = None
@@ -36,6 +39,7 @@ def rope_and_store_kv(
     _rope_and_store_kv_kernel[(len(qkv), cdiv(num_qkv_heads, block_h))](
         qkv,
         rotary.angles,
+        rotary.query_scales,
         q_weight,
         k_weight,
         batch.positions,
@@ -51,7 +55,10 @@ def rope_and_store_kv(
         NUM_Q_HEADS=num_q_heads,
         NUM_KV_HEADS=kv.shape[-2],
         NUM_QKV_HEADS=num_qkv_heads,
+        NUM_INPUT_HEADS=num_input_heads,
         NUM_GATES=num_gates,
+        KEYS_ARE_VALUES=rotary.keys_are_values,
+        NORMS_VALUES=rotary.norms_values,
         HEAD_DIM=head_dim,
         NUM_PAIRS=rotary.angles.shape[1] // 2,
         IS_INTERLEAVED=rotary.is_interleaved,
@@ -66,6 +73,7 @@ def rope_and_store_kv(
 def _rope_and_store_kv_kernel(
     qkv_ptr,
     cos_sin_ptr,
+    query_scales_ptr,
     q_weight_ptr,
     k_weight_ptr,
     positions_ptr,
@@ -81,7 +89,10 @@ def _rope_and_store_kv_kernel(
     NUM_Q_HEADS: tl.constexpr,
     NUM_KV_HEADS: tl.constexpr,
     NUM_QKV_HEADS: tl.constexpr,
+    NUM_INPUT_HEADS: tl.constexpr,
     NUM_GATES: tl.constexpr,
+    KEYS_ARE_VALUES: tl.constexpr,
+    NORMS_VALUES: tl.constexpr,
     HEAD_DIM: tl.constexpr,
     NUM_PAIRS: tl.constexpr,
     IS_INTERLEAVED: tl.constexpr,
@@ -92,9 +103,10 @@ def _rope_and_store_kv_kernel(
 
     Grid: (tokens, blocks of BLOCK_H heads)
 
-    qkv:                  [tokens, NUM_QKV_HEADS + NUM_GATES, HEAD_DIM]: query heads, each followed
-                          by any gate, then key heads, then any value heads.
+    qkv:                  [tokens, NUM_INPUT_HEADS, HEAD_DIM]: query heads, each followed by any
+                          gate, then any key heads, then any value heads.
     cos_sin:              [positions, 2 * NUM_PAIRS]. Later dimensions of a head are not rotated.
+    query_scales:         [positions], or None.
     q_weight, k_weight:   [HEAD_DIM], or None for no QK norm.
     positions, locations: [tokens]
     q_out:                [tokens, NUM_Q_HEADS, HEAD_DIM]
@@ -131,7 +143,9 @@ def _rope_and_store_kv_kernel(
         scale = tl.load(kv_scales_ptr + offs_scale, mask=offs_h < NUM_QKV_HEADS, other=1)
     pdl_wait()
 
-    input_heads = token * (NUM_QKV_HEADS + NUM_GATES) + offs_h + tl.minimum(offs_h, NUM_GATES)
+    input_heads = token * NUM_INPUT_HEADS + offs_h + tl.minimum(offs_h, NUM_GATES)
+    if KEYS_ARE_VALUES:
+        input_heads -= tl.where(is_value, NUM_KV_HEADS, 0)
     head_ptrs = qkv_ptr + input_heads * HEAD_DIM
     unrotated = tl.load(head_ptrs + offs_d, mask=mask, other=0).to(tl.float32)
     x = unrotated
@@ -142,7 +156,11 @@ def _rope_and_store_kv_kernel(
         x *= inv_rms * (weight + WEIGHT_OFFSET)
         weight = _load_norm_weight(q_weight_ptr, k_weight_ptr, is_query, offs_partner, HEAD_DIM)
         partner *= inv_rms * (weight + WEIGHT_OFFSET)
+        if NORMS_VALUES:
+            unrotated *= inv_rms
     rotated = x * cos + partner * tl.where(is_first_of_pair, -sin, sin)
+    if query_scales_ptr is not None:
+        rotated *= tl.where(is_query, tl.load(query_scales_ptr + position), 1)
     if kv_scales_ptr is not None:
         rotated = tl.where(is_query, rotated * scale, rotated / scale)
         unrotated /= scale

@@ -46,16 +46,29 @@ _MLA_CONFIGS: dict[Mode, _AttentionConfig] = {
     "decode": _AttentionConfig(block_m=16, block_n=32, num_warps=4, num_stages=3, min_programs=256),
     "prefill": _AttentionConfig(block_m=64, block_n=64, num_warps=8, num_stages=2, min_programs=0),
 }
+# Heads of 512 whose values, unlike MLA's, take shared memory beside their keys.
+_WIDE_CONFIGS: dict[Mode, _AttentionConfig] = {
+    "decode": _AttentionConfig(block_m=16, block_n=32, num_warps=4, num_stages=3, min_programs=256),
+    "prefill": _AttentionConfig(block_m=64, block_n=32, num_warps=8, num_stages=2, min_programs=0),
+}
 
 
-def _choose_config(mode: Mode, value_dim: int) -> _AttentionConfig:
+def is_wide(spec: AttentionSpec) -> bool:
+    """Whether the heads are too wide for the usual tiles, and so for sharing prefixes."""
+    return spec.value_dim > 256
+
+
+def _choose_config(mode: Mode, spec: AttentionSpec) -> _AttentionConfig:
     """Returns Hopper's tuning, with smaller tiles where those would not fit in shared memory."""
-    is_mla_width = value_dim > 256
-    config = _MLA_CONFIGS[mode] if is_mla_width else _CONFIGS[mode]
+    is_wide_head = is_wide(spec)
+    configs = _CONFIGS
+    if is_wide_head:
+        configs = _MLA_CONFIGS if spec.mla else _WIDE_CONFIGS
+    config = configs[mode]
     # A B200 has as much shared memory as Hopper, but its matrix instructions need more of it.
     major = major_capability()
-    fits_hopper_tiles = major == HOPPER or (major == DATACENTER_BLACKWELL and not is_mla_width)
-    if 128 < value_dim <= 256:
+    fits_hopper_tiles = major == HOPPER or (major == DATACENTER_BLACKWELL and not is_wide_head)
+    if 128 < spec.value_dim <= 256:
         if mode == "decode" and fits_hopper_tiles:
             return config._replace(block_n=32, num_warps=4, min_programs=512)
         return config._replace(
@@ -66,11 +79,12 @@ def _choose_config(mode: Mode, value_dim: int) -> _AttentionConfig:
         )
     if fits_hopper_tiles:
         return config
-    max_block = 32 if is_mla_width else 64
+    max_block = 32 if is_wide_head else 64
+    max_block_n = 16 if configs is _WIDE_CONFIGS else max_block
     return config._replace(
         block_m=min(config.block_m, max_block),
-        block_n=min(config.block_n, max_block),
-        num_stages=2 if is_mla_width else 3,
+        block_n=min(config.block_n, max_block_n),
+        num_stages=2 if is_wide_head else 3,
     )
 
 
@@ -100,7 +114,7 @@ class TritonAttention:
     window: int  # 0 for full attention.
 
     def tokens_per_tile(self, mode: Mode) -> int:
-        return _choose_config(mode, self.spec.value_dim).block_m // self._block_h(mode)
+        return _choose_config(mode, self.spec).block_m // self._block_h(mode)
 
     def prefill_tiles(self, first_row: int, query_lens: list[int]) -> NDArray[np.int32]:
         """Cuts consecutive rows into tiles of (row, the row's tokens after the tile, tokens)."""
@@ -207,7 +221,7 @@ class TritonAttention:
         return self.spec.num_kv_heads * cdiv(group_size, self._block_h(mode))
 
     def _num_splits(self, mode: Mode, num_rows_or_tiles: int, max_splits: int) -> int:
-        min_programs = _choose_config(mode, self.spec.value_dim).min_programs
+        min_programs = _choose_config(mode, self.spec).min_programs
         num_programs = num_rows_or_tiles * self._num_head_blocks(mode)
         return min(max(min_programs // num_programs, 1), max_splits)
 
@@ -230,7 +244,7 @@ class TritonAttention:
         spec = self.spec
         batch = self.batch
         page_table = self.slots.pages
-        config = _choose_config(mode, spec.value_dim)
+        config = _choose_config(mode, spec)
         block_h = self._block_h(mode)
         k_cache = kv[0]
         v_cache = kv[1] if kv.shape[0] > 1 else None
@@ -244,6 +258,7 @@ class TritonAttention:
             batch.slots,
             batch.ends,
             batch.last,
+            batch.lookahead if mode == "prefill" and spec.max_image_tokens else None,
             tiles,
             num_decode_rows,
             prefix_rows,

@@ -8,6 +8,7 @@ from appliance.kernels.reference.linear import linear, logits, norm_linear
 from appliance.kernels.reference.lora import add_lora, gated_lora, lora_tile_size
 from appliance.kernels.reference.moe import fused_moe, select_experts
 from appliance.kernels.reference.norm import add_norm, gated_norm
+from appliance.kernels.reference.packed_attention import packed_attention
 from appliance.kernels.reference.quantized import quantized_linear, quantized_norm_linear, repack
 from appliance.kernels.reference.recurrent import Recurrence as recurrence
 from appliance.kernels.reference.rope import rope_and_store_kv
@@ -26,6 +27,7 @@ __all__ = [
     "logits",
     "lora_tile_size",
     "norm_linear",
+    "packed_attention",
     "prepare_inputs",
     "quantized_linear",
     "quantized_norm_linear",

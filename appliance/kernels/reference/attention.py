@@ -51,6 +51,8 @@ class PagedAttention:
         ends: list[int],
         pages: list[list[int]],
         prefixes: list[Prefix],
+        *,
+        looks_ahead: bool = False,
     ) -> None:
         buckets = self._bucket_decode_rows(num_decode_rows)
         self._groups = [
@@ -110,8 +112,12 @@ class PagedAttention:
         num_later_tokens = torch.arange(query_len - 1, -1, -1, device=device)
         # From each query back to each key. A token's own key is at 1.
         distances = (kv_ends - num_later_tokens)[:, None, :, None] - positions[:, None, None]
-        mask = (distances > 0) & (distances <= self._window)
-        return _RowGroup(batch.last[rows][:, None] - num_later_tokens, locations, mask)
+        tokens = batch.last[rows][:, None] - num_later_tokens
+        if self._spec.max_image_tokens and batch.lookahead is not None:
+            is_visible = distances > -batch.lookahead[tokens][:, None, :, None]
+        else:
+            is_visible = distances > 0
+        return _RowGroup(tokens, locations, is_visible & (distances <= self._window))
 
     def _gather(self, cache: Tensor, locations: Tensor) -> Tensor:
         """Returns the keys or values at `locations`, as [rows, kv_heads, kv_len, head_dim]."""

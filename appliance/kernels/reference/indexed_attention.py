@@ -27,6 +27,8 @@ class MaskedAttention:
         ends: list[int],
         pages: list[list[int]],
         prefixes: list[Prefix],
+        *,
+        looks_ahead: bool = False,
     ) -> None:
         batch = self._batch
         self._rows = []

@@ -19,7 +19,7 @@ _FREE_FULL_PAGES_PER_PAGE = 8  # Where those cost nothing, they should never run
 
 def min_pages(spec: SlidingWindowSpec) -> int:
     """What one sequence needs at its admission: the window behind it, and as much ahead."""
-    return 2 * pages_for(spec.window) + pages_for(spec.rewind_tokens) + 3
+    return pages_for(spec.window) + pages_for(spec.tokens_ahead) + pages_for(spec.rewind_tokens) + 3
 
 
 class SlidingWindowGroup(LRUCacheGroup[SlidingWindowSpec]):
@@ -105,4 +105,4 @@ class SlidingWindowGroup(LRUCacheGroup[SlidingWindowSpec]):
 
     def _end_at_admission(self, hit: PrefixHit, num_tokens: int) -> int:
         """The end of a sequence's page table at its admission."""
-        return pages_for(min(num_tokens, hit.num_tokens + self.spec.window))
+        return pages_for(min(num_tokens, hit.num_tokens + self.spec.tokens_ahead))

@@ -1,6 +1,6 @@
 """Decoders with one MLP in each layer."""
 
-from typing import Any, Literal
+from typing import Literal
 
 from msgspec.structs import replace
 
@@ -14,9 +14,8 @@ from appliance.config.model import (
     MlpSpec,
     Scales,
 )
+from appliance.models.families.family import Config
 from appliance.models.families.rope import read_rope
-
-Config = Any  # A `transformers.PretrainedConfig`, whose attributes differ by family.
 
 
 def attention_heads(config: Config) -> AttentionSpec:
@@ -46,7 +45,7 @@ def llama(config: Config, intermediate_size: int | None = None) -> DecoderSpec:
     mlp = MlpSpec(
         intermediate_size or config.intermediate_size,
         bias=getattr(config, "mlp_bias", False),
-        activation=Activation(_activation(config)),
+        activation=Activation(read_activation(config)),
     )
     return DecoderSpec(
         vocab_size=config.vocab_size,
@@ -100,23 +99,29 @@ def granite(config: Config) -> DecoderSpec:
     return replace(llama(config), scales=scales).with_attention(scale=config.attention_multiplier)
 
 
-def gemma2(config: Config) -> DecoderSpec:
-    if config.use_bidirectional_attention:
-        raise StartError("use_bidirectional_attention is not supported: choose a causal model")
-    scales = Scales(
-        embedding=config.hidden_size**0.5, logit_softcap=config.final_logit_softcapping or 0
-    )
-    spec = replace(mistral(config), norm="rms + 1", scales=scales)
-    return spec.with_layers(norm_placement="sandwich").with_attention(
-        scale=config.query_pre_attn_scalar**-0.5, softcap=config.attn_logit_softcapping or 0
-    )
+def ministral3(config: Config) -> DecoderSpec:
+    spec = keeping_lm_head(mistral(config), config)
+    parameters = config.rope_parameters
+    if not (growth := parameters.get("llama_4_scaling_beta")):
+        return spec
+    original = parameters["original_max_position_embeddings"]
+    rope = replace(spec.ropes[0], query_growth=growth, original_max_positions=original)
+    return spec.with_attention(rope=rope)
 
 
-def gemma3(config: Config) -> DecoderSpec:
-    spec = gemma2(config).with_attention(qk_norm="head_rms", softcap=0)
-    parameters = config.rope_parameters["sliding_attention"]
-    local_rope = read_rope(parameters, spec.ropes[0].rotary_dim, spec.max_positions)
-    return spec.with_attention(sliding_layers(config), rope=local_rope)
+def muse_glimmer(config: Config) -> DecoderSpec:
+    scales = Scales(logits=config.output_multiplier, logit_softcap=config.final_logit_softcapping)
+    spec = replace(
+        mistral(config),
+        norm="rms + 1",
+        post_norm_eps=config.post_norm_eps,
+        norms_embeddings=True,
+        scales=scales,
+    )
+    scale = config.qk_scale_factor * config.head_dim**-0.5
+    spec = spec.with_attention(qk_norm="weightless", scale=scale, output_gate="separate")
+    without_rope = [index for index, theta in enumerate(config.layer_rope_theta) if not theta]
+    return spec.with_layers(norm_placement="sandwich").with_attention(without_rope, rope=None)
 
 
 def stablelm(config: Config) -> DecoderSpec:
@@ -128,7 +133,7 @@ def stablelm(config: Config) -> DecoderSpec:
 
 
 def olmo2(config: Config) -> DecoderSpec:
-    spec = _keeping_lm_head(llama(config), config).with_layers(norm_placement="post")
+    spec = keeping_lm_head(llama(config), config).with_layers(norm_placement="post")
     return spec.with_attention(qk_norm="full_rms").with_mlp(bias=False)
 
 
@@ -136,11 +141,11 @@ def smollm3(config: Config) -> DecoderSpec:
     # Despite its name, `no_rope_layers` has a 1 for each layer that has RoPE.
     layers = range(config.num_hidden_layers)
     without_rope = [index for index in layers if not config.no_rope_layers[index]]
-    return _keeping_lm_head(mistral(config), config).with_attention(without_rope, rope=None)
+    return keeping_lm_head(mistral(config), config).with_attention(without_rope, rope=None)
 
 
-def _keeping_lm_head(spec: DecoderSpec, config: Config) -> DecoderSpec:
-    has_head = any(name.endswith("ForCausalLM") for name in config.architectures)
+def keeping_lm_head(spec: DecoderSpec, config: Config) -> DecoderSpec:
+    has_head = any(name.endswith("ForCausalLM") for name in config.architectures or ())
     return replace(spec, always_loads_lm_head=has_head)
 
 
@@ -169,7 +174,7 @@ def eagle3(config: Config, main: DecoderSpec) -> DecoderSpec:
     return replace(spec, eagle=EagleSpec(aux_layers=aux_layers, vocab_size=draft_vocab_size))
 
 
-def _activation(config: Config) -> Literal["silu", "gelu"]:
+def read_activation(config: Config) -> Literal["silu", "gelu"]:
     name = getattr(config, "hidden_activation", None) or getattr(config, "hidden_act", "silu")
     if name in ("silu", "swish"):
         return "silu"

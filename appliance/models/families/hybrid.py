@@ -5,7 +5,7 @@ from collections.abc import Collection
 from appliance.config.errors import StartError
 from appliance.config.model import DecoderSpec
 from appliance.config.recurrent import RecurrentSpec
-from appliance.models.families.dense import Config
+from appliance.models.families.family import Config
 from appliance.protocol.plan import PAGE_SIZE
 
 

@@ -4,7 +4,8 @@ from msgspec.structs import replace
 
 from appliance.config.model import DecoderSpec, MoESpec
 from appliance.config.recurrent import ShortConvSpec
-from appliance.models.families.dense import Config, llama
+from appliance.models.families.dense import llama
+from appliance.models.families.family import Config
 from appliance.models.families.hybrid import layers_of_type, with_recurrent
 from appliance.models.families.moe import require, with_moe
 from appliance.models.families.rope import read_rope

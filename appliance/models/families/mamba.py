@@ -9,7 +9,8 @@ from appliance.config.errors import StartError
 from appliance.config.layout import ATTENTION, LAYERS, MLP
 from appliance.config.model import Activation, DecoderSpec, LayerSpec, MlpSpec, MoESpec
 from appliance.config.recurrent import Mamba2Spec, ScanShape
-from appliance.models.families.dense import Config, attention_heads, granite
+from appliance.models.families.dense import attention_heads, granite
+from appliance.models.families.family import Config
 from appliance.models.families.hybrid import layers_of_type, with_recurrent
 from appliance.models.families.moe import deepseek_experts, local_experts, require, with_moe
 

@@ -6,7 +6,8 @@ from msgspec.structs import replace
 
 from appliance.config.errors import StartError
 from appliance.config.model import Activation, DecoderSpec, EagleSpec, MLASpec, MlpSpec, MoESpec
-from appliance.models.families.dense import Config, granite, llama, mistral, qwen2, qwen3
+from appliance.models.families.dense import granite, keeping_lm_head, llama, mistral, qwen2, qwen3
+from appliance.models.families.family import Config
 from appliance.models.families.rope import yarn_mscale
 
 
@@ -30,6 +31,23 @@ def gpt_oss(config: Config) -> DecoderSpec:
 
 def qwen3_moe(config: Config) -> DecoderSpec:
     return with_moe(qwen3(config), qwen_experts(config), qwen_dense_layers(config))
+
+
+def qwen3_vl_moe(config: Config) -> DecoderSpec:
+    moe = MoESpec(
+        config.num_experts,
+        config.num_experts_per_tok,
+        config.moe_intermediate_size,
+        may_be_transposed=True,
+    )
+    return with_moe(qwen3(config), moe, qwen_dense_layers(config))
+
+
+def minimax_m2(config: Config) -> DecoderSpec:
+    require(config, scoring_func=("sigmoid",), qk_norm_type=("per_layer",))
+    require(config, use_qk_norm=(True,), use_routing_bias=(True,), shared_intermediate_size=(0,))
+    spec = keeping_lm_head(llama(config), config).with_attention(qk_norm="full_rms")
+    return with_moe(spec, replace(local_experts(config), has_correction_bias=True))
 
 
 def qwen2_moe(config: Config) -> DecoderSpec:
@@ -57,12 +75,24 @@ def deepseek_v2(config: Config) -> DecoderSpec:
     require(config, topk_method=("greedy", "group_limited_greedy"), norm_topk_prob=(False,))
     require(config, scoring_func=("softmax",))
     moe = deepseek_experts(config)
-    return _deepseek(config, replace(moe, num_groups=1) if config.topk_method == "greedy" else moe)
+    if config.topk_method == "greedy":
+        moe = replace(moe, num_groups=1)
+    return _deepseek(config, moe, range(config.first_k_dense_replace))
 
 
 def deepseek_v3(config: Config) -> DecoderSpec:
+    return _deepseek_v3(config, range(config.first_k_dense_replace))
+
+
+def glm4_moe_lite(config: Config) -> DecoderSpec:
+    kinds = enumerate(config.mlp_layer_types)
+    return _deepseek_v3(config, [index for index, kind in kinds if kind != "sparse"])
+
+
+def _deepseek_v3(config: Config, dense_layers: Container[int]) -> DecoderSpec:
     require(config, topk_method=("noaux_tc",), scoring_func=("sigmoid",))
-    spec = _deepseek(config, replace(deepseek_experts(config), has_correction_bias=True))
+    moe = replace(deepseek_experts(config), has_correction_bias=True)
+    spec = _deepseek(config, moe, dense_layers)
     num_mtp_layers = getattr(config, "num_nextn_predict_layers", 0)
     return (
         replace(spec, num_mtp_layers=num_mtp_layers, mtp_layer=spec.layers[-1])
@@ -82,7 +112,7 @@ def mtp(main: DecoderSpec) -> DecoderSpec:
     return replace(main, layers=(main.mtp_layer,), eagle=head)
 
 
-def _deepseek(config: Config, moe: MoESpec) -> DecoderSpec:
+def _deepseek(config: Config, moe: MoESpec, dense_layers: Container[int]) -> DecoderSpec:
     require(config, attention_bias=(False,), moe_layer_freq=(1,))
     spec = llama(config)
     rope = replace(spec.ropes[0], is_interleaved=getattr(config, "rope_interleave", True))
@@ -101,7 +131,7 @@ def _deepseek(config: Config, moe: MoESpec) -> DecoderSpec:
         mla=mla,
     )
     shared_size = config.moe_intermediate_size * (config.n_shared_experts or 0)
-    return with_moe(spec, moe, range(config.first_k_dense_replace), shared_size=shared_size)
+    return with_moe(spec, moe, dense_layers, shared_size=shared_size)
 
 
 def with_moe(

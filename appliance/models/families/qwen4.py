@@ -6,7 +6,8 @@ from itertools import count, islice
 from appliance.config.errors import StartError
 from appliance.config.model import DecoderSpec, IndexerSpec
 from appliance.config.streams import NgramSpec, StreamsSpec
-from appliance.models.families.dense import Config, llama
+from appliance.models.families.dense import llama
+from appliance.models.families.family import Config
 from appliance.models.families.moe import qwen_experts, require
 from appliance.models.families.qwen_next import with_delta_nets, with_experts, with_mtp
 from appliance.protocol.plan import PAGE_SIZE, cdiv

@@ -1,13 +1,12 @@
 """Qwen3-Next, and Qwen3.5 and its later releases, most of whose layers are gated delta nets."""
 
-from typing import Any
-
 from msgspec.structs import replace
 
 from appliance.config.layout import LAYERS
 from appliance.config.model import DecoderSpec, MoESpec
 from appliance.config.recurrent import GatedDeltaSpec, ScanShape
-from appliance.models.families.dense import Config, llama
+from appliance.models.families.dense import llama
+from appliance.models.families.family import Config
 from appliance.models.families.hybrid import layers_of_type, with_recurrent
 from appliance.models.families.moe import qwen_dense_layers, qwen_experts, require, with_moe
 
@@ -19,7 +18,6 @@ _MTP_PARTS = (
     ("mtp.pre_fc_norm_hidden.", "hnorm."),
     ("mtp.norm.", "shared_head.norm."),
 )
-_OUTER_KEYS = ("architectures", "dtype", "tie_word_embeddings", "quantization_config", "id2label")
 
 
 def qwen3_5(config: Config) -> DecoderSpec:
@@ -38,12 +36,6 @@ def qwen3_next(config: Config) -> DecoderSpec:
     if config.num_experts:
         spec = with_experts(spec, config, qwen_experts(config), qwen_dense_layers(config))
     return _hybrid(spec, config, has_fused_inputs=True)
-
-
-def text_values(values: dict[str, Any]) -> dict[str, Any]:
-    """Converts a multimodal config.json to that of its text model. Any other stays as it is."""
-    text: dict[str, Any] = values.get("text_config") or values
-    return text | {key: values[key] for key in _OUTER_KEYS if values.get(key) is not None}
 
 
 def with_experts(

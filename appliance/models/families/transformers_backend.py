@@ -3,11 +3,12 @@
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from appliance.config.errors import StartError
-from appliance.config.model import AttentionSpec, DecoderSpec, LayerSpec, MlpSpec
-from appliance.models.families.dense import Config, with_windows
+from appliance.config.model import AttentionSpec, BackendSpec, DecoderSpec, LayerSpec, MlpSpec
+from appliance.models.families.dense import with_windows
+from appliance.models.families.family import Config
+from appliance.models.families.missing_blocks import find_missing_block
 
-_REQUIRED = ("num_attention_heads", "hidden_size", "num_hidden_layers", "max_position_embeddings")
-_UNSUPPORTED = ("is_encoder_decoder", "add_cross_attention", "kv_lora_rank", "alibi")
+_REQUIRED = ("hidden_size", "num_hidden_layers", "max_position_embeddings")
 
 
 def architecture_of(model_type: str) -> str | None:
@@ -32,19 +33,22 @@ def describe(config: Config) -> DecoderSpec:
         layers=(LayerSpec(mixer=attention, mlp=mlp),) * config.num_hidden_layers,
         max_positions=config.max_position_embeddings,
         tied_embeddings=getattr(config, "tie_word_embeddings", False),
-        uses_transformers_backend=True,
+        backend=BackendSpec(),
     )
     return with_windows(spec, config)
 
 
 def _check_supported(config: Config) -> None:
     architecture = config.architectures[0]
+    if block := find_missing_block(config.to_dict()):
+        raise StartError(f"{architecture} is not supported, since it needs {block}")
+    if not getattr(config, "num_attention_heads", None):
+        raise StartError(
+            f"{architecture} is not supported, since it needs layers with no attention"
+        )
     for name in _REQUIRED:
         if not getattr(config, name, None):
-            raise StartError(f"{architecture} is not supported: it has no {name}")
-    for name in _UNSUPPORTED:
-        if getattr(config, name, None):
-            raise StartError(f"{architecture} is not supported with {name}")
+            raise StartError(f"{architecture} is not supported: its config has no {name}")
     # `transformers` chooses LongRoPE's factors by the longest sequence in the batch.
     if "longrope" in str(getattr(config, "rope_parameters", "")):
         raise StartError(f"{architecture} is not supported with longrope")

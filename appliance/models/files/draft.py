@@ -8,8 +8,9 @@ from appliance.config.errors import StartError
 from appliance.config.files import read_json
 from appliance.config.model import DecoderSpec, DraftModel, EncoderSpec, ModelInfo
 from appliance.config.settings import Settings
-from appliance.models.families import Family, family_of
+from appliance.models.families import family_of
 from appliance.models.families.dense import eagle3
+from appliance.models.families.family import Family
 from appliance.models.families.moe import mtp
 from appliance.models.files.hub import ModelFiles, open_model
 from appliance.models.files.model_info import describe, read_values
@@ -71,7 +72,7 @@ def _standalone_spec(
     """The spec of a smaller model that drafts on its own."""
     family = family_of(values)
     unsupported = f"{name} cannot draft: choose a text model of our own families"
-    if family.media:
+    if values.get("mm_vision_tower"):
         raise StartError(unsupported)
     _, spec = describe(files.folder, values, family)
     if isinstance(spec, DecoderSpec) and spec.uses_transformers_backend:
@@ -85,7 +86,9 @@ def _standalone_spec(
     fetch_tokenizer(files, template_name=None, trusts_code=False)
     if _vocabularies_differ(Path(target.folder), files.folder):
         raise StartError(f"{name} has other tokens than the model: choose one of its family")
-    return spec
+    if spec.per_layer_embeddings or any(a.kv_source is not None for a in spec.attentions.values()):
+        raise StartError(f"{name} has per-layer embeddings or shared KV, and cannot draft")
+    return spec.without_media()
 
 
 def _vocabularies_differ(target_folder: Path, draft_folder: Path) -> bool:

@@ -14,13 +14,17 @@ from appliance.config.errors import StartError
 from appliance.config.files import read_json, read_optional_json
 from appliance.config.model import DecoderSpec, ModelInfo, ModelSpec, Pooling
 from appliance.config.settings import DEFAULT_CPU_MODEL, DEFAULT_GPU_MODEL, Settings
-from appliance.models.families import Family, family_of
+from appliance.models.families import family_of
+from appliance.models.families.family import Family
+from appliance.models.files.backend_survey import survey_backend
 from appliance.models.files.config_json import config_from_json
 from appliance.models.files.config_overrides import apply_overrides
 from appliance.models.files.hub import ModelFiles, open_model
 from appliance.models.files.media import (
-    fetch_processor,
+    choose_media,
     fetch_tower_weights,
+    lacks_tower,
+    log_text_only,
     open_tower,
     read_vision_config,
 )
@@ -42,12 +46,20 @@ class Checkpoint:
     tower_files: ModelFiles | None  # Of a vision tower that is stored separately.
     info: ModelInfo  # Without what the tokenizer, the processor and the sampling flags add.
     generation_config: dict[str, Any]
+    default_template: str  # The built-in chat template to use if the model brings none.
 
     def fetch_weights(self, info: ModelInfo) -> ModelInfo:
         """Fetches the weights, and returns `info` with the location of the tower's."""
         self.files.fetch_weights()
-        if not (info.media and self.tower_files):
+        for dense in info.pooling.dense if info.pooling else ():
+            self.files.subfolder(dense.subfolder).fetch_weights(allows_pickle=True)
+        if not (info.media and info.decoder):
             return info
+        if not self.tower_files:
+            if not lacks_tower(self.files.folder):
+                return info
+            log_text_only("the checkpoint has no tower")
+            return replace(info, media=None, spec=info.decoder.without_media())
         media = fetch_tower_weights(info.media, self.files.folder, self.tower_files)
         return replace(info, media=media)
 
@@ -72,32 +84,28 @@ def open_checkpoint(name: str, settings: Settings) -> Checkpoint:
     folder = files.folder
     values = read_values(folder, settings.json_model_override_args)
     values = find_quantization_config(values, files)
-    family = family_of(values)
-    media = None
-    tower_files = None
-    if family.media:
-        if settings.skip_tokenizer_init:
-            raise StartError("a multimodal model needs its tokenizer: drop --skip-tokenizer-init")
-        tower_files = open_tower(files, values, settings)
-        if tower_files:
-            values["vision_config"] = read_vision_config(tower_files)
-        media = fetch_processor(family.media, tower_files or files)
+    family = family_of(values, on_backend=settings.model_impl == "transformers")
+    tower_files = open_tower(files, values, settings) if family.media else None
+    if tower_files:
+        values["vision_config"] = read_vision_config(tower_files)
 
     config, spec = describe(folder, values, family)
+    if isinstance(spec, DecoderSpec) and spec.uses_transformers_backend:
+        log.warning(
+            "Running %s on the Transformers backend, which is slower than our own families",
+            config.architectures[0],
+        )
+        spec = replace(spec, backend=survey_backend(config))
     spec = with_quantization(spec, values, settings.quantization)
     check_unused_scales(spec, settings)
     decoder = spec if isinstance(spec, DecoderSpec) else None
-    if decoder and decoder.uses_transformers_backend:
-        log.warning(
-            "%s is not among our families: running it on the Transformers backend, "
-            "which is slower, and takes no adapters",
-            config.architectures[0],
-        )
     if settings.enable_return_routed_experts and not (decoder and decoder.moe):
         raise StartError("--enable-return-routed-experts needs a native MoE model: leave it out")
     pooling = read_pooling(files, config, spec, settings.is_embedding)
-    if pooling and media:
-        raise StartError("a multimodal model cannot embed: leave --is-embedding out")
+    media = None
+    if decoder and decoder.has_towers:
+        media = choose_media(family.media, tower_files or files, settings, pools=bool(pooling))
+        spec = decoder if media else decoder.without_media()
     context_length = _context_length(spec, pooling, settings)
     spec = without_unreached_window(spec, context_length)
 
@@ -119,7 +127,11 @@ def open_checkpoint(name: str, settings: Settings) -> Checkpoint:
         media=media,
     )
     return Checkpoint(
-        files=files, tower_files=tower_files, info=info, generation_config=generation_config
+        files=files,
+        tower_files=tower_files,
+        info=info,
+        generation_config=generation_config,
+        default_template=family.media.template if family.media else "",
     )
 
 
@@ -147,7 +159,9 @@ def without_unreached_window(spec: ModelSpec, context: int) -> ModelSpec:
     if not isinstance(spec, DecoderSpec):
         return spec
     unreached = [index for index, each in spec.attentions.items() if each.window >= context]
-    return spec.with_attention(unreached, window=0)
+    plain = spec.with_attention(unreached, window=0)
+    # Only one kind of attention can be full, and Gemma 4's two have different heads.
+    return plain if sum(not each.window for each in plain.attention_groups) <= 1 else spec
 
 
 def read_values(folder: Path, overrides: dict[str, Any]) -> dict[str, Any]:

@@ -2,13 +2,21 @@
 
 import json
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any, NamedTuple, get_args
 
+import msgspec
 from msgspec.structs import replace
 
 from appliance.config.errors import StartError
 from appliance.config.files import read_json, read_optional_json, read_text
-from appliance.config.model import DecoderSpec, EncoderSpec, ModelSpec, Pooling, PoolingMode
+from appliance.config.model import (
+    DecoderSpec,
+    DenseSpec,
+    EncoderSpec,
+    ModelSpec,
+    Pooling,
+    PoolingMode,
+)
 from appliance.models.files.hub import ModelFiles
 
 # Older releases of sentence-transformers save a switch for each mode.
@@ -21,6 +29,14 @@ _MODE_SWITCHES = {
     "pooling_mode_lasttoken": "lasttoken",
 }
 _GENERATIVE_SUFFIXES = ("ForCausalLM", "ForConditionalGeneration")
+_MODULES = "Transformer", "Pooling", "Dense", "Normalize"  # In the order that they must have.
+
+
+class _Module(NamedTuple):
+    """An entry of modules.json."""
+
+    kind: str  # The name of its class.
+    subfolder: str
 
 
 def read_pooling(
@@ -35,19 +51,23 @@ def read_pooling(
         pooling = _classifier_pooling(config, spec, library_config)
     else:
         modules = _read_modules(folder)
-        if "Pooling" not in modules:
+        if all(module.kind != "Pooling" for module in modules):
             return _default_pooling(files, config, spec, is_embedding)
-        pooling = _embedding_pooling(files, modules, library_config)
+        pooling = _embedding_pooling(files, modules, library_config, spec)
     return replace(
         pooling,
         lowercases=bool(input_config.get("do_lower_case")),
         length=input_config.get("max_seq_length"),
+        is_chunked=not isinstance(spec, EncoderSpec),
     )
 
 
 def _classifier_pooling(config: Any, spec: ModelSpec, library_config: dict[str, Any]) -> Pooling:
+    mode: PoolingMode = "lasttoken"
+    if isinstance(spec, EncoderSpec):
+        mode = config.classifier_pooling if spec.kind == "modernbert" else "cls"
     return Pooling(
-        mode="cls" if isinstance(spec, EncoderSpec) else "lasttoken",
+        mode=mode,
         normalizes=False,
         labels=tuple(str(config.id2label[index]) for index in range(spec.num_labels)),
         is_sigmoid=_score_activation(config, library_config, spec.num_labels) == "Sigmoid",
@@ -70,18 +90,20 @@ def _default_pooling(
             f"pooling: start it with the Hub in reach, or if it has none, serve {files.folder}"
         )
     if isinstance(spec, EncoderSpec):
-        return Pooling(mode="mean", normalizes=False)
+        return Pooling(mode="mean", normalizes=False, is_chunked=False)
     return Pooling(mode="lasttoken", normalizes=True)
 
 
 def _embedding_pooling(
-    files: ModelFiles, modules: dict[str, str], library_config: dict[str, Any]
+    files: ModelFiles, modules: list[_Module], library_config: dict[str, Any], spec: ModelSpec
 ) -> Pooling:
-    if others := sorted(modules.keys() - {"Transformer", "Pooling", "Normalize"}):
+    kinds = [module.kind for module in modules]
+    supported = [kind for kind in _MODULES if kind != "Dense" or isinstance(spec, EncoderSpec)]
+    if others := [kind for kind in kinds if kind not in supported]:
         raise StartError(f"the model's {others[0]} module is not supported: choose one without")
-    pooling_files = files.subfolder(modules["Pooling"])
-    pooling_files.require("config.json")
-    pooling_config = read_json(pooling_files.folder / "config.json", "the model's")
+    if kinds != sorted(kinds, key=supported.index):
+        raise StartError(f"the model's modules are not in the order {', '.join(supported)}")
+    pooling_config = _module_config(files, modules[kinds.index("Pooling")])
     modes = pooling_config.get("pooling_mode") or [
         mode for switch, mode in _MODE_SWITCHES.items() if pooling_config.get(switch)
     ]
@@ -94,17 +116,51 @@ def _embedding_pooling(
             f"the model's pooling ({mode}) is not supported: it must be one of "
             f"{', '.join(get_args(PoolingMode))}, over the whole prompt"
         )
-    return Pooling(mode=mode, normalizes="Normalize" in modules, prefix=prefix)
+    dense: list[DenseSpec] = []
+    for module in modules:
+        if module.kind == "Dense":
+            dense.append(
+                _dense(files, module, dense[-1].output_size if dense else spec.hidden_size)
+            )
+    return Pooling(mode=mode, normalizes="Normalize" in kinds, prefix=prefix, dense=tuple(dense))
 
 
-def _read_modules(folder: Path) -> dict[str, str]:
-    """The subfolder of each module in modules.json, by the name of its class."""
+def _dense(files: ModelFiles, module: _Module, input_size: int) -> DenseSpec:
+    config = _module_config(files, module)
+    names = {config.get(key) for key in ("module_input_name", "module_output_name")}
+    if config.get("use_residual") or not names <= {None, "sentence_embedding"}:
+        raise StartError(
+            f"{module.subfolder} has a residual, or works on another vector than the embedding, "
+            "which is not supported"
+        )
+    fields = {
+        "subfolder": module.subfolder,
+        "input_size": input_size,
+        "output_size": config.get("out_features"),
+        "bias": config.get("bias", True),
+        "activation": str(config.get("activation_function", "Tanh")).rpartition(".")[2],
+    }
+    try:
+        return msgspec.convert(fields, DenseSpec)
+    except msgspec.ValidationError as error:
+        raise StartError(
+            f"the Dense module in {module.subfolder} is not supported: {error}"
+        ) from None
+
+
+def _module_config(files: ModelFiles, module: _Module) -> dict[str, Any]:
+    module_files = files.subfolder(module.subfolder)
+    module_files.require("config.json")
+    return read_json(module_files.folder / "config.json", "the model's")
+
+
+def _read_modules(folder: Path) -> list[_Module]:
     path = folder / "modules.json"
     if not path.exists():
-        return {}
+        return []
     try:
         modules = json.loads(read_text(path, "the model's"))
-        return {module["type"].rpartition(".")[2]: module["path"] for module in modules}
+        return [_Module(module["type"].rpartition(".")[2], module["path"]) for module in modules]
     except (ValueError, KeyError, TypeError, AttributeError):
         raise StartError(f"{path} is not a list of modules: fetch it again") from None
 

@@ -15,8 +15,9 @@ import msgspec
 from msgspec.structs import replace
 
 from appliance.config.errors import StartError
-from appliance.config.model import DecoderSpec, ModelInfo, ModelSpec
-from appliance.models.families import Family, family_of
+from appliance.config.model import BackendSpec, DecoderSpec, ModelInfo, ModelSpec
+from appliance.models.families import family_of
+from appliance.models.families.family import Family
 from appliance.models.files.config_json import config_from_json
 from appliance.models.files.model_info import read_config, without_unreached_window
 from appliance.models.files.quantization import QUANTIZED, with_quantization
@@ -51,7 +52,7 @@ def find_difference(
     `values` is the checkpoint's config.json, and `start_values` is the served model's, before any
     override. Each part of the computation may be that of either model, with or without overrides.
     """
-    family = family_of(model.config)
+    family = family_of(model.config, on_backend=model.uses_transformers_backend)
     served_config = config_from_json(model.config)
     accepted = [_computation(model, served_config, model.spec)]
     known_configs = [served_config.to_dict()]
@@ -109,6 +110,8 @@ def _read_spec(config: Any, family: Family) -> ModelSpec:
 def _computation(model: ModelInfo, config: Any, spec: ModelSpec) -> dict[str, Any]:
     """The parts of a model that decide its outputs within the served context, as plain data."""
     spec = replace(without_unreached_window(spec, model.context_length), max_positions=0)
+    if isinstance(spec, DecoderSpec) and not model.media:
+        spec = spec.without_media()
     parts = _decoder_parts(spec) if isinstance(spec, DecoderSpec) else msgspec.to_builtins(spec)
     if spec.num_labels:
         parts["id2label"] = config.id2label
@@ -125,7 +128,8 @@ def _decoder_parts(spec: DecoderSpec) -> dict[str, Any]:
     if quantization and any(format_.quantize_on_load for format_ in quantization.formats):
         quantization = None  # By --quantization, from 16 bits.
     spec = replace(spec, quantization=quantization, always_loads_lm_head=False, renames=())
-    spec = replace(spec, num_mtp_layers=0, mtp_layer=None)
+    spec = replace(spec, num_mtp_layers=0, mtp_layer=None, has_towers=False)
+    spec = replace(spec, backend=spec.backend and BackendSpec())  # Its config tells its modules.
     parts: dict[str, Any] = msgspec.to_builtins(spec) | {"num_layers": spec.num_layers}
     for layer in parts.pop("layers"):
         mixer = layer.pop("mixer") or {}

@@ -46,7 +46,11 @@ class Drafter(ABC):
         self._target_ids = target.batch.ids
         queries, attended = new_head_buffers(model.spec, config.max_tokens, dtype, self._device)
         self._batch = replace(
-            target.batch, ids=target.batch.ids.clone(), queries=queries, attended=attended
+            target.batch,
+            ids=target.batch.ids.clone(),
+            queries=queries,
+            attended=attended,
+            lookahead=None,
         )
         self.kv = KVPools(
             model,

@@ -10,7 +10,7 @@ from appliance.frontend.api.openai.truncation import tokens_for_reply, truncate_
 from appliance.frontend.context import Frontend, FrontendContext
 from appliance.frontend.generation.call import ApiCall
 from appliance.frontend.inputs.job import Job
-from appliance.frontend.inputs.media.processor import ProcessedMedia
+from appliance.frontend.inputs.media.processors.base import ProcessedMedia
 from appliance.frontend.inputs.sessions import SessionTurn
 from appliance.frontend.model_selection import SelectedModel
 from appliance.frontend.outputs.response import GenerationResponse

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from appliance.frontend.api.openai.chat_request import ChatRequest
 from appliance.frontend.api.openai.messages import Message
 from appliance.frontend.inputs.job import FieldValue
-from appliance.frontend.inputs.media.processor import ProcessedMedia
+from appliance.frontend.inputs.media.processors.base import ProcessedMedia
 from appliance.frontend.inputs.media.sources import MediaInput
 from appliance.frontend.inputs.prompts import PromptProcessor
 from appliance.frontend.inputs.tokenizer import TOO_LONG

@@ -1,5 +1,6 @@
 """From texts, ids or pairs of texts to jobs, and from their outputs to vectors."""
 
+from dataclasses import replace
 from typing import Literal
 
 import numpy as np
@@ -7,6 +8,8 @@ from numpy.typing import NDArray
 
 from appliance.config.frontend import FrontendConfig
 from appliance.config.model import EncoderSpec, Pooling
+from appliance.frontend.api.pooling.causal_reranker import rerank_prompts
+from appliance.frontend.generation.choice import Choice
 from appliance.frontend.generation.generation import Generation
 from appliance.frontend.inputs.job import FieldValue, Job
 from appliance.frontend.inputs.prompts import PromptProcessor, as_batch
@@ -14,7 +17,13 @@ from appliance.frontend.inputs.tokenizer import TOO_LONG, Segments
 from appliance.frontend.model_selection import SelectedModel
 from appliance.frontend.outputs.detokenizer import TextOptions
 from appliance.frontend.outputs.renderer import require_finished
-from appliance.protocol.request import NO_SECOND_SEGMENT, Identity, Request, Sampling
+from appliance.protocol.request import (
+    NO_SECOND_SEGMENT,
+    Identity,
+    LogprobOptions,
+    Request,
+    Sampling,
+)
 from appliance.web.errors import ApiError, invalid
 
 Purpose = Literal["embed", "classify", "rerank"]
@@ -36,10 +45,11 @@ class PoolingJobs:
     def require(self, purpose: Purpose) -> Pooling:
         """The model's pooling. Raises 400 if the model cannot serve that purpose."""
         model = self._config.model
-        if not model.pooling or purpose not in model.pooling.purposes:
+        pooling = model.pooling or model.causal_reranking
+        if not pooling or purpose not in pooling.purposes:
             advice = "" if model.pooling or purpose != "embed" else "; or start with --is-embedding"
             raise invalid("model", f"it cannot {purpose}. {model.ability}{advice}")
-        return model.pooling
+        return pooling
 
     def build(
         self,
@@ -48,12 +58,27 @@ class PoolingJobs:
         max_length: int,
         truncate: bool,
         query: str | None = None,
+        instruction: str | None = None,
     ) -> list[Job]:
         """A job for each prompt. With a `query`, each text is the second of a pair."""
         field = given.field
         truncate_to = max_length if truncate or self._config.requests.auto_truncate else None
+        if self._config.model.causal_reranking:
+            assert query is not None
+            prompts = rerank_prompts(
+                self._prompts.encoder(field),
+                field,
+                as_batch(field, given.value),
+                query=query,
+                instruction=instruction,
+                truncate_to=truncate_to,
+            )
+        elif instruction:
+            raise invalid("instruct", "this reranker takes no instruction")
+        else:
+            prompts = self._tokenize(given, query, truncate_to)
         jobs = []
-        for index, prompt in enumerate(self._tokenize(given, query, truncate_to)):
+        for index, prompt in enumerate(prompts):
             self._prompts.check_ids(field, prompt.ids)
             if not 0 < len(prompt.ids) <= max_length:
                 message = (
@@ -90,26 +115,29 @@ class PoolingJobs:
         return text.lower() if pooling.lowercases else text
 
     def _job(self, model: SelectedModel, prompt: Segments) -> Job:
-        spec = self._config.model.spec
-        pooling = self._config.model.pooling
-        assert pooling
-        has_segments = isinstance(spec, EncoderSpec) and spec.num_token_types > 1
-        needs_last_only = pooling.mode == "lasttoken" and not isinstance(spec, EncoderSpec)
+        info = self._config.model
         request = Request(
             id=0,
             prompt=prompt.ids,
             sampling=Sampling(max_tokens=0),
             identity=Identity(adapter=model.adapter),
-            hidden_from=len(prompt.ids) - 1 if needs_last_only else 0,
-            second_segment=prompt.second_start if has_segments else NO_SECOND_SEGMENT,
         )
-        return Job(
+        job = Job(
             request=request,
             text_options=TextOptions(),
             model=model.name,
-            hidden="all",
-            hidden_size=spec.num_labels or spec.hidden_size,
             is_truncated=prompt.is_truncated,
+        )
+        pooling = info.pooling or info.causal_reranking
+        assert pooling
+        if pooling.verdict_ids:
+            return job.with_request(logprob_options=LogprobOptions(ids=pooling.verdict_ids))
+        spec = info.spec
+        has_segments = isinstance(spec, EncoderSpec) and spec.num_token_types > 1
+        needs_last_only = pooling.mode == "lasttoken" and not isinstance(spec, EncoderSpec)
+        return replace(job, hidden="all", hidden_size=info.vector_size).with_request(
+            hidden_from=len(prompt.ids) - 1 if needs_last_only else 0,
+            second_segment=prompt.second_start if has_segments else NO_SECOND_SEGMENT,
         )
 
 
@@ -119,27 +147,11 @@ def vectors(
     dimensions: int | None = None,
     normalize: bool | None = None,
 ) -> NDArray[np.float32]:
-    """The vector of each prompt, as [prompts, size].
-
-    The engine pools each prefill chunk of a prompt, and this joins the chunks.
-    """
+    """The vector of each prompt, as [prompts, size]."""
     require_finished(generation)
-    rows = []
-    for choice in generation.choices:
-        chunks = choice.hidden_states()[:, :dimensions]
-        num_tokens = len(choice.request.prompt)
-        match pooling.mode:
-            case "max":
-                rows.append(chunks.max(axis=0))
-            case "mean":
-                rows.append(chunks.sum(axis=0) / num_tokens)
-            case "mean_sqrt_len_tokens":
-                rows.append(chunks.sum(axis=0) / num_tokens**0.5)
-            case "cls":
-                rows.append(chunks[0])
-            case _:
-                rows.append(chunks[-1])
-    table = np.array(rows, np.float32)
+    table = np.array(
+        [_vector(choice, pooling)[:dimensions] for choice in generation.choices], np.float32
+    )
     if not np.isfinite(table).all():
         raise ApiError(500, "the model gave no finite value for this request")
     if normalize is None:
@@ -147,3 +159,25 @@ def vectors(
     if normalize:
         table /= np.linalg.norm(table, axis=1, keepdims=True).clip(min=1e-12)
     return table
+
+
+def _vector(choice: Choice, pooling: Pooling) -> NDArray[np.float32]:
+    """A decoder's engine pools each prefill chunk of a prompt, and this joins the chunks."""
+    if pooling.verdict_ids:
+        assert choice.next_token_logprobs
+        no, yes = choice.next_token_logprobs.requested_logprobs
+        return np.array([yes - no], np.float32)
+    chunks = choice.hidden_states()
+    num_tokens = len(choice.request.prompt)
+    match pooling.mode if pooling.is_chunked else "lasttoken":
+        case "max":
+            vector = chunks.max(axis=0)
+        case "mean":
+            vector = chunks.sum(axis=0) / num_tokens
+        case "mean_sqrt_len_tokens":
+            vector = chunks.sum(axis=0) / num_tokens**0.5
+        case "cls":
+            vector = chunks[0]
+        case _:
+            vector = chunks[-1]
+    return np.asarray(vector, np.float32)

@@ -91,12 +91,13 @@ _Document = Annotated[str, BeforeValidator(lambda d: d.get("text") if isinstance
 class RerankRequest(PoolingRequest):
     """The body of /v1/rerank."""
 
-    synonyms = (("top_n", "top_k"),)
+    synonyms = (("top_n", "top_k"), ("instruct", "instruction"))
 
     query: Annotated[str, Field(min_length=1)]
     documents: Annotated[list[_Document], Field(max_length=limits.MAX_PROMPTS, fail_fast=True)]
     top_n: Annotated[int, Field(ge=1)] | None = None
     return_documents: bool = True
+    instruct: str | None = None
 
 
 @router.post("/v1/embeddings", openapi_extra=_INFERENCE)
@@ -158,7 +159,9 @@ async def classify_with_labels(
 @router.put("/v1/rerank", openapi_extra=_INFERENCE)
 async def rerank(body: RerankRequest, request: Request, frontend: Frontend) -> Response:
     pooling = frontend.pooling.require("rerank")
-    if len(body.query) * len(body.documents) > limits.MAX_REPEATED_TEXT:
+    if (len(body.query) + len(body.instruct or "")) * len(
+        body.documents
+    ) > limits.MAX_REPEATED_TEXT:
         raise invalid("documents", "the query would be repeated too often: send fewer at once")
 
     def render(generation: Generation, table: _Floats) -> object:
@@ -226,19 +229,20 @@ async def prepare_pooling(
     exchange = exchange_of(request.scope)
     model = frontend.models.choose(caller, body.model, body.lora_path)
     pooling = frontend.pooling.require(purpose)
-    hidden_size = frontend.config.model.spec.hidden_size
+    vector_size = frontend.config.model.vector_size
     if body.dimensions and pooling.labels:
         raise invalid("dimensions", "scores cannot be cut")
-    if body.dimensions and body.dimensions > hidden_size:
-        raise invalid("dimensions", f"there are {hidden_size}")
+    if body.dimensions and body.dimensions > vector_size:
+        raise invalid("dimensions", f"there are {vector_size}")
     if body.normalize is not None and pooling.labels:
         raise invalid("normalize", "it is for embeddings, and this model gives scores")
     truncate = body.truncate or body.truncate_prompt_tokens is not None
     max_length = frontend.service.info.max_request_tokens
+    instruction = body.instruct if isinstance(body, RerankRequest) else None
     jobs = await frontend.preprocessing.run(
         request,
         body_bytes,
-        lambda: frontend.pooling.build(model, prompts, max_length, truncate, query),
+        lambda: frontend.pooling.build(model, prompts, max_length, truncate, query, instruction),
         is_slow=truncate or query is not None,
     )
     jobs = [_with_priority_and_salt(job, body) for job in jobs]

@@ -24,7 +24,7 @@ from appliance.frontend.inputs.fields import (
 )
 from appliance.frontend.inputs.job import FieldValue, JobSpec
 from appliance.frontend.inputs.known_fields import GENERATION_FIELDS
-from appliance.frontend.inputs.media.processor import ProcessedMedia
+from appliance.frontend.inputs.media.processors.base import ProcessedMedia
 from appliance.frontend.inputs.media.sources import MediaInput, refuse_media_options
 from appliance.frontend.inputs.prompts import PromptProcessor
 from appliance.frontend.inputs.replica_routing import Rank

@@ -6,7 +6,8 @@ from functools import partial
 from appliance.config.frontend import FrontendConfig
 from appliance.frontend.inputs import limits
 from appliance.frontend.inputs.media.decoding import DecodeBudget, MediaError
-from appliance.frontend.inputs.media.processor import MediaProcessor, ProcessedMedia
+from appliance.frontend.inputs.media.processors import new_processor
+from appliance.frontend.inputs.media.processors.base import ProcessedMedia
 from appliance.frontend.inputs.media.sources import Downloader, MediaInput
 from appliance.frontend.inputs.thread_pools import FairThreadPool, TenantSemaphores
 from appliance.web.errors import invalid
@@ -21,7 +22,9 @@ class MediaLoader:
     def __init__(self, config: FrontendConfig) -> None:
         media = config.model.media
         self.modalities = set(media.placeholders if media else ())
-        self._processor = MediaProcessor(config.model) if media else None
+        self._processor = new_processor(config.model) if media else None
+        is_text_only = config.model.has_towers and not media
+        self._hint = ", since only its text model is served" if is_text_only else ""
         self._downloader = Downloader(config.media_hosts, config.http.max_body_bytes)
         self._threads = FairThreadPool("media")
         self._tenant_semaphores = TenantSemaphores(_CALLS_PER_TENANT)
@@ -53,7 +56,7 @@ class MediaLoader:
     def _check(self, inputs: list[MediaInput]) -> None:
         for item in inputs:
             if item.modality not in self.modalities:
-                raise invalid(item.field, f"this model takes no {item.modality}")
+                raise invalid(item.field, f"this model takes no {item.modality}{self._hint}")
         if len(inputs) > limits.MAX_MEDIA:
             message = f"{len(inputs):,} media items, but the limit is {limits.MAX_MEDIA}"
             raise invalid(inputs[-1].field, message)

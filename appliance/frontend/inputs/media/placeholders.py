@@ -8,7 +8,7 @@ import numpy as np
 from msgspec.structs import replace
 from numpy.typing import NDArray
 
-from appliance.frontend.inputs.media.processor import ProcessedMedia
+from appliance.frontend.inputs.media.processors.base import ProcessedMedia
 from appliance.frontend.inputs.tokenizer import TextEncoder
 from appliance.protocol.request import MediaItem
 from appliance.web.errors import invalid
@@ -35,26 +35,74 @@ def expand_placeholders(
     queues = _queues_by_placeholder(field, prompt, media, encoder)
     if not media:
         return ExpandedPrompt(prompt)
-    tokens: list[int] = []
+    builder = _PromptBuilder(encoder)
     items = []
     mrope_spans = []
-    for token in prompt:
+    skipped = None  # The index of a token that an item has taken the place of.
+    for index, token in enumerate(prompt):
         if token not in queues:
-            tokens.append(token)
+            if index != skipped:
+                builder.add_token(token)
             continue
         processed = queues[token].popleft()
-        filler = token if token < vocab_size else 0  # Some placeholders are not the model's own.
+        if (
+            processed.wrapper
+            and index
+            and processed.wrapper == tuple(prompt[index - 1 : index + 2 : 2])
+        ):
+            builder.tokens.pop()
+            skipped = index + 1
+        filler = token if processed.filler is None else processed.filler
+        filler = filler if filler < vocab_size else 0  # Some placeholders are not the model's own.
         spans = []
         for piece in processed.pieces:
             if isinstance(piece, str):
-                tokens += encoder.encode([piece], add_special=False)[0]
+                builder.add_text(piece)
             else:
-                spans.append((len(tokens), len(tokens) + piece))
-                tokens += [filler] * piece
+                spans.append(builder.add_run(filler, piece))
         items.append(replace(processed.item, spans=tuple(spans)))
         if processed.mrope_positions is not None:
-            mrope_spans.append((spans[0], processed.mrope_positions))
+            mrope_spans += [(span, processed.mrope_positions) for span in spans]
+    builder.flush()
+    tokens = builder.tokens
     return ExpandedPrompt(tokens, tuple(items), _mrope_deltas(len(tokens), mrope_spans))
+
+
+class _PromptBuilder:
+    """Joins tokens and text. Whitespace beside the text is tokenized with it, as in one string."""
+
+    def __init__(self, encoder: TextEncoder) -> None:
+        self.tokens: list[int] = []
+        self._encoder = encoder
+        self._text = ""  # What follows `tokens`.
+
+    def add_token(self, token: int) -> None:
+        if self._text[-1:].isspace() and (whitespace := self._whitespace(token)):
+            self._text += whitespace
+        else:
+            self.flush()
+            self.tokens.append(token)
+
+    def add_text(self, text: str) -> None:
+        if not self._text and self.tokens and (whitespace := self._whitespace(self.tokens[-1])):
+            self.tokens.pop()
+            self._text = whitespace
+        self._text += text
+
+    def add_run(self, token: int, length: int) -> tuple[int, int]:
+        """Repeats a token, and returns where the run starts and stops."""
+        self.flush()
+        self.tokens += [token] * length
+        return len(self.tokens) - length, len(self.tokens)
+
+    def flush(self) -> None:
+        if self._text:
+            self.tokens += self._encoder.encode([self._text], add_special=False)[0]
+            self._text = ""
+
+    def _whitespace(self, token: int) -> str:
+        text = self._encoder.vocabulary.label(token) if 0 <= token < self._encoder.size else ""
+        return text if text.isspace() else ""
 
 
 def _queues_by_placeholder(
@@ -77,8 +125,10 @@ def _mrope_deltas(num_tokens: int, spans: list[tuple[tuple[int, int], NDArray[np
     if not spans:
         return b""
     deltas = np.zeros((3, num_tokens + 1), np.int32)
+    jumps = np.zeros(num_tokens + 1, np.int32)
     for (start, stop), positions in spans:
-        deltas[:, start:stop] += positions - np.arange(stop - start)
+        deltas[:, start:stop] = positions - np.arange(stop - start)
         # Text goes on after the highest position of any axis.
-        deltas[:, stop:] += positions.max() + 1 - (stop - start)
+        jumps[stop] = positions.max() + 1 - (stop - start)
+    deltas += jumps.cumsum(dtype=np.int32)
     return deltas.tobytes()

@@ -55,6 +55,8 @@ class TritonIndexedAttention:
         ends: list[int],
         pages: list[list[int]],
         prefixes: list[Prefix],
+        *,
+        looks_ahead: bool = False,
     ) -> AttentionGraphKey | None:
         self._parts = [(self._decode_tokens, range(num_decode_rows), self._max_length)]
         if not counts:

@@ -59,6 +59,9 @@ def find_quantization_config(values: dict[str, Any], files: ModelFiles) -> dict[
     """The values of a config.json, with a `quantization_config` that is kept in another place."""
     if values.get(QUANTIZED) not in (None, {}, {"quant_method": "modelopt"}):
         return values
+    text = values.get("text_config")
+    if isinstance(text, dict) and text.get(QUANTIZED):
+        return values | {QUANTIZED: text[QUANTIZED]}
     if "config_groups" in (values.get(_EARLY_KEY) or ()):
         return values | {QUANTIZED: values[_EARLY_KEY]}
     files.fetch(_MODELOPT_FILE)
@@ -73,8 +76,8 @@ def with_quantization(spec: ModelSpec, values: dict[str, Any], requested: str | 
         return spec
     if isinstance(spec, EncoderSpec) or spec.eagle:
         raise StartError("an encoder or an EAGLE head cannot be quantized: choose a 16-bit one")
-    if spec.uses_transformers_backend:
-        raise StartError("only our own families can be quantized: choose a 16-bit checkpoint")
+    if spec.backend and not spec.backend.gemms:
+        raise StartError("the model has no linear layers of torch's kind: choose a 16-bit one")
     try:
         method = _quant_method(config) if config else "fp8"
         rules = _READERS[method](config) if config else Rules(_format_on_load)

@@ -8,7 +8,7 @@ from typing import Any
 from appliance.config import layout
 from appliance.config.errors import StartError
 from appliance.config.linear import LinearModule
-from appliance.config.model import HEAD, DecoderSpec, LayerSpec, MoESpec
+from appliance.config.model import HEAD, DecoderSpec, MoESpec
 from appliance.config.quantization import ANY_EXPERT, QuantSpec, WeightFormat
 from appliance.models.files.quantization.rules import Config, Rules, refuse
 
@@ -34,15 +34,14 @@ def resolve(rules: Rules, spec: DecoderSpec, config: Config, values: dict[str, A
     if rules.quantizes_head and has_head:
         refuse(f"a quantized {HEAD}")
     spell = _spelling(config, architecture)
+    moe = next(iter(spec.backend.experts.values()), None) if spec.backend else spec.moe
     modules: dict[str, WeightFormat] = {}
-    mtp_layers = (spec.mtp_layer,) if spec.mtp_layer else ()
-    for index, layer in enumerate(spec.layers + mtp_layers):
-        for gemm in layout.layer_gemms(layer, index, spec.hidden_size):
-            names = (spell(spec.checkpoint_name(name)) for name in _module_names(gemm, layer))
-            format_ = _common_format({name: rules.format_of(name) for name in names})
-            if format_:
-                _check_module(gemm[0], format_)
-                modules |= {module.name: format_ for module in gemm}
+    for gemm in layout.all_gemms(spec, with_mtp=True):
+        names = (spell(spec.checkpoint_name(name)) for name in _module_names(gemm, moe))
+        format_ = _common_format({name: rules.format_of(name) for name in names})
+        if format_:
+            _check_module(gemm[0], format_)
+            modules |= {module.name: format_ for module in gemm}
     if not (modules or rules.has_kv_scales):
         raise StartError(
             "quantization_config selects none of the model's linear layers: "
@@ -62,7 +61,9 @@ def _spelling(config: Config, architecture: str) -> Callable[[str], str]:
     is_headless = architecture.endswith("Model") and "model.layers" not in text
     prefixes = (prefix for word, prefix in _DECODER_PREFIXES if word in text)
     prefix = next(prefixes, "" if is_headless else "model.")
-    is_mixtral = architecture.startswith("Mixtral") and not re.search(r"\bmlp\b", text)
+    is_mixtral = architecture.startswith(("Mixtral", "MiniMaxM2")) and not re.search(
+        r"\bmlp\b", text
+    )
 
     def spell(name: str) -> str:
         if is_mixtral and ".experts." in name:
@@ -73,11 +74,11 @@ def _spelling(config: Config, architecture: str) -> Callable[[str], str]:
     return spell
 
 
-def _module_names(gemm: list[LinearModule], layer: LayerSpec) -> Iterator[str]:
+def _module_names(gemm: list[LinearModule], moe: MoESpec | None) -> Iterator[str]:
     """Yields the names of a GEMM's modules, with those of each routed expert."""
     for module in gemm:
-        if isinstance(layer.mlp, MoESpec) and ANY_EXPERT in module.name:
-            for expert in range(layer.mlp.num_experts):
+        if moe and ANY_EXPERT in module.name:
+            for expert in range(moe.num_experts):
                 yield module.name.replace(ANY_EXPERT, str(expert))
         else:
             yield module.name

@@ -1,100 +1,23 @@
-"""The Transformers backend: runs a decoder of `transformers`, with our paged attention in it."""
+"""A decoder of `transformers` as the runner sees it, and the trials that it must pass."""
 
+import logging
 from collections.abc import Callable
 from copy import copy
-from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from transformers import (
-    MODEL_FOR_CAUSAL_LM_MAPPING,
-    AttentionInterface,
-    AutoModelForCausalLM,
-)
 
 from appliance.config.errors import StartError, first_line
-from appliance.config.model import ModelInfo
 from appliance.kernels.interface import Lora
 from appliance.layers.context import ForwardContext
 from appliance.layers.env import ModelEnv
 from appliance.layers.paged_attention import PagedAttention
-from appliance.layers.parameters import Parameters
-from appliance.models.files.config_json import config_from_json
-from appliance.models.weight_table import NamedTensors, WeightTable
+from appliance.models.transformers_backend.weights import TransformersWeights
 
-_ATTENTION_NAME = "appliance"
-_SAVED_BUFFERS = (".attn.bias", ".attention.bias", "masked_bias", "inv_freq", "position_ids")
+log = logging.getLogger(__name__)
 _UNSUPPORTED_OPTIONS = ("s_aux", "position_bias", "alibi", "attention_mask")
 _PROBE_TOLERANCE = 0.02
-
-
-def _attention(
-    module: nn.Module, q: Tensor, k: Tensor, v: Tensor, attention_mask: Any = None, **options: Any
-) -> tuple[Tensor, None]:
-    """The attention that `transformers` calls. It delegates to the pass's `paged` argument."""
-    if options.get("is_causal") is None:
-        options["is_causal"] = getattr(module, "is_causal", True)
-    return options.pop("paged")(q, k, v, attention_mask=attention_mask, **options), None
-
-
-class TransformersWeights(WeightTable):
-    """A model of `transformers`, with its parameters under the names of `named_parameters`."""
-
-    def __init__(self, info: ModelInfo, params: Parameters, *, reads_files: bool) -> None:
-        """With `reads_files`, `transformers` loads the checkpoint as it builds the model."""
-        super().__init__(params)
-        config = config_from_json(info.config)
-        model_class: Any = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
-        if not model_class.is_backend_compatible():
-            raise StartError(
-                f"{model_class.__name__} is not supported: its attention cannot be replaced"
-            )
-        AttentionInterface.register(_ATTENTION_NAME, _attention)
-        options = {"dtype": self.dtype, "attn_implementation": _ATTENTION_NAME}
-        self._load = partial(_from_pretrained, model_class, info.folder, config=config, **options)
-        if reads_files:
-            self.module = self._load()
-            for parameter in self.module.parameters():  # They may be mapped from the files.
-                parameter.data = parameter.data.to(self.device, copy=True).contiguous()
-            self.module.to(self.device)
-        else:
-            with self.device:
-                self.module = AutoModelForCausalLM.from_config(config, **options)
-        self.module.eval().requires_grad_(requires_grad=False)
-        first_names: dict[Tensor, str] = {}
-        for name, parameter in self.module.named_parameters(remove_duplicate=False):
-            if parameter in first_names:
-                self.tied_names[name] = first_names[parameter]
-            else:
-                first_names[parameter] = name
-                self.tensors[name] = parameter.data
-
-    def table_name(self, name: str) -> str | None:
-        prefixed = f"{self.module.base_model_prefix}.{name}"
-        if prefixed in self.tensors:
-            return prefixed
-        return None if name not in self.tensors and name.endswith(_SAVED_BUFFERS) else name
-
-    def reread(self) -> NamedTensors:
-        """Loads the checkpoint again, since `transformers` may rename and stack its tensors."""
-        yield from self._load().state_dict().items()
-
-
-def _from_pretrained(model_class: Any, folder: str, **options: Any) -> Any:
-    try:
-        module, report = model_class.from_pretrained(
-            folder, use_safetensors=True, output_loading_info=True, **options
-        )
-    except Exception as error:  # Its loaders raise errors of many kinds.
-        raise StartError(f"cannot read the weights in {folder}: {first_line(error)}") from None
-    for key, problem in ("missing_keys", "lacks"), ("unexpected_keys", "has an unexpected"):
-        if names := [name for name in report[key] if not name.endswith(_SAVED_BUFFERS)]:
-            raise StartError(
-                f"the checkpoint in {folder} {problem} {min(names)}: "
-                "check that its files are complete and belong to its config.json"
-            )
-    return module
 
 
 class _IdentityBackbone(nn.Module):
@@ -133,6 +56,8 @@ class TransformersDecoder:
     def __init__(self, weights: TransformersWeights, env: ModelEnv) -> None:
         self.spec = spec = env.model
         self.attention_sinks: dict[int, Tensor | None] = {}
+        self.allows_graphs = True
+        self._current_pass = weights.current_pass
         self._model = model = weights.module
         self._lm_head = copy(model)
         self._lm_head._modules = model._modules | {model.base_model_prefix: _IdentityBackbone()}
@@ -158,9 +83,10 @@ class TransformersDecoder:
             factor = scaling * q.shape[3] ** 0.5 if scaling else 1
             if abs(factor - 1) > 1e-6:
                 q = q * factor
-            qkv = torch.cat([q, k, v], 1)[0].transpose(0, 1).flatten(1).to(hidden.dtype)
-            return next(attentions).forward(qkv.contiguous(), context)[None]
+            qkv = torch.cat([heads[0].transpose(0, 1) for heads in (q, k, v)], 1).to(hidden.dtype)
+            return next(attentions).forward(qkv.flatten(1).contiguous(), context)[None]
 
+        self._current_pass.context = context
         positions = context.positions[: len(hidden)]
         return self._run_layers(hidden, positions, paged)
 
@@ -205,6 +131,11 @@ class TransformersDecoder:
             raise self._refusal(
                 "it numbers its positions, or embeds its tokens, in a way of its own"
             )
+        if ids.is_cuda and _waits_for_gpu(
+            lambda: self._run_layers(self.embed(ids, None), positions, record)
+        ):
+            log.warning("The model's code waits for the GPU, so it runs without CUDA graphs")
+            self.allows_graphs = False
 
     def _describe_call(
         self, q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any]
@@ -240,3 +171,15 @@ class TransformersDecoder:
 
     def _refusal(self, reason: str) -> StartError:
         return StartError(f"{type(self._model).__name__} is not supported: {reason}")
+
+
+def _waits_for_gpu(function: Callable[[], object]) -> bool:
+    """Whether a function that has run before still waits for the GPU, as no graph may."""
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        function()
+    except RuntimeError:
+        return True
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    return False

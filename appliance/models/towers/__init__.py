@@ -1,0 +1,1 @@
+"""The vision and audio towers, which turn media into embeddings with `transformers`' layers."""
