@@ -27,6 +27,7 @@ class TextConfig(Struct, frozen=True):
     fim_tokens: tuple[str, str, str] | None = None
     placeholders: dict[Modality, str] = {}
     content_parts: ContentParts = "never"
+    default_variables: dict[str, Any] = {}  # Of the chat template.
 
 
 class RequestConfig(Struct, frozen=True, kw_only=True):

@@ -156,6 +156,8 @@ class Settings(BaseModel):
 
     chat_template: str | None = None
     """A Jinja file, or the name of one of the tokenizer's templates or of a built-in one."""
+    default_chat_template_kwargs: JsonObject = {}
+    """JSON with the chat template's variables, for requests that do not set them."""
     completion_template: str | None = None
     """The fill-in-the-middle format for a `suffix`. Default: detected from the tokenizer."""
     tool_call_parser: str | None = None

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from types import MappingProxyType
 from typing import Any, Self
 
+TOO_LONG = "context_length_exceeded"  # The code of an error.
 _TYPES = MappingProxyType(
     {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 )
@@ -72,3 +73,19 @@ def conflict(message: str, param: str | None = None) -> ApiError:
 
 def unavailable(message: str) -> ApiError:
     return ApiError(503, message, headers={"Retry-After": "1"})
+
+
+def too_long(
+    param: str, message: str, *, limit: int | None = None, num_tokens: int | None = None
+) -> ApiError:
+    """A request that does not fit. Agents compact their history if they find these phrases in it.
+
+    `num_tokens` is the length of a prompt that is itself past the limit, where that was counted.
+    """
+    maximum = f"{limit} tokens" if limit else "less"
+    phrases = [f"this model's maximum context length is {maximum}"]
+    if num_tokens:
+        phrases.insert(0, f"prompt is too long: {num_tokens} tokens > {limit} maximum")
+    elif not limit:
+        phrases.insert(0, "prompt is too long")
+    return ApiError(400, f"{message} ({'; '.join(phrases)})", param, TOO_LONG)

@@ -7,6 +7,7 @@ from openai.types.responses import Response, ResponseStreamEvent
 from pydantic import TypeAdapter
 
 from tests.support.schemas import assert_valid
+from tests.support.scripted import cue, named_events
 
 RESPONSES, MESSAGES = "/v1/responses", "/v1/messages"
 ADD = {"type": "object", "properties": {"a": {"type": "integer"}}, "required": ["a"]}
@@ -17,20 +18,6 @@ FUNCTIONS = [
 TOOLS = [{"name": "add", "input_schema": ADD}, {"name": "now", "input_schema": {"type": "object"}}]
 FLAG = {"type": "object", "properties": {"on": {"type": "boolean"}}, "required": ["on"]}
 EVENT = TypeAdapter(ResponseStreamEvent)
-
-
-def cue(name):
-    return {"temperature": 0, "chat_template_kwargs": {"cue": name}}
-
-
-def named_events(server, path, **body):
-    response = server.http.post(path, json=body | {"stream": True})
-    assert response.status_code == 200, response.text
-    *frames, rest = response.text.split("\n\n")
-    pairs = [frame.split("\ndata: ") for frame in frames]
-    events = [json.loads(data) for _, data in pairs]
-    assert ([name for name, _ in pairs], rest) == ([f"event: {e['type']}" for e in events], "")
-    return events
 
 
 def summary(response):
@@ -180,9 +167,9 @@ def test_structured_text_and_forced_calls(server):
 @pytest.mark.parametrize(
     ("path", "fields", "words"),
     [
-        (RESPONSES, {"tools": [{"type": "web_search"}]}, "web_search is not supported"),
+        (RESPONSES, {"tools": [{"type": "web_search"}], "tool_choice": "required"}, "no tools"),
         (RESPONSES, {"tool_choice": {"type": "file_search"}}, "tool_choice"),
-        (RESPONSES, {"input": [{"type": "item_reference", "id": "x"}]}, "item_reference"),
+        (RESPONSES, {"input": [{"type": "mcp_call", "id": "x"}]}, "mcp_call"),
         (
             RESPONSES,
             {"input": [{"role": "user", "content": [{"type": "input_image"}]}]},

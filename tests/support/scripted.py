@@ -1,5 +1,6 @@
 """A real checkpoint that says what it is told to: each token has one likeliest successor."""
 
+import json
 from itertools import pairwise
 
 import torch
@@ -23,6 +24,8 @@ SCRIPTS = [
     ["@opened<think>", "Still thinking", ".</think>Four"],
     ["@mention", "Write <tool_call>", " to call one."],
     ["@broken", '<tool_call>{"name": "add", "arguments": {"a": '],
+    ["@patch", '<tool_call>{"name": "files__patch", "argu',
+     'ments": {"input": "*** A\\n+', 'b \\"c\\""}}</tool_call>'],
     ["@endless", "<think>Well", ", well"],
 ]  # fmt: skip
 
@@ -56,3 +59,17 @@ def save_scripted_model(folder, template, scripts, special=()):
 def serve_scripts(folder, mark="<tool_call>", scripts=SCRIPTS, special=()):
     model = save_scripted_model(folder / "model", TEMPLATE.replace("MARK", mark), scripts, special)
     return Server(model, folder)
+
+
+def cue(name):
+    return {"temperature": 0, "chat_template_kwargs": {"cue": name}}
+
+
+def named_events(server, path, **body):
+    response = server.http.post(path, json=body | {"stream": True})
+    assert response.status_code == 200, response.text
+    *frames, rest = response.text.replace(": wait\n\n", "").split("\n\n")
+    pairs = [frame.split("\ndata: ") for frame in frames]
+    events = [json.loads(data) for _, data in pairs]
+    assert ([name for name, _ in pairs], rest) == ([f"event: {e['type']}" for e in events], "")
+    return events

@@ -1,12 +1,15 @@
 """The built-in chat templates, and how a conversation is adapted to other templates."""
 
+import re
 import shutil
+from itertools import pairwise
 
 import pytest
 from transformers import AutoTokenizer
 
 from appliance.config.errors import StartError
 from appliance.config.settings import Settings
+from appliance.frontend.api.openai.messages import Message
 from appliance.frontend.inputs.conversation import ChatPromptBuilder, Conversation
 from appliance.frontend.inputs.templates import CHAT_TEMPLATES
 from appliance.frontend.inputs.tokenizer import TextEncoder
@@ -107,3 +110,102 @@ def test_templates_that_need_the_conversation_adapted(tiny, tmp_path, template, 
     file = tmp_path / "template.jinja"
     file.write_text(template)
     assert render(tiny, Conversation(HISTORY, TOOLS), chat_template=str(file)) == expected
+
+
+TURN = "[{{ m.role }}:{{ m.content }}]"
+FIRST_SYSTEM = "{% if messages[0].role == 'system' %}{{ messages[0].content }}{% endif %}"
+OTHERS = "{% for m in messages if m.role != 'system' %}" + TURN + "{% endfor %}"
+LIMITED_TEMPLATES = {
+    "drops later ones": FIRST_SYSTEM + OTHERS,
+    "moves them to the start": "{% for m in messages if m.role == 'system' %}"
+    "{{ m.content }}{% endfor %}" + OTHERS,
+    "refuses later ones": FIRST_SYSTEM
+    + "{% for m in messages[1:] if m.role == 'system' %}{{ raise_exception('no') }}{% endfor %}"
+    + OTHERS,
+    "drops all": OTHERS,
+}
+
+
+def render_with(tiny, tmp_path, template, conversations, **flags):
+    (tmp_path / "template.jinja").write_text(template)
+    flags["chat_template"] = str(tmp_path / "template.jinja")
+    return [render(tiny, conversation, **flags) for conversation in conversations]
+
+
+@pytest.mark.parametrize("name", LIMITED_TEMPLATES)
+def test_later_instructions_are_carried_and_keep_the_cached_prefix(tiny, tmp_path, name):
+    roles = (
+        "system developer user system assistant developer system user assistant system assistant"
+    )
+    messages = [{"role": role, "content": f"<{i}>"} for i, role in enumerate(roles.split())]
+    turns = [Conversation(messages[:end]) for end in (4, 8, 10, 11)]
+    prompts = render_with(tiny, tmp_path, LIMITED_TEMPLATES[name], turns)
+    assert re.findall(r"<(\d+)>", prompts[-1]) == [str(index) for index in range(11)]
+    assert re.findall(r"\[(\w+):", prompts[-1]) == ["user", "assistant"] * 3
+    assert all(later.startswith(earlier) for earlier, later in pairwise(prompts))
+
+
+def test_a_template_that_shows_later_instructions_gets_them_as_they_are(tiny, tmp_path):
+    template = "{% for m in messages %}" + TURN + "{% endfor %}"
+    conversation = Conversation([*MESSAGES[1:3], MESSAGES[0]])
+    assert render_with(tiny, tmp_path, template, [conversation]) == [
+        "[user:U][assistant:A][system:S]"
+    ]
+
+
+@pytest.mark.parametrize("key", ["reasoning_content", "reasoning", "thinking"])
+def test_reasoning_goes_under_the_key_that_the_template_reads(tiny, tmp_path, key):
+    template = (
+        "{{ tools | length }}<tool_call>{% for m in messages if m.tool_calls %}"
+        "{% if m.content and m.KEY %}{{ raise_exception('not both') }}{% endif %}"
+        "{{ m.KEY }}{% endfor %}"
+    ).replace("KEY", key)
+    sent = [HISTORY[1] | {"reasoning": "T", "content": text} for text in ("", "C")]
+    turns = [Message.read(turn).for_template(str) for turn in sent]
+    conversations = [Conversation([HISTORY[0], turn, HISTORY[2]], TOOLS) for turn in turns]
+    assert render_with(tiny, tmp_path, template, conversations) == [
+        "1<tool_call>T",
+        "1<tool_call>T\n\nC",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("check", "expected"),
+    [
+        ("", "[user:U][assistant:C][f][tool:R]"),
+        (
+            "{% if messages | selectattr('role', 'eq', 'assistant') | list | length > 2 %}"
+            "{{ raise_exception('roles must alternate') }}{% endif %}",
+            "[user:U][f][tool:<assistant>\nC\n</assistant>\n\nR]",
+        ),
+    ],
+)
+def test_text_before_a_call_is_kept_where_a_template_drops_it(tiny, tmp_path, check, expected):
+    template = (
+        "{% if tools %}{% endif %}{% for m in messages %}{% if m.tool_calls %}"
+        "[{{ m.tool_calls[0].function.name }}]{% else %}" + TURN + "{% endif %}{% endfor %}"
+    )
+    conversation = Conversation([HISTORY[0], HISTORY[1] | {"content": "C"}, HISTORY[2]], TOOLS)
+    flags = {"tool_call_parser": "hermes"}
+    assert render_with(tiny, tmp_path, check + template, [conversation], **flags) == [expected]
+
+
+def test_an_effort_becomes_the_nearest_that_the_template_knows(tiny, tmp_path):
+    template = (
+        "{% set effort = reasoning_effort | default('unset') %}{{ effort }}"
+        "{% if effort not in ('unset', 'low', 'medium', 'xhigh') %}"
+        "{{ raise_exception('no') }}{% endif %}"
+    )
+    nearest = {"none": "low", "minimal": "low", "medium": "medium", "high": "xhigh", "max": "xhigh"}
+    conversations = [
+        Conversation(MESSAGES[1:2], variables={"reasoning_effort": e}) for e in nearest
+    ]
+    assert render_with(tiny, tmp_path, template, conversations) == [*nearest.values()]
+
+
+def test_a_request_overrides_the_default_variables(tiny, tmp_path):
+    conversations = [Conversation(MESSAGES[1:2], variables=given) for given in ({}, {"a": 3})]
+    defaults = {"default_chat_template_kwargs": {"a": 1, "b": 2}}
+    assert render_with(tiny, tmp_path, "{{ a }}{{ b }}", conversations, **defaults) == ["12", "32"]
+    with pytest.raises(StartError, match="--default-chat-template-kwargs"):
+        read_model(str(tiny), Settings(default_chat_template_kwargs={"messages": []}))

@@ -3,8 +3,7 @@
 from dataclasses import dataclass
 
 from appliance.frontend.inputs.job import JobSpec
-from appliance.frontend.inputs.tokenizer import TOO_LONG
-from appliance.web.errors import ApiError
+from appliance.web.errors import too_long
 
 _ADVICE = "or start with --allow-auto-truncate"
 
@@ -33,7 +32,7 @@ class ContextLimit:
             message += ", or send less media"
         elif not self.auto_truncate:
             message += f", {_ADVICE}"
-        raise ApiError(400, message, spec.prompt.field, TOO_LONG)
+        raise too_long(spec.prompt.field, message, limit=self.max_length, num_tokens=len(prompt))
 
     def fit_max_tokens(self, spec: JobSpec, prompt_length: int) -> int:
         """The `max_tokens` after such a prompt. Raises 400 if the request names too many."""
@@ -42,11 +41,11 @@ class ContextLimit:
         if wanted is None:
             default = spec.default_max_tokens
             return available if default is None else min(default, available)
-        if wanted > available and not self.auto_truncate:
+        if wanted > available and not (self.auto_truncate or spec.may_shorten_output):
             message = (
                 f"{spec.max_tokens.field} is {wanted:,} and the prompt has {prompt_length:,} "
                 f"tokens, but the {self.name} holds {self.max_length:,}: "
                 f"ask for {available:,} or fewer, {_ADVICE}"
             )
-            raise ApiError(400, message, spec.max_tokens.field, TOO_LONG)
+            raise too_long(spec.max_tokens.field, message, limit=self.max_length)
         return min(wanted, available)

@@ -1,19 +1,19 @@
 """From a conversation, whichever API it came through, to a prompt and its reply's parser."""
 
 import hashlib
+from contextlib import suppress
 from dataclasses import KW_ONLY, dataclass, field
 from itertools import groupby
 from typing import Any
 
 from appliance.config.frontend import TextConfig
-from appliance.frontend.inputs.tokenizer import TOO_LONG, TextEncoder
+from appliance.frontend.inputs.template_traits import Message, TemplateTraits
+from appliance.frontend.inputs.tokenizer import TextEncoder
 from appliance.frontend.outputs.model_formats import ModelFormats
 from appliance.frontend.outputs.parsers.formats import CallSyntax, as_json
 from appliance.frontend.outputs.parsers.message import ParserConfig
 from appliance.frontend.outputs.parsers.tools import Toolset
-from appliance.web.errors import ApiError
-
-Message = dict[str, Any]  # As templates take it, with each call's arguments as an object.
+from appliance.web.errors import TOO_LONG, ApiError
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,16 +35,20 @@ class ChatPromptBuilder:
         self.formats = formats
         self._config = config
         self._encoder = encoder
+        self._traits = TemplateTraits.find(self._try_rendering)
 
     def prompt(self, conversation: Conversation) -> list[int]:
         """The token ids of the first variant of a conversation that the template accepts."""
         refusals: list[ApiError] = []
+        variables = self._traits.adapt_variables(
+            self._config.default_variables | conversation.variables
+        )
         for messages, tools in self._variants(conversation):
             try:
                 return self._encoder.encode_chat(
                     messages,
                     tools,
-                    conversation.variables,
+                    variables,
                     continue_final_message=conversation.continue_final_message,
                     add_generation_prompt=conversation.add_generation_prompt,
                 )
@@ -79,9 +83,18 @@ class ChatPromptBuilder:
             calls_come_first=is_constrained,
         )
 
+    def _try_rendering(self, messages: list[Message], variables: dict[str, Any]) -> str:
+        """The prompt, or nothing if the template refuses. Some take arguments only as text."""
+        for variant in messages, [*map(_with_encoded_arguments, messages)]:
+            with suppress(ApiError):
+                return self._encoder.chat_template.render(
+                    variant, variables, continue_final_message=False, add_generation_prompt=True
+                )
+        return ""
+
     def _variants(self, conversation: Conversation) -> list[tuple[list[Message], list[Any]]]:
         """The usual messages and tools, then those for the templates that refuse them."""
-        messages = conversation.messages
+        messages = self._traits.adapt_messages(conversation.messages)
         tools = conversation.tools
         tool_format = self.formats.tool_format
         syntax = tool_format.syntaxes[0]
@@ -101,6 +114,7 @@ class ChatPromptBuilder:
         if has_calls:
             variants.append([*map(_with_encoded_arguments, messages)])
             variants.append(_one_call_per_message(messages))
+            variants.append([*map(_with_text_as_reasoning, messages)])
         return [(variant, tools) for variant in variants]
 
 
@@ -125,6 +139,14 @@ def _with_encoded_arguments(message: Message) -> Message:
         for call in message.get("tool_calls", [])
     ]
     return message | {"tool_calls": calls} if calls else message
+
+
+def _with_text_as_reasoning(message: Message) -> Message:
+    """The message for a template that takes text or reasoning before a call, and not both."""
+    if not (message.get("tool_calls") and message.get("reasoning_content") and message["content"]):
+        return message
+    reasoning = f"{message['reasoning_content']}\n\n{message['content']}"
+    return message | {"content": "", "reasoning_content": reasoning, "reasoning": reasoning}
 
 
 def _one_call_per_message(messages: list[Message]) -> list[Message]:

@@ -51,6 +51,7 @@ class JobSpec:
     media: Sequence[ProcessedMedia] = ()
     may_reason: bool = False  # For a raw prompt: its reply may begin with reasoning.
     may_truncate: bool = True  # --allow-auto-truncate may cut its prompt's end.
+    may_shorten_output: bool = False  # A `max_tokens` that does not fit is clamped.
 
 
 @dataclass(frozen=True, slots=True)

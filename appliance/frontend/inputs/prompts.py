@@ -12,9 +12,9 @@ from appliance.frontend.inputs.conversation import ChatPromptBuilder
 from appliance.frontend.inputs.job import FieldValue
 from appliance.frontend.inputs.media.placeholders import ExpandedPrompt, expand_placeholders
 from appliance.frontend.inputs.media.processors.base import ProcessedMedia
-from appliance.frontend.inputs.tokenizer import TOO_LONG, TextEncoder
+from appliance.frontend.inputs.tokenizer import TextEncoder
 from appliance.frontend.outputs.model_formats import ModelFormats
-from appliance.web.errors import ApiError, invalid
+from appliance.web.errors import invalid, too_long
 
 
 class PromptProcessor:
@@ -81,7 +81,7 @@ class PromptProcessor:
         context = self._model.context_length
         if num_characters > context * self.encoder(field).longest_token:
             message = f"{num_characters:,} characters cannot fit a context of {context:,} tokens"
-            raise ApiError(400, f"{field}: {message}: shorten it", field, TOO_LONG)
+            raise too_long(field, f"{field}: {message}: shorten it")
 
     def check_ids(self, field: str, ids: list[Any]) -> None:
         """Refuses a list that holds anything but ids of the model's vocabulary."""

@@ -15,9 +15,8 @@ from appliance.config.media import Modality
 from appliance.frontend.inputs import limits
 from appliance.frontend.inputs.chat_template import ChatTemplateRenderer
 from appliance.frontend.outputs.vocabulary import Vocabulary
-from appliance.web.errors import ApiError, invalid
+from appliance.web.errors import invalid, too_long
 
-TOO_LONG = "context_length_exceeded"  # The code of an error.
 _PIECE_CHARACTERS = 32 << 10  # A tokenizer needs hundreds of bytes for each token in work.
 _BATCH_CHARACTERS = 256 << 10
 _BOUNDARY_TOKENS = 16  # A cut in a text changes fewer tokens than this.
@@ -79,7 +78,7 @@ class TextEncoder:
     def check_characters(self, field: str, count: int) -> None:
         if count > self.max_characters:
             message = f"{field}: more characters than the limit of {self.max_characters:,}"
-            raise ApiError(400, f"{message}: shorten it", field, TOO_LONG)
+            raise too_long(field, f"{message}: shorten it")
 
     def encode(
         self, texts: list[str], add_special: bool = True, field: str = "prompt"
@@ -183,7 +182,7 @@ class TextEncoder:
         self.check_characters(field, len(text))
         if len(_leading(tokenizer, text, self.max_tokens, self.max_characters)) < len(text):
             message = f"{field}: more tokens than the limit of {self.max_tokens:,}: shorten it"
-            raise ApiError(400, message, field, TOO_LONG)
+            raise too_long(field, message)
 
     def _truncating_tokenizer(self, max_length: int) -> Tokenizer:
         if max_length not in self._truncating:

@@ -1,6 +1,7 @@
 """The HTTP response that runs a generation, and aborts it when the client disconnects."""
 
 import asyncio
+import time
 from collections import Counter
 from collections.abc import Coroutine
 from contextlib import suppress
@@ -22,6 +23,29 @@ _STREAM_HEADERS = (
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),
 )
+KEEP_ALIVE = b": wait\n\n"
+MAX_SILENT_SECONDS = 10  # Clients and proxies give up on a stream that is silent for long.
+
+
+class _Stream:
+    """The body of a stream of events."""
+
+    def __init__(self, send: Send) -> None:
+        self._send = send
+        self._sent_at = time.monotonic()
+
+    async def send(self, body: bytes) -> None:
+        self._sent_at = time.monotonic()
+        await self._send({"type": "http.response.body", "body": body, "more_body": True})
+
+    async def keep_alive(self) -> None:
+        await self.send(KEEP_ALIVE)
+
+    async def keep_alive_when_silent(self) -> None:
+        """A request may be queued or paused, or write what its reply does not show."""
+        while True:
+            seconds_left = self._sent_at + MAX_SILENT_SECONDS - time.monotonic()
+            await (asyncio.sleep(seconds_left) if seconds_left > 0 else self.keep_alive())
 
 
 class GenerationResponse(Response):
@@ -61,17 +85,22 @@ class GenerationResponse(Response):
         await send(
             {"type": "http.response.start", "status": 200, "headers": [*_STREAM_HEADERS, *headers]}
         )
+        stream = _Stream(send)
         if body := renderer.encode_events(renderer.first_events(generation)):
-            await send({"type": "http.response.body", "body": body, "more_body": True})
-        with suppress(ApiError):  # It is `generation.error`, which the last events tell.
-            await self._send_changes(generation, send)
+            await stream.send(body)
+        keeping_alive = asyncio.create_task(stream.keep_alive_when_silent())
+        try:
+            with suppress(ApiError):  # It is `generation.error`, which the last events tell.
+                await self._send_changes(generation, stream)
+        finally:
+            keeping_alive.cancel()
         await renderer.finalize(generation)
         error = generation.error
         events = renderer.error_events(error) if error else renderer.last_events(generation)
         body = renderer.encode_events(events) + renderer.terminator
         await send({"type": "http.response.body", "body": body})
 
-    async def _send_changes(self, generation: Generation, send: Send) -> None:
+    async def _send_changes(self, generation: Generation, stream: _Stream) -> None:
         renderer = self._renderer
         num_values_sent: Counter[int] = Counter()  # By choice.
 
@@ -80,10 +109,7 @@ class GenerationResponse(Response):
                 event for choice in choices for event in renderer.events(generation, choice)
             )
 
-        async def keep_alive() -> None:
-            await send({"type": "http.response.body", "body": b": wait\n\n", "more_body": True})
-
-        while changed := await generation.changes(keep_alive):
+        while changed := await generation.changes(stream.keep_alive):
             num_new_values = 0
             for choice in changed:
                 if choice.request.logprob_options or choice.hidden or choice.routed_experts:
@@ -95,7 +121,7 @@ class GenerationResponse(Response):
             else:
                 body = render(changed)
             if body:
-                await send({"type": "http.response.body", "body": body, "more_body": True})
+                await stream.send(body)
 
 
 async def _unless_disconnected(receive: Receive, reply: Coroutine[Any, Any, None]) -> None:

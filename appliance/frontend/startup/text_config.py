@@ -17,6 +17,7 @@ from appliance.frontend.inputs.tokenizer import TextEncoder
 from appliance.frontend.outputs.parsers import formats
 from appliance.models.files.hub import ModelFiles
 from appliance.models.files.tokenizer import open_tokenizer
+from appliance.web.errors import ApiError
 
 
 def read_tokenizer(
@@ -51,6 +52,10 @@ def read_tokenizer(
         tool_template = None
 
     placeholders = media.placeholders if media else {}
+    try:
+        encoder.chat_template.check_variables(settings.default_chat_template_kwargs)
+    except ApiError as error:
+        raise StartError(f"--default-chat-template-kwargs is refused: {error.message}") from None
     text = TextConfig(
         folder=str(folder),
         trust_remote_code=settings.trust_remote_code,
@@ -62,6 +67,7 @@ def read_tokenizer(
         reasoning_format=_reasoning_format(settings, template),
         fim_tokens=_fim_tokens(settings, encoder),
         placeholders=placeholders,
+        default_variables=settings.default_chat_template_kwargs,
         content_parts=encoder.chat_template.content_parts(template, placeholders),
     )
     return text, encoder

@@ -2,121 +2,17 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Discriminator, Field
+from pydantic import BeforeValidator, Field
 
-from appliance.frontend.api.openai.chat_request import Effort
+from appliance.frontend.api.anthropic.blocks import Texts, Turn
 from appliance.frontend.api.translation import TranslatedRequest
 from appliance.frontend.inputs import limits
 from appliance.frontend.inputs.body import Body
 from appliance.frontend.inputs.fields import Label, ThinkingBudget, TokenCount, as_list
+from appliance.frontend.inputs.template_traits import Effort
 from appliance.web.errors import invalid
 
-_AS_BLOCKS = BeforeValidator(
-    lambda given: [{"type": "text", "text": given}] if isinstance(given, str) else given,
-    json_schema_input_type=str | list[dict[str, Any]],
-)
-
-
-class _Text(Body):
-    """A text block."""
-
-    type: Literal["text"]
-    text: str
-
-
-_Texts = Annotated[list[Annotated[_Text, Discriminator("type")]], Field(fail_fast=True), _AS_BLOCKS]
-
-
-class _Source(Body):
-    """Where an image's bytes are."""
-
-    hints = frozenset(["media_type"])  # The bytes themselves say it.
-
-    type: Literal["base64", "url"]
-    data: str = ""
-    url: str = ""
-
-
-class _Image(Body):
-    """An image block."""
-
-    type: Literal["image"]
-    source: _Source
-
-
-def _chat_part(block: _Text | _Image) -> dict[str, Any]:
-    if isinstance(block, _Text):
-        return block.model_dump()
-    return {"type": "image_url", "image_url": block.source.url or block.source.data}
-
-
-class _Thinking(Body):
-    """The reasoning of an earlier reply."""
-
-    type: Literal["thinking", "redacted_thinking"]
-    thinking: str = ""
-
-
-class _ToolUse(Body):
-    """A tool call of an earlier reply."""
-
-    type: Literal["tool_use"]
-    id: Label
-    name: Label
-    input: dict[str, Any]
-
-
-class _ToolResult(Body):
-    """What a tool call returned."""
-
-    type: Literal["tool_result"]
-    tool_use_id: Label
-    content: Annotated[
-        list[Annotated[_Text | _Image, Discriminator("type")]], Field(fail_fast=True), _AS_BLOCKS
-    ] = []
-    is_error: bool = False
-
-    def chat_parts(self) -> list[dict[str, Any]]:
-        parts = [*map(_chat_part, self.content)]
-        if self.is_error:
-            text = parts.pop(0)["text"] if parts and "text" in parts[0] else ""
-            parts.insert(0, {"type": "text", "text": f"Error: {text}"})
-        return parts
-
-
-class Turn(Body):
-    """One message of the conversation."""
-
-    role: Literal["user", "assistant", "system"]
-    content: Annotated[
-        list[Annotated[_Text | _Image | _Thinking | _ToolUse | _ToolResult, Discriminator("type")]],
-        Field(fail_fast=True),
-        _AS_BLOCKS,
-    ]
-
-    def as_messages(self) -> list[dict[str, Any]]:
-        """A chat message for each tool result, and then one for any other blocks."""
-        blocks = self.content
-        results = [
-            {"role": "tool", "tool_call_id": block.tool_use_id, "content": block.chat_parts()}
-            for block in blocks
-            if isinstance(block, _ToolResult)
-        ]
-        if results and len(results) == len(blocks):
-            return results
-        reasoning = [block.thinking for block in blocks if isinstance(block, _Thinking)]
-        message = {
-            "role": self.role,
-            "shares_turn": bool(results),
-            "content": [_chat_part(block) for block in blocks if isinstance(block, _Text | _Image)],
-            "reasoning_content": "\n".join(reasoning) or None,
-            "tool_calls": [
-                {"id": block.id, "function": {"name": block.name, "arguments": block.input}}
-                for block in blocks
-                if isinstance(block, _ToolUse)
-            ],
-        }
-        return [*results, message]
+_BILLING_HEADER = "x-anthropic-billing-header:"
 
 
 def _only_custom(tool: object) -> object:
@@ -146,7 +42,8 @@ class ToolChoice(Body):
 class Thinking(Body):
     """Whether the model reasons before it answers, and for how many tokens."""
 
-    type: Literal["enabled", "disabled", "adaptive"] = "disabled"
+    type: Literal["enabled", "disabled", "adaptive", "between_tools"] = "disabled"
+    display: Literal["summarized", "omitted"] = "summarized"  # No summary is made: it comes whole.
     budget_tokens: ThinkingBudget | None = None
 
 
@@ -166,7 +63,7 @@ class MessagesRequest(TranslatedRequest):
     messages: Annotated[
         list[Turn], Field(min_length=1, max_length=limits.MAX_MESSAGES, fail_fast=True)
     ]
-    system: _Texts = []
+    system: Texts = []
     max_tokens: TokenCount | None = None
     temperature: float | None = None
     top_p: float | None = None
@@ -190,9 +87,12 @@ class MessagesRequest(TranslatedRequest):
     def as_chat(self) -> dict[str, Any]:
         """The fields of the chat request that this stands for."""
         messages = [message for turn in self.messages for message in turn.as_messages()]
-        if self.system:
-            system_text = "\n".join(block.text for block in self.system)
-            messages.insert(0, {"role": "system", "content": system_text})
+        system = [block.text for block in self.system]
+        if system and system[0].startswith(_BILLING_HEADER):  # It would defeat the prefix cache.
+            rest = system.pop(0).partition("\n")[2]
+            system = [rest, *system] if rest else system
+        if system:
+            messages.insert(0, {"role": "system", "content": "\n".join(system)})
         if messages[-1].get("tool_calls"):
             raise invalid("messages", "the last tool_use has no tool_result after it")
         choice = self.tool_choice

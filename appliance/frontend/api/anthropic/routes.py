@@ -9,6 +9,7 @@ from fastapi import Request, Response
 from pydantic_core import from_json
 
 from appliance.access.keys import Scope
+from appliance.frontend.api.anthropic.blocks import signature_with
 from appliance.frontend.api.anthropic.request import MessagesRequest
 from appliance.frontend.api.openai.chat import prepare_chat, prompt_tokens
 from appliance.frontend.api.openai.chat_request import ChatRequest
@@ -51,9 +52,9 @@ async def create_message(body: MessagesRequest, request: Request, frontend: Fron
     message_id = f"msg_{secrets.token_hex(12)}"
     with rename_error_fields(_FIELD_NAMES):
         chat = await frontend.body_reader.validate(request, ChatRequest, body.as_chat)
-        call = await prepare_chat(chat, request, frontend, message_id)
+        call = await prepare_chat(chat, request, frontend, message_id, may_shorten_output=True)
     model = body.model if "model" in body.model_fields_set else call.jobs[0].model
-    renderer = _MessageRenderer(message_id, model, shows_reasoning=body.wants_reasoning)
+    renderer = _MessageRenderer(message_id, model, body, frontend.service.info.max_request_tokens)
     return GenerationResponse(frontend.service, call, renderer)
 
 
@@ -71,16 +72,23 @@ async def count_tokens(
 class _MessageRenderer(NamedEventRenderer):
     """Renders a reply as a message of content blocks, or as that message's events."""
 
-    def __init__(self, message_id: str, model: str, shows_reasoning: bool) -> None:
+    def __init__(self, message_id: str, model: str, body: MessagesRequest, max_length: int) -> None:
         self._head = {"id": message_id, "type": "message", "role": "assistant", "model": model}
-        self._builder = BlockBuilder(secrets.token_hex(11), shows_reasoning)
+        self._builder = BlockBuilder(secrets.token_hex(11), body.wants_reasoning)
+        self._omits_reasoning = body.thinking.display == "omitted"
+        self._max_tokens = body.max_tokens
+        self._max_length = max_length
         self._has_started = False
 
     def full_reply(self, generation: Generation) -> object:
         (choice,) = generation.choices
         self._builder.catch_up(choice)
-        content = [*map(_content_block, self._builder.blocks)]
-        return self._head | {"content": content, **_stop_fields(choice), "usage": _usage(choice)}
+        content = [*map(self._content_block, self._builder.blocks)]
+        return self._head | {
+            "content": content,
+            **self._stop_fields(choice),
+            "usage": _usage(choice),
+        }
 
     def events(self, generation: Generation, choice: Choice) -> Iterable[object]:
         if not self._has_started:  # Only now is it known how much was cached.
@@ -91,47 +99,60 @@ class _MessageRenderer(NamedEventRenderer):
         for event_type, block, text in self._builder.advance(choice):
             index = block.index
             if event_type == "start":
-                content = _content_block(block)
+                content = self._content_block(block)
                 yield {"type": "content_block_start", "index": index, "content_block": content}
             elif event_type == "delta":
+                if block.kind == "reasoning" and self._omits_reasoning:
+                    continue
                 delta_type, key = _DELTA_TYPES_AND_KEYS[block.kind]
                 delta = {"type": delta_type, key: text}
                 yield {"type": "content_block_delta", "index": index, "delta": delta}
             else:
                 if block.kind == "reasoning":
-                    delta = {"type": "signature_delta", "signature": _SIGNATURE}
+                    delta = {"type": "signature_delta", "signature": self._signature(block)}
                     yield {"type": "content_block_delta", "index": index, "delta": delta}
                 yield {"type": "content_block_stop", "index": index}
 
     def last_events(self, generation: Generation) -> Iterable[object]:
         (choice,) = generation.choices
-        yield {"type": "message_delta", "delta": _stop_fields(choice), "usage": _usage(choice)}
+        yield {"type": "message_delta", "delta": self._stop_fields(choice), "usage": _usage(choice)}
         yield {"type": "message_stop"}
 
     def error_events(self, error: ApiError) -> Iterable[object]:
         yield error_body(error)
 
+    def _content_block(self, block: Block) -> dict[str, Any]:
+        if block.kind == "text":
+            return {"type": "text", "text": block.text}
+        if block.kind == "reasoning":
+            shown = "" if self._omits_reasoning else block.text
+            return {"type": "thinking", "thinking": shown, "signature": self._signature(block)}
+        arguments = {}
+        with suppress(ValueError):  # A call that was cut short keeps its complete arguments.
+            arguments = from_json(block.text, allow_partial=True, allow_inf_nan=False)
+        return {
+            "type": "tool_use",
+            "id": f"toolu_{block.id}",
+            "name": block.name,
+            "input": arguments,
+        }
 
-def _content_block(block: Block) -> dict[str, Any]:
-    if block.kind == "text":
-        return {"type": "text", "text": block.text}
-    if block.kind == "reasoning":
-        return {"type": "thinking", "thinking": block.text, "signature": _SIGNATURE}
-    arguments = {}
-    with suppress(ValueError):  # A call that was cut short keeps the arguments that are complete.
-        arguments = from_json(block.text, allow_partial=True, allow_inf_nan=False)
-    return {"type": "tool_use", "id": f"toolu_{block.id}", "name": block.name, "input": arguments}
+    def _signature(self, block: Block) -> str:
+        return signature_with(block.text) if self._omits_reasoning else _SIGNATURE
 
-
-def _stop_fields(choice: Choice) -> dict[str, Any]:
-    if choice.finish_reason is not FinishReason.STOP:
-        reason = "max_tokens" if choice.finish_reason is FinishReason.LENGTH else "pause_turn"
-    elif choice.called_tools:
-        reason = "tool_use"
-    else:
-        reason = "stop_sequence" if isinstance(choice.matched_stop, str) else "end_turn"
-    stop_sequence = choice.matched_stop if reason == "stop_sequence" else None
-    return {"stop_reason": reason, "stop_sequence": stop_sequence}
+    def _stop_fields(self, choice: Choice) -> dict[str, Any]:
+        if choice.finish_reason is FinishReason.LENGTH:
+            is_full = len(choice.request.prompt) + len(choice.tokens) >= self._max_length
+            was_clamped = is_full and len(choice.tokens) < (self._max_tokens or 0)
+            reason = "model_context_window_exceeded" if was_clamped else "max_tokens"
+        elif choice.finish_reason is not FinishReason.STOP:
+            reason = "pause_turn"
+        elif choice.called_tools:
+            reason = "tool_use"
+        else:
+            reason = "stop_sequence" if isinstance(choice.matched_stop, str) else "end_turn"
+        stop_sequence = choice.matched_stop if reason == "stop_sequence" else None
+        return {"stop_reason": reason, "stop_sequence": stop_sequence}
 
 
 def _usage(choice: Choice) -> dict[str, int]:

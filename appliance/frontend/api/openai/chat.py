@@ -36,6 +36,7 @@ async def prepare_chat(
     frontend: FrontendContext,
     default_name: str,
     has_history: bool = False,
+    may_shorten_output: bool = False,
 ) -> ApiCall:
     """Loads a chat's media, renders and tokenizes it, and returns the call that is ready to run.
 
@@ -49,7 +50,7 @@ async def prepare_chat(
     jobs, num_dropped = await frontend.preprocessing.run(
         request,
         len(await request.body()),
-        lambda: _build_jobs(body, model, turn, media, frontend),
+        lambda: _build_jobs(body, model, turn, media, frontend, may_shorten_output),
         is_slow=body.is_slow_to_prepare or bool(body.tools) or has_history or bool(media),
     )
     if num_dropped:
@@ -82,6 +83,7 @@ def _build_jobs(
     turn: SessionTurn | None,
     media: list[ProcessedMedia],
     frontend: FrontendContext,
+    may_shorten_output: bool,
 ) -> tuple[list[Job], int]:
     """The request's one job, and how many messages were dropped to make it fit."""
     if body.top_logprobs and not body.logprobs:
@@ -90,7 +92,8 @@ def _build_jobs(
     max_length = frontend.service.info.max_request_tokens
     auto_truncate = frontend.config.requests.auto_truncate
     if (auto_truncate or body.truncation == "auto") and body.input_ids is None:
-        budget = max_length - tokens_for_reply(body.output_limit.value, max_length, auto_truncate)
+        may_shorten = auto_truncate or may_shorten_output
+        budget = max_length - tokens_for_reply(body.output_limit.value, max_length, may_shorten)
         if turn:
             budget -= len(turn.history)
         prompt, media, num_dropped = truncate_history(body, media, budget, frontend.prompts)
@@ -112,5 +115,6 @@ def _build_jobs(
         parser_config=parser_config,
         media=media,
         may_truncate=False,
+        may_shorten_output=may_shorten_output,
     )
     return frontend.jobs.build([spec], max_length), num_dropped

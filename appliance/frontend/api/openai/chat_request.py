@@ -13,9 +13,8 @@ from appliance.frontend.inputs.job import FieldValue
 from appliance.frontend.inputs.known_fields import CHAT_FIELDS
 from appliance.frontend.inputs.media.sources import MediaInput
 from appliance.frontend.inputs.prompts import PromptProcessor
+from appliance.frontend.inputs.template_traits import Effort
 from appliance.web.errors import invalid
-
-Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "ultra", "max"]
 
 
 class Reasoning(Body):

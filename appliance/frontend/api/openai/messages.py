@@ -1,15 +1,17 @@
 """The messages of a chat request."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from itertools import groupby
 from typing import Annotated, Any, Literal, cast
 
 from pydantic import BeforeValidator, Field, ValidationInfo
 from pydantic.json_schema import SkipJsonSchema
+from pydantic_core import from_json
 
 from appliance.config.media import Modality
 from appliance.frontend.inputs import limits
-from appliance.frontend.inputs.body import Body, embedded_json
+from appliance.frontend.inputs.body import Body, ValidationContext
 from appliance.frontend.inputs.fields import Label
 from appliance.frontend.inputs.known_fields import unsupported_fields
 from appliance.frontend.inputs.media.sources import MediaInput, refuse_media_options
@@ -40,10 +42,15 @@ def _part(part: object) -> str | MediaInput:
 
 
 def _decoded(arguments: object, info: ValidationInfo) -> object:
-    try:
-        return embedded_json(arguments or "{}", info) if isinstance(arguments, str) else arguments
-    except ValueError as error:
-        raise ValueError(f"it must hold a JSON object ({error})") from None
+    """A model's arguments may be cut off, or no object at all. Clients still send them back."""
+    if not isinstance(arguments, str):
+        return arguments
+    (info.context or ValidationContext()).budget.charge(arguments.encode())
+    with suppress(ValueError):
+        value = from_json(arguments.strip() or "{}", allow_partial="trailing-strings")
+        if isinstance(value, dict):
+            return value
+    return {"arguments": arguments}
 
 
 def _as_messages(given: object) -> object:
@@ -96,6 +103,8 @@ class Message(Body):
         """The message as templates take it, without unset keys, whose presence they test for."""
         left_out = {"content"} if self.tool_calls else {"content", "tool_calls"}
         fields = self.model_dump(exclude_none=True, exclude=left_out)
+        if self.reasoning_content is not None:  # `transformers` adds the third name, `thinking`.
+            fields["reasoning"] = self.reasoning_content
         return {"role": self.role, "content": self.text(media_marker)} | fields
 
 

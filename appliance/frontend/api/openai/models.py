@@ -1,5 +1,6 @@
 """/v1/models: the base model and its adapters."""
 
+from datetime import UTC, datetime
 from typing import Any
 
 from fastapi import Request
@@ -19,7 +20,14 @@ async def list_models(request: Request, frontend: Frontend) -> dict[str, Any]:
     cards = [_card(frontend, base, frontend.started_at)] if may_use(caller, base) else []
     for name, listing in frontend.models.adapters(caller).items():
         cards.append(_card(frontend, name, listing.created_at))
-    return {"object": "list", "data": cards}
+    ids = [card["id"] for card in cards] or [None]
+    return {
+        "object": "list",
+        "data": cards,
+        "has_more": False,
+        "first_id": ids[0],
+        "last_id": ids[-1],
+    }
 
 
 @router.get("/v1/models/{model:path}", openapi_extra=needs(Scope.INFERENCE))
@@ -39,4 +47,11 @@ def _card(frontend: FrontendContext, name: str, created: float) -> dict[str, Any
         "root": config.model_path,
         "parent": None if name == config.served_name else config.served_name,
         "max_model_len": frontend.service.info.max_request_tokens,
+        # Anthropic's fields:
+        "type": "model",
+        "display_name": name,
+        "created_at": datetime.fromtimestamp(int(created), UTC).isoformat(),
+        "lifecycle": "active",
+        "max_input_tokens": frontend.service.info.max_request_tokens,
+        "max_tokens": frontend.service.info.max_request_tokens,
     }

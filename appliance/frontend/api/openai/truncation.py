@@ -12,8 +12,7 @@ from appliance.frontend.inputs.job import FieldValue
 from appliance.frontend.inputs.media.processors.base import ProcessedMedia
 from appliance.frontend.inputs.media.sources import MediaInput
 from appliance.frontend.inputs.prompts import PromptProcessor
-from appliance.frontend.inputs.tokenizer import TOO_LONG
-from appliance.web.errors import ApiError
+from appliance.web.errors import TOO_LONG, ApiError
 
 _INSTRUCTING_ROLES = "system", "developer"
 _USUAL_REPLY_TOKENS = 1024

@@ -13,7 +13,7 @@ from appliance.frontend.generation.choice import Choice
 from appliance.frontend.generation.generation import Generation
 from appliance.frontend.inputs.job import FieldValue, Job
 from appliance.frontend.inputs.prompts import PromptProcessor, as_batch
-from appliance.frontend.inputs.tokenizer import TOO_LONG, Segments
+from appliance.frontend.inputs.tokenizer import Segments
 from appliance.frontend.model_selection import SelectedModel
 from appliance.frontend.outputs.detokenizer import TextOptions
 from appliance.frontend.outputs.renderer import require_finished
@@ -24,7 +24,7 @@ from appliance.protocol.request import (
     Request,
     Sampling,
 )
-from appliance.web.errors import ApiError, invalid
+from appliance.web.errors import ApiError, invalid, too_long
 
 Purpose = Literal["embed", "classify", "rerank"]
 
@@ -80,12 +80,14 @@ class PoolingJobs:
         jobs = []
         for index, prompt in enumerate(prompts):
             self._prompts.check_ids(field, prompt.ids)
-            if not 0 < len(prompt.ids) <= max_length:
+            if not prompt.ids:
+                raise invalid(field, f"{field} {index} has 0 tokens")
+            if len(prompt.ids) > max_length:
                 message = (
                     f"{field} {index} has {len(prompt.ids):,} tokens, but the model takes 1 to "
                     f"{max_length:,}: shorten it, or pass `truncate: true`"
                 )
-                raise ApiError(400, message, field, TOO_LONG)
+                raise too_long(field, message, limit=max_length, num_tokens=len(prompt.ids))
             jobs.append(self._job(model, prompt))
         return jobs
 

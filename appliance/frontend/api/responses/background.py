@@ -12,7 +12,7 @@ from starlette.types import Message, Scope
 from appliance.frontend.api.responses.events import ResponseRenderer
 from appliance.frontend.api.responses.records import ResponseRecord
 from appliance.frontend.outputs.renderer import encode_named_event
-from appliance.frontend.outputs.response import GenerationResponse
+from appliance.frontend.outputs.response import KEEP_ALIVE, GenerationResponse
 from appliance.web.errors import ApiError
 from appliance.web.peers import Peers
 
@@ -99,7 +99,8 @@ class BackgroundRun:
             self._cancelled.set()
 
     async def _send(self, message: Message) -> None:
-        if body := message.get("body"):
+        body = message.get("body")
+        if body and body != KEEP_ALIVE:  # A frame's index is its event's sequence number.
             self._frames += [frame + b"\n\n" for frame in body.split(b"\n\n")[:-1]]
             self.num_bytes += len(body)
             self._new_frames.set()
@@ -168,7 +169,7 @@ async def _stream(
     try:
         while (frames := await read(start)) is not None:
             start += len(frames)
-            yield b"".join(frames)
+            yield b"".join(frames) or KEEP_ALIVE
     except ApiError as error:  # The run's frontend has died.
         event = {"type": "error", "code": "server_error", "message": error.message, "param": None}
         yield encode_named_event(event | {"sequence_number": start})

@@ -1,12 +1,12 @@
 """The reply of /v1/responses: a response object, or its typed events."""
 
-import secrets
 import time
 from collections.abc import Awaitable, Callable, Iterable, Iterator
 from itertools import count
 from typing import Any
 
 from appliance.frontend.api.responses.items import Item, output_text, reasoning_text
+from appliance.frontend.api.responses.tools import OfferedTool
 from appliance.frontend.generation.choice import Choice
 from appliance.frontend.generation.generation import Generation
 from appliance.frontend.outputs.blocks import Block, BlockBuilder
@@ -27,11 +27,13 @@ _STATUSES = {None: "in_progress", FinishReason.STOP: "completed", FinishReason.L
 class ResponseRenderer(NamedEventRenderer):
     """Renders a reply as a response with an output item for each block, and saves it at its end."""
 
-    def __init__(self, fields: dict[str, Any], save: Save) -> None:
+    def __init__(self, fields: dict[str, Any], tools: Iterable[OfferedTool], save: Save) -> None:
         """`fields` are the id, and what the response repeats of its request."""
         self.fields = fields | {"object": "response", "created_at": int(time.time())}
         self._save = save
-        self._builder = BlockBuilder(secrets.token_hex(11))
+        self._tools = {tool.shown_name: tool for tool in tools}
+        # So an item's id tells its response, which is all that an `item_reference` gives.
+        self._builder = BlockBuilder(fields["id"].removeprefix("resp_"))
         self._sequence_numbers = count()
         self._generation: Generation | None = None
         self._finalized_at: int | None = None
@@ -68,7 +70,8 @@ class ResponseRenderer(NamedEventRenderer):
         is_last_complete = choice.finish_reason in (None, FinishReason.STOP)
         for event_type, block, text in self._builder.advance(choice):
             if event_type == "delta":
-                yield self._content_event("delta", block, delta=text)
+                if not self._is_custom(block):  # Its text is JSON, and its input comes at its end.
+                    yield self._content_event("delta", block, delta=text)
             elif event_type == "start":
                 yield from self._start_events(block, self._item(block, is_last_complete))
             else:
@@ -102,8 +105,11 @@ class ResponseRenderer(NamedEventRenderer):
             yield self._event("content_part.added", **_location(block), part=item["content"][0])
 
     def _stop_events(self, block: Block, item: Item) -> Iterator[object]:
-        if block.kind == "call":
-            yield self._content_event("done", block, name=block.name, arguments=block.text)
+        if self._is_custom(block):
+            yield self._content_event("delta", block, delta=item["input"])
+            yield self._content_event("done", block, input=item["input"])
+        elif block.kind == "call":
+            yield self._content_event("done", block, name=item["name"], arguments=block.text)
         else:
             yield self._content_event("done", block, text=block.text)
             yield self._event("content_part.done", **_location(block), part=item["content"][0])
@@ -119,13 +125,20 @@ class ResponseRenderer(NamedEventRenderer):
         if block.kind == "text":
             content = [output_text(block.text)]
             return head | {"type": "message", "role": "assistant", "content": content}
-        call = {"call_id": f"call_{block.id}", "name": block.name, "arguments": block.text}
-        return head | {"type": "function_call", **call}
+        call = {"type": "function_call", "name": block.name, "arguments": block.text}
+        if block.name in self._tools:
+            call = self._tools[block.name].call_fields(block.text)
+        return head | {"call_id": f"call_{block.id}", **call}
+
+    def _is_custom(self, block: Block) -> bool:
+        offered = self._tools.get(block.name) if block.kind == "call" else None
+        return offered is not None and offered.tool.type == "custom"
 
     def _content_event(self, suffix: str, block: Block, **fields: Any) -> dict[str, Any]:
         if block.kind == "text":
             fields = {"logprobs": [], **fields}
-        return self._event(f"{_EVENT_NAMES[block.kind]}.{suffix}", **_location(block), **fields)
+        stem = "custom_tool_call_input" if self._is_custom(block) else _EVENT_NAMES[block.kind]
+        return self._event(f"{stem}.{suffix}", **_location(block), **fields)
 
     def _event(self, event_name: str, **fields: Any) -> dict[str, Any]:
         number = next(self._sequence_numbers)

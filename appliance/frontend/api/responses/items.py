@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal, Self
 from msgspec.json import encode
 from pydantic import BeforeValidator, Discriminator, Field, Tag, model_validator
 
+from appliance.frontend.api.responses.tools import CUSTOM_INPUT, shown_name
 from appliance.frontend.inputs import limits
 from appliance.frontend.inputs.body import Body
 from appliance.frontend.inputs.fields import Label
@@ -18,8 +19,13 @@ _ID_PREFIXES = {
     "message": "msg",
     "function_call": "fc",
     "function_call_output": "fco",
+    "custom_tool_call": "ctc",
+    "custom_tool_call_output": "ctco",
     "reasoning": "rs",
 }
+CALL_TYPES = "function_call", "custom_tool_call"
+OUTPUT_TYPES = "function_call_output", "custom_tool_call_output"
+REFERENCE = "item_reference"
 
 
 def _texts(content: object) -> list[Any]:
@@ -55,21 +61,24 @@ def _content(content: object) -> object:
     return [part if _item_type(part) == "input_image" else _texts([part])[0] for part in content]
 
 
+_Parts = Annotated[
+    list[
+        Annotated[
+            Annotated[str, Tag("text")] | Annotated[_Image, Tag("input_image")],
+            Discriminator(lambda part: "input_image" if isinstance(part, dict) else "text"),
+        ]
+    ],
+    Field(fail_fast=True),
+    BeforeValidator(_content, json_schema_input_type=str | list[dict[str, Any]]),
+]
+
+
 class _Message(Body):
     """A message of any role."""
 
     id: Label = ""
     role: Literal["user", "assistant", "system", "developer"]
-    content: Annotated[
-        list[
-            Annotated[
-                Annotated[str, Tag("text")] | Annotated[_Image, Tag("input_image")],
-                Discriminator(lambda part: "input_image" if isinstance(part, dict) else "text"),
-            ]
-        ],
-        Field(fail_fast=True),
-        BeforeValidator(_content, json_schema_input_type=str | list[dict[str, Any]]),
-    ]
+    content: _Parts
 
     @model_validator(mode="after")
     def _check_images(self) -> Self:
@@ -78,12 +87,13 @@ class _Message(Body):
         return self
 
     def item(self) -> Item:
-        def text(given: str) -> Item:
-            is_output = self.role == "assistant"
-            return output_text(given) if is_output else {"type": "input_text", "text": given}
-
-        parts = [text(p) if isinstance(p, str) else p.model_dump() for p in self.content]
+        is_output = self.role == "assistant"
+        parts = [output_text(str(p)) if is_output else _input_part(p) for p in self.content]
         return _item("message", self.id, role=self.role, content=parts)
+
+
+def _input_part(part: str | _Image) -> Item:
+    return {"type": "input_text", "text": part} if isinstance(part, str) else part.model_dump()
 
 
 class _Call(Body):
@@ -92,23 +102,51 @@ class _Call(Body):
     id: Label = ""
     call_id: Label
     name: Label
-    arguments: str
+    namespace: Label | None = None
     status: Literal["completed", "in_progress", "incomplete"] = "completed"
 
+
+class _FunctionCall(_Call):
+    """The call of a function."""
+
+    arguments: str
+
     def item(self) -> Item:
-        return _item("function_call", self.id, **self.model_dump(exclude={"id"}))
+        return _item("function_call", self.id, **self.model_dump(exclude={"id"}, exclude_none=True))
+
+
+class _CustomCall(_Call):
+    """The call of a custom tool."""
+
+    input: str
+
+    def item(self) -> Item:
+        fields = self.model_dump(exclude={"id"}, exclude_none=True)
+        return _item("custom_tool_call", self.id, **fields)
 
 
 class _Output(Body):
     """What a tool call returned."""
 
+    type: Literal["function_call_output", "custom_tool_call_output"]
     id: Label = ""
     call_id: Label
-    output: _Texts
+    output: _Parts
 
     def item(self) -> Item:
-        fields = {"call_id": self.call_id, "output": "\n".join(self.output)}
-        return _item("function_call_output", self.id, **fields)
+        texts = [part for part in self.output if isinstance(part, str)]
+        is_text = len(texts) == len(self.output)
+        output = "\n".join(texts) if is_text else [*map(_input_part, self.output)]
+        return _item(self.type, self.id, call_id=self.call_id, output=output)
+
+
+class Reference(Body):
+    """An output item of a stored response, by its id."""
+
+    id: Label
+
+    def item(self) -> Item:
+        return {"type": REFERENCE, "id": self.id}
 
 
 class _Reasoning(Body):
@@ -122,16 +160,16 @@ class _Reasoning(Body):
 
 
 def _item_type(item: object) -> str:
-    return str(item.get("type") or "message")[:40] if isinstance(item, dict) else "message"
+    if not isinstance(item, dict):
+        return "message"
+    is_bare_id = "id" in item and "role" not in item
+    return str(item.get("type") or (REFERENCE if is_bare_id else "message"))[:40]
 
 
 def _supported(item: object) -> object:
     kind = _item_type(item)
-    if kind not in _ID_PREFIXES:
-        advice = (
-            ": send the item itself, or previous_response_id" if kind == "item_reference" else ""
-        )
-        raise ValueError(f"items of type {kind} are not supported{advice}")
+    if kind not in (*_ID_PREFIXES, REFERENCE):
+        raise ValueError(f"items of type {kind} are not supported")
     return item
 
 
@@ -139,7 +177,10 @@ Input = Annotated[
     list[
         Annotated[
             Annotated[_Message, Tag("message")]
-            | Annotated[_Call, Tag("function_call")]
+            | Annotated[_FunctionCall, Tag("function_call")]
+            | Annotated[_CustomCall, Tag("custom_tool_call")]
+            | Annotated[_Output, Tag("custom_tool_call_output")]
+            | Annotated[Reference, Tag(REFERENCE)]
             | Annotated[_Output, Tag("function_call_output")]
             | Annotated[_Reasoning, Tag("reasoning")],
             Discriminator(_item_type),
@@ -189,9 +230,9 @@ def as_messages(items: list[Item]) -> list[dict[str, Any]]:
 
 def _without_cut_calls(items: list[Item]) -> Iterator[Item]:
     """Drops each call that was cut short; or only its arguments, if it has an output."""
-    answered = {item["call_id"] for item in items if item["type"] == "function_call_output"}
+    answered = {item["call_id"] for item in items if item["type"] in OUTPUT_TYPES}
     for item in items:
-        if item["type"] != "function_call" or item["status"] == "completed":
+        if item["type"] not in CALL_TYPES or item["status"] == "completed":
             yield item
         elif item["call_id"] in answered:
             yield item | {"arguments": "{}"}
@@ -199,15 +240,17 @@ def _without_cut_calls(items: list[Item]) -> Iterator[Item]:
 
 def _is_assistants(item: Item) -> bool:
     role: str = item.get("role", "assistant")
-    return role == "assistant" and item["type"] != "function_call_output"
+    return role == "assistant" and item["type"] not in OUTPUT_TYPES
 
 
 def _assistant_message(items: list[Item]) -> dict[str, Any]:
     calls = []
     texts: dict[str, list[str]] = {}  # By the message's field.
     for item in items:
-        if item["type"] == "function_call":
-            function = {"name": item["name"], "arguments": item["arguments"]}
+        if item["type"] in CALL_TYPES:
+            arguments = {CUSTOM_INPUT: item["input"]} if "input" in item else item["arguments"]
+            name = shown_name(item["name"], item.get("namespace"))
+            function = {"name": name, "arguments": arguments}
             calls.append({"id": item["call_id"], "function": function})
         elif text := "\n".join(part["text"] for part in item.get("content", [])):
             field = "content" if item["type"] == "message" else "reasoning_content"
@@ -217,8 +260,10 @@ def _assistant_message(items: list[Item]) -> dict[str, Any]:
 
 
 def _other_message(item: Item) -> dict[str, Any]:
-    if item["type"] == "function_call_output":
-        return {"role": "tool", "tool_call_id": item["call_id"], "content": item["output"]}
+    if item["type"] in OUTPUT_TYPES:
+        output = item["output"]
+        content = output if isinstance(output, str) else [*map(_chat_part, output)]
+        return {"role": "tool", "tool_call_id": item["call_id"], "content": content}
     return {"role": item["role"], "content": [*map(_chat_part, item["content"])]}
 
 

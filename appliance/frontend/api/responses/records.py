@@ -13,7 +13,7 @@ from appliance.protocol.responses import ResponseState, SavedResponse
 from appliance.web.errors import ApiError
 from appliance.web.routing import caller_of
 
-_MAX_INPUT_BYTES = 128 << 20  # Each turn of a conversation reads all of it.
+MAX_INPUT_BYTES = 128 << 20  # Each turn of a conversation reads all of it.
 _NO_ITEMS = b"[]"
 
 
@@ -31,10 +31,10 @@ class ResponseRecord:
     def set_input(self, items: list[Item]) -> None:
         """Keeps the input items, to store with the response. Raises 413 if they are too large."""
         self._items = encode(items)
-        if len(self._items) > _MAX_INPUT_BYTES:
+        if len(self._items) > MAX_INPUT_BYTES:
             message = (
                 f"the conversation has {len(self._items):,} bytes, but a stored one may have "
-                f"{_MAX_INPUT_BYTES:,}: start a new one, or pass `store: false`"
+                f"{MAX_INPUT_BYTES:,}: start a new one, or pass `store: false`"
             )
             raise ApiError(413, message, "input")
 

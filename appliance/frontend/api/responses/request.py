@@ -2,33 +2,33 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field, ValidationInfo, field_validator
+from pydantic import Field, ValidationInfo, field_validator
 
-from appliance.frontend.api.openai.chat_request import Effort
-from appliance.frontend.api.responses.items import Input, Item, as_messages
+from appliance.frontend.api.responses.items import (
+    CALL_TYPES,
+    OUTPUT_TYPES,
+    Input,
+    Item,
+    Reference,
+    as_messages,
+)
+from appliance.frontend.api.responses.tools import Tools, offered_tools, shown_name
 from appliance.frontend.api.translation import TranslatedRequest
-from appliance.frontend.inputs import limits
 from appliance.frontend.inputs.body import Body
 from appliance.frontend.inputs.fields import Label, TokenCount
 from appliance.frontend.inputs.known_fields import unsupported_fields
+from appliance.frontend.inputs.template_traits import Effort
 from appliance.web.errors import invalid
 from appliance.web.fields import Metadata
 
-
-def _only_functions(tool: object) -> object:
-    kind = tool.get("type", "function") if isinstance(tool, dict) else "function"
-    if kind != "function":
-        raise ValueError(f"the tool type {str(kind)[:40]} is not supported: only function is")
-    return tool
-
-
-class Function(Body):
-    """A function that the model may call."""
-
-    name: str
-    description: str | None = None
-    parameters: dict[str, Any] | None = None
-    strict: bool = False
+# Reasoning comes in the clear, and the others are about hosted tools, which never run.
+_NothingToInclude = Literal[
+    "reasoning.encrypted_content",
+    "file_search_call.results",
+    "web_search_call.results",
+    "web_search_call.action.sources",
+    "code_interpreter_call.outputs",
+]
 
 
 class Text(Body):
@@ -65,29 +65,29 @@ class ResponsesRequest(TranslatedRequest):
     max_output_tokens: TokenCount | None = None
     temperature: float | None = None
     top_p: float | None = None
-    tools: Annotated[
-        list[Annotated[Function, BeforeValidator(_only_functions)]],
-        Field(max_length=limits.MAX_TOOLS, fail_fast=True),
-    ] = []
+    tools: Tools = []
     tool_choice: Literal["none", "auto", "required"] | dict[str, Any] = "auto"
     parallel_tool_calls: bool = True
     text: Text = Text()
     reasoning: Reasoning = Reasoning()
-    # Reasoning comes in the clear, and so needs no encrypted copy.
-    include: Annotated[list[Literal["reasoning.encrypted_content"]], Field(fail_fast=True)] = []
+    include: Annotated[list[_NothingToInclude], Field(fail_fast=True)] = []
     metadata: Metadata = {}
     truncation: Literal["auto", "disabled"] = "disabled"
     store: bool = True
     stream: bool = False
     background: bool = False
 
+    @property
+    def referenced_ids(self) -> list[str]:
+        return [item.id for item in self.input if isinstance(item, Reference)]
+
     def as_chat(self, items: list[Item]) -> dict[str, Any]:
         """The fields of the chat request for these items, which include any earlier responses'."""
         if not items:
             raise invalid("input", "Field required")
-        called = {item["call_id"] for item in items if item["type"] == "function_call"}
+        called = {item["call_id"] for item in items if item["type"] in CALL_TYPES}
         for item in items:
-            if item["type"] == "function_call_output" and item["call_id"] not in called:
+            if item["type"] in OUTPUT_TYPES and item["call_id"] not in called:
                 raise invalid("input", f"no function_call has the call_id {item['call_id'][:80]!r}")
         system = [{"role": "system", "content": self.instructions}] if self.instructions else []
         return {
@@ -95,7 +95,7 @@ class ResponsesRequest(TranslatedRequest):
             **self.model_dump(include={"model", "temperature", "top_p", "parallel_tool_calls"}),
             "messages": system + as_messages(items),
             "max_tokens": self.max_output_tokens,
-            "tools": [{"function": tool.model_dump()} for tool in self.tools],
+            "tools": [{"function": tool.as_function()} for tool in offered_tools(self.tools)],
             "truncation": self.truncation,
             "tool_choice": self._chat_tool_choice(),
             "response_format": self.text.format,
@@ -104,9 +104,7 @@ class ResponsesRequest(TranslatedRequest):
 
     def echoed_fields(self) -> dict[str, Any]:
         """The fields that a response repeats."""
-        return self.model_dump(exclude={"input", "include", "stream", "tools"}) | {
-            "tools": [{"type": "function", **tool.model_dump()} for tool in self.tools],
-        }
+        return self.model_dump(exclude={"input", "include", "stream"})
 
     def _chat_tool_choice(self) -> object:
         choice = self.tool_choice
@@ -115,9 +113,12 @@ class ResponsesRequest(TranslatedRequest):
         is_listed = choice.get("type") == "allowed_tools"
         named = choice.get("tools") if is_listed else [choice]
         if not isinstance(named, list) or not all(
-            isinstance(tool, dict) and tool.get("type") == "function" for tool in named
+            isinstance(tool, dict) and tool.get("type") in ("function", "custom") for tool in named
         ):
-            raise invalid("tool_choice", "only tools of the type function are supported")
-        tools = [{"function": {"name": tool.get("name")}} for tool in named]
+            raise invalid("tool_choice", "only a function or a custom tool can be demanded")
+        tools = [
+            {"function": {"name": shown_name(tool.get("name"), tool.get("namespace"))}}
+            for tool in named
+        ]
         allowed = {"mode": choice.get("mode"), "tools": tools}
         return {"type": "allowed_tools", "allowed_tools": allowed} if is_listed else tools[0]

@@ -16,9 +16,11 @@ from appliance.frontend.api.openai.chat import prepare_chat, prompt_tokens
 from appliance.frontend.api.openai.chat_request import ChatRequest
 from appliance.frontend.api.responses.background import BackgroundRun
 from appliance.frontend.api.responses.events import ResponseRenderer
-from appliance.frontend.api.responses.items import Item, with_ids
+from appliance.frontend.api.responses.items import REFERENCE, Item, with_ids
 from appliance.frontend.api.responses.records import ResponseRecord
+from appliance.frontend.api.responses.references import load_referenced
 from appliance.frontend.api.responses.request import ResponsesRequest
+from appliance.frontend.api.responses.tools import offered_tools
 from appliance.frontend.context import Frontend
 from appliance.frontend.inputs.field_names import rename_error_fields
 from appliance.frontend.inputs.thread_pools import JSON_BYTES_PER_COST
@@ -65,7 +67,7 @@ async def create_response(
         record.set_input(items)
     with rename_error_fields(_FIELD_NAMES):
         chat = await _as_chat(body, items, request, frontend)
-        has_history = len(items) > len(body.input)
+        has_history = _has_history(body, items)
         call = await prepare_chat(chat, request, frontend, response_id, has_history)
     if body.stream or body.background:
         call = dataclasses.replace(call, stream_interval=frontend.config.requests.stream_interval)
@@ -78,7 +80,8 @@ async def create_response(
         return await record.finish(response)
 
     model = body.model if "model" in body.model_fields_set else call.jobs[0].model
-    renderer = ResponseRenderer(body.echoed_fields() | {"id": response_id, "model": model}, save)
+    fields = body.echoed_fields() | {"id": response_id, "model": model}
+    renderer = ResponseRenderer(fields, offered_tools(body.tools), save)
     response = GenerationResponse(frontend.service, call, renderer)
     if not body.background:
         return response
@@ -181,7 +184,7 @@ async def _poll(record: ResponseRecord, frontend: Frontend) -> dict[str, Any]:
 async def _as_chat(
     body: ResponsesRequest, items: list[Item], request: Request, frontend: Frontend
 ) -> ChatRequest:
-    has_history = len(items) > len(body.input)
+    has_history = _has_history(body, items)
     return await frontend.body_reader.validate(
         request, ChatRequest, lambda: body.as_chat(items), is_slow=has_history
     )
@@ -190,12 +193,22 @@ async def _as_chat(
 async def _input_items(body: ResponsesRequest, request: Request, frontend: Frontend) -> list[Item]:
     """The items of the whole conversation: those of any earlier responses, then the body's."""
     history = await _history(body.previous_response_id, request, frontend)
+    referenced = await load_referenced(body.referenced_ids, frontend.responses, request)
 
     def collect() -> list[Item]:
-        return with_ids([*history, *(given.item() for given in body.input)])
+        given = (each.item() for each in body.input)
+        own = (referenced[item["id"]] if item["type"] == REFERENCE else item for item in given)
+        return with_ids([*history, *own])
 
     cost = len(await request.body()) // JSON_BYTES_PER_COST
-    return await frontend.preprocessing.run(request, cost, collect, is_slow=bool(history))
+    return await frontend.preprocessing.run(
+        request, cost, collect, is_slow=bool(history or referenced)
+    )
+
+
+def _has_history(body: ResponsesRequest, items: list[Item]) -> bool:
+    """Whether the conversation is larger than the request's body."""
+    return len(items) > len(body.input) or bool(body.referenced_ids)
 
 
 async def _history(response_id: str | None, request: Request, frontend: Frontend) -> list[Item]:

@@ -1,0 +1,141 @@
+"""What a chat template can show, as trials at the start find, and how to carry the rest."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import groupby, pairwise, takewhile
+from typing import Any, Literal, Self, get_args
+
+Message = dict[str, Any]  # As templates take it, with each call's arguments as an object.
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max", "ultra"]
+# Takes messages and variables. The result is empty if the template refuses them.
+Render = Callable[[list[Message], dict[str, Any]], str]
+
+_INSTRUCTING_ROLES = "system", "developer"
+_MARK = "Zq7mark"
+
+
+@dataclass(frozen=True, kw_only=True)
+class TemplateTraits:
+    """The defaults are those of a template that shows everything."""
+
+    shows_first_system: bool = True
+    shows_later_instructions: bool = True  # In their place, and not moved to the prompt's start.
+    # Where the text that an assistant wrote before its calls can go.
+    text_before_calls: Literal["with them", "own turn", "first result"] = "with them"
+    efforts: tuple[str, ...] = get_args(Effort)  # Those that it does not refuse.
+
+    @classmethod
+    def find(cls, render: Render) -> Self:
+        user = {"role": "user", "content": "Hello"}
+        if not render([user], {}):  # Each request will report why.
+            return cls()
+        efforts = (each for each in get_args(Effort) if render([user], {"reasoning_effort": each}))
+        return cls(
+            shows_first_system=_shows_in_order(render, "system", "user"),
+            shows_later_instructions=all(
+                _shows_in_order(render, "system", role, "user", "assistant", role, "user", role)
+                for role in _INSTRUCTING_ROLES
+            ),
+            text_before_calls=_place_of_text(render),
+            efforts=tuple(efforts),
+        )
+
+    def adapt_messages(self, messages: list[Message]) -> list[Message]:
+        """Returns the messages in a form of which the template drops no text."""
+        if not self.shows_later_instructions:
+            messages = _carry_instructions(messages, keeps_first=self.shows_first_system)
+        if self.text_before_calls == "own turn":
+            messages = _text_in_own_turn(messages)
+        elif self.text_before_calls == "first result":
+            messages = _text_in_first_result(messages)
+        return messages
+
+    def adapt_variables(self, variables: dict[str, Any]) -> dict[str, Any]:
+        """Replaces an effort that the template refuses by the nearest, or of two by the higher."""
+        scale = get_args(Effort)
+        wanted = variables.get("reasoning_effort")
+        if wanted in self.efforts or wanted not in scale:
+            return variables
+        others = {name: value for name, value in variables.items() if name != "reasoning_effort"}
+        known = [each for each in reversed(self.efforts) if each != "none"]
+        if not known:
+            return others
+        nearest = min(known, key=lambda each: abs(scale.index(each) - scale.index(wanted)))
+        return others | {"reasoning_effort": nearest}
+
+
+def _shows_in_order(render: Render, *roles: str) -> bool:
+    texts = [f"{_MARK}{index}" for index in range(len(roles))]
+    prompt = render([{"role": r, "content": t} for r, t in zip(roles, texts, strict=True)], {})
+    places = [prompt.find(text) for text in texts]
+    return -1 not in places and places == sorted(places)
+
+
+def _place_of_text(render: Render) -> Literal["with them", "own turn", "first result"]:
+    call = {"id": "a" * 9, "type": "function", "function": {"name": f"{_MARK}f", "arguments": {}}}
+    messages: list[Message] = [
+        {"role": "user", "content": "Hello"},
+        {"role": "assistant", "content": f"{_MARK}t", "tool_calls": [call]},
+        {"role": "tool", "content": "Done", "tool_call_id": call["id"]},
+    ]
+    prompt = render(messages, {})
+    if f"{_MARK}t" in prompt or f"{_MARK}f" not in prompt:  # Or its calls are shown as text.
+        return "with them"
+    # Some count the turns, and refuse the reply that follows.
+    ended = [*_text_in_own_turn(messages), {"role": "assistant", "content": "Bye"}, messages[0]]
+    return "own turn" if f"{_MARK}t" in render(ended, {}) else "first result"
+
+
+def _text_in_own_turn(messages: list[Message]) -> list[Message]:
+    turns = []
+    for message in messages:
+        if message.get("tool_calls") and message["content"]:
+            turns.append({key: value for key, value in message.items() if key != "tool_calls"})
+            message = {"role": "assistant", "content": "", "tool_calls": message["tool_calls"]}
+        turns.append(message)
+    return turns
+
+
+def _text_in_first_result(messages: list[Message]) -> list[Message]:
+    turns = list(messages)
+    for index, (message, result) in enumerate(pairwise(messages)):
+        if message.get("tool_calls") and message["content"] and result["role"] != "assistant":
+            quoted = f"<assistant>\n{message['content']}\n</assistant>"
+            turns[index] = turns[index] | {"content": ""}
+            turns[index + 1] = result | {"content": f"{quoted}\n\n{result['content']}"}
+    return turns
+
+
+def _carry_instructions(messages: list[Message], *, keeps_first: bool) -> list[Message]:
+    """Joins the first instructions, and puts each later one into the input that is next to it.
+
+    A turn of its own could break a template's order of roles, or make it drop the reasoning before.
+    Either way, the prompt up to the assistant's last reply stays as it was, and so stays cached.
+    """
+    leading = [*takewhile(_is_instruction, messages)] if keeps_first else []
+    turns = [leading[0] | {"content": _text_of(leading)}] if leading else []
+    ahead = ""  # Instructions that follow the assistant, and so go with the next input.
+    for are_instructions, group in groupby(messages[len(leading) :], _is_instruction):
+        first, *rest = group
+        if are_instructions:
+            text = f"<system>\n{_text_of([first, *rest])}\n</system>"
+            if turns and turns[-1]["role"] != "assistant":
+                turns[-1] = turns[-1] | {"content": f"{turns[-1]['content']}\n\n{text}"}
+            else:
+                ahead = text
+            continue
+        if ahead and first["role"] == "assistant":
+            turns.append({"role": "user", "content": ahead})
+        elif ahead:
+            first = first | {"content": f"{ahead}\n\n{first['content']}"}
+        turns += first, *rest
+        ahead = ""
+    return [*turns, {"role": "user", "content": ahead}] if ahead else turns
+
+
+def _is_instruction(message: Message) -> bool:
+    return message["role"] in _INSTRUCTING_ROLES
+
+
+def _text_of(messages: list[Message]) -> str:
+    return "\n\n".join(message["content"] for message in messages)

@@ -1,0 +1,234 @@
+"""What coding agents and their SDKs send, and what they look for in a reply."""
+
+import json
+import re
+import time
+from functools import partial
+from itertools import islice
+
+import anthropic
+import pytest
+from openai.types.responses import Response, ResponseStreamEvent
+from pydantic import TypeAdapter
+
+from appliance.frontend.api.anthropic.blocks import Turn
+from tests.support.media import data_url, image_file, random_image
+from tests.support.models import CONTEXT
+from tests.support.scripted import cue, named_events
+from tests.support.server import bearer
+
+CHAT, RESPONSES, MESSAGES = "/v1/chat/completions", "/v1/responses", "/v1/messages"
+HI = [{"role": "user", "content": "hi"}]
+FUNCTIONS = [{"type": "function", "name": name} for name in ("add", "now")]
+PATCH = {
+    "type": "custom",
+    "name": "patch",
+    "format": {"type": "grammar", "syntax": "lark", "definition": "start: /.+/"},
+}
+FILES = {"type": "namespace", "name": "files", "description": "Edits files.", "tools": [PATCH]}
+PATCH_TEXT = '*** A\n+b "c"'
+
+
+def input_tokens(server, **body):
+    return server.post(f"{RESPONSES}/input_tokens", **body)["input_tokens"]
+
+
+def message_tokens(server, **body):
+    return server.post(f"{MESSAGES}/count_tokens", **body)["input_tokens"]
+
+
+def test_a_custom_tool_in_a_namespace_is_called_in_its_own_shape(scripted):
+    request = {"input": "hi", "tools": [FILES, {"type": "web_search"}], **cue("@patch")}
+    reply = scripted.http.post(RESPONSES, json=request)
+    assert set(reply.headers["x-ignored-fields"].split(", ")) == {
+        "tools.web_search",
+        "tools.format",
+    }
+    (call,) = Response.model_validate(reply.json()).output
+    assert (call.type, call.namespace, call.name, call.input) == (
+        "custom_tool_call",
+        "files",
+        "patch",
+        PATCH_TEXT,
+    )
+    events = named_events(scripted, RESPONSES, **request)
+    parsed = [*map(TypeAdapter(ResponseStreamEvent).validate_python, events)][2:-1]
+    assert [event.type.removeprefix("response.") for event in parsed] == [
+        "output_item.added",
+        "custom_tool_call_input.delta",
+        "custom_tool_call_input.done",
+        "output_item.done",
+    ]
+    assert (parsed[0].item.input, parsed[1].delta, parsed[2].input) == ("", PATCH_TEXT, PATCH_TEXT)
+
+    output = {"type": "custom_tool_call_output", "call_id": call.call_id, "output": "Done"}
+    sent_back = input_tokens(scripted, input=[*HI, *reply.json()["output"], output], tools=[FILES])
+    continued = input_tokens(
+        scripted, input=[output], tools=[FILES], previous_response_id=reply.json()["id"]
+    )
+    assert sent_back == continued > input_tokens(scripted, input=HI, tools=[FILES])
+
+
+def test_a_custom_tools_regex_is_enforced(scripted):
+    tool = PATCH | {"format": {"type": "grammar", "syntax": "regex", "definition": "[0-9]{3}|x"}}
+    reply = scripted.post(
+        RESPONSES, input="hi", tools=[tool], tool_choice={"type": "custom", "name": "patch"}
+    )
+    assert re.fullmatch("[0-9]{3}|x", reply["output"][-1]["input"])
+
+
+def test_references_stand_for_the_output_items_of_the_same_tenant(scripted):
+    output = scripted.post(RESPONSES, input="hi", tools=FUNCTIONS, **cue("@calls"))["output"]
+    references = [{"type": "item_reference", "id": item["id"]} for item in output]
+    del references[1]["type"]
+    results = [
+        {"type": "function_call_output", "call_id": item["call_id"], "output": "2"}
+        for item in output[2:]
+    ]
+    expected = input_tokens(scripted, input=[*HI, *output, *results])
+    assert input_tokens(scripted, input=[*HI, *references, *results]) == expected
+    stored = scripted.post(RESPONSES, input=[*HI, *references, *results], max_output_tokens=1)
+    listed = scripted.http.get(f"{RESPONSES}/{stored['id']}/input_items?order=asc").json()["data"]
+    assert listed[1:5] == output
+
+    other = {"authorization": f"Bearer {scripted.new_key()['secret']}"}
+    for items, headers, status in (
+        (references, other, 404),
+        ([{"id": "x"}], {}, 404),
+        (references * 2, {}, 400),
+    ):
+        assert (
+            scripted.http.post(RESPONSES, json={"input": items}, headers=headers).status_code
+            == status
+        )
+
+
+def test_an_image_in_a_calls_output_reaches_the_model(server):
+    image = {"type": "input_image", "image_url": data_url(image_file(random_image(9, 9)))}
+    call = {"type": "function_call", "call_id": "c", "name": "see", "arguments": "{}"}
+    items = [*HI, call, {"type": "function_call_output", "call_id": "c", "output": [image]}]
+    assert "this model takes no image" in server.http.post(RESPONSES, json={"input": items}).text
+
+
+@pytest.mark.parametrize(
+    ("arguments", "shown"),
+    [('{"a": "Os', "Os"), ('{"a": 17, "b', "17"), ("[1]", ""), ("not json", "")],
+)
+def test_arguments_that_were_cut_off_or_are_no_object_are_accepted(scripted, arguments, shown):
+    call = {"id": "c", "function": {"name": "add", "arguments": arguments}}
+    messages = [*HI, {"role": "assistant", "tool_calls": [call]}]
+    tokens = scripted.post("/tokenize", messages=messages)["tokens"]
+    text = scripted.post("/detokenize", tokens=tokens, skip_special_tokens=False)["text"]
+    assert f"<tool_call>c {shown}<|end|>" in text
+
+
+@pytest.mark.parametrize("length", [CONTEXT, 100 * CONTEXT], ids=["counted", "not counted"])
+@pytest.mark.parametrize("path", [CHAT, RESPONSES, MESSAGES, "/v1/completions", "/generate"])
+def test_an_overflow_has_the_phrases_that_clients_match(server, path, length):
+    text = "x " * length
+    field = {RESPONSES: "input", "/v1/completions": "prompt", "/generate": "text"}.get(path)
+    body = {field: text} if field else {"messages": [{"role": "user", "content": text}]}
+    reply = server.http.post(path, json=body)
+    error = reply.json()["error"]
+    assert reply.status_code == 400
+    assert "this model's maximum context length is" in error["message"]
+    assert "prompt is too long" in error["message"]
+    assert path == MESSAGES or error["code"] == "context_length_exceeded"
+    if length == CONTEXT:
+        assert re.search(rf"prompt is too long: \d+ tokens > {CONTEXT} maximum", error["message"])
+
+
+def test_messages_clamps_max_tokens_and_says_that_the_context_ended(server):
+    request = {"messages": [{"role": "user", "content": "x " * 200}], "ignore_eos": True}
+    room = CONTEXT - message_tokens(server, **request)
+    for max_tokens, reason in (32_000, "model_context_window_exceeded"), (room, "max_tokens"):
+        reply = server.post(MESSAGES, max_tokens=max_tokens, **request)
+        assert (reply["stop_reason"], reply["usage"]["output_tokens"]) == (reason, room)
+
+
+def test_the_billing_header_is_left_out_of_the_prompt(server):
+    rules = "Be brief. " * 20
+
+    def system(*texts):
+        return [{"type": "text", "text": text} for text in texts]
+
+    header = "x-anthropic-billing-header: cc_version=2; cch={};".format
+    server.post(MESSAGES, system=system(header("a1"), rules), messages=HI, max_tokens=1)
+    for each in system(header("b2"), rules), f"{header('c3')}\n{rules}", rules:
+        assert (
+            server.post(MESSAGES, system=each, messages=HI, max_tokens=1)["usage"]["input_tokens"]
+            == 1
+        )
+
+
+def test_documents_search_results_and_tool_references_are_shown_as_text(server):
+    def tokens(*blocks):
+        return message_tokens(server, messages=[{"role": "user", "content": [*blocks]}])
+
+    def text(*lines):
+        return {"type": "text", "text": "\n".join(lines)}
+
+    source = {"type": "text", "media_type": "text/plain", "data": "The quick fox"}
+    document = {"type": "document", "source": source, "title": "Foxes"}
+    nested = document | {"source": {"type": "content", "content": [text("The quick fox")]}}
+    assert (
+        tokens(document)
+        == tokens(nested)
+        == tokens(text("<document>", "Foxes", "The quick fox", "</document>"))
+    )
+    found = {"type": "search_result", "source": "a.txt", "title": "A", "content": [text("Dogs")]}
+    assert tokens(found) == tokens(
+        text("<search_result>", "A", "a.txt", "Dogs", "</search_result>")
+    )
+    assert tokens({"type": "tool_reference", "tool_name": "add"}) == tokens(
+        text("The tool add can be called.")
+    )
+    pdf = document | {"source": {"type": "base64", "media_type": "application/pdf", "data": ""}}
+    refusal = server.http.post(MESSAGES, json={"messages": [{"role": "user", "content": [pdf]}]})
+    assert (refusal.status_code, "PDF" in refusal.text) == (400, True)
+
+
+@pytest.mark.parametrize("kind", ["adaptive", "between_tools"])
+def test_omitted_thinking_comes_back_through_its_signature(scripted, kind):
+    request = {"messages": HI, "thinking": {"type": kind, "display": "omitted"}, **cue("@calls")}
+    block = scripted.post(MESSAGES, **request)["content"][0]
+    assert (block["type"], block["thinking"]) == ("thinking", "")
+    events = named_events(scripted, MESSAGES, **request)
+    deltas = [e["delta"] for e in events if e["type"] == "content_block_delta" and e["index"] == 0]
+    assert deltas == [{"type": "signature_delta", "signature": block["signature"]}]
+    (message,) = Turn.read({"role": "assistant", "content": [block]}).as_messages()
+    assert message["reasoning_content"] == "Two of them."
+
+
+def test_anthropics_sdk_reads_the_list_of_models(server):
+    page = server.http.get("/v1/models").json()
+    model = anthropic.types.ModelInfo.model_validate(page["data"][0])
+    assert (model.max_input_tokens, page["has_more"], page["first_id"]) == (
+        CONTEXT,
+        False,
+        model.id,
+    )
+
+
+@pytest.mark.long
+def test_a_paused_stream_is_kept_alive_and_a_background_one_keeps_its_numbers(server):
+    control = partial(server.http.post, headers=bearer(server.admin_key))
+    control("/pause_generation", json={"mode": "in_place"}).raise_for_status()
+    body = {"input": "hi", "max_output_tokens": 2, "stream": True}
+    try:
+        with (
+            server.http.stream("POST", RESPONSES, json=body, timeout=15) as plain,
+            server.http.stream("POST", RESPONSES, json=body | {"background": True}) as background,
+        ):
+            streams = [plain.iter_lines(), background.iter_lines()]
+            created = [*islice(streams[1], 2)][1]
+            assert all(": wait" in lines for lines in streams)
+            time.sleep(1)  # The background run's own keep-alive is due by now too.
+            control("/continue_generation")
+            for lines in streams:
+                assert "event: response.incomplete" in lines
+    finally:
+        control("/continue_generation")
+    response_id = json.loads(created.removeprefix("data: "))["response"]["id"]
+    resumed = server.http.get(f"{RESPONSES}/{response_id}?stream=true&starting_after=4")
+    assert re.findall(r'"sequence_number":(\d+)', resumed.text)[0] == "5"
