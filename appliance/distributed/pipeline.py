@@ -33,7 +33,7 @@ class PipelineLink:
         self._by_row = [batch.slots, batch.ends, batch.last]
         self._by_token = [batch.ids, batch.positions]
         self._by_token += [group.batch.locations for group in by_group]
-        self._by_token += token_inputs
+        self._token_inputs = token_inputs
         if communicator.parallel.pp_size > 1:
             self._by_token += layer_outputs
 
@@ -59,7 +59,11 @@ class PipelineLink:
         self._communicator.send(torch.cat(self._parts(num_rows, num_tokens, hidden)))
 
         def finish() -> Tensor:
-            self._fill(self._parts(num_rows, num_tokens, self.inputs), self._communicator.receive)
+            parts = self._parts(num_rows, num_tokens, self.inputs)
+            # Its token inputs are dropped. Those who fill them count on what they wrote last.
+            first_input = len(parts) - len(self._token_inputs)
+            parts[first_input:] = map(torch.empty_like, parts[first_input:])
+            self._fill(parts, self._communicator.receive)
             return self.inputs[:num_tokens]
 
         return finish
@@ -67,7 +71,7 @@ class PipelineLink:
     def _parts(self, num_rows: int, num_tokens: int, hidden: Tensor) -> list[Tensor]:
         """Views of the message's parts, as bytes."""
         parts = [tensor[:num_rows] for tensor in self._by_row]
-        parts += [tensor[:num_tokens] for tensor in (*self._by_token, hidden)]
+        parts += [tensor[:num_tokens] for tensor in (*self._by_token, hidden, *self._token_inputs)]
         return [as_bytes(part) for part in parts]
 
     def _fill(self, parts: list[Tensor], receive: Callable[[Tensor], None]) -> None:

@@ -71,10 +71,12 @@ def test_a_custom_tool_in_a_namespace_is_called_in_its_own_shape(scripted):
 
 def test_a_custom_tools_regex_is_enforced(scripted):
     tool = PATCH | {"format": {"type": "grammar", "syntax": "regex", "definition": "[0-9]{3}|x"}}
+    request = {"tools": [tool], "tool_choice": {"type": "custom", "name": "patch"}}
     reply = scripted.post(
-        RESPONSES, input="hi", tools=[tool], tool_choice={"type": "custom", "name": "patch"}
+        RESPONSES, input="hi", temperature=0, reasoning={"effort": "none"}, **request
     )
-    assert re.fullmatch("[0-9]{3}|x", reply["output"][-1]["input"])
+    (call,) = reply["output"]
+    assert re.fullmatch("[0-9]{3}|x", call["input"])
 
 
 def test_references_stand_for_the_output_items_of_the_same_tenant(scripted):

@@ -60,7 +60,7 @@ BY_ROUTE = {
             [{"role": "user", "content": 5}],
             *(
                 [{"role": role, "tool_calls": [{"function": {"name": "f", "arguments": text}}]}]
-                for role, text in [("assistant", "{"), ("assistant", "[]"), ("user", "{}")]
+                for role, text in [("assistant", 5), ("assistant", []), ("user", "{}")]
             ),
             [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "x"}}]}],
         ],

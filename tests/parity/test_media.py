@@ -236,3 +236,23 @@ def test_a_checkpoint_that_was_stripped_of_its_tower_is_served_as_text(tmp_path,
     requests = [ask(random_prompt(30, 0), 5)]
     assert_equal_to_reference(reference, requests, generate(start_engine(tmp_path), requests))
     assert "the checkpoint has no tower" in caplog.text
+
+
+def test_an_mtp_head_drafts_after_images(tmp_path):
+    model = media_model(tmp_path, "qwen3.5")
+    hidden_size = model.text["hidden_size"]
+
+    def add_head(tensors):
+        layer = "model.language_model.layers.1."
+        tensors |= {
+            k.replace(layer, "mtp.layers.0."): v.clone() for k, v in tensors.items() if layer in k
+        }
+        for name in "pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm":
+            tensors[f"mtp.{name}.weight"] = torch.zeros(hidden_size)
+        tensors["mtp.fc.weight"] = torch.randn(hidden_size, 2 * hidden_size) / 10
+
+    edit_tensors(tmp_path, add_head)
+    requests = list(media_requests(tmp_path, model))
+    replies = generate(start_engine(tmp_path, "NEXTN", step_tokens=16), requests)
+    assert any(reply.drafts for reply in replies)
+    assert_equal_to_model(model, prompts(model), requests, replies)

@@ -20,7 +20,7 @@ from appliance.frontend.startup.model import read_model
 from appliance.protocol.commands import RefusedError
 from appliance.protocol.request import Request, Sampling
 from appliance.weight_sync.staging import Staging
-from tests.support.encoders import ENCODERS, embed_ids, save_with_dense_modules
+from tests.support.encoders import ENCODERS, save_with_dense_modules
 from tests.support.engine import generate, random_prompt, start_engine
 from tests.support.models import save_model
 from tests.support.server import Server
@@ -107,13 +107,25 @@ def test_modernberts_scores(tmp_path, pooling, has_biases):
 
 @pytest.mark.parametrize("kind", ["gemma3_text", "bert"])
 @torch.no_grad()
-def test_dense_modules_equal_those_of_sentence_transformers(tmp_path, kind):
-    folder, model = save_with_dense_modules(tmp_path, kind)
-    theirs = [embed_ids(model, prompt) for prompt in PROMPTS * 2]
-    np.testing.assert_allclose(ours(folder), torch.stack(theirs), atol=1e-4)
-    engine = start_engine(folder)
+def test_dense_modules(tmp_path, kind):
+    embed = save_with_dense_modules(tmp_path, kind)
+    np.testing.assert_allclose(ours(tmp_path), torch.stack([*map(embed, PROMPTS * 2)]), atol=1e-4)
+    engine = start_engine(tmp_path)
     with pytest.raises(RefusedError, match="Dense modules"):
         Staging(engine.registry.weights, engine.runner.kv_pool).put_all([])
+
+
+@pytest.mark.long
+@torch.no_grad()
+def test_embeddinggemma_equals_sentence_transformers(tmp_path):
+    from sentence_transformers import SentenceTransformer
+
+    save_with_dense_modules(tmp_path, "gemma3_text")
+    model = SentenceTransformer(str(tmp_path), device="cpu").eval()
+    batches = [torch.tensor([prompt]) for prompt in PROMPTS * 2]
+    outputs = [model({"input_ids": ids, "attention_mask": torch.ones_like(ids)}) for ids in batches]
+    theirs = torch.cat([output["sentence_embedding"] for output in outputs])
+    np.testing.assert_allclose(ours(tmp_path), theirs, atol=1e-4)
 
 
 @pytest.mark.long

@@ -150,8 +150,10 @@ class JobBuilder:
         salt = spec.salt if any(spec.salt) else ()
         embeddings = spec.embeddings[: 4 * self._prompts.hidden_size * len(tokens)]
         decoder = self._model.decoder
-        if embeddings and decoder and (decoder.ngram_layers or decoder.per_layer_embeddings):
-            raise invalid("input_embeds", "this model's layers look up its tokens: send tokens")
+        if embeddings and decoder and decoder.ngram_layers:
+            raise invalid("input_embeds", "this model looks up n-grams of tokens: send tokens")
+        if embeddings and decoder and decoder.per_layer_embeddings:
+            raise invalid("input_embeds", "each layer of this model embeds tokens: send tokens")
         if embeddings:  # The tokens are placeholders, so the cache must tell these apart.
             salt = (*spec.salt, hashlib.sha256(embeddings).hexdigest())
         return Request(

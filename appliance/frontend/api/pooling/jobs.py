@@ -73,8 +73,6 @@ class PoolingJobs:
                 instruction=instruction,
                 truncate_to=truncate_to,
             )
-        elif instruction:
-            raise invalid("instruct", "this reranker takes no instruction")
         else:
             prompts = self._tokenize(given, query, truncate_to)
         jobs = []

@@ -158,6 +158,8 @@ async def classify_with_labels(
 @router.post("/v1/rerank", openapi_extra=_INFERENCE)
 @router.put("/v1/rerank", openapi_extra=_INFERENCE)
 async def rerank(body: RerankRequest, request: Request, frontend: Frontend) -> Response:
+    if body.instruct and not frontend.config.model.causal_reranking:
+        raise invalid("instruct", "this model takes no instruction: leave it out")
     pooling = frontend.pooling.require("rerank")
     if (len(body.query) + len(body.instruct or "")) * len(
         body.documents

@@ -4,7 +4,15 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Annotated, Any, Literal, NamedTuple
 
-from pydantic import BeforeValidator, Discriminator, Field, Tag, ValidationInfo, field_validator
+from pydantic import (
+    BeforeValidator,
+    Discriminator,
+    Field,
+    Tag,
+    ValidationInfo,
+    computed_field,
+    field_validator,
+)
 from pydantic_core import from_json
 
 from appliance.frontend.inputs import limits
@@ -17,11 +25,16 @@ CUSTOM_INPUT = "input"  # The one argument of the function that stands for a cus
 class _Function(Body):
     """A function that the model may call."""
 
-    type: Literal["function"] = "function"
     name: str
     description: str | None = None
     parameters: dict[str, Any] | None = None
     strict: bool = False
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def type(self) -> str:
+        """A request may leave it out, and a response repeats it."""
+        return "function"
 
     def as_function(self) -> dict[str, Any]:
         return self.model_dump(exclude={"type"})
