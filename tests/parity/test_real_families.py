@@ -99,7 +99,7 @@ def test_logprobs_of_a_chat(name, tmp_path):
             return_logprob=True,
             logprob_start_len=0,
         )
-        assert "not among our families" not in server.log
+        assert "on the Transformers backend" not in server.log
     meta = result["meta_info"]
     logprobs, tokens, _ = zip(
         *meta["input_token_logprobs"], *meta["output_token_logprobs"], strict=True
@@ -116,4 +116,4 @@ def test_gpt2_on_the_transformers_backend(tmp_path):
     with Server(name, tmp_path) as server:
         made = server.post("/v1/completions", prompt=prompt, temperature=0, max_tokens=40)
         assert made["choices"][0]["text"] == expected
-        assert "GPT2LMHeadModel is not among our families" in server.log
+        assert "Running GPT2LMHeadModel on the Transformers backend" in server.log
