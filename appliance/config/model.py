@@ -145,6 +145,7 @@ class MoESpec(Struct, frozen=True, tag="moe"):
     activation: Activation = Activation()
     renormalize: bool = True  # The weights of a token's experts add up to `routed_scale`.
     routed_scale: float = 1.0
+    logit_scale: float = 1.0  # Of the router.
     has_correction_bias: bool = False  # Scores are sigmoids, and a bias sways the selection.
     num_groups: int = 1
     top_k_groups: int = 1  # A token's experts come from so many groups.

@@ -42,7 +42,7 @@ def in_proj(spec: RecurrentSpec, hidden_size: int) -> LinearSpec:
 def delta_gates_proj(spec: GatedDeltaSpec, hidden_size: int) -> LinearSpec:
     """Declares the GEMM for each head's write strength (b) and decay (a).
 
-    It is apart from `in_proj`, since quantized checkpoints keep it in 16 bits.
+    Quantized checkpoints keep it in 16 bits, so only without quantization does it join `in_proj`.
     """
     heads = Section(spec.scan.num_heads)
     if spec.has_fused_inputs:

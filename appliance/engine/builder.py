@@ -133,8 +133,11 @@ def _build_engine(
         scheduler = new_scheduler(trial_config, fetch_adapter=adapter_store.fetch_blank)
         return new_loop(scheduler, runner, hooks=[]), scheduler
 
+    encoder_cache = runner.encoder_cache if isinstance(runner, ModelRunner) else None
     if config.warm_up:
         _warm_up(rank, info, new_trial)
+        if encoder_cache and rank.on_gpu:
+            encoder_cache.warm_up()
     pace = _pace(rank, runner, info, new_trial)
     info = msgspec.structs.replace(
         info, paced_step_size=pace.tokens, paced_step_seconds=pace.seconds
@@ -142,7 +145,6 @@ def _build_engine(
     phases.end("warm_up")
 
     kv_sharing = build_kv_sharing(rank, runner, registry, metrics)
-    encoder_cache = runner.encoder_cache if isinstance(runner, ModelRunner) else None
     scheduler = new_scheduler(
         replace(scheduler_config, pace=pace.tokens),
         fetch_adapter=adapter_store.fetch,

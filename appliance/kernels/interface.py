@@ -316,12 +316,16 @@ class Kernels(Protocol):
         `gate` has a value for each element or for each head, and any strides of tokens and heads.
         """
 
+    def scale_both(self, first: Tensor, second: Tensor, scale: Tensor) -> None:
+        """Multiplies two contiguous tensors of one shape, in place, by the one value of `scale`."""
+
     def select_experts(
-        self, logits: Tensor, correction: Tensor | None, spec: MoESpec
+        self, logits: Tensor, correction: Tensor | None, spec: MoESpec, scales: Tensor | None = None
     ) -> tuple[Tensor, Tensor]:
         """Returns each token's top-k expert ids, best first, and their weights: [tokens, k] each.
 
         `correction` is a bias that is added to the scores for the choice, and not for the weights.
+        `scales` has a factor for each expert, which is the last to multiply its weight.
         """
 
     def fused_moe(

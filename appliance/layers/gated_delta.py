@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from appliance.config import recurrent_layout as layout
+from appliance.config.linear import LinearSpec
 from appliance.config.recurrent import GatedDeltaSpec, ScanShape
 from appliance.kernels.interface import Gating, Norm
 from appliance.kernels.recurrent import Columns, ScanInputs
@@ -27,8 +28,14 @@ class GatedDeltaNet(Mixer):
     ) -> None:
         super().__init__(norm, params, env)
         hidden_size = env.model.hidden_size
-        self.in_proj = Linear(layout.in_proj(spec, hidden_size), params, env)
-        self._gates_proj = Linear(layout.delta_gates_proj(spec, hidden_size), params, env)
+        inputs = layout.in_proj(spec, hidden_size)
+        gates = layout.delta_gates_proj(spec, hidden_size)
+        self._gates_proj = None
+        if env.model.quantization:
+            self.in_proj = Linear(inputs, params, env)
+            self._gates_proj = Linear(gates, params, env)
+        else:
+            self.in_proj = Linear(LinearSpec(inputs.modules + gates.modules), params, env)
         self.out_proj = Linear(layout.out_proj(spec, hidden_size), params, env)
         self._conv = CausalConv(spec, params.child("conv1d"), has_bias=False)
         self._scan = Scan(spec, params)
@@ -46,8 +53,11 @@ class GatedDeltaNet(Mixer):
     def mix(self, projected: Tensor, normed: Tensor, context: ForwardContext) -> Tensor:
         shape = self._shape
         by_part = (self._num_parts, -1)
-        head_gates = self._gates_proj.forward(normed, context).unflatten(1, by_part)
-        strengths, decays = head_gates.chunk(2, dim=2)
+        if self._gates_proj:
+            head_gates = self._gates_proj.forward(normed, context)
+        else:
+            projected, head_gates = projected.tensor_split([-2 * shape.num_heads], dim=1)
+        strengths, decays = head_gates.unflatten(1, by_part).chunk(2, dim=2)
         gate = projected.unflatten(1, by_part)[:, :, shape.input_size // self._num_parts :]
         mixed = self._conv.forward(projected, context, self._conv_columns)
         out = self._scan.forward(ScanInputs(mixed, decays, strengths), context)

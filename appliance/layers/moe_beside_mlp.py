@@ -14,7 +14,7 @@ from appliance.layers.routed_experts import RoutedExperts
 
 
 class MoEBesideMLP:
-    """The sum of a dense MLP and of routed experts, each with a norm before it and one after."""
+    """A dense MLP and routed experts, each with a norm before it and one after."""
 
     def __init__(self, spec: MoESpec, norm: InputNorm, params: Parameters, env: ModelEnv) -> None:
         """`params` are the layer's, and `norm` is the dense MLP's."""
@@ -31,15 +31,15 @@ class MoEBesideMLP:
 
     def forward(
         self, hidden: Tensor, residual: Tensor, context: ForwardContext
-    ) -> tuple[Tensor, Tensor]:
-        """Returns the output and the residual stream, to which it is not yet added."""
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """Returns the MLP's output, the experts', and the residual stream."""
         dense, residual = self._mlp.forward(hidden, residual, context)
         topk_ids, topk_weights = self._router.forward(residual)
         context.buffers.save_routed_experts(self._layer, topk_ids)
         normed = self._experts_norm.forward(residual)
         routed = self.experts.forward(normed, topk_ids, topk_weights, None)
         routed = self._post_experts_norm.forward(self._communicator.all_reduce(routed))
-        return routed.add_(self._post_mlp_norm.forward(dense)), residual
+        return self._post_mlp_norm.forward(dense), routed, residual
 
 
 class _ScaledRouter:
@@ -50,13 +50,10 @@ class _ScaledRouter:
         self._norm = Norm(params.add("scale", hidden_size), env.model.norm_eps)
         self._weight = params.add("proj.weight", spec.num_experts, hidden_size)
         self._expert_scales = params.add("per_expert_scale", spec.num_experts)
-        self._logit_scale = hidden_size**-0.5
         self._spec = spec
         self._kernels = env.kernels
 
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
         kernels = self._kernels
         logits = kernels.logits(kernels.add_norm(x, None, self._norm, 1.0), self._weight)
-        logits *= self._logit_scale
-        topk_ids, topk_weights = kernels.select_experts(logits, None, self._spec)
-        return topk_ids, topk_weights.mul_(self._expert_scales[topk_ids])
+        return kernels.select_experts(logits, None, self._spec, self._expert_scales)

@@ -26,22 +26,28 @@ class ScaledLayer:
             else build_mlp(spec, mlp_norm, params, env)
         )
         self._post_mixer_norm = PlainNorm(params.child("post_attention_layernorm"), env)
-        self._post_mlp_norm = PlainNorm(params.child("post_feedforward_layernorm"), env)
+        self._post_mlp_norm = ResidualNorm(params.child("post_feedforward_layernorm"), env, 1.0)
         self._per_layer_input = None
         if spec.per_layer_input_size:
             self._per_layer_input = PerLayerInput(spec.per_layer_input_size, params, env)
         self._scale = params.add("layer_scalar", 1)
         self._layer = params.layer
+        self._kernels = env.kernels
 
     def forward(
         self, hidden: Tensor, residual: Tensor, context: ForwardContext
     ) -> tuple[Tensor, Tensor]:
         hidden, residual, _, context = self.mixer.forward(hidden, residual, context)
         hidden = self._post_mixer_norm.forward(hidden)
-        hidden, residual = self.mlp.forward(hidden, residual, context)
-        hidden = self._post_mlp_norm.forward(hidden)
+        routed = None
+        if isinstance(self.mlp, MoEBesideMLP):
+            hidden, routed, residual = self.mlp.forward(hidden, residual, context)
+        else:
+            hidden, residual = self.mlp.forward(hidden, residual, context)
+        hidden = self._post_mlp_norm.forward(hidden, routed)  # The norm of their sum.
         if self._per_layer_input:
             assert context.per_layer_inputs is not None
             inputs = context.of_kept_tokens(context.per_layer_inputs[:, self._layer], len(hidden))
             hidden = self._per_layer_input.forward(residual.add_(hidden), inputs, context)
-        return hidden.mul_(self._scale), residual.mul_(self._scale)
+        self._kernels.scale_both(hidden, residual, self._scale)
+        return hidden, residual

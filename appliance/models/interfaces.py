@@ -31,3 +31,6 @@ class MediaEncoder(Protocol):
 
     def encode(self, item: MediaItem) -> Tensor:
         """Returns embeddings as [positions, hidden], with any of DeepStack's beside them."""
+
+    def sample_item(self) -> MediaItem:
+        """Returns a blank input, for the warm-up."""

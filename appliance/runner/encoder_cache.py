@@ -45,6 +45,12 @@ class EncoderCache:
         self._num_bytes = 0  # Of those.
         self._running: tuple[_Key, SlicedCall] | None = None
 
+    def warm_up(self) -> None:
+        """Encodes a blank item, since loading the tower's libraries would stall every stream."""
+        encoding = self._held[()] = Encoding(self._tower.sample_item())
+        self.output(encoding, heartbeat=lambda: None)
+        self.clear()
+
     def fetch(self, request: Request, item: MediaItem, num_flushes: int) -> Encoding:
         """Returns an item's encoding, which is queued if it is new."""
         if num_flushes != self._num_flushes:

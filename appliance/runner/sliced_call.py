@@ -11,10 +11,13 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 
 _QUERY_MULTIPLE = 256  # Attention is split by queries. Fewer would leave a GPU's cores idle.
 _ATTENTION = F.scaled_dot_product_attention
+# Not cuDNN's, which stalls the host to build a plan for each new size of image.
+_ATTENTION_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 _WEIGHTED = (F.linear, F.conv1d, F.conv2d, F.conv3d)
 
 
@@ -145,9 +148,10 @@ class _Meter(TorchFunctionMode):
             rows = slice(start, num_queries if options.get("is_causal") else start + size)
             has_rows = attn_mask is not None and attn_mask.shape[-2] > 1
             mask = attn_mask[..., rows, :] if attn_mask is not None and has_rows else attn_mask
-            outputs.append(
-                F.scaled_dot_product_attention(query[..., rows, :], key, value, mask, **options)
-            )
+            with sdpa_kernel(_ATTENTION_BACKENDS):
+                outputs.append(
+                    F.scaled_dot_product_attention(query[..., rows, :], key, value, mask, **options)
+                )
             self.budget.flops -= outputs[-1].shape[-2] * query_flops
             self.budget.operations -= 1
             start = rows.stop

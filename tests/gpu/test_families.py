@@ -82,7 +82,7 @@ def test_drafts(algorithm, tmp_path):
 
 MEDIA = dict.fromkeys(["llava next", "smolvlm", "qwen vl", "qwen audio"], SHAPE) | {
     "qwen3 vl": WIDE,
-    "qwen3 vl moe": WIDE | {"moe_intermediate_size": 128},
+    "qwen3 vl moe": WIDE | {"moe_intermediate_size": 192},
     "qwen3.5": WIDE | {"linear_key_head_dim": 32, "linear_value_head_dim": 32},
     "gemma3": WIDE,
     "gemma4 small": FAMILIES["gemma4 small"],
@@ -97,11 +97,26 @@ def test_media(kind, tmp_path):
     model = media_model(tmp_path, kind, MEDIA[kind])
     requests = list(media_requests(tmp_path, model))
     replies = generate(start_engine(tmp_path, **ON_GPU | {"step_tokens": 20}), requests)
-    for (text, items), fields, reply in zip(prompts(model), requests, replies, strict=True):
-        logits = model.logits(model.inputs(text, items), reply.tokens)
-        logits[:, [*fields["sampling"].logit_bias]] -= 1e4
-        truth = logits.log_softmax(1)[range(len(logits)), reply.tokens]
-        assert (torch.tensor(reply.logprobs) - truth).abs().mean() < 0.05
+    inputs = [model.inputs(text, items) for text, items in prompts(model)]
+
+    def reference_logprobs():
+        tops = []
+        for given, fields, reply in zip(inputs, requests, replies, strict=True):
+            logits = model.logits(given, reply.tokens).float()
+            logits[:, [*fields["sampling"].logit_bias]] -= 1e4
+            top_ids = torch.tensor([token.top_ids for token in reply.output_logprobs])
+            tops.append(logits.log_softmax(1).gather(1, top_ids))
+        return torch.cat(tops)
+
+    truth = reference_logprobs()
+    for parameter in model.model.parameters():  # RoPE's frequencies stay, as when it is loaded so.
+        parameter.data = parameter.data.bfloat16()
+    with torch.autocast("cpu"):
+        theirs = (reference_logprobs() - truth).abs().mean()
+    ours = torch.tensor([t.top_logprobs for reply in replies for t in reply.output_logprobs])
+    error = (ours - truth).abs().mean()
+    print(f"Mean error: {error:.4f}, and that of transformers in bfloat16: {theirs:.4f}")
+    assert error < 1.5 * theirs
 
 
 def test_masks_embeddings_and_hidden_states(tmp_path):

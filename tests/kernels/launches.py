@@ -297,6 +297,7 @@ def norms(dtype):
     cuda.add_norm(x, None, Norm(x[0], 1e-5, x[0]), 1.0)
     for activation in Activation(), Activation("gelu"), Activation("clamped", 1.702, 7.0):
         cuda.act_and_mul(x, activation)
+    cuda.scale_both(x, x, x[0, :1])
     cuda.sigmoid_gate(x.view(64, -1, 256), x.view(64, -1, 256))
 
 
@@ -385,7 +386,7 @@ def prepare_inputs():
 def select_experts():
     grouped = MoESpec(256, 8, 2048, has_correction_bias=True, num_groups=8, top_k_groups=4)
     cuda.select_experts(torch.empty(64, 256), torch.empty(256), grouped)
-    cuda.select_experts(torch.empty(64, 512), None, MoESpec(512, 10, 512))
+    cuda.select_experts(torch.empty(64, 512), None, MoESpec(512, 10, 512), torch.empty(512))
 
 
 def sample():

@@ -71,22 +71,31 @@ def test_act_and_mul(width, activation):
     "spec",
     [
         MoESpec(128, 8, 1),
+        MoESpec(100, 6, 1, logit_scale=0.3),
         MoESpec(60, 6, 1, renormalize=False, num_groups=5, top_k_groups=2),
         MoESpec(24, 3, 1, routed_scale=2.5, has_correction_bias=True, num_groups=4, top_k_groups=2),
     ],
-    ids=["plain", "groups", "sigmoid with bias"],
+    ids=["plain", "scaled", "groups", "sigmoid with bias"],
 )
 def test_select_experts(spec):
     torch.manual_seed(0)
     logits = randn(20, spec.num_experts, dtype=torch.float32)
     correction = randn(spec.num_experts, dtype=torch.float32) if spec.has_correction_bias else None
+    scales = randn(spec.num_experts) if spec.logit_scale != 1 else None
     logits[-1] = torch.nan
-    ids, weights = cuda.select_experts(logits, correction, spec)
-    expected_ids, expected_weights = reference.select_experts(logits, correction, spec)
+    ids, weights = cuda.select_experts(logits, correction, spec, scales)
+    expected_ids, expected_weights = reference.select_experts(logits, correction, spec, scales)
     assert ids[:-1].tolist() == expected_ids[:-1].tolist()
     torch.testing.assert_close(weights[:-1], expected_weights[:-1])
     valid_ids_of_nan_token = set(ids[-1].tolist()) & set(range(spec.num_experts))
     assert len(valid_ids_of_nan_token) == spec.top_k
+
+
+def test_scale_both():
+    both, scale = randn(2, 3, 1100), randn(1)
+    expected = both.float() * scale
+    cuda.scale_both(*both, scale)
+    assert_near(both, expected)
 
 
 @pytest.mark.parametrize("kernels", [cuda, invariant], ids=["default", "invariant"])
@@ -239,12 +248,17 @@ def test_sample(vocab_size):
 @pytest.mark.parametrize("num_tokens", [1, 50, 530])
 @pytest.mark.parametrize(
     ("in_features", "widths"),
-    [(200, (300, 24, 40)), (72, (130, 130)), (1100, (64,)), *gpu_only((4096, (4096, 1024, 1024)))],
+    [
+        (200, (300, 24, 140, 6)),
+        (72, (130, 130)),
+        (1100, (64,)),
+        *gpu_only((4096, (4096, 1024, 1024))),
+    ],
 )
 def test_add_lora(num_tokens, in_features, widths):
     pattern = [1, None, 1, 0, 2, 1]
     adapters = [pattern[token % 6] if token < 140 else None for token in range(num_tokens)]
-    ranks = [(16, 0, 1), (37, 5, 16), (0, 0, 0)]
+    ranks = [(16, 0, 1, 3), (37, 5, 16, 8), (0, 0, 0, 0)]
     lora = random_lora(adapters, in_features, widths, ranks, cuda.lora_tile_size(num_tokens))
     ids = torch.randint(in_features, (num_tokens,), dtype=torch.int32, device=lora.arena.device)
     for x in randn(num_tokens, in_features), ids:

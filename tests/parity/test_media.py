@@ -35,15 +35,17 @@ def assert_equal_to_model(model, cases, requests, replies):
         assert fields["prompt"] == inputs["input_ids"][0].tolist()
         logits = model.logits(inputs, reply.tokens)
         logits[:, [*fields["sampling"].logit_bias]] -= 1e4
-        best = logits.log_softmax(1)[:, : model.sampled].max(1)
-        assert reply.tokens == best.indices.tolist()
-        assert reply.logprobs == pytest.approx(best.values.tolist(), abs=1e-3)
+        best = logits.log_softmax(1)[:, : model.sampled].topk(3)  # The first alone can be certain.
+        assert reply.tokens == best.indices[:, 0].tolist()
+        ours = torch.tensor([token.top_logprobs for token in reply.output_logprobs])
+        torch.testing.assert_close(ours, best.values, atol=1e-3, rtol=0)
 
 
 @pytest.mark.parametrize("kind", [*KINDS, *VISION_MODELS])
 def test_each_kind_in_chunks_and_with_a_warm_cache(kind, tmp_path):
     model = media_model(tmp_path, kind)
     engine = start_engine(tmp_path, step_tokens=7, depth=2)
+    engine.runner.encoder_cache.warm_up()
     requests = list(media_requests(tmp_path, model))
     replies = (
         generate(engine, requests[:1]) + generate(engine, [*requests[1:], ask([5, 6], 30)])[:-1]

@@ -19,6 +19,7 @@ from appliance.kernels.cuda.recurrent.gated_norm import gated_norm
 from appliance.kernels.cuda.recurrent.launch import TritonRecurrence as recurrence
 from appliance.kernels.cuda.rope import rope_and_store_kv
 from appliance.kernels.cuda.sampling import sample
+from appliance.kernels.cuda.scaling import scale_both
 from appliance.kernels.cuda.sigmoid_gate import sigmoid_gate
 
 __all__ = [
@@ -42,6 +43,7 @@ __all__ = [
     "repack",
     "rope_and_store_kv",
     "sample",
+    "scale_both",
     "select_experts",
     "sigmoid_gate",
 ]

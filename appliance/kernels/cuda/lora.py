@@ -79,13 +79,14 @@ def add_lora(
     config = _SMALL_CONFIG if lora.tile_size == SMALL_TILE_SIZE else _LARGE_CONFIG
     common_arguments = _shrink(x, lora, module, config, num_parts=len(widths), in_features=inputs)
     num_blocks_n = sum(cdiv(width, config.expand_block_n) for width in widths)
-    padded_widths = (*widths, 0, 0)
+    padded_widths = (*widths, 0, 0, 0)
     _lora_expand_kernel[(num_blocks_n, _num_parallel_tiles(num_blocks_n, lora, config))](
         out,
         *common_arguments,
         N0=padded_widths[0],
         N1=padded_widths[1],
         N2=padded_widths[2],
+        N3=padded_widths[3],
         BLOCK_N=config.expand_block_n,
         num_warps=config.expand_num_warps,
         launch_pdl=supports_pdl(),
@@ -243,27 +244,30 @@ def _lora_expand_kernel(
     N0: tl.constexpr,
     N1: tl.constexpr,
     N2: tl.constexpr,
+    N3: tl.constexpr,
     BLOCK_N: tl.constexpr,
 ):
     """Computes out += shrunk @ B, for the tokens that have an adapter.
 
     Grid: (blocks of BLOCK_N columns of each part in turn, tiles in parallel)
 
-    out: [tokens, N0 + N1 + N2], the widths of up to three parts.
+    out: [tokens, N0 + N1 + N2 + N3], the widths of up to four parts.
     """
     NUM_BLOCKS_0: tl.constexpr = (N0 + BLOCK_N - 1) // BLOCK_N
     NUM_BLOCKS_1: tl.constexpr = (N1 + BLOCK_N - 1) // BLOCK_N
+    NUM_BLOCKS_2: tl.constexpr = (N2 + BLOCK_N - 1) // BLOCK_N
     block = tl.program_id(0)
     tile = tl.program_id(1)
     # Each of these is 0 or 1, which selects the part's width and columns without a branch.
     past_part_0 = (block >= NUM_BLOCKS_0).to(tl.int32)
     past_part_1 = (block >= NUM_BLOCKS_0 + NUM_BLOCKS_1).to(tl.int32)
-    part = past_part_0 + past_part_1
-    block -= past_part_0 * NUM_BLOCKS_0 + past_part_1 * NUM_BLOCKS_1
-    width = N0 + past_part_0 * (N1 - N0) + past_part_1 * (N2 - N1)
+    past_part_2 = (block >= NUM_BLOCKS_0 + NUM_BLOCKS_1 + NUM_BLOCKS_2).to(tl.int32)
+    part = past_part_0 + past_part_1 + past_part_2
+    block -= past_part_0 * NUM_BLOCKS_0 + past_part_1 * NUM_BLOCKS_1 + past_part_2 * NUM_BLOCKS_2
+    width = N0 + past_part_0 * (N1 - N0) + past_part_1 * (N2 - N1) + past_part_2 * (N3 - N2)
     offs_n = block * BLOCK_N + tl.arange(0, BLOCK_N)[None, :]
     mask_n = offs_n < width
-    part_ptr = out_ptr + past_part_0 * N0 + past_part_1 * N1
+    part_ptr = out_ptr + past_part_0 * N0 + past_part_1 * N1 + past_part_2 * N2
     pdl_launch_dependents()
     adapter, tile_start, tile_len = _load_tile(tile, num_tiles, tiles_ptr)
     while (tile_len > 0) & (adapter >= 0):
@@ -272,7 +276,7 @@ def _lora_expand_kernel(
         tile += tl.num_programs(1)
         adapter, tile_start, tile_len = _load_tile(tile, num_tiles, tiles_ptr)
         if rank > 0:
-            out_ptrs = part_ptr + tokens * (N0 + N1 + N2) + offs_n
+            out_ptrs = part_ptr + tokens * (N0 + N1 + N2 + N3) + offs_n
             b_ptrs, b = _prefetch_b(arena_ptr + offset + offs_n, rank, width, mask_n, K, BLOCK_R)
             # This is safe before the wait: the shrink has waited for the kernel that wrote it.
             out = tl.load(out_ptrs, mask=mask_m & mask_n, other=0)

@@ -11,7 +11,7 @@ from appliance.kernels.cuda.rounding import next_power_of_2
 
 
 def select_experts(
-    logits: Tensor, correction: Tensor | None, spec: MoESpec
+    logits: Tensor, correction: Tensor | None, spec: MoESpec, scales: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
     num_tokens = len(logits)
     top_k = spec.top_k
@@ -22,8 +22,10 @@ def select_experts(
     _select_experts_kernel[(num_tokens,)](
         logits,
         correction,
+        scales,
         topk_ids,
         topk_weights,
+        LOGIT_SCALE=spec.logit_scale,
         SCALE=spec.routed_scale,
         USE_SIGMOID=spec.has_correction_bias,
         RENORMALIZE=spec.renormalize,
@@ -44,8 +46,10 @@ def select_experts(
 def _select_experts_kernel(
     logits_ptr,
     correction_bias_ptr,
+    scales_ptr,
     topk_ids_ptr,
     topk_weights_ptr,
+    LOGIT_SCALE: tl.constexpr,
     SCALE: tl.constexpr,
     USE_SIGMOID: tl.constexpr,
     RENORMALIZE: tl.constexpr,
@@ -66,6 +70,7 @@ def _select_experts_kernel(
 
     logits:                 [tokens, NUM_GROUPS, GROUP_SIZE]
     correction_bias:        [NUM_GROUPS, GROUP_SIZE], or None. It sways the choice, not the weights.
+    scales:                 [NUM_GROUPS, GROUP_SIZE], or None. It multiplies the weights.
     topk_ids, topk_weights: [tokens, TOP_K], written.
     """
     token = tl.program_id(0)
@@ -76,7 +81,7 @@ def _select_experts_kernel(
     pdl_launch_dependents()
     pdl_wait()
     logit_ptrs = logits_ptr + token * NUM_GROUPS * GROUP_SIZE + experts
-    logits = tl.load(logit_ptrs, mask=mask, other=-float("inf"))
+    logits = tl.load(logit_ptrs, mask=mask, other=-float("inf")) * LOGIT_SCALE
     if USE_SIGMOID:
         scores = tl.sigmoid(logits)
     else:
@@ -111,5 +116,7 @@ def _select_experts_kernel(
         choice_scores = tl.where(is_best, -float("inf"), choice_scores)
     if RENORMALIZE:
         topk_weights /= tl.sum(topk_weights) + 1e-20
+    if scales_ptr is not None:
+        topk_weights *= tl.load(scales_ptr + topk_ids)
     tl.store(topk_ids_ptr + token * TOP_K + offs_k, topk_ids, mask=offs_k < TOP_K)
     tl.store(topk_weights_ptr + token * TOP_K + offs_k, topk_weights * SCALE, mask=offs_k < TOP_K)

@@ -1,6 +1,6 @@
 """The kernels in plain torch: the CPU path, and what the CUDA kernels are tested against."""
 
-from appliance.kernels.reference.activation import act_and_mul, sigmoid_gate
+from appliance.kernels.reference.activation import act_and_mul, scale_both, sigmoid_gate
 from appliance.kernels.reference.attention import PagedAttention as attention
 from appliance.kernels.reference.indexed_attention import MaskedAttention as indexed_attention
 from appliance.kernels.reference.inputs import prepare_inputs
@@ -35,6 +35,7 @@ __all__ = [
     "repack",
     "rope_and_store_kv",
     "sample",
+    "scale_both",
     "select_experts",
     "sigmoid_gate",
 ]

@@ -19,3 +19,8 @@ def act_and_mul(gate_up: Tensor, activation: Activation) -> Tensor:
 
 def sigmoid_gate(x: Tensor, gate: Tensor) -> Tensor:
     return x * gate.sigmoid()
+
+
+def scale_both(first: Tensor, second: Tensor, scale: Tensor) -> None:
+    first.mul_(scale)
+    second.mul_(scale)

@@ -11,8 +11,9 @@ from appliance.kernels.reference.quantized import dequantize, round_input
 
 
 def select_experts(
-    logits: Tensor, correction: Tensor | None, spec: MoESpec
+    logits: Tensor, correction: Tensor | None, spec: MoESpec, scales: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
+    logits = logits * spec.logit_scale
     scores = logits.sigmoid() if spec.has_correction_bias else logits.softmax(1)
     choice_scores = scores if correction is None else scores + correction
     if spec.top_k_groups < spec.num_groups:
@@ -27,6 +28,8 @@ def select_experts(
         topk_weights = topk_weights / (topk_weights.sum(1, keepdim=True) + 1e-20)
     if spec.routed_scale != 1:
         topk_weights = topk_weights * spec.routed_scale
+    if scales is not None:
+        topk_weights = topk_weights * scales[topk_ids]
     return topk_ids, topk_weights
 
 

@@ -124,6 +124,7 @@ def _gemma4_layer(config: Config, index: int) -> LayerSpec:
             config.top_k_experts,
             config.moe_intermediate_size,
             activation=activation,
+            logit_scale=config.hidden_size**-0.5,
             shared_expert=mlp,
             is_beside_mlp=True,
         )

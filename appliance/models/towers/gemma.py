@@ -16,6 +16,7 @@ class Gemma3Tower(nn.Module):
         super().__init__()
         self.vision_tower = AutoModel.from_config(config.vision_config)
         self.multi_modal_projector = Gemma3MultiModalProjector(config)
+        self.sample_shape = 1, 3, config.vision_config.image_size, config.vision_config.image_size
 
     def forward(self, image: Tensor, layout: tuple[int, ...]) -> Tensor:
         features: Tensor = self.multi_modal_projector(self.vision_tower(image).last_hidden_state)
@@ -32,6 +33,8 @@ class Gemma4Tower(nn.Module):
         self.vision_tower = AutoModel.from_config(config.vision_config)
         self.embed_vision = Gemma4MultimodalEmbedder(config.vision_config, config.text_config)
         self._patch_size = config.vision_config.patch_size
+        side = 8 * self._patch_size * config.vision_config.pooling_kernel_size
+        self.sample_shape = 1, 3, side, side
 
     def forward(self, image: Tensor, layout: tuple[int, ...]) -> Tensor:
         states = self.vision_tower(*_patches(image, self._patch_size)).last_hidden_state
@@ -50,6 +53,7 @@ class Gemma4UnifiedTower(nn.Module):
         super().__init__()
         self.embed_vision = Gemma4UnifiedVisionEmbedder(config.vision_config, config.text_config)
         self._patch_size = config.vision_config.model_patch_size
+        self.sample_shape = 1, 3, 2 * self._patch_size, 2 * self._patch_size
 
     def forward(self, image: Tensor, layout: tuple[int, ...]) -> Tensor:
         output = self.embed_vision(*_patches(image, self._patch_size), return_dict=True)

@@ -15,6 +15,7 @@ class LlavaTower(nn.Module):
 
         super().__init__()
         self._config = config
+        self.sample_shape = 1, 3, config.vision_config.image_size, config.vision_config.image_size
         self.vision_tower = AutoModel.from_config(config.vision_config)
         if getattr(config, "mm_projector_type", None):  # The original layout.
             self._projector_name = "mm_projector"

@@ -18,6 +18,8 @@ class PixtralTower(nn.Module):
         self.multi_modal_projector = Mistral3MultiModalProjector(config)
         layers = config.vision_feature_layer
         self._layers = layers if isinstance(layers, list) else [layers]
+        side = 2 * config.vision_config.patch_size * config.spatial_merge_size
+        self.sample_shape = 1, 3, side, side
 
     def forward(self, image: Tensor, layout: tuple[int, ...]) -> Tensor:
         states = self.vision_tower(image, output_hidden_states=True).hidden_states

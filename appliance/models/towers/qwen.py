@@ -22,6 +22,8 @@ class QwenVlTower(nn.Module):
             )
         else:
             self.visual = AutoModel.from_config(config.vision_config)
+        side = 16 * config.vision_config.patch_size * config.vision_config.spatial_merge_size
+        self.sample_shape = 1, 3, side, side
 
     def forward(self, frames: Tensor, layout: tuple[int, ...]) -> Tensor:
         depth = self.visual.config.temporal_patch_size
@@ -40,17 +42,19 @@ class QwenVlTower(nn.Module):
 
 
 class QwenAudioTower(nn.Module):
-    """Qwen2-Audio's tower. `layout` is the number of its positions that are not padding."""
+    """Qwen2-Audio's tower. Any `layout` is the number of its positions that are not padding."""
 
     def __init__(self, config: Any) -> None:
         super().__init__()
         self.audio_tower = AutoModel.from_config(config.audio_config)
         linear = nn.Linear(config.audio_config.d_model, config.text_config.hidden_size)
         self.multi_modal_projector = nn.ModuleDict({"linear": linear})
+        audio = config.audio_config
+        self.sample_shape = audio.num_mel_bins, 2 * audio.max_source_positions
 
     def forward(self, spectrogram: Tensor, layout: tuple[int, ...]) -> Tensor:
-        (length,) = layout
         num_positions = spectrogram.shape[1] // 2
+        (length,) = layout or (num_positions,)
         mask = spectrogram.new_zeros(1, 1, 1, num_positions)
         mask[..., length:] = -torch.inf
         mask = mask.expand(1, 1, num_positions, -1)

@@ -18,6 +18,7 @@ class SmolVlmTower(nn.Module):
         super().__init__()
         self.vision_model = AutoModel.from_config(config.vision_config)
         self.connector = Idefics3Connector(config)
+        self.sample_shape = 1, 3, config.vision_config.image_size, config.vision_config.image_size
 
     def forward(self, tiles: Tensor, layout: tuple[int, ...]) -> Tensor:
         features = [

@@ -1,12 +1,13 @@
 """A model's tower, as the runner and the loader see it."""
 
+import math
 import re
 from collections.abc import Callable, Mapping
 from types import MappingProxyType
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from transformers.initialization import no_init_weights
 
 from appliance.config.media import TowerKind
@@ -18,7 +19,8 @@ from appliance.models.weight_table import WeightTable
 from appliance.protocol.request import MediaItem
 
 _PREFIX = re.compile(r"^(model\.)?((vision_tower\.)+(vision_model\.)?)?")
-_TOWERS: Mapping[TowerKind, Callable[[Any], nn.Module]] = MappingProxyType(
+# Each builds a module that takes an input and its layout, and has the `sample_shape` of an input.
+_TOWERS: Mapping[TowerKind, Callable[[Any], Any]] = MappingProxyType(
     {
         "llava": llava.LlavaTower,
         "smolvlm": smolvlm.SmolVlmTower,
@@ -62,6 +64,12 @@ class Tower(WeightTable):
             values = (values - self._mean) / self._std
         features: Tensor = self._module(values.to(self.dtype), item.layout)
         return features
+
+    def sample_item(self) -> MediaItem:
+        shape = self._module.sample_shape
+        dtype = "uint8" if len(shape) == 4 else "float32"  # Pixels, or a spectrogram.
+        num_bytes = math.prod(shape) * getattr(torch, dtype).itemsize
+        return MediaItem(digest=b"", data=bytes(num_bytes), dtype=dtype, shape=shape)
 
 
 class SeparateVisionWeights(WeightTable):

@@ -1,6 +1,7 @@
 """A decoder of `transformers` as the runner sees it, and the trials that it must pass."""
 
 import logging
+import warnings
 from collections.abc import Callable
 from copy import copy
 from typing import Any, NamedTuple
@@ -175,7 +176,8 @@ class TransformersDecoder:
 
 def _waits_for_gpu(function: Callable[[], object]) -> bool:
     """Whether a function that has run before still waits for the GPU, as no graph may."""
-    torch.cuda.set_sync_debug_mode("error")
+    with warnings.catch_warnings(action="ignore"):  # That the mode is a prototype.
+        torch.cuda.set_sync_debug_mode("error")
     try:
         function()
     except RuntimeError:

@@ -149,16 +149,24 @@ class TritonRecurrence:
         num_tokens = len(inputs.mixed)
         num_heads = spec.scan.num_heads
         value_dim = spec.scan.value_dim
+        if self._is_mixed:  # It is bound by latency, and so leaves the memory to the decode rows.
+            self._scan_prefill_rows(spec, scan)
         rows, num_programs = self._decode_launch(num_tokens)
         scan_decode_kernel[(num_programs, num_heads, cdiv(value_dim, _SCAN_DECODE.block))](
             scan,
             rows,
             BLOCK_V=_SCAN_DECODE.block,
+            IS_CONCURRENT=self._is_mixed,
             num_warps=_SCAN_DECODE.num_warps,
             launch_pdl=supports_pdl(),
         )
-        if not self._is_mixed:
-            return scan.out
+        return scan.out
+
+    def _scan_prefill_rows(self, spec: GatedDeltaSpec | Mamba2Spec, scan: Scan) -> None:
+        rows = self._mixed_rows
+        num_tokens = len(scan.out)
+        num_heads = spec.scan.num_heads
+        value_dim = spec.scan.value_dim
         scores = scan.out.new_empty(num_tokens, num_heads, TILE_TOKENS)
         terms = TileTerms(
             factors=scores.new_empty(num_tokens, num_heads, 4, dtype=torch.float32),
@@ -179,7 +187,6 @@ class TritonRecurrence:
             STAGES=3 if has_room else 1,
             launch_pdl=supports_pdl(),
         )
-        return scan.out
 
     def _output(self, like: Tensor, width: int) -> Tensor:
         """The kernels skip padding, where fresh memory could hold NaN. So all layers share this."""

@@ -53,16 +53,23 @@ def gate_offsets(scan, tokens, head):
 
 
 @triton.jit
-def head_gates(scan, head, decays, strengths):
+def load_head_weights(scan, head):
+    """Returns the bias of a head's time steps, and its rate of decay."""
+    return tl.load(scan.step_bias + head), tl.exp(tl.load(scan.log_rates + head))
+
+
+@triton.jit
+def head_gates(scan, head_weights, decays, strengths):
     """Returns the log of each token's decay, and the strength of its update."""
-    x = decays.to(tl.float32) + tl.load(scan.step_bias + head)
+    step_bias, rate = head_weights
+    x = decays.to(tl.float32) + step_bias
     time_steps = tl.maximum(x, 0) + tl.log(1 + tl.exp(-tl.abs(x)))  # The softplus.
     if scan.IS_DELTA:
         strengths = tl.sigmoid(strengths.to(tl.float32))
     else:
         time_steps = tl.clamp(time_steps, scan.MIN_TIME_STEP, scan.MAX_TIME_STEP)
         strengths = time_steps
-    return -tl.exp(tl.load(scan.log_rates + head)) * time_steps, strengths
+    return -rate * time_steps, strengths
 
 
 @triton.jit

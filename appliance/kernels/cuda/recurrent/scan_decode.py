@@ -3,22 +3,30 @@
 import triton
 import triton.language as tl
 
-from appliance.kernels.cuda.pdl import pdl_wait_then_launch
+from appliance.kernels.cuda.pdl import pdl_launch_dependents, pdl_wait
 from appliance.kernels.cuda.recurrent.rows import (
     num_decode_rows,
     own_state,
     run_length,
     snapshot_after,
 )
-from appliance.kernels.cuda.recurrent.scan import gate_offsets, head_gates, inverse_lengths
+from appliance.kernels.cuda.recurrent.scan import (
+    gate_offsets,
+    head_gates,
+    inverse_lengths,
+    load_head_weights,
+)
 
 
 @triton.jit
-def scan_decode_kernel(scan, rows, BLOCK_V: tl.constexpr):
+def scan_decode_kernel(scan, rows, BLOCK_V: tl.constexpr, IS_CONCURRENT: tl.constexpr):
     """Replays each row's accepted drafts, takes its certain token, and tries its new drafts.
+
+    With IS_CONCURRENT it runs beside the prefill rows' scan, which has waited for the convolution.
 
     Grid: (any, heads, blocks of BLOCK_V of a head's values)
     """
+    pdl_launch_dependents()
     offs_v = tl.program_id(2) * BLOCK_V + tl.arange(0, BLOCK_V)
     offs_k = tl.arange(0, scan.BLOCK_K)[None, :]
     matrix_rows = tl.program_id(1) * scan.VALUE_DIM + offs_v[:, None]
@@ -28,33 +36,41 @@ def scan_decode_kernel(scan, rows, BLOCK_V: tl.constexpr):
     for row in range(tl.program_id(0), num_rows, tl.num_programs(0)):
         length = run_length(rows, row, num_rows)
         if length > 0:
-            _scan_run(scan, rows, row, length, matrix_ptrs, mask, offs_v)
-    pdl_wait_then_launch()  # For a program with no row.
+            _scan_run(scan, rows, row, length, matrix_ptrs, mask, offs_v, IS_CONCURRENT)
+    num_later = 0  # The last program waits in any case, so that the next kernel waits for all.
+    for axis in tl.static_range(3):
+        num_later += tl.num_programs(axis) - 1 - tl.program_id(axis)
+    if num_later == 0:
+        pdl_wait()
 
 
 @triton.jit
-def _scan_run(scan, rows, row, length, matrix_ptrs, mask, offs_v):
+def _scan_run(scan, rows, row, length, matrix_ptrs, mask, offs_v, IS_CONCURRENT: tl.constexpr):
     state = own_state(rows, row)
     position = tl.load(rows.positions + row)
     matrix = tl.load(matrix_ptrs + state * scan.STRIDE_STATE, mask=mask & (position > 0), other=0)
     page = snapshot_after(rows, row, position)
-    pdl_wait_then_launch()
+    weights = load_head_weights(scan, tl.program_id(1))
+    if not IS_CONCURRENT:
+        pdl_wait()
     if rows.MAX_DRAFTS:
         num_pending = tl.load(rows.num_pending + row)
         for depth in range(num_pending):
             earlier = position - num_pending + depth
             mixed, decays, strengths = _kept_draft(scan, rows, state, earlier)
             key, value, decay, strength = _load_token(scan, mixed, decays, strengths, offs_v)
-            matrix = _update(scan, matrix, key, value, decay, strength)
+            matrix = _update(scan, weights, matrix, key, value, decay, strength)
             _take_snapshot(scan, snapshot_after(rows, row, earlier), matrix, matrix_ptrs, mask)
 
-    matrix, _, _, _, _ = _scan_token(scan, matrix, row, offs_v)
+    matrix, _, _, _, _ = _scan_token(scan, weights, matrix, row, offs_v)
     tl.store(matrix_ptrs + state * scan.STRIDE_STATE, matrix, mask=mask)
     _take_snapshot(scan, page, matrix, matrix_ptrs, mask)
 
     if rows.MAX_DRAFTS:
         for depth in range(1, length):
-            matrix, key, value, decay, strength = _scan_token(scan, matrix, row + depth, offs_v)
+            matrix, key, value, decay, strength = _scan_token(
+                scan, weights, matrix, row + depth, offs_v
+            )
             mixed, decays, strengths = _kept_draft(scan, rows, state, position + depth)
             key_ptrs, mask_k = _key_pointers(scan, mixed + scan.KEYS)
             value_ptrs, mask_v = _value_pointers(scan, mixed + scan.VALUES, offs_v)
@@ -66,7 +82,7 @@ def _scan_run(scan, rows, row, length, matrix_ptrs, mask, offs_v):
 
 
 @triton.jit
-def _scan_token(scan, matrix, token, offs_v):
+def _scan_token(scan, weights, matrix, token, offs_v):
     """Takes a token of the batch, and writes its output. Returns the matrix and the inputs."""
     mixed = scan.mixed + token * scan.INPUT_SIZE
     gates = gate_offsets(scan, token, tl.program_id(1))
@@ -75,7 +91,7 @@ def _scan_token(scan, matrix, token, offs_v):
     )
     query_ptrs, mask_k = _key_pointers(scan, mixed + scan.QUERIES)
     query = tl.load(query_ptrs, mask=mask_k, other=0).to(tl.float32)
-    matrix = _update(scan, matrix, key, value, decay, strength)
+    matrix = _update(scan, weights, matrix, key, value, decay, strength)
     out = tl.sum(matrix * query[None, :], axis=1)
     if scan.IS_DELTA:
         out *= inverse_lengths(query) * scan.QUERY_SCALE
@@ -98,8 +114,8 @@ def _load_token(scan, mixed, decays, strengths, offs_v):
 
 
 @triton.jit
-def _update(scan, matrix, key, value, decay, strength):
-    log_decay, strength = head_gates(scan, tl.program_id(1), decay, strength)
+def _update(scan, weights, matrix, key, value, decay, strength):
+    log_decay, strength = head_gates(scan, weights, decay, strength)
     matrix *= tl.exp(log_decay)
     if scan.IS_DELTA:
         key *= inverse_lengths(key)

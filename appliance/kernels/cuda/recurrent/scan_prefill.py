@@ -10,14 +10,19 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from appliance.kernels.cuda.pdl import pdl_wait_then_launch
+from appliance.kernels.cuda.pdl import pdl_launch_dependents, pdl_wait, pdl_wait_then_launch
 from appliance.kernels.cuda.recurrent.rows import (
     load_tile,
     num_until_cut,
     own_state,
     snapshot_after,
 )
-from appliance.kernels.cuda.recurrent.scan import gate_offsets, head_gates, inverse_lengths
+from appliance.kernels.cuda.recurrent.scan import (
+    gate_offsets,
+    head_gates,
+    inverse_lengths,
+    load_head_weights,
+)
 from appliance.kernels.recurrent import TILE_TOKENS
 
 _TILE = tl.constexpr(TILE_TOKENS)
@@ -54,7 +59,7 @@ def scan_tiles_kernel(scan, rows, terms):
         gates = gate_offsets(scan, tokens, head)
         decays = tl.load(scan.decays + gates, mask=mask_t, other=0)
         strengths = tl.load(scan.strengths + gates, mask=mask_t, other=0)
-        log_decays, strengths = head_gates(scan, head, decays, strengths)
+        log_decays, strengths = head_gates(scan, load_head_weights(scan, head), decays, strengths)
         since_start = tl.cumsum(log_decays, 0)
         between = tl.exp(tl.where(is_causal, since_start[:, None] - since_start, -float("inf")))
 
@@ -117,8 +122,11 @@ def scan_rows_kernel(scan, rows, terms, BLOCK_V: tl.constexpr, STAGES: tl.conste
     mask_v = offs_v < scan.VALUE_DIM
     matrix_ptrs = scan.matrices + columns[None, :] * scan.KEY_DIM + offs_k[:, None]  # Transposed.
     mask = mask_v[None, :] & (offs_k[:, None] < scan.KEY_DIM)
-    pdl_wait_then_launch()
-    for index in range(tl.program_id(0), tl.load(rows.counts + 1), tl.num_programs(0)):
+    num_rows = tl.load(rows.counts + 1)
+    pdl_launch_dependents()
+    if tl.program_id(0) < tl.maximum(num_rows, 1):  # The others make room for the decode rows.
+        pdl_wait()
+    for index in range(tl.program_id(0), num_rows, tl.num_programs(0)):
         tile = tl.load(rows.first_tiles + index)
         end_tile = tl.load(rows.first_tiles + index + 1)
         row, token, _, _, _ = load_tile(rows, tile)
