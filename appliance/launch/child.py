@@ -36,6 +36,7 @@ class Parent:
         self.messages: SimpleQueue[ToChild] = SimpleQueue()  # The supervisor's messages.
         if sys.platform == "linux":  # This kills even a process whose threads cannot run.
             ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        gc.set_threshold(20_000, 20, 100)  # Else collections take seconds of a large MoE's start.
         threading.Thread(target=self._listen, daemon=True).start()
 
     async def until_drain(self, on_status: Callable[[SupervisorStatus], None]) -> Drain:
@@ -53,11 +54,10 @@ class Parent:
         self._channel.send(Progress(phases))
 
     def ready(self) -> None:
-        """Reports that startup is over, and tunes the garbage collector for serving."""
+        """Reports that startup is over, and hides its objects from the garbage collector."""
         # What exists now is never freed, and a full collection over it would stall a step.
         gc.collect()
         gc.freeze()
-        gc.set_threshold(20_000, 20, 100)
         self._channel.send(Ready())
 
     def report_hung(self, engine_address: str) -> None:

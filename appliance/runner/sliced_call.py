@@ -15,6 +15,9 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 
 _QUERY_MULTIPLE = 256  # Attention is split by queries. Fewer would leave a GPU's cores idle.
+# What a GPU takes, in FLOPs of a GEMM, for a FLOP of a tower's attention and a byte of any result.
+_GPU_ATTENTION_COST = 3
+_GPU_BYTE_COST = 500
 _ATTENTION = F.scaled_dot_product_attention
 # Not cuDNN's, which stalls the host to build a plan for each new size of image.
 _ATTENTION_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
@@ -127,6 +130,8 @@ class _Meter(TorchFunctionMode):
         self.budget.operations -= isinstance(result, Tensor)
         if function in _WEIGHTED:
             self.budget.flops -= 2 * result.numel() * math.prod(args[1].shape[1:])
+        elif isinstance(result, Tensor) and result.is_cuda and result._base is None:
+            self.budget.flops -= _GPU_BYTE_COST * result.nbytes
         return result
 
     def _attend(
@@ -140,6 +145,7 @@ class _Meter(TorchFunctionMode):
         """One layer's attention over a large image is more work than many steps."""
         num_queries = query.shape[-2]
         query_flops = 4 * query.numel() // num_queries * key.shape[-2]
+        query_flops *= _GPU_ATTENTION_COST if query.is_cuda else 1
         outputs = []
         start = 0
         while start < num_queries:

@@ -273,6 +273,22 @@ def test_the_backend_runs_our_linear_layers_norms_and_experts(tmp_path):
     assert not kinds & {"Linear", "OlmoeRMSNorm", "OlmoeExperts"}
 
 
+def test_the_backend_fuses_an_mlp_only_if_it_is_of_the_usual_kind(tmp_path, monkeypatch):
+    def num_fused():
+        engine = start_engine(tmp_path, flags={"model_impl": "transformers"})
+        return sum(
+            type(each).__name__ == "GatedMLP" for each in engine.registry.weights.module.modules()
+        )
+
+    def clamped(self, x):
+        return self.down_proj(self.act_fn(self.gate_proj(x)) * self.up_proj(x).clamp(-100, 100))
+
+    save_model(tmp_path, num_hidden_layers=2)
+    assert num_fused() == 2
+    monkeypatch.setattr("transformers.models.llama.modeling_llama.LlamaMLP.forward", clamped)
+    assert num_fused() == 0
+
+
 def test_buffers_that_old_files_saved_are_skipped(tmp_path):
     reference = save_family(tmp_path, "gpt2")
     old = {"bias": torch.ones(1, 1, 4, 4).bool(), "masked_bias": torch.tensor(-1e4)}

@@ -37,7 +37,9 @@ class QwenVlTower(nn.Module):
         blocks = frames.reshape(times, depth, 3, rows // merge, merge, side, -1, merge, side)
         patches = blocks.permute(0, 3, 6, 4, 7, 2, 1, 5, 8).flatten(5).flatten(0, 4)
         grid = torch.tensor([[times, rows, columns]], device=frames.device)
-        output = self.visual(patches, grid)
+        # On the host, since each layer reads them, and would otherwise wait for the GPU.
+        frame_starts = torch.arange(times + 1) * rows * columns
+        output = self.visual(patches, grid, cu_seqlens=frame_starts)
         return torch.cat([output.pooler_output, *output.get("deepstack_features", ())], 1)
 
 

@@ -1,13 +1,16 @@
 """Our layers, in the form of the torch modules that they replace."""
 
+from copy import copy
 from dataclasses import dataclass
+from inspect import signature
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from appliance.config.linear import LinearSpec
-from appliance.config.model import MoESpec
+from appliance.config.model import Activation, MoESpec
 from appliance.kernels import reference
 from appliance.kernels.interface import ExpertWeights, Kernels, Norm
 from appliance.layers.context import ForwardContext
@@ -36,12 +39,15 @@ class FusedLinear:
         self._input: Tensor | None = None
         self._outputs: dict[int, Tensor] = {}  # Those that no module has taken yet.
 
+    def all_outputs(self, x: Tensor) -> Tensor:
+        """Returns the modules' outputs side by side, with a row for each token."""
+        rows = x.reshape(-1, x.shape[-1]).contiguous()
+        context = self._current.context
+        return self._linear.forward(rows, context) if context else self._linear.apply(rows)
+
     def output(self, index: int, x: Tensor) -> Tensor:
         if x is not self._input or index not in self._outputs:
-            rows = x.reshape(-1, x.shape[-1]).contiguous()
-            context = self._current.context
-            out = self._linear.forward(rows, context) if context else self._linear.apply(rows)
-            parts = out.view(*x.shape[:-1], -1).split_with_sizes(self._output_sizes, -1)
+            parts = self.all_outputs(x).view(*x.shape[:-1], -1).split(self._output_sizes, -1)
             self._outputs = dict(enumerate(parts))
         output = self._outputs.pop(index)
         self._input = x if self._outputs else None
@@ -57,11 +63,61 @@ class LinearPart(nn.Module):
         super().__init__()
         self.weight = weight
         self.bias = bias
-        self._fused = fused
+        self.fused = fused
         self._index = index
 
     def forward(self, x: Tensor) -> Tensor:
-        return self._fused.output(self._index, x)
+        return self.fused.output(self._index, x)
+
+
+class GatedMLP(nn.Module):
+    """The usual MLP, with one kernel for its activation and its product."""
+
+    def __init__(self, original: Any, activation: Activation, kernels: Kernels) -> None:
+        super().__init__()
+        self._modules = original._modules
+        self._gate_up: FusedLinear = original.gate_proj.fused
+        self._activation = activation
+        self._kernels = kernels
+
+    @classmethod
+    def replacing(cls, module: Any, kernels: Kernels) -> "GatedMLP | None":
+        """Returns our MLP if a trial shows that `module` does no more between its GEMMs."""
+        parts = dict(module.named_children())
+        gate, up = parts.get("gate_proj"), parts.get("up_proj")
+        is_usual = (
+            isinstance(gate, LinearPart)
+            and isinstance(up, LinearPart)
+            and gate.fused is up.fused
+            and parts.keys() == {"gate_proj", "up_proj", "down_proj", "act_fn"}
+            and len(signature(module.forward).parameters) == 1
+            and all("_proj." in name for name in module.state_dict())
+        )
+        if not is_usual:
+            return None
+        trial = copy(module)
+        trial._modules = parts | {
+            "gate_proj": nn.Identity(),
+            "up_proj": nn.LeakyReLU(0.5),
+            "down_proj": nn.Softshrink(),
+        }
+        x = torch.linspace(-9, 9, 64, device="cpu").sinh()[None]  # Past any limit that it has.
+        try:
+            expected = trial.forward(x)
+        except (TypeError, ValueError, RuntimeError, IndexError):  # It needs the true sizes.
+            return None
+        for activation in Activation("silu"), Activation("gelu"):
+            ours = F.softshrink(
+                reference.act_and_mul(torch.cat([x, F.leaky_relu(x, 0.5)], 1), activation)
+            )
+            if isinstance(expected, Tensor) and torch.allclose(ours, expected, atol=1e-6):
+                return cls(module, activation, kernels)
+        return None
+
+    def forward(self, x: Tensor, /) -> Tensor:
+        intermediate = self._kernels.act_and_mul(self._gate_up.all_outputs(x), self._activation)
+        out: Tensor = self.get_submodule("down_proj")(intermediate.view(*x.shape[:-1], -1))
+        return out
 
 
 class StackedExperts(nn.Module):

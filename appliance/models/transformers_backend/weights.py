@@ -18,6 +18,7 @@ from appliance.models.moe_checkpoints import respell, unstack_experts, unstacked
 from appliance.models.transformers_backend.modules import (
     CurrentPass,
     FusedLinear,
+    GatedMLP,
     LinearPart,
     QuantizedExperts,
     RMSNorm,
@@ -117,8 +118,9 @@ class TransformersWeights(WeightTable):
                 experts = StackedExperts(model.get_submodule(name), moe, env.kernels)
             model.set_submodule(name, experts)
         for name, module in list(model.named_modules()):
-            if norm := RMSNorm.replacing(module, env.kernels):
-                model.set_submodule(name, norm)
+            for kind in RMSNorm, GatedMLP:
+                if replacement := kind.replacing(module, env.kernels):
+                    model.set_submodule(name, replacement)
 
     def _declare_the_rest(self) -> None:
         """Moves the rest of the model to the device. Only our loader needs its saved buffers."""

@@ -101,8 +101,6 @@ def _w8a8_gemv_kernel(
     norm_weight = None
     if norm_weight_ptr is not None:
         norm_weight = tl.load(norm_weight_ptr + offs_k, mask=offs_k < weight.K, other=0)
-    if tl.target_info.cuda_capability_geq(9):
-        _prefetch_block(weight, first_start + stride, BLOCK_N, IS_GATED)
     pdl_wait_then_launch()
 
     x, inv_rms = load_input_row(
@@ -167,27 +165,6 @@ def _load_block(
     else:
         scales = tl.load(weight.scales + rows)
     return words, scales
-
-
-@triton.jit
-def _prefetch_block(weight, start, BLOCK_N: tl.constexpr, IS_GATED: tl.constexpr):
-    """Keeps memory busy while the input is prepared. More than one block ahead is slower."""
-    NUM_PARTS: tl.constexpr = 2 if IS_GATED else 1
-    num_bytes = tl.minimum(weight.N - start, BLOCK_N) // NUM_PARTS * weight.K
-    for part in tl.static_range(NUM_PARTS):
-        first_row = _rows(weight, start + part, IS_GATED)
-        _prefetch_into_l2(weight.codes + first_row.to(tl.int64) * weight.K, num_bytes)
-
-
-@triton.jit
-def _prefetch_into_l2(ptr, num_bytes):
-    """Has one thread ask for the bytes, if there are any. Both arguments are multiples of 16."""
-    tl.inline_asm_elementwise(
-        """{ .reg .pred asks; mov.u32 $0, %tid.x;
-        setp.eq.u32 asks, $0, 0; setp.gt.and.s32 asks, $2, 0, asks;
-        @asks cp.async.bulk.prefetch.L2.global [$1], $2; }""",
-        "=&r,l,r", [ptr, num_bytes], tl.int32, is_pure=False, pack=1,
-    )  # fmt: skip
 
 
 @triton.jit
