@@ -1,6 +1,6 @@
 """Prints the manual's tables from `results`, and draws their chart, which needs matplotlib.
 
-With `--quantized` or `--hybrid`, it prints the tables of that folder of `results`.
+Given the name of a folder in `results`, it prints that folder's tables.
 """
 
 import argparse
@@ -24,16 +24,22 @@ FP8_FLOPS = 1300e12
 ITEM_BYTES = 2
 SHAPES = "deepseek-v2-lite", "llama-3.1-8b", "qwen3-0.6b", "qwen3-30b-a3b"
 COMPARED = "llama-3.1-8b", "qwen3-0.6b"
-# By the name in the results' files: the shape, and its `--quantization`.
-QUANTIZED = {
-    "llama-3.1-8b-fp8": ("llama-3.1-8b", "fp8"),
-    "llama-3.1-8b-awq": ("llama-3.1-8b-awq", None),
-    "qwen3-30b-a3b-fp8": ("qwen3-30b-a3b-fp8", None),
-    "gpt-oss-20b": ("gpt-oss-20b", None),
+# By folder, and by the name in its files: the card that it ran on.
+CARDS = {
+    "quantized": {
+        "llama-3.1-8b-fp8": "h200",
+        **dict.fromkeys(["llama-3.1-8b-awq", "qwen3-30b-a3b-fp8", "gpt-oss-20b"], "h100"),
+    },
+    "hybrid": dict.fromkeys(["qwen3.5-9b", "qwen3.5-35b-a3b-fp8"], "h200"),
+    "other": dict.fromkeys(
+        ["gemma-4-26b-a4b", "llama-3.1-8b", "llama-3.1-8b-transformers"], "h200"
+    ),
 }
-QUANTIZED_WORKLOADS = "W1", "W4", "W13", "W5"
-HYBRID = "qwen3.5-9b", "qwen3.5-35b-a3b-fp8"
-HYBRID_WORKLOADS = "W1", "W4", "W5"
+# The names that are not a shape's: their shape, and their `--quantization`.
+VARIANTS = {
+    "llama-3.1-8b-fp8": ("llama-3.1-8b", "fp8"),
+    "llama-3.1-8b-transformers": ("llama-3.1-8b", None),
+}
 Runs = dict[str, list[dict[str, float]]]  # The figures of each run, by workload.
 
 
@@ -185,37 +191,26 @@ def draw_chart(comparisons: list[Comparison]) -> None:
         )
 
 
-def compare(
-    folder: Path, shape: str, spec: DecoderSpec, card: str, workloads: tuple[str, ...] = ()
-) -> Comparison:
-    """Covers `workloads`, or else those that we have run."""
-    ours = read_runs(folder, "appliance", shape)
+def compare(folder: Path, name: str, card: str) -> Comparison:
+    spec = read_spec(*VARIANTS.get(name, (name, None)))
+    ours = read_runs(folder, "appliance", name)
     floors = {
-        name: floor(spec, WORKLOADS[name], BYTES_PER_SECOND[card]) for name in workloads or ours
+        key: floor(spec, WORKLOADS[key], BYTES_PER_SECOND[card])
+        for key in ours
+        if key != "W10"  # The floor does not know sessions.
     }
-    return Comparison(shape, ours, read_runs(folder, "sglang", shape), floors)
+    return Comparison(name, ours, read_runs(folder, "sglang", name), floors)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--quantized", action="store_true")
-    parser.add_argument("--hybrid", action="store_true")
-    parser.add_argument("--card", choices=BYTES_PER_SECOND, default="h100", help="of the results")
-    arguments = parser.parse_args()
-    results = HERE / "results"
-    if arguments.quantized:
-        for name, model in QUANTIZED.items():
-            spec = read_spec(*model)
-            print_table(
-                compare(results / "quantized", name, spec, arguments.card, QUANTIZED_WORKLOADS)
-            )
+    parser.add_argument("folder", nargs="?", choices=CARDS)
+    folder = parser.parse_args().folder
+    if folder:
+        for name, card in CARDS[folder].items():
+            print_table(compare(HERE / "results" / folder, name, card))
         return
-    if arguments.hybrid:
-        for name in HYBRID:
-            spec = read_spec(name)
-            print_table(compare(results / "hybrid", name, spec, arguments.card, HYBRID_WORKLOADS))
-        return
-    comparisons = [compare(results, shape, read_spec(shape), arguments.card) for shape in SHAPES]
+    comparisons = [compare(HERE / "results", shape, "h100") for shape in SHAPES]
     for comparison in comparisons:
         print_table(comparison)
     draw_chart([comparison for comparison in comparisons if comparison.shape in COMPARED])
