@@ -22,6 +22,8 @@ class TextConfig(Struct, frozen=True):
     turn_end: str = ""  # A stop string that ends a chat reply, if no single token does.
     tool_template: str | None = None  # None if no template renders tools.
     tool_format: str = "hermes"
+    writes_calls: bool = False  # The template shows earlier calls. If not, we write them as text.
+    tool_call_warning: str = ""  # If the template's own calls are in none of our formats.
     reasoning_format: str | None = None
     # For fill-in-the-middle: the tokens before the prompt, before the suffix, and after the suffix.
     fim_tokens: tuple[str, str, str] | None = None
@@ -43,6 +45,12 @@ class RequestConfig(Struct, frozen=True, kw_only=True):
     returns_hidden_states: bool
     speculates: bool = False  # Speculative decoding is on.
     returns_routed_experts: bool = False
+    aliases: list[str] = []  # Of `served_name`.
+    low_priority_first: bool = False
+
+    def engine_priority(self, priority: int) -> int:
+        """A request's `priority` for the scheduler, which runs the highest first."""
+        return -priority if self.low_priority_first else priority
 
 
 class HttpConfig(Struct, frozen=True, kw_only=True):

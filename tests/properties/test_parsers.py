@@ -14,10 +14,10 @@ from appliance.frontend.outputs.parsers.formats import (
     TOOL_FORMATS,
     detect_reasoning,
     detect_tools,
-    markers,
 )
 from appliance.frontend.outputs.parsers.message import MessageParser, ParserConfig, parse
 from appliance.frontend.outputs.parsers.parts import ParsedMessage
+from appliance.frontend.outputs.parsers.syntax import markers
 from appliance.frontend.outputs.parsers.tools import Tool, Toolset
 from appliance.web.errors import ApiError
 from tests.support.grammars import accepts, compiled, walk
@@ -28,6 +28,7 @@ def wide(text):
     return text.replace("|", "\uff5c").replace("~", "\u2581")
 
 
+MINIMAX = "]<]minimax[>["
 CALLS = [
     ("qwen25", '<tool_call>\n{"name":"add","arguments":{"a":1}}\n</tool_call>'),
     ("hermes", '<tool_call>{"name":"add","arguments":{"a":1}}</tool_call>'),
@@ -60,6 +61,17 @@ CALLS = [
     ("minimax-m2", '<minimax:tool_call><invoke name="add"><parameter name="a">1</parameter>'
         "</invoke></minimax:tool_call>"),
     ("gemma4", "<|tool_call>call:add{a:1}<tool_call|>"),
+    ("deepseekv4", wide('<|DSML|tool_calls>\n<|DSML|invoke name="add">\n<|DSML|parameter name="a" '
+        'string="false">1</|DSML|parameter>\n</|DSML|invoke>\n</|DSML|tool_calls>')),
+    ("mistral", '[TOOL_CALLS]add[CALL_ID]a1B2c3D4e[ARGS]{"a": 1}'),
+    ("lfm2", "<|tool_call_start|>[add(a=1)]<|tool_call_end|>"),
+    ("minimax-m3", '~<tool_call>\n~<invoke name="add">~<a>1~</a>~</invoke>\n~</tool_call>'
+        .replace("~", MINIMAX)),
+    ("kimi_k3", '<|close|>response<|sep|><|open|>tools<|sep|><|open|>call tool="add" index="1"'
+        '<|sep|><|open|>argument key="a" type="number"<|sep|>1<|close|>argument<|sep|><|close|>call'
+        "<|sep|><|close|>tools<|sep|>"),
+    ("muse_glimmer", ' to=add<|message|><atem:function_calls>\n<atem:invoke name="add">\n'
+        '<atem:parameter name="a">1</atem:parameter>\n</atem:invoke>\n</atem:function_calls>'),
 ]  # fmt: skip
 REASONING = [
     ("deepseek-r1", "two and two</think>Four"),
@@ -71,6 +83,11 @@ REASONING = [
     ("gemma4", "<|channel>thought\ntwo and two<channel|>Four"),
     ("gpt-oss", "<|channel|>analysis<|message|>two and two<|end|><|start|>assistant"
         "<|channel|>final<|message|>Four<|return|>"),
+    ("muse_glimmer", " to=self<|message|>two and two<|eom|><|start|>assistant to=user<|message|>"
+        "Four<|eot|>"),
+    ("minimax-m3", "<mm:think>two and two</mm:think>Four"),
+    ("kimi_k3", "<|open|>think<|sep|>two and two<|close|>think<|sep|><|open|>response<|sep|>Four"
+        "<|close|>response<|sep|><|close|>message<|sep|>"),
 ]  # fmt: skip
 FORMATS = sorted({name for name, _ in CALLS} - {"qwen25"})
 NOTE = {
@@ -132,9 +149,8 @@ def test_a_call(name, text):
         message, called, _ = parse_in_pieces(text, parser_config(name), sizes)
         assert (calls_of(message), message.text, called) == ([("add", {"a": 1})], "", True)
     unknown = text.replace("add", "sub")
-    assert parse(unknown, parser_config(name)) == ParsedMessage(
-        text='{"a":1}' if name == "gpt-oss" else unknown
-    )
+    body = unknown.rpartition("<|message|>")[2].removesuffix("<|call|>")
+    assert parse(unknown, parser_config(name)) == ParsedMessage(text=body)
 
 
 @pytest.mark.parametrize(("name", "text"), REASONING)
@@ -179,7 +195,7 @@ def test_any_cut_gives_what_the_whole_gives(calls, reasoning_name, data, sizes):
         == whole
         == parse_in_pieces(text, config, [1] * len(text))
     )
-    if not (whole[0].calls or reasoning_name or config.is_harmony):
+    if not (whole[0].calls or config.reasoning):
         assert whole[0].text == text
 
 
@@ -195,12 +211,12 @@ def test_parallel_calls_keep_their_values_and_their_types(name):
     calls = [("add_note", note), ("now", {}), ("add_note", {"text": "5", "tag": "null ish"})]
     for syntax in TOOL_FORMATS[name].syntaxes:
         wanted = calls[:1] if TOOL_FORMATS[name].is_single else calls
-        before = "" if syntax.is_bare or name == "gpt-oss" else "Let me see."
+        before = "" if syntax.is_bare or name in ("gpt-oss", "muse_glimmer") else "Let me see."
         message = parse(f"{before}\n{syntax.format_calls(wanted)}\n", parser_config(name))
         assert (calls_of(message), message.text) == (wanted, before)
 
 
-@pytest.mark.parametrize("name", sorted({*FORMATS} - {"pythonic", "gemma4"}))
+@pytest.mark.parametrize("name", sorted({*FORMATS} - {"pythonic", "lfm2", "gemma4"}))
 def test_arguments_are_sent_as_they_come(name):
     text = TOOL_FORMATS[name].syntaxes[0].format_calls([("add_note", {"text": "first second"})])
     parser = MessageParser(parser_config(name))
@@ -265,7 +281,7 @@ def test_what_the_grammar_allows_parses_and_validates(name):
 @pytest.mark.parametrize("name", FORMATS)
 def test_auto_leaves_text_free_and_holds_calls_to_their_schemas(name):
     config, syntax = parser_config(name, is_parallel=False), TOOL_FORMATS[name].syntaxes[0]
-    heading = "<|channel|>final<|message|>" if name == "gpt-oss" else ""
+    heading = config.reasoning.answer_header if config.reasoning else ""
     grammar, good = compiled(reply_grammar(None, config, None)), ("add", {"a": 1})
     assert accepts(grammar, f"{heading}Some <b>text</b>.")
     assert accepts(grammar, syntax.format_calls([good]))
@@ -295,6 +311,36 @@ def test_a_tag_format_refuses_what_it_cannot_enforce_only_under_strict():
 def test_a_template_that_writes_a_format_is_known_by_it(name):
     written = TOOL_FORMATS[name].syntaxes[0].format_calls([("f", {"a": 1})])
     assert TOOL_FORMATS[detect_tools(written)] is TOOL_FORMATS[name]
+
+
+def test_elements_nest_and_take_their_types_from_the_schema():
+    point = {"properties": {"x": {"type": "number"}, "item": {"type": "string"}}}
+    properties = {
+        "points": {"type": "array", "items": {"$ref": "#/$defs/point"}},
+        "one": {"$ref": "#/$defs/point"},
+        "pair": {"type": "array", "prefixItems": [{"type": "string"}, {"type": "integer"}]},
+        "grid": {"type": "array", "items": {"type": "array", "items": {"type": "string"}}},
+        "any": {},
+    }
+    schema = {"properties": properties, "$defs": {"point": point | {"type": "object"}}}
+    tool_format = TOOL_FORMATS["minimax-m3"]
+    toolset = Toolset({"f": Tool("f", schema, is_strict=True)}, is_required=True)
+    config = ParserConfig(tool_format=tool_format, toolset=toolset)
+    plain = {"points": [{"x": 1.5, "item": "7"}, {}], "one": {"item": ""}, "grid": [[], ["1", " "]]}
+    for arguments in plain, {"pair": ["1", 2], "any": {"a": [1, "b"]}}:
+        text = tool_format.syntaxes[0].format_calls([("f", arguments)])
+        assert calls_of(parse_in_pieces(text, config, [1] * len(text))[0]) == [("f", arguments)]
+    grammar = compiled(reply_grammar(None, config, None))
+    assert accepts(grammar, tool_format.syntaxes[0].format_calls([("f", plain)]))
+    wrong = {"points": [{"x": "a"}]}
+    assert not accepts(grammar, tool_format.syntaxes[0].format_calls([("f", wrong)]))
+
+
+def test_a_reply_that_skips_its_reasoning_may_only_close_it():
+    config = parser_config("minimax-m3", "minimax-m3")
+    assert parse("</mm:think>Four", config) == ParsedMessage(text="Four")
+    grammar = reply_grammar(schema_grammar("response_format", {"type": "null"}), config, None)
+    assert accepts(compiled(grammar), "</mm:think>null")
 
 
 def test_other_templates():

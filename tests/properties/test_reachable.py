@@ -173,7 +173,9 @@ def tool_grammar(name, parameters):
     return compiled(reply_grammar(None, parser_config, None)), parser_config
 
 
-@pytest.mark.parametrize("name", ["hermes", "qwen3_coder", "deepseekv32", "gemma4", "pythonic"])
+@pytest.mark.parametrize(
+    "name", ["hermes", "qwen3_coder", "deepseekv32", "kimi_k3", "gemma4", "pythonic"]
+)
 def test_arguments_in_each_style(name):
     syntax = TOOL_FORMATS[name].syntaxes[0]
     listed = {

@@ -209,3 +209,58 @@ def test_a_request_overrides_the_default_variables(tiny, tmp_path):
     assert render_with(tiny, tmp_path, "{{ a }}{{ b }}", conversations, **defaults) == ["12", "32"]
     with pytest.raises(StartError, match="--default-chat-template-kwargs"):
         read_model(str(tiny), Settings(default_chat_template_kwargs={"messages": []}))
+
+
+def calls_template(call, *, with_tools=True):
+    return (
+        "{{ tools | length }}" * with_tools
+        + "{% for m in messages %}"
+        + TURN
+        + "{% for call in m.tool_calls or [] %}{% set f = call.function %}"
+        + call.replace("NAME", "{{ f.name }}").replace("JSON", "{{ f.arguments | tojson }}")
+        + "{% endfor %}{% endfor %}"
+    )
+
+
+def test_a_template_with_calls_and_no_place_for_tools_keeps_its_own_format(tiny, tmp_path):
+    template = calls_template("[TOOL_CALLS]NAME[ARGS]JSON", with_tools=False)
+    (prompt,) = render_with(tiny, tmp_path, template, [Conversation(HISTORY, TOOLS)])
+    description, history = prompt.split("[user:U]")
+    assert '{"name": "f"}' in description and "[TOOL_CALLS]" in description
+    assert history == '[assistant:][TOOL_CALLS]f[ARGS]{"a": 1}[tool:R]'
+
+
+@pytest.mark.parametrize(
+    ("call", "expected"),
+    [
+        ('<tool_call>{"name": "NAME", "arguments": JSON}</tool_call>', "hermes"),
+        ("{# <tool_call> #}[TOOL_CALLS]NAME[ARGS]JSON", "mistral"),
+        ("<tool_call>NAME!JSON</tool_call>", None),
+    ],
+)
+def test_a_format_is_chosen_only_if_it_reads_the_templates_calls(
+    tiny, tmp_path, call, expected, caplog
+):
+    (tmp_path / "template.jinja").write_text(calls_template(call))
+    _, text = read_model(str(tiny), Settings(chat_template=str(tmp_path / "template.jinja")))
+    assert (None if text.tool_call_warning else text.tool_format) == expected
+    assert ("No parser reads the tool calls" in caplog.text) == (expected is None)
+
+
+def test_text_before_a_call_is_kept_where_a_later_answer_would_drop_it(tiny, tmp_path):
+    template = (
+        "{% if tools %}{% endif %}{% for m in messages %}{% if m.tool_calls %}"
+        "[{{ m.tool_calls[0].function.name }}{{ m.content if loop.revindex < 3 }}]"
+        "{% else %}" + TURN + "{% endif %}{% endfor %}"
+    )
+    messages = [HISTORY[0], HISTORY[1] | {"content": "C"}, HISTORY[2], *MESSAGES[2:]]
+    flags = {"tool_call_parser": "hermes"}
+    (prompt,) = render_with(tiny, tmp_path, template, [Conversation(messages, TOOLS)], **flags)
+    assert "\nC\n" in prompt
+
+
+def test_the_effort_and_the_switch_go_by_the_names_that_the_template_reads(tiny, tmp_path):
+    variables = {"reasoning_effort": "low", "enable_thinking": False}
+    conversation = Conversation(MESSAGES[1:2], variables=variables)
+    template = "{{ reasoning_strength }} {{ thinking_mode }}"
+    assert render_with(tiny, tmp_path, template, [conversation]) == ["low disabled"]

@@ -2,6 +2,7 @@
 
 import inspect
 import secrets
+from contextlib import suppress
 from typing import Any
 
 from jinja2 import TemplateError
@@ -9,7 +10,8 @@ from jinja2 import TemplateError
 from appliance.config.errors import first_line
 from appliance.config.frontend import ContentParts, TextConfig
 from appliance.config.media import Modality
-from appliance.web.errors import invalid
+from appliance.frontend.outputs.parsers.syntax import as_json
+from appliance.web.errors import ApiError, invalid
 
 _RESERVED_VARIABLES = frozenset(["messages", "conversations", "raise_exception", "strftime_now"])
 _TEMPLATE_ERRORS = TemplateError, TypeError, ValueError, LookupError, AttributeError, RecursionError
@@ -89,6 +91,18 @@ class ChatTemplateRenderer:
             raise invalid("messages", message) from None
         return prompt
 
+    def with_config(self, config: TextConfig) -> "ChatTemplateRenderer":
+        return ChatTemplateRenderer(self._tokenizer, config)
+
+    def try_rendering(self, messages: list[dict[str, Any]], variables: dict[str, Any]) -> str:
+        """The prompt, or nothing if the template refuses. Some take arguments only as text."""
+        for variant in messages, [*map(with_encoded_arguments, messages)]:
+            with suppress(ApiError):
+                return self.render(
+                    variant, variables, continue_final_message=False, add_generation_prompt=True
+                )
+        return ""
+
     def _trial(self, template: str, content: str | list[dict[str, str]]) -> str:
         """What a template makes of one message. It is empty if the template refuses that."""
         messages = [{"role": "user", "content": content}]
@@ -117,3 +131,13 @@ class ChatTemplateRenderer:
             elif piece:
                 parts.append({"type": "text", "text": piece})
         return parts or [{"type": "text", "text": ""}]
+
+
+def with_encoded_arguments(message: dict[str, Any]) -> dict[str, Any]:
+    """The message with each call's arguments as JSON text, for a template that joins strings."""
+    calls = [
+        call
+        | {"function": call["function"] | {"arguments": as_json(call["function"]["arguments"])}}
+        for call in message.get("tool_calls", [])
+    ]
+    return message | {"tool_calls": calls} if calls else message

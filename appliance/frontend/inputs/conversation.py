@@ -1,17 +1,17 @@
 """From a conversation, whichever API it came through, to a prompt and its reply's parser."""
 
 import hashlib
-from contextlib import suppress
 from dataclasses import KW_ONLY, dataclass, field
 from itertools import groupby
 from typing import Any
 
 from appliance.config.frontend import TextConfig
+from appliance.frontend.inputs.chat_template import with_encoded_arguments
 from appliance.frontend.inputs.template_traits import Message, TemplateTraits
 from appliance.frontend.inputs.tokenizer import TextEncoder
 from appliance.frontend.outputs.model_formats import ModelFormats
-from appliance.frontend.outputs.parsers.formats import CallSyntax, as_json
 from appliance.frontend.outputs.parsers.message import ParserConfig
+from appliance.frontend.outputs.parsers.syntax import CallSyntax, as_json
 from appliance.frontend.outputs.parsers.tools import Toolset
 from appliance.web.errors import TOO_LONG, ApiError
 
@@ -35,7 +35,7 @@ class ChatPromptBuilder:
         self.formats = formats
         self._config = config
         self._encoder = encoder
-        self._traits = TemplateTraits.find(self._try_rendering)
+        self._traits = TemplateTraits.find(encoder.chat_template.try_rendering)
 
     def prompt(self, conversation: Conversation) -> list[int]:
         """The token ids of the first variant of a conversation that the template accepts."""
@@ -83,39 +83,37 @@ class ChatPromptBuilder:
             calls_come_first=is_constrained,
         )
 
-    def _try_rendering(self, messages: list[Message], variables: dict[str, Any]) -> str:
-        """The prompt, or nothing if the template refuses. Some take arguments only as text."""
-        for variant in messages, [*map(_with_encoded_arguments, messages)]:
-            with suppress(ApiError):
-                return self._encoder.chat_template.render(
-                    variant, variables, continue_final_message=False, add_generation_prompt=True
-                )
-        return ""
-
     def _variants(self, conversation: Conversation) -> list[tuple[list[Message], list[Any]]]:
         """The usual messages and tools, then those for the templates that refuse them."""
-        messages = self._traits.adapt_messages(conversation.messages)
+        variants = self._message_variants(self._traits.adapt_messages(conversation.messages))
         tools = conversation.tools
+        if self._config.tool_template or not tools:
+            return [(variant, tools) for variant in variants]
+        description = _description(tools, self.formats.tool_format.syntaxes[0])
+        return [
+            (_prefaced(variant, description, role), [])
+            for variant in variants
+            for role in ("system", "user")
+        ]
+
+    def _message_variants(self, messages: list[Message]) -> list[list[Message]]:
         tool_format = self.formats.tool_format
         syntax = tool_format.syntaxes[0]
         has_calls = any(message.get("tool_calls") for message in messages)
-        if not self._config.tool_template:  # The tools and calls must be shown as plain text.
-            if has_calls:
-                messages = _as_plain_turns(messages, syntax)
-            if not tools:
-                return [(messages, [])]
-            description = _description(tools, syntax)
-            return [(_prefaced(messages, description, role), []) for role in ("system", "user")]
-        if "tool_calls" not in self._config.tool_template:  # It would drop them in silence.
-            return [([_with_calls_as_text(message, syntax) for message in messages], tools)]
+        if not self._config.writes_calls:
+            if self._config.tool_template:
+                return [[_with_calls_as_text(message, syntax) for message in messages]]
+            return [_as_plain_turns(messages, syntax) if has_calls else messages]
         if tool_format.id_length:
             messages = [_with_short_ids(message, tool_format.id_length) for message in messages]
-        variants = [messages]
-        if has_calls:
-            variants.append([*map(_with_encoded_arguments, messages)])
-            variants.append(_one_call_per_message(messages))
-            variants.append([*map(_with_text_as_reasoning, messages)])
-        return [(variant, tools) for variant in variants]
+        if not has_calls:
+            return [messages]
+        return [
+            messages,
+            [*map(with_encoded_arguments, messages)],
+            _one_call_per_message(messages),
+            [*map(_with_text_as_reasoning, messages)],
+        ]
 
 
 def _with_short_ids(message: Message, length: int) -> Message:
@@ -128,16 +126,6 @@ def _with_short_ids(message: Message, length: int) -> Message:
     if "tool_call_id" in message:
         message = message | {"tool_call_id": short(message["tool_call_id"])}
     calls = [call | {"id": short(call["id"])} for call in message.get("tool_calls", [])]
-    return message | {"tool_calls": calls} if calls else message
-
-
-def _with_encoded_arguments(message: Message) -> Message:
-    """The message with each call's arguments as JSON text, for a template that joins strings."""
-    calls = [
-        call
-        | {"function": call["function"] | {"arguments": as_json(call["function"]["arguments"])}}
-        for call in message.get("tool_calls", [])
-    ]
     return message | {"tool_calls": calls} if calls else message
 
 

@@ -163,7 +163,7 @@ class JobBuilder:
             n=spec.sampling.n,
             logprob_options=spec.logprob_options,
             identity=Identity(salt=salt, adapter=spec.model.adapter),
-            priority=spec.priority,
+            priority=self._config.engine_priority(spec.priority),
             constraint=constraint,
             embeddings=embeddings,
             hidden_from={"all": 0, "last": len(tokens) - 1}.get(spec.hidden),

@@ -11,6 +11,7 @@ Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max", "ul
 Render = Callable[[list[Message], dict[str, Any]], str]
 
 _INSTRUCTING_ROLES = "system", "developer"
+_EFFORT_VARIABLES = "reasoning_effort", "thinking_effort", "reasoning_strength"
 _MARK = "Zq7mark"
 
 
@@ -22,6 +23,8 @@ class TemplateTraits:
     shows_later_instructions: bool = True  # In their place, and not moved to the prompt's start.
     # Where the text that an assistant wrote before its calls can go.
     text_before_calls: Literal["with them", "own turn", "first result"] = "with them"
+    has_thinking_mode: bool = False  # It switches reasoning by `thinking_mode`.
+    effort_variable: str = "reasoning_effort"
     efforts: tuple[str, ...] = get_args(Effort)  # Those that it does not refuse.
 
     @classmethod
@@ -29,7 +32,14 @@ class TemplateTraits:
         user = {"role": "user", "content": "Hello"}
         if not render([user], {}):  # Each request will report why.
             return cls()
-        efforts = (each for each in get_args(Effort) if render([user], {"reasoning_effort": each}))
+
+        def differ(name: str, first: str, second: str) -> bool:
+            return render([user], {name: first}) != render([user], {name: second})
+
+        variable = next(
+            (v for v in _EFFORT_VARIABLES if differ(v, "low", "high")), "reasoning_effort"
+        )
+        efforts = (each for each in get_args(Effort) if render([user], {variable: each}))
         return cls(
             shows_first_system=_shows_in_order(render, "system", "user"),
             shows_later_instructions=all(
@@ -37,6 +47,8 @@ class TemplateTraits:
                 for role in _INSTRUCTING_ROLES
             ),
             text_before_calls=_place_of_text(render),
+            has_thinking_mode=differ("thinking_mode", "enabled", "disabled"),
+            effort_variable=variable,
             efforts=tuple(efforts),
         )
 
@@ -51,17 +63,25 @@ class TemplateTraits:
         return messages
 
     def adapt_variables(self, variables: dict[str, Any]) -> dict[str, Any]:
-        """Replaces an effort that the template refuses by the nearest, or of two by the higher."""
+        """Gives the effort and the switch for reasoning the names and values that it knows."""
+        adapted = dict(variables)
+        if self.has_thinking_mode and "enable_thinking" in adapted:
+            adapted.setdefault(
+                "thinking_mode", "enabled" if adapted["enable_thinking"] else "disabled"
+            )
+        if adapted.get("reasoning_effort") not in get_args(Effort):
+            return adapted
+        if effort := self._nearest_effort(adapted.pop("reasoning_effort")):
+            adapted.setdefault(self.effort_variable, effort)
+        return adapted
+
+    def _nearest_effort(self, wanted: str) -> str | None:
+        """Of two that are as near, it takes the higher."""
+        if wanted in self.efforts:
+            return wanted
         scale = get_args(Effort)
-        wanted = variables.get("reasoning_effort")
-        if wanted in self.efforts or wanted not in scale:
-            return variables
-        others = {name: value for name, value in variables.items() if name != "reasoning_effort"}
         known = [each for each in reversed(self.efforts) if each != "none"]
-        if not known:
-            return others
-        nearest = min(known, key=lambda each: abs(scale.index(each) - scale.index(wanted)))
-        return others | {"reasoning_effort": nearest}
+        return min(known, key=lambda e: abs(scale.index(e) - scale.index(wanted)), default=None)
 
 
 def _shows_in_order(render: Render, *roles: str) -> bool:
@@ -79,11 +99,14 @@ def _place_of_text(render: Render) -> Literal["with them", "own turn", "first re
         {"role": "tool", "content": "Done", "tool_call_id": call["id"]},
     ]
     prompt = render(messages, {})
-    if f"{_MARK}t" in prompt or f"{_MARK}f" not in prompt:  # Or its calls are shown as text.
+    ending = [{"role": "assistant", "content": "Bye"}, messages[0]]
+    if f"{_MARK}f" not in prompt:  # Its calls are shown as text.
         return "with them"
+    if f"{_MARK}t" in prompt:  # gpt-oss takes it for reasoning, which an answer would then drop.
+        return "with them" if f"{_MARK}t" in render(messages + ending, {}) else "first result"
     # Some count the turns, and refuse the reply that follows.
-    ended = [*_text_in_own_turn(messages), {"role": "assistant", "content": "Bye"}, messages[0]]
-    return "own turn" if f"{_MARK}t" in render(ended, {}) else "first result"
+    in_own_turn = render(_text_in_own_turn(messages) + ending, {})
+    return "own turn" if f"{_MARK}t" in in_own_turn else "first result"
 
 
 def _text_in_own_turn(messages: list[Message]) -> list[Message]:

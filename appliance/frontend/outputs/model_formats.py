@@ -2,15 +2,9 @@
 
 from appliance.config.frontend import TextConfig
 from appliance.config.model import ModelInfo
-from appliance.frontend.outputs.parsers.formats import (
-    HARMONY,
-    REASONING_FORMATS,
-    TOOL_FORMATS,
-    ToolFormat,
-    is_harmony,
-    markers,
-)
+from appliance.frontend.outputs.parsers.formats import REASONING_FORMATS, TOOL_FORMATS
 from appliance.frontend.outputs.parsers.message import ReasoningStart
+from appliance.frontend.outputs.parsers.syntax import ToolFormat, markers
 from appliance.frontend.outputs.vocabulary import Vocabulary
 from appliance.protocol.request import GrammarVocabulary
 
@@ -22,9 +16,8 @@ class ModelFormats:
 
     def __init__(self, config: TextConfig, model: ModelInfo, vocabulary: Vocabulary) -> None:
         self.tool_format: ToolFormat = TOOL_FORMATS[config.tool_format]
-        self.reasoning_format = REASONING_FORMATS.get(config.reasoning_format or "")
-        if is_harmony(self.reasoning_format, self.tool_format):
-            self.reasoning_format = HARMONY
+        named = REASONING_FORMATS.get(config.reasoning_format or "")
+        self.reasoning_format = self.tool_format.reasoning_format or named
         self._model = model
         self._vocabulary = vocabulary
         marker_text = markers(self.tool_format)

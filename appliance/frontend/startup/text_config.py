@@ -1,23 +1,33 @@
 """Reads the tokenizer, and chooses the templates and output parsers that go with it."""
 
+import logging
 from collections.abc import Collection
 from itertools import pairwise
 from pathlib import Path
 
 from jinja2 import Environment, TemplateSyntaxError
+from msgspec.structs import replace
 
 from appliance.config.errors import StartError, first_line
 from appliance.config.files import read_json, read_text
+from appliance.config.flag_names import flag
 from appliance.config.frontend import TextConfig
 from appliance.config.media import MediaSpec
 from appliance.config.settings import Settings
-from appliance.config.sources import flag
 from appliance.frontend.inputs.templates import CHAT_TEMPLATES, COMPLETION_TEMPLATES
 from appliance.frontend.inputs.tokenizer import TextEncoder
 from appliance.frontend.outputs.parsers import formats
+from appliance.frontend.startup.call_format import format_that_reads, written_call
 from appliance.models.files.hub import ModelFiles
 from appliance.models.files.tokenizer import open_tokenizer
 from appliance.web.errors import ApiError
+
+log = logging.getLogger(__name__)
+_UNREAD_CALLS = (
+    "No parser reads the tool calls that this chat template writes. So tools are described in the "
+    "system message in another format, which the model may not follow. If one of ours is the "
+    "model's, name it with --tool-call-parser"
+)
 
 
 def read_tokenizer(
@@ -45,10 +55,7 @@ def read_tokenizer(
     tool_template = template
     if not template_name:
         tool_template = encoder.chat_template.templates.get("tool_use") or template
-    tool_format = _flag_choice(settings, "tool_call_parser", formats.TOOL_FORMATS)
-    if tool_template and _renders_tools(tool_template):
-        tool_format = tool_format or formats.detect_tools(tool_template)
-    else:
+    if tool_template and not _renders_tools(tool_template):
         tool_template = None
 
     placeholders = media.placeholders if media else {}
@@ -62,15 +69,49 @@ def read_tokenizer(
         chat_template=template,
         allow_special_tokens=settings.allow_special_tokens,
         turn_end=turn_end,
-        tool_template=tool_template if tool_format else None,
-        tool_format=tool_format or "hermes",
+        tool_template=tool_template,
         reasoning_format=_reasoning_format(settings, template),
         fim_tokens=_fim_tokens(settings, encoder),
         placeholders=placeholders,
         default_variables=settings.default_chat_template_kwargs,
         content_parts=encoder.chat_template.content_parts(template, placeholders),
     )
-    return text, encoder
+    return _with_tool_format(text, settings, encoder), encoder
+
+
+def check_tool_call_parser(settings: Settings) -> None:
+    _flag_choice(settings, "tool_call_parser", formats.TOOL_FORMATS)
+
+
+def check_reasoning_parser(settings: Settings) -> None:
+    _reasoning_format(settings, template=None)
+
+
+def _with_tool_format(text: TextConfig, settings: Settings, encoder: TextEncoder) -> TextConfig:
+    """Where no format is known, the template gets no tools, and we describe them in Hermes's."""
+    template = text.tool_template or text.chat_template or ""
+    render = encoder.chat_template.with_config(text).try_rendering
+    written = written_call(render, with_tools=bool(text.tool_template))
+    name = _flag_choice(settings, "tool_call_parser", formats.TOOL_FORMATS)
+    if not name and written:
+        name = format_that_reads(written, likeliest=formats.detect_tools(template))
+    elif not name and text.tool_template:
+        name = formats.detect_tools(template)
+    if not name:
+        warning = _UNREAD_CALLS if written else ""
+        if warning:
+            log.warning("%s", warning)
+        return replace(text, tool_template=None, tool_call_warning=warning)
+    own_reasoning = formats.TOOL_FORMATS[name].reasoning_format
+    reasoning_names = (
+        key for key, each in formats.REASONING_FORMATS.items() if each is own_reasoning
+    )
+    return replace(
+        text,
+        tool_format=name,
+        writes_calls=bool(written or (text.tool_template and "tool_calls" in template)),
+        reasoning_format=next(reasoning_names, text.reasoning_format),
+    )
 
 
 def _built_in_or_file(name: str) -> tuple[str, str]:

@@ -36,7 +36,7 @@ class ChatRenderer(Renderer):
         self._vocabulary = prompts.encoder("messages").vocabulary
         self._shows_reasoning = body.shows_reasoning
         self._streams_reasoning = body.stream_reasoning
-        self._numbers_calls = prompts.formats("messages").tool_format.syntaxes[0].is_numbered
+        self._numbers_calls = prompts.formats("messages").tool_format.numbers_ids
         self._num_earlier_calls = sum(len(message.tool_calls) for message in body.messages)
         self._progress: defaultdict[int, _Progress] = defaultdict(_Progress)
 
@@ -131,7 +131,7 @@ class ChatRenderer(Renderer):
                 yield {"reasoning_content": text}
 
     def _tool_call(self, index: int, name: str, arguments: str) -> dict[str, Any]:
-        if self._numbers_calls:  # The model expects ids that count through the conversation.
+        if self._numbers_calls:
             call_id = f"functions.{name}:{self._num_earlier_calls + index}"
         else:
             call_id = f"call_{secrets.token_hex(12)}"

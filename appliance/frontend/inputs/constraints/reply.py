@@ -12,8 +12,8 @@ from appliance.frontend.inputs.constraints.tags import (
     sequence,
 )
 from appliance.frontend.inputs.constraints.tool_calls import tool_calls_grammar
-from appliance.frontend.outputs.parsers.formats import HARMONY, ReasoningFormat, ToolFormat
 from appliance.frontend.outputs.parsers.message import ParserConfig
+from appliance.frontend.outputs.parsers.syntax import ReasoningFormat, ToolFormat
 from appliance.frontend.outputs.parsers.tools import Toolset
 from appliance.frontend.outputs.reply_check import ReplyCheck, StructureCheck
 from appliance.web.errors import invalid
@@ -23,7 +23,7 @@ def reply_grammar(
     answer: OutputGrammar | None, config: ParserConfig, reasoning_budget: int | None
 ) -> OutputGrammar | None:
     """Joins the answer's grammar with those of reasoning and tools. None if nothing needs one."""
-    reasoning = HARMONY if config.is_harmony else config.reasoning_format
+    reasoning = config.reasoning
     if config.start == "after":
         reasoning = None
     toolset = config.toolset
@@ -96,11 +96,13 @@ def _text_and_calls(tool_format: ToolFormat, calls: Tag, reasoning_opening: str)
 
 def _reasoning_tag(reasoning: ReasoningFormat, is_open: bool, budget: int | None) -> Tag:
     """Reasoning of at most `budget` tokens, which is optional unless the prompt has opened it."""
-    text = tags.free_text(reasoning.ended_by)
+    text = tags.free_text(reasoning.ended_by, *reasoning.message_ends)
     if budget is not None:
         text["max_tokens"] = budget
     begin = "" if is_open else reasoning.opening
     enclosed = {"type": "tag", "begin": begin, "content": text, "end": reasoning.closing}
     blank_lines = "" if reasoning.answer_header else tags.pattern(r"\n{0,2}")
     tag = sequence(enclosed, blank_lines)
-    return tag if is_open else optional(tag)
+    if is_open:
+        return tag
+    return optional(either(tag, sequence(reasoning.closing)) if reasoning.may_skip_opening else tag)

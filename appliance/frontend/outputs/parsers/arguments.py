@@ -1,7 +1,6 @@
 """Parsers for a tool call's arguments: as JSON, as tags, or as literals.
 
-Each public parser writes the arguments to its call as JSON, and returns whether it reached their
-end.
+Each writes them to its call as JSON, and returns whether it reached their end.
 """
 
 import ast
@@ -14,9 +13,9 @@ from types import MappingProxyType
 from pydantic_core import from_json
 
 from appliance.frontend.inputs.constraints.references import json_type
-from appliance.frontend.outputs.parsers.formats import LiteralArguments, TagArguments, as_json
 from appliance.frontend.outputs.parsers.parts import CallWriter
 from appliance.frontend.outputs.parsers.reader import ParseStep, Reader, Sink
+from appliance.frontend.outputs.parsers.syntax import LiteralArguments, TagArguments, as_json
 from appliance.frontend.outputs.parsers.tools import Tool
 
 _OUTSIDE_STRINGS = re.compile(r"[\s\w,:.+-]*")
@@ -67,10 +66,10 @@ def tag_arguments(
     separator = "{"
     while (yield from reader.try_words(tags.before)):
         key = (yield from reader.take_while(_TAG_KEY)).strip()
-        if tags.between_json and (yield from reader.try_words(tags.between_json)):
+        if tags.between_json and (yield from _try_any(reader, tags.betweens_for(None))):
             types: set[str] = set()
         elif key and (yield from reader.take_words(tags.between)):
-            types = {"string"} if tags.between_json else tool.argument_types(key)
+            types = {"string"} if tags.between_json else tool.schemas.member(key).types
         else:
             return False
         call.write(f"{separator}{as_json(key)}: ")
@@ -97,6 +96,13 @@ def literal_arguments(reader: Reader, call: CallWriter, style: LiteralArguments)
         return False
     call.write(f"{{{members}}}")
     return True
+
+
+def _try_any(reader: Reader, literals: list[str]) -> ParseStep[bool]:
+    for literal in literals:
+        if (yield from reader.try_words(literal)):
+            return True
+    return False
 
 
 def _rest_of_string(reader: Reader, quote: str, sink: Sink) -> ParseStep[bool]:
@@ -136,11 +142,11 @@ def _tag_value(
     pieces: list[str] = []
     if not (yield from reader.take_through(ends, pieces.append)):
         return False
-    call.write(_raw_text_as_json("".join(pieces), types, refuses))
+    call.write(raw_text_as_json("".join(pieces), types, refuses))
     return True
 
 
-def _raw_text_as_json(text: str, types: set[str], refuses: Callable[[str], bool]) -> str:
+def raw_text_as_json(text: str, types: set[str], refuses: Callable[[str], bool]) -> str:
     """The text itself if it is JSON of a value that the schema allows, and otherwise a string."""
     as_value = _PYTHON_CONSTANTS.get(text.strip(), text.strip())
     try:

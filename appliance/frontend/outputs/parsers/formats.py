@@ -1,140 +1,22 @@
 """How each family of models writes its tool calls and its reasoning.
 
-Both the parsers and the grammars are made from these tables. White space in a syntax is what a
-grammar writes there. A parser takes any amount, or none.
+Both the parsers and the grammars are made from these tables.
 """
 
-import json
-from collections.abc import Iterator, Mapping
-from dataclasses import astuple, dataclass, replace
+from collections.abc import Mapping
+from dataclasses import replace
 from types import MappingProxyType
 from typing import Any
 
-
-@dataclass(frozen=True, slots=True)
-class TagArguments:
-    """Arguments in XML-like tags: each is `before` KEY `between` VALUE `after`.
-
-    A string is raw text, and any other value is JSON.
-    """
-
-    before: str
-    between: str
-    after: str
-    pad: str = ""  # On both sides of a value.
-    between_json: str = ""  # Replaces `between` where the value is not a string.
-
-    def format(self, arguments: dict[str, Any]) -> str:
-        tags = []
-        for key, value in arguments.items():
-            if isinstance(value, str):
-                between = self.between
-            else:
-                between = self.between_json or self.between
-                value = as_json(value)
-            tags.append(f"{self.before}{key}{between}{self.pad}{value}{self.pad}{self.after}")
-        return "".join(tags)
-
-
-@dataclass(frozen=True, slots=True)
-class LiteralArguments:
-    """Arguments as in a programming language: `opening` KEY `assign` VALUE, ... `closing`."""
-
-    opening: str
-    assign: str
-    closing: str
-    quote: str = ""  # Around a string's raw text. Python's quotes always count too.
-
-    def format(self, arguments: dict[str, Any]) -> str:
-        members = []
-        for key, value in arguments.items():
-            is_raw = isinstance(value, str) and self.quote
-            literal = f"{self.quote}{value}{self.quote}" if is_raw else as_json(value)
-            members.append(key + self.assign + literal)
-        return self.opening + ",".join(members) + self.closing
-
-
-@dataclass(frozen=True, slots=True, kw_only=True)
-class CallSyntax:
-    """One way to write tool calls: `opening`, the calls with `separator` between, and `closing`.
-
-    A call is `before` NAME `between` ARGUMENTS `after`.
-    """
-
-    opening: str = ""
-    before: str = ""
-    between: str = ""
-    arguments: TagArguments | LiteralArguments | None = None  # None is a JSON object.
-    after: str = ""
-    separator: str = ""
-    closing: str = ""
-    arguments_key: str = ""  # If set, a call is a JSON object with "name" and this key.
-    is_numbered: bool = False  # NAME is followed by a colon and the call's number.
-    is_bare: bool = False  # It has no marker, and so counts only where the answer begins.
-
-    @property
-    def trigger(self) -> str:
-        """The marker that shows, in free text, that calls begin."""
-        return (self.opening or self.before).split()[0]
-
-    def head(self, name: str) -> str:
-        """A call's text up to its number, if it has one, or else up to `between`."""
-        if self.arguments_key:
-            return f'{self.before}{{"name": {json.dumps(name)}, "{self.arguments_key}": '
-        return self.before + name
-
-    @property
-    def tail(self) -> str:
-        """A call's text after its arguments."""
-        return "}" + self.after if self.arguments_key else self.after
-
-    def format_calls(self, calls: list[tuple[str, dict[str, Any]]]) -> str:
-        """The text of these (name, arguments) calls, as the model would write it."""
-        format_arguments = self.arguments.format if self.arguments else as_json
-        texts = []
-        for index, (name, arguments) in enumerate(calls):
-            number = f":{index}" if self.is_numbered else ""
-            start = self.head(name) + number + self.between
-            texts.append(start + format_arguments(arguments) + self.tail)
-        return self.opening + self.separator.join(texts) + self.closing
-
-
-@dataclass(frozen=True, slots=True)
-class ToolFormat:
-    """What --tool-call-parser names. Where we write a call ourselves, we use the first syntax."""
-
-    syntaxes: tuple[CallSyntax, ...]
-    template_marker: str  # Text that shows in a chat template that uses this format.
-    id_length: int = 0  # If set, its template accepts only call ids of this length.
-    is_single: bool = False  # A reply ends with its first call.
-
-
-@dataclass(frozen=True, slots=True)
-class ReasoningFormat:
-    """What --reasoning-parser names: the markers around a reply's reasoning."""
-
-    opening: str
-    closing: str
-    starts_inside: bool = False  # A reply reasons even if the prompt has no `opening`.
-    ended_by: str = ""  # The answer may also begin with this, in place of `closing`.
-    answer_header: str = ""  # What Harmony writes before the answer.
-
-
-def as_json(value: object) -> str:
-    return json.dumps(value, ensure_ascii=False)
-
-
-def markers(output_format: ToolFormat | ReasoningFormat) -> str:
-    """All of a format's fixed text, joined by spaces."""
-
-    def texts(value: object) -> Iterator[str]:
-        if isinstance(value, tuple):
-            for item in value:
-                yield from texts(item)
-        elif isinstance(value, str):
-            yield value
-
-    return " ".join(texts(astuple(output_format)))
+from appliance.frontend.outputs.parsers.syntax import (
+    CallLabel,
+    CallSyntax,
+    ElementArguments,
+    LiteralArguments,
+    ReasoningFormat,
+    TagArguments,
+    ToolFormat,
+)
 
 
 def _single_syntax(template_marker: str, **syntax: Any) -> ToolFormat:
@@ -153,6 +35,49 @@ def _with_aliases(table: dict[str, Any]) -> Any:
     )
 
 
+def _dsml(section: str, template_marker: str) -> ToolFormat:
+    return _single_syntax(
+        template_marker,
+        opening=_deepseek(f"<|DSML|{section}>\n"),
+        before=_deepseek('<|DSML|invoke name="'),
+        between='">\n',
+        arguments=TagArguments(
+            _deepseek('<|DSML|parameter name="'),
+            '" string="true">',
+            _deepseek("</|DSML|parameter>\n"),
+            between_json='" string="false">',
+        ),
+        after=_deepseek("</|DSML|invoke>\n"),
+        closing=_deepseek(f"</|DSML|{section}>"),
+    )
+
+
+_KIMI_SECTION = "<|tool_calls_section_begin|>"
+_MINIMAX_PREFIX = "]<]minimax[>["
+_THINK = ReasoningFormat("<think>", "</think>")
+_HARMONY = ReasoningFormat(
+    "<|channel|>analysis<|message|>",
+    "<|end|><|start|>assistant",
+    message_ends=("<|end|>", "<|call|>", "<|return|>"),
+    reasoning_header="analysis",
+    answer_header="<|channel|>final<|message|>",
+)
+_MUSE = ReasoningFormat(
+    " to=self<|message|>",
+    "<|eom|><|start|>assistant",
+    message_ends=("<|eom|>", "<|eot|>"),
+    reasoning_header="to=self",
+    answer_header=" to=user<|message|>",
+)
+_KIMI_K3 = ReasoningFormat(
+    "<|open|>think<|sep|>",
+    "<|close|>think<|sep|><|open|>response<|sep|>",
+    ignored=("<|close|>response<|sep|>", "<|close|>message<|sep|>"),
+)
+_PYTHONIC = CallSyntax(
+    opening="[", arguments=LiteralArguments("(", "=", ")"), separator=", ", closing="]"
+)
+_MISTRAL = CallSyntax(before="[TOOL_CALLS]", between="[ARGS]")
 _LLAMA = CallSyntax(opening="<|python_tag|>", arguments_key="parameters", separator="; ")
 _DEEPSEEK = CallSyntax(
     opening=_deepseek("<|tool~calls~begin|>"),
@@ -164,12 +89,12 @@ _DEEPSEEK = CallSyntax(
 _GRANITE = CallSyntax(
     opening="<|tool_call|> [", arguments_key="arguments", separator=", ", closing="]"
 )
-_KIMI_SECTION = "<|tool_calls_section_begin|>"
 
-# A template is given the first format whose `template_marker` it holds.
+# A template is given the first format whose `template_marker` it holds. Of a format's names, the
+# first is SGLang's where it has one, and the others are its aliases and vLLM's.
 TOOL_FORMATS: Mapping[str, ToolFormat] = _with_aliases(
     {
-        "gpt-oss": ToolFormat(
+        "gpt-oss openai": ToolFormat(
             (
                 CallSyntax(
                     before="<|channel|>commentary to=functions.",
@@ -178,30 +103,58 @@ TOOL_FORMATS: Mapping[str, ToolFormat] = _with_aliases(
             ),
             template_marker="<|channel|>",
             is_single=True,
+            reasoning_format=_HARMONY,
         ),
-        "kimi_k2": _single_syntax(
-            _KIMI_SECTION,
-            opening=_KIMI_SECTION,
-            before="<|tool_call_begin|>functions.",
-            is_numbered=True,
-            between="<|tool_call_argument_begin|>",
-            after="<|tool_call_end|>",
-            closing="<|tool_calls_section_end|>",
-        ),
-        "deepseekv32": _single_syntax(
-            "DSML",
-            opening=_deepseek("<|DSML|function_calls>\n"),
-            before=_deepseek('<|DSML|invoke name="'),
-            between='">\n',
-            arguments=TagArguments(
-                _deepseek('<|DSML|parameter name="'),
-                '" string="true">',
-                _deepseek("</|DSML|parameter>\n"),
-                between_json='" string="false">',
+        "muse_glimmer muse": ToolFormat(
+            (
+                CallSyntax(
+                    header=" to=NAME<|message|><atem:function_calls>\n",
+                    before='<atem:invoke name="',
+                    between='">\n',
+                    arguments=TagArguments('<atem:parameter name="', '">', "</atem:parameter>\n"),
+                    after="</atem:invoke>\n</atem:function_calls>",
+                    separator=_MUSE.closing,
+                ),
             ),
-            after=_deepseek("</|DSML|invoke>\n"),
-            closing=_deepseek("</|DSML|function_calls>"),
+            template_marker="<atem:invoke",
+            reasoning_format=_MUSE,
         ),
+        "kimi_k3": ToolFormat(
+            (
+                CallSyntax(
+                    opening="<|close|>response<|sep|><|open|>tools<|sep|>",
+                    before='<|open|>call tool="',
+                    label=CallLabel('" index="', first_number=1),
+                    between='"<|sep|>',
+                    arguments=TagArguments(
+                        '<|open|>argument key="',
+                        '" type="string"<|sep|>',
+                        "<|close|>argument<|sep|>",
+                        between_json='" type="TYPE"<|sep|>',
+                    ),
+                    after="<|close|>call<|sep|>",
+                    closing="<|close|>tools<|sep|>",
+                ),
+            ),
+            template_marker="<|open|> <|sep|> argument",
+            reasoning_format=_KIMI_K3,
+        ),
+        "kimi_k2": ToolFormat(
+            (
+                CallSyntax(
+                    opening=_KIMI_SECTION,
+                    before="<|tool_call_begin|>functions.",
+                    label=CallLabel(":"),
+                    between="<|tool_call_argument_begin|>",
+                    after="<|tool_call_end|>",
+                    closing="<|tool_calls_section_end|>",
+                ),
+            ),
+            template_marker=_KIMI_SECTION,
+            numbers_ids=True,
+        ),
+        "deepseekv4 deepseek_v4": _dsml("tool_calls", template_marker="DSML tool_calls>"),
+        "deepseekv32 deepseek_v32": _dsml("function_calls", template_marker="DSML"),
         "step3": _single_syntax(
             "<steptml:invoke",
             opening=_deepseek("<|tool_calls_begin|>"),
@@ -211,7 +164,7 @@ TOOL_FORMATS: Mapping[str, ToolFormat] = _with_aliases(
             after=_deepseek("</steptml:invoke> <|tool_call_end|>"),
             closing=_deepseek("<|tool_calls_end|>"),
         ),
-        "deepseekv3": ToolFormat(
+        "deepseekv3 deepseek_v3": ToolFormat(
             (
                 replace(
                     _DEEPSEEK,
@@ -223,8 +176,17 @@ TOOL_FORMATS: Mapping[str, ToolFormat] = _with_aliases(
             ),
             template_marker=f"```{_DEEPSEEK.after}",
         ),
-        "deepseekv31": ToolFormat((_DEEPSEEK,), _DEEPSEEK.opening),
-        "minimax-m2": _single_syntax(
+        "deepseekv31 deepseek_v31": ToolFormat((_DEEPSEEK,), _DEEPSEEK.opening),
+        "minimax-m3 minimax_m3": _single_syntax(
+            _MINIMAX_PREFIX,
+            opening=f"{_MINIMAX_PREFIX}<tool_call>\n",
+            before=f'{_MINIMAX_PREFIX}<invoke name="',
+            between='">',
+            arguments=ElementArguments(_MINIMAX_PREFIX),
+            after=f"{_MINIMAX_PREFIX}</invoke>\n",
+            closing=f"{_MINIMAX_PREFIX}</tool_call>",
+        ),
+        "minimax-m2 minimax_m2": _single_syntax(
             "<minimax:tool_call>",
             opening="<minimax:tool_call>\n",
             before='<invoke name="',
@@ -239,7 +201,7 @@ TOOL_FORMATS: Mapping[str, ToolFormat] = _with_aliases(
             arguments=LiteralArguments("{", ":", "}", quote='<|"|>'),
             after="<tool_call|>",
         ),
-        "qwen3_coder step3p5 step5 nanbeige": _single_syntax(
+        "qwen3_coder qwen3_xml qwen4 step3p5 step5 nanbeige": _single_syntax(
             "<parameter=",
             before="<tool_call>\n<function=",
             between=">\n",
@@ -247,7 +209,7 @@ TOOL_FORMATS: Mapping[str, ToolFormat] = _with_aliases(
             after="</function>\n</tool_call>",
             separator="\n",
         ),
-        "glm45 glm": _single_syntax(
+        "glm45 glm glm47": _single_syntax(
             "<arg_key>",
             before="<tool_call>",
             between="\n",
@@ -260,7 +222,8 @@ TOOL_FORMATS: Mapping[str, ToolFormat] = _with_aliases(
                 CallSyntax(
                     opening="[TOOL_CALLS] [", arguments_key="arguments", separator=", ", closing="]"
                 ),
-                CallSyntax(before="[TOOL_CALLS]", between="[ARGS]"),
+                _MISTRAL,
+                replace(_MISTRAL, label=CallLabel("[CALL_ID]", "[A-Za-z0-9]{9}", 10**8)),
             ),
             template_marker="[TOOL_CALLS]",
             id_length=9,
@@ -268,50 +231,43 @@ TOOL_FORMATS: Mapping[str, ToolFormat] = _with_aliases(
         "granite": ToolFormat(  # The small models leave the bars out.
             (_GRANITE, replace(_GRANITE, opening="<tool_call> [")), template_marker="<|tool_call|>"
         ),
-        "hermes qwen25 qwen": _single_syntax(
+        "hermes qwen25 qwen qwen3_json granite4": _single_syntax(
             "<tool_call>",
             before="<tool_call>\n",
             arguments_key="arguments",
             after="\n</tool_call>",
             separator="\n",
         ),
-        "pythonic": _single_syntax(
-            "[func_name1(",
-            opening="[",
-            arguments=LiteralArguments("(", "=", ")"),
-            separator=", ",
-            closing="]",
-            is_bare=True,
+        "lfm2": ToolFormat(
+            (replace(_PYTHONIC, opening="<|tool_call_start|>[", closing="]<|tool_call_end|>"),),
+            template_marker="<|tool_call_start|>",
         ),
-        "llama3": ToolFormat(
+        "pythonic": ToolFormat((replace(_PYTHONIC, is_bare=True),), template_marker="[func_name1("),
+        "llama3 llama3_json llama4_json": ToolFormat(
             (replace(_LLAMA, opening="", is_bare=True), _LLAMA), template_marker='"parameters": '
         ),
     }
 )
 
-_THINK = ReasoningFormat("<think>", "</think>")
-HARMONY = ReasoningFormat(
-    "<|channel|>analysis<|message|>",
-    "<|end|><|start|>assistant",
-    answer_header="<|channel|>final<|message|>",
-)
 # A template is given the first format whose opening, or whose other ending, it holds.
 REASONING_FORMATS: Mapping[str, ReasoningFormat] = _with_aliases(
     {
-        "gpt-oss": HARMONY,
+        "gpt-oss openai_gptoss": _HARMONY,
+        "muse_glimmer muse": _MUSE,
+        "kimi_k3": _KIMI_K3,
+        "minimax-m3 minimax_m3": ReasoningFormat(
+            "<mm:think>", "</mm:think>", may_skip_opening=True
+        ),
         "kimi": ReasoningFormat("◁think▷", "◁/think▷"),
         "mistral": ReasoningFormat("[THINK]", "[/THINK]"),
         "gemma4": ReasoningFormat("<|channel>thought", "<channel|>"),
         "kimi_k2": replace(_THINK, ended_by=_KIMI_SECTION),
         "qwen3 glm45 deepseek-v3 minimax interns1 dots nanbeige": _THINK,
+        "qwen4 glm47 deepseek_v3 deepseek-v4 deepseek_v4 nemotron_3 nemotron_v3 olmo3": _THINK,
         "deepseek-r1 step3 qwen3-thinking step3p5 gigachat35": replace(_THINK, starts_inside=True),
+        "deepseek_r1 minimax_m2 step5": replace(_THINK, starts_inside=True),
     }
 )
-
-
-def is_harmony(reasoning_format: ReasoningFormat | None, tool_format: ToolFormat | None) -> bool:
-    """Whether replies are in gpt-oss's channels, which carry both reasoning and tool calls."""
-    return reasoning_format is HARMONY or tool_format is TOOL_FORMATS["gpt-oss"]
 
 
 def detect_tools(template: str) -> str | None:
@@ -319,7 +275,7 @@ def detect_tools(template: str) -> str | None:
     # Jinja joins 'a' + 'b', so a marker may be split among strings.
     joined = "".join(template.replace("'", "").replace("+", "").split())
     for name, tool_format in TOOL_FORMATS.items():
-        if "".join(tool_format.template_marker.split()) in joined:
+        if all(word in joined for word in tool_format.template_marker.split()):
             return name
     return None
 

@@ -3,26 +3,25 @@
 import re
 from bisect import bisect_left
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
-from appliance.frontend.outputs.parsers.formats import (
+from appliance.frontend.outputs.parsers.parts import ParsedMessage, Part, TextWriter
+from appliance.frontend.outputs.parsers.reader import ParseStep, Reader
+from appliance.frontend.outputs.parsers.syntax import (
     CallSyntax,
     ReasoningFormat,
     ToolFormat,
-    is_harmony,
 )
-from appliance.frontend.outputs.parsers.parts import ParsedMessage, Part, TextWriter
-from appliance.frontend.outputs.parsers.reader import ParseStep, Reader
 from appliance.frontend.outputs.parsers.tool_calls import ToolCallParser
 from appliance.frontend.outputs.parsers.tools import Toolset
 
 # Where a reply's first token stands: before any reasoning, inside it, or after it.
 ReasoningStart = Literal["before", "inside", "after"]
 
-# Of Harmony's messages:
+# Where a reply is a run of messages, as gpt-oss's and Muse's are:
 _HEADER_STARTS = ("<|channel|>", "<|start|>", "to=")
-_BODY_ENDS = ("<|end|>", "<|call|>", "<|return|>")
+_HEADER_END = "<|message|>"
 _RECIPIENT = re.compile(r"to=(?:functions\.)?([\w.-]+)")
 
 
@@ -41,11 +40,13 @@ class ParserConfig:
     @property
     def is_needed(self) -> bool:
         """Whether a reply can hold anything but its answer."""
-        return bool(self.toolset or (self.reasoning_format and self.start != "after"))
+        reasoning = self.reasoning_format
+        return bool(self.toolset or (reasoning and (self.start != "after" or reasoning.ignored)))
 
     @property
-    def is_harmony(self) -> bool:
-        return is_harmony(self.reasoning_format, self.tool_format)
+    def reasoning(self) -> ReasoningFormat | None:
+        """The reasoning's format: that which the tools' format brings, or else the one given."""
+        return (self.tool_format and self.tool_format.reasoning_format) or self.reasoning_format
 
 
 class MessageParser:
@@ -60,7 +61,11 @@ class MessageParser:
         tools = config.toolset.tools if config.toolset else {}
         self._calls = ToolCallParser(self._reader, self.parts, tools, config.streams_arguments)
         self._reasoning_edges: list[int] = []  # Where each stretch of reasoning begins and ends.
-        self._steps = self._parse_harmony() if config.is_harmony else self._parse_reply()
+        reasoning = config.reasoning
+        has_messages = reasoning and reasoning.message_ends
+        self._steps = (
+            self._parse_messages(reasoning) if reasoning and has_messages else self._parse_reply()
+        )
 
     def advance(self, text: str, is_final: bool) -> None:
         """Parses what is new in `text`, which is all of the reply so far."""
@@ -86,10 +91,11 @@ class MessageParser:
     def _parse_reply(self) -> ParseStep[None]:
         reader = self._reader
         config = self._config
-        reasoning = config.reasoning_format
+        reasoning = config.reasoning
         if reasoning and config.start != "after":
             is_opened = yield from reader.try_words(reasoning.opening)
-            if is_opened or config.start == "inside":
+            is_skipped = reasoning.may_skip_opening and (yield from reader.peek(reasoning.closing))
+            if is_opened or is_skipped or config.start == "inside":
                 if not config.separates_reasoning:
                     self._text.write(reader.text[: reader.position])
                 yield from self._parse_reasoning(0, [reasoning.closing], reasoning.ended_by)
@@ -104,13 +110,18 @@ class MessageParser:
             reader.position = start
         # Past the answer's start, only a marker can begin a call.
         marked = [] if config.calls_come_first else [s for s in syntaxes if not s.is_bare]
-        triggers = {syntax.trigger for syntax in marked}
+        ignored = (
+            config.reasoning.ignored if config.reasoning and not config.calls_come_first else ()
+        )
+        triggers = {*ignored, *(syntax.trigger for syntax in marked)}
         # Where a call is forced, text can only be the start of one that was cut short.
         is_forced = config.toolset and config.toolset.is_required
         write_text = _discard if is_forced else self._text.write
-        while (yield from reader.take_until(triggers, write_text)):
+        while trigger := (yield from reader.take_until(triggers, write_text)):
             start = reader.position
-            if not (yield from self._parse_calls(marked)):
+            if trigger in ignored:
+                reader.position += len(trigger)
+            elif not (yield from self._parse_calls(marked)):
                 write_text(reader.text[start : reader.position])
 
     def _parse_reasoning(
@@ -149,38 +160,56 @@ class MessageParser:
         reader.position = furthest
         return False
 
-    def _parse_harmony(self) -> ParseStep[None]:
+    def _parse_messages(self, reasoning: ReasoningFormat) -> ParseStep[None]:
         """Parses messages whose header says what each is. Text with no header is an answer."""
         reader = self._reader
         if self._config.start == "inside":
-            yield from self._parse_reasoning(0, _BODY_ENDS)
+            yield from self._parse_reasoning(0, reasoning.message_ends)
         while True:
             start = reader.position
             header: list[str] = []
             yield from reader.take_space()
             if not (yield from reader.peek(*_HEADER_STARTS)):
                 reader.position = start
-            elif not (yield from reader.take_through(["<|message|>"], header.append)):
+            elif not (yield from reader.take_through([_HEADER_END], header.append)):
                 if header[0] != "<":  # It was text that begins with "to=", and no header.
                     self._text.write(reader.text[start:])
                 return
-            yield from self._parse_harmony_body(start, "".join(header))
+            yield from self._parse_body(reasoning, start, "".join(header))
             if reader.position == start:
                 return
 
-    def _parse_harmony_body(self, message_start: int, header: str) -> ParseStep[None]:
-        reader = self._reader
-        body_start = reader.position
-        if recipient := _RECIPIENT.search(header):
-            if (yield from self._calls.call(CallSyntax(), name=recipient[1])):
-                self._text.note_marker()
-            else:
-                reader.position = body_start
-        elif "analysis" in header:
-            yield from self._parse_reasoning(message_start, _BODY_ENDS)
+    def _parse_body(
+        self, reasoning: ReasoningFormat, message_start: int, header: str
+    ) -> ParseStep[None]:
+        recipient = _RECIPIENT.search(header)
+        if recipient and (yield from self._parse_calls_to(recipient[1])):
+            self._text.note_marker()
+        elif reasoning.reasoning_header in (recipient[0] if recipient else header):
+            yield from self._parse_reasoning(message_start, reasoning.message_ends)
             return
-        ends = () if self._config.calls_come_first else _BODY_ENDS
-        yield from reader.take_through(ends, self._text.write)
+        ends = (
+            ()
+            if self._config.calls_come_first and not self._calls.calls
+            else reasoning.message_ends
+        )
+        yield from self._reader.take_through(ends, self._text.write)
+
+    def _parse_calls_to(self, recipient: str) -> ParseStep[bool]:
+        """Parses the body of a message to a tool. It takes nothing unless that holds a call."""
+        reader = self._reader
+        start = reader.position
+        tool_format = self._config.tool_format
+        if tool_format and (syntax := tool_format.syntaxes[0]).header:
+            opening = syntax.header.partition(_HEADER_END)[2]
+            is_found = yield from self._calls.section(
+                replace(syntax, opening=opening, separator="")
+            )
+        else:
+            is_found = yield from self._calls.call(CallSyntax(), name=recipient)
+        if not is_found:
+            reader.position = start
+        return is_found
 
 
 def parse(text: str, config: ParserConfig) -> ParsedMessage:

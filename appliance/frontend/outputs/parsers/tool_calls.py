@@ -2,14 +2,19 @@
 
 import re
 
-from appliance.frontend.outputs.parsers import arguments
-from appliance.frontend.outputs.parsers.formats import CallSyntax, LiteralArguments, TagArguments
+from appliance.frontend.outputs.parsers import arguments, elements
 from appliance.frontend.outputs.parsers.parts import CallWriter, Part
 from appliance.frontend.outputs.parsers.reader import ParseStep, Reader
+from appliance.frontend.outputs.parsers.syntax import (
+    CallSyntax,
+    ElementArguments,
+    LiteralArguments,
+    TagArguments,
+)
 from appliance.frontend.outputs.parsers.tools import Tool
 
 _NAME = re.compile(r"[\w.-]*")
-_DIGITS = re.compile(r"\d*")
+_LABEL = re.compile(r"[A-Za-z0-9]*")
 _ARGUMENT_KEYS = ('"arguments"', '"parameters"')
 _IGNORED_KEYS = ('"type"', '"id"')
 
@@ -71,8 +76,8 @@ class ToolCallParser:
             return ""
         yield from reader.take_space()
         name = yield from reader.take_while(_NAME)
-        if syntax.is_numbered and (yield from reader.take(":")):
-            yield from reader.take_while(_DIGITS)
+        if syntax.label and (yield from reader.try_words(syntax.label.marker)):
+            yield from reader.take_while(_LABEL)
         return name if (yield from reader.take_words(syntax.between)) else ""
 
     def _arguments(self, syntax: CallSyntax, call: CallWriter) -> ParseStep[bool]:
@@ -81,9 +86,11 @@ class ToolCallParser:
         if isinstance(style, LiteralArguments):
             return (yield from arguments.literal_arguments(reader, call, style))
         end = next(iter(syntax.after.split()), "")
+        tool = self._tools[call.name]
         if isinstance(style, TagArguments):
-            tool = self._tools[call.name]
             return (yield from arguments.tag_arguments(reader, call, tool, style, end))
+        if isinstance(style, ElementArguments):
+            return (yield from elements.element_arguments(reader, call, tool, style, end))
         yield from reader.take_space()
         if end and (yield from reader.peek(end)):
             call.write("{}")

@@ -1,5 +1,6 @@
 """The tools that a request offers."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +13,49 @@ _SLOW_KEYWORDS = frozenset(["pattern", "format", "patternProperties"])
 
 
 @dataclass(frozen=True, slots=True)
+class ValueSchemas:
+    """The schemas that apply to a value in a tool's arguments, through any part or alternative."""
+
+    listed: list[Any]
+    root: dict[str, Any]
+
+    @property
+    def types(self) -> set[str]:
+        """The JSON types that the value may have. Empty if its schemas do not say."""
+        return {kind for schema in self.listed for kind in allowed_types(schema, self.root)}
+
+    def member(self, key: str) -> "ValueSchemas":
+        named = []
+        others = []
+        for part in self._parts():
+            if key in part.get("properties", {}):
+                named.append(part["properties"][key])
+            others += [part.get("additionalProperties"), part.get("unevaluatedProperties")]
+        return ValueSchemas(named or others, self.root)
+
+    def item(self, index: int) -> "ValueSchemas":
+        listed = []
+        for part in self._parts():
+            leading = part.get("prefixItems", [])
+            listed.append(leading[index] if index < len(leading) else part.get("items"))
+        return ValueSchemas(listed, self.root)
+
+    def _parts(self) -> Iterator[dict[str, Any]]:
+        pending = list(self.listed)
+        seen = set[int]()
+        while pending and len(seen) < _MAX_PARTS:
+            schema = pending.pop()
+            if not isinstance(schema, dict) or id(schema) in seen:
+                continue
+            seen.add(id(schema))
+            yield schema
+            for keyword in "anyOf", "oneOf", "allOf":
+                pending += schema.get(keyword, [])
+            if "$ref" in schema:
+                pending.append(resolve(schema["$ref"], self.root))
+
+
+@dataclass(frozen=True, slots=True)
 class Tool:
     """A function that a model may call, with the JSON Schema of its arguments."""
 
@@ -19,19 +63,14 @@ class Tool:
     parameters: dict[str, Any]
     is_strict: bool = False
 
-    def argument_types(self, key: str) -> set[str]:
-        """The JSON types that an argument may have. Empty if its schema does not say."""
-        root = self.parameters
-        return {
-            kind for schema in _argument_schemas(root, key) for kind in allowed_types(schema, root)
-        }
+    @property
+    def schemas(self) -> ValueSchemas:
+        return ValueSchemas([self.parameters], root=self.parameters)
 
     def refuses(self, key: str, value_json: str) -> bool:
         """Whether a quick look shows that an argument cannot have this JSON value."""
         validator = Validator(self.parameters, _SLOW_KEYWORDS)
-        schemas = [
-            schema for schema in _argument_schemas(self.parameters, key) if schema is not None
-        ]
+        schemas = [schema for schema in self.schemas.member(key).listed if schema is not None]
         any_of = {"anyOf": schemas or [True]}
         try:
             value, _ = read_json(value_json)
@@ -57,23 +96,3 @@ def _fails_quickly(steps: ValidationSteps) -> bool:
     except StopIteration as end:
         return end.value is not None
     return False
-
-
-def _argument_schemas(root: dict[str, Any], key: str) -> list[Any]:
-    """The schemas of an argument, in every part and alternative of the tool's schema."""
-    listed = []
-    unlisted = []
-    pending: list[Any] = [root]
-    seen = set[int]()
-    while pending and len(seen) < _MAX_PARTS:
-        schema = pending.pop()
-        if not isinstance(schema, dict) or id(schema) in seen:
-            continue
-        seen.add(id(schema))
-        if key in schema.get("properties", {}):
-            listed.append(schema["properties"][key])
-        unlisted += [schema.get("additionalProperties"), schema.get("unevaluatedProperties")]
-        pending += [*schema.get("anyOf", []), *schema.get("oneOf", []), *schema.get("allOf", [])]
-        if "$ref" in schema:
-            pending.append(resolve(schema["$ref"], root))
-    return listed or unlisted

@@ -1,0 +1,104 @@
+"""The parser for arguments that are nested XML elements, whose types only their schemas give."""
+
+import re
+from collections.abc import Callable
+from functools import partial
+
+from appliance.frontend.outputs.parsers.arguments import raw_text_as_json
+from appliance.frontend.outputs.parsers.parts import CallWriter
+from appliance.frontend.outputs.parsers.reader import ParseStep, Reader, Sink
+from appliance.frontend.outputs.parsers.syntax import ElementArguments, as_json
+from appliance.frontend.outputs.parsers.tools import Tool, ValueSchemas
+
+_KEY = re.compile(r"[^<>\n]*")
+_MAX_DEPTH = 64
+
+
+def element_arguments(
+    reader: Reader, call: CallWriter, tool: Tool, style: ElementArguments, end: str
+) -> ParseStep[bool]:
+    """Writes the arguments to their call as JSON, and returns whether `end` followed them."""
+    elements = _ElementParser(reader, style.prefix, call.write)
+    separator = "{"
+    while key := (yield from elements.opening_tag()):
+        call.write(f"{separator}{as_json(key)}: ")
+        call.commit()
+        schemas = tool.schemas.member(key)
+        if not (yield from elements.value(schemas, _MAX_DEPTH, partial(tool.refuses, key))):
+            return False
+        separator = ", "
+    yield from reader.take_space()
+    if not (yield from reader.peek(end)):
+        return False
+    call.write("{}" if separator == "{" else "}")
+    return True
+
+
+class _ElementParser:
+    """Passes on elements as JSON, while they are read."""
+
+    def __init__(self, reader: Reader, prefix: str, write: Sink) -> None:
+        self._reader = reader
+        self._opening = f"{prefix}<"
+        self._closing = f"{prefix}</"
+        self._write = write
+
+    def opening_tag(self) -> ParseStep[str]:
+        """Takes an opening tag, and returns its name. If none comes next, it takes nothing."""
+        reader = self._reader
+        start = reader.position
+        yield from reader.take_space()
+        if (yield from reader.take(self._opening, self._closing)) == self._opening:
+            key = yield from reader.take_while(_KEY)
+            if key and (yield from reader.take(">")):
+                return key
+        reader.position = start
+        return ""
+
+    def value(
+        self, schemas: ValueSchemas, depth_left: int, refuses: Callable[[str], bool]
+    ) -> ParseStep[bool]:
+        """Parses an element's content and its closing tag."""
+        reader = self._reader
+        types = schemas.types
+        if types == {"string"}:
+            self._write('"')
+            if not (yield from reader.take_until([self._closing], self._write_escaped)):
+                return False
+            self._write('"')
+        elif key := (yield from self.opening_tag()):
+            if not (depth_left and (yield from self._children(key, schemas, depth_left - 1))):
+                return False
+        else:
+            pieces: list[str] = []
+            if not (yield from reader.take_until([self._closing], pieces.append)):
+                return False
+            text = "".join(pieces)
+            if not text.strip() and types & {"array", "object"}:
+                self._write("[]" if "array" in types else "{}")
+            else:
+                self._write(raw_text_as_json(text, types, refuses))
+        if not (yield from reader.take_words(self._closing)):
+            return False
+        yield from reader.take_while(_KEY)
+        return bool((yield from reader.take(">")))
+
+    def _children(self, key: str, schemas: ValueSchemas, depth_left: int) -> ParseStep[bool]:
+        """Parses an array or an object, from after its first child's opening tag."""
+        kinds = schemas.types & {"array", "object"}
+        is_array = "array" in kinds if len(kinds) == 1 else key == "item"
+        separator = "[" if is_array else "{"
+        index = 0
+        while key:
+            self._write(separator if is_array else f"{separator}{as_json(key)}: ")
+            child = schemas.item(index) if is_array else schemas.member(key)
+            if not (yield from self.value(child, depth_left, refuses=lambda _: False)):
+                return False
+            separator = ", "
+            index += 1
+            key = yield from self.opening_tag()
+        self._write("]" if is_array else "}")
+        return True
+
+    def _write_escaped(self, text: str) -> None:
+        self._write(as_json(text)[1:-1])
