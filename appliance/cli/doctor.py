@@ -1,22 +1,21 @@
 """`appliance doctor`: checks that this host can serve."""
 
 import json
-import os
 import sys
 from collections.abc import Callable
 
 import typer
 
 from appliance.cli.maintenance import maintenance_process
+from appliance.cli.serve import read_launch_line
 from appliance.config.errors import StartError
-from appliance.config.sources import read_settings
 
 
 def doctor(context: typer.Context) -> None:
     """Check this host, and say how to fix each problem. Takes `serve`'s flags, and --json."""
     as_json = "--json" in context.args
     args = [word for word in context.args if word != "--json"]
-    settings, notes = read_settings(args, os.environ)
+    settings, notes = read_launch_line(args)
     for note in notes:
         print(note, file=sys.stderr)
     from appliance.cli import checks  # It imports torch, which takes seconds.

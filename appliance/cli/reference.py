@@ -4,11 +4,14 @@
 """
 
 from collections import defaultdict
+from collections.abc import Mapping
 from typing import Literal, get_args, get_origin
 
+from appliance.config.flag_names import flag
+from appliance.config.flag_rules import Accepted, OtherFlag, Rule, Translated
 from appliance.config.settings import SECRETS, Settings
-from appliance.config.sglang_flags import ALIASES, SGLANG_FLAGS, Accepted, Refused
-from appliance.config.sources import flag
+from appliance.config.sglang_flags import SGLANG_ALIASES, SGLANG_FLAGS
+from appliance.config.vllm_flags import SHORT_FLAGS, VLLM_ALIASES, VLLM_FLAGS
 
 SOURCES = """\
 Each flag is also a variable (`--admin-port` is `APPLIANCE_ADMIN_PORT`) and a key of
@@ -16,8 +19,12 @@ Each flag is also a variable (`--admin-port` is `APPLIANCE_ADMIN_PORT`) and a ke
 which beats the config file. An empty variable counts as unset.
 
 The model may stand anywhere among the flags, without `--model-path`. A switch may be followed by
-`true` or `false`. A repeatable flag takes one value each time, or several with commas between.
-`--lora-paths` takes every word up to the next flag, so name the model before it.
+`true` or `false`, and `--no-` before its name turns it off. A repeatable flag takes one value each
+time, or several with commas between. `--lora-paths` and `--served-model-name` take every word up
+to the next flag, so name the model before them. On the command line, `--FLAG.KEY VALUE` sets one
+key of a flag's JSON.
+
+SGLang's and vLLM's common flags are understood too.
 """
 
 
@@ -38,28 +45,35 @@ def describe_settings() -> list[tuple[str, str]]:
 
 def flags_page() -> str:
     """The Markdown of docs/flags.md."""
-    groups: defaultdict[Accepted | Refused, list[str]] = defaultdict(list)
-    for name, sglang_flag in SGLANG_FLAGS.items():
-        groups[sglang_flag.rule].append(f"`{flag(name)}`")
-    lines = [
-        "# Flags of `appliance serve`",
-        "",
-        "<!-- Written by `make generate`. -->",
-        "",
-        SOURCES,
-    ]
+    lines = ["# Flags of `appliance serve`", "", "<!-- Written by `make generate`. -->", ""]
+    lines += [f"{SOURCES}See [moving from vLLM or SGLang](guides/migrating.md).", ""]
     lines += ["| Flag | Meaning |", "|---|---|"]
     lines += [f"| `{name}` | {description} |" for name, description in describe_settings()]
-    lines += ["", "## SGLang's other flags", "", "| Flags | What happens |", "|---|---|"]
-    for rule, names in groups.items():
-        if isinstance(rule, Accepted):
-            effect = f"Accepted with a note: {rule.note}"
-        else:
-            unless = f", unless {' or '.join(rule.harmless)}" if rule.harmless else ""
-            effect = f"Refused{unless}: {rule.reason}"
-        lines.append(f"| {', '.join(names)} | {effect}. |")
-    aliases = ", ".join(f"`{flag(name)}`" for name in ALIASES)
-    return "\n".join([*lines, "", f"These other spellings are understood: {aliases}.", ""])
+    lines += _other_flags_section("SGLang", SGLANG_ALIASES, SGLANG_FLAGS)
+    lines += _other_flags_section("vLLM", VLLM_ALIASES, VLLM_FLAGS)
+    shorts = ", ".join(f"`{short}` is `{flag(name)}`" for short, name in SHORT_FLAGS.items())
+    return "\n".join([*lines, "", f"On the command line, {shorts}.", ""])
+
+
+def _other_flags_section(
+    server: str, aliases: Mapping[str, str], table: Mapping[str, OtherFlag]
+) -> list[str]:
+    groups: defaultdict[str, list[str]] = defaultdict(list)
+    for alias, name in aliases.items():
+        groups[f"`{flag(name)}`"].append(f"`{flag(alias)}`")
+    for name, other in table.items():
+        groups[_describe_rule(other.rule)].append(f"`{flag(name)}`")
+    rows = [f"| {', '.join(names)} | {effect}. |" for effect, names in groups.items()]
+    return ["", f"## {server}'s other flags", "", "| Flags | Meaning |", "|---|---|", *rows]
+
+
+def _describe_rule(rule: Rule) -> str:
+    if isinstance(rule, Translated):
+        return rule.meaning
+    if isinstance(rule, Accepted):
+        return f"Accepted with a note: {rule.note}"
+    unless = f", unless {' or '.join(rule.harmless)}" if rule.harmless else ""
+    return f"Refused{unless}, as {rule.reason}: {rule.advice}"
 
 
 if __name__ == "__main__":

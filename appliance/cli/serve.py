@@ -3,6 +3,7 @@
 import logging
 import os
 import textwrap
+from collections.abc import Sequence
 
 import typer
 
@@ -21,7 +22,15 @@ def serve(context: typer.Context) -> None:
         for name, description in describe_settings():
             print(f"  {name}\n{textwrap.indent(textwrap.fill(description, 90), ' ' * 6)}")
         return
-    run_server(*read_settings(context.args, os.environ))
+    run_server(*read_launch_line(context.args))
+
+
+def read_launch_line(args: Sequence[str]) -> tuple[Settings, list[str]]:
+    """The settings and notes. A parser's unknown name is refused along with the other faults."""
+    from appliance.frontend.startup import text_config  # It takes seconds to import.
+
+    checks = text_config.check_tool_call_parser, text_config.check_reasoning_parser
+    return read_settings(args, os.environ, checks)
 
 
 def run_server(settings: Settings, notes: list[str]) -> None:

@@ -184,11 +184,14 @@ def frontend_config(
 ) -> FrontendConfig:
     """The config that all frontend processes share."""
     vertex_route = os.environ.get("AIP_PREDICT_ROUTE") or "vertex_generate"
+    served_name, *aliases = settings.served_names(model_path)
     return FrontendConfig(
         model=model,
         text=text,
         requests=RequestConfig(
-            served_name=settings.served_model_name or model_path,
+            served_name=served_name,
+            aliases=aliases,
+            low_priority_first=settings.schedule_low_priority_values_first,
             model_path=model_path,
             preferred_sampling=settings.preferred_sampling_params,
             auto_truncate=settings.allow_auto_truncate,
@@ -238,14 +241,14 @@ def admin_config(
 ) -> AdminConfig:
     """The config of the admin process."""
     adapters = _adapter_config(settings, model)
-    served_name = settings.served_model_name or model_path
+    served_names = settings.served_names(model_path)
     default_roots = list(dict.fromkeys([settings.data_dir, settings.folders.shared]))
     return AdminConfig(
         node=f"{socket.gethostname()}:{admin_port}",
         started_at=time.time(),
         database_url=settings.database,
         local_keys=local_keys,
-        served_name=served_name,
+        served_name=served_names[0],
         stable_node=f"{socket.gethostname()}:{settings.data_dir}",
         update_seconds=settings.weight_update_timeout,
         watchdog_seconds=settings.watchdog_timeout,
@@ -255,7 +258,7 @@ def admin_config(
         imports=ImportConfig(
             model=model,
             model_path=model_path,
-            base_names=["default", model_path, served_name],
+            base_names=["default", model_path, *served_names],
             roots=[str(root) for root in settings.import_root or default_roots],
             startup_adapters=settings.lora_paths,
             max_rank=0 if adapters.slots == 0 else adapters.max_rank,

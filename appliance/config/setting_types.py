@@ -1,5 +1,7 @@
 """The types of value that settings take, with the spellings that each accepts."""
 
+import re
+from decimal import Decimal
 from ipaddress import ip_network
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -32,12 +34,25 @@ def _chunk_size(size: int) -> int:
     return size
 
 
+def _with_suffix(given: Any) -> Any:
+    """Reads vLLM's sizes: 32k is 32,000, and 32K is 32,768."""
+    match = re.fullmatch(r"(\d+(?:\.\d+)?)([km])|(\d+)([KM])", str(given).strip())
+    if not match:
+        return given
+    multiplier = {"k": 10**3, "m": 10**6, "K": 2**10, "M": 2**20}[match[2] or match[4]]
+    return int(Decimal(match[1] or match[3]) * multiplier)
+
+
 def _adapter_source(given: Any) -> Any:
-    """Parses NAME=SOURCE, SOURCE, or SGLang's JSON with `lora_name`, `lora_path` and `pinned`."""
+    """Parses NAME=SOURCE, SOURCE, or the JSON of SGLang's or vLLM's."""
     if isinstance(given, str) and given.startswith("{"):
         given = from_json(given)
     if isinstance(given, dict):
-        return given.get("lora_name"), given.get("lora_path"), given.get("pinned", False)
+        return (
+            given.get("lora_name", given.get("name")),
+            given.get("lora_path", given.get("path")),
+            given.get("pinned", False),
+        )
     name, _, source = str(given).partition("=")
     return name, source or name, False
 
@@ -59,7 +74,18 @@ Folder = Annotated[Path, AfterValidator(lambda path: path.expanduser().absolute(
 AdapterSource = Annotated[StartupAdapter, BeforeValidator(_adapter_source)]
 Count = Annotated[int, Field(ge=1)]
 Port = Annotated[int, Field(ge=0, le=65535)]
-ChunkSize = Annotated[int, AfterValidator(_chunk_size)]
+ChunkSize = Annotated[int, BeforeValidator(_with_suffix), AfterValidator(_chunk_size)]
+ContextLength = Annotated[
+    Count | None, BeforeValidator(_with_suffix), _aliases({"auto": None, "-1": None})
+]
+# These loaders of vLLM's differ only in how, or from which copy, they read the same weights.
+_LOADERS = "hf", "fastsafetensors", "instanttensor", "runai_streamer", "mistral"
+LoadFormat = Annotated[
+    Literal["auto", "safetensors", "dummy"], _aliases(dict.fromkeys(_LOADERS, "auto")), lower
+]
+ModelImpl = Annotated[
+    Literal["auto", "transformers"], _aliases({"vllm": "auto", "sglang": "auto"}), lower
+]
 JsonObject = Annotated[dict[str, Any], _parse_json]
 LogLevel = Annotated[Literal["debug", "info", "warning", "error", "critical"], lower]
 Quantization = Annotated[
@@ -79,6 +105,13 @@ Quantization = Annotated[
     _aliases(
         {
             "auto": None,
+            "none": None,
+            "moe_wna16": None,  # A kernel, for the checkpoint's own format.
+            "auto_awq": "awq",
+            "auto_gptq": "gptq",
+            "gpt_oss_mxfp4": "mxfp4",
+            "inc": "auto-round",
+            "modelopt_mixed": "modelopt",
             "awq_marlin": "awq",
             "gptq_marlin": "gptq",
             "modelopt_fp4": "modelopt",
@@ -87,7 +120,11 @@ Quantization = Annotated[
     ),
     lower,
 ]
-KvDtype = Annotated[Literal["auto", "fp8_e4m3", "fp8_e5m2"], _aliases({"fp8": "fp8_e4m3"}), lower]
+KvDtype = Annotated[
+    Literal["auto", "fp8_e4m3", "fp8_e5m2"],
+    _aliases({"fp8": "fp8_e4m3", "bfloat16": "auto", "bf16": "auto", "float16": "auto"}),
+    lower,
+]
 SpeculativeAlgorithm = Annotated[
     Literal["NGRAM", "STANDALONE", "EAGLE3", "NEXTN"],
     BeforeValidator(lambda value: str(value).upper()),
@@ -137,4 +174,14 @@ class KvEvents(BaseModel):
     encoding: Literal["maps", "arrays"] = "maps"
 
 
-KvEventsJson = Annotated[KvEvents, _parse_json]
+def _with_vllms_switch(given: Any) -> Any:
+    """Reads `enable_kv_cache_events`, with which vLLM turns the publisher on or off."""
+    if not isinstance(given, dict) or "enable_kv_cache_events" not in given:
+        return given
+    config = dict(given)
+    if config.pop("enable_kv_cache_events"):
+        return {"publisher": "zmq"} | config
+    return config | {"publisher": "null"}
+
+
+KvEventsJson = Annotated[KvEvents, BeforeValidator(_with_vllms_switch), _parse_json]

@@ -1,6 +1,6 @@
 """The settings of `appliance serve`. Each is a flag, a variable and a key of the config file."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 from platformdirs import user_data_path
 from pydantic import BaseModel, ConfigDict, Field
@@ -10,6 +10,7 @@ from appliance.config.setting_types import (
     AdapterSource,
     Address,
     ChunkSize,
+    ContextLength,
     Count,
     DatabaseUrl,
     Dtype,
@@ -21,7 +22,9 @@ from appliance.config.setting_types import (
     KvEvents,
     KvEventsJson,
     LoadBalanceMethod,
+    LoadFormat,
     LogLevel,
+    ModelImpl,
     Network,
     ParallelSize,
     Port,
@@ -52,19 +55,19 @@ class Settings(BaseModel):
     """Hub id or folder. Default: Qwen3-4B-Instruct-2507 on a GPU, SmolLM2-135M-Instruct without."""
     tokenizer_path: str | None = None
     """Hub id or folder of the tokenizer. Default: the model's."""
-    served_model_name: str | None = None
-    """The name that requests use. Default: the model path."""
+    served_model_name: list[str] = []
+    """The name that requests use, and then any aliases of it. Default: the model path."""
     revision: str | None = None
     """Branch, tag or commit of a Hub model."""
     download_dir: Folder | None = None
     """Where Hub models are downloaded. Default: Hugging Face's cache."""
     trust_remote_code: bool = False
     """Let the model's config and tokenizer run their own code."""
-    load_format: Annotated[Literal["auto", "safetensors", "dummy"], lower] = "auto"
+    load_format: LoadFormat = "auto"
     """`dummy` uses random weights, for benchmarks."""
     json_model_override_args: JsonObject = {}
     """JSON that overrides keys of the model's config.json."""
-    context_length: Count | None = None
+    context_length: ContextLength = None
     """Maximum tokens in a request, prompt and output together. Default: the model's."""
     device: Annotated[Literal["auto", "cuda", "cpu"], lower] = "auto"
     """Where the model runs. `auto` is the CPU only on a host with no GPU."""
@@ -172,7 +175,7 @@ class Settings(BaseModel):
     """Serve embeddings from a generative model. Embedding models are detected without it."""
     language_model_only: bool = False
     """Serve a multimodal model's text alone, and leave its towers unloaded."""
-    model_impl: Literal["auto", "transformers"] = "auto"
+    model_impl: ModelImpl = "auto"
     """With `transformers`, even a decoder of our own families runs on the Transformers backend."""
     enable_return_hidden_states: bool = False
     """Let requests ask for the last layer's hidden states."""
@@ -235,6 +238,8 @@ class Settings(BaseModel):
     """Maximum sequences in a batch. Default: 64 to 512 on a GPU, by free memory; 64 on a CPU."""
     max_queued_requests: Annotated[int, Field(ge=0)] = 16384
     """Maximum sequences that wait; more get 503."""
+    schedule_low_priority_values_first: bool = False
+    """Among a tenant's requests, run the lowest `priority` first, and not the highest."""
     chunked_prefill_size: ChunkSize | None = None
     """Tokens per step; -1 is `--max-prefill-tokens`. Default: GPU 1,024 to 8,192; CPU 512."""
     max_prefill_tokens: Count = 16384
@@ -273,6 +278,8 @@ class Settings(BaseModel):
     """Pipeline parallel size: stages, each with some of the layers and `--tp-size` GPUs."""
     ep_size: ParallelSize | None = None
     """Expert parallel size, which divides `--tp-size`. Default: 1, or that with `--enable-eplb`."""
+    enable_expert_parallel: bool = False
+    """As in vLLM: spread experts over `--tp-size` times `--dp-size` GPUs, with DP attention."""
     dp_size: ParallelSize = 1
     """Data parallel size: replicas of the engine, each with its own GPUs."""
     enable_dp_attention: bool = False
@@ -333,6 +340,20 @@ class Settings(BaseModel):
     disaggregation_decode_enable_offload_kvcache: bool = False
     """A decode worker writes its KV to the disk cache, where the next turn's prefill finds it."""
 
+    def with_expert_parallel_sizes(self) -> Self:
+        """The settings with the parallel sizes that `--enable-expert-parallel` stands for."""
+        if not self.enable_expert_parallel:
+            return self
+        sizes = {"tp_size": self.tp_size}
+        if self.replicas > 1 and not self.attn_dp_size:
+            world_size = self.tp_size * self.dp_size
+            sizes = {"tp_size": world_size, "attn_dp_size": self.dp_size, "dp_size": 1}
+        return self.model_copy(update=sizes | {"ep_size": self.ep_size or sizes["tp_size"]})
+
+    def served_names(self, model_path: str) -> list[str]:
+        """The model's name, and then its aliases."""
+        return list(dict.fromkeys(filter(None, self.served_model_name))) or [model_path]
+
     @property
     def folders(self) -> DataFolder:
         return DataFolder(self.data_dir, self.shared_dir)
@@ -383,7 +404,7 @@ class Settings(BaseModel):
     def telemetry(self, model_name: str = "") -> TelemetryConfig:
         mode = self.disaggregation_mode
         return TelemetryConfig(
-            model_name=self.served_model_name or model_name,
+            model_name=self.served_names(model_name)[0],
             log_level=self.log_level,
             http_log_level=self.log_level_http or self.log_level,
             json_logs=self.log_format == "json",

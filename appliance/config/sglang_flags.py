@@ -1,48 +1,11 @@
 """SGLang's flags that are not settings of ours: whether each is accepted or refused, and why."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 from types import MappingProxyType
 
-from appliance.config.command_line import Arity
+from appliance.config.flag_rules import OFF, Accepted, OtherFlag, Refused, flags
 
-
-@dataclass(frozen=True)
-class Accepted:
-    """The rule for a flag that is ignored with a note: it is always on, or only a tuning hint."""
-
-    note: str
-
-
-@dataclass(frozen=True)
-class Refused:
-    """The rule for a flag that asks for behaviour that we lack, unless its value is harmless."""
-
-    reason: str
-    harmless: tuple[str, ...] = ()
-
-
-@dataclass(frozen=True)
-class SglangFlag:
-    """One flag of SGLang's: its rule, and how many values it takes."""
-
-    rule: Accepted | Refused
-    arity: Arity
-
-
-def _flags(
-    rule: Accepted | Refused, *, switches: str = "", one_value: str = "", many_values: str = ""
-) -> dict[str, SglangFlag]:
-    """The flags that share a rule. Each keyword is a list of names, separated by spaces."""
-    groups = {Arity.SWITCH: switches, Arity.ONE: one_value, Arity.MANY: many_values}
-    return {
-        name: SglangFlag(rule, arity) for arity, names in groups.items() for name in names.split()
-    }
-
-
-_OFF = ("false",)
-
-ALIASES: Mapping[str, str] = MappingProxyType(
+SGLANG_ALIASES: Mapping[str, str] = MappingProxyType(
     {
         "model": "model_path",
         "tp": "tp_size",
@@ -61,73 +24,68 @@ ALIASES: Mapping[str, str] = MappingProxyType(
     }
 )
 
-SGLANG_FLAGS: Mapping[str, SglangFlag] = MappingProxyType(
-    _flags(
+SGLANG_FLAGS: Mapping[str, OtherFlag] = MappingProxyType(
+    flags(
         Accepted("it is always on"),
         switches="enable_metrics enable_cache_report enable_priority_scheduling enable_mixed_chunk "
         "enable_lora",
     )
-    | _flags(
+    | flags(
         Accepted("pages hold 16 tokens, and prefixes match to the token"), one_value="page_size"
     )
-    | _flags(
+    | flags(
         Accepted("tenants get fair shares by weight, and their requests go by priority"),
         one_value="schedule_policy schedule_conservativeness",
     )
-    | _flags(
+    | flags(
         Accepted("the engine chooses its own kernels"),
         switches="disable_flashinfer enable_mla attention_reduce_in_fp32",
         one_value="attention_backend sampling_backend torch_compile_max_bs lora_backend",
     )
-    | _flags(
+    | flags(
         Accepted("it tunes a part that this engine does not have"),
         switches="enable_p2p_check disable_custom_all_reduce show_time_cost "
         "disable_disk_cache efficient_weight_load",
         many_values="additional_ports",
     )
-    | _flags(Accepted("constraints always use xgrammar"), one_value="grammar_backend")
-    | _flags(Refused("FP8 KV has no scales"), one_value="quantization_param_path")
-    | _flags(Refused("recurrent state is float32", ("float32",)), one_value="mamba_ssm_dtype")
-    | _flags(
+    | flags(Accepted("constraints always use xgrammar"), one_value="grammar_backend")
+    | flags(Refused("FP8 KV has no scales"), one_value="quantization_param_path")
+    | flags(Refused("recurrent state is float32", ("float32",)), one_value="mamba_ssm_dtype")
+    | flags(
         Accepted("snapshots of recurrent state are taken where a conversation can go on"),
         one_value="mamba_scheduler_strategy mamba_track_interval",
     )
-    | _flags(Refused("weights stay on the device", ("0", *_OFF)), one_value="cpu_offload_gb")
-    | _flags(
-        Refused("a higher priority goes first", _OFF), switches="schedule_low_priority_values_first"
-    )
-    | _flags(Refused("requests never run code", _OFF), switches="enable_custom_logit_processor")
-    | _flags(Accepted("an adapter may change any linear layer"), many_values="lora_target_modules")
-    | _flags(
+    | flags(Refused("weights stay on the device", ("0", *OFF)), one_value="cpu_offload_gb")
+    | flags(Refused("requests never run code", OFF), switches="enable_custom_logit_processor")
+    | flags(Accepted("an adapter may change any linear layer"), many_values="lora_target_modules")
+    | flags(
         Accepted("draft tokens form one sequence of adaptive length, not a tree"),
         one_value="speculative_eagle_topk speculative_attention_mode speculative_ngram_match_type "
         "speculative_ngram_min_match_window_size speculative_ngram_max_match_window_size "
         "speculative_ngram_min_bfs_breadth speculative_ngram_max_bfs_breadth "
         "speculative_ngram_branch_length speculative_ngram_capacity",
     )
-    | _flags(
+    | flags(
         Refused("a draft token is accepted only if it equals the sampled one", ("1", "1.0")),
         one_value="speculative_accept_threshold_single speculative_accept_threshold_acc",
     )
-    | _flags(
+    | flags(
         Accepted("every full page is written through to host memory and disk"),
         one_value="hicache_write_policy hicache_io_backend hicache_mem_layout "
         "hicache_storage_prefetch_policy",
     )
-    | _flags(
+    | flags(
         Accepted("KV travels over TCP, between two appliances"),
         one_value="disaggregation_transfer_backend disaggregation_ib_device",
     )
-    | _flags(
+    | flags(
         Accepted("experts are moved a layer at a time, and counted whenever they are recorded"),
         switches="enable_expert_distribution_metrics",
         one_value="eplb_rebalance_layers_per_chunk eplb_algorithm",
     )
-    | _flags(
-        Refused("this report is not made", _OFF),
+    | flags(
+        Refused("this report is not made", OFF),
         many_values="tokenizer_metrics_allowed_custom_labels",
     )
-    | _flags(
-        Refused("files are kept in --data-dir"), one_value="file_storage_path file_storage_pth"
-    )
+    | flags(Refused("files are kept in --data-dir"), one_value="file_storage_path file_storage_pth")
 )

@@ -20,15 +20,21 @@ class ModelSelector:
 
     def __init__(self, config: RequestConfig, catalog: AdapterCatalog) -> None:
         self.base = SelectedModel(config.served_name)
-        self._base_names = (config.served_name, config.model_path, "default", "")
+        self._served_names = (config.served_name, *config.aliases)
+        self._base_names = (*self._served_names, config.model_path, "default", "")
         self._catalog = catalog
+
+    def served_names(self, caller: Key) -> tuple[str, ...]:
+        """The base model's name and aliases, if the caller's key allows any one of them."""
+        is_allowed = any(_may_use(caller, name) for name in self._served_names)
+        return self._served_names if is_allowed else ()
 
     def adapters(self, caller: Key) -> dict[str, Listing]:
         """The adapters that are served and that the caller may use, by name."""
         return {
             name: listing
             for name, listing in self._catalog.listings.items()
-            if not listing.unavailable_reason and may_use(caller, name)
+            if not listing.unavailable_reason and _may_use(caller, name)
         }
 
     def adapter_sources(self) -> dict[str, str]:
@@ -40,7 +46,8 @@ class ModelSelector:
             selected = self._adapter("model", model)
         else:
             selected = self._adapter("lora_path", lora_path) if lora_path else self.base
-        if not may_use(caller, selected.name):
+        is_base = selected is self.base
+        if not (self.served_names(caller) if is_base else _may_use(caller, selected.name)):
             message = f"this key may not use the model {selected.name!r}"
             raise ApiError(403, message, "model", "model_not_allowed")
         return selected
@@ -63,5 +70,5 @@ class ModelSelector:
         raise ApiError(404, message, field, "model_not_found")
 
 
-def may_use(caller: Key, name: str) -> bool:
+def _may_use(caller: Key, name: str) -> bool:
     return caller.models is None or name in caller.models

@@ -16,9 +16,11 @@ import typer
 import appliance
 from admin import app as admin_app
 from appliance.cli import main as cli
+from appliance.config.flag_names import ALIASES, flag
+from appliance.config.flag_rules import Refused
 from appliance.config.settings import SECRETS, Settings
-from appliance.config.sglang_flags import ALIASES, SGLANG_FLAGS, Refused
-from appliance.config.sources import flag
+from appliance.config.sglang_flags import SGLANG_FLAGS
+from appliance.config.vllm_flags import SHORT_FLAGS, VLLM_FLAGS
 from appliance.frontend import app as frontend_app
 from tests.compat.openapi import NEEDS, document_lines, needs
 
@@ -44,7 +46,9 @@ def flag_lines():
             yield f"{flag(name)} repeats"
     yield from (f"{flag(name)}-file" for name in SECRETS)
     yield from (f"{flag(alias)} means {flag(name)}" for alias, name in ALIASES.items())
-    yield from (flag(name) for name, one in SGLANG_FLAGS.items() if _is_ever_taken(one.rule))
+    yield from (f"{short} means {flag(name)}" for short, name in SHORT_FLAGS.items())
+    others = {**SGLANG_FLAGS, **VLLM_FLAGS}
+    yield from (flag(name) for name, one in others.items() if _is_ever_taken(one.rule))
     yield needs("serve", [flag(n) for n, f in Settings.model_fields.items() if f.is_required()])
 
 

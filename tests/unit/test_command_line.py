@@ -5,9 +5,10 @@ import shlex
 import pytest
 
 from appliance.config.errors import StartError
+from appliance.config.flag_names import flag
 from appliance.config.settings import SECRETS, Settings
 from appliance.config.sglang_flags import SGLANG_FLAGS
-from appliance.config.sources import flag, read_settings
+from appliance.config.sources import read_settings
 
 MODEL = "Qwen/Qwen3-8B"
 OUR_SWITCHES = [name for name, field in Settings.model_fields.items() if field.annotation is bool]
@@ -18,7 +19,7 @@ SGLANG_EXAMPLES = """
 --enable-mla --attention-reduce-in-fp32 --lora-backend triton --enable-p2p-check
 --disable-custom-all-reduce --show-time-cost --disable-disk-cache --efficient-weight-load
 --mamba-ssm-dtype float32 --mamba-scheduler-strategy extra_buffer --mamba-track-interval 256
---grammar-backend xgrammar --cpu-offload-gb 0 --schedule-low-priority-values-first false
+--grammar-backend xgrammar --cpu-offload-gb 0
 --enable-custom-logit-processor false --speculative-eagle-topk 1
 --speculative-attention-mode decode --speculative-ngram-match-type BFS
 --speculative-ngram-min-match-window-size 1 --speculative-ngram-max-match-window-size 12
@@ -73,7 +74,8 @@ def test_the_model_may_follow_any_of_sglangs_flags():
         ("--revision -a_B {}", "revision", "-a_B"),
         ("--revision=--a_B=c {}", "revision", "--a_B=c"),
         ("--revision '' {}", "revision", ""),
-        ("--served-model-name 'a b' {}", "served_model_name", "a b"),
+        ("--served-model-name='a b' {}", "served_model_name", ["a b"]),
+        ("{} --served-model-name a org/b", "served_model_name", ["a", "org/b"]),
         ("--allowed-origin https://a {}", "allowed_origin", ["https://a"]),
         ("--allowed-origin a,b {} --allowed-origin c", "allowed_origin", ["a", "b", "c"]),
         ("{} --lora-paths a b", "lora_paths", [("a", "a", False), ("b", "b", False)]),
@@ -113,7 +115,9 @@ def test_a_list_beside_a_model_from_the_environment():
         ("--attention-backend", "--attention-backend needs a value"),
         ("--lora-paths --no-auth", "--lora-paths needs a value"),
         ("--no-aut", "did you mean --no-auth"),
-        ("--enable-metrics -tp 2", "-tp is not a setting: did you mean --tp-size"),
+        ("--enable-metrics -port 2", "-port is not a setting: did you mean --port"),
+        ("--revision -tp 2", "--revision needs a value"),
+        ("--served-model-name a b", "'b' may be the model or a value of --served-model-name"),
         ("--additional-ports org/model", "'org/model' may be the model"),
         ("--lora-target-modules all runs/step=5", "'runs/step=5' may be the model"),
         ("--tp 0", "--tp is '0'"),

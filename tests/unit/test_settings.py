@@ -3,9 +3,11 @@
 import pytest
 
 from appliance.config.errors import StartError
+from appliance.config.flag_names import ALIASES, OTHER_FLAGS
 from appliance.config.settings import Settings
-from appliance.config.sglang_flags import ALIASES, SGLANG_FLAGS
+from appliance.config.sglang_flags import SGLANG_ALIASES, SGLANG_FLAGS
 from appliance.config.sources import read_settings
+from appliance.config.vllm_flags import VLLM_ALIASES, VLLM_FLAGS
 
 
 def read(line="", **environment):
@@ -109,8 +111,10 @@ def test_a_secret_comes_from_a_file_and_is_never_shown(tmp_path):
 
 
 def test_each_name_has_one_meaning():
-    assert not Settings.model_fields.keys() & SGLANG_FLAGS.keys()
-    assert set(ALIASES.values()) <= {*Settings.model_fields, *SGLANG_FLAGS}
+    names = [*Settings.model_fields, *SGLANG_ALIASES, *VLLM_ALIASES, *OTHER_FLAGS]
+    assert len(names) == len(set(names))
+    assert not SGLANG_FLAGS.keys() & VLLM_FLAGS.keys()
+    assert set(ALIASES.values()) <= Settings.model_fields.keys()
 
 
 def test_a_variables_file_as_people_save_it(tmp_path, monkeypatch):

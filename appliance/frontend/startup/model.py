@@ -22,6 +22,8 @@ def read_model(name: str, settings: Settings) -> tuple[ModelInfo, TextConfig | N
     """
     checkpoint = open_checkpoint(name, settings)
     model = checkpoint.info
+    if settings.is_embedding and model.config.get(RERANKER_KEY):  # From vLLM's --runner pooling.
+        model = replace(model, pooling=None)
     if model.media:
         model = replace(model, media=_with_normalization(model.media))
     text = None

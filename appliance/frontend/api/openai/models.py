@@ -1,4 +1,4 @@
-"""/v1/models: the base model and its adapters."""
+"""/v1/models: the base model, its aliases and its adapters."""
 
 from datetime import UTC, datetime
 from typing import Any
@@ -7,7 +7,6 @@ from fastapi import Request
 
 from appliance.access.keys import Scope
 from appliance.frontend.context import Frontend, FrontendContext
-from appliance.frontend.model_selection import may_use
 from appliance.web.routing import caller_of, needs, new_router
 
 router = new_router()
@@ -16,8 +15,8 @@ router = new_router()
 @router.get("/v1/models", openapi_extra=needs(Scope.INFERENCE))
 async def list_models(request: Request, frontend: Frontend) -> dict[str, Any]:
     caller = caller_of(request)
-    base = frontend.models.base.name
-    cards = [_card(frontend, base, frontend.started_at)] if may_use(caller, base) else []
+    names = frontend.models.served_names(caller)
+    cards = [_card(frontend, name, frontend.started_at) for name in names]
     for name, listing in frontend.models.adapters(caller).items():
         cards.append(_card(frontend, name, listing.created_at))
     ids = [card["id"] for card in cards] or [None]
@@ -33,6 +32,8 @@ async def list_models(request: Request, frontend: Frontend) -> dict[str, Any]:
 @router.get("/v1/models/{model:path}", openapi_extra=needs(Scope.INFERENCE))
 async def retrieve_model(model: str, request: Request, frontend: Frontend) -> dict[str, Any]:
     name = frontend.models.choose(caller_of(request), model).name
+    if model in frontend.config.requests.aliases:
+        return _card(frontend, model, frontend.started_at)
     listing = frontend.models.adapters(caller_of(request)).get(name)
     return _card(frontend, name, listing.created_at if listing else frontend.started_at)
 
@@ -45,7 +46,7 @@ def _card(frontend: FrontendContext, name: str, created: float) -> dict[str, Any
         "created": int(created),
         "owned_by": "appliance",
         "root": config.model_path,
-        "parent": None if name == config.served_name else config.served_name,
+        "parent": None if name in (config.served_name, *config.aliases) else config.served_name,
         "max_model_len": frontend.service.info.max_request_tokens,
         # Anthropic's fields:
         "type": "model",

@@ -247,7 +247,8 @@ async def prepare_pooling(
         lambda: frontend.pooling.build(model, prompts, max_length, truncate, query, instruction),
         is_slow=truncate or query is not None,
     )
-    jobs = [_with_priority_and_salt(job, body) for job in jobs]
+    priority = frontend.config.requests.engine_priority(body.priority)
+    jobs = [_with_priority_and_salt(job, priority, body) for job in jobs]
     exchange.reply_headers |= truncation_headers(jobs)
     name, choice_names = request_ids(body.rid, exchange.id, num_prompts=len(jobs), n=1)
     return ApiCall(
@@ -260,12 +261,12 @@ async def prepare_pooling(
     )
 
 
-def _with_priority_and_salt(job: Job, body: PoolingRequest) -> Job:
+def _with_priority_and_salt(job: Job, priority: int, body: PoolingRequest) -> Job:
     salt = body.extra_key, body.cache_salt
-    if not (body.priority or any(salt)):
+    if not (priority or any(salt)):
         return job
     identity = replace(job.request.identity, salt=salt if any(salt) else ())
-    return job.with_request(identity=identity, priority=body.priority)
+    return job.with_request(identity=identity, priority=priority)
 
 
 def _list_reply(body: PoolingRequest, generation: Generation, data: list[Any]) -> dict[str, Any]:
