@@ -46,7 +46,7 @@ def _with_suffix(given: Any) -> Any:
 def _adapter_source(given: Any) -> Any:
     """Parses NAME=SOURCE, SOURCE, or the JSON of SGLang's or vLLM's."""
     if isinstance(given, str) and given.startswith("{"):
-        given = from_json(given)
+        given = from_json(given.encode())
     if isinstance(given, dict):
         return (
             given.get("lora_name", given.get("name")),
@@ -64,7 +64,9 @@ def _aliases(names: dict[str, str | None]) -> BeforeValidator:
 
 # Of the `BeforeValidator`s in an annotation, the last runs first.
 lower = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
-_parse_json = BeforeValidator(lambda value: from_json(value) if isinstance(value, str) else value)
+_parse_json = BeforeValidator(
+    lambda value: from_json(value.encode()) if isinstance(value, str) else value
+)
 
 Key = Annotated[SecretStr, AfterValidator(_key)]
 DatabaseUrl = Annotated[SecretStr, AfterValidator(_database_url)]

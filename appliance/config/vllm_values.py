@@ -155,6 +155,6 @@ def _json_object(value: Any) -> Values:
 
 def _parse_json(text: str) -> Any:
     try:
-        return from_json(text)
+        return from_json(text.encode())
     except ValueError as error:
         raise ValueError(f"it is not valid JSON ({error}): check its quotes") from None

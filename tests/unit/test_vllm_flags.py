@@ -175,6 +175,7 @@ def test_several_names_need_the_model():
         ("-sc.num_speculative_tokens 0", "--speculative-num-steps (from -sc) is 0"),
         ("-sc '{method: mtp}' -sc.model x", "not valid JSON"),
         ("-sc [1]", "not a JSON object"),
+        ("-sc \udcff --hf-overrides \udcff --lora-modules {\udcff", "3 faults"),
         (
             "--structured-outputs-config.disable_any_whitespace true",
             "disable_any_whitespace is not",
