@@ -131,6 +131,8 @@ def parse_in_pieces(text, config, sizes):
     for end in accumulate(sizes):
         parser.advance(text[:end], is_final=False)
     parser.advance(text, is_final=True)
+    spanned = "".join(text[span.start : span.stop] for span in parser.text_spans)
+    assert spanned.startswith(ParsedMessage.from_parts(parser.parts).text)
     return (
         ParsedMessage.from_parts(parser.parts),
         parser.called_tools,

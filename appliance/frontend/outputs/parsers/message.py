@@ -56,8 +56,9 @@ class MessageParser:
         self.parts: list[Part] = []
         self._config = config
         self._reader = Reader()
-        self._text = TextWriter(self.parts, "text")
-        self._reasoning = TextWriter(self.parts, "reasoning")
+        self._text = TextWriter(self.parts, "text", self._reader)
+        self.text_spans = self._text.spans
+        self._reasoning = TextWriter(self.parts, "reasoning", self._reader)
         tools = config.toolset.tools if config.toolset else {}
         self._calls = ToolCallParser(self._reader, self.parts, tools, config.streams_arguments)
         self._reasoning_edges: list[int] = []  # Where each stretch of reasoning begins and ends.

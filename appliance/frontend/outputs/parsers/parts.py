@@ -6,6 +6,8 @@ from typing import Literal, NamedTuple, Self
 
 from pydantic_core import from_json
 
+from appliance.frontend.outputs.parsers.reader import Reader
+
 
 class Part(NamedTuple):
     """A piece of a parsed reply.
@@ -59,7 +61,11 @@ class TextWriter:
     until it is clear whether text or a marker follows.
     """
 
-    def __init__(self, parts: list[Part], kind: Literal["reasoning", "text"]) -> None:
+    def __init__(
+        self, parts: list[Part], kind: Literal["reasoning", "text"], reader: Reader
+    ) -> None:
+        self.spans: list[range] = []  # Where the parts' text, and any held after it, was read.
+        self._reader = reader
         self._parts = parts
         self._kind = kind
         self._held_space = ""
@@ -67,11 +73,16 @@ class TextWriter:
         self._is_after_marker = False
 
     def write(self, text: str) -> None:
+        """Adds the text that the reader has just passed."""
+        end = self._reader.position
+        self.spans.append(range(end - len(text), end))
         stripped = text.rstrip()
         if not stripped:
             self._held_space += text
             return
         is_start = self._is_empty and self._is_after_marker
+        if is_start:
+            self.spans[:] = [range(end - len(text.lstrip()), end)]
         ready = stripped.lstrip() if is_start else self._held_space + stripped
         self._parts.append(Part(self._kind, ready))
         self._held_space = text[len(stripped) :]
