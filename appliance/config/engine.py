@@ -117,7 +117,8 @@ class EngineConfig(Struct, frozen=True):
     dummy_weights: bool = False
 
     # Memory and scheduling:
-    memory_fraction: float | None = None
+    memory_fraction: float | None = None  # Of the device's memory, for weights and KV.
+    memory_utilization: float | None = None  # The same, with a step's working memory.
     max_total_tokens: int | None = None
     swa_full_tokens_ratio: float | None = None
     state_limits: StateLimits = StateLimits()

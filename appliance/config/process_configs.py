@@ -45,6 +45,7 @@ def engine_config(
         is_deterministic=settings.enable_deterministic_inference,
         dummy_weights=settings.load_format == "dummy",
         memory_fraction=settings.mem_fraction_static,
+        memory_utilization=settings.gpu_memory_utilization,
         max_total_tokens=settings.max_total_tokens,
         slots=settings.max_running_requests,
         step_tokens=settings.step_tokens,

@@ -224,6 +224,8 @@ class Settings(BaseModel):
 
     mem_fraction_static: Annotated[float, Field(gt=0, le=1)] | None = None
     """Fraction of the device's memory for weights and KV cache. Default: from what is free."""
+    gpu_memory_utilization: Annotated[float, Field(gt=0, le=1)] | None = None
+    """The same, but for a step's working memory too, as in vLLM."""
     max_total_tokens: Annotated[int, Field(ge=PAGE_SIZE)] | None = None
     """Size of the KV cache, in tokens. Default: what fits."""
     swa_full_tokens_ratio: Annotated[float, Field(gt=0, le=1)] | None = None

@@ -18,6 +18,7 @@ VLLM_ALIASES: Mapping[str, str] = MappingProxyType(
         "seed": "random_seed",
         "max_num_seqs": "max_running_requests",
         "max_num_batched_tokens": "chunked_prefill_size",
+        "device_memory_utilization": "gpu_memory_utilization",
         "max_num_queued_reqs": "max_queued_requests",
         "enforce_eager": "disable_cuda_graph",
         "lora_modules": "lora_paths",
@@ -62,14 +63,6 @@ _EMBEDS = {"is_embedding": True}
 
 _TRANSLATED = (
     flags(
-        Translated(
-            "`--mem-fraction-static`, which does not count a step's working memory",
-            lambda fraction: {"mem_fraction_static": fraction},
-            note="it limits the weights and the KV cache, and a step's working memory is extra",
-        ),
-        one_value="gpu_memory_utilization device_memory_utilization",
-    )
-    | flags(
         Translated("The opposite of `--disable-radix-cache`", opposite_of("disable_radix_cache")),
         switches="enable_prefix_caching",
     )

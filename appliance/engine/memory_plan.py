@@ -157,7 +157,8 @@ def _choose_step(
     device = communicator.device
     is_shared = config.rendezvous.shares_gpu or device.type != "cuda"
     num_ranks = config.rendezvous.num_local_ranks if is_shared else 1
-    free_bytes = memory.free_and_total(device)[0] // num_ranks
+    utilization = config.memory_utilization
+    free_bytes, _ = memory.usable_and_total(device, num_ranks, utilization)
     free_bytes -= footprint.weight_bytes + footprint.reserved_bytes
 
     max_length = config.model.context_length
@@ -172,7 +173,12 @@ def _choose_step(
     step = step_size(config, device, divisor)
     working_bytes = step_memory.bytes_for(step) + footprint.reserved_bytes
     budget = memory.kv_budget(
-        device, footprint.weight_bytes, working_bytes, config.memory_fraction, num_ranks
+        device,
+        footprint.weight_bytes,
+        working_bytes,
+        config.memory_fraction,
+        num_ranks,
+        utilization,
     )
     return step, budget
 

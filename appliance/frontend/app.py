@@ -16,6 +16,7 @@ from appliance.config.telemetry import TelemetryConfig
 from appliance.frontend.admin_proxy import AdminProxy
 from appliance.frontend.api.anthropic import routes as anthropic
 from appliance.frontend.api.openai import chat, completions, files_and_batches, models
+from appliance.frontend.api.pooling import reranking
 from appliance.frontend.api.pooling import routes as pooling
 from appliance.frontend.api.pooling.jobs import PoolingJobs
 from appliance.frontend.api.responses import routes as responses
@@ -63,7 +64,7 @@ from appliance.web.peers import Peers
 
 _ROUTE_MODULES = (
     *(generate, chat, completions, responses, anthropic, score, pooling),  # The busiest first.
-    *(sessions, tokenize, parsing, files_and_batches, models, info),
+    *(reranking, sessions, tokenize, parsing, files_and_batches, models, info),
     *(control, adapters, weights, pause, loads, experts),
 )
 

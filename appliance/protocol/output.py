@@ -21,6 +21,7 @@ class TokenLogprobs(Struct, frozen=True, array_like=True, gc=False):
     top_ids: list[int]
     top_logprobs: list[float]
     requested_logprobs: list[float]  # Of `LogprobOptions.ids`.
+    rank: int = 0  # The likeliest token's is 1. It is 0 without `LogprobOptions.with_ranks`.
 
 
 class Output(Struct, array_like=True, gc=False):

@@ -3,6 +3,7 @@
 from msgspec import Struct
 
 NO_SECOND_SEGMENT = 2**31 - 1
+MAX_BANNED_LENGTH = 32  # The tokens in one of `Sampling.banned_sequences`.
 
 
 class Sampling(Struct, frozen=True):
@@ -18,6 +19,8 @@ class Sampling(Struct, frozen=True):
     presence_penalty: float = 0.0
     repetition_penalty: float = 1.0
     logit_bias: dict[int, float] = {}
+    allowed_ids: tuple[int, ...] = ()  # If there are any, no other token is sampled.
+    banned_sequences: tuple[tuple[int, ...], ...] = ()  # No token is sampled that completes one.
     stop_ids: frozenset[int] = frozenset()  # Includes the model's EOS tokens.
     seed: int = 0  # Unsigned, 64 bits.
 
@@ -34,6 +37,7 @@ class LogprobOptions(Struct, frozen=True):
     top: int = 0  # The number of likeliest tokens to report at each position.
     prompt_from: int | None = None  # Also report the prompt's tokens after this position.
     ids: tuple[int, ...] = ()  # Also report these tokens, at each position.
+    with_ranks: bool = False
 
     @property
     def width(self) -> int:

@@ -3,6 +3,7 @@
 import math
 
 import numpy as np
+import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
@@ -28,7 +29,12 @@ class PendingLogprobs:
         max_top = max(each.top for each in options)
         top = logprobs[:, :sampled_ids].topk(min(max_top, sampled_ids), dim=1)
         self._options = options
-        self._chosen = download(logprobs.gather(1, chosen.clamp(min=0).long()[:, None])[:, 0])
+        chosen_logprobs = logprobs.gather(1, chosen.clamp(min=0).long()[:, None])
+        self._chosen = download(chosen_logprobs[:, 0])
+        self._ranks: Tensor | None = None
+        if any(each.with_ranks for each in options):
+            is_likelier = logprobs[:, :sampled_ids] > chosen_logprobs
+            self._ranks = download(1 + is_likelier.sum(1, dtype=torch.int32))
         self._top_ids = download(top.indices)
         self._top_logprobs = download(top.values)
         self._requested: Tensor | None = None
@@ -43,6 +49,7 @@ class PendingLogprobs:
             self._top_ids.tolist(),
             self._top_logprobs.tolist(),
             [[]] * len(self._options) if self._requested is None else self._requested.tolist(),
+            [0] * len(self._options) if self._ranks is None else self._ranks.tolist(),
             strict=True,
         )
         return [
@@ -51,6 +58,7 @@ class PendingLogprobs:
                 top_ids[: options.top],
                 top_logprobs[: options.top],
                 requested[: len(options.ids)],
+                rank if options.with_ranks else 0,
             )
-            for options, logprob, top_ids, top_logprobs, requested in columns
+            for options, logprob, top_ids, top_logprobs, requested, rank in columns
         ]

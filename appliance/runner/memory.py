@@ -35,23 +35,37 @@ def cgroup_memory(root: Path) -> tuple[int, int] | None:
     return None
 
 
+def usable_and_total(
+    device: torch.device, num_ranks: int, utilization: float | None
+) -> tuple[int, int]:
+    """One rank's share of what is free, up to the fraction `utilization`; and of the total."""
+    free, total = free_and_total(device)
+    return min(free, int(total * (utilization or 1))) // num_ranks, total // num_ranks
+
+
 def kv_budget(
-    device: torch.device, weights: int, working: int, fraction: float | None, num_ranks: int = 1
+    device: torch.device,
+    weights: int,
+    working: int,
+    fraction: float | None,
+    num_ranks: int = 1,
+    utilization: float | None = None,
 ) -> int:
     """The bytes for KV pages and adapters, asked before the weights are allocated.
 
     `weights` and `working` are the bytes of those and of a step. `num_ranks` share the device.
     """
-    free, total = (size // num_ranks for size in free_and_total(device))
+    free, total = usable_and_total(device, num_ranks, utilization)
     room = free - weights - working
     if room <= 0:
         raise StartError(
             f"too little memory: the weights need {weights / GIB:.1f} GiB and a step "
-            f"{working / GIB:.1f} GiB, but {device.type} has {free / GIB:.1f} GiB free; free some, "
+            f"{working / GIB:.1f} GiB, but {device.type} has {free / GIB:.1f} GiB free; "
+            f"{'raise --gpu-memory-utilization' if utilization else 'free some'}, "
             "choose a smaller model, or lower --chunked-prefill-size and --max-running-requests"
         )
     if fraction is None:
-        return room if device.type == "cuda" else int(room * _CPU_SHARE)
+        return room if device.type == "cuda" or utilization else int(room * _CPU_SHARE)
     if fraction * total <= weights:
         raise StartError(
             f"too little memory: --mem-fraction-static {fraction:g} allows "

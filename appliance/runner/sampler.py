@@ -12,6 +12,7 @@ from appliance.protocol.request import LogprobOptions
 from appliance.runner.grammar_masks import GrammarMasks
 from appliance.runner.logits_processor import LogitsProcessor
 from appliance.runner.logprobs import PendingLogprobs
+from appliance.runner.token_bans import TokenBans
 
 
 class _LogprobRequest(NamedTuple):
@@ -22,7 +23,7 @@ class _LogprobRequest(NamedTuple):
 
 
 class Sampler:
-    """Applies penalties and grammar masks, and samples each row with its slot's settings."""
+    """Applies bans, penalties and grammar masks, and samples each row with its slot's settings."""
 
     def __init__(self, kernels: Kernels, slots: Slots, batch: Batch, sampled_ids: int) -> None:
         self._kernels = kernels
@@ -30,12 +31,14 @@ class Sampler:
         self._batch = batch
         self._sampled_ids = sampled_ids
         self._logits_processor = LogitsProcessor(slots, batch)
+        self._bans = TokenBans(slots, batch)
         self._logprob_requests: dict[int, _LogprobRequest] = {}  # By slot.
 
     def admit(self, admissions: list[Admission]) -> None:
         for admission in admissions:
             request = admission.request
             self._logits_processor.admit(admission.slot, request)
+            self._bans.admit(admission.slot, request.sampling)
             self._logprob_requests.pop(admission.slot, None)
             if request.logprob_options:
                 self._logprob_requests[admission.slot] = _LogprobRequest(
@@ -44,6 +47,7 @@ class Sampler:
 
     def sample(self, logits: Tensor, plan: Plan, masks: GrammarMasks | None) -> Tensor:
         """Returns a token for each row, and stores it in the row's slot. It changes `logits`."""
+        self._bans.apply(logits, plan)
         self._logits_processor.apply(logits, plan)
         if masks:
             masks.apply(logits)

@@ -165,6 +165,7 @@ def test_bad_input_gets_the_standard_error_body_and_changes_nothing(server):
 PUBLIC = {"/health", "/health_generate", "/ready", "/liveness", "/ping"}
 SCOPES = {
     "inference": "/generate /v1/ /model_info /get_model_info /encode /classify "
+    "/rerank /v2/rerank /score /version "
     "/open_session /close_session "
     "/tokenize /detokenize /parse_function_call /separate_reasoning /vertex_generate /invocations "
     "/server_info /get_server_info /abort_request /get_weight_version /get_load "
@@ -173,10 +174,11 @@ SCOPES = {
     "/update_weight /clear_hicache_storage_backend /hicache/ "
     "/init_weights /destroy_weights /begin_weight /end_weight /get_weight /weights_checker /pause_ "
     "/continue_ /hold_ /release_ /resume_ /v1/loads /get_load /model_info /get_model_info "
-    "/server_info /get_server_info /admin/v1/me /admin/v1/generation /admin/v1/requests/",
+    "/version /server_info /get_server_info /admin/v1/me /admin/v1/generation /admin/v1/requests/",
     "metrics": "/admin/v1/status /admin/v1/usage /admin/v1/nodes /metrics /v1/loads /get_load "
     "/admin/v1/me /admin/v1/latency /admin/v1/requests$ /admin/v1/batches$",
-    "adapters": "/admin/v1/me /admin/v1/adapters /load_lora_adapter /unload_lora_adapter",
+    "adapters": "/admin/v1/me /admin/v1/adapters /load_lora_adapter /unload_lora_adapter "
+    "/v1/load_lora_adapter /v1/unload_lora_adapter",
 }
 
 
@@ -200,7 +202,7 @@ def test_every_route_wants_a_key_with_its_scope(server, port):
                         method, path, headers=bearer(secret), content=b"{"
                     ).status_code
                     allowed = path in public or f"{path}$".startswith(tuple(SCOPES[scope].split()))
-                    if allowed:
+                    if allowed and (scope in ("adapters", "admin") or "lora_adapter" not in path):
                         assert status not in (401, 403), (scope, method, path)
                     else:
                         assert status == 403, (scope, method, path)

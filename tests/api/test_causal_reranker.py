@@ -86,3 +86,37 @@ def test_under_another_name_it_is_known_by_vllms_override_or_by_its_template(tmp
     ):
         model, _ = read_model(folder, Settings(**flags))
         assert model.causal_reranking and not model.pooling
+
+
+@pytest.mark.parametrize("path", ["/rerank", "/v2/rerank"])
+def test_coheres_shape(reranker, path):
+    expected = [expected_score(reranker.folder, each) for each in DOCUMENTS]
+    best = sorted(range(3), key=expected.__getitem__, reverse=True)[:2]
+    documents = [{"text": DOCUMENTS[0]}, *DOCUMENTS[1:]]
+    reply = reranker.post(path, query=QUERY, documents=documents, top_n=2)
+    assert reply["results"] == [
+        {
+            "index": index,
+            "relevance_score": pytest.approx(expected[index], abs=1e-4),
+            "document": {"text": DOCUMENTS[index]},
+        }
+        for index in best
+    ]
+    assert reply["usage"]["total_tokens"] == reply["meta"]["tokens"]["input_tokens"] > 0
+
+
+@pytest.mark.parametrize("path", ["/score", "/v1/score"])
+def test_vllms_pairs(reranker, path):
+    def scores(**body):
+        return [each["score"] for each in reranker.post(path, **body)["data"]]
+
+    expected = [expected_score(reranker.folder, each) for each in DOCUMENTS]
+    assert scores(text_1=QUERY, text_2=DOCUMENTS) == pytest.approx(expected, abs=1e-4)
+    (other,) = scores(data_1="Who?", data_2=DOCUMENTS[1])
+    pairs = scores(queries=[QUERY, "Who?"], documents=DOCUMENTS[:2])
+    assert pairs == pytest.approx([expected[0], other], abs=1e-4)
+    assert other != pytest.approx(expected[1], abs=1e-4)
+    uneven = reranker.http.post(path, json={"text_1": [QUERY] * 2, "text_2": DOCUMENTS})
+    assert (uneven.status_code, uneven.json()["param"]) == (400, "text_1")
+    cut = reranker.post(path, text_1=QUERY, text_2="A fox. " * 99, truncate_prompt_tokens=300)
+    assert cut["usage"]["prompt_tokens"] == 300

@@ -131,16 +131,18 @@ def test_vllms_switches_for_reasoning(scripted):
         body = {"messages": "hi", "temperature": 0, "chat_template_kwargs": {"cue": "@endless"}}
         return scripted.post(CHAT, **body, **fields, max_tokens=9)["choices"][0]["message"]
 
-    assert message(include_reasoning=False) == message() | {"reasoning_content": None} != message()
+    hidden = {"reasoning_content": None, "reasoning": None}
+    assert message(include_reasoning=False) == message() | hidden != message()
+    assert message()["reasoning"] == message()["reasoning_content"]
     assert message(thinking_token_budget=0) == message(thinking_budget=0) != message()
     assert message(thinking_token_budget=-1) == message()
 
 
 REFUSED = {
-    "bad_words": ["a"],
-    "allowed_token_ids": [0],
-    "prompt_logprobs": 0,
-    "truncate_prompt_tokens": 5,
+    "bad_words": [""],
+    "allowed_token_ids": [-1],
+    "prompt_logprobs": -1,
+    "truncate_prompt_tokens": -2,
     "use_beam_search": True,
     "custom_params": {"return_top_p_token_ids": True},
     "structured_outputs": {"regex": "a", "whitespace_pattern": " "},
@@ -158,7 +160,7 @@ REFUSED = {
 @on_every_route
 def test_what_would_change_the_answer_is_refused_by_name(server, path):
     own = {
-        CHAT: {"echo": True, "add_special_tokens": True, "system": "x", "max_new_tokens": 600},
+        CHAT: {"suffix": "x", "add_special_tokens": True, "system": "x", "max_new_tokens": 600},
         TEXT: {"tools": [{}], "add_generation_prompt": False, "return_logprob": True},
         GENERATE: {"logprobs": 1, "add_generation_prompt": False, "best_of": 2},
         RESPONSES: {"n": 2, "response_format": {"type": "json_object"}, "max_tokens": 600},
@@ -174,12 +176,16 @@ def test_what_would_change_the_answer_is_refused_by_name(server, path):
 def test_the_other_places_of_a_field_refuse_it_too(server):
     video = {"type": "video_url", "video_url": {"url": "", "fps": 1}}
     for path, body, name in [
-        (GENERATE, {"text": "a", "sampling_params": {"bad_words": ["a"]}}, "bad_words"),
-        ("/invocations", {"prompt": "a", "bad_words": ["a"]}, "bad_words"),
+        (GENERATE, {"text": "a", "sampling_params": {"use_beam_search": True}}, "use_beam_search"),
+        ("/invocations", {"prompt": "a", "use_beam_search": True}, "use_beam_search"),
         ("/vertex_generate", {"instances": [{"text": "a", "regex": "a"}]}, "regex"),
         ("/vertex_generate", {"instances": [{"text": "a"}], "top_k": 1}, "top_k"),
         (CHAT, {"messages": [{"role": "user", "content": [video]}]}, "fps"),
-        ("/v1/embeddings", {"input": "a", "truncate_prompt_tokens": 5}, "truncate_prompt_tokens"),
+        (
+            "/v1/embeddings",
+            {"input": "a", "truncation_side": "left"},
+            "truncation_side",
+        ),
         ("/v1/embeddings", {"input": "a", "embed_dtype": "float16"}, "embed_dtype"),
         ("/encode", {"text": "a", "add_special_tokens": False}, "add_special_tokens"),
         ("/v1/classify", {"input": "a", "use_activation": False}, "use_activation"),
@@ -275,12 +281,12 @@ def test_embeddings_honour_vllms_fields(tmp_path):
 def test_the_rows_of_a_batch_honour_and_refuse_as_calls_do(server):
     rows = [
         row("honoured", prompt="hi", guided_choice=["yes"], colour="red"),
-        row("refused", prompt="hi", bad_words=["a"]),
+        row("refused", prompt="hi", mirostat=2),
     ]
     _, (result,), (error,) = finish(server.openai, submit(server.openai, rows))
     assert result["response"]["body"]["choices"][0]["text"] == "yes"
     assert result["response"]["headers"] == {IGNORED: "colour"}
-    assert (error["custom_id"], error["response"]["body"]["param"]) == ("refused", "bad_words")
+    assert (error["custom_id"], error["response"]["body"]["param"]) == ("refused", "mirostat")
 
 
 @pytest.mark.parametrize(

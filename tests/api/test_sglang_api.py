@@ -163,14 +163,16 @@ def test_tokenize_and_detokenize(server, tokenizer):
     assert server.post("/tokenize", prompt=texts[0]) == {
         "tokens": ids[0],
         "count": len(ids[0]),
+        "token_strs": None,
         "max_model_len": 512,
     }
     assert server.post("/v1/tokenize", prompt=texts, add_special_tokens=False)["tokens"] == [
         i[1:] for i in ids
     ]
-    assert server.post("/v1/detokenize", tokens=ids) == {"text": texts}
+    assert server.post("/v1/detokenize", tokens=ids) == {"text": texts, "prompt": texts}
     assert server.post("/detokenize", tokens=ids[1], skip_special_tokens=False) == {
-        "text": "<|bos|>"
+        "text": "<|bos|>",
+        "prompt": "<|bos|>",
     }
     for bad in [384], [[1], 2], "a", [-1]:
         assert is_refused(server, "/detokenize", "tokens", tokens=bad)

@@ -40,7 +40,7 @@ def full_and_streamed(server, request):
     )
     for delta in (chunk["choices"][0]["delta"] for chunk in chunks):
         for key in joined:
-            joined[key] += delta.get(key, "")
+            joined[key] += delta.get(key) or ""
         for call in delta.get("tool_calls", []):
             assert ("id" in call) == ("name" in call["function"]) == (call["index"] == len(calls))
             if "id" in call:

@@ -19,6 +19,7 @@ def test_the_pool_is_sized_from_what_is_free(monkeypatch):
     assert memory.kv_budget(cpu, weights=100, working=100, fraction=None) == 200
     assert memory.kv_budget(cpu, weights=100, working=100, fraction=0.25) == 400
     assert memory.kv_budget(cpu, weights=100, working=100, fraction=1.0) == 800
+    assert memory.kv_budget(cpu, weights=100, working=100, fraction=None, utilization=0.25) == 300
     for weights, fraction in (950, None), (100, 0.01):
         with pytest.raises(StartError, match="too little memory"):
             memory.kv_budget(cpu, weights, 100, fraction)

@@ -39,7 +39,6 @@ def refusal(line, **variables):
         ("--max-model-len 1M", "--context-length 1048576"),
         ("--max-model-len auto", ""),
         ("--max-model-len -1", ""),
-        ("--gpu-memory-utilization 0.9", "--mem-fraction-static 0.9"),
         ("--max-num-seqs 8", "--max-running-requests 8"),
         ("--max-num-batched-tokens 8K", "--chunked-prefill-size 8192"),
         ("-tp 2 -pp=3 -dp 4 -q fp8", "--tp-size 2 --pp-size 3 --dp-size 4 --quantization fp8"),
@@ -128,9 +127,8 @@ def test_no_flag_is_ignored_in_silence_or_swallows_the_model():
 
 
 def test_what_differs_or_is_ignored_is_noted():
-    _, notes = read("--gpu-memory-utilization 0.5 -sc.method ngram -sc.prompt_lookup_max 4")
-    assert "working memory is extra" in notes[0]
-    assert notes[1].startswith("prompt_lookup_max in -sc has no effect")
+    _, notes = read("-sc.method ngram -sc.prompt_lookup_max 4")
+    assert notes[0].startswith("prompt_lookup_max in -sc has no effect")
 
 
 def test_either_name_in_a_higher_source_wins(tmp_path):

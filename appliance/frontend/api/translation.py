@@ -11,6 +11,7 @@ from appliance.frontend.inputs.known_fields import CHAT_FIELDS, SYNONYMS
 # Ours and SGLang's, which these APIs take beside their own fields.
 _EXTRA_FIELDS = (
     "top_k min_p seed stop stop_regex stop_token_ids min_tokens ignore_eos logit_bias "
+    "allowed_token_ids bad_words "
     "frequency_penalty presence_penalty repetition_penalty chat_template_kwargs thinking_budget "
     "custom_params no_stop_trim skip_special_tokens spaces_between_special_tokens "
     "add_generation_prompt json_schema regex ebnf structural_tag guided_json guided_regex "

@@ -87,6 +87,11 @@ class Body(BaseModel):
             ) from None
 
     @classmethod
+    def fits(cls, data: dict[str, Any]) -> bool:
+        """Where a route takes one of several bodies, it reads the first that says yes."""
+        return True
+
+    @classmethod
     def accepted_names(cls) -> frozenset[str]:
         """The names of the fields that it honours, with their synonyms."""
         return frozenset(cls._canonical_names)

@@ -117,7 +117,9 @@ def _validated(route: GuardedRoute, data: object, validation: ValidationContext)
     """The data as the route's `Body`. Anything else is left for FastAPI to validate."""
     assert route.body_field
     annotation = route.body_field.field_info.annotation
+    if not isinstance(data, dict):
+        return data
     for kind in annotation, *get_args(annotation):
-        if isinstance(data, dict) and isinstance(kind, type) and issubclass(kind, Body):
+        if isinstance(kind, type) and issubclass(kind, Body) and kind.fits(data):
             return kind.read(data, validation)
     return data

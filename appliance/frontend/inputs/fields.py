@@ -106,6 +106,10 @@ class SamplingFields(SamplingDefaults):
 
     n: Annotated[int, Field(ge=1, le=limits.MAX_N)] = 1
     logit_bias: Annotated[dict[int, float], BeforeValidator(_few_biases)] = {}
+    allowed_token_ids: Annotated[
+        list[StrictInt], Field(max_length=limits.MAX_ALLOWED_IDS, fail_fast=True)
+    ] = []
+    bad_words: Annotated[list[_Stop], Field(max_length=limits.MAX_BAD_WORDS, fail_fast=True)] = []
     stop: Annotated[_Stops, _OneOrMore] = []
     stop_regex: Annotated[_Patterns, _OneOrMore] = []
     stop_token_ids: Annotated[list[StrictInt], Field(max_length=limits.MAX_STOP_IDS)] = []
@@ -137,7 +141,7 @@ class SamplingFields(SamplingDefaults):
     @property
     def is_slow_to_prepare(self) -> bool:
         """Whether preparing the request can take long, however small its body is."""
-        return bool(self.constraints or self.stop_regex)
+        return bool(self.constraints or self.stop_regex or self.bad_words)
 
     @property
     def constraints(self) -> list[GivenConstraint]:

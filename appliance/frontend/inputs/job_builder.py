@@ -18,6 +18,7 @@ from appliance.frontend.inputs.prompts import PromptProcessor
 from appliance.frontend.inputs.sampling import resolve_sampling
 from appliance.frontend.inputs.seeds import Seeds
 from appliance.frontend.inputs.size_checks import check_sizes
+from appliance.frontend.inputs.token_bans import with_bans
 from appliance.frontend.outputs.detokenizer import TextOptions
 from appliance.frontend.outputs.parsers.message import ParserConfig, ReasoningStart
 from appliance.frontend.outputs.stop_patterns import StopPatterns
@@ -140,6 +141,9 @@ class JobBuilder:
             raise invalid(spec.min_tokens.field, f"it is above the {max_tokens:,} tokens allowed")
         if min_tokens and len(shared.sampling.stop_ids) >= self._model.sampled_ids:
             raise invalid(spec.min_tokens.field, "stop_token_ids leave no token to reach it with")
+        allowed_ids = shared.sampling.allowed_ids
+        if min_tokens and allowed_ids and shared.sampling.stop_ids.issuperset(allowed_ids):
+            raise invalid(spec.min_tokens.field, "allowed_token_ids has only stop tokens")
         constraint = shared.constraint
         if constraint:  # Its mask alone decides, so that some token is always allowed.
             grammar_min_tokens = max_tokens if spec.sampling.ignore_eos else min_tokens
@@ -199,7 +203,10 @@ class JobBuilder:
         self._prompts.check_ids("logit_bias", list(fields.logit_bias))
         self._prompts.check_ids("stop_token_ids", fields.stop_token_ids)
         sampling = resolve_sampling(fields, self._defaults, self._model)
+        sampling = with_bans(sampling, fields, self._prompts, self._model.sampled_ids)
         grammar = reply_grammar(fields.output_grammar(), parser_config, fields.reasoning_budget)
+        if grammar and sampling.allowed_ids:
+            raise invalid("allowed_token_ids", f"it cannot hold together with {grammar.field}")
         constraint = None
         if grammar:  # A grammar needs an end token, even under `ignore_eos`.
             all_stop_ids = sampling.stop_ids | self._model.end_ids

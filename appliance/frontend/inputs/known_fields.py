@@ -84,7 +84,8 @@ _ANTHROPIC = unsupported_fields(
 )
 _VLLM = unsupported_fields(
     "allowed_token_ids bad_words use_beam_search logits_processors logprob_token_ids "
-    "truncate_prompt_tokens prompt_embeds documents chat_template chat_template_kwargs "
+    "truncate_prompt_tokens truncation_side prompt_embeds documents chat_template "
+    "chat_template_kwargs "
     "guided_whitespace_pattern return_tokens_as_token_ids return_token_ids return_prompt_text "
     "return_token_strs kv_transfer_params ec_transfer_params vllm_xargs repetition_detection "
     "watermarking continue_final_message",

@@ -56,15 +56,17 @@ class PromptProcessor:
     def formats(self, field: str) -> ModelFormats:
         return self.chat_builder(field).formats
 
-    def tokenize(self, field: str, given: Any, add_special: bool = True) -> list[list[int]]:
+    def tokenize(
+        self, field: str, given: Any, add_special: bool = True, must_fit: bool = True
+    ) -> list[list[int]]:
         """The ids of each prompt in a field. Ids that the caller gave are not checked yet."""
         prompts = as_batch(field, given)
         if isinstance(prompts[0], list):
             return prompts
         encoder = self.encoder(field)
-        if self._auto_truncate:
+        if must_fit and self._auto_truncate:
             prompts = [encoder.leading(text, self._model.context_length) for text in prompts]
-        else:
+        elif must_fit:
             self.check_length(field, max(map(len, prompts)))
         return encoder.encode(prompts, add_special, field)
 

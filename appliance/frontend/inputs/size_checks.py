@@ -14,7 +14,7 @@ def check_sizes(specs: list[JobSpec], jobs: list[Job]) -> None:
     _check_reply_size(specs, jobs)
     requests = [job.request for job in jobs]
     num_ids = sum(map(_num_listed_ids, requests))
-    what = "biases, stop ids and scored ids in all"
+    what = "biases and other listed token ids in all"
     _check(specs[0].prompt.field, num_ids, what, limits.MAX_CALL_LISTED_IDS, _FEWER_PROMPTS)
     if grammar := next((job.grammar for job in jobs if job.grammar), None):
         num_bytes = sum(len(request.constraint.tag) for request in requests if request.constraint)
@@ -27,7 +27,7 @@ def _check_reply_size(specs: list[JobSpec], jobs: list[Job]) -> None:
     for spec, job in zip(specs, jobs, strict=True):
         request = job.request
         max_length = len(request.prompt) + request.sampling.max_tokens
-        if spec.echo:
+        if spec.echo or (request.logprob_options and request.logprob_options.with_ranks):
             num_echoed += _num_echoed_values(request)
         if request.logprob_options:
             num_logprobs += request.n * request.sampling.max_tokens * request.logprob_options.width
@@ -53,7 +53,14 @@ def _check(field: str, count: int, what: str, limit: int, advice: str) -> None:
 
 def _num_listed_ids(request: Request) -> int:
     num_logprob_ids = len(request.logprob_options.ids) if request.logprob_options else 0
-    return len(request.sampling.logit_bias) + len(request.sampling.stop_ids) + num_logprob_ids
+    sampling = request.sampling
+    listed = (
+        sampling.logit_bias,
+        sampling.stop_ids,
+        sampling.allowed_ids,
+        *sampling.banned_sequences,
+    )
+    return sum(map(len, listed)) + num_logprob_ids
 
 
 def _num_echoed_values(request: Request) -> int:

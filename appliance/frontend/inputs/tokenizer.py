@@ -2,7 +2,7 @@
 
 import secrets
 from collections.abc import Callable, Iterator
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
 import regex
@@ -19,6 +19,7 @@ from appliance.web.errors import invalid, too_long
 
 _PIECE_CHARACTERS = 32 << 10  # A tokenizer needs hundreds of bytes for each token in work.
 _BATCH_CHARACTERS = 256 << 10
+_MAX_TRUNCATING_COPIES = 4
 _BOUNDARY_TOKENS = 16  # A cut in a text changes fewer tokens than this.
 
 
@@ -49,7 +50,7 @@ class TextEncoder:
             ) from None
         self._backend.no_truncation()
         self._backend.no_padding()
-        self._truncating: dict[int, Tokenizer] = {}  # Copies, by the length that they cut to.
+        self._truncating_tokenizer = lru_cache(_MAX_TRUNCATING_COPIES)(self._truncating_copy)
         pieces = self._backend.get_vocab()
         self._backend.add_special_tokens([*config.placeholders.values()])  # If they are not yet.
         self.placeholders: dict[Modality, int] = {
@@ -70,6 +71,10 @@ class TextEncoder:
     def id_of(self, piece: str) -> int | None:
         token: int | None = self._backend.token_to_id(piece)
         return token
+
+    def pieces_of(self, ids: list[int]) -> list[str]:
+        """The tokens as the vocabulary spells them."""
+        return [self._backend.id_to_token(token) or "" for token in ids]
 
     def leading(self, text: str, num_tokens: int) -> str:
         """A start of the text that has more than `num_tokens` tokens, or else the whole text."""
@@ -98,6 +103,10 @@ class TextEncoder:
         self, field: str, texts: list[str], query: str | None, truncate_to: int | None
     ) -> list[Segments]:
         """The ids of each text, after the query if there is one. Truncation keeps the markers."""
+        if truncate_to and truncate_to <= self._backend.num_special_tokens_to_add(
+            query is not None
+        ):
+            raise invalid("truncate_prompt_tokens", "it leaves no room beside the special tokens")
         if truncate_to:
             texts = [self.leading(text, truncate_to) for text in texts]
             if query:
@@ -184,12 +193,10 @@ class TextEncoder:
             message = f"{field}: more tokens than the limit of {self.max_tokens:,}: shorten it"
             raise too_long(field, message)
 
-    def _truncating_tokenizer(self, max_length: int) -> Tokenizer:
-        if max_length not in self._truncating:
-            tokenizer = Tokenizer.from_str(self._backend.to_str())
-            tokenizer.enable_truncation(max_length)
-            self._truncating[max_length] = tokenizer
-        return self._truncating[max_length]
+    def _truncating_copy(self, max_length: int) -> Tokenizer:
+        tokenizer = Tokenizer.from_str(self._backend.to_str())
+        tokenizer.enable_truncation(max_length)
+        return tokenizer
 
     @cached_property
     def _plain(self) -> Tokenizer:

@@ -9,8 +9,8 @@ from smg_grpc_proto import sglang_scheduler_pb2 as pb
 
 from appliance.frontend.api.grpc.methods import Rpc
 from appliance.frontend.api.grpc.request import GRPC_FIELD_NAMES, as_body, check_lengths
+from appliance.frontend.api.pooling.calls import PoolingRequest, prepare_pooling
 from appliance.frontend.api.pooling.jobs import Purpose, vectors
-from appliance.frontend.api.pooling.routes import PoolingRequest, prepare_pooling
 from appliance.frontend.api.sglang.generate import prepare_call
 from appliance.frontend.generation.choice import Choice
 from appliance.frontend.inputs.body import ValidationContext

@@ -14,7 +14,6 @@ from appliance.frontend.inputs.media.processors.base import ProcessedMedia
 from appliance.frontend.inputs.sessions import SessionTurn
 from appliance.frontend.model_selection import SelectedModel
 from appliance.frontend.outputs.response import GenerationResponse
-from appliance.protocol.request import LogprobOptions
 from appliance.web.errors import invalid
 from appliance.web.exchange import exchange_of
 from appliance.web.routing import caller_of, needs, new_router
@@ -86,12 +85,16 @@ def _build_jobs(
     may_shorten_output: bool,
 ) -> tuple[list[Job], int]:
     """The request's one job, and how many messages were dropped to make it fit."""
-    if body.top_logprobs and not body.logprobs:
-        raise invalid("top_logprobs", "it needs `logprobs: true`")
     toolset = body.toolset()
     max_length = frontend.service.info.max_request_tokens
     auto_truncate = frontend.config.requests.auto_truncate
-    if (auto_truncate or body.truncation == "auto") and body.input_ids is None:
+    num_dropped = 0
+    if body.truncate_prompt_tokens is not None:
+        if media:
+            raise invalid("truncate_prompt_tokens", 'it could cut media: use `truncation: "auto"`')
+        prompt = body.to_prompt(frontend.prompts, must_fit=False)
+        prompt = prompt._replace(value=body.truncated(prompt.value, max_length))
+    elif (auto_truncate or body.truncation == "auto") and body.input_ids is None:
         may_shorten = auto_truncate or may_shorten_output
         budget = max_length - tokens_for_reply(body.output_limit.value, max_length, may_shorten)
         if turn:
@@ -99,7 +102,6 @@ def _build_jobs(
         prompt, media, num_dropped = truncate_history(body, media, budget, frontend.prompts)
     else:
         prompt = body.to_prompt(frontend.prompts)
-        num_dropped = 0
     parser_config = frontend.prompts.chat_builder("messages").parser_config(
         prompt.value,
         continued_text=body.continued_text,
@@ -111,7 +113,7 @@ def _build_jobs(
         model,
         prompt,
         turn,
-        logprob_options=LogprobOptions(body.top_logprobs) if body.logprobs else None,
+        logprob_options=body.reply_logprobs(frontend.prompts).options(echoes_prompt=False),
         parser_config=parser_config,
         media=media,
         may_truncate=False,

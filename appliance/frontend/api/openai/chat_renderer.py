@@ -33,7 +33,8 @@ class ChatRenderer(Renderer):
 
     def __init__(self, body: ChatRequest, envelope: Envelope, prompts: PromptProcessor) -> None:
         self._envelope = envelope
-        self._vocabulary = prompts.encoder("messages").vocabulary
+        self._logprobs = body.reply_logprobs(prompts)
+        self._echoed_text = body.echoed_text
         self._shows_reasoning = body.shows_reasoning
         self._streams_reasoning = body.stream_reasoning
         self._numbers_calls = prompts.formats("messages").tool_format.numbers_ids
@@ -45,19 +46,23 @@ class ChatRenderer(Renderer):
             {
                 "index": choice.index,
                 "message": self._message(choice),
-                "logprobs": self._logprobs(choice, slice(None)),
+                "logprobs": self._logprobs_of(choice, slice(None)),
                 **_finish_fields(choice),
                 **self._envelope.trainer_fields(choice, slice(None), is_first=True, is_last=True),
             }
             for choice in generation.choices
         ]
-        return self._envelope.full_reply("chat.completion", generation, choices)
+        reply = self._envelope.full_reply("chat.completion", generation, choices)
+        reply["prompt_token_ids"] = choices[0].get("prompt_token_ids")
+        return reply | self._logprobs.prompt_fields(generation.choices[0])
 
     def events(self, generation: Generation, choice: Choice) -> Iterable[object]:
         progress = self._progress[choice.index]
         new = progress.cursor.advance(choice)
         if new.is_first:
             yield self._chunk(generation, choice, {"role": "assistant", "content": ""})
+            if self._echoed_text:
+                yield self._chunk(generation, choice, {"content": self._echoed_text})
         if choice.parser:
             deltas = [*self._parsed_deltas(choice, progress)]
         else:
@@ -87,8 +92,8 @@ class ChatRenderer(Renderer):
         is_first = "role" in delta
         entry = {
             "index": choice.index,
-            "delta": delta,
-            "logprobs": self._logprobs(choice, token_range) if token_range.stop else None,
+            "delta": {"reasoning_content": None} | delta,  # SGLang's clients read it from each.
+            "logprobs": self._logprobs_of(choice, token_range) if token_range.stop else None,
             **(
                 _finish_fields(choice) if is_last else {"finish_reason": None, "matched_stop": None}
             ),
@@ -96,7 +101,12 @@ class ChatRenderer(Renderer):
                 choice, token_range, is_first=is_first, is_last=is_last
             ),
         }
-        return self._envelope.chunk(_CHUNK, generation, entry)
+        chunk = self._envelope.chunk(_CHUNK, generation, entry)
+        if "prompt_token_ids" in entry:  # vLLM's place for them.
+            chunk["prompt_token_ids"] = entry["prompt_token_ids"]
+        if is_first and chunk["usage"] and len(generation.choices) == 1:  # It has no token yet.
+            chunk["usage"] |= {"completion_tokens": 0, "total_tokens": generation.prompt_tokens}
+        return chunk
 
     def _message(self, choice: Choice) -> dict[str, Any]:
         if choice.parser:
@@ -107,8 +117,8 @@ class ChatRenderer(Renderer):
         reasoning = message.reasoning if self._shows_reasoning else ""
         return {
             "role": "assistant",
-            "content": message.text or (None if calls else ""),
-            "reasoning_content": reasoning or None,
+            "content": self._echoed_text + message.text or (None if calls else ""),
+            **_reasoning_fields(reasoning or None),
             "tool_calls": calls or None,
         }
 
@@ -128,7 +138,7 @@ class ChatRenderer(Renderer):
             elif kind == "text":
                 yield {"content": text}
             elif self._shows_reasoning:
-                yield {"reasoning_content": text}
+                yield _reasoning_fields(text)
 
     def _tool_call(self, index: int, name: str, arguments: str) -> dict[str, Any]:
         if self._numbers_calls:
@@ -142,19 +152,14 @@ class ChatRenderer(Renderer):
             "function": {"name": name, "arguments": arguments},
         }
 
-    def _logprobs(self, choice: Choice, token_range: slice) -> object:
-        if not choice.request.logprob_options:
+    def _logprobs_of(self, choice: Choice, token_range: slice) -> object:
+        if not self._logprobs.is_wanted:
             return None
-        content = []
-        tokens = choice.tokens[token_range]
-        for token, entry in zip(tokens, choice.logprobs[token_range], strict=True):
-            top = [*map(self._token_logprob, entry.top_ids, entry.top_logprobs)]
-            content.append(self._token_logprob(token, entry.logprob) | {"top_logprobs": top})
-        return {"content": content}
+        return self._logprobs.for_chat(choice.tokens[token_range], choice.logprobs[token_range])
 
-    def _token_logprob(self, token: int, logprob: float) -> dict[str, Any]:
-        data = list(self._vocabulary.bytes_of(token))
-        return {"token": self._vocabulary.label(token), "logprob": logprob, "bytes": data}
+
+def _reasoning_fields(text: str | None) -> dict[str, Any]:
+    return {"reasoning_content": text, "reasoning": text}  # SGLang's name, and vLLM's.
 
 
 def _finish_fields(choice: Choice) -> dict[str, Any]:

@@ -4,6 +4,7 @@ from typing import Any, Literal
 
 from pydantic import AliasChoices, Field
 
+from appliance.frontend.api.openai.logprobs import Logprobs
 from appliance.frontend.api.openai.messages import Messages
 from appliance.frontend.api.openai.tools import ToolRequest
 from appliance.frontend.inputs.body import Body
@@ -63,6 +64,14 @@ class ChatRequest(ToolRequest):
         return self.messages[-1].text() if self.continue_final_message and self.messages else None
 
     @property
+    def echoed_text(self) -> str:
+        """With `echo`, the last message's text, if the reply goes on in the same role."""
+        if not (self.echo and self.messages):
+            return ""
+        last = self.messages[-1]
+        return last.text() if last.role == "assistant" or not self.add_generation_prompt else ""
+
+    @property
     def media_inputs(self) -> list[MediaInput]:
         return [
             part._replace(field=f"messages.{index}.content")
@@ -70,6 +79,11 @@ class ChatRequest(ToolRequest):
             for part in message.content
             if isinstance(part, MediaInput)
         ]
+
+    def reply_logprobs(self, prompts: PromptProcessor) -> Logprobs:
+        if self.top_logprobs and not self.logprobs:
+            raise invalid("top_logprobs", "it needs `logprobs: true`")
+        return Logprobs(self, self.top_logprobs if self.logprobs else None, prompts)
 
     def to_prompt(self, prompts: PromptProcessor, must_fit: bool = True) -> FieldValue:
         """The prompt's token ids, with a placeholder for each media item."""

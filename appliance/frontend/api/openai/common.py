@@ -3,15 +3,23 @@
 import time
 from collections.abc import Iterable
 from operator import attrgetter
-from typing import Any, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import model_validator
+from pydantic import Field, StrictInt, model_validator
 
 from appliance.frontend.generation.choice import Choice
 from appliance.frontend.generation.generation import Generation
+from appliance.frontend.inputs import limits
 from appliance.frontend.inputs.body import Body
 from appliance.frontend.inputs.bootstrap_rooms import Hosts, Ports, Rooms
-from appliance.frontend.inputs.fields import Label, Priority, SamplingFields, Seed, TokenCount
+from appliance.frontend.inputs.fields import (
+    Label,
+    Priority,
+    SamplingFields,
+    Seed,
+    TokenCount,
+    TopCount,
+)
 from appliance.frontend.inputs.job import FieldValue, JobSpec
 from appliance.frontend.inputs.replica_routing import Rank
 from appliance.frontend.inputs.sessions import SessionParams, SessionTurn
@@ -39,6 +47,14 @@ class OpenAIRequest(SamplingFields):
     seed: Seed | None = None
     best_of: int | None = None
     return_token_ids: bool = False
+    return_tokens_as_token_ids: bool = False
+    prompt_logprobs: TopCount | None = None
+    logprob_token_ids: Annotated[
+        list[StrictInt], Field(max_length=limits.MAX_LOGPROB_IDS, fail_fast=True)
+    ] = []
+    truncate_prompt_tokens: Annotated[int, Field(ge=-1)] | None = None  # -1: to what fits.
+    truncation_side: Literal["left", "right"] = "left"
+    echo: bool = False
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     rid: Label | None = None
@@ -59,6 +75,18 @@ class OpenAIRequest(SamplingFields):
         """The limit on the output's tokens, with the field that gave it."""
         field = "max_tokens" if self.max_completion_tokens is None else "max_completion_tokens"
         return FieldValue(field, getattr(self, field))
+
+    def truncated(self, prompt: list[int], max_length: int, bos_id: int | None = None) -> list[int]:
+        """The prompt, cut as `truncate_prompt_tokens` says. A first `bos_id` stays."""
+        length = self.truncate_prompt_tokens
+        if length == -1:
+            length = max(max_length - (self.output_limit.value or 1), 1)
+        if length is None or len(prompt) <= length:
+            return prompt
+        if self.truncation_side == "right" or not length:
+            return prompt[:length]
+        num_first = int(prompt[0] == bos_id and length > 1)
+        return prompt[:num_first] + prompt[num_first - length :]
 
     def job_spec(
         self, model: SelectedModel, prompt: FieldValue, turn: SessionTurn | None, **more: Any
@@ -92,6 +120,7 @@ class Envelope:
     def __init__(self, request: OpenAIRequest, model: str, default_id: str) -> None:
         self.id = request.rid or default_id
         self.returns_token_ids = request.return_token_ids
+        self._is_streamed = request.stream
         self._options = request.stream_options
         self._head = {
             "id": self.id,
@@ -129,6 +158,8 @@ class Envelope:
             fields["token_ids"] = choice.tokens[token_range]
             if is_first:
                 fields["prompt_token_ids"] = choice.request.prompt
+        elif not self._is_streamed:  # vLLM's clients read them in any case.
+            fields |= {"token_ids": None, "prompt_token_ids": None}
         return fields
 
     def usage_chunks(self, kind: str, generation: Generation) -> Iterable[object]:

@@ -8,6 +8,7 @@ from fastapi import Request, Response
 
 from appliance.access.keys import Scope
 from appliance.frontend.api.openai.common import Envelope, OpenAIRequest
+from appliance.frontend.api.openai.logprobs import Logprobs
 from appliance.frontend.context import Frontend, FrontendContext
 from appliance.frontend.generation.call import ApiCall
 from appliance.frontend.generation.choice import Choice
@@ -21,9 +22,7 @@ from appliance.frontend.model_selection import SelectedModel
 from appliance.frontend.outputs.detokenizer import TextOptions, TextStream
 from appliance.frontend.outputs.renderer import Delta, Renderer, StreamCursor
 from appliance.frontend.outputs.response import GenerationResponse
-from appliance.frontend.outputs.vocabulary import Vocabulary
 from appliance.protocol.output import TokenLogprobs
-from appliance.protocol.request import LogprobOptions
 from appliance.web.errors import invalid
 from appliance.web.exchange import exchange_of
 from appliance.web.routing import caller_of, needs, new_router
@@ -38,7 +37,6 @@ class CompletionRequest(OpenAIRequest):
 
     prompt: AnyPrompts
     suffix: str = ""
-    echo: bool = False
     add_special_tokens: bool = True
     logprobs: TopCount | None = None
 
@@ -56,15 +54,16 @@ async def completions(body: CompletionRequest, request: Request, frontend: Front
     exchange = exchange_of(request.scope)
     model = frontend.models.choose(caller, body.model, body.lora_path)
     turn = await frontend.sessions.next_turn(caller.tenant, body.session_params)
+    logprobs = Logprobs(body, body.logprobs, frontend.prompts)
     jobs, echoes = await frontend.preprocessing.run(
         request,
         len(await request.body()),
-        lambda: _build_jobs(body, model, turn, frontend),
+        lambda: _build_jobs(body, model, turn, logprobs, frontend),
         is_slow=body.is_slow_to_prepare or bool(body.suffix),
     )
     exchange.reply_headers |= truncation_headers(jobs)
     envelope = Envelope(body, model.name, f"cmpl-{exchange.id}")
-    renderer = _CompletionRenderer(envelope, frontend.prompts.encoder("prompt").vocabulary, echoes)
+    renderer = _CompletionRenderer(envelope, logprobs, echoes)
     call = ApiCall(
         caller=caller,
         exchange=exchange,
@@ -79,19 +78,22 @@ def _build_jobs(
     body: CompletionRequest,
     model: SelectedModel,
     turn: SessionTurn | None,
+    logprobs: Logprobs,
     frontend: FrontendContext,
 ) -> tuple[list[Job], list[_Echo]]:
     """A job for each prompt; and with `echo`, each prompt's text."""
     vocabulary = frontend.prompts.encoder("prompt").vocabulary
     given = _fill_in_the_middle(body, frontend) if body.suffix else body.prompt
-    prompts = frontend.prompts.tokenize("prompt", given, body.add_special_tokens)
-    logprob_options = None
-    if body.logprobs is not None:
-        logprob_options = LogprobOptions(top=body.logprobs, prompt_from=0 if body.echo else None)
+    must_fit = body.truncate_prompt_tokens is None
+    prompts = frontend.prompts.tokenize("prompt", given, body.add_special_tokens, must_fit)
+    sources = as_batch("prompt", given)
+    bos_id = frontend.prompts.bos_id if isinstance(sources[0], str) else None
+    max_length = frontend.service.info.max_request_tokens
+    logprob_options = logprobs.options(echoes_prompt=body.echo)
     specs = [
         body.job_spec(
             model,
-            FieldValue("prompt", prompt),
+            FieldValue("prompt", body.truncated(prompt, max_length, bos_id)),
             turn,
             default_max_tokens=_DEFAULT_MAX_TOKENS,
             logprob_options=logprob_options,
@@ -99,14 +101,17 @@ def _build_jobs(
         )
         for prompt in prompts
     ]
-    jobs = frontend.jobs.build(specs, frontend.service.info.max_request_tokens)
+    jobs = frontend.jobs.build(specs, max_length)
     if not body.echo:
         return jobs, []
     echoes = []
-    for source, prompt, job in zip(as_batch("prompt", given), prompts, jobs, strict=True):
+    for source, prompt, job in zip(sources, prompts, jobs, strict=True):
         kept = job.request.prompt
         text = source if isinstance(source, str) and len(kept) == len(prompt) else None
-        echoes.append(_echo(text, kept, vocabulary, body.skip_special_tokens))
+        has_added_bos = body.add_special_tokens and kept[0] == prompt[0] == bos_id
+        skips_special = body.skip_special_tokens and not isinstance(source, str)
+        stream = TextStream(vocabulary, TextOptions(skip_special=skips_special))
+        echoes.append(_echo(text, kept, stream, has_added_bos))
     return jobs, echoes
 
 
@@ -124,24 +129,23 @@ def _fill_in_the_middle(body: CompletionRequest, frontend: FrontendContext) -> l
     return [f"{before}{text}{between}{body.suffix}{after}" for text in texts]
 
 
-def _echo(text: str | None, ids: list[int], vocabulary: Vocabulary, skip_special: bool) -> _Echo:
+def _echo(text: str | None, ids: list[int], stream: TextStream, has_added_bos: bool) -> _Echo:
     """The echo of a prompt: the caller's own `text` if there is one, or else its ids decoded."""
-    stream = TextStream(vocabulary, TextOptions(skip_special=skip_special and text is None))
-    for token in ids:
-        stream.push(token)
+    for index, token in enumerate(ids):
+        stream.push(token, is_stop=has_added_bos and not index)  # A stop token has no text.
     stream.close()
     if text is None:
         return _Echo(stream.text, stream.offsets)
-    added = max(stream.text.rfind(text), 0)  # A BOS or a space that the tokenizer put first.
+    added = max(stream.text.rfind(text), 0)  # A space that the tokenizer put first.
     return _Echo(text, [min(max(offset - added, 0), len(text)) for offset in stream.offsets])
 
 
 class _CompletionRenderer(Renderer):
     """Renders choices as text. A full reply is one chunk that has everything."""
 
-    def __init__(self, envelope: Envelope, vocabulary: Vocabulary, echoes: list[_Echo]) -> None:
+    def __init__(self, envelope: Envelope, logprobs: Logprobs, echoes: list[_Echo]) -> None:
         self._envelope = envelope
-        self._vocabulary = vocabulary
+        self._logprobs = logprobs
         self._echoes = echoes
         self._cursors: defaultdict[int, StreamCursor] = defaultdict(StreamCursor)
 
@@ -165,9 +169,8 @@ class _CompletionRenderer(Renderer):
         return {
             "index": choice.index,
             "text": echo.text + new.text if echo and new.is_first else new.text,
-            "logprobs": self._logprobs(choice, new, echo)
-            if choice.request.logprob_options
-            else None,
+            "logprobs": self._logprobs_of(choice, new, echo) if self._logprobs.is_wanted else None,
+            **self._logprobs.prompt_fields(choice),
             "finish_reason": choice.finish_reason,
             "matched_stop": choice.matched_stop,
             **self._envelope.trainer_fields(
@@ -175,7 +178,7 @@ class _CompletionRenderer(Renderer):
             ),
         }
 
-    def _logprobs(self, choice: Choice, new: Delta, echo: _Echo | None) -> dict[str, Any]:
+    def _logprobs_of(self, choice: Choice, new: Delta, echo: _Echo | None) -> dict[str, Any]:
         tokens = choice.tokens[new.token_range]
         entries: list[TokenLogprobs | None] = [*choice.logprobs[new.token_range]]
         echo_length = len(echo.text) if echo else 0
@@ -185,15 +188,4 @@ class _CompletionRenderer(Renderer):
             num_echoed = len(entries) - len(tokens)  # Fewer than the prompt has, after an abort.
             tokens = choice.request.prompt[:num_echoed] + tokens
             offsets = echo.offsets[:num_echoed] + offsets
-        return {
-            "tokens": [*map(self._vocabulary.label, tokens)],
-            "token_logprobs": [entry.logprob if entry else None for entry in entries],
-            "top_logprobs": [self._top_logprobs(entry) if entry else None for entry in entries],
-            "text_offset": offsets,
-        }
-
-    def _top_logprobs(self, entry: TokenLogprobs) -> dict[str, float]:
-        top: dict[str, float] = {}
-        for token, logprob in zip(entry.top_ids, entry.top_logprobs, strict=True):
-            top.setdefault(self._vocabulary.label(token), logprob)  # Two tokens may read alike.
-        return top
+        return self._logprobs.for_text(tokens, entries, offsets)

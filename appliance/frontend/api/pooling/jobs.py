@@ -57,24 +57,23 @@ class PoolingJobs:
         given: FieldValue,
         max_length: int,
         truncate: bool,
-        query: str | None = None,
+        query: str | list[str] | None = None,
         instruction: str | None = None,
     ) -> list[Job]:
-        """A job for each prompt. With a `query`, each text is the second of a pair."""
+        """A job for each prompt. With a `query` for all or for each, a text is a pair's second."""
         field = given.field
         truncate_to = max_length if truncate or self._config.requests.auto_truncate else None
-        if self._config.model.causal_reranking:
-            assert query is not None
-            prompts = rerank_prompts(
-                self._prompts.encoder(field),
-                field,
-                as_batch(field, given.value),
-                query=query,
-                instruction=instruction,
-                truncate_to=truncate_to,
-            )
+        if isinstance(query, list):
+            self._prompts.encoder(field).check_characters(field, sum(map(len, query + given.value)))
+            prompts = [
+                prompt
+                for first, second in zip(query, given.value, strict=True)
+                for prompt in self._tokenize(
+                    FieldValue(field, second), first, instruction, truncate_to
+                )
+            ]
         else:
-            prompts = self._tokenize(given, query, truncate_to)
+            prompts = self._tokenize(given, query, instruction, truncate_to)
         jobs = []
         for index, prompt in enumerate(prompts):
             self._prompts.check_ids(field, prompt.ids)
@@ -90,9 +89,19 @@ class PoolingJobs:
         return jobs
 
     def _tokenize(
-        self, given: FieldValue, query: str | None, truncate_to: int | None
+        self, given: FieldValue, query: str | None, instruction: str | None, truncate_to: int | None
     ) -> list[Segments]:
         prompts = as_batch(given.field, given.value)
+        if self._config.model.causal_reranking:
+            assert query is not None
+            return rerank_prompts(
+                self._prompts.encoder(given.field),
+                given.field,
+                prompts,
+                query=query,
+                instruction=instruction,
+                truncate_to=truncate_to,
+            )
         if isinstance(prompts[0], list):
             return [
                 Segments(

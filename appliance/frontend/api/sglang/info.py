@@ -75,6 +75,11 @@ async def model_info(frontend: Frontend) -> dict[str, Any]:
     }
 
 
+@router.get("/version", openapi_extra=needs(Scope.INFERENCE, Scope.WEIGHTS))
+async def version() -> dict[str, str]:
+    return {"version": __version__}
+
+
 @router.get("/server_info", openapi_extra=needs(Scope.INFERENCE, Scope.WEIGHTS))
 @router.get("/get_server_info", openapi_extra=needs(Scope.INFERENCE, Scope.WEIGHTS))
 async def server_info(frontend: Frontend) -> dict[str, Any]:

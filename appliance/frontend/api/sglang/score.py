@@ -8,6 +8,7 @@ from pydantic import Field, StrictInt
 
 from appliance.access.keys import Scope
 from appliance.frontend.api.openai.common import usage
+from appliance.frontend.api.pooling.reranking import PairsRequest, score_pairs
 from appliance.frontend.context import Frontend, FrontendContext
 from appliance.frontend.generation.call import ApiCall
 from appliance.frontend.generation.generation import Generation
@@ -45,8 +46,14 @@ class ScoreRequest(Body):
     item_first: bool = False
 
 
+@router.post("/score", openapi_extra=needs(Scope.INFERENCE))
 @router.post("/v1/score", openapi_extra=needs(Scope.INFERENCE))
-async def score(body: ScoreRequest, request: Request, frontend: Frontend) -> Response:
+async def score(
+    body: PairsRequest | ScoreRequest, request: Request, frontend: Frontend
+) -> Response:
+    """Takes SGLang's labels for a model that generates, or vLLM's pairs for a reranker."""
+    if isinstance(body, PairsRequest):
+        return await score_pairs(body, request, frontend)
     caller = caller_of(request)
     exchange = exchange_of(request.scope)
     model = frontend.models.choose(caller, body.model, body.lora_path)

@@ -26,6 +26,7 @@ class TokenizeRequest(ChatRequest):
 
     prompt: TextPrompts = None
     add_special_tokens: bool = True
+    return_token_strs: bool = False
 
 
 class DetokenizeRequest(Body):
@@ -48,9 +49,13 @@ async def tokenize(body: TokenizeRequest, request: Request, frontend: Frontend) 
         else:
             lists = _encode_texts(body, frontend.prompts)
         limit = frontend.config.model.context_length
-        if isinstance(body.prompt, list):
-            return json_response(tokens=lists, count=[*map(len, lists)], max_model_len=limit)
-        return json_response(tokens=lists[0], count=len(lists[0]), max_model_len=limit)
+        lists = [body.truncated(ids, limit) for ids in lists]
+        columns: dict[str, list[Any]] = {"tokens": lists, "count": [*map(len, lists)]}
+        if body.return_token_strs:
+            columns["token_strs"] = [*map(frontend.prompts.encoder("prompt").pieces_of, lists)]
+        is_batch = isinstance(body.prompt, list)
+        fields = {name: column if is_batch else column[0] for name, column in columns.items()}
+        return json_response(**{"token_strs": None} | fields, max_model_len=limit)
 
     is_slow = bool(media or body.tools)
     return await frontend.preprocessing.run(request, len(await request.body()), respond, is_slow)
@@ -71,7 +76,8 @@ async def detokenize(body: DetokenizeRequest, request: Request, frontend: Fronte
         for ids in lists:
             frontend.prompts.check_ids("tokens", ids)
         texts = encoder.decode(lists, body.skip_special_tokens)
-        return json_response(text=texts if is_batch else texts[0])
+        text = texts if is_batch else texts[0]
+        return json_response(text=text, prompt=text)  # SGLang's name, and vLLM's.
 
     return await frontend.preprocessing.run(request, len(await request.body()), respond)
 
