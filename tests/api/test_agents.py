@@ -5,13 +5,16 @@ import re
 import time
 from functools import partial
 from itertools import islice
+from typing import get_args
 
 import anthropic
 import pytest
-from openai.types.responses import Response, ResponseStreamEvent
+from openai.types.responses import Response, ResponseIncludable, ResponseStreamEvent
 from pydantic import TypeAdapter
 
 from appliance.frontend.api.anthropic.blocks import Turn
+from appliance.frontend.api.responses.messages import as_messages
+from appliance.frontend.api.responses.request import ResponsesRequest
 from tests.support.media import data_url, image_file, random_image
 from tests.support.models import CONTEXT
 from tests.support.scripted import cue, named_events
@@ -26,6 +29,7 @@ PATCH = {
     "format": {"type": "grammar", "syntax": "lark", "definition": "start: /.+/"},
 }
 FILES = {"type": "namespace", "name": "files", "description": "Edits files.", "tools": [PATCH]}
+LOGPROBS = "message.output_text.logprobs"
 PATCH_TEXT = '*** A\n+b "c"'
 
 
@@ -40,10 +44,10 @@ def message_tokens(server, **body):
 def test_a_custom_tool_in_a_namespace_is_called_in_its_own_shape(scripted):
     request = {"input": "hi", "tools": [FILES, {"type": "web_search"}], **cue("@patch")}
     reply = scripted.http.post(RESPONSES, json=request)
-    assert set(reply.headers["x-ignored-fields"].split(", ")) == {
-        "tools.web_search",
-        "tools.format",
-    }
+    assert reply.headers["x-ignored-fields"] == "tools.web_search"
+    assert reply.headers["x-unenforced-keywords"] == "lark"
+    assert reply.json()["tools"][0]["tools"][0]["format"] == PATCH["format"]
+    assert "UserWarning" not in scripted.log  # It would quote the tools.
     (call,) = Response.model_validate(reply.json()).output
     assert (call.type, call.namespace, call.name, call.input) == (
         "custom_tool_call",
@@ -67,6 +71,111 @@ def test_a_custom_tool_in_a_namespace_is_called_in_its_own_shape(scripted):
         scripted, input=[output], tools=[FILES], previous_response_id=reply.json()["id"]
     )
     assert sent_back == continued > input_tokens(scripted, input=HI, tools=[FILES])
+
+
+def test_tools_that_an_item_adds_are_offered_from_then_on(scripted):
+    added = {"type": "additional_tools", "role": "developer", "tools": [FILES]}
+    expected = input_tokens(scripted, input=HI, tools=[FILES])
+    for item in added, {"type": "tool_search_output", "tools": [FILES]}:
+        assert input_tokens(scripted, input=[item, *HI]) == expected
+    assert input_tokens(scripted, input=[added, *HI], tools=[FILES]) == expected
+    first = scripted.post(RESPONSES, input=[added, *HI], **cue("@patch"))
+    second = scripted.post(RESPONSES, input="on", previous_response_id=first["id"], **cue("@patch"))
+    assert [reply["output"][0]["input"] for reply in (first, second)] == [PATCH_TEXT] * 2
+
+
+def test_a_history_that_began_on_openais_servers_is_accepted(scripted):
+    def tokens(*items, **fields):
+        return input_tokens(scripted, input=[*HI, *items], **fields)
+
+    search = {"type": "web_search_call", "id": "ws", "action": {"type": "search", "query": "q"}}
+    reply = scripted.http.post(f"{RESPONSES}/input_tokens", json={"input": [*HI, search]})
+    assert reply.json()["input_tokens"] == tokens()
+    assert reply.headers["x-ignored-fields"] == "input.web_search_call"
+
+    call = {"type": "function_call", "call_id": "c", "name": "f", "arguments": '{"a": "ls -l"}'}
+    output = {"type": "function_call_output", "call_id": "c", "output": "Done"}
+    for kind, field in ("local_shell", "action"), ("shell", "action"), ("apply_patch", "operation"):
+        built_in = {"type": f"{kind}_call", "call_id": "c", field: {"a": "ls -l"}}
+        assert tokens(built_in, output | {"type": f"{kind}_call_output"}) == tokens(call, output)
+    assert tokens(output | {"call_id": None}) == tokens({"role": "user", "content": "Done"})
+    assert tokens({"type": "current_time_reminder", "id": "t", "current_time": "9:00"}) == tokens(
+        {"role": "developer", "content": "The time is 9:00."}
+    )
+    update = {"type": "configuration_update", "reasoning": {"effort": "minimal"}}
+    low = {"reasoning": {"effort": "low"}}
+    assert tokens(update, **low) == tokens(reasoning=update["reasoning"]) != tokens(**low)
+    assert tokens(include=[*get_args(ResponseIncludable)]) == tokens()
+
+
+def test_a_hosted_tool_may_be_allowed_but_not_demanded(scripted):
+    def send(mode, *allowed):
+        choice = {
+            "type": "allowed_tools",
+            "mode": mode,
+            "tools": [{"type": "web_search"}, *allowed],
+        }
+        body = {"input": "hi", "tools": [FILES], "tool_choice": choice, **cue("@patch")}
+        return scripted.http.post(RESPONSES, json=body)
+
+    patch = {"type": "custom", "namespace": "files", "name": "patch"}
+    assert send("auto", patch).json()["output"][0]["type"] == "custom_tool_call"
+    assert send("auto").json()["output"][0]["type"] == "message"
+    assert send("required").status_code == 400
+
+
+def test_reasoning_that_comes_back_only_as_a_summary_is_kept():
+    item = {"type": "reasoning", "summary": [{"type": "summary_text", "text": "Hm."}]}
+    (given,) = ResponsesRequest.read({"input": [item]}).input
+    assert as_messages([given.item()])[0]["reasoning_content"] == "Hm."
+
+
+def streamed_logprobs(server, **request):
+    """The text part of a stream's response, whose events must all agree on the logprobs."""
+    events = named_events(server, RESPONSES, **request)
+    for event in events:
+        TypeAdapter(ResponseStreamEvent).validate_python(event)
+    deltas = [e for e in events if e["type"] == "response.output_text.delta"]
+    (done,) = (e for e in events if e["type"] == "response.output_text.done")
+    (message,) = (item for item in events[-1]["response"]["output"] if item["type"] == "message")
+    logprobs = message["content"][0]["logprobs"]
+    assert (
+        [entry for delta in deltas for entry in delta["logprobs"]] == done["logprobs"] == logprobs
+    )
+    return logprobs
+
+
+def test_a_responses_logprobs_are_those_of_chat(server):
+    request = {"temperature": 0, "ignore_eos": True, "max_tokens": 120, "top_logprobs": 20}
+    (choice,) = server.post(CHAT, messages=HI, logprobs=True, **request)["choices"]
+    expected = choice["logprobs"]["content"]
+    reply = server.post(RESPONSES, input=HI, include=[LOGPROBS], **request)
+    assert Response.model_validate(reply).top_logprobs == 20
+    assert server.http.get(f"{RESPONSES}/{reply['id']}").json() == reply
+    whole = reply["output"][0]["content"][0]["logprobs"]
+    for found in whole, streamed_logprobs(server, input=HI, **request):
+        assert [entry["bytes"] for entry in found] == [entry["bytes"] for entry in expected]
+        for entry, other in zip(found, expected, strict=True):
+            values = [each["logprob"] for each in (other, *other["top_logprobs"])]
+            assert [each["logprob"] for each in (entry, *entry["top_logprobs"])] == pytest.approx(
+                values, abs=1e-4
+            )
+
+
+@pytest.mark.parametrize(
+    ("name", "tokens"),
+    [
+        ("@calls", ["ink>\n\nOne moment.\n<tool"]),
+        ("@opened<think>", [".</think>Four"]),
+        ("@mention", ["Write <tool_call>", " to call one."]),
+    ],
+)
+def test_logprobs_cover_the_text_and_not_the_reasoning_the_calls_or_the_end(scripted, name, tokens):
+    request = {"input": "hi", "tools": FUNCTIONS, "include": [LOGPROBS], **cue(name)}
+    output = scripted.post(RESPONSES, **request)["output"]
+    (message,) = (item for item in output if item["type"] == "message")
+    for logprobs in message["content"][0]["logprobs"], streamed_logprobs(scripted, **request):
+        assert [entry["token"] for entry in logprobs] == tokens
 
 
 def test_a_custom_tools_regex_is_enforced(scripted):
@@ -190,6 +299,42 @@ def test_documents_search_results_and_tool_references_are_shown_as_text(server):
     assert (refusal.status_code, "PDF" in refusal.text) == (400, True)
 
 
+def test_a_history_that_began_on_anthropics_servers_is_accepted(server):
+    def tokens(*blocks, **fields):
+        turns = [*HI, {"role": "assistant", "content": [*blocks]}, *HI]
+        return message_tokens(server, messages=turns, **fields)
+
+    text = {"type": "text", "text": "Foxes run."}
+    use = {"type": "server_tool_use", "id": "s", "name": "web_search", "input": {}}
+    result = {"type": "web_search_tool_result", "tool_use_id": "s", "content": []}
+    summary = {"type": "compaction", "content": "Foxes run."}
+    assert tokens(use, result, text) == tokens(summary) == tokens(text) > tokens()
+    search = {"type": "tool_search_tool_bm25_20251119", "name": "tool_search_tool_bm25"}
+    assert tokens(text, tools=[search]) == tokens(text)
+    for display in "updates", "titles":
+        assert tokens(text, thinking={"type": "adaptive", "display": display}) == tokens(text)
+
+
+def test_system_messages_change_the_tools_and_may_be_cleared(scripted):
+    def tokens(*turns, **fields):
+        return message_tokens(scripted, messages=[*HI, *turns], **fields)
+
+    def system(content, **fields):
+        return {"role": "system", "content": content, **fields}
+
+    tool = {"name": "add", "input_schema": {"type": "object"}}
+    addition = {"type": "tool_addition", "tool": {"type": "tool_definition", "definition": tool}}
+    removal = {"type": "tool_removal", "tool": {"type": "tool_reference", "name": "add"}}
+    assert tokens(system([addition])) == tokens(system("The tool add can be called."), tools=[tool])
+    assert tokens(system([removal]), tools=[tool]) == tokens(
+        system("The tool add can no longer be called.")
+    )
+    passing = system("Be brief.", clear_at="next_user_message")
+    assert tokens(passing) == tokens(system("Be brief."))
+    assert tokens(passing, *HI) == tokens(*HI)
+    assert tokens({"role": "system", "output_config": {"effort": "low"}}) == tokens()
+
+
 @pytest.mark.parametrize("kind", ["adaptive", "between_tools"])
 def test_omitted_thinking_comes_back_through_its_signature(scripted, kind):
     request = {"messages": HI, "thinking": {"type": kind, "display": "omitted"}, **cue("@calls")}
@@ -198,6 +343,7 @@ def test_omitted_thinking_comes_back_through_its_signature(scripted, kind):
     events = named_events(scripted, MESSAGES, **request)
     deltas = [e["delta"] for e in events if e["type"] == "content_block_delta" and e["index"] == 0]
     assert deltas == [{"type": "signature_delta", "signature": block["signature"]}]
+    assert events[1]["content_block"] == {"type": "thinking", "thinking": "", "signature": ""}
     (message,) = Turn.read({"role": "assistant", "content": [block]}).as_messages()
     assert message["reasoning_content"] == "Two of them."
 

@@ -169,7 +169,12 @@ def test_structured_text_and_forced_calls(server):
     [
         (RESPONSES, {"tools": [{"type": "web_search"}], "tool_choice": "required"}, "no tools"),
         (RESPONSES, {"tool_choice": {"type": "file_search"}}, "tool_choice"),
-        (RESPONSES, {"input": [{"type": "mcp_call", "id": "x"}]}, "mcp_call"),
+        (RESPONSES, {"input": [{"type": "compaction", "id": "x"}]}, "compaction"),
+        (
+            RESPONSES,
+            {"input": [{"type": "configuration_update", "tools": {"remove": [{}]}}]},
+            "tools",
+        ),
         (
             RESPONSES,
             {"input": [{"role": "user", "content": [{"type": "input_image"}]}]},

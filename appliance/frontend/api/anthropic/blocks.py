@@ -4,12 +4,20 @@ from base64 import b64decode, b64encode
 from contextlib import suppress
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Discriminator, Field
+from pydantic import BeforeValidator, Discriminator, Field, ValidationInfo
 
+from appliance.frontend.api.anthropic.tools import ToolChange
 from appliance.frontend.inputs.body import Body
 from appliance.frontend.inputs.fields import Label
 
 _CARRIES_TEXT = "text:"  # Begins a signature that holds the reasoning of an omitted block.
+# A conversation that began on Anthropic's servers has these, from the tools that run there.
+_SERVER_BLOCKS = (
+    "server_tool_use web_search_tool_result web_fetch_tool_result advisor_tool_result "
+    "code_execution_tool_result bash_code_execution_tool_result tool_search_tool_result "
+    "text_editor_code_execution_tool_result mcp_tool_use mcp_tool_result mcp_tool_listing fallback"
+)
+_SERVER_TYPES = frozenset(_SERVER_BLOCKS.split())
 _AS_BLOCKS = BeforeValidator(
     lambda given: [{"type": "text", "text": given}] if isinstance(given, str) else given,
     json_schema_input_type=str | list[dict[str, Any]],
@@ -104,7 +112,18 @@ class _ToolReference(Body):
         return [_text_part(f"The tool {self.tool_name} can be called.")]
 
 
+class _Compaction(Body):
+    """Another server's summary of the conversation so far."""
+
+    type: Literal["compaction"]
+    content: str = ""
+
+    def chat_parts(self) -> list[dict[str, Any]]:
+        return [_text_part(self.content)] if self.content else []
+
+
 _Content = _Text | _Image | _Document | _SearchResult | _ToolReference
+_TurnContent = _Content | _Compaction | ToolChange
 
 
 def _text_part(text: str) -> dict[str, Any]:
@@ -158,15 +177,36 @@ class _ToolResult(Body):
         return parts
 
 
+def _without_server_blocks(blocks: object, info: ValidationInfo) -> object:
+    """The text after such a block tells what came of it."""
+    if not isinstance(blocks, list):
+        return blocks
+    kept = []
+    for block in blocks:
+        kind = str(block.get("type")) if isinstance(block, dict) else ""
+        if kind not in _SERVER_TYPES:
+            kept.append(block)
+        elif info.context:
+            info.context.ignored.add(f"content.{kind}")
+    return kept
+
+
 class Turn(Body):
     """One message of the conversation."""
 
     role: Literal["user", "assistant", "system"]
     content: Annotated[
-        list[Annotated[_Content | _Thinking | _ToolUse | _ToolResult, Discriminator("type")]],
+        list[Annotated[_TurnContent | _Thinking | _ToolUse | _ToolResult, Discriminator("type")]],
         Field(fail_fast=True),
+        BeforeValidator(_without_server_blocks),
         _AS_BLOCKS,
     ]
+    clear_at: Literal["next_user_message", "never"] = "never"  # Of a system message.
+
+    @classmethod
+    def _arrange(cls, fields: dict[str, Any]) -> dict[str, Any]:
+        """A system message may have only settings."""
+        return {"content": []} | fields if fields.get("role") == "system" else fields
 
     def as_messages(self) -> list[dict[str, Any]]:
         """A chat message for each tool result, and then one for any other blocks."""
@@ -185,7 +225,7 @@ class Turn(Body):
             "content": [
                 part
                 for block in blocks
-                if isinstance(block, _Content)
+                if isinstance(block, _TurnContent)
                 for part in block.chat_parts()
             ],
             "reasoning_content": "\n".join(reasoning) or None,

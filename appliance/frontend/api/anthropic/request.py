@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field
 
 from appliance.frontend.api.anthropic.blocks import Texts, Turn
+from appliance.frontend.api.anthropic.tools import ToolChange, Tools
 from appliance.frontend.api.translation import TranslatedRequest
 from appliance.frontend.inputs import limits
 from appliance.frontend.inputs.body import Body
@@ -13,22 +14,6 @@ from appliance.frontend.inputs.template_traits import Effort
 from appliance.web.errors import invalid
 
 _BILLING_HEADER = "x-anthropic-billing-header:"
-
-
-def _only_custom(tool: object) -> object:
-    kind = tool.get("type") if isinstance(tool, dict) else None
-    if kind and kind != "custom":
-        raise ValueError(f"the tool type {str(kind)[:40]} is not supported: give an input_schema")
-    return tool
-
-
-class Tool(Body):
-    """A tool that the model may call."""
-
-    name: str
-    description: str | None = None
-    input_schema: dict[str, Any]
-    strict: bool = False
 
 
 class ToolChoice(Body):
@@ -43,7 +28,8 @@ class Thinking(Body):
     """Whether the model reasons before it answers, and for how many tokens."""
 
     type: Literal["enabled", "disabled", "adaptive", "between_tools"] = "disabled"
-    display: Literal["summarized", "omitted"] = "summarized"  # No summary is made: it comes whole.
+    # No summary, update or title is made: reasoning that is shown comes whole.
+    display: Literal["summarized", "omitted", "updates", "titles"] = "summarized"
     budget_tokens: ThinkingBudget | None = None
 
 
@@ -69,10 +55,7 @@ class MessagesRequest(TranslatedRequest):
     top_p: float | None = None
     stop_sequences: Annotated[list[Any] | None, BeforeValidator(as_list)] = None
     stream: bool = False
-    tools: Annotated[
-        list[Annotated[Tool, BeforeValidator(_only_custom)]],
-        Field(max_length=limits.MAX_TOOLS, fail_fast=True),
-    ] = []
+    tools: Tools = []
     tool_choice: ToolChoice = ToolChoice()
     thinking: Thinking = Thinking()
     output_config: OutputConfig = OutputConfig()
@@ -86,21 +69,17 @@ class MessagesRequest(TranslatedRequest):
 
     def as_chat(self) -> dict[str, Any]:
         """The fields of the chat request that this stands for."""
-        messages = [message for turn in self.messages for message in turn.as_messages()]
+        messages = [message for turn in self._shown_turns() for message in turn.as_messages()]
         system = [block.text for block in self.system]
         if system and system[0].startswith(_BILLING_HEADER):  # It would defeat the prefix cache.
             rest = system.pop(0).partition("\n")[2]
             system = [rest, *system] if rest else system
         if system:
             messages.insert(0, {"role": "system", "content": "\n".join(system)})
+        if not messages:
+            raise invalid("messages", "none of them has content")
         if messages[-1].get("tool_calls"):
             raise invalid("messages", "the last tool_use has no tool_result after it")
-        choice = self.tool_choice
-        chat_choices = {"any": "required", "tool": {"function": {"name": choice.name}}}
-        functions = [
-            tool.model_dump(exclude={"input_schema"}) | {"parameters": tool.input_schema}
-            for tool in self.tools
-        ]
         response_format = self.output_config.format or self.output_format
         if response_format:
             response_format = response_format | {"strict": True}
@@ -110,13 +89,39 @@ class MessagesRequest(TranslatedRequest):
             "messages": messages,
             "continue_final_message": messages[-1]["role"] == "assistant",
             "stop": self.stop_sequences,
-            "tools": [{"function": function} for function in functions],
-            "tool_choice": chat_choices.get(choice.type, choice.type),
-            "parallel_tool_calls": not choice.disable_parallel_tool_use,
+            **self._tool_fields(),
             "response_format": response_format,
             "reasoning": {
                 "enabled": self.wants_reasoning,
                 "max_tokens": self.thinking.budget_tokens,
                 "effort": self.output_config.effort,
             },
+        }
+
+    def _shown_turns(self) -> list[Turn]:
+        """The turns, without the system messages that are empty or that a user's has cleared."""
+        turns = [*enumerate(self.messages)]
+        last_user = max((index for index, turn in turns if turn.role == "user"), default=0)
+        return [
+            turn
+            for index, turn in turns
+            if turn.role != "system"
+            or (turn.content and (turn.clear_at == "never" or index >= last_user))
+        ]
+
+    def _tool_fields(self) -> dict[str, Any]:
+        """The chat request's tools, with those that the conversation has added and removed."""
+        blocks = (block for turn in self.messages for block in turn.content)
+        changes = [block for block in blocks if isinstance(block, ToolChange)]
+        added = {change.tool.name: change.definition for change in changes if change.definition}
+        own = [added.pop(tool.name, tool) for tool in self.tools]
+        tools = [*own, *added.values()]
+        is_removed = {change.tool.name: change.is_removal for change in changes}
+        offered = [tool for tool in tools if not is_removed.get(tool.name)]
+        choice = self.tool_choice
+        chat_choices = {"any": "required", "tool": {"function": {"name": choice.name}}}
+        return {
+            "tools": [{"function": tool.as_function()} for tool in offered],
+            "tool_choice": chat_choices.get(choice.type, choice.type),
+            "parallel_tool_calls": not choice.disable_parallel_tool_use,
         }

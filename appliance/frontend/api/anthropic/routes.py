@@ -100,6 +100,8 @@ class _MessageRenderer(NamedEventRenderer):
             index = block.index
             if event_type == "start":
                 content = self._content_block(block)
+                if block.kind == "reasoning":  # A client may append the signature's delta to it.
+                    content["signature"] = ""
                 yield {"type": "content_block_start", "index": index, "content_block": content}
             elif event_type == "delta":
                 if block.kind == "reasoning" and self._omits_reasoning:

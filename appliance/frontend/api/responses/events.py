@@ -1,16 +1,24 @@
 """The reply of /v1/responses: a response object, or its typed events."""
 
+import asyncio
 import time
+from collections import defaultdict
 from collections.abc import Awaitable, Callable, Iterable, Iterator
 from itertools import count
 from typing import Any
 
+from appliance.frontend.api.openai.logprobs import Logprobs
 from appliance.frontend.api.responses.items import Item, output_text, reasoning_text
+from appliance.frontend.api.responses.logprobs import TextLogprobs
 from appliance.frontend.api.responses.tools import OfferedTool
 from appliance.frontend.generation.choice import Choice
 from appliance.frontend.generation.generation import Generation
 from appliance.frontend.outputs.blocks import Block, BlockBuilder
-from appliance.frontend.outputs.renderer import NamedEventRenderer
+from appliance.frontend.outputs.renderer import (
+    MAX_INLINE_VALUES,
+    NamedEventRenderer,
+    num_reply_values,
+)
 from appliance.protocol.output import FinishReason
 from appliance.web.errors import ApiError
 
@@ -27,13 +35,17 @@ _STATUSES = {None: "in_progress", FinishReason.STOP: "completed", FinishReason.L
 class ResponseRenderer(NamedEventRenderer):
     """Renders a reply as a response with an output item for each block, and saves it at its end."""
 
-    def __init__(self, fields: dict[str, Any], tools: Iterable[OfferedTool], save: Save) -> None:
+    def __init__(
+        self, fields: dict[str, Any], tools: Iterable[OfferedTool], logprobs: Logprobs, save: Save
+    ) -> None:
         """`fields` are the id, and what the response repeats of its request."""
         self.fields = fields | {"object": "response", "created_at": int(time.time())}
         self._save = save
         self._tools = {tool.shown_name: tool for tool in tools}
         # So an item's id tells its response, which is all that an `item_reference` gives.
         self._builder = BlockBuilder(fields["id"].removeprefix("resp_"))
+        self._text_logprobs = TextLogprobs(logprobs) if logprobs.is_wanted else None
+        self._logprobs: defaultdict[int, list[Item]] = defaultdict(list)  # By the block's index.
         self._sequence_numbers = count()
         self._generation: Generation | None = None
         self._finalized_at: int | None = None
@@ -70,7 +82,10 @@ class ResponseRenderer(NamedEventRenderer):
         is_last_complete = choice.finish_reason in (None, FinishReason.STOP)
         for event_type, block, text in self._builder.advance(choice):
             if event_type == "delta":
-                if not self._is_custom(block):  # Its text is JSON, and its input comes at its end.
+                if block.kind == "text":
+                    logprobs = self._add_logprobs(choice, block, text)
+                    yield self._content_event("delta", block, delta=text, logprobs=logprobs)
+                elif not self._is_custom(block):  # Its text is JSON: its input comes at its end.
                     yield self._content_event("delta", block, delta=text)
             elif event_type == "start":
                 yield from self._start_events(block, self._item(block, is_last_complete))
@@ -80,8 +95,12 @@ class ResponseRenderer(NamedEventRenderer):
     async def finalize(self, generation: Generation) -> None:
         """Stores the response before its caller sees the end, so it can be continued at once."""
         if self._generation is None:
+            (choice,) = generation.choices
+            if num_reply_values(choice) > MAX_INLINE_VALUES:
+                await asyncio.to_thread(self._catch_up, choice)
+            else:
+                self._catch_up(choice)
             self._generation = generation
-            self._builder.catch_up(generation.choices[0])
         self._finalized_at = int(time.time())
         self.fields["store"] = await self._save(self.response(error=generation.error))
 
@@ -95,6 +114,18 @@ class ResponseRenderer(NamedEventRenderer):
 
     def error_events(self, error: ApiError) -> Iterable[object]:
         yield self._event("failed", response=self.response(error=error))
+
+    def _catch_up(self, choice: Choice) -> None:
+        """Builds the output of a response that sends no events."""
+        for event_type, block, text in self._builder.advance(choice):
+            if event_type == "delta" and block.kind == "text":
+                self._add_logprobs(choice, block, text)
+
+    def _add_logprobs(self, choice: Choice, block: Block, text: str) -> list[Item]:
+        """Adds the logprobs of a block's new text to the block's, and returns them."""
+        logprobs = self._text_logprobs.advance(choice, text) if self._text_logprobs else []
+        self._logprobs[block.index] += logprobs
+        return logprobs
 
     def _start_events(self, block: Block, item: Item) -> Iterator[object]:
         empty_item = item | {"status": "in_progress"}
@@ -111,8 +142,10 @@ class ResponseRenderer(NamedEventRenderer):
         elif block.kind == "call":
             yield self._content_event("done", block, name=item["name"], arguments=block.text)
         else:
-            yield self._content_event("done", block, text=block.text)
-            yield self._event("content_part.done", **_location(block), part=item["content"][0])
+            (part,) = item["content"]
+            fields = {name: part[name] for name in ("text", "logprobs") if name in part}
+            yield self._content_event("done", block, **fields)
+            yield self._event("content_part.done", **_location(block), part=part)
         yield self._event("output_item.done", output_index=block.index, item=item)
 
     def _item(self, block: Block, is_last_complete: bool) -> Item:
@@ -123,7 +156,7 @@ class ResponseRenderer(NamedEventRenderer):
             content = [reasoning_text(block.text)]
             return head | {"type": "reasoning", "summary": [], "content": content}
         if block.kind == "text":
-            content = [output_text(block.text)]
+            content = [output_text(block.text, self._logprobs[block.index])]
             return head | {"type": "message", "role": "assistant", "content": content}
         call = {"type": "function_call", "name": block.name, "arguments": block.text}
         if block.name in self._tools:
@@ -135,8 +168,6 @@ class ResponseRenderer(NamedEventRenderer):
         return offered is not None and offered.tool.type == "custom"
 
     def _content_event(self, suffix: str, block: Block, **fields: Any) -> dict[str, Any]:
-        if block.kind == "text":
-            fields = {"logprobs": [], **fields}
         stem = "custom_tool_call_input" if self._is_custom(block) else _EVENT_NAMES[block.kind]
         return self._event(f"{stem}.{suffix}", **_location(block), **fields)
 

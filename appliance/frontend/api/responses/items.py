@@ -1,20 +1,23 @@
-"""The items of a conversation, and the chat messages that they stand for."""
+"""The items of a conversation, as a request gives them and as they are stored."""
 
 import hashlib
-from collections.abc import Iterator
-from itertools import groupby
+from collections.abc import Iterable
 from typing import Annotated, Any, Literal, Self
 
 from msgspec.json import encode
-from pydantic import BeforeValidator, Discriminator, Field, Tag, model_validator
+from pydantic import BeforeValidator, Discriminator, Field, Tag, ValidationInfo, model_validator
 
-from appliance.frontend.api.responses.tools import CUSTOM_INPUT, shown_name
+from appliance.frontend.api.responses.built_in_items import HOSTED_TYPES, as_plain_item
+from appliance.frontend.api.responses.tools import ADDITIONAL_TOOLS, Tools
 from appliance.frontend.inputs import limits
 from appliance.frontend.inputs.body import Body
 from appliance.frontend.inputs.fields import Label
+from appliance.frontend.inputs.known_fields import unsupported_fields
+from appliance.frontend.inputs.template_traits import Effort
 
 Item = dict[str, Any]
 _TEXT_PARTS = ("input_text", "output_text", "text", "reasoning_text", "summary_text", "refusal")
+CONFIGURATION = "configuration_update"
 _ID_PREFIXES = {
     "message": "msg",
     "function_call": "fc",
@@ -22,6 +25,8 @@ _ID_PREFIXES = {
     "custom_tool_call": "ctc",
     "custom_tool_call_output": "ctco",
     "reasoning": "rs",
+    ADDITIONAL_TOOLS: "at",
+    CONFIGURATION: "cu",
 }
 CALL_TYPES = "function_call", "custom_tool_call"
 OUTPUT_TYPES = "function_call_output", "custom_tool_call_output"
@@ -154,9 +159,40 @@ class _Reasoning(Body):
 
     id: Label = ""
     content: _Texts = []
+    summary: _Texts = []  # Some clients keep the reasoning only here.
 
     def item(self) -> Item:
-        return _item("reasoning", self.id, summary=[], content=[*map(reasoning_text, self.content)])
+        content = [*map(reasoning_text, self.content or self.summary)]
+        return _item("reasoning", self.id, summary=[], content=content)
+
+
+class _AdditionalTools(Body):
+    """Tools that are offered beside the request's own."""
+
+    id: Label = ""
+    role: Literal["developer"] = "developer"
+    tools: Tools
+
+    def item(self) -> Item:
+        return {"type": ADDITIONAL_TOOLS, **self.model_dump()}
+
+
+class ReasoningOptions(Body):
+    """How much the model reasons before it answers."""
+
+    effort: Effort | None = None
+
+
+class _Configuration(Body):
+    """A change of the reasoning effort, for all later responses."""
+
+    unsupported = unsupported_fields("text tools")
+
+    id: Label = ""
+    reasoning: ReasoningOptions = ReasoningOptions()
+
+    def item(self) -> Item:
+        return {"type": CONFIGURATION, **self.model_dump()}
 
 
 def _item_type(item: object) -> str:
@@ -167,10 +203,27 @@ def _item_type(item: object) -> str:
 
 
 def _supported(item: object) -> object:
+    if isinstance(item, dict):
+        item = as_plain_item(_item_type(item), item)
     kind = _item_type(item)
     if kind not in (*_ID_PREFIXES, REFERENCE):
         raise ValueError(f"items of type {kind} are not supported")
     return item
+
+
+def _as_items(given: object, info: ValidationInfo) -> object:
+    """A string as one message, or a list without the items of hosted tools."""
+    if isinstance(given, str):
+        return [{"role": "user", "content": given}]
+    if not isinstance(given, list) or len(given) > limits.MAX_MESSAGES:
+        return given
+    kept = []
+    for item in given:
+        if _item_type(item) not in HOSTED_TYPES:
+            kept.append(item)
+        elif info.context:
+            info.context.ignored.add(f"input.{_item_type(item)}")
+    return kept
 
 
 Input = Annotated[
@@ -182,21 +235,20 @@ Input = Annotated[
             | Annotated[_Output, Tag("custom_tool_call_output")]
             | Annotated[Reference, Tag(REFERENCE)]
             | Annotated[_Output, Tag("function_call_output")]
+            | Annotated[_AdditionalTools, Tag(ADDITIONAL_TOOLS)]
+            | Annotated[_Configuration, Tag(CONFIGURATION)]
             | Annotated[_Reasoning, Tag("reasoning")],
             Discriminator(_item_type),
             BeforeValidator(_supported),
         ]
     ],
     Field(max_length=limits.MAX_MESSAGES, fail_fast=True),
-    BeforeValidator(
-        lambda given: [{"role": "user", "content": given}] if isinstance(given, str) else given,
-        json_schema_input_type=str | list[dict[str, Any]],
-    ),
+    BeforeValidator(_as_items, json_schema_input_type=str | list[dict[str, Any]]),
 ]
 
 
-def output_text(text: str) -> Item:
-    return {"type": "output_text", "text": text, "annotations": [], "logprobs": []}
+def output_text(text: str, logprobs: Iterable[object] = ()) -> Item:
+    return {"type": "output_text", "text": text, "annotations": [], "logprobs": [*logprobs]}
 
 
 def reasoning_text(text: str) -> Item:
@@ -215,60 +267,6 @@ def with_ids(items: list[Item]) -> list[Item]:
             item = item | {"id": f"{_ID_PREFIXES[item['type']]}_{digest[:24]}"}
         named.append(item)
     return named
-
-
-def as_messages(items: list[Item]) -> list[dict[str, Any]]:
-    """The chat messages for items. An assistant's reasoning, text and calls become one message."""
-    messages = []
-    for is_assistants, group in groupby(_without_cut_calls(items), _is_assistants):
-        if is_assistants:
-            messages.append(_assistant_message([*group]))
-        else:
-            messages += map(_other_message, group)
-    return messages
-
-
-def _without_cut_calls(items: list[Item]) -> Iterator[Item]:
-    """Drops each call that was cut short; or only its arguments, if it has an output."""
-    answered = {item["call_id"] for item in items if item["type"] in OUTPUT_TYPES}
-    for item in items:
-        if item["type"] not in CALL_TYPES or item["status"] == "completed":
-            yield item
-        elif item["call_id"] in answered:
-            yield item | {"arguments": "{}"}
-
-
-def _is_assistants(item: Item) -> bool:
-    role: str = item.get("role", "assistant")
-    return role == "assistant" and item["type"] not in OUTPUT_TYPES
-
-
-def _assistant_message(items: list[Item]) -> dict[str, Any]:
-    calls = []
-    texts: dict[str, list[str]] = {}  # By the message's field.
-    for item in items:
-        if item["type"] in CALL_TYPES:
-            arguments = {CUSTOM_INPUT: item["input"]} if "input" in item else item["arguments"]
-            name = shown_name(item["name"], item.get("namespace"))
-            function = {"name": name, "arguments": arguments}
-            calls.append({"id": item["call_id"], "function": function})
-        elif text := "\n".join(part["text"] for part in item.get("content", [])):
-            field = "content" if item["type"] == "message" else "reasoning_content"
-            texts.setdefault(field, []).append(text)
-    joined = {field: "\n".join(pieces) for field, pieces in texts.items()}
-    return {"role": "assistant", "content": "", "tool_calls": calls} | joined
-
-
-def _other_message(item: Item) -> dict[str, Any]:
-    if item["type"] in OUTPUT_TYPES:
-        output = item["output"]
-        content = output if isinstance(output, str) else [*map(_chat_part, output)]
-        return {"role": "tool", "tool_call_id": item["call_id"], "content": content}
-    return {"role": item["role"], "content": [*map(_chat_part, item["content"])]}
-
-
-def _chat_part(part: Item) -> dict[str, Any]:
-    return part | {"type": "image_url" if part["type"] == "input_image" else "text"}
 
 
 def _item(kind: str, given_id: str, **fields: Any) -> Item:

@@ -4,7 +4,7 @@ import dataclasses
 import secrets
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, NamedTuple
 
 from fastapi import Depends, Query, Request, Response
 from fastapi.responses import JSONResponse, StreamingResponse
@@ -20,7 +20,7 @@ from appliance.frontend.api.responses.items import REFERENCE, Item, with_ids
 from appliance.frontend.api.responses.records import ResponseRecord
 from appliance.frontend.api.responses.references import load_referenced
 from appliance.frontend.api.responses.request import ResponsesRequest
-from appliance.frontend.api.responses.tools import offered_tools
+from appliance.frontend.api.responses.tools import OfferedTool, offered_tools
 from appliance.frontend.context import Frontend
 from appliance.frontend.inputs.field_names import rename_error_fields
 from appliance.frontend.inputs.thread_pools import JSON_BYTES_PER_COST
@@ -36,6 +36,14 @@ _FIELD_NAMES = {
     "response_format": "text.format",
 }
 _ITEM_BYTES = 512  # What storing an item costs, besides its content.
+
+
+class _Conversation(NamedTuple):
+    """The items of any earlier responses and then the body's, and all tools that they offer."""
+
+    items: list[Item]
+    tools: list[OfferedTool]
+    has_history: bool  # Whether it is larger than the request's body.
 
 
 async def _record(response_id: str, request: Request, frontend: Frontend) -> ResponseRecord:
@@ -58,17 +66,20 @@ async def create_response(
 ) -> Response:
     if body.background and not body.store:
         raise invalid("background", "it needs `store: true`")
-    items = await _input_items(body, request, frontend)
+    conversation = await _conversation(body, request, frontend)
     response_id = f"resp_{secrets.token_hex(16)}"
     record = ResponseRecord(frontend.responses, request, response_id)
     if body.store:
         num_bytes = len(await request.body()) + _ITEM_BYTES * len(body.input)
         await until_sent.enter_async_context(frontend.responses.reserve(request, num_bytes))
-        record.set_input(items)
+        record.set_input(conversation.items)
     with rename_error_fields(_FIELD_NAMES):
-        chat = await _as_chat(body, items, request, frontend)
-        has_history = _has_history(body, items)
-        call = await prepare_chat(chat, request, frontend, response_id, has_history)
+        chat = await _as_chat(body, conversation, request, frontend)
+        call = await prepare_chat(chat, request, frontend, response_id, conversation.has_history)
+    if any(tool.has_lark_grammar for tool in conversation.tools):
+        grammar = call.jobs[0].grammar
+        unenforced = sorted({"lark", *(grammar.unenforced if grammar else ())})
+        call.exchange.reply_headers["x-unenforced-keywords"] = ", ".join(unenforced)
     if body.stream or body.background:
         call = dataclasses.replace(call, stream_interval=frontend.config.requests.stream_interval)
 
@@ -81,7 +92,8 @@ async def create_response(
 
     model = body.model if "model" in body.model_fields_set else call.jobs[0].model
     fields = body.echoed_fields() | {"id": response_id, "model": model}
-    renderer = ResponseRenderer(fields, offered_tools(body.tools), save)
+    logprobs = chat.reply_logprobs(frontend.prompts)
+    renderer = ResponseRenderer(fields, conversation.tools, logprobs, save)
     response = GenerationResponse(frontend.service, call, renderer)
     if not body.background:
         return response
@@ -97,9 +109,9 @@ async def count_input_tokens(
     body: ResponsesRequest, request: Request, frontend: Frontend
 ) -> dict[str, Any]:
     frontend.models.choose(caller_of(request), body.model)
-    items = await _input_items(body, request, frontend)
+    conversation = await _conversation(body, request, frontend)
     with rename_error_fields(_FIELD_NAMES):
-        chat = await _as_chat(body, items, request, frontend)
+        chat = await _as_chat(body, conversation, request, frontend)
         prompt = await prompt_tokens(chat, frontend, request)
     return {"object": "response.input_tokens", "input_tokens": len(prompt)}
 
@@ -182,33 +194,29 @@ async def _poll(record: ResponseRecord, frontend: Frontend) -> dict[str, Any]:
 
 
 async def _as_chat(
-    body: ResponsesRequest, items: list[Item], request: Request, frontend: Frontend
+    body: ResponsesRequest, conversation: _Conversation, request: Request, frontend: Frontend
 ) -> ChatRequest:
-    has_history = _has_history(body, items)
+    items, tools, has_history = conversation
     return await frontend.body_reader.validate(
-        request, ChatRequest, lambda: body.as_chat(items), is_slow=has_history
+        request, ChatRequest, lambda: body.as_chat(items, tools), is_slow=has_history
     )
 
 
-async def _input_items(body: ResponsesRequest, request: Request, frontend: Frontend) -> list[Item]:
-    """The items of the whole conversation: those of any earlier responses, then the body's."""
+async def _conversation(
+    body: ResponsesRequest, request: Request, frontend: Frontend
+) -> _Conversation:
     history = await _history(body.previous_response_id, request, frontend)
     referenced = await load_referenced(body.referenced_ids, frontend.responses, request)
+    has_history = bool(history or referenced)
 
-    def collect() -> list[Item]:
+    def collect() -> _Conversation:
         given = (each.item() for each in body.input)
         own = (referenced[item["id"]] if item["type"] == REFERENCE else item for item in given)
-        return with_ids([*history, *own])
+        items = with_ids([*history, *own])
+        return _Conversation(items, offered_tools(body.tools, items), has_history)
 
     cost = len(await request.body()) // JSON_BYTES_PER_COST
-    return await frontend.preprocessing.run(
-        request, cost, collect, is_slow=bool(history or referenced)
-    )
-
-
-def _has_history(body: ResponsesRequest, items: list[Item]) -> bool:
-    """Whether the conversation is larger than the request's body."""
-    return len(items) > len(body.input) or bool(body.referenced_ids)
+    return await frontend.preprocessing.run(request, cost, collect, is_slow=has_history)
 
 
 async def _history(response_id: str | None, request: Request, frontend: Frontend) -> list[Item]:

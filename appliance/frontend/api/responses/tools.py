@@ -9,9 +9,9 @@ from pydantic import (
     Discriminator,
     Field,
     Tag,
+    TypeAdapter,
     ValidationInfo,
     computed_field,
-    field_validator,
 )
 from pydantic_core import from_json
 
@@ -20,6 +20,7 @@ from appliance.frontend.inputs.body import Body
 from appliance.frontend.inputs.fields import Label
 
 CUSTOM_INPUT = "input"  # The one argument of the function that stands for a custom tool.
+ADDITIONAL_TOOLS = "additional_tools"  # The type of an input item.
 
 
 class _Function(Body):
@@ -46,13 +47,6 @@ class _Format(Body):
     type: Literal["text", "grammar"] = "text"
     syntax: Literal["lark", "regex"] | None = None
     definition: str | None = None
-
-    @field_validator("syntax")
-    @classmethod
-    def _report_ignored(cls, syntax: str, info: ValidationInfo) -> str:
-        if syntax == "lark" and info.context:  # The model is shown it, and nothing enforces it.
-            info.context.ignored.add("tools.format")
-        return syntax
 
 
 class _Custom(Body):
@@ -81,7 +75,9 @@ class _Custom(Body):
 
 
 def _tool_type(tool: object) -> str:
-    return str(tool.get("type") or "function")[:40] if isinstance(tool, dict) else "function"
+    """The type of a tool that is being validated, or dumped."""
+    kind = tool.get("type") if isinstance(tool, dict) else getattr(tool, "type", None)
+    return str(kind or "function")[:40]
 
 
 _Callable = Annotated[_Function, Tag("function")] | Annotated[_Custom, Tag("custom")]
@@ -117,6 +113,7 @@ Tools = Annotated[
     Field(max_length=limits.MAX_TOOLS, fail_fast=True),
     BeforeValidator(_without_hosted),
 ]
+_TOOLS: TypeAdapter[Tools] = TypeAdapter(Tools)
 
 
 class OfferedTool(NamedTuple):
@@ -129,6 +126,11 @@ class OfferedTool(NamedTuple):
     @property
     def shown_name(self) -> str:
         return shown_name(self.tool.name, self.namespace)
+
+    @property
+    def has_lark_grammar(self) -> bool:
+        """Such a grammar is shown and not enforced: most models write the input escaped as JSON."""
+        return isinstance(self.tool, _Custom) and self.tool.format.syntax == "lark"
 
     def as_function(self) -> dict[str, Any]:
         description = "\n\n".join(filter(None, [self.introduction, self.tool.description])) or None
@@ -144,7 +146,19 @@ class OfferedTool(NamedTuple):
         return fields | {"type": "function_call", "arguments": arguments}
 
 
-def offered_tools(tools: Tools) -> Iterator[OfferedTool]:
+def offered_tools(tools: Tools, items: list[dict[str, Any]]) -> list[OfferedTool]:
+    """A request's tools, and those that its items add. One that is added replaces its namesake."""
+    added = {
+        tool.shown_name: tool
+        for item in items
+        if item["type"] == ADDITIONAL_TOOLS
+        for tool in _flattened(_TOOLS.validate_python(item["tools"]))
+    }
+    own = [added.pop(tool.shown_name, tool) for tool in _flattened(tools)]
+    return [*own, *added.values()]
+
+
+def _flattened(tools: Tools) -> Iterator[OfferedTool]:
     for tool in tools:
         if isinstance(tool, _Namespace):
             for index, member in enumerate(tool.tools):
