@@ -30,12 +30,12 @@ SCRIPTS = [
 ]  # fmt: skip
 
 
-def save_scripted_model(folder, template, scripts, special=()):
+def save_scripted_model(folder, template, scripts, special=(), **shape):
     """Saves a model that follows scripts: each is a cue, and the pieces of text after it.
 
     Each piece becomes one token, and so may stand in only one place.
     """
-    save_model(folder, vocab_size=512, hidden_size=128, tie_word_embeddings=False)
+    save_model(folder, vocab_size=512, hidden_size=128, tie_word_embeddings=False, **shape)
     tokenizer = AutoTokenizer.from_pretrained(folder)
     pieces = [piece for script in scripts for piece in script]
     tokenizer.add_tokens([AddedToken(p, special=p in special, normalized=False) for p in pieces])
