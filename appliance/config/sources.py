@@ -27,6 +27,7 @@ from appliance.config.flag_rules import Accepted, Refused, Translated
 from appliance.config.ranks import local_ranks
 from appliance.config.settings import SECRETS, Settings
 from appliance.config.settings_files import Entry, read_env_file, read_yaml_file
+from appliance.config.vllm_values import json_object
 
 ENV_PREFIX = "APPLIANCE_"
 _CLIENT_VARIABLES = ("url", "admin_url")  # Read by the other commands, not by `serve`.
@@ -36,6 +37,7 @@ _LISTS = {name for name, field in _FIELDS.items() if get_origin(field.annotation
 _NOT_A_MODEL = re.compile(r".+=.+|\{.*|\d+|[\w,]+_proj\w*|all|embed_tokens|lm_head", re.DOTALL)
 
 Check = Callable[[Settings], object]  # It raises `StartError`.
+_JSON_OBJECTS = "json_model_override_args", "preferred_sampling_params"
 
 
 @dataclass(frozen=True)
@@ -193,12 +195,24 @@ def _collect(items: Iterable[Given], report: _Report) -> dict[str, Given]:
         if item.name in _LISTS:
             earlier_values = earlier.value if earlier else []
             value = earlier_values + _as_list(value)
+        elif earlier and (merged := _merged_objects(earlier, item)):
+            value = merged
         elif earlier and earlier.value not in (value, None):
             report.notes.append(
                 f"{earlier.origin} has no effect: a later {item.origin} replaces it"
             )
         given[item.name] = Given(item.name, value, item.origin)
     return given
+
+
+def _merged_objects(earlier: Given, later: Given) -> dict[str, Any] | None:
+    """The keys that two different flags set in one JSON setting, if both are valid."""
+    if later.name not in _JSON_OBJECTS or earlier.origin == later.origin:
+        return None
+    try:
+        return json_object(earlier.value) | json_object(later.value)
+    except ValueError:
+        return None
 
 
 def _translate(item: Given, report: _Report) -> Iterator[Given]:

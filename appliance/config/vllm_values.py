@@ -69,11 +69,11 @@ def master_addr(host: Any) -> Values:
 
 
 def rope_scaling(value: Any) -> Values:
-    return {"json_model_override_args": {"rope_scaling": _json_object(value)}}
+    return {"json_model_override_args": {"rope_scaling": json_object(value)}}
 
 
 def generation_overrides(value: Any) -> Values:
-    overrides = _json_object(value)
+    overrides = json_object(value)
     for key in "max_new_tokens", "skip_special_tokens":
         if key in overrides:
             raise ValueError(f"only a request can set {key}: remove that key")
@@ -82,7 +82,7 @@ def generation_overrides(value: Any) -> Values:
 
 
 def speculative_config(value: Any) -> Values:
-    config = _json_object(value)
+    config = json_object(value)
     model = config.pop("model", None)
     method = str(config.pop("method", None) or _method_of(str(model or "")))
     values = speculative_method(method)
@@ -96,8 +96,9 @@ def speculative_config(value: Any) -> Values:
     values |= {
         "speculative_draft_model_path": None if algorithm == "NGRAM" else model,
         "speculative_draft_model_revision": config.pop("revision", None),
-        "speculative_num_steps": config.pop("num_speculative_tokens", None),
     }
+    if "num_speculative_tokens" in config:  # Or else --spec-tokens may give it.
+        values["speculative_num_steps"] = config.pop("num_speculative_tokens")
     return values | _ignored(config, "the engine chooses how it drafts and verifies")
 
 
@@ -122,7 +123,7 @@ def _method_of(model: str) -> str:
 
 
 def eplb_config(value: Any) -> Values:
-    config = _json_object(value)
+    config = json_object(value)
     names = {
         "step_interval": "eplb_rebalance_num_iterations",
         "num_redundant_experts": "ep_num_redundant_experts",
@@ -132,7 +133,7 @@ def eplb_config(value: Any) -> Values:
 
 
 def structured_outputs_config(value: Any) -> Values:
-    config = _json_object(value)
+    config = json_object(value)
     parser = config.pop("reasoning_parser", None)
     for key, setting in config.items():
         if setting and key != "backend":
@@ -145,7 +146,7 @@ def _ignored(config: Values, note: str) -> Values:
     return dict.fromkeys(config, Accepted(note))
 
 
-def _json_object(value: Any) -> Values:
+def json_object(value: Any) -> Values:
     """A flag's JSON or a config file's mapping, without the keys that are null."""
     parsed = _parse_json(value) if isinstance(value, str) else value
     if not isinstance(parsed, dict):

@@ -189,7 +189,7 @@ def test_the_other_places_of_a_field_refuse_it_too(server):
         ("/v1/embeddings", {"input": "a", "embed_dtype": "float16"}, "embed_dtype"),
         ("/encode", {"text": "a", "add_special_tokens": False}, "add_special_tokens"),
         ("/v1/classify", {"input": "a", "use_activation": False}, "use_activation"),
-        ("/v1/rerank", {"query": "a", "documents": ["b"], "instruction": "c"}, "instruction"),
+        ("/v1/rerank", {"query": "a", "documents": ["b"], "rank_fields": ["c"]}, "rank_fields"),
         ("/v1/score", {"items": "a", "label_token_ids": [1], "truncate": True}, "truncate"),
     ]:
         response = server.http.post(path, json=body)

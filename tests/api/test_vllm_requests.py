@@ -96,6 +96,8 @@ def test_a_prompt_is_truncated_to_its_end(server, tokenizer):
     assert kept(prompt=PROMPT, truncate_prompt_tokens=99) == PROMPT
     text = "a # b % " * 20_000
     assert kept(prompt=text, truncate_prompt_tokens=4) == [BOS, *tokenizer.encode(text)[-3:]]
+    counted = server.post("/tokenize", prompt=text, truncate_prompt_tokens=4)["tokens"]
+    assert counted == kept(prompt=text, truncate_prompt_tokens=4)
     whole = kept(CHAT, messages="hi")
     assert kept(CHAT, messages="hi", truncate_prompt_tokens=5) == whole[-5:]
     limit = server.post("/tokenize", prompt="")["max_model_len"]

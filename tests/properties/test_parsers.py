@@ -1,7 +1,9 @@
 """Every format: its example, any cut of the text, and the grammar that goes with it."""
 
 import json
+from dataclasses import replace
 from itertools import accumulate
+from unittest.mock import patch
 
 import pytest
 from hypothesis import given, settings
@@ -18,6 +20,7 @@ from appliance.frontend.outputs.parsers.formats import (
 from appliance.frontend.outputs.parsers.message import MessageParser, ParserConfig, parse
 from appliance.frontend.outputs.parsers.parts import ParsedMessage
 from appliance.frontend.outputs.parsers.syntax import markers
+from appliance.frontend.outputs.parsers.tool_calls import ToolCallParser
 from appliance.frontend.outputs.parsers.tools import Tool, Toolset
 from appliance.web.errors import ApiError
 from tests.support.grammars import accepts, compiled, walk
@@ -336,6 +339,62 @@ def test_elements_nest_and_take_their_types_from_the_schema():
     assert accepts(grammar, tool_format.syntaxes[0].format_calls([("f", plain)]))
     wrong = {"points": [{"x": "a"}]}
     assert not accepts(grammar, tool_format.syntaxes[0].format_calls([("f", wrong)]))
+
+
+def forced(name, properties, **more):
+    schema = {"type": "object", "properties": properties, "required": [*properties]} | more
+    toolset = Toolset({"f": Tool("f", schema)}, is_required=True)
+    return ParserConfig(tool_format=TOOL_FORMATS[name], toolset=toolset)
+
+
+STRINGS = {"type": "array", "items": {"type": "string"}}
+
+
+@pytest.mark.parametrize(
+    ("schema", "value"),
+    [
+        ({"type": "object", "properties": {"b": {"enum": ["1", "null", 2]}}}, {"b": "1"}),
+        ({"anyOf": [{"type": "string"}, STRINGS | {"minItems": 1}]}, ""),
+        ({"anyOf": [STRINGS, {"type": "null"}]}, ["x"]),
+        ({"anyOf": [STRINGS, {"type": "null"}]}, []),
+    ],
+)
+def test_an_element_is_read_as_the_alternative_that_its_schema_allows(schema, value):
+    config = forced("minimax-m3", {"a": schema})
+    text = config.tool_format.syntaxes[0].format_calls([("f", {"a": value})])
+    assert accepts(compiled(reply_grammar(None, config, None)), text)
+    assert calls_of(parse(text, config)) == [("f", {"a": value})]
+
+
+def test_the_grammar_of_recursive_elements_stays_near_that_of_tags():
+    properties = {f"k{index}": {"$ref": "#/$defs/node"} for index in range(32)}
+    definitions = {"$defs": {"node": {"type": "object", "properties": properties}}}
+    elements, tags = (
+        len(json.dumps(reply_grammar(None, forced(name, properties, **definitions), None).tag))
+        for name in ("minimax-m3", "qwen3_coder")
+    )
+    assert elements < 6 * tags
+
+
+@pytest.mark.parametrize("name", ["muse_glimmer", "deepseekv4", "kimi_k3", "qwen3_coder"])
+def test_a_string_in_a_json_value_may_hold_the_values_end_tag(name):
+    config = forced(name, {"a": STRINGS, "b": {"type": "string"}})
+    syntax = config.tool_format.syntaxes[0]
+    arguments = {"a": [f"x{syntax.arguments.after.strip()}", "y"], "b": 'z", '}
+    text = syntax.format_calls([("f", arguments)])
+    assert calls_of(parse_in_pieces(text, config, [1] * len(text))[0]) == [("f", arguments)]
+
+
+def test_a_message_that_was_read_as_a_failed_call_is_not_read_as_one_again():
+    config = replace(forced("muse_glimmer", {"a": {"type": "string"}}), streams_arguments=False)
+    unclosed = (
+        ' to=f<|message|><atem:function_calls><atem:invoke name="f"><atem:parameter name="a">x'
+        "<|eom|>"
+    )
+    real = ToolCallParser.call
+    with patch.object(ToolCallParser, "call", autospec=True, side_effect=real) as tries:
+        message = parse(unclosed * 50, config)
+    assert (message.calls, message.text.count("x"), tries.call_count) == ([], 50, 1)
 
 
 def test_a_reply_that_skips_its_reasoning_may_only_close_it():

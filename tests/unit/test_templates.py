@@ -11,6 +11,7 @@ from appliance.config.errors import StartError
 from appliance.config.settings import Settings
 from appliance.frontend.api.openai.messages import Message
 from appliance.frontend.inputs.conversation import ChatPromptBuilder, Conversation
+from appliance.frontend.inputs.template_traits import TemplateTraits
 from appliance.frontend.inputs.templates import CHAT_TEMPLATES
 from appliance.frontend.inputs.tokenizer import TextEncoder
 from appliance.frontend.outputs.model_formats import ModelFormats
@@ -264,3 +265,42 @@ def test_the_effort_and_the_switch_go_by_the_names_that_the_template_reads(tiny,
     conversation = Conversation(MESSAGES[1:2], variables=variables)
     template = "{{ reasoning_strength }} {{ thinking_mode }}"
     assert render_with(tiny, tmp_path, template, [conversation]) == ["low disabled"]
+
+
+def test_a_first_developer_message_becomes_the_system_message_that_is_shown(tiny, tmp_path):
+    template = FIRST_SYSTEM + "{% for m in messages if m.role == 'user' %}" + TURN + "{% endfor %}"
+    conversation = Conversation([{"role": "developer", "content": "D"}, *MESSAGES[:2]])
+    assert render_with(tiny, tmp_path, template, [conversation]) == ["D\n\nS[user:U]"]
+
+
+ALL_TURNS = (
+    "{% if tools %}{% endif %}{% for m in messages %}{% if m.tool_calls %}"
+    "[{{ m.tool_calls[0].function.name }}]{% else %}" + TURN + "{% endif %}{% endfor %}"
+)
+ALTERNATING = (
+    "{% for m in messages if m.role != 'system' %}"
+    "{% if not loop.first and (m.role == 'assistant') == (loop.previtem.role == 'assistant') %}"
+    "{{ raise_exception('roles must alternate') }}{% endif %}{% endfor %}"
+)
+
+
+@pytest.mark.parametrize(
+    ("check", "messages", "expected"),
+    [
+        ("", [*HISTORY[:2], MESSAGES[0], HISTORY[2]], "[user:U][f][tool:R][system:S]"),
+        (ALTERNATING, [MESSAGES[1], MESSAGES[3]], "[user:U\n\nV]"),
+        (ALTERNATING, [*HISTORY[:3], MESSAGES[3]], "[user:U][f][tool:R\n\n<user>\nV\n</user>]"),
+    ],
+)
+def test_inputs_are_put_in_an_order_that_a_template_takes(
+    tiny, tmp_path, check, messages, expected
+):
+    conversations = [Conversation(messages, TOOLS)]
+    flags = {"tool_call_parser": "hermes"}
+    assert render_with(tiny, tmp_path, check + ALL_TURNS, conversations, **flags) == [expected]
+
+
+def test_text_before_a_call_that_got_no_result_joins_the_next_reply():
+    messages = [HISTORY[1] | {"content": "C"}, MESSAGES[2]]
+    adapted = TemplateTraits(text_before_calls="first result").adapt_messages(messages)
+    assert [message["content"] for message in adapted] == ["", "C\n\nA"]

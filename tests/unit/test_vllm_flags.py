@@ -83,6 +83,14 @@ def refusal(line, **variables):
             """--rope-scaling '{"factor":4}'""",
             """--json-model-override-args '{"rope_scaling":{"factor":4}}'""",
         ),
+        (
+            """--rope-scaling '{"factor":4}' --hf-overrides '{"a":1}'""",
+            """--json-model-override-args '{"rope_scaling":{"factor":4},"a":1}'""",
+        ),
+        (
+            """--spec-tokens 3 --speculative-config '{"method":"ngram"}'""",
+            "--speculative-algorithm NGRAM --speculative-num-steps 3",
+        ),
         ("--load-format fastsafetensors --model-impl vllm --kv-cache-dtype bfloat16", ""),
         ("--quantization auto_awq --runner pooling", "--quantization awq --is-embedding"),
         ("--task score -dcp 1 --mamba-ssm-cache-dtype float32", ""),

@@ -85,7 +85,10 @@ class ChatPromptBuilder:
 
     def _variants(self, conversation: Conversation) -> list[tuple[list[Message], list[Any]]]:
         """The usual messages and tools, then those for the templates that refuse them."""
-        variants = self._message_variants(self._traits.adapt_messages(conversation.messages))
+        messages = self._traits.adapt_messages(conversation.messages)
+        variants = self._message_variants(messages)
+        if len(joined := _with_inputs_joined(messages)) < len(messages):
+            variants += self._message_variants(joined)
         tools = conversation.tools
         if self._config.tool_template or not tools:
             return [(variant, tools) for variant in variants]
@@ -114,6 +117,23 @@ class ChatPromptBuilder:
             _one_call_per_message(messages),
             [*map(_with_text_as_reasoning, messages)],
         ]
+
+
+def _with_inputs_joined(messages: list[Message]) -> list[Message]:
+    """The messages for a template that takes no user's turn after another, or after a result."""
+    turns: list[Message] = []
+    for role, group in groupby(messages, lambda message: message["role"]):
+        run = [*group]
+        if role != "user":
+            turns += run
+            continue
+        text = "\n\n".join(message["content"] for message in run)
+        if turns and turns[-1]["role"] == "tool":
+            content = f"{turns[-1]['content']}\n\n<user>\n{text}\n</user>"
+            turns[-1] = turns[-1] | {"content": content}
+        else:
+            turns.append(run[0] | {"content": text})
+    return turns
 
 
 def _with_short_ids(message: Message, length: int) -> Message:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from itertools import groupby, pairwise, takewhile
+from itertools import groupby, takewhile
 from typing import Any, Literal, Self, get_args
 
 Message = dict[str, Any]  # As templates take it, with each call's arguments as an object.
@@ -54,7 +54,9 @@ class TemplateTraits:
 
     def adapt_messages(self, messages: list[Message]) -> list[Message]:
         """Returns the messages in a form of which the template drops no text."""
-        if not self.shows_later_instructions:
+        if self.shows_later_instructions:
+            messages = _results_before_instructions(messages)
+        else:
             messages = _carry_instructions(messages, keeps_first=self.shows_first_system)
         if self.text_before_calls == "own turn":
             messages = _text_in_own_turn(messages)
@@ -121,12 +123,28 @@ def _text_in_own_turn(messages: list[Message]) -> list[Message]:
 
 def _text_in_first_result(messages: list[Message]) -> list[Message]:
     turns = list(messages)
-    for index, (message, result) in enumerate(pairwise(messages)):
-        if message.get("tool_calls") and message["content"] and result["role"] != "assistant":
-            quoted = f"<assistant>\n{message['content']}\n</assistant>"
+    for index, following in enumerate(messages[1:]):
+        if turns[index].get("tool_calls") and (text := turns[index]["content"]):
+            if following["role"] != "assistant":
+                text = f"<assistant>\n{text}\n</assistant>"
             turns[index] = turns[index] | {"content": ""}
-            turns[index + 1] = result | {"content": f"{quoted}\n\n{result['content']}"}
+            turns[index + 1] = following | {"content": f"{text}\n\n{following['content']}"}
     return turns
+
+
+def _results_before_instructions(messages: list[Message]) -> list[Message]:
+    """Keeps results next to their calls, since some templates look for them only there."""
+    turns: list[Message] = []
+    waiting: list[Message] = []
+    for message in messages:
+        if _is_instruction(message) and turns:
+            waiting.append(message)
+            continue
+        if message["role"] != "tool":
+            turns += waiting
+            waiting.clear()
+        turns.append(message)
+    return turns + waiting
 
 
 def _carry_instructions(messages: list[Message], *, keeps_first: bool) -> list[Message]:
@@ -136,7 +154,7 @@ def _carry_instructions(messages: list[Message], *, keeps_first: bool) -> list[M
     Either way, the prompt up to the assistant's last reply stays as it was, and so stays cached.
     """
     leading = [*takewhile(_is_instruction, messages)] if keeps_first else []
-    turns = [leading[0] | {"content": _text_of(leading)}] if leading else []
+    turns = [leading[0] | {"role": "system", "content": _text_of(leading)}] if leading else []
     ahead = ""  # Instructions that follow the assistant, and so go with the next input.
     for are_instructions, group in groupby(messages[len(leading) :], _is_instruction):
         first, *rest = group

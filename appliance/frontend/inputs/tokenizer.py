@@ -2,7 +2,8 @@
 
 import secrets
 from collections.abc import Callable, Iterator
-from functools import cached_property, lru_cache
+from functools import cached_property
+from itertools import compress
 from typing import Any, NamedTuple
 
 import regex
@@ -19,7 +20,6 @@ from appliance.web.errors import invalid, too_long
 
 _PIECE_CHARACTERS = 32 << 10  # A tokenizer needs hundreds of bytes for each token in work.
 _BATCH_CHARACTERS = 256 << 10
-_MAX_TRUNCATING_COPIES = 4
 _BOUNDARY_TOKENS = 16  # A cut in a text changes fewer tokens than this.
 
 
@@ -50,7 +50,6 @@ class TextEncoder:
             ) from None
         self._backend.no_truncation()
         self._backend.no_padding()
-        self._truncating_tokenizer = lru_cache(_MAX_TRUNCATING_COPIES)(self._truncating_copy)
         pieces = self._backend.get_vocab()
         self._backend.add_special_tokens([*config.placeholders.values()])  # If they are not yet.
         self.placeholders: dict[Modality, int] = {
@@ -114,15 +113,8 @@ class TextEncoder:
         for text in [*texts, query or ""]:
             self._check_size(field, text, self._backend)
         inputs: list[Any] = texts if query is None else [(query, text) for text in texts]
-        tokenizer = self._truncating_tokenizer(truncate_to) if truncate_to else self._backend
-        return [
-            Segments(
-                ids=encoding.ids,
-                second_start=[*encoding.type_ids, 1].index(1),  # The length, if there is no pair.
-                is_truncated=bool(encoding.overflowing),
-            )
-            for encoding in _encodings(field, tokenizer, inputs, add_special=True)
-        ]
+        encodings = _encodings(field, self._backend, inputs, add_special=True, kept=truncate_to)
+        return [_segments(encoding, truncate_to) for encoding in encodings]
 
     def decode(self, lists: list[list[int]], skip_special: bool) -> list[str]:
         texts: list[str] = self._backend.decode_batch(lists, skip_special_tokens=skip_special)
@@ -193,11 +185,6 @@ class TextEncoder:
             message = f"{field}: more tokens than the limit of {self.max_tokens:,}: shorten it"
             raise too_long(field, message)
 
-    def _truncating_copy(self, max_length: int) -> Tokenizer:
-        tokenizer = Tokenizer.from_str(self._backend.to_str())
-        tokenizer.enable_truncation(max_length)
-        return tokenizer
-
     @cached_property
     def _plain(self) -> Tokenizer:
         """A copy of the tokenizer that encodes special tokens as plain text."""
@@ -225,14 +212,41 @@ def _leading(tokenizer: Tokenizer, text: str, num_tokens: int, max_characters: i
     return text
 
 
+def _segments(encoding: Encoding, max_length: int | None) -> Segments:
+    """Cuts the longer side first, as `tokenizers` does.
+
+    Its own truncation builds every pair of the pieces that were cut off, which takes gigabytes.
+    """
+    ids, type_ids = encoding.ids, encoding.type_ids
+    if max_length and len(ids) > max_length:
+        sides = encoding.sequence_ids  # None stands for a marker.
+        room = max_length - sides.count(None)
+        shorter, longer = sorted([0, 1], key=sides.count)
+        num_shorter = min(sides.count(shorter), room // 2)
+        left = {shorter: num_shorter, longer: room - num_shorter, None: max_length}
+        is_kept = []
+        for side in sides:
+            is_kept.append(left[side] > 0)
+            left[side] -= 1
+        ids, type_ids = [*compress(ids, is_kept)], [*compress(type_ids, is_kept)]
+    return Segments(
+        ids=ids,
+        second_start=[*type_ids, 1].index(1),  # The length, if there is no pair.
+        is_truncated=len(ids) < len(encoding),
+    )
+
+
 def _encodings(
-    field: str, tokenizer: Tokenizer, inputs: list[Any], add_special: bool
+    field: str, tokenizer: Tokenizer, inputs: list[Any], add_special: bool, kept: int | None = None
 ) -> Iterator[Encoding]:
-    """The encodings of texts or pairs, made in batches, so that few are in memory at once."""
+    """The encodings of texts or pairs, made in batches, so that few are in memory at once.
+
+    Of each, at most `kept` tokens count towards the call's limit.
+    """
     total = 0
     for batch in _batches(inputs):
         for encoding in tokenizer.encode_batch_fast(batch, add_special_tokens=add_special):
-            total += len(encoding)
+            total += min(len(encoding), kept or len(encoding))
             if total > limits.MAX_CALL_TOKENS:
                 limit = f"the limit of {limits.MAX_CALL_TOKENS:,}"
                 raise invalid(field, f"more tokens in all than {limit}: send fewer at once")

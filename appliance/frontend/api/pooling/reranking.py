@@ -80,7 +80,7 @@ class PairsRequest(_RerankerRequest):
 
     @classmethod
     def fits(cls, data: dict[str, Any]) -> bool:
-        return any(name in data for name in _QUERY_NAMES)
+        return any(data.get(name) is not None for name in _QUERY_NAMES)
 
 
 @router.post("/v1/rerank", openapi_extra=_INFERENCE)

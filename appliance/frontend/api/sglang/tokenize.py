@@ -49,7 +49,10 @@ async def tokenize(body: TokenizeRequest, request: Request, frontend: Frontend) 
         else:
             lists = _encode_texts(body, frontend.prompts)
         limit = frontend.config.model.context_length
-        lists = [body.truncated(ids, limit) for ids in lists]
+        if body.truncate_prompt_tokens is not None:
+            bos_id = None if body.prompt is None else frontend.prompts.bos_id
+            max_length = frontend.service.info.max_request_tokens
+            lists = [body.truncated(ids, max_length, bos_id) for ids in lists]
         columns: dict[str, list[Any]] = {"tokens": lists, "count": [*map(len, lists)]}
         if body.return_token_strs:
             columns["token_strs"] = [*map(frontend.prompts.encoder("prompt").pieces_of, lists)]

@@ -1,7 +1,9 @@
 """The grammar of a tool's arguments, in the styles other than JSON."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from itertools import islice
 
 from appliance.frontend.inputs.constraints import tags
 from appliance.frontend.inputs.constraints.keywords import Schema
@@ -17,8 +19,10 @@ from appliance.frontend.outputs.parsers.syntax import (
 
 _PLAIN_KEY = r"[\w.$-]+"
 _MAX_COUNTED = 16  # Each counted character takes as long to compile as a small schema.
-_MAX_ELEMENT_DEPTH = 3  # References are written out, so the grammar can grow with each level.
+_MAX_ELEMENT_DEPTH = 3  # References are written out, so the grammar can grow with each level,
+_MAX_CHILD_ELEMENTS = 128  # and with each child.
 _Style = TagArguments | LiteralArguments | ElementArguments
+_MemberGrammar = Callable[[Tag | str, Schema], Tag | None]  # Takes a key, and its value's schema.
 
 
 def branches(schema: Schema, narrowed: NarrowedSchema) -> Iterator[Schema]:
@@ -40,16 +44,21 @@ def arguments_grammar(schema: Schema, style: _Style, narrowed: NarrowedSchema) -
     """The arguments of one object's schema, in a style other than JSON."""
     narrowed.unenforced.update(schema.keys() & {"minProperties", "maxProperties"})
     required = schema.get("required", [])
+    member_of: _MemberGrammar = (
+        _ElementGrammar(style, narrowed).element
+        if isinstance(style, ElementArguments)
+        else partial(_member, style, narrowed)
+    )
     members = {}
     for key, value in schema.get("properties", {}).items():
         if value is False:
             continue
-        member = _member(key, value, style, narrowed) if re.fullmatch(_PLAIN_KEY, key) else None
+        member = member_of(key, value) if re.fullmatch(_PLAIN_KEY, key) else None
         if member:
             members[key] = member
         else:
             narrowed.unenforced.add("required" if key in required else "properties")
-    unlisted = None if "properties" in schema else _unlisted_member(schema, style, narrowed)
+    unlisted = None if "properties" in schema else _unlisted_member(schema, member_of, narrowed)
     if isinstance(style, LiteralArguments):
         if unlisted:
             members[""] = unlisted
@@ -76,19 +85,21 @@ def _comma_separated(members: dict[str, Tag], required: list[str]) -> list[Tag]:
     return listed
 
 
-def _unlisted_member(schema: Schema, style: _Style, narrowed: NarrowedSchema) -> Tag | None:
+def _unlisted_member(
+    schema: Schema, member_of: _MemberGrammar, narrowed: NarrowedSchema
+) -> Tag | None:
     """An argument of a tool that lists none, but takes some."""
     value = schema["additionalProperties"]
     if value is False:
         return None
     if schema.get("propertyNames") != {"type": "string"}:
         narrowed.unenforced.update(["patternProperties", "propertyNames"])
-    return _member(tags.pattern(_PLAIN_KEY), {} if value is True else value, style, narrowed)
+    return member_of(tags.pattern(_PLAIN_KEY), {} if value is True else value)
 
 
-def _member(key: Tag | str, schema: Schema, style: _Style, narrowed: NarrowedSchema) -> Tag | None:
-    if isinstance(style, ElementArguments):
-        return _element(key, schema, style, narrowed, _MAX_ELEMENT_DEPTH)
+def _member(
+    style: TagArguments | LiteralArguments, narrowed: NarrowedSchema, key: Tag | str, schema: Schema
+) -> Tag | None:
     values = [_value(branch, style, narrowed) for branch in branches(schema, narrowed)]
     if not values:
         return None
@@ -97,42 +108,60 @@ def _member(key: Tag | str, schema: Schema, style: _Style, narrowed: NarrowedSch
     return sequence(key, style.assign, either(*values))
 
 
-def _element(
-    key: Tag | str, schema: Schema, style: ElementArguments, narrowed: NarrowedSchema, depth: int
-) -> Tag | None:
-    """An element. What is too deep or too intricate for child elements is JSON in its text."""
-    as_text = TagArguments(before="", between="", after=style.prefix)
-    options = [*branches(schema, narrowed)]
-    contents = [
-        (depth and len(options) == 1 and _children(option, style, narrowed, depth - 1))
-        or _value(option, as_text, narrowed)
-        for option in options
-    ]
-    if not contents:
-        return None
-    return sequence(f"{style.prefix}<", key, ">", either(*contents), f"{style.prefix}</", key, ">")
+class _ElementGrammar:
+    """One call's elements. What is too large or intricate for child elements is JSON in a text."""
 
+    def __init__(self, style: ElementArguments, narrowed: NarrowedSchema) -> None:
+        self._prefix = style.prefix
+        self._narrowed = narrowed
+        self._num_children_left = _MAX_CHILD_ELEMENTS
 
-def _children(
-    schema: Schema, style: ElementArguments, narrowed: NarrowedSchema, depth: int
-) -> Tag | None:
-    """The child elements of a plain array or object."""
-    if schema.get("items") and "prefixItems" not in schema:
-        item = _element("item", schema["items"], style, narrowed, depth)
-        fewest, most = schema.get("minItems", 0), schema.get("maxItems", -1)
-        if not item or max(fewest, most) > _MAX_COUNTED:
+    def element(
+        self, key: Tag | str, schema: Schema, depth: int = _MAX_ELEMENT_DEPTH
+    ) -> Tag | None:
+        prefix = self._prefix
+        as_text = TagArguments(before="", between="", after=prefix)
+        options = [*branches(schema, self._narrowed)]
+        # The parser could not tell which of several containers the children belong to.
+        num_containers = sum(option.get("type") not in tags.SCALAR_TYPES for option in options)
+        contents = [
+            (depth and num_containers == 1 and self._children(option, depth - 1))
+            or _value(option, as_text, self._narrowed)
+            for option in options
+        ]
+        if not contents:
             return None
-        return {"type": "repeat", "min": fewest, "max": most, "content": item}
-    if not schema.get("properties") or schema.keys() & {"minProperties", "maxProperties"}:
-        return None
-    members = []
-    for key, value in schema["properties"].items():
-        is_plain = value is not False and re.fullmatch(_PLAIN_KEY, key)
-        member = _element(key, value, style, narrowed, depth) if is_plain else None
-        if not member:
+        return sequence(f"{prefix}<", key, ">", either(*contents), f"{prefix}</", key, ">")
+
+    def _children(self, schema: Schema, depth: int) -> Tag | None:
+        """The child elements of a plain array or object."""
+        if schema.get("items") and "prefixItems" not in schema:
+            fewest, most = schema.get("minItems", 0), schema.get("maxItems", -1)
+            if max(fewest, most) > _MAX_COUNTED or not self._reserve([schema["items"]]):
+                return None
+            item = self.element("item", schema["items"], depth)
+            return item and {"type": "repeat", "min": fewest, "max": most, "content": item}
+        properties = schema.get("properties")
+        if not properties or schema.keys() & {"minProperties", "maxProperties"}:
             return None
-        members.append(member if key in schema.get("required", []) else optional(member))
-    return sequence(*members)
+        if False in properties.values() or not self._reserve(properties.values()):
+            return None
+        members = []
+        for key, value in properties.items():
+            member = self.element(key, value, depth) if re.fullmatch(_PLAIN_KEY, key) else None
+            if not member:
+                return None
+            members.append(member if key in schema.get("required", []) else optional(member))
+        return sequence(*members)
+
+    def _reserve(self, schemas: Iterable[Schema]) -> bool:
+        """Counts the alternatives of some children, unless there is no room for them."""
+        options = (option for schema in schemas for option in branches(schema, self._narrowed))
+        count = len([*islice(options, self._num_children_left + 1)])
+        if count > self._num_children_left:
+            return False
+        self._num_children_left -= count
+        return True
 
 
 def _value(schema: Schema, style: TagArguments | LiteralArguments, narrowed: NarrowedSchema) -> Tag:

@@ -11,6 +11,7 @@ from appliance.grammar.patterns import translate_pattern
 from appliance.web.errors import invalid
 
 Tag = dict[str, Any]
+SCALAR_TYPES = "string", "integer", "number", "boolean", "null"
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,8 +56,9 @@ def schema_grammar(field: str, schema: Any, is_strict: bool = False) -> OutputGr
 
 
 def json_value(schema: Schema, definitions: dict[str, Schema]) -> Tag:
-    """A value of a narrowed schema. Any value needs no definitions."""
-    with_definitions = schema | {"$defs": definitions} if definitions and schema else schema
+    """A value of a narrowed schema. Neither a scalar nor any value needs definitions."""
+    needs_definitions = definitions and schema and schema.get("type") not in SCALAR_TYPES
+    with_definitions = schema | {"$defs": definitions} if needs_definitions else schema
     return {"type": "json_schema", "json_schema": with_definitions}
 
 

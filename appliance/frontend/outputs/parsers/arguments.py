@@ -6,8 +6,7 @@ Each writes them to its call as JSON, and returns whether it reached their end.
 import ast
 import re
 import warnings
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Callable, Collection
 from types import MappingProxyType
 
 from pydantic_core import from_json
@@ -19,11 +18,13 @@ from appliance.frontend.outputs.parsers.syntax import LiteralArguments, TagArgum
 from appliance.frontend.outputs.parsers.tools import Tool
 
 _OUTSIDE_STRINGS = re.compile(r"[\s\w,:.+-]*")
+_BETWEEN_STRINGS = re.compile(r"[\s\w,:.+\[\]{}-]*")
 _INSIDE_STRING = MappingProxyType({quote: re.compile(rf"[^{quote}\\]*") for quote in "\"'"})
 _TAG_KEY = re.compile(r'[^<>"\n]*')
 _WORD = re.compile(r"[\w.+$-]*")
 _PYTHON_CONSTANTS = MappingProxyType({"True": "true", "False": "false", "None": "null"})
 _CLOSING_BRACKETS = MappingProxyType({"{": "}", "[": "]", "(": ")"})
+_JSON_TYPES = "array", "object", "number", "boolean", "null"  # Those that are never raw text.
 _MAX_DEPTH = 64
 
 
@@ -66,15 +67,16 @@ def tag_arguments(
     separator = "{"
     while (yield from reader.try_words(tags.before)):
         key = (yield from reader.take_while(_TAG_KEY)).strip()
+        schemas = tool.schemas.member(key)
         if tags.between_json and (yield from _try_any(reader, tags.betweens_for(None))):
-            types: set[str] = set()
+            types = {*_JSON_TYPES}
         elif key and (yield from reader.take_words(tags.between)):
-            types = {"string"} if tags.between_json else tool.schemas.member(key).types
+            types = {"string"} if tags.between_json else schemas.types
         else:
             return False
         call.write(f"{separator}{as_json(key)}: ")
         call.commit()
-        if not (yield from _tag_value(reader, call, tags, types, partial(tool.refuses, key))):
+        if not (yield from _tag_value(reader, call, tags, types, schemas.refuse)):
             return False
         separator = ", "
     yield from reader.take_space()
@@ -139,11 +141,29 @@ def _tag_value(
             return False
         call.write('"')
         return True
-    pieces: list[str] = []
-    if not (yield from reader.take_through(ends, pieces.append)):
+    text = yield from raw_text(reader, types, ends)
+    if text is None:
         return False
-    call.write(raw_text_as_json("".join(pieces), types, refuses))
+    yield from reader.take(*ends)
+    call.write(raw_text_as_json(text, types, refuses))
     return True
+
+
+def raw_text(reader: Reader, types: set[str], ends: Collection[str]) -> ParseStep[str | None]:
+    """A value's text, up to an end marker. In a value that must be JSON, a string may hold one."""
+    start = after_strings = reader.position
+    while types and "string" not in types:
+        yield from reader.take_while(_BETWEEN_STRINGS)
+        if (yield from json_string(reader)) is None:
+            break
+        after_string = reader.position
+        yield from reader.take_space()
+        if not (yield from reader.peek(",", ":", "]", "}", *ends)):
+            break
+        after_strings = after_string
+    reader.position = after_strings
+    pieces = [reader.text[start:after_strings]]
+    return "".join(pieces) if (yield from reader.take_until(ends, pieces.append)) else None
 
 
 def raw_text_as_json(text: str, types: set[str], refuses: Callable[[str], bool]) -> str:

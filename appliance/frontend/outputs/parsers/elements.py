@@ -1,10 +1,8 @@
 """The parser for arguments that are nested XML elements, whose types only their schemas give."""
 
 import re
-from collections.abc import Callable
-from functools import partial
 
-from appliance.frontend.outputs.parsers.arguments import raw_text_as_json
+from appliance.frontend.outputs.parsers.arguments import raw_text, raw_text_as_json
 from appliance.frontend.outputs.parsers.parts import CallWriter
 from appliance.frontend.outputs.parsers.reader import ParseStep, Reader, Sink
 from appliance.frontend.outputs.parsers.syntax import ElementArguments, as_json
@@ -23,8 +21,7 @@ def element_arguments(
     while key := (yield from elements.opening_tag()):
         call.write(f"{separator}{as_json(key)}: ")
         call.commit()
-        schemas = tool.schemas.member(key)
-        if not (yield from elements.value(schemas, _MAX_DEPTH, partial(tool.refuses, key))):
+        if not (yield from elements.value(tool.schemas.member(key), _MAX_DEPTH)):
             return False
         separator = ", "
     yield from reader.take_space()
@@ -55,9 +52,7 @@ class _ElementParser:
         reader.position = start
         return ""
 
-    def value(
-        self, schemas: ValueSchemas, depth_left: int, refuses: Callable[[str], bool]
-    ) -> ParseStep[bool]:
+    def value(self, schemas: ValueSchemas, depth_left: int) -> ParseStep[bool]:
         """Parses an element's content and its closing tag."""
         reader = self._reader
         types = schemas.types
@@ -70,14 +65,11 @@ class _ElementParser:
             if not (depth_left and (yield from self._children(key, schemas, depth_left - 1))):
                 return False
         else:
-            pieces: list[str] = []
-            if not (yield from reader.take_until([self._closing], pieces.append)):
+            text = yield from raw_text(reader, types, [self._closing])
+            if text is None:
                 return False
-            text = "".join(pieces)
-            if not text.strip() and types & {"array", "object"}:
-                self._write("[]" if "array" in types else "{}")
-            else:
-                self._write(raw_text_as_json(text, types, refuses))
+            empty = None if text.strip() else _empty_container(schemas)
+            self._write(empty or raw_text_as_json(text, types, schemas.refuse))
         if not (yield from reader.take_words(self._closing)):
             return False
         yield from reader.take_while(_KEY)
@@ -92,7 +84,7 @@ class _ElementParser:
         while key:
             self._write(separator if is_array else f"{separator}{as_json(key)}: ")
             child = schemas.item(index) if is_array else schemas.member(key)
-            if not (yield from self.value(child, depth_left, refuses=lambda _: False)):
+            if not (yield from self.value(child, depth_left)):
                 return False
             separator = ", "
             index += 1
@@ -102,3 +94,11 @@ class _ElementParser:
 
     def _write_escaped(self, text: str) -> None:
         self._write(as_json(text)[1:-1])
+
+
+def _empty_container(schemas: ValueSchemas) -> str | None:
+    """The array or object that an element without children stands for, unless it is a string."""
+    types = schemas.types
+    empties = [text for kind, text in (("array", "[]"), ("object", "{}")) if kind in types]
+    fallback = None if "string" in types else next(iter(empties), None)
+    return next((text for text in empties if not schemas.refuse(text)), fallback)

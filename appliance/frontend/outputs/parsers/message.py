@@ -62,6 +62,7 @@ class MessageParser:
         tools = config.toolset.tools if config.toolset else {}
         self._calls = ToolCallParser(self._reader, self.parts, tools, config.streams_arguments)
         self._reasoning_edges: list[int] = []  # Where each stretch of reasoning begins and ends.
+        self._failed_until = 0  # The end of the last text that turned out to be no call.
         reasoning = config.reasoning
         has_messages = reasoning and reasoning.message_ends
         self._steps = (
@@ -200,6 +201,8 @@ class MessageParser:
         """Parses the body of a message to a tool. It takes nothing unless that holds a call."""
         reader = self._reader
         start = reader.position
+        if start < self._failed_until:  # So that the time stays linear.
+            return False
         tool_format = self._config.tool_format
         if tool_format and (syntax := tool_format.syntaxes[0]).header:
             opening = syntax.header.partition(_HEADER_END)[2]
@@ -209,6 +212,7 @@ class MessageParser:
         else:
             is_found = yield from self._calls.call(CallSyntax(), name=recipient)
         if not is_found:
+            self._failed_until = reader.position
             reader.position = start
         return is_found
 

@@ -40,6 +40,16 @@ class ValueSchemas:
             listed.append(leading[index] if index < len(leading) else part.get("items"))
         return ValueSchemas(listed, self.root)
 
+    def refuse(self, value_json: str) -> bool:
+        """Whether a quick look shows that the value cannot be this JSON."""
+        validator = Validator(self.root, _SLOW_KEYWORDS)
+        any_of = {"anyOf": [schema for schema in self.listed if schema is not None] or [True]}
+        try:
+            value, _ = read_json(value_json)
+            return _fails_quickly(validator.validate_part(any_of, value))
+        except (ValueError, RecursionError, ArithmeticError):
+            return False
+
     def _parts(self) -> Iterator[dict[str, Any]]:
         pending = list(self.listed)
         seen = set[int]()
@@ -66,17 +76,6 @@ class Tool:
     @property
     def schemas(self) -> ValueSchemas:
         return ValueSchemas([self.parameters], root=self.parameters)
-
-    def refuses(self, key: str, value_json: str) -> bool:
-        """Whether a quick look shows that an argument cannot have this JSON value."""
-        validator = Validator(self.parameters, _SLOW_KEYWORDS)
-        schemas = [schema for schema in self.schemas.member(key).listed if schema is not None]
-        any_of = {"anyOf": schemas or [True]}
-        try:
-            value, _ = read_json(value_json)
-            return _fails_quickly(validator.validate_part(any_of, value))
-        except (ValueError, RecursionError, ArithmeticError):
-            return False
 
 
 @dataclass(frozen=True, slots=True)
