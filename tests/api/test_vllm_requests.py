@@ -84,7 +84,7 @@ def test_logprobs_name_tokens_by_id_and_report_those_asked_for(server, reference
         {f"token_id:{i}": pytest.approx(row[i].item(), abs=1e-4) for i in (7, token)}
     ]
     (entry,) = choice(server, CHAT, messages="hi", logprobs=True, **fields)["logprobs"]["content"]
-    assert [each["token"] for each in entry["top_logprobs"]] == ["token_id:7"]
+    assert [each["token"] for each in entry["top_logprobs"]] == [entry["token"], "token_id:7"]
 
 
 def test_a_prompt_is_truncated_to_its_end(server, tokenizer):

@@ -46,7 +46,7 @@ class Logprobs:
 
         content = [
             described(token, entry.logprob)
-            | {"top_logprobs": [described(*pair) for pair in self._alternatives(entry)]}
+            | {"top_logprobs": [described(*pair) for pair in self._alternatives(token, entry)]}
             for token, entry in zip(tokens, entries, strict=True)
         ]
         return {"content": content}
@@ -56,7 +56,7 @@ class Logprobs:
     ) -> dict[str, Any]:
         def top(token: int, entry: TokenLogprobs) -> dict[str, float]:
             by_label: dict[str, float] = {}
-            for each, logprob in self._alternatives(entry):
+            for each, logprob in self._alternatives(token, entry):
                 by_label.setdefault(self._label(each), logprob)  # Two tokens may read alike.
             return by_label | {self._label(token): entry.logprob}
 
@@ -83,9 +83,10 @@ class Logprobs:
         entries = map(by_id, choice.request.prompt[1:], choice.first_sample.prompt_logprobs)
         return {"prompt_logprobs": [None, *entries]}
 
-    def _alternatives(self, entry: TokenLogprobs) -> list[tuple[int, float]]:
+    def _alternatives(self, token: int, entry: TokenLogprobs) -> list[tuple[int, float]]:
         if ids := self._body.logprob_token_ids:
-            return [*zip(ids, entry.requested_logprobs, strict=True)]
+            requested = dict(zip(ids, entry.requested_logprobs, strict=True))
+            return [*({token: entry.logprob} | requested).items()]
         return [*zip(entry.top_ids, entry.top_logprobs, strict=True)][: self._num_top]
 
     def _label(self, token: int) -> str:
