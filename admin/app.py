@@ -6,6 +6,7 @@ import sqlalchemy as sa
 from fastapi import Request, Response
 
 from admin.adapters import routes as adapters
+from admin.aliases import routes as aliases
 from admin.audit import routes as audit
 from admin.batches import operator_routes as all_batches
 from admin.batches import routes as batches
@@ -39,7 +40,7 @@ _DATABASE_ERRORS = (
     sa.exc.InternalError,  # A transaction that stalled, or a server that has become a standby.
 )
 _MAX_BODY_BYTES = 1 << 20
-_OPERATOR_ROUTES = keys, usage, adapters, groups, weights, profiles, flushes, audit, nodes
+_OPERATOR_ROUTES = keys, usage, adapters, aliases, groups, weights, profiles, flushes, audit, nodes
 _TENANT_ROUTES = files, batches, responses
 _CONSOLE_ROUTES = requests, pause, all_batches, console
 

@@ -9,6 +9,7 @@ from prometheus_client import Metric
 from admin.adapters.publisher import AdapterPublisher
 from admin.adapters.service import Adapters
 from admin.adapters.store import AdapterStore
+from admin.aliases.service import Aliases
 from admin.audit.service import AuditLog
 from admin.batches.claims import Claims
 from admin.batches.runner import BatchRunner
@@ -67,6 +68,7 @@ class Services:
         store = AdapterStore(paths.data.adapters, config.imports, start_id if in_fleet else "")
         self.adapter_publisher = AdapterPublisher(database, engine, store, paths.adapters, in_fleet)
         self.adapters = Adapters(database, self.adapter_publisher, store, config.imports)
+        self.aliases = Aliases(database, self.adapter_publisher, config)
         self.groups = Groups(database, engine, self.journal, config)
         self.weights = WeightVersions(database, engine, self.journal, config.imports, in_fleet)
         self.weight_sync = WeightSync(database, engine, self.weights, self.journal, config)

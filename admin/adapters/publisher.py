@@ -13,10 +13,11 @@ from sqlmodel import Session, col, select
 
 from admin.adapters.models import AdapterRow, AdapterVersionRow
 from admin.adapters.store import NO_COPY, AdapterStore
+from admin.aliases.models import AliasRow
 from admin.db.database import Database
 from admin.keys.models import RevisionRow
 from admin.nodes.models import NodeRow, seen_within
-from appliance.access.adapters import Listing, publish
+from appliance.access.adapters import Alias, Contents, Listing, publish
 from appliance.protocol.client import EngineClient, EngineUnavailableError
 from appliance.protocol.commands import AdapterResidency, LocateAdapters, PinAdapters
 
@@ -41,7 +42,7 @@ class _Orphan(NamedTuple):
 
 
 class AdapterPublisher:
-    """The publisher of the database's adapters to this appliance's processes.
+    """The publisher of the database's adapters and aliases to this appliance's processes.
 
     It also deletes stored copies once no row names them and no request reads them.
     """
@@ -56,6 +57,7 @@ class AdapterPublisher:
     ) -> None:
         self.engine = engine
         self.listings: dict[str, Listing] = {}
+        self._aliases: dict[str, Alias] = {}
         self._database = database
         self._store = store
         self._path = path
@@ -76,7 +78,7 @@ class AdapterPublisher:
             copy_has_arrived = self._missing and self._missing & self._store.digests()
             if (head.epoch, head.revision) == self._synced and not copy_has_arrived:
                 return
-            rows = _all_versions(session)
+            rows, aliases = _versions_and_aliases(session)
             stored = self._store.digests()
             listings = {}
             pinned = []
@@ -87,8 +89,8 @@ class AdapterPublisher:
                 listings[row.name] = Listing(row.digest, row.source, row.created_at, reason)
                 if row.pinned and not reason:
                     pinned.append(row.digest)
-            if listings != self.listings or self._synced is None:
-                publish(self._path, listings)
+            if (listings, aliases) != (self.listings, self._aliases) or self._synced is None:
+                publish(self._path, Contents(listings, aliases))
             orphaned = stored - {row.digest for row in rows}
             new_orphan = _Orphan(head.revision, time.monotonic())
             self._orphans = {digest: self._orphans.get(digest, new_orphan) for digest in orphaned}
@@ -99,6 +101,7 @@ class AdapterPublisher:
             }
             self._error = _error_summary(listings)
             self.listings = listings
+            self._aliases = aliases
             self._pinned = pinned
             self._synced = head.epoch, head.revision
 
@@ -177,6 +180,17 @@ class AdapterPublisher:
                 self._store.remove(digest)
         with self._lock:
             self._orphans = {d: copy for d, copy in self._orphans.items() if d not in unused}
+
+
+def _versions_and_aliases(session: Session) -> tuple[Sequence[sa.Row[Any]], dict[str, Alias]]:
+    """Reads again if an alias moved meanwhile, so that each finds its adapter among the rows."""
+    query = select(AliasRow.alias, AliasRow.model, AliasRow.created_at, AliasRow.updated_at)
+    query = query.order_by(col(AliasRow.number))
+    while True:
+        aliases = session.exec(query).all()
+        rows = _all_versions(session)
+        if aliases == session.exec(query).all():
+            return rows, {name: Alias(model, created_at) for name, model, created_at, _ in aliases}
 
 
 def _all_versions(session: Session) -> Sequence[sa.Row[Any]]:

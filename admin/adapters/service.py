@@ -24,6 +24,7 @@ from admin.adapters.peft_config import AdapterError
 from admin.adapters.publisher import AdapterPublisher
 from admin.adapters.sources import Uploads
 from admin.adapters.store import AdapterStore, StagedAdapter
+from admin.aliases.models import AliasRow
 from admin.audit.models import AuditRow
 from admin.db.database import Database
 from admin.fields import Page, Paging
@@ -183,6 +184,8 @@ class Adapters:
         if is_new and (row or name in self._config.base_names):
             owner = "an adapter: PUT makes a new version" if row else "the base model"
             raise conflict(f"the name {name!r} is taken by {owner}", "name")
+        if is_new and session.exec(select(AliasRow).filter_by(alias=name)).first():
+            raise conflict(f"the name {name!r} is taken by an alias", "name")
         if not (is_new or row):
             raise not_found("adapter", name)
         return row or AdapterRow(name=name, version=0, pinned=False, created_at=time.time())
@@ -256,6 +259,9 @@ class Adapters:
         with self._database.write() as session:
             next_revision(session)
             session.delete(self._row_to_change(session, name, is_new=False))
+            if alias := session.exec(select(AliasRow.alias).filter_by(model=name)).first():
+                message = f"the alias {alias!r} stands for {name!r}: move or delete it first"
+                raise conflict(message, "name")
             session.exec(sa.delete(AdapterVersionRow).filter_by(name=name))
             session.add(AuditRow.of(entry, target=name))
 

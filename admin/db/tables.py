@@ -1,6 +1,7 @@
 """Every table, and which of them a backup holds. Importing this module registers them all."""
 
 from admin.adapters.models import AdapterRow, AdapterVersionRow
+from admin.aliases.models import AliasRow
 from admin.audit.models import AuditRow
 from admin.batches.models import BatchRow, LineRow
 from admin.db.database import Table
@@ -23,6 +24,7 @@ BACKED_UP = (
     FlushRow,
     AdapterRow,
     AdapterVersionRow,
+    AliasRow,
     VersionRow,
     ResponseRow,
     LinkRow,

@@ -11,7 +11,7 @@ from appliance.access.keys import Scope
 
 
 def next_revision(session: Session, epoch: str | None = None) -> int:
-    """Counts a change to keys or adapters, and locks both until the transaction ends."""
+    """Counts a change to keys, adapters or aliases, and locks them until the transaction ends."""
     change = sa.update(RevisionRow).values(revision=RevisionRow.revision + 1)
     if epoch:
         change = change.values(epoch=epoch)

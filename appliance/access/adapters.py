@@ -1,12 +1,13 @@
-"""The adapter catalog: a file that admin writes, and frontends read without the database."""
+"""The catalog of adapters and aliases: admin writes it, and frontends read it with no database."""
 
 import os
 import secrets
-from collections.abc import Mapping
 from pathlib import Path
 
 import msgspec
 from msgspec import Struct
+
+BASE_MODEL = "default"  # A name of the base model, whatever others it has.
 
 
 class Listing(Struct, frozen=True, array_like=True):
@@ -18,11 +19,25 @@ class Listing(Struct, frozen=True, array_like=True):
     unavailable_reason: str | None = None  # Why this appliance cannot serve it.
 
 
-def publish(path: Path, listings: Mapping[str, Listing]) -> None:
+class Alias(Struct, frozen=True, array_like=True):
+    """The catalog's entry for one alias."""
+
+    model: str  # `BASE_MODEL`, or an adapter's name.
+    created_at: float
+
+
+class Contents(Struct, frozen=True, array_like=True):
+    """The catalog at one moment, by name. One file holds both, so that no alias lacks its model."""
+
+    listings: dict[str, Listing] = {}
+    aliases: dict[str, Alias] = {}
+
+
+def publish(path: Path, contents: Contents) -> None:
     """Replaces the catalog file atomically."""
     temporary = path.with_suffix(".draft")
     # The first line tells readers that this is another file, even if it gets an old one's inode.
-    temporary.write_bytes(secrets.token_hex(8).encode() + b"\n" + msgspec.json.encode(listings))
+    temporary.write_bytes(secrets.token_hex(8).encode() + b"\n" + msgspec.json.encode(contents))
     temporary.replace(path)
 
 
@@ -34,18 +49,16 @@ class AdapterCatalog:
 
     def __init__(self, path: Path) -> None:
         self._path = path
-        self._decode = msgspec.json.Decoder(dict[str, Listing]).decode
-        self._cached: tuple[bytes, dict[str, Listing]] = b"", {}  # A header, and its listings.
+        self._decode = msgspec.json.Decoder(Contents).decode
+        self._cached = b"", Contents()  # A header, and what follows it.
 
-    @property
-    def listings(self) -> Mapping[str, Listing]:
-        """The current listings, by adapter name."""
+    def read(self) -> Contents:
         if not os.path.exists(self._path):
-            return {}
-        cached_header, listings = self._cached
+            return Contents()
+        cached_header, contents = self._cached
         with self._path.open("rb") as file:
             header = file.readline()
             if header != cached_header:
-                listings = self._decode(file.read())
-                self._cached = header, listings
-        return listings
+                contents = self._decode(file.read())
+                self._cached = header, contents
+        return contents

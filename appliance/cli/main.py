@@ -8,6 +8,7 @@ import typer
 from appliance import __version__
 from appliance.cli import (
     adapters,
+    aliases,
     batches,
     bench,
     cache,
@@ -57,6 +58,7 @@ def create_app() -> typer.Typer:
     groups = {
         "keys": keys,
         "adapters": adapters,
+        "aliases": aliases,
         "weights": weights,
         "batch": batches,
         "profiles": profiles,

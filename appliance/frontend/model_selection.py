@@ -1,8 +1,8 @@
-"""Which model a request names: the base model, or an adapter."""
+"""Which model a request names: the base model or an adapter, perhaps by an alias."""
 
 from typing import NamedTuple
 
-from appliance.access.adapters import AdapterCatalog, Listing
+from appliance.access.adapters import BASE_MODEL, AdapterCatalog, Alias, Contents, Listing
 from appliance.access.keys import Key
 from appliance.config.frontend import RequestConfig
 from appliance.web.errors import ApiError, conflict
@@ -21,7 +21,7 @@ class ModelSelector:
     def __init__(self, config: RequestConfig, catalog: AdapterCatalog) -> None:
         self.base = SelectedModel(config.served_name)
         self._served_names = (config.served_name, *config.aliases)
-        self._base_names = (*self._served_names, config.model_path, "default", "")
+        self._base_names = (*self._served_names, config.model_path, BASE_MODEL, "")
         self._catalog = catalog
 
     def served_names(self, caller: Key) -> tuple[str, ...]:
@@ -33,32 +33,53 @@ class ModelSelector:
         """The adapters that are served and that the caller may use, by name."""
         return {
             name: listing
-            for name, listing in self._catalog.listings.items()
+            for name, listing in self._catalog.read().listings.items()
             if not listing.unavailable_reason and _may_use(caller, name)
         }
 
+    def aliases(self, caller: Key) -> dict[str, Alias]:
+        """The stored aliases of models that are served, which the caller may use."""
+        contents = self._catalog.read()
+        served = {name for name, each in contents.listings.items() if not each.unavailable_reason}
+        return {
+            name: alias
+            for name, alias in contents.aliases.items()
+            if name not in self._base_names
+            and (alias.model == BASE_MODEL or alias.model in served)
+            and (_may_use(caller, name) or self._may_use_model(caller, alias.model))
+        }
+
     def adapter_sources(self) -> dict[str, str]:
-        return {name: listing.source for name, listing in self._catalog.listings.items()}
+        return {name: listing.source for name, listing in self._catalog.read().listings.items()}
 
     def choose(self, caller: Key, model: str = "", lora_path: str | None = None) -> SelectedModel:
         """The model that a request names. An adapter in `model` beats `lora_path`, as in SGLang."""
-        if model not in self._base_names:
-            selected = self._adapter("model", model)
+        is_base = model in self._base_names
+        contents = Contents() if is_base and not lora_path else self._catalog.read()
+        alias = None if is_base else contents.aliases.get(model)
+        target = alias.model if alias else model
+        if not is_base and target != BASE_MODEL:
+            selected = self._adapter("model", target, contents)
+        elif lora_path:
+            selected = self._adapter("lora_path", lora_path, contents)
+            alias = None  # A key that allows it does not thereby allow every adapter.
         else:
-            selected = self._adapter("lora_path", lora_path) if lora_path else self.base
-        is_base = selected is self.base
-        if not (self.served_names(caller) if is_base else _may_use(caller, selected.name)):
+            selected = self.base
+        name = BASE_MODEL if selected is self.base else selected.name
+        if not (self._may_use_model(caller, name) or (alias and _may_use(caller, model))):
             message = f"this key may not use the model {selected.name!r}"
             raise ApiError(403, message, "model", "model_not_allowed")
         return selected
 
-    def _adapter(self, field: str, given: str) -> SelectedModel:
+    def _may_use_model(self, caller: Key, name: str) -> bool:
+        return bool(self.served_names(caller)) if name == BASE_MODEL else _may_use(caller, name)
+
+    def _adapter(self, field: str, given: str, contents: Contents) -> SelectedModel:
         names = [given]
         if field == "model":  # It may be BASE:ADAPTER, and a base's name may hold a colon itself.
             names += [given.removeprefix(f"{base}:") for base in self._base_names]
-        listings = self._catalog.listings
         for name in names:
-            if listing := listings.get(name):
+            if listing := contents.listings.get(name):
                 if listing.unavailable_reason:
                     message = f"the adapter {name!r} is not served: {listing.unavailable_reason}"
                     raise conflict(message, field)

@@ -1,10 +1,11 @@
-"""/v1/models: the base model, its aliases and its adapters."""
+"""/v1/models: the base model, its adapters, and their aliases."""
 
 from datetime import UTC, datetime
 from typing import Any
 
 from fastapi import Request
 
+from appliance.access.adapters import BASE_MODEL, Alias
 from appliance.access.keys import Scope
 from appliance.frontend.context import Frontend, FrontendContext
 from appliance.web.routing import caller_of, needs, new_router
@@ -19,6 +20,7 @@ async def list_models(request: Request, frontend: Frontend) -> dict[str, Any]:
     cards = [_card(frontend, name, frontend.started_at) for name in names]
     for name, listing in frontend.models.adapters(caller).items():
         cards.append(_card(frontend, name, listing.created_at))
+    cards += [_alias_card(frontend, *each) for each in frontend.models.aliases(caller).items()]
     ids = [card["id"] for card in cards] or [None]
     return {
         "object": "list",
@@ -34,8 +36,15 @@ async def retrieve_model(model: str, request: Request, frontend: Frontend) -> di
     name = frontend.models.choose(caller_of(request), model).name
     if model in frontend.config.requests.aliases:
         return _card(frontend, model, frontend.started_at)
+    if alias := frontend.models.aliases(caller_of(request)).get(model):
+        return _alias_card(frontend, model, alias)
     listing = frontend.models.adapters(caller_of(request)).get(name)
     return _card(frontend, name, listing.created_at if listing else frontend.started_at)
+
+
+def _alias_card(frontend: FrontendContext, name: str, alias: Alias) -> dict[str, Any]:
+    card = _card(frontend, name, alias.created_at)
+    return card | {"parent": None} if alias.model == BASE_MODEL else card
 
 
 def _card(frontend: FrontendContext, name: str, created: float) -> dict[str, Any]:

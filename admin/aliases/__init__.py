@@ -1,0 +1,1 @@
+"""Aliases: names that stand for a model, and can be moved to another."""
