@@ -18,7 +18,8 @@ from admin.batches.lines import BadFileError, read_requests
 from appliance.access.journal import read_segment
 from appliance.config.errors import StartError
 from appliance.config.sources import read_settings
-from appliance.frontend.inputs.constraints.tags import schema_grammar
+from appliance.frontend.inputs.constraints.schemas import checked_schema
+from appliance.frontend.inputs.constraints.tags import SCALAR_TYPES, schema_grammar
 from appliance.frontend.inputs.media.decoding import DecodeBudget, MediaError, decode_image
 from appliance.frontend.outputs.detokenizer import TextOptions, TextStream
 from appliance.frontend.outputs.parsers.formats import REASONING_FORMATS, TOOL_FORMATS
@@ -150,7 +151,8 @@ def schema(data):
     with suppress(ApiError):
         json.dumps(schema_grammar("schema", given).tag, allow_nan=False)
         if isinstance(given, dict):
-            Tool("f", given).argument_types("s")
+            member = Tool("f", checked_schema(given)).schemas.member("s")
+            assert member.types | member.item(0).types <= {*SCALAR_TYPES, "array", "object"}
 
 
 def on_disk(read):

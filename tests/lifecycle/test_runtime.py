@@ -115,7 +115,7 @@ time.sleep(600)
 
 @pytest.mark.parametrize(
     ("flags", "words"),
-    [({"tp_size": 3}, "3 ranks"), ({"tool_call_parser": "other"}, "choose from deepseekv3")],
+    [({"tp_size": 3}, "3 ranks"), ({"tool_call_parser": "other"}, "choose from .*qwen")],
 )
 def test_a_bad_start_says_why(tiny, flags, words):
     before = psutil.Process().children(recursive=True)

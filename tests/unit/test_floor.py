@@ -46,13 +46,11 @@ def test_a_sliding_window_bounds_the_kv_reads_and_the_pairs():
     assert seconds == pytest.approx(reads + arithmetic)
 
 
-def test_a_table_has_the_ratio_and_the_share_and_a_floor_for_what_was_not_run(tmp_path, capsys):
+def test_a_table_has_the_ratio_and_the_share_of_each_workload_that_was_run(tmp_path, capsys):
     for server, milliseconds in ("appliance", 110), ("sglang", 220):
         results = {"workloads": {"W4": [{"ttft_ms": milliseconds}]}}
-        (tmp_path / f"{server}-shape.json").write_text(json.dumps(results))
-    spec = report.read_spec("llama-3.1-8b")
-    report.print_table(report.compare(tmp_path, "shape", spec, "h100", ("W1", "W4")))
+        (tmp_path / f"{server}-llama-3.1-8b.json").write_text(json.dumps(results))
+    report.print_table(report.compare(tmp_path, "llama-3.1-8b", "h100"))
     assert capsys.readouterr().out.splitlines()[2:] == [
-        " | W1 |  |  |  | 199 |  | ",
         " | W4 | 110 | 220 | 2.00x | 88.2 | 80% | ",
     ]
