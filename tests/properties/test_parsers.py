@@ -385,6 +385,83 @@ def test_a_string_in_a_json_value_may_hold_the_values_end_tag(name):
     assert calls_of(parse_in_pieces(text, config, [1] * len(text))[0]) == [("f", arguments)]
 
 
+RAW_FORMATS = ["muse_glimmer", "qwen3_coder", "glm45", "minimax-m3"]
+
+
+def closed(**properties):
+    return {"type": "object", "properties": properties, "required": [*properties]}
+
+
+def round_trip(config, text):
+    whole = parse(text, config)
+    assert parse_in_pieces(text, config, [1] * len(text))[0] == whole
+    ((_, arguments),) = calls_of(whole)
+    return arguments
+
+
+@pytest.mark.parametrize("name", RAW_FORMATS)
+@pytest.mark.parametrize(
+    "schema", [{}, {"items": {"type": "string"}}, {"type": ["string", "array"]}], ids=str
+)
+def test_an_end_tag_in_json_is_told_from_one_after_text(name, schema):
+    config = forced(name, {"a": schema, "b": {"type": "string"}})
+    syntax = config.tool_format.syntaxes[0]
+    end = f"{MINIMAX}</a>" if name == "minimax-m3" else syntax.arguments.after.strip()
+    value = [f"x{end}", "y"]
+    text = syntax.format_calls([("f", {"a": json.dumps(value), "b": "z"})])
+    assert round_trip(config, text) == {"a": value, "b": "z"}
+    if "items" not in schema:
+        for arguments in {"a": 'say "x', "b": 'y", z'}, {"a": '["x', "b": "y"}:
+            assert round_trip(config, syntax.format_calls([("f", arguments)])) == arguments
+
+
+@pytest.mark.parametrize("name", RAW_FORMATS)
+@pytest.mark.parametrize(
+    ("schema", "value"),
+    [
+        ({"pattern": "^[0-9]+$"}, "12"),
+        ({"properties": {"item": {"type": "string"}}}, {"item": "1"}),
+    ],
+)
+def test_a_schema_without_a_type_has_that_of_its_keywords(name, schema, value):
+    config = forced(name, {"a": schema})
+    text = config.tool_format.syntaxes[0].format_calls([("f", {"a": value})])
+    assert round_trip(config, text) == {"a": value}
+
+
+@pytest.mark.parametrize("name", RAW_FORMATS)
+@pytest.mark.parametrize("is_nested", [False, True])
+def test_a_value_has_the_type_of_the_alternative_that_its_neighbours_choose(name, is_nested):
+    cases = [
+        (STRINGS, []),
+        ({"type": "object"}, {}),
+        ({"type": "string"}, ""),
+        ({"type": "string"}, "5"),
+        ({"type": "integer"}, 5),
+        (closed(x={"type": "string"}), {"x": "5"}),
+        (closed(x={"type": "integer"}), {"x": 5}),
+    ]
+    branches = [closed(v=schema, k={"const": f"k{i}"}) for i, (schema, _) in enumerate(cases)]
+    choice = {"anyOf": branches}
+    config = forced(name, {"a": choice}) if is_nested else forced(name, {}, **choice)
+    for index, (_, value) in enumerate(cases):
+        members = {"v": value, "k": f"k{index}"}
+        arguments = {"a": members} if is_nested else members
+        text = config.tool_format.syntaxes[0].format_calls([("f", arguments)])
+        assert round_trip(config, text) == arguments
+
+
+def test_nested_alternatives_are_read_a_bounded_number_of_times():
+    node = {"$ref": "#/$defs/node"}
+    branches = [closed(a=node, k={"const": k}) for k in "xyz"]
+    config = forced("minimax-m3", {"a": node}, **{"$defs": {"node": {"anyOf": branches}}})
+    arguments = {"b": "end"}
+    for _ in range(30):
+        arguments = {"a": arguments}
+    text = config.tool_format.syntaxes[0].format_calls([("f", arguments)])
+    assert calls_of(parse(text, config)) == [("f", arguments)]
+
+
 def test_a_message_that_was_read_as_a_failed_call_is_not_read_as_one_again():
     config = replace(forced("muse_glimmer", {"a": {"type": "string"}}), streams_arguments=False)
     unclosed = (

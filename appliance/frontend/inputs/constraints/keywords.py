@@ -257,3 +257,8 @@ NARROWERS_BY_TYPE: Mapping[str, Callable[[Schema, Narrow], Schema | None]] = Map
         "number": narrow_number,
     }
 )
+
+
+def implied_types(schema: Schema) -> list[str]:
+    """The types whose keywords a schema uses."""
+    return [kind for kind, keywords in KEYWORDS_BY_TYPE.items() if schema.keys() & keywords]

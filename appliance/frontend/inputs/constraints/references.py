@@ -1,5 +1,6 @@
 """Looks things up in a JSON Schema, without ever leaving it."""
 
+from collections.abc import Callable
 from typing import Any
 from urllib.parse import unquote
 
@@ -39,8 +40,13 @@ def declared_types(schema: dict[str, Any]) -> list[str]:
     return [given] if isinstance(given, str) else given
 
 
-def allowed_types(schema: Any, root: Any) -> set[str]:
-    """The JSON types that a value may have, in all alternatives. Empty if any does not say."""
+def allowed_types(
+    schema: Any, root: Any, fallback: Callable[[dict[str, Any]], list[str]] = lambda schema: []
+) -> set[str]:
+    """The JSON types that a value may have, in all alternatives. Empty if any does not say.
+
+    `fallback` gives those of an alternative that declares none.
+    """
     types: set[str] = set()
     pending = [schema]
     seen: set[int] = set()
@@ -56,6 +62,10 @@ def allowed_types(schema: Any, root: Any) -> set[str]:
             types.update(node_types)
         elif "$ref" in node:
             pending.append(resolve(node["$ref"], root))
-        else:  # None stands for a node that says nothing.
-            pending += node.get("anyOf") or node.get("oneOf") or node.get("allOf", [None])[:1]
+        elif parts := node.get("anyOf") or node.get("oneOf") or node.get("allOf", [])[:1]:
+            pending += parts
+        elif implied := fallback(node):
+            types.update(implied)
+        else:
+            return set()
     return types

@@ -18,6 +18,7 @@ from appliance.frontend.inputs.constraints.keywords import (
     KEYWORDS_BY_TYPE,
     NARROWERS_BY_TYPE,
     Schema,
+    implied_types,
 )
 from appliance.frontend.inputs.constraints.references import (
     allowed_types,
@@ -157,7 +158,7 @@ class _Narrower:
         values = enum_values(schema)
         if values is not None:
             return self._narrow_enum(schema, values)
-        types = declared_types(schema) or _implied_types(schema)
+        types = declared_types(schema) or implied_types(schema)
         return _any_of([self._narrow_type(schema, kind) for kind in types]) if types else {}
 
     def _assertions_of(self, given: Any) -> Schema | None:
@@ -291,11 +292,6 @@ def _lost_closings(schema: Schema, other: Schema) -> set[str]:
         if is_wider and schema.get(closing, True) is not True:
             lost.add(closing)
     return lost
-
-
-def _implied_types(schema: Schema) -> list[str]:
-    """The types whose keywords a schema uses."""
-    return [kind for kind, keywords in KEYWORDS_BY_TYPE.items() if schema.keys() & keywords]
 
 
 def _base_type(kind: str) -> str:

@@ -7,6 +7,7 @@ import ast
 import re
 import warnings
 from collections.abc import Callable, Collection
+from functools import partial
 from types import MappingProxyType
 
 from pydantic_core import from_json
@@ -15,7 +16,7 @@ from appliance.frontend.inputs.constraints.references import json_type
 from appliance.frontend.outputs.parsers.parts import CallWriter
 from appliance.frontend.outputs.parsers.reader import ParseStep, Reader, Sink
 from appliance.frontend.outputs.parsers.syntax import LiteralArguments, TagArguments, as_json
-from appliance.frontend.outputs.parsers.tools import Tool
+from appliance.frontend.outputs.parsers.tools import Tool, ValueSchemas
 
 _OUTSIDE_STRINGS = re.compile(r"[\s\w,:.+-]*")
 _BETWEEN_STRINGS = re.compile(r"[\s\w,:.+\[\]{}-]*")
@@ -64,26 +65,33 @@ def tag_arguments(
     reader: Reader, call: CallWriter, tool: Tool, tags: TagArguments, end: str
 ) -> ParseStep[bool]:
     """Parses arguments that each stand in a tag. `end` is the word that follows the last."""
-    separator = "{"
-    while (yield from reader.try_words(tags.before)):
-        key = (yield from reader.take_while(_TAG_KEY)).strip()
-        schemas = tool.schemas.member(key)
-        if tags.between_json and (yield from _try_any(reader, tags.betweens_for(None))):
-            types = {*_JSON_TYPES}
-        elif key and (yield from reader.take_words(tags.between)):
-            types = {"string"} if tags.between_json else schemas.types
-        else:
-            return False
-        call.write(f"{separator}{as_json(key)}: ")
-        call.commit()
-        if not (yield from _tag_value(reader, call, tags, types, schemas.refuse)):
-            return False
-        separator = ", "
-    yield from reader.take_space()
-    if not (yield from reader.peek(end)):
-        return False
-    call.write("{}" if separator == "{" else "}")
-    return True
+    parse = partial(_tag_members, reader, tags, end)
+    if tags.between_json:  # The tags say which values are strings.
+        return (yield from parse(tool.schemas, call.stream))
+    return (yield from by_alternative(reader, tool.schemas, call.stream, parse))
+
+
+def by_alternative(
+    reader: Reader,
+    schemas: ValueSchemas,
+    write: Sink,
+    parse: Callable[[ValueSchemas, Sink], ParseStep[bool]],
+) -> ParseStep[bool]:
+    """Parses an object or array with the types of the first alternative that it then satisfies.
+
+    Any member may settle which that is, so nothing is sent before the end if there are several.
+    """
+    start = reader.position
+    *alternatives, whole = schemas.readings()
+    for alternative in alternatives:
+        pieces: list[str] = []
+        if (yield from parse(alternative, pieces.append)):
+            text = "".join(pieces)
+            if not alternative.refuse(text):
+                write(text)
+                return True
+        reader.position = start
+    return (yield from parse(whole, write))
 
 
 def literal_arguments(reader: Reader, call: CallWriter, style: LiteralArguments) -> ParseStep[bool]:
@@ -121,9 +129,33 @@ def _rest_of_string(reader: Reader, quote: str, sink: Sink) -> ParseStep[bool]:
         sink(escaped)
 
 
+def _tag_members(
+    reader: Reader, tags: TagArguments, end: str, parameters: ValueSchemas, write: Sink
+) -> ParseStep[bool]:
+    separator = "{"
+    while (yield from reader.try_words(tags.before)):
+        key = (yield from reader.take_while(_TAG_KEY)).strip()
+        schemas = parameters.member(key)
+        if tags.between_json and (yield from _try_any(reader, tags.betweens_for(None))):
+            types = {*_JSON_TYPES}
+        elif key and (yield from reader.take_words(tags.between)):
+            types = {"string"} if tags.between_json else schemas.types
+        else:
+            return False
+        write(f"{separator}{as_json(key)}: ")
+        if not (yield from _tag_value(reader, write, tags, types, schemas.refuse)):
+            return False
+        separator = ", "
+    yield from reader.take_space()
+    if not (yield from reader.peek(end)):
+        return False
+    write("{}" if separator == "{" else "}")
+    return True
+
+
 def _tag_value(
     reader: Reader,
-    call: CallWriter,
+    write: Sink,
     tags: TagArguments,
     types: set[str],
     refuses: Callable[[str], bool],
@@ -131,28 +163,45 @@ def _tag_value(
     """Parses the raw text of one value. Only one that must be a string is streamed."""
 
     def write_escaped(text: str) -> None:
-        call.write(as_json(text)[1:-1])
+        write(as_json(text)[1:-1])
 
     ends = {tags.pad + tags.after.strip(), tags.after.strip()}
     yield from reader.take(tags.pad)
     if types == {"string"}:
-        call.write('"')
+        write('"')
         if not (yield from reader.take_through(ends, write_escaped)):
             return False
-        call.write('"')
+        write('"')
         return True
-    text = yield from raw_text(reader, types, ends)
+    text = yield from raw_text(reader, types, refuses, ends)
     if text is None:
         return False
     yield from reader.take(*ends)
-    call.write(raw_text_as_json(text, types, refuses))
+    write(raw_text_as_json(text, types, refuses))
     return True
 
 
-def raw_text(reader: Reader, types: set[str], ends: Collection[str]) -> ParseStep[str | None]:
-    """A value's text, up to an end marker. In a value that must be JSON, a string may hold one."""
-    start = after_strings = reader.position
-    while types and "string" not in types:
+def raw_text(
+    reader: Reader, types: set[str], refuses: Callable[[str], bool], ends: Collection[str]
+) -> ParseStep[str | None]:
+    """A value's text, up to an end marker. In a value that is JSON, a string may hold one."""
+    start = reader.position
+    yield from _skip_json_strings(reader, ends)
+    pieces = [reader.text[start : reader.position]]
+    may_be_text = not types or "string" in types
+    is_in_doubt = may_be_text and any(end in pieces[0] for end in ends)
+    text = "".join(pieces) if (yield from reader.take_until(ends, pieces.append)) else None
+    if is_in_doubt and (text is None or raw_text_as_json(text, types, refuses) == as_json(text)):
+        reader.position = start
+        pieces.clear()
+        return "".join(pieces) if (yield from reader.take_until(ends, pieces.append)) else None
+    return text
+
+
+def _skip_json_strings(reader: Reader, ends: Collection[str]) -> ParseStep[None]:
+    """Moves past the last string of a text that reads as JSON so far, if it has one."""
+    after_strings = reader.position
+    while True:
         yield from reader.take_while(_BETWEEN_STRINGS)
         if (yield from json_string(reader)) is None:
             break
@@ -162,8 +211,6 @@ def raw_text(reader: Reader, types: set[str], ends: Collection[str]) -> ParseSte
             break
         after_strings = after_string
     reader.position = after_strings
-    pieces = [reader.text[start:after_strings]]
-    return "".join(pieces) if (yield from reader.take_until(ends, pieces.append)) else None
 
 
 def raw_text_as_json(text: str, types: set[str], refuses: Callable[[str], bool]) -> str:

@@ -2,7 +2,7 @@
 
 import re
 
-from appliance.frontend.outputs.parsers.arguments import raw_text, raw_text_as_json
+from appliance.frontend.outputs.parsers.arguments import by_alternative, raw_text, raw_text_as_json
 from appliance.frontend.outputs.parsers.parts import CallWriter
 from appliance.frontend.outputs.parsers.reader import ParseStep, Reader, Sink
 from appliance.frontend.outputs.parsers.syntax import ElementArguments, as_json
@@ -16,19 +16,11 @@ def element_arguments(
     reader: Reader, call: CallWriter, tool: Tool, style: ElementArguments, end: str
 ) -> ParseStep[bool]:
     """Writes the arguments to their call as JSON, and returns whether `end` followed them."""
-    elements = _ElementParser(reader, style.prefix, call.write)
-    separator = "{"
-    while key := (yield from elements.opening_tag()):
-        call.write(f"{separator}{as_json(key)}: ")
-        call.commit()
-        if not (yield from elements.value(tool.schemas.member(key), _MAX_DEPTH)):
-            return False
-        separator = ", "
-    yield from reader.take_space()
-    if not (yield from reader.peek(end)):
-        return False
-    call.write("{}" if separator == "{" else "}")
-    return True
+
+    def parse(schemas: ValueSchemas, write: Sink) -> ParseStep[bool]:
+        return _ElementParser(reader, style.prefix, write).arguments(schemas, end)
+
+    return (yield from by_alternative(reader, tool.schemas, call.stream, parse))
 
 
 class _ElementParser:
@@ -36,9 +28,23 @@ class _ElementParser:
 
     def __init__(self, reader: Reader, prefix: str, write: Sink) -> None:
         self._reader = reader
+        self._prefix = prefix
         self._opening = f"{prefix}<"
         self._closing = f"{prefix}</"
         self._write = write
+
+    def arguments(self, schemas: ValueSchemas, end: str) -> ParseStep[bool]:
+        separator = "{"
+        while key := (yield from self.opening_tag()):
+            self._write(f"{separator}{as_json(key)}: ")
+            if not (yield from self.value(schemas.member(key), _MAX_DEPTH)):
+                return False
+            separator = ", "
+        yield from self._reader.take_space()
+        if not (yield from self._reader.peek(end)):
+            return False
+        self._write("{}" if separator == "{" else "}")
+        return True
 
     def opening_tag(self) -> ParseStep[str]:
         """Takes an opening tag, and returns its name. If none comes next, it takes nothing."""
@@ -62,10 +68,17 @@ class _ElementParser:
                 return False
             self._write('"')
         elif key := (yield from self.opening_tag()):
-            if not (depth_left and (yield from self._children(key, schemas, depth_left - 1))):
+
+            def parse(reading: ValueSchemas, write: Sink) -> ParseStep[bool]:
+                parser = _ElementParser(reader, self._prefix, write)
+                return parser.children(key, reading, depth_left - 1)
+
+            if not (
+                depth_left and (yield from by_alternative(reader, schemas, self._write, parse))
+            ):
                 return False
         else:
-            text = yield from raw_text(reader, types, [self._closing])
+            text = yield from raw_text(reader, types, schemas.refuse, [self._closing])
             if text is None:
                 return False
             empty = None if text.strip() else _empty_container(schemas)
@@ -75,7 +88,7 @@ class _ElementParser:
         yield from reader.take_while(_KEY)
         return bool((yield from reader.take(">")))
 
-    def _children(self, key: str, schemas: ValueSchemas, depth_left: int) -> ParseStep[bool]:
+    def children(self, key: str, schemas: ValueSchemas, depth_left: int) -> ParseStep[bool]:
         """Parses an array or an object, from after its first child's opening tag."""
         kinds = schemas.types & {"array", "object"}
         is_array = "array" in kinds if len(kinds) == 1 else key == "item"

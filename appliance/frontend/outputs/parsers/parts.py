@@ -122,6 +122,11 @@ class CallWriter:
         if self._is_streamed and self.name:
             self._send()
 
+    def stream(self, text: str) -> None:
+        """Adds to arguments that have begun well."""
+        self.write(text)
+        self.commit()
+
     def finish(self) -> None:
         """Ends the call, which is complete if it has a name and an object for arguments."""
         try:
