@@ -2,14 +2,19 @@
 
 import json
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from appliance.grammar.counted import CountedCharacters
-from appliance.grammar.json_schema import regex_expression, schema_ebnf
-from appliance.grammar.patterns import translate_search_pattern
-from appliance.grammar.strings import text_without
+from appliance.grammar.json_schema import schema_ebnf
+from appliance.grammar.lark import START, lark_rules
+from appliance.grammar.patterns import (
+    regex_expression,
+    translate_search_pattern,
+    translate_terminal,
+)
 from appliance.protocol.plan import cdiv
 
 _Tag = dict[str, Any]
@@ -53,7 +58,9 @@ def _as_ebnf(node: _Tag, counted: CountedCharacters | None) -> str | None:
     if node["type"] == "json_schema":
         return schema_ebnf(node["json_schema"], counted)
     if node["type"] == "raw_string":
-        filler = text_without(node["end"])
-        pattern = translate_search_pattern(node["pattern"], filler=filler, unrolls=True)
+        pattern = translate_search_pattern(node["pattern"], end_marker=node["end"], unrolls=True)
         return f"root ::= {regex_expression(pattern)}"
+    if node["type"] == "raw_lark":
+        rules = lark_rules(node["lark"], partial(translate_terminal, end_marker=node["end"]))
+        return "\n".join(f"{name} ::= {body}" for name, body in ({"root": START} | rules).items())
     return None

@@ -6,16 +6,20 @@ string and number is one rule.
 """
 
 import json
+from functools import partial
 from typing import Any
 
 from appliance.grammar.characters import all_but, json_pattern, unescaped_in_json
 from appliance.grammar.counted import CountedCharacters
+from appliance.grammar.lark import START, lark_rules
 from appliance.grammar.numbers import number_pattern
 from appliance.grammar.patterns import (
     CountedEnd,
+    regex_expression,
     repeat,
     split_counted_end,
     translate_search_pattern,
+    translate_terminal,
 )
 from appliance.grammar.strings import unlisted_key
 
@@ -34,11 +38,6 @@ _MAX_UNROLLED = 2  # Of a string's counted characters, each of which is slow to 
 def schema_ebnf(schema: Schema, counted: CountedCharacters | None) -> str:
     """The grammar of a schema's values. Without `counted`, long strings are slow to compile."""
     return _EbnfWriter(counted).write(schema)
-
-
-def regex_expression(pattern: str) -> str:
-    """The body of an EBNF rule that matches a pattern from `grammar.patterns`."""
-    return f"Regex({_literal(pattern)})"
 
 
 class _EbnfWriter:
@@ -119,6 +118,10 @@ class _EbnfWriter:
         return self._either(['"0"', positive, f'"-" {positive}'])
 
     def _string(self, schema: Schema) -> str:
+        if "lark" in schema:  # Only a custom tool's input has it, so a schema has at most one.
+            translate = partial(translate_terminal, character_pattern=json_pattern)
+            self._bodies |= lark_rules(schema["lark"], translate)
+            return self._rule(rf'"\"" {START} "\""' + _AFTER_STRING)
         if "pattern" not in schema:
             anything = CountedEnd(
                 "", all_but([]), schema.get("minLength", 0), schema.get("maxLength")

@@ -7,6 +7,7 @@ a repeat is (min, max, items), of a BRANCH (None, alternatives), and of a SUBPAT
 set, flags cleared, items).
 """
 
+import json
 import re
 import warnings
 from collections.abc import Callable
@@ -14,7 +15,16 @@ from importlib import import_module
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
-from appliance.grammar.characters import Ranges, all_but, in_either_case, normalized, text_pattern
+from appliance.grammar.characters import (
+    Ranges,
+    all_but,
+    in_either_case,
+    normalized,
+    ranges_of,
+    text_pattern,
+    without,
+)
+from appliance.grammar.strings import text_without
 
 CharacterPattern = Callable[[Ranges], str]  # Writes the pattern for one character of a set.
 
@@ -54,24 +64,47 @@ class CountedEnd(NamedTuple):
     max_count: int | None
 
 
+class _Style(NamedTuple):
+    """How a translation is written."""
+
+    character_pattern: CharacterPattern
+    filler: str = ""  # In a search, the pattern for the text around the match.
+    unrolls: bool = False
+    end_marker: str = ""  # It will end the text, so no open repeat of a class may hold it.
+    line_ends: Ranges = _LINE_ENDS
+
+
 def translate_pattern(pattern: str) -> str:
     """The pattern for a text that matches as a whole. Raises ValueError."""
-    return _translate(pattern, text_pattern, filler="", unrolls=False)
+    return _translate(pattern, _Style(text_pattern))
+
+
+def translate_terminal(
+    pattern: str, character_pattern: CharacterPattern = text_pattern, end_marker: str = ""
+) -> str:
+    """The pattern for a terminal of a Lark grammar, whose `.` is all but \\n. Raises ValueError."""
+    style = _Style(character_pattern, end_marker=end_marker, line_ends=ranges_of("\n"))
+    return _translate(pattern, style)
 
 
 def translate_search_pattern(
     pattern: str,
     character_pattern: CharacterPattern = text_pattern,
-    filler: str = "",
+    end_marker: str = "",
     unrolls: bool = False,
 ) -> str:
     """The pattern for any text that holds a match, as JSON Schema has it. Raises ValueError.
 
-    `filler` is the pattern for the text around the match, which is by default any. With `unrolls`,
-    counts are written as `repeat` does.
+    With `unrolls`, counts are written as `repeat` does.
     """
-    filler = filler or f"{character_pattern(all_but([]))}*"
-    return _translate(pattern, character_pattern, filler, unrolls)
+    anything = all_but([])
+    filler = text_without(end_marker, anything) if end_marker else f"{character_pattern(anything)}*"
+    return _translate(pattern, _Style(character_pattern, filler, unrolls, end_marker))
+
+
+def regex_expression(pattern: str) -> str:
+    """The body of an EBNF rule that matches a translated pattern."""
+    return f"Regex({json.dumps(pattern, ensure_ascii=False)})"
 
 
 def search_lengths(pattern: str) -> tuple[int, int | None]:
@@ -95,7 +128,7 @@ def split_counted_end(pattern: str, character_pattern: CharacterPattern) -> Coun
     repeated = _ungrouped(value[2])
     if len(repeated) != 1:
         return None
-    translator = _Translator(parsed.state.flags, character_pattern, filler="", unrolls=True)
+    translator = _Translator(parsed.state.flags, _Style(character_pattern, unrolls=True))
     characters = translator.characters(*repeated[0])
     if characters is None:
         return None
@@ -125,16 +158,14 @@ def _counted(atom: str, min_count: int, max_count: int | None) -> str:
     return _counted(atom, min_count - 1, min_count - 1) + f"{atom}+"
 
 
-def _translate(
-    pattern: str, character_pattern: CharacterPattern, filler: str, unrolls: bool
-) -> str:
+def _translate(pattern: str, style: _Style) -> str:
     if len(pattern) > _MAX_LENGTH:
         raise ValueError(f"the pattern is longer than {_MAX_LENGTH:,} characters")
     try:
         parsed = _parse(pattern)
-        if filler and parsed.state.flags & re.MULTILINE:
+        if style.filler and parsed.state.flags & re.MULTILINE:
             raise NotRegularError("the anchors of lines cannot be enforced")
-        translator = _Translator(parsed.state.flags, character_pattern, filler, unrolls)
+        translator = _Translator(parsed.state.flags, style)
         return f"({translator.sequence(parsed, is_first=True, is_last=True)})"
     except (re.error, RecursionError, OverflowError) as error:
         kind = NotRegularError if _JAVASCRIPT_ESCAPES.search(pattern) else ValueError
@@ -202,15 +233,14 @@ def _trimmed(sequence: Any, side: int) -> list[Any]:
 class _Translator:
     """A walk over one parsed pattern, which writes its translation."""
 
-    def __init__(
-        self, flags: int, character_pattern: CharacterPattern, filler: str, unrolls: bool
-    ) -> None:
-        self._character_pattern = character_pattern
-        self._filler = filler
-        self._unrolls = unrolls
+    def __init__(self, flags: int, style: _Style) -> None:
+        self._character_pattern = style.character_pattern
+        self._filler = style.filler
+        self._unrolls = style.unrolls
+        self._end_marker = style.end_marker
         self._ignores_case = bool(flags & re.IGNORECASE)
         self._num_folded = 0
-        self._dot = all_but([] if flags & re.DOTALL else _LINE_ENDS)
+        self._dot = all_but([] if flags & re.DOTALL else style.line_ends)
 
     def sequence(self, sequence: Any, is_first: bool, is_last: bool) -> str:
         """Translates a sequence, which may have anchors only if it is first or last in the pattern.
@@ -262,6 +292,8 @@ class _Translator:
             branches = [self.sequence(branch, is_first, is_last) for branch in value[1]]
             return f"({'|'.join(branches)})"
         if kind in _REPEATS:
+            if self._end_marker and (run := self._run_without_marker(value)):
+                return run
             inner = self.sequence(value[2], is_first=False, is_last=False)
             return self._repeat(f"({inner})", *_counts(value)) if inner else ""
         is_outer = (is_first and "BEGINNING" in str(value)) or (is_last and "END" in str(value))
@@ -270,6 +302,17 @@ class _Translator:
         raise NotRegularError(
             "look-arounds, back-references, inner anchors and local flags cannot be enforced"
         )
+
+    def _run_without_marker(self, repeated: Any) -> str | None:
+        """The pattern for a repeat such as `.*` or `.+`, if its class could spell the marker."""
+        min_count, max_count = _counts(repeated)
+        items = _ungrouped(repeated[2])
+        if min_count > 1 or max_count is not None or len(items) != 1:
+            return None
+        characters = self.characters(*items[0])
+        if characters is None or without(ranges_of(self._end_marker), characters):
+            return None
+        return text_without(self._end_marker, characters, may_be_empty=not min_count)
 
     def _repeat(self, atom: str, min_count: int, max_count: int | None) -> str:
         if self._unrolls:
@@ -288,6 +331,9 @@ class _Translator:
                 ranges += self._case_folded([value])
             else:
                 ranges += self._case_folded([(value, value)])
+        categories = {str(value) for kind, value in members if str(kind) == "CATEGORY"}
+        if categories >= {"CATEGORY_SPACE", "CATEGORY_NOT_SPACE"}:  # Whatever counts as a space.
+            ranges = all_but([])
         return self._negated(ranges) if is_negated else ranges
 
     def _case_folded(self, ranges: Ranges) -> Ranges:

@@ -2,7 +2,14 @@
 
 from collections.abc import Callable, Iterable
 
-from appliance.grammar.characters import all_but, json_pattern, ranges_of, text_pattern, without
+from appliance.grammar.characters import (
+    Ranges,
+    all_but,
+    json_pattern,
+    ranges_of,
+    text_pattern,
+    without,
+)
 
 _Trie = dict[str, "_Trie"]  # The key "" marks the end of a word.
 
@@ -31,15 +38,21 @@ def unlisted_key(listed: Iterable[str]) -> str:
     return longer if shorter is None else f"({longer}|{shorter})"
 
 
-def text_without(marker: str) -> str:
-    """The pattern for text that does not hold a marker, whose first character comes only once."""
-    plain = text_pattern(all_but(ranges_of(marker[0])))
+def text_without(marker: str, characters: Ranges, may_be_empty: bool = True) -> str:
+    """The pattern for a run of these characters, among which are a marker's, without the marker.
+
+    What is kept out is the marker's longest end whose first character comes only once in it.
+    """
+    while marker[0] in marker[1:]:
+        marker = marker[1:]
+    plain = text_pattern(without(characters, ranges_of(marker[0])))
     follows = ""  # What may come after the marker's first character.
     for character in reversed(marker[1:]):
-        other = text_pattern(all_but(ranges_of(marker[0] + character)))
+        other = text_pattern(without(characters, ranges_of(marker[0] + character)))
         same = f"|{text_pattern(ranges_of(character))}{follows}" if follows else ""
         follows = f"({other}{plain}*{same}){{0,1}}"
-    return f"{plain}*({text_pattern(ranges_of(marker[0]))}{follows})*"
+    marked = f"({text_pattern(ranges_of(marker[0]))}{follows})"
+    return f"{plain}*{marked}*" if may_be_empty else f"({plain}+|{marked}){marked}*"
 
 
 def _paths(node: _Trie, ending: Callable[[_Trie], str | None]) -> str | None:

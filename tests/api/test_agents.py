@@ -8,7 +8,10 @@ from itertools import islice
 from typing import get_args
 
 import anthropic
+import openai
 import pytest
+from openai.lib.streaming.chat import ChatCompletionStreamState
+from openai.types.chat import ChatCompletion
 from openai.types.responses import Response, ResponseIncludable, ResponseStreamEvent
 from pydantic import TypeAdapter
 
@@ -16,9 +19,9 @@ from appliance.frontend.api.anthropic.blocks import Turn
 from appliance.frontend.api.responses.messages import as_messages
 from appliance.frontend.api.responses.request import ResponsesRequest
 from tests.support.media import data_url, image_file, random_image
-from tests.support.models import CONTEXT
+from tests.support.models import CONTEXT, END
 from tests.support.scripted import cue, named_events
-from tests.support.server import bearer
+from tests.support.server import KEY, bearer
 
 CHAT, RESPONSES, MESSAGES = "/v1/chat/completions", "/v1/responses", "/v1/messages"
 HI = [{"role": "user", "content": "hi"}]
@@ -26,7 +29,7 @@ FUNCTIONS = [{"type": "function", "name": name} for name in ("add", "now")]
 PATCH = {
     "type": "custom",
     "name": "patch",
-    "format": {"type": "grammar", "syntax": "lark", "definition": "start: /.+/"},
+    "format": {"type": "grammar", "syntax": "lark", "definition": "start: /.+/s"},
 }
 FILES = {"type": "namespace", "name": "files", "description": "Edits files.", "tools": [PATCH]}
 LOGPROBS = "message.output_text.logprobs"
@@ -45,7 +48,7 @@ def test_a_custom_tool_in_a_namespace_is_called_in_its_own_shape(scripted):
     request = {"input": "hi", "tools": [FILES, {"type": "web_search"}], **cue("@patch")}
     reply = scripted.http.post(RESPONSES, json=request)
     assert reply.headers["x-ignored-fields"] == "tools.web_search"
-    assert reply.headers["x-unenforced-keywords"] == "lark"
+    assert "x-unenforced-keywords" not in reply.headers
     assert reply.json()["tools"][0]["tools"][0]["format"] == PATCH["format"]
     assert "UserWarning" not in scripted.log  # It would quote the tools.
     (call,) = Response.model_validate(reply.json()).output
@@ -176,6 +179,79 @@ def test_logprobs_cover_the_text_and_not_the_reasoning_the_calls_or_the_end(scri
     (message,) = (item for item in output if item["type"] == "message")
     for logprobs in message["content"][0]["logprobs"], streamed_logprobs(scripted, **request):
         assert [entry["token"] for entry in logprobs] == tokens
+
+
+def lark_tool(definition):
+    return FILES | {"tools": [PATCH | {"format": PATCH["format"] | {"definition": definition}}]}
+
+
+def test_a_custom_tools_lark_grammar_is_enforced_reported_or_refused(scripted):
+    def send(definition, **more):
+        body = {"input": "hi", "tools": [lark_tool(definition)], **cue("@patch"), **more}
+        return scripted.http.post(RESPONSES, json=body)
+
+    other = 'start: "*** A" LF "+\\"z\\""\n%import common.LF'
+    for choice in "auto", {"type": "custom", "namespace": "files", "name": "patch"}:
+        reply = send(other, tool_choice=choice, logit_bias={END: 5})
+        assert reply.json()["output"][0]["input"] == '*** A\n+"z"'
+    reply = send('start: x "!"\nx[lazy]: /.*/')
+    assert reply.headers["x-unenforced-keywords"] == "lark"
+    assert reply.json()["output"][0]["input"] == PATCH_TEXT
+    reply = send("start: missing")
+    assert reply.status_code == 400
+    assert "not a valid Lark grammar: 'missing' is not defined" in reply.text
+
+
+def test_chat_calls_a_custom_tool_in_its_own_shape(scripted):
+    grammar = {"type": "grammar", "grammar": {"syntax": "lark", "definition": "start: /.+/s"}}
+    tool = {"type": "custom", "custom": {"name": "files__patch", "format": grammar}}
+    named = {"type": "custom", "custom": {"name": "files__patch"}}
+    allowed = {"type": "allowed_tools", "allowed_tools": {"mode": "auto", "tools": [named]}}
+    request = {"messages": HI, "tools": [tool], **cue("@patch")}
+    expected = {"name": "files__patch", "input": PATCH_TEXT}
+    for tool_choice in "auto", allowed:
+        reply = scripted.post(CHAT, **request, tool_choice=tool_choice)
+        (choice,) = ChatCompletion.model_validate(reply).choices
+        (call,) = choice.message.tool_calls
+        assert (call.type, call.custom.model_dump()) == ("custom", expected)
+        assert choice.finish_reason == "tool_calls"
+    forced = scripted.post(CHAT, **request, tool_choice=named, max_tokens=100)
+    assert forced["choices"][0]["message"]["tool_calls"][0]["type"] == "custom"
+
+    def counted(call):
+        output = {"role": "tool", "tool_call_id": call["id"], "content": "Done"}
+        messages = [*HI, {"role": "assistant", "tool_calls": [call]}, output]
+        return scripted.post("/tokenize", messages=messages, tools=[tool])["tokens"]
+
+    function = {"name": "files__patch", "arguments": json.dumps({"input": PATCH_TEXT})}
+    assert counted(call.model_dump()) == counted({"id": call.id, "function": function})
+    for bad in (
+        {"tools": [{"type": "custom"}]},
+        {"messages": [{"role": "assistant", "tool_calls": [named]}]},
+    ):
+        assert "it needs `custom`" in scripted.http.post(CHAT, json=request | bad).text
+
+
+def test_a_chat_stream_has_custom_calls_beside_functions(scripted):
+    tools = [{"type": "custom", "custom": {"name": "add"}}, {"function": {"name": "now"}}]
+    client = openai.OpenAI(base_url=f"{scripted.url}/v1", api_key=KEY)
+
+    def streamed(tools, name):
+        state = ChatCompletionStreamState()
+        for chunk in client.chat.completions.create(
+            model="default", messages=HI, tools=tools, stream=True, extra_body=cue(name)
+        ):
+            state.handle_chunk(chunk)
+        calls = state.current_completion_snapshot.choices[0].message.tool_calls
+        return [(call.type, call.to_dict(warnings=False)[call.type]) for call in calls]
+
+    assert streamed(tools, "@calls") == [
+        ("custom", {"name": "add", "input": '{"a": 1}'}),
+        ("function", {"name": "now", "arguments": "{}", "parsed_arguments": None}),
+    ]
+    assert streamed([{"type": "custom", "custom": {"name": "files__patch"}}], "@patch") == [
+        ("custom", {"name": "files__patch", "input": PATCH_TEXT})
+    ]
 
 
 def test_a_custom_tools_regex_is_enforced(scripted):

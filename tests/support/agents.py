@@ -12,6 +12,20 @@ from tests.support.server import KEY, ROOT
 INSTALLED = Path(sys.prefix, "agents")  # By `tests/stack/install-programs long`.
 # What `note.txt` holds in each turn, and the answer of a model that was shown it.
 ANSWERS = {"note-51": "It says red.", "note-62": "It says green.", "note-73": "It says blue."}
+# Of the kind that Codex sends for its `apply_patch` tool.
+PATCH_GRAMMAR = """
+start: "*** Begin Patch" LF edit+ "*** End Patch" LF?
+edit: creation | removal
+    | revision
+creation: "*** Add File: " path LF ("+" /(.*)/ LF)+
+removal: "*** Delete File: " path LF
+revision: "*** Update File: " path LF (anchor | row)+
+anchor: ("@@" | "@@ " /(.+)/) LF
+row: ("+" | "-" | " ") /(.*)/ LF -> changed
+path: /(.+)/
+
+%import common.LF
+"""
 _CALLS = {
     "Bash": {"command": "cat note.txt"},  # Claude Code's.
     "exec_command": {"cmd": "cat note.txt"},  # Codex's.

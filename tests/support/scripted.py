@@ -24,8 +24,8 @@ SCRIPTS = [
     ["@opened<think>", "Still thinking", ".</think>Four"],
     ["@mention", "Write <tool_call>", " to call one."],
     ["@broken", '<tool_call>{"name": "add", "arguments": {"a": '],
-    ["@patch", '<tool_call>{"name": "files__patch", "argu',
-     'ments": {"input": "*** A\\n+', 'b \\"c\\""}}</tool_call>'],
+    ["@patch", '<tool_call>\n{"name": "files__patch", "argu',
+     'ments": {"input": "*** A\\n+', 'b \\"c\\""}}\n</tool_call>'],
     ["@endless", "<think>Well", ", well"],
 ]  # fmt: skip
 

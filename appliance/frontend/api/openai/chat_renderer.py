@@ -8,6 +8,7 @@ from typing import Any
 
 from appliance.frontend.api.openai.chat_request import ChatRequest
 from appliance.frontend.api.openai.common import Envelope
+from appliance.frontend.api.openai.custom_tools import custom_input
 from appliance.frontend.generation.choice import Choice
 from appliance.frontend.generation.generation import Generation
 from appliance.frontend.inputs.prompts import PromptProcessor
@@ -26,6 +27,7 @@ class _Progress:
     cursor: StreamCursor = field(default_factory=StreamCursor)
     num_parts: int = 0
     num_calls: int = 0
+    custom_arguments: list[str] | None = None  # Of a custom tool's call that has not ended.
 
 
 class ChatRenderer(Renderer):
@@ -39,6 +41,7 @@ class ChatRenderer(Renderer):
         self._streams_reasoning = body.stream_reasoning
         self._numbers_calls = prompts.formats("messages").tool_format.numbers_ids
         self._num_earlier_calls = sum(len(message.tool_calls) for message in body.messages)
+        self._custom_names = {tool.definition.name for tool in body.tools if tool.type == "custom"}
         self._progress: defaultdict[int, _Progress] = defaultdict(_Progress)
 
     def full_reply(self, generation: Generation) -> object:
@@ -129,9 +132,15 @@ class ChatRenderer(Renderer):
                 parts.pop()
         progress.num_parts += len(parts)
         for kind, text in merged(parts):
+            if kind == "arguments" and progress.custom_arguments is not None:
+                progress.custom_arguments.append(text)
+                continue
+            yield from _end_of_custom_call(progress)
             if kind == "call":
                 yield {"tool_calls": [self._tool_call(progress.num_calls, text, "")]}
                 progress.num_calls += 1
+                if text in self._custom_names:
+                    progress.custom_arguments = []
             elif kind == "arguments":
                 call = {"index": progress.num_calls - 1, "function": {"arguments": text}}
                 yield {"tool_calls": [call]}
@@ -139,23 +148,32 @@ class ChatRenderer(Renderer):
                 yield {"content": text}
             elif self._shows_reasoning:
                 yield _reasoning_fields(text)
+        if choice.finish_reason:
+            yield from _end_of_custom_call(progress)
 
     def _tool_call(self, index: int, name: str, arguments: str) -> dict[str, Any]:
         if self._numbers_calls:
             call_id = f"functions.{name}:{self._num_earlier_calls + index}"
         else:
             call_id = f"call_{secrets.token_hex(12)}"
-        return {
-            "index": index,
-            "id": call_id,
-            "type": "function",
-            "function": {"name": name, "arguments": arguments},
-        }
+        head = {"index": index, "id": call_id}
+        if name in self._custom_names:
+            custom = {"name": name, "input": custom_input(arguments)}
+            return head | {"type": "custom", "custom": custom}
+        return head | {"type": "function", "function": {"name": name, "arguments": arguments}}
 
     def _logprobs_of(self, choice: Choice, token_range: slice) -> object:
         if not self._logprobs.is_wanted:
             return None
         return self._logprobs.for_chat(choice.tokens[token_range], choice.logprobs[token_range])
+
+
+def _end_of_custom_call(progress: _Progress) -> Iterator[dict[str, Any]]:
+    """The delta with a custom tool's input, which is known only once all of its JSON is."""
+    if progress.custom_arguments is not None:
+        custom = {"input": custom_input("".join(progress.custom_arguments))}
+        progress.custom_arguments = None
+        yield {"tool_calls": [{"index": progress.num_calls - 1, "custom": custom}]}
 
 
 def _reasoning_fields(text: str | None) -> dict[str, Any]:

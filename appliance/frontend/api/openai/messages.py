@@ -15,6 +15,7 @@ from appliance.frontend.inputs.body import Body, ValidationContext
 from appliance.frontend.inputs.fields import Label
 from appliance.frontend.inputs.known_fields import unsupported_fields
 from appliance.frontend.inputs.media.sources import MediaInput, refuse_media_options
+from appliance.frontend.outputs.parsers.tools import CUSTOM_INPUT
 
 
 def _parts(content: object) -> list[str | MediaInput]:
@@ -72,6 +73,17 @@ class ToolCall(Body):
     function: FunctionCall
 
 
+def _as_function_call(call: object) -> object:
+    """The call of a custom tool, as that of the function that the model was shown."""
+    if not isinstance(call, dict) or call.get("type") != "custom":
+        return call
+    match call.get("custom"):
+        case {"name": name, "input": str(text)}:
+            function = {"name": name, "arguments": {CUSTOM_INPUT: text}}
+            return {"id": call.get("id"), "function": function}
+    raise ValueError("it needs `custom`, with a name and an input")
+
+
 class Message(Body):
     """One message of the conversation."""
 
@@ -86,7 +98,10 @@ class Message(Body):
         list[Any], BeforeValidator(_parts, json_schema_input_type=str | list[dict[str, Any]])
     ] = []  # Of strings and `MediaInput`s.
     name: Label | None = None
-    tool_calls: Annotated[list[ToolCall], Field(max_length=limits.MAX_TOOLS, fail_fast=True)] = []
+    tool_calls: Annotated[
+        list[Annotated[ToolCall, BeforeValidator(_as_function_call)]],
+        Field(max_length=limits.MAX_TOOLS, fail_fast=True),
+    ] = []
     tool_call_id: Label | None = None
     reasoning_content: str | None = None
     # Another API sent it in one turn with the tool results before it.

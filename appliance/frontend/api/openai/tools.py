@@ -1,36 +1,56 @@
 """The tools of a chat request, and its choice among them."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, Field, model_validator
 
 from appliance.frontend.api.openai.common import OpenAIRequest
+from appliance.frontend.api.openai.custom_tools import Custom, ToolName
 from appliance.frontend.inputs import limits
 from appliance.frontend.inputs.body import Body
 from appliance.frontend.inputs.constraints.schemas import SchemaError, checked_schema
 from appliance.frontend.outputs.parsers.tools import Tool, Toolset
 from appliance.web.errors import invalid
 
-_Name = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.-]{1,256}$")]
-
 
 class Function(Body):
     """A function that the model may call."""
 
-    name: _Name
+    name: ToolName
     description: str = ""
     parameters: dict[str, Any] = {"type": "object", "properties": {}}
     strict: bool = False
 
-
-class FunctionTool(Body):
-    """A tool, which is always a function."""
-
-    type: Literal["function"] = "function"
-    function: Function
+    def as_tool(self) -> Tool:
+        """The tool, with its schema checked. Raises SchemaError."""
+        return Tool(self.name, checked_schema(self.parameters), self.strict)
 
 
-Tools = Annotated[list[FunctionTool], Field(max_length=limits.MAX_TOOLS, fail_fast=True)]
+class ChatTool(Body):
+    """A function, or a custom tool."""
+
+    type: Literal["function", "custom"] = "function"
+    function: Function | None = None
+    custom: Custom | None = None
+
+    @model_validator(mode="after")
+    def _check_type(self) -> Self:
+        if getattr(self, self.type) is None:
+            raise ValueError(f"it needs `{self.type}`")
+        return self
+
+    @property
+    def definition(self) -> Function | Custom:
+        definition: Function | Custom = getattr(self, self.type)
+        return definition
+
+    def for_template(self) -> dict[str, Any]:
+        names = "name", "description", "parameters"
+        function = {name: getattr(self.definition, name) for name in names}
+        return {"type": "function", "function": function}
+
+
+Tools = Annotated[list[ChatTool], Field(max_length=limits.MAX_TOOLS, fail_fast=True)]
 
 
 class ToolChoice(Body):
@@ -63,7 +83,7 @@ class ToolRequest(OpenAIRequest):
         tools = tools_by_name(self.tools)
         choice = self.tool_choice
         if choice.tools is not None:
-            names = [tool.function.name for tool in choice.tools]
+            names = [tool.definition.name for tool in choice.tools]
             if unknown := [name for name in names if name not in tools]:
                 raise invalid("tool_choice", f"{unknown[0]!r} is not among the tools")
             tools = {name: tools[name] for name in names}
@@ -77,18 +97,17 @@ class ToolRequest(OpenAIRequest):
     def shown_tools(self) -> list[dict[str, Any]]:
         """The tools for the template: all, whichever is chosen, so that the prefix stays cached."""
         shown = [] if self.tool_choice.mode == "none" else self.tools
-        return [t.model_dump(exclude_none=True, exclude={"function": {"strict"}}) for t in shown]
+        return [tool.for_template() for tool in shown]
 
 
-def tools_by_name(listed: list[FunctionTool]) -> dict[str, Tool]:
+def tools_by_name(listed: list[ChatTool]) -> dict[str, Tool]:
     """The tools with their schemas checked. Raises 400 for a bad schema or a repeated name."""
     tools: dict[str, Tool] = {}
-    for index, function in enumerate(tool.function for tool in listed):
-        if function.name in tools:
-            raise invalid("tools", f"two are named {function.name!r}")
+    for index, given in enumerate(tool.definition for tool in listed):
+        if given.name in tools:
+            raise invalid("tools", f"two are named {given.name!r}")
         try:
-            parameters = checked_schema(function.parameters)
+            tools[given.name] = given.as_tool()
         except SchemaError as error:
             raise invalid(f"tools.{index}.function.parameters", str(error)) from None
-        tools[function.name] = Tool(function.name, parameters, function.strict)
     return tools

@@ -5,7 +5,8 @@ from itertools import groupby
 from typing import Any
 
 from appliance.frontend.api.responses.items import CALL_TYPES, CONFIGURATION, OUTPUT_TYPES, Item
-from appliance.frontend.api.responses.tools import ADDITIONAL_TOOLS, CUSTOM_INPUT, shown_name
+from appliance.frontend.api.responses.tools import ADDITIONAL_TOOLS, shown_name
+from appliance.frontend.outputs.parsers.tools import CUSTOM_INPUT
 
 
 def as_messages(items: list[Item]) -> list[dict[str, Any]]:

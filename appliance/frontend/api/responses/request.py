@@ -95,7 +95,7 @@ class ResponsesRequest(TranslatedRequest):
             **self.model_dump(include={"model", "temperature", "top_p", "parallel_tool_calls"}),
             "messages": system + as_messages(items),
             "max_tokens": self.max_output_tokens,
-            "tools": [{"function": tool.as_function()} for tool in tools],
+            "tools": [tool.as_chat_tool() for tool in tools],
             "truncation": self.truncation,
             "tool_choice": self._chat_tool_choice(),
             "response_format": self.text.format,

@@ -76,10 +76,6 @@ async def create_response(
     with rename_error_fields(_FIELD_NAMES):
         chat = await _as_chat(body, conversation, request, frontend)
         call = await prepare_chat(chat, request, frontend, response_id, conversation.has_history)
-    if any(tool.has_lark_grammar for tool in conversation.tools):
-        grammar = call.jobs[0].grammar
-        unenforced = sorted({"lark", *(grammar.unenforced if grammar else ())})
-        call.exchange.reply_headers["x-unenforced-keywords"] = ", ".join(unenforced)
     if body.stream or body.background:
         call = dataclasses.replace(call, stream_interval=frontend.config.requests.stream_interval)
 

@@ -1,7 +1,6 @@
 """The tools of a Responses request, as the plain functions that the model is shown."""
 
 from collections.abc import Iterator
-from contextlib import suppress
 from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import (
@@ -13,13 +12,12 @@ from pydantic import (
     ValidationInfo,
     computed_field,
 )
-from pydantic_core import from_json
 
+from appliance.frontend.api.openai.custom_tools import custom_input
 from appliance.frontend.inputs import limits
 from appliance.frontend.inputs.body import Body
 from appliance.frontend.inputs.fields import Label
 
-CUSTOM_INPUT = "input"  # The one argument of the function that stands for a custom tool.
 ADDITIONAL_TOOLS = "additional_tools"  # The type of an input item.
 
 
@@ -37,8 +35,8 @@ class _Function(Body):
         """A request may leave it out, and a response repeats it."""
         return "function"
 
-    def as_function(self) -> dict[str, Any]:
-        return self.model_dump(exclude={"type"})
+    def chat_fields(self) -> dict[str, Any]:
+        return self.model_dump(include={"parameters", "strict"})
 
 
 class _Format(Body):
@@ -57,21 +55,9 @@ class _Custom(Body):
     description: str | None = None
     format: _Format = _Format()
 
-    def as_function(self) -> dict[str, Any]:
-        text = {"type": "string", "description": "The tool's whole input, as plain text."}
-        is_regex = self.format.syntax == "regex"
-        if is_regex:
-            text["pattern"] = f"^(?:{self.format.definition or ''})$"
-        elif self.format.definition:
-            text["description"] += f" It must follow this Lark grammar:\n{self.format.definition}"
-        parameters = {
-            "type": "object",
-            "properties": {CUSTOM_INPUT: text},
-            "required": [CUSTOM_INPUT],
-            "additionalProperties": False,
-        }
-        fields = self.model_dump(include={"name", "description"})
-        return fields | {"parameters": parameters, "strict": is_regex}
+    def chat_fields(self) -> dict[str, Any]:
+        grammar = self.format.model_dump(exclude={"type"}) if self.format.definition else None
+        return {"format": {"type": self.format.type, "grammar": grammar}}
 
 
 def _tool_type(tool: object) -> str:
@@ -127,14 +113,10 @@ class OfferedTool(NamedTuple):
     def shown_name(self) -> str:
         return shown_name(self.tool.name, self.namespace)
 
-    @property
-    def has_lark_grammar(self) -> bool:
-        """Such a grammar is shown and not enforced: most models write the input escaped as JSON."""
-        return isinstance(self.tool, _Custom) and self.tool.format.syntax == "lark"
-
-    def as_function(self) -> dict[str, Any]:
-        description = "\n\n".join(filter(None, [self.introduction, self.tool.description])) or None
-        return self.tool.as_function() | {"name": self.shown_name, "description": description}
+    def as_chat_tool(self) -> dict[str, Any]:
+        description = "\n\n".join(filter(None, [self.introduction, self.tool.description]))
+        fields = self.tool.chat_fields() | {"name": self.shown_name, "description": description}
+        return {"type": self.tool.type, self.tool.type: fields}
 
     def call_fields(self, arguments: str) -> dict[str, Any]:
         """The fields of the output item for a call of it."""
@@ -142,7 +124,7 @@ class OfferedTool(NamedTuple):
             {"namespace": self.namespace} if self.namespace else {}
         )
         if isinstance(self.tool, _Custom):
-            return fields | {"type": "custom_tool_call", "input": _custom_input(arguments)}
+            return fields | {"type": "custom_tool_call", "input": custom_input(arguments)}
         return fields | {"type": "function_call", "arguments": arguments}
 
 
@@ -170,14 +152,3 @@ def _flattened(tools: Tools) -> Iterator[OfferedTool]:
 def shown_name(name: str, namespace: str | None) -> str:
     """The name by which the model knows a tool."""
     return f"{namespace}__{name}" if namespace else name
-
-
-def _custom_input(arguments: str) -> str:
-    """A model that names the argument otherwise is understood. Anything else is passed on whole."""
-    with suppress(ValueError):
-        values = from_json(arguments or "{}", allow_partial="trailing-strings")
-        if isinstance(values, dict):
-            text = values.get(CUSTOM_INPUT, next(iter(values.values()), ""))
-            if isinstance(text, str) and (CUSTOM_INPUT in values or len(values) <= 1):
-                return text
-    return arguments

@@ -189,6 +189,8 @@ def _value(schema: Schema, style: TagArguments | LiteralArguments, narrowed: Nar
             for value in schema["enum"]
         ]
         return either(*options)
+    if "lark" in schema:
+        return sequence(before_text, tags.raw_lark(schema["lark"], end_marker), after_text)
     if "pattern" in schema:
         return sequence(before_text, tags.raw_string(schema["pattern"], end_marker), after_text)
     min_length = schema.get("minLength", 0)

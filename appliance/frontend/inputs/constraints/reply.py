@@ -30,8 +30,9 @@ def reply_grammar(
     if toolset and toolset.is_required and answer and answer.field != "response_format":
         raise invalid(answer.field, "it cannot hold together with a tool_choice that forces a call")
     constrains_calls = toolset is not None and (answer is not None or _needs_grammar(toolset))
+    has_lark = toolset is not None and any(tool.lark for tool in toolset.tools.values())
     has_budget = reasoning is not None and reasoning_budget is not None
-    if not (answer or constrains_calls or has_budget):
+    if not (answer or constrains_calls or has_lark or has_budget):
         return None
 
     opening = reasoning.opening if reasoning else ""
@@ -44,8 +45,8 @@ def reply_grammar(
         check = ReplyCheck(structures=StructureCheck(grammar.tag, grammar.unenforced))
     grammar = replace(grammar, tag=sequence(header, grammar.tag), check=check)
 
-    if toolset and config.tool_format and (constrains_calls or header):
-        calls = tool_calls_grammar(toolset, config.tool_format)
+    if toolset and config.tool_format and (constrains_calls or has_lark or header):
+        calls = tool_calls_grammar(toolset, config.tool_format, constrains_calls or not has_lark)
         if toolset.is_required:
             grammar = calls
         else:

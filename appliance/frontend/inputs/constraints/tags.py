@@ -67,6 +67,11 @@ def raw_string(searched: str, end: str) -> Tag:
     return {"type": "raw_string", "pattern": searched, "end": end}
 
 
+def raw_lark(definition: str, end: str) -> Tag:
+    """Text that follows a Lark grammar, and that a marker will end."""
+    return {"type": "raw_lark", "lark": definition, "end": end}
+
+
 def pattern(text: str) -> Tag:
     """Text that matches a regex as a whole. Raises ValueError."""
     return {"type": "regex", "pattern": translate_pattern(text)}

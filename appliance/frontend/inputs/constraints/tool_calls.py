@@ -1,5 +1,6 @@
 """The grammar of tool calls, from the same `CallSyntax` that the parser reads."""
 
+from appliance.frontend.inputs import limits
 from appliance.frontend.inputs.constraints import tags
 from appliance.frontend.inputs.constraints.arguments import arguments_grammar, branches
 from appliance.frontend.inputs.constraints.keywords import Schema
@@ -16,8 +17,10 @@ from appliance.frontend.outputs.parsers.syntax import (
     CallSyntax,
     ToolFormat,
 )
-from appliance.frontend.outputs.parsers.tools import Tool, Toolset
+from appliance.frontend.outputs.parsers.tools import CUSTOM_INPUT, Tool, Toolset
 from appliance.frontend.outputs.reply_check import ReplyCheck
+from appliance.grammar.lark import UnenforceableError, lark_rules
+from appliance.grammar.patterns import translate_terminal
 from appliance.web.errors import invalid
 
 # Beside any of these, empty `properties` still leave a tool with arguments.
@@ -34,10 +37,17 @@ _NAMING_KEYWORDS = (
 )
 
 
-def tool_calls_grammar(toolset: Toolset, tool_format: ToolFormat) -> OutputGrammar:
-    """The grammar of one tool call or more, and nothing else."""
+def tool_calls_grammar(
+    toolset: Toolset, tool_format: ToolFormat, enforces_schemas: bool = True
+) -> OutputGrammar:
+    """The grammar of one tool call or more, and nothing else.
+
+    Without `enforces_schemas`, a tool that has no Lark grammar takes any arguments.
+    """
+    if sum(len(tool.lark) for tool in toolset.tools.values()) > limits.MAX_GRAMMAR_BYTES:
+        raise invalid("tools", f"their grammars have over {limits.MAX_GRAMMAR_BYTES:,} characters")
     schemas = {
-        name: tags.narrow_or_refuse(f"tools.{name}", _parameters(tool), tool.is_strict)
+        name: _narrowed(tool if enforces_schemas or tool.lark else Tool(name, {}))
         for name, tool in toolset.tools.items()
     }
     is_parallel = toolset.is_parallel and not tool_format.is_single
@@ -50,6 +60,22 @@ def tool_calls_grammar(toolset: Toolset, tool_format: ToolFormat) -> OutputGramm
     validators = {name: Validator(s.source, s.unenforced) for name, s in schemas.items()}
     check = ReplyCheck(tools=validators)
     return OutputGrammar("tools", either(*sections), unenforced=unenforced, check=check)
+
+
+def _narrowed(tool: Tool) -> NarrowedSchema:
+    """A tool's narrowed schema, in which a Lark grammar is the keyword `lark` of the input."""
+    field = f"tools.{tool.name}"
+    narrowed = tags.narrow_or_refuse(field, _parameters(tool), tool.is_strict)
+    if tool.lark:
+        try:
+            lark_rules(tool.lark, translate_terminal)
+        except UnenforceableError:
+            narrowed.unenforced.add("lark")
+        except ValueError as error:
+            raise invalid(field, f"not a valid Lark grammar: {error}") from None
+        else:
+            narrowed.schema["properties"][CUSTOM_INPUT]["lark"] = tool.lark
+    return narrowed
 
 
 def _parameters(tool: Tool) -> Schema:

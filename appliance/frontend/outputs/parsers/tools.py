@@ -9,6 +9,7 @@ from appliance.frontend.inputs.constraints.keywords import implied_types
 from appliance.frontend.inputs.constraints.references import allowed_types, resolve
 from appliance.frontend.inputs.constraints.validation import ValidationSteps, Validator, read_json
 
+CUSTOM_INPUT = "input"  # The one argument of the function that stands for a custom tool.
 _MAX_PARTS = 1000
 _MAX_READINGS = 64  # Of one text, under the alternatives of all the values that hold it.
 _MAX_STEPS = 1000  # Of validating one value, which is done on the event loop.
@@ -110,6 +111,7 @@ class Tool:
     name: str
     parameters: dict[str, Any]
     is_strict: bool = False
+    lark: str = ""  # The grammar of a custom tool's input.
 
     @property
     def schemas(self) -> ValueSchemas:
