@@ -160,10 +160,10 @@ REFUSED = {
 @on_every_route
 def test_what_would_change_the_answer_is_refused_by_name(server, path):
     own = {
-        CHAT: {"suffix": "x", "add_special_tokens": True, "system": "x", "max_new_tokens": 600},
+        CHAT: {"suffix": "x", "add_special_tokens": True, "system": "x", "max_new_tokens": -5},
         TEXT: {"tools": [{}], "add_generation_prompt": False, "return_logprob": True},
         GENERATE: {"logprobs": 1, "add_generation_prompt": False, "best_of": 2},
-        RESPONSES: {"n": 2, "response_format": {"type": "json_object"}, "max_tokens": 600},
+        RESPONSES: {"n": 2, "response_format": {"type": "json_object"}, "max_tokens": -5},
         MESSAGES: {"n": 2, "logprobs": True, "return_token_ids": True},
     }
     for name, value in (REFUSED | own[path]).items():

@@ -186,7 +186,7 @@ def test_structured_text_and_forced_calls(server):
             "call_id",
         ),
         (RESPONSES, {"input": []}, "input"),
-        (RESPONSES, {"max_output_tokens": 600}, "max_output_tokens is 600"),
+        (RESPONSES, {"max_output_tokens": -1}, "max_output_tokens"),
         (RESPONSES, {"input": "x " * 600}, "input has"),
         (RESPONSES, {"text": {"format": {"type": "json_schema"}}}, "text.format"),
         (RESPONSES, {"temperature": -1}, "temperature"),

@@ -32,6 +32,7 @@ SCRIPTS = {
     "LiteLLM": ("python", "litellm_turns.py"),
     "pydantic-ai": ("python", "pydantic_ai_turns.py"),
 }
+FILLER = "zqxj " * 1400  # A token for each character.
 CONTEXT_SETTING = re.compile(r'(?m)^(model_context_window| *"limit":) .*\n')
 COUNTS = re.compile(r" prompt_tokens=(\d+) completion_tokens=2 cached_tokens=(\d+)")
 
@@ -82,6 +83,11 @@ def check_three_turns(server, printed):
     assert not re.findall(r"POST \S+ [45]\d\d", server.log)
 
 
+def has_compacted(server):
+    lengths = [prompt for prompt, _ in token_counts(server)]
+    return any(later < earlier - len(FILLER) for earlier, later in pairwise(lengths))
+
+
 def take_turn(user, setup, command, note, may_fail=False):
     (user.project / "note.txt").write_text(note)
     return user.run("bash", "-ec", f"{setup}{command} 'Read the note.'", may_fail=may_fail)
@@ -114,13 +120,25 @@ def test_an_sdk_takes_three_turns(server, user, sdk, api):
 
 @pytest.mark.parametrize("agent", COMMANDS)
 def test_an_agent_compacts_its_history_and_goes_on(server, user, agent):
-    filler = "zqxj " * 1400  # A token for each character.
     turn = partial(take_turn, user, guide_blocks(agent)[0], COMMANDS[agent])
     for _ in range(6):  # More than the context holds.
-        turn(filler, may_fail=agent == "opencode")  # It reports an overflow that it got over.
+        turn(FILLER, may_fail=agent == "opencode")  # It reports an overflow that it got over.
     assert ANSWERS["note-51"] in turn("note-51")
-    lengths = [prompt for prompt, _ in token_counts(server)]
-    assert any(later < earlier - len(filler) for earlier, later in pairwise(lengths))
+    assert has_compacted(server)
+
+
+def test_opencode_works_where_its_output_limit_does_not_fit(namespace, model, user, tmp_path):
+    setup = CONTEXT_SETTING.sub("", guide_blocks("opencode")[0])
+    context = 49_152
+    with serve_in(namespace, model, tmp_path / "server", "--context-length", context) as server:
+        printed = [take_turn(user, setup, COMMANDS["opencode"], note) for note in ANSWERS]
+        check_three_turns(server, "".join(printed))
+        assert token_counts(server)[0][0] + 32_000 > context  # It asks for that much output.
+        turn = partial(take_turn, user, setup, COMMANDS["opencode"])
+        for _ in range(4):  # More than the context holds.
+            turn(FILLER, may_fail=True)
+        assert ANSWERS["note-51"] in turn("note-51")
+        assert has_compacted(server)
 
 
 def test_codex_calls_a_custom_tool_under_the_name_of_a_model_that_it_knows(

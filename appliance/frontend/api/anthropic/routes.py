@@ -52,7 +52,7 @@ async def create_message(body: MessagesRequest, request: Request, frontend: Fron
     message_id = f"msg_{secrets.token_hex(12)}"
     with rename_error_fields(_FIELD_NAMES):
         chat = await frontend.body_reader.validate(request, ChatRequest, body.as_chat)
-        call = await prepare_chat(chat, request, frontend, message_id, may_shorten_output=True)
+        call = await prepare_chat(chat, request, frontend, message_id)
     model = body.model if "model" in body.model_fields_set else call.jobs[0].model
     renderer = _MessageRenderer(message_id, model, body, frontend.service.info.max_request_tokens)
     return GenerationResponse(frontend.service, call, renderer)

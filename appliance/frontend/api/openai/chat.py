@@ -35,7 +35,6 @@ async def prepare_chat(
     frontend: FrontendContext,
     default_name: str,
     has_history: bool = False,
-    may_shorten_output: bool = False,
 ) -> ApiCall:
     """Loads a chat's media, renders and tokenizes it, and returns the call that is ready to run.
 
@@ -49,7 +48,7 @@ async def prepare_chat(
     jobs, num_dropped = await frontend.preprocessing.run(
         request,
         len(await request.body()),
-        lambda: _build_jobs(body, model, turn, media, frontend, may_shorten_output),
+        lambda: _build_jobs(body, model, turn, media, frontend),
         is_slow=body.is_slow_to_prepare or bool(body.tools) or has_history or bool(media),
     )
     if num_dropped:
@@ -82,7 +81,6 @@ def _build_jobs(
     turn: SessionTurn | None,
     media: list[ProcessedMedia],
     frontend: FrontendContext,
-    may_shorten_output: bool,
 ) -> tuple[list[Job], int]:
     """The request's one job, and how many messages were dropped to make it fit."""
     toolset = body.toolset()
@@ -95,8 +93,7 @@ def _build_jobs(
         prompt = body.to_prompt(frontend.prompts, must_fit=False)
         prompt = prompt._replace(value=body.truncated(prompt.value, max_length))
     elif (auto_truncate or body.truncation == "auto") and body.input_ids is None:
-        may_shorten = auto_truncate or may_shorten_output
-        budget = max_length - tokens_for_reply(body.output_limit.value, max_length, may_shorten)
+        budget = max_length - tokens_for_reply(body.output_limit.value, max_length)
         if turn:
             budget -= len(turn.history)
         prompt, media, num_dropped = truncate_history(body, media, budget, frontend.prompts)
@@ -117,6 +114,6 @@ def _build_jobs(
         parser_config=parser_config,
         media=media,
         may_truncate=False,
-        may_shorten_output=may_shorten_output,
+        may_shorten_output=True,  # Agents send a fixed limit, whatever the context is.
     )
     return frontend.jobs.build([spec], max_length), num_dropped

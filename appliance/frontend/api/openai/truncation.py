@@ -59,11 +59,11 @@ def truncate_history(
     return render(earliest_start(body.messages, count_tokens, budget))
 
 
-def tokens_for_reply(max_tokens: int | None, max_length: int, may_shorten: bool) -> int:
+def tokens_for_reply(max_tokens: int | None, max_length: int) -> int:
     """The tokens that truncation keeps free for the reply."""
     if max_tokens is None:
         return min(_USUAL_REPLY_TOKENS, max_length // 4)
-    return min(max_tokens, max_length // 2) if may_shorten else max_tokens
+    return min(max_tokens, max_length // 2)
 
 
 def _kept_from(messages: Sequence[Message], start: int) -> list[int]:
