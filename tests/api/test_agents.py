@@ -225,11 +225,14 @@ def test_chat_calls_a_custom_tool_in_its_own_shape(scripted):
 
     function = {"name": "files__patch", "arguments": json.dumps({"input": PATCH_TEXT})}
     assert counted(call.model_dump()) == counted({"id": call.id, "function": function})
-    for bad in (
-        {"tools": [{"type": "custom"}]},
-        {"messages": [{"role": "assistant", "tool_calls": [named]}]},
-    ):
-        assert "it needs `custom`" in scripted.http.post(CHAT, json=request | bad).text
+    for field, bad in {
+        "tools.0.custom": {"tools": [{"type": "custom"}]},
+        "tools.0.function.name": {"tools": [{"function": {"name": "a b"}}]},
+        "messages.0.tool_calls.0.custom.input": {
+            "messages": [{"role": "assistant", "tool_calls": [named]}]
+        },
+    }.items():
+        assert scripted.http.post(CHAT, json=request | bad).json()["param"] == field
 
 
 def test_a_chat_stream_has_custom_calls_beside_functions(scripted):
@@ -323,6 +326,16 @@ def test_an_overflow_has_the_phrases_that_clients_match(server, path, length):
     assert path == MESSAGES or error["code"] == "context_length_exceeded"
     if length == CONTEXT:
         assert re.search(rf"prompt is too long: \d+ tokens > {CONTEXT} maximum", error["message"])
+
+
+def test_chat_and_responses_clamp_an_output_limit_that_does_not_fit(server):
+    messages = [{"role": "user", "content": "x " * 200}]
+    for field in "max_tokens", "max_completion_tokens":
+        reply = server.post(CHAT, messages=messages, ignore_eos=True, **{field: 32_000})
+        assert reply["choices"][0]["finish_reason"] == "length"
+        assert reply["usage"]["total_tokens"] == CONTEXT
+    reply = server.post(RESPONSES, input=messages, ignore_eos=True, max_output_tokens=32_000)
+    assert (reply["status"], reply["usage"]["total_tokens"]) == ("incomplete", CONTEXT)
 
 
 def test_messages_clamps_max_tokens_and_says_that_the_context_ended(server):

@@ -73,15 +73,33 @@ class ToolCall(Body):
     function: FunctionCall
 
 
-def _as_function_call(call: object) -> object:
+class CustomCall(Body):
+    """The custom tool that an earlier reply called, and its input."""
+
+    name: Label
+    input: str
+
+
+class CustomToolCall(Body):
+    """A call of a custom tool in an earlier reply."""
+
+    id: Label = ""
+    type: Literal["custom"]
+    custom: CustomCall
+
+
+def _as_function_call(given: object, info: ValidationInfo) -> object:
     """The call of a custom tool, as that of the function that the model was shown."""
-    if not isinstance(call, dict) or call.get("type") != "custom":
-        return call
-    match call.get("custom"):
-        case {"name": name, "input": str(text)}:
-            function = {"name": name, "arguments": {CUSTOM_INPUT: text}}
-            return {"id": call.get("id"), "function": function}
-    raise ValueError("it needs `custom`, with a name and an input")
+    if not isinstance(given, dict) or given.get("type") != "custom":
+        return given
+    call = CustomToolCall.model_validate(given, context=info.context)
+    function = {"name": call.custom.name, "arguments": {CUSTOM_INPUT: call.custom.input}}
+    return {"id": call.id, "function": function}
+
+
+_AnyToolCall = Annotated[
+    ToolCall, BeforeValidator(_as_function_call, json_schema_input_type=ToolCall | CustomToolCall)
+]
 
 
 class Message(Body):
@@ -99,7 +117,7 @@ class Message(Body):
     ] = []  # Of strings and `MediaInput`s.
     name: Label | None = None
     tool_calls: Annotated[
-        list[Annotated[ToolCall, BeforeValidator(_as_function_call)]],
+        list[_AnyToolCall],
         Field(max_length=limits.MAX_TOOLS, fail_fast=True),
     ] = []
     tool_call_id: Label | None = None

@@ -1,8 +1,8 @@
 """The tools of a chat request, and its choice among them."""
 
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import BeforeValidator, Field, ValidationInfo
 
 from appliance.frontend.api.openai.common import OpenAIRequest
 from appliance.frontend.api.openai.custom_tools import Custom, ToolName
@@ -26,31 +26,30 @@ class Function(Body):
         return Tool(self.name, checked_schema(self.parameters), self.strict)
 
 
-class ChatTool(Body):
-    """A function, or a custom tool."""
+class FunctionTool(Body):
+    """A tool that is a function."""
 
-    type: Literal["function", "custom"] = "function"
-    function: Function | None = None
-    custom: Custom | None = None
-
-    @model_validator(mode="after")
-    def _check_type(self) -> Self:
-        if getattr(self, self.type) is None:
-            raise ValueError(f"it needs `{self.type}`")
-        return self
-
-    @property
-    def definition(self) -> Function | Custom:
-        definition: Function | Custom = getattr(self, self.type)
-        return definition
-
-    def for_template(self) -> dict[str, Any]:
-        names = "name", "description", "parameters"
-        function = {name: getattr(self.definition, name) for name in names}
-        return {"type": "function", "function": function}
+    type: Literal["function"] = "function"
+    definition: Function = Field(alias="function")
 
 
-Tools = Annotated[list[ChatTool], Field(max_length=limits.MAX_TOOLS, fail_fast=True)]
+class CustomTool(Body):
+    """A tool whose input is free text."""
+
+    type: Literal["custom"]
+    definition: Custom = Field(alias="custom")
+
+
+def _as_tool(given: object, info: ValidationInfo) -> FunctionTool | CustomTool:
+    """A tagged union would put its tag into the name of each field that an error names."""
+    is_custom = isinstance(given, dict) and given.get("type") == "custom"
+    return (CustomTool if is_custom else FunctionTool).model_validate(given, context=info.context)
+
+
+Tools = Annotated[
+    list[Annotated[FunctionTool | CustomTool, BeforeValidator(_as_tool)]],
+    Field(max_length=limits.MAX_TOOLS, fail_fast=True),
+]
 
 
 class ToolChoice(Body):
@@ -97,10 +96,12 @@ class ToolRequest(OpenAIRequest):
     def shown_tools(self) -> list[dict[str, Any]]:
         """The tools for the template: all, whichever is chosen, so that the prefix stays cached."""
         shown = [] if self.tool_choice.mode == "none" else self.tools
-        return [tool.for_template() for tool in shown]
+        names = "name", "description", "parameters"
+        functions = ({name: getattr(tool.definition, name) for name in names} for tool in shown)
+        return [{"type": "function", "function": function} for function in functions]
 
 
-def tools_by_name(listed: list[ChatTool]) -> dict[str, Tool]:
+def tools_by_name(listed: Tools) -> dict[str, Tool]:
     """The tools with their schemas checked. Raises 400 for a bad schema or a repeated name."""
     tools: dict[str, Tool] = {}
     for index, given in enumerate(tool.definition for tool in listed):

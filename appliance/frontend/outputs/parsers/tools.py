@@ -71,7 +71,7 @@ class ValueSchemas:
 
     def _alternatives(self) -> list[Any]:
         """Each branch, with the keywords that stand beside it. Empty if there are too many."""
-        found = []
+        found: list[Any] = []
         pending: deque[tuple[Any, list[Any]]] = deque((schema, []) for schema in self.listed)
         for _ in range(4 * self.max_readings):
             if not pending:
