@@ -105,6 +105,36 @@ def test_coheres_shape(reranker, path):
     assert reply["usage"]["total_tokens"] == reply["meta"]["tokens"]["input_tokens"] > 0
 
 
+@pytest.mark.parametrize(("path", "key"), [("/rerank", "results"), ("/score", "data")])
+def test_queries_and_documents_are_cut_to_their_own_limits(reranker, path, key):
+    def send(query, document, **limits):
+        queries = {"query": query} if path == "/rerank" else {"queries": [query, query]}
+        return reranker.http.post(path, json={**queries, "documents": [document, "A"], **limits})
+
+    def scores(*texts, **limits):
+        results = sorted(send(*texts, **limits).json()[key], key=lambda each: each["index"])
+        return [each.get("score", each.get("relevance_score")) for each in results]
+
+    tokenizer = AutoTokenizer.from_pretrained(reranker.folder)
+    num_query, num_document = (len(tokenizer.tokenize(text)) for text in ("Where is", "The quick"))
+    limits = {"max_tokens_per_query": num_query, "max_tokens_per_doc": num_document}
+    long = DOCUMENTS[0] * 9999
+    assert scores(QUERY, long, **limits) == pytest.approx(scores("Where is", "The quick"), abs=1e-5)
+    assert scores(QUERY, "한국", max_tokens_per_doc=4) == pytest.approx(
+        scores(QUERY, "한"), abs=1e-5
+    )
+    assert send(QUERY, long, max_tokens_per_doc=0).status_code == 400
+    assert send(QUERY, "A", max_tokens_per_doc=-1).json()["param"] == "max_tokens_per_doc"
+
+
+def test_sagemakers_route_reranks_and_scores(reranker):
+    for path, key, field in ("/rerank", "results", "query"), ("/score", "data", "queries"):
+        body = {field: QUERY, "documents": DOCUMENTS[:1]}
+        (own,), (invoked,) = (reranker.post(each, **body)[key] for each in (path, "/invocations"))
+        assert invoked.pop("document", None) == own.pop("document", None)
+        assert invoked == pytest.approx(own, abs=1e-5)
+
+
 @pytest.mark.parametrize("path", ["/score", "/v1/score"])
 def test_vllms_pairs(reranker, path):
     def scores(**body):

@@ -200,7 +200,8 @@ def test_vertex_and_sagemaker(server, reference):
         server.post("/invocations", prompt="hi", max_tokens=1, stream=True)[0]["object"]
         == "text_completion"
     )
-    assert is_refused(server, "/invocations", "messages", input="hi")
+    assert is_refused(server, "/invocations", "messages", inputs="hi")
+    assert "it cannot embed" in server.http.post("/invocations", json={"input": "hi"}).text
 
 
 def test_a_generation_model_says_how_to_embed(server):

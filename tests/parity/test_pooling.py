@@ -164,6 +164,7 @@ def test_an_encoder_has_no_kv_pool_and_answers_a_routers_replay_request(tmp_path
     flags = "--kv-events-config", json.dumps(ends | {"publisher": "zmq", "topic": "kv"})
     with Server(folder, tmp_path, *flags) as server, zmq.Context() as context:
         assert len(server.post("/v1/embeddings", input=PROMPTS)["data"]) == len(PROMPTS)
+        assert server.post("/invocations", input=PROMPTS)["data"][0]["object"] == "embedding"
         assert "KV pool" not in server.log
         context.linger = 0
         context.rcvtimeo = 30_000

@@ -78,4 +78,5 @@ def test_reranking(tmp_path):
             "LABEL_0",
             [pytest.approx(1 / (1 + np.exp(-logit)))],
         )
+        assert server.post("/invocations", input=query)["data"] == [entry]
         assert "It can rerank" in server.http.post("/v1/embeddings", json={"input": "a"}).text

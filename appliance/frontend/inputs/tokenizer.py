@@ -79,6 +79,16 @@ class TextEncoder:
         """A start of the text that has more than `num_tokens` tokens, or else the whole text."""
         return _leading(self._backend, text, num_tokens, self.max_characters)
 
+    def cut(self, field: str, text: str, num_tokens: int) -> str:
+        """The part of a text that its first `num_tokens` tokens stand for."""
+        start = self.leading(text, num_tokens)
+        self._check_size(field, start, self._backend)
+        (encoding,) = self._backend.encode_batch([start], add_special_tokens=False)
+        if len(encoding) <= num_tokens:
+            return text
+        (_, last_end), (next_start, _) = encoding.offsets[num_tokens - 1 : num_tokens + 1]
+        return start[: min(last_end, next_start)]  # Two tokens may share a character.
+
     def check_characters(self, field: str, count: int) -> None:
         if count > self.max_characters:
             message = f"{field}: more characters than the limit of {self.max_characters:,}"

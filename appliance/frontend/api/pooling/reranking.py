@@ -22,6 +22,7 @@ from appliance.frontend.generation.generation import Generation
 from appliance.frontend.inputs import limits
 from appliance.frontend.inputs.fields import as_list
 from appliance.frontend.inputs.job import FieldValue
+from appliance.frontend.inputs.tokenizer import TextEncoder
 from appliance.web.errors import invalid
 from appliance.web.routing import needs, new_router
 
@@ -39,6 +40,8 @@ class _RerankerRequest(PoolingRequest):
 
     documents: _Documents
     instruct: str | None = None
+    max_tokens_per_query: Annotated[int, Field(ge=0)] = 0  # 0 is no limit, as in the next.
+    max_tokens_per_doc: Annotated[int, Field(ge=0)] = 0
 
     @property
     def reranking_instruction(self) -> str | None:
@@ -153,12 +156,33 @@ async def _respond(
     repeated = len(body.instruct or "") + (len(query) if isinstance(query, str) else 0)
     if repeated * len(body.documents) > limits.MAX_REPEATED_TEXT:
         raise invalid("documents", "the query would be repeated too often: send fewer at once")
+    documents = body.documents
+    if body.max_tokens_per_query or body.max_tokens_per_doc:
+        frontend.pooling.require("rerank")
+        encoder = frontend.prompts.encoder("documents")
+        query, documents = await frontend.preprocessing.run(
+            request, len(await request.body()), lambda: _cut(body, query, encoder), is_slow=True
+        )
     return await respond(
         "rerank",
         body,
-        FieldValue("documents", body.documents),
+        FieldValue("documents", documents),
         lambda generation, table: render(generation, table[:, 0]),
         request,
         frontend,
         query=query,
     )
+
+
+def _cut(
+    body: _RerankerRequest, query: str | list[str], encoder: TextEncoder
+) -> tuple[str | list[str], list[str]]:
+    """The query or queries, and the documents, each within the request's limit for it."""
+
+    def cut(field: str, text: str, num_tokens: int) -> str:
+        return encoder.cut(field, text, num_tokens) if num_tokens else text
+
+    documents = [cut("documents", text, body.max_tokens_per_doc) for text in body.documents]
+    if isinstance(query, str):
+        return cut("query", query, body.max_tokens_per_query), documents
+    return [cut("queries", text, body.max_tokens_per_query) for text in query], documents

@@ -1,6 +1,7 @@
 """The routes that Vertex AI and SageMaker call."""
 
-from typing import Annotated, Any
+from collections.abc import Awaitable, Callable
+from typing import Annotated, Any, TypeVar
 
 from fastapi import APIRouter, Request, Response
 from pydantic import Field
@@ -9,6 +10,18 @@ from appliance.access.keys import Scope
 from appliance.frontend.api.openai.chat import chat_completions
 from appliance.frontend.api.openai.chat_request import ChatRequest
 from appliance.frontend.api.openai.completions import CompletionRequest, completions
+from appliance.frontend.api.pooling.reranking import (
+    CohereRerankRequest,
+    PairsRequest,
+    cohere_rerank,
+    score_pairs,
+)
+from appliance.frontend.api.pooling.routes import (
+    ClassifyRequest,
+    EmbeddingsRequest,
+    classify_with_labels,
+    embeddings,
+)
 from appliance.frontend.api.sglang.generate import prepare
 from appliance.frontend.api.sglang.request import GenerateRequest
 from appliance.frontend.context import Frontend
@@ -22,6 +35,7 @@ from appliance.web.errors import invalid
 from appliance.web.exchange import exchange_of
 from appliance.web.routing import needs, new_router
 
+_BodyT = TypeVar("_BodyT", bound=Body)
 _INPUTS = "text", "input_ids", "input_embeds", "image_data", "video_data", "audio_data"
 
 
@@ -73,10 +87,26 @@ def _check_instances(body: VertexRequest, request: Request) -> None:
 
 
 async def invocations(body: dict[str, Any], request: Request, frontend: Frontend) -> Response:
+    """Answers as the route whose fields the body has, as vLLM does."""
+
+    async def answer(
+        body_type: type[_BodyT], route: Callable[[_BodyT, Request, Frontend], Awaitable[Response]]
+    ) -> Response:
+        validated = await frontend.body_reader.validate(request, body_type, lambda: body)
+        return await route(validated, request, frontend)
+
     if "messages" in body:
-        chat = await frontend.body_reader.validate(request, ChatRequest, lambda: body)
-        return await chat_completions(chat, request, frontend)
+        return await answer(ChatRequest, chat_completions)
     if "prompt" in body:
-        completion = await frontend.body_reader.validate(request, CompletionRequest, lambda: body)
-        return await completions(completion, request, frontend)
-    raise invalid("messages", "give messages for a chat, or a prompt to complete")
+        return await answer(CompletionRequest, completions)
+    if "query" in body:
+        return await answer(CohereRerankRequest, cohere_rerank)
+    if PairsRequest.fits(body):
+        return await answer(PairsRequest, score_pairs)
+    if "input" in body and frontend.pooling.encode_purpose == "classify":
+        return await answer(ClassifyRequest, classify_with_labels)
+    if "input" in body:
+        return await answer(EmbeddingsRequest, embeddings)
+    raise invalid(
+        "messages", "give messages, a prompt, an input, or a query or queries with documents"
+    )
