@@ -32,6 +32,9 @@ class DeviceProfile:
     gemm_min_out_features: int
     """Fewer outputs fill the SMs only with split-K, which cuBLAS has and our GEMM lacks. Tuned."""
 
+    gemm_short_in_features: int
+    """With no more inputs, an early start gains more than split-K, as in a router. Tuned."""
+
     gemm_shared_memory_elements: int
     """The 16-bit elements that a GEMM's pipeline stages may hold in shared memory.
 
@@ -88,6 +91,7 @@ H100 = DeviceProfile(
     gemv_max_in_features=16384,
     gemm_max_rows=128,
     gemm_min_out_features=1024,
+    gemm_short_in_features=3072,
     gemm_shared_memory_elements=100 << 10,  # 200 KiB, of the 227 that a block can have.
     gated_gemm_min_rows=896,
     gated_gemm_min_utilization=0.95,

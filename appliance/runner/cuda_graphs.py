@@ -144,20 +144,26 @@ class GraphRunner:
             num_kept_rows = self._forward_pass.num_kept_rows_of_size(size)
             shapes.append(_Shape(size, is_piecewise=True, num_kept_rows=num_kept_rows))
         self._memory_pool = torch.cuda.graph_pool_handle()
+        largest = {shape.is_piecewise: shape for shape in sorted(shapes)}
         torch.cuda.synchronize()
         with torch.cuda.stream(self._stream):
+            torch.cuda.current_blas_handle()
             # Largest first, so that the others fit in the memory that it took.
             for shape in progress(sorted(shapes, reverse=True), "Capturing CUDA graphs"):
                 num_decode_rows = 0 if shape.is_piecewise else shape.num_tokens
                 self._forward_pass.plan(Plan(), num_decode_rows, is_mixed=shape.is_piecewise)
-                self._forward_pass.run(
-                    shape.num_tokens, shape.num_kept_rows, lora=None, attend=self._kv.attend
-                )
+                if shape in largest.values():
+                    self._forward_pass.run(
+                        shape.num_tokens, shape.num_kept_rows, lora=None, attend=self._kv.attend
+                    )
                 self._capture(shape, None)
         torch.cuda.synchronize()
 
     def _capture(self, shape: _Shape, lora: Lora | None) -> None:
-        """The pass must have run before: kernels compile and load then, which no capture allows."""
+        """Kernels may compile and load meanwhile, but nothing may be set up that outlives a pass.
+
+        So cuBLAS must have its handle, and a pass at least as large must have run.
+        """
         if torch.cuda.mem_get_info()[0] < _CAPTURE_BYTES:
             torch.cuda.empty_cache()  # The driver cannot take what torch keeps in reserve.
         graphs: list[torch.cuda.CUDAGraph] = []

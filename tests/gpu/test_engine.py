@@ -10,7 +10,7 @@ import triton
 from appliance.config.engine import AdapterConfig
 from appliance.kernels.download import Fence
 from appliance.kernels.upload import upload
-from appliance.protocol.request import Identity
+from appliance.protocol.request import Identity, LogprobOptions
 from tests.support.adapters import OPTIONS, adapted, save_adapter, store_adapter
 from tests.support.engine import ask, generate, random_prompt, start_engine
 from tests.support.gpu import SHAPE, load_references, logprob_errors
@@ -62,6 +62,21 @@ def test_logprobs_are_as_near_float32_as_transformers_bfloat16_is(model, options
     print(f"transformers {theirs.mean():.4f} (worst {theirs.max():.3f})")
     assert ours.mean() < 1.2 * theirs.mean()
     assert ours.max() < 2 * theirs.max()
+
+
+def test_bans_hold_while_steps_overlap_and_ranks_count_the_likelier_tokens(tmp_path):
+    engine = start_engine(save_model(tmp_path, **SHAPE), **ON_GPU)
+    prompt = random_prompt(30, 0)
+    banned = ask(prompt, 40, allowed_ids=(5, 6), banned_sequences=((5, 5), (6, 6)))
+    ranked = ask(prompt, 40, temperature=0.02) | {
+        "logprob_options": LogprobOptions(20, with_ranks=True)
+    }
+    banned, ranked = generate(engine, [banned, ranked])
+    assert banned.tokens in ([5, 6] * 20, [6, 5] * 20)
+    for entry in ranked.output_logprobs:
+        num_likelier = sum(each > entry.logprob for each in entry.top_logprobs)
+        assert num_likelier < entry.rank
+        assert min(entry.rank, 21) <= 1 + sum(each >= entry.logprob for each in entry.top_logprobs)
 
 
 def test_rows_that_share_prefixes_err_no_more_than_those_that_do_not(tmp_path, monkeypatch):

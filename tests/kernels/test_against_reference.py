@@ -108,6 +108,7 @@ def test_scale_both():
         (70, 72, 140),
         (5, 80, 1100),
         *gpu_only((1, 14336, 4096), (1100, 4096, 6144), (64, 512, 28672), (100, 512, 6144)),
+        *gpu_only((64, 512, 24576), (9, 4096, 12352), (64, 2048, 64), (128, 2048, 72)),
     ],
 )
 def test_norm_linear(num_rows, in_features, out_features, activation, kernels):
@@ -138,9 +139,10 @@ def test_persistent_gemm_with_several_waves_and_half_tiles(num_rows, width):
 
 
 @pytest.mark.parametrize(("kernels", "num_rows"), [(cuda, 1), (invariant, 3), *gpu_only((cuda, 9))])
-def test_logits(kernels, num_rows):
+@pytest.mark.parametrize("num_outputs", [100, *gpu_only(8, 1000, 2000)])
+def test_logits(kernels, num_rows, num_outputs):
     hidden = randn(num_rows, 256)
-    head = randn(1000, 256)
+    head = randn(num_outputs, 256)
     logits = kernels.logits(hidden, head)
     assert logits.dtype == torch.float32
     assert_near(logits, reference.logits(hidden.float(), head.float()))

@@ -4,6 +4,8 @@ Ours start sooner than cuBLAS's kernels, and fuse the norm before them or the ac
 cuBLAS fits its tiles better to the row counts in between, and takes those.
 """
 
+import math
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -20,6 +22,8 @@ from appliance.kernels.interface import Norm, Projected
 from appliance.protocol.plan import cdiv
 
 _MAX_STAGES = 8
+_MIN_OUT_FEATURES = 64
+_MIN_WIDE_TILE_UTILIZATION = 0.8  # Of the SMs. Below it, three narrow tiles share each SM.
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -33,8 +37,12 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 
 def logits(hidden: Tensor, head: Tensor) -> Tensor:
-    if suits_gemv(hidden, device_profile(hidden.device)):
+    profile = device_profile(hidden.device)
+    if suits_gemv(hidden, profile):
         return gemv(hidden, head, None, torch.float32)
+    is_router = len(head) < profile.gemm_min_out_features  # For a vocabulary, cuBLAS is as fast.
+    if is_router and (config := choose_gemm_config(hidden, head, profile, is_gated=False)):
+        return gemm(hidden, head, None, config, out_dtype=torch.float32)
     return torch.mm(hidden, head.t(), out_dtype=torch.float32)
 
 
@@ -73,7 +81,9 @@ def choose_gemm_config(
     if num_rows > profile.gemm_max_rows and not is_gated:
         return None
     out_features = weight.shape[0]
-    if not num_rows or out_features < profile.gemm_min_out_features:
+    is_short = num_rows <= profile.gemm_max_rows and in_features <= profile.gemm_short_in_features
+    min_out_features = _MIN_OUT_FEATURES if is_short else profile.gemm_min_out_features
+    if not num_rows or out_features < min_out_features:
         return None
     if not (_is_tma_aligned(weight, in_features) and _is_gemm_tuned(x)):
         return None
@@ -92,9 +102,13 @@ def _one_row_tile_config(
     block_m = 64 if num_rows <= 64 else 128
     block_n = next_power_of_2(cdiv(out_features, profile.num_sms))
     if block_n >= 128:
+        num_waves = cdiv(out_features, 128) / profile.num_sms
+        if block_m == 64 and num_waves < _MIN_WIDE_TILE_UTILIZATION * math.ceil(num_waves):
+            return GemmConfig(block_m=block_m, block_n=64, block_k=64, num_warps=4, num_stages=4)
         return GemmConfig(block_m=block_m, block_n=128, block_k=128, num_warps=4, num_stages=3)
     block_n = max(block_n, 32 if is_gated else 16)
-    block_k = 256 if block_n <= 32 and block_m == 64 and in_features <= 3072 else 128
+    is_short = in_features <= profile.gemm_short_in_features
+    block_k = 256 if block_n <= 32 and block_m == 64 and is_short else 128
     elements_per_stage = (block_m + block_n) * block_k
     num_stages = min(profile.gemm_shared_memory_elements // elements_per_stage, _MAX_STAGES)
     return GemmConfig(

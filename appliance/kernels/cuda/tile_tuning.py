@@ -1,7 +1,7 @@
 """Chooses the tiles of the quantized GEMM and of the MoE kernels.
 
-They were timed on an H200, with the matrices of Llama 3.1 8B, Qwen3-30B-A3B and gpt-oss-20b. Other
-GPUs get the same tiles, with fewer stages where shared memory is short.
+They were timed on an H200, with the matrices of Llama 3.1 8B, Qwen3-30B-A3B, Qwen3.5-35B-A3B and
+gpt-oss-20b. Other GPUs get the same tiles, with fewer stages where shared memory is short.
 """
 
 import math
@@ -16,7 +16,7 @@ from appliance.kernels.interface import Quantized
 from appliance.protocol.plan import cdiv
 
 _MAX_SPLITS = 8
-_MIN_BLOCKS_PER_SPLIT = 2
+_MIN_INPUTS_PER_SPLIT = 512
 _SMALL_SHARED_BYTES = 80 << 10  # For the stages, of the 99 KiB that the smallest GPUs have.
 
 _Table = tuple[tuple[float, TileConfig], ...]
@@ -61,7 +61,7 @@ _WEIGHT_ONLY_EXPERTS: _Table = (
 )
 _W8A8_EXPERTS: _Table = (
     (0, TileConfig(8, 64, 128, 4, 3)),
-    (8, TileConfig(16, 64, 128, 4, 4)),
+    (8, TileConfig(16, 128, 128, 4, 3)),
     (math.inf, TileConfig(64, 128, 128, 4, 3, swap=False)),
 )
 
@@ -76,11 +76,7 @@ def dense_config(num_rows: int, weight: Quantized) -> tuple[TileConfig, int]:
     num_tiles_m = cdiv(next_power_of_2(num_rows), config.block_m)
     num_tiles = num_tiles_m * cdiv(len(weight.codes), config.block_n)
     max_programs = config.programs_per_sm * device_profile(weight.codes.device).num_sms
-    max_splits = min(
-        max_programs // num_tiles,
-        weight.inputs // (_MIN_BLOCKS_PER_SPLIT * config.block_k),
-        _MAX_SPLITS,
-    )
+    max_splits = min(max_programs // num_tiles, weight.inputs // _MIN_INPUTS_PER_SPLIT, _MAX_SPLITS)
     return config, next_power_of_2(max(max_splits, 1) + 1) // 2
 
 

@@ -1,4 +1,4 @@
-"""Launches the recurrent kernels. Their tiles were timed on an H100, with Qwen3.5's heads."""
+"""Launches the recurrent kernels. Their tiles were timed on Hopper, with Qwen3.5's heads."""
 
 import math
 from typing import NamedTuple
@@ -53,7 +53,7 @@ class _Tuning(NamedTuple):
 
 _CONV_DECODE = _Tuning(256, 2)
 _CONV_PREFILL = _Tuning(32, 4)
-_SCAN_DECODE = _Tuning(32, 4)
+_SCAN_DECODE = _Tuning(8, 1)
 _SCAN_ROWS = _Tuning(32, 4)
 # For keys of more than 128. With the tiles above, Triton 3.6 gave them wrong results on Hopper.
 _WIDE_SCAN_ROWS = _Tuning(64, 8)
