@@ -19,6 +19,7 @@ from admin.flushes import routes as flushes
 from admin.groups import routes as groups
 from admin.import_roots import DISK_FULL_ERRNOS
 from admin.keys import routes as keys
+from admin.models import routes as models
 from admin.nodes import routes as nodes
 from admin.profiles import routes as profiles
 from admin.requests import routes as requests
@@ -40,7 +41,8 @@ _DATABASE_ERRORS = (
     sa.exc.InternalError,  # A transaction that stalled, or a server that has become a standby.
 )
 _MAX_BODY_BYTES = 1 << 20
-_OPERATOR_ROUTES = keys, usage, adapters, aliases, groups, weights, profiles, flushes, audit, nodes
+_MODEL_ROUTES = models, aliases, adapters, groups, weights, profiles, flushes
+_OPERATOR_ROUTES = keys, usage, *_MODEL_ROUTES, audit, nodes
 _TENANT_ROUTES = files, batches, responses
 _CONSOLE_ROUTES = requests, pause, all_batches, console
 

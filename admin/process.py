@@ -13,7 +13,8 @@ from admin.db import migrate
 from admin.db.database import driver_message
 from admin.db.sql_spans import trace_statements
 from admin.nodes import membership
-from admin.workers.reconcile import Reconciler, repeat
+from admin.workers.background import repeat
+from admin.workers.reconcile import Reconciler
 from appliance.config.errors import StartError
 from appliance.launch.channel import StartAdmin
 from appliance.launch.child import Parent
@@ -33,7 +34,7 @@ def run(parent: Parent) -> None:
 
 async def _serve(parent: Parent, start: StartAdmin) -> None:
     tracing = Tracing("admin", start.telemetry)
-    services = Services(start.config, start.paths, start.telemetry)
+    services = Services(start.config, start.paths, start.telemetry, parent.send)
     trace_statements(services.database.engine, tracing.tracer)
     reconciler = Reconciler(services, start.config.is_in_fleet)
     if not services.key_ring.is_loaded:  # After a restart, status is served without the database.
@@ -41,6 +42,7 @@ async def _serve(parent: Parent, start: StartAdmin) -> None:
         try:
             if start.config.is_in_fleet:
                 membership.join(services.database, start.paths.data)
+            services.model_store.register_listed()
             services.adapters.register_from_flags()
             reconciler.catch_up()
         except (sa.exc.SQLAlchemyError, OSError) as error:
@@ -55,13 +57,14 @@ async def _serve(parent: Parent, start: StartAdmin) -> None:
         Server(for_proxied_calls(app.observed(tracing, counts_operations=False))): private,
     }
     async with asyncio.TaskGroup() as tasks:
-        draining = tasks.create_task(parent.until_drain(services.engine.update_status))
+        draining = tasks.create_task(parent.until_drain(services.served.update_status))
         workers = (
             reconciler.run(),
             repeat(services.profiles.reconcile),
-            repeat(services.adapter_publisher.reconcile),
+            repeat(services.catalog.reconcile),
             repeat(services.responses.reconcile),
-            repeat(services.weights.reconcile),
+            repeat(services.served.default.weights.reconcile),
+            repeat(services.models.reconcile),
             repeat(services.batch_runner.reconcile),
             services.engine.run(),
             services.journal.run(),

@@ -8,7 +8,8 @@ import sqlalchemy as sa
 from sqlmodel import Field
 
 from admin.db.database import Table
-from admin.fields import Input, Name, Output, Source
+from admin.fields import Input, Name, Output, Source, Text
+from appliance.protocol.supervisor_status import DEFAULT_MODEL
 
 
 class AdapterRow(Table, table=True):
@@ -18,6 +19,7 @@ class AdapterRow(Table, table=True):
 
     number: int | None = Field(default=None, primary_key=True)
     name: str = Field(unique=True)
+    model: str = Field(default=DEFAULT_MODEL, sa_column_kwargs={"server_default": DEFAULT_MODEL})
     version: int  # The one that is served.
     pinned: bool
     created_at: float = Field(sa_type=sa.Double)
@@ -47,9 +49,10 @@ class AdapterChange(Input):
 
 
 class NewAdapter(AdapterChange):
-    """A new adapter, from a source or an upload."""
+    """A new adapter, from a source or an upload. With no `model`, it is the default model's."""
 
     name: Name
+    model: Text | None = None
 
 
 class Rollback(Input):
@@ -72,6 +75,7 @@ class AdapterOut(Output):
     """An adapter, with the fields of the version that is served."""
 
     name: str
+    model: str | None = None  # Its base.
     status: Literal["ready", "loading", "failed", "unavailable"]
     error: str | None = None
     bytes_received: int | None = None  # While it is loading.

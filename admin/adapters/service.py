@@ -21,18 +21,21 @@ from admin.adapters.models import (
     VersionOut,
 )
 from admin.adapters.peft_config import AdapterError
-from admin.adapters.publisher import AdapterPublisher
+from admin.adapters.publisher import CatalogPublisher
 from admin.adapters.sources import Uploads
-from admin.adapters.store import AdapterStore, StagedAdapter
+from admin.adapters.store import StagedAdapter
 from admin.aliases.models import AliasRow
 from admin.audit.models import AuditRow
 from admin.db.database import Database
 from admin.fields import Page, Paging
 from admin.import_roots import ImportRoots
 from admin.keys.store import next_revision
+from admin.models.names import find_model, owner_of
+from admin.models.served import ServedModel, ServedModels
 from appliance.access.journal import Audit
 from appliance.config.admin import ImportConfig
 from appliance.config.errors import StartError
+from appliance.protocol.supervisor_status import DEFAULT_MODEL
 from appliance.web.errors import ApiError, conflict, invalid, not_found
 
 log = logging.getLogger(__name__)
@@ -45,18 +48,23 @@ class Adapters:
     def __init__(
         self,
         database: Database,
-        publisher: AdapterPublisher,
-        store: AdapterStore,
+        publisher: CatalogPublisher,
+        served: ServedModels,
         config: ImportConfig,
     ) -> None:
         self.max_bytes = config.max_bytes
-        self.bytes_received = store.bytes_received
         self._database = database
         self._publisher = publisher
-        self._store = store
+        self._served = served
+        self._store = served.default.adapter_store  # All models' stores have one folder.
         self._config = config
         self._roots = ImportRoots(config.roots)
         self._import_limit = asyncio.Semaphore(_MAX_CONCURRENT_IMPORTS)
+
+    def bytes_received(self, name: str) -> int | None:
+        """The bytes fetched so far for an adapter that is being imported."""
+        counts = (model.adapter_store.bytes_received(name) for model in self._served.current())
+        return next((count for count in counts if count is not None), None)
 
     async def check(self, name: str, change: AdapterChange, uploads: Uploads) -> None:
         """Refuses what can be refused before anything is fetched."""
@@ -71,6 +79,8 @@ class Adapters:
         def check_name() -> None:
             with self._database.read() as session:
                 self._row_to_change(session, name, is_new)
+            if change.source or uploads:
+                self._model_of(name, change)
 
         await asyncio.to_thread(check_name)
 
@@ -149,11 +159,14 @@ class Adapters:
     ) -> None:
         with ExitStack() as stack:
             source = change.source or uploads
-            info = self._publisher.engine.info
-            dtype = info.dtype if info else "float32"  # Only the engine knows, once it is up.
-            staged = None
+            staged = model = None
             if source:
-                staged = stack.enter_context(self._store.prepare(source, roots, dtype, name))
+                model = self._served.default if is_from_flag else self._model_of(name, change)
+                info = model.engine.info
+                dtype = info.dtype if info else "float32"  # Only the engine knows, once it is up.
+                staged = stack.enter_context(
+                    model.adapter_store.prepare(source, roots, dtype, name)
+                )
             session = stack.enter_context(self._database.write())
             next_revision(session)
             is_new = isinstance(change, NewAdapter)
@@ -169,8 +182,13 @@ class Adapters:
             if change.pinned is not None:
                 row.pinned = change.pinned
             session.add(row)
-            if staged:
-                self._add_version(session, row, staged, change.source or "upload")
+            if staged and model:
+                row.model = model.name if is_new else row.model
+                is_gone = model.name != DEFAULT_MODEL and not find_model(session, model.name)
+                if is_gone or row.model != model.name:
+                    raise conflict(f"{name!r} is no adapter of {model.name!r}", "model")
+                source = change.source or "upload"
+                self._add_version(session, row, staged, source, model.adapter_store.base)
             self._check_capacity(session, row)
             detail = f"version {row.version}{', pinned' if row.pinned else ''}"
             session.add(AuditRow.of(entry, target=name, detail=detail))
@@ -178,20 +196,26 @@ class Adapters:
             if staged:
                 self._store.keep(staged)  # Before the commit, so that no row lacks its file.
 
+    def _model_of(self, name: str, change: AdapterChange) -> ServedModel:
+        """The model that a new version is checked against."""
+        if isinstance(change, NewAdapter):
+            return self._served.named(change.model)
+        with self._database.read() as session:
+            model = self._row_to_change(session, name, is_new=False).model
+        return self._served.named(model)
+
     def _row_to_change(self, session: Session, name: str, is_new: bool) -> AdapterRow:
         """The existing row; or with `is_new`, a fresh one for a name that is free."""
         row = session.exec(select(AdapterRow).filter_by(name=name)).first()
-        if is_new and (row or name in self._config.base_names):
-            owner = "an adapter: PUT makes a new version" if row else "the base model"
-            raise conflict(f"the name {name!r} is taken by {owner}", "name")
-        if is_new and session.exec(select(AliasRow).filter_by(alias=name)).first():
-            raise conflict(f"the name {name!r} is taken by an alias", "name")
+        if is_new and (owner := owner_of(session, name, self._config.base_names)):
+            advice = ": PUT makes a new version" if row else ""
+            raise conflict(f"the name {name!r} is taken by {owner}{advice}", "name")
         if not (is_new or row):
             raise not_found("adapter", name)
         return row or AdapterRow(name=name, version=0, pinned=False, created_at=time.time())
 
     def _add_version(
-        self, session: Session, row: AdapterRow, staged: StagedAdapter, source: str
+        self, session: Session, row: AdapterRow, staged: StagedAdapter, source: str, base: str
     ) -> None:
         earlier = _versions(session, [row.name])
         # The one that was served stays, however old, as the target of a rollback.
@@ -207,14 +231,15 @@ class Adapters:
                 source=source,
                 rank=staged.rank,
                 size=staged.size,
-                base=self._store.base,
+                base=base,
                 created_at=time.time(),
             )
         )
 
     def _check_capacity(self, session: Session, row: AdapterRow) -> None:
         """Refuses an adapter that cannot fit on the device, or a pin that would fill it."""
-        info = self._publisher.engine.info
+        model = self._served.find(row.model)
+        info = model.engine.info if model else None
         if info is None:
             return
         element_bytes = 4 if info.dtype == "float32" else 2
@@ -229,7 +254,7 @@ class Adapters:
             col(AdapterVersionRow.version) == col(AdapterRow.version)
         )
         query = select(AdapterVersionRow.size).where(served, col(AdapterRow.pinned))
-        sizes = session.exec(query).all()
+        sizes = session.exec(query.where(AdapterRow.model == row.model)).all()
         if len(sizes) >= info.adapter_slots or sum(sizes) >= capacity:
             raise conflict(f"pinned adapters would fill the device: unpin one, {fix}", "pinned")
 
@@ -248,7 +273,7 @@ class Adapters:
                 raise conflict(f"{name!r} has no {which}: it keeps {kept}", "version")
             chosen = candidates[0]
             stored = self._store.digests()
-            reason = self._store.unavailable_reason(chosen.digest, chosen.base, chosen.rank, stored)
+            reason = self._publisher.unavailable_reason(row.model, chosen, stored)
             if reason:
                 raise conflict(f"version {chosen.version} cannot be served: {reason}", "version")
             row.version = chosen.version
@@ -286,10 +311,9 @@ class Adapters:
             served = versions[row.name].get(row.version)
             if served is None:  # It was deleted between the queries.
                 continue
-            unavailable_reason = self._store.unavailable_reason(
-                served.digest, served.base, served.rank, stored
-            )
+            unavailable_reason = self._publisher.unavailable_reason(row.model, served, stored)
             fields = {
+                "model": self._served.shown_name(row.model),
                 "status": "unavailable" if unavailable_reason else "ready",
                 "error": unavailable_reason,
                 "versions": [*map(VersionOut.model_validate, versions[row.name].values())],

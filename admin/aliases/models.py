@@ -16,13 +16,13 @@ class AliasRow(Table, table=True):
 
     number: int | None = Field(default=None, primary_key=True)
     alias: str = Field(unique=True)
-    model: str  # The base model is stored as `default`, since a restart may rename it.
+    model: str  # The default model is stored as `default`, since a restart may rename it.
     created_at: float = Field(sa_type=sa.Double)
     updated_at: float = Field(sa_type=sa.Double)
 
 
 class AliasTarget(Input):
-    """The model that an alias is to stand for: the base model, or an adapter."""
+    """The model that an alias is to stand for: a base model, or an adapter."""
 
     model: Source
 

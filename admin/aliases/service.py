@@ -5,15 +5,16 @@ import time
 from sqlmodel import Session, select
 
 from admin.adapters.models import AdapterRow
-from admin.adapters.publisher import AdapterPublisher
+from admin.adapters.publisher import CatalogPublisher
 from admin.aliases.models import AliasOut, AliasRow
 from admin.audit.models import AuditRow
 from admin.db.database import Database
 from admin.fields import Page, Paging
 from admin.keys.store import next_revision
-from appliance.access.adapters import BASE_MODEL
+from admin.models.names import find_model, owner_of
 from appliance.access.journal import Audit
 from appliance.config.admin import AdminConfig
+from appliance.protocol.supervisor_status import DEFAULT_MODEL
 from appliance.web.errors import conflict, invalid, not_found
 
 
@@ -21,7 +22,7 @@ class Aliases:
     """The aliases in the database. Each change is published before its call returns."""
 
     def __init__(
-        self, database: Database, publisher: AdapterPublisher, config: AdminConfig
+        self, database: Database, publisher: CatalogPublisher, config: AdminConfig
     ) -> None:
         self._database = database
         self._publisher = publisher
@@ -33,8 +34,8 @@ class Aliases:
         now = time.time()
         with self._database.write() as session:
             next_revision(session)
-            if alias in self._base_names or _is_adapter(session, alias):
-                owner = "the base model" if alias in self._base_names else "an adapter"
+            owner = owner_of(session, alias, self._base_names)
+            if owner and (alias in self._base_names or not _find(session, alias)):
                 raise conflict(f"the name {alias!r} is taken by {owner}", "alias")
             target = self._target(session, model)
             row = _find(session, alias) or AliasRow(
@@ -66,10 +67,20 @@ class Aliases:
     def _target(self, session: Session, model: str) -> str:
         """The name to store for a model. Raises unless that model can serve requests."""
         if model in self._base_names:
-            return BASE_MODEL
+            return DEFAULT_MODEL
+        if find_model(session, model):
+            status = self._publisher.served.deployments.status_of(
+                self._publisher.served.deployments.id_of(model)
+            )
+            if status and status.state in ("downloading", "failed"):
+                raise conflict(f"the model {model!r} is {status.state}, and cannot serve", "model")
+            return model
         if not _is_adapter(session, model):
             fault = "is itself an alias" if _find(session, model) else "is not served here"
-            raise invalid("model", f"{model!r} {fault}: give {self._served_name!r}, or an adapter")
+            raise invalid(
+                "model",
+                f"{model!r} {fault}: give {self._served_name!r}, an added model or an adapter",
+            )
         listing = self._publisher.listings.get(model)
         if listing and listing.unavailable_reason:
             message = f"the adapter {model!r} is not served: {listing.unavailable_reason}"
@@ -77,7 +88,7 @@ class Aliases:
         return model
 
     def _shown(self, row: AliasRow) -> AliasOut:
-        model = self._served_name if row.model == BASE_MODEL else row.model
+        model = self._served_name if row.model == DEFAULT_MODEL else row.model
         return AliasOut.model_validate(row.model_dump() | {"model": model})
 
 

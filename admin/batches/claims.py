@@ -11,6 +11,7 @@ from admin.db.database import Database
 from admin.files.service import Files
 from admin.keys.models import KeyRow
 from admin.keys.publisher import KeyPublisher
+from admin.models.deployments import Deployments
 from admin.nodes.models import SERVING, NodeRow, seen_within
 from appliance.config.admin import AdminConfig
 
@@ -25,6 +26,7 @@ class Claims:
         database: Database,
         files: Files,
         keys: KeyPublisher,
+        deployments: Deployments,
         config: AdminConfig,
         start_id: str,
     ) -> None:
@@ -32,6 +34,7 @@ class Claims:
         self._database = database
         self._files = files
         self._keys = keys
+        self._deployments = deployments
         self._config = config
         self._unclaimed_since: dict[str, float] = {}
 
@@ -78,6 +81,6 @@ class Claims:
             batch
             for batch in batches
             if not (batch.runner and states.get(batch.runner) in SERVING)
-            and batch.model in (None, self._config.served_name)
+            and batch.model in (None, self._config.served_name, *self._deployments.stored)
             and batch.key_id not in unknown
         ]

@@ -1,6 +1,7 @@
 """Reads and validates the lines of a batch's input file."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from hashlib import blake2b
 from pathlib import Path
 from typing import Any
@@ -48,6 +49,15 @@ def read_requests(path: Path, endpoint: str) -> Iterator[dict[str, Any]]:
     if not has_valid_row:
         message, number = first_error or ("the file is empty", None)
         raise BadFileError("invalid_file_format", f"no row is valid: {message}", number)
+
+
+def first_model(path: Path) -> str:
+    """The `model` of a file's first row, or nothing. Faults are left for `read_requests`."""
+    with suppress(NotJsonLinesError, FileNotFoundError):
+        match next(iter(read_lines(path, _MAX_LINE_BYTES)), None):
+            case Line(value={"body": {"model": str(model)}}) if model.isprintable():
+                return model
+    return ""
 
 
 def _unique_custom_id(line: Line, line_by_custom_id: dict[bytes, int]) -> bytes:

@@ -12,12 +12,13 @@ from typing import Any, NamedTuple
 import sqlalchemy as sa
 from sqlmodel import Session, col, select
 
-from admin.batches.lines import BadFileError, read_requests
+from admin.batches.lines import BadFileError, first_model, read_requests
 from admin.batches.models import UNFINISHED, BatchRow, LineRow, NewBatch
 from admin.batches.results import Result, unanswered
 from admin.db.database import Database
 from admin.files.models import FileRow
 from admin.files.service import Files
+from admin.models.names import base_row
 from admin.tenant_routes import OpenAIPaging
 from admin.usage.ledger import add_usage
 from appliance.access.journal import Usage
@@ -79,8 +80,12 @@ class Batches:
             labels=new.metadata or {},
             model=self._model,
         )
+        named = first_model(self._files.path(new.input_file_id))
         with self._database.write() as session:
             self._files.lock(session, key.tenant, new.input_file_id)
+            base = base_row(session, named)
+            if base and base.nodes:  # Only an appliance that serves it may claim the batch.
+                row.model = base.name
             session.add(row)
         return row.to_openai()
 

@@ -9,6 +9,7 @@ from admin.files.models import FileRow
 from admin.flushes.models import FlushRow
 from admin.groups.models import GroupRow
 from admin.keys.models import KeyRow, RevisionRow
+from admin.models.models import ModelRow
 from admin.nodes.models import NodeRow
 from admin.profiles.models import ProfileRow
 from admin.responses.models import ContentRow, LinkRow, ResponseRow, StorageRow
@@ -25,6 +26,7 @@ BACKED_UP = (
     AdapterRow,
     AdapterVersionRow,
     AliasRow,
+    ModelRow,
     VersionRow,
     ResponseRow,
     LinkRow,

@@ -20,6 +20,7 @@ class FlushRow(Table, table=True):
     number: int | None = Field(default=None, primary_key=True)
     id: str = Field(unique=True)
     node: str
+    model: str | None = None  # With none, it was of all.
     tenant: str | None
     adapter: str | None
     tiers: list[str] | None = Field(sa_type=sa.JSON, nullable=True)
@@ -30,6 +31,7 @@ class FlushRow(Table, table=True):
 class NewFlush(Input):
     """What to flush: with no field, everything. A private tenant goes by its key's name or id."""
 
+    model: Text | None = None
     tenant: Text | None = None
     adapter: Text | None = None
     tiers: Annotated[list[CacheTier], pydantic.Field(min_length=1, max_length=8)] | None = None
@@ -40,6 +42,7 @@ class FlushOut(Output):
 
     id: str
     node: str
+    model: str | None
     tenant: str | None
     tenant_name: str | None = None  # The key's, where the tenant is a key's own.
     adapter: str | None

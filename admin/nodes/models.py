@@ -78,6 +78,7 @@ class Process(BaseModel):
 
     role: str
     name: str
+    model: str | None  # Of an engine or a reader.
     pid: int
     restarts: int
 

@@ -9,10 +9,11 @@ import sqlalchemy as sa
 from sqlmodel import Session, col, select
 from yarl import URL
 
-from admin.adapters.publisher import AdapterPublisher
+from admin.adapters.publisher import CatalogPublisher
 from admin.db.database import Database, database_time
 from admin.fields import Page, Paging
 from admin.keys.models import RevisionRow
+from admin.models.served import ServedModel
 from admin.nodes.models import (
     ONLINE_SECONDS,
     ApplianceState,
@@ -26,7 +27,6 @@ from admin.nodes.models import (
 )
 from admin.usage.models import HoldRow
 from admin.weights.models import ChoiceRow
-from admin.weights.sync import WeightSync
 from appliance import __version__
 from appliance.config.admin import AdminConfig
 from appliance.telemetry.gpu import GpuReader
@@ -42,16 +42,16 @@ class Nodes:
     def __init__(
         self,
         database: Database,
-        adapters: AdapterPublisher,
-        weight_sync: WeightSync,
+        adapters: CatalogPublisher,
+        default: ServedModel,
         config: AdminConfig,
         start_id: str,
     ) -> None:
         self.database_is_up = True
         self._database = database
-        self._engine = adapters.engine
+        self._engine = default.engine
         self._adapters = adapters
-        self._weight_sync = weight_sync
+        self._weight_sync = default.weight_sync
         self._config = config
         self._start_id = start_id
         self._name = config.node
@@ -69,6 +69,7 @@ class Nodes:
             state = "failed" if engine.is_frozen else "starting"
         elif state == "ready" and (engine.state.released or engine.state.paused):
             state = "asleep" if engine.state.released else "paused"
+        models = {name: each.name for each in supervisor.models.values() for name in each.processes}
         return Status(
             state=state,
             node=self._name,
@@ -97,6 +98,7 @@ class Nodes:
                 Process(
                     role=name.split("-")[0],
                     name=name,
+                    model=models.get(name),
                     pid=pid,
                     restarts=supervisor.restarts[name],
                 )

@@ -9,7 +9,8 @@ from pydantic import BaseModel, BeforeValidator
 from sqlmodel import Field
 
 from admin.db.database import Table
-from admin.fields import Input, Output
+from admin.fields import Input, Output, Text
+from appliance.protocol.supervisor_status import DEFAULT_MODEL
 
 Stage = Literal["prompt", "decode"]
 _Activity = Annotated[
@@ -25,6 +26,7 @@ class ProfileRow(Table, table=True):
     number: int | None = Field(default=None, primary_key=True)
     id: str = Field(unique=True)
     node: str
+    model: str = Field(sa_column_kwargs={"server_default": DEFAULT_MODEL})
     engine: str  # The address of the engine that records it, which no other ever has.
     status: str = Field(index=True)
     num_steps: int | None
@@ -40,6 +42,7 @@ class ProfileRow(Table, table=True):
 class NewProfile(Input):
     """A new session. With neither `num_steps` nor `duration_seconds`, it runs until stopped."""
 
+    model: Text | None = None  # By default, the default model.
     num_steps: Annotated[int, pydantic.Field(ge=1, le=100_000)] | None = None
     duration_seconds: Annotated[float, pydantic.Field(gt=0, le=3600)] | None = None
     activities: Annotated[list[_Activity], pydantic.Field(min_length=1, max_length=3)] = [
@@ -81,6 +84,7 @@ class ProfileOut(Output):
 
     id: str
     node: str
+    model: str
     status: Literal["running", "done", "failed"]
     num_steps: int | None
     duration_seconds: float | None

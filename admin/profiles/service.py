@@ -11,6 +11,7 @@ from sqlmodel import col, select
 from admin.audit.models import AuditRow
 from admin.db.database import Database
 from admin.fields import Page, Paging, new_id
+from admin.models.served import ServedModels
 from admin.nodes.models import online_nodes
 from admin.profiles import traces
 from admin.profiles.models import NewProfile, ProfileOut, ProfileRow
@@ -26,10 +27,11 @@ class Profiles:
     """The profiling sessions. The engine records them, and admin assembles the traces."""
 
     def __init__(
-        self, database: Database, engine: EngineClient, folder: Path, node: str, max_kept: int
+        self, database: Database, served: ServedModels, folder: Path, node: str, max_kept: int
     ) -> None:
         self._database = database
-        self._engine = engine
+        self._served = served
+        self._engine = served.default.engine  # That of the session that runs, or ran last.
         self._folder = folder
         self._node = node
         self._max_kept = max_kept
@@ -42,7 +44,10 @@ class Profiles:
         async with self._lock:
             if running := await self._refresh():
                 raise conflict(f"the session {running.id} is running: stop it first")
+            model = self._served.named(body.model)
+            self._engine = model.engine
             row = ProfileRow(
+                model=model.name,
                 id=new_id("prof"),
                 node=self._node,
                 engine=self._engine.address,
@@ -55,7 +60,9 @@ class Profiles:
             folder = self._folder / row.id
             await asyncio.to_thread(folder.mkdir, parents=True)
             try:
-                await self._engine.command(StartProfile(str(folder), **body.model_dump()))
+                await self._engine.command(
+                    StartProfile(str(folder), **body.model_dump(exclude={"model"}))
+                )
                 await asyncio.to_thread(self._database.add, row, AuditRow.of(entry, target=row.id))
             except (EngineUnavailableError, sa.exc.SQLAlchemyError):
                 self._engine.notify(StopProfile(str(folder)))
@@ -108,6 +115,10 @@ class Profiles:
             raise conflict(f"the trace is in the data folder of {row.node}")
         return path
 
+    def _engines(self) -> dict[str, EngineClient]:
+        """By their addresses."""
+        return {model.engine.address: model.engine for model in self._served.by_deployment.values()}
+
     def _find(self, profile_id: str) -> ProfileRow:
         with self._database.read() as session:
             row = session.exec(select(ProfileRow).where(ProfileRow.id == profile_id)).first()
@@ -124,6 +135,8 @@ class Profiles:
         if is_over and len(self._engine.replicas) > 1:
             await self._engine.command(StopProfile(str(self._current)))
         running = await asyncio.to_thread(self._complete_ended, None if is_over else self._current)
+        if running:  # It may be from before admin's restart.
+            self._engine = self._engines().get(running.engine, self._engine)
         if self._current and not (running or is_over):  # One replica has died, and others record.
             self._engine.notify(StopProfile(str(self._current)))
         self._current = self._folder / running.id if running else None
@@ -142,7 +155,7 @@ class Profiles:
                 continue
             folder = self._folder / row.id
             is_open = folder == recording or not (folder / PROFILE_DONE).exists()
-            if row.engine == self._engine.address and is_open:
+            if row.engine in self._engines() and is_open:
                 running = row
             elif self._engine.address:
                 self._complete(row)

@@ -1,31 +1,34 @@
 """Asks the frontends about their requests."""
 
+import asyncio
+from typing import Any
+
 import numpy as np
 from msgspec.structs import replace
 
+from admin.models.served import ServedModels
 from admin.requests.models import Latency, Quantiles, RequestOut, RequestPage
 from appliance.access.journal import Audit, Journal
 from appliance.protocol import inspection
 from appliance.web.errors import not_found
-from appliance.web.peers import Peers
 
 
 class Requests:
     """The requests of all of this appliance's frontends. No database is needed."""
 
-    def __init__(self, frontends: Peers, journal: Journal) -> None:
-        self._frontends = frontends
+    def __init__(self, served: ServedModels, journal: Journal) -> None:
+        self._served = served
         self._journal = journal
 
     async def longest(self, limit: int, *, are_live: bool) -> RequestPage:
         name = inspection.LIVE if are_live else inspection.SLOWEST
-        answers = (await self._frontends.lookup(name).broadcast(limit)).values()
+        answers = await self._ask(name, limit)
         found = [RequestOut.model_validate(view) for _, views in answers for view in views]
         found.sort(key=lambda request: -request.total_ms)
         return RequestPage(data=found[:limit], total=sum(total for total, _ in answers))
 
     async def latency(self) -> Latency:
-        answers = (await self._frontends.lookup(inspection.LATENCIES).broadcast()).values()
+        answers = await self._ask(inspection.LATENCIES)
         samples = [sample for answer in answers for sample in answer]  # (first token, total)
         if not samples:
             return Latency(requests=0, first_token_ms=None, total_ms=None)
@@ -34,8 +37,14 @@ class Requests:
         return Latency(requests=len(samples), first_token_ms=first_token, total_ms=total)
 
     async def abort(self, name: str, entry: Audit) -> None:
-        answers = await self._frontends.lookup(inspection.ABORT).broadcast(name)
-        key_name = next(filter(None, answers.values()), None)  # From the frontend that had it.
+        answers = await self._ask(inspection.ABORT, name)
+        key_name = next(filter(None, answers), None)  # From the frontend that had it.
         if key_name is None:
             raise not_found("running request", name)
         self._journal.write(replace(entry, target=name, detail=f"of the key {key_name}"))
+
+    async def _ask(self, function: str, *args: object) -> list[Any]:
+        """The answers of each frontend, for each model."""
+        models = self._served.by_deployment.values()
+        calls = [model.peers.lookup(function).broadcast(*args) for model in models]
+        return [answer for answers in await asyncio.gather(*calls) for answer in answers.values()]

@@ -43,12 +43,14 @@ class ChoiceRow(Table, table=True):
 class Activation(Input):
     """What running requests do when a version is activated."""
 
+    model: Text | None = None
     running_requests: RunningPolicy = "wait"
 
 
 class NewVersion(Input):
     """A new version: from `model_path`, or from a `group` with `names`, `dtypes` and `shapes`."""
 
+    model: Text | None = None  # By default, the default model.
     # Null is the data port's default: "wait", unless generation is paused or memory is released.
     running_requests: RunningPolicy | None = "wait"
     version: Text | None = None  # By default, one is made from the checksum.

@@ -3,8 +3,8 @@
 from msgspec.structs import replace
 from pydantic import BaseModel
 
-from admin.context import Admin
-from admin.fields import Input
+from admin.context import Admin, NamedModel
+from admin.fields import Input, Text
 from appliance.access.keys import Scope
 from appliance.protocol.weights import Continue, Pause, PauseMode
 from appliance.web.routing import AuditEntry, needs, new_router
@@ -15,6 +15,7 @@ router = new_router("/admin/v1/generation")
 class NewPause(Input):
     """What running requests do during a pause."""
 
+    model: Text | None = None
     mode: PauseMode = "in_place"
 
 
@@ -27,24 +28,26 @@ class GenerationOut(BaseModel):
 
 
 @router.get("", openapi_extra=needs(Scope.WEIGHTS))
-async def get_generation(admin: Admin) -> GenerationOut:
+async def get_generation(model: NamedModel) -> GenerationOut:
     """Returns whether generation is paused."""
-    return GenerationOut.model_validate(admin.engine.state, from_attributes=True)
+    return GenerationOut.model_validate(model.engine.state, from_attributes=True)
 
 
 @router.post("/pause", openapi_extra=needs(Scope.WEIGHTS, action="engine.pause"))
-async def pause(admin: Admin, entry: AuditEntry, body: NewPause | None = None) -> GenerationOut:
+async def pause(
+    admin: Admin, model: NamedModel, entry: AuditEntry, body: NewPause | None = None
+) -> GenerationOut:
     """Pauses generation. New requests wait in the queue."""
     mode = (body or NewPause()).mode
-    await admin.engine.command(Pause(mode))
+    await model.engine.command(Pause(mode))
     admin.journal.write(replace(entry, target="engine", detail=mode))
-    return await get_generation(admin)
+    return await get_generation(model)
 
 
 @router.post("/resume", openapi_extra=needs(Scope.WEIGHTS, action="engine.continue"))
-async def resume(admin: Admin, entry: AuditEntry) -> GenerationOut:
+async def resume(admin: Admin, model: NamedModel, entry: AuditEntry) -> GenerationOut:
     """Commits the weight updates since the pause, and resumes generation."""
-    version = (await admin.engine.command(Continue())).value
+    version = (await model.engine.command(Continue())).value
     target = f"{version['label']} {version['id']}" if version else "engine"
     admin.journal.write(replace(entry, target=target))
-    return await get_generation(admin)
+    return await get_generation(model)

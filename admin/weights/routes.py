@@ -2,11 +2,11 @@
 
 from fastapi import Request, Response
 
-from admin.context import Admin, Services
+from admin.context import NamedModel, Services
 from admin.fields import Id, Page, PagingQuery
 from admin.weights.models import Activation, NewVersion, WeightsOut
 from appliance.access.keys import Scope
-from appliance.web.errors import invalid, not_found
+from appliance.web.errors import ApiError, invalid, not_found
 from appliance.web.routing import AuditEntry, GuardedRoute, needs, new_router
 
 
@@ -14,9 +14,13 @@ class VersionRoute(GuardedRoute):
     """A route whose failure, however early, also fails the engine's open weight update."""
 
     async def failed(self, request: Request, error: Exception) -> None:
-        if self.action:
-            admin: Services = request.app.state.services
-            await admin.weights.fail(error)
+        admin: Services = request.app.state.services
+        # A body that could not be read counts as the default's, and an unknown model as nobody's.
+        is_unknown = isinstance(error, ApiError) and error.param == "model"
+        name = admin.served.stored_name(request.query_params.get("model"))
+        model = getattr(request.state, "model", None) or admin.served.find(name)
+        if self.action and model and not is_unknown:
+            await model.weights.fail(error)
 
 
 router = new_router("/admin/v1/weight-versions", VersionRoute)
@@ -24,35 +28,35 @@ router = new_router("/admin/v1/weight-versions", VersionRoute)
 
 @router.post("", status_code=201, openapi_extra=needs(Scope.WEIGHTS, action="weights.update"))
 async def create_version(
-    body: NewVersion, response: Response, admin: Admin, entry: AuditEntry, wait: bool = True
+    body: NewVersion, response: Response, model: NamedModel, entry: AuditEntry, wait: bool = True
 ) -> WeightsOut:
     """Loads a new version, and activates it; or inside a transaction, stages it."""
-    await admin.weights.check(body)
+    await model.weights.check(body)
     if wait:
-        admin.weight_loads.errors.pop(body.version or "", None)
-        return await admin.weights.create(body, entry)
+        model.weight_loads.errors.pop(body.version or "", None)
+        return await model.weights.create(body, entry)
     if not body.version:
         raise invalid("version", "it is needed to poll by")
-    admin.weight_loads.check_idle(body.version)
-    work = admin.weights.create(body, entry)
-    admin.weight_loads.start(body.version, admin.weights.watch(work), entry)
+    model.weight_loads.check_idle(body.version)
+    work = model.weights.create(body, entry)
+    model.weight_loads.start(body.version, model.weights.watch(work), entry)
     response.status_code = 202
     return WeightsOut(version=body.version, status="loading")
 
 
 @router.get("", openapi_extra=needs(Scope.WEIGHTS))
-async def list_versions(admin: Admin, paging: PagingQuery) -> Page[WeightsOut]:
+async def list_versions(model: NamedModel, paging: PagingQuery) -> Page[WeightsOut]:
     """Lists the weight versions, newest first."""
-    return await admin.weights.page(paging)
+    return await model.weights.page(paging)
 
 
 @router.get("/{version:path}", openapi_extra=needs(Scope.WEIGHTS))
-async def get_version(version: Id, admin: Admin) -> WeightsOut:
+async def get_version(version: Id, model: NamedModel) -> WeightsOut:
     """Returns a version, by its label or id."""
-    error = admin.weight_loads.errors.get(version)
-    if error or version in admin.weight_loads:
+    error = model.weight_loads.errors.get(version)
+    if error or version in model.weight_loads:
         return WeightsOut(version=version, status="failed" if error else "loading", error=error)
-    if found := await admin.weights.get(version):
+    if found := await model.weights.get(version):
         return found
     raise not_found("version", version)
 
@@ -63,16 +67,16 @@ async def get_version(version: Id, admin: Admin) -> WeightsOut:
 async def activate_version(
     version: Id,
     response: Response,
-    admin: Admin,
+    model: NamedModel,
     entry: AuditEntry,
     body: Activation | None = None,
     wait: bool = True,
 ) -> WeightsOut:
     """Serves an earlier version again. In a fleet, the other appliances follow."""
-    admin.weight_loads.check_idle(version)
-    work = admin.weights.activate(version, (body or Activation()).running_requests, entry)
+    model.weight_loads.check_idle(version)
+    work = model.weights.activate(version, (body or Activation()).running_requests, entry)
     if wait:
         return await work
-    admin.weight_loads.start(version, admin.weights.watch(work), entry)
+    model.weight_loads.start(version, model.weights.watch(work), entry)
     response.status_code = 202
     return WeightsOut(version=version, status="loading")

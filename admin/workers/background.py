@@ -1,18 +1,23 @@
-"""Runs the work of requests that were answered with 202."""
+"""Runs work in the background: that of requests answered with 202, and tasks that repeat."""
 
 import asyncio
 import logging
-from collections.abc import Coroutine
-from typing import Any
+from collections.abc import Awaitable, Callable, Coroutine
+from typing import Any, NoReturn
 
+import sqlalchemy as sa
 from msgspec.structs import replace
 
 from admin.db.database import driver_message
 from appliance.access.journal import Audit, Journal
+from appliance.protocol.client import EngineUnavailableError
 from appliance.protocol.commands import RefusedError
 from appliance.web.errors import ApiError, conflict
 
 log = logging.getLogger(__name__)
+TICK_SECONDS = 0.5
+STORAGE_ERRORS = sa.exc.SQLAlchemyError, OSError
+_TRANSIENT_ERRORS = *STORAGE_ERRORS, EngineUnavailableError, RefusedError
 _MAX_ERRORS = 1000
 
 
@@ -54,3 +59,22 @@ class BackgroundTasks:
             log.warning("%s of %r: %s", entry.action, name, detail)
         finally:
             del self._running[name]
+
+
+async def repeat(task: Callable[[], Awaitable[object]]) -> NoReturn:
+    """Runs a task at each tick, in a loop of its own.
+
+    A large trace or a busy engine thus holds up no other task.
+    """
+    while True:
+        await asyncio.sleep(TICK_SECONDS)
+        await attempt(task)
+
+
+async def attempt(task: Callable[[], Awaitable[object]]) -> object:
+    """Returns the task's result, or None after an error that a later try may not meet."""
+    try:
+        return await task()
+    except _TRANSIENT_ERRORS as error:
+        log.debug("%s must wait: %s", task.__qualname__, driver_message(error))
+        return None

@@ -2,23 +2,17 @@
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import NoReturn
 
-import sqlalchemy as sa
-
 from admin.context import Services
 from admin.db.database import driver_message
-from appliance.protocol.client import EngineUnavailableError
-from appliance.protocol.commands import RefusedError
+from admin.workers.background import STORAGE_ERRORS, TICK_SECONDS, attempt, repeat
 
 log = logging.getLogger(__name__)
-_TICK_SECONDS = 0.5
 _START_TICK_SECONDS = 0.05
 _PRUNE_SECONDS = 3600
-_STORAGE_ERRORS = sa.exc.SQLAlchemyError, OSError
-_TRANSIENT_ERRORS = *_STORAGE_ERRORS, EngineUnavailableError, RefusedError
 
 
 class Reconciler:
@@ -42,13 +36,13 @@ class Reconciler:
     async def run(self) -> None:
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(self._sync_weights())
-            tasks.create_task(self._repeat_in_thread(self._publish, _TICK_SECONDS))
-            tasks.create_task(self._repeat_in_thread(self._sync_usage, _TICK_SECONDS))
+            tasks.create_task(self._repeat_in_thread(self._publish, TICK_SECONDS))
+            tasks.create_task(self._repeat_in_thread(self._sync_usage, TICK_SECONDS))
             tasks.create_task(self._repeat_in_thread(self._prune, _PRUNE_SECONDS))
 
     def _publish(self) -> None:
         services = self._services
-        services.adapter_publisher.sync()
+        services.catalog.sync()
         if self._has_weights:
             services.key_publisher.sync()
         services.nodes.report(services.key_publisher.revision)
@@ -65,8 +59,10 @@ class Reconciler:
     async def _sync_weights(self) -> NoReturn:
         while not self._has_weights:
             await asyncio.sleep(_START_TICK_SECONDS)
-            self._has_weights = bool(await _attempt(self._services.weight_sync.reconcile))
-        await repeat(self._services.weight_sync.reconcile)
+            self._has_weights = bool(
+                await attempt(self._services.served.default.weight_sync.reconcile)
+            )
+        await repeat(self._services.served.default.weight_sync.reconcile)
 
     async def _repeat_in_thread(self, task: Callable[[], None], seconds: float) -> NoReturn:
         thread = ThreadPoolExecutor(1)
@@ -74,9 +70,9 @@ class Reconciler:
         while True:
             try:
                 await loop.run_in_executor(thread, task)
-            except _STORAGE_ERRORS as error:
+            except STORAGE_ERRORS as error:
                 self._record_outcome(task.__name__, driver_message(error))
-                await asyncio.sleep(_TICK_SECONDS)
+                await asyncio.sleep(TICK_SECONDS)
             else:
                 self._record_outcome(task.__name__, None)
                 await asyncio.sleep(seconds)
@@ -94,22 +90,3 @@ class Reconciler:
             log.error("Cannot store (%s); inference goes on, and usage will catch up", error)
         elif is_up and not was_up:
             log.info("The database is back")
-
-
-async def repeat(task: Callable[[], Awaitable[object]]) -> NoReturn:
-    """Runs a task at each tick, in a loop of its own.
-
-    A large trace or a busy engine thus holds up no other task.
-    """
-    while True:
-        await asyncio.sleep(_TICK_SECONDS)
-        await _attempt(task)
-
-
-async def _attempt(task: Callable[[], Awaitable[object]]) -> object:
-    """Returns the task's result, or None after an error that a later try may not meet."""
-    try:
-        return await task()
-    except _TRANSIENT_ERRORS as error:
-        log.debug("%s must wait: %s", task.__qualname__, driver_message(error))
-        return None

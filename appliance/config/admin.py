@@ -1,6 +1,6 @@
 """The configuration of the admin process."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from msgspec import Struct
 
@@ -58,6 +58,7 @@ class AdminConfig(Struct, frozen=True, kw_only=True):
     response_seconds: float  # How long a stored response is kept.
     tenant_file_bytes: int  # The limit on one tenant's files.
     imports: ImportConfig
+    listed_models: list[dict[str, Any]] = []  # Of the config file.
     is_in_fleet: bool = False  # Whether --shared-dir is set.
     num_frontends: int = 1
     data_url: str = ""  # As reached from this machine.

@@ -103,6 +103,7 @@ class UpdateConfig(Struct, frozen=True):
     seconds: float = 300
     snapshots: int = 0
     snapshot_folder: str = ""  # Default: in `folder`.
+    model_id: str = ""  # Keeps an added model's history from that of others with its checkpoint.
 
 
 class EngineConfig(Struct, frozen=True):
@@ -119,6 +120,8 @@ class EngineConfig(Struct, frozen=True):
     # Memory and scheduling:
     memory_fraction: float | None = None  # Of the device's memory, for weights and KV.
     memory_utilization: float | None = None  # The same, with a step's working memory.
+    memory_limit: int | None = None  # A rank's bytes of a device that other models share.
+    min_request_tokens: int = 8192  # For which the pools keep room when they shrink for those.
     max_total_tokens: int | None = None
     swa_full_tokens_ratio: float | None = None
     state_limits: StateLimits = StateLimits()

@@ -11,6 +11,7 @@ from appliance.config.media import MediaSpec
 from appliance.config.quantization import QuantSpec
 from appliance.config.recurrent import RecurrentSpec
 from appliance.config.streams import NgramSpec, StreamsSpec
+from appliance.protocol.supervisor_status import ModelKind
 
 EMBEDDING = "model.embed_tokens"
 HEAD = "lm_head"
@@ -504,6 +505,13 @@ class ModelInfo(Struct, frozen=True):
     @property
     def uses_transformers_backend(self) -> bool:
         return isinstance(self.spec, DecoderSpec) and self.spec.uses_transformers_backend
+
+    @property
+    def kind(self) -> ModelKind:
+        if not self.pooling:
+            return "reranking" if self.causal_reranking else "generation"
+        kinds: dict[str, ModelKind] = {"embed": "embedding", "rerank": "reranking"}
+        return kinds.get(self.pooling.purposes[0], "classification")
 
     @property
     def ability(self) -> str:

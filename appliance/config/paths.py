@@ -3,6 +3,9 @@
 from pathlib import Path
 
 from msgspec import Struct
+from msgspec.structs import replace
+
+from appliance.protocol.supervisor_status import DEFAULT_MODEL
 
 
 class DataFolder:
@@ -23,6 +26,9 @@ class DataFolder:
         self.responses = self.shared / "responses"  # Those not yet in the database.
         self.fleet_id = self.shared / "fleet.id"
         self.snapshots = self.shared / "weights" / "snapshots"
+        self.downloads = self.root / "downloaded-models"  # Those that were added.
+        self.model_versions = self.weights / "added"  # A folder for each added model.
+        self.model_snapshots = self.shared / "weights" / "added-snapshots"
         self.cache = self.root / "cache"
         self.experts = self.root / "experts"
         self.kernels = self.root / "kernels"
@@ -43,6 +49,16 @@ class Paths(Struct, frozen=True):
     def data(self) -> DataFolder:
         return DataFolder(self.data_dir, self.shared_dir)
 
+    def of_model(self, deployment: str) -> "Paths":
+        """The paths of one model's own files, such as its vocabulary and its engines' sockets."""
+        if deployment == DEFAULT_MODEL:
+            return self
+        return replace(self, runtime_dir=f"{self.runtime_dir}/{deployment}")
+
+    @property
+    def model_configs(self) -> Path:
+        return Path(self.runtime_dir, "configs")
+
     @property
     def start_id(self) -> str:
         """An id of this run, which no other run of any appliance has."""
@@ -53,8 +69,8 @@ class Paths(Struct, frozen=True):
         return Path(self.runtime_dir, "keys")
 
     @property
-    def adapters(self) -> Path:
-        return Path(self.runtime_dir, "adapters")
+    def catalog(self) -> Path:
+        return Path(self.runtime_dir, "catalog")
 
     @property
     def vocabulary(self) -> Path:

@@ -25,8 +25,10 @@ from appliance.config.paths import Paths
 from appliance.config.ranks import Rank
 from appliance.config.settings import Settings
 from appliance.protocol.replica_router import ReplicaRouting
+from appliance.protocol.supervisor_status import DEFAULT_MODEL
 
 log = logging.getLogger(__name__)
+_MIN_REQUEST_TOKENS = 8192
 
 
 def engine_config(
@@ -46,6 +48,7 @@ def engine_config(
         dummy_weights=settings.load_format == "dummy",
         memory_fraction=settings.mem_fraction_static,
         memory_utilization=settings.gpu_memory_utilization,
+        min_request_tokens=settings.context_length or _MIN_REQUEST_TOKENS,
         max_total_tokens=settings.max_total_tokens,
         slots=settings.max_running_requests,
         step_tokens=settings.step_tokens,
@@ -241,35 +244,38 @@ def admin_config(
     example_route: str,
 ) -> AdminConfig:
     """The config of the admin process."""
-    adapters = _adapter_config(settings, model)
-    served_names = settings.served_names(model_path)
-    default_roots = list(dict.fromkeys([settings.data_dir, settings.folders.shared]))
     return AdminConfig(
         node=f"{socket.gethostname()}:{admin_port}",
         started_at=time.time(),
         database_url=settings.database,
         local_keys=local_keys,
-        served_name=served_names[0],
+        served_name=settings.served_names(model_path)[0],
         stable_node=f"{socket.gethostname()}:{settings.data_dir}",
         update_seconds=settings.weight_update_timeout,
         watchdog_seconds=settings.watchdog_timeout,
         max_profiles=settings.max_profiles,
         response_seconds=settings.response_ttl,
         tenant_file_bytes=settings.max_tenant_file_bytes,
-        imports=ImportConfig(
-            model=model,
-            model_path=model_path,
-            base_names=["default", model_path, *served_names],
-            roots=[str(root) for root in settings.import_root or default_roots],
-            startup_adapters=settings.lora_paths,
-            max_rank=0 if adapters.slots == 0 else adapters.max_rank,
-            max_bytes=settings.max_adapter_bytes,
-            max_versions=settings.max_adapter_versions,
-        ),
+        imports=import_config(settings, model_path, model),
+        listed_models=[entry.model_dump() for entry in settings.models],
         is_in_fleet=settings.shared_dir is not None,
         num_frontends=settings.tokenizer_worker_num,
         data_url=data_url,
         public_url=settings.public_url,
         grafana_url=settings.grafana_url,
         example_route=example_route,
+    )
+
+
+def import_config(settings: Settings, model_path: str, model: ModelInfo) -> ImportConfig:
+    adapters = _adapter_config(settings, model)
+    return ImportConfig(
+        model=model,
+        model_path=model_path,
+        base_names=[DEFAULT_MODEL, model_path, *settings.served_names(model_path)],
+        roots=[str(root) for root in settings.import_roots],
+        startup_adapters=settings.lora_paths,
+        max_rank=0 if adapters.slots == 0 else adapters.max_rank,
+        max_bytes=settings.max_adapter_bytes,
+        max_versions=settings.max_adapter_versions,
     )

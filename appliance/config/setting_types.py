@@ -187,3 +187,20 @@ def _with_vllms_switch(given: Any) -> Any:
 
 
 KvEventsJson = Annotated[KvEvents, BeforeValidator(_with_vllms_switch), _parse_json]
+
+
+class _ListedModel(BaseModel):
+    """An entry of `models`, with the fields of the admin API's."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", coerce_numbers_to_str=True)
+
+    name: str
+    source: str
+    revision: str | None = None
+    aliases: list[str] = []
+    settings: dict[str, Any] = {}
+    pinned: bool = False
+    nodes: list[str] = []
+
+
+ListedModel = Annotated[_ListedModel, _parse_json]

@@ -1,5 +1,6 @@
 """The settings of `appliance serve`. Each is a flag, a variable and a key of the config file."""
 
+from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from platformdirs import user_data_path
@@ -21,6 +22,7 @@ from appliance.config.setting_types import (
     KvDtype,
     KvEvents,
     KvEventsJson,
+    ListedModel,
     LoadBalanceMethod,
     LoadFormat,
     LogLevel,
@@ -198,6 +200,11 @@ class Settings(BaseModel):
     random_seed: Annotated[int, Field(ge=-(2**63), lt=2**63)] | None = None
     """Seed from which requests without a `seed` get theirs."""
 
+    models: list[ListedModel] = []
+    """More models, each as JSON or a mapping of the config file, with `name` and `source`."""
+    max_sleeping_bytes: Annotated[int, Field(ge=0)] | None = None
+    """Host memory for sleeping models; past it they are unloaded. Default: half of what is free."""
+
     import_root: list[Folder] = []
     """A folder that API calls may import from. Repeatable. Default: the data and shared folders."""
     lora_paths: list[AdapterSource] = []
@@ -225,7 +232,7 @@ class Settings(BaseModel):
     mem_fraction_static: Annotated[float, Field(gt=0, le=1)] | None = None
     """Fraction of the device's memory for weights and KV cache. Default: from what is free."""
     gpu_memory_utilization: Annotated[float, Field(gt=0, le=1)] | None = None
-    """The same, but for a step's working memory too, as in vLLM."""
+    """The same with a step's working memory, as in vLLM, and for all models together."""
     max_total_tokens: Annotated[int, Field(ge=PAGE_SIZE)] | None = None
     """Size of the KV cache, in tokens. Default: what fits."""
     swa_full_tokens_ratio: Annotated[float, Field(gt=0, le=1)] | None = None
@@ -359,6 +366,10 @@ class Settings(BaseModel):
     @property
     def folders(self) -> DataFolder:
         return DataFolder(self.data_dir, self.shared_dir)
+
+    @property
+    def import_roots(self) -> list[Path]:
+        return self.import_root or list(dict.fromkeys([self.data_dir, self.folders.shared]))
 
     @property
     def replicas(self) -> int:

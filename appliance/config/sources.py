@@ -1,9 +1,10 @@
 """Reads settings from flags, the environment and files, remembering where each came from."""
 
+import json
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, get_origin
@@ -248,7 +249,10 @@ def _read_secret(item: Given) -> str:
 
 
 def _as_list(value: Any) -> list[Any]:
-    if isinstance(value, str) and not value.startswith("{"):
+    if isinstance(value, str) and value.startswith("[{"):
+        with suppress(ValueError):
+            value = json.loads(value)
+    elif isinstance(value, str) and not value.startswith("{"):
         value = value.split(",")
     values = value if isinstance(value, list) else [value]
     return [one if isinstance(one, dict) else str(one).strip() for one in values]
@@ -278,5 +282,7 @@ def _validate(given: Mapping[str, Given], report: _Report) -> Settings:
                 del values[item.name]
                 shown = "" if item.name in SECRETS else f" is {item.value!r}"
                 reason = fault["msg"].removeprefix("Value error, ")
+                if len(fault["loc"]) > 2:  # A field of one of a list's mappings.
+                    reason = f"{fault['loc'][2]}: {reason}"
                 report.refusals.append(f"{item.origin}{shown}: {reason}")
     return Settings(**values)

@@ -91,6 +91,8 @@ class Worker:
                     self._stage.recapture_graphs()
                 else:
                     self._stage.graphs.free()
+            case tasks.ResizePools(num_pages):
+                self._state.resize_pools(num_pages)
             case tasks.MoveExperts(layer, expert_map):
                 self._weights.move_experts(layer, expert_map, self._communicator)
                 Fence(self._device).wait()

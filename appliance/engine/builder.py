@@ -7,7 +7,6 @@ from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 
-import msgspec
 import torch
 
 from appliance.config.cache_groups import AttentionGroupSpec
@@ -28,9 +27,13 @@ from appliance.engine.engine import Engine
 from appliance.engine.kernel_choice import choose_staging_kernel
 from appliance.engine.kv_sharing import build_bootstrap_server, build_kv_sharing
 from appliance.engine.loop import EngineLoop
+from appliance.engine.memory_needs import planned_needs
+from appliance.engine.memory_plan import MemoryPlan
 from appliance.engine.metrics import EngineMetrics
 from appliance.engine.monitor import Monitor
 from appliance.engine.pace import Pace
+from appliance.engine.pool_scaling import PoolScaling
+from appliance.engine.pools import Pools
 from appliance.engine.profiler import Profiler
 from appliance.engine.quantization_choice import quantization_methods
 from appliance.engine.random_prompts import RandomPrompts
@@ -110,7 +113,7 @@ def _build_engine(
     scheduler_config = _scheduler_config(rank, runner)
     phases.end("capture_graphs")
 
-    info = _engine_info(rank, graph_bytes)
+    info = _engine_info(rank, rank.plan, graph_bytes, Pace(0))
     metrics = EngineMetrics(telemetry, config.replica)
     adapter_store = AdapterStore(
         config.adapters,
@@ -139,9 +142,6 @@ def _build_engine(
         if encoder_cache and rank.on_gpu:
             encoder_cache.warm_up()
     pace = _pace(rank, runner, info, new_trial)
-    info = msgspec.structs.replace(
-        info, paced_step_size=pace.tokens, paced_step_seconds=pace.seconds
-    )
     phases.end("warm_up")
 
     kv_sharing = build_kv_sharing(rank, runner, registry, metrics)
@@ -153,13 +153,16 @@ def _build_engine(
     )
     expert_balancer = _expert_balancer(rank, runner, weights, metrics)
     monitor = Monitor(metrics, StepCost(config.model.spec, info))
-    step_log = StepLog(telemetry.decode_log_interval, info, scheduler.load)
+    tensors = [*rank.model.weights.tensors.values(), *rank.model.draft_tensors]
+    pools = _pools(
+        rank, runner, scheduler, partial(_engine_info, rank, graph_bytes=graph_bytes, pace=pace)
+    )
+    step_log = StepLog(telemetry.decode_log_interval, lambda: pools.info, scheduler.load)
     hooks: list[StepHook | None] = [expert_balancer, kv_sharing.offloader, monitor, step_log]
     if isinstance(runner, ModelRunner) and (clip_counter := runner.state.kv.clip_counter):
         hooks.append(ClipMonitor(clip_counter, workers, metrics.clipped_kv, config.kv_dtype))
-    tensors = [*rank.model.weights.tensors.values(), *rank.model.draft_tensors]
     return Engine(
-        info=info,
+        pools=pools,
         loop=new_loop(scheduler, runner, hooks=[hook for hook in hooks if hook]),
         scheduler=scheduler,
         runner=runner,
@@ -177,6 +180,26 @@ def _build_engine(
         bootstrap_server=build_bootstrap_server(config, kv_sharing, scheduler, metrics),
         expert_balancer=expert_balancer,
     )
+
+
+def _pools(
+    rank: LoadedRank,
+    runner: Runner,
+    scheduler: Scheduler,
+    describe: Callable[[MemoryPlan], EngineInfo],
+) -> Pools:
+    plan = rank.plan
+    scaling = PoolScaling(
+        first=plan.runner.pools,
+        page_bytes=plan.page_bytes,
+        min_tokens=rank.config.min_request_tokens,
+    )
+    buffer_bytes = 0
+    if rank.on_gpu:
+        released_bytes = plan.weight_bytes + sum(tensor.nbytes for tensor in runner.scratch)
+        buffer_bytes = max(torch.cuda.memory_allocated(plan.device) - released_bytes, 0)
+    needs = planned_needs(rank.config, plan, scaling, buffer_bytes)
+    return Pools(plan, scaling, needs, describe, runner=runner, scheduler=scheduler)
 
 
 def _warm_up(rank: LoadedRank, info: EngineInfo, new_trial: _NewTrial) -> None:
@@ -270,8 +293,7 @@ def _expert_balancer(
     )
 
 
-def _engine_info(rank: LoadedRank, graph_bytes: int) -> EngineInfo:
-    plan = rank.plan
+def _engine_info(rank: LoadedRank, plan: MemoryPlan, graph_bytes: int, pace: Pace) -> EngineInfo:
     sizes = plan.runner
     parallel = rank.config.parallel
     group_tokens: dict[str, int] = {}
@@ -303,4 +325,6 @@ def _engine_info(rank: LoadedRank, graph_bytes: int) -> EngineInfo:
         ranks=parallel.world_size,
         host_tokens=sizes.host_pages * PAGE_SIZE,
         quantization_methods=quantization_methods(rank.config),
+        paced_step_size=pace.tokens,
+        paced_step_seconds=pace.seconds,
     )

@@ -7,6 +7,7 @@ from appliance.distributed.worker_links import Workers
 from appliance.engine.loop import EngineLoop
 from appliance.engine.metrics import EngineMetrics
 from appliance.engine.monitor import Monitor
+from appliance.engine.pools import Pools
 from appliance.engine.profiler import Profiler
 from appliance.grammar.store import GrammarStore
 from appliance.kv_cache.events import KVCacheEvents
@@ -28,7 +29,7 @@ class Engine:
     The loop runs the steps. The server feeds it, and applies commands to the other parts.
     """
 
-    info: EngineInfo
+    pools: Pools
     loop: EngineLoop
     scheduler: Scheduler
     runner: Runner
@@ -47,3 +48,7 @@ class Engine:
     kv_receiver: KVReceiver | None  # Of a decode worker.
     bootstrap_server: BootstrapServer | None  # Of a prefill worker.
     expert_balancer: ExpertBalancer | None
+
+    @property
+    def info(self) -> EngineInfo:
+        return self.pools.info

@@ -15,7 +15,7 @@ from appliance.engine.step_size import StepMemory, StepSize, step_divisor, step_
 from appliance.kv_cache.groups.base import MemoryBudget
 from appliance.kv_cache.groups.recurrent_state import SNAPSHOTS_PER_SLOT
 from appliance.kv_cache.sizing import affordable_slots, size_pools
-from appliance.protocol.plan import FULL_ATTENTION, PAGE_SIZE, cdiv
+from appliance.protocol.plan import FULL_ATTENTION, PAGE_SIZE, cdiv, pages_for
 from appliance.runner import memory
 
 
@@ -29,8 +29,33 @@ class MemoryPlan:
     step: StepSize
     runner: RunnerConfig
     weight_bytes: int  # Of the rank that has most.
-    kv_bytes: int
-    state_bytes: int  # Of a hybrid model's recurrent states.
+    working_bytes: int  # Of a step.
+    page_bytes: tuple[int, ...]  # By cache group.
+    device_bytes: int  # What all models on this rank's device may have together.
+
+    @property
+    def kv_bytes(self) -> int:
+        sizes = zip(self.runner.pools, self.page_bytes, strict=True)
+        snapshots = state_pool(self.runner.pools)
+        return sum(pool.num_pages * size for pool, size in sizes if pool is not snapshots)
+
+    @property
+    def state_bytes(self) -> int:
+        """Of a hybrid model's recurrent states."""
+        snapshots = state_pool(self.runner.pools)
+        return (self.step.slots + snapshots.num_pages) * self.page_bytes[-1] if snapshots else 0
+
+    @property
+    def fixed_bytes(self) -> int:
+        """All that the engine takes beside the pools of KV pages and snapshots."""
+        slot_bytes = self.step.slots * self.page_bytes[-1] if self.state_bytes else 0
+        adapter_bytes = self.runner.adapter_space * self.dtype.itemsize
+        return self.weight_bytes + self.working_bytes + adapter_bytes + slot_bytes
+
+    def with_pools(self, pools: tuple[CachePool, ...]) -> "MemoryPlan":
+        """The plan with other pools. No request gets longer, since the slots' tables stay."""
+        max_length = min(self.runner.max_length, pools[FULL_ATTENTION].num_pages * PAGE_SIZE)
+        return replace(self, runner=replace(self.runner, pools=pools, max_length=max_length))
 
     @property
     def dtype_name(self) -> str:
@@ -78,7 +103,7 @@ def plan_memory(config: EngineConfig, communicator: Communicator | None = None) 
     dtype = choose_dtype(config, device)
     kv_dtype = choose_kv_dtype(config, device, dtype)
     footprint = measure_footprint(config, device, dtype, kv_dtype)
-    step, budget = _choose_step(config, footprint, dtype, communicator)
+    step, working_bytes, budget = _choose_step(config, footprint, dtype, communicator)
 
     free_host_bytes = (
         memory.free_and_total(torch.device("cpu"))[0] // config.rendezvous.num_local_ranks
@@ -92,7 +117,7 @@ def plan_memory(config: EngineConfig, communicator: Communicator | None = None) 
 
     pools: tuple[CachePool, ...] = ()
     max_length = config.model.context_length
-    host_pages = kv_bytes = state_bytes = host_pages_per_snapshot = 0
+    host_pages = host_pages_per_snapshot = 0
     if footprint.groups:
         kv_budget = MemoryBudget(
             num_bytes=budget,
@@ -111,10 +136,7 @@ def plan_memory(config: EngineConfig, communicator: Communicator | None = None) 
         kv_page_bytes = page_bytes
         if snapshots := state_pool(pools):
             *kv_page_bytes, snapshot_bytes = page_bytes
-            state_bytes = (step.slots + snapshots.num_pages) * snapshot_bytes
             host_pages_per_snapshot = cdiv(snapshot_bytes, sum(kv_page_bytes))
-        sizes = zip(pools, kv_page_bytes, strict=False)
-        kv_bytes = sum(pool.num_pages * size for pool, size in sizes)
         if config.offload:
             snapshot_pages = snapshots.num_pages * host_pages_per_snapshot if snapshots else 0
             host_pages = num_host_pages(
@@ -138,6 +160,9 @@ def plan_memory(config: EngineConfig, communicator: Communicator | None = None) 
         counts_expert_loads=config.balance is not None,
         aux_layers=_aux_layers(config),
     )
+    utilization = config.memory_utilization
+    usable, _ = memory.usable_and_total(device, _num_sharing(config, device), utilization)
+    (usable,) = communicator.all_reduce_min(usable)
     return MemoryPlan(
         device=device,
         dtype=dtype,
@@ -145,20 +170,20 @@ def plan_memory(config: EngineConfig, communicator: Communicator | None = None) 
         step=step,
         runner=runner,
         weight_bytes=weight_bytes,
-        kv_bytes=kv_bytes,
-        state_bytes=state_bytes,
+        working_bytes=working_bytes,
+        page_bytes=tuple(page_bytes),
+        device_bytes=memory.bytes_for_models(device, usable, utilization),
     )
 
 
 def _choose_step(
     config: EngineConfig, footprint: Footprint, dtype: torch.dtype, communicator: Communicator
-) -> tuple[StepSize, int]:
-    """The largest step of all ranks, and the bytes that it leaves this one for KV and adapters."""
+) -> tuple[StepSize, int, int]:
+    """The largest step of all ranks, its bytes, and those that it leaves for KV and adapters."""
     device = communicator.device
-    is_shared = config.rendezvous.shares_gpu or device.type != "cuda"
-    num_ranks = config.rendezvous.num_local_ranks if is_shared else 1
+    num_ranks = _num_sharing(config, device)
     utilization = config.memory_utilization
-    free_bytes, _ = memory.usable_and_total(device, num_ranks, utilization)
+    free_bytes, _ = memory.usable_and_total(device, num_ranks, utilization, config.memory_limit)
     free_bytes -= footprint.weight_bytes + footprint.reserved_bytes
 
     max_length = config.model.context_length
@@ -169,7 +194,14 @@ def _choose_step(
     step_memory = StepMemory(
         specs=footprint.specs, dtype=dtype, device=device, max_length=max_length
     )
-    (divisor,) = communicator.all_reduce_max(step_divisor(config, step_memory, free_bytes))
+    kept_bytes = 0  # A model that shares its device was promised this much KV.
+    if config.memory_limit and footprint.groups:
+        num_pages = pages_for(min(config.min_request_tokens, config.model.context_length))
+        kept_bytes = num_pages * footprint.page_bytes[FULL_ATTENTION] * 9 // 8  # With adapters.
+    divisor = step_divisor(config, step_memory, free_bytes, kept_bytes)
+    if not footprint.groups and step_memory.bytes_for(step_size(config, device)) <= free_bytes:
+        divisor = 1  # An encoder has no other use for the memory.
+    (divisor,) = communicator.all_reduce_max(divisor)
     step = step_size(config, device, divisor)
     working_bytes = step_memory.bytes_for(step) + footprint.reserved_bytes
     budget = memory.kv_budget(
@@ -179,8 +211,15 @@ def _choose_step(
         config.memory_fraction,
         num_ranks,
         utilization,
+        config.memory_limit,
     )
-    return step, budget
+    return step, working_bytes, budget
+
+
+def _num_sharing(config: EngineConfig, device: torch.device) -> int:
+    """The engine's ranks on this one's device."""
+    is_shared = config.rendezvous.shares_gpu or device.type != "cuda"
+    return config.rendezvous.num_local_ranks if is_shared else 1
 
 
 def _aux_layers(config: EngineConfig) -> tuple[int, ...]:

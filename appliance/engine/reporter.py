@@ -47,6 +47,7 @@ class Reporter:
         self._frontends: dict[int, _Frontend] = {}
         self._dead_frontends: list[int] = []
         self._next_heartbeat = 0.0
+        self._sent_info = engine.info
 
     def add_frontend(self, number: int, peer: Peer) -> None:
         """Adds a frontend, and tells it the engine's state and sizes."""
@@ -90,6 +91,10 @@ class Reporter:
             self._next_heartbeat = now + HEARTBEAT_SECONDS
             rates = self._rates()
             state = self._state()
+            if engine.info is not self._sent_info:  # The pools were resized.
+                self._sent_info = engine.info
+                for frontend in self._frontends.values():
+                    self._socket.send(frontend.peer, engine.info)
             if self._events:
                 self._events.publish_load(engine.scheduler.load(), rates, engine.info)
         for number, frontend in list(self._frontends.items()):

@@ -11,6 +11,7 @@ from appliance.engine.commands import LoopCommands
 from appliance.engine.engine import Engine
 from appliance.engine.event_publisher import EventPublisher
 from appliance.engine.frontend_socket import FrontendSocket, Peer
+from appliance.engine.grants import GrantFollower
 from appliance.engine.reporter import Reporter
 from appliance.engine.trainer_commands import TrainerCommands
 from appliance.protocol.commands import Command
@@ -32,6 +33,9 @@ class EngineServer:
         self._calls = LoopCalls()
         self._commands = LoopCommands(engine)
         self._trainer_commands = TrainerCommands(engine, self._calls, config.updates.seconds)
+        self._last_request_at = 0.0
+        sleep = self._trainer_commands.sleep
+        self.grants = GrantFollower(engine, sleep, lambda: self._last_request_at)
         events = EventPublisher(config.events, config.replica, address) if config.events else None
         self._reporter = Reporter(
             engine,
@@ -95,6 +99,7 @@ class EngineServer:
         bootstrap_server = self._engine.bootstrap_server
         match message:
             case Request() if self._reporter.accepts(message):
+                self._last_request_at = time.monotonic()
                 self._engine.scheduler.add(message)
                 if bootstrap_server:
                     bootstrap_server.add(message)

@@ -33,7 +33,9 @@ class _Decodes:
 class StepLog(StepHook):
     """Writes each kind of line at most once in `interval` steps, for all steps since the last."""
 
-    def __init__(self, interval: int, info: EngineInfo, load: Callable[[], Load]) -> None:
+    def __init__(
+        self, interval: int, info: Callable[[], EngineInfo], load: Callable[[], Load]
+    ) -> None:
         self._interval = interval
         self._info = info
         self._load = load
@@ -71,7 +73,7 @@ class StepLog(StepHook):
             self._prefills.num_sequences,
             self._prefills.num_new_tokens,
             self._prefills.num_cached_tokens,
-            load.usage(self._info),
+            load.usage(self._info()),
             load.running,
             load.waiting,
         )
@@ -86,7 +88,7 @@ class StepLog(StepHook):
             "gen throughput (token/s): %.2f, #queue-req: %d",
             load.running,
             load.kv_tokens_in_use,
-            load.usage(self._info),
+            load.usage(self._info()),
             step.is_graphed,
             self._decodes.num_generated_tokens / (now - self._decodes.since),
             load.waiting,

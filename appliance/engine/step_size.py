@@ -124,13 +124,22 @@ def step_size(config: EngineConfig, device: torch.device, divisor: int = 1) -> S
     return StepSize(tokens=tokens, slots=slots, draft_rows=draft_rows, image_tokens=image_tokens)
 
 
-def step_divisor(config: EngineConfig, memory: StepMemory, free_bytes: int) -> int:
-    """How much smaller than the default a step must be, if the weights leave `free_bytes`."""
+def smallest_step(config: EngineConfig, device: torch.device) -> StepSize:
+    return step_size(config, device, _DIVISORS[-1] if device.type == "cuda" else 1)
+
+
+def step_divisor(
+    config: EngineConfig, memory: StepMemory, free_bytes: int, kept_bytes: int = 0
+) -> int:
+    """How much smaller than the default a step must be, if the weights leave `free_bytes`.
+
+    It leaves `kept_bytes` of those, if the smallest does.
+    """
     if memory.device.type != "cuda":
         return 1
     for divisor in _DIVISORS:
         step = step_size(config, memory.device, divisor)
-        if memory.bytes_for(step) <= free_bytes * _MAX_STEP_SHARE:
+        if memory.bytes_for(step) <= min(free_bytes * _MAX_STEP_SHARE, free_bytes - kept_bytes):
             return divisor
     return _DIVISORS[-1]
 

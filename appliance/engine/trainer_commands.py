@@ -13,7 +13,12 @@ from appliance.engine.engine import Engine
 from appliance.engine.sleep import SleepController
 from appliance.protocol.commands import Ack, Command, RefusedError
 from appliance.protocol.weights import (
+    FailUpdate,
+    ForgetVersions,
     Hold,
+    LeaveGroup,
+    ListGroups,
+    ListVersions,
     Ping,
     ReleaseMemory,
     ResumeMemory,
@@ -25,6 +30,9 @@ from appliance.weight_sync.loop_calls import LoopCalls
 from appliance.weight_sync.target import UpdateTarget
 
 log = logging.getLogger(__name__)
+_NEEDS_NO_DEVICE = (
+    Ping | Hold | FailUpdate | ListGroups | LeaveGroup | ListVersions | ForgetVersions
+)
 
 
 class TrainerCommands:
@@ -37,7 +45,9 @@ class TrainerCommands:
         self._device = engine.runner.kv_pool.device
         self._stream: torch.cuda.Stream | None = None
         self._weight_sync = WeightSync(update_target(engine), loop, timeout_seconds)
-        self._sleep = SleepController(engine, loop, self._weight_sync.lock)
+        self.sleep = SleepController(
+            engine, loop, self._weight_sync.lock, lambda: self._weight_sync.is_updating
+        )
         self._hold_timer: threading.Timer | None = None
 
     def state(self) -> State:
@@ -50,7 +60,8 @@ class TrainerCommands:
             staged_version=self._weight_sync.staged_label,
             warning=registry.warning,
             paused=gate.is_paused,
-            released=self._engine.memory.released,
+            released=frozenset() if self.sleep.is_asleep else self._engine.memory.released,
+            is_asleep=self.sleep.is_asleep,
             changed_at=registry.changed_at,
             aborted_before=gate.aborted_before,
         )
@@ -65,7 +76,11 @@ class TrainerCommands:
             if self._device.type == "cuda":  # Its copies run beside the steps, and not among them.
                 torch.cuda.set_device(self._device)
                 self._stream = self._stream or torch.cuda.Stream()
-            with torch.cuda.stream(self._stream) if self._stream else nullcontext():
+            needs_device = not isinstance(action, _NEEDS_NO_DEVICE)
+            with (
+                self.sleep.awake(self._timeout_seconds) if needs_device else nullcontext(),
+                torch.cuda.stream(self._stream) if self._stream else nullcontext(),
+            ):
                 ack = Ack(command.id, self._apply(action, command))
         except RefusedError as error:
             ack = Ack(command.id, refusal=(str(error), error.kind))
@@ -85,9 +100,9 @@ class TrainerCommands:
             case Hold():
                 self._release_requests()
             case ReleaseMemory(tags):
-                return self._sleep.release(tags)
+                return self.sleep.release(tags)
             case ResumeMemory(tags):
-                self._sleep.resume(tags)
+                self.sleep.resume(tags)
             case _:
                 return self._weight_sync.apply(action, command)
         return None

@@ -5,7 +5,7 @@ from typing import Any
 
 from msgspec.json import Decoder, encode
 
-from appliance.frontend.generation.observer import GenerationObserver
+from appliance.frontend.generation.observer import RequestLogging
 from appliance.telemetry.logs import set_log_level
 from appliance.web.peers import Peers
 
@@ -13,9 +13,9 @@ from appliance.web.peers import Peers
 class LogSettings:
     """The changes to the log's settings, as a file of JSON lines that all frontends apply."""
 
-    def __init__(self, path: Path, observer: GenerationObserver, peers: Peers) -> None:
+    def __init__(self, path: Path, requests: RequestLogging, peers: Peers) -> None:
         self._path = path
-        self._observer = observer
+        self._requests = requests
         self._apply = peers.register(self.apply)
         path.touch()
 
@@ -28,10 +28,8 @@ class LogSettings:
         complete_lines, _, _ = self._path.read_bytes().rpartition(b"\n")
         lines = Decoder().decode_lines(complete_lines)
         settings = {name: value for line in lines for name, value in line.items()}
-        observer = self._observer
-        observer.log_requests = settings.get("log_requests", observer.log_requests)
-        observer.log_requests_level = settings.get(
-            "log_requests_level", observer.log_requests_level
-        )
+        requests = self._requests
+        requests.is_on = settings.get("log_requests", requests.is_on)
+        requests.level = settings.get("log_requests_level", requests.level)
         if level := settings.get("log_level"):
             set_log_level(level)

@@ -1,95 +1,178 @@
-"""Which model a request names: the base model or an adapter, perhaps by an alias."""
+"""Which model a request names: a base model or one of its adapters, perhaps by an alias."""
 
 from typing import NamedTuple
 
-from appliance.access.adapters import BASE_MODEL, AdapterCatalog, Alias, Contents, Listing
+from appliance.access.catalog import Alias, Catalog, Contents, Listing
 from appliance.access.keys import Key
 from appliance.config.frontend import RequestConfig
+from appliance.protocol.supervisor_status import DEFAULT_MODEL
 from appliance.web.errors import ApiError, conflict
+
+_MAX_SUGGESTIONS = 5
 
 
 class SelectedModel(NamedTuple):
-    """The base model or one of its LoRA adapters."""
+    """A base model or one of its LoRA adapters."""
 
     name: str  # What keys allow, and usage is counted under.
     adapter: str = ""  # Its digest.
 
 
-class ModelSelector:
-    """Resolves a request's `model` and `lora_path`, and checks that its key may use them."""
+class _Target(NamedTuple):
+    """What a name stands for."""
 
-    def __init__(self, config: RequestConfig, catalog: AdapterCatalog) -> None:
-        self.base = SelectedModel(config.served_name)
-        self._served_names = (config.served_name, *config.aliases)
-        self._base_names = (*self._served_names, config.model_path, BASE_MODEL, "")
+    base: str  # `DEFAULT_MODEL`, or an added model's name.
+    adapter: str | None = None
+
+
+class ModelSelector:
+    """Resolves a request's `model` and `lora_path`, and checks that its key may use them.
+
+    It selects within one base model, whose tokenizer and engine the request has been given.
+    """
+
+    def __init__(
+        self,
+        default: RequestConfig,
+        catalog: Catalog,
+        base: str = DEFAULT_MODEL,
+        contents: Contents | None = None,
+    ) -> None:
+        """With `contents`, it does not see later changes, such as the move of an alias."""
+        self.base = base
+        self._default = default
+        self._served_names = (default.served_name, *default.aliases)
+        self._default_names = (*self._served_names, default.model_path, DEFAULT_MODEL, "")
         self._catalog = catalog
+        self._contents = contents
+
+    @property
+    def contents(self) -> Contents:
+        return self._contents or self._catalog.read()
+
+    def names_default(self, model: str) -> bool:
+        return model in self._default_names
+
+    def for_model(self, model: str) -> "ModelSelector":
+        """The selector of the base model that a name belongs to now, or else of the default."""
+        contents = self._catalog.read()
+        target = self._find(model, contents)
+        base = target.base if target else DEFAULT_MODEL
+        return ModelSelector(self._default, self._catalog, base, contents)
 
     def served_names(self, caller: Key) -> tuple[str, ...]:
-        """The base model's name and aliases, if the caller's key allows any one of them."""
+        """The default model's name and aliases, if the caller's key allows any one of them."""
         is_allowed = any(_may_use(caller, name) for name in self._served_names)
         return self._served_names if is_allowed else ()
+
+    def added_models(self, caller: Key) -> list[str]:
+        return [name for name in self.contents.models if _may_use(caller, name)]
 
     def adapters(self, caller: Key) -> dict[str, Listing]:
         """The adapters that are served and that the caller may use, by name."""
         return {
             name: listing
-            for name, listing in self._catalog.read().listings.items()
+            for name, listing in self.contents.listings.items()
             if not listing.unavailable_reason and _may_use(caller, name)
         }
 
     def aliases(self, caller: Key) -> dict[str, Alias]:
         """The stored aliases of models that are served, which the caller may use."""
-        contents = self._catalog.read()
+        contents = self.contents
         served = {name for name, each in contents.listings.items() if not each.unavailable_reason}
+        served |= {DEFAULT_MODEL, *contents.models}
         return {
             name: alias
             for name, alias in contents.aliases.items()
-            if name not in self._base_names
-            and (alias.model == BASE_MODEL or alias.model in served)
+            if name not in self._default_names
+            and alias.model in served
             and (_may_use(caller, name) or self._may_use_model(caller, alias.model))
         }
 
     def adapter_sources(self) -> dict[str, str]:
-        return {name: listing.source for name, listing in self._catalog.read().listings.items()}
+        listings = self.contents.listings.items()
+        return {name: listing.source for name, listing in listings if listing.base == self.base}
+
+    def check_any(self, caller: Key, model: str) -> None:
+        """Raises 403 unless the key allows this name, the base model, or one of its adapters."""
+        allowed = caller.models
+        if allowed is None or model in allowed or self._may_use_model(caller, self.base):
+            return
+        if self.adapter_sources().keys().isdisjoint(allowed):
+            raise _not_allowed(self._name_of(self.base))
 
     def choose(self, caller: Key, model: str = "", lora_path: str | None = None) -> SelectedModel:
         """The model that a request names. An adapter in `model` beats `lora_path`, as in SGLang."""
-        is_base = model in self._base_names
-        contents = Contents() if is_base and not lora_path else self._catalog.read()
-        alias = None if is_base else contents.aliases.get(model)
-        target = alias.model if alias else model
-        if not is_base and target != BASE_MODEL:
-            selected = self._adapter("model", target, contents)
-        elif lora_path:
-            selected = self._adapter("lora_path", lora_path, contents)
-            alias = None  # A key that allows it does not thereby allow every adapter.
-        else:
-            selected = self.base
-        name = BASE_MODEL if selected is self.base else selected.name
-        if not (self._may_use_model(caller, name) or (alias and _may_use(caller, model))):
-            message = f"this key may not use the model {selected.name!r}"
-            raise ApiError(403, message, "model", "model_not_allowed")
+        is_plain = model in self._default_names and not lora_path
+        contents = Contents() if is_plain else self.contents
+        target = self._find(model, contents)
+        if target is None or target.base != self.base:
+            raise self._not_found(caller, model)
+        is_alias = model not in self._default_names and model in contents.aliases
+        field, adapter = "model", target.adapter
+        if lora_path and not adapter:
+            field, adapter = "lora_path", lora_path
+            is_alias = False  # A key that allows it does not thereby allow every adapter.
+        selected = SelectedModel(self._name_of(self.base))
+        if adapter:
+            selected = self._adapter(field, adapter, contents)
+        if not (
+            self._may_use_model(caller, adapter or self.base)
+            or (is_alias and _may_use(caller, model))
+        ):
+            raise _not_allowed(selected.name)
         return selected
 
-    def _may_use_model(self, caller: Key, name: str) -> bool:
-        return bool(self.served_names(caller)) if name == BASE_MODEL else _may_use(caller, name)
+    def check_known(self, caller: Key, model: str) -> None:
+        """For routes that use only a tokenizer. Beside one model, any name can only mean that."""
+        if not self.names_default(model):
+            contents = self.contents
+            if contents.models and self._find(model, contents) is None:
+                raise self._not_found(caller, model)
 
-    def _adapter(self, field: str, given: str, contents: Contents) -> SelectedModel:
-        names = [given]
-        if field == "model":  # It may be BASE:ADAPTER, and a base's name may hold a colon itself.
-            names += [given.removeprefix(f"{base}:") for base in self._base_names]
-        for name in names:
-            if listing := contents.listings.get(name):
-                if listing.unavailable_reason:
-                    message = f"the adapter {name!r} is not served: {listing.unavailable_reason}"
-                    raise conflict(message, field)
-                return SelectedModel(name, listing.digest)
-        if field == "lora_path":
-            message = f"lora_path: no adapter is named {given!r}; /v1/models lists them"
+    def _not_found(self, caller: Key, model: str) -> ApiError:
+        names = [*self.served_names(caller)[:1], *self.added_models(caller)]
+        hint = "".join(f"{name!r}, " for name in names[:_MAX_SUGGESTIONS])
+        message = f"model {model!r} is not served here: use {hint}or an adapter"
+        return ApiError(404, message, "model", "model_not_found")
+
+    def _name_of(self, base: str) -> str:
+        return self._default.served_name if base == DEFAULT_MODEL else base
+
+    def _may_use_model(self, caller: Key, name: str) -> bool:
+        return bool(self.served_names(caller)) if name == DEFAULT_MODEL else _may_use(caller, name)
+
+    def _find(self, model: str, contents: Contents) -> _Target | None:
+        if model in self._default_names:
+            return _Target(DEFAULT_MODEL)
+        name = alias.model if (alias := contents.aliases.get(model)) else model
+        if name == DEFAULT_MODEL or name in contents.models:
+            return _Target(name)
+        if listing := contents.listings.get(name):
+            return _Target(listing.base, name)
+        # It may be BASE:ADAPTER, and a base's name may hold a colon itself.
+        for base in *self._default_names, *contents.models:
+            adapter = name.removeprefix(f"{base}:")
+            listing = contents.listings.get(adapter)
+            if listing and listing.base == (base if base in contents.models else DEFAULT_MODEL):
+                return _Target(listing.base, adapter)
+        return None
+
+    def _adapter(self, field: str, name: str, contents: Contents) -> SelectedModel:
+        listing = contents.listings.get(name)
+        if listing is None or listing.base != self.base:
+            message = f"lora_path: this model has no adapter named {name!r}; /v1/models lists them"
             raise ApiError(400, message, field, "model_not_found")
-        message = f"model {given!r} is not served here: use {self.base.name!r}, or an adapter"
-        raise ApiError(404, message, field, "model_not_found")
+        if listing.unavailable_reason:
+            raise conflict(
+                f"the adapter {name!r} is not served: {listing.unavailable_reason}", field
+            )
+        return SelectedModel(name, listing.digest)
 
 
 def _may_use(caller: Key, name: str) -> bool:
     return caller.models is None or name in caller.models
+
+
+def _not_allowed(name: str) -> ApiError:
+    return ApiError(403, f"this key may not use the model {name!r}", "model", "model_not_allowed")

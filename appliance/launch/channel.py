@@ -1,13 +1,18 @@
 """The messages between the supervisor and its child processes."""
 
+from typing import Any
+
 from msgspec import Struct
 
 from appliance.config.admin import AdminConfig
+from appliance.config.deployments import Deployment
 from appliance.config.engine import EngineConfig
-from appliance.config.frontend import FrontendConfig
+from appliance.config.frontend import FrontendConfig, TextConfig
+from appliance.config.model import DraftModel, ModelInfo
 from appliance.config.paths import Paths
 from appliance.config.telemetry import TelemetryConfig
-from appliance.protocol.supervisor_status import SupervisorStatus
+from appliance.protocol.memory import EngineUse, Grant, MemoryNeeds
+from appliance.protocol.supervisor_status import ModelKind, SupervisorStatus
 
 
 class StartEngine(Struct, tag=True):
@@ -38,6 +43,71 @@ class StartAdmin(Struct, tag=True):
     telemetry: TelemetryConfig
 
 
+class StartReader(Struct, tag=True, kw_only=True):
+    """The first message to the reader of an added model."""
+
+    deployment: Deployment
+    settings: dict[str, Any]  # The model's own, and those that it inherits.
+    download_folder: str
+    paths: Paths
+    telemetry: TelemetryConfig
+    name: str  # Of the process, in logs.
+
+
+class Checked(Struct, tag=True, kw_only=True):
+    """What a reader knows of its model before it has fetched any weight."""
+
+    kind: ModelKind
+    commit: str | None
+    needs: MemoryNeeds
+    free_gpu_bytes: dict[int, int]
+    download_bytes: int
+
+
+class Fetch(Struct, tag=True):
+    """Tells a reader that its model fits."""
+
+
+class Downloaded(Struct, tag=True):
+    """A reader's progress."""
+
+    num_bytes: int
+
+
+class Read(Struct, tag=True):
+    """A reader's last message: its model is on disk."""
+
+    model: ModelInfo
+    text: TextConfig | None
+    draft: DraftModel | None
+
+
+class Deploy(Struct, tag=True):
+    """Admin's list of all models that are to run beside the default one."""
+
+    deployments: list[Deployment]
+    is_default_pinned: bool
+
+
+class Wanted(Struct, tag=True):
+    """Asks that a model be woken, or loaded."""
+
+    deployment: str
+    retries: bool = False  # If it has failed, it is tried again at once.
+
+
+class Sleep(Struct, tag=True):
+    """Asks that a model sleep until its next request."""
+
+    deployment: str
+
+
+class Released(Struct, tag=True):
+    """A frontend's report that it has no call left for a retiring model."""
+
+    deployment: str
+
+
 class Drain(Struct, tag=True):
     """Tells a child to finish its running requests within `seconds`, and then exit."""
 
@@ -65,8 +135,10 @@ class Failed(Struct, tag=True):
 
     message: str
     is_secondary: bool = False  # The failure only follows from another process's.
+    is_disk_full: bool = False
 
 
-Start = StartEngine | StartFrontend | StartAdmin
-ToChild = Start | SupervisorStatus | Drain
-ToSupervisor = Progress | Ready | Hung | Failed
+Start = StartEngine | StartFrontend | StartAdmin | StartReader
+ToChild = Start | SupervisorStatus | Drain | Grant | Fetch
+_AboutModels = EngineUse | Checked | Downloaded | Read | Deploy | Wanted | Sleep | Released
+ToSupervisor = Progress | Ready | Hung | Failed | _AboutModels

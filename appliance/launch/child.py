@@ -18,8 +18,8 @@ from queue import SimpleQueue
 
 import msgspec
 
-from appliance.config.errors import StartError
-from appliance.launch.channel import Drain, Failed, Hung, Progress, Ready, ToChild
+from appliance.config.errors import DiskFullError, StartError
+from appliance.launch.channel import Drain, Failed, Hung, Progress, Ready, ToChild, ToSupervisor
 from appliance.protocol.channel import Channel
 from appliance.protocol.supervisor_status import SupervisorStatus
 
@@ -33,6 +33,7 @@ class Parent:
         sock = socket.socket(fileno=descriptor)
         sock.set_inheritable(False)
         self._channel: Channel[ToChild] = Channel(sock, msgspec.msgpack.Decoder(ToChild))
+        self._sending = threading.Lock()
         self.messages: SimpleQueue[ToChild] = SimpleQueue()  # The supervisor's messages.
         if sys.platform == "linux":  # This kills even a process whose threads cannot run.
             ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
@@ -50,22 +51,26 @@ class Parent:
                 case Drain() as drain:
                     return drain
 
+    def send(self, message: ToSupervisor) -> None:
+        with self._sending:
+            self._channel.send(message)
+
     def progress(self, phases: dict[str, float]) -> None:
-        self._channel.send(Progress(phases))
+        self.send(Progress(phases))
 
     def ready(self) -> None:
         """Reports that startup is over, and hides its objects from the garbage collector."""
         # What exists now is never freed, and a full collection over it would stall a step.
         gc.collect()
         gc.freeze()
-        self._channel.send(Ready())
+        self.send(Ready())
 
     def report_hung(self, engine_address: str) -> None:
-        self._channel.send(Hung(engine_address))
+        self.send(Hung(engine_address))
 
     def fail(self, message: str, *, is_secondary: bool = False) -> None:
         """Reports why the child is about to exit. A secondary failure follows another process's."""
-        self._channel.send(Failed(message, is_secondary=is_secondary))
+        self.send(Failed(message, is_secondary=is_secondary))
 
     def _listen(self) -> None:
         while message := self._channel.receive():
@@ -80,7 +85,7 @@ def main(module: str, descriptor: str) -> None:
     try:
         import_module(module).run(parent)
     except StartError as error:
-        parent.fail(str(error))
+        parent.send(Failed(str(error), is_disk_full=isinstance(error, DiskFullError)))
         os._exit(1)
     except BaseException:
         traceback.print_exc()

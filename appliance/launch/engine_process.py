@@ -1,6 +1,7 @@
 """The process of one engine rank. Its imports run while the supervisor still reads the model."""
 
 import os
+import threading
 from functools import partial
 
 from appliance.engine.builder import build_engine, build_worker
@@ -24,6 +25,10 @@ def run(parent: Parent) -> None:
         worker.run()
     engine = build_engine(config, start.telemetry, Phases(parent.progress), on_loss)
     server = EngineServer(engine, config, start.address)
+    parent.send(server.grants.use())
+    threading.Thread(
+        target=server.grants.run, args=[parent.messages, parent.send], daemon=True
+    ).start()
     parent.ready()
     server.run()
 

@@ -7,10 +7,10 @@ from typing import NoReturn
 
 import uvloop
 
-from appliance.launch.channel import StartFrontend
+from appliance.frontend.served_models import ServedModels
+from appliance.launch.channel import Released, StartFrontend, Wanted
 from appliance.launch.child import Parent
 from appliance.models.files.without_torch import hide_torch
-from appliance.protocol.client import EngineClient
 from appliance.telemetry.logs import configure_logs
 from appliance.telemetry.traces import Tracing
 from appliance.web.server import Server, private_listener
@@ -24,14 +24,17 @@ def run(parent: Parent) -> None:
 
 async def _serve(parent: Parent) -> None:
     # These load `transformers`, and so come after `hide_torch`.
-    from appliance.frontend.app import build_frontend, create_app
+    from appliance.frontend.app import create_app
     from appliance.frontend.batch_rows import BatchRowServer
+    from appliance.frontend.builder import FrontendBuilder
 
     start = parent.messages.get()
     assert isinstance(start, StartFrontend)
     configure_logs("front", start.telemetry)
     tracing = Tracing("front", start.telemetry)
-    frontend = build_frontend(start.config, start.paths, start.telemetry, start.number)
+    builder = FrontendBuilder(start.config, start.paths, start.telemetry, start.number)
+    models = builder.models
+    frontend = models.default.context
     service = frontend.service
     routes = create_app(frontend)
     app = routes.observed(tracing)
@@ -67,19 +70,24 @@ async def _serve(parent: Parent) -> None:
         while not is_available():  # noqa: ASYNC110 (runs once)
             await asyncio.sleep(0.02)
         parent.ready()
-        await _report_hung_engines(parent, service.engine)
+        await _report_hung_engines(parent, models)
+
+    following = models.run(
+        builder.open_model,
+        want=lambda deployment: parent.send(Wanted(deployment)),
+        release=lambda deployment: parent.send(Released(deployment)),
+    )
 
     async with asyncio.TaskGroup() as tasks:
         background = [
-            tasks.create_task(service.run()),
-            tasks.create_task(service.engine.run()),
+            tasks.create_task(following),
             tasks.create_task(frontend.journal.run()),
             tasks.create_task(report_to_supervisor()),
         ]
         serving = tasks.create_task(serve())
-        drain = await parent.until_drain(service.engine.update_status)
+        drain = await parent.until_drain(models.update_status)
         deadline = time.monotonic() + drain.seconds
-        await service.drain(drain.seconds)
+        await models.drain(drain.seconds)
         # Replies that are complete may still be on their way to a slow reader.
         grace_seconds = max(int(deadline - time.monotonic()), 1)
         http_server.config.timeout_graceful_shutdown = grace_seconds
@@ -94,9 +102,10 @@ async def _serve(parent: Parent) -> None:
     tracing.flush()
 
 
-async def _report_hung_engines(parent: Parent, engine: EngineClient) -> NoReturn:
+async def _report_hung_engines(parent: Parent, models: ServedModels) -> NoReturn:
     while True:
         await asyncio.sleep(1)
-        for replica in engine.replicas:
-            if replica.is_hung:
-                parent.report_hung(replica.address)
+        for model in models.by_deployment.values():
+            for replica in model.engine.replicas:
+                if replica.is_hung:
+                    parent.report_hung(replica.address)

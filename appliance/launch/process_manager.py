@@ -5,18 +5,33 @@ import select
 import signal
 import socket
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from appliance.config.errors import StartError
+from msgspec.structs import replace
+
 from appliance.config.paths import Paths
-from appliance.launch.channel import Drain, Failed, Hung, Progress, Ready, Start, ToSupervisor
+from appliance.launch.channel import (
+    Drain,
+    Failed,
+    Hung,
+    Progress,
+    Ready,
+    Start,
+    ToChild,
+    ToSupervisor,
+)
 from appliance.launch.process import Child
-from appliance.protocol.supervisor_status import ServerState, SupervisorStatus
+from appliance.protocol.supervisor_status import (
+    DEFAULT_MODEL,
+    ModelStatus,
+    ServerState,
+    SupervisorStatus,
+)
 
 log = logging.getLogger(__name__)
-_EXIT_SECONDS = 3  # The time that a child gets to exit before it is killed.
+EXIT_SECONDS = 3  # The time that a child gets to exit before it is killed.
 _MIN_RESTART_DELAY = 0.25
 _MAX_RESTART_DELAY = 30
 _STABLE_SECONDS = 60  # A child that was ready for this long starts its back-off afresh.
@@ -28,13 +43,15 @@ class _ManagedProcess:
     """One named process across its restarts: how to start it, and its back-off."""
 
     module: str
-    sockets: Sequence[socket.socket]
+    sockets: Sequence[socket.socket] = ()
+    model: str | None  # The deployment of an engine or a reader.
     replica: int | None  # Set for an engine's rank. The ranks of a replica restart together.
     child: Child | None = None  # None while it waits for a restart.
     start_message: Callable[[], Start] | None = None
     ready_at: float | None = None
-    restart_at: float = 0
+    restart_at: float | None = None  # None while it is suspended.
     restart_delay: float = 0
+    num_ends: int = 0
     num_deaths: int = 0
     num_failed_starts: int = 0  # In a row. A start has failed if it never became ready.
 
@@ -55,16 +72,24 @@ class _ManagedProcess:
         doubled = max(2 * self.restart_delay, _MIN_RESTART_DELAY)
         self.restart_delay = min(doubled, _MAX_RESTART_DELAY)
         self.restart_at = now + self.restart_delay
-        self.child = None
-        self.ready_at = None
         self.num_deaths += 1
 
 
-class _Death(NamedTuple):
-    """A process that has exited, and the reason to show the operator."""
+class Death(NamedTuple):
+    """The end of a process, with the reason to show the operator."""
+
+    reason: str
+    was_ready: bool = False
+    is_disk_full: bool = False
+
+
+class Event(NamedTuple):
+    """A message from a child that is not about processes, or its death."""
 
     name: str
-    reason: str
+    model: str | None
+    replica: int | None
+    message: ToSupervisor | Death
 
 
 class ProcessManager:
@@ -78,88 +103,130 @@ class ProcessManager:
         self._processes: dict[str, _ManagedProcess] = {}
         self._is_draining = False
 
-    def engine_address(self, replica: int) -> str:
-        return self._paths.engine_address(replica, self._ranks_of(replica)[0].num_deaths)
+    @property
+    def are_all_ready(self) -> bool:
+        """Whether the servers and the default model's engines are."""
+        return all(process.is_ready for process in self._essential())
+
+    def engine_addresses(self, model: str) -> list[str]:
+        paths = self._paths.of_model(model)
+        return [
+            paths.engine_address(replica, ranks[0].num_ends)
+            for replica, ranks in enumerate(self._replicas_of(model))
+        ]
+
+    def is_engine_lost(self, model: str) -> bool:
+        """Whether every replica keeps failing to start."""
+        replicas = self._replicas_of(model)
+        return bool(replicas) and all(any(r.keeps_failing for r in ranks) for ranks in replicas)
+
+    def names_of(self, model: str) -> list[str]:
+        return [name for name, process in self._processes.items() if process.model == model]
+
+    def serving_frontends(self) -> set[str]:
+        return {name for name, process in self._with_role("front").items() if process.child}
+
+    def has_role(self, role: str) -> bool:
+        return bool(self._with_role(role))
+
+    def is_essential(self, name: str) -> bool:
+        """Whether the server cannot be ready without this process."""
+        return name in self._processes and self._processes[name].model in (None, DEFAULT_MODEL)
+
+    def is_running(self, role: str) -> bool:
+        return any(process.child for process in self._with_role(role).values())
 
     def spawn(
         self,
         name: str,
         module: str,
         sockets: Sequence[socket.socket] = (),
+        model: str | None = None,
         replica: int | None = None,
     ) -> None:
         """Spawns a child, which imports `module` and then waits for `start`."""
         child = Child(module, self._environment, sockets)
         self._processes[name] = _ManagedProcess(
-            module=module, sockets=sockets, replica=replica, child=child
+            module=module, sockets=sockets, model=model, replica=replica, child=child
         )
 
     def start(self, name: str, start_message: Callable[[], Start]) -> None:
         """Sends a spawned child its config. `start_message` is called again at each restart."""
-        process = self._processes[name]
-        assert process.child
-        process.start_message = start_message
-        process.child.channel.send(start_message())
-        self._publish_status()
+        self._processes[name].start_message = start_message
+        self.send(name, start_message())
+        self._publish_status(is_due=True)
 
-    def wait_until_ready(self) -> None:
-        """Waits for the first start. An error in it is the user's to fix, so nothing restarts."""
-        while not all(process.is_ready for process in self._processes.values()):
-            if deaths := self._poll(timeout=None):
-                raise StartError(deaths[0].reason)
+    def declare(
+        self, name: str, module: str, model: str, start_message: Callable[[], Start]
+    ) -> None:
+        """Adds a suspended rank of a model's only replica."""
+        process = _ManagedProcess(module=module, model=model, replica=0)
+        self._processes.setdefault(name, process).start_message = start_message
 
-    def keep_running(self) -> None:
-        """Restarts children as they die, until a signal's handler raises."""
-        while True:
-            for name, reason in self._poll(self._seconds_until_restart()):
-                delay = self._processes[name].restart_delay
-                log.error("Restarting the %s in %g s: %s", name, delay, reason)
-            for name, process in self._processes.items():
-                is_due = process.child is None and process.restart_at <= time.monotonic()
-                if is_due and process.start_message:
-                    process.child = Child(process.module, self._environment, process.sockets)
-                    self.start(name, process.start_message)
+    def suspend(self, model: str) -> None:
+        """Ends a model's engines, until `resume`."""
+        for ranks in self._replicas_of(model):
+            for process in ranks:
+                self._end(process)
+                process.restart_at = None
+                process.num_failed_starts = 0
 
-    def drain(self, seconds: float) -> None:
-        """Lets running requests finish. Admin stops last, so that it can store their usage."""
-        self._is_draining = True
-        self._publish_status()
-        # A worker node serves until node 0 has drained, and its ranks then exit with node 0's.
-        self._drain_role("front" if "front" in self._processes else "engine", seconds)
-        self._drain_role("admin", 0)
+    def resume(self, model: str) -> None:
+        for ranks in self._replicas_of(model):
+            for process in ranks:
+                process.restart_at = 0
 
-    def stop(self) -> None:
-        """Kills every child that is left."""
-        for process in self._processes.values():
-            if process.child:
-                process.child.stop()
+    def remove(self, names: Iterable[str]) -> None:
+        for name in names:
+            self._end(self._processes.pop(name))
 
-    def _drain_role(self, role: str, seconds: float) -> None:
-        children = [process.child for process in self._with_role(role) if process.child]
-        deadline = time.monotonic() + seconds + _EXIT_SECONDS
-        for child in children:
-            child.channel.send(Drain(seconds))
-        for child in children:
-            child.stop(max(deadline - time.monotonic(), 0))
+    def send(self, name: str, message: ToChild) -> None:
+        if child := self._processes[name].child:
+            child.channel.send(message)
 
-    def _with_role(self, role: str) -> list[_ManagedProcess]:
-        return [process for name, process in self._processes.items() if name.startswith(role)]
+    def send_to_engine(self, model: str, replica: int, message: ToChild) -> None:
+        if child := self._replicas_of(model)[replica][0].child:
+            child.channel.send(message)
 
-    def _ranks_of(self, replica: int) -> list[_ManagedProcess]:
-        return [process for process in self._processes.values() if process.replica == replica]
+    def restart_due(self) -> None:
+        for name, process in self._processes.items():
+            is_due = process.restart_at is not None and process.restart_at <= time.monotonic()
+            if is_due and process.start_message and not process.child:
+                process.child = Child(process.module, self._environment, process.sockets)
+                self.start(name, process.start_message)
 
-    def _seconds_until_restart(self) -> float | None:
-        times = [process.restart_at for process in self._processes.values() if not process.child]
+    def restart_delay(self, name: str) -> float | None:
+        """How long a process that has died waits. None if it is not to restart."""
+        process = self._processes.get(name)
+        return process.restart_delay if process and process.restart_at is not None else None
+
+    def seconds_until_restart(self) -> float | None:
+        waiting = (process for process in self._processes.values() if not process.child)
+        times = [process.restart_at for process in waiting if process.restart_at is not None]
         return max(min(times) - time.monotonic(), 0) if times else None
 
-    def _poll(self, timeout: float | None) -> list[_Death]:
-        """Handles one message from each child that has one. Returns the children that died."""
+    def begin_drain(self, role: str, seconds: float) -> None:
+        """Tells a role's processes to finish their requests, and exit."""
+        self._is_draining = True
+        self._publish_status()
+        for name in self._with_role(role):
+            self.send(name, Drain(seconds))
+
+    def stop(self, role: str = "", grace: float = 0) -> None:
+        """Kills the children of a role, or all, that have not exited within `grace` seconds."""
+        deadline = time.monotonic() + grace
+        for process in self._with_role(role).values():
+            if process.child:
+                process.child.stop(max(deadline - time.monotonic(), 0))
+
+    def poll(self, timeout: float | None) -> list[Event]:
+        """Takes one message from each child that has one."""
         names = {process.child: name for name, process in self._processes.items() if process.child}
         readable, _, _ = select.select(list(names), [], [], timeout)
         messages = {child: child.channel.receive() for child in readable}
         # A root cause goes first, so that it is the one reported when several ranks die.
         readable.sort(key=lambda child: _is_secondary_failure(messages[child]))
-        deaths = []
+        events = []
         for child in readable:
             name = names[child]
             process = self._processes[name]
@@ -170,65 +237,96 @@ class ProcessManager:
                 process.ready_at = time.monotonic()
                 process.num_failed_starts = 0
             elif isinstance(message, Progress):
-                self.phases |= message.phases
+                self.phases |= message.phases if process.model == DEFAULT_MODEL else {}
             elif isinstance(message, Hung):
                 self._kill_hung_engine(message.engine_address)
-            else:
-                exit_status = child.stop(_EXIT_SECONDS)
-                deaths.append(_Death(name, _exit_reason(name, message, exit_status)))
+            elif message is None or isinstance(message, Failed):
+                reason = _exit_reason(name, message, child.stop(EXIT_SECONDS))
+                death = Death(reason, process.is_ready, bool(message and message.is_disk_full))
+                events.append(Event(name, process.model, process.replica, death))
                 self._handle_death(process)
-            self._publish_status()
-        return deaths
+            else:
+                events.append(Event(name, process.model, process.replica, message))
+        return events
+
+    def publish_models(
+        self, models: dict[str, ModelStatus], device_bytes: dict[int, int], max_host_bytes: int
+    ) -> None:
+        """Sends the status with these, if anything in it has changed."""
+        self._publish_status(
+            models=models, device_bytes=device_bytes, max_host_bytes=max_host_bytes
+        )
+
+    def _with_role(self, role: str) -> dict[str, _ManagedProcess]:
+        return {name: each for name, each in self._processes.items() if name.startswith(role)}
+
+    def _essential(self) -> list[_ManagedProcess]:
+        return [process for name, process in self._processes.items() if self.is_essential(name)]
+
+    def _replicas_of(self, model: str) -> list[list[_ManagedProcess]]:
+        ranks: dict[int, list[_ManagedProcess]] = {}
+        for process in self._processes.values():
+            if process.model == model and process.replica is not None:
+                ranks.setdefault(process.replica, []).append(process)
+        return list(ranks.values())
 
     def _kill_hung_engine(self, address: str) -> None:
-        addresses = self.supervisor_status.engines
-        if address not in addresses:  # It has been restarted since.
-            return
-        if engine := self._ranks_of(addresses.index(address))[0].child:
-            log.error("Killing the engine, which hangs")
-            engine.kill()
+        """An address that no engine has is that of one which has been restarted since."""
+        for model in {process.model for process in self._processes.values() if process.model}:
+            for ranks, its in zip(
+                self._replicas_of(model), self.engine_addresses(model), strict=True
+            ):
+                if its == address and ranks[0].child:
+                    log.error("Killing the engine, which hangs")
+                    ranks[0].child.kill()
 
     def _handle_death(self, dead: _ManagedProcess) -> None:
         """Schedules the restart of a process, and of the other ranks of its replica."""
-        if dead.replica is None:
-            processes = [dead]
-        else:
-            processes = self._ranks_of(dead.replica)
+        processes = [dead]
+        if dead.model and dead.replica is not None:
+            processes = self._replicas_of(dead.model)[dead.replica]
+        if dead.model == DEFAULT_MODEL:
             # Only the first phase is the supervisor's. The next engine reports the others again.
             self.phases = dict(list(self.phases.items())[:1])
         for process in processes:
-            if child := process.child:
-                child.stop()
+            if process.child:
                 process.schedule_restart()
-                for gauges in self._paths.metrics.glob(f"gauge_live*_{child.pid}.db"):
-                    gauges.unlink()  # The requests that they count are no longer open.
+                self._end(process)
 
-    def _publish_status(self) -> None:
+    def _end(self, process: _ManagedProcess) -> None:
+        if child := process.child:
+            child.stop()
+            process.child = process.ready_at = None
+            process.num_ends += 1
+            for gauges in self._paths.metrics.glob(f"gauge_live*_{child.pid}.db"):
+                gauges.unlink()  # The requests that they count are no longer open.
+
+    def _publish_status(self, is_due: bool = False, **changes: object) -> None:
         processes = self._processes
-        replicas = sorted({p.replica for p in processes.values() if p.replica is not None})
-        self.supervisor_status = SupervisorStatus(
-            state=self._server_state(replicas),
-            engines=[self.engine_address(replica) for replica in replicas],
+        status = replace(
+            self.supervisor_status,
+            state=self._server_state(),
+            engines=self.engine_addresses(DEFAULT_MODEL),
             pids={name: process.child.pid for name, process in processes.items() if process.child},
             restarts={name: process.num_deaths for name, process in processes.items()},
-            phases=self.phases,
-            is_engine_lost=all(
-                any(rank.keeps_failing for rank in self._ranks_of(replica)) for replica in replicas
-            ),
+            phases=dict(self.phases),
+            is_engine_lost=self.is_engine_lost(DEFAULT_MODEL),
+            **changes,
         )
-        for process in processes.values():
-            if process.child and process.start_message and process.replica is None:
-                process.child.channel.send(self.supervisor_status)
+        if is_due or status != self.supervisor_status:
+            self.supervisor_status = status
+            for process in processes.values():
+                if process.child and process.start_message and process.model is None:
+                    process.child.channel.send(status)
 
-    def _server_state(self, replicas: list[int]) -> ServerState:
+    def _server_state(self) -> ServerState:
         if self._is_draining:
             return "draining"
-        if any(process.keeps_failing for process in self._processes.values()):
+        if any(process.keeps_failing for process in self._essential()):
             return "failed"
-        is_engine_ready = any(
-            all(rank.is_ready for rank in self._ranks_of(replica)) for replica in replicas
-        )
-        frontends = self._with_role("front")  # A worker node has none.
+        replicas = self._replicas_of(DEFAULT_MODEL)
+        is_engine_ready = any(all(rank.is_ready for rank in ranks) for ranks in replicas)
+        frontends = self._with_role("front").values()  # A worker node has none.
         is_frontend_ready = not frontends or any(frontend.is_ready for frontend in frontends)
         return "ready" if is_engine_ready and is_frontend_ready else "starting"
 

@@ -9,10 +9,14 @@ from collections.abc import Callable
 from functools import partial
 from types import FrameType
 
+from msgspec.structs import replace
+
 from appliance.access.local_keys import local_keys
 from appliance.config import process_configs
+from appliance.config.errors import StartError
 from appliance.config.frontend import TextConfig
 from appliance.config.model import ModelInfo
+from appliance.config.model_settings import check_listed_models
 from appliance.config.parallel_checks import check_model
 from appliance.config.paths import Paths
 from appliance.config.private_files import write_private
@@ -20,13 +24,16 @@ from appliance.config.ranks import Rank, local_ranks
 from appliance.config.settings import Settings
 from appliance.launch import host
 from appliance.launch.channel import StartAdmin, StartEngine, StartFrontend
-from appliance.launch.process_manager import ProcessManager
+from appliance.launch.models import Models
+from appliance.launch.process_manager import EXIT_SECONDS, Death, ProcessManager
 from appliance.launch.ready_message import curl_command, example_request
 from appliance.launch.worker_node import answer_probes
 from appliance.models.files.without_torch import hide_torch
+from appliance.protocol.supervisor_status import DEFAULT_MODEL
 from appliance.telemetry.logs import tell_operator
 
 log = logging.getLogger(__name__)
+_DRAIN_POLL_SECONDS = 0.05
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
@@ -62,6 +69,7 @@ def serve(settings: Settings, on_ready: Callable[[str, str], None] | None = None
     if settings.log_format == "json":
         os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
     ranks = local_ranks(settings)
+    check_listed_models(settings)
     ports = _Ports(settings)
     host.make_data_folder(settings.data_dir)
     host.make_data_folder(settings.folders.shared, "--shared-dir")
@@ -69,13 +77,14 @@ def serve(settings: Settings, on_ready: Callable[[str, str], None] | None = None
         paths = Paths(str(settings.data_dir), runtime_dir, str(settings.folders.shared))
         paths.metrics.mkdir()
         processes = ProcessManager(paths, _child_environment(paths))
+        models = Models(settings, paths, processes, ranks)
         try:
-            ready_message = _Startup(settings, paths, processes, ranks, ports).run()
+            ready_message = _Startup(settings, paths, processes, models, ranks, ports).run()
             if on_ready and ports.admin:
                 on_ready(ports.data.url, ports.admin.url)
             else:
                 tell_operator(ready_message, settings.telemetry())
-            _run_then_drain(processes, settings.drain_timeout)
+            _run_then_drain(processes, models, settings.drain_timeout)
         except _Stop:  # During startup, or for the second time.
             pass
         finally:
@@ -85,12 +94,37 @@ def serve(settings: Settings, on_ready: Callable[[str, str], None] | None = None
     log.info("Stopped")
 
 
-def _run_then_drain(processes: ProcessManager, drain_seconds: float) -> None:
+def _run_then_drain(processes: ProcessManager, models: Models, drain_seconds: float) -> None:
     try:
-        processes.keep_running()
+        while True:
+            timeouts = processes.seconds_until_restart(), models.tick_seconds
+            timeout = min((each for each in timeouts if each is not None), default=None)
+            for name, death in _step(processes, models, timeout):
+                if (delay := processes.restart_delay(name)) is not None:
+                    log.error("Restarting the %s in %g s: %s", name, delay, death.reason)
+            processes.restart_due()
     except _Stop:
         log.info("Draining for up to %g s; signal again to stop now", drain_seconds)
-        processes.drain(drain_seconds)
+    # A worker node serves until node 0 has drained, and its ranks then exit with node 0's.
+    role = "front" if processes.has_role("front") else "engine"
+    deadline = time.monotonic() + drain_seconds + EXIT_SECONDS
+    processes.begin_drain(role, drain_seconds)
+    while processes.is_running(role) and time.monotonic() < deadline:
+        _step(processes, models, _DRAIN_POLL_SECONDS)  # A model may have to wake for its requests.
+    processes.stop(role)
+    processes.begin_drain("admin", 0)  # Last, so that it can store the requests' usage.
+    processes.stop("admin", EXIT_SECONDS)
+
+
+def _step(
+    processes: ProcessManager, models: Models, timeout: float | None
+) -> list[tuple[str, Death]]:
+    """Deals with what the children have to say, and returns those that have died."""
+    events = processes.poll(timeout)
+    for event in events:
+        models.handle(event)
+    models.advance()
+    return [(event.name, event.message) for event in events if isinstance(event.message, Death)]
 
 
 class _Startup:
@@ -104,12 +138,14 @@ class _Startup:
         settings: Settings,
         paths: Paths,
         processes: ProcessManager,
+        models: Models,
         ranks: list[Rank],
         ports: _Ports,
     ) -> None:
         self._settings = settings
         self._paths = paths
         self._processes = processes
+        self._models = models
         self._ranks = ranks
         self._ports = ports
         self._started_at = time.monotonic()
@@ -126,13 +162,17 @@ class _Startup:
         model_path = choose_model(self._settings)
         model, text = read_model(model_path, self._settings)
         check_model(model.spec, self._ranks[0].parallel, self._settings)
+        self._models.describe_default(self._settings.served_names(model_path)[0], model.kind)
         self._start_engines(model_path, model)
         if self._ports.admin:
             summary = self._start_servers(model_path, model, text, self._ports.admin)
         else:
             answer_probes(self._ports.data, self._processes)
             summary = f"node {self._settings.node_rank} of {model_path}"
-        self._processes.wait_until_ready()
+        while not self._processes.are_all_ready:  # An error now is the user's to fix.
+            for name, death in _step(self._processes, self._models, None):
+                if self._processes.is_essential(name):
+                    raise StartError(death.reason)
         return f"Ready in {self._elapsed_seconds():.1f} s: {summary}"
 
     def _elapsed_seconds(self) -> float:
@@ -141,7 +181,8 @@ class _Startup:
     def _spawn(self) -> None:
         processes = self._processes
         for rank in self._ranks:
-            processes.spawn(rank.name, "appliance.launch.engine_process", replica=rank.replica)
+            module = "appliance.launch.engine_process"
+            processes.spawn(rank.name, module, model=DEFAULT_MODEL, replica=rank.replica)
         if self._ports.admin:
             for name in self._frontend_names:
                 processes.spawn(
@@ -161,11 +202,13 @@ class _Startup:
         find_collector(telemetry, os.environ)  # Reports a bad variable once, not in each child.
 
         def start_message(rank: Rank) -> StartEngine:
+            limited = replace(engine, memory_limit=self._models.default.memory_limit)
             return StartEngine(
                 config=process_configs.rank_config(
-                    engine, settings, self._paths, rank, len(self._ranks)
+                    limited, settings, self._paths, rank, len(self._ranks)
                 ),
-                address=self._processes.engine_address(rank.replica),  # New at each restart.
+                # It is new at each restart.
+                address=self._processes.engine_addresses(DEFAULT_MODEL)[rank.replica],
                 telemetry=telemetry,
                 name=rank.name,
             )

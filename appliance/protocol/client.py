@@ -96,6 +96,12 @@ class EngineClient:
             replica.connect(address, self.frontend, self._context)
         self._has_replicas.set()
 
+    def close(self) -> None:
+        """Follows the end of `run`, for a model that has gone. Commands that wait fail."""
+        for replica in self.replicas:
+            replica.close()
+        self._context.term()
+
     def reserve_ids(self, count: int) -> int:
         """Reserves `count` consecutive ids, and returns the first."""
         first_id = self._next_id

@@ -101,10 +101,16 @@ class Replica:
         self.send(Hello(frontend))
         self._fail_pending("the engine died")
 
+    def close(self) -> None:
+        if self._socket:
+            self._socket.close()
+        self._is_connected = False
+        self._fail_pending("the model has stopped")
+
     def send(self, message: ToEngine) -> None:
         if isinstance(message, Request):
             self._unreported.append((message.id, message.n))
-        if self._socket:
+        if self._socket and not self._socket.closed:
             self._socket.send(self._encode(message))
 
     async def command(self, command: Command) -> Ack:

@@ -189,7 +189,8 @@ class State(Struct, frozen=True, kw_only=True):
     staged_version: str | None = None
     warning: str | None = None  # Set while it serves other weights than were active at its start.
     paused: bool = False
-    released: frozenset[Memory] = frozenset()
+    released: frozenset[Memory] = frozenset()  # By a trainer.
+    is_asleep: bool = False  # Other models have the device. A request wakes it.
     changed_at: float = 0  # When this version became the active one.
     aborted_before: float = 0  # Requests that arrived earlier must end. On the monotonic clock.
 

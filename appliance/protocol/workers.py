@@ -120,6 +120,12 @@ class ResetGraphs(Struct, frozen=True, tag=True):
     recaptures: bool  # Otherwise they are only freed.
 
 
+class ResizePools(Struct, frozen=True, tag=True):
+    """Gives each cache group's pool a new size, and so empties it."""
+
+    num_pages: list[int]
+
+
 class MoveExperts(Struct, frozen=True, tag=True):
     """Gives one layer a new expert map."""
 
@@ -212,7 +218,9 @@ BackgroundWeightTask = JoinGroup | LeaveGroup | PutShard | ReceiveShards | ReadS
 ControlTask = (
     DescribeRank | ClearClipCount | ReadClipCount | StartProfile | StopProfile | SetLogLevel
 )
-RunnerTask = Step | LoadAdapter | CaptureGraphs | ResetGraphs | MoveExperts | SavePages
+RunnerTask = (
+    Step | LoadAdapter | CaptureGraphs | ResetGraphs | ResizePools | MoveExperts | SavePages
+)
 
 # A rank runs these one after another, in the order of their sending.
 OrderedTask = RunnerTask | OrderedWeightTask | ControlTask

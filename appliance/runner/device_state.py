@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from appliance.config.engine import RunnerConfig
+from appliance.kernels.buffers import reallocate
 from appliance.kernels.upload import upload
 from appliance.kv_cache.offload.host_pages import HostPages
 from appliance.protocol.plan import FULL_ATTENTION, PageCopy, Plan
@@ -53,6 +54,20 @@ class DeviceState:
         """The tensors whose values need not outlast a release of memory."""
         states = [self.recurrent.pool] if self.recurrent else []
         return [*self._extra_pools, *self.kv.pools, *states, self.adapters.arena]
+
+    def resize_pools(self, num_pages: Sequence[int]) -> None:
+        """Gives each cache group's pools new, empty pages. No graph may hold the old ones."""
+        pools = [*enumerate(self.kv.pools), *((FULL_ATTENTION, each) for each in self._extra_pools)]
+        shapes = [
+            (pool, (*pool.shape[:2], num_pages[group] + 1, *pool.shape[3:]))
+            for group, pool in pools
+        ]
+        if self.recurrent:
+            shapes.append((self.recurrent.pool, self.recurrent.pool_shape(num_pages[-1])))
+        reallocate(shapes)
+        self.kv.follow_pools()
+        if self.recurrent:
+            self.recurrent.follow_pool()
 
     def apply(self, plan: Plan, padding: list[int]) -> Tensor:
         """Makes the changes that precede the plan's rows, and returns their layout."""

@@ -76,6 +76,9 @@ class EncoderRunner:
         if self._graphs:
             self._graphs.free()
 
+    def resize_pools(self, num_pages: list[int]) -> None:
+        raise AssertionError("an encoder has no pools")
+
     def recapture_graphs(self) -> None:
         if self._graphs:
             self._graphs.capture()

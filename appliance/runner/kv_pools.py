@@ -11,7 +11,7 @@ from torch import Tensor
 
 from appliance.config.cache_groups import attention_groups
 from appliance.config.model import AttentionSpec, IndexerSpec
-from appliance.kernels.buffers import PagedBatch, zeros
+from appliance.kernels.buffers import PagedBatch, point_at, zeros
 from appliance.kernels.interface import (
     AttentionGraphKey,
     Batch,
@@ -56,6 +56,8 @@ class KVPools:
         self.layer_caches: dict[int, LayerCache] = {}  # Of the stage's layers that attend.
         self._batches = [group.batch for group in by_group]
         self._has_lookahead = False
+        self._layers: list[list[int]] = []  # Of each pool,
+        self._indexed_layers: list[list[int]] = []  # and of each index pool.
         self._attends: dict[int, Callable[[], None]] = {}  # By layer.
         self._group_attentions: list[PlannedAttention] = []
         for group, (slots, shared_batch, num_pages) in zip(
@@ -68,6 +70,7 @@ class KVPools:
             shape = (len(layers), spec.kv_parts, num_pages + 1, *page_shape)
             pool = zeros(shape, dtype, batch.ids.device)
             self.pools.append(pool)
+            self._layers.append(layers)
             if not layers:
                 continue
             for layer, kv in zip(layers, pool.unbind(), strict=True):
@@ -116,6 +119,17 @@ class KVPools:
         """Runs the attention of one of the stage's layers."""
         self._attends[layer]()
 
+    def follow_pools(self) -> None:
+        """Points the layers' views at pools that were reallocated."""
+        for pool, layers in zip(self.pools, self._layers, strict=True):
+            for layer, kv in zip(layers, pool.unbind(), strict=True):
+                point_at(self.layer_caches[layer].kv, kv)
+        for pool, layers in zip(self.index_pools, self._indexed_layers, strict=True):
+            for layer, keys in zip(layers, pool[:, 0, :, :, 0].unbind(), strict=True):
+                index = self.layer_caches[layer].index_cache
+                assert index
+                point_at(index.keys, keys)
+
     def clear_batch(self) -> None:
         """Makes every row and token of the batch padding."""
         for batch in self._batches:
@@ -130,6 +144,7 @@ class KVPools:
         pool = zeros(shape, like.dtype, like.device)
         queries = zeros((len(like), spec.num_heads, spec.head_dim), like.dtype, like.device)
         self.index_pools.append(pool)
+        self._indexed_layers.append(layers)
         self._group_attentions.append(attention)
         for layer, keys in zip(layers, pool[:, 0, :, :, 0].unbind(), strict=True):
             index = IndexCache(queries, keys)

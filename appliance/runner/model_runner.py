@@ -13,7 +13,7 @@ from appliance.kernels.interface import Kernels
 from appliance.models.decoder import Decoder
 from appliance.models.interfaces import CausalLM
 from appliance.protocol.plan import FULL_ATTENTION, AdapterLoad, Plan
-from appliance.protocol.workers import CaptureGraphs, LoadAdapter, ResetGraphs, Step
+from appliance.protocol.workers import CaptureGraphs, LoadAdapter, ResetGraphs, ResizePools, Step
 from appliance.runner.device_state import DeviceState
 from appliance.runner.embeddings import EmbeddingInputs
 from appliance.runner.encoder_cache import EncoderCache
@@ -144,6 +144,12 @@ class ModelRunner:
             self.drafter.graphs.free()
         if self.encoder_cache:
             self.encoder_cache.clear()
+
+    def resize_pools(self, num_pages: list[int]) -> None:
+        self._workers.call_all(ResizePools(num_pages))
+        self.state.resize_pools(num_pages)
+        if self.drafter:
+            self.drafter.kv.follow_pools()
 
     def recapture_graphs(self) -> None:
         self._workers.send(ResetGraphs(recaptures=True))

@@ -2,6 +2,7 @@
 
 import math
 from collections import defaultdict
+from dataclasses import replace
 from itertools import pairwise
 
 import torch
@@ -35,16 +36,29 @@ class RecurrentStates:
             first_slot_state=num_pages + 1,
             max_drafts=spec.max_drafts,
         )
-        self.recurrence = kernels.recurrence(spec.mixer, self._batch)
+        self._spec = spec
+        self._kernels = kernels
         # The tokens that each slot's matrices have seen. Rows that change none write the last.
         self._lengths = batch.ends.new_zeros(num_slots + 1)
 
-        layers = spec.layers_in(stage_layers)
-        sizes = [aligned_size(shape) for layer in layers for shape in spec.layer_shapes(layer)]
-        self.pool = zeros((1 + num_pages + num_slots, sum(sizes)), torch.float32, device)
-        parts = iter(self.pool.split_with_sizes(sizes, dim=1))
+        self._layers = layers = spec.layers_in(stage_layers)
+        self._sizes = [aligned_size(each) for layer in layers for each in spec.layer_shapes(layer)]
+        self.pool = zeros(self.pool_shape(num_pages), torch.float32, device)
         self.layer_states: dict[int, LayerState] = {}
-        for layer in layers:
+        self.follow_pool()
+
+    def pool_shape(self, num_pages: int) -> tuple[int, int]:
+        """The null page comes first, then the snapshots, and then the slots."""
+        return 1 + num_pages + len(self._batch.pages), sum(self._sizes)
+
+    def follow_pool(self) -> None:
+        """Makes the layers' views and the kernels' arguments for the pool as it is now."""
+        spec = self._spec
+        first_slot_state = len(self.pool) - len(self._batch.pages)
+        self._batch = replace(self._batch, first_slot_state=first_slot_state)
+        self.recurrence = self._kernels.recurrence(spec.mixer, self._batch)
+        parts = iter(self.pool.split_with_sizes(self._sizes, dim=1))
+        for layer in self._layers:
             tensors = [
                 next(parts)[:, : math.prod(shape)].unflatten(1, shape)
                 for shape in spec.layer_shapes(layer)

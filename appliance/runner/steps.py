@@ -99,5 +99,8 @@ class Runner(Protocol):
     def free_graphs(self) -> None:
         """Called before memory is released, since graphs hold addresses."""
 
+    def resize_pools(self, num_pages: list[int]) -> None:
+        """Gives each cache group's pool so many empty pages. The graphs must have been freed."""
+
     def recapture_graphs(self) -> None:
         """Called once all memory is back."""

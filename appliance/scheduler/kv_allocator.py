@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Collection
 from typing import NamedTuple
 
+from appliance.config.cache_groups import CachePool
 from appliance.config.engine import SchedulerConfig
 from appliance.kv_cache.connector import KVConnector
 from appliance.kv_cache.groups.recurrent_state import RecurrentStateGroup
@@ -33,8 +34,13 @@ class KVAllocator:
         self.num_flushes = 0
         self.starved_rank = 0  # The DP-attention rank on which pages last ran out.
         self._connector = connector
+        self._attn_dp_size = config.attn_dp_size
+        self.reset(config.pools)
+
+    def reset(self, pools: tuple[CachePool, ...]) -> None:
+        """Begins again with empty pools. No sequence may hold a page."""
         self._managers = [
-            KVCacheManager(config.pools, rank, connector) for rank in range(config.attn_dp_size)
+            KVCacheManager(pools, rank, self._connector) for rank in range(self._attn_dp_size)
         ]
         # By rank. An encoder has none.
         self._full_groups = [m.full_attention for m in self._managers if m.full_attention]

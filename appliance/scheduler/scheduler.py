@@ -1,15 +1,16 @@
 """The scheduler: continuous batching with chunked prefill and preemption."""
 
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Reversible
 from dataclasses import dataclass, field
 from typing import Literal
 
+from appliance.config.cache_groups import CachePool
 from appliance.config.engine import SchedulerConfig
 from appliance.kv_cache.connector import KVConnector
 from appliance.protocol.commands import FlushCache
 from appliance.protocol.messages import Load
-from appliance.protocol.plan import PAGE_SIZE, Plan, StepResult, cdiv
+from appliance.protocol.plan import PAGE_SIZE, Plan, PrerequisiteError, StepResult, cdiv
 from appliance.protocol.request import Request
 from appliance.scheduler.adapters import AdapterSlots, FetchAdapter
 from appliance.scheduler.fairness import choose_victim
@@ -68,6 +69,7 @@ class Scheduler:
         self._offline_pacer = OfflinePacer(config.step_tokens)
         min_saved = config.shared_prefix_min_saved_tokens
         self._shared_prefixes = None if min_saved is None else SharedPrefixes(min_saved)
+        self._max_length: int | None = None  # Once the pools have been resized.
         self._in_flight: deque[tuple[Plan, Rows]] = deque()
 
     @property
@@ -112,6 +114,22 @@ class Scheduler:
             self._offline_pacer.note_online_request()
         # A request that was resumed after its engine died is not new, and so is not held.
         self._sequences.add(request, is_held=self.gate.is_holding and not request.resumed)
+        if self._max_length is not None:  # Its frontend may have had the earlier limit.
+            self._fit(range(request.id, request.id + request.n), self._max_length)
+
+    def longest_length(self, num_more_tokens: int) -> int:
+        """The longest that any sequence can be after so many more tokens. Any thread may ask."""
+        sequences = list(self._sequences.unfinished.values())
+        return max(
+            (min(len(s.tokens) + num_more_tokens, s.max_length) for s in sequences), default=0
+        )
+
+    def resize(self, pools: tuple[CachePool, ...], max_length: int) -> None:
+        """Takes new, empty pools, which hold a sequence of `max_length`. It must be asleep."""
+        assert self.gate.is_asleep
+        self.kv.reset(pools)
+        self._max_length = max_length
+        self._fit(sorted(self._sequences.unfinished), max_length)
 
     def abort(self, sequence_ids: Iterable[int]) -> None:
         self.outputs.abort_all(sequence_ids)
@@ -188,6 +206,19 @@ class Scheduler:
     def check(self) -> None:
         """Asserts that no page, slot or adapter has leaked."""
         self._sequences.check()
+
+    def _fit(self, sequence_ids: Reversible[int], max_length: int) -> None:
+        """Has these sequences end at `max_length`, and fails those that are past it."""
+        for sequence_id in reversed(sequence_ids):  # As in `abort_all`.
+            sequence = self._sequences.unfinished[sequence_id]
+            if sequence.max_length <= max_length:
+                continue
+            if len(sequence.tokens) < max_length:
+                sequence.max_length = max_length
+                sequence.max_computed_tokens = max_length - 1
+            else:
+                reason = f"other models have left this one room for only {max_length:,} tokens"
+                self.outputs.abort(sequence_id, PrerequisiteError(reason))
 
     def _schedule_decodes(self, plan: Plan, *, is_offline: bool, limit: int) -> _Running:
         """Schedules a token for each online, or each offline, sequence that is past its prompt."""

@@ -1,7 +1,7 @@
 """The page that Prometheus scrapes: all processes' counters, and gauges read at that moment."""
 
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from types import SimpleNamespace
 from typing import cast
@@ -44,14 +44,15 @@ class Exposition:
     def __init__(
         self,
         folder: Path,
-        config: TelemetryConfig,
-        engine: EngineClient,
+        engines: Callable[[], Sequence[tuple[TelemetryConfig, EngineClient]]],
         admin_gauges: Callable[[], Iterable[Metric]] | None = None,
     ) -> None:
-        """`admin_gauges` is given on the admin port, which also shows per-tenant totals."""
+        """`engines` gives each model's, the default's first.
+
+        `admin_gauges` is given on the admin port, which also shows per-tenant totals.
+        """
         self._folder = folder
-        self._config = config
-        self._engine = engine
+        self._engines = engines
         self._admin_gauges = admin_gauges
         self._gpu = GpuReader()
         self._lock = threading.Lock()
@@ -61,24 +62,23 @@ class Exposition:
         with self._lock:
             return generate_latest(cast(Collector, SimpleNamespace(collect=self._collect)))
 
-    def utilization(self, info: EngineInfo, load: Load | None = None) -> float:
-        """SGLang's `utilization`: of the replica with this `load`, or else of all replicas."""
-        if self._config.engine_type == "prefill":
-            return -1
-        full_batch = info.max_running_requests
-        if self._config.slo_running_requests:
-            num_replicas = 1 if load else self._config.replicas
-            full_batch = self._config.slo_running_requests * num_replicas
-        load = load or self._engine.load
-        return max(load.running / full_batch, load.usage(info) / _FULL_KV_USAGE)
-
     def _collect(self) -> Iterator[Metric]:
         files = set(self._folder.glob("*.db"))
         tenant_files = set(self._folder.glob(f"gauge_{TENANT_MODE}_*.db"))
         yield from MultiProcessCollector.merge(list(map(str, files - tenant_files)))
-        yield from self._engine_gauges()
-        yield from _supervisor_gauges(self._engine.supervisor_status)
-        info = self._engine.info
+        engines = self._engines()
+        families: dict[str, Metric] = {}  # All samples of a metric go into one family.
+        for config, engine in engines:
+            for metric in _engine_gauges(config, engine):
+                if metric.name in families:
+                    families[metric.name].samples += metric.samples
+                else:
+                    families[metric.name] = metric
+        yield from families.values()
+        _, default = engines[0]
+        yield from _supervisor_gauges(default.supervisor_status)
+        yield from _model_gauges(default.supervisor_status)
+        info = default.info
         if info and info.gpu_uuid:
             for name, help_text, value in self._gpu.read(info.gpu_uuid):
                 yield gauge(f"appliance_gpu_{name}", help_text, value)
@@ -89,86 +89,85 @@ class Exposition:
                 yield counter
             yield from self._admin_gauges()
 
-    def _engine_gauges(self) -> Iterator[Metric]:
-        engine = self._engine
-        is_ready = not engine.unavailable_reason and engine.supervisor_status.state == "ready"
-        yield gauge(
-            "appliance_ready",
-            "1 while the server accepts requests.",
-            is_ready,
-            model_name=self._config.model_name,
-            version=__version__,
-        )
-        families: dict[str, Metric] = {}  # The replicas' samples of a metric go into one family.
-        for replica in engine.replicas:
-            if replica.info is None:
-                continue
-            for metric in self._replica_gauges(replica, replica.info):
-                if metric.name in families:
-                    families[metric.name].samples += metric.samples
-                else:
-                    families[metric.name] = metric
-        yield from families.values()
 
-    def _replica_gauges(self, replica: Replica, info: EngineInfo) -> Iterator[Metric]:
-        labels = engine_labels(self._config, replica.number)
+def _utilization(config: TelemetryConfig, info: EngineInfo, load: Load) -> float:
+    """SGLang's `utilization`, of one replica."""
+    if config.engine_type == "prefill":
+        return -1
+    full_batch = config.slo_running_requests or info.max_running_requests
+    return max(load.running / full_batch, load.usage(info) / _FULL_KV_USAGE)
+
+
+def _engine_gauges(config: TelemetryConfig, engine: EngineClient) -> Iterator[Metric]:
+    yield gauge(
+        "appliance_ready",
+        "1 while the model's engine accepts requests.",
+        not engine.unavailable_reason and engine.supervisor_status.state == "ready",
+        model_name=config.model_name,
+        version=__version__,
+    )
+    for replica in engine.replicas:
+        if (info := replica.info) is None:
+            continue
+        labels = engine_labels(config, replica.number)
         for name, help_text, value in (
-            *self._scheduler_readings(replica, info),
+            *_scheduler_readings(config, replica, info),
             *_kv_cache_readings(replica, info),
-            *_transfer_readings(replica, self._config.engine_type),
+            *_transfer_readings(replica, config.engine_type),
         ):
             yield gauge(f"sglang:{name}", help_text, value, **labels)
         yield from _appliance_gauges(replica, info, short_labels(labels))
 
-    def _scheduler_readings(self, replica: Replica, info: EngineInfo) -> list[Reading]:
-        load = replica.load
-        rates = replica.rates
-        num_paused = load.running + load.waiting if replica.state.paused else 0
-        full_batch = self._config.slo_running_requests or info.max_running_requests
-        return [
-            Reading("num_running_reqs", "Sequences in the running batch.", load.running),
-            Reading("num_queue_reqs", "Sequences in the waiting queue.", load.waiting),
-            Reading(
-                "num_grammar_queue_reqs",
-                "Requests that wait for their grammar to compile.",
-                rates.compiling,
-            ),
-            Reading(
-                "num_running_reqs_offline_batch",
-                "Running sequences that come from the Batch API.",
-                load.offline,
-            ),
-            Reading("num_paused_reqs", "Sequences held while generation is paused.", num_paused),
-            Reading(
-                "num_retracted_reqs", "Preemptions in the last ten seconds.", rates.preemptions
-            ),
-            Reading(
-                "gen_throughput",
-                "Output tokens per second, over the last ten seconds.",
-                rates.tokens_per_second,
-            ),
-            Reading(
-                "spec_accept_length",
-                "Mean tokens per sequence per speculative decode step, over the last minute.",
-                rates.accept_length,
-            ),
-            Reading("context_len", "Maximum tokens in a request.", info.max_request_tokens),
-            Reading(
-                "max_running_requests_under_SLO",
-                "The batch size at which utilization is 1.",
-                full_batch,
-            ),
-            Reading(
-                "utilization",
-                "1 when the running batch or the KV cache is full.",
-                self.utilization(info, load),
-            ),
-            Reading(
-                "startup_available_gpu_memory_gb",
-                "GPU memory that was free after startup, in GiB.",
-                info.free_bytes / 2**30,
-            ),
-        ]
+
+def _scheduler_readings(
+    config: TelemetryConfig, replica: Replica, info: EngineInfo
+) -> list[Reading]:
+    load = replica.load
+    rates = replica.rates
+    num_paused = load.running + load.waiting if replica.state.paused else 0
+    full_batch = config.slo_running_requests or info.max_running_requests
+    return [
+        Reading("num_running_reqs", "Sequences in the running batch.", load.running),
+        Reading("num_queue_reqs", "Sequences in the waiting queue.", load.waiting),
+        Reading(
+            "num_grammar_queue_reqs",
+            "Requests that wait for their grammar to compile.",
+            rates.compiling,
+        ),
+        Reading(
+            "num_running_reqs_offline_batch",
+            "Running sequences that come from the Batch API.",
+            load.offline,
+        ),
+        Reading("num_paused_reqs", "Sequences held while generation is paused.", num_paused),
+        Reading("num_retracted_reqs", "Preemptions in the last ten seconds.", rates.preemptions),
+        Reading(
+            "gen_throughput",
+            "Output tokens per second, over the last ten seconds.",
+            rates.tokens_per_second,
+        ),
+        Reading(
+            "spec_accept_length",
+            "Mean tokens per sequence per speculative decode step, over the last minute.",
+            rates.accept_length,
+        ),
+        Reading("context_len", "Maximum tokens in a request.", info.max_request_tokens),
+        Reading(
+            "max_running_requests_under_SLO",
+            "The batch size at which utilization is 1.",
+            full_batch,
+        ),
+        Reading(
+            "utilization",
+            "1 when the running batch or the KV cache is full.",
+            _utilization(config, info, load),
+        ),
+        Reading(
+            "startup_available_gpu_memory_gb",
+            "GPU memory that was free after startup, in GiB.",
+            info.free_bytes / 2**30,
+        ),
+    ]
 
 
 def _kv_cache_readings(replica: Replica, info: EngineInfo) -> list[Reading]:
@@ -251,9 +250,8 @@ def _appliance_gauges(
         ("weights_lost", "1 if a restart could not restore the weights.", bool(state.warning)),
     ]:
         yield gauge(f"appliance_{name}", help_text, value, **labels)
-    rank_label = {name: value for name, value in labels.items() if name == "dp_rank"}
     memory = GaugeMetricFamily(
-        "appliance_memory_bytes", "Device memory, by use.", labels=["use", *rank_label]
+        "appliance_memory_bytes", "Device memory, by use.", labels=["use", *labels]
     )
     for use, size in (
         ("weights", info.weight_bytes),
@@ -262,7 +260,7 @@ def _appliance_gauges(
         ("graphs", info.graph_bytes),
         ("adapters", info.adapter_bytes),
     ):
-        memory.add_metric([use, *rank_label.values()], size)
+        memory.add_metric([use, *labels.values()], size)
     yield memory
 
 
@@ -280,3 +278,27 @@ def _supervisor_gauges(supervisor_status: SupervisorStatus) -> Iterator[Metric]:
     for phase, seconds in supervisor_status.phases.items():
         phases.add_metric([phase], seconds)
     yield from (restarts, phases)
+
+
+def _model_gauges(supervisor_status: SupervisorStatus) -> Iterator[Metric]:
+    """How the models share the devices. Of two deployments with one name, the older one counts."""
+    by_name = {model.name: model for model in reversed(supervisor_status.models.values())}
+    state = GaugeMetricFamily(
+        "appliance_model_state",
+        "1 for the state that a model is in.",
+        labels=["model_name", "state"],
+    )
+    memory = GaugeMetricFamily(
+        "appliance_model_memory_bytes",
+        "Memory that a model has been given, on its devices or on the host.",
+        labels=["model_name", "place"],
+    )
+    sleeps = CounterMetricFamily(
+        "appliance_model_sleeps", "Times that a model slept or was unloaded.", labels=["model_name"]
+    )
+    for name, model in by_name.items():
+        state.add_metric([name, model.state], 1)
+        memory.add_metric([name, "device"], model.rank_bytes * len(model.devices))
+        memory.add_metric([name, "host"], model.host_bytes)
+        sleeps.add_metric([name], model.num_sleeps)
+    yield from (state, memory, sleeps)

@@ -65,7 +65,8 @@ class _ExporterRateLimit(logging.Filter):
 def configure_logs(role: str, config: TelemetryConfig) -> None:
     """Sets up a process's logging: ours at the configured level, libraries' at WARNING."""
     handler = logging.StreamHandler()
-    plain = _PlainFormatter(f"%(asctime)s %(levelname)s {role}: %(message)s", "%Y-%m-%d %H:%M:%S")
+    line = f"%(asctime)s %(levelname)s {role.replace('%', '%%')}: %(message)s"
+    plain = _PlainFormatter(line, "%Y-%m-%d %H:%M:%S")
     handler.setFormatter(_JsonFormatter(role) if config.json_logs else plain)
     handler.addFilter(_ExporterRateLimit())
     logging.basicConfig(handlers=[handler], level=logging.WARNING)

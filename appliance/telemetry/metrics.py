@@ -285,10 +285,19 @@ def preemption_counter(engine: dict[str, str]) -> Counter:
     return _counter("sglang:num_retracted_requests_total", "Preemptions.", **engine)
 
 
-class RequestMetrics:
-    """A frontend's metrics of requests, tokens and latency."""
+class TenantMetrics:
+    """A frontend's totals by tenant, over all models."""
 
-    def __init__(self, model: str) -> None:
+    def __init__(self) -> None:
+        self.requests = _tenant_total("requests", "Finished requests.")
+        self.tokens = _tenant_total("tokens", "Tokens: prompt, cached, completion.", "kind")
+
+
+class RequestMetrics:
+    """A frontend's metrics of one model's requests, tokens and latency."""
+
+    def __init__(self, model: str, tenants: TenantMetrics) -> None:
+        self.tenants = tenants
         labels = {"model_name": model}
         engine = engine_labels(TelemetryConfig(model))
 
@@ -353,8 +362,6 @@ class RequestMetrics:
             )
             for stage in STAGES
         }
-        self.tenant_requests = _tenant_total("requests", "Finished requests.")
-        self.tenant_tokens = _tenant_total("tokens", "Tokens: prompt, cached, completion.", "kind")
 
 
 class HttpMetrics:

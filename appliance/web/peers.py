@@ -4,6 +4,7 @@ import asyncio
 import socket
 from collections.abc import Awaitable, Callable
 from contextlib import closing, suppress
+from copy import copy
 from functools import partial
 from typing import Any, Generic, TypeVar, TypeVarTuple, cast
 
@@ -34,18 +35,30 @@ class Peers:
         self.num_frontends = num_frontends
         self._paths = paths
         self._functions: dict[str, Callable[..., Awaitable[Any]]] = {}
+        self._prefix = ""
+
+    def of_model(self, deployment: str) -> "Peers":
+        """A view in which names are those of one model's functions."""
+        view = copy(self)
+        view._prefix = f"{deployment}/"
+        return view
+
+    def unregister(self) -> None:
+        """Forgets all of this view's functions."""
+        for name in [name for name in self._functions if name.startswith(self._prefix)]:
+            del self._functions[name]
 
     def register(
         self, function: Callable[[*Args], Awaitable[R]], name: str = ""
     ) -> "PeerFunction[*Args, R]":
         """Lets other processes call `function` here. Returns a handle on it in all frontends."""
-        name = name or function.__qualname__
+        name = self._prefix + (name or function.__qualname__)
         self._functions[name] = function
         return PeerFunction(partial(self._call, name), self.num_frontends)
 
     def lookup(self, name: str) -> "PeerFunction[*tuple[Any, ...], Any]":
         """A handle on the function that the frontends have registered under that name."""
-        return PeerFunction(partial(self._call, name), self.num_frontends)
+        return PeerFunction(partial(self._call, self._prefix + name), self.num_frontends)
 
     async def listen(self, listener: socket.socket) -> asyncio.AbstractServer:
         return await asyncio.start_unix_server(
@@ -53,7 +66,7 @@ class Peers:
         )
 
     async def _call(self, name: str, frontend: int, args: tuple[Any, ...]) -> Any:
-        if frontend == self.number:
+        if frontend == self.number and name in self._functions:
             return await self._functions[name](*args)
         try:
             async with asyncio.timeout(_TIMEOUT_SECONDS):
@@ -76,6 +89,8 @@ class Peers:
     async def _serve_call(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         with closing(writer), suppress(OSError, DecodeError):  # The caller has died.
             name, args = decode(await reader.read())
+            if name not in self._functions:  # Its model is not open here, and so has no state.
+                return
             try:
                 result = await self._functions[name](*args)
                 writer.write(encode((result, None)))

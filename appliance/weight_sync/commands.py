@@ -55,6 +55,11 @@ class WeightSync:
     def staged_label(self) -> str | None:
         return self._updater.staged_label
 
+    @property
+    def is_updating(self) -> bool:
+        """Whether a trainer has begun a transaction that has not ended."""
+        return self._updater.is_in_transaction
+
     def apply(self, action: WeightAction, command: Command) -> object:
         """Carries out one command, and returns the value for its acknowledgement."""
         if isinstance(action, _UpdateAction):

@@ -303,7 +303,7 @@ def _origin(config: EngineConfig, weights: WeightTable, without: Collection[str]
     shapes = sorted((name, *tensor.shape) for name, tensor in table.items() if name not in without)
     dtype = next(iter(tensors.values())).dtype
     start = config.model.folder, shapes, config.dummy_weights, dtype, config.updates.first_label
-    return _short_hash(str(start))
+    return _short_hash(str(start) + config.updates.model_id)
 
 
 def _short_hash(text: str) -> str:

@@ -72,6 +72,10 @@ class WeightUpdater:
             self._dropped = Transaction(transports={"unknown"}, error="the engine restarted")
 
     @property
+    def is_in_transaction(self) -> bool:
+        return self._open is not None
+
+    @property
     def staged(self) -> dict[str, StagedTensor]:
         """The tensors of the open transaction. The caller holds `lock`."""
         return self._open.staged() if self._open else {}

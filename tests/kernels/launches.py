@@ -145,7 +145,12 @@ def moe_cases(name, dtype, formats):
 def gemm_cases(name, dtype):
     """Yields one case for each GEMM config that the target can choose."""
     seen = set()
-    sizes = (3, 64, 65, 128, 8192), (2048, 4096, 8192, 24_576, 57_344), (3072, 16_384), (False, True)
+    sizes = (
+        (3, 64, 65, 128, 8192),
+        (2048, 4096, 8192, 24_576, 57_344),
+        (3072, 16_384),
+        (False, True),
+    )
     for num_rows, out_features, in_features, is_gated in product(*sizes):
         x = torch.empty(num_rows, in_features, dtype=dtype, device="meta")
         weight = x.new_empty(out_features, in_features)

@@ -1,9 +1,11 @@
 """Drives an engine in the test's own process."""
 
+import itertools
 import json
 import random
 from collections import defaultdict
 from dataclasses import dataclass, field
+from unittest.mock import patch
 
 import msgspec
 import pytest
@@ -148,3 +150,27 @@ def assert_equal_to_reference(reference, requests, replies):
         entries = reply.prompt_logprobs + reply.output_logprobs
         top_logprobs = torch.tensor([entry.top_logprobs for entry in entries])
         torch.testing.assert_close(top_logprobs, best.values[first:], atol=1e-3, rtol=0)
+
+
+def generate_while_resizing(engine, requests, shares):
+    """As `generate`, but every few steps the pools get the next share of their first size."""
+    first_bytes = engine.pools.num_bytes
+    shares = iter(shares)
+    step = engine.loop.step
+    counter = itertools.count()
+
+    def step_then_resize():
+        step()
+        if next(counter) % 6 == 5 and (share := next(shares, None)):
+            engine.loop.drain()
+            engine.scheduler.gate.sleep()
+            engine.runner.free_graphs()
+            engine.pools.empty()
+            engine.pools.resize(int(share * first_bytes))
+            engine.runner.recapture_graphs()
+            engine.scheduler.gate.wake()
+
+    with patch.object(engine.loop, "step", step_then_resize):
+        replies = generate(engine, requests, steps_between=2)
+    assert next(shares, None) is None
+    return replies

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable
+from dataclasses import dataclass
 
 from msgspec import to_builtins
 from opentelemetry import trace
@@ -16,6 +17,14 @@ from appliance.web.exchange import Exchange, tenant_labels
 _MAX_LOGGED_TOKENS = 256  # Of a prompt or an output, below --log-requests-level 3.
 
 
+@dataclass
+class RequestLogging:
+    """What a request's log line shows. It can change while the server runs."""
+
+    is_on: bool
+    level: int
+
+
 class GenerationObserver:
     """Records the telemetry of generations, as the service and the tracker call its hooks."""
 
@@ -23,14 +32,13 @@ class GenerationObserver:
         self,
         config: TelemetryConfig,
         vocabulary: Vocabulary | None,
-        log_requests: bool,
-        log_requests_level: int,
+        metrics: RequestMetrics,
+        logging: RequestLogging,
     ) -> None:
-        self.log_requests = log_requests
-        self.log_requests_level = log_requests_level
+        self._logging = logging
         self._config = config
         self._vocabulary = vocabulary
-        self._metrics = RequestMetrics(config.model_name)
+        self._metrics = metrics
 
     def on_token_gaps(self, previous_token_times: Iterable[float], now: float) -> None:
         """Records the inter-token latency of a report's tokens. Most share a previous time."""
@@ -53,10 +61,10 @@ class GenerationObserver:
         metrics.cached_tokens.inc(usage.cached_tokens)
         if not generation.is_charged_by_decode_worker:
             tenant = tenant_labels(call.caller)
-            metrics.tenant_requests.labels(*tenant).inc()
-            metrics.tenant_tokens.labels(*tenant, "prompt").inc(usage.prompt_tokens)
-            metrics.tenant_tokens.labels(*tenant, "cached").inc(usage.cached_tokens)
-            metrics.tenant_tokens.labels(*tenant, "completion").inc(usage.completion_tokens)
+            metrics.tenants.requests.labels(*tenant).inc()
+            metrics.tenants.tokens.labels(*tenant, "prompt").inc(usage.prompt_tokens)
+            metrics.tenants.tokens.labels(*tenant, "cached").inc(usage.cached_tokens)
+            metrics.tenants.tokens.labels(*tenant, "completion").inc(usage.completion_tokens)
         if usage.aborted:
             metrics.aborted.inc()
             return
@@ -87,8 +95,8 @@ class GenerationObserver:
         exchange.fields |= counts | generation.timings() | {"finish": finish_reasons}
         if generation.error:
             exchange.fields["error"] = generation.error.message
-        if self.log_requests:
-            exchange.fields |= self._details(generation, self.log_requests_level)
+        if self._logging.is_on:
+            exchange.fields |= self._details(generation, self._logging.level)
         if exchange.span.is_recording():
             stages = generation.stages()
             exchange.tracing.defer(lambda: self._trace(generation, stages, counts, finish_reasons))

@@ -84,6 +84,10 @@ class GenerationService:
             return reason
         return None if self._keys.is_loaded else "the server is starting"
 
+    @property
+    def has_generations(self) -> bool:
+        return bool(self._tracker.generations)
+
     def require_started(self) -> None:
         if self.engine.info is None:
             raise unavailable("the server is starting")
@@ -137,7 +141,11 @@ class GenerationService:
             if not self.engine.available_addresses:  # One that dies now is not started again.
                 break
             await asyncio.sleep(_TICK_SECONDS)
-        tracker.abandon(Failure(each, "the server shut down") for each in tracker.generations)
+        self.abandon("the server shut down")
+
+    def abandon(self, reason: str) -> None:
+        """Fails all requests, which no engine will answer."""
+        self._tracker.abandon(Failure(each, reason) for each in self._tracker.generations)
 
     async def run(self) -> None:
         """Looks after the requests that lack an engine, and ends those of revoked keys."""

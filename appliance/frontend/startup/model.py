@@ -20,6 +20,14 @@ def read_model(name: str, settings: Settings) -> tuple[ModelInfo, TextConfig | N
 
     The weights come last, so that a model that cannot be served is refused before the download.
     """
+    checkpoint, model, text = describe_model(name, settings)
+    return model if settings.load_format == "dummy" else checkpoint.fetch_weights(model), text
+
+
+def describe_model(
+    name: str, settings: Settings
+) -> tuple[Checkpoint, ModelInfo, TextConfig | None]:
+    """All of `read_model` that needs no weights."""
     checkpoint = open_checkpoint(name, settings)
     model = checkpoint.info
     if settings.is_embedding and model.config.get(RERANKER_KEY):  # From vLLM's --runner pooling.
@@ -30,10 +38,7 @@ def read_model(name: str, settings: Settings) -> tuple[ModelInfo, TextConfig | N
     if not settings.skip_tokenizer_init:
         model, text = _with_tokenizer(name, model, checkpoint, settings)
     defaults = read_sampling_defaults(checkpoint.generation_config, settings)
-    model = replace(model, sampling_defaults=defaults)
-    if settings.load_format != "dummy":
-        model = checkpoint.fetch_weights(model)
-    return model, text
+    return checkpoint, replace(model, sampling_defaults=defaults), text
 
 
 def _with_normalization(media: MediaSpec) -> MediaSpec:

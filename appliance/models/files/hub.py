@@ -10,6 +10,7 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path, PurePosixPath
 
 from huggingface_hub import (
@@ -32,7 +33,7 @@ from huggingface_hub.errors import (
 )
 
 from appliance.config.errors import StartError, first_line
-from appliance.config.weight_files import PICKLE, entry_names, is_inside, shard_names
+from appliance.config.weight_files import PICKLE, entry_names, is_inside, list_shards, shard_names
 
 log = logging.getLogger(__name__)
 _PARALLEL_DOWNLOADS = 8
@@ -72,6 +73,10 @@ class ModelFiles:
 
     def subfolder(self, name: str) -> "ModelFiles":
         return ModelFiles(self.folder / name)
+
+    def missing_weight_bytes(self) -> int:
+        """What `fetch_weights` would download."""
+        return 0
 
     def fetch_weights(self, allows_pickle: bool = False) -> None:
         """Downloads the weights. Draft models and vision towers are often only a pickle."""
@@ -131,6 +136,24 @@ class Snapshot(ModelFiles):
             log.info("Fetching the weights of %s", self.repository)
         super().fetch_weights(allows_pickle)
 
+    def missing_weight_bytes(self) -> int:
+        if self.outage:
+            return 0
+        for entry in entry_names(self.folder):
+            if entry.endswith(".index.json"):
+                self.fetch(entry)
+            is_here = (self.folder / entry).exists()
+            names = shard_names(self.folder, entry) if is_here else [entry]
+            paths = [str(self.prefix / name) for name in names if not self._is_in_cache(name)]
+            pool = ThreadPoolExecutor(_PARALLEL_DOWNLOADS)
+            with _explain_errors(self.repository, self.commit), pool:
+                found = list(
+                    pool.map(partial(look_up, self.repository, revision=self.commit), paths)
+                )
+            if is_here or any(found):
+                return sum(metadata.size or 0 for metadata in found if metadata)
+        return 0
+
     def _is_in_cache(self, name: str) -> bool:
         """Whether the cache holds the file, or a record that this commit has no such file."""
         path = str(self.prefix / name)
@@ -160,6 +183,14 @@ def open_model(
         raise StartError(f"{name} is not a folder: give a model's folder, or a Hub id")
     log.info("Fetching the description of %s", name)
     return open_snapshot(name, revision, probes, cache=cache)
+
+
+def is_cached(repository: str, revision: str | None) -> bool:
+    """Whether Hugging Face's own cache has a model's config and all its weights."""
+    with _explain_errors(repository, revision):
+        cached = _find_cached(repository, revision, ["config.json"], None)
+    shards = list_shards(cached.folder) if cached else []
+    return bool(shards) and all(shard.exists() for shard in shards)
 
 
 def _is_gguf(path: Path) -> bool:

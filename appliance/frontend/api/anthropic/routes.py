@@ -13,7 +13,7 @@ from appliance.frontend.api.anthropic.blocks import signature_with
 from appliance.frontend.api.anthropic.request import MessagesRequest
 from appliance.frontend.api.openai.chat import prepare_chat, prompt_tokens
 from appliance.frontend.api.openai.chat_request import ChatRequest
-from appliance.frontend.context import Frontend
+from appliance.frontend.context import NamedFrontend
 from appliance.frontend.generation.choice import Choice
 from appliance.frontend.generation.generation import Generation
 from appliance.frontend.inputs.field_names import rename_error_fields
@@ -48,7 +48,9 @@ def error_body(error: ApiError) -> dict[str, Any]:
 
 
 @router.post("", openapi_extra=needs(Scope.INFERENCE))
-async def create_message(body: MessagesRequest, request: Request, frontend: Frontend) -> Response:
+async def create_message(
+    body: MessagesRequest, request: Request, frontend: NamedFrontend
+) -> Response:
     message_id = f"msg_{secrets.token_hex(12)}"
     with rename_error_fields(_FIELD_NAMES):
         chat = await frontend.body_reader.validate(request, ChatRequest, body.as_chat)
@@ -60,7 +62,7 @@ async def create_message(body: MessagesRequest, request: Request, frontend: Fron
 
 @router.post("/count_tokens", openapi_extra=needs(Scope.INFERENCE))
 async def count_tokens(
-    body: MessagesRequest, request: Request, frontend: Frontend
+    body: MessagesRequest, request: Request, frontend: NamedFrontend
 ) -> dict[str, int]:
     frontend.models.choose(caller_of(request), body.model)
     with rename_error_fields(_FIELD_NAMES):

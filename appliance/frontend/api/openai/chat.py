@@ -7,7 +7,7 @@ from appliance.frontend.api.openai.chat_renderer import ChatRenderer
 from appliance.frontend.api.openai.chat_request import ChatRequest
 from appliance.frontend.api.openai.common import Envelope
 from appliance.frontend.api.openai.truncation import tokens_for_reply, truncate_history
-from appliance.frontend.context import Frontend, FrontendContext
+from appliance.frontend.context import FrontendContext, NamedFrontend
 from appliance.frontend.generation.call import ApiCall
 from appliance.frontend.inputs.job import Job
 from appliance.frontend.inputs.media.processors.base import ProcessedMedia
@@ -22,7 +22,9 @@ router = new_router()
 
 
 @router.post("/v1/chat/completions", openapi_extra=needs(Scope.INFERENCE))
-async def chat_completions(body: ChatRequest, request: Request, frontend: Frontend) -> Response:
+async def chat_completions(
+    body: ChatRequest, request: Request, frontend: NamedFrontend
+) -> Response:
     call = await prepare_chat(body, request, frontend, f"chatcmpl-{exchange_of(request.scope).id}")
     envelope = Envelope(body, call.jobs[0].model, call.name)
     renderer = ChatRenderer(body, envelope, frontend.prompts)

@@ -9,7 +9,7 @@ from fastapi import Request, Response
 from appliance.access.keys import Scope
 from appliance.frontend.api.openai.common import Envelope, OpenAIRequest
 from appliance.frontend.api.openai.logprobs import Logprobs
-from appliance.frontend.context import Frontend, FrontendContext
+from appliance.frontend.context import FrontendContext, NamedFrontend
 from appliance.frontend.generation.call import ApiCall
 from appliance.frontend.generation.choice import Choice
 from appliance.frontend.generation.generation import Generation
@@ -49,7 +49,9 @@ class _Echo(NamedTuple):
 
 
 @router.post("/v1/completions", openapi_extra=needs(Scope.INFERENCE))
-async def completions(body: CompletionRequest, request: Request, frontend: Frontend) -> Response:
+async def completions(
+    body: CompletionRequest, request: Request, frontend: NamedFrontend
+) -> Response:
     caller = caller_of(request)
     exchange = exchange_of(request.scope)
     model = frontend.models.choose(caller, body.model, body.lora_path)

@@ -1,13 +1,13 @@
-"""/v1/models: the base model, its adapters, and their aliases."""
+"""/v1/models: the base models, their adapters, and the aliases of both."""
 
 from datetime import UTC, datetime
 from typing import Any
 
 from fastapi import Request
 
-from appliance.access.adapters import BASE_MODEL, Alias
-from appliance.access.keys import Scope
+from appliance.access.keys import Key, Scope
 from appliance.frontend.context import Frontend, FrontendContext
+from appliance.protocol.supervisor_status import DEFAULT_MODEL
 from appliance.web.routing import caller_of, needs, new_router
 
 router = new_router()
@@ -15,12 +15,7 @@ router = new_router()
 
 @router.get("/v1/models", openapi_extra=needs(Scope.INFERENCE))
 async def list_models(request: Request, frontend: Frontend) -> dict[str, Any]:
-    caller = caller_of(request)
-    names = frontend.models.served_names(caller)
-    cards = [_card(frontend, name, frontend.started_at) for name in names]
-    for name, listing in frontend.models.adapters(caller).items():
-        cards.append(_card(frontend, name, listing.created_at))
-    cards += [_alias_card(frontend, *each) for each in frontend.models.aliases(caller).items()]
+    cards = _cards(frontend, caller_of(request))
     ids = [card["id"] for card in cards] or [None]
     return {
         "object": "list",
@@ -33,35 +28,60 @@ async def list_models(request: Request, frontend: Frontend) -> dict[str, Any]:
 
 @router.get("/v1/models/{model:path}", openapi_extra=needs(Scope.INFERENCE))
 async def retrieve_model(model: str, request: Request, frontend: Frontend) -> dict[str, Any]:
-    name = frontend.models.choose(caller_of(request), model).name
-    if model in frontend.config.requests.aliases:
-        return _card(frontend, model, frontend.started_at)
-    if alias := frontend.models.aliases(caller_of(request)).get(model):
-        return _alias_card(frontend, model, alias)
-    listing = frontend.models.adapters(caller_of(request)).get(name)
-    return _card(frontend, name, listing.created_at if listing else frontend.started_at)
+    caller = caller_of(request)
+    selected = frontend.models.for_model(model).choose(caller, model)
+    by_name = {card["id"]: card for card in _cards(frontend, caller)}
+    return by_name.get(model) or by_name[selected.name]
 
 
-def _alias_card(frontend: FrontendContext, name: str, alias: Alias) -> dict[str, Any]:
-    card = _card(frontend, name, alias.created_at)
-    return card | {"parent": None} if alias.model == BASE_MODEL else card
+def _cards(frontend: FrontendContext, caller: Key) -> list[dict[str, Any]]:
+    frontend.service.require_started()
+    selector = frontend.models.for_model(DEFAULT_MODEL)
+    contents = selector.contents
+    bases = DEFAULT_MODEL, *contents.models
+    shared = {base: _shared_fields(frontend, base) for base in bases}
+
+    def card(name: str, created: float, target: str) -> dict[str, Any]:
+        listing = contents.listings.get(target)
+        base = listing.base if listing else target
+        parent = frontend.config.requests.served_name if base == DEFAULT_MODEL else base
+        return shared[base] | {
+            "id": name,
+            "created": int(created),
+            "parent": parent if listing else None,
+            "display_name": name,
+            "created_at": datetime.fromtimestamp(int(created), UTC).isoformat(),
+        }
+
+    return [
+        *(card(name, frontend.started_at, DEFAULT_MODEL) for name in selector.served_names(caller)),
+        *(
+            card(name, contents.models[name].created_at, name)
+            for name in selector.added_models(caller)
+        ),
+        *(card(name, each.created_at, name) for name, each in selector.adapters(caller).items()),
+        *(
+            card(name, each.created_at, each.model)
+            for name, each in selector.aliases(caller).items()
+        ),
+    ]
 
 
-def _card(frontend: FrontendContext, name: str, created: float) -> dict[str, Any]:
-    config = frontend.config.requests
+def _shared_fields(frontend: FrontendContext, base: str) -> dict[str, Any]:
+    """Those of a base model and all its adapters. Some are null until its files have been read."""
+    root = max_length = None
+    if model := frontend.served_models.named(base):
+        config, info = model.context.config, model.engine.info
+        root = config.requests.model_path
+        max_length = info.max_request_tokens if info else config.model.context_length
     return {
-        "id": name,
         "object": "model",
-        "created": int(created),
         "owned_by": "appliance",
-        "root": config.model_path,
-        "parent": None if name in (config.served_name, *config.aliases) else config.served_name,
-        "max_model_len": frontend.service.info.max_request_tokens,
+        "root": root,
+        "max_model_len": max_length,
         # Anthropic's fields:
         "type": "model",
-        "display_name": name,
-        "created_at": datetime.fromtimestamp(int(created), UTC).isoformat(),
         "lifecycle": "active",
-        "max_input_tokens": frontend.service.info.max_request_tokens,
-        "max_tokens": frontend.service.info.max_request_tokens,
+        "max_input_tokens": max_length,
+        "max_tokens": max_length,
     }

@@ -17,7 +17,7 @@ from appliance.frontend.api.pooling.calls import (
     respond,
     sigmoid,
 )
-from appliance.frontend.context import Frontend
+from appliance.frontend.context import Frontend, NamedFrontend
 from appliance.frontend.generation.generation import Generation
 from appliance.frontend.inputs import limits
 from appliance.frontend.inputs.fields import as_list
@@ -88,7 +88,7 @@ class PairsRequest(_RerankerRequest):
 
 @router.post("/v1/rerank", openapi_extra=_INFERENCE)
 @router.put("/v1/rerank", openapi_extra=_INFERENCE)
-async def rerank(body: RerankRequest, request: Request, frontend: Frontend) -> Response:
+async def rerank(body: RerankRequest, request: Request, frontend: NamedFrontend) -> Response:
     is_sigmoid = frontend.pooling.require("rerank").is_sigmoid
 
     def render(generation: Generation, scores: Floats) -> object:
@@ -106,7 +106,7 @@ async def rerank(body: RerankRequest, request: Request, frontend: Frontend) -> R
 @router.post("/rerank", openapi_extra=_INFERENCE)
 @router.post("/v2/rerank", openapi_extra=_INFERENCE)
 async def cohere_rerank(
-    body: CohereRerankRequest, request: Request, frontend: Frontend
+    body: CohereRerankRequest, request: Request, frontend: NamedFrontend
 ) -> Response:
     def render(generation: Generation, logits: Floats) -> object:
         scores = sigmoid(logits) if body.use_activation else logits

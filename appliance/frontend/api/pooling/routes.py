@@ -19,7 +19,7 @@ from appliance.frontend.api.pooling.calls import (
 )
 from appliance.frontend.api.pooling.jobs import Purpose
 from appliance.frontend.api.sglang.batch_fields import is_batch, prompt_field
-from appliance.frontend.context import Frontend
+from appliance.frontend.context import Frontend, NamedFrontend
 from appliance.frontend.generation.generation import Generation
 from appliance.frontend.inputs.fields import (
     AnyPrompts,
@@ -58,7 +58,9 @@ class EncodeRequest(PoolingRequest):
 
 
 @router.post("/v1/embeddings", openapi_extra=_INFERENCE)
-async def embeddings(body: EmbeddingsRequest, request: Request, frontend: Frontend) -> Response:
+async def embeddings(
+    body: EmbeddingsRequest, request: Request, frontend: NamedFrontend
+) -> Response:
     def encoded(vector: Floats) -> object:
         if body.encoding_format == "float":
             return _as_json(vector)
@@ -76,20 +78,20 @@ async def embeddings(body: EmbeddingsRequest, request: Request, frontend: Fronte
 
 @router.post("/encode", openapi_extra=_INFERENCE)
 @router.put("/encode", openapi_extra=_INFERENCE)
-async def encode(body: EncodeRequest, request: Request, frontend: Frontend) -> Response:
+async def encode(body: EncodeRequest, request: Request, frontend: NamedFrontend) -> Response:
     """Embeds prompts. As in SGLang, a model with a classifier head gives its scores here too."""
     return await _respond_as_sglang(frontend.pooling.encode_purpose, body, request, frontend)
 
 
 @router.post("/classify", openapi_extra=_INFERENCE)
 @router.put("/classify", openapi_extra=_INFERENCE)
-async def classify(body: EncodeRequest, request: Request, frontend: Frontend) -> Response:
+async def classify(body: EncodeRequest, request: Request, frontend: NamedFrontend) -> Response:
     return await _respond_as_sglang("classify", body, request, frontend)
 
 
 @router.post("/v1/classify", openapi_extra=_INFERENCE)
 async def classify_with_labels(
-    body: ClassifyRequest, request: Request, frontend: Frontend
+    body: ClassifyRequest, request: Request, frontend: NamedFrontend
 ) -> Response:
     labels = frontend.pooling.require("classify").labels
 

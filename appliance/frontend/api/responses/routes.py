@@ -21,7 +21,7 @@ from appliance.frontend.api.responses.records import ResponseRecord
 from appliance.frontend.api.responses.references import load_referenced
 from appliance.frontend.api.responses.request import ResponsesRequest
 from appliance.frontend.api.responses.tools import OfferedTool, offered_tools
-from appliance.frontend.context import Frontend
+from appliance.frontend.context import Frontend, NamedFrontend
 from appliance.frontend.inputs.field_names import rename_error_fields
 from appliance.frontend.inputs.thread_pools import JSON_BYTES_PER_COST
 from appliance.frontend.outputs.response import GenerationResponse
@@ -62,7 +62,7 @@ UntilSent = Annotated[AsyncExitStack, Depends(_until_sent)]
 
 @router.post("", openapi_extra=_INFERENCE)
 async def create_response(
-    body: ResponsesRequest, request: Request, frontend: Frontend, until_sent: UntilSent
+    body: ResponsesRequest, request: Request, frontend: NamedFrontend, until_sent: UntilSent
 ) -> Response:
     if body.background and not body.store:
         raise invalid("background", "it needs `store: true`")
@@ -102,7 +102,7 @@ async def create_response(
 
 @router.post("/input_tokens", openapi_extra=_INFERENCE)
 async def count_input_tokens(
-    body: ResponsesRequest, request: Request, frontend: Frontend
+    body: ResponsesRequest, request: Request, frontend: NamedFrontend
 ) -> dict[str, Any]:
     frontend.models.choose(caller_of(request), body.model)
     conversation = await _conversation(body, request, frontend)

@@ -24,7 +24,7 @@ from appliance.frontend.api.pooling.routes import (
 )
 from appliance.frontend.api.sglang.generate import prepare
 from appliance.frontend.api.sglang.request import GenerateRequest
-from appliance.frontend.context import Frontend
+from appliance.frontend.context import Frontend, NamedFrontend
 from appliance.frontend.inputs import limits
 from appliance.frontend.inputs.body import Body
 from appliance.frontend.inputs.known_fields import GENERATION_FIELDS, unsupported_fields
@@ -86,7 +86,7 @@ def _check_instances(body: VertexRequest, request: Request) -> None:
             exchange_of(request.scope).ignored.add(f"instances.{name}")
 
 
-async def invocations(body: dict[str, Any], request: Request, frontend: Frontend) -> Response:
+async def invocations(body: dict[str, Any], request: Request, frontend: NamedFrontend) -> Response:
     """Answers as the route whose fields the body has, as vLLM does."""
 
     async def answer(

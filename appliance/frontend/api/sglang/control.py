@@ -31,17 +31,21 @@ class AbortRequest(Body):
 
 
 class FlushRequest(Body):
-    """Whose cached prefixes to flush. With neither field, everyone's."""
+    """Whose cached prefixes to flush. With no field, everyone's in the default model."""
 
+    model: Label | None = None
     tenant: Label | None = None
     adapter: Label | None = None
 
 
 async def _flush_target(
-    tenant: str | None = None, adapter: str | None = None, body: FlushRequest | None = None
+    model: str | None = None,
+    tenant: str | None = None,
+    adapter: str | None = None,
+    body: FlushRequest | None = None,
 ) -> dict[str, str | None]:
-    """The tenant and the adapter that a flush names, in its query or its body."""
-    in_query = {"tenant": tenant, "adapter": adapter}
+    """The model, the tenant and the adapter that a flush names, in its query or its body."""
+    in_query = {"model": model, "tenant": tenant, "adapter": adapter}
     in_body = body.model_dump(exclude_none=True) if body else {}
     for name, value in in_body.items():
         if in_query[name] not in (None, value):
@@ -52,6 +56,12 @@ async def _flush_target(
 FlushTarget = Annotated[dict[str, str | None] | None, Depends(_flush_target)]
 
 
+def _of_default(target: dict[str, str | None] | None) -> dict[str, str | None]:
+    """The admin API's fields. There, a flush that names no model is one of all models."""
+    fields = target or {}
+    return fields if fields.get("model") or fields.get("adapter") else fields | {"model": "default"}
+
+
 class StartProfileRequest(Body):
     """What to profile, and for how many steps."""
 
@@ -59,6 +69,7 @@ class StartProfileRequest(Body):
         "output_dir profile_stages"
     )  # No request names a path to write to.
 
+    model: Label | None = None
     start_step: int | None = None
     num_steps: int | None = None
     activities: Annotated[list[Literal["CPU", "GPU", "MEM"]], Field(max_length=3)] | None = None
@@ -82,7 +93,7 @@ class LoggingRequest(Body):
 async def flush_cache(
     request: Request, frontend: Frontend, target: FlushTarget = None
 ) -> PlainTextResponse:
-    flush = await frontend.admin.call(request, "/cache-flushes", target or {})
+    flush = await frontend.admin.call(request, "/cache-flushes", _of_default(target))
     return PlainTextResponse(f"Cache flushed.\n{flush['tokens_freed']} tokens were freed.\n")
 
 
@@ -95,7 +106,7 @@ async def clear_disk_tier(
     if not frontend.config.public_settings["hicache_storage_backend"]:
         advice = "start with --enable-hierarchical-cache --hicache-storage-backend file"
         raise ApiError(400, f"there is no disk tier to clear: {advice}")
-    await frontend.admin.call(request, "/cache-flushes", (target or {}) | {"tiers": ["disk"]})
+    await frontend.admin.call(request, "/cache-flushes", _of_default(target) | {"tiers": ["disk"]})
     return PlainTextResponse("Hierarchical cache storage backend cleared.\n")
 
 
@@ -137,7 +148,11 @@ async def abort(body: AbortRequest, request: Request, frontend: Frontend, entry:
     elif not body.rid:
         raise invalid("rid", "name a request, or pass abort_all")
     tenant = None if caller.allows(Scope.WEIGHTS) else caller.tenant
-    num_aborted = await frontend.service.abort(None if body.abort_all else body.rid, tenant)
+    if body.abort_all:  # A trainer's call, which is about the default model.
+        num_aborted = await frontend.service.abort(None, tenant)
+    else:
+        models = list(frontend.served_models.by_deployment.values())
+        num_aborted = sum([await each.context.service.abort(body.rid, tenant) for each in models])
     target = "all" if body.abort_all else body.rid
     entry = replace(entry, target=target, detail=f"{num_aborted} sequences")
     if num_aborted:
@@ -155,7 +170,8 @@ async def configure_logging(
     settings = body or LoggingRequest()
     await frontend.log_settings.change(settings.model_dump(exclude_none=True))
     if settings.log_level:
-        frontend.service.engine.notify(SetLogLevel(settings.log_level))
+        for model in frontend.served_models.by_deployment.values():
+            model.engine.notify(SetLogLevel(settings.log_level))
     frontend.journal.write(
         replace(entry, target="logging", detail=settings.model_dump_json(exclude_none=True))
     )

@@ -9,7 +9,7 @@ from appliance.access.keys import Scope
 from appliance.frontend.api.sglang.batch_fields import is_batch, request_ids
 from appliance.frontend.api.sglang.generate_renderer import GenerateRenderer
 from appliance.frontend.api.sglang.request import GenerateRequest
-from appliance.frontend.context import Frontend
+from appliance.frontend.context import Frontend, NamedFrontend
 from appliance.frontend.generation.call import ApiCall
 from appliance.frontend.inputs.job import Job, truncation_headers
 from appliance.frontend.inputs.thread_pools import ID_BYTES_PER_COST
@@ -24,7 +24,7 @@ router = new_router()
 
 @router.post("/generate", openapi_extra=needs(Scope.INFERENCE))
 @router.put("/generate", openapi_extra=needs(Scope.INFERENCE))
-async def generate(body: GenerateRequest, request: Request, frontend: Frontend) -> Response:
+async def generate(body: GenerateRequest, request: Request, frontend: NamedFrontend) -> Response:
     call, renderer = await prepare(body, request, frontend)
     return GenerationResponse(frontend.service, call, renderer)
 

@@ -9,7 +9,7 @@ from pydantic import Field, StrictInt
 from appliance.access.keys import Scope
 from appliance.frontend.api.openai.common import usage
 from appliance.frontend.api.pooling.reranking import PairsRequest, score_pairs
-from appliance.frontend.context import Frontend, FrontendContext
+from appliance.frontend.context import FrontendContext, NamedFrontend
 from appliance.frontend.generation.call import ApiCall
 from appliance.frontend.generation.generation import Generation
 from appliance.frontend.inputs import limits
@@ -49,7 +49,7 @@ class ScoreRequest(Body):
 @router.post("/score", openapi_extra=needs(Scope.INFERENCE))
 @router.post("/v1/score", openapi_extra=needs(Scope.INFERENCE))
 async def score(
-    body: PairsRequest | ScoreRequest, request: Request, frontend: Frontend
+    body: PairsRequest | ScoreRequest, request: Request, frontend: NamedFrontend
 ) -> Response:
     """Takes SGLang's labels for a model that generates, or vLLM's pairs for a reranker."""
     if isinstance(body, PairsRequest):

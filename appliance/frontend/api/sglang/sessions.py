@@ -6,7 +6,7 @@ from fastapi import Request, Response
 from pydantic import Field
 
 from appliance.access.keys import Scope
-from appliance.frontend.context import Frontend
+from appliance.frontend.context import NamedFrontend
 from appliance.frontend.inputs.body import Body
 from appliance.frontend.inputs.fields import Label
 from appliance.web.routing import caller_of, needs, new_router
@@ -23,6 +23,7 @@ class OpenRequest(Body):
 
     hints = frozenset(["capacity_of_str_len", "streaming"])
 
+    model: Label = "default"
     session_id: Label | None = None
     timeout: Annotated[float, Field(gt=0, le=86400)] = 3600
 
@@ -30,17 +31,20 @@ class OpenRequest(Body):
 class CloseRequest(Body):
     """The session to close."""
 
+    model: Label = "default"
     session_id: Label
 
 
 @router.get("/open_session", openapi_extra=_NEEDS)
 @router.post("/open_session", openapi_extra=_NEEDS)
-async def open_session(body: OpenRequest, request: Request, frontend: Frontend) -> str:
+async def open_session(body: OpenRequest, request: Request, frontend: NamedFrontend) -> str:
+    frontend.models.check_known(caller_of(request), body.model)
     return await frontend.sessions.open(caller_of(request).tenant, body.session_id, body.timeout)
 
 
 @router.get("/close_session", openapi_extra=_NEEDS)
 @router.post("/close_session", openapi_extra=_NEEDS)
-async def close_session(body: CloseRequest, request: Request, frontend: Frontend) -> Response:
+async def close_session(body: CloseRequest, request: Request, frontend: NamedFrontend) -> Response:
+    frontend.models.check_known(caller_of(request), body.model)
     await frontend.sessions.close(caller_of(request).tenant, body.session_id)
     return Response()

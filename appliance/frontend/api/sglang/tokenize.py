@@ -7,10 +7,10 @@ from msgspec.json import encode
 
 from appliance.access.keys import Scope
 from appliance.frontend.api.openai.chat_request import ChatRequest
-from appliance.frontend.context import Frontend
+from appliance.frontend.context import NamedFrontend
 from appliance.frontend.inputs import limits
 from appliance.frontend.inputs.body import Body
-from appliance.frontend.inputs.fields import IdPrompts, TextPrompts
+from appliance.frontend.inputs.fields import IdPrompts, Label, TextPrompts
 from appliance.frontend.inputs.prompts import PromptProcessor
 from appliance.web.errors import invalid
 from appliance.web.routing import caller_of, needs, new_router
@@ -32,13 +32,15 @@ class TokenizeRequest(ChatRequest):
 class DetokenizeRequest(Body):
     """A list of token ids to decode, or a list of those."""
 
+    model: Label = "default"
     tokens: IdPrompts
     skip_special_tokens: bool = True
 
 
 @router.post("/tokenize", openapi_extra=_INFERENCE)
 @router.post("/v1/tokenize", openapi_extra=_INFERENCE)
-async def tokenize(body: TokenizeRequest, request: Request, frontend: Frontend) -> Response:
+async def tokenize(body: TokenizeRequest, request: Request, frontend: NamedFrontend) -> Response:
+    frontend.models.check_known(caller_of(request), body.model)
     media = await frontend.media.load(caller_of(request).tenant, body.media_inputs)
 
     def respond() -> Response:
@@ -66,7 +68,11 @@ async def tokenize(body: TokenizeRequest, request: Request, frontend: Frontend) 
 
 @router.post("/detokenize", openapi_extra=_INFERENCE)
 @router.post("/v1/detokenize", openapi_extra=_INFERENCE)
-async def detokenize(body: DetokenizeRequest, request: Request, frontend: Frontend) -> Response:
+async def detokenize(
+    body: DetokenizeRequest, request: Request, frontend: NamedFrontend
+) -> Response:
+    frontend.models.check_known(caller_of(request), body.model)
+
     def respond() -> Response:
         given = body.tokens
         is_batch = isinstance(given, list) and bool(given) and isinstance(given[0], list)

@@ -1,4 +1,4 @@
-"""The catalog of adapters and aliases: admin writes it, and frontends read it with no database."""
+"""The catalog of models, adapters and aliases. Admin writes it, and frontends read it."""
 
 import os
 import secrets
@@ -7,7 +7,7 @@ from pathlib import Path
 import msgspec
 from msgspec import Struct
 
-BASE_MODEL = "default"  # A name of the base model, whatever others it has.
+from appliance.protocol.supervisor_status import DEFAULT_MODEL
 
 
 class Listing(Struct, frozen=True, array_like=True):
@@ -17,20 +17,36 @@ class Listing(Struct, frozen=True, array_like=True):
     source: str
     created_at: float
     unavailable_reason: str | None = None  # Why this appliance cannot serve it.
+    base: str = DEFAULT_MODEL  # Or an added model's name.
+
+
+class AddedModel(Struct, frozen=True, array_like=True):
+    """The catalog's entry for a model that this appliance serves beside the default one."""
+
+    deployment: str
+    created_at: float
 
 
 class Alias(Struct, frozen=True, array_like=True):
     """The catalog's entry for one alias."""
 
-    model: str  # `BASE_MODEL`, or an adapter's name.
+    model: str  # `DEFAULT_MODEL`, or the name of an added model or of an adapter.
     created_at: float
 
 
 class Contents(Struct, frozen=True, array_like=True):
-    """The catalog at one moment, by name. One file holds both, so that no alias lacks its model."""
+    """The catalog at one moment, by name. One file holds all, so that no alias lacks its model."""
 
     listings: dict[str, Listing] = {}
     aliases: dict[str, Alias] = {}
+    models: dict[str, AddedModel] = {}
+
+    def deployment_of(self, base: str) -> str:
+        """Empty for a model that has gone."""
+        if base == DEFAULT_MODEL:
+            return DEFAULT_MODEL
+        model = self.models.get(base)
+        return model.deployment if model else ""
 
 
 def publish(path: Path, contents: Contents) -> None:
@@ -41,7 +57,7 @@ def publish(path: Path, contents: Contents) -> None:
     temporary.replace(path)
 
 
-class AdapterCatalog:
+class Catalog:
     """A reader of the catalog file.
 
     Each lookup first checks the file, so a change holds from the moment that it is written.

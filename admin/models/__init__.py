@@ -1,0 +1,1 @@
+"""Models: the default one, and those that are added beside it."""

@@ -1,0 +1,1 @@
+"""Which models are awake on which devices, and with how much memory. It knows no process."""
