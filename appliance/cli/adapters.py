@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
-from appliance.cli.admin_client import AdminClient, AdminKey, AdminUrl
+from appliance.cli.admin_client import AdminClient, AdminKey, AdminUrl, Model
 from appliance.cli.connection import CommandError, DataDir
 from appliance.cli.http_client import Form, path_segment, without_none
 from appliance.cli.output import AsJson, print_fields, print_table
@@ -25,14 +25,15 @@ def commands() -> typer.Typer:
 def create(
     name: str,
     source: Annotated[str, typer.Argument(help=_SOURCE)],
+    model: Model = None,
     pinned: Pinned = None,
     url: AdminUrl = None,
     key: AdminKey = None,
     data_dir: DataDir = None,
     as_json: AsJson = False,
 ) -> None:
-    """Register an adapter. Requests then name it as their model."""
-    body = _body(source, name=name, pinned=pinned)
+    """Register an adapter of a model. Requests then name it as their model."""
+    body = _body(source, name=name, model=model, pinned=pinned)
     _show(AdminClient(url, key, data_dir).call("POST", "/adapters", body), as_json)
 
 
@@ -68,7 +69,7 @@ def list_adapters(
 ) -> None:
     """List the adapters."""
     rows = list(AdminClient(url, key, data_dir).list_all("/adapters"))
-    print_table(rows, "name version rank status residency pinned source", as_json)
+    print_table(rows, "name model version rank status residency pinned source", as_json)
 
 
 def show(

@@ -25,6 +25,7 @@ AdminKey = Annotated[
     str | None,
     typer.Option("--admin-api-key", "--key", help="Default: this host's, if it is local."),
 ]
+Model = Annotated[str | None, typer.Option(help="Default: the model of --model-path.")]
 
 
 class AdminClient(HttpClient):

@@ -24,7 +24,7 @@ def set_alias(
     data_dir: DataDir = None,
     as_json: AsJson = False,
 ) -> None:
-    """Make an alias of the base model or an adapter, or move it."""
+    """Make an alias of a model or an adapter, or move it."""
     client = AdminClient(url, key, data_dir)
     print_fields(client.call("PUT", f"/aliases/{path_segment(alias)}", {"model": model}), as_json)
 

@@ -18,6 +18,7 @@ def commands() -> typer.Typer:
 
 
 def flush(
+    model: Annotated[str | None, typer.Option(help="Default: all.")] = None,
     tenant: Annotated[
         str | None, typer.Option(help="A private tenant goes by its key's name. Default: all.")
     ] = None,
@@ -28,7 +29,7 @@ def flush(
     as_json: AsJson = False,
 ) -> None:
     """Evict cached prefixes. Running requests go on."""
-    body = without_none(tenant=tenant, adapter=adapter)
+    body = without_none(model=model, tenant=tenant, adapter=adapter)
     print_fields(AdminClient(url, key, data_dir).call("POST", "/cache-flushes", body), as_json)
 
 
@@ -37,4 +38,4 @@ def list_flushes(
 ) -> None:
     """List past flushes."""
     rows = list(AdminClient(url, key, data_dir).list_all("/cache-flushes"))
-    print_table(rows, "id created_at tenant_name adapter tokens_freed", as_json)
+    print_table(rows, "id created_at model tenant_name adapter tokens_freed", as_json)

@@ -24,7 +24,7 @@ def chat(
     url: Url = DEFAULT_URL,
     api_key: ApiKey = None,
     data_dir: DataDir = None,
-    model: Annotated[str | None, typer.Option(help="Default: the server's.")] = None,
+    model: Annotated[str | None, typer.Option(help="A model, an adapter or an alias.")] = None,
     system: Annotated[str | None, typer.Option(help="A system message.")] = None,
     temperature: Annotated[float | None, typer.Option(help="Default: the model's.")] = None,
     max_tokens: Annotated[int | None, typer.Option(help="Longest reply.")] = None,

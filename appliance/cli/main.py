@@ -16,6 +16,7 @@ from appliance.cli import (
     doctor,
     keys,
     maintenance,
+    models,
     profiles,
     reports,
     serve,
@@ -57,6 +58,7 @@ def create_app() -> typer.Typer:
         app.command()(command)
     groups = {
         "keys": keys,
+        "models": models,
         "adapters": adapters,
         "aliases": aliases,
         "weights": weights,

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 import typer
 
-from appliance.cli.admin_client import AdminClient, AdminKey, AdminUrl
+from appliance.cli.admin_client import AdminClient, AdminKey, AdminUrl, Model
 from appliance.cli.connection import DataDir
 from appliance.cli.http_client import path_segment, without_none
 from appliance.cli.output import AsJson, print_fields, print_table
@@ -21,6 +21,7 @@ def commands() -> typer.Typer:
 
 
 def start(
+    model: Model = None,
     num_steps: Annotated[int | None, typer.Option()] = None,
     duration_seconds: Annotated[float | None, typer.Option()] = None,
     by_stage: Annotated[
@@ -35,7 +36,9 @@ def start(
 ) -> None:
     """Start a session. With no steps or duration, it runs until it is stopped."""
     client = AdminClient(url, key, data_dir)
-    body = without_none(num_steps=num_steps, duration_seconds=duration_seconds, by_stage=by_stage)
+    body = without_none(
+        model=model, num_steps=num_steps, duration_seconds=duration_seconds, by_stage=by_stage
+    )
     profile = client.call("POST", "/profiles", body | {"activities": activities.split(",")})
     while wait and profile["status"] == "running":
         time.sleep(0.5)
@@ -59,7 +62,7 @@ def list_profiles(
 ) -> None:
     """List the sessions."""
     rows = list(AdminClient(url, key, data_dir).list_all("/profiles"))
-    print_table(rows, "id status created_at num_steps duration_seconds by_stage", as_json)
+    print_table(rows, "id model status created_at num_steps duration_seconds by_stage", as_json)
 
 
 def show(

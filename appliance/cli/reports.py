@@ -2,7 +2,7 @@
 
 import sys
 from itertools import islice
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -21,13 +21,15 @@ def status(
     state = AdminClient(url, key, data_dir).call("GET", "/status")
     if not as_json:
         state["phases"] = [f"{phase['name']} {phase['seconds']:.1f} s" for phase in state["phases"]]
-        state["processes"] = [
-            f"{process['role']} {process['pid']} ({process['restarts']} restarts)"
-            for process in state["processes"]
-        ]
+        state["processes"] = [_describe_process(process) for process in state["processes"]]
     print_fields(state, as_json)
     if state["state"] != "ready":
         raise typer.Exit(1)
+
+
+def _describe_process(process: dict[str, Any]) -> str:
+    of_model = f" of {process['model']}" if process.get("model") else ""
+    return f"{process['role']} {process['pid']}{of_model} ({process['restarts']} restarts)"
 
 
 def nodes(
