@@ -27,7 +27,7 @@ from appliance.web.errors import ApiError, conflict, invalid, not_found, unavail
 
 _MAX_TRIALS = 16  # That run at one time.
 _MAX_KEPT_FAILURES = 64
-_CLEAN_UP_SECONDS = 5
+_SUPERVISOR_SECONDS = 5
 _SLEEP_SECONDS = 120
 _WAKE_SECONDS = 600
 _CONNECT_SECONDS = 10
@@ -90,6 +90,7 @@ class Models:
             self._check_pin(old, row)
             await asyncio.to_thread(self._store.save, old, row, change.aliases, entry)
             await self._publisher.apply()
+            await self._until_followed(row)
             return await self.get(name)
         self._check_room()
         task = asyncio.create_task(self._try(old, row, change.aliases, entry))
@@ -144,22 +145,23 @@ class Models:
         deployment, status = await self._running(name)
         if status.is_pinned:
             raise conflict(f"{name!r} is pinned: unpin it first")
-        if status.is_locked or status.state not in ("ready", "asleep", "unloaded"):
-            reason = "in a trainer's hands" if status.is_locked else status.state
-            raise conflict(f"{name!r} is {reason}, and cannot sleep")
-        supervisor = self._deployments.supervisor_status
-        host_bytes = status.needs.weights * len(status.devices) if status.needs else 0
-        if not status.can_unload and host_bytes > supervisor.max_host_bytes:
-            raise conflict(f"{name!r} cannot be unloaded, and is larger than --max-sleeping-bytes")
+        if status.state not in ("ready", "asleep", "unloaded"):
+            raise conflict(f"{name!r} is {status.state}, and cannot sleep")
         if status.state == "ready":
             self._deployments.sleep(deployment)
+            before = status.num_sleeps, status.num_refusals
             try:
                 async with asyncio.timeout(_SLEEP_SECONDS):
-                    await self._deployments.until(
-                        deployment, lambda now: now.num_sleeps > status.num_sleeps
+                    after = await self._deployments.until(
+                        deployment, lambda now: (now.num_sleeps, now.num_refusals) != before
                     )
             except TimeoutError:
                 raise ApiError(504, f"{name!r} has not fallen asleep: see the log") from None
+            if after.num_sleeps == status.num_sleeps:
+                raise conflict(
+                    f"{name!r} cannot sleep: it is paused, a trainer is at work on it, or its "
+                    "weights must stay in memory and --max-sleeping-bytes is too small for them"
+                )
         self._journal.write(replace(entry, target=name))
         return await self.get(name)
 
@@ -251,15 +253,23 @@ class Models:
         if model := self._served.by_deployment.get(deployment):
             await model.engine.wait_until_available(_CONNECT_SECONDS)
 
+    async def _until_followed(self, row: ModelRow) -> None:
+        """Waits a little for the supervisor to know whether the model is pinned."""
+        if row.is_for(self._config.node):
+            with suppress(TimeoutError):
+                async with asyncio.timeout(_SUPERVISOR_SECONDS):
+                    await self._deployments.until(
+                        row.deployment, lambda now: now.is_pinned == row.pinned
+                    )
+
     async def _until_gone(self, row: ModelRow) -> None:
         """Waits a little for the supervisor, which stops the deployment and deletes its files."""
         with suppress(TimeoutError):
-            async with asyncio.timeout(_CLEAN_UP_SECONDS):
+            async with asyncio.timeout(_SUPERVISOR_SECONDS):
                 await self._deployments.until_gone(row.deployment)
 
     def _remove_versions(self, row: ModelRow) -> None:
-        for folder in self._data.model_versions, self._data.model_snapshots:
-            shutil.rmtree(folder / row.id, ignore_errors=True)
+        shutil.rmtree(self._data.model_versions / row.id, ignore_errors=True)
 
     def _keep_failure(self, trial: _Trial, entry: Audit) -> None:
         assert trial.error

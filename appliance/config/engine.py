@@ -9,6 +9,8 @@ from appliance.config.kv_sharing import EventsConfig, KVTransferConfig, OffloadC
 from appliance.config.model import DraftModel, ModelInfo, PoolingMode
 from appliance.config.parallel import BalanceConfig, ParallelConfig, RendezvousConfig
 
+MIN_REQUEST_TOKENS = 8192  # For which the pools keep room, when they shrink for other models.
+
 
 class DraftCosts(Struct, frozen=True, kw_only=True):
     """What speculative decoding costs on this device, in seconds.
@@ -121,7 +123,7 @@ class EngineConfig(Struct, frozen=True):
     memory_fraction: float | None = None  # Of the device's memory, for weights and KV.
     memory_utilization: float | None = None  # The same, with a step's working memory.
     memory_limit: int | None = None  # A rank's bytes of a device that other models share.
-    min_request_tokens: int = 8192  # For which the pools keep room when they shrink for those.
+    min_request_tokens: int = MIN_REQUEST_TOKENS
     max_total_tokens: int | None = None
     swa_full_tokens_ratio: float | None = None
     state_limits: StateLimits = StateLimits()

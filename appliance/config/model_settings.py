@@ -19,7 +19,7 @@ MODEL_SETTINGS = (
     *("max_total_tokens", "max_running_requests", "max_queued_requests", "chunked_prefill_size"),
     *("max_lora_rank", "max_loras_per_batch", "disable_radix_cache", "disable_cuda_graph"),
     *("speculative_algorithm", "speculative_num_steps", "enable_deterministic_inference"),
-    *("tp_size", "ep_size", "skip_server_warmup", "weight_version", "weight_snapshots"),
+    *("tp_size", "ep_size", "skip_server_warmup", "weight_version"),
 )
 # What every model takes from the appliance's own settings. All else is at its default.
 _INHERITED = (

@@ -28,7 +28,6 @@ class DataFolder:
         self.snapshots = self.shared / "weights" / "snapshots"
         self.downloads = self.root / "downloaded-models"  # Those that were added.
         self.model_versions = self.weights / "added"  # A folder for each added model.
-        self.model_snapshots = self.shared / "weights" / "added-snapshots"
         self.cache = self.root / "cache"
         self.experts = self.root / "experts"
         self.kernels = self.root / "kernels"

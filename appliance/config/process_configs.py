@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from appliance.config.admin import AdminConfig, ImportConfig, LocalKey
 from appliance.config.cache_groups import StateLimits
 from appliance.config.engine import (
+    MIN_REQUEST_TOKENS,
     AdapterConfig,
     EngineConfig,
     GrammarConfig,
@@ -28,7 +29,6 @@ from appliance.protocol.replica_router import ReplicaRouting
 from appliance.protocol.supervisor_status import DEFAULT_MODEL
 
 log = logging.getLogger(__name__)
-_MIN_REQUEST_TOKENS = 8192
 
 
 def engine_config(
@@ -48,7 +48,7 @@ def engine_config(
         dummy_weights=settings.load_format == "dummy",
         memory_fraction=settings.mem_fraction_static,
         memory_utilization=settings.gpu_memory_utilization,
-        min_request_tokens=settings.context_length or _MIN_REQUEST_TOKENS,
+        min_request_tokens=settings.context_length or MIN_REQUEST_TOKENS,
         max_total_tokens=settings.max_total_tokens,
         slots=settings.max_running_requests,
         step_tokens=settings.step_tokens,

@@ -192,7 +192,7 @@ def _pools(
     scaling = PoolScaling(
         first=plan.runner.pools,
         page_bytes=plan.page_bytes,
-        min_tokens=rank.config.min_request_tokens,
+        min_tokens=min(rank.config.min_request_tokens, plan.runner.max_length),
     )
     buffer_bytes = 0
     if rank.on_gpu:

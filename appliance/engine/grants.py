@@ -82,7 +82,7 @@ class GrantFollower:
             self._resize(grant.pool_bytes)
             if grant.keeps_copy:
                 self._sleep.save_weights()
-            elif grant.reports_use:
+            else:
                 self._engine.memory.drop_copy()
         except Exception as error:  # Out of memory, most likely. The report shows what it holds.
             log.error("Cannot change the model's memory: %s", first_line(error))

@@ -193,7 +193,6 @@ class AddedModel:
         updates = replace(
             engine.updates,
             folder=str(self._paths.data.model_versions / deployment.model_id),
-            snapshot_folder=str(self._paths.data.model_snapshots / deployment.model_id),
             model_id=deployment.model_id,
         )
         engine = replace(engine, updates=updates)

@@ -13,7 +13,7 @@ from appliance.launch.channel import Checked, Deploy, Released, Sleep, Wanted
 from appliance.launch.placed_model import PlacedModel
 from appliance.launch.process_manager import Event, ProcessManager
 from appliance.placement import fit
-from appliance.placement.claims import ASLEEP, Claim
+from appliance.placement.claims import Claim
 from appliance.placement.policy import MIN_GROWTH, Placement
 from appliance.protocol.memory import EngineUse
 from appliance.protocol.supervisor_status import DEFAULT_MODEL, ModelKind
@@ -116,8 +116,8 @@ class Models:
                 added.retry_at = 0
             if model:
                 model.want()
-        elif model and (claim := model.claim) and claim.is_awake:
-            claim.target = ASLEEP if self._placement().can_sleep(claim) else claim.target
+        elif model:
+            model.sleep(self._placement())
 
     def _measure_devices(self, use: EngineUse) -> None:
         """The default model's first start shows what its devices have for all models."""

@@ -35,6 +35,7 @@ class PlacedModel:
         self._has_refused = False
         self._next_order_at = 0.0
         self._num_sleeps = 0
+        self._num_refusals = 0
 
     @property
     def memory_limit(self) -> int | None:
@@ -65,6 +66,21 @@ class PlacedModel:
         if claim and claim.held.state != "awake":
             claim.yields = yields and (claim.yields or claim.waiting_since is None)
             claim.waiting_since = claim.waiting_since or time.monotonic()
+
+    def sleep(self, placement: Placement) -> None:
+        """Has the model sleep until its next request, if it can."""
+        claim = self.claim
+        is_awake = claim and claim.held.state == "awake" and claim.ordered != UNLOADED
+        if (
+            claim
+            and is_awake
+            and self.may_sleep
+            and not claim.is_locked
+            and placement.can_sleep(claim)
+        ):
+            claim.target = ASLEEP
+        else:
+            self._num_refusals += 1
 
     def stop(self) -> None:
         """Ends the engines, and gives up the claim."""
@@ -121,17 +137,16 @@ class PlacedModel:
             kind=self.kind,
             is_described=True,
             is_pinned=self.is_pinned,
-            is_locked=any(use.is_locked for use in self._uses.values()),
             engines=self._processes.engine_addresses(self._id),
             processes=self._processes.names_of(self._id),
             num_sleeps=self._num_sleeps,
+            num_refusals=self._num_refusals,
         )
         if claim is None:
             return status
         has_copy = any(use.has_copy for use in self._uses.values())
         return replace(
             status,
-            can_unload=claim.can_unload,
             devices=claim.devices,
             needs=claim.needs,
             rank_bytes=claim.taken_bytes,
@@ -211,6 +226,7 @@ class PlacedModel:
         if share != claim.ordered:
             if self._grants:  # Otherwise it has only started, and has divided its memory itself.
                 self._has_refused = True
+                self._num_refusals += 1
                 self._next_order_at = now + _RETRY_SECONDS
                 self._grants.clear()
             claim.ordered = claim.target = share

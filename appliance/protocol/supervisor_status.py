@@ -30,8 +30,6 @@ class ModelStatus(Struct, frozen=True, kw_only=True):
     is_described: bool = False  # Its `ModelConfigs` are in the runtime folder.
     is_retiring: bool = False  # It stops once the frontends have no call for it left.
     is_pinned: bool = False
-    is_locked: bool = False  # By a trainer.
-    can_unload: bool = False
     engines: list[str] = []  # The address of each replica.
     processes: list[str] = []
     devices: tuple[int, ...] = ()  # One for each rank.
@@ -39,6 +37,7 @@ class ModelStatus(Struct, frozen=True, kw_only=True):
     rank_bytes: int = 0  # What each rank holds of its device.
     host_bytes: int = 0
     num_sleeps: int = 0
+    num_refusals: int = 0  # Times that it was to change its memory, and could not.
 
 
 class SupervisorStatus(Struct, tag=True):
@@ -50,6 +49,7 @@ class SupervisorStatus(Struct, tag=True):
     restarts: dict[str, int] = {}  # By name.
     phases: dict[str, float] = {}  # The seconds that each phase of startup took.
     is_engine_lost: bool = False  # Every replica keeps failing to start.
+    is_engine_unloaded: bool = False  # It was stopped to make room, and has not died.
     models: dict[str, ModelStatus] = {}  # By deployment id, the default's too.
     device_bytes: dict[int, int] = {}  # What all models may have of each device.
     max_host_bytes: int = 0  # For the weights of those that sleep.
@@ -59,4 +59,9 @@ class SupervisorStatus(Struct, tag=True):
         if deployment == DEFAULT_MODEL:
             return self
         model = self.models[deployment]
-        return replace(self, engines=model.engines, is_engine_lost=model.state == "failed")
+        return replace(
+            self,
+            engines=model.engines,
+            is_engine_lost=model.state == "failed",
+            is_engine_unloaded=model.state == "unloaded",
+        )

@@ -86,11 +86,11 @@ class _HostCopy:
 
     def __init__(self, device_blocks: list[Tensor]) -> None:
         self.version: str | None = None
-        sizes = [len(block) for block in device_blocks]
-        memory = zeros((sum(sizes),), torch.uint8, torch.device("cpu"))
-        self.blocks = memory.split_with_sizes(sizes)
-        if device_blocks and device_blocks[0].is_cuda:
-            pin(memory, self, "the weights need that much host memory while they are released")
+        self.blocks: list[Tensor] = []
+        for block in device_blocks:  # One at a time, since pinning can hold up a step's launches.
+            self.blocks.append(zeros((len(block),), torch.uint8, torch.device("cpu")))
+            if block.is_cuda and len(block):
+                pin(self.blocks[-1], self, "the host has too little memory for the weights")
 
 
 def _storages_of(tensors: Iterable[Tensor]) -> list[Tensor]:

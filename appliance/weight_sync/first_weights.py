@@ -48,7 +48,7 @@ def record_first_weights(
     original = previous.original if previous else current
     record = FirstWeightsRecord(original=original, current=current, stamps=stamps)
     try:
-        record_file.parent.mkdir(exist_ok=True)
+        record_file.parent.mkdir(parents=True, exist_ok=True)
         write_private(record_file, msgspec.json.encode(record).decode())
     except OSError as error:  # A full disk must not prevent a start.
         log.warning("A change to the model's files would go unnoticed: %s", first_line(error))

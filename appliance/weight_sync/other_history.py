@@ -43,7 +43,7 @@ def find_version_left_behind(
 
 def _record(origin_file: Path, origin: str) -> None:
     try:
-        origin_file.parent.mkdir(exist_ok=True)
+        origin_file.parent.mkdir(parents=True, exist_ok=True)
         write_private(origin_file, origin)
     except OSError as error:  # A full disk must not prevent a start.
         log.warning("A start with other flags would miss this one: %s", first_line(error))

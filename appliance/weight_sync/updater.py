@@ -242,7 +242,7 @@ class WeightUpdater:
             current = self._open = Transaction(scopes=current.scopes if current else set())
         current.scopes.add(scope)
         try:
-            self._registry.open_transaction_file.parent.mkdir(exist_ok=True)
+            self._registry.open_transaction_file.parent.mkdir(parents=True, exist_ok=True)
             self._registry.open_transaction_file.touch()
         except OSError as error:  # A full disk must not prevent a pause.
             log.warning("A restart would forget the open transaction: %s", first_line(error))

@@ -4,6 +4,7 @@ import json
 import shutil
 
 import pytest
+from safetensors.torch import load_file, save_file
 from transformers import AutoModel
 
 from tests.support.adapters import adapted, save_adapter
@@ -17,7 +18,7 @@ from tests.support.added_models import (
     under_load,
 )
 from tests.support.metrics import scrape, value
-from tests.support.models import Reference, save_model
+from tests.support.models import Reference
 from tests.support.server import Server, bearer, wait_for
 
 
@@ -46,6 +47,7 @@ def server(tiny, root, expected, tmp_path_factory):
         )
         yield server
         assert "Traceback" not in server.log
+        assert "WARNING engine" not in server.log
 
 
 def refused(response, status, *phrases):
@@ -148,7 +150,10 @@ def test_adapters_weights_flushes_and_profiles_go_by_model(server, root, expecte
     refused(server.admin.delete("/models/team/qwen"), 409, "'tuned'")
     assert server.admin.delete("/adapters/tuned").status_code == 204
 
-    save_model(root / "next", "qwen3", adjust=lambda model: model.lm_head.weight.data.neg_())
+    shutil.copytree(root / "qwen", root / "next")
+    tensors = load_file(root / "qwen/model.safetensors")
+    tensors["lm_head.weight"] = -tensors["lm_head.weight"]
+    save_file(tensors, root / "next/model.safetensors")
     server.admin.post("/models/team/qwen/sleep").raise_for_status()  # The update wakes it.
     server.create("/weight-versions", model="team/qwen", version="v2", model_path="next")
     assert complete(server, "team/qwen") == Reference(root / "next").greedy(PROMPT, 8)
@@ -258,7 +263,7 @@ def test_a_model_that_cannot_be_served_is_refused_and_hurts_no_other(server, roo
             server.admin.patch("/models/team/qwen", json={"source": "damaged"}), 400, "cannot read"
         )
     assert statuses(server) == dict.fromkeys(["team/qwen", "embedder", "base"], "ready")
-    assert len(server.children()) == 5
+    assert len(server.get("/status")["processes"]) == 5
     assert complete(server, "team/qwen") == expected["qwen"]
 
 
@@ -281,7 +286,7 @@ def test_a_change_of_source_fails_no_request_and_a_delete_lets_running_ones_fini
         )
         assert complete(server, "new") == expected["qwen"]
     assert replies["newer"][0] == expected["llama"]
-    wait_for(lambda: len(server.children()) == 6)
+    wait_for(lambda: len(server.get("/status")["processes"]) == 6)
     body = BODY | {"model": "new", "max_tokens": 250, "stream": True}
     server.admin.post("/generation/pause", json={"model": "new"}).raise_for_status()
     assert server.admin.post("/models/new/sleep").status_code == 409
@@ -291,7 +296,7 @@ def test_a_change_of_source_fails_no_request_and_a_delete_lets_running_ones_fini
         next(lines)
         assert server.admin.delete("/models/new").status_code == 204
         assert '"finish_reason":"length"' in "".join(lines)
-    wait_for(lambda: len(server.children()) == 5)
+    wait_for(lambda: len(server.get("/status")["processes"]) == 5)
     refused(server.http.post("/v1/completions", json=BODY | {"model": "newer"}), 404)
     actions = [
         e["action"]

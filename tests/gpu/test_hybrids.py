@@ -5,7 +5,7 @@ import torch
 
 from appliance.config.cache_groups import StateLimits
 from appliance.config.kv_sharing import OffloadConfig
-from tests.support.engine import ask, generate, random_prompt, start_engine
+from tests.support.engine import ask, generate, generate_while_resizing, random_prompt, start_engine
 from tests.support.gpu import assert_as_near_as_bfloat16
 from tests.support.hybrids import add_mtp, save_hybrid
 
@@ -80,3 +80,13 @@ def test_a_snapshot_from_host_memory_gives_what_it_gave_on_the_device(tmp_path):
         (reply,) = generate(engine, [fields])
         assert reply.last.cached_tokens == expected.last.cached_tokens == 384
         assert (reply.tokens, reply.logprobs) == (expected.tokens, expected.logprobs)
+
+
+@pytest.mark.parametrize("name", ["lfm3", "qwen3.5", "qwen4 moe"])
+def test_graphs_and_kernels_follow_pools_that_are_resized(name, tmp_path):
+    save_hybrid(tmp_path, name, **SIZES[name])
+    engine = start_engine(tmp_path, max_total_tokens=8192, min_request_tokens=512, **ON_GPU)
+    requests = mixed_requests()
+    replies = generate_while_resizing(engine, requests, [0.2, 6, 1])
+    assert any(reply.last.preemptions for reply in replies)
+    assert_as_near_as_bfloat16(tmp_path, requests, replies)

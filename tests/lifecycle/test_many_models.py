@@ -74,15 +74,20 @@ def test_models_take_turns_and_come_back_after_a_restart(tiny, root, expected, t
         fits = [
             server.create("/models", name=name, source=name)["fit"] for name in ("qwen", "llama")
         ]
+        checked = server.admin.post("/models?dry_run=true", json={"name": "a", "source": "qwen"})
         weights = [fit["weights"] for fit in (*fits, server.get("/models/base")["fit"])]
     backup = tmp_path / "backup.zip"
     command("db", "backup", backup, "--data-dir", server.data).check_returncode()
     (tmp_path / "restored/data").mkdir(parents=True)
-    restored = command("db", "restore", backup, "--data-dir", tmp_path / "restored/data", "--yes")
+    restored = command("db", "restore", backup, "--data-dir", tmp_path / "restored/data")
     assert restored.returncode == 0, restored.stderr
 
     # There is room for one, and in host memory for the default and one other.
-    flags += [*limited_to(1.5 * fits[0]["needed"]), "--max-sleeping-bytes", sum(weights) - 1]
+    flags += [
+        *limited_to(1.5 * checked.json()["fit"]["needed"]),
+        "--max-sleeping-bytes",
+        sum(weights) - 1,
+    ]
     with Server(tiny, tmp_path / "restored", *flags) as server:
         wait_for(lambda: statuses(server) == {"llama": "asleep", "qwen": "asleep", "base": "ready"})
         for name in "qwen", "llama", "base", "qwen", "llama":
@@ -116,6 +121,27 @@ def test_models_take_turns_and_come_back_after_a_restart(tiny, root, expected, t
             "base",
             "qwen",
         ]
+
+
+def test_a_stream_goes_on_however_often_its_model_is_unloaded(endless, tmp_path):
+    flags = ["--import-root", endless]
+    body = {"name": "first", "source": str(endless)}
+    with Server(endless, tmp_path, *flags) as server:
+        fit = server.admin.post("/models?dry_run=true", json=body).json()["fit"]
+    flags += [*limited_to(1.5 * fit["needed"]), "--max-sleeping-bytes", fit["weights"]]
+    with Server(endless, tmp_path, *flags) as server:
+        for name in "first", "second":
+            server.create("/models", **body | {"name": name})
+        before = server.log.count("Unloading first")
+        endless_stream = BODY | {"model": "first", "max_tokens": 100_000, "stream": True}
+        with (
+            server.http.stream("POST", "/v1/completions", json=endless_stream) as stream,
+            under_load(server, "second"),
+        ):
+            lines = filter(lambda line: line.startswith("data:"), stream.iter_lines())
+            while server.log.count("Unloading first") < before + 2:
+                assert "choices" in next(lines)
+            assert all("choices" in next(lines) for _ in range(500))
 
 
 def test_a_download_is_checked_first_shows_progress_and_leaves_nothing(
@@ -215,4 +241,4 @@ def test_in_a_fleet_a_model_reaches_every_appliance_or_those_named(
         wait_for(lambda: first.openai.batches.retrieve(batch.id).status == "completed")
         assert first.openai.batches.retrieve(batch.id).request_counts.completed == 1
         second.admin.delete("/models/qwen").raise_for_status()
-        wait_for(lambda: len(first.children()) == 3)
+        wait_for(lambda: len(first.get("/status")["processes"]) == 3)

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 from transformers import AutoModel
 
-from tests.support.models import Reference, save_model
+from tests.support.models import SHAPE, Reference, save_model
 
 PROMPT = list(range(5, 45))
 BODY = {"prompt": PROMPT, "max_tokens": 8, "temperature": 0, "return_token_ids": True}
@@ -14,9 +14,14 @@ BODY["ignore_eos"] = True
 
 
 def save_models(root):
-    """Saves `qwen`, `llama` and `bert` under `root`. Returns what the first two write."""
-    save_model(root / "qwen", "qwen3")
-    save_model(root / "llama", num_hidden_layers=1)
+    """Saves `qwen`, `llama` and `bert` under `root`. Returns what the first two write.
+
+    Those need about as much memory as the usual small model.
+    """
+    save_model(
+        root / "qwen", "qwen3", head_dim=SHAPE["hidden_size"] // SHAPE["num_attention_heads"]
+    )
+    save_model(root / "llama", adjust=lambda model: model.lm_head.weight.data.neg_())
     save_model(root / "bert", "bert", auto=AutoModel)
     return {name: Reference(root / name).greedy(PROMPT, 8) for name in ("qwen", "llama")}
 

@@ -78,7 +78,7 @@ class Recovery:
         for generation in lost:
             # A later crash does not count against a request if another one was on trial.
             is_cleared = generation.num_engine_crashes and suspect and generation is not suspect
-            if not is_cleared:
+            if not (is_cleared or self._engine.supervisor_status.is_engine_unloaded):
                 generation.num_engine_crashes += 1
             if generation.num_engine_crashes >= _MAX_CRASHES:
                 yield Failure(generation, "the engine died twice")
