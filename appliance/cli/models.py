@@ -14,6 +14,7 @@ from appliance.cli.model_output import describe_fit, print_model, print_models, 
 from appliance.cli.output import AsJson, print_fields
 from appliance.cli.waiting import Interrupt, poll
 
+_ON_ITS_WAY = "downloading", "starting"
 _SOURCE = "A Hub id, or a folder under an import root."
 Source = Annotated[str, typer.Argument(help=_SOURCE)]
 Revision = Annotated[str | None, typer.Option(help="A branch, tag or commit on the Hub.")]
@@ -157,13 +158,15 @@ def change(
         body["aliases"] = body.get("aliases", old["aliases"]) + aliases
     with Interrupt(f"The change goes on: see `appliance models show {name}`.") as interrupt:
         model = client.call("PATCH", _path(name), body, wait=False)
-        is_followed = wait and model["is_changing"]
-        if is_followed:
+        is_change, is_start = model["is_changing"], model["status"] in _ON_ITS_WAY
+        if wait:
             model = _follow(client, model, interrupt)
     if interrupt.has_come:
         raise typer.Exit(Interrupt.EXIT_STATUS)
-    if is_followed and model["error"]:
+    if wait and is_change and model["error"]:
         raise CommandError(f"{name!r} stays as it was: {model['error']}")
+    if is_start and model["status"] == "failed":  # New `nodes` may have brought it here.
+        raise CommandError(f"{name!r} was changed, but cannot start: {model['error']}")
     print_model(model, as_json)
 
 
@@ -242,7 +245,7 @@ def _follow(client: AdminClient, accepted: dict[str, Any], interrupt: Interrupt)
     is_change = accepted["is_changing"]
     with progress_bar() as show_progress:
         for model in poll(client, _path(accepted["name"]), accepted):
-            is_starting = model["status"] in ("downloading", "starting")
+            is_starting = model["status"] in _ON_ITS_WAY
             if interrupt.has_come or not (model["is_changing"] if is_change else is_starting):
                 break
             show_progress(model)
