@@ -27,6 +27,19 @@ def assert_answers(server, written, **more):
     assert probe(server, **more) == (label, tokens, pytest.approx(logprobs, abs=1e-4))
 
 
+def assert_all_is_the_default_models(server, written):
+    versions = written["admin"]["/weight-versions"]
+    (active,) = [version["version"] for version in versions["data"] if version["active"]]
+    (model,) = server.get("/models")["data"]
+    assert (model["name"], model["is_default"], model["weight_version"]) == ("tiny", True, active)
+    assert server.get("/adapters/style")["model"] == "tiny"
+    for name in "default", "tiny":
+        assert_holds(server.get("/weight-versions", model=name), versions)
+    (usage,) = server.get("/usage", key_id=written["keys"]["counted"]["id"], model="tiny")["data"]
+    assert (usage["model"], usage["requests"]) == ("tiny", 3)
+    assert_answers(server, written["probes"]["style 2"], model="default:style")
+
+
 def test_this_release_has_its_fixtures():
     assert (RELEASES / __version__).is_dir(), "run: python -m tests.compat.write_release"
 
@@ -60,6 +73,7 @@ def test_a_releases_data_opens(release, kind, tmp_path, request):
         usage = server.usage(keys["counted"])
         assert (usage["requests"], usage["prompt_tokens"], usage["completion_tokens"]) == (3, 15, 9)
 
+        assert_all_is_the_default_models(server, written)
         assert_answers(server, probes["weights"])
         assert_answers(server, probes["style 2"], lora_path="style")
         assert server.admin.post("/adapters/style/rollback").status_code == 200
