@@ -93,6 +93,7 @@ class ModelOut(Output):
     pinned: bool = False
     nodes: list[str] = []
     is_default: bool = False
+    is_stored: bool = True  # A new model is stored once it has started.
     kind: ModelKind | None = None
     # A model is `elsewhere` if `nodes` leaves this appliance out, and `checked` after a dry run.
     status: Literal["downloading", "starting", "ready", "asleep", "failed", "elsewhere", "checked"]
@@ -106,8 +107,14 @@ class ModelOut(Output):
     fit: FitOut | None = None
     max_request_tokens: int | None = None
     weight_version: str | None = None
+    weights_warning: str | None = None
     running_requests: int = 0
     queued_requests: int = 0
+    tokens_per_second: float = 0
+    cache_hit_rate: float = 0
+    kv_tokens_in_use: int = 0
+    kv_tokens_cached: int = 0
+    kv_tokens_total: int = 0
     created_at: datetime | None = None
 
 

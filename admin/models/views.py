@@ -13,7 +13,8 @@ def show_model(
     row: ModelRow, aliases: list[str], served: ServedModels, config: AdminConfig
 ) -> ModelOut:
     supervisor = served.deployments.supervisor_status
-    fields = row.model_dump() | {"aliases": aliases}
+    is_stored = row.number is not None or row.name == DEFAULT_MODEL
+    fields = row.model_dump() | {"aliases": aliases, "is_stored": is_stored}
     if row.name == DEFAULT_MODEL:
         fields |= {
             "name": config.served_name,
@@ -42,8 +43,14 @@ def show_model(
         fields |= {
             "max_request_tokens": info.max_request_tokens,
             "weight_version": model.engine.state.weight_version,
+            "weights_warning": model.engine.state.warning or model.weight_sync.error,
             "running_requests": model.engine.load.running,
             "queued_requests": model.engine.load.waiting,
+            "tokens_per_second": model.engine.rates.tokens_per_second,
+            "cache_hit_rate": model.engine.rates.cache_hit_rate,
+            "kv_tokens_in_use": model.engine.load.kv_tokens_in_use,
+            "kv_tokens_cached": model.engine.load.kv_tokens_cached,
+            "kv_tokens_total": info.max_total_tokens,
         }
     return ModelOut.model_validate(fields)
 
