@@ -14,7 +14,6 @@ from tests.support.weights import perturbed
 
 pytestmark = pytest.mark.stack
 HOSTILE = "<img src=x onerror=alert(1)>"
-PAGES = "Overview,Keys,Usage,Adapters,Weights,Profiles and cache,Requests,Batches,Audit,Playground"
 
 
 @pytest.fixture(scope="module")
@@ -153,6 +152,7 @@ def test_weights_requests_batches_and_the_cache(ui, console, server, endless):
     tuned = perturbed(endless, server.data / "tuned", 0)
     server.create("/weight-versions", version="step/1", model_path=str(tuned))
     console.visit("Weights")
+    expect(page.get_by_label("Model", exact=True)).to_have_count(0)  # There is only one.
     console.press("Activate default")
     console.press("Activate")
     expect(console.row("default")).to_contain_text("Active")
@@ -198,10 +198,7 @@ def test_each_page_is_accessible_and_fits(ui, server, theme, width):
     console = ui[1](
         server, server.admin_key, color_scheme=theme, viewport={"width": width, "height": 800}
     )
-    for title in PAGES.split(","):
-        console.visit(title)
-        assert console.serious_findings() == [], title
-        assert console.page.evaluate("document.documentElement.scrollWidth") <= width, title
+    console.check_each_page()
     assert console.errors == []
     console.page.close()
 
@@ -240,7 +237,7 @@ def test_a_metrics_key_only_looks_and_learns_of_an_outage_and_of_its_end(ui, ser
     key = server.new_key(scopes=["metrics"])
     console = open_console(server, key["secret"])
     page = console.page
-    titles = ["Overview", "Usage", "Requests", "Batches"]
+    titles = ["Overview", "Models", "Usage", "Requests", "Batches"]
     expect(page.get_by_role("navigation", name="Console").get_by_role("link")).to_have_text(titles)
     with send_and_hold(server, endless_body()):
         for title in titles:

@@ -10,6 +10,8 @@ from playwright.sync_api import expect, sync_playwright
 from tests.support.server import ROOT
 
 QUIET = "--disable-gpu --disable-quic --no-first-run --disable-background-networking"
+PAGES = ["Overview", "Models", "Keys", "Usage", "Adapters", "Weights", "Profiles and cache"]
+PAGES += ["Requests", "Batches", "Audit", "Playground"]
 
 
 @contextmanager
@@ -60,6 +62,14 @@ class Console:
 
     def row(self, text):
         return self.page.get_by_role("row").filter(has_text=text)
+
+    def check_each_page(self):
+        """Each page must be accessible, and no wider than the window."""
+        for title in PAGES:
+            self.visit(title)
+            assert self.serious_findings() == [], title
+            width = self.page.evaluate("document.documentElement.scrollWidth")
+            assert width <= self.page.viewport_size["width"], title
 
     def serious_findings(self):
         self.page.evaluate(axe())

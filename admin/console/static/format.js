@@ -14,6 +14,12 @@ export const percent = (share) => `${(100 * share).toFixed(share && share < 0.1 
 export const counted = (n, noun) => `${integer(n)} ${noun}${n === 1 ? "" : "s"}`;
 export const words = (name) => name[0].toUpperCase() + name.slice(1).replaceAll("_", " ");
 
+export const lines = (text) =>
+  text
+    .split("\n")
+    .map((line) => line.trim())
+    .filter(Boolean);
+
 export function duration(ms) {
   if (ms == null) return NONE;
   if (ms < 1000) return `${+ms.toFixed(ms < 10 ? 1 : 0)} ms`;

@@ -1,10 +1,12 @@
 // Signs in, and shows the page that the address names.
 import { call, session } from "./api.js";
 import { useAction, useQuery, useHistory } from "./hooks.js";
+import { useModels } from "./models.js";
 import { Adapters } from "./pages/adapters.js";
 import { Audit } from "./pages/audit.js";
 import { Batches } from "./pages/batches.js";
 import { Keys } from "./pages/keys.js";
+import { Models } from "./pages/models.js";
 import { Overview } from "./pages/overview.js";
 import { Playground } from "./pages/playground.js";
 import { Profiles } from "./pages/profiles.js";
@@ -17,6 +19,7 @@ import { Loaded, Notice } from "./ui/layout.js";
 
 const PAGES = {
   overview: ["Overview", Overview, "metrics"],
+  models: ["Models", Models, "metrics"],
   keys: ["Keys", Keys, "admin"],
   usage: ["Usage", Usage, "metrics"],
   adapters: ["Adapters", Adapters, "adapters"],
@@ -72,6 +75,7 @@ function Frame({ me }) {
   const [name, [title, Page]] = pages.find(([name]) => hash === `#${name}`) ?? pages[0];
   const answer = useQuery(may("metrics") ? "status" : "me", { every: 2 });
   const status = { ...answer, history: useHistory(answer.data, SAMPLES) };
+  const models = useModels(may, SAMPLES);
   const main = useRef();
   const enter = () => main.current.querySelector("h1").focus();
   useEffect(() => {
@@ -109,7 +113,8 @@ function Frame({ me }) {
             "The appliance is unreachable. What you see may be out of date. Trying again…"
           }
         <//>
-        <${Page} key=${name} me=${me} may=${may} status=${may("metrics") ? status : {}} />
+        <${Page} key=${name} me=${me} may=${may} models=${models}
+          status=${may("metrics") ? status : {}} />
       </main>
     </div>
   `;

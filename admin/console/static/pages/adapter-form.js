@@ -3,6 +3,7 @@ import { call, path, upload } from "../api.js";
 import { bytes, percent } from "../format.js";
 import { html, useState } from "../preact.js";
 import { Dialog, Field, showToast } from "../ui/forms.js";
+import { ModelSelect } from "../ui/model-fields.js";
 
 function Drop({ files, onFiles }) {
   const [isOver, setOver] = useState(false);
@@ -36,7 +37,7 @@ async function waitUntilReady(name, onBytes) {
   }
 }
 
-export function AdapterForm({ of: earlier, onDone, onClose }) {
+export function AdapterForm({ of: earlier, models, onDone, onClose }) {
   const [files, setFiles] = useState([]);
   const [progress, setProgress] = useState();
   async function onSubmit(form) {
@@ -45,6 +46,7 @@ export function AdapterForm({ of: earlier, onDone, onClose }) {
     const [method, route] = earlier ? ["PUT", path`adapters/${name}`] : ["POST", "adapters"];
     const sent = new FormData();
     Object.entries({ name, source }).forEach((field) => sent.append(...field));
+    if (form.has("model")) sent.append("model", form.get("model"));
     files.forEach((file) => sent.append("files", file));
     try {
       await upload(method, `${route}?wait=false`, sent, (share) => {
@@ -69,6 +71,7 @@ export function AdapterForm({ of: earlier, onDone, onClose }) {
         html`<${Field} label="Name" name="name" required
         hint="Requests give it as their model." />`
       }
+      ${!earlier && html`<${ModelSelect} label="Base model" models=${models} />`}
       <${Drop} files=${files} onFiles=${setFiles} />
       <${Field} label="Or a Hub id, or a folder under an import root" name="source"
         placeholder="org/adapter" />

@@ -32,10 +32,10 @@ function Versions({ of: adapter, serve, add, onClose }) {
   `;
 }
 
-export function Adapters() {
+export function Adapters({ models }) {
   const [search, setSearch] = useState("");
   const pages = usePages("adapters", { search: useDebounced(search) }, 5);
-  const [dialog, open] = useDialog();
+  const [dialog, open] = useDialog({ models });
   const action = useAction();
 
   async function change(method, route, body, outcome) {
@@ -79,6 +79,7 @@ export function Adapters() {
           class=${a.error && "bad"}>${a.error ?? a.source}</small>`,
       "text",
     ],
+    models.areSeveral && ["Base model", (adapter) => adapter.model, "text"],
     ["Status", (adapter) => html`<${Badge} of=${adapter.status} />`],
     ["Resident on", ({ residency }) => residency && html`<${Badge} of=${residency} />`],
     ["Version", (adapter) => adapter.version, "number"],

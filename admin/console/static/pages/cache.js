@@ -2,17 +2,20 @@
 import { call } from "../api.js";
 import { counted, integer } from "../format.js";
 import { usePages } from "../hooks.js";
+import { sumOf } from "../models.js";
 import { html } from "../preact.js";
 import { Confirm, Field, showToast, useDialog } from "../ui/forms.js";
 import { Card, When } from "../ui/layout.js";
+import { ModelSelect } from "../ui/model-fields.js";
 import { PagedTable } from "../ui/table.js";
 
-function target({ tenant, tenant_name, adapter }) {
+function target({ tenant, tenant_name, adapter, model }) {
   const owner = tenant ? `the tenant “${tenant_name ?? tenant}”` : "all tenants";
-  return adapter ? `${owner}, with the adapter “${adapter}”` : owner;
+  const parts = [model && `on the model “${model}”`, adapter && `with the adapter “${adapter}”`];
+  return [owner, ...parts].filter(Boolean).join(", ");
 }
 
-export function Cache({ status }) {
+export function Cache({ status, models }) {
   const pages = usePages("cache-flushes");
   const [dialog, open] = useDialog();
   function ask(event) {
@@ -39,11 +42,15 @@ export function Cache({ status }) {
     ["Tiers", (flush) => flush.tiers?.join(", ") ?? "All"],
     ["Tokens freed", (flush) => integer(flush.tokens_freed), "number"],
   ];
+  const cached = models.areSeveral
+    ? sumOf(models.here, "kv_tokens_cached")
+    : status?.kv_tokens_cached;
   const held =
-    status && html`<span class="quiet">${counted(status.kv_tokens_cached, "token")} cached</span>`;
+    cached != null && html`<span class="quiet">${counted(cached, "token")} cached</span>`;
   return html`
     <${Card} title="Prefix cache" actions=${held}>
       <form class="row fields" onSubmit=${ask}>
+        <${ModelSelect} models=${models} offersAll />
         <${Field} label="Tenant" name="tenant" placeholder="All" />
         <${Field} label="Adapter" name="adapter" placeholder="All" />
         <button class="danger">Flush…</button>

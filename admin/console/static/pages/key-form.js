@@ -1,6 +1,7 @@
 // The fields of a key, to make one or to change it.
-import { words } from "../format.js";
-import { html } from "../preact.js";
+import { lines, words } from "../format.js";
+import { useModelNames } from "../models.js";
+import { html, useState } from "../preact.js";
 import { Check, Dialog, Field } from "../ui/forms.js";
 
 const SCOPES = ["inference", "adapters", "weights", "metrics", "admin"];
@@ -33,17 +34,32 @@ const texts = (key) => ({
 function parse(name, text) {
   if (name === "scopes") return text ? text.split(",") : [];
   if (!text) return null;
-  if (name === "models")
-    return text
-      .split("\n")
-      .map((line) => line.trim())
-      .filter(Boolean);
+  if (name === "models") return lines(text);
   if (name === "expires_at") return new Date(text).toISOString();
   return name === "weight" || name in LIMITS ? Number(text) : text;
 }
 
+/** Any name may be typed, since a key may be made before its model. */
+function AllowedModels({ initial, may, models }) {
+  const [text, setText] = useState(initial);
+  const chosen = lines(text);
+  function choice({ name, about }) {
+    const isChosen = chosen.includes(name);
+    const next = isChosen ? chosen.filter((other) => other !== name) : [...chosen, name];
+    return html`<button type="button" class="slim" title=${about} aria-pressed=${isChosen}
+      onClick=${() => setText(next.join("\n"))}>${name}</button>`;
+  }
+  return html`
+    <${Field} name="models" label="Models, one on a line" as="textarea" rows="2" placeholder="All"
+      value=${text} onValue=${setText} />
+    <div class="row choices" role="group" aria-label="Allow">
+      ${useModelNames(may, models).map(choice)}
+    </div>
+  `;
+}
+
 /** `onSave` gets only what has changed, so that another's edit of the rest stays. */
-export function KeyForm({ of: key = {}, onSave, ...dialog }) {
+export function KeyForm({ of: key = {}, may, models, onSave, ...dialog }) {
   const before = texts(key);
   function onSubmit(form) {
     const after = Object.keys(before).map((name) => [name, form.getAll(name).join().trim()]);
@@ -70,8 +86,12 @@ export function KeyForm({ of: key = {}, onSave, ...dialog }) {
         ${field("budget_period", "The budget renews", { options: PERIODS })}
         ${field("weight", "Share of the GPU", { type: "number", step: "any", required: true })}
         ${field("expires_at", "Expires", { type: "datetime-local" })}
-        ${field("models", "Models, one on a line", { as: "textarea", rows: 1, placeholder: "All" })}
+        ${
+          !models.areSeveral &&
+          field("models", "Models, one on a line", { as: "textarea", rows: 1, placeholder: "All" })
+        }
       </div>
+      ${models.areSeveral && html`<${AllowedModels} initial=${before.models} ...${{ may, models }} />`}
     <//>
   `;
 }

@@ -2,6 +2,7 @@
 import { call, path, session } from "../api.js";
 import { short, integer } from "../format.js";
 import { usePages, useDebounced } from "../hooks.js";
+import { useModelNames } from "../models.js";
 import { html, useState } from "../preact.js";
 import { Bar } from "../ui/charts.js";
 import { Confirm, Dialog, Field, Search, showToast, useDialog } from "../ui/forms.js";
@@ -39,14 +40,20 @@ function lastUse({ last_used_at, expires_at }) {
   `;
 }
 
-const Reveal = ({ of: key, status, ...dialog }) => html`
+function KeySnippets({ of: key, status, may, models }) {
+  const model = key.models?.[0];
+  const base = useModelNames(may, models, model).find(({ name }) => name === model)?.base;
+  return html`<${Snippets} status=${status} secret=${key.secret} model=${model} base=${base} />`;
+}
+
+const Reveal = ({ of: key, status, may, models, ...dialog }) => html`
   <${Dialog} title="The key “${key.name}”" ...${dialog}>
     <p>Copy it now. Only its hash is stored, so it cannot be shown again.</p>
     <${Secret} secret=${key.secret} />
     ${
       status &&
       key.scopes.some((scope) => ["inference", "admin"].includes(scope)) &&
-      html`<${Snippets} status=${status} secret=${key.secret} model=${key.models?.[0]} />`
+      html`<${KeySnippets} of=${key} ...${{ status, may, models }} />`
     }
   <//>
 `;
@@ -59,10 +66,10 @@ const Rotate = ({ of: key, ...dialog }) => html`
   <//>
 `;
 
-export function Keys({ me, status }) {
+export function Keys({ me, may, models, status }) {
   const [search, setSearch] = useState("");
   const pages = usePages("keys", { search: useDebounced(search) }, 10);
-  const [dialog, open] = useDialog();
+  const [dialog, open] = useDialog({ may, models });
 
   function reveal(key) {
     if (key.id === me.id) session.keep(key.secret);

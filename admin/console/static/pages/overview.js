@@ -1,13 +1,25 @@
 // The page of the appliance's state, load and memory.
 import { bytes, duration, percent, short, integer, words } from "../format.js";
 import { useQuery, usePages } from "../hooks.js";
+import { sumOf } from "../models.js";
 import { html } from "../preact.js";
 import { Bar, Chart, Legend } from "../ui/charts.js";
 import { Badge, Card, Facts, Heading, Loaded, Notice, Stat, When } from "../ui/layout.js";
 import { PagedTable } from "../ui/table.js";
+import { DeviceMemory } from "./device-memory.js";
 import { FirstRun } from "./first-run.js";
+import { ModelLoads, Processes } from "./model-loads.js";
 
 const PHASES = ["read_model", "load_weights", "capture_graphs", "warm_up"];
+
+/** The figures that can be added up over models. */
+const totals = (models) =>
+  Object.fromEntries(
+    ["tokens_per_second", "running_requests", "queued_requests"].map((name) => [
+      name,
+      sumOf(models, name),
+    ]),
+  );
 
 function StartUp({ phases }) {
   const seconds = Object.fromEntries(phases.map((phase) => [phase.name, phase.seconds]));
@@ -26,7 +38,7 @@ function StartUp({ phases }) {
   `;
 }
 
-function Figures({ status }) {
+function Figures({ status, isOfOneModel }) {
   const { first_token_ms: first, requests } = useQuery("latency", { every: 2 }).data ?? {};
   const used = status.kv_tokens_in_use / (status.kv_tokens_total || 1);
   return html`
@@ -36,9 +48,14 @@ function Figures({ status }) {
         note=${requests ? `median; p95 is ${duration(first?.p95)}` : "no request this minute"} />
       <${Stat} label="Running" value=${integer(status.running_requests)}
         note="${integer(status.queued_requests)} queued" />
-      <${Stat} label="Cache hits" value=${percent(status.cache_hit_rate)} note="of prompt tokens" />
-      <${Stat} label="KV pool" value=${percent(used)}
-        note="of ${short(status.kv_tokens_total)} tokens" />
+      ${
+        isOfOneModel &&
+        html`
+        <${Stat} label="Cache hits" value=${percent(status.cache_hit_rate)} note="of prompt tokens" />
+        <${Stat} label="KV pool" value=${percent(used)}
+          note="of ${short(status.kv_tokens_total)} tokens" />
+      `
+      }
     </dl>
   `;
 }
@@ -119,7 +136,24 @@ function Serving({ status }) {
   return html`<${Card} title="Serving"><${Facts} of=${facts} /><//>`;
 }
 
-export function Overview({ may, status: answer }) {
+const OneModel = ({ status, history }) => html`
+  <${Figures} status=${status} isOfOneModel />
+  <${History} samples=${history} />
+  <div class="columns">
+    <${Serving} status=${status} />
+    ${status.memory && html`<${Memory} memory=${status.memory} />`}
+  </div>
+`;
+
+const SeveralModels = ({ status, models }) => html`
+  <${Figures} status=${totals(models.here)} />
+  <${History} samples=${models.history.map(({ time, data }) => ({ time, ...totals(data) }))} />
+  <${ModelLoads} models=${models.here} />
+  <${DeviceMemory} models=${models} status=${status} />
+  <${Processes} processes=${status.processes} />
+`;
+
+export function Overview({ may, models, status: answer }) {
   const { model, state, grafana_url } = answer.data ?? {};
   const page = (status) => html`
     <${Notice} tone="warn">${status.weights_warning}<//>
@@ -128,16 +162,12 @@ export function Overview({ may, status: answer }) {
     <//>
     ${status.state === "starting" && html`<${StartUp} phases=${status.phases} />`}
     ${may("admin") && html`<${FirstRun} status=${status} />`}
-    <${Figures} status=${status} />
-    <${History} samples=${answer.history} />
-    <div class="columns">
-      <${Serving} status=${status} />
-      ${status.memory && html`<${Memory} memory=${status.memory} />`}
-    </div>
+    <${models.areSeveral ? SeveralModels : OneModel} status=${status} models=${models}
+      history=${answer.history} />
     <${Nodes} />
   `;
   return html`
-    <${Heading} title="Overview" about=${model}>
+    <${Heading} title="Overview" about=${models.areSeveral ? `${models.here.length} models` : model}>
       ${state && html`<${Badge} of=${state} />`}
       ${
         grafana_url &&

@@ -1,10 +1,10 @@
-// The page for chatting with the model or an adapter.
-import { session, stream, withQuery } from "../api.js";
+// The page for chatting with a model, an adapter or an alias, or with two side by side.
+import { session, stream } from "../api.js";
 import { counted, duration, integer } from "../format.js";
-import { useQuery, useDebounced } from "../hooks.js";
-import { html, useEffect, useId, useLayoutEffect, useRef, useState } from "../preact.js";
+import { html, useEffect, useLayoutEffect, useRef, useState } from "../preact.js";
 import { Field } from "../ui/forms.js";
 import { Card, Heading, Notice } from "../ui/layout.js";
+import { ModelNameField } from "../ui/model-fields.js";
 
 function Timing({ of: { usage, started, first, ended, finish } }) {
   if (!usage) return null;
@@ -32,17 +32,15 @@ const Turn = ({ of: turn }) => html`
   </div>
 `;
 
-function Pane({ label, model, onModel, turns, listsAdapters }) {
-  const [thread, list] = [useRef(), useId()];
-  const route = withQuery("adapters", { search: useDebounced(model.trim()), limit: 20 });
-  const adapters = useQuery(listsAdapters && route).data?.data ?? [];
+const generates = (model) => model?.kind === "generation";
+
+function Pane({ label, model, onModel, turns, ...field }) {
+  const thread = useRef();
   useLayoutEffect(() => thread.current.scrollTo(0, thread.current.scrollHeight), [turns]);
   return html`
     <${Card}>
-      <${Field} label=${label} list=${list} placeholder="The base model, or an adapter's name"
-        maxlength="128"
-        value=${model} onValue=${onModel} />
-      <datalist id=${list}>${adapters.map(({ name }) => html`<option value=${name} />`)}</datalist>
+      <${ModelNameField} label=${label} value=${model} onValue=${onModel}
+        offers=${({ base }) => !base || generates(base)} ...${field} />
       <div class="thread" ref=${thread} role="log" aria-label="Chat with ${label}" tabindex="0">
         ${
           turns.length
@@ -75,11 +73,11 @@ async function answer(body, options, question, onTurn) {
   onTurn({ ...turn, ended: performance.now() });
 }
 
-function request(form, { model, turns }, question) {
+function request(form, model, turns, question) {
   const said = (role, content) => (content ? [{ role, content }] : []);
   const earlier = turns.filter((turn) => turn.answer);
   return {
-    model: model.trim() || "default",
+    model,
     messages: [
       ...said("system", form.get("system").trim()),
       ...earlier.flatMap((turn) => [
@@ -95,12 +93,18 @@ function request(form, { model, turns }, question) {
   };
 }
 
-export function Playground({ may }) {
+export function Playground({ may, models }) {
   const [panes, setPanes] = useState([{ model: "", turns: [] }]);
   const [running, setRunning] = useState();
   useEffect(() => () => running?.abort(), [running]);
   const edit = (index, change) =>
     setPanes((all) => all.map((pane, at) => (at === index ? { ...pane, ...change } : pane)));
+
+  // An empty field means the default model, unless only another can chat.
+  const usual = (models.areSeveral && models.here.find(generates)?.name) || "default";
+  const placeholder = models.areSeveral
+    ? `${usual}, or another model, adapter or alias`
+    : "The base model, or an adapter's name";
 
   async function send(event) {
     event.preventDefault();
@@ -111,8 +115,11 @@ export function Playground({ may }) {
     event.target.elements.message.value = "";
     setRunning(stop);
     const reply = (pane, index) =>
-      answer(request(form, pane, question), options, question, (turn) =>
-        edit(index, { turns: [...pane.turns, turn] }),
+      answer(
+        request(form, pane.model.trim() || usual, pane.turns, question),
+        options,
+        question,
+        (turn) => edit(index, { turns: [...pane.turns, turn] }),
       );
     await Promise.all(panes.map(reply));
     setRunning(null);
@@ -126,7 +133,7 @@ export function Playground({ may }) {
   const toggle = () => setPanes(panes[1] ? [panes[0]] : [...cleared, { model: "", turns: [] }]);
   return html`
     <${Heading} title="Playground"
-      about="Chat with the model or an adapter. It counts as the key's usage.">
+      about="Chat with ${models.areSeveral ? "any" : "the"} model or an adapter. It counts as the key's usage.">
       <button disabled=${Boolean(running)} aria-pressed=${panes.length > 1}
         onClick=${toggle}>Compare two</button>
       <button disabled=${Boolean(running)} onClick=${() => setPanes(cleared)}>Clear</button>
@@ -135,7 +142,7 @@ export function Playground({ may }) {
       ${panes.map(
         (pane, index) => html`
           <${Pane} label=${index ? "Second model" : "Model"}
-            listsAdapters=${may("adapters")} ...${pane}
+            ...${{ may, models, placeholder }} ...${pane}
             onModel=${(model) => edit(index, { model })} />
         `,
       )}

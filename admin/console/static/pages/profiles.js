@@ -6,13 +6,14 @@ import { html, useState } from "../preact.js";
 import { Bar } from "../ui/charts.js";
 import { Check, Confirm, Field, useDialog } from "../ui/forms.js";
 import { Badge, Card, Heading, Notice, When } from "../ui/layout.js";
+import { ModelSelect } from "../ui/model-fields.js";
 import { PagedTable, Table, actions } from "../ui/table.js";
 import { Cache } from "./cache.js";
 
 const STAGES = { all: "All steps", prompt: "Prompt steps", decode: "Decode steps" };
 const KERNELS = 10;
 
-function Summary({ of: profile }) {
+function Summary({ of: profile, model }) {
   const [stage, setStage] = useState("all");
   const { steps, wall_ms, idle_share, top_kernels } =
     profile.summary.stages?.[stage] ?? profile.summary;
@@ -29,7 +30,7 @@ function Summary({ of: profile }) {
     html`<button class="slim" aria-pressed=${name === stage}
       onClick=${() => setStage(name)}>${label}</button>`;
   return html`
-    <${Card} title="Summary of ${dateTime(profile.created_at)}"
+    <${Card} title="Summary of ${dateTime(profile.created_at)}${model ? `, on “${model}”` : ""}"
       actions=${profile.by_stage && Object.entries(STAGES).map(choice)}>
       <p class="quiet">
         ${counted(steps, "step")} in ${duration(wall_ms)}. The device was idle for ${percent(idle_share)} of it.
@@ -40,7 +41,7 @@ function Summary({ of: profile }) {
   `;
 }
 
-function Sessions() {
+function Sessions({ models }) {
   const pages = usePages("profiles", {}, 2);
   const [chosen, choose] = useState();
   const [dialog, open] = useDialog();
@@ -52,7 +53,11 @@ function Sessions() {
   function start(event) {
     event.preventDefault();
     const form = new FormData(event.target);
-    const body = { num_steps: Number(form.get("steps")) || null, by_stage: form.has("by_stage") };
+    const body = {
+      model: form.get("model"),
+      num_steps: Number(form.get("steps")) || null,
+      by_stage: form.has("by_stage"),
+    };
     choose(null);
     action.run(() => change("POST", "profiles", body));
   }
@@ -81,6 +86,7 @@ function Sessions() {
   }
   const note = (profile) =>
     profile.error ?? (profile.status === "running" && "It records while requests run.");
+  const modelOf = ({ model }) => (model === "default" ? models.here[0].name : model);
   const columns = [
     ["Started", (profile) => html`<${When} time=${profile.created_at} />`],
     [
@@ -88,6 +94,7 @@ function Sessions() {
       (profile) => html`<${Badge} of=${profile.status} /><small>${note(profile)}</small>`,
       "text",
     ],
+    models.areSeveral && ["Model", modelOf, "text"],
     ["Node", (profile) => profile.node, "text"],
     ["Steps", (profile) => integer(profile.summary?.steps), "number"],
     actions(buttons),
@@ -95,6 +102,7 @@ function Sessions() {
   return html`
     <${Card} title="Profiles">
       <form class="row fields" onSubmit=${start}>
+        <${ModelSelect} models=${models} />
         <${Field} label="Steps to record" name="steps" type="number" min="1" defaultValue="20"
           placeholder="Until stopped" />
         <button class="primary">Start a profile</button>
@@ -104,14 +112,18 @@ function Sessions() {
       <${PagedTable} label="Profiles" pages=${pages} columns=${columns}
         empty="No profile has been taken." />
     <//>
-    ${shown && html`<${Summary} key=${shown.id} of=${shown} />`}
+    ${
+      shown &&
+      html`<${Summary} key=${shown.id} of=${shown}
+      model=${models.areSeveral && modelOf(shown)} />`
+    }
     ${dialog}
   `;
 }
 
-export const Profiles = ({ may, status }) => html`
+export const Profiles = ({ may, models, status }) => html`
   <${Heading} title="Profiles and cache"
     about="Where the engine's time goes, and what it remembers." />
-  ${may("admin") && html`<${Sessions} />`}
-  <${Cache} status=${status.data} />
+  ${may("admin") && html`<${Sessions} models=${models} />`}
+  <${Cache} status=${status.data} models=${models} />
 `;

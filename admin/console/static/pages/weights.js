@@ -1,9 +1,11 @@
 // The page of weight versions and pausing.
-import { call, path } from "../api.js";
+import { call, path, withQuery } from "../api.js";
 import { usePages, useQuery } from "../hooks.js";
-import { html } from "../preact.js";
+import { isUnloaded } from "../models.js";
+import { html, useState } from "../preact.js";
 import { Confirm, Dialog, Field, showToast, useDialog } from "../ui/forms.js";
 import { Badge, Card, Heading, Notice, When } from "../ui/layout.js";
+import { ModelSelect } from "../ui/model-fields.js";
 import { PagedTable, actions } from "../ui/table.js";
 
 const AT_PAUSE = {
@@ -25,10 +27,21 @@ const Choose = ({ text, options, ...dialog }) => html`
   <//>
 `;
 
-export function Weights({ status }) {
-  const versions = usePages("weight-versions", {}, 3);
+/** An answer without what it still holds of the model that was chosen before. */
+function onlyOf(model, answer) {
+  const asked = new URLSearchParams(answer.route?.split("?")[1]).get("model");
+  return asked === (model ?? null) ? answer : { ...answer, data: null, error: null };
+}
+
+export function Weights({ models, status }) {
+  const [chosen, choose] = useState();
+  const added = models.here.find(({ name, is_default }) => name === chosen && !is_default);
+  const shown = added ?? models.here[0];
+  const model = added?.name;
+  const ofModel = models.areSeveral ? ` of “${shown.name}”` : "";
+  const versions = onlyOf(model, usePages("weight-versions", { model }, 3));
   const groups = usePages("weight-groups", {}, 3);
-  const generation = useQuery("generation", { every: 2 });
+  const generation = onlyOf(model, useQuery(withQuery("generation", { model }), { every: 2 }));
   const [dialog, open] = useDialog();
   const { paused, staged_version: staged } = generation.data ?? {};
 
@@ -39,23 +52,29 @@ export function Weights({ status }) {
     showToast(outcome);
   }
   const pause = open(Choose, {
-    title: "Pause generation?",
-    text: "No tenant gets a token until you resume. New requests wait.",
+    title: `Pause generation${ofModel}?`,
+    text: `No tenant gets a token${ofModel} until you resume. New requests wait.`,
     options: AT_PAUSE,
     verb: "Pause",
     onSubmit: (form) =>
-      change("POST", "generation/pause", { mode: form.get("choice") }, "Generation is paused."),
+      change(
+        "POST",
+        "generation/pause",
+        { model, mode: form.get("choice") },
+        "Generation is paused.",
+      ),
   });
   const resume = open(Confirm, {
-    title: "Resume generation?",
+    title: `Resume generation${ofModel}?`,
     text: `If a trainer paused it, what that has sent so far${staged ? `, as “${staged}”,` : ""} is committed.`,
     verb: "Resume",
     isDanger: Boolean(staged),
-    onSubmit: () => change("POST", "generation/resume", {}, "Generation goes on."),
+    onSubmit: () =>
+      change("POST", withQuery("generation/resume", { model }), {}, "Generation goes on."),
   });
   const activate = ({ id, version }) =>
     open(Choose, {
-      title: `Activate the version “${version}”?`,
+      title: `Activate the version “${version}”${ofModel}?`,
       text: "It replaces the weights for every tenant, and empties the prefix cache.",
       options: AT_CHANGE,
       verb: "Activate",
@@ -64,7 +83,7 @@ export function Weights({ status }) {
         return change(
           "POST",
           path`weight-versions/${id}/activate`,
-          { running_requests: form.get("choice") },
+          { model, running_requests: form.get("choice") },
           outcome,
         );
       },
@@ -109,6 +128,7 @@ export function Weights({ status }) {
   ];
   return html`
     <${Heading} title="Weights" about="What trainers have pushed, and what is served.">
+      <${ModelSelect} models=${models} isInline value=${shown?.name} onValue=${choose} />
       ${
         generation.data &&
         html`<button class=${paused && "primary"} onClick=${paused ? resume : pause}>
@@ -116,16 +136,22 @@ export function Weights({ status }) {
       </button>`
       }
     <//>
-    <${Notice} tone="warn">${paused && "Generation is paused, and requests wait."}<//>
-    <${Notice} tone="warn">${status.data?.weights_warning}<//>
+    <${Notice} tone="warn">${paused && `Generation${ofModel} is paused, and requests wait.`}<//>
+    <${Notice} tone="warn">${(added ?? status.data)?.weights_warning}<//>
+    <${Notice} tone="warn">
+      ${added && isUnloaded(added) && `“${model}” is unloaded. Wake it on the Models page to work on its weights.`}
+    <//>
     <${Card} title="Versions">
       <${PagedTable} label="Versions" pages=${versions} columns=${versionColumns}
         empty="No version is on record." />
     <//>
-    <${Card} title="Trainers' groups">
-      <${PagedTable} label="Groups" pages=${groups} columns=${groupColumns}
-        empty="No trainer has joined. One does so through /init_weights_update_group." />
-    <//>
+    ${
+      !added &&
+      html`<${Card} title="Trainers' groups">
+        <${PagedTable} label="Groups" pages=${groups} columns=${groupColumns}
+          empty="No trainer has joined. One does so through /init_weights_update_group." />
+      <//>`
+    }
     ${dialog}
   `;
 }

@@ -7,12 +7,15 @@ export const COLOURS = ["#4c6ef5", "#12a594", "#e08a00", "#c455c9", "#e5534b", "
 const DAY = 86400;
 const GRID = "#8b93a32e";
 
-export const Legend = ({ parts }) => html`
+/** Past the end of `COLOURS`, hues go round by the golden angle, so that neighbours differ. */
+export const colourOf = (index) => COLOURS[index] ?? `hsl(${index * 137.5} 55% 50%)`;
+
+export const Legend = ({ parts, colours = COLOURS }) => html`
   <ul class="legend">
     ${parts.map(
       ({ label, text }, index) => html`
         <li>
-          <span class="swatch" style=${{ background: COLOURS[index] }} />${label}
+          <span class="swatch" style=${{ background: colours[index] }} />${label}
           ${" "}<strong>${text}</strong>
         </li>
       `,

@@ -3,19 +3,25 @@ import { useAction } from "../hooks.js";
 import { html, useEffect, useId, useLayoutEffect, useRef, useState } from "../preact.js";
 import { Notice } from "./layout.js";
 
-/** With `options`, from each value to its label, it is a select. The empty value comes first. */
-export function Field({ label, hint, options, as = "input", onValue, ...rest }) {
+/**
+ * With `options`, an object or a map from each value to its label, it is a select. The empty value
+ * comes first.
+ */
+export function Field({ label, hint, options, as = "input", isInline, onValue, ...rest }) {
   const id = useId();
   const shared = { id, "aria-describedby": hint && `${id}-hint`, ...rest };
   if (onValue) shared.onInput = (event) => onValue(event.target.value);
   const option = ([value, text]) =>
-    html`<option value=${value} defaultSelected=${value === rest.defaultValue}>${text}</option>`;
+    html`<option key=${value} value=${value} defaultSelected=${value === rest.defaultValue}>${text}</option>`;
   return html`
-    <div class="field">
+    <div class="field ${isInline ? "inline" : ""}">
       <label for=${id}>${label}</label>
       ${
         options
-          ? html`<select ...${shared}>${Object.entries(options)
+          ? html`<select ...${shared}>${(options instanceof Map
+              ? [...options]
+              : Object.entries(options)
+            )
               .sort(([a], [b]) => !b - !a)
               .map(option)}</select>`
           : html`<${as} autocomplete="off" ...${shared} />`
@@ -35,9 +41,10 @@ export const Search = ({ label, onValue }) => html`
 
 /**
  * `onSubmit` gets the form's data. The dialog closes when it has succeeded, unless it returns
- * false. With no `verb` it only has a button that closes it.
+ * false. With no `verb` it only has a button that closes it. Work that has begun goes on when it
+ * closes, and the button says so, unless `onClose` ends that work and `isCancellable` is set.
  */
-export function Dialog({ title, verb, isDanger, onSubmit, onClose, children }) {
+export function Dialog({ title, verb, isDanger, isCancellable, onSubmit, onClose, children }) {
   const [element, action, id] = [useRef(), useAction(), useId()];
   const close = () => element.current?.close();
   useLayoutEffect(() => element.current.showModal(), []);
@@ -46,6 +53,7 @@ export function Dialog({ title, verb, isDanger, onSubmit, onClose, children }) {
     const form = new FormData(event.target);
     action.run(async () => (await onSubmit(form)) === false || close());
   }
+  const leave = action.isBusy && !isCancellable ? "Close" : "Cancel";
   return html`
     <dialog ref=${element} aria-labelledby=${id} onClose=${onClose}>
       <form class="stack" onSubmit=${submit}>
@@ -53,7 +61,7 @@ export function Dialog({ title, verb, isDanger, onSubmit, onClose, children }) {
         ${children}
         <${Notice}>${action.error?.message}<//>
         <div class="row end">
-          <button type="button" onClick=${close}>${verb ? "Cancel" : "Done"}</button>
+          <button type="button" onClick=${close}>${verb ? leave : "Done"}</button>
           ${
             verb &&
             html`<button class="primary ${isDanger && "danger"}" aria-disabled=${action.isBusy}>
@@ -66,13 +74,17 @@ export function Dialog({ title, verb, isDanger, onSubmit, onClose, children }) {
   `;
 }
 
-/** What to render, and a function that opens a kind of dialog with its properties. */
-export function useDialog() {
+/**
+ * What to render, and a function that opens a kind of dialog with its properties. Those stay as they
+ * were then, while `live` ones follow the page.
+ */
+export function useDialog(live) {
   const [shown, setShown] = useState();
   const open = (Kind, properties) => () => setShown({ Kind, properties });
   const onClose = () => setShown((now) => (now === shown ? null : now));
   return [
-    shown && html`<${shown.Kind} key=${shown} ...${shown.properties} onClose=${onClose} />`,
+    shown &&
+      html`<${shown.Kind} key=${shown} ...${live} ...${shown.properties} onClose=${onClose} />`,
     open,
   ];
 }

@@ -2,6 +2,12 @@
 import { html, useRef, useState } from "../preact.js";
 import { showToast } from "./forms.js";
 
+const ROUTES = {
+  generation: "/v1/chat/completions",
+  embedding: "/v1/embeddings",
+  classification: "/v1/classify",
+  reranking: "/v1/rerank",
+};
 const quoted = (text) => `'${text.replaceAll("'", `'\\''`)}'`;
 
 function Copyable({ text, label, children }) {
@@ -30,13 +36,14 @@ function Copyable({ text, label, children }) {
 export const Secret = ({ secret }) =>
   html`<${Copyable} text=${secret} label="the key"><strong>The key</strong><//>`;
 
-function examples({ public_url, data_port, route }, secret, model) {
+function examples({ public_url, data_port }, route, secret, model) {
   const url = public_url ?? `http://${location.hostname}:${data_port}`;
   const body = {
     "/v1/chat/completions": { model, messages: [{ role: "user", content: "Hello!" }] },
     "/v1/completions": { model, prompt: "Once upon a time", max_tokens: 32 },
     "/v1/embeddings": { model, input: "Hello!" },
     "/v1/classify": { model, input: "Hello!" },
+    "/v1/rerank": { model, query: "Hello!", documents: ["Hi!", "Goodbye."] },
     "/generate": { input_ids: [1, 2, 3] },
   }[route];
   const method = /^\/v1\/(chat|comp|emb)/.test(route) && route.slice(4).replace("/", ".");
@@ -54,9 +61,11 @@ print(reply)`;
   return method ? { curl, Python: python } : { curl };
 }
 
-export function Snippets({ status, secret, model = "default" }) {
+/** `base` is the model that serves the name `model`, where that is known. */
+export function Snippets({ status, secret, model = "default", base }) {
   const [chosen, choose] = useState("curl");
-  const all = examples(status, secret, model);
+  const route = (!base?.is_default && ROUTES[base?.kind]) || status.route;
+  const all = examples(status, route, secret, model);
   const tab = (name) => html`
     <button type="button" class="slim" aria-pressed=${name === chosen}
       onClick=${() => choose(name)}>
