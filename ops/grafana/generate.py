@@ -4,7 +4,21 @@ import sys
 from pathlib import Path
 
 from grafana_foundation_sdk.cog.encoder import JSONEncoder
-from panels import Panel, board, graph, latency, mean, quantile, rate, series, stat_panel, total
+from panels import (
+    Panel,
+    board,
+    gauge,
+    graph,
+    increase,
+    latency,
+    mean,
+    quantile,
+    rate,
+    series,
+    stacked,
+    stat_panel,
+    total,
+)
 
 TTFT = "sglang:time_to_first_token_seconds"
 ITL = "sglang:inter_token_latency_seconds"
@@ -15,6 +29,8 @@ RESPONSES = "sglang:http_responses_total"
 OPERATIONS = "appliance_admin_operations_total"
 TENANT_TOKENS = "appliance_tenant_tokens_total"
 COMMITS = "appliance_weight_commit_seconds"
+STATE = "appliance_model_state"
+OF_ALL_MODELS = "Of all models, whichever are chosen."
 INFERENCE = 'endpoint=~"/generate|/v1/.*"'
 SUCCEEDED = 'outcome="success"'
 BILLED = 'kind!="cached"'
@@ -22,38 +38,42 @@ ROUTINE = "cache.flush|request.*|weights.*|engine.*|memory.*"  # A trainer does 
 Rows = list[list[Panel]]
 
 
-def gauge(name: str, by: str = "", aggregate: str = "sum") -> str:
-    """A gauge's current value across the instances."""
-    return f"{aggregate} by ({by}) ({series(name)})"
-
-
 def just_increased(name: str, by: str, *matchers: str) -> str:
     """A query that has a value only where a counter has just increased, for an annotation."""
-    return f"sum by ({by}) (increase({series(name, *matchers)}[20s])) > 0"
+    return f"{increase(name, *matchers, by=by, over='20s')} > 0"
+
+
+def all_ready() -> str:
+    """1 unless a model cannot serve. One that sleeps or is unloaded wakes on a request."""
+    resting = series(STATE, 'state=~"asleep|unloaded"')
+    failed = series(STATE, 'state="failed"')  # It may never have had an engine.
+    ready = series("appliance_ready")
+    return f"min(max by (instance, model_name) ({ready} or {resting} or 0 * {failed}))"
+
+
+def worst(title: str, query: str, unit: str, limit: float) -> Panel:
+    """A busy, fast model would hide a slow one in a figure of both."""
+    panel = stat_panel(title, f"max({query})", unit, red_from=limit)
+    return panel.description("Of the model where it is highest.")
 
 
 def health() -> Rows:
     failures = rate(RESPONSES, INFERENCE, 'status_code=~"5.."')
     return [
         [
-            stat_panel(
-                "Ready", gauge("appliance_ready", aggregate="min"), "bool_yes_no", red_below=1
+            stat_panel("Ready", all_ready(), "bool_yes_no", red_below=1).description(
+                "No, if any chosen model cannot serve. A sleeping model can."
             ),
             stat_panel(
                 "5xx responses",
                 f"({failures} or vector(0)) / {rate(RESPONSES, INFERENCE)}",
                 "percentunit",
                 red_from=0.05,
-            ),
-            stat_panel("TTFT, p95", quantile(0.95, TTFT), "s", red_from=TTFT_SLO),
-            stat_panel("Inter-token latency, p95", quantile(0.95, ITL), "s", red_from=ITL_SLO),
-            stat_panel(
-                "Utilization",
-                gauge("sglang:utilization", aggregate="max"),
-                "percentunit",
-                red_from=0.95,
-            ),
-            stat_panel("Output tokens/s", gauge("sglang:gen_throughput"), "short"),
+            ).description(OF_ALL_MODELS),
+            worst("TTFT, p95", quantile(0.95, TTFT), "s", TTFT_SLO),
+            worst("Inter-token latency, p95", quantile(0.95, ITL), "s", ITL_SLO),
+            worst("Utilization", series("sglang:utilization"), "percentunit", 0.95),
+            stat_panel("Output tokens/s", f"sum({series('sglang:gen_throughput')})", "short"),
         ],
         [
             latency("Time to first token", TTFT, TTFT_SLO),
@@ -65,7 +85,7 @@ def health() -> Rows:
                 "Responses, by status",
                 {"{{status_code}}": rate(RESPONSES, INFERENCE, by="status_code")},
                 "reqps",
-                "499: the client disconnected.",
+                f"{OF_ALL_MODELS} 499: the client disconnected.",
             ),
             graph(
                 "Sequences",
@@ -90,8 +110,45 @@ def health() -> Rows:
     ]
 
 
+def shared_memory() -> list[Panel]:
+    """How the models share the devices."""
+
+    def memory(place: str) -> dict[str, str]:
+        held = series("appliance_model_memory_bytes", f'place="{place}"')
+        return {"": f"sum by (model_name) ({held})"}
+
+    return [
+        stacked(
+            graph(
+                "Device memory, by model",
+                memory("device"),
+                "bytes",
+                "What each model has been given, on all its devices.",
+            )
+        ),
+        stacked(
+            graph(
+                "Host memory, by model",
+                memory("host"),
+                "bytes",
+                "Copies of weights, for a fast wake. --max-sleeping-bytes limits them.",
+            )
+        ),
+        stacked(graph("Models, by state", {"{{state}}": gauge(STATE, "state")}, "short")),
+        graph(
+            "Sleeps in five minutes",
+            {"": increase("appliance_model_sleeps_total", over="5m")},
+            "short",
+            "Constant sleeping means that more models are in use than fit.",
+        ),
+    ]
+
+
 def engine() -> Rows:
     busy = rate("appliance_step_seconds_sum", by="kind")
+    awake = series(STATE, 'state="ready"')
+    uses = f"{series('appliance_memory_bytes')} and on (instance, model_name) {awake}"
+    memory = f"sum by (model_name, use) ({uses})"
     pool = {
         use: gauge(f"sglang:kv_{name}_tokens")
         for use, name in (("in use", "used"), ("cached", "evictable"), ("free", "available"))
@@ -163,8 +220,9 @@ def engine() -> Rows:
                 "percentunit",
             ),
             graph("Preemptions", {"sequences": rate("sglang:num_retracted_requests_total")}, "ops"),
-            graph("Memory, by use", {"{{use}}": gauge("appliance_memory_bytes", "use")}, "bytes"),
+            graph("Memory, by use", {"{{use}}": memory}, "bytes", "Of the models that are awake."),
         ],
+        shared_memory(),
         [
             graph(
                 "Adapters",
@@ -228,23 +286,45 @@ def tenants() -> Rows:
                 "Tokens per second, by tenant",
                 top(rate(TENANT_TOKENS, BILLED, by="name")),
                 "short",
-                "For bills, use /admin/v1/usage.",
+                f"{OF_ALL_MODELS} For bills, use /admin/v1/usage.",
             ),
             graph(
                 "Requests, by tenant",
                 top(rate("appliance_tenant_requests_total", by="name")),
                 "reqps",
+                OF_ALL_MODELS,
             ),
         ],
         [
-            graph("Refusals", {"{{name}}: {{reason}}": f"topk(10, {refusals})"}, "reqps"),
-            graph("Cached share of prompts, by tenant", top(f"{cached} / {prompt}"), "percentunit"),
+            graph(
+                "Tokens per second, by model",
+                {
+                    "prompt": rate("sglang:prompt_tokens_total"),
+                    "output": rate("sglang:generation_tokens_total"),
+                },
+                "short",
+            ),
+            graph("Requests, by model", {"": rate("sglang:num_requests_total")}, "reqps"),
+        ],
+        [
+            graph(
+                "Refusals",
+                {"{{name}}: {{reason}}": f"topk(10, {refusals})"},
+                "reqps",
+                OF_ALL_MODELS,
+            ),
+            graph(
+                "Cached share of prompts, by tenant",
+                top(f"{cached} / {prompt}"),
+                "percentunit",
+                OF_ALL_MODELS,
+            ),
         ],
     ]
 
 
 def changes() -> Rows:
-    recent = f"sum by (action, outcome) (increase({series(OPERATIONS)}[$__rate_interval])) > 0"
+    recent = f"{increase(OPERATIONS, by='action, outcome')} > 0"
     return [
         [
             stat_panel("Restarts", total("appliance_restarts_total"), "short", red_from=1),
@@ -298,7 +378,7 @@ def changes() -> Rows:
             ),
             graph(
                 "Version and model",
-                {"{{version}} {{model_name}}": gauge("appliance_ready", "version, model_name")},
+                {"{{version}}": gauge("appliance_ready", "version")},
                 "short",
             ),
         ],
@@ -313,7 +393,10 @@ def main(folder: Path) -> None:
             just_increased(OPERATIONS, "action", SUCCEEDED, 'action="cache.flush"'),
             "Cache flushed",
         ),
-        "Weights": (just_increased(f"{COMMITS}_count", "instance"), "New weights"),
+        "Weights": (
+            just_increased(f"{COMMITS}_count", "instance"),
+            "New weights for {{model_name}}",
+        ),
         "Other changes": (
             just_increased(OPERATIONS, "action", SUCCEEDED, f'action!~"{ROUTINE}"'),
             "{{action}}",

@@ -1,6 +1,7 @@
 """Builders of PromQL queries, panels and dashboards, on top of Grafana's SDK."""
 
 import json
+import re
 from collections.abc import Mapping, Sequence
 from urllib.parse import quote
 
@@ -9,6 +10,7 @@ from grafana_foundation_sdk.models.common import (
     BigValueGraphMode,
     DataSourceRef,
     GraphThresholdsStyleMode,
+    StackingMode,
     TooltipDisplayMode,
 )
 from grafana_foundation_sdk.models.dashboard import (
@@ -21,20 +23,41 @@ from grafana_foundation_sdk.models.dashboard import (
 
 PROMETHEUS = DataSourceRef(type_val="prometheus", uid="prometheus")
 Panel = stat.Panel | timeseries.Panel
+# The metrics of the appliance as a whole. All others have the label `model_name`.
+_OF_NO_MODEL = re.compile(
+    r"sglang:http_.*|appliance_(admin|tenant|gpu|flashinfer)_.*|appliance_(restarts_total|adapters"
+    r"|adapters_on_host|startup_phase_seconds|database_up|journal_lag_seconds)"
+)
 
 
 def series(name: str, *matchers: str) -> str:
-    """A metric's selector, limited to the instances that the dashboard has chosen."""
-    return name + "{" + ", ".join(['instance=~"$instance"', *matchers]) + "}"
+    """A metric's selector, limited to the instances and models that the dashboard has chosen."""
+    model = [] if _OF_NO_MODEL.fullmatch(name) else ['model_name=~"$model"']
+    return name + "{" + ", ".join(['instance=~"$instance"', *model, *matchers]) + "}"
+
+
+def aggregated(aggregate: str, name: str, by: str, query: str) -> str:
+    """Aggregates a query of the metric `name` over the instances, and keeps its models apart."""
+    labels = filter(None, ["" if _OF_NO_MODEL.fullmatch(name) else "model_name", by])
+    return f"{aggregate} by ({', '.join(labels)}) ({query})"
+
+
+def gauge(name: str, by: str = "", aggregate: str = "sum") -> str:
+    """A gauge's current value across the instances."""
+    return aggregated(aggregate, name, by, series(name))
 
 
 def rate(name: str, *matchers: str, by: str = "") -> str:
-    return f"sum by ({by}) (rate({series(name, *matchers)}[$__rate_interval]))"
+    return aggregated("sum", name, by, f"rate({series(name, *matchers)}[$__rate_interval])")
 
 
-def total(name: str, *matchers: str, by: str = "") -> str:
-    """A counter's increase over the dashboard's time range."""
-    return f"round(sum by ({by}) (increase({series(name, *matchers)}[$__range])))"
+def increase(name: str, *matchers: str, by: str = "", over: str = "$__rate_interval") -> str:
+    return aggregated("sum", name, by, f"increase({series(name, *matchers)}[{over}])")
+
+
+def total(name: str, *matchers: str) -> str:
+    """A counter's increase over the dashboard's time range, for the chosen models together."""
+    return f"round(sum(increase({series(name, *matchers)}[$__range])))"
 
 
 def mean(histogram: str, by: str = "") -> str:
@@ -90,7 +113,10 @@ def graph(
     description: str = "",
     limit: float | None = None,
 ) -> timeseries.Panel:
-    """A time series of `queries`, by their legends. `limit` is drawn as a dashed line."""
+    """A time series of `queries`, by their legends. `limit` is drawn as a dashed line.
+
+    A query that is by model has the model's name put before its legend.
+    """
     panel = (
         timeseries.Panel()
         .title(title)
@@ -104,13 +130,20 @@ def graph(
         .height(8)
     )
     for letter, (legend, query) in zip("ABCDEFGH", queries.items(), strict=False):
+        parts = ["{{model_name}}" if "by (model_name" in query else "", legend]
+        name = ": ".join(filter(None, parts))
         panel.with_target(
-            prometheus.Dataquery().ref_id(letter).expr(query).legend_format(legend).range()
+            prometheus.Dataquery().ref_id(letter).expr(query).legend_format(name).range()
         )
     if limit is not None:
         style = common.GraphThresholdsStyleConfig().mode(GraphThresholdsStyleMode.DASHED)
         panel.thresholds(_thresholds("green", limit, "red")).thresholds_style(style)
     return panel
+
+
+def stacked(panel: timeseries.Panel) -> timeseries.Panel:
+    """For series that are parts of one whole."""
+    return panel.stacking(common.StackingConfig().mode(StackingMode.NORMAL)).fill_opacity(50)
 
 
 def latency(title: str, histogram: str, limit: float | None = None) -> timeseries.Panel:
@@ -130,18 +163,25 @@ def latency(title: str, histogram: str, limit: float | None = None) -> timeserie
     ).data_links([link])
 
 
-def board(
-    uid: str, title: str, rows: Sequence[Sequence[Panel]], events: Mapping[str, tuple[str, str]]
-) -> dashboard.Dashboard:
-    """A dashboard whose rows are divided evenly. `events` has each annotation's query and label."""
-    instances = (
-        dashboard.QueryVariable("instance")
+def _variable(name: str, query: str) -> dashboard.QueryVariable:
+    return (
+        dashboard.QueryVariable(name)
         .datasource(PROMETHEUS)
-        .query("label_values(appliance_ready, instance)")
+        .query(query)
         .refresh(VariableRefresh.ON_TIME_RANGE_CHANGED)
         .multi(multi=True)
         .include_all(include_all=True)
         .all_value(".*")
+    )
+
+
+def board(
+    uid: str, title: str, rows: Sequence[Sequence[Panel]], events: Mapping[str, tuple[str, str]]
+) -> dashboard.Dashboard:
+    """A dashboard whose rows are divided evenly. `events` has each annotation's query and label."""
+    instances = _variable("instance", "label_values(appliance_ready, instance)")
+    models = _variable(
+        "model", 'label_values(appliance_model_state{instance=~"$instance"}, model_name)'
     )
     others = dashboard.DashboardLink("Appliance").type(DashboardLinkType.DASHBOARDS)
     built = (
@@ -152,6 +192,7 @@ def board(
         .time("now-30m", "now")
         .tooltip(DashboardCursorSync.CROSSHAIR)
         .with_variable(instances)
+        .with_variable(models)
         .link(others.tags(["appliance"]).keep_time(keep_time=True).include_vars(include_vars=True))
     )
     for (name, (query, label)), colour in zip(

@@ -23,6 +23,8 @@ tests:
         values: 0x40
       - series: 'appliance_ready{instance="well"}'
         values: 1x17 0 0 0 1x20
+      - series: 'appliance_ready{instance="well", model_name="unloaded"}'
+        values: 0x40
     alert_rule_test:
       - alertname: ApplianceNotReady
         eval_time: 20m
@@ -31,6 +33,72 @@ tests:
             exp_annotations:
               summary: The appliance is not ready for requests.
               runbook: docs/monitoring.md#appliancenotready
+  - interval: 1m
+    input_series:
+      # It is being tried again just now.
+      - series: 'appliance_model_state{instance="ill", model_name="chat", state="failed"}'
+        values: 1x18 stale
+      - series: 'appliance_model_state{instance="ill", model_name="chat", state="starting"}'
+        values: _x19 1x5
+      - series: 'appliance_model_state{instance="well", model_name="recovered", state="failed"}'
+        values: 1x15 stale
+      - series: 'appliance_model_state{instance="well", model_name="recovered", state="ready"}'
+        values: _x16 1x20
+      - series: 'appliance_model_state{instance="well", model_name="deleted", state="failed"}'
+        values: 1x15 stale
+      - series: 'appliance_model_state{instance="well", model_name="added again", state="failed"}'
+        values: _x10 1 stale
+      - series: 'appliance_model_state{instance="well", model_name="added again", state="downloading"}'
+        values: _x11 1x20
+      - series: 'appliance_model_state{instance="well", model_name="unloaded", state="unloaded"}'
+        values: 1x40
+      - series: 'appliance_model_state{instance="well", model_name="asleep", state="asleep"}'
+        values: 1x40
+    alert_rule_test:
+      - alertname: ModelFailed
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: { instance: ill, model_name: chat, severity: critical }
+            exp_annotations:
+              summary: A model cannot start.
+              runbook: docs/monitoring.md#modelfailed
+  - interval: 1m
+    input_series:
+      - series: 'appliance_ready{instance="ill", model_name="chat"}'
+        values: 0x40
+      - series: 'appliance_model_state{instance="ill", model_name="chat", state="ready"}'
+        values: 1x40
+      - series: 'appliance_ready{instance="ill", model_name="embedder"}'
+        values: 1x40
+      - series: 'appliance_model_state{instance="ill", model_name="embedder", state="ready"}'
+        values: 1x40
+      - series: 'appliance_ready{instance="well", model_name="chat"}'
+        values: 1x40
+      - series: 'appliance_model_state{instance="well", model_name="chat", state="asleep"}'
+        values: 1x40
+      - series: 'appliance_ready{instance="well", model_name="unloaded"}'
+        values: 0x40
+      - series: 'appliance_model_state{instance="well", model_name="unloaded", state="unloaded"}'
+        values: 1x40
+      - series: 'appliance_ready{instance="well", model_name="loading"}'
+        values: 0x40
+      - series: 'appliance_model_state{instance="well", model_name="loading", state="unloaded"}'
+        values: 1x17 stale
+      - series: 'appliance_model_state{instance="well", model_name="loading", state="starting"}'
+        values: _x18 1x20
+      # ApplianceNotReady fires for this one.
+      - series: 'appliance_ready{instance="down", model_name="chat"}'
+        values: 0x40
+      - series: 'appliance_model_state{instance="down", model_name="chat", state="starting"}'
+        values: 1x40
+    alert_rule_test:
+      - alertname: ModelNotReady
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: { instance: ill, model_name: chat, severity: critical }
+            exp_annotations:
+              summary: A model's engine hangs, or does not finish starting.
+              runbook: docs/monitoring.md#modelnotready
   - interval: 1m
     input_series:
       - series: 'appliance_restarts_total{instance="ill", role="engine"}'
@@ -67,59 +135,83 @@ tests:
               runbook: docs/monitoring.md#requestsfailing
   - interval: 1m
     input_series:
-      - series: 'sglang:time_to_first_token_seconds_bucket{instance="ill", le="2"}'
+      - series: 'sglang:time_to_first_token_seconds_bucket{instance="ill", model_name="chat", le="2"}'
         values: 0x40
-      - series: 'sglang:time_to_first_token_seconds_bucket{instance="ill", le="4"}'
+      - series: 'sglang:time_to_first_token_seconds_bucket{instance="ill", model_name="chat", le="4"}'
         values: 0+10x40
-      - series: 'sglang:time_to_first_token_seconds_bucket{instance="ill", le="+Inf"}'
+      - series: 'sglang:time_to_first_token_seconds_bucket{instance="ill", model_name="chat", le="+Inf"}'
         values: 0+10x40
-      - series: 'sglang:time_to_first_token_seconds_bucket{instance="well", le="2"}'
+      - series: 'sglang:time_to_first_token_seconds_bucket{instance="well", model_name="chat", le="2"}'
         values: 0+10x40
-      - series: 'sglang:time_to_first_token_seconds_bucket{instance="well", le="4"}'
+      - series: 'sglang:time_to_first_token_seconds_bucket{instance="well", model_name="chat", le="4"}'
         values: 0+10x40
-      - series: 'sglang:time_to_first_token_seconds_bucket{instance="well", le="+Inf"}'
+      - series: 'sglang:time_to_first_token_seconds_bucket{instance="well", model_name="chat", le="+Inf"}'
         values: 0+10x40
+      # A busy, fast model does not hide it.
+      - series: 'sglang:time_to_first_token_seconds_bucket{instance="ill", model_name="embedder", le="2"}'
+        values: 0+1000x40
+      - series: 'sglang:time_to_first_token_seconds_bucket{instance="ill", model_name="embedder", le="4"}'
+        values: 0+1000x40
+      - series: 'sglang:time_to_first_token_seconds_bucket{instance="ill", model_name="embedder", le="+Inf"}'
+        values: 0+1000x40
+      - series: 'appliance_model_sleeps_total{instance="ill", model_name="chat"}'
+        values: 3x40
+      # This one sleeps for another.
+      - series: 'sglang:time_to_first_token_seconds_bucket{instance="well", model_name="rare", le="2"}'
+        values: 0x40
+      - series: 'sglang:time_to_first_token_seconds_bucket{instance="well", model_name="rare", le="4"}'
+        values: 0+10x40
+      - series: 'sglang:time_to_first_token_seconds_bucket{instance="well", model_name="rare", le="+Inf"}'
+        values: 0+10x40
+      - series: 'appliance_model_sleeps_total{instance="well", model_name="rare"}'
+        values: 0+1x40
     alert_rule_test:
       - alertname: FirstTokenSlow
         eval_time: 20m
         exp_alerts:
-          - exp_labels: { instance: ill, severity: warning }
+          - exp_labels: { instance: ill, model_name: chat, severity: warning }
             exp_annotations:
               summary: The p95 time to first token is over 2 s.
               runbook: docs/monitoring.md#firsttokenslow
   - interval: 1m
     input_series:
-      - series: 'sglang:inter_token_latency_seconds_bucket{instance="ill", le="0.2"}'
+      - series: 'sglang:inter_token_latency_seconds_bucket{instance="ill", model_name="chat", le="0.2"}'
         values: 0x40
-      - series: 'sglang:inter_token_latency_seconds_bucket{instance="ill", le="0.4"}'
+      - series: 'sglang:inter_token_latency_seconds_bucket{instance="ill", model_name="chat", le="0.4"}'
         values: 0+10x40
-      - series: 'sglang:inter_token_latency_seconds_bucket{instance="ill", le="+Inf"}'
+      - series: 'sglang:inter_token_latency_seconds_bucket{instance="ill", model_name="chat", le="+Inf"}'
         values: 0+10x40
-      - series: 'sglang:inter_token_latency_seconds_bucket{instance="well", le="0.2"}'
+      - series: 'sglang:inter_token_latency_seconds_bucket{instance="well", model_name="chat", le="0.2"}'
         values: 0+10x40
-      - series: 'sglang:inter_token_latency_seconds_bucket{instance="well", le="0.4"}'
+      - series: 'sglang:inter_token_latency_seconds_bucket{instance="well", model_name="chat", le="0.4"}'
         values: 0+10x40
-      - series: 'sglang:inter_token_latency_seconds_bucket{instance="well", le="+Inf"}'
+      - series: 'sglang:inter_token_latency_seconds_bucket{instance="well", model_name="chat", le="+Inf"}'
         values: 0+10x40
+      - series: 'sglang:inter_token_latency_seconds_bucket{instance="ill", model_name="small", le="0.2"}'
+        values: 0+1000x40
+      - series: 'sglang:inter_token_latency_seconds_bucket{instance="ill", model_name="small", le="0.4"}'
+        values: 0+1000x40
+      - series: 'sglang:inter_token_latency_seconds_bucket{instance="ill", model_name="small", le="+Inf"}'
+        values: 0+1000x40
     alert_rule_test:
       - alertname: TokensSlow
         eval_time: 20m
         exp_alerts:
-          - exp_labels: { instance: ill, severity: warning }
+          - exp_labels: { instance: ill, model_name: chat, severity: warning }
             exp_annotations:
               summary: The p95 inter-token latency is over 200 ms.
               runbook: docs/monitoring.md#tokensslow
   - interval: 1m
     input_series:
-      - series: 'sglang:num_retracted_requests_total{instance="ill"}'
+      - series: 'sglang:num_retracted_requests_total{instance="ill", model_name="chat"}'
         values: 0+120x40
-      - series: 'sglang:num_retracted_requests_total{instance="well"}'
+      - series: 'sglang:num_retracted_requests_total{instance="well", model_name="chat"}'
         values: 0+6x40
     alert_rule_test:
       - alertname: PoolThrashing
         eval_time: 20m
         exp_alerts:
-          - exp_labels: { instance: ill, severity: warning }
+          - exp_labels: { instance: ill, model_name: chat, severity: warning }
             exp_annotations:
               summary: Over one request a second is preempted.
               runbook: docs/monitoring.md#poolthrashing
@@ -153,15 +245,15 @@ tests:
               runbook: docs/monitoring.md#gpuhot
   - interval: 1m
     input_series:
-      - series: 'appliance_weights_lost{instance="ill"}'
+      - series: 'appliance_weights_lost{instance="ill", model_name="chat"}'
         values: 1x40
-      - series: 'appliance_weights_lost{instance="well"}'
+      - series: 'appliance_weights_lost{instance="well", model_name="chat"}'
         values: 0x40
     alert_rule_test:
       - alertname: WeightsLost
         eval_time: 1m
         exp_alerts:
-          - exp_labels: { instance: ill, severity: critical }
+          - exp_labels: { instance: ill, model_name: chat, severity: critical }
             exp_annotations:
               summary: A restart could not restore the active weights.
               runbook: docs/monitoring.md#weightslost

@@ -15,7 +15,7 @@ from tests.support.server import ROOT, Server, bearer, free_port, wait_for
 
 pytestmark = pytest.mark.stack
 CONFIG = ROOT / "ops/prometheus"
-VARIABLES = {"$instance": ".*", "$__rate_interval": "1m", "$__range": "5m"}
+VARIABLES = {"$instance": ".*", "$model": "tiny", "$__rate_interval": "1m", "$__range": "5m"}
 
 
 def queries():
@@ -36,7 +36,7 @@ def test_the_alerts():
 def test_every_panel_and_annotation_has_data(tiny, tmp_path):
     (tmp_path / "key").write_text("scrape-key")
     flags = ["--metrics-api-key-file", tmp_path / "key", "--max-loaded-loras", 1]
-    flags += ["--max-loras-per-batch", 1, "--lora-paths"]
+    flags += ["--served-model-name", "tiny", "--max-loras-per-batch", 1, "--lora-paths"]
     flags += [f"{name}={save_adapter(tiny, tmp_path / name, ord(name))}" for name in "ab"]
     with Server(tiny, tmp_path, *flags) as server:
         config = shutil.copytree(CONFIG, tmp_path / "prometheus") / "prometheus.yml"
@@ -104,6 +104,11 @@ def test_every_panel_and_annotation_has_data(tiny, tmp_path):
                 wait_for(all_answer, 90)
             finally:
                 assert empty == set()
+            of_all_models = set(
+                re.findall(r'([\w:]+){instance=~"\.\*"(?!, model_name)', str([*queries()]))
+            )
+            assert "appliance_restarts_total" in of_all_models
+            assert [n for n in of_all_models if has_data(n + '{model_name!=""}')] == []
             rules = prometheus_api("rules")["groups"][0]["rules"]
             assert "err" not in {rule["health"] for rule in rules}
             names = {
