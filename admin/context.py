@@ -42,7 +42,7 @@ from appliance.config.telemetry import TelemetryConfig
 from appliance.launch.channel import ToSupervisor
 from appliance.telemetry.exposition import Exposition, gauge
 from appliance.web.bodies import ParsedRequest
-from appliance.web.errors import invalid
+from appliance.web.errors import ApiError, invalid
 
 
 class Services:
@@ -148,6 +148,11 @@ async def _named_model(request: Request, admin: Admin, model: Text | None = None
     if model and in_body not in (None, model):
         raise invalid("model", "the query and the body differ: give it once")
     served = admin.served.named(model or (None if in_body is None else str(in_body)))
+    if request.method != "GET":
+        await admin.models.load(served.name)
+    status = admin.deployments.status_of(admin.deployments.id_of(served.name))
+    if status and status.state == "unloaded" and request.method == "GET":
+        raise ApiError(409, f"the model {status.name!r} is unloaded: wake it first", "model")
     request.state.model = served
     return served
 

@@ -51,6 +51,7 @@ services:
       - --worker=http://appliance-2:30000
       - --model=default
       - --model=${APPLIANCE_SERVED_MODEL_NAME:-${APPLIANCE_MODEL_PATH:-default}}
+      - --model=${GATEWAY_MODELS:-} # Added models, adapters and aliases, with commas.
       - --health-check-endpoint=/ready
       - --health-check-interval-secs=2
       - --health-check-timeout-secs=2

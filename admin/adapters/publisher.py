@@ -107,7 +107,8 @@ class CatalogPublisher:
                 )
                 if row.pinned and not reason:
                     pinned.setdefault(row.model, []).append(row.digest)
-            contents = Contents(listings, aliases, here.models)
+            has_several = any(row.name != DEFAULT_MODEL for row in models)
+            contents = Contents(listings, aliases, here.models, has_several)
             if contents != self._contents or self._synced is None:
                 publish(self._path, contents)
             # Only now may a deployment that the old catalog named begin to retire.

@@ -63,6 +63,12 @@ async def update_model(
     return model
 
 
+@router.post("/models/{name:path}/cancel", openapi_extra=needs(Scope.ADMIN, action="model.cancel"))
+async def cancel_change(name: Id, admin: Admin, entry: AuditEntry) -> ModelOut:
+    """Cancels a change that is on its way, and deletes its download. The model stays as it was."""
+    return await admin.models.cancel(name, entry)
+
+
 @router.post("/models/{name:path}/sleep", openapi_extra=needs(Scope.ADMIN, action="model.sleep"))
 async def sleep_model(name: Id, admin: Admin, entry: AuditEntry) -> ModelOut:
     """Frees a model's device memory, until its next request."""

@@ -23,7 +23,7 @@ from appliance.config.admin import AdminConfig
 from appliance.config.paths import DataFolder
 from appliance.placement.fit import refusal
 from appliance.protocol.supervisor_status import DEFAULT_MODEL, ModelStatus
-from appliance.web.errors import ApiError, conflict, invalid, not_found, unavailable
+from appliance.web.errors import ApiError, conflict, not_found, unavailable
 
 _MAX_TRIALS = 16  # That run at one time.
 _MAX_KEPT_FAILURES = 64
@@ -39,6 +39,7 @@ class _Trial:
 
     row: ModelRow
     aliases: list[str]
+    is_change: bool
     task: asyncio.Task[None]
     error: ApiError | None = None
 
@@ -94,7 +95,9 @@ class Models:
             return await self.get(name)
         self._check_room()
         task = asyncio.create_task(self._try(old, row, change.aliases, entry))
-        trial = self._trials[name] = _Trial(row=row, aliases=change.aliases or [], task=task)
+        trial = self._trials[name] = _Trial(
+            row=row, aliases=change.aliases or [], is_change=bool(old), task=task
+        )
         is_answered = False
 
         def finish(_: object) -> None:
@@ -114,7 +117,7 @@ class Models:
             for other in ends[1:]:
                 other.cancel()
         if task.cancelled():
-            raise conflict(f"{name!r} was deleted before it had started")
+            raise conflict(f"{name!r} was cancelled before it had started")
         if task.done() and trial.error:
             raise trial.error
         return await self.get(name)
@@ -140,6 +143,29 @@ class Models:
             await self.delete(name, entry)
         else:
             self._journal.write(replace(entry, target=name, detail="before it was stored"))
+
+    async def cancel(self, name: str, entry: Audit) -> ModelOut:
+        """Ends a change that is on its way, or forgets one that has failed. The model stays."""
+        trial = self._trials.get(name)
+        if not (trial and trial.is_change):
+            await self.get(name)
+            raise conflict(f"no change of {name!r} is on its way")
+        del self._trials[name]
+        trial.task.cancel()
+        await asyncio.wait([trial.task])
+        stored = await asyncio.to_thread(self._store.find, name)
+        if stored and stored.deployment == trial.row.deployment:
+            await self._publisher.apply()
+            raise conflict(f"the change of {name!r} has taken effect")
+        self._journal.write(replace(entry, target=name))
+        return await self.get(name)
+
+    async def load(self, name: str) -> None:
+        """Starts the engine of a model that has been unloaded, for a call that needs one."""
+        deployment = self._deployments.id_of(name)
+        status = self._deployments.status_of(deployment)
+        if deployment and status and status.state == "unloaded":
+            await self._wake(name, deployment, status)
 
     async def sleep(self, name: str, entry: Audit) -> ModelOut:
         deployment, status = await self._running(name)
@@ -167,7 +193,11 @@ class Models:
 
     async def wake(self, name: str, entry: Audit) -> ModelOut:
         """A model that has failed is tried again."""
-        deployment, before = await self._running(name)
+        await self._wake(name, *await self._running(name))
+        self._journal.write(replace(entry, target=name))
+        return await self.get(name)
+
+    async def _wake(self, name: str, deployment: str, before: ModelStatus) -> None:
         self._deployments.wake(deployment)
         try:
             async with asyncio.timeout(_WAKE_SECONDS):
@@ -175,7 +205,7 @@ class Models:
                     await self._deployments.until(deployment, lambda now: now.state != "failed")
 
                 def has_ended(status: ModelStatus) -> bool:
-                    if status.state == "unloaded":
+                    if status.state in ("unloaded", "asleep"):
                         self._deployments.wake(deployment)
                     return status.state in ("ready", "failed")
 
@@ -185,8 +215,6 @@ class Models:
         if status.state == "failed":
             raise conflict(f"{name!r} cannot start: {status.error or 'see the log'}")
         await self._until_connected(deployment)
-        self._journal.write(replace(entry, target=name))
-        return await self.get(name)
 
     async def get(self, name: str) -> ModelOut:
         shown = self._served.shown_name(self._served.stored_name(name))
@@ -244,9 +272,9 @@ class Models:
         ends = state, "asleep", "failed"  # Another model may have its turn at once.
         status = await self._deployments.until(row.deployment, lambda now: now.state in ends)
         if status.is_disk_full:
-            raise ApiError(507, f"source: {status.error}", "source", "insufficient_storage")
+            raise ApiError(507, status.error or "", "source", "insufficient_storage")
         if status.state == "failed":
-            raise invalid("source", status.error or "it has failed to start")
+            raise ApiError(400, f"{row.name!r} cannot be served: {status.error}", "source")
         return status
 
     async def _until_connected(self, deployment: str) -> None:
@@ -313,6 +341,9 @@ class Models:
         new = []
         for name, trial in reversed(trials.items()):
             if trial.row.deployment in deployed:
+                if not trial.task.done():  # It is stored, and requests cannot name it yet.
+                    stored[name].is_changing = trial.is_change
+                    stored[name].status = stored[name].status if trial.is_change else "starting"
                 continue
             on_trial = self._show(trial.row, trial.aliases)
             error = trial.error.message if trial.error and trial.task.done() else None

@@ -20,6 +20,7 @@ from admin.import_roots import HubId, ImportRoots
 from admin.keys.store import next_revision
 from admin.models.models import ModelChange, ModelRow, NewModel
 from admin.models.names import find_model, owner_of
+from admin.nodes.models import NodeRow
 from appliance.access.journal import Audit
 from appliance.config.admin import AdminConfig
 from appliance.config.errors import StartError
@@ -65,6 +66,10 @@ class ModelStore:
         new = self._changed(old or _new_row(name), change, self._roots)
         with self._database.read() as session:
             self._check_names(session, old, new, change.aliases or [])
+            known = {self._config.node, *session.exec(select(NodeRow.id))}
+        known |= {node.rpartition(":")[0] for node in known} | set(old.nodes if old else ())
+        if unknown := set(new.nodes) - known:
+            raise invalid("nodes", f"no appliance is named {min(unknown)!r}: see GET /nodes")
         return old, new
 
     def save(

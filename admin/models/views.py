@@ -23,7 +23,7 @@ def show_model(
             "created_at": config.started_at,
         }
     status = supervisor.models.get(row.deployment)
-    if status is None:
+    if status is None or (status.is_retiring and not row.is_for(config.node)):
         state = "starting" if row.is_for(config.node) else "elsewhere"
         return ModelOut.model_validate(fields | {"status": state})
     fields |= {

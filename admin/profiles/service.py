@@ -47,7 +47,7 @@ class Profiles:
             model = self._served.named(body.model)
             self._engine = model.engine
             row = ProfileRow(
-                model=model.name,
+                model=self._served.shown_name(model.name),
                 id=new_id("prof"),
                 node=self._node,
                 engine=self._engine.address,

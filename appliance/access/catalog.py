@@ -40,6 +40,7 @@ class Contents(Struct, frozen=True, array_like=True):
     listings: dict[str, Listing] = {}
     aliases: dict[str, Alias] = {}
     models: dict[str, AddedModel] = {}
+    has_several: bool = False  # Some model has been added, if only for other appliances.
 
     def deployment_of(self, base: str) -> str:
         """Empty for a model that has gone."""

@@ -156,12 +156,15 @@ def change(
         body["settings"] = body.get("settings", old["settings"]) | changed
     if aliases:
         body["aliases"] = body.get("aliases", old["aliases"]) + aliases
-    with Interrupt(f"The change goes on: see `appliance models show {name}`.") as interrupt:
+    with Interrupt("Cancelling. If you press Ctrl-C again, the change may go on.") as interrupt:
         model = client.call("PATCH", _path(name), body, wait=False)
         is_change, is_start = model["is_changing"], model["status"] in _ON_ITS_WAY
         if wait:
             model = _follow(client, model, interrupt)
     if interrupt.has_come:
+        if is_change:
+            client.call("POST", f"{_path(name)}/cancel")
+            print(f"Cancelled: {name!r} stays as it was.", file=sys.stderr)
         raise typer.Exit(Interrupt.EXIT_STATUS)
     if wait and is_change and model["error"]:
         raise CommandError(f"{name!r} stays as it was: {model['error']}")

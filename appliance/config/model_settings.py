@@ -1,5 +1,6 @@
 """The settings of a model that is added beside the default one."""
 
+import re
 from collections.abc import Mapping
 from difflib import get_close_matches
 from typing import Any
@@ -47,7 +48,10 @@ def checked_settings(values: Mapping[str, Any]) -> dict[str, Any]:
         raise StartError(
             f"{fault['loc'][0]}: {fault['msg'].removeprefix('Value error, ')}"
         ) from None
-    local_ranks(settings)
+    try:
+        local_ranks(settings)
+    except StartError as error:
+        raise StartError(with_setting_names(str(error))) from None
     return settings.model_dump(mode="json", include=set(given))
 
 
@@ -67,3 +71,13 @@ def check_listed_models(appliance: Settings) -> None:
     for name in names:
         if names.count(name) > 1:
             raise StartError(f"models: the name {name!r} comes twice")
+
+
+def with_setting_names(message: str) -> str:
+    """A message about an added model, with its settings in place of the flags of that name."""
+
+    def rename(flag: re.Match[str]) -> str:
+        name = flag[1].replace("-", "_")
+        return name if name in MODEL_SETTINGS else flag[0]
+
+    return re.sub(r"(?<!\S)--([a-z-]+)", rename, message)

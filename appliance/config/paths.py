@@ -26,7 +26,7 @@ class DataFolder:
         self.responses = self.shared / "responses"  # Those not yet in the database.
         self.fleet_id = self.shared / "fleet.id"
         self.snapshots = self.shared / "weights" / "snapshots"
-        self.downloads = self.root / "downloaded-models"  # Those that were added.
+        self.downloads_id = self.root / "downloads.id"
         self.model_versions = self.weights / "added"  # A folder for each added model.
         self.cache = self.root / "cache"
         self.experts = self.root / "experts"

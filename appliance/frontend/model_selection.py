@@ -124,10 +124,10 @@ class ModelSelector:
         return selected
 
     def check_known(self, caller: Key, model: str) -> None:
-        """For routes that use only a tokenizer. Beside one model, any name can only mean that."""
+        """For routes that take any name for the default model, as long as that is the only one."""
         if not self.names_default(model):
             contents = self.contents
-            if contents.models and self._find(model, contents) is None:
+            if contents.has_several and self._find(model, contents) is None:
                 raise self._not_found(caller, model)
 
     def _not_found(self, caller: Key, model: str) -> ApiError:

@@ -1,6 +1,5 @@
 """The life of a model that admin has added: it is checked, fetched, run, and at last retired."""
 
-import hashlib
 import logging
 import shutil
 import time
@@ -13,11 +12,12 @@ from msgspec.structs import replace
 from appliance.config import process_configs
 from appliance.config.deployments import Deployment, ModelConfigs
 from appliance.config.engine import EngineConfig
-from appliance.config.model_settings import inherited_settings
+from appliance.config.model_settings import inherited_settings, with_setting_names
 from appliance.config.paths import Paths
 from appliance.config.ranks import Rank, local_ranks
 from appliance.config.settings import Settings
 from appliance.launch.channel import Checked, Downloaded, Fetch, Read, StartEngine, StartReader
+from appliance.launch.downloads import Downloads
 from appliance.launch.placed_model import PlacedModel
 from appliance.launch.process_manager import Death, Event, ProcessManager
 from appliance.placement.claims import Claim
@@ -57,13 +57,6 @@ class AddedModel:
         Path(self._paths.runtime_dir).mkdir(exist_ok=True)
 
     @property
-    def download_folder(self) -> Path:
-        """Models with the same source share it."""
-        deployment = self.deployment
-        source = hashlib.sha256(f"{deployment.source}@{deployment.revision}".encode()).hexdigest()
-        return self._paths.data.downloads / f"hub-{source[:16]}"
-
-    @property
     def num_ranks(self) -> int:
         return self._settings.tp_size
 
@@ -91,14 +84,20 @@ class AddedModel:
         gives_way = has_successor and not self.deployment.is_new
         self.engines.may_sleep = gives_way or not self.engines.is_pinned
 
-    def read(self) -> None:
+    def read(self, downloads: Downloads) -> None:
+        try:
+            folder = downloads.folder_of(self.deployment) if self.deployment.is_from_hub else None
+        except OSError as error:
+            self._fail(Death(f"cannot write to the data folder: {error}"))
+            return
         self._stage = "checking"
         self._is_reading = True
         start = partial(
             StartReader,
             deployment=self.deployment,
             settings=self._values,
-            download_folder=str(self.download_folder),
+            download_folder=str(folder or ""),
+            cache=str(downloads.cache or ""),
             paths=self._paths,
             telemetry=self._settings.telemetry(),
             name=f"reader of {self.deployment.name}",
@@ -164,7 +163,7 @@ class AddedModel:
         self._end_reader()
         self.engines.stop()
         self._stage = "failed"
-        self._failure = death
+        self._failure = death._replace(reason=with_setting_names(death.reason))
         self.retry_at = time.monotonic() + self._retry_seconds
         self._retry_seconds = min(2 * self._retry_seconds, _MAX_RETRY_SECONDS)
 

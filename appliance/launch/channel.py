@@ -48,7 +48,8 @@ class StartReader(Struct, tag=True, kw_only=True):
 
     deployment: Deployment
     settings: dict[str, Any]  # The model's own, and those that it inherits.
-    download_folder: str
+    download_folder: str  # Empty for a model in a folder.
+    cache: str  # --download-dir, if that is given.
     paths: Paths
     telemetry: TelemetryConfig
     name: str  # Of the process, in logs.

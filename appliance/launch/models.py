@@ -1,6 +1,5 @@
 """The supervisor's models: takes admin's list of them, and has each read, placed and run."""
 
-import shutil
 import time
 
 from appliance.config.deployments import Deployment
@@ -10,6 +9,7 @@ from appliance.config.ranks import Rank
 from appliance.config.settings import Settings
 from appliance.launch.added_model import AddedModel
 from appliance.launch.channel import Checked, Deploy, Released, Sleep, Wanted
+from appliance.launch.downloads import Downloads
 from appliance.launch.placed_model import PlacedModel
 from appliance.launch.process_manager import Event, ProcessManager
 from appliance.placement import fit
@@ -39,6 +39,7 @@ class Models:
         self._wanted: list[Deployment] | None = None  # Until admin has read the database.
         self._capacity: dict[int, int] = {}  # By device.
         self._is_on_gpu = False
+        self._downloads = Downloads(settings)
         self._has_swept = False
         self._first_pool_bytes = 0  # Of the default model.
         limit = settings.max_sleeping_bytes
@@ -145,9 +146,10 @@ class Models:
         due = [model for model in self._added.values() if model.is_due]
         due.sort(key=lambda model: (not model.deployment.is_pinned, not model.deployment.is_new))
         for model in due[: _MAX_READERS - num_readers]:
-            model.read()
+            model.read(self._downloads)
         if not self._has_swept:
-            self._sweep()
+            self._downloads.keep_only(model.deployment for model in self._added.values())
+            self._has_swept = True
 
     def _has_retired(self, model: AddedModel) -> bool:
         if model.retiring_since is None:
@@ -155,14 +157,6 @@ class Models:
         is_overdue = time.monotonic() > model.retiring_since + _MAX_RETIRING_SECONDS
         is_released = model.released_by >= self._processes.serving_frontends()
         return is_overdue or is_released or not model.is_described
-
-    def _sweep(self) -> None:
-        """Deletes the downloads of models that are gone."""
-        kept = {model.download_folder for model in self._added.values()}
-        for folder in self._paths.data.downloads.glob("hub-" + "[0-9a-f]" * 16):
-            if folder not in kept:
-                shutil.rmtree(folder, ignore_errors=True)
-        self._has_swept = True
 
     def _place(self, model: AddedModel, checked: Checked) -> None:
         """Chooses the devices of a model that has been checked, or refuses it."""

@@ -28,7 +28,7 @@ from appliance.telemetry.gpu import GpuReader
 from appliance.telemetry.logs import configure_logs
 
 _PROGRESS_SECONDS = 0.25
-_SPARE_DISK_BYTES = 1 << 30  # For the database and the journal.
+_SPARE_DISK_BYTES = 1 << 30  # The database and the journal may be on the same disk.
 
 
 def run(parent: Parent) -> None:
@@ -41,9 +41,12 @@ def run(parent: Parent) -> None:
     revision = deployment.commit or deployment.revision
     folder = Path(start.download_folder)
     # A copy that is in Hugging Face's cache already is used there, and is never deleted.
-    has_copy = deployment.is_from_hub and not folder.exists() and is_cached(source, revision)
+    cache = Path(start.cache) if start.cache else None
+    has_copy = not deployment.is_from_hub or (
+        not folder.exists() and is_cached(source, revision, cache)
+    )
     settings = Settings(
-        **start.settings, revision=revision, download_dir=None if has_copy else folder
+        **start.settings, revision=revision, download_dir=cache if has_copy else folder
     )
     if deployment.is_confined:
         _confine(deployment, settings)
@@ -56,7 +59,7 @@ def run(parent: Parent) -> None:
     device = torch.device("cuda" if wants_gpu(settings.device) else "cpu")
     has_weights = settings.load_format != "dummy"
     download_bytes = checkpoint.files.missing_weight_bytes() if has_weights else 0
-    _check_disk(settings.data_dir, download_bytes)
+    _check_disk(checkpoint.files.folder, download_bytes)
     parent.send(
         Checked(
             kind=model.kind,
@@ -72,7 +75,7 @@ def run(parent: Parent) -> None:
     try:
         parent.send(Read(checkpoint.fetch_weights(model) if has_weights else model, text, draft))
     except StartError:
-        _check_disk(settings.data_dir, min(download_bytes, 1))  # Others may have filled it.
+        _check_disk(checkpoint.files.folder, min(download_bytes, 1))  # Others may have filled it.
         raise
     parent.messages.get()  # The supervisor ends this process.
 
@@ -104,7 +107,7 @@ def _check_disk(folder: Path, num_bytes: int) -> None:
     free = shutil.disk_usage(folder).free
     if num_bytes and num_bytes + _SPARE_DISK_BYTES > free:
         raise DiskFullError(
-            f"its weights are {num_bytes / 1e9:.1f} GB, but the data folder's disk has "
+            f"its weights are {num_bytes / 1e9:.1f} GB, but the disk for downloads has "
             f"{free / 1e9:.1f} GB free, and must keep 1 GB: free some space"
         )
 

@@ -18,7 +18,6 @@ SETTINGS = {"load_format": "dummy", "skip_tokenizer_init": True}
 W5_RUNS = 2
 SWAPS = 6
 IDLE_SECONDS = 2
-ROOM_FOR_ONE = 1.7  # Of what one model needs.
 
 
 class Appliance:
@@ -76,8 +75,8 @@ def main(decoder: str, embedder: str) -> None:
             "/encode", json={"model": "embedder", "input_ids": [5] * 128}
         ).raise_for_status()
         print(f"Beside an idle embedder, W5 keeps {server.w5() / alone:.3f} of its rate")
-        needed = server.get("/models/default")["fit"]["needed"]
-        utilization = ROOM_FOR_ONE * needed / server.get("/status")["memory"]["gpu_total"]
+        memory = server.get("/status")["memory"]
+        utilization = 2 * memory["weights"] / memory["gpu_total"]  # Room for one, and not two.
 
     with appliance(decoder, "--gpu-memory-utilization", str(utilization)) as server:
         server.add("second", decoder)

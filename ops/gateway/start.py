@@ -24,7 +24,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(epilog="Other flags go to `smg launch`.", allow_abbrev=False)
     parser.add_argument("--port", required=True)
     parser.add_argument("--worker", action="append", required=True, help="An appliance's URL.")
-    parser.add_argument("--model", action="append", required=True, help="A name that clients use.")
+    parser.add_argument("--model", action="append", required=True, help="Names that clients use.")
     options, rest = parser.parse_known_args()
     secret = secrets.token_hex(24)
     fixed = ["--port", options.port, "--control-plane-api-keys", f"start:start:admin:{secret}"]
@@ -32,14 +32,21 @@ def main() -> int:
     for number in signal.SIGINT, signal.SIGTERM:
         signal.signal(number, lambda *_: gateway.terminate())
 
-    models = [{"id": name} for name in dict.fromkeys(options.model)]
-    retry_at = dict.fromkeys(options.worker, 0.0)
+    names = dict.fromkeys(name for given in options.model for name in given.split(",") if name)
+    # smg keeps one model for each URL. These differ, and all lead to the same server.
+    model_by_url = {
+        f"{url}/{number}/.." if number else url: name
+        for url in options.worker
+        for number, name in enumerate(names)
+    }
+    retry_at = dict.fromkeys(model_by_url, 0.0)
     while gateway.poll() is None:
         with suppress(OSError):  # It is not listening yet.
             known = {worker["url"] for worker in _call(options.port, secret)["workers"]}
             for url in retry_at:
                 if url not in known and retry_at[url] < time.monotonic():
                     retry_at[url] = time.monotonic() + _REPEAT_SECONDS
+                    models = [{"id": model_by_url[url]}]
                     worker = {"url": url, "runtime_type": "sglang", "models": models}
                     _call(options.port, secret, worker)
         time.sleep(_CHECK_SECONDS)

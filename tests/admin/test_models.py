@@ -63,7 +63,7 @@ def test_each_route_chooses_by_model(server, root, expected):
     for model, name in (
         ({}, "base"),
         ({"model": "gpt-4o"}, "qwen"),
-        ({"model": "gateway's"}, "base"),
+        ({"model": "base"}, "base"),
     ):
         reply = server.post("/generate", input_ids=PROMPT, sampling_params=params, **model)
         assert reply["output_ids"] == expected[name]
@@ -86,7 +86,11 @@ def test_each_route_chooses_by_model(server, root, expected):
     (data,) = server.post("/v1/embeddings", model="embedder", input=PROMPT)["data"]
     assert len(data["embedding"]) == AutoModel.from_pretrained(root / "bert").config.hidden_size
     refused(server.http.post("/v1/completions", json=BODY | {"model": "embedder"}), 400, "embed")
-    for path, body in ("/v1/completions", BODY), ("/tokenize", {"prompt": "a"}):
+    for path, body in (
+        ("/v1/completions", BODY),
+        ("/tokenize", {"prompt": "a"}),
+        ("/generate", {"text": "a"}),
+    ):
         refused(server.http.post(path, json=body | {"model": "nobody"}), 404, "'team/qwen'")
 
 
@@ -215,6 +219,7 @@ def test_moving_an_alias_and_killing_an_engine_fail_no_request(server, expected)
         ({"name": "embedder"}, 409, "taken by a model"),
         ({"aliases": ["gpt-4o"]}, 409, "PUT /aliases"),
         ({"source": "/etc"}, 400, "outside the import roots"),
+        ({"nodes": ["nosuchhost"]}, 400, "no appliance is named 'nosuchhost'"),
         ({"revision": "main"}, 400, "a folder has none"),
         ({"settings": {"trust_remote_code": True}}, 400, "not a setting that a model may have"),
         ({"settings": {"chat_template": "/etc/passwd"}}, 400, "not a setting that a model may"),

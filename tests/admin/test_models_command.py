@@ -172,7 +172,8 @@ def test_a_model_that_fits_only_alone_is_said_to_take_turns():
 @pytest.mark.long
 def test_ctrl_c_during_a_download_leaves_nothing(server, root, added):
     shutil.copytree(root / "qwen", root / "stalled")
-    before = sorted((server.data / "downloaded-models").iterdir())
+    before = sorted(root.parent.glob(".cache/appliance/*/*"))
+    assert before
     words = "models", "add", "new", "team/stalled", "--url", server.admin_url, "--key", ADMIN_KEY
     program = [sys.executable, "-m", "appliance", *words]
     options = {"cwd": ROOT, "env": environment(), "stderr": subprocess.PIPE, "text": True}
@@ -183,7 +184,7 @@ def test_ctrl_c_during_a_download_leaves_nothing(server, root, added):
         assert process.stderr.read().endswith("Cancelled: 'new' was not added.\n")
     assert process.returncode == 130
     assert "new" not in statuses(server)
-    assert sorted((server.data / "downloaded-models").iterdir()) == before
+    assert sorted(root.parent.glob(".cache/appliance/*/*")) == before
 
 
 @pytest.mark.long

@@ -117,6 +117,9 @@ def test_models_take_turns_and_come_back_after_a_restart(tiny, root, expected, t
         for name in "qwen", "llama", "qwen":
             assert complete(server, name) == expected[name]
         assert server.get("/models/llama")["host_bytes"] == 0
+        assert "is unloaded" in server.admin.get("/weight-versions?model=llama").text
+        assert server.admin.post("/generation/resume?model=llama").status_code == 200
+        assert complete(server, "qwen") == expected["qwen"]
         assert [p["model"] for p in server.get("/status")["processes"] if p["model"]] == [
             "base",
             "qwen",
@@ -149,17 +152,15 @@ def test_a_download_is_checked_first_shows_progress_and_leaves_nothing(
 ):
     weight_requests = itertools.count()
     is_open = threading.Event()
-    paths = []
 
     def intercept(path):
-        paths.append(path)
         if path.endswith("model.safetensors") and next(weight_requests):  # The first asks its size.
             is_open.wait(120)
 
     with serve_hub(root.parent, intercept) as variables:
         env = variables | {"HF_HOME": str(tmp_path / "cache")}
         with Server(tiny, tmp_path, env=env) as server:
-            downloads = server.data / "downloaded-models"
+            cache = tmp_path / "cache"
             body = {"name": "qwen", "source": "team/qwen"}
             accepted = server.admin.post("/models?wait=false", json=body)
             assert accepted.status_code == 202, accepted.text
@@ -171,19 +172,28 @@ def test_a_download_is_checked_first_shows_progress_and_leaves_nothing(
             assert accepted.json()["progress"] < 1
             assert server.admin.post("/models", json=body).status_code == 409
             assert server.admin.delete("/models/qwen").status_code == 204
-            assert (list(statuses(server)), list(downloads.iterdir())) == ([str(tiny)], [])
+            assert (list(statuses(server)), list(cache.glob("appliance/*/*"))) == ([str(tiny)], [])
             is_open.set()
 
             missing = server.admin.post("/models", json=body | {"source": "team/nothing"})
             assert missing.status_code == 400
             assert "no such repository" in missing.text
-            assert not any(downloads.iterdir())
+            assert not any(cache.glob("appliance/*/*"))
             assert server.create("/models", **body)["commit"] == COMMIT
+
+            is_open.clear()
+            weight_requests = itertools.count()
+            changing = server.admin.patch("/models/qwen?wait=false", json={"source": "team/llama"})
+            assert (changing.status_code, len([*cache.glob("appliance/*/*")])) == (202, 2)
+            kept = server.admin.post("/models/qwen/cancel").json()
+            assert (kept["source"], kept["is_changing"]) == ("team/qwen", False)
+            assert len([*cache.glob("appliance/*/*")]) == 1
+            is_open.set()
     with Server(tiny, tmp_path, env=env | {"HF_HUB_OFFLINE": "1"}) as server:
         assert complete(server, "qwen") == expected["qwen"]
         server.admin.delete("/models/qwen").raise_for_status()
-        assert not any(downloads.iterdir())
-    assert not any((tmp_path / "cache").rglob("*.safetensors"))
+        assert not any(cache.glob("appliance/*/*"))
+    assert not any(cache.rglob("*.safetensors"))
 
 
 def test_the_config_files_models_start_and_later_changes_outlast_a_restart(

@@ -230,7 +230,7 @@ def test_the_fleets_own_commands_let_each_key_through_and_nobody_else(tiny, post
         words = words.replace("0.0.0.0", "127.0.0.1").replace("=8000", f"={port}")
         words = words.replace("http://appliance:30000", a.url)
         words = words.replace("http://appliance-2:30000", b.url)
-        words += f" --prometheus-port={free_port()} --policy=round_robin"
+        words += f" --prometheus-port={free_port()} --policy=round_robin --model=x,"
         command = [installed("smg"), ROOT / "ops/gateway/start.py", *words.split()]
         gateway = stack.enter_context(subprocess.Popen(command, stdout=subprocess.DEVNULL))
         stack.callback(gateway.terminate)
@@ -244,7 +244,7 @@ def test_the_fleets_own_commands_let_each_key_through_and_nobody_else(tiny, post
             body = {"model": "default", "prompt": "a", "max_tokens": 2, **more}
             return http.post("/v1/completions", json=body, headers=headers).status_code
 
-        wait_for(lambda: healthy() == 2)
+        wait_for(lambda: healthy() == 4)
         key = a.new_key()
         made = bearer((first / "api.key").read_text().strip())
         a.create("/adapters", name="x", source=str(save_adapter(tiny, first / "x")))
@@ -253,6 +253,7 @@ def test_the_fleets_own_commands_let_each_key_through_and_nobody_else(tiny, post
             assert [complete(headers, lora_path="x") for _ in range(4)] == [status] * 4
         wait_for(lambda: all(node.log.count("/v1/completions") == 6 for node in (a, b)))
         wait_for(lambda: a.get("/usage", key_id=key["id"], model="x")["data"][0]["requests"] == 4)
+        assert complete(made, model="x") == 200
         for headers in {}, bearer(a.admin_key):
             for method, path in ("GET", "/workers"), ("POST", "/flush_cache"):
                 assert http.request(method, path, headers=headers).status_code == 401

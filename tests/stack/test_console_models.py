@@ -5,6 +5,7 @@ import json
 import re
 import subprocess
 import threading
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -280,7 +281,7 @@ def test_a_change_sends_only_what_changed_and_a_model_is_deleted(console, expect
 @pytest.mark.long
 def test_cancel_ends_a_download_and_a_check_alike(console, expect, server, hub):
     page = console.page
-    downloads = server.data / "downloaded-models"
+    downloads = Path(hub.variables["HF_HOME"], "appliance")
     is_open = threading.Event()
 
     def add():
@@ -303,14 +304,14 @@ def test_cancel_ends_a_download_and_a_check_alike(console, expect, server, hub):
         console.press("Cancel slow")
         console.press("Stop adding it")
         expect(row(console, "slow")).to_have_count(0)
-        assert "slow" not in statuses(server) and not any(downloads.iterdir())
+        assert "slow" not in statuses(server) and not any(downloads.glob("*/*"))
 
         hub.on_path = None
         check_fit(console, "slow", "team/qwen")
         with page.expect_request(lambda request: request.method == "DELETE"):
             add()
             console.press("Cancel")  # The call has not been answered yet.
-        wait_for(lambda: "slow" not in statuses(server) and not any(downloads.iterdir()))
+        wait_for(lambda: "slow" not in statuses(server) and not any(downloads.glob("*/*")))
     finally:
         is_open.set()
         hub.on_path = None

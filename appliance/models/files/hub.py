@@ -185,10 +185,10 @@ def open_model(
     return open_snapshot(name, revision, probes, cache=cache)
 
 
-def is_cached(repository: str, revision: str | None) -> bool:
-    """Whether Hugging Face's own cache has a model's config and all its weights."""
+def is_cached(repository: str, revision: str | None, cache: Path | None) -> bool:
+    """Whether the cache has a model's config and all its weights."""
     with _explain_errors(repository, revision):
-        cached = _find_cached(repository, revision, ["config.json"], None)
+        cached = _find_cached(repository, revision, ["config.json"], cache)
     shards = list_shards(cached.folder) if cached else []
     return bool(shards) and all(shard.exists() for shard in shards)
 

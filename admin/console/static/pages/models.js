@@ -93,6 +93,8 @@ export function Models({ may, models, status }) {
         asleep: ["Wake", "wake", "awake"],
         failed: ["Retry", "wake", "ready"],
       }[status] ?? [];
+    const cancelChange = () =>
+      act(model, "POST", path`models/${name}/cancel`, undefined, "unchanged");
     const deletion = remove(model, "is deleted", {
       title: `Delete the model “${name}”?`,
       text: "Its aliases, its weight versions and its download go with it. Running requests finish, and new ones fail.",
@@ -102,7 +104,9 @@ export function Models({ may, models, status }) {
       text &&
         html`<button aria-label="${text} ${name}" aria-disabled=${isBusy}
           onClick=${power(model, ...request)}>${isBusy ? "Working…" : text}</button>`,
-      button("Edit", edit(model), { disabled: model.is_changing }),
+      model.is_changing
+        ? button("Cancel", cancelChange, danger)
+        : button("Edit", edit(model)),
       !model.is_default && button("Delete", deletion, danger),
     ];
   }

@@ -55,6 +55,7 @@ async def prepare_call(
     caller = caller_of(request)
     exchange = exchange_of(request.scope)
     model = body.model
+    frontend.models.check_known(caller, model)
     if not _is_served(model, request, frontend):  # Gateways put a name of their own there.
         exchange.ignored.add("model")
         model = ""

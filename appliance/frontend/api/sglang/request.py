@@ -84,7 +84,7 @@ class GenerateRequest(Body):
     hints = Body.hints | {"modalities"}
     forwarded = SamplingParams.accepted_names()
 
-    model: Label = ""  # A name that is not served means the default.
+    model: Label = ""  # With only one model, any name means that.
     text: TextPrompts = None
     input_ids: IdPrompts = None
     input_embeds: list[Any] | None = None
