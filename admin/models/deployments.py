@@ -54,8 +54,8 @@ class Deployments:
     def trying(self, deployment: Deployment) -> Iterator[None]:
         """Runs a deployment for as long as the block lasts, and then on if it has been stored."""
         self._on_trial[deployment.id] = deployment
-        self._deploy()
         try:
+            self._deploy()
             yield
         finally:
             del self._on_trial[deployment.id]

@@ -84,7 +84,8 @@ def _placed(deployment: str, status: ModelStatus) -> Placed | None:
     if not (status.needs and status.devices):
         return None
     is_default = deployment == DEFAULT_MODEL
-    return Placed(status.name, status.needs, status.devices, status.is_pinned, is_default)
+    stays = status.is_pinned or not status.can_sleep
+    return Placed(status.name, status.needs, status.devices, stays, is_default)
 
 
 def _fit(deployment: str, supervisor: SupervisorStatus) -> FitOut | None:

@@ -5,9 +5,10 @@ from collections.abc import Mapping
 from difflib import get_close_matches
 from typing import Any
 
+import msgspec
 from pydantic import ValidationError
 
-from appliance.config.errors import StartError
+from appliance.config.errors import StartError, first_line
 from appliance.config.ranks import local_ranks
 from appliance.config.settings import Settings
 
@@ -52,7 +53,13 @@ def checked_settings(values: Mapping[str, Any]) -> dict[str, Any]:
         local_ranks(settings)
     except StartError as error:
         raise StartError(with_setting_names(str(error))) from None
-    return settings.model_dump(mode="json", include=set(given))
+    checked = settings.model_dump(mode="json", include=set(given))
+    for name, value in checked.items():
+        try:
+            msgspec.msgpack.encode(value)  # As it will be, on its way to the other processes.
+        except (OverflowError, UnicodeError, RecursionError) as error:
+            raise StartError(f"{name}: {first_line(error)}") from None
+    return checked
 
 
 def inherited_settings(appliance: Settings) -> dict[str, Any]:

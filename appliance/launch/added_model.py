@@ -1,8 +1,11 @@
 """The life of a model that admin has added: it is checked, fetched, run, and at last retired."""
 
+import errno
 import logging
 import shutil
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 
@@ -12,6 +15,7 @@ from msgspec.structs import replace
 from appliance.config import process_configs
 from appliance.config.deployments import Deployment, ModelConfigs
 from appliance.config.engine import EngineConfig
+from appliance.config.errors import first_line
 from appliance.config.model_settings import inherited_settings, with_setting_names
 from appliance.config.paths import Paths
 from appliance.config.ranks import Rank, local_ranks
@@ -21,6 +25,7 @@ from appliance.launch.downloads import Downloads
 from appliance.launch.placed_model import PlacedModel
 from appliance.launch.process_manager import Death, Event, ProcessManager
 from appliance.placement.claims import Claim
+from appliance.placement.fit import Placed
 from appliance.protocol.supervisor_status import ModelState, ModelStatus
 
 log = logging.getLogger(__name__)
@@ -54,7 +59,6 @@ class AddedModel:
         self._checked: Checked | None = None
         self._devices: tuple[int, ...] = ()
         self._progress: float | None = None
-        Path(self._paths.runtime_dir).mkdir(exist_ok=True)
 
     @property
     def num_ranks(self) -> int:
@@ -72,7 +76,7 @@ class AddedModel:
         may_retry = not self.deployment.is_new and time.monotonic() >= self.retry_at
         return self._stage == "checking" or (self._stage == "failed" and may_retry)
 
-    def follow(self, deployment: Deployment | None, *, has_successor: bool) -> None:
+    def follow(self, deployment: Deployment | None, *, has_namesake: bool) -> None:
         """Takes admin's present word on it. With None, it retires."""
         if deployment is None:
             self.retiring_since = self.retiring_since or time.monotonic()
@@ -81,17 +85,13 @@ class AddedModel:
             self.retiring_since = None
             self.released_by.clear()
         self.engines.is_pinned = deployment is not None and deployment.is_pinned
-        gives_way = has_successor and not self.deployment.is_new
-        self.engines.may_sleep = gives_way or not self.engines.is_pinned
+        # While one deployment replaces another, each may have to wait for the other's turn.
+        self.engines.may_sleep = has_namesake or not self.engines.is_pinned
 
     def read(self, downloads: Downloads) -> None:
-        try:
-            folder = downloads.folder_of(self.deployment) if self.deployment.is_from_hub else None
-        except OSError as error:
-            self._fail(Death(f"cannot write to the data folder: {error}"))
-            return
+        folder = downloads.folder_of(self.deployment) if self.deployment.is_from_hub else None
+        Path(self._paths.runtime_dir).mkdir(exist_ok=True)
         self._stage = "checking"
-        self._is_reading = True
         start = partial(
             StartReader,
             deployment=self.deployment,
@@ -105,6 +105,7 @@ class AddedModel:
         self._processes.spawn(
             self._reader, "appliance.launch.reader_process", model=self.deployment.id
         )
+        self._is_reading = True
         self._processes.start(self._reader, start)
 
     def on_checked(self, checked: Checked, devices: tuple[int, ...], refusal: str | None) -> None:
@@ -112,7 +113,7 @@ class AddedModel:
         self._devices = devices
         self.engines.kind = checked.kind
         if refusal:
-            self._fail(Death(refusal))
+            self.fail(Death(refusal))
         elif self.deployment.is_only_checked:
             self._end_reader()
             self._stage = "checked"
@@ -129,9 +130,24 @@ class AddedModel:
                 self._end_reader()
                 self._prepare_engines(read)
             case Death() as death if not death.was_ready:
-                self._fail(death)
+                self.fail(death)
             case _:
                 self.engines.handle(event)
+
+    def placed(self) -> Placed | None:
+        """From when it is known to fit, though its files may still be on their way."""
+        if self._checked and self._stage in ("downloading", "starting"):
+            name, is_pinned = self.deployment.name, self.deployment.is_pinned
+            return Placed(name, self._checked.needs, self._devices, is_pinned, is_default=False)
+        return self.engines.placed()
+
+    @contextmanager
+    def guarded(self) -> Iterator[None]:
+        """A full disk or a failed spawn fails this model, and not the appliance."""
+        try:
+            yield
+        except OSError as error:
+            self.fail(Death(first_line(error), is_disk_full=error.errno == errno.ENOSPC))
 
     def remove(self) -> None:
         log.info("%s has stopped", self.deployment.name)
@@ -158,7 +174,7 @@ class AddedModel:
             needs=status.needs or (checked and checked.needs),
         )
 
-    def _fail(self, death: Death) -> None:
+    def fail(self, death: Death) -> None:
         log.error("%s cannot be served: %s", self.deployment.name, death.reason)
         self._end_reader()
         self.engines.stop()

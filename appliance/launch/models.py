@@ -1,6 +1,7 @@
 """The supervisor's models: takes admin's list of them, and has each read, placed and run."""
 
 import time
+from collections import Counter
 
 from appliance.config.deployments import Deployment
 from appliance.config.host_memory import free_and_total_on_host
@@ -11,10 +12,10 @@ from appliance.launch.added_model import AddedModel
 from appliance.launch.channel import Checked, Deploy, Released, Sleep, Wanted
 from appliance.launch.downloads import Downloads
 from appliance.launch.placed_model import PlacedModel
-from appliance.launch.process_manager import Event, ProcessManager
+from appliance.launch.process_manager import Death, Event, ProcessManager
 from appliance.placement import fit
-from appliance.placement.claims import Claim
-from appliance.placement.policy import MIN_GROWTH, Placement
+from appliance.placement.claims import UNLOADED, Claim
+from appliance.placement.policy import Placement
 from appliance.protocol.memory import EngineUse
 from appliance.protocol.supervisor_status import DEFAULT_MODEL, ModelKind
 
@@ -58,7 +59,11 @@ class Models:
 
     def _can_grow(self, claim: Claim) -> bool:
         """Whether the default model has yet to take back what it gave to others."""
-        return claim.held.pool_bytes * MIN_GROWTH < self._first_pool_bytes
+        rank_bytes = min(
+            self._capacity[each] // claim.devices.count(each) for each in claim.devices
+        )
+        at_most = min(self._first_pool_bytes, claim.needs.max_pools, rank_bytes - claim.needs.fixed)
+        return claim.held.pool_bytes < at_most
 
     def describe_default(self, name: str, kind: ModelKind) -> None:
         self.default.name = name
@@ -79,7 +84,8 @@ class Models:
             if isinstance(message, Checked):
                 self._place(model, message)
             else:
-                model.handle(event)
+                with model.guarded():
+                    model.handle(event)
 
     def advance(self) -> None:
         """Takes each step that is due, and tells the frontends and admin of any change."""
@@ -87,6 +93,8 @@ class Models:
             self._follow_admin(self._wanted)
         models = [self.default, *(model.engines for model in self._added.values())]
         self.default.may_sleep = not self.default.is_pinned
+        for model in models:
+            model.update_claim(may_start=self._processes.supervisor_status.state != "draining")
         is_shared = self.tick_seconds is not None
         placement = self._placement()
         if is_shared:
@@ -135,9 +143,14 @@ class Models:
             if deployment.id not in self._added:
                 model = AddedModel(deployment, self._settings, self._paths, self._processes)
                 self._added[deployment.id] = model
-        successors = {each.name for each in wanted if each.is_new and not each.is_only_checked}
+        names = Counter(
+            model.deployment.name
+            for model in self._added.values()
+            if not model.deployment.is_only_checked
+        )
         for id_, model in list(self._added.items()):
-            model.follow(by_id.get(id_), has_successor=model.deployment.name in successors)
+            model.follow(by_id.get(id_), has_namesake=names[model.deployment.name] > 1)
+            self._fail_if_hopeless(model)
             if self._has_retired(model):
                 model.remove()
                 del self._added[id_]
@@ -146,7 +159,8 @@ class Models:
         due = [model for model in self._added.values() if model.is_due]
         due.sort(key=lambda model: (not model.deployment.is_pinned, not model.deployment.is_new))
         for model in due[: _MAX_READERS - num_readers]:
-            model.read(self._downloads)
+            with model.guarded():
+                model.read(self._downloads)
         if not self._has_swept:
             self._downloads.keep_only(model.deployment for model in self._added.values())
             self._has_swept = True
@@ -158,14 +172,25 @@ class Models:
         is_released = model.released_by >= self._processes.serving_frontends()
         return is_overdue or is_released or not model.is_described
 
+    def _placed_beside(self, name: str) -> list[fit.Placed]:
+        placed = self.default.placed(), *(model.placed() for model in self._added.values())
+        return [each for each in placed if each and each.name != name]
+
+    def _fail_if_hopeless(self, model: AddedModel) -> None:
+        """Ends the wait of a model that is to start, if the room has gone since its check."""
+        claim, placed = model.engines.claim, model.engines.placed()
+        if placed and claim and claim.waiting_since and claim.target == UNLOADED:
+            others = self._placed_beside(placed.name)
+            if reason := fit.refusal(placed._replace(is_pinned=False), others, self._capacity):
+                model.fail(Death(reason))
+
     def _place(self, model: AddedModel, checked: Checked) -> None:
         """Chooses the devices of a model that has been checked, or refuses it."""
         utilization = self._settings.gpu_memory_utilization or 1
         for gpu, free_bytes in checked.free_gpu_bytes.items():
             self._capacity = {gpu: int(free_bytes * utilization)} | self._capacity
-        models = [self.default, *(each.engines for each in self._added.values())]
         name = model.deployment.name
-        others = [placed for each in models if (placed := each.placed()) and each.name != name]
+        others = self._placed_beside(name)
         num_ranks = model.num_ranks
         is_shared = not self._is_on_gpu or self._settings.gpu_id_step == 0
         devices = fit.choose_devices(

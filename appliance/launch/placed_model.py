@@ -31,6 +31,7 @@ class PlacedModel:
         self._uses: dict[int, EngineUse] = {}  # By replica, of those that are up.
         self._num_grants: dict[int, int] = {}  # That each has been sent.
         self._grants: dict[int, Grant] = {}  # The last of those.
+        self._can_sleep = True
         self._is_shared = False
         self._has_refused = False
         self._next_order_at = 0.0
@@ -46,7 +47,8 @@ class PlacedModel:
         claim = self.claim
         if claim is None:
             return None
-        return Placed(self.name, claim.needs, claim.devices, self.is_pinned, self._is_default)
+        stays = self.is_pinned or not self._can_sleep
+        return Placed(self.name, claim.needs, claim.devices, stays, self._is_default)
 
     def adopt(self, use: EngineUse, devices: tuple[int, ...]) -> None:
         """Makes the claim of an engine that started before anything was placed."""
@@ -71,13 +73,7 @@ class PlacedModel:
         """Has the model sleep until its next request, if it can."""
         claim = self.claim
         is_awake = claim and claim.held.state == "awake" and claim.ordered != UNLOADED
-        if (
-            claim
-            and is_awake
-            and self.may_sleep
-            and not claim.is_locked
-            and placement.can_sleep(claim)
-        ):
+        if claim and is_awake and self.may_sleep and placement.can_sleep(claim):
             claim.target = ASLEEP
         else:
             self._num_refusals += 1
@@ -105,14 +101,23 @@ class PlacedModel:
                 if was_busy or self._is_default:
                     self.want()
 
+    def update_claim(self, *, may_start: bool) -> None:
+        """Precedes each plan. While the server drains, no engine is started."""
+        if claim := self.claim:
+            claim.is_pinned = not self.may_sleep
+            claim.will_be_pinned = self.is_pinned
+            if claim.is_pinned:
+                self.want()
+            if claim.ordered == UNLOADED and not may_start:
+                claim.waiting_since = None
+                claim.target = UNLOADED
+
     def order(self, placement: Placement, *, is_shared: bool) -> None:
         """Starts or ends the engines, or tells them of their memory, as the target requires."""
         claim = self.claim
         assert claim
         self._is_shared = is_shared
-        claim.is_pinned = not self.may_sleep
-        if claim.is_pinned:
-            self.want()
+        self._can_sleep = placement.can_sleep(claim)
         if self._is_changing() or time.monotonic() < self._next_order_at:
             return
         if claim.target != claim.ordered and placement.can_order(claim):
@@ -137,6 +142,7 @@ class PlacedModel:
             kind=self.kind,
             is_described=True,
             is_pinned=self.is_pinned,
+            can_sleep=self._can_sleep,
             engines=self._processes.engine_addresses(self._id),
             processes=self._processes.names_of(self._id),
             num_sleeps=self._num_sleeps,

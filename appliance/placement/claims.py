@@ -29,6 +29,7 @@ class Claim:
     target: Share = UNLOADED  # It is ordered once there is room.
     keeps_copy: bool = False  # Of its weights in host memory, while it is awake.
     is_pinned: bool = False
+    will_be_pinned: bool = False  # It is, or is once the model that it replaces has gone.
     is_locked: bool = False  # It is starting, or a trainer is at work on it.
     can_unload: bool = True
     is_busy: bool = False

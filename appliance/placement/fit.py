@@ -15,7 +15,7 @@ class Placed(NamedTuple):
     name: str
     needs: MemoryNeeds
     devices: tuple[int, ...]  # One for each rank.
-    is_pinned: bool
+    is_pinned: bool  # Or it cannot sleep, as its weights have nowhere to go.
     is_default: bool  # Its engine always runs, so it keeps what a sleeping one does.
 
     @property
@@ -53,10 +53,11 @@ def refusal(model: Placed, others: list[Placed], capacity: Mapping[int, int]) ->
         needs = model.needs
         return (
             f"it does not fit: it needs {_gib(fit.needed_bytes)} of a device, where "
-            f"{_gib(fit.available_bytes)} can be had with every model asleep that is not pinned. "
+            f"{_gib(fit.available_bytes)} can be had with every other model asleep that can be. "
             f"Each rank has weights of {_gib(needs.weights)}, working memory of "
             f"{_gib(needs.fixed - needs.weights)}, and a KV cache of {_gib(needs.min_pools)} or "
-            "more: quantize it, raise its tp_size, lower its context_length, or unpin a model"
+            "more: quantize it, raise its tp_size, lower its context_length, unpin a model, or "
+            "raise --max-sleeping-bytes"
         )
     for other in others if model.is_pinned else ():
         rest = [each for each in others if each is not other]

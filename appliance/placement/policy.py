@@ -1,5 +1,6 @@
 """Decides which models are awake, and divides the devices' memory among those."""
 
+import sys
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 
@@ -8,7 +9,7 @@ from appliance.placement.claims import ASLEEP, UNLOADED, Claim, Share, room_left
 IDLE_SECONDS = 1  # A shorter gap is that between two requests of one client.
 TURN_SECONDS = 10  # A busy model stays awake for so long, so that swaps take a small share.
 GROW_AFTER_SECONDS = 10  # Of idleness. Resizing empties the prefix cache.
-MIN_GROWTH = 1.1
+_MIN_GROWTH = 1.1
 _ENOUGH_OF_SHARE = 0.75  # A model that finds so much of its share free has no other one shrunk.
 
 
@@ -118,13 +119,9 @@ class Placement:
         if claim.is_locked and claim.is_awake:
             return claim.target.pool_bytes
         needs = claim.needs
-        pinned = [
-            (other, other.needs.least if other.is_pinned else other.needs.asleep)
-            for other in self._claims
-            if other is not claim and (other.is_pinned or not other.can_unload)
-        ]
+        kept = self._kept_by([other for other in self._claims if other is not claim])
         # A request that can never have its room must fail, and not wait for ever.
-        at_most = _room_for(room_left(self._capacity, pinned), claim) - needs.fixed
+        at_most = _room_for(room_left(self._capacity, kept.items()), claim) - needs.fixed
         return max(needs.min_pools, min(claim.needed_pools, needs.max_pools, at_most))
 
     def _wake(self, claim: Claim) -> None:
@@ -134,13 +131,42 @@ class Placement:
             for other, pool_bytes in fair.items():
                 if pool_bytes < other.target.pool_bytes:
                     other.target = Share("awake", pool_bytes)
-        claim.target = Share("awake", min(fair[claim], self._spare(claim)))
+        pool_bytes = min(fair[claim], self._spare(claim))
+        if claim.will_be_pinned and claim.held == UNLOADED:
+            pool_bytes = min(pool_bytes, max(self._pools_beside_any(claim), self._floor(claim)))
+        claim.target = Share("awake", pool_bytes)
+
+    def _pools_beside_any(self, claim: Claim) -> int:
+        """The most that leaves any other model room to wake.
+
+        An engine that starts with more has a larger step and more adapters, and cannot give those
+        back.
+        """
+        others = [other for other in self._claims if other is not claim]
+        kept = self._kept_by(others)
+        rooms = (
+            room_left(self._capacity, (kept | {each: each.needs.least}).items()) for each in others
+        )
+        return (
+            min((_room_for(room, claim) for room in rooms), default=sys.maxsize) - claim.needs.fixed
+        )
+
+    def _kept_by(self, claims: list[Claim]) -> dict[Claim, int]:
+        """What each rank of these keeps, however much another model needs."""
+        return {
+            claim: claim.needs.least
+            if claim.is_pinned or not self.can_sleep(claim)
+            else claim.needs.asleep
+            for claim in claims
+            if claim.is_pinned or not claim.can_unload
+        }
 
     def _grow_idle(self) -> None:
+        min_growth = _MIN_GROWTH if len(self._claims) > 1 else 1  # An only model takes all back.
         for claim, fair_bytes in self._fair_pools().items():
             is_idle = not claim.is_busy and self._now >= claim.used_at + GROW_AFTER_SECONDS
             pool_bytes = min(fair_bytes, claim.target.pool_bytes + self._spare(claim))
-            if is_idle and claim.is_settled and pool_bytes > MIN_GROWTH * claim.target.pool_bytes:
+            if is_idle and claim.is_settled and pool_bytes > min_growth * claim.target.pool_bytes:
                 claim.target = Share("awake", pool_bytes)
 
     def _spare(self, claim: Claim) -> int:

@@ -30,6 +30,7 @@ class ModelStatus(Struct, frozen=True, kw_only=True):
     is_described: bool = False  # Its `ModelConfigs` are in the runtime folder.
     is_retiring: bool = False  # It stops once the frontends have no call for it left.
     is_pinned: bool = False
+    can_sleep: bool = True  # Its weights have somewhere to go.
     engines: list[str] = []  # The address of each replica.
     processes: list[str] = []
     devices: tuple[int, ...] = ()  # One for each rank.

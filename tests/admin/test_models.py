@@ -224,6 +224,7 @@ def test_moving_an_alias_and_killing_an_engine_fail_no_request(server, expected)
         ({"settings": {"trust_remote_code": True}}, 400, "not a setting that a model may have"),
         ({"settings": {"chat_template": "/etc/passwd"}}, 400, "not a setting that a model may"),
         ({"settings": {"contex-length": 9}}, 400, "did you mean context_length?"),
+        ({"settings": {"default_chat_template_kwargs": {"a": 10**30}}}, 400, "template_kwargs"),
         ({"settings": {"dtype": "int3"}}, 400, "dtype"),
     ],
 )

@@ -3,9 +3,11 @@
 import json
 import shutil
 import signal
+import sqlite3
 import subprocess
 import sys
 import threading
+from contextlib import closing
 
 import pytest
 from typer.testing import CliRunner
@@ -223,6 +225,10 @@ def test_a_change_keeps_the_other_settings(server, added):
 
 @pytest.mark.long
 def test_a_change_that_brings_a_model_here_waits_for_its_start(server, added):
+    with closing(sqlite3.connect(server.data / "appliance.db")) as database, database:
+        columns = "version, model, state, weight_version, keys_revision, started_at, seen_at"
+        copy = f"INSERT INTO nodes (id, {columns}) SELECT 'another-host:1', {columns} FROM nodes"
+        database.execute(copy)
     answer(server, "models change org/chat --node another-host")
     wait_for(lambda: statuses(server)["org/chat"] == "elsewhere")
     assert answer(server, "models change org/chat --clear nodes")["status"] == "ready"

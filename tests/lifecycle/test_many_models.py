@@ -62,9 +62,11 @@ def test_a_model_that_took_all_memory_makes_room_and_takes_it_back(
             assert complete(server, "qwen") == expected["qwen"]
         assert all(reply == tokens for reply in replies["default"])
         assert set(statuses(server).values()) == {"ready"}
-        assert server.get("/status")["kv_tokens_total"] < 0.9 * pool
+        (shared,) = server.get("/devices")["data"]
+        assert sum(shared["models"].values()) <= shared["total_bytes"] == device["total_bytes"]
+        assert server.get("/status")["kv_tokens_total"] < pool
         server.admin.delete("/models/qwen").raise_for_status()
-        wait_for(lambda: server.get("/status")["kv_tokens_total"] > 0.99 * pool)
+        wait_for(lambda: server.get("/status")["kv_tokens_total"] == pool)
         assert (complete(server, "default"), server.children()["engine"].pid) == (tokens, pid)
 
 
@@ -126,13 +128,38 @@ def test_models_take_turns_and_come_back_after_a_restart(tiny, root, expected, t
         ]
 
 
-def test_a_stream_goes_on_however_often_its_model_is_unloaded(endless, tmp_path):
+def test_with_room_for_one_copy_a_pinned_model_changes_and_one_too_many_is_refused(
+    tiny, endless, tmp_path
+):
     flags = ["--import-root", endless]
-    body = {"name": "first", "source": str(endless)}
-    with Server(endless, tmp_path, *flags) as server:
+    body = {"name": "large", "source": str(endless), "settings": {"context_length": 100_000}}
+    with Server(tiny, tmp_path, *flags) as server:
+        needed = server.admin.post("/models?dry_run=true", json=body).json()["fit"]["needed"]
+    with Server(tiny, tmp_path, *flags, *limited_to(1.5 * needed)) as server:
+        server.admin.post("/models/default/sleep").raise_for_status()
+        server.create("/models", pinned=True, **body)
+        with under_load(server, "large", "default"):
+            settings = {"context_length": 99_000}
+            server.admin.patch("/models/large", json={"settings": settings}).raise_for_status()
+            wait_for(lambda: len(server.get("/status")["processes"]) == 4)
+        assert "does not fit" in server.admin.post("/models", json=body | {"name": "more"}).text
+
+        server.admin.post("/generation/pause").raise_for_status()
+        server.admin.delete("/models/large").raise_for_status()
+        server.admin.post("/generation/resume").raise_for_status()
+        assert server.admin.post("/models/default/sleep").json()["status"] == "asleep"
+    flags += ["--context-length", 100_000, "--max-sleeping-bytes", 0, *limited_to(1.5 * needed)]
+    with Server(endless, tmp_path, *flags) as server:  # Its default model cannot sleep.
+        assert "--max-sleeping-bytes" in server.admin.post("/models", json=body).text
+
+
+def test_a_stream_goes_on_however_often_its_model_is_unloaded(tiny, endless, tmp_path):
+    flags = ["--import-root", endless]
+    body = {"name": "first", "source": str(endless), "settings": {"context_length": 101_000}}
+    with Server(tiny, tmp_path, *flags) as server:
         fit = server.admin.post("/models?dry_run=true", json=body).json()["fit"]
-    flags += [*limited_to(1.5 * fit["needed"]), "--max-sleeping-bytes", fit["weights"]]
-    with Server(endless, tmp_path, *flags) as server:
+    flags += [*limited_to(1.5 * fit["needed"]), "--max-sleeping-bytes", 0]
+    with Server(tiny, tmp_path, *flags) as server:
         for name in "first", "second":
             server.create("/models", **body | {"name": name})
         before = server.log.count("Unloading first")

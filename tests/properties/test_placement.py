@@ -154,6 +154,14 @@ def test_a_long_request_keeps_its_room_and_a_trainers_model_all_of_its_memory():
     assert appliance.states() == ["awake", "awake"]
 
 
+def test_a_pinned_model_starts_with_no_more_than_leaves_each_other_room_to_wake():
+    first, pinned = model(30), model(8, will_be_pinned=True, is_pinned=True)
+    first.held = first.ordered = first.target = ASLEEP
+    appliance = Appliance([first, pinned], {0: 60})
+    appliance.run(2)
+    assert (pinned.held.state, pinned.taken_bytes) == ("awake", 60 - first.needs.least)
+
+
 def test_a_model_that_comes_back_after_a_restart_puts_no_other_to_sleep():
     first, second = model(20), model(20, yields=True)
     appliance = Appliance([first, second], {0: 40})

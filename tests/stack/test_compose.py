@@ -294,10 +294,11 @@ def test_the_container_has_all_gpus_unless_some_are_chosen(tmp_path, line, chose
 
 def test_a_users_variables_pass_through(tmp_path):
     lines = "HF_TOKEN=t\nAPPLIANCE_DTYPE=float16\nAPPLIANCE_PORT=1\nPUBLISH_DATA=0.0.0.0:8000\n"
+    lines += "GATEWAY_MODELS=c,d\n"
     services = resolve(tmp_path, "fleet-gpu", f"{lines}APPLIANCE_MODEL_PATH=a/b\n")
     appliance = services["appliance"]
     assert services["appliance-2"]["environment"] == appliance["environment"]
-    assert flags_of(services["gateway"], "--model") == ["default", "a/b"]
+    assert flags_of(services["gateway"], "--model") == ["default", "a/b", "c,d"]
     assert [
         appliance["environment"][n] for n in ("HF_TOKEN", "APPLIANCE_DTYPE", "APPLIANCE_PORT")
     ] == ["t", "float16", "30000"]
