@@ -23,6 +23,7 @@ from admin.keys.service import Keys
 from admin.models.deployments import Deployments
 from admin.models.served import ServedModel, ServedModels
 from admin.models.service import Models
+from admin.models.sleep import ModelSleep
 from admin.models.store import ModelStore
 from admin.nodes.service import Nodes
 from admin.profiles.service import Profiles
@@ -90,6 +91,7 @@ class Services:
             config=config,
             data=paths.data,
         )
+        self.model_sleep = ModelSleep(self.models, served, self.journal)
         self.adapters = Adapters(database, self.catalog, served, config.imports)
         self.aliases = Aliases(database, self.catalog, config)
         self.groups = Groups(database, engine, self.journal, config)
@@ -149,7 +151,7 @@ async def _named_model(request: Request, admin: Admin, model: Text | None = None
         raise invalid("model", "the query and the body differ: give it once")
     served = admin.served.named(model or (None if in_body is None else str(in_body)))
     if request.method != "GET":
-        await admin.models.load(served.name)
+        await admin.model_sleep.load(served.name)
     status = admin.deployments.status_of(admin.deployments.id_of(served.name))
     if status and status.state == "unloaded" and request.method == "GET":
         raise ApiError(409, f"the model {status.name!r} is unloaded: wake it first", "model")

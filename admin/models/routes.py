@@ -72,13 +72,13 @@ async def cancel_change(name: Id, admin: Admin, entry: AuditEntry) -> ModelOut:
 @router.post("/models/{name:path}/sleep", openapi_extra=needs(Scope.ADMIN, action="model.sleep"))
 async def sleep_model(name: Id, admin: Admin, entry: AuditEntry) -> ModelOut:
     """Frees a model's device memory, until its next request."""
-    return await admin.models.sleep(name, entry)
+    return await admin.model_sleep.sleep(name, entry)
 
 
 @router.post("/models/{name:path}/wake", openapi_extra=needs(Scope.ADMIN, action="model.wake"))
 async def wake_model(name: Id, admin: Admin, entry: AuditEntry) -> ModelOut:
     """Wakes a model, or tries one that has failed again."""
-    return await admin.models.wake(name, entry)
+    return await admin.model_sleep.wake(name, entry)
 
 
 @router.delete(

@@ -23,6 +23,8 @@ from appliance.web.barrier import BarrierClient
 from appliance.web.errors import ApiError
 from appliance.web.peers import Peers
 
+_CONNECT_SECONDS = 10
+
 
 @dataclass(frozen=True, kw_only=True)
 class ServedModel:
@@ -88,6 +90,10 @@ class ServedModels:
         """One for each name, though a model whose settings change has two for a while."""
         names = DEFAULT_MODEL, *self.deployments.stored
         return [model for name in names if (model := self.find(name))]
+
+    async def until_connected(self, deployment: str) -> None:
+        if model := self.by_deployment.get(deployment):
+            await model.engine.wait_until_available(_CONNECT_SECONDS)
 
     def update_status(self, status: SupervisorStatus) -> None:
         opened = {DEFAULT_MODEL: self.default}

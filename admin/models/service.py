@@ -1,4 +1,4 @@
-"""Adds, changes, deletes, sleeps and wakes models.
+"""Adds, changes and deletes models.
 
 A model is stored only once it has started. So a failure leaves nothing behind, and a change that
 fails leaves the model as it was.
@@ -28,9 +28,6 @@ from appliance.web.errors import ApiError, conflict, not_found, unavailable
 _MAX_TRIALS = 16  # That run at one time.
 _MAX_KEPT_FAILURES = 64
 _SUPERVISOR_SECONDS = 5
-_SLEEP_SECONDS = 120
-_WAKE_SECONDS = 600
-_CONNECT_SECONDS = 10
 
 
 @dataclass(kw_only=True)
@@ -160,62 +157,6 @@ class Models:
         self._journal.write(replace(entry, target=name))
         return await self.get(name)
 
-    async def load(self, name: str) -> None:
-        """Starts the engine of a model that has been unloaded, for a call that needs one."""
-        deployment = self._deployments.id_of(name)
-        status = self._deployments.status_of(deployment)
-        if deployment and status and status.state == "unloaded":
-            await self._wake(name, deployment, status)
-
-    async def sleep(self, name: str, entry: Audit) -> ModelOut:
-        deployment, status = await self._running(name)
-        if status.is_pinned:
-            raise conflict(f"{name!r} is pinned: unpin it first")
-        if status.state not in ("ready", "asleep", "unloaded"):
-            raise conflict(f"{name!r} is {status.state}, and cannot sleep")
-        if status.state == "ready":
-            self._deployments.sleep(deployment)
-            before = status.num_sleeps, status.num_refusals
-            try:
-                async with asyncio.timeout(_SLEEP_SECONDS):
-                    after = await self._deployments.until(
-                        deployment, lambda now: (now.num_sleeps, now.num_refusals) != before
-                    )
-            except TimeoutError:
-                raise ApiError(504, f"{name!r} has not fallen asleep: see the log") from None
-            if after.num_sleeps == status.num_sleeps:
-                raise conflict(
-                    f"{name!r} cannot sleep: it is paused, a trainer is at work on it, or its "
-                    "weights must stay in memory and --max-sleeping-bytes is too small for them"
-                )
-        self._journal.write(replace(entry, target=name))
-        return await self.get(name)
-
-    async def wake(self, name: str, entry: Audit) -> ModelOut:
-        """A model that has failed is tried again."""
-        await self._wake(name, *await self._running(name))
-        self._journal.write(replace(entry, target=name))
-        return await self.get(name)
-
-    async def _wake(self, name: str, deployment: str, before: ModelStatus) -> None:
-        self._deployments.wake(deployment)
-        try:
-            async with asyncio.timeout(_WAKE_SECONDS):
-                if before.state == "failed" and deployment != DEFAULT_MODEL:
-                    await self._deployments.until(deployment, lambda now: now.state != "failed")
-
-                def has_ended(status: ModelStatus) -> bool:
-                    if status.state in ("unloaded", "asleep"):
-                        self._deployments.wake(deployment)
-                    return status.state in ("ready", "failed")
-
-                status = await self._deployments.until(deployment, has_ended)
-        except TimeoutError:
-            raise ApiError(504, f"{name!r} is not awake yet: see the log") from None
-        if status.state == "failed":
-            raise conflict(f"{name!r} cannot start: {status.error or 'see the log'}")
-        await self._until_connected(deployment)
-
     async def get(self, name: str) -> ModelOut:
         shown = self._served.shown_name(self._served.stored_name(name))
         for model in await self._all():
@@ -248,7 +189,7 @@ class Models:
             if is_here:
                 with self._deployments.trying(deployment):
                     status = await self._until(row, "ready")
-                    await self._until_connected(row.deployment)
+                    await self._served.until_connected(row.deployment)
                     row.commit = status.commit
                     await asyncio.to_thread(self._store.save, old, row, aliases, entry)
                     is_stored = True
@@ -276,10 +217,6 @@ class Models:
         if status.state == "failed":
             raise ApiError(400, f"{row.name!r} cannot be served: {status.error}", "source")
         return status
-
-    async def _until_connected(self, deployment: str) -> None:
-        if model := self._served.by_deployment.get(deployment):
-            await model.engine.wait_until_available(_CONNECT_SECONDS)
 
     async def _until_followed(self, row: ModelRow) -> None:
         """Waits a little for the supervisor to know whether the model is pinned."""
@@ -325,13 +262,6 @@ class Models:
             model, others = found
             if reason := refusal(model._replace(is_pinned=True), others, supervisor.device_bytes):
                 raise conflict(reason, "pinned")
-
-    async def _running(self, name: str) -> tuple[str, ModelStatus]:
-        deployment = self._deployments.id_of(self._served.stored_name(name))
-        status = self._deployments.status_of(deployment)
-        if not (deployment and status):
-            raise conflict(f"{name!r} is {(await self.get(name)).status}")
-        return deployment, status
 
     async def _all(self) -> list[ModelOut]:
         trials = dict(self._trials)  # First, so that one which is stored meanwhile is not missed.

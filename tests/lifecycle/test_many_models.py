@@ -1,7 +1,9 @@
 """More models than fit, their downloads, and their return after a restart."""
 
 import itertools
+import json
 import re
+import shutil
 import threading
 import time
 
@@ -17,9 +19,12 @@ from tests.support.added_models import (
     statuses,
     under_load,
 )
+from tests.support.disks import small_disk
 from tests.support.hub import COMMIT, serve_hub
+from tests.support.media import data_url, image_file, random_image
 from tests.support.models import Reference
 from tests.support.server import Server, command, wait_for
+from tests.support.vision import media_model
 
 pytestmark = pytest.mark.long
 
@@ -221,6 +226,35 @@ def test_a_download_is_checked_first_shows_progress_and_leaves_nothing(
         server.admin.delete("/models/qwen").raise_for_status()
         assert not any(cache.glob("appliance/*/*"))
     assert not any(cache.rglob("*.safetensors"))
+
+
+def test_a_full_disk_and_a_tower_outside_the_roots_leave_nothing(tiny, root, expected, tmp_path):
+    shutil.copytree(root / "llama", tmp_path / "root/towered")
+    config = tmp_path / "root/towered/config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"mm_vision_tower": str(tiny)}))
+    with small_disk(tmp_path / "disk", "8m") as disk, serve_hub(root.parent) as env:
+        flags = "--download-dir", disk, "--import-root", tmp_path / "root"
+        with Server(tiny, tmp_path, *flags, env=env) as server:
+            full = server.admin.post("/models", json={"name": "new", "source": "team/qwen"})
+            assert (full.status_code, "free some space" in full.text) == (507, True)
+            assert [len([*folder.iterdir()]) for folder in disk.glob("appliance/*")] == [0]
+            outside = server.admin.post("/models", json={"name": "new", "source": "towered"})
+            assert (outside.status_code, "mm_vision_tower" in outside.text) == (400, True)
+            assert list(statuses(server)) == [str(tiny)]
+
+
+def test_an_added_model_takes_images_before_and_after_a_sleep(tiny, tmp_path):
+    media_model(tmp_path / "root/vision", "qwen3_vl")
+    image = {"url": data_url(image_file(random_image(40, 30)))}
+    body = {"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": image}]}]}
+    body |= {"max_tokens": 6, "temperature": 0, "return_token_ids": True}
+    with Server(tiny, tmp_path, "--import-root", tmp_path / "root") as server:
+        server.create("/models", name="vision", source="vision")
+        before = server.post("/v1/chat/completions", model="vision", **body)
+        server.admin.post("/models/vision/sleep").raise_for_status()
+        after = server.post("/v1/chat/completions", model="vision", **body)
+        assert after["choices"] == before["choices"]
+        assert server.http.post("/v1/chat/completions", json=body).status_code == 400
 
 
 def test_the_config_files_models_start_and_later_changes_outlast_a_restart(
