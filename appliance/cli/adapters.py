@@ -69,7 +69,7 @@ def list_adapters(
 ) -> None:
     """List the adapters."""
     rows = list(AdminClient(url, key, data_dir).list_all("/adapters"))
-    print_table(rows, "name model version rank status residency pinned source", as_json)
+    print_table(rows, "name version rank status residency pinned model source", as_json)
 
 
 def show(

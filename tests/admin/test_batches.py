@@ -20,6 +20,7 @@ from admin.batches.runner import BatchRunner
 from admin.batches.service import Batches
 from admin.files.models import NewFile
 from admin.files.service import Files
+from admin.models.deployments import Deployments
 from appliance.access.batch_rows import RowReply
 from appliance.access.journal import Usage
 from appliance.access.keys import ANONYMOUS
@@ -288,7 +289,9 @@ def test_a_batch_whose_appliance_is_gone_is_expired_by_another(
         gone.validate(gone.get(tenant, name))
     files = Files(database, tmp_path / "other", 10**6)
     batches = Batches(database, files, "")
-    claims = Claims(database, files, None, SimpleNamespace(is_in_fleet=False), "other")
+    claims = Claims(
+        database, files, None, Deployments(print), SimpleNamespace(is_in_fleet=False), "other"
+    )
     for hours, status in (23, left_as), (25, "expired"):
         monkeypatch.setattr(time, "time", lambda later=now + 3600 * hours: later)
         asyncio.run(BatchRunner(batches, claims, None, None, None).reconcile())
@@ -306,7 +309,9 @@ def test_a_runner_that_wakes_after_a_takeover_spoils_nothing(database, tmp_path,
     name = slow.create(ANONYMOUS, NewBatch(input_file_id=file["id"], endpoint=TEXT))["id"]
 
     def taken_by(start_id):
-        claims = Claims(database, files, None, SimpleNamespace(is_in_fleet=False), start_id)
+        claims = Claims(
+            database, files, None, Deployments(print), SimpleNamespace(is_in_fleet=False), start_id
+        )
         assert claims.take(slow.unfinished()) == {name}
         return slow.get(tenant, name)
 

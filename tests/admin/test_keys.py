@@ -202,6 +202,8 @@ def test_every_route_wants_a_key_with_its_scope(server, port):
                         method, path, headers=bearer(secret), content=b"{"
                     ).status_code
                     allowed = path in public or f"{path}$".startswith(tuple(SCOPES[scope].split()))
+                    lists_models = path.startswith(("/admin/v1/models", "/admin/v1/devices"))
+                    allowed |= lists_models and method == "get" and scope != "inference"
                     if allowed and (scope in ("adapters", "admin") or "lora_adapter" not in path):
                         assert status not in (401, 403), (scope, method, path)
                     else:

@@ -102,7 +102,8 @@ def test_add_shows_the_figures_and_the_download_and_returns_when_the_model_serve
 def test_the_other_commands_take_and_show_the_model(server, root, added, tmp_path):
     save_adapter(root / "qwen", tmp_path)
     answer(server, "adapters create tuned --model org/chat", tmp_path)
-    assert table(server, "adapters list")[1][:2] == ["tuned", "org/chat"]
+    name, *_, model, _ = table(server, "adapters list")[1]
+    assert (name, model) == ("tuned", "org/chat")
     answer(server, "adapters delete tuned")
 
     def active(flags=""):

@@ -25,6 +25,7 @@ def replays(monkeypatch):
         "Stream": dict,
         "stream": nullcontext,
         "synchronize": list,
+        "current_blas_handle": list,
         "mem_get_info": lambda: (1 << 30, 1 << 30),
         "graph_pool_handle": list,
     }.items():

@@ -2,15 +2,16 @@ import pytest
 import torch
 
 from appliance.config.errors import StartError
+from appliance.config.host_memory import cgroup_memory
 from appliance.runner import memory
 
 
 def test_a_containers_limit_is_read(tmp_path):
     (tmp_path / "memory.stat").write_text("anon 100\nfile 900\n")
     (tmp_path / "memory.max").write_text("max\n")
-    assert memory.cgroup_memory(tmp_path) is None
+    assert cgroup_memory(tmp_path) is None
     (tmp_path / "memory.max").write_text("5000\n")
-    assert memory.cgroup_memory(tmp_path) == (5000, 100)
+    assert cgroup_memory(tmp_path) == (5000, 100)
 
 
 def test_the_pool_is_sized_from_what_is_free(monkeypatch):
