@@ -14,9 +14,10 @@ ROW_BYTES = 256  # Counted for each row's digests and indexes.
 
 
 class ResponseRow(Table, table=True):
-    """A stored response."""
+    """A stored response or chat completion."""
 
     __tablename__ = "stored_responses"
+    __table_args__ = (sa.Index(None, "tenant", "kind", "created_at", "id"),)
 
     id: str = Field(primary_key=True)
     tenant: str
@@ -29,6 +30,11 @@ class ResponseRow(Table, table=True):
     size: int = Field(default=0, sa_type=sa.BigInteger)
     updated_at: float = Field(sa_type=sa.Double)
     expires_at: float = Field(sa_type=sa.Double, index=True)
+    kind: str = Field(default="response", sa_column_kwargs={"server_default": "response"})
+    # Only chat completions have these, by which they are listed:
+    created_at: float | None = Field(default=None, sa_type=sa.Double)
+    model: str | None = None
+    labels: str | None = None  # OpenAI's `metadata`, with each pair as a line of JSON.
 
 
 class LinkRow(Table, table=True):
