@@ -1,4 +1,6 @@
 // The admin API. The key travels in a header and never in a cookie, so no other site can use it.
+import { explain } from "./wording.js";
+
 const KEY = "appliance-key";
 const UNREACHABLE = "The appliance is not answering.";
 
@@ -13,10 +15,12 @@ export const session = Object.assign(new EventTarget(), {
 });
 
 export class ApiError extends Error {
-  /** A `status` of 0 means that no answer came. */
-  constructor(message, status) {
-    super(message);
+  /** `text` is in the API's words. A `status` of 0 means that no answer came. */
+  constructor(text, status, param = null) {
+    super(explain(text, param));
+    this.text = text;
     this.status = status;
+    this.param = param; // The field at fault.
   }
 }
 
@@ -29,14 +33,14 @@ export function withQuery(route, query) {
 }
 
 function refusal(status, text, key) {
-  let message = `The appliance answered ${status}.`;
+  let error;
   try {
-    message = JSON.parse(text).error.message;
+    error = JSON.parse(text).error;
   } catch {
     // A proxy's page, most likely.
   }
   if (status === 401 && key === session.key()) session.end("That key no longer works.");
-  return new ApiError(message[0].toUpperCase() + message.slice(1), status);
+  return new ApiError(error?.message ?? `The appliance answered ${status}.`, status, error?.param);
 }
 
 async function open(method, route, { body, signal, key = session.key() } = {}) {
@@ -61,14 +65,20 @@ export async function download(route, name) {
   setTimeout(() => URL.revokeObjectURL(href), 60_000);
 }
 
-/** Uploads a form with XMLHttpRequest, since `fetch` reports no upload progress. */
-export function upload(method, route, form, onProgress) {
+/**
+ * Uploads a form with XMLHttpRequest, since `fetch` reports no upload progress. After an abort, the
+ * appliance may still have had all of it.
+ */
+export function upload(method, route, form, { onProgress, signal }) {
   return new Promise((resolve, reject) => {
+    signal?.throwIfAborted();
     const [request, key] = [new XMLHttpRequest(), session.key()];
     request.open(method, `admin/v1/${route}`);
     request.setRequestHeader("Authorization", `Bearer ${key}`);
     request.upload.onprogress = (event) => onProgress(event.loaded / event.total);
     request.onerror = () => reject(new ApiError(UNREACHABLE, 0));
+    request.onabort = () => reject(signal?.reason ?? new ApiError(UNREACHABLE, 0));
+    signal?.addEventListener("abort", () => request.abort());
     request.onload = () =>
       request.status < 300 ? resolve() : reject(refusal(request.status, request.response, key));
     request.send(form);
@@ -85,7 +95,7 @@ export async function* stream(route, options) {
     for (const line of lines.filter((line) => line.startsWith("data: "))) {
       if (line === "data: [DONE]") return;
       const event = JSON.parse(line.slice(6));
-      if (event.error) throw new ApiError(event.error.message, 500);
+      if (event.error) throw new ApiError(event.error.message, 500, event.error.param);
       yield event;
     }
   }

@@ -37,8 +37,15 @@ export function fromNow(time) {
   return unit ? relative.format(Math.trunc(seconds / size), unit) : "just now";
 }
 
+/** A time in the browser's zone, which it names. */
 export const dateTime = (time) =>
-  new Date(time).toLocaleString("en", { dateStyle: "medium", timeStyle: "medium", hour12: false });
+  new Date(time).toLocaleString("en", { dateStyle: "medium", timeStyle: "long", hourCycle: "h23" });
+
+/** The short name of the browser's zone, for times that cannot each carry it. */
+export const zone = (time = Date.now()) =>
+  new Intl.DateTimeFormat("en", { timeZoneName: "short" })
+    .formatToParts(new Date(time))
+    .find(({ type }) => type === "timeZoneName").value;
 
 /** A key that is its own tenant goes by its name. */
 export const tenantOf = (row) => (row.tenant === row.key_id ? row.key_name : row.tenant);

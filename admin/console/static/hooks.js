@@ -43,7 +43,7 @@ export function useQuery(route, { every, read } = {}) {
   return { ...state, isStale: state.route !== route, reload: () => setRound((n) => n + 1) };
 }
 
-/** One page of a list at a time. Another query starts from the first. */
+/** One page of a list at a time. Another query starts from the first, and an emptied page goes back. */
 export function usePages(route, query = {}, every = undefined) {
   const listRoute = withQuery(route, query);
   const [visited, setVisited] = useState({ listRoute, cursors: [] });
@@ -52,8 +52,15 @@ export function usePages(route, query = {}, every = undefined) {
   const answer = useQuery(page, { every });
   const go = (cursors) => () => setVisited({ listRoute, cursors });
   const next = !answer.isStale && answer.data?.next_cursor;
+  const isEmpty = answer.data?.data.length === 0;
+  const isPastTheEnd = isEmpty && !answer.isStale && cursors.length > 0;
+  useEffect(() => {
+    if (isPastTheEnd) setVisited({ listRoute, cursors: cursors.slice(0, -1) });
+  }, [isPastTheEnd, page]);
   return {
     ...answer,
+    // Only an empty first page means that the list is empty.
+    data: isPastTheEnd || (isEmpty && answer.isStale) ? undefined : answer.data,
     number: cursors.length + 1,
     back: cursors.length ? go(cursors.slice(0, -1)) : null,
     forward: next ? go([...cursors, next]) : null,

@@ -2,6 +2,13 @@
 import htm from "./libraries/htm.js";
 import { h } from "./libraries/preact.js";
 
-export { render } from "./libraries/preact.js";
-export { useEffect, useId, useLayoutEffect, useRef, useState } from "./libraries/hooks.js";
+export { createContext, render } from "./libraries/preact.js";
+export {
+  useContext,
+  useEffect,
+  useId,
+  useLayoutEffect,
+  useRef,
+  useState,
+} from "./libraries/hooks.js";
 export const html = htm.bind(h);

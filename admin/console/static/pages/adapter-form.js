@@ -49,8 +49,10 @@ export function AdapterForm({ of: earlier, models, onDone, onClose }) {
     if (form.has("model")) sent.append("model", form.get("model"));
     files.forEach((file) => sent.append("files", file));
     try {
-      await upload(method, `${route}?wait=false`, sent, (share) => {
-        if (files.length) setProgress({ share, text: `Uploading: ${percent(share)}` });
+      await upload(method, `${route}?wait=false`, sent, {
+        onProgress(share) {
+          if (files.length) setProgress({ share, text: `Uploading: ${percent(share)}` });
+        },
       });
       const { version } = await waitUntilReady(name, (size) =>
         setProgress({

@@ -2,7 +2,7 @@
 import { call, path } from "../api.js";
 import { usePages } from "../hooks.js";
 import { html, useEffect, useState } from "../preact.js";
-import { Confirm, Dialog, Field, showToast, useDialog } from "../ui/forms.js";
+import { Confirm, Dialog, Field, invalid, showToast, useDialog } from "../ui/forms.js";
 import { Card, When } from "../ui/layout.js";
 import { ModelNameField } from "../ui/model-fields.js";
 import { PagedTable, actions } from "../ui/table.js";
@@ -12,7 +12,8 @@ async function checkFree(name) {
   for (let cursor = ""; cursor !== null;) {
     const page = await call("GET", `aliases?limit=1000&cursor=${cursor}`);
     const taken = page.data.find(({ alias }) => alias === name);
-    if (taken) throw new Error(`“${name}” already stands for “${taken.model}”. Move it instead.`);
+    if (taken)
+      throw invalid("alias", `“${name}” already stands for “${taken.model}”. Move it instead.`);
     cursor = page.next_cursor;
   }
 }
@@ -34,7 +35,7 @@ function AliasForm({ of: earlier, may, models, onDone, onClose }) {
     <${Dialog} title=${earlier ? `Move the alias “${earlier.alias}”` : "New alias"}
       verb=${earlier ? "Move" : "Create alias"} onSubmit=${onSubmit} onClose=${onClose}>
       ${first}
-      <${ModelNameField} label="Model or adapter" required value=${target} onValue=${setTarget}
+      <${ModelNameField} label="Model or adapter" name="model" required value=${target} onValue=${setTarget}
         offers=${({ name, isAlias }) => !isAlias && name !== earlier?.model} ...${{ may, models }} />
     <//>
   `;

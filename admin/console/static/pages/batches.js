@@ -26,6 +26,7 @@ export function Batches({ may }) {
       title: `Cancel the batch ${batch.id} of “${tenantOf(batch)}”?`,
       text: "Rows that have finished stay in its results. The others never run.",
       verb: "Cancel the batch",
+      dismiss: "Let it run",
       async onSubmit() {
         await call("POST", path`batches/${batch.id}/cancel`).finally(pages.reload);
         showToast("The batch is being cancelled.");

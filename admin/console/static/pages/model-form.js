@@ -2,7 +2,7 @@
 import { call, path } from "../api.js";
 import { bytes, counted, lines, words } from "../format.js";
 import { html, useLayoutEffect, useRef, useState } from "../preact.js";
-import { Check, Dialog, Field, showToast } from "../ui/forms.js";
+import { Check, Dialog, Field, showFailure, showToast } from "../ui/forms.js";
 import { Facts } from "../ui/layout.js";
 import { formatSettings, parseSettings } from "./model-settings.js";
 
@@ -85,32 +85,27 @@ function Fit({ of: { fit, kind, devices, download_bytes } }) {
 /** `of` is an earlier try that failed, to begin from. */
 export function AddModel({ of: earlier = {}, onDone, onClose }) {
   const [checked, setChecked] = useState(); // The body that was checked, and the answer.
-  const isClosed = useRef(false);
-  async function onSubmit(form) {
+  async function onSubmit(form, signal) {
     const body = { name: form.get("name").trim(), ...read(form) };
     if (JSON.stringify(body) !== checked?.body) {
-      const model = await call("POST", "models?dry_run=true", { body });
+      const model = await call("POST", "models?dry_run=true", { body, signal });
       setChecked({ body: JSON.stringify(body), model });
       return false;
     }
     await call("POST", "models?wait=false", { body });
     // Only an accepted call is undone: after a refusal, the name may be another model's.
-    if (isClosed.current) await undo(body.name);
+    if (signal.aborted) await undo(body.name);
     else showToast(`“${body.name}” is on its way.`);
     onDone();
   }
   const undo = (name) =>
     call("DELETE", path`models/${name}`).then(
       () => showToast(`“${name}” was not added.`),
-      (error) => showToast(`“${name}” could not be cancelled. ${error.message}`),
+      (error) => showFailure(`“${name}” could not be cancelled. ${error.message}`),
     );
-  function close() {
-    isClosed.current = true;
-    onClose();
-  }
   return html`
     <${Dialog} title="Add a model" verb=${checked ? "Add" : "Check the fit"} isCancellable
-      onSubmit=${onSubmit} onClose=${close}>
+      onSubmit=${onSubmit} onClose=${onClose}>
       <${Fields} of=${earlier} onInput=${() => setChecked(null)} />
       ${checked?.model.fit && html`<${Fit} of=${checked.model} />`}
     <//>
@@ -119,7 +114,6 @@ export function AddModel({ of: earlier = {}, onDone, onClose }) {
 
 /** It sends only what has changed, since to name the source again is to fetch it again. */
 export function EditModel({ of: model, onDone, onClose }) {
-  const isClosed = useRef(false);
   async function onSubmit(form) {
     const after = read(form);
     const isChanged = (name) =>
@@ -130,23 +124,16 @@ export function EditModel({ of: model, onDone, onClose }) {
     try {
       const saved = await call("PATCH", path`models/${model.name}?wait=false`, { body });
       showToast(`“${model.name}” is ${saved.is_changing ? "changing" : "saved"}.`);
-    } catch (error) {
-      if (isClosed.current) showToast(`“${model.name}” is not changed. ${error.message}`);
-      throw error;
     } finally {
       onDone();
     }
-  }
-  function close() {
-    isClosed.current = true;
-    onClose();
   }
   const about = model.is_default
     ? "The default model's source and settings come from the server's flags."
     : "With a new source or new settings, it serves on as it is until those have started.";
   return html`
     <${Dialog} title="Edit the model “${model.name}”" verb="Save" onSubmit=${onSubmit}
-      onClose=${close}>
+      onClose=${onClose}>
       <p class="quiet">${about}</p>
       <${Fields} of=${model} />
     <//>

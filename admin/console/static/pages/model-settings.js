@@ -1,5 +1,6 @@
 // A model's settings as text: `name: value` on each line. The server checks names and values.
 import { lines } from "../format.js";
+import { invalid } from "../ui/forms.js";
 
 const SETTING = /^([\w-]+)\s*[:=\s]\s*([^:=\s].*)$/;
 
@@ -22,9 +23,9 @@ export function parseSettings(text) {
   const settings = new Map();
   for (const line of lines(text)) {
     const [, given, value] = line.match(SETTING) ?? [];
-    if (!given) throw new Error(`Settings: write “${line}” as name: value, one on a line.`);
+    if (!given) throw invalid("settings", `Write “${line}” as name: value, one on a line.`);
     const name = given.replace(/^-+/, "").replaceAll("-", "_");
-    if (settings.has(name)) throw new Error(`Settings: ${name} comes twice.`);
+    if (settings.has(name)) throw invalid("settings", `The setting ${name} comes twice.`);
     settings.set(name, parseValue(value));
   }
   return Object.fromEntries(settings);

@@ -84,6 +84,7 @@ export function Models({ may, models, status }) {
         title: `Stop adding “${name}”?`,
         text: "What has been downloaded for it is deleted.",
         verb: "Stop adding it",
+        dismiss: "Go on adding it",
       });
       return button("Cancel", cancel, danger);
     }
@@ -104,9 +105,7 @@ export function Models({ may, models, status }) {
       text &&
         html`<button aria-label="${text} ${name}" aria-disabled=${isBusy}
           onClick=${power(model, ...request)}>${isBusy ? "Working…" : text}</button>`,
-      model.is_changing
-        ? button("Cancel", cancelChange, danger)
-        : button("Edit", edit(model)),
+      model.is_changing ? button("Cancel", cancelChange, danger) : button("Edit", edit(model)),
       !model.is_default && button("Delete", deletion, danger),
     ];
   }

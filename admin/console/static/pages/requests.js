@@ -51,6 +51,7 @@ export function Requests({ may }) {
       title: `Abort this request of “${request.key_name}”?`,
       text: `Its caller gets what has been generated so far. Its x-request-id is ${request.request_id}.`,
       verb: "Abort",
+      dismiss: "Let it run",
       async onSubmit() {
         await call("DELETE", path`requests/${request.id}`).finally(live.reload);
         showToast("The request is aborted.");
