@@ -1,1 +1,1 @@
-"""Stored responses, which admin keeps for the frontends."""
+"""Stored responses and chat completions, which admin keeps for the frontends."""

@@ -1,8 +1,9 @@
-"""The tables of stored responses.
+"""The tables of stored responses, which hold stored chat completions too.
 
 A response names the last links of two lists: its items, and its request's large fields. Lists with
 a common prefix share those links, and equal contents share one row. Every digest covers the tenant,
 so tenants share nothing. Each `size` is what the row counts towards the tenant's limit.
+A chat completion's items are its messages, and its output is its choices.
 """
 
 import sqlalchemy as sa
@@ -11,6 +12,7 @@ from sqlmodel import Field
 from admin.db.database import Table
 
 ROW_BYTES = 256  # Counted for each row's digests and indexes.
+DELETED = "deleted"  # The status of an empty row that keeps a late save from undoing a deletion.
 
 
 class ResponseRow(Table, table=True):
@@ -44,7 +46,7 @@ class LinkRow(Table, table=True):
 
     digest: str = Field(primary_key=True)  # Of the three fields that follow.
     previous: str | None = Field(index=True)
-    label: str  # An item's id as JSON, or a field's name.
+    label: str  # An item's id as JSON, or a field's name. A chat's items have none.
     content: str = Field(index=True)
     size: int
 

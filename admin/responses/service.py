@@ -1,26 +1,36 @@
-"""Stores, fetches and expires the responses of the Responses API."""
+"""Stores, fetches and expires the responses of the Responses API, and chat completions."""
 
 import asyncio
 import time
+from collections.abc import Iterator
 
+from msgspec.structs import replace
 from sqlmodel import Session, col, select
 
 from admin.db.database import Database, database_time
-from admin.responses.lists import free_list, read_list
-from admin.responses.models import ROW_BYTES, ResponseRow, StorageRow
-from admin.responses.parts import join_items, join_response, split
+from admin.responses.listing import CompletionPage, read_pages
+from admin.responses.lists import free_list
+from admin.responses.models import DELETED, ROW_BYTES, ResponseRow, StorageRow
+from admin.responses.parts import encode_labels, read_state, split
 from appliance.access.response_spool import ResponseSpool
-from appliance.protocol.responses import OPEN_STATUSES, ResponseState, SavedResponse
+from appliance.protocol.responses import (
+    COMPLETION,
+    OPEN_STATUSES,
+    RESPONSE,
+    CompletionQuery,
+    Kind,
+    ResponseState,
+    SavedResponse,
+)
 from appliance.web.errors import not_found
 
-_DELETED = "deleted"  # The status of an empty row that keeps a late save from undoing a deletion.
 _DELETED_SECONDS = 86400
 _STALE_SECONDS = 30  # A frontend saves what it is still running far more often.
 _EXPIRED_PER_QUERY = 100
 
 
 class Responses:
-    """The stored responses of all tenants, each kept for `ttl_seconds`."""
+    """The stored responses and chat completions of all tenants, each kept for `ttl_seconds`."""
 
     def __init__(self, database: Database, spool: ResponseSpool, ttl_seconds: float) -> None:
         self._database = database
@@ -32,7 +42,7 @@ class Responses:
 
         Saves may come twice, or late: the first one that finishes a response holds.
         """
-        parts = split(saved.tenant, saved.state)
+        parts = split(saved)
         is_finished = saved.state.status not in OPEN_STATUSES
         with self._database.write() as session:
             storage = self._lock_storage(session, saved.tenant)
@@ -46,8 +56,12 @@ class Responses:
                     status=saved.state.status,
                     updated_at=now,
                     expires_at=time.time() + self._ttl_seconds,
+                    kind=saved.kind,
+                    created_at=saved.created_at,
+                    model=parts.model,
+                    labels=parts.labels,
                 )
-            if row is None or row.status == _DELETED:
+            if row is None or row.status == DELETED:
                 return "cancelled"
             if row.is_finished:
                 return row.status
@@ -59,7 +73,7 @@ class Responses:
                 row.is_finished = is_finished
             if row.status != "cancelled":
                 row.status = saved.state.status
-            size = ROW_BYTES + len(parts.rest)
+            size = ROW_BYTES + len(parts.rest) + _num_bytes(row.labels)
             storage.size += size - row.size
             row.response = parts.rest.decode()
             row.size = size
@@ -67,48 +81,67 @@ class Responses:
             session.add(row)
         return row.status
 
-    def get(self, tenant: str, response_id: str, with_items: bool = False) -> ResponseState:
+    def get(
+        self, tenant: str, response_id: str, with_items: bool = False, kind: Kind = RESPONSE
+    ) -> ResponseState:
         """A response, which counts as `failed` if its frontend has stopped saving it."""
         with self._database.read() as session:
-            row = _find(session, tenant, response_id)
-            fields = read_list(session, row.last_field)
-            items = read_list(session, row.last_item, None if with_items else row.num_outputs)
+            row = _find(session, tenant, response_id, kind)
+            state = read_state(session, row, with_items)
             # Postgres shows each query the latest commit, so it may have been deleted meanwhile.
             session.expunge(row)
-            _find(session, tenant, response_id)
+            _find(session, tenant, response_id, kind)
             is_stale = database_time(session) - row.updated_at > _STALE_SECONDS
         is_lost = (
             row.status in OPEN_STATUSES
             and is_stale
             and not self._spool.was_running(response_id, _STALE_SECONDS)
         )
-        num_inputs = len(items) - row.num_outputs
-        return ResponseState(
-            status="failed" if is_lost else row.status,
-            response=join_response(row.response, fields, items[num_inputs:]),
-            items=join_items(items[:num_inputs]),
-        )
+        return replace(state, status="failed") if is_lost else state
+
+    def completion_pages(
+        self, tenant: str, query: CompletionQuery, limit: int, with_messages: bool = False
+    ) -> Iterator[CompletionPage]:
+        """The tenant's chat completions, which include those that waited in the spool."""
+        for response_id in self._spool.response_ids():
+            saved = self._spool.read(response_id)
+            if saved and (saved.tenant, saved.kind) == (tenant, COMPLETION):
+                self._move_from_spool(saved)
+        return read_pages(self._database, tenant, query, limit, with_messages)
+
+    def set_metadata(self, tenant: str, completion_id: str, metadata: dict[str, str]) -> None:
+        self._store_if_spooled(completion_id)
+        labels = encode_labels(metadata)
+        with self._database.write() as session:
+            storage = self._lock_storage(session, tenant)
+            row = _find(session, tenant, completion_id, COMPLETION)
+            growth = _num_bytes(labels) - _num_bytes(row.labels)
+            row.labels = labels
+            row.size += growth
+            storage.size += growth
 
     def cancel(self, tenant: str, response_id: str) -> None:
         self._store_if_spooled(response_id)
         with self._database.write() as session:
             self._lock_storage(session, tenant)
-            row = _find(session, tenant, response_id)
+            row = _find(session, tenant, response_id, RESPONSE)
             if row.status in OPEN_STATUSES:
                 row.status = "cancelled"
 
-    def delete(self, tenant: str, response_id: str) -> None:
+    def delete(self, tenant: str, response_id: str, kind: Kind = RESPONSE) -> None:
         self._store_if_spooled(response_id)
         with self._database.write() as session:
             storage = self._lock_storage(session, tenant)
-            row = _find(session, tenant, response_id)
+            row = _find(session, tenant, response_id, kind)
             storage.size -= _remove(session, row)
             if row.is_finished:
                 now = time.time()
                 marker = ResponseRow(
                     id=response_id,
                     tenant=tenant,
-                    status=_DELETED,
+                    status=DELETED,
+                    kind=kind,
+                    created_at=row.created_at,
                     updated_at=now,
                     expires_at=now + _DELETED_SECONDS,
                 )
@@ -137,8 +170,11 @@ class Responses:
     def _store_if_spooled(self, response_id: str) -> None:
         saved = self._spool.read(response_id)
         if saved:
-            self.save(saved)
-            self._spool.remove(response_id)
+            self._move_from_spool(saved)
+
+    def _move_from_spool(self, saved: SavedResponse) -> None:
+        self.save(saved)
+        self._spool.remove(saved.id)
 
     def _remove_some_expired(self) -> int:
         """Removes a few expired responses, each in a short transaction. Returns their number."""
@@ -163,11 +199,15 @@ def _row(session: Session, tenant: str, response_id: str) -> ResponseRow | None:
     return session.exec(select(ResponseRow).filter_by(id=response_id, tenant=tenant)).first()
 
 
-def _find(session: Session, tenant: str, response_id: str) -> ResponseRow:
+def _find(session: Session, tenant: str, response_id: str, kind: Kind) -> ResponseRow:
     row = _row(session, tenant, response_id)
-    if row is None or row.status == _DELETED or row.expires_at < time.time():
-        raise not_found("response", response_id)
+    if row is None or row.kind != kind or row.status == DELETED or row.expires_at < time.time():
+        raise not_found(kind, response_id)
     return row
+
+
+def _num_bytes(labels: str | None) -> int:
+    return len((labels or "").encode())
 
 
 def _remove(session: Session, row: ResponseRow) -> int:

@@ -1,7 +1,7 @@
-"""Finished responses on their way to the database: a JSON file of a `SavedResponse` for each.
+"""Finished responses and chat completions on their way to the database.
 
-A frontend writes the file, and whoever has stored the response removes it. This is a stored
-format: add only fields with defaults.
+Each is a JSON file of a `SavedResponse`. A frontend writes the file, and whoever has stored the
+response removes it. This is a stored format: add only fields with defaults.
 """
 
 import logging

@@ -3,7 +3,13 @@
 from fastapi.middleware.cors import CORSMiddleware
 
 from appliance.frontend.api.anthropic import routes as anthropic
-from appliance.frontend.api.openai import chat, completions, files_and_batches, models
+from appliance.frontend.api.openai import (
+    chat,
+    completions,
+    files_and_batches,
+    models,
+    stored_completions,
+)
 from appliance.frontend.api.pooling import reranking
 from appliance.frontend.api.pooling import routes as pooling
 from appliance.frontend.api.responses import routes as responses
@@ -29,7 +35,7 @@ from appliance.web.errors import ApiError
 
 _ROUTE_MODULES = (
     *(generate, chat, completions, responses, anthropic, score, pooling),  # The busiest first.
-    *(reranking, sessions, tokenize, parsing, files_and_batches, models, info),
+    *(reranking, sessions, tokenize, parsing, files_and_batches, stored_completions, models, info),
     *(control, adapters, weights, pause, loads, experts),
 )
 

@@ -1,7 +1,7 @@
 """A response that was charged is kept through any outage, and a tenant's storage has a limit."""
 
 import sqlite3
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, nullcontext
 
 import openai
 import pytest
@@ -160,6 +160,57 @@ def test_responses_outlast_admin_and_count_towards_the_limit_meanwhile(server):
     wait_for(lambda: server.http.post("/v1/responses", json=body, headers=headers).is_success)
 
 
+def bulky_chat(letter, size):
+    messages = [{"role": "user", "content": "hi", "annotations": letter * size}]
+    return {"model": "default", "messages": messages, "max_tokens": 1, "store": True}
+
+
+def chat_client(server, key):
+    return server.openai.with_options(api_key=key["secret"]).chat.completions
+
+
+def test_chat_completions_share_the_limit_and_are_refused_before_they_are_charged(server):
+    key = server.new_key()
+    chat = chat_client(server, key)
+    client(server, key).create(input=bulky_input("a", 400_000), **SHORT)
+    kept = chat.create(**bulky_chat("b", 400_000))
+    for stream in False, True:
+        with pytest.raises(openai.APIStatusError, match="max-tenant-response-bytes") as caught:
+            chat.create(**bulky_chat("c", 400_000), stream=stream)
+        assert (caught.value.status_code, caught.value.code) == (413, "storage_quota_exceeded")
+    with pytest.raises(openai.APIStatusError, match="stored responses hold"):
+        client(server, key).create(input=bulky_input("c", 400_000), **SHORT)
+    assert server.usage(key)["requests"] == 2
+    assert chat.create(**bulky_chat("c", 400_000) | {"store": False}).choices
+    chat.delete(kept.id)
+    last = chat.create(**bulky_chat("c", 590_000), metadata={"k": "v"})
+    with pytest.raises(openai.APIStatusError, match="stored responses hold"):
+        chat.update(last.id, metadata={str(number): "é" * 512 for number in range(16)})
+    assert chat.update(last.id, metadata={"k": "w"}).metadata == {"k": "w"}
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("failing", ["admin", "database"])
+def test_chat_completions_outlast_an_outage(server, failing):
+    key = server.new_key()
+    chat = chat_client(server, key)
+    other_tenant = chat_client(server, server.new_key())
+    with locked(server) if failing == "database" else nullcontext(server.kill("admin")):
+        whole = chat.create(**bulky_chat("a", 1), metadata={"k": "v"})
+        *_, streamed = chat.create(**bulky_chat("b", 1), stream=True)
+        assert spooled(server) == {whole.id, streamed.id}
+        assert whole.store and streamed.store
+        assert chat.retrieve(whole.id).choices == whole.choices
+        assert [message.content for message in chat.messages.list(streamed.id)] == ["hi"]
+        for stranger in other_tenant, client(server, key):
+            with pytest.raises(openai.APIStatusError):
+                stranger.retrieve(whole.id)
+    server.get("/status")  # It waits for a new admin.
+    assert [one.id for one in chat.list()] == [whole.id, streamed.id]
+    assert (chat.retrieve(whole.id).metadata, spooled(server)) == ({"k": "v"}, set())
+    wait_for(lambda: chat.create(**bulky_chat("c", 1)).id not in spooled(server))
+
+
 def test_a_background_response_waits_in_memory_while_nothing_can_be_written(server):
     api = client(server, server.new_key())
     folder = server.data / "responses"
@@ -173,6 +224,7 @@ def test_a_background_response_waits_in_memory_while_nothing_can_be_written(serv
         wait_for(lambda: server.log.count(f"Cannot keep the response {name}") > 1)
         assert api.retrieve(name).status == "in_progress"
         assert api.create(input="hi", **SHORT).store is False
+        assert server.openai.chat.completions.create(**bulky_chat("a", 1)).store is False
     done = wait_until_finished(api, name)
     assert (done.status, done.usage.output_tokens) == ("incomplete", 20)
     folder.unlink()

@@ -5,7 +5,7 @@ from msgspec import Raw
 from msgspec.json import decode, encode
 
 from admin.responses.models import ContentRow, LinkRow, ResponseRow, StorageRow
-from appliance.protocol.responses import ResponseState, SavedResponse
+from appliance.protocol.responses import COMPLETION, ResponseState, SavedResponse
 
 
 def item(name, text):
@@ -16,6 +16,14 @@ def saved(name, items, output=(), status="completed", tenant="a", is_first=True,
     response = {"id": name, "output": output, "instructions": None, "tools": [], **fields}
     state = ResponseState(status, Raw(encode(response)), Raw(encode(items)))
     return SavedResponse(name, tenant, state, is_first)
+
+
+def saved_completion(name, created_at, text="hi", tenant="a", **metadata):
+    message = {"role": "assistant", "content": name, "reasoning_content": None, "tool_calls": None}
+    completion = {"id": name, "model": "m", "choices": [{"message": message}], "metadata": metadata}
+    messages = [{"role": "user", "content": text}]
+    state = ResponseState("completed", Raw(encode(completion)), Raw(encode(messages)))
+    return SavedResponse(name, tenant, state, is_first=True, kind=COMPLETION, created_at=created_at)
 
 
 def parsed(state):

@@ -5,6 +5,11 @@ from fastapi import Request, Response
 from appliance.access.keys import Scope
 from appliance.frontend.api.openai.chat_renderer import ChatRenderer
 from appliance.frontend.api.openai.chat_request import ChatRequest
+from appliance.frontend.api.openai.chat_storage import (
+    StoringChatRenderer,
+    new_completion_id,
+    reserve_input,
+)
 from appliance.frontend.api.openai.common import Envelope
 from appliance.frontend.api.openai.truncation import tokens_for_reply, truncate_history
 from appliance.frontend.context import FrontendContext, NamedFrontend
@@ -25,9 +30,25 @@ router = new_router()
 async def chat_completions(
     body: ChatRequest, request: Request, frontend: NamedFrontend
 ) -> Response:
+    if body.store:
+        return await _stored_completion(body, request, frontend)
     call = await prepare_chat(body, request, frontend, f"chatcmpl-{exchange_of(request.scope).id}")
     envelope = Envelope(body, call.jobs[0].model, call.name)
     renderer = ChatRenderer(body, envelope, frontend.prompts)
+    return GenerationResponse(frontend.service, call, renderer)
+
+
+async def _stored_completion(
+    body: ChatRequest, request: Request, frontend: FrontendContext
+) -> Response:
+    stored_input = await reserve_input(body, request, frontend)
+    completion_id = new_completion_id()
+    call = await prepare_chat(body, request, frontend, completion_id)
+    envelope = Envelope(body, call.jobs[0].model, completion_id)
+    if call.jobs[0].is_prefill_only:  # The decode worker stores it.
+        renderer = ChatRenderer(body, envelope, frontend.prompts)
+    else:
+        renderer = StoringChatRenderer(body, envelope, stored_input, request, frontend)
     return GenerationResponse(frontend.service, call, renderer)
 
 

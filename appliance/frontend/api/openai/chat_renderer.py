@@ -45,19 +45,7 @@ class ChatRenderer(Renderer):
         self._progress: defaultdict[int, _Progress] = defaultdict(_Progress)
 
     def full_reply(self, generation: Generation) -> object:
-        choices = [
-            {
-                "index": choice.index,
-                "message": self._message(choice),
-                "logprobs": self._logprobs_of(choice, slice(None)),
-                **_finish_fields(choice),
-                **self._envelope.trainer_fields(choice, slice(None), is_first=True, is_last=True),
-            }
-            for choice in generation.choices
-        ]
-        reply = self._envelope.full_reply("chat.completion", generation, choices)
-        reply["prompt_token_ids"] = choices[0].get("prompt_token_ids")
-        return reply | self._logprobs.prompt_fields(generation.choices[0])
+        return self._completion(generation)
 
     def events(self, generation: Generation, choice: Choice) -> Iterable[object]:
         progress = self._progress[choice.index]
@@ -83,6 +71,21 @@ class ChatRenderer(Renderer):
 
     def last_events(self, generation: Generation) -> Iterable[object]:
         return self._envelope.usage_chunks(_CHUNK, generation)
+
+    def _completion(self, generation: Generation) -> dict[str, Any]:
+        choices = [
+            {
+                "index": choice.index,
+                "message": self._message(choice),
+                "logprobs": self._logprobs_of(choice, slice(None)),
+                **_finish_fields(choice),
+                **self._envelope.trainer_fields(choice, slice(None), is_first=True, is_last=True),
+            }
+            for choice in generation.choices
+        ]
+        reply = self._envelope.full_reply("chat.completion", generation, choices)
+        reply["prompt_token_ids"] = choices[0].get("prompt_token_ids")
+        return reply | self._logprobs.prompt_fields(generation.choices[0])
 
     def _chunk(
         self,
@@ -116,7 +119,7 @@ class ChatRenderer(Renderer):
             message = ParsedMessage.from_parts(choice.parts)
         else:
             message = ParsedMessage(text=choice.text)
-        calls = [self._tool_call(index, *call) for index, call in enumerate(message.calls)]
+        calls = [self._tool_call(choice, index, *call) for index, call in enumerate(message.calls)]
         reasoning = message.reasoning if self._shows_reasoning else ""
         return {
             "role": "assistant",
@@ -137,7 +140,7 @@ class ChatRenderer(Renderer):
                 continue
             yield from _end_of_custom_call(progress)
             if kind == "call":
-                yield {"tool_calls": [self._tool_call(progress.num_calls, text, "")]}
+                yield {"tool_calls": [self._tool_call(choice, progress.num_calls, text, "")]}
                 progress.num_calls += 1
                 if text in self._custom_names:
                     progress.custom_arguments = []
@@ -151,12 +154,13 @@ class ChatRenderer(Renderer):
         if choice.finish_reason:
             yield from _end_of_custom_call(progress)
 
-    def _tool_call(self, index: int, name: str, arguments: str) -> dict[str, Any]:
+    def _call_id(self, choice: Choice, index: int, name: str) -> str:
         if self._numbers_calls:
-            call_id = f"functions.{name}:{self._num_earlier_calls + index}"
-        else:
-            call_id = f"call_{secrets.token_hex(12)}"
-        head = {"index": index, "id": call_id}
+            return f"functions.{name}:{self._num_earlier_calls + index}"
+        return f"call_{secrets.token_hex(12)}"
+
+    def _tool_call(self, choice: Choice, index: int, name: str, arguments: str) -> dict[str, Any]:
+        head = {"index": index, "id": self._call_id(choice, index, name)}
         if name in self._custom_names:
             custom = {"name": name, "input": custom_input(arguments)}
             return head | {"type": "custom", "custom": custom}

@@ -2,7 +2,13 @@
 
 from typing import Any, Literal
 
-from pydantic import AliasChoices, Field
+from pydantic import (
+    AliasChoices,
+    Field,
+    ValidationInfo,
+    ValidatorFunctionWrapHandler,
+    field_validator,
+)
 
 from appliance.frontend.api.openai.logprobs import Logprobs
 from appliance.frontend.api.openai.messages import Messages
@@ -16,6 +22,7 @@ from appliance.frontend.inputs.media.sources import MediaInput
 from appliance.frontend.inputs.prompts import PromptProcessor
 from appliance.frontend.inputs.template_traits import Effort
 from appliance.web.errors import invalid
+from appliance.web.fields import Metadata
 
 
 class Reasoning(Body):
@@ -45,6 +52,16 @@ class ChatRequest(ToolRequest):
     reasoning_effort: Effort | None = None
     separate_reasoning: bool = True
     stream_reasoning: bool = True
+    store: bool = False
+    metadata: Metadata | None = None
+
+    @field_validator("metadata", mode="wrap")
+    @classmethod
+    def _check_if_stored(
+        cls, metadata: object, validate: ValidatorFunctionWrapHandler, info: ValidationInfo
+    ) -> object:
+        """Gateways put all kinds of values there, which do no harm if nothing is stored."""
+        return validate(metadata) if info.data.get("store") else None
 
     @property
     def reasoning_budget(self) -> int | None:

@@ -117,14 +117,15 @@ class OpenAIRequest(SamplingFields):
 class Envelope:
     """The keys around a reply's choices. Each method's `kind` is the reply's `object`."""
 
-    def __init__(self, request: OpenAIRequest, model: str, default_id: str) -> None:
-        self.id = request.rid or default_id
+    def __init__(self, request: OpenAIRequest, model: str, reply_id: str) -> None:
+        self.id = reply_id
+        self.created_at = time.time()
         self.returns_token_ids = request.return_token_ids
         self._is_streamed = request.stream
         self._options = request.stream_options
         self._head = {
             "id": self.id,
-            "created": int(time.time()),
+            "created": int(self.created_at),
             "model": request.model if "model" in request.model_fields_set else model,
         }
 

@@ -64,7 +64,7 @@ async def completions(
         is_slow=body.is_slow_to_prepare or bool(body.suffix),
     )
     exchange.reply_headers |= truncation_headers(jobs)
-    envelope = Envelope(body, model.name, f"cmpl-{exchange.id}")
+    envelope = Envelope(body, model.name, body.rid or f"cmpl-{exchange.id}")
     renderer = _CompletionRenderer(envelope, logprobs, echoes)
     call = ApiCall(
         caller=caller,

@@ -9,7 +9,7 @@ from msgspec.json import decode, encode
 
 from appliance.frontend.api.responses.items import Item
 from appliance.frontend.api.responses.store import ResponseStore
-from appliance.protocol.responses import ResponseState, SavedResponse
+from appliance.protocol.responses import RESPONSE, ResponseState, SavedResponse
 from appliance.web.errors import ApiError
 from appliance.web.routing import caller_of
 
@@ -58,7 +58,7 @@ class ResponseRecord:
 
     async def load(self, with_items: bool = False) -> tuple[dict[str, Any], list[Item]]:
         """The stored response, and its input items if they are wanted."""
-        state = await self._store.load(self._request, self.id, with_items)
+        state = await self._store.load(self._request, RESPONSE, self.id, with_items)
         response = decode(state.response) | {"status": state.status}
         if response["status"] == "failed" and not response["error"]:
             message = "the server stopped while it ran"
@@ -69,7 +69,7 @@ class ResponseRecord:
         await self._store.cancel(self._request, self.id)
 
     async def delete(self) -> None:
-        await self._store.delete(self._request, self.id)
+        await self._store.delete(self._request, RESPONSE, self.id)
 
     def _saved(self, response: dict[str, Any], items: bytes) -> SavedResponse:
         state = ResponseState(response["status"], Raw(encode(response)), Raw(items))

@@ -2,8 +2,6 @@
 
 import dataclasses
 import secrets
-from collections.abc import AsyncIterator
-from contextlib import AsyncExitStack
 from typing import Annotated, Any, Literal, NamedTuple
 
 from fastapi import Depends, Query, Request, Response
@@ -14,12 +12,14 @@ from appliance.access.keys import Scope
 from appliance.frontend.admin_proxy import checked_id
 from appliance.frontend.api.openai.chat import prepare_chat, prompt_tokens
 from appliance.frontend.api.openai.chat_request import ChatRequest
+from appliance.frontend.api.openai.paging import list_page
 from appliance.frontend.api.responses.background import BackgroundRun
 from appliance.frontend.api.responses.events import ResponseRenderer
 from appliance.frontend.api.responses.items import REFERENCE, Item, with_ids
 from appliance.frontend.api.responses.records import ResponseRecord
 from appliance.frontend.api.responses.references import load_referenced
 from appliance.frontend.api.responses.request import ResponsesRequest
+from appliance.frontend.api.responses.store import ITEM_BYTES
 from appliance.frontend.api.responses.tools import OfferedTool, offered_tools
 from appliance.frontend.context import Frontend, NamedFrontend
 from appliance.frontend.inputs.field_names import rename_error_fields
@@ -35,7 +35,6 @@ _FIELD_NAMES = {
     "max_tokens": "max_output_tokens",
     "response_format": "text.format",
 }
-_ITEM_BYTES = 512  # What storing an item costs, besides its content.
 
 
 class _Conversation(NamedTuple):
@@ -50,19 +49,12 @@ async def _record(response_id: str, request: Request, frontend: Frontend) -> Res
     return ResponseRecord(frontend.responses, request, checked_id("response", response_id))
 
 
-async def _until_sent() -> AsyncIterator[AsyncExitStack]:
-    """An exit stack that is closed once the response has been sent."""
-    async with AsyncExitStack() as stack:
-        yield stack
-
-
 Stored = Annotated[ResponseRecord, Depends(_record)]
-UntilSent = Annotated[AsyncExitStack, Depends(_until_sent)]
 
 
 @router.post("", openapi_extra=_INFERENCE)
 async def create_response(
-    body: ResponsesRequest, request: Request, frontend: NamedFrontend, until_sent: UntilSent
+    body: ResponsesRequest, request: Request, frontend: NamedFrontend
 ) -> Response:
     if body.background and not body.store:
         raise invalid("background", "it needs `store: true`")
@@ -70,8 +62,8 @@ async def create_response(
     response_id = f"resp_{secrets.token_hex(16)}"
     record = ResponseRecord(frontend.responses, request, response_id)
     if body.store:
-        num_bytes = len(await request.body()) + _ITEM_BYTES * len(body.input)
-        await until_sent.enter_async_context(frontend.responses.reserve(request, num_bytes))
+        num_bytes = len(await request.body()) + ITEM_BYTES * len(body.input)
+        await frontend.responses.reserve(request, num_bytes)
         record.set_input(conversation.items)
     with rename_error_fields(_FIELD_NAMES):
         chat = await _as_chat(body, conversation, request, frontend)
@@ -153,21 +145,7 @@ async def input_items(
     order: Literal["asc", "desc"] = "desc",
 ) -> dict[str, Any]:
     _, items = await record.load(with_items=True)
-    if order == "desc":
-        items.reverse()
-    if after is not None:
-        indices = {item["id"]: index for index, item in enumerate(items)}  # The last, if repeated.
-        if after not in indices:
-            raise invalid("after", "no input item has this id")
-        items = items[indices[after] + 1 :]
-    page = items[:limit]
-    return {
-        "object": "list",
-        "data": page,
-        "first_id": page[0]["id"] if page else None,
-        "last_id": page[-1]["id"] if page else None,
-        "has_more": len(items) > limit,
-    }
+    return list_page(items, after, limit, order)
 
 
 async def _poll(record: ResponseRecord, frontend: Frontend) -> dict[str, Any]:

@@ -4,21 +4,23 @@ import asyncio
 import logging
 import time
 from collections import defaultdict
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
+from urllib.parse import urlencode
 
 from fastapi import Request
 from msgspec.json import decode, encode
 
 from appliance.access.response_spool import ResponseSpool
 from appliance.frontend.admin_proxy import AdminProxy
-from appliance.protocol.responses import ResponseState, SavedResponse
+from appliance.protocol.responses import Kind, ResponseState, SavedResponse
 from appliance.web.errors import ApiError, unavailable
+from appliance.web.exchange import exchange_of
 from appliance.web.routing import caller_of
 
 log = logging.getLogger(__name__)
+ITEM_BYTES = 512  # What storing an item or a message costs, besides its content.
 _PATH = "/stored/responses"
 _FIRST_SAVE_SECONDS = 15  # Longer than admin waits for the database.
 _BRIEF_SECONDS = 2  # For a call that a reply can do without.
@@ -34,9 +36,12 @@ class _TenantBytes:
     spooled: int = 0  # By this frontend, in the current outage.
     last_spooled: str = ""  # Once this response has left the spool, the outage is over.
 
+    def release(self, num_bytes: int) -> None:
+        self.reserved -= num_bytes
+
 
 class ResponseStore:
-    """A frontend's client for stored responses, which enforces each tenant's limit on bytes."""
+    """A frontend's client for stored responses and chat completions, within each tenant's limit."""
 
     def __init__(self, proxy: AdminProxy, spool: ResponseSpool, max_tenant_bytes: int) -> None:
         self._proxy = proxy
@@ -45,26 +50,22 @@ class ResponseStore:
         self._retry_at = 0.0
         self._tenants: defaultdict[str, _TenantBytes] = defaultdict(_TenantBytes)
 
-    @asynccontextmanager
-    async def reserve(self, request: Request, num_bytes: int) -> AsyncIterator[None]:
-        """Reserves bytes for a request's input while the block lasts, or raises 413."""
+    async def reserve(self, request: Request, num_bytes: int) -> None:
+        """Reserves bytes for a request's input until its reply ends, or raises 413."""
         usage = self._tenants[caller_of(request).tenant]
         reserved_by_others = usage.reserved
         usage.reserved += num_bytes
-        try:
-            with suppress(ApiError):  # Inference goes on while the database is down.
-                await self._refresh(request, usage)
-            held = usage.stored + usage.spooled + reserved_by_others
-            if held + num_bytes > self._max_tenant_bytes:
-                message = (
-                    f"your stored responses hold {held:,} of {self._max_tenant_bytes:,} bytes, and "
-                    f"this one needs {num_bytes:,}: delete some, pass `store: false`, or ask the "
-                    "operator to raise --max-tenant-response-bytes"
-                )
-                raise ApiError(413, message, "store", "storage_quota_exceeded")
-            yield
-        finally:
-            usage.reserved -= num_bytes
+        exchange_of(request.scope).cleanups.callback(usage.release, num_bytes)
+        with suppress(ApiError):  # Inference goes on while the database is down.
+            await self._refresh(request, usage)
+        held = usage.stored + usage.spooled + reserved_by_others
+        if held + num_bytes > self._max_tenant_bytes:
+            message = (
+                f"your stored responses hold {held:,} of {self._max_tenant_bytes:,} bytes, with "
+                f"your stored chat completions, and this request needs {num_bytes:,}: delete some, "
+                "pass `store: false`, or ask the operator to raise --max-tenant-response-bytes"
+            )
+            raise ApiError(413, message, "store", "storage_quota_exceeded")
 
     async def start(self, request: Request, saved: SavedResponse) -> None:
         """Stores a background response that has yet to run, or raises."""
@@ -100,12 +101,14 @@ class ResponseStore:
             await self.discard_spooled(saved.id)
         return True
 
-    async def load(self, request: Request, response_id: str, with_items: bool) -> ResponseState:
+    async def load(
+        self, request: Request, kind: Kind, response_id: str, with_items: bool
+    ) -> ResponseState:
         """Reads a response: from the spool first, which it leaves only once in the database."""
         spooled = await asyncio.to_thread(self._spool.read, response_id)
-        if spooled and spooled.tenant == caller_of(request).tenant:
+        if spooled and (spooled.tenant, spooled.kind) == (caller_of(request).tenant, kind):
             return spooled.state
-        query = {"with_items": str(with_items)}
+        query = {"kind": kind, "with_items": str(with_items)}
         async with self._proxy.open(
             request, "GET", f"{_PATH}/{response_id}", params=query
         ) as reply:
@@ -114,8 +117,9 @@ class ResponseStore:
     async def cancel(self, request: Request, response_id: str) -> None:
         await self._proxy.call(request, f"{_PATH}/{response_id}/cancel", None)
 
-    async def delete(self, request: Request, response_id: str) -> None:
-        await self._proxy.call(request, f"{_PATH}/{response_id}", None, "DELETE")
+    async def delete(self, request: Request, kind: Kind, response_id: str) -> None:
+        query = urlencode({"kind": kind})
+        await self._proxy.call(request, f"{_PATH}/{response_id}?{query}", None, "DELETE")
 
     async def discard_spooled(self, response_id: str) -> None:
         with suppress(OSError):  # Admin removes it too.
