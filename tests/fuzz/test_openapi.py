@@ -79,6 +79,10 @@ def real_names(server, path):
         body = {"input": "Hi", "max_output_tokens": 1}
         made = server.http.post("/v1/responses", json=body, headers=bearer(ADMIN_KEY))
         return {"response_id": made.json()["id"]}
+    if "{completion_id}" in path:
+        body = CHAT | {"store": True}
+        made = server.http.post("/v1/chat/completions", json=body, headers=bearer(ADMIN_KEY))
+        return {"completion_id": made.json()["id"]}
     if "{file_id}" in path or "{batch_id}" in path:
         client = server.openai.with_options(api_key=ADMIN_KEY)
         row = b'{"custom_id": "a", "body": {"prompt": "Hi", "max_tokens": 1}}'

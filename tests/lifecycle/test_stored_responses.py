@@ -209,6 +209,7 @@ def test_chat_completions_outlast_an_outage(server, failing):
     assert [one.id for one in chat.list()] == [whole.id, streamed.id]
     assert (chat.retrieve(whole.id).metadata, spooled(server)) == ({"k": "v"}, set())
     wait_for(lambda: chat.create(**bulky_chat("c", 1)).id not in spooled(server))
+    wait_for(lambda: not spooled(server))
 
 
 def test_a_background_response_waits_in_memory_while_nothing_can_be_written(server):
