@@ -6,6 +6,7 @@ import sqlalchemy as sa
 from fastapi import Request, Response
 
 from admin.adapters import routes as adapters
+from admin.alerts import routes as alerts
 from admin.aliases import routes as aliases
 from admin.audit import routes as audit
 from admin.batches import operator_routes as all_batches
@@ -18,12 +19,14 @@ from admin.files import routes as files
 from admin.flushes import routes as flushes
 from admin.groups import routes as groups
 from admin.import_roots import DISK_FULL_ERRNOS
+from admin.keys import own_routes as own_key
 from admin.keys import routes as keys
 from admin.models import routes as models
 from admin.nodes import routes as nodes
 from admin.profiles import routes as profiles
 from admin.requests import routes as requests
 from admin.responses import routes as responses
+from admin.tenants import routes as tenants
 from admin.usage import routes as usage
 from admin.weights import pause_routes as pause
 from admin.weights import routes as weights
@@ -42,7 +45,7 @@ _DATABASE_ERRORS = (
 )
 _MAX_BODY_BYTES = 1 << 20
 _MODEL_ROUTES = models, aliases, adapters, groups, weights, profiles, flushes
-_OPERATOR_ROUTES = keys, usage, *_MODEL_ROUTES, audit, nodes
+_OPERATOR_ROUTES = keys, own_key, tenants, alerts, usage, *_MODEL_ROUTES, audit, nodes
 _TENANT_ROUTES = files, batches, responses
 _CONSOLE_ROUTES = requests, pause, all_batches, console
 

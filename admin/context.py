@@ -8,6 +8,8 @@ from prometheus_client import Metric
 
 from admin.adapters.publisher import CatalogPublisher
 from admin.adapters.service import Adapters
+from admin.alerts.service import Alerts
+from admin.alerts.webhooks import Webhooks
 from admin.aliases.service import Aliases
 from admin.audit.service import AuditLog
 from admin.batches.claims import Claims
@@ -18,6 +20,7 @@ from admin.fields import Text
 from admin.files.service import Files
 from admin.flushes.service import Flushes
 from admin.groups.service import Groups
+from admin.keys.changes import KeyChanges
 from admin.keys.publisher import KeyPublisher
 from admin.keys.service import Keys
 from admin.models.deployments import Deployments
@@ -29,6 +32,7 @@ from admin.nodes.service import Nodes
 from admin.profiles.service import Profiles
 from admin.requests.service import Requests
 from admin.responses.service import Responses
+from admin.tenants.names import TenantNames
 from admin.tenants.service import Tenants
 from admin.usage.budgets import Budgets
 from admin.usage.service import UsageReports
@@ -66,10 +70,14 @@ class Services:
         self.key_ring = KeyRing(paths.keys)
         self.journal = Journal(paths.data.journal)  # For refusals, which need no database then.
         self.key_publisher = KeyPublisher(database, paths.keys, config.local_keys)
-        self.keys = Keys(database, self.key_publisher, ingester)
-        self.tenants = Tenants(database, self.key_publisher, ingester)
-        self.usage = UsageReports(database, ingester)
+        self.key_changes = KeyChanges(database, self.key_publisher, ingester)
         self.budgets = Budgets(database, ingester, paths, in_fleet)
+        self.keys = Keys(database, self.key_publisher, ingester, self.budgets)
+        self.tenants = Tenants(database, self.key_changes, ingester, self.budgets)
+        self.tenant_names = TenantNames(database, self.key_publisher, ingester)
+        self.usage = UsageReports(database, ingester, config.currency)
+        self.alerts = Alerts(database, self.budgets)
+        self.webhooks = Webhooks(database, config.currency)
         self.audit = AuditLog(database, ingester)
         self.deployments = Deployments(send_to_supervisor)
         self.served = served = ServedModels(
@@ -97,7 +105,7 @@ class Services:
         self.groups = Groups(database, engine, self.journal, config)
         self.adapter_imports = BackgroundTasks(self.journal)
         self.group_joins = BackgroundTasks(self.journal)
-        self.flushes = Flushes(database, served, self.tenants, config.node)
+        self.flushes = Flushes(database, served, self.tenant_names, config.node)
         self.profiles = Profiles(
             database, served, paths.data.profiles, config.node, config.max_profiles
         )
@@ -120,6 +128,7 @@ class Services:
         )
 
     def _gauges(self) -> Iterator[Metric]:
+        yield from self.alerts.gauges()
         yield gauge("appliance_adapters", "Registered adapters.", len(self.catalog.listings))
         yield gauge(
             "appliance_database_up", "1 while the database answers.", self.nodes.database_is_up

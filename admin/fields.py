@@ -5,14 +5,16 @@ Times are stored as seconds since 1970.
 
 import secrets
 from datetime import UTC, datetime
+from decimal import Decimal
 from typing import Annotated, Any, Generic, TypeVar
 
 from fastapi import Depends, Path, Query
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, field_validator
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, PlainSerializer, field_validator
 from sqlalchemy import BigInteger, literal
 from sqlmodel import Session, col
 from sqlmodel.sql.expression import SelectOfScalar
 
+from appliance.access.amounts import plain
 from appliance.web.errors import invalid
 from appliance.web.fields import Text as Text
 from appliance.web.fields import printable
@@ -36,6 +38,8 @@ def _in_range(time: datetime) -> datetime:
 Name = Annotated[Text, AfterValidator(_addressable)]
 Source = Annotated[str, Field(min_length=1, max_length=1024), AfterValidator(printable)]
 Time = Annotated[datetime, AfterValidator(_in_range)]
+AS_TEXT = PlainSerializer(plain, str)  # For a decimal, which JSON's numbers would not keep exact.
+Money = Annotated[Decimal, AS_TEXT]
 Id = Annotated[Text, Path()]
 
 

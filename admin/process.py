@@ -60,6 +60,7 @@ async def _serve(parent: Parent, start: StartAdmin) -> None:
         draining = tasks.create_task(parent.until_drain(services.served.update_status))
         workers = (
             reconciler.run(),
+            repeat(services.webhooks.reconcile),
             repeat(services.profiles.reconcile),
             repeat(services.catalog.reconcile),
             repeat(services.responses.reconcile),

@@ -15,7 +15,7 @@ from admin.adapters.store import NO_COPY
 from admin.aliases.models import AliasRow
 from admin.db.database import Database
 from admin.keys.models import RevisionRow
-from admin.models.models import ModelRow
+from admin.models.models import ModelPrices, ModelRow
 from admin.models.served import ServedModel, ServedModels
 from admin.nodes.models import NodeRow, seen_within
 from appliance.access.catalog import AddedModel, Alias, Contents, Listing, publish
@@ -108,7 +108,11 @@ class CatalogPublisher:
                 if row.pinned and not reason:
                     pinned.setdefault(row.model, []).append(row.digest)
             has_several = any(row.name != DEFAULT_MODEL for row in models)
-            contents = Contents(listings, aliases, here.models, has_several)
+            priced = [row for row in models if row.prices]
+            prices = {
+                row.name: ModelPrices.model_validate(row.prices).to_prices() for row in priced
+            }
+            contents = Contents(listings, aliases, here.models, has_several, prices)
             if contents != self._contents or self._synced is None:
                 publish(self._path, contents)
             # Only now may a deployment that the old catalog named begin to retire.

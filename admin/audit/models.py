@@ -22,6 +22,8 @@ class AuditRow(Table, table=True):
     actor_name: str
     action: str
     target: str = Field(index=True)
+    target_name: str = Field(default="", index=True)
+    tenant: str = Field(default="", index=True)
     outcome: str
     detail: str
     port: str
@@ -51,6 +53,8 @@ class AuditOut(Output):
     actor_name: str
     action: str
     target: str
+    target_name: str
+    tenant: str
     outcome: str
     detail: str
     port: str

@@ -31,13 +31,17 @@ class AuditLog:
         """A page of the entries that contain `text`, and equal each filter that is not None."""
         self._ingester.ingest()
         given = {name: value for name, value in filters.items() if value is not None}
+        target = given.pop("target", None)
         query = select(AuditRow).filter_by(**given)
+        if target:
+            query = query.where(or_(AuditRow.target == target, AuditRow.target_name == target))
         if text:
             columns = (
                 AuditRow.actor,
                 AuditRow.actor_name,
                 AuditRow.action,
                 AuditRow.target,
+                AuditRow.target_name,
                 AuditRow.detail,
             )
             query = query.where(or_(*(col(c).icontains(text, autoescape=True) for c in columns)))

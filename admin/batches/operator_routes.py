@@ -40,7 +40,7 @@ def list_all_batches(
     """Lists the batches of all tenants, newest first."""
     query = select(BatchRow)
     if tenant:
-        query = query.filter_by(tenant=admin.tenants.for_filter(tenant, covers_past=True))
+        query = query.filter_by(tenant=admin.tenant_names.for_filter(tenant, covers_past=True))
     with admin.database.read() as session:
         rows, cursor = paging.fetch(session, query, BatchRow.number)
         is_owner = col(KeyRow.id).in_({row.key_id for row in rows})

@@ -1,4 +1,4 @@
-"""The routes that only the console needs: the caller's identity, and a proxy for chat."""
+"""The route that only the console needs: a proxy for chat."""
 
 import asyncio
 from contextlib import AsyncExitStack, suppress
@@ -6,7 +6,6 @@ from typing import Annotated, Any
 
 import aiohttp
 from fastapi import Body, Request, Response
-from pydantic import BaseModel
 from starlette.types import Receive, Send
 from starlette.types import Scope as AsgiScope
 
@@ -14,28 +13,12 @@ from admin.context import Admin
 from appliance.access.keys import Scope
 from appliance.web.errors import unavailable
 from appliance.web.exchange import exchange_of
-from appliance.web.routing import caller_of, needs, new_router
+from appliance.web.routing import needs, new_router
 
 router = new_router("/admin/v1")
 _KEY_HEADERS = "authorization", "x-api-key"
 _FORWARDED_HEADERS = b"content-type", b"retry-after"
 _TIMEOUT = aiohttp.ClientTimeout(connect=10)
-
-
-class Caller(BaseModel):
-    """The key that a request was made with."""
-
-    id: str
-    name: str
-    tenant: str
-    scopes: list[Scope]
-
-
-@router.get("/me", openapi_extra=needs(*Scope))
-async def get_caller(request: Request) -> Caller:
-    """Returns the caller's own key."""
-    key = caller_of(request)
-    return Caller(id=key.id, name=key.name, tenant=key.tenant, scopes=sorted(key.scopes))
 
 
 @router.post("/chat/completions", openapi_extra=needs(Scope.INFERENCE))

@@ -91,9 +91,10 @@ def restore(database: Database, data: DataFolder, path: Path, undo: Path, entry:
                 _lock_tables(session.connection())
             membership.adopt(session, data)
             _copy_tables(source, session.connection())
-            session.connection().execute(
-                sa.update(METADATA.tables["keys"]).values(revision=revision)
-            )
+            for name in "keys", "tenants":
+                session.connection().execute(
+                    sa.update(METADATA.tables[name]).values(revision=revision)
+                )
             session.add(AuditRow.of(entry, target=path.name))
             session.flush()
             # Before the commit, so that an appliance that sees it finds the key files that belong.

@@ -126,7 +126,7 @@ def _recover(database: Database, data: DataFolder) -> None:
             digest=digest(secret),
             prefix=prefix(secret),
         )
-        session.add(AuditRow.of(_audit_entry("key.recover"), target=row.id))
+        session.add(AuditRow.of(_audit_entry("key.recover"), target=row.id, target_name=row.name))
         session.flush()
         write_private(data.admin_key, secret)
     _wait_for_nodes(database, revision)

@@ -1,6 +1,7 @@
 """Every table, and which of them a backup holds. Importing this module registers them all."""
 
 from admin.adapters.models import AdapterRow, AdapterVersionRow
+from admin.alerts.models import AlertRow
 from admin.aliases.models import AliasRow
 from admin.audit.models import AuditRow
 from admin.batches.models import BatchRow, LineRow
@@ -11,15 +12,21 @@ from admin.groups.models import GroupRow
 from admin.keys.models import KeyRow, RevisionRow
 from admin.models.models import ModelRow
 from admin.nodes.models import NodeRow
+from admin.people.models import PersonRow
 from admin.profiles.models import ProfileRow
 from admin.responses.models import ContentRow, LinkRow, ResponseRow, StorageRow
-from admin.usage.models import CursorRow, HoldRow, UsageRow
+from admin.tenants.models import TenantRow
+from admin.usage.models import CursorRow, HoldRow, UsageRow, UserUsageRow
 from admin.weights.models import ChoiceRow, VersionRow
 
 METADATA = Table.metadata
 BACKED_UP = (
     KeyRow,
+    TenantRow,
+    PersonRow,
+    AlertRow,
     UsageRow,
+    UserUsageRow,
     AuditRow,
     ProfileRow,
     FlushRow,

@@ -12,7 +12,7 @@ from admin.db.database import Database
 from admin.fields import Page, Paging, new_id
 from admin.flushes.models import FlushOut, FlushRow, NewFlush
 from admin.models.served import ServedModel, ServedModels
-from admin.tenants.service import Tenants, private_tenant_names
+from admin.tenants.names import TenantNames, private_tenant_names
 from appliance.access.journal import Audit
 from appliance.protocol.commands import FlushCache
 from appliance.protocol.supervisor_status import DEFAULT_MODEL
@@ -23,7 +23,7 @@ class Flushes:
     """The flushes of this appliance's cache, and the record of all appliances'."""
 
     def __init__(
-        self, database: Database, served: ServedModels, tenants: Tenants, node: str
+        self, database: Database, served: ServedModels, tenants: TenantNames, node: str
     ) -> None:
         self._database = database
         self._served = served

@@ -3,7 +3,6 @@
 import logging
 import threading
 import time
-from collections import defaultdict
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,10 +12,11 @@ from sqlmodel import Session, col, or_, select
 from admin.db.database import Database
 from admin.keys.models import KeyRow, RevisionRow
 from admin.keys.store import add_key, next_revision
-from admin.usage.models import current_spending
+from admin.tenants.models import TenantRow
+from admin.usage.spending import key_spending, tenant_spending
 from appliance.access import keys
+from appliance.access.accounts import Account, Spent
 from appliance.access.keys import Key, Scope
-from appliance.access.periods import Period
 from appliance.config.admin import LocalKey
 from appliance.config.errors import StartError
 from appliance.config.files import read_text
@@ -134,34 +134,60 @@ class KeyPublisher:
                     row.revision = revision
 
     def _load_keys(self, session: Session, after: int | None, epoch: str) -> list[Key]:
-        """The keys that changed after a revision; or with None, all that are not revoked."""
-        wanted = col(KeyRow.revoked_at).is_(None) if after is None else col(KeyRow.revision) > after
-        key_ids = None if after is None else select(KeyRow.id).where(wanted)
-        spent: defaultdict[str, dict[Period, tuple[int, int]]] = defaultdict(dict)
-        for spending in current_spending(session, time.time(), key_ids):
-            spent[spending.key_id][spending.period] = spending.start, spending.tokens
-        rows = session.exec(select(KeyRow).where(wanted))
-        return [self._to_key(row, spent[row.id], epoch) for row in rows]
+        """The keys that changed after a revision, or whose tenants did; or with None, all."""
+        wanted: sa.ColumnElement[bool] = col(KeyRow.revoked_at).is_(None)
+        if after is not None:
+            changed_tenants = select(TenantRow.name).where(TenantRow.revision > after)
+            in_changed_tenant = wanted & col(KeyRow.tenant).in_(changed_tenants)
+            wanted = (col(KeyRow.revision) > after) | in_changed_tenant
+        now = time.time()
+        rows = session.exec(select(KeyRow).where(wanted)).all()
+        by_key = key_spending(
+            session, now, None if after is None else select(KeyRow.id).where(wanted)
+        )
+        names = select(KeyRow.tenant).where(wanted)
+        by_tenant = tenant_spending(session, now, names)
+        query = select(TenantRow).where(col(TenantRow.name).in_(names))
+        tenants = {tenant.name: tenant for tenant in session.exec(query)}
+        accounts = {
+            name: tenant.to_account(by_tenant.by_period(name), epoch)
+            for name, tenant in tenants.items()
+        }
+        weights = {name: tenant.weight for name, tenant in tenants.items()}
+        return [
+            self._to_key(
+                row,
+                spent=by_key.by_period(row.id),
+                tenant_account=accounts.get(row.tenant),
+                weight=weights.get(row.tenant) or row.weight,
+                epoch=epoch,
+            )
+            for row in rows
+        ]
 
-    def _to_key(self, row: KeyRow, spent: dict[Period, tuple[int, int]], epoch: str) -> Key:
+    def _to_key(
+        self,
+        row: KeyRow,
+        *,
+        spent: Spent,
+        tenant_account: Account | None,
+        weight: float,
+        epoch: str,
+    ) -> Key:
         digests: dict[str, float | None] = {}
         if not row.revoked_at and (not row.local or row.digest in self.local_digests):
             digests = {row.digest: None, **row.earlier}
         return Key(
-            id=row.id,
-            number=row.number,
+            **row.account_fields(),
             name=row.name,
             tenant=row.tenant,
+            tenant_account=tenant_account,
             scopes=frozenset(map(Scope, row.scopes)),
             digests=digests,
-            models=None if row.models is None else frozenset(row.models),
-            expires_at=row.expires_at,
-            requests_per_minute=row.requests_per_minute,
-            tokens_per_minute=row.tokens_per_minute,
-            max_concurrent=row.max_concurrent,
-            token_budget=row.token_budget,
-            budget_period=Period(row.budget_period or Period.LIFE),
-            weight=row.weight,
+            expires_at=row.valid_until,
+            weight=weight,
+            owner=row.owner,
+            is_session=row.is_session,
             spent=spent,
             epoch=epoch,
         )

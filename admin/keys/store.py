@@ -1,4 +1,4 @@
-"""The queries that the key service, the publisher and the maintenance commands share."""
+"""The queries on keys and tenants that several services and the maintenance commands share."""
 
 import time
 
@@ -7,6 +7,7 @@ from sqlmodel import Session, col, select
 
 from admin.fields import new_id
 from admin.keys.models import KeyRow, RevisionRow
+from admin.tenants.models import TenantRow
 from appliance.access.keys import Scope
 
 
@@ -26,10 +27,9 @@ def add_key(
 ) -> KeyRow:
     """Adds a key with a private tenant and no limits. The caller holds `next_revision`'s lock."""
     key_id = new_id("key")
-    last_number = session.exec(select(sa.func.max(KeyRow.number))).one()
     row = KeyRow(
         id=key_id,
-        number=(last_number or 0) + 1,
+        number=_next_number(session),
         revision=revision,
         name=name,
         tenant=key_id,
@@ -41,3 +41,26 @@ def add_key(
     )
     session.add(row)
     return row
+
+
+def add_tenant(session: Session, revision: int, name: str) -> TenantRow:
+    """Adds a tenant with no limits. The caller holds `next_revision`'s lock."""
+    row = TenantRow(
+        id=new_id("tenant"),
+        number=_next_number(session),
+        revision=revision,
+        name=name,
+        created_at=time.time(),
+    )
+    session.add(row)
+    return row
+
+
+def find_tenant(session: Session, name: str) -> TenantRow | None:
+    return session.exec(select(TenantRow).filter_by(name=name)).first()
+
+
+def _next_number(session: Session) -> int:
+    """A row of the quota table that no key or tenant has."""
+    lasts = [select(sa.func.max(table.number)) for table in (KeyRow, TenantRow)]
+    return max(session.exec(last).one() or 0 for last in lasts) + 1

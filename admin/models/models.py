@@ -1,6 +1,7 @@
 """The table and API models of served models."""
 
 from datetime import datetime
+from decimal import Decimal
 from typing import Annotated, Any, Literal
 
 import pydantic
@@ -9,16 +10,30 @@ from pydantic import BaseModel
 from sqlmodel import Field
 
 from admin.db.database import Table
-from admin.fields import Input, Name, Output, Source, Text
+from admin.fields import AS_TEXT, Input, Name, Output, Source, Text
+from appliance.access.amounts import Prices
 from appliance.config.deployments import Deployment
 from appliance.protocol.supervisor_status import ModelKind
 
 Names = Annotated[list[Name], pydantic.Field(max_length=64)]
 Revision = Annotated[str, pydantic.Field(max_length=256, pattern=r"^\w[\w./-]*$")]
+_Price = Annotated[Decimal, pydantic.Field(ge=0, le=10**9, decimal_places=6), AS_TEXT]
+
+
+class ModelPrices(Input):
+    """A model's prices, each for a million tokens. Without `cached_input`, that costs `input`."""
+
+    input: _Price
+    cached_input: _Price | None = None
+    output: _Price
+
+    def to_prices(self) -> Prices:
+        cached_input = self.input if self.cached_input is None else self.cached_input
+        return Prices(self.input, cached_input, self.output)
 
 
 class ModelRow(Table, table=True):
-    """An added model. A row named `default` says only whether that one is pinned."""
+    """An added model. A row named `default` has only that one's `pinned` and `prices`."""
 
     __tablename__ = "models"
 
@@ -32,6 +47,7 @@ class ModelRow(Table, table=True):
     settings: dict[str, Any] = Field(sa_type=sa.JSON)
     pinned: bool
     nodes: list[str] = Field(sa_type=sa.JSON)  # With none, all appliances serve it.
+    prices: dict[str, str | None] | None = Field(default=None, sa_type=sa.JSON, nullable=True)
     is_confined: bool
     listed_as: str | None = None  # A hash of the config file's entry that was last applied.
     created_at: float = Field(sa_type=sa.Double)
@@ -55,13 +71,14 @@ class ModelRow(Table, table=True):
 
 
 class ModelChange(Input):
-    """The fields to change. `aliases`, `settings` and `nodes` are replaced whole."""
+    """The fields to change. `aliases`, `settings`, `nodes` and `prices` are replaced whole."""
 
     source: Source | None = None
     revision: Revision | None = None
     aliases: Names | None = None
     settings: dict[str, Any] | None = None
     pinned: bool | None = None
+    prices: ModelPrices | None = None  # Null removes them.
     nodes: Annotated[list[Text], pydantic.Field(max_length=1024)] | None = None
 
 
@@ -92,6 +109,7 @@ class ModelOut(Output):
     settings: dict[str, Any] = {}
     pinned: bool = False
     nodes: list[str] = []
+    prices: ModelPrices | None = None
     is_default: bool = False
     is_stored: bool = True  # A new model is stored once it has started.
     kind: ModelKind | None = None

@@ -30,7 +30,7 @@ from appliance.web.errors import ApiError, conflict, invalid, not_found
 
 _MAX_MODELS = 256
 _DEPLOYED_FIELDS = "source", "revision", "settings"
-_AUDITED_FIELDS = *_DEPLOYED_FIELDS, "pinned", "nodes"
+_AUDITED_FIELDS = *_DEPLOYED_FIELDS, "pinned", "nodes", "prices"
 
 
 class ModelStore:
@@ -142,7 +142,7 @@ class ModelStore:
         given = {name for name in change.model_fields_set if getattr(change, name) is not None}
         given |= change.model_fields_set & {"revision"}
         is_default = old.name == DEFAULT_MODEL and not isinstance(change, NewModel)
-        if is_default and (fixed := given - {"pinned", "aliases"}):
+        if is_default and (fixed := given - {"pinned", "aliases", "prices"}):
             raise invalid(min(fixed), "the default model's come from the flags of `serve`")
         if "revision" in given or change.source:
             new.revision = change.revision
@@ -158,6 +158,8 @@ class ModelStore:
                 raise invalid("settings", str(error)) from None
         new.pinned = old.pinned if change.pinned is None else change.pinned
         new.nodes = old.nodes if change.nodes is None else change.nodes
+        if "prices" in change.model_fields_set:
+            new.prices = change.prices.model_dump() if change.prices else None
         # To name the source again is to ask for what it holds now.
         if given & {"source", "revision"}:
             new.commit = None

@@ -1,1 +1,1 @@
-"""Tenants: groups of keys that share a prefix cache, a fair share, and what they store."""
+"""Tenants: groups of keys that share limits, a prefix cache, a fair share, and what they store."""

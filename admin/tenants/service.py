@@ -1,82 +1,127 @@
-"""Finds the tenant that a name means.
+"""Creates, changes and deletes tenants."""
 
-A shared tenant's id is the name that its keys were given. A key made without one has a private
-tenant, whose id is the key's id, and which reports and the console call by the key's name.
-"""
+import time
+from typing import Any
 
-from collections.abc import Collection
-
+import sqlalchemy as sa
 from sqlmodel import Session, col, select
 
+from admin.alerts.models import AlertRow
+from admin.alerts.signing import new_webhook_secret
+from admin.audit.changes import describe_changes
+from admin.audit.models import AuditRow
 from admin.db.database import Database
+from admin.fields import Page, Paging
+from admin.keys.changes import KeyChanges
 from admin.keys.models import KeyRow
-from admin.keys.publisher import KeyPublisher
-from admin.usage.models import UsageRow
+from admin.keys.store import add_tenant, find_tenant
+from admin.tenants.models import NewTenant, TenantChange, TenantOut, TenantRow, TenantWithSecret
+from admin.tenants.reach import Reach
+from admin.usage.budgets import Budgets
+from admin.usage.spending import tenant_spending
 from admin.workers.ingest import Ingester
+from appliance.access.journal import Audit
 from appliance.access.keys import ANONYMOUS
-from appliance.access.periods import Period
-from appliance.web.errors import conflict
+from appliance.web.errors import conflict, invalid, not_found
+
+_IS_LIVE_KEY = col(KeyRow.revoked_at).is_(None) & ~col(KeyRow.is_session)
 
 
 class Tenants:
-    """The resolver of the tenant names that operators type."""
+    """The tenants in the database. Each change is published before its call returns."""
 
-    def __init__(self, database: Database, publisher: KeyPublisher, ingester: Ingester) -> None:
+    def __init__(
+        self, database: Database, changes: KeyChanges, ingester: Ingester, budgets: Budgets
+    ) -> None:
         self._database = database
-        self._publisher = publisher
+        self._changes = changes
         self._ingester = ingester
+        self._budgets = budgets
 
-    def find(self, name: str, covers_past: bool = False) -> str | None:
-        """The id of the tenant with this id or name, if any. An ambiguous name gets 409.
+    def create(self, body: NewTenant, entry: Audit) -> TenantWithSecret:
+        if body.name == ANONYMOUS.tenant:
+            raise invalid("name", "callers with no key have this tenant, which takes no limits")
+        with self._changes.transaction() as (session, revision):
+            if find_tenant(session, body.name):
+                raise conflict(f"a tenant is already named {body.name!r}", "name")
+            row = add_tenant(session, revision, body.name)
+            secret = _apply(session, row, body, entry)
+        return TenantWithSecret(**self.get(row.name, Reach()).model_dump(), webhook_secret=secret)
 
-        The private tenant of a key that was revoked or moved yields its name to a newer key's,
-        unless the question `covers_past`, where that would hide part of the answer.
-        """
-        self._ingester.ingest()  # A tenant that its keys have left is known only by its usage.
+    def search(self, text: str | None, reach: Reach, paging: Paging) -> Page[TenantOut]:
+        self._ingester.ingest()
+        query = select(TenantRow)
+        if reach.tenant:
+            query = query.filter_by(name=reach.tenant)
+        if text:
+            query = query.where(col(TenantRow.name).icontains(text, autoescape=True))
         with self._database.read() as session:
-            is_id = _exists(session, name)
-            if is_id and private_tenant_names(session, [name]):  # A key's id is never ambiguous.
-                return name
-            keys = session.exec(select(KeyRow).filter_by(name=name)).all()
-            owners = [key for key in keys if _exists(session, key.id)]
-        in_use = [key.id for key in owners if self._uses_private_tenant(key)]
-        if is_id:
-            found = [name, *in_use]
-        elif in_use and not covers_past:
-            found = in_use
-        else:
-            found = [key.id for key in owners]
-        if len(found) > 1:
-            key_ids = ", ".join(tenant for tenant in found if tenant != name)
-            shared = "; to mean the shared tenant, rename that key" if is_id else ""
-            raise conflict(
-                f"{len(found)} tenants are called {name!r}: "
-                f"name a key's own tenant by the key's id ({key_ids}){shared}",
-                "tenant",
-            )
-        return found[0] if found else None
+            rows, cursor = paging.fetch(session, query, TenantRow.number)
+            return Page(data=self.show(session, rows, reach), next_cursor=cursor)
 
-    def for_filter(self, name: str | None, covers_past: bool = False) -> str | None:
-        """The id to filter by. An unknown name stays as it is, and so matches nothing."""
-        if name is None:
-            return None
-        return self.find(name, covers_past) or name
+    def get(self, name: str, reach: Reach) -> TenantOut:
+        reach.confine(name)
+        self._ingester.ingest()
+        with self._database.read() as session:
+            return self.show(session, [_find(session, name)], reach)[0]
 
-    def _uses_private_tenant(self, key: KeyRow) -> bool:
-        works_here = not key.local or key.digest in self._publisher.local_digests
-        return key.tenant == key.id and not key.revoked_at and works_here
+    def update(self, name: str, body: TenantChange, entry: Audit) -> TenantWithSecret:
+        with self._changes.transaction() as (session, revision):
+            row = _find(session, name)
+            row.revision = revision
+            secret = _apply(session, row, body, entry)
+        return TenantWithSecret(**self.get(name, Reach()).model_dump(), webhook_secret=secret)
+
+    def delete(self, name: str, entry: Audit) -> None:
+        """Its usage stays, for statements. People who are signed in to it are signed out."""
+        with self._changes.transaction() as (session, revision):
+            row = _find(session, name)
+            keys = select(KeyRow).filter_by(tenant=name, revoked_at=None).order_by(KeyRow.id)
+            for key in session.exec(keys).all():
+                if not key.is_session:
+                    raise conflict(f"{name!r} has keys, such as {key.name!r}: revoke or move them")
+                key.revoked_at = time.time()
+                key.revision = revision
+                session.flush()
+            session.exec(sa.delete(AlertRow).filter_by(tenant=name))
+            session.delete(row)
+            session.add(AuditRow.of(entry, target=name, tenant=name))
+
+    def show(self, session: Session, rows: list[TenantRow], reach: Reach) -> list[TenantOut]:
+        names = [row.name for row in rows]
+        spending = tenant_spending(session, time.time(), names, {row.period for row in rows})
+        counts = select(KeyRow.tenant, sa.func.count()).group_by(KeyRow.tenant)
+        num_keys = dict(
+            session.exec(counts.where(_IS_LIVE_KEY, col(KeyRow.tenant).in_(names))).all()
+        )
+        tenants = [TenantOut.model_validate(row) for row in rows]
+        for tenant, row in zip(tenants, rows, strict=True):
+            used = spending.of(row.name, row.period)
+            tenant.budget_used = used.tokens
+            tenant.spent = used.cost
+            tenant.is_refusing = self._budgets.is_refusing(row.id)
+            tenant.num_keys = num_keys.get(row.name, 0)
+            if reach.tenant:  # A URL may hold a token.
+                tenant.webhook_url = None
+        return tenants
 
 
-def private_tenant_names(session: Session, tenants: Collection[str]) -> dict[str, str]:
-    """The name by id of each of these tenants that is a key's own."""
-    query = select(KeyRow.id, KeyRow.name).where(col(KeyRow.id).in_(tenants))
-    return dict(session.exec(query).all())
+def _apply(session: Session, row: TenantRow, body: TenantChange, entry: Audit) -> str | None:
+    """Changes a row, and returns the secret of its webhook if that is new."""
+    fields: dict[str, Any] = body.model_dump(mode="json", exclude_unset=True, exclude={"name"})
+    before = row.model_dump()
+    row.sqlmodel_update(fields)
+    detail = describe_changes(before, fields, secret_fields={"webhook_url"})
+    if detail or isinstance(body, NewTenant):
+        session.add(AuditRow.of(entry, target=row.name, tenant=row.name, detail=detail))
+    if row.webhook_url == before["webhook_url"]:
+        return None
+    row.webhook_secret = new_webhook_secret() if row.webhook_url else None
+    return row.webhook_secret
 
 
-def _exists(session: Session, tenant: str) -> bool:
-    """Whether any key is in the tenant, or any usage was ever charged to it."""
-    members = select(KeyRow.id).filter_by(tenant=tenant)
-    usage = select(UsageRow.key_id).filter_by(period=Period.LIFE.value, tenant=tenant)
-    return tenant == ANONYMOUS.tenant or any(
-        session.exec(query.limit(1)).first() for query in (members, usage)
-    )
+def _find(session: Session, name: str) -> TenantRow:
+    row = find_tenant(session, name)
+    if row is None:
+        raise not_found("tenant", name)
+    return row

@@ -7,7 +7,9 @@ nothing can count twice.
 
 import threading
 import time
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
+from decimal import Decimal
 from typing import NamedTuple
 
 import sqlalchemy as sa
@@ -16,27 +18,31 @@ from sqlmodel import Session, col, or_, select
 from admin.db.database import Database, database_time
 from admin.keys.models import KeyRow
 from admin.nodes.models import NodeRow, seen_within
-from admin.usage.models import HoldRow, current_spending
+from admin.tenants.models import HAS_BUDGET, TenantRow
+from admin.usage.models import HoldRow
+from admin.usage.spending import key_spending, tenant_spending
 from admin.workers.ingest import Ingester
+from appliance.access.accounts import Account
+from appliance.access.amounts import NOTHING, Amount
 from appliance.access.keys import Key, KeyRing
-from appliance.access.quotas import LocalTokens, QuotaTable
+from appliance.access.quotas import LocalAmounts, QuotaTable
 from appliance.config.paths import Paths
 
-_PEER_TOKENS_TTL_SECONDS = 10  # Unless refreshed, others' reservations then no longer count.
+_PEER_HOLDS_TTL_SECONDS = 10  # Unless refreshed, others' reservations then no longer count.
 _MAX_COMMIT_SECONDS = 15  # From a row's `counted_at` to its commit.
-_KEYS_PER_QUERY = 5000
+_ACCOUNTS_PER_QUERY = 5000
 
 
 class _LedgerTotal(NamedTuple):
-    """The tokens that the ledger has for a key, in the budget's period that contains `now`."""
+    """What the ledger has for an account, in the budget's period that contains `now`."""
 
-    key: Key
-    tokens: int
+    account: Account
+    amount: Amount
     now: float
 
 
 class Budgets:
-    """The synchronizer of token budgets between the quota table and the database."""
+    """The synchronizer of keys' and tenants' budgets between the quota table and the database."""
 
     def __init__(
         self, database: Database, ingester: Ingester, paths: Paths, is_in_fleet: bool
@@ -48,8 +54,8 @@ class Budgets:
         self._table = QuotaTable(paths.quotas)
         self._start_id = paths.start_id
         self._has_peers = is_in_fleet
-        self._published_holds: dict[str, int] | None = None  # Our reserved tokens, by key id.
-        self._peer_holds: dict[str, int] = {}  # The other appliances', as last read.
+        self._published_holds: dict[str, Amount] | None = None  # Ours, by account id.
+        self._peer_holds: dict[str, Amount] = {}  # The other appliances', as last read.
         self._read_at = 0.0
         self._read_revision = 0
 
@@ -63,27 +69,34 @@ class Budgets:
             self._ingester.ingest()
             with self._database.read() as session:
                 read_at = database_time(session)
-                self._catch_up(session, self._changed_keys(session))
+                self._catch_up(session, self._changed_accounts(session))
             self._read_at = read_at
             self._read_revision = keys_revision
             return
-        local = self._table.local_tokens()
+        local = self._table.local_amounts()
         self._ingester.ingest()
-        busy = self._keys_with_budget(key_id for key_id, tokens in local.items() if tokens.reserved)
-        self._publish_holds({key.id: local[key.id].reserved for key in busy})
+        busy = self._with_budget(id_ for id_, amounts in local.items() if amounts.reserved.tokens)
+        self._publish_holds({account.id: local[account.id].reserved for account in busy})
         with self._database.read() as session:
             self._read_peers(session, local, keys_revision)
 
     def catch_up(self, key_id: str) -> None:
-        """Makes the key's budget count all that is in the ledger now."""
-        if self._keys_with_budget([key_id]):
+        """Makes the budgets of the key and its tenant count all that is in the ledger now."""
+        with self._ring_lock:
+            key = self._ring.current(key_id)
+        if key and any(account.has_budget for account in key.accounts):
             self._ingester.ingest()
             with self._database.read() as session:
-                self._catch_up(session, [key_id])
+                self._catch_up(session, [account.id for account in key.accounts])
 
-    def _catch_up(self, session: Session, key_ids: Iterable[str]) -> None:
-        for total in self._ledger_totals(session, key_ids):
-            self._table.catch_up(total.key, total.tokens, total.now)
+    def is_refusing(self, account_id: str) -> bool:
+        """Whether a budget is spent, or has too little left for its last request to this server."""
+        accounts = self._with_budget([account_id])
+        return any(self._table.is_refusing(account, time.time()) for account in accounts)
+
+    def _catch_up(self, session: Session, account_ids: Iterable[str]) -> None:
+        for total in self._ledger_totals(session, account_ids):
+            self._table.catch_up(total.account, total.amount, total.now)
 
     def _find_peers(self) -> bool:
         with self._database.read() as session:
@@ -92,62 +105,76 @@ class Budgets:
             self._has_peers = session.exec(query).first() is not None
         return self._has_peers
 
-    def _publish_holds(self, holds: dict[str, int]) -> None:
+    def _publish_holds(self, holds: dict[str, Amount]) -> None:
         if holds == self._published_holds:
             return
         self._published_holds = None  # Should the write fail, the next call repeats it.
         with self._database.write() as session:
             session.exec(sa.delete(HoldRow).filter_by(start_id=self._start_id))
             session.add_all(
-                HoldRow(start_id=self._start_id, key_id=key_id, tokens=tokens)
-                for key_id, tokens in holds.items()
+                HoldRow(
+                    start_id=self._start_id, key_id=id_, tokens=held.tokens, cost=str(held.cost)
+                )
+                for id_, held in holds.items()
             )
         self._published_holds = holds
 
     def _read_peers(
-        self, session: Session, local: Mapping[str, LocalTokens], keys_revision: int
+        self, session: Session, local: Mapping[str, LocalAmounts], keys_revision: int
     ) -> None:
         read_at = database_time(session)
         start_id = col(HoldRow.start_id)
         online = select(NodeRow.start_id).where(seen_within(session))
-        sums = select(HoldRow.key_id, sa.func.sum(HoldRow.tokens)).group_by(col(HoldRow.key_id))
-        sums = sums.where(start_id != self._start_id, start_id.in_(online))
-        peer_holds = {key_id: int(tokens) for key_id, tokens in session.exec(sums)}
-        key_ids = {*self._changed_keys(session), *peer_holds, *self._peer_holds}
-        for total in self._ledger_totals(session, key_ids):
+        holds = select(HoldRow).where(start_id != self._start_id, start_id.in_(online))
+        peer_holds: defaultdict[str, Amount] = defaultdict(Amount)
+        for hold in session.exec(holds):
+            peer_holds[hold.key_id] += Amount(hold.tokens, Decimal(hold.cost))
+        account_ids = {*self._changed_accounts(session), *peer_holds, *self._peer_holds}
+        for total in self._ledger_totals(session, account_ids):
             self._table.sync_with_peers(
-                total.key,
-                ledger_tokens=total.tokens,
-                settled_tokens=local.get(total.key.id, LocalTokens()).settled,
-                peer_tokens=peer_holds.get(total.key.id, 0),
+                total.account,
+                in_ledger=total.amount,
+                settled=local.get(total.account.id, LocalAmounts()).settled,
+                peer_reserved=peer_holds.get(total.account.id, NOTHING),
                 now=total.now,
-                expires_at=total.now + _PEER_TOKENS_TTL_SECONDS,
+                expires_at=total.now + _PEER_HOLDS_TTL_SECONDS,
             )
         self._peer_holds = peer_holds
         self._read_at = read_at
         self._read_revision = keys_revision
 
-    def _changed_keys(self, session: Session) -> list[str]:
-        """The ids of the keys with a budget that were charged or edited since the last read."""
-        has_changed = or_(
+    def _changed_accounts(self, session: Session) -> list[str]:
+        """The ids of the accounts with a budget that were charged or edited since the last read."""
+        key_has_changed = or_(
             col(KeyRow.counted_at) > self._read_at - _MAX_COMMIT_SECONDS,
             col(KeyRow.revision) > self._read_revision,
         )
-        query = select(KeyRow.id).where(col(KeyRow.token_budget).is_not(None), has_changed)
-        return list(session.exec(query))
+        tenant_has_changed = or_(
+            col(TenantRow.name).in_(select(KeyRow.tenant).where(key_has_changed)),
+            col(TenantRow.revision) > self._read_revision,
+        )
+        keys = select(KeyRow.id).where(col(KeyRow.token_budget).is_not(None), key_has_changed)
+        tenants = select(TenantRow.id).where(HAS_BUDGET, tenant_has_changed)
+        return [*session.exec(keys), *session.exec(tenants)]
 
-    def _ledger_totals(self, session: Session, key_ids: Iterable[str]) -> Iterator[_LedgerTotal]:
-        keys = self._keys_with_budget(key_ids)
-        for first in range(0, len(keys), _KEYS_PER_QUERY):
-            chunk = keys[first : first + _KEYS_PER_QUERY]
-            now = time.time()
-            periods = {key.budget_period for key in chunk}
-            spending = current_spending(session, now, [key.id for key in chunk], periods)
-            tokens = {(spent.key_id, spent.period): spent.tokens for spent in spending}
-            for key in chunk:
-                yield _LedgerTotal(key, tokens.get((key.id, key.budget_period), 0), now)
+    def _ledger_totals(
+        self, session: Session, account_ids: Iterable[str]
+    ) -> Iterator[_LedgerTotal]:
+        accounts = self._with_budget(account_ids)
+        keys: dict[str, Account] = {each.id: each for each in accounts if isinstance(each, Key)}
+        tenants = {each.name: each for each in accounts if not isinstance(each, Key)}
+        for read_spending, named in (key_spending, keys), (tenant_spending, tenants):
+            names = list(named)
+            for first in range(0, len(names), _ACCOUNTS_PER_QUERY):
+                chunk = names[first : first + _ACCOUNTS_PER_QUERY]
+                now = time.time()
+                periods = {named[name].budget_period for name in chunk}
+                spending = read_spending(session, now, chunk, periods)
+                for name in chunk:
+                    account = named[name]
+                    yield _LedgerTotal(account, spending.of(name, account.budget_period), now)
 
-    def _keys_with_budget(self, key_ids: Iterable[str]) -> list[Key]:
+    def _with_budget(self, account_ids: Iterable[str]) -> list[Account]:
         with self._ring_lock:
-            keys = [self._ring.current(key_id) for key_id in key_ids]
-        return [key for key in keys if key and key.token_budget is not None]
+            accounts = [self._ring.account(account_id) for account_id in account_ids]
+        return [account for account in accounts if account and account.has_budget]

@@ -2,18 +2,19 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from datetime import datetime
+from datetime import UTC, datetime
 from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 from sqlmodel import col
 
 from admin.keys.models import KeyRow
-from admin.usage.models import COUNTS, KEPT_FOR, UsageRow, all_keys
+from admin.tenants.names import shown_name
+from admin.usage.models import KEPT_FOR, SUMS, UsageRow, all_keys, per_tenant
 from appliance.access.periods import FOREVER, Period
 from appliance.web.errors import invalid
 
-_GROUP_COLUMNS = ("key_id", "tenant", "model")
+_GROUP_COLUMNS = ("key_id", "tenant", "model", "user")
 _PERIODS: list[Period] = [period for period in Period if period is not Period.LIFE]
 
 
@@ -34,7 +35,7 @@ class UsageQuery:
     until: float
     group_columns: list[str]
     period: Period | None  # The one that it is grouped by.
-    order: str | None = None  # `tokens` or `requests`. Otherwise it is sorted by time and name.
+    order: str | None = None  # `tokens`, `requests` or `cost`. Otherwise by time and name.
 
     @classmethod
     def parse(
@@ -63,6 +64,18 @@ class UsageQuery:
             order=order,
         )
 
+    @classmethod
+    def of_month(cls, month: str, tenant: str | None) -> "UsageQuery":
+        """The lines of a statement. `month` is YYYY-MM."""
+        start = datetime.strptime(month, "%Y-%m").replace(tzinfo=UTC).timestamp()
+        return cls(
+            filters={"tenant": tenant} if tenant else {},
+            since=start,
+            until=Period.MONTH.end(start),
+            group_columns=["tenant", "key_id", "model"],
+            period=None,
+        )
+
     def to_sql(self, now: float, offset: int = 0, limit: int | None = None) -> sa.Select[Any]:
         """The statement that gives the report's rows."""
         rows = sa.union_all(*(self._select_span(span) for span in self._spans(now))).subquery()
@@ -70,7 +83,7 @@ class UsageQuery:
         groups = [rows.c[name] for name in names]
         sums = [
             sa.cast(sa.func.coalesce(sa.func.sum(rows.c[name]), 0), sa.BigInteger).label(name)
-            for name in COUNTS
+            for name in SUMS
         ]
         columns = {column.name: column for column in (*groups, *sums)}
         report = sa.select(*groups, *sums).group_by(*groups).order_by(*self._order_by(columns))
@@ -92,15 +105,20 @@ class UsageQuery:
         return list(_cover(since, until, periods)) or [_Span(periods[0], 0, 0)]
 
     def _select_span(self, span: _Span) -> sa.Select[Any]:
-        table = UsageRow.metadata.tables["usage"]
-        columns: list[Any] = [table.c[name] for name in (*self.group_columns, *COUNTS)]
+        named = {*self.group_columns, *self.filters}
+        table = UsageRow.metadata.tables["usage_by_user" if "user" in named else "usage"]
+        columns: list[Any] = [table.c[name] for name in (*self.group_columns, *SUMS)]
         if span.period is self.period:
             columns.append(table.c.start.label("time"))
         elif self.period:  # A span of shorter rows lies within one row of the period asked for.
             columns.append(sa.literal(self.period.start(span.first), sa.BigInteger).label("time"))
-        needs_key_rows = {*self.group_columns, *self.filters} - {"model"}
-        label = span.period.value if needs_key_rows else all_keys(span.period)
+        label = span.period.value
+        if not named & {"key_id", "user"}:
+            label = per_tenant(span.period) if "tenant" in named else all_keys(span.period)
         select = sa.select(*columns).filter_by(period=label, **self.filters)
+        if ("tenant" if "user" in named else "key_id") in self.filters:
+            # That column follows `start` in the primary key, so a list of starts spares a scan.
+            return select.where(table.c.start.in_(_starts_with_usage(span)))
         return select.where(table.c.start >= span.first, table.c.start < span.end)
 
     def _order_by(self, columns: Any) -> list[Any]:
@@ -109,18 +127,28 @@ class UsageQuery:
             terms.append((columns["prompt_tokens"] + columns["completion_tokens"]).desc())
         elif self.order == "requests":
             terms.append(columns["requests"].desc())
+        elif self.order == "cost":
+            terms.append((columns["cost_micros"] + columns["cost_picos"] // 10**6).desc())
         if self.period:
             terms.append(columns["time"].desc())
         return terms + [columns[name] for name in self.group_columns]
 
 
+def _starts_with_usage(span: _Span) -> sa.Select[Any]:
+    totals = UsageRow.metadata.tables["usage"].alias()
+    starts = sa.select(totals.c.start).filter_by(period=all_keys(span.period))
+    return starts.where(totals.c.start >= span.first, totals.c.start < span.end)
+
+
 def _name_columns(page: sa.Subquery) -> list[sa.Label[Any]]:
-    """The key's name; or with only a tenant, the name of the key whose private tenant that is."""
-    for id_column, label in ("key_id", "key_name"), ("tenant", "tenant_name"):
-        if id_column in page.c:
-            name = sa.select(col(KeyRow.name)).where(col(KeyRow.id) == page.c[id_column])
-            return [sa.func.coalesce(name.scalar_subquery(), page.c[id_column]).label(label)]
-    return []
+    """The names of the key and of the tenant, where the report has their ids."""
+    columns: list[sa.Label[Any]] = []
+    if "key_id" in page.c:
+        name = sa.select(col(KeyRow.name)).where(col(KeyRow.id) == page.c.key_id)
+        columns.append(sa.func.coalesce(name.scalar_subquery(), page.c.key_id).label("key_name"))
+    if "tenant" in page.c:
+        columns.append(shown_name(page.c.tenant).label("tenant_name"))
+    return columns
 
 
 def _cover(since: int, until: int, periods: Sequence[Period]) -> Iterator[_Span]:

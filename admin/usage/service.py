@@ -1,19 +1,22 @@
-"""Usage reports, as pages of JSON or as CSV."""
+"""Usage reports and statements, as pages of JSON or as CSV."""
 
 import csv
 import io
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from datetime import UTC, datetime
+from decimal import Decimal
 from typing import Any
 
 import sqlalchemy as sa
 
 from admin.db.database import Database
 from admin.fields import Page, Paging
-from admin.usage.models import UsageOut
+from admin.usage.models import StatementOut, UsageOut, join_cost
 from admin.usage.query import UsageQuery
 from admin.workers.ingest import Ingester
+from appliance.access.amounts import plain
 
 _CSV_BYTES = 64 << 10
 
@@ -21,7 +24,8 @@ _CSV_BYTES = 64 << 10
 class UsageReports:
     """The reader of the usage ledger. Each report first ingests the journal."""
 
-    def __init__(self, database: Database, ingester: Ingester) -> None:
+    def __init__(self, database: Database, ingester: Ingester, currency: str) -> None:
+        self._currency = currency
         self._database = database
         self._ingester = ingester
 
@@ -31,23 +35,39 @@ class UsageReports:
         with self._database.engine.connect() as connection:
             statement = query.to_sql(time.time(), offset, paging.limit + 1)
             rows = connection.execute(statement).mappings().all()
-        data = [UsageOut.model_validate(dict(row)) for row in rows[: paging.limit]]
+        data = [UsageOut.model_validate(_with_cost(row)) for row in rows[: paging.limit]]
         next_cursor = str(offset + len(data)) if len(rows) > len(data) else None
         return Page(data=data, next_cursor=next_cursor)
 
-    def csv(self, query: UsageQuery) -> Iterator[str]:
+    def statement(self, month: str, tenant: str | None, paging: Paging) -> StatementOut:
+        query = UsageQuery.of_month(month, tenant)
+        lines = self.page(query, paging)
+        (total,) = self.page(replace(query, group_columns=[]), Paging(1, None)).data
+        return StatementOut(
+            month=month,
+            currency=self._currency,
+            total=total,
+            data=lines.data,
+            next_cursor=lines.next_cursor,
+        )
+
+    def statement_csv(self, month: str, tenant: str | None) -> Iterator[str]:
+        return self.csv(UsageQuery.of_month(month, tenant), currency=self._currency, month=month)
+
+    def csv(self, query: UsageQuery, **constants: str) -> Iterator[str]:
         """All the rows, in chunks. A bad query raises now, and not at the first chunk."""
         self._ingester.ingest()
-        return self._csv(query.to_sql(time.time()))
+        return self._csv(query.to_sql(time.time()), constants)
 
-    def _csv(self, statement: sa.Select[Any]) -> Iterator[str]:
+    def _csv(self, statement: sa.Select[Any], constants: dict[str, str]) -> Iterator[str]:
         out = io.StringIO()
         writer = csv.writer(out)
         with self._database.engine.connect() as connection:
             result = connection.execution_options(yield_per=1000).execute(statement)
-            writer.writerow(result.keys())
+            writer.writerow([*_with_cost(dict.fromkeys(result.keys(), 0)), *constants])
             for row in result.mappings():
-                writer.writerow(_cell(name, value) for name, value in row.items())
+                cells = _with_cost(row) | constants
+                writer.writerow(_cell(name, value) for name, value in cells.items())
                 if out.tell() > _CSV_BYTES:
                     yield out.getvalue()
                     out.seek(0)
@@ -55,9 +75,18 @@ class UsageReports:
         yield out.getvalue()
 
 
+def _with_cost(row: Mapping[Any, Any]) -> dict[str, Any]:
+    """A report's row, whose two cost columns have become a last one, `cost`."""
+    fields = dict(row)
+    fields["cost"] = join_cost(fields.pop("cost_micros"), fields.pop("cost_picos"))
+    return fields
+
+
 def _cell(name: str, value: Any) -> Any:
     if name == "time":
         return datetime.fromtimestamp(value, UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+    if isinstance(value, Decimal):
+        return plain(value)
     if isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@")):
         return f"'{value}"  # A spreadsheet would run it as a formula.
     return value

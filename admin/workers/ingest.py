@@ -12,7 +12,7 @@ from sqlmodel import col, select
 from admin.audit.models import AuditRow
 from admin.db.database import Database
 from admin.usage.ledger import add_usage
-from admin.usage.models import KEPT_FOR, CursorRow, UsageRow, all_keys
+from admin.usage.models import KEPT_FOR, CursorRow, UsageRow, UserUsageRow, all_keys, per_tenant
 from appliance.access.counters import remove_counters
 from appliance.access.journal import Audit, Usage, read_segment, unfinished_usage
 from appliance.access.periods import Period
@@ -43,9 +43,11 @@ class Ingester:
         """Deletes the usage rows of short periods that are past their retention."""
         with self._database.write() as session:
             for period, seconds in KEPT_FOR.items():
-                old = col(UsageRow.start) < Period.DAY.start(time.time() - seconds)
-                labels = col(UsageRow.period).in_([period.value, all_keys(period)])
-                session.exec(sa.delete(UsageRow).where(labels, old))
+                first_kept = Period.DAY.start(time.time() - seconds)
+                labels = period.value, per_tenant(period), all_keys(period)
+                for table in UsageRow, UserUsageRow:
+                    is_old = col(table.period).in_(labels) & (col(table.start) < first_kept)
+                    session.exec(sa.delete(table).where(is_old))
 
     @contextmanager
     def exclusive(self) -> Iterator[None]:

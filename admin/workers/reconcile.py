@@ -12,6 +12,7 @@ from admin.workers.background import STORAGE_ERRORS, TICK_SECONDS, attempt, repe
 
 log = logging.getLogger(__name__)
 _START_TICK_SECONDS = 0.05
+_ALERT_SECONDS = 2
 _PRUNE_SECONDS = 3600
 
 
@@ -38,6 +39,7 @@ class Reconciler:
             tasks.create_task(self._sync_weights())
             tasks.create_task(self._repeat_in_thread(self._publish, TICK_SECONDS))
             tasks.create_task(self._repeat_in_thread(self._sync_usage, TICK_SECONDS))
+            tasks.create_task(self._repeat_in_thread(self._services.alerts.watch, _ALERT_SECONDS))
             tasks.create_task(self._repeat_in_thread(self._prune, _PRUNE_SECONDS))
 
     def _publish(self) -> None:
@@ -55,6 +57,7 @@ class Reconciler:
         services.files.prune(services.batches.files_in_use)
         for service in services.ingester, services.responses, services.batches, services.nodes:
             service.prune()
+        services.alerts.prune()
 
     async def _sync_weights(self) -> NoReturn:
         while not self._has_weights:

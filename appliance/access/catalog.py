@@ -7,6 +7,7 @@ from pathlib import Path
 import msgspec
 from msgspec import Struct
 
+from appliance.access.amounts import Prices
 from appliance.protocol.supervisor_status import DEFAULT_MODEL
 
 
@@ -41,6 +42,7 @@ class Contents(Struct, frozen=True, array_like=True):
     aliases: dict[str, Alias] = {}
     models: dict[str, AddedModel] = {}
     has_several: bool = False  # Some model has been added, if only for other appliances.
+    prices: dict[str, Prices] = {}  # Of each base model that has any. Its adapters cost the same.
 
     def deployment_of(self, base: str) -> str:
         """Empty for a model that has gone."""

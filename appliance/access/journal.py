@@ -14,6 +14,7 @@ import logging
 import os
 import time
 from collections import Counter
+from decimal import Decimal
 from pathlib import Path
 from typing import NamedTuple
 
@@ -21,6 +22,7 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
+from appliance.access.amounts import NO_PRICES, Amount, Prices
 from appliance.access.counters import (
     CACHED,
     COMPLETION,
@@ -50,6 +52,8 @@ class Usage(Struct, frozen=True, kw_only=True, tag="usage", omit_defaults=True):
     prompt_tokens: int
     cached_tokens: int
     completion_tokens: int
+    cost: Decimal = Decimal(0)
+    user: str = ""  # The request's own name for its end user.
     aborted: bool = False
     requests: int = 1  # More where a full disk has made the journal add records up.
     first_counter: int | None = None  # That of the `Started` record that this one ends.
@@ -57,6 +61,10 @@ class Usage(Struct, frozen=True, kw_only=True, tag="usage", omit_defaults=True):
     @property
     def total_tokens(self) -> int:
         return self.prompt_tokens + self.completion_tokens
+
+    @property
+    def amount(self) -> Amount:
+        return Amount(self.total_tokens, self.cost)
 
 
 class Started(Struct, frozen=True, kw_only=True, tag="started"):
@@ -68,6 +76,8 @@ class Started(Struct, frozen=True, kw_only=True, tag="started"):
     model: str
     choices: int
     first_counter: int = 0
+    prices: Prices = NO_PRICES
+    user: str = ""
 
 
 class Audit(Struct, frozen=True, kw_only=True, tag="audit"):
@@ -80,6 +90,8 @@ class Audit(Struct, frozen=True, kw_only=True, tag="audit"):
     outcome: str = "success"
     detail: str = ""
     actor_name: str = ""
+    target_name: str = ""  # Where the target is an id.
+    tenant: str = ""  # Whose leads may read the entry.
     time: float = 0
     count: int = 1  # More where similar records were coalesced.
 
@@ -290,6 +302,8 @@ class Journal:
 def _add_usage(first: Usage, second: Usage) -> Usage:
     return replace(
         second,
+        cost=first.cost + second.cost,
+        user=second.user if second.user == first.user else "",
         requests=first.requests + second.requests,
         prompt_tokens=first.prompt_tokens + second.prompt_tokens,
         cached_tokens=first.cached_tokens + second.cached_tokens,
@@ -342,14 +356,18 @@ def unfinished_usage(path: Path) -> list[Usage]:
         first = started.first_counter * COUNTS_PER_CHOICE
         counts = counters[first : first + started.choices * COUNTS_PER_CHOICE]
         prompt_tokens = sum(counts[PROMPT::COUNTS_PER_CHOICE])
+        cached_tokens = min(sum(counts[CACHED::COUNTS_PER_CHOICE]), prompt_tokens)
+        completion_tokens = sum(counts[COMPLETION::COUNTS_PER_CHOICE])
         usage = Usage(
             time=max(started.time, changed_at),
             key_id=started.key_id,
             tenant=started.tenant,
             model=started.model,
             prompt_tokens=prompt_tokens,
-            cached_tokens=min(sum(counts[CACHED::COUNTS_PER_CHOICE]), prompt_tokens),
-            completion_tokens=sum(counts[COMPLETION::COUNTS_PER_CHOICE]),
+            cached_tokens=cached_tokens,
+            completion_tokens=completion_tokens,
+            cost=started.prices.cost(prompt_tokens, cached_tokens, completion_tokens),
+            user=started.user,
             aborted=True,
         )
         if usage.total_tokens:  # Otherwise it was still in the queue.

@@ -8,9 +8,9 @@ from enum import StrEnum
 from pathlib import Path
 
 import msgspec
-from msgspec import Struct
+from msgspec.structs import replace
 
-from appliance.access.periods import Period
+from appliance.access.accounts import Account
 
 
 class Scope(StrEnum):
@@ -20,30 +20,38 @@ class Scope(StrEnum):
     ADAPTERS = "adapters"
     WEIGHTS = "weights"
     METRICS = "metrics"
+    TENANT = "tenant"
+    MEMBER = "member"  # Only a person's session has it.
     ADMIN = "admin"
 
 
-class Key(Struct, frozen=True, kw_only=True, omit_defaults=True):
+class Key(Account, frozen=True, kw_only=True, omit_defaults=True):
     """An API key as admin publishes it: its identity, limits and hashed secrets."""
 
-    id: str
-    number: int  # Its row in the quota table.
-    name: str
     tenant: str
+    tenant_account: Account | None = None  # A private tenant has none.
     scopes: frozenset[Scope]
     # The hash of each valid secret, and when that expires. A revoked key has none.
     digests: dict[str, float | None] = {}
-    models: frozenset[str] | None = None
     expires_at: float | None = None
-    requests_per_minute: int | None = None
-    tokens_per_minute: int | None = None
-    max_concurrent: int | None = None
-    token_budget: int | None = None
-    budget_period: Period = Period.LIFE
     weight: float = 1.0
-    # The database's (start, tokens) for each period, from which the quota table starts counting.
-    spent: dict[Period, tuple[int, int]] = {}
-    epoch: str = ""  # Changes when the database is restored.
+    owner: str | None = None  # The id of the person whose own key or session this is.
+    is_session: bool = False  # Its secrets are in the cookies of a person who has signed in.
+
+    @property
+    def subject(self) -> str:
+        return "this key"
+
+    @property
+    def accounts(self) -> tuple[Account, ...]:
+        """Those whose limits a request must fit: the key's, and its tenant's."""
+        return (self, self.tenant_account) if self.tenant_account else (self,)
+
+    def without(self, *limits: str) -> "Key":
+        """A copy in whose accounts these limits are lifted."""
+        lifted = dict.fromkeys(limits)
+        tenant_account = self.tenant_account and replace(self.tenant_account, **lifted)
+        return replace(self, tenant_account=tenant_account, **lifted)
 
     def allows(self, scope: Scope) -> bool:
         return scope in self.scopes or Scope.ADMIN in self.scopes
@@ -101,6 +109,7 @@ class KeyRing:
         self._offset = 0
         self._by_id: dict[str, Key] = {}
         self._by_digest: dict[str, Key] = {}
+        self._tenants: dict[str, Account] = {}  # By id.
 
     @property
     def is_loaded(self) -> bool:
@@ -130,6 +139,10 @@ class KeyRing:
         self._refresh()
         return ANONYMOUS if key_id == ANONYMOUS.id else self._by_id.get(key_id)
 
+    def account(self, account_id: str) -> Account | None:
+        """The latest state of a key's or a tenant's account."""
+        return self.current(account_id) or self._tenants.get(account_id)
+
     def _refresh(self) -> None:
         """Reads what was appended to the file, or all of it if it was replaced."""
         try:
@@ -146,12 +159,15 @@ class KeyRing:
                 self._offset = len(header)
                 self._by_id = {}
                 self._by_digest = {}
+                self._tenants = {}
             file.seek(self._offset)
             complete_lines, newline, _ = file.read().rpartition(b"\n")
         for key in self._decode(complete_lines):
             if earlier := self._by_id.pop(key.id, None):
                 for hashed in earlier.digests:
                     self._by_digest.pop(hashed, None)
+            if key.tenant_account:
+                self._tenants[key.tenant_account.id] = key.tenant_account
             if key.digests:
                 self._by_id[key.id] = key
                 self._by_digest.update(dict.fromkeys(key.digests, key))

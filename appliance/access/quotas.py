@@ -1,275 +1,219 @@
-"""The counters behind rate limits and budgets, in one table that outlives frontends and admin."""
+"""Reserves and settles what requests use, in one table that outlives frontends and admin."""
 
-import fcntl
-import math
-import os
-import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-import msgspec
-import psutil
-from msgspec import Struct
-from msgspec.structs import replace
-
+from appliance.access.accounts import Account
+from appliance.access.amounts import NOTHING, UNLIMITED, Amount
 from appliance.access.keys import Key
-from appliance.access.periods import Period, current_starts
-from appliance.access.rate_limits import LimitState, OverLimitError
+from appliance.access.periods import current_starts
+from appliance.access.quota_rows import QuotaRow, QuotaRows
+from appliance.access.rate_limits import LimitState, OverLimitError, tightest_headers
 
-_ROW_BYTES = 2048  # Enough for the reservations of 64 frontends.
-_LENGTH_BYTES = 2  # A row starts with the length of its msgpack.
-_ROWS_PER_READ = 128
-
-
-class _Row(Struct, array_like=True):
-    """One key's counters."""
-
-    key_id: str
-    epoch: str
-    # (start, tokens) of each period. All are counted, so that a key may change its budget's period.
-    spent: dict[Period, tuple[int, int]]
-    # Each per-minute limit is a leaky bucket. These are the buckets' levels at `drained_at`.
-    drained_at: float = 0
-    request_level: float = 0
-    token_level: float = 0
-    reserved: dict[int, tuple[int, int]] = {}  # (requests, tokens), by their frontend's pid.
-    settled_tokens: int = 0  # By this appliance alone.
-    peer_tokens: int = 0  # Reserved by other appliances,
-    peer_tokens_expire_at: float = 0  # and until when that counts.
-
-    @property
-    def num_running(self) -> int:
-        return sum(requests for requests, _ in self.reserved.values())
-
-    @property
-    def reserved_tokens(self) -> int:
-        return sum(tokens for _, tokens in self.reserved.values())
-
-    def spent_since(self, period: Period, start: int) -> int:
-        counted_from, tokens = self.spent.get(period, (0, 0))
-        return tokens if counted_from == start else 0
-
-    def raise_spent(self, period: Period, start: int, tokens: int) -> None:
-        """Counts at least `tokens` for the period from `start`, unless a later one has begun."""
-        counted_from, _ = self.spent.get(period, (0, 0))
-        if counted_from <= start:
-            tokens = max(self.spent_since(period, start), tokens)
-            self.spent = self.spent | {period: (start, tokens)}  # The old dict may be the key's.
-
-    def drain(self, key: Key, now: float) -> None:
-        minutes = max(now - self.drained_at, 0) / 60
-        self.drained_at = now
-        self.request_level = _drained(self.request_level, key.requests_per_minute, minutes)
-        self.token_level = _drained(self.token_level, key.tokens_per_minute, minutes)
+_MAX_EXTENSION_SHARE = 16  # One extension leaves 15/16 of what is free to other requests.
+_LIVE_LIMITS = "requests_per_minute", "tokens_per_minute", "max_concurrent"
 
 
-class LocalTokens(NamedTuple):
-    """The tokens that this appliance has reserved and settled for one key."""
+class LocalAmounts(NamedTuple):
+    """What this appliance has reserved and settled for one account."""
 
-    reserved: int = 0
-    settled: int = 0
+    reserved: Amount = NOTHING
+    settled: Amount = NOTHING
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@dataclass(slots=True, kw_only=True)
 class Reservation:
-    """Tokens that a request holds against its key's limits until it is settled."""
+    """What a request holds against the limits of its key and its tenant, until it is settled."""
 
     key: Key
-    tokens: int
+    amount: Amount
+    ceiling: Amount  # The most that it could have used at its admission, had it been alone.
     headers: dict[str, str]  # OpenAI's rate limit headers, for the response.
     is_offline: bool = False
 
 
 class QuotaTable:
-    """A sparse file with a row for each key, shared through the page cache.
-
-    Its lock and its reservations die with their process, and it has no capacity to run out of.
-    """
+    """The counters behind rate limits and budgets. A key's and its tenant's change in one step."""
 
     def __init__(self, path: Path) -> None:
-        self._file = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
-        self._decode = msgspec.msgpack.Decoder(_Row).decode
-        self._pid = os.getpid()
-        self._thread_lock = threading.Lock()  # A file's lock does not keep threads apart.
+        self._rows = QuotaRows(path)
 
     def reserve(
-        self, key: Key, min_tokens: int, max_tokens: int, now: float, is_offline: bool = False
+        self, key: Key, needed: Amount, wanted: Amount, now: float, is_offline: bool = False
     ) -> Reservation:
-        """Reserves `max_tokens`, or what is left if that is at least `min_tokens`.
+        """Reserves `needed`, or raises `OverLimitError`. The request may `extend` that to `wanted`.
 
-        Raises `OverLimitError` otherwise. Offline work counts against the budget alone, and leaves
-        the other limits to live requests.
+        It gets `wanted` at once where that takes nothing from others. Offline work counts against
+        budgets alone, and leaves the other limits to live requests.
         """
-        with self._locked_row(key) as row:
-            row.drain(key, now)
-            state = _limit_state(_budget_only(key) if is_offline else key, row, now)
+        limited = key.without(*_LIVE_LIMITS) if is_offline else key
+        with self._rows.locked(key.accounts) as rows:
+            for account, row in zip(key.accounts, rows, strict=True):
+                row.drain(account, now)
+            states = _limit_states(limited, rows, now)
+            _check(states, rows, needed)
+            ceiling = UNLIMITED
+            for state in states:
+                ceiling = ceiling.at_most(state.ceiling)
             if is_offline:
-                _check_offline_share(state, min_tokens, max_tokens)
-            state.check(min_tokens)
-            tokens = int(min(max_tokens, state.available_tokens))
-            if not is_offline:
-                row.request_level += 1
-                row.token_level += tokens
-            self._add_reserved(row, requests=0 if is_offline else 1, tokens=tokens)
-            state.request_level = row.request_level
-            state.token_level = row.token_level
-            state.reserved_tokens += tokens
-        return Reservation(key=key, tokens=tokens, headers=state.headers(), is_offline=is_offline)
-
-    def settle(self, reservation: Reservation, used: int, now: float) -> None:
-        """Ends a reservation, and counts the `used` tokens as spent."""
-        with self._locked_row(reservation.key, reseed=False) as row:
-            row.drain(reservation.key, now)
-            num_live = 0 if reservation.is_offline else 1
-            self._add_reserved(row, requests=-num_live, tokens=-reservation.tokens)
-            if not reservation.is_offline:
-                unused = reservation.tokens - used
-                row.token_level = max(row.token_level - unused, 0)
-            row.spent = {
-                period: (start, row.spent_since(period, start) + used)
-                for period, start in current_starts(now)
-            }
-            row.settled_tokens += used
-
-    def shrink(self, reservation: Reservation, tokens: int) -> Reservation:
-        """Gives back all but `tokens` of an offline reservation."""
-        with self._locked_row(reservation.key, reseed=False) as row:
-            self._add_reserved(row, requests=0, tokens=tokens - reservation.tokens)
+                amount = _offline_share(states, needed, wanted)
+            else:
+                amount = needed if any(state.limits_tokens for state in states) else wanted
+            for state, row in zip(states, rows, strict=True):
+                self._add(row, amount, requests=1, is_offline=is_offline)
+                state.request_level = row.request_level
+                state.token_level = row.token_level
+                state.reserved += amount
+        headers = tightest_headers(states)
         return Reservation(
-            key=reservation.key, tokens=tokens, headers=reservation.headers, is_offline=True
+            key=key, amount=amount, ceiling=ceiling, headers=headers, is_offline=is_offline
         )
 
-    def catch_up(self, key: Key, ledger_tokens: int, now: float) -> None:
-        """Counts at least the tokens that the usage ledger has for the budget's period."""
-        with self._locked_row(key) as row:
-            row.raise_spent(key.budget_period, key.budget_period.start(now), ledger_tokens)
+    def extend(
+        self, reservation: Reservation, unit: Amount, needed: int, wanted: int, now: float
+    ) -> int:
+        """Adds up to `wanted` units to a reservation, and returns their number.
 
-    def local_tokens(self) -> dict[str, LocalTokens]:
-        """This appliance's tokens, by the id of each key that has been used."""
-        by_key_id = {}
-        read_bytes = _ROWS_PER_READ * _ROW_BYTES
-        for start in range(0, os.fstat(self._file).st_size, read_bytes):
-            with self._lock():
-                data = memoryview(os.pread(self._file, read_bytes, start))
-            for offset in range(0, len(data), _ROW_BYTES):
-                if row := self._decode_row(data[offset:]):
-                    by_key_id[row.key_id] = LocalTokens(row.reserved_tokens, row.settled_tokens)
-        return by_key_id
+        That is less than `needed` only if a budget has run out. No rate limit refuses them: later
+        requests wait until the bucket has drained.
+        """
+        key = reservation.key
+        with self._rows.locked(key.accounts, reseed=False) as rows:
+            free = min(state.free.count(unit) for state in _limit_states(key, rows, now))
+            count = min(max(needed, free // _MAX_EXTENSION_SHARE), wanted, free)
+            for account, row in zip(key.accounts, rows, strict=True):
+                row.drain(account, now)
+                self._add(row, unit * count, requests=0, is_offline=reservation.is_offline)
+        reservation.amount += unit * count
+        return count
+
+    def settle(self, reservation: Reservation, used: Amount, now: float) -> None:
+        """Ends a reservation, and counts `used` as spent."""
+        accounts = reservation.key.accounts
+        num_live = 0 if reservation.is_offline else 1
+        starts = current_starts(now)
+        with self._rows.locked(accounts, reseed=False) as rows:
+            for account, row in zip(accounts, rows, strict=True):
+                row.drain(account, now)
+                row.add_reserved(self._rows.pid, -num_live, NOTHING - reservation.amount)
+                if not reservation.is_offline:
+                    unused = reservation.amount.tokens - used.tokens
+                    row.token_level = max(row.token_level - unused, 0)
+                if used.tokens:
+                    row.spent = {
+                        period: (start, row.spent_since(period, start) + used)
+                        for period, start in starts
+                    }
+                    row.settled += used
+
+    def shrink(self, reservation: Reservation, amount: Amount) -> None:
+        """Gives back all but `amount` of an offline reservation."""
+        with self._rows.locked(reservation.key.accounts, reseed=False) as rows:
+            for row in rows:
+                row.add_reserved(self._rows.pid, 0, amount - reservation.amount)
+        reservation.amount = amount
+
+    def is_refusing(self, account: Account, now: float) -> bool:
+        """Whether the account's budget is spent, or would refuse its last request again."""
+        with self._rows.locked([account]) as (row,):
+            state = _limit_state(account, row, now)
+        is_spent = state.unspent.tokens <= 0 or state.unspent.cost <= 0
+        return is_spent or not (row.refused or NOTHING).fits(state.unspent)
+
+    def catch_up(self, account: Account, in_ledger: Amount, now: float) -> None:
+        """Counts at least what the usage ledger has for the budget's period."""
+        period = account.budget_period
+        with self._rows.locked([account]) as (row,):
+            row.raise_spent(period, period.start(now), in_ledger)
+
+    def local_amounts(self) -> dict[str, LocalAmounts]:
+        """This appliance's amounts, by the id of each account that has been used."""
+        rows = self._rows.scan()
+        return {row.account_id: LocalAmounts(row.total_reserved, row.settled) for row in rows}
 
     def sync_with_peers(
         self,
-        key: Key,
+        account: Account,
         *,
-        ledger_tokens: int,
-        settled_tokens: int,
-        peer_tokens: int,
+        in_ledger: Amount,
+        settled: Amount,
+        peer_reserved: Amount,
         now: float,
         expires_at: float,
     ) -> None:
         """Counts what all appliances have spent of a budget, and what the others have reserved.
 
-        `ledger_tokens` includes our first `settled_tokens`, and perhaps later ones. What may thus
-        be counted twice is only reserved, and the next call corrects it. Like `peer_tokens`, it
+        `in_ledger` includes what we had `settled`, and perhaps more of ours. What may thus be
+        counted twice is only reserved, and the next call corrects it. Like `peer_reserved`, it
         counts until `expires_at`.
         """
-        period = key.budget_period
+        period = account.budget_period
         start = period.start(now)
-        with self._locked_row(key) as row:
-            spent = max(row.spent_since(period, start), ledger_tokens)
-            settled_since = row.settled_tokens - settled_tokens
-            uncertain = max(ledger_tokens + settled_since - spent, 0)
-            row.raise_spent(period, start, ledger_tokens)
-            row.peer_tokens = peer_tokens + uncertain
-            row.peer_tokens_expire_at = expires_at
+        with self._rows.locked([account]) as (row,):
+            spent = row.spent_since(period, start).at_least(in_ledger)
+            settled_since = row.settled - settled
+            uncertain = (in_ledger + settled_since - spent).at_least(NOTHING)
+            row.raise_spent(period, start, in_ledger)
+            row.peer_reserved = peer_reserved + uncertain
+            row.peer_reserved_until = expires_at
 
-    def _add_reserved(self, row: _Row, *, requests: int, tokens: int) -> None:
-        """Changes what this process has reserved."""
-        had_requests, had_tokens = row.reserved.pop(self._pid, (0, 0))
-        if had_tokens + tokens > 0:
-            row.reserved[self._pid] = had_requests + requests, had_tokens + tokens
-
-    @contextmanager
-    def _locked_row(self, key: Key, reseed: bool = True) -> Iterator[_Row]:
-        """A key's row, which is written back unless the block raises.
-
-        With `reseed`, a row from before a restore starts again from the key's published spending.
-        """
-        offset = key.number * _ROW_BYTES
-        with self._lock():
-            row = self._decode_row(os.pread(self._file, _ROW_BYTES, offset))
-            if row is None or (row.key_id != key.id and reseed):
-                row = _Row(key.id, key.epoch, key.spent)
-            elif row.epoch != key.epoch and reseed:
-                row.epoch = key.epoch
-                row.spent = key.spent
-            yield row
-            if row.key_id == key.id:  # A restore may have given its number to another key.
-                data = msgspec.msgpack.encode(row)
-                os.pwrite(self._file, len(data).to_bytes(_LENGTH_BYTES) + data, offset)
-
-    def _decode_row(self, data: bytes | memoryview) -> _Row | None:
-        """The row at the start of `data`, without the reservations of dead processes."""
-        size = int.from_bytes(data[:_LENGTH_BYTES])
-        if size == 0:
-            return None
-        row = self._decode(data[_LENGTH_BYTES : _LENGTH_BYTES + size])
-        for pid in list(row.reserved):
-            if pid != self._pid and not psutil.pid_exists(pid):
-                del row.reserved[pid]
-        return row
-
-    @contextmanager
-    def _lock(self) -> Iterator[None]:
-        with self._thread_lock:
-            fcntl.flock(self._file, fcntl.LOCK_EX)
-            try:
-                yield
-            finally:
-                fcntl.flock(self._file, fcntl.LOCK_UN)
+    def _add(self, row: QuotaRow, amount: Amount, *, requests: int, is_offline: bool) -> None:
+        row.add_reserved(self._rows.pid, 0 if is_offline else requests, amount)
+        if not is_offline:
+            row.request_level += requests
+            row.token_level += amount.tokens
 
 
-def _drained(level: float, limit: int | None, minutes: float) -> float:
-    """A leaky bucket's level after `minutes`, with `limit` as its size and its rate."""
-    if not limit:
-        return 0
-    return max(min(level, limit) - limit * minutes, 0)
+def _limit_states(key: Key, rows: list[QuotaRow], now: float) -> list[LimitState]:
+    pairs = zip(key.accounts, rows, strict=True)
+    return [_limit_state(account, row, now) for account, row in pairs]
 
 
-def _budget_only(key: Key) -> Key:
-    return replace(key, requests_per_minute=None, tokens_per_minute=None, max_concurrent=None)
-
-
-def _limit_state(key: Key, row: _Row, now: float) -> LimitState:
-    reserved_tokens = row.reserved_tokens
-    if now < row.peer_tokens_expire_at:
-        reserved_tokens += row.peer_tokens
-    unspent_tokens = math.inf
-    if key.token_budget is not None:
-        period = key.budget_period
-        # Admin keeps only the budget's period current, and the key may just have changed.
-        if published := key.spent.get(period):
+def _limit_state(account: Account, row: QuotaRow, now: float) -> LimitState:
+    reserved = row.total_reserved
+    if now < row.peer_reserved_until:
+        reserved += row.peer_reserved
+    unspent = UNLIMITED
+    if account.has_budget:
+        period = account.budget_period
+        # Admin keeps only the budget's period current, and the account may just have changed.
+        if published := account.spent.get(period):
             row.raise_spent(period, *published)
-        unspent_tokens = key.token_budget - row.spent_since(period, period.start(now))
+        unspent = account.budget - row.spent_since(period, period.start(now))
     return LimitState(
-        key=key,
+        account=account,
         now=now,
         request_level=row.request_level,
         token_level=row.token_level,
         num_running=row.num_running,
-        unspent_tokens=unspent_tokens,
-        reserved_tokens=reserved_tokens,
+        unspent=unspent,
+        reserved=reserved,
     )
 
 
-def _check_offline_share(state: LimitState, min_tokens: int, max_tokens: int) -> None:
-    """Refuses offline work for now if reservations would take over half of what is unspent.
+def _check(states: list[LimitState], rows: list[QuotaRow], needed: Amount) -> None:
+    """Raises for a limit that a request is over: first for a spent budget, which no retry helps."""
+    for state, row in zip(states, rows, strict=True):
+        row.refused = None if needed.fits(state.unspent) else needed
+    try:
+        for state in states:
+            state.check_budget(needed)
+        for state in states:
+            state.check_load(needed)
+    except OverLimitError as over:
+        over.headers |= tightest_headers(states)
+        raise
 
-    It can wait, and so need not be shortened, nor hold what live requests need.
+
+def _offline_share(states: list[LimitState], needed: Amount, wanted: Amount) -> Amount:
+    """What offline work reserves: all that it wants, within half of what is unspent.
+
+    Past that it runs alone and extends, or waits. So it need not be shortened, nor hold what live
+    requests need.
     """
-    reserved = state.reserved_tokens
-    if reserved and min_tokens <= state.unspent_tokens < 2 * (reserved + max_tokens):
+    tight = [state for state in states if not ((state.reserved + wanted) * 2).fits(state.unspent)]
+    if any(state.reserved.tokens for state in tight):
         message = "running requests hold half of the budget"
-        raise OverLimitError("token_budget_reserved", message, retry_seconds=1, headers={})
+        raise OverLimitError("token_budget_reserved", message, retry_seconds=1)
+    return needed if tight else wanted

@@ -64,4 +64,5 @@ class AdminConfig(Struct, frozen=True, kw_only=True):
     data_url: str = ""  # As reached from this machine.
     public_url: str | None = None
     grafana_url: str | None = None
+    currency: str = "USD"
     example_route: str = ""  # The route to try first with this model.

@@ -263,6 +263,7 @@ def admin_config(
         data_url=data_url,
         public_url=settings.public_url,
         grafana_url=settings.grafana_url,
+        currency=settings.currency,
         example_route=example_route,
     )
 

@@ -200,6 +200,7 @@ class _ListedModel(BaseModel):
     aliases: list[str] = []
     settings: dict[str, Any] = {}
     pinned: bool = False
+    prices: dict[str, Any] | None = None
     nodes: list[str] = []
 
 

@@ -96,6 +96,8 @@ class Settings(BaseModel):
     """The data port's URL in the console's snippets. Default: the console's host, and `--port`."""
     grafana_url: Url | None = None
     """The target of the console's link to Grafana."""
+    currency: Annotated[str, Field(pattern=r"^[^\W_]{1,16}$")] = "USD"
+    """The label of prices and costs. Changing it converts nothing."""
     grpc_port: Port | None = None
     """The gRPC data port, on `--host`; 0 picks a free one. Default: off."""
     database_url: DatabaseUrl | None = None

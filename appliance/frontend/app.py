@@ -2,6 +2,7 @@
 
 from fastapi.middleware.cors import CORSMiddleware
 
+from appliance.frontend.api import own_key
 from appliance.frontend.api.anthropic import routes as anthropic
 from appliance.frontend.api.openai import (
     chat,
@@ -36,7 +37,7 @@ from appliance.web.errors import ApiError
 _ROUTE_MODULES = (
     *(generate, chat, completions, responses, anthropic, score, pooling),  # The busiest first.
     *(reranking, sessions, tokenize, parsing, files_and_batches, stored_completions, models, info),
-    *(control, adapters, weights, pause, loads, experts),
+    *(control, adapters, weights, pause, loads, experts, own_key),
 )
 
 

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from appliance.access.amounts import NO_PRICES, Prices
 from appliance.access.catalog import Alias, Catalog, Contents, Listing
 from appliance.access.keys import Key
 from appliance.config.frontend import RequestConfig
@@ -16,6 +17,7 @@ class SelectedModel(NamedTuple):
 
     name: str  # What keys allow, and usage is counted under.
     adapter: str = ""  # Its digest.
+    prices: Prices = NO_PRICES
 
 
 class _Target(NamedTuple):
@@ -62,18 +64,17 @@ class ModelSelector:
 
     def served_names(self, caller: Key) -> tuple[str, ...]:
         """The default model's name and aliases, if the caller's key allows any one of them."""
-        is_allowed = any(_may_use(caller, name) for name in self._served_names)
-        return self._served_names if is_allowed else ()
+        return self._served_names if self._is_listed(caller, DEFAULT_MODEL) else ()
 
     def added_models(self, caller: Key) -> list[str]:
-        return [name for name in self.contents.models if _may_use(caller, name)]
+        return [name for name in self.contents.models if self._is_listed(caller, name)]
 
     def adapters(self, caller: Key) -> dict[str, Listing]:
         """The adapters that are served and that the caller may use, by name."""
         return {
             name: listing
             for name, listing in self.contents.listings.items()
-            if not listing.unavailable_reason and _may_use(caller, name)
+            if not listing.unavailable_reason and self._is_listed(caller, name)
         }
 
     def aliases(self, caller: Key) -> dict[str, Alias]:
@@ -86,7 +87,7 @@ class ModelSelector:
             for name, alias in contents.aliases.items()
             if name not in self._default_names
             and alias.model in served
-            and (_may_use(caller, name) or self._may_use_model(caller, alias.model))
+            and self._is_listed(caller, alias.model, name)
         }
 
     def adapter_sources(self) -> dict[str, str]:
@@ -95,16 +96,15 @@ class ModelSelector:
 
     def check_any(self, caller: Key, model: str) -> None:
         """Raises 403 unless the key allows this name, the base model, or one of its adapters."""
-        allowed = caller.models
-        if allowed is None or model in allowed or self._may_use_model(caller, self.base):
-            return
-        if self.adapter_sources().keys().isdisjoint(allowed):
+        is_allowed = self._may_use(caller, self.base, model)
+        if not (is_allowed or self._may_use(caller, self.base, model, *self.adapter_sources())):
             raise _not_allowed(self._name_of(self.base))
+        if not self._may_pay(caller, self.base):
+            raise _not_priced(self._name_of(self.base))
 
     def choose(self, caller: Key, model: str = "", lora_path: str | None = None) -> SelectedModel:
         """The model that a request names. An adapter in `model` beats `lora_path`, as in SGLang."""
-        is_plain = model in self._default_names and not lora_path
-        contents = Contents() if is_plain else self.contents
+        contents = self.contents
         target = self._find(model, contents)
         if target is None or target.base != self.base:
             raise self._not_found(caller, model)
@@ -116,11 +116,13 @@ class ModelSelector:
         selected = SelectedModel(self._name_of(self.base))
         if adapter:
             selected = self._adapter(field, adapter, contents)
-        if not (
-            self._may_use_model(caller, adapter or self.base)
-            or (is_alias and _may_use(caller, model))
-        ):
+        aliases = [model] if is_alias else []
+        if not self._may_use(caller, adapter or self.base, *aliases):
             raise _not_allowed(selected.name)
+        if prices := contents.prices.get(self.base):
+            return selected._replace(prices=prices)
+        if _has_spend_limit(caller):
+            raise _not_priced(selected.name)
         return selected
 
     def check_known(self, caller: Key, model: str) -> None:
@@ -139,8 +141,20 @@ class ModelSelector:
     def _name_of(self, base: str) -> str:
         return self._default.served_name if base == DEFAULT_MODEL else base
 
-    def _may_use_model(self, caller: Key, name: str) -> bool:
-        return bool(self.served_names(caller)) if name == DEFAULT_MODEL else _may_use(caller, name)
+    def _may_use(self, caller: Key, model: str, *aliases: str) -> bool:
+        """Whether the key and its tenant each allow a model or an adapter, by any of its names."""
+        names = (model, *self._served_names) if model == DEFAULT_MODEL else (model,)
+        return all(account.allows_any(*names, *aliases) for account in caller.accounts)
+
+    def _may_pay(self, caller: Key, model: str) -> bool:
+        if not _has_spend_limit(caller):
+            return True
+        contents = self.contents
+        listing = contents.listings.get(model)
+        return (listing.base if listing else model) in contents.prices
+
+    def _is_listed(self, caller: Key, model: str, *aliases: str) -> bool:
+        return self._may_use(caller, model, *aliases) and self._may_pay(caller, model)
 
     def _find(self, model: str, contents: Contents) -> _Target | None:
         if model in self._default_names:
@@ -170,8 +184,13 @@ class ModelSelector:
         return SelectedModel(name, listing.digest)
 
 
-def _may_use(caller: Key, name: str) -> bool:
-    return caller.models is None or name in caller.models
+def _has_spend_limit(caller: Key) -> bool:
+    return caller.tenant_account is not None and caller.tenant_account.spend_limit is not None
+
+
+def _not_priced(name: str) -> ApiError:
+    message = f"this key's tenant has a spend limit, and {name!r} has no prices: an admin sets them"
+    return ApiError(403, message, "model", "model_not_priced")
 
 
 def _not_allowed(name: str) -> ApiError:

@@ -291,6 +291,7 @@ class TenantMetrics:
     def __init__(self) -> None:
         self.requests = _tenant_total("requests", "Finished requests.")
         self.tokens = _tenant_total("tokens", "Tokens: prompt, cached, completion.", "kind")
+        self.cost = _tenant_total("cost", "The cost of finished requests, in `--currency`.")
 
 
 class RequestMetrics:

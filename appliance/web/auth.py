@@ -58,6 +58,7 @@ class Authenticator:
         return Audit(
             actor=key.id if key else "unknown",
             actor_name=key.name if key else "",
+            tenant=key.tenant if key and not key.allows(Scope.ADMIN) else "",
             action=request.state.action,
             port="data" if PROXIED in request.scope else self.port,
             target=target,

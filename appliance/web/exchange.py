@@ -42,6 +42,7 @@ class Exchange:
         self.span: trace.Span = trace.INVALID_SPAN
         self.tracing = tracing
         self.caller: Key | None = None
+        self.user = ""  # The end user that the body names, for usage reports.
         self.status = _CLIENT_CLOSED
         self.fields: dict[str, object] = {}  # For the log line.
         self.reply_headers: dict[str, str] = {}  # They replace the response's own.

@@ -109,7 +109,7 @@ def request_overhead(database: Database, folder: Path) -> None:
         request = Request({"type": "http", "headers": [header]})
         authenticator.admit(request, [Scope.INFERENCE])
         reservation, _ = meter.reserve(ring.current(request.state.caller.id) or sys.exit(), jobs)
-        meter.start(generation)
+        meter.start(generation, reservation)
         meter.settle(reservation, generation)
 
     durations = timed(one_request, 30_000)

@@ -175,7 +175,8 @@ SCOPES = {
     "/init_weights /destroy_weights /begin_weight /end_weight /get_weight /weights_checker /pause_ "
     "/continue_ /hold_ /release_ /resume_ /v1/loads /get_load /model_info /get_model_info "
     "/version /server_info /get_server_info /admin/v1/me /admin/v1/generation /admin/v1/requests/",
-    "metrics": "/admin/v1/status /admin/v1/usage /admin/v1/nodes /metrics /v1/loads /get_load "
+    "metrics": "/admin/v1/alerts /admin/v1/statements/ "
+    "/admin/v1/status /admin/v1/usage /admin/v1/nodes /metrics /v1/loads /get_load "
     "/admin/v1/me /admin/v1/latency /admin/v1/requests$ /admin/v1/batches$",
     "adapters": "/admin/v1/me /admin/v1/adapters /load_lora_adapter /unload_lora_adapter "
     "/v1/load_lora_adapter /v1/unload_lora_adapter",
@@ -202,6 +203,7 @@ def test_every_route_wants_a_key_with_its_scope(server, port):
                         method, path, headers=bearer(secret), content=b"{"
                     ).status_code
                     allowed = path in public or f"{path}$".startswith(tuple(SCOPES[scope].split()))
+                    allowed |= path.startswith("/v1/me/")
                     lists_models = path.startswith(("/admin/v1/models", "/admin/v1/devices"))
                     allowed |= lists_models and method == "get" and scope != "inference"
                     if allowed and (scope in ("adapters", "admin") or "lora_adapter" not in path):

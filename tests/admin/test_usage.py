@@ -79,7 +79,7 @@ def test_any_range_and_grouping_equals_a_plain_sum(database, tmp_path):
     ingester = Ingester(database, tmp_path)
     ingester.ingest()
     ingester.prune()
-    reports = UsageReports(database, ingester)
+    reports = UsageReports(database, ingester, "USD")
 
     def bound():
         period, days = rng.choice([(Period.MINUTE, 1.5), (Period.HOUR, 80), (Period.DAY, 420)])
@@ -137,7 +137,7 @@ def test_a_record_counts_once_through_crashes_and_torn_lines(database, tmp_path,
             patch.setattr(target, crash)
             ingester.ingest()
     (total,) = (
-        UsageReports(database, ingester)
+        UsageReports(database, ingester, "USD")
         .page(UsageQuery.parse({}, None, None, []), Paging(1, 0))
         .data
     )

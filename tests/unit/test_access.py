@@ -10,9 +10,10 @@ import pytest
 from msgspec.structs import replace
 
 from appliance.access import journal
+from appliance.access.amounts import Amount
 from appliance.access.keys import Key, KeyRing, digest, publish_all, publish_changes
 from appliance.access.periods import Period
-from appliance.access.quotas import LocalTokens, QuotaTable
+from appliance.access.quotas import LocalAmounts, QuotaTable
 from appliance.access.rate_limits import OverLimitError
 from appliance.config.errors import StartError
 from appliance.launch import host
@@ -45,56 +46,66 @@ def test_periods_follow_the_calendar(period, start, end):
     assert (period.start(now), period.end(now)) == (at(start), at(end))
 
 
+def reserve(table, key, tokens, now, wanted=None, **options):
+    return table.reserve(key, Amount(tokens), Amount(wanted or tokens), now, **options)
+
+
+def ceiling(table, key, now):
+    return reserve(table, key, 1, now, wanted=999).ceiling.tokens
+
+
 def refusal(table, key, tokens, now):
     with pytest.raises(OverLimitError) as caught:
-        table.reserve(key, tokens, tokens, now)
+        reserve(table, key, tokens, now)
     return caught.value.limit, int(caught.value.headers["Retry-After"])
 
 
 def test_a_budget_renews_with_its_period_and_may_change_it(tmp_path):
     table, now = QuotaTable(tmp_path / "table"), at("2028-02-28 23:00")
     key = replace(KEY, token_budget=100, budget_period=Period.DAY)
-    table.settle(table.reserve(key, 90, 90, now), 70, now)
+    table.settle(reserve(table, key, 90, now), Amount(70), now)
     assert refusal(table, key, 31, now) == ("token_budget", 3600)
-    table.settle(table.reserve(key, 1, 500, now + 3600), 100, now + 3600)
+    table.settle(reserve(table, key, 100, now + 3600), Amount(100), now + 3600)
     monthly = replace(key, token_budget=200, budget_period=Period.MONTH)
-    assert QuotaTable(tmp_path / "table").reserve(monthly, 1, 500, now + 3600).tokens == 30
+    assert ceiling(QuotaTable(tmp_path / "table"), monthly, now + 3600) == 30
 
 
 def test_rates_refill_evenly_and_a_refusal_takes_nothing(tmp_path):
     table = QuotaTable(tmp_path / "table")
     key = replace(KEY, requests_per_minute=2, tokens_per_minute=120)
-    table.reserve(key, 100, 100, 1000)
+    reserve(table, key, 100, 1000)
     assert refusal(table, key, 40, 1000) == ("tokens_per_minute", 10)
-    table.reserve(key, 40, 40, 1010)
+    reserve(table, key, 40, 1010)
     assert refusal(table, key, 1, 1010) == ("requests_per_minute", 20)
-    assert table.reserve(key, 1, 999, 1031).tokens == 42
+    assert ceiling(table, key, 1031) == 42
 
 
 def test_peers_spending_counts_for_good_and_their_reservations_until_they_expire(tmp_path):
     def sync(ledger_tokens, settled_tokens, now):
         table.sync_with_peers(
             key,
-            ledger_tokens=ledger_tokens,
-            settled_tokens=settled_tokens,
-            peer_tokens=200,
+            in_ledger=Amount(ledger_tokens),
+            settled=Amount(settled_tokens),
+            peer_reserved=Amount(200),
             now=now,
             expires_at=now + 10,
         )
 
     table = QuotaTable(tmp_path / "table")
     key = replace(KEY, token_budget=1000)
-    table.settle(table.reserve(key, 100, 100, 0), 100, 0)
-    running = table.reserve(key, 50, 50, 0)
-    assert table.local_tokens() == {"k": LocalTokens(reserved=50, settled=100)}
-    table.settle(running, 50, 0)  # Too late for the database's 400, for all that admin knows.
+    table.settle(reserve(table, key, 100, 0), Amount(100), 0)
+    running = reserve(table, key, 50, 0)
+    assert table.local_amounts() == {"k": LocalAmounts(reserved=Amount(50), settled=Amount(100))}
+    table.settle(
+        running, Amount(50), 0
+    )  # Too late for the database's 400, for all that admin knows.
     sync(ledger_tokens=400, settled_tokens=100, now=0)
     assert refusal(table, key, 351, 1)[0] == "token_budget_reserved"
     sync(ledger_tokens=450, settled_tokens=150, now=1)
     sync(ledger_tokens=0, settled_tokens=150, now=1)  # A sync never lowers what was spent.
     assert refusal(table, key, 351, 10)[0] == "token_budget_reserved"
     assert refusal(table, key, 551, 11)[0] == "token_budget"
-    assert table.reserve(key, 1, 999, 11).tokens == 550
+    assert reserve(table, key, 550, 11).amount == Amount(550)
 
 
 def test_the_key_ring_follows_appends_rewrites_and_half_written_lines(tmp_path):
@@ -191,11 +202,12 @@ def test_too_little_shared_memory_names_the_setting(monkeypatch):
 def test_offline_work_is_never_shortened_by_reservations_and_leaves_half_of_the_budget(tmp_path):
     table = QuotaTable(tmp_path / "quotas")
     key = replace(KEY, token_budget=1000, max_concurrent=1)
-    first, second = (table.reserve(key, 10, 250, 0, is_offline=True) for _ in range(2))
+    first, second = (reserve(table, key, 10, 0, wanted=250, is_offline=True) for _ in range(2))
     with pytest.raises(OverLimitError) as caught:
-        table.reserve(key, 10, 250, 0, is_offline=True)
+        reserve(table, key, 10, 0, wanted=250, is_offline=True)
     assert caught.value.limit == "token_budget_reserved"
-    live = table.reserve(key, 500, 500, 0)
+    live = reserve(table, key, 500, 0)
     for reservation in first, second, live:
-        table.settle(reservation, reservation.tokens - 20, 0)
-    assert table.reserve(key, 10, 250, 0, is_offline=True).tokens == 60
+        table.settle(reservation, reservation.amount - Amount(20), 0)
+    last = reserve(table, key, 10, 0, wanted=250, is_offline=True)
+    assert (last.amount.tokens, last.ceiling.tokens) == (10, 60)

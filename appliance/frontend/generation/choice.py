@@ -1,5 +1,6 @@
 """The output of one sequence."""
 
+import sys
 from base64 import b64encode
 from copy import copy
 from itertools import pairwise
@@ -38,6 +39,8 @@ class Choice:
         self.finish_reason: FinishReason | None = None
         self.matched_stop: int | str | None = None
         self.is_aborted = False
+        # How many tokens are reserved for it, where it reserves as it goes.
+        self.reserved_tokens = sys.maxsize
 
         self.logprobs: list[TokenLogprobs] = []
         self.prompt_logprobs: list[TokenLogprobs] = []

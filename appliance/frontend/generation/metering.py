@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from appliance.access.amounts import NOTHING, Amount
 from appliance.access.counters import CACHED, COMPLETION, COUNTS_PER_CHOICE, PROMPT
 from appliance.access.journal import Journal, RunningRequest, Started, Usage
 from appliance.access.keys import Key
@@ -18,9 +19,11 @@ from appliance.access.rate_limits import OverLimitError
 from appliance.frontend.generation.choice import Choice
 from appliance.frontend.generation.generation import Generation
 from appliance.frontend.inputs.job import Job
-from appliance.protocol.output import Output
+from appliance.protocol.output import FinishReason, Output
 from appliance.web.errors import ApiError
 from appliance.web.exchange import Exchange
+
+_EXTENSION_TOKENS = 256
 
 
 class _CountedChoice(NamedTuple):
@@ -39,7 +42,10 @@ class _FinishedRow(NamedTuple):
 
 
 class Meter:
-    """Takes each call through the quotas and the journal: `reserve`, `start`, `count`, `settle`."""
+    """Takes each call through the quotas and the journal: `reserve`, `start`, `count`, `settle`.
+
+    A job that names no length reserves only its first token, and `extend` reserves the others.
+    """
 
     def __init__(self, quotas: QuotaTable, journal: Journal) -> None:
         self._quotas = quotas
@@ -52,31 +58,35 @@ class Meter:
     def reserve(
         self, key: Key, jobs: list[Job], is_offline: bool = False
     ) -> tuple[Reservation, list[Job]]:
-        """Reserves the most tokens that the jobs can use, or raises 429.
+        """Reserves what the jobs need to start, or raises 429.
 
         Returns the jobs too. Those that named no length are shortened to what the quota has left.
         """
-
-        def total_tokens(cap: int | None) -> int:
-            return sum(_max_total_tokens(job, cap) for job in jobs)
-
-        needed = total_tokens(cap=1)
-        wanted = total_tokens(cap=None)
-        key = replace(key, requests_per_minute=None)  # `CallLimits` has counted the call already.
+        wanted = _upper_bound(jobs, cap=None)
+        has_default_length = any(job.has_default_length for job in jobs)
+        needed = _upper_bound(jobs, cap=1) if has_default_length else wanted
+        key = key.without("requests_per_minute")  # `CallLimits` has counted the call already.
         try:
             reservation = self._quotas.reserve(key, needed, wanted, time.time(), is_offline)
         except OverLimitError as over:
-            code = "insufficient_quota" if over.limit == "token_budget" else "rate_limit_exceeded"
-            raise ApiError(429, str(over), over.limit, code, over.headers) from None
-        if reservation.tokens == wanted:
+            raise ApiError(429, str(over), over.limit, over.code, over.headers) from None
+        if wanted.fits(reservation.ceiling):
             return reservation, jobs
+
+        def is_too_large(cap: int) -> bool:
+            return not _upper_bound(jobs, cap).fits(reservation.ceiling)
+
         caps = range(1, max(job.request.sampling.max_tokens for job in jobs) + 1)
-        largest_cap = bisect_right(caps, reservation.tokens, key=total_tokens)
+        largest_cap = bisect_right(caps, 0, key=is_too_large)
         return reservation, [_shortened(job, largest_cap) for job in jobs]
 
-    def start(self, generation: Generation) -> None:
+    def start(self, generation: Generation, reservation: Reservation) -> None:
         """Journals a call's start, so that it is charged even if this process dies."""
         call = generation.call
+        if reservation.amount.tokens < sum(_max_total_tokens(job) for job in call.jobs):
+            for choice in generation.choices:
+                if choice.job.has_default_length:
+                    choice.reserved_tokens = _capped_max_tokens(choice.job, cap=1)
         if call.is_offline:  # Admin would send the row again.
             self._rows[call.exchange] = asyncio.get_running_loop().create_future()
             return
@@ -86,11 +96,36 @@ class Meter:
         now = time.time()
         for model, choices in _by_model(generation).items():
             started = Started(
-                time=now, key_id=key.id, tenant=key.tenant, model=model, choices=len(choices)
+                time=now,
+                key_id=key.id,
+                tenant=key.tenant,
+                model=model,
+                choices=len(choices),
+                prices=choices[0].job.prices,
+                user=call.exchange.user,
             )
             if running := self._journal.start(started):
                 self._running[generation, model] = running
                 self._assign_counters(generation, choices, running.counters)
+
+    def extend(self, reservation: Reservation, choice: Choice, output: Output) -> Output:
+        """Reserves more for a choice that an output brings to the end of what it has.
+
+        Returns the output, which is cut there if a budget has run out.
+        """
+        num_tokens = len(choice.tokens) + len(output.tokens)
+        max_tokens = num_tokens if output.finish else choice.request.sampling.max_tokens
+        needed = min(num_tokens + 1, max_tokens) - choice.reserved_tokens
+        if needed <= 0:
+            return output
+        wanted = min(needed + _EXTENSION_TOKENS, max_tokens - choice.reserved_tokens)
+        unit = choice.job.prices.upper_bound(0, 1)
+        count = self._quotas.extend(reservation, unit, needed, wanted, time.time())
+        choice.reserved_tokens += count
+        if count >= needed:
+            return output
+        tokens = output.tokens[: choice.reserved_tokens - len(choice.tokens)]
+        return replace(output, tokens=tokens, finish=FinishReason.LENGTH)
 
     def count(self, outputs: list[Output]) -> None:
         """Updates the counters, once the choices have the outputs and before any is sent on."""
@@ -109,12 +144,15 @@ class Meter:
         """
         key = reservation.key
         now = time.time()
-        total = _usage(key, "", generation.choices, now)
-        by_model = {} if generation.is_charged_by_decode_worker else _by_model(generation)
-        usages = [_usage(key, model, choices, now) for model, choices in by_model.items()]
-        used = sum(usage.total_tokens for usage in usages)
+        user = generation.call.exchange.user
+        by_model = _by_model(generation)
+        usages = [_usage(key, choices, user, now) for choices in by_model.values()]
+        total = usages[0] if len(usages) == 1 else _usage(key, generation.choices, user, now)
+        if generation.is_charged_by_decode_worker:
+            usages = []
+        used = sum((usage.amount for usage in usages), NOTHING)
         if reservation.is_offline:
-            reservation = self._quotas.shrink(reservation, used)
+            self._quotas.shrink(reservation, used)
             self._rows[generation.call.exchange].set_result(_FinishedRow(reservation, usages))
             return total
         # The quota table comes first, since admin raises it to the usage in the journal.
@@ -140,7 +178,7 @@ class Meter:
         try:
             yield row.usages
         finally:
-            self._quotas.settle(row.reservation, 0, time.time())
+            self._quotas.settle(row.reservation, NOTHING, time.time())
 
     def _assign_counters(
         self, generation: Generation, choices: list[Choice], counters: memoryview
@@ -170,17 +208,22 @@ def _by_model(generation: Generation) -> dict[str, list[Choice]]:
     return by_model
 
 
-def _usage(key: Key, model: str, choices: list[Choice], now: float) -> Usage:
+def _usage(key: Key, choices: list[Choice], user: str, now: float) -> Usage:
+    """The choices' usage. Those of one call have one base model, and so the same prices."""
     first_samples = [choice for choice in choices if choice.first_sample is choice]
     prompt_tokens = sum(choice.prompt_tokens for choice in first_samples)
+    cached_tokens = min(sum(choice.cached_tokens for choice in first_samples), prompt_tokens)
+    completion_tokens = sum(len(choice.tokens) for choice in choices)
     return Usage(
         time=now,
         key_id=key.id,
         tenant=key.tenant,
-        model=model,
+        model=choices[0].model,
         prompt_tokens=prompt_tokens,
-        cached_tokens=min(sum(choice.cached_tokens for choice in first_samples), prompt_tokens),
-        completion_tokens=sum(len(choice.tokens) for choice in choices),
+        cached_tokens=cached_tokens,
+        completion_tokens=completion_tokens,
+        cost=choices[0].job.prices.cost(prompt_tokens, cached_tokens, completion_tokens),
+        user=user,
         aborted=not all(choice.is_completed for choice in choices),
     )
 
@@ -193,8 +236,16 @@ def _capped_max_tokens(job: Job, cap: int | None) -> int:
     return min(sampling.max_tokens, max(cap, sampling.min_tokens))
 
 
-def _max_total_tokens(job: Job, cap: int | None) -> int:
-    return len(job.request.prompt) + job.request.n * _capped_max_tokens(job, cap)
+def _max_total_tokens(job: Job) -> int:
+    return len(job.request.prompt) + job.request.n * job.request.sampling.max_tokens
+
+
+def _upper_bound(jobs: list[Job], cap: int | None) -> Amount:
+    total = NOTHING
+    for job in jobs:
+        completion_tokens = job.request.n * _capped_max_tokens(job, cap)
+        total += job.prices.upper_bound(len(job.request.prompt), completion_tokens)
+    return total
 
 
 def _shortened(job: Job, cap: int) -> Job:

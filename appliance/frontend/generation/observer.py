@@ -65,6 +65,8 @@ class GenerationObserver:
             metrics.tenants.tokens.labels(*tenant, "prompt").inc(usage.prompt_tokens)
             metrics.tenants.tokens.labels(*tenant, "cached").inc(usage.cached_tokens)
             metrics.tenants.tokens.labels(*tenant, "completion").inc(usage.completion_tokens)
+            if usage.cost:
+                metrics.tenants.cost.labels(*tenant).inc(float(usage.cost))
         if usage.aborted:
             metrics.aborted.inc()
             return

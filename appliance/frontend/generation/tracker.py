@@ -63,7 +63,7 @@ class RequestTracker:
 
     def add(self, generation: Generation, reservation: Reservation) -> None:
         self._reservations[generation] = reservation
-        self._meter.start(generation)
+        self._meter.start(generation, reservation)
         self._admission.acquire(generation.call)
         for choice in generation.choices:
             self._unfinished[generation.sequence_id(choice)] = generation, choice
@@ -147,8 +147,9 @@ class RequestTracker:
     def _add_outputs(self, report: Report, now: float) -> tuple[list[int], list[float]]:
         """Gives each output to its choice.
 
-        Returns the sequences that met a stop string, which the engine cannot see; and for each
-        token, when its sequence got the one before. This runs for every token, and so is inlined.
+        Returns the sequences that met a stop string or their budget's end, which the engine cannot
+        see; and for each token, when its sequence got the one before. This runs for every token,
+        and so is inlined.
         """
         stopped_ids = []
         previous_token_times = []
@@ -170,9 +171,12 @@ class RequestTracker:
                         previous_token_times += [now - (now - previous) / count] * count
             elif output.admitted:
                 generation.admitted_at = generation.admitted_at or report.planned_at
+            has_engine_ended = output.finish
+            if len(choice.tokens) + len(output.tokens) >= choice.reserved_tokens:
+                output = self._meter.extend(self._reservations[generation], choice, output)
             generation.add_output(choice, output)
             if choice.finish_reason:
-                if not output.finish:
+                if not has_engine_ended:
                     stopped_ids.append(output.id)
                 self._remove_sequence(output.id)
         return stopped_ids, previous_token_times

@@ -31,6 +31,7 @@ from appliance.web.exchange import exchange_of
 from appliance.web.routing import GuardedRoute, caller_of
 
 B = TypeVar("B", bound=Body)
+_MAX_USER_LENGTH = 256
 _LARGE_BODIES_PER_TENANT = 16  # In memory and not yet prepared. Further ones are not read yet.
 _TOKEN_IDS = re.compile(rb'"(?:input_ids|prompt)": ?\[[0-9, ]*')
 
@@ -96,7 +97,9 @@ class BodyReader:
                 validation.budget.charge(raw)
             except ValueError as error:
                 raise invalid("body", str(error)) from None
-            return _validated(route, parse_body(raw), validation)
+            data = parse_body(raw)
+            exchange_of(request.scope).user = _end_user(data)
+            return _validated(route, data, validation)
 
         body = await self._preprocessing.run(request, parsing_cost(raw), parse_and_validate)
         return ParsedRequest(request, raw, body)
@@ -111,6 +114,18 @@ def parsing_cost(raw: bytes) -> int:
     ids = _TOKEN_IDS.search(raw) if len(raw) <= LARGE_BODY_BYTES else None
     id_bytes = ids.end() - ids.start() if ids else 0
     return id_bytes // ID_BYTES_PER_COST + (len(raw) - id_bytes) // JSON_BYTES_PER_COST
+
+
+def _end_user(data: object) -> str:
+    """The end user that a body names, in OpenAI's fields or in Anthropic's, as printable text."""
+    match data:
+        case (
+            {"user": str(user)}
+            | {"safety_identifier": str(user)}
+            | {"metadata": {"user_id": str(user)}}
+        ):
+            return "".join(filter(str.isprintable, user[:_MAX_USER_LENGTH])).strip()
+    return ""
 
 
 def _validated(route: GuardedRoute, data: object, validation: ValidationContext) -> object:

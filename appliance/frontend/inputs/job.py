@@ -6,6 +6,7 @@ from typing import Any, Literal, NamedTuple
 
 import msgspec
 
+from appliance.access.amounts import NO_PRICES, Prices
 from appliance.frontend.inputs.constraints.tags import OutputGrammar
 from appliance.frontend.inputs.fields import SamplingFields
 from appliance.frontend.inputs.media.processors.base import ProcessedMedia
@@ -62,6 +63,7 @@ class Job:
     text_options: TextOptions
     model: str
     _: KW_ONLY
+    prices: Prices = NO_PRICES
     has_default_length: bool = False  # It named no `max_tokens`, so a quota may shorten it.
     grammar: OutputGrammar | None = None
     parser_config: ParserConfig | None = None

@@ -121,6 +121,7 @@ class JobBuilder:
             request=self._request(spec, prompt, shared),
             text_options=shared.text_options,
             model=spec.model.name,
+            prices=spec.model.prices,
             has_default_length=spec.max_tokens.value is None,
             grammar=shared.grammar,
             parser_config=parser_config if _is_parsed(spec, parser_config) else None,

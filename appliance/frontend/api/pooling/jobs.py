@@ -135,6 +135,7 @@ class PoolingJobs:
             request=request,
             text_options=TextOptions(),
             model=model.name,
+            prices=model.prices,
             is_truncated=prompt.is_truncated,
         )
         pooling = info.pooling or info.causal_reranking

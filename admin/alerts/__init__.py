@@ -1,0 +1,1 @@
+"""Alerts for tenants that near or reach a budget."""

@@ -1,0 +1,60 @@
+"""The routes by which any key reads about itself."""
+
+from fastapi import Request
+from pydantic import BaseModel
+
+from admin.context import Admin
+from admin.keys.models import KeyOut, KeyRow
+from admin.keys.store import find_tenant
+from admin.tenants.models import TenantLimits
+from admin.tenants.reach import Reach
+from appliance.access.keys import Scope
+from appliance.web.routing import caller_of, needs, new_router
+
+router = new_router("/admin/v1/me")
+
+
+class Caller(BaseModel):
+    """The key that a request was made with."""
+
+    id: str
+    name: str
+    tenant: str
+    scopes: list[Scope]
+    currency: str  # The label of prices and costs.
+
+
+class OwnLimits(BaseModel):
+    """The limits of the caller's key and of its tenant, with what each has used."""
+
+    key: KeyOut | None  # None for a caller with no key.
+    tenant: TenantLimits | None  # None for a key's private tenant.
+    currency: str
+
+
+@router.get("", openapi_extra=needs(*Scope))
+async def get_caller(request: Request, admin: Admin) -> Caller:
+    """Returns who the caller is. It needs no database."""
+    key = caller_of(request)
+    return Caller(
+        id=key.id,
+        name=key.name,
+        tenant=key.tenant,
+        scopes=sorted(key.scopes),
+        currency=admin.config.currency,
+    )
+
+
+@router.get("/limits", openapi_extra=needs(*Scope))
+def get_own_limits(request: Request, admin: Admin) -> OwnLimits:
+    """Returns the limits of the caller's key and tenant, and what each has used of its budget."""
+    caller = caller_of(request)
+    admin.ingester.ingest()
+    with admin.database.read() as session:
+        key = session.get(KeyRow, caller.id)
+        tenant = find_tenant(session, caller.tenant)
+        return OwnLimits(
+            key=admin.keys.show(session, [key])[0] if key else None,
+            tenant=admin.tenants.show(session, [tenant], Reach(tenant.name))[0] if tenant else None,
+            currency=admin.config.currency,
+        )
