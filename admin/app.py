@@ -23,9 +23,12 @@ from admin.keys import own_routes as own_key
 from admin.keys import routes as keys
 from admin.models import routes as models
 from admin.nodes import routes as nodes
+from admin.people import routes as people
 from admin.profiles import routes as profiles
 from admin.requests import routes as requests
 from admin.responses import routes as responses
+from admin.sign_in import routes as sign_in
+from admin.sign_in import session_routes as session
 from admin.tenants import routes as tenants
 from admin.usage import routes as usage
 from admin.weights import pause_routes as pause
@@ -45,9 +48,9 @@ _DATABASE_ERRORS = (
 )
 _MAX_BODY_BYTES = 1 << 20
 _MODEL_ROUTES = models, aliases, adapters, groups, weights, profiles, flushes
-_OPERATOR_ROUTES = keys, own_key, tenants, alerts, usage, *_MODEL_ROUTES, audit, nodes
+_OPERATOR_ROUTES = keys, own_key, tenants, people, alerts, usage, *_MODEL_ROUTES, audit, nodes
 _TENANT_ROUTES = files, batches, responses
-_CONSOLE_ROUTES = requests, pause, all_batches, console
+_CONSOLE_ROUTES = requests, pause, all_batches, console, sign_in, session
 
 
 def create_app(services: Services) -> GuardedApp:
@@ -55,7 +58,9 @@ def create_app(services: Services) -> GuardedApp:
     app = GuardedApp(
         "Appliance admin",
         [*(module.router for module in modules), pages_router()],
-        Authenticator("admin", services.key_ring, services.journal, _MAX_BODY_BYTES),
+        Authenticator(
+            "admin", services.key_ring, services.journal, _MAX_BODY_BYTES, accepts_cookie=True
+        ),
         lambda path, error: error.body(),
     )
     app.state.services = services

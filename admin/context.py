@@ -29,9 +29,13 @@ from admin.models.service import Models
 from admin.models.sleep import ModelSleep
 from admin.models.store import ModelStore
 from admin.nodes.service import Nodes
+from admin.people.roles import Roles
+from admin.people.service import People
 from admin.profiles.service import Profiles
 from admin.requests.service import Requests
 from admin.responses.service import Responses
+from admin.sign_in.provider import Provider
+from admin.sign_in.sessions import Sessions
 from admin.tenants.names import TenantNames
 from admin.tenants.service import Tenants
 from admin.usage.budgets import Budgets
@@ -73,7 +77,11 @@ class Services:
         self.key_changes = KeyChanges(database, self.key_publisher, ingester)
         self.budgets = Budgets(database, ingester, paths, in_fleet)
         self.keys = Keys(database, self.key_publisher, ingester, self.budgets)
-        self.tenants = Tenants(database, self.key_changes, ingester, self.budgets)
+        self.roles = Roles(config.oidc)
+        self.tenants = Tenants(database, self.key_changes, ingester, self.budgets, self.roles)
+        self.people = People(database, self.key_changes, self.roles)
+        self.provider = Provider(config.oidc) if config.oidc else None
+        self.sessions = Sessions(self.key_changes, self.roles)
         self.tenant_names = TenantNames(database, self.key_publisher, ingester)
         self.usage = UsageReports(database, ingester, config.currency)
         self.alerts = Alerts(database, self.budgets)

@@ -44,6 +44,7 @@ async def _serve(parent: Parent, start: StartAdmin) -> None:
                 membership.join(services.database, start.paths.data)
             services.model_store.register_listed()
             services.adapters.register_from_flags()
+            services.people.apply_flags()
             reconciler.catch_up()
         except (sa.exc.SQLAlchemyError, OSError) as error:
             raise StartError(

@@ -11,9 +11,10 @@ from starlette.types import Scope as AsgiScope
 
 from admin.context import Admin
 from appliance.access.keys import Scope
+from appliance.web.auth import session_headers
 from appliance.web.errors import unavailable
 from appliance.web.exchange import exchange_of
-from appliance.web.routing import needs, new_router
+from appliance.web.routing import caller_of, needs, new_router
 
 router = new_router("/admin/v1")
 _KEY_HEADERS = "authorization", "x-api-key"
@@ -23,11 +24,14 @@ _TIMEOUT = aiohttp.ClientTimeout(connect=10)
 
 @router.post("/chat/completions", openapi_extra=needs(Scope.INFERENCE))
 async def chat(body: Annotated[dict[str, Any], Body()], request: Request, admin: Admin) -> Response:
-    """Proxies a chat completion to the data port, with the caller's own key.
+    """Proxies a chat completion to the data port, with the caller's own key or session.
 
     It serves a browser that may not call that port.
     """
-    headers = {name: request.headers[name] for name in _KEY_HEADERS if name in request.headers}
+    if caller_of(request).is_session:
+        headers = session_headers(request, admin.key_ring)
+    else:
+        headers = {name: request.headers[name] for name in _KEY_HEADERS if name in request.headers}
     headers |= exchange_of(request.scope).onward_headers()
     return _ProxiedResponse(f"{admin.config.data_url}/v1/chat/completions", body, headers)
 

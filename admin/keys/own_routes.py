@@ -6,28 +6,20 @@ from pydantic import BaseModel
 from admin.context import Admin
 from admin.keys.models import KeyOut, KeyRow
 from admin.keys.store import find_tenant
+from admin.sign_in.models import Caller
 from admin.tenants.models import TenantLimits
 from admin.tenants.reach import Reach
 from appliance.access.keys import Scope
+from appliance.web.auth import SESSION_COOKIE
 from appliance.web.routing import caller_of, needs, new_router
 
 router = new_router("/admin/v1/me")
 
 
-class Caller(BaseModel):
-    """The key that a request was made with."""
-
-    id: str
-    name: str
-    tenant: str
-    scopes: list[Scope]
-    currency: str  # The label of prices and costs.
-
-
 class OwnLimits(BaseModel):
     """The limits of the caller's key and of its tenant, with what each has used."""
 
-    key: KeyOut | None  # None for a caller with no key.
+    key: KeyOut | None  # None for a caller with no key, such as a person who has signed in.
     tenant: TenantLimits | None  # None for a key's private tenant.
     currency: str
 
@@ -35,14 +27,8 @@ class OwnLimits(BaseModel):
 @router.get("", openapi_extra=needs(*Scope))
 async def get_caller(request: Request, admin: Admin) -> Caller:
     """Returns who the caller is. It needs no database."""
-    key = caller_of(request)
-    return Caller(
-        id=key.id,
-        name=key.name,
-        tenant=key.tenant,
-        scopes=sorted(key.scopes),
-        currency=admin.config.currency,
-    )
+    cookie = request.cookies.get(SESSION_COOKIE, "")
+    return Caller.of(caller_of(request), cookie, admin.config.currency)
 
 
 @router.get("/limits", openapi_extra=needs(*Scope))
@@ -51,7 +37,7 @@ def get_own_limits(request: Request, admin: Admin) -> OwnLimits:
     caller = caller_of(request)
     admin.ingester.ingest()
     with admin.database.read() as session:
-        key = session.get(KeyRow, caller.id)
+        key = None if caller.is_session else session.get(KeyRow, caller.id)
         tenant = find_tenant(session, caller.tenant)
         return OwnLimits(
             key=admin.keys.show(session, [key])[0] if key else None,

@@ -12,6 +12,7 @@ from sqlmodel import Session, col, or_, select
 from admin.db.database import Database
 from admin.keys.models import KeyRow, RevisionRow
 from admin.keys.store import add_key, next_revision
+from admin.people.models import PersonRow
 from admin.tenants.models import TenantRow
 from admin.usage.spending import key_spending, tenant_spending
 from appliance.access import keys
@@ -154,9 +155,12 @@ class KeyPublisher:
             for name, tenant in tenants.items()
         }
         weights = {name: tenant.weight for name, tenant in tenants.items()}
+        is_owner = col(PersonRow.id).in_(select(KeyRow.owner).where(wanted))
+        owners = {person.id: person for person in session.exec(select(PersonRow).where(is_owner))}
         return [
             self._to_key(
                 row,
+                owner=owners.get(row.owner or ""),
                 spent=by_key.by_period(row.id),
                 tenant_account=accounts.get(row.tenant),
                 weight=weights.get(row.tenant) or row.weight,
@@ -169,6 +173,7 @@ class KeyPublisher:
         self,
         row: KeyRow,
         *,
+        owner: PersonRow | None,
         spent: Spent,
         tenant_account: Account | None,
         weight: float,
@@ -176,7 +181,7 @@ class KeyPublisher:
     ) -> Key:
         digests: dict[str, float | None] = {}
         if not row.revoked_at and (not row.local or row.digest in self.local_digests):
-            digests = {row.digest: None, **row.earlier}
+            digests = {**row.earlier} if row.is_session else {row.digest: None, **row.earlier}
         return Key(
             **row.account_fields(),
             name=row.name,
@@ -187,7 +192,9 @@ class KeyPublisher:
             expires_at=row.valid_until,
             weight=weight,
             owner=row.owner,
+            owner_name=owner.name if owner else "",
             is_session=row.is_session,
+            memberships=owner.memberships if owner and row.is_session else {},
             spent=spent,
             epoch=epoch,
         )

@@ -15,6 +15,7 @@ from admin.fields import Page, Paging
 from admin.keys.changes import KeyChanges
 from admin.keys.models import KeyRow
 from admin.keys.store import add_tenant, find_tenant
+from admin.people.roles import Roles
 from admin.tenants.models import NewTenant, TenantChange, TenantOut, TenantRow, TenantWithSecret
 from admin.tenants.reach import Reach
 from admin.usage.budgets import Budgets
@@ -31,12 +32,18 @@ class Tenants:
     """The tenants in the database. Each change is published before its call returns."""
 
     def __init__(
-        self, database: Database, changes: KeyChanges, ingester: Ingester, budgets: Budgets
+        self,
+        database: Database,
+        changes: KeyChanges,
+        ingester: Ingester,
+        budgets: Budgets,
+        roles: Roles,
     ) -> None:
         self._database = database
         self._changes = changes
         self._ingester = ingester
         self._budgets = budgets
+        self._roles = roles
 
     def create(self, body: NewTenant, entry: Audit) -> TenantWithSecret:
         if body.name == ANONYMOUS.tenant:
@@ -46,6 +53,8 @@ class Tenants:
                 raise conflict(f"a tenant is already named {body.name!r}", "name")
             row = add_tenant(session, revision, body.name)
             secret = _apply(session, row, body, entry)
+            if row.lead_groups or row.member_groups:
+                self._roles.apply_to_all(session, revision, entry)
         return TenantWithSecret(**self.get(row.name, Reach()).model_dump(), webhook_secret=secret)
 
     def search(self, text: str | None, reach: Reach, paging: Paging) -> Page[TenantOut]:
@@ -69,7 +78,10 @@ class Tenants:
         with self._changes.transaction() as (session, revision):
             row = _find(session, name)
             row.revision = revision
+            groups = row.lead_groups, row.member_groups
             secret = _apply(session, row, body, entry)
+            if groups != (row.lead_groups, row.member_groups):
+                self._roles.apply_to_all(session, revision, entry)
         return TenantWithSecret(**self.get(name, Reach()).model_dump(), webhook_secret=secret)
 
     def delete(self, name: str, entry: Audit) -> None:
@@ -86,6 +98,8 @@ class Tenants:
             session.exec(sa.delete(AlertRow).filter_by(tenant=name))
             session.delete(row)
             session.add(AuditRow.of(entry, target=name, tenant=name))
+            if row.lead_groups or row.member_groups:
+                self._roles.apply_to_all(session, revision, entry)
 
     def show(self, session: Session, rows: list[TenantRow], reach: Reach) -> list[TenantOut]:
         names = [row.name for row in rows]

@@ -36,7 +36,9 @@ class Key(Account, frozen=True, kw_only=True, omit_defaults=True):
     expires_at: float | None = None
     weight: float = 1.0
     owner: str | None = None  # The id of the person whose own key or session this is.
+    owner_name: str = ""
     is_session: bool = False  # Its secrets are in the cookies of a person who has signed in.
+    memberships: dict[str, str] = {}  # Of a session: its owner's role in each of their tenants.
 
     @property
     def subject(self) -> str:
@@ -81,7 +83,7 @@ def publish_all(path: Path, keys: Iterable[Key]) -> None:
     """Replaces the key file atomically."""
     temporary = path.with_suffix(".draft")
     # The first line tells readers that this is another file, even if it gets an old one's inode.
-    temporary.write_bytes(f"{secrets.token_hex(8)}\n".encode() + _encode_lines(keys))
+    temporary.write_bytes(f"{secrets.token_hex(16)}\n".encode() + _encode_lines(keys))
     temporary.replace(path)
 
 
@@ -117,22 +119,31 @@ class KeyRing:
         self._refresh()
         return self._file_state is not None
 
-    def find(self, secret: str, now: float) -> Key | None:
-        """The key that a secret belongs to, unless the key or the secret has expired."""
+    @property
+    def file_token(self) -> str:
+        """The file's random first line, which only this appliance's processes can know."""
+        self._refresh()
+        return self._header.decode().strip()
+
+    def find(self, secret: str, now: float, *, is_session: bool = False) -> Key | None:
+        """The key that a secret belongs to, unless the key or the secret has expired.
+
+        A session's secret never passes for an API key, nor the reverse.
+        """
         self._refresh()
         hashed = digest(secret)
         key = self._by_digest.get(hashed)
-        if key is None:
+        if key is None or key.is_session != is_session:
             return None
         for expires_at in key.expires_at, key.digests[hashed]:
             if expires_at and expires_at <= now:
                 return None
         return key
 
-    def knows(self, secret: str) -> bool:
-        """Whether the secret is of a key that has not been revoked. It may have expired."""
+    def find_unrevoked(self, secret: str) -> Key | None:
+        """The key or session that a secret belongs to, even if it has expired."""
         self._refresh()
-        return digest(secret) in self._by_digest
+        return self._by_digest.get(digest(secret))
 
     def current(self, key_id: str) -> Key | None:
         """The latest state of a key, or None once it has been revoked."""

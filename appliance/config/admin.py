@@ -43,6 +43,19 @@ class ImportConfig(Struct, frozen=True):
     max_versions: int  # Kept of each adapter.
 
 
+class OidcConfig(Struct, frozen=True, kw_only=True):
+    """Sign-in through an OpenID Connect provider."""
+
+    issuer: str  # With no slash at its end.
+    client_id: str
+    client_secret: str | None
+    admin_group: str | None
+    groups_claim: str
+    scopes: list[str]  # With none, they are chosen from what the provider offers.
+    session_seconds: float
+    key_seconds: float  # How long a person's own keys outlast their last sign-in.
+
+
 class AdminConfig(Struct, frozen=True, kw_only=True):
     """The settings that the admin process needs."""
 
@@ -63,6 +76,8 @@ class AdminConfig(Struct, frozen=True, kw_only=True):
     num_frontends: int = 1
     data_url: str = ""  # As reached from this machine.
     public_url: str | None = None
+    console_url: str | None = None
+    oidc: OidcConfig | None = None
     grafana_url: str | None = None
     currency: str = "USD"
     example_route: str = ""  # The route to try first with this model.

@@ -21,6 +21,7 @@ from appliance.config.frontend import FrontendConfig, HttpConfig, RequestConfig,
 from appliance.config.kv_sharing import EventsConfig, KVTransferConfig, OffloadConfig
 from appliance.config.layout import adaptable_modules
 from appliance.config.model import DraftModel, ModelInfo
+from appliance.config.oidc import oidc_config
 from appliance.config.parallel import BalanceConfig, RendezvousConfig
 from appliance.config.paths import Paths
 from appliance.config.ranks import Rank
@@ -262,6 +263,8 @@ def admin_config(
         num_frontends=settings.tokenizer_worker_num,
         data_url=data_url,
         public_url=settings.public_url,
+        console_url=settings.console_url,
+        oidc=oidc_config(settings),
         grafana_url=settings.grafana_url,
         currency=settings.currency,
         example_route=example_route,

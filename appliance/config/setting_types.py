@@ -28,6 +28,15 @@ def _database_url(secret: SecretStr) -> SecretStr:
     return secret
 
 
+def _issuer(url: str) -> str:
+    is_loopback = re.match(r"http://(localhost|127(\.\d+){3}|\[::1\])(:\d+)?(/|$)", url)
+    if not (url.startswith("https://") or is_loopback):
+        raise ValueError("it must begin with https://, unless the provider is on this machine")
+    if "/.well-known/" in url:
+        raise ValueError("leave out /.well-known/ and what follows it")
+    return url
+
+
 def _chunk_size(size: int) -> int:
     if size < 1 and size != -1:
         raise ValueError("it must be at least 1, or -1")
@@ -140,6 +149,10 @@ Address = Annotated[str, Field(pattern=r"^([\w.-]+|\[[0-9a-f:]+\]):\d{1,5}$"), l
 Url = Annotated[
     str, Field(pattern=r"^https?://[\w.:\[\]/%~-]+$"), AfterValidator(lambda url: url.rstrip("/"))
 ]
+Issuer = Annotated[Url, AfterValidator(_issuer)]
+# YAML reads an id that has only digits as a number.
+Word = Annotated[str, Field(min_length=1, coerce_numbers_to_str=True)]
+Secret = Annotated[SecretStr, Field(min_length=1)]
 ParallelSize = Annotated[int, Field(ge=1, le=1024)]
 LoadBalanceMethod = Annotated[
     Literal["cache_aware", "least_load", "round_robin"],

@@ -17,6 +17,7 @@ from appliance.config.setting_types import (
     Dtype,
     Folder,
     Host,
+    Issuer,
     JsonObject,
     Key,
     KvDtype,
@@ -31,8 +32,10 @@ from appliance.config.setting_types import (
     ParallelSize,
     Port,
     Quantization,
+    Secret,
     SpeculativeAlgorithm,
     Url,
+    Word,
     lower,
 )
 from appliance.config.telemetry import TelemetryConfig
@@ -160,6 +163,25 @@ class Settings(BaseModel):
     """A tenant whose files total this size can upload no more, and start no batch."""
     max_tenant_response_bytes: Count = 20 << 30
     """A tenant whose stored responses total this size can store no more."""
+
+    oidc_issuer: Issuer | None = None
+    """The URL of the OpenID Connect provider through which people sign in. Default: off."""
+    oidc_client_id: Word | None = None
+    """The console's client id at that provider."""
+    oidc_client_secret: Secret | None = None
+    """That client's secret. A public client has none."""
+    oidc_admin_group: Word | None = None
+    """The provider's group whose members are admins."""
+    oidc_groups_claim: Word = "groups"
+    """The claim that lists a person's groups."""
+    oidc_scopes: list[str] = []
+    """The scopes to ask for beside `openid`. Default: `email`, `profile` and any `groups`."""
+    oidc_session_ttl: Annotated[float, Field(ge=1, le=7 * 86400)] = 3600
+    """Seconds for which a sign-in lasts."""
+    oidc_key_ttl: Annotated[float, Field(ge=1, le=1e9)] = 30 * 86400
+    """Seconds after a member's last sign-in at which their own keys lapse."""
+    console_url: Url | None = None
+    """The console's URL in browsers, to which the provider returns. Default: the request's."""
 
     chat_template: str | None = None
     """A Jinja file, or the name of one of the tokenizer's templates or of a built-in one."""
@@ -437,4 +459,11 @@ class Settings(BaseModel):
         return self.model_dump(mode="json") | dict.fromkeys(SECRETS)
 
 
-SECRETS = ("api_key", "admin_api_key", "metrics_api_key", "database_url", "disaggregation_secret")
+SECRETS = (
+    "api_key",
+    "admin_api_key",
+    "metrics_api_key",
+    "database_url",
+    "disaggregation_secret",
+    "oidc_client_secret",
+)

@@ -25,6 +25,7 @@ from appliance.config.flag_names import (
     flag,
 )
 from appliance.config.flag_rules import Accepted, Refused, Translated
+from appliance.config.oidc import oidc_config
 from appliance.config.ranks import local_ranks
 from appliance.config.settings import SECRETS, Settings
 from appliance.config.settings_files import Entry, read_env_file, read_yaml_file
@@ -112,7 +113,7 @@ def resolve_settings(
     settings = _validate(given, report).with_expert_parallel_sizes()
     if num_refusals and num_refusals == len(report.refusals):
         checks = [*checks, local_ranks]  # Its faults would otherwise come at the next try.
-    for check in checks:
+    for check in (*checks, oidc_config):
         with report.gathering():
             check(settings)
     report.raise_refusals()

@@ -100,6 +100,7 @@ def _add_people() -> None:
         sa.Column("subject", sa.String(), nullable=False),
         sa.Column("name", sa.String(), nullable=False),
         sa.Column("groups", sa.JSON(), nullable=False),
+        sa.Column("memberships", sa.JSON(), nullable=False),
         sa.Column("signed_in_at", sa.Double(), nullable=False),
         sa.Column("keys_lapse_at", sa.Double(), nullable=False),
         sa.PrimaryKeyConstraint("number", name=op.f("pk_people")),

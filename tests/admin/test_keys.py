@@ -186,7 +186,7 @@ SCOPES = {
 @pytest.mark.parametrize("port", ["url", "admin_url"])
 def test_every_route_wants_a_key_with_its_scope(server, port):
     keys = {scope: server.new_key(scopes=[scope])["secret"] for scope in SCOPES}
-    public = PUBLIC | ({"/metrics"} if port == "url" else set())
+    public = PUBLIC | ({"/metrics"} if port == "url" else {"/auth/provider"})
     with httpx.Client(base_url=getattr(server, port)) as http:
         for path, methods in http.get("/openapi.json").json()["paths"].items():
             for method in methods:

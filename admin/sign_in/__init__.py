@@ -1,0 +1,1 @@
+"""Sign-in to the console through OpenID Connect, and the sessions that it starts."""

@@ -1,0 +1,55 @@
+"""The routes of `/admin/v1/session`, by which a person changes tenant and signs out."""
+
+import asyncio
+import time
+
+from fastapi import Request, Response
+
+from admin.context import Admin
+from admin.sign_in.cookies import Site
+from admin.sign_in.models import Caller, TenantSwitch
+from appliance.access.keys import Scope
+from appliance.web.auth import SESSION_COOKIE
+from appliance.web.errors import conflict, unauthorized
+from appliance.web.routing import AuditEntry, caller_of, needs, new_router
+
+router = new_router("/admin/v1/session")
+_PEOPLE = Scope.ADMIN, Scope.TENANT, Scope.MEMBER
+
+
+@router.post("", openapi_extra=needs(*_PEOPLE, action="session.switch"))
+async def switch_tenant(
+    body: TenantSwitch,
+    request: Request,
+    response: Response,
+    admin: Admin,
+    site: Site,
+    entry: AuditEntry,
+) -> Caller:
+    """Moves the session to another of the person's tenants, with a new cookie and CSRF token.
+
+    It ends no later than it would have.
+    """
+    secret = await asyncio.to_thread(
+        admin.sessions.switch, caller_of(request), _secret(request), body.tenant, entry
+    )
+    key = admin.key_ring.find(secret.value, time.time(), is_session=True)
+    if key is None:
+        raise unauthorized("the session has ended: sign in again")
+    site.set_session(response, secret)
+    return Caller.of(key, secret.value, admin.config.currency)
+
+
+@router.delete("", status_code=204, openapi_extra=needs(*_PEOPLE, action="session.sign_out"))
+def sign_out(
+    request: Request, response: Response, admin: Admin, site: Site, entry: AuditEntry
+) -> None:
+    """Ends the session of this cookie. The person stays signed in at the provider."""
+    admin.sessions.sign_out(caller_of(request), _secret(request), entry)
+    site.clear_session(response)
+
+
+def _secret(request: Request) -> str:
+    if not caller_of(request).is_session:
+        raise conflict("this call was made with a key, which has no session")
+    return request.cookies[SESSION_COOKIE]
