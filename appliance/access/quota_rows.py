@@ -15,7 +15,7 @@ from appliance.access.accounts import Account, Spent
 from appliance.access.amounts import NOTHING, Amount
 from appliance.access.periods import Period
 
-_ROW_BYTES = 2560  # Enough for the reservations of 64 frontends.
+_ROW_BYTES = 4096  # Enough for the reservations of 64 frontends.
 _LENGTH_BYTES = 2  # A row starts with the length of its msgpack.
 _ROWS_PER_READ = 128
 

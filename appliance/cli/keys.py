@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import typer
 
 from appliance.cli.admin_client import AdminClient, AdminKey, AdminUrl
-from appliance.cli.connection import DataDir
+from appliance.cli.connection import CommandError, DataDir
 from appliance.cli.http_client import path_segment, without_none
 from appliance.cli.maintenance import RAW_ARGS, run_maintenance
 from appliance.cli.output import AsJson, print_fields, print_table
@@ -14,11 +14,13 @@ from appliance.cli.output import AsJson, print_fields, print_table
 KeyName = Annotated[str, typer.Argument(help="The key's id or name.")]
 Scopes = Annotated[
     list[str] | None,
-    typer.Option("--scope", "--scopes", help="inference, adapters, weights, metrics or admin."),
+    typer.Option(
+        "--scope", "--scopes", help="inference, adapters, weights, metrics, tenant, admin."
+    ),
 ]
 Models = Annotated[list[str] | None, typer.Option("--model", help="Default: all.")]
 Tenant = Annotated[
-    str | None, typer.Option(help="Keys of one tenant share a prefix cache and a fair share.")
+    str | None, typer.Option(help="Keys of one tenant share its limits, cache and fair share.")
 ]
 Expiry = Annotated[str | None, typer.Option(help="An RFC 3339 time.")]
 Limit = Annotated[int | None, typer.Option()]
@@ -145,6 +147,9 @@ def recover(context: typer.Context) -> None:
 
 def _path(client: AdminClient, name_or_id: str) -> str:
     named = client.call("GET", "/keys", name=name_or_id)["data"]
+    if len(named) > 1:  # A lead's keys need names that differ only within their tenant.
+        ids = ", ".join(f"{key['id']} of {key['tenant']!r}" for key in named)
+        raise CommandError(f"{len(named)} keys are named {name_or_id!r}: give an id ({ids})")
     key_id = named[0]["id"] if named else name_or_id
     return f"/keys/{path_segment(key_id)}"
 

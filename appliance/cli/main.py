@@ -20,6 +20,7 @@ from appliance.cli import (
     profiles,
     reports,
     serve,
+    tenants,
     weights,
 )
 from appliance.cli.connection import CommandError
@@ -53,11 +54,13 @@ def create_app() -> typer.Typer:
         reports.status,
         reports.nodes,
         reports.usage,
+        reports.statement,
         reports.audit,
     ):
         app.command()(command)
     groups = {
         "keys": keys,
+        "tenants": tenants,
         "models": models,
         "adapters": adapters,
         "aliases": aliases,

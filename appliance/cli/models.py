@@ -34,7 +34,7 @@ Wait = Annotated[bool, typer.Option(help="Wait until it has started.")]
 def commands() -> typer.Typer:
     app = typer.Typer(help="Manage the served models.", no_args_is_help=True)
     app.command("list")(list_models)
-    for command in show, check, add, change, delete, sleep, wake:
+    for command in show, check, add, change, price, delete, sleep, wake:
         app.command()(command)
     return app
 
@@ -228,6 +228,25 @@ def _parse_settings(pairs: list[str] | None) -> dict[str, str]:
 
 def _setting_name(name: str) -> str:
     return name.lstrip("-").replace("-", "_")
+
+
+def price(
+    name: str,
+    input_price: Annotated[str | None, typer.Option("--input", help="Of prompts.")] = None,
+    cached_input: Annotated[str | None, typer.Option(help="Default: that of --input.")] = None,
+    output: Annotated[str | None, typer.Option(help="Of completions.")] = None,
+    clear: Annotated[bool, typer.Option("--clear", help="Remove the prices.")] = False,
+    url: AdminUrl = None,
+    key: AdminKey = None,
+    data_dir: DataDir = None,
+    as_json: AsJson = False,
+) -> None:
+    """Set a model's prices, each for a million tokens. Earlier usage keeps its cost."""
+    prices = without_none(input=input_price, cached_input=cached_input, output=output)
+    if bool(prices) == clear:
+        raise CommandError("give --input and --output, or else --clear")
+    model = AdminClient(url, key, data_dir).call("PATCH", _path(name), {"prices": prices or None})
+    print_fields({"name": model["name"], "prices": model["prices"]}, as_json)
 
 
 def _cleared(model: dict[str, Any], names: list[str]) -> dict[str, Any]:

@@ -1,6 +1,7 @@
-"""`appliance status`, `nodes`, `usage` and `audit`."""
+"""`appliance status`, `nodes`, `usage`, `statement` and `audit`."""
 
 import sys
+from datetime import UTC, datetime
 from itertools import islice
 from typing import Annotated, Any
 
@@ -8,9 +9,11 @@ import typer
 
 from appliance.cli.admin_client import AdminClient, AdminKey, AdminUrl
 from appliance.cli.connection import DataDir
+from appliance.cli.http_client import path_segment
 from appliance.cli.output import AsJson, print_fields, print_table
 
 Time = Annotated[str | None, typer.Option(help="A date, or an RFC 3339 time.")]
+AsCsv = Annotated[bool, typer.Option("--csv", help="Print CSV.")]
 Filter = Annotated[str | None, typer.Option()]
 
 
@@ -49,21 +52,23 @@ def usage(
     key_id: Filter = None,
     tenant: Filter = None,
     model: Filter = None,
+    user: Filter = None,
     since: Time = None,
     until: Time = None,
     group_by: Annotated[
         str,
-        typer.Option(help="Any of key_id, tenant, model; one of minute, hour, day, week, month."),
+        typer.Option(help="Any of key_id, tenant, model, user; one of minute, hour, ... month."),
     ] = "key_id,model",
-    csv: Annotated[bool, typer.Option("--csv", help="Print CSV.")] = False,
+    csv: AsCsv = False,
     url: AdminUrl = None,
     key: AdminKey = None,
     data_dir: DataDir = None,
     as_json: AsJson = False,
 ) -> None:
-    """Show the tokens used."""
+    """Show the tokens used, and their cost."""
     client = AdminClient(url, key, data_dir)
-    query = {"key_id": key_id, "tenant": tenant, "model": model, "since": since, "until": until}
+    query = {"key_id": key_id, "tenant": tenant, "model": model, "user": user}
+    query |= {"since": since, "until": until}
     if csv:
         with client.stream("GET", "/usage", format="csv", group_by=group_by, **query) as chunks:
             sys.stdout.buffer.writelines(chunks)
@@ -71,6 +76,33 @@ def usage(
     rows = list(client.list_all("/usage", group_by=group_by, **query))
     columns = " ".join(rows[0]) if rows else "requests prompt_tokens completion_tokens"
     print_table(rows, columns, as_json)
+
+
+def statement(
+    month: Annotated[str | None, typer.Argument(help="YYYY-MM. Default: this one.")] = None,
+    tenant: Filter = None,
+    csv: AsCsv = False,
+    url: AdminUrl = None,
+    key: AdminKey = None,
+    data_dir: DataDir = None,
+    as_json: AsJson = False,
+) -> None:
+    """Show a month's usage and cost, by tenant, key and model."""
+    client = AdminClient(url, key, data_dir)
+    path = f"/statements/{path_segment(month or f'{datetime.now(UTC):%Y-%m}')}"
+    if csv:
+        with client.stream("GET", path, format="csv", tenant=tenant) as chunks:
+            sys.stdout.buffer.writelines(chunks)
+        return
+    lines = list(client.list_all(path, tenant=tenant))
+    summary = client.call("GET", path, tenant=tenant, limit=1)
+    if as_json:
+        print_fields(summary | {"data": lines, "next_cursor": None}, as_json)
+        return
+    total = summary["total"] | {"tenant_name": f"Total of {summary['month']}"}
+    total["cost"] += f" {summary['currency']}"
+    columns = "tenant_name key_name model requests prompt_tokens cached_tokens completion_tokens"
+    print_table([*lines, total], f"{columns} cost", as_json)
 
 
 def audit(

@@ -33,6 +33,7 @@ STATE = "appliance_model_state"
 OF_ALL_MODELS = "Of all models, whichever are chosen."
 INFERENCE = 'endpoint=~"/generate|/v1/.*"'
 SUCCEEDED = 'outcome="success"'
+OF_TENANT = "tenant, name"  # Two tenants may have one name.
 BILLED = 'kind!="cached"'
 ROUTINE = "cache.flush|request.*|weights.*|engine.*|memory.*"  # A trainer does these at each step.
 Rows = list[list[Panel]]
@@ -271,28 +272,49 @@ def tenants() -> Rows:
         return {"{{name}}": f"topk(10, {query})"}
 
     cached, prompt = (
-        rate(TENANT_TOKENS, f'kind="{kind}"', by="name") for kind in ("cached", "prompt")
+        rate(TENANT_TOKENS, f'kind="{kind}"', by=OF_TENANT) for kind in ("cached", "prompt")
     )
-    refusals = rate("appliance_tenant_refusals_total", by="name, reason")
+    refusals = rate("appliance_tenant_refusals_total", by=f"{OF_TENANT}, reason")
+    used, limit = (
+        gauge(f"appliance_tenant_budget_{name}", by="tenant, budget", aggregate="max")
+        for name in ("used", "limit")
+    )
+    cost = "appliance_tenant_cost_total"
     return [
         [
             stat_panel("Requests", total("sglang:num_requests_total"), "short"),
             stat_panel("Prompt tokens", total("sglang:prompt_tokens_total"), "short"),
             stat_panel("Output tokens", total("sglang:generation_tokens_total"), "short"),
             stat_panel("Aborted requests", total("sglang:num_aborted_requests_total"), "short"),
+            stat_panel("Cost", f"sum(increase({series(cost)}[$__range]))", "short"),
         ],
         [
             graph(
                 "Tokens per second, by tenant",
-                top(rate(TENANT_TOKENS, BILLED, by="name")),
+                top(rate(TENANT_TOKENS, BILLED, by=OF_TENANT)),
                 "short",
                 f"{OF_ALL_MODELS} For bills, use /admin/v1/usage.",
             ),
             graph(
                 "Requests, by tenant",
-                top(rate("appliance_tenant_requests_total", by="name")),
+                top(rate("appliance_tenant_requests_total", by=OF_TENANT)),
                 "reqps",
                 OF_ALL_MODELS,
+            ),
+        ],
+        [
+            graph(
+                "Cost per hour, by tenant",
+                top(f"3600 * {rate(cost, by=OF_TENANT)}"),
+                "short",
+                f"In --currency. {OF_ALL_MODELS} For bills, use `appliance statement`.",
+            ),
+            graph(
+                "Budgets used",
+                {"{{tenant}}: {{budget}}": f"topk(10, {used} / ({limit} > 0))"},
+                "percentunit",
+                "In each budget's current period.",
+                limit=0.8,
             ),
         ],
         [

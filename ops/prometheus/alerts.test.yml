@@ -271,3 +271,28 @@ tests:
             exp_annotations:
               summary: The appliance cannot serve its fleet's weight version.
               runbook: docs/monitoring.md#weightsbehind
+  - interval: 1m
+    input_series:
+      - series: 'appliance_tenant_budget_alert{instance="a", tenant="near", budget="spend_limit"}'
+        values: 0.8x40
+      - series: 'appliance_tenant_budget_alert{instance="a", tenant="spent", budget="token_budget"}'
+        values: 0.8x40
+      - series: 'appliance_tenant_budget_alert{instance="b", tenant="spent", budget="token_budget"}'
+        values: 1x40
+      - series: 'appliance_tenant_budget_alert{instance="a", tenant="well", budget="spend_limit"}'
+        values: 0x40
+    alert_rule_test:
+      - alertname: BudgetNearlySpent
+        eval_time: 1m
+        exp_alerts:
+          - exp_labels: { tenant: near, budget: spend_limit, severity: info }
+            exp_annotations:
+              summary: A tenant has used most of a budget.
+              runbook: docs/monitoring.md#budgetnearlyspent
+      - alertname: BudgetSpent
+        eval_time: 1m
+        exp_alerts:
+          - exp_labels: { tenant: spent, budget: token_budget, severity: warning }
+            exp_annotations:
+              summary: A tenant's budget is spent, so its requests are refused.
+              runbook: docs/monitoring.md#budgetspent

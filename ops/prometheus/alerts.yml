@@ -103,3 +103,15 @@ groups:
         annotations:
           summary: The appliance cannot serve its fleet's weight version.
           runbook: docs/monitoring.md#weightsbehind
+      - alert: BudgetNearlySpent
+        expr: max by (tenant, budget) (appliance_tenant_budget_alert) > 0 < 1
+        labels: { severity: info }
+        annotations:
+          summary: A tenant has used most of a budget.
+          runbook: docs/monitoring.md#budgetnearlyspent
+      - alert: BudgetSpent
+        expr: max by (tenant, budget) (appliance_tenant_budget_alert) == 1
+        labels: { severity: warning }
+        annotations:
+          summary: A tenant's budget is spent, so its requests are refused.
+          runbook: docs/monitoring.md#budgetspent

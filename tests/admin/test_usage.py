@@ -4,13 +4,16 @@ import csv
 import io
 import random
 import time
+import uuid
 from collections import Counter
 from datetime import UTC, datetime
+from decimal import Decimal
 
 import pytest
 import sqlalchemy as sa
 
 from admin.fields import Paging
+from admin.usage.ledger import add_usage
 from admin.usage.query import UsageQuery
 from admin.usage.service import UsageReports
 from admin.workers.ingest import Ingester
@@ -143,3 +146,47 @@ def test_a_record_counts_once_through_crashes_and_torn_lines(database, tmp_path,
     )
     assert (total.requests, total.prompt_tokens) == (2, 6)
     assert not list(tmp_path.glob("*.jsonl"))
+
+
+def charge(database, **fields):
+    defaults = {"time": time.time(), "key_id": "k", "tenant": "t", "model": "m", "cached_tokens": 0}
+    usages = fields.pop("each", [{}])
+    records = [Usage(prompt_tokens=1, completion_tokens=1, **defaults | fields | u) for u in usages]
+    with database.write() as session:
+        add_usage(database, session, records)
+
+
+def report(database, folder, *group_by, **filters):
+    reports = UsageReports(database, Ingester(database, folder), "USD")
+    return reports.page(UsageQuery.parse(filters, None, None, group_by), Paging(2000, 0)).data
+
+
+def test_costs_stay_exact_past_what_a_float_or_one_integer_holds(database, tmp_path):
+    cost = Decimal("999999999.999999999999")
+    for _ in range(3):
+        charge(database, cost=cost, each=[{"key_id": "a"}, {"key_id": "b"}])
+    assert [row.cost for row in report(database, tmp_path, "key_id")] == [3 * cost] * 2
+    assert [row.cost for row in report(database, tmp_path, "tenant")] == [6 * cost]
+
+
+def test_a_tenants_users_past_the_bound_are_summed_as_others(database, tmp_path):
+    for first in 0, 600:
+        charge(database, each=[{"user": f"u{n}"} for n in range(first, first + 600)])
+    charge(database, each=[{"user": "u5"}, {"user": "late"}, {"user": "late", "tenant": "other"}])
+    requests = {row.user: row.requests for row in report(database, tmp_path, "user", tenant="t")}
+    assert (len(requests), requests["(others)"], requests["u5"]) == (1001, 201, 2)
+    assert [row.user for row in report(database, tmp_path, "user", tenant="other")] == ["late"]
+
+
+def test_tenants_with_one_name_are_told_apart(server):
+    name = uuid.uuid4().hex
+    ids = []
+    for _ in range(2):
+        key = server.new_key(name=name)
+        server.generate(key)
+        server.admin.delete(f"/keys/{key['id']}")
+        ids.append(key["id"])
+    query = {"format": "csv", "group_by": "tenant,key_id"}
+    rows = csv.DictReader(io.StringIO(server.admin.get("/usage", params=query).text))
+    shown = {row["tenant_name"] for row in rows if row["key_name"] == name}
+    assert shown == {f"{name} ({key_id})" for key_id in ids}

@@ -40,6 +40,18 @@ def assert_all_is_the_default_models(server, written):
     assert_answers(server, written["probes"]["style 2"], model="default:style")
 
 
+def assert_tenants_have_their_usage(server):
+    by_key = server.get("/usage", group_by="tenant,key_id")["data"]
+    tenants = server.get("/tenants")["data"]
+    named = {key["tenant"] for key in server.get("/keys")["data"] if key["tenant"] != key["id"]}
+    assert named and named <= {tenant["name"] for tenant in tenants}
+    for tenant in tenants:
+        rows = [row for row in by_key if row["tenant"] == tenant["name"]]
+        used = sum(row["prompt_tokens"] + row["completion_tokens"] for row in rows)
+        assert tenant["budget_used"] == used
+    assert any(tenant["budget_used"] for tenant in tenants)
+
+
 def test_this_release_has_its_fixtures():
     assert (RELEASES / __version__).is_dir(), "run: python -m tests.compat.write_release"
 
@@ -73,6 +85,7 @@ def test_a_releases_data_opens(release, kind, tmp_path, request):
         usage = server.usage(keys["counted"])
         assert (usage["requests"], usage["prompt_tokens"], usage["completion_tokens"]) == (3, 15, 9)
 
+        assert_tenants_have_their_usage(server)
         assert_all_is_the_default_models(server, written)
         assert_answers(server, probes["weights"])
         assert_answers(server, probes["style 2"], lora_path="style")

@@ -45,7 +45,9 @@ def test_every_panel_and_annotation_has_data(tiny, tmp_path):
         )
         config.write_text(text.replace("/secrets/key", str(tmp_path / "key")))
         address = f"127.0.0.1:{free_port()}"
-        key = server.new_key()
+        server.admin.patch("/models/default", json={"prices": {"input": 1, "output": 2}})
+        server.create("/tenants", name="team", spend_limit=100)
+        key = server.new_key(tenant="team")
         done = threading.Event()
         flags = [
             f"--config.file={config}",
