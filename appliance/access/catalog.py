@@ -10,6 +10,8 @@ from msgspec import Struct
 from appliance.access.amounts import Prices
 from appliance.protocol.supervisor_status import DEFAULT_MODEL
 
+_HEADER_BYTES = 17  # Hexadecimal digits, and a newline.
+
 
 class Listing(Struct, frozen=True, array_like=True):
     """The catalog's entry for one adapter: the version that is served."""
@@ -56,7 +58,9 @@ def publish(path: Path, contents: Contents) -> None:
     """Replaces the catalog file atomically."""
     temporary = path.with_suffix(".draft")
     # The first line tells readers that this is another file, even if it gets an old one's inode.
-    temporary.write_bytes(secrets.token_hex(8).encode() + b"\n" + msgspec.json.encode(contents))
+    temporary.write_bytes(
+        secrets.token_hex(_HEADER_BYTES // 2).encode() + b"\n" + msgspec.json.encode(contents)
+    )
     temporary.replace(path)
 
 
@@ -67,17 +71,22 @@ class Catalog:
     """
 
     def __init__(self, path: Path) -> None:
-        self._path = path
+        self._path = str(path)
         self._decode = msgspec.json.Decoder(Contents).decode
         self._cached = b"", Contents()  # A header, and what follows it.
 
     def read(self) -> Contents:
-        if not os.path.exists(self._path):
+        try:
+            file = os.open(self._path, os.O_RDONLY)  # Unbuffered, since each request comes here.
+        except FileNotFoundError:
             return Contents()
-        cached_header, contents = self._cached
-        with self._path.open("rb") as file:
-            header = file.readline()
+        try:
+            cached_header, contents = self._cached
+            header = os.read(file, _HEADER_BYTES)
             if header != cached_header:
-                contents = self._decode(file.read())
+                with open(file, "rb", closefd=False) as rest:
+                    contents = self._decode(rest.read())
                 self._cached = header, contents
+        finally:
+            os.close(file)
         return contents

@@ -8,7 +8,6 @@ from enum import StrEnum
 from pathlib import Path
 
 import msgspec
-from msgspec.structs import replace
 
 from appliance.access.accounts import Account
 
@@ -48,12 +47,6 @@ class Key(Account, frozen=True, kw_only=True, omit_defaults=True):
     def accounts(self) -> tuple[Account, ...]:
         """Those whose limits a request must fit: the key's, and its tenant's."""
         return (self, self.tenant_account) if self.tenant_account else (self,)
-
-    def without(self, *limits: str) -> "Key":
-        """A copy in whose accounts these limits are lifted."""
-        lifted = dict.fromkeys(limits)
-        tenant_account = self.tenant_account and replace(self.tenant_account, **lifted)
-        return replace(self, tenant_account=tenant_account, **lifted)
 
     def allows(self, scope: Scope) -> bool:
         return scope in self.scopes or Scope.ADMIN in self.scopes
@@ -104,7 +97,7 @@ class KeyRing:
     """
 
     def __init__(self, path: Path) -> None:
-        self._path = path
+        self._path = str(path)  # Which spares each lookup a conversion.
         self._decode = msgspec.json.Decoder(Key).decode_lines
         self._file_state: tuple[int, int, int] | None = None
         self._header = b""
@@ -163,7 +156,7 @@ class KeyRing:
         file_state = status.st_ino, status.st_size, status.st_mtime_ns
         if file_state == self._file_state:
             return
-        with self._path.open("rb") as file:
+        with open(self._path, "rb") as file:
             header = file.readline()
             if header != self._header:
                 self._header = header

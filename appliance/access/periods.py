@@ -25,9 +25,7 @@ class Period(StrEnum):
         if self is Period.LIFE:
             return 0
         if self is Period.MONTH:
-            midnight = int(time) // _DAY * _DAY
-            day_of_month = datetime.fromtimestamp(time, UTC).day
-            return midnight - (day_of_month - 1) * _DAY
+            return _month_start(int(time) // _DAY * _DAY)
         return int(time) - (int(time) - _FIRST_MONDAY) % _SECONDS[self]
 
     def end(self, time: float) -> int:
@@ -42,6 +40,11 @@ class Period(StrEnum):
 _SECONDS = MappingProxyType(
     {Period.WEEK: 7 * _DAY, Period.DAY: _DAY, Period.HOUR: 3600, Period.MINUTE: 60}
 )
+
+
+@lru_cache(maxsize=4)
+def _month_start(midnight: int) -> int:
+    return midnight - (datetime.fromtimestamp(midnight, UTC).day - 1) * _DAY
 
 
 def current_starts(time: float) -> tuple[tuple[Period, int], ...]:

@@ -1,18 +1,17 @@
 """Reserves and settles what requests use, in one table that outlives frontends and admin."""
 
 from dataclasses import dataclass
+from functools import reduce
 from pathlib import Path
 from typing import NamedTuple
 
 from appliance.access.accounts import Account
 from appliance.access.amounts import NOTHING, UNLIMITED, Amount
 from appliance.access.keys import Key
-from appliance.access.periods import current_starts
 from appliance.access.quota_rows import QuotaRow, QuotaRows
 from appliance.access.rate_limits import LimitState, OverLimitError, tightest_headers
 
 _MAX_EXTENSION_SHARE = 16  # One extension leaves 15/16 of what is free to other requests.
-_LIVE_LIMITS = "requests_per_minute", "tokens_per_minute", "max_concurrent"
 
 
 class LocalAmounts(NamedTuple):
@@ -34,7 +33,7 @@ class Reservation:
 
 
 class QuotaTable:
-    """The counters behind rate limits and budgets. A key's and its tenant's change in one step."""
+    """The counters behind budgets and token rates. A key's and its tenant's change in one step."""
 
     def __init__(self, path: Path) -> None:
         self._rows = QuotaRows(path)
@@ -47,22 +46,23 @@ class QuotaTable:
         It gets `wanted` at once where that takes nothing from others. Offline work counts against
         budgets alone, and leaves the other limits to live requests.
         """
-        limited = key.without(*_LIVE_LIMITS) if is_offline else key
         with self._rows.locked(key.accounts) as rows:
-            for account, row in zip(key.accounts, rows, strict=True):
+            states = []
+            for account, row in rows:
                 row.drain(account, now)
-            states = _limit_states(limited, rows, now)
-            _check(states, rows, needed)
-            ceiling = UNLIMITED
-            for state in states:
-                ceiling = ceiling.at_most(state.ceiling)
+                state = _limit_state(account, row, now)
+                row.refused = None if needed.fits(state.unspent) else needed
+                states.append(state.budget_only() if is_offline else state)
+            _check(states, needed)
+            ceiling = reduce(Amount.at_most, [state.ceiling for state in states])
             if is_offline:
                 amount = _offline_share(states, needed, wanted)
+            elif needed is wanted or any(state.limits_tokens for state in states):
+                amount = needed
             else:
-                amount = needed if any(state.limits_tokens for state in states) else wanted
-            for state, row in zip(states, rows, strict=True):
+                amount = wanted
+            for state, (_, row) in zip(states, rows, strict=True):
                 self._add(row, amount, requests=1, is_offline=is_offline)
-                state.request_level = row.request_level
                 state.token_level = row.token_level
                 state.reserved += amount
         headers = tightest_headers(states)
@@ -80,9 +80,10 @@ class QuotaTable:
         """
         key = reservation.key
         with self._rows.locked(key.accounts, reseed=False) as rows:
-            free = min(state.free.count(unit) for state in _limit_states(key, rows, now))
+            states = [_limit_state(account, row, now) for account, row in rows]
+            free = min(state.free.count(unit) for state in states)
             count = min(max(needed, free // _MAX_EXTENSION_SHARE), wanted, free)
-            for account, row in zip(key.accounts, rows, strict=True):
+            for account, row in rows:
                 row.drain(account, now)
                 self._add(row, unit * count, requests=0, is_offline=reservation.is_offline)
         reservation.amount += unit * count
@@ -90,33 +91,27 @@ class QuotaTable:
 
     def settle(self, reservation: Reservation, used: Amount, now: float) -> None:
         """Ends a reservation, and counts `used` as spent."""
-        accounts = reservation.key.accounts
         num_live = 0 if reservation.is_offline else 1
-        starts = current_starts(now)
-        with self._rows.locked(accounts, reseed=False) as rows:
-            for account, row in zip(accounts, rows, strict=True):
-                row.drain(account, now)
-                row.add_reserved(self._rows.pid, -num_live, NOTHING - reservation.amount)
+        released = NOTHING - reservation.amount
+        unused = reservation.amount.tokens - used.tokens
+        with self._rows.locked(reservation.key.accounts, reseed=False) as rows:
+            for account, row in rows:
+                row.add_reserved(self._rows.pid, -num_live, released)
                 if not reservation.is_offline:
-                    unused = reservation.amount.tokens - used.tokens
+                    row.drain(account, now)
                     row.token_level = max(row.token_level - unused, 0)
-                if used.tokens:
-                    row.spent = {
-                        period: (start, row.spent_since(period, start) + used)
-                        for period, start in starts
-                    }
-                    row.settled += used
+                row.add_spent(used, now)
 
     def shrink(self, reservation: Reservation, amount: Amount) -> None:
         """Gives back all but `amount` of an offline reservation."""
         with self._rows.locked(reservation.key.accounts, reseed=False) as rows:
-            for row in rows:
+            for _, row in rows:
                 row.add_reserved(self._rows.pid, 0, amount - reservation.amount)
         reservation.amount = amount
 
     def is_refusing(self, account: Account, now: float) -> bool:
         """Whether the account's budget is spent, or would refuse its last request again."""
-        with self._rows.locked([account]) as (row,):
+        with self._rows.locked([account]) as ((_, row),):
             state = _limit_state(account, row, now)
         is_spent = state.unspent.tokens <= 0 or state.unspent.cost <= 0
         return is_spent or not (row.refused or NOTHING).fits(state.unspent)
@@ -124,13 +119,13 @@ class QuotaTable:
     def catch_up(self, account: Account, in_ledger: Amount, now: float) -> None:
         """Counts at least what the usage ledger has for the budget's period."""
         period = account.budget_period
-        with self._rows.locked([account]) as (row,):
+        with self._rows.locked([account]) as ((_, row),):
             row.raise_spent(period, period.start(now), in_ledger)
 
     def local_amounts(self) -> dict[str, LocalAmounts]:
         """This appliance's amounts, by the id of each account that has been used."""
         rows = self._rows.scan()
-        return {row.account_id: LocalAmounts(row.total_reserved, row.settled) for row in rows}
+        return {row.account_id: LocalAmounts(row.totals()[1], row.settled) for row in rows}
 
     def sync_with_peers(
         self,
@@ -150,7 +145,7 @@ class QuotaTable:
         """
         period = account.budget_period
         start = period.start(now)
-        with self._rows.locked([account]) as (row,):
+        with self._rows.locked([account]) as ((_, row),):
             spent = row.spent_since(period, start).at_least(in_ledger)
             settled_since = row.settled - settled
             uncertain = (in_ledger + settled_since - spent).at_least(NOTHING)
@@ -161,17 +156,11 @@ class QuotaTable:
     def _add(self, row: QuotaRow, amount: Amount, *, requests: int, is_offline: bool) -> None:
         row.add_reserved(self._rows.pid, 0 if is_offline else requests, amount)
         if not is_offline:
-            row.request_level += requests
             row.token_level += amount.tokens
 
 
-def _limit_states(key: Key, rows: list[QuotaRow], now: float) -> list[LimitState]:
-    pairs = zip(key.accounts, rows, strict=True)
-    return [_limit_state(account, row, now) for account, row in pairs]
-
-
 def _limit_state(account: Account, row: QuotaRow, now: float) -> LimitState:
-    reserved = row.total_reserved
+    num_running, reserved = row.totals()
     if now < row.peer_reserved_until:
         reserved += row.peer_reserved
     unspent = UNLIMITED
@@ -184,18 +173,15 @@ def _limit_state(account: Account, row: QuotaRow, now: float) -> LimitState:
     return LimitState(
         account=account,
         now=now,
-        request_level=row.request_level,
         token_level=row.token_level,
-        num_running=row.num_running,
+        num_running=num_running,
         unspent=unspent,
         reserved=reserved,
     )
 
 
-def _check(states: list[LimitState], rows: list[QuotaRow], needed: Amount) -> None:
+def _check(states: list[LimitState], needed: Amount) -> None:
     """Raises for a limit that a request is over: first for a spent budget, which no retry helps."""
-    for state, row in zip(states, rows, strict=True):
-        row.refused = None if needed.fits(state.unspent) else needed
     try:
         for state in states:
             state.check_budget(needed)

@@ -2,8 +2,9 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, replace
+
+import msgspec
 
 from appliance.access.accounts import Account
 from appliance.access.amounts import NOTHING, Amount, plain
@@ -28,23 +29,13 @@ class OverLimitError(Exception):
         return "insufficient_quota" if is_spent else "rate_limit_exceeded"
 
 
-class _Allowance(NamedTuple):
-    """One limit, as the headers describe it."""
-
-    unit: str
-    limit: int
-    left: float
-    reset_seconds: float | None
-
-
 @dataclass(slots=True, kw_only=True)
 class LimitState:
-    """How much of each of its limits an account has used, at the moment `now`."""
+    """How much of its budget and its token rate an account has used, at the moment `now`."""
 
     account: Account
     now: float
-    request_level: float  # Of the leaky bucket behind `requests_per_minute`.
-    token_level: float  # Of the one behind `tokens_per_minute`.
+    token_level: float  # Of the leaky bucket behind `tokens_per_minute`.
     num_running: int
     unspent: Amount  # Of the budget.
     reserved: Amount  # By running requests, on all appliances.
@@ -66,13 +57,17 @@ class LimitState:
             return Amount(int(rate - self.token_level), self.unspent.cost)
         return self.unspent
 
+    def budget_only(self) -> "LimitState":
+        account = msgspec.structs.replace(self.account, tokens_per_minute=None, max_concurrent=None)
+        return replace(self, account=account)
+
     def check_budget(self, needed: Amount) -> None:
         """Raises `OverLimitError` if too little of the budget is unspent."""
         if needed.fits(self.unspent):
             return
         account = self.account
         left = self.unspent.at_least(NOTHING)
-        retry_seconds = self._renewal_seconds() or _LIFE_BUDGET_RETRY_SECONDS
+        retry_seconds = self.renewal_seconds() or _LIFE_BUDGET_RETRY_SECONDS
         if needed.tokens > self.unspent.tokens:
             detail = f"has {left.tokens:,} left of a budget of {account.token_budget:,}"
             message = f"{_needs(needed)}, but {account.subject} {detail}"
@@ -87,15 +82,7 @@ class LimitState:
         if not needed.fits(self.free):
             message = f"{_needs(needed)}, but running requests hold the rest of {subject}'s budget"
             raise OverLimitError("token_budget_reserved", message, retry_seconds=1)
-        limit = self.account.max_concurrent
-        if limit and self.num_running >= limit:
-            message = f"{subject} may run {limit:,} requests at once"
-            raise OverLimitError("max_concurrent", message, retry_seconds=1)
-        limit = self.account.requests_per_minute
-        if limit and self.request_level + 1 > limit:
-            excess = self.request_level + 1 - limit
-            message = f"{subject} may make {limit:,} requests a minute"
-            raise OverLimitError("requests_per_minute", message, retry_seconds=excess / limit * 60)
+        check_concurrent(self.account, self.num_running)
         limit = self.account.tokens_per_minute
         if limit and self.token_level + needed.tokens > limit:
             excess = self.token_level + min(needed.tokens, limit) - limit
@@ -108,46 +95,42 @@ class LimitState:
             message = f"{_needs(needed)}, {detail}"
             raise OverLimitError("tokens_per_minute", message, retry_seconds=excess / limit * 60)
 
-    def allowances(self) -> list[_Allowance]:
-        account = self.account
-        allowances = []
-        if limit := account.requests_per_minute:
-            allowances.append(_rate_allowance("requests", limit, self.request_level))
-        if limit := account.tokens_per_minute:
-            allowances.append(_rate_allowance("tokens", limit, self.token_level))
-        if account.token_budget is not None:
-            allowances.append(
-                _Allowance(
-                    "tokens", account.token_budget, self.free.tokens, self._renewal_seconds()
-                )
-            )
-        return allowances
-
-    def _renewal_seconds(self) -> float | None:
+    def renewal_seconds(self) -> float | None:
         """The time until the budget renews, or None if it never does."""
         period = self.account.budget_period
         return None if period is Period.LIFE else period.end(self.now) - self.now
 
 
+def check_concurrent(account: Account, num_running: int) -> None:
+    limit = account.max_concurrent
+    if limit and num_running >= limit:
+        message = f"{account.subject} may run {limit:,} requests at once"
+        raise OverLimitError("max_concurrent", message, retry_seconds=1)
+
+
 def tightest_headers(states: Sequence[LimitState]) -> dict[str, str]:
-    """OpenAI's `x-ratelimit-*` headers, for whichever limit on each unit has the least left."""
-    tightest: dict[str, _Allowance] = {}
+    """The headers of whichever token rate or token budget has the least left."""
+    least_left, limit, reset_seconds = math.inf, None, None
     for state in states:
-        for allowance in state.allowances():
-            if allowance.unit not in tightest or allowance.left < tightest[allowance.unit].left:
-                tightest[allowance.unit] = allowance
-    headers = {}
-    for unit, limit, left, reset_seconds in tightest.values():
-        headers[f"x-ratelimit-limit-{unit}"] = str(limit)
-        headers[f"x-ratelimit-remaining-{unit}"] = str(max(int(left), 0))
-        if reset_seconds is not None:
-            headers[f"x-ratelimit-reset-{unit}"] = f"{reset_seconds:.3f}s"
+        rate = state.account.tokens_per_minute
+        if rate and (left := rate - state.token_level) < least_left:
+            least_left, limit, reset_seconds = left, rate, state.token_level / rate * 60
+        budget = state.account.token_budget
+        if budget is not None and (left := state.free.tokens) < least_left:
+            least_left, limit, reset_seconds = left, budget, state.renewal_seconds()
+    return {} if limit is None else rate_headers("tokens", least_left, limit, reset_seconds)
+
+
+def rate_headers(unit: str, left: float, limit: int, reset_seconds: float | None) -> dict[str, str]:
+    """OpenAI's `x-ratelimit-*` headers."""
+    headers = {
+        f"x-ratelimit-limit-{unit}": str(limit),
+        f"x-ratelimit-remaining-{unit}": str(max(int(left), 0)),
+    }
+    if reset_seconds is not None:
+        headers[f"x-ratelimit-reset-{unit}"] = f"{reset_seconds:.3f}s"
     return headers
 
 
 def _needs(amount: Amount) -> str:
     return f"this request needs {amount.tokens:,} tokens"
-
-
-def _rate_allowance(unit: str, limit: int, level: float) -> _Allowance:
-    return _Allowance(unit, limit, limit - level, reset_seconds=level / limit * 60)

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import msgspec
 
+from appliance.access.calls import CallTable
 from appliance.access.catalog import Catalog
 from appliance.access.journal import Journal
 from appliance.access.keys import KeyRing
@@ -60,7 +61,7 @@ class FrontendBuilder:
         self._journal = Journal(paths.data.journal, Path(paths.runtime_dir))
         self._meter = Meter(QuotaTable(paths.quotas), self._journal)
         self._admin = AdminProxy(paths.admin_socket)
-        self._call_limits = CallLimits(QuotaTable(paths.quotas.with_suffix(".calls")))
+        self._call_limits = CallLimits(CallTable(paths.quotas.with_suffix(".calls")))
         self._preprocessing = PreprocessingPool()
         self._body_reader = BodyReader(
             self._preprocessing, self._call_limits, config.http.max_body_bytes

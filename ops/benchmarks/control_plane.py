@@ -27,6 +27,7 @@ from admin.keys.publisher import KeyPublisher
 from admin.tenants.models import TenantRow
 from admin.usage.models import KEPT_FOR, SUMS, UsageRow, all_keys, per_tenant
 from appliance.access.amounts import Prices
+from appliance.access.calls import CallTable
 from appliance.access.catalog import Catalog, Contents, publish
 from appliance.access.journal import Journal
 from appliance.access.keys import KeyRing, Scope, digest
@@ -115,7 +116,7 @@ def request_overhead(database: Database, folder: Path) -> None:
     journal = Journal(folder / "spare-journal", folder)
     authenticator = Authenticator("data", ring, journal, max_body_bytes=0)
     meter = Meter(QuotaTable(folder / "quotas"), journal)
-    call_limits = CallLimits(QuotaTable(folder / "calls"))
+    call_limits = CallLimits(CallTable(folder / "calls"))
     jobs = [Job(EngineRequest(0, [1] * 128, Sampling(256)), TextOptions(), "m", prices=PRICES)]
     exchange = Exchange(
         {"headers": []}, HttpMetrics("data", ()), Tracing("front", TelemetryConfig())

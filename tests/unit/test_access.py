@@ -10,7 +10,9 @@ import pytest
 from msgspec.structs import replace
 
 from appliance.access import journal
+from appliance.access.accounts import Account
 from appliance.access.amounts import Amount
+from appliance.access.calls import CallTable
 from appliance.access.keys import Key, KeyRing, digest, publish_all, publish_changes
 from appliance.access.periods import Period
 from appliance.access.quotas import LocalAmounts, QuotaTable
@@ -72,12 +74,28 @@ def test_a_budget_renews_with_its_period_and_may_change_it(tmp_path):
 
 def test_rates_refill_evenly_and_a_refusal_takes_nothing(tmp_path):
     table = QuotaTable(tmp_path / "table")
-    key = replace(KEY, requests_per_minute=2, tokens_per_minute=120)
+    key = replace(KEY, tokens_per_minute=120)
     reserve(table, key, 100, 1000)
     assert refusal(table, key, 40, 1000) == ("tokens_per_minute", 10)
     reserve(table, key, 40, 1010)
-    assert refusal(table, key, 1, 1010) == ("requests_per_minute", 20)
     assert ceiling(table, key, 1031) == 42
+
+
+def test_a_call_counts_for_its_key_and_its_tenant_or_for_neither(tmp_path):
+    def refused(accounts, now):
+        with pytest.raises(OverLimitError) as caught:
+            table.begin(accounts, now)
+        return caught.value.limit, int(caught.value.headers["Retry-After"])
+
+    table = CallTable(tmp_path / "table")
+    key = replace(KEY, requests_per_minute=2)
+    tenant = Account(id="t", number=4, name="tenant", max_concurrent=1, requests_per_minute=9)
+    assert table.begin([key, tenant], 1000)["x-ratelimit-remaining-requests"] == "1"
+    assert refused([key, tenant], 1000) == ("max_concurrent", 1)
+    table.end([key, tenant])
+    table.begin([key, tenant], 1010)
+    assert refused([key], 1010) == ("requests_per_minute", 20)
+    table.begin([key], 1031)
 
 
 def test_peers_spending_counts_for_good_and_their_reservations_until_they_expire(tmp_path):

@@ -65,7 +65,6 @@ class Meter:
         wanted = _upper_bound(jobs, cap=None)
         has_default_length = any(job.has_default_length for job in jobs)
         needed = _upper_bound(jobs, cap=1) if has_default_length else wanted
-        key = key.without("requests_per_minute")  # `CallLimits` has counted the call already.
         try:
             reservation = self._quotas.reserve(key, needed, wanted, time.time(), is_offline)
         except OverLimitError as over:

@@ -2,14 +2,11 @@
 
 import time
 
-from appliance.access.amounts import NOTHING, Amount
+from appliance.access.calls import CallTable
 from appliance.access.keys import Key
-from appliance.access.quotas import QuotaTable
 from appliance.access.rate_limits import OverLimitError
 from appliance.web.errors import ApiError
 from appliance.web.exchange import Exchange
-
-_ONE_TOKEN = Amount(1)  # The table keeps only a reservation that holds a token.
 
 
 class CallLimits:
@@ -18,18 +15,18 @@ class CallLimits:
     Its table is not the one for tokens, which learns of a call only once that is prepared.
     """
 
-    def __init__(self, table: QuotaTable) -> None:
+    def __init__(self, table: CallTable) -> None:
         self._table = table
 
     def admit(self, key: Key, exchange: Exchange) -> None:
         """Counts the call until its reply ends, or raises 429. The rows of batches are exempt."""
-        is_limited = any(each.requests_per_minute or each.max_concurrent for each in key.accounts)
-        if exchange.is_proxied or not is_limited:
+        accounts = [
+            each for each in key.accounts if each.requests_per_minute or each.max_concurrent
+        ]
+        if exchange.is_proxied or not accounts:
             return
-        key = key.without("tokens_per_minute", "token_budget", "spend_limit")
         try:
-            reservation = self._table.reserve(key, _ONE_TOKEN, _ONE_TOKEN, time.time())
+            exchange.reply_headers |= self._table.begin(accounts, time.time())
         except OverLimitError as over:
             raise ApiError(429, str(over), over.limit, over.code, over.headers) from None
-        exchange.reply_headers |= reservation.headers
-        exchange.cleanups.callback(lambda: self._table.settle(reservation, NOTHING, time.time()))
+        exchange.cleanups.callback(self._table.end, accounts)
