@@ -223,18 +223,42 @@ def test_a_budget_counts_what_the_other_has_reserved_and_spent(shared_fleet):
     wait_for(lambda: left() == 150_000 - used)
 
 
-def test_a_budget_is_overrun_by_no_more_than_the_last_seconds_admissions(shared_fleet):
+def test_a_spend_limit_counts_what_the_other_has_reserved_and_spent(shared_fleet):
+    a, b = shared_fleet.a, shared_fleet.b
+    a.admin.patch("/models/default", json={"prices": {"input": 10**6, "output": 10**6}})
+    a.create("/tenants", name="shared", spend_limit=150_000)
+    on_a, on_b = (a.new_key(tenant="shared") for _ in range(2))
+    wait_until_synced(a)
+
+    def refusal(num_tokens):
+        """A stop at its first token keeps a request short, should it be admitted."""
+        body = {"prompt": [7], "max_tokens": num_tokens, "logit_bias": {2: 100}}
+        reply = b.http.post("/v1/completions", json=body, headers=bearer(on_b["secret"]))
+        return reply.json().get("message", "")
+
+    with send_and_hold(a, endless_body(), on_a["secret"]):
+        wait_for(lambda: "running requests hold" in refusal(60_000))
+    used = wait_for(lambda: spent(a, on_a)) + spent(b, on_b)
+    wait_for(lambda: f"has {150_000 - used} left" in refusal(199_000))
+
+
+@pytest.mark.parametrize("holder", ["key", pytest.param("tenant", marks=pytest.mark.long)])
+def test_a_budget_is_overrun_by_no_more_than_the_last_seconds_admissions(shared_fleet, holder):
     servers = (shared_fleet.a, shared_fleet.b)
     budget = 3000
     size = 50
     admitted = ([], [])
-    key = shared_fleet.a.new_key(token_budget=budget)
+    if holder == "key":
+        keys = [shared_fleet.a.new_key(token_budget=budget)] * 2
+    else:
+        shared_fleet.a.create("/tenants", name="racing", token_budget=budget)
+        keys = [shared_fleet.a.new_key(tenant="racing") for _ in servers]
     wait_until_synced(shared_fleet.a)
 
     def spend(number):
         while True:
             sent = time.monotonic()
-            reply = servers[number].generate(key, size - 1, 1)
+            reply = servers[number].generate(keys[number], size - 1, 1)
             if "insufficient_quota" in reply.text:
                 return
             if reply.status_code == 200:
@@ -244,7 +268,8 @@ def test_a_budget_is_overrun_by_no_more_than_the_last_seconds_admissions(shared_
     with ThreadPoolExecutor() as pool:
         list(pool.map(spend, (0, 1)))
     total = size * sum(map(len, admitted))
-    wait_for(lambda: spent(shared_fleet.a, key) == total)
+    query = {"tenant": keys[0]["tenant"], "group_by": "none"}
+    wait_for(lambda: size * shared_fleet.a.get("/usage", **query)["data"][0]["requests"] == total)
     first, final = sorted(admitted, key=lambda times: times[-1])
     unsynced = size * sum(end > final[-1][0] - SYNC_SECONDS for _, end in first)
     assert budget <= total <= budget + unsynced < 2 * budget

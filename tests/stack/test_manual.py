@@ -77,5 +77,10 @@ def test_the_guides(server, tmp_path):
     names = {key["name"] for key in server.get("/keys")["data"]}
     assert "search-prod" in names and "bob" not in names
 
+    script = "".join(code_blocks("docs/guides/teams.md", "sh"))
+    assert "customer-17" in run(server, tmp_path, "bash", "-ec", script=script)
+    assert "helpdesk-bot" in (tmp_path / "support.csv").read_text()
+    assert float(server.get("/tenants/support")["spent"]) > 0
+
     script = code_blocks("docs/guides/tuning.md", "sh")[-1]
     assert '"queue_ms"' in run(server, tmp_path, "bash", "-ec", script=script)
