@@ -77,7 +77,7 @@ class AdapterOut(Output):
     name: str
     model: str | None = None  # Its base.
     status: Literal["ready", "loading", "failed", "unavailable"]
-    error: str | None = None
+    error: str | None = None  # Why it is unavailable, or why its last import failed.
     bytes_received: int | None = None  # While it is loading.
     pinned: bool = False
     source: str | None = None

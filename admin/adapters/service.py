@@ -32,6 +32,7 @@ from admin.import_roots import ImportRoots
 from admin.keys.store import next_revision
 from admin.models.names import find_model, owner_of
 from admin.models.served import ServedModel, ServedModels
+from admin.workers.background import Cancellation
 from appliance.access.journal import Audit
 from appliance.config.admin import ImportConfig
 from appliance.config.errors import StartError
@@ -84,10 +85,21 @@ class Adapters:
 
         await asyncio.to_thread(check_name)
 
-    async def save(self, name: str, change: AdapterChange, uploads: Uploads, entry: Audit) -> None:
+    async def save(
+        self,
+        name: str,
+        change: AdapterChange,
+        uploads: Uploads,
+        entry: Audit,
+        cancellation: Cancellation,
+    ) -> None:
         """Imports a new version, changes the pin, or both."""
         async with self._import_limit:
-            await asyncio.to_thread(self._save, name, change, uploads, self._roots, entry)
+            if cancellation.is_cancelled:
+                return
+            await asyncio.to_thread(
+                self._save, name, change, uploads, self._roots, entry, cancellation
+            )
         await self._publisher.apply()
 
     async def rollback(self, name: str, version: int | None, entry: Audit) -> None:
@@ -141,7 +153,9 @@ class Adapters:
             try:
                 source = str(local.absolute()) if local.exists() else source
                 change = AdapterChange(name=name, source=source, pinned=pinned or None)
-                self._save(name, change, (), ImportRoots(["/"]), entry, is_from_flag=True)
+                self._save(
+                    name, change, (), ImportRoots(["/"]), entry, Cancellation(), is_from_flag=True
+                )
             except (ApiError, ValidationError) as error:
                 reason = error if isinstance(error, ApiError) else error.errors()[0]["msg"]
                 if not self._history(name):
@@ -155,6 +169,7 @@ class Adapters:
         uploads: Uploads,
         roots: ImportRoots,
         entry: Audit,
+        cancellation: Cancellation,
         is_from_flag: bool = False,
     ) -> None:
         with ExitStack() as stack:
@@ -193,6 +208,7 @@ class Adapters:
             detail = f"version {row.version}{', pinned' if row.pinned else ''}"
             session.add(AuditRow.of(entry, target=name, detail=detail))
             session.flush()
+            cancellation.commit()
             if staged:
                 self._store.keep(staged)  # Before the commit, so that no row lacks its file.
 

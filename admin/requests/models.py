@@ -13,7 +13,7 @@ class RequestOut(Output):
 
     id: str
     request_id: str
-    state: Literal["queued", "running", "done", "aborted"]
+    state: Literal["queued", "running", "paused", "done", "aborted"]
     route: str
     offline: bool
     key_id: str

@@ -6,10 +6,11 @@ from typing import Any
 import numpy as np
 from msgspec.structs import replace
 
-from admin.models.served import ServedModels
+from admin.models.served import ServedModel, ServedModels
 from admin.requests.models import Latency, Quantiles, RequestOut, RequestPage
 from appliance.access.journal import Audit, Journal
 from appliance.protocol import inspection
+from appliance.protocol.weights import State
 from appliance.web.errors import not_found
 
 
@@ -22,14 +23,17 @@ class Requests:
 
     async def longest(self, limit: int, *, are_live: bool) -> RequestPage:
         name = inspection.LIVE if are_live else inspection.SLOWEST
-        answers = await self._ask(name, limit)
-        found = [RequestOut.model_validate(view) for _, views in answers for view in views]
+        found = []
+        total = 0
+        for model, (count, views) in await self._ask(name, limit):
+            total += count
+            found += [_shown(view, model.engine.state) for view in views]
         found.sort(key=lambda request: -request.total_ms)
-        return RequestPage(data=found[:limit], total=sum(total for total, _ in answers))
+        return RequestPage(data=found[:limit], total=total)
 
     async def latency(self) -> Latency:
         answers = await self._ask(inspection.LATENCIES)
-        samples = [sample for answer in answers for sample in answer]  # (first token, total)
+        samples = [sample for _, answer in answers for sample in answer]  # (first token, total)
         if not samples:
             return Latency(requests=0, first_token_ms=None, total_ms=None)
         columns = (1e3 * np.quantile(samples, [0.5, 0.95], axis=0)).round(2).T
@@ -38,13 +42,24 @@ class Requests:
 
     async def abort(self, name: str, entry: Audit) -> None:
         answers = await self._ask(inspection.ABORT, name)
-        key_name = next(filter(None, answers), None)  # From the frontend that had it.
+        key_name = next(
+            (answer for _, answer in answers if answer), None
+        )  # From the frontend that had it.
         if key_name is None:
             raise not_found("running request", name)
         self._journal.write(replace(entry, target=name, detail=f"of the key {key_name}"))
 
-    async def _ask(self, function: str, *args: object) -> list[Any]:
+    async def _ask(self, function: str, *args: object) -> list[tuple[ServedModel, Any]]:
         """The answers of each frontend, for each model."""
         models = self._served.by_deployment.values()
         calls = [model.peers.lookup(function).broadcast(*args) for model in models]
-        return [answer for answers in await asyncio.gather(*calls) for answer in answers.values()]
+        by_model = zip(models, await asyncio.gather(*calls), strict=True)
+        return [(model, answer) for model, answers in by_model for answer in answers.values()]
+
+
+def _shown(view: dict[str, Any], engine: State) -> RequestOut:
+    """A frontend knows that a request was admitted, but not that the steps have stopped since."""
+    request = RequestOut.model_validate(view)
+    if request.state == "running" and (engine.paused or engine.released or engine.is_asleep):
+        request.state = "paused"
+    return request

@@ -20,7 +20,7 @@ class VersionRoute(GuardedRoute):
         name = admin.served.stored_name(request.query_params.get("model"))
         model = getattr(request.state, "model", None) or admin.served.find(name)
         if self.action and model and not is_unknown:
-            await model.weights.fail(error)
+            await model.weights.fail(error, is_restore=self.action == "weights.activate")
 
 
 router = new_router("/admin/v1/weight-versions", VersionRoute)
@@ -39,7 +39,7 @@ async def create_version(
         raise invalid("version", "it is needed to poll by")
     model.weight_loads.check_idle(body.version)
     work = model.weights.create(body, entry)
-    model.weight_loads.start(body.version, model.weights.watch(work), entry)
+    model.weight_loads.start(body.version, model.weights.watch(work, is_restore=False), entry)
     response.status_code = 202
     return WeightsOut(version=body.version, status="loading")
 
@@ -53,10 +53,14 @@ async def list_versions(model: NamedModel, paging: PagingQuery) -> Page[WeightsO
 @router.get("/{version:path}", openapi_extra=needs(Scope.WEIGHTS))
 async def get_version(version: Id, model: NamedModel) -> WeightsOut:
     """Returns a version, by its label or id."""
+    if version in model.weight_loads:
+        return WeightsOut(version=version, status="loading")
     error = model.weight_loads.errors.get(version)
-    if error or version in model.weight_loads:
-        return WeightsOut(version=version, status="failed" if error else "loading", error=error)
+    state = model.engine.state
+    if error and version not in (state.weight_version, state.version_id):
+        return WeightsOut(version=version, status="failed", error=error)
     if found := await model.weights.get(version):
+        found.error = error
         return found
     raise not_found("version", version)
 
@@ -77,6 +81,6 @@ async def activate_version(
     work = model.weights.activate(version, (body or Activation()).running_requests, entry)
     if wait:
         return await work
-    model.weight_loads.start(version, model.weights.watch(work), entry)
+    model.weight_loads.start(version, model.weights.watch(work, is_restore=True), entry)
     response.status_code = 202
     return WeightsOut(version=version, status="loading")

@@ -28,6 +28,7 @@ from appliance.protocol.weights import (
     RunningPolicy,
     UpdateWeights,
     Version,
+    WithdrawUpdate,
 )
 from appliance.web.errors import conflict, invalid, not_found
 from appliance.web.routing import public_reason
@@ -60,6 +61,7 @@ class WeightVersions:
         self._config_check = ConfigCheck(config.model)
         self._lock = asyncio.Lock()
         self._startup_id = ""
+        self._staged_id: str | None = None  # Activated, but the fleet's choice only once committed.
         self._copied = "", ""  # An engine's address, and its active version.
 
     async def reconcile(self) -> None:
@@ -109,9 +111,20 @@ class WeightVersions:
                 out = self._out(row)
             else:
                 raise conflict(f"the version {name!r} cannot be restored: {reason}")
-            if self._is_in_fleet:
+            if self._is_in_fleet and out.status == "staged":
+                self._staged_id = version.id
+            elif self._is_in_fleet:
                 await asyncio.to_thread(self._choose_now, version)
         return out
+
+    async def withdraw(self, label: str | None, entry: Audit) -> None:
+        """Drops a version that is loading, staged, or waiting for the running requests."""
+        pending = self._engine.state.pending
+        if not pending:  # Other replicas may still wait, but must follow the one that has it.
+            raise conflict("no version is pending")
+        await self._engine.command(WithdrawUpdate(label))
+        self._staged_id = None
+        self._journal.write(replace(entry, target=label or pending.label or "engine"))
 
     def unavailable_reason(self, version: Version | VersionRow) -> str | None:
         """Why a version cannot be restored, as far as that shows without reading its files."""
@@ -123,20 +136,20 @@ class WeightVersions:
             return "its files have gone or changed"
         return None
 
-    async def fail(self, error: Exception) -> None:
+    async def fail(self, error: Exception, *, is_restore: bool) -> None:
         """Tells the engine that an update failed, so that it commits none of the transaction."""
-        command = FailUpdate(public_reason(error))
+        command = FailUpdate(public_reason(error), is_restore)
         try:
             await self._engine.command(command)
         except EngineUnavailableError:  # One that is only stalled reads it later.
             self._engine.notify(command)
 
-    async def watch(self, update: Awaitable[WeightsOut]) -> None:
+    async def watch(self, update: Awaitable[WeightsOut], *, is_restore: bool) -> None:
         """Awaits an update that runs in the background, and calls `fail` if it raises."""
         try:
             await update
         except Exception as error:
-            await self.fail(error)
+            await self.fail(error, is_restore=is_restore)
             raise
 
     async def get(self, name: str) -> WeightsOut | None:
@@ -185,6 +198,9 @@ class WeightVersions:
             await asyncio.to_thread(self._store, [first, *later[-_MAX_VERSIONS:]], active)
             if replaced := later[:-1]:
                 self._engine.notify(ForgetVersions([version.id for version in replaced]))
+            if active and active.id == self._staged_id:
+                await asyncio.to_thread(self._choose_now, active)
+                self._staged_id = None
             self.active = active
             copied_address, _ = self._copied
             if state.warning and address != copied_address:

@@ -24,6 +24,7 @@ from appliance.protocol.weights import (
     ResumeMemory,
     State,
     TrainerAction,
+    WithdrawUpdate,
 )
 from appliance.weight_sync.commands import WeightSync
 from appliance.weight_sync.loop_calls import LoopCalls
@@ -31,7 +32,14 @@ from appliance.weight_sync.target import UpdateTarget
 
 log = logging.getLogger(__name__)
 _NEEDS_NO_DEVICE = (
-    Ping | Hold | FailUpdate | ListGroups | LeaveGroup | ListVersions | ForgetVersions
+    Ping
+    | Hold
+    | FailUpdate
+    | WithdrawUpdate
+    | ListGroups
+    | LeaveGroup
+    | ListVersions
+    | ForgetVersions
 )
 
 
@@ -58,6 +66,7 @@ class TrainerCommands:
             weight_version=registry.active.label,
             version_id=registry.active.id,
             staged_version=self._weight_sync.staged_label,
+            pending=self._weight_sync.pending,
             warning=registry.warning,
             paused=gate.is_paused,
             released=frozenset() if self.sleep.is_asleep else self._engine.memory.released,

@@ -85,6 +85,13 @@ class FailUpdate(Struct, frozen=True, tag=True):
     """Fails the open transaction, if any, for a call that failed before it reached the engine."""
 
     reason: str
+    is_restore: bool = False
+
+
+class WithdrawUpdate(Struct, frozen=True, tag=True):
+    """Drops the pending update with this label, or with no label, all that are pending."""
+
+    label: str | None = None
 
 
 class BeginUpdate(Struct, frozen=True, tag=True):
@@ -181,12 +188,23 @@ class CheckWeights(Struct, frozen=True, tag=True):
     action: Literal["checksum", "snapshot", "compare"]
 
 
+class Pending(Struct, frozen=True):
+    """An update that has not been committed yet.
+
+    It is `staged` until its transaction ends, and then `waiting` for the running requests.
+    """
+
+    label: str | None
+    status: Literal["loading", "staged", "waiting"]
+
+
 class State(Struct, frozen=True, kw_only=True):
     """All of an engine's state that these commands change."""
 
     weight_version: str = ""
     version_id: str = ""
     staged_version: str | None = None
+    pending: Pending | None = None
     warning: str | None = None  # Set while it serves other weights than were active at its start.
     paused: bool = False
     released: frozenset[Memory] = frozenset()  # By a trainer.
@@ -200,6 +218,7 @@ AllReplicasAction = UpdateWeights | BeginUpdate | Pause | ReleaseMemory | JoinGr
 TrainerAction = (
     UpdateWeights
     | FailUpdate
+    | WithdrawUpdate
     | BeginUpdate
     | EndUpdate
     | Pause

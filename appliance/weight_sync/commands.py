@@ -19,6 +19,7 @@ _MAX_VALUES_IN_REPLY = 1 << 22
 _UpdateAction = (
     actions.UpdateWeights
     | actions.FailUpdate
+    | actions.WithdrawUpdate
     | actions.BeginUpdate
     | actions.EndUpdate
     | actions.Pause
@@ -56,6 +57,10 @@ class WeightSync:
         return self._updater.staged_label
 
     @property
+    def pending(self) -> actions.Pending | None:
+        return self._updater.pending
+
+    @property
     def is_updating(self) -> bool:
         """Whether a trainer has begun a transaction that has not ended."""
         return self._updater.is_in_transaction
@@ -88,8 +93,10 @@ class WeightSync:
         match action:
             case actions.UpdateWeights():
                 return updater.update(action, command)
-            case actions.FailUpdate(reason):
-                updater.fail(reason)
+            case actions.FailUpdate(reason, is_restore):
+                updater.fail(reason, is_restore=is_restore)
+            case actions.WithdrawUpdate(label):
+                updater.withdraw(label)
             case actions.BeginUpdate():
                 updater.begin()
             case actions.EndUpdate():

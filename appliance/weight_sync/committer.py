@@ -7,12 +7,12 @@ from functools import partial
 
 from appliance.kernels.download import Fence
 from appliance.protocol.commands import Command, RefusedError
-from appliance.protocol.weights import Continue, Restore, RunningPolicy, Version
+from appliance.protocol.weights import Continue, Pending, Restore, RunningPolicy, Version
 from appliance.weight_sync.loop_calls import LoopCalls
 from appliance.weight_sync.receiver import WeightReceiver
-from appliance.weight_sync.staging import StagedTensor, Staging
+from appliance.weight_sync.staging import StagedTensor
 from appliance.weight_sync.target import UpdateTarget
-from appliance.weight_sync.transaction import Transaction
+from appliance.weight_sync.transaction import WITHDRAWN, Transaction
 
 log = logging.getLogger(__name__)
 _CANNOT_FINISH = (
@@ -49,12 +49,13 @@ class WeightCommitter:
         """Returns the new active version. Whether it succeeds or not, the stagings are released."""
         staged = transaction.staged()
         policy = self._running_policy(transaction, has_tensors=bool(staged))
+        transaction.pending = Pending(transaction.label, "waiting")
         try:
             version = self._prepare_version(transaction, staged, command)
             if policy == "wait":
                 self.hold_new_requests()
-            swap = partial(self._swap_weights, version, staged, transaction.stagings, policy)
-            self._loop.call(swap, partial(self._is_due, policy), self._timeout_seconds)
+            swap = partial(self._swap_weights, transaction, version, staged, policy)
+            self._loop.call(swap, partial(self._is_due, transaction, policy), self._timeout_seconds)
             # Before the hold is released, so that no request starts in between.
             wants_pause = any(call.action.then_pause for call in transaction.calls)
             if wants_pause and not isinstance(command.action, Continue):
@@ -110,23 +111,28 @@ class WeightCommitter:
         registry.files.keep_latest()
         return version
 
-    def _is_due(self, policy: RunningPolicy) -> bool:
+    def _is_due(self, transaction: Transaction, policy: RunningPolicy) -> bool:
         """Runs on the engine's loop. Once the steps stop, waiting longer cannot help."""
+        if transaction.is_withdrawn:
+            return True
         return policy != "wait" or self._target.scheduler.is_drained or self._gate.is_stopped
 
     def _swap_weights(
         self,
+        transaction: Transaction,
         version: Version,
         staged: dict[str, StagedTensor],
-        stagings: list[Staging],
         policy: RunningPolicy,
     ) -> None:
         """Runs on the engine's loop, with no step in flight."""
+        transaction.pending = None
+        if transaction.is_withdrawn:
+            raise RefusedError(f"{WITHDRAWN}, and the weights are as before")
         if policy == "wait" and not self._target.scheduler.is_drained:
             raise RefusedError(_CANNOT_FINISH, "conflict")
         self._registry.files.replace_latest(version)  # First: it is all that can fail.
         started_at = time.monotonic()
-        self._registry.commit(version, staged, stagings)
+        self._registry.commit(version, staged, transaction.stagings)
         Fence(self._target.kv_pool.device).wait()
         self._gate.change_weights(policy, is_same=not staged)
         self._target.metrics.committed(time.monotonic() - started_at)

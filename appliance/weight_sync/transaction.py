@@ -8,6 +8,7 @@ from appliance.protocol.weights import (
     Files,
     FileSets,
     Payload,
+    Pending,
     Restore,
     RunningPolicy,
     UpdateWeights,
@@ -22,6 +23,11 @@ Transport = TrainerGroup | Literal["tensors", "files", "unknown"]
 
 _WEAKEST_FIRST: tuple[RunningPolicy, ...] = ("wait", "in_place", "recompute", "abort")
 _MAX_SOURCE_LENGTH = 1024
+WITHDRAWN = "the version was withdrawn"
+
+
+def _label_of(action: UpdateWeights) -> str | None:
+    return action.source.version.label if isinstance(action.source, Restore) else action.label
 
 
 class StagedCall(NamedTuple):
@@ -31,7 +37,7 @@ class StagedCall(NamedTuple):
     staging: Staging
 
 
-@dataclass(kw_only=True)
+@dataclass(kw_only=True, eq=False)
 class Transaction:
     """The update calls that will make one weight version. The updater's lock guards it."""
 
@@ -40,6 +46,27 @@ class Transaction:
     calls: list[StagedCall] = field(default_factory=list)
     num_receiving: int = 0  # Calls that have begun, and are not among `calls` yet.
     error: str | None = None  # Why it has failed. It then has no calls, and takes none.
+    # A restore has all tensors, so no trainer is midway through a transaction of restores alone.
+    has_only_restores: bool = True
+    # These two are for the engine's loop, which never takes the lock.
+    pending: Pending | None = None
+    is_withdrawn: bool = False
+
+    def begin_call(self, action: UpdateWeights, transport: Transport) -> None:
+        """Counts a call that begins to receive. A restore may follow one that has failed."""
+        if not isinstance(action.source, Restore):
+            self.has_only_restores = False
+        elif not (self.transports or self.num_receiving):
+            self.error = None
+        self.transports.add(transport)
+        self.num_receiving += 1
+        if not self.error:
+            self.pending = Pending(_label_of(action) or self.label, "loading")
+
+    def is_pending(self, label: str | None = None) -> bool:
+        """Whether it can still be withdrawn. With a label, it must also have that."""
+        pending = self.pending
+        return pending is not None and not self.is_withdrawn and label in (None, pending.label)
 
     def may_have_used(self, transport: Transport) -> bool:
         return transport in self.transports or "unknown" in self.transports
@@ -56,9 +83,7 @@ class Transaction:
     def label(self) -> str | None:
         """The last label that any call has given."""
         for action, _ in reversed(self.calls):
-            source = action.source
-            label = source.version.label if isinstance(source, Restore) else action.label
-            if label:
+            if label := _label_of(action):
                 return label
         return None
 

@@ -6,7 +6,8 @@ no transaction open, a call is a transaction by itself.
 
 import logging
 import threading
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from functools import partial
 
 from appliance.config.errors import first_line
@@ -15,6 +16,7 @@ from appliance.protocol.weights import (
     Broadcast,
     PauseMode,
     Payload,
+    Pending,
     Restore,
     UpdateWeights,
     Version,
@@ -25,7 +27,7 @@ from appliance.weight_sync.receiver import WeightReceiver
 from appliance.weight_sync.staging import StagedTensor
 from appliance.weight_sync.target import UpdateTarget
 from appliance.weight_sync.trainer_group import TrainerGroup
-from appliance.weight_sync.transaction import Scope, StagedCall, Transaction, Transport
+from appliance.weight_sync.transaction import WITHDRAWN, Scope, StagedCall, Transaction, Transport
 
 log = logging.getLogger(__name__)
 _TRAINER_FIRST = "a trainer has an update open"
@@ -65,6 +67,7 @@ class WeightUpdater:
         )
         self._timer: threading.Timer | None = None
         self._open: Transaction | None = None
+        self._under_way: list[Transaction] = []  # Those that a command's thread is working on.
         # A transaction that its trainer did not end. The rest of its calls must fail too, and not
         # be committed one by one.
         self._dropped: Transaction | None = None
@@ -74,6 +77,12 @@ class WeightUpdater:
     @property
     def is_in_transaction(self) -> bool:
         return self._open is not None
+
+    @property
+    def pending(self) -> Pending | None:
+        """The oldest update that is not committed yet. It takes no lock."""
+        transactions = *self._under_way, self._open
+        return next((each.pending for each in transactions if each and each.is_pending()), None)
 
     @property
     def staged(self) -> dict[str, StagedTensor]:
@@ -90,23 +99,40 @@ class WeightUpdater:
                 raise RefusedError(_TRAINER_FIRST, "conflict")
             enclosing = self._enclosing_transaction(action, transport)
             transaction = enclosing or Transaction()
-            transaction.transports.add(transport)
-            transaction.num_receiving += 1
-        self._receive_call(transaction, StagedCall(action, staging), transport)
-        with self.lock:
-            if self._must_yield(replaced_id):  # A trainer may have come while this call received.
-                self._receiver.release([staging])
-                raise RefusedError(_TRAINER_FIRST, "conflict")
-            return None if enclosing else self._committer.commit(transaction, command)
+            transaction.begin_call(action, transport)
+        with self._working_on(transaction):
+            self._receive_call(transaction, StagedCall(action, staging), transport)
+            with self.lock:
+                if self._must_yield(replaced_id):  # A trainer may have come meanwhile.
+                    self._receiver.release([staging])
+                    raise RefusedError(_TRAINER_FIRST, "conflict")
+                return None if enclosing else self._committer.commit(transaction, command)
 
-    def fail(self, reason: str) -> None:
+    def withdraw(self, label: str | None) -> None:
+        """Drops what is pending. A pause stays, and a trainer's further calls fail."""
+        # With no lock, whose holder may be the update. On the loop, so that no swap is midway.
+        has_withdrawn = self._loop.call(partial(self._mark_withdrawn, label))
+        if (transaction := self._open) and transaction.is_pending(label):
+            with self.lock:
+                if transaction is self._open:
+                    self._fail(transaction, WITHDRAWN)
+                    self._forget_restores(transaction)
+                    self._restart_timer(transaction)
+                    return
+        if not has_withdrawn:
+            which = f"the version {label!r} is not" if label else "no version is"
+            raise RefusedError(f"{which} pending", "conflict")
+
+    def fail(self, reason: str, *, is_restore: bool = False) -> None:
         """Fails the open transaction, if there is one, for a call that never got to `update`."""
         if not self._open:  # Checked with no lock, which a lone update may hold until its deadline.
             return
         with self.lock:
             transaction = self._open
             if transaction and not transaction.error:
-                transaction.transports.add("unknown")
+                if not is_restore:
+                    transaction.transports.add("unknown")
+                    transaction.has_only_restores = False
                 self._fail(transaction, reason)
                 self._restart_timer(transaction)
 
@@ -123,7 +149,8 @@ class WeightUpdater:
             if not transaction:
                 raise RefusedError("no update has begun", "conflict")
             must_commit = self._leave_scope(transaction, "begin")
-            return self._committer.commit(transaction, command) if must_commit else None
+            with self._working_on(transaction):
+                return self._committer.commit(transaction, command) if must_commit else None
 
     def pause(self, mode: PauseMode) -> None:
         """Pauses generation, and opens a transaction. Its timer starts only with its first call."""
@@ -142,12 +169,13 @@ class WeightUpdater:
                 transaction = self._transaction_of("pause")
                 if not (transaction and self._leave_scope(transaction, "pause")):
                     return None
-                if transaction.running_policy == "wait":
-                    # The paused requests must run to finish, while the new ones go on waiting.
-                    self._committer.hold_new_requests()
-                    self._loop.call(self._gate.resume)
-                    has_resumed = True  # A pause that comes during the commit must stand.
-                return self._committer.commit(transaction, command)
+                with self._working_on(transaction):
+                    if transaction.running_policy == "wait":
+                        # The paused requests must run to finish, while the new ones go on waiting.
+                        self._committer.hold_new_requests()
+                        self._loop.call(self._gate.resume)
+                        has_resumed = True  # A pause that comes during the commit must stand.
+                    return self._committer.commit(transaction, command)
             finally:
                 if not has_resumed:
                     self._loop.call(self._gate.resume)
@@ -166,6 +194,22 @@ class WeightUpdater:
         with self.lock:
             if self._open and group in self._open.transports:
                 self._restart_timer(self._open)
+
+    @contextmanager
+    def _working_on(self, transaction: Transaction) -> Iterator[None]:
+        """Shows a transaction as pending, and lets it be withdrawn, though it is not open."""
+        self._under_way.append(transaction)
+        try:
+            yield
+        finally:
+            self._under_way.remove(transaction)
+
+    def _mark_withdrawn(self, label: str | None) -> bool:
+        """Makes the commits that are on their way fail. Returns whether there are any."""
+        found = [t for t in self._under_way[:] if t is not self._open and t.is_pending(label)]
+        for transaction in found:
+            transaction.is_withdrawn = True
+        return bool(found)
 
     def _transport(self, action: UpdateWeights) -> Transport:
         source = action.source
@@ -218,11 +262,16 @@ class WeightUpdater:
                 if transaction.error:
                     raise _dropped_error(transaction)
                 transaction.calls.append(call)
+                if transaction is self._open:
+                    transaction.pending = Pending(transaction.label, "staged")
                 transaction.staged()  # Tied tensors must agree.
         except Exception as error:
             with self.lock:
                 self._receiver.release([call.staging])
+                is_only_loss = not (transaction.calls or transaction.error)
                 self._fail(transaction, first_line(error))
+                if is_only_loss and transaction.num_receiving == 1:
+                    self._forget_restores(transaction)
             raise
         finally:
             with self.lock:
@@ -281,7 +330,13 @@ class WeightUpdater:
             self._target.metrics.failures.inc()
         self._receiver.release(transaction.stagings)
         transaction.calls = []
+        transaction.pending = None
         self.staged_label = None
+
+    def _forget_restores(self, transaction: Transaction) -> None:
+        """Lets a failed transaction end with no error, if no trainer has to learn of it."""
+        if transaction.has_only_restores:
+            transaction.transports.clear()
 
     def _drop(self, transaction: Transaction, reason: str) -> None:
         """Fails the open transaction, and ends it in its trainer's place."""
@@ -315,6 +370,9 @@ class WeightUpdater:
 
         if self._timer:
             self._timer.cancel()
+        if transaction.scopes == {"pause"} and not transaction.transports:
+            self._timer = None  # A pause in which nothing was sent has no deadline.
+            return
         timer = self._timer = threading.Timer(seconds, expire)
         timer.daemon = True
         timer.start()

@@ -12,6 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 import httpx
 import pytest
 import torch
+from safetensors.torch import load_file
 
 from tests.support.adapters import CONFIG, WEIGHTS, adapted, edit, save_adapter
 from tests.support.hub import serve_hub
@@ -261,6 +262,48 @@ def test_an_import_can_run_in_the_background(server, expected):
     assert "org/none" in server.get("/adapters/never")["error"]
     assert output(server, "soon") == expected["two"]
     assert server.create("/adapters", name="never", source="one")["status"] == "ready"
+
+
+def test_a_refused_import_leaves_the_status_to_what_is_served(server):
+    server.create("/adapters", name="a", source="one")
+    server.admin.put("/adapters/a?wait=false", json={"source": "org/none"})
+    server.admin.post("/adapters?wait=false", json={"name": "b", "source": "org/none"})
+    for name, status in ("a", "ready"), ("b", "failed"):
+        wait_for(lambda: server.get(f"/adapters/{name}")["error"])  # noqa: B023
+        assert server.get(f"/adapters/{name}")["status"] == status
+    (listed,) = server.get("/adapters")["data"]
+    assert listed == server.get("/adapters/a")
+    assert server.admin.post("/adapters/a/cancel").status_code == 409
+    statuses = [server.admin.request(m, "/adapters/b").status_code for m in ("DELETE", "GET") * 2]
+    assert statuses == [204, 404, 404, 404]
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(("method", "path"), [("POST", "/a/cancel"), ("DELETE", "/a")])
+def test_a_cancelled_import_frees_its_name_and_stores_nothing(server, root, expected, method, path):
+    slow = shutil.copytree(root / "two", root / f"slow-{method}", dirs_exist_ok=True)
+    torch.save(load_file(slow / WEIGHTS), slow / "adapter_model.bin")  # Its reader takes seconds.
+    (slow / WEIGHTS).unlink()
+    server.admin.post("/adapters?wait=false", json={"name": "a", "source": str(slow)})
+    wait_for(lambda: any(name.startswith(".") for name in stored(server)))
+    assert server.admin.request(method, f"/adapters{path}").status_code == 204
+    wait_for(lambda: not any(name.startswith(".") for name in stored(server)))
+    assert server.admin.get("/adapters/a").status_code == 404
+    assert server.create("/adapters", name="a", source="one")["version"] == 1
+    assert output(server, "a") == expected["one"]
+
+
+def test_an_upload_whose_sender_has_left_is_not_imported(server, root):
+    upload = server.admin.build_request(
+        "POST", "/adapters?wait=false", data={"name": "left"}, files=files(root / "one")
+    )
+    head = "".join(f"{name}: {value}\r\n" for name, value in upload.headers.items())
+    with socket.create_connection((upload.url.host, upload.url.port)) as connection:
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_CORK, 1)  # The end goes with the FIN.
+        connection.sendall(f"POST {upload.url.raw_path.decode()} HTTP/1.1\r\n{head}\r\n".encode())
+        connection.sendall(upload.read())
+    wait_for(lambda: "the client left" in str(server.get("/audit", limit=1)))
+    assert server.admin.get("/adapters/left").status_code == 404
 
 
 class Marker:

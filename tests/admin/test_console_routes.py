@@ -68,6 +68,9 @@ def test_a_pause_holds_requests_until_it_is_lifted(server):
         assert wait_for(lambda: live(server, key))[0]["state"] == "queued"
         assert not server.admin.post("/generation/resume").json()["paused"]
         wait_for(lambda: live(server, key)[0]["state"] == "running")
+        server.admin.post("/generation/pause")
+        assert live(server, key)[0]["state"] == "paused"
+        server.admin.post("/generation/resume")
     server.wait_until_idle()
 
 

@@ -118,3 +118,74 @@ def test_with_memory_released_only_earlier_requests_fail_an_update(
     assert refused.status_code == 409
     assert "cannot finish" in refused.text
     assert (accepted.status_code, versions_of(late.result())) == (201, ["asleep"])
+
+
+def pending(server):
+    return server.get("/generation")["pending"]
+
+
+def withdraw(server, **body):
+    return server.admin.post("/generation/withdraw", json=body).status_code
+
+
+@pytest.mark.parametrize("is_paused", [False, True])
+def test_a_withdrawal_frees_the_held_requests_and_keeps_the_weights(
+    server, keyless, pool, start_request, is_paused
+):
+    end = start_request()
+    body = {"version": "unwanted", "model_path": "one"}
+    if is_paused:
+        server.admin.post("/generation/pause")
+        server.create("/weight-versions", **body)
+        assert pending(server) == {"version": "unwanted", "status": "staged"}
+        commit = pool.submit(server.admin.post, "/generation/resume")
+    else:
+        commit = pool.submit(server.admin.post, "/weight-versions", json=body)
+    wait_for(lambda: pending(server) == {"version": "unwanted", "status": "waiting"})
+    held = pool.submit(rollout, keyless, 5)
+    assert [withdraw(server, version=name) for name in ("other", "unwanted")] == [409, 200]
+    assert "withdrawn" in commit.result().json()["error"]["message"]
+    assert versions_of(held.result()) == versions_of(end()) == ["default"]
+    assert (pending(server), withdraw(server)) == (None, 409)
+
+
+def test_a_trainer_learns_that_its_staged_update_was_withdrawn(server, keyless, import_root):
+    part = payload(tensors_of(import_root / "one", UP))
+    keyless.post("/pause_generation")
+    assert keyless.post(FROM_TENSORS, json=part).status_code == 200
+    assert pending(server) == {"version": None, "status": "staged"}
+    assert withdraw(server) == 200
+    assert keyless.post(FROM_TENSORS, json=part).status_code == 400
+    assert "withdrawn" in keyless.post("/continue_generation").json()["message"]
+    assert probe(server)[0] == "default"
+
+
+def test_a_refused_activation_fails_the_pauses_end_only_if_more_was_sent(
+    server, keyless, import_root
+):
+    def refused():
+        return server.admin.post("/weight-versions/none/activate")
+
+    def staged():
+        return server.admin.post("/weight-versions/default/activate")
+
+    def sent():
+        return keyless.post(FROM_TENSORS, json=payload(tensors_of(import_root / "one", UP)))
+
+    for calls, statuses in (
+        ([refused], [404, 200]),
+        ([refused, staged], [404, 200, 200]),
+        ([staged, refused], [200, 404, 400]),
+        ([refused, sent], [404, 400, 400]),
+    ):
+        keyless.post("/pause_generation")
+        answers = [*(call() for call in calls), keyless.post("/continue_generation")]
+        assert [answer.status_code for answer in answers] == statuses
+
+
+def test_the_active_version_is_not_shown_as_failed(server):
+    body = {"version": "default", "model_path": "none", "reuse_label": True}
+    server.admin.post("/weight-versions?wait=false", json=body)
+    wait_for(lambda: server.get("/weight-versions/default")["error"])
+    version = server.get("/weight-versions/default")
+    assert (version["status"], version["active"]) == ("stored", True)

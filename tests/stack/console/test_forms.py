@@ -1,5 +1,6 @@
 """What the console's forms, dialogs and lists say."""
 
+import json
 import re
 
 import pytest
@@ -71,3 +72,67 @@ def test_times_name_their_zone(console, expect, server):
     expect(console.row("key.create").first).to_contain_text(stamp)
     console.visit("Weights")
     expect(console.page.locator("time").first).to_have_attribute("title", stamp)
+
+
+@pytest.mark.parametrize(
+    ("label", "buttons", "text", "error"),
+    [
+        ("Tenant", ["Flush…", "Flush"], "nobody", "No tenant is named “nobody”."),
+        ("Steps to record", ["Start a profile"], "1e15", re.compile("^Steps to record must be at")),
+    ],
+)
+def test_a_form_on_a_page_has_its_errors_beside_its_fields(
+    console, expect, label, buttons, text, error
+):
+    console.visit("Profiles and cache")
+    field = console.page.get_by_label(label, exact=True)
+    field.fill(text)
+    for button in buttons:
+        console.press(button)
+    expect(field).to_have_accessible_description(error)
+    expect(field).to_be_focused()
+
+
+def test_a_dialog_that_cancels_a_batch_has_no_other_cancel(console, expect, server):
+    server.admin.post("/generation/pause")
+    row = {"custom_id": "a", "method": "POST", "url": "/v1/completions", "body": {"prompt": "Hi"}}
+    file = server.openai.files.create(file=("a.jsonl", json.dumps(row).encode()), purpose="batch")
+    batch = server.openai.batches.create(
+        input_file_id=file.id, endpoint=row["url"], completion_window="24h"
+    )
+    console.visit("Batches")
+    console.press(f"Cancel {batch.id}")
+    buttons = console.page.get_by_role("dialog").get_by_role("button")
+    expect(buttons).to_have_text(["Let it run", "Cancel the batch"])
+    console.press("Cancel the batch")
+    server.admin.post("/generation/resume")
+
+
+def test_a_models_prices_are_set_shown_and_cleared(console, expect, server):
+    def save(*prices):
+        for label, price in zip(["Input", "Cached input", "Output"], prices, strict=True):
+            console.page.get_by_label(label, exact=True).fill(price)
+        console.press("Save")
+
+    def refuses(label, error):
+        field = console.page.get_by_label(label, exact=True)
+        expect(field).to_have_accessible_description(f"{label} {error}.")
+
+    console.visit("Models")
+    console.press("Edit tiny")
+    console.sees(f"Prices, in {server.get('/me')['currency']} for a million tokens")
+    save("0.15", "", "")
+    refuses("Output", "cannot be empty")
+    save("0,15", "", "1")
+    refuses("Input", "must be a number")
+    save("0.15", "0.0000001", "1")
+    refuses("Cached input", "can have at most 6 decimal places")
+    save("0.15", "", "123456789.000001")
+    expect(console.row("tiny").first).to_contain_text("0.15 in123456789.000001 out")
+    prices = {"input": "0.15", "cached_input": None, "output": "123456789.000001"}
+    assert server.get("/models/tiny")["prices"] == prices
+    console.press("Edit tiny")
+    expect(console.page.get_by_label("Input", exact=True)).to_have_value("0.15")
+    save("", "", "")
+    expect(console.row("tiny").first).not_to_contain_text("0.15")
+    assert server.get("/models/tiny")["prices"] is None

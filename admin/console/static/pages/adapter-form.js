@@ -2,81 +2,94 @@
 import { call, path, upload } from "../api.js";
 import { bytes, percent } from "../format.js";
 import { html, useState } from "../preact.js";
-import { Dialog, Field, showToast } from "../ui/forms.js";
+import { Dialog, Field, invalid, showFailure, showToast } from "../ui/forms.js";
 import { ModelSelect } from "../ui/model-fields.js";
+import { AdapterFiles, checkReadable } from "./adapter-files.js";
 
-function Drop({ files, onFiles }) {
-  const [isOver, setOver] = useState(false);
-  function over(event, isOver) {
-    event.preventDefault();
-    setOver(isOver);
-    if (event.type === "drop") onFiles([...event.dataTransfer.files]);
+const PROXY_LIMIT = "A proxy refuses uploads of this size: raise its limit, or give a source.";
+
+/** Aborts only while bytes are left: after the last, the import begins, and must be cancelled. */
+function send(method, route, form, signal, onShare) {
+  const transfer = new AbortController();
+  let isSent = !form.has("files");
+  signal.throwIfAborted();
+  signal.addEventListener("abort", () => isSent || transfer.abort());
+  function onProgress(share) {
+    isSent ||= share === 1;
+    if (form.has("files")) onShare(share);
   }
-  return html`
-    <label class="drop ${isOver && "over"}" onDragOver=${(event) => over(event, true)}
-      onDragLeave=${(event) => over(event, false)} onDrop=${(event) => over(event, false)}>
-      <strong>Drop files here, or choose them</strong>
-      <input class="unseen" type="file" multiple
-        onChange=${(event) => onFiles([...event.target.files])} />
-      ${files.map(
-        (file) => html`<span>${file.name} <span
-        class="quiet">${bytes(file.size)}</span></span>`,
-      )}
-      ${!files.length && html`<small>PEFT's config and weights, or a zip of them</small>`}
-    </label>
-  `;
+  return upload(method, `${route}?wait=false`, form, { onProgress, signal: transfer.signal });
 }
 
-async function waitUntilReady(name, onBytes) {
+/** Returns whether there was still an import to cancel. */
+const cancelImport = (name) =>
+  call("POST", path`adapters/${name}/cancel`).then(
+    () => true,
+    (error) => (error.status === 409 ? false : Promise.reject(error)),
+  );
+
+/** The adapter once its import has ended, or null if `signal` has cancelled that in time. */
+async function outcomeOf(name, signal, onBytes) {
   for (;;) {
+    if (signal.aborted && (await cancelImport(name))) return null;
     const adapter = await call("GET", path`adapters/${name}`);
-    if (adapter.status === "failed") throw new Error(adapter.error);
     if (adapter.status !== "loading") return adapter;
     onBytes(adapter.bytes_received);
-    await new Promise((resolve) => setTimeout(resolve, 300));
+    await new Promise((resolve) => setTimeout(resolve, 200));
   }
 }
 
 export function AdapterForm({ of: earlier, models, onDone, onClose }) {
   const [files, setFiles] = useState([]);
   const [progress, setProgress] = useState();
-  async function onSubmit(form) {
-    const [name, source] = [earlier?.name ?? form.get("name").trim(), form.get("source").trim()];
-    if (!files.length === !source) throw new Error("Give either files or a Hub id.");
+  const showShare = (share) => setProgress({ share, text: `Uploading: ${percent(share)}` });
+  const showBytes = (size) =>
+    setProgress({
+      text: files.length ? "Checking…" : `Fetching and checking: ${bytes(size ?? 0)}`,
+    });
+
+  async function add(name, sent, signal) {
     const [method, route] = earlier ? ["PUT", path`adapters/${name}`] : ["POST", "adapters"];
-    const sent = new FormData();
-    Object.entries({ name, source }).forEach((field) => sent.append(...field));
-    if (form.has("model")) sent.append("model", form.get("model"));
-    files.forEach((file) => sent.append("files", file));
     try {
-      await upload(method, `${route}?wait=false`, sent, {
-        onProgress(share) {
-          if (files.length) setProgress({ share, text: `Uploading: ${percent(share)}` });
-        },
-      });
-      const { version } = await waitUntilReady(name, (size) =>
-        setProgress({
-          text: files.length ? "Checking…" : `Fetching and checking: ${bytes(size ?? 0)}`,
-        }),
-      );
-      showToast(`The adapter “${name}” is ready, as version ${version}.`);
+      await checkReadable(files);
+      await send(method, route, sent, signal, showShare);
+      return await outcomeOf(name, signal, showBytes);
+    } catch (error) {
+      if (error.name === "AbortError") return null;
+      if (error.status !== 413) throw error;
+      throw invalid("files", error.text.includes("--max-adapter-bytes") ? error.text : PROXY_LIMIT);
     } finally {
       setProgress(null);
       onDone();
     }
   }
+  async function onSubmit(form, signal) {
+    const [name, source] = [earlier?.name ?? form.get("name").trim(), form.get("source").trim()];
+    if (!files.length && !source) throw invalid("files", "Give its files, or else a source.");
+    if (files.length && source) throw invalid("source", "Leave this empty, or remove the files.");
+    const sent = new FormData();
+    Object.entries({ name, source }).forEach((field) => sent.append(...field));
+    if (form.has("model")) sent.append("model", form.get("model"));
+    files.forEach((file) => sent.append("files", file));
+    const adapter = await add(name, sent, signal);
+    if (!adapter) return showToast(`“${name}” ${earlier ? "is unchanged" : "was not added"}.`);
+    if (adapter.error) throw invalid(source ? "source" : "files", adapter.error);
+    const outcome = `The adapter “${name}” is ready, as version ${adapter.version}.`;
+    if (signal.aborted) showFailure(`It was too late to cancel. ${outcome}`);
+    else showToast(outcome);
+  }
   const title = earlier ? `A new version of “${earlier.name}”` : "Add an adapter";
   return html`
-    <${Dialog} title=${title} verb="Add" onSubmit=${onSubmit} onClose=${onClose}>
+    <${Dialog} title=${title} verb="Add" isCancellable onSubmit=${onSubmit} onClose=${onClose}>
       ${
         !earlier &&
         html`<${Field} label="Name" name="name" required
         hint="Requests give it as their model." />`
       }
       ${!earlier && html`<${ModelSelect} label="Base model" models=${models} />`}
-      <${Drop} files=${files} onFiles=${setFiles} />
-      <${Field} label="Or a Hub id, or a folder under an import root" name="source"
-        placeholder="org/adapter" />
+      <${AdapterFiles} files=${files} onFiles=${setFiles} />
+      <${Field} label="Source, instead of files" name="source" placeholder="org/adapter"
+        hint="A Hub id, or a folder under an import root." />
       ${
         progress &&
         html`<div key=${!progress.share}>

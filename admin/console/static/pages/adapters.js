@@ -5,6 +5,7 @@ import { html, useState } from "../preact.js";
 import { Check, Confirm, Dialog, Search, showToast, useDialog } from "../ui/forms.js";
 import { Badge, Card, Heading, Notice, When } from "../ui/layout.js";
 import { PagedTable, Table, actions } from "../ui/table.js";
+import { explain } from "../wording.js";
 import { AdapterForm } from "./adapter-form.js";
 
 function Versions({ of: adapter, serve, add, onClose }) {
@@ -32,9 +33,18 @@ function Versions({ of: adapter, serve, add, onClose }) {
   `;
 }
 
+function identity({ name, source, status, error }) {
+  const lead = status === "ready" ? "Its last new version was refused. " : "";
+  return html`
+    <strong>${name}</strong><small>${source}</small>
+    <small class="bad">${error && lead + explain(error, "source", "Source")}</small>
+  `;
+}
+
 export function Adapters({ models }) {
   const [search, setSearch] = useState("");
-  const pages = usePages("adapters", { search: useDebounced(search) }, 5);
+  const searched = useDebounced(search);
+  const pages = usePages("adapters", { search: searched }, 5);
   const [dialog, open] = useDialog({ models });
   const action = useAction();
 
@@ -72,13 +82,7 @@ export function Adapters({ models }) {
     };
 
   const columns = [
-    [
-      "Name",
-      (a) =>
-        html`<strong>${a.name}</strong><small
-          class=${a.error && "bad"}>${a.error ?? a.source}</small>`,
-      "text",
-    ],
+    ["Name", identity, "text"],
     models.areSeveral && ["Base model", (adapter) => adapter.model, "text"],
     ["Status", (adapter) => html`<${Badge} of=${adapter.status} />`],
     ["Resident on", ({ residency }) => residency && html`<${Badge} of=${residency} />`],
@@ -97,7 +101,7 @@ export function Adapters({ models }) {
       `,
     ),
   ];
-  const empty = search
+  const empty = searched
     ? "No adapter matches."
     : "No adapters yet. Add one from files, or from the Hub.";
   return html`

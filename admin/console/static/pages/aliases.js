@@ -28,8 +28,7 @@ function AliasForm({ of: earlier, may, models, onDone, onClose }) {
     onDone();
   }
   const first = earlier
-    ? html`<p>It stands for “${earlier.model}”. New requests go to the other at once, and those
-        that run finish where they are.</p>`
+    ? html`<p>It stands for “${earlier.model}”. New requests go to the other at once, and those that run finish where they are.</p>`
     : html`<${Field} label="Alias" name="alias" required placeholder="gpt-4o" />`;
   return html`
     <${Dialog} title=${earlier ? `Move the alias “${earlier.alias}”` : "New alias"}

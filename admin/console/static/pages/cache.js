@@ -3,8 +3,8 @@ import { call } from "../api.js";
 import { counted, integer } from "../format.js";
 import { usePages } from "../hooks.js";
 import { sumOf } from "../models.js";
-import { html } from "../preact.js";
-import { Confirm, Field, showToast, useDialog } from "../ui/forms.js";
+import { html, useState } from "../preact.js";
+import { Confirm, Field, Form, showToast, useDialog } from "../ui/forms.js";
 import { Card, When } from "../ui/layout.js";
 import { ModelSelect } from "../ui/model-fields.js";
 import { PagedTable } from "../ui/table.js";
@@ -18,21 +18,24 @@ function target({ tenant, tenant_name, adapter, model }) {
 export function Cache({ status, models }) {
   const pages = usePages("cache-flushes");
   const [dialog, open] = useDialog();
-  function ask(event) {
-    event.preventDefault();
-    const given = [...new FormData(event.target)].map(([name, text]) => [
-      name,
-      text.trim() || null,
-    ]);
+  const [error, setError] = useState();
+  function ask(form) {
+    setError(null);
+    const given = [...form].map(([name, text]) => [name, text.trim() || null]);
     const body = Object.fromEntries(given);
     open(Confirm, {
       title: `Flush the cache of ${target(body)}?`,
       text: "Prefixes go from every tier, and are computed again when they next come.",
       verb: "Flush",
       async onSubmit() {
-        const flush = await call("POST", "cache-flushes", { body });
-        showToast(`${counted(flush.tokens_freed, "token")} freed.`);
-        pages.reload();
+        try {
+          const flush = await call("POST", "cache-flushes", { body });
+          showToast(`${counted(flush.tokens_freed, "token")} freed.`);
+          pages.reload();
+        } catch (error) {
+          if (!form.has(error.param)) throw error;
+          setError(error); // Its field is behind the dialog, which closes.
+        }
       },
     })();
   }
@@ -49,12 +52,12 @@ export function Cache({ status, models }) {
     cached != null && html`<span class="quiet">${counted(cached, "token")} cached</span>`;
   return html`
     <${Card} title="Prefix cache" actions=${held}>
-      <form class="row fields" onSubmit=${ask}>
+      <${Form} class="row fields" error=${error} onSubmit=${ask}>
         <${ModelSelect} models=${models} offersAll />
         <${Field} label="Tenant" name="tenant" placeholder="All" />
         <${Field} label="Adapter" name="adapter" placeholder="All" />
         <button class="danger">Flush…</button>
-      </form>
+      <//>
       <${PagedTable} label="Flushes" pages=${pages} columns=${columns}
         empty="It has never been flushed." />
     <//>

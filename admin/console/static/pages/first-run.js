@@ -1,49 +1,67 @@
 // The first-run guide, from a new appliance to its first reply.
-import { call } from "../api.js";
+import { call, withQuery } from "../api.js";
 import { counted } from "../format.js";
 import { useAction, useQuery } from "../hooks.js";
+import { useKeptState } from "../kept-state.js";
 import { html, useEffect, useState } from "../preact.js";
-import { Field } from "../ui/forms.js";
-import { Card, Notice } from "../ui/layout.js";
+import { Field, Form } from "../ui/forms.js";
+import { Card } from "../ui/layout.js";
 import { Snippets } from "../ui/snippets.js";
 
-export function FirstRun({ status }) {
-  const [key, setKey] = useState();
-  const [phase, setPhase] = useState("unknown"); // Then "shown", or "over".
-  const total = useQuery(phase !== "over" && "usage?group_by=none", { every: 2 }).data?.data[0];
+/** What applications have used: all but the signed-in key, which the Playground chats with. */
+async function readUsage(me, signal) {
+  async function total(key_id) {
+    const route = withQuery("usage", { group_by: "none", key_id });
+    const [row] = (await call("GET", route, { signal })).data;
+    return { requests: row.requests, tokens: row.prompt_tokens + row.completion_tokens };
+  }
+  const all = await total();
+  const own = await total(me.id); // Second, so that a chat in between counts as nobody else's.
+  return { isUsed: all.requests > own.requests, tokens: all.tokens - own.tokens };
+}
+
+export function FirstRun({ me, status }) {
+  const hiddenItem = `appliance-guide-hidden-${me.id}`;
+  const [isHidden, setHidden] = useState(() => hiddenItem in localStorage);
+  const [{ isBegun, key }, setGuide] = useKeptState("guide", {});
+  const read = (signal) => readUsage(me, signal);
+  const usage = useQuery(!isHidden && isBegun !== false && "usage", { every: 2, read }).data;
   const action = useAction();
   useEffect(() => {
-    if (total && phase === "unknown") setPhase(total.requests ? "over" : "shown");
-  }, [total]);
-  if (phase !== "shown") return null;
+    if (usage && isBegun === undefined) setGuide({ isBegun: !usage.isUsed });
+  }, [usage]);
+  if (isHidden || !isBegun) return null;
 
-  function create(event) {
-    event.preventDefault();
-    const body = { name: new FormData(event.target).get("name").trim() };
-    action.run(async () => setKey(await call("POST", "keys", { body })));
+  const create = (form) =>
+    action.run(async () => {
+      const body = { name: form.get("name").trim() };
+      const { name, secret } = await call("POST", "keys", { body });
+      setGuide({ isBegun, key: { name, secret } });
+    });
+  function hide() {
+    localStorage.setItem(hiddenItem, "true");
+    setHidden(true);
+    setGuide({});
+    document.querySelector("h1").focus();
   }
   const form = html`
-    <form class="row fields" onSubmit=${create}>
+    <${Form} class="row fields" error=${action.error} onSubmit=${create}>
       <${Field} label="The application's name" name="name" defaultValue="my-app" required />
       <button class="primary">Create key</button>
-    </form>
-    <${Notice}>${action.error?.message}<//>
+    <//>
   `;
-  const tokens = counted(total.prompt_tokens + total.completion_tokens, "token");
-  const arrival = total.requests
-    ? html`<span class="good">It has arrived, and used ${tokens}.</span> <a
+  const arrival = usage?.isUsed
+    ? html`<span class="good">It has arrived, and used ${counted(usage.tokens, "token")}.</span> <a
       href="#usage">See usage</a>`
     : "Waiting for the first request…";
-  const hide = html`<button class="slim" onClick=${() => setPhase("over")}>Hide</button>`;
   return html`
-    <${Card} title="Get started" actions=${hide}>
+    <${Card} title="Get started" actions=${html`<button class="slim" onClick=${hide}>Hide</button>`}>
       <ol class="steps">
         <li><div class="stack">
           <h3>Make a key</h3>
           ${
             key
-              ? html`<p
-            class="good">The key “${key.name}” is in the snippet. It is shown only now.</p>`
+              ? html`<p class="good">The key “${key.name}” is in the snippet, until you hide this guide, sign out or close the tab.</p>`
               : form
           }
         </div></li>

@@ -4,6 +4,7 @@ import { bytes, counted, lines, words } from "../format.js";
 import { html, useLayoutEffect, useRef, useState } from "../preact.js";
 import { Check, Dialog, Field, showFailure, showToast } from "../ui/forms.js";
 import { Facts } from "../ui/layout.js";
+import { PriceFields, readPrices } from "./model-prices.js";
 import { formatSettings, parseSettings } from "./model-settings.js";
 
 /** A model's fields, as the text that the form shows. */
@@ -21,9 +22,10 @@ const read = (form) => ({
   settings: parseSettings(form.get("settings") ?? ""),
   aliases: lines(form.get("aliases")),
   pinned: form.has("pinned"),
+  prices: readPrices(form),
 });
 
-function Fields({ of: model, onInput }) {
+function Fields({ of: model, currency, onInput }) {
   const before = texts(model);
   const field = (name, label, more) =>
     html`<${Field} name=${name} label=${label} defaultValue=${before[name]} ...${more} />`;
@@ -51,6 +53,7 @@ function Fields({ of: model, onInput }) {
         ${!model.is_default && settings}
         ${field("aliases", "Aliases, one on a line", area)}
       </div>
+      <${PriceFields} of=${model.prices} currency=${currency} />
       <${Check} name="pinned" label="Pinned: it never sleeps" defaultChecked=${model.pinned} />
     </div>
   `;
@@ -83,7 +86,7 @@ function Fit({ of: { fit, kind, devices, download_bytes } }) {
 }
 
 /** `of` is an earlier try that failed, to begin from. */
-export function AddModel({ of: earlier = {}, onDone, onClose }) {
+export function AddModel({ of: earlier = {}, currency, onDone, onClose }) {
   const [checked, setChecked] = useState(); // The body that was checked, and the answer.
   async function onSubmit(form, signal) {
     const body = { name: form.get("name").trim(), ...read(form) };
@@ -106,20 +109,20 @@ export function AddModel({ of: earlier = {}, onDone, onClose }) {
   return html`
     <${Dialog} title="Add a model" verb=${checked ? "Add" : "Check the fit"} isCancellable
       onSubmit=${onSubmit} onClose=${onClose}>
-      <${Fields} of=${earlier} onInput=${() => setChecked(null)} />
+      <${Fields} of=${earlier} currency=${currency} onInput=${() => setChecked(null)} />
       ${checked?.model.fit && html`<${Fit} of=${checked.model} />`}
     <//>
   `;
 }
 
 /** It sends only what has changed, since to name the source again is to fetch it again. */
-export function EditModel({ of: model, onDone, onClose }) {
+export function EditModel({ of: model, currency, onDone, onClose }) {
   async function onSubmit(form) {
     const after = read(form);
     const isChanged = (name) =>
       JSON.stringify(after[name]) !== JSON.stringify(model[name]) ||
       (name === "revision" && isChanged("source")); // A new source would drop it.
-    const names = model.is_default ? ["aliases", "pinned"] : Object.keys(after);
+    const names = model.is_default ? ["aliases", "pinned", "prices"] : Object.keys(after);
     const body = Object.fromEntries(names.filter(isChanged).map((name) => [name, after[name]]));
     try {
       const saved = await call("PATCH", path`models/${model.name}?wait=false`, { body });
@@ -135,7 +138,7 @@ export function EditModel({ of: model, onDone, onClose }) {
     <${Dialog} title="Edit the model “${model.name}”" verb="Save" onSubmit=${onSubmit}
       onClose=${onClose}>
       <p class="quiet">${about}</p>
-      <${Fields} of=${model} />
+      <${Fields} of=${model} currency=${currency} />
     <//>
   `;
 }

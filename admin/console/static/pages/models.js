@@ -9,6 +9,7 @@ import { Table, actions } from "../ui/table.js";
 import { Aliases } from "./aliases.js";
 import { DeviceMemory } from "./device-memory.js";
 import { AddModel, EditModel } from "./model-form.js";
+import { pricesColumn } from "./model-prices.js";
 
 function identity({ name, source, revision, commit, error, status, is_default }) {
   const fault = error && (status === "failed" ? error : `The last change failed: ${error}`);
@@ -38,8 +39,8 @@ function memory(model) {
   return html`${memory_bytes ? bytes(memory_bytes) : "–"}<small>${note}</small>`;
 }
 
-export function Models({ may, models, status }) {
-  const [dialog, open] = useDialog();
+export function Models({ me, may, models, status }) {
+  const [dialog, open] = useDialog({ currency: me.currency });
   const [busy, setBusy] = useState([]); // Names. A wake may take minutes, and holds up no other.
   const [error, setError] = useState();
 
@@ -123,6 +124,7 @@ export function Models({ may, models, status }) {
       "names",
     ],
     ["Memory", memory, "number"],
+    models.all.some(({ prices }) => prices) && pricesColumn(me.currency),
     ["Pinned", pinned],
     may("admin") && actions(buttons),
   ];

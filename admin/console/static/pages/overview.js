@@ -1,5 +1,5 @@
 // The page of the appliance's state, load and memory.
-import { bytes, duration, percent, short, integer, words } from "../format.js";
+import { bytes, duration, percent, short, integer, words, zone } from "../format.js";
 import { useQuery, usePages } from "../hooks.js";
 import { sumOf } from "../models.js";
 import { html } from "../preact.js";
@@ -46,7 +46,8 @@ function Figures({ status, isOfOneModel }) {
       <${Stat} label="Output" value=${short(status.tokens_per_second)} note="tokens a second" />
       <${Stat} label="First token" value=${duration(first?.p50)}
         note=${requests ? `median; p95 is ${duration(first?.p95)}` : "no request this minute"} />
-      <${Stat} label="Running" value=${integer(status.running_requests)}
+      <${Stat} label=${status.state === "paused" ? "Paused" : "Running"}
+        value=${integer(status.running_requests)}
         note="${integer(status.queued_requests)} queued" />
       ${
         isOfOneModel &&
@@ -68,7 +69,7 @@ function History({ samples }) {
   );
   const all = [...blanks.reverse().map((time) => ({ time })), ...samples];
   const chart = (title, fields) => html`
-    <${Card} title=${title}>
+    <${Card} title=${title} actions=${html`<small>Times in ${zone()}</small>`}>
       <${Chart} label="${title}, in the last minutes" times=${all.map((one) => one.time)}
         format=${short} summary=${(values) => values.at(-1)}
         series=${Object.entries(fields).map(([label, name]) => ({
@@ -153,7 +154,7 @@ const SeveralModels = ({ status, models }) => html`
   <${Processes} processes=${status.processes} />
 `;
 
-export function Overview({ may, models, status: answer }) {
+export function Overview({ me, may, models, status: answer }) {
   const { model, state, grafana_url } = answer.data ?? {};
   const page = (status) => html`
     <${Notice} tone="warn">${status.weights_warning}<//>
@@ -161,7 +162,7 @@ export function Overview({ may, models, status: answer }) {
       ${status.database === "down" && "The database is down. Inference goes on, and usage will catch up."}
     <//>
     ${status.state === "starting" && html`<${StartUp} phases=${status.phases} />`}
-    ${may("admin") && html`<${FirstRun} status=${status} />`}
+    ${may("admin") && html`<${FirstRun} me=${me} status=${status} />`}
     <${models.areSeveral ? SeveralModels : OneModel} status=${status} models=${models}
       history=${answer.history} />
     <${Nodes} />

@@ -1,10 +1,15 @@
 // The page for chatting with a model, an adapter or an alias, or with two side by side.
 import { session, stream } from "../api.js";
 import { counted, duration, integer } from "../format.js";
+import { useKeptState } from "../kept-state.js";
 import { html, useEffect, useLayoutEffect, useRef, useState } from "../preact.js";
-import { Field } from "../ui/forms.js";
+import { Field, Form, invalid } from "../ui/forms.js";
 import { Card, Heading, Notice } from "../ui/layout.js";
 import { ModelNameField } from "../ui/model-fields.js";
+
+const NEW_PANE = { model: "", turns: [] };
+const DEFAULT_FIELDS = { message: "", system: "", temperature: "0", max_tokens: "256", key: "" };
+const PARAMS = ["messages", "temperature", "max_tokens", "key"]; // Those that have a field.
 
 function Timing({ of: { usage, started, first, ended, finish } }) {
   if (!usage) return null;
@@ -18,7 +23,7 @@ function Timing({ of: { usage, started, first, ended, finish } }) {
   return html`<small>${parts.filter(Boolean).join(" · ")}</small>`;
 }
 
-const Turn = ({ of: turn }) => html`
+const Turn = ({ of: turn, isAwaited }) => html`
   <p class="user">${turn.question}</p>
   <div>
     ${
@@ -26,7 +31,8 @@ const Turn = ({ of: turn }) => html`
       html`<details><summary class="quiet">Reasoning</summary><p
       class="quiet">${turn.reasoning}</p></details>`
     }
-    <p>${turn.answer || (!turn.ended && "…")}</p>
+    <p>${turn.answer || (isAwaited && !turn.ended && "…")}</p>
+    ${!isAwaited && !turn.usage && !turn.error && html`<small>Stopped</small>`}
     <${Notice}>${turn.error}<//>
     <${Timing} of=${turn} />
   </div>
@@ -34,7 +40,7 @@ const Turn = ({ of: turn }) => html`
 
 const generates = (model) => model?.kind === "generation";
 
-function Pane({ label, model, onModel, turns, ...field }) {
+function Pane({ label, model, onModel, turns, isRunning, ...field }) {
   const thread = useRef();
   useLayoutEffect(() => thread.current.scrollTo(0, thread.current.scrollHeight), [turns]);
   return html`
@@ -44,7 +50,10 @@ function Pane({ label, model, onModel, turns, ...field }) {
       <div class="thread" ref=${thread} role="log" aria-label="Chat with ${label}" tabindex="0">
         ${
           turns.length
-            ? turns.map((turn) => html`<${Turn} of=${turn} />`)
+            ? turns.map(
+                (turn) => html`<${Turn} of=${turn}
+                isAwaited=${isRunning && turn === turns.at(-1)} />`,
+              )
             : html`<p
           class="empty">Send a message.</p>`
         }
@@ -53,9 +62,10 @@ function Pane({ label, model, onModel, turns, ...field }) {
   `;
 }
 
-/** Streams one reply. `onTurn` gets the turn each time that it has grown. */
+/** Streams one reply. `onTurn` gets the turn each time that it has grown. Returns any refusal. */
 async function answer(body, options, question, onTurn) {
   const turn = { question, answer: "", reasoning: "", started: performance.now() };
+  let refusal;
   onTurn({ ...turn });
   try {
     for await (const {
@@ -68,9 +78,14 @@ async function answer(body, options, question, onTurn) {
       onTurn({ ...Object.assign(turn, { usage, finish: choice?.finish_reason ?? turn.finish }) });
     }
   } catch (error) {
-    if (error.name !== "AbortError") turn.error = error.message;
+    if (error.name !== "AbortError") {
+      const isOfKey = error.status === 401 && options.key !== session.key();
+      if (!turn.first) refusal = isOfKey ? invalid("key", error.text) : error;
+      turn.error = PARAMS.includes(refusal?.param) ? "Not sent." : error.message;
+    }
   }
-  onTurn({ ...turn, ended: performance.now() });
+  onTurn({ ...turn, ended: performance.now(), isRefused: Boolean(refusal) });
+  return refusal;
 }
 
 function request(form, model, turns, question) {
@@ -94,7 +109,11 @@ function request(form, model, turns, question) {
 }
 
 export function Playground({ may, models }) {
-  const [panes, setPanes] = useState([{ model: "", turns: [] }]);
+  const [panes, setPanes] = useKeptState("chats", [NEW_PANE, NEW_PANE]);
+  const [isComparing, setComparing] = useKeptState("comparing", false);
+  const [fields, setFields] = useKeptState("chat-fields", DEFAULT_FIELDS);
+  const [error, setError] = useState();
+  const shown = panes.slice(0, isComparing ? 2 : 1);
   const [running, setRunning] = useState();
   useEffect(() => () => running?.abort(), [running]);
   const edit = (index, change) =>
@@ -106,22 +125,22 @@ export function Playground({ may, models }) {
     ? `${usual}, or another model, adapter or alias`
     : "The base model, or an adapter's name";
 
-  async function send(event) {
-    event.preventDefault();
-    const form = new FormData(event.target);
+  async function send(form) {
     const [question, stop] = [form.get("message").trim(), new AbortController()];
     if (running || !question) return;
     const options = { signal: stop.signal, key: form.get("key").trim() || session.key() };
-    event.target.elements.message.value = "";
+    setFields((now) => ({ ...now, message: "" }));
+    setError(null);
     setRunning(stop);
-    const reply = (pane, index) =>
-      answer(
-        request(form, pane.model.trim() || usual, pane.turns, question),
-        options,
-        question,
-        (turn) => edit(index, { turns: [...pane.turns, turn] }),
-      );
-    await Promise.all(panes.map(reply));
+    async function reply(pane, index) {
+      const turns = pane.turns.filter((turn) => !(turn.isRefused && turn.question === question));
+      const body = request(form, pane.model.trim() || usual, turns, question);
+      const onTurn = (turn) => edit(index, { turns: [...turns, turn] });
+      const refusal = await answer(body, options, question, onTurn);
+      if (refusal) setFields((now) => ({ ...now, message: now.message || question }));
+      if (PARAMS.includes(refusal?.param)) setError(refusal);
+    }
+    await Promise.all(shown.map(reply));
     setRunning(null);
   }
   function sendOnEnter(event) {
@@ -130,26 +149,31 @@ export function Playground({ may, models }) {
     event.target.form.requestSubmit();
   }
   const cleared = panes.map((pane) => ({ ...pane, turns: [] }));
-  const toggle = () => setPanes(panes[1] ? [panes[0]] : [...cleared, { model: "", turns: [] }]);
+  const kept = (name) => ({
+    name,
+    value: fields[name],
+    onValue: (value) => setFields((now) => ({ ...now, [name]: value })),
+  });
   return html`
     <${Heading} title="Playground"
       about="Chat with ${models.areSeveral ? "any" : "the"} model or an adapter. It counts as the key's usage.">
-      <button disabled=${Boolean(running)} aria-pressed=${panes.length > 1}
-        onClick=${toggle}>Compare two</button>
+      <button disabled=${Boolean(running)} aria-pressed=${isComparing}
+        onClick=${() => setComparing(!isComparing)}>Compare two</button>
       <button disabled=${Boolean(running)} onClick=${() => setPanes(cleared)}>Clear</button>
     <//>
     <div class="columns">
-      ${panes.map(
+      ${shown.map(
         (pane, index) => html`
           <${Pane} label=${index ? "Second model" : "Model"}
-            ...${{ may, models, placeholder }} ...${pane}
+            ...${{ may, models, placeholder }} ...${pane} isRunning=${Boolean(running)}
             onModel=${(model) => edit(index, { model })} />
         `,
       )}
     </div>
-    <form class="card stack" onSubmit=${send}>
+    <${Form} class="card stack" error=${error} onSubmit=${send}>
       <div class="composer">
-        <${Field} as="textarea" label="Message" name="message" rows="2" onKeyDown=${sendOnEnter} />
+        <${Field} as="textarea" label="Message" param="messages" rows="2"
+          ...${kept("message")} onKeyDown=${sendOnEnter} />
         ${
           running
             ? html`<button key="stop" type="button" onClick=${() => running.abort()}>Stop</button>`
@@ -157,13 +181,14 @@ export function Playground({ may, models }) {
         }
       </div>
       <div class="pairs">
-        <${Field} label="System message" name="system" placeholder="The model's own" />
-        <${Field} label="Temperature" name="temperature" type="number" min="0" step="any"
-          defaultValue="0" required />
-        <${Field} label="Max tokens" name="max_tokens" type="number" min="1"
-          defaultValue="256" required />
-        <${Field} label="Chat with another key" name="key" type="password" placeholder="Yours" />
+        <${Field} label="System message" ...${kept("system")} placeholder="The model's own" />
+        <${Field} label="Temperature" ...${kept("temperature")} type="number" min="0"
+          step="any" required />
+        <${Field} label="Max tokens" ...${kept("max_tokens")} type="number" min="1"
+          required />
+        <${Field} label="Chat with another key" ...${kept("key")}
+          type="password" placeholder="Yours" />
       </div>
-    </form>
+    <//>
   `;
 }

@@ -4,8 +4,8 @@ import { counted, duration, dateTime, percent, integer } from "../format.js";
 import { useAction, usePages } from "../hooks.js";
 import { html, useState } from "../preact.js";
 import { Bar } from "../ui/charts.js";
-import { Check, Confirm, Field, useDialog } from "../ui/forms.js";
-import { Badge, Card, Heading, Notice, When } from "../ui/layout.js";
+import { Check, Confirm, Field, Form, useDialog } from "../ui/forms.js";
+import { Badge, Card, Heading, When } from "../ui/layout.js";
 import { ModelSelect } from "../ui/model-fields.js";
 import { PagedTable, Table, actions } from "../ui/table.js";
 import { Cache } from "./cache.js";
@@ -50,12 +50,10 @@ function Sessions({ models }) {
   const shown = done.find((profile) => profile.id === chosen) ?? done[0];
 
   const change = (method, route, body) => call(method, route, { body }).finally(pages.reload);
-  function start(event) {
-    event.preventDefault();
-    const form = new FormData(event.target);
+  function start(form) {
     const body = {
       model: form.get("model"),
-      num_steps: Number(form.get("steps")) || null,
+      num_steps: Number(form.get("num_steps")) || null,
       by_stage: form.has("by_stage"),
     };
     choose(null);
@@ -101,14 +99,13 @@ function Sessions({ models }) {
   ];
   return html`
     <${Card} title="Profiles">
-      <form class="row fields" onSubmit=${start}>
+      <${Form} class="row fields" error=${action.error} onSubmit=${start}>
         <${ModelSelect} models=${models} />
-        <${Field} label="Steps to record" name="steps" type="number" min="1" defaultValue="20"
+        <${Field} label="Steps to record" name="num_steps" type="number" min="1" defaultValue="20"
           placeholder="Until stopped" />
         <button class="primary">Start a profile</button>
         <${Check} name="by_stage" label="Separate prefill and decode steps" />
-      </form>
-      <${Notice}>${action.error?.message}<//>
+      <//>
       <${PagedTable} label="Profiles" pages=${pages} columns=${columns}
         empty="No profile has been taken." />
     <//>

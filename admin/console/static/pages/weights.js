@@ -3,29 +3,11 @@ import { call, path, withQuery } from "../api.js";
 import { usePages, useQuery } from "../hooks.js";
 import { isUnloaded } from "../models.js";
 import { html, useState } from "../preact.js";
-import { Confirm, Dialog, Field, showToast, useDialog } from "../ui/forms.js";
+import { Confirm, showToast, useDialog } from "../ui/forms.js";
 import { Badge, Card, Heading, Notice, When } from "../ui/layout.js";
 import { ModelSelect } from "../ui/model-fields.js";
 import { PagedTable, actions } from "../ui/table.js";
-
-const AT_PAUSE = {
-  in_place: "Wait, and keep their KV",
-  retract: "Wait, and compute their KV again",
-  abort: "End",
-};
-const AT_CHANGE = {
-  wait: "Finish first, on the old weights",
-  recompute: "Go on, with their KV computed again",
-  in_place: "Go on, with their old KV",
-  abort: "End",
-};
-
-const Choose = ({ text, options, ...dialog }) => html`
-  <${Dialog} isDanger ...${dialog}>
-    <p>${text}</p>
-    <${Field} label="Running requests" name="choice" options=${options} />
-  <//>
-`;
+import { Activate, Pause, Resume, Withdraw, describePending } from "./weight-dialogs.js";
 
 /** An answer without what it still holds of the model that was chosen before. */
 function onlyOf(model, answer) {
@@ -41,67 +23,28 @@ export function Weights({ models, status }) {
   const ofModel = models.areSeveral ? ` of “${shown.name}”` : "";
   const versions = onlyOf(model, usePages("weight-versions", { model }, 3));
   const groups = usePages("weight-groups", {}, 3);
-  const generation = onlyOf(model, useQuery(withQuery("generation", { model }), { every: 2 }));
-  const [dialog, open] = useDialog();
-  const { paused, staged_version: staged } = generation.data ?? {};
-
-  async function change(method, route, body, outcome) {
-    await call(method, route, { body }).finally(() =>
-      [versions, groups, generation].forEach((one) => one.reload()),
-    );
-    showToast(outcome);
-  }
-  const pause = open(Choose, {
-    title: `Pause generation${ofModel}?`,
-    text: `No tenant gets a token${ofModel} until you resume. New requests wait.`,
-    options: AT_PAUSE,
-    verb: "Pause",
-    onSubmit: (form) =>
-      change(
-        "POST",
-        "generation/pause",
-        { model, mode: form.get("choice") },
-        "Generation is paused.",
-      ),
-  });
-  const resume = open(Confirm, {
-    title: `Resume generation${ofModel}?`,
-    text: `If a trainer paused it, what that has sent so far${staged ? `, as “${staged}”,` : ""} is committed.`,
-    verb: "Resume",
-    isDanger: Boolean(staged),
-    onSubmit: () =>
-      change("POST", withQuery("generation/resume", { model }), {}, "Generation goes on."),
-  });
-  const activate = ({ id, version }) =>
-    open(Choose, {
-      title: `Activate the version “${version}”${ofModel}?`,
-      text: "It replaces the weights for every tenant, and empties the prefix cache.",
-      options: AT_CHANGE,
-      verb: "Activate",
-      onSubmit(form) {
-        const outcome = `“${version}” is ${paused ? "staged until you resume" : "active"}.`;
-        return change(
-          "POST",
-          path`weight-versions/${id}/activate`,
-          { model, running_requests: form.get("choice") },
-          outcome,
-        );
-      },
-    });
+  const generation = onlyOf(model, useQuery(withQuery("generation", { model }), { every: 1 }));
+  const { paused, pending } = generation.data ?? {};
+  const onDone = () => [versions, groups, generation].forEach((answer) => answer.reload());
+  const [dialog, open] = useDialog({ model, ofModel, pending, onDone });
   const leave = ({ name }) =>
     open(Confirm, {
       title: `Leave the group “${name}”?`,
       text: "Its trainer can send no more weights until it makes the group again.",
       verb: "Leave",
-      onSubmit: () =>
-        change("DELETE", path`weight-groups/${name}`, undefined, `“${name}” is gone.`),
+      dismiss: "Stay",
+      async onSubmit() {
+        await call("DELETE", path`weight-groups/${name}`).finally(onDone);
+        showToast(`“${name}” is gone.`);
+      },
     });
 
   function choice(one) {
     if (one.active) return html`<${Badge} of="active" />`;
+    if (one.version === pending?.version) return html`<${Badge} of="pending" />`;
     if (!one.restorable) return html`<span class="quiet">No copy is kept</span>`;
     return html`<button aria-label="Activate ${one.version}"
-      onClick=${activate(one)}>Activate</button>`;
+      onClick=${open(Activate, { of: one })}>Activate</button>`;
   }
   const versionColumns = [
     ["Version", (one) => html`<strong>${one.version}</strong>`, "text"],
@@ -131,12 +74,19 @@ export function Weights({ models, status }) {
       <${ModelSelect} models=${models} isInline value=${shown?.name} onValue=${choose} />
       ${
         generation.data &&
-        html`<button class=${paused && "primary"} onClick=${paused ? resume : pause}>
+        html`<button class=${paused && "primary"} onClick=${open(paused ? Resume : Pause)}>
         ${paused ? "Resume" : "Pause"} generation
       </button>`
       }
     <//>
     <${Notice} tone="warn">${paused && `Generation${ofModel} is paused, and requests wait.`}<//>
+    ${
+      pending &&
+      html`<div class="notice warn row apart" role="status">
+        ${describePending(pending)}
+        <button class="slim" onClick=${open(Withdraw, { of: pending })}>Withdraw</button>
+      </div>`
+    }
     <${Notice} tone="warn">${(added ?? status.data)?.weights_warning}<//>
     <${Notice} tone="warn">
       ${added && isUnloaded(added) && `“${model}” is unloaded. Wake it on the Models page to work on its weights.`}

@@ -1,5 +1,5 @@
 // Forms and their fields, dialogs, and the toast that tells an action's outcome.
-import { session } from "../api.js";
+import { ApiError, session } from "../api.js";
 import { useAction } from "../hooks.js";
 import {
   createContext,
@@ -17,7 +17,7 @@ import { Notice } from "./layout.js";
 const Fault = createContext({}); // A form's `error`, and the name of the `field` that shows it.
 
 /** An error that the page finds by itself, to show beside the field named `param`. */
-export const invalid = (param, text) => Object.assign(new Error(text), { param, text });
+export const invalid = (param, text) => new ApiError(text, 400, param);
 
 /** The field that `param` names or lies in, as `models.0` lies in `models`. */
 const fieldOf = (form, param) =>

@@ -4,7 +4,7 @@ import { html } from "../preact.js";
 
 const TONES = {
   good: "ready done completed success active current device",
-  warn: "starting paused asleep draining staged refused behind cancelling",
+  warn: "starting paused asleep draining staged pending refused behind cancelling",
   busy: "running joining loading downloading changing validating in_progress finalizing",
   bad: "failed lost unavailable expired offline down",
 };
