@@ -7,6 +7,7 @@ import { Field, Form, invalid } from "../ui/forms.js";
 import { Card, Heading, Notice } from "../ui/layout.js";
 import { ModelNameField } from "../ui/model-fields.js";
 
+const REDRAW_MS = 50; // A redraw for each token of a fast model would leave no time for Stop.
 const NEW_PANE = { model: "", turns: [] };
 const DEFAULT_FIELDS = { message: "", system: "", temperature: "0", max_tokens: "256", key: "" };
 const PARAMS = ["messages", "temperature", "max_tokens", "key"]; // Those that have a field.
@@ -62,11 +63,15 @@ function Pane({ label, model, onModel, turns, isRunning, ...field }) {
   `;
 }
 
-/** Streams one reply. `onTurn` gets the turn each time that it has grown. Returns any refusal. */
+/** Streams one reply. `onTurn` gets the turn as it grows. Returns any refusal. */
 async function answer(body, options, question, onTurn) {
   const turn = { question, answer: "", reasoning: "", started: performance.now() };
-  let refusal;
-  onTurn({ ...turn });
+  let refusal, timer;
+  function redraw() {
+    timer = null;
+    onTurn({ ...turn });
+  }
+  redraw();
   try {
     for await (const {
       choices: [choice],
@@ -75,7 +80,8 @@ async function answer(body, options, question, onTurn) {
       turn.answer += choice?.delta.content ?? "";
       turn.reasoning += choice?.delta.reasoning_content ?? "";
       turn.first ??= turn.answer || turn.reasoning ? performance.now() : null;
-      onTurn({ ...Object.assign(turn, { usage, finish: choice?.finish_reason ?? turn.finish }) });
+      Object.assign(turn, { usage, finish: choice?.finish_reason ?? turn.finish });
+      timer ??= setTimeout(redraw, REDRAW_MS);
     }
   } catch (error) {
     if (error.name !== "AbortError") {
@@ -84,6 +90,7 @@ async function answer(body, options, question, onTurn) {
       turn.error = PARAMS.includes(refusal?.param) ? "Not sent." : error.message;
     }
   }
+  clearTimeout(timer);
   onTurn({ ...turn, ended: performance.now(), isRefused: Boolean(refusal) });
   return refusal;
 }
