@@ -1,7 +1,7 @@
 """Builds admin's services, and hands them to the routes as the `Admin` dependency."""
 
 from collections.abc import Callable, Iterator
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from fastapi import Depends, Request
 from prometheus_client import Metric
@@ -34,7 +34,6 @@ from admin.people.service import People
 from admin.profiles.service import Profiles
 from admin.requests.service import Requests
 from admin.responses.service import Responses
-from admin.sign_in.provider import Provider
 from admin.sign_in.sessions import Sessions
 from admin.tenants.names import TenantNames
 from admin.tenants.service import Tenants
@@ -45,13 +44,16 @@ from admin.workers.ingest import Ingester
 from appliance.access.journal import Journal
 from appliance.access.keys import KeyRing
 from appliance.access.response_spool import ResponseSpool
-from appliance.config.admin import AdminConfig
+from appliance.config.admin import AdminConfig, OidcConfig
 from appliance.config.paths import Paths
 from appliance.config.telemetry import TelemetryConfig
 from appliance.launch.channel import ToSupervisor
 from appliance.telemetry.exposition import Exposition, gauge
 from appliance.web.bodies import ParsedRequest
 from appliance.web.errors import ApiError, invalid
+
+if TYPE_CHECKING:
+    from admin.sign_in.provider import Provider
 
 
 class Services:
@@ -80,7 +82,7 @@ class Services:
         self.roles = Roles(config.oidc)
         self.tenants = Tenants(database, self.key_changes, ingester, self.budgets, self.roles)
         self.people = People(database, self.key_changes, self.roles)
-        self.provider = Provider(config.oidc) if config.oidc else None
+        self.provider = _new_provider(config.oidc) if config.oidc else None
         self.sessions = Sessions(self.key_changes, self.roles)
         self.tenant_names = TenantNames(database, self.key_publisher, ingester)
         self.usage = UsageReports(database, ingester, config.currency)
@@ -151,6 +153,12 @@ class Services:
             "Time since the journal was last fully ingested.",
             self.ingester.lag,
         )
+
+
+def _new_provider(config: OidcConfig) -> "Provider":
+    from admin.sign_in.provider import Provider  # Authlib would slow every start.
+
+    return Provider(config)
 
 
 async def _services(request: Request) -> Services:

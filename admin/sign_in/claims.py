@@ -50,7 +50,7 @@ def identity_of(claims: dict[str, Any], groups_claim: str) -> Identity:
     if not _is_name(claims["sub"]):
         raise ValueError("the subject is not one line of printable text")
     # Taking this for no groups would revoke the person's keys.
-    if groups_claim not in claims and groups_claim in claims.get("_claim_names", ()):
+    if claims.get(groups_claim) is None and groups_claim in claims.get("_claim_names", ()):
         raise ValueError(f"the claim {groups_claim} is only referred to: send fewer groups")
     groups = claims.get(groups_claim) or []
     if isinstance(groups, str):  # Some providers send a single group bare.

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import time
+from typing import TYPE_CHECKING
 
 from fastapi import Request, Response
 from fastapi.responses import RedirectResponse
@@ -12,13 +13,16 @@ from admin.db.database import driver_message
 from admin.people.models import Identity
 from admin.sign_in.attempt import ATTEMPT_COOKIE, Attempt
 from admin.sign_in.cookies import Site
+from admin.sign_in.fleet import wait_for_fleet
 from admin.sign_in.models import Failure, ProviderOut, SignInError
-from admin.sign_in.provider import Provider
 from admin.sign_in.sessions import SessionSecret
 from admin.workers.background import STORAGE_ERRORS
 from appliance.access.journal import Audit
 from appliance.web.errors import ApiError
 from appliance.web.routing import new_router, public
+
+if TYPE_CHECKING:
+    from admin.sign_in.provider import Provider
 
 log = logging.getLogger(__name__)
 router = new_router("/auth")
@@ -62,7 +66,7 @@ async def callback(request: Request, admin: Admin, site: Site) -> Response:
     return response
 
 
-def _provider(admin: Services) -> Provider:
+def _provider(admin: Services) -> "Provider":
     if admin.provider is None:
         raise ApiError(404, "sign-in is off: start the server with --oidc-issuer, or use a key")
     return admin.provider
@@ -90,10 +94,12 @@ async def _start_session(admin: Services, identity: Identity) -> SessionSecret:
     entry = Audit(actor="unknown", action=_ACTION, port="admin")
     config = _provider(admin).config
     try:
-        return await asyncio.to_thread(admin.sessions.sign_in, identity, config, entry)
+        secret = await asyncio.to_thread(admin.sessions.sign_in, identity, config, entry)
     except STORAGE_ERRORS as error:
         cause = f"cannot store the session: {driver_message(error)}"
         raise SignInError(Failure.PROVIDER_UNREACHABLE, cause, actor_name=identity.name) from None
+    await wait_for_fleet(admin.database, admin.key_publisher.revision)
+    return secret
 
 
 def _refuse(admin: Services, error: SignInError) -> Response:

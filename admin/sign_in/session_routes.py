@@ -7,6 +7,7 @@ from fastapi import Request, Response
 
 from admin.context import Admin
 from admin.sign_in.cookies import Site
+from admin.sign_in.fleet import wait_for_fleet
 from admin.sign_in.models import Caller, TenantSwitch
 from appliance.access.keys import Scope
 from appliance.web.auth import SESSION_COOKIE
@@ -33,6 +34,7 @@ async def switch_tenant(
     secret = await asyncio.to_thread(
         admin.sessions.switch, caller_of(request), _secret(request), body.tenant, entry
     )
+    await wait_for_fleet(admin.database, admin.key_publisher.revision)
     key = admin.key_ring.find(secret.value, time.time(), is_session=True)
     if key is None:
         raise unauthorized("the session has ended: sign in again")

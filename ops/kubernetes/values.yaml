@@ -7,7 +7,7 @@ image:
   pullSecrets: []
 
 # A Secret that you make, with database-url, api-key, admin-api-key and metrics-api-key, and
-# perhaps hf-token. Default: one with the name of the release's other objects.
+# perhaps hf-token and oidc-client-secret. Default: one with the name of the release's other objects.
 secretName: ""
 
 # Flags of `appliance serve`, without their dashes: see docs/flags.md. A list repeats its flag.

@@ -30,7 +30,7 @@ resources:
 {{/* As flags and not as variables, since a misspelt flag ends the start. */}}
 {{- define "appliance.flags" -}}
 {{- $flags := deepCopy .Values.flags }}
-{{- $fixed := list "host" "port" "admin-host" "admin-port" "grpc-port" "data-dir" "shared-dir" "drain-timeout" "nnodes" "node-rank" "dist-init-addr" "database-url" "api-key" "admin-api-key" "metrics-api-key" }}
+{{- $fixed := list "host" "port" "admin-host" "admin-port" "grpc-port" "data-dir" "shared-dir" "drain-timeout" "nnodes" "node-rank" "dist-init-addr" "database-url" "api-key" "admin-api-key" "metrics-api-key" "oidc-client-secret" }}
 {{- $ranks := mul (max .Values.gpus 1) .Values.nodes }}
 {{- $isDivided := false }}
 {{- range $name, $_ := $flags }}

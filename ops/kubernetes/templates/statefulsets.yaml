@@ -76,6 +76,11 @@ spec:
             - name: HF_TOKEN
               valueFrom:
                 secretKeyRef: { name: {{ include "appliance.secret" $ }}, key: hf-token, optional: true }
+            {{- if or (index $v.flags "oidc-issuer") (index $v.flags "oidc_issuer") }}
+            - name: APPLIANCE_OIDC_CLIENT_SECRET
+              valueFrom:
+                secretKeyRef: { name: {{ include "appliance.secret" $ }}, key: oidc-client-secret, optional: true }
+            {{- end }}
             {{- if $isSplit }}
             - name: POD_INDEX
               valueFrom:
