@@ -123,7 +123,7 @@ def _described_person(session: Session, identity: Identity, issuer: str) -> Pers
     """The person's row, as the provider describes them now. A new one is not yet stored."""
     query = select(PersonRow).filter_by(issuer=issuer, subject=identity.subject)
     person = session.exec(query).first() or PersonRow(
-        id=new_id("person"), issuer=issuer, subject=identity.subject
+        id=new_id("person"), issuer=issuer, signed_in_at=0, keys_lapse_at=0, **identity._asdict()
     )
     person.name = identity.name
     person.groups = identity.groups

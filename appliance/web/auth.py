@@ -94,8 +94,8 @@ class Authenticator:
         for secret in secrets:
             if key := self._keys.find(secret, time.time()):
                 return key
-        if not secrets and (secret := self._session_secret(request)):
-            return self._session(secret)
+        if not secrets and (session_secret := self._session_secret(request)):
+            return self._session(session_secret)
         # Even from a trusted peer a bad key fails, or revoking one would raise its rights.
         if self._no_auth or (not secrets and self._is_trusted(request)):
             return ANONYMOUS

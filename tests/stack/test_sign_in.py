@@ -303,7 +303,7 @@ def test_signing_out_ends_that_secret_alone_and_is_audited(server, team, member)
     actions = ["session.sign_out", "key.create", "session.sign_in", "session.sign_in"]
     assert [entry["action"] for entry in entries] == actions
     assert {(e["actor_name"], e["tenant"]) for e in entries} == {(person["name"], team.name)}
-    assert server.admin.delete("/session").status_code == 409
+    assert server.admin.delete("/session").status_code == 404
 
 
 def test_the_eleventh_browser_signs_the_first_out(server, client, member):
