@@ -128,6 +128,8 @@ class ModelStore:
             new = self._changed(stored or _new_row(listed.name), listed, ImportRoots(["/"]))
             if stored and not stored.is_confined and _same_values(stored, new, _DEPLOYED_FIELDS):
                 new.deployment, new.commit = stored.deployment, stored.commit
+            if stored and not listed.prices:  # An entry without any leaves those of the API.
+                new.prices = stored.prices
             new.is_confined = False
             new.listed_as = listed_as
             self._check_names(session, stored, new, listed.aliases or [], may_move=True)

@@ -212,6 +212,11 @@ class EagleSpec(Struct, frozen=True, kw_only=True):
     aux_layers: tuple[int, ...]  # The target model's layers whose inputs the head reads.
     vocab_size: int  # The tokens that the head can draft.
     is_mtp: bool = False  # Multi-token prediction, which reads the final hidden states.
+    # EAGLE-3's variants, under the names of their configs:
+    norm_before_fc: bool = False  # The auxiliary hidden states are normed together,
+    fc_norm: bool = False  # or each alone.
+    norm_before_residual: bool = False  # The residual stream starts from the normed state.
+    norm_output: bool = False  # The state that feeds the next draft has had the final norm.
 
 
 class BackendSpec(Struct, frozen=True):

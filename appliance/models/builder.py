@@ -18,12 +18,12 @@ from appliance.layers.parameters import Parameters
 from appliance.layers.rope import RopeTables
 from appliance.models.decoder import Decoder
 from appliance.models.decoder_weights import DecoderWeights
-from appliance.models.eagle import EagleHead, EagleWeights
+from appliance.models.eagle import EMBEDDINGS, EagleHead, EagleWeights
 from appliance.models.encoders import build_encoder
 from appliance.models.encoders.base import Encoder, EncoderWeights
 from appliance.models.encoders.dense import DenseModule
 from appliance.models.interfaces import CausalLM, MediaEncoder
-from appliance.models.loader import load_checkpoint, load_dummy
+from appliance.models.loader import load_checkpoint, load_dummy, tensor_names
 from appliance.models.mtp import MtpHead, MtpWeights, StreamsMtpHead
 from appliance.models.sharded_weights import ShardedWeights
 from appliance.models.weight_table import WeightTable
@@ -124,8 +124,9 @@ class _Builder:
         draft = config.speculation.model if config.speculation else None
         if not draft or self.communicator.parallel.rank > 0:
             return built
+        folder = None if config.dummy_weights else Path(draft.folder)
         single_rank = replace(self, communicator=Communicator(self.communicator.device))
-        draft_model, draft_weights = single_rank._build_draft(draft.spec, built.model)
+        draft_model, draft_weights = single_rank._build_draft(draft.spec, built.model, folder)
         return replace(built, draft_model=draft_model, draft_weights=draft_weights)
 
     def _build_target(self, info: ModelInfo) -> LoadedModel:
@@ -196,7 +197,7 @@ class _Builder:
         return tower
 
     def _build_draft(
-        self, spec: DecoderSpec, target: CausalLM | Encoder
+        self, spec: DecoderSpec, target: CausalLM | Encoder, folder: Path | None
     ) -> tuple[CausalLM, WeightTable]:
         params = self._new_params()
         env = self._env(spec)
@@ -206,7 +207,10 @@ class _Builder:
         if spec.eagle.is_mtp:
             head_type = StreamsMtpHead if spec.streams else MtpHead
             return head_type(params, env, target, self.max_step_tokens), MtpWeights(spec, params)
-        return EagleHead(params, env, target, self.max_step_tokens), EagleWeights(params)
+        names = tensor_names(folder) if folder else set()
+        has_embeddings = any(name.endswith(EMBEDDINGS) for name in names)
+        head = EagleHead(params, env, target, self.max_step_tokens, has_embeddings=has_embeddings)
+        return head, EagleWeights(params)
 
     def _new_params(self) -> Parameters:
         return Parameters(self.dtype, self.communicator.device, self.communicator.parallel)

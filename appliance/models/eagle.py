@@ -17,15 +17,25 @@ from appliance.layers.parameters import Parameters
 from appliance.models.decoder import Decoder
 from appliance.models.weight_table import WeightTable
 
+EMBEDDINGS = "embed_tokens.weight"
+
 
 class EagleHead:
     """A `CausalLM` of one layer, which predicts from a hidden state and the token that followed.
 
-    The embeddings are the target model's. The LM head is its own, and may know only the commonest
-    tokens. Before `forward`, the caller puts each token's hidden state into `input_states`.
+    The embeddings are the target model's, unless it has its own. Its LM head may know only the
+    commonest tokens. Before `forward`, the caller fills `input_states` with the hidden states.
     """
 
-    def __init__(self, params: Parameters, env: ModelEnv, target: Decoder, max_tokens: int) -> None:
+    def __init__(
+        self,
+        params: Parameters,
+        env: ModelEnv,
+        target: Decoder,
+        max_tokens: int,
+        *,
+        has_embeddings: bool,
+    ) -> None:
         spec = env.model
         (layer,) = spec.layers
         assert (
@@ -36,9 +46,18 @@ class EagleHead:
         self.attention_sinks: dict[int, Tensor | None] = {}
         self.input_states = target.embedding.weight.new_zeros(max_tokens, hidden_size)
         self._embedding = target.embedding.weight
+        if has_embeddings:
+            self._embedding = params.add(EMBEDDINGS, spec.vocab_size, hidden_size)
         self._kernels = env.kernels
+        self._options = spec.eagle
 
-        fc = LinearModule("fc", len(spec.eagle.aux_layers) * hidden_size, hidden_size)
+        num_aux = len(spec.eagle.aux_layers)
+        self._aux_norms: list[PlainNorm] = []  # Each for an equal part of the auxiliary states.
+        if spec.eagle.norm_before_fc:
+            self._aux_norms = [PlainNorm(params.child("input_norm"), env, num_aux * hidden_size)]
+        elif spec.eagle.fc_norm:
+            self._aux_norms = [PlainNorm(params.child(f"fc_norm.{i}"), env) for i in range(num_aux)]
+        fc = LinearModule("fc", num_aux * hidden_size, hidden_size)
         self._fc = Linear(LinearSpec((fc,)), params, env)
         midlayer = params.child("midlayer").in_layer(0)
         self._embedding_norm = ResidualNorm(midlayer.child("input_layernorm"), env, 1.0)
@@ -60,24 +79,36 @@ class EagleHead:
 
     def combine_hidden_states(self, aux_hidden_states: Tensor) -> Tensor:
         """Turns the target model's [tokens, auxiliary layers * hidden] into input states."""
+        if self._aux_norms:
+            parts = zip(
+                self._aux_norms, aux_hidden_states.chunk(len(self._aux_norms), 1), strict=True
+            )
+            aux_hidden_states = torch.cat(
+                [norm.forward(x.contiguous()) for norm, x in parts], dim=1
+            )
         return self._fc.apply(aux_hidden_states)
 
     def embed(self, ids: Tensor, lora: Lora | None) -> Tensor:
         return self._embedding.index_select(0, ids)
 
     def forward(self, hidden: Tensor, context: ForwardContext) -> Tensor:
-        """Returns the next hidden states, which are not normed."""
+        """Returns the next hidden states, which are normed only with `norm_output`."""
         attention = self._attention
         residual = self.input_states[: len(hidden)].clone()
         embeddings = self._embedding_norm.forward(hidden, None)
-        both = torch.cat([embeddings, self._state_norm.forward(residual)], dim=1)
+        normed_states = self._state_norm.forward(residual)
+        both = torch.cat([embeddings, normed_states], dim=1)
+        if self._options.norm_before_residual:
+            residual = normed_states
         attended = attention.mix(attention.in_proj.forward(both, context), both, context)
         normed = self._mlp_norm.forward(attention.project_output(attended, context), residual)
-        return residual + self._mlp.forward_normed(normed, context)
+        states = residual + self._mlp.forward_normed(normed, context)
+        return self._norm.forward(states) if self._options.norm_output else states
 
     def compute_logits(self, hidden: Tensor, lora: Lora | None) -> Tensor:
         """Returns logits over the target model's vocabulary."""
-        draft_logits = self._kernels.logits(self._norm.forward(hidden), self._lm_head)
+        normed = hidden if self._options.norm_output else self._norm.forward(hidden)
+        draft_logits = self._kernels.logits(normed, self._lm_head)
         logits = draft_logits.new_full((len(hidden), self.spec.vocab_size), -torch.inf)
         return logits.index_copy_(1, self._token_ids, draft_logits)
 
@@ -92,5 +123,5 @@ class EagleWeights(WeightTable):
 
     def table_name(self, name: str) -> str | None:
         name = name.removeprefix("model.").replace("layers.0.", "midlayer.")
-        is_optional = name in ("embed_tokens.weight", "t2d", "d2t") or name.endswith("inv_freq")
+        is_optional = name in ("t2d", "d2t") or name.endswith("inv_freq")
         return None if is_optional and name not in self.tensors else name

@@ -68,6 +68,13 @@ def load_checkpoint(weights: WeightTable, folder: Path, *, allows_pickle: bool =
             )
 
 
+def tensor_names(folder: Path) -> set[str]:
+    """Returns the names in a small checkpoint, which may be pickled."""
+    if _is_pickled(folder):
+        return {name for name, _ in _read_pickle(folder / PICKLE)}
+    return {name for name, _ in read_safetensors(find_shards(folder), is_wanted=bool)}
+
+
 def find_shards(folder: Path) -> list[Path]:
     """Returns the safetensors files of a folder, which must have some."""
     shards = list_shards(folder)
@@ -91,14 +98,17 @@ def read_safetensors(shards: Iterable[Path], is_wanted: Callable[[str], object])
 
 
 def _read_for_table(weights: WeightTable, folder: Path, *, allows_pickle: bool) -> NamedTensors:
-    is_pickled = allows_pickle and (folder / PICKLE).exists() and not list_shards(folder)
-    if is_pickled:
+    if allows_pickle and _is_pickled(folder):
         tensors = _read_pickle(folder / PICKLE)
     else:
         shards = progress(find_shards(folder), "Loading weights")
         tensors = read_safetensors(shards, weights.should_load)
     for name, tensor in tensors:
         yield from weights.table_tensors(name, tensor)
+
+
+def _is_pickled(folder: Path) -> bool:
+    return (folder / PICKLE).exists() and not list_shards(folder)
 
 
 def _read_pickle(path: Path) -> NamedTensors:

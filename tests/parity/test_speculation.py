@@ -18,6 +18,7 @@ from tests.support.drafters import (
     hot_requests,
     save_eagle,
     save_lookalike,
+    save_speculator,
     watch_drafts,
 )
 from tests.support.engine import (
@@ -133,14 +134,49 @@ def test_a_standalone_drafters_logits_are_transformers(home, tmp_path, monkeypat
 )
 def test_an_eagle_heads_logits_are_the_references(home, tmp_path, monkeypatch, changes, layers):
     tensors = save_eagle(tmp_path / "head", **changes)
-    engine = start_engine(home / "main", "EAGLE3", tmp_path / "head", step_tokens=16, depth=2)
+    assert_eagle_logits(home, tmp_path / "head", monkeypatch, tensors, layers)
+
+
+@pytest.mark.parametrize(
+    ("layer", "options"),
+    [
+        ({"model_type": "llama"}, {"norm_before_residual": True, "norm_before_fc": True}),
+        (
+            {"model_type": "qwen3", "sliding_window": 6, "layer_types": ["sliding_attention"]},
+            {"norm_output": True, "fc_norm": True, "eagle_aux_hidden_state_layer_ids": [1, 6]},
+        ),
+    ],
+)
+def test_a_head_in_the_speculators_format(home, tmp_path, monkeypatch, layer, options):
+    tensors = save_speculator(tmp_path / "head", layer, **options)
+    layers = options.get("eagle_aux_hidden_state_layer_ids", (2, 4, 5))
+    options = options | {"window": layer.get("sliding_window", 10**6)}
+    assert_eagle_logits(home, tmp_path / "head", monkeypatch, tensors, layers, **options)
+
+
+@pytest.mark.parametrize(
+    ("layer", "options", "message"),
+    [
+        ("llama", {"speculators_model_type": "dflash"}, "of the type 'dflash'"),
+        ("gemma2", {}, "layer is a 'gemma2'"),
+        ("llama", {"target_hidden_size": 128}, "not an EAGLE-3 head for this model"),
+    ],
+)
+def test_other_speculators_are_refused_by_name(home, tmp_path, layer, options, message):
+    save_speculator(tmp_path / "head", {"model_type": layer}, **options)
+    with pytest.raises(StartError, match=message):
+        start_engine(home / "main", "EAGLE3", tmp_path / "head")
+
+
+def assert_eagle_logits(home, head, monkeypatch, tensors, layers, **options):
+    engine = start_engine(home / "main", "EAGLE3", head, step_tokens=16, depth=2)
     seen = watch_drafts(engine, monkeypatch)
     model = Reference(home / "main").model
     replies = generate(engine, hot_requests([]), steps_between=5)
     assert all(0 < reply.accepted < reply.drafts for reply in replies)
     assert {len(drafts) for _, drafts, _ in seen} == {0, 1, 2}
     for tokens, drafts, logits in seen:
-        expected = eagle_logits(tensors, model, layers, tokens, drafts)
+        expected = eagle_logits(tensors, model, layers, tokens, drafts, **options)
         torch.testing.assert_close(logits, expected, atol=1e-3, rtol=0)
 
 

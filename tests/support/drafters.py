@@ -72,18 +72,48 @@ def save_eagle(folder, pickled=False, hidden=HIDDEN_SIZE, head_dim=8, **changes)
     return tensors
 
 
+def save_speculator(folder, layer, **options):
+    """Saves a random EAGLE-3 head as the speculators library does, with its own embeddings."""
+    tensors = save_eagle(folder)
+    num_aux = len(options.get("eagle_aux_hidden_state_layer_ids", "abc"))
+    tensors["fc.weight"] = tensors["fc.weight"][:, : num_aux * HIDDEN_SIZE].contiguous()
+    tensors["embed_tokens.weight"] = torch.randn(ROWS, HIDDEN_SIZE)
+    sizes = {}
+    if layer["model_type"] == "qwen3":
+        sizes |= {f"midlayer.self_attn.{name}_norm": 8 for name in "qk"}
+    if options.get("norm_before_fc"):
+        sizes["input_norm"] = num_aux * HIDDEN_SIZE
+    if options.get("fc_norm"):
+        sizes |= {f"fc_norm.{index}": HIDDEN_SIZE for index in range(num_aux)}
+    tensors |= {f"{name}.weight": 1 + torch.randn(size) / 5 for name, size in sizes.items()}
+    renamed = {name.replace("midlayer.", "layers.0."): tensor for name, tensor in tensors.items()}
+    save_file(renamed, folder / "model.safetensors")
+    flat = json.loads((folder / "config.json").read_text())
+    config = {
+        "architectures": ["Eagle3Speculator"],
+        "speculators_model_type": "eagle3",
+        "draft_vocab_size": flat.pop("draft_vocab_size"),
+        "transformer_layer_config": flat | layer,
+    }
+    (folder / "config.json").write_text(json.dumps(config | options))
+    return tensors
+
+
 @torch.no_grad()
-def eagle_logits(tensors, model, layers, tokens, drafts):
+def eagle_logits(tensors, model, layers, tokens, drafts, window=10**6, **options):
     """The head's logits after `tokens + drafts`. The main model has seen all `tokens` but one."""
 
     def weight(name):
         return tensors[f"{name}.weight"]
 
     def norm(x, name):
-        return F.rms_norm(x, [HIDDEN_SIZE], weight(name), 1e-5)
+        """Does nothing where the head has no such norm."""
+        scale = tensors.get(f"{name}.weight")
+        return x if scale is None else F.rms_norm(x, scale.shape, scale, 1e-5)
 
     def heads(x, name):
-        return (x @ weight(f"midlayer.self_attn.{name}").T).unflatten(1, (-1, 8)).transpose(0, 1)
+        x = (x @ weight(f"midlayer.self_attn.{name}").T).unflatten(1, (-1, 8)).transpose(0, 1)
+        return norm(x, f"midlayer.self_attn.{name[0]}_norm")
 
     def rotate(x):
         angles = torch.outer(torch.arange(x.shape[1]), ROPE_THETA ** -(torch.arange(4) / 4))
@@ -91,23 +121,30 @@ def eagle_logits(tensors, model, layers, tokens, drafts):
         return torch.cat([rotated.real, rotated.imag], -1)
 
     def layer(states, ids):
-        embedded = norm(model.get_input_embeddings().weight[ids], "midlayer.input_layernorm")
+        embeddings = tensors.get("embed_tokens.weight", model.get_input_embeddings().weight)
+        embedded = norm(embeddings[ids], "midlayer.input_layernorm")
         x = torch.cat([embedded, norm(states, "midlayer.hidden_norm")], 1)
+        if options.get("norm_before_residual"):
+            states = x[:, HIDDEN_SIZE:]
         q = rotate(heads(x, "q_proj"))
         k = rotate(heads(x, "k_proj"))
         v = heads(x, "v_proj")
-        attended = F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
+        mask = torch.ones(len(x), len(x), dtype=torch.bool).tril().triu(1 - window)
+        attended = F.scaled_dot_product_attention(q, k, v, mask, enable_gqa=True)
         x = states + attended.transpose(0, 1).flatten(1) @ weight("midlayer.self_attn.o_proj").T
         normed = norm(x, "midlayer.post_attention_layernorm")
         gate, up = (normed @ weight(f"midlayer.mlp.{name}_proj").T for name in ("gate", "up"))
-        return x + (F.silu(gate) * up) @ weight("midlayer.mlp.down_proj").T
+        x = x + (F.silu(gate) * up) @ weight("midlayer.mlp.down_proj").T
+        return norm(x, "norm") if options.get("norm_output") else x
 
     inputs = model(torch.tensor([tokens[:-1]]), output_hidden_states=True).hidden_states
-    states = torch.cat([inputs[index][0] for index in layers], 1) @ weight("fc").T
+    parts = [norm(inputs[index][0], f"fc_norm.{part}") for part, index in enumerate(layers)]
+    states = norm(torch.cat(parts, 1), "input_norm") @ weight("fc").T
     for count in range(len(drafts) + 1):
         states = torch.cat([states, layer(states, tokens[1:] + drafts[:count])[-1:]])
     logits = torch.full([ROWS], -torch.inf)
-    logits[tensors["t2d"]] = norm(states[-1], "norm") @ weight("lm_head").T
+    last = states[-1] if options.get("norm_output") else norm(states[-1], "norm")
+    logits[tensors["t2d"]] = last @ weight("lm_head").T
     return logits
 
 

@@ -9,7 +9,6 @@ from appliance.config.model import (
     Activation,
     AttentionSpec,
     DecoderSpec,
-    EagleSpec,
     LayerSpec,
     MlpSpec,
     Scales,
@@ -147,31 +146,6 @@ def smollm3(config: Config) -> DecoderSpec:
 def keeping_lm_head(spec: DecoderSpec, config: Config) -> DecoderSpec:
     has_head = any(name.endswith("ForCausalLM") for name in config.architectures or ())
     return replace(spec, always_loads_lm_head=has_head)
-
-
-def eagle3(config: Config, main: DecoderSpec) -> DecoderSpec:
-    """Describes an EAGLE-3 draft head for the target model `main`."""
-    spec = llama(config)
-    options = getattr(config, "eagle_config", None) or {}
-    aux_layers: tuple[int, ...] = (2, main.num_layers // 2, main.num_layers - 3)
-    if output_layers := options.get("eagle_aux_hidden_state_layer_ids"):
-        aux_layers = tuple(index + 1 for index in output_layers)  # An output is the next input.
-    fits = (
-        spec.num_layers == 1
-        and spec.hidden_size == main.hidden_size
-        and spec.vocab_size == main.vocab_size
-        and all(0 <= index < main.num_layers for index in aux_layers)
-    )
-    if not fits:
-        raise StartError(
-            "the draft model is not an EAGLE-3 head for this model: it must have one layer, a "
-            f"width of {main.hidden_size:,} and a vocabulary of {main.vocab_size:,}, and read "
-            f"from the model's {main.num_layers} layers"
-        )
-    if not options.get("use_aux_hidden_state", True):
-        raise StartError("use_aux_hidden_state is off: choose a head that reads three layers")
-    draft_vocab_size = getattr(config, "draft_vocab_size", None) or spec.vocab_size
-    return replace(spec, eagle=EagleSpec(aux_layers=aux_layers, vocab_size=draft_vocab_size))
 
 
 def read_activation(config: Config) -> Literal["silu", "gelu"]:

@@ -1,6 +1,5 @@
 """Finds the draft model for speculative decoding, and checks that it suits the target model."""
 
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -9,8 +8,7 @@ from appliance.config.files import read_json
 from appliance.config.model import DecoderSpec, DraftModel, EncoderSpec, ModelInfo
 from appliance.config.settings import Settings
 from appliance.models.families import family_of
-from appliance.models.families.dense import eagle3
-from appliance.models.families.family import Family
+from appliance.models.families.eagle import eagle3_family
 from appliance.models.families.moe import mtp
 from appliance.models.files.hub import ModelFiles, open_model
 from appliance.models.files.model_info import describe, read_values
@@ -35,8 +33,7 @@ def read_draft_model(target: ModelInfo, settings: Settings) -> DraftModel | None
     files = open_model(name, settings.speculative_draft_model_revision, settings.download_dir)
     values = find_quantization_config(read_values(files.folder, overrides={}), files)
     if settings.speculative_algorithm == "EAGLE3":
-        family = Family("llama", partial(eagle3, main=target.decoder))
-        _, spec = describe(files.folder, values, family)
+        _, spec = describe(files.folder, values, eagle3_family(target.decoder))
     else:
         spec = _standalone_spec(name, files, values, target)
     spec = with_quantization(spec, values, None)
