@@ -7,8 +7,13 @@ import sys
 import zipfile
 from contextlib import closing
 
-import psycopg
+import psycopgfrom types import SimpleNamespace
+
 import pytest
+from admin.keys.publisher import KeyPublisher
+from admin.keys.store import add_key, add_tenant, next_revision
+from admin.models.store import ModelStore
+from appliance.access.keys import KeyRing, digest
 import sqlalchemy as sa
 from alembic import command as alembic
 
@@ -178,3 +183,28 @@ def test_appliances_that_share_a_database_share_its_keys(server, tiny, tmp_path)
         server.admin.delete(f"/keys/{key['id']}")
         wait_for(lambda: second.generate(key).status_code == 401)
     assert len(server.get("/nodes")["data"]) == 1
+
+
+def test_a_listed_model_without_prices_keeps_those_of_the_api(database, tiny):
+    def start(**entry):
+        imports = SimpleNamespace(base_names=["default"], roots=[])
+        listed = [{"name": "chat", "source": str(tiny), "prices": None} | entry]
+        store = ModelStore(database, SimpleNamespace(imports=imports, listed_models=listed))
+        store.register_listed()
+        return store.find("chat").prices
+
+    prices = start(prices={"input": 0.1, "output": 2})
+    assert prices == {"input": "0.1", "cached_input": None, "output": "2"}
+    assert start(pinned=True) == prices
+
+
+def test_a_tenants_weight_replaces_its_keys(database, tmp_path):
+    with database.write() as session:
+        revision = next_revision(session)
+        add_tenant(session, revision, "team").weight = 3
+        for name in "team", "other":
+            key = add_key(session, revision, name=name, scopes=[], digest=digest(name), prefix="")
+            key.tenant, key.weight = name, 7
+    KeyPublisher(database, tmp_path / "keys", []).sync()
+    ring = KeyRing(tmp_path / "keys")
+    assert [ring.find(name, 0).weight for name in ("team", "other")] == [3, 7]
