@@ -10,8 +10,8 @@ session.addEventListener("signed-out", () => {
 });
 
 /** As `useState`, for JSON. It is stored only on leaving, since it may change with each token. */
-export function useKeptState(name, initial) {
-  const item = PREFIX + name;
+export function useKeptState(me, name, initial) {
+  const item = `${PREFIX}${me.id}-${name}`;
   const [value, setValue] = useState(() => JSON.parse(sessionStorage.getItem(item)) ?? initial);
   const latest = useRef();
   latest.current = value;

@@ -23,7 +23,8 @@ const RULES = [
   [/^Input should be (.+)/, "must be $1"],
   [/^it ((cannot|must) .+)/, "$1"],
 ];
-const ADVICE_FOR_PROGRAMS = /: (see )?((GET|POST|PUT|PATCH|DELETE) |`appliance )[^:]*$/;
+const ADVICE_FOR_PROGRAMS =
+  /: (see )?((GET|POST|PUT|PATCH|DELETE) |`appliance )[^:]*$|: send one as `.*/;
 const QUOTED = /(?<=^|[\s(])'([^']*)'(?=$|[\s,.:;)?])/g;
 
 function sentence(text) {

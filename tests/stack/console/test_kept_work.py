@@ -95,7 +95,7 @@ def test_a_chat_outlasts_comparing_and_leaving_but_not_sign_out(console, expect,
     [
         ("Model", "nothing", None),
         ("Max tokens", "1e19", "^Max tokens must be"),
-        ("Chat with another key", "wrong", "The API key is wrong"),
+        ("Chat with another key", "wrong", r"^The API key is wrong, expired or revoked\.$"),
     ],
 )
 def test_a_refused_message_can_be_sent_again(console, expect, label, text, error):

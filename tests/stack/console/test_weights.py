@@ -55,6 +55,7 @@ def test_cancel_withdraws_an_activation_that_waits(console, expect, server, long
     expect(console.page.get_by_role("dialog")).to_contain_text("New requests are held")
     console.press("Cancel")
     console.sees("You have withdrawn the version “tuned”")
+    expect(console.page.get_by_role("heading", level=1)).to_be_focused()  # Its button had gone.
     assert probe(server)[0] == "default"  # It is not held, though the long request still runs.
     long_request.close()
     server.wait_until_idle()
@@ -122,7 +123,7 @@ def test_resume_says_that_it_has_resumed_without_a_trainers_update(console, expe
     body = {"model_path": str(server.data / "none")}
     assert server.http.post(FROM_DISK, json=body, headers=server.admin.headers).status_code == 400
     resume(console, expect)
-    console.sees("Generation goes on, on the version “default”. The update was dropped")
+    console.sees("Generation goes on with the version “default”. The update was dropped")
 
 
 def test_a_request_is_shown_as_paused_during_a_pause(console, expect, server, long_request):

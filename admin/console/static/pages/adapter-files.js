@@ -61,7 +61,7 @@ export async function checkReadable(files) {
 export function AdapterFiles({ files, onFiles }) {
   const [isOver, setOver] = useState(false);
   const [error, setError] = useState();
-  const folderInput = useRef();
+  const [fileInput, folderInput] = [useRef(), useRef()];
 
   async function take(read) {
     try {
@@ -89,11 +89,15 @@ export function AdapterFiles({ files, onFiles }) {
     if (chosen.length) take(() => read(chosen));
   };
   const inFolder = (chosen) => adapterIn(new Map(chosen.map((f) => [f.webkitRelativePath, f])));
+  function remove(file) {
+    onFiles(files.filter((other) => other !== file));
+    fileInput.current.focus();
+  }
   const line = (file) => html`
     <div class="row apart" key=${file.name}>
       <span>${file.name} <span class="quiet">${bytes(file.size)}</span></span>
       <button type="button" class="slim" aria-label="Remove ${file.name}"
-        onClick=${() => onFiles(files.filter((other) => other !== file))}>Remove</button>
+        onClick=${() => remove(file)}>Remove</button>
     </div>
   `;
   return html`
@@ -102,7 +106,7 @@ export function AdapterFiles({ files, onFiles }) {
         onDragLeave=${(event) => over(event, false)} onDrop=${drop}>
         <label>
           <strong>Drop files here, or choose them</strong>
-          <input class="unseen" type="file" multiple
+          <input class="unseen" type="file" multiple ref=${fileInput}
             onChange=${choose((chosen) => joined(files, chosen))} />
           <small>PEFT's config and weights, their folder, or a zip of them</small>
         </label>

@@ -23,7 +23,7 @@ async function readUsage(me, signal) {
 export function FirstRun({ me, status }) {
   const hiddenItem = `appliance-guide-hidden-${me.id}`;
   const [isHidden, setHidden] = useState(() => hiddenItem in localStorage);
-  const [{ isBegun, key }, setGuide] = useKeptState("guide", {});
+  const [{ isBegun, key }, setGuide] = useKeptState(me, "guide", {});
   const read = (signal) => readUsage(me, signal);
   const usage = useQuery(!isHidden && isBegun !== false && "usage", { every: 2, read }).data;
   const action = useAction();

@@ -115,10 +115,10 @@ function request(form, model, turns, question) {
   };
 }
 
-export function Playground({ may, models }) {
-  const [panes, setPanes] = useKeptState("chats", [NEW_PANE, NEW_PANE]);
-  const [isComparing, setComparing] = useKeptState("comparing", false);
-  const [fields, setFields] = useKeptState("chat-fields", DEFAULT_FIELDS);
+export function Playground({ me, may, models }) {
+  const [panes, setPanes] = useKeptState(me, "chats", [NEW_PANE, NEW_PANE]);
+  const [isComparing, setComparing] = useKeptState(me, "comparing", false);
+  const [fields, setFields] = useKeptState(me, "chat-fields", DEFAULT_FIELDS);
   const [error, setError] = useState();
   const shown = panes.slice(0, isComparing ? 2 : 1);
   const [running, setRunning] = useState();

@@ -101,8 +101,8 @@ export function Resume({ model, ofModel, pending, onDone, onClose }) {
       const generation = await readGeneration(model);
       if (generation.paused) throw error;
       const reason = error.text.match(/as before \((.*)\): /)?.[1] ?? error.text;
-      const weights = `on the version “${generation.weight_version}”`;
-      showFailure(`Generation goes on, ${weights}. The update was dropped. ${explain(reason)}`);
+      const weights = `with the version “${generation.weight_version}”`;
+      showFailure(`Generation goes on ${weights}. The update was dropped. ${explain(reason)}`);
     } finally {
       onDone();
     }

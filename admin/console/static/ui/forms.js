@@ -158,6 +158,11 @@ export function Dialog({
   }
   function closed() {
     leave();
+    // The button that opened it, to which the focus returns, may have gone meanwhile.
+    const focused = document.activeElement;
+    if (focused === document.body || element.current?.contains(focused)) {
+      document.querySelector("h1")?.focus({ preventScroll: true });
+    }
     onClose();
   }
   const back = action.isBusy && !isCancellable ? "Close" : dismiss;
