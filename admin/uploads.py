@@ -12,7 +12,7 @@ from starlette.datastructures import UploadFile
 from starlette.formparsers import MultiPartException, MultiPartParser
 
 from appliance.web.errors import ApiError
-from appliance.web.routing import read_json
+from appliance.web.routing import authorize_again, read_json
 
 Uploads = list[tuple[str, BinaryIO]]  # With their names.
 Fields = TypeVar("Fields", bound=BaseModel)
@@ -48,6 +48,7 @@ async def read_body(
         values = {name: value for name, value in items if isinstance(value, str) and value}
     else:
         values = await read_json(request)
+    authorize_again(request)
     try:
         return model.model_validate(values), uploads
     except ValidationError as error:

@@ -76,7 +76,9 @@ class Roles:
             if key.revoked_at:
                 continue
             person = by_id[key.owner or ""]
-            if not self._allows(person, key):
+            if person.issuer != self._issuer and not key.is_session:
+                _lapse(key, revision)  # A start with a mistyped flag must destroy nothing.
+            elif not self._allows(person, key):
                 detail = f"the groups of {person.name} no longer allow it"
                 end_key(session, key, revision, entry, detail)
             elif key.is_session:
@@ -127,6 +129,13 @@ def end_key(session: Session, key: KeyRow, revision: int, entry: Audit, detail: 
             detail=detail,
         )
         session.add(audit)
+
+
+def _lapse(key: KeyRow, revision: int) -> None:
+    now = time.time()
+    if (key.lapses_at or now) >= now:
+        key.lapses_at = now
+        key.revision = revision
 
 
 def _roles_by_group(session: Session) -> dict[str, list[tuple[str, str]]]:

@@ -72,6 +72,12 @@ def authorize(request: Request, path: str, declared: Mapping[str, Any]) -> None:
             exchange.caller = getattr(request.state, "caller", None)
 
 
+def authorize_again(request: Request) -> None:
+    """Repeats the key check once a body has arrived, which a caller may hold back for long."""
+    if scopes := request.scope["route"].scopes:
+        request.app.state.authenticator.admit(request, scopes)
+
+
 def caller_of(request: Request) -> Key:
     key: Key = request.state.caller
     return key
@@ -134,7 +140,9 @@ class GuardedRoute(APIRoute):
             if reader := state.body_reader:
                 response: Response = await reader.serve(self, request, max_bytes, handle_in_span)
                 return response
-            return await handle_in_span(await read_request(request, max_bytes))
+            parsed = await read_request(request, max_bytes)
+            authorize_again(request)
+            return await handle_in_span(parsed)
 
         async def handle_in_span(request: Request) -> Response:
             # An error's text may repeat the caller's, so it stays out of the span.

@@ -15,6 +15,7 @@ from decimal import Decimal
 from itertools import islice
 from pathlib import Path
 from statistics import median
+from typing import Any
 
 import sqlalchemy as sa
 from serving import ADMIN_KEY, serving
@@ -59,9 +60,14 @@ PRICES = Prices(Decimal("0.15"), Decimal("0.075"), Decimal("0.6"))
 def fill(database: Database) -> None:
     """Inserts the tenants and their keys, all with every limit, and a year of usage."""
     now = time.time()
-    limits = {"revision": 0, "created_at": now, "max_concurrent": 100, "budget_period": "month"}
+    limits: dict[str, Any] = {
+        "revision": 0,
+        "created_at": now,
+        "max_concurrent": 100,
+        "budget_period": "month",
+    }
     limits |= LIMITS
-    tenants = [
+    tenants: list[dict[str, Any]] = [
         {"id": f"tenant_{i:016x}", "number": KEYS + i + 1, "name": f"team {i}"}
         | {"spend_limit": "1000000", **limits}
         for i in range(TENANTS)

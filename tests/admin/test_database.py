@@ -6,20 +6,20 @@ import subprocess
 import sys
 import zipfile
 from contextlib import closing
+from types import SimpleNamespace
 
-import psycopgfrom types import SimpleNamespace
-
+import psycopg
 import pytest
-from admin.keys.publisher import KeyPublisher
-from admin.keys.store import add_key, add_tenant, next_revision
-from admin.models.store import ModelStore
-from appliance.access.keys import KeyRing, digest
 import sqlalchemy as sa
 from alembic import command as alembic
 
 from admin.db import migrate
 from admin.db.database import Database
 from admin.db.tables import BACKED_UP, METADATA, NOT_BACKED_UP
+from admin.keys.publisher import KeyPublisher
+from admin.keys.store import add_key, add_tenant, next_revision
+from admin.models.store import ModelStore
+from appliance.access.keys import KeyRing, digest
 from appliance.config.errors import StartError
 from tests.support.postgres import Postgres
 from tests.support.server import ROOT, Server, bearer, command, wait_for

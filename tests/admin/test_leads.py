@@ -13,10 +13,10 @@ from tests.support.server import bearer, wait_for
 # A new route that takes the `tenant` scope fails the walk until it is here, and so is tried below.
 LEADS_ROUTES = {
     "get": "/me /me/limits /me/usage /keys /keys/{key_id} /tenants /tenants/{name} /usage "
-    "/statements/{month} /audit /alerts",
-    "post": "/keys /keys/{key_id}/rotate",
+    "/statements/{month} /audit /alerts /people",
+    "post": "/keys /keys/{key_id}/rotate /session",
     "patch": "/keys/{key_id}",
-    "delete": "/keys/{key_id}",
+    "delete": "/keys/{key_id} /session /people/{person_id}/keys",
 }
 
 
@@ -145,3 +145,14 @@ def test_any_key_reads_its_own_limits_and_usage(server, team):
             assert "webhook_url" not in limits["tenant"]
             assert [row["key_id"] for row in own.get("/me/usage").json()["data"]] == [key["id"]]
             assert own.get("/me/usage", params={"key_id": other["id"]}).status_code == 400
+
+
+def test_a_call_whose_body_comes_after_its_keys_revocation_makes_nothing(server, team):
+    def body():
+        yield b'{"name": '
+        assert team.lead.get("/me").status_code == 200  # By now, the call's key has been checked.
+        server.admin.delete(f"/keys/{team.key['id']}")
+        yield b'"too late"}'
+
+    assert team.lead.post("/keys", content=body()).status_code == 401
+    assert server.get("/keys", name="too late")["data"] == []

@@ -80,13 +80,17 @@ def test_a_restart_ends_what_its_flags_no_longer_allow(tiny, provider, tmp_path)
         second.set_account("ann", ["searchers"])  # The same subject, and another person.
         with Server(tiny, tmp_path, *second.flags) as server, signed_in(server, "ann") as ann:
             assert (status_of(server, cookies[0]), server.generate(key).status_code) == (401, 401)
-            key, cookie = new_key(ann), cookie_of(ann)
+            first_key, key, cookie = key, new_key(ann), cookie_of(ann)
             assert len(server.get("/people", search="ann")["data"]) == 2
     with Server(tiny, tmp_path) as server:
         assert (status_of(server, cookie), server.generate(key).status_code) == (401, 401)
-        assert server.get("/audit", target=key["id"])["data"][0]["actor"] == "host"
+        assert server.get(f"/keys/{key['id']}")["lapses_at"] < key["lapses_at"]
         assert httpx.get(f"{server.admin_url}/auth/provider").json() == {"enabled": False}
         assert httpx.get(f"{server.admin_url}/auth/login").status_code == 404
+    with Server(tiny, tmp_path, *provider.flags) as server:
+        assert server.generate(first_key).status_code == 401
+        with signed_in(server, "ann"):
+            assert [server.generate(each).status_code for each in (first_key, key)] == [200, 401]
 
 
 def test_a_fleet_behind_a_proxy_with_a_prefix_shares_sign_ins(tiny, provider, postgres, tmp_path):
