@@ -25,6 +25,7 @@ from admin.models import routes as models
 from admin.nodes import routes as nodes
 from admin.people import routes as people
 from admin.profiles import routes as profiles
+from admin.report_turns import ReportTurns
 from admin.requests import routes as requests
 from admin.responses import routes as responses
 from admin.sign_in import routes as sign_in
@@ -64,6 +65,7 @@ def create_app(services: Services) -> GuardedApp:
         lambda path, error: error.body(),
     )
     app.state.services = services
+    app.state.report_turns = ReportTurns()
 
     async def engine_down(request: Request, error: Exception) -> Response:
         return await app.respond(request, unavailable(str(error)))

@@ -3,6 +3,7 @@
 Times are stored as seconds since 1970.
 """
 
+import re
 import secrets
 from datetime import UTC, datetime
 from decimal import Decimal
@@ -22,7 +23,7 @@ from appliance.web.fields import printable
 T = TypeVar("T")
 
 
-def _addressable(name: str) -> str:
+def addressable(name: str) -> str:
     """Refuses a name that a URL's path could not carry."""
     if name != name.strip() or {".", ".."} & set(name.split("/")[1:]) or name in (".", ".."):
         raise ValueError("it cannot begin or end with a space, or be or hold a `..`")
@@ -35,7 +36,7 @@ def _in_range(time: datetime) -> datetime:
     return time if time.tzinfo else time.replace(tzinfo=UTC)
 
 
-Name = Annotated[Text, AfterValidator(_addressable)]
+Name = Annotated[Text, AfterValidator(addressable)]
 Source = Annotated[str, Field(min_length=1, max_length=1024), AfterValidator(printable)]
 Time = Annotated[datetime, AfterValidator(_in_range)]
 AS_TEXT = PlainSerializer(plain, str)  # For a decimal, which JSON's numbers would not keep exact.
@@ -45,6 +46,10 @@ Id = Annotated[Text, Path()]
 
 def new_id(kind: str) -> str:
     return f"{kind}_{secrets.token_hex(8)}"
+
+
+def is_id(kind: str, text: str) -> bool:
+    return re.fullmatch(f"{kind}_[0-9a-f]{{16}}", text) is not None
 
 
 class Input(BaseModel):

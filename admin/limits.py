@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 
 import pydantic
 import sqlalchemy as sa
-from pydantic import BeforeValidator
+from pydantic import AfterValidator, BeforeValidator
 from sqlmodel import Field
 
 from admin.db.database import Table
@@ -50,7 +50,8 @@ def _normalize_period(name: Any) -> Any:
 _Limit = Annotated[int, pydantic.Field(ge=1, le=2**53, strict=True)]
 Weight = Annotated[float, pydantic.Field(ge=0.001, le=1000)]
 BudgetPeriod = Literal["minute", "hour", "day", "week", "month"]
-SpendLimit = Annotated[Decimal, pydantic.Field(ge=0, le=10**12, decimal_places=12)]
+NO_SIGN = AfterValidator(lambda money: money.copy_abs())  # -0 is not below 0.
+SpendLimit = Annotated[Decimal, pydantic.Field(ge=0, le=10**12, decimal_places=12), NO_SIGN]
 
 
 class LimitsChange(Input):

@@ -43,13 +43,16 @@ class Alerts:
         self._database = database
         self._budgets = budgets
         self._uses: list[_BudgetUse] = []
-        self._recorded: set[tuple[Any, ...]] = set()  # By the values of `IDENTITY`.
 
     def watch(self) -> None:
         """Reads what each budget has left, and records the thresholds that are new."""
         now = time.time()
         with self._database.read() as session:
             self._uses = list(self._read_uses(session, now))
+            starts = {use.period_start for use in self._uses if use.reached}
+            query = sa.select(*(getattr(AlertRow, name) for name in IDENTITY))
+            query = query.where(col(AlertRow.period_start).in_(starts))
+            recorded = {tuple(row) for row in session.connection().execute(query)}
         reached = {
             (
                 use.tenant,
@@ -65,13 +68,12 @@ class Alerts:
         rows = [
             dict(zip(IDENTITY, identity, strict=True)) | _new_fields(use, now)
             for identity, use in sorted(reached.items())
-            if identity not in self._recorded
+            if identity not in recorded
         ]
         if rows:
             with self._database.write() as session:
                 insert = self._database.insert(AlertRow).on_conflict_do_nothing()
                 session.connection().execute(insert, rows)
-        self._recorded = set(reached)
 
     def current(self, tenant: str | None, paging: Paging) -> Page[AlertOut]:
         """The alerts whose period still runs, and whose budget has not been changed."""

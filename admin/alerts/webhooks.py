@@ -79,7 +79,7 @@ class Webhooks:
                 http.stream("POST", delivery.url, content=body, headers=headers) as reply,
             ):
                 return None if reply.is_success else f"the webhook answered {reply.status_code}"
-        except (httpx.HTTPError, httpx.InvalidURL, TimeoutError) as error:
+        except Exception as error:  # An odd host's name raises errors of other libraries too.
             return f"the webhook did not answer ({type(error).__name__})"
 
     def _record(self, delivery: _Delivery, error: str | None) -> None:

@@ -3,6 +3,7 @@
 from admin.audit.models import AuditOut
 from admin.context import Admin
 from admin.fields import Page, PagingQuery, Text, Time
+from admin.report_turns import IN_TURN
 from admin.tenants.reach import ManagingReach
 from appliance.access.keys import Scope
 from appliance.web.routing import needs, new_router
@@ -10,7 +11,7 @@ from appliance.web.routing import needs, new_router
 router = new_router("/admin/v1/audit")
 
 
-@router.get("", openapi_extra=needs(Scope.ADMIN, Scope.TENANT))
+@router.get("", dependencies=IN_TURN, openapi_extra=needs(Scope.ADMIN, Scope.TENANT))
 def list_audit(
     admin: Admin,
     reach: ManagingReach,

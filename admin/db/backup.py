@@ -44,11 +44,7 @@ def back_up(database: Database, data: DataFolder, path: Path) -> None:
     with tempfile.TemporaryDirectory(prefix=".backup-", dir=path.parent) as scratch:
         copy = Database(f"sqlite:///{scratch}/{_DATABASE}")
         migrate.upgrade(copy)
-        isolation = {} if database.file else {"isolation_level": "REPEATABLE READ"}
-        with (
-            database.engine.execution_options(**isolation).connect() as source,
-            copy.write() as target,
-        ):
+        with database.snapshot() as source, copy.write() as target:
             _copy_tables(source, target.connection())
         copy.engine.dispose()  # Closing moves the write-ahead log into the file.
         temporary = Path(scratch, "backup.zip")

@@ -65,6 +65,11 @@ class Database:
         with Session(writer, expire_on_commit=False) as session, session.begin():
             yield session
 
+    def snapshot(self) -> sa.Connection:
+        """A connection whose queries all see the same commits."""
+        isolation = {} if self.file else {"isolation_level": "REPEATABLE READ"}
+        return self.engine.execution_options(**isolation).connect()
+
     def add(self, *rows: Table) -> None:
         with self.write() as session:
             session.add_all(rows)

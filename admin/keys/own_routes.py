@@ -6,6 +6,7 @@ from pydantic import BaseModel
 from admin.context import Admin
 from admin.keys.models import KeyOut, KeyRow
 from admin.keys.store import find_tenant
+from admin.report_turns import IN_TURN
 from admin.sign_in.models import Caller
 from admin.tenants.models import TenantLimits
 from admin.tenants.reach import Reach
@@ -31,7 +32,7 @@ async def get_caller(request: Request, admin: Admin) -> Caller:
     return Caller.of(caller_of(request), cookie, admin.config.currency)
 
 
-@router.get("/limits", openapi_extra=needs(*Scope))
+@router.get("/limits", dependencies=IN_TURN, openapi_extra=needs(*Scope))
 def get_own_limits(request: Request, admin: Admin) -> OwnLimits:
     """Returns the limits of the caller's key and tenant, and what each has used of its budget."""
     caller = caller_of(request)

@@ -11,7 +11,7 @@ from sqlmodel.sql.expression import SelectOfScalar
 from admin.audit.changes import describe_changes
 from admin.audit.models import AuditRow
 from admin.db.database import Database
-from admin.fields import Page, Paging
+from admin.fields import Page, Paging, is_id
 from admin.keys.changes import KeyChanges
 from admin.keys.models import KeyChange, KeyOut, KeyRow, KeyWithSecret, NewKey
 from admin.keys.publisher import KeyPublisher
@@ -185,6 +185,8 @@ class Keys:
 
     def _check_name_is_free(self, session: Session, name: str, reach: Reach) -> None:
         """Only the keys in reach count, or the answer would tell of other tenants' keys."""
+        if is_id("key", name):
+            raise invalid("name", "this has the form of a key's id, and could be taken for one")
         if session.exec(self._valid_keys(reach).where(KeyRow.name == name)).first():
             raise conflict(f"a key is already named {name!r}", "name")
 
@@ -216,7 +218,7 @@ def _apply(session: Session, row: KeyRow, body: KeyChange, reach: Reach, revisio
     if Scope.TENANT in row.scopes and row.tenant in (row.id, ANONYMOUS.tenant):
         raise invalid("tenant", "a lead's key must name the tenant that it leads")
     if not (tenant or row.tenant == ANONYMOUS.tenant or session.get(KeyRow, row.tenant)):
-        add_tenant(session, revision, row.tenant)
+        add_tenant(session, revision, row.tenant, "tenant")
     return describe_changes(before, changed)
 
 
@@ -237,4 +239,5 @@ def _audited_fields(row: KeyRow) -> dict[str, Any]:
 
 
 def _audit_row(entry: Audit, key: KeyRow, detail: str) -> AuditRow:
-    return AuditRow.of(entry, target=key.id, target_name=key.name, tenant=key.tenant, detail=detail)
+    tenant = key.tenant if key.scopes == [Scope.INFERENCE] else ""  # Its leads see no other key.
+    return AuditRow.of(entry, target=key.id, target_name=key.name, tenant=tenant, detail=detail)

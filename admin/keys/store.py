@@ -5,10 +5,11 @@ import time
 import sqlalchemy as sa
 from sqlmodel import Session, col, select
 
-from admin.fields import new_id
+from admin.fields import addressable, is_id, new_id
 from admin.keys.models import KeyRow, RevisionRow
 from admin.tenants.models import TenantRow
 from appliance.access.keys import Scope
+from appliance.web.errors import invalid
 
 
 def next_revision(session: Session, epoch: str | None = None) -> int:
@@ -43,8 +44,14 @@ def add_key(
     return row
 
 
-def add_tenant(session: Session, revision: int, name: str) -> TenantRow:
+def add_tenant(session: Session, revision: int, name: str, param: str = "name") -> TenantRow:
     """Adds a tenant with no limits. The caller holds `next_revision`'s lock."""
+    if is_id("tenant", name):
+        raise invalid(param, "this has the form of a tenant's id: give a name")
+    try:
+        addressable(name)
+    except ValueError as error:
+        raise invalid(param, str(error)) from None
     row = TenantRow(
         id=new_id("tenant"),
         number=_next_number(session),

@@ -11,13 +11,14 @@ from sqlmodel import Field
 
 from admin.db.database import Table
 from admin.fields import AS_TEXT, Input, Name, Output, Source, Text
+from admin.limits import NO_SIGN
 from appliance.access.amounts import Prices
 from appliance.config.deployments import Deployment
 from appliance.protocol.supervisor_status import ModelKind
 
 Names = Annotated[list[Name], pydantic.Field(max_length=64)]
 Revision = Annotated[str, pydantic.Field(max_length=256, pattern=r"^\w[\w./-]*$")]
-_Price = Annotated[Decimal, pydantic.Field(ge=0, le=10**9, decimal_places=6), AS_TEXT]
+_Price = Annotated[Decimal, pydantic.Field(ge=0, le=10**9, decimal_places=6), NO_SIGN, AS_TEXT]
 
 
 class ModelPrices(Input):

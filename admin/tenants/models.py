@@ -4,6 +4,7 @@ from datetime import datetime
 from decimal import Decimal
 from typing import Annotated
 
+import httpx
 import pydantic
 import sqlalchemy as sa
 from pydantic import AfterValidator, HttpUrl
@@ -50,6 +51,11 @@ def _sorted_once(shares: list[float]) -> list[float]:
     return sorted(set(shares))
 
 
+def _sendable(url: HttpUrl) -> HttpUrl:
+    httpx.Request("POST", str(url))  # It raises `ValueError` for a host that it cannot encode.
+    return url
+
+
 _Shares = Annotated[
     list[Annotated[float, pydantic.Field(gt=0, le=1)]],
     pydantic.Field(max_length=10),
@@ -64,7 +70,7 @@ class TenantChange(LimitsChange):
     spend_limit: Annotated[SpendLimit, AS_TEXT] | None = None
     weight: Weight | None = None
     alert_at: _Shares = list(_DEFAULT_ALERTS)
-    webhook_url: HttpUrl | None = None
+    webhook_url: Annotated[HttpUrl, AfterValidator(_sendable)] | None = None
     lead_groups: _Groups = []
     member_groups: _Groups = []
 

@@ -1,22 +1,25 @@
 """The routes of usage reports and monthly statements."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Annotated, Literal
+from functools import partial
+from typing import IO, Annotated, Literal
 
 from fastapi import Depends, Path, Query, Request
 from fastapi.responses import StreamingResponse
 
 from admin.context import Admin, Services
 from admin.fields import Page, Paging, PagingQuery, Text, Time
+from admin.report_turns import IN_TURN
 from admin.tenants.reach import Reach, ReportingReach
 from admin.usage.models import StatementOut, UsageOut
 from admin.usage.query import UsageQuery
-from appliance.access.keys import Scope
+from appliance.access.keys import ANONYMOUS, Scope
+from appliance.web.errors import ApiError
 from appliance.web.routing import caller_of, needs, new_router
 
 router = new_router("/admin/v1")
 _READERS = needs(Scope.METRICS, Scope.TENANT)
+_CHUNK_BYTES = 64 << 10
 _Format = Literal["json", "csv"]
 _Month = Annotated[str, Path(pattern=r"^2[0-9]{3}-(0[1-9]|1[0-2])$", examples=["2026-12"])]
 
@@ -48,6 +51,7 @@ class _Report:
     "/usage",
     response_model=Page[UsageOut],
     response_model_exclude_unset=True,
+    dependencies=IN_TURN,
     openapi_extra=_READERS,
 )
 def get_usage(
@@ -70,6 +74,7 @@ def get_usage(
     "/me/usage",
     response_model=Page[UsageOut],
     response_model_exclude_unset=True,
+    dependencies=IN_TURN,
     openapi_extra=needs(*Scope),
 )
 def get_own_usage(
@@ -77,6 +82,8 @@ def get_own_usage(
 ) -> Page[UsageOut] | StreamingResponse:
     """Returns the usage of the caller's own key, in its present tenant."""
     caller = caller_of(request)
+    if caller.id == ANONYMOUS.id:
+        raise ApiError(404, "a caller with no key has no usage of its own", code="not_found")
     return report.answer(admin, paging, key_id=caller.id, tenant=caller.tenant)
 
 
@@ -84,6 +91,7 @@ def get_own_usage(
     "/statements/{month}",
     response_model=StatementOut,
     response_model_exclude_unset=True,
+    dependencies=IN_TURN,
     openapi_extra=_READERS,
 )
 def get_statement(
@@ -107,6 +115,7 @@ def _tenant(admin: Services, reach: Reach, name: str | None) -> str | None:
     return admin.tenant_names.for_filter(name, covers_past=True)
 
 
-def _csv_response(chunks: Iterator[str], name: str) -> StreamingResponse:
+def _csv_response(file: IO[bytes], name: str) -> StreamingResponse:
+    chunks = iter(partial(file.read, _CHUNK_BYTES), b"")
     headers = {"Content-Disposition": f'attachment; filename="{name}.csv"'}
     return StreamingResponse(chunks, media_type="text/csv", headers=headers)

@@ -3,11 +3,13 @@
 import csv
 import io
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
+from contextlib import ExitStack
 from dataclasses import replace
 from datetime import UTC, datetime
 from decimal import Decimal
-from typing import Any
+from tempfile import SpooledTemporaryFile
+from typing import IO, Any
 
 import sqlalchemy as sa
 
@@ -18,7 +20,7 @@ from admin.usage.query import UsageQuery
 from admin.workers.ingest import Ingester
 from appliance.access.amounts import plain
 
-_CSV_BYTES = 64 << 10
+_IN_MEMORY_BYTES = 1 << 20
 
 
 class UsageReports:
@@ -31,18 +33,15 @@ class UsageReports:
 
     def page(self, query: UsageQuery, paging: Paging) -> Page[UsageOut]:
         self._ingester.ingest()
-        offset = paging.cursor or 0
-        with self._database.engine.connect() as connection:
-            statement = query.to_sql(time.time(), offset, paging.limit + 1)
-            rows = connection.execute(statement).mappings().all()
-        data = [UsageOut.model_validate(_with_cost(row)) for row in rows[: paging.limit]]
-        next_cursor = str(offset + len(data)) if len(rows) > len(data) else None
-        return Page(data=data, next_cursor=next_cursor)
+        with self._database.snapshot() as connection:
+            return _page(connection, query, paging)
 
     def statement(self, month: str, tenant: str | None, paging: Paging) -> StatementOut:
         query = UsageQuery.of_month(month, tenant)
-        lines = self.page(query, paging)
-        (total,) = self.page(replace(query, group_columns=[]), Paging(1, None)).data
+        self._ingester.ingest()
+        with self._database.snapshot() as connection:
+            lines = _page(connection, query, paging)
+            (total,) = _page(connection, replace(query, group_columns=[]), Paging(1, None)).data
         return StatementOut(
             month=month,
             currency=self._currency,
@@ -51,28 +50,34 @@ class UsageReports:
             next_cursor=lines.next_cursor,
         )
 
-    def statement_csv(self, month: str, tenant: str | None) -> Iterator[str]:
+    def statement_csv(self, month: str, tenant: str | None) -> IO[bytes]:
         return self.csv(UsageQuery.of_month(month, tenant), currency=self._currency, month=month)
 
-    def csv(self, query: UsageQuery, **constants: str) -> Iterator[str]:
-        """All the rows, in chunks. A bad query raises now, and not at the first chunk."""
+    def csv(self, query: UsageQuery, **constants: str) -> IO[bytes]:
+        """All the rows, in a temporary file, so that a slow reader holds no connection."""
+        statement = query.to_sql(time.time())
         self._ingester.ingest()
-        return self._csv(query.to_sql(time.time()), constants)
-
-    def _csv(self, statement: sa.Select[Any], constants: dict[str, str]) -> Iterator[str]:
-        out = io.StringIO()
-        writer = csv.writer(out)
-        with self._database.engine.connect() as connection:
+        with ExitStack() as on_failure, self._database.snapshot() as connection:
+            spool = on_failure.enter_context(SpooledTemporaryFile(_IN_MEMORY_BYTES))
+            file = io.TextIOWrapper(spool, "utf-8", newline="")
+            writer = csv.writer(file)
             result = connection.execution_options(yield_per=1000).execute(statement)
             writer.writerow([*_with_cost(dict.fromkeys(result.keys(), 0)), *constants])
             for row in result.mappings():
                 cells = _with_cost(row) | constants
                 writer.writerow(_cell(name, value) for name, value in cells.items())
-                if out.tell() > _CSV_BYTES:
-                    yield out.getvalue()
-                    out.seek(0)
-                    out.truncate()
-        yield out.getvalue()
+            on_failure.pop_all()
+        file.seek(0)
+        return file.detach()
+
+
+def _page(connection: sa.Connection, query: UsageQuery, paging: Paging) -> Page[UsageOut]:
+    offset = paging.cursor or 0
+    statement = query.to_sql(time.time(), offset, paging.limit + 1)
+    rows = connection.execute(statement).mappings().all()
+    data = [UsageOut.model_validate(_with_cost(row)) for row in rows[: paging.limit]]
+    next_cursor = str(offset + len(data)) if len(rows) > len(data) else None
+    return Page(data=data, next_cursor=next_cursor)
 
 
 def _with_cost(row: Mapping[Any, Any]) -> dict[str, Any]:

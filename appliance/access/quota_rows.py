@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import reduce
 from pathlib import Path
 
 from msgspec import Struct
@@ -14,6 +15,24 @@ from appliance.access.row_file import RowFile
 _ROW_BYTES = 4096  # Enough for the reservations of 64 frontends.
 
 
+class Held(Struct, frozen=True, array_like=True, gc=False):
+    """What running requests have reserved."""
+
+    amount: Amount = NOTHING
+    num_live: int = 0  # Those that are no rows of a batch.
+    num_growing: int = 0  # Those that reserve as they go.
+
+    def plus(self, other: "Held", sign: int = 1) -> "Held":
+        return Held(
+            self.amount + other.amount if sign > 0 else self.amount - other.amount,
+            self.num_live + sign * other.num_live,
+            self.num_growing + sign * other.num_growing,
+        )
+
+
+_NONE_HELD = Held()
+
+
 class QuotaRow(Struct, array_like=True, gc=False):
     """One account's counters."""
 
@@ -24,19 +43,14 @@ class QuotaRow(Struct, array_like=True, gc=False):
     drained_at: float = 0
     token_level: float = 0  # It passes the limit if replies with no `max_tokens` grow together.
     tokens_per_minute: int | None = None  # At `drained_at`.
-    reserved: dict[int, tuple[int, Amount]] = {}  # Requests and amount, by their frontend's pid.
+    reserved: dict[int, Held] = {}  # By their frontend's pid.
     settled: Amount = NOTHING  # By this appliance alone.
     peer_reserved: Amount = NOTHING  # By other appliances,
     peer_reserved_until: float = 0  # and until when that counts.
     refused: Amount | None = None  # What the last request needed, if the budget refused it.
 
-    def totals(self) -> tuple[int, Amount]:
-        """The requests that run in all frontends, and what they have reserved."""
-        num_running, total = 0, NOTHING
-        for requests, amount in self.reserved.values():
-            num_running += requests
-            total += amount
-        return num_running, total
+    def total_held(self) -> Held:
+        return reduce(Held.plus, self.reserved.values()) if self.reserved else _NONE_HELD
 
     def spent_since(self, period: Period, start: int) -> Amount:
         counted_from, amount = self.spent.get(period, (0, NOTHING))
@@ -60,11 +74,10 @@ class QuotaRow(Struct, array_like=True, gc=False):
             )
         self.settled += amount
 
-    def add_reserved(self, pid: int, requests: int, amount: Amount) -> None:
-        had_requests, had_amount = self.reserved.pop(pid, (0, NOTHING))
-        total = had_amount + amount
-        if total.tokens > 0:
-            self.reserved[pid] = had_requests + requests, total
+    def add_reserved(self, pid: int, held: Held, sign: int = 1) -> None:
+        total = self.reserved.pop(pid, _NONE_HELD).plus(held, sign)
+        if total.amount.tokens > 0:
+            self.reserved[pid] = total
 
     def drain(self, account: Account, now: float) -> None:
         """Lowers the bucket to its level at `now`. A new limit forgives what is above it."""

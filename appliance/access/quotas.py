@@ -8,7 +8,7 @@ from typing import NamedTuple
 from appliance.access.accounts import Account
 from appliance.access.amounts import NOTHING, UNLIMITED, Amount
 from appliance.access.keys import Key
-from appliance.access.quota_rows import QuotaRow, QuotaRows
+from appliance.access.quota_rows import Held, QuotaRow, QuotaRows
 from appliance.access.rate_limits import LimitState, OverLimitError, tightest_headers
 
 _MAX_EXTENSION_SHARE = 16  # One extension leaves 15/16 of what is free to other requests.
@@ -30,6 +30,11 @@ class Reservation:
     ceiling: Amount  # The most that it could have used at its admission, had it been alone.
     headers: dict[str, str]  # OpenAI's rate limit headers, for the response.
     is_offline: bool = False
+    is_growing: bool = False  # It has less than it wanted, and must `extend`.
+
+    @property
+    def held(self) -> Held:
+        return Held(self.amount, 0 if self.is_offline else 1, 1 if self.is_growing else 0)
 
 
 class QuotaTable:
@@ -61,14 +66,21 @@ class QuotaTable:
                 amount = needed
             else:
                 amount = wanted
+            reservation = Reservation(
+                key=key,
+                amount=amount,
+                ceiling=ceiling,
+                headers={},
+                is_offline=is_offline,
+                is_growing=amount.tokens < wanted.tokens,
+            )
+            held = reservation.held
             for state, (_, row) in zip(states, rows, strict=True):
-                self._add(row, amount, requests=1, is_offline=is_offline)
+                self._add(row, held, is_offline=is_offline)
                 state.token_level = row.token_level
                 state.reserved += amount
-        headers = tightest_headers(states)
-        return Reservation(
-            key=key, amount=amount, ceiling=ceiling, headers=headers, is_offline=is_offline
-        )
+        reservation.headers = tightest_headers(states)
+        return reservation
 
     def extend(
         self, reservation: Reservation, unit: Amount, needed: int, wanted: int, now: float
@@ -85,29 +97,32 @@ class QuotaTable:
             count = min(max(needed, free // _MAX_EXTENSION_SHARE), wanted, free)
             for account, row in rows:
                 row.drain(account, now)
-                self._add(row, unit * count, requests=0, is_offline=reservation.is_offline)
+                self._add(row, Held(unit * count), is_offline=reservation.is_offline)
         reservation.amount += unit * count
         return count
 
     def settle(self, reservation: Reservation, used: Amount, now: float) -> None:
         """Ends a reservation, and counts `used` as spent."""
-        num_live = 0 if reservation.is_offline else 1
-        released = NOTHING - reservation.amount
+        held = reservation.held
         unused = reservation.amount.tokens - used.tokens
         with self._rows.locked(reservation.key.accounts, reseed=False) as rows:
             for account, row in rows:
-                row.add_reserved(self._rows.pid, -num_live, released)
+                row.add_reserved(self._rows.pid, held, sign=-1)
                 if not reservation.is_offline:
                     row.drain(account, now)
                     row.token_level = max(row.token_level - unused, 0)
                 row.add_spent(used, now)
 
     def shrink(self, reservation: Reservation, amount: Amount) -> None:
-        """Gives back all but `amount` of an offline reservation."""
+        """Gives back all but `amount` of an offline reservation, whose request has ended."""
+        num_growing = reservation.held.num_growing
         with self._rows.locked(reservation.key.accounts, reseed=False) as rows:
             for _, row in rows:
-                row.add_reserved(self._rows.pid, 0, amount - reservation.amount)
+                row.add_reserved(
+                    self._rows.pid, Held(reservation.amount - amount, 0, num_growing), sign=-1
+                )
         reservation.amount = amount
+        reservation.is_growing = False
 
     def is_refusing(self, account: Account, now: float) -> bool:
         """Whether the account's budget is spent, or would refuse its last request again."""
@@ -125,7 +140,7 @@ class QuotaTable:
     def local_amounts(self) -> dict[str, LocalAmounts]:
         """This appliance's amounts, by the id of each account that has been used."""
         rows = self._rows.scan()
-        return {row.account_id: LocalAmounts(row.totals()[1], row.settled) for row in rows}
+        return {row.account_id: LocalAmounts(row.total_held().amount, row.settled) for row in rows}
 
     def sync_with_peers(
         self,
@@ -153,14 +168,15 @@ class QuotaTable:
             row.peer_reserved = peer_reserved + uncertain
             row.peer_reserved_until = expires_at
 
-    def _add(self, row: QuotaRow, amount: Amount, *, requests: int, is_offline: bool) -> None:
-        row.add_reserved(self._rows.pid, 0 if is_offline else requests, amount)
+    def _add(self, row: QuotaRow, held: Held, *, is_offline: bool) -> None:
+        row.add_reserved(self._rows.pid, held)
         if not is_offline:
-            row.token_level += amount.tokens
+            row.token_level += held.amount.tokens
 
 
 def _limit_state(account: Account, row: QuotaRow, now: float) -> LimitState:
-    num_running, reserved = row.totals()
+    held = row.total_held()
+    reserved = held.amount
     if now < row.peer_reserved_until:
         reserved += row.peer_reserved
     unspent = UNLIMITED
@@ -174,7 +190,8 @@ def _limit_state(account: Account, row: QuotaRow, now: float) -> LimitState:
         account=account,
         now=now,
         token_level=row.token_level,
-        num_running=num_running,
+        num_running=held.num_live,
+        has_growing=held.num_growing > 0,
         unspent=unspent,
         reserved=reserved,
     )
@@ -193,13 +210,15 @@ def _check(states: list[LimitState], needed: Amount) -> None:
 
 
 def _offline_share(states: list[LimitState], needed: Amount, wanted: Amount) -> Amount:
-    """What offline work reserves: all that it wants, within half of what is unspent.
+    """What offline work reserves: all that it wants, if that is within half of what is unspent.
 
-    Past that it runs alone and extends, or waits. So it need not be shortened, nor hold what live
-    requests need.
+    Otherwise it reserves as it goes. It waits while half is reserved, which live requests may need.
     """
-    tight = [state for state in states if not ((state.reserved + wanted) * 2).fits(state.unspent)]
-    if any(state.reserved.tokens for state in tight):
+
+    def fits_in_half(state: LimitState, amount: Amount) -> bool:
+        return ((state.reserved + amount) * 2).fits(state.unspent)
+
+    if any(state.reserved.tokens and not fits_in_half(state, needed) for state in states):
         message = "running requests hold half of the budget"
         raise OverLimitError("token_budget_reserved", message, retry_seconds=1)
-    return needed if tight else wanted
+    return wanted if all(fits_in_half(state, wanted) for state in states) else needed

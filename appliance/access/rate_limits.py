@@ -37,6 +37,7 @@ class LimitState:
     now: float
     token_level: float  # Of the leaky bucket behind `tokens_per_minute`.
     num_running: int
+    has_growing: bool  # Some of them reserve as they go.
     unspent: Amount  # Of the budget.
     reserved: Amount  # By running requests, on all appliances.
 
@@ -79,7 +80,8 @@ class LimitState:
     def check_load(self, needed: Amount) -> None:
         """Raises `OverLimitError` if the account's running or recent requests leave no room."""
         subject = self.account.subject
-        if not needed.fits(self.free):
+        # A reply that reserves as it goes would be cut short if this one took all that is free.
+        if not (needed * 2 if self.has_growing else needed).fits(self.free):
             message = f"{_needs(needed)}, but running requests hold the rest of {subject}'s budget"
             raise OverLimitError("token_budget_reserved", message, retry_seconds=1)
         check_concurrent(self.account, self.num_running)

@@ -1,5 +1,6 @@
 """`appliance keys`: manages API keys."""
 
+import re
 import sys
 from typing import Annotated, Any
 
@@ -146,6 +147,8 @@ def recover(context: typer.Context) -> None:
 
 
 def _path(client: AdminClient, name_or_id: str) -> str:
+    if re.fullmatch("key_[0-9a-f]{16}", name_or_id):  # An id, whatever names there are.
+        return f"/keys/{name_or_id}"
     named = client.call("GET", "/keys", name=name_or_id)["data"]
     if len(named) > 1:  # A lead's keys need names that differ only within their tenant.
         ids = ", ".join(f"{key['id']} of {key['tenant']!r}" for key in named)

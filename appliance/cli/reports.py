@@ -2,11 +2,13 @@
 
 import sys
 from datetime import UTC, datetime
+from decimal import Decimal
 from itertools import islice
 from typing import Annotated, Any
 
 import typer
 
+from appliance.access.amounts import plain
 from appliance.cli.admin_client import AdminClient, AdminKey, AdminUrl
 from appliance.cli.connection import DataDir
 from appliance.cli.http_client import path_segment
@@ -96,6 +98,9 @@ def statement(
         return
     lines = list(client.list_all(path, tenant=tenant))
     summary = client.call("GET", path, tenant=tenant, limit=1)
+    for name in summary["total"]:  # In a month that still runs, the server's has moved on.
+        exact = sum(Decimal(line[name]) for line in lines)
+        summary["total"][name] = plain(Decimal(exact)) if name == "cost" else int(exact)
     if as_json:
         print_fields(summary | {"data": lines, "next_cursor": None}, as_json)
         return

@@ -59,7 +59,7 @@ class FrontendBuilder:
         self._selector = ModelSelector(config.requests, Catalog(paths.catalog))
         self._keys = KeyRing(paths.keys)
         self._journal = Journal(paths.data.journal, Path(paths.runtime_dir))
-        self._meter = Meter(QuotaTable(paths.quotas), self._journal)
+        self._meter = Meter(QuotaTable(paths.quotas), self._journal, self._keys)
         self._admin = AdminProxy(paths.admin_socket)
         self._call_limits = CallLimits(CallTable(paths.quotas.with_suffix(".calls")))
         self._preprocessing = PreprocessingPool()

@@ -121,7 +121,7 @@ def request_overhead(database: Database, folder: Path) -> None:
     ring = KeyRing(folder / "keys")
     journal = Journal(folder / "spare-journal", folder)
     authenticator = Authenticator("data", ring, journal, max_body_bytes=0)
-    meter = Meter(QuotaTable(folder / "quotas"), journal)
+    meter = Meter(QuotaTable(folder / "quotas"), journal, ring)
     call_limits = CallLimits(CallTable(folder / "calls"))
     jobs = [Job(EngineRequest(0, [1] * 128, Sampling(256)), TextOptions(), "m", prices=PRICES)]
     exchange = Exchange(

@@ -6,14 +6,18 @@ import hashlib
 import hmac
 import io
 import json
+import socket
 import uuid
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from datetime import UTC, datetime
 from decimal import Decimal
 from fractions import Fraction
 
+import httpx
 import pytest
 
+from appliance.access.journal import Journal, Usage
 from tests.support.server import ADMIN_KEY, bearer, command, send_and_hold, wait_for
 from tests.support.webhooks import Receiver
 
@@ -59,12 +63,17 @@ def test_a_tenants_life(server):
         {"spend_limit": "1e-13"},
         {"alert_at": [80]},
         {"webhook_url": "file:///etc/passwd"},
+        {"webhook_url": "https://xn--ls8h.invalid/x"},
         {"name": "other"},
     ):
         refusal = server.admin.patch(f"/tenants/{name}", json=bad)
         assert refusal.status_code == 400
         assert refusal.json()["error"]["param"].startswith(*bad)
     assert server.admin.post("/tenants", json={"name": "anonymous"}).status_code == 400
+    tenant_id = server.admin.patch(f"/tenants/{name}", json={"spend_limit": "-0"}).json()["id"]
+    assert server.get(f"/tenants/{name}")["spend_limit"] == "0"
+    for bad in {"tenant": tenant_id}, {"tenant": ".."}, {"name": f"key_{0:016}"}:
+        assert server.admin.post("/keys", json={"name": "bad"} | bad).status_code == 400
 
     tenant, key = new_team(server, token_budget=10, spend_limit=None)
     path = f"/tenants/{tenant['name']}"
@@ -158,6 +167,35 @@ def test_requests_with_no_length_share_a_budget_and_end_with_it(priced, limit):
     else:
         assert 0 <= Decimal("0.2") - Decimal(used["spent"]) < Decimal("0.00061")
     assert priced.usage(keys[0])["aborted_requests"] == 0
+
+
+def test_a_lowered_budget_ends_a_reply_with_no_length(server):
+    tenant, key = new_team(server, token_budget=10**6)
+    with ThreadPoolExecutor() as pool:
+        reply = pool.submit(server.generate, key, 5, None)
+        server.await_running(1)
+        server.admin.patch(f"/tenants/{tenant['name']}", json={"token_budget": 0})
+        assert reply.result(60).json()["meta_info"]["finish_reason"]["type"] == "length"
+    assert server.usage(key)["completion_tokens"] < 10_000
+
+
+@pytest.mark.long
+def test_unread_reports_hold_up_nobody_else(server):
+    key, other = server.new_key(), server.new_key()
+    journal = Journal(server.data / "journal")
+    for number in range(12_000):
+        names = {"key_id": key["id"], "tenant": key["id"], "model": f"{number // 1000:200}"}
+        counts = {"prompt_tokens": 1, "cached_tokens": 0, "completion_tokens": 1}
+        journal.write(Usage(time=1e9, user=f"{number % 1000:256}", **names, **counts))
+    url = httpx.URL(server.admin_url)
+    head = "GET /admin/v1/me/usage?group_by=user,model&format=csv HTTP/1.1\r\nHost: x\r\n"
+    with ExitStack() as stack:
+        for _ in range(20):
+            reader = stack.enter_context(socket.create_connection((url.host, url.port)))
+            reader.sendall(f"{head}Authorization: Bearer {key['secret']}\r\n\r\n".encode())
+        assert server.http.get("/v1/me/usage", headers=bearer(other["secret"])).status_code == 200
+        assert server.admin.delete(f"/keys/{key['id']}").status_code == 204
+    assert server.usage(key)["requests"] == 12_000
 
 
 def test_a_spend_limit_needs_a_price(server):

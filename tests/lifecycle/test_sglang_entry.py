@@ -55,6 +55,7 @@ def assert_only_inference_is_open(keyless, address, admin_key):
     assert keyless.post("/abort_request", json={"abort_all": True}).status_code == 401
     assert keyless.post("/generate", json=SHORT).status_code == 200
     assert keyless.get("/v1/files").status_code == 200
+    assert keyless.get("/v1/me/usage").status_code == 404  # It would show every guest's users.
     assert keyless.post("/flush_cache", headers=bearer(admin_key)).status_code == 200
 
     with Scheduler(address, None) as scheduler:

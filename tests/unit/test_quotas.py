@@ -133,3 +133,19 @@ def test_a_row_holds_the_reservations_of_every_frontend(tmp_path, monkeypatch):
     monkeypatch.undo()
     monkeypatch.setattr("psutil.pid_exists", lambda pid: True)
     assert table.local_amounts()["tenant_1"].reserved == large * 64
+
+
+def test_no_request_takes_what_a_growing_reply_needs_and_rows_run_beside_live_work(tmp_path):
+    table = QuotaTable(tmp_path / "table")
+    first, second = keys_of(2, token_budget=1000)
+    growing = table.reserve(first, Amount(10), Amount(5000), 0)
+    assert refusal(table, second, Amount(496)).limit == "token_budget_reserved"
+    live = table.reserve(second, Amount(400), Amount(400), 0)
+    row = table.reserve(first, Amount(10), Amount(5000), 0, is_offline=True)
+    assert (row.amount, row.is_growing) == (Amount(10), True)
+    table.shrink(row, Amount(5))
+    for reservation in growing, row:
+        table.settle(reservation, Amount(), 0)
+    spend(table, first, Amount(600))
+    table.settle(live, Amount(), 0)
+    assert table.local_amounts()["tenant_1"].reserved == Amount()

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from appliance.access.amounts import NOTHING, Amount
 from appliance.access.counters import CACHED, COMPLETION, COUNTS_PER_CHOICE, PROMPT
 from appliance.access.journal import Journal, RunningRequest, Started, Usage
-from appliance.access.keys import Key
+from appliance.access.keys import Key, KeyRing
 from appliance.access.quotas import QuotaTable, Reservation
 from appliance.access.rate_limits import OverLimitError
 from appliance.frontend.generation.choice import Choice
@@ -47,7 +47,8 @@ class Meter:
     A job that names no length reserves only its first token, and `extend` reserves the others.
     """
 
-    def __init__(self, quotas: QuotaTable, journal: Journal) -> None:
+    def __init__(self, quotas: QuotaTable, journal: Journal, keys: KeyRing) -> None:
+        self._keys = keys
         self._quotas = quotas
         self._journal = journal
         self._running: dict[tuple[Generation, str], RunningRequest] = {}  # With the model.
@@ -82,7 +83,7 @@ class Meter:
     def start(self, generation: Generation, reservation: Reservation) -> None:
         """Journals a call's start, so that it is charged even if this process dies."""
         call = generation.call
-        if reservation.amount.tokens < sum(_max_total_tokens(job) for job in call.jobs):
+        if reservation.is_growing:
             for choice in generation.choices:
                 if choice.job.has_default_length:
                     choice.reserved_tokens = _capped_max_tokens(choice.job, cap=1)
@@ -119,6 +120,7 @@ class Meter:
             return output
         wanted = min(needed + _EXTENSION_TOKENS, max_tokens - choice.reserved_tokens)
         unit = choice.job.prices.upper_bound(0, 1)
+        self._refresh_limits(reservation)
         count = self._quotas.extend(reservation, unit, needed, wanted, time.time())
         choice.reserved_tokens += count
         if count >= needed:
@@ -141,6 +143,7 @@ class Meter:
 
         A call that names several models gets a record for each.
         """
+        self._refresh_limits(reservation)
         key = reservation.key
         now = time.time()
         user = generation.call.exchange.user
@@ -178,6 +181,15 @@ class Meter:
             yield row.usages
         finally:
             self._quotas.settle(row.reservation, NOTHING, time.time())
+
+    def _refresh_limits(self, reservation: Reservation) -> None:
+        """Follows a change of the limits, unless the key has moved to other rows."""
+        old = reservation.key
+        new = self._keys.current(old.id)
+        if new is None or new is old or new.tenant != old.tenant:
+            return
+        if [each.number for each in new.accounts] == [each.number for each in old.accounts]:
+            reservation.key = new
 
     def _assign_counters(
         self, generation: Generation, choices: list[Choice], counters: memoryview
@@ -233,10 +245,6 @@ def _capped_max_tokens(job: Job, cap: int | None) -> int:
     if cap is None or not job.has_default_length:
         return sampling.max_tokens
     return min(sampling.max_tokens, max(cap, sampling.min_tokens))
-
-
-def _max_total_tokens(job: Job) -> int:
-    return len(job.request.prompt) + job.request.n * job.request.sampling.max_tokens
 
 
 def _upper_bound(jobs: list[Job], cap: int | None) -> Amount:
