@@ -336,6 +336,23 @@ def test_a_trainer_comes_first_and_failures_and_concurrent_updates_converge(flee
 
 
 @pytest.mark.long
+def test_a_staged_activation_reaches_the_fleet_only_if_it_is_committed(fleet):
+    a, b = fleet.pair()
+    fleet.checkpoint("tuned")
+    a.create("/weight-versions", version="tuned", model_path="tuned")
+    wait_for(lambda: weight_version(b) == "tuned")
+    for ends, expected in (["withdraw", "resume"], "tuned"), (["resume"], "default"):
+        a.admin.post("/generation/pause")
+        assert a.admin.post("/weight-versions/default/activate").json()["status"] == "staged"
+        assert node_row(b)["desired_weight_version"] == "tuned"
+        for end in ends:
+            a.admin.post(f"/generation/{end}").raise_for_status()
+        wait_for(lambda: weight_version(b) == expected)  # noqa: B023
+        assert_stable(a, b)
+        assert weight_version(a) == weight_version(b) == expected
+
+
+@pytest.mark.long
 def test_a_node_with_a_group_of_its_own_waits_for_its_trainer(fleet):
     a, b = fleet.pair("--weight-snapshots", 2)
     fleet.checkpoint("x")
