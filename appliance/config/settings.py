@@ -158,11 +158,11 @@ class Settings(BaseModel):
     max_profiles: Count = 20
     """Number of profiles to keep; older ones are deleted."""
     response_ttl: Annotated[float, Field(gt=0, le=1e9)] = 30 * 86400
-    """Seconds for which a stored response is kept."""
+    """Seconds for which a stored response or chat completion is kept."""
     max_tenant_file_bytes: Count = 20 << 30
     """A tenant whose files total this size can upload no more, and start no batch."""
     max_tenant_response_bytes: Count = 20 << 30
-    """A tenant whose stored responses total this size can store no more."""
+    """A tenant whose stored responses and chat completions total this size can store no more."""
 
     oidc_issuer: Issuer | None = None
     """The URL of the OpenID Connect provider through which people sign in. Default: off."""

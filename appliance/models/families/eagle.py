@@ -26,7 +26,7 @@ def _flatten(values: dict[str, Any]) -> dict[str, Any]:
         raise StartError(f"the draft model is a speculator of the type {kind!r}: choose an eagle3")
     if _LAYER_CONFIG not in values:
         return values
-    layer = values[_LAYER_CONFIG]
+    layer: dict[str, Any] = values[_LAYER_CONFIG]
     layer_type = layer.get("model_type", "qwen3")
     if layer_type not in ("llama", "qwen3"):
         raise StartError(f"the EAGLE-3 head's layer is a {layer_type!r}: choose a llama or a qwen3")
