@@ -127,6 +127,7 @@ class ModelOut(Output):
     max_request_tokens: int | None = None
     weight_version: str | None = None
     weights_warning: str | None = None
+    is_paused: bool = False  # Its running requests are frozen.
     running_requests: int = 0
     queued_requests: int = 0
     tokens_per_second: float = 0

@@ -44,6 +44,7 @@ def show_model(
             "max_request_tokens": info.max_request_tokens,
             "weight_version": model.engine.state.weight_version,
             "weights_warning": model.engine.state.warning or model.weight_sync.error,
+            "is_paused": bool(model.engine.state.paused or model.engine.state.released),
             "running_requests": model.engine.load.running,
             "queued_requests": model.engine.load.waiting,
             "tokens_per_second": model.engine.rates.tokens_per_second,

@@ -15,7 +15,7 @@ from tests.support.adapters import CONFIG, WEIGHTS, save_adapter
 from tests.support.added_models import complete, statuses
 from tests.support.hub import serve_hub
 from tests.support.models import save_model
-from tests.support.server import Server, wait_for
+from tests.support.server import Server, endless_body, send_and_hold, wait_for
 from tests.support.weights import perturbed
 
 pytestmark = pytest.mark.stack
@@ -156,6 +156,24 @@ def test_an_alias_is_made_moved_and_deleted(console, expect, server, added):
     console.press("Delete")
     expect(row(console, alias, "Aliases")).to_have_count(0)
     assert [each["alias"] for each in server.get("/aliases")["data"]] == ["gpt-4o"]
+
+
+@pytest.mark.long
+def test_a_paused_models_requests_are_not_shown_as_running(console, expect, server, added):
+    body = endless_body()
+    body["sampling_params"] |= {"max_new_tokens": 400, "n": 8}
+    with send_and_hold(server, body):
+        wait_for(lambda: server.state()["num_running_reqs"])
+        pause = {"json": {"mode": "in_place"}, "headers": server.admin.headers}
+        server.http.post("/pause_generation", **pause).raise_for_status()
+        try:
+            console.visit("Overview")
+            expect(console.page.locator(".stats")).to_contain_text(
+                re.compile(r"Running0\d+ queued, \d+ paused")
+            )
+            expect(console.row("base").first).to_contain_text("Paused")
+        finally:
+            server.admin.post("/generation/resume")
 
 
 @pytest.mark.long

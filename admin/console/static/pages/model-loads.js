@@ -14,10 +14,10 @@ export function ModelLoads({ models }) {
     total ? `${percent(used / total)} of ${short(total)}` : "–";
   const columns = [
     ["Model", name, "text"],
-    ["Status", (model) => html`<${Badge} of=${model.status} />`],
+    ["Status", (model) => html`<${Badge} of=${model.is_paused ? "paused" : model.status} />`],
     ["Weights", (model) => model.weight_version, "names"],
     ["Tokens/s", (model) => short(model.tokens_per_second), "number"],
-    ["Running", (model) => integer(model.running_requests), "number"],
+    ["Running", (model) => integer(model.is_paused ? 0 : model.running_requests), "number"],
     ["Queued", (model) => integer(model.queued_requests), "number"],
     ["Cache hits", ifCaching((model) => percent(model.cache_hit_rate)), "number"],
     ["KV pool", ifCaching(pool), "number"],

@@ -13,13 +13,16 @@ import { ModelLoads, Processes } from "./model-loads.js";
 const PHASES = ["read_model", "load_weights", "capture_graphs", "warm_up"];
 
 /** The figures that can be added up over models. */
-const totals = (models) =>
-  Object.fromEntries(
-    ["tokens_per_second", "running_requests", "queued_requests"].map((name) => [
-      name,
-      sumOf(models, name),
-    ]),
-  );
+function totals(models) {
+  const unpaused = models.filter((model) => !model.is_paused);
+  const running = sumOf(unpaused, "running_requests");
+  return {
+    tokens_per_second: sumOf(models, "tokens_per_second"),
+    running_requests: running,
+    paused_requests: sumOf(models, "running_requests") - running,
+    queued_requests: sumOf(models, "queued_requests"),
+  };
+}
 
 function StartUp({ phases }) {
   const seconds = Object.fromEntries(phases.map((phase) => [phase.name, phase.seconds]));
@@ -40,6 +43,7 @@ function StartUp({ phases }) {
 
 function Figures({ status, isOfOneModel }) {
   const { first_token_ms: first, requests } = useQuery("latency", { every: 2 }).data ?? {};
+  const paused = status.paused_requests ? `, ${integer(status.paused_requests)} paused` : "";
   const used = status.kv_tokens_in_use / (status.kv_tokens_total || 1);
   return html`
     <dl class="stats">
@@ -48,7 +52,7 @@ function Figures({ status, isOfOneModel }) {
         note=${requests ? `median; p95 is ${duration(first?.p95)}` : "no request this minute"} />
       <${Stat} label=${status.state === "paused" ? "Paused" : "Running"}
         value=${integer(status.running_requests)}
-        note="${integer(status.queued_requests)} queued" />
+        note="${integer(status.queued_requests)} queued${paused}" />
       ${
         isOfOneModel &&
         html`
