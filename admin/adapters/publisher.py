@@ -71,6 +71,10 @@ class CatalogPublisher:
         self._error: str | None = None
 
     @property
+    def contents(self) -> Contents:
+        return self._contents
+
+    @property
     def listings(self) -> dict[str, Listing]:
         return self._contents.listings
 

@@ -150,9 +150,10 @@ class Alerts:
     def _is_exhausted(
         self, session: Session, tenant: TenantRow, start: int, used: Decimal, limit: Decimal
     ) -> bool:
-        """Whether a budget refuses requests, and has less left than its average one has used.
+        """Whether a budget refuses requests, and has under 5% left, or under an average one's use.
 
-        Requests are refused before they pass a budget, so few budgets ever reach all of it.
+        Requests are refused before they pass a budget, so few budgets ever reach all of it. They
+        also reserve more than they use, when a prompt is cached or a reply ends early.
         """
         if 2 * used <= limit or not self._budgets.is_refusing(tenant.id):
             return False
@@ -160,7 +161,8 @@ class Alerts:
         requests = requests.filter_by(
             period=per_tenant(tenant.period), start=start, tenant=tenant.name
         )
-        return (limit - used) * int(session.exec(requests).one() or 0) < used
+        left = limit - used
+        return 20 * left < limit or left * int(session.exec(requests).one() or 0) < used
 
 
 def _new_fields(use: _BudgetUse, now: float) -> dict[str, Any]:

@@ -2,10 +2,12 @@
 
 from fastapi import Request
 from pydantic import BaseModel
+from yarl import URL
 
 from admin.context import Admin
 from admin.keys.models import KeyOut, KeyRow
 from admin.keys.store import find_tenant
+from admin.keys.usable_models import UsableModel, usable_models
 from admin.report_turns import IN_TURN
 from admin.sign_in.models import Caller
 from admin.tenants.models import TenantLimits
@@ -23,6 +25,11 @@ class OwnLimits(BaseModel):
     key: KeyOut | None  # None for a caller with no key, such as a person who has signed in.
     tenant: TenantLimits | None  # None for a key's private tenant.
     currency: str
+    models: list[UsableModel]
+    # Where to call them, as in the status.
+    route: str
+    data_port: int | None
+    public_url: str | None
 
 
 @router.get("", openapi_extra=needs(*Scope))
@@ -44,4 +51,8 @@ def get_own_limits(request: Request, admin: Admin) -> OwnLimits:
             key=admin.keys.show(session, [key])[0] if key else None,
             tenant=admin.tenants.show(session, [tenant], Reach(tenant.name))[0] if tenant else None,
             currency=admin.config.currency,
+            models=usable_models(admin, caller),
+            route=admin.config.example_route,
+            data_port=URL(admin.config.data_url).port,
+            public_url=admin.config.public_url,
         )

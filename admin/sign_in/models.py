@@ -36,6 +36,7 @@ class ProviderOut(BaseModel):
     """Whether people can sign in through a provider."""
 
     enabled: bool
+    has_session: bool  # The call came with the cookie of a session that has not ended.
 
 
 class TenantSwitch(Input):

@@ -18,6 +18,7 @@ from admin.sign_in.models import Failure, ProviderOut, SignInError
 from admin.sign_in.sessions import SessionSecret
 from admin.workers.background import STORAGE_ERRORS
 from appliance.access.journal import Audit
+from appliance.web.auth import SESSION_COOKIE
 from appliance.web.errors import ApiError
 from appliance.web.routing import new_router, public
 
@@ -31,9 +32,10 @@ _ACTION = "session.sign_in"
 
 
 @router.get("/provider", openapi_extra=public())
-async def get_provider(admin: Admin) -> ProviderOut:
+async def get_provider(request: Request, admin: Admin) -> ProviderOut:
     """Says whether people can sign in at `/auth/login`. It does not call the provider."""
-    return ProviderOut(enabled=admin.provider is not None)
+    key = admin.key_ring.find(request.cookies.get(SESSION_COOKIE, ""), time.time(), is_session=True)
+    return ProviderOut(enabled=admin.provider is not None, has_session=key is not None)
 
 
 @router.get("/login", include_in_schema=False, openapi_extra=public())

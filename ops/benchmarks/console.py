@@ -1,4 +1,4 @@
-"""The load time of the console's pages, with 10,000 keys, their usage, and 1,000 adapters.
+"""The load time of the console's pages, with the control plane benchmark's data and 1,000 adapters.
 
 python ops/benchmarks/console.py MODEL
 """
@@ -31,20 +31,26 @@ def measure(page: Page) -> None:
         return partial(page.get_by_role("link", name=name, exact=True).click)
 
     def search(text: str) -> Callable[[], None]:
-        return partial(page.get_by_role("searchbox").fill, text)
+        return partial(page.get_by_role("searchbox").first.fill, text)
 
     def choose(label: str, option: str) -> Callable[[], object]:
         return partial(page.get_by_label(label, exact=True).select_option, option)
 
     # Each step's name, its action, and a text that shows once it is done.
     steps: list[tuple[str, Callable[[], object], str]] = [
-        ("keys", visit("Keys"), "team 9999"),
-        ("their next page", page.get_by_role("button", name="Next").click, "team 9970"),
-        ("a search of them", search("team 1234"), "team 1234"),
+        ("teams", visit("Teams"), "team 999"),
+        ("a search of the teams", search("team 123"), "team 123"),
+        ("keys", visit("Keys"), "app 9999"),
+        ("their next page", page.get_by_role("button", name="Next").click, "app 9970"),
+        ("a search of them", search("app 1234"), "app 1234"),
         ("adapters", visit("Adapters"), f"a{ADAPTERS - 1}"),
         ("a search of those", search("a123"), "a123"),
         ("a day's usage", visit("Usage"), "All others"),
         ("30 days'", choose("Time", "Last 30 days"), "Tokens by day"),
+        ("today's", choose("Time", "Today"), "Tokens by hour"),
+        ("a year's", choose("Time", "Last year"), "Tokens by day"),
+        ("this month's statement", visit("Statement"), "key_0"),
+        ("last month's", partial(page.get_by_label("Month").select_option, index=1), "key_0"),
         ("the overview", visit("Overview"), "Version "),
     ]
     times: dict[str, list[float]] = {name: [] for name, _, _ in steps}

@@ -113,12 +113,13 @@ def test_a_key_from_its_making_to_its_end(ui, console, server, endless, tmp_path
     console.visit("Usage")
     page.get_by_label("By", exact=True).select_option("Key")
     prompt_tokens = 2 * replies[0]["usage"]["prompt_tokens"]
+    name = HOSTILE + server.get("/keys", name=HOSTILE)["data"][0]["id"]
     expect(console.row(HOSTILE).get_by_role("cell")).to_have_text(
-        [HOSTILE, "2", str(prompt_tokens), "0", "24"]
+        [name, "2", str(prompt_tokens), "0", "24", str(prompt_tokens + 24), "0.00"]
     )
     with page.expect_download() as saving:
         console.press("Download CSV")
-    assert saving.value.path().read_text().count(HOSTILE) == 2
+    assert saving.value.path().read_text().count(HOSTILE) == 4  # Key and tenant, of two models.
 
     console.visit("Keys")
     console.press(f"Edit {HOSTILE}")
@@ -237,7 +238,7 @@ def test_a_metrics_key_only_looks_and_learns_of_an_outage_and_of_its_end(ui, ser
     key = server.new_key(scopes=["metrics"])
     console = open_console(server, key["secret"])
     page = console.page
-    titles = ["Overview", "Models", "Usage", "Requests", "Batches"]
+    titles = ["Overview", "Models", "Usage", "Statement", "Requests", "Batches", "My limits"]
     expect(page.get_by_role("navigation", name="Console").get_by_role("link")).to_have_text(titles)
     with send_and_hold(server, endless_body()):
         for title in titles:

@@ -102,7 +102,8 @@ def status_with_cookie(server, secret):
 
 
 def test_groups_give_the_role_and_a_session_keeps_its_id(server, provider, team):
-    assert httpx.get(f"{server.admin_url}/auth/provider").json() == {"enabled": True}
+    answer = httpx.get(f"{server.admin_url}/auth/provider").json()
+    assert answer == {"enabled": True, "has_session": False}
     for groups, scopes, roles in (
         ([team.members, "other"], ["inference", "member"], ["member"]),
         ([team.leads, team.members], ["inference", "tenant"], ["lead"]),

@@ -85,7 +85,8 @@ def test_a_restart_ends_what_its_flags_no_longer_allow(tiny, provider, tmp_path)
     with Server(tiny, tmp_path) as server:
         assert (status_of(server, cookie), server.generate(key).status_code) == (401, 401)
         assert server.get(f"/keys/{key['id']}")["lapses_at"] < key["lapses_at"]
-        assert httpx.get(f"{server.admin_url}/auth/provider").json() == {"enabled": False}
+        answer = httpx.get(f"{server.admin_url}/auth/provider").json()
+        assert answer == {"enabled": False, "has_session": False}
         assert httpx.get(f"{server.admin_url}/auth/login").status_code == 404
     with Server(tiny, tmp_path, *provider.flags) as server:
         assert server.generate(first_key).status_code == 401

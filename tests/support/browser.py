@@ -10,8 +10,8 @@ from playwright.sync_api import expect, sync_playwright
 from tests.support.server import ROOT
 
 QUIET = "--disable-gpu --disable-quic --no-first-run --disable-background-networking"
-PAGES = ["Overview", "Models", "Keys", "Usage", "Adapters", "Weights", "Profiles and cache"]
-PAGES += ["Requests", "Batches", "Audit", "Playground"]
+PAGES = ["Overview", "Models", "Teams", "Keys", "Usage", "Statement", "Adapters", "Weights"]
+PAGES += ["Profiles and cache", "Requests", "Batches", "Audit", "Playground", "My limits"]
 
 
 @contextmanager
@@ -31,7 +31,7 @@ def axe():
 
 
 class Console:
-    """A browser page that is signed in to a server's console, and records its errors."""
+    """A browser page that shows a server's console, signed in with any key, and records errors."""
 
     def __init__(self, browser, server, key, **options):
         options = {"viewport": {"width": 1360, "height": 860}} | options
@@ -43,8 +43,9 @@ class Console:
         page.on("pageerror", lambda error: self.errors.append(str(error)))
         page.on("request", lambda request: self.urls.append(request.url))
         page.goto(server.admin_url)
-        page.get_by_label("API key").fill(key)
-        page.keyboard.press("Enter")
+        if key:
+            page.get_by_label("API key").fill(key)
+            page.keyboard.press("Enter")
 
     def visit(self, title):
         self.page.get_by_role("link", name=title, exact=True).click()
@@ -63,9 +64,9 @@ class Console:
     def row(self, text):
         return self.page.get_by_role("row").filter(has_text=text)
 
-    def check_each_page(self):
+    def check_each_page(self, titles=PAGES):
         """Each page must be accessible, and no wider than the window."""
-        for title in PAGES:
+        for title in titles:
             self.visit(title)
             assert self.serious_findings() == [], title
             width = self.page.evaluate("document.documentElement.scrollWidth")

@@ -1,34 +1,45 @@
 // Signs in, and shows the page that the address names.
-import { call, session } from "./api.js";
-import { useAction, useQuery, useHistory } from "./hooks.js";
+import { call, readProvider, session } from "./api.js";
+import { useQuery, useHistory } from "./hooks.js";
 import { useModels } from "./models.js";
+import { useOwnModels } from "./own-models.js";
 import { Adapters } from "./pages/adapters.js";
 import { Audit } from "./pages/audit.js";
 import { Batches } from "./pages/batches.js";
 import { Keys } from "./pages/keys.js";
 import { Models } from "./pages/models.js";
 import { Overview } from "./pages/overview.js";
+import { OwnLimits } from "./pages/own-limits.js";
 import { Playground } from "./pages/playground.js";
 import { Profiles } from "./pages/profiles.js";
 import { Requests } from "./pages/requests.js";
+import { Statement } from "./pages/statement.js";
+import { Teams } from "./pages/teams.js";
 import { Usage } from "./pages/usage.js";
 import { Weights } from "./pages/weights.js";
 import { html, render, useEffect, useRef, useState } from "./preact.js";
-import { Field, Toast } from "./ui/forms.js";
+import { SignIn, SwitchTeam, signOut, takeSignInError, teamsOf } from "./sign-in.js";
+import { BudgetAlerts } from "./ui/budget-alerts.js";
+import { Toast, useDialog } from "./ui/forms.js";
 import { Loaded, Notice } from "./ui/layout.js";
+import { personName } from "./ui/person-name.js";
 
+// A title, a component, and the scopes of which the caller needs one, if any.
 const PAGES = {
   overview: ["Overview", Overview, "metrics"],
   models: ["Models", Models, "metrics"],
-  keys: ["Keys", Keys, "admin"],
-  usage: ["Usage", Usage, "metrics"],
+  teams: ["Teams", Teams, "tenant"],
+  keys: ["Keys", Keys, "tenant", "member"],
+  usage: ["Usage", Usage, "metrics", "tenant"],
+  statement: ["Statement", Statement, "metrics", "tenant"],
   adapters: ["Adapters", Adapters, "adapters"],
   weights: ["Weights", Weights, "weights"],
   profiles: ["Profiles and cache", Profiles, "weights"],
   requests: ["Requests", Requests, "metrics"],
   batches: ["Batches", Batches, "metrics"],
-  audit: ["Audit", Audit, "admin"],
+  audit: ["Audit", Audit, "tenant"],
   playground: ["Playground", Playground, "inference"],
+  limits: ["My limits", OwnLimits],
 };
 const SAMPLES = 150; // Of the status: five minutes.
 const THEME = "appliance-theme";
@@ -47,49 +58,57 @@ function switchTheme() {
   applyTheme();
 }
 
-function SignIn({ reason, onKey }) {
-  const action = useAction();
-  function submit(event) {
-    event.preventDefault();
-    const key = new FormData(event.target).get("key").trim();
-    action.run(() => call("GET", "me", { key }).then(() => onKey(key)));
-  }
-  const hint = html`The admin key is in <code>admin.key</code> in the data folder, unless you gave one.`;
+function Account({ me, open }) {
+  const isReadOnly = me.scopes.every((scope) => scope === "metrics");
+  const teams = teamsOf(me);
   return html`
-    <main class="alone">
-      ${brand}
-      <form class="card stack" onSubmit=${submit}>
-        <h1>Sign in</h1>
-        <${Field} label="API key" name="key" type="password" required autofocus hint=${hint} />
-        <${Notice}>${action.error?.message ?? reason}<//>
-        <button class="primary">Sign in</button>
-      </form>
-    </main>
+    <div class="account ${me.person ? "person" : ""}">
+      <small>
+        Signed in${isReadOnly && ", read-only,"} as<br /><strong>${personName(me.person?.name ?? me.name)}</strong>
+        ${teams.has(me.tenant) && html`<br />${teams.get(me.tenant)}`}
+      </small>
+      <div class="row">
+        ${teams.size > 1 && html`<button class="slim" onClick=${open(SwitchTeam, { me })}>Switch team</button>`}
+        <button class="slim" onClick=${switchTheme}>Theme</button>
+        <button class="slim" onClick=${signOut}>Sign out</button>
+      </div>
+    </div>
   `;
 }
 
-function Frame({ me }) {
-  const may = (scope) => me.scopes.includes(scope) || me.scopes.includes("admin");
-  const pages = Object.entries(PAGES).filter(([, [, , scope]]) => may(scope));
+/** The address is `#page`, or `#page?tenant=NAME` for a page about one tenant. */
+function useAddress() {
   const [hash, setHash] = useState(location.hash);
-  const [name, [title, Page]] = pages.find(([name]) => hash === `#${name}`) ?? pages[0];
-  const answer = useQuery(may("metrics") ? "status" : "me", { every: 2 });
-  const status = { ...answer, history: useHistory(answer.data, SAMPLES) };
-  const models = useModels(may, SAMPLES);
-  const main = useRef();
-  const enter = () => main.current.querySelector("h1").focus();
   useEffect(() => {
     const follow = () => setHash(location.hash);
     addEventListener("hashchange", follow);
     return () => removeEventListener("hashchange", follow);
   }, []);
+  const [page, query] = hash.slice(1).split("?");
+  return { page, tenant: new URLSearchParams(query).get("tenant") };
+}
+
+/** `open` opens a dialog that outlasts the page, as one with a secret must. */
+function Frame({ me, isUnreachable, open }) {
+  const may = (scope) => me.scopes.includes(scope) || me.scopes.includes("admin");
+  const isAllowed = ([, [, , ...scopes]]) => !scopes.length || scopes.some(may);
+  const pages = Object.entries(PAGES).filter(isAllowed);
+  const address = useAddress();
+  const [name, [title, Page]] = pages.find(([name]) => name === address.page) ?? pages[0];
+  const answer = useQuery(may("metrics") && "status", { every: 2 });
+  const status = { ...answer, history: useHistory(answer.data, SAMPLES) };
+  const mayListModels = ["metrics", "adapters", "weights"].some(may);
+  const [listed, own] = [useModels(may, SAMPLES), useOwnModels(!mayListModels)];
+  const main = useRef();
+  const enter = () => main.current.querySelector("h1").focus();
   useEffect(() => {
     document.title = `${title} · Appliance`;
-    if (hash) enter();
-  }, [name]);
+    if (address.page && !document.querySelector("dialog")) enter();
+  }, [name, address.tenant]);
+  // The form that asked for it closes first, so that the focus can return to the form's button.
+  const showSecret = (Kind, of) => setTimeout(open(Kind, { of }));
   const link = ([to, [text]]) =>
     html`<a href="#${to}" aria-current=${to === name ? "page" : null}>${text}</a>`;
-  const isReadOnly = me.scopes.every((scope) => scope === "metrics");
   return html`
     <div class="frame">
       <header class="side">
@@ -97,46 +116,77 @@ function Frame({ me }) {
         <div>
           ${brand}
           <nav aria-label="Console">${pages.map(link)}</nav>
-          <div class="account">
-            <small>Signed in${isReadOnly && ", read-only,"} as<br /><strong>${me.name}</strong></small>
-            <div class="row">
-              <button class="slim" onClick=${switchTheme}>Theme</button>
-              <button class="slim" onClick=${() => session.end()}>Sign out</button>
-            </div>
-          </div>
+          <${Account} me=${me} open=${open} />
         </div>
       </header>
       <main ref=${main}>
         <${Notice}>
           ${
-            status.error?.status === 0 &&
+            (isUnreachable || status.error?.status === 0) &&
             "The appliance is unreachable. What you see may be out of date. Trying again…"
           }
         <//>
-        <${Page} key=${name} me=${me} may=${may} models=${models}
-          status=${may("metrics") ? status : {}} />
+        <${BudgetAlerts} me=${me} may=${may} />
+        <${Page} key=${name} models=${mayListModels ? listed : own} tenant=${address.tenant}
+          ...${{ me, may, status, showSecret }} />
       </main>
     </div>
   `;
 }
 
+/** Follows who the caller is, and builds the frame anew when what they may see has changed. */
 function SignedIn() {
-  const me = useQuery("me");
-  if (me.data) return html`<${Frame} me=${me.data} />`;
-  return html`<main class="alone">${brand}<${Loaded} answer=${me} /></main>`;
+  async function read(signal) {
+    const me = await call("GET", "me", { signal });
+    session.csrfToken = me.csrf_token;
+    return me;
+  }
+  const answer = useQuery("me", { every: 2, read });
+  const [dialog, open] = useDialog();
+  useEffect(() => {
+    session.addEventListener("changed", answer.reload);
+    return () => session.removeEventListener("changed", answer.reload);
+  }, []);
+  const me = answer.data;
+  if (!me) return html`<main class="alone">${brand}<${Loaded} answer=${answer} /></main>`;
+  return html`
+    <${Frame} key=${[me.id, me.tenant, me.scopes].join()} me=${me} open=${open}
+      isUnreachable=${answer.error?.status === 0} />
+    ${dialog}
+  `;
+}
+
+/** Asks a public route whether there is a session, since a refused call would be audited. */
+function SignedOut({ reason, onOpen }) {
+  const { data: provider, error } = useQuery("provider", { read: readProvider });
+  const resumes = provider?.has_session && reason === undefined;
+  useEffect(() => {
+    document.title = "Sign in · Appliance";
+    if (!resumes) return;
+    session.hasCookie = true;
+    onOpen();
+  }, [resumes]);
+  function onKey(key) {
+    session.keep(key);
+    onOpen();
+  }
+  const isKnown = (provider || error) && !resumes;
+  return html`<main class="alone">
+    ${brand}${isKnown && html`<${SignIn} ...${{ provider, reason, onKey }} />`}
+  </main>`;
 }
 
 function Console() {
-  const [{ key, reason }, setState] = useState({ key: session.key() });
+  const [{ isOpen, reason }, setState] = useState(() => ({
+    isOpen: session.isOpen(),
+    reason: takeSignInError(),
+  }));
   useEffect(
     () => session.addEventListener("signed-out", (e) => setState({ reason: e.detail })),
     [],
   );
-  function onKey(key) {
-    session.keep(key);
-    setState({ key });
-  }
-  return html`${key ? html`<${SignedIn} />` : html`<${SignIn} ...${{ reason, onKey }} />`}<${Toast} />`;
+  const onOpen = () => setState({ isOpen: true });
+  return html`${isOpen ? html`<${SignedIn} />` : html`<${SignedOut} ...${{ reason, onOpen }} />`}<${Toast} />`;
 }
 
 applyTheme();

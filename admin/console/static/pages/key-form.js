@@ -1,18 +1,16 @@
 // The fields of a key, to make one or to change it.
-import { lines, words } from "../format.js";
-import { useModelNames } from "../models.js";
-import { html, useState } from "../preact.js";
-import { Check, Dialog, Field } from "../ui/forms.js";
+import { integer, words, zone } from "../format.js";
+import { useQuery } from "../hooks.js";
+import { html } from "../preact.js";
+import { Check, Dialog, Field, Fieldset, invalid } from "../ui/forms.js";
+import { AllowedModels, PERIODS, RATES, changedFields, limitTexts } from "../ui/limit-fields.js";
 
-const SCOPES = ["inference", "adapters", "weights", "metrics", "admin"];
-const LIMITS = {
-  requests_per_minute: "Requests a minute",
-  tokens_per_minute: "Tokens a minute",
-  max_concurrent: "Requests at once",
-  token_budget: "Token budget",
+const SCOPES = ["inference", "adapters", "weights", "metrics", "tenant", "admin"];
+const SHORTEST_FIRST = [...Object.keys(PERIODS).filter(Boolean), null];
+const PARSERS = {
+  scopes: (text) => (text ? text.split(",") : []),
+  expires_at: (text) => (text ? new Date(text).toISOString() : null),
 };
-const PERIODS = { "": "Never" };
-for (const name of ["minute", "hour", "day", "week", "month"]) PERIODS[name] = `Each ${name}`;
 
 function localTime(time) {
   const moment = new Date(time);
@@ -21,77 +19,69 @@ function localTime(time) {
 
 /** A key's fields, as the text that the form shows. */
 const texts = (key) => ({
+  ...limitTexts({ weight: 1, ...key }),
   name: key.name ?? "",
-  tenant: key.tenant === key.id ? "" : key.tenant,
-  scopes: SCOPES.filter((scope) => (key.scopes ?? ["inference"]).includes(scope)).join(),
-  models: key.models?.join("\n") ?? "",
   expires_at: key.expires_at ? localTime(key.expires_at) : "",
-  budget_period: key.budget_period ?? "",
-  weight: String(key.weight ?? 1),
-  ...Object.fromEntries(Object.keys(LIMITS).map((name) => [name, String(key[name] ?? "")])),
 });
 
-function parse(name, text) {
-  if (name === "scopes") return text ? text.split(",") : [];
-  if (!text) return null;
-  if (name === "models") return lines(text);
-  if (name === "expires_at") return new Date(text).toISOString();
-  return name === "weight" || name in LIMITS ? Number(text) : text;
-}
+const adminTexts = (key) => ({
+  tenant: key.tenant === key.id ? "" : key.tenant,
+  scopes: SCOPES.filter((scope) => (key.scopes ?? ["inference"]).includes(scope)).join(),
+});
 
-/** Any name may be typed, since a key may be made before its model. */
-function AllowedModels({ initial, may, models }) {
-  const [text, setText] = useState(initial);
-  const chosen = lines(text);
-  function choice({ name, about }) {
-    const isChosen = chosen.includes(name);
-    const next = isChosen ? chosen.filter((other) => other !== name) : [...chosen, name];
-    return html`<button type="button" class="slim" title=${about} aria-pressed=${isChosen}
-      onClick=${() => setText(next.join("\n"))}>${name}</button>`;
+/** Says what the API would refuse, and then audit as an attempt to pass the team's limits. */
+function checkWithinTeam(key, changes, team) {
+  const after = { ...key, ...changes };
+  const rank = ({ budget_period }) => SHORTEST_FIRST.indexOf(budget_period ?? null);
+  const changesBudget = "token_budget" in changes || "budget_period" in changes;
+  const names = [...Object.keys(RATES), "weight"].filter((name) => name in changes);
+  if (changesBudget && rank(after) <= rank(team)) names.push("token_budget");
+  for (const name of names) {
+    const most = team[name] ?? (name === "weight" ? 1 : Infinity);
+    if (after[name] > most)
+      throw invalid(name, `The team allows at most ${most.toLocaleString("en")}.`);
   }
-  return html`
-    <${Field} name="models" label="Models, one on a line" as="textarea" rows="2" placeholder="All"
-      value=${text} onValue=${setText} />
-    <div class="row choices" role="group" aria-label="Allow">
-      ${useModelNames(may, models).map(choice)}
-    </div>
-  `;
+  const other = team.models && changes.models?.find((name) => !team.models.includes(name));
+  if (other) throw invalid("models", `“${other}” is not among the team's models.`);
 }
 
-/** `onSave` gets only what has changed, so that another's edit of the rest stays. */
+/** `onSave` gets only what has changed. A lead or a member stays within their team's limits. */
 export function KeyForm({ of: key = {}, may, models, onSave, ...dialog }) {
-  const before = texts(key);
-  function onSubmit(form) {
-    const after = Object.keys(before).map((name) => [name, form.getAll(name).join().trim()]);
-    const changed = after.filter(([name, text]) => text !== before[name]);
-    return onSave(Object.fromEntries(changed.map(([name, text]) => [name, parse(name, text)])));
-  }
+  const setsAccess = may("admin") && !key.owner; // A person's key keeps its tenant and its scope.
+  const team = useQuery(!may("admin") && "me/limits").data?.tenant;
+  const before = { ...texts(key), ...(setsAccess && adminTexts(key)) };
   const field = (name, label, more) =>
     html`<${Field} name=${name} label=${label} defaultValue=${before[name]} ...${more} />`;
-  const limit = ([name, label]) =>
-    field(name, label, { type: "number", min: 0, placeholder: "No limit" });
+  const limit = (name) => ({
+    type: "number",
+    min: 0,
+    placeholder: team?.[name] == null ? "No limit" : `The team's ${integer(team[name])}`,
+  });
+  const rate = ([name, label]) => field(name, label, limit(name));
   const scope = (name) => html`
-    <${Check} name="scopes" value=${name} label=${words(name)}
+    <${Check} name="scopes" value=${name} label=${name === "tenant" ? "Team lead" : words(name)}
       defaultChecked=${before.scopes.includes(name)} />
   `;
+  function onSubmit(form) {
+    const changes = changedFields(form, before, PARSERS);
+    if (team) checkWithinTeam(key, changes, team);
+    return onSave(changes);
+  }
   return html`
     <${Dialog} onSubmit=${onSubmit} ...${dialog}>
       <div class="pairs">
         ${field("name", "Name", { required: true })}
-        ${field("tenant", "Tenant", { placeholder: "Its own" })}
+        ${setsAccess && field("tenant", "Tenant", { placeholder: "Its own" })}
       </div>
-      <fieldset><legend>Scopes</legend>${SCOPES.map(scope)}</fieldset>
+      ${setsAccess && html`<${Fieldset} label="Scopes" name="scopes">${SCOPES.map(scope)}<//>`}
       <div class="pairs">
-        ${Object.entries(LIMITS).map(limit)}
-        ${field("budget_period", "The budget renews", { options: PERIODS })}
+        ${Object.entries(RATES).map(rate)}
         ${field("weight", "Share of the GPU", { type: "number", step: "any", required: true })}
-        ${field("expires_at", "Expires", { type: "datetime-local" })}
-        ${
-          !models.areSeveral &&
-          field("models", "Models, one on a line", { as: "textarea", rows: 1, placeholder: "All" })
-        }
+        ${field("token_budget", "Token budget", limit("token_budget"))}
+        ${field("budget_period", "The budget renews", { options: PERIODS })}
+        ${field("expires_at", `Expires (${zone()})`, { type: "datetime-local" })}
       </div>
-      ${models.areSeveral && html`<${AllowedModels} initial=${before.models} ...${{ may, models }} />`}
+      <${AllowedModels} initial=${before.models} within=${team?.models} ...${{ may, models }} />
     <//>
   `;
 }

@@ -1,86 +1,75 @@
-// The page of API keys.
+// The page of API keys: all for an admin, the team's for a lead, and their own for a member.
 import { call, path, session } from "../api.js";
-import { short, integer } from "../format.js";
+import { dateTime, short } from "../format.js";
 import { usePages, useDebounced } from "../hooks.js";
-import { useModelNames } from "../models.js";
+import { roundMoney } from "../money.js";
 import { html, useState } from "../preact.js";
-import { Bar } from "../ui/charts.js";
-import { Confirm, Dialog, Field, Search, showToast, useDialog } from "../ui/forms.js";
+import { Confirm, Search, showToast, useDialog } from "../ui/forms.js";
 import { Badge, Card, Heading, When } from "../ui/layout.js";
-import { Secret, Snippets } from "../ui/snippets.js";
+import { Budget, during, limits } from "../ui/limits.js";
+import { personName } from "../ui/person-name.js";
 import { PagedTable, actions } from "../ui/table.js";
+import { Reveal, Rotate, isPast } from "./key-dialogs.js";
 import { KeyForm } from "./key-form.js";
 
-const GRACES = { 0: "At once", 3600: "In an hour", 86400: "In a day", 604800: "In a week" };
+const identity = (key, me) => html`
+  <strong>${key.name}</strong>
+  ${key.owner && key.owner !== me.person?.id && html`<small>Of ${personName(key.owner_name)}</small>`}
+  <small><code>${key.prefix && `${key.prefix}…`}</code></small>
+  <small><code>${key.id}</code></small>
+  ${
+    key.grace_ends_at &&
+    html`<small class="warn">The old secret works until ${dateTime(key.grace_ends_at)}</small>`
+  }
+`;
 
-function Budget({ of: { budget_used: used, token_budget: budget, budget_period: period } }) {
-  if (budget === null) return html`<span class="quiet">No budget</span>`;
-  const colour = `var(--${used >= budget ? "bad" : used > 0.8 * budget ? "warn" : "accent"})`;
-  const label = `${integer(used)} of ${integer(budget)} tokens`;
-  return html`
-    <${Bar} values=${[used]} total=${budget} label=${label} colours=${[colour]} />
-    <small>${short(used)} of ${short(budget)}${period && (period === "day" ? " today" : ` this ${period}`)}</small>
-  `;
-}
+const tenant = (key) =>
+  key.tenant === key.id ? html`<span class="quiet">Its own</span>` : key.tenant;
 
-function limits(key) {
-  const given = [
-    key.requests_per_minute && `${short(key.requests_per_minute)} requests/min`,
-    key.tokens_per_minute && `${short(key.tokens_per_minute)} tokens/min`,
-    key.max_concurrent && `${short(key.max_concurrent)} at once`,
-  ].filter(Boolean);
-  return (given.length ? given : ["None"]).map((text) => html`<small>${text}</small>`);
-}
+const used = (key, currency) => html`
+  ${short(key.budget_used)} tokens
+  <small>${roundMoney(key.spent)} ${currency}${during(key.budget_period) || " in all"}</small>
+`;
 
-function lastUse({ last_used_at, expires_at }) {
-  if (expires_at && new Date(expires_at) < Date.now()) return html`<${Badge} of="expired" />`;
+function lastUse({ last_used_at, expires_at, lapses_at }) {
+  if (isPast(expires_at)) return html`<${Badge} of="expired" />`;
+  if (isPast(lapses_at))
+    return html`<${Badge} of="expired" /><small>Until its owner signs in</small>`;
   return html`
     <${When} time=${last_used_at} otherwise="Never" />
     ${expires_at && html`<small>Expires <${When} time=${expires_at} /></small>`}
+    ${lapses_at && html`<small>Lapses <${When} time=${lapses_at} /></small>`}
   `;
 }
 
-function KeySnippets({ of: key, status, may, models }) {
-  const model = key.models?.[0];
-  const base = useModelNames(may, models, model).find(({ name }) => name === model)?.base;
-  return html`<${Snippets} status=${status} secret=${key.secret} model=${model} base=${base} />`;
+function about(may, me) {
+  if (may("admin")) return "Who may call, and how much.";
+  if (may("tenant")) return `The inference keys of “${me.tenant}”.`;
+  return "Your own keys. They lapse unless you sign in again, which extends them all.";
 }
 
-const Reveal = ({ of: key, status, may, models, ...dialog }) => html`
-  <${Dialog} title="The key “${key.name}”" ...${dialog}>
-    <p>Copy it now. Only its hash is stored, so it cannot be shown again.</p>
-    <${Secret} secret=${key.secret} />
-    ${
-      status &&
-      key.scopes.some((scope) => ["inference", "admin"].includes(scope)) &&
-      html`<${KeySnippets} of=${key} ...${{ status, may, models }} />`
-    }
-  <//>
-`;
-
-const Rotate = ({ of: key, ...dialog }) => html`
-  <${Dialog} title="Rotate the key “${key.name}”?" verb="Rotate" isDanger ...${dialog}>
-    <p>It gets a new secret, and keeps its limits and its usage.</p>
-    <${Field} label="The old secret stops working" name="grace" options=${GRACES}
-      defaultValue="3600" />
-  <//>
-`;
-
-export function Keys({ me, may, models, status }) {
+export function Keys({ me, may, models, showSecret }) {
   const [search, setSearch] = useState("");
   const pages = usePages("keys", { search: useDebounced(search) }, 10);
   const [dialog, open] = useDialog({ may, models });
 
   function reveal(key) {
-    if (key.id === me.id) session.keep(key.secret);
-    open(Reveal, { of: key, status: status.data })();
+    showSecret(Reveal, key);
     pages.reload();
-    return false;
   }
-  async function change(method, key, body, outcome) {
-    await call(method, path`keys/${key.id}`, { body });
-    showToast(`The key “${key.name}” is ${outcome}.`);
-    pages.reload();
+  async function save(key, body) {
+    if (!Object.keys(body).length) return showToast("Nothing has changed.");
+    const { name } = await call("PATCH", path`keys/${key.id}`, { body });
+    showToast(`The key “${name}” is saved.`);
+    const isOwn = key.id === me.id;
+    if (isOwn) session.recheck();
+    if (!(isOwn && body.scopes)) pages.reload(); // Otherwise this page may be out of reach now.
+  }
+  async function replaceSecret(key, form) {
+    const body = { grace_seconds: Number(form.get("grace")) };
+    const rotated = await call("POST", path`keys/${key.id}/rotate`, { body, key: session.key() });
+    if (key.id === me.id) session.keep(rotated.secret);
+    reveal(rotated);
   }
   const create = open(KeyForm, {
     title: "New key",
@@ -92,15 +81,13 @@ export function Keys({ me, may, models, status }) {
       of: key,
       title: `Edit the key “${key.name}”`,
       verb: "Save",
-      onSave: (body) => change("PATCH", key, body, "saved"),
+      onSave: (body) => save(key, body),
     });
   const rotate = (key) =>
     open(Rotate, {
       of: key,
-      async onSubmit(form) {
-        const body = { grace_seconds: Number(form.get("grace")) };
-        return reveal(await call("POST", path`keys/${key.id}/rotate`, { body }));
-      },
+      onSubmit: (form) =>
+        key.id === me.id ? session.renew(() => replaceSecret(key, form)) : replaceSecret(key, form),
     });
   const revoke = (key) =>
     open(Confirm, {
@@ -109,41 +96,41 @@ export function Keys({ me, may, models, status }) {
         key.id === me.id ? " You are signed in with it." : ""
       }`,
       verb: "Revoke",
-      onSubmit: () => change("DELETE", key, undefined, "revoked"),
+      async onSubmit() {
+        await call("DELETE", path`keys/${key.id}`);
+        showToast(`The key “${key.name}” is revoked.`);
+        pages.reload();
+      },
     });
 
+  // A lead may not learn the secret of a person's own key.
+  const mayRotate = (key) => may("admin") || (may("tenant") && !key.owner);
+  const isAdmin = may("admin");
   const columns = [
-    [
-      "Name",
-      (k) =>
-        html`<strong>${k.name}</strong><small><code>${k.prefix && `${k.prefix}…`}</code></small>`,
-      "text",
-    ],
-    [
-      "Tenant",
-      (key) => (key.tenant === key.id ? html`<span class="quiet">Its own</span>` : key.tenant),
-      "text",
-    ],
-    ["Scopes", (key) => key.scopes.join(", ")],
-    ["Budget", (key) => html`<${Budget} of=${key} />`],
-    ["Limits", limits],
-    ["Last used", lastUse],
+    ["Name", (key) => identity(key, me), "text"],
+    isAdmin && ["Tenant", tenant, "list"],
+    isAdmin && ["Scopes", (key) => key.scopes.join(", "), "list"],
+    !isAdmin && ["Used", (key) => used(key, me.currency)],
+    ["Budget", (key) => html`<${Budget} of=${key} />`, "budget"],
+    ["Limits", limits, "limits"],
+    ["Last used", lastUse, "list"],
     actions(
       (key) => html`
-        <button aria-label="Edit ${key.name}" onClick=${edit(key)}>Edit</button>
-        <button aria-label="Rotate ${key.name}" onClick=${rotate(key)}>Rotate</button>
+        ${may("tenant") && html`<button aria-label="Edit ${key.name}" onClick=${edit(key)}>Edit</button>`}
+        ${mayRotate(key) && html`<button aria-label="Rotate ${key.name}" onClick=${rotate(key)}>Rotate</button>`}
         <button class="danger" aria-label="Revoke ${key.name}"
           onClick=${revoke(key)}>Revoke</button>
       `,
     ),
   ];
   return html`
-    <${Heading} title="Keys" about="Who may call, and how much.">
+    <${Heading} title="Keys" about=${about(may, me)}>
       <${Search} label="Search keys" onValue=${setSearch} />
       <button class="primary" onClick=${create}>New key</button>
     <//>
     <${Card}>
-      <${PagedTable} label="Keys" pages=${pages} columns=${columns} empty="No key matches." />
+      <${PagedTable} label="Keys" pages=${pages} columns=${columns}
+        empty=${search ? "No key matches." : "No keys yet."} />
     <//>
     ${dialog}
   `;

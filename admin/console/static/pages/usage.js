@@ -1,128 +1,116 @@
-// The page of token usage over time.
-import { call, download, withQuery } from "../api.js";
-import { percent, short, integer } from "../format.js";
+// The page of usage and its cost over time.
+import { download, withQuery } from "../api.js";
+import { integer, words, zone } from "../format.js";
 import { useAction, useQuery, usePages } from "../hooks.js";
 import { html, useState } from "../preact.js";
 import { Chart } from "../ui/charts.js";
-import { Field } from "../ui/forms.js";
-import { Card, Heading, Loaded, Notice, Stat } from "../ui/layout.js";
+import { Field, Form, invalid } from "../ui/forms.js";
+import { Card, Heading, Loaded, Notice } from "../ui/layout.js";
 import { PagedTable } from "../ui/table.js";
+import { Totals, figureColumns, keyCell } from "../ui/usage-figures.js";
+import {
+  DAY,
+  MAX_POINTS,
+  MEASURES,
+  between,
+  iso,
+  latest,
+  readSeries,
+  sum,
+} from "./usage-series.js";
 
-const SECONDS = { minute: 60, hour: 3600, day: 86400 };
+const daysAgo = (count) => iso(Date.now() / 1000 - count * DAY).slice(0, 10);
 const RANGES = {
-  hour: ["Last hour", "minute", 60],
-  day: ["Last 24 hours", "hour", 24],
-  week: ["Last 7 days", "hour", 168],
-  month: ["Last 30 days", "day", 30],
-  year: ["Last year", "day", 365],
-  dates: ["Between two days", "day"],
+  hour: ["Last hour", () => latest(60, "minute")],
+  today: ["Today", () => between(daysAgo(0), daysAgo(0))],
+  day: ["Last 24 hours", () => latest(24, "hour")],
+  week: ["Last 7 days", () => latest(168, "hour")],
+  month: ["Last 30 days", () => latest(30, "day")],
+  year: ["Last year", () => latest(365, "day")],
+  dates: ["Between two days", ({ since, until }) => between(since, until)],
 };
-const GROUPS = { tenant: "Tenant", key_id: "Key", model: "Model" };
-const MEASURES = { tokens: "Tokens", requests: "Requests" };
-const CHARTED = 5;
-const MAX_POINTS = 1000;
+const GROUPS = { tenant: "Tenant", key_id: "Key", model: "Model", user: "User" };
+const labels = (names, label) => new Map(names.map((name) => [name, label(name)]));
 
-const amount = (row, measure) =>
-  measure === "tokens" ? row.prompt_tokens + row.completion_tokens : row.requests;
-const nameOf = (row, group) => row.key_name ?? row.tenant_name ?? row[group];
-const iso = (seconds) => new Date(1000 * seconds).toISOString();
-const sum = (values) => values.reduce((a, b) => a + b, 0);
-
-/** The starts of the chart's periods, and the query for them. Days are UTC's. */
-function span(range, days) {
-  const [, period, count] = RANGES[range];
-  const size = SECONDS[period];
-  const [first, last] = days.map((day) => Date.parse(day) / 1000);
-  const end = count || !last ? Math.floor(Date.now() / 1000 / size) * size : last;
-  const length = count ?? Math.min(Math.max((end - (first || end)) / size + 1, 1), MAX_POINTS);
-  const times = Array.from({ length }, (_, index) => end - size * (length - 1 - index));
-  return { period, times, query: { since: iso(times[0]), until: iso(end + size) } };
+/** What is wrong with two days, to show beside the one that was `edited`. */
+function rangeError(days, edited) {
+  const isDay = (day) => /^(19[7-9]|2\d\d)\d-/.test(day);
+  const missing = [edited, "since", "until"].find((name) => !isDay(days[name]));
+  if (missing) return invalid(missing, "Choose a day from 1970 to 2999.");
+  const count = (Date.parse(days.until) - Date.parse(days.since)) / 1000 / DAY + 1;
+  if (count < 1) return invalid(edited, "The first day is after the last.");
+  if (count > MAX_POINTS) return invalid(edited, `Choose at most ${integer(MAX_POINTS)} days.`);
 }
 
-/** The largest few each get a series, and one more holds the rest. */
-async function readSeries({ period, times, query }, group, measure, signal) {
-  const ask = async (more) =>
-    (await call("GET", withQuery("usage", { ...query, ...more }), { signal })).data;
-  async function overTime(filter) {
-    const rows = await ask({ ...filter, group_by: period, limit: MAX_POINTS });
-    const byTime = new Map(rows.map((row) => [Date.parse(row.time) / 1000, amount(row, measure)]));
-    return times.map((time) => byTime.get(time) ?? 0);
-  }
-  const largest = await ask({ group_by: group, order: measure, limit: CHARTED + 1 });
-  const charted = largest.slice(0, CHARTED);
-  const each = await Promise.all(charted.map((row) => overTime({ [group]: row[group] })));
-  const series = charted.map((row, index) => ({ label: nameOf(row, group), values: each[index] }));
-  if (largest.length > CHARTED) {
-    const rest = (total, at) => Math.max(total - sum(each.map((values) => values[at])), 0);
-    series.push({ label: "All others", values: (await overTime({})).map(rest) });
-  }
-  return { times, series, title: `${MEASURES[measure]} by ${period}` };
-}
-
-const Totals = ({ of: total }) => html`
-  <dl class="stats">
-    <${Stat} label="Requests" value=${short(total?.requests)}
-      note=${total && `${integer(total.aborted_requests)} aborted`} />
-    <${Stat} label="Prompt tokens" value=${short(total?.prompt_tokens)}
-      note=${total && `${percent(total.cached_tokens / (total.prompt_tokens || 1))} cached`} />
-    <${Stat} label="Output tokens" value=${short(total?.completion_tokens)}
-      note=${total && `${short(total.completion_tokens / (total.requests || 1))} a request`} />
-  </dl>
-`;
-
-export function Usage() {
-  const [range, setRange] = useState("day");
-  const [group, setGroup] = useState("tenant");
-  const [measure, setMeasure] = useState("tokens");
-  const [days, setDays] = useState(
-    [7, 0].map((n) => iso(Date.now() / 1000 - n * 86400).slice(0, 10)),
-  );
-  const chosen = span(range, days);
-  const query = { ...chosen.query, group_by: group, order: measure };
-  const read = (signal) => readSeries(chosen, group, measure, signal);
-  const chart = useQuery(withQuery("usage", query), { read, every: 30 });
-  const total = useQuery(withQuery("usage", { ...chosen.query, group_by: "none" }), { every: 30 });
+function Report({ span, group, measure, currency, may }) {
+  const query = { ...span.query, group_by: group, order: measure };
+  const read = (signal) => readSeries({ span, group, measure, may }, signal);
+  const chart = useQuery(`${withQuery("usage", query)} by ${span.period}`, { read, every: 30 });
+  const total = useQuery(withQuery("usage", { ...span.query, group_by: "none" }), { every: 30 });
   const pages = usePages("usage", query, 30);
-  const action = useAction();
 
-  const csv = { ...chosen.query, group_by: `${chosen.period},tenant,key_id,model`, format: "csv" };
-  const day = (label, at) => html`
-    <${Field} label=${label} type="date" min="1970-01-01" max="2999-12-31" value=${days[at]}
-      onValue=${(value) => setDays(days.with(at, value))} />
-  `;
-  const count = (title, name) => [title, (row) => integer(row[name]), "number"];
-  const columns = [
-    [GROUPS[group], (row) => nameOf(row, group), "text"],
-    count("Requests", "requests"),
-    count("Prompt tokens", "prompt_tokens"),
-    count("Of them cached", "cached_tokens"),
-    count("Output tokens", "completion_tokens"),
-  ];
-  const title = chart.data?.title ?? "Over time";
-  const drawn = ({ times, series }) =>
+  const name = (row) => (row.key_id ? keyCell(row) : (row.tenant_name ?? row.model ?? row.user));
+  const columns = [[GROUPS[group], name, "text"], ...figureColumns(currency)];
+  const shown = chart.data ?? { span, measure };
+  const title = `${words(shown.measure)} by ${shown.span.period}`;
+  const unit = shown.measure === "cost" ? `In ${currency}. ` : "";
+  const note = html`<small>${unit}Times in ${shown.span.timeZone ?? zone()}</small>`;
+  const nothing = group === "user" ? "No request named a user" : "Nothing was used";
+  const drawn = ({ span: { times, barSeconds, timeZone }, measure, series }) =>
     series.length
-      ? html`<${Chart} label=${title} isStacked height=${240} format=${short} summary=${sum}
-          times=${times} series=${series} />`
-      : html`<p class="empty">Nothing was used in this time.</p>`;
-  const ranges = Object.fromEntries(Object.entries(RANGES).map(([name, [label]]) => [name, label]));
+      ? html`<${Chart} label=${title} height=${240} format=${MEASURES[measure].format}
+          summary=${sum} ...${{ times, barSeconds, timeZone, series }} />`
+      : html`<p class="empty">${nothing} in this time.</p>`;
   return html`
-    <${Heading} title="Usage" about="What each tenant, key and model has used.">
-      <button onClick=${() => action.run(() => download(withQuery("usage", csv), "usage.csv"))}>
-        Download CSV
-      </button>
-    <//>
-    <${Notice}>${action.error?.message}<//>
-    <div class="row fields">
-      <${Field} label="Time" options=${ranges} value=${range} onValue=${setRange} />
-      ${range === "dates" && [day("From (UTC)", 0), day("To (UTC)", 1)]}
-      <${Field} label="By" options=${GROUPS} value=${group} onValue=${setGroup} />
-      <${Field} label="Chart" options=${MEASURES} value=${measure} onValue=${setMeasure} />
-    </div>
-    <${Totals} of=${total.data?.data[0]} />
-    <${Card} title=${title}><${Loaded} answer=${chart}>${drawn}<//><//>
+    <${Totals} of=${total.data?.data[0]} currency=${currency} />
+    <${Card} title=${title} actions=${note}><${Loaded} answer=${chart}>${drawn}<//><//>
     ${
       pages.data?.data.length !== 0 &&
-      html`<${Card}><${PagedTable} label="Usage" pages=${pages} columns=${columns} /><//>`
+      html`<${Card}>
+        <${PagedTable} label="Usage" pages=${pages} columns=${columns} />
+        ${group === "user" && html`<small>Only requests that name a <code>user</code> are listed.</small>`}
+      <//>`
     }
+  `;
+}
+
+export function Usage({ me, may }) {
+  const groups = Object.keys(GROUPS).filter((name) => name !== "tenant" || may("metrics"));
+  const [range, setRange] = useState("day");
+  const [group, setGroup] = useState(groups[0]);
+  const [measure, setMeasure] = useState("tokens");
+  const [days, setDays] = useState({ since: daysAgo(7), until: daysAgo(0) });
+  const error = range === "dates" ? days.error : undefined;
+  const span = !error && RANGES[range][1](days);
+  const action = useAction();
+
+  function downloadCsv() {
+    const group_by = `${span.period},tenant,key_id,model${group === "user" ? ",user" : ""}`;
+    return download(withQuery("usage", { ...span.query, group_by, format: "csv" }), "usage.csv");
+  }
+  function setDay(name, value) {
+    const next = { ...days, [name]: value };
+    setDays({ ...next, error: rangeError(next, name) });
+  }
+  const day = (label, name) => html`
+    <${Field} label=${label} name=${name} type="date" min="1970-01-01" max="2999-12-31"
+      value=${days[name]} onValue=${(value) => setDay(name, value)} />
+  `;
+  const about = may("metrics") ? "each tenant, key and model" : `“${me.tenant}”`;
+  return html`
+    <${Heading} title="Usage" about="What ${about} has used.">
+      <button disabled=${!span} onClick=${() => action.run(downloadCsv)}>Download CSV</button>
+    <//>
+    <${Notice}>${action.error?.message}<//>
+    <${Form} class="row fields top" error=${error} onSubmit=${() => {}}>
+      <${Field} label="Time" options=${labels(Object.keys(RANGES), (name) => RANGES[name][0])}
+        value=${range} onValue=${setRange} />
+      ${range === "dates" && [day("From (UTC)", "since"), day("To (UTC)", "until")]}
+      <${Field} label="By" options=${labels(groups, (name) => GROUPS[name])} value=${group}
+        onValue=${setGroup} />
+      <${Field} label="Chart" options=${labels(Object.keys(MEASURES), words)} value=${measure}
+        onValue=${setMeasure} />
+    <//>
+    ${span && html`<${Report} currency=${me.currency} ...${{ span, group, measure, may }} />`}
   `;
 }

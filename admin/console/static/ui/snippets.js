@@ -1,4 +1,4 @@
-// A key's secret, and example requests to copy.
+// A secret, and example requests to copy.
 import { html, useRef, useState } from "../preact.js";
 import { showToast } from "./forms.js";
 
@@ -33,8 +33,8 @@ function Copyable({ text, label, children }) {
   `;
 }
 
-export const Secret = ({ secret }) =>
-  html`<${Copyable} text=${secret} label="the key"><strong>The key</strong><//>`;
+export const Secret = ({ secret, noun = "key" }) =>
+  html`<${Copyable} text=${secret} label="the ${noun}"><strong>The ${noun}</strong><//>`;
 
 function examples({ public_url, data_port }, route, secret, model) {
   const url = public_url ?? `http://${location.hostname}:${data_port}`;
@@ -61,7 +61,7 @@ print(reply)`;
   return method ? { curl, Python: python } : { curl };
 }
 
-/** `base` is the model that serves the name `model`, where that is known. */
+/** `status` has the data port's address. `base` describes the model, where that is known. */
 export function Snippets({ status, secret, model = "default", base }) {
   const [chosen, choose] = useState("curl");
   const route = (!base?.is_default && ROUTES[base?.kind]) || status.route;
