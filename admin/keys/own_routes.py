@@ -11,7 +11,6 @@ from admin.keys.usable_models import UsableModel, usable_models
 from admin.report_turns import IN_TURN
 from admin.sign_in.models import Caller
 from admin.tenants.models import TenantLimits
-from admin.tenants.reach import Reach
 from appliance.access.keys import Scope
 from appliance.web.auth import SESSION_COOKIE
 from appliance.web.routing import caller_of, needs, new_router
@@ -49,7 +48,7 @@ def get_own_limits(request: Request, admin: Admin) -> OwnLimits:
         tenant = find_tenant(session, caller.tenant)
         return OwnLimits(
             key=admin.keys.show(session, [key])[0] if key else None,
-            tenant=admin.tenants.show(session, [tenant], Reach(tenant.name))[0] if tenant else None,
+            tenant=admin.tenants.show(session, [tenant])[0] if tenant else None,
             currency=admin.config.currency,
             models=usable_models(admin, caller),
             route=admin.config.example_route,

@@ -1,14 +1,16 @@
 """The routes of `/admin/v1/tenants`."""
 
+from fastapi import Request
+
 from admin.context import Admin
 from admin.fields import Id, Page, PagingQuery, Text
 from admin.tenants.models import NewTenant, TenantChange, TenantOut, TenantWithSecret
-from admin.tenants.reach import ManagingReach
+from admin.tenants.reach import ReportingReach
 from appliance.access.keys import Scope
-from appliance.web.routing import AuditEntry, needs, new_router
+from appliance.web.routing import AuditEntry, caller_of, needs, new_router
 
 router = new_router("/admin/v1/tenants")
-_READERS = needs(Scope.ADMIN, Scope.TENANT)
+_READERS = needs(Scope.METRICS, Scope.TENANT)
 
 
 @router.post("", status_code=201, openapi_extra=needs(Scope.ADMIN, action="tenant.create"))
@@ -19,16 +21,22 @@ def create_tenant(body: NewTenant, admin: Admin, entry: AuditEntry) -> TenantWit
 
 @router.get("", openapi_extra=_READERS)
 def list_tenants(
-    admin: Admin, reach: ManagingReach, paging: PagingQuery, search: Text | None = None
+    request: Request,
+    admin: Admin,
+    reach: ReportingReach,
+    paging: PagingQuery,
+    search: Text | None = None,
 ) -> Page[TenantOut]:
     """Lists the tenants, newest first. A lead gets only their own."""
-    return admin.tenants.search(search, reach, paging)
+    page = admin.tenants.search(search, reach, paging)
+    page.data = [_for_caller(request, tenant) for tenant in page.data]
+    return page
 
 
 @router.get("/{name:path}", openapi_extra=_READERS)
-def get_tenant(name: Id, admin: Admin, reach: ManagingReach) -> TenantOut:
+def get_tenant(name: Id, request: Request, admin: Admin, reach: ReportingReach) -> TenantOut:
     """Returns a tenant, with what it has used of its budgets."""
-    return admin.tenants.get(name, reach)
+    return _for_caller(request, admin.tenants.get(name, reach))
 
 
 @router.patch("/{name:path}", openapi_extra=needs(Scope.ADMIN, action="tenant.update"))
@@ -45,3 +53,9 @@ def update_tenant(
 def delete_tenant(name: Id, admin: Admin, entry: AuditEntry) -> None:
     """Deletes a tenant that has no keys. Its usage stays."""
     admin.tenants.delete(name, entry)
+
+
+def _for_caller(request: Request, tenant: TenantOut) -> TenantOut:
+    if not caller_of(request).allows(Scope.ADMIN):  # A URL may hold a token.
+        tenant.webhook_url = None
+    return tenant

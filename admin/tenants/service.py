@@ -66,13 +66,13 @@ class Tenants:
             query = query.where(col(TenantRow.name).icontains(text, autoescape=True))
         with self._database.read() as session:
             rows, cursor = paging.fetch(session, query, TenantRow.number)
-            return Page(data=self.show(session, rows, reach), next_cursor=cursor)
+            return Page(data=self.show(session, rows), next_cursor=cursor)
 
     def get(self, name: str, reach: Reach) -> TenantOut:
         reach.confine(name)
         self._ingester.ingest()
         with self._database.read() as session:
-            return self.show(session, [_find(session, name)], reach)[0]
+            return self.show(session, [_find(session, name)])[0]
 
     def update(self, name: str, body: TenantChange, entry: Audit) -> TenantWithSecret:
         with self._changes.transaction() as (session, revision):
@@ -101,7 +101,7 @@ class Tenants:
             if row.lead_groups or row.member_groups:
                 self._roles.apply_to_all(session, revision, entry)
 
-    def show(self, session: Session, rows: list[TenantRow], reach: Reach) -> list[TenantOut]:
+    def show(self, session: Session, rows: list[TenantRow]) -> list[TenantOut]:
         names = [row.name for row in rows]
         spending = tenant_spending(session, time.time(), names, {row.period for row in rows})
         counts = select(KeyRow.tenant, sa.func.count()).group_by(KeyRow.tenant)
@@ -115,8 +115,6 @@ class Tenants:
             tenant.spent = used.cost
             tenant.is_refusing = self._budgets.is_refusing(row.id)
             tenant.num_keys = num_keys.get(row.name, 0)
-            if reach.tenant:  # A URL may hold a token.
-                tenant.webhook_url = None
         return tenants
 
 

@@ -1,6 +1,6 @@
 """The load time of the console's pages, with the control plane benchmark's data and 1,000 adapters.
 
-python ops/benchmarks/console.py MODEL
+python ops/benchmarks/console.py MODEL [POSTGRES_URL_OF_AN_EMPTY_DATABASE]
 """
 
 import shutil
@@ -63,13 +63,15 @@ def measure(page: Page) -> None:
         print(f"{median(runs):5.0f} ms ({min(runs):.0f} to {max(runs):.0f})  {name}")
 
 
-def main(model: str) -> None:
+def main(model: str, database_url: str | None = None) -> None:
     with tempfile.TemporaryDirectory() as folder, sync_playwright() as playwright:
-        database = Database(f"sqlite:///{folder}/appliance.db")
+        database_url = database_url or f"sqlite:///{folder}/appliance.db"
+        database = Database(database_url)
         migrate.upgrade(database)
         fill(database)
         make(model, Path(folder, "sources"), ADAPTERS)
-        with serving(model, "--log-level", "warning", data=folder) as (_, url):
+        flags = "--log-level", "warning", "--database-url", database_url
+        with serving(model, *flags, data=folder) as (_, url):
             with httpx.Client(headers={"X-API-Key": ADMIN_KEY}, timeout=60) as http:
                 for index, source in enumerate(Path(folder).glob("sources/qv*")):
                     body = {"name": f"a{index}", "source": str(source)}

@@ -204,6 +204,8 @@ def test_every_route_wants_a_key_with_its_scope(server, port):
                     ).status_code
                     allowed = path in public or f"{path}$".startswith(tuple(SCOPES[scope].split()))
                     allowed |= path.startswith("/v1/me/")
+                    reads_tenants = path.startswith("/admin/v1/tenants") and method == "get"
+                    allowed |= reads_tenants and scope == "metrics"
                     lists_models = path.startswith(("/admin/v1/models", "/admin/v1/devices"))
                     allowed |= lists_models and method == "get" and scope != "inference"
                     if allowed and (scope in ("adapters", "admin") or "lora_adapter" not in path):

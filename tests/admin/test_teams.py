@@ -259,6 +259,7 @@ def test_each_alert_arrives_once_with_a_signature_and_after_a_failure(server):
             server.generate(key, 25, 3)
         wait_for(lambda: alerts() == [(0.8, "delivered")])
         server.generate(key, 2, 1)
+        assert server.get(f"/tenants/{tenant['name']}")["budget_used"] == 87
         assert server.generate(key, 25, 3).status_code == 429
         wait_for(lambda: alerts() == [(1, "delivered"), (0.8, "delivered")])
     for headers, body in receiver.calls:
@@ -271,6 +272,8 @@ def test_each_alert_arrives_once_with_a_signature_and_after_a_failure(server):
     metrics = server.admin.get(f"{server.admin_url}/metrics").text
     assert f'budget_alert{{budget="token_budget",tenant="{tenant["name"]}"}} 1.0' in metrics
     seen = server.log + str(server.get("/audit", search=tenant["name"])) + metrics
+    viewer = bearer(server.new_key(scopes=["metrics"])["secret"])
+    seen += server.admin.get("/tenants", headers=viewer).raise_for_status().text
     assert "url-token" not in seen
     assert tenant["webhook_secret"] not in seen + str(server.get(f"/tenants/{tenant['name']}"))
     server.admin.patch(f"/tenants/{tenant['name']}", json={"token_budget": 1000})

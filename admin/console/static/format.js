@@ -47,5 +47,6 @@ export const zone = (time = Date.now()) =>
     .formatToParts(new Date(time))
     .find(({ type }) => type === "timeZoneName").value;
 
-/** A key that is its own tenant goes by its name. */
-export const tenantOf = (row) => (row.tenant === row.key_id ? row.key_name : row.tenant);
+/** A key that is its own tenant goes by its name, which other keys may have had too. */
+export const tenantOf = (row) =>
+  row.tenant === row.key_id ? `${row.key_name} (${row.key_id})` : row.tenant;

@@ -101,6 +101,7 @@ def test_a_dialog_that_cancels_a_batch_has_no_other_cancel(console, expect, serv
         input_file_id=file.id, endpoint=row["url"], completion_window="24h"
     )
     console.visit("Batches")
+    expect(console.row(batch.id)).to_contain_text("api-key (key_")  # Its name alone may be reused.
     console.press(f"Cancel {batch.id}")
     buttons = console.page.get_by_role("dialog").get_by_role("button")
     expect(buttons).to_have_text(["Let it run", "Cancel the batch"])

@@ -92,7 +92,9 @@ def test_a_row_has_its_total(expect, usage):
     expect(usage.locator("[data-label='Total tokens']")).to_have_text("8", **SOON)
 
 
-def test_tenants_and_keys_of_one_name_are_told_apart(console, expect, server):
+def test_tenants_and_keys_of_one_name_are_told_apart(browser, console, expect, server):
+    from tests.support.browser import Console
+
     page = console.page
     revoked = server.new_key(name="twin")
     server.generate(revoked, 300).raise_for_status()
@@ -117,6 +119,11 @@ def test_tenants_and_keys_of_one_name_are_told_apart(console, expect, server):
     page.get_by_role("link", name="twin", exact=True).click()
     console.sees("Lines of “twin”")
     expect(page.locator("[data-label='Total tokens']")).to_have_text(["103"])
+    viewer = Console(browser, server, server.new_key(scopes=["metrics"])["secret"])
+    viewer.visit("Statement")
+    viewer.page.get_by_role("link", name="twin", exact=True).click()
+    expect(viewer.page.locator("[data-label='Total tokens']")).to_have_text(["103"], **SOON)
+    viewer.page.close()
 
 
 def test_cost_keeps_every_digit_and_users_are_a_grouping(console, expect, server):
@@ -138,3 +145,16 @@ def test_cost_keeps_every_digit_and_users_are_a_grouping(console, expect, server
     expect(console.row("dear").locator(cost)).to_have_text(["11,321,999.988678011322"] * 2)
     page.get_by_label("Month (UTC)").select_option(index=1)
     expect(page.get_by_role("main")).to_contain_text(re.compile("Nothing was used in this month"))
+
+
+@pytest.mark.parametrize("title", ["Usage", "Statement", "Audit"])
+def test_the_keyboard_reaches_every_control(console, server, title):
+    server.generate(server.new_key(tenant="by keyboard")).raise_for_status()
+    console.visit(title)
+    controls = console.page.locator("main").locator("a, button:enabled, input, select")
+    unreached = set(range(controls.count()))
+    assert len(unreached) >= 3
+    for _ in range(len(unreached) + 10):
+        console.page.keyboard.press("Tab")
+        unreached.discard(controls.evaluate_all("all => all.indexOf(document.activeElement)"))
+    assert unreached == set()

@@ -1,6 +1,6 @@
 // The page of live and slow requests.
 import { call, path } from "../api.js";
-import { counted, duration, tenantOf, integer } from "../format.js";
+import { counted, duration, integer } from "../format.js";
 import { useQuery } from "../hooks.js";
 import { html } from "../preact.js";
 import { Bar, Legend } from "../ui/charts.js";
@@ -17,7 +17,7 @@ const STAGES = {
 const SHARED = [
   [
     "Key",
-    (one) => html`${one.key_name}<small>${one.tenant !== one.key_id && tenantOf(one)}</small>`,
+    (one) => html`${one.key_name}<small>${one.tenant}</small>`,
     "text",
   ],
   [
