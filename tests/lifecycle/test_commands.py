@@ -31,7 +31,7 @@ def test_the_admin_commands_manage_a_running_server(tiny, tmp_path):
         assert json.loads(gzip.decompress((tmp_path / "trace.gz").read_bytes()))["traceEvents"]
         assert "[red]team" in run("keys list")
         assert run("usage --json")["data"][0]["completion_tokens"] == 3
-        assert run("usage --csv --group-by none").splitlines()[1] == "1,5,0,3,0,0"
+        assert run("usage --csv --group-by none").splitlines()[1] == "1,5,0,3,0,0,0"
         changed = run("keys update [red]team --clear token-budget --weight 2 --json")
         assert (changed["token_budget"], changed["weight"], len(changed["scopes"])) == (None, 2, 2)
         assert run("cache flush --json")["tokens_freed"] == 7
