@@ -65,10 +65,14 @@ class Database:
         with Session(writer, expire_on_commit=False) as session, session.begin():
             yield session
 
-    def snapshot(self) -> sa.Connection:
+    @contextmanager
+    def snapshot(self) -> Iterator[sa.Connection]:
         """A connection whose queries all see the same commits."""
         isolation = {} if self.file else {"isolation_level": "REPEATABLE READ"}
-        return self.engine.execution_options(**isolation).connect()
+        with self.engine.execution_options(**isolation).connect() as connection:
+            if not self.file:  # Compiling a report's query takes longer than running it.
+                connection.exec_driver_sql("SET LOCAL jit = off")
+            yield connection
 
     def add(self, *rows: Table) -> None:
         with self.write() as session:
