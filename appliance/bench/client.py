@@ -1,4 +1,4 @@
-"""Builds, sends and times one streamed request.
+"""Builds, sends and times one request.
 
 No JSON of the response is parsed, so that the client is not the bottleneck.
 """
@@ -6,6 +6,7 @@ No JSON of the response is parsed, so that the client is not the bottleneck.
 import json
 import random
 import re
+from collections.abc import AsyncIterator, Mapping
 from dataclasses import dataclass
 from enum import StrEnum
 from time import perf_counter
@@ -42,6 +43,18 @@ class Api(StrEnum):
     CHAT = "chat"
 
 
+@dataclass(frozen=True)
+class Decoding:
+    """How a request's tokens are sampled, and how they come back."""
+
+    params: Mapping[str, float]
+    has_logprobs: bool = False
+    is_streamed: bool = True
+
+
+GREEDY = Decoding({"temperature": 0})
+
+
 @dataclass(kw_only=True)
 class Target:
     """The server under test, and the form of the requests that it is sent."""
@@ -64,26 +77,36 @@ class Target:
         return random.choices(range(self.max_token_id // 32, self.max_token_id), k=length)
 
     def body(
-        self, prompt: list[Any], new_tokens: int, adapter: str | None = None, schema: object = None
+        self,
+        prompt: list[Any],
+        new_tokens: int,
+        adapter: str | None = None,
+        schema: object = None,
+        decoding: Decoding = GREEDY,
     ) -> bytes:
-        """The JSON of a greedy, streamed request for exactly `new_tokens` tokens."""
-        params: dict[str, Any] = {"temperature": 0, "ignore_eos": True}
+        """The JSON of a request for exactly `new_tokens` tokens."""
+        params: dict[str, Any] = {**decoding.params, "ignore_eos": True}
         body: dict[str, Any]
         if self.api is Api.GENERATE:
             if schema:
                 params["json_schema"] = json.dumps(schema)
             body = {"input_ids": prompt, "sampling_params": params | {"max_new_tokens": new_tokens}}
+            if decoding.has_logprobs:
+                body["return_logprob"] = True
         else:
             if schema:
                 named = {"name": "reply", "schema": schema}
                 params["response_format"] = {"type": "json_schema", "json_schema": named}
             body = {"model": self.model, "max_tokens": new_tokens, **params}
-            body["stream_options"] = {"include_usage": True}
+            if decoding.is_streamed:
+                body["stream_options"] = {"include_usage": True}
+            if decoding.has_logprobs:
+                body["logprobs"] = True if self.api is Api.CHAT else 0
             if self.api is Api.CHAT:
                 body["messages"] = [{"role": "user", "content": " ".join(prompt)}]
             else:
                 body["prompt"] = prompt
-        body["stream"] = True
+        body["stream"] = decoding.is_streamed
         if adapter:
             body["lora_path"] = adapter
         return json.dumps(body).encode()
@@ -128,14 +151,13 @@ async def timed_request(
     longest_wait = 0.0
     num_seen = 0
     num_reported = 0
-    pending = last_counted = b""
+    last_counted = b""
     headers = {"Content-Type": "application/json"}
     async with http.post(target.route, data=body, headers=headers) as reply:
         if not reply.ok:
             text = (await reply.text())[:300]
             raise BenchError(f"{target.route} answered {reply.status}: {text}", reply.status)
-        async for data in reply.content.iter_any():
-            events, _, pending = (pending + data).rpartition(b"\n\n")
+        async for events in _whole_events(reply):
             if counts := _COMPLETION_TOKENS.findall(events):
                 num_reported = int(counts[-1])
                 last_counted = events
@@ -161,3 +183,14 @@ async def timed_request(
         first_token = perf_counter() - started_at
     cached = _CACHED_TOKENS.findall(last_counted)
     return Timing(first_token, inter_token, longest_wait, int(cached[-1]) if cached else 0)
+
+
+async def _whole_events(reply: "aiohttp.ClientResponse") -> AsyncIterator[bytes]:
+    """A stream's events, as many at a time as have come. Any other reply is one event."""
+    if reply.content_type == "application/json":
+        yield await reply.read()
+        return
+    pending = b""
+    async for data in reply.content.iter_any():
+        events, _, pending = (pending + data).rpartition(b"\n\n")
+        yield events

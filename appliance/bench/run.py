@@ -3,11 +3,13 @@
 import asyncio
 import contextlib
 import os
+import random
 import signal
 import subprocess
 import sys
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from itertools import accumulate
 from statistics import median, quantiles
 from time import perf_counter, process_time
 from typing import Any, TypedDict
@@ -64,7 +66,9 @@ def _warm_up(workload: Workload) -> Workload:
     """A short run at the workload's concurrency."""
     concurrency = min(workload.concurrency or workload.requests, workload.requests)
     output_tokens = min(workload.output_tokens, 16)
-    return replace(workload, requests=concurrency, output_tokens=output_tokens, turns=1)
+    return replace(
+        workload, requests=concurrency, output_tokens=output_tokens, turns=1, request_rate=None
+    )
 
 
 @contextlib.contextmanager
@@ -127,45 +131,59 @@ async def _run_once(
         return prefix + target.random_prompt(workload.input_tokens)
 
     def body_of(index: int, prompt: list[Any], new_tokens: int = num_tokens) -> bytes:
-        return target.body(prompt, new_tokens, workload.adapter(index), workload.schema(index))
+        adapter, schema = workload.adapter(index), workload.schema(index)
+        return target.body(prompt, new_tokens, adapter, schema, workload.decoding)
 
     if prefix:
         await timed_request(http, target, body_of(0, fresh_prompt(), 1), 1)
-    prompts = [fresh_prompt() for _ in range(workload.requests)]
+    distinct = [fresh_prompt() for _ in range(0, workload.requests, workload.group_size)]
+    prompts = [distinct[index // workload.group_size] for index in range(workload.requests)]
     first_bodies = [body_of(index, prompt) for index, prompt in enumerate(prompts)]
     concurrency_limit = asyncio.Semaphore(workload.concurrency or workload.requests)
     timings: list[Timing] = []
 
-    async def run_session(index: int) -> None:
+    async def send(body: bytes, kept_events: list[bytes] | None = None) -> None:
+        async with concurrency_limit:
+            timings.append(await timed_request(http, target, body, num_tokens, kept_events))
+
+    async def run_session(index: int, arrival: float) -> None:
         prompt = prompts[index]
         body = first_bodies[index]
-        async with concurrency_limit:
-            for _ in range(workload.turns - 1):
-                events: list[bytes] = []
-                timings.append(await timed_request(http, target, body, num_tokens, events))
-                prompt += output_ids(events, num_tokens) + target.random_prompt(
-                    workload.turn_tokens
-                )
-                body = body_of(index, prompt)
-            timings.append(await timed_request(http, target, body, num_tokens))
+        await asyncio.sleep(arrival)
+        for _ in range(workload.turns - 1):
+            events: list[bytes] = []
+            await send(body, events)
+            reply = output_ids(events, num_tokens)
+            prompt = prompt + reply + target.random_prompt(workload.turn_tokens)
+            body = body_of(index, prompt)
+        await send(body)
 
     started_at = perf_counter()
     cpu_at_start = process_time()
-    await asyncio.gather(*map(run_session, range(workload.requests)))
+    await asyncio.gather(*map(run_session, range(workload.requests), _arrivals(workload)))
     wall_seconds = perf_counter() - started_at
     return _summarize(workload, timings, wall_seconds, process_time() - cpu_at_start)
+
+
+def _arrivals(workload: Workload) -> list[float]:
+    """When each session begins, in seconds. It is the same in each run, and so for each server."""
+    if not workload.request_rate:
+        return [0] * workload.requests
+    generator = random.Random(0)
+    gaps = [generator.expovariate(workload.request_rate) for _ in range(workload.requests - 1)]
+    return list(accumulate(gaps, initial=0))
 
 
 def _summarize(
     workload: Workload, timings: list[Timing], wall_seconds: float, cpu_seconds: float
 ) -> dict[str, float]:
     """The figures of one run. Those named `gap` are inter-token latencies."""
-    ttfts = [timing.first_token for timing in timings]
-    gaps = [gap for timing in timings for gap in timing.inter_token]
-    result = {
-        "ttft_ms": 1e3 * median(ttfts),
-        "client_cpu": cpu_seconds / wall_seconds,  # Near 1, the client is the bottleneck.
-    }
+    streams = timings if workload.decoding.is_streamed else []
+    ttfts = [timing.first_token for timing in streams]
+    gaps = [gap for timing in streams for gap in timing.inter_token]
+    result = {"client_cpu": cpu_seconds / wall_seconds}  # Near 1, the client is the bottleneck.
+    if ttfts:
+        result["ttft_ms"] = 1e3 * median(ttfts)
     if len(ttfts) >= 20:
         result["ttft_p95_ms"] = 1e3 * quantiles(ttfts, n=20, method="inclusive")[18]
     if workload.output_tokens > 1:

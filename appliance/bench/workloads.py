@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from types import MappingProxyType
 from typing import Any
 
+from appliance.bench.client import GREEDY, Decoding
+
 _FIELDS_PER_SCHEMA = 80
 _FIELD_TYPES = (
     {"type": "string", "maxLength": 60},
@@ -23,7 +25,10 @@ class Workload:
     requests: int
     input_tokens: int
     output_tokens: int
-    concurrency: int | None = None  # None: all at once.
+    concurrency: int | None = None  # Of requests, so sessions take turns. None: no limit.
+    request_rate: float | None = None  # Of Poisson arrivals, each second. None: all at once.
+    group_size: int = 1  # The number of consecutive requests that have the same prompt.
+    decoding: Decoding = GREEDY
     shared_prefix: int = 0  # Tokens, which are cached before the clock starts.
     adapters: tuple[str, ...] = ()
     zipf: float | None = None  # The Zipf exponent by which adapters are chosen. None: round robin.
@@ -76,6 +81,23 @@ WORKLOADS: Mapping[str, Workload] = MappingProxyType(
             turns=6,
             turn_tokens=2000,
         ),
+        "W11": Workload(requests=32, input_tokens=8192, output_tokens=1024, concurrency=16),
+        "W12": Workload(
+            requests=256,
+            input_tokens=1024,
+            output_tokens=256,
+            concurrency=64,
+            decoding=Decoding(
+                {"temperature": 0.7, "top_p": 0.8, "top_k": 20, "presence_penalty": 1.5}
+            ),
+        ),
         "W13": Workload(requests=32, input_tokens=1024, output_tokens=256, concurrency=8),
+        "W14": Workload(
+            requests=256,
+            input_tokens=512,
+            output_tokens=1024,
+            group_size=8,
+            decoding=Decoding({"temperature": 1.0}, has_logprobs=True, is_streamed=False),
+        ),
     }
 )

@@ -6,7 +6,7 @@ import signal
 from dataclasses import replace
 from pathlib import Path
 from statistics import median
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 from rich.console import Console
@@ -45,12 +45,19 @@ def bench(
     api: Annotated[Api, typer.Option(help="The route to load.")] = Api.GENERATE,
     model: Annotated[str | None, typer.Option(help="Default: the first that is listed.")] = None,
     only: Annotated[
-        str, typer.Option(help="Standard workloads. W9 needs a tokenizer, and W10 --api generate.")
-    ] = "W1,W2,W3,W4,W5",
-    requests: Annotated[int | None, typer.Option(min=1, help="Run your own workload.")] = None,
-    input_tokens: Annotated[int, typer.Option(min=1, help="With --requests.")] = 128,
-    output_tokens: Annotated[int, typer.Option(min=1, help="With --requests.")] = 128,
-    concurrency: Annotated[int | None, typer.Option(min=1, help="With --requests.")] = None,
+        str | None,
+        typer.Option(
+            help="Standard workloads. W9 needs a tokenizer, and W10 --api generate. "
+            "Default: W1 to W5, or with --requests your own, of 128 tokens in and out."
+        ),
+    ] = None,
+    requests: Annotated[int | None, typer.Option(min=1, help="How many to send.")] = None,
+    input_tokens: Annotated[int | None, typer.Option(min=1, help="Of each prompt.")] = None,
+    output_tokens: Annotated[int | None, typer.Option(min=1, help="Of each reply.")] = None,
+    concurrency: Annotated[int | None, typer.Option(min=1, help="The most at once.")] = None,
+    request_rate: Annotated[
+        float | None, typer.Option(min=0.001, help="Arrive at random, this many each second.")
+    ] = None,
     adapters: Annotated[
         int, typer.Option(min=0, help="Spread requests over this many adapters (W7).")
     ] = 0,
@@ -69,22 +76,14 @@ def bench(
 
     from appliance.bench.run import measure
 
-    if requests:
-        workloads = {
-            "custom": Workload(
-                requests=requests,
-                input_tokens=input_tokens,
-                output_tokens=output_tokens,
-                concurrency=concurrency,
-            )
-        }
-    else:
-        names = only.upper().replace(",", " ").split()
-        if unknown := [name for name in names if name not in WORKLOADS]:
-            raise CommandError(
-                f"no workload is called {unknown[0]}: choose from {', '.join(WORKLOADS)}"
-            )
-        workloads = {name: WORKLOADS[name] for name in names}
+    workloads = _choose_workloads(
+        only,
+        requests=requests,
+        input_tokens=input_tokens,
+        output_tokens=output_tokens,
+        concurrency=concurrency,
+        request_rate=request_rate,
+    )
     adapter_names = tuple(adapter_name.replace("{}", str(index)) for index in range(adapters))
     workloads = {
         name: replace(workload, adapters=adapter_names, zipf=zipf)
@@ -104,6 +103,20 @@ def bench(
     _show(results)
     if output:
         output.write_text(json.dumps(results, indent=1) + "\n")
+
+
+def _choose_workloads(only: str | None, **sizes: float | None) -> dict[str, Workload]:
+    """A standard workload whose sizes are changed says so in its name."""
+    changes: dict[str, Any] = {field: size for field, size in sizes.items() if size is not None}
+    if "requests" in changes and not only:
+        return {"custom": Workload(**{"input_tokens": 128, "output_tokens": 128} | changes)}
+    names = (only or "W1,W2,W3,W4,W5").upper().replace(",", " ").split()
+    if unknown := [name for name in names if name not in WORKLOADS]:
+        raise CommandError(
+            f"no workload is called {unknown[0]}: choose from {', '.join(WORKLOADS)}"
+        )
+    suffix = "".join(f" --{field.replace('_', '-')} {size}" for field, size in changes.items())
+    return {name + suffix: replace(WORKLOADS[name], **changes) for name in names}
 
 
 def _show(results: "Results") -> None:
