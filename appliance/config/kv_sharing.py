@@ -4,6 +4,8 @@ from typing import Literal
 
 from msgspec import Struct
 
+PrefetchPolicyName = Literal["timeout", "wait_complete", "best_effort"]
+
 
 class OffloadConfig(Struct, frozen=True, kw_only=True):
     """KV offloading to host memory, and from there to a disk."""
@@ -13,6 +15,7 @@ class OffloadConfig(Struct, frozen=True, kw_only=True):
     host_bytes: int = 0
     folder: str = ""  # Of the disk tier, if there is one.
     disk_bytes: int = 0
+    prefetch_policy: PrefetchPolicyName = "timeout"
     saves_pages: bool = True  # Otherwise host memory holds only what a prefill worker sends.
 
 

@@ -126,6 +126,7 @@ def _offload_config(settings: Settings) -> OffloadConfig | None:
         host_bytes=int(settings.hicache_size * 1e9),
         folder=str(disk_folder) if settings.hicache_storage_backend else "",
         disk_bytes=int(settings.hicache_storage_size * 1e9),
+        prefetch_policy=settings.hicache_storage_prefetch_policy,
         saves_pages=not is_decode_worker or settings.disaggregation_decode_enable_offload_kvcache,
     )
 

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, Self
 from platformdirs import user_data_path
 from pydantic import BaseModel, ConfigDict, Field
 
+from appliance.config.kv_sharing import PrefetchPolicyName
 from appliance.config.paths import DataFolder
 from appliance.config.setting_types import (
     AdapterSource,
@@ -357,6 +358,8 @@ class Settings(BaseModel):
     """Folder of the disk cache, which workers may share. Default: `cache` in the data folder."""
     hicache_storage_size: Annotated[float, Field(gt=0)] = 50
     """Maximum size of the disk cache, in GB."""
+    hicache_storage_prefetch_policy: Annotated[PrefetchPolicyName, lower] = "timeout"
+    """How long a request waits for the disk. `timeout`: while the disk is faster than prefill."""
     kv_events_config: KvEventsJson = KvEvents()
     """SGLang's JSON for publishing KV events on ZMQ: the blocks that are stored and evicted."""
 

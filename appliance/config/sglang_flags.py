@@ -71,8 +71,7 @@ SGLANG_FLAGS: Mapping[str, OtherFlag] = MappingProxyType(
     )
     | flags(
         Accepted("every full page is written through to host memory and disk"),
-        one_value="hicache_write_policy hicache_io_backend hicache_mem_layout "
-        "hicache_storage_prefetch_policy",
+        one_value="hicache_write_policy hicache_io_backend hicache_mem_layout",
     )
     | flags(
         Accepted("KV travels over TCP, between two appliances"),

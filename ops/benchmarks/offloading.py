@@ -19,11 +19,12 @@ FLUSHED_TIERS = {"computed": [], "device": [], "host": ["device"], "disk": ["dev
 def main(tokens: str, *flags: str) -> None:
     prefix_tokens = int(tokens)
     offloading = "--enable-hierarchical-cache", "--hicache-storage-backend", "file"
+    policy = "--hicache-storage-prefetch-policy", "wait_complete"  # Even where computing is faster.
     size = "--max-total-tokens", str(4 * prefix_tokens)
     times: dict[str, list[float]] = {source: [] for source in FLUSHED_TIERS}
     headers = {"Authorization": f"Bearer {ADMIN_KEY}"}
     with (
-        serving(*flags, *offloading, *size) as (url, admin_url),
+        serving(*flags, *offloading, *policy, *size) as (url, admin_url),
         httpx.Client(headers=headers, timeout=600) as http,
     ):
 

@@ -65,6 +65,7 @@ def pair(tmp_path_factory):
     port = free_port()
     proxy = Proxy(port)
     disk = "--hicache-storage-backend", "file", "--hicache-storage-dir", folder / "cache"
+    disk += "--hicache-storage-prefetch-policy", "wait_complete"  # The model is faster than a disk.
     common = *COMMON, *disk, "--no-auth"
     prefill_flags = "--disaggregation-mode", "prefill", "--disaggregation-bootstrap-port", port
     decode_flags = (

@@ -1,6 +1,8 @@
 """Prefixes that come back from host memory and from disk give what computing them gives."""
 
+import os
 import shutil
+import threading
 
 import pytest
 
@@ -8,7 +10,7 @@ from appliance.config.kv_sharing import OffloadConfig
 from appliance.protocol.commands import FlushCache
 from appliance.protocol.request import Identity
 from tests.support.drafters import save_lookalike
-from tests.support.engine import counter_value, random_prompt, start_engine
+from tests.support.engine import ask, counter_value, generate, random_prompt, start_engine
 from tests.support.families import save_family
 from tests.support.offloading import (
     OTHER,
@@ -65,6 +67,40 @@ def test_the_disk_outlasts_the_engine_and_a_damaged_page_is_a_miss(tiny, tmp_pat
         counters = engine.metrics.offload_pages
         counts = [counter_value(counters[event]) for event in ("read", "corrupt", "written")]
         assert counts == [index, 1, 1]
+
+
+def test_the_pages_after_the_first_are_read_side_by_side(tiny, tmp_path, monkeypatch):
+    first = reply_to(start_engine(tiny, **on_disk(tmp_path)))
+    first_page = page_files(tmp_path)[0].stat().st_ino
+    later_pages = threading.Barrier(5, timeout=5)
+    readv = os.readv
+
+    def read_together(descriptor, buffers):
+        if os.fstat(descriptor).st_ino != first_page:
+            later_pages.wait()
+        return readv(descriptor, buffers)
+
+    monkeypatch.setattr(os, "readv", read_together)
+    assert_same(reply_to(start_engine(tiny, **on_disk(tmp_path))), first, 96)
+
+
+@pytest.mark.parametrize("policy", ["timeout", "best_effort"])
+def test_a_request_does_not_wait_for_a_disk_that_hangs(tiny, tmp_path, monkeypatch, policy):
+    engine = start_engine(tiny, **on_disk(tmp_path, policy=policy))
+    prompt = random_prompt(200, 0)
+    first = reply_to(engine, prompt)
+    engine.scheduler.flush()
+    engine.offloader.flush(FlushCache(tiers=frozenset(["host"])))
+    is_released = threading.Event()
+    readv = os.readv
+    monkeypatch.setattr(os, "readv", lambda *args: is_released.wait() and readv(*args))
+    monkeypatch.setattr("appliance.kv_cache.offload.prefetch_policy._MAX_WAIT_SECONDS", 10**6)
+    try:
+        (reply,) = generate(engine, [ask(prompt, 8)])
+    finally:
+        is_released.set()
+    assert_same(reply, first, 0)
+    assert_same(reply_to(engine, prompt), first, 199)  # It also checks that no pin is left.
 
 
 def test_pages_on_disk_serve_only_the_same_weights_format_and_tenant(tiny, tmp_path):

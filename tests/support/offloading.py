@@ -12,8 +12,12 @@ OTHER = random_prompt(120, 1)
 SMALL = {"max_total_tokens": 144, "step_tokens": 40, "depth": 2}
 
 
-def on_disk(folder, max_bytes=10**9):
-    return {"offload": OffloadConfig(ratio=4, folder=str(folder), disk_bytes=max_bytes)}
+def on_disk(folder, max_bytes=10**9, policy="wait_complete"):
+    """A tiny model may compute faster than any disk reads, so by default a request waits."""
+    config = OffloadConfig(
+        ratio=4, folder=str(folder), disk_bytes=max_bytes, prefetch_policy=policy
+    )
+    return {"offload": config}
 
 
 def page_files(folder):

@@ -27,7 +27,7 @@ SGLANG_EXAMPLES = """
 --speculative-ngram-branch-length 18 --speculative-ngram-capacity 1000
 --speculative-accept-threshold-single 1.0 --speculative-accept-threshold-acc 1
 --hicache-write-policy write_back --hicache-io-backend kernel --hicache-mem-layout page_first
---hicache-storage-prefetch-policy timeout --disaggregation-transfer-backend nixl
+--disaggregation-transfer-backend nixl
 --disaggregation-ib-device mlx5_0 --eplb-rebalance-layers-per-chunk 4 --eplb-algorithm auto
 --enable-expert-distribution-metrics
 """

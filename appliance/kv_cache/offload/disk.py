@@ -12,19 +12,23 @@ import secrets
 import shutil
 import time
 import zlib
-from collections.abc import Iterable, Iterator, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import suppress
 from functools import partial
+from itertools import islice
 from pathlib import Path
-from typing import BinaryIO, NamedTuple
+from typing import BinaryIO, Literal, NamedTuple
 
 from prometheus_client import Counter
 
 from appliance.config.errors import StartError
+from appliance.config.kv_sharing import OffloadConfig
 from appliance.kv_cache.offload.host_table import HostEntry
 from appliance.kv_cache.offload.page_fetch import PageFetch
 from appliance.kv_cache.offload.page_store import PageStore
+from appliance.kv_cache.offload.prefetch_policy import NUM_PAGES_IN_FLIGHT, PrefetchPolicy
 from appliance.protocol.commands import FlushCache, RefusedError
 from appliance.protocol.request import Identity
 
@@ -33,10 +37,10 @@ _MAGIC = b"APKV1"
 _GROUP_MASK_OFFSET = len(_MAGIC)
 _CRC_BYTES = 4
 _HEADER_BYTES = len(_MAGIC) + 1 + _CRC_BYTES
-_NUM_READERS = 4
-_READ_TIMEOUT_SECONDS = 10  # Then the request goes on with the pages that have come.
+_NUM_FETCHES = 4  # That go on at once, and share the threads that read pages.
 _EVICTED_FRACTION = 1 / 16  # Of the cap: what an eviction frees.
 _SECONDS_BETWEEN_WARNINGS = 60
+_Source = Literal["host", "disk"]
 
 
 class _PageFile(NamedTuple):
@@ -55,15 +59,21 @@ class DiskTier:
     """
 
     def __init__(
-        self, folder: Path, max_bytes: int, store: PageStore, page_counters: Mapping[str, Counter]
+        self,
+        config: OffloadConfig,
+        store: PageStore,
+        policy: PrefetchPolicy,
+        page_counters: Mapping[str, Counter],
     ) -> None:
         self.num_bytes = 0  # What the last scan found, and what this engine has written since.
-        self._folder = folder / "pages"
-        self._max_bytes = max_bytes
+        self._folder = Path(config.folder, "pages")
+        self._max_bytes = config.disk_bytes
         self._store = store
+        self._policy = policy
         self._page_counters = page_counters
         self._file_bytes = _HEADER_BYTES + store.page_bytes
-        self._readers = ThreadPoolExecutor(_NUM_READERS, "disk-read")
+        self._fetchers = ThreadPoolExecutor(_NUM_FETCHES, "disk-fetch")
+        self._readers = ThreadPoolExecutor(NUM_PAGES_IN_FLIGHT, "disk-read")
         self._writer = ThreadPoolExecutor(1, "disk-write")
         self._queued_hashes: set[bytes] = set()
         self._bytes_since_scan = 0
@@ -91,11 +101,10 @@ class DiskTier:
         self._flushes = [flush for flush in self._flushes if not flush.done()]
         if self._flushes:  # What it would read may be about to go.
             return None
-        deadline = time.monotonic() + _READ_TIMEOUT_SECONDS
-        fetch = PageFetch(self._store.table, identity, deadline=deadline)
+        fetch = PageFetch(self._store.table, identity, is_overdue=self._policy.start_wait())
         num_present = fetch.pin_present(block_hashes)
         if num_present < len(block_hashes) or self._store.table.slots_per_snapshot:
-            self._readers.submit(self._read_prefix, fetch, identity, block_hashes, num_present)
+            self._fetchers.submit(self._read_prefix, fetch, identity, block_hashes, num_present)
         else:
             fetch.finish()
         return fetch
@@ -166,7 +175,8 @@ class DiskTier:
         """Reads the pages that host memory lacks, and for a hybrid model their last snapshot."""
         table = self._store.table
         try:
-            num_present += self._read_pages(fetch, identity, block_hashes[num_present:])
+            missing = block_hashes[num_present:]
+            num_present += self._read_pages(fetch, identity, missing, self._policy.record_page_read)
             for block_hash in (
                 reversed(block_hashes[:num_present]) if table.slots_per_snapshot else ()
             ):
@@ -177,35 +187,55 @@ class DiskTier:
             fetch.finish()
 
     def _read_pages(
-        self, fetch: PageFetch, identity: Identity, block_hashes: Iterable[bytes]
+        self,
+        fetch: PageFetch,
+        identity: Identity,
+        block_hashes: Iterable[bytes],
+        on_read: Callable[[], None] = lambda: None,
     ) -> int:
-        """Returns how many are then in host memory, up to the first that the disk lacks."""
-        paths = []
-        try:
-            for block_hash in block_hashes:
-                if fetch.is_closed:
-                    break
+        """Returns how many are then in host memory, up to the first that the disk lacks.
+
+        The first is read alone, since most prompts miss there.
+        """
+        unread = iter(block_hashes)
+        reads: deque[tuple[Path, Future[_Source | None]]] = deque()
+        paths: list[Path] = []
+        while not fetch.is_closed:
+            for block_hash in islice(unread, NUM_PAGES_IN_FLIGHT - len(reads) if paths else 1):
                 path = self._path(identity, block_hash)
-                # Another request may have read it.
-                is_present = fetch.pin_present([block_hash]) > 0
-                if not is_present and not self._read_page(fetch, block_hash, path):
-                    break
-                paths.append(path)
+                reads.append((path, self._readers.submit(self._read_page, fetch, block_hash, path)))
+            if not reads:
+                break
+            path, read = reads.popleft()
+            source = read.result()
+            if not source:
+                break
+            if source == "disk":
+                self._page_counters["read"].inc()
+                on_read()
+            paths.append(path)
+        wait(read for _, read in reads)
+        _mark_used(paths)
+        return len(paths)
+
+    def _read_page(self, fetch: PageFetch, block_hash: bytes, path: Path) -> _Source | None:
+        """Returns where the page was found. It is then in host memory, and pinned."""
+        if fetch.pin_present([block_hash]):  # Another request may have read it.
+            return "host"
+        try:
+            with path.open("rb", buffering=0) as file:
+                header = file.read(_HEADER_BYTES)
+                if not (self._has_page_size(file) and header.startswith(_MAGIC)):
+                    self._discard_corrupt(path)
+                    return None
+                fill = partial(self._fill_entry, path, file, header)
+                if fetch.add_page(block_hash, header[_GROUP_MASK_OFFSET], fill):
+                    return "disk"
         except FileNotFoundError:  # A plain miss.
             pass
         except (OSError, RefusedError) as error:
             self._warn(error)
-        _mark_used(paths)
-        return len(paths)
-
-    def _read_page(self, fetch: PageFetch, block_hash: bytes, path: Path) -> bool:
-        with path.open("rb", buffering=0) as file:
-            header = file.read(_HEADER_BYTES)
-            if not (self._has_page_size(file) and header.startswith(_MAGIC)):
-                self._discard_corrupt(path)
-                return False
-            fill = partial(self._fill_entry, path, file, header)
-            return fetch.add_page(block_hash, header[_GROUP_MASK_OFFSET], fill)
+        return None
 
     def _fill_entry(self, path: Path, file: BinaryIO, header: bytes, entry: HostEntry) -> bool:
         """Reads the rest of a file into host memory, and returns whether its CRC is right."""
@@ -220,7 +250,6 @@ class DiskTier:
         if crc != int.from_bytes(header[-_CRC_BYTES:]):
             self._discard_corrupt(path)
             return False
-        self._page_counters["read"].inc()
         return True
 
     def _discard_corrupt(self, path: Path) -> None:

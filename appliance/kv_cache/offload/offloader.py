@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
-from pathlib import Path
 
 from prometheus_client import Counter
 
@@ -11,12 +10,13 @@ from appliance.kv_cache.connector import KVConnector
 from appliance.kv_cache.events import KVCacheEvents
 from appliance.kv_cache.offload.disk import DiskTier
 from appliance.kv_cache.offload.page_store import PageStore
+from appliance.kv_cache.offload.prefetch_policy import PrefetchPolicy
 from appliance.kv_cache.offload.queue import OffloadQueue
 from appliance.kv_cache.transfer.decode import KVReceiver
 from appliance.protocol.commands import FlushCache
 from appliance.protocol.plan import PendingKV, Plan
 from appliance.protocol.request import Request
-from appliance.protocol.step_hook import StepHook
+from appliance.protocol.step_hook import RetiredStep, StepHook
 
 
 class KVOffloader(StepHook):
@@ -39,9 +39,10 @@ class KVOffloader(StepHook):
         self.store = store
         self.kv_format = kv_format
         self.weights_fingerprint = weights_fingerprint
+        self._prefetch_policy = PrefetchPolicy(config.prefetch_policy)
         self.disk = None
         if config.folder:
-            self.disk = DiskTier(Path(config.folder), config.disk_bytes, store, page_counters)
+            self.disk = DiskTier(config, store, self._prefetch_policy, page_counters)
         self._receiver = receiver
         self._page_counters = page_counters
         self._queue = OffloadQueue(store.table, saves=config.saves_pages)
@@ -58,6 +59,10 @@ class KVOffloader(StepHook):
     def after_plan(self, plan: Plan) -> None:
         if plan.restores:
             self._page_counters["restored"].inc(len(plan.restores))
+
+    def after_commit(self, step: RetiredStep) -> None:
+        plan = step.plan
+        self._prefetch_policy.record_step(step.planned_at, plan.num_tokens - plan.num_decode_rows)
 
     def after_drain(self) -> None:
         self.save()

@@ -1,9 +1,7 @@
 """One request's KV pages on their way into host memory, from a disk or from a prefill worker."""
 
-import time
 from collections.abc import Callable
 from concurrent.futures import Future
-from math import inf
 
 from appliance.kv_cache.offload.host_table import HostEntry, HostTable
 from appliance.protocol.plan import PrerequisiteError
@@ -21,14 +19,14 @@ class PageFetch:
         table: HostTable,
         identity: Identity,
         *,
-        deadline: float = inf,
+        is_overdue: Callable[[], bool] = lambda: False,
         on_close: Callable[[], None] | None = None,
     ) -> None:
-        """Past `deadline`, on the monotonic clock, it counts as done with the pages so far."""
+        """While `is_overdue`, it counts as done with the pages so far."""
         self.is_closed = False
         self._table = table
         self._identity = identity
-        self._deadline = deadline
+        self._is_overdue = is_overdue
         self._on_close = on_close
         self._num_flushes_at_start = table.num_flushes
         self._outcome: Future[int | None] = Future()
@@ -65,7 +63,7 @@ class PageFetch:
         self._outcome.set_exception(error)
 
     def done(self) -> bool:
-        return self._outcome.done() or time.monotonic() > self._deadline
+        return self._outcome.done() or self._is_overdue()
 
     def result(self) -> int | None:
         return self._outcome.result() if self._outcome.done() else None
