@@ -109,7 +109,8 @@ def _choose_workloads(only: str | None, **sizes: float | None) -> dict[str, Work
     """A standard workload whose sizes are changed says so in its name."""
     changes: dict[str, Any] = {field: size for field, size in sizes.items() if size is not None}
     if "requests" in changes and not only:
-        return {"custom": Workload(**{"input_tokens": 128, "output_tokens": 128} | changes)}
+        default = Workload(requests=1, input_tokens=128, output_tokens=128)
+        return {"custom": replace(default, **changes)}
     names = (only or "W1,W2,W3,W4,W5").upper().replace(",", " ").split()
     if unknown := [name for name in names if name not in WORKLOADS]:
         raise CommandError(

@@ -202,7 +202,10 @@ def board(
         built.annotation(
             note.title_format(label).step("10s").icon_color(colour).enable(enable=True)
         )
-    placed = [(panel, 24 // len(row)) for row in rows for panel in row]
+    # The first panels of a row share the columns that are left over.
+    placed = [
+        (panel, len(range(index, 24, len(row)))) for row in rows for index, panel in enumerate(row)
+    ]
     for panel_id, (panel, width) in enumerate(placed, start=1):
         built.with_panel(panel.id(panel_id).span(width))
     return built
