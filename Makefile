@@ -9,7 +9,7 @@ INSTALL_CUDA := $(if $(CUDA),$(BIN)/pip install --no-deps --requirement $(LOCK))
 STACK := $(BIN)/pytest -m 'stack and not long'
 WORKERS := --numprocesses=auto --maxprocesses=4 --dist=loadfile
 
-.PHONY: serve test test-stack stack-image stack-rest test-long fuzz lint format generate lock bytecode
+.PHONY: serve test programs test-stack stack-image stack-rest test-long fuzz lint format generate lock bytecode
 
 serve: $(VENV)/.serve
 	$(BIN)/appliance serve $(ARGS)
@@ -17,8 +17,10 @@ serve: $(VENV)/.serve
 test: bytecode
 	OMP_NUM_THREADS=1 $(BIN)/pytest $(if $(CUDA),,$(WORKERS)) $(ARGS)
 
-test-stack: $(VENV)/.clients bytecode
+programs:
 	tests/stack/install-programs
+
+test-stack: $(VENV)/.clients bytecode programs
 ifdef ARGS
 	$(STACK) $(ARGS)
 else
@@ -31,7 +33,7 @@ stack-image:
 
 # Threads that spin are many times slower on a core that they share.
 stack-rest:
-	OMP_NUM_THREADS=1 $(STACK) --ignore=tests/stack/test_image.py
+	OMP_NUM_THREADS=1 $(STACK) $(WORKERS) --ignore=tests/stack/test_image.py
 
 test-long: $(VENV)/.clients bytecode
 	tests/stack/install-programs long
@@ -41,7 +43,7 @@ test-long: $(VENV)/.clients bytecode
 SEED := $(shell date +%s)
 fuzz: bytecode
 	$(BIN)/python -m tests.fuzz.parsers -seed=$(SEED) -max_total_time=60
-	FUZZ_SEED=$(SEED) FUZZ_EXAMPLES=100 $(BIN)/pytest --timeout=0 tests/fuzz/test_openapi.py
+	FUZZ_SEED=$(SEED) FUZZ_EXAMPLES=100 $(BIN)/pytest --timeout=0 -m long tests/fuzz/test_openapi.py
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check

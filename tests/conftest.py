@@ -1,5 +1,6 @@
 """Settings and fixtures that all tests share."""
 
+import gc
 import os
 
 import pytest
@@ -18,6 +19,28 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Else each full collection walks all of torch and transformers.
+
+
+@pytest.fixture(scope="session", autouse=True)
+def one_survey_for_each_config():
+    """Each survey of a model for the Transformers backend imports torch in a new process."""
+    from appliance.models.files import backend_survey, model_info
+
+    specs = {}
+
+    def survey_once(config):
+        text = config.to_json_string(use_diff=False)
+        if text not in specs:
+            specs[text] = backend_survey.survey_backend(config)
+        return specs[text]
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(model_info, "survey_backend", survey_once)
+        yield
 
 
 @pytest.fixture(scope="session")

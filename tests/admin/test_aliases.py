@@ -151,6 +151,7 @@ def test_moving_an_alias_under_load_fails_no_request_and_mixes_no_models(server,
     assert {*map(tuple, outputs)} == {*map(tuple, expected.values())}
 
 
+@pytest.mark.long
 def test_an_alias_is_in_a_backup_and_follows_a_base_model_that_is_renamed(
     endless, expected, tmp_path
 ):

@@ -347,6 +347,7 @@ def test_a_runner_that_wakes_after_a_takeover_spoils_nothing(database, tmp_path,
     assert files.path(ended.output_file_id).read_bytes() == b"first\n" * 3
 
 
+@pytest.mark.long
 def test_the_command(server, tmp_path):
     file = tmp_path / "rows.jsonl"
     file.write_text(f"{row(0)}\r\n{{\r\n{row(1)}", "utf-16")

@@ -117,6 +117,7 @@ def test_writes_find_the_server_that_takes_them(postgres):
 
 
 @pytest.mark.stack
+@pytest.mark.long
 def test_backup_restore_and_recovery_while_serving(tiny, new_url, tmp_path):
     url = new_url()
     saved = tmp_path / "saved.zip"

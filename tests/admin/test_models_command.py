@@ -22,6 +22,8 @@ from tests.support.hub import serve_hub
 from tests.support.models import Reference, save_model
 from tests.support.server import ADMIN_KEY, ROOT, Server, environment, wait_for
 
+pytestmark = pytest.mark.long
+
 
 @pytest.fixture(scope="module")
 def root(tmp_path_factory):
@@ -172,7 +174,6 @@ def test_a_model_that_fits_only_alone_is_said_to_take_turns():
     )
 
 
-@pytest.mark.long
 def test_ctrl_c_during_a_download_leaves_nothing(server, root, added):
     shutil.copytree(root / "qwen", root / "stalled")
     before = sorted(root.parent.glob(".cache/appliance/*/*"))
@@ -190,7 +191,6 @@ def test_ctrl_c_during_a_download_leaves_nothing(server, root, added):
     assert sorted(root.parent.glob(".cache/appliance/*/*")) == before
 
 
-@pytest.mark.long
 def test_check_stores_nothing_and_fails_for_a_model_that_cannot_fit(server, root, added):
     assert run(server, "models check", root / "qwen").stdout.startswith("It fits. It needs ")
     shutil.copytree(root / "qwen", root / "huge")
@@ -201,7 +201,6 @@ def test_check_stores_nothing_and_fails_for_a_model_that_cannot_fit(server, root
     assert list(statuses(server)) == ["org/chat", "base"]
 
 
-@pytest.mark.long
 def test_a_start_that_fails_is_an_error_and_changes_nothing(server, root, added):
     shutil.copytree(root / "qwen", root / "damaged")
     (root / "damaged/model.safetensors").write_bytes(b"half")
@@ -212,7 +211,6 @@ def test_a_start_that_fails_is_an_error_and_changes_nothing(server, root, added)
     assert statuses(server) == {"org/chat": "ready", "base": "ready"}
 
 
-@pytest.mark.long
 def test_a_change_keeps_the_other_settings(server, added):
     changed = answer(server, "models change org/chat --setting context_length=200")
     assert changed["settings"] == {"context_length": 200, "allow_auto_truncate": True}
@@ -224,7 +222,6 @@ def test_a_change_keeps_the_other_settings(server, added):
     assert table(server, "profiles list")[1][1] == "org/chat"
 
 
-@pytest.mark.long
 def test_a_change_that_brings_a_model_here_waits_for_its_start(server, added):
     with closing(sqlite3.connect(server.data / "appliance.db")) as database, database:
         columns = "version, model, state, weight_version, keys_revision, started_at, seen_at"

@@ -215,6 +215,7 @@ def test_audio_and_a_template_that_takes_only_text(kind, tmp_path):
     assert_greedy(model, text, [item], choice["token_ids"])
 
 
+@pytest.mark.long
 def test_a_model_whose_tower_is_not_loaded_chats_and_refuses_images(tmp_path):
     MediaModel(tmp_path / "model", "smolvlm")  # Its template takes only lists of parts.
     with Server(tmp_path / "model", tmp_path, "--language-model-only") as server:
@@ -229,6 +230,7 @@ def test_a_model_whose_tower_is_not_loaded_chats_and_refuses_images(tmp_path):
 
 
 @pytest.mark.parametrize("kind", ["gemma4 moe", "qwen3.5"])
+@pytest.mark.long
 def test_a_chat_with_an_image_equals_transformers(kind, tmp_path):
     model = media_model(tmp_path / "model", kind)
     with Server(tmp_path / "model", tmp_path) as server:

@@ -4,6 +4,8 @@ import pytest
 
 from tests.support.server import Server, bearer, endless_body, send_and_hold
 
+pytestmark = pytest.mark.long
+
 
 @pytest.fixture(scope="module")
 def launched(endless, tmp_path_factory):

@@ -22,6 +22,7 @@ from tests.support.server import (
     wait_for,
 )
 
+pytestmark = pytest.mark.long
 FRONTENDS = ("front", "front-1")
 SLOTS = 4
 QUEUE = 2
@@ -199,7 +200,6 @@ def test_replicas_are_pinned_and_reported(server):
     assert server.http.post("/generate", json=endless_body(routed_dp_rank=2)).status_code == 400
 
 
-@pytest.mark.long
 def test_a_frontend_that_restarts_rejoins(server):
     def logs_details(number):
         with client_of(server, number) as client:
@@ -226,7 +226,6 @@ def test_a_frontend_that_restarts_rejoins(server):
         assert post(client, f"{path}/cancel")["status"] == "cancelled"
 
 
-@pytest.mark.long
 def test_batches_run_after_the_second_frontend_has_restarted(server):
     server.kill("front-1")
     wait_for(lambda: server.restarts("front-1") == 1)
@@ -238,7 +237,6 @@ def test_batches_run_after_the_second_frontend_has_restarted(server):
     wait_for(lambda: server.openai.batches.retrieve(batch.id).request_counts.completed == 1)
 
 
-@pytest.mark.long
 def test_a_replica_that_is_down_refuses_only_what_is_pinned_to_it(server):
     body = {"input_ids": [7], "sampling_params": SHORT}
     with Scheduler(server, ADMIN_KEY) as scheduler:
@@ -263,7 +261,6 @@ def test_a_replica_that_is_down_refuses_only_what_is_pinned_to_it(server):
             )  # The one that ran goes on there.
 
 
-@pytest.mark.long
 def test_the_grpc_port_is_not_shared_with_another_appliance_and_drains(endless, tmp_path):
     with start(endless, tmp_path) as server, Scheduler(server, ADMIN_KEY) as scheduler:
         ports = "--port", 0, "--admin-port", 0, "--grpc-port", grpc_address(server).split(":")[1]

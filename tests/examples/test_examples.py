@@ -103,6 +103,7 @@ def test_batch_prints_the_answers_in_order_and_reports_a_failed_row(server):
     assert b"question-2" in done.stderr
 
 
+@pytest.mark.long
 def test_image_sends_the_file(tmp_path):
     MediaModel(tmp_path / "model", "llava")
     image = save_red_image(tmp_path)

@@ -18,6 +18,7 @@ from tests.support.adapters import save_adapter
 from tests.support.server import ADMIN_KEY, Server, bearer
 from tests.support.weights import NORM, payload, probe, tensors_of
 
+pytestmark = pytest.mark.long
 EXAMPLES = int(os.environ.get("FUZZ_EXAMPLES", "3"))  # For each operation, valid and invalid alike.
 SEED = int(os.environ.get("FUZZ_SEED", "0"))
 HANG_SECONDS = 60

@@ -10,6 +10,8 @@ import pytest
 from tests.support.models import END, Reference
 from tests.support.server import Server, command, wait_for
 
+pytestmark = pytest.mark.long
+
 
 def test_token_ids_only_with_no_key_and_a_pool_smaller_than_the_context(tiny, tmp_path):
     shape = tmp_path / "shape"
@@ -42,7 +44,6 @@ def test_token_ids_only_with_no_key_and_a_pool_smaller_than_the_context(tiny, tm
             assert (response.status_code, words in response.text) == (400, True)
 
 
-@pytest.mark.long
 def test_template_defaults_truncation_and_the_other_commands(tiny, tmp_path):
     model = shutil.copytree(tiny, tmp_path / "model")
     defaults = {"do_sample": True, "temperature": 2.0, "top_k": 1, "eos_token_id": [END, 9]}

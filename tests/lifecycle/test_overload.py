@@ -2,6 +2,8 @@
 
 import time
 
+import pytest
+
 from tests.support.server import KEY, Server, endless_body, send_and_hold, wait_for
 
 
@@ -19,6 +21,7 @@ def first_to_run(server, key, blocker):
     return {5: "older", 6: "newer"}[running["prompt_tokens"]]
 
 
+@pytest.mark.long
 def test_after_queued_clients_disconnect_only_their_tenants_newest_goes_first(endless, tmp_path):
     with Server(endless, tmp_path, "--max-running-requests", 1) as server:
         blocker = send_and_hold(server, endless_body())

@@ -16,6 +16,8 @@ from tests.support.server import (
     wait_for,
 )
 
+pytestmark = pytest.mark.long
+
 
 @pytest.fixture(scope="module")
 def server(endless, tmp_path_factory):
@@ -135,7 +137,6 @@ def test_batch_rows_that_run_again_after_admins_death_are_charged_once(server):
     assert_budget_agrees(server, key)
 
 
-@pytest.mark.long
 def test_keys_budgets_and_unstored_usage_outlive_all_processes(tiny, tmp_path):
     with Server(tiny, tmp_path) as first:
         key = first.new_key(token_budget=60, budget_period="month")

@@ -14,6 +14,7 @@ import appliance
 from tests.support.models import Reference
 from tests.support.server import ROOT, environment, free_port, wait_for
 
+pytestmark = pytest.mark.long
 GREEDY = {"temperature": 0, "max_new_tokens": 12, "ignore_eos": True}
 
 
@@ -86,7 +87,6 @@ def test_a_runtime_serves_each_method_and_leaves_no_process(tiny, monkeypatch):
         runtime.generate("A")
 
 
-@pytest.mark.long
 def test_embeddings_and_a_program_that_is_killed(tiny):
     program = f"""
 import appliance, sys, time

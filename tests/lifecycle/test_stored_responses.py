@@ -8,6 +8,7 @@ import pytest
 
 from tests.support.server import Server, bearer, wait_for
 
+pytestmark = pytest.mark.long
 LIMIT = 1_000_000
 SHORT = {"model": "default", "max_output_tokens": 8, "extra_body": {"regex": "yes"}}
 ENDLESS = {"model": "default", "input": "hi", "extra_body": {"ignore_eos": True}}
@@ -189,7 +190,6 @@ def test_chat_completions_share_the_limit_and_are_refused_before_they_are_charge
     assert chat.update(last.id, metadata={"k": "w"}).metadata == {"k": "w"}
 
 
-@pytest.mark.long
 @pytest.mark.parametrize("failing", ["admin", "database"])
 def test_chat_completions_outlast_an_outage(server, failing):
     key = server.new_key()
@@ -232,7 +232,6 @@ def test_a_background_response_waits_in_memory_while_nothing_can_be_written(serv
     aside.rename(folder)
 
 
-@pytest.mark.long
 def test_responses_outlast_a_stop_while_the_database_is_locked(endless, tmp_path):
     with Server(endless, tmp_path, "--drain-timeout", 3) as server:
         pause(server)

@@ -332,6 +332,7 @@ def test_other_families_and_the_transformers_backend(tmp_path, family, name):
     assert_equals_reference(packed, Reference(plain), flags=weight_only_flags(name))
 
 
+@pytest.mark.long
 def test_gemma4s_experts_which_quantizers_save_one_by_one(tmp_path):
     base = tmp_path / "base"
     model = save_family(

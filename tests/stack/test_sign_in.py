@@ -8,7 +8,6 @@ from types import SimpleNamespace
 import httpx
 import pytest
 
-from tests.support.browser import chromium
 from tests.support.oidc import (
     ADMIN_GROUP,
     CLIENT_ID,
@@ -122,6 +121,8 @@ def test_groups_give_the_role_and_a_session_keeps_its_id(server, provider, team)
 
 
 def test_a_browser_signs_in_and_no_script_can_read_its_cookie(server, member):
+    from tests.support.browser import chromium  # Playwright is installed only for these tests.
+
     with chromium() as browser:
         page = browser.new_page()
         # The provider is at 127.0.0.1, which makes the return to localhost a cross-site one.

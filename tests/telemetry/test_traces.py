@@ -24,7 +24,11 @@ def traced():
 
 
 @pytest.mark.parametrize(
-    "protocol", ["grpc", pytest.param("http/protobuf", marks=pytest.mark.stack)]
+    "protocol",
+    [
+        pytest.param("grpc", marks=pytest.mark.long),
+        pytest.param("http/protobuf", marks=pytest.mark.stack),
+    ],
 )
 def test_one_id_and_one_trace_from_the_caller_to_the_engine_and_to_sql(tiny, tmp_path, protocol):
     with Collector(protocol) as collector:

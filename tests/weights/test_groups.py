@@ -8,6 +8,8 @@ from tests.support.server import endless_body, free_port, send_and_hold, wait_fo
 from tests.support.trainer import HUGE, Trainer
 from tests.support.weights import NORM, PROMPT, UP, assert_serves
 
+pytestmark = pytest.mark.long
+
 
 @pytest.fixture
 def trainer(base):
@@ -75,7 +77,6 @@ def test_slimes_sequence_of_calls(server, keyless, trainer, references):
         assert keyless.post("/destroy_weights_update_group", json=body).status_code == expected
 
 
-@pytest.mark.long
 def test_a_wrong_name_or_shape_or_a_nan_changes_nothing_and_hangs_nobody(
     server, keyless, trainer, references
 ):
@@ -129,7 +130,8 @@ def test_a_wrong_name_or_shape_or_a_nan_changes_nothing_and_hangs_nobody(
     "moment",
     [
         "between buckets",
-        *(pytest.param(m, marks=pytest.mark.long) for m in ("between tensors", "inside a tensor")),
+        "between tensors",
+        "inside a tensor",
     ],
 )
 def test_a_trainer_that_dies_leaves_the_old_weights_serving(
@@ -157,7 +159,6 @@ def test_a_trainer_that_dies_leaves_the_old_weights_serving(
     assert "dropped" in keyless.post("/continue_generation").json()["message"]
 
 
-@pytest.mark.long
 def test_a_trainer_that_destroys_its_group_must_continue_soon(server, keyless, trainer, references):
     def push_and_destroy(group, names):
         trainer.join(keyless, group)
