@@ -6,14 +6,14 @@ CUDA := $(shell nvidia-smi --list-gpus 2>/dev/null | grep -m1 -o ^GPU)
 LOCK := $(if $(CUDA),ops/container/constraints-gpu.txt,constraints.txt)
 INSTALL := $(BIN)/pip install --constraint $(LOCK)
 INSTALL_CUDA := $(if $(CUDA),$(BIN)/pip install --no-deps --requirement $(LOCK))
-STACK := $(BIN)/pytest -m 'stack and not long'
 WORKERS := --numprocesses=auto --maxprocesses=4 --dist=loadfile
 
-.PHONY: serve test programs test-stack stack-image stack-rest test-long fuzz lint format generate lock bytecode
+.PHONY: serve test programs test-stack test-long fuzz lint format generate lock bytecode
 
 serve: $(VENV)/.serve
 	$(BIN)/appliance serve $(ARGS)
 
+# Threads that spin are many times slower on a core that they share.
 test: bytecode
 	OMP_NUM_THREADS=1 $(BIN)/pytest $(if $(CUDA),,$(WORKERS)) $(ARGS)
 
@@ -21,19 +21,7 @@ programs:
 	tests/stack/install-programs
 
 test-stack: $(VENV)/.clients bytecode programs
-ifdef ARGS
-	$(STACK) $(ARGS)
-else
-	$(MAKE) --jobs=2 --output-sync=target stack-image stack-rest
-endif
-
-# Building the image mostly waits for the disk, so the others run meanwhile.
-stack-image:
-	$(STACK) tests/stack/test_image.py
-
-# Threads that spin are many times slower on a core that they share.
-stack-rest:
-	OMP_NUM_THREADS=1 $(STACK) $(WORKERS) --ignore=tests/stack/test_image.py
+	OMP_NUM_THREADS=1 $(BIN)/pytest -m 'stack and not long' $(WORKERS) $(ARGS)
 
 test-long: $(VENV)/.clients bytecode
 	tests/stack/install-programs long

@@ -8,6 +8,7 @@ from appliance.frontend.startup.model import read_model
 from tests.support.models import Reference, new_tokenizer, save_model
 from tests.support.server import Server
 
+pytestmark = pytest.mark.long
 SYSTEM = (
     "Judge whether the Document meets the requirements based on the Query and the Instruct "
     'provided. Note that the answer can only be "yes" or "no".'

@@ -199,6 +199,7 @@ def test_a_template_with_no_place_for_tools_gets_them_as_text(server):
 
 
 @pytest.mark.stack
+@pytest.mark.long
 def test_markers_that_are_special_tokens_and_ids_that_count_the_conversation(tmp_path):
     with serve_scripts(
         tmp_path, KIMI[1], [KIMI], special=[p for p in KIMI if p[0] == "<"]

@@ -16,6 +16,8 @@ from tests.support.hybrids import save_hybrid
 from tests.support.metrics import scrape, value
 from tests.support.server import KEY, Server, bearer, wait_for
 
+pytestmark = pytest.mark.long
+
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
@@ -68,7 +70,6 @@ def test_an_agents_next_turn_recomputes_only_its_last_tokens(server):
     assert 390 + 530 - 2 * MAX_SNAPSHOT_LAG <= num_cached < 390 + 530
 
 
-@pytest.mark.long
 def test_a_request_outlasts_its_engine_and_a_release_of_memory(server):
     key = server.new_key()
 

@@ -3,6 +3,7 @@
 from base64 import b64decode
 
 import numpy as np
+import pytest
 import torch
 
 from tests.support.families import save_family
@@ -15,6 +16,7 @@ def gauges(server, *names):
     return [float(found[f"sglang:{name}"]) for name in names]
 
 
+@pytest.mark.long
 def test_routed_experts_and_both_pools(tmp_path):
     model = save_family(tmp_path / "model", "gpt-oss", max_position_embeddings=200_000).model
     flags = "--enable-return-routed-experts", "--swa-full-tokens-ratio", 0.01

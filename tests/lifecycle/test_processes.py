@@ -53,6 +53,7 @@ def test_first_start_kill_and_second_start(tiny, tmp_path):
         assert second.openai.models.list().data
 
 
+@pytest.mark.long
 def test_sigterm_drains_then_exits_with_zero(endless, tmp_path):
     with Server(endless, tmp_path, "--drain-timeout", 6) as server:
         finite = endless_body() | {"sampling_params": {"max_new_tokens": 200, "ignore_eos": True}}
@@ -121,6 +122,7 @@ def test_a_bad_model_ends_the_start_with_one_sentence(tiny, tmp_path, words):
     assert_one_sentence(done, words)
 
 
+@pytest.mark.long
 def test_an_unknown_hub_id_or_a_port_in_use_ends_the_start_with_one_sentence(tmp_path, monkeypatch):
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     serve = "serve", "--model", "nobody/nothing", "--data-dir", tmp_path, "--admin-port", 0

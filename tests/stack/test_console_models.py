@@ -101,6 +101,7 @@ def check_fit(console, name, source):
     console.sees("It fits")
 
 
+@pytest.mark.long
 def test_a_model_is_checked_added_put_to_sleep_and_woken(console, expect, server):
     page = console.page
     console.press("Add a model")

@@ -17,9 +17,9 @@ from tests.support.images import Image
 from tests.support.models import SMOL
 from tests.support.server import ROOT, free_port, wait_for
 
-pytestmark = [pytest.mark.stack, pytest.mark.timeout(1500)]
+pytestmark = [pytest.mark.stack, pytest.mark.long, pytest.mark.timeout(1500)]
 # Its build fetches 3 GB and compiles FlashInfer's attention.
-GPU_IMAGE = [pytest.mark.long, pytest.mark.timeout(5400)]
+GPU_IMAGE = pytest.mark.timeout(5400)
 VARIABLES = [
     "--env=HF_HUB_OFFLINE=1",
     "--env=APPLIANCE_HOST=127.0.0.1",
@@ -55,8 +55,8 @@ def model(tmp_path_factory):
     ("target", "start"),
     [
         ("cpu", "own"),
-        pytest.param("cpu", "sglang", marks=pytest.mark.long),
-        pytest.param("cpu", "grpc", marks=pytest.mark.long),
+        ("cpu", "sglang"),
+        ("cpu", "grpc"),
         pytest.param("gpu", "own", marks=GPU_IMAGE),
     ],
 )
@@ -123,7 +123,6 @@ def test_the_image_answers_as_its_own_user_with_no_network_and_is_healthy_when_r
                 process.kill()
 
 
-@pytest.mark.long
 @pytest.mark.timeout(5400)
 def test_the_gpu_image_holds_its_lock_and_its_compiled_kernels(gpu):
     def pins(text):
@@ -137,7 +136,6 @@ def test_the_gpu_image_holds_its_lock_and_its_compiled_kernels(gpu):
     assert sorted(re.findall(r"head_dim_qk_(\d+)[^/]*\.so", modules)) == ["128", "64"]
 
 
-@pytest.mark.long
 @pytest.mark.timeout(5400)
 def test_the_gpu_image_stops_with_the_cause_if_cuda_cannot_start(gpu, model):
     inside = gpu.inside(f"--volume={model}:/model:ro", *VARIABLES)  # It is given no GPU.

@@ -57,6 +57,7 @@ def test_embeddings(tmp_path):
         assert "Traceback" not in server.log
 
 
+@pytest.mark.long
 def test_reranking(tmp_path):
     from sentence_transformers import CrossEncoder
 

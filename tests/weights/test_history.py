@@ -3,10 +3,13 @@
 import sqlite3
 from contextlib import closing
 
+import pytest
+
 from tests.support.server import ADMIN_KEY, Server, bearer, wait_for
 from tests.support.weights import UP, payload, tensors_of
 
 
+@pytest.mark.long
 def test_versions_outlast_the_engine_while_the_database_is_locked(tiny, tmp_path):
     tensors = tensors_of(tiny, UP)
 
