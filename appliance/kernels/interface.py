@@ -24,6 +24,7 @@ Gating = Literal["silu, then norm", "norm, then silu", "norm, then sigmoid"]
 CHECKSUM_FACTOR = 0x9E3779B97F4A7C15 - 2**64  # The multiplier of the weights' hash, as an int64.
 MAX_INDEX_SCORES = 1 << 24  # Indexed attention on a GPU holds so many in float32 at once.
 FP8 = torch.float8_e4m3fn
+LOGIT_GROUP = 128  # Sampling and top logprobs skip a group of so many logits by its maximum.
 MIN_INPUT_RANGE = 1e-12  # A dynamic scale is made for at least this magnitude, and so is never 0.
 
 
@@ -37,10 +38,15 @@ class Slots:
     filled: Tensor  # The number of tokens that the host gave. Samples are stored beyond them.
     seed_low: Tensor
     seed_high: Tensor
+    output_start: Tensor  # The prompt's length.
+    repetition_start: Tensor  # The first token that the repetition penalty sees.
     top_k: Tensor
-    temperature: Tensor  # This and the next two are float32; all others int32.
+    temperature: Tensor  # This and all after it are float32; the others int32.
     top_p: Tensor
     min_p: Tensor
+    repetition_penalty: Tensor
+    frequency_penalty: Tensor
+    presence_penalty: Tensor
 
 
 def as_bytes(tensor: Tensor) -> Tensor:
@@ -193,6 +199,14 @@ class Lora:
     tiles: Tensor
     tile_size: int  # The most tokens in a tile.
     by_row: "Lora | None" = None  # The same for each row's last token, where only those go on.
+
+
+class SoftmaxStats(NamedTuple):
+    """What one pass over rows of logits tells of them."""
+
+    maxes: Tensor  # [rows, 1]
+    log_sums: Tensor  # [rows, 1]: the log of the sum of exp((logit - maximum) / temperature).
+    group_maxes: Tensor  # [rows, groups of LOGIT_GROUP], over the tokens that can be sampled.
 
 
 class PlannedAttention(Protocol):
@@ -375,6 +389,17 @@ class Kernels(Protocol):
         The norm's weight covers one group, or all. `gate` is [tokens, columns], or [tokens, parts,
         whole groups' columns], and only its last stride must be 1.
         """
+
+    def penalize(self, logits: Tensor, slots: Slots, batch: Batch) -> None:
+        """Applies each row's repetition, frequency and presence penalties, in that order.
+
+        They are derived from the slot's tokens. The last two count only those of the output.
+        """
+
+    def softmax_stats(
+        self, logits: Tensor, rows: Tensor, temperatures: Tensor, sampled_ids: int
+    ) -> SoftmaxStats:
+        """Summarizes some rows, each with its temperature. Other rows do not change its bits."""
 
     def sample(self, logits: Tensor, slots: Slots, batch: Batch) -> Tensor:
         """Returns a token for each row, or NO_TOKEN, and also stores it in `slots.tokens`.

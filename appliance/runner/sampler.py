@@ -2,16 +2,14 @@
 
 from typing import NamedTuple
 
-import numpy as np
 from torch import Tensor
 
 from appliance.kernels.interface import Batch, Kernels, Slots
-from appliance.kernels.upload import upload
 from appliance.protocol.plan import Admission, Plan
 from appliance.protocol.request import LogprobOptions
 from appliance.runner.grammar_masks import GrammarMasks
 from appliance.runner.logits_processor import LogitsProcessor
-from appliance.runner.logprobs import PendingLogprobs
+from appliance.runner.logprobs import PendingLogprobs, Positions
 from appliance.runner.token_bans import TokenBans
 
 
@@ -30,7 +28,7 @@ class Sampler:
         self._slots = slots
         self._batch = batch
         self._sampled_ids = sampled_ids
-        self._logits_processor = LogitsProcessor(slots, batch)
+        self._logits_processor = LogitsProcessor(kernels, slots, batch)
         self._bans = TokenBans(slots, batch)
         self._logprob_requests: dict[int, _LogprobRequest] = {}  # By slot.
 
@@ -62,16 +60,20 @@ class Sampler:
         if not rows:
             return [], None
         row_requests = [requests[plan.slots[row]] for row in rows]
-        index = upload(rows, logits.device)
-        temperatures = upload(
-            [each.temperature for each in row_requests], logits.device, np.float32
+        positions = Positions(
+            rows=rows,
+            temperatures=[each.temperature for each in row_requests],
+            options=[each.options for each in row_requests],
         )
-        scaled = logits[index].div_(temperatures[:, None])
-        options = [each.options for each in row_requests]
-        return rows, PendingLogprobs(scaled, tokens[index], options, self._sampled_ids)
+        return rows, PendingLogprobs(self._kernels, logits, tokens, positions, self._sampled_ids)
 
     def prompt_logprobs(self, logits: Tensor, slot: int, start: int) -> PendingLogprobs:
         """Takes each next prompt token's logprob from the logits at positions from `start` on."""
-        next_tokens = self._slots.tokens[slot, start + 1 : start + 1 + len(logits)]
-        options = [self._logprob_requests[slot].options] * len(logits)
-        return PendingLogprobs(logits, next_tokens, options, self._sampled_ids)
+        num_rows = len(logits)
+        next_tokens = self._slots.tokens[slot, start + 1 : start + 1 + num_rows]
+        positions = Positions(
+            rows=list(range(num_rows)),
+            temperatures=[1.0] * num_rows,
+            options=[self._logprob_requests[slot].options] * num_rows,
+        )
+        return PendingLogprobs(self._kernels, logits, next_tokens, positions, self._sampled_ids)

@@ -15,8 +15,14 @@ from appliance.kernels.interface import PADDING_SLOT, Slots
 from appliance.kernels.upload import upload
 from appliance.protocol.plan import Admission, Plan, pages_for
 
-_INTEGER_FIELDS = "computed", "filled", "seed_low", "seed_high", "top_k"
-_FLOAT_FIELDS = "temperature", "top_p", "min_p"
+_INTEGER_FIELDS = (
+    *("computed", "filled", "seed_low", "seed_high"),
+    *("output_start", "repetition_start", "top_k"),
+)
+_FLOAT_FIELDS = (
+    *("temperature", "top_p", "min_p"),
+    *("repetition_penalty", "frequency_penalty", "presence_penalty"),
+)
 _FIELDS = np.dtype(
     [(name, "<u4") for name in _INTEGER_FIELDS] + [(name, "<f4") for name in _FLOAT_FIELDS]
 )
@@ -111,15 +117,21 @@ def _field_words(admission: Admission) -> NDArray[np.int32]:
     # The sampler's own hash needs random words: with a high word of 0, token 0 would always win.
     key = hashlib.blake2b(admission.seed.to_bytes(8), digest_size=8).digest()
     seed_high, seed_low = divmod(int.from_bytes(key), 2**32)
-    sampling = admission.request.sampling
+    request = admission.request
+    sampling = request.sampling
     values = (
         admission.num_computed_tokens,
         len(admission.tokens),
         seed_low,
         seed_high,
+        len(request.prompt),
+        len(request.prompt) if request.embeddings else 0,  # Such a prompt has no tokens.
         sampling.top_k,
         sampling.temperature,
         sampling.top_p,
         sampling.min_p,
+        sampling.repetition_penalty,
+        sampling.frequency_penalty,
+        sampling.presence_penalty,
     )
     return np.array([values], dtype=_FIELDS).view(np.int32)

@@ -188,7 +188,8 @@ def empty_int32(*shape):
 
 def new_slots():
     tensors = {field.name: empty_int32(MAX_ROWS, 1024) for field in fields(Slots)}
-    for name in "temperature", "top_p", "min_p":
+    penalties = [name for name in tensors if name.endswith("penalty")]
+    for name in "temperature", "top_p", "min_p", *penalties:
         tensors[name] = torch.empty(MAX_ROWS, 1024)
     return Slots(**tensors)
 
@@ -395,4 +396,7 @@ def select_experts():
 
 
 def sample():
-    cuda.sample(torch.empty(2, 262_144), new_slots(), new_batch())
+    logits = torch.empty(2, 262_144)
+    cuda.penalize(logits, new_slots(), new_batch())
+    cuda.sample(logits, new_slots(), new_batch())
+    cuda.softmax_stats(logits, torch.empty(2, 1, dtype=torch.int64), torch.empty(2, 1), 262_100)

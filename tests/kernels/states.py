@@ -74,10 +74,15 @@ class StepState:
             filled=_randint(num_slots),
             seed_low=_randint(num_slots, low=-(2**31), high=2**31 - 1),
             seed_high=_randint(num_slots, low=-(2**31), high=2**31 - 1),
+            output_start=_randint(num_slots),
+            repetition_start=_randint(num_slots),
             top_k=_randint(num_slots),
             temperature=torch.zeros(num_slots, device=DEVICE),
             top_p=torch.zeros(num_slots, device=DEVICE),
             min_p=torch.zeros(num_slots, device=DEVICE),
+            repetition_penalty=torch.ones(num_slots, device=DEVICE),
+            frequency_penalty=torch.zeros(num_slots, device=DEVICE),
+            presence_penalty=torch.zeros(num_slots, device=DEVICE),
         )
         self._is_kv_used = torch.zeros(num_pages, PAGE_SIZE, dtype=torch.bool)
         for slot, (seq_len, query_len), pages in zip(row_slots, rows, row_pages, strict=True):

@@ -5,16 +5,21 @@ Attention, the routed experts and quantized weights have files of their own.
 
 import pytest
 import torch
+from msgspec.structs import astuple
 
 from appliance.config.model import Activation, MLASpec, MoESpec
 from appliance.kernels import reference
+from appliance.kernels.download import Fence
 from appliance.kernels.interface import FP8, Norm, Rotary
 from appliance.protocol.plan import NO_TOKEN
+from appliance.protocol.request import LogprobOptions
+from appliance.runner.logprobs import PendingLogprobs, Positions
 from tests.kernels.states import (
     HEAD_SHAPES,
     ON_GPU,
     assert_near,
     gpu_only,
+    int32_tensor,
     randn,
     random_lora,
     two_states,
@@ -214,8 +219,63 @@ def test_kv_is_stored_in_fp8_and_saturates():
     torch.testing.assert_close(actual.kv[0].float(), expected.kv[0].float(), rtol=0.13, atol=0.01)
 
 
+def test_penalize():
+    settings = [
+        {},
+        {"repetition_penalty": 1.3, "output_start": 30},
+        {"frequency_penalty": 0.7, "output_start": 30},
+        {"presence_penalty": -1.5, "output_start": 2500},
+        {"repetition_penalty": 0.8, "frequency_penalty": -0.2, "presence_penalty": 2.0},
+        {"repetition_penalty": 2.0, "repetition_start": 40, "output_start": 40},
+        {"repetition_penalty": 2.0, "presence_penalty": 1.0, "output_start": 90},  # In its prompt.
+    ]
+    lengths = [50, 50, 50, 5000, 2049, 50, 50]
+    state, _ = two_states([(length, 1) for length in lengths])
+    state.prepare_inputs(reference)
+    for slot, fields in zip(state.batch.slots.tolist(), settings, strict=True):
+        for name, value in fields.items():
+            getattr(state.slots, name)[slot] = value
+    before = randn(len(settings), 400, dtype=torch.float32)
+    actual, expected = before.clone(), before.clone()
+    cuda.penalize(actual[:, :360], state.slots, state.batch)
+    reference.penalize(expected[:, :360], state.slots, state.batch)
+    torch.testing.assert_close(actual, expected)
+    assert (actual != before).any(dim=1).tolist() == [False] + [True] * 6
+
+
 @pytest.mark.parametrize("vocab_size", [360, 151_669 if ON_GPU else 9000])
-def test_sample(vocab_size):
+@pytest.mark.parametrize("kernels", [cuda, reference], ids=["cuda", "reference"])
+def test_logprobs_are_those_of_a_log_softmax(kernels, vocab_size):
+    logits = randn(5, vocab_size, dtype=torch.float32) * 3
+    sampled_ids = vocab_size - 50
+    logits[0, -20] = 30  # It has mass, but is never among the top.
+    logits[2, 100:140] += 20  # The top share their groups.
+    logits[4, : sampled_ids - 2] = -torch.inf  # Fewer are allowed than are asked for.
+    rows, temperatures = [0, 2, 3, 4], [1.0, 0.5, 2.0, 1.0]
+    chosen = int32_tensor([5, 6, 120, 8, sampled_ids - 1])
+    options = [LogprobOptions(top, ids=(9, 3)[:top], with_ranks=True) for top in (20, 7, 0, 5)]
+    positions = Positions(rows, temperatures, options)
+    pending = PendingLogprobs(kernels, logits, chosen, positions, sampled_ids)
+    Fence(logits.device).wait()
+    for actual, row, temperature, option in zip(
+        pending.read(), rows, temperatures, options, strict=True
+    ):
+        expected = (logits[row] / temperature).log_softmax(0).nan_to_num().cpu()
+        logprob, top_ids, top_logprobs, named, rank = astuple(actual)
+        assert logprob == pytest.approx(float(expected[chosen[row]]), abs=1e-4)
+        best = expected[:sampled_ids].topk(option.top).values.tolist()
+        assert top_logprobs == pytest.approx(best, abs=1e-4)
+        assert expected[top_ids].tolist() == best
+        assert len({*top_ids} & {*range(sampled_ids)}) == option.top
+        assert named == pytest.approx(expected[list(option.ids)].tolist(), abs=1e-4)
+        assert rank == 1 + (expected[:sampled_ids] > expected[chosen[row]]).sum()
+
+
+@pytest.mark.parametrize(
+    ("vocab_size", "spread"),
+    [(360, 3), (151_669 if ON_GPU else 9000, 3), (128_256 if ON_GPU else 5000, 0.1)],
+)
+def test_sample(vocab_size, spread):
     settings = [
         {"temperature": 0.0},
         {"temperature": 1.0},
@@ -228,7 +288,7 @@ def test_sample(vocab_size):
     ] * (16 if ON_GPU else 2)
     num_rows = len(settings)
     actual, expected = two_states([(5 + row, 1) for row in range(num_rows)])
-    logits = (randn(num_rows, vocab_size + 24, dtype=torch.float32) * 3)[:, :vocab_size]
+    logits = (randn(num_rows, vocab_size + 24, dtype=torch.float32) * spread)[:, :vocab_size]
     logits[:, 3:9] = -torch.inf
     logits[:, 12] = torch.nan
     # In the last three rows, the best logit is not finite.

@@ -13,6 +13,7 @@ from appliance.kernels.cuda.moe import fused_moe
 from appliance.kernels.cuda.moe_routing import select_experts
 from appliance.kernels.cuda.norm import add_norm
 from appliance.kernels.cuda.packed_attention import packed_attention
+from appliance.kernels.cuda.penalties import penalize
 from appliance.kernels.cuda.quantized.linear import quantized_linear, quantized_norm_linear
 from appliance.kernels.cuda.quantized.repack import repack
 from appliance.kernels.cuda.recurrent.gated_norm import gated_norm
@@ -21,6 +22,7 @@ from appliance.kernels.cuda.rope import rope_and_store_kv
 from appliance.kernels.cuda.sampling import sample
 from appliance.kernels.cuda.scaling import scale_both
 from appliance.kernels.cuda.sigmoid_gate import sigmoid_gate
+from appliance.kernels.cuda.softmax_stats import softmax_stats
 
 __all__ = [
     "act_and_mul",
@@ -36,6 +38,7 @@ __all__ = [
     "lora_tile_size",
     "norm_linear",
     "packed_attention",
+    "penalize",
     "prepare_inputs",
     "quantized_linear",
     "quantized_norm_linear",
@@ -46,4 +49,5 @@ __all__ = [
     "scale_both",
     "select_experts",
     "sigmoid_gate",
+    "softmax_stats",
 ]

@@ -12,7 +12,7 @@ from appliance.kernels.reference.packed_attention import packed_attention
 from appliance.kernels.reference.quantized import quantized_linear, quantized_norm_linear, repack
 from appliance.kernels.reference.recurrent import Recurrence as recurrence
 from appliance.kernels.reference.rope import rope_and_store_kv
-from appliance.kernels.reference.sampling import sample
+from appliance.kernels.reference.sampling import penalize, sample, softmax_stats
 
 __all__ = [
     "act_and_mul",
@@ -28,6 +28,7 @@ __all__ = [
     "lora_tile_size",
     "norm_linear",
     "packed_attention",
+    "penalize",
     "prepare_inputs",
     "quantized_linear",
     "quantized_norm_linear",
@@ -38,4 +39,5 @@ __all__ = [
     "scale_both",
     "select_experts",
     "sigmoid_gate",
+    "softmax_stats",
 ]

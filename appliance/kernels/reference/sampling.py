@@ -1,12 +1,48 @@
-"""Sampling by the Gumbel-max trick, with top-k, top-p and min-p by rejection and no sort."""
+"""Penalties, the softmax's statistics, and sampling by the Gumbel-max trick with no sort."""
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
-from appliance.kernels.interface import Batch, Slots
+from appliance.kernels.interface import LOGIT_GROUP, Batch, Slots, SoftmaxStats
 from appliance.protocol.plan import NO_TOKEN
 
 _UINT32_MASK = 0xFFFFFFFF
+
+
+def penalize(logits: Tensor, slots: Slots, batch: Batch) -> None:
+    row_slots = batch.slots[: len(logits)]
+    is_penalized = (
+        (slots.repetition_penalty != 1)
+        | (slots.frequency_penalty != 0)
+        | (slots.presence_penalty != 0)
+    )
+    for row in is_penalized[row_slots].nonzero().flatten().tolist():
+        slot = row_slots[row]
+        history = slots.tokens[slot, : batch.ends[row]]
+        seen = history[slots.repetition_start[slot] :]
+        values = logits[row, seen]
+        repetition = slots.repetition_penalty[slot]
+        logits[row, seen] = torch.where(values > 0, values / repetition, values * repetition)
+        output, counts = history[slots.output_start[slot] :].unique(return_counts=True)
+        logits[row, output] -= slots.frequency_penalty[slot] * counts
+        logits[row, output] -= slots.presence_penalty[slot]
+
+
+def softmax_stats(
+    logits: Tensor, rows: Tensor, temperatures: Tensor, sampled_ids: int
+) -> SoftmaxStats:
+    logits = logits[rows.flatten()]
+    maxes = logits.amax(dim=1, keepdim=True)
+    masses = _in_groups((logits - maxes).div_(temperatures)).exp_()
+    # A sum over a whole row would be divided among threads by the number of rows.
+    log_sums = masses.sum(dim=2).sum(dim=1, keepdim=True).log_()
+    return SoftmaxStats(maxes, log_sums, _in_groups(logits[:, :sampled_ids]).amax(dim=2))
+
+
+def _in_groups(logits: Tensor) -> Tensor:
+    padded = pad(logits, (0, -logits.shape[1] % LOGIT_GROUP), value=-torch.inf)
+    return padded.unflatten(1, (-1, LOGIT_GROUP))
 
 
 def sample(logits: Tensor, slots: Slots, batch: Batch) -> Tensor:
