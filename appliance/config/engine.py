@@ -40,6 +40,7 @@ class SchedulerConfig:
     num_slots: int  # The most sequences that run.
     step_tokens: int  # A step holds at most this many tokens, plus one for each decode.
     pace: int = 0  # The tokens of a step with prefills beside a few decodes; 0 paces none.
+    burst_tokens: int = 0  # The most tokens of any step with decodes; 0 sets no limit.
     enable_prefix_caching: bool = True
     # Attention reads shared prefixes once if that saves so many tokens. With None, it never does.
     shared_prefix_min_saved_tokens: int | None = None

@@ -146,7 +146,7 @@ def _build_engine(
 
     kv_sharing = build_kv_sharing(rank, runner, registry, metrics)
     scheduler = new_scheduler(
-        replace(scheduler_config, pace=pace.tokens),
+        replace(scheduler_config, pace=pace.tokens, burst_tokens=pace.burst_tokens),
         fetch_adapter=adapter_store.fetch,
         connector=kv_sharing.connector,
         fetch_media=encoder_cache.fetch if encoder_cache else None,

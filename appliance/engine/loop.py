@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from appliance.engine.plan_timer import PlanTimer
 from appliance.engine.profiler import Profiler
 from appliance.protocol.plan import Plan, PrerequisiteError
 from appliance.protocol.step_hook import RetiredStep, StepHook
@@ -46,6 +47,7 @@ class EngineLoop:
         pp_size: int,
     ) -> None:
         self.planned_at = 0.0  # The time of the last plan.
+        self.timer = PlanTimer()
         self._scheduler = scheduler
         self._runner = runner
         self._profiler = profiler
@@ -125,7 +127,18 @@ class EngineLoop:
         while len(self._sampled) > keep:
             planned_at, plan, pending = self._sampled.popleft()
             self._scheduler.cache_prefills()
+            waited_from = time.monotonic()
             result = pending.result()
+            if self._sampled:
+                self.timer.note_retired(
+                    plan,
+                    self._sampled[-1].plan,
+                    planned_at=self.planned_at,
+                    waited_from=waited_from,
+                    now=time.monotonic(),
+                )
+            else:
+                self.timer.note_drained()
             num_generated_tokens = self._scheduler.commit(result)
             step = RetiredStep(
                 plan=plan,

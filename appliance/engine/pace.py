@@ -9,6 +9,9 @@ _FIRST_CANDIDATE = 512
 # Reading KV, a lower clock under load and the host take such a step to just under 50 ms.
 _MAX_STEP_SECONDS = 0.038
 _MAX_SLOWDOWN = 2  # Over a decode step, in a model that is too slow for that limit.
+_MAX_BURST_SECONDS = 0.072  # Likewise, to just under 100 ms.
+_MIN_BURST_PACES = 4  # For a model that is too slow for that limit.
+_BURST_MULTIPLE = 256
 # A request that waits for its prefill leaves the batch short of a row, so pacing adds steps. This
 # share of a paced step's decode time would have been spent anyway. Fitted to simulated traffic.
 _USEFUL_DECODE_SHARE = 0.75
@@ -19,6 +22,14 @@ class Pace(NamedTuple):
 
     tokens: int
     seconds: float | None = None
+
+    @property
+    def burst_tokens(self) -> int:
+        """The most tokens of a step with decodes, when prompts are too many to pace. 0 is any."""
+        if not self.seconds:
+            return 0
+        tokens = int(self.tokens * _MAX_BURST_SECONDS / self.seconds)
+        return max(tokens - tokens % _BURST_MULTIPLE, _MIN_BURST_PACES * self.tokens)
 
 
 def choose_pace(

@@ -56,6 +56,8 @@ class EngineServer:
             is_awaiting_threads = self._is_awaiting_threads()
             if not is_busy:
                 self._wait(is_awaiting_threads=is_awaiting_threads, was_busy=was_busy)
+            elif (seconds := self._engine.loop.timer.deadline - time.monotonic()) > 0:
+                self._poll(seconds)
             for peer, message in self._socket.receive_all():
                 self._dispatch(peer, message)
             for frontend in self._reporter.take_dead_frontends():
@@ -85,7 +87,9 @@ class EngineServer:
         may_sleep = has_no_work and not is_awaiting_threads
         if may_sleep and was_busy and self._engine.info.device == "cuda":
             self._spin()
-        seconds = HEARTBEAT_SECONDS if may_sleep else _POLL_SECONDS
+        self._poll(HEARTBEAT_SECONDS if may_sleep else _POLL_SECONDS)
+
+    def _poll(self, seconds: float) -> None:
         if self._calls.wakeup_fd in dict(self._poller.poll(int(seconds * 1000))):
             self._calls.clear_wakeup()
 

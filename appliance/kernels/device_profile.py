@@ -18,13 +18,22 @@ class DeviceProfile:
     num_sms: int
     """Streaming multiprocessors, from the data sheet. GEMM tiles are sized to give each work."""
 
-    # Linear layers: our GEMV, our GEMM or cuBLAS.
+    # Linear layers: our GEMV, one of our GEMMs, or cuBLAS.
 
     gemv_max_rows: int
     """Up to this many rows take the GEMV, which fuses the norm before it. Tuned."""
 
     gemv_max_in_features: int
     """The GEMV's widest input, since a program holds whole rows of the weight. Estimated."""
+
+    small_gemm_max_rows: int
+    """From two rows to this many, the small GEMM beats the GEMV and the GEMM. Tuned."""
+
+    small_gemm_min_out_features: int
+    """With fewer outputs, its tiles leave too many SMs idle. Tuned."""
+
+    small_gemm_min_elements: int
+    """A smaller weight is read too soon for its early loads to pay. Tuned."""
 
     gemm_max_rows: int
     """Up to this many rows, one tile's worth, our GEMM beats cuBLAS. Tuned."""
@@ -53,22 +62,16 @@ class DeviceProfile:
     scaled_mm_min_rows: int
     """From this many rows on, cuBLAS beats our GEMM in FP8. Tuned."""
 
-    # Attention: our Triton kernel or FlashInfer.
+    # Attention: our kernels or FlashInfer.
 
     triton_prefill_max_tokens: int
-    """Up to this many prefill tokens, Triton runs them beside the decodes, in one graph. Tuned."""
+    """Up to this many prefill tokens, our kernels run them beside the decodes, in one graph. Tuned."""
 
     flashinfer_plan_overlap_layers: int
     """Layers that run on Triton while FlashInfer plans, which takes the host about 1 ms. Tuned."""
 
     flashinfer_plan_overlap_max_pairs: int
     """With more query-key pairs in a layer, over all heads, the overlap does not pay. Tuned."""
-
-    ragged_kv_min_reads: int
-    """The reads of an average key that pay for gathering paged KV into one piece. Tuned.
-
-    FlashInfer was timed a fifth faster over such KV.
-    """
 
     shared_prefix_min_saved_tokens: int
     """The KV reads that shared prefixes must save, to pay for two more launches a layer. Tuned."""
@@ -89,6 +92,9 @@ H100 = DeviceProfile(
     num_sms=132,
     gemv_max_rows=2,
     gemv_max_in_features=16384,
+    small_gemm_max_rows=32,
+    small_gemm_min_out_features=3072,
+    small_gemm_min_elements=12 << 20,
     gemm_max_rows=128,
     gemm_min_out_features=1024,
     gemm_short_in_features=3072,
@@ -100,7 +106,6 @@ H100 = DeviceProfile(
     triton_prefill_max_tokens=512,
     flashinfer_plan_overlap_layers=2,
     flashinfer_plan_overlap_max_pairs=2 * 10**8,
-    ragged_kv_min_reads=2000,
     shared_prefix_min_saved_tokens=8192,
     launch_bound_flops=12e12,
     memory_bound_rows=128,

@@ -20,9 +20,12 @@ def prefill_budget(
     """The number of prompt tokens that a step with so many decodes may take.
 
     A step of few decodes is bound by reading the weights, so prompt tokens up to the pace cost it
-    little. With many sequences at hand, it is faster to fill the batch first.
+    little. With many sequences at hand, it is faster to fill the batch first, in steps as
+    large as streams can bear.
     """
     step_tokens = config.step_tokens
+    if config.burst_tokens and num_decodes:
+        step_tokens = min(step_tokens, config.burst_tokens)
     if config.pace and 0 < num_decodes <= _MAX_PACED_SEQUENCES and (prefilling or queue):
         waiting = list(islice(queue.online(), _MAX_PACED_SEQUENCES + 1))
         num_sequences = num_decodes + len(prefilling) + len(waiting)

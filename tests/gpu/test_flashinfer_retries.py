@@ -16,6 +16,8 @@ def test_replies_stay_right_through_a_failed_plan_and_flashinfer_comes_back(tmp_
 
     from appliance.kernels.cuda import flashinfer_prefill
 
+    attention = sys.modules["appliance.kernels.cuda.attention"]
+    monkeypatch.setattr(attention, "suits_hopper_prefill", lambda *_: False)
     model = save_model(tmp_path, **SHAPE)
     engine = start_engine(model, device="cuda", slots=8, max_total_tokens=8192)
     exact, rounded = load_references(model)
@@ -39,11 +41,10 @@ def test_replies_stay_right_through_a_failed_plan_and_flashinfer_comes_back(tmp_
 
     now = time.monotonic()
     failures_before = counter_value(flashinfer_failure_counter())
-    monkeypatch.setattr(sys.modules["appliance.kernels.cuda.attention"], "monotonic", lambda: now)
+    monkeypatch.setattr(attention, "monotonic", lambda: now)
     assert uses_flashinfer(seed=1)
     with monkeypatch.context() as broken:
         broken.setattr(flashinfer.BatchPrefillWithPagedKVCacheWrapper, "plan", lack_memory)
-        broken.setattr(flashinfer.BatchPrefillWithRaggedKVCacheWrapper, "plan", lack_memory)
         assert not uses_flashinfer(seed=2)
     assert not uses_flashinfer(seed=3)
     now += 11

@@ -15,10 +15,10 @@ from appliance.config.recurrent import GatedDeltaSpec, Mamba2Spec, ScanShape, Sh
 from appliance.kernels import cuda
 from appliance.kernels.buffers import PagedBatch
 from appliance.kernels.cuda import batch_invariant
-from appliance.kernels.cuda.flashinfer_prefill import gather_kv
+from appliance.kernels.cuda.hopper_prefill import HopperPrefill, suits_hopper_prefill
 from appliance.kernels.cuda.linear import choose_gemm_config
 from appliance.kernels.cuda.staging import stage_weights
-from appliance.kernels.cuda.triton_attention import SharedPrefixes, TritonAttention, is_wide
+from appliance.kernels.cuda.triton_attention import SharedPrefixes, TritonAttention
 from appliance.kernels.device_profile import H100
 from appliance.kernels.interface import (
     FP8,
@@ -83,7 +83,6 @@ def cases(capability):
         yield f"norms {name}", partial(norms, dtype)
         yield f"packed_attention {name}", partial(packed_attention, dtype)
         yield f"gemv {name}", partial(gemv, dtype)
-        yield f"gather_kv {name}", partial(kv_gather, dtype)
         yield f"staging {name}", partial(staging, dtype)
         for num_tokens in 64, 8192:
             yield f"lora {name} {num_tokens}", partial(lora, dtype, num_tokens)
@@ -95,6 +94,10 @@ def cases(capability):
         yield from quantized_cases(name, dtype, formats)
         yield from moe_cases(name, dtype, formats)
         yield from gemm_cases(name, dtype)
+        if capability == 90:
+            for num_rows, out_features, is_gated in product((2, 16, 32), (4096, 28_672), (0, 1)):
+                call = partial(gemm, cuda, dtype, num_rows, out_features, 4096, is_gated)
+                yield f"small gemm {name} {num_rows}x{out_features} {is_gated}", call
         if capability == 90:  # The engine refuses deterministic inference on other GPUs.
             yield from deterministic_cases(name, dtype)
     yield "staging int16", partial(staging, torch.int16)
@@ -116,7 +119,7 @@ def attention_dtypes(shape):
 def attention_cases(shape, dtype, kv_dtype):
     spec, window = ATTENTIONS[shape]
     modes = ["decode", "prefill", "store"]
-    if not (window or spec.mla or is_wide(spec)):
+    if not (window or spec.mla):
         modes.append("shared")
     if kv_dtype == "bf16" and shape in WIDEST_ATTENTIONS:
         modes += ["mixed", "huge"]
@@ -146,7 +149,7 @@ def gemm_cases(name, dtype):
     """Yields one case for each GEMM config that the target can choose."""
     seen = set()
     sizes = (
-        (3, 64, 65, 128, 8192),
+        (3, 33, 64, 65, 128, 8192),
         (2048, 4096, 8192, 24_576, 57_344),
         (3072, 16_384),
         (False, True),
@@ -217,7 +220,10 @@ def attention(spec, window, dtype, kv_dtype, mode):
         spec.kv_parts, pages, PAGE_SIZE, spec.num_kv_heads, spec.head_dim, dtype=kv_dtype
     )
     sinks = torch.empty(spec.num_heads, dtype=dtype) if spec.has_sinks else None
-    triton_attention = TritonAttention(new_slots(), batch, spec, window)
+    hopper_prefill = None
+    if suits_hopper_prefill(spec, window, kv_dtype):
+        hopper_prefill = HopperPrefill(new_slots(), batch, spec)
+    triton_attention = TritonAttention(new_slots(), batch, spec, window, hopper_prefill)
     tiles = empty_int32(4, 3)
     match mode:
         case "decode":  # One row's KV is split.
@@ -309,7 +315,7 @@ def norms(dtype):
 
 def gemv(dtype):
     for out_features, in_features in (2048, 1024), (28_672, 4096), (106_496, 16_384):
-        gemm(cuda, dtype, 2, out_features, in_features, is_gated=True)
+        gemm(cuda, dtype, 2 if in_features < 4096 else 1, out_features, in_features, is_gated=True)
     logits(cuda, dtype, 1)
 
 
@@ -372,11 +378,6 @@ def lora(dtype, num_tokens):
     cuda.add_lora(x, empty_int32(num_tokens), adapters, 1, (8192,), 128_256)  # The embedding.
     cuda.add_lora(torch.empty(num_tokens, 128_256), x, adapters, 1, (128_256,), 8192)  # The head.
     cuda.gated_lora(x.new_empty(num_tokens, 57_344), x, adapters, 1, Activation())
-
-
-def kv_gather(dtype):
-    kv = torch.empty(2, 64, PAGE_SIZE, 8, 256, dtype=dtype)
-    gather_kv(kv, empty_int32(PAGE_SIZE), *kv[:, 0])
 
 
 def staging(dtype):

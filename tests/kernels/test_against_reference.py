@@ -114,6 +114,7 @@ def test_scale_both():
         (5, 80, 1100),
         *gpu_only((1, 14336, 4096), (1100, 4096, 6144), (64, 512, 28672), (100, 512, 6144)),
         *gpu_only((64, 512, 24576), (9, 4096, 12352), (64, 2048, 64), (128, 2048, 72)),
+        *gpu_only((2, 4104, 3100), (17, 14336, 4096), (32, 2048, 57344), (8, 136, 100_000)),
     ],
 )
 def test_norm_linear(num_rows, in_features, out_features, activation, kernels):
@@ -144,7 +145,7 @@ def test_persistent_gemm_with_several_waves_and_half_tiles(num_rows, width):
 
 
 @pytest.mark.parametrize(("kernels", "num_rows"), [(cuda, 1), (invariant, 3), *gpu_only((cuda, 9))])
-@pytest.mark.parametrize("num_outputs", [100, *gpu_only(8, 1000, 2000)])
+@pytest.mark.parametrize("num_outputs", [100, *gpu_only(8, 1000, 2000, 151_669)])
 def test_logits(kernels, num_rows, num_outputs):
     hidden = randn(num_rows, 256)
     head = randn(num_outputs, 256)

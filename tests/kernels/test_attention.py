@@ -25,7 +25,6 @@ from tests.kernels.states import (
 cuda = pytest.importorskip("appliance.kernels.cuda")
 invariant = pytest.importorskip("appliance.kernels.cuda.batch_invariant").batch_invariant_kernels()
 attention = pytest.importorskip("appliance.kernels.cuda.attention")
-flashinfer_prefill = pytest.importorskip("appliance.kernels.cuda.flashinfer_prefill")
 
 needs_gpu = pytest.mark.skipif(not ON_GPU, reason="needs a GPU")
 KV_LORA_RANK = 512 if ON_GPU else 24
@@ -74,7 +73,11 @@ def test_decode(shape, seq_lens):
 )
 @pytest.mark.parametrize(
     ("shape", "options"),
-    [*((shape, {}) for shape in HEAD_SHAPES[: 4 if ON_GPU else 1]), VARIANTS["sinks"][:2]],
+    [
+        *((shape, {}) for shape in HEAD_SHAPES[: 4 if ON_GPU else 1]),
+        VARIANTS["sinks"][:2],
+        *gpu_only(VARIANTS["wide heads"][:2]),
+    ],
 )
 def test_shared_prefixes(shape, options, prefill_rows):
     decode_rows = [(257 + 13 * row % 50, 1) for row in range(150 if ON_GPU else 21)]
@@ -203,35 +206,27 @@ def test_pages_past_the_offsets_of_32_bits():
     assert_near(actual.attend(cuda), expected.attend(reference))
 
 
-def test_a_gathered_value_that_is_not_finite_becomes_zero_and_its_key_nan():
-    kv = randn(2, 3, 16, 3, 16)
-    locations = [40, 3, 17, 4, 47]
-    expected = kv.flatten(1, 2)[:, locations]
-    gathered = randn(2, 5, 3, 16)
-    kv[1, 0, 3, 2, 5] = torch.nan
-    kv[1, 1, 1, 0, 0] = -torch.inf
-    for index in (1, 2, 5), (2, 0, 0):
-        expected[0][index] = torch.nan
-        expected[1][index] = 0
-    flashinfer_prefill.gather_kv(kv, int32_tensor(locations), *gathered)
-    torch.testing.assert_close(gathered, expected, rtol=0, atol=0, equal_nan=True)
+@needs_gpu
+@pytest.mark.parametrize("has_decodes", [False, True])
+@pytest.mark.parametrize("shape", [*HEAD_SHAPES, (28, 4, 128), (16, 1, 256), (64, 1, 64)])
+def test_prefills_that_end_anywhere_in_a_page(shape, has_decodes):
+    rows = [(120 + 9 * index, 2 + 7 * index) for index in range(17)]
+    actual, expected = two_states([(70, 1)] * has_decodes + rows + [(1500, 400)], shape)
+    for state in actual, expected:
+        state.prepare_inputs(reference)
+        state.poison_unused_kv()
+    assert_near(actual.attend(cuda, num_layers=3), expected.attend(reference))
 
 
 @needs_gpu
-@pytest.mark.parametrize("shape", HEAD_SHAPES[:3])
-def test_long_prefills_gather_their_kv_and_a_nan_stays_in_its_row(shape, monkeypatch):
-    calls = []
-    gather_kv = flashinfer_prefill.gather_kv
-    monkeypatch.setattr(
-        flashinfer_prefill, "gather_kv", lambda *args: calls.append(gather_kv(*args))
-    )
+@pytest.mark.parametrize("shape", HEAD_SHAPES)
+def test_a_nan_stays_in_its_row(shape):
     actual, expected = two_states([(33, 1), (3001, 3001), (2777, 1300), (5, 5)], shape)
     for state in actual, expected:
         state.prepare_inputs(reference)
         state.poison_unused_kv()
         state.kv[1, state.slots.pages[state.batch.slots[3], 0]] = torch.nan
     outputs = actual.attend(cuda, num_layers=3)
-    assert bool(calls) == (torch.cuda.get_device_capability()[0] == 9)
     assert_near(outputs[:, :-5], expected.attend(reference)[:, :-5])
     assert outputs[:, -5:].isnan().all()
 
@@ -262,6 +257,7 @@ def test_a_prefill_that_flashinfer_cannot_plan_goes_to_triton(monkeypatch, caplo
         def plan(self, *_, **__):
             raise RuntimeError("Buffer overflow")
 
+    monkeypatch.setattr(attention, "suits_hopper_prefill", lambda *_: False)
     monkeypatch.setattr(attention, "create_flashinfer_prefill", lambda *_: FailingFlashInfer())
     plans_at_once = replace(H100, flashinfer_plan_overlap_layers=0)
     monkeypatch.setattr(attention, "device_profile", lambda _: plans_at_once)

@@ -22,6 +22,7 @@ SHARED_BYTES = {
     120: 99 << 10,  # RTX 50, RTX PRO 6000
 }
 TENSOR_COLUMNS = {100: 512}  # The others have no tensor memory.
+HOPPER_MODULES = "gemm", "small_gemm", "hopper_prefill"
 # Patterns of cases. Together they reach every kernel and every target.
 SAMPLE = {
     80: [
@@ -52,7 +53,8 @@ SAMPLE = {
         "quantized int4 bf16 16",
         "moe fp8-block bf16 64",
         "recurrent delta bf16",
-        "gather_kv bf16",
+        "small gemm bf16 2x28672 1",
+        "attention 64 bf16 bf16 prefill",
         "staging bf16",
     ],
     100: ["attention mla bf16 bf16 prefill", "attention 256 bf16 bf16 prefill"],
@@ -96,7 +98,7 @@ def never_compiled(reports):
         module = ".".join(path.relative_to(ROOT).with_suffix("").parts)
         for node in ast.walk(ast.parse(path.read_text())):
             decorators = map(ast.unparse, getattr(node, "decorator_list", ()))
-            if any(re.match(r"(triton\.)?jit\b", decorator) for decorator in decorators):
+            if any(re.match(r"(triton\.|gluon\.)?jit\b", decorator) for decorator in decorators):
                 defined.add(f"{module}.{node.name}")
     compiled = {name for report in reports for name in report["functions"]}
     assert compiled <= defined
@@ -137,5 +139,5 @@ def test_every_tuning_compiles_and_fits(compiler, capability):
         for name in "_dot_fp8_chunks", "_to_float16_pairs", "_add_pairs":
             missing.remove(f"appliance.kernels.cuda.quantized.gemv.{name}")
     missing_modules = {name.rpartition(".")[0] for name in missing}
-    hopper_only = {"appliance.kernels.cuda.gemm"}
+    hopper_only = {f"appliance.kernels.cuda.{name}" for name in HOPPER_MODULES}
     assert missing_modules == (set() if capability == 90 else hopper_only)

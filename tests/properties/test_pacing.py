@@ -5,9 +5,9 @@ import pytest
 from tests.support.rig import Rig, request
 
 
-def next_step_tokens(decodes, prompts, length, pace=16):
+def next_step_tokens(decodes, prompts, length, pace=16, **options):
     """Returns the tokens of the first step after `prompts` of this `length` join `decodes`."""
-    rig = Rig(pages=2000, slots=16, step_tokens=100, pace=pace)
+    rig = Rig(pages=2000, slots=16, step_tokens=100, pace=pace, **options)
     for index in range(decodes):
         rig.scheduler.add(request(index, [1], 50))
     rig.step()
@@ -24,6 +24,15 @@ def next_step_tokens(decodes, prompts, length, pace=16):
 )
 def test_a_steps_tokens(decodes, prompts, length, tokens):
     assert next_step_tokens(decodes, prompts, length) == tokens
+
+
+@pytest.mark.parametrize(
+    ("decodes", "prompts", "length", "tokens"),
+    [(2, 126, 20, 16), (0, 2, 200, 100), (2, 127, 20, 64), (1, 1, 4097, 64)],
+    ids=["paced", "nobody decodes", "many requests", "a long backlog"],
+)
+def test_a_burst_is_limited_only_beside_decodes(decodes, prompts, length, tokens):
+    assert next_step_tokens(decodes, prompts, length, burst_tokens=64) == tokens
 
 
 @pytest.mark.parametrize("pace", [0, 400])

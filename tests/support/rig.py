@@ -280,6 +280,7 @@ class Rig:
         pp_size=1,
         host_pages=0,
         pace=0,
+        burst_tokens=0,
         min_saved_tokens=8192,
     ):
         """`drafter` is "ngram", or the share of a draft model's tokens that are right."""
@@ -291,6 +292,7 @@ class Rig:
             num_slots=slots,
             step_tokens=step_tokens,
             pace=pace,
+            burst_tokens=burst_tokens,
             enable_prefix_caching=prefix_caching,
             shared_prefix_min_saved_tokens=min_saved_tokens,
             adapter_slots=adapter_slots,

@@ -67,3 +67,12 @@ def test_the_pace_is_a_step_that_the_engine_can_hold(capacity, tokens):
         return seconds_of(MOE, size) if size <= capacity else None
 
     assert choose_pace(step_seconds, 64, 8192).tokens == tokens
+
+
+@pytest.mark.parametrize(("curve", "tokens"), [(DENSE_8B, 2816), (DENSE_HUGE, 1536), (MOE, 8192)])
+def test_a_bursts_steps_stay_short_unless_that_leaves_them_under_four_paces(curve, tokens):
+    assert pace_of(curve).burst_tokens == tokens
+
+
+def test_a_pace_that_was_given_limits_no_burst():
+    assert Pace(512).burst_tokens == 0

@@ -1,17 +1,19 @@
-"""The GPU's attention backend: it plans each step's rows for our Triton kernel or FlashInfer."""
+"""The GPU's attention backend: it plans each step's rows for our kernels or FlashInfer."""
 
 import logging
 from time import monotonic
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from appliance.config.model import AttentionSpec
 from appliance.kernels.cuda.backoff import Backoff
 from appliance.kernels.cuda.flashinfer_prefill import PrefillRows, create_flashinfer_prefill
+from appliance.kernels.cuda.hopper_prefill import HopperPrefill, suits_hopper_prefill
 from appliance.kernels.cuda.rounding import next_power_of_2
-from appliance.kernels.cuda.triton_attention import SharedPrefixes, TritonAttention, is_wide
+from appliance.kernels.cuda.triton_attention import SharedPrefixes, TritonAttention
 from appliance.kernels.device_profile import device_profile
 from appliance.kernels.interface import AttentionGraphKey, Batch, Slots
 from appliance.kernels.upload import upload
@@ -23,7 +25,7 @@ _ALIGNMENT = 4  # In int32s. Triton compiles again for a pointer that is no mult
 
 
 class PagedAttention:
-    """Attention with FlashInfer for large prefills, and with our Triton kernel for all else.
+    """Attention by our own kernels, with FlashInfer for large prefills that Hopper's cannot take.
 
     Triton also takes the prefills that FlashInfer does not support, or has just failed to plan.
     """
@@ -34,10 +36,14 @@ class PagedAttention:
         self._batch = batch
         self._device = batch.ends.device
         self._profile = device_profile(self._device)
-        self._triton = TritonAttention(slots, batch, spec, window)
-        self._flashinfer = create_flashinfer_prefill(batch.queries, spec, window, dtype)
+        hopper_prefill = self._flashinfer = None
+        if suits_hopper_prefill(spec, window, dtype):
+            hopper_prefill = HopperPrefill(slots, batch, spec)
+        else:
+            self._flashinfer = create_flashinfer_prefill(batch.queries, spec, window, dtype)
+        self._triton = TritonAttention(slots, batch, spec, window, hopper_prefill)
         self._backoff = Backoff()
-        self._can_share_prefixes = not (window or spec.mla or is_wide(spec))
+        self._can_share_prefixes = not (window or spec.mla)
 
         # Graphs hold the addresses of these two buffers.
         # The rows of the first are `SharedPrefixes.lengths`, `.rows`, and then six for `.tiles`.
@@ -78,9 +84,9 @@ class PagedAttention:
         self._deferred_prefill = None
         if not counts:
             return prefix_key
-        if sum(counts) <= self._profile.triton_prefill_max_tokens:
-            return self._plan_small_prefill(counts) + prefix_key
         prefill = PrefillRows(query_lens=counts, seq_lens=ends, pages=pages)
+        if sum(counts) <= self._profile.triton_prefill_max_tokens:
+            return self._plan_small_prefill(prefill) + prefix_key
         if looks_ahead and self._triton.spec.max_image_tokens:
             self._plan_triton_prefill(prefill)
         else:
@@ -106,13 +112,13 @@ class PagedAttention:
             queries, output = self._flashinfer_queries_and_output
             self._flashinfer.run(queries, output, kv)
 
-    def _plan_small_prefill(self, query_lens: list[int]) -> AttentionGraphKey:
-        """Gives the prefill rows to Triton, in launches that a graph can hold.
+    def _plan_small_prefill(self, prefill: PrefillRows) -> AttentionGraphKey:
+        """Gives the prefill rows to our kernels, in launches that a graph can hold.
 
         Both grids are rounded up to a power of two, so that graphs are few. The kernels read the
         true sizes on the device.
         """
-        tiles = self._triton.prefill_tiles(self._num_decode_rows, query_lens)
+        tiles = self._tiles(prefill)
         num_tiles = next_power_of_2(len(tiles))
         on_host = np.zeros(_ALIGNMENT + 3 * num_tiles, np.int32)
         on_host[0] = self._num_decode_rows
@@ -140,8 +146,15 @@ class PagedAttention:
         self._plan_triton_prefill(prefill)
 
     def _plan_triton_prefill(self, prefill: PrefillRows) -> None:
+        self._prefill_tiles = upload(self._tiles(prefill), self._device)
+
+    def _tiles(self, prefill: PrefillRows) -> NDArray[np.int32]:
+        """Returns the prefill rows' tiles, those with the most keys first."""
         tiles = self._triton.prefill_tiles(self._num_decode_rows, prefill.query_lens)
-        self._prefill_tiles = upload(tiles, self._device)
+        if len(prefill.seq_lens) == 1:
+            return tiles
+        seq_lens = np.array(prefill.seq_lens)[tiles[:, 0] - self._num_decode_rows]
+        return tiles[np.argsort(tiles[:, 1] - seq_lens)]
 
     def _plan_flashinfer_prefill(self, prefill: PrefillRows) -> None:
         """Gives the prefill rows to FlashInfer, or to Triton if FlashInfer cannot plan them."""

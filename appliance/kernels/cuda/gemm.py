@@ -3,7 +3,6 @@
 There is no split-K, so each output is summed in one order, whatever the number of rows.
 """
 
-from functools import cache
 from typing import NamedTuple
 
 import torch
@@ -15,6 +14,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from appliance.config.model import Activation
 from appliance.kernels.cuda.activation import activation_arguments, gated_activation
 from appliance.kernels.cuda.pdl import pdl_wait_then_launch, supports_pdl
+from appliance.kernels.cuda.target import num_sms
 from appliance.protocol.plan import cdiv
 
 
@@ -57,7 +57,7 @@ def gemm(
     # A persistent program loads for its next tile while TMA stores the last.
     is_persistent = activation is not None and config == LARGE_TILES and out_features % 8 == 0
     if is_persistent:
-        num_programs = min(num_programs, _num_sms(x.device))
+        num_programs = min(num_programs, num_sms(x.device))
         num_tiles_n = _num_full_tiles_n(num_tiles_m, num_tiles_n, num_programs)
         half_block = [num_matrices, block_n // 2, block_k]
         half_weight_desc = TensorDescriptor.from_tensor(matrices, half_block)
@@ -91,12 +91,12 @@ def gated_gemm_utilization(x: Tensor, weight: Tensor) -> float:
     """Returns the share of the SMs' time that a gated GEMM with `LARGE_TILES` keeps busy."""
     num_tiles_m = cdiv(len(x), LARGE_TILES.block_m)
     num_tiles_n = cdiv(len(weight), LARGE_TILES.block_n)
-    num_sms = _num_sms(x.device)
-    num_full_tiles_n = _num_full_tiles_n(num_tiles_m, num_tiles_n, num_sms)
-    num_waves: float = cdiv(num_tiles_m * num_full_tiles_n, num_sms)
+    sms = num_sms(x.device)
+    num_full_tiles_n = _num_full_tiles_n(num_tiles_m, num_tiles_n, sms)
+    num_waves: float = cdiv(num_tiles_m * num_full_tiles_n, sms)
     if num_full_tiles_n < num_tiles_n:
         num_waves += 0.5
-    return num_tiles_m * num_tiles_n / num_sms / num_waves
+    return num_tiles_m * num_tiles_n / sms / num_waves
 
 
 def _num_full_tiles_n(num_tiles_m: int, num_tiles_n: int, num_programs: int) -> int:
@@ -108,14 +108,6 @@ def _num_full_tiles_n(num_tiles_m: int, num_tiles_n: int, num_programs: int) -> 
     num_full = num_full_waves * num_programs // num_tiles_m
     num_half_tiles = 2 * num_tiles_m * (num_tiles_n - num_full)
     return num_full if num_full and num_half_tiles <= num_programs else num_tiles_n
-
-
-@cache
-def _num_sms(device: torch.device) -> int:
-    """Returns the card's true count, not its profile's: each SM gets a persistent program."""
-    if device.type != "cuda":
-        return 2  # So that in Triton's interpreter, small tests take several waves.
-    return int(torch.cuda.get_device_properties(device).multi_processor_count)
 
 
 @triton.jit(do_not_specialize=["M", "num_tiles_n"])

@@ -1,4 +1,4 @@
-"""Linear layers: the choice among our GEMV, our GEMM and cuBLAS.
+"""Linear layers: the choice among our GEMV, our two GEMMs and cuBLAS.
 
 Ours start sooner than cuBLAS's kernels, and fuse the norm before them or the activation after them.
 cuBLAS fits its tiles better to the row counts in between, and takes those.
@@ -16,6 +16,7 @@ from appliance.kernels.cuda.gemm import LARGE_TILES, GemmConfig, gated_gemm_util
 from appliance.kernels.cuda.gemv import FusedNorm, gemv
 from appliance.kernels.cuda.norm import add_norm
 from appliance.kernels.cuda.rounding import next_power_of_2
+from appliance.kernels.cuda.small_gemm import small_gemm
 from appliance.kernels.cuda.target import HOPPER, major_capability
 from appliance.kernels.device_profile import DeviceProfile, device_profile
 from appliance.kernels.interface import Norm, Projected
@@ -28,6 +29,8 @@ _MIN_WIDE_TILE_UTILIZATION = 0.8  # Of the SMs. Below it, three narrow tiles sha
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     profile = device_profile(x.device)
+    if _suits_small_gemm(x, weight, profile):
+        return small_gemm(x, weight, bias)
     if suits_gemv(x, profile):
         return gemv(x, weight, bias, x.dtype)
     config = choose_gemm_config(x, weight, profile, is_gated=False)
@@ -38,6 +41,8 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 def logits(hidden: Tensor, head: Tensor) -> Tensor:
     profile = device_profile(hidden.device)
+    if _suits_small_gemm(hidden, head, profile):
+        return small_gemm(hidden, head, None, out_dtype=torch.float32)
     if suits_gemv(hidden, profile):
         return gemv(hidden, head, None, torch.float32)
     is_router = len(head) < profile.gemm_min_out_features  # For a vocabulary, cuBLAS is as fast.
@@ -55,7 +60,8 @@ def norm_linear(
     bias: Tensor | None,
     activation: Activation | None,
 ) -> Projected:
-    if suits_gemv(x, device_profile(x.device)) and norm.bias is None:
+    profile = device_profile(x.device)
+    if suits_gemv(x, profile) and norm.bias is None and not _suits_small_gemm(x, weight, profile):
         fused_norm = FusedNorm.create(residual, norm, scale)
         out = gemv(x, weight, bias, x.dtype, activation, fused_norm)
         return Projected(out, fused_norm.normed, fused_norm.new_residual)
@@ -67,7 +73,10 @@ def norm_linear(
 
 def gated_linear(x: Tensor, weight: Tensor, bias: Tensor | None, activation: Activation) -> Tensor:
     """Computes `linear`, and then `act_and_mul`."""
-    config = choose_gemm_config(x, weight, device_profile(x.device), is_gated=True)
+    profile = device_profile(x.device)
+    if _suits_small_gemm(x, weight, profile):
+        return small_gemm(x, weight, bias, activation)
+    config = choose_gemm_config(x, weight, profile, is_gated=True)
     if config:
         return gemm(x, weight, bias, config, activation)
     return act_and_mul(linear(x, weight, bias), activation)
@@ -125,9 +134,22 @@ def suits_gemv(x: Tensor, profile: DeviceProfile) -> bool:
     )
 
 
-def _is_tma_aligned(weight: Tensor, in_features: int) -> bool:
-    """Whether each row of a 16-bit weight begins at a multiple of 16 bytes, as TMA needs."""
-    return weight.is_contiguous() and in_features % 8 == 0 and weight.data_ptr() % 16 == 0
+def _suits_small_gemm(x: Tensor, weight: Tensor, profile: DeviceProfile) -> bool:
+    num_rows, in_features = x.shape
+    return (
+        1 < num_rows <= profile.small_gemm_max_rows
+        and len(weight) >= profile.small_gemm_min_out_features
+        and weight.numel() >= profile.small_gemm_min_elements
+        and major_capability() == HOPPER
+        and x.itemsize == 2
+        and _is_tma_aligned(x, in_features)
+        and _is_tma_aligned(weight, in_features)
+    )
+
+
+def _is_tma_aligned(matrix: Tensor, in_features: int) -> bool:
+    """Whether each row of a 16-bit matrix begins at a multiple of 16 bytes, as TMA needs."""
+    return matrix.is_contiguous() and in_features % 8 == 0 and matrix.data_ptr() % 16 == 0
 
 
 def _is_gemm_tuned(x: Tensor) -> bool:

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from appliance.config.model import AttentionSpec
+from appliance.kernels.cuda.hopper_prefill import HopperPrefill
 from appliance.kernels.cuda.paged_attention import merge_attention_kernel, paged_attention_kernel
 from appliance.kernels.cuda.pdl import supports_pdl
 from appliance.kernels.cuda.rounding import next_power_of_2
@@ -17,8 +18,10 @@ from appliance.kernels.cuda.target import DATACENTER_BLACKWELL, HOPPER, major_ca
 from appliance.kernels.interface import Batch, Slots
 from appliance.protocol.plan import PAGE_SIZE, cdiv
 
-# "suffix" is the kernel's "decode" with other tiles, for the KV that follows shared prefixes.
-Mode = Literal["decode", "prefill", "shared_prefix", "suffix"]
+# The last two are the kernel's "decode" with other tiles: for the KV that follows shared prefixes,
+# and for the room that `HopperPrefill` leaves on an SM.
+Mode = Literal["decode", "prefill", "shared_prefix", "suffix", "beside_prefill"]
+_DECODE_MODES = "decode", "suffix", "beside_prefill"
 _MAX_PARTS = 32  # The partial results that the merge takes for a row.
 _MAX_BLOCK_H = 16
 
@@ -31,16 +34,22 @@ class _AttentionConfig(NamedTuple):
     num_warps: int
     num_stages: int  # The page table's loads take every other one.
     min_programs: int  # With fewer, each sequence's KV is split.
+    max_registers: int | None = None  # Of a thread.
 
 
 _CONFIGS: dict[Mode, _AttentionConfig] = {
-    "decode": _AttentionConfig(block_m=16, block_n=64, num_warps=2, num_stages=3, min_programs=256),
+    "decode": _AttentionConfig(block_m=16, block_n=64, num_warps=2, num_stages=3, min_programs=528),
     "prefill": _AttentionConfig(block_m=64, block_n=64, num_warps=4, num_stages=3, min_programs=0),
     # These two are small enough to share an SM: one multiplies while the other reads.
     "shared_prefix": _AttentionConfig(
         block_m=64, block_n=64, num_warps=4, num_stages=5, min_programs=132
     ),
-    "suffix": _AttentionConfig(block_m=16, block_n=32, num_warps=1, num_stages=3, min_programs=512),
+    "suffix": _AttentionConfig(
+        block_m=16, block_n=32, num_warps=1, num_stages=3, min_programs=1056
+    ),
+    "beside_prefill": _AttentionConfig(
+        block_m=16, block_n=64, num_warps=4, num_stages=3, min_programs=792, max_registers=104
+    ),
 }
 _MLA_CONFIGS: dict[Mode, _AttentionConfig] = {
     "decode": _AttentionConfig(block_m=16, block_n=32, num_warps=4, num_stages=3, min_programs=256),
@@ -50,17 +59,16 @@ _MLA_CONFIGS: dict[Mode, _AttentionConfig] = {
 _WIDE_CONFIGS: dict[Mode, _AttentionConfig] = {
     "decode": _AttentionConfig(block_m=16, block_n=32, num_warps=4, num_stages=3, min_programs=256),
     "prefill": _AttentionConfig(block_m=64, block_n=32, num_warps=8, num_stages=2, min_programs=0),
+    "shared_prefix": _AttentionConfig(
+        block_m=64, block_n=32, num_warps=8, num_stages=2, min_programs=132
+    ),
+    "suffix": _AttentionConfig(block_m=16, block_n=32, num_warps=4, num_stages=3, min_programs=256),
 }
-
-
-def is_wide(spec: AttentionSpec) -> bool:
-    """Whether the heads are too wide for the usual tiles, and so for sharing prefixes."""
-    return spec.value_dim > 256
 
 
 def _choose_config(mode: Mode, spec: AttentionSpec) -> _AttentionConfig:
     """Returns Hopper's tuning, with smaller tiles where those would not fit in shared memory."""
-    is_wide_head = is_wide(spec)
+    is_wide_head = spec.value_dim > 256
     configs = _CONFIGS
     if is_wide_head:
         configs = _MLA_CONFIGS if spec.mla else _WIDE_CONFIGS
@@ -69,7 +77,7 @@ def _choose_config(mode: Mode, spec: AttentionSpec) -> _AttentionConfig:
     major = major_capability()
     fits_hopper_tiles = major == HOPPER or (major == DATACENTER_BLACKWELL and not is_wide_head)
     if 128 < spec.value_dim <= 256:
-        if mode == "decode" and fits_hopper_tiles:
+        if mode in _DECODE_MODES and fits_hopper_tiles:
             return config._replace(block_n=32, num_warps=4, min_programs=512)
         return config._replace(
             block_n=64 if fits_hopper_tiles else 32,
@@ -112,8 +120,11 @@ class TritonAttention:
     batch: Batch
     spec: AttentionSpec
     window: int  # 0 for full attention.
+    hopper_prefill: HopperPrefill | None = None  # It takes the prefills, if there is one.
 
     def tokens_per_tile(self, mode: Mode) -> int:
+        if self.hopper_prefill and mode == "prefill":
+            return self.hopper_prefill.tokens_per_tile
         return _choose_config(mode, self.spec).block_m // self._block_h(mode)
 
     def prefill_tiles(self, first_row: int, query_lens: list[int]) -> NDArray[np.int32]:
@@ -135,6 +146,9 @@ class TritonAttention:
 
         With `is_concurrent`, the launch runs at the same time as the attention launch before it.
         """
+        if self.hopper_prefill:
+            self.hopper_prefill.run(tiles, kv, is_concurrent=is_concurrent)
+            return
         self._launch(
             "prefill",
             kv,
@@ -157,10 +171,9 @@ class TritonAttention:
     ) -> None:
         """Attends for the batch's first rows, of a token each, and beside them for `prefill_tiles`.
 
-        If `num_rows` is rounded up, `num_decode_rows` begins with the true count. What takes
-        longest starts first: the decode rows, unless their prefixes are shared.
+        If `num_rows` is rounded up, `num_decode_rows` begins with the true count. The launches
+        run at the same time, as far as they fit on an SM together, so their order matters.
         """
-        has_prefill = prefill_tiles is not None
         mode: Mode = "decode"
         num_prefix_splits = 0
         prefix_lens = self.batch.ends  # A placeholder, which is not read.
@@ -169,12 +182,12 @@ class TritonAttention:
             num_prefix_tiles = len(shared_prefixes.tiles)
             num_prefix_splits = self._num_splits("shared_prefix", num_prefix_tiles, _MAX_PARTS // 2)
             prefix_lens = shared_prefixes.lengths
+        if self.hopper_prefill and self.hopper_prefill.leaves_room and prefill_tiles is not None:
+            mode = "beside_prefill"
         num_splits = self._num_splits(mode, num_rows, _MAX_PARTS - num_prefix_splits)
         output = self._decode_output(num_rows, num_splits + num_prefix_splits)
 
         if shared_prefixes:
-            if prefill_tiles is not None:
-                self.prefill(prefill_tiles, kv, sinks)
             self._launch(
                 "shared_prefix",
                 kv,
@@ -182,9 +195,18 @@ class TritonAttention:
                 grid=(num_prefix_splits, num_prefix_tiles),
                 tiles=shared_prefixes.tiles,
                 prefix_rows=shared_prefixes.rows,
-                is_concurrent=has_prefill,
+                is_concurrent=False,
             )
-        prefill_follows = has_prefill and not shared_prefixes
+        is_concurrent = shared_prefixes is not None
+        prefill_follows = prefill_tiles is not None and not (self.hopper_prefill or shared_prefixes)
+        if prefill_tiles is not None and not prefill_follows:
+            if self.hopper_prefill:
+                self.hopper_prefill.run(
+                    prefill_tiles, kv, is_concurrent=is_concurrent, has_decodes=True
+                )
+            else:
+                self.prefill(prefill_tiles, kv, sinks, is_concurrent=is_concurrent)
+            is_concurrent = True
         self._launch(
             mode,
             kv,
@@ -193,7 +215,7 @@ class TritonAttention:
             sinks=sinks,
             num_decode_rows=num_decode_rows,
             prefix_lens=prefix_lens,
-            is_concurrent=shared_prefixes is not None,
+            is_concurrent=is_concurrent,
             is_last=not prefill_follows,
         )
         if prefill_tiles is not None and prefill_follows:
@@ -211,7 +233,7 @@ class TritonAttention:
 
     def _block_h(self, mode: Mode) -> int:
         """Returns a program's query heads. With one token they alone fill the dot's 16 rows."""
-        if mode in ("decode", "suffix"):
+        if mode in _DECODE_MODES:
             return _MAX_BLOCK_H
         return min(next_power_of_2(self.spec.num_heads // self.spec.num_kv_heads), _MAX_BLOCK_H)
 
@@ -270,7 +292,7 @@ class TritonAttention:
             int(is_last),
             page_table.stride(0),
             sm_scale,
-            MODE="decode" if mode == "suffix" else mode,
+            MODE="decode" if mode in _DECODE_MODES else mode,
             SOFTCAP=spec.softcap,
             WINDOW=self.window,
             NUM_KV_HEADS=spec.num_kv_heads,
@@ -285,6 +307,7 @@ class TritonAttention:
             USE_INT64_OFFSETS=k_cache.numel() >= 2**31,
             num_warps=config.num_warps,
             num_stages=config.num_stages,
+            maxnreg=config.max_registers,
             launch_pdl=supports_pdl(),
         )
 
