@@ -17,9 +17,10 @@ _SENDER, _RECEIVER = 0, 1  # The ranks in the group of one hop between pipeline 
 
 
 class Communicator:
-    """One rank's process groups, on NCCL or on gloo.
+    """One rank's process groups, on NCCL or on gloo. The engine's ranks have no other collectives.
 
-    It uses only all-reduce and broadcast, which both backends have for any device.
+    It uses only all-reduce, broadcast and gather, which both backends have for any device. Of
+    those, only `all_reduce` is ever captured in a CUDA graph.
     """
 
     def __init__(
@@ -35,6 +36,10 @@ class Communicator:
         self._store = rendezvous.store if rendezvous else None
         self._store_rounds = count()
         self._pending_sends: deque[Any] = deque()
+        dist: Any = torch.distributed  # Its stubs lack most of this.
+        self._sum = _on_current_stream(dist.AllreduceOptions())
+        self._from_first_rank = _on_current_stream(dist.BroadcastOptions())
+        self._to_first_rank = _on_current_stream(dist.GatherOptions())
         # A group is None where this rank would be alone in it.
         self._tp_group: Any = None  # The ranks of this pipeline stage.
         self._ep_group: Any = None  # Those of them with the same shard of different experts.
@@ -60,13 +65,22 @@ class Communicator:
     def all_reduce(self, x: Tensor) -> Tensor:
         """Sums `x` in place over the tensor-parallel ranks."""
         if self._tp_group:
-            self._tp_group.allreduce([x]).wait()
+            _wait(self._tp_group.allreduce([x], self._sum))
         return x
 
     def broadcast(self, x: Tensor) -> None:
         """Copies `x` from the first tensor-parallel rank to the others."""
         if self._tp_group:
-            self._tp_group.broadcast(x, 0).wait()
+            _wait(self._tp_group.broadcast([x], self._from_first_rank))
+
+    def gather(self, x: Tensor) -> list[Tensor]:
+        """Returns each tensor-parallel rank's `x` to the first of them, and none to the others."""
+        if not self._tp_group:
+            return [x]
+        rank, size = self.parallel.tp
+        parts = [] if rank else list(x.new_empty(size, *x.shape).unbind())
+        _wait(self._tp_group.gather([parts] if parts else [], [x], self._to_first_rank))
+        return parts
 
     def broadcast_expert(self, x: Tensor, source: int) -> None:
         """Copies `x` from one expert-parallel rank to the others."""
@@ -90,7 +104,7 @@ class Communicator:
         tp_rank = parallel.tp.rank
         # NCCL refuses two ranks on one GPU, and a CUDA graph cannot hold gloo's collectives.
         uses_nccl = self.device.type == "cuda" and not rendezvous.config.shares_gpu
-        self.allows_graphs = uses_nccl
+        self.allows_graphs = uses_nccl or parallel.tp_size == 1  # No graph holds a hop.
         new_group = _new_nccl_group if uses_nccl else _new_gloo_group
 
         def connect(name: str, rank: int, size: int) -> Any:
@@ -104,6 +118,8 @@ class Communicator:
             return group
 
         self._tp_group = connect(f"stage {stage}", tp_rank, parallel.tp_size)
+        if stage == 0:  # A gather has connections of its own.
+            self.gather(torch.zeros(1, device=self.device))
         self._ep_group = connect(f"experts {stage} {parallel.moe_tp.rank}", *parallel.moe_ep)
         # A group for each hop: NCCL would run both directions between two ranks on one stream.
         # Only rank 0 needs the last stage's output, so only its ring is closed.
@@ -114,6 +130,18 @@ class Communicator:
                 self._to_next_stage = connect(f"hop {hop} {tp_rank}", _SENDER, 2)
             elif (hop + 1) % parallel.pp_size == stage:
                 self._from_previous_stage = connect(f"hop {hop} {tp_rank}", _RECEIVER, 2)
+
+
+def _on_current_stream(options: Any) -> Any:
+    """Has NCCL launch a collective in line with the kernels around it, as torch's own calls do."""
+    options.asyncOp = False
+    return options
+
+
+def _wait(work: Any) -> None:
+    """Waits for gloo. On the current stream, NCCL returns nothing to wait for."""
+    if work is not None:
+        work.wait()
 
 
 def _new_nccl_group(rendezvous: Rendezvous, name: str, rank: int, size: int) -> Any:

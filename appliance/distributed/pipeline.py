@@ -28,7 +28,6 @@ class PipelineLink:
         """
         batch = by_group[0].batch
         self.inputs = inputs  # The hidden states from which this rank's layers begin.
-        self.is_first_rank = communicator.parallel.rank == 0
         self._communicator = communicator
         self._by_row = [batch.slots, batch.ends, batch.last]
         self._by_token = [batch.ids, batch.positions]
@@ -37,16 +36,16 @@ class PipelineLink:
         if communicator.parallel.pp_size > 1:
             self._by_token += layer_outputs
 
+    def broadcast(self, num_rows: int, num_tokens: int) -> None:
+        """Sends rank 0's batch and inputs to the other ranks of its stage."""
+        if self._communicator.parallel.tp_size > 1:
+            self._communicator.broadcast(torch.cat(self._parts(num_rows, num_tokens, self.inputs)))
+
     def receive(self, num_rows: int, num_tokens: int) -> None:
-        """Fills the batch and the inputs. Rank 0 has them, and sends them to its stage's ranks."""
-        parallel = self._communicator.parallel
-        parts = self._parts(num_rows, num_tokens, self.inputs)
-        if parallel.pp_rank:
-            self._fill(parts, self._communicator.receive)
-        elif parallel.rank:
-            self._fill(parts, self._communicator.broadcast)
-        elif parallel.tp_size > 1:
-            self._communicator.broadcast(torch.cat(parts))
+        """Fills a worker rank's batch and inputs, from rank 0 or from the previous stage."""
+        communicator = self._communicator
+        receive = communicator.receive if communicator.parallel.pp_rank else communicator.broadcast
+        self._fill(self._parts(num_rows, num_tokens, self.inputs), receive)
 
     def send_on(self, num_rows: int, num_tokens: int, hidden: Tensor) -> Callable[[], Tensor]:
         """Sends the step to the next stage.

@@ -15,7 +15,7 @@ from appliance.kernels.download import Fence, from_bytes
 from appliance.models.sharded_weights import ShardedWeights
 from appliance.protocol import workers as tasks
 from appliance.protocol.commands import RefusedError, SetLogLevel, StartProfile, StopProfile
-from appliance.protocol.plan import FULL_ATTENTION, Plan
+from appliance.protocol.plan import FULL_ATTENTION
 from appliance.protocol.weights import ReleaseMemory, ResumeMemory
 from appliance.runner.device_state import DeviceState
 from appliance.runner.graph_sizes import GraphSizes
@@ -75,7 +75,7 @@ class Worker:
     def _run_on_device(self, task: tasks.RunnerTask) -> None:
         match task:
             case tasks.Step():
-                self._run_step(task.to_plan())
+                self._run_step(task)
             case tasks.LoadAdapter():
                 adapters = self._state.adapters
                 values = from_bytes(task.values, adapters.arena.dtype)
@@ -102,11 +102,12 @@ class Worker:
             case _:
                 assert_never(task)
 
-    def _run_step(self, plan: Plan) -> None:
+    def _run_step(self, step: tasks.Step) -> None:
+        plan = step.to_plan()
         padding = self._stage.graphs.sizes.padding(plan)
         with self._profiler.step(plan):
             self._state.apply(plan, padding)
-            self._stage.run(plan, padding)
+            self._stage.follow(plan, padding, step.graph)
         self._profiler.tick(is_idle=False)
 
     def _run_control(self, task: tasks.ControlTask) -> object:

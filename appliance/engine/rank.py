@@ -6,6 +6,7 @@ from pathlib import Path
 
 import torch
 
+from appliance.config.cache_groups import attention_groups
 from appliance.config.engine import EngineConfig
 from appliance.config.layout import active_share
 from appliance.distributed.communicator import Communicator
@@ -39,6 +40,7 @@ class LoadedRank:
     kernels: Kernels
     model: LoadedModel
     kv_scales: KVScales  # Of the whole model.
+    ranks_attend_alike: bool  # So the key of rank 0's attention is that of every rank's.
 
     @property
     def on_gpu(self) -> bool:
@@ -52,7 +54,7 @@ class LoadedRank:
     def has_cascade_attention(self) -> bool:
         """Whether attention can read a shared prefix once for all its rows."""
         config = self.config
-        if config.is_deterministic or config.parallel.attn_dp_size > 1:
+        if config.is_deterministic or not self.ranks_attend_alike:
             return False
         return self.has_cuda_kernels and not has_mla(config.model.decoder)
 
@@ -68,6 +70,7 @@ class LoadedRank:
             dtype=self.plan.dtype,
             kv_dtype=self.plan.kv_dtype,
             kv_scales=self.kv_scales,
+            ranks_attend_alike=self.ranks_attend_alike,
         )
 
     def build_runner(self, workers: Workers) -> Runner:
@@ -138,4 +141,24 @@ def load_rank(config: EngineConfig, communicator: Communicator) -> LoadedRank:
         kernels=kernels,
         model=model,
         kv_scales=kv_scales,
+        ranks_attend_alike=_ranks_attend_alike(config, communicator),
     )
+
+
+def _ranks_attend_alike(config: EngineConfig, communicator: Communicator) -> bool:
+    """Whether all ranks cut each step's attention into the same tiles. All call it together.
+
+    The tiles depend on a rank's rows, on its kinds of attention, and on its GPU.
+    """
+    parallel = config.parallel
+    decoder = config.model.decoder
+    if not decoder:
+        return True
+    if parallel.attn_dp_size > 1:
+        return False
+    layers = parallel.stage_layers(decoder.num_layers)
+    has_groups = [int(bool(group.layers_in(layers))) for group in attention_groups(decoder)]
+    device = communicator.device
+    capability = torch.cuda.get_device_capability(device) if device.type == "cuda" else (0, 0)
+    traits = *has_groups, *capability
+    return communicator.all_reduce_min(*traits) == communicator.all_reduce_max(*traits)

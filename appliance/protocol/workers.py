@@ -3,6 +3,7 @@
 from msgspec import Struct, field
 
 from appliance.protocol.commands import Ack, SetLogLevel, StartProfile, StopProfile
+from appliance.protocol.graphs import GraphChoice
 from appliance.protocol.plan import (
     Admission,
     PageCopy,
@@ -68,14 +69,16 @@ class Step(Struct, frozen=True, tag=True, kw_only=True):
     state_loads: list[StateLoad]
     grants: list[PageGrant]
     owners: list[SlotOwner]
+    graph: GraphChoice
 
     @classmethod
-    def from_plan(cls, plan: Plan) -> "Step":
+    def from_plan(cls, plan: Plan, graph: GraphChoice) -> "Step":
         owners = [
             SlotOwner(admission.slot, admission.adapter_slot, admission.attn_dp_rank)
             for admission in plan.admissions
         ]
-        return cls(owners=owners, **{name: getattr(plan, name) for name in _PLAN_FIELDS})
+        fields = {name: getattr(plan, name) for name in _PLAN_FIELDS}
+        return cls(owners=owners, graph=graph, **fields)
 
     def to_plan(self) -> Plan:
         """A plan whose admissions have no request and no tokens, which only rank 0 reads."""
@@ -95,7 +98,7 @@ class Step(Struct, frozen=True, tag=True, kw_only=True):
         return Plan(admissions=admissions, **{name: getattr(self, name) for name in _PLAN_FIELDS})
 
 
-_PLAN_FIELDS = tuple(name for name in Step.__struct_fields__ if name != "owners")
+_PLAN_FIELDS = tuple(name for name in Step.__struct_fields__ if name not in ("owners", "graph"))
 
 
 class LoadAdapter(Struct, frozen=True, tag=True):

@@ -41,6 +41,7 @@ class RunnerBuilder:
     dtype: torch.dtype
     kv_dtype: torch.dtype
     kv_scales: KVScales
+    ranks_attend_alike: bool
 
     def model_runner(
         self, workers: Workers, tower: MediaEncoder | None, draft_model: CausalLM | None
@@ -65,7 +66,7 @@ class RunnerBuilder:
             self.model,
             self.kernels,
             state=state,
-            stage=Stage(self.model, state, self._link(buffers)),
+            stage=self._stage(state, workers),
             workers=workers,
             encoder_cache=self._encoder_cache(tower) if tower else None,
             drafter=drafter,
@@ -77,7 +78,13 @@ class RunnerBuilder:
         """Builds the device state and the stage of a rank other than 0."""
         buffers = self._buffers()
         state = self._state(buffers, extra_pools=[])
-        return state, Stage(self.model, state, self._link(buffers))
+        return state, self._stage(state, Workers())
+
+    def _stage(self, state: DeviceState, workers: Workers) -> Stage:
+        link = self._link(state.buffers)
+        return Stage(
+            self.model, state, link, workers=workers, ranks_attend_alike=self.ranks_attend_alike
+        )
 
     def _encoder_cache(self, tower: MediaEncoder) -> EncoderCache:
         spec = self.model.spec  # This rank's share, since it alone runs the tower.

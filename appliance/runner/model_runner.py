@@ -13,7 +13,7 @@ from appliance.kernels.interface import Kernels
 from appliance.models.decoder import Decoder
 from appliance.models.interfaces import CausalLM
 from appliance.protocol.plan import FULL_ATTENTION, AdapterLoad, Plan
-from appliance.protocol.workers import CaptureGraphs, LoadAdapter, ResetGraphs, ResizePools, Step
+from appliance.protocol.workers import CaptureGraphs, LoadAdapter, ResetGraphs, ResizePools
 from appliance.runner.device_state import DeviceState
 from appliance.runner.embeddings import EmbeddingInputs
 from appliance.runner.encoder_cache import EncoderCache
@@ -90,8 +90,6 @@ class ModelRunner:
         self.encoder_cache.advance(num_tokens)
 
     def forward(self, plan: Plan, heartbeat: Callable[[], None]) -> Callable[[], ForwardOutput]:
-        if self._workers:
-            self._workers.send(Step.from_plan(plan))
         self._sampler.admit(plan.admissions)
         graph_sizes = self.stage.graphs.sizes
         padding = graph_sizes.padding(plan)
