@@ -3,15 +3,22 @@
 from typing import Literal, NamedTuple
 
 from appliance.config.parallel import GroupRank, ParallelConfig
+from appliance.protocol.plan import cdiv
 
 # The ranks that divide a tensor. Attention's are fewer than the MLP's under DP attention, and a
 # routed expert's are fewer under expert parallelism.
-RankGroup = Literal["attention", "mlp", "expert"]
+RankGroup = Literal["attention", "mlp", "expert", "vocabulary"]
+_VOCABULARY_ALIGNMENT = 16  # cuBLAS has its fastest kernels for such widths.
 
 
 def rank_in(group: RankGroup, parallel: ParallelConfig) -> GroupRank:
     """Returns the rank's index in its group, and the size of that group."""
-    groups = {"attention": parallel.attn_tp, "mlp": parallel.tp, "expert": parallel.moe_tp}
+    groups = {
+        "attention": parallel.attn_tp,
+        "mlp": parallel.tp,
+        "expert": parallel.moe_tp,
+        "vocabulary": parallel.tp,
+    }
     return groups[group]
 
 
@@ -29,9 +36,12 @@ class Sharding(NamedTuple):
     group: RankGroup
     dim: int
     sections: tuple[Section, ...]
+    is_whole_on_rank_0: bool = False  # Only a vocabulary may be.
 
     def ranges(self, parallel: ParallelConfig) -> list[range]:
         """Returns the indices along `dim` that the rank holds, section by section."""
+        if self.group == "vocabulary":
+            return [self._vocabulary_range(parallel)]
         rank, num_ranks = rank_in(self.group, parallel)
         ranges = []
         section_start = 0
@@ -43,10 +53,30 @@ class Sharding(NamedTuple):
             section_start += section.size
         return ranges
 
+    def _vocabulary_range(self, parallel: ParallelConfig) -> range:
+        """Shards are equal whatever the vocabulary's size, so the last may overlap another."""
+        vocab_size = self.sections[0].size
+        if self.is_whole_on_rank_0 and parallel.rank == 0:
+            return range(vocab_size)
+        size = vocabulary_shard_size(vocab_size, parallel)
+        start = min(parallel.tp.rank * size, vocab_size - size)
+        return range(start, start + size)
+
 
 def split(group: RankGroup, size: int, dim: int = 0) -> Sharding:
     """Returns the sharding that cuts a dimension of `size` into equal parts."""
     return Sharding(group, dim, (Section(size),))
+
+
+def split_vocabulary(vocab_size: int, *, is_whole_on_rank_0: bool = False) -> Sharding:
+    """Returns the sharding of a matrix that has a row for each token id."""
+    return Sharding("vocabulary", 0, (Section(vocab_size),), is_whole_on_rank_0)
+
+
+def vocabulary_shard_size(vocab_size: int, parallel: ParallelConfig) -> int:
+    """Returns the number of token ids whose logits each tensor-parallel rank computes."""
+    num_blocks = cdiv(vocab_size, parallel.tp_size * _VOCABULARY_ALIGNMENT)
+    return min(num_blocks * _VOCABULARY_ALIGNMENT, vocab_size)
 
 
 def shard_shape(

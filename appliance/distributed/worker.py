@@ -20,6 +20,7 @@ from appliance.protocol.weights import ReleaseMemory, ResumeMemory
 from appliance.runner.device_state import DeviceState
 from appliance.runner.graph_sizes import GraphSizes
 from appliance.runner.lora.adapter_store import AdapterShard
+from appliance.runner.sharded_head import ShardedHead
 from appliance.runner.sleep import ReleasableMemory
 from appliance.runner.stage import Stage
 from appliance.telemetry.logs import set_log_level
@@ -30,7 +31,7 @@ _MAX_BACKGROUND_THREADS = 512  # Each of a trainer's calls may hold one for long
 
 
 class Worker:
-    """A rank that runs its shard of the layers as rank 0 tells it, and decides nothing."""
+    """A rank that runs its shard of the model as rank 0 tells it, and decides nothing."""
 
     def __init__(
         self,
@@ -39,6 +40,7 @@ class Worker:
         weights: ShardedWeights,
         state: DeviceState,
         stage: Stage,
+        head: ShardedHead | None,
         communicator: Communicator,
     ) -> None:
         on_gpu = communicator.device.type == "cuda"
@@ -46,6 +48,7 @@ class Worker:
         self._weights = weights
         self._state = state
         self._stage = stage
+        self._head = head
         self._communicator = communicator
         self._device = communicator.device
         self._background_stream = torch.cuda.Stream() if on_gpu else None
@@ -76,12 +79,14 @@ class Worker:
         match task:
             case tasks.Step():
                 self._run_step(task)
+            case tasks.ComputeLogits(slots):
+                assert self._head
+                self._head.follow(slots)
             case tasks.LoadAdapter():
                 adapters = self._state.adapters
                 values = from_bytes(task.values, adapters.arena.dtype)
-                adapters.load(
-                    task.slot, task.offset, AdapterShard(values, torch.tensor(task.table))
-                )
+                shard = AdapterShard(values, torch.tensor(task.table))
+                adapters.load(task.slot, task.offset, shard, changes_head=task.changes_head)
             case tasks.CaptureGraphs(decode_rows, prefill_tokens):
                 sizes = GraphSizes(decode=decode_rows, prefill=prefill_tokens)
                 self._stage.graphs.capture_all(sizes)

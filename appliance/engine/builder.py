@@ -92,8 +92,10 @@ def build_worker(config: EngineConfig, on_loss: OnLoss) -> Worker:
         rank = load_rank(config, communicator)
         weights = rank.model.weights
         assert isinstance(weights, ShardedWeights)
-        state, stage = rank.runner_builder().worker_stage()
-        return Worker(driver, weights=weights, state=state, stage=stage, communicator=communicator)
+        state, stage, head = rank.runner_builder().worker_parts()
+        return Worker(
+            driver, weights=weights, state=state, stage=stage, head=head, communicator=communicator
+        )
 
 
 def _build_engine(

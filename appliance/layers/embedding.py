@@ -3,6 +3,7 @@
 from torch import Tensor
 
 from appliance.config.model import EMBEDDING
+from appliance.config.sharding import split_vocabulary
 from appliance.kernels.interface import Lora
 from appliance.layers.env import ModelEnv
 from appliance.layers.norm import weightless_norm
@@ -10,11 +11,15 @@ from appliance.layers.parameters import Parameters
 
 
 class Embedding:
-    """Looks tokens up. The table is not sharded: rank 0 holds all of it."""
+    """Looks tokens up, on rank 0, which holds the whole table."""
 
-    def __init__(self, params: Parameters, env: ModelEnv) -> None:
+    def __init__(self, params: Parameters, env: ModelEnv, *, is_tied: bool) -> None:
+        """With `is_tied`, the table is also the LM head, of which other ranks hold shards."""
         model = env.model
-        self.weight = params.add(f"{EMBEDDING}.weight", model.vocab_size, model.hidden_size)
+        sharding = split_vocabulary(model.vocab_size, is_whole_on_rank_0=True) if is_tied else None
+        self.weight = params.add(
+            f"{EMBEDDING}.weight", model.vocab_size, model.hidden_size, sharding=sharding
+        )
         self._scale = model.scales.embedding
         self._norm = None
         if model.norms_embeddings:

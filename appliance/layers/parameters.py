@@ -25,7 +25,9 @@ class Declaration(NamedTuple):
 class Placement(NamedTuple):
     """What decides which ranks hold a parameter, and which part of it."""
 
-    layer: int | None = None  # The pipeline stage of this layer holds it. With none, rank 0 does.
+    # The pipeline stage of this layer holds it. With none, the first stage does if it is sharded,
+    # and otherwise rank 0.
+    layer: int | None = None
     expert: int | None = None
     sharding: Sharding | None = None
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from appliance.config.layout import layer_modules
 from appliance.config.model import EMBEDDING, HEAD, DecoderSpec
 from appliance.config.parallel import ParallelConfig
-from appliance.config.sharding import Sharding
+from appliance.config.sharding import Sharding, split_vocabulary
 
 
 def take_shard(tensor: Tensor, sharding: Sharding | None, parallel: ParallelConfig) -> Tensor:
@@ -50,7 +50,9 @@ def shard_adapter(
     """
     shardings: dict[str, Sharding | None] = {}
     if parallel.rank == 0:
-        shardings = {EMBEDDING: None, HEAD: None}
+        shardings[EMBEDDING] = None
+    if parallel.pp_rank == 0:
+        shardings[HEAD] = split_vocabulary(spec.vocab_size)
     for index in parallel.stage_layers(spec.num_layers):
         shardings |= {name: module.sharding for name, module in layer_modules(spec, index).items()}
     shards = {}

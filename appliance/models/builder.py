@@ -120,8 +120,9 @@ class _Builder:
         )
 
     def build(self, config: EngineConfig) -> LoadedModel:
-        built = self._build_target(config.model)
         draft = config.speculation.model if config.speculation else None
+        lends_head = bool(draft and draft.spec.eagle and draft.spec.eagle.is_mtp)
+        built = self._build_target(config.model, lends_head=lends_head)
         if not draft or self.communicator.parallel.rank > 0:
             return built
         folder = None if config.dummy_weights else Path(draft.folder)
@@ -129,7 +130,7 @@ class _Builder:
         draft_model, draft_weights = single_rank._build_draft(draft.spec, built.model, folder)
         return replace(built, draft_model=draft_model, draft_weights=draft_weights)
 
-    def _build_target(self, info: ModelInfo) -> LoadedModel:
+    def _build_target(self, info: ModelInfo, *, lends_head: bool) -> LoadedModel:
         spec = info.spec
         params = self._new_params()
         if isinstance(spec, EncoderSpec):
@@ -148,14 +149,14 @@ class _Builder:
         generates = spec.always_loads_lm_head or not info.pooling
         has_tower = info.media is not None and params.parallel.rank == 0
         tower = self._build_tower(info) if has_tower else None
-        decoder = Decoder(params, self._env(spec), generates=generates)
+        decoder = Decoder(params, self._env(spec), generates=generates, lends_head=lends_head)
         if not self.checksum:
             weights = DecoderWeights(spec, params, generates=generates, tower=tower)
             return LoadedModel(model=decoder, weights=weights, tower=tower)
         weights = ShardedWeights(
             spec,
             params,
-            global_params=self._declare_unsharded(spec, generates=generates),
+            global_params=self._declare_unsharded(spec, generates=generates, lends_head=lends_head),
             routed_experts=decoder.routed_experts(),
             checksum=self.checksum,
             generates=generates,
@@ -179,11 +180,13 @@ class _Builder:
             )
         return LoadedModel(model=encoder, weights=weights)
 
-    def _declare_unsharded(self, spec: DecoderSpec, *, generates: bool) -> Parameters:
+    def _declare_unsharded(
+        self, spec: DecoderSpec, *, generates: bool, lends_head: bool
+    ) -> Parameters:
         """Returns the parameters that the decoder would have on a single rank, with no data."""
         builder = self.without_data(self.dtype, Communicator(torch.device("meta")))
         params = builder._new_params()
-        Decoder(params, builder._env(spec), generates=generates)
+        Decoder(params, builder._env(spec), generates=generates, lends_head=lends_head)
         return params
 
     def _build_tower(self, info: ModelInfo) -> "Tower":

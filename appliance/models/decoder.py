@@ -54,20 +54,27 @@ def build_layer(spec: LayerSpec, params: Parameters, env: ModelEnv) -> DecoderLa
 class Decoder:
     """One rank's part of a decoder: a `CausalLM`.
 
-    A rank has the layers of its pipeline stage, and the last stage has the final norm. Only rank 0
-    has the embeddings and the heads.
+    A rank has the layers of its pipeline stage. The first stage has the LM head, and the last has
+    the final norm. Only rank 0 has the embeddings and a classifier.
     """
 
-    def __init__(self, params: Parameters, env: ModelEnv, *, generates: bool = True) -> None:
-        """A model that does not generate has no LM head of its own to load."""
+    def __init__(
+        self, params: Parameters, env: ModelEnv, *, generates: bool = True, lends_head: bool = False
+    ) -> None:
+        """A model that does not generate has no LM head of its own to load.
+
+        With `lends_head`, `compute_logits` works on rank 0 even if the head is sharded.
+        """
         spec = env.model
         self.spec = local_spec(spec, params.parallel)
         self.embedding = self.lm_head = self._classifier = None
         self.ngram_embeddings: list[NgramEmbedding] = []
+        is_tied = spec.tied_embeddings or not generates
         if params.parallel.rank == 0:
-            self.embedding = Embedding(params, env)
-            is_tied = spec.tied_embeddings or not generates
-            self.lm_head = LMHead(params, env, self.embedding.weight if is_tied else None)
+            self.embedding = Embedding(params, env, is_tied=is_tied)
+        if params.parallel.pp_rank == 0:
+            self.lm_head = LMHead(params, env, self.embedding, is_tied=is_tied, is_lent=lends_head)
+        if params.parallel.rank == 0:
             if spec.num_labels:
                 self._classifier = params.add("score.weight", spec.num_labels, spec.hidden_size)
             self.ngram_embeddings = [

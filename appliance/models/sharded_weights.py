@@ -73,15 +73,16 @@ class ShardedWeights(DecoderWeights):
         write_shard(tensor, shard, self._placement(name).sharding, parallel)
 
     def shard_shape(self, name: str) -> tuple[int, ...]:
-        """Returns the shape of a tensor's shards, which is the same on all ranks."""
+        """Returns the shape of a tensor's shards, which is the same on all worker ranks."""
         shape = self.global_tensors[name].shape
-        return shard_shape(shape, self._placement(name).sharding, self.parallel)
+        return shard_shape(shape, self._placement(name).sharding, self.parallel.with_rank(1))
 
     def ranks_holding(self, name: str) -> list[ParallelConfig]:
         """Returns the ranks that may have a shard. Of some biases and norms, only a few do."""
-        layer, expert, _ = self._placement(name)
+        layer, expert, sharding = self._placement(name)
         if layer is None:
-            return [self.parallel.with_rank(0)]
+            num_ranks = self.parallel.tp_size if sharding else 1
+            return [self.parallel.with_rank(rank) for rank in range(num_ranks)]
         ranks = map(self.parallel.with_rank, range(self.parallel.world_size))
         stage = [rank for rank in ranks if layer in rank.stage_layers(self.spec.num_layers)]
         if expert is None:

@@ -101,6 +101,12 @@ class Step(Struct, frozen=True, tag=True, kw_only=True):
 _PLAN_FIELDS = tuple(name for name in Step.__struct_fields__ if name not in ("owners", "graph"))
 
 
+class ComputeLogits(Struct, frozen=True, tag=True):
+    """Computes the rank's shard of the logits, for rows that follow from device to device."""
+
+    slots: list[int]  # Of each row.
+
+
 class LoadAdapter(Struct, frozen=True, tag=True):
     """Puts the rank's shard of a LoRA adapter into a slot, at `offset` in the arena."""
 
@@ -108,6 +114,7 @@ class LoadAdapter(Struct, frozen=True, tag=True):
     offset: int
     values: bytes
     table: list[list[int]]
+    changes_head: bool
 
 
 class CaptureGraphs(Struct, frozen=True, tag=True):
@@ -222,7 +229,14 @@ ControlTask = (
     DescribeRank | ClearClipCount | ReadClipCount | StartProfile | StopProfile | SetLogLevel
 )
 RunnerTask = (
-    Step | LoadAdapter | CaptureGraphs | ResetGraphs | ResizePools | MoveExperts | SavePages
+    Step
+    | ComputeLogits
+    | LoadAdapter
+    | CaptureGraphs
+    | ResetGraphs
+    | ResizePools
+    | MoveExperts
+    | SavePages
 )
 
 # A rank runs these one after another, in the order of their sending.

@@ -1,4 +1,4 @@
-"""Puts a decoder's runner together: all of it on rank 0, and only the stage on a worker rank."""
+"""Puts a decoder's runner together: all of it on rank 0, and a shard of the model on the others."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -14,6 +14,7 @@ from appliance.distributed.pipeline import PipelineLink
 from appliance.distributed.worker_links import Workers
 from appliance.kernels.buffers import zeros
 from appliance.kernels.interface import Kernels
+from appliance.models.decoder import Decoder
 from appliance.models.interfaces import CausalLM, MediaEncoder
 from appliance.models.kv_scales import KVScales, shard_kv_scales
 from appliance.protocol.plan import FULL_ATTENTION
@@ -26,6 +27,7 @@ from appliance.runner.lora.device_adapters import DeviceAdapters
 from appliance.runner.model_runner import ModelRunner
 from appliance.runner.recurrent_states import RecurrentStates
 from appliance.runner.routed_experts import RoutedExpertsCache
+from appliance.runner.sharded_head import ShardedHead
 from appliance.runner.speculative.drafters import new_drafter
 from appliance.runner.stage import Stage
 
@@ -67,6 +69,7 @@ class RunnerBuilder:
             self.kernels,
             state=state,
             stage=self._stage(state, workers),
+            sharded_head=self._sharded_head(state, workers),
             workers=workers,
             encoder_cache=self._encoder_cache(tower) if tower else None,
             drafter=drafter,
@@ -74,11 +77,17 @@ class RunnerBuilder:
             expert_loads=expert_loads,
         )
 
-    def worker_stage(self) -> tuple[DeviceState, Stage]:
-        """Builds the device state and the stage of a rank other than 0."""
+    def worker_parts(self) -> tuple[DeviceState, Stage, ShardedHead | None]:
+        """Builds what a rank other than 0 runs."""
         buffers = self._buffers()
         state = self._state(buffers, extra_pools=[])
-        return state, self._stage(state, Workers())
+        return state, self._stage(state, Workers()), self._sharded_head(state, Workers())
+
+    def _sharded_head(self, state: DeviceState, workers: Workers) -> ShardedHead | None:
+        head = self.model.lm_head if isinstance(self.model, Decoder) else None
+        if not head or self.communicator.parallel.tp_size == 1:
+            return None
+        return ShardedHead(head, self.communicator, state.adapters, workers)
 
     def _stage(self, state: DeviceState, workers: Workers) -> Stage:
         link = self._link(state.buffers)

@@ -26,6 +26,7 @@ from appliance.runner.mrope import MRopeDeltas
 from appliance.runner.pooling import pool
 from appliance.runner.routed_experts import RoutedExpertsCache
 from appliance.runner.sampler import Sampler
+from appliance.runner.sharded_head import ShardedHead
 from appliance.runner.speculative.draft_rows import DraftRows
 from appliance.runner.speculative.drafters import Drafter
 from appliance.runner.stage import Stage
@@ -45,6 +46,7 @@ class ModelRunner:
         *,
         state: DeviceState,
         stage: Stage,
+        sharded_head: ShardedHead | None,
         workers: Workers,
         encoder_cache: EncoderCache | None,
         drafter: Drafter | None,
@@ -61,6 +63,7 @@ class ModelRunner:
         self._config = config
         self._model = model
         self._kernels = kernels
+        self._sharded_head = sharded_head
         self._workers = workers
         self._routed_experts = routed_experts
         self._device = self.kv_pool.device
@@ -82,7 +85,13 @@ class ModelRunner:
             local_shard, *others = adapter.shards
             self.state.adapters.load(slot, offset, local_shard, changes_head=adapter.changes_head)
             for rank, shard in enumerate(others, 1):
-                task = LoadAdapter(slot, offset, to_bytes(shard.values), shard.table.tolist())
+                task = LoadAdapter(
+                    slot=slot,
+                    offset=offset,
+                    values=to_bytes(shard.values),
+                    table=shard.table.tolist(),
+                    changes_head=adapter.changes_head,
+                )
                 self._workers.send(task, rank)
 
     def encode_media(self, num_tokens: int) -> None:
@@ -201,6 +210,8 @@ class ModelRunner:
         )
 
     def _compute_logits(self, hidden: Tensor, slots: list[int]) -> Tensor:
+        if self._sharded_head:
+            return self._sharded_head.compute_logits(hidden, slots)
         return self._model.compute_logits(hidden, self.state.adapters.for_lm_head(slots))
 
     def _prompt_logprobs(self, plan: Plan, hidden: Tensor) -> list[tuple[int, PendingLogprobs]]:

@@ -118,7 +118,8 @@ class WorkerUpdater:
     ) -> None:
         """Skips a tensor with a wrong name or shape, which rank 0 refuses."""
         weights = self._weights
-        for name, tensor in weights.table_tensors(checkpoint_name, checkpoint_tensor):
+        for table_name, tensor in weights.table_tensors(checkpoint_name, checkpoint_tensor):
+            name = staging.untied_name(table_name)
             if name in weights.tensors and tensor.shape == weights.global_tensors[name].shape:
                 # A matrix is quantized whole, since a row's scale covers all ranks' columns.
                 for part_name, part in as_declared(weights, name, tensor).items():

@@ -18,6 +18,7 @@ from appliance.config.layout import adaptable_modules, local_spec, packed_size
 from appliance.config.model import HEAD, DecoderSpec, ModelSpec
 from appliance.config.parallel import ParallelConfig
 from appliance.config.paths import adapter_file
+from appliance.config.sharding import vocabulary_shard_size
 from appliance.layers.shards import shard_adapter
 from appliance.protocol.plan import HostAdapter, PrerequisiteError
 from appliance.runner.memory import free_and_total
@@ -67,6 +68,8 @@ class AdapterStore:
         self._metrics = metrics
         own_spec = local_spec(spec, parallel) if isinstance(spec, DecoderSpec) else spec
         self._modules = adaptable_modules(own_spec)
+        if isinstance(spec, DecoderSpec) and parallel.tp_size > 1:
+            self._modules[HEAD] = spec.hidden_size, vocabulary_shard_size(spec.vocab_size, parallel)
         self._max_bytes = free_and_total(torch.device("cpu"))[0] * _HOST_SHARE
         if pins_memory:  # Torch rounds a pinned block up to a power of two.
             self._max_bytes /= 2
