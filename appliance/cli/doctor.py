@@ -1,12 +1,12 @@
 """`appliance doctor`: checks that this host can serve."""
 
-import json
 import sys
 from collections.abc import Callable
 
 import typer
 
 from appliance.cli.maintenance import maintenance_process
+from appliance.cli.output import report_checks
 from appliance.cli.serve import read_launch_line
 from appliance.config.errors import StartError
 
@@ -35,18 +35,4 @@ def doctor(context: typer.Context) -> None:
         "database": database,
         "model": lambda: checks.model(settings),
     }
-    results = []
-    for name, check in all_checks.items():
-        try:
-            detail = check()
-            ok = True
-        except StartError as error:
-            detail = str(error)
-            ok = False
-        results.append({"check": name, "ok": ok, "detail": detail})
-        if not as_json:
-            print(f"{'ok  ' if ok else 'FAIL'} {name}: {detail}", flush=True)
-    if as_json:
-        print(json.dumps(results, indent=2))
-    if not all(result["ok"] for result in results):
-        raise typer.Exit(1)
+    report_checks(all_checks, as_json)

@@ -1,13 +1,15 @@
-"""Prints the API's replies: as tables for people, or as JSON for scripts."""
+"""Prints the API's replies and the results of checks: for people, or as JSON for scripts."""
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Annotated, Any
 
 import typer
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
+
+from appliance.config.errors import StartError
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, for scripts.")]
 
@@ -33,6 +35,25 @@ def print_fields(fields: Mapping[str, Any], as_json: bool) -> None:
     for name, value in _flatten(fields):
         table.add_row(_plain_text(name.replace("_", " ")), _cell(name, value))
     _print(table)
+
+
+def report_checks(checks: Mapping[str, Callable[[], str]], as_json: bool) -> None:
+    """Prints what each check returns, or its `StartError`. Exits with 1 if any has failed."""
+    results = []
+    for name, check in checks.items():
+        try:
+            detail = check()
+            ok = True
+        except StartError as error:
+            detail = str(error)
+            ok = False
+        results.append({"check": name, "ok": ok, "detail": detail})
+        if not as_json:
+            print(f"{'ok  ' if ok else 'FAIL'} {name}: {detail}", flush=True)
+    if as_json:
+        print(json.dumps(results, indent=2))
+    if not all(result["ok"] for result in results):
+        raise typer.Exit(1)
 
 
 def _flatten(fields: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

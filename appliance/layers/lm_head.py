@@ -37,7 +37,7 @@ class LMHead:
                 model.hidden_size,
                 sharding=split_vocabulary(model.vocab_size, is_whole_on_rank_0=is_lent),
             )
-        self._vocab_size = model.vocab_size
+        self.vocab_size = model.vocab_size
         self._shard = self.weight[: vocabulary_shard_size(model.vocab_size, params.parallel)]
         self._scale = model.scales.logits
         self._softcap = model.scales.logit_softcap
@@ -46,22 +46,12 @@ class LMHead:
 
     def forward(self, hidden: Tensor, lora: Lora | None) -> Tensor:
         """Returns all logits, on a rank that holds the whole matrix and the whole adapter."""
-        assert self.weight.shape[0] == self._vocab_size
+        assert self.weight.shape[0] == self.vocab_size
         return self._logits(hidden, self.weight, lora)
 
     def forward_shard(self, hidden: Tensor, lora: Lora | None) -> Tensor:
         """Returns the logits of this rank's part of the vocabulary."""
         return self._logits(hidden, self._shard, lora)
-
-    def join(self, shards: list[Tensor]) -> Tensor:
-        """Returns all logits, from each rank's `forward_shard`."""
-        parts = []
-        num_missing = self._vocab_size
-        for shard in shards:  # One that would pass the vocabulary's end overlaps those before it.
-            num_repeated = max(shard.shape[1] - num_missing, 0)
-            parts.append(shard[:, num_repeated:])
-            num_missing -= parts[-1].shape[1]
-        return torch.cat(parts, dim=1)
 
     def _logits(self, hidden: Tensor, weight: Tensor, lora: Lora | None) -> Tensor:
         out = self._kernels.logits(hidden, weight)
@@ -73,3 +63,14 @@ class LMHead:
         if self._softcap:
             out.div_(self._softcap).tanh_().mul_(self._softcap)
         return out
+
+
+def join_logits(shards: list[Tensor], vocab_size: int) -> Tensor:
+    """Returns all logits, from each rank's `forward_shard`."""
+    parts = []
+    num_missing = vocab_size
+    for shard in shards:  # One that would pass the vocabulary's end overlaps those before it.
+        num_repeated = max(shard.shape[1] - num_missing, 0)
+        parts.append(shard[:, num_repeated:])
+        num_missing -= parts[-1].shape[1]
+    return torch.cat(parts, dim=1)

@@ -4,7 +4,7 @@ from torch import Tensor
 
 from appliance.distributed.communicator import Communicator
 from appliance.distributed.worker_links import Workers
-from appliance.layers.lm_head import LMHead
+from appliance.layers.lm_head import LMHead, join_logits
 from appliance.protocol.workers import ComputeLogits
 from appliance.runner.lora.device_adapters import DeviceAdapters
 
@@ -29,7 +29,8 @@ class ShardedHead:
         task = ComputeLogits(slots)
         for rank in range(1, self._communicator.parallel.tp_size):
             self._workers.send(task, rank)
-        return self._head.join(self._gather_shards(hidden.contiguous(), slots))
+        shards = self._gather_shards(hidden.contiguous(), slots)
+        return join_logits(shards, self._head.vocab_size)
 
     def follow(self, slots: list[int]) -> None:
         """Does a worker rank's part of what rank 0 has begun with `compute_logits`."""

@@ -19,14 +19,19 @@ from tests.support.adapters import save_adapter, store_adapter
 from tests.support.engine import ask, engine_config, generate, random_prompt, start_engine
 
 
-def run_worker(config):
+def run_worker(config, prepare):
     torch.set_num_threads(1)
+    if prepare:
+        prepare()
     build_worker(config, lambda rank: os._exit(0)).run()
 
 
 @contextmanager
-def start_ranks(sizes, *args, **options):
-    """`sizes` are fields of a `ParallelConfig`. On a GPU, all ranks share the one card."""
+def start_ranks(sizes, *args, in_workers=None, **options):
+    """`sizes` are fields of a `ParallelConfig`. On a GPU, all ranks share the one card.
+
+    Each worker rank's process first calls `in_workers`.
+    """
     parallel = ParallelConfig(**sizes)
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload([__name__])  # So that only the first waits for imports.
@@ -42,7 +47,8 @@ def start_ranks(sizes, *args, **options):
         config = pickle.loads(pickle.dumps(config))
         workers = [
             context.Process(
-                target=run_worker, args=[replace(config, parallel=parallel.with_rank(rank))]
+                target=run_worker,
+                args=[replace(config, parallel=parallel.with_rank(rank)), in_workers],
             )
             for rank in range(1, parallel.world_size)
         ]

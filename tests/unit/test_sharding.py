@@ -6,7 +6,14 @@ import torch
 from appliance.config.layout import adaptable_modules
 from appliance.config.model import AttentionSpec, DecoderSpec, LayerSpec, MLASpec, MlpSpec, MoESpec
 from appliance.config.parallel import ParallelConfig
-from appliance.config.sharding import Section, Sharding, shard_shape
+from appliance.config.sharding import (
+    Section,
+    Sharding,
+    shard_shape,
+    split_vocabulary,
+    vocabulary_shard_size,
+)
+from appliance.layers.lm_head import join_logits
 from appliance.layers.shards import take_shard, write_shard
 
 
@@ -23,6 +30,17 @@ def test_each_section_is_divided_by_itself_and_too_few_heads_are_repeated(dim):
         assert shard.shape == shard_shape(tensor.shape, sharding, parallel)
         write_shard(joined, shard, sharding, parallel)
     assert torch.equal(joined, tensor)
+
+
+@pytest.mark.parametrize("vocab_size", [5, 40, 361, 384])
+@pytest.mark.parametrize("tp_size", [2, 3, 8])
+def test_a_vocabulary_of_any_size_has_equal_shards_that_join(vocab_size, tp_size):
+    ids = torch.arange(vocab_size)
+    ranks = [ParallelConfig(rank=rank, tp_size=tp_size) for rank in range(tp_size)]
+    shards = [take_shard(ids, split_vocabulary(vocab_size), rank) for rank in ranks]
+    assert {len(shard) for shard in shards} == {vocabulary_shard_size(vocab_size, ranks[0])}
+    assert len(shards[0]) < vocab_size / tp_size + 16
+    assert torch.equal(join_logits([shard[None] for shard in shards], vocab_size), ids[None])
 
 
 def test_adaptable_modules_keep_the_order_that_stored_adapters_have_hashed():
