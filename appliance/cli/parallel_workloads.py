@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 from appliance.runtime import Runtime
 
-_OUTPUT_TOKENS = 32
 _MAX_PROMPT_TOKENS = 1100  # Enough for FlashInfer, and for 16 samples to share their prefix.
 _SUBJECTS = "The baker", "A sailor", "My aunt", "The old judge", "Our neighbour", "A young nurse"
 _VERBS = "found", "painted", "sold", "carried", "repaired", "forgot", "borrowed", "described"
@@ -21,6 +20,7 @@ class Workload(NamedTuple):
 
     batches: list[list[int]]  # The lengths of the prompts that are sent together.
     samples_per_prompt: int = 1
+    output_tokens: int = 32
 
 
 class Sample(NamedTuple):
@@ -37,7 +37,7 @@ _WORKLOADS = {
     "a long prompt": Workload([[_MAX_PROMPT_TOKENS]]),
     # The graphs of these two are captured while the server serves.
     "a shared prefix": Workload([[_MAX_PROMPT_TOKENS]], samples_per_prompt=16),
-    "a recurring prefill": Workload([[40]] * 12),
+    "a recurring prefill": Workload([[40]] * 16, output_tokens=4),
 }
 
 
@@ -45,19 +45,20 @@ def generate_samples(server: Runtime, max_request_tokens: int) -> dict[str, list
     """Runs each workload, and returns the samples by its name."""
     tokenizer = server.get_tokenizer()
     rng = random.Random(0)
-    num_outputs = min(_OUTPUT_TOKENS, max_request_tokens // 2)
 
     def new_prompt(length: int) -> list[int]:
         parts = _SUBJECTS, _VERBS, _OBJECTS, _ENDINGS
         sentences = [" ".join(map(rng.choice, parts)) + "." for _ in range(length // 4 + 1)]
         tokens: list[int] = tokenizer.encode(" ".join(sentences), verbose=False)
-        return tokens[: min(length, max_request_tokens - num_outputs)]
+        return tokens[:length]
 
     by_workload: dict[str, list[Sample]] = {name: [] for name in _WORKLOADS}
-    for name, (batches, samples_per_prompt) in _WORKLOADS.items():
+    for name, (batches, samples_per_prompt, output_tokens) in _WORKLOADS.items():
+        num_outputs = min(output_tokens, max_request_tokens // 2)
+        max_length = max_request_tokens - num_outputs
         params = _SAMPLING | {"max_new_tokens": num_outputs, "n": samples_per_prompt}
         for lengths in batches:
-            prompts = [new_prompt(length) for length in lengths]
+            prompts = [new_prompt(min(length, max_length)) for length in lengths]
             seeded = params | {"sampling_seed": rng.getrandbits(30)}
             replies = server.generate(prompts, seeded, return_logprob=True).samples
             for index, reply in enumerate(replies):

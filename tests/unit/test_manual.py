@@ -87,7 +87,7 @@ def test_each_serve_and_doctor_command_is_valid(tmp_path, monkeypatch):
         "\\\n", ""
     )
     script = script.replace("$N", "1").replace("GATEWAY_ADDRESS", "10.0.0.1")
-    lines = re.findall(r"^appliance (?:serve|doctor) (.*)", script, re.M)
+    lines = re.findall(r"^appliance (?:serve|doctor|check-parallel) (.*)", script, re.M)
     assert len(lines) > 10
     for line in lines:
         read_settings(shlex.split(line, comments=True), {})
