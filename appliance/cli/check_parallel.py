@@ -84,7 +84,7 @@ def check_logprobs(difference: float, limit: float) -> str:
     """Checks that logprobs differ by no more than rounding."""
     found = f"logprobs differ from one rank's by {difference:.2g} on average (limit {limit})"
     if not difference <= limit:  # It may be NaN.
-        raise StartError(f"{found}: do not serve with these sizes")
+        raise StartError(f"{found}: unless --dtype float16 passes, do not serve with these sizes")
     return found
 
 
