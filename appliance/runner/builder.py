@@ -1,4 +1,4 @@
-"""Puts a decoder's runner together: all of it on rank 0, and only the stage on a worker rank."""
+"""Puts a decoder's runner together: all of it on rank 0, and a shard of the model on the others."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -14,6 +14,7 @@ from appliance.distributed.pipeline import PipelineLink
 from appliance.distributed.worker_links import Workers
 from appliance.kernels.buffers import zeros
 from appliance.kernels.interface import Kernels
+from appliance.models.decoder import Decoder
 from appliance.models.interfaces import CausalLM, MediaEncoder
 from appliance.models.kv_scales import KVScales, shard_kv_scales
 from appliance.protocol.plan import FULL_ATTENTION
@@ -26,6 +27,7 @@ from appliance.runner.lora.device_adapters import DeviceAdapters
 from appliance.runner.model_runner import ModelRunner
 from appliance.runner.recurrent_states import RecurrentStates
 from appliance.runner.routed_experts import RoutedExpertsCache
+from appliance.runner.sharded_head import ShardedHead
 from appliance.runner.speculative.drafters import new_drafter
 from appliance.runner.stage import Stage
 
@@ -41,6 +43,7 @@ class RunnerBuilder:
     dtype: torch.dtype
     kv_dtype: torch.dtype
     kv_scales: KVScales
+    ranks_attend_alike: bool
 
     def model_runner(
         self, workers: Workers, tower: MediaEncoder | None, draft_model: CausalLM | None
@@ -65,7 +68,8 @@ class RunnerBuilder:
             self.model,
             self.kernels,
             state=state,
-            stage=Stage(self.model, state, self._link(buffers)),
+            stage=self._stage(state, workers),
+            sharded_head=self._sharded_head(state, workers),
             workers=workers,
             encoder_cache=self._encoder_cache(tower) if tower else None,
             drafter=drafter,
@@ -73,11 +77,23 @@ class RunnerBuilder:
             expert_loads=expert_loads,
         )
 
-    def worker_stage(self) -> tuple[DeviceState, Stage]:
-        """Builds the device state and the stage of a rank other than 0."""
+    def worker_parts(self) -> tuple[DeviceState, Stage, ShardedHead | None]:
+        """Builds what a rank other than 0 runs."""
         buffers = self._buffers()
         state = self._state(buffers, extra_pools=[])
-        return state, Stage(self.model, state, self._link(buffers))
+        return state, self._stage(state, Workers()), self._sharded_head(state, Workers())
+
+    def _sharded_head(self, state: DeviceState, workers: Workers) -> ShardedHead | None:
+        head = self.model.lm_head if isinstance(self.model, Decoder) else None
+        if not head or self.communicator.parallel.tp_size == 1:
+            return None
+        return ShardedHead(head, self.communicator, state.adapters, workers)
+
+    def _stage(self, state: DeviceState, workers: Workers) -> Stage:
+        link = self._link(state.buffers)
+        return Stage(
+            self.model, state, link, workers=workers, ranks_attend_alike=self.ranks_attend_alike
+        )
 
     def _encoder_cache(self, tower: MediaEncoder) -> EncoderCache:
         spec = self.model.spec  # This rank's share, since it alone runs the tower.
