@@ -17,6 +17,9 @@ class OffloadConfig(Struct, frozen=True, kw_only=True):
     disk_bytes: int = 0
     prefetch_policy: PrefetchPolicyName = "timeout"
     saves_pages: bool = True  # Otherwise host memory holds only what a prefill worker sends.
+    # No flag asked for it. It is left out where it cannot help, saves only prompts that recur, and
+    # takes its memory as it needs it.
+    is_automatic: bool = False
 
 
 class KVTransferConfig(Struct, frozen=True, kw_only=True):

@@ -64,7 +64,8 @@ def checked_settings(values: Mapping[str, Any]) -> dict[str, Any]:
 
 def inherited_settings(appliance: Settings) -> dict[str, Any]:
     """The appliance's part of each added model's settings, as JSON. It holds no secret."""
-    return appliance.model_dump(mode="json", include=set(_INHERITED))
+    inherited = appliance.model_dump(mode="json", include=set(_INHERITED))
+    return inherited | {"disable_hierarchical_cache": True}  # The default model alone offloads.
 
 
 def check_listed_models(appliance: Settings) -> None:

@@ -117,6 +117,8 @@ def _balance_config(settings: Settings) -> BalanceConfig | None:
 
 
 def _offload_config(settings: Settings) -> OffloadConfig | None:
+    if settings.offloads_kv_by_default:
+        return OffloadConfig(ratio=settings.hicache_ratio, is_automatic=True)
     if not settings.offloads_kv:
         return None
     disk_folder = settings.hicache_storage_dir or settings.folders.cache

@@ -81,6 +81,10 @@ def _check_kv_flags(settings: Settings, parallel: ParallelConfig) -> None:
     publishes_events = settings.kv_events_config.publisher != "null"
     has_disk = settings.hicache_storage_backend is not None
     is_decode_worker = settings.disaggregation_mode == "decode"
+    if settings.enable_hierarchical_cache and settings.disable_hierarchical_cache:
+        raise StartError(
+            "--enable-hierarchical-cache contradicts --disable-hierarchical-cache: remove one"
+        )
     if parallel.attn_dp_size > 1 and settings.offloads_kv:
         raise StartError(
             "DP attention supports neither KV offloading nor prefill/decode disaggregation"

@@ -347,7 +347,9 @@ class Settings(BaseModel):
     """Count each expert's tokens, for the metrics and the recorder's routes. Both are exact."""
 
     enable_hierarchical_cache: bool = False
-    """KV offloading: keep cached prefixes in host memory too."""
+    """Offload every prefix's KV to host memory. By default, a GPU offloads those that recur."""
+    disable_hierarchical_cache: bool = False
+    """Turn the default KV offloading off."""
     hicache_ratio: Annotated[float, Field(gt=0, le=1000)] = 2.0
     """Size of the host cache, as a multiple of the KV cache on the device."""
     hicache_size: Annotated[float, Field(ge=0)] = 0
@@ -409,8 +411,19 @@ class Settings(BaseModel):
 
     @property
     def offloads_kv(self) -> bool:
-        """Whether KV blocks go to host memory, as they also do on their way to another worker."""
+        """Whether a flag sends KV to host memory, through which it also goes to another worker."""
         return self.enable_hierarchical_cache or self.disaggregation_mode != "null"
+
+    @property
+    def offloads_kv_by_default(self) -> bool:
+        """Whether no flag speaks for or against offloading. The engine may still find no room."""
+        return not (
+            self.offloads_kv
+            or self.disable_hierarchical_cache
+            or "enable_hierarchical_cache" in self.model_fields_set  # It was set to false.
+            or self.disable_radix_cache
+            or self.nnodes > 1  # Rank 0 watches only its own machine's memory.
+        )
 
     @property
     def counts_expert_load(self) -> bool:

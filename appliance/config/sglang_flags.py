@@ -70,7 +70,7 @@ SGLANG_FLAGS: Mapping[str, OtherFlag] = MappingProxyType(
         one_value="speculative_accept_threshold_single speculative_accept_threshold_acc",
     )
     | flags(
-        Accepted("every full page is written through to host memory and disk"),
+        Accepted("offloaded pages are written through to host memory and disk"),
         one_value="hicache_write_policy hicache_io_backend hicache_mem_layout",
     )
     | flags(

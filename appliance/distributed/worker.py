@@ -160,6 +160,9 @@ class Worker:
             case tasks.WritePage(host_slot, data):
                 assert host_pages
                 host_pages.view(host_slot)[:] = data
+            case tasks.ResizeHostPages(num_slots):
+                assert host_pages
+                host_pages.resize(num_slots)
             case _:
                 return self._updater.run_background(task)
         return None

@@ -91,3 +91,8 @@ def decoder_specs(config: EngineConfig) -> list[DecoderSpec]:
     if config.speculation and config.speculation.model:
         specs.append(config.speculation.model.spec)
     return specs
+
+
+def has_own_memory(device: torch.device) -> bool:
+    """Whether the device's memory is not the host's, as a CPU's and an integrated GPU's are."""
+    return device.type == "cuda" and not torch.cuda.get_device_properties(device).is_integrated

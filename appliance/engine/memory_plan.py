@@ -8,7 +8,7 @@ import torch
 from appliance.config.cache_groups import CachePool, state_pool
 from appliance.config.engine import EngineConfig, RunnerConfig
 from appliance.distributed.communicator import Communicator
-from appliance.engine.device import choose_device, choose_dtype, choose_kv_dtype
+from appliance.engine.device import choose_device, choose_dtype, choose_kv_dtype, has_own_memory
 from appliance.engine.footprint import Footprint, measure_footprint
 from appliance.engine.pool_sizes import adapter_capacity, num_full_pages, num_host_pages
 from appliance.engine.step_size import StepMemory, StepSize, step_divisor, step_size
@@ -137,7 +137,7 @@ def plan_memory(config: EngineConfig, communicator: Communicator | None = None) 
         if snapshots := state_pool(pools):
             *kv_page_bytes, snapshot_bytes = page_bytes
             host_pages_per_snapshot = cdiv(snapshot_bytes, sum(kv_page_bytes))
-        if config.offload:
+        if config.offload and _can_offload(config, device):
             snapshot_pages = snapshots.num_pages * host_pages_per_snapshot if snapshots else 0
             host_pages = num_host_pages(
                 config.offload, full_pages + snapshot_pages, sum(kv_page_bytes), free_host_bytes
@@ -174,6 +174,13 @@ def plan_memory(config: EngineConfig, communicator: Communicator | None = None) 
         page_bytes=tuple(page_bytes),
         device_bytes=memory.bytes_for_models(device, usable, utilization),
     )
+
+
+def _can_offload(config: EngineConfig, device: torch.device) -> bool:
+    """Whether the default host tier suits this engine. Flags that ask for one have been checked."""
+    if config.offload and config.offload.is_automatic:
+        return has_own_memory(device) and config.parallel.attn_dp_size == 1
+    return True
 
 
 def _choose_step(

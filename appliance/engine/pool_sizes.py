@@ -16,6 +16,8 @@ log = logging.getLogger(__name__)
 _DEFAULT_ADAPTER_SLOTS = 128
 _ADAPTER_SHARE_DIVISOR = 10  # By default, adapters take at most a tenth of the budget.
 _HOST_SHARE = 0.5  # Of free host memory, for a host tier whose size was not given.
+# The host tier has copies of the device's pages, so one of the same size would add nothing.
+_MIN_AUTOMATIC_RATIO = 1.25
 
 
 class AdapterCapacity(NamedTuple):
@@ -65,7 +67,11 @@ def num_full_pages(
 def num_host_pages(
     config: OffloadConfig, device_pages: int, page_bytes: int, free_bytes: int
 ) -> int:
-    """The size of the host tier. `free_bytes` is this rank's share of the host's memory."""
+    """The size of the host tier, or 0. `free_bytes` is this rank's share of the host's memory."""
+    wanted = int(device_pages * (config.ratio or 1))
+    affordable = int(free_bytes * _HOST_SHARE) // page_bytes
+    if config.is_automatic:
+        return min(wanted, affordable) if affordable >= device_pages * _MIN_AUTOMATIC_RATIO else 0
     if config.host_bytes > free_bytes:
         raise StartError(
             f"--hicache-size is {config.host_bytes / 1e9:g} GB, but each rank has "
@@ -73,8 +79,6 @@ def num_host_pages(
         )
     if config.host_bytes:
         return max(config.host_bytes // page_bytes, 1)
-    wanted = int(device_pages * (config.ratio or 1))
-    affordable = int(free_bytes * _HOST_SHARE) // page_bytes
     if wanted > affordable and config.ratio:
         log.warning(f"--hicache-ratio is cut to the {affordable * PAGE_SIZE:,} tokens that fit")
     return max(min(wanted, affordable), 1)

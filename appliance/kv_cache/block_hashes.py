@@ -30,6 +30,8 @@ class BlockHashes:
     def _content(self, tokens: list[int], start: int) -> bytes:
         stop = start + PAGE_SIZE
         content = array("i", tokens[start:stop]).tobytes()
+        if not self._media_hashes:
+            return content
         media = [(at, value) for at, value in self._media_hashes.items() if start <= at < stop]
         return content + str(media).encode() if media else content
 

@@ -39,6 +39,7 @@ class SequencePages:
     restores: list[PageMove]  # What must come from host memory before its first step.
     block_hashes: BlockHashes | None
     attn_dp_rank: int
+    is_offloaded: bool  # Its pages are offered to host memory.
     is_flushed: bool = False  # Its nodes have left the tree, and it adds no more.
 
     @property
@@ -139,6 +140,8 @@ class KVCacheManager:
         ]
         if on_host.snapshot_slots:
             restores[-1] = restores[-1]._replace(snapshot_slots=on_host.snapshot_slots)
+        offload = self._offload
+        is_offloaded = bool(offload and block_hashes and offload.admit(block_hashes, key.tokens))
         return SequencePages(
             identity=key.identity,
             tables=tables,
@@ -147,6 +150,7 @@ class KVCacheManager:
             restores=restores,
             block_hashes=block_hashes,
             attn_dp_rank=self._attn_dp_rank,
+            is_offloaded=is_offloaded,
         )
 
     def max_length(self, pages: SequencePages) -> int:
@@ -191,15 +195,14 @@ class KVCacheManager:
         full_nodes = branch[: len(hashes)]
         for node, block_hash in zip(full_nodes, hashes, strict=False):
             node.block_hash = block_hash
-        if self._offload:
-            self._offload.offer(pages.identity, pages.path[start:])
+        self._offer(pages, start)
         if self._events and full_nodes:
             tokens = key.tokens[first_new * PAGE_SIZE : (first_new + len(full_nodes)) * PAGE_SIZE]
             self._events.stored(full_nodes, tokens)
 
     def release(self, pages: SequencePages) -> None:
-        if self._offload and not pages.is_flushed:  # A prefix in use must not age in host memory.
-            self._offload.offer(pages.identity, pages.path)
+        if not pages.is_flushed:  # A prefix in use must not age in host memory.
+            self._offer(pages, 0)
         for group, table in zip(self.groups, pages.tables, strict=True):
             group.release(table, pages.path)
         self._prefix_cache.release(pages.path, is_flushed=pages.is_flushed)
@@ -221,6 +224,12 @@ class KVCacheManager:
         for group in self.groups:
             group.check([(pages.tables[group.index], pages.path) for pages in held])
 
+    def _offer(self, pages: SequencePages, start: int) -> None:
+        """Offers host memory a sequence's cached pages, from the one at `start`."""
+        if self._offload and pages.is_offloaded:
+            is_filling = any(group.is_half_full for group in self.groups)
+            self._offload.offer(pages.identity, pages.path[start:], is_device_filling=is_filling)
+
     def _longest_common_hit(self, nodes: list[Node], on_host: HostPrefix, num_tokens: int) -> int:
         """Shortens a hit until all groups agree, since one may not serve what another chose."""
         while True:
@@ -236,6 +245,10 @@ class KVCacheManager:
     ) -> HostPrefix:
         """The pages in host memory that lengthen the hit of `path`."""
         if not (self._offload and block_hashes):
+            return _NOT_ON_HOST
+        # The step waits for this, so the rest of a new prompt is hashed later, beside a step.
+        hashes = block_hashes.up_to(key.tokens, min((len(path) + 1) * PAGE_SIZE, max_tokens))
+        if len(hashes) <= len(path) or not self._offload.has_page(hashes[-1]):
             return _NOT_ON_HOST
         hashes = block_hashes.up_to(key.tokens, max_tokens)
         found = self._offload.pin_for_restore(hashes[len(path) :])

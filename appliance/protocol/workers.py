@@ -152,6 +152,12 @@ class WritePage(Struct, frozen=True, tag=True):
     data: bytes
 
 
+class ResizeHostPages(Struct, frozen=True, tag=True):
+    """Takes or frees host memory, so that the rank has this many slots for KV pages."""
+
+    num_slots: int
+
+
 class ClearClipCount(Struct, frozen=True, tag=True):
     """Forgets the values that the rank's FP8 KV cache has clipped."""
 
@@ -225,7 +231,9 @@ RunnerTask = (
 # A rank runs these one after another, in the order of their sending.
 OrderedTask = RunnerTask | OrderedWeightTask | ControlTask
 # These may block. Each starts in that same order, and then runs in a thread beside the steps.
-BackgroundTask = BackgroundWeightTask | ReleaseMemory | ResumeMemory | ReadPage | WritePage
+BackgroundTask = (
+    BackgroundWeightTask | ReleaseMemory | ResumeMemory | ReadPage | WritePage | ResizeHostPages
+)
 Task = OrderedTask | BackgroundTask
 
 

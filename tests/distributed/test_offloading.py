@@ -1,13 +1,17 @@
 """Prefixes that come back from host memory and from disk give what computing them gives."""
 
 import os
+import random
 import shutil
 import threading
 
 import pytest
+import torch
 
 from appliance.config.kv_sharing import OffloadConfig
+from appliance.kv_cache.offload import host_pages, host_slots
 from appliance.protocol.commands import FlushCache
+from appliance.protocol.plan import PageMove
 from appliance.protocol.request import Identity
 from tests.support.drafters import save_lookalike
 from tests.support.engine import ask, counter_value, generate, random_prompt, start_engine
@@ -40,6 +44,26 @@ def test_an_evicted_prefix_comes_back_from_the_host(family, tmp_path):
     assert engine.offloader.flush(FlushCache(""))[0] == (107 // 16) + (127 // 16)
     reply_to(engine, OTHER)
     assert reply_to(engine).last.cached_tokens <= 16
+
+
+@pytest.mark.parametrize("num_pools", [1, 2])
+def test_pages_come_back_from_any_slots_across_segments(num_pools, monkeypatch):
+    torch.manual_seed(0)
+    generator = random.Random(0)
+    pools = [torch.randn(3, 2, 31, 16, 1, 4) for _ in range(num_pools)]
+    page_bytes = pools[0].nbytes // 31
+    monkeypatch.setattr(host_slots, "_SEGMENT_BYTES", 7 * num_pools * page_bytes)
+    monkeypatch.setattr(host_pages, "_COPY_BYTES", 5 * page_bytes)
+    pages = host_pages.HostPages([(0, pool) for pool in pools], 30)
+    pages.resize(30)
+    originals = [pool.clone() for pool in pools]
+    slots = generator.sample(range(30), 24)
+    sources, targets = (generator.sample(range(1, 31), 24) for _ in range(2))
+    pages.save([PageMove(slot, (page,)) for slot, page in zip(slots, sources, strict=True)])
+    pages.restore([PageMove(slot, (page,)) for slot, page in zip(slots, targets, strict=True)])
+    for pool, original in zip(pools, originals, strict=True):
+        original[:, :, targets] = original[:, :, sources]
+        assert torch.equal(pool, original)
 
 
 def test_a_host_tier_smaller_than_the_prompt_keeps_its_start(tiny):

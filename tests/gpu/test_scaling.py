@@ -8,7 +8,9 @@ from appliance.config.parallel import BalanceConfig
 from tests.support.engine import ask, generate, random_prompt, start_engine
 from tests.support.gpu import SHAPE, load_references
 from tests.support.models import save_model
+from tests.support.offloading import AUTOMATIC
 from tests.support.ranks import start_ranks
+from tests.support.server import wait_for
 
 EXPERTS = {"num_experts": 8, "num_experts_per_tok": 8, "moe_intermediate_size": 128}
 ON_GPU = {"device": "cuda", "slots": 16, "max_total_tokens": 4096, "step_tokens": 512}
@@ -55,3 +57,32 @@ def test_a_prefix_from_host_memory_gives_what_it_gave_on_the_device(tmp_path):
         (reply,) = generate(engine, [fields])
         assert reply.last.cached_tokens == expected.last.cached_tokens == 3008
         assert (reply.tokens, reply.logprobs) == (expected.tokens, expected.logprobs)
+
+
+@pytest.mark.parametrize("sizes", [{}, {"tp_size": 2}], ids=["one rank", "two ranks"])
+def test_the_default_host_tier_grows_and_shrinks_beside_steps(sizes, tmp_path, monkeypatch):
+    free_bytes = [64 << 30]
+    monkeypatch.setattr("appliance.kv_cache.offload.host_slots._SEGMENT_BYTES", 1 << 20)
+    monkeypatch.setattr(
+        "appliance.engine.kv_sharing.free_and_total_on_host", lambda: (free_bytes[0], 0)
+    )
+    requests = [ask(random_prompt(3009, seed), 8) for seed in range(2)]
+    with start_ranks(sizes, save_model(tmp_path, **SHAPE), offload=AUTOMATIC, **ON_GPU) as engine:
+        table = engine.offloader.store.table
+        engine.offloader.resizer.start()
+        for _ in range(2):
+            on_device = []
+            for fields in requests:
+                for _ in range(4):  # Each time, more is saved. Recurring shapes are captured too.
+                    (reply,) = generate(engine, [fields])
+                    engine.loop.drain()
+                    wait_for(lambda: table.num_slots >= len(table) + 256)
+                on_device.append(reply)
+            for fields, expected in zip(requests, on_device, strict=True):
+                (reply,) = generate(engine, [fields])
+                assert reply.last.cached_tokens == expected.last.cached_tokens == 3008
+                assert (reply.tokens, reply.logprobs) == (expected.tokens, expected.logprobs)
+            free_bytes[0] = 0
+            while table.num_slots:
+                generate(engine, requests)
+            free_bytes[0] = 64 << 30

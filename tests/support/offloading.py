@@ -10,6 +10,7 @@ from tests.support.server import wait_for
 PROMPT = random_prompt(100, 0)
 OTHER = random_prompt(120, 1)
 SMALL = {"max_total_tokens": 144, "step_tokens": 40, "depth": 2}
+AUTOMATIC = OffloadConfig(ratio=4, is_automatic=True)
 
 
 def on_disk(folder, max_bytes=10**9, policy="wait_complete"):

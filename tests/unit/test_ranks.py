@@ -46,6 +46,7 @@ def test_each_rank_has_a_name_and_a_gpu():
         ("--eplb-min-rebalancing-utilization-threshold 0.5", "need --enable-eplb"),
         ("--enable-eplb", "needs --tp-size"),
         ("--hicache-storage-backend file", "need --enable-hierarchical-cache"),
+        ("--enable-hierarchical-cache --disable-hierarchical-cache", "contradicts"),
         ("--disaggregation-mode decode", "needs --disaggregation-peer"),
         ("--disaggregation-mode prefill --disable-radix-cache", "need the cache"),
         ("--disaggregation-decode-enable-offload-kvcache", "offloading needs"),

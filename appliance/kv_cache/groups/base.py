@@ -99,6 +99,11 @@ class CacheGroup(ABC, Generic[Spec]):
         """The most pages that are of use beside a full-attention pool of this size."""
 
     @property
+    def is_half_full(self) -> bool:
+        """Whether sequences and the prefix cache together have over half of the pool."""
+        return 2 * len(self._free) < self.num_pages
+
+    @property
     @abstractmethod
     def num_available(self) -> int:
         """The pages that are free, or only cached."""

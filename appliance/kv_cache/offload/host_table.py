@@ -25,7 +25,11 @@ class HostEntry:
 
 def group_mask_of(pages: Sequence[int]) -> int:
     """The mask of the cache groups that have a page among `pages`."""
-    return sum(1 << group for group, page in enumerate(pages) if page != NULL_PAGE)
+    mask = 0
+    for group, page in enumerate(pages):  # A plain loop, since it runs for each offered page.
+        if page != NULL_PAGE:
+            mask |= 1 << group
+    return mask
 
 
 class HostTable:
@@ -36,9 +40,12 @@ class HostTable:
     """
 
     def __init__(self, num_slots: int, slots_per_snapshot: int = 0) -> None:
+        self.num_slots = num_slots
         self.slots_per_snapshot = slots_per_snapshot
         self.lock = threading.RLock()
         self.num_flushes = 0
+        self._num_leaving = 0  # Slots past `num_slots` that are still pinned.
+        self._has_shrunk = threading.Condition(self.lock)
         self._free_slots = list(reversed(range(num_slots)))
         self._entries: dict[bytes, HostEntry] = {}
         self._evictable: OrderedDict[HostEntry, None] = OrderedDict()  # Least recently used first.
@@ -46,9 +53,27 @@ class HostTable:
     def __len__(self) -> int:
         return len(self._entries)
 
+    def __contains__(self, block_hash: bytes) -> bool:
+        return block_hash in self._entries
+
     @property
     def num_available(self) -> int:
         return len(self._free_slots) + len(self._evictable)
+
+    def resize(self, num_slots: int) -> None:
+        """Adds slots, or drops the last with their pages, and waits until nobody has one pinned."""
+        with self.lock:
+            old_num_slots, self.num_slots = self.num_slots, num_slots
+            if num_slots >= old_num_slots:
+                self._free_slots[:0] = reversed(range(old_num_slots, num_slots))
+                return
+            self._num_leaving = old_num_slots - num_slots
+            free_slots, self._free_slots = self._free_slots, []
+            for slot in free_slots:
+                self._free(slot)
+            for entry in [each for each in self._entries.values() if each.slot >= num_slots]:
+                self._remove(entry)
+            self._has_shrunk.wait_for(lambda: not self._num_leaving)
 
     def pin(self, block_hash: bytes) -> HostEntry | None:
         with self.lock:
@@ -61,11 +86,13 @@ class HostTable:
     def pin_prefix(self, block_hashes: Iterable[bytes]) -> list[HostEntry]:
         """Pins these pages up to the first that is missing."""
         entries = []
-        for block_hash in block_hashes:
-            entry = self.pin(block_hash)
-            if not entry:
-                break
-            entries.append(entry)
+        with self.lock:  # Unrolled from `pin`, since a long prompt has thousands of pages.
+            for entry in map(self._entries.get, block_hashes):
+                if not entry:
+                    break
+                self._evictable.pop(entry, None)
+                entry.pin_count += 1
+                entries.append(entry)
         return entries
 
     def snapshot_hashes(self, block_hash: bytes) -> Iterator[bytes]:
@@ -106,7 +133,7 @@ class HostTable:
                 if self._entries.get(entry.block_hash) is entry:
                     self._evictable[entry] = None
                 else:
-                    self._free_slots.append(entry.slot)
+                    self._free(entry.slot)
 
     def flush(self, is_chosen: Callable[[Identity], bool]) -> int:
         """Removes the pages of some identities, and returns their number."""
@@ -121,4 +148,11 @@ class HostTable:
         del self._entries[entry.block_hash]
         if not entry.pin_count:
             del self._evictable[entry]
-            self._free_slots.append(entry.slot)
+            self._free(entry.slot)
+
+    def _free(self, slot: int) -> None:
+        if slot < self.num_slots:
+            self._free_slots.append(slot)
+        else:
+            self._num_leaving -= 1
+            self._has_shrunk.notify()

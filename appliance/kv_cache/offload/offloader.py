@@ -12,6 +12,7 @@ from appliance.kv_cache.offload.disk import DiskTier
 from appliance.kv_cache.offload.page_store import PageStore
 from appliance.kv_cache.offload.prefetch_policy import PrefetchPolicy
 from appliance.kv_cache.offload.queue import OffloadQueue
+from appliance.kv_cache.offload.resizer import HostTierResizer
 from appliance.kv_cache.transfer.decode import KVReceiver
 from appliance.protocol.commands import FlushCache
 from appliance.protocol.plan import PendingKV, Plan
@@ -20,7 +21,7 @@ from appliance.protocol.step_hook import RetiredStep, StepHook
 
 
 class KVOffloader(StepHook):
-    """Writes each full page through to host memory, and from there to the disk.
+    """Writes full pages through to host memory, and from there to the disk.
 
     All pages that come back, from the disk or from a prefill worker, pass through host memory.
     """
@@ -34,6 +35,7 @@ class KVOffloader(StepHook):
         weights_fingerprint: Callable[[], str],
         events: KVCacheEvents | None,
         receiver: KVReceiver | None,
+        resizer: HostTierResizer | None = None,
         page_counters: Mapping[str, Counter],
     ) -> None:
         self.store = store
@@ -45,12 +47,15 @@ class KVOffloader(StepHook):
             self.disk = DiskTier(config, store, self._prefetch_policy, page_counters)
         self._receiver = receiver
         self._page_counters = page_counters
-        self._queue = OffloadQueue(store.table, saves=config.saves_pages)
+        self.resizer = resizer
+        self._queue = OffloadQueue(
+            store.table, saves=config.saves_pages, is_selective=config.is_automatic
+        )
         self.connector = KVConnector(
             namespace=lambda: kv_format + weights_fingerprint(),
             events=events,
             offload=self._queue,
-            fetch=self._fetch,
+            fetch=self._fetch if self.disk or receiver else None,
         )
 
     def before_plan(self, drain: Callable[[], None]) -> None:
@@ -72,6 +77,8 @@ class KVOffloader(StepHook):
         """Starts to copy the pages that the scheduler has offered."""
         self._queue.unpin_restored()
         if offers := self._queue.take_offers():
+            if self.resizer:
+                self.resizer.start()
             changed = self.store.save(offers)
             self._page_counters["saved"].inc(len(changed))
             if self.disk:

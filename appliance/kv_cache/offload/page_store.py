@@ -6,10 +6,11 @@ from typing import NamedTuple
 from appliance.distributed.worker_links import Workers, wait_for_all
 from appliance.kv_cache.offload.host_pages import HostPages
 from appliance.kv_cache.offload.host_table import HostEntry, HostTable, group_mask_of
-from appliance.kv_cache.offload.queue import Offer, OfferedPage
+from appliance.kv_cache.offload.queue import Offer
+from appliance.kv_cache.radix_tree import Node
 from appliance.protocol.plan import NULL_PAGE, PageMove
 from appliance.protocol.request import Identity
-from appliance.protocol.workers import ReadPage, SavePages, WritePage
+from appliance.protocol.workers import ReadPage, ResizeHostPages, SavePages, WritePage
 
 
 class _Saving(NamedTuple):
@@ -32,6 +33,17 @@ class PageStore:
         self._workers = workers
         self._worker_page_bytes = worker_page_bytes
 
+    def resize(self, num_slots: int) -> None:
+        """Takes or frees memory on all ranks. One thread at a time may call it, beside steps."""
+        if num_slots < self.table.num_slots:
+            self.table.resize(num_slots)
+        on_workers = self._workers.submit_all(ResizeHostPages(num_slots))
+        try:
+            self.pages.resize(num_slots)
+        finally:
+            wait_for_all(on_workers)
+        self.table.resize(num_slots)
+
     def save(self, offers: list[Offer]) -> list[HostEntry]:
         """Starts to copy what host memory lacks of these pages. It runs on the engine's loop.
 
@@ -40,9 +52,7 @@ class PageStore:
         saving = _Saving(moves=[], changed=[], pinned=[])
         with self.table.lock:  # No thread may find an entry before its copy is under way.
             for offer in offers:
-                for page in offer.pages:
-                    if not self._add_page(page, offer.identity, saving):
-                        break
+                self._add_offer(offer, saving)
             if saving.moves:
                 self._workers.send(SavePages(saving.moves))
                 self.pages.save(saving.moves)
@@ -63,37 +73,46 @@ class PageStore:
             writes.append(self._workers.submit(WritePage(entry.slot, bytes(shard)), rank))
         wait_for_all(writes)
 
-    def _add_page(self, page: OfferedPage, identity: Identity, saving: _Saving) -> bool:
-        """Orders the copy of what host memory lacks of a page. Returns whether there was room."""
-        entry = self.table.pin(page.block_hash) or self._add_entry(page.block_hash, identity)
-        if not entry:
-            return False
-        saving.pinned.append(entry)
-        kv_pages = page.pages[:-1] if self.table.slots_per_snapshot else page.pages
-        missing = tuple(
-            NULL_PAGE if entry.has_group(group) else number for group, number in enumerate(kv_pages)
-        )
-        if added_groups := group_mask_of(missing):
-            entry.group_mask |= added_groups
-            saving.moves.append(PageMove(entry.slot, missing))
-            saving.changed.append(entry)
-        if self.table.slots_per_snapshot and page.pages[-1] != NULL_PAGE:
-            self._add_snapshot(page, identity, saving)
-        return True
+    def _add_offer(self, offer: Offer, saving: _Saving) -> None:
+        """Orders the copy of what host memory lacks of these pages, as far as there is room."""
+        table = self.table
+        identity, nodes = offer
+        entries = table.pin_prefix([node.block_hash for node in nodes])
+        saving.pinned.extend(entries)
+        for index, node in enumerate(nodes):
+            if index < len(entries):
+                entry = entries[index]
+            elif added := table.pin(node.block_hash) or self._add_entry(node.block_hash, identity):
+                entry = added
+                saving.pinned.append(entry)
+            else:
+                return
+            kv_pages = node.pages[:-1] if table.slots_per_snapshot else node.pages
+            if missing_groups := group_mask_of(kv_pages) & ~entry.group_mask:
+                if entry.group_mask:
+                    kv_pages = [
+                        NULL_PAGE if entry.has_group(group) else page
+                        for group, page in enumerate(kv_pages)
+                    ]
+                entry.group_mask |= missing_groups
+                saving.moves.append(PageMove(entry.slot, tuple(kv_pages)))
+                saving.changed.append(entry)
+            if table.slots_per_snapshot and node.pages[-1] != NULL_PAGE:
+                self._add_snapshot(node, identity, saving)
 
-    def _add_snapshot(self, page: OfferedPage, identity: Identity, saving: _Saving) -> None:
+    def _add_snapshot(self, node: Node, identity: Identity, saving: _Saving) -> None:
         """Orders the copy of a whole snapshot, unless all of it is there, or it does not fit."""
         table = self.table
-        if present := table.pin_snapshot(page.block_hash):
+        if present := table.pin_snapshot(node.block_hash):
             saving.pinned.extend(present)
             return
         if table.num_available < table.slots_per_snapshot:
             return
-        added = (self._add_entry(key, identity) for key in table.snapshot_hashes(page.block_hash))
+        added = (self._add_entry(key, identity) for key in table.snapshot_hashes(node.block_hash))
         parts = [part for part in added if part]
         saving.pinned.extend(parts)
         saving.changed.extend(parts)
-        only_snapshot = (*[NULL_PAGE] * (len(page.pages) - 1), page.pages[-1])
+        only_snapshot = (*[NULL_PAGE] * (len(node.pages) - 1), node.pages[-1])
         slots = tuple(part.slot for part in parts)
         saving.moves.append(PageMove(slots[0], only_snapshot, slots))
 

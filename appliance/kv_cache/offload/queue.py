@@ -2,23 +2,19 @@
 
 from typing import NamedTuple
 
+from appliance.kv_cache.block_hashes import BlockHashes
 from appliance.kv_cache.offload.host_table import HostEntry, HostTable
+from appliance.kv_cache.offload.reuse_filter import ReuseFilter
 from appliance.kv_cache.radix_tree import Node
+from appliance.protocol.plan import PAGE_SIZE
 from appliance.protocol.request import Identity
 
 
-class OfferedPage(NamedTuple):
-    """One node's KV on the device."""
-
-    block_hash: bytes
-    pages: tuple[int, ...]  # By cache group; the null page if a group has none.
-
-
 class Offer(NamedTuple):
-    """Consecutive pages that host memory should have. They stay as they are until the next plan."""
+    """Consecutive pages that host memory should have. Nobody is given one until the next plan."""
 
     identity: Identity
-    pages: list[OfferedPage]
+    nodes: list[Node]
 
 
 class HostPrefix(NamedTuple):
@@ -31,19 +27,30 @@ class HostPrefix(NamedTuple):
 class OffloadQueue:
     """The pages to save, and those being restored, since the last plan."""
 
-    def __init__(self, table: HostTable, *, saves: bool) -> None:
+    def __init__(self, table: HostTable, *, saves: bool, is_selective: bool = False) -> None:
+        """With `is_selective`, only the pages that are likely to be restored are saved."""
         self._table = table
         self._saves = saves
+        self._reuse_filter = ReuseFilter() if is_selective else None
         self._offers: list[Offer] = []
         self._restoring: list[HostEntry] = []
 
-    def offer(self, identity: Identity, nodes: list[Node]) -> None:
+    def admit(self, block_hashes: BlockHashes, tokens: list[int]) -> bool:
+        """Notes a sequence's start, and returns whether its pages are to be offered."""
+        if not self._reuse_filter:
+            return self._saves
+        first = block_hashes.up_to(tokens, min(len(tokens), PAGE_SIZE))
+        return bool(first) and self._reuse_filter.record(first[0])
+
+    def offer(self, identity: Identity, nodes: list[Node], *, is_device_filling: bool) -> None:
         """Asks for these nodes' pages to be saved, or to count as used if they have been."""
-        if not self._saves:
+        if self._reuse_filter and not is_device_filling:
             return
-        pages = [OfferedPage(n.block_hash, tuple(n.pages)) for n in nodes if n.block_hash]
-        if pages:
-            self._offers.append(Offer(identity, pages))
+        if full_nodes := [node for node in nodes if node.block_hash]:
+            self._offers.append(Offer(identity, full_nodes))
+
+    def has_page(self, block_hash: bytes) -> bool:
+        return block_hash in self._table
 
     def take_offers(self) -> list[Offer]:
         offers, self._offers = self._offers, []
