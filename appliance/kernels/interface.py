@@ -229,8 +229,11 @@ class PlannedAttention(Protocol):
 class Attention(PlannedAttention, Protocol):
     """Attention to all earlier tokens, or to a window of them."""
 
-    def run(self, kv: Tensor, sinks: Tensor | None) -> None:
-        """Computes one layer's attention for the planned step. `sinks` is [heads]."""
+    def run(self, kv: Tensor, sinks: Tensor | None, *, last_tokens_only: bool = False) -> None:
+        """Computes one layer's attention for the planned step. `sinks` is [heads].
+
+        With `last_tokens_only`, a row's other tokens may keep the output that they had.
+        """
 
 
 class IndexedAttention(PlannedAttention, Protocol):

@@ -58,6 +58,10 @@ class LMHead:
         if lora:
             num_ids, hidden_size = weight.shape
             self._kernels.add_lora(out, hidden, lora, self._lora_index, (num_ids,), hidden_size)
+        return self.scale_and_cap(out)
+
+    def scale_and_cap(self, out: Tensor) -> Tensor:
+        """Turns the GEMM's result into logits, in place."""
         if self._scale != 1:
             out *= self._scale
         if self._softcap:

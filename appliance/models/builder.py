@@ -13,6 +13,7 @@ from appliance.config.model import DecoderSpec, EncoderSpec, ModelInfo
 from appliance.distributed.communicator import Communicator
 from appliance.kernels import reference
 from appliance.kernels.interface import Kernels
+from appliance.layers.draft_lm_head import DraftLMHead
 from appliance.layers.env import ModelEnv
 from appliance.layers.parameters import Parameters
 from appliance.layers.rope import RopeTables
@@ -41,11 +42,13 @@ class LoadedModel:
     tower: MediaEncoder | None = None
     draft_model: CausalLM | None = None
     draft_weights: WeightTable | None = None
+    draft_lm_head: DraftLMHead | None = None
     allows_graphs: Callable[[], bool] = lambda: True  # It is known once the weights are loaded.
 
     @property
     def draft_tensors(self) -> list[Tensor]:
-        return list(self.draft_weights.tensors.values()) if self.draft_weights else []
+        tensors = list(self.draft_weights.tensors.values()) if self.draft_weights else []
+        return tensors + (self.draft_lm_head.tensors if self.draft_lm_head else [])
 
 
 def load_model(
@@ -72,7 +75,7 @@ def load_model(
         reads_files=not config.dummy_weights,
         checksum=checksum if communicator.parallel.world_size > 1 else None,
     )
-    loaded = builder.build(config)
+    loaded = builder.build(config, on_gpu=communicator.device.type == "cuda")
     if config.dummy_weights:
         load_dummy(loaded.weights)
     elif loaded.weights.quantization or not config.model.uses_transformers_backend:
@@ -86,13 +89,15 @@ def load_model(
         else:
             load_checkpoint(loaded.draft_weights, Path(draft.folder), allows_pickle=True)
         loaded.draft_weights.finish_loading()
+    if loaded.draft_lm_head:
+        loaded.draft_lm_head.fill()
     return loaded
 
 
 def count_weight_bytes(config: EngineConfig, dtype: torch.dtype, *, on_gpu: bool = False) -> int:
     """Returns the bytes of the weights that `load_model` would allocate on this rank's device."""
     communicator = Communicator(torch.device("meta"), config.parallel)
-    built = _Builder.without_data(dtype, communicator).build(config)
+    built = _Builder.without_data(dtype, communicator).build(config, on_gpu=on_gpu)
     num_bytes = built.weights.num_bytes + sum(tensor.nbytes for tensor in built.draft_tensors)
     host_bytes = sum(tensor.nbytes for tensor in built.weights.params.on_host)
     return num_bytes - host_bytes if on_gpu else num_bytes
@@ -119,7 +124,7 @@ class _Builder:
             dtype=dtype, kernels=reference, communicator=communicator, rope_tables=rope_tables
         )
 
-    def build(self, config: EngineConfig) -> LoadedModel:
+    def build(self, config: EngineConfig, *, on_gpu: bool) -> LoadedModel:
         draft = config.speculation.model if config.speculation else None
         lends_head = bool(draft and draft.spec.eagle and draft.spec.eagle.is_mtp)
         built = self._build_target(config.model, lends_head=lends_head)
@@ -127,6 +132,8 @@ class _Builder:
             return built
         folder = None if config.dummy_weights else Path(draft.folder)
         single_rank = replace(self, communicator=Communicator(self.communicator.device))
+        if lends_head:
+            return single_rank._with_mtp_head(built, draft.spec, on_gpu=on_gpu)
         draft_model, draft_weights = single_rank._build_draft(draft.spec, built.model, folder)
         return replace(built, draft_model=draft_model, draft_weights=draft_weights)
 
@@ -199,6 +206,20 @@ class _Builder:
             load_checkpoint(SeparateVisionWeights(tower), folder, allows_pickle=True)
         return tower
 
+    def _with_mtp_head(self, built: LoadedModel, spec: DecoderSpec, *, on_gpu: bool) -> LoadedModel:
+        target = built.model
+        assert isinstance(target, Decoder)
+        assert target.lm_head
+        # On the CPU, dequantizing takes longer than it saves.
+        lm_head = DraftLMHead(target.lm_head, self.kernels) if on_gpu else None
+        params = self._new_params()
+        head_type = StreamsMtpHead if spec.streams else MtpHead
+        head = head_type(
+            params, self._env(spec), target, self.max_step_tokens, lm_head or target.lm_head
+        )
+        weights = MtpWeights(spec, params)
+        return replace(built, draft_model=head, draft_weights=weights, draft_lm_head=lm_head)
+
     def _build_draft(
         self, spec: DecoderSpec, target: CausalLM | Encoder, folder: Path | None
     ) -> tuple[CausalLM, WeightTable]:
@@ -207,9 +228,6 @@ class _Builder:
         if not spec.eagle:
             return Decoder(params, env), DecoderWeights(spec, params)
         assert isinstance(target, Decoder)
-        if spec.eagle.is_mtp:
-            head_type = StreamsMtpHead if spec.streams else MtpHead
-            return head_type(params, env, target, self.max_step_tokens), MtpWeights(spec, params)
         names = tensor_names(folder) if folder else set()
         has_embeddings = any(name.endswith(EMBEDDINGS) for name in names)
         head = EagleHead(params, env, target, self.max_step_tokens, has_embeddings=has_embeddings)

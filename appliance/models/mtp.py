@@ -7,8 +7,10 @@ from appliance.config.layout import LAYERS
 from appliance.config.model import DecoderSpec
 from appliance.kernels.interface import Lora
 from appliance.layers.context import ForwardContext
+from appliance.layers.draft_lm_head import DraftLMHead
 from appliance.layers.env import ModelEnv
 from appliance.layers.hyper_connections import StreamMixer
+from appliance.layers.lm_head import LMHead
 from appliance.layers.norm import PlainNorm, ResidualNorm, StreamNorm
 from appliance.layers.parameters import Parameters
 from appliance.models.decoder import Decoder, build_layer
@@ -22,11 +24,18 @@ _UNUSED = ("embed_tokens.weight", "shared_head.head.weight", "inv_freq", *ATTENT
 class MtpHead:
     """A `CausalLM` of one more decoder layer, which the target model's checkpoint brings.
 
-    The embeddings and the LM head are the target model's. Before `forward`, the caller puts each
-    token's hidden state into `input_states`.
+    The embeddings are the target model's, and so is `lm_head`, or a copy of it. Before `forward`,
+    the caller puts each token's hidden state into `input_states`.
     """
 
-    def __init__(self, params: Parameters, env: ModelEnv, target: Decoder, max_tokens: int) -> None:
+    def __init__(
+        self,
+        params: Parameters,
+        env: ModelEnv,
+        target: Decoder,
+        max_tokens: int,
+        lm_head: LMHead | DraftLMHead,
+    ) -> None:
         spec = env.model
         assert target.embedding
         params = params.child(_module_name(spec)).in_layer(0)
@@ -36,6 +45,7 @@ class MtpHead:
         self._layer = build_layer(spec.layers[0], params, env)
         self._norm = ResidualNorm(params.child("shared_head.norm"), env, spec.scales.residual)
         self._target = target
+        self._lm_head = lm_head
         self._kernels = env.kernels
         self.spec = spec
         self.attention_sinks = {0: self._layer.mixer.sinks if self._layer.mixer else None}
@@ -56,13 +66,20 @@ class MtpHead:
         return self._norm.forward(hidden, residual)
 
     def compute_logits(self, hidden: Tensor, lora: Lora | None) -> Tensor:
-        return self._target.compute_logits(hidden, None)
+        return self._lm_head.forward(hidden, None)
 
 
 class StreamsMtpHead:
     """The same for a model with hyper-connections, whose hidden states are all of its streams."""
 
-    def __init__(self, params: Parameters, env: ModelEnv, target: Decoder, max_tokens: int) -> None:
+    def __init__(
+        self,
+        params: Parameters,
+        env: ModelEnv,
+        target: Decoder,
+        max_tokens: int,
+        lm_head: LMHead | DraftLMHead,
+    ) -> None:
         spec = env.model
         assert target.embedding
         params = params.child(_module_name(spec)).in_layer(0)
@@ -73,6 +90,7 @@ class StreamsMtpHead:
         self._layer = build_layer(spec.layers[0], params, env)
         self._mixer = StreamMixer(params.child("hyper_connection_mixer"), env)
         self._target = target
+        self._lm_head = lm_head
         self._kernels = env.kernels
         self.spec = spec
         self.attention_sinks: dict[int, Tensor | None] = {}
@@ -93,7 +111,7 @@ class StreamsMtpHead:
 
     def compute_logits(self, hidden: Tensor, lora: Lora | None) -> Tensor:
         mixed = self._mixer.forward(self._as_streams(hidden), None)
-        return self._target.compute_logits(mixed, None)
+        return self._lm_head.forward(mixed, None)
 
     def _as_streams(self, states: Tensor) -> Tensor:
         return states.view(len(states), -1, self.spec.hidden_size)

@@ -49,11 +49,12 @@ class ForwardPass:
         """
         if self._states:
             self._states.plan(plan, num_decode_rows, is_mixed=is_mixed)
-        return self.kv.plan_attention(plan, num_decode_rows)
+        last_tokens_only = self._may_trim and not _reads_all_tokens(plan)
+        return self.kv.plan_attention(plan, num_decode_rows, last_tokens_only=last_tokens_only)
 
     def num_kept_rows(self, plan: Plan, num_tokens: int) -> int:
         """The rows, with padding, whose last tokens alone finish the last layer; 0 if all do."""
-        if not plan.prefill_pages or plan.prompt_logprob_spans or plan.hidden_state_spans:
+        if not plan.prefill_pages or _reads_all_tokens(plan):
             return 0
         num_kept = self.num_kept_rows_of_size(num_tokens)
         return num_kept if len(plan.slots) <= num_kept else 0
@@ -101,3 +102,7 @@ class ForwardPass:
             buffers=self._buffers,
         )
         return self._model.forward(hidden, context)
+
+
+def _reads_all_tokens(plan: Plan) -> bool:
+    return bool(plan.prompt_logprob_spans or plan.hidden_state_spans)

@@ -59,6 +59,8 @@ class KVPools:
         self._layers: list[list[int]] = []  # Of each pool,
         self._indexed_layers: list[list[int]] = []  # and of each index pool.
         self._attends: dict[int, Callable[[], None]] = {}  # By layer.
+        self._attends_last_tokens: dict[int, Callable[[], None]] = {}  # Of the last layer alone.
+        self._last_tokens_only = False
         self._group_attentions: list[PlannedAttention] = []
         for group, (slots, shared_batch, num_pages) in zip(
             attention_groups(model.spec), by_group, strict=False
@@ -89,12 +91,19 @@ class KVPools:
             for layer in *layers, *group.readers:
                 kv, sinks = self.layer_caches[layer].kv, model.attention_sinks.get(layer)
                 self._attends[layer] = partial(attention.run, kv, sinks)
+                if layer == model.spec.num_layers - 1:
+                    run = partial(attention.run, kv, sinks, last_tokens_only=True)
+                    self._attends_last_tokens[layer] = run
 
-    def plan_attention(self, plan: Plan, num_decode_rows: int) -> AttentionGraphKey | None:
+    def plan_attention(
+        self, plan: Plan, num_decode_rows: int, *, last_tokens_only: bool = False
+    ) -> AttentionGraphKey | None:
         """Prepares a step's attention. `num_decode_rows` may include padding.
 
+        With `last_tokens_only`, no other token's output of the model's last layer is read.
         Steps of one size with equal results may replay the same graph. With None, none may.
         """
+        self._last_tokens_only = last_tokens_only
         if self.batch.lookahead is not None and (plan.image_spans or self._has_lookahead):
             _fill_lookahead(self.batch.lookahead, plan)
             self._has_lookahead = bool(plan.image_spans)
@@ -117,7 +126,8 @@ class KVPools:
 
     def attend(self, layer: int) -> None:
         """Runs the attention of one of the stage's layers."""
-        self._attends[layer]()
+        is_trimmed = self._last_tokens_only and layer in self._attends_last_tokens
+        (self._attends_last_tokens if is_trimmed else self._attends)[layer]()
 
     def follow_pools(self) -> None:
         """Points the layers' views at pools that were reallocated."""

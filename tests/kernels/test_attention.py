@@ -218,6 +218,20 @@ def test_prefills_that_end_anywhere_in_a_page(shape, has_decodes):
     assert_near(actual.attend(cuda, num_layers=3), expected.attend(reference))
 
 
+def test_the_last_layer_of_a_large_prefill_attends_only_for_each_rows_last_tile(monkeypatch):
+    monkeypatch.setattr(attention, "create_flashinfer_prefill", lambda *_: None)
+    actual, expected = two_states([(9, 1), (200, 200), (450, 400)], HEAD_SHAPES[1])
+    for state in actual, expected:
+        state.prepare_inputs(reference)
+    paged = cuda.attention(actual.slots, actual.batch, actual.spec, 0, actual.kv.dtype)
+    paged.plan(1, counts=[200, 400], ends=[200, 450], pages=[[], []], prefixes=[])
+    paged.run(actual.kv, None, last_tokens_only=True)
+    expected.attend(reference)
+    last = actual.batch.last
+    assert_near(actual.batch.attended[last], expected.batch.attended[last])
+    assert actual.batch.attended[[1, 201]].isnan().all()
+
+
 @needs_gpu
 @pytest.mark.parametrize("shape", HEAD_SHAPES)
 def test_a_nan_stays_in_its_row(shape):

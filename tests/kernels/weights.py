@@ -23,6 +23,7 @@ FORMATS = {
     "w8a16-fp8": {"code_type": "fp8", "group": 0},
     "w8a16-fp8-block": {"code_type": "fp8", "group": 128, "block_rows": 128},
     "w8a16": {"code_type": "uint8", "group": 128},
+    "w8a16-row": {"code_type": "uint8", "group": 0},
     "int4": {"code_type": "uint4", "group": 128},
     "int4-96": {"code_type": "uint4", "group": 96},
     "int4-row": {"code_type": "uint4", "group": 0},

@@ -60,8 +60,8 @@ def simulate_graphs(monkeypatch=None):
         total = communicator.all_reduce(torch.tensor([digest]))
         assert total.item() == digest * communicator.parallel.tp_size, action
 
-    def keyed(kv, plan, num_decode_rows):
-        plan_attention(kv, plan, num_decode_rows)
+    def keyed(kv, plan, num_decode_rows, **options):
+        plan_attention(kv, plan, num_decode_rows, **options)
         num_prefills = len(plan.query_lens[num_decode_rows:])
         return (num_decode_rows, num_prefills) if num_prefills else ()
 

@@ -43,7 +43,7 @@ def new_graphs(monkeypatch):
             batch=SimpleNamespace(ids=torch.zeros(16)),
             layer_caches={},
             attend=id,
-            plan_attention=lambda plan, num_decode_rows: (
+            plan_attention=lambda plan, num_decode_rows, **_: (
                 *(length // tile_size for length in plan.query_lens[num_decode_rows:]),
                 *(prefix.length for prefix in plan.prefixes),
             ),

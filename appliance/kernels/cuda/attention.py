@@ -59,6 +59,7 @@ class PagedAttention:
         self._num_decode_rows = 0  # Rounded up, if the true count is on the device.
         self._num_decode_rows_on_device: Tensor | None = None
         self._prefill_tiles: Tensor | None = None
+        self._last_tiles: Tensor | None = None  # Each row's, in a step that no graph holds.
         self._flashinfer_queries_and_output: tuple[Tensor, Tensor] | None = None
         self._deferred_prefill: PrefillRows | None = None  # For FlashInfer to plan, after a wait.
         self._layers_until_plan = 0
@@ -79,7 +80,7 @@ class PagedAttention:
         prefix_key = (len(self._shared_prefixes.tiles),) if self._shared_prefixes else ()
         self._num_decode_rows = num_decode_rows
         self._num_decode_rows_on_device = None
-        self._prefill_tiles = None
+        self._prefill_tiles = self._last_tiles = None
         self._flashinfer_queries_and_output = None
         self._deferred_prefill = None
         if not counts:
@@ -93,10 +94,13 @@ class PagedAttention:
             self._plan_large_prefill(prefill)
         return None
 
-    def run(self, kv: Tensor, sinks: Tensor | None) -> None:
+    def run(self, kv: Tensor, sinks: Tensor | None, *, last_tokens_only: bool = False) -> None:
         if self._deferred_prefill and self._layers_until_plan == 0:
             self._plan_flashinfer_prefill(self._deferred_prefill)
         self._layers_until_plan -= 1
+        tiles = self._prefill_tiles
+        if last_tokens_only and self._last_tiles is not None:
+            tiles = self._last_tiles
         if self._num_decode_rows:
             self._triton.decode(
                 self._num_decode_rows,
@@ -104,10 +108,10 @@ class PagedAttention:
                 sinks,
                 shared_prefixes=self._shared_prefixes,
                 num_decode_rows=self._num_decode_rows_on_device,
-                prefill_tiles=self._prefill_tiles,
+                prefill_tiles=tiles,
             )
-        elif self._prefill_tiles is not None:
-            self._triton.prefill(self._prefill_tiles, kv, sinks)
+        elif tiles is not None:
+            self._triton.prefill(tiles, kv, sinks)
         if self._flashinfer and self._flashinfer_queries_and_output:
             queries, output = self._flashinfer_queries_and_output
             self._flashinfer.run(queries, output, kv)
@@ -146,7 +150,9 @@ class PagedAttention:
         self._plan_triton_prefill(prefill)
 
     def _plan_triton_prefill(self, prefill: PrefillRows) -> None:
-        self._prefill_tiles = upload(self._tiles(prefill), self._device)
+        tiles = self._tiles(prefill)
+        self._prefill_tiles = upload(tiles, self._device)
+        self._last_tiles = upload(tiles[tiles[:, 1] == 0], self._device)
 
     def _tiles(self, prefill: PrefillRows) -> NDArray[np.int32]:
         """Returns the prefill rows' tiles, those with the most keys first."""
@@ -160,7 +166,7 @@ class PagedAttention:
         """Gives the prefill rows to FlashInfer, or to Triton if FlashInfer cannot plan them."""
         assert self._flashinfer
         self._deferred_prefill = None
-        self._prefill_tiles = None
+        self._prefill_tiles = self._last_tiles = None
         started_at = monotonic()
         try:
             self._flashinfer.plan(prefill)

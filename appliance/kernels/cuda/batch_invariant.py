@@ -67,7 +67,7 @@ class BatchInvariantAttention:
         self._tiles_by_launch.insert(0, upload(prefill_tiles, self._device))
         return None
 
-    def run(self, kv: Tensor, sinks: Tensor | None) -> None:
+    def run(self, kv: Tensor, sinks: Tensor | None, *, last_tokens_only: bool = False) -> None:
         for index, tiles in enumerate(self._tiles_by_launch):
             self._triton.prefill(tiles, kv, sinks, is_concurrent=index > 0)
 

@@ -33,7 +33,7 @@ _PAGE = gl.constexpr(PAGE_SIZE)
 _BLOCK_M = gl.constexpr(64)  # The queries of one warp group.
 _BOX = gl.constexpr(64)  # The columns of one TMA copy: the 128 bytes of the widest swizzle.
 _STAGES = gl.constexpr(2)
-_WIDE_STORES = gl.constexpr(False)
+_WIDE_STORES = gl.constexpr("WIDE" in __import__("os").environ)
 _LOADER_REGISTERS = gl.constexpr(40)
 # The barriers, by their first index. A buffer is full once loaded, and empty once both have read it.
 _KV_FULL = gl.constexpr(0)  # Each stage's keys, then each stage's values.

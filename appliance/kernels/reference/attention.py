@@ -65,7 +65,7 @@ class PagedAttention:
                 group_rows = rows[start : start + rows_per_group]
                 self._groups.append(self._make_group(group_rows, bucket.query_len))
 
-    def run(self, kv: Tensor, sinks: Tensor | None) -> None:
+    def run(self, kv: Tensor, sinks: Tensor | None, *, last_tokens_only: bool = False) -> None:
         batch = self._batch
         spec = self._spec
         for tokens, locations, mask in self._groups:
