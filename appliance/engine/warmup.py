@@ -42,7 +42,7 @@ def warm_up(
     """The scheduler must find an adapter under any digest."""
     on_gpu = info.device == "cuda"
     if on_gpu:
-        log.info("Warming up; a first start compiles attention, which takes a few minutes")
+        log.info("Warming up; a first start compiles kernels, which may take a few minutes")
     for request in progress(_lone_requests(info, generates=generates), "Warming up"):
         scheduler.add(request)
         _run_until_idle(loop, scheduler)

@@ -26,14 +26,14 @@ class DeviceProfile:
     gemv_max_in_features: int
     """The GEMV's widest input, since a program holds whole rows of the weight. Estimated."""
 
+    gemv_max_elements_of_two_rows: int
+    """With a larger weight, the small GEMM takes two rows, where there is one. Tuned."""
+
     small_gemm_max_rows: int
-    """From two rows to this many, the small GEMM beats the GEMV and the GEMM. Tuned."""
+    """Up to this many rows, the small GEMM beats our other one. Tuned."""
 
     small_gemm_min_out_features: int
     """With fewer outputs, its tiles leave too many SMs idle. Tuned."""
-
-    small_gemm_min_elements: int
-    """A smaller weight is read too soon for its early loads to pay. Tuned."""
 
     gemm_max_rows: int
     """Up to this many rows, one tile's worth, our GEMM beats cuBLAS. Tuned."""
@@ -92,9 +92,9 @@ H100 = DeviceProfile(
     num_sms=132,
     gemv_max_rows=2,
     gemv_max_in_features=16384,
+    gemv_max_elements_of_two_rows=8 << 20,
     small_gemm_max_rows=32,
-    small_gemm_min_out_features=3072,
-    small_gemm_min_elements=12 << 20,
+    small_gemm_min_out_features=1024,
     gemm_max_rows=128,
     gemm_min_out_features=1024,
     gemm_short_in_features=3072,

@@ -9,7 +9,7 @@ from torch import Tensor
 from appliance.config.engine import RunnerConfig
 from appliance.distributed.worker_links import Workers
 from appliance.kernels.download import Fence, download, to_bytes
-from appliance.kernels.interface import Kernels
+from appliance.kernels.interface import PADDING_SLOT, Kernels
 from appliance.models.decoder import Decoder
 from appliance.models.interfaces import CausalLM
 from appliance.protocol.plan import FULL_ATTENTION, AdapterLoad, Plan
@@ -32,6 +32,7 @@ from appliance.runner.speculative.drafters import Drafter
 from appliance.runner.stage import Stage
 from appliance.runner.steps import ForwardOutput, PendingStep, StepDetails
 
+_LM_HEAD_TILE_ROWS = 8
 _MIN_LOGIT_ROWS = 64  # Prompt logprobs take as many logits at once as a full step has, or these.
 
 
@@ -143,6 +144,13 @@ class ModelRunner:
         self.stage.graphs.capture_all(sizes)
         if self.drafter:
             self.drafter.graphs.capture_all(sizes)
+
+    def warm_up_lm_head(self) -> None:
+        """cuBLAS loads another kernel for every few rows, and a load waits for the whole step."""
+        like = self._buffers.batch.queries
+        hidden = like.new_zeros(self._config.max_rows, self._model.spec.hidden_size)
+        for num_rows in range(len(hidden), 0, -_LM_HEAD_TILE_ROWS):
+            self._compute_logits(hidden[:num_rows], [PADDING_SLOT] * num_rows)
 
     def free_graphs(self) -> None:
         self._workers.call_all(ResetGraphs(recaptures=False))

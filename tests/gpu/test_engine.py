@@ -158,7 +158,8 @@ def test_no_request_waits_for_a_kernel_to_compile(tmp_path, monkeypatch):
         shared_prefix = [
             ask(random_prompt(2000, 0) + fields["prompt"], 60) for fields in many_decodes[:40]
         ]
-        batches = [[fields] for fields in singles] + [mixed_requests(), many_decodes, shared_prefix]
+        late_prompt = [*many_decodes, ask(random_prompt(1500, 1), 3)]
+        batches = [[fields] for fields in singles] + [mixed_requests(), late_prompt, shared_prefix]
         for requests in batches:
             generate(
                 engine, [fields | {"identity": identity} for fields in requests], steps_between=1

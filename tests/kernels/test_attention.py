@@ -233,6 +233,15 @@ def test_the_last_layer_of_a_large_prefill_attends_only_for_each_rows_last_tile(
 
 
 @needs_gpu
+def test_a_full_step_of_a_long_prompt():
+    actual, expected = two_states([(33_000, 4300), (90, 70)], (8, 2, 128))
+    for state in actual, expected:
+        state.prepare_inputs(reference)
+        state.poison_unused_kv()
+    assert_near(actual.attend(cuda), expected.attend(reference))
+
+
+@needs_gpu
 @pytest.mark.parametrize("shape", HEAD_SHAPES)
 def test_a_nan_stays_in_its_row(shape):
     actual, expected = two_states([(33, 1), (3001, 3001), (2777, 1300), (5, 5)], shape)

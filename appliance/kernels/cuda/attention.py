@@ -151,6 +151,8 @@ class PagedAttention:
 
     def _plan_triton_prefill(self, prefill: PrefillRows) -> None:
         tiles = self._tiles(prefill)
+        # Not needed here, but with it the decodes run on the kernels of a small mixed step.
+        self._num_decode_rows_on_device = upload([self._num_decode_rows], self._device)
         self._prefill_tiles = upload(tiles, self._device)
         self._last_tiles = upload(tiles[tiles[:, 1] == 0], self._device)
 

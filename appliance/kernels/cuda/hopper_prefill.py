@@ -33,8 +33,9 @@ _PAGE = gl.constexpr(PAGE_SIZE)
 _BLOCK_M = gl.constexpr(64)  # The queries of one warp group.
 _BOX = gl.constexpr(64)  # The columns of one TMA copy: the 128 bytes of the widest swizzle.
 _STAGES = gl.constexpr(2)
-_WIDE_STORES = gl.constexpr("WIDE" in __import__("os").environ)
 _LOADER_REGISTERS = gl.constexpr(40)
+# From this length on, programs take one head at a time, so that they share its KV in the L2 cache.
+_MIN_KEYS_BY_HEAD = gl.constexpr(32_768)
 # The barriers, by their first index. A buffer is full once loaded, and empty once both have read it.
 _KV_FULL = gl.constexpr(0)  # Each stage's keys, then each stage's values.
 _KV_EMPTY = gl.constexpr(2 * _STAGES.value)
@@ -170,11 +171,13 @@ def _hopper_prefill_kernel(
     for index in gl.static_range(_TURNS + 2):
         mbarrier.init(barriers.index(index), 2 if index >= _KV_EMPTY and index <= _Q_EMPTY else 1)
     fence_async_shared()
+    goes_by_head = num_items >= NUM_KV_HEADS * gl.num_programs(0)
+    goes_by_head &= gl.load(seq_lens_ptr + gl.load(tiles_ptr)) >= _MIN_KEYS_BY_HEAD
     if is_concurrent == 0:  # Otherwise the launch before this one has waited for both.
         pdl_wait()
     pdl_launch_dependents()
 
-    items = tiles_ptr, row_slots_ptr, seq_lens_ptr, last_token_ptr, num_items
+    items = tiles_ptr, row_slots_ptr, seq_lens_ptr, last_token_ptr, num_items, goes_by_head
     BLOCK_H: gl.constexpr = q_desc.block_shape[1]
     gl.warp_specialize(
         [
@@ -204,18 +207,21 @@ def _item(items, wave, NUM_KV_HEADS: gl.constexpr):
 
     Every other wave is dealt out backwards, which evens out tiles that come longest first.
     """
-    tiles_ptr, row_slots_ptr, seq_lens_ptr, last_token_ptr, num_items = items
+    tiles_ptr, row_slots_ptr, seq_lens_ptr, last_token_ptr, num_items, goes_by_head = items
     program = gl.program_id(0)
     if wave % 2 == 1:
         program = gl.num_programs(0) - 1 - program
     item = wave * gl.num_programs(0) + program
-    tile_ptr = tiles_ptr + item // NUM_KV_HEADS * 3
+    num_tiles = num_items // NUM_KV_HEADS
+    tile = gl.where(goes_by_head, item % num_tiles, item // NUM_KV_HEADS)
+    kv_head = gl.where(goes_by_head, item // num_tiles, item % NUM_KV_HEADS)
+    tile_ptr = tiles_ptr + 3 * tile
     row = gl.load(tile_ptr, mask=item < num_items, other=0)
     num_later_tokens = gl.load(tile_ptr + 1, mask=item < num_items, other=0)
     num_tokens = gl.load(tile_ptr + 2, mask=item < num_items, other=0)
     kv_end = gl.where(num_tokens > 0, gl.load(seq_lens_ptr + row) - num_later_tokens, 0)
     last_token = gl.load(last_token_ptr + row) - num_later_tokens
-    return item % NUM_KV_HEADS, gl.load(row_slots_ptr + row), last_token, num_tokens, kv_end
+    return kv_head, gl.load(row_slots_ptr + row), last_token, num_tokens, kv_end
 
 
 @gluon.jit
@@ -343,19 +349,12 @@ def _compute(
             _release(barriers, 1, count - 1)
 
             out = _scale_rows(acc, 1 / l_i).to(kv.dtype)
-            STORED: gl.constexpr = (
-                gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0])
-                if _WIDE_STORES and HEAD_DIM <= 128
-                else OUT
-            )
-            out_t = _tokens_before_last(gl.SliceLayout(1, STORED), GROUP, BLOCK_H)[:, None]
-            out_h = gl.arange(0, _BLOCK_M, gl.SliceLayout(1, STORED))[:, None] % BLOCK_H
+            out_t = _tokens_before_last(gl.SliceLayout(1, OUT), GROUP, BLOCK_H)[:, None]
+            out_h = gl.arange(0, _BLOCK_M, gl.SliceLayout(1, OUT))[:, None] % BLOCK_H
             out_rows = ((last_token - out_t) * NUM_KV_HEADS + kv_head) * GROUP_SIZE + out_h
-            offs_d = gl.arange(0, HEAD_DIM, gl.SliceLayout(0, STORED))[None, :]
+            offs_d = gl.arange(0, HEAD_DIM, gl.SliceLayout(0, OUT))[None, :]
             mask = (out_t < num_tokens) & (out_h < GROUP_SIZE)
-            gl.store(
-                out_ptr + out_rows * HEAD_DIM + offs_d, gl.convert_layout(out, STORED), mask=mask
-            )
+            gl.store(out_ptr + out_rows * HEAD_DIM + offs_d, out, mask=mask)
 
 
 @gluon.jit

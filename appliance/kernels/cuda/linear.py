@@ -136,10 +136,11 @@ def suits_gemv(x: Tensor, profile: DeviceProfile) -> bool:
 
 def _suits_small_gemm(x: Tensor, weight: Tensor, profile: DeviceProfile) -> bool:
     num_rows, in_features = x.shape
+    is_for_gemv = suits_gemv(x, profile) and weight.numel() < profile.gemv_max_elements_of_two_rows
     return (
-        1 < num_rows <= profile.small_gemm_max_rows
+        not is_for_gemv
+        and 1 < num_rows <= profile.small_gemm_max_rows
         and len(weight) >= profile.small_gemm_min_out_features
-        and weight.numel() >= profile.small_gemm_min_elements
         and major_capability() == HOPPER
         and x.itemsize == 2
         and _is_tma_aligned(x, in_features)

@@ -48,7 +48,7 @@ _CONFIGS: dict[Mode, _AttentionConfig] = {
         block_m=16, block_n=32, num_warps=1, num_stages=3, min_programs=1056
     ),
     "beside_prefill": _AttentionConfig(
-        block_m=16, block_n=64, num_warps=4, num_stages=3, min_programs=792, max_registers=104
+        block_m=16, block_n=64, num_warps=4, num_stages=3, min_programs=1056, max_registers=104
     ),
 }
 _MLA_CONFIGS: dict[Mode, _AttentionConfig] = {
