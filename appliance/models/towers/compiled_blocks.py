@@ -6,7 +6,7 @@ returns queries, keys and values as [tokens, heads, head size], and the second t
 
 import re
 from collections.abc import Callable
-from functools import lru_cache, partial
+from functools import partial
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
@@ -120,8 +120,6 @@ class _BlockForward:
         qkv_flops = sum(flops[name] for name in flops if _QKV_WEIGHT.search(name))
         self._before = CompiledFunction(self._kind.before, qkv_flops)
         self._after = CompiledFunction(self._kind.after, sum(flops.values()) - qkv_flops)
-        # Reading them waits for the device, and an image's blocks share at most two such tensors.
-        self._lengths = lru_cache(2)(lambda cu_seqlens: cu_seqlens.diff().tolist())
 
     def __call__(
         self,
@@ -151,7 +149,7 @@ class _BlockForward:
             is_causal=False,
         )
         # Qwen attends within each frame or window.
-        lengths = [hidden.shape[-2]] if cu_seqlens is None else self._lengths(cu_seqlens)
+        lengths = [hidden.shape[-2]] if cu_seqlens is None else cu_seqlens.diff().tolist()
         spans = zip(*(heads.split(lengths, 2) for heads in qkv), strict=True)
         attended = _cat(tuple(attend(*span)[0] for span in spans), 1)
         (x,) = _in_chunks(self._after, block, x, attended.flatten(2).flatten(0, 1))
