@@ -141,7 +141,6 @@ class EngineConfig(Struct, frozen=True):
     warm_up: bool = True
 
     # Features:
-    compiles_tower: bool = False
     adapters: AdapterConfig = AdapterConfig()
     updates: UpdateConfig = UpdateConfig()
     grammars: GrammarConfig = GrammarConfig()

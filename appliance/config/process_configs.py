@@ -1,5 +1,6 @@
 """Builds each process's config from the settings, so that no component reads a flag."""
 
+import logging
 import os
 import socket
 import time
@@ -28,12 +29,16 @@ from appliance.config.settings import Settings
 from appliance.protocol.replica_router import ReplicaRouting
 from appliance.protocol.supervisor_status import DEFAULT_MODEL
 
+log = logging.getLogger(__name__)
+
 
 def engine_config(
     settings: Settings, model: ModelInfo, vocabulary_file: str = "", draft: DraftModel | None = None
 ) -> EngineConfig:
     """The part of the engine's config that all ranks share. `rank_config` completes it."""
     speculation = SpeculationConfig(settings.draft_length, draft)
+    if settings.enable_torch_compile:
+        log.warning("--enable-torch-compile has no effect: the engine has its own fused kernels")
     return EngineConfig(
         model=model,
         device=settings.device,
@@ -72,7 +77,6 @@ def engine_config(
             memory_ratio=settings.mamba_full_memory_ratio, max_states=settings.max_mamba_cache_size
         ),
         records_routed_experts=settings.enable_return_routed_experts,
-        compiles_tower=settings.enable_torch_compile,
         balance=_balance_config(settings),
         offload=_offload_config(settings),
         kv_transfer=_kv_transfer_config(settings),

@@ -291,7 +291,7 @@ class Settings(BaseModel):
     cuda_graph_max_bs: Count | None = None
     """Largest decode batch that gets a CUDA graph. Default: `--max-running-requests`."""
     enable_torch_compile: bool = False
-    """Compile the vision tower at the start, on a GPU. Text runs on fused kernels either way."""
+    """Accepted, and has no effect: the engine has its own fused kernels."""
     enable_deterministic_inference: bool = False
     """Give bit-identical results whatever the batch, chunking and cache hits. For Hopper GPUs."""
 

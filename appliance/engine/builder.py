@@ -47,7 +47,6 @@ from appliance.protocol.messages import EngineInfo
 from appliance.protocol.plan import PAGE_SIZE
 from appliance.protocol.step_hook import StepHook
 from appliance.runner import memory
-from appliance.runner.encoder_cache import EncoderCache
 from appliance.runner.lora.adapter_store import AdapterStore
 from appliance.runner.model_runner import ModelRunner
 from appliance.runner.sleep import ReleasableMemory
@@ -140,8 +139,6 @@ def _build_engine(
         return new_loop(scheduler, runner, hooks=[]), scheduler
 
     encoder_cache = runner.encoder_cache if isinstance(runner, ModelRunner) else None
-    if config.compiles_tower:
-        _compile_tower(rank, encoder_cache)
     if config.warm_up:
         _warm_up(rank, info, new_trial)
         if isinstance(runner, ModelRunner) and rank.on_gpu and not config.model.pooling:
@@ -207,16 +204,6 @@ def _pools(
         buffer_bytes = max(torch.cuda.memory_allocated(plan.device) - released_bytes, 0)
     needs = planned_needs(rank.config, plan, scaling, buffer_bytes)
     return Pools(plan, scaling, needs, describe, runner=runner, scheduler=scheduler)
-
-
-def _compile_tower(rank: LoadedRank, encoder_cache: EncoderCache | None) -> None:
-    started = time.monotonic()
-    if not rank.on_gpu:
-        log.info("--enable-torch-compile has no effect on the CPU")
-    elif encoder_cache and encoder_cache.compile():
-        log.info("Compiled the vision tower in %.0f s", time.monotonic() - started)
-    else:
-        log.info("--enable-torch-compile has no effect: this model has no vision blocks to compile")
 
 
 def _warm_up(rank: LoadedRank, info: EngineInfo, new_trial: _NewTrial) -> None:

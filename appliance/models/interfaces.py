@@ -32,8 +32,5 @@ class MediaEncoder(Protocol):
     def encode(self, item: MediaItem) -> Tensor:
         """Returns embeddings as [positions, hidden], with any of DeepStack's beside them."""
 
-    def compile(self) -> bool:
-        """Makes the next `encode` compile the tower. Returns whether there is anything to."""
-
     def sample_item(self) -> MediaItem:
         """Returns a blank input, for the warm-up."""

@@ -51,13 +51,6 @@ class EncoderCache:
         self.output(encoding, heartbeat=lambda: None)
         self.clear()
 
-    def compile(self) -> bool:
-        """Compiles the tower on a blank item. Returns whether it has anything to compile."""
-        compiles = self._tower.compile()
-        if compiles:
-            self.warm_up()
-        return compiles
-
     def fetch(self, request: Request, item: MediaItem, num_flushes: int) -> Encoding:
         """Returns an item's encoding, which is queued if it is new."""
         if num_flushes != self._num_flushes:

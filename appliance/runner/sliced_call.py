@@ -14,13 +14,10 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 
-from appliance.models.towers.compiled_function import CompiledFunction
-
 _QUERY_MULTIPLE = 256  # Attention is split by queries. Fewer would leave a GPU's cores idle.
 # What a GPU takes, in FLOPs of a GEMM, for a FLOP of a tower's attention and a byte of any result.
 _GPU_ATTENTION_COST = 3
 _GPU_BYTE_COST = 500
-_COMPILED_OPERATIONS = 8  # Roughly the launches in one call of a compiled function.
 _ATTENTION = F.scaled_dot_product_attention
 # Not cuDNN's, which stalls the host to build a plan for each new size of image.
 _ATTENTION_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
@@ -133,10 +130,6 @@ class _Meter(TorchFunctionMode):
         self.budget.operations -= isinstance(result, Tensor)
         if function in _WEIGHTED:
             self.budget.flops -= 2 * result.numel() * math.prod(args[1].shape[1:])
-        elif isinstance(function, CompiledFunction):
-            self.budget.operations -= _COMPILED_OPERATIONS
-            self.budget.flops -= function.token_flops * len(result[0])
-            self.budget.flops -= _GPU_BYTE_COST * sum(x.nbytes for x in result if x.is_cuda)
         elif isinstance(result, Tensor) and result.is_cuda and result._base is None:
             self.budget.flops -= _GPU_BYTE_COST * result.nbytes
         return result

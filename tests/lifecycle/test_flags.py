@@ -18,13 +18,12 @@ def test_token_ids_only_with_no_key_and_a_pool_smaller_than_the_context(tiny, tm
     shape.mkdir()
     shutil.copy(tiny / "config.json", shape)
     flags = "--load-format dummy --skip-tokenizer-init --no-auth --max-total-tokens 64"
-    flags += " --tp 1 --page-size 1 --enable-torch-compile"
+    flags += " --tp 1 --page-size 1"
     with Server(
         shape, tmp_path, *flags.split(), "--incremental-streaming-output", key=None
     ) as server:
         assert "--no-auth" in server.log
         assert "--page-size has no effect" in server.log
-        assert "--enable-torch-compile has no effect" in server.log
         params = {"max_new_tokens": None, "ignore_eos": True, "temperature": 0}
         body = {"input_ids": [1, 2, 3, 4], "sampling_params": params}
         reply = httpx.post(f"{server.url}/generate", json=body).json()

@@ -65,12 +65,6 @@ class Tower(WeightTable):
         features: Tensor = self._module(values.to(self.dtype), item.layout)
         return features
 
-    def compile(self) -> bool:
-        """Makes the next `encode` compile the tower. Returns whether there is anything to."""
-        from appliance.models.towers.compiled_blocks import compile_blocks
-
-        return compile_blocks(self._module)
-
     def sample_item(self) -> MediaItem:
         shape = self._module.sample_shape
         dtype = "uint8" if len(shape) == 4 else "float32"  # Pixels, or a spectrogram.
