@@ -20,6 +20,7 @@ _SHORT_PROMPT = 8
 _SHARED_PREFIX = 1024
 _NUM_OUTPUT_TOKENS = 3
 _LORA_LENGTHS = 8, 64, 96, 128, 640  # Each has GEMM kernels of its own.
+_LORA_DECODES = 4, 16, 32, 40  # Likewise.
 _BATCH_GROWTH = 1, 1, 2, 4, 8, 16, 32, 64, 128, 1  # A prefill comes beside each power of two.
 _STEPS_TO_DECODE = 4  # From a request's arrival until all its sequences decode.
 
@@ -99,6 +100,11 @@ def _lone_requests(info: EngineInfo, *, generates: bool) -> list[Request]:
         Request(0, [0] * length, greedy, n=2, identity=Identity(adapter=str(length)))
         for length in sorted(lora_lengths)
     ]
+    if info.adapter_slots and info.device == "cuda":
+        requests += [
+            Request(0, [0], greedy, n=num_rows, identity=Identity(adapter="decodes"))
+            for num_rows in sorted({min(n, info.max_running_requests) for n in _LORA_DECODES})
+        ]
     requests.append(Request(0, [0] * longest, greedy))
     all_options = replace(
         greedy,

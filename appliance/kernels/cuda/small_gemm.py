@@ -34,14 +34,16 @@ class _Tuning(NamedTuple):
     """How a program streams its weights."""
 
     block_k: int
-    shared_bytes: int  # Half an SM's leave room for the next GEMM's first loads.
+    shared_bytes: int  # For its stages.
     programs_per_sm: int
     lead_bytes: int  # The next kernel may start when so much of the weight is still to come.
 
 
-_PLAIN = _Tuning(256, 110 << 10, 1, 128 << 10)
-_FEW_TILES = _Tuning(256, 220 << 10, 1, 128 << 10)  # The next GEMM has other SMs to itself.
-_GATED = _Tuning(128, 110 << 10, 2, 64 << 10)
+# Timed on an H100, in whole layers of Llama 3.1 8B. A plain GEMM's tiles often leave SMs free, on
+# which the next GEMM starts.
+_PLAIN = _Tuning(256, 220 << 10, programs_per_sm=1, lead_bytes=128 << 10)
+_FEW_TILES = _PLAIN._replace(lead_bytes=256 << 10)  # For half the SMs, or fewer.
+_GATED = _Tuning(128, 110 << 10, programs_per_sm=2, lead_bytes=0)
 
 
 def small_gemm(
