@@ -9,15 +9,17 @@ from appliance.scheduler.fairness import FairQueue
 from appliance.scheduler.kv_allocator import KVAllocator
 from appliance.scheduler.media_gate import MAX_ENCODED_AHEAD, MediaGate
 from appliance.scheduler.outputs import OutputProcessor
+from appliance.scheduler.prefix_gate import PrefixGate
 from appliance.scheduler.sequence import Sequence
 
 FetchGrammar = Callable[[str], Future[Grammar]]
 
 
 class Prerequisites:
-    """A sequence's grammar, its KV from a disk or another worker, its adapter and its media.
+    """A sequence's grammar, its adapter, its media, and its KV from elsewhere.
 
-    A sequence that waits for one keeps its place in the queue, and later ones pass it.
+    That KV comes from a disk, another worker, or a running sequence with the same prefix. A
+    sequence that waits keeps its place in the queue, and later ones pass it.
     """
 
     def __init__(
@@ -27,7 +29,9 @@ class Prerequisites:
         adapters: AdapterSlots,
         outputs: OutputProcessor,
         media: MediaGate | None,
+        prefixes: PrefixGate | None,
     ) -> None:
+        self._prefixes = prefixes
         self._fetch_grammar = fetch_grammar
         self._kv = kv
         self._adapters = adapters
@@ -50,6 +54,8 @@ class Prerequisites:
                 if not (
                     has_grammar and has_kv and self._adapters.is_ready(sequence, draining_adapters)
                 ):
+                    continue
+                if self._prefixes and not self._prefixes.may_start(sequence):
                     continue
                 if self._has_media(sequence, may_fetch=num_encoding < MAX_ENCODED_AHEAD):
                     return sequence

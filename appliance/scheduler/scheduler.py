@@ -19,6 +19,7 @@ from appliance.scheduler.media_gate import FetchMedia, MediaGate
 from appliance.scheduler.outputs import OutputProcessor
 from appliance.scheduler.pacing import OfflinePacer, prefill_budget
 from appliance.scheduler.pause_gate import PauseGate
+from appliance.scheduler.prefix_gate import PrefixGate
 from appliance.scheduler.prerequisites import FetchGrammar, Prerequisites
 from appliance.scheduler.rows import Chunk, Rows, lay_out_rows
 from appliance.scheduler.sequence import Sequence
@@ -63,8 +64,9 @@ class Scheduler:
         self.outputs = OutputProcessor(self._sequences, self._draft_planner)
         self.gate = PauseGate(self._sequences, self.outputs, self.adapters, clock)
         self._media = MediaGate(fetch_media, self.kv) if fetch_media else None
+        prefixes = PrefixGate(self._sequences.running, self.kv) if config.pools else None
         self._prerequisites = Prerequisites(
-            fetch_grammar, self.kv, self.adapters, self.outputs, self._media
+            fetch_grammar, self.kv, self.adapters, self.outputs, self._media, prefixes
         )
         self._offline_pacer = OfflinePacer(config.step_tokens)
         min_saved = config.shared_prefix_min_saved_tokens

@@ -41,6 +41,13 @@ class QueueKey(NamedTuple):
     arrival_number: int
 
 
+class AwaitedPrefix(NamedTuple):
+    """The first tokens of a running sequence, which a waiting one means to find in the cache."""
+
+    leader: "Sequence"
+    length: int
+
+
 @dataclass(slots=True, eq=False, kw_only=True)
 class Sequence:
     """One of a request's `n` samples, from its arrival to its last token."""
@@ -76,6 +83,8 @@ class Sequence:
     grammar: Future[Grammar] | None = None
     pending_kv: PendingKV | None = None
     may_fetch_kv: bool = False  # Only a request's first sequence fetches KV, and only once.
+    awaited_prefix: AwaitedPrefix | None = None
+    num_prefix_waits: int = 0
 
     # What the request wants reported. Each is the next position that has not been.
     next_prompt_logprob: int = 0

@@ -51,5 +51,5 @@ def test_64_streams_are_paced_and_a_burst_of_256_is_not_whatever_the_pace(
     rig.scheduler.add(request(0, [1], 50))
     rig.step()
     for index in range(prompts):
-        rig.scheduler.add(request(1 + index, [2] * length))
+        rig.scheduler.add(request(1 + index, [index] * length))
     assert rig.scheduler.plan().num_tokens == tokens
