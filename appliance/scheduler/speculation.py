@@ -1,6 +1,6 @@
 """Decides which draft tokens a step verifies: those that are expected to save time."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from appliance.config.engine import DraftingConfig
@@ -38,6 +38,7 @@ class _Proposers:
 
     ngram: NgramProposer | None = None
     model_rate: AcceptanceRate | None = None  # None once the draft model has missed a step.
+    last_drafts: list[int] = field(default_factory=list)
 
 
 class DraftPlanner:
@@ -94,6 +95,8 @@ class DraftPlanner:
         drafts: dict[Sequence, list[int]] = {}
         for candidate in candidates[: selection.num_candidates]:
             drafts.setdefault(candidate.sequence, []).append(candidate.token)
+        for sequence, each in proposers.items():
+            each.last_drafts = drafts.get(sequence, [])
         return drafts, updates_drafter
 
     def record_result(self, sequence: Sequence, drafts: list[int], num_accepted: int) -> None:
@@ -156,10 +159,26 @@ class DraftPlanner:
         elif proposers.ngram:
             guesses = proposers.ngram.guess(num_in_flight + length)
 
+        if num_in_flight == 1 + len(proposers.last_drafts):
+            num_in_flight = 1 + _num_agreeing(proposers.last_drafts, guesses)
         candidates = []
         chance = 1.0
-        for depth, (token, own_chance) in enumerate(guesses, 1 - num_in_flight):
+        for depth, (token, own_chance) in enumerate(
+            guesses[: num_in_flight + length], 1 - num_in_flight
+        ):
             chance *= own_chance
             if depth > 0:
                 candidates.append(_Candidate(chance, sequence, depth, token))
         return candidates
+
+
+def _num_agreeing(drafts_in_flight: list[int], guesses: list[tuple[int, float]]) -> int:
+    """Returns how many drafts in flight will be accepted, if the latest guesses are right.
+
+    Those drafts are out of step if the step before them had one rejected. Drafts that counted on
+    them would be too, and so would all later ones.
+    """
+    for index, (draft, (guess, _)) in enumerate(zip(drafts_in_flight, guesses, strict=False)):
+        if draft not in (guess, NO_TOKEN):
+            return index
+    return len(drafts_in_flight)

@@ -74,3 +74,16 @@ def test_the_ngram_proposer_learns_its_match_rates_from_the_text():
         probabilities.append(probability)
     assert probabilities[0] > 0.98
     assert probabilities[1] < 0.2
+
+
+@pytest.mark.parametrize("depth", [1, 2])
+def test_ngram_drafts_get_back_in_step_after_an_edit(depth, monkeypatch):
+    source = random.Random(0).sample(range(10, 1000), 300)
+    edited = [1000 + at if at % 50 == 49 else token for at, token in enumerate(source)]
+    text = source + edited
+    monkeypatch.setattr("tests.support.rig.sample", lambda context, _: text[len(context)])
+    rig = Rig(step_tokens=400, depth=depth, drafter="ngram")
+    rig.scheduler.add(request(0, source, count=len(edited)))
+    rig.drain()
+    assert rig.replies[0].tokens == edited
+    assert len(rig.plans) < len(edited) / 3.5
