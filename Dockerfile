@@ -1,6 +1,6 @@
 # Targets: gpu (the default) and cpu. A base is Debian or Ubuntu whose python3 is 3.11 or later.
 ARG CPU_BASE=debian:bookworm-slim
-# The devel image, so that a GPU or a head size that was not compiled ahead still works, offline.
+# The devel image, so that FlashInfer can compile its kernels for the GPU at hand, offline.
 ARG GPU_BASE=nvidia/cuda:13.0.2-devel-ubuntu24.04
 
 
@@ -34,12 +34,11 @@ RUN sh /tmp/prepare-base gcc g++ python3-dev
 
 FROM gpu-base AS gpu-build
 ARG PIP_SOURCES=""
-# The dependencies and their kernels first: they take long, and change seldom. The list is complete,
-# but leaves out what FlashInfer needs only for kernels that we never call.
-COPY ops/container/constraints-gpu.txt ops/container/precompile.py /tmp/
+# The dependencies first: they take long, and change seldom. The list is complete, but leaves out
+# what FlashInfer needs only for kernels that we never call.
+COPY ops/container/constraints-gpu.txt /tmp/
 RUN python3 -m venv /opt/appliance \
-    && /opt/appliance/bin/pip install --no-cache-dir --no-deps ${PIP_SOURCES} -r /tmp/constraints-gpu.txt \
-    && PATH=/opt/appliance/bin:$PATH python /tmp/precompile.py
+    && /opt/appliance/bin/pip install --no-cache-dir --no-deps ${PIP_SOURCES} -r /tmp/constraints-gpu.txt
 COPY . /source
 RUN sh /source/ops/container/install /tmp/constraints-gpu.txt /source ${PIP_SOURCES}
 

@@ -65,7 +65,7 @@ class DeviceProfile:
     # Attention: our kernels or FlashInfer.
 
     triton_prefill_max_tokens: int
-    """Up to this many prefill tokens, our kernels run them beside the decodes, in one graph. Tuned."""
+    """Up to this many prefill tokens, our kernels run them with the decodes in one graph. Tuned."""
 
     flashinfer_plan_overlap_layers: int
     """Layers that run on Triton while FlashInfer plans, which takes the host about 1 ms. Tuned."""

@@ -5,6 +5,8 @@ Given the name of a folder in `results`, it prints that folder's tables.
 
 import argparse
 import json
+import sys
+from dataclasses import replace
 from pathlib import Path
 from statistics import median
 from typing import Any, NamedTuple
@@ -59,13 +61,15 @@ def floor(spec: DecoderSpec, workload: Workload, bytes_per_second: float) -> flo
     lm_head = spec.vocab_size * spec.hidden_size
     active_share = spec.moe.top_k / spec.moe.num_experts if spec.moe else 0.0
     batch = workload.concurrency or workload.requests
-    output = workload.output_tokens
+    output = workload.turns * workload.output_tokens
+    prompt = workload.input_tokens / workload.group_size
+    prompt += (workload.turns - 1) * workload.turn_tokens
 
     # Each decode step reads the weights once, but only the experts that its batch is routed to.
     share_read = 1 - (1 - active_share) ** batch
     step_bytes = dense.num_bytes + ITEM_BYTES * lm_head + routed.num_bytes * share_read
     token_seconds = gemm_seconds(dense) + gemm_seconds(routed) * active_share
-    request_seconds = (workload.input_tokens + output) * token_seconds
+    request_seconds = (prompt + output) * token_seconds
     request_seconds += output * 2 * lm_head / FLOPS
     seconds = max(output * step_bytes / bytes_per_second, batch * request_seconds)
 
@@ -86,25 +90,30 @@ def gemm_seconds(weights: LayerWeights) -> float:
 def attention_seconds(
     attention: AttentionSpec, workload: Workload, bytes_per_second: float
 ) -> float:
-    """One layer's time for a batch of requests: its KV reads in decode, and its arithmetic."""
+    """One layer's time for a batch of sessions: its KV reads in decode, and its arithmetic."""
     batch = workload.concurrency or workload.requests
-    prompt = workload.input_tokens
     output = workload.output_tokens
-    shared = workload.shared_prefix
-    window = attention.window or shared + prompt + output
+    window = attention.window or sys.maxsize
 
     def num_pairs(start: int, stop: int) -> float:
         """Of the queries at these positions, and the keys that they see."""
         full_from = min(max(window, start), stop)
         return (full_from**2 - start**2) / 2 + (stop - full_from) * window
 
-    prefill_pairs = batch * num_pairs(shared, shared + prompt)
-    kv_reads = batch * num_pairs(shared + prompt, shared + prompt + output)
+    prefill_pairs = kv_reads = 0.0
+    length = workload.shared_prefix
+    for prompt in [workload.input_tokens, *[workload.turn_tokens] * (workload.turns - 1)]:
+        prefill_pairs += batch / workload.group_size * num_pairs(length, length + prompt)
+        kv_reads += batch * num_pairs(length + prompt, length + prompt + output)
+        length += prompt + output
     shared_pairs = 0
     if not attention.window:
-        # A shared prefix's KV is read once for the whole batch, and then costs compute instead.
-        kv_reads -= (batch - 1) * output * shared
-        shared_pairs = batch * output * shared
+        # A shared prefix's KV is read once for all who have it, and then costs compute instead.
+        shared, num_copies = workload.shared_prefix, 1
+        if workload.group_size > 1:
+            shared, num_copies = workload.input_tokens, batch // workload.group_size
+        kv_reads -= (batch - num_copies) * workload.turns * output * shared
+        shared_pairs = batch * workload.turns * output * shared
     token_bytes = ITEM_BYTES * attention.kv_parts * attention.num_kv_heads * attention.head_dim
     pair_flops = 2 * attention.num_heads * (attention.head_dim + attention.value_dim)
     flops = (prefill_pairs + shared_pairs) * pair_flops
@@ -125,12 +134,12 @@ def read_runs(folder: Path, server: str, shape: str) -> Runs:
 
 def figures(runs: list[dict[str, float]]) -> list[float]:
     """Each run's throughput, or its time to the first token if it has only one."""
-    return [run.get("tokens_per_s", run["ttft_ms"]) for run in runs]
+    return [run.get("tokens_per_s") or run["ttft_ms"] for run in runs]
 
 
 def speedup(workload: str, ours: float, theirs: float) -> float:
     """How many times faster `ours` is. W4's figure is a latency, and the others' a throughput."""
-    return theirs / ours if workload == "W4" else ours / theirs
+    return theirs / ours if workload.startswith("W4") else ours / theirs
 
 
 def format_figure(value: float) -> str:
@@ -164,41 +173,48 @@ def print_table(comparison: Comparison) -> None:
 
 def draw_bars(chart: Any, comparison: Comparison) -> None:
     shape, ours, theirs, floors = comparison
+    names = [name for name in WORKLOADS if name in ours]
     for offset, label, results in (-0.2, "Appliance", ours), (0.2, "SGLang 0.5.17", theirs):
         percents = [
-            100 * speedup(name, median(figures(runs)), floors[name])
-            for name, runs in results.items()
+            100 * speedup(name, median(figures(results[name])), floors[name]) for name in names
         ]
         positions = [index + offset for index in range(len(percents))]
         bars = chart.bar(positions, percents, width=0.4, label=label)
         chart.bar_label(bars, fmt="%.0f")
-    chart.set(title=shape, xticks=range(len(ours)), xticklabels=list(ours), ylim=(0, 108))
+    chart.set(title=shape, xticks=range(len(names)), xticklabels=names, ylim=(0, 108))
 
 
 def draw_chart(comparisons: list[Comparison]) -> None:
     from matplotlib import rc_context
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(9, 3.2), layout="constrained")
-    left, right = figure.subplots(1, 2, sharey=True)
+    figure = Figure(figsize=(10, 3.2), layout="constrained")
+    left, right = figure.subplots(1, 2, sharey=True, width_ratios=[2, 1])
     for chart, comparison in zip((left, right), comparisons, strict=True):
         draw_bars(chart, comparison)
     left.set_ylabel("Speed, in % of the floor's")
-    right.legend(frameon=False, ncols=2)
+    figure.legend(
+        *left.get_legend_handles_labels(), loc="outside lower center", frameon=False, ncols=2
+    )
     with rc_context({"svg.fonttype": "none", "svg.hashsalt": ""}):
         figure.savefig(
             HERE.parents[1] / "docs" / "performance.svg", metadata={"Date": None, "Creator": None}
         )
 
 
+def workload_of(name: str) -> Workload:
+    """Reads a name as `appliance bench` writes it, with the flags that changed its sizes."""
+    standard, *flags = name.split(" --")
+    sizes: dict[str, Any] = {
+        flag.replace("-", "_"): int(size) for flag, size in map(str.split, flags)
+    }
+    return replace(WORKLOADS[standard], **sizes)
+
+
 def compare(folder: Path, name: str, card: str) -> Comparison:
     spec = read_spec(*VARIANTS.get(name, (name, None)))
     ours = read_runs(folder, "appliance", name)
-    floors = {
-        key: floor(spec, WORKLOADS[key], BYTES_PER_SECOND[card])
-        for key in ours
-        if key != "W10"  # The floor does not know sessions.
-    }
+    floors = {key: floor(spec, workload_of(key), BYTES_PER_SECOND[card]) for key in ours}
     return Comparison(name, ours, read_runs(folder, "sglang", name), floors)
 
 

@@ -68,6 +68,7 @@ def step_milliseconds(
 def main(streams: str, *flags: str) -> None:
     with tempfile.TemporaryDirectory() as folder:
         settings, _ = read_settings([*flags, "--data-dir", folder], {})
+        assert settings.model_path
         model, _ = read_model(settings.model_path, settings)
         draft = read_draft_model(model, settings)
         engine = build_engine(engine_config(settings, model, draft=draft))

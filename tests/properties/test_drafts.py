@@ -79,7 +79,7 @@ def test_the_ngram_proposer_learns_its_match_rates_from_the_text():
 @pytest.mark.parametrize("depth", [1, 2])
 def test_ngram_drafts_get_back_in_step_after_an_edit(depth, monkeypatch):
     source = random.Random(0).sample(range(10, 1000), 300)
-    edited = [1000 + at if at % 50 == 49 else token for at, token in enumerate(source)]
+    edited = [token for at, token in enumerate(source) if at % 50 != 43]
     text = source + edited
     monkeypatch.setattr("tests.support.rig.sample", lambda context, _: text[len(context)])
     rig = Rig(step_tokens=400, depth=depth, drafter="ngram")

@@ -18,8 +18,14 @@ from tests.support.models import SMOL
 from tests.support.server import ROOT, free_port, wait_for
 
 pytestmark = [pytest.mark.stack, pytest.mark.long, pytest.mark.timeout(1500)]
-# Its build fetches 3 GB and compiles FlashInfer's attention.
+# Its build fetches 3 GB.
 GPU_IMAGE = pytest.mark.timeout(5400)
+COMPILE_FLASHINFER = """
+import torch
+from flashinfer.jit import gen_batch_prefill_module
+types = [torch.bfloat16] * 3 + [torch.int32]
+gen_batch_prefill_module("fa2", *types, 64, 64, 0, False, False, False).build(verbose=False)
+"""
 VARIABLES = [
     "--env=HF_HUB_OFFLINE=1",
     "--env=APPLIANCE_HOST=127.0.0.1",
@@ -143,3 +149,10 @@ def test_the_gpu_image_stops_with_the_cause_if_cuda_cannot_start(gpu, model):
     done = subprocess.run(command, capture_output=True, text=True, timeout=300)
     assert done.returncode == 1
     assert "CUDA cannot start (Found no NVIDIA driver" in done.stderr
+
+
+@GPU_IMAGE
+def test_the_gpu_image_can_compile_flashinfer_for_an_a100(gpu):
+    variables = "FLASHINFER_CUDA_ARCH_LIST=8.0", "FLASHINFER_WORKSPACE_BASE=/data", "MAX_JOBS=2"
+    inside = gpu.inside(*(f"--env={variable}" for variable in variables))
+    subprocess.run([*inside, "python3", "-c", COMPILE_FLASHINFER], check=True)

@@ -36,7 +36,7 @@ _STAGES = gl.constexpr(2)
 _LOADER_REGISTERS = gl.constexpr(40)
 # From this length on, programs take one head at a time, so that they share its KV in the L2 cache.
 _MIN_KEYS_BY_HEAD = gl.constexpr(32_768)
-# The barriers, by their first index. A buffer is full once loaded, and empty once both have read it.
+# The barriers, by their first index. A buffer is empty once both warp groups have read it.
 _KV_FULL = gl.constexpr(0)  # Each stage's keys, then each stage's values.
 _KV_EMPTY = gl.constexpr(2 * _STAGES.value)
 _Q_EMPTY = gl.constexpr(4 * _STAGES.value)
@@ -72,7 +72,7 @@ class HopperPrefill:
 
     @property
     def tokens_per_tile(self) -> int:
-        return 2 * _BLOCK_M.value // self._block_h
+        return 2 * int(_BLOCK_M.value) // self._block_h
 
     @property
     def leaves_room(self) -> bool:
@@ -279,7 +279,7 @@ def _load_block(
     PAGES_PER_BLOCK: gl.constexpr = BLOCK_N // _PAGE
     pages = ()
     for index in gl.static_range(PAGES_PER_BLOCK):
-        pages += (gl.load(pages_ptr + index, mask=index * _PAGE < num_keys, other=0),)
+        pages += (gl.load(pages_ptr + index, mask=index * _PAGE < num_keys, other=0),)  # type: ignore[assignment]
     for part in gl.static_range(2):
         buffer = part * _STAGES + count % _STAGES
         mbarrier.wait(barriers.index(_KV_EMPTY + buffer), count // _STAGES % 2 ^ 1)

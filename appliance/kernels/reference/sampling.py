@@ -42,7 +42,7 @@ def softmax_stats(
 
 def _in_groups(logits: Tensor) -> Tensor:
     padded = pad(logits, (0, -logits.shape[1] % LOGIT_GROUP), value=-torch.inf)
-    return padded.unflatten(1, (-1, LOGIT_GROUP))
+    return padded.view(len(logits), -1, LOGIT_GROUP)
 
 
 def sample(logits: Tensor, slots: Slots, batch: Batch) -> Tensor:
