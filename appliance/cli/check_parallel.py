@@ -9,7 +9,6 @@ from functools import partial
 from typing import Any
 
 import httpx
-import typer
 from prometheus_client.parser import text_string_to_metric_families
 
 from appliance.cli.output import report_checks
@@ -34,10 +33,10 @@ _ROUNDED_LIMIT = 0.1
 _Flags = dict[str, Any]
 
 
-def check_parallel(context: typer.Context) -> None:
-    """Compare a model on two GPUs with one GPU. Takes `serve`'s model flags, and --json."""
-    as_json = "--json" in context.args
-    model, parallel = _read_flags([word for word in context.args if word != "--json"])
+def compare_with_one_rank(args: Sequence[str]) -> None:
+    """Runs both servers, and reports each check. `args` are the command's."""
+    as_json = "--json" in args
+    model, parallel = _read_flags([word for word in args if word != "--json"])
     layout = " ".join(f"{flag(name)} {value}" for name, value in parallel.items())
     with _serving(layout, model | parallel) as server:
         info = _get(server, "/server_info").json()

@@ -1,4 +1,4 @@
-"""`appliance doctor`: checks that this host can serve."""
+"""`appliance doctor` and `check-parallel`: the commands that check a machine before it serves."""
 
 import sys
 from collections.abc import Callable
@@ -36,3 +36,10 @@ def doctor(context: typer.Context) -> None:
         "model": lambda: checks.model(settings),
     }
     report_checks(all_checks, as_json)
+
+
+def check_parallel(context: typer.Context) -> None:
+    """Compare a model on two GPUs with one GPU. Takes `serve`'s model flags, and --json."""
+    from appliance.cli.check_parallel import compare_with_one_rank  # It imports an HTTP client.
+
+    compare_with_one_rank(context.args)

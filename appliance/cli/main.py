@@ -13,7 +13,6 @@ from appliance.cli import (
     bench,
     cache,
     chat,
-    check_parallel,
     doctor,
     keys,
     maintenance,
@@ -49,7 +48,7 @@ def create_app() -> typer.Typer:
     app.callback()(_root)
     app.command(context_settings=RAW_ARGS, add_help_option=False)(serve.serve)
     app.command(context_settings=RAW_ARGS)(doctor.doctor)
-    app.command(context_settings=RAW_ARGS)(check_parallel.check_parallel)
+    app.command(context_settings=RAW_ARGS)(doctor.check_parallel)
     for command in (
         chat.chat,
         bench.bench,

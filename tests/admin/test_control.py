@@ -15,8 +15,8 @@ def control(server, path, secret=None, **body):
     return server.http.post(path, json=body or None, headers=bearer(secret or server.admin_key))
 
 
-def latest_audit(server, action):
-    entry = server.get("/audit", action=action, limit=1)["data"][0]
+def latest_audit(server, action, **filters):
+    entry = server.get("/audit", action=action, limit=1, **filters)["data"][0]
     return entry["target"], entry["outcome"], entry["port"]
 
 
@@ -148,7 +148,8 @@ def test_profiles_by_time_and_until_stopped_and_old_ones_are_pruned(server):
         assert server.state()["num_running_reqs"] == 1
     stopped = server.get("/profiles")["data"][0]
     assert (stopped["status"], stopped["summary"]["steps"] > 0) == ("done", True)
-    assert latest_audit(server, "profile.stop") == (stopped["id"], "success", "data")
+    # An earlier refusal may reach the database after it, through the journal.
+    assert latest_audit(server, "profile.stop", target=stopped["id"])[1:] == ("success", "data")
     assert control(server, "/stop_profile").status_code == 409
     assert latest_audit(server, "profile.stop")[1:] == ("refused", "data")
     server.wait_until_idle()
