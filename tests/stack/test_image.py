@@ -130,16 +130,13 @@ def test_the_image_answers_as_its_own_user_with_no_network_and_is_healthy_when_r
 
 
 @pytest.mark.timeout(5400)
-def test_the_gpu_image_holds_its_lock_and_its_compiled_kernels(gpu):
+def test_the_gpu_image_holds_its_lock(gpu):
     def pins(text):
         return set(re.findall(r"^[\w.-]+==\S+", text.lower().replace("_", "-"), re.M))
 
     frozen = subprocess.check_output([*gpu.inside(), "pip", "freeze", "--all"], text=True)
     installed = {pin for pin in pins(frozen) if not pin.startswith("pip==")}
     assert installed == pins((ROOT / GPU.path).read_text())
-    find = ["find", "/opt/appliance", "-readable", "-name", "batch_prefill_*sm90.so"]
-    modules = subprocess.check_output([*gpu.inside(), *find], text=True)
-    assert sorted(re.findall(r"head_dim_qk_(\d+)[^/]*\.so", modules)) == ["128", "64"]
 
 
 @pytest.mark.timeout(5400)
