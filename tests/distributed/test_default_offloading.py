@@ -22,7 +22,7 @@ from appliance.protocol.commands import FlushCache
 from appliance.protocol.request import Identity
 from tests.support.engine import ask, generate, random_prompt, start_engine
 from tests.support.offloading import AUTOMATIC, OTHER, PROMPT, SMALL, assert_same
-from tests.support.ranks import run_worker, start_ranks
+from tests.support.ranks import start_ranks
 from tests.support.server import wait_for
 from tests.support.updater import Updater
 from tests.support.weights import perturbed
@@ -190,16 +190,16 @@ def test_a_slot_is_given_up_only_once_nobody_has_it_pinned():
     assert table.reserve(b"more", Identity(), 1) is None
 
 
-def run_worker_as_on_a_gpu(config):
-    with patch("appliance.engine.memory_plan.has_own_memory", return_value=True):
-        run_worker(config)
+def pass_for_a_gpu():
+    patch("appliance.engine.memory_plan.has_own_memory", return_value=True).start()
 
 
 @pytest.mark.long
 def test_replies_stay_the_same_while_the_thread_resizes_two_ranks(tiny, host, monkeypatch):
     monkeypatch.setattr("appliance.kv_cache.offload.resizer._POLL_SECONDS", 0.001)
-    monkeypatch.setattr("tests.support.ranks.run_worker", run_worker_as_on_a_gpu)
-    with start_ranks({"tp_size": 2}, tiny, offload=AUTOMATIC, **SMALL) as engine:
+    with start_ranks(
+        {"tp_size": 2}, tiny, in_workers=pass_for_a_gpu, offload=AUTOMATIC, **SMALL
+    ) as engine:
         table = engine.offloader.store.table
         prompts = PROMPT, OTHER
         expected = [reply_to(engine, prompt) for prompt in prompts]
