@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from appliance.runtime import Runtime
 
-_MAX_PROMPT_TOKENS = 1100  # Enough for FlashInfer, and for 16 samples to share their prefix.
+_MAX_PROMPT_TOKENS = 1100  # Enough for a large prefill, and for 16 samples to share a prefix.
 _SUBJECTS = "The baker", "A sailor", "My aunt", "The old judge", "Our neighbour", "A young nurse"
 _VERBS = "found", "painted", "sold", "carried", "repaired", "forgot", "borrowed", "described"
 _OBJECTS = "a red boat", "the map", "two chairs", "a heavy clock", "the letters", "some bread"
