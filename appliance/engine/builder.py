@@ -143,6 +143,8 @@ def _build_engine(
         _warm_up(rank, info, new_trial)
         if isinstance(runner, ModelRunner) and rank.on_gpu and not config.model.pooling:
             runner.warm_up_lm_head()
+        if isinstance(runner, ModelRunner) and config.speculation:
+            runner.warm_up_drafts()
         if encoder_cache and rank.on_gpu:
             encoder_cache.warm_up()
     pace = _pace(rank, runner, info, new_trial)

@@ -256,6 +256,20 @@ class Kernels(Protocol):
         of PADDING_SLOT gets zeros, so that its KV goes to the null page.
         """
 
+    def place_drafts(self, drafts: Tensor, slots: Slots, batch: Batch) -> None:
+        """Fills the rows that follow some decode rows with their draft tokens, and stores those.
+
+        A line of `drafts` has a decode row, the number of its drafts, and those. In place of
+        NO_TOKEN comes the token that a draft model has left in `slots.tokens`.
+        """
+
+    def accept_drafts(self, drafts: Tensor, sampled: Tensor, slots: Slots, batch: Batch) -> None:
+        """Accepts each draft that equals the sample before it, up to the first that does not.
+
+        It advances `slots.computed` by those. The other drafts' rows of `sampled` become REJECTED.
+        A row that gave no token is rejected too, so that the next step meets its fault undrafted.
+        """
+
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         """Returns x @ weight.T + bias, for an `x` of [tokens, inputs]."""
 

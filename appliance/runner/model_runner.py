@@ -152,6 +152,12 @@ class ModelRunner:
         for num_rows in range(len(hidden), 0, -_LM_HEAD_TILE_ROWS):
             self._compute_logits(hidden[:num_rows], [PADDING_SLOT] * num_rows)
 
+    def warm_up_drafts(self) -> None:
+        """Compiles the kernels that verify drafts, which no prompt is sure to bring about."""
+        draft_rows = DraftRows(Plan(draft_tokens={0: []}), self._kernels, self._buffers.by_group)
+        draft_rows.fill_batch()
+        draft_rows.accept(torch.zeros(1, dtype=torch.int32, device=self._device))
+
     def free_graphs(self) -> None:
         self._workers.call_all(ResetGraphs(recaptures=False))
         self.stage.graphs.free()
@@ -180,7 +186,7 @@ class ModelRunner:
         self._buffers.prepare(self._kernels, layout, len(plan.slots) + len(padding))
         if not plan.draft_tokens:
             return None
-        draft_rows = DraftRows(plan, self._buffers.by_group)
+        draft_rows = DraftRows(plan, self._kernels, self._buffers.by_group)
         draft_rows.fill_batch()
         return draft_rows
 

@@ -102,6 +102,7 @@ def cases(capability):
             yield from deterministic_cases(name, dtype)
     yield "staging int16", partial(staging, torch.int16)
     yield "prepare_inputs", prepare_inputs
+    yield "drafts", drafts
     yield "select_experts", select_experts
     yield "sample", sample
 
@@ -388,6 +389,12 @@ def staging(dtype):
 
 def prepare_inputs():
     cuda.prepare_inputs(empty_int32(2 * MAX_ROWS + 1), MAX_ROWS, new_slots(), new_batch())
+
+
+def drafts():
+    table = empty_int32(8, 5)
+    cuda.place_drafts(table, new_slots(), new_batch())
+    cuda.accept_drafts(table, empty_int32(MAX_ROWS), new_slots(), new_batch())
 
 
 def select_experts():

@@ -11,7 +11,7 @@ from appliance.config.model import Activation, MLASpec, MoESpec
 from appliance.kernels import reference
 from appliance.kernels.download import Fence
 from appliance.kernels.interface import FP8, Norm, Rotary
-from appliance.protocol.plan import NO_TOKEN
+from appliance.protocol.plan import NO_TOKEN, REJECTED
 from appliance.protocol.request import LogprobOptions
 from appliance.runner.logprobs import PendingLogprobs, Positions
 from tests.kernels.states import (
@@ -41,6 +41,47 @@ def test_prepare_inputs():
     for name in "slots", "ends", "last", "ids", "positions", "locations":
         assert torch.equal(getattr(actual.batch, name), getattr(expected.batch, name)), name
     assert torch.equal(actual.slots.computed, expected.slots.computed)
+
+
+def test_drafts_are_placed_in_the_rows_after_their_sequences():
+    actual, expected = two_states([(15, 1), *[(40, 1)] * 7])
+    drafts = int32_tensor([[0, 3, 5, 6, 7], [4, 0, 0, 0, 0], [5, 2, NO_TOKEN, NO_TOKEN, 0]])
+    for state, kernels in (actual, cuda), (expected, reference):
+        state.slots.pages[:, 1] = 9
+        state.prepare_inputs(reference)
+        state.batch.positions[5] = 30
+        proposed = state.slots.tokens[state.batch.slots[5], 31:33].tolist()
+        kernels.place_drafts(drafts, state.slots, state.batch)
+    for name in "slots", "ends", "ids", "positions", "locations":
+        assert torch.equal(getattr(actual.batch, name), getattr(expected.batch, name)), name
+    assert torch.equal(actual.slots.tokens, expected.slots.tokens)
+    assert actual.batch.ids[[1, 2, 3, 6, 7]].tolist() == [5, 6, 7, *proposed]
+    assert actual.batch.ends[1:5].tolist() == [16, 17, 18, 40]
+    assert actual.batch.locations[2:4].tolist() == [9 * 16, 9 * 16 + 1]
+
+
+@pytest.mark.parametrize("kernels", [cuda, reference], ids=["cuda", "reference"])
+@pytest.mark.parametrize(
+    ("sampled", "num_accepted"),
+    [
+        ([5, 6, 7, 8], 3),
+        ([5, 9, 7, 8], 1),
+        ([9, 6, 7, 8], 0),
+        ([5, 6, NO_TOKEN, 8], 1),
+        ([NO_TOKEN, 6, 7, 8], 0),
+    ],
+)
+def test_drafts_are_accepted_up_to_the_first_that_is_wrong(kernels, sampled, num_accepted):
+    state, _ = two_states([(40, 1)] * 6)
+    state.prepare_inputs(reference)
+    state.batch.ids[:] = int32_tensor([0, 4, 0, 5, 6, 7])
+    tokens = int32_tensor([3, 2, *sampled])
+    drafts = int32_tensor([[0, 1, 4, 0, 0], [2, 3, 5, 6, 7]])
+    kernels.accept_drafts(drafts, tokens, state.slots, state.batch)
+    kept = sampled[: 1 + num_accepted]
+    assert tokens.tolist() == [3, REJECTED, *kept, *[REJECTED] * (3 - num_accepted)]
+    lengths = state.slots.computed[state.batch.slots]
+    assert lengths.tolist() == [40, 40, 40 + num_accepted, 40, 40, 40]
 
 
 @pytest.mark.parametrize("kind", ["rms", "rms + 1", "layer"])

@@ -32,6 +32,7 @@ SAMPLE = {
         "packed_attention bf16",
         "indexed bf16 plain",
         "prepare_inputs",
+        "drafts",
     ],
     86: ["attention mla bf16 bf16 prefill", "moe plain bf16 8192", "lora bf16 64", "sample"],
     89: [

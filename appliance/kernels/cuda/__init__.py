@@ -5,6 +5,7 @@
 
 from appliance.kernels.cuda.activation import act_and_mul
 from appliance.kernels.cuda.attention import PagedAttention as attention
+from appliance.kernels.cuda.drafts import accept_drafts, place_drafts
 from appliance.kernels.cuda.indexed.launch import TritonIndexedAttention as indexed_attention
 from appliance.kernels.cuda.inputs import prepare_inputs
 from appliance.kernels.cuda.linear import linear, logits, norm_linear
@@ -25,6 +26,7 @@ from appliance.kernels.cuda.sigmoid_gate import sigmoid_gate
 from appliance.kernels.cuda.softmax_stats import softmax_stats
 
 __all__ = [
+    "accept_drafts",
     "act_and_mul",
     "add_lora",
     "add_norm",
@@ -39,6 +41,7 @@ __all__ = [
     "norm_linear",
     "packed_attention",
     "penalize",
+    "place_drafts",
     "prepare_inputs",
     "quantized_linear",
     "quantized_norm_linear",

@@ -2,6 +2,7 @@
 
 from appliance.kernels.reference.activation import act_and_mul, scale_both, sigmoid_gate
 from appliance.kernels.reference.attention import PagedAttention as attention
+from appliance.kernels.reference.drafts import accept_drafts, place_drafts
 from appliance.kernels.reference.indexed_attention import MaskedAttention as indexed_attention
 from appliance.kernels.reference.inputs import prepare_inputs
 from appliance.kernels.reference.linear import linear, logits, norm_linear
@@ -15,6 +16,7 @@ from appliance.kernels.reference.rope import rope_and_store_kv
 from appliance.kernels.reference.sampling import penalize, sample, softmax_stats
 
 __all__ = [
+    "accept_drafts",
     "act_and_mul",
     "add_lora",
     "add_norm",
@@ -29,6 +31,7 @@ __all__ = [
     "norm_linear",
     "packed_attention",
     "penalize",
+    "place_drafts",
     "prepare_inputs",
     "quantized_linear",
     "quantized_norm_linear",

@@ -1,13 +1,13 @@
 """Verifies draft tokens on the device."""
 
-import torch
+import numpy as np
 from torch import Tensor
 
 from appliance.kernels.buffers import PagedBatch
 from appliance.kernels.download import Fence, download
-from appliance.kernels.interface import locate
+from appliance.kernels.interface import Kernels
 from appliance.kernels.upload import upload
-from appliance.protocol.plan import NO_TOKEN, REJECTED, Plan
+from appliance.protocol.plan import Plan
 
 
 class DraftRows:
@@ -16,40 +16,27 @@ class DraftRows:
     While the step is in flight, only the device knows how long their sequences are.
     """
 
-    def __init__(self, plan: Plan, by_group: list[PagedBatch]) -> None:
+    def __init__(self, plan: Plan, kernels: Kernels, by_group: list[PagedBatch]) -> None:
         self._plan = plan
+        self._kernels = kernels
         self._by_group = by_group
         self._slots = by_group[0].slots
         self._batch = by_group[0].batch
         self._ids_on_host: tuple[Fence, Tensor] | None = None
-        columns = [
-            (decode_row + depth, decode_row, plan.slots[decode_row], token)
-            for decode_row, tokens in plan.draft_tokens.items()
-            for depth, token in enumerate(tokens, 1)
-        ]
-        uploaded = upload(columns, self._batch.ids.device)
-        self._rows, self._decode_rows, self._row_slots, self._planned_tokens = uploaded.T
+        drafts = plan.draft_tokens
+        table = np.zeros((len(drafts), 2 + max(map(len, drafts.values()))), np.int32)
+        for entry, (decode_row, tokens) in zip(table, drafts.items(), strict=True):
+            entry[: 2 + len(tokens)] = decode_row, len(tokens), *tokens
+        self._table = upload(table, self._batch.ids.device)
 
     def fill_batch(self) -> None:
         """Puts the drafts into their rows, which `prepare_inputs` has taken for padding."""
-        batch = self._batch
-        rows = self._rows
-        slots = self._row_slots
-        tokens = self._slots.tokens
-        positions = batch.positions[self._decode_rows] + rows - self._decode_rows
-        # A draft model has left its tokens in the slots. The host's guesses come with the plan.
-        is_from_model = self._planned_tokens == NO_TOKEN
-        ids = torch.where(is_from_model, tokens[slots, positions], self._planned_tokens)
-        tokens[slots, positions] = ids
-        batch.ids[rows] = ids
-        batch.slots[rows] = slots
-        batch.ends[rows] = positions + 1
-        batch.positions[rows] = positions
-        for group in self._by_group:
-            group.batch.locations[rows] = locate(group.slots, slots, positions)
+        for slots, batch, _ in self._by_group:
+            self._kernels.place_drafts(self._table, slots, batch)
         if self._plan.constrained_rows:  # Their grammars must see the drafts.
-            ids_on_host = download(batch.ids[: len(self._plan.slots)].clone())
-            self._ids_on_host = Fence(batch.ids.device), ids_on_host
+            ids = self._batch.ids[: len(self._plan.slots)]
+            ids_on_host = download(ids.clone())
+            self._ids_on_host = Fence(ids.device), ids_on_host
 
     def read_tokens(self) -> dict[int, list[int]]:
         """The drafts of a step with constrained rows, by the row that they follow."""
@@ -63,17 +50,4 @@ class DraftRows:
         }
 
     def accept(self, sampled: Tensor) -> None:
-        """Accepts each draft that equals the sample before it, up to the first that does not.
-
-        The other drafts' rows of `sampled` become REJECTED. A row that gave no token is rejected
-        too, so that the next step meets its fault without drafts.
-        """
-        rows = self._rows
-        own_samples = sampled[rows]
-        is_wrong = torch.zeros_like(sampled)
-        is_mismatch = self._batch.ids[rows] != sampled[rows - 1]
-        is_wrong[rows] = (is_mismatch | (own_samples == NO_TOKEN)).int()
-        num_wrong_so_far = is_wrong.cumsum(0)
-        is_accepted = num_wrong_so_far[rows] == num_wrong_so_far[self._decode_rows]
-        sampled[rows] = torch.where(is_accepted, own_samples, REJECTED)
-        self._slots.computed.index_add_(0, self._row_slots, is_accepted.int())
+        self._kernels.accept_drafts(self._table, sampled, self._slots, self._batch)
