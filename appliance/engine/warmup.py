@@ -10,7 +10,7 @@ from appliance.engine.random_prompts import RandomPrompts
 from appliance.engine.step_size import StepSize
 from appliance.kernels.device_profile import DeviceProfile
 from appliance.protocol.messages import EngineInfo
-from appliance.protocol.plan import cdiv
+from appliance.protocol.plan import PREFIX_UNIT, cdiv
 from appliance.protocol.request import Identity, LogprobOptions, Request, Sampling
 from appliance.scheduler.scheduler import Scheduler
 from appliance.telemetry.progress import progress
@@ -50,9 +50,16 @@ def warm_up(
     if not (on_gpu and generates):
         return
     _run_mixed_steps(loop, scheduler, info, [_Arrival(_SHORT_PROMPT, n) for n in _BATCH_GROWTH])
-    # Enough sequences for their prefix to be read once, where attention can do that.
-    num_sharing = profile.shared_prefix_min_saved_tokens // _SHARED_PREFIX + 1
-    arrivals = [_Arrival(_SHARED_PREFIX + 1, num_sharing), _Arrival(_SHORT_PROMPT, 1)]
+    warm_up_shared_prefixes(loop, scheduler, info, profile.shared_prefix_min_saved_tokens)
+
+
+def warm_up_shared_prefixes(
+    loop: EngineLoop, scheduler: Scheduler, info: EngineInfo, min_saved_tokens: int
+) -> None:
+    """Runs enough sequences for their prefix to be read once, where attention can do that."""
+    num_sharing = min_saved_tokens // _SHARED_PREFIX + 1
+    # A hybrid model shares a prompt only up to its last snapshot, which lies before its end.
+    arrivals = [_Arrival(_SHARED_PREFIX + PREFIX_UNIT, num_sharing), _Arrival(_SHORT_PROMPT, 1)]
     _run_mixed_steps(loop, scheduler, info, arrivals)
 
 

@@ -1,12 +1,14 @@
 """The steps that a GPU runs at the start, for its warm-up and its pace, here on the CPU."""
 
+from types import SimpleNamespace
+
 import pytest
 
 from appliance.engine.calibration import measure_pace
 from appliance.engine.pace import Pace
 from appliance.engine.random_prompts import RandomPrompts
 from appliance.engine.step_size import StepSize
-from appliance.engine.warmup import warm_up_sizes
+from appliance.engine.warmup import warm_up_shared_prefixes, warm_up_sizes
 from tests.support.engine import (
     ask,
     assert_equal_to_reference,
@@ -15,6 +17,7 @@ from tests.support.engine import (
     start_engine,
 )
 from tests.support.models import Reference
+from tests.support.rig import Rig
 
 
 def record_plans(engine, monkeypatch):
@@ -38,6 +41,13 @@ def test_the_warm_up_runs_both_ends_of_each_range_of_sizes(tiny, monkeypatch):
     prefills = [plan.num_tokens for plan in plans if plan.prefill_pages]
     assert prefills == [2, 3, 4, 5, 8, 9, 16, 17, 32, 33, 36]
     assert {len(plan.slots) for plan in plans if not plan.prefill_pages} == {1, 2, 3, 4, 5, 8}
+
+
+@pytest.mark.parametrize("groups", [{}, {"snapshots": 100}, {"windows": {128: 2000}}], ids=str)
+def test_the_warm_up_shares_a_prefix_with_and_without_a_prefill_beside_it(groups):
+    rig = Rig(pages=2000, slots=16, step_tokens=8192, depth=2, min_saved_tokens=8192, **groups)
+    warm_up_shared_prefixes(rig, rig.scheduler, SimpleNamespace(max_request_tokens=1300), 8192)
+    assert {bool(plan.prefill_pages) for plan in rig.plans if plan.prefixes} == {False, True}
 
 
 @pytest.mark.parametrize(
