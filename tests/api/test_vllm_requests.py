@@ -135,6 +135,8 @@ def test_the_tokenizers_routes_and_the_version(server, tokenizer):
     assert reply["token_strs"] == tokenizer.convert_ids_to_tokens(reply["tokens"])
     assert server.post("/detokenize", tokens=reply["tokens"])["prompt"] == "The fox"
     assert server.http.get("/version").json() == {"version": __version__}
+    # Gateways would otherwise conclude from that route that this is vLLM.
+    assert server.http.get("/v1/models").json()["data"][0]["owned_by"] == "sglang"
 
 
 def test_adapters_are_loaded_replaced_and_unloaded(server, tiny):

@@ -99,7 +99,7 @@ def check_replies(gateway, tiny, reference):
     assert [choice["message"]["content"] for choice in several["choices"]] == [expected] * 2, (
         several
     )
-    refused = gateway.http.post(CHAT, json=body | {"max_tokens": 600})
+    refused = gateway.http.post(CHAT, json=body | {"messages": MESSAGES * 30})
     assert refused.status_code == 400, refused.text
 
 
@@ -118,6 +118,8 @@ def test_a_gateway_routes_to_both_appliances(servers, tiny, reference, tmp_path,
     before = [*map(usage_totals, servers)]
     with Gateway(name, tmp_path, *flags) as gateway:
         check_replies(gateway, tiny, reference)
+        workers = gateway.http.get("/workers").json()["workers"]
+        assert name != "smg" or {worker["runtime_type"] for worker in workers} == {"sglang"}
         # Over HTTP it calls with its key, which lacks the scope.
         assert gateway.http.post("/flush_cache").status_code == (206 if protocol == "http" else 200)
     wait_for(lambda: sum(usage_since(s, b)[0] for s, b in zip(servers, before, strict=True)) == 5)

@@ -76,7 +76,8 @@ def _shared_fields(frontend: FrontendContext, base: str) -> dict[str, Any]:
         max_length = info.max_request_tokens if info else config.model.context_length
     return {
         "object": "model",
-        "owned_by": "appliance",
+        # With any other, smg takes a server that answers /version for vLLM, and speaks its dialect.
+        "owned_by": "sglang",
         "root": root,
         "max_model_len": max_length,
         # Anthropic's fields:
