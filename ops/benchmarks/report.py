@@ -32,7 +32,7 @@ CARDS = {
         "llama-3.1-8b-fp8": "h200",
         **dict.fromkeys(["llama-3.1-8b-awq", "qwen3-30b-a3b-fp8", "gpt-oss-20b"], "h100"),
     },
-    "hybrid": dict.fromkeys(["qwen3.5-9b", "qwen3.5-35b-a3b-fp8"], "h200"),
+    "hybrid": dict.fromkeys(["qwen3.5-9b", "qwen3.5-35b-a3b-fp8"], "h100"),
     "other": dict.fromkeys(
         ["gemma-4-26b-a4b", "llama-3.1-8b", "llama-3.1-8b-transformers"], "h200"
     ),
