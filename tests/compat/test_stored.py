@@ -4,7 +4,7 @@ import pytest
 
 from appliance import __version__
 from tests.compat.releases import FLAGS, RELEASES, unpack
-from tests.support.server import Server, bearer
+from tests.support.server import Server, bearer, wait_for
 from tests.support.weights import probe
 
 VOLATILE = {"residency", "last_used_at"}  # Not stored, or changed by reading.
@@ -30,7 +30,8 @@ def assert_answers(server, written, **more):
 def assert_all_is_the_default_models(server, written):
     versions = written["admin"]["/weight-versions"]
     (active,) = [version["version"] for version in versions["data"] if version["active"]]
-    (model,) = server.get("/models")["data"]
+    models = server.get("/models")["data"]
+    (model,) = [each for each in models if f"/models/{each['name']}" not in written["admin"]]
     assert (model["name"], model["is_default"], model["weight_version"]) == ("tiny", True, active)
     assert server.get("/adapters/style")["model"] == "tiny"
     for name in "default", "tiny":
@@ -65,14 +66,15 @@ def test_a_releases_data_opens(release, kind, tmp_path, request):
     written = unpack(stored, home, url)
     keys = written["keys"]
     probes = written["probes"]
-    flags = [*FLAGS, *(["--database-url", url] if url else [])]
+    flags = [*FLAGS, "--import-root", home, *(["--database-url", url] if url else [])]
     with Server(home / "model", home, *flags, key=None) as server:
         for name in "api.key", "admin.key":
             assert (server.data / name).read_text() == (stored / "data" / name).read_text()
+        wait_for(lambda: {model["status"] for model in server.get("/models")["data"]} == {"ready"})
         audit = written["admin"].pop("/audit")["data"]
         assert_holds(server.get("/audit")["data"][-len(audit) :], audit)
         for path, answer in written["admin"].items():
-            assert_holds(server.get(path), answer)
+            assert_holds(server.admin.get(path).json(), answer)
         headers = bearer(keys["team"]["secret"])
         for path, answer in written["data"].items():
             assert_holds(server.http.get(path, headers=headers).json(), answer)

@@ -8,6 +8,7 @@ import sqlite3
 import subprocess
 import sys
 import tempfile
+import time
 from contextlib import closing
 from pathlib import Path
 
@@ -18,15 +19,38 @@ from appliance import __version__
 from tests.compat.releases import DUMP, FLAGS, HOME, RELEASES, WRITTEN, move
 from tests.support.adapters import save_adapter
 from tests.support.models import save_model
+from tests.support.oidc import Provider, signed_in
 from tests.support.postgres import Postgres
 from tests.support.server import ROOT, Server, bearer, wait_for
 from tests.support.weights import payload, perturbed, probe, tensors_of
 
 SMALL = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1}
+STORED_OF_A_MODEL = "name", "source", "revision", "settings", "pinned", "nodes", "prices", "kind"
 HEADS = {"num_attention_heads": 1, "num_key_value_heads": 1}
 
 
-def fill(server, home):
+def add_team_and_models(server, home, provider):
+    """Returns the admin API's paths that will show them."""
+    limits = {"spend_limit": "500", "alert_at": [1e-6], "member_groups": ["acme-members"]}
+    server.create("/tenants", name="acme", **limits)
+    prices = {"input": "150", "cached_input": "0.000007", "output": "600.1"}
+    server.admin.patch("/models/tiny", json={"prices": prices}).raise_for_status()
+    server.admin.put("/aliases/gpt-4o", json={"model": "tiny"}).raise_for_status()
+    settings = {"context_length": 64}
+    server.create("/models", name="second", source=str(home / "model"), settings=settings)
+    wait_for(lambda: server.get("/models/second")["status"] == "ready")
+    provider.set_account("member", ["acme-members"])
+    with signed_in(server, "member"):
+        pass
+    month = time.strftime("%Y-%m", time.gmtime())
+    return [
+        *("/tenants/acme", "/aliases", "/alerts", "/people", "/models/second"),
+        *(f"/statements/{month}?tenant=acme", "/usage?group_by=user&tenant=acme"),
+    ]
+
+
+def fill(server, home, provider):
+    team_paths = add_team_and_models(server, home, provider)
     key = server.new_key(name="team", tenant="acme", requests_per_minute=6000, token_budget=10**6)
     revoked = server.new_key(name="revoked")
     counted = server.new_key(name="counted")
@@ -50,9 +74,12 @@ def fill(server, home):
     )
     output = wait_for(lambda: client.batches.retrieve(batch.id).output_file_id)
     response = client.responses.create(model="tiny", input="東京?", max_output_tokens=4)
+    chat = {"model": "gpt-4o", "messages": [{"role": "user", "content": "Größe?"}], "max_tokens": 2}
+    completion = client.chat.completions.create(**chat, store=True, user="u-1", metadata={"a": "b"})
     paths = [f"/v1/files/{file.id}{end}" for end in ("", "/content")]
     paths += [f"/v1/batches/{batch.id}", f"/v1/files/{output}/content"]
     paths += [f"/v1/responses/{response.id}{end}" for end in ("", "/input_items")]
+    paths += [f"/v1/chat/completions/{completion.id}{end}" for end in ("", "/messages")]
     headers = bearer(key["secret"])
     data = {
         path: server.http.get(path, headers=headers).raise_for_status().json() for path in paths
@@ -61,8 +88,10 @@ def fill(server, home):
 
     server.generate(counted).raise_for_status()
     assert server.usage(counted)["requests"] == 1
-    paths = f"/keys/{key['id']}", "/adapters/style", "/weight-versions", "/audit"
-    admin = {path: server.get(path) for path in paths}
+    wait_for(lambda: server.get("/alerts")["data"])
+    paths = f"/keys/{key['id']}", "/adapters/style", "/weight-versions", *team_paths, "/audit"
+    admin = {path: server.admin.get(path).raise_for_status().json() for path in paths}
+    admin["/models/second"] = {name: admin["/models/second"][name] for name in STORED_OF_A_MODEL}
     server.children()["admin"].suspend()  # So that the journal's end stays unread.
     for _ in range(2):
         server.generate(counted).raise_for_status()
@@ -96,14 +125,14 @@ def dump(home, url):
 
 
 def write(target, model, url=None):
-    with tempfile.TemporaryDirectory() as scratch:
+    with tempfile.TemporaryDirectory() as scratch, Provider() as provider:
         home = Path(scratch).resolve()
         shutil.copytree(model, home / "model")
-        flags = [*FLAGS, "--response-ttl", 1e9, "--import-root", home / "imports"]
+        flags = [*FLAGS, "--response-ttl", 1e9, "--import-root", home, *provider.flags]
         flags += ["--database-url", url] if url else []
         with Server(home / "model", home, *flags, key=None) as server:
             try:
-                written = fill(server, home)
+                written = fill(server, home, provider)
             finally:
                 crash(server)
         left_out = shutil.ignore_patterns(
