@@ -43,6 +43,8 @@ def random_routing(num_tokens, num_experts, top_k):
     ("name", "num_tokens", "sizes", "has_bias"),
     [
         ("plain", 1, (5, 72, 22), False),
+        ("plain", 16, (136, 32, 16), False),  # The most tokens whose pairs are not grouped.
+        ("plain", 17, (136, 32, 16), False),
         ("plain", 90, (3, 72, 70), True),
         ("w8a16-fp8", 7, (4, 64, 96), False),
         ("int4", 7, (4, 64, 160), False),
@@ -52,7 +54,7 @@ def random_routing(num_tokens, num_experts, top_k):
         ("int8-block", 3, (3, 256, 128), False),
         *gpu_only(
             *(("plain", num_tokens, (128, 2048, 768), False) for num_tokens in (1, 64, 2000)),
-            *(("fp8-block", num_tokens, (32, 2048, 768), False) for num_tokens in (1, 64, 2000)),
+            *(("fp8-block", num_tokens, (32, 2048, 768), False) for num_tokens in (1, 4, 64, 2000)),
             *(("mxfp4", num_tokens, (16, 2880, 2880), True) for num_tokens in (1, 16, 100, 2000)),
             ("fp8-static", 40, (4, 256, 128), False),
         ),
@@ -81,9 +83,9 @@ def test_fused_moe_with_only_one_matrix_quantized():
 
 
 @pytest.mark.parametrize("name", ["plain", "int8-static"])
-@pytest.mark.parametrize("num_tokens", [1, 9])
-def test_another_ranks_experts_add_nothing(num_tokens, name):
-    weights = replace(random_experts(name, 3, 64, 32), is_partial=True)
+@pytest.mark.parametrize(("num_tokens", "num_local"), [(1, 3), (3, 12), (9, 3)])
+def test_another_ranks_experts_add_nothing(num_tokens, num_local, name):
+    weights = replace(random_experts(name, num_local, 64, 32), is_partial=True)
     x = randn(num_tokens, 64)
-    topk_ids, topk_weights = random_routing(num_tokens, num_experts=6, top_k=4)
-    assert_like_reference(x, topk_ids.clamp(max=3), topk_weights, weights, SILU)
+    topk_ids, topk_weights = random_routing(num_tokens, num_experts=2 * num_local, top_k=4)
+    assert_like_reference(x, topk_ids.clamp(max=num_local), topk_weights, weights, SILU)

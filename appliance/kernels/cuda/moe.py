@@ -33,10 +33,12 @@ _SUM_BLOCK_N = 1024
 class _Routing(NamedTuple):
     """Which pairs each expert has, as one argument of a Triton kernel."""
 
-    expert_pairs: Tensor  # Of `_moe_group_pairs_kernel`, or for a single token its top-k ids.
-    pair_counts: Tensor | None  # Likewise, or for a single token None.
+    expert_pairs: Tensor  # Of `_moe_group_pairs_kernel`, or if they are not grouped, the top-k ids.
+    pair_counts: Tensor | None  # Likewise, or None.
     NUM_EXPERTS: tl.constexpr
     BLOCK_E: tl.constexpr
+    TOP_K: tl.constexpr
+    BLOCK_CHOICES: tl.constexpr
 
 
 def fused_moe(
@@ -51,18 +53,16 @@ def fused_moe(
     """Implements `Kernels.fused_moe`. `config` replaces the tiles that would suit the load."""
     num_tokens, hidden_size = x.shape
     num_experts = weights.count
-    expert_pairs = chosen
-    pair_counts = None
-    if num_tokens > 1:  # Each pair of a single token is a tile, so there is nothing to group.
-        expert_pairs, pair_counts = _group_pairs(chosen, num_experts)
-    block_e = next_power_of_2(num_experts)
-    routing = _Routing(expert_pairs, pair_counts, tl.constexpr(num_experts), tl.constexpr(block_e))
+    pairs_per_expert = chosen.numel() / num_experts
+    up_config = config or moe_config(num_tokens, pairs_per_expert, weights.up)
+    down_config = config or moe_config(num_tokens, pairs_per_expert, weights.down)
+    routing = _routing(chosen, num_experts, min(up_config.block_m, down_config.block_m))
     gated = activation if activation.is_gated else None
-    intermediate = _grouped_gemm(x, chosen, routing, weights.up, weights.up_bias, gated, config)
+    intermediate = _grouped_gemm(x, chosen, routing, weights.up, weights.up_bias, gated, up_config)
     if not gated:
         intermediate.relu_().square_()
     pair_outputs = _grouped_gemm(
-        intermediate, chosen, routing, weights.down, weights.down_bias, None, config
+        intermediate, chosen, routing, weights.down, weights.down_bias, None, down_config
     )
     out = torch.empty_like(x)
     _moe_sum_kernel[(num_tokens, cdiv(hidden_size, _SUM_BLOCK_N))](
@@ -83,6 +83,24 @@ def fused_moe(
     return out
 
 
+def _routing(topk_ids: Tensor, num_experts: int, block_m: int) -> _Routing:
+    """If one tile holds all tokens, programs read the ids themselves, which saves a launch.
+
+    That takes a program for each pair, so with more pairs than experts, too many would be idle.
+    """
+    num_tokens, top_k = topk_ids.shape
+    is_grouped = num_tokens > min(block_m, max(num_experts // top_k, 1))
+    expert_pairs, counts = _group_pairs(topk_ids, num_experts) if is_grouped else (topk_ids, None)
+    return _Routing(
+        expert_pairs=expert_pairs,
+        pair_counts=counts,
+        NUM_EXPERTS=tl.constexpr(num_experts),
+        BLOCK_E=tl.constexpr(next_power_of_2(num_experts)),
+        TOP_K=tl.constexpr(top_k),
+        BLOCK_CHOICES=tl.constexpr(next_power_of_2(top_k)),
+    )
+
+
 def _grouped_gemm(
     x: Tensor,
     topk_ids: Tensor,
@@ -90,13 +108,12 @@ def _grouped_gemm(
     weight: Tensor | Quantized,
     bias: Tensor | None,
     activation: Activation | None,
-    config: TileConfig | None,
+    config: TileConfig,
 ) -> Tensor:
     """Returns a row for each pair. `x` has a row for each token, or for each pair."""
     num_tokens = len(topk_ids)
     num_pairs = topk_ids.numel()
     num_experts = routing.NUM_EXPERTS.value
-    config = config or moe_config(num_tokens, num_pairs / num_experts, weight)
     gemm_input = GemmInput(x)
     if isinstance(weight, Quantized) and weight.quantizes_input:
         has_static_scales = weight.input_scales is not None
@@ -105,7 +122,7 @@ def _grouped_gemm(
     num_rows = argument.N.value
     out = x.new_empty(num_pairs, num_rows // 2 if activation else num_rows)
     max_tiles = min(num_pairs // config.block_m + num_experts, num_pairs)
-    if num_tokens == 1:
+    if routing.pair_counts is None:
         max_tiles = num_pairs
     _moe_gemm_kernel[(cdiv(num_rows, config.block_n), max_tiles)](
         gemm_input,
@@ -220,10 +237,16 @@ def _find_tile(routing, num_tokens, BLOCK_M: tl.constexpr):
     tile = tl.program_id(1)
     offs_m = tl.arange(0, BLOCK_M)
     pdl_wait_then_launch()
-    if routing.pair_counts is None:
+    if routing.pair_counts is None:  # A tile for each pair, of which an expert's first is used.
+        choices = tl.arange(0, routing.BLOCK_CHOICES)[None, :]
+        all_pairs = offs_m[:, None] * routing.TOP_K + choices
+        is_pair = (offs_m[:, None] < num_tokens) & (choices < routing.TOP_K)
         expert = tl.load(routing.expert_pairs + tile).to(tl.int32)
-        pairs = tile + tl.zeros_like(offs_m)
-        mask_m = offs_m == 0
+        experts = tl.load(routing.expert_pairs + all_pairs, mask=is_pair, other=-1)
+        pairs = tl.max(tl.where(experts == expert, all_pairs, -1), axis=1)
+        mask_m = pairs >= 0
+        is_first = tl.min(tl.where(mask_m, pairs, tile)) == tile
+        expert = tl.where(is_first, expert, routing.NUM_EXPERTS)
     else:
         offs_e = tl.arange(0, routing.BLOCK_E)
         mask_e = offs_e < routing.NUM_EXPERTS
